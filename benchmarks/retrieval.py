@@ -1,0 +1,83 @@
+"""Search quality, and the time of a search from a cold start."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from benchmarks.common import FLOBJECT, clips, data, decoded, scratch, table
+from flobject_scale import open_store
+from flobject_scale.errors import BadInputError
+from flobject_scale.media import jpeg
+
+
+def clip_frames(each, seed=0):
+    """Frames at random times, with the clip that each is from."""
+    random = np.random.default_rng(seed)
+    for clip in clips():
+        chosen = set(random.choice(sum(1 for _ in decoded(clip, width=16, height=16)), each, replace=False))
+        yield from ((clip, picture) for number, picture in enumerate(decoded(clip)) if number in chosen)
+
+
+def degraded(picture):
+    return jpeg.encode(cv2.resize(picture, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), quality=40)
+
+
+def right_video_first(store, queries, **options):
+    """A query that is refused counts as wrong."""
+    right = []
+    for clip, query in queries:
+        try:
+            right.append(store.search(query, k=1, **options)[0].source == str(clip))
+        except BadInputError:
+            right.append(False)
+    return float(np.mean(right))
+
+
+def lmo(split):
+    return [data(f"siftflow-lmo/images/{name}.jpg") for name in data(f"siftflow-lmo/{split}.txt").read_text().split()]
+
+
+def category(path):
+    return Path(path).name.split("_")[0]
+
+
+def category_precision(store, queries, k, **options):
+    hits = [[category(hit.source) == category(query) for hit in store.search(query, k, **options)] for query in queries]
+    return float(np.mean(hits))
+
+
+def wall_seconds(*command):
+    times = []
+    for _ in range(5):
+        started = time.perf_counter()
+        subprocess.run(command, check=True, capture_output=True)
+        times.append(time.perf_counter() - started)
+    return float(np.median(times))
+
+
+def main():
+    with scratch() as folder:
+        videos, scenes = open_store(folder / "clips"), open_store(folder / "lmo")
+        videos.run(data("clips"))
+        scenes.run(lmo("train"))
+        queries = [(clip, degraded(picture)) for clip, picture in clip_frames(20)]
+        rows = [
+            (f"right video first, {len(queries)} halved frames at JPEG quality 40", right_video_first(videos, queries)),
+            ("category precision at 10, siftflow-lmo", category_precision(scenes, lmo("test"), 10)),
+        ]
+        table(["what", "result"], rows)
+
+        (folder / "query.jpg").write_bytes(queries[0][1])
+        imports = wall_seconds(sys.executable, "-c", "import cv2, faiss, pyarrow.parquet, scipy.fft")
+        commands = {"search": ("search", folder / "query.jpg", "--store", folder / "clips"), "--help": ("--help",)}
+        times = {name: wall_seconds(FLOBJECT, *arguments) for name, arguments in commands.items()}
+        header = ["command", "seconds", "against importing OpenCV, FAISS, pyarrow and scipy.fft"]
+        table(header, [(name, seconds, seconds / imports) for name, seconds in times.items()])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""Flobject Scale: a searchable Parquet dataset from video, and a model of objects learnt from its motion."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flobject_scale.api import Store, open_store
+    from flobject_scale.errors import FlobjectError
+    from flobject_scale.flda.fit import fit_flda
+    from flobject_scale.flda.model import Model
+    from flobject_scale.flda.priors import Priors
+    from flobject_scale.vision.gist import gist
+
+__all__ = ["FlobjectError", "Model", "Priors", "Store", "fit_flda", "gist", "open_store"]
+
+# Names are loaded on first use, because numba, OpenCV and FAISS each take longer than `flobject --help` may.
+_HOMES = {
+    "FlobjectError": "errors",
+    "Model": "flda.model",
+    "Priors": "flda.priors",
+    "Store": "api",
+    "fit_flda": "flda.fit",
+    "gist": "vision.gist",
+    "open_store": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from flobject_scale.cli import main
+
+main()

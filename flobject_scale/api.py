@@ -1,0 +1,155 @@
+"""The Python face of the commands. Each method loads only the libraries that it needs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flobject_scale.errors import FlobjectError
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Choices, Settings, choices_from
+from flobject_scale.store import log
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.reader import consistently, current_state
+from flobject_scale.store.storage import absolute
+
+if TYPE_CHECKING:
+    from flobject_scale.flda.model import Model
+    from flobject_scale.query.pictures import Query
+    from flobject_scale.query.search import Hit, Searcher
+    from flobject_scale.query.status import Status
+    from flobject_scale.stages.extract import Intake
+    from flobject_scale.stages.repair import Damage
+    from flobject_scale.stages.work import Work
+
+Names = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def open_store(
+    uri: str | os.PathLike[str],
+    *,
+    settings: Choices | None = None,
+    config: str | Path | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+) -> Store:
+    """A store in a folder or under an `s3://` prefix. One that does not exist is made by its first `run` or `extract`.
+
+    Args:
+        uri: where the store is.
+        settings: such as `{"train.sweeps": 50}`. They win over `config`.
+        config: a TOML file of settings.
+        workers: Ray actors for batch work; by default one for each CPU. 0 works in this process, without Ray.
+        address: a Ray cluster to use in place of an embedded one.
+        quiet: write no progress to stderr.
+    """
+    choices = choices_from(config, settings or {})
+    return Store(Folder(absolute(uri), Settings.of(choices).store), choices, workers, address, Progress(quiet))
+
+
+@dataclass
+class Store:
+    """Made by `open_store`. Expected failures raise a `FlobjectError` that names cause and cure."""
+
+    folder: Folder
+    choices: Choices
+    workers: int | None
+    address: str | None
+    progress: Progress
+
+    def run(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
+        """Extract, index and train, doing only what is missing."""
+        from flobject_scale.stages import chain
+
+        with self._working(new=True) as work:
+            return chain.run(work, _listed(sources), _listed(exclude), retry_failed)
+
+    def extract(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
+        """Add the frames, flow and features of new and changed inputs."""
+        from flobject_scale.stages import chain
+
+        with self._working(new=True) as work:
+            return chain.extract(work, _listed(sources), _listed(exclude), retry_failed)
+
+    def vocabulary(self) -> None:
+        """Learn new words from the stored frames, and describe every frame with them."""
+        from flobject_scale.stages import chain
+
+        with self._working(may_change="features") as work:
+            chain.vocabulary(work)
+
+    def train(self) -> None:
+        """Replace the model by one trained on the corpus as it now stands."""
+        from flobject_scale.stages import chain
+
+        with self._working(may_change="train") as work:
+            chain.train(work)
+
+    def index(self) -> None:
+        """Add the frames that the scene index lacks."""
+        from flobject_scale.stages import chain
+
+        with self._working() as work:
+            chain.index(work)
+
+    def remove(self, sources: Names, *, undo: bool = False) -> list[str]:
+        """Delete sources' rows, and keep them out of later runs; with `undo`, let them in again. Returns their names."""
+        from flobject_scale.stages.purge import remove, undo_remove
+
+        with self._working(local=True) as work:
+            return (undo_remove if undo else remove)(work, _listed(sources))
+
+    def verify(self) -> list[Damage]:
+        """Check every file against its checksum, and mark the damaged ones for the next run to rebuild."""
+        from flobject_scale.stages.repair import verify
+
+        return verify(self.folder, self.progress)
+
+    def status(self) -> Status:
+        from flobject_scale.query.status import status_of
+
+        return consistently(self.folder, lambda state: status_of(self.folder, state))
+
+    def search(self, image: Query, k: int = 10) -> list[Hit]:
+        """The `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array."""
+        return consistently(self.folder, lambda state: self._searcher.search(state, image, k))
+
+    def model(self) -> Model:
+        """The trained FLDA model."""
+        from flobject_scale.flda.model import Model
+        from flobject_scale.store.tables import unpacked
+
+        def read(state: log.State) -> Model:
+            if not (file := state.newest("models")):
+                raise FlobjectError(
+                    f"this store has no model; train one with `flobject train --store {self.folder.uri}`"
+                )
+            return Model.from_arrays(unpacked(self.folder.fetch(file)))
+
+        return consistently(self.folder, read)
+
+    @cached_property
+    def _searcher(self) -> Searcher:
+        from flobject_scale.query.search import Searcher
+
+        return Searcher(self.folder, self.choices, self.progress)
+
+    def _working(self, *, new: bool = False, local: bool = False, may_change: str = "") -> AbstractContextManager[Work]:
+        from flobject_scale.stages.chain import working
+
+        if not new:
+            current_state(self.folder)
+        workers, address = (0, None) if local else (self.workers, self.address)
+        return working(
+            self.folder, self.choices, self.progress, workers=workers, address=address, may_change=may_change
+        )
+
+
+def _listed(names: Names) -> list[str]:
+    return [os.fspath(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]

@@ -1,0 +1,27 @@
+"""The `flobject` command. Results go to stdout, and progress and errors to stderr."""
+
+import sys
+
+import typer
+
+from flobject_scale.cli import batch, demo, look
+from flobject_scale.errors import FlobjectError
+from flobject_scale.progress import printable
+
+app = typer.Typer(
+    help="Turn video into a searchable Parquet dataset, and learn from its motion what objects look like.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for group in (batch, demo, look):
+    app.add_typer(group.app)
+
+
+def main() -> None:
+    try:
+        app(prog_name="flobject")
+    except FlobjectError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,71 @@
+"""The commands that run on Ray."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from flobject_scale.cli.options import AsJson, By, Descriptor, with_store_and_workers
+from flobject_scale.cli.show import show_status
+
+if TYPE_CHECKING:
+    from flobject_scale.api import Store
+
+app = Typer()
+
+Sources = Annotated[
+    list[str], Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// prefixes or CSV lists.")
+]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Skip the files and folders that match.")]
+RetryFailed = Annotated[bool, Option("--retry-failed", help="Try quarantined inputs again.")]
+
+
+@app.command()
+@with_store_and_workers
+def run(
+    store: "Store",
+    sources: Sources,
+    exclude: Exclude = None,
+    retry_failed: RetryFailed = False,
+    as_json: AsJson = False,
+) -> None:
+    """Extract, index and train. Run again, it does only what is missing."""
+    intake = store.run(sources, exclude=exclude or (), retry_failed=retry_failed)
+    show_status(store.status(), as_json, intake)
+
+
+@app.command()
+@with_store_and_workers
+def extract(
+    store: "Store",
+    sources: Sources,
+    exclude: Exclude = None,
+    retry_failed: RetryFailed = False,
+    as_json: AsJson = False,
+) -> None:
+    """Store the frames, flow and features of videos and images."""
+    intake = store.extract(sources, exclude=exclude or (), retry_failed=retry_failed)
+    show_status(store.status(), as_json, intake)
+
+
+@app.command()
+@with_store_and_workers
+def train(store: "Store", as_json: AsJson = False) -> None:
+    """Train the FLDA model on the corpus as it now stands."""
+    store.train()
+    show_status(store.status(), as_json)
+
+
+@app.command()
+@with_store_and_workers
+def index(store: "Store", by: By = Descriptor.gist, as_json: AsJson = False) -> None:
+    """Add the frames that the index lacks."""
+    store.index()
+    show_status(store.status(), as_json)
+
+
+@app.command()
+@with_store_and_workers
+def vocabulary(store: "Store", as_json: AsJson = False) -> None:
+    """Learn new visual words from the stored frames."""
+    store.vocabulary()
+    show_status(store.status(), as_json)

@@ -1,0 +1,77 @@
+"""Options that many commands share, and the store that they describe."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from flobject_scale.errors import UsageError
+
+if TYPE_CHECKING:
+    from flobject_scale.api import Store
+
+Command = Callable[..., None]
+
+AsJson = Annotated[bool, Option("--json", help="Print results as JSON, one object a line.")]
+Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings from a file.")]
+Sets = Annotated[
+    list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; see `flobject settings`.")
+]
+Uri = Annotated[str, Option("--store", metavar="STORE", help="The store: a folder or an s3:// prefix.")]
+Workers = Annotated[int | None, Option(min=0, help="Ray actors; by default one a CPU. 0 works without Ray.")]
+Address = Annotated[str | None, Option(help="A Ray cluster to use in place of an embedded one, or `auto`.")]
+
+
+class Descriptor(StrEnum):
+    gist = "gist"
+
+
+By = Annotated[Descriptor, Option(help="What pictures are compared by.")]
+
+
+def assignments(sets: list[str] | None) -> dict[str, str]:
+    chosen = {}
+    for text in sets or ():
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise UsageError(f"--set {text} has no value; write --set section.key=value")
+        chosen[name.strip()] = value.strip()
+    return chosen
+
+
+def _for_queries(store: Uri, config: Config = None, sets: Sets = None) -> "Store":
+    return _for_batches(store, config, sets)
+
+
+def _for_batches(
+    store: Uri, config: Config = None, sets: Sets = None, workers: Workers = None, address: Address = None
+) -> "Store":
+    from flobject_scale.api import open_store
+
+    return open_store(store, config=config, settings=assignments(sets), workers=workers, address=address)
+
+
+def _giving_store(opener: Callable[..., "Store"]) -> Callable[[Command], Command]:
+    """A decorator. It puts the opener's options in place of the command's first parameter, which gets the store."""
+    shared = inspect.signature(opener).parameters
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            command(opener(**{name: arguments.pop(name) for name in shared}), **arguments)
+
+        parameters = [*shared.values(), *list(inspect.signature(command).parameters.values())[1:]]
+        signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+        wrapper.__signature__ = signature  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+        return wrapper
+
+    return decorate
+
+
+with_store = _giving_store(_for_queries)
+with_store_and_workers = _giving_store(_for_batches)

@@ -1,0 +1,92 @@
+"""Results, for people and as JSON."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from typer import Exit
+
+from flobject_scale.errors import BadInputError, MissingInputError
+from flobject_scale.progress import printable
+
+if TYPE_CHECKING:
+    from flobject_scale.query.search import Hit
+    from flobject_scale.query.status import Status
+    from flobject_scale.stages.extract import Intake
+
+_FEW = 10
+
+
+def show(record: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
+    print(json.dumps(record) if as_json else "\n".join(map(printable, lines)), flush=True)
+
+
+def each_input(names: Sequence[str], answer: Callable[[str], None], key: str, as_json: bool) -> None:
+    """A bad input among several is reported, and the others are still answered."""
+    failures = []
+    for name in names:
+        try:
+            answer(name)
+        except (BadInputError, MissingInputError) as error:
+            failures.append(error)
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+            if as_json and len(names) > 1:
+                show({key: name, "error": str(error)}, (), as_json)
+    if len(failures) == len(names):
+        raise Exit(failures[0].exit_code)
+
+
+def show_hits(query: str, hits: list["Hit"], as_json: bool) -> None:
+    lines = [query, f"  {'score':<7}{'time':<12}{'shot':<26}source"]
+    for hit in hits:
+        shot = "" if hit.time is None else f"{clock(hit.start)} to {clock(hit.end)}"
+        lines.append(f"  {hit.score:<7.3f}{clock(hit.time):<12}{shot:<26}{hit.source}")
+    show({"query": query, "hits": list(map(asdict, hits))}, lines, as_json)
+
+
+def clock(seconds: float | None) -> str:
+    if seconds is None:
+        return "still"
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    return f"{minutes // 60}:{minutes % 60:02d}:{tenths / 10:04.1f}"
+
+
+def show_status(status: "Status", as_json: bool, intake: "Intake | None" = None, *, everything: bool = False) -> None:
+    record = asdict(status) | ({"inputs": asdict(intake)} if intake else {})
+    lines = (f"{label:<12}{text}" for label, text in _status_lines(status, intake, None if everything else _FEW))
+    show(record, lines, as_json)
+
+
+def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -> Iterator[tuple[str, str]]:
+    if intake:
+        parts = {"failed": intake.failed, "excluded": intake.excluded, "other files passed over": intake.passed_over}
+        rest = "".join(f", {count:,} {what}" for what, count in parts.items() if count)
+        yield "inputs", f"{intake.listed:,} listed, {intake.processed:,} processed{rest}"
+    yield "sources", f"{status.videos:,} videos, {status.images:,} images"
+    yield "frames", f"{status.frames:,}; {status.pairs:,} pairs, {status.moving_pairs:,} with independent motion"
+    words, model = status.vocabulary, status.model
+    yield "vocabulary", "{words:,} words, from {sampled:,} of {frames:,} frames".format(**words) if words else "none"
+    trained = "{topics} topics, {sweeps:,} sweeps, from {pairs:,} of {available:,} pairs"
+    yield "model", trained.format(**model) if model else "none"
+    lacks = f"; it lacks {status.unindexed:,}, which `flobject index` adds" if status.unindexed else ""
+    yield "index", f"{status.indexed:,} frames{lacks}"
+    yield "size", f"{status.bytes / 1e6:,.1f} MB"
+    if status.writer:
+        yield "writer", status.writer
+    if status.unfinished:
+        yield "unfinished", f"{status.unfinished:,} videos, which the next run completes"
+    if status.removed:
+        yield "removed", f"{len(status.removed):,} sources, which runs leave out"
+    for path in status.damaged:
+        yield "damaged", path
+    for label, troubles in (
+        ("quarantined", status.quarantined),
+        ("partial", status.partial),
+        ("skipped", status.skipped),
+    ):
+        for trouble in troubles[:most]:
+            yield label, f"{trouble.source}: {trouble.reason}"
+        if most and len(troubles) > most:
+            yield label, f"and {len(troubles) - most:,} more, which `flobject status` lists"

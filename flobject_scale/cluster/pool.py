@@ -1,0 +1,64 @@
+"""What a stage may assume about its workers."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any, Self, TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class Pool(ABC):
+    """Runs module-level functions on small, picklable tasks. A task may run twice, so it must not mind that."""
+
+    def __init__(self) -> None:
+        self._resources = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._resources.close()
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """How many workers are ready."""
+
+    @abstractmethod
+    def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
+        """Results as they come, in lists of those that were ready together. The caller may add to the queue meanwhile.
+
+        The first tasks go to the workers in a fixed order, so that what a worker cached last time is of use again.
+        """
+
+    def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
+        """Results in any order."""
+        for wave in self.waves(function, deque(tasks)):
+            yield from wave
+
+
+class LocalPool(Pool):
+    """Works in the calling process, without Ray."""
+
+    size = 1
+
+    def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
+        while queue:
+            with one_thread():
+                result = function(queue.popleft())
+            yield [result]
+
+
+def one_thread() -> ExitStack:
+    """Workers are the parallelism. A fixed thread count also keeps sums, and so results, the same everywhere."""
+    import cv2
+    from threadpoolctl import threadpool_limits
+
+    restore = ExitStack()
+    restore.callback(cv2.setNumThreads, cv2.getNumThreads())
+    cv2.setNumThreads(1)
+    restore.enter_context(threadpool_limits(1))
+    return restore

@@ -1,0 +1,94 @@
+"""Joining a Ray cluster, or starting a private one that never leaves this machine."""
+
+import logging
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from flobject_scale.errors import FlobjectError
+
+_ALWAYS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the working directory, films included
+}
+_EMBEDDED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes the node's address 127.0.0.1
+    "RAY_AUTH_MODE": "token",
+}
+_TOKEN = secrets.token_hex(32)  # one for the process, because Ray keeps the first that it sees
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_MAX_SOCKET_FOLDER = 35  # Ray adds about 65 characters, and a socket's path may have 103
+
+
+@contextmanager
+def session(address: str | None, cpus: int | None) -> Iterator[None]:
+    """The Ray that the program already uses, the cluster at `address` or around this job, or else an embedded one."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+    elif address or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        with _environment(_ALWAYS), _joined(address or "auto"):
+            yield
+    else:
+        with _environment(_ALWAYS | _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}), _embedded(cpus):
+            yield
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address, **_QUIET)
+    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise FlobjectError(f"cannot join Ray at {address}: {reason}; check the address and RAY_AUTH_TOKEN") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _embedded(cpus: int | None) -> Iterator[None]:
+    import ray
+    from ray._private import ray_constants
+
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="fl", dir=parent if len(parent) + 11 <= _MAX_SOCKET_FOLDER else "/tmp")
+    # A head asks three cloud metadata services where it runs, unless it finds this file in its home.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    real_home = str(Path.home())
+    clusters_allowed, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False  # read at import
+    try:
+        with _environment({"HOME": folder}):
+            ray.init(
+                "local",
+                num_cpus=cpus,
+                include_dashboard=False,
+                object_store_memory=128 * 2**20,  # only receipts and count tables pass through it
+                runtime_env={"env_vars": {"HOME": real_home}},
+                _temp_dir=folder,
+                **_QUIET,
+            )
+        yield
+    finally:
+        ray.shutdown()
+        ray_constants.ENABLE_RAY_CLUSTER = clusters_allowed
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -1,0 +1,45 @@
+"""Expected failures. Each message is one line that names the cause and the cure."""
+
+
+class FlobjectError(Exception):
+    """The work could not be done."""
+
+    exit_code = 1
+
+
+class UsageError(FlobjectError):
+    """The call itself is wrong."""
+
+    exit_code = 2
+
+
+class MissingInputError(UsageError):
+    """A file that the call names does not exist."""
+
+
+class BadInputError(FlobjectError):
+    """A video or image cannot be decoded, and trying again will not help."""
+
+
+class StorageError(FlobjectError):
+    """A disk or S3 service failed. No input is to blame."""
+
+
+class UnavailableError(StorageError):
+    """One file is forbidden or archived, while the storage around it works."""
+
+
+class MissingError(UnavailableError):
+    """One file does not exist."""
+
+
+class DamagedStoreError(FlobjectError):
+    """A file of the store is not what the log says it is."""
+
+    def __init__(self, message: str, problem: str = "damaged") -> None:
+        super().__init__(message)
+        self.problem = problem
+
+
+class StoreBusyError(FlobjectError):
+    """Another writer has the store."""

@@ -1,0 +1,60 @@
+"""Opening a video safely, and choosing its picture track."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
+
+import av
+from av.stream import Discard, Disposition
+
+from flobject_scale.errors import BadInputError
+
+MAX_PIXELS = 100_000_000  # 8K has 35 million
+
+# Formats whose clock can jump, or that have none. They are entered by byte position.
+TIMED_STREAMS = ("mpegts", "mpeg")
+BARE_STREAMS = ("h264", "hevc", "m4v", "mpegvideo")
+# Only containers that hold their own data. Playlists (HLS, DASH, concat) name other files and URLs.
+_CONTAINERS = ("mov", "matroska", "avi", "flv", "asf", "ogg", "mxf", "dv", "rm", "ivf", "nut", "gif", "yuv4mpegpipe")
+
+_OPTIONS = {
+    "format_whitelist": ",".join(_CONTAINERS + TIMED_STREAMS + BARE_STREAMS),
+    "protocol_whitelist": "none",
+    "max_pixels": str(MAX_PIXELS),
+}
+
+
+@contextmanager
+def open_video(file: IO[bytes]) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
+    file.seek(0)
+    try:
+        container = av.open(file, "r", options=_OPTIONS, metadata_errors="replace", buffer_size=256 * 1024)
+    except (av.FFmpegError, ValueError):
+        raise BadInputError("not a video in a supported container, or its header is damaged") from None
+    with container:
+        stream = _picture_track(container)
+        for other in container.streams:
+            if other is not stream:
+                other.discard = Discard.all
+        stream.codec_context.thread_count = 1  # workers are the parallelism, and threads hide decoding errors
+        stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        yield container, stream
+
+
+def _picture_track(container: av.container.InputContainer) -> av.VideoStream:
+    covers = Disposition.attached_pic | Disposition.timed_thumbnails
+    tracks = [stream for stream in container.streams.video if not stream.disposition & covers]
+    if not tracks:
+        raise BadInputError("no video track: it holds only sound or cover art")
+    tracks = [stream for stream in tracks if stream.codec_context is not None]
+    if not tracks:
+        raise BadInputError("its video codec is not supported")
+
+    def merit(stream: av.VideoStream) -> tuple[bool, bool, int]:
+        is_empty = not stream.frames and any(track.frames for track in tracks)
+        return not is_empty, bool(stream.disposition & Disposition.default), stream.width * stream.height
+
+    best = max(tracks, key=merit)
+    if best.width * best.height > MAX_PIXELS:
+        raise BadInputError(f"{best.width}x{best.height} is over the limit of {MAX_PIXELS:,} pixels a frame")
+    return best

@@ -1,0 +1,120 @@
+"""Decoding in a child process, so that a crash or a hang is pinned on one input and costs nothing else.
+
+The child opens no file and no connection: it asks for ranges of bytes. So a fault of the storage is raised here, in
+the parent, and is never taken for a bad video.
+"""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NamedTuple
+
+from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
+from flobject_scale.media.pieces import Extracted, Piece
+from flobject_scale.settings import Extract
+
+_START_SECONDS = 300
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1"}
+
+
+class Readable(NamedTuple):
+    size: int
+    read: Callable[[int, int], bytes]
+
+
+class _DiedError(Exception):
+    """Carries the error to raise if it happens twice."""
+
+
+class Decoder:
+    def __init__(self, stall_seconds: float) -> None:
+        self._stall_seconds = stall_seconds
+        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def survey(self, video: Readable) -> list[Piece]:
+        return self._ask("survey", [video])
+
+    def piece(self, video: Readable, piece: Piece, settings: Extract) -> Extracted:
+        return self._ask("piece", [video], piece, settings)
+
+    def still(self, images: Sequence[Readable], settings: Extract) -> Extracted:
+        """One image, or a pair."""
+        return self._ask("still", images, settings)
+
+    def close(self) -> None:
+        if self._child:
+            process, connection = self._child
+            self._child = None
+            process.kill()
+            process.communicate()
+            connection.close()
+
+    def _ask(self, job: str, files: Sequence[Readable], *arguments: Any) -> Any:
+        if not all(file.size for file in files):
+            raise BadInputError("the file is empty")
+        deaths = []
+        while len(deaths) < 2:
+            try:
+                return self._converse(job, files, arguments)
+            except _DiedError as died:
+                deaths.append(died.args[0])
+        # Only two faults of the decoder's own condemn an input.
+        raise next((death for death in deaths if not isinstance(death, BadInputError)), deaths[-1])
+
+    def _converse(self, job: str, files: Sequence[Readable], arguments: tuple[Any, ...]) -> Any:
+        process, connection = self._child or self._start()
+        try:
+            connection.send((job, [file.size for file in files], arguments))
+            while True:
+                # A second look, in case it was this process or the whole machine that stood still.
+                if not (connection.poll(self._stall_seconds) or connection.poll(1)):
+                    raise _DiedError(BadInputError(f"the decoder hung for {self._stall_seconds:g} s, twice"))
+                kind, *message = connection.recv()
+                if kind == "read":
+                    connection.send_bytes(files[message[0]].read(*message[1:]))
+                elif kind != "alive":
+                    break
+        except (EOFError, ConnectionError):
+            status = process.wait()
+            self.close()
+            if -status in _CRASHES:
+                raise _DiedError(BadInputError(f"the decoder crashed twice ({signal.Signals(-status).name})")) from None
+            raise _DiedError(UnavailableError("the decoder was killed, perhaps for want of memory")) from None
+        except BaseException:
+            self.close()  # it is in the middle of a job
+            raise
+        if kind == "failed":
+            raise message[0]
+        return message[0]
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        ours, theirs = Pipe()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "flobject_scale.media.decoder_process", str(theirs.fileno())],
+                stdin=subprocess.PIPE,  # it closes when this process dies, which ends the child
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            )
+        self._child = process, ours
+        try:
+            if ours.poll(_START_SECONDS) and ours.recv():
+                return self._child
+        except EOFError:
+            pass
+        self.close()
+        raise _DiedError(FlobjectError("the decoder process does not start; check the installation on this machine"))
+
+
+@cache
+def shared_decoder(stall_seconds: float) -> Decoder:
+    """This process's own."""
+    decoder = Decoder(stall_seconds)
+    atexit.register(decoder.close)
+    return decoder

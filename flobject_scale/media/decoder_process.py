@@ -1,0 +1,94 @@
+"""The child's side of `decoder`."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import IO, Any, cast
+
+from flobject_scale.errors import BadInputError, UnavailableError
+from flobject_scale.media import images
+from flobject_scale.media.pieces import Extracted
+from flobject_scale.media.rows import row_of, still_render, working_still
+from flobject_scale.media.sampling import extract_piece
+from flobject_scale.media.timeline import survey
+from flobject_scale.settings import Extract
+from flobject_scale.store.storage import RangeFile
+
+_SECONDS_BETWEEN_SIGNS = 0.25
+
+
+class _Parent:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._last_sign = connection, 0.0
+
+    def read(self, file: int, start: int, stop: int) -> bytes:
+        self._connection.send(("read", file, start, stop))
+        return self._connection.recv_bytes()
+
+    def show_life(self) -> None:
+        if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
+            self._connection.send(("alive",))
+            self._last_sign = time.monotonic()
+
+    def do(self, job: str, sizes: list[int], arguments: tuple[Any, ...]) -> Any:
+        files = [cast(IO[bytes], RangeFile(partial(self.read, number), size)) for number, size in enumerate(sizes)]
+        if job == "survey":
+            return survey(files[0])
+        if job == "piece":
+            piece, settings = arguments
+            return extract_piece(files[0], piece, settings, self.show_life)
+        if max(sizes) > images.MAX_BYTES:
+            raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
+        return _extract_still(files, *arguments)
+
+
+def _extract_still(files: list[IO[bytes]], settings: Extract) -> Extracted:
+    def decoded(file: IO[bytes]) -> Any:
+        return images.decode_image(file.read(), at_least=2 * settings.size)
+
+    first = decoded(files[0])
+    picture, view = working_still(first, settings)
+    partner, flaw = None, ""
+    if files[1:]:
+        try:
+            second = decoded(files[1])
+            if abs(first.shape[0] * second.shape[1] / (first.shape[1] * second.shape[0]) - 1) > 0.02:
+                raise BadInputError("it has another shape")
+            partner = view.of(still_render(second))
+        except BadInputError as error:
+            flaw = f"kept as a still, because its next_image is unusable: {error}"
+    return Extracted([row_of(picture, view.box, partner, None, settings)], flaw)
+
+
+def _die_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's business
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    connection = Connection(int(sys.argv[1]))
+    parent = _Parent(connection)
+    try:
+        connection.send("ready")
+        while True:
+            request = connection.recv()
+            try:
+                connection.send(("done", parent.do(*request)))
+            except BadInputError as error:
+                connection.send(("failed", error))
+            except MemoryError:
+                connection.send(("failed", UnavailableError("the decoder ran out of memory")))
+            except Exception as error:
+                connection.send(("failed", BadInputError(f"decoding failed: {type(error).__name__}: {error}")))
+    except (EOFError, ConnectionError):
+        pass
+
+
+if __name__ == "__main__":
+    main()

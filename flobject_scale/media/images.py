@@ -1,0 +1,49 @@
+"""Still images in any common format, as the RGB picture that a viewer shows."""
+
+import io
+import warnings
+
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageOps
+
+from flobject_scale.errors import BadInputError
+
+MAX_PIXELS = 250_000_000  # phones reach 200 million
+MAX_BYTES = 2**31
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
+
+pillow_heif.register_heif_opener(thumbnails=False, decode_threads=1)
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
+
+
+def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
+    """Upright RGB. With `at_least`, a large picture may come back reduced, though not below that many pixels a side."""
+    if not data:
+        raise BadInputError("the file is empty")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
+            if opened.width * opened.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if at_least:
+                opened.draft(None, (at_least, at_least))
+            image = _as_rgb(ImageOps.exif_transpose(opened))
+    except Image.DecompressionBombError:
+        raise BadInputError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        raise BadInputError("not an image in a supported format, such as JPEG, PNG, WebP, TIFF or HEIC") from None
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise BadInputError(f"the image is damaged: {error}") from None
+    factor = min(image.size) // at_least if at_least else 1
+    return np.asarray(image.reduce(factor) if factor > 1 else image)
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
+        white = 65535 if image.mode.startswith("I;16") else next((w for w in (1, 255, 65535) if values.max() <= w), 0)
+        image = Image.fromarray((values * (255 / (white or values.max())) + 0.5).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

@@ -1,0 +1,13 @@
+"""The stored picture's encoding."""
+
+import cv2
+import numpy as np
+
+
+def encode(picture: np.ndarray, quality: int) -> bytes:
+    options = (cv2.IMWRITE_JPEG_QUALITY, quality)
+    return cv2.imencode(".jpg", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR), options)[1].tobytes()
+
+
+def decode(data: bytes) -> np.ndarray:
+    return np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB))

@@ -1,0 +1,31 @@
+"""The unit of extraction. These types are apart from the decoders, so that a driver need not load FFmpeg."""
+
+import math
+from typing import Any, NamedTuple
+
+PIECE_SECONDS = 120
+
+
+class Entry(NamedTuple):
+    """A key frame of a stream that has no index."""
+
+    position: int  # in bytes
+    offset: int  # the correction to the stream's clock there, in its ticks
+
+
+class Piece(NamedTuple):
+    number: int = 0
+    total: int = 1
+    entry: Entry | None = None
+    cut_short: bool = False
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The last piece runs to the end of the file, wherever that turns out to be."""
+        stop = math.inf if self.number == self.total - 1 else (self.number + 1) * PIECE_SECONDS
+        return self.number * PIECE_SECONDS, stop
+
+
+class Extracted(NamedTuple):
+    rows: list[dict[str, Any]]  # columns of the frames table, without the source's identity
+    flaw: str = ""  # why some of the piece may be missing

@@ -1,0 +1,92 @@
+"""From a decoded frame to the picture that a player shows."""
+
+from functools import cache
+
+import av
+import numpy as np
+from av.filter import Graph
+from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, Interpolation, VideoReformatter
+
+_BT2020_TO_BT709 = np.array(
+    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
+)
+_BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_WHITE_NITS = 203  # HDR's reference white (ITU-R BT.2408)
+_KNEE = 0.6  # brighter than this share of white is rolled off
+
+
+class Renderer:
+    """Keeps the scaler's tables from one frame to the next."""
+
+    def __init__(self) -> None:
+        self._scaler = VideoReformatter()
+
+    def render(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
+        """Upright RGB of that size, deinterlaced, and tone-mapped if it is HDR."""
+        swap, flip_x, flip_y = _orientation(frame)
+        if swap:
+            width, height = height, width
+        is_hdr = frame.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+        picture = self._scaler.reformat(
+            _deinterlaced(frame) if frame.interlaced_frame else frame,
+            width,
+            height,
+            "rgb48le" if is_hdr else "rgb24",
+            interpolation=Interpolation.AREA if width < frame.width else Interpolation.BICUBIC,
+            dst_color_range=ColorRange.JPEG,
+            threads=1,
+        ).to_ndarray()
+        if is_hdr:
+            picture = _tone_mapped(picture, frame.color_trc, frame.color_primaries)
+        if swap:
+            picture = picture.swapaxes(0, 1)
+        return np.ascontiguousarray(picture[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
+
+
+def display_shape(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:
+    """Width and height as shown."""
+    shape = frame.width * pixel_shape, float(frame.height)
+    return shape[::-1] if _orientation(frame)[0] else shape
+
+
+def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
+    """Whether to swap the axes, and then whether to mirror x and y."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, False, False
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # (x, y) is shown at (ax + cy, bx + dy)
+    return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
+
+
+def _deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
+    """The earlier field, which is the moment that the frame's time names. It has about the working size's lines."""
+    graph = Graph()
+    graph.threads = 1
+    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base)
+    even = graph.add("crop", "iw:trunc(ih/2)*2:0:0")
+    graph.link_nodes(source, even, graph.add("separatefields"), graph.add("buffersink")).configure()
+    graph.vpush(frame)
+    return graph.vpull()
+
+
+def _tone_mapped(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
+    """BT.2100 to BT.709: mid-tones keep their brightness, and highlights roll off without changing hue."""
+    light = _linear_light(transfer)[signal >> 4]
+    if transfer == ColorTrc.ARIB_STD_B67:
+        light *= (1000 * (light @ _BT2020_LUMA) ** 0.2)[..., None]  # HLG's system gamma, on a 1,000-nit display
+    if primaries != ColorPrimaries.BT709:
+        light = np.maximum(light @ _BT2020_TO_BT709.T, 0)
+    light /= _WHITE_NITS
+    peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], _KNEE))
+    rolled = 1 - (1 - _KNEE) ** 2 / (peak + 1 - 2 * _KNEE)
+    return (255 * (light * (rolled / peak)[..., None]) ** (1 / 2.4) + 0.5).astype(np.uint8)
+
+
+@cache
+def _linear_light(transfer: int) -> np.ndarray:
+    """By 12-bit signal: nits for PQ, and scene light from 0 to 1 for HLG."""
+    signal = np.linspace(0, 1, 4096, dtype=np.float32)
+    if transfer == ColorTrc.SMPTE2084:
+        root = signal ** (32 / 2523)
+        return 10_000 * (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
+    return np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)

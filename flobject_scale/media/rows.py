@@ -1,0 +1,70 @@
+"""One row of the frames table, from a picture and perhaps its partner."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flobject_scale.media import jpeg
+from flobject_scale.settings import Extract
+from flobject_scale.vision import flow as flows
+from flobject_scale.vision.picture import Box, content_box, is_blank, resized, working_shape
+
+_FLOW_STEP = 1 / 64  # in pixels; far below the flow's noise, and it halves the stored size
+
+Render = Callable[[int, int], np.ndarray]  # draws a picture at a given width and height
+
+
+class View(NamedTuple):
+    """How to get the working picture: draw the whole at one size, then take a box of it at another."""
+
+    whole: tuple[int, int]
+    box: Box
+    shape: tuple[int, int]
+
+    def of(self, render: Render) -> np.ndarray:
+        return resized(self.box.of(render(*self.whole)), *self.shape)
+
+
+def working_picture(render: Render, width: float, height: float, settings: Extract) -> tuple[np.ndarray, View]:
+    shape = working_shape(width, height, settings.size)
+    picture = render(*shape)
+    box = content_box(picture) if settings.crop_bars else Box()
+    if box == Box():
+        return picture, View(shape, box, shape)
+    across, down = box.right - box.left, box.bottom - box.top
+    shape = working_shape(width * across, height * down, settings.size)
+    view = View((round(shape[0] / across), round(shape[1] / down)), box, shape)
+    return view.of(render), view
+
+
+def working_still(picture: np.ndarray, settings: Extract) -> tuple[np.ndarray, View]:
+    return working_picture(still_render(picture), picture.shape[1], picture.shape[0], settings)
+
+
+def still_render(picture: np.ndarray) -> Render:
+    return lambda width, height: resized(picture, width, height)
+
+
+def row_of(
+    picture: np.ndarray, box: Box, partner: np.ndarray | None, gap: float | None, settings: Extract
+) -> dict[str, Any]:
+    image = jpeg.encode(picture, settings.quality)
+    content, blank = hashlib.blake2b(image, digest_size=8), is_blank(picture)
+    row = {"image": image, "width": picture.shape[1], "height": picture.shape[0], "crop": list(box)}
+    row |= {"blank": blank, "moving": False}
+    if partner is not None:
+        dense = flows.dense_flow(picture, partner)
+        flow = _rounded(flows.on_grid(dense))
+        camera = flows.camera_motion(flow)
+        moving = not blank and flows.is_moving(flows.independent_motion(flow, camera, gap))
+        row |= {"flow": flow, "camera": camera, "gap": gap, "moving": moving}
+        content.update(flow.tobytes() + repr(gap).encode())  # one picture can be in two pairs
+        if settings.keep_pairs:
+            row |= {"next_image": jpeg.encode(partner, settings.quality), "dense_flow": _rounded(dense)}
+    return row | {"content_hash": int.from_bytes(content.digest(), signed=True)}
+
+
+def _rounded(flow: np.ndarray) -> np.ndarray:
+    return np.rint(flow / _FLOW_STEP) * _FLOW_STEP

@@ -1,0 +1,143 @@
+"""Hard cuts and repeated frames, found on thumbnails that are read straight from the decoder's planes."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import av
+import cv2
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from flobject_scale.media.timeline import Timed
+
+_FINE = (128, 72)
+_COARSE = (32, 18)
+
+_LONGEST_REPEAT = 4
+_REPEAT_SHARE = 0.15  # of the change nearby
+
+_REACH = 2  # frames on each side that a cut is compared with
+_MIN_CHANGE = 1.0  # grey levels
+_STANDS_OUT = 1.25
+_MIN_UNEXPLAINED = 0.08
+_UNEXPLAINED_RATIO = 2.2
+
+
+@dataclass
+class Glimpse:
+    fine: np.ndarray  # luma
+    coarse: np.ndarray  # luma and both chroma planes, stacked
+    change: float = 0.0  # since the frame before
+
+
+def mark_cuts(frames: Iterable[Timed]) -> Iterator[tuple[Timed, bool]]:
+    """Each frame that is not a repeat, and whether a new shot starts with it."""
+    distinct = _with_changes(_without_repeats(_with_changes(_glimpses(frames), "fine")), "coarse")
+    for timed, before, glimpse, after in _in_context(distinct, _REACH + 1, _REACH):
+        yield timed, not before or _is_cut(before, glimpse, after)
+
+
+def _glimpses(frames: Iterable[Timed]) -> Iterator[tuple[Timed, Glimpse]]:
+    scaler = VideoReformatter()
+    for timed in frames:
+        frame = timed.frame
+        if not _depth(frame.format.name):
+            frame = scaler.reformat(frame, *_FINE, "yuv420p", interpolation="POINT", threads=1)
+        planes = [_thumbnail(plane, _depth(frame.format.name)) for plane in frame.planes[:3]]
+        yield (
+            timed,
+            Glimpse(planes[0], cv2.resize(np.vstack(planes), None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)),
+        )
+
+
+@cache
+def _depth(format_name: str) -> int:
+    """The bits of a planar YUV format, and 0 for any other."""
+    is_plain = format_name.startswith("yuv") and not format_name.endswith("be")
+    return av.VideoFormat(format_name).components[0].bits if is_plain else 0
+
+
+def _thumbnail(plane: av.video.plane.VideoPlane, depth: int) -> np.ndarray:
+    values = np.frombuffer(plane, np.uint8 if depth == 8 else np.uint16).reshape(plane.height, -1)  # type: ignore[call-overload]
+    points = cv2.resize(values[:, : plane.width], _FINE, interpolation=cv2.INTER_NEAREST)
+    return points if depth == 8 else (points >> depth - 8).astype(np.uint8)
+
+
+def _with_changes(pairs: Iterable[tuple[Timed, Glimpse]], view: str) -> Iterator[tuple[Timed, Glimpse]]:
+    previous = None
+    for timed, glimpse in pairs:
+        change = _difference(getattr(previous, view), getattr(glimpse, view)) if previous else 0.0
+        yield timed, Glimpse(glimpse.fine, glimpse.coarse, change)
+        previous = glimpse
+
+
+def _difference(first: np.ndarray, second: np.ndarray) -> float:
+    return cv2.norm(first, second, cv2.NORM_L1) / first.size
+
+
+def _in_context(
+    pairs: Iterable[tuple[Timed, Glimpse]], behind: int, ahead: int
+) -> Iterator[tuple[Timed, list[Glimpse], Glimpse, list[Glimpse]]]:
+    """Each frame with the glimpses around it. Frames that have passed are let go, as they can be large."""
+    before: deque[Glimpse] = deque(maxlen=behind)
+    waiting: deque[tuple[Timed, Glimpse]] = deque()
+    rest = iter(pairs)
+    while True:
+        while len(waiting) <= ahead and (pair := next(rest, None)):
+            waiting.append(pair)
+        if not waiting:
+            return
+        timed, glimpse = waiting.popleft()
+        yield timed, list(before), glimpse, [later for _, later in waiting]
+        before.append(glimpse)
+
+
+def _without_repeats(pairs: Iterable[tuple[Timed, Glimpse]]) -> Iterator[tuple[Timed, Glimpse]]:
+    """A repeat barely changes while the frames around it do. A scene that is simply still has none."""
+    for timed, before, glimpse, after in _in_context(pairs, _LONGEST_REPEAT + 1, _LONGEST_REPEAT):
+        sides = [side for side in (before[1:], after) if len(side) == _LONGEST_REPEAT]
+        nearby = min((max(other.change for other in side) for side in sides), default=0.0)
+        if not before or glimpse.change >= _REPEAT_SHARE * nearby:
+            yield timed, glimpse
+
+
+def _is_cut(before: list[Glimpse], glimpse: Glimpse, after: list[Glimpse]) -> bool:
+    """A change that stands out from its neighbours, that motion does not explain, and that lasts."""
+    nearby = sorted(other.change for other in before[1:] + after)
+    usual = nearby[-2] if len(nearby) > 1 else 0.0  # the largest may be another cut
+    if glimpse.change < max(_MIN_CHANGE, _STANDS_OUT * usual):
+        return False
+    run, here = [*before, glimpse, *after], len(before)
+    beside = [_unexplained(run[at - 1], run[at]) for at in (here - 1, here + 1) if 0 < at < len(run)]
+    bar = max(_MIN_UNEXPLAINED, _UNEXPLAINED_RATIO * min(np.mean(beside or 0), 2 * min(beside, default=0)))
+    across = [(before[-1], later) for later in (glimpse, *after)] + [(earlier, glimpse) for earlier in before[:-1]]
+    return all(_unexplained(*pair) > bar for pair in across)  # after a flash, the old picture is back
+
+
+def _unexplained(first: Glimpse, second: Glimpse) -> float:
+    """What is left of their difference after brightness and motion are matched, in units of their contrast."""
+    a, b = (_standardised(glimpse.fine) for glimpse in (first, second))
+    flow = _coarse_flow().calc(a, b, None)
+    moved = cv2.remap(b, flow + _pixel_grid(), None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    return _difference(a, moved) / 48
+
+
+def _standardised(luma: np.ndarray) -> np.ndarray:
+    smooth = cv2.GaussianBlur(luma, (5, 5), 1.0)
+    mean, deviation = (float(value[0, 0]) for value in cv2.meanStdDev(smooth))
+    gain = 48 / max(deviation, 12)
+    return cv2.addWeighted(smooth, gain, smooth, 0, 128 - gain * mean)
+
+
+@cache
+def _coarse_flow() -> cv2.DISOpticalFlow:
+    solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
+    solver.setFinestScale(1)
+    return solver
+
+
+@cache
+def _pixel_grid() -> np.ndarray:
+    return np.dstack(np.meshgrid(*map(np.arange, _FINE))).astype(np.float32)

@@ -1,0 +1,50 @@
+"""Whether a video file was cut short.
+
+Demuxers end such a file silently, and declared durations are often wrong in whole files. The sizes that a container
+records for its own parts are reliable.
+"""
+
+import os
+from typing import IO
+
+
+def is_cut_short(file: IO[bytes], format_name: str) -> bool:
+    size = file.seek(0, os.SEEK_END)
+
+    def at(position: int, length: int) -> bytes:
+        file.seek(position)
+        return file.read(length)
+
+    match format_name.split(",")[0]:
+        case "mov":
+            position = 0
+            while position + 8 <= size:
+                header = at(position, 16)
+                length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
+                if length < 8:  # this box runs to the end, or a maker's trailer begins
+                    return False
+                position += length
+                if position > size:
+                    return header[4:8] in (b"mdat", b"moof", b"moov")
+        case "matroska":
+            head = at(0, 1024)
+            start = head.find(b"\x18\x53\x80\x67") + 4  # the segment, which is followed by its length
+            width = 9 - head[start].bit_length()
+            unknown = (1 << 7 * width) - 1
+            length = int.from_bytes(head[start : start + width]) & unknown
+            return start > 3 and length != unknown and start + width + length > size
+        case "avi":
+            position = 0
+            while (header := at(position, 8)).startswith(b"RIFF"):
+                length = int.from_bytes(header[4:], "little")
+                if length != 0xFFFFFFFF and position + 8 + length > size:
+                    return True
+                position += 8 + length + length % 2
+        case "mpegts":
+            tail = at(max(size - 408, 0), 408)
+            layouts = ((188, 188), (192, 188), (204, 204))  # a packet's size, and its length from the sync byte on
+            return not any(tail[-last::-packet][:2] == b"GG" for packet, last in layouts)
+        case "flv":
+            length = int.from_bytes(at(size - 4, 4))  # each tag is followed by its own length
+            return length + 4 > size or int.from_bytes(at(size - 3 - length, 3)) + 11 != length
+    return False

@@ -1,0 +1,71 @@
+"""Progress on stderr: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+_SECONDS_BETWEEN_LINES = 10
+
+Advance = Callable[[float], None]
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, so that a file's name cannot steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+@dataclass(frozen=True)
+class Progress:
+    quiet: bool = False
+
+    def note(self, text: str) -> None:
+        if not self.quiet:
+            print(printable(text), file=sys.stderr, flush=True)
+
+    @contextmanager
+    def task(self, name: str, total: float, unit: str) -> Iterator[Advance]:
+        """Yields a function that takes the amount just done."""
+        started, done = time.monotonic(), 0.0
+
+        def status() -> str:
+            elapsed = max(time.monotonic() - started, 1e-3)
+            rate = done / elapsed
+            text = f"{done:,.0f}/{total:,.0f} {unit}, {rate:,.1f}/s"
+            if done >= total - 1e-6:
+                return f"{text}, took {timedelta(seconds=round(elapsed))}"
+            return f"{text}, {timedelta(seconds=round((total - done) / rate)) if done else '?'} left"
+
+        with (self._bar if sys.stderr.isatty() and not self.quiet else self._lines)(name, total) as show:
+
+            def advance(amount: float) -> None:
+                nonlocal done
+                done += amount
+                show(done, status())
+
+            yield advance
+        self.note(f"{name}: {status()}")
+
+    @contextmanager
+    def _lines(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:
+        printed = time.monotonic()
+
+        def show(done: float, status: str) -> None:
+            nonlocal printed
+            if time.monotonic() - printed >= _SECONDS_BETWEEN_LINES and done < total:
+                printed = time.monotonic()
+                self.note(f"{name}: {status}")
+
+        yield show
+
+    @contextmanager
+    def _bar(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:
+        from rich import console, progress
+
+        columns = (progress.SpinnerColumn(), name, progress.BarColumn(), "{task.description}")
+        terminal = console.Console(stderr=True)
+        with progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bars:
+            bar = bars.add_task("", total=total)
+            yield lambda done, status: bars.update(bar, completed=done, description=status)

@@ -1,0 +1,1 @@
+"""Questions to a store. None of them starts Ray or writes."""

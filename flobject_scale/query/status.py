@@ -1,0 +1,69 @@
+"""What a store holds, from its log and ledger alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from flobject_scale.store import lease
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.ledger import Ledger
+from flobject_scale.store.log import State
+
+
+@dataclass(frozen=True)
+class Trouble:
+    source: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Status:
+    videos: int
+    images: int
+    frames: int
+    pairs: int
+    moving_pairs: int  # with independent motion: what training draws from
+    indexed: int
+    unindexed: int  # searchable frames that the index lacks
+    bytes: int
+    quarantined: list[Trouble]  # gave no frames, and are left alone until they change or `retry_failed`
+    partial: list[Trouble]  # gave some
+    skipped: list[Trouble]  # could not be reached, and are tried again on the next run
+    unfinished: int  # films whose extraction was interrupted
+    removed: list[str]
+    damaged: list[str]  # files that `verify` found wanting
+    vocabulary: dict[str, int] | None
+    model: dict[str, Any] | None
+    writer: str | None
+    settings: dict[str, Any]
+
+
+def status_of(folder: Folder, state: State) -> Status:
+    kinds: Counter[str] = Counter()
+    troubles: dict[str, list[Trouble]] = {"quarantined": [], "partial": [], "skipped": [], "unfinished": []}
+    for uri, source in sorted(Ledger.load(folder, state).items()):
+        kinds[source.first.kind] += bool(source.frames)
+        if (outcome := source.outcome) != "done":
+            troubles[outcome].append(Trouble(uri, source.reason))
+    vocabulary, model, claim = state.newest("vocabulary"), state.newest("models"), state.claim
+    lacking = sum(shard.counts["usable"] for shard in state.unindexed("gist"))
+    return Status(
+        videos=kinds["video"],
+        images=kinds["image"],
+        frames=state.total("frames", "frames"),
+        pairs=state.total("frames", "pairs"),
+        moving_pairs=state.total("frames", "moving"),
+        indexed=state.total("frames", "usable") - lacking,
+        unindexed=lacking,
+        bytes=sum(file.size for file in state.files.values()),
+        quarantined=troubles["quarantined"],
+        partial=troubles["partial"],
+        skipped=troubles["skipped"],
+        unfinished=len(troubles["unfinished"]),
+        removed=state.removed,
+        damaged=state.damaged,
+        vocabulary=vocabulary.counts if vocabulary else None,
+        model={**model.counts, "path": model.path} if model else None,
+        writer=f"process {claim.pid} on {claim.host}" if claim and lease.is_alive(folder, claim) else None,
+        settings=state.settings,
+    )

@@ -1,0 +1,159 @@
+"""Every setting, declared once. `--set`, TOML files and the reference page all derive from these classes."""
+
+import difflib
+import hashlib
+import json
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from flobject_scale.errors import UsageError
+
+Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.sweeps": 50}
+
+REMEMBERED = ("extract", "features", "train")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    def fingerprint(self) -> str:
+        """Defaults are left out, so that a release which adds a setting outdates no store's files."""
+        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:16]
+
+
+class Extract(Section):
+    """How frames are taken from videos. Fixed once a store has frames."""
+
+    every: float = Field(1.0, ge=0.04)
+    """Seconds between sampled frames. Each shot gets at least one."""
+    size: int = Field(256, ge=64, le=1024)
+    """The stored picture's short side, in pixels."""
+    quality: int = Field(90, ge=30, le=100)
+    """JPEG quality of the stored picture."""
+    crop_bars: bool = True
+    """Crop black bars from frames and queries."""
+    keep_pairs: bool = False
+    """Also store each pair's second frame and its dense flow, at about 10 times the size."""
+
+
+class Features(Section):
+    """Visual words. Change these with `flobject vocabulary`."""
+
+    words: int = Field(1000, ge=2, le=16384)
+    """Words in the vocabulary."""
+    seed: int = Field(0, ge=0)
+    """Seed of the vocabulary's sample and its k-means."""
+
+
+class Train(Section):
+    """The FLDA sampler. Change these with `flobject train`."""
+
+    scene_topics: int = Field(6, ge=1, le=128)
+    """Topics that move with the scene."""
+    object_topics: int = Field(2, ge=1, le=128)
+    """Topics that move on their own."""
+    components: int = Field(4, ge=2, le=16)
+    """Flow components in each image (the paper's L)."""
+    alpha: float = Field(1.0, ge=1e-4, le=1e4)
+    """Dirichlet weight of each topic in an image."""
+    beta: float = Field(0.1, ge=1e-4, le=1e4)
+    """Dirichlet weight of each word in a topic."""
+    scene_variance: float = Field(0.25, ge=1e-3, le=1e3)
+    """Flow noise of what moves with the scene, in squared pixels per 1/25 s at 240 lines."""
+    sweeps: int = Field(100, ge=1)
+    """Gibbs sweeps."""
+    sync_every: int = Field(1, ge=1)
+    """Sweeps between merges of the partitions' counts."""
+    partitions: int = Field(64, ge=1)
+    """Parts that the pairs are split into. No more workers than this can help."""
+    max_pairs: int = Field(50_000, ge=0)
+    """The most pairs to train on, spread over sources; 0 for all."""
+    seed: int = Field(0, ge=0)
+    """Seed of the sampler."""
+
+
+class Access(Section):
+    """How to reach S3, where the usual AWS variables do not say it. Not remembered, and never a secret."""
+
+    profile: str | None = None
+    """A profile of the AWS configuration files."""
+    endpoint_url: str | None = None
+    """The S3 server, if it is not the profile's or `AWS_ENDPOINT_URL`."""
+    anonymous: bool = False
+    """Send no credentials, for a public bucket."""
+    retry_seconds: float = Field(60.0, ge=0)
+    """How long a failing request is retried."""
+
+
+class Faults(Section):
+    """How a run guards against faults. Not remembered; none of these changes a result."""
+
+    stall_seconds: float = Field(60.0, gt=0)
+    """A decoder that makes no progress for this long has hung."""
+    task_seconds: float = Field(7200.0, gt=0)
+    """A worker that does not finish a task in this time is replaced."""
+    checkpoint_every: int = Field(20, ge=1)
+    """Merges between checkpoints of training."""
+
+
+class Settings(Section):
+    extract: Extract = Extract()
+    features: Features = Features()
+    train: Train = Train()
+    source: Access = Access()
+    store: Access = Access()
+    faults: Faults = Faults()
+
+    def flat(self, sections: Iterable[str] | None = None) -> dict[str, Any]:
+        return _flattened(self.model_dump(include=None if sections is None else set(sections)))
+
+    def as_toml(self) -> str:
+        lines = []
+        for name, section in self:
+            lines += ["", f"# {section.__doc__}", f"[{name}]"]
+            for key, value in section:
+                assignment = f"# {key} =" if value is None else f"{key} = {json.dumps(value)}"
+                lines += [f"# {type(section).model_fields[key].description}", assignment]
+        return "\n".join(lines[1:]) + "\n"
+
+    @classmethod
+    def of(cls, choices: Choices) -> Self:
+        known = cls().flat()
+        nested: dict[str, dict[str, Any]] = {}
+        for name, value in _flattened(choices).items():
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
+                cure = f"did you mean {close[0]}?" if close else "`flobject settings` lists them"
+                raise UsageError(f"unknown setting {name!r}; {cure}")
+            section, key = name.split(".")
+            nested.setdefault(section, {})[key] = value
+        try:
+            return cls.model_validate(nested)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = ".".join(map(str, first["loc"]))
+            raise UsageError(f"setting {name} cannot be {first['input']!r}: {first['msg'].lower()}") from None
+
+
+def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
+    """The settings that a caller chose, checked and typed. Later ones win."""
+    try:
+        chosen = _flattened(tomllib.loads(Path(config).read_text("utf-8-sig"))) if config else {}
+    except OSError as error:
+        raise UsageError(f"cannot read the settings file {config}: {error.strerror}") from None
+    except ValueError as error:
+        raise UsageError(f"{config} is not a TOML file in UTF-8: {error}") from None
+    for choices in more:
+        chosen |= _flattened(choices)
+    return {name: value for name, value in Settings.of(chosen).flat().items() if name in chosen}
+
+
+def _flattened(choices: Choices, prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in choices.items():
+        flat |= _flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat

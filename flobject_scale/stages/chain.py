@@ -1,0 +1,95 @@
+"""The batch commands, as chains of stages."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from flobject_scale.cluster.actors import RayPool
+from flobject_scale.cluster.pool import LocalPool
+from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Choices, Settings
+from flobject_scale.stages.extract import Intake, extract_frames
+from flobject_scale.stages.features import compute_features, learn_vocabulary
+from flobject_scale.stages.index import build_index
+from flobject_scale.stages.repair import drop_damaged
+from flobject_scale.stages.train import train_model
+from flobject_scale.stages.work import Work
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.log import State
+from flobject_scale.store.writer import Writer
+
+# A section of the settings is bound once the store has this kind of file; the text is the way forward.
+_BINDINGS = {
+    "extract": ("frames", "leave it out, or use a new store"),
+    "features": ("vocabulary", "leave it out, or change it with `flobject vocabulary --set {name}={value}`"),
+    "train": ("models", "leave it out, or change it with `flobject train --set {name}={value}`"),
+}
+
+
+@contextmanager
+def working(
+    folder: Folder,
+    choices: Choices,
+    progress: Progress,
+    *,
+    workers: int | None,
+    address: str | None = None,
+    may_change: str = "",
+) -> Iterator[Work]:
+    """Neither the store is claimed nor Ray started until a stage has something to do."""
+    if workers is not None and (workers < 0 or (workers == 0 and address)):
+        raise UsageError("--workers is 1 or more, or 0 to work in this process, without Ray")
+    with Writer(folder) as writer:
+        _refuse_conflicts(writer.state, choices, may_change)
+        settings = Settings.of({**writer.state.settings, **choices})
+        # Workers stop before the writer tidies up, so that no file arrives after it.
+        with LocalPool() if workers == 0 else RayPool(workers, address, settings.faults.task_seconds, progress) as pool:
+            work = Work(writer, pool, settings, progress)
+            drop_damaged(work)
+            yield work
+
+
+def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
+    intake = extract_frames(work, sources, exclude, retry_failed)
+    learn_vocabulary(work)
+    compute_features(work)
+    return intake
+
+
+def run(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
+    intake = extract(work, sources, exclude, retry_failed)
+    build_index(work)  # first, so that the store is searchable while it trains
+    train_model(work)
+    return intake
+
+
+def vocabulary(work: Work) -> None:
+    _describe(work, new_words=True)
+
+
+def train(work: Work) -> None:
+    _describe(work)
+    train_model(work, on_request=True)
+
+
+def index(work: Work) -> None:
+    _describe(work)
+    build_index(work)
+
+
+def _describe(work: Work, *, new_words: bool = False) -> None:
+    if not work.state.total("frames", "usable"):
+        raise FlobjectError(f"{work.folder.uri} has no usable frames; add some with `flobject extract`")
+    if new_words or not work.state.newest("vocabulary"):
+        learn_vocabulary(work, on_request=True)
+    compute_features(work)
+
+
+def _refuse_conflicts(state: State, choices: Choices, may_change: str) -> None:
+    for name, value in choices.items():
+        section = name.partition(".")[0]
+        if section in _BINDINGS and section != may_change and state.settings.get(name, value) != value:
+            kind, cure = _BINDINGS[section]
+            if state.of_kind(kind):
+                way_forward = cure.format(name=name, value=value)
+                raise UsageError(f"this store was made with {name}={state.settings[name]}, not {value}; {way_forward}")

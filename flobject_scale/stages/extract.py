@@ -1,0 +1,196 @@
+"""The driver's part of extraction: what is new, how it is shared out, and committing what comes back."""
+
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence, Set
+from dataclasses import dataclass
+
+from flobject_scale.errors import FlobjectError, UnavailableError
+from flobject_scale.media.pieces import Piece
+from flobject_scale.stages.extract_task import Job, Task, extract_task, receipt_for
+from flobject_scale.stages.inputs import Input, find_again, list_inputs
+from flobject_scale.stages.purge import purge
+from flobject_scale.stages.work import Work
+from flobject_scale.store.ledger import LOST, Receipt, Source, put_receipts
+from flobject_scale.store.storage import storage_for
+
+_TASKS_A_WORKER = 4  # enough that the last tasks end close together
+_MAX_TASK_BYTES = 128 * 2**20
+_MAX_TASK_INPUTS = 512
+_MAX_TASK_PIECES = 8
+_MAX_NOTES = 20
+
+
+@dataclass
+class Intake:
+    """What one run did with the inputs that it was given."""
+
+    listed: int = 0
+    processed: int = 0
+    failed: int = 0  # of those processed
+    usable: int = 0  # of those listed, now or from before
+    excluded: int = 0  # by `--exclude`, or by an earlier `remove`
+    passed_over: int = 0  # files that are neither video nor image
+
+
+def extract_frames(
+    work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False
+) -> Intake:
+    listing = list_inputs(sources, work.settings.source, store=work.folder.uri, exclude=exclude)
+    removed = listing.inputs.keys() & work.state.removed
+    if removed:
+        work.progress.note(f"leaving out {len(removed):,} removed sources; `flobject remove --undo` lets them back in")
+    inputs = [_storable(source) for uri, source in listing.inputs.items() if uri not in removed]
+    jobs = _plan(work, inputs + _lost(work, listing.inputs.keys()), retry_failed)
+    intake = Intake(len(inputs), len(jobs), 0, 0, listing.excluded + len(removed), listing.passed_over.total())
+    intake.failed = run_jobs(work, jobs)
+    intake.usable = sum(bool(work.ledger[source.file.uri].frames) for source in inputs)
+    if inputs and not intake.usable:
+        example = work.ledger[inputs[0].file.uri]
+        raise FlobjectError(f"no input was usable; {example.first.source}: {example.reason}")
+    return intake
+
+
+def run_jobs(work: Work, jobs: list[Job]) -> int:
+    """Returns how many of the inputs gave nothing."""
+    unreachable = [job for job in jobs if not job.input.version]
+    tally = _Tally(work, jobs)
+    if unreachable:
+        receipts = [_unreachable(job, work) for job in unreachable]
+        if any(receipt not in work.ledger.get(receipt.source, Source()).receipts.values() for receipt in receipts):
+            work.commit([put_receipts(work.writer.outbox, receipts)])
+        tally.enter(receipts)
+    if len(unreachable) < len(jobs):
+        _extract(work, [job for job in jobs if job.input.version], tally)
+    if len(work.state.of_kind("ledger")) > 1:
+        work.commit_ledger()
+    return len(tally.failed)
+
+
+def _lost(work: Work, listed: Set[str]) -> list[Input]:
+    """Sources whose frames were in a damaged file come back even if this run does not name them."""
+    lost = {r.source: (r.source, r.kind, r.partner) for r in work.ledger.receipts() if r.reason == LOST}
+    return list(find_again([lost[source] for source in lost.keys() - listed], work.settings.source))
+
+
+def _plan(work: Work, inputs: list[Input], retry_failed: bool) -> list[Job]:
+    """A source that cannot be found keeps its rows, and one that has changed loses them."""
+
+    def with_known_partner(source: Input) -> Input:
+        known = work.ledger.get(source.file.uri)
+        if source.partner or not (known and known.first.partner):
+            return source
+        return next(find_again([(source.file.uri, source.kind, known.first.partner)], work.settings.source))
+
+    def has_changed(source: Input) -> bool:
+        known = work.ledger.get(source.file.uri)
+        return bool(known and source.version and known.first.version != source.version)
+
+    inputs = [with_known_partner(source) for source in inputs]
+    purge(work, {source.file.uri for source in inputs if has_changed(source)})
+    jobs = []
+    for source in inputs:
+        known = work.ledger.get(source.file.uri)
+        settled = known.settled(retry_failed=retry_failed) if known else frozenset()
+        if settled is not None:
+            jobs.append(Job(source, settled))
+    return jobs
+
+
+def _storable(source: Input) -> Input:
+    """Parquet holds only valid Unicode, so a name with other bytes is reported under an escaped spelling."""
+    uri = source.file.uri.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return source if uri == source.file.uri else Input(source.file._replace(uri=uri, version=""), source.kind)
+
+
+def _unreachable(job: Job, work: Work) -> Receipt:
+    source = job.input
+    file = source.partner if source.partner and source.file.version else source.file
+    try:
+        storage_for(file.uri, work.settings.source).read(file.uri, 0, 1)
+        reason = f"{file.uri} is not an ordinary file"
+    except UnavailableError as error:
+        reason = "its name is not UTF-8; rename it" if "\\x" in file.uri else str(error)
+    receipt = receipt_for(source, Piece(job.first_open, total=0), "skipped", reason)
+    known = work.ledger.get(receipt.source)
+    return receipt._replace(version=known.first.version) if known else receipt
+
+
+def _extract(work: Work, jobs: list[Job], tally: "_Tally") -> None:
+    outbox, shares = work.writer.outbox, work.pool.size * _TASKS_A_WORKER
+    queue = deque(Task(outbox, work.settings, batch) for batch in _batches(jobs, shares))
+    sizes = {job.input.file.uri: job.input.file.size / 1e6 for job in jobs}
+    with work.progress.task("extract", sum(sizes.values()), "MB") as advance:
+        for wave in work.pool.waves(extract_task, queue):
+            receipts = [receipt for harvest in wave for receipt in harvest.receipts]
+            if receipts:
+                work.commit([*(shard for harvest in wave for shard in harvest.shards), put_receipts(outbox, receipts)])
+            for film in (film for harvest in wave for film in harvest.films):
+                sizes[film.input.file.uri] /= len(film.pieces)
+                step = min(max(len(film.pieces) // shares, 1), _MAX_TASK_PIECES)
+                parts = (film.pieces[start : start + step] for start in range(0, len(film.pieces), step))
+                queue.extend(Task(outbox, work.settings, [film._replace(pieces=part)]) for part in parts)
+            tally.enter(receipts)
+            advance(sum(sizes[receipt.source] for receipt in receipts))
+            if queue:
+                tally.stop_if_hopeless()
+
+
+def _batches(jobs: list[Job], shares: int) -> list[list[Job]]:
+    """Neighbours in the listing share a task, and so a shard. Tasks are shuffled, to make early ones a fair sample."""
+    max_bytes = min(sum(job.input.file.size for job in jobs) / shares, _MAX_TASK_BYTES)
+    max_inputs = min(-(-len(jobs) // shares), _MAX_TASK_INPUTS)
+
+    def runs() -> Iterator[list[Job]]:
+        batch: list[Job] = []
+        size = 0
+        for job in sorted(jobs, key=lambda job: job.input.file.uri):
+            if batch and (len(batch) == max_inputs or size + job.input.file.size > max_bytes):
+                yield batch
+                batch, size = [], 0
+            batch.append(job)
+            size += job.input.file.size
+        yield batch
+
+    batches = list(runs())
+    random.Random(0).shuffle(batches)
+    # Files too large to share a task go first: they may be long films, whose pieces then fill the queue.
+    return sorted(batches, key=lambda batch: batch[0].input.file.size <= max_bytes)
+
+
+class _Tally:
+    """Reports failures as they come, and notices when a run is mostly failing."""
+
+    def __init__(self, work: Work, jobs: list[Job]) -> None:
+        self._work, self._notes = work, 0
+        self._seen: set[str] = set()
+        self.failed: set[str] = set()
+        # Known failures are tried on every run. Once the store has frames, they say nothing about this run's health.
+        has_frames = bool(work.state.of_kind("frames"))
+        self._fresh = {job.input.file.uri for job in jobs if not (has_frames and job.input.file.uri in work.ledger)}
+
+    def enter(self, receipts: Iterable[Receipt]) -> None:
+        for receipt in receipts:
+            self._work.ledger.enter([receipt])
+            self._seen.add(receipt.source)
+            if self._work.ledger[receipt.source].frames:
+                self.failed.discard(receipt.source)
+            else:
+                self.failed.add(receipt.source)
+            if receipt.reason and self._notes <= _MAX_NOTES:
+                self._notes += 1
+                text = f"{receipt.outcome} {receipt.source}: {receipt.reason}"
+                self._work.progress.note(
+                    text if self._notes <= _MAX_NOTES else "`flobject status` lists further failures"
+                )
+
+    def stop_if_hopeless(self) -> None:
+        if len(self._seen) < min(max(50, len(self._fresh) // 10), 5000) or len(self.failed) < 25:
+            return
+        seen, failed = self._seen & self._fresh, self.failed & self._fresh
+        if len(seen) >= 50 and len(failed) > len(seen) / 2:
+            example = min(failed)
+            raise FlobjectError(
+                f"stopped, because {len(failed):,} of the first {len(seen):,} inputs failed, such as {example}: "
+                f"{self._work.ledger[example].reason}; mend or --exclude them, and run again to go on"
+            )

@@ -1,0 +1,163 @@
+"""A worker's part of extraction: some inputs in; frames shards and receipts out."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from flobject_scale.errors import BadInputError, UnavailableError
+from flobject_scale.media.decoder import Readable, shared_decoder
+from flobject_scale.media.pieces import Extracted, Piece
+from flobject_scale.settings import Access, Settings
+from flobject_scale.stages.inputs import Input
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.ledger import Outcome, Receipt, put_frames
+from flobject_scale.store.storage import Info, storage_for
+
+_BLOCK = 2 * 2**20
+_CACHED_BLOCKS = 12
+_SHARD_BYTES = 48 * 2**20
+
+
+class Job(NamedTuple):
+    input: Input
+    settled: frozenset[int] = frozenset()  # pieces that an earlier run finished
+    pieces: tuple[Piece, ...] = ()  # those to extract; none until the video has been surveyed
+
+    @property
+    def first_open(self) -> int:
+        """The piece under which a failure to open the source is recorded."""
+        return min(set(range(len(self.settled) + 1)) - self.settled)
+
+
+class Task(NamedTuple):
+    outbox: Outbox
+    settings: Settings
+    jobs: list[Job]
+
+
+@dataclass
+class Harvest:
+    shards: list[File] = field(default_factory=list)
+    receipts: list[Receipt] = field(default_factory=list)
+    films: list[Job] = field(default_factory=list)  # long videos, surveyed, for the driver to share out
+
+
+def extract_task(task: Task) -> Harvest:
+    harvest = Harvest()
+    rows: list[dict[str, Any]] = []
+    receipts: list[Receipt] = []
+    size = 0
+
+    def flush() -> None:
+        nonlocal size
+        shard, filed = put_frames(task.outbox, tables.table_of(rows, tables.FRAMES), receipts)
+        harvest.shards.append(shard)
+        harvest.receipts += filed
+        del rows[:], receipts[:]
+        size = 0
+
+    for job in task.jobs:
+        for receipt, new_rows in _pieces_of(job, task.settings, harvest.films):
+            (receipts if new_rows else harvest.receipts).append(receipt)
+            rows += new_rows
+            size += sum(
+                memoryview(row[name]).nbytes
+                for row in new_rows
+                for name in ("image", "flow", "dense_flow")
+                if name in row
+            )
+            if size >= _SHARD_BYTES:
+                flush()
+    if rows:
+        flush()
+    return harvest
+
+
+def receipt_for(source: Input, piece: Piece, outcome: Outcome, reason: str = "") -> Receipt:
+    partner = source.partner.uri if source.partner else ""
+    return Receipt(source.file.uri, source.version, source.kind, partner, piece.number, piece.total, outcome, reason)
+
+
+def _pieces_of(job: Job, settings: Settings, films: list[Job]) -> Iterator[tuple[Receipt, list[dict[str, Any]]]]:
+    source, decoder = job.input, shared_decoder(settings.faults.stall_seconds)
+    files = [_readable(file, settings.source) for file in (source.file, source.partner) if file]
+    pieces = job.pieces or (Piece(),)
+    if source.kind == "video" and not job.pieces:
+        try:
+            with _unchanged(source, settings.source):
+                pieces = tuple(piece for piece in decoder.survey(files[0]) if piece.number not in job.settled)
+        except (BadInputError, UnavailableError) as error:
+            yield _failure(source, Piece(job.first_open, total=0), error), []
+            return
+        if len(pieces) > 1:
+            films.append(job._replace(pieces=pieces))
+            return
+
+    for piece in pieces:
+        try:
+            with _unchanged(source, settings.source):
+                if source.kind == "video":
+                    extracted = decoder.piece(files[0], piece, settings.extract)
+                else:
+                    extracted = decoder.still(files, settings.extract)
+        except (BadInputError, UnavailableError) as error:
+            yield _failure(source, piece, error), []
+        else:
+            yield _filed(source, piece, extracted)
+
+
+def _failure(source: Input, piece: Piece, error: Exception) -> Receipt:
+    outcome: Outcome = "quarantined" if isinstance(error, BadInputError) else "skipped"
+    return receipt_for(source, piece, outcome, str(error))
+
+
+def _filed(source: Input, piece: Piece, extracted: Extracted) -> tuple[Receipt, list[dict[str, Any]]]:
+    uri = source.file.uri
+    identity = hashlib.blake2b(f"{uri}\0{source.version}".encode(), digest_size=16).hexdigest()
+    rows = [
+        row | {"source": uri, "frame_id": f"{identity}-{round(row.get('time', 0) * 1e6):013d}"}
+        for row in extracted.rows
+    ]
+    receipt = receipt_for(source, piece, "partial" if extracted.flaw else "done", extracted.flaw)._replace(
+        frames=len(rows),
+        pairs=sum("flow" in row for row in rows),
+        usable=sum(not row["blank"] for row in rows),
+        moving=sum(row["moving"] for row in rows),
+    )
+    return receipt, rows
+
+
+def _readable(file: Info, access: Access) -> Readable:
+    """Reads whole blocks and keeps the last few, so that a demuxer's small steps and seeks are not each a request."""
+
+    @lru_cache(_CACHED_BLOCKS)
+    def block(number: int) -> memoryview:
+        start = number * _BLOCK
+        return memoryview(storage_for(file.uri, access).read(file.uri, start, min(start + _BLOCK, file.size)))
+
+    def read(start: int, stop: int) -> bytes:
+        numbers = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
+        return b"".join(block(n)[max(start - n * _BLOCK, 0) : stop - n * _BLOCK] for n in numbers)
+
+    return Readable(file.size, read)
+
+
+@contextmanager
+def _unchanged(source: Input, access: Access) -> Iterator[None]:
+    """A file that is still being copied must be neither condemned nor recorded under its earlier version."""
+
+    def check() -> None:
+        for file in (source.file, source.partner):
+            if file and storage_for(file.uri, access).stat(file.uri).version != file.version:
+                raise UnavailableError(f"{file.uri} changed while it was read")
+
+    try:
+        yield
+    except BadInputError:
+        check()
+        raise
+    check()

@@ -1,0 +1,135 @@
+"""From what the user named (files, folders, globs, prefixes and lists) to the videos and images meant."""
+
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple
+
+from flobject_scale.errors import FlobjectError, MissingError, UnavailableError, UsageError
+from flobject_scale.settings import Access
+from flobject_scale.stages.csv_list import read_list
+from flobject_scale.store.storage import Info, absolute, storage_for
+
+_VIDEOS = (
+    "264 265 3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m1v m2t m2ts m2v m4a m4v mkv mod mov mp4 mpe mpeg "
+    "mpg mts mxf nut ogm ogv qt rm rmvb tod ts vob webm wmv y4m"
+)
+_IMAGES = "avif bmp heic heif hif jfif jp2 jpe jpeg jpg pgm png pnm ppm tif tiff webp"
+_KINDS: dict[str, Literal["video", "image"]] = {
+    **dict.fromkeys(_VIDEOS.split(), "video"),
+    **dict.fromkeys(_IMAGES.split(), "image"),
+}
+_LISTS = ("csv", "tsv")
+
+
+class Input(NamedTuple):
+    file: Info  # with no version if it could not be found
+    kind: Literal["video", "image"]
+    partner: Info | None = None
+
+    @property
+    def version(self) -> str:
+        files = (self.file, self.partner) if self.partner else (self.file,)
+        return "+".join(file.version for file in files) if all(file.version for file in files) else ""
+
+
+@dataclass
+class Listing:
+    inputs: dict[str, Input] = field(default_factory=dict)  # by source
+    passed_over: Counter[str] = field(default_factory=Counter)  # files of other kinds, by extension
+    excluded: int = 0
+
+    def add(self, new: Input) -> None:
+        old = self.inputs.get(new.file.uri)
+        if old and old.partner and new.partner and old.partner.uri != new.partner.uri:
+            raise UsageError(f"{new.file.uri} is listed with two different next images; keep one, or copy the image")
+        if not (old and old.partner):
+            self.inputs[new.file.uri] = new
+
+
+def list_inputs(sources: Sequence[str], access: Access, *, store: str, exclude: Sequence[str] = ()) -> Listing:
+    if not sources:
+        raise UsageError("name at least one source: a file, folder, glob, CSV list or s3:// prefix")
+    listing = Listing()
+    for uri in map(absolute, sources):
+        root, candidates = _expand(uri, access, listing.passed_over)
+        found = [candidate for candidate in candidates if not candidate.file.uri.startswith(f"{store}/")]
+        if not found:
+            raise FlobjectError(f"there are no videos or images in {uri}; check the path")
+        for candidate in found:
+            if any(_is_excluded(candidate.file.uri, root, pattern) for pattern in exclude):
+                listing.excluded += 1
+            else:
+                listing.add(candidate)
+    return listing
+
+
+def find_again(receipts: Iterable[tuple[str, Literal["video", "image"], str]], access: Access) -> Iterator[Input]:
+    """Inputs from their source, kind and partner."""
+    wanted = list(receipts)
+    uris = {uri for source, _, partner in wanted for uri in (source, partner) if uri}
+    found: dict[str, Info] = {}
+    for storage in {storage_for(uri, access) for uri in uris}:
+        found |= storage.find(uri for uri in uris if storage_for(uri, access) is storage)
+    for source, kind, partner in wanted:
+        first, second = (found.get(uri, Info(uri, 0, "")) for uri in (source, partner))
+        yield Input(first, kind, second if partner else None)
+
+
+def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, Iterable[Input]]:
+    """The folder that a source starts from, and its inputs. A name is a pattern only if nothing has that very name."""
+    storage = storage_for(uri, access)
+    try:
+        file = storage.stat(uri)
+    except UnavailableError as error:
+        if storage.is_folder(uri):
+            return uri, _media(storage.walk(uri), passed_over)
+        if not isinstance(error, MissingError):
+            raise
+    else:
+        folder = posixpath.dirname(uri)
+        if _extension(uri) not in _LISTS:
+            return folder, [Input(file, _kind(uri))]
+        rows = read_list(storage.read(uri), uri)
+        return folder, find_again(((path, "image" if pair else _kind(path), pair) for path, pair in rows), access)
+
+    # Brackets in a folder's name are more often its name than a pattern.
+    for magic in (r"[*?]", r"[*?[]"):
+        if start := re.search(magic, uri):
+            cut = uri.rfind("/", 0, start.start())
+            folder = absolute(uri[:cut] or "/")
+            if storage.is_folder(folder):
+                return folder, _media(storage.glob(folder, uri[cut + 1 :]), passed_over)
+    raise UsageError(f"{uri} does not exist; check the path")
+
+
+def _media(files: Iterable[Info], passed_over: Counter[str]) -> Iterator[Input]:
+    for file in files:
+        extension = _extension(file.uri)
+        # A folder that cannot be listed stays in, to be reported.
+        if extension in _KINDS or not (file.version or extension):
+            yield Input(file, _kind(file.uri))
+        else:
+            passed_over[extension] += 1
+
+
+def _extension(uri: str) -> str:
+    return posixpath.splitext(uri)[1][1:].lower()
+
+
+def _kind(uri: str) -> Literal["video", "image"]:
+    return _KINDS.get(_extension(uri), "video")
+
+
+def _is_excluded(uri: str, root: str, pattern: str) -> bool:
+    """A pattern may name a file or a folder: by its whole path, or by any run of names below the source's folder."""
+    pattern = pattern.rstrip("/")
+    below = uri.removeprefix(root)
+    names = pattern.removeprefix("**/")
+    if fnmatchcase(f"{below}/", f"*/{names}/*") or f"/{names}/" in f"{below}/":
+        return True
+    whole = absolute(pattern) if "/" in pattern else None
+    return whole is not None and (fnmatchcase(f"{uri}/", f"{whole}/*") or f"{uri}/".startswith(f"{whole}/"))

@@ -1,0 +1,95 @@
+"""Taking sources out of a store: frames, features, index and ledger, in one commit."""
+
+import posixpath
+from collections.abc import Sequence, Set
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.errors import UsageError
+from flobject_scale.stages.index import build_index
+from flobject_scale.stages.work import Work
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.ledger import Receipt, put_frames
+from flobject_scale.store.storage import absolute
+
+
+class _Rewrite(NamedTuple):
+    outbox: Outbox
+    frames: File
+    features: File | None
+    kept: list[Receipt]
+
+
+def remove(work: Work, sources: Sequence[str]) -> list[str]:
+    """Delete sources, and have later runs leave them out. Returns those that were meant."""
+    meant = _matching(sources, work.ledger.keys() | work.state.removed, "source of this store")
+    if not meant <= set(work.state.removed):
+        with work.writer.transaction():
+            purge(work, meant & work.ledger.keys())
+            work.commit(removed=sorted(meant.union(work.state.removed)))
+    return sorted(meant)
+
+
+def undo_remove(work: Work, sources: Sequence[str]) -> list[str]:
+    meant = _matching(sources, set(work.state.removed), "removed source")
+    work.commit(removed=sorted(set(work.state.removed) - meant))
+    return sorted(meant)
+
+
+def purge(work: Work, sources: Set[str]) -> None:
+    if not sources:
+        return
+    touched = {receipt.shard for source in sources for receipt in work.ledger.pop(source).receipts.values()} - {""}
+    kept: dict[str, list[Receipt]] = {}
+    for receipt in work.ledger.receipts():
+        if receipt.shard in touched:
+            kept.setdefault(receipt.shard, []).append(receipt)
+    features = work.features_by_shard()
+    rewrites = [_Rewrite(work.writer.outbox, work.state.files[path], features.get(path), kept[path]) for path in kept]
+    old = [file for path in touched for file in (work.state.files[path], features.get(path)) if file]
+    with work.writer.transaction():
+        work.commit(drop=old)
+        for files, receipts in work.pool.map(_rewrite, rewrites):
+            work.commit(files)
+            work.ledger.enter(receipts)
+        work.commit_ledger()
+        if work.state.of_kind("index"):
+            build_index(work)
+
+
+def _rewrite(task: _Rewrite) -> tuple[list[File], list[Receipt]]:
+    frames = tables.read(task.outbox.folder, task.frames)
+    keep = pc.is_in(frames["source"], pa.array({receipt.source for receipt in task.kept}))
+    shard, receipts = put_frames(task.outbox, frames.filter(keep), task.kept)
+    if task.features is None:
+        return [shard], receipts
+    data = tables.encoded(tables.read(task.outbox.folder, task.features).filter(keep))
+    place = posixpath.dirname(task.features.path)
+    return [shard, task.outbox.put(place, "parquet", data, recipe=task.features.recipe, inputs=[shard])], receipts
+
+
+def _matching(names: Sequence[str], known: Set[str], what: str) -> set[str]:
+    """A name is a source, a folder of sources or a glob. The files themselves need not exist any more."""
+    meant: set[str] = set()
+    for name in names:
+        uri = name if name in known else absolute(name)
+        found = {uri} & known or {source for source in known if source.startswith(f"{uri.rstrip('/')}/")}
+        parts = uri.split("/")
+        found = found or {source for source in known if _glob_matches(source.split("/"), parts)}
+        if not found:
+            raise UsageError(f"{uri} is not a {what}; name it as `flobject search` does")
+        meant |= found
+    return meant
+
+
+def _glob_matches(names: list[str], patterns: list[str]) -> bool:
+    """As in a shell, `*` stays within one name and `**` crosses folders. A folder that matches takes all below it."""
+    if not patterns or not names:
+        return not patterns
+    if patterns[0] == "**":
+        return _glob_matches(names, patterns[1:]) or _glob_matches(names[1:], patterns)
+    return (names[0] == patterns[0] or fnmatchcase(names[0], patterns[0])) and _glob_matches(names[1:], patterns[1:])

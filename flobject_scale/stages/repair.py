@@ -1,0 +1,88 @@
+"""Finding damaged files, and clearing the way for the stages to make them again."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
+from flobject_scale.index.shard import ShardFiles
+from flobject_scale.progress import Progress
+from flobject_scale.stages.work import Work
+from flobject_scale.store import log
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.ledger import Ledger, receipts_in
+from flobject_scale.store.reader import current_state
+from flobject_scale.store.writer import Writer
+
+_READERS = 4
+
+
+@dataclass(frozen=True)
+class Damage:
+    path: str
+    problem: str  # "missing", "cut short" or "altered"
+
+
+def verify(folder: Folder, progress: Progress) -> list[Damage]:
+    state = current_state(folder)
+    damage = find_damage(folder, state.files.values(), progress)
+    log.check_whole(folder, state)  # it also catches up, so files that a writer has dropped meanwhile do not count
+    damage = [found for found in damage if found.path in state.files]
+    paths = [found.path for found in damage]
+    if paths != state.damaged:
+        try:
+            with Writer(folder) as writer:
+                writer.commit(damaged=paths)
+        except (StoreBusyError, StorageError) as error:
+            progress.note(f"the findings are not recorded, so verify again before a run: {error}")
+    return damage
+
+
+def find_damage(folder: Folder, files: Iterable[File], progress: Progress) -> list[Damage]:
+    def check(file: File) -> Damage | None:
+        try:
+            folder.fetch(file)
+        except DamagedStoreError as error:
+            return Damage(file.path, error.problem)
+        return None
+
+    files, found = list(files), []
+    with (
+        progress.task("verify", sum(file.size for file in files) / 1e6, "MB") as advance,
+        ThreadPoolExecutor(_READERS) as readers,
+    ):
+        for file, damage in zip(files, readers.map(check, files), strict=True):
+            advance(file.size / 1e6)
+            found += [damage] if damage else []
+    return found
+
+
+def drop_damaged(work: Work) -> None:
+    """Drop what `verify` marked, if it is still damaged, along with what cannot stand without it."""
+    state = work.state
+    if not state.damaged:
+        return
+    marked = [state.files[path] for path in state.damaged if path in state.files]
+    damage = find_damage(work.folder, marked, Progress(quiet=True))
+    bad = {state.files[found.path] for found in damage}
+    for found in damage:
+        # Its video may be gone, and then the rows that can still be read are all there is.
+        if found.problem != "missing" and found.path.startswith("frames/"):
+            work.folder.write(f"damaged/{found.path.replace('/', '-')}", work.folder.read(found.path))
+
+    paths = {file.path for file in bad}
+    bad |= {file for file in state.of_kind("features") if file.inputs[0] in paths}
+    for shard in ShardFiles.all_in(state, "gist"):
+        bad |= {shard.rows, shard.vectors} if bad & {shard.rows, shard.vectors} else set()
+    bad |= set(state.of_kind("checkpoints") if bad else ())
+    with work.writer.transaction():
+        work.commit(drop=bad, damaged=[])
+        if any(path.startswith("ledger/") for path in paths):
+            work.ledger = Ledger.load(work.folder, work.state)
+            work.ledger.enter(r for shard in work.state.of_kind("frames") for r in receipts_in(work.folder, shard))
+        lost = [
+            receipt for receipt in work.ledger.receipts() if receipt.shard and receipt.shard not in work.state.files
+        ]
+        work.ledger.enter(receipt.lost() for receipt in lost)
+        work.commit_ledger()
+    work.progress.note(f"repair: {len(damage)} damaged files will be rebuilt")

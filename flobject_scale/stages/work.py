@@ -1,0 +1,73 @@
+"""What every stage works with."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from flobject_scale.cluster.pool import Pool
+from flobject_scale.progress import Progress
+from flobject_scale.settings import REMEMBERED, Settings
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.ledger import Ledger, put_receipts
+from flobject_scale.store.log import State
+from flobject_scale.store.writer import Writer
+
+
+@dataclass
+class Work:
+    writer: Writer
+    pool: Pool
+    settings: Settings
+    progress: Progress
+
+    @property
+    def folder(self) -> Folder:
+        return self.writer.folder
+
+    @property
+    def state(self) -> State:
+        return self.writer.state
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger.load(self.folder, self.state)
+
+    def commit(self, add: Iterable[File] = (), drop: Iterable[File] = (), **parts: Any) -> None:
+        """The store remembers its settings along with the first thing that is made under them."""
+        if (settings := self.settings.flat(REMEMBERED)) != self.state.settings:
+            parts["settings"] = settings
+        self.writer.commit(add, drop, **parts)
+
+    def commit_ledger(self) -> None:
+        """Replace the ledger's files by one."""
+        self.commit([put_receipts(self.writer.outbox, self.ledger.receipts())], self.state.of_kind("ledger"))
+
+    def recipe(self, setup: str) -> str:
+        """Names what is learnt, under some setup, from the corpus as it now stands."""
+        shards = "".join(sorted(file.path for file in self.state.of_kind("frames")))
+        return f"{setup}:{hashlib.sha256(shards.encode()).hexdigest()[:16]}"
+
+    def has_outgrown(self, learnt_from: int, available: int) -> bool:
+        """A pilot's vocabulary and model should not last for ever, nor should each new video replace them."""
+        cap = self.settings.train.max_pairs
+        return available >= 2 * learnt_from and (not cap or learnt_from < cap)
+
+    def features_by_shard(self) -> dict[str, File]:
+        """By the path of the frames shard. Some may be of an earlier vocabulary."""
+        return {file.inputs[0]: file for file in self.state.of_kind("features")}
+
+
+def batched_by(shards: Iterable[File], count: str, limit: int) -> Iterator[list[File]]:
+    """Runs of shards whose counts add up to the limit at most, or else single shards."""
+    batch: list[File] = []
+    total = 0
+    for shard in shards:
+        if batch and total + shard.counts[count] > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(shard)
+        total += shard.counts[count]
+    if batch:
+        yield batch

@@ -1,0 +1,140 @@
+"""The commit log: numbered records that add and drop files, and snapshots of their sum."""
+
+import gzip
+import re
+import zlib
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from flobject_scale.errors import DamagedStoreError, FlobjectError, MissingError
+from flobject_scale.store.folder import File, Folder
+
+FORMAT = 1
+_SNAPSHOTS = "log/snapshots"
+
+
+class Claim(BaseModel, frozen=True):
+    """Who is writing."""
+
+    number: int  # of the record that made the claim; the writer's files carry it in their names
+    host: str
+    machine: str  # the same only where process ids mean the same processes
+    pid: int
+    born: float  # the process's start, in seconds after the machine's
+    time: float
+
+
+class Record(BaseModel):
+    """One commit. A field that is None leaves its part of the state alone."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    format: int
+    add: list[File] = []
+    drop: list[str] = []
+    claim: Claim | None = None
+    release: bool = False
+    settings: dict[str, Any] | None = None
+    removed: list[str] | None = None
+    damaged: list[str] | None = None
+
+
+class State(BaseModel):
+    """The store after its first `length` records."""
+
+    format: int = FORMAT
+    length: int = 0
+    claim: Claim | None = None
+    settings: dict[str, Any] = {}
+    files: dict[str, File] = Field(default_factory=dict)  # by path, oldest first
+    removed: list[str] = []
+    damaged: list[str] = []
+
+    def apply(self, record: Record) -> None:
+        for path in record.drop:
+            self.files.pop(path, None)
+        self.files |= {file.path: file for file in record.add}
+        self.claim = None if record.release else record.claim or self.claim
+        for part in ("settings", "removed", "damaged"):
+            if getattr(record, part) is not None:
+                setattr(self, part, getattr(record, part))
+        self.length += 1
+
+    def of_kind(self, kind: str) -> list[File]:
+        return [file for file in self.files.values() if file.kind == kind]
+
+    def newest(self, kind: str) -> File | None:
+        return next(reversed(self.of_kind(kind)), None)
+
+    def unindexed(self, by: str) -> list[File]:
+        """The frames shards with searchable frames that an index lacks."""
+        covered = {path for file in self.of_kind("index") if file.recipe == by for path in file.inputs}
+        return [file for file in self.of_kind("frames") if file.counts["usable"] and file.path not in covered]
+
+    def total(self, kind: str, count: str) -> int:
+        return sum(file.counts[count] for file in self.of_kind(kind))
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+def load(folder: Folder) -> State:
+    """The newest state. Its length is 0 where there is no store."""
+    for path in sorted(folder.paths(_SNAPSHOTS), reverse=True):
+        # A snapshot only saves time, so one that is gone or damaged is passed over.
+        with suppress(MissingError, ValidationError, EOFError, gzip.BadGzipFile, zlib.error):
+            text = gzip.decompress(folder.read(path))
+            _check_format(text, folder)
+            return caught_up(folder, State.model_validate_json(text))
+    return caught_up(folder, State())
+
+
+def caught_up(folder: Folder, state: State) -> State:
+    """Apply the records that came after a state, in place."""
+    while True:
+        path = record_path(state.length)
+        try:
+            text = folder.read(path)
+            _check_format(text, folder)
+            state.apply(Record.model_validate_json(text))
+        except MissingError:
+            return state
+        except ValidationError:
+            raise DamagedStoreError(f"{folder.uri}/{path} is damaged; restore it from a copy of the store") from None
+
+
+def append(folder: Folder, state: State, record: Record) -> bool:
+    """Commit a record and apply it, unless another writer took its number."""
+    committed = folder.create(record_path(state.length), record.model_dump_json(exclude_defaults=True).encode())
+    if committed:
+        state.apply(record)
+    return committed
+
+
+def snapshot(folder: Folder, state: State) -> None:
+    path = f"{_SNAPSHOTS}/{state.length:010d}.json.gz"
+    folder.write(path, gzip.compress(state.model_dump_json().encode(), compresslevel=1))
+    for older in sorted(other for other in folder.paths(_SNAPSHOTS) if other < path)[:-1]:
+        folder.delete(older)
+
+
+def check_whole(folder: Folder, state: State) -> None:
+    """A gap in the log hides the records after it, and a writer would take their files for rubbish."""
+    names = (re.fullmatch(r"log/(\d{10})\.json", path) for path in folder.paths("log"))
+    if max((int(name[1]) for name in names if name), default=-1) >= caught_up(folder, state).length:
+        raise DamagedStoreError(
+            f"{folder.uri}/{record_path(state.length)} is missing; restore it from a copy of the store"
+        )
+
+
+def record_path(number: int) -> str:
+    return f"log/{number:010d}.json"
+
+
+def _check_format(text: bytes, folder: Folder) -> None:
+    version = _Versioned.model_validate_json(text).format
+    if version > FORMAT:
+        raise FlobjectError(f"{folder.uri} has format {version}, and this release reads up to {FORMAT}; upgrade it")

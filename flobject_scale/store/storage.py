@@ -1,0 +1,127 @@
+"""One interface to files on disk and in S3. A URI is an absolute path or `s3://bucket/key`."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from flobject_scale.errors import UnavailableError, UsageError
+from flobject_scale.settings import Access
+
+S3_SCHEME = "s3://"
+# Where file servers and operating systems keep their thumbnails and rubbish.
+_SYSTEM_FOLDERS = {"@eaDir", "#recycle", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+
+
+class Info(NamedTuple):
+    uri: str
+    size: int
+    version: str  # changes whenever the contents do
+
+
+class Storage(ABC):
+    """Methods raise `UnavailableError` where one file is at fault, and `StorageError` where the storage is."""
+
+    @abstractmethod
+    def stat(self, uri: str) -> Info:
+        """Of a file. A folder counts as missing."""
+
+    def find(self, uris: Iterable[str]) -> dict[str, Info]:
+        """`stat` for many files at once. Those that are missing or forbidden are left out."""
+        found = {}
+        for uri in uris:
+            with suppress(UnavailableError):
+                found[uri] = self.stat(uri)
+        return found
+
+    @abstractmethod
+    def is_folder(self, uri: str) -> bool: ...
+
+    @abstractmethod
+    def walk(self, folder: str, *, hidden: bool = False) -> Iterator[Info]:
+        """The files below a folder, and none if it does not exist."""
+
+    @abstractmethod
+    def glob(self, folder: str, pattern: str) -> Iterator[Info]:
+        """The files that match, and the files below the folders that do."""
+
+    @abstractmethod
+    def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes: ...
+
+    @abstractmethod
+    def write(self, uri: str, data: bytes) -> None:
+        """Readers see all of it or none."""
+
+    @abstractmethod
+    def create(self, uri: str, data: bytes) -> bool:
+        """Like `write`, but only if there is no such file. Of several callers, one is told True."""
+
+    @abstractmethod
+    def delete(self, uri: str) -> None:
+        """A file that is already gone is no error."""
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """The URI of a path. Links among its folders are followed, and the last name is kept as given."""
+    text = os.fspath(path)
+    if text.lower().startswith(S3_SCHEME):
+        if not text[len(S3_SCHEME) :].split("/")[0]:
+            raise UsageError(f"{text} names no bucket; write s3://bucket/prefix")
+        return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
+    if not text or "\0" in text or "://" in text:
+        raise UsageError(f"{text!r} is neither a path nor an s3:// address")
+    text = os.path.expanduser(text)
+    if os.path.isdir(text):
+        return os.path.realpath(text)
+    folder, name = os.path.split(text.rstrip("/"))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def storage_for(uri: str, access: Access) -> Storage:
+    return _storage(access if uri.startswith(S3_SCHEME) else None)
+
+
+@cache
+def _storage(access: Access | None) -> Storage:
+    if access is None:
+        from flobject_scale.store.disk import Disk
+
+        return Disk()
+    from flobject_scale.store.s3 import S3
+
+    return S3(access)
+
+
+class RangeFile(io.RawIOBase):
+    """A seekable file over any function that reads a range of bytes."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range, self._size, self._position = read_range, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        stop = self._size if size < 0 else min(self._position + size, self._size)
+        data = self._read_range(self._position, stop) if stop > self._position else b""
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

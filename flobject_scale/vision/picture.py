@@ -1,0 +1,104 @@
+"""The working picture. Stored frames and queries get the same treatment: bars off, then one size."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from flobject_scale.vision import CELL
+
+_MAX_ASPECT = 4  # a panorama is shrunk until its long side is this many times the working size
+_BAR_LEVEL = 28  # black that was encoded with the wrong range shows as 16, and compression adds to that
+_BAR_NOISE = 7
+_BLANK_SPREAD = 6
+
+
+class Box(NamedTuple):
+    """A part of a picture, in fractions of its width and height."""
+
+    left: float = 0.0
+    top: float = 0.0
+    right: float = 1.0
+    bottom: float = 1.0
+
+    def of(self, picture: np.ndarray) -> np.ndarray:
+        height, width = picture.shape[:2]
+        rows = slice(round(self.top * height), round(self.bottom * height))
+        return picture[rows, round(self.left * width) : round(self.right * width)]
+
+
+def grey(picture: np.ndarray) -> np.ndarray:
+    return picture if picture.ndim == 2 else cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)
+
+
+def checked(picture: np.ndarray) -> np.ndarray:
+    """For public functions: refuse an array that is not a picture."""
+    picture = np.asarray(picture)
+    if picture.dtype != np.uint8 or picture.ndim < 2 or picture.shape[2:] not in ((), (3,)) or not picture.size:
+        raise ValueError(
+            f"a picture is uint8, (height, width) or (height, width, 3); got {picture.dtype} {picture.shape}"
+        )
+    return picture
+
+
+def working_shape(width: float, height: float, size: int) -> tuple[int, int]:
+    """The (width, height) of that shape whose short side is `size`."""
+    scale = min(size / min(width, height), _MAX_ASPECT * size / max(width, height))
+    return max(round(width * scale), 2 * CELL), max(round(height * scale), 2 * CELL)
+
+
+def resized(picture: np.ndarray, width: int, height: int) -> np.ndarray:
+    if picture.shape[:2] == (height, width):
+        return picture
+    shrinks = width * height < picture.shape[0] * picture.shape[1]
+    return cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_CUBIC)
+
+
+def to_working_size(picture: np.ndarray, size: int) -> np.ndarray:
+    return resized(picture, *working_shape(picture.shape[1], picture.shape[0], size))
+
+
+def is_blank(picture: np.ndarray) -> bool:
+    """Whether it is one flat colour, noise aside."""
+    coarse = cv2.resize(grey(picture), (32, 32), interpolation=cv2.INTER_AREA)
+    return int(np.ptp(coarse)) <= _BLANK_SPREAD
+
+
+def content_box(picture: np.ndarray) -> Box:
+    """What is left without black bars: flat, dark, straight-edged bands on two opposite sides."""
+    edges = (picture[0], picture[-1], picture[:, 0], picture[:, -1])
+    if min(edge.mean() for edge in edges) > _BAR_LEVEL:
+        return Box()
+    luma = grey(picture)
+    height, width = luma.shape
+    top, bottom = _bars(luma)
+    left, right = _bars(luma[top : height - bottom].T)
+    if left and not top:
+        top, bottom = _bars(luma[:, left : width - right])
+    return Box(left / width, top / height, 1 - right / width, 1 - bottom / height)
+
+
+def _bars(luma: np.ndarray) -> tuple[int, int]:
+    """The rows to drop at the top and at the bottom."""
+    level = np.median(luma[[0, -1]])
+    if level > _BAR_LEVEL:
+        return 0, 0
+    lit = (luma > level + _BAR_NOISE).mean(axis=1)
+    first, second = _bar_depth(lit), _bar_depth(lit[::-1])
+    depth = max(first, second)
+    if not (first and second and max(first, second) <= 3 * min(first, second)):
+        # A subtitle or a dark scene can hide one edge. Bars are centred, so the other edge says where it is.
+        dark_enough = depth and max(lit[:depth].mean(), lit[-depth:].mean()) < 0.08
+        first = second = depth if dark_enough else 0
+    inside = lit[first : len(lit) - second]
+    # Text or a lone object on black is a picture with margins, and not one with bars.
+    fills_its_frame = len(inside) > 0.2 * len(lit) and inside.mean() > 0.6 * lit.max() and inside.mean() > 0.45
+    return (first, second) if fills_its_frame else (0, 0)
+
+
+def _bar_depth(lit: np.ndarray) -> int:
+    """From each row's share of lit pixels: the rows up to and including a bar's blurred edge, or 0 for no bar."""
+    edge = int(np.argmax(lit > 0.4))
+    blur = max(2, len(lit) // 128)
+    is_bar = edge >= 2 and np.mean(lit[: max(edge - blur, 1)]) < 0.02 and lit[max(edge - 2 * blur, 0)] < 0.15
+    return edge + 1 if is_bar else 0

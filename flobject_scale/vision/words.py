@@ -1,0 +1,52 @@
+"""Visual words: k-means centres of patch descriptors, in the descriptors' main directions."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+_DIRECTIONS = 48  # a third of the arithmetic of full HOG patches
+_ITERATIONS = 12
+_BLOCK = 256  # rows of scores that fit the processor's cache
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """`projection` is (descriptor size, directions), and `centres` (words, directions)."""
+
+    projection: np.ndarray
+    centres: np.ndarray
+
+    @classmethod
+    def learn(cls, descriptors: np.ndarray, size: int, *, seed: int = 0) -> Self:
+        """Lloyd's algorithm on (n, d) float32 descriptors."""
+        random = np.random.default_rng(seed)
+        _, axes = np.linalg.eigh(np.cov(descriptors, rowvar=False))
+        projection = np.ascontiguousarray(axes[:, ::-1][:, :_DIRECTIONS], np.float32)
+        points = descriptors @ projection
+        centres = points[random.choice(len(points), size, replace=len(points) < size)]
+        for _ in range(_ITERATIONS):
+            nearest = _nearest(points, centres)
+            members = np.bincount(nearest, minlength=size)
+            sums = np.column_stack([np.bincount(nearest, column, size) for column in points.T])
+            centres = (sums / np.maximum(members, 1)[:, None]).astype(np.float32)
+            centres[members == 0] = points[random.integers(len(points), size=(members == 0).sum())]
+        return cls(projection, centres)
+
+    def __len__(self) -> int:
+        return len(self.centres)
+
+    def words(self, descriptors: np.ndarray) -> np.ndarray:
+        """The uint16 id of the nearest word, for (..., d) descriptors."""
+        points = descriptors.reshape(-1, descriptors.shape[-1]) @ self.projection
+        return _nearest(points, self.centres).reshape(descriptors.shape[:-1])
+
+
+def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    # The nearest centre has the largest p.c - |c|^2 / 2. One more column puts all of that into the product.
+    targets = np.vstack([centres.T, -0.5 * np.square(centres).sum(axis=1)])
+    extended = np.hstack([points, np.ones((len(points), 1), np.float32)])
+    nearest = np.empty(len(points), np.uint16)
+    for start in range(0, len(points), _BLOCK):
+        nearest[start : start + _BLOCK] = (extended[start : start + _BLOCK] @ targets).argmax(axis=1)
+    return nearest

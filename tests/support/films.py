@@ -1,0 +1,73 @@
+"""Small videos made on the spot, with known contents."""
+
+from fractions import Fraction
+
+import av
+import cv2
+import numpy as np
+
+
+def scenery(seed, width=320, height=180):
+    """A picture with detail at every scale, different for each seed."""
+    random = np.random.default_rng(seed)
+    layers = [cv2.resize(random.random((n, n, 3)), (width, height), interpolation=cv2.INTER_CUBIC) for n in (3, 9, 40)]
+    picture = (60 + 150 * (0.5 * layers[0] + 0.3 * layers[1] + 0.2 * layers[2])).astype(np.uint8)
+    for _ in range(12):
+        corners = random.integers(0, (width, height), (3, 2))
+        cv2.fillPoly(picture, [corners], random.integers(40, 240, 3).tolist(), cv2.LINE_AA)
+    return cv2.addWeighted(picture, 0.8, (255 * layers[2].clip(0, 1)).astype(np.uint8), 0.2, 0)
+
+
+def shot(seed, frames, width=320, height=180, speed=3):
+    """Scenery with a textured square that slides to and fro, `speed` pixels a frame."""
+    background, side = scenery(seed, width, height), height // 4
+    square = scenery(999, side, side)[..., ::-1]
+    for number in range(frames):
+        picture, room = background.copy(), width - side
+        x = room - abs(number * speed % (2 * room) - room)
+        picture[side : 2 * side, x : x + side] = square
+        yield picture
+
+
+def write_video(path, pictures, *, rate=25, codec="libx264", times=None, options=None, prepare=None, **context):
+    """`times` are seconds, `prepare` may alter the stream, and `context` sets attributes of the encoder."""
+    options = {"preset": "veryfast", "crf": "18", "g": "50"} | (options or {}) if codec == "libx264" else options
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "wb") as file, av.open(file, "w", format=context.pop("format", None)) as container:
+        stream = container.add_stream(codec, rate=rate, options=options)
+        tick = Fraction(1, 1000) if times is not None else 1 / Fraction(rate)
+        for number, picture in enumerate(pictures):
+            frame = picture if isinstance(picture, av.VideoFrame) else av.VideoFrame.from_ndarray(picture, "rgb24")
+            if not number:
+                chosen = {"width": frame.width, "height": frame.height, "time_base": tick, "bit_rate": 2_000_000}
+                for name, value in (chosen | context).items():
+                    setattr(stream.codec_context, name, value)
+                if prepare:
+                    prepare(stream)
+            frame.pts, frame.time_base = number if times is None else round(times[number] * 1000), tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def remux(source, target, loops=1):
+    """Copy the picture track into another container, without encoding it again."""
+    with av.open(str(target), "w") as output:
+        stream, offset = None, 0
+        for _ in range(loops):
+            with av.open(str(source)) as container:
+                track, end = container.streams.video[0], 0
+                stream = stream or output.add_stream_from_template(track)
+                for packet in container.demux(track):
+                    if packet.size:
+                        end += packet.duration
+                        packet.pts, packet.dts, packet.stream = packet.pts + offset, packet.dts + offset, stream
+                        output.mux(packet)
+                offset += end
+    return target
+
+
+def difference(first, second):
+    """Mean absolute difference in grey levels, at the second's size."""
+    first = cv2.resize(first, second.shape[1::-1], interpolation=cv2.INTER_AREA)
+    return float(np.abs(cv2.GaussianBlur(first, (5, 5), 0).astype(int) - cv2.GaussianBlur(second, (5, 5), 0)).mean())
