@@ -15,7 +15,7 @@ demo: setup
 	$(BIN)/flobject demo
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -99,7 +99,7 @@ class Store:
             chain.index(work)
 
     def remove(self, sources: Names, *, undo: bool = False) -> list[str]:
-        """Delete sources' rows, and keep them out of later runs; with `undo`, let them in again. Returns their names."""
+        """Delete sources' rows, and keep them out of later runs; `undo` lets them in again. Returns their names."""
         from flobject_scale.stages.purge import remove, undo_remove
 
         with self._working(local=True) as work:

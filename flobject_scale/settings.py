@@ -153,7 +153,7 @@ def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
 
 
 def _flattened(choices: Choices, prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in choices.items():
         flat |= _flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
     return flat

@@ -131,7 +131,7 @@ class RayPool(Pool):
 def _new_slot() -> _Slot:
     import ray
 
-    actor = ray.remote(num_cpus=1)(_Worker).remote()
+    actor: Any = ray.remote(num_cpus=1)(_Worker).remote()
     return _Slot(actor, actor.__ray_ready__.remote())
 
 

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from flobject_scale.errors import FlobjectError
 
@@ -21,7 +22,7 @@ _EMBEDDED = {
     "RAY_AUTH_MODE": "token",
 }
 _TOKEN = secrets.token_hex(32)  # one for the process, because Ray keeps the first that it sees
-_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _MAX_SOCKET_FOLDER = 35  # Ray adds about 65 characters, and a socket's path may have 103
 
 

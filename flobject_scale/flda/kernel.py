@@ -205,7 +205,9 @@ def _weigh_topics(weights: Weights, tally: Tally, group: _Group, image: int, has
 
 
 @inlined
-def _draw_topic(weights: Weights, tally: Tally, group: _Group, image: int, word: int, old: int, uniform: float) -> int:
+def _draw_topic(
+    weights: Weights, tally: Tally, group: _Group, image: int, word: int, old: int, uniform: np.float32
+) -> int:
     """Move one token to a new topic in the shared counts. This is the only step that waits for the token before."""
     width = len(weights.alpha)
     total = splat(np.float32(0.0))

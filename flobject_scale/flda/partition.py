@@ -56,15 +56,18 @@ class Partition:
         cells = self.tokens.words.astype(np.intp) * topics + (self.tokens.state >> self._bits)
         return np.bincount(cells, minlength=vocabulary_size * topics).reshape(vocabulary_size, topics)
 
-    def sample(self, weights: Weights, sweeps: range) -> tuple[np.ndarray, float]:
-        """Run the numbered sweeps. Returns the change to N_wt, and the images' terms of the log joint."""
-        images, (topics, components) = len(self.tokens.starts) - 1, self.priors.gamma.shape
-        tally = Tally(
+    def new_tally(self, weights: Weights) -> Tally:
+        images = len(self.tokens.starts) - 1
+        return Tally(
             word_change=np.zeros_like(weights.words),
             topics=np.empty((images, *weights.alpha.shape), np.float32),
             components=np.empty((images, *weights.gamma.shape), np.float32),
-            moments=np.empty((images, components, MOMENTS)),
+            moments=np.empty((images, self.priors.components, MOMENTS)),
         )
+
+    def sample(self, weights: Weights, sweeps: range) -> tuple[np.ndarray, float]:
+        """Run the numbered sweeps. Returns the change to N_wt, and the images' terms of the log joint."""
+        tally, topics = self.new_tally(weights), self.priors.topics
         for number in sweeps:
             seed = np.random.SeedSequence(self._stream, spawn_key=[number]).generate_state(1, np.uint64)[0]
             sweep(self.tokens, weights, tally, seed)

@@ -58,7 +58,7 @@ class Decoder:
     def _ask(self, job: str, files: Sequence[Readable], *arguments: Any) -> Any:
         if not all(file.size for file in files):
             raise BadInputError("the file is empty")
-        deaths = []
+        deaths: list[FlobjectError] = []
         while len(deaths) < 2:
             try:
                 return self._converse(job, files, arguments)

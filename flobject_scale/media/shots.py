@@ -17,6 +17,7 @@ _COARSE = (32, 18)
 
 _LONGEST_REPEAT = 4
 _REPEAT_SHARE = 0.15  # of the change nearby
+_REPEAT_NOISE = 24  # grey levels by which encoding the same picture again may move a pixel
 
 _REACH = 2  # frames on each side that a cut is compared with
 _MIN_CHANGE = 1.0  # grey levels
@@ -99,7 +100,8 @@ def _without_repeats(pairs: Iterable[tuple[Timed, Glimpse]]) -> Iterator[tuple[T
     for timed, before, glimpse, after in _in_context(pairs, _LONGEST_REPEAT + 1, _LONGEST_REPEAT):
         sides = [side for side in (before[1:], after) if len(side) == _LONGEST_REPEAT]
         nearby = min((max(other.change for other in side) for side in sides), default=0.0)
-        if not before or glimpse.change >= _REPEAT_SHARE * nearby:
+        is_slight = before and glimpse.change < _REPEAT_SHARE * nearby
+        if not (is_slight and cv2.norm(before[-1].fine, glimpse.fine, cv2.NORM_INF) <= _REPEAT_NOISE):
             yield timed, glimpse
 
 

@@ -118,7 +118,7 @@ def _failure(source: Input, piece: Piece, error: Exception) -> Receipt:
 def _filed(source: Input, piece: Piece, extracted: Extracted) -> tuple[Receipt, list[dict[str, Any]]]:
     uri = source.file.uri
     identity = hashlib.blake2b(f"{uri}\0{source.version}".encode(), digest_size=16).hexdigest()
-    rows = [
+    rows: list[dict[str, Any]] = [
         row | {"source": uri, "frame_id": f"{identity}-{round(row.get('time', 0) * 1e6):013d}"}
         for row in extracted.rows
     ]

@@ -16,6 +16,8 @@ from flobject_scale.store.log import Claim
 BEAT_SECONDS = 10
 LAPSE_SECONDS = 45
 
+_given_up: set[Claim] = set()  # by this process, which may have been unable to write their release
+
 
 def new_claim(number: int) -> Claim:
     me = psutil.Process()
@@ -24,7 +26,7 @@ def new_claim(number: int) -> Claim:
 
 
 def is_alive(folder: Folder, claim: Claim) -> bool:
-    if claim.machine == _machine() and not _is_running(claim):
+    if claim.machine == _machine() and (claim in _given_up or not _is_running(claim)):
         return False
     try:
         last_beat = float(folder.read(_beat_path(claim)))
@@ -49,6 +51,7 @@ def beating(folder: Folder, claim: Claim) -> Iterator[None]:
     finally:
         stopped.set()
         thread.join()
+        _given_up.add(claim)
 
 
 def _beat_path(claim: Claim) -> str:

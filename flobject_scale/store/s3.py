@@ -51,7 +51,7 @@ class S3(Storage):
         by_folder: dict[str, set[str]] = defaultdict(set)
         for uri in uris:
             by_folder[uri.rpartition("/")[0]].add(uri)
-        found = {}
+        found: dict[str, Info] = {}
         for folder, wanted in by_folder.items():
             if len(wanted) > _FEW:
                 try:

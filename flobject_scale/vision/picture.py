@@ -88,7 +88,7 @@ def _bars(luma: np.ndarray) -> tuple[int, int]:
     depth = max(first, second)
     if not (first and second and max(first, second) <= 3 * min(first, second)):
         # A subtitle or a dark scene can hide one edge. Bars are centred, so the other edge says where it is.
-        dark_enough = depth and max(lit[:depth].mean(), lit[-depth:].mean()) < 0.08
+        dark_enough = depth and max(lit[:depth].mean(), lit[-depth:].mean()) < 0.15
         first = second = depth if dark_enough else 0
     inside = lit[first : len(lit) - second]
     # Text or a lone object on black is a picture with margins, and not one with bars.

@@ -33,7 +33,7 @@ def write_video(path, pictures, *, rate=25, codec="libx264", times=None, options
     """`times` are seconds, `prepare` may alter the stream, and `context` sets attributes of the encoder."""
     options = {"preset": "veryfast", "crf": "18", "g": "50"} | (options or {}) if codec == "libx264" else options
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "wb") as file, av.open(file, "w", format=context.pop("format", None)) as container:
+    with av.open(str(path), "w", container_options=context.pop("muxer", None)) as container:
         stream = container.add_stream(codec, rate=rate, options=options)
         tick = Fraction(1, 1000) if times is not None else 1 / Fraction(rate)
         for number, picture in enumerate(pictures):
@@ -70,4 +70,4 @@ def remux(source, target, loops=1):
 def difference(first, second):
     """Mean absolute difference in grey levels, at the second's size."""
     first = cv2.resize(first, second.shape[1::-1], interpolation=cv2.INTER_AREA)
-    return float(np.abs(cv2.GaussianBlur(first, (5, 5), 0).astype(int) - cv2.GaussianBlur(second, (5, 5), 0)).mean())
+    return float(np.abs(cv2.GaussianBlur(first, (0, 0), 2).astype(int) - cv2.GaussianBlur(second, (0, 0), 2)).mean())

@@ -1,0 +1,108 @@
+import json
+import os
+import pty
+import subprocess
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from flobject_scale.settings import Settings, choices_from
+from tests.support.films import scenery
+from tests.support.s3 import HAS_MINIO, free_port
+from tests.support.stores import FLOBJECT, flobject
+
+ROOT = Path(__file__).parents[2]
+
+
+def assert_one_line(result, status, words):
+    assert (result.returncode, result.stdout) == (status, "")
+    [line] = result.stderr.splitlines()
+    assert words in line
+
+
+def test_the_demo_finds_its_query(tmp_path):
+    result = flobject("demo", "--json", "--workers=0", "--set=train.sweeps=5", cwd=tmp_path)
+    status, answer = map(json.loads, result.stdout.splitlines())
+    best = answer["hits"][0]
+    assert (status["videos"], status["images"], status["quarantined"]) == (3, 0, [])
+    assert best["source"].endswith("bikes.mp4")
+    assert best["start"] < 6.1 < best["end"]
+    assert "Try next" in result.stderr
+
+
+def test_several_queries_with_a_bad_one(reference, tmp_path):
+    for seed in (1, 2):
+        Image.fromarray(scenery(seed)).save(tmp_path / f"{seed}.png")
+    result = flobject(
+        "search", "1.png", "gone.png", "2.png", "--store", reference.folder.uri, "-k2", "--json", cwd=tmp_path
+    )
+    first, bad, second = map(json.loads, result.stdout.splitlines())
+    assert (result.returncode, first["query"], "hits" in bad) == (0, "1.png", False)
+    assert [Path(answer["hits"][0]["source"]).name for answer in (first, second)] == ["clip1.mp4", "clip2.mp4"]
+    assert first["hits"][0].keys() == {"frame_id", "source", "time", "start", "end", "score"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("run nowhere --store new", 2, "does not exist"),
+        ("run empty --store new", 1, "no videos or images"),
+        ("run empty --store new --set train.sweep=3", 2, "did you mean train.sweeps?"),
+        ("run empty --store new --set train.sweeps=many", 2, "train.sweeps cannot be 'many'"),
+        ("run empty --store new --config text.jpg", 2, "not a TOML file"),
+        ("run empty --store .", 2, "not a store"),
+        ("status --store new", 2, "no store at"),
+        ("search text.jpg --store store", 1, "text.jpg: not an image"),
+        ("remove unknown.mp4 --store store", 2, "not a source of this store"),
+    ],
+)
+def test_an_expected_error_is_one_line(store, tmp_path, arguments, status, words):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "text.jpg").write_text("some words")
+    assert_one_line(flobject(*arguments.split(), cwd=tmp_path), status, words)
+    assert not (tmp_path / "new").exists()
+
+
+def test_s3_errors_are_one_line(bucket, tmp_path):
+    assert_one_line(flobject("run", "s3://no-such-bucket/films", "--store", tmp_path), 1, "no bucket no-such-bucket")
+    assert_one_line(flobject("status", "--store", "s3://no-such-bucket/store"), 1, "no bucket no-such-bucket")
+    closed = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
+    assert_one_line(flobject("status", "--store", f"s3://{bucket}", env=closed), 1, "check the endpoint")
+
+
+@pytest.mark.skipif(not HAS_MINIO, reason="moto accepts any keys")
+def test_wrong_keys_are_one_line(bucket, tmp_path):
+    result = flobject("run", f"s3://{bucket}/films", "--store", tmp_path, env={"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
+    assert_one_line(result, 1, "no valid keys")
+    assert "wrong-secret" not in result.stderr
+
+
+def test_a_file_name_cannot_steer_the_terminal(tmp_path):
+    (tmp_path / "\x1b[2J\n.mp4").touch()
+    result = flobject("run", tmp_path, "--store", tmp_path / "store", "--workers=0")
+    assert result.returncode == 1
+    assert "\\x1b[2J\\n.mp4: the file is empty" in result.stderr
+
+
+def test_a_terminal_gets_a_bar(store):
+    screen, terminal = pty.openpty()
+    command = [FLOBJECT, "verify", "--store", store.folder.uri]
+    subprocess.run(command, stderr=terminal, env=os.environ | {"TERM": "xterm"}, check=True)
+    assert "━" in os.read(screen, 10_000).decode()
+
+
+def test_the_printed_settings_are_a_settings_file(tmp_path):
+    (tmp_path / "all.toml").write_text(flobject("settings", "--set", "train.sweeps=7").stdout)
+    assert Settings.of(choices_from(tmp_path / "all.toml")) == Settings.of({"train.sweeps": 7})
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
+def test_the_shipped_configs_load(config):
+    assert Settings.of(choices_from(config)) != Settings()
+
+
+def test_the_reference_page_is_current():
+    from docs.generate import PAGE, page
+
+    assert PAGE.read_text() == page(), "run `make docs`"

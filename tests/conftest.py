@@ -1,0 +1,66 @@
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import s3 as s3_support
+from tests.support.stores import contents, make_corpus, quick_store
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "FLOBJECT_DATA" not in os.environ:
+        pytest.skip("FLOBJECT_DATA does not name the folder of real data sets")
+    return Path(os.environ["FLOBJECT_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Six short clips. Tests do not change them."""
+    return make_corpus(tmp_path_factory.mktemp("corpus"))
+
+
+@pytest.fixture(scope="session")
+def reference(corpus, tmp_path_factory):
+    """A finished store of `corpus`. Tests do not change it."""
+    store = quick_store(tmp_path_factory.mktemp("reference"))
+    store.run(corpus)
+    return store
+
+
+@pytest.fixture(scope="session")
+def expected(reference):
+    return contents(reference)
+
+
+@pytest.fixture
+def store(reference, tmp_path):
+    """A copy of `reference`."""
+    return quick_store(shutil.copytree(reference.folder.uri, tmp_path / "store"))
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with s3_support.s3_server(tmp_path_factory.mktemp("s3")) as client, pytest.MonkeyPatch.context() as patch:
+        for name, value in (s3_support.ENVIRONMENT | {"AWS_ENDPOINT_URL": client.meta.endpoint_url}).items():
+            patch.setenv(name, value)
+        yield client
+
+
+@pytest.fixture
+def bucket(s3):
+    name = f"bucket-{secrets.token_hex(4)}"
+    s3.create_bucket(Bucket=name)
+    return name
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    """An empty folder or prefix."""
+    return str(tmp_path / "place") if request.param == "disk" else f"s3://{request.getfixturevalue('bucket')}/place"

@@ -1,0 +1,148 @@
+"""Every ordinary file gives the picture that a player shows."""
+
+import io
+from fractions import Fraction
+from functools import partial
+
+import av
+import numpy as np
+import pytest
+from av.video.reformatter import ColorRange
+from PIL import Image
+
+from flobject_scale.errors import BadInputError
+from flobject_scale.media import jpeg
+from flobject_scale.media.images import decode_image
+from flobject_scale.media.pieces import Piece
+from flobject_scale.media.sampling import extract_piece
+from flobject_scale.settings import Extract
+from tests.support import films
+from tests.support.films import difference, scenery, shot
+
+SCENE = scenery(5)
+write_video = partial(films.write_video, options={"crf": "4"})
+
+
+def first_picture(path):
+    with path.open("rb") as file:
+        return jpeg.decode(extract_piece(file, Piece(), Extract(size=180, quality=100)).rows[0]["image"])
+
+
+def assert_shows(picture, wanted, within=3):
+    assert picture.shape[1] / picture.shape[0] == pytest.approx(wanted.shape[1] / wanted.shape[0], rel=0.02)
+    assert difference(picture, wanted) < within
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+@pytest.mark.parametrize("quarters", range(4))
+def test_rotation_and_mirroring(tmp_path, quarters, mirror):
+    path = write_video(
+        tmp_path / "a.mp4", [SCENE], prepare=lambda s: s.set_display_rotation(90 * quarters, hflip=mirror)
+    )
+    assert_shows(first_picture(path), np.rot90(SCENE, quarters)[:, :: -1 if mirror else 1].copy())
+
+
+def test_anamorphic_pixels(tmp_path):
+    path = write_video(tmp_path / "a.mp4", [SCENE[:, ::2].copy()], sample_aspect_ratio=Fraction(2))
+    assert_shows(first_picture(path), SCENE)
+
+
+def test_interlaced_video_shows_one_field(tmp_path):
+    grey = SCENE[..., [1, 1, 1]]
+    woven = np.repeat(grey, 2, axis=0).repeat(2, axis=1)
+    woven[1::2] = np.roll(woven[1::2], 40, axis=1)
+    picture = first_picture(write_video(tmp_path / "a.mkv", [woven] * 2, options={"flags": "+ildct+ilme"}))
+    assert min(difference(picture, field) for field in (grey, np.roll(grey, 20, axis=1))) < 2
+
+
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuv420p10le", "yuv444p"])
+@pytest.mark.parametrize("levels", [ColorRange.MPEG, ColorRange.JPEG])
+def test_depths_and_ranges(tmp_path, pixels, levels):
+    frame = av.VideoFrame.from_ndarray(SCENE, "rgb24").reformat(
+        format=pixels, dst_colorspace="ITU709", dst_color_range=levels
+    )
+    path = write_video(tmp_path / "a.mp4", [frame], pix_fmt=pixels, color_range=levels, colorspace=1)
+    assert_shows(first_picture(path), SCENE, within=2.5)
+
+
+def as_hdr(picture, transfer):
+    """BT.2408's mapping of SDR into HDR, with white at 203 nits."""
+    to_bt2020 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
+    nits = 203 * (picture / 255) ** 2.4 @ to_bt2020.T
+    if transfer == 16:
+        power = (nits / 10_000) ** 0.1593017578125
+        signal = ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    else:
+        scene = nits / 1000 * (nits @ [0.2627, 0.678, 0.0593] / 1000)[..., None] ** (-1 / 6)
+        signal = np.where(
+            scene <= 1 / 12, np.sqrt(3 * scene), 0.178833 * np.log(np.abs(12 * scene - 0.284669)) + 0.559911
+        )
+    frame = av.VideoFrame.from_ndarray((signal * 65535).astype(np.uint16), "rgb48le")
+    return frame.reformat(format="yuv420p10le", dst_colorspace="BT2020", dst_color_range=ColorRange.MPEG)
+
+
+@pytest.mark.parametrize("transfer", [16, 18], ids=["PQ", "HLG"])
+def test_hdr_looks_like_its_sdr_version(tmp_path, transfer):
+    tags = {"pix_fmt": "yuv420p10le", "color_trc": transfer, "color_primaries": 9, "colorspace": 9}
+    assert_shows(first_picture(write_video(tmp_path / "a.mp4", [as_hdr(SCENE, transfer)], **tags)), SCENE, within=4)
+
+
+def test_bars_are_cropped_before_scaling(tmp_path):
+    path = write_video(tmp_path / "a.mp4", [np.pad(SCENE, ((50, 50), (0, 0), (0, 0)))])
+    assert first_picture(path).shape[0] == 180
+    assert_shows(first_picture(path), SCENE, within=4)
+
+
+def test_a_change_of_resolution_in_mid_stream(tmp_path):
+    parts = [write_video(tmp_path / f"{w}.ts", shot(w, 50, w, h)).read_bytes() for w, h in ((320, 180), (160, 120))]
+    rows = extract_piece(io.BytesIO(b"".join(parts)), Piece(), Extract(size=120)).rows
+    assert [(row["time"], row["width"]) for row in rows] == [(0, 213), (1, 213), (2, 160), (3, 160)]
+
+
+def saved(image, kind, **options):
+    sink = io.BytesIO()
+    image.save(sink, kind, **options)
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "HEIF"])
+def test_images_are_turned_upright(kind):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    assert_shows(
+        decode_image(
+            saved(Image.fromarray(np.rot90(SCENE)), kind, exif=exif.tobytes(), quality=90)
+            if kind != "TIFF"
+            else saved(Image.fromarray(np.rot90(SCENE)), kind, exif=exif)
+        ),
+        SCENE,
+    )
+
+
+def test_image_modes():
+    colour = Image.fromarray(SCENE)
+    grey = np.asarray(colour.convert("L").convert("RGB"))
+    deep = Image.fromarray(grey[..., 0].astype(np.uint16) * 257)
+    assert_shows(decode_image(saved(colour.convert("CMYK"), "JPEG", quality=95)), SCENE)
+    assert_shows(decode_image(saved(colour.convert("L"), "PNG")), grey, within=0.1)
+    assert_shows(decode_image(saved(deep, "PNG")), grey, within=0.1)
+    assert_shows(decode_image(saved(deep, "TIFF")), grey, within=0.1)
+    colour.putalpha(128)
+    assert_shows(decode_image(saved(colour, "PNG")), SCENE // 2 + 127, within=1)
+
+
+def test_too_many_pixels_are_refused_from_the_header():
+    data = bytearray(saved(Image.fromarray(SCENE), "BMP"))
+    data[18:26] = (17_000).to_bytes(4, "little") * 2
+    with pytest.raises(BadInputError, match="over the limit"):
+        decode_image(bytes(data))
+
+
+def test_8k_video_passes_and_far_larger_is_refused():
+    def header(width, height):
+        return f"YUV4MPEG2 W{width} H{height} F25:1 Ip C420jpeg\nFRAME\n".encode()
+
+    eight_k = io.BytesIO(header(7680, 4320) + bytes(7680 * 4320 * 3 // 2))
+    assert len(extract_piece(eight_k, Piece(), Extract()).rows) == 1
+    with pytest.raises(BadInputError, match="over the limit"):
+        extract_piece(io.BytesIO(header(16000, 9000)), Piece(), Extract())

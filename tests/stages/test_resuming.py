@@ -1,0 +1,60 @@
+"""Runs that are killed at a store operation, and run again."""
+
+import signal
+
+import pytest
+
+from flobject_scale.store import log
+from tests.support.films import shot, write_video
+from tests.support.s3 import proxy, random_faults
+from tests.support.stores import QUICK_OPTIONS, contents, dying_run, quick_store, rows
+
+
+def command(sources, uri, workers=0):
+    return ["run", sources, "--store", uri, "--workers", workers, *QUICK_OPTIONS]
+
+
+@pytest.fixture(scope="module")
+def operations(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("journal")
+    return dying_run(command(corpus, folder / "store"), folder / "journal")[1]
+
+
+def commit_after(operations, kind):
+    return next(at + 1 for at, line in enumerate(operations) if kind in line and "log/0" in operations[at + 1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "side"), [("ledger", "before"), ("features", "after"), ("counts", "after"), ("models", "after")]
+)
+def test_the_same_command_resumes(corpus, expected, operations, tmp_path, kind, side):
+    store = quick_store(tmp_path / "store")
+    status, _ = dying_run(
+        command(corpus, store.folder.uri), tmp_path / "journal", at=commit_after(operations, kind), side=side
+    )
+    assert status == -signal.SIGKILL
+    assert bool(log.load(store.folder).of_kind("checkpoints")) == (kind == "counts")
+    store.run(corpus)
+    assert contents(store) == expected
+
+
+def test_it_resumes_on_unreliable_s3(s3, bucket, corpus, expected, operations, tmp_path):
+    uri = f"s3://{bucket}/store"
+    with proxy(s3.meta.endpoint_url, random_faults(0.1, seed=1)) as flaky:
+        at, env = commit_after(operations, "counts"), {"AWS_ENDPOINT_URL": flaky.url}
+        assert dying_run(command(corpus, uri), tmp_path / "journal", at=at, env=env)[0] == -signal.SIGKILL
+        quick_store(uri, store__endpoint_url=flaky.url).run(corpus)
+    assert contents(quick_store(uri)) == expected
+
+
+def test_a_long_film_resumes_at_its_missing_pieces(tmp_path):
+    film = write_video(tmp_path / "film.mp4", shot(1, 250 * 2, 96, 64), rate=2)
+    store, whole = (quick_store(tmp_path / name, extract__every=20) for name in ("store", "whole"))
+    arguments = [*command(film, store.folder.uri), "--set=extract.every=20"]
+    dying_run(arguments, tmp_path / "journal", at=3, side="after")
+    assert (store.status().unfinished, store.status().frames) == (1, 6)
+    [first] = log.load(store.folder).of_kind("frames")
+    for each in (store, whole):
+        each.extract(film)
+    assert first in log.load(store.folder).of_kind("frames")
+    assert rows(store) == rows(whole)

@@ -1,0 +1,119 @@
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from flobject_scale.errors import DamagedStoreError, FlobjectError, StoreBusyError, UsageError
+from flobject_scale.settings import Access
+from flobject_scale.store import lease, log
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.reader import consistently
+from flobject_scale.store.writer import Writer
+
+
+@pytest.fixture
+def folder(place):
+    return Folder(place, Access())
+
+
+def put(writer, data=b"data"):
+    return writer.outbox.put("frames", "parquet", data)
+
+
+def test_only_the_stores_own_unlisted_files_are_deleted(folder):
+    with Writer(folder) as writer:
+        kept, dropped, _uncommitted = put(writer), put(writer), put(writer)
+        writer.commit([kept, dropped])
+        writer.commit(drop=[dropped])
+        folder.write("frames/notes.txt", b"a user's")
+        folder.write(f"frames/.{kept.path.rpartition('/')[2]}.1234.tmp", b"half written")
+    assert set(folder.paths("frames", hidden=True)) == {kept.path, "frames/notes.txt"}
+
+
+def test_a_second_writer_waits_for_a_live_one(folder):
+    with Writer(folder) as first:
+        first.commit([put(first)])
+        with pytest.raises(StoreBusyError, match="is writing"):
+            Writer(folder)
+    assert len(Writer(folder).state.files) == 1
+
+
+def test_the_loser_of_a_race_to_claim_touches_nothing(folder):
+    loser = Writer(folder)
+    with Writer(folder) as winner:
+        file = put(winner)
+        with pytest.raises(StoreBusyError), loser:
+            put(loser)
+        winner.commit([file])
+    assert folder.fetch(file) == b"data"
+
+
+def test_a_paused_writer_is_overtaken_and_then_stops_without_harm(folder, monkeypatch):
+    paused = Writer(folder)
+    paused.commit([early := put(paused)])
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 60)
+    with Writer(folder) as later:
+        theirs = put(later)
+        with pytest.raises(StoreBusyError, match="taken over"), paused:
+            paused.commit([put(paused)], drop=[early])
+        later.commit([theirs])
+    assert set(folder.paths("frames")) == log.load(folder).files.keys() == {early.path, theirs.path}
+
+
+def test_a_writer_elsewhere_lives_by_its_heartbeat(folder, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.02)
+    claim = lease.new_claim(0).model_copy(update={"machine": "another", "time": time.time() - 60})
+    assert not lease.is_alive(folder, claim)
+    with lease.beating(folder, claim):
+        while not list(folder.paths("lease")):
+            time.sleep(0.02)
+    assert lease.is_alive(folder, claim)
+
+
+def test_a_transaction_is_all_or_nothing(folder):
+    with Writer(folder) as writer:
+        with pytest.raises(ZeroDivisionError), writer.transaction():
+            writer.commit([put(writer)]) or 1 / 0
+        with writer.transaction():
+            writer.commit([first := put(writer)])
+            writer.commit([second := put(writer)], drop=[first])
+            assert not log.load(folder).files
+    assert list(log.load(folder).files) == list(folder.paths("frames")) == [second.path]
+
+
+def test_a_reader_follows_a_file_that_was_replaced(folder):
+    with Writer(folder) as writer:
+        writer.commit([old := put(writer, b"old")])
+
+    def read(state):
+        if old.path in state.files:
+            with Writer(folder) as writer:
+                writer.commit([put(writer, b"new")], [old])
+        return folder.fetch(state.newest("frames"))
+
+    assert consistently(folder, read) == b"new"
+
+
+def test_a_folder_that_is_not_a_store_is_refused(folder):
+    folder.write("frames/thesis.parquet", b"years of work")
+    with pytest.raises(UsageError, match="not a store"):
+        Writer(folder)
+    assert list(folder.paths()) == ["frames/thesis.parquet"]
+
+
+def test_a_damaged_snapshot_costs_nothing_and_a_gap_in_the_log_stops_writers(store):
+    root, files = Path(store.folder.uri), log.load(store.folder).files
+    for snapshot in root.glob("log/snapshots/*"):
+        snapshot.write_bytes(snapshot.read_bytes()[:-9])
+    assert log.load(store.folder).files == files
+    (root / log.record_path(2)).unlink()
+    with pytest.raises(DamagedStoreError, match="is missing"):
+        store.index()
+    assert all((root / path).exists() for path in files)
+
+
+def test_a_newer_format_is_refused(store):
+    store.folder.write(log.record_path(log.load(store.folder).length), json.dumps({"format": 99, "new": 1}).encode())
+    with pytest.raises(FlobjectError, match="upgrade"):
+        store.status()

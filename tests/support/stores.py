@@ -1,0 +1,88 @@
+"""Running the product, and reading what it made."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flobject_scale import open_store
+from flobject_scale.store import log, tables
+from tests.support.films import shot, write_video
+
+FLOBJECT = str(Path(sys.executable).with_name("flobject"))
+QUICK = {
+    "extract.size": 96,
+    "extract.every": 0.2,
+    "features.words": 40,
+    "train.sweeps": 6,
+    "faults.checkpoint_every": 2,
+}
+QUICK_OPTIONS = [f"--set={name}={value}" for name, value in QUICK.items()]
+
+
+def quick_store(uri, workers=0, **settings):
+    """Settings are spelled `section__key`."""
+    chosen = {name.replace("__", "."): value for name, value in settings.items()}
+    return open_store(uri, settings=QUICK | chosen, workers=workers, quiet=True)
+
+
+def make_corpus(folder, seeds=range(6)):
+    for seed in seeds:
+        write_video(folder / f"clip{seed}.mp4", shot(seed, 30))
+    return folder
+
+
+def flobject(*arguments, env=None, cwd=None):
+    command = [FLOBJECT, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=300)
+
+
+def rows(store, kind="frames"):
+    """The rows of every file of one kind that is really there, listed in the log or not."""
+    paths = [path for path in store.folder.paths(kind) if path.endswith(".parquet")]
+    parts = (pq.read_table(pa.BufferReader(store.folder.read(path))) for path in paths)
+    return sorted((row for part in parts for row in part.to_pylist()), key=lambda row: row["frame_id"])
+
+
+def contents(store):
+    """Everything that must not depend on how a store came to be."""
+    state = log.load(store.folder)
+    data = {path for path in store.folder.paths(hidden=True) if not path.startswith(("log/", "damaged/"))}
+    assert data == state.files.keys()
+    index = [tables.read(store.folder, file) for file in state.of_kind("index") if file.path.endswith(".parquet")]
+    return {
+        "frames": rows(store),
+        "features": rows(store, "features"),
+        "indexed": sorted(frame for table in index for frame in table["frame_id"].to_pylist()),
+        "model": [file.sha256 for file in state.of_kind("models")],
+    }
+
+
+def dying_run(arguments, journal, *, below="", at=-1, side="before", victim="driver", env=None):
+    """Run a command that is killed at a store operation. Returns its exit status and the operations that it began."""
+    plan = {"journal": str(journal), "below": below, "at": at, "side": side, "victim": victim}
+    hook = {"PYTHONPATH": str(Path(__file__).with_name("dying")), "DYING": json.dumps(plan)}
+    status = flobject(*arguments, env=hook | (env or {})).returncode
+    assert not survivors("DYING", hook["DYING"])
+    return status, journal.read_text().splitlines()[1:]
+
+
+def survivors(variable, value, seconds=20):
+    """The processes with that variable that are still running after a while."""
+
+    def is_marked(process):
+        try:
+            return process.environ().get(variable) == value and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
+
+    deadline = time.monotonic() + seconds
+    while (alive := list(filter(is_marked, psutil.process_iter()))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return alive
