@@ -1,23 +1,30 @@
-"""The sampler's speed on the words and motion of real frames, beside tomotopy's LDA on the same words."""
+"""The sampler on real frames: its speed beside tomotopy's LDA, what partitions cost, and how it scales."""
+
+import argparse
+import time
+import tracemalloc
+from contextlib import contextmanager
 
 import numpy as np
 import tomotopy
 
-from benchmarks.common import cpu_seconds, data, scratch, table
+from benchmarks.common import cpu_seconds, data, decoded, scratch, table
 from flobject_scale import Priors, fit_flda, open_store
-from flobject_scale.vision.flow import independent_motion
+from flobject_scale.flda.partition import split
+from flobject_scale.media import jpeg
+from flobject_scale.progress import Progress
+from flobject_scale.vision.picture import resized
 from tests.support.stores import rows
 
 SWEEPS = 40
+SWEEP_SECONDS = []
 
 
 def moving_pairs(store):
     """Each pair's words and independent motion."""
     for frame, features in zip(rows(store), rows(store, "features"), strict=True):
         if frame["moving"]:
-            flow = np.reshape(np.float32(frame["flow"]), (frame["height"] // 8, -1, 2))
-            motion = independent_motion(flow, np.reshape(frame["camera"], (3, 3)), frame["gap"])
-            yield np.reshape(features["words"], flow.shape[:2]), motion
+            yield np.array(features["words"]), np.float32(frame["motion"]).reshape(-1, 2)
 
 
 def speeds(words, flow, priors):
@@ -27,20 +34,94 @@ def speeds(words, flow, priors):
     lda.optim_interval = 0
     lda.train(0, workers=1)
     millions = sum(image.size for image in words) * SWEEPS / 1e6
+    fit_flda(words[:1], flow[:1], priors, sweeps=1)
     ours = millions / cpu_seconds(lambda: fit_flda(words, flow, priors, sweeps=SWEEPS, partitions=8))
     theirs = millions / cpu_seconds(lambda: lda.train(SWEEPS, workers=1))
     return priors.topics, ours, theirs, ours / theirs
 
 
+def perplexities(words, flow):
+    """Each pair is dealt into two documents, so that there are enough for 64 partitions of eight."""
+    order = np.random.default_rng(0).permutation(len(words))
+    held_out, training = [words[i] for i in order[:30]], order[30:]
+    halves = [(words[i][start::2], flow[i][start::2]) for i in training for start in (0, 1)]
+    for partitions in (1, 64):
+        models = [
+            fit_flda(*zip(*halves, strict=True), held_out=held_out, partitions=partitions, seed=seed)
+            for seed in range(5)
+        ]
+        final = [model.perplexity[-1] for model in models]
+        yield len(split(len(halves), partitions)), np.mean(final), np.std(final)
+
+
+def copied_pairs(folder, count):
+    """A store of that many pairs, from a few copied many times over."""
+    frames = [resized(picture, 455, 256) for picture in decoded(data("clips/other/cockatoo.mp4"))][:41]
+    (folder / "pairs").mkdir()
+    for number, picture in enumerate(frames):
+        (folder / f"pairs/{number}.jpg").write_bytes(jpeg.encode(picture, 90))
+    lines = ["image,next_image"]
+    for number in range(count):
+        (folder / f"pairs/copy{number}.jpg").symlink_to(f"{number % 40}.jpg")
+        lines.append(f"copy{number}.jpg,{number % 40 + 1}.jpg")
+    (folder / "pairs/list.csv").write_text("\n".join(lines))
+    open_store(folder / "large").extract(folder / "pairs/list.csv")
+    return folder / "large"
+
+
+class Stopwatch(Progress):
+    """Times the sweeps alone, without Ray's start-up or the loading of the pairs."""
+
+    @contextmanager
+    def task(self, name, total, unit):
+        marks = []
+        yield lambda _: marks.append(time.perf_counter())
+        SWEEP_SECONDS.append((marks[-1] - marks[0]) / (len(marks) - 1))
+
+
+def scaling(uri):
+    for workers in (1, 2):
+        store = open_store(uri, workers=workers, settings={"train.sweeps": 41, "train.tolerance": 0})
+        store.progress = Stopwatch(quiet=True)
+        store.train(f"workers{workers}")
+        yield (
+            workers,
+            store.status().models[f"workers{workers}"]["tokens"],
+            SWEEP_SECONDS[-1],
+            SWEEP_SECONDS[0] / SWEEP_SECONDS[-1],
+        )
+
+
+def memory(uri):
+    """The growth of the peak of all Python and numpy allocations, from a small training to a large one."""
+    peaks, tokens = [], []
+    for pairs in (100, 500, 0):  # the first loads the libraries
+        store = open_store(uri, workers=0, quiet=True, settings={"train.sweeps": 2, "train.max_pairs": pairs})
+        tracemalloc.start()
+        store.train(f"pairs{pairs}")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        tokens.append(store.status().models[f"pairs{pairs}"]["tokens"])
+    yield tokens[2], (peaks[2] - peaks[1]) / (tokens[2] - tokens[1]), peaks[2] / tokens[2]
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["kernel", "scaling"])
+    what = parser.parse_args().what
     with scratch() as folder:
+        if what == "scaling":
+            uri = copied_pairs(folder, 5600)
+            table(["workers", "tokens", "seconds a sweep", "speed-up"], scaling(uri))
+            table(["tokens", "bytes a further token", "bytes a token, in all"], memory(uri))
+            return
         store = open_store(folder)
-        store.extract(data("clips"))
+        store.extract([data("clips"), data("motion-masks/videos")])
         words, flow = zip(*moving_pairs(store), strict=True)
-    fit_flda(words[:1], flow[:1], sweeps=1)
     models = [Priors.anchored(1, 1), Priors.anchored(6, 2), Priors.anchored(14, 6)]
     header = ["topics", "FLDA, million tokens a CPU second", "tomotopy's LDA", "ratio"]
     table(header, (speeds(words, flow, priors) for priors in models))
+    table(["partitions", "held-out perplexity, mean of 5 seeds", "sd"], perplexities(words, flow))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flobject_scale.analysis.analyzer import Analysis, Analyzer, load_model
     from flobject_scale.api import Store, open_store
     from flobject_scale.errors import FlobjectError
     from flobject_scale.flda.fit import fit_flda
@@ -11,16 +12,30 @@ if TYPE_CHECKING:
     from flobject_scale.flda.priors import Priors
     from flobject_scale.vision.gist import gist
 
-__all__ = ["FlobjectError", "Model", "Priors", "Store", "fit_flda", "gist", "open_store"]
+__all__ = [
+    "Analysis",
+    "Analyzer",
+    "FlobjectError",
+    "Model",
+    "Priors",
+    "Store",
+    "fit_flda",
+    "gist",
+    "load_model",
+    "open_store",
+]
 
 # Names are loaded on first use, because numba, OpenCV and FAISS each take longer than `flobject --help` may.
 _HOMES = {
+    "Analysis": "analysis.analyzer",
+    "Analyzer": "analysis.analyzer",
     "FlobjectError": "errors",
     "Model": "flda.model",
     "Priors": "flda.priors",
     "Store": "api",
     "fit_flda": "flda.fit",
     "gist": "vision.gist",
+    "load_model": "analysis.analyzer",
     "open_store": "api",
 }
 

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flobject_scale.errors import FlobjectError
+from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.progress import Progress
-from flobject_scale.settings import Choices, Settings, choices_from
+from flobject_scale.settings import DEFAULT_MODEL, METHODS, Choices, Settings, choices_from
 from flobject_scale.store import log
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import consistently, current_state
 from flobject_scale.store.storage import absolute
 
 if TYPE_CHECKING:
-    from flobject_scale.flda.model import Model
-    from flobject_scale.query.pictures import Query
+    from flobject_scale.analysis.analyzer import Analysis, Analyzer
+    from flobject_scale.analysis.pictures import Query
     from flobject_scale.query.search import Hit, Searcher
     from flobject_scale.query.status import Status
     from flobject_scale.stages.extract import Intake
@@ -84,19 +85,34 @@ class Store:
         with self._working(may_change="features") as work:
             chain.vocabulary(work)
 
-    def train(self) -> None:
-        """Replace the model by one trained on the corpus as it now stands."""
+    def train(self, model: str = DEFAULT_MODEL) -> None:
+        """Train the model of that name on the corpus as it now stands.
+
+        The store's `train` settings are those of the default model. Another model keeps its own, and one that is named
+        after a method, "symmetric" or "lda", starts out with that method.
+        """
         from flobject_scale.stages import chain
 
-        with self._working(may_change="train") as work:
-            chain.train(work)
+        if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", model):
+            raise UsageError(f"{model!r} cannot name a model; use small letters, digits, - and _")
+        if model == DEFAULT_MODEL:
+            with self._working(may_change="train") as work:
+                return chain.train(work, model, None)
+        own = {name: value for name, value in self.choices.items() if name.startswith("train.")}
+        others = replace(self, choices={name: value for name, value in self.choices.items() if name not in own})
+        with others._working() as work:
+            if work.state.newest(f"models/{model}"):
+                base = self.analyzer(model).settings.flat(["train"])
+            else:
+                base = work.settings.flat(["train"]) | ({"train.method": model} if model in METHODS else {})
+            return chain.train(work, model, Settings.of(base | own).train)
 
-    def index(self) -> None:
-        """Add the frames that the scene index lacks."""
+    def index(self, by: str = "gist") -> None:
+        """Add the frames that an index lacks: by "gist", "words" or "flda". Later runs keep it up to date."""
         from flobject_scale.stages import chain
 
         with self._working() as work:
-            chain.index(work)
+            chain.index(work, by)
 
     def remove(self, sources: Names, *, undo: bool = False) -> list[str]:
         """Delete sources' rows, and keep them out of later runs; `undo` lets them in again. Returns their names."""
@@ -116,23 +132,27 @@ class Store:
 
         return consistently(self.folder, lambda state: status_of(self.folder, state))
 
-    def search(self, image: Query, k: int = 10) -> list[Hit]:
+    def search(self, image: Query, k: int = 10, *, by: str = "gist") -> list[Hit]:
         """The `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array."""
-        return consistently(self.folder, lambda state: self._searcher.search(state, image, k))
+        return consistently(self.folder, lambda state: self._searcher.search(state, image, k, by))
 
-    def model(self) -> Model:
-        """The trained FLDA model."""
-        from flobject_scale.flda.model import Model
-        from flobject_scale.store.tables import unpacked
+    def analyzer(self, model: str = DEFAULT_MODEL) -> Analyzer:
+        """A trained model with its vocabulary. It analyses images, and can be saved as one file."""
+        from flobject_scale.analysis.analyzer import Analyzer
 
-        def read(state: log.State) -> Model:
-            if not (file := state.newest("models")):
+        def read(state: log.State) -> Analyzer:
+            if not (file := state.newest(f"models/{model}")):
+                option = f" --model {model}" * (model != DEFAULT_MODEL)
                 raise FlobjectError(
-                    f"this store has no model; train one with `flobject train --store {self.folder.uri}`"
+                    f"there is no model named {model}; train it with `flobject train{option} --store {self.folder.uri}`"
                 )
-            return Model.from_arrays(unpacked(self.folder.fetch(file)))
+            return Analyzer.from_bytes(self.folder.fetch(file), Settings.of(self.choices))
 
         return consistently(self.folder, read)
+
+    def analyze(self, image: Query, model: str = DEFAULT_MODEL) -> Analysis:
+        """Objectness, topics and descriptor of a still picture. For many pictures, keep the `analyzer`."""
+        return self.analyzer(model).analyze(image)
 
     @cached_property
     def _searcher(self) -> Searcher:

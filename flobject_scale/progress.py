@@ -30,11 +30,11 @@ class Progress:
         """Yields a function that takes the amount just done."""
         started, done = time.monotonic(), 0.0
 
-        def status() -> str:
+        def status(finished: bool = False) -> str:
             elapsed = max(time.monotonic() - started, 1e-3)
             rate = done / elapsed
             text = f"{done:,.0f}/{total:,.0f} {unit}, {rate:,.1f}/s"
-            if done >= total - 1e-6:
+            if finished:
                 return f"{text}, took {timedelta(seconds=round(elapsed))}"
             return f"{text}, {timedelta(seconds=round((total - done) / rate)) if done else '?'} left"
 
@@ -46,7 +46,7 @@ class Progress:
                 show(done, status())
 
             yield advance
-        self.note(f"{name}: {status()}")
+        self.note(f"{name}: {status(finished=True)}")
 
     @contextmanager
     def _lines(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:

@@ -6,7 +6,7 @@ import json
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -15,6 +15,9 @@ from flobject_scale.errors import UsageError
 Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.sweeps": 50}
 
 REMEMBERED = ("extract", "features", "train")
+DEFAULT_MODEL = "default"
+METHODS = ("anchored", "symmetric", "lda")
+SEARCH_KINDS = ("gist", "words", "flda")
 
 
 class Section(BaseModel):
@@ -36,6 +39,8 @@ class Extract(Section):
     """JPEG quality of the stored picture."""
     crop_bars: bool = True
     """Crop black bars from frames and queries."""
+    flow: Literal["fast", "accurate"] = "fast"
+    """Dense inverse search. `accurate` adds dense patches and variational refinement, at several times the cost."""
     keep_pairs: bool = False
     """Also store each pair's second frame and its dense flow, at about 10 times the size."""
 
@@ -43,6 +48,8 @@ class Extract(Section):
 class Features(Section):
     """Visual words. Change these with `flobject vocabulary`."""
 
+    patches: Literal["contrast", "hog"] = "contrast"
+    """`hog` is the paper's grey HOG. `contrast` adds colour and how a patch stands out in its picture."""
     words: int = Field(1000, ge=2, le=16384)
     """Words in the vocabulary."""
     seed: int = Field(0, ge=0)
@@ -52,20 +59,30 @@ class Features(Section):
 class Train(Section):
     """The FLDA sampler. Change these with `flobject train`."""
 
+    method: Literal["anchored", "symmetric", "lda"] = "anchored"
+    """Anchored FLDA, the paper's symmetric FLDA, or plain LDA."""
+    motion: Literal["independent", "raw"] = "independent"
+    """`independent` is flow without the camera's motion, scaled for time gap and noise. The paper uses `raw`."""
+    topics: int = Field(2, ge=2, le=256)
+    """Topics of a symmetric or LDA model."""
     scene_topics: int = Field(6, ge=1, le=128)
-    """Topics that move with the scene."""
+    """Topics of an anchored model that move with the scene."""
     object_topics: int = Field(2, ge=1, le=128)
-    """Topics that move on their own."""
+    """Topics of an anchored model that move on their own."""
     components: int = Field(4, ge=2, le=16)
     """Flow components in each image (the paper's L)."""
     alpha: float = Field(1.0, ge=1e-4, le=1e4)
     """Dirichlet weight of each topic in an image."""
     beta: float = Field(0.1, ge=1e-4, le=1e4)
     """Dirichlet weight of each word in a topic."""
+    gamma: float = Field(0.1, ge=1e-4, le=1e4)
+    """Dirichlet weight of each flow component in a topic of a symmetric model."""
     scene_variance: float = Field(0.25, ge=1e-3, le=1e3)
     """Flow noise of what moves with the scene, in squared pixels per 1/25 s at 240 lines."""
     sweeps: int = Field(100, ge=1)
-    """Gibbs sweeps."""
+    """The most Gibbs sweeps."""
+    tolerance: float = Field(0.005, ge=0)
+    """Stop once ten merges move the log joint by less than this many nats a token; 0 never stops early."""
     sync_every: int = Field(1, ge=1)
     """Sweeps between merges of the partitions' counts."""
     partitions: int = Field(64, ge=1)

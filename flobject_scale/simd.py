@@ -79,6 +79,22 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Typed:
 
 
 @intrinsic
+def gather(_: Any, array: Any, offsets: Any) -> Typed:
+    """The items at eight flat offsets."""
+    vector = Vector(array.dtype)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        items = ir.Constant(context.get_value_type(vector), ir.Undefined)
+        for lane in map(_INDEX, range(LANES)):
+            item = builder.load(builder.gep(data, [builder.extract_element(args[1], lane)]))
+            items = builder.insert_element(items, item, lane)
+        return items
+
+    return vector(array, offsets), build
+
+
+@intrinsic
 def splat(_: Any, scalar: Any) -> Typed:
     """One scalar in every lane."""
     vector = Vector(scalar)

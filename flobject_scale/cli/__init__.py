@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from flobject_scale.cli import batch, demo, look
+from flobject_scale.cli import analyze, batch, demo, evaluate, look
 from flobject_scale.errors import FlobjectError
 from flobject_scale.progress import printable
 
@@ -15,8 +15,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (batch, demo, look):
+for group in (batch, demo, look, analyze):
     app.add_typer(group.app)
+app.add_typer(evaluate.app, name="evaluate")
 
 
 def main() -> None:
@@ -25,3 +26,5 @@ def main() -> None:
     except FlobjectError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:
+        sys.exit(f"error: {printable(str(error))}")

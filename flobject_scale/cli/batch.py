@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, Descriptor, with_store_and_workers
+from flobject_scale.cli.options import AsJson, By, Descriptor, ModelName, with_store_and_workers
 from flobject_scale.cli.show import show_status
 
 if TYPE_CHECKING:
@@ -49,9 +49,9 @@ def extract(
 
 @app.command()
 @with_store_and_workers
-def train(store: "Store", as_json: AsJson = False) -> None:
-    """Train the FLDA model on the corpus as it now stands."""
-    store.train()
+def train(store: "Store", model: ModelName = "default", as_json: AsJson = False) -> None:
+    """Train a model on the corpus as it now stands."""
+    store.train(model)
     show_status(store.status(), as_json)
 
 
@@ -59,7 +59,7 @@ def train(store: "Store", as_json: AsJson = False) -> None:
 @with_store_and_workers
 def index(store: "Store", by: By = Descriptor.gist, as_json: AsJson = False) -> None:
     """Add the frames that the index lacks."""
-    store.index()
+    store.index(by)
     show_status(store.status(), as_json)
 
 

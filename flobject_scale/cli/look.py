@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, Config, Descriptor, Sets, assignments, with_store
+from flobject_scale.cli.options import AsJson, By, Descriptor, with_settings, with_store
 from flobject_scale.cli.show import each_input, show, show_hits, show_status
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
+    from flobject_scale.settings import Settings
 
 app = Typer()
 
@@ -24,7 +25,7 @@ def search(
     as_json: AsJson = False,
 ) -> None:
     """Find similar scenes: one hit a shot, best first."""
-    each_input(images, lambda image: show_hits(image, store.search(image, k), as_json), "query", as_json)
+    each_input(images, lambda image: show_hits(image, store.search(image, k, by=by), as_json), "query", as_json)
 
 
 @app.command()
@@ -59,9 +60,7 @@ def remove(
 
 
 @app.command()
-def settings(config: Config = None, sets: Sets = None, as_json: AsJson = False) -> None:
+@with_settings
+def settings(chosen: "Settings", as_json: AsJson = False) -> None:
     """Print every setting with its meaning, as a TOML file."""
-    from flobject_scale.settings import Settings, choices_from
-
-    chosen = Settings.of(choices_from(config, assignments(sets)))
     show(chosen.flat(), chosen.as_toml().splitlines(), as_json)

@@ -12,7 +12,9 @@ from typer import Option
 from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
+    from flobject_scale.analysis.analyzer import Analyzer
     from flobject_scale.api import Store
+    from flobject_scale.settings import Settings
 
 Command = Callable[..., None]
 
@@ -24,10 +26,14 @@ Sets = Annotated[
 Uri = Annotated[str, Option("--store", metavar="STORE", help="The store: a folder or an s3:// prefix.")]
 Workers = Annotated[int | None, Option(min=0, help="Ray actors; by default one a CPU. 0 works without Ray.")]
 Address = Annotated[str | None, Option(help="A Ray cluster to use in place of an embedded one, or `auto`.")]
+ModelName = Annotated[str, Option(metavar="NAME", help="Which of the store's models.")]
+Threshold = Annotated[float | None, Option(min=0, max=1, help="The objectness above which a pixel is an object's.")]
 
 
 class Descriptor(StrEnum):
     gist = "gist"
+    words = "words"
+    flda = "flda"
 
 
 By = Annotated[Descriptor, Option(help="What pictures are compared by.")]
@@ -55,8 +61,29 @@ def _for_batches(
     return open_store(store, config=config, settings=assignments(sets), workers=workers, address=address)
 
 
-def _giving_store(opener: Callable[..., "Store"]) -> Callable[[Command], Command]:
-    """A decorator. It puts the opener's options in place of the command's first parameter, which gets the store."""
+def _for_methods(config: Config = None, sets: Sets = None) -> "Settings":
+    from flobject_scale.settings import Settings, choices_from
+
+    return Settings.of(choices_from(config, assignments(sets)))
+
+
+def _for_analysis(
+    store: Annotated[str | None, Option(metavar="STORE", help="The store that holds the model.")] = None,
+    model: Annotated[str | None, Option(metavar="NAME|FILE.npz", help="One of its models, or a model file.")] = None,
+    config: Config = None,
+    sets: Sets = None,
+) -> "Analyzer":
+    from flobject_scale.analysis.analyzer import load_model
+
+    if store:
+        return _for_queries(store, config, sets).analyzer(model or "default")
+    if not model:
+        raise UsageError("name a model: --store STORE, or --model FILE.npz")
+    return load_model(model, _for_methods(config, sets))
+
+
+def _opening_with(opener: Callable[..., Any]) -> Callable[[Command], Command]:
+    """A decorator. It puts the opener's options in place of the command's first parameter, which gets its result."""
     shared = inspect.signature(opener).parameters
 
     def decorate(command: Command) -> Command:
@@ -73,5 +100,7 @@ def _giving_store(opener: Callable[..., "Store"]) -> Callable[[Command], Command
     return decorate
 
 
-with_store = _giving_store(_for_queries)
-with_store_and_workers = _giving_store(_for_batches)
+with_store = _opening_with(_for_queries)
+with_store_and_workers = _opening_with(_for_batches)
+with_settings = _opening_with(_for_methods)
+with_analyzer = _opening_with(_for_analysis)

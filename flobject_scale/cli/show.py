@@ -1,20 +1,25 @@
 """Results, for people and as JSON."""
 
 import json
+import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from flobject_scale.errors import BadInputError, MissingInputError
+from flobject_scale.errors import BadInputError, MissingInputError, UnavailableError
 from flobject_scale.progress import printable
 
 if TYPE_CHECKING:
     from flobject_scale.query.search import Hit
     from flobject_scale.query.status import Status
+    from flobject_scale.settings import Settings
     from flobject_scale.stages.extract import Intake
+    from flobject_scale.store.folder import Folder
 
 _FEW = 10
 
@@ -29,13 +34,29 @@ def each_input(names: Sequence[str], answer: Callable[[str], None], key: str, as
     for name in names:
         try:
             answer(name)
-        except (BadInputError, MissingInputError) as error:
+        except (BadInputError, MissingInputError, UnavailableError) as error:
             failures.append(error)
             print(f"error: {printable(str(error))}", file=sys.stderr)
             if as_json and len(names) > 1:
                 show({key: name, "error": str(error)}, (), as_json)
     if len(failures) == len(names):
         raise Exit(failures[0].exit_code)
+
+
+def out_folder(name: str, settings: "Settings") -> "Folder":
+    from flobject_scale.store.folder import Folder
+    from flobject_scale.store.storage import absolute
+
+    return Folder(absolute(name), settings.store)
+
+
+def distinct_stems(images: Sequence[str]) -> dict[str, str]:
+    """What each image's results are called. Images that share a stem keep their folders and extensions too."""
+    stems = {image: PurePosixPath(image).stem for image in images}
+    uses = Counter(stem.casefold() for stem in stems.values())
+    shared = {image: os.path.abspath(image) for image, stem in stems.items() if uses[stem.casefold()] > 1}
+    common = os.path.commonpath(list(map(os.path.dirname, shared.values())) or ["/"])
+    return stems | {image: os.path.relpath(path, common) for image, path in shared.items()}
 
 
 def show_hits(query: str, hits: list["Hit"], as_json: bool) -> None:
@@ -66,10 +87,15 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
         yield "inputs", f"{intake.listed:,} listed, {intake.processed:,} processed{rest}"
     yield "sources", f"{status.videos:,} videos, {status.images:,} images"
     yield "frames", f"{status.frames:,}; {status.pairs:,} pairs, {status.moving_pairs:,} with independent motion"
-    words, model = status.vocabulary, status.model
+    words = status.vocabulary
     yield "vocabulary", "{words:,} words, from {sampled:,} of {frames:,} frames".format(**words) if words else "none"
-    trained = "{topics} topics, {sweeps:,} sweeps, from {pairs:,} of {available:,} pairs"
-    yield "model", trained.format(**model) if model else "none"
+    for name, model in status.models.items():
+        text = "{method}, {topics} topics, {sweeps:,} sweeps on {pairs:,} of {available:,} pairs".format(**model)
+        yield "model", f"{name}: {text}" + (f", perplexity {model['perplexity']:,.0f}" if model["perplexity"] else "")
+        if not model["current"]:
+            yield "", "it is of an earlier vocabulary, and `flobject train` replaces it"
+    if not status.models:
+        yield "model", "none"
     lacks = f"; it lacks {status.unindexed:,}, which `flobject index` adds" if status.unindexed else ""
     yield "index", f"{status.indexed:,} frames{lacks}"
     yield "size", f"{status.bytes / 1e6:,.1f} MB"

@@ -46,6 +46,14 @@ class RayPool(Pool):
     def size(self) -> int:
         return max(sum(slot.starting is None for slot in self._slots), 1)
 
+    @property
+    def memory(self) -> int:
+        workers = self.size
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        return int(sum(sorted((node.get("memory", 0) for node in nodes), reverse=True)[:workers]))
+
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         losses: Counter[int] = Counter()
         busy = False

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
+import psutil
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -27,6 +29,11 @@ class Pool(ABC):
     def size(self) -> int:
         """How many workers are ready."""
 
+    @property
+    @abstractmethod
+    def memory(self) -> int:
+        """The bytes that the workers can use between them."""
+
     @abstractmethod
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         """Results as they come, in lists of those that were ready together. The caller may add to the queue meanwhile.
@@ -45,6 +52,10 @@ class LocalPool(Pool):
 
     size = 1
 
+    @property
+    def memory(self) -> int:
+        return psutil.virtual_memory().available
+
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         while queue:
             with one_thread():
@@ -55,6 +66,7 @@ class LocalPool(Pool):
 def one_thread() -> ExitStack:
     """Workers are the parallelism. A fixed thread count also keeps sums, and so results, the same everywhere."""
     import cv2
+    import scipy.linalg  # noqa: F401  # it brings a BLAS of its own, and only a loaded library can be limited
     from threadpoolctl import threadpool_limits
 
     restore = ExitStack()

@@ -3,7 +3,7 @@
 import logging
 import os
 import secrets
-import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -63,6 +63,8 @@ def _embedded(cpus: int | None) -> Iterator[None]:
     folder = tempfile.mkdtemp(prefix="fl", dir=parent if len(parent) + 11 <= _MAX_SOCKET_FOLDER else "/tmp")
     # A head asks three cloud metadata services where it runs, unless it finds this file in its home.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    script = str(Path(__file__).with_name("janitor.py"))
+    janitor = subprocess.Popen([sys.executable, "-P", script, folder, str(os.getpid())], stdin=subprocess.PIPE)
     real_home = str(Path.home())
     clusters_allowed, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False  # read at import
     try:
@@ -80,7 +82,7 @@ def _embedded(cpus: int | None) -> Iterator[None]:
     finally:
         ray.shutdown()
         ray_constants.ENABLE_RAY_CLUSTER = clusters_allowed
-        shutil.rmtree(folder, ignore_errors=True)
+        janitor.communicate()
 
 
 @contextmanager

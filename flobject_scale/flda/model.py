@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
 
-from flobject_scale.flda import joint
+from flobject_scale.flda import joint, stills
 from flobject_scale.flda.priors import Priors
+
+_SETTLING_MERGES = 10
+_PERPLEXITY_EVERY = 5  # merges
 
 
 @dataclass(frozen=True)
@@ -18,12 +21,16 @@ class Model:
     Attributes:
         word_counts: (W, T) int64; how many training tokens of each word each topic holds.
         priors: what it was trained with.
+        moving_counts: (W,) int64; how many of each word's tokens moved.
         log_joint: the collapsed log joint after each merge.
+        perplexity: the held-out perplexity after every fifth merge and after the last; empty if nothing was held out.
     """
 
     word_counts: np.ndarray
     priors: Priors
+    moving_counts: np.ndarray
     log_joint: tuple[float, ...] = ()
+    perplexity: tuple[float, ...] = ()
 
     @property
     def topics(self) -> np.ndarray:
@@ -31,19 +38,52 @@ class Model:
         smoothed = self.word_counts.T + self.priors.beta
         return smoothed / smoothed.sum(axis=1, keepdims=True)
 
+    @property
+    def is_object(self) -> np.ndarray:
+        """(T,) bool. Where the priors name no object topics, they are the quarter whose words moved most."""
+        if self.priors.is_object.any():
+            return self.priors.is_object
+        movement = self.topics @ (self.moving_counts / np.maximum(self.word_counts.sum(axis=1), 1))
+        return np.argsort(np.argsort(-movement, kind="stable")) < max(self.priors.topics // 4, 1)
+
+    @property
+    def objectness(self) -> np.ndarray:
+        """(W,): the object topics' summed responsibility for each word."""
+        mixture = self.word_counts.sum(axis=0) + self.priors.alpha
+        return stills.responsibilities(mixture, self.topics)[self.is_object].sum(axis=0)
+
+    @property
+    def object_share(self) -> float:
+        """Of the training tokens: the objectness of a word that says nothing either way."""
+        mixture = self.word_counts.sum(axis=0) + self.priors.alpha
+        return float(mixture[self.is_object].sum() / mixture.sum())
+
     def merged(self, change: np.ndarray, image_terms: Iterable[float]) -> Self:
         """The model after one more round. The sum is exact, so it does not matter which worker had which term."""
         counts = self.word_counts + change
         log_joint = math.fsum([joint.word_term(counts, self.priors), *image_terms])
-        return type(self)(counts, self.priors, (*self.log_joint, log_joint))
+        return replace(self, word_counts=counts, log_joint=(*self.log_joint, log_joint))
+
+    def has_settled(self, tolerance: float) -> bool:
+        """Whether the last ten merges moved the log joint by less than that many nats a token."""
+        recent = self.log_joint[-_SETTLING_MERGES - 1 :]
+        return len(recent) > _SETTLING_MERGES and max(recent) - min(recent) < tolerance * self.word_counts.sum()
+
+    def scored(self, held_out: np.ndarray, *, is_last: bool) -> Self:
+        """With the perplexity on `stills.halves` of some images recorded, if it is due."""
+        if not held_out[1].any() or not (is_last or len(self.log_joint) % _PERPLEXITY_EVERY == 0):
+            return self
+        return replace(self, perplexity=(*self.perplexity, stills.perplexity(held_out, self.topics, self.priors.alpha)))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {"word_counts": self.word_counts, "log_joint": np.array(self.log_joint), **self.priors.arrays()}
+        own = ("word_counts", "moving_counts", "log_joint", "perplexity")
+        return {name: np.asarray(getattr(self, name)) for name in own} | self.priors.arrays()
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         priors: dict[str, Any] = {field.name: arrays[field.name][()] for field in fields(Priors)}
-        return cls(arrays["word_counts"], Priors(**priors), tuple(arrays["log_joint"].tolist()))
+        traces = (tuple(arrays[name].tolist()) for name in ("log_joint", "perplexity"))
+        return cls(arrays["word_counts"], Priors(**priors), arrays["moving_counts"], *traces)
 
 
 def sweep_rounds(sweeps: int, sync_every: int) -> Iterator[range]:

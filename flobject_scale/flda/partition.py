@@ -1,54 +1,65 @@
 """A partition: some images, their tokens' assignments, and a random stream of their own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 
 import numpy as np
 
 from flobject_scale.flda import joint
-from flobject_scale.flda.kernel import MOMENTS, Tally, Tokens, Weights, sweep
+from flobject_scale.flda.kernel import Tally, Tokens, Weights, sweep
+from flobject_scale.flda.lanes import MOMENTS
 from flobject_scale.flda.priors import Priors
 from flobject_scale.simd import LANES
 
 MAX_TOKENS = 2**24  # the kernel counts in float32
 MAX_FLOW = 1e4  # keeps the Student-t's determinants within float32
-_MAX_IMAGES = 2048  # images of the largest working size still stay under MAX_TOKENS
+_MAX_IMAGES = 256  # images of the largest working size then stay within MAX_TOKENS
+_MOVING_SPEED = 1.5
 
 
-def split(images: int, partitions: int) -> list[range]:
+def split(images: int, partitions: int, most: int = _MAX_IMAGES) -> list[range]:
     """Cut a run of images into about that many partitions, each a whole number of the kernel's groups."""
     groups = -(-images // LANES)
-    parts = min(max(partitions, -(-images // _MAX_IMAGES)), groups)
+    parts = min(max(partitions, -(-images // most)), groups)
     bounds = [min(groups * part // parts * LANES, images) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
 class Partition:
-    """Starts from random assignments. `seed` and `number` fix every draw."""
+    """Room for images of the given sizes, with random assignments. `seed` and `number` fix every draw."""
 
-    def __init__(
-        self, words: Sequence[np.ndarray], flow: Sequence[np.ndarray], priors: Priors, *, seed: int, number: int
-    ) -> None:
-        sizes = np.array([image.size for image in words])
-        if sizes.sum() > MAX_TOKENS:
+    def __init__(self, sizes: np.ndarray, priors: Priors, *, seed: int, number: int) -> None:
+        total = int(sizes.sum())
+        if total > MAX_TOKENS:
             raise ValueError(f"a partition holds at most {MAX_TOKENS:,} tokens; use more partitions")
         self.priors, self.number = priors, number
         self._stream = (seed, number)
         self._bits = (priors.components - 1).bit_length()
+        self._moving = np.zeros(0, np.int64)
 
-        # Images of one size share a group, so that no lane idles.
-        order = np.argsort(-sizes, kind="stable")
-        vectors = np.concatenate([flow[image].reshape(-1, 2) for image in order], dtype=np.float32)
-        vectors[np.isnan(vectors[:, 1]), 0] = np.nan
-        random = np.random.default_rng(self._stream)
-        state = random.integers(priors.topics, size=len(vectors)) << self._bits
-        state |= random.integers(priors.components, size=len(vectors))
-        self.tokens = Tokens(
-            starts=np.concatenate([[0], np.cumsum(sizes[order])]),
-            words=np.concatenate([words[image].ravel() for image in order], dtype=np.uint16, casting="unsafe"),
-            flow=vectors,
-            state=state.astype(np.min_scalar_type((priors.topics << self._bits) - 1)),
-        )
+        order = np.argsort(-sizes, kind="stable")  # images of one size share a group, so that no lane idles
+        self._places = np.argsort(order)
+        random, dtype = np.random.default_rng(self._stream), np.min_scalar_type((priors.topics << self._bits) - 1)
+        state = random.integers(priors.topics, size=total, dtype=dtype) << self._bits
+        state |= random.integers(priors.components, size=total, dtype=dtype)
+        starts = np.concatenate([[0], np.cumsum(sizes[order], dtype=np.int64)])
+        self.tokens = Tokens(starts, np.zeros(total, np.uint16), np.full((total, 2), np.nan, np.float32), state)
+
+    def fill(self, image: int, words: np.ndarray, flow: np.ndarray | None) -> None:
+        """Once for each image, in any order."""
+        span = slice(*self.tokens.starts[self._places[image] : self._places[image] + 2])
+        self.tokens.words[span] = words.ravel()
+        if flow is None:
+            return
+        speeds = np.hypot(*flow.reshape(-1, 2).astype(np.float32).T)
+        moving = np.bincount(self.tokens.words[span][speeds > _MOVING_SPEED], minlength=len(self._moving))
+        moving[: len(self._moving)] += self._moving
+        self._moving = moving
+        if self.priors.uses_flow:
+            self.tokens.flow[span] = np.where(np.isnan(speeds)[:, None], np.nan, flow.reshape(-1, 2))
+
+    def moving_counts(self, vocabulary_size: int) -> np.ndarray:
+        return np.pad(self._moving, (0, vocabulary_size - len(self._moving)))
 
     def word_counts(self, vocabulary_size: int) -> np.ndarray:
         """This partition's share of N_wt, (W, T) int64."""
@@ -60,8 +71,7 @@ class Partition:
         images = len(self.tokens.starts) - 1
         return Tally(
             word_change=np.zeros_like(weights.words),
-            topics=np.empty((images, *weights.alpha.shape), np.float32),
-            components=np.empty((images, *weights.gamma.shape), np.float32),
+            counts=np.empty((images, self.priors.components + 2, len(weights.alpha)), np.float32),
             moments=np.empty((images, self.priors.components, MOMENTS)),
         )
 
@@ -71,9 +81,15 @@ class Partition:
         for number in sweeps:
             seed = np.random.SeedSequence(self._stream, spawn_key=[number]).generate_state(1, np.uint64)[0]
             sweep(self.tokens, weights, tally, seed)
-        by_component = tally.components[:, :-1, :topics].swapaxes(1, 2)
-        terms = joint.image_terms(tally.topics[:, :topics], by_component, tally.moments, self.priors)
+        by_component = tally.counts[:, :-2, :topics].swapaxes(1, 2)
+        terms = joint.image_terms(tally.counts[:, -1, :topics], by_component, tally.moments, self.priors)
         return tally.word_change[:, :topics].astype(np.int64), terms
+
+
+def first_counts(partitions: Collection[Partition], vocabulary_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `word_counts` and `moving_counts` that a model starts from."""
+    words = np.sum([partition.word_counts(vocabulary_size) for partition in partitions], axis=0)
+    return words, np.sum([partition.moving_counts(vocabulary_size) for partition in partitions], axis=0)
 
 
 def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
@@ -88,10 +104,12 @@ def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
     return Weights(
         words=padded(words, 1),
         totals=padded(words.sum(axis=0), 1),
+        empty_total=np.float32(len(words) * priors.beta),
         alpha=padded(priors.alpha, 0),
         gamma=padded(np.vstack([priors.gamma.T, priors.gamma.sum(axis=1)]), 1),
         moments=joint.prior_moments(priors),
-        nu_offset=(priors.nu0 - priors.kappa0).astype(float),
+        nu_offset=tuple(map(float, priors.nu0 - priors.kappa0)),
+        blocks=tuple(range(0, priors.topics, LANES)),
         component_bits=(priors.components - 1).bit_length(),
     )
 

@@ -1,6 +1,6 @@
 """FLDA's priors. They are arrays, so the anchored and the symmetric model share one sampler."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import numpy as np
@@ -20,6 +20,7 @@ class Priors:
         mu0, kappa0: (L, 2) and (L,); a component's mean is N(mu0, Sigma / kappa0).
         nu0, lambda0: (L,) and (L, 2, 2); its covariance Sigma is inverse-Wishart(nu0, lambda0).
         is_object: (T,) whether a topic stands for things that move on their own.
+        uses_flow: False for plain LDA.
     """
 
     alpha: np.ndarray
@@ -30,6 +31,7 @@ class Priors:
     nu0: np.ndarray
     lambda0: np.ndarray
     is_object: np.ndarray
+    uses_flow: bool = True
 
     def __post_init__(self) -> None:
         topics, components = self.gamma.shape
@@ -84,6 +86,11 @@ class Priors:
             lambda0=np.full((components, 2, 2), lambda0, float),
             is_object=np.zeros(topics, bool),
         )
+
+    @classmethod
+    def lda(cls, topics: int = 2, *, alpha: float = 1.0, beta: float = 0.1) -> Self:
+        """Plain LDA. Flow, if there is any, only tells afterwards which topics are the objects."""
+        return replace(cls.symmetric(topics, 1, alpha=alpha, beta=beta), uses_flow=False)
 
     @classmethod
     def anchored(

@@ -23,18 +23,29 @@ class ShardFiles:
 
     @classmethod
     def all_in(cls, state: State, by: str) -> list[Self]:
-        vectors = (file for file in state.of_kind("index") if file.recipe == by and file.path.endswith(".faiss"))
+        vectors = (file for file in state.of_kind(f"index/{by}") if file.path.endswith(".faiss"))
         return [cls(state.files[file.inputs[0]], file) for file in vectors if file.inputs[0] in state.files]
 
 
-def put_shard(outbox: Outbox, by: str, vectors: np.ndarray, rows: pa.Table, covers: Iterable[File]) -> ShardFiles:
-    index = faiss.IndexFlatL2(vectors.shape[1])
+def put_shard(
+    outbox: Outbox,
+    by: str,
+    recipe: str,
+    vectors: np.ndarray,
+    bound: float | None,
+    rows: pa.Table,
+    covers: Iterable[File],
+) -> ShardFiles:
+    """With a bound on the coordinates, each is stored in one byte."""
+    size = vectors.shape[1]
+    index: faiss.Index = faiss.IndexFlatL2(size)
+    if bound:
+        index = faiss.IndexScalarQuantizer(size, faiss.ScalarQuantizer.QT_8bit_uniform)
+        index.train(np.full((2, size), [[-bound], [bound]], np.float32))
     index.add(vectors)
-    place = f"index/{by}"
-    table = outbox.put(place, "parquet", tables.encoded(rows, None), recipe=by, inputs=covers, frames=len(rows))
-    return ShardFiles(
-        table, outbox.put(place, "faiss", faiss.serialize_index(index).tobytes(), recipe=by, inputs=[table])
-    )
+    place, data = f"index/{by}", faiss.serialize_index(index).tobytes()
+    table = outbox.put(place, "parquet", tables.encoded(rows, None), recipe=recipe, inputs=covers, frames=len(rows))
+    return ShardFiles(table, outbox.put(place, "faiss", data, recipe=recipe, inputs=[table]))
 
 
 class Shard:

@@ -9,6 +9,7 @@ import numpy as np
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Extract
 from flobject_scale.vision import flow as flows
+from flobject_scale.vision.motion import independent_motion, is_moving
 from flobject_scale.vision.picture import Box, content_box, is_blank, resized, working_shape
 
 _FLOW_STEP = 1 / 64  # in pixels; far below the flow's noise, and it halves the stored size
@@ -55,12 +56,12 @@ def row_of(
     row = {"image": image, "width": picture.shape[1], "height": picture.shape[0], "crop": list(box)}
     row |= {"blank": blank, "moving": False}
     if partner is not None:
-        dense = flows.dense_flow(picture, partner)
+        dense = flows.dense_flow(picture, partner, accurate=settings.flow == "accurate")
         flow = _rounded(flows.on_grid(dense))
         camera = flows.camera_motion(flow)
-        moving = not blank and flows.is_moving(flows.independent_motion(flow, camera, gap))
-        row |= {"flow": flow, "camera": camera, "gap": gap, "moving": moving}
-        content.update(flow.tobytes() + repr(gap).encode())  # one picture can be in two pairs
+        motion = _rounded(independent_motion(picture, partner, dense, camera, gap))
+        row |= {"flow": flow, "camera": camera, "gap": gap, "motion": motion, "moving": not blank and is_moving(motion)}
+        content.update(flow.tobytes() + motion.tobytes())  # one picture can be in two pairs
         if settings.keep_pairs:
             row |= {"next_image": jpeg.encode(partner, settings.quality), "dense_flow": _rounded(dense)}
     return row | {"content_hash": int.from_bytes(content.digest(), signed=True)}

@@ -11,6 +11,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from flobject_scale.media.timeline import Timed
+from flobject_scale.vision.flow import pixel_grid
 
 _FINE = (128, 72)
 _COARSE = (32, 18)
@@ -122,7 +123,7 @@ def _unexplained(first: Glimpse, second: Glimpse) -> float:
     """What is left of their difference after brightness and motion are matched, in units of their contrast."""
     a, b = (_standardised(glimpse.fine) for glimpse in (first, second))
     flow = _coarse_flow().calc(a, b, None)
-    moved = cv2.remap(b, flow + _pixel_grid(), None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    moved = cv2.remap(b, flow + pixel_grid(*a.shape), None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
     return _difference(a, moved) / 48
 
 
@@ -138,8 +139,3 @@ def _coarse_flow() -> cv2.DISOpticalFlow:
     solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
     solver.setFinestScale(1)
     return solver
-
-
-@cache
-def _pixel_grid() -> np.ndarray:
-    return np.dstack(np.meshgrid(*map(np.arange, _FINE))).astype(np.float32)

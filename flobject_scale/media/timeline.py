@@ -15,7 +15,7 @@ from flobject_scale.media.truncation import is_cut_short
 
 MAX_HOURS = 1000
 _LEAD_INS = (1, 10, 60)  # seconds before a piece to seek to, tried in turn; then the start of the file
-_MAX_STEP_SECONDS = 10  # in a stream, a longer step is a jump of the clock, as it is to FFmpeg
+_MAX_STEP_SECONDS = 3600  # in a stream, a longer step is a jump of the clock, and a shorter one a pause in recording
 _MAX_READ_ERRORS = 100
 
 

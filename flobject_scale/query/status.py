@@ -33,7 +33,7 @@ class Status:
     removed: list[str]
     damaged: list[str]  # files that `verify` found wanting
     vocabulary: dict[str, int] | None
-    model: dict[str, Any] | None
+    models: dict[str, dict[str, Any]]  # by name
     writer: str | None
     settings: dict[str, Any]
 
@@ -45,7 +45,11 @@ def status_of(folder: Folder, state: State) -> Status:
         kinds[source.first.kind] += bool(source.frames)
         if (outcome := source.outcome) != "done":
             troubles[outcome].append(Trouble(uri, source.reason))
-    vocabulary, model, claim = state.newest("vocabulary"), state.newest("models"), state.claim
+    vocabulary, claim = state.newest("vocabulary"), state.claim
+    models = {
+        file.path.split("/")[1]: {**file.notes, **file.counts, "current": file.inputs[0] in state.files}
+        for file in state.of_kind("models")
+    }
     lacking = sum(shard.counts["usable"] for shard in state.unindexed("gist"))
     return Status(
         videos=kinds["video"],
@@ -63,7 +67,7 @@ def status_of(folder: Folder, state: State) -> Status:
         removed=state.removed,
         damaged=state.damaged,
         vocabulary=vocabulary.counts if vocabulary else None,
-        model={**model.counts, "path": model.path} if model else None,
+        models=models,
         writer=f"process {claim.pid} on {claim.host}" if claim and lease.is_alive(folder, claim) else None,
         settings=state.settings,
     )

@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from flobject_scale.analysis.spaces import Space
 from flobject_scale.cluster.actors import RayPool
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.progress import Progress
-from flobject_scale.settings import Choices, Settings
+from flobject_scale.settings import DEFAULT_MODEL, Choices, Settings, Train
 from flobject_scale.stages.extract import Intake, extract_frames
 from flobject_scale.stages.features import compute_features, learn_vocabulary
-from flobject_scale.stages.index import build_index
+from flobject_scale.stages.index import build_index, refresh_indexes
 from flobject_scale.stages.repair import drop_damaged
 from flobject_scale.stages.train import train_model
 from flobject_scale.stages.work import Work
@@ -22,7 +23,7 @@ from flobject_scale.store.writer import Writer
 _BINDINGS = {
     "extract": ("frames", "leave it out, or use a new store"),
     "features": ("vocabulary", "leave it out, or change it with `flobject vocabulary --set {name}={value}`"),
-    "train": ("models", "leave it out, or change it with `flobject train --set {name}={value}`"),
+    "train": (f"models/{DEFAULT_MODEL}", "leave it out, or change it with `flobject train --set {name}={value}`"),
 }
 
 
@@ -58,8 +59,9 @@ def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), ret
 
 def run(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
     intake = extract(work, sources, exclude, retry_failed)
-    build_index(work)  # first, so that the store is searchable while it trains
+    build_index(work, "gist")  # first, so that the store is searchable while it trains
     train_model(work)
+    refresh_indexes(work)
     return intake
 
 
@@ -67,14 +69,18 @@ def vocabulary(work: Work) -> None:
     _describe(work, new_words=True)
 
 
-def train(work: Work) -> None:
+def train(work: Work, name: str, settings: Train | None) -> None:
     _describe(work)
-    train_model(work, on_request=True)
+    train_model(work, name, settings, on_request=True)
+    if name == DEFAULT_MODEL and work.state.of_kind("index/flda"):
+        build_index(work, "flda")
 
 
-def index(work: Work) -> None:
+def index(work: Work, by: str) -> None:
     _describe(work)
-    build_index(work)
+    if Space.current(by, work.state) is None:
+        train_model(work, on_request=True)
+    build_index(work, by)
 
 
 def _describe(work: Work, *, new_words: bool = False) -> None:

@@ -45,6 +45,8 @@ def extract_frames(
     intake = Intake(len(inputs), len(jobs), 0, 0, listing.excluded + len(removed), listing.passed_over.total())
     intake.failed = run_jobs(work, jobs)
     intake.usable = sum(bool(work.ledger[source.file.uri].frames) for source in inputs)
+    if not inputs and not work.state.length:
+        raise FlobjectError("--exclude leaves no input; narrow it")
     if inputs and not intake.usable:
         example = work.ledger[inputs[0].file.uri]
         raise FlobjectError(f"no input was usable; {example.first.source}: {example.reason}")
@@ -78,7 +80,7 @@ def _plan(work: Work, inputs: list[Input], retry_failed: bool) -> list[Job]:
 
     def with_known_partner(source: Input) -> Input:
         known = work.ledger.get(source.file.uri)
-        if source.partner or not (known and known.first.partner):
+        if source.partner or source.is_still or not (known and known.first.partner and known.frames):
             return source
         return next(find_again([(source.file.uri, source.kind, known.first.partner)], work.settings.source))
 
@@ -163,34 +165,34 @@ class _Tally:
 
     def __init__(self, work: Work, jobs: list[Job]) -> None:
         self._work, self._notes = work, 0
-        self._seen: set[str] = set()
         self.failed: set[str] = set()
         # Known failures are tried on every run. Once the store has frames, they say nothing about this run's health.
         has_frames = bool(work.state.of_kind("frames"))
         self._fresh = {job.input.file.uri for job in jobs if not (has_frames and job.input.file.uri in work.ledger)}
+        self._fresh_seen: set[str] = set()
+        self._fresh_failed: set[str] = set()
 
     def enter(self, receipts: Iterable[Receipt]) -> None:
         for receipt in receipts:
+            source = receipt.source
             self._work.ledger.enter([receipt])
-            self._seen.add(receipt.source)
-            if self._work.ledger[receipt.source].frames:
-                self.failed.discard(receipt.source)
-            else:
-                self.failed.add(receipt.source)
+            mark = set.discard if self._work.ledger[source].frames else set.add
+            mark(self.failed, source)
+            if source in self._fresh:
+                self._fresh_seen.add(source)
+                mark(self._fresh_failed, source)
             if receipt.reason and self._notes <= _MAX_NOTES:
                 self._notes += 1
-                text = f"{receipt.outcome} {receipt.source}: {receipt.reason}"
+                text = f"{receipt.outcome} {source}: {receipt.reason}"
                 self._work.progress.note(
                     text if self._notes <= _MAX_NOTES else "`flobject status` lists further failures"
                 )
 
     def stop_if_hopeless(self) -> None:
-        if len(self._seen) < min(max(50, len(self._fresh) // 10), 5000) or len(self.failed) < 25:
-            return
-        seen, failed = self._seen & self._fresh, self.failed & self._fresh
-        if len(seen) >= 50 and len(failed) > len(seen) / 2:
-            example = min(failed)
+        seen, failed = len(self._fresh_seen), len(self._fresh_failed)
+        if seen >= min(max(50, len(self._fresh) // 10), 5000) and failed > seen / 2:
+            example = min(self._fresh_failed)
             raise FlobjectError(
-                f"stopped, because {len(failed):,} of the first {len(seen):,} inputs failed, such as {example}: "
+                f"stopped, because {failed:,} of the first {seen:,} inputs failed, such as {example}: "
                 f"{self._work.ledger[example].reason}; mend or --exclude them, and run again to go on"
             )

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from flobject_scale.errors import BadInputError, UnavailableError
@@ -15,10 +14,8 @@ from flobject_scale.stages.inputs import Input
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.ledger import Outcome, Receipt, put_frames
-from flobject_scale.store.storage import Info, storage_for
+from flobject_scale.store.storage import Info, cached_ranges, storage_for
 
-_BLOCK = 2 * 2**20
-_CACHED_BLOCKS = 12
 _SHARD_BYTES = 48 * 2**20
 
 
@@ -132,18 +129,7 @@ def _filed(source: Input, piece: Piece, extracted: Extracted) -> tuple[Receipt, 
 
 
 def _readable(file: Info, access: Access) -> Readable:
-    """Reads whole blocks and keeps the last few, so that a demuxer's small steps and seeks are not each a request."""
-
-    @lru_cache(_CACHED_BLOCKS)
-    def block(number: int) -> memoryview:
-        start = number * _BLOCK
-        return memoryview(storage_for(file.uri, access).read(file.uri, start, min(start + _BLOCK, file.size)))
-
-    def read(start: int, stop: int) -> bytes:
-        numbers = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
-        return b"".join(block(n)[max(start - n * _BLOCK, 0) : stop - n * _BLOCK] for n in numbers)
-
-    return Readable(file.size, read)
+    return Readable(file.size, cached_ranges(file, access))
 
 
 @contextmanager

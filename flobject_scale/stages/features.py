@@ -1,21 +1,20 @@
 """What follows from the stored pictures: a vocabulary, and then each frame's words and gist."""
 
 from collections import deque
-from functools import lru_cache
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from flobject_scale.analysis.spaces import feature_id, load_vocabulary
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Features
 from flobject_scale.stages.sample import Sample, spread_sample
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Folder, Outbox
-from flobject_scale.vision.words import Vocabulary
+from flobject_scale.store.folder import File, Outbox
 
 _SAMPLE_FRAMES = 500
-_PATCHES_A_WORD = 80
 
 
 class _Learn(NamedTuple):
@@ -28,6 +27,7 @@ class _Learn(NamedTuple):
 
 class _Describe(NamedTuple):
     outbox: Outbox
+    settings: Features
     vocabulary: File
     frames: File
 
@@ -54,7 +54,7 @@ def compute_features(work: Work) -> None:
     shards = {shard.path: shard for shard in work.state.of_kind("frames") if shard.path not in current}
     if not shards:
         return
-    queue = deque(_Describe(work.writer.outbox, vocabulary, shard) for shard in shards.values())
+    queue = deque(_Describe(work.writer.outbox, work.settings.features, vocabulary, shard) for shard in shards.values())
     with work.progress.task("features", sum(shard.counts["frames"] for shard in shards.values()), "frames") as advance:
         for files in work.pool.waves(_describe, queue):
             described = [file.inputs[0] for file in files]
@@ -62,47 +62,35 @@ def compute_features(work: Work) -> None:
             advance(sum(shards[path].counts["frames"] for path in described))
 
 
-def feature_id(vocabulary: File) -> str:
-    return f"classic-{vocabulary.sha256[:16]}"
-
-
-@lru_cache(maxsize=1)
-def _load_vocabulary(folder: Folder, file: File) -> Vocabulary:
-    return Vocabulary(**tables.unpacked(folder.fetch(file)))
-
-
 def _learn(task: _Learn) -> File:
-    from flobject_scale.vision.hog import hog
+    from flobject_scale.analysis.recipes import vocabulary_of
+    from flobject_scale.vision.patches import patch_descriptors
 
     sample, settings = task.sample, task.settings
-    each = -(-settings.words * _PATCHES_A_WORD // len(sample.row))
-    patches: dict[int, np.ndarray] = {}
-    for number, positions in sample.by_shard():
-        groups = tables.read_rows(task.outbox.folder, sample.shards[number], ["image"], sample.row[positions])
-        images = (image for group in groups for image in group["image"].to_pylist())
-        for position, image in zip(positions, images, strict=True):
-            descriptors = hog(jpeg.decode(image))
-            descriptors = descriptors.reshape(-1, descriptors.shape[-1])
-            patches[position] = descriptors[
-                np.random.default_rng([settings.seed, position]).permutation(len(descriptors))[:each]
-            ]
-    ordered = np.concatenate([patches.pop(position) for position in sorted(patches)])
-    vocabulary = Vocabulary.learn(ordered, settings.words, seed=settings.seed)
+
+    def described() -> Iterator[tuple[int, np.ndarray]]:
+        for number, positions in sample.by_shard():
+            groups = tables.read_rows(task.outbox.folder, sample.shards[number], ["image"], sample.row[positions])
+            pictures = (jpeg.decode(image) for group in groups for image in group["image"].to_pylist())
+            yield from zip(
+                positions, (patch_descriptors(picture, settings.patches) for picture in pictures), strict=True
+            )
+
+    data = tables.packed(vars(vocabulary_of(described(), len(sample.row), settings)))
     counts = {"words": settings.words, "frames": task.corpus_frames, "sampled": len(sample.row)}
-    return task.outbox.put(
-        "vocabulary", "npz", tables.packed(vars(vocabulary)), recipe=task.recipe, inputs=(), **counts
-    )
+    return task.outbox.put("vocabulary", "npz", data, recipe=task.recipe, inputs=(), **counts)
 
 
 def _describe(task: _Describe) -> File:
     from flobject_scale.vision.gist import gist
-    from flobject_scale.vision.hog import hog
+    from flobject_scale.vision.patches import patch_descriptors
 
-    vocabulary = _load_vocabulary(task.outbox.folder, task.vocabulary)
+    vocabulary = load_vocabulary(task.outbox.folder, task.vocabulary)
     rows = []
     for group in tables.read_rows(task.outbox.folder, task.frames, ["frame_id", "image"]):
         for row in group.to_pylist():
             picture = jpeg.decode(row["image"])
-            rows.append({"frame_id": row["frame_id"], "gist": gist(picture), "words": vocabulary.words(hog(picture))})
+            words = vocabulary.words(patch_descriptors(picture, task.settings.patches))
+            rows.append({"frame_id": row["frame_id"], "gist": gist(picture), "words": words})
     name, data = feature_id(task.vocabulary), tables.encoded(tables.table_of(rows, tables.FEATURES))
     return task.outbox.put(f"features/{name}", "parquet", data, recipe=name, inputs=[task.frames])

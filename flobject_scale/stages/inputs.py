@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
-from flobject_scale.errors import FlobjectError, MissingError, UnavailableError, UsageError
+from flobject_scale.errors import FlobjectError, MissingError, MissingInputError, UnavailableError, UsageError
 from flobject_scale.settings import Access
-from flobject_scale.stages.csv_list import read_list
+from flobject_scale.stages.csv_list import read_rows
 from flobject_scale.store.storage import Info, absolute, storage_for
 
 _VIDEOS = (
@@ -29,6 +29,7 @@ class Input(NamedTuple):
     file: Info  # with no version if it could not be found
     kind: Literal["video", "image"]
     partner: Info | None = None
+    is_still: bool = False  # a list says that it has no partner
 
     @property
     def version(self) -> str:
@@ -67,6 +68,25 @@ def list_inputs(sources: Sequence[str], access: Access, *, store: str, exclude: 
     return listing
 
 
+def list_images(sources: Sequence[str], access: Access) -> list[str]:
+    """The images in folders, globs and lists. Anything else stays as it was named, to be judged when it is read."""
+    images: list[str] = []
+    for name in sources:
+        try:
+            root, found = _expand(absolute(name), access, Counter())
+        except (MissingInputError, UnavailableError):
+            images.append(name)
+            continue
+        uris = {source.file.uri: source.kind for source in found}
+        if absolute(name) in uris:
+            images.append(name)
+        elif "image" in uris.values():
+            images += sorted(uri for uri, kind in uris.items() if kind == "image")
+        else:
+            raise FlobjectError(f"there are no images in {root}; check the path")
+    return list(dict.fromkeys(images))
+
+
 def find_again(receipts: Iterable[tuple[str, Literal["video", "image"], str]], access: Access) -> Iterator[Input]:
     """Inputs from their source, kind and partner."""
     wanted = list(receipts)
@@ -93,8 +113,13 @@ def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, I
         folder = posixpath.dirname(uri)
         if _extension(uri) not in _LISTS:
             return folder, [Input(file, _kind(uri))]
-        rows = read_list(storage.read(uri), uri)
-        return folder, find_again(((path, "image" if pair else _kind(path), pair) for path, pair in rows), access)
+        rows = read_rows(storage.read(uri), uri)
+        found = find_again(
+            ((row.path, "image" if row.partner else _kind(row.path), row.partner) for row in rows), access
+        )
+        return folder, [
+            new._replace(is_still=row.cells.get("next_image") == "") for new, row in zip(found, rows, strict=True)
+        ]
 
     # Brackets in a folder's name are more often its name than a pattern.
     for magic in (r"[*?]", r"[*?[]"):
@@ -103,7 +128,7 @@ def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, I
             folder = absolute(uri[:cut] or "/")
             if storage.is_folder(folder):
                 return folder, _media(storage.glob(folder, uri[cut + 1 :]), passed_over)
-    raise UsageError(f"{uri} does not exist; check the path")
+    raise MissingInputError(f"{uri} does not exist; check the path")
 
 
 def _media(files: Iterable[Info], passed_over: Counter[str]) -> Iterator[Input]:

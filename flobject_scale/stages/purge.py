@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.errors import UsageError
-from flobject_scale.stages.index import build_index
+from flobject_scale.stages.index import refresh_indexes
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
@@ -57,8 +57,7 @@ def purge(work: Work, sources: Set[str]) -> None:
             work.commit(files)
             work.ledger.enter(receipts)
         work.commit_ledger()
-        if work.state.of_kind("index"):
-            build_index(work)
+        refresh_indexes(work)
 
 
 def _rewrite(task: _Rewrite) -> tuple[list[File], list[Receipt]]:

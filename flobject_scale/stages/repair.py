@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
 from flobject_scale.index.shard import ShardFiles
 from flobject_scale.progress import Progress
+from flobject_scale.settings import SEARCH_KINDS
 from flobject_scale.stages.work import Work
 from flobject_scale.store import log
 from flobject_scale.store.folder import File, Folder
@@ -70,16 +71,23 @@ def drop_damaged(work: Work) -> None:
         if found.problem != "missing" and found.path.startswith("frames/"):
             work.folder.write(f"damaged/{found.path.replace('/', '-')}", work.folder.read(found.path))
 
-    paths = {file.path for file in bad}
+    paths, shards = {file.path for file in bad}, state.of_kind("frames")
     bad |= {file for file in state.of_kind("features") if file.inputs[0] in paths}
-    for shard in ShardFiles.all_in(state, "gist"):
+    for shard in (shard for by in SEARCH_KINDS for shard in ShardFiles.all_in(state, by)):
         bad |= {shard.rows, shard.vectors} if bad & {shard.rows, shard.vectors} else set()
     bad |= set(state.of_kind("checkpoints") if bad else ())
     with work.writer.transaction():
         work.commit(drop=bad, damaged=[])
         if any(path.startswith("ledger/") for path in paths):
             work.ledger = Ledger.load(work.folder, work.state)
-            work.ledger.enter(r for shard in work.state.of_kind("frames") for r in receipts_in(work.folder, shard))
+            for file in shards:
+                try:
+                    work.ledger.enter(receipts_in(work.folder, file))
+                except DamagedStoreError:
+                    frames = file.counts["frames"]
+                    work.progress.note(
+                        f"repair: {frames:,} frames and their sources' names are lost; run on all sources"
+                    )
         lost = [
             receipt for receipt in work.ledger.receipts() if receipt.shard and receipt.shard not in work.state.files
         ]

@@ -10,6 +10,7 @@ import pyarrow as pa
 from flobject_scale.stages.work import Work, batched_by
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
+from flobject_scale.vision import CELL
 
 Eligible = Literal["usable", "moving"]
 
@@ -22,12 +23,13 @@ class Sample(NamedTuple):
     shards: list[File]
     shard: np.ndarray  # each frame's position in `shards`
     row: np.ndarray
+    tokens: np.ndarray  # the cells of its grid
 
     def by_shard(self, chosen: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
         """Each shard's number, and the positions of its frames in the sample, in row order."""
         positions = np.arange(len(self.row)) if chosen is None else chosen
         positions = positions[np.lexsort((self.row[positions], self.shard[positions]))]
-        for run in np.split(positions, np.flatnonzero(np.diff(self.shard[positions])) + 1):
+        for run in np.split(positions, np.flatnonzero(np.diff(self.shard[positions], prepend=-1)))[1:]:
             yield int(self.shard[run[0]]), run
 
 
@@ -55,16 +57,25 @@ def spread_sample(work: Work, eligible: Eligible, limit: int) -> Sample:
     chosen = np.lexsort((hashes, _ranks(candidates)))[:limit]
     chosen = chosen[np.argsort(hashes[chosen])]
     used, shard = np.unique(candidates["shard"].to_numpy()[chosen], return_inverse=True)
-    return Sample([shards[number] for number in used], shard, candidates["row"].to_numpy()[chosen])
+    return Sample(
+        [shards[number] for number in used], shard, *(candidates[name].to_numpy()[chosen] for name in ("row", "tokens"))
+    )
 
 
 def _scan(task: _Scan) -> pa.Table:
     parts = []
     for number, shard in task.shards:
-        table = tables.read_columns(task.folder, shard, ["source", "content_hash", "blank", "moving"])
+        table = tables.read_columns(
+            task.folder, shard, ["source", "content_hash", "blank", "moving", "width", "height"]
+        )
         rows = np.flatnonzero(table["moving"].to_numpy() if task.eligible == "moving" else ~table["blank"].to_numpy())
         part = table.select(["source", "content_hash"]).replace_schema_metadata().take(rows)
-        parts.append(part.append_column("row", [rows]).append_column("shard", [np.full(len(rows), number)]))
+        tokens = (table["width"].to_numpy()[rows] // CELL) * (table["height"].to_numpy()[rows] // CELL)
+        parts.append(
+            part.append_column("tokens", [tokens])
+            .append_column("row", [rows])
+            .append_column("shard", [np.full(len(rows), number)])
+        )
     candidates = pa.concat_tables(parts)
     return candidates.filter(_ranks(candidates) < task.quota)
 

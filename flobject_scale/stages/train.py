@@ -1,89 +1,112 @@
-"""The driver's part of training: choose the pairs, merge the workers' counts, and keep checkpoints."""
+"""The driver's part of training: decide whether to, merge the workers' counts, and keep checkpoints."""
 
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flobject_scale.analysis.spaces import feature_id, load_vocabulary
 from flobject_scale.errors import FlobjectError
-from flobject_scale.stages.features import feature_id
-from flobject_scale.stages.sample import spread_sample
+from flobject_scale.settings import DEFAULT_MODEL, Train
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File
 
+if TYPE_CHECKING:
+    from flobject_scale.flda.model import Model
 
-def train_model(work: Work, *, on_request: bool = False) -> None:
+
+def train_model(
+    work: Work, name: str = DEFAULT_MODEL, settings: Train | None = None, *, on_request: bool = False
+) -> None:
     """Unless asked, only when there is no model of the current words and settings, or the corpus has outgrown it."""
+    settings = settings or work.settings.train
     moving, vocabulary = work.state.total("frames", "moving"), work.state.newest("vocabulary")
-    old, checkpoints = work.state.newest("models"), work.state.of_kind("checkpoints")
+    old, checkpoints = work.state.newest(f"models/{name}"), work.state.of_kind(f"checkpoints/{name}")
     if not (moving and vocabulary):
         message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
         if on_request:
             raise FlobjectError(message)
         work.progress.note(message)
     else:
-        setup = f"{feature_id(vocabulary)}-{work.settings.train.fingerprint()}"
+        setup = f"{feature_id(vocabulary)}-{settings.fingerprint()}"
         recipe = work.recipe(setup)
         serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
         if not (old and old.recipe == recipe) and (on_request or checkpoints or not serves):
-            _train(work, vocabulary, recipe)
+            _train(work, name, settings, vocabulary, recipe)
             return
     if checkpoints:
         work.commit(drop=checkpoints)
 
 
-def _train(work: Work, vocabulary: File, recipe: str) -> None:
+def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str) -> None:
+    from flobject_scale.analysis.analyzer import Analyzer
+    from flobject_scale.stages.train_plan import put_plan
+
+    place = f"checkpoints/{name}"
+    plan = work.state.newest(f"{place}/plan")
+    if plan is None or plan.recipe != recipe:
+        plan = put_plan(work, settings, vocabulary.counts["words"], f"{place}/plan", recipe)
+        work.commit([plan], work.state.of_kind(place))
+    model = _sample(work, settings, plan, place)
+
+    words = load_vocabulary(work.folder, vocabulary)
+    data = Analyzer(model, words, work.settings.model_copy(update={"train": settings})).to_bytes()
+    figures = plan.counts | {
+        "available": work.state.total("frames", "moving"),
+        "tokens": int(model.word_counts.sum()),
+        "topics": model.priors.topics,
+        "sweeps": min(len(model.log_joint) * settings.sync_every, settings.sweeps),
+    }
+    file = work.writer.outbox.put(f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], **figures)
+    notes = {"method": settings.method, "perplexity": model.perplexity[-1] if model.perplexity else None}
+    work.commit(
+        [file.model_copy(update={"notes": notes})], work.state.of_kind(f"models/{name}") + work.state.of_kind(place)
+    )
+
+
+def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":
+    from flobject_scale.analysis.recipes import priors_of
     from flobject_scale.flda.model import Model, sweep_rounds
     from flobject_scale.flda.partition import split
-    from flobject_scale.stages.train_task import Report, Round, let_go, priors_of, put_plan, run_round
+    from flobject_scale.stages.train_plan import Plan
+    from flobject_scale.stages.train_task import Round, count_words, let_go, run_round
 
-    settings, outbox = work.settings.train, work.writer.outbox
-    plan = next(iter(_checkpoint(work, "plan")), None)
-    if plan is None or plan.recipe != recipe:
-        sample, features = spread_sample(work, "moving", settings.max_pairs), work.features_by_shard()
-        plan = put_plan(outbox, sample, [features[shard.path] for shard in sample.shards], recipe)
-        work.commit([plan], work.state.of_kind("checkpoints"))
+    outbox, held_out = work.writer.outbox, Plan.load(work.folder, plan).held_out
     partitions = len(split(plan.counts["pairs"], settings.partitions))
 
-    def share_out(saved_at: int, history: list[np.ndarray], save: bool = False) -> list[Report]:
-        workers = min(work.pool.size, partitions)
+    def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:
+        workers, saved = min(work.pool.size, partitions), work.state.of_kind(f"{place}/state")
         groups = pairwise(partitions * worker // workers for worker in range(workers + 1))
-        common = (outbox, settings, vocabulary.counts["words"], plan)
-        tasks = [Round(*common, range(*group), saved, saved_at, history, save) for group in groups]
-        return list(work.pool.map(run_round, tasks))
+        return [Round(outbox, settings, plan, range(*group), saved, saved_at, history, save_in) for group in groups]
 
-    saved = _checkpoint(work, "state")
-    if counts := _checkpoint(work, "counts"):
-        model = Model.from_arrays(tables.unpacked(work.folder.fetch(counts[0])))
+    if counts := work.state.newest(f"{place}/counts"):
+        model = Model.from_arrays(tables.unpacked(work.folder.fetch(counts)))
+        work.progress.note(f"train: resuming at sweep {len(model.log_joint) * settings.sync_every}")
     else:
-        model = Model(np.sum([report.change for report in share_out(0, [])], axis=0), priors_of(settings))
-    rounds = list(sweep_rounds(settings.sweeps, settings.sync_every))[len(model.log_joint) :]
-    if model.log_joint:
-        work.progress.note(f"train: resuming at sweep {rounds[0].start}")
+        word_counts, moving_counts = (
+            np.sum(parts, axis=0) for parts in zip(*work.pool.map(count_words, tasks(0, [])), strict=True)
+        )
+        model = Model(word_counts, priors_of(settings), moving_counts)
 
+    rounds = list(sweep_rounds(settings.sweeps, settings.sync_every))[len(model.log_joint) :]
     history: list[np.ndarray] = []
     with work.progress.task("train", sum(map(len, rounds)), "sweeps") as advance:
         for sweeps in rounds:
-            saved_at = len(model.log_joint) - len(history)
-            history = [*history, model.word_counts]
+            saved_at, history = len(model.log_joint) - len(history), [*history, model.word_counts]
             save = len(history) >= work.settings.faults.checkpoint_every and sweeps is not rounds[-1]
-            reports = share_out(saved_at, history, save)
+            reports = list(work.pool.map(run_round, tasks(saved_at, history, f"{place}/state" if save else "")))
             terms = [term for report in reports for term in report.image_terms]
             model = model.merged(np.sum([report.change for report in reports], axis=0), terms)
-            if save:
-                saved, history = [file for report in reports for file in report.saved], []
-                counts = [outbox.put("checkpoints/counts", "npz", tables.packed(model.arrays()))]
-                work.commit(saved + counts, _checkpoint(work, "state") + _checkpoint(work, "counts"))
+            is_last = sweeps is rounds[-1] or model.has_settled(settings.tolerance)
+            model = model.scored(held_out, is_last=is_last)
             advance(len(sweeps))
+            if is_last:
+                break
+            if save:
+                new = [file for report in reports for file in report.saved]
+                new.append(outbox.put(f"{place}/counts", "npz", tables.packed(model.arrays())))
+                work.commit(new, [file for file in work.state.of_kind(place) if file != plan])
+                history = []
     let_go()
-
-    # The vocabulary goes into the file, so that the model means something on its own.
-    data = tables.packed({**model.arrays(), **tables.unpacked(work.folder.fetch(vocabulary))})
-    figures = {"pairs": plan.counts["pairs"], "available": work.state.total("frames", "moving")}
-    figures |= {"tokens": int(model.word_counts.sum()), "topics": model.priors.topics, "sweeps": settings.sweeps}
-    file = outbox.put("models/flda", "npz", data, recipe=recipe, inputs=[vocabulary], **figures)
-    work.commit([file], work.state.of_kind("models") + work.state.of_kind("checkpoints"))
-
-
-def _checkpoint(work: Work, part: str) -> list[File]:
-    return [file for file in work.state.of_kind("checkpoints") if file.path.startswith(f"checkpoints/{part}/")]
+    return model

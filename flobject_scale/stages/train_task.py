@@ -1,35 +1,31 @@
 """A worker's part of training. It keeps partitions between rounds, and can rebuild any that it does not have."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from pydantic import TypeAdapter
 
+from flobject_scale.analysis.recipes import flow_column, priors_of
 from flobject_scale.flda.model import sweep_rounds
-from flobject_scale.flda.partition import Partition, sample_round, split, weights_for
+from flobject_scale.flda.partition import Partition, first_counts, sample_round, split, weights_for
 from flobject_scale.flda.priors import Priors
 from flobject_scale.settings import Train
-from flobject_scale.stages.sample import Sample
+from flobject_scale.stages.train_plan import Plan
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder, Outbox
-from flobject_scale.vision import CELL
-from flobject_scale.vision.flow import independent_motion
-
-_FILES = TypeAdapter(list[File])
 
 
 class Round(NamedTuple):
     outbox: Outbox
     settings: Train
-    vocabulary_size: int
     plan: File
     partitions: range
     saved: list[File]  # the last checkpoint's assignments, if there is one
     saved_at: int  # merges before that checkpoint
-    history: list[np.ndarray]  # merged counts from the checkpoint on. With none, the task only counts its words.
-    save: bool
+    history: list[np.ndarray]  # merged counts from the checkpoint on
+    save_in: str  # the folder for a new checkpoint, if one is due
 
 
 class Report(NamedTuple):
@@ -40,96 +36,85 @@ class Report(NamedTuple):
 
 @dataclass
 class _Held:
-    sample: Sample
-    features: list[File]
+    plan: Plan
     partitions: dict[int, Partition] = field(default_factory=dict)
     merges: dict[int, int] = field(default_factory=dict)  # how far each has come
 
 
-def priors_of(settings: Train) -> Priors:
-    return Priors.anchored(
-        settings.scene_topics,
-        settings.object_topics,
-        settings.components,
-        alpha=settings.alpha,
-        beta=settings.beta,
-        scene_variance=settings.scene_variance,
-    )
-
-
-def put_plan(outbox: Outbox, sample: Sample, features: list[File], recipe: str) -> File:
-    files = np.frombuffer(_FILES.dump_json(sample.shards + features), np.uint8)
-    data = tables.packed({"files": files, "shard": sample.shard, "row": sample.row})
-    return outbox.put("checkpoints/plan", "npz", data, recipe=recipe, pairs=len(sample.row))
+def count_words(task: Round) -> tuple[np.ndarray, np.ndarray]:
+    """Before the first round: the partitions' random N_wt, and their words' moving tokens."""
+    held = _loaded(task, priors_of(task.settings), now=0)
+    return first_counts(held.partitions.values(), task.plan.counts["words"])
 
 
 def run_round(task: Round) -> Report:
-    held, priors = _held(task.outbox.folder, task.plan), priors_of(task.settings)
-    now = task.saved_at + max(len(task.history) - 1, 0)
-    held.partitions = {
-        number: partition
-        for number, partition in held.partitions.items()
-        if number in task.partitions and task.saved_at <= held.merges[number] <= now
-    }
-    _load(held, task, priors)
+    priors, now = priors_of(task.settings), task.saved_at + len(task.history) - 1
+    held = _loaded(task, priors, now)
     partitions = [held.partitions[number] for number in task.partitions]
-    if not task.history:
-        return Report(np.sum([partition.word_counts(task.vocabulary_size) for partition in partitions], axis=0), [], [])
-
     rounds = list(sweep_rounds(task.settings.sweeps, task.settings.sync_every))
     for partition in partitions:  # one that is new to this worker replays the rounds since the checkpoint
-        for past in range(held.merges[partition.number], now):
+        reached, held.merges[partition.number] = held.merges[partition.number], -1  # unknown, if this is interrupted
+        for past in range(reached, now):
             partition.sample(weights_for(task.history[past - task.saved_at], priors), rounds[past])
-        held.merges[partition.number] = -1  # until the round is done, should it be interrupted
     change, terms = sample_round(partitions, task.history[-1], priors, rounds[now])
     held.merges |= dict.fromkeys(task.partitions, now + 1)
-    if not task.save:
-        return Report(change, terms, [])
-    data = tables.packed({str(partition.number): partition.tokens.state for partition in partitions})
-    first, stop = task.partitions.start, task.partitions.stop
-    return Report(change, terms, [task.outbox.put("checkpoints/state", "npz", data, first=first, stop=stop)])
-
-
-@lru_cache(maxsize=1)
-def _held(folder: Folder, plan: File) -> _Held:
-    arrays = tables.unpacked(folder.fetch(plan))
-    files = _FILES.validate_json(arrays["files"].tobytes())
-    half = len(files) // 2
-    return _Held(Sample(files[:half], arrays["shard"], arrays["row"]), files[half:])
+    saved = []
+    if task.save_in:
+        for start in range(0, len(partitions), 8):  # a few at a time, as packing copies them
+            some = partitions[start : start + 8]
+            data = tables.packed({str(partition.number): partition.tokens.state for partition in some})
+            saved.append(task.outbox.put(task.save_in, "npz", data, first=some[0].number, stop=some[-1].number + 1))
+    return Report(change, terms, saved)
 
 
 def let_go() -> None:
     _held.cache_clear()
 
 
-def _load(held: _Held, task: Round, priors: Priors) -> None:
-    runs = split(len(held.sample.row), task.settings.partitions)
-    missing = [number for number in task.partitions if number not in held.partitions]
-    if not missing:
-        return
-    pairs = _read_pairs(task.outbox.folder, held, np.concatenate([runs[number] for number in missing]))
-    for number in missing:
-        words, flow = zip(*(pairs.pop(position) for position in runs[number]), strict=True)
-        held.partitions[number] = Partition(words, flow, priors, seed=task.settings.seed, number=number)
-        held.merges[number] = task.saved_at
+@lru_cache(maxsize=1)
+def _held(folder: Folder, plan: File) -> _Held:
+    return _Held(Plan.load(folder, plan))
+
+
+def _loaded(task: Round, priors: Priors, now: int) -> _Held:
+    """Exactly the task's partitions, each at the last checkpoint or later."""
+    folder = task.outbox.folder
+    held = _held(folder, task.plan)
+    held.partitions = {
+        number: partition
+        for number, partition in held.partitions.items()
+        if number in task.partitions and task.saved_at <= held.merges[number] <= now
+    }
+    sizes, runs = held.plan.sample.tokens, split(task.plan.counts["pairs"], task.settings.partitions)
+    new = {
+        number: Partition(sizes[runs[number]], priors, seed=task.settings.seed, number=number)
+        for number in task.partitions
+        if number not in held.partitions
+    }
+    if not new:
+        return held
+    owners = np.repeat(np.arange(len(runs)), list(map(len, runs)))
+    for position, words, motion in _pairs(folder, held.plan, np.flatnonzero(np.isin(owners, list(new))), task.settings):
+        new[owners[position]].fill(position - runs[owners[position]].start, words, motion)
     for file in task.saved:
-        if wanted := [number for number in missing if file.counts["first"] <= number < file.counts["stop"]]:
-            states = tables.unpacked(task.outbox.folder.fetch(file))
+        if wanted := [number for number in new if file.counts["first"] <= number < file.counts["stop"]]:
+            states = tables.unpacked(folder.fetch(file))
             for number in wanted:
-                held.partitions[number].tokens.state[:] = states[str(number)]
+                new[number].tokens.state[:] = states[str(number)]
+    held.partitions |= new
+    held.merges |= dict.fromkeys(new, task.saved_at)
+    return held
 
 
-def _read_pairs(folder: Folder, held: _Held, chosen: np.ndarray) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """Words and independent motion, by position in the sample."""
-    pairs = {}
-    for number, positions in held.sample.by_shard(chosen):
-        rows, order = held.sample.row[positions], iter(positions)
-        frames = tables.read_rows(folder, held.sample.shards[number], ["height", "gap", "camera", "flow"], rows)
+def _pairs(
+    folder: Folder, plan: Plan, chosen: np.ndarray, settings: Train
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each one's position in the sample, its words and its motion."""
+    for number, positions in plan.sample.by_shard(chosen):
+        rows, order = plan.sample.row[positions], iter(positions.tolist())
+        frames = tables.read_rows(folder, plan.sample.shards[number], [flow_column(settings)], rows)
         for group, described in zip(
-            frames, tables.read_rows(folder, held.features[number], ["words"], rows), strict=True
+            frames, tables.read_rows(folder, plan.features[number], ["words"], rows), strict=True
         ):
-            arrays = map(tables.arrays_in, (described["words"], group["flow"], group["camera"]))
-            for words, flow, camera, row in zip(*arrays, group.select(["height", "gap"]).to_pylist(), strict=True):
-                grid = flow.reshape(row["height"] // CELL, -1, 2)
-                pairs[next(order)] = words.copy(), independent_motion(grid, camera.reshape(3, 3), row["gap"])
-    return pairs
+            for words, flow in zip(tables.arrays_in(described[0]), tables.arrays_in(group[0]), strict=True):
+                yield next(order), words, flow

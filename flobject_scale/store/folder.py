@@ -14,7 +14,18 @@ from flobject_scale.errors import DamagedStoreError, MissingError
 from flobject_scale.settings import Access
 from flobject_scale.store.storage import RangeFile, Storage, storage_for
 
-_WRITTEN = re.compile(r"(?:[\w-]+/)+\.?c(\d{10})-[0-9a-f]{16}\.[\w.]+")
+# The store's own folders, and how many more lie between each and its files. Anything else is somebody's: a backup, say.
+_DEPTHS = {
+    "frames": 0,
+    "ledger": 0,
+    "vocabulary": 0,
+    "lease": 0,
+    "features": 1,
+    "index": 1,
+    "models": 1,
+    "checkpoints": 2,
+}
+_WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|npz|faiss|txt)(?:\.[0-9a-f]+\.tmp)?")
 
 
 class File(BaseModel, frozen=True):
@@ -26,13 +37,10 @@ class File(BaseModel, frozen=True):
     recipe: str = ""  # names the settings and models that made it
     inputs: tuple[str, ...] = ()  # the paths of the files that it was derived from
     counts: dict[str, int] = {}
+    notes: dict[str, str | float | None] = {}
 
     def __hash__(self) -> int:
         return hash(self.path)
-
-    @property
-    def kind(self) -> str:
-        return self.path.partition("/")[0]
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,13 @@ class Folder:
         for info in self.storage.walk(f"{self.uri}/{below}".removesuffix("/"), hidden=hidden):
             if info.uri.startswith(f"{self.uri}/"):  # a link may lead out of the store
                 yield info.uri[len(self.uri) + 1 :]
+
+    def written(self) -> Iterator[tuple[str, int]]:
+        """Each data file that is there, finished or not, with the claim that it was written under."""
+        for top, depth in _DEPTHS.items():
+            for path in list(self.paths(top, hidden=True)):
+                if path.count("/") == depth + 1 and (name := _WRITTEN.fullmatch(path.rpartition("/")[2])):
+                    yield path, int(name[1])
 
     def read(self, path: str) -> bytes:
         return self.storage.read(f"{self.uri}/{path}")
@@ -96,9 +111,3 @@ class Outbox:
         self.folder.write(path, data)
         digest, sources = hashlib.sha256(data).hexdigest(), tuple(file.path for file in inputs)
         return File(path=path, size=len(data), sha256=digest, recipe=recipe, inputs=sources, counts=counts)
-
-
-def claim_of(path: str) -> int | None:
-    """The claim under which a file, finished or not, was written. None for a file that is not ours."""
-    match = _WRITTEN.fullmatch(path)
-    return int(match[1]) if match else None

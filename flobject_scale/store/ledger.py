@@ -127,5 +127,5 @@ def put_frames(outbox: Outbox, table: pa.Table, receipts: list[Receipt]) -> tupl
 
 
 def receipts_in(folder: Folder, shard: File) -> list[Receipt]:
-    first_rows = next(tables.read_rows(folder, shard, ["source"], [0]))
-    return [Receipt(**row)._replace(shard=shard.path) for row in json.loads(first_rows.schema.metadata[_FOOTER_KEY])]
+    rows = json.loads(tables.footer(folder, shard)[_FOOTER_KEY])
+    return [Receipt(**row)._replace(shard=shard.path) for row in rows]

@@ -63,14 +63,15 @@ class State(BaseModel):
         self.length += 1
 
     def of_kind(self, kind: str) -> list[File]:
-        return [file for file in self.files.values() if file.kind == kind]
+        """The files below one of the store's folders, such as "frames" or "index/gist"."""
+        return [file for path, file in self.files.items() if path.startswith(f"{kind}/")]
 
     def newest(self, kind: str) -> File | None:
         return next(reversed(self.of_kind(kind)), None)
 
     def unindexed(self, by: str) -> list[File]:
         """The frames shards with searchable frames that an index lacks."""
-        covered = {path for file in self.of_kind("index") if file.recipe == by for path in file.inputs}
+        covered = {path for file in self.of_kind(f"index/{by}") for path in file.inputs}
         return [file for file in self.of_kind("frames") if file.counts["usable"] and file.path not in covered]
 
     def total(self, kind: str, count: str) -> int:

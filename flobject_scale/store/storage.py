@@ -5,13 +5,15 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from typing import IO, Any, NamedTuple, cast
 
-from flobject_scale.errors import UnavailableError, UsageError
+from flobject_scale.errors import MissingInputError, UnavailableError, UsageError
 from flobject_scale.settings import Access
 
 S3_SCHEME = "s3://"
+_BLOCK = 2 * 2**20
+_CACHED_BLOCKS = 12
 # Where file servers and operating systems keep their thumbnails and rubbish.
 _SYSTEM_FOLDERS = {"@eaDir", "#recycle", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
@@ -72,7 +74,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
             raise UsageError(f"{text} names no bucket; write s3://bucket/prefix")
         return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
     if not text or "\0" in text or "://" in text:
-        raise UsageError(f"{text!r} is neither a path nor an s3:// address")
+        raise MissingInputError(f"{text!r} is neither a path nor an s3:// address")
     text = os.path.expanduser(text)
     if os.path.isdir(text):
         return os.path.realpath(text)
@@ -97,6 +99,25 @@ def _storage(access: Access | None) -> Storage:
     from flobject_scale.store.s3 import S3
 
     return S3(access)
+
+
+def cached_ranges(file: Info, access: Access) -> Callable[[int, int], bytes]:
+    """Reads whole blocks and keeps the last few, so that a demuxer's small steps and seeks are not each a request."""
+
+    @lru_cache(_CACHED_BLOCKS)
+    def block(number: int) -> memoryview:
+        start = number * _BLOCK
+        return memoryview(storage_for(file.uri, access).read(file.uri, start, min(start + _BLOCK, file.size)))
+
+    def read(start: int, stop: int) -> bytes:
+        numbers = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
+        return b"".join(block(n)[max(start - n * _BLOCK, 0) : stop - n * _BLOCK] for n in numbers)
+
+    return read
+
+
+def open_cached(file: Info, access: Access) -> IO[bytes]:
+    return cast(IO[bytes], RangeFile(cached_ranges(file, access), file.size))
 
 
 class RangeFile(io.RawIOBase):

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ FRAMES = pa.schema(
         ("gap", pa.float64()),
         ("camera", pa.list_(pa.float64())),
         ("flow", pa.list_(pa.float32())),
+        ("motion", pa.list_(pa.float32())),
         ("image", pa.binary()),
         ("next_image", pa.binary()),
         ("dense_flow", pa.list_(pa.float32())),
@@ -56,7 +58,9 @@ def encoded(table: pa.Table, row_group: int | None = ROW_GROUP) -> bytes:
         row_group_size=row_group,
         compression="zstd",
         use_dictionary=[name for name in names if pa.types.is_string(table.schema.field(name).type)],
-        use_byte_stream_split=[f"{name}.list.element" for name in ("flow", "dense_flow", "gist") if name in names],
+        use_byte_stream_split=[
+            f"{name}.list.element" for name in ("flow", "motion", "dense_flow", "gist") if name in names
+        ],
         write_statistics=[name for name in ("frame_id", "source", "time") if name in names],
         write_page_checksum=True,
     )
@@ -73,11 +77,21 @@ def read_rows(
 ) -> Iterator[pa.Table]:
     """Some columns, a row group at a time. With ascending `rows`, only those, and only their groups are fetched."""
     wanted = None if rows is None else np.asarray(rows)
-    try:
-        parquet = pq.ParquetFile(folder.open(file), page_checksum_verification=True, pre_buffer=True)
+    with _opened(folder, file) as parquet:
         for group in range(parquet.num_row_groups) if wanted is None else np.unique(wanted // ROW_GROUP):
             table = parquet.read_row_group(group, columns, use_threads=False)
             yield table if wanted is None else table.take(wanted[wanted // ROW_GROUP == group] % ROW_GROUP)
+
+
+def footer(folder: Folder, file: File) -> dict[bytes, bytes]:
+    with _opened(folder, file) as parquet:
+        return parquet.schema_arrow.metadata
+
+
+@contextmanager
+def _opened(folder: Folder, file: File) -> Iterator[pq.ParquetFile]:
+    try:
+        yield pq.ParquetFile(folder.open(file), page_checksum_verification=True, pre_buffer=True)
     except MissingError:
         raise folder.damage(file, "missing") from None
     except (pa.ArrowException, OSError):

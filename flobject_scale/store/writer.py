@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from flobject_scale.errors import FlobjectError, StoreBusyError, UsageError
 from flobject_scale.store import lease, log
-from flobject_scale.store.folder import File, Folder, Outbox, claim_of
+from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import FORMAT, Claim, Record
 
 _SNAPSHOT_EVERY = 100
@@ -92,9 +92,8 @@ class Writer:
         record = self.folder.read(log.record_path(claim.number))
         if Record.model_validate_json(record).claim != claim:
             return  # another writer won the race for this number, and the files that carry it are theirs
-        for path in list(self.folder.paths(hidden=True)):
-            number = claim_of(path)
-            if number is not None and number <= claim.number and path not in self.state.files:
+        for path, number in self.folder.written():
+            if number <= claim.number and path not in self.state.files:
                 self.folder.delete(path)
         if self.state.claim == claim:
             self._append(Record(format=FORMAT, release=True))

@@ -15,30 +15,39 @@ _MARGIN = 32
 _PADDED = _SIDE + 2 * _MARGIN
 _PREFILTER_MARGIN = 5
 _ORIENTATIONS = 8
+_COLOUR_ORIENTATIONS = (8, 8, 4)
 # A filter is band-limited, so only a window of the spectrum around its peak is inverted. These are the windows'
 # sides, by scale. Each is a multiple of 6, because a grid cell is a sixth of the padded picture.
 _WINDOWS = (96, 60, 36, 24)
 
 
-def gist(picture: np.ndarray) -> np.ndarray:
-    """The 512-d gist of a picture of any shape.
+def gist(picture: np.ndarray, *, colour: bool = False) -> np.ndarray:
+    """The gist of a picture of any shape, which is squeezed to 128 x 128.
 
     Args:
-        picture: uint8, (height, width) or (height, width, 3) RGB. It is squeezed to 128 x 128 in grey.
+        picture: uint8, (height, width) or (height, width, 3) RGB.
+        colour: in place of grey, take each of R, G and B at three scales, with 8, 8 and 4 orientations.
 
     Returns:
-        (512,) float32, ordered by scale, orientation, grid row and grid column. A flat picture gives zeros.
+        (512,) float32, or (960,) in colour, ordered by channel, scale, orientation, grid row and grid column.
+        A flat picture gives zeros.
     """
-    small = cv2.resize(grey(checked(picture)), (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
-    spread = np.ptp(small)
+    picture = checked(picture)
+    planes = np.atleast_3d(
+        cv2.resize(picture if colour else grey(picture), (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
+    )
+    planes = np.broadcast_to(planes, (_SIDE, _SIDE, 3 if colour else 1)).astype(np.float32)
+    orientations = _COLOUR_ORIENTATIONS if colour else (_ORIENTATIONS,) * len(_WINDOWS)
+    spread = np.ptp(planes)
     if not spread:
-        return np.zeros(DIMENSIONS, np.float32)
-    whitened = _prefilter((small - small.min()) * (255 / spread))
-    spectrum = fft.fft2(_mirrored(whitened, _MARGIN)).ravel()
+        return np.zeros(planes.shape[2] * sum(orientations) * 16, np.float32)
     cells = []
-    for indices, filters, pool in _bank():
-        energy = np.abs(fft.ifft2(spectrum.take(indices) * filters, overwrite_x=True))
-        cells.append(pool @ energy @ pool.T)
+    for plane in cv2.split((planes - planes.min()) * (255 / spread)):
+        spectrum = fft.fft2(_mirrored(_prefilter(plane), _MARGIN)).ravel()
+        for scale, count in enumerate(orientations):
+            indices, filters, pool = _bank(scale, count)
+            energy = np.abs(fft.ifft2(spectrum.take(indices) * filters, overwrite_x=True))
+            cells.append(pool @ energy @ pool.T)
     return np.concatenate(cells, axis=None)
 
 
@@ -77,23 +86,18 @@ def _low_pass() -> np.ndarray:
 
 
 @cache
-def _bank() -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For each scale: where its windows lie in the flat spectrum, the filters there, and the matrix that pools."""
-    bank = []
-    turns = np.pi * np.arange(_ORIENTATIONS)[:, None, None] / _ORIENTATIONS
-    for scale, window in enumerate(_WINDOWS):
-        peak = 0.3 / 1.85**scale
-        offsets = np.arange(window) - window // 2
-        x = (np.rint(peak * _PADDED * np.cos(turns)).astype(int) + offsets[None, :] + _PADDED // 2) % _PADDED
-        y = (np.rint(-peak * _PADDED * np.sin(turns)).astype(int) + offsets[:, None] + _PADDED // 2) % _PADDED
-        x, y = x - _PADDED // 2, y - _PADDED // 2
-        frequency = (x + 1j * y) / _PADDED
-        angle = np.angle(frequency * np.exp(1j * turns))
-        gain = np.exp(-3.5 * (np.abs(frequency) / peak - 1) ** 2 - 2 * np.pi * angle**2)
-        gain[gain < 1e-6] = 0  # subnormal products are slow
-        # A coarse sample stands for several pixels, so it is shifted to their middle.
-        shift = np.exp(1j * np.pi * (_PADDED / window - 1) / _PADDED * np.add.outer(offsets, offsets))
-        filters = (gain * shift * (window / _PADDED) ** 2).astype(np.complex64)
-        pool = np.repeat(np.eye(6, dtype=np.float32)[1:5], window // 6, axis=1) * (6 / window)
-        bank.append((y % _PADDED * _PADDED + x % _PADDED, filters, pool))
-    return bank
+def _bank(scale: int, orientations: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where a scale's windows lie in the flat spectrum, the filters there, and the matrix that pools their output."""
+    peak, window = 0.3 / 1.85**scale, _WINDOWS[scale if orientations == _ORIENTATIONS else scale - 1]
+    turns = np.pi * np.arange(orientations)[:, None, None] / orientations
+    offsets = np.arange(window) - window // 2
+    x = (np.rint(peak * _PADDED * np.cos(turns)).astype(int) + offsets[None, :]) % _PADDED
+    y = (np.rint(-peak * _PADDED * np.sin(turns)).astype(int) + offsets[:, None]) % _PADDED
+    frequency = fft.fftfreq(_PADDED)[x] + 1j * fft.fftfreq(_PADDED)[y]
+    angle = np.angle(frequency * np.exp(1j * turns)) * orientations / _ORIENTATIONS
+    gain = np.exp(-3.5 * (np.abs(frequency) / peak - 1) ** 2 - 2 * np.pi * angle**2)
+    gain[gain < 1e-6] = 0  # subnormal products are slow
+    # A coarse sample stands for several pixels, so it is shifted to their middle.
+    shift = np.exp(1j * np.pi * (_PADDED / window - 1) / _PADDED * np.add.outer(offsets, offsets))
+    pool = np.repeat(np.eye(6, dtype=np.float32)[1:5], window // 6, axis=1) * (6 / window)
+    return y * _PADDED + x, (gain * shift * (window / _PADDED) ** 2).astype(np.complex64), pool

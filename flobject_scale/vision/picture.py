@@ -47,15 +47,12 @@ def working_shape(width: float, height: float, size: int) -> tuple[int, int]:
     return max(round(width * scale), 2 * CELL), max(round(height * scale), 2 * CELL)
 
 
-def resized(picture: np.ndarray, width: int, height: int) -> np.ndarray:
+def resized(picture: np.ndarray, width: int, height: int, interpolation: int | None = None) -> np.ndarray:
     if picture.shape[:2] == (height, width):
         return picture
-    shrinks = width * height < picture.shape[0] * picture.shape[1]
-    return cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_CUBIC)
-
-
-def to_working_size(picture: np.ndarray, size: int) -> np.ndarray:
-    return resized(picture, *working_shape(picture.shape[1], picture.shape[0], size))
+    if interpolation is None:
+        interpolation = cv2.INTER_AREA if width * height < picture.shape[0] * picture.shape[1] else cv2.INTER_CUBIC
+    return cv2.resize(picture, (width, height), interpolation=interpolation)
 
 
 def is_blank(picture: np.ndarray) -> bool:

@@ -4,13 +4,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
 
 from tests.support.s3 import upload
-from tests.support.stores import FLOBJECT, QUICK_OPTIONS, contents, dying_run, quick_store, survivors
+from tests.support.stores import FLOBJECT, QUICK_OPTIONS, contents, dying_run, quick_store, run_and_outlast
 
 GUARD = str(Path(__file__).parents[1] / "support/loopback")
 
@@ -28,18 +27,15 @@ def test_two_workers_give_the_same_store_and_stay_on_loopback(corpus, expected, 
     env |= {"HOME": str(tmp_path), "PYTHONPATH": GUARD, "NETWORK_NOTES": str(notes)}
     run = psutil.Popen([FLOBJECT, "run", corpus, "--store", store.folder.uri, "--workers=2", *QUICK_OPTIONS], env=env)
     listening = set()
-    while run.poll() is None:
-        try:
-            sockets = [found for process in (run, *run.children(recursive=True)) for found in process.net_connections()]
-            listening |= {found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN}
-        except psutil.NoSuchProcess:
-            pass
-        time.sleep(0.3)
-    assert run.returncode == 0
+
+    def look(processes):
+        sockets = [found for process in processes for found in process.net_connections()]
+        listening.update(found.laddr.ip for found in sockets if found.status == psutil.CONN_LISTEN)
+
+    assert run_and_outlast(run, look) == 0
     assert {address.removeprefix("::ffff:") for address in listening} - {"::1"} == {"127.0.0.1"}
     assert set(notes.read_text().splitlines()) == {"guarded"}
     assert notes.read_text().count("guarded") >= 5
-    assert not survivors("NETWORK_NOTES", str(notes))
     assert contents(store) == expected
 
 
@@ -47,7 +43,9 @@ def test_a_worker_killed_in_training_changes_nothing(s3, bucket, corpus, expecte
     source, store = upload(s3, corpus, bucket, "films"), quick_store(f"s3://{bucket}/store")
     store.extract(source)
     arguments = ["train", "--store", store.folder.uri, "--workers=2", *QUICK_OPTIONS]
-    status, operations = dying_run(arguments, tmp_path / "journal", below="checkpoints/state", at=2, victim="writer")
+    status, operations = dying_run(
+        arguments, tmp_path / "journal", below="checkpoints/default/state", at=2, victim="writer"
+    )
     assert (status, sum(line.startswith("write") for line in operations)) == (0, 5)  # the killed one is done again
     assert contents(store)["model"] == expected["model"]
 
@@ -60,12 +58,10 @@ def test_nothing_outlives_a_killed_driver(corpus, tmp_path):
 def test_ctrl_c_stops_quietly_and_the_run_resumes(corpus, expected, tmp_path):
     store = quick_store(tmp_path / "store")
     command = [FLOBJECT, "run", corpus, "--store", store.folder.uri, "--workers=1", *QUICK_OPTIONS]
-    env = os.environ | {"MARK": str(tmp_path)}
-    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True) as run:
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as run:
         next(line for line in run.stderr if line.startswith("vocabulary"))
         os.killpg(run.pid, signal.SIGINT)
+        assert run_and_outlast(run) == 130
         assert "Traceback" not in run.stderr.read()
-    assert run.returncode == 130
-    assert not survivors("MARK", str(tmp_path))
     store.run(corpus)
     assert contents(store) == expected

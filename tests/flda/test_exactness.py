@@ -9,8 +9,8 @@ from scipy.special import logsumexp, softmax
 from flobject_scale import Priors
 from flobject_scale.flda import joint
 from flobject_scale.flda.kernel import sweep
-from flobject_scale.flda.partition import Partition, weights_for
-from tests.support.flda import conditional
+from flobject_scale.flda.partition import weights_for
+from tests.support.flda import conditional, partition_of
 
 PRIORS = Priors.symmetric(
     2, 2, alpha=0.7, beta=0.4, gamma=0.3, mu0=(0.1, -0.2), kappa0=0.5, nu0=4, lambda0=[[1, 0.2], [0.2, 0.8]]
@@ -49,7 +49,7 @@ def test_the_joint_has_the_known_values(log_joints):
 
 
 def test_the_kernel_samples_the_posterior(log_joints):
-    partition = Partition(np.split(WORDS, [3]), np.split(FLOW, [3]), PRIORS, seed=0, number=0)
+    partition = partition_of(np.split(WORDS, [3]), np.split(FLOW, [3]), PRIORS)
     weights = weights_for(partition.word_counts(3), PRIORS)
     tally, visits = partition.new_tally(weights), np.empty((SWEEPS, 5), int)
     for visit, seed in zip(visits, np.random.default_rng(0).integers(2**64, size=SWEEPS, dtype=np.uint64), strict=True):

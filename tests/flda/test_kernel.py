@@ -3,8 +3,8 @@ import pytest
 
 from flobject_scale import Priors, fit_flda
 from flobject_scale.flda.kernel import sweep
-from flobject_scale.flda.partition import Partition, split, weights_for
-from tests.support.flda import conditional, uniforms
+from flobject_scale.flda.partition import split, weights_for
+from tests.support.flda import conditional, partition_of, random_bits, uniforms
 
 
 def random_corpus(random, images, vocabulary_size):
@@ -17,17 +17,28 @@ def random_corpus(random, images, vocabulary_size):
 
 @pytest.mark.parametrize("priors", [Priors.anchored(), Priors.symmetric(3, 3), Priors.anchored(14, 6, 2)])
 def test_the_kernel_draws_what_the_equations_do(priors):
-    partition = Partition(*random_corpus(np.random.default_rng(priors.topics), 11, 5), priors, seed=1, number=0)
+    partition = partition_of(*random_corpus(np.random.default_rng(priors.topics), 11, 5), priors)
     tokens, weights = partition.tokens, weights_for(partition.word_counts(5), priors)
     images = np.repeat(np.arange(11), np.diff(tokens.starts))
     z, c = np.divmod(tokens.state.astype(int), 2**weights.component_bits)
     steps = np.arange(len(z)) - tokens.starts[images]
+
+    def draw(odds, uniform):
+        return np.searchsorted(np.cumsum(odds), uniform * odds.sum())
+
     for token in np.lexsort((images, steps, images // 8)):
+        lane, step = int(images[token] % 8), int(steps[token])
+        seed, totals = random_bits(7, int(images[token]) - lane), np.bincount(z, minlength=priors.topics)
+        if not lane:
+            bounds = np.maximum(totals - 8, 0) + 5 * priors.beta
+        totals[z[token]] -= 1
+        acceptance = bounds / (totals + 5 * priors.beta)
         table = conditional(token, z, c, images, tokens.words, tokens.flow.astype(float), priors, 5)
-        for_topic, for_component = uniforms(7, int(token))
-        z[token] = np.searchsorted(np.cumsum(table.sum(axis=1)), for_topic)
-        row = np.cumsum(table[z[token]])
-        c[token] = 0 if np.isnan(tokens.flow[token, 0]) else np.searchsorted(row, for_component * row[-1])
+        for_topic, for_acceptance, for_component = uniforms(random_bits(seed, step * 8 + lane))
+        z[token] = draw(table.sum(axis=1) / acceptance, for_topic)
+        if for_acceptance > acceptance[z[token]]:
+            z[token] = draw(table.sum(axis=1), uniforms(random_bits(random_bits(seed ^ 2**64 - 1, step), lane))[0])
+        c[token] = 0 if np.isnan(tokens.flow[token, 0]) else draw(table[z[token]], for_component)
 
     before, tally = partition.word_counts(5), partition.new_tally(weights)
     sweep(tokens, weights, tally, np.uint64(7))
@@ -49,7 +60,7 @@ def test_a_seed_fixes_the_model_and_no_token_is_lost():
 def test_partitions_cover_every_image_once(images):
     runs = split(images, 64)
     assert [image for run in runs for image in run] == list(range(images))
-    assert 0 < min(map(len, runs)) <= max(map(len, runs)) <= 2048
+    assert 0 < min(map(len, runs)) <= max(map(len, runs)) <= 256
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_conflicting_settings_are_refused_with_the_way_forward(store, corpus):
     quick_store(store.folder.uri, features__words=25).vocabulary()
     remembering = open_store(store.folder.uri, workers=0, quiet=True)
     remembering.run(corpus)
-    assert remembering.model().word_counts.shape == (25, 8)
+    assert remembering.analyzer().model.word_counts.shape == (25, 8)
 
 
 def test_training_is_capped_spread_and_blind_to_still_hours(corpus, tmp_path):
@@ -105,7 +105,7 @@ def test_training_is_capped_spread_and_blind_to_still_hours(corpus, tmp_path):
     write_video(tmp_path / "long/busy.mp4", shot(8, 200, width=180))
     store = quick_store(tmp_path / "store", train__max_pairs=14)
     store.run([corpus, tmp_path / "long"])
-    assert store.status().model["tokens"] == 12 * 12 * 21 + 2 * 12 * 12  # two frames of each moving video
+    assert store.status().models["default"]["tokens"] == 12 * 12 * 21 + 2 * 12 * 12  # two frames of each moving video
     assert found(store, 7)[0] == "still.mp4"
 
 
@@ -125,5 +125,10 @@ def test_stills_pairs_and_blanks(tmp_path, capsys):
 
     store.extract(tmp_path)
     assert (store.status().images, store.status().pairs) == (4, 1)
+    (tmp_path / "list.csv").write_text("image,next_image\na.png,\n")
+    store.run(tmp_path / "list.csv")
+    assert store.status().pairs == 0
+    Image.fromarray(scenery(3)).save(tmp_path / "e.png")
+    store.extract(tmp_path)
     open_store(store.folder.uri).search(tmp_path / "c.png")
     assert "the index lacks 1 stored frames" in capsys.readouterr().err

@@ -2,7 +2,7 @@ import pytest
 
 from flobject_scale.errors import UsageError
 from flobject_scale.settings import Access
-from flobject_scale.stages.csv_list import read_list
+from flobject_scale.stages.csv_list import read_rows
 from flobject_scale.stages.inputs import list_inputs
 from flobject_scale.store.storage import storage_for
 
@@ -49,6 +49,10 @@ def test_a_link_up_the_tree_is_not_followed(tmp_path):
     assert list(list_inputs([f"{tmp_path}/films"], Access(), store="/s").inputs) == [f"{tmp_path}/films/a.mp4"]
 
 
+def read_list(data, uri):
+    return [(row.path, row.partner) for row in read_rows(data, uri)]
+
+
 CLEAN = "image,next_image\nété 1.png,été 2.png\nstill.png,\n"
 
 
@@ -75,7 +79,13 @@ def test_a_single_column_keeps_its_commas():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a.mp4\n", "no header"), ("path,note\na,b.mp4,x\n", "line 2: more cells"), ("path,image\n", "more than one")],
+    [
+        ("a.mp4\n", "no header"),
+        ("path,note\na,b.mp4,x\n", "line 2: more cells"),
+        ("path,image\n", "more than one"),
+        ('path,note\na.mp4,"5 inch\nb.mp4,x\n', "line 2: .* quotes"),
+        ("image,nextimage\n", "name it `next_image`"),
+    ],
 )
 def test_an_ambiguous_list_names_the_cause(text, message):
     with pytest.raises(UsageError, match=message):

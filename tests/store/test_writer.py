@@ -28,7 +28,10 @@ def test_only_the_stores_own_unlisted_files_are_deleted(folder):
         writer.commit(drop=[dropped])
         folder.write("frames/notes.txt", b"a user's")
         folder.write(f"frames/.{kept.path.rpartition('/')[2]}.1234.tmp", b"half written")
-    assert set(folder.paths("frames", hidden=True)) == {kept.path, "frames/notes.txt"}
+        for copy in ("backup/", "frames/nested/"):
+            folder.write(copy + dropped.path, b"somebody's copy")
+    assert folder.read(f"backup/{dropped.path}")
+    assert set(folder.paths("frames", hidden=True)) == {kept.path, "frames/notes.txt", f"frames/nested/{dropped.path}"}
 
 
 def test_a_second_writer_waits_for_a_live_one(folder):

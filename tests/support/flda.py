@@ -3,6 +3,8 @@
 import numpy as np
 from scipy import stats
 
+from flobject_scale.flda.partition import Partition
+
 
 def conditional(token, z, c, images, words, flow, priors, vocabulary_size, mistake=None):
     """P(topic, component) of one token given all the others, as a (T, L) table."""
@@ -33,10 +35,20 @@ def _student(vector, members, priors, k, mistake):
     return stats.multivariate_t.pdf(vector, mean, scatter * (kappa + 1) / (kappa * freedom), freedom)
 
 
-def uniforms(seed, token):
-    """The kernel's two random numbers for a token."""
-    bits = (int(seed) + (token + 1) * 0x9E3779B97F4A7C15) % 2**64
+def random_bits(seed, number):
+    """The kernel's generator."""
+    bits = (seed + (number + 1) * 0x9E3779B97F4A7C15) % 2**64
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ bits >> shift) * factor % 2**64
-    bits ^= bits >> 31
-    return (bits >> 41) / 2**23, bits % 2**23 / 2**23
+    return bits ^ bits >> 31
+
+
+def uniforms(bits):
+    return [((bits >> 21 * which) % 2**21 + 0.5) / 2**21 for which in range(3)]
+
+
+def partition_of(words, flow, priors):
+    partition = Partition(np.array([len(image) for image in words]), priors, seed=1, number=0)
+    for image, arrays in enumerate(zip(words, flow, strict=True)):
+        partition.fill(image, *arrays)
+    return partition

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ QUICK = {
     "train.sweeps": 6,
     "faults.checkpoint_every": 2,
 }
+SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 QUICK_OPTIONS = [f"--set={name}={value}" for name, value in QUICK.items()]
 
 
@@ -68,21 +70,22 @@ def dying_run(arguments, journal, *, below="", at=-1, side="before", victim="dri
     """Run a command that is killed at a store operation. Returns its exit status and the operations that it began."""
     plan = {"journal": str(journal), "below": below, "at": at, "side": side, "victim": victim}
     hook = {"PYTHONPATH": str(Path(__file__).with_name("dying")), "DYING": json.dumps(plan)}
-    status = flobject(*arguments, env=hook | (env or {})).returncode
-    assert not survivors("DYING", hook["DYING"])
+    status = run_and_outlast(
+        psutil.Popen([FLOBJECT, *map(str, arguments)], env=os.environ | hook | (env or {}), **SILENT)
+    )
     return status, journal.read_text().splitlines()[1:]
 
 
-def survivors(variable, value, seconds=20):
-    """The processes with that variable that are still running after a while."""
-
-    def is_marked(process):
-        try:
-            return process.environ().get(variable) == value and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
-
-    deadline = time.monotonic() + seconds
-    while (alive := list(filter(is_marked, psutil.process_iter()))) and time.monotonic() < deadline:
+def run_and_outlast(command, look=lambda processes: None):
+    """Wait for a command, and assert that all the processes that it started end with it. Returns its exit status."""
+    family = set()
+    while command.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            alive = command.children(recursive=True)
+            family.update(alive)
+            look([command, *alive])
         time.sleep(0.1)
-    return alive
+    for process in psutil.wait_procs(family, timeout=10)[1]:
+        with suppress(psutil.NoSuchProcess):
+            assert process.status() == psutil.STATUS_ZOMBIE, process.cmdline()
+    return command.returncode

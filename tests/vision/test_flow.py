@@ -1,7 +1,9 @@
+import cv2
 import numpy as np
 import pytest
 
-from flobject_scale.vision.flow import camera_motion, dense_flow, independent_motion, is_moving, on_grid
+from flobject_scale.vision.flow import camera_motion, dense_flow, on_grid, pixel_grid
+from flobject_scale.vision.motion import independent_motion, is_moving
 from tests.support.films import scenery
 
 
@@ -11,19 +13,35 @@ def panning_pair(object_step):
     first, second = world[10:250, 10:330].copy(), world[11:251, 13:333].copy()
     if object_step:
         first[80:160, 80:160] = second[79:159, 77 + object_step : 157 + object_step] = scenery(2, 80, 80)
-    flow = on_grid(dense_flow(first, second))
-    return flow, camera_motion(flow)
+    return first, second
+
+
+def measured(first, second, gap=None):
+    dense = dense_flow(first, second)
+    camera = camera_motion(on_grid(dense))
+    return on_grid(dense), camera, independent_motion(first, second, dense, camera, gap)
 
 
 def test_a_pan_is_the_cameras_motion_alone():
-    flow, camera = panning_pair(0)
+    flow, camera, motion = measured(*panning_pair(0))
     np.testing.assert_allclose(np.median(flow, axis=(0, 1)), [-3, -1], atol=0.05)
     np.testing.assert_allclose(camera, [[1, 0, -3], [0, 1, -1], [0, 0, 1]], atol=0.1)
-    assert not is_moving(independent_motion(flow, camera, 1 / 25))
+    assert not is_moving(motion)
 
 
 @pytest.mark.parametrize(("gap", "speed"), [(1 / 25, 4), (2 / 25, 2), (None, 4)])
 def test_an_object_keeps_its_own_speed(gap, speed):
-    motion = independent_motion(*panning_pair(4), gap)
-    np.testing.assert_allclose(motion[12:18, 12:18].mean(axis=(0, 1)), [speed, 0], atol=0.2)
+    *_, motion = measured(*panning_pair(4), gap)
+    np.testing.assert_allclose(np.median(motion[12:18, 12:18], axis=(0, 1)), [speed, 0], atol=0.2)
     assert is_moving(motion)
+
+
+def test_driving_down_a_street_moves_only_what_crosses_it():
+    first = cv2.resize(np.random.default_rng(0).integers(256, size=(60, 80), dtype=np.uint8), (320, 240))
+    offsets = pixel_grid(240, 320) - np.float32([160, 120])
+    nearness = np.maximum(np.abs(offsets[..., :1]) / 160, offsets[..., 1:] / 120)  # two walls and a road
+    second = cv2.remap(first, pixel_grid(240, 320) - 0.04 * nearness * offsets, None, cv2.INTER_CUBIC)
+    second[160:200, 143:183] = first[160:200, 140:180]
+    moving = np.linalg.norm(measured(first, second)[2], axis=2) > 1.5
+    assert moving[21:24, 18:22].mean() > 0.8
+    assert moving[:18].mean() < 0.02

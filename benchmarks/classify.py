@@ -1,0 +1,30 @@
+"""The paper's tables on the stand-ins for its data sets, through the command itself."""
+
+import argparse
+import subprocess
+
+from benchmarks.common import FLOBJECT, data
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", default="classify-results")
+    parser.add_argument("--config", help="such as configs/paper.toml")
+    options = parser.parse_args()
+    cars, people = (data(f"presence/{name}-video/labels.csv") for name in ("cars", "people"))
+    experiments = {
+        "cars": [cars, "--group=scene"],
+        "people": [people, "--group=scene", "--no-curves"],
+        "caltech": [data("caltech-cars/labels.csv"), "--grey", "--learn-from", cars, "--no-curves"],
+        "cross": [cars, "--group=scene", "--grey", "--test", data("caltech-cars/labels.csv"), "--no-curves"],
+    }
+    common = ["--set=extract.size=128", *(["--config", options.config] if options.config else [])]
+    for name, arguments in experiments.items():
+        print(f"\n# {name}", flush=True)
+        subprocess.run(
+            [FLOBJECT, "evaluate", "classify", *arguments, *common, f"--out={options.out}/{name}"], check=True
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What is said about one picture: the same code for stored frames, queries and evaluations."""

@@ -1,0 +1,67 @@
+"""A user's picture, treated exactly as a stored frame was."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from flobject_scale.errors import BadInputError, MissingError, MissingInputError
+from flobject_scale.media import images
+from flobject_scale.media.rows import working_still
+from flobject_scale.settings import Settings
+from flobject_scale.store.storage import absolute, storage_for
+from flobject_scale.vision.picture import Box, checked, is_blank, resized
+
+Query = str | os.PathLike[str] | bytes | np.ndarray
+
+
+class Framing(NamedTuple):
+    """Where a working picture lies in the picture that it came from."""
+
+    shape: tuple[int, ...]
+    box: Box
+
+    def restore(self, plane: np.ndarray, fill: float = 0, interpolation: int | None = None) -> np.ndarray:
+        """Something on the working picture's pixels, on the original's. Cropped bars get `fill`."""
+        whole = np.full((*self.shape[:2], *plane.shape[2:]), fill, plane.dtype)
+        inside = self.box.of(whole)
+        inside[:] = resized(plane, inside.shape[1], inside.shape[0], interpolation)
+        return whole
+
+
+def read_picture(query: Query, settings: Settings, *, at_least: int | None = None) -> np.ndarray:
+    """Upright RGB, at its own size unless `at_least` allows less."""
+    if isinstance(query, np.ndarray):
+        return checked(query) if query.ndim == 3 else checked(query)[..., None].repeat(3, axis=2)
+    try:
+        data = query if isinstance(query, bytes) else _read(absolute(query), settings)
+        return images.decode_image(data, at_least=at_least)
+    except BadInputError as error:
+        raise BadInputError(f"{name_of(query)}: {error}") from None
+
+
+def framed(picture: np.ndarray, settings: Settings) -> tuple[np.ndarray, Framing]:
+    working, view = working_still(picture, settings.extract)
+    return working, Framing(picture.shape, view.box)
+
+
+def query_picture(query: Query, settings: Settings) -> np.ndarray:
+    picture, _ = framed(read_picture(query, settings, at_least=2 * settings.extract.size), settings)
+    if is_blank(picture):
+        raise BadInputError(f"{name_of(query)}: it is blank, and so resembles no scene")
+    return picture
+
+
+def name_of(query: Query) -> str:
+    return "the picture" if isinstance(query, bytes | np.ndarray) else os.fspath(query)
+
+
+def _read(uri: str, settings: Settings) -> bytes:
+    storage = storage_for(uri, settings.source)
+    try:
+        size = storage.stat(uri).size
+    except MissingError as error:
+        raise MissingInputError(f"{error}; name an image") from None
+    if size > images.MAX_BYTES:
+        raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
+    return storage.read(uri)

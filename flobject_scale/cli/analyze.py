@@ -1,0 +1,73 @@
+"""The commands that use a trained model."""
+
+from dataclasses import asdict
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from flobject_scale.cli.options import AsJson, ModelName, Threshold, with_analyzer, with_store
+from flobject_scale.cli.show import distinct_stems, each_input, out_folder, show
+
+if TYPE_CHECKING:
+    from flobject_scale.analysis.analyzer import Analyzer
+    from flobject_scale.api import Store
+
+app = Typer()
+export = Typer(help="Write parts of a store as ordinary files.", no_args_is_help=True)
+app.add_typer(export, name="export")
+
+
+class Normalisation(StrEnum):
+    none = "none"
+    l1 = "l1"
+    l2 = "l2"
+
+
+@app.command()
+@with_analyzer
+def analyze(
+    analyzer: "Analyzer",
+    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Images, or folders of them.")],
+    out: Annotated[str, Option(metavar="DIR", help="For STEM.npz, STEM.objectness.jpg and STEM.topics.jpg.")],
+    threshold: Threshold = None,
+    norm: Annotated[Normalisation, Option(help="Of each histogram in the descriptor.")] = Normalisation.l1,
+    as_json: AsJson = False,
+) -> None:
+    """Find what looks like an object in still pictures."""
+    from flobject_scale.analysis import drawing
+    from flobject_scale.analysis.analyzer import THRESHOLD
+    from flobject_scale.analysis.pictures import read_picture
+    from flobject_scale.media import jpeg
+    from flobject_scale.stages.inputs import list_images
+    from flobject_scale.store.tables import packed
+
+    folder = out_folder(out, analyzer.settings)
+    found = list_images(images, analyzer.settings.source)
+    stems = distinct_stems([uri for uri in found if not uri.endswith((".objectness.jpg", ".topics.jpg"))])
+
+    def answer(image: str) -> None:
+        picture, stem = read_picture(image, analyzer.settings), stems[image]
+        analysis = analyzer.analyze(picture, threshold=THRESHOLD if threshold is None else threshold, norm=norm.value)
+        arrays = {name: getattr(analysis, name) for name in ("objectness", "topics", "descriptor")}
+        folder.write(f"{stem}.npz", packed(arrays))
+        folder.write(f"{stem}.objectness.jpg", jpeg.encode(drawing.objectness_overlay(picture, analysis), 90))
+        topics = drawing.topic_overlay(picture, analysis, analyzer.model.is_object)
+        folder.write(f"{stem}.topics.jpg", jpeg.encode(topics, 90))
+        record = {"image": image, "arrays": f"{folder.uri}/{stem}.npz", "objects": list(map(asdict, analysis.objects))}
+        show(record, [f"{image}: {len(analysis.objects)} objects, in {record['arrays']}"], as_json)
+
+    each_input(list(stems), answer, "image", as_json)
+
+
+@export.command("model")
+@with_store
+def export_model(
+    store: "Store",
+    out: Annotated[str, Option(metavar="FILE.npz", help="The file to write.")],
+    model: ModelName = "default",
+    as_json: AsJson = False,
+) -> None:
+    """Save a model as one file, which `analyze --model` uses without the store."""
+    store.analyzer(model).save(out)
+    show({"model": model, "file": out}, [f"wrote {out}"], as_json)

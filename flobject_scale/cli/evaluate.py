@@ -1,0 +1,101 @@
+"""`flobject evaluate`: the papers' protocols."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from flobject_scale.cli.options import AsJson, Threshold, with_analyzer, with_settings
+from flobject_scale.cli.show import out_folder, show
+from flobject_scale.errors import UsageError
+from flobject_scale.progress import Progress
+
+if TYPE_CHECKING:
+    from flobject_scale.analysis.analyzer import Analyzer
+    from flobject_scale.evaluation.results import Table
+    from flobject_scale.settings import Settings
+
+app = Typer(help="Measure quality on your own data, by the papers' protocols.", no_args_is_help=True)
+
+Out = Annotated[str | None, Option(metavar="DIR", help="Also write the tables as CSV files, and any plots, here.")]
+
+
+@app.command()
+@with_settings
+def classify(
+    settings: "Settings",
+    data: Annotated[str, Argument(help="A CSV list with a `label` column, or a folder of class folders.")],
+    group: Annotated[str | None, Option(metavar="COLUMN", help="Keep each value on one side of a split.")] = None,
+    crop: Annotated[
+        bool, Option("--crop", help="Take the windows in columns x, y, and size or width, height.")
+    ] = False,
+    grey: Annotated[bool, Option("--grey", help="Take the colour out of every picture.")] = False,
+    root: Annotated[str | None, Option(metavar="DIR", help="Where DATA's paths start, if not beside it.")] = None,
+    test: Annotated[str | None, Option(metavar="DATA", help="A second set, for cross-dataset tests.")] = None,
+    learn_from: Annotated[str | None, Option(metavar="DATA", help="Learn words and topics from this set.")] = None,
+    repeats: Annotated[int, Option(min=1, help="Random splits.")] = 20,
+    curves: Annotated[bool, Option(help="Also vary the training size and the flow's noise.")] = True,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare image descriptors by classification accuracy."""
+    from flobject_scale.evaluation.classify import evaluate_classify
+    from flobject_scale.evaluation.labelled import Reading, read_labelled
+    from flobject_scale.evaluation.results import save_curves
+    from flobject_scale.store.storage import absolute
+
+    if absolute(data) in (absolute(name) for name in (test, learn_from) if name):
+        raise UsageError("--test and --learn-from name another set; DATA's own training pictures are used without them")
+    progress = Progress()
+    labelled = read_labelled(data, Reading(group, crop, grey, root), settings, progress)
+    other, teacher = (
+        read_labelled(name, Reading(grey=grey), settings, progress) if name else None for name in (test, learn_from)
+    )
+    tables = evaluate_classify(
+        labelled, settings, progress, other=other, teacher=teacher, repeats=repeats, curves=curves
+    )
+    _report(tables, out, settings, as_json)
+    for table in tables:
+        if out and table.name in ("training-size", "flow-noise"):
+            save_curves(table, out_folder(out, settings), "accuracy, %")
+
+
+@app.command()
+@with_analyzer
+def objectness(
+    analyzer: "Analyzer",
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Images or videos, or folders of them.")],
+    masks: Annotated[str, Option(metavar="DIR", help="STEM.png for an image; STEM/NUMBER.png for a video's frames.")],
+    foreground: Annotated[str, Option(metavar="N,N", help="The values that mean an object.")] = "255",
+    ignore: Annotated[str, Option(metavar="N,N", help="Values that count as neither.")] = "",
+    frames: Annotated[int, Option(min=1, help="Evenly spaced frames to take from each video.")] = 20,
+    threshold: Threshold = None,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model's objectness against masks."""
+    from flobject_scale.analysis.analyzer import THRESHOLD
+    from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
+
+    table = evaluate_objectness(
+        lambda picture: analyzer.analyze(picture).objectness,
+        masked_pictures(sources, masks, analyzer.settings, Progress(), frames=frames),
+        foreground=_numbers(foreground),
+        ignore=_numbers(ignore),
+        threshold=THRESHOLD if threshold is None else threshold,
+    )
+    _report([table], out, analyzer.settings, as_json)
+
+
+def _numbers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise UsageError(f"{text!r} is not a list of mask values; write it like 85,170") from None
+
+
+def _report(tables: Iterable["Table"], out: str | None, settings: "Settings", as_json: bool) -> None:
+    for table in tables:
+        show({"table": table.name, "rows": table.rows}, [*table.lines(), ""], as_json)
+        if out:
+            table.save(out_folder(out, settings))

@@ -1,0 +1,195 @@
+"""The classification experiments of the flobject paper: its Tables 1 to 6 and Figure 5."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any, get_args
+
+import numpy as np
+
+from flobject_scale.analysis.recipes import priors_of, vocabulary_of
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.errors import UsageError
+from flobject_scale.evaluation.classifiers import CLASSIFIERS, predictions
+from flobject_scale.evaluation.labelled import Labelled
+from flobject_scale.evaluation.results import Table
+from flobject_scale.flda import descriptors
+from flobject_scale.flda.descriptors import Norm, normalised
+from flobject_scale.flda.fit import fit_flda
+from flobject_scale.flda.model import Model
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Settings
+from flobject_scale.vision.gist import gist
+from flobject_scale.vision.patches import patch_descriptors
+
+NORMS: tuple[Norm, ...] = get_args(Norm)
+_METHODS = {"LDA": "lda", "FLDA": "symmetric", "anchored FLDA": "anchored"}
+_SHARES = (0.1, 0.25, 0.5, 0.75, 1.0)  # of the labelled training pictures
+_NOISES = (0.0, 0.5, 2.0, 8.0)  # standard deviations added to the flow, in its own units
+_MAIN = "L2 NN"  # with L1 normalisation, as in the paper's later experiments
+
+Scores = dict[tuple[Any, ...], float]  # accuracy in per cent, by table, row and column
+
+
+@dataclass
+class _Set:
+    """A labelled set, with what does not depend on the split."""
+
+    data: Labelled
+    settings: Settings
+
+    @cached_property
+    def patches(self) -> list[np.ndarray]:
+        return [
+            patch_descriptors(picture, self.settings.features.patches).astype(np.float16)
+            for picture in self.data.pictures
+        ]
+
+    @cached_property
+    def gists(self) -> dict[str, np.ndarray]:
+        kinds = {"gist": False, "colour gist": True}
+        return {name: np.array([[gist(each, colour=kinds[name])] for each in self.data.pictures]) for name in kinds}
+
+    def split(self, repeat: int) -> tuple[np.ndarray, np.ndarray]:
+        """Half of each class is tested. With groups, one of five folds is, or one group if there are fewer."""
+        labels, groups = self.data.labels, self.data.groups
+        if groups is None:
+            order = np.random.default_rng(repeat).permutation(len(labels))
+            is_test = np.zeros(len(labels), bool)
+            for label in np.unique(labels):
+                is_test[order[labels[order] == label][1::2]] = True
+        else:
+            names = np.unique(groups)
+            folds = min(len(names), 5)
+            is_test = np.isin(
+                groups, np.random.default_rng(repeat // folds).permutation(names)[repeat % folds :: folds]
+            )
+        if len(np.unique(labels[~is_test])) < 2:
+            raise UsageError(f"a split of {self.data.name} leaves one class to train on; add more groups")
+        return np.flatnonzero(~is_test), np.flatnonzero(is_test)
+
+
+def evaluate_classify(
+    data: Labelled,
+    settings: Settings,
+    progress: Progress,
+    *,
+    other: Labelled | None = None,
+    teacher: Labelled | None = None,
+    repeats: int = 20,
+    curves: bool = True,
+) -> list[Table]:
+    """`other` adds the cross-dataset tests. Words and topics come from `teacher`, or else from the training pictures."""
+    if other and set(other.labels) != set(data.labels):
+        raise UsageError(f"{other.name} and {data.name} have different classes; give them the same labels")
+    sets = [_Set(each, settings) for each in (data, other) if each]
+    source = _Set(teacher, settings) if teacher else sets[0]
+    if all(motion is None for motion in source.data.motion):
+        progress.note("no picture has a next_image, so the FLDA rows are left out; --learn-from names a set with pairs")
+
+    scores: dict[tuple[Any, ...], list[float]] = defaultdict(list)
+    with one_thread(), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        list(threads.map(lambda each: (each.patches, each.gists), sets))
+        with progress.task("classify", repeats, "repeats") as advance:
+            for found in threads.map(lambda repeat: _repeat(sets, source, repeat, curves), range(repeats)):
+                for key, value in found.items():
+                    scores[key].append(value)
+                advance(1)
+    return list(_tables(scores))
+
+
+def _repeat(sets: list[_Set], source: _Set, repeat: int, curves: bool) -> Scores:
+    settings, splits = source.settings, [each.split(repeat) for each in sets]
+    learning = splits[0][0] if source is sets[0] else np.arange(len(source.patches))
+    features = settings.features.model_copy(update={"seed": settings.features.seed + repeat})
+    vocabulary = vocabulary_of(
+        enumerate(source.patches[i].astype(np.float32) for i in learning), len(learning), features
+    )
+    words = [[vocabulary.words(grid) for grid in each.patches] for each in sets]
+    taught = [words[0][i] if source is sets[0] else vocabulary.words(source.patches[i]) for i in learning]
+    motion, random = [source.data.motion[i] for i in learning], np.random.default_rng(repeat)
+
+    def fit(method: str, noise: float = 0.0) -> Model:
+        flow = [None if field is None else field + noise * random.standard_normal(field.shape) for field in motion]
+        train = settings.train.model_copy(update={"method": method})
+        # A still has no say in which topics move, and would only let the object topics take up scenery.
+        used = [i for i, field in enumerate(flow) if field is not None or method != "anchored"]
+        options: dict[str, Any] = {"sweeps": train.sweeps, "tolerance": train.tolerance, "seed": train.seed + repeat}
+        return fit_flda(
+            [taught[i] for i in used],
+            [flow[i] for i in used],
+            priors_of(train),
+            vocabulary_size=len(vocabulary),
+            **options,
+        )
+
+    has_flow = any(field is not None for field in motion)
+    models = {name: fit(method) for name, method in _METHODS.items() if has_flow or method == "lda"}
+    blocks = [_blocks(grids, len(vocabulary), models) | each.gists for grids, each in zip(words, sets, strict=True)]
+    labels, (train, test) = sets[0].data.labels, splits[0]
+
+    def accuracies(
+        vectors: np.ndarray, rows: np.ndarray = train, names: tuple[str, ...] = (_MAIN,)
+    ) -> dict[str, float]:
+        guesses = predictions(vectors[rows], labels[rows], vectors[test], names)
+        return {name: 100 * float(np.mean(guess == labels[test])) for name, guess in guesses.items()}
+
+    scores: Scores = {}
+    for name, norm in product(blocks[0], NORMS):
+        found = accuracies(normalised(blocks[0][name], norm), names=CLASSIFIERS)
+        scores |= {(classifier, name, norm): accuracy for classifier, accuracy in found.items()}
+
+    compared = [name for name in ("HOG", "SPHOG", *_METHODS) if name in blocks[0]]
+    vectors = [{name: normalised(each[name], "l1") for name in compared} for each in blocks]
+    for name, a, b in product(compared if sets[1:] else (), (0, 1), (0, 1)):
+        (known, _), (_, unknown) = splits[a], splits[b]
+        [guess] = predictions(
+            vectors[a][name][known], sets[a].data.labels[known], vectors[b][name][unknown], (_MAIN,)
+        ).values()
+        direction = f"{'AB'[a]} on {'AB'[b]}"
+        scores["cross-dataset", name, direction] = 100 * float(np.mean(guess == sets[b].data.labels[unknown]))
+    if curves:
+        shuffled = random.permutation(train)
+        for share, name in product(_SHARES, compared):
+            some = shuffled[: max(round(share * len(train)), 1)]
+            scores["training-size", share, name] = accuracies(vectors[0][name], some)[_MAIN]
+        for noise, name in product(_NOISES if has_flow else (), ("SPHOG", "FLDA", "anchored FLDA")):
+            noisy = vectors[0][name]
+            if noise and name in _METHODS:
+                noisy = normalised(descriptors.topic_histograms(words[0], fit(_METHODS[name], noise)), "l1")
+            scores["flow-noise", noise, name] = accuracies(noisy)[_MAIN]
+    return scores
+
+
+def _blocks(words: list[np.ndarray], size: int, models: dict[str, Model]) -> dict[str, np.ndarray]:
+    return {
+        "HOG": descriptors.word_histogram(words, size),
+        "SPHOG": descriptors.spatial_pyramid(words, size),
+        **{name: descriptors.topic_histograms(words, model) for name, model in models.items()},
+        **{re.sub("F?LDA", r"H-\g<0>", name): descriptors.window_topics(words, models[name]) for name in models},
+    }
+
+
+def _tables(scores: dict[tuple[Any, ...], list[float]]) -> Iterator[Table]:
+    headings = {
+        **{name: ("descriptor", f"{name}, by normalisation") for name in CLASSIFIERS},
+        "cross-dataset": (
+            "descriptor",
+            "L2 NN with L1 normalisation, trained on one set and tested on another (B is --test)",
+        ),
+        "training-size": ("share of training pictures", "L2 NN with L1 normalisation, by labelled pictures"),
+        "flow-noise": ("flow noise", "L2 NN with L1 normalisation, by noise added to the flow"),
+    }
+    for table, (first_column, title) in headings.items():
+        rows: dict[Any, dict[str, Any]] = {}
+        for (name, row, column), values in scores.items():
+            if name == table:
+                cells = {column: float(np.mean(values)), f"{column} sd": float(np.std(values, ddof=len(values) > 1))}
+                rows.setdefault(row, {first_column: row}).update(cells)
+        if rows:
+            yield Table(table.lower().replace(" ", "-"), f"{title}: accuracy % (sd)", list(rows.values()))

@@ -1,0 +1,109 @@
+"""A labelled set of pictures, from a CSV list or from class folders."""
+
+import posixpath
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flobject_scale.analysis.pictures import read_picture
+from flobject_scale.analysis.recipes import flow_column
+from flobject_scale.errors import BadInputError, MissingInputError, UsageError
+from flobject_scale.media.rows import row_of, still_render, working_still
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Settings
+from flobject_scale.stages.csv_list import Row, heading, read_rows
+from flobject_scale.stages.inputs import list_images
+from flobject_scale.store.storage import absolute, storage_for
+from flobject_scale.vision.picture import grey
+
+MAX_PICTURES = 10_000  # the protocol compares every picture with every other
+
+
+class Reading(NamedTuple):
+    group: str | None = None  # a column whose pictures stay on one side of each split
+    crop: bool = False
+    grey: bool = False
+    root: str | None = None
+
+
+@dataclass(frozen=True)
+class Labelled:
+    name: str
+    pictures: list[np.ndarray]  # at working size
+    motion: list[np.ndarray | None]
+    labels: np.ndarray
+    groups: np.ndarray | None
+
+
+def read_labelled(source: str, reading: Reading, settings: Settings, progress: Progress) -> Labelled:
+    uri = absolute(source)
+    rows = (
+        _listed(uri, reading, settings)
+        if uri.lower().endswith((".csv", ".tsv"))
+        else _in_folders(uri, reading, settings)
+    )
+    if len(rows) > MAX_PICTURES:
+        raise UsageError(f"{uri} has {len(rows):,} pictures, and the limit is {MAX_PICTURES:,}; take a sample")
+    kept = []
+    with progress.task("read", len(rows), "pictures") as advance:
+        for row in rows:
+            try:
+                kept.append((row, *_load(row, reading, settings)))
+            except (BadInputError, MissingInputError) as error:
+                if not kept and isinstance(error, MissingInputError):
+                    raise UsageError(f"{row.where}: {row.path} does not exist; --root says where paths start") from None
+                progress.note(f"skipped {error}")
+            advance(1)
+    labels = np.array([row.cells["label"].casefold() for row, *_ in kept])
+    _, sizes = np.unique(labels, return_counts=True)
+    if len(sizes) < 2 or sizes.min() < 2:
+        raise UsageError(f"{uri} needs two classes or more, each with two pictures or more")
+    groups = np.array([row.cells[heading(reading.group)].casefold() for row, *_ in kept]) if reading.group else None
+    stem = posixpath.splitext(uri)[0].removesuffix("/labels")
+    return Labelled(posixpath.basename(stem), [item[1] for item in kept], [item[2] for item in kept], labels, groups)
+
+
+def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
+    storage = storage_for(uri, settings.source)
+    if not storage.find([uri]):
+        raise UsageError(f"{uri} does not exist; check the path")
+    rows = read_rows(storage.read(uri), uri, reading.root and absolute(reading.root))
+    needed = ["label", *([heading(reading.group)] if reading.group else []), *(["x", "y"] if reading.crop else [])]
+    for row in rows:
+        for name in needed:
+            if not row.cells.get(name):
+                problem = f"its {name} is empty" if name in row.cells else f"there is no column {name}"
+                raise UsageError(f"{row.where}: {problem}; the columns are {', '.join(row.cells)}")
+    return rows
+
+
+def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[Row]:
+    if reading.group or reading.crop:
+        raise UsageError("--group and --crop read columns, and so need a CSV list in place of class folders")
+    names = {path: path.removeprefix(f"{uri}/").split("/") for path in list_images([uri], settings.source)}
+    return [Row(path, path, "", {"label": parts[0]}) for path, parts in names.items() if len(parts) > 1]
+
+
+def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, np.ndarray | None]:
+    def load(path: str) -> np.ndarray:
+        picture = read_picture(path, settings, at_least=None if reading.crop else 2 * settings.extract.size)
+        picture = _window(picture, row) if reading.crop else picture
+        return grey(picture)[..., None].repeat(3, axis=2) if reading.grey else picture
+
+    picture, view = working_still(load(row.path), settings.extract)
+    if not row.partner:
+        return picture, None
+    pair = row_of(picture, view.box, view.of(still_render(load(row.partner))), None, settings.extract)
+    return picture, pair[flow_column(settings.train)]
+
+
+def _window(picture: np.ndarray, row: Row) -> np.ndarray:
+    names = ("x", "y", "size", "size") if "size" in row.cells else ("x", "y", "width", "height")
+    try:
+        x, y, width, height = (round(float(row.cells[name].replace(",", "."))) for name in names)
+    except (KeyError, ValueError, OverflowError):
+        raise UsageError(f"{row.where}: --crop needs numbers in x, y, and size or else width and height") from None
+    if min(x, y) < 0 or min(width, height) < 1 or x + width > picture.shape[1] or y + height > picture.shape[0]:
+        raise UsageError(f"{row.where}: the window lies outside its {picture.shape[1]}x{picture.shape[0]} picture")
+    return picture[y : y + height, x : x + width]

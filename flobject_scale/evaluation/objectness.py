@@ -1,0 +1,136 @@
+"""Objectness against masks."""
+
+import io
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from flobject_scale.analysis.analyzer import THRESHOLD
+from flobject_scale.analysis.pictures import read_picture
+from flobject_scale.errors import BadInputError, FlobjectError
+from flobject_scale.evaluation.results import Table
+from flobject_scale.media.pieces import Piece
+from flobject_scale.media.render import Renderer, display_shape
+from flobject_scale.media.timeline import PieceReader
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Settings
+from flobject_scale.stages.inputs import list_images, list_inputs
+from flobject_scale.store.storage import Info, absolute, open_cached, storage_for
+from flobject_scale.vision.picture import resized
+
+_LEVELS = 4096  # objectness is ranked in this many steps
+
+
+class Masked(NamedTuple):
+    group: str  # a video, or a folder of images
+    picture: np.ndarray
+    mask: np.ndarray
+
+
+def masked_pictures(
+    sources: Sequence[str], masks: str, settings: Settings, progress: Progress, *, frames: int = 20
+) -> Iterator[Masked]:
+    """An image's mask has its stem. A video's masks are in a folder with its stem, named by frame number from 0."""
+    root = absolute(masks)
+    by_stem: dict[str, list[str]] = defaultdict(list)
+    by_folder: dict[str, dict[int, str]] = defaultdict(dict)
+    for uri in list_images([root], settings.source):
+        by_stem[_stem(uri)].append(uri)
+        if _stem(uri).isdecimal():
+            by_folder[uri.split("/")[-2].casefold()][int(_stem(uri))] = uri
+    inputs = list_inputs(sources, settings.source, store=root).inputs
+    with progress.task("objectness", len(inputs), "inputs") as advance:
+        for uri, source in sorted(inputs.items()):
+            try:
+                if source.kind == "video":
+                    yield from _frames(source.file, by_folder[_stem(uri)], frames, settings)
+                else:
+                    mask = _mask(_partner(uri, by_stem[_stem(uri)]), settings)
+                    yield _checked(Masked(posixpath.dirname(uri), read_picture(uri, settings), mask))
+            except BadInputError as error:
+                progress.note(f"skipped {uri}: {error}")
+            advance(1)
+
+
+def evaluate_objectness(
+    objectness: Callable[[np.ndarray], np.ndarray],
+    pictures: Iterable[Masked],
+    *,
+    foreground: Collection[int] = (255,),
+    ignore: Collection[int] = (),
+    threshold: float = THRESHOLD,
+) -> Table:
+    """Each frame's ROC AUC and IoU, averaged by group and then over groups. Frames need both object and background."""
+    scores = defaultdict(list)
+    for group, picture, mask in pictures:
+        counted = ~np.isin(mask, list(ignore))
+        is_object = np.isin(mask, list(foreground))[counted]
+        if is_object.any() and not is_object.all():
+            values = resized(objectness(picture), mask.shape[1], mask.shape[0], cv2.INTER_LINEAR)[counted]
+            above = values > threshold
+            scores[group].append((roc_auc(values, is_object), (above & is_object).sum() / (above | is_object).sum()))
+    if not scores:
+        raise FlobjectError("no picture has a mask with both object and background; check --masks and --foreground")
+    rows = [_row(group, len(found), found) for group, found in scores.items()]
+    mean = _row("mean", sum(map(len, scores.values())), [np.mean(found, axis=0) for found in scores.values()])
+    return Table("objectness", f"objectness against masks (IoU at {threshold:g})", [*rows, mean])
+
+
+def roc_auc(values: np.ndarray, is_object: np.ndarray) -> float:
+    """For values from 0 to 1. A tie counts half."""
+    levels = np.rint(values * (_LEVELS - 1)).astype(np.intp)
+    objects, others = (
+        np.bincount(levels[chosen], minlength=_LEVELS) / chosen.sum() for chosen in (is_object, ~is_object)
+    )
+    return float(objects @ (np.cumsum(others) - others / 2))
+
+
+def _row(group: str, frames: int, scores: Sequence[Sequence[float]]) -> dict[str, object]:
+    auc, iou = np.mean(scores, axis=0).tolist()
+    return {"group": group, "frames": frames, "AUC": auc, "IoU": iou}
+
+
+def _stem(uri: str) -> str:
+    return posixpath.splitext(posixpath.basename(uri))[0].casefold()
+
+
+def _partner(image: str, masks: list[str]) -> str:
+    """Where several masks have the stem, as numbered frames do, the folder's name decides."""
+    if len(masks) > 1:
+        masks = [mask for mask in masks if mask.split("/")[-2] == image.split("/")[-2]]
+    if len(masks) != 1:
+        raise BadInputError("no one mask has its name")
+    return masks[0]
+
+
+def _mask(uri: str, settings: Settings) -> np.ndarray:
+    """Grey levels or palette indices."""
+    try:
+        with Image.open(io.BytesIO(storage_for(uri, settings.source).read(uri))) as image:
+            return np.asarray(image if image.mode in ("P", "L", "I;16") else image.convert("L"))
+    except (OSError, ValueError, Image.DecompressionBombError):
+        raise BadInputError(f"its mask {uri} cannot be read") from None
+
+
+def _checked(masked: Masked) -> Masked:
+    (height, width), (rows, columns) = masked.picture.shape[:2], masked.mask.shape
+    if abs(height * columns / (width * rows) - 1) > 0.03:
+        raise BadInputError(f"it is {width}x{height}, and its mask is {columns}x{rows}")
+    return masked
+
+
+def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) -> Iterator[Masked]:
+    if not masks:
+        raise BadInputError("no folder of masks has its name")
+    numbers = sorted(masks)
+    wanted = {numbers[round(at)] for at in np.linspace(0, len(numbers) - 1, min(count, len(numbers)))}
+    reader, renderer = PieceReader(open_cached(video, settings.source), Piece()), Renderer()
+    for number, timed in zip(range(numbers[-1] + 1), reader, strict=False):
+        if number in wanted:
+            picture = renderer.render(timed.frame, *map(round, display_shape(timed.frame, reader.pixel_shape)))
+            yield _checked(Masked(video.uri, picture, _mask(masks[number], settings)))

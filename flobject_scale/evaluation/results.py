@@ -1,0 +1,61 @@
+"""Tables of results, to print and to save."""
+
+import csv
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from flobject_scale.store.folder import Folder
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str  # of its CSV file
+    title: str
+    rows: list[dict[str, Any]]
+
+    def lines(self) -> Iterator[str]:
+        """A column `x` that has a column `x sd` shows both in one cell."""
+        columns = [name for name in self.rows[0] if not name.endswith(" sd")]
+        cells = [columns, *([_cell(row, name) for name in columns] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        yield self.title
+        for line in cells:
+            yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+
+    def save(self, out: Folder) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(self.rows[0]))
+        writer.writeheader()
+        writer.writerows({name: _inert(value) for name, value in row.items()} for row in self.rows)
+        out.write(f"{self.name}.csv", text.getvalue().encode("utf-8-sig"))
+
+
+def save_curves(table: Table, out: Folder, y_label: str) -> None:
+    """The first column along x, and a line with error bars for each other."""
+    from matplotlib.figure import Figure
+
+    x_label, *names = (name for name in table.rows[0] if not name.endswith(" sd"))
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for name in names:
+        x, y, deviation = ([row.get(key, 0) for row in table.rows] for key in (x_label, name, f"{name} sd"))
+        axes.errorbar(x, y, deviation, label=name, marker="o", capsize=3, elinewidth=0.6)
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=120)
+    out.write(f"{table.name}.png", picture.getvalue())
+
+
+def _cell(row: dict[str, Any], name: str) -> str:
+    if f"{name} sd" in row:
+        return f"{row[name]:.1f} ({row[f'{name} sd']:.1f})"
+    return f"{row[name]:.3f}" if isinstance(row[name], float) else str(row[name])
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

@@ -1,0 +1,62 @@
+"""Which pairs a model is trained on, and which are held out."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from flobject_scale.errors import FlobjectError
+from flobject_scale.flda.stills import halves
+from flobject_scale.settings import Train
+from flobject_scale.stages.sample import Sample, spread_sample
+from flobject_scale.stages.work import Work
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Folder
+
+_FILES = TypeAdapter(list[File])
+_BYTES_A_TOKEN = 12
+_HELD_OUT_SHARE, _MAX_HELD_OUT = 20, 64  # one pair in twenty, up to this many
+
+
+class Plan(NamedTuple):
+    sample: Sample  # the pairs to train on, then those held out
+    features: list[File]  # one for each of the sample's shards
+    held_out: np.ndarray  # their `stills.halves`
+
+    @classmethod
+    def load(cls, folder: Folder, file: File) -> Self:
+        arrays = tables.unpacked(folder.fetch(file))
+        shards, features = (_FILES.validate_json(arrays[name].tobytes()) for name in ("shards", "features"))
+        return cls(Sample(shards, arrays["shard"], arrays["row"], arrays["tokens"]), features, arrays["held_out"])
+
+
+def put_plan(work: Work, settings: Train, vocabulary_size: int, place: str, recipe: str) -> File:
+    sample, by_shard = spread_sample(work, "moving", settings.max_pairs), work.features_by_shard()
+    _check_memory(sample, work.pool.memory)
+    features = [by_shard[shard.path] for shard in sample.shards]
+    pairs = len(sample.row) - min(len(sample.row) // _HELD_OUT_SHARE, _MAX_HELD_OUT)
+    held_out: dict[int, np.ndarray] = {}
+    for number, positions in sample.by_shard(np.arange(pairs, len(sample.row))):
+        groups = tables.read_rows(work.folder, features[number], ["words"], sample.row[positions])
+        held_out |= zip(
+            positions, (words for group in groups for words in tables.arrays_in(group["words"])), strict=True
+        )
+    arrays = sample._asdict() | {
+        "shards": np.frombuffer(_FILES.dump_json(sample.shards), np.uint8),
+        "features": np.frombuffer(_FILES.dump_json(features), np.uint8),
+        "held_out": halves([held_out[position] for position in sorted(held_out)], vocabulary_size),
+    }
+    data = tables.packed(arrays)
+    return work.writer.outbox.put(
+        place, "npz", data, recipe=recipe, pairs=pairs, held_out=len(held_out), words=vocabulary_size
+    )
+
+
+def _check_memory(sample: Sample, memory: int) -> None:
+    needed = int(sample.tokens.sum()) * _BYTES_A_TOKEN
+    if needed > memory:
+        fitting = max(int(0.9 * len(sample.row) * memory / needed), 1)
+        raise FlobjectError(
+            f"training on {len(sample.row):,} pairs needs {needed / 1e9:.3g} GB, and the workers have "
+            f"{memory / 1e9:.3g} GB; add nodes, or use `flobject train --set train.max_pairs={fitting}`"
+        )
