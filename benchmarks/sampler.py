@@ -10,13 +10,12 @@ import tomotopy
 
 from benchmarks.common import cpu_seconds, data, decoded, scratch, table
 from flobject_scale import Priors, fit_flda, open_store
-from flobject_scale.flda.partition import split
 from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
 from flobject_scale.vision.picture import resized
 from tests.support.stores import rows
 
-SWEEPS = 40
+SWEEPS = 100
 SWEEP_SECONDS = []
 
 
@@ -35,7 +34,7 @@ def speeds(words, flow, priors):
     lda.train(0, workers=1)
     millions = sum(image.size for image in words) * SWEEPS / 1e6
     fit_flda(words[:1], flow[:1], priors, sweeps=1)
-    ours = millions / cpu_seconds(lambda: fit_flda(words, flow, priors, sweeps=SWEEPS, partitions=8))
+    ours = millions / cpu_seconds(lambda: fit_flda(words, flow, priors, sweeps=SWEEPS))
     theirs = millions / cpu_seconds(lambda: lda.train(SWEEPS, workers=1))
     return priors.topics, ours, theirs, ours / theirs
 
@@ -48,10 +47,10 @@ def perplexities(words, flow):
     for partitions in (1, 64):
         models = [
             fit_flda(*zip(*halves, strict=True), held_out=held_out, partitions=partitions, seed=seed)
-            for seed in range(5)
+            for seed in range(12)
         ]
         final = [model.perplexity[-1] for model in models]
-        yield len(split(len(halves), partitions)), np.mean(final), np.std(final)
+        yield partitions, np.mean(final), np.std(final)
 
 
 def copied_pairs(folder, count):
@@ -121,7 +120,7 @@ def main():
     models = [Priors.anchored(1, 1), Priors.anchored(6, 2), Priors.anchored(14, 6)]
     header = ["topics", "FLDA, million tokens a CPU second", "tomotopy's LDA", "ratio"]
     table(header, (speeds(words, flow, priors) for priors in models))
-    table(["partitions", "held-out perplexity, mean of 5 seeds", "sd"], perplexities(words, flow))
+    table(["partitions", "held-out perplexity, mean of 12 seeds", "sd"], perplexities(words, flow))
 
 
 if __name__ == "__main__":

@@ -11,32 +11,40 @@ if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
     from flobject_scale.flda.priors import Priors
     from flobject_scale.vision.gist import gist
+    from flobject_scale.vision.siftflow.align import Alignment, sift_flow
+    from flobject_scale.vision.siftflow.descriptors import dense_sift
 
 __all__ = [
+    "Alignment",
     "Analysis",
     "Analyzer",
     "FlobjectError",
     "Model",
     "Priors",
     "Store",
+    "dense_sift",
     "fit_flda",
     "gist",
     "load_model",
     "open_store",
+    "sift_flow",
 ]
 
 # Names are loaded on first use, because numba, OpenCV and FAISS each take longer than `flobject --help` may.
 _HOMES = {
+    "Alignment": "vision.siftflow.align",
     "Analysis": "analysis.analyzer",
     "Analyzer": "analysis.analyzer",
     "FlobjectError": "errors",
     "Model": "flda.model",
     "Priors": "flda.priors",
     "Store": "api",
+    "dense_sift": "vision.siftflow.descriptors",
     "fit_flda": "flda.fit",
     "gist": "vision.gist",
     "load_model": "analysis.analyzer",
     "open_store": "api",
+    "sift_flow": "vision.siftflow.align",
 }
 
 

@@ -56,7 +56,7 @@ class _Set:
         return {name: np.array([[gist(each, colour=kinds[name])] for each in self.data.pictures]) for name in kinds}
 
     def split(self, repeat: int) -> tuple[np.ndarray, np.ndarray]:
-        """Half of each class is tested. With groups, one of five folds is, or one group if there are fewer."""
+        """Half of each class is tested; with groups, one of up to five folds of them."""
         labels, groups = self.data.labels, self.data.groups
         if groups is None:
             order = np.random.default_rng(repeat).permutation(len(labels))
@@ -70,7 +70,7 @@ class _Set:
                 groups, np.random.default_rng(repeat // folds).permutation(names)[repeat % folds :: folds]
             )
         if len(np.unique(labels[~is_test])) < 2:
-            raise UsageError(f"a split of {self.data.name} leaves one class to train on; add more groups")
+            raise UsageError(f"a split of {self.data.name} has one class to train on; add groups")
         return np.flatnonzero(~is_test), np.flatnonzero(is_test)
 
 
@@ -84,7 +84,7 @@ def evaluate_classify(
     repeats: int = 20,
     curves: bool = True,
 ) -> list[Table]:
-    """`other` adds the cross-dataset tests. Words and topics come from `teacher`, or else from the training pictures."""
+    """`other` adds cross-dataset tests. Words and topics come from `teacher`, or else from the training pictures."""
     if other and set(other.labels) != set(data.labels):
         raise UsageError(f"{other.name} and {data.name} have different classes; give them the same labels")
     sets = [_Set(each, settings) for each in (data, other) if each]

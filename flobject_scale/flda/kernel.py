@@ -7,21 +7,18 @@ With every count leaving out the token at hand (word w, flow v, image i):
 
 A token without flow keeps the first line alone.
 
-Eight images are swept in step. Their flow statistics are private, so the densities of their eight current tokens are
-computed at once. The tokens are then drawn one after another, one topic a lane, each seeing the word counts that the
-last one left. That is an exact Gibbs scan, in an interleaved order.
-
-N_t would make every draw wait for the one before. So a draw divides by a lower bound that holds for all eight, and is
-accepted with probability bound / actual, which is almost 1. A rejected draw is repeated with the actual totals.
+Eight images are swept in step, and their eight current tokens are drawn at once. Two things keep that an exact Gibbs
+scan. The draws divide by a lower bound on N_t that holds for all eight, and each is then accepted with probability
+bound / actual, which is almost 1. And a token is drawn again if an earlier lane has just moved one of its word.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.flda.lanes import MOMENTS, NO_FLOW, Motion, add, observe, predict
+from flobject_scale.flda.lanes import MOMENTS, NO_FLOW, SHAPE, Motion, observe, predict, reshape
 from flobject_scale.jit import inlined, kernel
-from flobject_scale.simd import LANES, Vec, count, cumsum, gather, lane_numbers, last, load, splat, store, where
+from flobject_scale.simd import LANES, Vec, count, gather, lane_numbers, load, splat, store, transpose, where
 
 
 class Tokens(NamedTuple):
@@ -47,6 +44,7 @@ class Weights(NamedTuple):
     moments: np.ndarray  # (L, 6) float64: the normal-inverse-Wishart prior, as pseudo-observations
     nu_offset: tuple[float, ...]  # (L,)
     blocks: tuple[int, ...]  # the first topic of each vector
+    topics: int
     component_bits: int
 
 
@@ -61,13 +59,14 @@ class Tally(NamedTuple):
 class _Group(NamedTuple):
     """Working space for the topics of the eight images being swept."""
 
-    words: np.ndarray  # (steps, 8) uint16
+    words: np.ndarray  # (steps, 8) int32
     topics: np.ndarray  # (steps, 8) int32
+    drawn: np.ndarray  # (2, 8) int32: the new topics and components of this step
     counts: np.ndarray  # (8, L + 2, T) float32
     uniforms: np.ndarray  # (3, 8) float32: for the topic, its acceptance, and the component
-    private: np.ndarray  # (8, T) float32: the factors that are the image's own
-    sums: np.ndarray  # (T,) float32: the running sums of one draw
-    inverse: np.ndarray  # (2, T) float32: 1 over the bounds, and over the actual totals
+    odds: np.ndarray  # (8, T) float32
+    sums: np.ndarray  # (T, 8) float32: their running sums
+    bounds: np.ndarray  # (T,) float32: the least that N_t + W beta can be during this step
     total_change: np.ndarray  # (T,) float32: the column sums of `word_change`
     word_change: np.ndarray
 
@@ -89,126 +88,161 @@ def _uniform(bits: np.uint64, which: int) -> np.float32:
 
 
 @inlined
+def _add(array: np.ndarray, offset: int, amount: Vec) -> None:
+    store(array, offset, load(array, offset) + amount)
+
+
+@inlined
 def _one_hot(topic: int, block: int) -> Vec:
     """Counts change by whole vectors, because a vector load stalls behind a scalar store."""
     return where(lane_numbers() + block == topic, splat(np.float32(1.0)), 0.0)
 
 
 @inlined
-def _count(weights: Weights, group: _Group, lane: int, topic: int, component: int, sign: float) -> None:
-    components, width = len(weights.nu_offset), len(weights.blocks) * LANES
-    block = topic & -LANES if width > LANES else 0
-    amount, at = _one_hot(topic, block) * sign, lane * (components + 2) * width + block
-    add(group.counts, at + (components + 1) * width, amount)
-    if component != NO_FLOW:
-        add(group.counts, at + component * width, amount)
-        add(group.counts, at + components * width, amount)
-
-
-@inlined
-def _weigh_topics(weights: Weights, group: _Group, density: np.ndarray, lane: int, has_flow: bool) -> None:
+def _recount(weights: Weights, group: _Group, lane: int, old: int, was: int, topic: int, component: int) -> None:
+    """Move a token in its image's counts, from topic `old` and component `was`."""
     components, width = len(weights.nu_offset), len(weights.blocks) * LANES
     own = lane * (components + 2) * width
     for block in range(0, width, LANES):
-        weight = load(weights.alpha, block) + load(group.counts, own + (components + 1) * width + block)
-        if has_flow:
-            mixture = splat(np.float32(0.0))
+        before, after = _one_hot(old, block), _one_hot(topic, block)
+        _add(group.counts, own + (components + 1) * width + block, after - before)
+        if was != NO_FLOW:
+            _add(group.counts, own + components * width + block, after - before)
+            _add(group.counts, own + was * width + block, 0.0 - before)
+            _add(group.counts, own + component * width + block, after)
+
+
+@inlined
+def _weigh_topics(weights: Weights, group: _Group, motion: Motion, step: int, lane: int) -> None:
+    """Each topic's odds for one lane's token."""
+    components, width, at = len(weights.nu_offset), len(weights.blocks) * LANES, step * LANES + lane
+    own, word, was = lane * (components + 2) * width, group.words.flat[at] * width, motion.components.flat[at]
+    for block in range(0, width, LANES):
+        itself = _one_hot(group.topics.flat[at], block)
+        above = load(weights.alpha, block) + (load(group.counts, own + (components + 1) * width + block) - itself)
+        above = above * (load(weights.words, word + block) + (load(group.word_change, word + block) - itself))
+        below = load(group.bounds, block)
+        if was != NO_FLOW:
+            mixture = itself * -motion.density.flat[was * LANES + lane]
             for component in range(components):
-                at = component * width + block
-                share = load(weights.gamma, at) + load(group.counts, own + at)
-                mixture = mixture + share * density.flat[component * LANES + lane]
-            at = components * width + block
-            weight = weight * mixture / (load(weights.gamma, at) + load(group.counts, own + at))
-        store(group.private, lane * width + block, weight)
+                row = component * width + block
+                share = load(weights.gamma, row) + load(group.counts, own + row)
+                mixture = mixture + share * motion.density.flat[component * LANES + lane]
+            row = components * width + block
+            above, below = (
+                above * mixture,
+                below * (load(weights.gamma, row) + (load(group.counts, own + row) - itself)),
+            )
+        store(group.odds, lane * width + block, above / below)
 
 
 @inlined
-def _invert_totals(weights: Weights, group: _Group, row: int, less: float) -> None:
+def _draw_topics(weights: Weights, group: _Group) -> None:
+    """For all lanes at once."""
     width = len(weights.blocks) * LANES
     for block in range(0, width, LANES):
-        total = load(weights.totals, block) + (load(group.total_change, block) - less)
-        store(group.inverse, row * width + block, 1.0 / where(total > weights.empty_total, total, weights.empty_total))
-
-
-@inlined
-def _draw_topic(weights: Weights, group: _Group, lane: int, word: int, old: int, row: int, uniform: np.float32) -> int:
-    width = len(weights.blocks) * LANES
+        transpose(group.odds, block, width, group.sums, block * LANES, LANES)
     total = splat(np.float32(0.0))
-    for block in range(0, width, LANES):
-        at = word * width + block
-        shared = load(weights.words, at) + (load(group.word_change, at) - _one_hot(old, block))
-        sums = cumsum(shared * (load(group.private, lane * width + block) * load(group.inverse, row * width + block)))
-        sums = sums + total if block else sums
-        store(group.sums, block, sums)
-        total = last(sums)
-    topic = 0
-    for block in range(0, width, LANES):
-        topic += count(load(group.sums, block) < total * uniform)
-    return topic
+    for at in range(0, weights.topics * LANES, LANES):
+        total = total + load(group.sums, at)
+        store(group.sums, at, total)
+    chosen, threshold = splat(np.int32(0)), total * load(group.uniforms, 0)
+    for at in range(0, (weights.topics - 1) * LANES, LANES):
+        chosen = chosen + where(load(group.sums, at) < threshold, splat(np.int32(1)), 0)
+    store(group.drawn, 0, chosen)
 
 
 @inlined
-def _move(weights: Weights, group: _Group, lane: int, word: int, old: int, bits: np.uint64) -> int:
-    """Take a token out of the shared counts, and put it back under a newly drawn topic."""
-    width = len(weights.blocks) * LANES
-    topic = _draw_topic(weights, group, lane, word, old, 0, group.uniforms.flat[lane])
+def _draw_again(odds: np.ndarray, topics: int, uniform: np.float32) -> int:
+    total = np.float32(0.0)
+    for topic in range(topics):
+        total += odds[topic]
+    left = total * uniform
+    for topic in range(topics - 1):
+        left -= odds[topic]
+        if left <= 0:
+            return topic
+    return topics - 1
+
+
+@inlined
+def _settle(weights: Weights, group: _Group, motion: Motion, step: int, lane: int, moved: Vec, seed: np.uint64) -> Vec:
+    """Make sure of one lane's draw, and enter it in the shared counts. `moved` has the words that changed topic."""
+    width, at = len(weights.blocks) * LANES, step * LANES + lane
+    word, old, topic = group.words.flat[at], np.intp(group.topics.flat[at]), np.intp(group.drawn.flat[lane])
+    if count(moved == word):
+        _weigh_topics(weights, group, motion, step, lane)
+        topic = group.drawn.flat[lane] = _draw_again(group.odds[lane], weights.topics, group.uniforms.flat[lane])
+    bound, uniform = group.bounds.flat[topic], group.uniforms.flat[LANES + lane]
+    if uniform * (bound + np.float32(2 * LANES)) > bound:  # otherwise it passes, whatever the actual total is
+        totals = group.sums.flat
+        for each in range(weights.topics):
+            totals[each] = weights.totals[each] + (group.total_change[each] - np.float32(each == old))
+        if uniform * totals[topic] > bound:
+            for each in range(weights.topics):
+                group.odds[lane, each] *= group.bounds[each] / max(totals[each], weights.empty_total)
+            spare = _uniform(_random(_random(~seed, step), lane), 0)
+            topic = group.drawn.flat[lane] = _draw_again(group.odds[lane], weights.topics, spare)
     for block in range(0, width, LANES):
-        add(group.total_change, block, 0.0 - _one_hot(old, block))
-    actual = weights.totals.flat[topic] + group.total_change.flat[topic]
-    if group.uniforms.flat[LANES + lane] * actual * group.inverse.flat[topic] > np.float32(1.0):
-        _invert_totals(weights, group, 1, 0.0)
-        topic = _draw_topic(weights, group, lane, word, old, 1, _uniform(_random(bits, lane), 0))
-    for block in range(0, width, LANES):  # no address depends on the draw, or later loads would have to wait for it
-        add(group.total_change, block, _one_hot(topic, block))
-        add(group.word_change, word * width + block, _one_hot(topic, block) - _one_hot(old, block))
-    return topic
+        move = _one_hot(topic, block) - _one_hot(old, block)
+        _add(group.total_change, block, move)
+        _add(group.word_change, word * width + block, move)
+    return where(lane_numbers() == lane, word if topic != old else -1, moved)
 
 
 @inlined
 def _draw_components(weights: Weights, group: _Group, motion: Motion, step: int) -> None:
     """For all lanes, given their new topics."""
     components, width = len(weights.nu_offset), len(weights.blocks) * LANES
-    topics = load(group.topics, step * LANES)
+    topics, were = load(group.drawn, 0), load(motion.components, step * LANES)
+    counted_in = where(topics == load(group.topics, step * LANES), were, NO_FLOW)
     own = lane_numbers() * ((components + 2) * width) + topics
     total = splat(np.float32(0.0))
     for component in range(components):
-        share = gather(weights.gamma, topics + component * width) + gather(group.counts, own + component * width)
-        total = total + share * load(motion.density, component * LANES)
+        others = gather(group.counts, own + component * width)
+        others = where(counted_in == component, others - 1.0, others)
+        total = total + (gather(weights.gamma, topics + component * width) + others) * load(
+            motion.density, component * LANES
+        )
         store(motion.scratch, component * LANES, total)
     chosen, threshold = splat(np.int32(0)), total * load(group.uniforms, 2 * LANES)
     for component in range(components - 1):
         chosen = where(load(motion.scratch, component * LANES) < threshold, chosen + 1, chosen)
-    store(motion.components, step * LANES, where(load(motion.components, step * LANES) == NO_FLOW, NO_FLOW, chosen))
+    store(group.drawn, LANES, where(were == NO_FLOW, NO_FLOW, chosen))
 
 
 @inlined
 def _sweep_group(weights: Weights, group: _Group, motion: Motion, sizes: np.ndarray, seed: np.uint64) -> None:
     """Each phase has its own loop over the lanes, so that the processor overlaps their independent work."""
-    topics, components, lanes = group.topics.flat, motion.components.flat, len(sizes)
-    for step in range(sizes[0]):
-        observe(motion, step, 1.0)
+    topics, components, drawn, lanes = group.topics.flat, motion.components.flat, group.drawn.flat, len(sizes)
     for step in range(sizes[0]):
         while step >= sizes[lanes - 1]:
             lanes -= 1
         at = step * LANES
-        observe(motion, step, -1.0)
-        for lane in range(lanes):
-            _count(weights, group, lane, topics[at + lane], components[at + lane], -1.0)
         predict(motion, step)
-        _invert_totals(weights, group, 0, LANES)
+        for block in range(0, len(weights.blocks) * LANES, LANES):
+            bound = load(weights.totals, block) + (load(group.total_change, block) - LANES)
+            store(group.bounds, block, where(bound > weights.empty_total, bound, weights.empty_total))
         for lane in range(LANES):
             bits = _random(seed, at + lane)
             for which in range(3):
                 group.uniforms.flat[which * LANES + lane] = _uniform(bits, which)
         for lane in range(lanes):
-            _weigh_topics(weights, group, motion.density, lane, components[at + lane] != NO_FLOW)
-        spare = _random(~seed, step)
+            _weigh_topics(weights, group, motion, step, lane)
+        _draw_topics(weights, group)
+        moved = splat(np.int32(-1))
         for lane in range(lanes):
-            topics[at + lane] = _move(weights, group, lane, group.words.flat[at + lane], topics[at + lane], spare)
+            moved = _settle(weights, group, motion, step, lane, moved, seed)
         _draw_components(weights, group, motion, step)
         for lane in range(lanes):
-            _count(weights, group, lane, topics[at + lane], components[at + lane], 1.0)
-        observe(motion, step, 1.0)
+            was, component = components[at + lane], drawn[LANES + lane]
+            _recount(weights, group, lane, topics[at + lane], was, drawn[lane], component)
+            if component != was:
+                for changed, sign in ((was, -1.0), (component, 1.0)):
+                    observe(motion, lane, changed, step, sign)
+                    reshape(motion, lane, changed)
+        store(group.topics, at, load(group.drawn, 0))
+        store(motion.components, at, load(group.drawn, LANES))
 
 
 @inlined
@@ -226,6 +260,9 @@ def _lay_out(tokens: Tokens, bits: int, group: _Group, motion: Motion, image: in
             motion.flow.flat[at + step * LANES + LANES] = tokens.flow.flat[2 * token + 1]
             motion.components.flat[at] = component
             counts[np.uintp(component), topic] += np.float32(1.0)
+            observe(motion, lane, component, step, 1.0)
+    for row in range(components):
+        reshape(motion, lane, row)
     for column in range(counts.shape[1]):
         for row in range(components):
             counts[components, column] += counts[row, column]
@@ -240,8 +277,8 @@ def _put_back(tokens: Tokens, bits: int, tally: Tally, group: _Group, motion: Mo
         tokens.state.flat[start + step] = group.topics.flat[at] << bits | max(motion.components.flat[at], 0)
     for row, topic in np.ndindex(group.counts.shape[1:]):
         tally.counts[image, row, topic] = group.counts[lane, row, topic]
-    for component, moment in np.ndindex(motion.moments.shape[:2]):
-        tally.moments[image, component, moment] = motion.moments[component, moment, lane]
+    for component, moment in np.ndindex(motion.moments.shape[1:]):
+        tally.moments[image, component, moment] = motion.moments[lane, component, moment]
 
 
 @kernel
@@ -251,30 +288,32 @@ def sweep(tokens: Tokens, weights: Weights, tally: Tally, seed: np.uint64) -> No
     sizes, total_change = tokens.starts[1:] - tokens.starts[:-1], np.zeros(width, np.float32)
     for word in range(len(tally.word_change)):
         for block in weights.blocks:
-            add(total_change, block, load(tally.word_change, word * width + block))
+            _add(total_change, block, load(tally.word_change, word * width + block))
     for first in range(0, len(sizes), LANES):
         steps, lanes = sizes[first], min(LANES, len(sizes) - first)
         motion = Motion(
             flow=np.zeros((steps, 2, LANES), np.float32),
             components=np.full((steps, LANES), NO_FLOW, np.int32),
-            moments=np.zeros((components, MOMENTS, LANES), np.float64),
+            moments=np.zeros((LANES, components, MOMENTS), np.float64),
+            shapes=np.zeros((components, SHAPE, LANES), np.float32),
             density=np.zeros((components, LANES), np.float32),
             scratch=np.zeros((components, LANES), np.float32),
             nu_offset=weights.nu_offset,
         )
         group = _Group(
-            words=np.zeros((steps, LANES), np.uint16),
+            words=np.zeros((steps, LANES), np.int32),
             topics=np.zeros((steps, LANES), np.int32),
+            drawn=np.zeros((2, LANES), np.int32),
             counts=np.zeros((LANES, components + 2, width), np.float32),
             uniforms=np.zeros((3, LANES), np.float32),
-            private=np.zeros((LANES, width), np.float32),
-            sums=np.zeros(width, np.float32),
-            inverse=np.zeros((2, width), np.float32),
+            odds=np.zeros((LANES, width), np.float32),
+            sums=np.zeros((width, LANES), np.float32),
+            bounds=np.zeros(width, np.float32),
             total_change=total_change,
             word_change=tally.word_change,
         )
         for at in np.ndindex(motion.moments.shape):
-            motion.moments[at] = weights.moments[at[:2]]
+            motion.moments[at] = weights.moments[at[1:]]
         for lane in range(lanes):
             _lay_out(tokens, weights.component_bits, group, motion, first + lane, lane)
         _sweep_group(weights, group, motion, sizes[first : first + lanes], _random(seed, first))

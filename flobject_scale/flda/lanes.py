@@ -1,78 +1,106 @@
-"""The flow half of the sampler: Student-t densities for eight images at once, one image a lane."""
+"""The flow half of the sampler: Student-t densities for eight images at once, one image a lane.
+
+Most tokens keep their component. So a token is never taken out of its component's moments to be weighed: the density
+without it follows from the full moments in closed form, and they change only when a token does move.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from flobject_scale.jit import inlined
-from flobject_scale.simd import LANES, Vec, convert, load, splat, sqrt, store, view, where
+from flobject_scale.simd import LANES, Vec, convert, load, splat, store, view, where
 
 MOMENTS = 6  # sums of 1, x, y, xx, xy, yy over a component's flow vectors
 NO_FLOW = -1
+
+# A component's density at v is `factor * (1 + stretch * q) ** power`, with q = (v - mean)' inverse(Lambda) (v - mean).
+# The last three numbers come twice: for a token outside the component, and for one of its own.
+_MEAN_X, _MEAN_Y, _XX, _XY, _YY, _FACTOR, _STRETCH, _POWER = range(8)
+_OWN = 3
+SHAPE = 11
 
 
 class Motion(NamedTuple):
     flow: np.ndarray  # (steps, 2, 8) float32
     components: np.ndarray  # (steps, 8) int32
-    moments: np.ndarray  # (L, 6, 8) float64, the prior's included
+    moments: np.ndarray  # (8, L, 6) float64, the prior's included
+    shapes: np.ndarray  # (L, SHAPE, 8) float32
     density: np.ndarray  # (L, 8) float32
     scratch: np.ndarray  # (L, 8) float32
     nu_offset: tuple[float, ...]  # (L,): nu - kappa, which data does not change
 
 
 @inlined
-def add(array: np.ndarray, offset: int, amount: Vec) -> None:
-    store(array, offset, load(array, offset) + amount)
+def observe(motion: Motion, lane: int, component: int, step: int, sign: float) -> None:
+    """Add a token to a component's moments, or take it out."""
+    x, y = (
+        np.float64(motion.flow.flat[2 * step * LANES + lane]),
+        np.float64(motion.flow.flat[(2 * step + 1) * LANES + lane]),
+    )
+    moments, at = motion.moments.flat, (lane * len(motion.nu_offset) + component) * MOMENTS
+    moments[at] += sign
+    if x or y:
+        moments[at + 1] += sign * x
+        moments[at + 2] += sign * y
+        moments[at + 3] += sign * x * x
+        moments[at + 4] += sign * x * y
+        moments[at + 5] += sign * y * y
 
 
 @inlined
-def observe(motion: Motion, step: int, sign: float) -> None:
-    """Add each lane's token to its component's moments, or take it out."""
-    x = convert(load(motion.flow, 2 * step * LANES), np.float64)
-    y = convert(load(motion.flow, (2 * step + 1) * LANES), np.float64)
-    moments = motion.moments
-    for component in range(len(moments)):  # left rolled: unrolled, it runs out of registers
-        weight = where(load(motion.components, step * LANES) == component, splat(sign), 0.0)
-        at = component * MOMENTS * LANES
-        add(moments, at, weight)
-        add(moments, at + LANES, weight * x)
-        add(moments, at + 2 * LANES, weight * y)
-        add(moments, at + 3 * LANES, weight * x * x)
-        add(moments, at + 4 * LANES, weight * x * y)
-        add(moments, at + 5 * LANES, weight * y * y)
+def reshape(motion: Motion, lane: int, component: int) -> None:
+    """Bring a component's density up to date with its moments."""
+    moments, at = motion.moments.flat, (lane * len(motion.nu_offset) + component) * MOMENTS
+    kappa = moments[at]
+    nu, mean_x, mean_y = kappa + motion.nu_offset[component], moments[at + 1] / kappa, moments[at + 2] / kappa
+    xx = moments[at + 3] - mean_x * moments[at + 1]
+    xy = moments[at + 4] - mean_x * moments[at + 2]
+    yy = moments[at + 5] - mean_y * moments[at + 2]
+    inverse = 1 / (xx * yy - xy * xy)
+    root, outside, inside = np.sqrt(inverse), kappa / (kappa + 1), (kappa - 1) / kappa
+    shape = (
+        *(mean_x, mean_y, yy * inverse, -2 * xy * inverse, xx * inverse),
+        *((nu - 1) * outside * root, outside, -(nu + 1) / 2),
+        *((nu - 2) * inside * root, -1 / inside, (nu - 1) / 2),
+    )
+    for number in range(SHAPE):
+        motion.shapes.flat[(component * SHAPE + number) * LANES + lane] = shape[number]
 
 
 @inlined
 def predict(motion: Motion, step: int) -> None:
-    """Each component's Student-t density at each lane's flow, up to a factor that the lane's components share."""
-    x = convert(load(motion.flow, 2 * step * LANES), np.float64)
-    y = convert(load(motion.flow, (2 * step + 1) * LANES), np.float64)
-    moments, exponents, density = motion.moments, motion.scratch, motion.density
+    """Each component's density at each lane's flow, up to a factor that the lane's components share."""
+    x, y = load(motion.flow, 2 * step * LANES), load(motion.flow, (2 * step + 1) * LANES)
     peak = splat(np.float32(-np.inf))
     for component in range(len(motion.nu_offset)):
-        at = component * MOMENTS * LANES
-        kappa, sum_x, sum_y = load(moments, at), load(moments, at + LANES), load(moments, at + 2 * LANES)
-        # Lambda and the distance from the mean, both times kappa: the float64 part needs no division.
-        xx = load(moments, at + 3 * LANES) * kappa - sum_x * sum_x
-        xy = load(moments, at + 4 * LANES) * kappa - sum_x * sum_y
-        yy = load(moments, at + 5 * LANES) * kappa - sum_y * sum_y
-        dx, dy = x * kappa - sum_x, y * kappa - sum_y
-        determinant = convert(xx * yy - xy * xy, np.float32)
-        distance = convert(yy * dx * dx - 2.0 * xy * dx * dy + xx * dy * dy, np.float32)
-        nu, k = convert(kappa + motion.nu_offset[component], np.float32), convert(kappa, np.float32)
-        inverse = 1.0 / (determinant * (k + 1.0))
-        exponent = _log1p(distance * inverse) * (nu + 1.0) * -0.5
+        is_own = load(motion.components, step * LANES) == component
+        dx, dy = x - _shape(motion, component, _MEAN_X), y - _shape(motion, component, _MEAN_Y)
+        q = dx * (dx * _shape(motion, component, _XX) + dy * _shape(motion, component, _XY))
+        q = q + dy * dy * _shape(motion, component, _YY)
+        exponent = _log1p(q * _either(motion, component, _STRETCH, is_own)) * _either(motion, component, _POWER, is_own)
         peak = where(exponent > peak, exponent, peak)
-        store(exponents, component * LANES, exponent)
-        store(density, component * LANES, (nu - 1.0) * k * k * inverse * sqrt(determinant))
+        store(motion.scratch, component * LANES, exponent)
+        store(motion.density, component * LANES, _either(motion, component, _FACTOR, is_own))
     for component in range(len(motion.nu_offset)):
         at = component * LANES
-        store(density, at, load(density, at) * _exp(load(exponents, at) - peak))
+        store(motion.density, at, load(motion.density, at) * _exp(load(motion.scratch, at) - peak))
+
+
+@inlined
+def _shape(motion: Motion, component: int, number: int) -> Vec:
+    return load(motion.shapes, (component * SHAPE + number) * LANES)
+
+
+@inlined
+def _either(motion: Motion, component: int, number: int, is_own: Vec) -> Vec:
+    return where(is_own, _shape(motion, component, number + _OWN), _shape(motion, component, number))
 
 
 @inlined
 def _log1p(x: Vec) -> Vec:
-    """For x >= 0, accurate for tiny x too: the anchor raises the result to a power of thousands."""
+    """Accurate for tiny x too: the anchor raises the result to a power of thousands."""
+    x = where(x > -0.9999999, x, -0.9999999)
     bits = view(x + 1.0, np.int32)
     exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa within [sqrt(1/2), sqrt(2))
     rest = where(exponent == 0, x, view(bits - (exponent << 23), np.float32) - 1.0)

@@ -48,15 +48,18 @@ class Partition:
     def fill(self, image: int, words: np.ndarray, flow: np.ndarray | None) -> None:
         """Once for each image, in any order."""
         span = slice(*self.tokens.starts[self._places[image] : self._places[image] + 2])
-        self.tokens.words[span] = words.ravel()
+        # Each lane starts elsewhere in its picture. In step, all eight would be in the sky at once, on the same words.
+        shift = words.size * (self._places[image] % LANES) // LANES
+        self.tokens.words[span] = np.roll(words.ravel(), shift)
         if flow is None:
             return
-        speeds = np.hypot(*flow.reshape(-1, 2).astype(np.float32).T)
+        flow = np.roll(flow.reshape(-1, 2).astype(np.float32), shift, axis=0)
+        speeds = np.hypot(*flow.T)
         moving = np.bincount(self.tokens.words[span][speeds > _MOVING_SPEED], minlength=len(self._moving))
         moving[: len(self._moving)] += self._moving
         self._moving = moving
         if self.priors.uses_flow:
-            self.tokens.flow[span] = np.where(np.isnan(speeds)[:, None], np.nan, flow.reshape(-1, 2))
+            self.tokens.flow[span] = np.where(np.isnan(speeds)[:, None], np.nan, flow)
 
     def moving_counts(self, vocabulary_size: int) -> np.ndarray:
         return np.pad(self._moving, (0, vocabulary_size - len(self._moving)))
@@ -110,6 +113,7 @@ def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
         moments=joint.prior_moments(priors),
         nu_offset=tuple(map(float, priors.nu0 - priors.kappa0)),
         blocks=tuple(range(0, priors.topics, LANES)),
+        topics=priors.topics,
         component_bits=(priors.components - 1).bit_length(),
     )
 
