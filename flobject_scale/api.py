@@ -22,6 +22,7 @@ from flobject_scale.store.storage import absolute
 if TYPE_CHECKING:
     from flobject_scale.analysis.analyzer import Analysis, Analyzer
     from flobject_scale.analysis.pictures import Query
+    from flobject_scale.query.motion import Prediction
     from flobject_scale.query.search import Hit, Searcher
     from flobject_scale.query.status import Status
     from flobject_scale.stages.extract import Intake
@@ -108,7 +109,7 @@ class Store:
             return chain.train(work, model, Settings.of(base | own).train)
 
     def index(self, by: str = "gist") -> None:
-        """Add the frames that an index lacks: by "gist", "words" or "flda". Later runs keep it up to date."""
+        """Add the frames that an index lacks: by "gist", "words", "flda" or "sift-pyramid". Runs keep it current."""
         from flobject_scale.stages import chain
 
         with self._working() as work:
@@ -132,9 +133,34 @@ class Store:
 
         return consistently(self.folder, lambda state: status_of(self.folder, state))
 
-    def search(self, image: Query, k: int = 10, *, by: str = "gist") -> list[Hit]:
-        """The `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array."""
-        return consistently(self.folder, lambda state: self._searcher.search(state, image, k, by))
+    def search(
+        self, image: Query, k: int = 10, *, by: str = "gist", rerank: bool = False, shortlist: int = 20
+    ) -> list[Hit]:
+        """The `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array.
+
+        With `rerank`, the nearest `shortlist` shots, or `k` if that is more, are aligned and ordered by their fit.
+        """
+        from flobject_scale.analysis.pictures import query_picture
+
+        def read(state: log.State) -> list[Hit]:
+            picture = query_picture(image, self.searcher.settings(state))
+            found = self.searcher.nearest(state, picture, max(k, shortlist) if rerank and k > 0 else k, by)
+            return [each.hit for each in (self.searcher.reranked(state, picture, found) if rerank else found)[:k]]
+
+        return consistently(self.folder, read)
+
+    def motion(self, image: Query, k: int = 5, *, by: str = "gist") -> Prediction:
+        """Up to `k` plausible motion fields for a still, each carried over from another video."""
+        from flobject_scale.analysis.pictures import as_scene, read_picture
+        from flobject_scale.query.motion import Prediction, find_donors
+
+        def read(state: log.State) -> Prediction:
+            settings = self.searcher.settings(state)
+            whole = read_picture(image, settings)
+            picture, framing = as_scene(whole, image, settings)
+            return Prediction(whole, framing, find_donors(self.searcher, state, picture, k, by))
+
+        return consistently(self.folder, read)
 
     def analyzer(self, model: str = DEFAULT_MODEL) -> Analyzer:
         """A trained model with its vocabulary. It analyses images, and can be saved as one file."""
@@ -155,7 +181,7 @@ class Store:
         return self.analyzer(model).analyze(image)
 
     @cached_property
-    def _searcher(self) -> Searcher:
+    def searcher(self) -> Searcher:
         from flobject_scale.query.search import Searcher
 
         return Searcher(self.folder, self.choices, self.progress)

@@ -17,7 +17,7 @@ Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.s
 REMEMBERED = ("extract", "features", "train")
 DEFAULT_MODEL = "default"
 METHODS = ("anchored", "symmetric", "lda")
-SEARCH_KINDS = ("gist", "words", "flda")
+SEARCH_KINDS = ("gist", "words", "flda", "sift-pyramid")
 
 
 class Section(BaseModel):
@@ -93,6 +93,21 @@ class Train(Section):
     """Seed of the sampler."""
 
 
+class Align(Section):
+    """The energy that `flobject align` minimises. Not remembered."""
+
+    long_side: int = Field(1024, ge=16, le=2048)
+    """Larger pictures are shrunk to this, and the flow is scaled back."""
+    smoothness: int = Field(510, ge=0, le=12_000)
+    """The cost of each pixel by which neighbours' flows differ (alpha). 0 turns continuity off."""
+    smoothness_cap: int = Field(10_200, ge=0, le=12_000)
+    """The most that such a difference can cost (d)."""
+    displacement: float = Field(1.275, ge=0, le=1000)
+    """The cost of each pixel of flow (gamma)."""
+    data_cap: int | None = Field(None, ge=1)
+    """The most that a mismatch of descriptors can cost (t)."""
+
+
 class Access(Section):
     """How to reach S3, where the usual AWS variables do not say it. Not remembered, and never a secret."""
 
@@ -121,6 +136,7 @@ class Settings(Section):
     extract: Extract = Extract()
     features: Features = Features()
     train: Train = Train()
+    align: Align = Align()
     source: Access = Access()
     store: Access = Access()
     faults: Faults = Faults()

@@ -211,7 +211,7 @@ def byte_distance(_: Any, first: Any, first_offset: Any, second: Any, second_off
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wide = ir.VectorType(_INDEX, 128)
         a, b = (
-            builder.zext(builder.load(_address(context, builder, kind, *place, 128), align=1), wide)
+            builder.zext(builder.load(_address(context, builder, kind, place[0], place[1], 128), align=1), wide)
             for kind, place in ((first, args[:2]), (second, args[2:]))
         )
         return _call(

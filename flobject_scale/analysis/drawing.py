@@ -1,21 +1,24 @@
 """Pictures of results."""
 
+from typing import TYPE_CHECKING
+
 import cv2
 import numpy as np
 
-from flobject_scale.analysis.analyzer import NO_TOPIC, Analysis
-from flobject_scale.vision.picture import grey, resized
+from flobject_scale.vision.picture import grey, resized, scaled
+
+if TYPE_CHECKING:
+    from flobject_scale.analysis.analyzer import Analysis
 
 _LONG_SIDE = (480, 1280)
 
 
 def at_viewing_size(picture: np.ndarray) -> np.ndarray:
-    height, width = picture.shape[:2]
-    scale = np.clip(max(height, width), *_LONG_SIDE) / max(height, width)
-    return resized(picture, max(round(width * scale), 1), max(round(height * scale), 1))
+    long_side = max(picture.shape[:2])
+    return scaled(picture, np.clip(long_side, *_LONG_SIDE) / long_side)
 
 
-def objectness_overlay(picture: np.ndarray, analysis: Analysis) -> np.ndarray:
+def objectness_overlay(picture: np.ndarray, analysis: "Analysis") -> np.ndarray:
     """The scene in dim grey, objects glowing, and a box around each."""
     shown = at_viewing_size(picture)
     strength = (2 * resized(analysis.objectness, shown.shape[1], shown.shape[0], cv2.INTER_LINEAR) - 0.4).clip(0, 1)
@@ -27,12 +30,34 @@ def objectness_overlay(picture: np.ndarray, analysis: Analysis) -> np.ndarray:
     return result
 
 
-def topic_overlay(picture: np.ndarray, analysis: Analysis, is_object: np.ndarray) -> np.ndarray:
+def topic_overlay(picture: np.ndarray, analysis: "Analysis", is_object: np.ndarray) -> np.ndarray:
     """Object topics in warm colours, and scene topics in cool ones."""
     hues = np.empty(len(is_object))
     hues[is_object], hues[~is_object] = np.linspace(0, 26, is_object.sum()), np.linspace(55, 135, (~is_object).sum())
     swatches = np.dstack([hues, np.where(is_object, 255, 170), np.where(is_object, 255, 190)]).astype(np.uint8)
-    palette = np.insert(cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0], len(hues) + 1 + NO_TOPIC, 0, axis=0)
+    palette = np.vstack([cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0], [0, 0, 0]])  # the last is for -1, on bars
     shown = at_viewing_size(picture)
     topics = resized(analysis.topics, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST)
     return (0.5 * grey(shown)[..., None] + 0.5 * palette[topics]).astype(np.uint8)
+
+
+def flow_colours(flow: np.ndarray) -> np.ndarray:
+    """Hue is direction (red to the right, then clockwise through yellow), and white is no motion."""
+    speed, angle = cv2.cartToPolar(flow[..., 0], flow[..., 1], angleInDegrees=True)
+    saturation = (speed / max(float(np.quantile(speed, 0.99)), 1)).clip(0, 1)
+    return (255 * cv2.cvtColor(np.dstack([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB)).astype(np.uint8)
+
+
+def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
+    """The fastest arrows are as long as they are apart, unless nothing moves by much."""
+    shown = (0.65 * at_viewing_size(picture)).astype(np.uint8)
+    spacing = max(shown.shape[:2]) // 32
+    columns, rows = (max(side // spacing, 1) for side in shown.shape[1::-1])
+    vectors = resized(flow, columns, rows, cv2.INTER_AREA) * (240 / min(picture.shape[:2]))
+    vectors *= 1.2 * spacing / max(float(np.quantile(np.linalg.norm(vectors, axis=2), 0.99)), 1.5)
+    for row, column in np.ndindex(rows, columns):
+        if np.hypot(*vectors[row, column]) >= spacing / 6:
+            tail = np.array([(column + 0.5) / columns, (row + 0.5) / rows]) * shown.shape[1::-1]
+            ends = (np.rint(16 * point).astype(int).tolist() for point in (tail, tail + vectors[row, column]))
+            cv2.arrowedLine(shown, *ends, (255, 230, 40), 1 + spacing // 20, cv2.LINE_AA, shift=4, tipLength=0.3)
+    return shown

@@ -46,10 +46,15 @@ def framed(picture: np.ndarray, settings: Settings) -> tuple[np.ndarray, Framing
 
 
 def query_picture(query: Query, settings: Settings) -> np.ndarray:
-    picture, _ = framed(read_picture(query, settings, at_least=2 * settings.extract.size), settings)
-    if is_blank(picture):
+    return as_scene(read_picture(query, settings, at_least=2 * settings.extract.size), query, settings)[0]
+
+
+def as_scene(picture: np.ndarray, query: Query, settings: Settings) -> tuple[np.ndarray, Framing]:
+    """`framed`, for a picture that is to be searched with."""
+    working, framing = framed(picture, settings)
+    if is_blank(working):
         raise BadInputError(f"{name_of(query)}: it is blank, and so resembles no scene")
-    return picture
+    return working, framing
 
 
 def name_of(query: Query) -> str:

@@ -1,82 +1,163 @@
-"""The spaces that pictures are searched in. In each, Euclidean distance is what counts."""
+"""The spaces that pictures are searched in. A picture is described by a cell, and its vector follows from that."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from flobject_scale.errors import UsageError
+from flobject_scale.media import jpeg
 from flobject_scale.settings import DEFAULT_MODEL, SEARCH_KINDS, Settings
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import State
 from flobject_scale.vision.words import Vocabulary
 
+if TYPE_CHECKING:
+    from flobject_scale.flda.model import Model
+
+TEXTONS = "index/textons"  # the folder of the dense SIFT words
 _SKETCH = 512
 
 
 @dataclass(frozen=True)
-class Space:
+class Space(ABC):
+    folder: Folder
     by: str
-    vocabulary: File | None = None
-    model: File | None = None
 
-    @classmethod
-    def current(cls, by: str, state: State) -> "Space | None":
-        """None while the store lacks what that kind of search is built on."""
-        if by not in SEARCH_KINDS:
-            raise UsageError(f"cannot search by {by!r}; choose from {', '.join(SEARCH_KINDS)}")
-        vocabulary, model = state.newest("vocabulary"), state.newest(f"models/{DEFAULT_MODEL}")
-        if by == "gist":
-            return cls(by)
-        if by == "words":
-            return cls(by, vocabulary) if vocabulary else None
-        return (
-            cls(by, vocabulary, model)
-            if vocabulary and model and model.recipe.startswith(feature_id(vocabulary))
-            else None
-        )
+    bound: ClassVar[float | None] = 0.4  # of a vector's coordinates, where that lets one byte hold each
+    rescores: ClassVar[bool] = False  # whether the index keeps the cells, for `similarity` to refine its order
+
+    @property
+    @abstractmethod
+    def recipe(self) -> str: ...
+
+    @abstractmethod
+    def cell(self, picture: np.ndarray, settings: Settings) -> np.ndarray: ...
+
+    @abstractmethod
+    def stored_cells(self, frames: File, features: File, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        """Those of some frames, a few at a time."""
+
+    @abstractmethod
+    def vectors(self, cells: Sequence[np.ndarray]) -> np.ndarray:
+        """(n, d) float32, in which Euclidean distance is what counts."""
+
+    def can_use(self, features: File) -> bool:
+        return True
+
+    def similarity(self, query: np.ndarray, cells: Sequence[np.ndarray]) -> list[float]:
+        raise TypeError(f"an index by {self.by} keeps no cells")
+
+    def _column(self, features: File, name: str, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        return (tables.arrays_in(group[name]) for group in tables.read_rows(self.folder, features, [name], rows))
+
+
+@dataclass(frozen=True)
+class _Gist(Space):
+    bound = None
 
     @property
     def recipe(self) -> str:
-        basis = self.model or self.vocabulary
-        return f"{self.by}-{basis.sha256[:16]}" if basis else self.by
+        return self.by
+
+    def cell(self, picture: np.ndarray, settings: Settings) -> np.ndarray:
+        from flobject_scale.vision.gist import gist
+
+        return gist(picture)
+
+    def stored_cells(self, frames: File, features: File, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        return self._column(features, "gist", rows)
+
+    def vectors(self, cells: Sequence[np.ndarray]) -> np.ndarray:
+        from flobject_scale.vision.gist import scene_vectors
+
+        return scene_vectors(np.stack(cells))
+
+
+@dataclass(frozen=True)
+class _Words(Space):
+    """The histogram of words and, with a model, each topic's part of it."""
+
+    vocabulary: File
+    model: File | None = None
 
     @property
-    def column(self) -> str:
-        """Of the features table."""
-        return "gist" if self.by == "gist" else "words"
-
-    @property
-    def bound(self) -> float | None:
-        """The range that a coordinate stays within, where that is known beforehand and so one byte can hold it."""
-        return None if self.by == "gist" else 0.4
+    def recipe(self) -> str:
+        return f"{self.by}-{(self.model or self.vocabulary).sha256[:16]}"
 
     def can_use(self, features: File) -> bool:
-        return self.vocabulary is None or features.recipe == feature_id(self.vocabulary)
+        return features.recipe == feature_id(self.vocabulary)
 
-    def of_features(self, folder: Folder, cells: Sequence[np.ndarray]) -> np.ndarray:
-        """(n, d) float32, from n cells of `column`."""
-        if self.vocabulary is None:
-            from flobject_scale.vision.gist import scene_vectors
+    def cell(self, picture: np.ndarray, settings: Settings) -> np.ndarray:
+        from flobject_scale.vision.patches import patch_descriptors
 
-            return scene_vectors(np.stack(cells))
-        blocks = _histograms(folder, self.vocabulary, self.model)(cells)
-        # Roots of shares, so that distance is Hellinger's. A topic that is absent has a few tokens' worth of noise.
-        roots = np.sqrt(blocks / (blocks.sum(axis=2, keepdims=True) + 10)).reshape(len(cells), -1)
-        return _sketched(roots / np.linalg.norm(roots, axis=1, keepdims=True))
+        return load_vocabulary(self.folder, self.vocabulary).words(
+            patch_descriptors(picture, settings.features.patches)
+        )
 
-    def of_picture(self, folder: Folder, picture: np.ndarray, settings: Settings) -> np.ndarray:
-        if self.vocabulary is None:
-            from flobject_scale.vision.gist import gist
+    def stored_cells(self, frames: File, features: File, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        return self._column(features, "words", rows)
 
-            cell = gist(picture)
+    def vectors(self, cells: Sequence[np.ndarray]) -> np.ndarray:
+        from flobject_scale.flda.descriptors import topic_histograms, word_histogram
+
+        if self.model:
+            blocks = topic_histograms(cells, _load_model(self.folder, self.model))
         else:
-            from flobject_scale.vision.patches import patch_descriptors
+            blocks = word_histogram(cells, self.vocabulary.counts["words"])
+        # A topic that is absent still has a few tokens' worth of noise, which must not be scaled up to a whole block.
+        return _sketched((blocks / (blocks.sum(axis=2, keepdims=True) + 10)).reshape(len(cells), -1))
 
-            cell = load_vocabulary(folder, self.vocabulary).words(patch_descriptors(picture, settings.features.patches))
-        return self.of_features(folder, [cell])[0]
+
+@dataclass(frozen=True)
+class _SiftPyramid(Space):
+    textons: File
+
+    rescores = True
+
+    @property
+    def recipe(self) -> str:
+        return f"{self.by}-{self.textons.sha256[:16]}"
+
+    def cell(self, picture: np.ndarray, settings: Settings | None = None) -> np.ndarray:
+        from flobject_scale.vision.siftflow.textons import texton_descriptors
+
+        return load_vocabulary(self.folder, self.textons).words(texton_descriptors(picture)).ravel()
+
+    def stored_cells(self, frames: File, features: File, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        for group in tables.read_rows(self.folder, frames, ["image"], rows):
+            yield [self.cell(jpeg.decode(image)) for image in group["image"].to_pylist()]
+
+    def vectors(self, cells: Sequence[np.ndarray]) -> np.ndarray:
+        from flobject_scale.vision.siftflow.textons import pyramid_histogram
+
+        return _sketched(np.array([pyramid_histogram(cell) for cell in cells]))
+
+    def similarity(self, query: np.ndarray, cells: Sequence[np.ndarray]) -> list[float]:
+        from flobject_scale.vision.siftflow.textons import pyramid_histogram
+
+        wanted = pyramid_histogram(query)
+        return [float(np.minimum(wanted, pyramid_histogram(cell)).sum()) for cell in cells]
+
+
+def current_space(folder: Folder, state: State, by: str) -> Space | None:
+    """None while the store lacks what that kind of search is built on."""
+    vocabulary, model = state.newest("vocabulary"), state.newest(f"models/{DEFAULT_MODEL}")
+    match by:
+        case "gist":
+            return _Gist(folder, by)
+        case "words":
+            return _Words(folder, by, vocabulary) if vocabulary else None
+        case "flda":
+            fits = vocabulary and model and model.recipe.startswith(feature_id(vocabulary))
+            return _Words(folder, by, vocabulary, model) if vocabulary and fits else None
+        case "sift-pyramid":
+            return _SiftPyramid(folder, by, textons) if (textons := state.newest(TEXTONS)) else None
+    raise UsageError(f"cannot search by {by!r}; choose from {', '.join(SEARCH_KINDS)}")
 
 
 def feature_id(vocabulary: File) -> str:
@@ -88,21 +169,18 @@ def load_vocabulary(folder: Folder, file: File) -> Vocabulary:
     return Vocabulary(**tables.unpacked(folder.fetch(file)))
 
 
-@lru_cache(maxsize=2)
-def _histograms(folder: Folder, vocabulary: File, model: File | None) -> Callable[[Sequence[np.ndarray]], np.ndarray]:
-    from flobject_scale.flda.descriptors import topic_histograms, word_histogram
+@lru_cache(maxsize=1)
+def _load_model(folder: Folder, file: File) -> "Model":
     from flobject_scale.flda.model import Model
 
-    if model is None:
-        return lambda words: word_histogram(words, vocabulary.counts["words"])
-    trained = Model.from_arrays(tables.unpacked(folder.fetch(model)))
-    return lambda words: topic_histograms(words, trained)
+    return Model.from_arrays(tables.unpacked(folder.fetch(file)))
 
 
-def _sketched(vectors: np.ndarray) -> np.ndarray:
-    """Each coordinate is added, with a fixed sign, to one of 512. That keeps distances, and needs no training."""
-    places, signs = _hashes(vectors.shape[1])
-    return np.array([np.bincount(places, vector * signs, _SKETCH) for vector in vectors], np.float32)
+def _sketched(histograms: np.ndarray) -> np.ndarray:
+    """Roots, so that distance is Hellinger's, each added with a fixed sign to one of 512. That needs no training."""
+    places, signs = _hashes(histograms.shape[1])
+    roots = np.sqrt(histograms / histograms.sum(axis=1, keepdims=True))
+    return np.array([np.bincount(places, root * signs, _SKETCH) for root in roots], np.float32)
 
 
 @cache

@@ -5,18 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, Threshold, with_analyzer, with_settings
+from flobject_scale.cli.options import AsJson, By, Descriptor, Threshold, with_analyzer, with_settings, with_store
 from flobject_scale.cli.show import out_folder, show
 from flobject_scale.errors import UsageError
 from flobject_scale.progress import Progress
 
 if TYPE_CHECKING:
     from flobject_scale.analysis.analyzer import Analyzer
+    from flobject_scale.api import Store
     from flobject_scale.evaluation.results import Table
     from flobject_scale.settings import Settings
 
 app = Typer(help="Measure quality on your own data, by the papers' protocols.", no_args_is_help=True)
 
+Queries = Annotated[int, Option(min=1, help="The most queries to ask.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="Also write the tables as CSV files, and any plots, here.")]
 
 
@@ -85,6 +87,51 @@ def objectness(
         threshold=THRESHOLD if threshold is None else threshold,
     )
     _report([table], out, analyzer.settings, as_json)
+
+
+@app.command()
+@with_store
+def retrieval(
+    store: "Store",
+    data: Annotated[
+        str, Argument(help="Labels of the store's sources and of the queries: a CSV list, or class folders.")
+    ],
+    by: By = Descriptor.gist,
+    queries: Queries = 200,
+    rerank: Annotated[bool, Option(help="Also rerank, with SIFT Flow and with zero flow.")] = True,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure how often hits have their query's label."""
+    from flobject_scale.evaluation.retrieval import evaluate_retrieval
+    from flobject_scale.store.reader import current_state
+
+    state = current_state(store.folder)
+    table = evaluate_retrieval(store.searcher, state, data, store.progress, by=by, queries=queries, rerank=rerank)
+    _report([table], out, store.searcher.settings(state), as_json)
+
+
+@app.command()
+@with_store
+def motion(
+    store: "Store",
+    test_store: Annotated[str | None, Option(metavar="STORE", help="Take the queries from another store.")] = None,
+    by: By = Descriptor.gist,
+    queries: Queries = 100,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare predicted motion with the flow of stored pairs."""
+    from flobject_scale.evaluation.motion import evaluate_motion
+    from flobject_scale.store.reader import current_state
+
+    state = current_state(store.folder)
+    settings = store.searcher.settings(state)
+    asked = out_folder(test_store, settings) if test_store else store.folder
+    table = evaluate_motion(
+        store.searcher, state, (asked, current_state(asked)), store.progress, by=by, queries=queries
+    )
+    _report([table], out, settings, as_json)
 
 
 def _numbers(text: str) -> list[int]:

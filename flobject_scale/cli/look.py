@@ -22,10 +22,16 @@ def search(
     images: Annotated[list[str], Argument(metavar="IMAGE...", help="Query pictures.")],
     k: Annotated[int, Option("-k", min=1, help="Hits for each query.")] = 10,
     by: By = Descriptor.gist,
+    rerank: Annotated[bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment.")] = False,
+    shortlist: Annotated[int, Option(min=1, help="Shots to rerank.")] = 20,
     as_json: AsJson = False,
 ) -> None:
     """Find similar scenes: one hit a shot, best first."""
-    each_input(images, lambda image: show_hits(image, store.search(image, k, by=by), as_json), "query", as_json)
+
+    def answer(image: str) -> None:
+        show_hits(image, store.search(image, k, by=by, rerank=rerank, shortlist=shortlist), as_json)
+
+    each_input(images, answer, "query", as_json)
 
 
 @app.command()

@@ -34,6 +34,7 @@ class Descriptor(StrEnum):
     gist = "gist"
     words = "words"
     flda = "flda"
+    sift_pyramid = "sift-pyramid"
 
 
 By = Annotated[Descriptor, Option(help="What pictures are compared by.")]

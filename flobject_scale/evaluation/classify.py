@@ -1,6 +1,5 @@
 """The classification experiments of the flobject paper: its Tables 1 to 6 and Figure 5."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, get_args
 
+import joblib
 import numpy as np
 
 from flobject_scale.analysis.recipes import priors_of, vocabulary_of
@@ -93,7 +93,7 @@ def evaluate_classify(
         progress.note("no picture has a next_image, so the FLDA rows are left out; --learn-from names a set with pairs")
 
     scores: dict[tuple[Any, ...], list[float]] = defaultdict(list)
-    with one_thread(), ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+    with one_thread(), ThreadPoolExecutor(min(joblib.cpu_count(), 8)) as threads:
         list(threads.map(lambda each: (each.patches, each.gists), sets))
         with progress.task("classify", repeats, "repeats") as advance:
             for found in threads.map(lambda repeat: _repeat(sets, source, repeat, curves), range(repeats)):

@@ -13,7 +13,7 @@ from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.stages.csv_list import Row, heading, read_rows
-from flobject_scale.stages.inputs import list_images
+from flobject_scale.stages.inputs import kind_of, list_inputs
 from flobject_scale.store.storage import absolute, storage_for
 from flobject_scale.vision.picture import grey
 
@@ -37,12 +37,7 @@ class Labelled:
 
 
 def read_labelled(source: str, reading: Reading, settings: Settings, progress: Progress) -> Labelled:
-    uri = absolute(source)
-    rows = (
-        _listed(uri, reading, settings)
-        if uri.lower().endswith((".csv", ".tsv"))
-        else _in_folders(uri, reading, settings)
-    )
+    uri, rows = absolute(source), labelled_rows(source, reading, settings)
     if len(rows) > MAX_PICTURES:
         raise UsageError(f"{uri} has {len(rows):,} pictures, and the limit is {MAX_PICTURES:,}; take a sample")
     kept = []
@@ -64,6 +59,15 @@ def read_labelled(source: str, reading: Reading, settings: Settings, progress: P
     return Labelled(posixpath.basename(stem), [item[1] for item in kept], [item[2] for item in kept], labels, groups)
 
 
+def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: bool = False) -> list[Row]:
+    uri = absolute(source)
+    rows = (_listed if uri.lower().endswith((".csv", ".tsv")) else _in_folders)(uri, reading, settings)
+    rows = [row for row in rows if videos or kind_of(row.path) == "image" or row.where != row.path]
+    if not rows:
+        raise UsageError(f"{uri} has no labelled pictures; give a CSV list, or a folder with one folder for each class")
+    return rows
+
+
 def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
     storage = storage_for(uri, settings.source)
     if not storage.find([uri]):
@@ -81,7 +85,9 @@ def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
 def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[Row]:
     if reading.group or reading.crop:
         raise UsageError("--group and --crop read columns, and so need a CSV list in place of class folders")
-    names = {path: path.removeprefix(f"{uri}/").split("/") for path in list_images([uri], settings.source)}
+    names = {
+        path: path.removeprefix(f"{uri}/").split("/") for path in sorted(list_inputs([uri], settings.source).inputs)
+    }
     return [Row(path, path, "", {"label": parts[0]}) for path, parts in names.items() if len(parts) > 1]
 
 

@@ -169,7 +169,7 @@ def _draw_again(odds: np.ndarray, topics: int, uniform: np.float32) -> int:
 def _settle(weights: Weights, group: _Group, motion: Motion, step: int, lane: int, moved: Vec, seed: np.uint64) -> Vec:
     """Make sure of one lane's draw, and enter it in the shared counts. `moved` has the words that changed topic."""
     width, at = len(weights.blocks) * LANES, step * LANES + lane
-    word, old, topic = group.words.flat[at], np.intp(group.topics.flat[at]), np.intp(group.drawn.flat[lane])
+    word, old, topic = group.words.flat[at], group.topics.flat[at], group.drawn.flat[lane]
     if count(moved == word):
         _weigh_topics(weights, group, motion, step, lane)
         topic = group.drawn.flat[lane] = _draw_again(group.odds[lane], weights.topics, group.uniforms.flat[lane])

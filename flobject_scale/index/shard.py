@@ -7,10 +7,13 @@ from typing import Any, Self
 import faiss
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import State
+
+Found = tuple[float, dict[str, Any]]  # a distance, and a row of the index
 
 FRAME_COLUMNS = ("frame_id", "source", "time", "shot_start", "shot_end")
 _FRAMES_A_SHOT = 8  # a first guess at how many neighbours make one hit
@@ -53,23 +56,35 @@ class Shard:
         self._rows = tables.read(folder, files.rows).combine_chunks()
         self._index = faiss.deserialize_index(np.frombuffer(folder.fetch(files.vectors), np.uint8))
 
-    def best_shots(self, query: np.ndarray, count: int) -> list[tuple[float, dict[str, Any]]]:
-        """The distance and row of the nearest frame in each of the nearest shots, up to `count` of them."""
-        wanted = count * _FRAMES_A_SHOT
-        while True:
-            wanted = min(wanted, self._index.ntotal)
-            squares, numbers = (found[0] for found in self._index.search(query[None], wanted))
-            rows = self._rows.take(numbers[numbers >= 0]).to_pylist()
-            shots: dict[tuple[str, float], tuple[float, dict[str, Any]]] = {}
-            for square, row in sorted(zip(squares.tolist(), rows, strict=False), key=rank):
-                shots.setdefault((row["source"], row["shot_start"]), (square, row))
-            best = list(shots.values())[:count]
+    def nearest(
+        self, query: np.ndarray, count: int, *, without: str | None = None, videos: bool = False
+    ) -> list[Found]:
+        """The `best_of_each` of the nearest `count` shots or videos, leaving out one source."""
+        allowed = self._rows["moving"].to_numpy() if videos else np.ones(len(self._rows), bool)
+        if without:
+            allowed = allowed & pc.not_equal(self._rows["source"], without).to_numpy()
+        bitmap = np.packbits(allowed, bitorder="little")
+        parameters = faiss.SearchParameters()
+        selector = None if allowed.all() else faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
+        parameters.sel = selector  # FAISS does not keep the selector or its bitmap alive, so these names do
+        wanted, available = count * _FRAMES_A_SHOT, int(allowed.sum())
+        while available:
+            wanted = min(wanted, available)
+            squares, numbers = self._index.search(query[None], wanted, params=parameters)
+            distances, numbers = np.sqrt(squares[numbers >= 0].clip(0)).tolist(), numbers[numbers >= 0]
+            keys = self._rows.select(["source", "time", "shot_start"]).take(numbers).append_column("number", [numbers])
+            best = best_of_each(zip(distances, keys.to_pylist(), strict=True), videos=videos)[:count]
             # Frames that tie with the last one fetched may be missing, and would make the answer depend on row order.
-            if wanted == self._index.ntotal or (len(best) == count and best[-1][0] < squares[-1]):
-                return [(square**0.5, row) for square, row in best]
+            if wanted == available or (len(best) == count and best[-1][0] < distances[-1]):
+                rows = self._rows.take([key["number"] for _, key in best]).to_pylist()
+                return [(distance, row) for (distance, _), row in zip(best, rows, strict=True)]
             wanted *= 4
+        return []
 
 
-def rank(neighbour: tuple[float, dict[str, Any]]) -> tuple[float, str, float]:
-    distance, row = neighbour
-    return distance, row["source"], row["time"] or 0.0
+def best_of_each(found: Iterable[Found], *, videos: bool) -> list[Found]:
+    """The nearest frame of each shot or video, nearest first."""
+    best: dict[tuple[str, float], Found] = {}
+    for distance, row in sorted(found, key=lambda pair: (pair[0], pair[1]["source"], pair[1]["time"] or 0.0)):
+        best.setdefault((row["source"], 0 if videos else row["shot_start"]), (distance, row))
+    return list(best.values())

@@ -1,16 +1,24 @@
 """Similar scenes."""
 
-import heapq
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
-from flobject_scale.analysis.pictures import Query, query_picture
-from flobject_scale.analysis.spaces import Space
-from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.index.shard import Shard, ShardFiles, rank
+import numpy as np
+
+from flobject_scale.analysis.spaces import current_space
+from flobject_scale.errors import DamagedStoreError, FlobjectError, UsageError
+from flobject_scale.index.shard import Shard, ShardFiles, best_of_each
+from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings
+from flobject_scale.store import tables
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State
+
+SHORTLIST = 20
+_RESCORED = 200  # shots that an index's rough order is refined over
 
 
 @dataclass(frozen=True)
@@ -22,49 +30,89 @@ class Hit:
     time: float | None
     start: float | None
     end: float | None
-    score: float  # 1 for the same picture, and toward 0 with distance
+    score: float  # 1 for the same picture; lower is less alike
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    hit: Hit
+    shard: str
+    row: int
 
 
 class Searcher:
     """Keeps index shards in memory for as long as the store lists them."""
 
     def __init__(self, folder: Folder, choices: Choices, progress: Progress) -> None:
-        self._folder, self._choices, self._progress = folder, choices, progress
+        self.folder, self._choices, self._progress = folder, choices, progress
         self._lacking = 0
         self._shards: dict[ShardFiles, Shard] = {}
 
-    def search(self, state: State, query: Query, k: int, by: str) -> list[Hit]:
+    def settings(self, state: State) -> Settings:
+        return Settings.of({**self._choices, **state.settings})
+
+    def nearest(
+        self, state: State, picture: np.ndarray, k: int, by: str, *, without: str | None = None, videos: bool = False
+    ) -> list[Neighbour]:
+        """One for each shot, leaving out one source. With `videos`, one for each source, among moving pairs."""
         if k < 1:
             raise UsageError("k is the number of hits, 1 or more")
-        space, listed = Space.current(by, state), ShardFiles.all_in(state, by)
+        space, listed = current_space(self.folder, state, by), ShardFiles.all_in(state, by)
         if space is None or {shard.rows.recipe for shard in listed} != {space.recipe}:
             cure = f"index --by {by}" if state.total("frames", "usable") else "run SOURCE"
             raise FlobjectError(
                 f"this store has no {'current ' * bool(listed)}index by {by}; "
-                f"build it with `flobject {cure} --store {self._folder.uri}`"
+                f"build it with `flobject {cure} --store {self.folder.uri}`"
             )
         lacking = sum(shard.counts["usable"] for shard in state.unindexed(by))
         if lacking and lacking != self._lacking:
             self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
         self._lacking = lacking
-        settings = Settings.of({**self._choices, **state.settings})
-        vector = space.of_picture(self._folder, query_picture(query, settings), settings)
-        shards = {files: self._shards.get(files) or Shard(self._folder, files) for files in listed}
+        shards = {files: self._shards.get(files) or Shard(self.folder, files) for files in listed}
         self._shards = {
             files: shard for files, shard in self._shards.items() if files.rows.path in state.files
         } | shards
-        # A shot lies within one piece, and so within one shard.
-        best = heapq.nsmallest(
-            k, (found for shard in shards.values() for found in shard.best_shots(vector, k)), key=rank
-        )
-        return [
-            Hit(
-                row["frame_id"],
-                row["source"],
-                row["time"],
-                row["shot_start"],
-                row["shot_end"],
-                round(1 / (1 + distance), 6),
-            )
-            for distance, row in best
+
+        cell = space.cell(picture, self.settings(state))
+        [vector], wanted = space.vectors([cell]), max(k, _RESCORED) if space.rescores else k
+        found = [
+            pair for shard in shards.values() for pair in shard.nearest(vector, wanted, without=without, videos=videos)
         ]
+        scored = [(1 / (1 + distance), row) for distance, row in best_of_each(found, videos=videos)[:wanted]]
+        if space.rescores:
+            rows = [row for _, row in scored]
+            scored = list(zip(space.similarity(cell, [np.array(row["cell"]) for row in rows]), rows, strict=True))
+        return _best_first(_neighbour(score, row) for score, row in scored)[:k]
+
+    def reranked(
+        self, state: State, picture: np.ndarray, shortlist: list[Neighbour], *, aligned: bool = True
+    ) -> list[Neighbour]:
+        from flobject_scale.analysis.matching import Matcher, on_all_cores
+
+        matcher, rows = Matcher(picture, aligned=aligned), self.frames(state, shortlist, ["image"])
+        scores = on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
+        return _best_first(
+            replace(each, hit=replace(each.hit, score=round(score, 6)))
+            for each, score in zip(shortlist, scores, strict=True)
+        )
+
+    def frames(self, state: State, neighbours: list[Neighbour], columns: list[str]) -> list[dict[str, Any]]:
+        """Their rows of the frames table."""
+        wanted, found = defaultdict(set), {}
+        for neighbour in neighbours:
+            wanted[neighbour.shard].add(neighbour.row)
+        for path, rows in wanted.items():
+            if path not in state.files:
+                raise DamagedStoreError("the index names frames that are gone; `flobject index` mends it")
+            groups = tables.read_rows(self.folder, state.files[path], columns, sorted(rows))
+            found[path] = dict(zip(sorted(rows), (row for group in groups for row in group.to_pylist()), strict=True))
+        return [found[neighbour.shard][neighbour.row] for neighbour in neighbours]
+
+
+def _neighbour(score: float, row: dict[str, Any]) -> Neighbour:
+    hit = Hit(row["frame_id"], row["source"], row["time"], row["shot_start"], row["shot_end"], round(score, 6))
+    return Neighbour(hit, row["shard"], row["row"])
+
+
+def _best_first(neighbours: Iterable[Neighbour]) -> list[Neighbour]:
+    return sorted(neighbours, key=lambda neighbour: -neighbour.hit.score)

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from flobject_scale.analysis.spaces import Space
+from flobject_scale.analysis.spaces import TEXTONS, current_space
 from flobject_scale.cluster.actors import RayPool
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.progress import Progress
 from flobject_scale.settings import DEFAULT_MODEL, Choices, Settings, Train
 from flobject_scale.stages.extract import Intake, extract_frames
-from flobject_scale.stages.features import compute_features, learn_vocabulary
+from flobject_scale.stages.features import compute_features, learn_textons, learn_vocabulary
 from flobject_scale.stages.index import build_index, refresh_indexes
 from flobject_scale.stages.repair import drop_damaged
 from flobject_scale.stages.train import train_model
@@ -61,6 +61,8 @@ def run(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_f
     intake = extract(work, sources, exclude, retry_failed)
     build_index(work, "gist")  # first, so that the store is searchable while it trains
     train_model(work)
+    if work.state.newest(TEXTONS):
+        learn_textons(work)
     refresh_indexes(work)
     return intake
 
@@ -78,7 +80,9 @@ def train(work: Work, name: str, settings: Train | None) -> None:
 
 def index(work: Work, by: str) -> None:
     _describe(work)
-    if Space.current(by, work.state) is None:
+    if by == "sift-pyramid":
+        learn_textons(work)
+    elif current_space(work.folder, work.state, by) is None:
         train_model(work, on_request=True)
     build_index(work, by)
 

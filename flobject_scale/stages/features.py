@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.analysis.spaces import feature_id, load_vocabulary
+from flobject_scale.analysis.spaces import TEXTONS, feature_id, load_vocabulary
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Features
 from flobject_scale.stages.sample import Sample, spread_sample
@@ -23,6 +24,7 @@ class _Learn(NamedTuple):
     sample: Sample
     corpus_frames: int
     recipe: str
+    place: str = "vocabulary"
 
 
 class _Describe(NamedTuple):
@@ -62,23 +64,35 @@ def compute_features(work: Work) -> None:
             advance(sum(shards[path].counts["frames"] for path in described))
 
 
+def learn_textons(work: Work) -> None:
+    """The dense SIFT words of `--by sift-pyramid`. They are kept until the corpus outgrows them."""
+    from flobject_scale.vision.siftflow.textons import WORDS
+
+    usable, old = work.state.total("frames", "usable"), work.state.newest(TEXTONS)
+    if usable and (not old or work.has_outgrown(old.counts["frames"], usable)):
+        sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
+        work.progress.note(f"index: learning {WORDS} words of dense SIFT from {len(sample.row):,} frames")
+        task = _Learn(work.writer.outbox, Features(words=WORDS), sample, usable, recipe="", place=TEXTONS)
+        work.commit(list(work.pool.map(_learn, [task])), work.state.of_kind(TEXTONS))
+
+
 def _learn(task: _Learn) -> File:
     from flobject_scale.analysis.recipes import vocabulary_of
     from flobject_scale.vision.patches import patch_descriptors
+    from flobject_scale.vision.siftflow.textons import texton_descriptors
 
     sample, settings = task.sample, task.settings
+    describe = texton_descriptors if task.place == TEXTONS else partial(patch_descriptors, kind=settings.patches)
 
     def described() -> Iterator[tuple[int, np.ndarray]]:
         for number, positions in sample.by_shard():
             groups = tables.read_rows(task.outbox.folder, sample.shards[number], ["image"], sample.row[positions])
             pictures = (jpeg.decode(image) for group in groups for image in group["image"].to_pylist())
-            yield from zip(
-                positions, (patch_descriptors(picture, settings.patches) for picture in pictures), strict=True
-            )
+            yield from zip(positions, map(describe, pictures), strict=True)
 
     data = tables.packed(vars(vocabulary_of(described(), len(sample.row), settings)))
     counts = {"words": settings.words, "frames": task.corpus_frames, "sampled": len(sample.row)}
-    return task.outbox.put("vocabulary", "npz", data, recipe=task.recipe, inputs=(), **counts)
+    return task.outbox.put(task.place, "npz", data, recipe=task.recipe, inputs=(), **counts)
 
 
 def _describe(task: _Describe) -> File:

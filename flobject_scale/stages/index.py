@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.analysis.spaces import Space
+from flobject_scale.analysis.spaces import Space, current_space
 from flobject_scale.index.shard import FRAME_COLUMNS, ShardFiles, put_shard
 from flobject_scale.settings import SEARCH_KINDS
 from flobject_scale.stages.work import Work, batched_by
@@ -29,7 +29,7 @@ def refresh_indexes(work: Work) -> None:
 
 
 def build_index(work: Work, by: str) -> None:
-    state, space, features = work.state, Space.current(by, work.state), work.features_by_shard()
+    state, space, features = work.state, current_space(work.folder, work.state, by), work.features_by_shard()
     stale = [
         shard
         for shard in ShardFiles.all_in(state, by)
@@ -57,12 +57,18 @@ def _build(task: _Build) -> ShardFiles:
     folder, space = task.outbox.folder, task.space
     vectors, rows = [], []
     for frames, features in task.shards:
-        table = tables.read_columns(folder, frames, [*FRAME_COLUMNS, "blank"])
-        usable = np.flatnonzero(~table["blank"].to_numpy())
-        for group in tables.read_rows(folder, features, [space.column], usable):
-            vectors.append(space.of_features(folder, tables.arrays_in(group[space.column])))
-        table = table.select(FRAME_COLUMNS).replace_schema_metadata().take(usable)
-        rows.append(table.append_column("shard", [[frames.path] * len(usable)]).append_column("row", [usable]))
+        table = tables.read_columns(folder, frames, [*FRAME_COLUMNS, "blank", "moving"])
+        usable, kept = np.flatnonzero(~table["blank"].to_numpy()), []
+        for cells in space.stored_cells(frames, features, usable):
+            vectors.append(space.vectors(cells))
+            kept += cells if space.rescores else []
+        columns = {name: table[name].take(usable) for name in FRAME_COLUMNS}
+        columns |= {
+            "moving": table["moving"].take(usable),
+            "shard": [frames.path] * len(usable),
+            "row": usable,
+        }
+        rows.append(pa.table(columns | ({"cell": kept} if kept else {})))
     covers = [frames for frames, _ in task.shards]
     return put_shard(
         task.outbox, space.by, space.recipe, np.concatenate(vectors), space.bound, pa.concat_tables(rows), covers

@@ -51,13 +51,15 @@ class Listing:
             self.inputs[new.file.uri] = new
 
 
-def list_inputs(sources: Sequence[str], access: Access, *, store: str, exclude: Sequence[str] = ()) -> Listing:
+def list_inputs(
+    sources: Sequence[str], access: Access, *, store: str | None = None, exclude: Sequence[str] = ()
+) -> Listing:
     if not sources:
         raise UsageError("name at least one source: a file, folder, glob, CSV list or s3:// prefix")
     listing = Listing()
     for uri in map(absolute, sources):
         root, candidates = _expand(uri, access, listing.passed_over)
-        found = [candidate for candidate in candidates if not candidate.file.uri.startswith(f"{store}/")]
+        found = [candidate for candidate in candidates if not (store and candidate.file.uri.startswith(f"{store}/"))]
         if not found:
             raise FlobjectError(f"there are no videos or images in {uri}; check the path")
         for candidate in found:
@@ -112,10 +114,10 @@ def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, I
     else:
         folder = posixpath.dirname(uri)
         if _extension(uri) not in _LISTS:
-            return folder, [Input(file, _kind(uri))]
+            return folder, [Input(file, kind_of(uri))]
         rows = read_rows(storage.read(uri), uri)
         found = find_again(
-            ((row.path, "image" if row.partner else _kind(row.path), row.partner) for row in rows), access
+            ((row.path, "image" if row.partner else kind_of(row.path), row.partner) for row in rows), access
         )
         return folder, [
             new._replace(is_still=row.cells.get("next_image") == "") for new, row in zip(found, rows, strict=True)
@@ -136,7 +138,7 @@ def _media(files: Iterable[Info], passed_over: Counter[str]) -> Iterator[Input]:
         extension = _extension(file.uri)
         # A folder that cannot be listed stays in, to be reported.
         if extension in _KINDS or not (file.version or extension):
-            yield Input(file, _kind(file.uri))
+            yield Input(file, kind_of(file.uri))
         else:
             passed_over[extension] += 1
 
@@ -145,7 +147,7 @@ def _extension(uri: str) -> str:
     return posixpath.splitext(uri)[1][1:].lower()
 
 
-def _kind(uri: str) -> Literal["video", "image"]:
+def kind_of(uri: str) -> Literal["video", "image"]:
     return _KINDS.get(_extension(uri), "video")
 
 

@@ -41,6 +41,8 @@ def train_model(
 
 def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str) -> None:
     from flobject_scale.analysis.analyzer import Analyzer
+    from flobject_scale.analysis.recipes import priors_of
+    from flobject_scale.flda.fit import fit_flda
     from flobject_scale.stages.train_plan import put_plan
 
     place = f"checkpoints/{name}"
@@ -48,6 +50,8 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     if plan is None or plan.recipe != recipe:
         plan = put_plan(work, settings, vocabulary.counts["words"], f"{place}/plan", recipe)
         work.commit([plan], work.state.of_kind(place))
+    # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
+    fit_flda([[0]], None, priors_of(settings), sweeps=1)
     model = _sample(work, settings, plan, place)
 
     words = load_vocabulary(work.folder, vocabulary)

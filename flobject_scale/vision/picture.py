@@ -55,6 +55,10 @@ def resized(picture: np.ndarray, width: int, height: int, interpolation: int | N
     return cv2.resize(picture, (width, height), interpolation=interpolation)
 
 
+def scaled(picture: np.ndarray, scale: float) -> np.ndarray:
+    return resized(picture, max(round(picture.shape[1] * scale), 1), max(round(picture.shape[0] * scale), 1))
+
+
 def is_blank(picture: np.ndarray) -> bool:
     """Whether it is one flat colour, noise aside."""
     coarse = cv2.resize(grey(picture), (32, 32), interpolation=cv2.INTER_AREA)

@@ -16,7 +16,7 @@ MAX_PIXELS = 4_200_000  # about 2 GB of descriptors and costs
 _TOP_SIDE = 40  # the pyramid ends once the long side is within this
 _TOP_RADIUS = 16
 _RADII = (2, 3, 4)  # from the finest level up
-_TOP_ROUNDS, _ROUNDS = 8, 3
+_TOP_ROUNDS, _ROUNDS = 8, 4
 _OUTSIDE = 2**16 - 1
 
 
@@ -54,6 +54,7 @@ def sift_flow(
     smoothness_cap: int = 10_200,
     displacement: float = 1.275,
     data_cap: int | None = None,
+    halvings: int = 0,
 ) -> Alignment:
     """Match each pixel of one picture to a pixel of another, which may be of another scene, size and shape.
 
@@ -69,26 +70,29 @@ def sift_flow(
         smoothness_cap: d, up to 12,000.
         displacement: gamma.
         data_cap: t; by default there is none.
+        halvings: stop this many levels short of single pixels, for speed. The result is then in that level's pixels.
     """
     if not (
         0 <= smoothness <= MAX_PENALTY and 0 <= smoothness_cap <= MAX_PENALTY and displacement >= 0 <= (data_cap or 0)
     ):
         raise ValueError(f"smoothness and its cap are from 0 to {MAX_PENALTY}, and no weight is negative")
     ours, theirs = (each if isinstance(each, Pyramid) else Pyramid(each) for each in (first, second))
-    top = max(int(np.ceil(np.log2(max(ours[0].shape[:2]) / _TOP_SIDE))), 0)
-    flow = _proportional(ours[top].shape, theirs[top].shape)
-    for level in range(top, -1, -1):
+    top = max(int(np.ceil(np.log2(max(ours[0].shape[:2]) / _TOP_SIDE))), halvings)
+    flow = proportional_flow(ours[top].shape, theirs[top].shape)
+    for level in range(top, halvings - 1, -1):
         height, width, _ = ours[level].shape
         if level == top:
-            radius, rounds = min(max(theirs[top].shape[:2]), _TOP_RADIUS), _TOP_ROUNDS
+            # A smaller picture may lie anywhere in a larger one.
+            reach = _TOP_RADIUS + min(int(np.abs(flow).max()), _TOP_RADIUS + 4)
+            radius, rounds = min(max(theirs[top].shape[:2]), reach), _TOP_ROUNDS
         else:
-            radius, rounds = _RADII[min(level, len(_RADII) - 1)], _ROUNDS
+            radius, rounds = _RADII[min(level - halvings, len(_RADII) - 1)], _ROUNDS
             flow = np.rint(2 * cv2.resize(flow.astype(np.float32), None, fx=2, fy=2)[:height, :width]).astype(np.int32)
         costs = np.zeros((padded(height), (2 * radius + 1) ** 2, padded(width)), np.uint16)
         outside = _fill_costs(ours[level], theirs[level], flow, radius, min(data_cap or _OUTSIDE, _OUTSIDE), costs)
         flow = best_labels(costs, flow, int(smoothness), int(smoothness_cap), displacement * 2**level, rounds)
 
-    residual = residuals(ours[0], theirs[0], flow)
+    residual = residuals(ours[halvings], theirs[halvings], flow)
     steps = (np.abs(np.diff(flow, axis=axis)) for axis in (0, 1))
     return Alignment(
         flow=flow.astype(np.float32),
@@ -113,7 +117,7 @@ class Pyramid:
         return self._levels[level]
 
 
-def _proportional(ours: tuple[int, ...], theirs: tuple[int, ...]) -> np.ndarray:
+def proportional_flow(ours: tuple[int, ...], theirs: tuple[int, ...]) -> np.ndarray:
     """The flow that takes each pixel to the same relative place in the other picture."""
     growth = np.array([theirs[1] / ours[1], theirs[0] / ours[0]]) - 1
     return np.rint((pixel_grid(*ours[:2]) + 0.5) * growth).astype(np.int32)

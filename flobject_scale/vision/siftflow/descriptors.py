@@ -10,7 +10,7 @@ from flobject_scale.vision.picture import checked
 SIZE = 128
 _CELL = 3
 _BEFORE, _AFTER = 4, 5  # cells are centred at -4, -1, 2 and 5
-_DERIVATIVE = np.array([1, -8, 0, 8, -1], np.float32) / (12 * 255)
+_DERIVATIVE = np.array([-1, 0, 1], np.float32) / (2 * 255)
 _POOL = np.array([0.25, 1, 1, 1, 0.25], np.float32)
 _TURNS = np.arange(LANES) * np.pi / 4
 _DIRECTIONS = np.array([np.cos(_TURNS), np.sin(_TURNS)], np.float32)

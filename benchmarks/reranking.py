@@ -1,0 +1,85 @@
+"""What SIFT Flow adds to search and to motion prediction, and how long a rerank takes."""
+
+import sys
+import time
+from itertools import pairwise
+
+import cv2
+import numpy as np
+
+from benchmarks.common import cpu_seconds, data, scratch, table
+from benchmarks.retrieval import category, clip_frames, lmo, right_video_first
+from flobject_scale import open_store
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.evaluation.motion import evaluate_motion
+from flobject_scale.evaluation.retrieval import evaluate_retrieval
+from flobject_scale.store.reader import current_state
+
+QUICK = {"features.words": 20}  # words play no part here
+
+
+def indexed(uri, sources):
+    store = open_store(uri, settings=QUICK)
+    store.extract(sources)
+    store.index()
+    return store
+
+
+def scenes(folder):
+    store, labels = indexed(folder / "lmo", lmo("train")), folder / "labels.csv"
+    lines = (f"{path},{category(path)},{split}\n" for split in ("train", "test") for path in lmo(split))
+    labels.write_text("path,label,split\n" + "".join(lines))
+    store.index("sift-pyramid")
+    for by, rerank in (("gist", True), ("sift-pyramid", False)):
+        result = evaluate_retrieval(
+            store.searcher, current_state(store.folder), str(labels), store.progress, by=by, rerank=rerank
+        )
+        print(*result.lines(), sep="\n")
+
+    times = []
+    for query in lmo("test")[:20]:
+        started = time.perf_counter()
+        store.search(query, rerank=True)
+        times.append(time.perf_counter() - started)
+    greys = [cv2.imread(str(path), cv2.IMREAD_GRAYSCALE) for path in lmo("test")[:2]]
+    with one_thread():
+        farneback = cpu_seconds(lambda: cv2.calcOpticalFlowFarneback(*greys, None, 0.5, 3, 15, 3, 5, 1.2, 0), 20)
+    table(
+        ["search --rerank of 20, warm: median seconds", "in Farneback flows"],
+        [(np.median(times), np.median(times) / farneback)],
+    )
+
+
+def cropped(picture, side):
+    height, width = (round(0.7 * length) for length in picture.shape[:2])
+    return (picture[:, :width], picture[:, -width:], picture[:height], picture[-height:])[side % 4]
+
+
+def crops(folder):
+    store = indexed(folder / "clips", data("clips"))
+    queries = [(clip, cropped(picture, number)) for number, (clip, picture) in enumerate(clip_frames(4))]
+    before, after = (1 - right_video_first(store, queries, rerank=rerank) for rerank in (False, True))
+    table(
+        ["queries cropped by 30%", "gist's errors", "after reranking", "share removed"],
+        [(len(queries), before, after, 1 - after / before)],
+    )
+
+
+def motion(folder):
+    frames = sorted(data("camvid/val").iterdir())
+    (folder / "pairs.csv").write_text("image,next_image\n" + "".join(f"{a},{b}\n" for a, b in pairwise(frames)))
+    masks, drive = (
+        indexed(folder / "masks", data("motion-masks/videos")),
+        indexed(folder / "camvid", folder / "pairs.csv"),
+    )
+    traffic = indexed(folder / "others", [data("clips/traffic"), data("motion-masks/videos")])
+    for title, store, asked in (("motion-masks", masks, masks), ("CamVid's val, from other videos", traffic, drive)):
+        tested = asked.folder, current_state(asked.folder)
+        result = evaluate_motion(store.searcher, current_state(store.folder), tested, store.progress, queries=50)
+        print(title, *result.lines(), sep="\n")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["scenes", "crops", "motion"]:
+        with scratch() as place:
+            {"scenes": scenes, "crops": crops, "motion": motion}[part](place)

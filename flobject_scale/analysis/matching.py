@@ -1,0 +1,82 @@
+"""Aligning a query with its neighbours, and judging how well that went."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import cv2
+import joblib
+import numpy as np
+
+from flobject_scale.vision.picture import scaled
+from flobject_scale.vision.siftflow.align import Alignment, Pyramid, proportional_flow, residuals, sift_flow
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+LONG_SIDE = 256
+_COLOUR_WEIGHT = 0.002  # for each level of mean difference in Lab
+_CHANCE_SAMPLES = 1024
+
+
+@dataclass(frozen=True)
+class Match:
+    query: np.ndarray  # both pictures at the size at which they were aligned
+    neighbour: np.ndarray
+    alignment: Alignment
+    score: float  # 1 for the same picture, and about 0 for one that matches no better than chance
+
+
+class Matcher:
+    """For one query. It may be called from several threads."""
+
+    def __init__(self, query: np.ndarray, *, aligned: bool = True) -> None:
+        """Without `aligned`, the flow only stretches one picture over the other: the control in evaluations."""
+        self._query, self._aligned = query, aligned
+        self._pyramids: dict[tuple[int, ...], Pyramid] = {}
+        self._lock = threading.Lock()
+
+    def match(self, neighbour: np.ndarray) -> Match:
+        neighbour = _fitted(neighbour, LONG_SIDE, LONG_SIDE)
+        # Fitted inside the neighbour, a query that is a crop of it along one side comes out at the same scale.
+        query = _fitted(self._query, neighbour.shape[1], neighbour.shape[0])
+        with self._lock:
+            if query.shape not in self._pyramids:
+                self._pyramids[query.shape] = Pyramid(query)
+        ours, theirs = self._pyramids[query.shape], Pyramid(neighbour)
+        alignment = sift_flow(ours, theirs) if self._aligned else _unaligned(ours, theirs)
+        return Match(query, neighbour, alignment, _score(query, neighbour, alignment, _chance(ours[0], theirs[0])))
+
+
+def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    with ThreadPoolExecutor(joblib.cpu_count()) as threads:
+        return list(threads.map(function, items))
+
+
+def _fitted(picture: np.ndarray, width: int, height: int) -> np.ndarray:
+    return scaled(picture, min(width / picture.shape[1], height / picture.shape[0]))
+
+
+def _unaligned(ours: Pyramid, theirs: Pyramid) -> Alignment:
+    flow = proportional_flow(ours[0].shape, theirs[0].shape)
+    residual = residuals(ours[0], theirs[0], flow)
+    return Alignment(flow.astype(np.float32), residual, float(np.nansum(residual)), 0.0, 0.0)
+
+
+def _chance(ours: np.ndarray, theirs: np.ndarray) -> float:
+    """The mean distance between descriptors at unrelated places of the two pictures."""
+    random = np.random.default_rng(0)
+    first, second = (random.choice(each.reshape(-1, each.shape[2]), _CHANCE_SAMPLES) for each in (ours, theirs))
+    return max(cv2.norm(first, second, cv2.NORM_L1) / _CHANCE_SAMPLES, 1.0)
+
+
+def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chance: float) -> float:
+    """Raw energy favours plain pictures, which match anything cheaply. The residual's share of chance does not."""
+    inside = ~np.isnan(alignment.residual)
+    if not inside.any():
+        return 0.0
+    ours, theirs = (cv2.cvtColor(picture, cv2.COLOR_RGB2Lab) for picture in (query, alignment.warp(neighbour)))
+    mismatch = alignment.residual[inside].mean() / chance + _COLOUR_WEIGHT * cv2.absdiff(ours, theirs)[inside].mean()
+    return float((1 - mismatch) * min(2 * inside.mean(), 1))  # a sliver of overlap proves little

@@ -1,0 +1,70 @@
+"""Predicted motion against the flow that was really measured."""
+
+import numpy as np
+
+from flobject_scale.errors import FlobjectError
+from flobject_scale.evaluation.results import Table
+from flobject_scale.evaluation.stored import ledger_of, stored_frames
+from flobject_scale.media import jpeg
+from flobject_scale.progress import Progress
+from flobject_scale.query.motion import find_donors, nominal_flow
+from flobject_scale.query.search import Searcher
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.log import State
+from flobject_scale.vision.flow import on_grid
+
+_ALTERNATIVES = 5
+_MOVING_SPEED = 0.5
+
+
+def evaluate_motion(
+    searcher: Searcher,
+    state: State,
+    asked: tuple[Folder, State],
+    progress: Progress,
+    *,
+    by: str = "gist",
+    queries: int = 100,
+) -> Table:
+    """`asked` is the store whose moving pairs are the queries, and may be the searched one. Sources count alike."""
+    sources = [
+        uri for uri, source in sorted(ledger_of(*asked).items()) if any(r.moving for r in source.receipts.values())
+    ]
+    if not sources:
+        raise FlobjectError(f"{asked[0].uri} has no pairs with motion to test on")
+    sources = [sources[number] for number in np.random.default_rng(0).permutation(len(sources))[:queries]]
+    scores: dict[str, dict[str, list[tuple[float, float]]]] = {}
+    with progress.task("motion", len(sources), "sources") as advance:
+        for source in sources:
+            for row in stored_frames(*asked, source, queries // len(sources), moving=True):
+                picture = jpeg.decode(row["image"])
+                height, width = picture.shape[:2]
+                truth = nominal_flow(row, picture) * (width, height)
+                for name, aligned in (("unaligned", False), ("aligned", True)):
+                    donors = find_donors(searcher, state, picture, _ALTERNATIVES, by, without=source, aligned=aligned)
+                    fields = [on_grid(donor.flow_at(width, height)) for donor in donors]
+                    found = {
+                        "zero flow": _score(np.zeros_like(truth), truth, picture),
+                        f"{name}: first neighbour": _score(fields[0], truth, picture),
+                        f"{name}: median of {_ALTERNATIVES}": _score(np.median(fields, axis=0), truth, picture),
+                        f"{name}: best of {_ALTERNATIVES}, by hindsight": min(
+                            _score(each, truth, picture) for each in fields
+                        ),
+                    }
+                    for method, score in found.items():
+                        scores.setdefault(method, {}).setdefault(source, []).append(score)
+            advance(1)
+    rows = []
+    for method, by_source in scores.items():
+        error, cosine = np.mean([np.mean(found, axis=0) for found in by_source.values()], axis=0).tolist()
+        rows.append({"prediction": method, "end-point error": error, "cosine where it moves": cosine})
+    return Table("motion", f"against measured flow on {len(sources)} sources, in pixels per 1/25 s at 240 lines", rows)
+
+
+def _score(predicted: np.ndarray, truth: np.ndarray, picture: np.ndarray) -> tuple[float, float]:
+    """The mean end-point error, and the mean cosine of the angle between the two where the truth moves."""
+    predicted, truth = (field * 240 / min(picture.shape[:2]) for field in (predicted, truth))
+    moves = np.linalg.norm(truth, axis=2) > _MOVING_SPEED
+    lengths = np.linalg.norm(predicted, axis=2) * np.linalg.norm(truth, axis=2)
+    cosines = np.sum(predicted * truth, axis=2) / np.maximum(lengths, 1e-9)
+    return float(np.linalg.norm(predicted - truth, axis=2).mean()), float(cosines[moves].sum() / max(moves.sum(), 1))

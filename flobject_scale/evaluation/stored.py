@@ -1,0 +1,37 @@
+"""Stored frames as queries."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.ledger import Ledger
+from flobject_scale.store.log import State
+
+
+def ledger_of(folder: Folder, state: State) -> Ledger:
+    return _ledger(folder, tuple(state.of_kind("ledger")))
+
+
+@lru_cache(maxsize=2)
+def _ledger(folder: Folder, files: tuple[File, ...]) -> Ledger:
+    return Ledger.load(folder, State(files={file.path: file for file in files}))
+
+
+def stored_frames(
+    folder: Folder, state: State, source: str, count: int, *, moving: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Up to that many of a source's frames, spread over its length."""
+    known, places = ledger_of(folder, state).get(source), []
+    receipts = sorted(known.receipts.items()) if known else []
+    for path in dict.fromkeys(receipt.shard for _, receipt in receipts if receipt.shard):
+        table = tables.read_columns(folder, state.files[path], ["source", "blank", "moving"])
+        eligible = pc.and_(pc.equal(table["source"], source), table["moving"] if moving else pc.invert(table["blank"]))
+        places += [(path, row) for row in np.flatnonzero(eligible.to_numpy())]
+    for part in np.array_split(np.arange(len(places)), min(count, len(places))) if places else ():
+        path, row = places[part[len(part) // 2]]
+        yield next(tables.read_rows(folder, state.files[path], ["gap", "flow", "image"], [row])).to_pylist()[0]

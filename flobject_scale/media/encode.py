@@ -1,0 +1,31 @@
+"""Results as ordinary files."""
+
+import io
+from collections.abc import Iterable
+
+import av
+import cv2
+import numpy as np
+
+
+def encode_flo(flow: np.ndarray) -> bytes:
+    """Middlebury's format: a tag, width, height, and then (dx, dy) for each pixel."""
+    return b"PIEH" + np.array(flow.shape[1::-1], "<i4").tobytes() + flow.astype("<f4", copy=False).tobytes()
+
+
+def encode_png(picture: np.ndarray) -> bytes:
+    return cv2.imencode(".png", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1].tobytes()
+
+
+def encode_mp4(pictures: Iterable[np.ndarray], rate: int) -> bytes:
+    """H.264 that browsers and phones play. An odd last row or column is dropped."""
+    sink = io.BytesIO()
+    with av.open(sink, "w", format="mp4") as container:
+        stream = container.add_stream("h264", rate=rate, options={"crf": "20", "preset": "veryfast"})
+        for number, picture in enumerate(pictures):
+            if not number:
+                stream.height, stream.width = (max(side - side % 2, 2) for side in picture.shape[:2])
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture[: stream.height, : stream.width]), "rgb24")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return sink.getvalue()

@@ -1,0 +1,26 @@
+"""The SIFT Flow paper's shortlist: words of dense SIFT, compared by spatial pyramid intersection."""
+
+import numpy as np
+
+from flobject_scale.vision.picture import resized
+from flobject_scale.vision.siftflow.descriptors import dense_sift
+
+WORDS = 500
+_SIDE, _STEP = 256, 8
+_LEVELS = ((1, 0.25), (2, 0.25), (4, 0.5))  # cells a side, and weight (Lazebnik, Schmid and Ponce, 2006)
+
+
+def texton_descriptors(picture: np.ndarray) -> np.ndarray:
+    """(32, 32, 128) float32, for a picture of any shape."""
+    return dense_sift(resized(picture, _SIDE, _SIDE), step=_STEP).astype(np.float32)
+
+
+def pyramid_histogram(words: np.ndarray) -> np.ndarray:
+    """It sums to 1, so the sum of the minima of two is their intersection, from 0 to 1."""
+    side = _SIDE // _STEP
+    levels = []
+    for cells, weight in _LEVELS:
+        places = np.arange(side) * cells // side
+        bins = (places[:, None] * cells + places).ravel() * WORDS + words.ravel()
+        levels.append(np.bincount(bins, minlength=cells * cells * WORDS) * (weight / side**2))
+    return np.concatenate(levels, dtype=np.float32)
