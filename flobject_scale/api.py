@@ -6,30 +6,37 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.progress import Progress
-from flobject_scale.settings import DEFAULT_MODEL, METHODS, Choices, Settings, choices_from
+from flobject_scale.settings import DEFAULT_CONTEXT, DEFAULT_MODEL, METHODS, Choices, Settings, choices_from
 from flobject_scale.store import log
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import consistently, current_state
 from flobject_scale.store.storage import absolute
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from flobject_scale.analysis.analyzer import Analysis, Analyzer
-    from flobject_scale.analysis.pictures import Query
+    from flobject_scale.analysis.pictures import Framing, Query
+    from flobject_scale.query.labelled import LabelledImages
     from flobject_scale.query.motion import Prediction
+    from flobject_scale.query.recognition import ClassCount, Detected, Parse
     from flobject_scale.query.search import Hit, Searcher
     from flobject_scale.query.status import Status
+    from flobject_scale.stages.annotate import Annotated
     from flobject_scale.stages.extract import Intake
+    from flobject_scale.stages.labels import Imported
     from flobject_scale.stages.repair import Damage
     from flobject_scale.stages.work import Work
 
-Names = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Name = str | os.PathLike[str]
+Names = Name | Iterable[Name]
 
 
 def open_store(
@@ -64,6 +71,7 @@ class Store:
     workers: int | None
     address: str | None
     progress: Progress
+    _labelled: LabelledImages | None = field(default=None, init=False, repr=False)
 
     def run(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
         """Extract, index and train, doing only what is missing."""
@@ -115,6 +123,32 @@ class Store:
         with self._working() as work:
             chain.index(work, by)
 
+    def import_labels(
+        self,
+        annotations: Name,
+        images: Name,
+        *,
+        classes: Name | None = None,
+        only: Name | None = None,
+        synonyms: Name | None = None,
+    ) -> Imported:
+        """Add annotated images and their labels, and leave the store ready for `search`, `parse` and `detect`."""
+        from flobject_scale.annotations.sets import AnnotatedSet
+        from flobject_scale.stages import chain
+
+        texts = (os.fspath(name) if name else None for name in (classes, only, synonyms))
+        with self._working(new=True) as work:
+            return chain.import_labels(work, AnnotatedSet(os.fspath(annotations), os.fspath(images), *texts))
+
+    def annotate(
+        self, task: str = "parse", sources: Names = (), *, every_frame: bool = False, dry_run: bool = False
+    ) -> Annotated:
+        """Run "parse" or "detect" on a frame of each shot that is not done yet. `dry_run` only estimates the time."""
+        from flobject_scale.stages.annotate import annotate
+
+        with self._working() as work:
+            return annotate(work, task, _listed(sources), every_frame=every_frame, dry_run=dry_run)
+
     def remove(self, sources: Names, *, undo: bool = False) -> list[str]:
         """Delete sources' rows, and keep them out of later runs; `undo` lets them in again. Returns their names."""
         from flobject_scale.stages.purge import remove, undo_remove
@@ -134,20 +168,81 @@ class Store:
         return consistently(self.folder, lambda state: status_of(self.folder, state))
 
     def search(
-        self, image: Query, k: int = 10, *, by: str = "gist", rerank: bool = False, shortlist: int = 20
+        self,
+        image: Query,
+        k: int = 10,
+        *,
+        by: str = "gist",
+        rerank: bool = False,
+        shortlist: int = 20,
+        labels: Names = (),
     ) -> list[Hit]:
         """The `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array.
 
         With `rerank`, the nearest `shortlist` shots, or `k` if that is more, are aligned and ordered by their fit.
+        With `labels`, only labelled images and annotated shots that have all of those classes are searched.
         """
         from flobject_scale.analysis.pictures import query_picture
+        from flobject_scale.query.recognition import shots_with
+        from flobject_scale.query.search import Among
 
         def read(state: log.State) -> list[Hit]:
+            among = Among(shots=shots_with(self.folder, state, _listed(labels)) if labels else None)
             picture = query_picture(image, self.searcher.settings(state))
-            found = self.searcher.nearest(state, picture, max(k, shortlist) if rerank and k > 0 else k, by)
+            found = self.searcher.nearest(state, picture, max(k, shortlist) if rerank and k > 0 else k, by, among)
             return [each.hit for each in (self.searcher.reranked(state, picture, found) if rerank else found)[:k]]
 
         return consistently(self.folder, read)
+
+    def parse(self, image: Query) -> Parse:
+        """A class for every pixel, from the labels of similar scenes."""
+        from flobject_scale.query.recognition import parse
+
+        return consistently(self.folder, lambda state: parse(self.labelled(state), *self._framed(image, state)))
+
+    def detect(
+        self, image: Query, *, context: str = DEFAULT_CONTEXT, labels: Names = (), min_score: float = 0.0
+    ) -> list[Detected]:
+        """Scored boxes, best first, up to 20 for each class. `context` is "none", "scene" or "clusters"."""
+        from flobject_scale.query.recognition import detect, known_classes
+
+        def read(state: log.State) -> list[Detected]:
+            wanted = known_classes(state, _listed(labels)) or state.classes
+            found, _ = detect(self.labelled(state), *self._framed(image, state), context)
+            return [each for each in found if each.label in wanted and each.score >= min_score]
+
+        return consistently(self.folder, read)
+
+    def labels(self) -> list[ClassCount]:
+        """How many images, objects and annotated shots each class has."""
+        from flobject_scale.query.recognition import class_counts
+
+        return consistently(self.folder, lambda state: class_counts(self.folder, state))
+
+    def having(self, labels: Names) -> list[dict[str, Any]]:
+        """The labelled images and annotated shots with all of these classes: `source`, `time`, `start` and `end`."""
+        from flobject_scale.query.recognition import shots_with
+
+        shots = consistently(self.folder, lambda state: shots_with(self.folder, state, _listed(labels)))
+        return shots.rename_columns({"shot_start": "start", "shot_end": "end"}).to_pylist()
+
+    def settings(self) -> Settings:
+        """Those in force: the store's own, and the caller's for the rest."""
+        return Settings.of({**self.choices, **current_state(self.folder).settings})
+
+    def labelled(self, state: log.State) -> LabelledImages:
+        """Kept for as long as the store does not change."""
+        from flobject_scale.query.labelled import LabelledImages
+
+        if self._labelled is None or self._labelled.state.length != state.length:
+            self._labelled = LabelledImages(self.searcher, state.model_copy(update={"files": dict(state.files)}))
+        return self._labelled
+
+    def _framed(self, image: Query, state: log.State) -> tuple[np.ndarray, Framing]:
+        from flobject_scale.analysis.pictures import framed, read_picture
+
+        settings = self.searcher.settings(state)
+        return framed(read_picture(image, settings), settings)
 
     def motion(self, image: Query, k: int = 5, *, by: str = "gist") -> Prediction:
         """Up to `k` plausible motion fields for a still, each carried over from another video."""

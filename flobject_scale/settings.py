@@ -17,6 +17,7 @@ Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.s
 REMEMBERED = ("extract", "features", "train")
 DEFAULT_MODEL = "default"
 METHODS = ("anchored", "symmetric", "lda")
+CONTEXTS, DEFAULT_CONTEXT = ("none", "scene", "clusters"), "clusters"
 SEARCH_KINDS = ("gist", "words", "flda", "sift-pyramid")
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import cv2
@@ -57,6 +57,7 @@ class Analyzer:
     model: Model
     vocabulary: Vocabulary
     settings: Settings
+    file: str | None = None  # that it was loaded from
 
     def analyze(self, image: Query, *, threshold: float = THRESHOLD, norm: Norm = "l1") -> Analysis:
         """The image is a path, a file's bytes or a uint8 array. `norm` applies to each histogram of the descriptor."""
@@ -120,7 +121,9 @@ def load_model(path: str | os.PathLike[str], access: Settings | None = None) -> 
     """Read a file that `flobject export model` or `Analyzer.save` wrote."""
     uri = absolute(path)
     try:
-        return Analyzer.from_bytes(storage_for(uri, access.store if access else Access()).read(uri), access)
+        return replace(
+            Analyzer.from_bytes(storage_for(uri, access.store if access else Access()).read(uri), access), file=uri
+        )
     except MissingError:
         raise UsageError(f"{uri} does not exist; name a model file, or a model's name together with --store") from None
     except (ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile):

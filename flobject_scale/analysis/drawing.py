@@ -1,5 +1,6 @@
 """Pictures of results."""
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import cv2
@@ -61,3 +62,38 @@ def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
             ends = (np.rint(16 * point).astype(int).tolist() for point in (tail, tail + vectors[row, column]))
             cv2.arrowedLine(shown, *ends, (255, 230, 40), 1 + spacing // 20, cv2.LINE_AA, shift=4, tipLength=0.3)
     return shown
+
+
+def class_overlay(picture: np.ndarray, classes: np.ndarray, names: Mapping[int, str]) -> np.ndarray:
+    """A colour for each class, with its name in its largest region."""
+    shown = at_viewing_size(picture)
+    classes = resized(classes, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)
+    result = (0.55 * shown + 0.45 * _colours(np.arange(classes.max() + 1))[classes]).astype(np.uint8)
+    for class_id in np.flatnonzero(np.bincount(classes.ravel()) > 0.003 * classes.size).tolist():
+        depth = cv2.distanceTransform(np.pad(classes == class_id, 1).view(np.uint8), cv2.DIST_L2, 3)
+        y, x = np.unravel_index(depth.argmax(), depth.shape)
+        _write(result, names[class_id], int(x) - 4 * len(names[class_id]), int(y) + 4)
+    return result
+
+
+def box_overlay(picture: np.ndarray, boxes: Sequence[tuple[str, int, Sequence[float]]]) -> np.ndarray:
+    """From each box's caption, class id, and (x, y, width, height)."""
+    result = at_viewing_size(picture).copy()
+    for caption, class_id, box in reversed(boxes):
+        x, y, width, height = np.rint(np.array(box) * result.shape[1] / picture.shape[1]).astype(int).tolist()
+        cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), _colours(np.array([class_id]))[0].tolist(), 2)
+        _write(result, caption, x + 4, y + 15)
+    return result
+
+
+def _colours(ids: np.ndarray) -> np.ndarray:
+    """Steps of the golden angle keep neighbouring ids' hues apart."""
+    swatches = np.dstack([ids * 68.75 % 180, 255 - ids % 3 * 45, np.full(len(ids), 255)]).astype(np.uint8)
+    return cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0]
+
+
+def _write(picture: np.ndarray, text: str, x: int, y: int) -> None:
+    (width, height), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.45, 1)
+    x, y = max(min(x, picture.shape[1] - width - 2), 2), max(min(y, len(picture) - 4), height + 2)
+    picture[max(y - height - 2, 0) : y + 4, x - 2 : x + width + 2] //= 3
+    cv2.putText(picture, text, (x, y), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (255, 255, 255), 1, cv2.LINE_AA)

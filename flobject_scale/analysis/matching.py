@@ -46,8 +46,10 @@ class Matcher:
             if query.shape not in self._pyramids:
                 self._pyramids[query.shape] = Pyramid(query)
         ours, theirs = self._pyramids[query.shape], Pyramid(neighbour)
-        alignment = sift_flow(ours, theirs) if self._aligned else _unaligned(ours, theirs)
-        return Match(query, neighbour, alignment, _score(query, neighbour, alignment, _chance(ours[0], theirs[0])))
+        alignment = sift_flow(ours, theirs) if self._aligned else unaligned(ours[0], theirs[0])
+        return Match(
+            query, neighbour, alignment, _score(query, neighbour, alignment, chance_distance(ours[0], theirs[0]))
+        )
 
 
 def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -59,13 +61,14 @@ def _fitted(picture: np.ndarray, width: int, height: int) -> np.ndarray:
     return scaled(picture, min(width / picture.shape[1], height / picture.shape[0]))
 
 
-def _unaligned(ours: Pyramid, theirs: Pyramid) -> Alignment:
-    flow = proportional_flow(ours[0].shape, theirs[0].shape)
-    residual = residuals(ours[0], theirs[0], flow)
-    return Alignment(flow.astype(np.float32), residual, float(np.nansum(residual)), 0.0, 0.0)
+def unaligned(ours: np.ndarray, theirs: np.ndarray) -> Alignment:
+    """Of two descriptor images, one merely stretched over the other."""
+    flow = proportional_flow(ours.shape, theirs.shape)
+    residual = residuals(ours, theirs, flow)
+    return Alignment(flow.astype(np.float32), residual, float(np.nansum(residual)), 0.0, 0.0, theirs.shape[:2])
 
 
-def _chance(ours: np.ndarray, theirs: np.ndarray) -> float:
+def chance_distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     """The mean distance between descriptors at unrelated places of the two pictures."""
     random = np.random.default_rng(0)
     first, second = (random.choice(each.reshape(-1, each.shape[2]), _CHANCE_SAMPLES) for each in (ours, theirs))
@@ -79,4 +82,5 @@ def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chanc
         return 0.0
     ours, theirs = (cv2.cvtColor(picture, cv2.COLOR_RGB2Lab) for picture in (query, alignment.warp(neighbour)))
     mismatch = alignment.residual[inside].mean() / chance + _COLOUR_WEIGHT * cv2.absdiff(ours, theirs)[inside].mean()
-    return float((1 - mismatch) * min(2 * inside.mean(), 1))  # a sliver of overlap proves little
+    # A sliver of overlap, or a strip a few pixels high, can be matched anywhere.
+    return float((1 - mismatch) * min(2 * inside.mean(), 1) * min(min(inside.shape) / 32, 1))

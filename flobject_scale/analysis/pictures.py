@@ -21,12 +21,19 @@ class Framing(NamedTuple):
     shape: tuple[int, ...]
     box: Box
 
-    def restore(self, plane: np.ndarray, fill: float = 0, interpolation: int | None = None) -> np.ndarray:
-        """Something on the working picture's pixels, on the original's. Cropped bars get `fill`."""
-        whole = np.full((*self.shape[:2], *plane.shape[2:]), fill, plane.dtype)
-        inside = self.box.of(whole)
-        inside[:] = resized(plane, inside.shape[1], inside.shape[0], interpolation)
-        return whole
+    def restore(self, plane: np.ndarray, fill: float | None = 0, interpolation: int | None = None) -> np.ndarray:
+        """Something on the working picture's pixels, on the original's. Cropped bars get `fill`, or repeat the edge."""
+        rows, columns = self.box.slices(self.shape)
+        inside = resized(plane, columns.stop - columns.start, rows.stop - rows.start, interpolation)
+        margins = [(span.start, side - span.stop) for span, side in zip((rows, columns), self.shape, strict=False)]
+        margins += [(0, 0)] * (plane.ndim - 2)
+        return np.pad(inside, margins, "edge") if fill is None else np.pad(inside, margins, constant_values=fill)
+
+    def restore_box(self, box: np.ndarray, working_shape: tuple[int, ...]) -> tuple[float, ...]:
+        """(x, y, width, height)."""
+        rows, columns = self.box.slices(self.shape)
+        scale = np.divide((columns.stop - columns.start, rows.stop - rows.start), working_shape[1::-1])
+        return tuple((box * np.tile(scale, 2) + (columns.start, rows.start, 0, 0)).round(1).tolist())
 
 
 def read_picture(query: Query, settings: Settings, *, at_least: int | None = None) -> np.ndarray:

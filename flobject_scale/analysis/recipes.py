@@ -8,7 +8,7 @@ from flobject_scale.flda.priors import Priors
 from flobject_scale.settings import Features, Train
 from flobject_scale.vision.words import Vocabulary
 
-_PATCHES_A_WORD = 80
+_PATCHES_A_WORD = 60
 
 
 def priors_of(settings: Train) -> Priors:

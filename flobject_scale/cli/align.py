@@ -51,7 +51,7 @@ def align(
 def motion(
     store: "Store",
     image: Annotated[str, Argument(metavar="IMAGE")],
-    out: Annotated[str, Option(metavar="DIR", help="For STEM.N.flo, STEM.N.arrows.jpg and STEM.mp4.")],
+    out: Annotated[str, Option(metavar="DIR", help="For STEM.N.flo, STEM.N.arrows.jpg and STEM.motion.mp4.")],
     k: Annotated[int, Option("-k", min=1, max=100, help="Motion fields, each from another video.")] = 5,
     by: By = Descriptor.gist,
     as_json: AsJson = False,
@@ -61,10 +61,9 @@ def motion(
     from flobject_scale.analysis.synthesis import RATE
     from flobject_scale.media import jpeg
     from flobject_scale.media.encode import encode_flo, encode_mp4
-    from flobject_scale.settings import Settings
 
     prediction = store.motion(image, k, by=by)
-    folder, stem = out_folder(out, Settings.of(store.choices)), distinct_stems([image])[image]
+    folder, stem = out_folder(out, store.settings()), distinct_stems([image])[image]
     fields, lines = [], []
     for number, hit in enumerate(prediction.hits):
         flow, name = prediction.flow(number), f"{stem}.{number + 1}"
@@ -76,7 +75,7 @@ def motion(
     if (chosen := prediction.liveliest()) is None:
         store.progress.note("nothing moves on its own in these neighbours, so there is no clip; try a larger -k")
     else:
-        folder.write(f"{stem}.mp4", encode_mp4(prediction.clip(chosen), RATE))
-        clip = f"{folder.uri}/{stem}.mp4"
-        lines.append(f"{stem}.mp4: the moving things of {prediction.hits[chosen].source}")
+        folder.write(f"{stem}.motion.mp4", encode_mp4(prediction.clip(chosen), RATE))
+        clip = f"{folder.uri}/{stem}.motion.mp4"
+        lines.append(f"{stem}.motion.mp4: the moving things of {prediction.hits[chosen].source}")
     show({"image": image, "fields": fields, "clip": clip}, lines, as_json)

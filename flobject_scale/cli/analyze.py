@@ -4,10 +4,11 @@ from dataclasses import asdict
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
-from flobject_scale.cli.options import AsJson, ModelName, Threshold, with_analyzer, with_store
-from flobject_scale.cli.show import distinct_stems, each_input, out_folder, show
+from flobject_scale.cli.options import AsJson, Images, ModelName, Threshold, with_analyzer, with_store
+from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
+from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.analysis.analyzer import Analyzer
@@ -28,7 +29,7 @@ class Normalisation(StrEnum):
 @with_analyzer
 def analyze(
     analyzer: "Analyzer",
-    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Images, or folders of them.")],
+    images: Images,
     out: Annotated[str, Option(metavar="DIR", help="For STEM.npz, STEM.objectness.jpg and STEM.topics.jpg.")],
     threshold: Threshold = None,
     norm: Annotated[Normalisation, Option(help="Of each histogram in the descriptor.")] = Normalisation.l1,
@@ -39,12 +40,13 @@ def analyze(
     from flobject_scale.analysis.analyzer import THRESHOLD
     from flobject_scale.analysis.pictures import read_picture
     from flobject_scale.media import jpeg
-    from flobject_scale.stages.inputs import list_images
     from flobject_scale.store.tables import packed
 
     folder = out_folder(out, analyzer.settings)
-    found = list_images(images, analyzer.settings.source)
-    stems = distinct_stems([uri for uri in found if not uri.endswith((".objectness.jpg", ".topics.jpg"))])
+    stems = stems_of_images(images, analyzer.settings, folder, ".npz")
+    for stem in stems.values():
+        if analyzer.file == f"{folder.uri}/{stem}.npz":
+            raise UsageError(f"a result would overwrite the model {analyzer.file}; give --out another folder")
 
     def answer(image: str) -> None:
         picture, stem = read_picture(image, analyzer.settings), stems[image]
@@ -69,5 +71,7 @@ def export_model(
     as_json: AsJson = False,
 ) -> None:
     """Save a model as one file, which `analyze --model` uses without the store."""
+    if not out.lower().endswith(".npz"):
+        raise UsageError(f"--out {out} should name a .npz file")
     store.analyzer(model).save(out)
     show({"model": model, "file": out}, [f"wrote {out}"], as_json)

@@ -1,11 +1,30 @@
 """`flobject evaluate`: the papers' protocols."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, Descriptor, Threshold, with_analyzer, with_settings, with_store
+from flobject_scale.cli.options import (
+    Annotations,
+    AsJson,
+    By,
+    ClassList,
+    Config,
+    Descriptor,
+    ImageFolder,
+    Labels,
+    Only,
+    Sets,
+    Synonyms,
+    Threshold,
+    Uri,
+    assignments,
+    opening_with,
+    with_analyzer,
+    with_settings,
+    with_store,
+)
 from flobject_scale.cli.show import out_folder, show
 from flobject_scale.errors import UsageError
 from flobject_scale.progress import Progress
@@ -13,7 +32,9 @@ from flobject_scale.progress import Progress
 if TYPE_CHECKING:
     from flobject_scale.analysis.analyzer import Analyzer
     from flobject_scale.api import Store
-    from flobject_scale.evaluation.results import Table
+    from flobject_scale.evaluation.annotated import Case
+    from flobject_scale.evaluation.results import Plot, Table
+    from flobject_scale.query.labelled import LabelledImages
     from flobject_scale.settings import Settings
 
 app = Typer(help="Measure quality on your own data, by the papers' protocols.", no_args_is_help=True)
@@ -44,14 +65,12 @@ def classify(
     from flobject_scale.evaluation.classify import evaluate_classify
     from flobject_scale.evaluation.labelled import Reading, read_labelled
     from flobject_scale.evaluation.results import save_curves
-    from flobject_scale.store.storage import absolute
 
-    if absolute(data) in (absolute(name) for name in (test, learn_from) if name):
-        raise UsageError("--test and --learn-from name another set; DATA's own training pictures are used without them")
     progress = Progress()
     labelled = read_labelled(data, Reading(group, crop, grey, root), settings, progress)
     other, teacher = (
-        read_labelled(name, Reading(grey=grey), settings, progress) if name else None for name in (test, learn_from)
+        read_labelled(name, Reading(group, crop, grey, optional=True), settings, progress) if name else None
+        for name in (test, learn_from)
     )
     tables = evaluate_classify(
         labelled, settings, progress, other=other, teacher=teacher, repeats=repeats, curves=curves
@@ -134,6 +153,80 @@ def motion(
     _report([table], out, settings, as_json)
 
 
+def _test_set(
+    store: Uri,
+    annotations: Annotations,
+    images: ImageFolder,
+    classes: ClassList = None,
+    only: Only = None,
+    synonyms: Synonyms = None,
+    config: Config = None,
+    sets: Sets = None,
+) -> "_TestSet":
+    from flobject_scale.annotations.sets import AnnotatedSet
+    from flobject_scale.api import open_store
+    from flobject_scale.evaluation.annotated import cases
+    from flobject_scale.store.reader import current_state
+
+    opened = open_store(store, config=config, settings=assignments(sets))
+    labelled, given = (
+        opened.labelled(current_state(opened.folder)),
+        AnnotatedSet(annotations, images, classes, only, synonyms),
+    )
+    return _TestSet(labelled, cases(labelled, given, opened.progress), opened.settings())
+
+
+class _TestSet(NamedTuple):
+    labelled: "LabelledImages"
+    cases: Iterable["Case"]
+    settings: "Settings"
+
+
+@app.command()
+@opening_with(_test_set)
+def presence(
+    test: _TestSet,
+    least: Annotated[int, Option(min=1, help="Test images that a class must be in to count.")] = 10,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict which classes are in a picture, by neighbours' votes and by an SVM."""
+    from flobject_scale.evaluation.recognition import evaluate_presence
+
+    table, plots = evaluate_presence(test.labelled, test.cases, least=least)
+    _report([table], out, test.settings, as_json, plots)
+
+
+@app.command()
+@opening_with(_test_set)
+def parse(
+    test: _TestSet,
+    unaligned: Annotated[bool, Option(help="Also run with alignment off.")] = True,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score `parse` by pixels, and by class."""
+    from flobject_scale.evaluation.recognition import evaluate_parse
+
+    _report([evaluate_parse(test.labelled, test.cases, unaligned=unaligned)], out, test.settings, as_json)
+
+
+@app.command()
+@opening_with(_test_set)
+def detect(
+    test: _TestSet,
+    label: Labels = None,
+    min_side: Annotated[float, Option(min=0, help="True boxes with a shorter side are ignored.")] = 16,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score `detect` by average precision, with each kind of context."""
+    from flobject_scale.evaluation.detection import evaluate_detect
+
+    table, plots = evaluate_detect(test.labelled, test.cases, label or (), min_side=min_side)
+    _report([table], out, test.settings, as_json, plots)
+
+
 def _numbers(text: str) -> list[int]:
     try:
         return [int(part) for part in text.replace(",", " ").split()]
@@ -141,8 +234,14 @@ def _numbers(text: str) -> list[int]:
         raise UsageError(f"{text!r} is not a list of mask values; write it like 85,170") from None
 
 
-def _report(tables: Iterable["Table"], out: str | None, settings: "Settings", as_json: bool) -> None:
+def _report(
+    tables: Iterable["Table"], out: str | None, settings: "Settings", as_json: bool, plots: Sequence["Plot"] = ()
+) -> None:
+    from flobject_scale.evaluation.results import save_plots
+
     for table in tables:
         show({"table": table.name, "rows": table.rows}, [*table.lines(), ""], as_json)
         if out:
             table.save(out_folder(out, settings))
+        if out and plots:
+            save_plots(plots, out_folder(out, settings), table.name)

@@ -24,12 +24,15 @@ def search(
     by: By = Descriptor.gist,
     rerank: Annotated[bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment.")] = False,
     shortlist: Annotated[int, Option(min=1, help="Shots to rerank.")] = 20,
+    label: Annotated[
+        list[str] | None, Option(metavar="CLASS", help="Only what has this class; may be repeated.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Find similar scenes: one hit a shot, best first."""
 
     def answer(image: str) -> None:
-        show_hits(image, store.search(image, k, by=by, rerank=rerank, shortlist=shortlist), as_json)
+        show_hits(image, store.search(image, k, by=by, rerank=rerank, shortlist=shortlist, labels=label or ()), as_json)
 
     each_input(images, answer, "query", as_json)
 

@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from flobject_scale.errors import UsageError
 
@@ -28,6 +28,13 @@ Workers = Annotated[int | None, Option(min=0, help="Ray actors; by default one a
 Address = Annotated[str | None, Option(help="A Ray cluster to use in place of an embedded one, or `auto`.")]
 ModelName = Annotated[str, Option(metavar="NAME", help="Which of the store's models.")]
 Threshold = Annotated[float | None, Option(min=0, max=1, help="The objectness above which a pixel is an object's.")]
+Images = Annotated[list[str], Argument(metavar="IMAGE...", help="Images, or folders of them.")]
+Labels = Annotated[list[str] | None, Option("--label", metavar="CLASS", help="Only this class; may be repeated.")]
+Annotations = Annotated[str, Argument(help="LabelMe, labelme, COCO or VOC files, or class masks: a file or a folder.")]
+ImageFolder = Annotated[str, Option("--images", metavar="DIR", help="The images that they describe.")]
+ClassList = Annotated[str | None, Option("--classes", metavar="FILE", help="A line `id name` for each class.")]
+Only = Annotated[str | None, Option(metavar="LIST", help="A file that names the images to take, one a line.")]
+Synonyms = Annotated[str | None, Option(metavar="FILE", help="Lines of `class, other name, ...` to merge.")]
 
 
 class Descriptor(StrEnum):
@@ -75,15 +82,19 @@ def _for_analysis(
     sets: Sets = None,
 ) -> "Analyzer":
     from flobject_scale.analysis.analyzer import load_model
+    from flobject_scale.settings import REMEMBERED
 
-    if store:
+    for name in assignments(sets):
+        if name.startswith(REMEMBERED):
+            raise UsageError(f"a trained model fixes {name}; leave it out")
+    if store and not (model and model.lower().endswith(".npz")):
         return _for_queries(store, config, sets).analyzer(model or "default")
     if not model:
         raise UsageError("name a model: --store STORE, or --model FILE.npz")
     return load_model(model, _for_methods(config, sets))
 
 
-def _opening_with(opener: Callable[..., Any]) -> Callable[[Command], Command]:
+def opening_with(opener: Callable[..., Any]) -> Callable[[Command], Command]:
     """A decorator. It puts the opener's options in place of the command's first parameter, which gets its result."""
     shared = inspect.signature(opener).parameters
 
@@ -101,7 +112,7 @@ def _opening_with(opener: Callable[..., Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-with_store = _opening_with(_for_queries)
-with_store_and_workers = _opening_with(_for_batches)
-with_settings = _opening_with(_for_methods)
-with_analyzer = _opening_with(_for_analysis)
+with_store = opening_with(_for_queries)
+with_store_and_workers = opening_with(_for_batches)
+with_settings = opening_with(_for_methods)
+with_analyzer = opening_with(_for_analysis)

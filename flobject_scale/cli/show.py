@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from flobject_scale.errors import BadInputError, MissingInputError, UnavailableError
+from flobject_scale.errors import BadInputError, MissingInputError, UnavailableError, UsageError
 from flobject_scale.progress import printable
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from flobject_scale.store.folder import Folder
 
 _FEW = 10
+_DRAWN = (".objectness.jpg", ".topics.jpg", ".overlay.jpg", ".confidence.png", ".boxes.jpg", ".arrows.jpg")
 
 
 def show(record: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
@@ -48,6 +49,23 @@ def out_folder(name: str, settings: "Settings") -> "Folder":
     from flobject_scale.store.storage import absolute
 
     return Folder(absolute(name), settings.store)
+
+
+def stems_of_images(names: Sequence[str], settings: "Settings", out: "Folder | None", suffix: str) -> dict[str, str]:
+    """The images that the names mean, without earlier results, and what each one's results are called."""
+    from flobject_scale.stages.inputs import list_images
+    from flobject_scale.store.storage import absolute
+
+    stems = distinct_stems(
+        [uri for uri in list_images(names, settings.source) if uri in names or not uri.endswith(_DRAWN)]
+    )
+    if not stems:
+        raise UsageError("those folders hold only earlier results; name the original images")
+    if out:
+        places = {absolute(image) for image in stems if "://" not in image.removeprefix("s3://")}
+        for taken in places & {f"{out.uri}/{stem}{suffix}" for stem in stems.values()}:
+            raise UsageError(f"a result would overwrite {taken}; give --out another folder")
+    return stems
 
 
 def distinct_stems(images: Sequence[str]) -> dict[str, str]:

@@ -87,6 +87,8 @@ def evaluate_classify(
     """`other` adds cross-dataset tests. Words and topics come from `teacher`, or else from the training pictures."""
     if other and set(other.labels) != set(data.labels):
         raise UsageError(f"{other.name} and {data.name} have different classes; give them the same labels")
+    for shared in teacher.paths & (data.paths | (other.paths if other else set())) if teacher else ():
+        raise UsageError(f"{shared} would be both learnt from and tested on; give --learn-from other pictures")
     sets = [_Set(each, settings) for each in (data, other) if each]
     source = _Set(teacher, settings) if teacher else sets[0]
     if all(motion is None for motion in source.data.motion):

@@ -25,6 +25,7 @@ class Reading(NamedTuple):
     crop: bool = False
     grey: bool = False
     root: str | None = None
+    optional: bool = False  # whether `group` and `crop` apply only if the set has their columns
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,20 @@ class Labelled:
     motion: list[np.ndarray | None]
     labels: np.ndarray
     groups: np.ndarray | None
+    paths: set[str]
 
 
 def read_labelled(source: str, reading: Reading, settings: Settings, progress: Progress) -> Labelled:
+    if reading.optional:
+        columns = labelled_rows(source, Reading(), settings)[0].cells
+        fitting = Reading(
+            reading.group if heading(reading.group or "") in columns else None,
+            reading.crop and "x" in columns,
+            reading.grey,
+        )
+        if fitting[:2] != reading[:2]:
+            progress.note(f"{source} lacks the columns for --group or --crop, and is taken without")
+        reading = fitting
     uri, rows = absolute(source), labelled_rows(source, reading, settings)
     if len(rows) > MAX_PICTURES:
         raise UsageError(f"{uri} has {len(rows):,} pictures, and the limit is {MAX_PICTURES:,}; take a sample")
@@ -55,8 +67,13 @@ def read_labelled(source: str, reading: Reading, settings: Settings, progress: P
     if len(sizes) < 2 or sizes.min() < 2:
         raise UsageError(f"{uri} needs two classes or more, each with two pictures or more")
     groups = np.array([row.cells[heading(reading.group)].casefold() for row, *_ in kept]) if reading.group else None
+    if groups is not None and len(set(groups)) < 2:
+        raise UsageError(f"the column {reading.group} of {uri} has one value, and a split needs two")
+    paths = {path for row in rows for path in (row.path, row.partner) if path}
     stem = posixpath.splitext(uri)[0].removesuffix("/labels")
-    return Labelled(posixpath.basename(stem), [item[1] for item in kept], [item[2] for item in kept], labels, groups)
+    return Labelled(
+        posixpath.basename(stem), [item[1] for item in kept], [item[2] for item in kept], labels, groups, paths
+    )
 
 
 def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: bool = False) -> list[Row]:

@@ -1,14 +1,18 @@
 """Predicted motion against the flow that was really measured."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.results import Table
 from flobject_scale.evaluation.stored import ledger_of, stored_frames
+from flobject_scale.index.shard import video_of
 from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
 from flobject_scale.query.motion import find_donors, nominal_flow
 from flobject_scale.query.search import Searcher
+from flobject_scale.stages.inputs import kind_of
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State
 from flobject_scale.vision.flow import on_grid
@@ -33,6 +37,13 @@ def evaluate_motion(
     if not sources:
         raise FlobjectError(f"{asked[0].uri} has no pairs with motion to test on")
     sources = [sources[number] for number in np.random.default_rng(0).permutation(len(sources))[:queries]]
+
+    def video(uri: str) -> str:
+        return video_of(uri, None if kind_of(uri) == "image" else 0.0)
+
+    same_video = defaultdict(list)
+    for uri in ledger_of(searcher.folder, state):
+        same_video[video(uri)].append(uri)
     scores: dict[str, dict[str, list[tuple[float, float]]]] = {}
     with progress.task("motion", len(sources), "sources") as advance:
         for source in sources:
@@ -41,7 +52,9 @@ def evaluate_motion(
                 height, width = picture.shape[:2]
                 truth = nominal_flow(row, picture) * (width, height)
                 for name, aligned in (("unaligned", False), ("aligned", True)):
-                    donors = find_donors(searcher, state, picture, _ALTERNATIVES, by, without=source, aligned=aligned)
+                    donors = find_donors(
+                        searcher, state, picture, _ALTERNATIVES, by, without=same_video[video(source)], aligned=aligned
+                    )
                     fields = [on_grid(donor.flow_at(width, height)) for donor in donors]
                     found = {
                         "zero flow": _score(np.zeros_like(truth), truth, picture),

@@ -2,11 +2,13 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from flobject_scale.store.folder import Folder
+
+_MOST_PLOTS = 48
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,31 @@ class Table:
         out.write(f"{self.name}.csv", text.getvalue().encode("utf-8-sig"))
 
 
+class Plot(NamedTuple):
+    title: str
+    x_label: str
+    y_label: str
+    curves: Mapping[str, Sequence[Any]]  # x and y, both from 0 to 1, by name
+
+
+def save_plots(plots: Sequence[Plot], out: Folder, name: str) -> None:
+    """Side by side in one picture."""
+    from matplotlib.figure import Figure
+
+    plots, columns = plots[:_MOST_PLOTS], min(len(plots), 4)
+    rows = -(-len(plots) // columns)
+    figure = Figure(figsize=(3 * columns, 2.8 * rows), layout="constrained")
+    for number, plot in enumerate(plots, 1):
+        axes = figure.add_subplot(
+            rows, columns, number, xlabel=plot.x_label, ylabel=plot.y_label, xlim=(0, 1), ylim=(0, 1.02)
+        )
+        axes.set_title(plot.title, parse_math=False)
+        for label, (x, y) in plot.curves.items():
+            axes.plot(x, y, label=label)
+    figure.axes[0].legend()
+    _save(figure, out, name)
+
+
 def save_curves(table: Table, out: Folder, y_label: str) -> None:
     """The first column along x, and a line with error bars for each other."""
     from matplotlib.figure import Figure
@@ -45,9 +72,13 @@ def save_curves(table: Table, out: Folder, y_label: str) -> None:
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.3)
     axes.legend()
+    _save(figure, out, table.name)
+
+
+def _save(figure: Any, out: Folder, name: str) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=120)
-    out.write(f"{table.name}.png", picture.getvalue())
+    out.write(f"{name}.png", picture.getvalue())
 
 
 def _cell(row: dict[str, Any], name: str) -> str:

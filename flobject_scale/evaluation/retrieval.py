@@ -8,10 +8,10 @@ from flobject_scale.analysis.pictures import query_picture
 from flobject_scale.errors import BadInputError, FlobjectError, MissingInputError
 from flobject_scale.evaluation.labelled import Reading, labelled_rows
 from flobject_scale.evaluation.results import Table
-from flobject_scale.evaluation.stored import stored_frames
+from flobject_scale.evaluation.stored import ledger_of, stored_frames
 from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
-from flobject_scale.query.search import SHORTLIST, Searcher
+from flobject_scale.query.search import SHORTLIST, Among, Searcher
 from flobject_scale.stages.csv_list import Row
 from flobject_scale.stages.inputs import kind_of
 from flobject_scale.store.log import State
@@ -39,7 +39,7 @@ def evaluate_retrieval(
     with progress.task("retrieval", len(asked), "sources") as advance:
         for row in asked:
             for picture in _pictures(searcher, state, row, min(queries // len(asked), 5), progress):
-                orders = {by: searcher.nearest(state, picture, SHORTLIST, by, without=row.path)}
+                orders = {by: searcher.nearest(state, picture, SHORTLIST, by, Among(without=[row.path]))}
                 if rerank:
                     orders["reranked with zero flow"] = searcher.reranked(state, picture, orders[by], aligned=False)
                     orders["reranked with SIFT Flow"] = searcher.reranked(state, picture, orders[by])
@@ -64,6 +64,8 @@ def evaluate_retrieval(
 def _pictures(searcher: Searcher, state: State, row: Row, count: int, progress: Progress) -> Iterator[np.ndarray]:
     """An image itself, or some of a video's stored frames."""
     if kind_of(row.path) == "video":
+        if row.path not in ledger_of(searcher.folder, state):
+            progress.note(f"skipped {row.path}: a video must be in the store to be a query")
         yield from (jpeg.decode(frame["image"]) for frame in stored_frames(searcher.folder, state, row.path, count))
         return
     try:

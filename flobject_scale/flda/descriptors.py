@@ -1,7 +1,7 @@
 """The paper's image descriptors, from grids of words. All but H-FLDA's are (images, blocks, W) until `normalised`."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,6 +16,8 @@ _WINDOW = 10  # words a side
 
 def normalised(blocks: np.ndarray, norm: Norm) -> np.ndarray:
     """Each block on its own, so that a small object's topic counts as much as the background's. Returns (images, d)."""
+    if norm not in get_args(Norm):
+        raise ValueError(f"norm is one of {get_args(Norm)}, not {norm!r}")
     if norm != "none":
         blocks = blocks / np.maximum(np.linalg.norm(blocks, {"l1": 1, "l2": 2}[norm], axis=2, keepdims=True), 1e-12)
     return np.ascontiguousarray(blocks.reshape(len(blocks), -1), np.float32)

@@ -30,7 +30,7 @@ def fit_flda(
     Args:
         words: for each image, integer word ids below 65,536, in any shape.
         flow: for each image, (x, y) vectors in that shape plus (2,). NaN marks a token without flow and None an
-            image without it. None for all of them gives plain LDA.
+            image without it. With None for all of them, the default priors are plain LDA's.
         priors: `Priors.anchored()` by default, which expects flow without the camera's motion, in pixels per 1/25 s
             at 240 lines.
         vocabulary_size: the paper's W; by default the largest id plus one.
@@ -42,21 +42,21 @@ def fit_flda(
         sync_every: sweeps between merges.
         seed: fixes every draw.
     """
-    priors = priors or Priors.anchored()
+    priors = priors or (Priors.lda() if flow is None else Priors.anchored())
     ids = [np.asarray(image) for image in words]
+    unseen = [np.asarray(image) for image in held_out]
     if not any(image.size for image in ids):
         raise ValueError("there are no words to learn from")
     if flow is not None and len(flow) != len(ids):
         raise ValueError(f"there are words for {len(ids)} images and flow for {len(flow)}")
     if min(sweeps, partitions, sync_every) < 1:
         raise ValueError("sweeps, partitions and sync_every must be 1 or more")
-    size = vocabulary_size or max(int(image.max()) for image in ids if image.size) + 1
+    size = vocabulary_size or max(int(image.max()) for image in ids + unseen if image.size) + 1
     vectors = [
         _checked(number, image, None if flow is None else flow[number], size) for number, image in enumerate(ids)
     ]
 
-    unseen = [np.asarray(image) for image in held_out]
-    for number, image in enumerate(unseen):
+    for number, image in enumerate(unseen, len(ids)):
         _checked(number, image, None, size)
 
     sizes, parts = np.array([image.size for image in ids]), []

@@ -1,6 +1,7 @@
 """An index shard: vectors in FAISS, and a table that says which frame each one is."""
 
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -51,18 +52,43 @@ def put_shard(
     return ShardFiles(table, outbox.put(place, "faiss", data, recipe=recipe, inputs=[table]))
 
 
+@dataclass(frozen=True)
+class Among:
+    """Which frames a search may return."""
+
+    sources: pa.ChunkedArray | None = None
+    shots: pa.Table | None = None  # with `source` and `shot_start`
+    without: Collection[str] = ()  # sources
+    videos: bool = False  # only moving pairs, and one hit for each source
+
+    def allows(self, rows: pa.Table) -> np.ndarray:
+        allowed = rows["moving"].to_numpy() if self.videos else np.ones(len(rows), bool)
+        if self.sources is not None:
+            allowed = allowed & pc.is_in(rows["source"], self.sources).to_numpy()
+        if self.shots is not None:
+            allowed = allowed & pc.is_in(shot_keys(rows), shot_keys(self.shots)).to_numpy()
+        if self.without:
+            allowed = allowed & ~pc.is_in(rows["source"], pa.array(list(self.without))).to_numpy()
+        return allowed
+
+
+def video_of(source: str, time: float | None) -> str:
+    """Listed pairs in one folder are most likely frames of one film."""
+    return posixpath.dirname(source) if time is None else source
+
+
+def shot_keys(rows: pa.Table) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(rows["source"], rows["shot_start"].cast(pa.string()).fill_null(""), "\n")
+
+
 class Shard:
     def __init__(self, folder: Folder, files: ShardFiles) -> None:
         self._rows = tables.read(folder, files.rows).combine_chunks()
         self._index = faiss.deserialize_index(np.frombuffer(folder.fetch(files.vectors), np.uint8))
 
-    def nearest(
-        self, query: np.ndarray, count: int, *, without: str | None = None, videos: bool = False
-    ) -> list[Found]:
-        """The `best_of_each` of the nearest `count` shots or videos, leaving out one source."""
-        allowed = self._rows["moving"].to_numpy() if videos else np.ones(len(self._rows), bool)
-        if without:
-            allowed = allowed & pc.not_equal(self._rows["source"], without).to_numpy()
+    def nearest(self, query: np.ndarray, count: int, among: Among) -> list[Found]:
+        """The `best_of_each` of the nearest `count` shots or videos."""
+        allowed, videos = among.allows(self._rows), among.videos
         bitmap = np.packbits(allowed, bitorder="little")
         parameters = faiss.SearchParameters()
         selector = None if allowed.all() else faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
@@ -84,7 +110,8 @@ class Shard:
 
 def best_of_each(found: Iterable[Found], *, videos: bool) -> list[Found]:
     """The nearest frame of each shot or video, nearest first."""
-    best: dict[tuple[str, float], Found] = {}
+    best: dict[tuple[str, float | None], Found] = {}
     for distance, row in sorted(found, key=lambda pair: (pair[0], pair[1]["source"], pair[1]["time"] or 0.0)):
-        best.setdefault((row["source"], 0 if videos else row["shot_start"]), (distance, row))
+        key = (video_of(row["source"], row["time"]), None) if videos else (row["source"], row["shot_start"])
+        best.setdefault(key, (distance, row))
     return list(best.values())

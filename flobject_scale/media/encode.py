@@ -14,7 +14,7 @@ def encode_flo(flow: np.ndarray) -> bytes:
 
 
 def encode_png(picture: np.ndarray) -> bytes:
-    return cv2.imencode(".png", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1].tobytes()
+    return cv2.imencode(".png", picture if picture.ndim == 2 else cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1].tobytes()
 
 
 def encode_mp4(pictures: Iterable[np.ndarray], rate: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Hard cuts and repeated frames, found on thumbnails that are read straight from the decoder's planes."""
+"""Hard cuts and repeated frames, found on thumbnails that are read straight from the decoder's luma plane."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -29,8 +29,8 @@ _UNEXPLAINED_RATIO = 2.2
 
 @dataclass
 class Glimpse:
-    fine: np.ndarray  # luma
-    coarse: np.ndarray  # luma and both chroma planes, stacked
+    fine: np.ndarray
+    coarse: np.ndarray
     change: float = 0.0  # since the frame before
 
 
@@ -47,11 +47,8 @@ def _glimpses(frames: Iterable[Timed]) -> Iterator[tuple[Timed, Glimpse]]:
         frame = timed.frame
         if not _depth(frame.format.name):
             frame = scaler.reformat(frame, *_FINE, "yuv420p", interpolation="POINT", threads=1)
-        planes = [_thumbnail(plane, _depth(frame.format.name)) for plane in frame.planes[:3]]
-        yield (
-            timed,
-            Glimpse(planes[0], cv2.resize(np.vstack(planes), None, fx=0.25, fy=0.25, interpolation=cv2.INTER_AREA)),
-        )
+        fine = _thumbnail(frame.planes[0], _depth(frame.format.name))
+        yield timed, Glimpse(fine, cv2.resize(fine, _COARSE, interpolation=cv2.INTER_AREA))
 
 
 @cache

@@ -30,9 +30,10 @@ class _Track:
 
     def __init__(self, container: InputContainer, stream: av.VideoStream) -> None:
         self.container, self.stream = container, stream
+        self.is_avi = container.format.name == "avi"
         self.is_bare = container.format.name in BARE_STREAMS
         self.is_stream = self.is_bare or container.format.name in TIMED_STREAMS
-        self.tick = stream.time_base or 1
+        self.tick = float(stream.time_base or 1)
         self.origin = 0 if self.is_bare else round((container.start_time or 0) / av.time_base / self.tick)
         rate = stream.codec_context.framerate if self.is_bare else stream.guessed_rate
         self.usual_step = max(round(1 / (rate if rate and rate < 1000 else 25) / self.tick), 1)
@@ -40,7 +41,7 @@ class _Track:
         self.errors = 0
 
     def seconds(self, ticks: int) -> float:
-        return round(float((ticks - self.origin) * self.tick), 6)
+        return round((ticks - self.origin) * self.tick, 6)
 
     def packets(self) -> Iterator[av.Packet]:
         previous = None
@@ -64,7 +65,7 @@ class _Track:
         ticks = None
         for frame in self._decoded(from_keyframe):
             # AVI records no display times: they are those of the packets that release the frames.
-            stamps = (frame.dts,) if self.container.format.name == "avi" else (frame.pts, frame.dts)
+            stamps = (frame.dts,) if self.is_avi else (frame.pts, frame.dts)
             stamp = next((stamp for stamp in stamps if stamp is not None), None)
             if ticks is None:
                 ticks = next(known for known in (stamp, frame.pts, self.origin) if known is not None)
@@ -75,7 +76,7 @@ class _Track:
             else:
                 continue  # a player drops a frame whose time has passed
             step = self.usual_step if self.is_bare else frame.duration or self.usual_step
-            yield Timed(frame, max(self.seconds(ticks), 0.0), float(step * self.tick))
+            yield Timed(frame, max(self.seconds(ticks), 0.0), step * self.tick)
 
     def _demuxed(self) -> Iterator[av.Packet]:
         for _ in range(_MAX_READ_ERRORS):

@@ -1,6 +1,6 @@
 """Motion for a still picture, carried over from aligned frames of other videos."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from flobject_scale.analysis.pictures import Framing
 from flobject_scale.analysis.synthesis import Sprite, animate, sprites_of
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
-from flobject_scale.query.search import SHORTLIST, Hit, Searcher
+from flobject_scale.query.search import SHORTLIST, Among, Hit, Searcher
 from flobject_scale.store.log import State
 from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, pixel_grid
@@ -57,11 +57,13 @@ def find_donors(
     k: int,
     by: str,
     *,
-    without: str | None = None,
+    without: Collection[str] = (),
     aligned: bool = True,
 ) -> list[Donor]:
     """The best aligned frames, each of another video. Without `aligned`, the index's own best, merely stretched."""
-    shortlist = searcher.nearest(state, picture, max(k, SHORTLIST) if aligned else k, by, without=without, videos=True)
+    shortlist = searcher.nearest(
+        state, picture, max(k, SHORTLIST) if aligned and k > 0 else k, by, Among(without=without, videos=True)
+    )
     if not shortlist:
         raise FlobjectError("this store has no other video with motion to carry over; add some with `flobject run`")
     matcher = Matcher(picture, aligned=aligned)

@@ -9,7 +9,7 @@ import numpy as np
 
 from flobject_scale.analysis.spaces import current_space
 from flobject_scale.errors import DamagedStoreError, FlobjectError, UsageError
-from flobject_scale.index.shard import Shard, ShardFiles, best_of_each
+from flobject_scale.index.shard import Among, Shard, ShardFiles, best_of_each
 from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings
@@ -18,6 +18,7 @@ from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State
 
 SHORTLIST = 20
+EVERYTHING = Among()
 _RESCORED = 200  # shots that an index's rough order is refined over
 
 
@@ -51,10 +52,8 @@ class Searcher:
     def settings(self, state: State) -> Settings:
         return Settings.of({**self._choices, **state.settings})
 
-    def nearest(
-        self, state: State, picture: np.ndarray, k: int, by: str, *, without: str | None = None, videos: bool = False
-    ) -> list[Neighbour]:
-        """One for each shot, leaving out one source. With `videos`, one for each source, among moving pairs."""
+    def nearest(self, state: State, picture: np.ndarray, k: int, by: str, among: Among = EVERYTHING) -> list[Neighbour]:
+        """The best frame of each of the nearest shots."""
         if k < 1:
             raise UsageError("k is the number of hits, 1 or more")
         space, listed = current_space(self.folder, state, by), ShardFiles.all_in(state, by)
@@ -75,10 +74,8 @@ class Searcher:
 
         cell = space.cell(picture, self.settings(state))
         [vector], wanted = space.vectors([cell]), max(k, _RESCORED) if space.rescores else k
-        found = [
-            pair for shard in shards.values() for pair in shard.nearest(vector, wanted, without=without, videos=videos)
-        ]
-        scored = [(1 / (1 + distance), row) for distance, row in best_of_each(found, videos=videos)[:wanted]]
+        found = [pair for shard in shards.values() for pair in shard.nearest(vector, wanted, among)]
+        scored = [(1 / (1 + distance), row) for distance, row in best_of_each(found, videos=among.videos)[:wanted]]
         if space.rescores:
             rows = [row for _, row in scored]
             scored = list(zip(space.similarity(cell, [np.array(row["cell"]) for row in rows]), rows, strict=True))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from flobject_scale.analysis.spaces import TEXTONS, current_space
 from flobject_scale.cluster.actors import RayPool
@@ -18,6 +19,10 @@ from flobject_scale.stages.work import Work
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State
 from flobject_scale.store.writer import Writer
+
+if TYPE_CHECKING:
+    from flobject_scale.annotations.sets import AnnotatedSet
+    from flobject_scale.stages.labels import Imported
 
 # A section of the settings is bound once the store has this kind of file; the text is the way forward.
 _BINDINGS = {
@@ -61,10 +66,30 @@ def run(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_f
     intake = extract(work, sources, exclude, retry_failed)
     build_index(work, "gist")  # first, so that the store is searchable while it trains
     train_model(work)
+    _refresh(work)
+    return intake
+
+
+def import_labels(work: Work, given: "AnnotatedSet") -> "Imported":
+    from flobject_scale.stages import labels
+
+    imported = labels.import_labels(work, given)
+    learn_vocabulary(work)
+    compute_features(work)
+    build_index(work, "gist")
+    _refresh(work)
+    return imported
+
+
+def _refresh(work: Work) -> None:
+    """Whatever else the store has that follows from its frames or labels."""
     if work.state.newest(TEXTONS):
         learn_textons(work)
     refresh_indexes(work)
-    return intake
+    if work.state.newest("labels"):
+        from flobject_scale.stages.labels import train_detector
+
+        train_detector(work)
 
 
 def vocabulary(work: Work) -> None:
@@ -85,6 +110,7 @@ def index(work: Work, by: str) -> None:
     elif current_space(work.folder, work.state, by) is None:
         train_model(work, on_request=True)
     build_index(work, by)
+    _refresh(work)
 
 
 def _describe(work: Work, *, new_words: bool = False) -> None:

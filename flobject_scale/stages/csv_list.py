@@ -7,10 +7,8 @@ import posixpath
 import re
 from typing import NamedTuple
 
-from charset_normalizer import from_bytes
-
 from flobject_scale.errors import UsageError
-from flobject_scale.store.storage import S3_SCHEME, absolute
+from flobject_scale.store.storage import S3_SCHEME, absolute, decoded_text
 
 _ONE_COLUMN = "\x1f"  # a separator that no name holds: in a list of one column, a comma is part of a name
 _SEPARATORS = (_ONE_COLUMN, ",", ";", "\t", "|")
@@ -26,8 +24,7 @@ class Row(NamedTuple):
 
 def read_rows(data: bytes, uri: str, root: str | None = None) -> list[Row]:
     """Relative paths start from `root`, which by default is the list's own folder."""
-    text = str(from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best() or "")
-    lines, folder = io.StringIO(text, newline="").readlines(), root or posixpath.dirname(uri)
+    lines, folder = io.StringIO(decoded_text(data), newline="").readlines(), root or posixpath.dirname(uri)
     start, separator, header = _find_header(lines, uri)
     first, rows = "path" if "path" in header else "image", []
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)

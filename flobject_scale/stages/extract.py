@@ -43,7 +43,7 @@ def extract_frames(
     inputs = [_storable(source) for uri, source in listing.inputs.items() if uri not in removed]
     jobs = _plan(work, inputs + _lost(work, listing.inputs.keys()), retry_failed)
     intake = Intake(len(inputs), len(jobs), 0, 0, listing.excluded + len(removed), listing.passed_over.total())
-    intake.failed = run_jobs(work, jobs)
+    intake.failed = _run_jobs(work, jobs)
     intake.usable = sum(bool(work.ledger[source.file.uri].frames) for source in inputs)
     if not inputs and not work.state.length:
         raise FlobjectError("--exclude leaves no input; narrow it")
@@ -53,7 +53,11 @@ def extract_frames(
     return intake
 
 
-def run_jobs(work: Work, jobs: list[Job]) -> int:
+def extract_inputs(work: Work, inputs: list[Input]) -> None:
+    _run_jobs(work, _plan(work, inputs, retry_failed=False))
+
+
+def _run_jobs(work: Work, jobs: list[Job]) -> int:
     """Returns how many of the inputs gave nothing."""
     unreachable = [job for job in jobs if not job.input.version]
     tally = _Tally(work, jobs)

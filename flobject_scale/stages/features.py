@@ -15,7 +15,7 @@ from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
 
-_SAMPLE_FRAMES = 500
+_SAMPLE_FRAMES = 300
 
 
 class _Learn(NamedTuple):

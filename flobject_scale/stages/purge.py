@@ -1,4 +1,4 @@
-"""Taking sources out of a store: frames, features, index and ledger, in one commit."""
+"""Taking sources out of a store: frames, features, labels, index and ledger, in one commit."""
 
 import posixpath
 from collections.abc import Sequence, Set
@@ -26,7 +26,7 @@ class _Rewrite(NamedTuple):
 
 def remove(work: Work, sources: Sequence[str]) -> list[str]:
     """Delete sources, and have later runs leave them out. Returns those that were meant."""
-    meant = _matching(sources, work.ledger.keys() | work.state.removed, "source of this store")
+    meant = matching_sources(sources, work.ledger.keys() | work.state.removed, "source of this store")
     if not meant <= set(work.state.removed):
         with work.writer.transaction():
             purge(work, meant & work.ledger.keys())
@@ -35,7 +35,7 @@ def remove(work: Work, sources: Sequence[str]) -> list[str]:
 
 
 def undo_remove(work: Work, sources: Sequence[str]) -> list[str]:
-    meant = _matching(sources, set(work.state.removed), "removed source")
+    meant = matching_sources(sources, set(work.state.removed), "removed source")
     work.commit(removed=sorted(set(work.state.removed) - meant))
     return sorted(meant)
 
@@ -56,8 +56,20 @@ def purge(work: Work, sources: Set[str]) -> None:
         for files, receipts in work.pool.map(_rewrite, rewrites):
             work.commit(files)
             work.ledger.enter(receipts)
+        for file in work.state.of_kind("labels") + work.state.of_kind("annotations"):
+            _drop_rows(work, file, sources)
         work.commit_ledger()
         refresh_indexes(work)
+
+
+def _drop_rows(work: Work, file: File, sources: Set[str]) -> None:
+    table = tables.read(work.folder, file)
+    kept = table.filter(pc.invert(pc.is_in(table["source"], pa.array(list(sources)))))
+    if len(kept) < len(table):
+        place, data = posixpath.dirname(file.path), tables.encoded(kept)
+        work.commit(
+            [work.writer.outbox.put(place, "parquet", data, recipe=file.recipe, rows=len(kept))] if kept else [], [file]
+        )
 
 
 def _rewrite(task: _Rewrite) -> tuple[list[File], list[Receipt]]:
@@ -71,7 +83,7 @@ def _rewrite(task: _Rewrite) -> tuple[list[File], list[Receipt]]:
     return [shard, task.outbox.put(place, "parquet", data, recipe=task.features.recipe, inputs=[shard])], receipts
 
 
-def _matching(names: Sequence[str], known: Set[str], what: str) -> set[str]:
+def matching_sources(names: Sequence[str], known: Set[str], what: str) -> set[str]:
     """A name is a source, a folder of sources or a glob. The files themselves need not exist any more."""
     meant: set[str] = set()
     for name in names:

@@ -68,9 +68,11 @@ def drop_damaged(work: Work) -> None:
     bad = {state.files[found.path] for found in damage}
     for found in damage:
         # Its video may be gone, and then the rows that can still be read are all there is.
-        if found.problem != "missing" and found.path.startswith("frames/"):
+        if found.problem != "missing" and found.path.startswith(("frames/", "labels/")):
             work.folder.write(f"damaged/{found.path.replace('/', '-')}", work.folder.read(found.path))
 
+    if any(found.path.startswith("labels/") for found in damage):
+        work.progress.note("repair: the labels cannot be rebuilt from the store; import them again")
     paths, shards = {file.path for file in bad}, state.of_kind("frames")
     bad |= {file for file in state.of_kind("features") if file.inputs[0] in paths}
     for shard in (shard for by in SEARCH_KINDS for shard in ShardFiles.all_in(state, by)):

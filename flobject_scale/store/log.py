@@ -39,6 +39,7 @@ class Record(BaseModel):
     settings: dict[str, Any] | None = None
     removed: list[str] | None = None
     damaged: list[str] | None = None
+    classes: dict[str, int] | None = None
 
 
 class State(BaseModel):
@@ -51,13 +52,14 @@ class State(BaseModel):
     files: dict[str, File] = Field(default_factory=dict)  # by path, oldest first
     removed: list[str] = []
     damaged: list[str] = []
+    classes: dict[str, int] = {}  # ids by name
 
     def apply(self, record: Record) -> None:
         for path in record.drop:
             self.files.pop(path, None)
         self.files |= {file.path: file for file in record.add}
         self.claim = None if record.release else record.claim or self.claim
-        for part in ("settings", "removed", "damaged"):
+        for part in ("settings", "removed", "damaged", "classes"):
             if getattr(record, part) is not None:
                 setattr(self, part, getattr(record, part))
         self.length += 1

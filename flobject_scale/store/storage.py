@@ -82,6 +82,13 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
+def decoded_text(data: bytes) -> str:
+    """Of a file that a person saved."""
+    from charset_normalizer import from_bytes
+
+    return str(from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best() or "")
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 

@@ -23,8 +23,8 @@ def _solver(shape: tuple[int, ...], accurate: bool) -> cv2.DISOpticalFlow:
     solver.setFinestScale(0)
     if not accurate:
         # On the 8 px grid, sparse patches at full resolution are both closer to the truth and faster than the preset.
-        solver.setPatchStride(6)
-        solver.setGradientDescentIterations(8)
+        solver.setPatchStride(7)
+        solver.setGradientDescentIterations(6)
         solver.setVariationalRefinementIterations(0)
     return solver
 

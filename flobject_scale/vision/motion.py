@@ -12,7 +12,7 @@ _USUAL_NOISE = 0.1  # the median speed that a pair's field is scaled down to
 _MOVING_SPEED = 1.0
 _MOVING_CELLS = 6
 _MIN_GAIN = 1.5  # grey levels by which a cell's own flow must match better than the scene's
-_MIN_TEXTURE = 4.0
+_MIN_TEXTURE = 7.0
 # Traffic moves mostly along the epipolar lines, so only a small part of its motion shows. That part is scaled up.
 _EPIPOLAR_GAIN = 4.0
 _EPIPOLAR_NOISE = 0.6
@@ -26,29 +26,29 @@ def independent_motion(
     Most of a picture is scene, so the median speed is the pair's own noise; where that is high, the field is scaled
     down. A cell is zero unless the pictures themselves bear its motion out: on flat sky or road, any flow fits.
     """
-    before, after = (cv2.GaussianBlur(grey(picture), (0, 0), 1.0).astype(np.float32) for picture in (first, second))
     flow = on_grid(dense)
+    height, width = flow.shape[0] * CELL, flow.shape[1] * CELL
+    before, after = (_halved(grey(picture)[:height, :width]).astype(np.float32) for picture in (first, second))
     points = grid_points(flow.shape)
-    scale = _NOMINAL_LINES / min(before.shape) * NOMINAL_GAP / (gap or NOMINAL_GAP)
+    scale = _NOMINAL_LINES / min(first.shape[:2]) * NOMINAL_GAP / (gap or NOMINAL_GAP)
     residual, noise = _off_epipolar(flow, before), _EPIPOLAR_NOISE
     if residual is None:
         residual, noise = points + flow - cv2.perspectiveTransform(points, camera.astype(float)), _USUAL_NOISE
     else:
         scale *= _EPIPOLAR_GAIN
-    residual = np.nan_to_num(residual).clip(-len(before), len(before)).astype(np.float32)
+    residual = np.nan_to_num(residual).clip(-height, height).astype(np.float32)
     scale /= max(scale * float(np.median(_speed(residual))) / noise, 1)
     if scale * _speed(residual).max() < _MOVING_SPEED / 2:
         return np.zeros_like(flow)
 
-    height, width = flow.shape[0] * CELL, flow.shape[1] * CELL
-    targets = dense[:height, :width] + pixel_grid(height, width)
+    targets = 0.5 * _halved(dense[:height, :width]) + pixel_grid(*before.shape)
 
     def mismatch(targets: np.ndarray) -> np.ndarray:
         warped = cv2.remap(after, targets, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        return on_grid(cv2.absdiff(warped, before[:height, :width]))
+        return _by_cell(cv2.absdiff(warped, before))
 
     own = mismatch(targets)
-    gain = mismatch(targets - cv2.resize(residual, (width, height), interpolation=cv2.INTER_NEAREST)) - own
+    gain = mismatch(targets - cv2.resize(0.5 * residual, before.shape[::-1], interpolation=cv2.INTER_NEAREST)) - own
     stays_in_view = np.all((points + flow >= CELL) & (points + flow < np.array([width, height]) - CELL), axis=2)
     confirmed = (gain > np.maximum(_MIN_GAIN, own / 2)) & stays_in_view
     return np.clip(residual * confirmed[..., None] * np.float32(scale), -_NOMINAL_LINES, _NOMINAL_LINES)
@@ -58,8 +58,17 @@ def is_moving(motion: np.ndarray) -> bool:
     return bool((_speed(motion) > _MOVING_SPEED).sum() >= _MOVING_CELLS)
 
 
+def _halved(plane: np.ndarray) -> np.ndarray:
+    """The pictures are compared at half size, which is cheaper and less noisy."""
+    return cv2.resize(plane, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_LINEAR)
+
+
+def _by_cell(halved: np.ndarray) -> np.ndarray:
+    return _halved(_halved(halved))
+
+
 def _speed(field: np.ndarray) -> np.ndarray:
-    return np.hypot(field[..., 0], field[..., 1])
+    return np.sqrt(field[..., 0] ** 2 + field[..., 1] ** 2)
 
 
 def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
@@ -68,14 +77,12 @@ def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
     Apart from a shift due to turning, the scene then streams away from one point, each part at its own depth's speed.
     What is left is the flow across those rays, and any flow toward that point.
     """
-    textured = (
-        on_grid(cv2.magnitude(*(cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1)))))
-        > _MIN_TEXTURE
-    )
+    gradients = (cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1)))
+    textured = _by_cell(cv2.magnitude(*gradients)) > _MIN_TEXTURE
     if textured.sum() < 50:
         return None
     points = grid_points(flow.shape)
-    points = (points - points.mean(axis=(0, 1))) / points.max()
+    points = (points - (points[0, 0] + points[-1, -1]) / 2) / points[-1, -1].max()
     (x, y), (dx, dy) = points[textured].T, flow[textured].T
     # (flow - shift) x (point - focus) = 0 is linear in focus, shift and their cross product.
     terms, sums = np.stack([-dy, dx, y, -x, np.ones_like(x)]).astype(float), dx * y - dy * x
@@ -86,11 +93,13 @@ def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
         weights = 1 / (1 + ((solution @ terms - sums) / tolerance) ** 2)
     focus, shift = solution[:2], solution[2:4]
 
+    if np.abs(focus).max() > 0.3:
+        return None
     offsets, moved = points - focus, flow - shift
     rays = offsets / (_speed(offsets)[..., None] + 1e-3)
     outward = np.sum(moved * rays, axis=2)
     residual = moved - rays * np.maximum(outward, 0)[..., None]
     streams = outward > 0.3 + _speed(residual)
     sides = (textured & (side * offsets[..., 0] > 0.1) for side in (-1, 1))
-    is_forward = np.abs(focus).max() < 0.3 and all(streams[side].sum() > side.sum() / 2 for side in sides)
+    is_forward = all(streams[side].sum() > side.sum() / 2 for side in sides)
     return residual if is_forward else None

@@ -21,10 +21,15 @@ class Box(NamedTuple):
     right: float = 1.0
     bottom: float = 1.0
 
+    def slices(self, shape: tuple[int, ...]) -> tuple[slice, slice]:
+        """Rows and columns."""
+        height, width = shape[:2]
+        return slice(round(self.top * height), round(self.bottom * height)), slice(
+            round(self.left * width), round(self.right * width)
+        )
+
     def of(self, picture: np.ndarray) -> np.ndarray:
-        height, width = picture.shape[:2]
-        rows = slice(round(self.top * height), round(self.bottom * height))
-        return picture[rows, round(self.left * width) : round(self.right * width)]
+        return picture[self.slices(picture.shape)]
 
 
 def grey(picture: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 _DIRECTIONS = 48  # a third of the arithmetic of full HOG patches
-_ITERATIONS = 12
+_ITERATIONS = 8
 _BLOCK = 256  # rows of scores that fit the processor's cache
 
 

@@ -75,6 +75,11 @@ def test_words_and_topics_never_see_the_test_group(labelled, monkeypatch):
     assert sorted(group for _, test in splits for group in set(data.groups[test])) == ["0", "1", "2"]
 
 
+def test_test_pictures_cannot_be_learnt_from(labelled):
+    with pytest.raises(UsageError, match="both learnt from and tested on"):
+        classify.evaluate_classify(read(labelled / "labels.csv"), Settings(), QUIET, teacher=read(labelled))
+
+
 def test_windows_are_cropped_only_on_request(labelled):
     whole, cropped = (read(labelled / "labels.csv", crop=crop).pictures[0] for crop in (False, True))
     np.testing.assert_array_equal(whole, scenery(0, 64, 64))

@@ -36,6 +36,13 @@ def test_large_and_resized_pictures_keep_their_own_coordinates():
     np.testing.assert_allclose(resized.flow[300, 400], (-200.25, -150.25), atol=0.01)
 
 
+def test_a_small_crop_is_found_both_ways():
+    world = scenery(1, 480, 360)
+    crop = world[140:240, 350:450]
+    assert np.all(align_pictures(crop, world, Align()).flow == (350, 140), axis=2).all()
+    assert np.all(align_pictures(world, crop, Align()).flow == (-350, -140), axis=2).all()
+
+
 def test_a_plain_picture_does_not_win_the_rerank():
     query = scenery(1)
     plain = np.broadcast_to(np.linspace(100, 140, 180, dtype=np.uint8)[:, None, None], query.shape).copy()

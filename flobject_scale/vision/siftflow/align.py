@@ -36,6 +36,7 @@ class Alignment:
     data: float
     displacement: float
     smoothness: float
+    second_shape: tuple[int, ...]
 
     @property
     def energy(self) -> float:
@@ -43,7 +44,13 @@ class Alignment:
 
     def warp(self, second: np.ndarray) -> np.ndarray:
         """Anything on the second picture's pixels, carried onto the first's. What falls outside is 0."""
-        return cv2.remap(second, self.flow + pixel_grid(*self.flow.shape[:2]), None, cv2.INTER_NEAREST)
+        if second.shape[:2] != self.second_shape:
+            raise ValueError(f"the second picture has shape {self.second_shape}, and this array {second.shape[:2]}")
+        targets = np.rint(self.flow + pixel_grid(*self.flow.shape[:2])).astype(np.int32)
+        x, y, (height, width) = targets[..., 0], targets[..., 1], self.second_shape
+        warped = second.reshape(height * width, *second.shape[2:]).take(y * width + x, axis=0, mode="clip")
+        warped[(x < 0) | (x >= width) | (y < 0) | (y >= height)] = 0
+        return warped
 
 
 def sift_flow(
@@ -76,13 +83,15 @@ def sift_flow(
         0 <= smoothness <= MAX_PENALTY and 0 <= smoothness_cap <= MAX_PENALTY and displacement >= 0 <= (data_cap or 0)
     ):
         raise ValueError(f"smoothness and its cap are from 0 to {MAX_PENALTY}, and no weight is negative")
+    if not 0 <= halvings <= 8 or data_cap == 0:
+        raise ValueError("halvings is from 0 to 8, and data_cap is positive or None")
     ours, theirs = (each if isinstance(each, Pyramid) else Pyramid(each) for each in (first, second))
     top = max(int(np.ceil(np.log2(max(ours[0].shape[:2]) / _TOP_SIDE))), halvings)
     flow = proportional_flow(ours[top].shape, theirs[top].shape)
     for level in range(top, halvings - 1, -1):
         height, width, _ = ours[level].shape
         if level == top:
-            # A smaller picture may lie anywhere in a larger one.
+            # Pictures of different sizes start out stretched, and need a wider window to undo that.
             reach = _TOP_RADIUS + min(int(np.abs(flow).max()), _TOP_RADIUS + 4)
             radius, rounds = min(max(theirs[top].shape[:2]), reach), _TOP_ROUNDS
         else:
@@ -100,6 +109,7 @@ def sift_flow(
         data=float(np.minimum(np.nan_to_num(residual, nan=outside), data_cap or _OUTSIDE).sum(dtype=float)),
         displacement=displacement * float(np.abs(flow).sum()),
         smoothness=float(sum(np.minimum(smoothness * step, smoothness_cap).sum() for step in steps)),
+        second_shape=theirs[halvings].shape[:2],
     )
 
 

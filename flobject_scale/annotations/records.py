@@ -1,0 +1,77 @@
+"""What every format is read into."""
+
+import io
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from flobject_scale.errors import BadInputError
+
+Complain = Callable[[str], None]  # takes one line about a record that is skipped
+MAX_PIXELS = 250_000_000
+
+
+class Patch(NamedTuple):
+    """A mask that covers part of an image."""
+
+    left: int
+    top: int
+    mask: np.ndarray  # bool
+
+
+@dataclass
+class Shape:
+    """One object: polygons, a mask, or a box alone. Coordinates are continuous: pixel (0, 0) spans 0 to 1."""
+
+    name: str
+    polygons: list[np.ndarray] = field(default_factory=list)
+    patch: Callable[[], Patch] | None = None  # masks are decoded when they are needed, as a file may hold very many
+    box: tuple[float, float, float, float] | None = None  # left, top, right, bottom; by default the outline's
+    flags: frozenset[str] = frozenset()
+
+
+@dataclass
+class Annotation:
+    origin: str  # the file and record, for messages
+    image_names: list[str]  # in the order in which they are trusted
+    size: tuple[int, int] | None = None  # width and height, where the file states them
+    shapes: list[Shape] = field(default_factory=list)
+    class_mask: Callable[[], np.ndarray] | None = None  # class ids
+    ids: dict[str, int] = field(default_factory=dict)  # the file's own ids for its classes
+
+
+def points_of(coordinates: Iterable[object], least: int = 3) -> np.ndarray:
+    """(n, 2), from numbers or their texts, flat or in pairs."""
+    points = np.array(list(coordinates), float).reshape(-1, 2)
+    if len(points) < least or not np.isfinite(points).all():
+        raise ValueError(f"it needs {least} finite points or more")
+    return points
+
+
+def box_between(first: Iterable[float], second: Iterable[float]) -> tuple[float, float, float, float]:
+    (left, right), (top, bottom) = (sorted(pair) for pair in zip(first, second, strict=True))
+    if not all(map(math.isfinite, (left, top, right, bottom))):
+        raise ValueError("its box is not finite")
+    return left, top, right, bottom
+
+
+def decode_mask(data: bytes, *, classes: bool = False) -> np.ndarray:
+    """Grey levels or palette indices. Of a colour picture: its brightest channel, unless they should be classes."""
+    try:
+        with Image.open(io.BytesIO(data)) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError(f"it is over the limit of {MAX_PIXELS:,} pixels")
+            if classes and image.format == "JPEG":
+                raise BadInputError("it is a JPEG, whose compression changes the ids; save masks as PNG")
+            if len(image.getbands()) == 1:
+                return np.asarray(image).astype(np.int32 if image.mode.startswith("I") else np.uint8)
+            values = np.asarray(image.convert("RGBA"))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BadInputError(f"the mask cannot be read: {error}") from None
+    if classes and np.ptp(values[..., :3], axis=2).any():
+        raise BadInputError("it is in colour; save class masks as grey or palette PNG")
+    return values[..., :3].max(axis=2) * (values[..., 3] > 0)

@@ -1,0 +1,140 @@
+"""Candidate boxes, and their appearance from one map of features for the whole picture.
+
+A box is (x, y, width, height) in pixels.
+"""
+
+from functools import lru_cache
+
+import cv2
+import numpy as np
+
+from flobject_scale.jit import inlined, kernel
+from flobject_scale.simd import LANES, Vec, load, store
+
+CHANNELS = 16
+_GRID = 7  # cells a side: five over the box, and a ring of its surroundings
+FEATURES = _GRID * _GRID * CHANNELS
+
+_STEP = 2  # pixels to a cell of the map
+_SMALLEST, _GROWTH, _MAX_ASPECT, _STRIDE = 16, 2**0.5, 4.1, 0.25
+
+
+@lru_cache(maxsize=8)
+def candidates(height: int, width: int) -> np.ndarray:
+    """(n, 4) float32: sliding windows of every size from 16 px, whose sides and places step in proportion."""
+
+    def spans(length: int) -> list[tuple[float, np.ndarray]]:
+        count = max(int(np.ceil(np.log(length / _SMALLEST) / np.log(_GROWTH) - 1e-6)), 0) + 1
+        sides = np.minimum(_SMALLEST * _GROWTH ** np.arange(count), length)
+        return [(side, np.linspace(0, length - side, round((length - side) / (_STRIDE * side)) + 1)) for side in sides]
+
+    windows = [
+        np.stack(np.broadcast_arrays(xs, ys[:, None], w, h), axis=-1).reshape(-1, 4)
+        for w, xs in spans(width)
+        for h, ys in spans(height)
+        if max(w / h, h / w) <= _MAX_ASPECT or w == width or h == height
+    ]
+    return np.concatenate(windows, dtype=np.float32)
+
+
+def log_volume(boxes: np.ndarray) -> np.ndarray:
+    """How much of the space of (middle x, middle y, width, height), in fractions, a candidate stands for."""
+    return 2 * np.log(boxes[:, 2] * boxes[:, 3] * _STRIDE * np.log(_GROWTH))
+
+
+def as_fractions(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """(middle x, middle y, width, height), from 0 to 1."""
+    boxes = np.reshape(boxes, (-1, 4))
+    return np.column_stack([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]]) / np.tile(shape[1::-1], 2)
+
+
+def feature_map(picture: np.ndarray) -> np.ndarray:
+    """The integral image of: gradient in 10 orientations, locally normalised; its raw and coarse strength; and colour."""
+    luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
+    magnitude, angle = cv2.cartToPolar(*(cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1))))
+    rows, columns = len(luma) // _STEP, luma.shape[1] // _STEP
+    cells = np.zeros((rows, columns, CHANNELS), np.float32)
+    _add_orientations(magnitude / (cv2.blur(magnitude, (11, 11)) + 6), angle, cells)
+    cells[..., 10] = cv2.resize(magnitude, (columns, rows), interpolation=cv2.INTER_AREA) / 60
+    lab = cv2.cvtColor(cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2Lab).astype(
+        np.float32
+    )
+    contrast = (lab[..., 0] - cv2.blur(lab[..., 0], (15, 15))) / 60
+    cells[..., 11], cells[..., 12], cells[..., 13] = lab[..., 0] / 255, contrast.clip(0), (-contrast).clip(0)
+    cells[..., 14:] = np.square(((lab[..., 1:] - 128) / 60 + 0.5).clip(0))
+    return cv2.integral(cells, sdepth=cv2.CV_32F)
+
+
+def box_features(integral: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """(n, FEATURES) float32: the root of each channel's mean, in each cell of a grid over and around each box."""
+    means = np.empty((len(boxes), FEATURES), np.float32)
+    _pool(integral, np.ascontiguousarray(boxes, np.float32), means)
+    return np.sqrt(np.abs(means, out=means), out=means)
+
+
+def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """(n, m) intersection over union."""
+    shared = np.ones((len(boxes), len(others)), np.float32)
+    for axis in (0, 1):
+        far = np.minimum.outer(boxes[:, axis] + boxes[:, axis + 2], others[:, axis] + others[:, axis + 2])
+        shared *= (far - np.maximum.outer(boxes[:, axis], others[:, axis])).clip(0)
+    return shared / (np.add.outer(boxes[:, 2] * boxes[:, 3], others[:, 2] * others[:, 3]) - shared)
+
+
+def suppress(boxes: np.ndarray, scores: np.ndarray, most: int) -> list[tuple[np.ndarray, float]]:
+    """The best boxes that do not overlap, each refined to the weighted mean of those that nearly coincide with it."""
+    best = np.argpartition(-scores, min(300, len(scores) - 1))[:300]
+    best = best[np.argsort(-scores[best], kind="stable")]
+    boxes, scores = boxes[best], scores[best]
+    overlap, is_open, kept = overlaps(boxes, boxes), np.ones(len(best), bool), list[tuple[np.ndarray, float]]()
+    while is_open.any() and len(kept) < most:
+        first = is_open.argmax()
+        weights = (is_open & (overlap[first] > 0.4)) * np.exp(np.minimum(scores - scores[first], 0))
+        kept.append((weights @ boxes / weights.sum(), float(scores[first])))
+        is_open &= overlap[first] < 0.25
+    return kept
+
+
+@kernel
+def _add_orientations(magnitude: np.ndarray, angle: np.ndarray, cells: np.ndarray) -> None:
+    for y, x in np.ndindex(cells.shape[0] * _STEP, cells.shape[1] * _STEP):
+        position = angle[y, x] * np.float32(10 / np.pi)
+        lower, share = int(position), magnitude[y, x] / _STEP**2
+        cells[y // _STEP, x // _STEP, lower % 10] += share * (lower + 1 - position)
+        cells[y // _STEP, x // _STEP, (lower + 1) % 10] += share * (position - lower)
+
+
+@inlined
+def _edges(start: float, length: float, limit: int, edges: np.ndarray) -> None:
+    """Where each cell starts and ends. One outside the picture repeats the border."""
+    for cell in range(_GRID):
+        near = int((start + length * (cell - 1) / (_GRID - 2)) / _STEP + 0.5)
+        far = int((start + length * cell / (_GRID - 2)) / _STEP + 0.5)
+        edges[cell, 0] = min(max(near, 0), limit - 1)
+        edges[cell, 1] = min(max(far, edges[cell, 0] + 1), limit)
+
+
+@inlined
+def _strip(integral: np.ndarray, row: int, left: int, right: int) -> Vec:
+    return load(integral, row + right * CHANNELS) - load(integral, row + left * CHANNELS)
+
+
+@kernel
+def _pool(integral: np.ndarray, boxes: np.ndarray, means: np.ndarray) -> None:
+    xs, ys, line = np.empty((_GRID, 2), np.intp), np.empty((_GRID, 2), np.intp), integral.shape[1] * CHANNELS
+    for box in range(len(boxes)):
+        _edges(boxes[box, 0], boxes[box, 2], integral.shape[1] - 1, xs)
+        _edges(boxes[box, 1], boxes[box, 3], integral.shape[0] - 1, ys)
+        for row in range(_GRID):
+            top, bottom = ys[row, 0], ys[row, 1]
+            for column in range(_GRID):
+                left, right = xs[column, 0], xs[column, 1]
+                scale, at = (
+                    np.float32(1) / np.float32((bottom - top) * (right - left)),
+                    (row * _GRID + column) * CHANNELS,
+                )
+                for block in range(0, CHANNELS, LANES):
+                    total = _strip(integral, bottom * line + block, left, right) - _strip(
+                        integral, top * line + block, left, right
+                    )
+                    store(means, box * FEATURES + at + block, total * scale)

@@ -1,0 +1,92 @@
+"""Detection by scene alignment: how many objects a box's place leads one to expect, times how much it looks like one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from flobject_scale.context.appearance import Appearance
+from flobject_scale.context.boxes import as_fractions, candidates, feature_map, log_volume, suppress
+from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities, summed
+
+KEPT_SHARE = 0.2
+_CONTEXT_WEIGHT = 0.6  # below 1, because appearance already tells something of size and place
+_CORPUS_WEIGHT = 1.0  # in retrieved images: how much a class's overall rate counts
+_SCENE_WEIGHT = 0.5  # the whole retrieval set's share of a cluster's prior
+_MOST_A_CLASS = 20
+_EM_BOXES = 1000
+
+
+class Detection(NamedTuple):
+    position: int  # in the appearance model's classes
+    score: float
+    box: np.ndarray
+
+
+class Detections(NamedTuple):
+    found: list[Detection]  # best first
+    scored_share: float  # of the candidate boxes
+
+
+def detect(
+    picture: np.ndarray, appearance: Appearance, scenes: Sequence[Scene], context: str, *, prune: bool = True
+) -> Detections:
+    """`scenes` are the retrieved images' objects. With context, the unlikeliest boxes are never looked at.
+
+    `context` is "none" for appearance alone, "scene" for priors from all the scenes, or "clusters" for those of one group.
+    """
+    boxes, classes = candidates(*picture.shape[:2]), len(appearance.classes)
+    count, places = len(boxes), as_fractions(boxes, picture.shape)
+    prior = flat = np.log(appearance.rates / count).astype(np.float32)[None]
+    if context != "none":
+        prior = _log_expected(scenes, appearance, places)
+        if prune:
+            # Each class's own best boxes, with some favour to the classes that are likely here.
+            promise = (prior - 0.5 * np.log(np.exp(prior).sum(axis=0)) - 0.5 * log_volume(places)[:, None]).max(axis=1)
+            kept = np.sort(np.argsort(-promise)[: max(int(KEPT_SHARE * count), 1)])
+            boxes, places, prior = boxes[kept], places[kept], prior[kept]
+    looks = appearance.log_ratios(feature_map(picture), boxes)
+    if context == "clusters":
+        prior = _best_clusters_prior(scenes, appearance, places, prior, looks)
+    odds = looks + flat + _CONTEXT_WEIGHT * (prior - flat)
+    found = [
+        Detection(k, float(expit(score)), box)
+        for k in range(classes)
+        for box, score in suppress(boxes, odds[:, k], _MOST_A_CLASS)
+    ]
+    return Detections(sorted(found, key=lambda each: -each.score), len(boxes) / count)
+
+
+def _log_expected(scenes: Sequence[Scene], appearance: Appearance, places: np.ndarray) -> np.ndarray:
+    """(n, C): the log of the number of objects that each candidate is expected to stand for, in scenes like these."""
+    sums = summed(scenes, len(appearance.classes))
+    rates = (sums[:, 0] + _CORPUS_WEIGHT * appearance.rates) / (len(scenes) + _CORPUS_WEIGHT)
+    return log_densities(sums, places) + np.float32(np.log(rates)) + log_volume(places).astype(np.float32)[:, None]
+
+
+def _best_clusters_prior(
+    scenes: Sequence[Scene], appearance: Appearance, places: np.ndarray, prior: np.ndarray, looks: np.ndarray
+) -> np.ndarray:
+    """Hard EM: the cluster whose prior best explains the boxes that look like objects. A cluster has few images, so
+    its prior is mixed with that of the whole retrieval set.
+    """
+    assignment = cluster_scenes(scenes, len(appearance.classes))[-1]
+    telling = np.argsort(-(prior + looks).max(axis=1))[:_EM_BOXES]
+
+    def mixed(members: list[Scene], rows: np.ndarray | slice) -> np.ndarray:
+        own = _log_expected(members, appearance, places[rows])
+        return np.logaddexp(
+            own + np.float32(np.log(1 - _SCENE_WEIGHT)), prior[rows] + np.float32(np.log(_SCENE_WEIGHT))
+        )
+
+    def evidence(members: list[Scene]) -> float:
+        # Overlapping boxes are one object many times over, so each class counts once, by its best box.
+        return float(
+            np.log(len(members)) + np.logaddexp(0, (mixed(members, telling) + looks[telling]).max(axis=0)).sum()
+        )
+
+    clusters = [
+        [scene for scene, own in zip(scenes, assignment, strict=True) if own == k] for k in np.unique(assignment)
+    ]
+    return mixed(max(clusters, key=evidence), slice(None))

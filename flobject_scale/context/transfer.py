@@ -1,0 +1,91 @@
+"""Label transfer (Liu, Yuen and Torralba, 2009): aligned neighbours vote, and a Markov random field tidies up."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from flobject_scale.jit import kernel
+from flobject_scale.simd import LANES, load, store, where
+
+
+class Vote(NamedTuple):
+    """One neighbour, carried onto the query's pixels."""
+
+    classes: np.ndarray  # (height, width) int; positions in the class list, and -1 where it has no say
+    shape_error: np.ndarray  # float32: the descriptors' distance, as a share of chance
+    colour_error: np.ndarray  # float32: the mean difference in Lab
+
+
+class Weights(NamedTuple):
+    """Chosen on 100 training images of the SIFT Flow data set."""
+
+    local: float = 14.0  # how sharply a vote falls with its mismatch around the pixel
+    overall: float = 8.0  # and with the neighbour's mismatch as a whole
+    colour: float = 0.003  # a level of colour, in units of shape error
+    reach: float = 0.05  # of "around", as a share of the long side
+    position: float = 0.2  # the position prior, as a share of the votes
+    rarity: float = 0.15  # the power of a class's frequency that its votes are divided by
+    smoothness: float = 4.0
+
+
+def mismatch(vote: Vote, weights: Weights) -> np.ndarray:
+    return vote.shape_error + weights.colour * vote.colour_error
+
+
+def class_costs(votes: Sequence[Vote], prior: np.ndarray, weights: Weights) -> np.ndarray:
+    """(height, width, classes): minus the log of each class's share of the votes. `prior` has that shape too."""
+    errors = [mismatch(vote, weights) for vote in votes]
+    sigma = weights.reach * max(prior.shape[:2])
+    logs = np.array([-weights.local * cv2.GaussianBlur(e, (0, 0), sigma) - weights.overall * e.mean() for e in errors])
+    shares = np.zeros(prior.shape, np.float32)
+    _add_votes(np.array([vote.classes for vote in votes]), np.exp(logs - logs.max(axis=0)), shares)
+    shares = shares / (shares.sum(axis=2, keepdims=True) + 1e-9) + weights.position * prior + 1e-6
+    return weights.rarity * np.log(prior.mean(axis=(0, 1)) + 1e-3) - np.log(shares)
+
+
+@kernel
+def _add_votes(classes: np.ndarray, strengths: np.ndarray, shares: np.ndarray) -> None:
+    for vote, y, x in np.ndindex(classes.shape):
+        if classes[vote, y, x] >= 0:
+            shares[y, x, classes[vote, y, x]] += strengths[vote, y, x]
+
+
+def smoothest_labels(costs: np.ndarray, picture: np.ndarray, smoothness: float, rounds: int = 3) -> np.ndarray:
+    """Each pixel's class, under a Potts penalty that is lower across the picture's edges."""
+    contenders = np.flatnonzero(np.bincount(costs.argmin(axis=2).ravel()))
+    unary = np.pad(costs[..., contenders], ((0, 0), (0, 0), (0, -len(contenders) % LANES)), constant_values=1e4)
+    down, across = (np.square(np.diff(picture.astype(np.float32), axis=axis)).sum(axis=2) for axis in (0, 1))
+    usual = 2 * (down.sum() + across.sum()) / max(down.size + across.size, 1) + 1e-6
+    down, across = (np.float32(smoothness) * (0.1 + np.exp(-step / usual)) / 1.1 for step in (down, across))
+    horizontal = vertical = np.zeros(unary.shape, np.float32)
+    for _ in range(rounds):
+        vertical = _messages(np.ascontiguousarray(unary + horizontal, np.float32), down)
+        turned = np.ascontiguousarray((unary + vertical).swapaxes(0, 1), np.float32)
+        horizontal = _messages(turned, np.ascontiguousarray(across.T)).swapaxes(0, 1)
+    return contenders[(unary + horizontal + vertical).argmin(axis=2)]
+
+
+@kernel
+def _messages(given: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+    """Min-sum messages down and up each column, summed at each pixel."""
+    height, width, classes = given.shape
+    sums = np.zeros_like(given)
+    for direction in (1, -1):
+        carried = np.zeros((width, classes), np.float32)
+        for step in range(height - 1):
+            y = step if direction > 0 else height - 1 - step
+            for x in range(width):
+                least, penalty = np.float32(np.inf), penalties[min(y, y + direction), x]
+                for label in range(classes):
+                    least = min(least, given[y, x, label] + carried[x, label])
+                for block in range(0, classes, LANES):
+                    belief = load(given, (y * width + x) * classes + block) + load(carried, x * classes + block) - least
+                    message, at = (
+                        where(belief < penalty, belief, penalty),
+                        ((y + direction) * width + x) * classes + block,
+                    )
+                    store(carried, x * classes + block, message)
+                    store(sums, at, load(sums, at) + message)
+    return sums

@@ -1,0 +1,60 @@
+"""An annotated test set, with its truth in the images' own pixels."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from flobject_scale.analysis.pictures import Framing, framed, query_picture, read_picture
+from flobject_scale.annotations.placing import Canvas, place
+from flobject_scale.annotations.sets import AnnotatedSet, upright_size
+from flobject_scale.errors import BadInputError, FlobjectError, MissingInputError
+from flobject_scale.media.rows import row_of
+from flobject_scale.progress import Progress
+from flobject_scale.query.labelled import LabelledImages
+from flobject_scale.stages.inputs import list_inputs
+from flobject_scale.store.labels import Labels
+from flobject_scale.store.storage import open_cached
+from flobject_scale.vision.picture import Box
+
+
+class Case(NamedTuple):
+    picture: np.ndarray
+    framing: Framing
+    truth: Labels
+    twins: list[str]  # in the store; they are never its neighbours
+
+
+def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> Iterator[Case]:
+    settings = labelled.searcher.settings(labelled.state)
+    classes, listing = (
+        given.classes_from(labelled.state.classes, settings.source),
+        list_inputs([given.images], settings.source).inputs,
+    )
+
+    def complain(line: str) -> None:
+        progress.note(f"skipped {line}")
+
+    annotations = given.by_image(
+        [uri for uri, source in listing.items() if source.kind == "image"], settings.source, complain
+    )
+    usable = 0
+    with progress.task("evaluate", len(annotations), "images") as advance:
+        for image, annotation in annotations.items():
+            try:
+                whole = read_picture(image, settings)
+                canvas = Canvas(
+                    *upright_size(open_cached(listing[image].file, settings.source)),
+                    Box(),
+                    (len(whole), whole.shape[1]),
+                )
+                truth = place(annotation, canvas, classes, complain)
+                content = row_of(query_picture(image, settings), Box(), None, None, settings.extract)["content_hash"]
+            except (BadInputError, MissingInputError) as error:
+                complain(f"{annotation.origin}: {error}")
+            else:
+                usable += 1
+                yield Case(*framed(whole, settings), truth, labelled.twins(image, content))
+            advance(1)
+    if not usable:
+        raise FlobjectError(f"no annotation in {given.annotations} fits an image in {given.images}; check both paths")

@@ -1,0 +1,104 @@
+"""Detection against annotations, by pycocotools."""
+
+import io
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from flobject_scale.errors import FlobjectError
+from flobject_scale.evaluation.annotated import Case
+from flobject_scale.evaluation.results import Plot, Table
+from flobject_scale.query import recognition
+from flobject_scale.query.labelled import LabelledImages
+from flobject_scale.settings import CONTEXTS, DEFAULT_CONTEXT
+
+_UNPRUNED = f"{DEFAULT_CONTEXT}, unpruned"
+
+
+def evaluate_detect(
+    labelled: LabelledImages, cases: Iterable[Case], labels: Sequence[str] = (), *, min_side: float = 16
+) -> tuple[Table, list[Plot]]:
+    """Average precision at an IoU of 0.5. A crowd, a difficult object or one with a shorter side counts neither way."""
+    ids, wanted = labelled.state.classes, recognition.known_classes(labelled.state, labels)
+    truths: list[dict[str, Any]] = []
+    guesses: dict[str, list[dict[str, Any]]] = {mode: [] for mode in (*CONTEXTS, _UNPRUNED)}
+    shares: dict[str, list[float]] = {mode: [] for mode in guesses}
+    for image, (picture, framing, truth, twins) in enumerate(cases):
+        for each in truth.objects:
+            ignored = min(each.box[2:]) < min_side or "difficult" in each.flags
+            truths.append(_record(image, each.id, each.box, ignored) | {"iscrowd": "crowd" in each.flags})
+        for mode, records in guesses.items():
+            found, share = recognition.detect(
+                labelled, picture, framing, mode.split(",")[0], twins, prune=mode != _UNPRUNED
+            )
+            records += [
+                _record(image, ids[each.label], each.box) | {"score": each.score}
+                for each in found
+                if each.label in (wanted or ids)
+            ]
+            shares[mode].append(share)
+
+    counts = {
+        name: sum(t["category_id"] == i and t["area"] > 0 and not t["iscrowd"] for t in truths)
+        for name, i in sorted(ids.items())
+    }
+    names = [name for name, count in counts.items() if count and name in (wanted or ids)]
+    if not names:
+        raise FlobjectError(
+            f"the test images have no such box of {min_side:g} px or more; check --label and --min-side"
+        )
+    images = len(shares[_UNPRUNED])
+    curves = {
+        mode: _precisions(truths, records, images, [ids[name] for name in names]) for mode, records in guesses.items()
+    }
+    rows: list[dict[str, object]] = [
+        {"class": name, "boxes": counts[name], **{mode: 100 * float(curves[mode][n].mean()) for mode in guesses}}
+        for n, name in enumerate(names)
+    ]
+    rows.append(
+        {
+            "class": "mean",
+            "boxes": sum(map(counts.__getitem__, names)),
+            **{m: 100 * float(curves[m].mean()) for m in guesses},
+        }
+    )
+    rows.append(
+        {"class": "candidates scored, %", "boxes": "", **{mode: 100 * float(np.mean(shares[mode])) for mode in guesses}}
+    )
+    recalls = np.linspace(0, 1, 101)
+    plots = [
+        Plot(name, "recall", "precision", {mode: (recalls, curves[mode][n]) for mode in CONTEXTS})
+        for n, name in enumerate(names)
+    ]
+    return Table("detect", "average precision at IoU 0.5, %", rows), plots
+
+
+def _record(image: int, class_id: int, box: Sequence[float], ignored: bool = False) -> dict[str, Any]:
+    """pycocotools ignores a true box whose area is outside the range that is asked for."""
+    return {"image_id": image, "category_id": class_id, "bbox": list(box), "area": -1 if ignored else box[2] * box[3]}
+
+
+def _precisions(truths: list[dict[str, Any]], guesses: list[dict[str, Any]], images: int, ids: list[int]) -> np.ndarray:
+    """(classes, 101): at each level of recall."""
+
+    def coco(records: list[dict[str, Any]]) -> COCO:
+        result = COCO()
+        result.dataset = {
+            "images": [{"id": number} for number in range(images)],
+            "categories": [{"id": class_id} for class_id in ids],
+            "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
+        }
+        result.createIndex()
+        return result
+
+    with redirect_stdout(io.StringIO()):
+        judge = COCOeval(coco(truths), coco(guesses), "bbox")
+        judge.params.iouThrs, judge.params.maxDets = np.array([0.5]), [100]
+        judge.params.areaRng, judge.params.areaRngLbl = [[0, np.inf]], ["all"]
+        judge.evaluate()
+        judge.accumulate()
+    return judge.eval["precision"][0, :, :, 0, 0].T[[list(judge.params.catIds).index(class_id) for class_id in ids]]

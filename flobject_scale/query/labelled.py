@@ -1,0 +1,161 @@
+"""The labelled images of a store, and what they say about another picture."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from flobject_scale.errors import FlobjectError
+from flobject_scale.media import jpeg
+from flobject_scale.query.search import Among, Hit, Neighbour, Searcher
+from flobject_scale.store import tables
+from flobject_scale.store.labels import UNLABELLED, Labels, labelled_images, objects_of
+from flobject_scale.store.log import State
+from flobject_scale.vision.picture import resized
+
+if TYPE_CHECKING:
+    from flobject_scale.context.appearance import Appearance
+    from flobject_scale.context.detection import Detections
+    from flobject_scale.context.transfer import Vote
+
+PARSE_NEIGHBOURS = 85
+DETECT_NEIGHBOURS = 50
+_PRIOR_SIDE, _PRIOR_IMAGES = 32, 1000
+_VOTERS_SHOWN = 9
+
+
+class Parsed(NamedTuple):
+    """On the working picture's pixels."""
+
+    classes: np.ndarray  # uint16 ids
+    confidence: np.ndarray  # float32: the chosen class's share of the votes
+    voters: list[Hit]  # the neighbours that counted most; each one's score is its share of the say
+
+
+@dataclass
+class LabelledImages:
+    searcher: Searcher
+    state: State
+
+    def __post_init__(self) -> None:
+        self.table = labelled_images(self.searcher.folder, self.state)
+        if not len(self.table):
+            uri = self.searcher.folder.uri
+            raise FlobjectError(f"this store has no labels; add some with `flobject import-labels ... --store {uri}`")
+        self.names = {number: name for name, number in sorted(self.state.classes.items(), key=lambda item: item[1])}
+        self._rows = {source: row for row, source in enumerate(self.table["source"].to_pylist())}
+
+    def row(self, source: str) -> dict[str, Any]:
+        return self.table.slice(self._rows[source], 1).to_pylist()[0]
+
+    def twins(self, source: str, content_hash: int) -> list[str]:
+        """The labelled images that are this very one, by name or by content."""
+        same = np.flatnonzero(self.table["content_hash"].to_numpy() == content_hash)
+        return [source, *self.table["source"].take(same).to_pylist()]
+
+    def neighbours(self, picture: np.ndarray, k: int, without: Collection[str] = ()) -> list[Neighbour]:
+        found = self.searcher.nearest(
+            self.state, picture, k, "gist", Among(sources=self.table["source"], without=without)
+        )
+        if not found:
+            raise FlobjectError("there is no other labelled image to learn from; import more labels")
+        return found
+
+    def votes(
+        self, picture: np.ndarray, k: int, without: Collection[str] = (), *, aligned: bool = True
+    ) -> tuple[np.ndarray, list[Neighbour], list["Vote"]]:
+        """The query at the size of the votes, its neighbours, and their votes. A neighbour may be a mirror image."""
+        from flobject_scale.analysis.matching import on_all_cores
+        from flobject_scale.analysis.voting import Ballot
+
+        both = [(each, step) for step in (1, -1) for each in self.neighbours(picture[:, ::step].copy(), k, without)]
+        neighbours, steps = map(list, zip(*sorted(both, key=lambda pair: -pair[0].hit.score)[:k], strict=True))
+        ballot, positions = Ballot(picture, aligned=aligned), self._positions
+
+        def vote(pair: tuple[dict[str, Any], int]) -> "Vote":
+            frame, step = pair
+            classes = positions[Labels.of(self.row(frame["source"])).mask]
+            return ballot.vote(jpeg.decode(frame["image"])[:, ::step].copy(), classes[:, ::step])
+
+        frames = self.searcher.frames(self.state, neighbours, ["source", "image"])
+        return ballot.picture, neighbours, on_all_cores(vote, zip(frames, steps, strict=True))
+
+    def parse(self, picture: np.ndarray, without: Collection[str] = (), *, aligned: bool = True) -> Parsed:
+        from flobject_scale.context.transfer import Weights, class_costs, mismatch, smoothest_labels
+
+        weights, picture = Weights(), self._as_stored(picture)
+        small, neighbours, votes = self.votes(picture, PARSE_NEIGHBOURS, without, aligned=aligned)
+        costs = class_costs(votes, self.prior(small.shape), weights)
+        chosen = smoothest_labels(costs, small, weights.smoothness)
+        shares = np.exp(-costs)
+        confidence = np.take_along_axis(shares, chosen[..., None], axis=2)[..., 0] / shares.sum(axis=2)
+        says = -(weights.local + weights.overall) * np.array([mismatch(vote, weights).mean() for vote in votes])
+        says = np.exp(says - says.max()) / np.exp(says - says.max()).sum()
+        voters = [replace(neighbours[n].hit, score=round(float(says[n]), 4)) for n in np.argsort(-says)[:_VOTERS_SHOWN]]
+        ids, (height, width) = np.array(list(self.names), np.uint16), picture.shape[:2]
+        return Parsed(
+            resized(ids[chosen], width, height, cv2.INTER_NEAREST_EXACT),
+            resized(confidence, width, height, cv2.INTER_LINEAR),
+            voters,
+        )
+
+    def prior(self, shape: tuple[int, ...]) -> np.ndarray:
+        """(height, width, classes): how often each class is at each place."""
+        return np.dstack([resized(plane, shape[1], shape[0], cv2.INTER_LINEAR) for plane in self._prior])
+
+    def detect(
+        self, picture: np.ndarray, context: str, without: Collection[str] = (), *, prune: bool = True
+    ) -> "Detections":
+        from flobject_scale.context.appearance import MIN_SIDE
+        from flobject_scale.context.boxes import as_fractions
+        from flobject_scale.context.detection import detect
+        from flobject_scale.context.scenes import Scene
+
+        appearance, scenes = self.appearance, []
+        positions = {class_id: k for k, class_id in enumerate(appearance.classes.tolist())}
+        for neighbour in self.neighbours(picture, DETECT_NEIGHBOURS, without) if context != "none" else ():
+            row = self.row(neighbour.hit.source)
+            known = [
+                each
+                for each in objects_of(row)
+                if each.id in positions and min(each.box[2:]) >= MIN_SIDE and "crowd" not in each.flags
+            ]
+            boxes = as_fractions(np.array([each.box for each in known]), (row["height"], row["width"]))
+            scenes.append(Scene(np.array([positions[each.id] for each in known], int), boxes))
+        return detect(self._as_stored(picture), appearance, scenes, context, prune=prune)
+
+    def _as_stored(self, picture: np.ndarray) -> np.ndarray:
+        """Compression takes the grain out of the labelled images' skies, so a query's must go too."""
+        return jpeg.decode(jpeg.encode(picture, self.searcher.settings(self.state).extract.quality))
+
+    @cached_property
+    def appearance(self) -> "Appearance":
+        from flobject_scale.context.appearance import Appearance
+
+        file = self.state.newest("detector")
+        if file is None:
+            raise FlobjectError(
+                "this store's detector is not trained; run `flobject import-labels` again, or `flobject index`"
+            )
+        if not file.counts["classes"]:
+            raise FlobjectError("no class has five boxes of 12 px or more to learn from; import more labels")
+        return Appearance(**tables.unpacked(self.searcher.folder.fetch(file)))
+
+    @cached_property
+    def _positions(self) -> np.ndarray:
+        """From class id to its position in `names`, and -1 for unlabelled."""
+        positions = np.full(UNLABELLED + 1, -1, np.int32)
+        positions[list(self.names)] = range(len(self.names))
+        return positions
+
+    @cached_property
+    def _prior(self) -> list[np.ndarray]:
+        counts = np.zeros((len(self.names) + 1, _PRIOR_SIDE, _PRIOR_SIDE), np.float32)
+        for row in self.table.take(np.argsort(self.table["content_hash"].to_numpy())[:_PRIOR_IMAGES]).to_pylist():
+            mask = resized(Labels.of(row).mask, _PRIOR_SIDE, _PRIOR_SIDE, cv2.INTER_NEAREST_EXACT)
+            counts[(self._positions[mask], *np.indices(mask.shape))] += 1
+        smooth = np.array([cv2.GaussianBlur(plane, (0, 0), 2) for plane in counts[:-1]]) + 1e-6
+        return list(smooth / smooth.sum(axis=0))

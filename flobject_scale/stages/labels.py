@@ -1,0 +1,135 @@
+"""Importing labels, and training the detector on them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from flobject_scale.annotations.placing import Canvas, place
+from flobject_scale.annotations.sets import AnnotatedSet, upright_size
+from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
+from flobject_scale.media import jpeg
+from flobject_scale.progress import Progress
+from flobject_scale.stages.extract import extract_inputs
+from flobject_scale.stages.inputs import list_inputs
+from flobject_scale.stages.work import Work
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.labels import LABELS, labelled_images, objects_of
+from flobject_scale.store.storage import open_cached
+
+_MAX_NOTES = 20
+_DETECTOR_IMAGES = 5000
+
+
+@dataclass
+class Imported:
+    images: int = 0
+    objects: int = 0
+    changed: int = 0  # images whose labels are new or different
+    skipped: list[str] = field(default_factory=list)  # one line for each bad record
+
+    def complain(self, progress: Progress, line: str) -> None:
+        self.skipped.append(line)
+        if len(self.skipped) <= _MAX_NOTES:
+            progress.note(f"skipped {line}" + "; --json lists any others" * (len(self.skipped) == _MAX_NOTES))
+
+
+class _Learn(NamedTuple):
+    outbox: Outbox
+    labels: File
+    shards: list[File]
+
+
+def import_labels(work: Work, given: AnnotatedSet) -> Imported:
+    """An image's new labels replace its old ones."""
+    result, access = Imported(), work.settings.source
+    complain, classes = partial(result.complain, work.progress), given.classes_from(work.state.classes, access)
+    listing = list_inputs([given.images], access, store=work.folder.uri).inputs
+    images = [uri for uri, source in listing.items() if source.kind == "image" and uri not in work.state.removed]
+    annotations = given.by_image(images, access, complain)
+    if not annotations:
+        raise FlobjectError(
+            f"no annotation in {given.annotations} belongs to an image in {given.images}; check both paths"
+        )
+    extract_inputs(work, [listing[uri] for uri in annotations])
+
+    rows = {row["source"]: row for row in labelled_images(work.folder, work.state).to_pylist()}
+    with work.progress.task("labels", len(annotations), "images") as advance:
+        for frame in _frames(work, list(annotations)):
+            source, annotation = frame["source"], annotations[frame["source"]]
+            try:
+                size = upright_size(open_cached(listing[source].file, access))
+                labels = place(
+                    annotation, Canvas(*size, frame.pop("crop"), (frame["height"], frame["width"])), classes, complain
+                )
+            except (BadInputError, UnavailableError) as error:
+                complain(f"{annotation.origin}: {error}")
+            else:
+                row = frame | labels.row({number: name for name, number in classes.ids.items()})
+                result.images, result.objects = result.images + 1, result.objects + len(labels.objects)
+                result.changed += rows.get(source) != row
+                rows[source] = row
+            advance(1)
+    if not result.images:
+        raise FlobjectError(
+            f"no annotation was usable; {result.skipped[-1] if result.skipped else 'see `flobject status`'}"
+        )
+    if result.changed or classes.ids != work.state.classes:
+        data = tables.encoded(pa.Table.from_pylist([rows[source] for source in sorted(rows)], LABELS))
+        work.commit(
+            [work.writer.outbox.put("labels", "parquet", data, rows=len(rows))],
+            work.state.of_kind("labels"),
+            classes=classes.ids,
+        )
+    return result
+
+
+def train_detector(work: Work) -> None:
+    """Whenever the labels have changed."""
+    labels, old = work.state.newest("labels"), work.state.newest("detector")
+    if labels and not (old and old.recipe == labels.sha256):
+        work.progress.note(f"detector: learning from {labels.counts['rows']:,} labelled images")
+        shards = _shards(work, labelled_images(work.folder, work.state)["source"].to_pylist())
+        work.commit(
+            list(work.pool.map(_learn, [_Learn(work.writer.outbox, labels, shards)])), work.state.of_kind("detector")
+        )
+
+
+def _shards(work: Work, sources: list[str]) -> list[File]:
+    paths = {work.ledger[source].first.shard for source in sources if source in work.ledger}
+    return [work.state.files[path] for path in sorted(paths - {""})]
+
+
+def _frames(work: Work, sources: list[str]) -> Iterator[dict[str, Any]]:
+    wanted = set(sources)
+    for shard in _shards(work, sources):
+        table = tables.read_columns(work.folder, shard, ["source", "content_hash", "width", "height", "crop"])
+        yield from (row for row in table.to_pylist() if row["source"] in wanted)
+
+
+def _learn(task: _Learn) -> File:
+    from flobject_scale.context.appearance import Example, learn_appearance
+
+    folder = task.outbox.folder
+    table = tables.read(folder, task.labels).sort_by("content_hash").slice(0, _DETECTOR_IMAGES)
+    rows, images = table.select(["source", "objects"]).to_pylist(), dict[str, bytes]()
+    wanted = {row["source"] for row in rows}
+    for group in (group for shard in task.shards for group in tables.read_rows(folder, shard, ["source", "image"])):
+        images |= {row["source"]: row["image"] for row in group.to_pylist() if row["source"] in wanted}
+    examples = []
+    for row in (row for row in rows if row["source"] in images):
+        objects = objects_of(row)
+        classes, boxes = (
+            np.array([each.id for each in objects], int),
+            np.array([each.box for each in objects], np.float32),
+        )
+        is_typical = np.array([not {"crowd", "difficult"} & {*each.flags} for each in objects], bool)
+        examples.append(Example(partial(jpeg.decode, images[row["source"]]), classes, boxes.reshape(-1, 4), is_typical))
+    model = learn_appearance(examples)
+    return task.outbox.put(
+        "detector", "npz", tables.packed(vars(model)), recipe=task.labels.sha256, classes=len(model.classes)
+    )

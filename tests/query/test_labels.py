@@ -1,0 +1,142 @@
+"""From imported masks to parses, boxes and an annotated corpus."""
+
+import json
+import shutil
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from flobject_scale.context.boxes import overlaps
+from flobject_scale.store import log
+from tests.support.films import write_video
+from tests.support.stores import flobject, quick_store
+
+
+def street(seed, has_car=True):
+    """Sky over a road, with a chequered car on it. Returns the picture, its mask and the car's box."""
+    random = np.random.default_rng(seed)
+    horizon, x = random.integers(30, 45), random.integers(5, 90)
+    mask = np.where(np.arange(96)[:, None] < horizon, 0, 7).repeat(128, axis=1).astype(np.uint8)
+    picture = np.where(mask[..., None], (90, 90, 80), (130, 170, 240)) + random.normal(
+        0, 1 + 2 * mask[..., None], (96, 128, 3)
+    )
+    box = (x, horizon + 10, 32, 24)
+    if has_car:
+        mask[box[1] : box[1] + 24, x : x + 32] = 3
+        picture[box[1] : box[1] + 24, x : x + 32] = (np.indices((24, 32)) // 8).sum(axis=0)[..., None] % 2 * 150 + (
+            100,
+            20,
+            20,
+        )
+    return picture.clip(0, 255).astype(np.uint8), mask, box
+
+
+@pytest.fixture(scope="module")
+def streets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("streets")
+    for number in range(30):
+        for kind, array in zip(("images", "masks"), street(number, number % 3 > 0), strict=False):
+            (folder / kind).mkdir(exist_ok=True)
+            Image.fromarray(array).save(folder / kind / f"{number}.png")
+    (folder / "classes.txt").write_text("0 Sky\n3 car\n7 road\n")
+    for name, numbers in (("train", range(24)), ("test", range(24, 30))):
+        (folder / f"{name}.txt").write_text("\n".join(map(str, numbers)))
+    imported(quick_store(folder / "store"), folder)
+    return folder
+
+
+def imported(store, folder):
+    return store.import_labels(
+        folder / "masks", folder / "images", classes=folder / "classes.txt", only=folder / "train.txt"
+    )
+
+
+def answers(folder, *arguments):
+    return [
+        json.loads(line) for line in flobject(*arguments, "--store=store", "--json", cwd=folder).stdout.splitlines()
+    ]
+
+
+def test_importing_twice_changes_nothing(streets):
+    store = quick_store(streets / "store")
+    before = log.load(store.folder)
+    again = imported(store, streets)
+    assert (again.images, again.changed, again.skipped, log.load(store.folder)) == (24, 0, [], before)
+    assert [(each.label, each.id, each.images) for each in store.labels()] == [
+        ("road", 7, 24),
+        ("sky", 0, 24),
+        ("car", 3, 16),
+    ]
+    assert {int(Path(hit.source).stem) % 3 for hit in store.search(street(99, False)[0], k=30, labels=["Car"])} == {
+        1,
+        2,
+    }
+
+
+def test_parse_and_detect_answer_in_the_images_own_pixels(streets, tmp_path):
+    picture, mask, box = street(50)
+    Image.fromarray(np.pad(cv2.resize(picture, None, fx=2, fy=2), ((40, 40), (0, 0), (0, 0)))).save(tmp_path / "12.png")
+    [parsed] = answers(streets, "parse", tmp_path / "12.png", "--out", tmp_path / "out")
+    guess = np.asarray(Image.open(parsed["mask"]))
+    assert guess.shape == (272, 256)
+    assert (guess[40:-40:2, ::2] == mask).mean() > 0.95
+    assert (guess[40:-40:2, ::2] == 3)[mask == 3].mean() > 0.7
+    assert "overwrite" in flobject("parse", "12.png", "--out=.", "--store", streets / "store", cwd=tmp_path).stderr
+
+    for context in ("none", "scene", "clusters"):
+        best = quick_store(streets / "store").detect(tmp_path / "12.png", context=context, labels="car")[0]
+        assert overlaps(np.array([best.box]), 2 * np.array([box]) + (0, 40, 0, 0)) > 0.6
+    answers(streets, "detect", tmp_path / "12.png", "--label=car", "--out", tmp_path / "out")
+    assert {
+        (each["image_id"], each["category_id"]) for each in json.loads((tmp_path / "out/coco-results.json").read_text())
+    } == {(12, 3)}
+
+
+def test_the_evaluations(streets, tmp_path):
+    test_set = ["masks", "--images=images", "--classes=classes.txt", "--only=test.txt", "--out", tmp_path]
+    [parse], [detect] = (answers(streets, "evaluate", what, *test_set) for what in ("parse", "detect"))
+    [presence] = answers(streets, "evaluate", "presence", *test_set, "--least=2")
+    assert parse["rows"][-1]["aligned"] > max(parse["rows"][-1]["unaligned"], 95)
+    assert (detect["rows"][0]["class"], detect["rows"][0]["scene"]) == ("car", pytest.approx(100, abs=10))
+    assert detect["rows"][-1]["scene"] <= 20
+    assert (presence["rows"][0]["class"], presence["rows"][0]["SVM"]) == ("car", 1)
+    assert {"detect.png", "presence.png", "parse.csv"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_a_copy_of_a_stored_image_is_not_its_own_neighbour(streets, tmp_path):
+    from flobject_scale.annotations.sets import AnnotatedSet
+    from flobject_scale.evaluation.annotated import cases
+
+    store = quick_store(streets / "store")
+    shutil.copy(streets / "images/4.png", tmp_path)
+    labelled = store.labelled(log.load(store.folder))
+    [case] = cases(labelled, AnnotatedSet(str(streets / "masks/4.png"), str(tmp_path)), store.progress)
+    nearest = [
+        [Path(each.hit.source).name for each in labelled.neighbours(case.picture, 30, without)]
+        for without in ((), case.twins)
+    ]
+    assert nearest[0] == ["4.png", *nearest[1]]
+
+
+@pytest.mark.parametrize("task", ["parse", "detect"])
+def test_which_shots_have_a_car(streets, tmp_path, task):
+    store = quick_store(shutil.copytree(streets / "store", tmp_path / "store"))
+    for name in ("car", "empty", "later"):
+        write_video(tmp_path / f"films/{name}.mp4", [street(60, name != "empty")[0]] * 12)
+    store.extract(tmp_path / "films")
+    store.index()
+    assert store.annotate(task, dry_run=True).frames == 3
+    assert store.annotate(task, tmp_path / "films/[ce]*").frames == 2
+    on_ray = quick_store(store.folder.uri, workers=int(task == "parse"))
+    assert (on_ray.annotate(task).frames, store.annotate(task).frames) == (1, 0)
+
+    def films():
+        return [Path(each["source"]).name for each in store.having(["car"]) if each["time"] is not None]
+
+    assert films() == ["car.mp4", "later.mp4"]
+    assert [hit.time is not None for hit in store.search(street(60)[0], k=3, labels="car")] == [True, True, False]
+    store.remove([tmp_path / "films/car.mp4", streets / "images/1.png"])
+    assert (films(), store.labels()[-1].images, store.verify()) == (["later.mp4"], 15, [])
