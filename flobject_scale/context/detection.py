@@ -1,19 +1,23 @@
 """Detection by scene alignment: how many objects a box's place leads one to expect, times how much it looks like one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
 
 from flobject_scale.context.appearance import Appearance
-from flobject_scale.context.boxes import as_fractions, candidates, feature_map, log_volume, suppress
+from flobject_scale.context.boxes import as_fractions, candidates, feature_map, log_volume, overlaps, suppress
 from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities, summed
 
 KEPT_SHARE = 0.2
 _CONTEXT_WEIGHT = 0.6  # below 1, because appearance already tells something of size and place
 _CORPUS_WEIGHT = 1.0  # in retrieved images: how much a class's overall rate counts
 _SCENE_WEIGHT = 0.5  # the whole retrieval set's share of a cluster's prior
+_MERGED = 20  # about this many overlapping candidates share one object's probability
+_FIRST_SHARE = 0.11
+_LEADS = 150
 _MOST_A_CLASS = 20
 _EM_BOXES = 1000
 
@@ -39,23 +43,41 @@ def detect(
     boxes, classes = candidates(*picture.shape[:2]), len(appearance.classes)
     count, places = len(boxes), as_fractions(boxes, picture.shape)
     prior = flat = np.log(appearance.rates / count).astype(np.float32)[None]
+    look = partial(appearance.log_ratios, feature_map(picture))
     if context != "none":
         prior = _log_expected(scenes, appearance, places)
-        if prune:
-            # Each class's own best boxes, with some favour to the classes that are likely here.
-            promise = (prior - 0.5 * np.log(np.exp(prior).sum(axis=0)) - 0.5 * log_volume(places)[:, None]).max(axis=1)
-            kept = np.sort(np.argsort(-promise)[: max(int(KEPT_SHARE * count), 1)])
-            boxes, places, prior = boxes[kept], places[kept], prior[kept]
-    looks = appearance.log_ratios(feature_map(picture), boxes)
+    if context != "none" and prune:
+        kept, looks = _pruned(boxes, places, prior, flat, look)
+        boxes, places, prior = boxes[kept], places[kept], prior[kept]
+    else:
+        looks = look(boxes)
     if context == "clusters":
         prior = _best_clusters_prior(scenes, appearance, places, prior, looks)
-    odds = looks + flat + _CONTEXT_WEIGHT * (prior - flat)
+    odds = looks + flat + _CONTEXT_WEIGHT * (prior - flat) + np.float32(np.log(_MERGED))
     found = [
         Detection(k, float(expit(score)), box)
         for k in range(classes)
         for box, score in suppress(boxes, odds[:, k], _MOST_A_CLASS)
     ]
     return Detections(sorted(found, key=lambda each: -each.score), len(boxes) / count)
+
+
+def _pruned(
+    boxes: np.ndarray, places: np.ndarray, prior: np.ndarray, flat: np.ndarray, look: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The candidates that get looked at, and their looks: a thin spread of the likely ones, then the best ones' neighbours."""
+    # Each class has its own best boxes, with some favour to the classes that are likely here, and little to large boxes.
+    fairness = 0.5 * np.log(np.exp(prior).sum(axis=0))
+    promise = (prior - fairness).max(axis=1) - 0.5 * log_volume(places)
+    spread = np.flatnonzero(np.arange(len(boxes)) * 0.6180339887 % 1 < 0.3)
+    first = spread[np.argsort(-promise[spread])[: max(int(_FIRST_SHARE * len(boxes)), 1)]]
+    looks = look(boxes[first])
+    odds = (looks + flat + _CONTEXT_WEIGHT * (prior[first] - flat)).max(axis=1)
+    leads = np.argsort(-odds)[:_LEADS]
+    nearness = (overlaps(boxes, boxes[first[leads]]) * (odds[leads] - odds[leads[-1]] + 4) ** 0.25).max(axis=1)
+    nearness[first] = -1
+    second = np.argsort(-nearness)[: max(int(KEPT_SHARE * len(boxes)) - len(first), 0)]
+    return np.concatenate([first, second]), np.concatenate([looks, look(boxes[second])]) if len(second) else looks
 
 
 def _log_expected(scenes: Sequence[Scene], appearance: Appearance, places: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ class Vote(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Chosen on 100 training images of the SIFT Flow data set."""
+    """Chosen on 100 training images of the SIFT Flow data set, against the rest of its training images."""
 
     local: float = 14.0  # how sharply a vote falls with its mismatch around the pixel
     overall: float = 8.0  # and with the neighbour's mismatch as a whole
