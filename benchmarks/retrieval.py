@@ -1,5 +1,6 @@
 """Search quality, and the time of a search from a cold start."""
 
+import os
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from benchmarks.common import FLOBJECT, clips, data, decoded, scratch, table
 from flobject_scale import open_store
 from flobject_scale.errors import BadInputError
 from flobject_scale.media import jpeg
+from tests.support import s3
 
 
 def clip_frames(each, seed=0):
@@ -59,6 +61,20 @@ def wall_seconds(*command):
     return float(np.median(times))
 
 
+def same_hits_on_s3(videos, queries, folder):
+    """The share of queries whose ten hits are the same when both the clips and the store are in S3."""
+
+    def hits(store, query):
+        return [(Path(hit.source).name, hit.time, hit.start, hit.end, hit.score) for hit in store.search(query)]
+
+    with s3.s3_server(folder) as client:
+        os.environ.update(s3.ENVIRONMENT, AWS_ENDPOINT_URL=client.meta.endpoint_url)
+        client.create_bucket(Bucket="bench")
+        remote = open_store("s3://bench/store")
+        remote.run(s3.upload(client, data("clips"), "bench", "clips"))
+        return float(np.mean([hits(remote, query) == hits(videos, query) for _, query in queries]))
+
+
 def main():
     with scratch() as folder:
         videos, scenes = open_store(folder / "clips"), open_store(folder / "lmo")
@@ -67,6 +83,7 @@ def main():
         queries = [(clip, degraded(picture)) for clip, picture in clip_frames(20)]
         rows = [
             (f"right video first, {len(queries)} halved frames at JPEG quality 40", right_video_first(videos, queries)),
+            ("the same hits from S3", same_hits_on_s3(videos, queries[::10], folder)),
             ("category precision at 10, siftflow-lmo", category_precision(scenes, lmo("test"), 10)),
         ]
         table(["what", "result"], rows)

@@ -23,7 +23,7 @@ class Ballot:
         self._lab = cv2.cvtColor(self.picture, cv2.COLOR_RGB2Lab)
 
     def vote(self, neighbour: np.ndarray, classes: np.ndarray) -> Vote:
-        """`classes` is int32 on the neighbour's pixels, with -1 where it is unlabelled. Both take the picture's shape."""
+        """`classes` is int32 on the neighbour's pixels, and -1 where unlabelled. Both take the picture's shape."""
         neighbour = resized(neighbour, *self._size)
         ours, theirs = self._pyramid, Pyramid(neighbour)
         alignment = (

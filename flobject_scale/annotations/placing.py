@@ -10,7 +10,7 @@ from flobject_scale.annotations.records import Annotation, Complain, Shape
 from flobject_scale.errors import BadInputError
 from flobject_scale.store.labels import UNLABELLED, Instance, Labels
 
-# By EXIF orientation: where the point (x, y) of the file's pixels is shown, all as fractions. Only these swap the sides.
+# By EXIF orientation: where the file's point (x, y) is shown, all as fractions. Only these swap the sides.
 _TURNS = {
     5: [[0, 1, 0], [1, 0, 0]],
     6: [[0, -1, 1], [1, 0, 0]],

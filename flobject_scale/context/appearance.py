@@ -137,7 +137,7 @@ def _svm(
 
 
 def _calibration(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float]:
-    """A logistic fit with the two sides weighted alike, so that no base rate is in it. Platt's targets keep it finite."""
+    """A logistic fit with the two sides weighted alike, so that no base rate is in it."""
     from sklearn.linear_model import LogisticRegression
 
     if not len(negatives):

@@ -49,7 +49,7 @@ def as_fractions(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def feature_map(picture: np.ndarray) -> np.ndarray:
-    """The integral image of: gradient in 10 orientations, locally normalised; its raw and coarse strength; and colour."""
+    """The integral image of: locally normalised gradient in 10 orientations, its strength, contrast and colour."""
     luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
     magnitude, angle = cv2.cartToPolar(*(cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1))))
     rows, columns = len(luma) // _STEP, luma.shape[1] // _STEP

@@ -1,4 +1,4 @@
-"""Detection by scene alignment: how many objects a box's place leads one to expect, times how much it looks like one."""
+"""Detection by scene alignment: how likely an object is at a box's place, times how much the box looks like one."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -38,7 +38,7 @@ def detect(
 ) -> Detections:
     """`scenes` are the retrieved images' objects. With context, the unlikeliest boxes are never looked at.
 
-    `context` is "none" for appearance alone, "scene" for priors from all the scenes, or "clusters" for those of one group.
+    `context` is "none" for appearance alone, "scene" for priors from all scenes, or "clusters" for one group's.
     """
     boxes, classes = candidates(*picture.shape[:2]), len(appearance.classes)
     count, places = len(boxes), as_fractions(boxes, picture.shape)
@@ -65,8 +65,8 @@ def detect(
 def _pruned(
     boxes: np.ndarray, places: np.ndarray, prior: np.ndarray, flat: np.ndarray, look: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The candidates that get looked at, and their looks: a thin spread of the likely ones, then the best ones' neighbours."""
-    # Each class has its own best boxes, with some favour to the classes that are likely here, and little to large boxes.
+    """The candidates to score, and their looks: a thin spread of likely ones, then the best ones' neighbours."""
+    # Each class gets its own best boxes, and a likely class or a large box only a few more.
     fairness = 0.5 * np.log(np.exp(prior).sum(axis=0))
     promise = (prior - fairness).max(axis=1) - 0.5 * log_volume(places)
     spread = np.flatnonzero(np.arange(len(boxes)) * 0.6180339887 % 1 < 0.3)

@@ -34,7 +34,7 @@ def summed(scenes: Sequence[Scene], classes: int) -> np.ndarray:
 def cluster_scenes(
     scenes: Sequence[Scene], classes: int, *, alpha: float = 100.0, sweeps: int = 100, seed: int = 0
 ) -> np.ndarray:
-    """A cluster number for each scene after each sweep, (sweeps, scenes): a Dirichlet process, by collapsed Gibbs sampling."""
+    """A Dirichlet process by collapsed Gibbs sampling: each scene's cluster after each sweep, (sweeps, scenes)."""
     starts = np.cumsum([0, *(len(scene.classes) for scene in scenes)])
     labels = np.concatenate([scene.classes for scene in scenes]).astype(np.intp)
     boxes = np.concatenate([scene.boxes for scene in scenes]).astype(float)

@@ -22,7 +22,7 @@ _SVM_IMAGES = 5000
 
 
 def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least: int = 10) -> tuple[Table, list[Plot]]:
-    """ROC AUC of the share of k neighbours that have a class, and of an SVM on gist. Classes need `least` test images."""
+    """ROC AUC of the share of k neighbours that have a class, and of an SVM, for classes in `least` test images."""
     ids, sources = list(labelled.names), labelled.table["source"].to_pylist()
     has = {
         s: np.isin(list(labelled.names.values()), own)

@@ -1,8 +1,8 @@
 """Similar scenes."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from flobject_scale.store.log import State
 
 SHORTLIST = 20
 EVERYTHING = Among()
+_CACHED_GROUPS = 64  # about 100 MB, or 4,000 pictures: labelled images are asked for again and again
 _RESCORED = 200  # shots that an index's rough order is refined over
 
 
@@ -47,6 +48,7 @@ class Searcher:
     def __init__(self, folder: Folder, choices: Choices, progress: Progress) -> None:
         self.folder, self._choices, self._progress = folder, choices, progress
         self._lacking = 0
+        self._row_group = lru_cache(_CACHED_GROUPS)(partial(tables.read_group, folder))
         self._shards: dict[ShardFiles, Shard] = {}
 
     def settings(self, state: State) -> Settings:
@@ -95,15 +97,13 @@ class Searcher:
 
     def frames(self, state: State, neighbours: list[Neighbour], columns: list[str]) -> list[dict[str, Any]]:
         """Their rows of the frames table."""
-        wanted, found = defaultdict(set), {}
+        rows = []
         for neighbour in neighbours:
-            wanted[neighbour.shard].add(neighbour.row)
-        for path, rows in wanted.items():
-            if path not in state.files:
+            if neighbour.shard not in state.files:
                 raise DamagedStoreError("the index names frames that are gone; `flobject index` mends it")
-            groups = tables.read_rows(self.folder, state.files[path], columns, sorted(rows))
-            found[path] = dict(zip(sorted(rows), (row for group in groups for row in group.to_pylist()), strict=True))
-        return [found[neighbour.shard][neighbour.row] for neighbour in neighbours]
+            group, row = divmod(neighbour.row, tables.ROW_GROUP)
+            rows += self._row_group(state.files[neighbour.shard], group, tuple(columns)).slice(row, 1).to_pylist()
+        return rows
 
 
 def _neighbour(score: float, row: dict[str, Any]) -> Neighbour:

@@ -83,6 +83,11 @@ def read_rows(
             yield table if wanted is None else table.take(wanted[wanted // ROW_GROUP == group] % ROW_GROUP)
 
 
+def read_group(folder: Folder, file: File, group: int, columns: Sequence[str]) -> pa.Table:
+    with _opened(folder, file) as parquet:
+        return parquet.read_row_group(group, list(columns), use_threads=False)
+
+
 def footer(folder: Folder, file: File) -> dict[bytes, bytes]:
     with _opened(folder, file) as parquet:
         return parquet.schema_arrow.metadata

@@ -12,10 +12,10 @@ _USUAL_NOISE = 0.1  # the median speed that a pair's field is scaled down to
 _MOVING_SPEED = 1.0
 _MOVING_CELLS = 6
 _MIN_GAIN = 1.5  # grey levels by which a cell's own flow must match better than the scene's
-_MIN_TEXTURE = 7.0
+_MIN_TEXTURE = 4.0
 # Traffic moves mostly along the epipolar lines, so only a small part of its motion shows. That part is scaled up.
 _EPIPOLAR_GAIN = 4.0
-_EPIPOLAR_NOISE = 0.6
+_EPIPOLAR_NOISE = 1.5
 
 
 def independent_motion(

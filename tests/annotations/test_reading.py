@@ -31,8 +31,10 @@ def coco(**record):
 
 
 FORMATS = {
-    "labelme.xml": f"<annotation><object><name>\r\nCAFÉ crop\r\n</name>{POLYGON}</object><object><name>x</name><deleted>1</deleted></object></annotation>",
-    "voc.xml": "<?xml version='1.0' encoding='UTF-8'?>\n<Annotation><object><name>café</name><bndbox><xmin>5</xmin><ymin>11</ymin><xmax>24</xmax><ymax>20</ymax></bndbox></object></Annotation>",
+    "labelme.xml": f"<annotation><object><name>\r\nCAFÉ crop\r\n</name>{POLYGON}</object>"
+    "<object><name>x</name><deleted>1</deleted></object></annotation>",
+    "voc.xml": "<?xml version='1.0' encoding='UTF-8'?>\n<Annotation><object><name>café</name>"
+    "<bndbox><xmin>5</xmin><ymin>11</ymin><xmax>24</xmax><ymax>20</ymax></bndbox></object></Annotation>",
     "labelme.json": json.dumps(
         {"shapes": [{"label": "Café", "points": CORNERS[::-2], "shape_type": "rectangle"}]}, ensure_ascii=False
     ),
