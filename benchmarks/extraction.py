@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import time
+from contextlib import suppress
 
 import av
 import psutil
@@ -50,14 +51,14 @@ def speed(folder, seconds):
 def worker_peak(film, store):
     """The most resident memory, in MB, of the one Ray actor and its decoder together."""
     command = psutil.Popen([FLOBJECT, "extract", film, "--store", store, "--workers", "1"], stdout=subprocess.DEVNULL)
-    peak = 0
+    peak, watched = 0, []
     while command.poll() is None:
-        try:
-            for worker in (child for child in command.children(recursive=True) if "_Worker" in child.name()):
-                peak = max(peak, sum(process.memory_info().rss for process in (worker, *worker.children())))
-        except psutil.NoSuchProcess:
-            pass
-        time.sleep(0.1)
+        with suppress(psutil.NoSuchProcess):
+            if len(watched) < 2:
+                workers = [child for child in command.children(recursive=True) if "_Worker" in child.name()]
+                watched = [process for worker in workers for process in (worker, *worker.children())]
+            peak = max(peak, sum(process.memory_info().rss for process in watched))
+        time.sleep(0.05 if len(watched) == 2 else 0.5)
     assert command.returncode == 0
     return round(peak / 1e6)
 

@@ -54,7 +54,11 @@ def main():
             pictures = sorted(test[2].iterdir())[::20][:8]
             table(["warm", "median seconds", "in Farneback flows"], timings(open_store(store), pictures))
         else:
-            more = [*(things if part == "detect" else ()), "--out", f"{store}-tables"]
+            more = [
+                *{"detect": things, "parse": ["--no-unaligned"] * (options.name == "camvid")}.get(part, ()),
+                "--out",
+                f"{store}-tables",
+            ]
             subprocess.run([FLOBJECT, "evaluate", part, *test, "--store", store, *more], check=True)
 
 

@@ -1,6 +1,7 @@
 """Class names and ids."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ _IGNORED = {"unlabelled", "unlabeled", "unknown", "void", "__ignore__"}
 
 
 def tidy(name: str) -> str:
-    return " ".join(name.casefold().split())
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
@@ -23,13 +24,13 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def read_class_list(text: str, uri: str) -> dict[int, str]:
-    """`id name` on each line. Lines above the first of those are a title or a header."""
+    """`id name` on each line. Lines above the first are headings, and further columns are ignored."""
     names: dict[int, str] = {}
     for number, line in _lines(text):
-        if match := re.fullmatch(r'"?(\d+)"?[\s,;:=|]+"?([^"]*?[^\s,;"])"?[\s,;]*', line):
+        if match := re.fullmatch(r'"?(\d+)"?[\s,;:=|]+"?([^,;"\t|]+?)(?:(?: +\d+){3})?\s*(?:[,;"\t|].*)?', line):
             if int(match[1]) > MAX_CLASS_ID or names.setdefault(int(match[1]), tidy(match[2])) != tidy(match[2]):
                 raise UsageError(f"{uri}, line {number}: id {match[1]} is given twice, or is over {MAX_CLASS_ID}")
-        elif names:
+        elif names or re.fullmatch(r"\D+[\s,;]\d{1,3}", line):
             raise UsageError(f"{uri}, line {number}: expected an id and a name, like `3 car`")
     if not names:
         raise UsageError(f"{uri} names no class; write an id and a name on each line, like `3 car`")
@@ -56,6 +57,9 @@ class Classes:
     listed: dict[int, str] = field(default_factory=dict)  # what the values of class masks mean, if that was given
 
     def __post_init__(self) -> None:
+        for stored in self.ids:
+            if (merged := self.name_of(stored)) != stored:
+                raise UsageError(f"{stored} is a class of this store, and cannot become {merged}; use a new store")
         for number, given in self.listed.items():
             name = self.name_of(given)
             is_merged = name in self.ids and self.name_of(self.listed.get(self.ids[name], "")) == name
@@ -89,6 +93,9 @@ class Classes:
             if value not in self.listed and value != 255:
                 raise ValueError(f"it has the value {value}, which the class list lacks")
             return self.id_of(self.listed.get(value, "void"))
-        if value in self.ids.values():
-            return value
+        for name, taken in self.ids.items():
+            if taken == value and name != self.name_of(str(value)):
+                raise UsageError(
+                    f"a mask has the value {value}, which in this store is {name}; say what it means with --classes"
+                )
         return None if value == 255 or not 0 <= value <= MAX_CLASS_ID else self.id_of(str(value), value)

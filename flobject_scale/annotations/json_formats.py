@@ -2,13 +2,11 @@
 
 import base64
 import json
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_masks
 
 from flobject_scale.annotations.records import (
     MAX_PIXELS,
@@ -66,7 +64,7 @@ def _labelme(document: dict[str, Any], uri: str, complain: Complain) -> Annotati
 
 def _labelme_shape(record: dict[str, Any]) -> Shape:
     flags = {flag.lower() for flag, is_set in (record.get("flags") or {}).items() if is_set}
-    shape = Shape(str(record["label"]), flags=frozenset(flags & {"occluded", "crop", "difficult"}))
+    shape = Shape(str(record["label"] or ""), flags=frozenset(flags & {"occluded", "crop", "difficult"}))
     match kind := (record.get("shape_type") or "polygon").lower():
         case "polygon" | "oriented_rectangle":
             shape.polygons = [points_of(record["points"])]
@@ -86,7 +84,7 @@ def _labelme_shape(record: dict[str, Any]) -> Shape:
 
 
 def _coco(document: dict[str, Any], uri: str, complain: Complain) -> Iterator[Annotation]:
-    names = {str(category["id"]): str(category["name"]) for category in document["categories"]}
+    names = {str(category["id"]): str(category.get("name") or "") for category in document["categories"]}
     ids = {name: int(number) for number, name in names.items() if number.isdecimal()}
     images = {}
     for number, image in enumerate(document["images"], 1):
@@ -97,19 +95,22 @@ def _coco(document: dict[str, Any], uri: str, complain: Complain) -> Iterator[An
             complain(f"{uri}, image {number} of the list: {_problem(error)}")
     for number, record in enumerate(document["annotations"], 1):
         try:
-            images[str(record["image_id"])].shapes.append(_coco_shape(record, names[str(record["category_id"])]))
+            owner = images[str(record["image_id"])]
+            owner.shapes.append(_coco_shape(record, names[str(record["category_id"])], owner.size))
         except _MALFORMED as error:
             complain(f"{uri}, annotation {number} of the list: {_problem(error)}")
     yield from images.values()
 
 
-def _coco_shape(record: dict[str, Any], name: str) -> Shape:
+def _coco_shape(record: dict[str, Any], name: str, size: tuple[int, int] | None) -> Shape:
     shape = Shape(name, flags=frozenset(["crowd"] if int(record.get("iscrowd") or 0) else []))
-    if record.get("bbox"):
+    if any((record.get("bbox") or ())[2:]):
         x, y, width, height = map(float, record["bbox"])
         shape.box = box_between((x, y), (x + width, y + height))
     outline = record.get("segmentation") or []
     if isinstance(outline, dict):
+        if size and tuple(map(int, outline["size"])) != size[::-1]:
+            raise ValueError("its mask is not of its image's size")
         shape.patch = partial(_run_lengths, outline["counts"], *map(int, outline["size"]))
     else:
         shape.polygons = [points_of(polygon) for polygon in outline if len(polygon) >= 6]
@@ -123,11 +124,27 @@ def _run_lengths(counts: str | list[int], height: int, width: int) -> Patch:
     try:
         if not 0 < height * width <= MAX_PIXELS or height < 0:
             raise ValueError(f"its size is {width}x{height}")
-        if isinstance(counts, str):
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                return Patch(0, 0, coco_masks.decode({"size": [height, width], "counts": counts}).astype(bool))
+        counts = _unpacked(counts) if isinstance(counts, str) else counts
         if sum(counts) != height * width or min(counts) < 0:
             raise ValueError("its runs do not add up to its size")
         return Patch(0, 0, np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(width, height).T)
     except _MALFORMED as error:
         raise BadInputError(f"its run-length mask is malformed: {error}") from None
+
+
+def _unpacked(text: str) -> list[int]:
+    """COCO's text form: signed numbers in groups of five bits, each from the fourth on relative to the one two before.
+
+    pycocotools would read it too, but it fills a mask whose runs fall short with whatever its memory held.
+    """
+    counts: list[int] = []
+    value = shift = 0
+    for letter in text:
+        group = ord(letter) - 48
+        value, shift = value | (group & 31) << shift, shift + 5
+        if shift > 60:
+            raise ValueError("a run is too long")
+        if not group & 32:
+            counts.append(value - (bool(group & 16) << shift) + (counts[-2] if len(counts) > 2 else 0))
+            value = shift = 0
+    return counts

@@ -2,8 +2,11 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
+
+import numpy as np
 
 from flobject_scale.annotations.json_formats import read_json
 from flobject_scale.annotations.records import Annotation, Complain, decode_mask
@@ -24,8 +27,7 @@ def read_annotations(uri: str, access: Access, complain: Complain) -> Iterator[A
     masks = [file for file in files if file.lower().endswith(_MASKS)]
     if not (documents or masks):
         raise UsageError(f"there are no annotations at {uri}; name XML or JSON files, or class masks")
-    for file in () if documents else masks:
-        yield Annotation(file, [file], class_mask=lambda file=file: decode_mask(storage.read(file), classes=True))  # type: ignore[misc]
+    understood = 0
     for file in documents:
         try:
             text = decoded_text(storage.read(file))
@@ -33,8 +35,16 @@ def read_annotations(uri: str, access: Access, complain: Complain) -> Iterator[A
                 yield read_xml(text, file, partial(_labelme_mask, storage, file), complain)
             else:
                 yield from read_json(text, file, complain)
+            understood += 1
         except (BadInputError, UnavailableError) as error:
             complain(f"{file}: {error}")
+    # Beside many masks, a stray document is no reason to pass them over. Beside one each, they are the images.
+    for file in masks if not understood and len(documents) < len(masks) else ():
+        yield Annotation(file, [file], class_mask=partial(_class_mask, storage, file))
+
+
+def _class_mask(storage: Storage, uri: str) -> np.ndarray:
+    return decode_mask(storage.read(uri), classes=True)
 
 
 def _labelme_mask(storage: Storage, document: str, name: str) -> bytes:
@@ -60,7 +70,7 @@ def stem_of(name: str) -> str:
 
 
 class ImageFinder:
-    """By stem, in any letter case. Among several with that stem, the folders' names decide, and then the extension."""
+    """By stem, in any letter case. Among several with that stem, the folders' names decide."""
 
     def __init__(self, images: Iterable[str]) -> None:
         self._by_stem = defaultdict(list)
@@ -71,7 +81,9 @@ class ImageFinder:
         problem = "no image has its name"
         for name in names:
             candidates = sorted(
-                (_likeness(name, image), image) for image in self._by_stem.get(stem_of(name), ()) if image != but
+                (_likeness(name, image, is_own_path=name == but), image)
+                for image in self._by_stem.get(stem_of(name), ())
+                if image != but
             )
             if len(candidates) == 1 or (candidates and candidates[-1][0] > candidates[-2][0]):
                 return candidates[-1][1]
@@ -80,8 +92,13 @@ class ImageFinder:
         raise BadInputError(problem)
 
 
-def _likeness(name: str, image: str) -> tuple[int, bool]:
-    (own, *ours), (other, *theirs) = (path.replace("\\", "/").casefold().split("/")[::-1] for path in (name, image))
-    return next(
-        (n for n, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs))
-    ), own == other
+def _likeness(name: str, image: str, *, is_own_path: bool) -> tuple[int, int]:
+    """The folders that they share from the end. Then, for a name that a file states, its extension; and for an
+    annotation's own path, how much of its start they share."""
+    ours, theirs = (path.replace("\\", "/").casefold().split("/") for path in (name, image))
+    (own, *above), (other, *others) = ours[::-1], theirs[::-1]
+    return _shared(above, others), _shared(ours, theirs) if is_own_path else own == other
+
+
+def _shared(first: Sequence[str], second: Sequence[str]) -> int:
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

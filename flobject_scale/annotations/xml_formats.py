@@ -34,21 +34,20 @@ def read_xml(text: str, uri: str, find_mask: Callable[[str], bytes], complain: C
                 shapes.append(_shape(element, find_mask))
         except ValueError as error:
             complain(f"{uri}, object {number} ({_text(element, 'name')}): {error}")
-    sizes = (
-        [_text(root, tag) for tag in tags]
-        for tags in (("imagesize/ncols", "imagesize/nrows"), ("size/width", "size/height"))
-    )
-    size = next(((int(w), int(h)) for w, h in sizes if w.isdecimal() and h.isdecimal() and int(w) and int(h)), None)
+    size = _size(root, "imagesize/ncols", "imagesize/nrows") or _size(root, "size/width", "size/height")
     # Files are often renamed together with their images, and the tag inside then goes stale.
     return Annotation(uri, [uri, posixpath.join(_text(root, "folder"), _text(root, "filename"))], size, shapes)
 
 
 def _shape(element: Element, find_mask: Callable[[str], bytes]) -> Shape:
-    words = _text(element, "name").casefold().split()
-    flags = {_FLAG_WORDS[word] for word in words if word in _FLAG_WORDS}
+    name = _text(element, "name").casefold()
+    words = [word.strip(",;()") for word in name.split()] if element.find("bndbox") is None else []  # LabelMe's habit
+    flags = {_FLAG_WORDS[word] for word in words[1:] if word in _FLAG_WORDS} | ({"occluded"} & {*words[:-1]})
+    if flags:
+        name = " ".join(word for word in words if _FLAG_WORDS.get(word) not in flags) or words[0]
     flags |= {flag for tag, flag in _FLAG_TAGS.items() if _is_set(element, tag)}
     flags |= {"part"} if _text(element, "parts/ispartof") else set()
-    shape = Shape(" ".join(word for word in words if word not in _FLAG_WORDS), flags=frozenset(flags))
+    shape = Shape(name, flags=frozenset(flags))
     if element.find("polygon") is not None:
         shape.polygons = [points_of(_number(point, axis) for point in element.findall("polygon/pt") for axis in "xy")]
     elif element.find("segm") is not None:
@@ -67,6 +66,14 @@ def _patch(find_mask: Callable[[str], bytes], name: str, box: tuple[float, ...])
     mask = decode_mask(find_mask(name)) > 0
     is_whole = mask.shape[1] > box[2] - box[0] + 2 or mask.shape[0] > box[3] - box[1] + 2
     return Patch(0, 0, mask) if is_whole else Patch(int(box[0]), int(box[1]), mask)
+
+
+def _size(root: Element, *paths: str) -> tuple[int, int] | None:
+    try:
+        width, height = (round(_number(root, path)) for path in paths)
+    except (ValueError, OverflowError):
+        return None
+    return (width, height) if width > 0 < height else None
 
 
 def _corners(element: Element, path: str) -> list[list[float]]:

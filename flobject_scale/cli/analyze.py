@@ -43,7 +43,7 @@ def analyze(
     from flobject_scale.store.tables import packed
 
     folder = out_folder(out, analyzer.settings)
-    stems = stems_of_images(images, analyzer.settings, folder, ".npz")
+    stems = stems_of_images(images, analyzer.settings)
     for stem in stems.values():
         if analyzer.file == f"{folder.uri}/{stem}.npz":
             raise UsageError(f"a result would overwrite the model {analyzer.file}; give --out another folder")

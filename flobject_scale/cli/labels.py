@@ -20,6 +20,7 @@ from flobject_scale.cli.options import (
     with_store_and_workers,
 )
 from flobject_scale.cli.show import clock, each_input, out_folder, show, stems_of_images
+from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -113,7 +114,10 @@ def parse(
 
     settings = store.settings()
     folder = out_folder(out, settings)
-    stems = stems_of_images(images, settings, folder, ".png")
+    stems, there = stems_of_images(images, settings), set(folder.paths())
+    for stem in stems.values():  # results are named like class masks, and must not replace true ones
+        if f"{stem}.png" in there and f"{stem}.confidence.png" not in there:
+            raise UsageError(f"a result would overwrite {folder.uri}/{stem}.png; give --out another folder")
 
     def answer(image: str) -> None:
         result, stem = store.parse(image), stems[image]
@@ -145,7 +149,7 @@ def detect(
     context: Annotated[Context, Option(help="What says which objects to expect where.")] = Context.clusters,
     label: Labels = None,
     min_score: Annotated[
-        float | None, Option(min=0, max=1, help="By default 0 with --json, and otherwise 0.3.")
+        float | None, Option(min=0, max=1, help="By default --json gives all, and text those from 0.3.")
     ] = None,
     out: Annotated[str | None, Option(metavar="DIR", help="For STEM.boxes.jpg, and coco-results.json.")] = None,
     as_json: AsJson = False,
@@ -158,21 +162,19 @@ def detect(
     settings = store.settings()
     folder = out_folder(out, settings) if out else None
     stems, ids = (
-        stems_of_images(images, settings, folder, ".boxes.jpg"),
+        stems_of_images(images, settings),
         {each.label: each.id for each in store.labels()},
     )
     results: list[dict[str, Any]] = []
 
     def answer(image: str) -> None:
         found, stem = store.detect(image, context=context, labels=label or (), min_score=min_score or 0), stems[image]
-        likely = [each for each in found if min_score is not None or each.score >= 0.3]
+        likely = [each for each in found if min_score is not None or each.score >= 0.3] or found[:3]
         lines = [
             f"  {each.score:.2f}  {each.label}  " + "{:.0f}, {:.0f}, {:.0f} x {:.0f}".format(*each.box)
             for each in likely
         ]
-        show(
-            {"image": image, "detections": list(map(asdict, found))}, [image, *(lines or ["  nothing likely"])], as_json
-        )
+        show({"image": image, "detections": list(map(asdict, found))}, [image, *(lines or ["  nothing"])], as_json)
         if folder:
             boxes = [(f"{each.label} {each.score:.2f}", ids[each.label], each.box) for each in likely]
             folder.write(f"{stem}.boxes.jpg", jpeg.encode(box_overlay(read_picture(image, settings), boxes), 90))

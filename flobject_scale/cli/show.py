@@ -51,20 +51,15 @@ def out_folder(name: str, settings: "Settings") -> "Folder":
     return Folder(absolute(name), settings.store)
 
 
-def stems_of_images(names: Sequence[str], settings: "Settings", out: "Folder | None", suffix: str) -> dict[str, str]:
+def stems_of_images(names: Sequence[str], settings: "Settings") -> dict[str, str]:
     """The images that the names mean, without earlier results, and what each one's results are called."""
     from flobject_scale.stages.inputs import list_images
-    from flobject_scale.store.storage import absolute
 
     stems = distinct_stems(
         [uri for uri in list_images(names, settings.source) if uri in names or not uri.endswith(_DRAWN)]
     )
     if not stems:
         raise UsageError("those folders hold only earlier results; name the original images")
-    if out:
-        places = {absolute(image) for image in stems if "://" not in image.removeprefix("s3://")}
-        for taken in places & {f"{out.uri}/{stem}{suffix}" for stem in stems.values()}:
-            raise UsageError(f"a result would overwrite {taken}; give --out another folder")
     return stems
 
 

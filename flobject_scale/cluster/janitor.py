@@ -15,14 +15,16 @@ import psutil
 def main(folder: str, driver_pid: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     ours: set[psutil.Process] = set()
-    while True:
+    pause = 0.25  # Ray's lasting processes all appear early, and looking for them is not free
+    while not select.select([sys.stdin], [], [], pause)[0]:  # until the driver's end of the pipe closes
+        pause = min(pause * 1.05, 30)
         with suppress(psutil.Error):
-            for child in psutil.Process(driver_pid).children():
+            for process in psutil.Process(driver_pid).children(recursive=True):
                 with suppress(psutil.Error):
-                    if child != psutil.Process() and folder in " ".join(child.cmdline()):
-                        ours |= {child, *child.children(recursive=True)}
-        if select.select([sys.stdin], [], [], 0.25)[0]:  # the driver's end of the pipe has closed
-            break
+                    if process != psutil.Process() and (
+                        process.parent() in ours or folder in " ".join(process.cmdline())
+                    ):
+                        ours.add(process)
     for process in ours:
         with suppress(psutil.Error):
             process.kill()  # psutil checks that the id still means the same process

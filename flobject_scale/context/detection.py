@@ -16,8 +16,8 @@ _CONTEXT_WEIGHT = 0.6  # below 1, because appearance already tells something of 
 _CORPUS_WEIGHT = 1.0  # in retrieved images: how much a class's overall rate counts
 _SCENE_WEIGHT = 0.5  # the whole retrieval set's share of a cluster's prior
 _MERGED = 20  # about this many overlapping candidates share one object's probability
-_FIRST_SHARE = 0.11
-_LEADS = 150
+_FIRST_SHARE = 0.09
+_LEADS, _LEVELLING = 400, 0.5
 _MOST_A_CLASS = 20
 _EM_BOXES = 1000
 
@@ -72,7 +72,9 @@ def _pruned(
     spread = np.flatnonzero(np.arange(len(boxes)) * 0.6180339887 % 1 < 0.3)
     first = spread[np.argsort(-promise[spread])[: max(int(_FIRST_SHARE * len(boxes)), 1)]]
     looks = look(boxes[first])
-    odds = (looks + flat + _CONTEXT_WEIGHT * (prior[first] - flat)).max(axis=1)
+    odds = looks + flat + _CONTEXT_WEIGHT * (prior[first] - flat)
+    # Without this, sky and road, which are easy, would be all the leads.
+    odds = (odds - _LEVELLING * odds.max(axis=0)).max(axis=1)
     leads = np.argsort(-odds)[:_LEADS]
     nearness = (overlaps(boxes, boxes[first[leads]]) * (odds[leads] - odds[leads[-1]] + 4) ** 0.25).max(axis=1)
     nearness[first] = -1

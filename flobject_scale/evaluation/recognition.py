@@ -18,6 +18,7 @@ from flobject_scale.vision.gist import gist, scene_vectors
 
 _NEIGHBOURS = (1, 5, 10, 25, 50, 100, 200)
 _PLOTTED = 50
+_RANK_OFFSET = 10  # a vote counts 1 / (its rank + this)
 _SVM_IMAGES = 5000
 
 
@@ -31,9 +32,10 @@ def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least:
     truths, gists, tested, first = [], [], set[str](), None
     votes: dict[int, list[np.ndarray]] = {k: [] for k in _NEIGHBOURS}
     for case in cases:
-        nearest = labelled.neighbours(case.picture, _NEIGHBOURS[-1], case.twins)
+        nearest, _ = labelled.neighbours_either_way(case.picture, _NEIGHBOURS[-1], case.twins)
         for k, shares in votes.items():
-            shares.append(np.mean([has[neighbour.hit.source] for neighbour in nearest[:k]], axis=0))
+            ballots = [has[neighbour.hit.source] for neighbour in nearest[:k]]
+            shares.append(np.average(ballots, axis=0, weights=1 / (_RANK_OFFSET + np.arange(len(ballots)))))
         truths.append(np.isin(ids, [*np.unique(case.truth.mask), *(each.id for each in case.truth.objects)]))
         gists.append(gist(case.picture))
         tested.update(case.twins)

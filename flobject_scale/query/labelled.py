@@ -64,6 +64,14 @@ class LabelledImages:
             raise FlobjectError("there is no other labelled image to learn from; import more labels")
         return found
 
+    def neighbours_either_way(
+        self, picture: np.ndarray, k: int, without: Collection[str] = ()
+    ) -> tuple[list[Neighbour], list[int]]:
+        """Among the images and their mirror images. Each one's step along x is 1, or -1 if it is mirrored."""
+        both = [(each, step) for step in (1, -1) for each in self.neighbours(picture[:, ::step].copy(), k, without)]
+        best = sorted(both, key=lambda pair: -pair[0].hit.score)[:k]
+        return [each for each, _ in best], [step for _, step in best]
+
     def votes(
         self, picture: np.ndarray, k: int, without: Collection[str] = (), *, aligned: bool = True
     ) -> tuple[np.ndarray, list[Neighbour], list["Vote"]]:
@@ -71,8 +79,7 @@ class LabelledImages:
         from flobject_scale.analysis.matching import on_all_cores
         from flobject_scale.analysis.voting import Ballot
 
-        both = [(each, step) for step in (1, -1) for each in self.neighbours(picture[:, ::step].copy(), k, without)]
-        neighbours, steps = map(list, zip(*sorted(both, key=lambda pair: -pair[0].hit.score)[:k], strict=True))
+        neighbours, steps = self.neighbours_either_way(picture, k, without)
         ballot, positions = Ballot(picture, aligned=aligned), self._positions
 
         def vote(pair: tuple[dict[str, Any], int]) -> "Vote":

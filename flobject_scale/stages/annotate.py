@@ -19,11 +19,11 @@ from flobject_scale.query import recognition
 from flobject_scale.query.labelled import LabelledImages
 from flobject_scale.query.search import Searcher
 from flobject_scale.settings import DEFAULT_CONTEXT
-from flobject_scale.stages.purge import matching_sources
+from flobject_scale.stages.purge import drop_rows, matching_sources
 from flobject_scale.stages.work import Work
 from flobject_scale.store import log, tables
 from flobject_scale.store.folder import File, Folder, Outbox
-from flobject_scale.store.labels import ANNOTATIONS, annotated_frames
+from flobject_scale.store.labels import ANNOTATIONS
 from flobject_scale.vision.picture import Box
 
 TASKS = ("parse", "detect")
@@ -55,14 +55,9 @@ def annotate(
     if task not in TASKS:
         raise UsageError(f"cannot annotate by {task!r}; choose from {', '.join(TASKS)}")
     labelled = LabelledImages(Searcher(work.folder, work.settings.flat(), Progress(quiet=True)), work.state)
-    place, recipe = f"annotations/{task}", work.state.of_kind("labels")[0].sha256
-    stale = [file for file in work.state.of_kind(place) if file.recipe != recipe]
-    done = {
-        frame
-        for table in annotated_frames(work.folder, work.state, place)
-        if not stale
-        for frame in table["frame_id"].to_pylist()
-    }
+    place, recipe = f"annotations/{task}", work.state.of_kind("labels")[0].recipe
+    current = [file for file in work.state.of_kind(place) if file.recipe == recipe]
+    done = {frame for file in current for frame in tables.read(work.folder, file)["frame_id"].to_pylist()}
     wanted = matching_sources(sources, work.ledger.keys(), "source of this store") if sources else set(work.ledger)
     wanted -= set(labelled.table["source"].to_pylist())
     due = list(_due(work, wanted, done, every_frame))
@@ -77,8 +72,10 @@ def annotate(
     seconds = frames * (time.process_time() - started)
     work.progress.note(f"annotate: {frames:,} frames, about {timedelta(seconds=round(seconds))} on one core")
     if not dry_run:
-        if stale:
-            work.commit(drop=work.state.of_kind(place))
+        with work.writer.transaction():  # results from earlier labels go only where they are about to be replaced
+            for file in work.state.of_kind(place):
+                if file.recipe != recipe:
+                    drop_rows(work, file, wanted)
         queue = deque(
             _Task(work.writer.outbox, task, recipe, shard, rows[start : start + _FRAMES_A_TASK])
             for shard, rows in due

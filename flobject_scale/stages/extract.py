@@ -9,6 +9,7 @@ from flobject_scale.errors import FlobjectError, UnavailableError
 from flobject_scale.media.pieces import Piece
 from flobject_scale.stages.extract_task import Job, Task, extract_task, receipt_for
 from flobject_scale.stages.inputs import Input, find_again, list_inputs
+from flobject_scale.stages.label_rows import reconcile_labels
 from flobject_scale.stages.purge import purge
 from flobject_scale.stages.work import Work
 from flobject_scale.store.ledger import LOST, Receipt, Source, put_receipts
@@ -70,6 +71,7 @@ def _run_jobs(work: Work, jobs: list[Job]) -> int:
         _extract(work, [job for job in jobs if job.input.version], tally)
     if len(work.state.of_kind("ledger")) > 1:
         work.commit_ledger()
+    reconcile_labels(work)
     return len(tally.failed)
 
 

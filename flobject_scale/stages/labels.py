@@ -1,12 +1,10 @@
 """Importing labels, and training the detector on them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from flobject_scale.annotations.placing import Canvas, place
 from flobject_scale.annotations.sets import AnnotatedSet, upright_size
@@ -15,10 +13,11 @@ from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
 from flobject_scale.stages.extract import extract_inputs
 from flobject_scale.stages.inputs import list_inputs
+from flobject_scale.stages.label_rows import commit_labels, frames_of, shards_of
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.labels import LABELS, labelled_images, objects_of
+from flobject_scale.store.labels import labelled_images, objects_of
 from flobject_scale.store.storage import open_cached
 
 _MAX_NOTES = 20
@@ -59,7 +58,7 @@ def import_labels(work: Work, given: AnnotatedSet) -> Imported:
 
     rows = {row["source"]: row for row in labelled_images(work.folder, work.state).to_pylist()}
     with work.progress.task("labels", len(annotations), "images") as advance:
-        for frame in _frames(work, list(annotations)):
+        for frame in frames_of(work, list(annotations)):
             source, annotation = frame["source"], annotations[frame["source"]]
             try:
                 size = upright_size(open_cached(listing[source].file, access))
@@ -79,36 +78,19 @@ def import_labels(work: Work, given: AnnotatedSet) -> Imported:
             f"no annotation was usable; {result.skipped[-1] if result.skipped else 'see `flobject status`'}"
         )
     if result.changed or classes.ids != work.state.classes:
-        data = tables.encoded(pa.Table.from_pylist([rows[source] for source in sorted(rows)], LABELS))
-        work.commit(
-            [work.writer.outbox.put("labels", "parquet", data, rows=len(rows))],
-            work.state.of_kind("labels"),
-            classes=classes.ids,
-        )
+        commit_labels(work, list(rows.values()), classes=classes.ids)
     return result
 
 
 def train_detector(work: Work) -> None:
     """Whenever the labels have changed."""
     labels, old = work.state.newest("labels"), work.state.newest("detector")
-    if labels and not (old and old.recipe == labels.sha256):
+    if labels and not (old and old.recipe == labels.recipe):
         work.progress.note(f"detector: learning from {labels.counts['rows']:,} labelled images")
-        shards = _shards(work, labelled_images(work.folder, work.state)["source"].to_pylist())
+        shards = shards_of(work, labelled_images(work.folder, work.state)["source"].to_pylist())
         work.commit(
             list(work.pool.map(_learn, [_Learn(work.writer.outbox, labels, shards)])), work.state.of_kind("detector")
         )
-
-
-def _shards(work: Work, sources: list[str]) -> list[File]:
-    paths = {work.ledger[source].first.shard for source in sources if source in work.ledger}
-    return [work.state.files[path] for path in sorted(paths - {""})]
-
-
-def _frames(work: Work, sources: list[str]) -> Iterator[dict[str, Any]]:
-    wanted = set(sources)
-    for shard in _shards(work, sources):
-        table = tables.read_columns(work.folder, shard, ["source", "content_hash", "width", "height", "crop"])
-        yield from (row for row in table.to_pylist() if row["source"] in wanted)
 
 
 def _learn(task: _Learn) -> File:
@@ -131,5 +113,5 @@ def _learn(task: _Learn) -> File:
         examples.append(Example(partial(jpeg.decode, images[row["source"]]), classes, boxes.reshape(-1, 4), is_typical))
     model = learn_appearance(examples)
     return task.outbox.put(
-        "detector", "npz", tables.packed(vars(model)), recipe=task.labels.sha256, classes=len(model.classes)
+        "detector", "npz", tables.packed(vars(model)), recipe=task.labels.recipe, classes=len(model.classes)
     )

@@ -1,4 +1,4 @@
-"""Taking sources out of a store: frames, features, labels, index and ledger, in one commit."""
+"""Taking sources out of a store: frames, features, annotations, index and ledger, in one commit."""
 
 import posixpath
 from collections.abc import Sequence, Set
@@ -10,9 +10,11 @@ import pyarrow.compute as pc
 
 from flobject_scale.errors import UsageError
 from flobject_scale.stages.index import refresh_indexes
+from flobject_scale.stages.label_rows import commit_labels
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.labels import labelled_images
 from flobject_scale.store.ledger import Receipt, put_frames
 from flobject_scale.store.storage import absolute
 
@@ -30,6 +32,9 @@ def remove(work: Work, sources: Sequence[str]) -> list[str]:
     if not meant <= set(work.state.removed):
         with work.writer.transaction():
             purge(work, meant & work.ledger.keys())
+            labels = labelled_images(work.folder, work.state).to_pylist()
+            if any(row["source"] in meant for row in labels):
+                commit_labels(work, [row for row in labels if row["source"] not in meant])
             work.commit(removed=sorted(meant.union(work.state.removed)))
     return sorted(meant)
 
@@ -56,13 +61,13 @@ def purge(work: Work, sources: Set[str]) -> None:
         for files, receipts in work.pool.map(_rewrite, rewrites):
             work.commit(files)
             work.ledger.enter(receipts)
-        for file in work.state.of_kind("labels") + work.state.of_kind("annotations"):
-            _drop_rows(work, file, sources)
+        for file in work.state.of_kind("annotations"):
+            drop_rows(work, file, sources)
         work.commit_ledger()
         refresh_indexes(work)
 
 
-def _drop_rows(work: Work, file: File, sources: Set[str]) -> None:
+def drop_rows(work: Work, file: File, sources: Set[str]) -> None:
     table = tables.read(work.folder, file)
     kept = table.filter(pc.invert(pc.is_in(table["source"], pa.array(list(sources)))))
     if len(kept) < len(table):

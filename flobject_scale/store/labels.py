@@ -19,6 +19,7 @@ _BOX = ("box", pa.list_(pa.float64()))
 LABELS = pa.schema(
     [
         ("source", pa.string()),
+        ("version", pa.string()),
         ("content_hash", pa.int64()),
         ("width", pa.int32()),
         ("height", pa.int32()),

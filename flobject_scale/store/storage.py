@@ -83,10 +83,10 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def decoded_text(data: bytes) -> str:
-    """Of a file that a person saved."""
-    from charset_normalizer import from_bytes
+    """Of a file that a person saved: by its byte order mark, else as UTF-8, else as Windows-1252."""
+    from bs4 import UnicodeDammit
 
-    return str(from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best() or "")
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
 def is_hidden(name: str) -> bool:

@@ -143,3 +143,16 @@ def test_real_files(real_data, source, images, objects):
             annotation, Canvas(width, height, 1, (0, 0, 1, 1), (height, width)), classes, pytest.fail
         ).objects
     assert (len(found), len(placed)) == (images, objects)
+
+
+def test_a_run_length_text_that_falls_short_is_refused(tmp_path):
+    (tmp_path / "a.json").write_text(coco(segmentation={"size": [30, 40], "counts": "52"}))
+    [annotation], complaints = read(tmp_path)
+    assert place(annotation, CANVAS, Classes({}), complaints.append).objects == []
+    assert "do not add up" in complaints[0]
+
+
+def test_a_colour_table_is_a_class_list_and_bare_values_do_not_join_named_classes():
+    assert read_class_list("id,name,r,g,b\n0,sky,1,2,3\n1 sign post 9 9 9", "") == {0: "sky", 1: "sign post"}
+    with pytest.raises(UsageError, match="--classes"):
+        Classes({"red": 1}).id_of_value(1)

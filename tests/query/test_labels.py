@@ -76,6 +76,19 @@ def test_importing_twice_changes_nothing(streets):
     }
 
 
+def test_labels_outlast_a_new_date_but_not_a_new_picture(streets, tmp_path):
+    for name in ("images", "masks"):
+        (tmp_path / name).mkdir()
+        for number in (0, 3, 6):
+            shutil.copy(streets / name / f"{number}.png", tmp_path / name)
+    store = quick_store(tmp_path / "store")
+    store.import_labels(tmp_path / "masks", tmp_path / "images")
+    shutil.copy(streets / "images/0.png", tmp_path / "images")
+    shutil.copy(streets / "images/9.png", tmp_path / "images/3.png")
+    assert store.extract(tmp_path / "images").processed == 2
+    assert [Path(each["source"]).name for each in store.having("7")] == ["0.png", "6.png"]
+
+
 def test_parse_and_detect_answer_in_the_images_own_pixels(streets, tmp_path):
     picture, mask, box = street(50)
     Image.fromarray(np.pad(cv2.resize(picture, None, fx=2, fy=2), ((40, 40), (0, 0), (0, 0)))).save(tmp_path / "12.png")
