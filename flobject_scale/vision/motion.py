@@ -77,8 +77,8 @@ def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
     Apart from a shift due to turning, the scene then streams away from one point, each part at its own depth's speed.
     What is left is the flow across those rays, and any flow toward that point.
     """
-    gradients = (cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1)))
-    textured = _by_cell(cv2.magnitude(*gradients)) > _MIN_TEXTURE
+    slopes = np.dstack([cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1))])
+    textured = _by_cell(_speed(slopes)) > _MIN_TEXTURE
     if textured.sum() < 50:
         return None
     points = grid_points(flow.shape)

@@ -37,7 +37,8 @@ def _cues(picture: np.ndarray) -> np.ndarray:
 
     luma = grey(picture).astype(np.float32)
     dx, dy = (cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1)))
-    gradient = np.log(_blurred(by_cell(cv2.magnitude(dx, dy)), 0.8) + 2)
+    # Not cv2.magnitude, whose last bit depends on where its buffers lie, and would make runs differ.
+    gradient = np.log(_blurred(by_cell(np.sqrt(dx * dx + dy * dy)), 0.8) + 2)
     spread = np.log(_blurred(np.sqrt(np.abs(by_cell(luma * luma) - by_cell(luma) ** 2)), 0.8) + 1)
     xx, xy, yy = (_blurred(by_cell(product), 1.0) for product in (dx * dx, dx * dy, dy * dy))
     energy = xx + yy + 20
@@ -66,4 +67,6 @@ def _rarity(cells: np.ndarray) -> np.ndarray:
     closeness = points @ peers.T
     closeness -= np.square(points).sum(axis=1, keepdims=True) / 2
     closeness -= np.square(peers).sum(axis=1) / 2
-    return -np.log(cv2.exp(np.maximum(closeness, -20, out=closeness)).mean(axis=1) + 0.003).reshape(cells.shape[:2])
+    return -np.log(np.exp(np.maximum(closeness, -20, out=closeness), out=closeness).mean(axis=1) + 0.003).reshape(
+        cells.shape[:2]
+    )

@@ -126,7 +126,11 @@ def test_a_copy_of_a_stored_image_is_not_its_own_neighbour(streets, tmp_path):
     store = quick_store(streets / "store")
     shutil.copy(streets / "images/4.png", tmp_path)
     labelled = store.labelled(log.load(store.folder))
-    [case] = cases(labelled, AnnotatedSet(str(streets / "masks/4.png"), str(tmp_path)), store.progress)
+    [case] = cases(
+        labelled,
+        AnnotatedSet(str(streets / "masks/4.png"), str(tmp_path), str(streets / "classes.txt")),
+        store.progress,
+    )
     nearest = [
         [Path(each.hit.source).name for each in labelled.neighbours(case.picture, 30, without)]
         for without in ((), case.twins)

@@ -3,6 +3,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from flobject_scale.vision.hog import hog
+from flobject_scale.vision.patches import patch_descriptors
 from flobject_scale.vision.words import Vocabulary
 from tests.support.films import scenery
 
@@ -25,3 +26,11 @@ def test_a_word_is_the_nearest_centre():
     assert words.shape == descriptors.shape[:2]
     assert len(np.unique(words)) == 30
     np.testing.assert_allclose(distances[np.arange(words.size), words.ravel()], distances.min(axis=1), atol=1e-4)
+
+
+def test_descriptors_do_not_depend_on_where_memory_lies():
+    picture, clutter, results = scenery(0, 171, 96), [], set()
+    for size in range(1, 40):
+        clutter.append(np.empty(16_000 + 4 * size, np.float32))
+        results.add(patch_descriptors(picture, "contrast").tobytes())
+    assert len(results) == 1
