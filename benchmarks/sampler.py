@@ -6,13 +6,15 @@ import tracemalloc
 from contextlib import contextmanager
 
 import numpy as np
+import pyarrow as pa
 import tomotopy
 
-from benchmarks.common import cpu_seconds, data, decoded, scratch, table
+from benchmarks.common import cpu_seconds, data, scratch, table
 from flobject_scale import Priors, fit_flda, open_store
-from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
-from flobject_scale.vision.picture import resized
+from flobject_scale.stages.chain import working
+from flobject_scale.store import tables
+from flobject_scale.store.ledger import COUNTS, put_frames
 from tests.support.stores import rows
 
 SWEEPS = 100
@@ -53,19 +55,31 @@ def perplexities(words, flow):
         yield partitions, np.mean(final), np.std(final)
 
 
-def copied_pairs(folder, count):
-    """A store of that many pairs, from a few copied many times over."""
-    frames = [resized(picture, 455, 256) for picture in decoded(data("clips/other/cockatoo.mp4"))][:41]
-    (folder / "pairs").mkdir()
-    for number, picture in enumerate(frames):
-        (folder / f"pairs/{number}.jpg").write_bytes(jpeg.encode(picture, 90))
-    lines = ["image,next_image"]
-    for number in range(count):
-        (folder / f"pairs/copy{number}.jpg").symlink_to(f"{number % 40}.jpg")
-        lines.append(f"copy{number}.jpg,{number % 40 + 1}.jpg")
-    (folder / "pairs/list.csv").write_text("\n".join(lines))
-    open_store(folder / "large").extract(folder / "pairs/list.csv")
-    return folder / "large"
+def copied_pairs(folder, tokens):
+    """A store with at least that many tokens to train on: one clip's rows, copied under other names."""
+    store = open_store(folder, workers=0, quiet=True)
+    store.extract(data("clips/people/mmaction-basketball.mp4"))
+    with working(store.folder, {}, store.progress, workers=0) as work, work.writer.transaction():
+        [frames], [features], [receipt] = (
+            work.state.of_kind("frames"),
+            work.state.of_kind("features"),
+            work.ledger.receipts(),
+        )
+        rows, described = (pa.concat_tables([tables.read(work.folder, file)] * 20) for file in (frames, features))
+        counts = {name: 20 * getattr(receipt, name) for name in COUNTS}
+        each = sum(
+            len(words) for words, moving in zip(described["words"], rows["moving"], strict=True) if moving.as_py()
+        )
+        for number in range(-(-tokens // each)):
+            renamed = rows.set_column(1, "source", [[f"copy{number}"] * len(rows)])
+            shard, receipts = put_frames(
+                work.writer.outbox, renamed, [receipt._replace(source=f"copy{number}", **counts)]
+            )
+            place, copy = f"features/{features.recipe}", tables.encoded(described)
+            work.commit([shard, work.writer.outbox.put(place, "parquet", copy, recipe=features.recipe, inputs=[shard])])
+            work.ledger.enter(receipts)
+        work.commit_ledger()
+    return folder
 
 
 class Stopwatch(Progress):
@@ -80,7 +94,7 @@ class Stopwatch(Progress):
 
 def scaling(uri):
     for workers in (1, 2):
-        store = open_store(uri, workers=workers, settings={"train.sweeps": 41, "train.tolerance": 0})
+        store = open_store(uri, workers=workers, settings={"train.sweeps": 21, "train.tolerance": 0})
         store.progress = Stopwatch(quiet=True)
         store.train(f"workers{workers}")
         yield (
@@ -94,7 +108,7 @@ def scaling(uri):
 def memory(uri):
     """The growth of the peak of all Python and numpy allocations, from a small training to a large one."""
     peaks, tokens = [], []
-    for pairs in (100, 500, 0):  # the first loads the libraries
+    for pairs in (100, 2500, 0):  # the first loads the libraries
         store = open_store(uri, workers=0, quiet=True, settings={"train.sweeps": 2, "train.max_pairs": pairs})
         tracemalloc.start()
         store.train(f"pairs{pairs}")
@@ -110,7 +124,7 @@ def main():
     what = parser.parse_args().what
     with scratch() as folder:
         if what == "scaling":
-            uri = copied_pairs(folder, 5600)
+            uri = copied_pairs(folder, 10_200_000)
             table(["workers", "tokens", "seconds a sweep", "speed-up"], scaling(uri))
             table(["tokens", "bytes a further token", "bytes a token, in all"], memory(uri))
             return
