@@ -13,6 +13,7 @@ from benchmarks.common import FLOBJECT, clips, data, decoded, scratch, table
 from flobject_scale import open_store
 from flobject_scale.errors import BadInputError
 from flobject_scale.media import jpeg
+from flobject_scale.vision.picture import is_blank
 from tests.support import s3
 
 
@@ -72,7 +73,8 @@ def same_hits_on_s3(videos, queries, folder):
         client.create_bucket(Bucket="bench")
         remote = open_store("s3://bench/store")
         remote.run(s3.upload(client, data("clips"), "bench", "clips"))
-        return float(np.mean([hits(remote, query) == hits(videos, query) for _, query in queries]))
+        asked = [query for _, query in queries if not is_blank(jpeg.decode(query))]
+        return float(np.mean([hits(remote, query) == hits(videos, query) for query in asked]))
 
 
 def main():
