@@ -11,9 +11,10 @@ import numpy as np
 from flobject_scale.jit import inlined, kernel
 from flobject_scale.simd import LANES, Vec, load, store
 
-CHANNELS = 16
+CHANNELS = 16  # of gradients and colour
 _GRID = 7  # cells a side: five over the box, and a ring of its surroundings
-FEATURES = _GRID * _GRID * CHANNELS
+CELLS = _GRID * _GRID
+_ORIENTATIONS = 10
 
 _STEP = 2  # pixels to a cell of the map
 _SMALLEST, _GROWTH, _MAX_ASPECT, _STRIDE = 16, 2**0.5, 4.1, 0.25
@@ -48,28 +49,47 @@ def as_fractions(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     return np.column_stack([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]]) / np.tile(shape[1::-1], 2)
 
 
-def feature_map(picture: np.ndarray) -> np.ndarray:
-    """The integral image of: locally normalised gradient in 10 orientations, its strength, contrast and colour."""
+class FeatureMap:
+    """An integral image, from which the features of any box follow."""
+
+    def __init__(self, picture: np.ndarray, further: np.ndarray | None = None) -> None:
+        """`further` has more channels, on any grid that covers the picture."""
+        self.shape: tuple[int, int] = picture.shape[:2]
+        cells = _gradients_and_colour(picture)
+        if further is not None:
+            padded = np.pad(further, ((0, 0), (0, 0), (0, -further.shape[2] % LANES)))
+            planes = (padded[..., start : start + 4] for start in range(0, padded.shape[2], 4))
+            cells = np.dstack([cells, *(cv2.resize(plane, cells.shape[1::-1]) for plane in planes)])
+        self.channels = cells.shape[2]
+        self._integral = np.zeros((len(cells) + 1, cells.shape[1] + 1, self.channels), np.float32)
+        _integrate(cells, self._integral)
+
+    def of(self, boxes: np.ndarray) -> np.ndarray:
+        """(n, CELLS * channels) float32: the root of each channel's mean, in each cell over and around each box."""
+        means = np.empty((len(boxes), CELLS * self.channels), np.float32)
+        _pool(self._integral, np.ascontiguousarray(boxes, np.float32), means)
+        return np.sqrt(np.abs(means, out=means), out=means)
+
+    def mirrored(self, features: np.ndarray) -> np.ndarray:
+        """What those boxes' features would be in the picture's mirror image."""
+        order = np.r_[-np.arange(_ORIENTATIONS) % _ORIENTATIONS, _ORIENTATIONS : self.channels]
+        return features.reshape(-1, _GRID, _GRID, self.channels)[:, :, ::-1, order].reshape(features.shape)
+
+
+def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
+    """Locally normalised gradient in 10 orientations, its strength, contrast and colour."""
     luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
     magnitude, angle = cv2.cartToPolar(*(cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1))))
     rows, columns = len(luma) // _STEP, luma.shape[1] // _STEP
     cells = np.zeros((rows, columns, CHANNELS), np.float32)
     _add_orientations(magnitude / (cv2.blur(magnitude, (11, 11)) + 6), angle, cells)
     cells[..., 10] = cv2.resize(magnitude, (columns, rows), interpolation=cv2.INTER_AREA) / 60
-    lab = cv2.cvtColor(cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_AREA), cv2.COLOR_RGB2Lab).astype(
-        np.float32
-    )
+    small = cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_AREA)
+    lab = cv2.cvtColor(small, cv2.COLOR_RGB2Lab).astype(np.float32)
     contrast = (lab[..., 0] - cv2.blur(lab[..., 0], (15, 15))) / 60
     cells[..., 11], cells[..., 12], cells[..., 13] = lab[..., 0] / 255, contrast.clip(0), (-contrast).clip(0)
     cells[..., 14:] = np.square(((lab[..., 1:] - 128) / 60 + 0.5).clip(0))
-    return cv2.integral(cells, sdepth=cv2.CV_32F)
-
-
-def box_features(integral: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """(n, FEATURES) float32: the root of each channel's mean, in each cell of a grid over and around each box."""
-    means = np.empty((len(boxes), FEATURES), np.float32)
-    _pool(integral, np.ascontiguousarray(boxes, np.float32), means)
-    return np.sqrt(np.abs(means, out=means), out=means)
+    return cells
 
 
 def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -98,10 +118,10 @@ def suppress(boxes: np.ndarray, scores: np.ndarray, most: int) -> list[tuple[np.
 @kernel
 def _add_orientations(magnitude: np.ndarray, angle: np.ndarray, cells: np.ndarray) -> None:
     for y, x in np.ndindex(cells.shape[0] * _STEP, cells.shape[1] * _STEP):
-        position = angle[y, x] * np.float32(10 / np.pi)
+        position = angle[y, x] * np.float32(_ORIENTATIONS / np.pi)
         lower, share = int(position), magnitude[y, x] / _STEP**2
-        cells[y // _STEP, x // _STEP, lower % 10] += share * (lower + 1 - position)
-        cells[y // _STEP, x // _STEP, (lower + 1) % 10] += share * (position - lower)
+        cells[y // _STEP, x // _STEP, lower % _ORIENTATIONS] += share * (lower + 1 - position)
+        cells[y // _STEP, x // _STEP, (lower + 1) % _ORIENTATIONS] += share * (position - lower)
 
 
 @inlined
@@ -116,25 +136,33 @@ def _edges(start: float, length: float, limit: int, edges: np.ndarray) -> None:
 
 @inlined
 def _strip(integral: np.ndarray, row: int, left: int, right: int) -> Vec:
-    return load(integral, row + right * CHANNELS) - load(integral, row + left * CHANNELS)
+    return load(integral, row + right) - load(integral, row + left)
+
+
+@kernel
+def _integrate(cells: np.ndarray, integral: np.ndarray) -> None:
+    running = np.empty(cells.shape[2], np.float32)
+    for y in range(cells.shape[0]):
+        running.fill(0)
+        for x in range(cells.shape[1]):
+            for channel in range(len(running)):
+                running[channel] += cells[y, x, channel]
+                integral[y + 1, x + 1, channel] = integral[y, x + 1, channel] + running[channel]
 
 
 @kernel
 def _pool(integral: np.ndarray, boxes: np.ndarray, means: np.ndarray) -> None:
-    xs, ys, line = np.empty((_GRID, 2), np.intp), np.empty((_GRID, 2), np.intp), integral.shape[1] * CHANNELS
+    xs, ys, channels = np.empty((_GRID, 2), np.intp), np.empty((_GRID, 2), np.intp), integral.shape[2]
+    line = integral.shape[1] * channels
     for box in range(len(boxes)):
         _edges(boxes[box, 0], boxes[box, 2], integral.shape[1] - 1, xs)
         _edges(boxes[box, 1], boxes[box, 3], integral.shape[0] - 1, ys)
         for row in range(_GRID):
             top, bottom = ys[row, 0], ys[row, 1]
             for column in range(_GRID):
-                left, right = xs[column, 0], xs[column, 1]
-                scale, at = (
-                    np.float32(1) / np.float32((bottom - top) * (right - left)),
-                    (row * _GRID + column) * CHANNELS,
-                )
-                for block in range(0, CHANNELS, LANES):
-                    total = _strip(integral, bottom * line + block, left, right) - _strip(
-                        integral, top * line + block, left, right
-                    )
-                    store(means, box * FEATURES + at + block, total * scale)
+                left, right = xs[column, 0] * channels, xs[column, 1] * channels
+                scale = np.float32(1) / np.float32((bottom - top) * (xs[column, 1] - xs[column, 0]))
+                at = (box * CELLS + row * _GRID + column) * channels
+                for block in range(0, channels, LANES):
+                    lower = _strip(integral, bottom * line + block, left, right)
+                    store(means, at + block, (lower - _strip(integral, top * line + block, left, right)) * scale)

@@ -1,21 +1,19 @@
 """Detection by scene alignment: how likely an object is at a box's place, times how much the box looks like one."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
 
 from flobject_scale.context.appearance import Appearance
-from flobject_scale.context.boxes import as_fractions, candidates, feature_map, log_volume, overlaps, suppress
+from flobject_scale.context.boxes import FeatureMap, as_fractions, candidates, log_volume, overlaps, suppress
 from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities, summed
 
 KEPT_SHARE = 0.2
 _CONTEXT_WEIGHT = 0.6  # below 1, because appearance already tells something of size and place
 _CORPUS_WEIGHT = 1.0  # in retrieved images: how much a class's overall rate counts
 _SCENE_WEIGHT = 0.5  # the whole retrieval set's share of a cluster's prior
-_MERGED = 20  # about this many overlapping candidates share one object's probability
 _FIRST_SHARE = 0.09
 _LEADS, _LEVELLING = 400, 0.5
 _MOST_A_CLASS = 20
@@ -34,16 +32,20 @@ class Detections(NamedTuple):
 
 
 def detect(
-    picture: np.ndarray, appearance: Appearance, scenes: Sequence[Scene], context: str, *, prune: bool = True
+    features: FeatureMap, appearance: Appearance, scenes: Sequence[Scene], context: str, *, prune: bool = True
 ) -> Detections:
     """`scenes` are the retrieved images' objects. With context, the unlikeliest boxes are never looked at.
 
     `context` is "none" for appearance alone, "scene" for priors from all scenes, or "clusters" for one group's.
     """
-    boxes, classes = candidates(*picture.shape[:2]), len(appearance.classes)
-    count, places = len(boxes), as_fractions(boxes, picture.shape)
+    boxes, classes = candidates(*features.shape), len(appearance.classes)
+    count, places = len(boxes), as_fractions(boxes, features.shape)
     prior = flat = np.log(appearance.rates / count).astype(np.float32)[None]
-    look = partial(appearance.log_ratios, feature_map(picture))
+
+    def look(some: np.ndarray) -> np.ndarray:
+        """How much likelier their looks are for each class than for any box, as logs."""
+        return appearance.log_odds(features, some) - flat
+
     if context != "none":
         prior = _log_expected(scenes, appearance, places)
     if context != "none" and prune:
@@ -53,7 +55,7 @@ def detect(
         looks = look(boxes)
     if context == "clusters":
         prior = _best_clusters_prior(scenes, appearance, places, prior, looks)
-    odds = looks + flat + _CONTEXT_WEIGHT * (prior - flat) + np.float32(np.log(_MERGED))
+    odds = looks + flat + _CONTEXT_WEIGHT * (prior - flat)
     found = [
         Detection(k, float(expit(score)), box)
         for k in range(classes)

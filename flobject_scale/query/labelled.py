@@ -117,7 +117,7 @@ class LabelledImages:
         self, picture: np.ndarray, context: str, without: Collection[str] = (), *, prune: bool = True
     ) -> "Detections":
         from flobject_scale.context.appearance import MIN_SIDE
-        from flobject_scale.context.boxes import as_fractions
+        from flobject_scale.context.boxes import FeatureMap, as_fractions
         from flobject_scale.context.detection import detect
         from flobject_scale.context.scenes import Scene
 
@@ -132,7 +132,7 @@ class LabelledImages:
             ]
             boxes = as_fractions(np.array([each.box for each in known]), (row["height"], row["width"]))
             scenes.append(Scene(np.array([positions[each.id] for each in known], int), boxes))
-        return detect(self._as_stored(picture), appearance, scenes, context, prune=prune)
+        return detect(FeatureMap(self._as_stored(picture)), appearance, scenes, context, prune=prune)
 
     def _as_stored(self, picture: np.ndarray) -> np.ndarray:
         """Compression takes the grain out of the labelled images' skies, so a query's must go too."""

@@ -95,6 +95,7 @@ def train_detector(work: Work) -> None:
 
 def _learn(task: _Learn) -> File:
     from flobject_scale.context.appearance import Example, learn_appearance
+    from flobject_scale.context.boxes import FeatureMap
 
     folder = task.outbox.folder
     table = tables.read(folder, task.labels).sort_by("content_hash").slice(0, _DETECTOR_IMAGES)
@@ -110,7 +111,7 @@ def _learn(task: _Learn) -> File:
             np.array([each.box for each in objects], np.float32),
         )
         is_typical = np.array([not {"crowd", "difficult"} & {*each.flags} for each in objects], bool)
-        examples.append(Example(partial(jpeg.decode, images[row["source"]]), classes, boxes.reshape(-1, 4), is_typical))
+        examples.append(Example(lambda d=images[row["source"]]: FeatureMap(jpeg.decode(d)), classes, boxes.reshape(-1, 4), is_typical))
     model = learn_appearance(examples)
     return task.outbox.put(
         "detector", "npz", tables.packed(vars(model)), recipe=task.labels.recipe, classes=len(model.classes)

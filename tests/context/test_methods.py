@@ -64,12 +64,18 @@ def test_the_random_field_is_exact_on_a_chain(shape):
 
 
 def test_box_features_are_cell_means_of_the_one_map():
-    integral = boxes.feature_map(scenery(0, 120, 100))
-    cells = np.diff(np.diff(integral.astype(float), axis=0), axis=1)
+    picture, further = scenery(0, 120, 100), np.random.default_rng(0).random((50, 60, 8), np.float32)
+    cells = np.dstack([boxes._gradients_and_colour(picture), further])
     plain = cells[12:33, 11:39].reshape(7, 3, 7, 4, -1).mean(axis=(1, 3))
-    np.testing.assert_allclose(
-        boxes.box_features(integral, np.array([[30, 30, 40, 30]]))[0] ** 2, plain.ravel(), atol=1e-3
-    )
+    features = boxes.FeatureMap(picture, further).of(np.array([[30, 30, 40, 30]]))
+    np.testing.assert_allclose(features[0] ** 2, plain.ravel(), atol=1e-3)
+
+
+def test_mirrored_features_are_those_of_the_mirror_image():
+    picture = scenery(0, 120, 100)
+    plain, mirror = boxes.FeatureMap(picture), boxes.FeatureMap(picture[:, ::-1].copy())
+    turned = plain.mirrored(plain.of(np.array([[30, 30, 40, 30]])))
+    np.testing.assert_allclose(turned**2, mirror.of(np.array([[50, 30, 40, 30]])) ** 2, atol=2e-3)
 
 
 def test_most_boxes_have_a_candidate_and_suppression_keeps_one_each():

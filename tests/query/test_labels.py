@@ -138,10 +138,7 @@ def test_a_copy_of_a_stored_image_is_not_its_own_neighbour(streets, tmp_path):
     assert nearest[0] == ["4.png", *nearest[1]]
 
 
-LOW_SCORES = pytest.mark.xfail(strict=True, reason="trained on 16 cars, the detector scores this one under 0.05")
-
-
-@pytest.mark.parametrize("task", ["parse", pytest.param("detect", marks=LOW_SCORES)])
+@pytest.mark.parametrize("task", ["parse", "detect"])
 def test_which_shots_have_a_car(streets, tmp_path, task):
     store = quick_store(shutil.copytree(streets / "store", tmp_path / "store"))
     for name in ("car", "empty", "later"):

@@ -1,0 +1,58 @@
+"""A linear SVM for few positives among many negatives, and the calibration of its scores."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+_PENALTY = 40.0  # on the squared weights
+_NEWTON_STEPS = 4
+_FIRST_NEGATIVES = 2000
+_BIAS_SCALE = 10  # the constant feature is large, so that the penalty barely touches the bias
+_FOLDS = 3
+
+
+class Plane(NamedTuple):
+    weights: np.ndarray
+    bias: float
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.weights + self.bias
+
+
+def fit_svm(positives: np.ndarray, negatives: np.ndarray, start: Plane | None = None) -> Plane:
+    """Squared hinge loss, by Newton's method: least squares on the examples inside the margin, until those settle."""
+    middle, balance = negatives[:500].sum(axis=0) / max(len(negatives[:500]), 1), np.clip(2000 / len(positives), 1, 10)
+
+    def solved(*inside: np.ndarray) -> Plane:
+        signs = np.repeat(np.array([balance**0.5, -1], np.float32), list(map(len, inside)))
+        terms = np.column_stack([np.concatenate(inside) - middle, np.full(len(signs), _BIAS_SCALE, np.float32)])
+        terms *= np.abs(signs)[:, None]
+        normal = (terms.T @ terms).astype(float) + _PENALTY * np.eye(terms.shape[1])
+        solution = linalg.cho_solve(linalg.cho_factor(normal, check_finite=False), terms.T @ signs).astype(np.float32)
+        return Plane(solution[:-1], float(_BIAS_SCALE * solution[-1] - middle @ solution[:-1]))
+
+    plane = start or solved(positives, negatives[:_FIRST_NEGATIVES])
+    for _ in range(_NEWTON_STEPS - (start is None)):
+        plane = solved(positives[plane.scores(positives) < 1.1], negatives[plane.scores(negatives) > -1.1])
+    return plane
+
+
+def held_out_scores(positives: np.ndarray, negatives: np.ndarray, plane: Plane) -> np.ndarray:
+    """Each positive's score under an SVM that never saw it. One that did is far too sure, most of all with few."""
+    negatives = negatives[plane.scores(negatives) > -1.4]
+    folds = np.array_split(np.arange(len(positives)), _FOLDS)
+    return np.concatenate(
+        [fit_svm(np.delete(positives, fold, axis=0), negatives, plane).scores(positives[fold]) for fold in folds]
+    )
+
+
+def calibration(true: np.ndarray, false: np.ndarray, expected: float) -> tuple[float, float]:
+    """The slope and offset from a score to the log odds of being true, where `expected` true ones go with `false`."""
+    from sklearn.linear_model import LogisticRegression
+
+    scores = np.concatenate([true, false, [-1.0]])  # the margin stands in where nothing false was met
+    is_true = np.arange(len(scores)) < len(true)
+    fit = LogisticRegression(C=10).fit(scores[:, None], is_true, np.where(is_true, expected / len(true), 1))
+    slope = max(float(fit.coef_[0, 0]), 1.0)  # a class that is barely learnt must still rank by its scores
+    return slope, float(fit.intercept_[0] + (fit.coef_[0, 0] - slope) * true.mean())
