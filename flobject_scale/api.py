@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, METHODS
 from flobject_scale.progress import Progress
-from flobject_scale.settings import DEFAULT_CONTEXT, DEFAULT_MODEL, METHODS, Choices, Settings, choices_from
+from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store import log
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import consistently, current_state
@@ -44,6 +45,7 @@ def open_store(
     *,
     settings: Choices | None = None,
     config: str | Path | None = None,
+    features: str | None = None,
     workers: int | None = None,
     address: str | None = None,
     quiet: bool = False,
@@ -54,11 +56,12 @@ def open_store(
         uri: where the store is.
         settings: such as `{"train.sweeps": 50}`. They win over `config`.
         config: a TOML file of settings.
+        features: "classic" or "learned". Batch work changes an existing store over to it.
         workers: Ray actors for batch work; by default one for each CPU. 0 works in this process, without Ray.
         address: a Ray cluster to use in place of an embedded one.
         quiet: write no progress to stderr.
     """
-    choices = choices_from(config, settings or {})
+    choices = choices_from(config, settings or {}, {"features.set": str(features)} if features else {})
     return Store(Folder(absolute(uri), Settings.of(choices).store), choices, workers, address, Progress(quiet))
 
 
@@ -116,8 +119,11 @@ class Store:
                 base = work.settings.flat(["train"]) | ({"train.method": model} if model in METHODS else {})
             return chain.train(work, model, Settings.of(base | own).train)
 
-    def index(self, by: str = "gist") -> None:
-        """Add the frames that an index lacks: by "gist", "words", "flda" or "sift-pyramid". Runs keep it current."""
+    def index(self, by: str | None = None) -> None:
+        """Add the frames that an index lacks. By default it is the scene index. Runs keep every index current.
+
+        `by` is "gist", "learned", "words", "flda" or "sift-pyramid".
+        """
         from flobject_scale.stages import chain
 
         with self._working() as work:
@@ -144,10 +150,10 @@ class Store:
         self, task: str = "parse", sources: Names = (), *, every_frame: bool = False, dry_run: bool = False
     ) -> Annotated:
         """Run "parse" or "detect" on a frame of each shot that is not done yet. `dry_run` only estimates the time."""
-        from flobject_scale.stages.annotate import annotate
+        from flobject_scale.stages import chain
 
         with self._working() as work:
-            return annotate(work, task, _listed(sources), every_frame=every_frame, dry_run=dry_run)
+            return chain.annotate(work, task, _listed(sources), every_frame, dry_run)
 
     def remove(self, sources: Names, *, undo: bool = False) -> list[str]:
         """Delete sources' rows, and keep them out of later runs; `undo` lets them in again. Returns their names."""
@@ -172,7 +178,7 @@ class Store:
         image: Query,
         k: int = 10,
         *,
-        by: str = "gist",
+        by: str | None = None,
         rerank: bool = False,
         shortlist: int = 20,
         labels: Names = (),
@@ -228,7 +234,7 @@ class Store:
 
     def settings(self) -> Settings:
         """Those in force: the store's own, and the caller's for the rest."""
-        return Settings.of({**self.choices, **current_state(self.folder).settings})
+        return Settings.in_force(current_state(self.folder).settings, self.choices)
 
     def labelled(self, state: log.State) -> LabelledImages:
         """Kept for as long as the store does not change."""
@@ -244,7 +250,7 @@ class Store:
         settings = self.searcher.settings(state)
         return framed(read_picture(image, settings), settings)
 
-    def motion(self, image: Query, k: int = 5, *, by: str = "gist") -> Prediction:
+    def motion(self, image: Query, k: int = 5, *, by: str | None = None) -> Prediction:
         """Up to `k` plausible motion fields for a still, each carried over from another video."""
         from flobject_scale.analysis.pictures import as_scene, read_picture
         from flobject_scale.query.motion import Prediction, find_donors
@@ -267,7 +273,7 @@ class Store:
                 raise FlobjectError(
                     f"there is no model named {model}; train it with `flobject train{option} --store {self.folder.uri}`"
                 )
-            return Analyzer.from_bytes(self.folder.fetch(file), Settings.of(self.choices))
+            return Analyzer.from_bytes(self.folder.fetch(file), self.choices)
 
         return consistently(self.folder, read)
 

@@ -11,14 +11,11 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from flobject_scale.errors import UsageError
+from flobject_scale.names import MOVABLE, FeatureSet, Method
 
 Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.sweeps": 50}
 
 REMEMBERED = ("extract", "features", "train")
-DEFAULT_MODEL = "default"
-METHODS = ("anchored", "symmetric", "lda")
-CONTEXTS, DEFAULT_CONTEXT = ("none", "scene", "clusters"), "clusters"
-SEARCH_KINDS = ("gist", "words", "flda", "sift-pyramid")
 
 
 class Section(BaseModel):
@@ -47,20 +44,38 @@ class Extract(Section):
 
 
 class Features(Section):
-    """Visual words. Change these with `flobject vocabulary`."""
+    """What pictures are described by. Change the set with `--features`, and the rest with `flobject vocabulary`."""
 
+    set: FeatureSet = "classic"
+    """Gradients and colour, or a pretrained DINOv2 model."""
+    model: str = Field("facebook/dinov2-small", min_length=1)
+    """For learned features: a DINOv2 model's name on the Hugging Face hub, or its folder."""
+    weights: str = ""
+    """The digest of that model's weights. The store fills it in, and then refuses any others."""
     patches: Literal["contrast", "hog"] = "contrast"
-    """`hog` is the paper's grey HOG. `contrast` adds colour and how a patch stands out in its picture."""
+    """For classic features: `hog` is the paper's grey HOG. `contrast` adds colour and how a patch stands out."""
     words: int = Field(1000, ge=2, le=16384)
     """Words in the vocabulary."""
     seed: int = Field(0, ge=0)
     """Seed of the vocabulary's sample and its k-means."""
 
+    @property
+    def is_learned(self) -> bool:
+        return self.set == "learned"
+
+    @property
+    def scene_kind(self) -> str:
+        """The index that `run` builds, and that searches use by default."""
+        return "learned" if self.is_learned else "gist"
+
+    def fingerprint(self) -> str:
+        return Section.fingerprint(self.model_copy(update={"model": Features().model}))
+
 
 class Train(Section):
     """The FLDA sampler. Change these with `flobject train`."""
 
-    method: Literal["anchored", "symmetric", "lda"] = "anchored"
+    method: Method = "anchored"
     """Anchored FLDA, the paper's symmetric FLDA, or plain LDA."""
     motion: Literal["independent", "raw"] = "independent"
     """`independent` is flow without the camera's motion, scaled for time gap and noise. The paper uses `raw`."""
@@ -122,6 +137,24 @@ class Access(Section):
     """How long a failing request is retried."""
 
 
+class Backbone(Section):
+    """How the model of learned features runs. Not remembered."""
+
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float16 on a GPU, bfloat16 on a processor with units for it, and float32 on any other."""
+
+
+class Cluster(Section):
+    """What each worker asks of Ray, beside one CPU. Not remembered."""
+
+    worker_gb: float = Field(0.7, ge=0)
+    """Memory that each worker reserves. Learned features need about 1.2."""
+    gpu_share: float = Field(0.25, ge=0, le=1)
+    """The part of a GPU that each worker takes for learned features, where Ray has GPUs; 0 reserves none."""
+    idle_seconds: float = Field(60.0, gt=0)
+    """A cluster's worker with nothing to do for this long is let go, so that its node can be."""
+
+
 class Faults(Section):
     """How a run guards against faults. Not remembered; none of these changes a result."""
 
@@ -138,6 +171,8 @@ class Settings(Section):
     features: Features = Features()
     train: Train = Train()
     align: Align = Align()
+    backbone: Backbone = Backbone()
+    cluster: Cluster = Cluster()
     source: Access = Access()
     store: Access = Access()
     faults: Faults = Faults()
@@ -153,6 +188,11 @@ class Settings(Section):
                 assignment = f"# {key} =" if value is None else f"{key} = {json.dumps(value)}"
                 lines += [f"# {type(section).model_fields[key].description}", assignment]
         return "\n".join(lines[1:]) + "\n"
+
+    @classmethod
+    def in_force(cls, remembered: Choices, choices: Choices) -> Self:
+        """For questions to a store: its own settings, and the caller's for the rest."""
+        return cls.of({**choices, **remembered} | ({MOVABLE: choices[MOVABLE]} if MOVABLE in choices else {}))
 
     @classmethod
     def of(cls, choices: Choices) -> Self:

@@ -9,12 +9,13 @@ from typing import Self
 import cv2
 import numpy as np
 
+from flobject_scale.analysis.describing import patches_of
 from flobject_scale.analysis.pictures import Framing, Query, framed, read_picture
 from flobject_scale.errors import FlobjectError, MissingError, UsageError
 from flobject_scale.flda import stills
 from flobject_scale.flda.descriptors import Norm, normalised, topic_histograms
 from flobject_scale.flda.model import Model
-from flobject_scale.settings import REMEMBERED, Access, Settings
+from flobject_scale.settings import REMEMBERED, Choices, Settings
 from flobject_scale.store.log import FORMAT
 from flobject_scale.store.storage import absolute, storage_for
 from flobject_scale.store.tables import packed, unpacked
@@ -66,9 +67,7 @@ class Analyzer:
 
     def words(self, picture: np.ndarray) -> np.ndarray:
         """Of a working picture."""
-        from flobject_scale.vision.patches import patch_descriptors
-
-        return self.vocabulary.words(patch_descriptors(picture, self.settings.features.patches))
+        return self.vocabulary.words(patches_of(picture, self.settings))
 
     def interpret(
         self,
@@ -105,25 +104,24 @@ class Analyzer:
         storage_for(uri, self.settings.store).write(uri, self.to_bytes())
 
     @classmethod
-    def from_bytes(cls, data: bytes, access: Settings | None = None) -> Self:
-        """`access` says how to reach S3, which a model does not remember."""
+    def from_bytes(cls, data: bytes, choices: Choices | None = None) -> Self:
+        """`choices` are for what a model does not remember, such as how to reach S3."""
         arrays = unpacked(data)
         if arrays["format"] > FORMAT:
             raise FlobjectError("this model was made by a later release; upgrade")
-        settings = Settings.of((access or Settings()).flat() | json.loads(str(arrays["settings"])))
+        settings = Settings.in_force(json.loads(str(arrays["settings"])), choices or {})
         analyzer = cls(Model.from_arrays(arrays), Vocabulary(arrays["projection"], arrays["centres"]), settings)
         if analyzer.model.word_counts.shape != (len(analyzer.vocabulary), analyzer.model.priors.topics):
             raise ValueError("its counts do not fit its vocabulary")
         return analyzer
 
 
-def load_model(path: str | os.PathLike[str], access: Settings | None = None) -> Analyzer:
+def load_model(path: str | os.PathLike[str], settings: Choices | None = None) -> Analyzer:
     """Read a file that `flobject export model` or `Analyzer.save` wrote."""
     uri = absolute(path)
     try:
-        return replace(
-            Analyzer.from_bytes(storage_for(uri, access.store if access else Access()).read(uri), access), file=uri
-        )
+        data = storage_for(uri, Settings.of(settings or {}).store).read(uri)
+        return replace(Analyzer.from_bytes(data, settings), file=uri)
     except MissingError:
         raise UsageError(f"{uri} does not exist; name a model file, or a model's name together with --store") from None
     except (ValueError, KeyError, IndexError, EOFError, zipfile.BadZipFile):

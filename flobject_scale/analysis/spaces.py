@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from flobject_scale.analysis.describing import patches_of, tokens_of
 from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
-from flobject_scale.settings import DEFAULT_MODEL, SEARCH_KINDS, Settings
+from flobject_scale.names import DEFAULT_MODEL, SEARCH_KINDS
+from flobject_scale.settings import Features, Settings
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import State
@@ -79,6 +81,30 @@ class _Gist(Space):
 
 
 @dataclass(frozen=True)
+class _Learned(Space):
+    vocabulary: File
+    weights: str
+
+    bound = None
+
+    @property
+    def recipe(self) -> str:
+        return f"{self.by}-{self.weights}"
+
+    def can_use(self, features: File) -> bool:
+        return features.recipe == feature_id(self.vocabulary)
+
+    def cell(self, picture: np.ndarray, settings: Settings) -> np.ndarray:
+        return tokens_of(picture, settings).scene()
+
+    def stored_cells(self, frames: File, features: File, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        return self._column(features, "learned", rows)
+
+    def vectors(self, cells: Sequence[np.ndarray]) -> np.ndarray:
+        return np.stack(cells)
+
+
+@dataclass(frozen=True)
 class _Words(Space):
     """The histogram of words and, with a model, each topic's part of it."""
 
@@ -93,11 +119,7 @@ class _Words(Space):
         return features.recipe == feature_id(self.vocabulary)
 
     def cell(self, picture: np.ndarray, settings: Settings) -> np.ndarray:
-        from flobject_scale.vision.patches import patch_descriptors
-
-        return load_vocabulary(self.folder, self.vocabulary).words(
-            patch_descriptors(picture, settings.features.patches)
-        )
+        return load_vocabulary(self.folder, self.vocabulary).words(patches_of(picture, settings))
 
     def stored_cells(self, frames: File, features: File, rows: np.ndarray) -> Iterator[list[np.ndarray]]:
         return self._column(features, "words", rows)
@@ -146,10 +168,13 @@ class _SiftPyramid(Space):
 
 def current_space(folder: Folder, state: State, by: str) -> Space | None:
     """None while the store lacks what that kind of search is built on."""
-    vocabulary, model = state.newest("vocabulary"), state.newest(f"models/{DEFAULT_MODEL}")
+    features = Settings.of(state.settings).features
+    vocabulary, model = current_vocabulary(state, features), state.newest(f"models/{DEFAULT_MODEL}")
     match by:
         case "gist":
             return _Gist(folder, by)
+        case "learned":
+            return _Learned(folder, by, vocabulary, features.weights) if vocabulary and features.is_learned else None
         case "words":
             return _Words(folder, by, vocabulary) if vocabulary else None
         case "flda":
@@ -160,8 +185,14 @@ def current_space(folder: Folder, state: State, by: str) -> Space | None:
     raise UsageError(f"cannot search by {by!r}; choose from {', '.join(SEARCH_KINDS)}")
 
 
+def current_vocabulary(state: State, features: Features) -> File | None:
+    """None too while a change of the features' settings is unfinished."""
+    vocabulary = state.newest("vocabulary")
+    return vocabulary if vocabulary and vocabulary.recipe.startswith(features.fingerprint()) else None
+
+
 def feature_id(vocabulary: File) -> str:
-    return f"classic-{vocabulary.sha256[:16]}"
+    return f"{vocabulary.notes['set']}-{vocabulary.sha256[:16]}"
 
 
 @lru_cache(maxsize=2)

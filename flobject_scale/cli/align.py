@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, Descriptor, with_settings, with_store
+from flobject_scale.cli.options import AsJson, By, with_settings, with_store
 from flobject_scale.cli.show import clock, distinct_stems, out_folder, show
 from flobject_scale.errors import UsageError
 
@@ -53,7 +53,7 @@ def motion(
     image: Annotated[str, Argument(metavar="IMAGE")],
     out: Annotated[str, Option(metavar="DIR", help="For STEM.N.flo, STEM.N.arrows.jpg and STEM.motion.mp4.")],
     k: Annotated[int, Option("-k", min=1, max=100, help="Motion fields, each from another video.")] = 5,
-    by: By = Descriptor.gist,
+    by: By = None,
     as_json: AsJson = False,
 ) -> None:
     """Plausible motion fields for a still, and a clip that animates it."""

@@ -1,8 +1,7 @@
 """The commands that use a trained model."""
 
 from dataclasses import asdict
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option, Typer
 
@@ -19,12 +18,6 @@ export = Typer(help="Write parts of a store as ordinary files.", no_args_is_help
 app.add_typer(export, name="export")
 
 
-class Normalisation(StrEnum):
-    none = "none"
-    l1 = "l1"
-    l2 = "l2"
-
-
 @app.command()
 @with_analyzer
 def analyze(
@@ -32,7 +25,7 @@ def analyze(
     images: Images,
     out: Annotated[str, Option(metavar="DIR", help="For STEM.npz, STEM.objectness.jpg and STEM.topics.jpg.")],
     threshold: Threshold = None,
-    norm: Annotated[Normalisation, Option(help="Of each histogram in the descriptor.")] = Normalisation.l1,
+    norm: Annotated[Literal["none", "l1", "l2"], Option(help="Of each histogram in the descriptor.")] = "l1",
     as_json: AsJson = False,
 ) -> None:
     """Find what looks like an object in still pictures."""
@@ -50,7 +43,7 @@ def analyze(
 
     def answer(image: str) -> None:
         picture, stem = read_picture(image, analyzer.settings), stems[image]
-        analysis = analyzer.analyze(picture, threshold=THRESHOLD if threshold is None else threshold, norm=norm.value)
+        analysis = analyzer.analyze(picture, threshold=THRESHOLD if threshold is None else threshold, norm=norm)
         arrays = {name: getattr(analysis, name) for name in ("objectness", "topics", "descriptor")}
         folder.write(f"{stem}.npz", packed(arrays))
         folder.write(f"{stem}.objectness.jpg", jpeg.encode(drawing.objectness_overlay(picture, analysis), 90))

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, Descriptor, ModelName, with_store_and_workers
+from flobject_scale.cli.options import AsJson, By, ModelName, with_store_and_workers
 from flobject_scale.cli.show import show_status
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def train(store: "Store", model: ModelName = "default", as_json: AsJson = False)
 
 @app.command()
 @with_store_and_workers
-def index(store: "Store", by: By = Descriptor.gist, as_json: AsJson = False) -> None:
+def index(store: "Store", by: By = None, as_json: AsJson = False) -> None:
     """Add the frames that the index lacks."""
     store.index(by)
     show_status(store.status(), as_json)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from flobject_scale.cli.options import Address, AsJson, Config, Sets, Workers, assignments
+from flobject_scale.cli.options import Address, AsJson, Config, Features, Sets, Workers, assignments
 from flobject_scale.cli.show import show_hits, show_status
 from flobject_scale.errors import FlobjectError
 
@@ -26,6 +26,7 @@ def demo(
     uri: Annotated[str | None, Option("--store", metavar="STORE", help="Another place for the store.")] = None,
     config: Config = None,
     sets: Sets = None,
+    features: Features = None,
     workers: Workers = None,
     address: Address = None,
     as_json: AsJson = False,
@@ -34,7 +35,9 @@ def demo(
     from flobject_scale.api import open_store
 
     clips, uri, query = sample_clips(), uri or str(out / "store"), out / "query.jpg"
-    store = open_store(uri, config=config, settings=assignments(sets), workers=workers, address=address)
+    store = open_store(
+        uri, config=config, settings=assignments(sets), features=features, workers=workers, address=address
+    )
     intake = store.run(clips)
     show_status(store.status(), as_json, intake)
     _write_query(clips[0], query)

@@ -11,7 +11,6 @@ from flobject_scale.cli.options import (
     By,
     ClassList,
     Config,
-    Descriptor,
     ImageFolder,
     Labels,
     Only,
@@ -115,7 +114,7 @@ def retrieval(
     data: Annotated[
         str, Argument(help="Labels of the store's sources and of the queries: a CSV list, or class folders.")
     ],
-    by: By = Descriptor.gist,
+    by: By = None,
     queries: Queries = 200,
     rerank: Annotated[bool, Option(help="Also rerank, with SIFT Flow and with zero flow.")] = True,
     out: Out = None,
@@ -135,7 +134,7 @@ def retrieval(
 def motion(
     store: "Store",
     test_store: Annotated[str | None, Option(metavar="STORE", help="Take the queries from another store.")] = None,
-    by: By = Descriptor.gist,
+    by: By = None,
     queries: Queries = 100,
     out: Out = None,
     as_json: AsJson = False,
@@ -201,7 +200,7 @@ def presence(
 @opening_with(_test_set)
 def parse(
     test: _TestSet,
-    unaligned: Annotated[bool, Option(help="Also run with alignment off.")] = True,
+    unaligned: Annotated[bool, Option(help="With classic features, also run with alignment off.")] = True,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:

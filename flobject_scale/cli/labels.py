@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
@@ -21,22 +20,12 @@ from flobject_scale.cli.options import (
 )
 from flobject_scale.cli.show import clock, each_input, out_folder, show, stems_of_images
 from flobject_scale.errors import UsageError
+from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, Context, Task
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
 
 app = Typer()
-
-
-class Context(StrEnum):
-    none = "none"
-    scene = "scene"
-    clusters = "clusters"
-
-
-class Task(StrEnum):
-    parse = "parse"
-    detect = "detect"
 
 
 @app.command()
@@ -63,7 +52,7 @@ def annotate(
     sources: Annotated[
         list[str] | None, Argument(metavar="[SOURCE...]", help="Only these files, folders or globs.")
     ] = None,
-    task: Annotated[Task, Option(help="Classes by their share of each frame, or boxes.")] = Task.parse,
+    task: Annotated[Task, Option(help="Classes by their share of each frame, or boxes.")] = "parse",
     every_frame: Annotated[bool, Option("--every-frame", help="In place of one frame a shot.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the time.")] = False,
     as_json: AsJson = False,
@@ -146,10 +135,10 @@ def parse(
 def detect(
     store: "Store",
     images: Images,
-    context: Annotated[Context, Option(help="What says which objects to expect where.")] = Context.clusters,
+    context: Annotated[Context, Option(help="What says which objects to expect where.")] = DEFAULT_CONTEXT,
     label: Labels = None,
     min_score: Annotated[
-        float | None, Option(min=0, max=1, help="By default --json gives all, and text those from 0.3.")
+        float | None, Option(min=0, max=1, help=f"By default --json gives all, and text those from {LIKELY_SCORE}.")
     ] = None,
     out: Annotated[str | None, Option(metavar="DIR", help="For STEM.boxes.jpg, and coco-results.json.")] = None,
     as_json: AsJson = False,
@@ -169,7 +158,7 @@ def detect(
 
     def answer(image: str) -> None:
         found, stem = store.detect(image, context=context, labels=label or (), min_score=min_score or 0), stems[image]
-        likely = [each for each in found if min_score is not None or each.score >= 0.3] or found[:3]
+        likely = [each for each in found if min_score is not None or each.score >= LIKELY_SCORE] or found[:3]
         lines = [
             f"  {each.score:.2f}  {each.label}  " + "{:.0f}, {:.0f}, {:.0f} x {:.0f}".format(*each.box)
             for each in likely

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, Descriptor, with_settings, with_store
+from flobject_scale.cli.options import AsJson, By, with_settings, with_store
 from flobject_scale.cli.show import each_input, show, show_hits, show_status
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def search(
     store: "Store",
     images: Annotated[list[str], Argument(metavar="IMAGE...", help="Query pictures.")],
     k: Annotated[int, Option("-k", min=1, help="Hits for each query.")] = 10,
-    by: By = Descriptor.gist,
+    by: By = None,
     rerank: Annotated[bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment.")] = False,
     shortlist: Annotated[int, Option(min=1, help="Shots to rerank.")] = 20,
     label: Annotated[

@@ -3,13 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from flobject_scale.errors import UsageError
+from flobject_scale.names import MOVABLE, FeatureSet, SearchKind
 
 if TYPE_CHECKING:
     from flobject_scale.analysis.analyzer import Analyzer
@@ -37,14 +37,8 @@ Only = Annotated[str | None, Option(metavar="LIST", help="A file that names the 
 Synonyms = Annotated[str | None, Option(metavar="FILE", help="Lines of `class, other name, ...` to merge.")]
 
 
-class Descriptor(StrEnum):
-    gist = "gist"
-    words = "words"
-    flda = "flda"
-    sift_pyramid = "sift-pyramid"
-
-
-By = Annotated[Descriptor, Option(help="What pictures are compared by.")]
+By = Annotated[SearchKind | None, Option(help="What pictures are compared by. The default is the scene descriptor.")]
+Features = Annotated[FeatureSet | None, Option(help="The feature set. A store remembers it, and can change over.")]
 
 
 def assignments(sets: list[str] | None) -> dict[str, str]:
@@ -62,11 +56,18 @@ def _for_queries(store: Uri, config: Config = None, sets: Sets = None) -> "Store
 
 
 def _for_batches(
-    store: Uri, config: Config = None, sets: Sets = None, workers: Workers = None, address: Address = None
+    store: Uri,
+    config: Config = None,
+    sets: Sets = None,
+    features: Features = None,
+    workers: Workers = None,
+    address: Address = None,
 ) -> "Store":
     from flobject_scale.api import open_store
 
-    return open_store(store, config=config, settings=assignments(sets), workers=workers, address=address)
+    return open_store(
+        store, config=config, settings=assignments(sets), features=features, workers=workers, address=address
+    )
 
 
 def _for_methods(config: Config = None, sets: Sets = None) -> "Settings":
@@ -82,16 +83,16 @@ def _for_analysis(
     sets: Sets = None,
 ) -> "Analyzer":
     from flobject_scale.analysis.analyzer import load_model
-    from flobject_scale.settings import REMEMBERED
+    from flobject_scale.settings import REMEMBERED, choices_from
 
     for name in assignments(sets):
-        if name.startswith(REMEMBERED):
+        if name.startswith(REMEMBERED) and name != MOVABLE:
             raise UsageError(f"a trained model fixes {name}; leave it out")
     if store and not (model and model.lower().endswith(".npz")):
         return _for_queries(store, config, sets).analyzer(model or "default")
     if not model:
         raise UsageError("name a model: --store STORE, or --model FILE.npz")
-    return load_model(model, _for_methods(config, sets))
+    return load_model(model, choices_from(config, assignments(sets)))
 
 
 def opening_with(opener: Callable[..., Any]) -> Callable[[Command], Command]:

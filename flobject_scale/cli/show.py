@@ -100,6 +100,8 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
         yield "inputs", f"{intake.listed:,} listed, {intake.processed:,} processed{rest}"
     yield "sources", f"{status.videos:,} videos, {status.images:,} images"
     yield "frames", f"{status.frames:,}; {status.pairs:,} pairs, {status.moving_pairs:,} with independent motion"
+    if status.features == "learned":
+        yield "features", f"learned, from {status.settings['features.model']}"
     words = status.vocabulary
     yield "vocabulary", "{words:,} words, from {sampled:,} of {frames:,} frames".format(**words) if words else "none"
     for name, model in status.models.items():

@@ -1,9 +1,10 @@
-"""A pool of Ray actors. A lost or stuck actor is replaced, and costs only the task that it had."""
+"""A pool of Ray actors that follows the cluster's size. A lost or stuck actor costs only the task that it had."""
 
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +12,13 @@ from flobject_scale.cluster.pool import Pool, Result, Task, one_thread
 from flobject_scale.cluster.session import session
 from flobject_scale.errors import FlobjectError
 from flobject_scale.progress import Progress
+from flobject_scale.settings import Settings
 
 _ATTEMPTS = 5
-_STRAGGLER_SECONDS = 20  # how long the first actor waits for the others before work starts
+_STRAGGLER_SECONDS = 20  # how long the first actor waits for the others before a stage is shared out
+_LOOK_SECONDS = 2.0  # between looks at the cluster's nodes
+_WAITING_SECONDS = 60  # between notes that there is no worker
+_LEAST_HEADROOM = 8
 
 
 class _Worker:
@@ -27,98 +32,178 @@ class _Worker:
             return error  # raised here, it would reach the user wrapped in a traceback
 
 
-@dataclass
+@dataclass(eq=False)
 class _Slot:
     actor: Any
     starting: Any  # a reference that resolves once the actor runs; None after that
     running: Any = None
     task: Any = None
-    deadline: float = 0.0
+    since: float = field(default_factory=time.monotonic)  # its last task began or ended
 
 
 class RayPool(Pool):
-    def __init__(self, workers: int | None, address: str | None, task_seconds: float, progress: Progress) -> None:
+    def __init__(self, workers: int | None, address: str | None, settings: Settings, progress: Progress) -> None:
         super().__init__()
-        self._workers, self._address, self._task_seconds, self._progress = workers, address, task_seconds, progress
-        self._failed_starts = 0
+        self._most, self._address, self._settings, self._progress = workers, address, settings, progress
+        self._slots: list[_Slot] = []
+        self._wants_gpu = self._have_gpu = False
+        self._failed_starts, self._looked = 0, (-_LOOK_SECONDS, list[dict[str, float]]())
 
     @property
     def size(self) -> int:
+        if not self._slots:
+            self._resize(max(self._capacity(), 1))
+            self._collect(timeout=_STRAGGLER_SECONDS, until_all=True)
         return max(sum(slot.starting is None for slot in self._slots), 1)
 
     @property
     def memory(self) -> int:
-        workers = self.size
-        import ray
+        return int(sum(sorted((node.get("memory", 0) for node in self._nodes()), reverse=True)[: self.size]))
 
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        return int(sum(sorted((node.get("memory", 0) for node in nodes), reverse=True)[:workers]))
+    @contextmanager
+    def on_gpus(self) -> Iterator[None]:
+        self._wants_gpu = self._settings.cluster.gpu_share > 0 and any(node.get("GPU") for node in self._nodes())
+        try:
+            yield
+        finally:
+            self._wants_gpu = False
 
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         losses: Counter[int] = Counter()
-        busy = False
-        while queue or busy:
+        last_worker = time.monotonic()
+        if self._have_gpu != self._wants_gpu:
+            self._drop(*self._slots)
+        while queue or any(slot.running for slot in self._slots):
             self._dispatch(function, queue)
+            self._follow_demand(len(queue))
             results, lost = self._collect()
             for task in lost:
                 losses[id(task)] += 1
                 if losses[id(task)] == _ATTEMPTS:
                     raise FlobjectError(
                         f"{_ATTEMPTS} workers were lost on one task, perhaps for want of memory; "
-                        "run the same command again, with fewer --workers if it recurs"
+                        "run the same command again, with a larger cluster.worker_gb or fewer --workers if it recurs"
                     )
                 self._progress.note("a worker was lost; its task will run again")
                 queue.appendleft(task)
             if results:
                 yield results
-            busy = any(slot.running for slot in self._slots)
+            if lost or not all(slot.starting for slot in self._slots):
+                last_worker = time.monotonic()
+            elif time.monotonic() > last_worker + _WAITING_SECONDS:
+                last_worker = time.monotonic()
+                self._progress.note(f"waiting for the Ray cluster to have {self._needs()} free on one node")
+
+    def on_each_node(self, function: Callable[[Task], Result], task: Task) -> dict[str, Result | BaseException]:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
+
+        self._nodes()
+        remote = ray.remote(num_cpus=0, max_retries=0)(function)
+        calls = {
+            f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})": remote.options(
+                scheduling_strategy=OnNode(node["NodeID"], soft=False)
+            ).remote(task)
+            for node in ray.nodes()
+            if node["Alive"] and node["Resources"].get("CPU")
+        }
+        answers: dict[str, Result | BaseException] = {}
+        for name, call in calls.items():
+            try:
+                answers[name] = ray.get(call, timeout=self._settings.faults.task_seconds)
+            except ray.exceptions.RayTaskError as error:
+                answers[name] = error.cause
+            except ray.exceptions.RayError:
+                continue  # a node that has just gone is nobody's fault
+        return answers
 
     @cached_property
-    def _slots(self) -> list[_Slot]:
+    def _can_grow(self) -> bool:
+        """Starts or joins Ray."""
         self._progress.note("starting workers")
-        self._resources.enter_context(session(self._address, self._workers))
+        is_embedded = self._resources.enter_context(session(self._address, self._most))
+        self._resources.callback(lambda: self._drop(*self._slots))
+        return not is_embedded
+
+    def _nodes(self) -> list[dict[str, float]]:
+        """The resources of each one that can work."""
+        if time.monotonic() > self._looked[0] + _LOOK_SECONDS and self._can_grow is not None:
+            import ray
+
+            alive = (node["Resources"] for node in ray.nodes() if node["Alive"])
+            self._looked = time.monotonic(), [resources for resources in alive if resources.get("CPU")]
+        return self._looked[1]
+
+    def _needs(self) -> dict[str, float]:
+        """A reservation that no node could meet would wait for ever."""
+        cluster = self._settings.cluster
+        largest = max((node.get("memory", 0) for node in self._nodes()), default=float("inf"))
+        memory = int(min(cluster.worker_gb * 1e9, largest))
+        return {"CPU": 1, "memory": memory} | ({"GPU": cluster.gpu_share} if self._wants_gpu else {})
+
+    def _capacity(self) -> int:
+        needs = {name: amount for name, amount in self._needs().items() if amount}
+        fits = sum(int(min(node.get(name, 0) / need + 1e-6 for name, need in needs.items())) for node in self._nodes())
+        return min(fits, self._most or fits)
+
+    def _follow_demand(self, waiting: int) -> None:
+        """Actors that do not fit yet are what an autoscaler adds nodes for, and idle ones what it keeps nodes for."""
+        ready = [slot for slot in self._slots if not slot.starting]
+        if all(slot.running for slot in ready):
+            capacity = self._capacity()
+            headroom = min(waiting, max(capacity, _LEAST_HEADROOM)) if self._can_grow else 0
+            self._resize(min(max(capacity + headroom, 1), self._most or 2**31))
+        elif self._can_grow:
+            stale = time.monotonic() - self._settings.cluster.idle_seconds
+            self._drop(*(slot for slot in self._slots if not slot.running and slot.since < stale))
+
+    def _resize(self, count: int) -> None:
         import ray
 
-        slots = [_new_slot() for _ in range(self._workers or max(int(ray.cluster_resources().get("CPU", 0)), 1))]
-        self._resources.callback(lambda: [ray.kill(slot.actor) for slot in slots])
-        starting = [slot.starting for slot in slots]
-        while not ray.wait(starting, timeout=60)[0]:
-            self._progress.note("waiting for a free CPU in the Ray cluster")
-        ready, _ = ray.wait(starting, num_returns=len(slots), timeout=_STRAGGLER_SECONDS)
+        self._drop(*[slot for slot in self._slots[count:] if slot.starting])
+        for _ in range(count - len(self._slots)):
+            needs, self._have_gpu = self._needs(), self._wants_gpu
+            kind = ray.remote(num_cpus=1, memory=needs["memory"], num_gpus=needs.get("GPU", 0))(_Worker)
+            actor: Any = kind.remote()
+            self._slots.append(_Slot(actor, actor.__ray_ready__.remote()))
+
+    def _drop(self, *slots: _Slot) -> None:
         for slot in slots:
-            if slot.starting in ready:
-                self._settle(slot)
-        return slots
+            import ray
+
+            ray.kill(slot.actor)
+            self._slots.remove(slot)
 
     def _dispatch(self, function: Callable[[Task], Result], queue: deque[Task]) -> None:
         for slot in self._slots:
             if queue and not (slot.starting or slot.running):
-                slot.task, slot.deadline = queue.popleft(), time.monotonic() + self._task_seconds
+                slot.task, slot.since = queue.popleft(), time.monotonic()
                 slot.running = slot.actor.call.remote(function, slot.task)
 
-    def _collect(self) -> tuple[list[Any], list[Any]]:
+    def _collect(self, timeout: float = 1, *, until_all: bool = False) -> tuple[list[Any], list[Any]]:
         """Wait for news. Returns the results, and the tasks whose workers were lost."""
         import ray
 
         awaited = {slot.starting or slot.running: slot for slot in self._slots if slot.starting or slot.running}
-        ray.wait(list(awaited), timeout=1)
+        ray.wait(list(awaited), num_returns=len(awaited) if until_all else 1, timeout=timeout)
         ready = set(ray.wait(list(awaited), num_returns=len(awaited), timeout=0)[0])
-        results, lost = [], []
+        results, lost, now = [], [], time.monotonic()
         for reference, slot in awaited.items():
             if slot.starting:
                 if reference in ready:
                     self._settle(slot)
-            elif reference in ready or time.monotonic() > slot.deadline:
+            elif reference in ready or now > slot.since + self._settings.faults.task_seconds:
                 try:
-                    result, slot.running = ray.get(reference, timeout=0 if reference not in ready else None), None
+                    result = ray.get(reference, timeout=0 if reference not in ready else None)
                 except ray.exceptions.RayTaskError:
                     raise
                 except ray.exceptions.RayError:
                     lost.append(slot.task)
-                    _replace(slot)
+                    self._drop(slot)
                     continue
                 if isinstance(result, FlobjectError):
                     raise result
+                slot.running, slot.since = None, now
                 results.append(result)
         return results, lost
 
@@ -127,24 +212,10 @@ class RayPool(Pool):
 
         try:
             ray.get(slot.starting)
-            slot.starting, self._failed_starts = None, 0
+            slot.starting, slot.since, self._failed_starts = None, time.monotonic(), 0
         except ray.exceptions.RayError as error:
             self._failed_starts += 1
-            if self._failed_starts > _ATTEMPTS + (self._workers or 0):
+            if self._failed_starts > _ATTEMPTS + 2 * len(self._slots):
                 reason = str(error).strip().rpartition("\n")[2]
                 raise FlobjectError(f"workers do not start: {reason}; check the installation on every node") from None
-            _replace(slot)
-
-
-def _new_slot() -> _Slot:
-    import ray
-
-    actor: Any = ray.remote(num_cpus=1)(_Worker).remote()
-    return _Slot(actor, actor.__ray_ready__.remote())
-
-
-def _replace(slot: _Slot) -> None:
-    import ray
-
-    ray.kill(slot.actor)
-    vars(slot).update(vars(_new_slot()))
+            self._drop(slot)

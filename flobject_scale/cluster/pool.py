@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self, TypeVar
 
 import psutil
@@ -40,6 +40,14 @@ class Pool(ABC):
 
         The first tasks go to the workers in a fixed order, so that what a worker cached last time is of use again.
         """
+
+    def on_gpus(self) -> AbstractContextManager[None]:
+        """Inside, each worker has a share of a GPU, if there are any."""
+        return nullcontext()
+
+    def on_each_node(self, function: Callable[[Task], Result], task: Task) -> dict[str, Result | BaseException]:
+        """What it returns or raises on each machine of a cluster, by that machine's name."""
+        return {}
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         """Results in any order."""

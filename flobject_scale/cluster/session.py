@@ -27,16 +27,19 @@ _MAX_SOCKET_FOLDER = 35  # Ray adds about 65 characters, and a socket's path may
 
 
 @contextmanager
-def session(address: str | None, cpus: int | None) -> Iterator[None]:
-    """The Ray that the program already uses, the cluster at `address` or around this job, or else an embedded one."""
+def session(address: str | None, cpus: int | None) -> Iterator[bool]:
+    """The Ray that the program already uses, the cluster at `address` or around this job, or else an embedded one.
+
+    Yields whether it is the last.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
+        yield False
     elif address or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
         with _environment(_ALWAYS), _joined(address or "auto"):
-            yield
+            yield False
     else:
         with _environment(_ALWAYS | _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}), _embedded(cpus):
-            yield
+            yield True
 
 
 @contextmanager

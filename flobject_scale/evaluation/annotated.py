@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 
 def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> Iterator[Case]:
-    settings = labelled.searcher.settings(labelled.state)
+    settings = labelled.settings
     classes, listing = (
         given.classes_from(labelled.state.classes, settings.source),
         list_inputs([given.images], settings.source).inputs,

@@ -12,6 +12,7 @@ from typing import Any, get_args
 import joblib
 import numpy as np
 
+from flobject_scale.analysis.describing import patches_of
 from flobject_scale.analysis.recipes import priors_of, vocabulary_of
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.errors import UsageError
@@ -25,7 +26,6 @@ from flobject_scale.flda.model import Model
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.vision.gist import gist
-from flobject_scale.vision.patches import patch_descriptors
 
 NORMS: tuple[Norm, ...] = get_args(Norm)
 _METHODS = {"LDA": "lda", "FLDA": "symmetric", "anchored FLDA": "anchored"}
@@ -45,10 +45,7 @@ class _Set:
 
     @cached_property
     def patches(self) -> list[np.ndarray]:
-        return [
-            patch_descriptors(picture, self.settings.features.patches).astype(np.float16)
-            for picture in self.data.pictures
-        ]
+        return [patches_of(picture, self.settings).astype(np.float16) for picture in self.data.pictures]
 
     @cached_property
     def gists(self) -> dict[str, np.ndarray]:

@@ -12,9 +12,9 @@ from pycocotools.cocoeval import COCOeval
 from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.annotated import Case
 from flobject_scale.evaluation.results import Plot, Table
+from flobject_scale.names import CONTEXTS, DEFAULT_CONTEXT
 from flobject_scale.query import recognition
 from flobject_scale.query.labelled import LabelledImages
-from flobject_scale.settings import CONTEXTS, DEFAULT_CONTEXT
 
 _UNPRUNED = f"{DEFAULT_CONTEXT}, unpruned"
 

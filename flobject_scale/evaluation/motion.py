@@ -27,7 +27,7 @@ def evaluate_motion(
     asked: tuple[Folder, State],
     progress: Progress,
     *,
-    by: str = "gist",
+    by: str | None = None,
     queries: int = 100,
 ) -> Table:
     """`asked` is the store whose moving pairs are the queries, and may be the searched one. Sources count alike."""

@@ -90,6 +90,8 @@ def _svm_scores(known: np.ndarray, present: np.ndarray, asked: np.ndarray, count
 def evaluate_parse(labelled: LabelledImages, cases: Iterable[Case], *, unaligned: bool = True) -> Table:
     """The share of labelled pixels that get their class, overall and by class."""
     methods = {"aligned": True, **({"unaligned": False} if unaligned else {})}
+    if labelled.settings.features.is_learned:
+        methods = {"learned": True}
     right, pixels = {method: Counter[int]() for method in methods}, Counter[int]()
 
     def tally(ids: np.ndarray) -> dict[int, int]:

@@ -25,11 +25,12 @@ def evaluate_retrieval(
     data: str,
     progress: Progress,
     *,
-    by: str = "gist",
+    by: str | None = None,
     queries: int = 200,
     rerank: bool = True,
 ) -> Table:
     """Precision at 1, 5 and 10. A query's own source is left out, and a hit without a label counts as wrong."""
+    by = by or searcher.settings(state).features.scene_kind
     rows = labelled_rows(data, Reading(), searcher.settings(state), videos=True)
     labels = {row.path: row.cells["label"].casefold() for row in rows}
     asked = [row for row in rows if row.cells.get("split", "").casefold() == "test"] or rows

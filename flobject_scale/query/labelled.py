@@ -1,28 +1,34 @@
 """The labelled images of a store, and what they say about another picture."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cv2
 import numpy as np
 
+from flobject_scale.analysis.describing import tokens_of
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.query.search import Among, Hit, Neighbour, Searcher
+from flobject_scale.settings import Features
 from flobject_scale.store import tables
-from flobject_scale.store.labels import UNLABELLED, Labels, labelled_images, objects_of
+from flobject_scale.store.labels import Labels, class_positions, labelled_images, objects_of
 from flobject_scale.store.log import State
-from flobject_scale.vision.picture import resized
+from flobject_scale.store.tokens import LABELLED, Shelf
+from flobject_scale.vision.picture import resized, scaled
 
 if TYPE_CHECKING:
     from flobject_scale.context.appearance import Appearance
     from flobject_scale.context.detection import Detections
+    from flobject_scale.context.patch_labels import Probe
     from flobject_scale.context.transfer import Vote
 
 PARSE_NEIGHBOURS = 85
+PATCH_NEIGHBOURS = 30
 DETECT_NEIGHBOURS = 50
+_PATCH_PARSE_SIDE = 256
 _PRIOR_SIDE, _PRIOR_IMAGES = 32, 1000
 _VOTERS_SHOWN = 9
 
@@ -33,6 +39,16 @@ class Parsed(NamedTuple):
     classes: np.ndarray  # uint16 ids
     confidence: np.ndarray  # float32: the chosen class's share of the votes
     voters: list[Hit]  # the neighbours that counted most; each one's score is its share of the say
+
+
+class _Poll(NamedTuple):
+    """What either feature set brings to the one Markov random field."""
+
+    picture: np.ndarray  # at the size of the costs
+    costs: np.ndarray
+    smoothness: float
+    neighbours: list[Neighbour]
+    says: np.ndarray  # each neighbour's share
 
 
 @dataclass
@@ -46,6 +62,7 @@ class LabelledImages:
             uri = self.searcher.folder.uri
             raise FlobjectError(f"this store has no labels; add some with `flobject import-labels ... --store {uri}`")
         self.names = {number: name for name, number in sorted(self.state.classes.items(), key=lambda item: item[1])}
+        self.settings, self._positions = self.searcher.settings(self.state), class_positions(self.state.classes)
         self._rows = {source: row for row, source in enumerate(self.table["source"].to_pylist())}
 
     def row(self, source: str) -> dict[str, Any]:
@@ -58,7 +75,7 @@ class LabelledImages:
 
     def neighbours(self, picture: np.ndarray, k: int, without: Collection[str] = ()) -> list[Neighbour]:
         found = self.searcher.nearest(
-            self.state, picture, k, "gist", Among(sources=self.table["source"], without=without)
+            self.state, picture, k, among=Among(sources=self.table["source"], without=without)
         )
         if not found:
             raise FlobjectError("there is no other labelled image to learn from; import more labels")
@@ -91,16 +108,16 @@ class LabelledImages:
         return ballot.picture, neighbours, on_all_cores(vote, zip(frames, steps, strict=True))
 
     def parse(self, picture: np.ndarray, without: Collection[str] = (), *, aligned: bool = True) -> Parsed:
-        from flobject_scale.context.transfer import Weights, class_costs, mismatch, smoothest_labels
+        """`aligned` matters only for classic features."""
+        from flobject_scale.context.transfer import smoothest_labels
 
-        weights, picture = Weights(), self._as_stored(picture)
-        small, neighbours, votes = self.votes(picture, PARSE_NEIGHBOURS, without, aligned=aligned)
-        costs = class_costs(votes, self.prior(small.shape), weights)
-        chosen = smoothest_labels(costs, small, weights.smoothness)
-        shares = np.exp(-costs)
+        picture = self._as_stored(picture)
+        if self.settings.features.is_learned:
+            small, costs, smoothness, neighbours, says = self._poll_patches(picture, without)
+        else:
+            small, costs, smoothness, neighbours, says = self._poll_alignments(picture, without, aligned)
+        chosen, shares = smoothest_labels(costs, small, smoothness), np.exp(-costs)
         confidence = np.take_along_axis(shares, chosen[..., None], axis=2)[..., 0] / shares.sum(axis=2)
-        says = -(weights.local + weights.overall) * np.array([mismatch(vote, weights).mean() for vote in votes])
-        says = np.exp(says - says.max()) / np.exp(says - says.max()).sum()
         voters = [replace(neighbours[n].hit, score=round(float(says[n]), 4)) for n in np.argsort(-says)[:_VOTERS_SHOWN]]
         ids, (height, width) = np.array(list(self.names), np.uint16), picture.shape[:2]
         return Parsed(
@@ -108,6 +125,35 @@ class LabelledImages:
             resized(confidence, width, height, cv2.INTER_LINEAR),
             voters,
         )
+
+    def _poll_alignments(self, picture: np.ndarray, without: Collection[str], aligned: bool) -> _Poll:
+        from scipy.special import softmax
+
+        from flobject_scale.context.transfer import Weights, class_costs, mismatch
+
+        weights = Weights()
+        small, neighbours, votes = self.votes(picture, PARSE_NEIGHBOURS, without, aligned=aligned)
+        says = softmax([-(weights.local + weights.overall) * mismatch(vote, weights).mean() for vote in votes])
+        return _Poll(small, class_costs(votes, self.prior(small.shape), weights), weights.smoothness, neighbours, says)
+
+    def _poll_patches(self, picture: np.ndarray, without: Collection[str]) -> _Poll:
+        from flobject_scale.context.patch_labels import SMOOTHNESS, label_shares, patch_costs, patch_votes
+
+        query, neighbours = (
+            tokens_of(picture, self.settings).patches(),
+            self.neighbours(picture, PATCH_NEIGHBOURS, without),
+        )
+        probed, patches, shares = self._probe.probabilities(query), [], []
+        for row in (self.row(neighbour.hit.source) for neighbour in neighbours):
+            grid = self._shelf.get(row["content_hash"]).patches()
+            patches.append(grid.reshape(-1, grid.shape[2]))
+            labels = label_shares(self._positions[Labels.of(row).mask], grid.shape, len(self.names))
+            shares.append(labels.reshape(len(patches[-1]), -1)[:, :-1])
+        votes, say = patch_votes(query, np.concatenate(patches), np.concatenate(shares))
+        says = np.add.reduceat(say, np.cumsum([0, *map(len, patches[:-1])]))
+        small = scaled(picture, min(_PATCH_PARSE_SIDE / min(picture.shape[:2]), 1))
+        costs = patch_costs(votes, probed, np.mean(self._prior, axis=(1, 2)), small.shape)
+        return _Poll(small, costs, SMOOTHNESS, neighbours, says)
 
     def prior(self, shape: tuple[int, ...]) -> np.ndarray:
         """(height, width, classes): how often each class is at each place."""
@@ -121,7 +167,7 @@ class LabelledImages:
         from flobject_scale.context.detection import detect
         from flobject_scale.context.scenes import Scene
 
-        appearance, scenes = self.appearance, []
+        picture, appearance, scenes = self._as_stored(picture), self.appearance, []
         positions = {class_id: k for k, class_id in enumerate(appearance.classes.tolist())}
         for neighbour in self.neighbours(picture, DETECT_NEIGHBOURS, without) if context != "none" else ():
             row = self.row(neighbour.hit.source)
@@ -132,31 +178,44 @@ class LabelledImages:
             ]
             boxes = as_fractions(np.array([each.box for each in known]), (row["height"], row["width"]))
             scenes.append(Scene(np.array([positions[each.id] for each in known], int), boxes))
-        return detect(FeatureMap(self._as_stored(picture)), appearance, scenes, context, prune=prune)
+        further = None
+        if self.settings.features.is_learned:
+            probed = self._probe.probabilities(tokens_of(picture, self.settings).patches())
+            further = probed[..., self._positions[appearance.classes]]
+        return detect(FeatureMap(picture, further), appearance, scenes, context, prune=prune)
 
     def _as_stored(self, picture: np.ndarray) -> np.ndarray:
         """Compression takes the grain out of the labelled images' skies, so a query's must go too."""
-        return jpeg.decode(jpeg.encode(picture, self.searcher.settings(self.state).extract.quality))
+        return jpeg.decode(jpeg.encode(picture, self.settings.extract.quality))
 
     @cached_property
     def appearance(self) -> "Appearance":
         from flobject_scale.context.appearance import Appearance
 
-        file = self.state.newest("detector")
-        if file is None:
-            raise FlobjectError(
-                "this store's detector is not trained; run `flobject import-labels` again, or `flobject index`"
-            )
-        if not file.counts["classes"]:
+        if not len(self._trained["classes"]):
             raise FlobjectError("no class has five boxes of 12 px or more to learn from; import more labels")
-        return Appearance(**tables.unpacked(self.searcher.folder.fetch(file)))
+        return Appearance(*(self._trained[field.name] for field in fields(Appearance)))
 
     @cached_property
-    def _positions(self) -> np.ndarray:
-        """From class id to its position in `names`, and -1 for unlabelled."""
-        positions = np.full(UNLABELLED + 1, -1, np.int32)
-        positions[list(self.names)] = range(len(self.names))
-        return positions
+    def _probe(self) -> "Probe":
+        from flobject_scale.context.patch_labels import Probe
+
+        return Probe(*(self._trained[field.name] for field in fields(Probe)))
+
+    @cached_property
+    def _trained(self) -> dict[str, np.ndarray]:
+        file = self.state.newest("detector")
+        if file is None or file.recipe != labels_recipe(self.state, self.settings.features):
+            uri = self.searcher.folder.uri
+            raise FlobjectError(
+                f"this store has not learnt from its present labels; run `flobject index --store {uri}`"
+            )
+        return dict(tables.unpacked(self.searcher.folder.fetch(file)))
+
+    @cached_property
+    def _shelf(self) -> Shelf:
+        files = self.state.of_kind(LABELLED)
+        return Shelf(self.searcher.folder, [file for file in files if file.recipe == self.settings.features.weights])
 
     @cached_property
     def _prior(self) -> list[np.ndarray]:
@@ -166,3 +225,10 @@ class LabelledImages:
             counts[(self._positions[mask], *np.indices(mask.shape))] += 1
         smooth = np.array([cv2.GaussianBlur(plane, (0, 0), 2) for plane in counts[:-1]]) + 1e-6
         return list(smooth / smooth.sum(axis=0))
+
+
+def labels_recipe(state: State, features: Features) -> str:
+    """Names what follows from the labels under a feature set."""
+    return "-".join(
+        [*(file.recipe for file in state.of_kind("labels")), str(len(state.classes)), features.weights or features.set]
+    )

@@ -55,7 +55,7 @@ def find_donors(
     state: State,
     picture: np.ndarray,
     k: int,
-    by: str,
+    by: str | None,
     *,
     without: Collection[str] = (),
     aligned: bool = True,

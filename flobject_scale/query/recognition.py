@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from flobject_scale.analysis.pictures import Framing
 from flobject_scale.annotations.classes import tidy
 from flobject_scale.errors import UsageError
+from flobject_scale.names import CONTEXTS
 from flobject_scale.query.labelled import LabelledImages
 from flobject_scale.query.search import Hit
-from flobject_scale.settings import CONTEXTS
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.labels import ANNOTATIONS, annotated_frames, labelled_images
 from flobject_scale.store.log import State

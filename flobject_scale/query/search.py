@@ -52,15 +52,20 @@ class Searcher:
         self._shards: dict[ShardFiles, Shard] = {}
 
     def settings(self, state: State) -> Settings:
-        return Settings.of({**self._choices, **state.settings})
+        return Settings.in_force(state.settings, self._choices)
 
-    def nearest(self, state: State, picture: np.ndarray, k: int, by: str, among: Among = EVERYTHING) -> list[Neighbour]:
-        """The best frame of each of the nearest shots."""
+    def nearest(
+        self, state: State, picture: np.ndarray, k: int, by: str | None = None, among: Among = EVERYTHING
+    ) -> list[Neighbour]:
+        """The best frame of each of the nearest shots. By default they are compared by the store's scene descriptor."""
+        settings = self.settings(state)
+        by = by or settings.features.scene_kind
         if k < 1:
             raise UsageError("k is the number of hits, 1 or more")
         space, listed = current_space(self.folder, state, by), ShardFiles.all_in(state, by)
         if space is None or {shard.rows.recipe for shard in listed} != {space.recipe}:
             cure = f"index --by {by}" if state.total("frames", "usable") else "run SOURCE"
+            cure += " --features learned" * (by == "learned" and not settings.features.is_learned)
             raise FlobjectError(
                 f"this store has no {'current ' * bool(listed)}index by {by}; "
                 f"build it with `flobject {cure} --store {self.folder.uri}`"
@@ -74,7 +79,7 @@ class Searcher:
             files: shard for files, shard in self._shards.items() if files.rows.path in state.files
         } | shards
 
-        cell = space.cell(picture, self.settings(state))
+        cell = space.cell(picture, settings)
         [vector], wanted = space.vectors([cell]), max(k, _RESCORED) if space.rescores else k
         found = [pair for shard in shards.values() for pair in shard.nearest(vector, wanted, among)]
         scored = [(1 / (1 + distance), row) for distance, row in best_of_each(found, videos=among.videos)[:wanted]]

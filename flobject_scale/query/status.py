@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from flobject_scale.settings import Settings
 from flobject_scale.store import lease
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.ledger import Ledger
@@ -32,6 +33,7 @@ class Status:
     unfinished: int  # films whose extraction was interrupted
     removed: list[str]
     damaged: list[str]  # files that `verify` found wanting
+    features: str  # the set
     vocabulary: dict[str, int] | None
     models: dict[str, dict[str, Any]]  # by name
     writer: str | None
@@ -50,7 +52,8 @@ def status_of(folder: Folder, state: State) -> Status:
         file.path.split("/")[1]: {**file.notes, **file.counts, "current": file.inputs[0] in state.files}
         for file in state.of_kind("models")
     }
-    lacking = sum(shard.counts["usable"] for shard in state.unindexed("gist"))
+    features = Settings.of(state.settings).features
+    lacking = sum(shard.counts["usable"] for shard in state.unindexed(features.scene_kind))
     return Status(
         videos=kinds["video"],
         images=kinds["image"],
@@ -66,6 +69,7 @@ def status_of(folder: Folder, state: State) -> Status:
         unfinished=len(troubles["unfinished"]),
         removed=state.removed,
         damaged=state.damaged,
+        features=features.set,
         vocabulary=vocabulary.counts if vocabulary else None,
         models=models,
         writer=f"process {claim.pid} on {claim.host}" if claim and lease.is_alive(folder, claim) else None,

@@ -14,11 +14,12 @@ from flobject_scale.analysis.pictures import Framing
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
+from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, TASKS
 from flobject_scale.progress import Progress
 from flobject_scale.query import recognition
-from flobject_scale.query.labelled import LabelledImages
+from flobject_scale.query.labelled import LabelledImages, labels_recipe
 from flobject_scale.query.search import Searcher
-from flobject_scale.settings import DEFAULT_CONTEXT
+from flobject_scale.settings import Settings
 from flobject_scale.stages.purge import drop_rows, matching_sources
 from flobject_scale.stages.work import Work
 from flobject_scale.store import log, tables
@@ -26,9 +27,7 @@ from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.labels import ANNOTATIONS
 from flobject_scale.vision.picture import Box
 
-TASKS = ("parse", "detect")
 MIN_SHARE = 0.01  # of a frame, for `parse` to say that a class is there
-MIN_SCORE = 0.3  # for `detect` to
 _KEPT_SCORE = 0.05
 _FRAMES_A_TASK = 32
 _PLACE = ANNOTATIONS.names[:5]
@@ -42,6 +41,7 @@ class Annotated:
 
 class _Task(NamedTuple):
     outbox: Outbox
+    settings: Settings
     task: str
     recipe: str
     shard: File
@@ -55,7 +55,7 @@ def annotate(
     if task not in TASKS:
         raise UsageError(f"cannot annotate by {task!r}; choose from {', '.join(TASKS)}")
     labelled = LabelledImages(Searcher(work.folder, work.settings.flat(), Progress(quiet=True)), work.state)
-    place, recipe = f"annotations/{task}", work.state.of_kind("labels")[0].recipe
+    place, recipe = f"annotations/{task}", labels_recipe(work.state, work.settings.features)
     current = [file for file in work.state.of_kind(place) if file.recipe == recipe]
     done = {frame for file in current for frame in tables.read(work.folder, file)["frame_id"].to_pylist()}
     wanted = matching_sources(sources, work.ledger.keys(), "source of this store") if sources else set(work.ledger)
@@ -77,11 +77,11 @@ def annotate(
                 if file.recipe != recipe:
                     drop_rows(work, file, wanted)
         queue = deque(
-            _Task(work.writer.outbox, task, recipe, shard, rows[start : start + _FRAMES_A_TASK])
+            _Task(work.writer.outbox, work.settings, task, recipe, shard, rows[start : start + _FRAMES_A_TASK])
             for shard, rows in due
             for start in range(0, len(rows), _FRAMES_A_TASK)
         )
-        with work.progress.task("annotate", frames, "frames") as advance:
+        with work.for_the_model(), work.progress.task("annotate", frames, "frames") as advance:
             for files in work.pool.waves(_annotate, queue):
                 work.commit(files)
                 advance(sum(file.counts["rows"] for file in files))
@@ -101,12 +101,12 @@ def _due(work: Work, sources: set[str], done: set[str], every_frame: bool) -> It
 
 
 @lru_cache(maxsize=1)
-def _labelled(folder: Folder, claim: int) -> LabelledImages:
-    return LabelledImages(Searcher(folder, {}, Progress(quiet=True)), log.load(folder))
+def _labelled(folder: Folder, claim: int, settings: Settings) -> LabelledImages:
+    return LabelledImages(Searcher(folder, settings.flat(), Progress(quiet=True)), log.load(folder))
 
 
 def _annotate(task: _Task) -> File:
-    rows = _annotated(_labelled(task.outbox.folder, task.outbox.claim), task.task, task.shard, task.rows)
+    rows = _annotated(_labelled(task.outbox.folder, task.outbox.claim, task.settings), task.task, task.shard, task.rows)
     data = tables.encoded(pa.Table.from_pylist(rows, ANNOTATIONS))
     return task.outbox.put(f"annotations/{task.task}", "parquet", data, recipe=task.recipe, rows=len(rows))
 
@@ -129,7 +129,7 @@ def _annotated(labelled: LabelledImages, task: str, shard: File, rows: list[int]
                     for each in recognition.detect(labelled, picture, framing, DEFAULT_CONTEXT)[0]
                     if each.score >= _KEPT_SCORE
                 ]
-            least = MIN_SHARE if task == "parse" else MIN_SCORE
+            least = MIN_SHARE if task == "parse" else LIKELY_SCORE
             results.append(
                 row | {"labels": sorted({each["label"] for each in found if each["score"] >= least}), "found": found}
             )

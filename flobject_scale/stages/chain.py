@@ -4,16 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from flobject_scale.analysis.spaces import TEXTONS, current_space
+from flobject_scale.analysis.spaces import TEXTONS, current_space, current_vocabulary
+from flobject_scale.backbone.weights import find_weights
 from flobject_scale.cluster.actors import RayPool
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
-from flobject_scale.settings import DEFAULT_MODEL, Choices, Settings, Train
+from flobject_scale.settings import Choices, Settings, Train
+from flobject_scale.stages.detector import has_detector, train_detector
 from flobject_scale.stages.extract import Intake, extract_frames
 from flobject_scale.stages.features import compute_features, learn_textons, learn_vocabulary
 from flobject_scale.stages.index import build_index, refresh_indexes
 from flobject_scale.stages.repair import drop_damaged
+from flobject_scale.stages.tokens import shelve_labelled
 from flobject_scale.stages.train import train_model
 from flobject_scale.stages.work import Work
 from flobject_scale.store.folder import Folder
@@ -22,6 +26,7 @@ from flobject_scale.store.writer import Writer
 
 if TYPE_CHECKING:
     from flobject_scale.annotations.sets import AnnotatedSet
+    from flobject_scale.stages.annotate import Annotated
     from flobject_scale.stages.labels import Imported
 
 # A section of the settings is bound once the store has this kind of file; the text is the way forward.
@@ -47,9 +52,9 @@ def working(
         raise UsageError("--workers is 1 or more, or 0 to work in this process, without Ray")
     with Writer(folder) as writer:
         _refuse_conflicts(writer.state, choices, may_change)
-        settings = Settings.of({**writer.state.settings, **choices})
+        settings = _with_weights(Settings.of({**writer.state.settings, **choices}), choices, may_change)
         # Workers stop before the writer tidies up, so that no file arrives after it.
-        with LocalPool() if workers == 0 else RayPool(workers, address, settings.faults.task_seconds, progress) as pool:
+        with LocalPool() if workers == 0 else RayPool(workers, address, settings, progress) as pool:
             work = Work(writer, pool, settings, progress)
             drop_damaged(work)
             yield work
@@ -57,14 +62,13 @@ def working(
 
 def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
     intake = extract_frames(work, sources, exclude, retry_failed)
-    learn_vocabulary(work)
-    compute_features(work)
+    _describe(work)
     return intake
 
 
 def run(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
     intake = extract(work, sources, exclude, retry_failed)
-    build_index(work, "gist")  # first, so that the store is searchable while it trains
+    build_index(work, work.settings.features.scene_kind)  # first, so that the store is searchable while it trains
     train_model(work)
     _refresh(work)
     return intake
@@ -74,37 +78,37 @@ def import_labels(work: Work, given: "AnnotatedSet") -> "Imported":
     from flobject_scale.stages import labels
 
     imported = labels.import_labels(work, given)
-    learn_vocabulary(work)
-    compute_features(work)
-    build_index(work, "gist")
+    _describe(work)
+    build_index(work, work.settings.features.scene_kind)
     _refresh(work)
     return imported
 
 
-def _refresh(work: Work) -> None:
-    """Whatever else the store has that follows from its frames or labels."""
-    if work.state.newest(TEXTONS):
-        learn_textons(work)
-    refresh_indexes(work)
-    if work.state.newest("labels"):
-        from flobject_scale.stages.labels import train_detector
+def annotate(work: Work, task: str, sources: Sequence[str], every_frame: bool, dry_run: bool) -> "Annotated":
+    from flobject_scale.stages.annotate import annotate
 
-        train_detector(work)
+    if work.state.newest("labels") and not has_detector(work):
+        index(work, None)
+    return annotate(work, task, sources, every_frame=every_frame, dry_run=dry_run)
 
 
 def vocabulary(work: Work) -> None:
+    _need_frames(work)
     _describe(work, new_words=True)
 
 
 def train(work: Work, name: str, settings: Train | None) -> None:
-    _describe(work)
+    _need_words(work)
     train_model(work, name, settings, on_request=True)
     if name == DEFAULT_MODEL and work.state.of_kind("index/flda"):
         build_index(work, "flda")
 
 
-def index(work: Work, by: str) -> None:
-    _describe(work)
+def index(work: Work, by: str | None) -> None:
+    by = by or work.settings.features.scene_kind
+    if by == "learned" and not work.settings.features.is_learned:
+        raise UsageError("this store has classic features; add --features learned to change it over")
+    _need_words(work)
     if by == "sift-pyramid":
         learn_textons(work)
     elif current_space(work.folder, work.state, by) is None:
@@ -113,17 +117,49 @@ def index(work: Work, by: str) -> None:
     _refresh(work)
 
 
-def _describe(work: Work, *, new_words: bool = False) -> None:
+def _describe(work: Work, *, new_words: bool = False, keep_words: bool = False) -> None:
+    if work.settings.features.is_learned and work.state.newest("labels") and not has_detector(work):
+        shelve_labelled(work)  # first, so that words and scene descriptors come from the same forward pass
+    if not (keep_words and current_vocabulary(work.state, work.settings.features)):
+        learn_vocabulary(work, on_request=new_words)
+    compute_features(work)
+
+
+def _refresh(work: Work) -> None:
+    """Whatever else the store has that follows from its frames or labels."""
+    if work.state.newest(TEXTONS):
+        learn_textons(work)
+    refresh_indexes(work)
+    train_detector(work)
+
+
+def _need_words(work: Work) -> None:
+    _need_frames(work)
+    _describe(work, keep_words=True)
+
+
+def _need_frames(work: Work) -> None:
     if not work.state.total("frames", "usable"):
         raise FlobjectError(f"{work.folder.uri} has no usable frames; add some with `flobject extract`")
-    if new_words or not work.state.newest("vocabulary"):
-        learn_vocabulary(work, on_request=True)
-    compute_features(work)
+
+
+def _with_weights(settings: Settings, choices: Choices, may_change: str) -> Settings:
+    """Learned features are pinned to the weights that they are first made with."""
+    features, is_named = settings.features, MOVABLE in choices
+    if not features.is_learned:
+        pinned = {"weights": ""}
+    elif is_named or not features.weights:
+        is_free = is_named and may_change == "features" and "features.weights" not in choices
+        found = find_weights(features.model, "" if is_free else features.weights)
+        pinned = {"model": found.model, "weights": found.digest}
+    else:
+        return settings
+    return settings.model_copy(update={"features": features.model_copy(update=pinned)})
 
 
 def _refuse_conflicts(state: State, choices: Choices, may_change: str) -> None:
     for name, value in choices.items():
-        section = name.partition(".")[0]
+        section = "" if name in ("features.set", MOVABLE) else name.partition(".")[0]
         if section in _BINDINGS and section != may_change and state.settings.get(name, value) != value:
             kind, cure = _BINDINGS[section]
             if state.of_kind(kind):

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from flobject_scale.analysis.spaces import Space, current_space
 from flobject_scale.index.shard import FRAME_COLUMNS, ShardFiles, put_shard
-from flobject_scale.settings import SEARCH_KINDS
+from flobject_scale.names import SEARCH_KINDS
 from flobject_scale.stages.work import Work, batched_by
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
@@ -33,7 +33,9 @@ def build_index(work: Work, by: str) -> None:
     stale = [
         shard
         for shard in ShardFiles.all_in(state, by)
-        if not state.files.keys() >= {*shard.rows.inputs} or (space and shard.rows.recipe != space.recipe)
+        if not state.files.keys() >= {*shard.rows.inputs}
+        or (space and shard.rows.recipe != space.recipe)
+        or (by == "learned" and not work.settings.features.is_learned)
     ]
     if stale:
         with work.writer.transaction():  # so that no search finds the gap between old shards and new

@@ -1,27 +1,20 @@
-"""Importing labels, and training the detector on them."""
+"""Importing labels."""
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
-
-import numpy as np
 
 from flobject_scale.annotations.placing import Canvas, place
 from flobject_scale.annotations.sets import AnnotatedSet, upright_size
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
-from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
 from flobject_scale.stages.extract import extract_inputs
 from flobject_scale.stages.inputs import list_inputs
-from flobject_scale.stages.label_rows import commit_labels, frames_of, shards_of
+from flobject_scale.stages.label_rows import commit_labels, frames_of
 from flobject_scale.stages.work import Work
-from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.labels import labelled_images, objects_of
+from flobject_scale.store.labels import labelled_images
 from flobject_scale.store.storage import open_cached
 
 _MAX_NOTES = 20
-_DETECTOR_IMAGES = 5000
 
 
 @dataclass
@@ -35,12 +28,6 @@ class Imported:
         self.skipped.append(line)
         if len(self.skipped) <= _MAX_NOTES:
             progress.note(f"skipped {line}" + "; --json lists any others" * (len(self.skipped) == _MAX_NOTES))
-
-
-class _Learn(NamedTuple):
-    outbox: Outbox
-    labels: File
-    shards: list[File]
 
 
 def import_labels(work: Work, given: AnnotatedSet) -> Imported:
@@ -80,39 +67,3 @@ def import_labels(work: Work, given: AnnotatedSet) -> Imported:
     if result.changed or classes.ids != work.state.classes:
         commit_labels(work, list(rows.values()), classes=classes.ids)
     return result
-
-
-def train_detector(work: Work) -> None:
-    """Whenever the labels have changed."""
-    labels, old = work.state.newest("labels"), work.state.newest("detector")
-    if labels and not (old and old.recipe == labels.recipe):
-        work.progress.note(f"detector: learning from {labels.counts['rows']:,} labelled images")
-        shards = shards_of(work, labelled_images(work.folder, work.state)["source"].to_pylist())
-        work.commit(
-            list(work.pool.map(_learn, [_Learn(work.writer.outbox, labels, shards)])), work.state.of_kind("detector")
-        )
-
-
-def _learn(task: _Learn) -> File:
-    from flobject_scale.context.appearance import Example, learn_appearance
-    from flobject_scale.context.boxes import FeatureMap
-
-    folder = task.outbox.folder
-    table = tables.read(folder, task.labels).sort_by("content_hash").slice(0, _DETECTOR_IMAGES)
-    rows, images = table.select(["source", "objects"]).to_pylist(), dict[str, bytes]()
-    wanted = {row["source"] for row in rows}
-    for group in (group for shard in task.shards for group in tables.read_rows(folder, shard, ["source", "image"])):
-        images |= {row["source"]: row["image"] for row in group.to_pylist() if row["source"] in wanted}
-    examples = []
-    for row in (row for row in rows if row["source"] in images):
-        objects = objects_of(row)
-        classes, boxes = (
-            np.array([each.id for each in objects], int),
-            np.array([each.box for each in objects], np.float32),
-        )
-        is_typical = np.array([not {"crowd", "difficult"} & {*each.flags} for each in objects], bool)
-        examples.append(Example(lambda d=images[row["source"]]: FeatureMap(jpeg.decode(d)), classes, boxes.reshape(-1, 4), is_typical))
-    model = learn_appearance(examples)
-    return task.outbox.put(
-        "detector", "npz", tables.packed(vars(model)), recipe=task.labels.recipe, classes=len(model.classes)
-    )

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from flobject_scale.errors import UsageError
 from flobject_scale.stages.index import refresh_indexes
 from flobject_scale.stages.label_rows import commit_labels
+from flobject_scale.stages.tokens import drop_unneeded_tokens
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
@@ -35,6 +36,7 @@ def remove(work: Work, sources: Sequence[str]) -> list[str]:
             labels = labelled_images(work.folder, work.state).to_pylist()
             if any(row["source"] in meant for row in labels):
                 commit_labels(work, [row for row in labels if row["source"] not in meant])
+            drop_unneeded_tokens(work)
             work.commit(removed=sorted(meant.union(work.state.removed)))
     return sorted(meant)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
 from flobject_scale.index.shard import ShardFiles
+from flobject_scale.names import SEARCH_KINDS
 from flobject_scale.progress import Progress
-from flobject_scale.settings import SEARCH_KINDS
 from flobject_scale.stages.work import Work
 from flobject_scale.store import log
 from flobject_scale.store.folder import File, Folder
@@ -78,6 +78,8 @@ def drop_damaged(work: Work) -> None:
     for shard in (shard for by in SEARCH_KINDS for shard in ShardFiles.all_in(state, by)):
         bad |= {shard.rows, shard.vectors} if bad & {shard.rows, shard.vectors} else set()
     bad |= set(state.of_kind("checkpoints") if bad else ())
+    if any(path.startswith("tokens/") for path in paths):
+        bad |= set(state.of_kind("detector"))  # its stage brings the tokens back
     with work.writer.transaction():
         work.commit(drop=bad, damaged=[])
         if any(path.startswith("ledger/") for path in paths):

@@ -24,6 +24,7 @@ class Sample(NamedTuple):
     shard: np.ndarray  # each frame's position in `shards`
     row: np.ndarray
     tokens: np.ndarray  # the cells of its grid
+    content_hash: np.ndarray
 
     def by_shard(self, chosen: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
         """Each shard's number, and the positions of its frames in the sample, in row order."""
@@ -58,7 +59,9 @@ def spread_sample(work: Work, eligible: Eligible, limit: int) -> Sample:
     chosen = chosen[np.argsort(hashes[chosen])]
     used, shard = np.unique(candidates["shard"].to_numpy()[chosen], return_inverse=True)
     return Sample(
-        [shards[number] for number in used], shard, *(candidates[name].to_numpy()[chosen] for name in ("row", "tokens"))
+        [shards[number] for number in used],
+        shard,
+        *(candidates[name].to_numpy()[chosen] for name in ("row", "tokens", "content_hash")),
     )
 
 

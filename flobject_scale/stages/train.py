@@ -7,7 +7,8 @@ import numpy as np
 
 from flobject_scale.analysis.spaces import feature_id, load_vocabulary
 from flobject_scale.errors import FlobjectError
-from flobject_scale.settings import DEFAULT_MODEL, Train
+from flobject_scale.names import DEFAULT_MODEL
+from flobject_scale.settings import Train
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File

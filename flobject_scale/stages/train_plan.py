@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     def load(cls, folder: Folder, file: File) -> Self:
         arrays = tables.unpacked(folder.fetch(file))
         shards, features = (_FILES.validate_json(arrays[name].tobytes()) for name in ("shards", "features"))
-        return cls(Sample(shards, arrays["shard"], arrays["row"], arrays["tokens"]), features, arrays["held_out"])
+        return cls(Sample(shards, *(arrays[name] for name in Sample._fields[1:])), features, arrays["held_out"])
 
 
 def put_plan(work: Work, settings: Train, vocabulary_size: int, place: str, recipe: str) -> File:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,6 +40,10 @@ class Work:
         if (settings := self.settings.flat(REMEMBERED)) != self.state.settings:
             parts["settings"] = settings
         self.writer.commit(add, drop, **parts)
+
+    def for_the_model(self) -> AbstractContextManager[None]:
+        """Around a stage that describes pictures."""
+        return self.pool.on_gpus() if self.settings.features.is_learned else nullcontext()
 
     def commit_ledger(self) -> None:
         """Replace the ledger's files by one."""

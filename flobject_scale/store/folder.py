@@ -24,6 +24,7 @@ _DEPTHS = {
     "detector": 0,
     "annotations": 1,
     "features": 1,
+    "tokens": 1,
     "index": 1,
     "models": 1,
     "checkpoints": 2,

@@ -68,6 +68,13 @@ def objects_of(row: dict[str, Any]) -> list[Instance]:
     return [Instance(each["id"], tuple(each["box"]), tuple(each["flags"])) for each in row["objects"]]
 
 
+def class_positions(classes: dict[str, int]) -> np.ndarray:
+    """From class id to its position among the ids, and -1 for unlabelled."""
+    positions = np.full(UNLABELLED + 1, -1, np.int32)
+    positions[sorted(classes.values())] = range(len(classes))
+    return positions
+
+
 def labelled_images(folder: Folder, state: State) -> pa.Table:
     file = state.newest("labels")
     return tables.read(folder, file) if file else LABELS.empty_table()

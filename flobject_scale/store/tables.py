@@ -38,7 +38,14 @@ FRAMES = pa.schema(
     ]
 )
 
-FEATURES = pa.schema([("frame_id", pa.string()), ("gist", pa.list_(pa.float32())), ("words", pa.list_(pa.uint16()))])
+FEATURES = pa.schema(
+    [
+        ("frame_id", pa.string()),
+        ("gist", pa.list_(pa.float32())),
+        ("learned", pa.list_(pa.float32())),
+        ("words", pa.list_(pa.uint16())),
+    ]
+)
 
 
 def table_of(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
@@ -59,7 +66,7 @@ def encoded(table: pa.Table, row_group: int | None = ROW_GROUP) -> bytes:
         compression="zstd",
         use_dictionary=[name for name in names if pa.types.is_string(table.schema.field(name).type)],
         use_byte_stream_split=[
-            f"{name}.list.element" for name in ("flow", "motion", "dense_flow", "gist") if name in names
+            f"{name}.list.element" for name in ("flow", "motion", "dense_flow", "gist", "learned") if name in names
         ],
         write_statistics=[name for name in ("frame_id", "source", "time") if name in names],
         write_page_checksum=True,

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-_DIRECTIONS = 48  # a third of the arithmetic of full HOG patches
+_DIRECTIONS = 48  # or a third of the descriptor's size, if that is much more
 _ITERATIONS = 8
 _BLOCK = 256  # rows of scores that fit the processor's cache
 
@@ -22,7 +22,7 @@ class Vocabulary:
         """Lloyd's algorithm on (n, d) float32 descriptors."""
         random = np.random.default_rng(seed)
         _, axes = np.linalg.eigh(np.cov(descriptors, rowvar=False))
-        projection = np.ascontiguousarray(axes[:, ::-1][:, :_DIRECTIONS], np.float32)
+        projection = np.ascontiguousarray(axes[:, ::-1][:, : max(len(axes) // 48 * 16, _DIRECTIONS)], np.float32)
         points = descriptors @ projection
         centres = points[random.choice(len(points), size, replace=len(points) < size)]
         for _ in range(_ITERATIONS):

@@ -1,0 +1,1 @@
+"""DINOv2. All of torch is here, and only learned features load it."""

@@ -1,0 +1,19 @@
+"""The names that users choose between. This imports nothing heavy, so that `--help` can list them."""
+
+from typing import Literal, get_args
+
+FeatureSet = Literal["classic", "learned"]
+SearchKind = Literal["gist", "learned", "words", "flda", "sift-pyramid"]
+Method = Literal["anchored", "symmetric", "lda"]
+Context = Literal["none", "scene", "clusters"]
+Task = Literal["parse", "detect"]
+
+SEARCH_KINDS: tuple[str, ...] = get_args(SearchKind)
+METHODS: tuple[str, ...] = get_args(Method)
+CONTEXTS: tuple[str, ...] = get_args(Context)
+TASKS: tuple[str, ...] = get_args(Task)
+
+DEFAULT_MODEL = "default"
+DEFAULT_CONTEXT: Context = "clusters"
+LIKELY_SCORE = 0.3  # a box that scores this much is shown, and counts as an object of its shot
+MOVABLE = "features.model"  # the one remembered setting that any call may override, as weights can lie anywhere

@@ -1,0 +1,40 @@
+"""A picture's tokens from a vision transformer. Only their directions count, and a byte holds each coordinate."""
+
+from typing import NamedTuple, Self
+
+import cv2
+import numpy as np
+
+
+class Tokens(NamedTuple):
+    whole: np.ndarray  # (d,) int8: the class token
+    grid: np.ndarray  # (rows, columns, d) int8: the patches, which cover the picture
+
+    @classmethod
+    def of(cls, whole: np.ndarray, grid: np.ndarray) -> Self:
+        peaks = (np.abs(part).max(axis=-1, keepdims=True) + 1e-12 for part in (whole, grid))
+        return cls(
+            *(np.rint(part * (127 / peak)).astype(np.int8) for part, peak in zip((whole, grid), peaks, strict=True))
+        )
+
+    def patches(self) -> np.ndarray:
+        """(rows, columns, d) float32 unit vectors."""
+        return unit(self.grid)
+
+    def scene(self) -> np.ndarray:
+        """(2d,) float32, of unit length: the class token, and the mean patch."""
+        return unit(np.concatenate([unit(self.whole), unit(self.patches().mean(axis=(0, 1)))]))
+
+
+def unit(vectors: np.ndarray) -> np.ndarray:
+    vectors = vectors.astype(np.float32)
+    return vectors / np.sqrt(np.einsum("...d,...d->...", vectors, vectors) + np.float32(1e-12))[..., None]
+
+
+def stretched(grid: np.ndarray, rows: int, columns: int) -> np.ndarray:
+    """A grid of any depth, interpolated linearly."""
+    down, across = (
+        cv2.resize(np.eye(old, dtype=np.float32), (old, new))
+        for old, new in zip(grid.shape, (rows, columns), strict=False)
+    )
+    return across @ np.tensordot(down, grid, axes=1)
