@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint docs
+.PHONY: setup model demo test lint docs
 
 setup: $(VENV)/.ready
 
@@ -11,10 +11,13 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
+model: setup
+	$(BIN)/python -c 'from flobject_scale.backbone.weights import find_weights; find_weights("facebook/dinov2-small")'
+
 demo: setup
 	$(BIN)/flobject demo
 
-test: setup
+test: model
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: setup

@@ -1,13 +1,16 @@
 """What the benchmarks share. Run one as `python -m benchmarks.NAME`, with FLOBJECT_DATA naming the data's folder."""
 
+import hashlib
 import os
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import av
+import numpy as np
 
 FLOBJECT = str(Path(sys.executable).with_name("flobject"))
 
@@ -20,6 +23,13 @@ def data(name):
 
 def clips():
     return sorted(data("clips").glob("*/*"))
+
+
+def camvid_pairs(folder):
+    """A list of the neighbouring frames in CamVid's val, the one part of it that is dense enough for flow."""
+    frames = sorted(data("camvid/val").iterdir())
+    (folder / "pairs.csv").write_text("image,next_image\n" + "".join(f"{a},{b}\n" for a, b in pairwise(frames)))
+    return folder / "pairs.csv"
 
 
 @contextmanager
@@ -52,3 +62,20 @@ def table(header, rows):
             "| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
             flush=True,
         )
+
+
+def remember_tokens(folder):
+    """For benchmarks of quality, which show the model the same pictures again and again in this process."""
+    from flobject_scale.backbone.dinov2 import Dinov2
+    from flobject_scale.vision.tokens import Tokens
+
+    compute = Dinov2.tokens
+    folder.mkdir(exist_ok=True)
+
+    def remembered(model, picture):
+        path = folder / f"{hashlib.sha256(picture.tobytes()).hexdigest()}.npz"
+        if not path.exists():
+            np.savez(path, **compute(model, [picture])[0]._asdict())
+        return Tokens(**np.load(path))
+
+    Dinov2.tokens = lambda model, pictures: [remembered(model, picture) for picture in pictures]

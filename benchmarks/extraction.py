@@ -1,17 +1,26 @@
-"""Extraction's CPU time against bare decoding, and a worker's memory on a film and on one ten times as long."""
+"""Extraction against bare decoding and a plain script; a worker's memory; two workers against one; and gist."""
 
 import argparse
 import subprocess
 import time
 from contextlib import suppress
+from functools import partial
 
 import av
+import cv2
+import numpy as np
 import psutil
+from scipy.spatial.distance import cdist
 
-from benchmarks.common import FLOBJECT, cpu_seconds, data, scratch, table
+from benchmarks.common import FLOBJECT, cpu_seconds, data, decoded, scratch, table
+from benchmarks.retrieval import category, lmo
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
-from tests.support.films import remux
+from flobject_scale.stages import chain
+from flobject_scale.vision.gist import gist, scene_vectors
+from flobject_scale.vision.hog import hog
+from tests.support.films import remux, write_video
+from tests.vision.test_gist import plain_gist
 
 DASHCAM, BUNNY = "clips/traffic/udacity-test_video.mp4", "clips/movies/bigbuckbunny.mp4"
 
@@ -36,16 +45,86 @@ def family_cpu_seconds():
     return sum(sum(process.cpu_times()[:2]) for process in (me, *me.children()))
 
 
+def at_1080p(clip, folder):
+    """At the same bits a pixel, and with the same kinds of frames."""
+    options = {"preset": "fast", "crf": "-1", "bf": "0", "g": "30"}
+    frames = (cv2.resize(frame, (1920, 1080), interpolation=cv2.INTER_CUBIC) for frame in decoded(clip))
+    with av.open(str(clip)) as container:
+        bit_rate = round(container.streams.video[0].bit_rate * 2.25)
+    return write_video(folder / f"1080p-{clip.name}", frames, options=options, bit_rate=bit_rate)
+
+
+def plain_script(path, centres):
+    """Cuts by histogram and, once a second, a JPEG, flow, camera motion, HOG words and gist, in the obvious way."""
+    video, flow = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1]), cv2.DISOpticalFlow.create(2)
+    rate, before, last, wait = round(video.get(cv2.CAP_PROP_FPS)), None, None, 0
+    while (frame := video.read()[1]) is not None:
+        small = cv2.resize(frame, (455, 256), interpolation=cv2.INTER_AREA)
+        grey = cv2.cvtColor(small, cv2.COLOR_BGR2GRAY)
+        histogram = cv2.calcHist([grey], [0], None, [64], [0, 256])
+        if before is not None:
+            field = cv2.resize(flow.calc(before, grey, None), (56, 32), interpolation=cv2.INTER_AREA).reshape(-1, 2)
+            points = 8 * np.indices((32, 56), np.float32)[::-1].reshape(2, -1).T
+            cv2.findHomography(points, points + field, cv2.RANSAC, 0.5)
+        before, wait = (
+            None,
+            0 if last is None or cv2.compareHist(last, histogram, cv2.HISTCMP_CORREL) < 0.7 else wait - 1,
+        )
+        if wait <= 0:
+            cv2.imencode(".jpg", small)
+            (hog(grey).reshape(-1, 144) @ centres.T - np.square(centres).sum(axis=1) / 2).argmax(axis=1)
+            plain_gist(small)
+            before, wait = grey, rate
+        last = histogram
+
+
 def speed(folder, seconds):
     open_store(folder / "warm-up", workers=0, quiet=True).extract(data(DASHCAM))
-    for clip in (DASHCAM, BUNNY):
-        film = looped(data(clip), seconds, folder)
+    centres = np.random.default_rng(0).random((1000, 144), np.float32)
+    for clip, length in (
+        (data(DASHCAM), seconds),
+        (at_1080p(data(DASHCAM), folder), seconds // 2),
+        (data(BUNNY), seconds // 2),
+    ):
+        film, sample = looped(clip, length, folder), looped(clip, 30, folder)
         store = open_store(folder / f"store-{film.stem}", workers=0, quiet=True)
-        bare = cpu_seconds(lambda: decode_only(film))  # noqa: B023
+        bare = cpu_seconds(partial(decode_only, film))
         started = family_cpu_seconds()
         store.extract(film)
         spent, frames = family_cpu_seconds() - started, store.status().frames
-        yield data(clip).name, bare, spent, spent / bare, 1000 * spent / frames, 1000 * (spent - bare) / frames
+        plain = 30 / cpu_seconds(partial(plain_script, sample, centres))
+        yield clip.name, spent / bare, 1000 * spent / frames, 1000 * (spent - bare) / frames, length / spent, plain
+
+
+def two_workers(folder, seconds):
+    """From the moment that the workers are ready, as starting Ray takes the same few seconds for any amount of work."""
+    for number in range(8):
+        looped(data(DASHCAM), seconds // 8, folder).rename(folder / f"{number}.mp4")
+    times = []
+    for workers in (1, 2):
+        store = open_store(folder / f".{workers}", quiet=True)
+        with chain.working(store.folder, {}, store.progress, workers=workers) as work:
+            assert work.pool.size == workers
+            started = time.perf_counter()
+            chain.extract(work, [str(folder)])
+            times.append(time.perf_counter() - started)
+        yield workers, times[-1], times[0] / times[-1]
+
+
+def gists():
+    pictures = {
+        split: [cv2.imread(str(path), cv2.IMREAD_COLOR_RGB) for path in lmo(split)] for split in ("train", "test")
+    }
+    same = np.equal.outer(*([category(path) for path in lmo(split)] for split in ("test", "train")))
+    for function in (gist, plain_gist):
+        started = time.process_time()
+        known, asked = (scene_vectors(np.array([function(each) for each in pictures[split]])) for split in pictures)
+        milliseconds = 1000 * (time.process_time() - started) / (len(known) + len(asked))
+        yield (
+            function.__name__,
+            milliseconds,
+            float(np.take_along_axis(same, cdist(asked, known).argsort()[:, :10], 1).mean()),
+        )
 
 
 def worker_peak(film, store):
@@ -65,13 +144,24 @@ def worker_peak(film, store):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "memory"])
+    parser.add_argument("what", choices=["speed", "memory", "workers", "gist"])
     parser.add_argument("--seconds", type=int, default=600)
     options = parser.parse_args()
     with scratch() as folder, one_thread():
         if options.what == "speed":
-            header = ["film", "decoding, s", "extraction, s", "ratio", "ms a sampled frame", "of which not decoding"]
+            header = [
+                "film",
+                "times decoding",
+                "ms a sampled frame",
+                "not decoding",
+                "video s a core s",
+                "plain script",
+            ]
             table(header, speed(folder, options.seconds))
+        elif options.what == "workers":
+            table(["workers", "seconds", "speed-up"], two_workers(folder, options.seconds))
+        elif options.what == "gist":
+            table(["version", "ms", "category precision at 10"], gists())
         else:
             films = {
                 length: looped(data(DASHCAM), length, folder) for length in (options.seconds, 10 * options.seconds)

@@ -1,11 +1,11 @@
 """Objectness on videos that training never saw, in five fixed folds, and on dashcam frames. No mask is trained on."""
 
+import argparse
 import shutil
-from itertools import pairwise
 
 import numpy as np
 
-from benchmarks.common import data, scratch, table
+from benchmarks.common import camvid_pairs, data, remember_tokens, scratch, table
 from flobject_scale import open_store
 from flobject_scale.analysis.pictures import framed
 from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
@@ -58,9 +58,9 @@ def show(title, by_model):
     )
 
 
-def unseen_videos(folder):
+def unseen_videos(folder, features):
     videos, by_model = sorted(data("motion-masks/videos").iterdir()), {}
-    opened(folder / "all").extract(videos)
+    opened(folder / "all", **features).extract(videos)
     for fold in range(5):
         store = opened(shutil.copytree(folder / "all", folder / str(fold)))
         store.remove(videos[fold::5])
@@ -72,10 +72,8 @@ def unseen_videos(folder):
     show("motion-masks", by_model)
 
 
-def dashcam(folder):
-    frames = sorted(data("camvid/val").iterdir())
-    (folder / "pairs.csv").write_text("image,next_image\n" + "".join(f"{a},{b}\n" for a, b in pairwise(frames)))
-    opened(folder / "camvid").extract(folder / "pairs.csv")
+def dashcam(folder, features):
+    opened(folder / "camvid", **features).extract(camvid_pairs(folder))
     drive = sorted(data("camvid/test").glob("Seq05VD*"))
     show(
         "CamVid, Seq05VD",
@@ -84,6 +82,11 @@ def dashcam(folder):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--features", choices=["classic", "learned"], default="classic")
+    chosen = {"features.set": parser.parse_args().features}
     with scratch() as place:
-        dashcam(place)
-        unseen_videos(place)
+        if "learned" in chosen.values():
+            remember_tokens(place / "tokens")
+        dashcam(place, chosen)
+        unseen_videos(place, chosen)

@@ -46,9 +46,22 @@ def main():
     parser.add_argument("name", choices=["siftflow-lmo", "camvid"])
     parser.add_argument("parts", nargs="*", default=["presence", "parse", "detect", "time"])
     parser.add_argument("--out", type=Path, default=Path("recognition-results"), help="for the store and the plots")
+    parser.add_argument("--features", choices=["classic", "learned"], default="classic")
     options = parser.parse_args()
-    (train, test, things), store = sets(options.name), options.out / options.name
-    subprocess.run([FLOBJECT, "import-labels", *train, "--store", store, "--set=features.words=20"], check=True)
+    (train, test, things), store = sets(options.name), options.out / f"{options.name}-{options.features}"
+    subprocess.run(
+        [
+            FLOBJECT,
+            "import-labels",
+            *train,
+            "--store",
+            store,
+            "--set=features.words=20",
+            "--features",
+            options.features,
+        ],
+        check=True,
+    )
     for part in options.parts:
         if part == "time":
             pictures = sorted(test[2].iterdir())[::20][:8]

@@ -2,12 +2,11 @@
 
 import sys
 import time
-from itertools import pairwise
 
 import cv2
 import numpy as np
 
-from benchmarks.common import cpu_seconds, data, scratch, table
+from benchmarks.common import camvid_pairs, cpu_seconds, data, scratch, table
 from benchmarks.retrieval import category, clip_frames, lmo, right_video_first
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
@@ -66,11 +65,9 @@ def crops(folder):
 
 
 def motion(folder):
-    frames = sorted(data("camvid/val").iterdir())
-    (folder / "pairs.csv").write_text("image,next_image\n" + "".join(f"{a},{b}\n" for a, b in pairwise(frames)))
     masks, drive = (
         indexed(folder / "masks", data("motion-masks/videos")),
-        indexed(folder / "camvid", folder / "pairs.csv"),
+        indexed(folder / "camvid", camvid_pairs(folder)),
     )
     traffic = indexed(folder / "others", [data("clips/traffic"), data("motion-masks/videos")])
     for title, store, asked in (("motion-masks", masks, masks), ("CamVid's val, from other videos", traffic, drive)):

@@ -17,7 +17,7 @@ from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store import log
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.reader import consistently, current_state
+from flobject_scale.store.reader import Reader
 from flobject_scale.store.storage import absolute
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from flobject_scale.query.search import Hit, Searcher
     from flobject_scale.query.status import Status
     from flobject_scale.stages.annotate import Annotated
+    from flobject_scale.stages.compact import Compacted
     from flobject_scale.stages.extract import Intake
     from flobject_scale.stages.labels import Imported
     from flobject_scale.stages.repair import Damage
@@ -155,6 +156,13 @@ class Store:
         with self._working() as work:
             return chain.annotate(work, task, _listed(sources), every_frame, dry_run)
 
+    def compact(self) -> Compacted:
+        """Join small files of frames, features, annotations and index into fewer, larger ones."""
+        from flobject_scale.stages import chain
+
+        with self._working() as work:
+            return chain.compact(work)
+
     def remove(self, sources: Names, *, undo: bool = False) -> list[str]:
         """Delete sources' rows, and keep them out of later runs; `undo` lets them in again. Returns their names."""
         from flobject_scale.stages.purge import remove, undo_remove
@@ -171,7 +179,7 @@ class Store:
     def status(self) -> Status:
         from flobject_scale.query.status import status_of
 
-        return consistently(self.folder, lambda state: status_of(self.folder, state))
+        return self.reader.consistently(lambda state: status_of(self.folder, state))
 
     def search(
         self,
@@ -182,29 +190,32 @@ class Store:
         rerank: bool = False,
         shortlist: int = 20,
         labels: Names = (),
+        sources: Names = (),
+        start: float | None = None,
+        end: float | None = None,
     ) -> list[Hit]:
         """The `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array.
 
         With `rerank`, the nearest `shortlist` shots, or `k` if that is more, are aligned and ordered by their fit.
         With `labels`, only labelled images and annotated shots that have all of those classes are searched.
+        `sources` are files, folders or globs to search in, and `start` and `end` bound the seconds into each video.
         """
         from flobject_scale.analysis.pictures import query_picture
-        from flobject_scale.query.recognition import shots_with
-        from flobject_scale.query.search import Among
+        from flobject_scale.query.filters import among_of
 
         def read(state: log.State) -> list[Hit]:
-            among = Among(shots=shots_with(self.folder, state, _listed(labels)) if labels else None)
+            among = among_of(self.folder, state, _listed(labels), _listed(sources), start, end)
             picture = query_picture(image, self.searcher.settings(state))
             found = self.searcher.nearest(state, picture, max(k, shortlist) if rerank and k > 0 else k, by, among)
             return [each.hit for each in (self.searcher.reranked(state, picture, found) if rerank else found)[:k]]
 
-        return consistently(self.folder, read)
+        return self.reader.consistently(read)
 
     def parse(self, image: Query) -> Parse:
         """A class for every pixel, from the labels of similar scenes."""
         from flobject_scale.query.recognition import parse
 
-        return consistently(self.folder, lambda state: parse(self.labelled(state), *self._framed(image, state)))
+        return self.reader.consistently(lambda state: parse(self.labelled(state), *self._framed(image, state)))
 
     def detect(
         self, image: Query, *, context: str = DEFAULT_CONTEXT, labels: Names = (), min_score: float = 0.0
@@ -217,31 +228,31 @@ class Store:
             found, _ = detect(self.labelled(state), *self._framed(image, state), context)
             return [each for each in found if each.label in wanted and each.score >= min_score]
 
-        return consistently(self.folder, read)
+        return self.reader.consistently(read)
 
     def labels(self) -> list[ClassCount]:
         """How many images, objects and annotated shots each class has."""
         from flobject_scale.query.recognition import class_counts
 
-        return consistently(self.folder, lambda state: class_counts(self.folder, state))
+        return self.reader.consistently(lambda state: class_counts(self.folder, state))
 
     def having(self, labels: Names) -> list[dict[str, Any]]:
         """The labelled images and annotated shots with all of these classes: `source`, `time`, `start` and `end`."""
         from flobject_scale.query.recognition import shots_with
 
-        shots = consistently(self.folder, lambda state: shots_with(self.folder, state, _listed(labels)))
+        shots = self.reader.consistently(lambda state: shots_with(self.folder, state, _listed(labels)))
         return shots.rename_columns({"shot_start": "start", "shot_end": "end"}).to_pylist()
 
     def settings(self) -> Settings:
         """Those in force: the store's own, and the caller's for the rest."""
-        return Settings.in_force(current_state(self.folder).settings, self.choices)
+        return Settings.in_force(self.reader.state().settings, self.choices)
 
     def labelled(self, state: log.State) -> LabelledImages:
         """Kept for as long as the store does not change."""
         from flobject_scale.query.labelled import LabelledImages
 
-        if self._labelled is None or self._labelled.state.length != state.length:
-            self._labelled = LabelledImages(self.searcher, state.model_copy(update={"files": dict(state.files)}))
+        if self._labelled is None or self._labelled.state is not state:
+            self._labelled = LabelledImages(self.searcher, state)
         return self._labelled
 
     def _framed(self, image: Query, state: log.State) -> tuple[np.ndarray, Framing]:
@@ -261,7 +272,7 @@ class Store:
             picture, framing = as_scene(whole, image, settings)
             return Prediction(whole, framing, find_donors(self.searcher, state, picture, k, by))
 
-        return consistently(self.folder, read)
+        return self.reader.consistently(read)
 
     def analyzer(self, model: str = DEFAULT_MODEL) -> Analyzer:
         """A trained model with its vocabulary. It analyses images, and can be saved as one file."""
@@ -275,11 +286,15 @@ class Store:
                 )
             return Analyzer.from_bytes(self.folder.fetch(file), self.choices)
 
-        return consistently(self.folder, read)
+        return self.reader.consistently(read)
 
     def analyze(self, image: Query, model: str = DEFAULT_MODEL) -> Analysis:
         """Objectness, topics and descriptor of a still picture. For many pictures, keep the `analyzer`."""
         return self.analyzer(model).analyze(image)
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.folder)
 
     @cached_property
     def searcher(self) -> Searcher:
@@ -291,7 +306,7 @@ class Store:
         from flobject_scale.stages.chain import working
 
         if not new:
-            current_state(self.folder)
+            self.reader.state()
         workers, address = (0, None) if local else (self.workers, self.address)
         return working(
             self.folder, self.choices, self.progress, workers=workers, address=address, may_change=may_change

@@ -1,26 +1,41 @@
 """How kernels are compiled: serial, without the GIL, and cached on disk wherever that is possible.
 
-numba keeps its cache beside the source or, if that folder is read-only, in the user's cache folder.
+The cache is in the user's cache folder, under a hash of the source. So a job, whose copy of the package has a new path
+each time, compiles nothing that an earlier job on its node has.
 """
 
+import hashlib
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import caching, event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
+_HELPERS = ("jit.py", "simd.py", "flda/lanes.py", "vision/__init__.py")  # what kernels take from other files
+
+
+class _ByContent(caching.UserWideCacheLocator):
+    @classmethod
+    def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        sources = (Path(py_file), *(Path(__file__).parent / name for name in _HELPERS))
+        return f"flobject-{hashlib.sha256(b''.join(path.read_bytes() for path in sources)).hexdigest()[:16]}"
 
 
 def kernel(function: Function) -> Function:
     """Compile an entry point."""
+    usual = numba.config.CACHE_LOCATOR_CLASSES
+    numba.config.CACHE_LOCATOR_CLASSES = f"UserProvidedCacheLocator,{__name__}._ByContent,InTreeCacheLocator"
     try:
         return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
-    except RuntimeError:  # neither folder is writable
+    except RuntimeError:  # no folder is writable
         return cast(Function, numba.njit(**_OPTIONS)(function))
+    finally:
+        numba.config.CACHE_LOCATOR_CLASSES = usual
 
 
 def inlined(function: Function) -> Function:

@@ -15,7 +15,7 @@ from flobject_scale.names import MOVABLE, FeatureSet, Method
 
 Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.sweeps": 50}
 
-REMEMBERED = ("extract", "features", "train")
+REMEMBERED = ("extract", "features", "train", "index")
 
 
 class Section(BaseModel):
@@ -103,10 +103,25 @@ class Train(Section):
     """Sweeps between merges of the partitions' counts."""
     partitions: int = Field(64, ge=1)
     """Parts that the pairs are split into. No more workers than this can help."""
+    every_pair: bool = False
+    """Also train on pairs in which nothing moves on its own."""
     max_pairs: int = Field(50_000, ge=0)
     """The most pairs to train on, spread over sources; 0 for all."""
     seed: int = Field(0, ge=0)
     """Seed of the sampler."""
+
+    @property
+    def eligible(self) -> Literal["pairs", "moving"]:
+        return "pairs" if self.every_pair else "moving"
+
+
+class Index(Section):
+    """Large index shards. A change rebuilds them. Shards of under 10,000 frames are always searched exactly."""
+
+    type: Literal["auto", "flat", "ivf", "compact"] = "auto"
+    """`auto` is `ivf`, at a byte a coordinate, and from 10 million frames `compact`, at 128 bytes. `flat` is exact."""
+    recall: float = Field(0.98, ge=0.5, le=1)
+    """Each shard probes the fewest lists that find this share of the ten nearest frames."""
 
 
 class Align(Section):
@@ -170,6 +185,7 @@ class Settings(Section):
     extract: Extract = Extract()
     features: Features = Features()
     train: Train = Train()
+    index: Index = Index()
     align: Align = Align()
     backbone: Backbone = Backbone()
     cluster: Cluster = Cluster()

@@ -9,7 +9,7 @@ from typing import Self
 import cv2
 import numpy as np
 
-from flobject_scale.analysis.describing import patches_of
+from flobject_scale.analysis.describing import patches_of, tokens_of
 from flobject_scale.analysis.pictures import Framing, Query, framed, read_picture
 from flobject_scale.errors import FlobjectError, MissingError, UsageError
 from flobject_scale.flda import stills
@@ -24,6 +24,7 @@ from flobject_scale.vision.words import Vocabulary
 
 THRESHOLD = 0.5
 _EVEN_ODDS = 2.5  # objectness is 0.5 where the odds of an object are this many times the training set's
+_RIVALRY = 1.5  # tokens spread an object's look over its surroundings, so a picture's best part dims the rest
 NO_TOPIC = -1
 _MIN_OBJECT = 0.002  # of the picture's area
 
@@ -81,8 +82,13 @@ class Analyzer:
         from flobject_scale.vision.smoothing import along_edges, to_pixels
 
         by_cell = np.zeros(words.shape) if is_blank(picture) else self.model.objectness[words]
+        if self.settings.features.is_learned:
+            share = along_edges(tokens_of(picture, self.settings).shared(by_cell), picture).clip(0, 1)
+            share *= (share / (share.max() + 1e-9)) ** _RIVALRY
+        else:
+            share = along_edges(by_cell, picture).clip(0, 1)
         # Few tokens move, so responsibilities are all small. Rescaling their odds lets one threshold suit any corpus.
-        share, usual = along_edges(by_cell, picture).clip(0, 1), self.model.object_share
+        usual = self.model.object_share
         calibrated = share / (share + (1 - share) * np.float32(_EVEN_ODDS * usual / max(1 - usual, 1e-6)))
         objectness = framing.restore(calibrated, interpolation=cv2.INTER_LINEAR)
         topics = self.model.topics

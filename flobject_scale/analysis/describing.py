@@ -14,6 +14,8 @@ from flobject_scale.vision.tokens import Tokens, stretched
 if TYPE_CHECKING:
     from flobject_scale.backbone.dinov2 import Dinov2
 
+_CENTRING = 0.7  # words then say more about a thing than about the video that it is in
+
 
 def patches_of(picture: np.ndarray, settings: Settings, tokens: Tokens | None = None) -> np.ndarray:
     """(height // 8, width // 8, d) float32, on the flow's grid. `tokens` are the picture's, if they are at hand."""
@@ -21,7 +23,9 @@ def patches_of(picture: np.ndarray, settings: Settings, tokens: Tokens | None = 
         from flobject_scale.vision.patches import patch_descriptors
 
         return patch_descriptors(picture, settings.features.patches)
-    return stretched((tokens or tokens_of(picture, settings)).patches(), len(picture) // CELL, picture.shape[1] // CELL)
+    return stretched(
+        (tokens or tokens_of(picture, settings)).distinct(_CENTRING), len(picture) // CELL, picture.shape[1] // CELL
+    )
 
 
 def tokens_of(picture: np.ndarray, settings: Settings) -> Tokens:

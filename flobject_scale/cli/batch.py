@@ -1,21 +1,18 @@
 """The commands that run on Ray."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, ModelName, with_store_and_workers
-from flobject_scale.cli.show import show_status
+from flobject_scale.cli.options import AsJson, By, Exclude, ModelName, Sources, with_store_and_workers
+from flobject_scale.cli.show import show, show_status
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
 
 app = Typer()
 
-Sources = Annotated[
-    list[str], Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// prefixes or CSV lists.")
-]
-Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Skip the files and folders that match.")]
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Try quarantined inputs again.")]
 
 
@@ -69,3 +66,11 @@ def vocabulary(store: "Store", as_json: AsJson = False) -> None:
     """Learn new visual words from the stored frames."""
     store.vocabulary()
     show_status(store.status(), as_json)
+
+
+@app.command()
+@with_store_and_workers
+def compact(store: "Store", as_json: AsJson = False) -> None:
+    """Join small files into fewer, larger ones."""
+    result = store.compact()
+    show(asdict(result), [f"{result.files_before:,} files are now {result.files_after:,}"], as_json)

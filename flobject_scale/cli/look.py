@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, with_settings, with_store
+from flobject_scale.cli.options import AsJson, By, seconds, with_settings, with_store
 from flobject_scale.cli.show import each_input, show, show_hits, show_status
 
 if TYPE_CHECKING:
@@ -27,12 +27,30 @@ def search(
     label: Annotated[
         list[str] | None, Option(metavar="CLASS", help="Only what has this class; may be repeated.")
     ] = None,
+    source: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")
+    ] = None,
+    start: Annotated[
+        float | None, Option(parser=seconds, metavar="TIME", help="Only from here in each video: 90 or 1:30.")
+    ] = None,
+    end: Annotated[float | None, Option(parser=seconds, metavar="TIME", help="Only up to here.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Find similar scenes: one hit a shot, best first."""
 
     def answer(image: str) -> None:
-        show_hits(image, store.search(image, k, by=by, rerank=rerank, shortlist=shortlist, labels=label or ()), as_json)
+        hits = store.search(
+            image,
+            k,
+            by=by,
+            rerank=rerank,
+            shortlist=shortlist,
+            labels=label or (),
+            sources=source or (),
+            start=start,
+            end=end,
+        )
+        show_hits(image, hits, as_json)
 
     each_input(images, answer, "query", as_json)
 

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from flobject_scale.errors import UsageError
 from flobject_scale.names import MOVABLE, FeatureSet, SearchKind
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 
 Command = Callable[..., None]
 
+Sources = Annotated[
+    list[str], Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// prefixes or CSV lists.")
+]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Skip the files and folders that match.")]
 AsJson = Annotated[bool, Option("--json", help="Print results as JSON, one object a line.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings from a file.")]
 Sets = Annotated[
@@ -39,6 +44,12 @@ Synonyms = Annotated[str | None, Option(metavar="FILE", help="Lines of `class, o
 
 By = Annotated[SearchKind | None, Option(help="What pictures are compared by. The default is the scene descriptor.")]
 Features = Annotated[FeatureSet | None, Option(help="The feature set. A store remembers it, and can change over.")]
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"(\d+:){0,2}\d+(\.\d+)?", text):
+        raise BadParameter("write seconds, as in 90.5, or 1:30, or 0:01:30")
+    return sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
 
 
 def assignments(sets: list[str] | None) -> dict[str, str]:

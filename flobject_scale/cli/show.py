@@ -114,6 +114,9 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
     lacks = f"; it lacks {status.unindexed:,}, which `flobject index` adds" if status.unindexed else ""
     yield "index", f"{status.indexed:,} frames{lacks}"
     yield "size", f"{status.bytes / 1e6:,.1f} MB"
+    for run in status.runs[-1:]:
+        stages = ", ".join(f"{stage} {seconds:,.1f} s" for stage, seconds in run["seconds"].items())
+        yield "last run", stages + "; it did not finish" * (not run["finished"])
     if status.writer:
         yield "writer", status.writer
     if status.unfinished:

@@ -1,5 +1,6 @@
 """A pool of Ray actors that follows the cluster's size. A lost or stuck actor costs only the task that it had."""
 
+import operator
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -42,8 +43,17 @@ class _Slot:
 
 
 class RayPool(Pool):
-    def __init__(self, workers: int | None, address: str | None, settings: Settings, progress: Progress) -> None:
+    def __init__(
+        self,
+        workers: int | None,
+        address: str | None,
+        settings: Settings,
+        progress: Progress,
+        probe: Callable[[], Callable[[], None]],
+    ) -> None:
+        """`probe` makes the check that each worker of a cluster must pass before its first task."""
         super().__init__()
+        self._probe = probe
         self._most, self._address, self._settings, self._progress = workers, address, settings, progress
         self._slots: list[_Slot] = []
         self._wants_gpu = self._have_gpu = False
@@ -94,29 +104,6 @@ class RayPool(Pool):
                 last_worker = time.monotonic()
                 self._progress.note(f"waiting for the Ray cluster to have {self._needs()} free on one node")
 
-    def on_each_node(self, function: Callable[[Task], Result], task: Task) -> dict[str, Result | BaseException]:
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy as OnNode
-
-        self._nodes()
-        remote = ray.remote(num_cpus=0, max_retries=0)(function)
-        calls = {
-            f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})": remote.options(
-                scheduling_strategy=OnNode(node["NodeID"], soft=False)
-            ).remote(task)
-            for node in ray.nodes()
-            if node["Alive"] and node["Resources"].get("CPU")
-        }
-        answers: dict[str, Result | BaseException] = {}
-        for name, call in calls.items():
-            try:
-                answers[name] = ray.get(call, timeout=self._settings.faults.task_seconds)
-            except ray.exceptions.RayTaskError as error:
-                answers[name] = error.cause
-            except ray.exceptions.RayError:
-                continue  # a node that has just gone is nobody's fault
-        return answers
-
     @cached_property
     def _can_grow(self) -> bool:
         """Starts or joins Ray."""
@@ -161,11 +148,12 @@ class RayPool(Pool):
         import ray
 
         self._drop(*[slot for slot in self._slots[count:] if slot.starting])
+        check = self._probe() if self._can_grow and count > len(self._slots) else bool
         for _ in range(count - len(self._slots)):
             needs, self._have_gpu = self._needs(), self._wants_gpu
             kind = ray.remote(num_cpus=1, memory=needs["memory"], num_gpus=needs.get("GPU", 0))(_Worker)
             actor: Any = kind.remote()
-            self._slots.append(_Slot(actor, actor.__ray_ready__.remote()))
+            self._slots.append(_Slot(actor, actor.call.remote(operator.call, check)))
 
     def _drop(self, *slots: _Slot) -> None:
         for slot in slots:
@@ -211,8 +199,10 @@ class RayPool(Pool):
         import ray
 
         try:
-            ray.get(slot.starting)
+            if isinstance(verdict := ray.get(slot.starting), FlobjectError):
+                raise verdict
             slot.starting, slot.since, self._failed_starts = None, time.monotonic(), 0
+            self.peak = max(self.peak, sum(not each.starting for each in self._slots))
         except ray.exceptions.RayError as error:
             self._failed_starts += 1
             if self._failed_starts > _ATTEMPTS + 2 * len(self._slots):

@@ -17,6 +17,7 @@ class Pool(ABC):
 
     def __init__(self) -> None:
         self._resources = ExitStack()
+        self.peak = 1  # the most workers that were ready at once
 
     def __enter__(self) -> Self:
         return self
@@ -44,10 +45,6 @@ class Pool(ABC):
     def on_gpus(self) -> AbstractContextManager[None]:
         """Inside, each worker has a share of a GPU, if there are any."""
         return nullcontext()
-
-    def on_each_node(self, function: Callable[[Task], Result], task: Task) -> dict[str, Result | BaseException]:
-        """What it returns or raises on each machine of a cluster, by that machine's name."""
-        return {}
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
         """Results in any order."""

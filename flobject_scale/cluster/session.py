@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +35,16 @@ def session(address: str | None, cpus: int | None) -> Iterator[bool]:
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield False
     elif address or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
-        with _environment(_ALWAYS), _joined(address or "auto"):
+        with environment(_ALWAYS), _news_on_stderr(), _joined(address or "auto"):
             yield False
     else:
-        with _environment(_ALWAYS | _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}), _embedded(cpus):
+        with environment(_ALWAYS | _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}), _news_on_stderr(), _embedded(cpus):
             yield True
+
+
+def _news_on_stderr() -> AbstractContextManager[Any]:
+    """Ray reports a lost node on stdout, where it would spoil the results."""
+    return redirect_stdout(sys.stderr)
 
 
 @contextmanager
@@ -71,7 +76,7 @@ def _embedded(cpus: int | None) -> Iterator[None]:
     real_home = str(Path.home())
     clusters_allowed, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False  # read at import
     try:
-        with _environment({"HOME": folder}):
+        with environment({"HOME": folder}):
             ray.init(
                 "local",
                 num_cpus=cpus,
@@ -89,7 +94,7 @@ def _embedded(cpus: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

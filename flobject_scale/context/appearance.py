@@ -15,6 +15,8 @@ _RANDOM_NEGATIVES = 12_000
 _MINING_ROUNDS, _MINED_IMAGES, _MINED_BOXES, _HARDEST = 3, 150, 6000, 8
 _CALIBRATION_IMAGES, _PEAKS = 80, 20
 _CHUNK = 2048
+# Small windows far outnumber large ones, and so make most false alarms. A box's size is therefore part of its score.
+_SIZE_WEIGHT, _USUAL_AREA = 0.17, 32**2
 
 
 class Example(NamedTuple):
@@ -26,17 +28,20 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Appearance:
-    """`features @ weights + bias` is the log odds that a box which beats those around it is an object of the class."""
+    """Gives the log odds that a box which beats those around it is an object of each class."""
 
     classes: np.ndarray  # (C,) ids
     weights: np.ndarray  # (features, C)
     bias: np.ndarray  # (C,)
+    slopes: np.ndarray  # (C,): of the calibration, which `weights` and `bias` already include; 0 while training
     rates: np.ndarray  # (C,): objects in an average image
 
     def log_odds(self, features: FeatureMap, boxes: np.ndarray) -> np.ndarray:
         """(n, C)."""
         parts = (features.of(boxes[start : start + _CHUNK]) for start in range(0, len(boxes), _CHUNK))
-        return np.concatenate([part @ self.weights + self.bias for part in parts])
+        return np.concatenate([part @ self.weights + self.bias for part in parts]) + np.outer(
+            _size_scores(boxes), self.slopes
+        )
 
 
 def detectable(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
@@ -50,7 +55,7 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
     random, (ids, counts) = np.random.default_rng(seed), detectable(examples)
     channels = examples[0].feature_map().channels
     weights, bias = np.zeros((CELLS * channels, len(ids)), np.float32), np.zeros(len(ids), np.float32)
-    model = Appearance(ids, weights, bias, counts / len(examples))
+    model = Appearance(ids, weights, bias, np.zeros(len(ids), np.float32), counts / len(examples))
     if not len(ids):
         return model
 
@@ -59,7 +64,7 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
 
     channel = np.arange(len(weights)) % channels
     columns = [np.flatnonzero((channel < CHANNELS) | (channel == CHANNELS + k)) for k in range(len(ids))]
-    positives, background, allowed = _gather(some(len(examples)), ids, columns, random)
+    positives, boxes, background, allowed = _gather(some(len(examples)), ids, columns, random)
     hard: list[list[np.ndarray]] = [[] for _ in ids]
     planes: list[Plane | None] = [None] * len(ids)
 
@@ -73,13 +78,19 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
         for k in range(len(ids)):
             weights[columns[k], k], bias[k] = planes[k] = fit_svm(positives[k], negatives(k), planes[k])
 
+    model.slopes.fill(1)
     alarms = [_false_alarms(example, model) for example in some(_CALIBRATION_IMAGES)]
     for k, false in enumerate(zip(*alarms, strict=True)):
         true = held_out_scores(positives[k], negatives(k), Plane(weights[columns[k], k], bias[k]))
-        slope, offset = calibration(true, np.concatenate(false), model.rates[k] * len(alarms))
-        weights[:, k] *= slope
-        bias[k] = slope * bias[k] + offset
+        true += _size_scores(boxes[k]).repeat(2)
+        model.slopes[k], offset = calibration(true, np.concatenate(false), model.rates[k] * len(alarms))
+        weights[:, k] *= model.slopes[k]
+        bias[k] = model.slopes[k] * bias[k] + offset
     return model
+
+
+def _size_scores(boxes: np.ndarray) -> np.ndarray:
+    return _SIZE_WEIGHT * np.log(boxes[:, 2] * boxes[:, 3] / _USUAL_AREA, dtype=np.float32)
 
 
 def _is_usable(example: Example) -> np.ndarray:
@@ -88,21 +99,28 @@ def _is_usable(example: Example) -> np.ndarray:
 
 def _gather(
     examples: list[Example], ids: np.ndarray, columns: list[np.ndarray], random: np.random.Generator
-) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
-    """Each class's objects, each beside its mirror image; random boxes; and which classes those are negatives of."""
+) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray, np.ndarray]:
+    """Each class's objects, each beside its mirror image, and their boxes; random boxes, and what they are not."""
     positives: list[list[np.ndarray]] = [[] for _ in ids]
+    places: list[list[np.ndarray]] = [[] for _ in ids]
     background, is_negative = [], []
     for example in examples:
         features, usable = example.feature_map(), _is_usable(example)
-        for found, class_id, own in zip(positives, ids, columns, strict=True):
+        for found, where, class_id, own in zip(positives, places, ids, columns, strict=True):
             boxes = example.boxes[usable & (example.classes == class_id)]
             if len(boxes) and len(found) < _MAX_EXAMPLES:
+                where += list(boxes)
                 plain = features.of(boxes)
                 found += list(np.stack([plain, features.mirrored(plain)], axis=1)[..., own])
         boxes = _sample(features, -(-_RANDOM_NEGATIVES // len(examples)), random)
         background.append(features.of(boxes))
         is_negative.append(_is_negative(example, boxes, ids))
-    return [np.concatenate(found) for found in positives], np.concatenate(background), np.concatenate(is_negative)
+    return (
+        list(map(np.concatenate, positives)),
+        list(map(np.array, places)),
+        np.concatenate(background),
+        np.concatenate(is_negative),
+    )
 
 
 def _sample(features: FeatureMap, count: int, random: np.random.Generator) -> np.ndarray:

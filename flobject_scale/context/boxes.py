@@ -38,11 +38,6 @@ def candidates(height: int, width: int) -> np.ndarray:
     return np.concatenate(windows, dtype=np.float32)
 
 
-def log_volume(boxes: np.ndarray) -> np.ndarray:
-    """How much of the space of (middle x, middle y, width, height), in fractions, a candidate stands for."""
-    return 2 * np.log(boxes[:, 2] * boxes[:, 3] * _STRIDE * np.log(_GROWTH))
-
-
 def as_fractions(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """(middle x, middle y, width, height), from 0 to 1."""
     boxes = np.reshape(boxes, (-1, 4))

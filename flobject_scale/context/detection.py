@@ -1,21 +1,23 @@
 """Detection by scene alignment: how likely an object is at a box's place, times how much the box looks like one."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit
 
 from flobject_scale.context.appearance import Appearance
-from flobject_scale.context.boxes import FeatureMap, as_fractions, candidates, log_volume, overlaps, suppress
-from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities, summed
+from flobject_scale.context.boxes import FeatureMap, as_fractions, candidates, overlaps, suppress
+from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities
 
 KEPT_SHARE = 0.2
 _CONTEXT_WEIGHT = 0.6  # below 1, because appearance already tells something of size and place
 _CORPUS_WEIGHT = 1.0  # in retrieved images: how much a class's overall rate counts
 _SCENE_WEIGHT = 0.5  # the whole retrieval set's share of a cluster's prior
-_FIRST_SHARE = 0.09
-_LEADS, _LEVELLING = 400, 0.5
+_USUAL_DENSITY = 1.0  # where appearance alone raises its alarms
+_THINNING, _FIRST_SHARE = 0.15, 0.1
+_LEADS, _LEVELLING = 200, 0.5
 _MOST_A_CLASS = 20
 _EM_BOXES = 1000
 
@@ -38,43 +40,38 @@ def detect(
 
     `context` is "none" for appearance alone, "scene" for priors from all scenes, or "clusters" for one group's.
     """
-    boxes, classes = candidates(*features.shape), len(appearance.classes)
-    count, places = len(boxes), as_fractions(boxes, features.shape)
-    prior = flat = np.log(appearance.rates / count).astype(np.float32)[None]
-
-    def look(some: np.ndarray) -> np.ndarray:
-        """How much likelier their looks are for each class than for any box, as logs."""
-        return appearance.log_odds(features, some) - flat
-
-    if context != "none":
-        prior = _log_expected(scenes, appearance, places)
-    if context != "none" and prune:
-        kept, looks = _pruned(boxes, places, prior, flat, look)
-        boxes, places, prior = boxes[kept], places[kept], prior[kept]
+    boxes = every = candidates(*features.shape)
+    places = as_fractions(boxes, features.shape)
+    if context == "none":
+        odds = appearance.log_odds(features, boxes)
     else:
-        looks = look(boxes)
-    if context == "clusters":
-        prior = _best_clusters_prior(scenes, appearance, places, prior, looks)
-    odds = looks + flat + _CONTEXT_WEIGHT * (prior - flat)
+        prior = _log_ratios(scenes, appearance, places)
+        if prune:
+            kept, looks = _pruned(boxes, prior, appearance.rates, partial(appearance.log_odds, features))
+            boxes, places, prior = boxes[kept], places[kept], prior[kept]
+        else:
+            looks = appearance.log_odds(features, boxes)
+        if context == "clusters":
+            prior = _best_clusters_prior(scenes, appearance, places, prior, looks)
+        odds = looks + _CONTEXT_WEIGHT * prior
     found = [
         Detection(k, float(expit(score)), box)
-        for k in range(classes)
+        for k in range(len(appearance.classes))
         for box, score in suppress(boxes, odds[:, k], _MOST_A_CLASS)
     ]
-    return Detections(sorted(found, key=lambda each: -each.score), len(boxes) / count)
+    return Detections(sorted(found, key=lambda each: -each.score), len(boxes) / len(every))
 
 
 def _pruned(
-    boxes: np.ndarray, places: np.ndarray, prior: np.ndarray, flat: np.ndarray, look: Callable[[np.ndarray], np.ndarray]
+    boxes: np.ndarray, prior: np.ndarray, rates: np.ndarray, look: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The candidates to score, and their looks: a thin spread of likely ones, then the best ones' neighbours."""
-    # Each class gets its own best boxes, and a likely class or a large box only a few more.
-    fairness = 0.5 * np.log(np.exp(prior).sum(axis=0))
-    promise = (prior - fairness).max(axis=1) - 0.5 * log_volume(places)
-    spread = np.flatnonzero(np.arange(len(boxes)) * 0.6180339887 % 1 < 0.3)
+    # Each class gets its own best boxes, and a likely class only a few more.
+    promise = (prior + 0.5 * (np.log(rates, dtype=np.float32) - prior.max(axis=0))).max(axis=1)
+    spread = np.flatnonzero(np.arange(len(boxes)) * 0.6180339887 % 1 < _THINNING)
     first = spread[np.argsort(-promise[spread])[: max(int(_FIRST_SHARE * len(boxes)), 1)]]
     looks = look(boxes[first])
-    odds = looks + flat + _CONTEXT_WEIGHT * (prior[first] - flat)
+    odds = looks + _CONTEXT_WEIGHT * prior[first]
     # Without this, sky and road, which are easy, would be all the leads.
     odds = (odds - _LEVELLING * odds.max(axis=0)).max(axis=1)
     leads = np.argsort(-odds)[:_LEADS]
@@ -84,11 +81,11 @@ def _pruned(
     return np.concatenate([first, second]), np.concatenate([looks, look(boxes[second])]) if len(second) else looks
 
 
-def _log_expected(scenes: Sequence[Scene], appearance: Appearance, places: np.ndarray) -> np.ndarray:
-    """(n, C): the log of the number of objects that each candidate is expected to stand for, in scenes like these."""
-    sums = summed(scenes, len(appearance.classes))
-    rates = (sums[:, 0] + _CORPUS_WEIGHT * appearance.rates) / (len(scenes) + _CORPUS_WEIGHT)
-    return log_densities(sums, places) + np.float32(np.log(rates)) + log_volume(places).astype(np.float32)[:, None]
+def _log_ratios(scenes: Sequence[Scene], appearance: Appearance, places: np.ndarray) -> np.ndarray:
+    """(n, C): how much likelier an object is at each place in scenes like these than anywhere in any scene, as logs."""
+    counts = np.bincount(np.concatenate([scene.classes for scene in scenes]), minlength=len(appearance.classes))
+    rates = (counts + _CORPUS_WEIGHT * appearance.rates) / (len(scenes) + _CORPUS_WEIGHT)
+    return log_densities(scenes, len(counts), places) + np.float32(np.log(rates / appearance.rates / _USUAL_DENSITY))
 
 
 def _best_clusters_prior(
@@ -101,7 +98,7 @@ def _best_clusters_prior(
     telling = np.argsort(-(prior + looks).max(axis=1))[:_EM_BOXES]
 
     def mixed(members: list[Scene], rows: np.ndarray | slice) -> np.ndarray:
-        own = _log_expected(members, appearance, places[rows])
+        own = _log_ratios(members, appearance, places[rows])
         return np.logaddexp(
             own + np.float32(np.log(1 - _SCENE_WEIGHT)), prior[rows] + np.float32(np.log(_SCENE_WEIGHT))
         )

@@ -13,7 +13,8 @@ from flobject_scale.vision.tokens import stretched
 _VOTERS, _SHARPNESS = 20, 20.0
 _SAMPLES, _HIDDEN, _EPOCHS, _STEPS = 120_000, 256, 4, 300
 _BALANCE = 0.5  # a class is sampled at this power of its frequency
-_PROBE_WEIGHT, _RARITY = 0.5, 0.0
+_PROBE_WEIGHT = 0.75  # beside the votes
+_RARITY = 0.05  # the power of a class's frequency that its share is divided by
 SMOOTHNESS = 4.0
 
 

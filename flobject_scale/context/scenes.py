@@ -1,8 +1,8 @@
 """Which objects similar scenes hold, and where (Russell, Torralba, Liu, Fergus and Freeman, 2007).
 
-A group of images is summed up, for each class, by nine numbers: the count of its boxes, and the sums and summed
-squares of their four coordinates, which are fractions. Classes are Dirichlet-multinomial, and each coordinate is
-normal with a conjugate prior.
+For clustering, a group of images is summed up, for each class, by nine numbers: the count of its boxes, and the sums
+and summed squares of their four coordinates, which are fractions. Classes are Dirichlet-multinomial, and each
+coordinate is normal with a conjugate prior.
 """
 
 import math
@@ -17,18 +17,37 @@ _BETA, _KAPPA, _MEAN, _NU = 0.1, 0.1, 0.5, 3.0
 _SCALES = (0.1, 0.01, 0.01, 0.01)  # prior variances of middle x, middle y, width and height
 _SUMS = 9
 
+_USUAL_BOX, _USUAL_VARIANCE = np.array([0.5, 0.5, -2, -2]), np.array([0.1, 0.05, 0.8, 0.8])
+_LEAST_VARIANCE = np.square([0.2, 0.06, 0.25, 0.25])  # no scene is quite like its neighbours
+_TAILS = 4  # Student's degrees of freedom
+
 
 class Scene(NamedTuple):
     classes: np.ndarray  # (n,) positions in the class list
     boxes: np.ndarray  # (n, 4) fractions
 
 
-def summed(scenes: Sequence[Scene], classes: int) -> np.ndarray:
-    """(classes, 9)."""
-    sums = np.zeros((classes, _SUMS))
-    for scene in scenes:
-        np.add.at(sums, scene.classes, np.column_stack([np.ones(len(scene.boxes)), scene.boxes, scene.boxes**2]))
-    return sums
+def log_densities(scenes: Sequence[Scene], classes: int, boxes: np.ndarray) -> np.ndarray:
+    """(n, classes): each box's density among a class's boxes, over middle x, middle y, log width and log height.
+
+    The paper's coordinates are independent. Here they have a full covariance, as size grows toward the foreground.
+    """
+    labels = np.concatenate([scene.classes for scene in scenes])
+    known, asked = _with_log_sides(np.concatenate([scene.boxes for scene in scenes])), _with_log_sides(boxes).T.copy()
+    densities = np.empty((classes, len(boxes)), np.float32)
+    for k in range(classes):
+        own = known[labels == k]
+        middle = (own.sum(axis=0) + 0.5 * _USUAL_BOX) / (len(own) + 0.5)
+        spread = ((own - middle).T @ (own - middle) + 2 * np.diag(_USUAL_VARIANCE)) / (len(own) + 2)
+        whiten = np.linalg.inv(np.linalg.cholesky(spread + np.diag(_LEAST_VARIANCE))).astype(np.float32)
+        offsets = whiten @ (asked - middle.astype(np.float32)[:, None])
+        peak = np.log(np.linalg.det(whiten) * (_TAILS + 2) / (_TAILS * 4 * np.pi**2))
+        densities[k] = peak - (_TAILS + 4) / 2 * np.log1p(np.einsum("dn,dn->n", offsets, offsets) / _TAILS)
+    return densities.T
+
+
+def _with_log_sides(boxes: np.ndarray) -> np.ndarray:
+    return np.column_stack([boxes[:, :2], np.log(boxes[:, 2:])]).astype(np.float32)
 
 
 def cluster_scenes(
@@ -39,21 +58,6 @@ def cluster_scenes(
     labels = np.concatenate([scene.classes for scene in scenes]).astype(np.intp)
     boxes = np.concatenate([scene.boxes for scene in scenes]).astype(float)
     return _gibbs(starts, labels, boxes, classes, alpha, np.random.default_rng(seed).random((sweeps, len(scenes))))
-
-
-def log_densities(sums: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """(n, classes): each box's predictive density under each class's sums."""
-    kappa, nu = _KAPPA + sums[:, :1], _NU + sums[:, :1]
-    mean = (_KAPPA * _MEAN + sums[:, 1:5]) / kappa
-    spread = (_NU * np.array(_SCALES) + sums[:, 5:] + _KAPPA * _MEAN**2 - kappa * mean**2) * (kappa + 1) / kappa
-    constant = 4 * np.array([math.lgamma((each + 1) / 2) - math.lgamma(each / 2) for each in nu[:, 0]])
-    product = np.ones((len(boxes), len(sums)), np.float32)
-    for axis in range(4):
-        distance = np.subtract.outer(boxes[:, axis], mean[:, axis], dtype=np.float32)
-        product *= 1 + distance * distance / spread[:, axis].astype(np.float32)
-    return np.float32(constant - np.log(np.pi * spread).sum(axis=1) / 2) - np.float32((nu[:, 0] + 1) / 2) * np.log(
-        product
-    )
 
 
 @inlined

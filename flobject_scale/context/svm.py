@@ -10,6 +10,7 @@ _NEWTON_STEPS = 4
 _FIRST_NEGATIVES = 2000
 _BIAS_SCALE = 10  # the constant feature is large, so that the penalty barely touches the bias
 _FOLDS = 3
+_LEAST_SLOPE = 3.0  # a rare class gives too little to fit one, and its scores must still outweigh context
 
 
 class Plane(NamedTuple):
@@ -51,8 +52,11 @@ def calibration(true: np.ndarray, false: np.ndarray, expected: float) -> tuple[f
     """The slope and offset from a score to the log odds of being true, where `expected` true ones go with `false`."""
     from sklearn.linear_model import LogisticRegression
 
-    scores = np.concatenate([true, false, [-1.0]])  # the margin stands in where nothing false was met
+    # Each picture gives only its best few false alarms. Among low scores most are missing, which would flatten the fit.
+    floor = min(np.median(false), true.max() - 0.1) if len(false) else -np.inf
+    weight, true, false = expected / len(true), true[true >= floor], false[false >= floor]
+    scores = np.concatenate([true, false, [min(true.min() - 0.1, -1)]])  # the last stands in where nothing was false
     is_true = np.arange(len(scores)) < len(true)
-    fit = LogisticRegression(C=10).fit(scores[:, None], is_true, np.where(is_true, expected / len(true), 1))
-    slope = max(float(fit.coef_[0, 0]), 1.0)  # a class that is barely learnt must still rank by its scores
+    fit = LogisticRegression(C=10).fit(scores[:, None], is_true, np.where(is_true, weight, 1))
+    slope = max(float(fit.coef_[0, 0]), _LEAST_SLOPE)
     return slope, float(fit.intercept_[0] + (fit.coef_[0, 0] - slope) * true.mean())

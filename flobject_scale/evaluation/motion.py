@@ -7,7 +7,7 @@ import numpy as np
 from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.results import Table
 from flobject_scale.evaluation.stored import ledger_of, stored_frames
-from flobject_scale.index.shard import video_of
+from flobject_scale.index.rows import video_of
 from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
 from flobject_scale.query.motion import find_donors, nominal_flow

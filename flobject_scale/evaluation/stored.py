@@ -1,25 +1,15 @@
 """Stored frames as queries."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Folder
-from flobject_scale.store.ledger import Ledger
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.ledger import ledger_of
 from flobject_scale.store.log import State
-
-
-def ledger_of(folder: Folder, state: State) -> Ledger:
-    return _ledger(folder, tuple(state.of_kind("ledger")))
-
-
-@lru_cache(maxsize=2)
-def _ledger(folder: Folder, files: tuple[File, ...]) -> Ledger:
-    return Ledger.load(folder, State(files={file.path: file for file in files}))
 
 
 def stored_frames(

@@ -1,22 +1,20 @@
-"""An index shard: vectors in FAISS, and a table that says which frame each one is."""
+"""An index shard: vectors in FAISS, and a table that says which frame each one is. Large ones are memory-mapped."""
 
-import posixpath
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import faiss
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from flobject_scale.store import tables
+from flobject_scale.index import rows as index_rows
+from flobject_scale.index.build import Built
+from flobject_scale.index.rows import Among, Found, best_of_each, rows_at
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import State
+from flobject_scale.store.mirror import local_path
 
-Found = tuple[float, dict[str, Any]]  # a distance, and a row of the index
-
-FRAME_COLUMNS = ("frame_id", "source", "time", "shot_start", "shot_end")
 _FRAMES_A_SHOT = 8  # a first guess at how many neighbours make one hit
 
 
@@ -30,88 +28,69 @@ class ShardFiles:
         vectors = (file for file in state.of_kind(f"index/{by}") if file.path.endswith(".faiss"))
         return [cls(state.files[file.inputs[0]], file) for file in vectors if file.inputs[0] in state.files]
 
+    @property
+    def is_mapped(self) -> bool:
+        return self.vectors.notes["type"] != "flat"
+
+    @property
+    def both(self) -> tuple[File, File]:
+        return self.rows, self.vectors
+
 
 def put_shard(
-    outbox: Outbox,
-    by: str,
-    recipe: str,
-    vectors: np.ndarray,
-    bound: float | None,
-    rows: pa.Table,
-    covers: Iterable[File],
+    outbox: Outbox, by: str, recipes: tuple[str, str], built: Built, rows: pa.Table, covers: Iterable[File]
 ) -> ShardFiles:
-    """With a bound on the coordinates, each is stored in one byte."""
-    size = vectors.shape[1]
-    index: faiss.Index = faiss.IndexFlatL2(size)
-    if bound:
-        index = faiss.IndexScalarQuantizer(size, faiss.ScalarQuantizer.QT_8bit_uniform)
-        index.train(np.full((2, size), [[-bound], [bound]], np.float32))
-    index.add(vectors)
-    place, data = f"index/{by}", faiss.serialize_index(index).tobytes()
-    table = outbox.put(place, "parquet", tables.encoded(rows, None), recipe=recipe, inputs=covers, frames=len(rows))
-    return ShardFiles(table, outbox.put(place, "faiss", data, recipe=recipe, inputs=[table]))
-
-
-@dataclass(frozen=True)
-class Among:
-    """Which frames a search may return."""
-
-    sources: pa.ChunkedArray | None = None
-    shots: pa.Table | None = None  # with `source` and `shot_start`
-    without: Collection[str] = ()  # sources
-    videos: bool = False  # only moving pairs, and one hit for each source
-
-    def allows(self, rows: pa.Table) -> np.ndarray:
-        allowed = rows["moving"].to_numpy() if self.videos else np.ones(len(rows), bool)
-        if self.sources is not None:
-            allowed = allowed & pc.is_in(rows["source"], self.sources).to_numpy()
-        if self.shots is not None:
-            allowed = allowed & pc.is_in(shot_keys(rows), shot_keys(self.shots)).to_numpy()
-        if self.without:
-            allowed = allowed & ~pc.is_in(rows["source"], pa.array(list(self.without))).to_numpy()
-        return allowed
-
-
-def video_of(source: str, time: float | None) -> str:
-    """Listed pairs in one folder are most likely frames of one film."""
-    return posixpath.dirname(source) if time is None else source
-
-
-def shot_keys(rows: pa.Table) -> pa.ChunkedArray:
-    return pc.binary_join_element_wise(rows["source"], rows["shot_start"].cast(pa.string()).fill_null(""), "\n")
+    """The recipes name the space, and the type of index."""
+    place = f"index/{by}"
+    table = outbox.put(place, "arrow", index_rows.encoded(rows), recipe=recipes[0], inputs=covers, frames=len(rows))
+    vectors = outbox.put(place, "faiss", built.data, recipe=recipes[1], inputs=[table])
+    return ShardFiles(table, vectors.model_copy(update={"notes": built.notes}))
 
 
 class Shard:
     def __init__(self, folder: Folder, files: ShardFiles) -> None:
-        self._rows = tables.read(folder, files.rows).combine_chunks()
-        self._index = faiss.deserialize_index(np.frombuffer(folder.fetch(files.vectors), np.uint8))
+        self._notes = files.vectors.notes
+        if not files.is_mapped:
+            self._rows = index_rows.decoded(pa.BufferReader(folder.fetch(files.rows)))
+            self._index = faiss.deserialize_index(np.frombuffer(folder.fetch(files.vectors), np.uint8))
+            return
+        rows, vectors = (local_path(folder, file) for file in files.both)
+        try:
+            self._rows = index_rows.decoded(pa.memory_map(rows))
+            self._index = faiss.read_index(vectors, faiss.IO_FLAG_MMAP_IFC)
+        except (OSError, RuntimeError, pa.ArrowException):
+            raise folder.damage(files.vectors, "damaged") from None
 
     def nearest(self, query: np.ndarray, count: int, among: Among) -> list[Found]:
         """The `best_of_each` of the nearest `count` shots or videos."""
-        allowed, videos = among.allows(self._rows), among.videos
-        bitmap = np.packbits(allowed, bitorder="little")
-        parameters = faiss.SearchParameters()
-        selector = None if allowed.all() else faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))
-        parameters.sel = selector  # FAISS does not keep the selector or its bitmap alive, so these names do
-        wanted, available = count * _FRAMES_A_SHOT, int(allowed.sum())
-        while available:
+        allowed = among.allows(self._rows)
+        available = len(self._rows) if allowed is None else int(allowed.sum())
+        if not available:
+            return []
+        # A filter leaves fewer rows in each list, and so needs more of them.
+        wanted, widening = count * _FRAMES_A_SHOT, len(self._rows) / available
+        while True:
             wanted = min(wanted, available)
-            squares, numbers = self._index.search(query[None], wanted, params=parameters)
-            distances, numbers = np.sqrt(squares[numbers >= 0].clip(0)).tolist(), numbers[numbers >= 0]
-            keys = self._rows.select(["source", "time", "shot_start"]).take(numbers).append_column("number", [numbers])
-            best = best_of_each(zip(distances, keys.to_pylist(), strict=True), videos=videos)[:count]
+            distances, numbers, is_exhaustive = self.search(query, wanted, allowed, widening)
+            keys = self._rows.select(["source", "time", "shot_start"]).take(numbers).append_column("number", numbers)
+            best = best_of_each(zip(distances, keys.to_pylist(), strict=True), videos=among.videos)[:count]
             # Frames that tie with the last one fetched may be missing, and would make the answer depend on row order.
-            if wanted == available or (len(best) == count and best[-1][0] < distances[-1]):
-                rows = self._rows.take([key["number"] for _, key in best]).to_pylist()
+            if (wanted == available and is_exhaustive) or (len(best) == count and best[-1][0] < distances[-1]):
+                rows = rows_at(self._rows, [key["number"] for _, key in best])
                 return [(distance, row) for (distance, _), row in zip(best, rows, strict=True)]
+            widening *= 4 if len(numbers) < wanted or wanted == available else 1
             wanted *= 4
-        return []
 
-
-def best_of_each(found: Iterable[Found], *, videos: bool) -> list[Found]:
-    """The nearest frame of each shot or video, nearest first."""
-    best: dict[tuple[str, float | None], Found] = {}
-    for distance, row in sorted(found, key=lambda pair: (pair[0], pair[1]["source"], pair[1]["time"] or 0.0)):
-        key = (video_of(row["source"], row["time"]), None) if videos else (row["source"], row["shot_start"])
-        best.setdefault(key, (distance, row))
-    return list(best.values())
+    def search(
+        self, query: np.ndarray, count: int, allowed: np.ndarray | None = None, widening: float = 1.0
+    ) -> tuple[list[float], pa.Array, bool]:
+        """The distances and numbers of the nearest rows, and whether all rows were looked at."""
+        lists = int(self._notes.get("lists") or 0)
+        probes = min(round(float(self._notes.get("probes") or 0) * widening), lists)
+        parameters = faiss.SearchParametersIVF(nprobe=probes) if lists else faiss.SearchParameters()
+        if allowed is not None:
+            bitmap = np.packbits(allowed, bitorder="little")
+            # FAISS does not keep the selector or its bitmap alive, so these names do.
+            parameters.sel = selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))  # noqa: F841
+        squares, numbers = self._index.search(query[None], count, params=parameters)
+        return np.sqrt(squares[numbers >= 0].clip(0)).tolist(), pa.array(numbers[numbers >= 0]), probes == lists

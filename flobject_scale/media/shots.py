@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import av
 import cv2
@@ -32,6 +32,13 @@ class Glimpse:
     fine: np.ndarray
     coarse: np.ndarray
     change: float = 0.0  # since the frame before
+
+    @cached_property
+    def standardised(self) -> np.ndarray:
+        smooth = cv2.GaussianBlur(self.fine, (5, 5), 1.0)
+        mean, deviation = (float(value[0, 0]) for value in cv2.meanStdDev(smooth))
+        gain = 48 / max(deviation, 12)
+        return cv2.addWeighted(smooth, gain, smooth, 0, 128 - gain * mean)
 
 
 def mark_cuts(frames: Iterable[Timed]) -> Iterator[tuple[Timed, bool]]:
@@ -110,25 +117,21 @@ def _is_cut(before: list[Glimpse], glimpse: Glimpse, after: list[Glimpse]) -> bo
     if glimpse.change < max(_MIN_CHANGE, _STANDS_OUT * usual):
         return False
     run, here = [*before, glimpse, *after], len(before)
+    if (unexplained := _unexplained(before[-1], glimpse)) <= _MIN_UNEXPLAINED:
+        return False
     beside = [_unexplained(run[at - 1], run[at]) for at in (here - 1, here + 1) if 0 < at < len(run)]
     bar = max(_MIN_UNEXPLAINED, _UNEXPLAINED_RATIO * min(np.mean(beside or 0), 2 * min(beside, default=0)))
-    across = [(before[-1], later) for later in (glimpse, *after)] + [(earlier, glimpse) for earlier in before[:-1]]
-    return all(_unexplained(*pair) > bar for pair in across)  # after a flash, the old picture is back
+    across = [(before[-1], later) for later in after] + [(earlier, glimpse) for earlier in before[:-1]]
+    # After a flash, the old picture is back.
+    return unexplained > bar and all(_unexplained(*pair) > bar for pair in across)
 
 
 def _unexplained(first: Glimpse, second: Glimpse) -> float:
     """What is left of their difference after brightness and motion are matched, in units of their contrast."""
-    a, b = (_standardised(glimpse.fine) for glimpse in (first, second))
+    a, b = first.standardised, second.standardised
     flow = _coarse_flow().calc(a, b, None)
     moved = cv2.remap(b, flow + pixel_grid(*a.shape), None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
     return _difference(a, moved) / 48
-
-
-def _standardised(luma: np.ndarray) -> np.ndarray:
-    smooth = cv2.GaussianBlur(luma, (5, 5), 1.0)
-    mean, deviation = (float(value[0, 0]) for value in cv2.meanStdDev(smooth))
-    gain = 48 / max(deviation, 12)
-    return cv2.addWeighted(smooth, gain, smooth, 0, 128 - gain * mean)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Similar scenes."""
 
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -9,13 +10,15 @@ import numpy as np
 
 from flobject_scale.analysis.spaces import current_space
 from flobject_scale.errors import DamagedStoreError, FlobjectError, UsageError
-from flobject_scale.index.shard import Among, Shard, ShardFiles, best_of_each
+from flobject_scale.index.rows import Among, best_of_each
+from flobject_scale.index.shard import Shard, ShardFiles
 from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings
 from flobject_scale.store import tables
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State
+from flobject_scale.store.mirror import make_room
 
 SHORTLIST = 20
 EVERYTHING = Among()
@@ -43,13 +46,14 @@ class Neighbour:
 
 
 class Searcher:
-    """Keeps index shards in memory for as long as the store lists them."""
+    """Keeps index shards open for as long as the store lists them. Threads may share it."""
 
     def __init__(self, folder: Folder, choices: Choices, progress: Progress) -> None:
         self.folder, self._choices, self._progress = folder, choices, progress
         self._lacking = 0
         self._row_group = lru_cache(_CACHED_GROUPS)(partial(tables.read_group, folder))
         self._shards: dict[ShardFiles, Shard] = {}
+        self._opening = threading.Lock()
 
     def settings(self, state: State) -> Settings:
         return Settings.in_force(state.settings, self._choices)
@@ -74,19 +78,25 @@ class Searcher:
         if lacking and lacking != self._lacking:
             self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
         self._lacking = lacking
-        shards = {files: self._shards.get(files) or Shard(self.folder, files) for files in listed}
-        self._shards = {
-            files: shard for files, shard in self._shards.items() if files.rows.path in state.files
-        } | shards
 
         cell = space.cell(picture, settings)
         [vector], wanted = space.vectors([cell]), max(k, _RESCORED) if space.rescores else k
-        found = [pair for shard in shards.values() for pair in shard.nearest(vector, wanted, among)]
+        found = [pair for shard in self._opened(state, listed) for pair in shard.nearest(vector, wanted, among)]
         scored = [(1 / (1 + distance), row) for distance, row in best_of_each(found, videos=among.videos)[:wanted]]
         if space.rescores:
             rows = [row for _, row in scored]
             scored = list(zip(space.similarity(cell, [np.array(row["cell"]) for row in rows]), rows, strict=True))
         return _best_first(_neighbour(score, row) for score, row in scored)[:k]
+
+    def _opened(self, state: State, listed: list[ShardFiles]) -> list[Shard]:
+        with self._opening:
+            if new := [files for files in listed if files not in self._shards]:
+                mapped = [file for files in new if files.is_mapped for file in files.both]
+                if size := make_room(self.folder, mapped, state.of_kind("index")):
+                    self._progress.note(f"copying {size / 1e6:,.0f} MB of the index to this machine, once")
+                kept = {files: shard for files, shard in self._shards.items() if files.rows.path in state.files}
+                self._shards = kept | {files: Shard(self.folder, files) for files in new}
+            return [self._shards[files] for files in listed]
 
     def reranked(
         self, state: State, picture: np.ndarray, shortlist: list[Neighbour], *, aligned: bool = True

@@ -7,7 +7,7 @@ from typing import Any
 from flobject_scale.settings import Settings
 from flobject_scale.store import lease
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.ledger import Ledger
+from flobject_scale.store.ledger import ledger_of
 from flobject_scale.store.log import State
 
 
@@ -36,6 +36,8 @@ class Status:
     features: str  # the set
     vocabulary: dict[str, int] | None
     models: dict[str, dict[str, Any]]  # by name
+    indexes: dict[str, list[dict[str, Any]]]  # by kind: each shard's frames, type and, if large, probes and recall
+    runs: list[dict[str, Any]]  # the last 20, each with its seconds by stage
     writer: str | None
     settings: dict[str, Any]
 
@@ -43,7 +45,7 @@ class Status:
 def status_of(folder: Folder, state: State) -> Status:
     kinds: Counter[str] = Counter()
     troubles: dict[str, list[Trouble]] = {"quarantined": [], "partial": [], "skipped": [], "unfinished": []}
-    for uri, source in sorted(Ledger.load(folder, state).items()):
+    for uri, source in sorted(ledger_of(folder, state).items()):
         kinds[source.first.kind] += bool(source.frames)
         if (outcome := source.outcome) != "done":
             troubles[outcome].append(Trouble(uri, source.reason))
@@ -52,6 +54,10 @@ def status_of(folder: Folder, state: State) -> Status:
         file.path.split("/")[1]: {**file.notes, **file.counts, "current": file.inputs[0] in state.files}
         for file in state.of_kind("models")
     }
+    indexes: dict[str, list[dict[str, Any]]] = {}
+    for file in state.of_kind("index"):
+        if file.path.endswith(".faiss") and file.inputs[0] in state.files:
+            indexes.setdefault(file.path.split("/")[1], []).append(state.files[file.inputs[0]].counts | file.notes)
     features = Settings.of(state.settings).features
     lacking = sum(shard.counts["usable"] for shard in state.unindexed(features.scene_kind))
     return Status(
@@ -72,6 +78,8 @@ def status_of(folder: Folder, state: State) -> Status:
         features=features.set,
         vocabulary=vocabulary.counts if vocabulary else None,
         models=models,
+        indexes=indexes,
+        runs=[run.model_dump() for run in state.runs],
         writer=f"process {claim.pid} on {claim.host}" if claim and lease.is_alive(folder, claim) else None,
         settings=state.settings,
     )

@@ -20,11 +20,12 @@ from flobject_scale.query import recognition
 from flobject_scale.query.labelled import LabelledImages, labels_recipe
 from flobject_scale.query.search import Searcher
 from flobject_scale.settings import Settings
-from flobject_scale.stages.purge import drop_rows, matching_sources
-from flobject_scale.stages.work import Work
+from flobject_scale.stages.purge import drop_rows
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import log, tables
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.labels import ANNOTATIONS
+from flobject_scale.store.matching import matching_sources
 from flobject_scale.vision.picture import Box
 
 MIN_SHARE = 0.01  # of a frame, for `parse` to say that a class is there
@@ -48,6 +49,7 @@ class _Task(NamedTuple):
     rows: list[int]
 
 
+@timed("annotate")
 def annotate(
     work: Work, task: str, sources: Sequence[str] = (), *, every_frame: bool = False, dry_run: bool = False
 ) -> Annotated:

@@ -1,7 +1,9 @@
 """The batch commands, as chains of stages."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from flobject_scale.analysis.spaces import TEXTONS, current_space, current_vocabulary
@@ -16,17 +18,19 @@ from flobject_scale.stages.detector import has_detector, train_detector
 from flobject_scale.stages.extract import Intake, extract_frames
 from flobject_scale.stages.features import compute_features, learn_textons, learn_vocabulary
 from flobject_scale.stages.index import build_index, refresh_indexes
+from flobject_scale.stages.probe import Probe, check_node, versions
 from flobject_scale.stages.repair import drop_damaged
 from flobject_scale.stages.tokens import shelve_labelled
 from flobject_scale.stages.train import train_model
 from flobject_scale.stages.work import Work
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.log import State
+from flobject_scale.store.log import Run, State
 from flobject_scale.store.writer import Writer
 
 if TYPE_CHECKING:
     from flobject_scale.annotations.sets import AnnotatedSet
     from flobject_scale.stages.annotate import Annotated
+    from flobject_scale.stages.compact import Compacted
     from flobject_scale.stages.labels import Imported
 
 # A section of the settings is bound once the store has this kind of file; the text is the way forward.
@@ -53,11 +57,20 @@ def working(
     with Writer(folder) as writer:
         _refuse_conflicts(writer.state, choices, may_change)
         settings = _with_weights(Settings.of({**writer.state.settings, **choices}), choices, may_change)
+
+        def probe() -> Callable[[], None]:
+            return partial(check_node, Probe(writer.outbox, settings, versions(), work.some_inputs))
+
         # Workers stop before the writer tidies up, so that no file arrives after it.
-        with LocalPool() if workers == 0 else RayPool(workers, address, settings, progress) as pool:
-            work = Work(writer, pool, settings, progress)
-            drop_damaged(work)
-            yield work
+        with LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe) as pool:
+            work, started, finished = Work(writer, pool, settings, progress), time.time(), False
+            try:
+                drop_damaged(work)
+                yield work
+                finished = True
+            finally:
+                if work.seconds:
+                    writer.run = Run(started=started, seconds=work.seconds, workers=pool.peak, finished=finished)
 
 
 def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
@@ -90,6 +103,13 @@ def annotate(work: Work, task: str, sources: Sequence[str], every_frame: bool, d
     if work.state.newest("labels") and not has_detector(work):
         index(work, None)
     return annotate(work, task, sources, every_frame=every_frame, dry_run=dry_run)
+
+
+def compact(work: Work) -> "Compacted":
+    from flobject_scale.stages.compact import compact
+
+    _need_words(work)
+    return compact(work)
 
 
 def vocabulary(work: Work) -> None:

@@ -9,7 +9,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.query.labelled import labels_recipe
 from flobject_scale.stages.label_rows import shards_of
 from flobject_scale.stages.tokens import drop_unneeded_tokens, shelve_labelled, shelved
-from flobject_scale.stages.work import Work
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.labels import Labels, class_positions, labelled_images, objects_of
@@ -32,6 +32,7 @@ def has_detector(work: Work) -> bool:
     return bool(old and old.recipe == labels_recipe(work.state, work.settings.features))
 
 
+@timed("detector")
 def train_detector(work: Work) -> None:
     """Whenever the labels or the feature set have changed."""
     labels = work.state.newest("labels")

@@ -11,7 +11,7 @@ from flobject_scale.stages.extract_task import Job, Task, extract_task, receipt_
 from flobject_scale.stages.inputs import Input, find_again, list_inputs
 from flobject_scale.stages.label_rows import reconcile_labels
 from flobject_scale.stages.purge import purge
-from flobject_scale.stages.work import Work
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.ledger import LOST, Receipt, Source, put_receipts
 from flobject_scale.store.storage import storage_for
 
@@ -20,6 +20,7 @@ _MAX_TASK_BYTES = 128 * 2**20
 _MAX_TASK_INPUTS = 512
 _MAX_TASK_PIECES = 8
 _MAX_NOTES = 20
+_PROBED_INPUTS = 4
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Intake:
     passed_over: int = 0  # files that are neither video nor image
 
 
+@timed("extract")
 def extract_frames(
     work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False
 ) -> Intake:
@@ -95,6 +97,8 @@ def _plan(work: Work, inputs: list[Input], retry_failed: bool) -> list[Job]:
         return bool(known and source.version and known.first.version != source.version)
 
     inputs = [with_known_partner(source) for source in inputs]
+    readable = [source.file for source in inputs if source.file.version and source.file.size]
+    work.some_inputs = readable[:: max(len(readable) // _PROBED_INPUTS, 1)][:_PROBED_INPUTS]
     purge(work, {source.file.uri for source in inputs if has_changed(source)})
     jobs = []
     for source in inputs:

@@ -1,6 +1,5 @@
 """A worker's part of extraction: some inputs in; frames shards and receipts out."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,10 +12,10 @@ from flobject_scale.settings import Access, Settings
 from flobject_scale.stages.inputs import Input
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.ledger import Outcome, Receipt, put_frames
+from flobject_scale.store.ledger import Outcome, Receipt, frame_id, put_frames
 from flobject_scale.store.storage import Info, cached_ranges, storage_for
 
-_SHARD_BYTES = 48 * 2**20
+SHARD_BYTES = 48 * 2**20
 
 
 class Job(NamedTuple):
@@ -67,7 +66,7 @@ def extract_task(task: Task) -> Harvest:
                 for name in ("image", "flow", "dense_flow")
                 if name in row
             )
-            if size >= _SHARD_BYTES:
+            if size >= SHARD_BYTES:
                 flush()
     if rows:
         flush()
@@ -113,13 +112,12 @@ def _failure(source: Input, piece: Piece, error: Exception) -> Receipt:
 
 
 def _filed(source: Input, piece: Piece, extracted: Extracted) -> tuple[Receipt, list[dict[str, Any]]]:
-    uri = source.file.uri
-    identity = hashlib.blake2b(f"{uri}\0{source.version}".encode(), digest_size=16).hexdigest()
+    receipt = receipt_for(source, piece, "partial" if extracted.flaw else "done", extracted.flaw)
+    uri, identity = source.file.uri, receipt.identity
     rows: list[dict[str, Any]] = [
-        row | {"source": uri, "frame_id": f"{identity}-{round(row.get('time', 0) * 1e6):013d}"}
-        for row in extracted.rows
+        row | {"source": uri, "frame_id": frame_id(identity, row.get("time"))} for row in extracted.rows
     ]
-    receipt = receipt_for(source, piece, "partial" if extracted.flaw else "done", extracted.flaw)._replace(
+    receipt = receipt._replace(
         frames=len(rows),
         pairs=sum("flow" in row for row in rows),
         usable=sum(not row["blank"] for row in rows),

@@ -12,7 +12,7 @@ from flobject_scale.settings import Features, Settings
 from flobject_scale.stages.pictures import stored_pictures
 from flobject_scale.stages.sample import Sample, spread_sample
 from flobject_scale.stages.tokens import drop_unneeded_tokens, shelve, shelved
-from flobject_scale.stages.work import Work
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.tokens import SAMPLED
@@ -38,6 +38,7 @@ class _Describe(NamedTuple):
     tokens: list[File]
 
 
+@timed("vocabulary")
 def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
     """Unless asked, only when there is none or the corpus has outgrown it: new words mean new features and models."""
     features, usable = work.settings.features, work.state.total("frames", "usable")
@@ -54,6 +55,7 @@ def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
     work.commit([new.model_copy(update={"notes": {"set": features.set}})], work.state.of_kind("vocabulary"))
 
 
+@timed("features")
 def compute_features(work: Work) -> None:
     vocabulary, existing = current_vocabulary(work.state, work.settings.features), work.features_by_shard()
     if vocabulary is None:
@@ -72,6 +74,7 @@ def compute_features(work: Work) -> None:
         drop_unneeded_tokens(work)
 
 
+@timed("index")
 def learn_textons(work: Work) -> None:
     """The dense SIFT words of `--by sift-pyramid`. They are kept until the corpus outgrows them."""
     from flobject_scale.vision.siftflow.textons import WORDS

@@ -10,7 +10,7 @@ from flobject_scale.progress import Progress
 from flobject_scale.stages.extract import extract_inputs
 from flobject_scale.stages.inputs import list_inputs
 from flobject_scale.stages.label_rows import commit_labels, frames_of
-from flobject_scale.stages.work import Work
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.labels import labelled_images
 from flobject_scale.store.storage import open_cached
 
@@ -30,6 +30,7 @@ class Imported:
             progress.note(f"skipped {line}" + "; --json lists any others" * (len(self.skipped) == _MAX_NOTES))
 
 
+@timed("labels")
 def import_labels(work: Work, given: AnnotatedSet) -> Imported:
     """An image's new labels replace its old ones."""
     result, access = Imported(), work.settings.source

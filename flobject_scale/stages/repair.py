@@ -76,7 +76,7 @@ def drop_damaged(work: Work) -> None:
     paths, shards = {file.path for file in bad}, state.of_kind("frames")
     bad |= {file for file in state.of_kind("features") if file.inputs[0] in paths}
     for shard in (shard for by in SEARCH_KINDS for shard in ShardFiles.all_in(state, by)):
-        bad |= {shard.rows, shard.vectors} if bad & {shard.rows, shard.vectors} else set()
+        bad |= {*shard.both} if bad & {*shard.both} else set()
     bad |= set(state.of_kind("checkpoints") if bad else ())
     if any(path.startswith("tokens/") for path in paths):
         bad |= set(state.of_kind("detector"))  # its stage brings the tokens back

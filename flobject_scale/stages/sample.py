@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from flobject_scale.stages.work import Work, batched_by
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.vision import CELL
 
-Eligible = Literal["usable", "moving"]
+Eligible = Literal["usable", "pairs", "moving"]
 
 _ROWS_A_TASK = 20_000
 
@@ -69,9 +70,14 @@ def _scan(task: _Scan) -> pa.Table:
     parts = []
     for number, shard in task.shards:
         table = tables.read_columns(
-            task.folder, shard, ["source", "content_hash", "blank", "moving", "width", "height"]
+            task.folder, shard, ["source", "content_hash", "blank", "moving", "width", "height", "camera"]
         )
-        rows = np.flatnonzero(table["moving"].to_numpy() if task.eligible == "moving" else ~table["blank"].to_numpy())
+        is_eligible = {
+            "usable": pc.invert(table["blank"]),
+            "pairs": table["camera"].is_valid(),
+            "moving": table["moving"],
+        }
+        rows = np.flatnonzero(is_eligible[task.eligible].to_numpy())
         part = table.select(["source", "content_hash"]).replace_schema_metadata().take(rows)
         tokens = (table["width"].to_numpy()[rows] // CELL) * (table["height"].to_numpy()[rows] // CELL)
         parts.append(

@@ -9,7 +9,7 @@ import numpy as np
 from flobject_scale.settings import Settings
 from flobject_scale.stages.label_rows import shards_of
 from flobject_scale.stages.pictures import stored_pictures
-from flobject_scale.stages.work import Work
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.labels import labelled_images
@@ -30,6 +30,7 @@ def shelved(work: Work, place: str = "tokens") -> list[File]:
     return [file for file in work.state.of_kind(place) if file.recipe == work.settings.features.weights]
 
 
+@timed("features")
 def shelve(work: Work, place: str, shards: Iterable[File], hashes: Set[int]) -> None:
     """The tokens of those pictures of the shards, unless they are there already."""
     shelf, queue = Shelf(work.folder, shelved(work, LABELLED if place == LABELLED else "tokens")), deque[_Task]()

@@ -9,7 +9,7 @@ from flobject_scale.analysis.spaces import feature_id, load_vocabulary
 from flobject_scale.errors import FlobjectError
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.settings import Train
-from flobject_scale.stages.work import Work
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File
 
@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
 
 
+@timed("train")
 def train_model(
     work: Work, name: str = DEFAULT_MODEL, settings: Train | None = None, *, on_request: bool = False
 ) -> None:
     """Unless asked, only when there is no model of the current words and settings, or the corpus has outgrown it."""
     settings = settings or work.settings.train
-    moving, vocabulary = work.state.total("frames", "moving"), work.state.newest("vocabulary")
+    moving, vocabulary = work.state.total("frames", settings.eligible), work.state.newest("vocabulary")
     old, checkpoints = work.state.newest(f"models/{name}"), work.state.of_kind(f"checkpoints/{name}")
     if not (moving and vocabulary):
         message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
@@ -58,7 +59,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     words = load_vocabulary(work.folder, vocabulary)
     data = Analyzer(model, words, work.settings.model_copy(update={"train": settings})).to_bytes()
     figures = plan.counts | {
-        "available": work.state.total("frames", "moving"),
+        "available": work.state.total("frames", settings.eligible),
         "tokens": int(model.word_counts.sum()),
         "topics": model.priors.topics,
         "sweeps": min(len(model.log_joint) * settings.sync_every, settings.sweeps),

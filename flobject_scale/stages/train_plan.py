@@ -31,7 +31,7 @@ class Plan(NamedTuple):
 
 
 def put_plan(work: Work, settings: Train, vocabulary_size: int, place: str, recipe: str) -> File:
-    sample, by_shard = spread_sample(work, "moving", settings.max_pairs), work.features_by_shard()
+    sample, by_shard = spread_sample(work, settings.eligible, settings.max_pairs), work.features_by_shard()
     _check_memory(sample, work.pool.memory)
     features = [by_shard[shard.path] for shard in sample.shards]
     pairs = len(sample.row) - min(len(sample.row) // _HELD_OUT_SHARE, _MAX_HELD_OUT)

@@ -1,11 +1,12 @@
 """What every stage works with."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from flobject_scale.cluster.pool import Pool
 from flobject_scale.progress import Progress
@@ -13,7 +14,11 @@ from flobject_scale.settings import REMEMBERED, Settings
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.ledger import Ledger, put_receipts
 from flobject_scale.store.log import State
+from flobject_scale.store.storage import Info
 from flobject_scale.store.writer import Writer
+
+Options = ParamSpec("Options")
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -22,6 +27,9 @@ class Work:
     pool: Pool
     settings: Settings
     progress: Progress
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage
+    stage: str = ""  # the one that is being timed
+    some_inputs: list[Info] = field(default_factory=list)  # that a cluster's nodes must be able to read
 
     @property
     def folder(self) -> Folder:
@@ -62,6 +70,31 @@ class Work:
     def features_by_shard(self) -> dict[str, File]:
         """By the path of the frames shard. Some may be of an earlier vocabulary."""
         return {file.inputs[0]: file for file in self.state.of_kind("features")}
+
+
+def timed(
+    stage: str,
+) -> Callable[[Callable[Concatenate[Work, Options], Result]], Callable[Concatenate[Work, Options], Result]]:
+    """A decorator. A stage counts only if it commits something, and one inside another counts toward the outer."""
+
+    def decorate(
+        function: Callable[Concatenate[Work, Options], Result],
+    ) -> Callable[Concatenate[Work, Options], Result]:
+        @wraps(function)
+        def wrapper(work: Work, /, *arguments: Options.args, **options: Options.kwargs) -> Result:
+            if work.stage:
+                return function(work, *arguments, **options)
+            work.stage, started, commits = stage, time.monotonic(), work.state.length
+            try:
+                return function(work, *arguments, **options)
+            finally:
+                work.stage = ""
+                if work.state.length > commits:
+                    work.seconds[stage] = round(work.seconds.get(stage, 0) + time.monotonic() - started, 3)
+
+        return wrapper
+
+    return decorate
 
 
 def batched_by(shards: Iterable[File], count: str, limit: int) -> Iterator[list[File]]:

@@ -29,7 +29,7 @@ _DEPTHS = {
     "models": 1,
     "checkpoints": 2,
 }
-_WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|npz|faiss|txt)(?:\.[0-9a-f]+\.tmp)?")
+_WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|txt)(?:\.[0-9a-f]+\.tmp)?")
 
 
 class File(BaseModel, frozen=True):

@@ -1,8 +1,10 @@
 """The ledger: a receipt for each piece of each source, so that planning and `status` open no frames file."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal, NamedTuple, Self
 
 import pyarrow as pa
@@ -31,6 +33,11 @@ class Receipt(NamedTuple):
     pairs: int = 0
     usable: int = 0  # frames that are not blank
     moving: int = 0  # usable pairs with independent motion
+
+    @property
+    def identity(self) -> str:
+        """What its frames' ids start with."""
+        return hashlib.blake2b(f"{self.source}\0{self.version}".encode(), digest_size=16).hexdigest()
 
     def lost(self) -> "Receipt":
         """The receipt of a piece that is to be extracted again."""
@@ -111,6 +118,20 @@ class Ledger(dict[str, Source]):
     def receipts(self) -> Iterator[Receipt]:
         for source in self.values():
             yield from source.receipts.values()
+
+
+def frame_id(identity: str, time: float | None) -> str:
+    return f"{identity}-{round((time or 0) * 1e6):013d}"
+
+
+def ledger_of(folder: Folder, state: State) -> Ledger:
+    """For readers, who share it."""
+    return _shared(folder, tuple(state.of_kind("ledger")))
+
+
+@lru_cache(maxsize=2)
+def _shared(folder: Folder, files: tuple[File, ...]) -> Ledger:
+    return Ledger.load(folder, State(files={file.path: file for file in files}))
 
 
 def put_receipts(outbox: Outbox, receipts: Iterable[Receipt]) -> File:

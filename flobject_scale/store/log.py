@@ -12,6 +12,7 @@ from flobject_scale.errors import DamagedStoreError, FlobjectError, MissingError
 from flobject_scale.store.folder import File, Folder
 
 FORMAT = 1
+_RUNS_KEPT = 20
 _SNAPSHOTS = "log/snapshots"
 
 
@@ -24,6 +25,15 @@ class Claim(BaseModel, frozen=True):
     pid: int
     born: float  # the process's start, in seconds after the machine's
     time: float
+
+
+class Run(BaseModel, frozen=True):
+    """What one writer spent its time on."""
+
+    started: float  # seconds since 1970
+    seconds: dict[str, float]  # on the clock, by stage
+    workers: int  # the most at any one time
+    finished: bool
 
 
 class Record(BaseModel):
@@ -40,6 +50,7 @@ class Record(BaseModel):
     removed: list[str] | None = None
     damaged: list[str] | None = None
     classes: dict[str, int] | None = None
+    run: Run | None = None
 
 
 class State(BaseModel):
@@ -53,6 +64,11 @@ class State(BaseModel):
     removed: list[str] = []
     damaged: list[str] = []
     classes: dict[str, int] = {}  # ids by name
+    runs: list[Run] = []  # the last few
+
+    def copied(self) -> "State":
+        """One that records can be applied to, while this one stays as it is."""
+        return self.model_copy(update={"files": dict(self.files)})
 
     def apply(self, record: Record) -> None:
         for path in record.drop:
@@ -62,6 +78,8 @@ class State(BaseModel):
         for part in ("settings", "removed", "damaged", "classes"):
             if getattr(record, part) is not None:
                 setattr(self, part, getattr(record, part))
+        if record.run:
+            self.runs = [*self.runs[1 - _RUNS_KEPT :], record.run]
         self.length += 1
 
     def of_kind(self, kind: str) -> list[File]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from flobject_scale.errors import FlobjectError, StoreBusyError, UsageError
 from flobject_scale.store import lease, log
 from flobject_scale.store.folder import File, Folder, Outbox
-from flobject_scale.store.log import FORMAT, Claim, Record
+from flobject_scale.store.log import FORMAT, Claim, Record, Run
 
 _SNAPSHOT_EVERY = 100
 
@@ -18,6 +18,7 @@ class Writer:
 
     def __init__(self, folder: Folder) -> None:
         self.folder, self.state = folder, log.load(folder)
+        self.run: Run | None = None  # recorded as it lets go
         self._claim: Claim | None = None
         self._held: Record | None = None
         self._heart = ExitStack()
@@ -64,7 +65,7 @@ class Writer:
             yield
             return
         before = self.state
-        self.state, self._held = before.model_copy(update={"files": dict(before.files)}), Record(format=FORMAT)
+        self.state, self._held = before.copied(), Record(format=FORMAT)
         try:
             yield
         finally:
@@ -96,7 +97,7 @@ class Writer:
             if number <= claim.number and path not in self.state.files:
                 self.folder.delete(path)
         if self.state.claim == claim:
-            self._append(Record(format=FORMAT, release=True))
+            self._append(Record(format=FORMAT, release=True, run=self.run))
 
     def _refuse_foreign_folder(self) -> None:
         if self.folder.storage.find([self.folder.uri]):

@@ -49,7 +49,8 @@ def independent_motion(
 
     own = mismatch(targets)
     gain = mismatch(targets - cv2.resize(0.5 * residual, before.shape[::-1], interpolation=cv2.INTER_NEAREST)) - own
-    stays_in_view = np.all((points + flow >= CELL) & (points + flow < np.array([width, height]) - CELL), axis=2)
+    x, y = cv2.split(points + flow)
+    stays_in_view = (x >= CELL) & (y >= CELL) & (x < width - CELL) & (y < height - CELL)
     confirmed = (gain > np.maximum(_MIN_GAIN, own / 2)) & stays_in_view
     return np.clip(residual * confirmed[..., None] * np.float32(scale), -_NOMINAL_LINES, _NOMINAL_LINES)
 
@@ -77,13 +78,13 @@ def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
     Apart from a shift due to turning, the scene then streams away from one point, each part at its own depth's speed.
     What is left is the flow across those rays, and any flow toward that point.
     """
-    slopes = np.dstack([cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1))])
-    textured = _by_cell(_speed(slopes)) > _MIN_TEXTURE
+    across, down = (cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1)))
+    textured = _by_cell(np.sqrt(across * across + down * down)) > _MIN_TEXTURE
     if textured.sum() < 50:
         return None
     points = grid_points(flow.shape)
     points = (points - (points[0, 0] + points[-1, -1]) / 2) / points[-1, -1].max()
-    (x, y), (dx, dy) = points[textured].T, flow[textured].T
+    x, y, dx, dy = (plane[textured] for field in (points, flow) for plane in (field[..., 0], field[..., 1]))
     # (flow - shift) x (point - focus) = 0 is linear in focus, shift and their cross product.
     terms, sums = np.stack([-dy, dx, y, -x, np.ones_like(x)]).astype(float), dx * y - dy * x
     weights, tolerance = np.ones(len(x)), 0.03 + 0.02 * np.hypot(dx, dy)
@@ -97,7 +98,7 @@ def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
         return None
     offsets, moved = points - focus, flow - shift
     rays = offsets / (_speed(offsets)[..., None] + 1e-3)
-    outward = np.sum(moved * rays, axis=2)
+    outward = moved[..., 0] * rays[..., 0] + moved[..., 1] * rays[..., 1]
     residual = moved - rays * np.maximum(outward, 0)[..., None]
     streams = outward > 0.3 + _speed(residual)
     sides = (textured & (side * offsets[..., 0] > 0.1) for side in (-1, 1))

@@ -33,14 +33,17 @@ def _cues(picture: np.ndarray) -> np.ndarray:
     picture = picture[: rows * CELL, : columns * CELL]
 
     def by_cell(plane: np.ndarray) -> np.ndarray:
-        return cv2.resize(plane, (columns, rows), interpolation=cv2.INTER_AREA)
+        for _ in range(CELL.bit_length() - 1):  # OpenCV vectorises halving, and no other factor
+            plane = cv2.resize(plane, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        return plane
 
     luma = grey(picture).astype(np.float32)
     dx, dy = (cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1)))
+    products = dx * dx, dx * dy, dy * dy
     # Not cv2.magnitude, whose last bit depends on where its buffers lie, and would make runs differ.
-    gradient = np.log(_blurred(by_cell(np.sqrt(dx * dx + dy * dy)), 0.8) + 2)
+    gradient = np.log(_blurred(by_cell(np.sqrt(products[0] + products[2])), 0.8) + 2)
     spread = np.log(_blurred(np.sqrt(np.abs(by_cell(luma * luma) - by_cell(luma) ** 2)), 0.8) + 1)
-    xx, xy, yy = (_blurred(by_cell(product), 1.0) for product in (dx * dx, dx * dy, dy * dy))
+    xx, xy, yy = (_blurred(by_cell(product), 1.0) for product in products)
     energy = xx + yy + 20
     direction = np.dstack([(xx - yy) / energy, 2 * xy / energy])
     corner = np.log(np.maximum(energy * (1 - np.linalg.norm(direction, axis=2)), 1)) / 2
@@ -64,9 +67,10 @@ def _rarity(cells: np.ndarray) -> np.ndarray:
     points = cells.reshape(-1, cells.shape[2])
     # Steps of the golden ratio cover the picture evenly, whatever its width.
     peers = points[(np.arange(_PEERS) * 0.6180339887 % 1 * len(points)).astype(int)]
-    closeness = points @ peers.T
-    closeness -= np.square(points).sum(axis=1, keepdims=True) / 2
-    closeness -= np.square(peers).sum(axis=1) / 2
-    return -np.log(np.exp(np.maximum(closeness, -20, out=closeness), out=closeness).mean(axis=1) + 0.003).reshape(
-        cells.shape[:2]
+    # Minus half the squared distance is p.q - |p|^2 / 2 - |q|^2 / 2. Two more columns put all of it into one product.
+    ours, theirs = (np.einsum("nd,nd->n", each, each) / -2 for each in (points, peers))
+    closeness = np.column_stack([points, ours, np.ones_like(ours)]) @ np.vstack([peers.T, np.ones_like(theirs), theirs])
+    densities = np.exp(np.maximum(closeness, -20, out=closeness), out=closeness) @ np.full(
+        _PEERS, 1 / _PEERS, np.float32
     )
+    return -np.log(densities + 0.003).reshape(cells.shape[:2])

@@ -5,6 +5,9 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
+_KINSHIP = 9  # how sharply it falls with the cosine
+_WHOLE_WEIGHT = 0.3  # the class token says what the main thing is, and the patches what kind of scene
+
 
 class Tokens(NamedTuple):
     whole: np.ndarray  # (d,) int8: the class token
@@ -21,9 +24,23 @@ class Tokens(NamedTuple):
         """(rows, columns, d) float32 unit vectors."""
         return unit(self.grid)
 
+    def distinct(self, centring: float) -> np.ndarray:
+        """`patches`, less that share of their mean."""
+        patches = self.patches()
+        return unit(patches - np.float32(centring) * patches.mean(axis=(0, 1)))
+
+    def shared(self, values: np.ndarray) -> np.ndarray:
+        """Values on any grid over the picture, averaged over patches that look alike, which are mostly of one thing."""
+        rows, columns, _ = self.grid.shape
+        patches = self.distinct(1).reshape(rows * columns, -1)
+        kinship = np.exp(_KINSHIP * (patches @ patches.T - 1))
+        kinship /= kinship.sum(axis=1, keepdims=True)
+        own = cv2.resize(values.astype(np.float32), (columns, rows), interpolation=cv2.INTER_AREA).ravel()
+        return stretched((kinship @ (kinship @ own)).reshape(rows, columns, 1), *values.shape)[..., 0]
+
     def scene(self) -> np.ndarray:
         """(2d,) float32, of unit length: the class token, and the mean patch."""
-        return unit(np.concatenate([unit(self.whole), unit(self.patches().mean(axis=(0, 1)))]))
+        return unit(np.concatenate([_WHOLE_WEIGHT * unit(self.whole), unit(self.patches().mean(axis=(0, 1)))]))
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:

@@ -7,7 +7,6 @@ import numpy as np
 
 _DIRECTIONS = 48  # or a third of the descriptor's size, if that is much more
 _ITERATIONS = 8
-_BLOCK = 256  # rows of scores that fit the processor's cache
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,6 @@ class Vocabulary:
 
 
 def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    # The nearest centre has the largest p.c - |c|^2 / 2. One more column puts all of that into the product.
-    targets = np.vstack([centres.T, -0.5 * np.square(centres).sum(axis=1)])
-    extended = np.hstack([points, np.ones((len(points), 1), np.float32)])
-    nearest = np.empty(len(points), np.uint16)
-    for start in range(0, len(points), _BLOCK):
-        nearest[start : start + _BLOCK] = (extended[start : start + _BLOCK] @ targets).argmax(axis=1)
-    return nearest
+    from flobject_scale.vision.nearest import nearest_centres  # numba takes too long to load for a search by gist
+
+    return nearest_centres(points, centres)

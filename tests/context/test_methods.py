@@ -6,7 +6,7 @@ from scipy import stats
 from scipy.special import gammaln, softmax
 
 from flobject_scale.context import boxes
-from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities, summed
+from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities
 from flobject_scale.context.transfer import smoothest_labels
 from tests.support.films import scenery
 
@@ -46,11 +46,14 @@ def test_the_dirichlet_process_visits_partitions_as_often_as_it_should():
     np.testing.assert_allclose([visits.count(each) / len(visits) for each in partitions], exact, atol=0.01)
 
 
-def test_a_boxs_density_is_the_ratio_of_marginals():
-    new = Scene(np.array([1]), np.array([[0.4, 0.5, 0.3, 0.6]]))
-    share = (3 + 0.1) / (5 + 0.2)
-    wanted = log_marginal([*SCENES, new]) - log_marginal(SCENES) - np.log(share)
-    assert log_densities(summed(SCENES, 2), new.boxes)[0, 1] == pytest.approx(wanted, abs=1e-4)
+def test_a_class_density_is_whole_and_knows_that_near_things_are_large():
+    rows = np.linspace(0.4, 0.9, 30)
+    scenes = [Scene(np.array([0]), np.array([[0.5, row, row**3 / 2, row**3 / 2]])) for row in rows]
+    points = np.random.default_rng(0).uniform((-1, 0, -7, -7), (2, 1.3, 2, 2), (2_000_000, 4))
+    densities = np.exp(log_densities(scenes, 1, np.column_stack([points[:, :2], np.exp(points[:, 2:])])))
+    assert densities.mean() * 3 * 1.3 * 9 * 9 == pytest.approx(1, abs=0.07)
+    [near], [far] = log_densities(scenes, 1, np.array([[0.5, 0.85, 0.3, 0.3], [0.5, 0.45, 0.3, 0.3]]))
+    assert near > far + 3
 
 
 @pytest.mark.parametrize("shape", [(1, 7), (7, 1)])

@@ -8,7 +8,7 @@ from flobject_scale.errors import DamagedStoreError, FlobjectError, StoreBusyErr
 from flobject_scale.settings import Access
 from flobject_scale.store import lease, log
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.reader import consistently
+from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
 
 
@@ -95,7 +95,7 @@ def test_a_reader_follows_a_file_that_was_replaced(folder):
                 writer.commit([put(writer, b"new")], [old])
         return folder.fetch(state.newest("frames"))
 
-    assert consistently(folder, read) == b"new"
+    assert Reader(folder).consistently(read) == b"new"
 
 
 def test_a_folder_that_is_not_a_store_is_refused(folder):

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flobject_scale import open_store
-from flobject_scale.store import log, tables
+from flobject_scale.index.rows import decoded, rows_at
+from flobject_scale.store import log
 from tests.support.films import shot, write_video
 
 FLOBJECT = str(Path(sys.executable).with_name("flobject"))
@@ -57,11 +58,12 @@ def contents(store):
     state = log.load(store.folder)
     data = {path for path in store.folder.paths(hidden=True) if not path.startswith(("log/", "damaged/"))}
     assert data == state.files.keys()
-    index = [tables.read(store.folder, file) for file in state.of_kind("index") if file.path.endswith(".parquet")]
+    tables = (store.folder.fetch(file) for file in state.of_kind("index") if file.path.endswith(".arrow"))
+    index = [decoded(pa.BufferReader(table)) for table in tables]
     return {
         "frames": rows(store),
         "features": rows(store, "features"),
-        "indexed": sorted(frame for table in index for frame in table["frame_id"].to_pylist()),
+        "indexed": sorted(row["frame_id"] for table in index for row in rows_at(table, list(range(len(table))))),
         "model": [file.sha256 for file in state.of_kind("models")],
     }
 

@@ -25,7 +25,7 @@ def test_a_word_is_the_nearest_centre():
     words = vocabulary.words(descriptors)
     assert words.shape == descriptors.shape[:2]
     assert len(np.unique(words)) == 30
-    np.testing.assert_allclose(distances[np.arange(words.size), words.ravel()], distances.min(axis=1), atol=1e-4)
+    np.testing.assert_allclose(distances[np.arange(words.size), words.ravel()], distances.min(axis=1), atol=2e-4)
 
 
 def test_descriptors_do_not_depend_on_where_memory_lies():

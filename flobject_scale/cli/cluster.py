@@ -1,0 +1,121 @@
+"""The commands for work at scale: an estimate first, and then a job on a cluster."""
+
+import sys
+import tempfile
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Exit, Option, Typer
+
+from flobject_scale.cli.options import AsJson, Config, Exclude, Features, Sets, Sources, assignments
+from flobject_scale.cli.show import show
+from flobject_scale.errors import UsageError
+from flobject_scale.progress import Progress, printable
+
+if TYPE_CHECKING:
+    from flobject_scale.cluster.jobs import Job, Jobs
+
+app = Typer()
+
+_BATCH = ("run", "extract", "train", "index", "vocabulary", "compact", "import-labels", "annotate")
+
+
+@app.command()
+def plan(
+    sources: Sources,
+    exclude: Exclude = None,
+    sample: Annotated[int, Option(min=1, help="Videos to time, two minutes of each at most; and as many images.")] = 8,
+    features: Features = None,
+    config: Config = None,
+    sets: Sets = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a run's core-hours and storage from a sample."""
+    from flobject_scale.settings import Settings, choices_from
+    from flobject_scale.stages import plan as planning
+
+    settings = Settings.of(choices_from(config, assignments(sets), {"features.set": features} if features else {}))
+    found = planning.plan(sources, exclude or (), settings, sample, Progress())
+    stages = ", ".join(f"{stage} {_duration(hours)}" for stage, hours in found.core_hours.items())
+    lines = {
+        "sources": f"{found.videos:,} videos and {found.images:,} images, {_size(found.source_bytes)}",
+        "sample": f"{found.sampled:,} of them, on this machine; what follows is an estimate",
+        "frames": f"{found.frames:,}" + f", from {_duration(found.video_hours)} of video" * bool(found.videos),
+        "one core": f"{_duration(sum(found.core_hours.values()))}: {stages} at most",
+        "store": f"{_size(found.store_bytes)}, of which the index is {_size(found.index_bytes)}",
+    }
+    show(asdict(found), (f"{label:<12}{text}" for label, text in lines.items()), as_json)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def submit(
+    context: Context,
+    address: Annotated[str, Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The cluster's dashboard.")],
+    words: Annotated[list[str] | None, Argument(metavar="[-- COMMAND...]", help="Any batch command.")] = None,
+    detach: Annotated[bool, Option("--detach", help="Print the job's id, and do not wait.")] = False,
+    listing: Annotated[bool, Option("--list", help="List the cluster's jobs.")] = False,
+    follow: Annotated[str | None, Option(metavar="JOB", help="Show a job's output, and wait for it.")] = None,
+    stop: Annotated[str | None, Option(metavar="JOB", help="Stop a job. The same command resumes its work.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a batch command as a Ray job, and exit with its status."""
+    from flobject_scale.cli.packing import packed
+    from flobject_scale.cluster.jobs import Jobs
+
+    if sum(map(bool, (words, listing, follow, stop))) != 1 or (words and words[0] not in _BATCH):
+        raise UsageError(f"give one of --list, --follow, --stop, or `--` and a batch command: {', '.join(_BATCH)}")
+    if not words:
+        jobs = Jobs(address)
+        if follow:
+            raise Exit(_followed(jobs, follow))
+        for job in [jobs.stop(stop)] if stop else jobs.all():
+            show(asdict(job), [_line(job)], as_json)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        command = context.find_root().command.commands[words[0]]  # type: ignore[attr-defined]
+        arguments = packed(command, [words[0], *["--json"] * as_json, *words[1:]], Path(folder))
+        jobs = Jobs(address)
+        job_id = jobs.submit(arguments, Path(folder))
+    if detach:
+        show({"id": job_id}, [job_id], as_json)
+    else:
+        Progress().note(f"submitted {job_id}")
+        raise Exit(_followed(jobs, job_id))
+
+
+def _followed(jobs: "Jobs", job_id: str) -> int:
+    from flobject_scale.job import STDOUT_MARK
+
+    rest, has_explained = "", False
+
+    def relay(text: str) -> None:
+        nonlocal rest, has_explained
+        *lines, rest = (rest + text).split("\n")
+        for line in lines:
+            has_explained |= line.startswith("error: ")
+            stream = sys.stdout if line.startswith(STDOUT_MARK) else sys.stderr
+            print(printable(line.removeprefix(STDOUT_MARK).expandtabs()), file=stream, flush=True)
+
+    try:
+        job = jobs.follow(job_id, relay)
+    except KeyboardInterrupt:
+        Progress().note(f"job {job_id} goes on; `flobject submit --follow` and `--stop` take that id")
+        raise
+    if job.exit_code and not has_explained:
+        Progress().note(f"error: job {job.id} has {job.status}: {job.message}")
+    return job.exit_code or 0
+
+
+def _line(job: "Job") -> str:
+    started = datetime.fromtimestamp(job.started or 0).strftime("%Y-%m-%d %H:%M")
+    return f"{job.id}  {job.status:<9}  {started}  {job.command}"
+
+
+def _duration(hours: float) -> str:
+    return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min" if hours >= 1 / 60 else f"{hours * 3600:.0f} s"
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

@@ -1,0 +1,116 @@
+"""The Ray Jobs API."""
+
+import asyncio
+import logging
+import secrets
+import shlex
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from flobject_scale.cluster.session import environment
+from flobject_scale.errors import FlobjectError, UsageError
+
+PREFIX = "flobject-"
+_PACKAGE = Path(__file__).parents[1]
+_SECONDS_BETWEEN_LOOKS = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    status: str  # pending, running, succeeded, failed or stopped
+    exit_code: int | None  # None until it has ended
+    started: float | None  # seconds since 1970
+    command: str
+    message: str
+
+
+class Jobs:
+    """A cluster's job server. The token is Ray's own: RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."""
+
+    def __init__(self, address: str) -> None:
+        parts = urlsplit(address)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise UsageError("--address is the URL of the cluster's dashboard, such as http://127.0.0.1:8265")
+        if parts.username or parts.password or parts.query:
+            raise UsageError("--address must hold no secret; put the cluster's token in RAY_AUTH_TOKEN")
+        self._address = address.rstrip("/")
+        # Ray lets these two variables overrule the address that it is given.
+        with self._asking(), environment({"RAY_API_SERVER_ADDRESS": self._address, "RAY_ADDRESS": self._address}):
+            from ray.job_submission import JobSubmissionClient
+
+            self._client = JobSubmissionClient(self._address)
+        for name in [name for name in logging.root.manager.loggerDict if name.split(".")[0] == "ray"]:
+            logging.getLogger(name).setLevel(logging.ERROR)  # several of them set a level of their own
+
+    def submit(self, arguments: Sequence[str], files: Path) -> str:
+        """This package and the folder of `files` travel with the job, which runs inside a copy of that folder."""
+        with self._asking():
+            return self._client.submit_job(
+                submission_id=f"{PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
+                entrypoint=shlex.join(["python", "-u", "-m", "flobject_scale.job", *arguments]),
+                runtime_env={"py_modules": [str(_PACKAGE)], "working_dir": str(files), "excludes": ["__pycache__"]},
+            )
+
+    def all(self) -> list[Job]:
+        with self._asking():
+            jobs = [_job(each) for each in self._client.list_jobs() if (each.submission_id or "").startswith(PREFIX)]
+        return sorted(jobs, key=lambda job: job.started or 0)
+
+    def get(self, job_id: str) -> Job:
+        for job in self.all():
+            if job.id == job_id:
+                return job
+        raise UsageError(f"the cluster has no job {job_id}; `flobject submit --list` lists its jobs")
+
+    def follow(self, job_id: str, write: Callable[[str], None]) -> Job:
+        """Pass on its output, from the start, until it ends."""
+
+        async def relay() -> None:
+            async for text in self._client.tail_job_logs(job_id):
+                write(text)
+
+        self.get(job_id)
+        with self._asking(f"job {job_id} goes on, and `flobject submit --follow {job_id}` picks it up"):
+            asyncio.run(relay())
+        return self._ended(job_id)
+
+    def stop(self, job_id: str) -> Job:
+        self.get(job_id)
+        with self._asking():
+            self._client.stop_job(job_id)
+        return self._ended(job_id)
+
+    def _ended(self, job_id: str) -> Job:
+        while (job := self.get(job_id)).exit_code is None:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        return job
+
+    @contextmanager
+    def _asking(self, cure: str = "check the address, and that its port is forwarded") -> Iterator[None]:
+        with environment({"RAY_USAGE_STATS_ENABLED": "0"}):
+            from aiohttp import ClientError
+            from ray.exceptions import AuthenticationError
+
+            try:
+                yield
+            except AuthenticationError:
+                raise FlobjectError(
+                    f"{self._address} needs its token, and none or another was given; set RAY_AUTH_TOKEN to it"
+                ) from None
+            except (OSError, RuntimeError, ValueError, ClientError) as error:
+                reason = str(error).strip().partition("\n")[0].rstrip(".")
+                raise FlobjectError(f"the job server at {self._address} failed ({reason}); {cure}") from None
+
+
+def _job(details: Any) -> Job:
+    status = details.status.value.lower()
+    exit_code = {"succeeded": 0, "stopped": 1, "failed": max(details.driver_exit_code or 1, 1)}.get(status)
+    started = details.start_time and details.start_time / 1000
+    command = details.entrypoint.partition("flobject_scale.job ")[2]
+    return Job(details.submission_id, status, exit_code, started, command, (details.message or "").partition("\n")[0])

@@ -1,0 +1,43 @@
+"""A submitted job's entry point. It needs nothing but Ray, so that it can say what else the cluster lacks."""
+
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+NEEDS = "flobject-needs.txt"  # in the job's folder: the requirements of the package that came with it
+STDOUT_MARK = "result: "  # a job has one log, so this starts each line of results
+
+
+def unmet(requirements: list[str]) -> list[str]:
+    lacking = []
+    for requirement in map(Requirement, requirements):
+        found = next(iter(metadata.distributions(name=requirement.name)), None)
+        if not (found and requirement.specifier.contains(found.version, prereleases=True)):
+            lacking.append(str(requirement))
+    return lacking
+
+
+class _Marked:
+    def write(self, text: str) -> int:
+        sys.stderr.write("".join(f"{STDOUT_MARK}{line}\n" for line in text.splitlines() if line))
+        return len(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+
+def main() -> None:
+    if lacking := unmet(Path(NEEDS).read_text().splitlines()):
+        sys.exit(
+            f"error: the cluster lacks {', '.join(lacking)}; build its image from deploy/Dockerfile, or install those"
+        )
+    from flobject_scale import cli
+
+    sys.stdout = _Marked()
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Files that must be on this machine to be memory-mapped. Those of a store in S3 are copied to a cache."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from flobject_scale.errors import MissingError, StorageError
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.storage import S3_SCHEME
+
+_BLOCK = 32 * 2**20
+_ABANDONED_SECONDS = 24 * 3600  # a copy that began this long ago was interrupted
+
+
+def make_room(folder: Folder, wanted: Collection[File], listed: Collection[File]) -> int:
+    """Delete the copies of files that are no longer listed. Returns the bytes still to fetch, if they will fit."""
+    if not (wanted and folder.uri.startswith(S3_SCHEME)):
+        return 0
+    cache, names = _cache(folder), {file.sha256 for file in listed}
+    for path in cache.iterdir():
+        with suppress(FileNotFoundError):
+            if path.is_file() and path.name not in names:
+                path.unlink()
+            elif path.is_dir() and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(path)
+    needed = sum(file.size for file in wanted if not (cache / file.sha256).exists())
+    if needed > (free := shutil.disk_usage(cache).free):
+        raise StorageError(
+            f"a local copy of the index needs {needed / 1e9:.3g} GB more in {cache}, which has {free / 1e9:.3g} GB "
+            "free; point XDG_CACHE_HOME at a larger disk, or rebuild it with `flobject index --set index.type=compact`"
+        )
+    return needed
+
+
+def local_path(folder: Folder, file: File) -> str:
+    """A copy is checked against the log as it is made. A file that is local anyway has only its size checked."""
+    try:
+        if not folder.uri.startswith(S3_SCHEME):
+            info = folder.storage.stat(f"{folder.uri}/{file.path}")
+            if info.size != file.size:
+                raise folder.damage(file, "cut short" if info.size < file.size else "altered")
+            return info.uri
+        target = _cache(folder) / file.sha256
+        if not target.exists() or target.stat().st_size != file.size:
+            _copy(folder, file, target)
+        return str(target)
+    except MissingError:
+        raise folder.damage(file, "missing") from None
+
+
+def _copy(folder: Folder, file: File, target: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=target.parent, suffix=".part") as scratch:
+        source, digest = folder.open(file), hashlib.sha256()
+        with open(f"{scratch}/copy", "wb") as copy:
+            while block := source.read(_BLOCK):
+                digest.update(block)
+                copy.write(block)
+            copy.flush()
+            os.fsync(copy.fileno())
+        if digest.hexdigest() != file.sha256:
+            raise folder.damage(file, "altered")
+        os.replace(copy.name, target)
+
+
+def _cache(folder: Folder) -> Path:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache = root / "flobject" / hashlib.sha256(folder.uri.encode()).hexdigest()[:16]
+    cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return cache

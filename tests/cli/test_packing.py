@@ -1,0 +1,96 @@
+import os
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.main import get_command
+
+from flobject_scale.cli import app
+from flobject_scale.cli.packing import packed
+from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.job import NEEDS, unmet
+from flobject_scale.stages import probe
+from flobject_scale.stages.csv_list import read_rows
+from tests.support.streets import write_streets
+
+COMMANDS = get_command(app).commands
+JOBS = Path(__file__).parents[2] / "jobs"
+
+
+def as_received(words, folder):
+    name, *arguments = shlex.split(shlex.join(packed(COMMANDS[words[0]], words, folder)))
+    return COMMANDS[name].make_context(name, arguments).params
+
+
+@given(st.text(st.characters(exclude_characters="\0/", codec="utf-8"), min_size=1))
+def test_arguments_arrive_as_typed(tmp_path_factory, text):
+    words = ["run", f"s3://b/{text}", "--store", f"s3://s/{text}", "--exclude", text, "--retry-failed"]
+    got = as_received(words, tmp_path_factory.mktemp("job"))
+    assert [*got["sources"], got["store"], *got["exclude"], got["retry_failed"]] == [words[1], words[3], text, True]
+
+
+def test_local_paths_lists_and_settings_travel(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("job", "lists"):
+        os.mkdir(folder)
+    Path("lists/pairs.csv").write_text("image;next_image\na,1.jpg;b.jpg\nc.jpg;\n", "utf-16")
+    Path("my.toml").write_text("[train]\nsweeps = 7\nseed = 1")
+    words = ["run", "lists/pairs.csv", "films", "--store=here", "--config=my.toml", "--set=train.seed=2"]
+    got = as_received(words, tmp_path / "job")
+    assert (got["store"], got["sources"][1]) == (str(tmp_path / "here"), str(tmp_path / "films"))
+    assert [got["config"], *got["sets"]] == [None, "train.sweeps=7", "train.seed=2"]
+    rows = read_rows(Path("job", got["sources"][0]).read_bytes(), "/elsewhere/list.csv")
+    assert [(row.path, row.partner) for row in rows] == [
+        (f"{tmp_path}/lists/a,1.jpg", f"{tmp_path}/lists/b.jpg"),
+        (f"{tmp_path}/lists/c.jpg", ""),
+    ]
+    assert unmet([*Path("job", NEEDS).read_text().splitlines(), "numpy<1", "no-such-thing"]) == [
+        "numpy<1",
+        "no-such-thing",
+    ]
+    with pytest.raises(UsageError, match="holds a secret"):
+        as_received(["index", "--store=s", "--set=store.endpoint_url=http://me:secret@host"], tmp_path / "job")
+
+
+def test_a_job_names_what_the_cluster_lacks(tmp_path):
+    (tmp_path / NEEDS).write_text("numpy>=999")
+    result = subprocess.run([sys.executable, "-m", "flobject_scale.job"], cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, "lacks numpy>=999" in result.stderr) == (1, True)
+
+
+def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
+    from flobject_scale.store.folder import Folder, Outbox
+    from flobject_scale.store.storage import Info
+
+    fine = probe.Probe(Outbox(store.folder, 0), store.settings(), probe.versions(), [])
+    probe.check_node(fine)
+    for change, message in (
+        ({"versions": fine.versions | {"numpy": "1.0"}}, r"has numpy 2.*install numpy==1\.0"),
+        (
+            {"outbox": Outbox(Folder(str(tmp_path / "unmounted"), store.folder.access), 0)},
+            "cannot use the store.*mount",
+        ),
+        ({"sources": [Info(str(tmp_path / "gone.mp4"), 1, "1")]}, "cannot read the sources.*mount"),
+    ):
+        with pytest.raises(FlobjectError, match=message):
+            probe.check_node(fine._replace(**change))
+
+
+def test_the_example_jobs_run(store, corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("flobject_scale.open_store", lambda uri, config=None: store, raising=False)
+    streets = write_streets(tmp_path)
+    for path in sorted(streets.glob("masks/*"))[6:]:
+        path.unlink()
+    for script, *arguments in (
+        ("ingest.py", corpus, "--compact"),
+        ("label_corpus.py", streets / "masks", streets / "images", "--task=detect"),
+    ):
+        monkeypatch.setattr(sys, "argv", [script, store.folder.uri, *map(str, arguments)])
+        runpy.run_path(str(JOBS / script), run_name="__main__")
+    first, *counts = capsys.readouterr().out.splitlines()
+    assert (first, len(counts)) == (f"0 inputs processed, 0 failed; {store.status().frames - 6} frames in the store", 3)

@@ -1,0 +1,106 @@
+"""`flobject submit`, on a cluster of several nodes with its data in S3."""
+
+import json
+import secrets
+import threading
+import urllib.request
+
+import pytest
+
+from tests.support.nodes import ray_cluster
+from tests.support.s3 import KEYS, proxy, upload
+from tests.support.stores import QUICK, contents, flobject, quick_store
+
+TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
+
+
+@pytest.fixture(scope="module")
+def relay(s3):
+    with proxy(s3.meta.endpoint_url) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster(relay):
+    with ray_cluster(TOKEN | {"AWS_ENDPOINT_URL": relay.url}) as nodes:
+        yield nodes
+
+
+def submit(cluster, *arguments, cwd=None, token=TOKEN):
+    return flobject("submit", "--address", cluster.url, *arguments, env=token, cwd=cwd)
+
+
+class Outages:
+    """Holds the two workers' writes in a stage until a node has gone, and its successor's worker has been probed."""
+
+    def __init__(self, cluster, *places):
+        self.cluster, self.probed = cluster, threading.Event()
+        self.barriers = {place: threading.Barrier(2, self.replace_a_node, timeout=120) for place in places}
+        self.passed = []
+
+    def replace_a_node(self):
+        self.passed.append(next(iter(self.barriers)))
+        del self.barriers[self.passed[-1]]
+        self.probed.clear()
+        self.cluster.tell("remove")
+        self.cluster.tell("add")
+        self.probed.wait(120)
+
+    def __call__(self, method, path):
+        if method == "DELETE" and "/lease/" in path:
+            self.probed.set()
+        for place, barrier in list(self.barriers.items()):
+            if method == "PUT" and place in path:
+                barrier.wait()
+
+
+def test_nodes_lost_in_extract_and_train_change_nothing(cluster, relay, s3, bucket, corpus, tmp_path):
+    source = upload(s3, corpus, bucket, "it's $HOME; `films`")
+    alone, store = (quick_store(f"s3://{bucket}/{name}") for name in ("alone", "on a cluster"))
+    alone.run(source)
+    (tmp_path / "list.csv").write_text("path\n" + "".join(f"{source}/clip{n}.mp4\n" for n in range(6)))
+    (tmp_path / "my.toml").write_text("".join(f"{name} = {value}\n" for name, value in QUICK.items()))
+    for _ in range(2):
+        cluster.tell("add")
+    relay.fault = outages = Outages(cluster, "/frames/", "/checkpoints/default/state/")
+
+    result = submit(
+        cluster, "--", "run", "list.csv", "--store", store.folder.uri, "--config=my.toml", "--json", cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    assert (len(outages.passed), result.stderr.count("a worker was lost")) == (2, 2)
+    assert contents(store) == contents(alone)
+    assert json.loads(result.stdout)["runs"][-1]["workers"] >= 2
+
+    headers = {"Authorization": f"Bearer {TOKEN['RAY_AUTH_TOKEN']}"}
+    jobs = urllib.request.urlopen(urllib.request.Request(f"{cluster.url}/api/jobs/", headers=headers)).read().decode()
+    log = b"".join(store.folder.read(path) for path in store.folder.paths("log") if path.endswith(".json")).decode()
+    assert "py_modules" in jobs
+    for secret in (KEYS["AWS_SECRET_ACCESS_KEY"], TOKEN["RAY_AUTH_TOKEN"]):
+        assert secret not in jobs + log + result.stderr
+
+
+def test_a_node_without_keys_is_named_and_a_waiting_job_can_be_stopped(cluster, s3, bucket, corpus):
+    command = ["--", "extract", upload(s3, corpus, bucket, "films"), "--store", f"s3://{bucket}/store"]
+    cluster.tell("remove all")
+    job = submit(cluster, "--detach", *command).stdout.strip()
+    cluster.tell("add AWS_SECRET_ACCESS_KEY=wrong")
+    refused = submit(cluster, "--follow", job)
+    assert (refused.returncode, "cannot use the store" in refused.stderr, "Traceback" in refused.stderr) == (
+        1,
+        True,
+        False,
+    )
+
+    cluster.tell("remove all")
+    waiting = submit(cluster, "--detach", *command).stdout.strip()
+    assert json.loads(submit(cluster, "--stop", waiting, "--json").stdout)["status"] == "stopped"
+    assert [line.split()[:2] for line in submit(cluster, "--list").stdout.splitlines()][-2:] == [
+        [job, "failed"],
+        [waiting, "stopped"],
+    ]
+
+
+def test_a_wrong_token_is_refused(cluster):
+    result = submit(cluster, "--list", token={"RAY_AUTH_TOKEN": "wrong"})
+    assert (result.returncode, "RAY_AUTH_TOKEN" in result.stderr, result.stderr.count("\n")) == (1, True, 1)

@@ -1,0 +1,55 @@
+"""A Ray cluster of several nodes on loopback. It has a process of its own, because Ray keeps global state."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+from tests.support.s3 import free_port
+
+
+@contextmanager
+def ray_cluster(environment):
+    """A head that takes no tasks. `tell` takes "add [NAME=VALUE]", "remove" for the oldest, or "remove all"."""
+    port, path = free_port(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | environment | {"PATH": path, "RAY_worker_niceness": "0"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(
+        [sys.executable, "-m", __name__, str(port)], env=env, text=True, cwd=Path(__file__).parents[2], **pipes
+    ) as keeper:
+
+        def tell(order):
+            print(order, file=keeper.stdin, flush=True)
+            assert "done\n" in keeper.stdout
+
+        tell("wait")
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", tell=tell)
+
+
+def main():
+    from ray.cluster_utils import Cluster
+
+    from flobject_scale.cluster.session import environment
+
+    small = {"object_store_memory": 80 * 2**20}
+    quick = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+    head = {"num_cpus": 0, "include_dashboard": True, "dashboard_port": int(sys.argv[1]), "_system_config": quick}
+    cluster, nodes = Cluster(initialize_head=True, head_node_args=head | small), []
+    for order, *variables in map(str.split, sys.stdin):
+        if order == "add":
+            with environment(dict(each.split("=") for each in variables)):
+                nodes.append(
+                    cluster.add_node(num_cpus=1, temp_dir=tempfile.mkdtemp(dir=os.environ.get("RAY_TMPDIR")), **small)
+                )
+        elif order == "remove":
+            for _ in range(len(nodes) if variables else 1):
+                cluster.remove_node(nodes.pop(0), allow_graceful=False)
+        print("done", flush=True)
+    cluster.shutdown()
+
+
+if __name__ == "__main__":
+    main()
