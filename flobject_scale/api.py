@@ -16,9 +16,9 @@ from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, METHODS
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store import log
-from flobject_scale.store.folder import Folder
+from flobject_scale.store.folder import REPORT, Folder
 from flobject_scale.store.reader import Reader
-from flobject_scale.store.storage import absolute
+from flobject_scale.store.storage import absolute, storage_for
 
 if TYPE_CHECKING:
     import numpy as np
@@ -78,11 +78,15 @@ class Store:
     _labelled: LabelledImages | None = field(default=None, init=False, repr=False)
 
     def run(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
-        """Extract, index and train, doing only what is missing."""
+        """Extract, index, train and report, doing only what is missing."""
+        from flobject_scale.report.page import is_current
         from flobject_scale.stages import chain
 
         with self._working(new=True) as work:
-            return chain.run(work, _listed(sources), _listed(exclude), retry_failed)
+            intake = chain.run(work, _listed(sources), _listed(exclude), retry_failed)
+        if not is_current(self.folder, self.reader.state()):
+            self.progress.note(f"report: {self.report()}")
+        return intake
 
     def extract(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
         """Add the frames, flow and features of new and changed inputs."""
@@ -180,6 +184,26 @@ class Store:
         from flobject_scale.query.status import status_of
 
         return self.reader.consistently(lambda state: status_of(self.folder, state))
+
+    def report(self, out: Name | None = None) -> str:
+        """Write the HTML report, by default into the store. Returns where it is."""
+        from flobject_scale.report.page import render
+
+        uri = absolute(out) if out else f"{self.folder.uri}/{REPORT}"
+        if not uri.lower().endswith((".html", ".htm")):
+            raise UsageError(f"{out} should name an .html file")
+        page = self.reader.consistently(lambda state: render(self.folder, state, self.choices))
+        storage_for(uri, self.folder.access).write(uri, page)
+        return uri
+
+    def export_pairs(self, out: Name, sources: Names = ()) -> int:
+        """Write frame pairs and their dense flow into a folder. The store needs `extract.keep_pairs`."""
+        from flobject_scale.query.export import export_pairs
+
+        target = Folder(absolute(out), self.folder.access)
+        return self.reader.consistently(
+            lambda state: export_pairs(self.folder, state, _listed(sources), target, self.progress)
+        )
 
     def search(
         self,

@@ -17,6 +17,10 @@ class MissingInputError(UsageError):
     """A file that the call names does not exist."""
 
 
+class NotFoundError(UsageError):
+    """An id means nothing in this store."""
+
+
 class BadInputError(FlobjectError):
     """A video or image cannot be decoded, and trying again will not help."""
 

@@ -17,6 +17,13 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
+def clock(seconds: float | None) -> str:
+    if seconds is None:
+        return "still"
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    return f"{minutes // 60}:{minutes % 60:02d}:{tenths / 10:04.1f}"
+
+
 @dataclass(frozen=True)
 class Progress:
     quiet: bool = False

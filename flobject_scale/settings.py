@@ -170,6 +170,17 @@ class Cluster(Section):
     """A cluster's worker with nothing to do for this long is let go, so that its node can be."""
 
 
+class Serve(Section):
+    """Limits of `flobject serve`. Not remembered."""
+
+    upload_mb: int = Field(32, ge=1, le=2000)
+    """The largest upload."""
+    upload_megapixels: int = Field(64, ge=1, le=250)
+    """The most pixels in one."""
+    queue: int = Field(8, ge=0)
+    """Heavy questions that may wait their turn. Further ones are answered with 429."""
+
+
 class Faults(Section):
     """How a run guards against faults. Not remembered; none of these changes a result."""
 
@@ -189,6 +200,7 @@ class Settings(Section):
     align: Align = Align()
     backbone: Backbone = Backbone()
     cluster: Cluster = Cluster()
+    serve: Serve = Serve()
     source: Access = Access()
     store: Access = Access()
     faults: Faults = Faults()

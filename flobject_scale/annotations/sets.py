@@ -3,10 +3,8 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
 
 import pillow_heif
-from PIL import Image
 
 from flobject_scale.annotations.classes import Classes, read_class_list, read_synonyms
 from flobject_scale.annotations.reading import ImageFinder, read_annotations
@@ -65,15 +63,6 @@ class AnnotatedSet:
                     )
                 except BadInputError as error:
                     complain(f"{self.only}, line {number} ({name}): {error}")
-
-
-def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
-    """An image's width and height as shown, and its EXIF orientation, from its header."""
-    with Image.open(file) as image:
-        orientation = image.getexif().get(0x0112, 1)
-        is_turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow gives a TIFF's size as shown
-        width, height = image.size[::-1] if is_turned else image.size
-    return width, height, orientation
 
 
 def _text(name: str, access: Access) -> str:

@@ -1,14 +1,13 @@
 """The commands that are built on SIFT Flow."""
 
-import posixpath
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
 from flobject_scale.cli.options import AsJson, By, with_settings, with_store
-from flobject_scale.cli.show import clock, distinct_stems, out_folder, show
-from flobject_scale.errors import UsageError
+from flobject_scale.cli.show import distinct_stems, out_file, out_folder, show
+from flobject_scale.progress import clock
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -31,12 +30,9 @@ def align(
     from flobject_scale.analysis.pairing import align_pictures
     from flobject_scale.analysis.pictures import read_picture
     from flobject_scale.media.encode import encode_flo, encode_png
-    from flobject_scale.store.storage import absolute
 
-    if not out.lower().endswith(".flo"):
-        raise UsageError(f"--out {out} should name a .flo file")
-    place, name = posixpath.split(absolute(out))
-    pictures, folder = [read_picture(each, settings) for each in (first, second)], out_folder(place, settings)
+    folder, name = out_file(out, ".flo", settings)
+    pictures = [read_picture(each, settings) for each in (first, second)]
     alignment = align_pictures(pictures[0], pictures[1], settings.align)
     folder.write(name, encode_flo(alignment.flow))
     folder.write(f"{name[:-4]}.warped.png", encode_png(alignment.warp(pictures[1])))

@@ -5,17 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option, Typer
 
-from flobject_scale.cli.options import AsJson, Images, ModelName, Threshold, with_analyzer, with_store
+from flobject_scale.cli.options import AsJson, Images, Threshold, with_analyzer
 from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
 from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.analysis.analyzer import Analyzer
-    from flobject_scale.api import Store
 
 app = Typer()
-export = Typer(help="Write parts of a store as ordinary files.", no_args_is_help=True)
-app.add_typer(export, name="export")
 
 
 @app.command()
@@ -53,18 +50,3 @@ def analyze(
         show(record, [f"{image}: {len(analysis.objects)} objects, in {record['arrays']}"], as_json)
 
     each_input(list(stems), answer, "image", as_json)
-
-
-@export.command("model")
-@with_store
-def export_model(
-    store: "Store",
-    out: Annotated[str, Option(metavar="FILE.npz", help="The file to write.")],
-    model: ModelName = "default",
-    as_json: AsJson = False,
-) -> None:
-    """Save a model as one file, which `analyze --model` uses without the store."""
-    if not out.lower().endswith(".npz"):
-        raise UsageError(f"--out {out} should name a .npz file")
-    store.analyzer(model).save(out)
-    show({"model": model, "file": out}, [f"wrote {out}"], as_json)

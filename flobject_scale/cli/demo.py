@@ -46,9 +46,9 @@ def demo(
     program = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "flobject" else "flobject"
     for line in (
         "Try next:",
+        f"  {program} serve --store {shlex.quote(uri)}",
         f"  {program} run YOUR_VIDEOS --store my-store",
         f"  {program} search YOUR_PICTURE.jpg --store my-store",
-        f"  {program} status --store {shlex.quote(uri)}",
     ):
         store.progress.note(line)
 

@@ -18,9 +18,10 @@ from flobject_scale.cli.options import (
     with_store,
     with_store_and_workers,
 )
-from flobject_scale.cli.show import clock, each_input, out_folder, show, stems_of_images
+from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
 from flobject_scale.errors import UsageError
 from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, Context, Task
+from flobject_scale.progress import clock
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store

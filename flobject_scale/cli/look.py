@@ -1,12 +1,13 @@
-"""The commands that start no Ray."""
+"""Looking at a store, and looking after it."""
 
+import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, seconds, with_settings, with_store
-from flobject_scale.cli.show import each_input, show, show_hits, show_status
+from flobject_scale.cli.options import AsJson, with_settings, with_store
+from flobject_scale.cli.show import show, show_status
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -17,49 +18,38 @@ app = Typer()
 
 @app.command()
 @with_store
-def search(
-    store: "Store",
-    images: Annotated[list[str], Argument(metavar="IMAGE...", help="Query pictures.")],
-    k: Annotated[int, Option("-k", min=1, help="Hits for each query.")] = 10,
-    by: By = None,
-    rerank: Annotated[bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment.")] = False,
-    shortlist: Annotated[int, Option(min=1, help="Shots to rerank.")] = 20,
-    label: Annotated[
-        list[str] | None, Option(metavar="CLASS", help="Only what has this class; may be repeated.")
-    ] = None,
-    source: Annotated[
-        list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")
-    ] = None,
-    start: Annotated[
-        float | None, Option(parser=seconds, metavar="TIME", help="Only from here in each video: 90 or 1:30.")
-    ] = None,
-    end: Annotated[float | None, Option(parser=seconds, metavar="TIME", help="Only up to here.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Find similar scenes: one hit a shot, best first."""
-
-    def answer(image: str) -> None:
-        hits = store.search(
-            image,
-            k,
-            by=by,
-            rerank=rerank,
-            shortlist=shortlist,
-            labels=label or (),
-            sources=source or (),
-            start=start,
-            end=end,
-        )
-        show_hits(image, hits, as_json)
-
-    each_input(images, answer, "query", as_json)
+def status(store: "Store", as_json: AsJson = False) -> None:
+    """Say what a store holds, and which inputs failed."""
+    show_status(store.status(), as_json, everything=True)
 
 
 @app.command()
 @with_store
-def status(store: "Store", as_json: AsJson = False) -> None:
-    """Say what a store holds, and which inputs failed."""
-    show_status(store.status(), as_json, everything=True)
+def report(
+    store: "Store",
+    out: Annotated[str | None, Option(metavar="FILE.html", help="By default, report.html in the store.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML file with a store's figures, timings, topics and sample frames."""
+    file = store.report(out)
+    show({"report": file}, [f"wrote {file}"], as_json)
+
+
+@app.command()
+@with_store
+def serve(
+    store: "Store",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[str, Option(help="Any but a loopback address needs a token, in FLOBJECT_TOKEN.")] = "127.0.0.1",
+    as_json: AsJson = False,
+) -> None:
+    """Serve the web page and the HTTP API."""
+    from flobject_scale.web import app as web
+
+    token = os.environ.get("FLOBJECT_TOKEN", "").strip()
+    web.serve(
+        store, host, port, token, lambda url: show({"url": url}, [f"serving {store.folder.uri} at {url}"], as_json)
+    )
 
 
 @app.command()

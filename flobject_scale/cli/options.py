@@ -62,7 +62,7 @@ def assignments(sets: list[str] | None) -> dict[str, str]:
     return chosen
 
 
-def _for_queries(store: Uri, config: Config = None, sets: Sets = None) -> "Store":
+def for_queries(store: Uri, config: Config = None, sets: Sets = None) -> "Store":
     return _for_batches(store, config, sets)
 
 
@@ -100,7 +100,7 @@ def _for_analysis(
         if name.startswith(REMEMBERED) and name != MOVABLE:
             raise UsageError(f"a trained model fixes {name}; leave it out")
     if store and not (model and model.lower().endswith(".npz")):
-        return _for_queries(store, config, sets).analyzer(model or "default")
+        return for_queries(store, config, sets).analyzer(model or "default")
     if not model:
         raise UsageError("name a model: --store STORE, or --model FILE.npz")
     return load_model(model, choices_from(config, assignments(sets)))
@@ -124,7 +124,7 @@ def opening_with(opener: Callable[..., Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-with_store = opening_with(_for_queries)
+with_store = opening_with(for_queries)
 with_store_and_workers = opening_with(_for_batches)
 with_settings = opening_with(_for_methods)
 with_analyzer = opening_with(_for_analysis)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from typer import Exit
 
 from flobject_scale.errors import BadInputError, MissingInputError, UnavailableError, UsageError
-from flobject_scale.progress import printable
+from flobject_scale.progress import clock, printable
 
 if TYPE_CHECKING:
     from flobject_scale.query.search import Hit
@@ -51,6 +52,15 @@ def out_folder(name: str, settings: "Settings") -> "Folder":
     return Folder(absolute(name), settings.store)
 
 
+def out_file(name: str, suffix: str, settings: "Settings") -> tuple["Folder", str]:
+    from flobject_scale.store.storage import absolute
+
+    if not name.lower().endswith(suffix):
+        raise UsageError(f"--out {name} should name a {suffix} file")
+    place, file = posixpath.split(absolute(name))
+    return out_folder(place, settings), file
+
+
 def stems_of_images(names: Sequence[str], settings: "Settings") -> dict[str, str]:
     """The images that the names mean, without earlier results, and what each one's results are called."""
     from flobject_scale.stages.inputs import list_images
@@ -78,13 +88,6 @@ def show_hits(query: str, hits: list["Hit"], as_json: bool) -> None:
         shot = "" if hit.time is None else f"{clock(hit.start)} to {clock(hit.end)}"
         lines.append(f"  {hit.score:<7.3f}{clock(hit.time):<12}{shot:<26}{hit.source}")
     show({"query": query, "hits": list(map(asdict, hits))}, lines, as_json)
-
-
-def clock(seconds: float | None) -> str:
-    if seconds is None:
-        return "still"
-    minutes, tenths = divmod(round(seconds * 10), 600)
-    return f"{minutes // 60}:{minutes % 60:02d}:{tenths / 10:04.1f}"
 
 
 def show_status(status: "Status", as_json: bool, intake: "Intake | None" = None, *, everything: bool = False) -> None:

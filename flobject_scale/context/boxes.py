@@ -18,6 +18,8 @@ _ORIENTATIONS = 10
 
 _STEP = 2  # pixels to a cell of the map
 _SMALLEST, _GROWTH, _MAX_ASPECT, _STRIDE = 16, 2**0.5, 4.1, 0.25
+_AXES = ((1, 0), (-1, 0), (0, 1), (0, -1))
+_MOVES = [(step, (0, 0)) for step in _AXES] + [((0, 0), step) for step in (*_AXES, (1, 1), (-1, -1), (1, -1), (-1, 1))]
 
 
 @lru_cache(maxsize=8)
@@ -36,6 +38,22 @@ def candidates(height: int, width: int) -> np.ndarray:
         if max(w / h, h / w) <= _MAX_ASPECT or w == width or h == height
     ]
     return np.concatenate(windows, dtype=np.float32)
+
+
+@lru_cache(maxsize=8)
+def adjacent(height: int, width: int) -> np.ndarray:
+    """(n, 12): for each of the `candidates`, the numbers of those one step away in place or in size."""
+    boxes = candidates(height, width)
+    sides, firsts, level = np.unique(boxes[:, 2:], axis=0, return_index=True, return_inverse=True)
+    room = np.maximum((width, height) - sides, 1e-3)
+    last = np.rint(room / (_STRIDE * sides))  # the highest step along x and y, for each size
+    middles, found = boxes[:, :2] + boxes[:, 2:] / 2, []
+    for shift, growth in _MOVES:
+        wanted = np.log(sides * _GROWTH ** np.array(growth))
+        to = np.abs(wanted[:, None] - np.log(sides)).sum(axis=2).argmin(axis=1)[level]
+        steps = (np.rint((middles - sides[to] / 2) / room[to] * last[to]) + shift).clip(0, last[to])
+        found.append(firsts[to] + steps[:, 1] * (last[to, 0] + 1) + steps[:, 0])
+    return np.column_stack(found).astype(np.int32)
 
 
 def as_fractions(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:

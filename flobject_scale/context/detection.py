@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from flobject_scale.context.appearance import Appearance
-from flobject_scale.context.boxes import FeatureMap, as_fractions, candidates, overlaps, suppress
+from flobject_scale.context.boxes import FeatureMap, adjacent, as_fractions, candidates, suppress
 from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities
 
 KEPT_SHARE = 0.2
@@ -17,7 +17,7 @@ _CORPUS_WEIGHT = 1.0  # in retrieved images: how much a class's overall rate cou
 _SCENE_WEIGHT = 0.5  # the whole retrieval set's share of a cluster's prior
 _USUAL_DENSITY = 1.0  # where appearance alone raises its alarms
 _THINNING, _FIRST_SHARE = 0.15, 0.1
-_LEADS, _LEVELLING = 200, 0.5
+_CLIMB_STEPS, _LEVELLING = 5, 0.5
 _MOST_A_CLASS = 20
 _EM_BOXES = 1000
 
@@ -47,7 +47,7 @@ def detect(
     else:
         prior = _log_ratios(scenes, appearance, places)
         if prune:
-            kept, looks = _pruned(boxes, prior, appearance.rates, partial(appearance.log_odds, features))
+            kept, looks = _pruned(features.shape, prior, appearance.rates, partial(appearance.log_odds, features))
             boxes, places, prior = boxes[kept], places[kept], prior[kept]
         else:
             looks = appearance.log_odds(features, boxes)
@@ -63,22 +63,28 @@ def detect(
 
 
 def _pruned(
-    boxes: np.ndarray, prior: np.ndarray, rates: np.ndarray, look: Callable[[np.ndarray], np.ndarray]
+    shape: tuple[int, int], prior: np.ndarray, rates: np.ndarray, look: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The candidates to score, and their looks: a thin spread of likely ones, then the best ones' neighbours."""
+    """The candidates to score, and their looks: a thin spread of likely ones, and then a climb from the best."""
+    boxes, beside = candidates(*shape), adjacent(*shape)
     # Each class gets its own best boxes, and a likely class only a few more.
     promise = (prior + 0.5 * (np.log(rates, dtype=np.float32) - prior.max(axis=0))).max(axis=1)
     spread = np.flatnonzero(np.arange(len(boxes)) * 0.6180339887 % 1 < _THINNING)
-    first = spread[np.argsort(-promise[spread])[: max(int(_FIRST_SHARE * len(boxes)), 1)]]
-    looks = look(boxes[first])
-    odds = looks + _CONTEXT_WEIGHT * prior[first]
-    # Without this, sky and road, which are easy, would be all the leads.
-    odds = (odds - _LEVELLING * odds.max(axis=0)).max(axis=1)
-    leads = np.argsort(-odds)[:_LEADS]
-    nearness = (overlaps(boxes, boxes[first[leads]]) * (odds[leads] - odds[leads[-1]] + 4) ** 0.25).max(axis=1)
-    nearness[first] = -1
-    second = np.argsort(-nearness)[: max(int(KEPT_SHARE * len(boxes)) - len(first), 0)]
-    return np.concatenate([first, second]), np.concatenate([looks, look(boxes[second])]) if len(second) else looks
+    kept = spread[np.argsort(-promise[spread])[: max(int(_FIRST_SHARE * len(boxes)), 1)]]
+    looks = look(boxes[kept])
+    for steps_left in range(_CLIMB_STEPS, 0, -1):
+        odds = looks + _CONTEXT_WEIGHT * prior[kept]
+        # Without this, sky and road, which are easy, would be all the leads.
+        merits = (odds - _LEVELLING * odds.max(axis=0)).max(axis=1)
+        hopes = np.full(len(boxes), -np.inf, np.float32)
+        np.maximum.at(hopes, beside[kept].ravel(), merits.repeat(beside.shape[1]))
+        hopes[kept] = -np.inf
+        new = np.argsort(-hopes)[
+            : min((int(KEPT_SHARE * len(boxes)) - len(kept)) // steps_left, np.isfinite(hopes).sum())
+        ]
+        if len(new) and len(kept) < KEPT_SHARE * len(boxes):
+            kept, looks = np.concatenate([kept, new]), np.concatenate([looks, look(boxes[new])])
+    return kept, looks
 
 
 def _log_ratios(scenes: Sequence[Scene], appearance: Appearance, places: np.ndarray) -> np.ndarray:

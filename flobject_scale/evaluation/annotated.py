@@ -7,8 +7,9 @@ import numpy as np
 
 from flobject_scale.analysis.pictures import Framing, framed, query_picture, read_picture
 from flobject_scale.annotations.placing import Canvas, place
-from flobject_scale.annotations.sets import AnnotatedSet, upright_size
+from flobject_scale.annotations.sets import AnnotatedSet
 from flobject_scale.errors import BadInputError, FlobjectError, MissingInputError
+from flobject_scale.media.images import upright_size
 from flobject_scale.media.rows import row_of
 from flobject_scale.progress import Progress
 from flobject_scale.query.labelled import LabelledImages

@@ -1,11 +1,11 @@
 """Tables of results, to print and to save."""
 
-import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from flobject_scale.media.encode import encode_csv
 from flobject_scale.store.folder import Folder
 
 _MOST_PLOTS = 48
@@ -27,11 +27,7 @@ class Table:
             yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
 
     def save(self, out: Folder) -> None:
-        text = io.StringIO()
-        writer = csv.DictWriter(text, list(self.rows[0]))
-        writer.writeheader()
-        writer.writerows({name: _inert(value) for name, value in row.items()} for row in self.rows)
-        out.write(f"{self.name}.csv", text.getvalue().encode("utf-8-sig"))
+        out.write(f"{self.name}.csv", encode_csv(self.rows))
 
 
 class Plot(NamedTuple):
@@ -85,8 +81,3 @@ def _cell(row: dict[str, Any], name: str) -> str:
     if f"{name} sd" in row:
         return f"{row[name]:.1f} ({row[f'{name} sd']:.1f})"
     return f"{row[name]:.3f}" if isinstance(row[name], float) else str(row[name])
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run a name that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

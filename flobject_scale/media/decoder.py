@@ -47,6 +47,9 @@ class Decoder:
         """One image, or a pair."""
         return self._ask("still", images, settings)
 
+    def excerpt(self, video: Readable, start: float, end: float) -> bytes:
+        return self._ask("excerpt", [video], start, end)
+
     def close(self) -> None:
         if self._child:
             process, connection = self._child

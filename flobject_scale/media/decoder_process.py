@@ -11,6 +11,7 @@ from typing import IO, Any, cast
 
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.media import images
+from flobject_scale.media.excerpt import excerpt
 from flobject_scale.media.pieces import Extracted
 from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.media.sampling import extract_piece
@@ -41,6 +42,9 @@ class _Parent:
         if job == "piece":
             piece, settings = arguments
             return extract_piece(files[0], piece, settings, self.show_life)
+        if job == "excerpt":
+            start, end = arguments
+            return excerpt(files[0], start, end, self.show_life)
         if max(sizes) > images.MAX_BYTES:
             raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
         return _extract_still(files, *arguments)

@@ -1,9 +1,11 @@
 """Results as ordinary files."""
 
+import base64
+import csv
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-import av
 import cv2
 import numpy as np
 
@@ -17,8 +19,27 @@ def encode_png(picture: np.ndarray) -> bytes:
     return cv2.imencode(".png", picture if picture.ndim == 2 else cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1].tobytes()
 
 
+def encode_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
+    """For a spreadsheet, which would run a name that starts like a formula, and needs a mark to see UTF-8."""
+
+    def inert(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns or list(rows[0]))
+    writer.writeheader()
+    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
+    return text.getvalue().encode("utf-8-sig", "replace")
+
+
+def data_url(data: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
 def encode_mp4(pictures: Iterable[np.ndarray], rate: int) -> bytes:
     """H.264 that browsers and phones play. An odd last row or column is dropped."""
+    import av
+
     sink = io.BytesIO()
     with av.open(sink, "w", format="mp4") as container:
         stream = container.add_stream("h264", rate=rate, options={"crf": "20", "preset": "veryfast"})

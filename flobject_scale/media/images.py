@@ -1,11 +1,15 @@
 """Still images in any common format, as the RGB picture that a viewer shows."""
 
 import io
+import struct
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from flobject_scale.errors import BadInputError
 
@@ -14,29 +18,46 @@ MAX_BYTES = 2**31
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
 
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata and large sizes, which are handled here
 pillow_heif.register_heif_opener(thumbnails=False, decode_threads=1)
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
 
 
 def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
     """Upright RGB. With `at_least`, a large picture may come back reduced, though not below that many pixels a side."""
-    if not data:
+    with _opened(io.BytesIO(data)) as opened:
+        if at_least:
+            opened.draft(None, (at_least, at_least))
+        image = _as_rgb(ImageOps.exif_transpose(opened))
+    factor = min(image.size) // at_least if at_least else 1
+    return np.asarray(image.reduce(factor) if factor > 1 else image)
+
+
+def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
+    """Width and height as shown, and the EXIF orientation, from the header."""
+    with _opened(file) as opened:
+        # A PNG's own `getexif` would decode the whole picture, to look for a tag after it.
+        orientation = Image.Image.getexif(opened).get(ExifTags.Base.Orientation, 1)
+        is_turned = orientation in (5, 6, 7, 8) and opened.format != "TIFF"  # Pillow gives a TIFF's size as shown
+        width, height = opened.size[::-1] if is_turned else opened.size
+    return width, height, orientation
+
+
+@contextmanager
+def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
+    if not file.read(1):
         raise BadInputError("the file is empty")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=_FORMATS) as opened:
+        with Image.open(file, formats=_FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if at_least:
-                opened.draft(None, (at_least, at_least))
-            image = _as_rgb(ImageOps.exif_transpose(opened))
+            yield opened
     except Image.DecompressionBombError:
         raise BadInputError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
         raise BadInputError("not an image in a supported format, such as JPEG, PNG, WebP, TIFF or HEIC") from None
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
         raise BadInputError(f"the image is damaged: {error}") from None
-    factor = min(image.size) // at_least if at_least else 1
-    return np.asarray(image.reduce(factor) if factor > 1 else image)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

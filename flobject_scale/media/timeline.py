@@ -146,17 +146,18 @@ class PieceReader:
     piece: Piece
     on_frame: Callable[[], None] = lambda: None
     seek: bool = True
+    span: tuple[float, float] | None = None  # a part of the piece, if not all
     pixel_shape: float = 1.0  # width over height
     end: float = 0.0
     errors: int = 0
 
     def __iter__(self) -> Iterator[Timed]:
-        start, stop = self.piece.span
+        start, stop = self.span or self.piece.span
         for lead_in in (*(_LEAD_INS if start and self.seek else ()), None):
             with open_video(self.file) as (container, stream):
                 track = _Track(container, stream)
                 self.pixel_shape = float(stream.sample_aspect_ratio or 1)
-                if lead_in is not None and not self._enter(track, lead_in):
+                if lead_in is not None and not self._enter(track, start, lead_in):
                     continue
                 landed, errors_before = lead_in is None, None
                 for timed in track.frames(from_keyframe=lead_in is not None):
@@ -176,10 +177,10 @@ class PieceReader:
                     self.errors += track.errors - (errors_before or 0)
                     return
 
-    def _enter(self, track: _Track, lead_in: int) -> bool:
+    def _enter(self, track: _Track, start: float, lead_in: int) -> bool:
         try:
             if not track.is_stream:
-                target = track.origin + round((self.piece.span[0] - lead_in) / track.tick)
+                target = track.origin + round((start - lead_in) / track.tick)
                 track.container.seek(target, stream=track.stream)
             elif self.piece.entry and lead_in == _LEAD_INS[0]:
                 track.container.seek(self.piece.entry.position, unsupported_byte_offset=True)

@@ -12,9 +12,8 @@ from flobject_scale.analysis.describing import tokens_of
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.query.search import Among, Hit, Neighbour, Searcher
-from flobject_scale.settings import Features
 from flobject_scale.store import tables
-from flobject_scale.store.labels import Labels, class_positions, labelled_images, objects_of
+from flobject_scale.store.labels import Labels, class_positions, labelled_images, labels_recipe, objects_of
 from flobject_scale.store.log import State
 from flobject_scale.store.tokens import LABELLED, Shelf
 from flobject_scale.vision.picture import resized, scaled
@@ -225,10 +224,3 @@ class LabelledImages:
             counts[(self._positions[mask], *np.indices(mask.shape))] += 1
         smooth = np.array([cv2.GaussianBlur(plane, (0, 0), 2) for plane in counts[:-1]]) + 1e-6
         return list(smooth / smooth.sum(axis=0))
-
-
-def labels_recipe(state: State, features: Features) -> str:
-    """Names what follows from the labels under a feature set."""
-    return "-".join(
-        [*(file.recipe for file in state.of_kind("labels")), str(len(state.classes)), features.weights or features.set]
-    )

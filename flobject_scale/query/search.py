@@ -14,6 +14,7 @@ from flobject_scale.index.rows import Among, best_of_each
 from flobject_scale.index.shard import Shard, ShardFiles
 from flobject_scale.media import jpeg
 from flobject_scale.progress import Progress
+from flobject_scale.query.abilities import index_cure
 from flobject_scale.settings import Choices, Settings
 from flobject_scale.store import tables
 from flobject_scale.store.folder import Folder
@@ -67,13 +68,8 @@ class Searcher:
         if k < 1:
             raise UsageError("k is the number of hits, 1 or more")
         space, listed = current_space(self.folder, state, by), ShardFiles.all_in(state, by)
-        if space is None or {shard.rows.recipe for shard in listed} != {space.recipe}:
-            cure = f"index --by {by}" if state.total("frames", "usable") else "run SOURCE"
-            cure += " --features learned" * (by == "learned" and not settings.features.is_learned)
-            raise FlobjectError(
-                f"this store has no {'current ' * bool(listed)}index by {by}; "
-                f"build it with `flobject {cure} --store {self.folder.uri}`"
-            )
+        if (cure := index_cure(self.folder, state, by)) or space is None:
+            raise FlobjectError(f"this store has no {'current ' * bool(listed)}index by {by}; build it with `{cure}`")
         lacking = sum(shard.counts["usable"] for shard in state.unindexed(by))
         if lacking and lacking != self._lacking:
             self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")

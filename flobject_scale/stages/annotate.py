@@ -17,14 +17,14 @@ from flobject_scale.media import jpeg
 from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, TASKS
 from flobject_scale.progress import Progress
 from flobject_scale.query import recognition
-from flobject_scale.query.labelled import LabelledImages, labels_recipe
+from flobject_scale.query.labelled import LabelledImages
 from flobject_scale.query.search import Searcher
 from flobject_scale.settings import Settings
 from flobject_scale.stages.purge import drop_rows
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import log, tables
 from flobject_scale.store.folder import File, Folder, Outbox
-from flobject_scale.store.labels import ANNOTATIONS
+from flobject_scale.store.labels import ANNOTATIONS, labels_recipe
 from flobject_scale.store.matching import matching_sources
 from flobject_scale.vision.picture import Box
 

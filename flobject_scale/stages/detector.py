@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.media import jpeg
-from flobject_scale.query.labelled import labels_recipe
 from flobject_scale.stages.label_rows import shards_of
 from flobject_scale.stages.tokens import drop_unneeded_tokens, shelve_labelled, shelved
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.labels import Labels, class_positions, labelled_images, objects_of
+from flobject_scale.store.labels import Labels, class_positions, labelled_images, labels_recipe, objects_of
 from flobject_scale.store.tokens import LABELLED, Shelf
 
 _MOST_IMAGES = 5000

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from flobject_scale.annotations.placing import Canvas, place
-from flobject_scale.annotations.sets import AnnotatedSet, upright_size
+from flobject_scale.annotations.sets import AnnotatedSet
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
+from flobject_scale.media.images import upright_size
 from flobject_scale.progress import Progress
 from flobject_scale.stages.extract import extract_inputs
 from flobject_scale.stages.inputs import list_inputs

@@ -12,7 +12,7 @@ from flobject_scale.stages.label_rows import commit_labels
 from flobject_scale.stages.tokens import drop_unneeded_tokens
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.folder import REPORT, File, Outbox
 from flobject_scale.store.labels import labelled_images
 from flobject_scale.store.ledger import Receipt, put_frames
 from flobject_scale.store.matching import matching_sources
@@ -48,6 +48,7 @@ def undo_remove(work: Work, sources: Sequence[str]) -> list[str]:
 def purge(work: Work, sources: Set[str]) -> None:
     if not sources:
         return
+    work.folder.delete(REPORT)  # it may show their frames
     touched = {receipt.shard for source in sources for receipt in work.ledger.pop(source).receipts.values()} - {""}
     kept: dict[str, list[Receipt]] = {}
     for receipt in work.ledger.receipts():

@@ -14,6 +14,8 @@ from flobject_scale.errors import DamagedStoreError, MissingError
 from flobject_scale.settings import Access
 from flobject_scale.store.storage import RangeFile, Storage, storage_for
 
+REPORT = "report.html"  # it follows from the rest, and so is not in the log
+
 # The store's own folders, and how many more lie between each and its files. Anything else is somebody's: a backup, say.
 _DEPTHS = {
     "frames": 0,

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import pyarrow as pa
 
+from flobject_scale.settings import Features
 from flobject_scale.store import tables
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State
@@ -82,3 +83,10 @@ def labelled_images(folder: Folder, state: State) -> pa.Table:
 
 def annotated_frames(folder: Folder, state: State, place: str = "annotations") -> Iterator[pa.Table]:
     return (tables.read(folder, file) for file in state.of_kind(place))
+
+
+def labels_recipe(state: State, features: Features) -> str:
+    """Names what follows from the labels under a feature set."""
+    return "-".join(
+        [*(file.recipe for file in state.of_kind("labels")), str(len(state.classes)), features.weights or features.set]
+    )

@@ -92,3 +92,13 @@ def test_most_boxes_have_a_candidate_and_suppression_keeps_one_each():
         pytest.approx(1, abs=0.2),
         pytest.approx(0.2, abs=0.2),
     ]
+
+
+def test_adjacent_candidates_overlap_their_box_and_reach_every_other():
+    candidates, adjacent = boxes.candidates(96, 170), boxes.adjacent(96, 170)
+    for number in range(0, len(candidates), 37):
+        assert boxes.overlaps(candidates[[number]], candidates[adjacent[number]]).min() > 0.3
+    reached = np.array([0])
+    while len(reached) < len(wider := np.union1d(reached, adjacent[reached])):
+        reached = wider
+    assert len(reached) > 0.99 * len(candidates)

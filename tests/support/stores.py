@@ -56,7 +56,9 @@ def rows(store, kind="frames"):
 def contents(store):
     """Everything that must not depend on how a store came to be."""
     state = log.load(store.folder)
-    data = {path for path in store.folder.paths(hidden=True) if not path.startswith(("log/", "damaged/"))}
+    data = {
+        path for path in store.folder.paths(hidden=True) if not path.startswith(("log/", "damaged/", "report.html"))
+    }
     assert data == state.files.keys()
     tables = (store.folder.fetch(file) for file in state.of_kind("index") if file.path.endswith(".arrow"))
     index = [decoded(pa.BufferReader(table)) for table in tables]

@@ -1,0 +1,34 @@
+"""A part of any video, as an MP4 that a browser plays."""
+
+from collections.abc import Callable, Iterator
+from typing import IO
+
+import numpy as np
+
+from flobject_scale.errors import BadInputError
+from flobject_scale.media.encode import encode_mp4
+from flobject_scale.media.pieces import PIECE_SECONDS
+from flobject_scale.media.render import Renderer, display_shape
+from flobject_scale.media.timeline import PieceReader, survey
+
+_LONG_SIDE, _RATE = 640, 25
+
+
+def excerpt(file: IO[bytes], start: float, end: float, on_frame: Callable[[], None]) -> bytes:
+    """Both times lie in one piece, as a shot's do."""
+    piece = survey(file)[int(start // PIECE_SECONDS)]
+    reader, renderer = PieceReader(file, piece, on_frame, span=(start, end)), Renderer()
+
+    def pictures() -> Iterator[np.ndarray]:
+        shown, size = 0, None
+        for timed in reader:
+            shape = display_shape(timed.frame, reader.pixel_shape)
+            size = size or [max(round(side * min(_LONG_SIDE / max(shape), 1)), 2) for side in shape]
+            due = max(round((min(timed.time + timed.duration, end) - start) * _RATE), 1)
+            if due > shown:
+                yield from [renderer.render(timed.frame, *size)] * (due - shown)
+                shown = due
+        if not shown:
+            raise BadInputError("it has no frame at that time")
+
+    return encode_mp4(pictures(), _RATE)

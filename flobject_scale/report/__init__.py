@@ -1,0 +1,1 @@
+"""A store at a glance, in one HTML file that needs nothing else."""

@@ -1,0 +1,163 @@
+"""The JSON of the API. Its docstrings become the OpenAPI page."""
+
+from dataclasses import asdict
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from flobject_scale.media import jpeg
+from flobject_scale.media.encode import data_url, encode_flo, encode_png
+from flobject_scale.query import search
+from flobject_scale.vision.picture import scaled
+
+_FLOW_SIDE = 256
+
+
+class Answer(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Problem(Answer):
+    detail: str
+    """One line, with the cause and the cure."""
+
+
+class Health(Answer):
+    status: Literal["ok"] = "ok"
+    needs_token: bool
+    """Whether this request lacks a token that the rest of the API needs."""
+
+
+class Summary(Answer):
+    store: str
+    sources: int
+    frames: int
+    default_by: str
+    lacks: dict[str, str]
+    """For each kind of search and each question that the store cannot serve yet, the command that enables it."""
+    upload_bytes: int
+
+
+class Hit(Answer):
+    frame_id: str
+    source: str
+    time: float | None
+    """Seconds from the start of playback; null for a still."""
+    start: float | None
+    end: float | None
+    score: float
+    thumbnail: str
+    """The address of the stored picture."""
+
+    @classmethod
+    def of(cls, hit: search.Hit) -> Self:
+        return cls(**asdict(hit), thumbnail=f"/api/frames/{hit.frame_id}/image")
+
+
+class Hits(Answer):
+    hits: list[Hit]
+
+
+class Frame(Hit):
+    source_id: str
+    video: str | None
+    """The address of the whole source, if it is a video that can be reached and has not changed."""
+    clip: str | None
+    """The address of this shot alone, encoded anew for any browser."""
+
+
+class Source(Answer):
+    id: str
+    source: str
+    kind: Literal["video", "image"]
+    frames: int
+    thumbnail: str
+
+
+class Sources(Answer):
+    total: int
+    sources: list[Source]
+
+
+class Shots(Answer):
+    source: str
+    shots: list[Hit]
+    more: bool
+
+
+class Sized(Answer):
+    """Maps and overlays are data URLs that cover the whole picture, at 1280 px at most. Boxes are in its own pixels."""
+
+    width: int
+    height: int
+
+
+class Upload(Sized):
+    frame_id: str
+    """It serves wherever a stored frame's id does, until newer uploads crowd it out or the server restarts."""
+
+
+class Box(Answer):
+    label: str
+    score: float
+    box: list[float]
+    """x, y, width and height."""
+
+
+class Analysis(Sized):
+    objects: list[Box]
+    objectness: str
+    """A grey PNG, from 0 to 255."""
+    topics: str
+    """A 16-bit PNG of topic numbers, with 65535 on black bars."""
+    objectness_overlay: str
+    topics_overlay: str
+
+
+class Alignment(Sized):
+    flow: str
+    """A .flo file at 256 px at most, from this picture's own pixels to the other's."""
+    warped: str
+    """The other picture, carried onto this one."""
+    energy: float
+
+
+class Field(Answer):
+    donor: Hit
+    flow: str
+    """A .flo file at 256 px at most, in the picture's own pixels per 1/25 s."""
+    overlay: str
+
+
+class Motion(Sized):
+    fields: list[Field]
+
+
+class Parse(Sized):
+    classes: str
+    """A 16-bit PNG of class ids."""
+    confidence: str
+    """A grey PNG, from 0 to 255."""
+    names: dict[int, str]
+    shares: dict[str, float]
+    voters: list[Hit]
+    overlay: str
+
+
+class Detections(Sized):
+    detections: list[Box]
+
+
+def as_jpeg(picture: np.ndarray) -> str:
+    return data_url(jpeg.encode(picture, 90), "image/jpeg")
+
+
+def as_png(plane: np.ndarray) -> str:
+    """Floats run from 0 to 1."""
+    whole = np.rint(255 * plane).astype(np.uint8) if plane.dtype.kind == "f" else plane.astype(np.uint16)
+    return data_url(encode_png(whole), "image/png")
+
+
+def as_flo(flow: np.ndarray) -> str:
+    return data_url(encode_flo(scaled(flow, min(_FLOW_SIDE / max(flow.shape[:2]), 1))), "application/octet-stream")

@@ -1,0 +1,125 @@
+"""The application, and its server."""
+
+import ipaddress
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import uvicorn
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+
+from flobject_scale import errors
+from flobject_scale.api import Store
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.web import answers, corpus, playback, questions
+from flobject_scale.web.guard import COOKIE, Guard, cookie_for, is_allowed
+from flobject_scale.web.service import Served, Service
+
+_STATIC = Path(__file__).with_name("static")
+_LOOPBACK = frozenset({"localhost", "127.0.0.1", "::1"})
+_STATUSES = {
+    errors.NotFoundError: 404,
+    errors.UsageError: 400,
+    errors.BadInputError: 422,
+    errors.StorageError: 503,
+    errors.DamagedStoreError: 503,
+    errors.FlobjectError: 409,
+}
+_PROBLEMS: dict[int | str, dict[str, Any]] = {
+    status: {"model": answers.Problem, "description": description}
+    for status, description in {
+        400: "The request is wrong.",
+        401: "The token is missing or wrong.",
+        404: "There is no such frame, source or upload.",
+        409: "The store cannot answer this yet. The message names the command that enables it.",
+        413: "The upload has too many bytes or pixels.",
+        422: "A parameter is out of range, or the picture is unusable.",
+        429: "The queue is full.",
+        503: "The store cannot be read.",
+    }.items()
+}
+
+_access = APIRouter(tags=["access"])
+
+
+@_access.get("/health")
+async def health(service: Served, request: Request) -> answers.Health:
+    """The one call that needs no token."""
+    return answers.Health(needs_token=not is_allowed(request, service.token))
+
+
+@_access.post("/session", status_code=204)
+async def session(service: Served, request: Request, response: Response) -> None:
+    """Trade the token for a cookie, which a browser also sends with pictures and video."""
+    secure = request.headers.get("origin", "").startswith("https:")
+    response.set_cookie(COOKIE, cookie_for(service.token), httponly=True, samesite="strict", secure=secure)
+
+
+def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> FastAPI:
+    app = FastAPIOffline(
+        title="Flobject Scale",
+        version=metadata.version("flobject-scale"),
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    service = app.state.service = Service(store, token)
+    bearer = (
+        [Depends(HTTPBearer(auto_error=False))] if token else []
+    )  # for the OpenAPI page; the guard does the checking
+    asking = (questions.routes("POST", questions.uploaded), questions.routes("GET", questions.stored))
+    for router in (*asking, corpus.router, playback.router, _access):
+        app.include_router(router, prefix="/api", responses=_PROBLEMS, dependencies=bearer)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+    app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
+    app.add_exception_handler(errors.FlobjectError, _explained)
+    app.add_exception_handler(RequestValidationError, _explained)
+    app.add_middleware(Guard, hosts=_LOOPBACK | {host}, token=token, max_bytes=service.limits.upload_mb * 10**6)
+    return app
+
+
+def serve(store: Store, host: str, port: int, token: str, announce: Callable[[str], None]) -> None:
+    """Until it is interrupted. `announce` gets the address once the server is warm."""
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    if not (token or ipaddress.ip_address(address[0]).is_loopback):
+        raise errors.UsageError(f"other machines could reach {host}, so it needs a token; put one in FLOBJECT_TOKEN")
+    store.reader.state()
+    try:
+        listener = socket.create_server(address, family=family)
+    except OSError as error:
+        raise errors.FlobjectError(
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another --port"
+        ) from None
+    with listener, one_thread():  # requests are the parallelism
+        app = create_app(store, token=token, host=host)
+        _warm_up(store)
+        announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        config = uvicorn.Config(app, log_level="warning", server_header=False, ws="none", timeout_graceful_shutdown=3)
+        uvicorn.Server(config).run([listener])
+
+
+def _warm_up(store: Store) -> None:
+    picture = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    for ask in (
+        lambda: store.search(picture, 1, rerank=True, shortlist=1),
+        lambda: store.analyze(picture),
+        lambda: store.detect(picture),
+    ):
+        with suppress(errors.FlobjectError):  # whoever asks for real is told why
+            ask()
+
+
+async def _explained(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        return JSONResponse({"detail": f"{first['loc'][-1]}: {first['msg']}"}, 422)
+    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    return JSONResponse({"detail": str(error)}, status)

@@ -1,0 +1,120 @@
+"""Browsing a store. A request names ids, and only the store says which files those mean."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Path, Query, Response
+
+from flobject_scale.media import jpeg
+from flobject_scale.query.abilities import cures
+from flobject_scale.query.catalogue import Catalogue
+from flobject_scale.web import answers
+from flobject_scale.web.playback import reachable_video
+from flobject_scale.web.questions import uploaded
+from flobject_scale.web.service import Picture, Served
+
+router = APIRouter(tags=["the corpus"])
+
+Id = Annotated[str, Path(max_length=64)]
+_JPEG: dict[int | str, dict] = {200: {"content": {"image/jpeg": {}}}}
+
+
+@router.get("/store")
+async def summary(service: Served) -> answers.Summary:
+    """What the store holds, and what it cannot answer yet."""
+
+    def read(catalogue: Catalogue) -> answers.Summary:
+        folder, state = service.store.folder, catalogue.state
+        return answers.Summary(
+            store=folder.uri,
+            sources=len(catalogue.sources),
+            frames=state.total("frames", "frames"),
+            default_by=catalogue.searcher.settings(state).features.scene_kind,
+            lacks={name: command for name, command in cures(folder, state).items() if command},
+            upload_bytes=service.limits.upload_mb * 10**6,
+        )
+
+    return await service.quick.run(lambda: service.browse(read))
+
+
+@router.get("/sources")
+async def sources(
+    service: Served,
+    contains: Annotated[str, Query(max_length=1000, description="Text in the name, in any letter case.")] = "",
+    offset: Annotated[int, Query(ge=0)] = 0,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 48,
+) -> answers.Sources:
+    """Videos and images, by name."""
+
+    def read(catalogue: Catalogue) -> answers.Sources:
+        text = contains.casefold()
+        found = [(key, each) for key, each in catalogue.sources.items() if text in each.first.source.casefold()]
+        page = [
+            answers.Source(
+                id=key,
+                source=each.first.source,
+                kind=each.first.kind,
+                frames=each.frames,
+                thumbnail=f"/api/sources/{key}/image",
+            )
+            for key, each in found[offset : offset + limit]
+        ]
+        return answers.Sources(total=len(found), sources=page)
+
+    return await service.quick.run(lambda: service.browse(read))
+
+
+@router.get("/sources/{source_id}/shots")
+async def shots(service: Served, source_id: Id, page: Annotated[int, Query(ge=0)] = 0) -> answers.Shots:
+    """The middle frame of each shot, ten minutes to a page."""
+
+    def read(catalogue: Catalogue) -> answers.Shots:
+        found, more = catalogue.shots(source_id, page)
+        return answers.Shots(
+            source=catalogue.source(source_id).first.source, shots=list(map(answers.Hit.of, found)), more=more
+        )
+
+    return await service.quick.run(lambda: service.browse(read))
+
+
+@router.get("/sources/{source_id}/image", response_class=Response, responses=_JPEG)
+async def cover(service: Served, source_id: Id) -> Response:
+    """One of its frames."""
+
+    def read(catalogue: Catalogue) -> bytes:
+        found, _ = catalogue.shots(source_id)
+        return catalogue.image(found[len(found) // 2].frame_id)
+
+    return _cached(await service.quick.run(lambda: service.browse(read)))
+
+
+@router.get("/frames/{frame_id}")
+async def frame(service: Served, frame_id: Id) -> answers.Frame:
+    """Where a stored frame is from, and how to play its shot."""
+
+    def read(catalogue: Catalogue) -> answers.Frame:
+        hit, source_id = answers.Hit.of(catalogue.frame(frame_id).hit), frame_id.partition("-")[0]
+        plays = reachable_video(catalogue, source_id)
+        video, clip = (f"/api/sources/{source_id}/video", f"/api/frames/{frame_id}/clip") if plays else (None, None)
+        return answers.Frame(**dict(hit), source_id=source_id, video=video, clip=clip)
+
+    return await service.quick.run(lambda: service.browse(read))
+
+
+@router.get("/frames/{frame_id}/image", response_class=Response, responses=_JPEG)
+async def thumbnail(service: Served, frame_id: Id) -> Response:
+    """The stored picture, or an upload as a JPEG."""
+    picture = await service.quick.run(lambda: service.picture(frame_id))
+    if not picture.is_upload:
+        return _cached(picture.data)
+    return _cached(await service.lane_for(picture).run(lambda: jpeg.encode(picture.shown, 90)))
+
+
+@router.post("/uploads")
+async def upload(service: Served, picture: Annotated[Picture, Depends(uploaded)]) -> answers.Upload:
+    """Keep a picture in memory, to ask several questions about it."""
+    await service.lane_for(picture).run(lambda: picture.shown)  # a damaged one is refused now
+    return answers.Upload(frame_id=service.keep(picture), width=picture.width, height=picture.height)
+
+
+def _cached(image: bytes) -> Response:
+    return Response(image, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})

@@ -1,0 +1,36 @@
+"""Bounded queues of work, so that slow questions neither pile up nor hold up quick ones."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.exceptions import HTTPException
+
+Result = TypeVar("Result")
+
+
+class Lane:
+    """It is entered from the event loop alone, so its count needs no lock."""
+
+    def __init__(self, threads: int, waiting: int, *, niceness: int = 0) -> None:
+        self._room = threads + waiting
+        self._threads = ThreadPoolExecutor(threads, initializer=_be_nice, initargs=(niceness,))
+
+    async def run(self, work: Callable[[], Result]) -> Result:
+        if not self._room:
+            raise HTTPException(429, "the server is busy; try again in a moment", {"Retry-After": "1"})
+        self._room -= 1
+        try:
+            return await asyncio.wrap_future(self._threads.submit(work))
+        finally:
+            self._room += 1
+
+
+def _be_nice(niceness: int) -> None:
+    if niceness and sys.platform == "linux":  # there a thread has a priority of its own, which its children inherit
+        own = threading.get_native_id()
+        os.setpriority(os.PRIO_PROCESS, own, os.getpriority(os.PRIO_PROCESS, own) + niceness)

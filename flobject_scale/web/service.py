@@ -1,0 +1,96 @@
+"""What the routes share: the store, the queues, and the pictures that questions are about."""
+
+import hashlib
+import io
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, TypeVar
+
+import joblib
+import numpy as np
+from cachetools import LRUCache
+from fastapi import Depends, HTTPException, Request
+
+from flobject_scale.api import Store
+from flobject_scale.errors import NotFoundError
+from flobject_scale.media.images import decode_image, upright_size
+from flobject_scale.query.catalogue import Catalogue
+from flobject_scale.settings import Settings
+from flobject_scale.vision.picture import scaled
+from flobject_scale.web.lanes import Lane
+
+Result = TypeVar("Result")
+
+MAP_SIDE = 1280  # pictures and maps in answers are no larger
+_QUICK_PIXELS = 16_000_000  # a larger picture takes long enough to decode to count as heavy
+_QUICK_WAITING = 256  # a page asks for all of its thumbnails at once
+_HEAVY_NICENESS = 10
+_UPLOAD = "upload-"
+
+
+@dataclass(frozen=True)
+class Picture:
+    data: bytes
+    width: int  # upright
+    height: int
+    is_upload: bool = True
+
+    @cached_property
+    def shown(self) -> np.ndarray:
+        picture = decode_image(
+            self.data, at_least=max(min(self.width, self.height) * MAP_SIDE // max(self.width, self.height), 1)
+        )
+        return scaled(picture, min(MAP_SIDE / max(picture.shape[:2]), 1))
+
+    def own_box(self, box: tuple[float, ...]) -> list[float]:
+        """From the pixels of `shown` to the picture's own."""
+        return [round(value * self.width / self.shown.shape[1], 1) for value in box]
+
+
+class Service:
+    def __init__(self, store: Store, token: str) -> None:
+        self.store, self.token, self.limits = store, token, Settings.of(store.choices).serve
+        cores = joblib.cpu_count()
+        self.quick = Lane(max(cores, 4), _QUICK_WAITING)
+        self.heavy = Lane(max(cores // 4, 1), self.limits.queue, niceness=_HEAVY_NICENESS)
+        self._uploads = LRUCache[str, bytes](max(4 * self.limits.upload_mb, 128) * 10**6, getsizeof=len)
+        self._lock = threading.Lock()
+
+    def lane_for(self, picture: Picture) -> Lane:
+        return self.quick if picture.width * picture.height <= _QUICK_PIXELS else self.heavy
+
+    def browse(self, read: Callable[[Catalogue], Result]) -> Result:
+        return self.store.reader.consistently(lambda state: read(Catalogue(self.store.searcher, state)))
+
+    def checked(self, data: bytes) -> Picture:
+        """From its header alone."""
+        width, height, _ = upright_size(io.BytesIO(data))
+        if width * height > self.limits.upload_megapixels * 10**6:
+            raise HTTPException(413, f"the picture is over the limit of {self.limits.upload_megapixels} megapixels")
+        return Picture(data, width, height)
+
+    def keep(self, picture: Picture) -> str:
+        """An id that serves like a frame's, until newer uploads crowd it out."""
+        name = _UPLOAD + hashlib.sha256(picture.data).hexdigest()[:32]
+        with self._lock:
+            self._uploads[name] = picture.data
+        return name
+
+    def picture(self, name: str) -> Picture:
+        if name.startswith(_UPLOAD):
+            with self._lock:
+                data = self._uploads.get(name)
+            if data is None:
+                raise NotFoundError("the server no longer has that upload; send the picture again")
+        else:
+            data = self.browse(lambda catalogue: catalogue.image(name))
+        return Picture(data, *upright_size(io.BytesIO(data))[:2], is_upload=name.startswith(_UPLOAD))
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]

@@ -1,0 +1,63 @@
+// Playing a shot, and comparing a hit with its alignment.
+
+import { $, api, clock, element, imageOf, nameOf, titleOf } from "./common.js";
+
+async function open(title, waiting, content) {
+  const message = element("p", { className: "soft" }, waiting);
+  $("dialog-title").textContent = title;
+  $("dialog-body").replaceChildren(message);
+  $("dialog").showModal();
+  try {
+    message.replaceWith(...(await content()));
+    $("dialog-body").querySelector("video, input")?.focus();
+  } catch (error) {
+    message.textContent = error.message;
+  }
+}
+
+$("dialog").addEventListener("close", () => $("dialog").open || $("dialog-body").replaceChildren());
+$("dialog").addEventListener("click", ({ clientX: x, clientY: y, target }) => {
+  const { left, right, top, bottom } = $("dialog").getBoundingClientRect();
+  if (target === $("dialog") && (x < left || x > right || y < top || y > bottom)) $("dialog").close();
+});
+
+export function play(hit) {
+  open(`${nameOf(hit.source)}, ${clock(hit.start)} to ${clock(hit.end)}`, "Looking for the video…", async () => {
+    const frame = await api(`frames/${hit.frame_id}`);
+    if (!frame.video) throw new Error(`The server cannot reach ${hit.source}, or it has changed since it was extracted.`);
+    const note = element("p", { className: "soft" }, hit.source);
+    const video = element("video", { controls: true, autoplay: true, muted: true, poster: hit.thumbnail });
+    const convert = () => {
+      note.textContent = "This browser cannot play the source, so the server converts this shot.";
+      video.onloadedmetadata = null;
+      video.onerror = () => (note.textContent = "The server could not convert this shot just now.");
+      video.src = frame.clip;
+    };
+    video.onerror = convert;
+    video.onloadedmetadata = () => video.videoWidth || convert();
+    video.src = `${frame.video}#t=${hit.start},${hit.end}`;
+    return [element("div", { className: "stage" }, video), note];
+  });
+}
+
+export function compare(frameId, hit) {
+  open(titleOf(hit), "Aligning…", async () => {
+    const { warped, width, height } = await api("align", { frame_id: frameId, other: hit.frame_id });
+    const plain = element("img", { src: hit.thumbnail, alt: "The hit" });
+    const aligned = element("img", { src: warped, alt: "The hit, aligned with your picture" });
+    const slider = element("input", { type: "range", min: 0, max: 100, value: 50, step: 2, ariaLabel: "How much is aligned" });
+    plain.style.aspectRatio = `${width} / ${height}`;
+    slider.oninput = () => (aligned.style.clipPath = `inset(0 ${100 - slider.value}% 0 0)`);
+    slider.oninput();
+    const figure = (caption, ...images) =>
+      element("figure", {}, element("div", { className: "stage" }, ...images), caption);
+    return [
+      element(
+        "div",
+        { className: "pair" },
+        figure(element("figcaption", {}, "Your picture"), element("img", { src: imageOf(frameId), alt: "" })),
+        figure(element("label", { className: "slider" }, "Hit", slider, "Aligned"), plain, aligned),
+      ),
+    ];
+  });
+}

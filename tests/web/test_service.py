@@ -1,0 +1,226 @@
+"""The API over a real socket, and the page in a real browser."""
+
+import base64
+import io
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+import pytest
+import requests
+from PIL import Image
+
+from flobject_scale.context.boxes import overlaps
+from flobject_scale.media import jpeg
+from tests.support.films import scenery
+from tests.support.serving import served
+from tests.support.stores import flobject, make_corpus, quick_store
+from tests.support.streets import street
+
+
+def get(site, path, **parameters):
+    return requests.get(site.url + path, parameters)
+
+
+def post(site, question, image, **parameters):
+    return requests.post(f"{site.url}/api/{question}", params=parameters, files={"image": image})
+
+
+def payload(url):
+    return base64.b64decode(url.partition(",")[2])
+
+
+def encoded(picture, kind="PNG", **options):
+    sink = io.BytesIO()
+    (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).save(sink, kind, **options)
+    return sink.getvalue()
+
+
+@pytest.mark.parametrize("options", [{}, {"rerank": True}, {"start": 0.5, "end": 0.7}])
+def test_search_gives_what_the_store_gives(site, options):
+    query = (site.folder / "query.jpg").read_bytes()
+    hits = post(site, "search", query, k=4, **options).json()["hits"]
+    thumbnails = [get(site, hit.pop("thumbnail")).content for hit in hits]
+    assert hits == [asdict(hit) for hit in site.store.search(query, 4, **options)]
+    upload = post(site, "uploads", query).json()["frame_id"]
+    for frame_id in (upload, hits[0]["frame_id"]):
+        assert get(site, "/api/search", frame_id=frame_id, **options).json()["hits"][0]["source"] == hits[0]["source"]
+    assert site.store.search(thumbnails[2], 1)[0].frame_id == hits[2]["frame_id"]
+
+
+def test_answers_are_in_the_pictures_own_pixels(site):
+    picture, mask, box = street(50)
+    large = encoded(cv2.resize(picture, None, fx=15, fy=15), "JPEG")
+    found = post(site, "detect", large, label="<b>car</b>").json()
+    assert (found["width"], found["height"]) == (1920, 1440)
+    assert overlaps(np.array([found["detections"][0]["box"]]), 15 * np.array([box])) > 0.5
+    classes = np.asarray(Image.open(io.BytesIO(payload(post(site, "parse", large).json()["classes"]))))
+    assert (classes[5::10, 5::10] == mask).mean() > 0.9
+
+    small = encoded(scenery(20))
+    objectness = np.asarray(Image.open(io.BytesIO(payload(post(site, "analyze", small).json()["objectness"]))))
+    np.testing.assert_allclose(objectness / 255, site.store.analyze(small).objectness, atol=0.003)
+    assert [f["donor"]["source"] for f in post(site, "motion", small, k=2).json()["fields"]] == [
+        hit.source for hit in site.store.motion(small, 2).hits
+    ]
+    other = post(site, "uploads", encoded(np.roll(scenery(20), 12, axis=1))).json()["frame_id"]
+    flow = np.frombuffer(payload(post(site, "align", small, other=other).json()["flow"])[12:], "<f4").reshape(-1, 2)
+    np.testing.assert_allclose(np.median(flow, axis=0), [12, 0], atol=0.1)
+
+
+def test_browsing_and_playing(site):
+    [source] = get(site, "/api/sources", contains="OLD.avi").json()["sources"]
+    shots = get(site, f"/api/sources/{source['id']}/shots").json()["shots"]
+    assert [(shot["start"], shot["end"]) for shot in shots] == [(0, 0.8), (0.8, 1.6)]
+    frame, data = get(site, f"/api/frames/{shots[1]['frame_id']}").json(), (site.folder / "films/old.avi").read_bytes()
+    for wanted, part in (("", data), ("bytes=5-9", data[5:10]), ("bytes=-4", data[-4:]), ("bytes=9-", data[9:])):
+        assert requests.get(site.url + frame["video"], headers={"Range": wanted}).content == part
+    pictures = [
+        each.to_ndarray(format="rgb24") for each in av.open(io.BytesIO(get(site, frame["clip"]).content)).decode()
+    ]
+    assert (len(pictures), np.median(cv2.absdiff(pictures[0], scenery(22))) < 6) == (20, True)
+
+
+def test_bad_uploads_are_refused(site):
+    whole = encoded(scenery(0), "JPEG")
+    for image, status, message in (
+        (b"", 422, "empty"),
+        (b"%PDF-1.7", 422, "not an image"),
+        (whole[: len(whole) // 2], 422, "damaged"),
+        (encoded(np.zeros((40, 40, 3), np.uint8)), 422, "blank"),
+        (encoded(Image.new("1", (9000, 9000))), 413, "64 megapixels"),
+        (bytes(2_100_000), 413, "2,000,000 bytes"),
+    ):
+        response = post(site, "search", image)
+        assert (response.status_code, message in response.json()["detail"]) == (status, True)
+    head = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
+    endless = {
+        "data": iter([head, *[bytes(2**18)] * 9]),
+        "headers": {"Content-Type": "multipart/form-data; boundary=b"},
+    }
+    assert requests.post(f"{site.url}/api/search", **endless).status_code == 413
+
+
+def test_requests_name_no_files_and_come_from_no_other_site(site):
+    for name in (str(site.folder / "query.jpg")[-60:], "../../query.jpg", f"{site.url}/static/icon.svg"):
+        assert get(site, "/api/search", frame_id=name).status_code == 404
+    for headers, status in (
+        ({"Host": "evil.example"}, 403),
+        ({"Origin": "http://evil.example"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Origin": site.url}, 200),
+    ):
+        assert requests.get(f"{site.url}/api/store", headers=headers).status_code == status
+    refused = flobject("serve", "--store", site.store.folder.uri, "--host=0.0.0.0")
+    assert (refused.returncode, "FLOBJECT_TOKEN" in refused.stderr) == (2, True)
+
+
+def test_a_token_a_full_queue_and_a_growing_store_in_s3(bucket, tmp_path):
+    store, query = quick_store(f"s3://{bucket}/store"), jpeg.encode(scenery(1), 90)
+    store.extract(make_corpus(tmp_path, [0]))
+    with served(store.folder.uri, "--set=serve.queue=0", env={"FLOBJECT_TOKEN": "sesame"}) as server:
+
+        def ask(token="sesame", **options):
+            headers = {"Authorization": f"Bearer {token}"}
+            return requests.post(f"{server.url}/api/search", params=options, files={"image": query}, headers=headers)
+
+        assert [ask("wrong").status_code, get(server, "/api/sources").status_code] == [401, 401]
+        assert (ask().status_code, "flobject index" in ask().json()["detail"]) == (409, True)
+        store.run(make_corpus(tmp_path, [1]))
+        assert ask().json()["hits"][0]["source"].endswith("clip1.mp4")
+        with ThreadPoolExecutor(24) as clients:
+            assert set(clients.map(lambda _: ask(rerank=True).status_code, range(24))) == {200, 429}
+
+
+def test_schemathesis_finds_no_fault(site, tmp_path):
+    frame = get(site, "/api/sources", contains="old").json()["sources"][0]["id"] + "-" + "0" * 13
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"query.frame_id" = "{frame}"\n')
+    options = [f"--checks={checks}", "--max-examples=6", "--seed=1", "--phases=fuzzing", "--generation-database=none"]
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{site.url}/openapi.json", *options]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.fixture
+def page(site):
+    from playwright.sync_api import sync_playwright
+
+    if not shutil.which("chromium"):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        page, faults = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
+        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(str(error)))
+        page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
+        page.on("request", lambda request: request.url.startswith((site.url, "data:")) or faults.append(request.url))
+        yield page
+    assert faults == []
+
+
+def test_the_page(site, page):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=60_000)
+    page.goto(site.url)
+    expect(page.locator("#listing .name", has_text=site.hostile)).to_be_visible()
+    page.set_input_files("#file", {"name": "notes.jpg", "mimeType": "image/jpeg", "buffer": b"no picture"})
+    expect(page.get_by_role("alert")).to_contain_text("notes.jpg is not a picture")
+
+    page.set_input_files("#file", site.folder / "query.jpg")
+    first = page.locator("#hits .card").first
+    expect(first.locator(".name")).to_have_text(site.hostile)
+    plain = first.locator(".facts").inner_text()
+    page.get_by_label("Rerank").check()
+    expect(first.locator(".facts")).not_to_have_text(plain, use_inner_text=True)
+    for layer, note in (("Objectness", "Bright"), ("Topics", "warm"), ("Motion", "Carried over"), ("Labels", "%")):
+        page.get_by_role("button", name=layer).click()
+        expect(page.locator("#note")).to_contain_text(note)
+        expect(page.locator("#overlay")).to_be_visible()
+    page.reload()
+    expect(page.get_by_role("button", name="Labels")).to_have_attribute("aria-pressed", "true")
+    first.get_by_role("button", name="Align").click()
+    page.get_by_label("How much is aligned").press("End")
+    expect(page.get_by_alt_text("The hit, aligned")).to_have_css("clip-path", "inset(0px 0% 0px 0px)")
+    page.keyboard.press("Escape")
+    page.get_by_label("Compare by").select_option("words")
+    expect(page.locator("#lacking")).to_contain_text("flobject index --by words")
+
+    page.go_back()
+    page.set_input_files("#file", site.folder / "street.png")
+    expect(first.locator(".facts")).to_contain_text("still")
+    page.get_by_role("button", name="Boxes").click()
+    expect(page.locator("#boxes span", has_text="<b>car</b>").first).to_be_attached()
+
+
+@pytest.mark.parametrize("name", ["<img", "old.avi"])
+def test_browsing_and_playing_by_keyboard(site, page, name):
+    from playwright.sync_api import expect
+
+    page.goto(site.url)
+    expect(page.locator("#listing .card").first).to_be_visible()
+    page.keyboard.press("/")
+    page.keyboard.type(name)
+    expect(page.locator("#listing .card")).to_have_count(1)
+    for key in ("Tab", "Enter"):
+        page.keyboard.press(key)
+    page.get_by_role("button", name="Play").last.press("Enter")
+    expect(page.locator("video")).to_have_js_property("videoWidth", 320, timeout=60_000)
+    page.keyboard.press("Escape")
+    page.get_by_role("link", name="More like this").first.press("Enter")
+    expect(page.locator("#hits .name").first).to_contain_text(name)
+
+
+def test_the_openapi_page_works_offline(site, page):
+    page.goto(f"{site.url}/docs")
+    page.wait_for_selector(".opblock")
+    assert page.locator(".opblock").count() == sum(
+        map(len, json.loads(get(site, "/openapi.json").text)["paths"].values())
+    )
