@@ -19,7 +19,7 @@ _ORIENTATIONS = 10
 _STEP = 2  # pixels to a cell of the map
 _SMALLEST, _GROWTH, _MAX_ASPECT, _STRIDE = 16, 2**0.5, 4.1, 0.25
 _AXES = ((1, 0), (-1, 0), (0, 1), (0, -1))
-_MOVES = [(step, (0, 0)) for step in _AXES] + [((0, 0), step) for step in (*_AXES, (1, 1), (-1, -1), (1, -1), (-1, 1))]
+_MOVES = [(step, (0, 0)) for step in _AXES] + [((0, 0), step) for step in _AXES]
 
 
 @lru_cache(maxsize=8)
@@ -42,7 +42,7 @@ def candidates(height: int, width: int) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def adjacent(height: int, width: int) -> np.ndarray:
-    """(n, 12): for each of the `candidates`, the numbers of those one step away in place or in size."""
+    """(n, 8): for each of the `candidates`, the numbers of those one step away in place or in size."""
     boxes = candidates(height, width)
     sides, firsts, level = np.unique(boxes[:, 2:], axis=0, return_index=True, return_inverse=True)
     room = np.maximum((width, height) - sides, 1e-3)

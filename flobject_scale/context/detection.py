@@ -16,8 +16,8 @@ _CONTEXT_WEIGHT = 0.6  # below 1, because appearance already tells something of 
 _CORPUS_WEIGHT = 1.0  # in retrieved images: how much a class's overall rate counts
 _SCENE_WEIGHT = 0.5  # the whole retrieval set's share of a cluster's prior
 _USUAL_DENSITY = 1.0  # where appearance alone raises its alarms
-_THINNING, _FIRST_SHARE = 0.15, 0.1
-_CLIMB_STEPS, _LEVELLING = 5, 0.5
+_THINNING, _FIRST_SHARE = 0.15, 0.08
+_CLIMB_STEPS, _LEVELLING = 8, 0.35
 _MOST_A_CLASS = 20
 _EM_BOXES = 1000
 

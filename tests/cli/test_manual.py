@@ -1,13 +1,20 @@
 """The manual's own examples."""
 
+import os
 import re
+import shlex
 import shutil
+import subprocess
 from pathlib import Path
 
 import duckdb
+import requests
 from PIL import Image
+from typer.main import get_command
 
+from flobject_scale.cli import app
 from tests.support.films import scenery
+from tests.support.stores import FLOBJECT
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,6 +32,48 @@ def test_the_python_page_runs(corpus, tmp_path, monkeypatch, capsys):
     first, *_, flow, learnt = capsys.readouterr().out.splitlines()
     assert ("clip2.mp4" in first, flow.startswith("[8. 0.]"), float(learnt) > 0.95) == (True, True, True)
     assert len(duckdb.sql(blocks("docs/store.md", "sql")[0]).fetchall()) == 6
+
+
+def test_the_readme_and_the_tutorial_run_as_typed(corpus, tmp_path):
+    shutil.copytree(corpus, tmp_path / "Videos")
+    Image.fromarray(scenery(2)).save(tmp_path / "picture.jpg")
+    lines = [
+        line
+        for page in ("docs/tutorial.md", "README.md")
+        for block in blocks(page, "sh")
+        for line in block.splitlines()
+    ]
+    env = os.environ | {"HOME": str(tmp_path), "PATH": f"{Path(FLOBJECT).parent}{os.pathsep}{os.environ['PATH']}"}
+    env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    said = {}
+    for line in dict.fromkeys(line.partition("#")[0].strip() for line in lines):
+        if line.startswith("make "):  # it would install the project again, or run this test
+            subprocess.run([*line.split(), "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+            continue
+        with subprocess.Popen(
+            f"exec {line}", shell=True, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True
+        ) as run:
+            if line.startswith("flobject serve"):
+                said[line] = requests.get(run.stdout.readline().split()[-1]).text
+                run.terminate()
+            else:
+                said[line] = run.stdout.read()
+                assert run.wait() == 0, line
+    assert "clip2.mp4" in said["flobject search picture.jpg --store my-store"].splitlines()[2]
+    assert "Drop or paste" in said["flobject serve --store my-store"]
+    for name in re.findall(r"`((?:results|my-store)/[\w.]+)`", (ROOT / "docs/tutorial.md").read_text()):
+        assert (tmp_path / name).exists()
+
+
+def test_every_command_in_the_manual_parses():
+    lines = (line for page in ROOT.glob("docs/*.md") for block in blocks(page, "sh") for line in block.splitlines())
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("flobject ")]
+    for words in commands:
+        command = get_command(app)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context(command.name, words)
+    assert len(commands) > 25
 
 
 def test_every_link_leads_somewhere():

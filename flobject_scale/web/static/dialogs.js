@@ -45,9 +45,9 @@ export function compare(frameId, hit) {
     const { warped, width, height } = await api("align", { frame_id: frameId, other: hit.frame_id });
     const plain = element("img", { src: hit.thumbnail, alt: "The hit" });
     const aligned = element("img", { src: warped, alt: "The hit, aligned with your picture" });
-    const slider = element("input", { type: "range", min: 0, max: 100, value: 50, step: 2, ariaLabel: "How much is aligned" });
+    const slider = element("input", { type: "range", min: 0, max: 100, value: 100, step: 5, ariaLabel: "How much is aligned" });
     plain.style.aspectRatio = `${width} / ${height}`;
-    slider.oninput = () => (aligned.style.clipPath = `inset(0 ${100 - slider.value}% 0 0)`);
+    slider.oninput = () => (aligned.style.opacity = slider.value / 100);
     slider.oninput();
     const figure = (caption, ...images) =>
       element("figure", {}, element("div", { className: "stage" }, ...images), caption);

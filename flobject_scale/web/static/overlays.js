@@ -23,7 +23,7 @@ function boxes({ detections, width, height }) {
   const shown = likely.length ? likely : detections.slice(0, 3);
   const labels = [...new Set(shown.map(({ label }) => label))];
   const nodes = shown.reverse().map(({ label, score, box: [x, y, w, h] }) => {
-    const node = element("div", {}, element("span", {}, `${label} ${score.toFixed(2)}`));
+    const node = element("div", { className: y > 0.06 * height ? "roomy" : "" }, element("span", {}, `${label} ${score.toFixed(2)}`));
     const [left, top, across, down] = [x / width, y / height, w / width, h / height].map((share) => `${100 * share}%`);
     Object.assign(node.style, { left, top, width: across, height: down });
     node.style.setProperty("--colour", `hsl(${40 + 137.5 * labels.indexOf(label)} 95% 65%)`);
