@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import subprocess
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -43,7 +44,13 @@ EVERY_PAIR = [
 def watched(command):
     """CPU seconds and peak memory of a command's whole family, by stage. A stage ends with its line of progress."""
     run, ended = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True), []
-    threading.Thread(target=lambda: [ended.append(line) for line in run.stderr if ", took " in line]).start()
+
+    def listen():
+        for line in run.stderr:
+            print(line, end="", file=sys.stderr)
+            ended.extend([line] * (", took " in line))
+
+    threading.Thread(target=listen).start()
     seconds, peaks, spent = defaultdict(float), defaultdict(int), defaultdict(float)
     while run.poll() is None:
         stage, memory = STAGES[min(len(ended), len(STAGES) - 1)], 0

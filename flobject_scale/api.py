@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, METHODS
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, METHODS, MOVABLE, SHORTLIST
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store import log
@@ -169,9 +169,11 @@ class Store:
 
     def remove(self, sources: Names, *, undo: bool = False) -> list[str]:
         """Delete sources' rows, and keep them out of later runs; `undo` lets them in again. Returns their names."""
-        from flobject_scale.stages.purge import remove, undo_remove
+        from flobject_scale.stages.chain import remove
+        from flobject_scale.stages.purge import undo_remove
 
-        with self._working(local=True) as work:
+        as_it_is = {name: value for name, value in self.choices.items() if name not in ("features.set", MOVABLE)}
+        with replace(self, choices=as_it_is)._working(local=True) as work:
             return (undo_remove if undo else remove)(work, _listed(sources))
 
     def verify(self) -> list[Damage]:
@@ -212,7 +214,7 @@ class Store:
         *,
         by: str | None = None,
         rerank: bool = False,
-        shortlist: int = 20,
+        shortlist: int = SHORTLIST,
         labels: Names = (),
         sources: Names = (),
         start: float | None = None,
@@ -308,7 +310,7 @@ class Store:
                 raise FlobjectError(
                     f"there is no model named {model}; train it with `flobject train{option} --store {self.folder.uri}`"
                 )
-            return Analyzer.from_bytes(self.folder.fetch(file), self.choices)
+            return Analyzer.from_bytes(self.folder.fetch(file), self.choices).beside(self.searcher.settings(state))
 
         return self.reader.consistently(read)
 

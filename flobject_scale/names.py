@@ -15,5 +15,6 @@ TASKS: tuple[str, ...] = get_args(Task)
 
 DEFAULT_MODEL = "default"
 DEFAULT_CONTEXT: Context = "clusters"
+SHORTLIST = 20  # shots that are reranked
 LIKELY_SCORE = 0.3  # a box that scores this much is shown, and counts as an object of its shot
 MOVABLE = "features.model"  # the one remembered setting that any call may override, as weights can lie anywhere

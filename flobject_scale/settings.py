@@ -162,8 +162,8 @@ class Backbone(Section):
 class Cluster(Section):
     """What each worker asks of Ray, beside one CPU. Not remembered."""
 
-    worker_gb: float = Field(0.7, ge=0)
-    """Memory that each worker reserves. Learned features need about 1.2."""
+    worker_gb: float | None = Field(None, gt=0)
+    """Memory that each worker reserves; by default 0.7, or 1.2 with learned features."""
     gpu_share: float = Field(0.25, ge=0, le=1)
     """The part of a GPU that each worker takes for learned features, where Ray has GPUs; 0 reserves none."""
     idle_seconds: float = Field(60.0, gt=0)

@@ -101,6 +101,14 @@ class Analyzer:
             objects=_objects(objectness, threshold),
         )
 
+    def beside(self, store: Settings) -> Self:
+        """Where its store has the same weights, it looks for them where the store does, as they may have moved."""
+        own = self.settings.features
+        if own.weights != store.features.weights:
+            return self
+        features = own.model_copy(update={"model": store.features.model})
+        return replace(self, settings=self.settings.model_copy(update={"features": features}))
+
     def to_bytes(self) -> bytes:
         settings = np.array(json.dumps(self.settings.flat(REMEMBERED)))
         return packed({"format": FORMAT, "settings": settings, **self.model.arrays(), **vars(self.vocabulary)})

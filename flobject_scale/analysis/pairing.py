@@ -11,6 +11,7 @@ from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.picture import grey, resized, scaled
 from flobject_scale.vision.siftflow.align import Alignment, Pyramid, sift_flow
 
+_FAR_LARGER = 1.6
 _CROP_LIKENESS = 0.9  # the correlation above which a smaller picture is taken for a part of the larger
 
 
@@ -24,6 +25,10 @@ def align_pictures(first: np.ndarray, second: np.ndarray, settings: Align) -> Al
     readings = [(together, together)]
     if max(sides) > 1.1 * min(sides):
         readings.append((apart / sides[0], apart / sides[1]))
+    # At one scale, a far smaller picture fits somewhere in anything, so that reading needs it to be a plain crop.
+    part, whole = (scaled(each, together) for each in sorted((first, second), key=lambda each: max(each.shape[:2])))
+    if max(sides) > _FAR_LARGER * min(sides) and not _place_of(part, whole):
+        del readings[0]
     tried = []
     for ours, theirs in readings:
         small = scaled(second, theirs)

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
 from flobject_scale.backbone.weights import Weights
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.vision.picture import resized
 from flobject_scale.vision.tokens import Tokens
 
@@ -52,8 +51,10 @@ class Dinov2:
             self._load(
                 {name.partition("dinov2.")[2] or name: t.float() for name, t in load_file(weights.tensors).items()}
             )
-        except (SafetensorError, KeyError) as error:
-            raise UsageError(f"the weights of {weights.model} are damaged ({error}); fetch them again") from None
+            self.forward(np.zeros((1, self._patch, self._patch, 3), np.uint8))
+        except (KeyError, RuntimeError, TypeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise UsageError(f"{weights.model} does not run as DINOv2 ({reason}); fetch it again") from None
 
     def tokens(self, pictures: Sequence[np.ndarray]) -> list[Tokens]:
         """Each picture keeps its shape, to the nearest whole patch. Pictures of one shape go through together."""
@@ -70,6 +71,8 @@ class Dinov2:
                 outputs = self.forward(
                     np.stack([resized(pictures[n], *size, _filter(pictures[n], size)) for n in batch])
                 )
+                if not np.isfinite(outputs).all():
+                    raise FlobjectError("the model gives NaN; check its weights, or --set backbone.precision=float32")
                 for number, output in zip(batch, outputs, strict=True):
                     found[number] = Tokens.of(output[0], output[-rows * columns :].reshape(rows, columns, -1))
         return [found[number] for number in range(len(pictures))]

@@ -35,7 +35,6 @@ def find_weights(model: str, expected: str = "") -> Weights:
     return weights
 
 
-@lru_cache(maxsize=4)
 def _found(model: str) -> Weights:
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -48,12 +47,25 @@ def _found(model: str) -> Weights:
         config = json.loads(config_file.read_bytes())
         if config["model_type"] not in _KINDS:
             raise UsageError(f"{model} is a {config['model_type']} model; features.model takes a DINOv2 model")
-        with tensors.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-        digest.update(repr([config[name] for name in _SHAPE]).encode())
+        if config.get("hidden_act", "gelu") != "gelu" or not config.get("qkv_bias", True):
+            raise UsageError(f"{model} differs from DINOv2 in hidden_act or qkv_bias; choose another features.model")
+        version = tensors.stat().st_mtime_ns
+        return Weights(model, tensors, config, _digest(tensors, version, repr([config[name] for name in _SHAPE])))
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(f"{model} needs a DINOv2 {_CONFIG} and {_TENSORS}; pickled weights are never read") from None
-    return Weights(model, tensors, config, digest.hexdigest()[:16])
+
+
+@lru_cache(maxsize=4)
+def _digest(tensors: Path, version: int, shape: str) -> str:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(tensors, "numpy"), tensors.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+    except SafetensorError:
+        raise UsageError(f"{tensors} is damaged or cut short; fetch it again") from None
+    digest.update(shape.encode())
+    return digest.hexdigest()[:16]
 
 
 def _downloaded(model: str, name: str) -> Path:
@@ -67,6 +79,6 @@ def _downloaded(model: str, name: str) -> Path:
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0].partition(". ")[0]
         raise FlobjectError(
-            f"cannot download {name} of {model}: {reason}; check the name and the network, "
-            "or set features.model to a local folder"
+            f"{model} is no folder here, and its {name} cannot be downloaded: {reason}; "
+            "check features.model and the network"
         ) from None

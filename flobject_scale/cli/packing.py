@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from flobject_scale.cli.options import assignments
 from flobject_scale.errors import UsageError
@@ -15,7 +14,8 @@ from flobject_scale.job import NEEDS
 from flobject_scale.names import MOVABLE
 from flobject_scale.settings import choices_from
 from flobject_scale.stages.csv_list import read_rows
-from flobject_scale.store.storage import S3_SCHEME, absolute
+from flobject_scale.stages.inputs import is_excluded
+from flobject_scale.store.storage import absolute
 
 _PLACES = ("store", "sources", "images", "annotations")  # a job runs in a scratch folder, so these become absolute
 _SMALL_FILES = ("classes", "only", "synonyms")
@@ -30,6 +30,9 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     needs = [each for each in metadata.requires("flobject-scale") or () if "extra ==" not in each]
     (folder / NEEDS).write_text("\n".join(needs))
 
+    if "exclude" in given:
+        given["sources"], given["exclude"] = _inputs(given["sources"], given["exclude"] or (), folder)
+
     options, arguments = [], []
     for parameter in command.params:
         value = given.get(parameter.name)
@@ -37,7 +40,8 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
             options.append(parameter.opts[0])
         elif value is not None and value is not False:
             for each in value if isinstance(value, list | tuple) else [value]:
-                text = _carried(parameter.name, str(each), folder, is_list=words[0] in ("run", "extract"))
+                is_ready = parameter.name == "sources" and "exclude" in given
+                text = each if is_ready else _carried(parameter.name, str(each), folder)
                 if parameter.param_type_name == "argument":
                     arguments.append(text)
                 else:
@@ -47,32 +51,32 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
 
 def _settings(config: Path | None, sets: list[str] | None) -> Iterator[str]:
     for name, value in choices_from(config, assignments(sets)).items():
-        if name.endswith("endpoint_url") and ("@" in urlsplit(value).netloc or urlsplit(value).query):
+        if name.endswith("endpoint_url") and {"@", "?"} & {*value}:
             raise UsageError(f"{name} holds a secret, which anyone who lists jobs would see; give the nodes the keys")
         yield f"{name}={absolute(value) if name == MOVABLE and os.path.isdir(value) else value}"
 
 
-def _carried(name: str, text: str, folder: Path, *, is_list: bool) -> str:
-    if name not in (*_PLACES, *_SMALL_FILES):
-        is_path = name == "exclude" and text.startswith(("./", "../", "~/"))
-        return absolute(text) if is_path else text
-    uri = absolute(text)
-    if uri.startswith(S3_SCHEME) or not os.path.isfile(uri):
-        return uri
-    copy = folder / f"{len(list(folder.iterdir()))}-{name}{Path(uri).suffix.lower()}"
-    if name in _SMALL_FILES:
-        shutil.copyfile(uri, copy)
-    elif name == "sources" and is_list and copy.suffix in (".csv", ".tsv"):
-        _copy_list(uri, copy)
-    else:
-        return uri
-    return copy.name
+def _carried(name: str, text: str, folder: Path) -> str:
+    if name in _SMALL_FILES and os.path.isfile(absolute(text)):
+        return Path(shutil.copyfile(absolute(text), folder / f"{name}.txt")).name
+    return absolute(text) if name in (*_PLACES, *_SMALL_FILES) else text
 
 
-def _copy_list(uri: str, copy: Path) -> None:
-    """Its relative paths start from its own folder, which stays behind."""
-    rows = read_rows(Path(uri).read_bytes(), uri)
-    has_pairs = any("next_image" in row.cells for row in rows)
-    with copy.open("w", newline="", encoding="utf-8-sig") as file:
-        lines = ((row.path, row.partner) for row in rows)
-        csv.writer(file).writerows([("path", "next_image" if has_pairs else "note"), *lines])
+def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tuple[list[str], list[str]]:
+    """A list's paths and patterns start from its own folder, which stays behind, so both are settled here."""
+    uris = [absolute(source) for source in sources]
+    lists = {
+        uri: f"list-{n}.csv"
+        for n, uri in enumerate(uris)
+        if uri.lower().endswith((".csv", ".tsv")) and os.path.isfile(uri)
+    }
+    if exclude and lists and len(lists) < len(set(uris)):
+        raise UsageError("a job cannot apply --exclude to both a local list and other sources; submit them apart")
+    for uri, name in lists.items():
+        rows = read_rows(Path(uri).read_bytes(), uri)
+        header = "path", "next_image" if any("next_image" in row.cells for row in rows) else "note"
+        kept = (row for row in rows if not any(is_excluded(row.path, os.path.dirname(uri), each) for each in exclude))
+        with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
+            csv.writer(file).writerows([header, *((row.path, row.partner) for row in kept)])
+    as_paths = [absolute(pattern) for pattern in exclude if "/" in pattern.rstrip("/")]
+    return [lists.get(uri, uri) for uri in uris], [] if lists else list(dict.fromkeys([*exclude, *as_paths]))

@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from flobject_scale.cli.options import AsJson, By, Config, Labels, Sets, Uri, for_queries, opening_with, seconds
 from flobject_scale.cli.show import each_input, show_hits
+from flobject_scale.names import SHORTLIST
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -27,7 +28,7 @@ def _for_searches(
     k: Annotated[int, Option("-k", min=1, help="Hits for each query.")] = 10,
     by: By = None,
     rerank: Annotated[bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment.")] = False,
-    shortlist: Annotated[int, Option(min=1, help="Shots to rerank.")] = 20,
+    shortlist: Annotated[int, Option(min=1, help="Shots to rerank.")] = SHORTLIST,
     label: Labels = None,
     source: Annotated[
         list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")

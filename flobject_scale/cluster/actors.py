@@ -20,6 +20,7 @@ _STRAGGLER_SECONDS = 20  # how long the first actor waits for the others before 
 _LOOK_SECONDS = 2.0  # between looks at the cluster's nodes
 _WAITING_SECONDS = 60  # between notes that there is no worker
 _LEAST_HEADROOM = 8
+_WORKER_GB = {"classic": 0.7, "learned": 1.2}
 
 
 class _Worker:
@@ -57,12 +58,13 @@ class RayPool(Pool):
         self._most, self._address, self._settings, self._progress = workers, address, settings, progress
         self._slots: list[_Slot] = []
         self._wants_gpu = self._have_gpu = False
+        self._kept = 0
         self._failed_starts, self._looked = 0, (-_LOOK_SECONDS, list[dict[str, float]]())
 
     @property
     def size(self) -> int:
-        if not self._slots:
-            self._resize(max(self._capacity(), 1))
+        if not self._kept and len(self._slots) < max(self._capacity(), 1):
+            self._grow(max(self._capacity(), 1))
             self._collect(timeout=_STRAGGLER_SECONDS, until_all=True)
         return max(sum(slot.starting is None for slot in self._slots), 1)
 
@@ -77,6 +79,14 @@ class RayPool(Pool):
             yield
         finally:
             self._wants_gpu = False
+
+    @contextmanager
+    def keeping(self, count: int) -> Iterator[None]:
+        self._kept = count
+        try:
+            yield
+        finally:
+            self._kept = 0
 
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         losses: Counter[int] = Counter()
@@ -102,7 +112,10 @@ class RayPool(Pool):
                 last_worker = time.monotonic()
             elif time.monotonic() > last_worker + _WAITING_SECONDS:
                 last_worker = time.monotonic()
-                self._progress.note(f"waiting for the Ray cluster to have {self._needs()} free on one node")
+                self._progress.note(
+                    f"waiting for a node with a free CPU and {self._needs()['memory'] / 1e9:.2g} GB"
+                    + " and a share of a GPU" * self._wants_gpu
+                )
 
     @cached_property
     def _can_grow(self) -> bool:
@@ -125,7 +138,7 @@ class RayPool(Pool):
         """A reservation that no node could meet would wait for ever."""
         cluster = self._settings.cluster
         largest = max((node.get("memory", 0) for node in self._nodes()), default=float("inf"))
-        memory = int(min(cluster.worker_gb * 1e9, largest))
+        memory = int(min((cluster.worker_gb or _WORKER_GB[self._settings.features.set]) * 1e9, largest))
         return {"CPU": 1, "memory": memory} | ({"GPU": cluster.gpu_share} if self._wants_gpu else {})
 
     def _capacity(self) -> int:
@@ -135,19 +148,17 @@ class RayPool(Pool):
 
     def _follow_demand(self, waiting: int) -> None:
         """Actors that do not fit yet are what an autoscaler adds nodes for, and idle ones what it keeps nodes for."""
-        ready = [slot for slot in self._slots if not slot.starting]
-        if all(slot.running for slot in ready):
-            capacity = self._capacity()
-            headroom = min(waiting, max(capacity, _LEAST_HEADROOM)) if self._can_grow else 0
-            self._resize(min(max(capacity + headroom, 1), self._most or 2**31))
-        elif self._can_grow:
+        demand, capacity = max(waiting + sum(bool(slot.running) for slot in self._slots), self._kept), self._capacity()
+        headroom = max(capacity, _LEAST_HEADROOM) if self._can_grow else 0
+        self._grow(min(demand, max(capacity + headroom, 1), self._most or demand))
+        if self._can_grow:
             stale = time.monotonic() - self._settings.cluster.idle_seconds
-            self._drop(*(slot for slot in self._slots if not slot.running and slot.since < stale))
+            idle = [slot for slot in reversed(self._slots) if not slot.running and slot.since < stale]
+            self._drop(*idle[: max(len(self._slots) - demand, 0)])
 
-    def _resize(self, count: int) -> None:
+    def _grow(self, count: int) -> None:
         import ray
 
-        self._drop(*[slot for slot in self._slots[count:] if slot.starting])
         check = self._probe() if self._can_grow and count > len(self._slots) else bool
         for _ in range(count - len(self._slots)):
             needs, self._have_gpu = self._needs(), self._wants_gpu

@@ -28,7 +28,7 @@ class Pool(ABC):
     @property
     @abstractmethod
     def size(self) -> int:
-        """How many workers are ready."""
+        """How many workers are ready, once those that fit have started."""
 
     @property
     @abstractmethod
@@ -44,6 +44,10 @@ class Pool(ABC):
 
     def on_gpus(self) -> AbstractContextManager[None]:
         """Inside, each worker has a share of a GPU, if there are any."""
+        return nullcontext()
+
+    def keeping(self, count: int) -> AbstractContextManager[None]:
+        """For a stage that shares its work among whichever workers are ready: inside, the pool asks for this many."""
         return nullcontext()
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from flobject_scale.errors import FlobjectError
+from flobject_scale.errors import FlobjectError, UsageError
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -49,6 +49,8 @@ def _news_on_stderr() -> AbstractContextManager[Any]:
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
+    if address.lower().startswith(("http:", "https:")):
+        raise UsageError(f"that is a dashboard's address; use it with `flobject submit --address {address} -- ...`")
     import ray
 
     try:

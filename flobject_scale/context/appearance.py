@@ -14,7 +14,8 @@ _MIN_EXAMPLES, _MAX_EXAMPLES = 5, 750
 _RANDOM_NEGATIVES = 12_000
 _MINING_ROUNDS, _MINED_IMAGES, _MINED_BOXES, _HARDEST = 3, 150, 6000, 8
 _CALIBRATION_IMAGES, _PEAKS = 80, 20
-_CHUNK = 2048
+_SHARED = CELLS * CHANNELS  # the features that every class sees
+_CHUNK = 512
 # Small windows far outnumber large ones, and so make most false alarms. A box's size is therefore part of its score.
 _SIZE_WEIGHT, _USUAL_AREA = 0.17, 32**2
 
@@ -31,7 +32,7 @@ class Appearance:
     """Gives the log odds that a box which beats those around it is an object of each class."""
 
     classes: np.ndarray  # (C,) ids
-    weights: np.ndarray  # (features, C)
+    weights: np.ndarray  # (features, C): the shared ones, and then any of the class's own channel
     bias: np.ndarray  # (C,)
     slopes: np.ndarray  # (C,): of the calibration, which `weights` and `bias` already include; 0 while training
     rates: np.ndarray  # (C,): objects in an average image
@@ -39,9 +40,15 @@ class Appearance:
     def log_odds(self, features: FeatureMap, boxes: np.ndarray) -> np.ndarray:
         """(n, C)."""
         parts = (features.of(boxes[start : start + _CHUNK]) for start in range(0, len(boxes), _CHUNK))
-        return np.concatenate([part @ self.weights + self.bias for part in parts]) + np.outer(
-            _size_scores(boxes), self.slopes
-        )
+        sizes = np.outer(_size_scores(boxes), self.slopes)
+        return np.concatenate(list(map(self._products, parts))) + self.bias + sizes
+
+    def _products(self, features: np.ndarray) -> np.ndarray:
+        if len(self.weights) == _SHARED:
+            return features @ self.weights
+        cells = features.reshape(len(features), CELLS, -1)
+        own = np.einsum("nck,ck->nk", cells[..., CHANNELS : CHANNELS + len(self.classes)], self.weights[_SHARED:])
+        return cells[..., :CHANNELS].reshape(-1, _SHARED) @ self.weights[:_SHARED] + own
 
 
 def detectable(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
@@ -54,7 +61,10 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
     """If the maps have further channels, they are one for each `detectable` class, whose SVM alone sees it."""
     random, (ids, counts) = np.random.default_rng(seed), detectable(examples)
     channels = examples[0].feature_map().channels
-    weights, bias = np.zeros((CELLS * channels, len(ids)), np.float32), np.zeros(len(ids), np.float32)
+    weights, bias = (
+        np.zeros((_SHARED + CELLS * (channels > CHANNELS), len(ids)), np.float32),
+        np.zeros(len(ids), np.float32),
+    )
     model = Appearance(ids, weights, bias, np.zeros(len(ids), np.float32), counts / len(examples))
     if not len(ids):
         return model
@@ -62,26 +72,26 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
     def some(count: int) -> list[Example]:
         return [examples[number] for number in random.permutation(len(examples))[:count]]
 
-    channel = np.arange(len(weights)) % channels
-    columns = [np.flatnonzero((channel < CHANNELS) | (channel == CHANNELS + k)) for k in range(len(ids))]
+    numbers = np.arange(CELLS * channels).reshape(CELLS, channels)
+    columns = [np.append(numbers[:, :CHANNELS], numbers[:, CHANNELS + k : CHANNELS + k + 1]) for k in range(len(ids))]
     positives, boxes, background, allowed = _gather(some(len(examples)), ids, columns, random)
     hard: list[list[np.ndarray]] = [[] for _ in ids]
     planes: list[Plane | None] = [None] * len(ids)
 
     def negatives(k: int) -> np.ndarray:
-        return np.concatenate([background[allowed[:, k]].take(columns[k], axis=1), *hard[k]])
+        return np.concatenate([background.take(columns[k], axis=1)[allowed[:, k]], *hard[k]])
 
     for round_ in range(_MINING_ROUNDS + 1):
         for example in some(_MINED_IMAGES if round_ else 0):
             for k, features in enumerate(_hardest(example, model, random)):
                 hard[k].append(features[:, columns[k]])
         for k in range(len(ids)):
-            weights[columns[k], k], bias[k] = planes[k] = fit_svm(positives[k], negatives(k), planes[k])
+            weights[:, k], bias[k] = planes[k] = fit_svm(positives[k], negatives(k), planes[k])
 
     model.slopes.fill(1)
     alarms = [_false_alarms(example, model) for example in some(_CALIBRATION_IMAGES)]
     for k, false in enumerate(zip(*alarms, strict=True)):
-        true = held_out_scores(positives[k], negatives(k), Plane(weights[columns[k], k], bias[k]))
+        true = held_out_scores(positives[k], negatives(k), Plane(weights[:, k], bias[k]))
         true += _size_scores(boxes[k]).repeat(2)
         model.slopes[k], offset = calibration(true, np.concatenate(false), model.rates[k] * len(alarms))
         weights[:, k] *= model.slopes[k]

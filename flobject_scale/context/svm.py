@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, optimize
+from scipy.special import expit
 
 _PENALTY = 40.0  # on the squared weights
 _NEWTON_STEPS = 4
@@ -57,6 +58,13 @@ def calibration(true: np.ndarray, false: np.ndarray, expected: float) -> tuple[f
     weight, true, false = expected / len(true), true[true >= floor], false[false >= floor]
     scores = np.concatenate([true, false, [min(true.min() - 0.1, -1)]])  # the last stands in where nothing was false
     is_true = np.arange(len(scores)) < len(true)
-    fit = LogisticRegression(C=10).fit(scores[:, None], is_true, np.where(is_true, weight, 1))
+    weights = np.where(is_true, weight, 1)
+    fit = LogisticRegression(C=10).fit(scores[:, None], is_true, weights)
     slope = max(float(fit.coef_[0, 0]), _LEAST_SLOPE)
-    return slope, float(fit.intercept_[0] + (fit.coef_[0, 0] - slope) * true.mean())
+
+    def surplus(offset: float) -> float:
+        """Of promised true detections over real ones."""
+        return float(weights @ (expit(slope * scores + offset) - is_true))
+
+    reach = slope * float(np.abs(scores).max()) + 50
+    return slope, optimize.brentq(surplus, -reach, reach)

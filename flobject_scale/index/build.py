@@ -6,6 +6,7 @@ import faiss
 import numpy as np
 
 from flobject_scale.settings import Index
+from flobject_scale.store.folder import Notes
 
 FLAT_ROWS = 10_000  # below this, exact search takes about a millisecond
 _COMPACT_ROWS = 10_000_000  # in the whole store
@@ -13,12 +14,13 @@ _SHARD_ROWS = {"flat": 50_000, "ivf": 250_000, "compact": 1_000_000}
 _POINTS_A_LIST, _ITERATIONS = 40, 8
 _DIRECTIONS = 128  # that the compact type keeps
 _TRIALS, _DEPTH = 200, 10
+_ROW_BYTES = 54  # a vector's id, its share of the lists' centres, and its row of the table
 _CHUNK = 16_384
 
 
 class Built(NamedTuple):
     data: bytes
-    notes: dict[str, str | float | None]
+    notes: Notes
 
 
 def type_for(corpus_rows: int, settings: Index) -> str:
@@ -27,6 +29,11 @@ def type_for(corpus_rows: int, settings: Index) -> str:
 
 def shard_rows(kind: str) -> int:
     return _SHARD_ROWS[kind]
+
+
+def bytes_a_row(corpus_rows: int, size: int, settings: Index) -> int:
+    kind = type_for(corpus_rows, settings) if corpus_rows >= FLAT_ROWS else "flat"
+    return _ROW_BYTES + {"flat": 4 * size, "ivf": size, "compact": min(size, _DIRECTIONS)}[kind]
 
 
 def build(vectors: np.ndarray, bound: float | None, kind: str, recall: float) -> Built:
@@ -51,8 +58,18 @@ def build(vectors: np.ndarray, bound: float | None, kind: str, recall: float) ->
     # A stored vector lies among its own neighbours, and would pass with one probe. A picture from elsewhere does not.
     trials = vectors[random.integers(rows, size=(_TRIALS, 2))].mean(axis=1)
     inverted.nprobe, reached = _fewest_probes(index, trials, recall)
-    notes = {"type": kind, "lists": lists, "probes": inverted.nprobe, "recall": round(reached, 4)}
-    return Built(faiss.serialize_index(index).tobytes(), dict(notes))
+    notes: Notes = {"type": kind, "lists": lists, "probes": inverted.nprobe, "recall": round(reached, 4)}
+    notes["residual"] = float(np.mean(residuals(index, vectors[:: rows // _TRIALS])))
+    return Built(faiss.serialize_index(index).tobytes(), notes)
+
+
+def residuals(index: faiss.Index, vectors: np.ndarray) -> np.ndarray:
+    """The squared length of what the compact type leaves out of each. Without it, its distances would seem shorter."""
+    if not isinstance(index, faiss.IndexPreTransform):
+        return np.zeros(len(vectors))
+    reduction = faiss.downcast_VectorTransform(index.chain.at(0))
+    whole, kept = vectors - faiss.vector_to_array(reduction.mean), reduction.apply(np.ascontiguousarray(vectors))
+    return np.square(whole).sum(axis=1) - np.square(kept).sum(axis=1)
 
 
 def _fewest_probes(index: faiss.Index, trials: np.ndarray, recall: float) -> tuple[int, float]:

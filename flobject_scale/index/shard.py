@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale.index import rows as index_rows
-from flobject_scale.index.build import Built
+from flobject_scale.index.build import FLAT_ROWS, Built, residuals
 from flobject_scale.index.rows import Among, Found, best_of_each, rows_at
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import State
@@ -30,7 +30,7 @@ class ShardFiles:
 
     @property
     def is_mapped(self) -> bool:
-        return self.vectors.notes["type"] != "flat"
+        return self.rows.counts["frames"] >= FLAT_ROWS
 
     @property
     def both(self) -> tuple[File, File]:
@@ -57,8 +57,11 @@ class Shard:
         rows, vectors = (local_path(folder, file) for file in files.both)
         try:
             self._rows = index_rows.decoded(pa.memory_map(rows))
+        except (OSError, pa.ArrowException):
+            raise folder.damage(files.rows, "damaged") from None
+        try:
             self._index = faiss.read_index(vectors, faiss.IO_FLAG_MMAP_IFC)
-        except (OSError, RuntimeError, pa.ArrowException):
+        except RuntimeError:
             raise folder.damage(files.vectors, "damaged") from None
 
     def nearest(self, query: np.ndarray, count: int, among: Among) -> list[Found]:
@@ -93,4 +96,5 @@ class Shard:
             # FAISS does not keep the selector or its bitmap alive, so these names do.
             parameters.sel = selector = faiss.IDSelectorBitmap(len(bitmap), faiss.swig_ptr(bitmap))  # noqa: F841
         squares, numbers = self._index.search(query[None], count, params=parameters)
+        squares += residuals(self._index, query[None])[0] + float(self._notes.get("residual") or 0)
         return np.sqrt(squares[numbers >= 0].clip(0)).tolist(), pa.array(numbers[numbers >= 0]), probes == lists

@@ -28,16 +28,18 @@ def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
     with _opened(io.BytesIO(data)) as opened:
         if at_least:
             opened.draft(None, (at_least, at_least))
-        image = _as_rgb(ImageOps.exif_transpose(opened))
-    factor = min(image.size) // at_least if at_least else 1
-    return np.asarray(image.reduce(factor) if factor > 1 else image)
+        ImageOps.exif_transpose(opened, in_place=True)
+        factor, image = max(min(opened.size) // at_least, 1) if at_least else 1, opened
+        if image.mode in ("RGBA", "LA") and factor > 1:  # before the copies that transparency needs
+            image, factor = image.reduce(factor), 1
+        image = _as_rgb(image)
+        return np.asarray(image.reduce(factor) if factor > 1 else image)
 
 
 def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
     """Width and height as shown, and the EXIF orientation, from the header."""
     with _opened(file) as opened:
-        # A PNG's own `getexif` would decode the whole picture, to look for a tag after it.
-        orientation = Image.Image.getexif(opened).get(ExifTags.Base.Orientation, 1)
+        orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
         is_turned = orientation in (5, 6, 7, 8) and opened.format != "TIFF"  # Pillow gives a TIFF's size as shown
         width, height = opened.size[::-1] if is_turned else opened.size
     return width, height, orientation
@@ -51,6 +53,9 @@ def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
         with Image.open(file, formats=_FORMATS) as opened:
             if opened.width * opened.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            if opened.format == "PNG":  # its own method decodes it all to look for a late tag, which browsers ignore
+                Image.Image.getexif(opened)
+                opened.info.setdefault("exif", b"")
             yield opened
     except Image.DecompressionBombError:
         raise BadInputError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
@@ -67,4 +72,4 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray((values * (255 / (white or values.max())) + 0.5).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")

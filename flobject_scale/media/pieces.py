@@ -18,6 +18,7 @@ class Piece(NamedTuple):
     total: int = 1
     entry: Entry | None = None
     cut_short: bool = False
+    last_time: float = 0.0  # of the whole video
 
     @property
     def span(self) -> tuple[float, float]:

@@ -111,7 +111,9 @@ def survey(file: IO[bytes]) -> list[Piece]:
         raise BadInputError("its video track is empty")
     count = int(max(end, 0) // PIECE_SECONDS) + 1
     cut_short = is_cut_short(file, format_name)
-    return [Piece(number, count, entries.get(number), cut_short and number == count - 1) for number in range(count)]
+    return [
+        Piece(number, count, entries.get(number), cut_short and number == count - 1, end) for number in range(count)
+    ]
 
 
 def _last_time(track: _Track) -> float | None:

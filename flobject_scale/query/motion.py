@@ -14,7 +14,8 @@ from flobject_scale.analysis.pictures import Framing
 from flobject_scale.analysis.synthesis import Sprite, animate, sprites_of
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
-from flobject_scale.query.search import SHORTLIST, Among, Hit, Searcher
+from flobject_scale.names import SHORTLIST
+from flobject_scale.query.search import Among, Hit, Searcher
 from flobject_scale.store.log import State
 from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, pixel_grid

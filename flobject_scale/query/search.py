@@ -21,7 +21,6 @@ from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State
 from flobject_scale.store.mirror import make_room
 
-SHORTLIST = 20
 EVERYTHING = Among()
 _CACHED_GROUPS = 64  # about 100 MB, or 4,000 pictures: labelled images are asked for again and again
 _RESCORED = 200  # shots that an index's rough order is refined over

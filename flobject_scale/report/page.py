@@ -9,7 +9,7 @@ from flobject_scale.errors import UnavailableError
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.progress import clock
 from flobject_scale.query.status import status_of
-from flobject_scale.settings import Choices
+from flobject_scale.settings import Choices, Settings
 from flobject_scale.store.folder import REPORT, Folder
 from flobject_scale.store.log import State
 
@@ -32,8 +32,8 @@ def render(folder: Folder, state: State, choices: Choices) -> bytes:
     from flobject_scale.media.encode import data_url
     from flobject_scale.report import gallery
 
-    file = state.newest(f"models/{DEFAULT_MODEL}")
-    analyzer = Analyzer.from_bytes(folder.fetch(file), choices) if file else None
+    settings, file = Settings.in_force(state.settings, choices), state.newest(f"models/{DEFAULT_MODEL}")
+    analyzer = Analyzer.from_bytes(folder.fetch(file), choices).beside(settings) if file else None
     vocabulary = state.files.get(file.inputs[0]) if file else None
     frames = gallery.some_frames(folder, state, feature_id(vocabulary) if vocabulary else "")
     plots, topics = [], []

@@ -13,7 +13,8 @@ from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
-from flobject_scale.settings import Choices, Settings, Train
+from flobject_scale.settings import Choices, Features, Settings, Train
+from flobject_scale.stages import purge
 from flobject_scale.stages.detector import has_detector, train_detector
 from flobject_scale.stages.extract import Intake, extract_frames
 from flobject_scale.stages.features import compute_features, learn_textons, learn_vocabulary
@@ -56,16 +57,17 @@ def working(
         raise UsageError("--workers is 1 or more, or 0 to work in this process, without Ray")
     with Writer(folder) as writer:
         _refuse_conflicts(writer.state, choices, may_change)
-        settings = _with_weights(Settings.of({**writer.state.settings, **choices}), choices, may_change)
+        settings = _with_weights(Settings.of({**writer.state.settings, **choices}), writer.state, choices, may_change)
 
         def probe() -> Callable[[], None]:
-            return partial(check_node, Probe(writer.outbox, settings, versions(), work.some_inputs))
+            return partial(check_node, Probe(writer.outbox, settings, versions(settings), work.some_inputs))
 
         # Workers stop before the writer tidies up, so that no file arrives after it.
         with LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe) as pool:
             work, started, finished = Work(writer, pool, settings, progress), time.time(), False
             try:
                 drop_damaged(work)
+                _remember_moved_weights(work)
                 yield work
                 finished = True
             finally:
@@ -76,6 +78,7 @@ def working(
 def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
     intake = extract_frames(work, sources, exclude, retry_failed)
     _describe(work)
+    train_detector(work)  # an image that has changed loses its labels
     return intake
 
 
@@ -101,6 +104,8 @@ def annotate(work: Work, task: str, sources: Sequence[str], every_frame: bool, d
     from flobject_scale.stages.annotate import annotate
 
     if work.state.newest("labels") and not has_detector(work):
+        if dry_run:
+            raise UsageError("the store has yet to learn from its labels with these features; run `flobject index`")
         index(work, None)
     return annotate(work, task, sources, every_frame=every_frame, dry_run=dry_run)
 
@@ -108,8 +113,16 @@ def annotate(work: Work, task: str, sources: Sequence[str], every_frame: bool, d
 def compact(work: Work) -> "Compacted":
     from flobject_scale.stages.compact import compact
 
+    if not current_vocabulary(work.state, work.settings.features):
+        index(work, None)
     _need_words(work)
     return compact(work)
+
+
+def remove(work: Work, sources: Sequence[str]) -> list[str]:
+    meant = purge.remove(work, sources)
+    train_detector(work)
+    return meant
 
 
 def vocabulary(work: Work) -> None:
@@ -163,13 +176,22 @@ def _need_frames(work: Work) -> None:
         raise FlobjectError(f"{work.folder.uri} has no usable frames; add some with `flobject extract`")
 
 
-def _with_weights(settings: Settings, choices: Choices, may_change: str) -> Settings:
+def _remember_moved_weights(work: Work) -> None:
+    before, now = Settings.of(work.state.settings).features, work.settings.features
+    if now.weights and before.weights == now.weights and before.model != now.model:
+        work.commit()
+
+
+def _with_weights(settings: Settings, state: State, choices: Choices, may_change: str) -> Settings:
     """Learned features are pinned to the weights that they are first made with."""
     features, is_named = settings.features, MOVABLE in choices
+    is_unused = not any(state.newest(kind) for kind in ("vocabulary", "tokens"))
     if not features.is_learned:
+        if is_named and features.model not in (Features().model, state.settings.get(MOVABLE)):
+            raise UsageError("features.model is for learned features; add --features learned")
         pinned = {"weights": ""}
-    elif is_named or not features.weights:
-        is_free = is_named and may_change == "features" and "features.weights" not in choices
+    elif is_named or is_unused or not features.weights:
+        is_free = (is_unused or (is_named and may_change == "features")) and "features.weights" not in choices
         found = find_weights(features.model, "" if is_free else features.weights)
         pinned = {"model": found.model, "weights": found.digest}
     else:

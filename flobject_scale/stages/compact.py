@@ -50,6 +50,9 @@ def compact(work: Work) -> Compacted:
             with work.progress.task("compact", len(merges), "files") as advance:
                 for files, filed in work.pool.map(_merge, merges):
                     work.commit(files)
+                    old = {work.ledger[each.source].receipts[each.piece].shard for each in filed}
+                    tokens = (file for file in work.state.of_kind("tokens") if file.notes["shard"] in old)
+                    work.commit([file.model_copy(update={"notes": {"shard": files[0].path}}) for file in tokens])
                     work.ledger.enter(filed)
                     advance(1)
             work.commit(drop=[file for merge in merges for file in (*merge.frames, *merge.features)])

@@ -35,6 +35,8 @@ def has_detector(work: Work) -> bool:
 def train_detector(work: Work) -> None:
     """Whenever the labels or the feature set have changed."""
     labels = work.state.newest("labels")
+    if not labels and work.state.newest("detector"):
+        work.commit(drop=work.state.of_kind("detector"))
     if not labels or has_detector(work):
         return
     if work.settings.features.is_learned:

@@ -63,7 +63,7 @@ def list_inputs(
         if not found:
             raise FlobjectError(f"there are no videos or images in {uri}; check the path")
         for candidate in found:
-            if any(_is_excluded(candidate.file.uri, root, pattern) for pattern in exclude):
+            if any(is_excluded(candidate.file.uri, root, pattern) for pattern in exclude):
                 listing.excluded += 1
             else:
                 listing.add(candidate)
@@ -151,7 +151,7 @@ def kind_of(uri: str) -> Literal["video", "image"]:
     return _KINDS.get(_extension(uri), "video")
 
 
-def _is_excluded(uri: str, root: str, pattern: str) -> bool:
+def is_excluded(uri: str, root: str, pattern: str) -> bool:
     """A pattern may name a file or a folder: by its whole path, or by any run of names below the source's folder."""
     pattern = pattern.rstrip("/")
     below = uri.removeprefix(root)

@@ -66,6 +66,8 @@ def import_labels(work: Work, given: AnnotatedSet) -> Imported:
         raise FlobjectError(
             f"no annotation was usable; {result.skipped[-1] if result.skipped else 'see `flobject status`'}"
         )
+    if not any(row["labels"] for row in rows.values()):
+        raise FlobjectError(f"nothing in {given.annotations} has a class; check the annotations and --classes")
     if result.changed or classes.ids != work.state.classes:
         commit_labels(work, list(rows.values()), classes=classes.ids)
     return result

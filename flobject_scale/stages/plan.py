@@ -13,8 +13,10 @@ from flobject_scale.analysis.recipes import flow_column, priors_of, vocabulary_o
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.flda.fit import fit_flda
+from flobject_scale.index.build import bytes_a_row
 from flobject_scale.media import jpeg
 from flobject_scale.media.decoder import Readable, shared_decoder
+from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.stages.inputs import Input, list_inputs
@@ -24,7 +26,6 @@ from flobject_scale.vision.gist import gist
 
 _DESCRIBED = 8
 _TRAINED, _SWEEPS = 16, 5
-_INDEX_BYTES = 48  # a frame, beside one for each of its vector's coordinates
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def plan(
     with one_thread():
         each = _costs_a_frame([rows[n] for n in np.random.default_rng(0).permutation(len(rows))], settings)
     frames, pairs = totals["frames"], min(totals["moving"], settings.train.max_pairs or np.inf)
+    index_bytes = bytes_a_row(round(frames), int(each["size"]), settings.index)
     seconds = {"extract": totals["seconds"], "features": frames * each["features"], "train": pairs * each["train"]}
     return Estimate(
         videos=sum(source.kind == "video" for source in inputs),
@@ -73,8 +75,8 @@ def plan(
         video_hours=round(totals["duration"] / 3600, 4),
         frames=round(frames),
         core_hours={stage: round(value / 3600, 5) for stage, value in seconds.items()},
-        store_bytes=round(totals["bytes"] + frames * (each["bytes"] + each["index"])),
-        index_bytes=round(frames * each["index"]),
+        store_bytes=round(totals["bytes"] + frames * (each["bytes"] + index_bytes)),
+        index_bytes=round(frames * index_bytes),
     )
 
 
@@ -91,7 +93,7 @@ def _sample(inputs: list[Input], count: int) -> list[tuple[Input, float]]:
 
 
 def _extracted(source: Input, settings: Settings, *, warm_up: bool) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """The rows of its first piece, and the figures of the whole input."""
+    """The rows of its middle piece, and the figures of the whole input."""
     decoder = shared_decoder(settings.faults.stall_seconds)
     if warm_up:
         blank = jpeg.encode(np.zeros((64, 64, 3), np.uint8), 90)
@@ -102,9 +104,10 @@ def _extracted(source: Input, settings: Settings, *, warm_up: bool) -> tuple[lis
         rows = decoder.still(files, settings.extract).rows
     else:
         every = decoder.survey(files[0])
-        rows = decoder.piece(files[0], every[(len(every) - 1) // 2], settings.extract).rows
-        duration = max((row["shot_end"] for row in rows), default=0) - every[(len(every) - 1) // 2].span[0]
-        pieces = max(len(every) - 0.5, 1)  # the last one is half full, on average
+        piece = every[(len(every) - 1) // 2]
+        rows = decoder.piece(files[0], piece, settings.extract).rows
+        duration = max((row["shot_end"] for row in rows), default=0) - piece.span[0]
+        pieces = max(piece.last_time / PIECE_SECONDS, 1)
     figures = {
         "seconds": time.perf_counter() - started,
         "duration": max(duration, 0),
@@ -128,7 +131,7 @@ def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, 
         "features": (time.perf_counter() - started) / len(rows),
         "bytes": (len(tables.encoded(tables.table_of(described, tables.FEATURES))) - _empty_size(tables.FEATURES))
         / len(rows),
-        "index": len(described[0][settings.features.scene_kind]) + _INDEX_BYTES,
+        "size": len(described[0][settings.features.scene_kind]),
     }
     images = [each["words"] for each in described] * _TRAINED
     flow = [row.get(flow_column(settings.train)) for row in rows] * _TRAINED

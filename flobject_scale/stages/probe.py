@@ -26,14 +26,18 @@ class Probe(NamedTuple):
     sources: list[Info]  # a few of this run's inputs
 
 
-def versions() -> dict[str, str]:
-    installed = {each.name.lower().replace("_", "-"): each.version for each in reversed([*metadata.distributions()])}
-    return {"python": ".".join(platform.python_version_tuple()[:2])} | {n: installed.get(n, "") for n in _LIBRARIES}
+def versions(settings: Settings) -> dict[str, str]:
+    names = (*_LIBRARIES, "torch") if settings.features.is_learned else _LIBRARIES
+    installed = {
+        each.name.lower().replace("_", "-"): each.version.partition("+")[0]
+        for each in reversed([*metadata.distributions()])
+    }
+    return {"python": ".".join(platform.python_version_tuple()[:2])} | {n: installed.get(n, "") for n in names}
 
 
 def check_node(probe: Probe) -> None:
     try:
-        _check_libraries(probe.versions)
+        _check_libraries(versions(probe.settings), probe.versions)
         _check_store(probe.outbox)
         _check_sources(probe.sources, probe.settings)
         if probe.settings.features.is_learned:
@@ -42,8 +46,8 @@ def check_node(probe: Probe) -> None:
         raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
 
 
-def _check_libraries(expected: dict[str, str]) -> None:
-    if wrong := {name: version for name, version in versions().items() if version != expected[name]}:
+def _check_libraries(found: dict[str, str], expected: dict[str, str]) -> None:
+    if wrong := {name: version for name, version in found.items() if version != expected[name]}:
         has = ", ".join(f"{name} {version}" if version else f"no {name}" for name, version in wrong.items())
         pins = " ".join(f"{name}=={expected[name]}" for name in wrong)
         raise FlobjectError(f"it has {has}, unlike the driver; install {pins} there, or use one image for all nodes")

@@ -16,6 +16,8 @@ from flobject_scale.store.folder import File
 if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
 
+_PAIRS_A_WORKER = 2000  # with fewer, a round is too short to be worth another node
+
 
 @timed("train")
 def train_model(
@@ -54,7 +56,9 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
         work.commit([plan], work.state.of_kind(place))
     # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
     fit_flda([[0]], None, priors_of(settings), sweeps=1)
-    model = _sample(work, settings, plan, place)
+    worthwhile = max(work.pool.size, plan.counts["pairs"] // _PAIRS_A_WORKER)
+    with work.pool.keeping(min(worthwhile, settings.partitions)):
+        model = _sample(work, settings, plan, place)
 
     words = load_vocabulary(work.folder, vocabulary)
     data = Analyzer(model, words, work.settings.model_copy(update={"train": settings})).to_bytes()

@@ -33,6 +33,8 @@ _DEPTHS = {
 }
 _WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|txt)(?:\.[0-9a-f]+\.tmp)?")
 
+Notes = dict[str, str | int | float | None]
+
 
 class File(BaseModel, frozen=True):
     """An immutable data file, as the log lists it."""
@@ -43,7 +45,7 @@ class File(BaseModel, frozen=True):
     recipe: str = ""  # names the settings and models that made it
     inputs: tuple[str, ...] = ()  # the paths of the files that it was derived from
     counts: dict[str, int] = {}
-    notes: dict[str, str | float | None] = {}
+    notes: Notes = {}
 
     def __hash__(self) -> int:
         return hash(self.path)

@@ -124,6 +124,10 @@ def frame_id(identity: str, time: float | None) -> str:
     return f"{identity}-{round((time or 0) * 1e6):013d}"
 
 
+def identity_of(frame_id: str) -> str:
+    return frame_id.partition("-")[0]
+
+
 def ledger_of(folder: Folder, state: State) -> Ledger:
     """For readers, who share it."""
     return _shared(folder, tuple(state.of_kind("ledger")))

@@ -72,6 +72,8 @@ def absolute(path: str | os.PathLike[str]) -> str:
     if text.lower().startswith(S3_SCHEME):
         if not text[len(S3_SCHEME) :].split("/")[0]:
             raise UsageError(f"{text} names no bucket; write s3://bucket/prefix")
+        if "@" in text.split("/")[2] or ":" in text.split("/")[2]:
+            raise UsageError("an s3:// address holds no keys and no port; use the AWS variables or a profile")
         return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
     if not text or "\0" in text or "://" in text:
         raise MissingInputError(f"{text!r} is neither a path nor an s3:// address")

@@ -33,6 +33,9 @@ class Summary(Answer):
     store: str
     sources: int
     frames: int
+    commit: int
+    """It grows whenever the store changes."""
+    descriptors: list[str]
     default_by: str
     lacks: dict[str, str]
     """For each kind of search and each question that the store cannot serve yet, the command that enables it."""

@@ -21,7 +21,8 @@ from flobject_scale import errors
 from flobject_scale.api import Store
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.web import answers, corpus, playback, questions
-from flobject_scale.web.guard import COOKIE, Guard, cookie_for, is_allowed
+from flobject_scale.web.guard import Guard, cookie_of, is_allowed
+from flobject_scale.web.lanes import Abandoning
 from flobject_scale.web.service import Served, Service
 
 _STATIC = Path(__file__).with_name("static")
@@ -61,7 +62,7 @@ async def health(service: Served, request: Request) -> answers.Health:
 async def session(service: Served, request: Request, response: Response) -> None:
     """Trade the token for a cookie, which a browser also sends with pictures and video."""
     secure = request.headers.get("origin", "").startswith("https:")
-    response.set_cookie(COOKIE, cookie_for(service.token), httponly=True, samesite="strict", secure=secure)
+    response.set_cookie(*cookie_of(service.token), httponly=True, samesite="strict", secure=secure)
 
 
 def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> FastAPI:
@@ -77,18 +78,26 @@ def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> Fas
     )  # for the OpenAPI page; the guard does the checking
     asking = (questions.routes("POST", questions.uploaded), questions.routes("GET", questions.stored))
     for router in (*asking, corpus.router, playback.router, _access):
-        app.include_router(router, prefix="/api", responses=_PROBLEMS, dependencies=bearer)
+        app.include_router(
+            router, prefix="/api", responses=_PROBLEMS, dependencies=[Depends(_no_unknown_parameters), *bearer]
+        )
     app.mount("/static", StaticFiles(directory=_STATIC))
     app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
     app.add_exception_handler(errors.FlobjectError, _explained)
     app.add_exception_handler(RequestValidationError, _explained)
     app.add_middleware(Guard, hosts=_LOOPBACK | {host}, token=token, max_bytes=service.limits.upload_mb * 10**6)
+    app.add_middleware(Abandoning)
     return app
 
 
 def serve(store: Store, host: str, port: int, token: str, announce: Callable[[str], None]) -> None:
     """Until it is interrupted. `announce` gets the address once the server is warm."""
-    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    except (OSError, UnicodeError):
+        raise errors.UsageError(f"--host {host!r} is no address of this machine; 0.0.0.0 means all of them") from None
+    if not token.isascii():
+        raise errors.UsageError("FLOBJECT_TOKEN must be ASCII, as it travels in a header")
     if not (token or ipaddress.ip_address(address[0]).is_loopback):
         raise errors.UsageError(f"other machines could reach {host}, so it needs a token; put one in FLOBJECT_TOKEN")
     store.reader.state()
@@ -98,9 +107,10 @@ def serve(store: Store, host: str, port: int, token: str, announce: Callable[[st
         raise errors.FlobjectError(
             f"cannot listen on {host}:{port} ({error.strerror}); choose another --port"
         ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a kept connection waits 40 ms for each answer
     with listener, one_thread():  # requests are the parallelism
         app = create_app(store, token=token, host=host)
-        _warm_up(store)
+        _warm_up(app.state.service.store)
         announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         config = uvicorn.Config(app, log_level="warning", server_header=False, ws="none", timeout_graceful_shutdown=3)
         uvicorn.Server(config).run([listener])
@@ -115,6 +125,16 @@ def _warm_up(store: Store) -> None:
     ):
         with suppress(errors.FlobjectError):  # whoever asks for real is told why
             ask()
+
+
+async def _no_unknown_parameters(request: Request) -> None:
+    """A mistyped filter would otherwise give unfiltered hits."""
+    for name in request.query_params.keys() - _parameters(request.scope["route"].dependant):
+        raise errors.UsageError(f"there is no parameter {name!r} here; /docs lists them")
+
+
+def _parameters(dependant: Any) -> set[str]:
+    return {field.alias for field in dependant.query_params}.union(*map(_parameters, dependant.dependencies))
 
 
 async def _explained(request: Request, error: Exception) -> JSONResponse:

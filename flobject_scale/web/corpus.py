@@ -2,19 +2,20 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Path, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 
 from flobject_scale.media import jpeg
+from flobject_scale.names import SEARCH_KINDS
 from flobject_scale.query.abilities import cures
 from flobject_scale.query.catalogue import Catalogue
+from flobject_scale.store.ledger import identity_of
 from flobject_scale.web import answers
 from flobject_scale.web.playback import reachable_video
 from flobject_scale.web.questions import uploaded
-from flobject_scale.web.service import Picture, Served
+from flobject_scale.web.service import Id, Picture, Served
 
 router = APIRouter(tags=["the corpus"])
 
-Id = Annotated[str, Path(max_length=64)]
 _JPEG: dict[int | str, dict] = {200: {"content": {"image/jpeg": {}}}}
 
 
@@ -28,12 +29,14 @@ async def summary(service: Served) -> answers.Summary:
             store=folder.uri,
             sources=len(catalogue.sources),
             frames=state.total("frames", "frames"),
+            commit=state.length,
+            descriptors=list(SEARCH_KINDS),
             default_by=catalogue.searcher.settings(state).features.scene_kind,
             lacks={name: command for name, command in cures(folder, state).items() if command},
             upload_bytes=service.limits.upload_mb * 10**6,
         )
 
-    return await service.quick.run(lambda: service.browse(read))
+    return await service.look_up(read)
 
 
 @router.get("/sources")
@@ -60,7 +63,7 @@ async def sources(
         ]
         return answers.Sources(total=len(found), sources=page)
 
-    return await service.quick.run(lambda: service.browse(read))
+    return await service.look_up(read)
 
 
 @router.get("/sources/{source_id}/shots")
@@ -73,7 +76,7 @@ async def shots(service: Served, source_id: Id, page: Annotated[int, Query(ge=0)
             source=catalogue.source(source_id).first.source, shots=list(map(answers.Hit.of, found)), more=more
         )
 
-    return await service.quick.run(lambda: service.browse(read))
+    return await service.look_up(read)
 
 
 @router.get("/sources/{source_id}/image", response_class=Response, responses=_JPEG)
@@ -84,7 +87,7 @@ async def cover(service: Served, source_id: Id) -> Response:
         found, _ = catalogue.shots(source_id)
         return catalogue.image(found[len(found) // 2].frame_id)
 
-    return _cached(await service.quick.run(lambda: service.browse(read)))
+    return _cached(await service.look_up(read))
 
 
 @router.get("/frames/{frame_id}")
@@ -92,12 +95,12 @@ async def frame(service: Served, frame_id: Id) -> answers.Frame:
     """Where a stored frame is from, and how to play its shot."""
 
     def read(catalogue: Catalogue) -> answers.Frame:
-        hit, source_id = answers.Hit.of(catalogue.frame(frame_id).hit), frame_id.partition("-")[0]
+        hit, source_id = answers.Hit.of(catalogue.frame(frame_id).hit), identity_of(frame_id)
         plays = reachable_video(catalogue, source_id)
         video, clip = (f"/api/sources/{source_id}/video", f"/api/frames/{frame_id}/clip") if plays else (None, None)
         return answers.Frame(**dict(hit), source_id=source_id, video=video, clip=clip)
 
-    return await service.quick.run(lambda: service.browse(read))
+    return await service.look_up(read)
 
 
 @router.get("/frames/{frame_id}/image", response_class=Response, responses=_JPEG)

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-COOKIE = "flobject"
-_OPEN = ("/", "/api/health")  # with the page's files: they hold nothing of the store, and the token is asked for there
+# These and the pages' files hold nothing of the store, and the token is asked for there.
+_OPEN = ("/", "/api/health", "/docs", "/openapi.json")
 _POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'self'"
 _DOCS_POLICY = f"{_POLICY}; script-src 'self' 'unsafe-inline'; style-src 'self' 'unsafe-inline'"
 _HEADERS = {
@@ -21,18 +21,16 @@ _HEADERS = {
 }
 
 
-def cookie_for(token: str) -> str:
-    return hmac.new(token.encode(), b"browser", hashlib.sha256).hexdigest()
+def cookie_of(token: str) -> tuple[str, str]:
+    """Name and value. Browsers share cookies between a host's ports, so each token has a name of its own."""
+    name, value = (hmac.new(token.encode(), part, hashlib.sha256).hexdigest() for part in (b"name", b"value"))
+    return f"flobject-{name[:4]}", value
 
 
 def is_allowed(request: Request, token: str) -> bool:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    by_header = scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), token.encode())
-    return (
-        not token
-        or by_header
-        or hmac.compare_digest(request.cookies.get(COOKIE, "").encode(), cookie_for(token).encode())
-    )
+    (scheme, _, given), (name, value) = request.headers.get("authorization", "").partition(" "), cookie_of(token)
+    by_header = scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), token.encode())
+    return not token or by_header or hmac.compare_digest(request.cookies.get(name, "").encode(), value.encode())
 
 
 class Guard:
@@ -76,7 +74,9 @@ class Guard:
         is_foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and path.startswith("/api/")
         if is_foreign or origin not in (None, f"http://{host}", f"https://{host}"):
             return HTTPException(403, "requests from other sites' pages are refused")
-        if not (path in _OPEN or path.startswith("/static/") or is_allowed(request, self._token)):
+        if not (
+            path in _OPEN or path.startswith(("/static/", "/static-offline-docs/")) or is_allowed(request, self._token)
+        ):
             return HTTPException(
                 401, "send the server's token as `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"}
             )

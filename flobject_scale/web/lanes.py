@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 Result = TypeVar("Result")
 
@@ -28,6 +29,33 @@ class Lane:
             return await asyncio.wrap_future(self._threads.submit(work))
         finally:
             self._room += 1
+
+
+class Abandoning:
+    """Cancels a request whose client has gone, which frees its place in a queue."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        messages = asyncio.Queue[Message](1)
+
+        async def relay() -> None:
+            while (message := await receive())["type"] != "http.disconnect":
+                await messages.put(message)
+
+        answering, relaying = (
+            asyncio.ensure_future(self._app(scope, messages.get, send)),
+            asyncio.ensure_future(relay()),
+        )
+        try:
+            await asyncio.wait((answering, relaying), return_when=asyncio.FIRST_COMPLETED)
+            return answering.result() if answering.done() else None
+        finally:
+            answering.cancel()
+            relaying.cancel()
 
 
 def _be_nice(niceness: int) -> None:

@@ -8,19 +8,19 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Path, Response
+from fastapi import APIRouter, Header, HTTPException, Response
 from fastapi.responses import StreamingResponse
 
 from flobject_scale.errors import NotFoundError, StorageError
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.query.catalogue import Catalogue
 from flobject_scale.settings import Settings
+from flobject_scale.store.ledger import identity_of
 from flobject_scale.store.storage import Info, cached_ranges, storage_for
-from flobject_scale.web.service import Served
+from flobject_scale.web.service import Id, Served
 
 router = APIRouter(tags=["playback"])
 
-Id = Annotated[str, Path(max_length=64)]
 Range = Annotated[str, Header(alias="Range", include_in_schema=False)]
 _VIDEO: dict[int | str, dict] = {code: {"content": {"video/*": {}}} for code in (200, 206)}
 _CHUNK = 2**21
@@ -39,7 +39,7 @@ def reachable_video(catalogue: Catalogue, source_id: str) -> Info | None:
 @router.get("/sources/{source_id}/video", response_class=Response, responses=_VIDEO)
 async def video(service: Served, source_id: Id, wanted: Range = "") -> Response:
     """The source's own bytes. A `Range` header is honoured."""
-    file, settings = await service.quick.run(lambda: service.browse(partial(_required, source_id)))
+    file, settings = await service.look_up(partial(_required, source_id))
     kind = mimetypes.guess_type(f"video.{file.uri.rpartition('.')[2]}")[0] or ""
     read = partial(storage_for(file.uri, settings.source).read, file.uri)
     return _ranged(read, file.size, wanted, kind if kind.startswith("video/") else "video/mp4")
@@ -51,7 +51,7 @@ async def clip(service: Served, frame_id: Id, wanted: Range = "") -> Response:
 
     def work(catalogue: Catalogue) -> bytes:
         hit = catalogue.frame(frame_id).hit
-        return _excerpt(*_required(frame_id.partition("-")[0], catalogue), hit.start, hit.end)
+        return _excerpt(*_required(identity_of(frame_id), catalogue), hit.start, hit.end)
 
     data = await service.heavy.run(lambda: service.browse(work))
     return _ranged(lambda start, stop: data[start:stop], len(data), wanted, "video/mp4")

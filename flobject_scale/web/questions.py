@@ -9,8 +9,7 @@ from fastapi import APIRouter, Depends, File, Query, UploadFile
 from flobject_scale.analysis import drawing
 from flobject_scale.analysis.analyzer import THRESHOLD
 from flobject_scale.analysis.pairing import align_pictures
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, Context, SearchKind
-from flobject_scale.query.search import SHORTLIST
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, SHORTLIST, Context, SearchKind
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.web import answers
 from flobject_scale.web.answers import Box, Hit, as_flo, as_jpeg, as_png
@@ -68,7 +67,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
             )
             return answers.Hits(hits=list(map(Hit.of, hits)))
 
-        return await (service.heavy if rerank else service.lane_for(picture)).run(work)
+        return await (service.in_turn(picture, work) if rerank else service.lane_for(picture).run(work))
 
     @router.api_route("/analyze", methods=[method])
     async def analyze(
@@ -94,7 +93,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 topics_overlay=as_jpeg(drawing.topic_overlay(picture.shown, found, analyzer.model.is_object)),
             )
 
-        return await service.heavy.run(work)
+        return await service.in_turn(picture, work)
 
     @router.api_route("/align", methods=[method])
     async def align(service: Served, other: FrameId, picture: Picture = given) -> answers.Alignment:
@@ -112,7 +111,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 width=picture.width, height=picture.height, flow=as_flo(flow), warped=warped, energy=found.energy
             )
 
-        return await service.heavy.run(work)
+        return await service.in_turn(picture, work)
 
     @router.api_route("/motion", methods=[method])
     async def motion(
@@ -128,7 +127,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 fields.append(answers.Field(donor=Hit.of(hit), flow=as_flo(own), overlay=as_jpeg(overlay)))
             return answers.Motion(width=picture.width, height=picture.height, fields=fields)
 
-        return await service.heavy.run(work)
+        return await service.in_turn(picture, work)
 
     @router.api_route("/parse", methods=[method])
     async def parse(service: Served, picture: Picture = given) -> answers.Parse:
@@ -147,7 +146,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 overlay=as_jpeg(drawing.class_overlay(picture.shown, found.classes, found.names)),
             )
 
-        return await service.heavy.run(work)
+        return await service.in_turn(picture, work)
 
     @router.api_route("/detect", methods=[method])
     async def detect(
@@ -164,6 +163,6 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
             boxes = [Box(label=each.label, score=each.score, box=picture.own_box(each.box)) for each in found]
             return answers.Detections(width=picture.width, height=picture.height, detections=boxes)
 
-        return await service.heavy.run(work)
+        return await service.in_turn(picture, work)
 
     return router

@@ -11,9 +11,9 @@ from typing import Annotated, TypeVar
 import joblib
 import numpy as np
 from cachetools import LRUCache
-from fastapi import Depends, HTTPException, Request
+from fastapi import Depends, HTTPException, Path, Request
 
-from flobject_scale.api import Store
+from flobject_scale.api import Store, open_store
 from flobject_scale.errors import NotFoundError
 from flobject_scale.media.images import decode_image, upright_size
 from flobject_scale.query.catalogue import Catalogue
@@ -24,7 +24,9 @@ from flobject_scale.web.lanes import Lane
 Result = TypeVar("Result")
 
 MAP_SIDE = 1280  # pictures and maps in answers are no larger
-_QUICK_PIXELS = 16_000_000  # a larger picture takes long enough to decode to count as heavy
+_QUICK_PIXELS = 4_000_000  # a larger picture is slow to decode, unless it is a JPEG, which is decoded reduced
+_RETRY_SECONDS = 3  # for S3: a client that waits is better told
+_LARGE_WAITING = 8
 _QUICK_WAITING = 256  # a page asks for all of its thumbnails at once
 _HEAVY_NICENESS = 10
 _UPLOAD = "upload-"
@@ -46,20 +48,32 @@ class Picture:
 
     def own_box(self, box: tuple[float, ...]) -> list[float]:
         """From the pixels of `shown` to the picture's own."""
-        return [round(value * self.width / self.shown.shape[1], 1) for value in box]
+        return (box * np.tile(np.divide((self.width, self.height), self.shown.shape[1::-1]), 2)).round(1).tolist()
 
 
 class Service:
     def __init__(self, store: Store, token: str) -> None:
-        self.store, self.token, self.limits = store, token, Settings.of(store.choices).serve
+        choices = {"store.retry_seconds": _RETRY_SECONDS, "source.retry_seconds": _RETRY_SECONDS, **store.choices}
+        self.store, self.token = open_store(store.folder.uri, settings=choices, quiet=store.progress.quiet), token
+        self.limits = Settings.of(choices).serve
         cores = joblib.cpu_count()
         self.quick = Lane(max(cores, 4), _QUICK_WAITING)
         self.heavy = Lane(max(cores // 4, 1), self.limits.queue, niceness=_HEAVY_NICENESS)
+        self._large = Lane(max(cores // 4, 1), _LARGE_WAITING)
         self._uploads = LRUCache[str, bytes](max(4 * self.limits.upload_mb, 128) * 10**6, getsizeof=len)
         self._lock = threading.Lock()
 
     def lane_for(self, picture: Picture) -> Lane:
-        return self.quick if picture.width * picture.height <= _QUICK_PIXELS else self.heavy
+        is_quick = picture.width * picture.height <= _QUICK_PIXELS or picture.data.startswith(b"\xff\xd8")
+        return self.quick if is_quick else self._large
+
+    async def in_turn(self, picture: Picture, work: Callable[[], Result]) -> Result:
+        """Heavy work on a picture. A damaged one is refused before it waits."""
+        await self.lane_for(picture).run(lambda: picture.shown)
+        return await self.heavy.run(work)
+
+    async def look_up(self, read: Callable[[Catalogue], Result]) -> Result:
+        return await self.quick.run(lambda: self.browse(read))
 
     def browse(self, read: Callable[[Catalogue], Result]) -> Result:
         return self.store.reader.consistently(lambda state: read(Catalogue(self.store.searcher, state)))
@@ -93,4 +107,5 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
+Id = Annotated[str, Path(max_length=64)]
 Served = Annotated[Service, Depends(_service)]

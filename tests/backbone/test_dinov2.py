@@ -7,7 +7,7 @@ import transformers
 
 from flobject_scale.backbone.dinov2 import Dinov2, best_precision
 from flobject_scale.backbone.weights import find_weights
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.settings import Features
 from flobject_scale.vision.tokens import unit
 from tests.support.films import scenery
@@ -59,4 +59,19 @@ def test_only_dinov2_in_safetensors_is_read(tmp_path):
         find_weights(str(tmp_path))
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert"}))
     with pytest.raises(UsageError, match="is a bert model"):
+        find_weights(str(tmp_path))
+
+
+def test_a_model_that_cannot_work_says_so(tmp_path):
+    model = tiny_model(tmp_path)
+    weights = find_weights(str(tmp_path))
+    with pytest.raises(UsageError, match="does not run as DINOv2"):
+        Dinov2(weights._replace(config=weights.config | {"num_attention_heads": 5}))
+    model.layernorm.bias.data[0] = float("nan")
+    model.save_pretrained(tmp_path)
+    assert find_weights(str(tmp_path)).digest != weights.digest
+    with pytest.raises(FlobjectError, match="gives NaN"):
+        Dinov2(weights).tokens([scenery(0)])
+    weights.tensors.write_bytes(weights.tensors.read_bytes()[:-100])
+    with pytest.raises(UsageError, match="cut short"):
         find_weights(str(tmp_path))

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import runpy
 import shlex
@@ -14,8 +15,10 @@ from flobject_scale.cli import app
 from flobject_scale.cli.packing import packed
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.job import NEEDS, unmet
+from flobject_scale.settings import Access
 from flobject_scale.stages import probe
 from flobject_scale.stages.csv_list import read_rows
+from flobject_scale.stages.inputs import list_inputs
 from tests.support.streets import write_streets
 
 COMMANDS = get_command(app).commands
@@ -57,6 +60,29 @@ def test_local_paths_lists_and_settings_travel(tmp_path, monkeypatch):
         as_received(["index", "--store=s", "--set=store.endpoint_url=http://me:secret@host"], tmp_path / "job")
 
 
+def test_a_job_excludes_what_a_local_run_would(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("job", "films"):
+        os.mkdir(folder)
+    for name in ("films/a.mp4", "films/b.mp4"):
+        Path(name).touch()
+    Path("films/list.csv").write_text("path\na.mp4\nb.mp4")
+    for source, pattern, count in (
+        ("films", "films/a.mp4", 1),
+        ("films/list.csv", "films", 2),
+        ("films/list.csv", "b.*", 1),
+    ):
+        local, got = (
+            list_inputs([source], Access(), exclude=[pattern]),
+            as_received(["run", source, "--store=s", f"--exclude={pattern}"], tmp_path / "job"),
+        )
+        with contextlib.chdir("job"):
+            assert list_inputs(got["sources"], Access(), exclude=got["exclude"] or ()).inputs == local.inputs
+        assert len(local.inputs) == count
+    with pytest.raises(UsageError, match="holds no keys"):
+        as_received(["index", "--store=s3://me:secret@bucket/store"], tmp_path / "job")
+
+
 def test_a_job_names_what_the_cluster_lacks(tmp_path):
     (tmp_path / NEEDS).write_text("numpy>=999")
     result = subprocess.run([sys.executable, "-m", "flobject_scale.job"], cwd=tmp_path, capture_output=True, text=True)
@@ -67,7 +93,7 @@ def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
     from flobject_scale.store.folder import Folder, Outbox
     from flobject_scale.store.storage import Info
 
-    fine = probe.Probe(Outbox(store.folder, 0), store.settings(), probe.versions(), [])
+    fine = probe.Probe(Outbox(store.folder, 0), store.settings(), probe.versions(store.settings()), [])
     probe.check_node(fine)
     for change, message in (
         ({"versions": fine.versions | {"numpy": "1.0"}}, r"has numpy 2.*install numpy==1\.0"),

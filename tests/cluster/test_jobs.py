@@ -1,7 +1,10 @@
 """`flobject submit`, on a cluster of several nodes with its data in S3."""
 
 import json
+import os
 import secrets
+import subprocess
+import sys
 import threading
 import urllib.request
 
@@ -99,6 +102,33 @@ def test_a_node_without_keys_is_named_and_a_waiting_job_can_be_stopped(cluster, 
         [job, "failed"],
         [waiting, "stopped"],
     ]
+
+
+POOL = """
+import json, sys, time
+import ray
+from flobject_scale.cluster.actors import RayPool
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Settings
+
+def actors():
+    own = ray._private.state.actors(job_id=ray.get_runtime_context().job_id)
+    return sum(each["State"] != "DEAD" for each in own.values())
+
+with RayPool(None, "auto", Settings.of({"cluster.idle_seconds": 0.5}), Progress(), lambda: bool) as pool:
+    counts = [actors() for _ in pool.map(time.sleep, [4, *[0] * 5])]
+    print(json.dumps(counts), file=sys.__stdout__)
+"""
+
+
+def test_the_pool_asks_for_more_than_fits_and_lets_idle_workers_go(cluster):
+    for order in ("remove all", "add", "add"):
+        cluster.tell(order)
+    env = os.environ | TOKEN | {"RAY_ADDRESS": cluster.address}
+    counts = json.loads(
+        subprocess.run([sys.executable, "-c", POOL], env=env, stdout=subprocess.PIPE, check=True).stdout
+    )
+    assert (counts[0], counts[-1]) == (6, 1)
 
 
 def test_a_wrong_token_is_refused(cluster):

@@ -3,10 +3,11 @@ from itertools import product
 import numpy as np
 import pytest
 from scipy import stats
-from scipy.special import gammaln, softmax
+from scipy.special import expit, gammaln, softmax
 
 from flobject_scale.context import boxes
 from flobject_scale.context.scenes import Scene, cluster_scenes, log_densities
+from flobject_scale.context.svm import calibration
 from flobject_scale.context.transfer import smoothest_labels
 from tests.support.films import scenery
 
@@ -102,3 +103,13 @@ def test_adjacent_candidates_overlap_their_box_and_reach_every_other():
     while len(reached) < len(wider := np.union1d(reached, adjacent[reached])):
         reached = wider
     assert len(reached) > 0.99 * len(candidates)
+
+
+@pytest.mark.parametrize("true_mean", [-1.5, 0.5])
+def test_calibrated_scores_add_up_to_the_true_detections(true_mean):
+    """Also where the SVM has learnt nothing, and objects score below its false alarms."""
+    random = np.random.default_rng(0)
+    true, false = random.normal(true_mean, 0.3, 60), random.normal(-0.5, 0.3, 400)
+    slope, offset = calibration(true, false, expected=10)
+    assert expit(slope * false + offset).sum() < 5
+    assert (np.median(expit(slope * true + offset)) > 0.3) == (true_mean > 0)

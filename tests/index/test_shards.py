@@ -61,6 +61,15 @@ def test_recall_holds_under_filters(built, tmp_path, among, allowed):
     assert (built.notes["recall"] >= 0.98, built.notes["probes"] < built.notes["lists"] / 2) == (True, True)
 
 
+def test_distances_of_every_type_can_be_merged(tmp_path):
+    noisy = VECTORS + np.random.default_rng(1).normal(size=VECTORS.shape).astype(np.float32)
+    distances, numbers, _ = Shard(*stored(tmp_path, build(noisy, None, "compact", 0.9))).search(
+        QUERIES[0] + noisy[0] - VECTORS[0], 50
+    )
+    true = np.linalg.norm(noisy[numbers] - (QUERIES[0] + noisy[0] - VECTORS[0]), axis=1)
+    assert np.mean(distances) == pytest.approx(true.mean(), rel=0.02)
+
+
 def test_the_type_follows_the_row_count():
     assert [type_for(rows, Index()) for rows in (10**6, 10**8)] == ["ivf", "compact"]
     assert build(VECTORS[:500], None, "ivf", 0.98).notes == {"type": "flat"}

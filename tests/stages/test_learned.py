@@ -30,8 +30,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def passes(monkeypatch):
     """An entry for each picture that goes through the model."""
-    seen, forward = [], Dinov2.forward
-    monkeypatch.setattr(Dinov2, "forward", lambda self, pictures: seen.extend(pictures) or forward(self, pictures))
+    seen, tokens = [], Dinov2.tokens
+    monkeypatch.setattr(Dinov2, "tokens", lambda self, pictures: seen.extend(pictures) or tokens(self, pictures))
     return seen
 
 
@@ -74,6 +74,9 @@ def test_other_weights_are_refused_and_the_same_ones_may_move(store, tiny, tmp_p
         with pytest.raises(FlobjectError, match="is not the model that these features were made with"):
             call()
     assert moved.search(scenery(1)) == store.search(scenery(1))
+    store.train()
+    moved.index()
+    assert store.analyzer().settings.features.model == str(tmp_path / "m")
     before = rows(store, "features")
     other.vocabulary()
     other.index()
@@ -91,7 +94,6 @@ def test_labels_on_the_real_model(tmp_path, passes):
 
     store.remove(tmp_path / "images/1.png")
     assert log.load(store.folder).total("tokens", "rows") == 23
-    assert store.annotate().frames == 0
     assert (store.parse(picture).classes == mask).mean() > 0.95
 
 

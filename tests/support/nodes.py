@@ -14,11 +14,15 @@ from tests.support.s3 import free_port
 @contextmanager
 def ray_cluster(environment):
     """A head that takes no tasks. `tell` takes "add [NAME=VALUE]", "remove" for the oldest, or "remove all"."""
-    port, path = free_port(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    gcs_port, port, path = free_port(), free_port(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | environment | {"PATH": path, "RAY_worker_niceness": "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(
-        [sys.executable, "-m", __name__, str(port)], env=env, text=True, cwd=Path(__file__).parents[2], **pipes
+        [sys.executable, "-m", __name__, str(port), str(gcs_port)],
+        env=env,
+        text=True,
+        cwd=Path(__file__).parents[2],
+        **pipes,
     ) as keeper:
 
         def tell(order):
@@ -26,7 +30,7 @@ def ray_cluster(environment):
             assert "done\n" in keeper.stdout
 
         tell("wait")
-        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", tell=tell)
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", address=f"127.0.0.1:{gcs_port}", tell=tell)
 
 
 def main():
@@ -37,7 +41,10 @@ def main():
     small = {"object_store_memory": 80 * 2**20}
     quick = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
     head = {"num_cpus": 0, "include_dashboard": True, "dashboard_port": int(sys.argv[1]), "_system_config": quick}
-    cluster, nodes = Cluster(initialize_head=True, head_node_args=head | small), []
+    cluster, nodes = (
+        Cluster(initialize_head=True, head_node_args=head | small | {"gcs_server_port": int(sys.argv[2])}),
+        [],
+    )
     for order, *variables in map(str.split, sys.stdin):
         if order == "add":
             with environment(dict(each.split("=") for each in variables)):

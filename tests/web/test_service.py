@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -137,6 +138,15 @@ def test_a_token_a_full_queue_and_a_growing_store_in_s3(bucket, tmp_path):
         assert ask().json()["hits"][0]["source"].endswith("clip1.mp4")
         with ThreadPoolExecutor(24) as clients:
             assert set(clients.map(lambda _: ask(rerank=True).status_code, range(24))) == {200, 429}
+
+
+def test_abandoned_requests_free_their_places_and_typos_are_refused(site):
+    frame = post(site, "uploads", encoded(street(50)[0])).json()["frame_id"]
+    for _ in range(30):
+        with suppress(requests.Timeout):
+            requests.get(f"{site.url}/api/parse", {"frame_id": frame}, timeout=0.03)
+    assert get(site, "/api/analyze", frame_id=frame).status_code == 200
+    assert "no parameter 'labels'" in get(site, "/api/search", frame_id=frame, labels="car").json()["detail"]
 
 
 def test_schemathesis_finds_no_fault(site, tmp_path):

@@ -18,20 +18,28 @@ export async function api(path, parameters = {}, options = {}) {
     throw new Error("The server cannot be reached.");
   });
   const answer = await response.json().catch(() => ({ detail: response.statusText }));
-  if (!response.ok) throw new Error(answer.detail);
+  options.signal?.throwIfAborted();
+  if (response.status === 401) askForToken();
+  if (!response.ok) throw new Error(response.status === 401 ? "" : answer.detail);
   return answer;
 }
 
-// Wraps a function that waits, so that an answer which has been overtaken by a later call is dropped.
+export function askForToken() {
+  $("browse").hidden = $("results").hidden = true;
+  $("sign-in").hidden = false;
+  $("token").focus();
+}
+
+// Wraps a function that takes an abort signal. Each call aborts the one before, on the server too.
 export function latest(action) {
-  let calls = 0;
+  let controller;
   return async (...parameters) => {
-    const call = ++calls;
-    const isLatest = () => call === calls;
+    controller?.abort();
+    const { signal } = (controller = new AbortController());
     try {
-      await action(isLatest, ...parameters);
+      await action(signal, ...parameters);
     } catch (error) {
-      if (isLatest()) complain(error.message);
+      if (!signal.aborted) complain(error.message);
     }
   };
 }

@@ -1,10 +1,9 @@
 // The address holds all that is shown, so every result has its own URL. Controls change the address and nothing else.
 
-import { $, address, api, complain, counted, element, latest } from "./common.js";
+import { $, address, api, askForToken, complain, counted, element, latest } from "./common.js";
 import { LAYERS, showOverlay } from "./overlays.js";
 import { showCorpus, showHits, showPicture } from "./views.js";
 
-const DESCRIPTORS = ["gist", "learned", "words", "flda", "sift-pyramid"];
 const BROWSERS_DECODE = /^image\/(jpeg|png|webp|gif|bmp)$/;
 const OTHER_IMAGES = /\.(avif|heic|heif|hif|jfif|jp2|jpe|pgm|pnm|ppm|tiff?)$/i;
 
@@ -14,14 +13,16 @@ let shown = null;
 const here = () => Object.fromEntries(new URLSearchParams(location.search));
 
 function go(place, how = "pushState") {
+  history.replaceState({ ...history.state, scroll: scrollY }, "");
   history[how](null, "", address("/", place));
   render();
 }
 
-const render = latest(async (isLatest) => {
+const render = latest(async (signal) => {
   complain("");
-  store = await api("store");
-  if (!isLatest()) return;
+  $("dialog").close();
+  store = await api("store", {}, { signal });
+  if (!$("by").length) $("by").append(...store.descriptors.map((name) => element("option", {}, name)));
   const place = here();
   const before = shown;
   const changed = (...keys) => !before || keys.some((key) => before[key] !== place[key]);
@@ -42,7 +43,7 @@ const render = latest(async (isLatest) => {
   }
 });
 
-const search = latest(async (isLatest, file) => {
+const search = latest(async (signal, file) => {
   if (!file || !store) return;
   if (file.size > store.upload_bytes) throw new Error(`${file.name} is over the limit of ${store.upload_bytes / 1e6} MB.`);
   const isImage = BROWSERS_DECODE.test(file.type)
@@ -51,10 +52,10 @@ const search = latest(async (isLatest, file) => {
   if (!isImage) throw new Error(`${file.name} is not a picture that can be read. Choose a JPEG, PNG, WebP, TIFF or HEIC file.`);
   const body = new FormData();
   body.append("image", file);
-  const { frame_id: frame } = await api("uploads", {}, { method: "POST", body });
+  const { frame_id: frame } = await api("uploads", {}, { method: "POST", body, signal });
   const { by, rerank, overlay } = here();
   shown = {};
-  if (isLatest()) go({ frame, by, rerank, overlay });
+  go({ frame, by, rerank, overlay });
 });
 
 function listenForPictures() {
@@ -77,7 +78,6 @@ function listenForPictures() {
 }
 
 function listenForControls() {
-  $("by").append(...DESCRIPTORS.map((name) => element("option", {}, name)));
   $("by").onchange = () => go({ ...here(), by: $("by").value });
   $("rerank").onchange = () => go({ ...here(), rerank: $("rerank").checked && "true" });
   $("filter").oninput = () => go({ filter: $("filter").value }, "replaceState");
@@ -111,7 +111,7 @@ function listenForKeys() {
 
 $("sign-in").onsubmit = latest(async (_, event) => {
   event.preventDefault();
-  const headers = { Authorization: `Bearer ${$("token").value}` };
+  const headers = { Authorization: `Bearer ${$("token").value.trim().replace(/[^ -~]/g, "?")}` };
   if ((await api("health", {}, { headers })).needs_token) throw new Error("That is not this server's token.");
   await api("session", {}, { method: "POST", headers });
   $("sign-in").hidden = true;
@@ -122,6 +122,6 @@ listenForPictures();
 listenForControls();
 listenForKeys();
 api("health").then(
-  ({ needs_token: needsToken }) => (needsToken ? (($("sign-in").hidden = false), $("token").focus()) : render()),
+  ({ needs_token: needsToken }) => (needsToken ? askForToken() : render()),
   (error) => complain(error.message),
 );

@@ -42,7 +42,7 @@ function draw({ image, nodes = [], note = "" }) {
   $("note").replaceChildren(...[note].flat());
 }
 
-export const showOverlay = latest(async (isLatest, store, frameId, layer) => {
+export const showOverlay = latest(async (signal, store, frameId, layer) => {
   for (const chip of $("layers").children) {
     chip.ariaPressed = chip.value === layer;
     chip.classList.toggle("lacking", LAYERS[chip.value][0] in store.lacks);
@@ -50,16 +50,16 @@ export const showOverlay = latest(async (isLatest, store, frameId, layer) => {
   if (!Object.hasOwn(LAYERS, layer)) return draw({});
   const [question, view] = LAYERS[layer];
   if (store.lacks[question]) return draw({ note: cure(store.lacks[question]) });
-  const key = `${question} ${frameId}`;
+  const key = `${question} ${frameId} ${store.commit}`;
   if (answers.size > 20) answers = new Map();
   try {
     if (!answers.has(key)) {
       draw({ note: "Working…" });
-      answers.set(key, await api(question, { frame_id: frameId }));
+      answers.set(key, await api(question, { frame_id: frameId }, { signal }));
     }
-    if (isLatest()) draw(view(answers.get(key)));
+    draw(view(answers.get(key)));
   } catch (error) {
-    if (isLatest()) draw({ note: error.message });
+    if (!signal.aborted) draw({ note: error.message });
   }
 });
 
