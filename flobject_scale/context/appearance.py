@@ -92,7 +92,7 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
     alarms = [_false_alarms(example, model) for example in some(_CALIBRATION_IMAGES)]
     for k, false in enumerate(zip(*alarms, strict=True)):
         true = held_out_scores(positives[k], negatives(k), Plane(weights[:, k], bias[k]))
-        true += _size_scores(boxes[k]).repeat(2)
+        true = true[1::2] + _size_scores(boxes[k])
         model.slopes[k], offset = calibration(true, np.concatenate(false), model.rates[k] * len(alarms))
         weights[:, k] *= model.slopes[k]
         bias[k] = model.slopes[k] * bias[k] + offset
@@ -110,7 +110,10 @@ def _is_usable(example: Example) -> np.ndarray:
 def _gather(
     examples: list[Example], ids: np.ndarray, columns: list[np.ndarray], random: np.random.Generator
 ) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray, np.ndarray]:
-    """Each class's objects, each beside its mirror image, and their boxes; random boxes, and what they are not."""
+    """Each class's positives and their windows; random boxes, and which classes those are negatives of.
+
+    An object gives two positives: its mirror image, and then the candidate that fits it best, as detection will see it.
+    """
     positives: list[list[np.ndarray]] = [[] for _ in ids]
     places: list[list[np.ndarray]] = [[] for _ in ids]
     background, is_negative = [], []
@@ -119,9 +122,10 @@ def _gather(
         for found, where, class_id, own in zip(positives, places, ids, columns, strict=True):
             boxes = example.boxes[usable & (example.classes == class_id)]
             if len(boxes) and len(found) < _MAX_EXAMPLES:
-                where += list(boxes)
-                plain = features.of(boxes)
-                found += list(np.stack([plain, features.mirrored(plain)], axis=1)[..., own])
+                windows = candidates(*features.shape)
+                nearest = windows[overlaps(boxes, windows).argmax(axis=1)]
+                where += list(nearest)
+                found += list(np.stack([features.mirrored(features.of(boxes)), features.of(nearest)], axis=1)[..., own])
         boxes = _sample(features, -(-_RANDOM_NEGATIVES // len(examples)), random)
         background.append(features.of(boxes))
         is_negative.append(_is_negative(example, boxes, ids))

@@ -48,7 +48,11 @@ class Picture:
 
     def own_box(self, box: tuple[float, ...]) -> list[float]:
         """From the pixels of `shown` to the picture's own."""
-        return (box * np.tile(np.divide((self.width, self.height), self.shown.shape[1::-1]), 2)).round(1).tolist()
+        return (
+            (np.array(box) * np.tile(np.divide((self.width, self.height), self.shown.shape[1::-1]), 2))
+            .round(1)
+            .tolist()
+        )
 
 
 class Service:

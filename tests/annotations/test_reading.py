@@ -9,8 +9,9 @@ from flobject_scale.annotations.classes import Classes, read_class_list, read_sy
 from flobject_scale.annotations.placing import Canvas, place
 from flobject_scale.annotations.reading import ImageFinder, read_annotations
 from flobject_scale.annotations.records import Annotation, Shape
-from flobject_scale.annotations.sets import AnnotatedSet, upright_size
+from flobject_scale.annotations.sets import AnnotatedSet
 from flobject_scale.errors import BadInputError, UsageError
+from flobject_scale.media.images import upright_size
 from flobject_scale.settings import Access
 from flobject_scale.store.labels import UNLABELLED
 
