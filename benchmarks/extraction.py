@@ -17,6 +17,7 @@ from benchmarks.retrieval import category, lmo
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.stages import chain
+from flobject_scale.stages.opening import working
 from flobject_scale.vision.gist import gist, scene_vectors
 from flobject_scale.vision.hog import hog
 from tests.support.films import remux, write_video
@@ -103,7 +104,7 @@ def two_workers(folder, seconds):
     times = []
     for workers in (1, 2):
         store = open_store(folder / f".{workers}", quiet=True)
-        with chain.working(store.folder, {}, store.progress, workers=workers) as work:
+        with working(store.folder, {}, store.progress, workers=workers) as work:
             assert work.pool.size == workers
             started = time.perf_counter()
             chain.extract(work, [str(folder)])

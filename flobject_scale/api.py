@@ -329,7 +329,7 @@ class Store:
         return Searcher(self.folder, self.choices, self.progress)
 
     def _working(self, *, new: bool = False, local: bool = False, may_change: str = "") -> AbstractContextManager[Work]:
-        from flobject_scale.stages.chain import working
+        from flobject_scale.stages.opening import working
 
         if not new:
             self.reader.state()

@@ -127,7 +127,8 @@ class RayPool(Pool):
 
     def _nodes(self) -> list[dict[str, float]]:
         """The resources of each one that can work."""
-        if time.monotonic() > self._looked[0] + _LOOK_SECONDS and self._can_grow is not None:
+        _ = self._can_grow
+        if time.monotonic() > self._looked[0] + _LOOK_SECONDS:
             import ray
 
             alive = (node["Resources"] for node in ray.nodes() if node["Alive"])

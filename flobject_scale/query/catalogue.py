@@ -14,7 +14,7 @@ from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.query.search import Hit, Neighbour, Searcher
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
-from flobject_scale.store.ledger import Ledger, Source
+from flobject_scale.store.ledger import Source, ledger_of
 from flobject_scale.store.log import State
 
 _COLUMNS = ("frame_id", "source", "time", "shot_start", "shot_end", "blank")
@@ -68,7 +68,7 @@ class Catalogue:
 
 @lru_cache(maxsize=1)
 def _by_identity(folder: Folder, files: tuple[File, ...]) -> dict[str, Source]:
-    ledger = Ledger.load(folder, State(files={file.path: file for file in files}))
+    ledger = ledger_of(folder, State(files={file.path: file for file in files}))
     return {source.first.identity: source for _, source in sorted(ledger.items()) if source.frames}
 
 

@@ -61,7 +61,9 @@ def parse(
     *,
     aligned: bool = True,
 ) -> Parse:
-    classes, confidence, voters = labelled.parse(picture, without, aligned=aligned)
+    from flobject_scale.query.parsing import label_pixels
+
+    classes, confidence, voters = label_pixels(labelled, picture, without, aligned=aligned)
     restored = framing.restore(classes, None, cv2.INTER_NEAREST_EXACT)
     return Parse(restored, framing.restore(confidence, 0, cv2.INTER_LINEAR), labelled.names, voters)
 
