@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.common import clips, decoded
 from flobject_scale import gist
 from flobject_scale.vision.picture import scaled
-from tests.support.films import write_video
+from tests.support.films import scenery, write_video
 
 FRAMES_A_FILM = 216  # cuts and repeated frames leave about 200 pairs
 GISTS_A_PART = 2500
@@ -51,7 +51,7 @@ def gists(folder, count):
         crops = [greys[n][window(greys[0].shape, random)] for n in random.integers(len(greys), size=GISTS_A_PART)]
         np.save(folder / "part.npy", [gist(crop) for crop in crops])
         (folder / "part.npy").rename(path)
-    check = next(decoded(clips()[0]))
+    check = scenery(0)
     assert np.linalg.norm(flips(gist(check))[1] - gist(check[:, ::-1].copy())) < 0.03 * np.linalg.norm(gist(check))
     return (flips(np.load(path)) for path in paths)
 

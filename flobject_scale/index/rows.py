@@ -72,6 +72,16 @@ def video_of(source: str, time: float | None) -> str:
     return posixpath.dirname(source) if time is None else source
 
 
+def nearest_of_shots(rows: pa.RecordBatch, distances: list[float], numbers: pa.Array) -> list[Found]:
+    """Of rows in order of distance, each shot's nearest and any that tie with it. A long shot can have thousands."""
+    keys = rows.select(["source", "time", "shot_start"]).take(numbers).append_column("number", numbers)
+    shots = keys["source"].indices.to_numpy() + 1j * keys["shot_start"].fill_null(-1).to_numpy()
+    _, firsts, shot = np.unique(shots, return_index=True, return_inverse=True)
+    lengths = np.array(distances)
+    kept = np.flatnonzero(lengths == lengths[firsts][shot])
+    return list(zip(lengths[kept].tolist(), keys.take(kept).to_pylist(), strict=True))
+
+
 def best_of_each(found: Iterable[Found], *, videos: bool) -> list[Found]:
     """The nearest frame of each shot or video, nearest first."""
     best: dict[tuple[str, float | None], Found] = {}

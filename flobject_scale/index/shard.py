@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from flobject_scale.index import rows as index_rows
 from flobject_scale.index.build import FLAT_ROWS, Built, residuals
-from flobject_scale.index.rows import Among, Found, best_of_each, rows_at
+from flobject_scale.index.rows import Among, Found, best_of_each, nearest_of_shots, rows_at
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import State
 from flobject_scale.store.mirror import local_path
@@ -75,14 +75,14 @@ class Shard:
         while True:
             wanted = min(wanted, available)
             distances, numbers, is_exhaustive = self.search(query, wanted, allowed, widening)
-            keys = self._rows.select(["source", "time", "shot_start"]).take(numbers).append_column("number", numbers)
-            best = best_of_each(zip(distances, keys.to_pylist(), strict=True), videos=among.videos)[:count]
+            keys = nearest_of_shots(self._rows, distances, numbers)
+            best = best_of_each(keys, videos=among.videos)[:count]
             # Frames that tie with the last one fetched may be missing, and would make the answer depend on row order.
             if (wanted == available and is_exhaustive) or (len(best) == count and best[-1][0] < distances[-1]):
                 rows = rows_at(self._rows, [key["number"] for _, key in best])
                 return [(distance, row) for (distance, _), row in zip(best, rows, strict=True)]
             widening *= 4 if len(numbers) < wanted or wanted == available else 1
-            wanted *= 4
+            wanted *= max(4, 2 * count // max(len(best), 1))
 
     def search(
         self, query: np.ndarray, count: int, allowed: np.ndarray | None = None, widening: float = 1.0

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from threadpoolctl import threadpool_limits
 
 Result = TypeVar("Result")
 
@@ -19,7 +20,7 @@ class Lane:
 
     def __init__(self, threads: int, waiting: int, *, niceness: int = 0) -> None:
         self._room = threads + waiting
-        self._threads = ThreadPoolExecutor(threads, initializer=_be_nice, initargs=(niceness,))
+        self._threads = ThreadPoolExecutor(threads, initializer=_prepare, initargs=(niceness,))
 
     async def run(self, work: Callable[[], Result]) -> Result:
         if not self._room:
@@ -58,7 +59,8 @@ class Abandoning:
             relaying.cancel()
 
 
-def _be_nice(niceness: int) -> None:
+def _prepare(niceness: int) -> None:
+    threadpool_limits(1, "openmp")  # that limit is each thread's own
     if niceness and sys.platform == "linux":  # there a thread has a priority of its own, which its children inherit
         own = threading.get_native_id()
         os.setpriority(os.PRIO_PROCESS, own, os.getpriority(os.PRIO_PROCESS, own) + niceness)

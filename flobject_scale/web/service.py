@@ -28,7 +28,7 @@ _QUICK_PIXELS = 4_000_000  # a larger picture is slow to decode, unless it is a 
 _RETRY_SECONDS = 3  # for S3: a client that waits is better told
 _LARGE_WAITING = 8
 _QUICK_WAITING = 256  # a page asks for all of its thumbnails at once
-_HEAVY_NICENESS = 10
+_HEAVY_NICENESS = 3  # any more, and it is often set aside while it holds the GIL
 _UPLOAD = "upload-"
 
 
