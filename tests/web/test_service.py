@@ -217,7 +217,7 @@ def test_browsing_and_playing_by_keyboard(site, page, name):
     page.goto(site.url)
     expect(page.locator("#listing .card").first).to_be_visible()
     page.keyboard.press("/")
-    page.keyboard.type(name)
+    page.keyboard.insert_text(name)  # at once, or a later letter could redraw the card after it has the focus
     expect(page.locator("#listing .card")).to_have_count(1)
     for key in ("Tab", "Enter"):
         page.keyboard.press(key)
