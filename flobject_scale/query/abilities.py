@@ -2,18 +2,17 @@
 
 import shlex
 
-from flobject_scale.analysis.spaces import current_space
+from flobject_scale.analysis.spaces import Space, current_space
 from flobject_scale.index.shard import ShardFiles
 from flobject_scale.names import DEFAULT_MODEL, SEARCH_KINDS
 from flobject_scale.settings import Settings
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.labels import labels_recipe
+from flobject_scale.store.labels import current_detector
 from flobject_scale.store.log import State
 
 
-def index_cure(folder: Folder, state: State, by: str) -> str | None:
-    """None if it can be searched that way."""
-    space = current_space(folder, state, by)
+def index_cure(folder: Folder, state: State, by: str, space: Space | None) -> str | None:
+    """None if it can be searched that way. `space` is the `current_space` of that kind."""
     if space and {shard.rows.recipe for shard in ShardFiles.all_in(state, by)} == {space.recipe}:
         return None
     changes_over = by == "learned" and not Settings.of(state.settings).features.is_learned
@@ -23,12 +22,12 @@ def index_cure(folder: Folder, state: State, by: str) -> str | None:
 
 def cures(folder: Folder, state: State) -> dict[str, str | None]:
     """For each kind of search and each other question: None if it works, or else a command."""
-    features, detector = Settings.of(state.settings).features, state.newest("detector")
-    found = {by: index_cure(folder, state, by) for by in SEARCH_KINDS}
+    features = Settings.of(state.settings).features
+    detector = current_detector(state, features)
+    found = {by: index_cure(folder, state, by, current_space(folder, state, by)) for by in SEARCH_KINDS}
     no_motion = None if state.total("frames", "moving") else _command(folder, "run VIDEOS")
     no_labels = None if state.newest("labels") else _command(folder, "import-labels ANNOTATIONS --images DIR")
-    is_trained = detector and detector.recipe == labels_recipe(state, features)
-    untrained = no_labels or found[features.scene_kind] or (None if is_trained else _command(folder, "index"))
+    untrained = no_labels or found[features.scene_kind] or (None if detector else _command(folder, "index"))
     no_boxes = None if detector and detector.counts["classes"] else _command(folder, "import-labels MORE --images DIR")
     return found | {
         "analyze": None if state.newest(f"models/{DEFAULT_MODEL}") else no_motion or _command(folder, "train"),

@@ -13,7 +13,13 @@ from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.query.search import Among, Neighbour, Searcher
 from flobject_scale.store import tables
-from flobject_scale.store.labels import Labels, class_positions, labelled_images, labels_recipe, objects_of
+from flobject_scale.store.labels import (
+    Labels,
+    class_positions,
+    current_detector,
+    labelled_images,
+    objects_of,
+)
 from flobject_scale.store.log import State
 from flobject_scale.store.tokens import LABELLED, Shelf
 from flobject_scale.vision.picture import resized
@@ -110,8 +116,8 @@ class LabelledImages:
 
     @cached_property
     def _trained(self) -> dict[str, np.ndarray]:
-        file = self.state.newest("detector")
-        if file is None or file.recipe != labels_recipe(self.state, self.settings.features):
+        file = current_detector(self.state, self.settings.features)
+        if file is None:
             uri = self.searcher.folder.uri
             raise FlobjectError(
                 f"this store has not learnt from its present labels; run `flobject index --store {uri}`"

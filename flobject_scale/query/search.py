@@ -67,7 +67,7 @@ class Searcher:
         if k < 1:
             raise UsageError("k is the number of hits, 1 or more")
         space, listed = current_space(self.folder, state, by), ShardFiles.all_in(state, by)
-        if (cure := index_cure(self.folder, state, by)) or space is None:
+        if (cure := index_cure(self.folder, state, by, space)) or space is None:
             raise FlobjectError(f"this store has no {'current ' * bool(listed)}index by {by}; build it with `{cure}`")
         lacking = sum(shard.counts["usable"] for shard in state.unindexed(by))
         if lacking and lacking != self._lacking:

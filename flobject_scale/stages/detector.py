@@ -11,7 +11,14 @@ from flobject_scale.stages.tokens import drop_unneeded_tokens, shelve_labelled, 
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.labels import Labels, class_positions, labelled_images, labels_recipe, objects_of
+from flobject_scale.store.labels import (
+    Labels,
+    class_positions,
+    current_detector,
+    labelled_images,
+    labels_recipe,
+    objects_of,
+)
 from flobject_scale.store.tokens import LABELLED, Shelf
 
 _MOST_IMAGES = 5000
@@ -27,8 +34,7 @@ class _Learn(NamedTuple):
 
 
 def has_detector(work: Work) -> bool:
-    old = work.state.newest("detector")
-    return bool(old and old.recipe == labels_recipe(work.state, work.settings.features))
+    return current_detector(work.state, work.settings.features) is not None
 
 
 @timed("detector")

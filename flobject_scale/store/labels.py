@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from flobject_scale.settings import Features
 from flobject_scale.store import tables
-from flobject_scale.store.folder import Folder
+from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import State
 
 UNLABELLED = 2**16 - 1
@@ -90,3 +90,9 @@ def labels_recipe(state: State, features: Features) -> str:
     return "-".join(
         [*(file.recipe for file in state.of_kind("labels")), str(len(state.classes)), features.weights or features.set]
     )
+
+
+def current_detector(state: State, features: Features) -> File | None:
+    """None unless it was trained on the present labels, with these features."""
+    file = state.newest("detector")
+    return file if file and file.recipe == labels_recipe(state, features) else None
