@@ -1,5 +1,6 @@
 """Opening a video safely, and choosing its picture track."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -39,6 +40,16 @@ def open_video(file: IO[bytes]) -> Iterator[tuple[av.container.InputContainer, a
         stream.codec_context.thread_count = 1  # workers are the parallelism, and threads hide decoding errors
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         yield container, stream
+
+
+def frame_shape(stream: av.VideoStream) -> tuple[int, int]:
+    return stream.codec_context.width, stream.codec_context.height
+
+
+def frame_bytes(stream: av.VideoStream) -> int:
+    """The size of one decoded frame. Zero where the header does not tell."""
+    pixels = stream.codec_context.format
+    return math.prod(frame_shape(stream)) * pixels.padded_bits_per_pixel // 8 if pixels else 0
 
 
 def _picture_track(container: av.container.InputContainer) -> av.VideoStream:

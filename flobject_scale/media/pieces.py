@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 PIECE_SECONDS = 120
+READER_VERSION = 2  # raised whenever a release can read more, so that what an earlier one refused is tried once more
 
 
 class Entry(NamedTuple):
@@ -19,6 +20,8 @@ class Piece(NamedTuple):
     entry: Entry | None = None
     cut_short: bool = False
     last_time: float = 0.0  # of the whole video
+    shape: tuple[int, int] = (0, 0)  # width and height as coded, at the start of the video
+    frame_bytes: int = 0  # of one decoded frame of that shape
 
     @property
     def span(self) -> tuple[float, float]:

@@ -9,7 +9,7 @@ import av
 from av.container import InputContainer
 
 from flobject_scale.errors import BadInputError
-from flobject_scale.media.container import BARE_STREAMS, TIMED_STREAMS, open_video
+from flobject_scale.media.container import BARE_STREAMS, TIMED_STREAMS, frame_bytes, frame_shape, open_video
 from flobject_scale.media.pieces import PIECE_SECONDS, Entry, Piece
 from flobject_scale.media.truncation import is_cut_short
 
@@ -103,7 +103,7 @@ def survey(file: IO[bytes]) -> list[Piece]:
     with open_video(file) as (container, stream):
         track = _Track(container, stream)
         entries, end = _scan(track) if track.is_stream else ({}, _last_time(track))
-        format_name = container.format.name
+        format_name, shape, size = container.format.name, frame_shape(stream), frame_bytes(stream)
     if end is None:
         with open_video(file) as (container, stream):
             entries, end = _scan(_Track(container, stream))
@@ -112,7 +112,8 @@ def survey(file: IO[bytes]) -> list[Piece]:
     count = int(max(end, 0) // PIECE_SECONDS) + 1
     cut_short = is_cut_short(file, format_name)
     return [
-        Piece(number, count, entries.get(number), cut_short and number == count - 1, end) for number in range(count)
+        Piece(number, count, entries.get(number), cut_short and number == count - 1, end, shape, size)
+        for number in range(count)
     ]
 
 

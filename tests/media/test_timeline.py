@@ -58,6 +58,14 @@ def test_a_late_piece_does_not_decode_the_early_ones(long_film):
     assert 50 <= len(frames) < 150
 
 
+@pytest.mark.parametrize(("pixels", "bytes_a_pixel"), [("yuv420p", 1.5), ("yuv420p10le", 3), ("yuv444p", 3)])
+@pytest.mark.parametrize("name", ["mp4", "ts"])
+def test_a_survey_tells_the_size_of_a_decoded_frame(tmp_path, name, pixels, bytes_a_pixel):
+    [piece] = survey(io.BytesIO(write_video(tmp_path / f"a.{name}", shot(1, 3), pix_fmt=pixels).read_bytes()))
+    assert piece.shape == (320, 180)
+    assert piece.frame_bytes == 320 * 180 * bytes_a_pixel
+
+
 def test_recordings_joined_end_to_end_keep_one_clock(tmp_path):
     part = write_video(tmp_path / "part.ts", shot(1, 450, 96, 64, 1), rate=5).read_bytes()
     times = [row["time"] for row in rows_of(part * 3, Extract(size=64, every=10))]
