@@ -58,7 +58,7 @@ def verify(store: "Store", as_json: AsJson = False) -> None:
     """Check every file, and mark damaged ones for `run` to rebuild."""
     damage = store.verify()
     lines = [f"{found.path} is {found.problem}" for found in damage]
-    verdict = "`flobject run` with the same sources rebuilds what is damaged" if damage else "the store is whole"
+    verdict = "`flobject run` with the same sources rebuilds or clears those" if damage else "the store is whole"
     show({"ok": not damage, "damaged": list(map(asdict, damage))}, [*lines, verdict], as_json)
     raise Exit(1 if damage else 0)
 

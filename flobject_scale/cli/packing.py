@@ -14,7 +14,7 @@ from flobject_scale.job import NEEDS
 from flobject_scale.names import MOVABLE
 from flobject_scale.settings import choices_from
 from flobject_scale.stages.csv_list import read_rows
-from flobject_scale.stages.inputs import is_excluded
+from flobject_scale.store.matching import exclusion
 from flobject_scale.store.storage import absolute
 
 _PLACES = ("store", "sources", "images", "annotations")  # a job runs in a scratch folder, so these become absolute
@@ -75,7 +75,8 @@ def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tup
     for uri, name in lists.items():
         rows = read_rows(Path(uri).read_bytes(), uri)
         header = "path", "next_image" if any("next_image" in row.cells for row in rows) else "note"
-        kept = (row for row in rows if not any(is_excluded(row.path, os.path.dirname(uri), each) for each in exclude))
+        is_excluded = exclusion(exclude, os.path.dirname(uri))
+        kept = (row for row in rows if not is_excluded(row.path))
         with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
             csv.writer(file).writerows([header, *((row.path, row.partner) for row in kept)])
     as_paths = [absolute(pattern) for pattern in exclude if "/" in pattern.rstrip("/")]

@@ -85,7 +85,8 @@ class Searcher:
 
     def _opened(self, state: State, listed: list[ShardFiles]) -> list[Shard]:
         with self._opening:
-            if new := [files for files in listed if files not in self._shards]:
+            new = [files for files in listed if files not in self._shards]
+            if new or any(files.rows.path not in state.files for files in self._shards):
                 mapped = [file for files in new if files.is_mapped for file in files.both]
                 if size := make_room(self.folder, mapped, state.of_kind("index")):
                     self._progress.note(f"copying {size / 1e6:,.0f} MB of the index to this machine, once")

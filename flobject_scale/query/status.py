@@ -47,7 +47,9 @@ def status_of(folder: Folder, state: State) -> Status:
     troubles: dict[str, list[Trouble]] = {"quarantined": [], "partial": [], "skipped": [], "unfinished": []}
     for uri, source in sorted(ledger_of(folder, state).items()):
         kinds[source.first.kind] += bool(source.frames)
-        if (outcome := source.outcome) != "done":
+        if source.refused:
+            troubles[source.refused.outcome].append(Trouble(uri, source.refused.reason))
+        elif (outcome := source.outcome) != "done":
             troubles[outcome].append(Trouble(uri, source.reason))
     vocabulary, claim = state.newest("vocabulary"), state.claim
     models = {

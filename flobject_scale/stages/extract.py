@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from flobject_scale.errors import FlobjectError, UnavailableError
-from flobject_scale.media.pieces import Piece
+from flobject_scale.media.pieces import READER_VERSION, Piece
+from flobject_scale.progress import Advance
 from flobject_scale.stages.extract_task import Job, Task, extract_task, receipt_for
 from flobject_scale.stages.inputs import Input, find_again, list_inputs
 from flobject_scale.stages.label_rows import reconcile_labels
-from flobject_scale.stages.purge import purge
+from flobject_scale.stages.replace import replace_sources
 from flobject_scale.stages.work import Work, timed
-from flobject_scale.store.ledger import LOST, Receipt, Source, put_receipts
+from flobject_scale.store.folder import File
+from flobject_scale.store.ledger import LOST, REFUSED, Ledger, Receipt, Source, put_receipts
 from flobject_scale.store.storage import storage_for
 
 _TASKS_A_WORKER = 4  # enough that the last tasks end close together
@@ -69,11 +71,13 @@ def _run_jobs(work: Work, jobs: list[Job]) -> int:
         if any(receipt not in work.ledger.get(receipt.source, Source()).receipts.values() for receipt in receipts):
             work.commit([put_receipts(work.writer.outbox, receipts)])
         tally.enter(receipts)
-    if len(unreachable) < len(jobs):
-        _extract(work, [job for job in jobs if job.input.version], tally)
+    if changed := [job for job in jobs if job.replaces]:
+        _replace(work, changed, tally)
+    if new := [job for job in jobs if job.input.version and not job.replaces]:
+        _add(work, new, tally)
     if len(work.state.of_kind("ledger")) > 1:
         work.commit_ledger()
-    reconcile_labels(work)
+    reconcile_labels(work, {})
     return len(tally.failed)
 
 
@@ -84,29 +88,40 @@ def _lost(work: Work, listed: Set[str]) -> list[Input]:
 
 
 def _plan(work: Work, inputs: list[Input], retry_failed: bool) -> list[Job]:
-    """A source that cannot be found keeps its rows, and one that has changed loses them."""
+    """Return what there is to extract. A source that cannot be found keeps its rows."""
+    removed = set(work.state.removed)
 
-    def with_known_partner(source: Input) -> Input:
+    def with_partner(source: Input) -> Input:
         known = work.ledger.get(source.file.uri)
-        if source.partner or source.is_still or not (known and known.first.partner and known.frames):
-            return source
-        return next(find_again([(source.file.uri, source.kind, known.first.partner)], work.settings.source))
+        if not (source.partner or source.is_still) and known and known.first.partner and known.frames:
+            source = next(find_again([(source.file.uri, source.kind, known.first.partner)], work.settings.source))
+        return source._replace(partner=None) if source.partner and source.partner.uri in removed else source
 
-    def has_changed(source: Input) -> bool:
-        known = work.ledger.get(source.file.uri)
-        return bool(known and source.version and known.first.version != source.version)
-
-    inputs = [with_known_partner(source) for source in inputs]
+    inputs = [with_partner(source) for source in inputs]
     readable = [source.file for source in inputs if source.file.version and source.file.size]
     work.some_inputs = readable[:: max(len(readable) // _PROBED_INPUTS, 1)][:_PROBED_INPUTS]
-    purge(work, {source.file.uri for source in inputs if has_changed(source)})
-    jobs = []
+    jobs, has_forgotten = [], False
     for source in inputs:
         known = work.ledger.get(source.file.uri)
-        settled = known.settled(retry_failed=retry_failed) if known else frozenset()
+        if known and source.version and not source.made(known.first):
+            if known.frames:
+                jobs += [Job(source, replaces=True)] * _deserves_a_try(source, known.refused, retry_failed)
+                continue
+            del work.ledger[source.file.uri]
+            known, has_forgotten = None, True
+        elif known and known.refused and source.version:  # the stored version is back
+            known.refused, has_forgotten = None, True
+        settled = known.settled(retry_failed=retry_failed, reader=READER_VERSION) if known else frozenset()
         if settled is not None:
             jobs.append(Job(source, settled))
+    if has_forgotten:
+        work.commit_ledger()
     return jobs
+
+
+def _deserves_a_try(source: Input, refused: Receipt | None, retry_failed: bool) -> bool:
+    is_known_bad = refused and source.made(refused) and refused.outcome == "quarantined"
+    return retry_failed or not (refused and is_known_bad and refused.reader >= READER_VERSION)
 
 
 def _storable(source: Input) -> Input:
@@ -128,24 +143,42 @@ def _unreachable(job: Job, work: Work) -> Receipt:
     return receipt._replace(version=known.first.version) if known else receipt
 
 
-def _extract(work: Work, jobs: list[Job], tally: "_Tally") -> None:
+def _add(work: Work, jobs: list[Job], tally: "_Tally") -> None:
+    with work.progress.task("extract", _megabytes(jobs), "MB") as advance:
+        for shards, receipts in _harvests(work, jobs, advance):
+            work.commit([*shards, put_receipts(work.writer.outbox, receipts)])
+            tally.enter(receipts)
+            tally.stop_if_hopeless()
+
+
+def _replace(work: Work, jobs: list[Job], tally: "_Tally") -> None:
+    """A round's rows wait for one commit, so its size bounds what an interruption costs."""
+    batches, step = _batches(jobs, work.pool.size * _TASKS_A_WORKER), work.pool.size * _TASKS_A_WORKER * 2
+    with work.progress.task("extract again", _megabytes(jobs), "MB") as advance:
+        for start in range(0, len(batches), step):
+            harvests = list(_harvests(work, [job for batch in batches[start : start + step] for job in batch], advance))
+            extracted = Ledger.of(receipt for _, receipts in harvests for receipt in receipts)
+            tally.enter(replace_sources(work, [shard for shards, _ in harvests for shard in shards], extracted))
+
+
+def _megabytes(jobs: list[Job]) -> float:
+    return sum(job.input.file.size for job in jobs) / 1e6
+
+
+def _harvests(work: Work, jobs: list[Job], advance: Advance) -> Iterator[tuple[list[File], list[Receipt]]]:
+    """Yield the shards and receipts of the jobs as they are written. None is committed."""
     outbox, shares = work.writer.outbox, work.pool.size * _TASKS_A_WORKER
     queue = deque(Task(outbox, work.settings, batch) for batch in _batches(jobs, shares))
-    sizes = {job.input.file.uri: job.input.file.size / 1e6 for job in jobs}
-    with work.progress.task("extract", sum(sizes.values()), "MB") as advance:
-        for wave in work.pool.waves(extract_task, queue):
-            receipts = [receipt for harvest in wave for receipt in harvest.receipts]
-            if receipts:
-                work.commit([*(shard for harvest in wave for shard in harvest.shards), put_receipts(outbox, receipts)])
-            for film in (film for harvest in wave for film in harvest.films):
-                sizes[film.input.file.uri] /= len(film.pieces)
-                step = min(max(len(film.pieces) // shares, 1), _MAX_TASK_PIECES)
-                parts = (film.pieces[start : start + step] for start in range(0, len(film.pieces), step))
-                queue.extend(Task(outbox, work.settings, [film._replace(pieces=part)]) for part in parts)
-            tally.enter(receipts)
+    sizes = {job.input.file.uri: _megabytes([job]) for job in jobs}
+    for wave in work.pool.waves(extract_task, queue):
+        for film in (film for harvest in wave for film in harvest.films):
+            sizes[film.input.file.uri] /= len(film.pieces)
+            step = min(max(len(film.pieces) // shares, 1), _MAX_TASK_PIECES)
+            parts = (film.pieces[start : start + step] for start in range(0, len(film.pieces), step))
+            queue.extend(Task(outbox, work.settings, [film._replace(pieces=part)]) for part in parts)
+        if receipts := [receipt for harvest in wave for receipt in harvest.receipts]:
+            yield [shard for harvest in wave for shard in harvest.shards], receipts
             advance(sum(sizes[receipt.source] for receipt in receipts))
-            if queue:
-                tally.stop_if_hopeless()
 
 
 def _batches(jobs: list[Job], shares: int) -> list[list[Job]]:
@@ -186,7 +219,7 @@ class _Tally:
         for receipt in receipts:
             source = receipt.source
             self._work.ledger.enter([receipt])
-            mark = set.discard if self._work.ledger[source].frames else set.add
+            mark = set.discard if self._work.ledger[source].frames and receipt.piece != REFUSED else set.add
             mark(self.failed, source)
             if source in self._fresh:
                 self._fresh_seen.add(source)
@@ -200,7 +233,7 @@ class _Tally:
 
     def stop_if_hopeless(self) -> None:
         seen, failed = len(self._fresh_seen), len(self._fresh_failed)
-        if seen >= min(max(50, len(self._fresh) // 10), 5000) and failed > seen / 2:
+        if len(self._fresh) > seen >= min(max(50, len(self._fresh) // 10), 5000) and failed > seen / 2:
             example = min(self._fresh_failed)
             raise FlobjectError(
                 f"stopped, because {failed:,} of the first {seen:,} inputs failed, such as {example}: "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.media.decoder import Readable, shared_decoder
-from flobject_scale.media.pieces import Extracted, Piece
+from flobject_scale.media.pieces import READER_VERSION, Extracted, Piece
 from flobject_scale.settings import Access, Settings
 from flobject_scale.stages.inputs import Input
 from flobject_scale.store import tables
@@ -22,6 +22,7 @@ class Job(NamedTuple):
     input: Input
     settled: frozenset[int] = frozenset()  # pieces that an earlier run finished
     pieces: tuple[Piece, ...] = ()  # those to extract; none until the video has been surveyed
+    replaces: bool = False  # the store has frames of another version
 
     @property
     def first_open(self) -> int:
@@ -75,7 +76,10 @@ def extract_task(task: Task) -> Harvest:
 
 def receipt_for(source: Input, piece: Piece, outcome: Outcome, reason: str = "") -> Receipt:
     partner = source.partner.uri if source.partner else ""
-    return Receipt(source.file.uri, source.version, source.kind, partner, piece.number, piece.total, outcome, reason)
+    place = piece.number, piece.total
+    return Receipt(
+        source.file.uri, source.version, source.kind, partner, *place, outcome, reason, reader=READER_VERSION
+    )
 
 
 def _pieces_of(job: Job, settings: Settings, films: list[Job]) -> Iterator[tuple[Receipt, list[dict[str, Any]]]]:

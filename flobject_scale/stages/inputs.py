@@ -1,16 +1,17 @@
 """From what the user named (files, folders, globs, prefixes and lists) to the videos and images meant."""
 
 import posixpath
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from flobject_scale.errors import FlobjectError, MissingError, MissingInputError, UnavailableError, UsageError
 from flobject_scale.settings import Access
 from flobject_scale.stages.csv_list import read_rows
+from flobject_scale.store.globs import fixed_folder
+from flobject_scale.store.ledger import Receipt
+from flobject_scale.store.matching import exclusion
 from flobject_scale.store.storage import Info, absolute, storage_for
 
 _VIDEOS = (
@@ -35,6 +36,10 @@ class Input(NamedTuple):
     def version(self) -> str:
         files = (self.file, self.partner) if self.partner else (self.file,)
         return "+".join(file.version for file in files) if all(file.version for file in files) else ""
+
+    def made(self, receipt: Receipt) -> bool:
+        """Tell whether the receipt is of these very files."""
+        return (receipt.version, receipt.partner) == (self.version, self.partner.uri if self.partner else "")
 
 
 @dataclass
@@ -62,8 +67,9 @@ def list_inputs(
         found = [candidate for candidate in candidates if not (store and candidate.file.uri.startswith(f"{store}/"))]
         if not found:
             raise FlobjectError(f"there are no videos or images in {uri}; check the path")
+        is_excluded = exclusion(exclude, root)
         for candidate in found:
-            if any(is_excluded(candidate.file.uri, root, pattern) for pattern in exclude):
+            if is_excluded(candidate.file.uri):
                 listing.excluded += 1
             else:
                 listing.add(candidate)
@@ -124,20 +130,17 @@ def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, I
         ]
 
     # Brackets in a folder's name are more often its name than a pattern.
-    for magic in (r"[*?]", r"[*?[]"):
-        if start := re.search(magic, uri):
-            cut = uri.rfind("/", 0, start.start())
-            folder = absolute(uri[:cut] or "/")
-            if storage.is_folder(folder):
-                return folder, _media(storage.glob(folder, uri[cut + 1 :]), passed_over)
+    for magic in ("*?", "*?["):
+        if (start := fixed_folder(uri, magic)) != uri and storage.is_folder(folder := absolute(start or "/")):
+            return folder, _media(storage.glob(folder, uri[len(start) + 1 :]), passed_over)
     raise MissingInputError(f"{uri} does not exist; check the path")
 
 
 def _media(files: Iterable[Info], passed_over: Counter[str]) -> Iterator[Input]:
     for file in files:
         extension = _extension(file.uri)
-        # A folder that cannot be listed stays in, to be reported.
-        if extension in _KINDS or not (file.version or extension):
+        # A folder that cannot be listed stays in, to be reported, and so does a link that may have led to one.
+        if extension in _KINDS or not file.version:
             yield Input(file, kind_of(file.uri))
         else:
             passed_over[extension] += 1
@@ -149,14 +152,3 @@ def _extension(uri: str) -> str:
 
 def kind_of(uri: str) -> Literal["video", "image"]:
     return _KINDS.get(_extension(uri), "video")
-
-
-def is_excluded(uri: str, root: str, pattern: str) -> bool:
-    """A pattern may name a file or a folder: by its whole path, or by any run of names below the source's folder."""
-    pattern = pattern.rstrip("/")
-    below = uri.removeprefix(root)
-    names = pattern.removeprefix("**/")
-    if fnmatchcase(f"{below}/", f"*/{names}/*") or f"/{names}/" in f"{below}/":
-        return True
-    whole = absolute(pattern) if "/" in pattern else None
-    return whole is not None and (fnmatchcase(f"{uri}/", f"{whole}/*") or f"{uri}/".startswith(f"{whole}/"))

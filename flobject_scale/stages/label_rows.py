@@ -1,7 +1,7 @@
 """The labels table, and keeping it true to its images."""
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 import pyarrow as pa
@@ -24,8 +24,16 @@ def commit_labels(work: Work, rows: list[dict[str, Any]], **parts: Any) -> None:
     work.commit(new, work.state.of_kind("labels"), **parts)
 
 
-def reconcile_labels(work: Work) -> None:
-    """An image whose file has changed keeps its labels if it is still the same picture, as after a copy."""
+def labelled_pictures(work: Work, sources: Set[str]) -> dict[str, bytes]:
+    """Return a digest of the stored picture of each source that is labelled. Unlike `content_hash`, it omits flow."""
+    labelled = sources & set(labelled_images(work.folder, work.state)["source"].to_pylist())
+    groups = (g for s in shards_of(work, labelled) for g in tables.read_rows(work.folder, s, ["source", "image"]))
+    rows = (row for group in groups for row in group.to_pylist() if row["source"] in labelled)
+    return {row["source"]: hashlib.sha256(row["image"]).digest() for row in rows}
+
+
+def reconcile_labels(work: Work, earlier: Mapping[str, bytes]) -> None:
+    """Keep the labels of each changed image that is still the same picture, by its `earlier` digest or its hash."""
     if not work.state.newest("labels"):
         return
     table = labelled_images(work.folder, work.state)
@@ -33,14 +41,14 @@ def reconcile_labels(work: Work) -> None:
     changed = [
         source for source, version in versions if source in work.ledger and work.ledger[source].first.version != version
     ]
-    frames = {frame["source"]: frame for frame in frames_of(work, changed)}
+    frames = {frame["source"]: frame for frame in frames_of(work, {*changed, *earlier})}
     if not frames:
         return
-    rows = []
+    rows, same = [], dict(labelled_pictures(work, earlier.keys()).items() & earlier.items())
     for row in table.to_pylist():
         frame = frames.get(row["source"], row)
-        if frame["content_hash"] == row["content_hash"]:
-            rows.append(row | {"version": frame["version"]})
+        if frame["content_hash"] == row["content_hash"] or row["source"] in same:
+            rows.append(row | {name: frame[name] for name in ("version", "content_hash")})
         else:
             work.progress.note(f"{row['source']} is now another picture and has lost its labels; import them again")
     commit_labels(work, rows)

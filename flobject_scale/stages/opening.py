@@ -11,7 +11,7 @@ from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import UsageError
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
-from flobject_scale.settings import Choices, Features, Settings
+from flobject_scale.settings import REMEMBERED, Choices, Features, Settings
 from flobject_scale.stages.probe import Probe, check_node, versions
 from flobject_scale.stages.repair import drop_damaged
 from flobject_scale.stages.work import Work
@@ -52,17 +52,17 @@ def working(
             work, started, finished = Work(writer, pool, settings, progress), time.time(), False
             try:
                 drop_damaged(work)
-                _remember_moved_weights(work)
                 yield work
+                _remember_settings(work)
                 finished = True
             finally:
                 if work.seconds:
                     writer.run = Run(started=started, seconds=work.seconds, workers=pool.peak, finished=finished)
 
 
-def _remember_moved_weights(work: Work) -> None:
-    before, now = Settings.of(work.state.settings).features, work.settings.features
-    if now.weights and before.weights == now.weights and before.model != now.model:
+def _remember_settings(work: Work) -> None:
+    """They usually go with the first thing that is made under them, but a command may have had nothing to make."""
+    if work.state.length and Settings.of(work.state.settings).flat(REMEMBERED) != work.settings.flat(REMEMBERED):
         work.commit()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
@@ -9,27 +10,32 @@ from flobject_scale.index.shard import ShardFiles
 from flobject_scale.names import SEARCH_KINDS
 from flobject_scale.progress import Progress
 from flobject_scale.stages.work import Work
-from flobject_scale.store import log
+from flobject_scale.store import lease, log
+from flobject_scale.store.damaged import set_aside
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.ledger import Ledger, receipts_in
 from flobject_scale.store.reader import current_state
 from flobject_scale.store.writer import Writer
 
+LEFT_OVER = "left over"  # no commit lists it, but a glob over the store's folders would take it for data
 _READERS = 4
 
 
 @dataclass(frozen=True)
 class Damage:
     path: str
-    problem: str  # "missing", "cut short" or "altered"
+    problem: str  # "missing", "cut short", "altered" or "left over"
 
 
 def verify(folder: Folder, progress: Progress) -> list[Damage]:
     state = current_state(folder)
-    damage = find_damage(folder, state.files.values(), progress)
-    log.check_whole(folder, state)  # it also catches up, so files that a writer has dropped meanwhile do not count
+    damage, written = find_damage(folder, state.files.values(), progress), dict(folder.written())
+    log.check_end(folder, log.caught_up(folder, state), written)  # files that were dropped meanwhile do not count
     damage = [found for found in damage if found.path in state.files]
     paths = [found.path for found in damage]
+    if not (state.claim and lease.is_alive(folder, state.claim)):
+        unlisted = folder.storage.find(f"{folder.uri}/{path}" for path in written.keys() - state.files.keys())
+        damage += [Damage(uri.removeprefix(f"{folder.uri}/"), LEFT_OVER) for uri in sorted(unlisted)]
     if paths != state.damaged:
         try:
             with Writer(folder) as writer:
@@ -67,9 +73,8 @@ def drop_damaged(work: Work) -> None:
     damage = find_damage(work.folder, marked, Progress(quiet=True))
     bad = {state.files[found.path] for found in damage}
     for found in damage:
-        # Its video may be gone, and then the rows that can still be read are all there is.
         if found.problem != "missing" and found.path.startswith(("frames/", "labels/")):
-            work.folder.write(f"damaged/{found.path.replace('/', '-')}", work.folder.read(found.path))
+            set_aside(work.folder, found.path, _sources_in(work, found.path))
 
     if any(found.path.startswith("labels/") for found in damage):
         work.progress.note("repair: the labels cannot be rebuilt from the store; import them again")
@@ -98,3 +103,10 @@ def drop_damaged(work: Work) -> None:
         work.ledger.enter(receipt.lost() for receipt in lost)
         work.commit_ledger()
     work.progress.note(f"repair: {len(damage)} damaged files will be rebuilt")
+
+
+def _sources_in(work: Work, path: str) -> set[str]:
+    """Return those that a damaged frames file shows, or none if that is not known."""
+    with suppress(DamagedStoreError):
+        return {name for r in work.ledger.receipts() if r.shard == path for name in (r.source, r.partner) if name}
+    return set()

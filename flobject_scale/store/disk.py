@@ -2,16 +2,17 @@
 
 import errno
 import fcntl
-import glob
 import os
 import secrets
 import stat
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from flobject_scale.errors import MissingError, StorageError, UnavailableError
-from flobject_scale.store.storage import Info, Storage, absolute, is_hidden
+from flobject_scale.store.globs import Glob
+from flobject_scale.store.storage import Info, Storage, is_hidden
 
 
 class Disk(Storage):
@@ -25,34 +26,11 @@ class Disk(Storage):
     def is_folder(self, uri: str) -> bool:
         return os.path.isdir(uri)
 
-    def walk(self, folder: str, *, hidden: bool = False) -> Iterator[Info]:
+    def glob(self, folder: str, pattern: str, *, hidden: bool = False) -> Iterator[Info]:
         """A folder that cannot be listed, and a broken link, come with no version: reading them names the cause."""
-        waiting, seen = [folder], {folder}
-        while waiting:
-            current = waiting.pop()
-            try:
-                entries = list(os.scandir(current))
-            except OSError as error:
-                if not isinstance(error, FileNotFoundError | NotADirectoryError):
-                    yield Info(current, 0, "")
-                continue
-            for entry in entries:
-                if is_hidden(entry.name) and not hidden:
-                    continue
-                if os.path.isdir(entry):
-                    # A link up the tree would pull in everything beside the folder.
-                    real = os.path.realpath(entry) if entry.is_symlink() else entry.path
-                    if real not in seen and not Path(folder).is_relative_to(real):
-                        seen.add(real)
-                        waiting.append(real)
-                else:
-                    yield self.find([entry.path]).get(entry.path) or Info(entry.path, 0, "")
-
-    def glob(self, folder: str, pattern: str) -> Iterator[Info]:
-        for match in glob.iglob(pattern, root_dir=folder, recursive=True):
-            if not any(map(is_hidden, Path(match).parts)):
-                uri = absolute(os.path.join(folder, match))
-                yield from self.walk(uri) if os.path.isdir(uri) else self.find([uri]).values()
+        for _, real, is_folder in _entries(folder, Glob(pattern), hidden):
+            if not is_folder:
+                yield self.find([real]).get(real) or Info(real, 0, "")
 
     def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes:
         with _reading(uri), open(uri, "rb") as file:
@@ -81,6 +59,41 @@ class Disk(Storage):
     def delete(self, uri: str) -> None:
         with _writing(uri):
             Path(uri).unlink(missing_ok=True)
+
+
+def linked_folders(folder: str) -> dict[str, list[str]]:
+    """Return the paths of the links below a folder, by their targets. A disk that is not mounted counts too."""
+    links = defaultdict(list)
+    for path, real, is_folder in _entries(folder, Glob("**"), hidden=False, only_links=True):
+        links[real if is_folder else os.path.realpath(real)].append(path)
+    return links
+
+
+def _entries(root: str, glob: Glob, hidden: bool, only_links: bool = False) -> Iterator[tuple[str, str, bool]]:
+    """Yield each matching file and linked folder: its path from the root, its real path, and whether it is a folder."""
+    waiting, seen = [(root, root, glob.start)], {(root, glob.start)}
+    while waiting:
+        path, real, positions = waiting.pop()
+        try:
+            entries = [entry for entry in os.scandir(real or "/") if hidden or not is_hidden(entry.name)]
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                yield path, real, False
+            continue
+        for entry in entries:
+            below, after, is_link = f"{path}/{entry.name}", glob.step(positions, entry.name), entry.is_symlink()
+            if not (entry.is_dir() if not is_link else os.path.isdir(entry)):
+                if glob.accepts(after) and (is_link or not only_links):
+                    yield below, entry.path, False
+                continue
+            target = os.path.realpath(entry) if is_link else entry.path
+            # A link up the tree would pull in everything beside the folder.
+            if after and not (is_link and any(Path(each).is_relative_to(target) for each in (root, real))):
+                if is_link:
+                    yield below, target, True
+                if (target, after) not in seen:
+                    seen.add((target, after))
+                    waiting.append((below, target, after))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from flobject_scale.settings import Access
 from flobject_scale.store.storage import RangeFile, Storage, storage_for
 
 REPORT = "report.html"  # it follows from the rest, and so is not in the log
+LENGTH = "commits.txt"  # how many records the log had when files were last deleted
 
 # The store's own folders, and how many more lie between each and its files. Anything else is somebody's: a backup, say.
 _DEPTHS = {

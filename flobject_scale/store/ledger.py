@@ -16,6 +16,7 @@ from flobject_scale.store.log import State
 Outcome = Literal["done", "partial", "quarantined", "skipped"]
 
 LOST = "its frames were in a damaged file"
+REFUSED = -1  # the piece number of a receipt for a new version that could not replace the stored one
 _FOOTER_KEY = b"flobject.receipts"
 
 
@@ -33,6 +34,7 @@ class Receipt(NamedTuple):
     pairs: int = 0
     usable: int = 0  # frames that are not blank
     moving: int = 0  # usable pairs with independent motion
+    reader: int = 1  # the version of the decoding code
 
     @property
     def identity(self) -> str:
@@ -55,6 +57,7 @@ class Source:
     """The receipts of one video or image, by piece."""
 
     receipts: dict[int, Receipt] = field(default_factory=dict)
+    refused: Receipt | None = None
 
     @property
     def first(self) -> Receipt:
@@ -80,9 +83,10 @@ class Source:
             return "quarantined"
         return "done" if outcomes == {"done"} else "partial"
 
-    def settled(self, *, retry_failed: bool) -> frozenset[int] | None:
-        """The pieces to leave alone, or None if that is all of them."""
+    def settled(self, *, retry_failed: bool, reader: int) -> frozenset[int] | None:
+        """The pieces to leave alone, or None if that is all of them. A later `reader` gets a try at the failed ones."""
         outcome = self.outcome
+        retry_failed |= any(r.outcome == "quarantined" and r.reader < reader for r in self.receipts.values())
         if outcome == "done" or (outcome in ("partial", "quarantined") and not retry_failed):
             return None
         again = ("skipped", "quarantined") if retry_failed else ("skipped",)
@@ -113,11 +117,17 @@ class Ledger(dict[str, Source]):
     def enter(self, receipts: Iterable[Receipt]) -> None:
         """A later receipt for a piece replaces an earlier one."""
         for receipt in receipts:
-            self.setdefault(receipt.source, Source()).receipts[receipt.piece] = receipt
+            source = self.setdefault(receipt.source, Source())
+            if receipt.piece == REFUSED:
+                source.refused = receipt
+            else:
+                source.receipts[receipt.piece] = receipt
 
     def receipts(self) -> Iterator[Receipt]:
         for source in self.values():
             yield from source.receipts.values()
+            if source.refused:
+                yield source.refused
 
 
 def frame_id(identity: str, time: float | None) -> str:

@@ -3,13 +3,14 @@
 import gzip
 import re
 import zlib
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from flobject_scale.errors import DamagedStoreError, FlobjectError, MissingError
-from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.folder import LENGTH, File, Folder
 
 FORMAT = 1
 _RUNS_KEPT = 20
@@ -103,14 +104,56 @@ class _Versioned(BaseModel):
 
 
 def load(folder: Folder) -> State:
-    """The newest state. Its length is 0 where there is no store."""
-    for path in sorted(folder.paths(_SNAPSHOTS), reverse=True):
+    """Return the newest state, whose length is 0 where there is no store. A log that has lost records is refused."""
+    # Both are read before the records, so that a writer at work cannot seem to be ahead of them.
+    reached, paths = _recorded_length(folder), sorted(folder.paths("log"), reverse=True)
+    state = caught_up(folder, _newest_snapshot(folder, (path for path in paths if path.startswith(_SNAPSHOTS))))
+    numbers = (int(name[1]) for path in paths if (name := re.fullmatch(r"log/(\d{10})\.json", path)))
+    if state.length < max(reached or 0, next(numbers, -1) + 1):
+        raise _cut_short(folder, state)
+    if reached is None:
+        check_end(folder, state, dict(folder.written()))
+    return state
+
+
+def check_end(folder: Folder, state: State, written: Mapping[str, int]) -> None:
+    """Refuse a log that ends before the data files do. `written` has each file's claim, and is newer than the state."""
+    claims = [claim for path, claim in written.items() if not path.startswith("lease/")]
+    # Only a later commit lets a writer delete a part of the ledger.
+    has_tidied = state.claim and any(file.path not in written for file in state.of_kind("ledger"))
+    has_tidied = has_tidied and any(path.startswith("ledger/") and path not in state.files for path in written)
+    if (has_tidied or max(claims, default=-1) >= state.length) and caught_up(
+        folder, state.copied()
+    ).length == state.length:
+        raise _cut_short(folder, state)
+
+
+def record_length(folder: Folder, state: State) -> None:
+    """Note the log's length outside it. A writer does so before it deletes anything."""
+    folder.write(LENGTH, b"%d\n" % state.length)
+
+
+def _recorded_length(folder: Folder) -> int | None:
+    with suppress(MissingError, ValueError):
+        return int(folder.read(LENGTH))
+    return None
+
+
+def _cut_short(folder: Folder, state: State) -> DamagedStoreError:
+    return DamagedStoreError(
+        f"{folder.uri}/{record_path(state.length)} is missing, though the store has later work; "
+        "nothing was deleted, so restore the log folder from a copy of the store"
+    )
+
+
+def _newest_snapshot(folder: Folder, paths: Iterable[str]) -> State:
+    for path in paths:
         # A snapshot only saves time, so one that is gone or damaged is passed over.
         with suppress(MissingError, ValidationError, EOFError, gzip.BadGzipFile, zlib.error):
             text = gzip.decompress(folder.read(path))
             _check_format(text, folder)
-            return caught_up(folder, State.model_validate_json(text))
-    return caught_up(folder, State())
+            return State.model_validate_json(text)
+    return State()
 
 
 def caught_up(folder: Folder, state: State) -> State:
@@ -140,15 +183,6 @@ def snapshot(folder: Folder, state: State) -> None:
     folder.write(path, gzip.compress(state.model_dump_json().encode(), compresslevel=1))
     for older in sorted(other for other in folder.paths(_SNAPSHOTS) if other < path)[:-1]:
         folder.delete(older)
-
-
-def check_whole(folder: Folder, state: State) -> None:
-    """A gap in the log hides the records after it, and a writer would take their files for rubbish."""
-    names = (re.fullmatch(r"log/(\d{10})\.json", path) for path in folder.paths("log"))
-    if max((int(name[1]) for name in names if name), default=-1) >= caught_up(folder, state).length:
-        raise DamagedStoreError(
-            f"{folder.uri}/{record_path(state.length)} is missing; restore it from a copy of the store"
-        )
 
 
 def record_path(number: int) -> str:

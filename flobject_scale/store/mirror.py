@@ -17,17 +17,26 @@ _BLOCK = 32 * 2**20
 _ABANDONED_SECONDS = 24 * 3600  # a copy that began this long ago was interrupted
 
 
+def drop_unlisted(folder: Folder, listed: Collection[File]) -> None:
+    """Delete this machine's copies of files that the store no longer has."""
+    names = {file.sha256 for file in listed}
+    for path in _cache_path(folder).glob("*"):
+        with suppress(FileNotFoundError):
+            if path.name.partition(".")[0] in names:
+                if path.is_dir() and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    shutil.rmtree(path)
+            elif path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
 def make_room(folder: Folder, wanted: Collection[File], listed: Collection[File]) -> int:
     """Delete the copies of files that are no longer listed. Returns the bytes still to fetch, if they will fit."""
+    drop_unlisted(folder, listed)
     if not (wanted and folder.uri.startswith(S3_SCHEME)):
         return 0
-    cache, names = _cache(folder), {file.sha256 for file in listed}
-    for path in cache.iterdir():
-        with suppress(FileNotFoundError):
-            if path.is_file() and path.name not in names:
-                path.unlink()
-            elif path.is_dir() and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                shutil.rmtree(path)
+    cache = _cache(folder)
     needed = sum(file.size for file in wanted if not (cache / file.sha256).exists())
     if needed > (free := shutil.disk_usage(cache).free):
         raise StorageError(
@@ -54,7 +63,7 @@ def local_path(folder: Folder, file: File) -> str:
 
 
 def _copy(folder: Folder, file: File, target: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=target.parent, suffix=".part") as scratch:
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.") as scratch:
         source, digest = folder.open(file), hashlib.sha256()
         with open(f"{scratch}/copy", "wb") as copy:
             while block := source.read(_BLOCK):
@@ -68,7 +77,11 @@ def _copy(folder: Folder, file: File, target: Path) -> None:
 
 
 def _cache(folder: Folder) -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache = root / "flobject" / hashlib.sha256(folder.uri.encode()).hexdigest()[:16]
+    cache = _cache_path(folder)
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     return cache
+
+
+def _cache_path(folder: Folder) -> Path:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return root / "flobject" / hashlib.sha256(folder.uri.encode()).hexdigest()[:16]

@@ -14,8 +14,6 @@ Result = TypeVar("Result")
 def current_state(folder: Folder) -> log.State:
     state = log.load(folder)
     if not state.length:
-        log.check_whole(folder, state)
-    if not state.length:
         raise UsageError(f"there is no store at {folder.uri}; make one with `flobject run SOURCE --store {folder.uri}`")
     return state
 

@@ -1,19 +1,17 @@
 """Storage in S3, through s3fs. Calls name bucket and key themselves, so that no key is ever read as a pattern."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
 from typing import Any, TypeVar
 
 import s3fs
 from botocore import exceptions as aws
 from fsspec.asyn import sync
-from fsspec.utils import glob_translate
 from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
 
 from flobject_scale.errors import MissingError, StorageError, UnavailableError
 from flobject_scale.settings import Access
+from flobject_scale.store.globs import Glob
 from flobject_scale.store.storage import S3_SCHEME, Info, Storage, is_hidden
 
 Result = TypeVar("Result")
@@ -65,15 +63,11 @@ class S3(Storage):
     def is_folder(self, uri: str) -> bool:
         return not _address(uri)["Key"] or next(self._list(uri, MaxKeys=2), None) is not None
 
-    def walk(self, folder: str, *, hidden: bool = False) -> Iterator[Info]:
+    def glob(self, folder: str, pattern: str, *, hidden: bool = False) -> Iterator[Info]:
+        glob = Glob(pattern)
         for info in self._list(folder):
-            if hidden or not any(map(is_hidden, info.uri[len(folder) :].split("/"))):
-                yield info
-
-    def glob(self, folder: str, pattern: str) -> Iterator[Info]:
-        matches = re.compile(glob_translate(pattern)).match
-        for info in self.walk(folder):
-            if any(map(matches, accumulate(info.uri[len(folder) + 1 :].split("/"), "{}/{}".format))):
+            below = info.uri[len(folder) + 1 :]
+            if (hidden or not any(map(is_hidden, below.split("/")))) and glob.matches(below):
                 yield info
 
     def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes:

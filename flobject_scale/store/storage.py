@@ -42,12 +42,12 @@ class Storage(ABC):
     @abstractmethod
     def is_folder(self, uri: str) -> bool: ...
 
-    @abstractmethod
     def walk(self, folder: str, *, hidden: bool = False) -> Iterator[Info]:
         """The files below a folder, and none if it does not exist."""
+        return self.glob(folder, "**", hidden=hidden)
 
     @abstractmethod
-    def glob(self, folder: str, pattern: str) -> Iterator[Info]:
+    def glob(self, folder: str, pattern: str, *, hidden: bool = False) -> Iterator[Info]:
         """The files that match, and the files below the folders that do."""
 
     @abstractmethod

@@ -22,6 +22,9 @@ class Writer:
         self._claim: Claim | None = None
         self._held: Record | None = None
         self._heart = ExitStack()
+        written = dict(folder.written())
+        log.check_end(folder, self.state, written)
+        self._has_leftovers = not self.state.files.keys() >= written.keys()
         if not self.state.length:
             self._refuse_foreign_folder()
         if (other := self.state.claim) and lease.is_alive(folder, other):
@@ -34,8 +37,8 @@ class Writer:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error is None and self.state.claim:
-            self._claimed()  # an earlier writer may have died with nothing left to do but tidy up
+        if error is None and self.state.length and (self.state.claim or self._has_leftovers):
+            self._claimed()  # there may be nothing to do but tidy up, after a dead writer or a restored backup
         self._heart.close()
         if self._claim:
             with suppress(*([FlobjectError] if error else [])):
@@ -75,7 +78,6 @@ class Writer:
     def _claimed(self) -> Claim:
         if self._claim is None:
             claim = lease.new_claim(self.state.length)
-            log.check_whole(self.folder, self.state.model_copy(update={"files": {}}))
             self._claim = claim
             self._append(Record(format=FORMAT, claim=claim))
             self._heart.enter_context(lease.beating(self.folder, claim))
@@ -93,6 +95,7 @@ class Writer:
         record = self.folder.read(log.record_path(claim.number))
         if Record.model_validate_json(record).claim != claim:
             return  # another writer won the race for this number, and the files that carry it are theirs
+        log.record_length(self.folder, self.state)
         for path, number in self.folder.written():
             if number <= claim.number and path not in self.state.files:
                 self.folder.delete(path)
@@ -102,7 +105,5 @@ class Writer:
     def _refuse_foreign_folder(self) -> None:
         if self.folder.storage.find([self.folder.uri]):
             raise UsageError(f"{self.folder.uri} is a file; --store takes a folder")
-        if next(self.folder.paths(), None) is not None:
-            log.check_whole(self.folder, self.state)
-            if not self.state.length:
-                raise UsageError(f"{self.folder.uri} holds other files and is not a store; name a new or empty folder")
+        if next(self.folder.paths(), None) is not None and not log.caught_up(self.folder, self.state).length:
+            raise UsageError(f"{self.folder.uri} holds other files and is not a store; name a new or empty folder")

@@ -142,5 +142,5 @@ def test_a_damaged_shard_whose_video_is_gone_is_set_aside(tmp_path):
     shutil.rmtree(folder)
     store.verify()
     store.run(make_corpus(tmp_path / "others", [2]))
-    assert [path.read_bytes() for path in Path(store.folder.uri).glob("damaged/*")] == [damaged]
+    assert [path.read_bytes() for path in Path(store.folder.uri).glob("damaged/*.parquet")] == [damaged]
     assert (len(store.status().skipped), len(rows(store))) == (1, 12)

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from flobject_scale.errors import UsageError
@@ -47,6 +49,28 @@ def test_a_link_up_the_tree_is_not_followed(tmp_path):
     for name in ("private.mp4", "films/a.mp4"):
         (tmp_path / name).touch()
     assert list(list_inputs([f"{tmp_path}/films"], Access(), store="/s").inputs) == [f"{tmp_path}/films/a.mp4"]
+
+
+def test_a_glob_over_a_loop_of_links_ends(tmp_path):
+    for name, other in ("ab", "ba"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "film.mp4").touch()
+        for link in ("one", "two"):
+            (tmp_path / name / link).symlink_to(tmp_path / other)
+    assert len(list_inputs([f"{tmp_path}/**/*.mp4"], Access()).inputs) == 2
+
+
+def test_an_unreadable_folder_is_kept_to_be_reported_whatever_its_name(tmp_path, monkeypatch):
+    (tmp_path / "2024.01").mkdir()
+    scandir = os.scandir
+
+    def forbidding(path):
+        if path.endswith("2024.01"):
+            raise PermissionError
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", forbidding)
+    assert list(list_inputs([str(tmp_path)], Access()).inputs) == [f"{tmp_path}/2024.01"]
 
 
 def read_list(data, uri):

@@ -57,7 +57,9 @@ def contents(store):
     """Everything that must not depend on how a store came to be."""
     state = log.load(store.folder)
     data = {
-        path for path in store.folder.paths(hidden=True) if not path.startswith(("log/", "damaged/", "report.html"))
+        path
+        for path in store.folder.paths(hidden=True)
+        if not path.startswith(("log/", "damaged/", "report.html", "commits.txt"))
     }
     assert data == state.files.keys()
     tables = (store.folder.fetch(file) for file in state.of_kind("index") if file.path.endswith(".arrow"))
@@ -93,3 +95,17 @@ def run_and_outlast(command, look=lambda processes: None):
         with suppress(psutil.NoSuchProcess):
             assert process.status() == psutil.STATUS_ZOMBIE, process.cmdline()
     return command.returncode
+
+
+def traces(needles, folder):
+    """The files below a folder that hold any of these bytes, as they are or inside Parquet's compression."""
+
+    def searchable(path):
+        data = [path.read_bytes()]
+        with suppress(pa.ArrowException, OSError):
+            for column in pq.read_table(pa.BufferReader(data[0])).columns:
+                data += [buffer.to_pybytes() for chunk in column.chunks for buffer in chunk.buffers() if buffer]
+        return b"".join(data)
+
+    files = {path: searchable(path) for path in Path(folder).rglob("*") if path.is_file()}
+    return [path for path, data in files.items() if any(needle in data for needle in needles)]
