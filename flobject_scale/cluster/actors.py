@@ -37,6 +37,7 @@ class _Worker:
 @dataclass(eq=False)
 class _Slot:
     actor: Any
+    needs: dict[str, float]
     starting: Any  # a reference that resolves once the actor runs; None after that
     running: Any = None
     task: Any = None
@@ -57,12 +58,13 @@ class RayPool(Pool):
         self._probe = probe
         self._most, self._address, self._settings, self._progress = workers, address, settings, progress
         self._slots: list[_Slot] = []
-        self._wants_gpu = self._have_gpu = False
-        self._kept = 0
+        self._wants_gpu = False
+        self._kept = self._least_memory = 0
         self._failed_starts, self._looked = 0, (-_LOOK_SECONDS, list[dict[str, float]]())
 
     @property
     def size(self) -> int:
+        self._retire()
         if not self._kept and len(self._slots) < max(self._capacity(), 1):
             self._grow(max(self._capacity(), 1))
             self._collect(timeout=_STRAGGLER_SECONDS, until_all=True)
@@ -71,6 +73,18 @@ class RayPool(Pool):
     @property
     def memory(self) -> int:
         return int(sum(sorted((node.get("memory", 0) for node in self._nodes()), reverse=True)[: self.size]))
+
+    @property
+    def reservation(self) -> int:
+        return int((self._settings.cluster.worker_gb or _WORKER_GB[self._settings.features.set]) * 1e9)
+
+    @contextmanager
+    def reserving(self, memory: int) -> Iterator[None]:
+        before, self._least_memory = self._least_memory, max(memory, self._least_memory)
+        try:
+            yield
+        finally:
+            self._least_memory = before
 
     @contextmanager
     def on_gpus(self) -> Iterator[None]:
@@ -91,9 +105,8 @@ class RayPool(Pool):
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         losses: Counter[int] = Counter()
         last_worker = time.monotonic()
-        if self._have_gpu != self._wants_gpu:
-            self._drop(*self._slots)
         while queue or any(slot.running for slot in self._slots):
+            self._retire()
             self._dispatch(function, queue)
             self._follow_demand(len(queue))
             results, lost = self._collect()
@@ -139,7 +152,7 @@ class RayPool(Pool):
         """A reservation that no node could meet would wait for ever."""
         cluster = self._settings.cluster
         largest = max((node.get("memory", 0) for node in self._nodes()), default=float("inf"))
-        memory = int(min((cluster.worker_gb or _WORKER_GB[self._settings.features.set]) * 1e9, largest))
+        memory = int(min(max(self.reservation, self._least_memory), largest))
         return {"CPU": 1, "memory": memory} | ({"GPU": cluster.gpu_share} if self._wants_gpu else {})
 
     def _capacity(self) -> int:
@@ -162,10 +175,14 @@ class RayPool(Pool):
 
         check = self._probe() if self._can_grow and count > len(self._slots) else bool
         for _ in range(count - len(self._slots)):
-            needs, self._have_gpu = self._needs(), self._wants_gpu
+            needs = self._needs()
             kind = ray.remote(num_cpus=1, memory=needs["memory"], num_gpus=needs.get("GPU", 0))(_Worker)
             actor: Any = kind.remote()
-            self._slots.append(_Slot(actor, actor.call.remote(operator.call, check)))
+            self._slots.append(_Slot(actor, needs, actor.call.remote(operator.call, check)))
+
+    def _retire(self) -> None:
+        """Let go of the workers that reserve something other than what is now needed, once they are free."""
+        self._drop(*[slot for slot in self._slots if not slot.running and slot.needs != self._needs()])
 
     def _drop(self, *slots: _Slot) -> None:
         for slot in slots:

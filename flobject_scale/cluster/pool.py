@@ -35,6 +35,11 @@ class Pool(ABC):
     def memory(self) -> int:
         """The bytes that the workers can use between them."""
 
+    @property
+    @abstractmethod
+    def reservation(self) -> int:
+        """The bytes that each worker reserves outside `reserving`. Asking starts no worker."""
+
     @abstractmethod
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         """Results as they come, in lists of those that were ready together. The caller may add to the queue meanwhile.
@@ -44,6 +49,10 @@ class Pool(ABC):
 
     def on_gpus(self) -> AbstractContextManager[None]:
         """Inside, each worker has a share of a GPU, if there are any."""
+        return nullcontext()
+
+    def reserving(self, memory: int) -> AbstractContextManager[None]:
+        """Inside, each worker reserves at least this many bytes, or has a node to itself if none is that large."""
         return nullcontext()
 
     def keeping(self, count: int) -> AbstractContextManager[None]:
@@ -64,6 +73,10 @@ class LocalPool(Pool):
     @property
     def memory(self) -> int:
         return psutil.virtual_memory().available
+
+    @property
+    def reservation(self) -> int:
+        return self.memory
 
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         while queue:
