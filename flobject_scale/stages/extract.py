@@ -1,7 +1,8 @@
 """The driver's part of extraction: what is new, how it is shared out, and committing what comes back."""
 
+import math
 import random
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ _TASKS_A_WORKER = 4  # enough that the last tasks end close together
 _MAX_TASK_BYTES = 128 * 2**20
 _MAX_TASK_INPUTS = 512
 _MAX_TASK_PIECES = 8
+_MEMORY_STEP = 500_000_000  # inputs that need more than a worker reserves are grouped, as each group restarts workers
 _MAX_NOTES = 20
 _PROBED_INPUTS = 4
 
@@ -167,18 +169,23 @@ def _megabytes(jobs: list[Job]) -> float:
 
 def _harvests(work: Work, jobs: list[Job], advance: Advance) -> Iterator[tuple[list[File], list[Receipt]]]:
     """Yield the shards and receipts of the jobs as they are written. None is committed."""
-    outbox, shares = work.writer.outbox, work.pool.size * _TASKS_A_WORKER
-    queue = deque(Task(outbox, work.settings, batch) for batch in _batches(jobs, shares))
+    outbox, shares, usual = work.writer.outbox, work.pool.size * _TASKS_A_WORKER, work.pool.reservation
+    queues = defaultdict(deque, {usual: deque(Task(outbox, work.settings, b, usual) for b in _batches(jobs, shares))})
     sizes = {job.input.file.uri: _megabytes([job]) for job in jobs}
-    for wave in work.pool.waves(extract_task, queue):
-        for film in (film for harvest in wave for film in harvest.films):
-            sizes[film.input.file.uri] /= len(film.pieces)
-            step = min(max(len(film.pieces) // shares, 1), _MAX_TASK_PIECES)
-            parts = (film.pieces[start : start + step] for start in range(0, len(film.pieces), step))
-            queue.extend(Task(outbox, work.settings, [film._replace(pieces=part)]) for part in parts)
-        if receipts := [receipt for harvest in wave for receipt in harvest.receipts]:
-            yield [shard for harvest in wave for shard in harvest.shards], receipts
-            advance(sum(sizes[receipt.source] for receipt in receipts))
+    while queues:
+        with work.pool.reserving(reserved := min(queues)):
+            for wave in work.pool.waves(extract_task, queues[reserved]):
+                for film in (film for harvest in wave for film in harvest.films):
+                    sizes[film.input.file.uri] /= len(film.pieces)
+                    step = min(max(len(film.pieces) // shares, 1), _MAX_TASK_PIECES)
+                    needed = usual if film.memory <= usual else math.ceil(film.memory / _MEMORY_STEP) * _MEMORY_STEP
+                    for start in range(0, len(film.pieces), step):
+                        part = film._replace(pieces=film.pieces[start : start + step])
+                        queues[needed].append(Task(outbox, work.settings, [part], needed))
+                if receipts := [receipt for harvest in wave for receipt in harvest.receipts]:
+                    yield [shard for harvest in wave for shard in harvest.shards], receipts
+                    advance(sum(sizes[receipt.source] for receipt in receipts))
+        del queues[reserved]
 
 
 def _batches(jobs: list[Job], shares: int) -> list[list[Job]]:

@@ -3,17 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import READER_VERSION, Extracted, Piece
 from flobject_scale.settings import Access, Settings
+from flobject_scale.stages import memory
 from flobject_scale.stages.inputs import Input
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.ledger import Outcome, Receipt, frame_id, put_frames
-from flobject_scale.store.storage import Info, cached_ranges, storage_for
+from flobject_scale.store.storage import Info, RangeFile, cached_ranges, storage_for
 
 SHARD_BYTES = 48 * 2**20
 
@@ -23,6 +24,7 @@ class Job(NamedTuple):
     settled: frozenset[int] = frozenset()  # pieces that an earlier run finished
     pieces: tuple[Piece, ...] = ()  # those to extract; none until the video has been surveyed
     replaces: bool = False  # the store has frames of another version
+    memory: int = 0  # the bytes that it needs, once that is known
 
     @property
     def first_open(self) -> int:
@@ -34,13 +36,14 @@ class Task(NamedTuple):
     outbox: Outbox
     settings: Settings
     jobs: list[Job]
+    reserved: int  # the worker's memory
 
 
 @dataclass
 class Harvest:
     shards: list[File] = field(default_factory=list)
     receipts: list[Receipt] = field(default_factory=list)
-    films: list[Job] = field(default_factory=list)  # long videos, surveyed, for the driver to share out
+    films: list[Job] = field(default_factory=list)  # long videos to share out, and inputs that need more memory
 
 
 def extract_task(task: Task) -> Harvest:
@@ -58,7 +61,7 @@ def extract_task(task: Task) -> Harvest:
         size = 0
 
     for job in task.jobs:
-        for receipt, new_rows in _pieces_of(job, task.settings, harvest.films):
+        for receipt, new_rows in _pieces_of(job, task, harvest.films):
             (receipts if new_rows else harvest.receipts).append(receipt)
             rows += new_rows
             size += sum(
@@ -82,19 +85,25 @@ def receipt_for(source: Input, piece: Piece, outcome: Outcome, reason: str = "")
     )
 
 
-def _pieces_of(job: Job, settings: Settings, films: list[Job]) -> Iterator[tuple[Receipt, list[dict[str, Any]]]]:
-    source, decoder = job.input, shared_decoder(settings.faults.stall_seconds)
+def _pieces_of(job: Job, task: Task, films: list[Job]) -> Iterator[tuple[Receipt, list[dict[str, Any]]]]:
+    source, settings = job.input, task.settings
+    decoder = shared_decoder(settings.faults.stall_seconds)
     files = [_readable(file, settings.source) for file in (source.file, source.partner) if file]
     pieces = job.pieces or (Piece(),)
-    if source.kind == "video" and not job.pieces:
+    if not job.pieces:
         try:
-            with _unchanged(source, settings.source):
-                pieces = tuple(piece for piece in decoder.survey(files[0]) if piece.number not in job.settled)
+            if source.kind == "video":
+                with _unchanged(source, settings.source):
+                    surveyed = decoder.survey(files[0])
+                pieces = tuple(piece for piece in surveyed if piece.number not in job.settled)
+                need = memory.for_video(surveyed[0], settings.extract)
+            else:
+                need = max(memory.for_image(cast(IO[bytes], RangeFile(file.read, file.size))) for file in files)
         except (BadInputError, UnavailableError) as error:
             yield _failure(source, Piece(job.first_open, total=0), error), []
             return
-        if len(pieces) > 1:
-            films.append(job._replace(pieces=pieces))
+        if len(pieces) > 1 or (pieces and need > task.reserved):
+            films.append(job._replace(pieces=pieces, memory=need))
             return
 
     for piece in pieces:
