@@ -9,14 +9,18 @@ x-s3: &s3
   AWS_ACCESS_KEY_ID: ${AWS_ACCESS_KEY_ID:?choose a user name for the S3 server}
   AWS_SECRET_ACCESS_KEY: ${AWS_SECRET_ACCESS_KEY:?choose a password for the S3 server}
 
+x-confined: &confined
+  user: "1000"
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
 x-flobject: &flobject
+  <<: *confined
   build:
     context: ..
     dockerfile: deploy/Dockerfile
   init: true
   restart: unless-stopped
-  cap_drop: [ALL]
-  security_opt: ["no-new-privileges:true"]
   volumes: ["cache:/home/flobject/.cache"]
 
 x-node: &node
@@ -28,8 +32,10 @@ x-node: &node
 
 services:
   s3:
-    image: ${S3_IMAGE:-minio/minio:RELEASE.2025-09-07T16-13-09Z}
-    entrypoint: [sh, -c, mkdir -p /data/footage /data/stores && exec minio server /data]
+    <<: *confined
+    build:
+      context: .
+      dockerfile: minio.Dockerfile
     environment:
       MINIO_ROOT_USER: ${AWS_ACCESS_KEY_ID:?}
       MINIO_ROOT_PASSWORD: ${AWS_SECRET_ACCESS_KEY:?}

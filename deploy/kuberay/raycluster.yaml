@@ -1,4 +1,4 @@
-# A standing cluster for `flobject submit`. docs/cluster.md lists the image, secrets and account that it needs.
+# A standing cluster for `flobject submit`. docs/cluster.md lists the image, secrets and accounts that it needs.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -7,14 +7,17 @@ spec:
   rayVersion: "2.61.0"
   authOptions: {mode: token, secretName: flobject-ray}
   enableInTreeAutoscaling: true
-  autoscalerOptions: {idleTimeoutSeconds: 60}
+  autoscalerOptions:
+    version: v2  # only when this is set does KubeRay keep a stopped node's pod from restarting
+    idleTimeoutSeconds: 60
+    securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
   headGroupSpec:
     serviceType: ClusterIP
     # The driver runs here, so the head stays off spot nodes and takes no tasks.
     rayStartParams: {num-cpus: "0", object-store-memory: "536870912"}
     template:
       spec:
-        serviceAccountName: flobject
+        serviceAccountName: flobject-head
         securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
         containers:
           - name: head
@@ -33,7 +36,9 @@ spec:
       rayStartParams: {object-store-memory: "536870912"}
       template:
         spec:
-          serviceAccountName: flobject
+          # KubeRay lets the head's account change pods. Workers decode untrusted files, and get no such rights.
+          serviceAccountName: flobject-worker
+          automountServiceAccountToken: false
           securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
           # GKE's label for spot nodes. EKS has eks.amazonaws.com/capacityType: SPOT.
           nodeSelector: {cloud.google.com/gke-spot: "true"}

@@ -1,4 +1,4 @@
-# One run on a cluster of its own. docs/cluster.md lists the image, secrets and account that it needs.
+# One run on a cluster of its own. docs/cluster.md lists the image, secrets and accounts that it needs.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -8,18 +8,33 @@ spec:
   backoffLimit: 2  # a second attempt resumes the first
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 600
+  submitterPodTemplate:  # KubeRay adds the command and the token
+    spec:
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: ray-job-submitter
+          image: flobject-scale:0.1.0
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          resources:
+            requests: {cpu: 500m, memory: 200Mi}
+            limits: {cpu: "1", memory: 1Gi}
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions: {mode: token, secretName: flobject-ray}
     enableInTreeAutoscaling: true
-    autoscalerOptions: {idleTimeoutSeconds: 60}
+    autoscalerOptions:
+      version: v2  # only when this is set does KubeRay keep a stopped node's pod from restarting
+      idleTimeoutSeconds: 60
+      securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
     headGroupSpec:
       serviceType: ClusterIP
       # The driver runs here, so the head stays off spot nodes and takes no tasks.
       rayStartParams: {num-cpus: "0", object-store-memory: "536870912"}
       template:
         spec:
-          serviceAccountName: flobject
+          serviceAccountName: flobject-head
           securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
           containers:
             - name: head
@@ -38,7 +53,9 @@ spec:
         rayStartParams: {object-store-memory: "536870912"}
         template:
           spec:
-            serviceAccountName: flobject
+            # KubeRay lets the head's account change pods. Workers decode untrusted files, and get no such rights.
+            serviceAccountName: flobject-worker
+            automountServiceAccountToken: false
             securityContext: {runAsNonRoot: true, runAsUser: 1000, seccompProfile: {type: RuntimeDefault}}
             # GKE's label for spot nodes. EKS has eks.amazonaws.com/capacityType: SPOT.
             nodeSelector: {cloud.google.com/gke-spot: "true"}
