@@ -7,12 +7,18 @@ import secrets
 import stat
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from flobject_scale.errors import MissingError, StorageError, UnavailableError
 from flobject_scale.store.globs import Glob
 from flobject_scale.store.storage import Info, Storage, is_hidden
+
+# The ways in which file systems say that they have no hard links, or no locks.
+_UNSUPPORTED = {
+    *(errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP),
+    *(errno.EINVAL, errno.EXDEV, errno.EMLINK, errno.ENOLCK, errno.EBADF),
+}
 
 
 class Disk(Storage):
@@ -48,12 +54,12 @@ class Disk(Storage):
             except FileExistsError:
                 return False
             except OSError as error:
-                if error.errno not in (errno.EPERM, errno.ENOTSUP):
+                if error.errno not in _UNSUPPORTED:
                     raise
-                fcntl.flock(folder, fcntl.LOCK_EX)  # exFAT, common on external drives, has no links
-                if os.path.exists(uri):
-                    return False
-                os.rename(staged, uri)
+                with _locked(folder):  # exFAT and most FUSE mounts have no links
+                    if os.path.exists(uri):
+                        return False
+                    os.rename(staged, uri)
         return True
 
     def delete(self, uri: str) -> None:
@@ -115,6 +121,20 @@ def _staged(uri: str, data: bytes) -> Iterator[tuple[Path, int]]:
         finally:
             os.close(folder)
             staged.unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(folder: int) -> Iterator[None]:
+    """Keep this machine's other writers out of a folder, by the lock of the root folder if it has none itself."""
+    with ExitStack() as stack:
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)  # held until the folder is closed
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            stack.callback(os.close, root := os.open("/", os.O_RDONLY))
+            fcntl.flock(root, fcntl.LOCK_EX)
+        yield
 
 
 @contextmanager

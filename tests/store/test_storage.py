@@ -1,5 +1,7 @@
 import errno
+import fcntl
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,12 +38,35 @@ def test_one_of_many_creators_wins(place):
     assert winners(storage, f"{place}/record") == [storage.read(f"{place}/record")]
 
 
-def test_one_wins_on_a_disk_without_links(tmp_path, monkeypatch):
-    def link(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
+def failing(code):
+    def call(*_):
+        raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(os, "link", link)
+    return call
+
+
+@pytest.mark.parametrize("locks", ["work", "ENOSYS", "ENOLCK"])
+@pytest.mark.parametrize("links", ["EPERM", "ENOSYS", "EXDEV", "EMLINK"])
+def test_one_wins_on_a_disk_without_links(tmp_path, monkeypatch, links, locks):
+    def flock(descriptor, operation, real=fcntl.flock):
+        on_mount = locks != "work" and os.path.samestat(os.fstat(descriptor), tmp_path.stat())
+        (failing(getattr(errno, locks)) if on_mount else real)(descriptor, operation)
+
+    def rename(*paths, real=os.rename):
+        time.sleep(0.02)  # lets in whoever no lock keeps out
+        real(*paths)
+
+    monkeypatch.setattr(os, "link", failing(getattr(errno, links)))
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(os, "rename", rename)
     assert winners(storage_for("/", Access()), f"{tmp_path}/record") == [(tmp_path / "record").read_bytes()]
+    assert os.listdir(tmp_path) == ["record"]
+
+
+def test_a_failing_disk_is_not_taken_for_one_without_links(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", failing(errno.EIO))
+    with pytest.raises(StorageError, match="cannot write"):
+        storage_for("/", Access()).create(f"{tmp_path}/record", b"x")
 
 
 def test_passing_faults_are_retried(s3, bucket):
