@@ -148,8 +148,12 @@ class Access(Section):
     """The S3 server, if it is not the profile's or `AWS_ENDPOINT_URL`."""
     anonymous: bool = False
     """Send no credentials, for a public bucket."""
+    requester_pays: bool = False
+    """Accept the charges of a bucket that bills its readers."""
     retry_seconds: float = Field(60.0, ge=0)
     """How long a failing request is retried."""
+    stall_seconds: float = Field(15.0, gt=0)
+    """A request that moves no bytes for this long is sent again, with twice the patience."""
 
 
 class Backbone(Section):

@@ -1,13 +1,18 @@
 """Storage in S3, through s3fs. Calls name bucket and key themselves, so that no key is ever read as a pattern."""
 
+import asyncio
+import io
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import s3fs
 from botocore import exceptions as aws
+from botocore.retries.standard import ThrottledRetryableChecker
 from fsspec.asyn import sync
-from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
 from flobject_scale.errors import MissingError, StorageError, UnavailableError
 from flobject_scale.settings import Access
@@ -15,10 +20,15 @@ from flobject_scale.store.globs import Glob
 from flobject_scale.store.storage import S3_SCHEME, Info, Storage, is_hidden
 
 Result = TypeVar("Result")
+Progress = Callable[[], None]  # a request calls it whenever bytes have moved
 
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
-_PASSING = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "IncompleteBody", "XAmzContentSHA256Mismatch"}
+_NO_KEYS = aws.NoCredentialsError | aws.CredentialRetrievalError
+_PASSING = {"RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "XAmzContentSHA256Mismatch"}
+_THROTTLED = ThrottledRetryableChecker._THROTTLED_ERROR_CODES
 _FIRST_CONTACT_SECONDS = 3  # a server that never answered is more likely mistyped than busy
+_PROBES = 4  # two would do, but a writer that probes at the same moment may delete the file in between
+_CHUNK = 2**20
 _FEW = 8  # up to this many files of a folder are asked for one by one
 
 
@@ -26,23 +36,53 @@ class _AlreadyThereError(Exception):
     pass
 
 
+class _Upload(io.BytesIO):
+    """A request's body, which reports progress as it is read for sending."""
+
+    def __init__(self, data: bytes, progress: Progress) -> None:
+        super().__init__(data)
+        self._progress = progress
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._progress()
+        return super().read(size)
+
+
 class S3(Storage):
     def __init__(self, access: Access) -> None:
-        self._access, self._reached = access, False
+        self._access, self._reached, self._keyless = access, False, False
         self._fs = s3fs.S3FileSystem(
             profile=access.profile,
             endpoint_url=access.endpoint_url,
             anon=access.anonymous,
+            requester_pays=access.requester_pays,
             use_listings_cache=False,
             skip_instance_cache=True,
-            config_kwargs={"retries": {"total_max_attempts": 1}, "read_timeout": 60},
+            config_kwargs={
+                "retries": {"total_max_attempts": 1},
+                "read_timeout": None,  # it does not run during an upload, so `_attempt` watches for stalls
+                # Other servers than AWS refuse the checksums that botocore adds. The signature covers the body.
+                "request_checksum_calculation": "when_required",
+                "response_checksum_validation": "when_required",
+            },
         )
         self._fs.retries = 1  # all retrying happens in `_patiently`
 
     def stat(self, uri: str) -> Info:
         if not _address(uri)["Key"]:
             raise MissingError(f"{uri} is a bucket, not a file")
-        head = self._call(uri, "head_object", **_address(uri))
+
+        async def headers_of_get(_: Progress) -> Any:
+            response = await self._fs._call_s3("get_object", **_address(uri))
+            async with response["Body"]:
+                return response
+
+        try:
+            head = self._call(uri, "head_object", **_address(uri))
+        except StorageError as error:
+            if _answer(error)[0] != 400:
+                raise
+            head = self._patiently(uri, headers_of_get)  # only an error's body tells throttling from a bad request
         return _info(uri, head["ContentLength"], head["ETag"])
 
     def find(self, uris: Iterable[str]) -> dict[str, Info]:
@@ -73,25 +113,41 @@ class S3(Storage):
     def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes:
         part = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
 
-        async def fetch() -> bytes:
-            response = await self._fs._call_s3("get_object", **_address(uri), **part)
+        async def fetch(progress: Progress) -> bytes:
+            response, data = await self._fs._call_s3("get_object", **_address(uri), **part), io.BytesIO()
             async with response["Body"] as body:
-                return await body.read()
+                progress()
+                async for chunk in body.iter_chunks(_CHUNK):
+                    data.write(chunk)
+                    progress()
+            return data.getvalue()
 
-        return self._patiently(uri, lambda: sync(self._fs.loop, fetch))
+        return self._patiently(uri, fetch)
 
     def write(self, uri: str, data: bytes) -> None:
-        self._change(uri, "put_object", Body=data)
+        self._put(uri, data)
 
     def create(self, uri: str, data: bytes) -> bool:
+        # Our own first attempt may have arrived, and its answer been lost.
+        return self._put_if_absent(uri, data) or self.read(uri) == data
+
+    def check_exclusive(self, scratch: str) -> None:
         try:
-            self._change(uri, "put_object", Body=data, IfNoneMatch="*")
-        except _AlreadyThereError:
-            return self.read(uri) == data  # our own first attempt may have arrived, and its answer been lost
-        return True
+            exclusive = not all(self._put_if_absent(scratch, b"probe") for _ in range(_PROBES))
+        except StorageError as error:
+            if _answer(error)[0] != 501:
+                raise
+            exclusive = False
+        self.delete(scratch)
+        if not exclusive:
+            raise StorageError(
+                f"the server of bucket {_address(scratch)['Bucket']} does not honour If-None-Match, so two writers "
+                "could overwrite each other; keep the store on a disk, AWS or MinIO, and only sources here"
+            )
 
     def delete(self, uri: str) -> None:
-        self._change(uri, "delete_object")
+        with _writing(uri), suppress(MissingError):
+            self._call(uri, "delete_object", **_address(uri))
 
     def _list(self, folder: str, **options: Any) -> Iterator[Info]:
         bucket, key = _address(folder).values()
@@ -104,29 +160,75 @@ class S3(Storage):
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
 
-    def _change(self, uri: str, method: str, **arguments: Any) -> None:
+    def _put(self, uri: str, data: bytes, **condition: str) -> None:
+        def send(progress: Progress) -> Awaitable[Any]:
+            return self._fs._call_s3("put_object", **_address(uri), Body=_Upload(data, progress), **condition)
+
+        with _writing(uri):
+            self._patiently(uri, send)
+
+    def _put_if_absent(self, uri: str, data: bytes) -> bool:
         try:
-            self._call(uri, method, **_address(uri), **arguments)
-        except UnavailableError:
-            raise StorageError(f"these keys may not write {uri}; a store needs read and write access") from None
+            self._put(uri, data, IfNoneMatch="*")
+        except _AlreadyThereError:
+            return False
+        return True
 
     def _call(self, uri: str, method: str, **arguments: Any) -> Any:
-        return self._patiently(uri, lambda: self._fs.call_s3(method, **arguments))
+        return self._patiently(uri, lambda _: self._fs._call_s3(method, **arguments))
 
-    def _patiently(self, uri: str, request: Callable[[], Result]) -> Result:
-        seconds = self._access.retry_seconds
+    def _patiently(self, uri: str, request: Callable[[Progress], Awaitable[Result]]) -> Result:
+        """Make a request, and repeat it for `retry_seconds` from its first failure."""
+        failed_at: list[float] = []
+        patience = self._access.stall_seconds
+
+        def attempt() -> Result:
+            nonlocal patience
+            try:
+                return sync(self._fs.loop, self._attempt, request, patience)
+            except TimeoutError as error:
+                patience *= 2  # the buffers of a tunnel can hide a slow upload's progress
+                raise TimeoutError("the request stalled") from error
+
+        def is_spent(_: RetryCallState) -> bool:
+            failed_at.append(time.monotonic())
+            seconds = self._access.retry_seconds
+            return failed_at[-1] - failed_at[0] >= (seconds if self._reached else min(seconds, _FIRST_CONTACT_SECONDS))
+
         retrying = Retrying(
-            retry=retry_if_exception(_may_pass),
-            stop=stop_after_delay(seconds if self._reached else min(seconds, _FIRST_CONTACT_SECONDS)),
-            wait=wait_random_exponential(0.1, 5),
-            reraise=True,
+            retry=retry_if_exception(_may_pass), stop=is_spent, wait=wait_random_exponential(0.1, 5), reraise=True
         )
         try:
-            return retrying(request)
+            return retrying(attempt)
         except Exception as error:
             raise _explained(error, uri) from error
-        finally:
-            self._reached = True
+
+    async def _attempt(self, request: Callable[[Progress], Awaitable[Result]], patience: float) -> Result:
+        """Make a request once. It times out when no bytes have moved for `patience` seconds."""
+        await self._fs.set_session(refresh=self._keyless)  # a client looks for keys only as it is made
+        self._keyless = False
+
+        def progress() -> None:
+            if not deadline.expired():
+                deadline.reschedule(self._fs.loop.time() + patience)
+
+        try:
+            async with asyncio.timeout(patience) as deadline:
+                result = await request(progress)
+        except Exception as error:
+            self._keyless = isinstance(error, aws.NoCredentialsError)
+            self._reached |= deadline.expired() or bool(_answer(error)[0])
+            raise
+        self._reached = True
+        return result
+
+
+@contextmanager
+def _writing(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except UnavailableError:
+        raise StorageError(f"these keys may not write {uri}; a store needs read and write access") from None
 
 
 def _address(uri: str) -> dict[str, str]:
@@ -140,10 +242,9 @@ def _info(uri: str, size: int, etag: str) -> Info:
 
 def _answer(error: BaseException) -> tuple[int, str]:
     """The HTTP status and error code that S3 gave, or status 0 if it gave none."""
-    cause = error.__cause__ if isinstance(error.__cause__, aws.ClientError) else error
-    if not isinstance(cause, aws.ClientError):
-        return 0, ""
-    return cause.response["ResponseMetadata"]["HTTPStatusCode"], cause.response["Error"].get("Code", "")
+    if isinstance(error, aws.ClientError):
+        return error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code", "")
+    return _answer(error.__cause__) if error.__cause__ else (0, "")
 
 
 def _is_misconfigured(error: BaseException) -> bool:
@@ -154,8 +255,8 @@ def _is_misconfigured(error: BaseException) -> bool:
 def _may_pass(error: BaseException) -> bool:
     status, code = _answer(error)
     if not status:
-        return isinstance(error, Exception) and not _is_misconfigured(error)
-    return status >= 500 or status in (408, 429) or code in _PASSING
+        return isinstance(error, _NO_KEYS) or (isinstance(error, Exception) and not _is_misconfigured(error))
+    return (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING or code in _THROTTLED
 
 
 def _explained(error: Exception, uri: str) -> Exception:
@@ -163,7 +264,7 @@ def _explained(error: Exception, uri: str) -> Exception:
     detail = " ".join(str(error).split()) or type(error).__name__
     if code == "NoSuchBucket":
         return StorageError(f"there is no bucket {_address(uri)['Bucket']}; check its name and the S3 endpoint")
-    if code in _BAD_KEYS or isinstance(error, aws.NoCredentialsError):
+    if code in _BAD_KEYS or isinstance(error, _NO_KEYS):
         return StorageError(
             f"S3 has no valid keys for {uri} ({code or detail}); "
             "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the profile"

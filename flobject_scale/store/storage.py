@@ -61,6 +61,9 @@ class Storage(ABC):
     def create(self, uri: str, data: bytes) -> bool:
         """Like `write`, but only if there is no such file. Of several callers, one is told True."""
 
+    def check_exclusive(self, scratch: str) -> None:  # noqa: B027
+        """Raise if `create` would overwrite files here. The file `scratch` may be made and deleted to find out."""
+
     @abstractmethod
     def delete(self, uri: str) -> None:
         """A file that is already gone is no error."""

@@ -77,6 +77,8 @@ class Writer:
 
     def _claimed(self) -> Claim:
         if self._claim is None:
+            # Hidden and always the same, so that one left by a kill is no foreign file, and goes at the next claim.
+            self.folder.storage.check_exclusive(f"{self.folder.uri}/lease/.probe")
             claim = lease.new_claim(self.state.length)
             self._claim = claim
             self._append(Record(format=FORMAT, claim=claim))

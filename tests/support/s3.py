@@ -9,10 +9,13 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 KEYS = {"AWS_ACCESS_KEY_ID": "test-user", "AWS_SECRET_ACCESS_KEY": "test-password"}
 ENVIRONMENT = KEYS | {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
@@ -60,40 +63,89 @@ def upload(client, folder, bucket, prefix):
     return f"s3://{bucket}/{prefix}"
 
 
-def random_faults(share, seed):
+STALLS = ["stall request", "stall answer", "stall body"]
+THROTTLING = [(400, "Throttling"), (400, "RequestLimitExceeded"), (429, "TooManyRequests")]
+
+
+def random_faults(share, seed, *, stalls=False, throttling=False):
+    """Faults for `proxy`. A stall lasts until the client hangs up, and so costs its `stall_seconds`."""
     choose = random.Random(seed)
     faults = [(503, "SlowDown"), (500, "InternalError"), "drop request", "drop answer", "cut answer"]
+    faults += STALLS * stalls + THROTTLING * throttling
     return lambda method, path: choose.choice(faults) if choose.random() < share else None
+
+
+def like_gcs(method, headers):
+    """Ignores `If-None-Match`, refuses checksums, and answers 404 to deleting a missing key."""
+    headers.pop("if-none-match", None)
+    if any(name.startswith(("x-amz-checksum", "x-amz-sdk-checksum", "x-amz-trailer")) for name in headers):
+        return 400, "InvalidArgument"
+    return "missing is 404" if method == "DELETE" else None
+
+
+def like_backblaze(method, headers):
+    return (501, "NotImplemented") if method == "PUT" and "if-none-match" in headers else None
+
+
+def like_requester_pays(method, headers):
+    return None if headers.get("x-amz-request-payer") == "requester" else (403, "AccessDenied")
 
 
 class _Relay(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def handle_expect_100(self):
+        return True  # `relay` answers, unless it stalls
+
     def relay(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         fault = self.server.fault(self.command, self.path)
         self.server.requests.append((self.command, self.path, self.headers.get("Range"), fault))
         self.close_connection = isinstance(fault, str)
-        if fault == "drop request":
-            return
-        if isinstance(fault, tuple):
-            status, data = fault[0], f"<Error><Code>{fault[1]}</Code><Message>{fault[1]}</Message></Error>".encode()
-            headers = [("Content-Length", str(len(data)))]
-        else:
-            upstream = http.client.HTTPConnection(self.server.upstream)
-            upstream.request(self.command, self.path, body, dict(self.headers))
-            answer = upstream.getresponse()
-            status, headers, data = answer.status, answer.getheaders(), answer.read()
-            upstream.close()
-        if fault != "drop answer":
+        if fault == "stall request":
+            return self.rfile.read()
+        if self.headers.get("Expect"):
+            super().handle_expect_100()
+        if fault == "stall upload":
+            return self.server.closing.wait()
+        length = int(self.headers.get("Content-Length", 0))
+        body = b"".join(self.rfile.read(size) for _, size in _steps(length, fault))
+        if fault == "drop request" or len(body) < length:
+            return None
+        status, headers, data = _error(*fault) if isinstance(fault, tuple) else self.answer(body)
+        if fault not in ("drop answer", "stall answer"):
             self.send_response_only(status)
             for header in headers:
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(
-                b"" if self.command == "HEAD" else data[: len(data) // 2 if fault == "cut answer" else None]
-            )
+            data = b"" if self.command == "HEAD" else data
+            for start, size in _steps(len(data) // (2 if fault in ("cut answer", "stall body") else 1), fault):
+                self.wfile.write(data[start : start + size])
+        # After a whole answer the client would send its next request here, and that would stall too.
+        return self.rfile.read() if fault == "stall answer" or (fault == "stall body" and data) else None
+
+    def answer(self, body):
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        if self.server.dialect:
+            quirk = self.server.dialect(self.command, headers)
+            if isinstance(quirk, tuple):
+                return _error(*quirk)
+            if quirk == "missing is 404" and self.forward("HEAD", self.signed("HEAD", headers))[0] == 404:
+                return _error(404, "NoSuchKey")
+            headers = self.signed(self.command, headers, body)
+        return self.forward(self.command, headers, body)
+
+    def signed(self, method, headers, body=b""):
+        """The client's signature does not cover a changed request."""
+        request = AWSRequest(method, f"{self.server.url}{self.path}", headers, body)
+        S3SigV4Auth(Credentials(*KEYS.values()), "s3", "us-east-1").add_auth(request)
+        return dict(request.headers)
+
+    def forward(self, method, headers, body=b""):
+        with closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
+            upstream.request(method, self.path, body, headers)
+            answer = upstream.getresponse()
+            return answer.status, answer.getheaders(), answer.read()
 
     do_GET = do_PUT = do_HEAD = do_DELETE = relay
 
@@ -101,14 +153,33 @@ class _Relay(BaseHTTPRequestHandler):
         pass
 
 
+def _error(status, code):
+    data = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+    return status, [("Content-Length", str(len(data)))], data
+
+
+def _steps(length, fault):
+    """The start and size of each part of a body. A slow link takes two seconds over them."""
+    size = max(1, length // 40 if fault == "slow" else length)
+    for start in range(0, length, size):
+        if fault == "slow":
+            time.sleep(0.05)
+        yield start, min(size, length - start)
+
+
 @contextmanager
-def proxy(endpoint_url, fault=lambda method, path: None):
-    """`fault` gives None, a status with an S3 error code, or one of the mishaps in `random_faults`."""
+def proxy(endpoint_url, fault=lambda method, path: None, dialect=None):
+    """`fault` gives None, a status with an S3 error code, a mishap of `random_faults`, "stall upload" or "slow".
+
+    `dialect` is one of the `like_` functions.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Relay) as server:
         server.upstream, server.fault, server.requests = endpoint_url.removeprefix("http://"), fault, []
         server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *_: None
+        server.dialect, server.closing = dialect, threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:
             yield server
         finally:
+            server.closing.set()
             server.shutdown()
