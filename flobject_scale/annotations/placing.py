@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.annotations.classes import Classes
-from flobject_scale.annotations.records import Annotation, Complain, Shape
+from flobject_scale.annotations.records import Annotation, Complain, Shape, is_unicode
 from flobject_scale.errors import BadInputError
 from flobject_scale.store.labels import UNLABELLED, Instance, Labels
 
@@ -40,6 +40,8 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
         try:
             if not shape.name.strip():
                 raise BadInputError("it has no name")
+            if not is_unicode(shape.name):
+                raise BadInputError("its name is not valid Unicode")
             covered, box = _cover(shape, matrix, canvas.shape)
         except BadInputError as error:
             complain(f"{annotation.origin}, object {number} ({shape.name}): {error}")

@@ -13,7 +13,8 @@ from flobject_scale.annotations.records import Annotation, Complain, decode_mask
 from flobject_scale.annotations.xml_formats import read_xml
 from flobject_scale.errors import BadInputError, UnavailableError, UsageError
 from flobject_scale.settings import Access
-from flobject_scale.store.storage import Storage, decoded_text, storage_for
+from flobject_scale.store.storage import Info, decoded_text, storage_for
+from flobject_scale.store.whole_files import ANNOTATIONS, TooLargeError, read_whole
 
 _MASKS = (".png", ".bmp", ".tif", ".tiff", ".pgm", ".gif")
 _PICTURES = (*_MASKS, ".jpg", ".jpeg", ".webp", ".heic", ".xml", ".json")
@@ -22,32 +23,34 @@ _PICTURES = (*_MASKS, ".jpg", ".jpeg", ".webp", ".heic", ".xml", ".json")
 def read_annotations(uri: str, access: Access, complain: Complain) -> Iterator[Annotation]:
     """From a file, or a folder of them. A folder without XML or JSON files holds class masks."""
     storage = storage_for(uri, access)
-    files = [uri] if storage.find([uri]) else sorted(info.uri for info in storage.walk(uri))
-    documents = [file for file in files if file.lower().endswith((".xml", ".json"))]
-    masks = [file for file in files if file.lower().endswith(_MASKS)]
+    files = list(storage.find([uri]).values()) or sorted(storage.walk(uri))
+    documents = [file for file in files if file.uri.lower().endswith((".xml", ".json"))]
+    masks = [file for file in files if file.uri.lower().endswith(_MASKS)]
     if not (documents or masks):
         raise UsageError(f"there are no annotations at {uri}; name XML or JSON files, or class masks")
     understood = 0
     for file in documents:
         try:
-            text = decoded_text(storage.read(file))
+            text = decoded_text(read_whole(file, ANNOTATIONS, access))
             if text.lstrip().startswith("<"):
-                yield read_xml(text, file, partial(_labelme_mask, storage, file), complain)
+                yield read_xml(text, file.uri, partial(_labelme_mask, access, file.uri), complain)
             else:
-                yield from read_json(text, file, complain)
+                yield from read_json(text, file.uri, complain)
             understood += 1
         except (BadInputError, UnavailableError) as error:
-            complain(f"{file}: {error}")
+            if isinstance(error, TooLargeError) and file.uri == uri:
+                raise
+            complain(f"{file.uri}: {error}")
     # Beside many masks, a stray document is no reason to pass them over. Beside one each, they are the images.
     for file in masks if not understood and len(documents) < len(masks) else ():
-        yield Annotation(file, [file], class_mask=partial(_class_mask, storage, file))
+        yield Annotation(file.uri, [file.uri], class_mask=partial(_class_mask, access, file))
 
 
-def _class_mask(storage: Storage, uri: str) -> np.ndarray:
-    return decode_mask(storage.read(uri), classes=True)
+def _class_mask(access: Access, file: Info) -> np.ndarray:
+    return decode_mask(read_whole(file, ANNOTATIONS, access), classes=True)
 
 
-def _labelme_mask(storage: Storage, document: str, name: str) -> bytes:
+def _labelme_mask(access: Access, document: str, name: str) -> bytes:
     """The web tool keeps Masks/FOLDER beside Annotations/FOLDER; exports put Masks beside the XML."""
     *above, parent, folder = ("//" + posixpath.dirname(document)).split("/")
     here, name = posixpath.dirname(document), posixpath.basename(name)
@@ -59,8 +62,8 @@ def _labelme_mask(storage: Storage, document: str, name: str) -> bytes:
         f"{here}/{name}",
     ]
     for place in places:
-        if storage.find([place]):
-            return storage.read(place)
+        if found := storage_for(document, access).find([place]):
+            return read_whole(found[place], ANNOTATIONS, access)
     raise BadInputError(f"its mask {name} is not in a Masks folder beside the annotations")
 
 

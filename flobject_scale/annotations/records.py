@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -42,6 +43,11 @@ class Annotation:
     shapes: list[Shape] = field(default_factory=list)
     class_mask: Callable[[], np.ndarray] | None = None  # class ids
     ids: dict[str, int] = field(default_factory=dict)  # the file's own ids for its classes
+
+
+def is_unicode(text: str) -> bool:
+    """Whether it can be stored. A path with bytes that are not UTF-8 cannot, nor can half of a JSON surrogate pair."""
+    return not re.search(r"[\ud800-\udfff]", text)
 
 
 def points_of(coordinates: Iterable[object], least: int = 3) -> np.ndarray:

@@ -1,5 +1,6 @@
 """An annotated set as the user names it: annotations, images, and the small text files that go with them."""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ import pillow_heif
 
 from flobject_scale.annotations.classes import Classes, read_class_list, read_synonyms
 from flobject_scale.annotations.reading import ImageFinder, read_annotations
-from flobject_scale.annotations.records import Annotation, Complain
+from flobject_scale.annotations.records import Annotation, Complain, is_unicode
 from flobject_scale.errors import BadInputError, MissingError, UsageError
 from flobject_scale.settings import Access
 from flobject_scale.store.storage import absolute, decoded_text, storage_for
+from flobject_scale.store.whole_files import CLASS_NAMES, LIST, Limit, read_whole
 
 MAX_IMAGES = 200_000
 
@@ -27,10 +29,9 @@ class AnnotatedSet:
     synonyms: str | None = None
 
     def classes_from(self, known: dict[str, int], access: Access) -> Classes:
-        synonyms = read_synonyms(_text(self.synonyms, access), self.synonyms) if self.synonyms else {}
-        return Classes(
-            dict(known), synonyms, read_class_list(_text(self.classes, access), self.classes) if self.classes else {}
-        )
+        synonyms = read_synonyms(_text(self.synonyms, CLASS_NAMES, access), self.synonyms) if self.synonyms else {}
+        listed = read_class_list(_text(self.classes, CLASS_NAMES, access), self.classes) if self.classes else {}
+        return Classes(dict(known), synonyms, listed)
 
     def by_image(self, images: list[str], access: Access, complain: Complain) -> dict[str, Annotation]:
         """Where two files describe one image, the first is taken."""
@@ -51,11 +52,17 @@ class AnnotatedSet:
             raise UsageError(
                 f"{len(found):,} images are annotated, and the limit is {MAX_IMAGES:,}; choose with --only"
             )
+        for image in [image for image in found if not is_unicode(image)]:
+            del found[image]
+            problem = f"{os.fsencode(image).decode(errors='backslashreplace')}: its name is not UTF-8; rename it"
+            if not found:
+                raise BadInputError(f"no annotation was usable; {problem}")
+            complain(problem)
         return dict(sorted(found.items()))
 
     def _wanted(self, finder: ImageFinder, access: Access, complain: Complain) -> Iterator[str]:
         """A line is an image's name, or starts with one."""
-        for number, line in enumerate(_text(self.only or "", access).splitlines(), 1):
+        for number, line in enumerate(_text(self.only or "", LIST, access).splitlines(), 1):
             if name := line.strip(' \t,;"'):
                 try:
                     yield finder.find(
@@ -65,8 +72,9 @@ class AnnotatedSet:
                     complain(f"{self.only}, line {number} ({name}): {error}")
 
 
-def _text(name: str, access: Access) -> str:
+def _text(name: str, limit: Limit, access: Access) -> str:
+    uri = absolute(name)
     try:
-        return decoded_text(storage_for(absolute(name), access).read(absolute(name)))
+        return decoded_text(read_whole(storage_for(uri, access).stat(uri), limit, access))
     except MissingError as error:
         raise UsageError(f"{error}; check the path") from None

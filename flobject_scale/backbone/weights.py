@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.store.room import writing_in
 
 _CONFIG, _TENSORS = "config.json", "model.safetensors"
 _KINDS = ("dinov2", "dinov2_with_registers")
@@ -70,15 +71,18 @@ def _digest(tensors: Path, version: int, shape: str) -> str:
 
 def _downloaded(model: str, name: str) -> Path:
     """The hub's cache has a lock for each file, so a node's workers download it once between them."""
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import constants, hf_hub_download
 
     try:
         with suppress(FileNotFoundError):
             return Path(hf_hub_download(model, name, local_files_only=True))
-        return Path(hf_hub_download(model, name))
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0]
+        with writing_in(constants.HF_HUB_CACHE, "HF_HUB_CACHE"):
+            return Path(hf_hub_download(model, name))
+    except (FlobjectError, MemoryError):
+        raise
+    except Exception as error:  # the client passes on the errors of its transports, which share no other base
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        cure = "check features.model, the network and any proxy"
         raise FlobjectError(
-            f"{model} is no folder here, and its {name} cannot be downloaded: {reason}; "
-            "check features.model and the network"
+            f"{model} is no folder here, and its {name} cannot be downloaded: {reason}; {cure}"
         ) from None

@@ -7,6 +7,7 @@ import typer
 from flobject_scale.cli import align, analyze, batch, cluster, demo, evaluate, export, labels, look, search
 from flobject_scale.errors import FlobjectError
 from flobject_scale.progress import printable
+from flobject_scale.store.room import is_full_disk
 
 app = typer.Typer(
     help="Turn video into a searchable Parquet dataset, and learn from its motion what objects look like.",
@@ -27,5 +28,7 @@ def main() -> None:
     except FlobjectError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except MemoryError:
+        sys.exit("error: out of memory; allow this command more, or give it a smaller input")
     except OSError as error:
-        sys.exit(f"error: {printable(str(error))}")
+        sys.exit(f"error: {printable(str(error))}" + "; free some space" * is_full_disk(error))

@@ -2,25 +2,28 @@
 
 import csv
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from flobject_scale.annotations.records import is_unicode
 from flobject_scale.cli.options import assignments
 from flobject_scale.errors import UsageError
 from flobject_scale.job import NEEDS
 from flobject_scale.names import MOVABLE
-from flobject_scale.settings import choices_from
-from flobject_scale.stages.csv_list import read_rows
+from flobject_scale.settings import Access, choices_from
+from flobject_scale.stages.csv_list import read_list
 from flobject_scale.store.matching import exclusion
-from flobject_scale.store.storage import absolute
+from flobject_scale.store.room import writing_in
+from flobject_scale.store.storage import Info, absolute, storage_for
+from flobject_scale.store.whole_files import CLASS_NAMES, LIST, read_whole
 
 _PLACES = ("store", "sources", "images", "annotations")  # a job runs in a scratch folder, so these become absolute
-_SMALL_FILES = ("classes", "only", "synonyms")
+_SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "synonyms": CLASS_NAMES}
 
 
+@writing_in()
 def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     """The arguments for the job. Local settings, lists and requirements are put in `folder`, which goes with it."""
     given = command.make_context(f"flobject {words[0]}", list(words[1:])).params
@@ -46,7 +49,7 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
                     arguments.append(text)
                 else:
                     options.append(f"{parameter.opts[0]}={text}")
-    return [words[0], *options, "--", *arguments]
+    return list(map(_sendable, [words[0], *options, "--", *arguments]))
 
 
 def _settings(config: Path | None, sets: list[str] | None) -> Iterator[str]:
@@ -58,8 +61,19 @@ def _settings(config: Path | None, sets: list[str] | None) -> Iterator[str]:
 
 def _carried(name: str, text: str, folder: Path) -> str:
     if name in _SMALL_FILES and os.path.isfile(absolute(text)):
-        return Path(shutil.copyfile(absolute(text), folder / f"{name}.txt")).name
+        (folder / f"{name}.txt").write_bytes(read_whole(_local(text), _SMALL_FILES[name], Access()))
+        return f"{name}.txt"
     return absolute(text) if name in (*_PLACES, *_SMALL_FILES) else text
+
+
+def _local(path: str) -> Info:
+    return storage_for(absolute(path), Access()).stat(absolute(path))
+
+
+def _sendable(text: str) -> str:
+    if not is_unicode(text):
+        raise UsageError(f"{text} is not UTF-8, and so cannot go into a job; rename it")
+    return text
 
 
 def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tuple[list[str], list[str]]:
@@ -73,11 +87,11 @@ def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tup
     if exclude and lists and len(lists) < len(set(uris)):
         raise UsageError("a job cannot apply --exclude to both a local list and other sources; submit them apart")
     for uri, name in lists.items():
-        rows = read_rows(Path(uri).read_bytes(), uri)
+        rows = read_list(_local(uri), Access())
         header = "path", "next_image" if any("next_image" in row.cells for row in rows) else "note"
         is_excluded = exclusion(exclude, os.path.dirname(uri))
         kept = (row for row in rows if not is_excluded(row.path))
         with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
-            csv.writer(file).writerows([header, *((row.path, row.partner) for row in kept)])
+            csv.writer(file).writerows([header, *(map(_sendable, (row.path, row.partner)) for row in kept)])
     as_paths = [absolute(pattern) for pattern in exclude if "/" in pattern.rstrip("/")]
     return [lists.get(uri, uri) for uri in uris], [] if lists else list(dict.fromkeys([*exclude, *as_paths]))

@@ -8,7 +8,9 @@ import re
 from typing import NamedTuple
 
 from flobject_scale.errors import UsageError
-from flobject_scale.store.storage import S3_SCHEME, absolute, decoded_text
+from flobject_scale.settings import Access
+from flobject_scale.store.storage import S3_SCHEME, Info, absolute, decoded_text
+from flobject_scale.store.whole_files import LIST, read_whole
 
 _ONE_COLUMN = "\x1f"  # a separator that no name holds: in a list of one column, a comma is part of a name
 _SEPARATORS = (_ONE_COLUMN, ",", ";", "\t", "|")
@@ -20,6 +22,10 @@ class Row(NamedTuple):
     path: str  # a URI
     partner: str  # the next image's URI, or ""
     cells: dict[str, str]  # by `heading`
+
+
+def read_list(file: Info, access: Access, root: str | None = None) -> list[Row]:
+    return read_rows(read_whole(file, LIST, access), file.uri, root)
 
 
 def read_rows(data: bytes, uri: str, root: str | None = None) -> list[Row]:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from flobject_scale.errors import FlobjectError, MissingError, MissingInputError, UnavailableError, UsageError
 from flobject_scale.settings import Access
-from flobject_scale.stages.csv_list import read_rows
+from flobject_scale.stages.csv_list import read_list
 from flobject_scale.store.globs import fixed_folder
 from flobject_scale.store.ledger import Receipt
 from flobject_scale.store.matching import exclusion
@@ -121,7 +121,7 @@ def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, I
         folder = posixpath.dirname(uri)
         if _extension(uri) not in _LISTS:
             return folder, [Input(file, kind_of(uri))]
-        rows = read_rows(storage.read(uri), uri)
+        rows = read_list(file, access)
         found = find_again(
             ((row.path, "image" if row.partner else kind_of(row.path), row.partner) for row in rows), access
         )

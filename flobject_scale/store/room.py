@@ -1,0 +1,31 @@
+"""Naming the folder that is full, which the error of a failed write does not."""
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flobject_scale.errors import StorageError
+
+
+def is_full_disk(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def writing_in(folder: str | os.PathLike[str] | None = None, variable: str = "TMPDIR", least: int = 0) -> Iterator[None]:
+    """Report a full disk as that of a folder which `variable` moves. By default it is the temporary folder.
+
+    `least` is the bytes that must be free beforehand, for a program whose failed writes cannot be seen from here.
+    """
+    try:
+        if least and shutil.disk_usage(folder or tempfile.gettempdir()).free < least:
+            raise OSError(errno.ENOSPC, "too little room")
+        yield
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        cure = f"free some space, or point {variable} at a larger disk"
+        raise StorageError(f"the folder {folder or tempfile.gettempdir()} is full; {cure}") from None
