@@ -4,7 +4,6 @@ import subprocess
 from collections import defaultdict
 from pathlib import Path
 
-import av
 import cv2
 import numpy as np
 
@@ -19,8 +18,9 @@ TONE_MAP = "zscale=t=linear:npl=203,format=gbrpf32le,zscale=p=bt709,tonemap=mobi
 
 
 def shown_by_ffmpeg(path, time):
-    with av.open(path, metadata_errors="replace") as container:
-        is_hdr = container.streams.video[0].codec_context.color_trc in (16, 18)
+    probe = ["ffprobe", "-v", "error", "-select_streams", "v:0", "-show_entries", "stream=color_transfer", path]
+    transfer = subprocess.check_output(probe)
+    is_hdr = b"smpte2084" in transfer or b"arib-std-b67" in transfer
     filters = f"yadif=deint=interlaced,select='gte(t,{time - 0.012})',{TONE_MAP * is_hdr}format=rgb24,scale=iw*sar:ih"
     command = ["ffmpeg", "-i", path, "-vf", filters, "-frames:v", "1", "-f", "image2pipe", "-c:v", "ppm", "-"]
     return jpeg.decode(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -3,7 +3,7 @@
 import argparse
 import subprocess
 
-from benchmarks.common import FLOBJECT, data
+from benchmarks.common import FLOBJECT, data, sized
 
 
 def main():
@@ -19,6 +19,7 @@ def main():
         "cross": [cars, "--group=scene", "--grey", "--test", data("caltech-cars/labels.csv"), "--no-curves"],
     }
     common = ["--set=extract.size=128", *(["--config", options.config] if options.config else [])]
+    common += sized([], ["--repeats=1", "--set=extract.size=64", "--set=features.words=20", "--set=train.sweeps=3"])
     for name, arguments in experiments.items():
         print(f"\n# {name}", flush=True)
         subprocess.run(

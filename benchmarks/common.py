@@ -1,5 +1,6 @@
 """What the benchmarks share. Run one as `python -m benchmarks.NAME`, with FLOBJECT_DATA naming the data's folder."""
 
+import argparse
 import hashlib
 import os
 import sys
@@ -13,6 +14,29 @@ import av
 import numpy as np
 
 FLOBJECT = str(Path(sys.executable).with_name("flobject"))
+FEATURE_SETS = ("classic", "learned")
+
+
+def sized(full, tiny):
+    """The first value, or the second in the tiny runs of `python -m benchmarks`."""
+    return tiny if os.environ.get("FLOBJECT_TINY") else full
+
+
+# For work in which Ray is not the point.
+WORKERS, WORKER_OPTIONS = sized(None, 0), sized([], ["--workers=0"])
+
+
+def parser_of(description, parts):
+    """A parser whose `parts` are those named, or else all."""
+
+    def part(name):
+        if name not in parts:
+            raise argparse.ArgumentTypeError(f"choose from {', '.join(parts)}")
+        return name
+
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", type=part, default=list(parts), help=f"any of {', '.join(parts)}")
+    return parser
 
 
 def data(name):
@@ -48,7 +72,7 @@ def decoded(path, **conversion):
 def cpu_seconds(function, repeats=1):
     """The least of several runs."""
     times = []
-    for _ in range(repeats):
+    for _ in range(sized(repeats, 1)):
         started = time.process_time()
         function()
         times.append(time.process_time() - started)

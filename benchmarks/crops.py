@@ -5,12 +5,12 @@ from itertools import islice
 import cv2
 import numpy as np
 
-from benchmarks.common import clips, decoded
+from benchmarks.common import clips, decoded, sized
 from flobject_scale import gist
 from flobject_scale.vision.picture import scaled
 from tests.support.films import scenery, write_video
 
-FRAMES_A_FILM = 216  # cuts and repeated frames leave about 200 pairs
+FRAMES_A_FILM = sized(216, 24)  # cuts and repeated frames leave about 200 pairs
 GISTS_A_PART = 2500
 
 
@@ -19,7 +19,7 @@ def by_clip(paths):
     for first, clip in enumerate(clips()):
         missing = [(n, path) for n, path in enumerate(paths) if n % len(clips()) == first and not path.exists()]
         if missing:
-            frames = [scaled(frame, min(360 / len(frame), 1)) for frame in islice(decoded(clip), 300)]
+            frames = [scaled(frame, min(360 / len(frame), 1)) for frame in islice(decoded(clip), sized(300, 24))]
             yield from ((number, path, frames) for number, path in missing)
 
 

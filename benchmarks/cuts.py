@@ -6,20 +6,22 @@ import av
 import numpy as np
 from scenedetect import AdaptiveDetector, detect
 
-from benchmarks.common import clips, data, decoded, scratch, table
+from benchmarks.common import clips, data, decoded, scratch, sized, table
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.shots import mark_cuts
 from flobject_scale.media.timeline import PieceReader
 from tests.support.films import remux, write_video
 
+FILMS, SHOTS = sized((6, 40), (1, 3))
 
-def joined_films(videos, folder, seed, films=6, shots=40):
+
+def joined_films(videos, folder, seed):
     """Stretches of 0.4 to 3 s from videos that have no cuts of their own. Yields each film and its cuts."""
     random = np.random.default_rng(seed)
     frames = [list(decoded(video, width=384, height=216)) for video in videos]
-    for number in range(films):
+    for number in range(FILMS):
         pictures, cuts, source = [], [], 0
-        for _ in range(shots):
+        for _ in range(SHOTS):
             source = (source + random.integers(1, len(videos))) % len(videos)
             length = min(random.integers(10, 76), len(frames[source]))
             start = random.integers(len(frames[source]) - length + 1)

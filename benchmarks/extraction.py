@@ -1,6 +1,5 @@
 """Extraction against bare decoding and a plain script; a worker's memory; two workers against one; and gist."""
 
-import argparse
 import subprocess
 import time
 from contextlib import suppress
@@ -12,7 +11,7 @@ import numpy as np
 import psutil
 from scipy.spatial.distance import cdist
 
-from benchmarks.common import FLOBJECT, cpu_seconds, data, decoded, scratch, table
+from benchmarks.common import FLOBJECT, cpu_seconds, data, decoded, parser_of, scratch, sized, table
 from benchmarks.retrieval import category, lmo
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
@@ -24,12 +23,13 @@ from tests.support.films import remux, write_video
 from tests.vision.test_gist import plain_gist
 
 DASHCAM, BUNNY = "clips/traffic/udacity-test_video.mp4", "clips/movies/bigbuckbunny.mp4"
+PLAIN_SECONDS = sized(30, 1)
 
 
 def looped(clip, seconds, folder):
     with av.open(str(clip)) as container:
         track = container.streams.video[0]
-        loops = round(seconds / (track.duration * track.time_base))
+        loops = max(round(seconds / (track.duration * track.time_base)), 1)
     return remux(clip, folder / f"{seconds}-{clip.name}", loops)
 
 
@@ -48,7 +48,7 @@ def family_cpu_seconds():
 
 def at_1080p(clip, folder):
     """At the same bits a pixel, and with the same kinds of frames."""
-    options = {"preset": "fast", "crf": "-1", "bf": "0", "g": "30"}
+    options = {"preset": sized("fast", "ultrafast"), "crf": "-1", "bf": "0", "g": "30"}
     frames = (cv2.resize(frame, (1920, 1080), interpolation=cv2.INTER_CUBIC) for frame in decoded(clip))
     with av.open(str(clip)) as container:
         bit_rate = round(container.streams.video[0].bit_rate * 2.25)
@@ -87,20 +87,21 @@ def speed(folder, seconds):
         (at_1080p(data(DASHCAM), folder), seconds // 2),
         (data(BUNNY), seconds // 2),
     ):
-        film, sample = looped(clip, length, folder), looped(clip, 30, folder)
+        film, sample = looped(clip, length, folder), looped(clip, PLAIN_SECONDS, folder)
         store = open_store(folder / f"store-{film.stem}", workers=0, quiet=True)
         bare = cpu_seconds(partial(decode_only, film))
         started = family_cpu_seconds()
         store.extract(film)
         spent, frames = family_cpu_seconds() - started, store.status().frames
-        plain = 30 / cpu_seconds(partial(plain_script, sample, centres))
+        plain = PLAIN_SECONDS / cpu_seconds(partial(plain_script, sample, centres))
         yield clip.name, spent / bare, 1000 * spent / frames, 1000 * (spent - bare) / frames, length / spent, plain
 
 
 def two_workers(folder, seconds):
     """From the moment that the workers are ready, as starting Ray takes the same few seconds for any amount of work."""
-    for number in range(8):
-        looped(data(DASHCAM), seconds // 8, folder).rename(folder / f"{number}.mp4")
+    films = sized(8, 2)
+    for number in range(films):
+        looped(data(DASHCAM), seconds // films, folder).rename(folder / f"{number}.mp4")
     times = []
     for workers in (1, 2):
         store = open_store(folder / f".{workers}", quiet=True)
@@ -143,33 +144,27 @@ def worker_peak(film, store):
     return round(peak / 1e6)
 
 
+def memory(folder, seconds):
+    for length in sized((seconds, 10 * seconds), [seconds]):
+        yield length, worker_peak(looped(data(DASHCAM), length, folder), folder / str(length))
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "memory", "workers", "gist"])
-    parser.add_argument("--seconds", type=int, default=600)
+    parts = {
+        "speed": (
+            ["film", "times decoding", "ms a sampled frame", "not decoding", "video s a core s", "plain script"],
+            speed,
+        ),
+        "memory": (["film, s", "peak MB"], memory),
+        "workers": (["workers", "seconds", "speed-up"], two_workers),
+        "gist": (["version", "ms", "category precision at 10"], lambda folder, seconds: gists()),
+    }
+    parser = parser_of(__doc__, parts)
+    parser.add_argument("--seconds", type=int, default=sized(600, 4))
     options = parser.parse_args()
-    with scratch() as folder, one_thread():
-        if options.what == "speed":
-            header = [
-                "film",
-                "times decoding",
-                "ms a sampled frame",
-                "not decoding",
-                "video s a core s",
-                "plain script",
-            ]
-            table(header, speed(folder, options.seconds))
-        elif options.what == "workers":
-            table(["workers", "seconds", "speed-up"], two_workers(folder, options.seconds))
-        elif options.what == "gist":
-            table(["version", "ms", "category precision at 10"], gists())
-        else:
-            films = {
-                length: looped(data(DASHCAM), length, folder) for length in (options.seconds, 10 * options.seconds)
-            }
-            table(
-                ["film, s", "peak MB"], ((length, worker_peak(films[length], folder / str(length))) for length in films)
-            )
+    for header, measure in map(parts.get, options.parts):
+        with scratch() as folder, one_thread():
+            table(header, measure(folder, options.seconds))
 
 
 if __name__ == "__main__":

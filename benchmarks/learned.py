@@ -1,13 +1,12 @@
 """Search with learned features, and the model's speed against a plain loop. The other scripts take --features."""
 
-import argparse
 from pathlib import Path
 
 import cv2
 import torch
 import transformers
 
-from benchmarks.common import cpu_seconds, data, scratch, table
+from benchmarks.common import WORKERS, clips, cpu_seconds, parser_of, scratch, sized, table
 from benchmarks.retrieval import category_precision, clip_frames, lmo, right_video_first
 from flobject_scale import open_store
 from flobject_scale.backbone.dinov2 import Dinov2
@@ -31,11 +30,12 @@ def captioned(picture):
 
 
 def altered_queries(folder):
-    store = open_store(folder / "clips", features="learned")
-    store.extract(data("clips"))
+    chosen = sized(clips(), clips()[2:4])
+    store = open_store(folder / "clips", features="learned", workers=WORKERS)
+    store.extract(chosen)
     for by in ("learned", "gist"):
         store.index(by)
-    frames = list(clip_frames(4))
+    frames = list(clip_frames(sized(4, 1), chosen))
     for name, alter in (("cropped", cropped), ("mirrored", lambda picture: picture[:, ::-1]), ("captioned", captioned)):
         queries = [(clip, alter(picture).copy()) for clip, picture in frames]
         yield name, len(queries), *(right_video_first(store, queries, by=by) for by in ("learned", "gist"))
@@ -53,18 +53,19 @@ def speed():
             for picture in pictures:
                 plain(torch.tensor(picture[None]).permute(0, 3, 1, 2) / 255)
 
-        runs = [(cpu_seconds(lambda p=pictures: ours.tokens(p)), cpu_seconds(loop)) for _ in range(4)]
+        runs = [(cpu_seconds(lambda p=pictures: ours.tokens(p)), cpu_seconds(loop)) for _ in range(sized(4, 1))]
         own, theirs = map(min, zip(*runs, strict=True))
         yield f"{width} x {height}", ours.precision, round(250 * own), round(250 * theirs), own / theirs
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["scenes", "altered", "speed"])
+    parser = parser_of(__doc__, ["scenes", "altered", "speed"])
     parser.add_argument("--out", type=Path, default=Path("recognition-results"), help="shared with that benchmark")
     options = parser.parse_args()
     if "scenes" in options.parts:
-        store = open_store(options.out / "siftflow-lmo-learned", features="learned", settings={"features.words": 20})
+        store = open_store(
+            options.out / "siftflow-lmo-learned", features="learned", workers=WORKERS, settings={"features.words": 20}
+        )
         store.extract(lmo("train"))
         store.index()
         table(["siftflow-lmo", "result"], [("category precision at 10", category_precision(store, lmo("test"), 10))])

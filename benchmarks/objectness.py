@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 
-from benchmarks.common import camvid_pairs, data, remember_tokens, scratch, table
+from benchmarks.common import FEATURE_SETS, camvid_pairs, data, remember_tokens, scratch, sized, table
 from flobject_scale import open_store
 from flobject_scale.analysis.pictures import framed
 from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
@@ -27,7 +27,9 @@ TITLES = {
 
 
 def opened(uri, **settings):
-    return open_store(uri, settings=settings, workers=0, quiet=True)
+    return open_store(
+        uri, settings=sized({}, {"features.words": 20, "train.sweeps": 3}) | settings, workers=0, quiet=True
+    )
 
 
 def scorers(uri):
@@ -47,7 +49,9 @@ def scorers(uri):
 
 
 def scores(uri, sources, masks, **options):
-    pictures = list(masked_pictures(list(map(str, sources)), str(masks), Settings(), Progress(quiet=True), frames=12))
+    pictures = list(
+        masked_pictures(list(map(str, sources)), str(masks), Settings(), Progress(quiet=True), frames=sized(12, 1))
+    )
     return {name: evaluate_objectness(scorer, pictures, **options).rows[:-1] for name, scorer in scorers(uri).items()}
 
 
@@ -61,7 +65,7 @@ def show(title, by_model):
 def unseen_videos(folder, features):
     videos, by_model = sorted(data("motion-masks/videos").iterdir()), {}
     opened(folder / "all", **features).extract(videos)
-    for fold in range(5):
+    for fold in range(sized(5, 1)):
         store = opened(shutil.copytree(folder / "all", folder / str(fold)))
         store.remove(videos[fold::5])
         store.vocabulary()
@@ -81,12 +85,18 @@ def dashcam(folder, features):
     )
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--features", choices=["classic", "learned"], default="classic")
-    chosen = {"features.set": parser.parse_args().features}
-    with scratch() as place:
-        if "learned" in chosen.values():
-            remember_tokens(place / "tokens")
-        dashcam(place, chosen)
-        unseen_videos(place, chosen)
+    parser.add_argument("--features", choices=FEATURE_SETS, help="by default both")
+    only = parser.parse_args().features
+    for features in [only] if only else FEATURE_SETS:
+        print(f"\n# {features}", flush=True)
+        with scratch() as folder:
+            if features == "learned":
+                remember_tokens(folder / "tokens")
+            dashcam(folder, {"features.set": features})
+            unseen_videos(folder, {"features.set": features})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,16 +1,18 @@
 """Presence, label transfer and detection on the standard splits of two data sets, and the time for one picture."""
 
-import argparse
 import subprocess
 import time
+from itertools import product
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from benchmarks.common import FLOBJECT, cpu_seconds, data, table
+from benchmarks.common import FEATURE_SETS, FLOBJECT, WORKER_OPTIONS, cpu_seconds, data, parser_of, sized, table
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
+
+SETS, PARTS = ("siftflow-lmo", "camvid"), ("presence", "parse", "detect", "time")
 
 
 def sets(name):
@@ -41,38 +43,30 @@ def timings(store, pictures):
         yield call.__name__, np.median(times[1:]), np.median(times[1:]) / farneback
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=["siftflow-lmo", "camvid"])
-    parser.add_argument("parts", nargs="*", default=["presence", "parse", "detect", "time"])
-    parser.add_argument("--out", type=Path, default=Path("recognition-results"), help="for the store and the plots")
-    parser.add_argument("--features", choices=["classic", "learned"], default="classic")
-    options = parser.parse_args()
-    (train, test, things), store = sets(options.name), options.out / f"{options.name}-{options.features}"
-    subprocess.run(
-        [
-            FLOBJECT,
-            "import-labels",
-            *train,
-            "--store",
-            store,
-            "--set=features.words=20",
-            "--features",
-            options.features,
-        ],
-        check=True,
-    )
-    for part in options.parts:
+def measure(name, features, parts, out):
+    (train, test, things), store = sets(name), out / f"{name}-{features}"
+    settings = ["--set=features.words=20", f"--features={features}", *WORKER_OPTIONS]
+    settings += sized([], ["--set=extract.size=96"])
+    subprocess.run([FLOBJECT, "import-labels", *train, "--store", store, *settings], check=True)
+    own = {"presence": sized([], ["--least=1"]), "parse": ["--no-unaligned"] * (name == "camvid"), "detect": things}
+    for part in parts:
         if part == "time":
-            pictures = sorted(test[2].iterdir())[::20][:8]
+            pictures = sorted(test[2].iterdir())[:: sized(20, 1)][: sized(8, 2)]
             table(["warm", "median seconds", "in Farneback flows"], timings(open_store(store), pictures))
         else:
-            more = [
-                *{"detect": things, "parse": ["--no-unaligned"] * (options.name == "camvid")}.get(part, ()),
-                "--out",
-                f"{store}-tables",
-            ]
-            subprocess.run([FLOBJECT, "evaluate", part, *test, "--store", store, *more], check=True)
+            options = ["--store", store, *own[part], f"--out={store}-tables"]
+            subprocess.run([FLOBJECT, "evaluate", part, *test, *options], check=True)
+
+
+def main():
+    parser = parser_of(__doc__, [*SETS, *PARTS])
+    parser.add_argument("--out", type=Path, default=Path("recognition-results"), help="for the stores and the plots")
+    parser.add_argument("--features", choices=FEATURE_SETS, help="by default both")
+    options = parser.parse_args()
+    names, parts = ([each for each in kind if each in options.parts] or kind for kind in (SETS, PARTS))
+    for name, features in sized(product, zip)(names, [options.features] if options.features else FEATURE_SETS):
+        print(f"\n# {name}, {features}", flush=True)
+        measure(name, features, parts, options.out)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """What SIFT Flow adds to search and to motion prediction, and how long a rerank takes."""
 
-import sys
 import time
 
 import cv2
 import numpy as np
 
-from benchmarks.common import camvid_pairs, cpu_seconds, data, scratch, table
+from benchmarks.common import WORKERS, camvid_pairs, cpu_seconds, data, parser_of, scratch, sized, table
 from benchmarks.retrieval import category, clip_frames, lmo, right_video_first
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
@@ -18,7 +17,7 @@ QUICK = {"features.words": 20}  # words play no part here
 
 
 def indexed(uri, sources):
-    store = open_store(uri, settings=QUICK)
+    store = open_store(uri, settings=QUICK, workers=WORKERS)
     store.extract(sources)
     store.index()
     return store
@@ -56,11 +55,11 @@ def cropped(picture, side):
 
 def crops(folder):
     store = indexed(folder / "clips", data("clips"))
-    queries = [(clip, cropped(picture, number)) for number, (clip, picture) in enumerate(clip_frames(4))]
+    queries = [(clip, cropped(picture, number)) for number, (clip, picture) in enumerate(clip_frames(sized(4, 1)))]
     before, after = (1 - right_video_first(store, queries, rerank=rerank) for rerank in (False, True))
     table(
         ["queries cropped by 30%", "gist's errors", "after reranking", "share removed"],
-        [(len(queries), before, after, 1 - after / before)],
+        [(len(queries), before, after, 1 - after / before if before else "none to remove")],
     )
 
 
@@ -72,11 +71,14 @@ def motion(folder):
     traffic = indexed(folder / "others", [data("clips/traffic"), data("motion-masks/videos")])
     for title, store, asked in (("motion-masks", masks, masks), ("CamVid's val, from other videos", traffic, drive)):
         tested = asked.folder, current_state(asked.folder)
-        result = evaluate_motion(store.searcher, current_state(store.folder), tested, store.progress, queries=50)
+        result = evaluate_motion(
+            store.searcher, current_state(store.folder), tested, store.progress, queries=sized(50, 2)
+        )
         print(title, *result.lines(), sep="\n")
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["scenes", "crops", "motion"]:
+    parts = {"scenes": scenes, "crops": crops, "motion": motion}
+    for part in parser_of(__doc__, parts).parse_args().parts:
         with scratch() as place:
-            {"scenes": scenes, "crops": crops, "motion": motion}[part](place)
+            parts[part](place)

@@ -9,18 +9,23 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from benchmarks.common import FLOBJECT, clips, data, decoded, scratch, table
+from benchmarks.common import FLOBJECT, WORKERS, clips, data, decoded, scratch, sized, table
 from flobject_scale import open_store
 from flobject_scale.errors import BadInputError
 from flobject_scale.media import jpeg
 from flobject_scale.vision.picture import is_blank
 from tests.support import s3
+from tests.support.stores import QUICK
 
 
-def clip_frames(each, seed=0):
+def opened(uri):
+    return open_store(uri, settings=sized({}, QUICK), workers=WORKERS)
+
+
+def clip_frames(each, chosen_clips=None):
     """Frames at random times, with the clip that each is from."""
-    random = np.random.default_rng(seed)
-    for clip in clips():
+    random = np.random.default_rng(0)
+    for clip in chosen_clips or clips():
         chosen = set(random.choice(sum(1 for _ in decoded(clip, width=16, height=16)), each, replace=False))
         yield from ((clip, picture) for number, picture in enumerate(decoded(clip)) if number in chosen)
 
@@ -55,7 +60,7 @@ def category_precision(store, queries, k, **options):
 
 def wall_seconds(*command):
     times = []
-    for _ in range(5):
+    for _ in range(sized(5, 1)):
         started = time.perf_counter()
         subprocess.run(command, check=True, capture_output=True)
         times.append(time.perf_counter() - started)
@@ -71,7 +76,7 @@ def same_hits_on_s3(videos, queries, folder):
     with s3.s3_server(folder) as client:
         os.environ.update(s3.ENVIRONMENT, AWS_ENDPOINT_URL=client.meta.endpoint_url)
         client.create_bucket(Bucket="bench")
-        remote = open_store("s3://bench/store")
+        remote = opened("s3://bench/store")
         remote.run(s3.upload(client, data("clips"), "bench", "clips"))
         asked = [query for _, query in queries if not is_blank(jpeg.decode(query))]
         return float(np.mean([hits(remote, query) == hits(videos, query) for query in asked]))
@@ -79,10 +84,10 @@ def same_hits_on_s3(videos, queries, folder):
 
 def main():
     with scratch() as folder:
-        videos, scenes = open_store(folder / "clips"), open_store(folder / "lmo")
+        videos, scenes = opened(folder / "clips"), opened(folder / "lmo")
         videos.run(data("clips"))
         scenes.run(lmo("train"))
-        queries = [(clip, degraded(picture)) for clip, picture in clip_frames(20)]
+        queries = [(clip, degraded(picture)) for clip, picture in clip_frames(sized(20, 1))]
         rows = [
             (f"right video first, {len(queries)} halved frames at JPEG quality 40", right_video_first(videos, queries)),
             ("the same hits from S3", same_hits_on_s3(videos, queries[::10], folder)),

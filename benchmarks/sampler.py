@@ -1,6 +1,5 @@
 """The sampler on real frames: its speed beside tomotopy's LDA, what partitions cost, and how it scales."""
 
-import argparse
 import time
 import tracemalloc
 from contextlib import contextmanager
@@ -9,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import tomotopy
 
-from benchmarks.common import cpu_seconds, data, scratch, table
+from benchmarks.common import WORKERS, cpu_seconds, data, parser_of, scratch, sized, table
 from flobject_scale import Priors, fit_flda, open_store
 from flobject_scale.progress import Progress
-from flobject_scale.stages.chain import working
+from flobject_scale.stages.opening import working
 from flobject_scale.store import tables
 from flobject_scale.store.ledger import COUNTS, put_frames
 from tests.support.stores import rows
 
-SWEEPS = 100
+SWEEPS, HELD_OUT, SEEDS = sized((100, 30, 12), (2, 2, 1))
 SWEEP_SECONDS = []
 
 
@@ -44,12 +43,12 @@ def speeds(words, flow, priors):
 def perplexities(words, flow):
     """Each pair is dealt into two documents, so that there are enough for 64 partitions of eight."""
     order = np.random.default_rng(0).permutation(len(words))
-    held_out, training = [words[i] for i in order[:30]], order[30:]
+    held_out, training = [words[i] for i in order[:HELD_OUT]], order[HELD_OUT:]
     halves = [(words[i][start::2], flow[i][start::2]) for i in training for start in (0, 1)]
     for partitions in (1, 64):
         models = [
             fit_flda(*zip(*halves, strict=True), held_out=held_out, partitions=partitions, seed=seed)
-            for seed in range(12)
+            for seed in range(SEEDS)
         ]
         final = [model.perplexity[-1] for model in models]
         yield partitions, np.mean(final), np.std(final)
@@ -94,7 +93,7 @@ class Stopwatch(Progress):
 
 def scaling(uri):
     for workers in (1, 2):
-        store = open_store(uri, workers=workers, settings={"train.sweeps": 21, "train.tolerance": 0})
+        store = open_store(uri, workers=workers, settings={"train.sweeps": sized(21, 3), "train.tolerance": 0})
         store.progress = Stopwatch(quiet=True)
         store.train(f"workers{workers}")
         yield (
@@ -108,7 +107,7 @@ def scaling(uri):
 def memory(uri):
     """The growth of the peak of all Python and numpy allocations, from a small training to a large one."""
     peaks, tokens = [], []
-    for pairs in (100, 2500, 0):  # the first loads the libraries
+    for pairs in sized((100, 2500, 0), (10, 20, 0)):  # the first loads the libraries
         store = open_store(uri, workers=0, quiet=True, settings={"train.sweeps": 2, "train.max_pairs": pairs})
         tracemalloc.start()
         store.train(f"pairs{pairs}")
@@ -118,24 +117,24 @@ def memory(uri):
     yield tokens[2], (peaks[2] - peaks[1]) / (tokens[2] - tokens[1]), peaks[2] / tokens[2]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["kernel", "scaling"])
-    what = parser.parse_args().what
-    with scratch() as folder:
-        if what == "scaling":
-            uri = copied_pairs(folder, 10_200_000)
-            table(["workers", "tokens", "seconds a sweep", "speed-up"], scaling(uri))
-            table(["tokens", "bytes a further token", "bytes a token, in all"], memory(uri))
-            return
-        store = open_store(folder)
-        store.extract([data("clips"), data("motion-masks/videos")])
-        words, flow = zip(*moving_pairs(store), strict=True)
+def kernel(folder):
+    store = open_store(folder, workers=WORKERS)
+    store.extract([data("clips"), data("motion-masks/videos")])
+    words, flow = zip(*moving_pairs(store), strict=True)
     models = [Priors.anchored(1, 1), Priors.anchored(6, 2), Priors.anchored(14, 6)]
     header = ["topics", "FLDA, million tokens a CPU second", "tomotopy's LDA", "ratio"]
     table(header, (speeds(words, flow, priors) for priors in models))
-    table(["partitions", "held-out perplexity, mean of 12 seeds", "sd"], perplexities(words, flow))
+    table(["partitions", f"held-out perplexity, mean of {SEEDS} seeds", "sd"], perplexities(words, flow))
+
+
+def large(folder):
+    uri = copied_pairs(folder, sized(10_200_000, 100_000))
+    table(["workers", "tokens", "seconds a sweep", "speed-up"], scaling(uri))
+    table(["tokens", "bytes a further token", "bytes a token, in all"], memory(uri))
 
 
 if __name__ == "__main__":
-    main()
+    parts = {"kernel": kernel, "scaling": large}
+    for part in parser_of(__doc__, parts).parse_args().parts:
+        with scratch() as place:
+            parts[part](place)

@@ -1,6 +1,5 @@
 """200,000 pairs beside 20,000; an index of a million vectors; and 20,000 clips in S3. Run again, it resumes."""
 
-import argparse
 import json
 import os
 import subprocess
@@ -19,7 +18,7 @@ import psutil
 import pyarrow as pa
 
 from benchmarks import crops
-from benchmarks.common import FLOBJECT, data, decoded, table
+from benchmarks.common import FLOBJECT, WORKER_OPTIONS, data, decoded, parser_of, sized, table
 from flobject_scale import gist, open_store
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.index.build import build, shard_rows
@@ -31,6 +30,8 @@ from flobject_scale.vision.gist import scene_vectors
 from tests.support import s3
 from tests.support.films import scenery, shot, write_video
 
+OUT, FILMS, SIZE = Path("scale-results"), sized((100, 1000), [3]), sized(128, 64)
+VECTORS, CLIPS, KINDS = sized((1_000_000, 20_000, 200), (10_000, 12, 4))
 STAGES = ("extract", "features", "index", "train")
 EVERY_PAIR = [
     "extract.every=0.04",
@@ -65,18 +66,24 @@ def watched(command):
     return {stage: (round(seconds[stage]), round(peaks[stage] / 1e6)) for stage in STAGES}
 
 
+def store_of(count, folder, size):
+    """A store of that many films, and what each stage took. It is made once."""
+    films, store, result = (
+        crops.films(folder / "films", count, size),
+        folder / f"store-{count}",
+        folder / f"{count}.json",
+    )
+    if not result.exists():
+        settings = [f"--set={setting}" for setting in (*EVERY_PAIR, f"extract.size={size}")]
+        result.write_text(json.dumps(watched([FLOBJECT, "run", *films, "--store", store, *settings, *WORKER_OPTIONS])))
+    return store, json.loads(result.read_text())
+
+
 def pairs(folder, size):
     rows = []
-    for count in (100, 1000):
-        films, store, result = (
-            crops.films(folder / "films", count, size),
-            folder / f"store-{count}",
-            folder / f"{count}.json",
-        )
-        if not result.exists():
-            settings = [f"--set={setting}" for setting in (*EVERY_PAIR, f"extract.size={size}")]
-            result.write_text(json.dumps(watched([FLOBJECT, "run", *films, "--store", store, *settings])))
-        status, figures = open_store(store).status(), json.loads(result.read_text())
+    for count in FILMS:
+        store, figures = store_of(count, folder, size)
+        status = open_store(store).status()
         model = status.models["default"]
         rows.append(
             (
@@ -98,7 +105,7 @@ def median_milliseconds(function, queries):
     return 1000 * float(np.median(times)), answers
 
 
-def index(folder, count=1_000_000):
+def index(folder, count=VECTORS):
     vectors = np.concatenate([scene_vectors(part) for part in crops.gists(folder / "gists", count)])
     others = sorted(data("motion-masks/videos").glob("davis-*"))
     frames = (frame for video in others for frame in islice(decoded(video), 0, 48, 3))
@@ -166,8 +173,8 @@ def frames_of_films(count):
     )
 
 
-def many_clips(folder, count=20_000):
-    kinds = [write_video(folder / "tiny.mp4", shot(seed, 2, 96, 64)).read_bytes() for seed in range(200)]
+def many_clips(folder, count=CLIPS):
+    kinds = [write_video(folder / "tiny.mp4", shot(seed, 2, 96, 64)).read_bytes() for seed in range(KINDS)]
     (folder / "query.jpg").write_bytes(jpeg.encode(scenery(7, 96, 64), 90))
     with s3.s3_server(folder) as client, s3.proxy(client.meta.endpoint_url) as relay:
         os.environ.update(s3.ENVIRONMENT, AWS_ENDPOINT_URL=client.meta.endpoint_url)
@@ -175,12 +182,16 @@ def many_clips(folder, count=20_000):
             client.create_bucket(Bucket="bench")
             list(
                 threads.map(
-                    lambda n: client.put_object(Bucket="bench", Key=f"clips/{n // 1000}/{n}.mp4", Body=kinds[n % 200]),
+                    lambda n: client.put_object(
+                        Bucket="bench", Key=f"clips/{n // 1000}/{n}.mp4", Body=kinds[n % KINDS]
+                    ),
                     range(count),
                 )
             )
         store = ["--store", "s3://bench/store"]
-        subprocess.run([FLOBJECT, "run", "s3://bench/clips", *store, "--set=extract.size=64"], check=True)
+        subprocess.run(
+            [FLOBJECT, "run", "s3://bench/clips", *store, "--set=extract.size=64", *WORKER_OPTIONS], check=True
+        )
         commands = {
             "run, with nothing new": ["run", "s3://bench/clips"],
             "status": ["status"],
@@ -201,21 +212,21 @@ def many_clips(folder, count=20_000):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["pairs", "index", "clips"])
-    parser.add_argument("--out", type=Path, default=Path("scale-results"))
+    parser = parser_of(__doc__, ["pairs", "index", "clips"])
+    parser.add_argument("--out", type=Path, default=OUT)
     parser.add_argument(
-        "--size", type=int, default=128, help="the pairs' short side; the default 256 takes four times as long"
+        "--size", type=int, default=SIZE, help="the pairs' short side; the default 256 takes four times as long"
     )
     options = parser.parse_args()
-    folder = options.out.resolve() / options.part
-    if options.part == "index":
-        with one_thread():
-            index(folder)
-    elif options.part == "pairs":
-        pairs(folder, options.size)
-    else:
-        many_clips(folder)
+    for part in options.parts:
+        folder = options.out.resolve() / part
+        if part == "index":
+            with one_thread():
+                index(folder)
+        elif part == "pairs":
+            pairs(folder, options.size)
+        else:
+            many_clips(folder)
 
 
 if __name__ == "__main__":

@@ -13,14 +13,15 @@ import numpy as np
 import psutil
 import requests
 
-from benchmarks.common import FLOBJECT, data, scratch, table
+from benchmarks import scale
+from benchmarks.common import FLOBJECT, WORKER_OPTIONS, data, scratch, sized, table
 from benchmarks.retrieval import clip_frames
 from flobject_scale import open_store
 from flobject_scale.media import jpeg
 from flobject_scale.vision.picture import is_blank, scaled
 from tests.support.serving import served
 
-CLIENTS, SECONDS, RERANKED_SHARE = 16, 60, 0.1
+CLIENTS, SECONDS, RERANKED_SHARE = sized(16, 2), sized(60, 2), 0.1
 
 
 def timed(client, url, image, **parameters):
@@ -61,7 +62,14 @@ def many_clients(server, store, queries):
         rerank: [[hit.frame_id for hit in store.search(q, rerank=rerank)] for q in queries] for rerank in (False, True)
     }
     run = subprocess.Popen(
-        [FLOBJECT, "run", *sorted(data("motion-masks/videos").glob("davis-b*")), "--store", store.folder.uri],
+        [
+            FLOBJECT,
+            "run",
+            *sorted(data("motion-masks/videos").glob("davis-b*")),
+            "--store",
+            store.folder.uri,
+            *WORKER_OPTIONS,
+        ],
         stdout=subprocess.DEVNULL,
     )
     end, times, outcomes = time.monotonic() + SECONDS, [], Counter()
@@ -90,13 +98,12 @@ def many_clients(server, store, queries):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--store", type=Path, default=Path("scale-results/pairs/store-1000"))
+    parser.add_argument("--store", type=Path, help="by default that of `benchmarks.scale pairs`, made if it is missing")
+    large = parser.parse_args().store or scale.store_of(scale.FILMS[-1], scale.OUT.resolve() / "pairs", scale.SIZE)[0]
     pictures = (scaled(picture, 480 / len(picture)) for _, picture in clip_frames(1))
     queries = [jpeg.encode(picture, 85) for picture in pictures if not is_blank(picture)]
     with scratch() as folder:
-        store = open_store(
-            shutil.copytree(parser.parse_args().store, folder / "store", copy_function=os.link), quiet=True
-        )
+        store = open_store(shutil.copytree(large, folder / "store", copy_function=os.link), quiet=True)
         with served(store.folder.uri) as server:
             table(["frames", "median ms over HTTP", "in Python", "ratio"], one_client(server.url, store, queries))
             table(["upload", "status", "ms"], refusals(server.url, queries[0]))

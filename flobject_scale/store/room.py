@@ -15,7 +15,9 @@ def is_full_disk(error: Exception) -> bool:
 
 
 @contextmanager
-def writing_in(folder: str | os.PathLike[str] | None = None, variable: str = "TMPDIR", least: int = 0) -> Iterator[None]:
+def writing_in(
+    folder: str | os.PathLike[str] | None = None, variable: str = "TMPDIR", least: int = 0
+) -> Iterator[None]:
     """Report a full disk as that of a folder which `variable` moves. By default it is the temporary folder.
 
     `least` is the bytes that must be free beforehand, for a program whose failed writes cannot be seen from here.

@@ -1,0 +1,64 @@
+"""A small part of each data set, laid out like the whole."""
+
+import json
+import random
+import shutil
+
+# The first few files that match.
+FILES = {
+    "annotations/voc100/**/*.jpg": 3,
+    "awkward/rotation-*": 2,
+    "awkward/dolbyvision-*": 1,
+    "camvid/classes.txt": 1,
+    "camvid/train/*": 8,
+    "camvid/trainannot/*": 8,
+    "camvid/test/Seq05VD*": 2,
+    "camvid/testannot/Seq05VD*": 2,
+    "camvid/val/*": 12,
+    "clips/movies/bigbuckbunny.mp4": 1,
+    "clips/movies/bikes.mp4": 1,
+    "clips/other/realshort.mp4": 1,
+    "clips/people/carphone.mp4": 1,
+    "clips/people/lrs-*": 2,
+    "clips/people/mmaction-basketball.mp4": 1,
+    "clips/traffic/udacity-test_video.mp4": 1,
+    "motion-masks/videos/davis-b*": 1,
+    "motion-masks/videos/ucsd-*": 3,
+    "siftflow-lmo/classes.txt": 1,
+}
+# A sample of the lines below the first, which may be a header.
+LISTS = {
+    "caltech-cars/labels.csv": 24,
+    "presence/cars-video/labels.csv": 40,
+    "presence/people-video/labels.csv": 40,
+    "siftflow-lmo/test.txt": 1,
+    "siftflow-lmo/train.txt": 11,
+}
+# Linked whole, as lists or names choose from them.
+FOLDERS = [
+    "caltech-cars/*/",
+    "flow-gt/",
+    "motion-masks/masks/",
+    "presence/*-video/*/",
+    "siftflow-lmo/*/",
+]
+
+
+def make_tiny_data(whole, folder):
+    def place(path):
+        target = folder / path.relative_to(whole)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return target
+
+    for pattern, count in FILES.items():
+        for path in sorted(whole.glob(pattern))[:count]:
+            shutil.copyfile(path, place(path))
+    for name, count in LISTS.items():
+        first, *lines = (whole / name).read_text().splitlines()
+        place(whole / name).write_text("\n".join([first, *random.Random(0).sample(lines, count), ""]))
+    for pattern in FOLDERS:
+        for path in whole.glob(pattern):
+            place(path).symlink_to(path)
+    cuts = json.loads((whole / "clips/shot_cuts.json").read_text())["cuts"]
+    kept = {name: cuts[name] for name in cuts if (folder / "clips" / name).exists()}
+    (folder / "clips/shot_cuts.json").write_text(json.dumps({"cuts": kept}))
