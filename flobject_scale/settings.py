@@ -16,6 +16,7 @@ from flobject_scale.names import MOVABLE, FeatureSet, Method
 Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.sweeps": 50}
 
 REMEMBERED = ("extract", "features", "train", "index")
+_MAX_CONFIG_BYTES = 10**6
 
 
 class Section(BaseModel):
@@ -248,7 +249,7 @@ class Settings(Section):
 def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
     """The settings that a caller chose, checked and typed. Later ones win."""
     try:
-        chosen = _flattened(tomllib.loads(Path(config).read_text("utf-8-sig"))) if config else {}
+        chosen = _flattened(tomllib.loads(_config_text(config))) if config else {}
     except OSError as error:
         raise UsageError(f"cannot read the settings file {config}: {error.strerror}") from None
     except ValueError as error:
@@ -256,6 +257,14 @@ def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
     for choices in more:
         chosen |= _flattened(choices)
     return {name: value for name, value in Settings.of(chosen).flat().items() if name in chosen}
+
+
+def _config_text(config: str | Path) -> str:
+    with open(config, "rb") as file:  # it may be a pipe, which has no size
+        data = file.read(_MAX_CONFIG_BYTES + 1)
+    if len(data) > _MAX_CONFIG_BYTES:
+        raise UsageError(f"{config} is over the limit of 1 MB for a settings file; check the path")
+    return data.decode("utf-8-sig")
 
 
 def _flattened(choices: Choices, prefix: str = "") -> dict[str, Any]:

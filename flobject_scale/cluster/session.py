@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.store.room import writing_in
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -23,6 +24,7 @@ _EMBEDDED = {
 }
 _TOKEN = secrets.token_hex(32)  # one for the process, because Ray keeps the first that it sees
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_LOG_BYTES = 10**7  # with no room for its logs, Ray only says that its start timed out
 _MAX_SOCKET_FOLDER = 35  # Ray adds about 65 characters, and a socket's path may have 103
 
 
@@ -70,9 +72,11 @@ def _embedded(cpus: int | None) -> Iterator[None]:
     from ray._private import ray_constants
 
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="fl", dir=parent if len(parent) + 11 <= _MAX_SOCKET_FOLDER else "/tmp")
-    # A head asks three cloud metadata services where it runs, unless it finds this file in its home.
-    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    parent = parent if len(parent) + 11 <= _MAX_SOCKET_FOLDER else "/tmp"
+    with writing_in(parent, "RAY_TMPDIR", _LOG_BYTES):
+        folder = tempfile.mkdtemp(prefix="fl", dir=parent)
+        # A head asks three cloud metadata services where it runs, unless it finds this file in its home.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     script = str(Path(__file__).with_name("janitor.py"))
     janitor = subprocess.Popen([sys.executable, "-P", script, folder, str(os.getpid())], stdin=subprocess.PIPE)
     real_home = str(Path.home())

@@ -12,7 +12,7 @@ from flobject_scale.errors import BadInputError, MissingInputError, UsageError
 from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
-from flobject_scale.stages.csv_list import Row, heading, read_rows
+from flobject_scale.stages.csv_list import Row, heading, read_list
 from flobject_scale.stages.inputs import kind_of, list_inputs
 from flobject_scale.store.storage import absolute, storage_for
 from flobject_scale.vision.picture import grey
@@ -86,10 +86,9 @@ def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: 
 
 
 def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
-    storage = storage_for(uri, settings.source)
-    if not storage.find([uri]):
+    if not (found := storage_for(uri, settings.source).find([uri])):
         raise UsageError(f"{uri} does not exist; check the path")
-    rows = read_rows(storage.read(uri), uri, reading.root and absolute(reading.root))
+    rows = read_list(found[uri], settings.source, reading.root and absolute(reading.root))
     needed = ["label", *([heading(reading.group)] if reading.group else []), *(["x", "y"] if reading.crop else [])]
     for row in rows:
         for name in needed:

@@ -15,6 +15,7 @@ from flobject_scale.settings import Index
 from flobject_scale.stages.work import Work, batched_by, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.room import writing_in
 
 _MOST_SMALL_SHARDS = 8  # small shards are held in memory, so they must not pile up
 
@@ -87,7 +88,7 @@ def _add_lacking(work: Work, by: str, space: Space | None) -> None:
 
 def _build(task: _Build) -> ShardFiles:
     folder, space, parts = task.outbox.folder, task.space, []
-    with tempfile.TemporaryFile() as scratch:  # the vectors are four times the size of their index, or more
+    with writing_in(), tempfile.TemporaryFile() as scratch:  # the vectors are four times the size of their index
         for frames, features in task.shards:
             table = tables.read_columns(folder, frames, [*FRAME_COLUMNS, "blank"])
             usable, kept = np.flatnonzero(~table["blank"].to_numpy()).astype(np.int32), []

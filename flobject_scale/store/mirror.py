@@ -11,6 +11,7 @@ from pathlib import Path
 
 from flobject_scale.errors import MissingError, StorageError
 from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.room import writing_in
 from flobject_scale.store.storage import S3_SCHEME
 
 _BLOCK = 32 * 2**20
@@ -63,7 +64,10 @@ def local_path(folder: Folder, file: File) -> str:
 
 
 def _copy(folder: Folder, file: File, target: Path) -> None:
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.") as scratch:
+    with (
+        writing_in(target.parent, "XDG_CACHE_HOME"),
+        tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.") as scratch,
+    ):
         source, digest = folder.open(file), hashlib.sha256()
         with open(f"{scratch}/copy", "wb") as copy:
             while block := source.read(_BLOCK):

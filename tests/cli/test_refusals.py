@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import resource
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -13,8 +15,10 @@ from typer.main import get_command
 
 from flobject_scale.cli import app
 from flobject_scale.cli.packing import packed
+from flobject_scale.cluster.session import session
 from flobject_scale.errors import FlobjectError, StorageError, UsageError
 from flobject_scale.job import NEEDS
+from flobject_scale.store import mirror
 from tests.support.films import scenery
 from tests.support.stores import FLOBJECT, quick_store
 
@@ -56,13 +60,15 @@ def stderr_within(gigabytes, command):
         ("huge.txt", f"{IMPORT} --classes huge.txt"),
         ("huge.txt", f"{IMPORT} --synonyms huge.txt"),
         ("huge.txt", f"{IMPORT} --only huge.txt"),
+        ("huge.csv", "evaluate classify huge.csv"),
+        ("huge.toml", "status --store store --config huge.toml"),
         ("huge.json", IMPORT.replace("notes", "huge.json")),
     ],
 )
 def test_a_huge_file_is_refused_unread(name, command):
     annotated("a")
     sparse(name)
-    assert stderr_within(4, command).startswith(f"error: {Path(name).resolve()} is over the limit of ")
+    assert re.fullmatch(rf"error: \S*{name} is over the limit of .*\n", stderr_within(4, command))
 
 
 def test_a_lack_of_memory_is_one_line():
@@ -122,3 +128,26 @@ def test_a_full_temporary_folder_is_named_when_a_job_is_packed(tmp_path):
     (tmp_path / NEEDS).symlink_to("/dev/full")
     with pytest.raises(StorageError, match=f"{tempfile.gettempdir()} is full; .* TMPDIR"):
         packed(COMMANDS["run"], ["run", "films", "--store=store"], tmp_path)
+
+
+def full_file(*_):
+    return open("/dev/full", "wb")
+
+
+def test_a_full_temporary_folder_is_named_when_an_index_is_built(store, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", full_file)
+    with pytest.raises(StorageError, match=f"{tempfile.gettempdir()} is full; .* TMPDIR"):
+        store.index("words")
+
+
+def test_a_cache_that_fills_during_a_copy_is_named(reference, tmp_path, monkeypatch):
+    monkeypatch.setattr(mirror, "open", full_file, raising=False)
+    with pytest.raises(StorageError, match=f"{tmp_path} is full; .* XDG_CACHE_HOME"):
+        mirror._copy(reference.folder, reference.reader.state().of_kind("index")[0], tmp_path / "copy")
+
+
+def test_ray_is_not_started_in_a_nearly_full_folder(monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=16_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(StorageError, match=r"is full; .* RAY_TMPDIR"), session(None, 1):
+        pass
