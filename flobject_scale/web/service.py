@@ -57,7 +57,8 @@ class Picture:
 
 class Service:
     def __init__(self, store: Store, token: str) -> None:
-        choices = {"store.retry_seconds": _RETRY_SECONDS, "source.retry_seconds": _RETRY_SECONDS, **store.choices}
+        limits = (f"{place}.{wait}_seconds" for place in ("store", "source") for wait in ("retry", "stall"))
+        choices = {**dict.fromkeys(limits, _RETRY_SECONDS), **store.choices}
         self.store, self.token = open_store(store.folder.uri, settings=choices, quiet=store.progress.quiet), token
         self.limits = Settings.of(choices).serve
         cores = joblib.cpu_count()

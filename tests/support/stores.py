@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from flobject_scale import open_store
 from flobject_scale.index.rows import decoded, rows_at
-from flobject_scale.store import log
+from flobject_scale.store import log, tables
 from tests.support.films import shot, write_video
 
 FLOBJECT = str(Path(sys.executable).with_name("flobject"))
@@ -62,14 +62,32 @@ def contents(store):
         if not path.startswith(("log/", "damaged/", "report.html", "commits.txt"))
     }
     assert data == state.files.keys()
-    tables = (store.folder.fetch(file) for file in state.of_kind("index") if file.path.endswith(".arrow"))
-    index = [decoded(pa.BufferReader(table)) for table in tables]
     return {
         "frames": rows(store),
         "features": rows(store, "features"),
-        "indexed": sorted(row["frame_id"] for table in index for row in rows_at(table, list(range(len(table))))),
+        "indexed": indexed_frames(store, state),
         "model": [file.sha256 for file in state.of_kind("models")],
     }
+
+
+def frames_by_source(store):
+    """What a reader finds at one commit: each source's frames, and which of them the index has."""
+
+    def read(state):
+        found, indexed = {}, indexed_frames(store, state)
+        for shard in state.of_kind("frames"):
+            for row in tables.read_columns(store.folder, shard, ["source", "frame_id", "content_hash"]).to_pylist():
+                frame = row["frame_id"], row["content_hash"], row["frame_id"] in indexed
+                found.setdefault(row["source"], []).append(frame)
+        return {source: sorted(frames) for source, frames in found.items()}
+
+    return store.reader.consistently(read)
+
+
+def indexed_frames(store, state):
+    files = (store.folder.fetch(file) for file in state.of_kind("index") if file.path.endswith(".arrow"))
+    index = [decoded(pa.BufferReader(file)) for file in files]
+    return sorted(row["frame_id"] for table in index for row in rows_at(table, list(range(len(table)))))
 
 
 def dying_run(arguments, journal, *, below="", at=-1, side="before", victim="driver", env=None):
