@@ -170,7 +170,9 @@ class Cluster(Section):
     worker_gb: float | None = Field(None, gt=0)
     """Memory that each worker reserves; by default 0.7, or 1.2 with learned features."""
     gpu_share: float = Field(0.25, ge=0, le=1)
-    """The part of a GPU that each worker takes for learned features, where Ray has GPUs; 0 reserves none."""
+    """The part of a GPU that each worker takes for learned features; 0 keeps workers off GPUs, and asks for none."""
+    growth_seconds: float = Field(600.0, gt=0)
+    """Training that needs more memory than a cluster has waits this long for each further node."""
     idle_seconds: float = Field(60.0, gt=0)
     """A cluster's worker with nothing to do for this long is let go, so that its node can be."""
 

@@ -32,6 +32,11 @@ class _Block(NamedTuple):
     narrow: Linear
 
 
+def can_use_gpu() -> bool:
+    """Whether this process sees a GPU that its build of torch can run on."""
+    return torch.cuda.is_available()
+
+
 def best_precision(device: torch.device) -> str:
     """Without units for it, bfloat16 is emulated, and many times slower than float32."""
     if device.type == "cuda":
@@ -42,7 +47,7 @@ def best_precision(device: torch.device) -> str:
 
 class Dinov2:
     def __init__(self, weights: Weights, precision: str = "auto") -> None:
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = torch.device("cuda" if can_use_gpu() else "cpu")
         self.precision = best_precision(self.device) if precision == "auto" else precision
         self._dtype = getattr(torch, self.precision)
         self._heads, self._epsilon = weights.config["num_attention_heads"], weights.config["layer_norm_eps"]

@@ -28,12 +28,17 @@ class Pool(ABC):
     @property
     @abstractmethod
     def size(self) -> int:
-        """How many workers are ready, once those that fit have started."""
+        """How many workers to cut a stage's tasks for. On a cluster, some of them may be yet to come."""
+
+    @property
+    @abstractmethod
+    def ready(self) -> int:
+        """How many workers are ready, once those that fit have started; one at least."""
 
     @property
     @abstractmethod
     def memory(self) -> int:
-        """The bytes that the workers can use between them."""
+        """The bytes that the ready workers can use between them."""
 
     @property
     @abstractmethod
@@ -48,15 +53,18 @@ class Pool(ABC):
         """
 
     def on_gpus(self) -> AbstractContextManager[None]:
-        """Inside, each worker has a share of a GPU, if there are any."""
+        """Inside, each worker has a share of a GPU, as soon as there is one that it can use. Outside, it sees none."""
         return nullcontext()
 
     def reserving(self, memory: int) -> AbstractContextManager[None]:
         """Inside, each worker reserves at least this many bytes, or has a node to itself if none is that large."""
         return nullcontext()
 
-    def keeping(self, count: int) -> AbstractContextManager[None]:
-        """For a stage that shares its work among whichever workers are ready: inside, the pool asks for this many."""
+    def keeping(self, count: int, memory: int) -> AbstractContextManager[None]:
+        """For a stage that shares its work among whichever workers are ready: inside, the pool asks for this many.
+
+        A cluster is first given time to grow until they have `memory` between them, which it may never do.
+        """
         return nullcontext()
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
@@ -68,7 +76,7 @@ class Pool(ABC):
 class LocalPool(Pool):
     """Works in the calling process, without Ray."""
 
-    size = 1
+    size = ready = 1
 
     @property
     def memory(self) -> int:

@@ -6,6 +6,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from flobject_scale.backbone.weights import find_weights
+from flobject_scale.cluster.worker import UnusableGpuError, holds_gpu
 from flobject_scale.errors import FlobjectError
 from flobject_scale.settings import Settings
 from flobject_scale.store import log
@@ -44,6 +45,18 @@ def check_node(probe: Probe) -> None:
             find_weights(probe.settings.features.model, probe.settings.features.weights)
     except FlobjectError as error:
         raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
+    if holds_gpu():
+        _check_gpu()
+
+
+def _check_gpu() -> None:
+    from flobject_scale.backbone.dinov2 import can_use_gpu
+
+    if not can_use_gpu():
+        raise UnusableGpuError(
+            f"node {socket.gethostname()}: torch cannot use its GPU, so the model runs on CPUs; "
+            "for an NVIDIA GPU, install its driver and a CUDA build of torch"
+        )
 
 
 def _check_libraries(found: dict[str, str], expected: dict[str, str]) -> None:

@@ -16,8 +16,6 @@ from flobject_scale.store.folder import File
 if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
 
-_PAIRS_A_WORKER = 2000  # with fewer, a round is too short to be worth another node
-
 
 @timed("train")
 def train_model(
@@ -47,17 +45,21 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     from flobject_scale.analysis.analyzer import Analyzer
     from flobject_scale.analysis.recipes import priors_of
     from flobject_scale.flda.fit import fit_flda
-    from flobject_scale.stages.train_plan import put_plan
+    from flobject_scale.stages.sample import spread_sample
+    from flobject_scale.stages.train_plan import Plan, put_plan, workers_for
 
     place = f"checkpoints/{name}"
     plan = work.state.newest(f"{place}/plan")
     if plan is None or plan.recipe != recipe:
-        plan = put_plan(work, settings, vocabulary.counts["words"], f"{place}/plan", recipe)
-        work.commit([plan], work.state.of_kind(place))
-    # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
-    fit_flda([[0]], None, priors_of(settings), sweeps=1)
-    worthwhile = max(work.pool.size, plan.counts["pairs"] // _PAIRS_A_WORKER)
-    with work.pool.keeping(min(worthwhile, settings.partitions)):
+        plan, sample = None, spread_sample(work, settings.eligible, settings.max_pairs)
+    else:
+        sample = Plan.load(work.folder, plan).sample
+    with workers_for(sample, work.pool, settings.partitions):
+        if plan is None:
+            plan = put_plan(work, sample, vocabulary.counts["words"], f"{place}/plan", recipe)
+            work.commit([plan], work.state.of_kind(place))
+        # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
+        fit_flda([[0]], None, priors_of(settings), sweeps=1)
         model = _sample(work, settings, plan, place)
 
     words = load_vocabulary(work.folder, vocabulary)
@@ -86,7 +88,7 @@ def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":
     partitions = len(split(plan.counts["pairs"], settings.partitions))
 
     def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:
-        workers, saved = min(work.pool.size, partitions), work.state.of_kind(f"{place}/state")
+        workers, saved = min(work.pool.ready, partitions), work.state.of_kind(f"{place}/state")
         groups = pairwise(partitions * worker // workers for worker in range(workers + 1))
         return [Round(outbox, settings, plan, range(*group), saved, saved_at, history, save_in) for group in groups]
 

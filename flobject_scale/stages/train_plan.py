@@ -1,20 +1,24 @@
-"""Which pairs a model is trained on, and which are held out."""
+"""Which pairs a model is trained on, which are held out, and the workers that they take."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import TypeAdapter
 
+from flobject_scale.cluster.pool import Pool
 from flobject_scale.errors import FlobjectError
 from flobject_scale.flda.stills import halves
-from flobject_scale.settings import Train
-from flobject_scale.stages.sample import Sample, spread_sample
+from flobject_scale.stages.sample import Sample
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
 
 _FILES = TypeAdapter(list[File])
 _BYTES_A_TOKEN = 12
+_PAIRS_A_WORKER = 2000  # with fewer, a round is too short to be worth another node
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 20, 64  # one pair in twenty, up to this many
 
 
@@ -30,9 +34,8 @@ class Plan(NamedTuple):
         return cls(Sample(shards, *(arrays[name] for name in Sample._fields[1:])), features, arrays["held_out"])
 
 
-def put_plan(work: Work, settings: Train, vocabulary_size: int, place: str, recipe: str) -> File:
-    sample, by_shard = spread_sample(work, settings.eligible, settings.max_pairs), work.features_by_shard()
-    _check_memory(sample, work.pool.memory)
+def put_plan(work: Work, sample: Sample, vocabulary_size: int, place: str, recipe: str) -> File:
+    by_shard = work.features_by_shard()
     features = [by_shard[shard.path] for shard in sample.shards]
     pairs = len(sample.row) - min(len(sample.row) // _HELD_OUT_SHARE, _MAX_HELD_OUT)
     held_out: dict[int, np.ndarray] = {}
@@ -52,8 +55,17 @@ def put_plan(work: Work, settings: Train, vocabulary_size: int, place: str, reci
     )
 
 
-def _check_memory(sample: Sample, memory: int) -> None:
+@contextmanager
+def workers_for(sample: Sample, pool: Pool, partitions: int) -> Iterator[None]:
+    """Inside, the pool keeps as many workers as the sample is worth, and they have the memory for it."""
     needed = int(sample.tokens.sum()) * _BYTES_A_TOKEN
+    worthwhile = max(pool.ready, len(sample.row) // _PAIRS_A_WORKER, math.ceil(needed / pool.reservation))
+    with pool.keeping(min(worthwhile, partitions), needed):
+        _check_memory(sample, needed, pool.memory)
+        yield
+
+
+def _check_memory(sample: Sample, needed: int, memory: int) -> None:
     if needed > memory:
         fitting = max(int(0.9 * len(sample.row) * memory / needed), 1)
         raise FlobjectError(

@@ -117,16 +117,18 @@ def actors():
 
 with RayPool(None, "auto", Settings.of({"cluster.idle_seconds": 0.5}), Progress(), lambda: bool) as pool:
     counts = [actors() for _ in pool.map(time.sleep, [4, *[0] * 5])]
+    with pool.on_gpus():  # this cluster has none, and no autoscaler
+        list(pool.map(abs, [0]))
     print(json.dumps(counts), file=sys.__stdout__)
 """
 
 
-def test_the_pool_asks_for_more_than_fits_and_lets_idle_workers_go(cluster):
+def test_the_pool_asks_for_more_than_fits_lets_idle_workers_go_and_waits_for_no_gpu(cluster):
     for order in ("remove all", "add", "add"):
         cluster.tell(order)
     env = os.environ | TOKEN | {"RAY_ADDRESS": cluster.address}
     counts = json.loads(
-        subprocess.run([sys.executable, "-c", POOL], env=env, stdout=subprocess.PIPE, check=True).stdout
+        subprocess.run([sys.executable, "-c", POOL], env=env, stdout=subprocess.PIPE, check=True, timeout=120).stdout
     )
     assert (counts[0], counts[-1]) == (6, 1)
 

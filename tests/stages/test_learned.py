@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from flobject_scale import FlobjectError, load_model
-from flobject_scale.backbone.dinov2 import Dinov2
+from flobject_scale.backbone.dinov2 import Dinov2, can_use_gpu
 from flobject_scale.context.boxes import overlaps
 from flobject_scale.media import jpeg
 from flobject_scale.store import log
@@ -113,7 +113,8 @@ def test_the_classic_path_never_imports_torch_and_the_extra_is_named(corpus, tmp
     assert json.loads(flobject("status", "--store", tmp_path / "store", "--json").stdout)["features"] == "classic"
 
 
-def test_only_the_models_stages_take_a_share_of_a_gpu(store, tiny, tmp_path):
+def gpu_shares(store, tiny, tmp_path, pretence=""):
+    """Index on a Ray that has a logical GPU. Returns each kind of file with its writer's share, and stderr."""
     spy = """
 import os
 from flobject_scale.store.folder import Outbox
@@ -125,11 +126,24 @@ def noting(self, place, *arguments, **options):
     return put(self, place, *arguments, **options)
 Outbox.put = noting
 """
-    (tmp_path / "spy.py").write_text(spy)
+    (tmp_path / "spy.py").write_text(spy + pretence)
     (tmp_path / "sitecustomize.py").write_text("import sys\nif 'default_worker' in sys.orig_argv[1]: import spy")
     logical_gpu = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "NOTES": str(tmp_path / "notes")}
     arguments = ["index", "--store", store.folder.uri, "--features=learned", f"--set=features.model={tiny}"]
     result = flobject(*arguments, "--workers=1", env=logical_gpu | {"PYTHONPATH": os.fspath(tmp_path)})
     assert result.returncode == 0, result.stderr
-    notes = set((tmp_path / "notes").read_text().splitlines())
-    assert notes == {"tokens 0.25", "vocabulary 0", "features 0.25", "index 0"}
+    notes = (tmp_path / "notes").read_text().splitlines()
+    return {note for note in notes if not note.startswith("lease")}, result.stderr
+
+
+def test_only_the_models_stages_take_a_share_of_a_gpu(store, tiny, tmp_path):
+    pretence = "from flobject_scale.stages import probe; probe._check_gpu = bool"
+    shares, _ = gpu_shares(store, tiny, tmp_path, pretence)
+    assert shares == {"tokens 0.25", "vocabulary 0", "features 0.25", "index 0"}
+
+
+@pytest.mark.skipif(can_use_gpu(), reason="this machine's GPU is real")
+def test_a_gpu_that_torch_cannot_use_limits_no_worker(store, tiny, tmp_path):
+    shares, said = gpu_shares(store, tiny, tmp_path)
+    assert shares == {"tokens 0", "vocabulary 0", "features 0", "index 0"}
+    assert said.count("torch cannot use its GPU") == 1

@@ -1,24 +1,30 @@
 """A Ray cluster of several nodes on loopback. It has a process of its own, because Ray keeps global state."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
+
+import psutil
 
 from tests.support.s3 import free_port
 
 
 @contextmanager
-def ray_cluster(environment):
-    """A head that takes no tasks. `tell` takes "add [NAME=VALUE]", "remove" for the oldest, or "remove all"."""
+def ray_cluster(environment, groups=None):
+    """A head that takes no tasks. `tell` takes "add [NAME=VALUE]", "remove" for the oldest, or "remove all".
+
+    With `groups`, {name: (resources of a node, most nodes)}, Ray's autoscaler adds the nodes, starting from none.
+    """
     gcs_port, port, path = free_port(), free_port(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     env = os.environ | environment | {"PATH": path, "RAY_worker_niceness": "0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(
-        [sys.executable, "-m", __name__, str(port), str(gcs_port)],
+        [sys.executable, "-m", __name__, str(port), str(gcs_port), json.dumps(groups)],
         env=env,
         text=True,
         cwd=Path(__file__).parents[2],
@@ -37,10 +43,13 @@ def main():
     from ray.cluster_utils import Cluster
 
     from flobject_scale.cluster.session import environment
+    from tests.support.autoscaler import autoscaled_head
 
     small = {"object_store_memory": 80 * 2**20}
     quick = {"health_check_period_ms": 1000, "health_check_failure_threshold": 3}
     head = {"num_cpus": 0, "include_dashboard": True, "dashboard_port": int(sys.argv[1]), "_system_config": quick}
+    if groups := json.loads(sys.argv[3]):
+        head |= autoscaled_head(groups, sys.argv[2])
     cluster, nodes = (
         Cluster(initialize_head=True, head_node_args=head | small | {"gcs_server_port": int(sys.argv[2])}),
         [],
@@ -55,7 +64,11 @@ def main():
             for _ in range(len(nodes) if variables else 1):
                 cluster.remove_node(nodes.pop(0), allow_graceful=False)
         print("done", flush=True)
+    family = psutil.Process().children(recursive=True)  # the autoscaler's nodes would outlive it
     cluster.shutdown()
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 if __name__ == "__main__":

@@ -1,0 +1,47 @@
+"""The Ray actor that runs a pool's tasks."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.errors import FlobjectError
+
+
+class UnusableGpuError(FlobjectError):
+    """A probe's verdict on a worker that is fit for everything but the GPU that it holds."""
+
+
+class _Worker:
+    def __init__(self) -> None:
+        if not holds_gpu():
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves all in view, and every worker would take the first
+        self._limits = one_thread()
+
+    def call(self, function: Callable[[Any], Any], task: Any) -> Any:
+        try:
+            return function(task)
+        except FlobjectError as error:
+            return error  # raised here, it would reach the user wrapped in a traceback
+
+    def check(self, probe: Callable[[], Any]) -> tuple[str, Any]:
+        """Returns its node's id, and the probe's verdict."""
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), self.call(lambda _: probe(), None)
+
+
+def start_worker(needs: Mapping[str, float]) -> Any:
+    """Returns the actor's handle at once. The actor starts when some node has these resources free."""
+    import ray
+
+    cpus, memory, gpus = (needs.get(name, 0) for name in ("CPU", "memory", "GPU"))
+    kind = ray.remote(num_cpus=cpus, memory=memory, num_gpus=gpus)(_Worker)
+    return kind.remote()
+
+
+def holds_gpu() -> bool:
+    """Whether the calling worker has a share of what Ray calls a GPU, which may be of any make."""
+    import ray
+
+    return bool(ray.get_gpu_ids())
