@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -58,7 +59,9 @@ def test_nothing_outlives_a_killed_driver(corpus, tmp_path):
 def test_ctrl_c_stops_quietly_and_the_run_resumes(corpus, expected, tmp_path):
     store = quick_store(tmp_path / "store")
     command = [FLOBJECT, "run", corpus, "--store", store.folder.uri, "--workers=1", *QUICK_OPTIONS]
-    with psutil.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as run:
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits SIG_IGN
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True, "preexec_fn": as_in_a_terminal}
+    with psutil.Popen(command, **options) as run:
         next(line for line in run.stderr if line.startswith("vocabulary"))
         os.killpg(run.pid, signal.SIGINT)
         assert run_and_outlast(run) == 130
