@@ -13,6 +13,8 @@ from pathlib import Path
 import av
 import numpy as np
 
+from flobject_scale.media.container import LENIENT_TAGS
+
 FLOBJECT = str(Path(sys.executable).with_name("flobject"))
 FEATURE_SETS = ("classic", "learned")
 
@@ -64,7 +66,7 @@ def scratch():
 
 def decoded(path, **conversion):
     """Every frame of the first video track, as RGB."""
-    with av.open(str(path), metadata_errors="replace") as container:
+    with av.open(str(path), **LENIENT_TAGS) as container:
         for frame in container.decode(video=0):
             yield frame.to_ndarray(format="rgb24", **conversion)
 

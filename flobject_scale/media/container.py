@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 import av
 from av.stream import Discard, Disposition
@@ -18,6 +18,9 @@ BARE_STREAMS = ("h264", "hevc", "m4v", "mpegvideo")
 # Only containers that hold their own data. Playlists (HLS, DASH, concat) name other files and URLs.
 _CONTAINERS = ("mov", "matroska", "avi", "flv", "asf", "ogg", "mxf", "dv", "rm", "ivf", "nut", "gif", "yuv4mpegpipe")
 
+# A tag that is not UTF-8 makes av 18 raise unless it is told otherwise. Later releases take it, and no such argument.
+LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+
 _OPTIONS = {
     "format_whitelist": ",".join(_CONTAINERS + TIMED_STREAMS + BARE_STREAMS),
     "protocol_whitelist": "none",
@@ -27,19 +30,29 @@ _OPTIONS = {
 
 @contextmanager
 def open_video(file: IO[bytes]) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
-    file.seek(0)
-    try:
-        container = av.open(file, "r", options=_OPTIONS, metadata_errors="replace", buffer_size=256 * 1024)
-    except (av.FFmpegError, ValueError):
-        raise BadInputError("not a video in a supported container, or its header is damaged") from None
-    with container:
+    with _open(file) as container:
         stream = _picture_track(container)
+        if not all(frame_shape(stream)):  # a decoder that refuses a size also erases it, so look with none at work
+            position = file.tell()
+            with _open(file, codec_whitelist="none") as undecoded:
+                _picture_track(undecoded)
+            file.seek(position)
         for other in container.streams:
             if other is not stream:
                 other.discard = Discard.all
         stream.codec_context.thread_count = 1  # workers are the parallelism, and threads hide decoding errors
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         yield container, stream
+
+
+def _open(file: IO[bytes], **options: str) -> av.container.InputContainer:
+    file.seek(0)
+    try:
+        return av.open(file, "r", options=_OPTIONS | options, buffer_size=256 * 1024, **LENIENT_TAGS)
+    except MemoryError:
+        raise
+    except av.FFmpegError:
+        raise BadInputError("not a video in a supported container, or its header is damaged") from None
 
 
 def frame_shape(stream: av.VideoStream) -> tuple[int, int]:
@@ -63,9 +76,10 @@ def _picture_track(container: av.container.InputContainer) -> av.VideoStream:
 
     def merit(stream: av.VideoStream) -> tuple[bool, bool, int]:
         is_empty = not stream.frames and any(track.frames for track in tracks)
-        return not is_empty, bool(stream.disposition & Disposition.default), stream.width * stream.height
+        return not is_empty, bool(stream.disposition & Disposition.default), math.prod(frame_shape(stream))
 
     best = max(tracks, key=merit)
-    if best.width * best.height > MAX_PIXELS:
-        raise BadInputError(f"{best.width}x{best.height} is over the limit of {MAX_PIXELS:,} pixels a frame")
+    width, height = frame_shape(best)
+    if width * height > MAX_PIXELS:
+        raise BadInputError(f"{width}x{height} is over the limit of {MAX_PIXELS:,} pixels a frame")
     return best

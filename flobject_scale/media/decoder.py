@@ -19,7 +19,8 @@ from flobject_scale.media.pieces import Extracted, Piece
 from flobject_scale.settings import Extract
 
 _START_SECONDS = 300
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+# Not SIGABRT: that is also how libraries end when an allocation fails.
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1"}
 
 
@@ -88,11 +89,15 @@ class Decoder:
             self.close()
             if -status in _CRASHES:
                 raise _DiedError(BadInputError(f"the decoder crashed twice ({signal.Signals(-status).name})")) from None
-            raise _DiedError(UnavailableError("the decoder was killed, perhaps for want of memory")) from None
+            raise _DiedError(
+                UnavailableError("the decoder was killed or aborted, perhaps for want of memory")
+            ) from None
         except BaseException:
             self.close()  # it is in the middle of a job
             raise
         if kind == "failed":
+            if isinstance(message[0], UnavailableError):
+                self.close()  # a library that failed so may be in any state
             raise message[0]
         return message[0]
 

@@ -1,6 +1,7 @@
 """The child's side of `decoder`."""
 
 import os
+import re
 import signal
 import sys
 import threading
@@ -9,9 +10,12 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import IO, Any, cast
 
+import cv2
+
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.media import images
 from flobject_scale.media.excerpt import excerpt
+from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Extracted
 from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.media.sampling import extract_piece
@@ -20,6 +24,7 @@ from flobject_scale.settings import Extract
 from flobject_scale.store.storage import RangeFile
 
 _SECONDS_BETWEEN_SIGNS = 0.25
+_OPENCV_OUT_OF_MEMORY = "Insufficient memory|bad_alloc"
 
 
 class _Parent:
@@ -28,7 +33,10 @@ class _Parent:
 
     def read(self, file: int, start: int, stop: int) -> bytes:
         self._connection.send(("read", file, start, stop))
-        return self._connection.recv_bytes()
+        try:
+            return self._connection.recv_bytes()
+        except MemoryError:
+            os._exit(1)  # the rest of this answer would be taken for the next
 
     def show_life(self) -> None:
         if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
@@ -68,6 +76,14 @@ def _extract_still(files: list[IO[bytes]], settings: Extract) -> Extracted:
     return Extracted([row_of(picture, view.box, partner, None, settings)], flaw)
 
 
+def _blameless(error: Exception) -> UnavailableError:
+    """The error that skips an input for this run only, for whatever was not traced to the input itself."""
+    text = " ".join(str(error).split())
+    if isinstance(error, MemoryError) or (isinstance(error, cv2.error) and re.search(_OPENCV_OUT_OF_MEMORY, text)):
+        return UnavailableError("the decoder ran out of memory; allow it more, or use fewer workers")
+    return UnavailableError(f"a fault of this program, not of the file; report it: {type(error).__name__}: {text}")
+
+
 def _die_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(0)
@@ -83,13 +99,15 @@ def main() -> None:
         while True:
             request = connection.recv()
             try:
-                connection.send(("done", parent.do(*request)))
+                try:
+                    connection.send(("done", parent.do(*request)))
+                except BadInputError:
+                    require_room()
+                    raise
             except BadInputError as error:
                 connection.send(("failed", error))
-            except MemoryError:
-                connection.send(("failed", UnavailableError("the decoder ran out of memory")))
             except Exception as error:
-                connection.send(("failed", BadInputError(f"decoding failed: {type(error).__name__}: {error}")))
+                connection.send(("failed", _blameless(error)))
     except (EOFError, ConnectionError):
         pass
 

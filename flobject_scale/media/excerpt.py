@@ -7,7 +7,6 @@ import numpy as np
 
 from flobject_scale.errors import BadInputError
 from flobject_scale.media.encode import encode_mp4
-from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.timeline import PieceReader, survey
 
@@ -16,7 +15,7 @@ _LONG_SIDE, _RATE = 640, 25
 
 def excerpt(file: IO[bytes], start: float, end: float, on_frame: Callable[[], None]) -> bytes:
     """Both times lie in one piece, as a shot's do."""
-    piece = survey(file)[int(start // PIECE_SECONDS)]
+    piece = next(piece for piece in survey(file) if start < piece.span[1])
     reader, renderer = PieceReader(file, piece, on_frame, span=(start, end)), Renderer()
 
     def pictures() -> Iterator[np.ndarray]:

@@ -12,10 +12,12 @@ import pillow_heif
 from PIL import ExifTags, Image, ImageOps
 
 from flobject_scale.errors import BadInputError
+from flobject_scale.media.memory import require_room
 
 MAX_PIXELS = 250_000_000  # phones reach 200 million
 MAX_BYTES = 2**31
 
+_PIXELS_IF_UNKNOWN = 50_000_000  # WebP allocates its canvas before it tells its size
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata and large sizes, which are handled here
@@ -28,12 +30,13 @@ def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
     with _opened(io.BytesIO(data)) as opened:
         if at_least:
             opened.draft(None, (at_least, at_least))
+        opened.load()
         ImageOps.exif_transpose(opened, in_place=True)
-        factor, image = max(min(opened.size) // at_least, 1) if at_least else 1, opened
-        if image.mode in ("RGBA", "LA") and factor > 1:  # before the copies that transparency needs
-            image, factor = image.reduce(factor), 1
-        image = _as_rgb(image)
-        return np.asarray(image.reduce(factor) if factor > 1 else image)
+    factor, image = max(min(opened.size) // at_least, 1) if at_least else 1, opened
+    if image.mode in ("RGBA", "LA") and factor > 1:  # before the copies that transparency needs
+        image, factor = image.reduce(factor), 1
+    image = _as_rgb(image)
+    return np.asarray(image.reduce(factor) if factor > 1 else image)
 
 
 def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
@@ -47,11 +50,13 @@ def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
 
 @contextmanager
 def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
+    """What fails inside is blamed on the image, so only Pillow's reading belongs there."""
     if not file.read(1):
         raise BadInputError("the file is empty")
+    pixels = _PIXELS_IF_UNKNOWN
     try:
         with Image.open(file, formats=_FORMATS) as opened:
-            if opened.width * opened.height > MAX_PIXELS:
+            if (pixels := opened.width * opened.height) > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if opened.format == "PNG":  # its own method decodes it all to look for a late tag, which browsers ignore
                 Image.Image.getexif(opened)
@@ -60,8 +65,10 @@ def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
     except Image.DecompressionBombError:
         raise BadInputError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
+        require_room()
         raise BadInputError("not an image in a supported format, such as JPEG, PNG, WebP, TIFF or HEIC") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
+        require_room(pixels)
         raise BadInputError(f"the image is damaged: {error}") from None
 
 

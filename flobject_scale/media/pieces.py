@@ -8,7 +8,7 @@ READER_VERSION = 2  # raised whenever a release can read more, so that what an e
 
 
 class Entry(NamedTuple):
-    """A key frame of a stream that has no index."""
+    """A packet that no index leads to: a key frame of a stream, or the first after a jump of the clock."""
 
     position: int  # in bytes
     offset: int  # the correction to the stream's clock there, in its ticks
@@ -22,6 +22,7 @@ class Piece(NamedTuple):
     last_time: float = 0.0  # of the whole video
     shape: tuple[int, int] = (0, 0)  # width and height as coded, at the start of the video
     frame_bytes: int = 0  # of one decoded frame of that shape
+    jumps: tuple[Entry, ...] = ()  # of the whole video's clock, if it is not a stream
 
     @property
     def span(self) -> tuple[float, float]:

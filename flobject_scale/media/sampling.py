@@ -10,7 +10,8 @@ from flobject_scale.media.pieces import Extracted, Piece
 from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.rows import row_of, working_picture
 from flobject_scale.media.shots import mark_cuts
-from flobject_scale.media.timeline import PieceReader, Timed
+from flobject_scale.media.timeline import PieceReader
+from flobject_scale.media.track import Timed
 from flobject_scale.settings import Extract
 from flobject_scale.vision.flow import NOMINAL_GAP
 
@@ -41,11 +42,16 @@ def extract_piece(
 
     bounds = pairwise([*(shot[0]["time"] for shot in shots), reader.end])
     rows = [row | _part(row["time"], *span) for shot, span in zip(shots, bounds, strict=True) for row in shot]
-    if piece.cut_short:
-        return Extracted(rows, f"the file is cut short at {max(reader.end, piece.span[0]):.1f} s")
-    return Extracted(
-        rows, f"some frames before {max(reader.end, piece.span[0]):.1f} s are damaged" * bool(reader.errors)
-    )
+    return Extracted(rows, _flaw(reader))
+
+
+def _flaw(reader: PieceReader) -> str:
+    end = max(reader.end, reader.piece.span[0])
+    if reader.piece.cut_short:
+        return f"the file is cut short at {end:.1f} s"
+    if reader.errors:
+        return f"some frames before {end:.1f} s are damaged"
+    return f"some frames before {end:.1f} s are left out, as their times are false" if reader.is_mistimed else ""
 
 
 def _samples(frames: Iterable[tuple[Timed, bool]], every: float) -> Iterator[Sample]:

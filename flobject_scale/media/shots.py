@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from flobject_scale.media.timeline import Timed
+from flobject_scale.media.track import Timed
 from flobject_scale.vision.flow import pixel_grid
 
 _FINE = (128, 72)

@@ -5,7 +5,21 @@ records for its own parts are reliable.
 """
 
 import os
+from collections.abc import Iterator
 from typing import IO
+
+
+def mp4_boxes(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
+    """The type of each top-level box, and the position at which it says that it ends."""
+    position, size = 0, file.seek(0, os.SEEK_END)
+    while position + 8 <= size:
+        file.seek(position)
+        header = file.read(16)
+        length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
+        if length < 8:  # this box runs to the end, or a maker's trailer begins
+            return
+        position += length
+        yield header[4:8], position
 
 
 def is_cut_short(file: IO[bytes], format_name: str) -> bool:
@@ -17,15 +31,7 @@ def is_cut_short(file: IO[bytes], format_name: str) -> bool:
 
     match format_name.split(",")[0]:
         case "mov":
-            position = 0
-            while position + 8 <= size:
-                header = at(position, 16)
-                length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
-                if length < 8:  # this box runs to the end, or a maker's trailer begins
-                    return False
-                position += length
-                if position > size:
-                    return header[4:8] in (b"mdat", b"moof", b"moov")
+            return any(end > size and kind in (b"mdat", b"moof", b"moov") for kind, end in mp4_boxes(file))
         case "matroska":
             head = at(0, 1024)
             start = head.find(b"\x18\x53\x80\x67") + 4  # the segment, which is followed by its length

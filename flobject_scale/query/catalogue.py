@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.errors import NotFoundError
-from flobject_scale.media.pieces import PIECE_SECONDS
+from flobject_scale.media.pieces import PIECE_SECONDS, Piece
 from flobject_scale.query.search import Hit, Neighbour, Searcher
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
@@ -49,7 +49,8 @@ class Catalogue:
 
     def frame(self, frame_id: str) -> Neighbour:
         if parts := re.fullmatch(r"([0-9a-f]{32})-([0-9]{13})", frame_id):
-            for row in self._piece(parts[1], int(parts[2]) // 10**6 // PIECE_SECONDS, frame_id):
+            last = max(self.source(parts[1]).receipts)  # it can run past its share of time
+            for row in self._piece(parts[1], min(int(parts[2]) // 10**6 // PIECE_SECONDS, last), frame_id):
                 return Neighbour(_hit(row), row["shard"], row["row"])
         raise NotFoundError("this store has no such frame; its source may have been changed or removed")
 
@@ -63,7 +64,8 @@ class Catalogue:
             return []
         table = _places(self.searcher.folder, self.state.files[receipt.shard])
         rows = table.filter(pc.starts_with(table["frame_id"], frame_id or identity)).to_pylist()
-        return [row | {"shard": receipt.shard} for row in rows if (row["time"] or 0) // PIECE_SECONDS == number]
+        start, stop = Piece(number, receipt.pieces).span
+        return [row | {"shard": receipt.shard} for row in rows if start <= (row["time"] or 0) < stop]
 
 
 @lru_cache(maxsize=1)

@@ -146,3 +146,16 @@ def test_8k_video_passes_and_far_larger_is_refused():
     assert len(extract_piece(eight_k, Piece(), Extract()).rows) == 1
     with pytest.raises(BadInputError, match="over the limit"):
         extract_piece(io.BytesIO(header(16000, 9000)), Piece(), Extract())
+
+
+@pytest.mark.parametrize("name", ["avi", "mov", "mkv"])
+def test_a_size_that_the_decoder_refuses_is_over_the_limit_too(tmp_path, name):
+    picture = saved(Image.fromarray(SCENE), "JPEG")
+    size = picture.index(b"\xff\xc0") + 5  # in the frame header
+    packet = av.Packet(picture[:size] + (9000).to_bytes(2) + (12000).to_bytes(2) + picture[size + 4 :])
+    with av.open(tmp_path / f"a.{name}", "w") as container:
+        packet.stream = container.add_stream("mjpeg", rate=25, width=12000, height=9000, pix_fmt="yuvj420p")
+        packet.pts, packet.dts, packet.time_base = 0, 0, Fraction(1, 25)
+        container.mux(packet)
+    with pytest.raises(BadInputError, match="12000x9000 is over the limit"):
+        first_picture(tmp_path / f"a.{name}")

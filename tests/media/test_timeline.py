@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from flobject_scale.errors import BadInputError
+from flobject_scale.media import timeline
 from flobject_scale.media.sampling import extract_piece
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.timeline import PieceReader, survey
 from flobject_scale.settings import Extract
 from flobject_scale.store import tables
-from tests.support.films import scenery, shot, write_video
+from tests.support.films import restarted, scenery, shot, write_video
 
 SMALL = Extract(size=64)
 FORMATS = {
@@ -33,6 +34,11 @@ def extracted(data, settings=SMALL, **options):
 
 def rows_of(data, settings=SMALL, **options):
     return [row for piece in extracted(data, settings, **options) for row in piece.rows]
+
+
+def times_of(data):
+    file = io.BytesIO(data)
+    return [timed.time for piece in survey(file) for timed in PieceReader(file, piece)]
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -70,6 +76,73 @@ def test_recordings_joined_end_to_end_keep_one_clock(tmp_path):
     part = write_video(tmp_path / "part.ts", shot(1, 450, 96, 64, 1), rate=5).read_bytes()
     times = [row["time"] for row in rows_of(part * 3, Extract(size=64, every=10))]
     assert times == pytest.approx(range(0, 270, 10), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [[(1, 10), (1, 10)], [(1, 130), (61, 130)], [(1, 20), (9000, 10), (31, 100)]],
+    ids=["reset", "overlap", "far ahead and back"],
+)
+@pytest.mark.parametrize("name", ["flv", "mkv", "mp4"])
+def test_a_clock_that_jumps_is_taken_to_run_on(tmp_path, name, parts):
+    data, sparse = restarted(tmp_path / f"a.{name}", parts).read_bytes(), Extract(size=64, every=10)
+    sought, straight = (tables.table_of(rows_of(data, sparse, seek=seek), tables.FRAMES) for seek in (True, False))
+    assert sought == straight
+    assert times_of(data) == pytest.approx(np.arange(5 * sum(seconds for _, seconds in parts)) / 5, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["flv", "mkv", "mp4"])
+def test_a_late_piece_does_not_decode_what_came_before_a_jump(tmp_path, name):
+    file, frames = io.BytesIO(restarted(tmp_path / f"a.{name}", [(1, 130), (1, 120)]).read_bytes()), []
+    extract_piece(file, survey(file)[2], SMALL, lambda: frames.append(1))
+    assert 50 <= len(frames) < 150
+
+
+@pytest.mark.parametrize("name", ["flv", "mkv", "mp4"])
+def test_a_jump_is_found_in_a_file_that_is_too_large_to_read_for_no_reason(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(timeline, "_PROBED_BYTES", 15_000)
+    assert len(times_of(restarted(tmp_path / f"a.{name}", [(1, 60), (31, 70)]).read_bytes())) == 650
+
+
+def with_false_times(path, frames):
+    """150 s without B-frames, in which those frames claim to be shown 70 s later than they are."""
+    source = write_video(path.with_stem("source"), shot(1, 750, 96, 64, 1), rate=5, options={"bf": "0"})
+    with av.open(source) as reading, av.open(path, "w") as writing:
+        stream = writing.add_stream_from_template(reading.streams.video[0])
+        for number, packet in enumerate(packet for packet in reading.demux() if packet.size):
+            packet.pts += round(70 / packet.time_base) * (number in frames)
+            packet.stream = stream
+            writing.mux(packet)
+    return path.read_bytes()
+
+
+def test_one_false_timestamp_costs_one_frame(tmp_path):
+    assert len(times_of(with_false_times(tmp_path / "a.mp4", [310]))) == 749
+
+
+@pytest.mark.parametrize("frames", [[310], range(10, 20), range(310, 320)], ids=["one", "in the piece", "beyond it"])
+def test_frames_that_false_timestamps_cost_are_reported(tmp_path, frames):
+    assert (
+        "times are false" in extracted(with_false_times(tmp_path / "a.mp4", frames), Extract(size=64, every=30))[0].flaw
+    )
+
+
+@pytest.mark.parametrize("name", ["flv", "mkv", "mp4"])
+def test_a_long_pause_is_no_jump(tmp_path, name):
+    times = [*np.arange(23) / 5, *(500 + np.arange(27) / 5)]
+    data = write_video(tmp_path / f"a.{name}", shot(1, 50, 96, 64, 1), rate=5, times=times).read_bytes()
+    assert times_of(data) == pytest.approx(times, abs=0.01)
+    assert not any(piece.flaw for piece in extracted(data))
+
+
+@pytest.mark.parametrize("name", ["avi", "mkv", "mp4"])
+def test_tags_need_not_be_utf_8(tmp_path, name):
+    def tag(stream):
+        stream.metadata["title"] = stream.container.metadata["title"] = "cafe au lait"
+
+    data = write_video(tmp_path / f"a.{name}", shot(1, 3), prepare=tag).read_bytes()
+    assert b"cafe au lait" in data
+    assert rows_of(data.replace(b"cafe au lait", "café au lait".encode("latin-1")))
 
 
 def test_every_shot_is_sampled_and_no_pair_crosses_a_cut(tmp_path):

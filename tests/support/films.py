@@ -71,3 +71,23 @@ def difference(first, second):
     """Mean absolute difference in grey levels, at the second's size."""
     first = cv2.resize(first, second.shape[1::-1], interpolation=cv2.INTER_AREA)
     return float(np.abs(cv2.GaussianBlur(first, (0, 0), 2).astype(int) - cv2.GaussianBlur(second, (0, 0), 2)).mean())
+
+
+def restarted(path, parts, *, rate=5):
+    """One recording whose clock is set anew for each of `parts`, a list of (start, seconds).
+
+    No muxer writes that, so each part is written apart, and its packets are put after those of the one before.
+    """
+    fragments = "frag_keyframe+empty_moov+default_base_moof+frag_discont+skip_trailer"
+    muxer, header_length = {
+        ".flv": ({}, lambda data: 13),
+        ".mkv": ({"live": "1"}, lambda data: data.index(b"\x1f\x43\xb6\x75")),  # up to the first cluster
+        ".mp4": ({"movflags": fragments, "avoid_negative_ts": "disabled"}, lambda data: data.index(b"moof") - 4),
+    }[path.suffix]
+    whole = b""
+    for seed, (start, seconds) in enumerate(parts):
+        times = [start + number / rate for number in range(seconds * rate)]
+        data = write_video(path, shot(seed, len(times), 96, 64, 1), rate=rate, times=times, muxer=muxer).read_bytes()
+        whole += data[header_length(data) :] if whole else data
+    path.write_bytes(whole)
+    return path

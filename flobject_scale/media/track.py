@@ -1,0 +1,161 @@
+"""The packets and frames of a picture track, on one clock that runs forwards."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import dropwhile, takewhile
+from operator import attrgetter
+from typing import NamedTuple
+
+import av
+from av.container import InputContainer
+
+from flobject_scale.media.clock import MAX_STEP_BACK, MAX_STEP_FORWARD
+from flobject_scale.media.container import BARE_STREAMS, TIMED_STREAMS, frame_shape
+from flobject_scale.media.memory import require_room
+from flobject_scale.media.pieces import Entry
+
+LEAP_SECONDS = 1  # a step this long may be a false timestamp
+_MAX_READ_ERRORS = 100
+
+
+class Timed(NamedTuple):
+    frame: av.VideoFrame
+    time: float
+    duration: float
+
+
+class Track:
+    """The packets of the picture track, with the clock's jumps and gaps mended. Times here are in its ticks."""
+
+    def __init__(self, container: InputContainer, stream: av.VideoStream, jumps: tuple[Entry, ...] = ()) -> None:
+        self.container, self.stream, self.jumps = container, stream, jumps
+        self.is_mp4 = container.format.name.startswith("mov")
+        self.is_avi = container.format.name == "avi"
+        self.is_bare = container.format.name in BARE_STREAMS
+        self.is_stream = self.is_bare or container.format.name in TIMED_STREAMS
+        self.tick = float(stream.time_base or 1)
+        self.origin = 0 if self.is_bare else round((container.start_time or 0) / av.time_base / self.tick)
+        rate = stream.codec_context.framerate if self.is_bare else stream.guessed_rate
+        self.usual_step = max(round(1 / (rate if rate and rate < 1000 else 25) / self.tick), 1)
+        self.offset = 0  # added to the file's timestamps; in a bare stream, the clock itself
+        self.first_position = 0  # packets before it are passed over
+        self.errors = 0
+        self.mistimed = 0  # frames that were dropped for a time far out of order
+
+    def seconds(self, ticks: int) -> float:
+        return round((ticks - self.origin) * self.tick, 6)
+
+    def packets(self) -> Iterator[av.Packet]:
+        previous = None
+        packets = self._demuxed()
+        for packet in dropwhile(lambda packet: (packet.pos or 0) < self.first_position, packets):
+            if self.is_bare:
+                # Display order is unknown until decoding, so only key frames get a time. The rest follow on.
+                packet.pts, packet.dts = self.offset if packet.is_keyframe else None, None
+            elif self.is_stream:
+                if packet.dts is not None:
+                    step = 0 if previous is None else packet.dts - previous
+                    if not -MAX_STEP_BACK <= step * self.tick <= MAX_STEP_FORWARD:
+                        self.offset += self.usual_step - step
+                    previous = packet.dts
+                    packet.dts += self.offset
+                if packet.pts is not None:
+                    packet.pts += self.offset
+            elif self.jumps:
+                if packet.pos is not None:
+                    passed = bisect_right(self.jumps, packet.pos, key=attrgetter("position"))
+                    self.offset = self.jumps[passed - 1].offset if passed else 0
+                packet.pts, packet.dts = (None if at is None else at + self.offset for at in (packet.pts, packet.dts))
+            yield packet
+            self.offset += self.usual_step if self.is_bare else 0
+
+    def frames(self, *, from_keyframe: bool) -> Iterator[Timed]:
+        ticks = None
+        for frame, stamp in self._stamped(self._decoded(from_keyframe)):
+            if ticks is None:
+                ticks = next(known for known in (stamp, frame.pts, self.origin) if known is not None)
+            elif stamp is None or (self.is_bare and stamp <= ticks):
+                ticks += self.usual_step
+            elif stamp > ticks:
+                ticks = stamp
+            else:
+                self.mistimed += (ticks - stamp) * self.tick > MAX_STEP_BACK
+                continue  # a player drops a frame whose time has passed
+            step = self.usual_step if self.is_bare else frame.duration or self.usual_step
+            yield Timed(frame, max(self.seconds(ticks), 0.0), step * self.tick)
+
+    def is_hidden(self, packet: av.Packet) -> bool:
+        """Whether an edit list leaves it out. FFmpeg marks the fragment after a step back in the same way."""
+        return packet.is_discard and not self.jumps
+
+    def returns_before(self, time: float, horizon: float) -> bool:
+        """Whether the packets still to come go back before a time, sooner than they reach the horizon."""
+        if self.is_bare or self.is_avi:
+            return False
+        stamps = (packet.pts for packet in self.packets() if packet.pts is not None and not self.is_hidden(packet))
+        return any(later < time for later in takewhile(lambda later: later < horizon, map(self.seconds, stamps)))
+
+    def rule_out_memory(self, error: av.FFmpegError | None = None) -> None:
+        """Raise MemoryError if a lack of memory is, or may be, why FFmpeg failed."""
+        if isinstance(error, MemoryError):
+            raise error
+        require_room(math.prod(frame_shape(self.stream)))
+
+    def _stamped(self, frames: Iterator[av.VideoFrame]) -> Iterator[tuple[av.VideoFrame, int | None]]:
+        """Each frame with its timestamp. One that alone lies far ahead is dropped, or all that follow would be late."""
+        previous, doubtful = None, None
+        for frame in frames:
+            # AVI records no display times: they are those of the packets that release the frames.
+            stamps = (frame.dts,) if self.is_avi else (frame.pts, frame.dts)
+            stamp = next((stamp for stamp in stamps if stamp is not None), None)
+            if doubtful and stamp is not None and (doubtful[1] - stamp) * self.tick > MAX_STEP_BACK:
+                self.mistimed += 1
+            elif doubtful:
+                previous = doubtful[1]
+                yield doubtful
+            if stamp is not None and previous is not None and (stamp - previous) * self.tick > LEAP_SECONDS:
+                doubtful = frame, stamp
+            else:
+                previous, doubtful = stamp, None
+                yield frame, stamp
+        if doubtful:
+            yield doubtful
+
+    def _demuxed(self) -> Iterator[av.Packet]:
+        for _ in range(_MAX_READ_ERRORS):
+            try:
+                yield from (packet for packet in self.container.demux(self.stream) if packet.size)
+                return
+            except av.FFmpegError as error:
+                self.rule_out_memory(error)
+                self.errors += 1
+
+    def _decoded(self, from_keyframe: bool) -> Iterator[av.VideoFrame]:
+        for packet in self.packets():
+            from_keyframe = from_keyframe and not packet.is_keyframe
+            if not from_keyframe:
+                try:
+                    yield from self._decode(_unmarked(packet) if packet.is_discard and self.jumps else packet)
+                except av.FFmpegError as error:
+                    self.rule_out_memory(error)
+                    self.errors += 1
+        try:
+            yield from self._decode(None)
+        except av.FFmpegError as error:
+            self.rule_out_memory(error)
+
+    def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        frames = self.stream.decode(packet)
+        if any(frame.is_corrupt for frame in frames):
+            self.rule_out_memory()
+        return frames
+
+
+def _unmarked(packet: av.Packet) -> av.Packet:
+    """A copy that the decoder will not discard. The flag itself cannot be cleared."""
+    copy = av.Packet(packet.size)  # with the padding that decoders need
+    copy.update(bytes(packet))
+    for name in ("stream", "time_base", "pts", "dts", "duration", "is_keyframe"):
+        setattr(copy, name, getattr(packet, name))
+    return copy
