@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup model demo test lint docs
+.PHONY: setup model demo test bench lint docs
 
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,bench]"
 	touch $@
 
 model: setup
@@ -19,6 +19,9 @@ demo: setup
 
 test: model
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+bench: model
+	$(BIN)/python -m benchmarks
 
 lint: setup
 	$(BIN)/ruff check .

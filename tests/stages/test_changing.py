@@ -85,6 +85,15 @@ def test_an_unusable_new_version_keeps_the_old_rows_and_is_reported(store, films
     assert store.search(scenery(8))[0].source == str(film)
 
 
+def test_a_copy_that_took_its_size_first_keeps_the_old_rows(tmp_path):
+    film, store = write_video(tmp_path / "film.wmv", shot(7, 200), codec="wmv2"), quick_store(tmp_path / "store")
+    store.extract(film)
+    before, data = rows(store), film.read_bytes()
+    film.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    store.extract(film)
+    assert rows(store) == before
+
+
 def test_a_recording_that_is_still_growing_is_taken_again(tmp_path):
     whole, store = write_video(tmp_path / "whole.mkv", shot(7, 200)).read_bytes(), quick_store(tmp_path / "store")
     counts = []
