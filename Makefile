@@ -12,7 +12,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	touch $@
 
 model: setup
-	$(BIN)/python -c 'from flobject_scale.backbone.weights import find_weights; find_weights("facebook/dinov2-small")'
+	$(BIN)/python -c 'from flobject_scale.encoders.weights import find_weights; find_weights("facebook/dinov2-small")'
 
 demo: setup
 	$(BIN)/flobject demo

@@ -92,7 +92,7 @@ def table(header, rows):
 
 def remember_tokens(folder):
     """For benchmarks of quality, which show the model the same pictures again and again in this process."""
-    from flobject_scale.backbone.dinov2 import Dinov2
+    from flobject_scale.encoders.dinov2 import Dinov2
     from flobject_scale.vision.tokens import Tokens
 
     compute = Dinov2.tokens

@@ -13,10 +13,9 @@ from scipy.spatial.distance import cdist
 
 from benchmarks.common import FLOBJECT, cpu_seconds, data, decoded, parser_of, scratch, sized, table
 from benchmarks.retrieval import category, lmo
-from flobject_scale import open_store
+from flobject_scale import open_store, pipeline
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.stages import chain
-from flobject_scale.stages.opening import working
+from flobject_scale.upkeep.opening import working
 from flobject_scale.vision.gist import gist, scene_vectors
 from flobject_scale.vision.hog import hog
 from tests.support.films import remux, write_video
@@ -108,7 +107,7 @@ def two_workers(folder, seconds):
         with working(store.folder, {}, store.progress, workers=workers) as work:
             assert work.pool.size == workers
             started = time.perf_counter()
-            chain.extract(work, [str(folder)])
+            pipeline.extract(work, [str(folder)])
             times.append(time.perf_counter() - started)
         yield workers, times[-1], times[0] / times[-1]
 

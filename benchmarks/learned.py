@@ -9,8 +9,8 @@ import transformers
 from benchmarks.common import WORKERS, clips, cpu_seconds, parser_of, scratch, sized, table
 from benchmarks.retrieval import category_precision, clip_frames, lmo, right_video_first
 from flobject_scale import open_store
-from flobject_scale.backbone.dinov2 import Dinov2
-from flobject_scale.backbone.weights import find_weights
+from flobject_scale.encoders.dinov2 import Dinov2
+from flobject_scale.encoders.weights import find_weights
 from flobject_scale.settings import Features
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.common import FEATURE_SETS, camvid_pairs, data, remember_tokens, scratch, sized, table
 from flobject_scale import open_store
-from flobject_scale.analysis.pictures import framed
 from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
+from flobject_scale.media.framing import framed
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 

@@ -11,9 +11,9 @@ import tomotopy
 from benchmarks.common import WORKERS, cpu_seconds, data, parser_of, scratch, sized, table
 from flobject_scale import Priors, fit_flda, open_store
 from flobject_scale.progress import Progress
-from flobject_scale.stages.opening import working
 from flobject_scale.store import tables
 from flobject_scale.store.ledger import COUNTS, put_frames
+from flobject_scale.upkeep.opening import working
 from tests.support.stores import rows
 
 SWEEPS, HELD_OUT, SEEDS = sized((100, 30, 12), (2, 2, 1))

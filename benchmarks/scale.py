@@ -21,9 +21,9 @@ from benchmarks import crops
 from benchmarks.common import FLOBJECT, WORKER_OPTIONS, data, decoded, parser_of, sized, table
 from flobject_scale import gist, open_store
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.index.build import build, shard_rows
-from flobject_scale.index.shard import Shard, put_shard
 from flobject_scale.media import jpeg
+from flobject_scale.search.build import build, shard_rows
+from flobject_scale.search.shard import Shard, put_shard
 from flobject_scale.settings import Access, Index
 from flobject_scale.store.folder import Folder, Outbox
 from flobject_scale.vision.gist import scene_vectors

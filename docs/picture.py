@@ -7,9 +7,9 @@ import av
 import numpy as np
 
 from flobject_scale import open_store
-from flobject_scale.analysis.drawing import objectness_overlay
 from flobject_scale.cli.demo import sample_clips
 from flobject_scale.media import jpeg
+from flobject_scale.media.drawing import objectness_overlay
 from flobject_scale.vision.picture import scaled
 
 FRAME = 112

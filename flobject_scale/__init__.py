@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flobject_scale.analysis.analyzer import Analysis, Analyzer, load_model
     from flobject_scale.api import Store, open_store
     from flobject_scale.errors import FlobjectError
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.flda.model import Model
     from flobject_scale.flda.priors import Priors
+    from flobject_scale.objects.analyzer import Analysis, Analyzer, load_model
     from flobject_scale.vision.gist import gist
     from flobject_scale.vision.siftflow.align import Alignment, sift_flow
     from flobject_scale.vision.siftflow.descriptors import dense_sift
@@ -33,8 +33,8 @@ __all__ = [
 # Names are loaded on first use, because numba, OpenCV and FAISS each take longer than `flobject --help` may.
 _HOMES = {
     "Alignment": "vision.siftflow.align",
-    "Analysis": "analysis.analyzer",
-    "Analyzer": "analysis.analyzer",
+    "Analysis": "objects.analyzer",
+    "Analyzer": "objects.analyzer",
     "FlobjectError": "errors",
     "Model": "flda.model",
     "Priors": "flda.priors",
@@ -42,7 +42,7 @@ _HOMES = {
     "dense_sift": "vision.siftflow.descriptors",
     "fit_flda": "flda.fit",
     "gist": "vision.gist",
-    "load_model": "analysis.analyzer",
+    "load_model": "objects.analyzer",
     "open_store": "api",
     "sift_flow": "vision.siftflow.align",
 }

@@ -6,8 +6,8 @@ import typer
 
 from flobject_scale.cli import align, analyze, batch, cluster, demo, evaluate, export, labels, look, search
 from flobject_scale.errors import FlobjectError
+from flobject_scale.files.room import is_full_disk
 from flobject_scale.progress import printable
-from flobject_scale.store.room import is_full_disk
 
 app = typer.Typer(
     help="Turn video into a searchable Parquet dataset, and learn from its motion what objects look like.",

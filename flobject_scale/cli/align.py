@@ -26,10 +26,10 @@ def align(
     as_json: AsJson = False,
 ) -> None:
     """SIFT Flow on A's pixels: A(p) ~ B(p + flow(p))."""
-    from flobject_scale.analysis.drawing import flow_colours
-    from flobject_scale.analysis.pairing import align_pictures
-    from flobject_scale.analysis.pictures import read_picture
+    from flobject_scale.media.drawing import flow_colours
     from flobject_scale.media.encode import encode_flo, encode_png
+    from flobject_scale.media.framing import read_picture
+    from flobject_scale.search.alignment import align_pictures
 
     folder, name = out_file(out, ".flo", settings)
     pictures = [read_picture(each, settings) for each in (first, second)]
@@ -53,10 +53,10 @@ def motion(
     as_json: AsJson = False,
 ) -> None:
     """Plausible motion fields for a still, and a clip that animates it."""
-    from flobject_scale.analysis.drawing import arrows
-    from flobject_scale.analysis.synthesis import RATE
     from flobject_scale.media import jpeg
+    from flobject_scale.media.drawing import arrows
     from flobject_scale.media.encode import encode_flo, encode_mp4
+    from flobject_scale.motion.synthesis import RATE
 
     prediction = store.motion(image, k, by=by)
     folder, stem = out_folder(out, store.settings()), distinct_stems([image])[image]

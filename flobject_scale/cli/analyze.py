@@ -10,7 +10,7 @@ from flobject_scale.cli.show import each_input, out_folder, show, stems_of_image
 from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
-    from flobject_scale.analysis.analyzer import Analyzer
+    from flobject_scale.objects.analyzer import Analyzer
 
 app = Typer()
 
@@ -26,10 +26,9 @@ def analyze(
     as_json: AsJson = False,
 ) -> None:
     """Find what looks like an object in still pictures."""
-    from flobject_scale.analysis import drawing
-    from flobject_scale.analysis.analyzer import THRESHOLD
-    from flobject_scale.analysis.pictures import read_picture
-    from flobject_scale.media import jpeg
+    from flobject_scale.media import drawing, jpeg
+    from flobject_scale.media.framing import read_picture
+    from flobject_scale.objects.analyzer import THRESHOLD
     from flobject_scale.store.tables import packed
 
     folder = out_folder(out, analyzer.settings)

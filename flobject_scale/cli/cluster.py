@@ -33,8 +33,8 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Estimate a run's core-hours and storage from a sample."""
+    from flobject_scale.ingest import estimate as planning
     from flobject_scale.settings import Settings, choices_from
-    from flobject_scale.stages import plan as planning
 
     settings = Settings.of(choices_from(config, assignments(sets), {"features.set": features} if features else {}))
     found = planning.plan(sources, exclude or (), settings, sample, Progress())

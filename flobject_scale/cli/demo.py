@@ -63,11 +63,11 @@ def sample_clips() -> list[Path]:
 
 
 def _write_query(clip: Path, path: Path) -> None:
+    from flobject_scale.files.disk import Disk
     from flobject_scale.media import jpeg
     from flobject_scale.media.pieces import Piece
     from flobject_scale.media.render import Renderer
     from flobject_scale.media.timeline import PieceReader
-    from flobject_scale.store.disk import Disk
 
     with clip.open("rb") as file:
         frame = next(timed.frame for timed in PieceReader(file, Piece()) if timed.time >= _QUERY_TIME)

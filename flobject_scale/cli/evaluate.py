@@ -29,11 +29,11 @@ from flobject_scale.errors import UsageError
 from flobject_scale.progress import Progress
 
 if TYPE_CHECKING:
-    from flobject_scale.analysis.analyzer import Analyzer
     from flobject_scale.api import Store
     from flobject_scale.evaluation.annotated import Case
     from flobject_scale.evaluation.results import Plot, Table
-    from flobject_scale.query.labelled import LabelledImages
+    from flobject_scale.labels.labelled_images import LabelledImages
+    from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.settings import Settings
 
 app = Typer(help="Measure quality on your own data, by the papers' protocols.", no_args_is_help=True)
@@ -94,8 +94,8 @@ def objectness(
     as_json: AsJson = False,
 ) -> None:
     """Score a model's objectness against masks."""
-    from flobject_scale.analysis.analyzer import THRESHOLD
     from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
+    from flobject_scale.objects.analyzer import THRESHOLD
 
     table = evaluate_objectness(
         lambda picture: analyzer.analyze(picture).objectness,
@@ -162,9 +162,9 @@ def _test_set(
     config: Config = None,
     sets: Sets = None,
 ) -> "_TestSet":
-    from flobject_scale.annotations.sets import AnnotatedSet
     from flobject_scale.api import open_store
     from flobject_scale.evaluation.annotated import cases
+    from flobject_scale.labels.formats.sets import AnnotatedSet
     from flobject_scale.store.reader import current_state
 
     opened = open_store(store, config=config, settings=assignments(sets))

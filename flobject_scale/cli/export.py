@@ -25,7 +25,7 @@ def hits(
 ) -> None:
     """Search, and save the hits as a spreadsheet."""
     from flobject_scale.media.encode import encode_csv
-    from flobject_scale.query.search import Hit
+    from flobject_scale.search.searcher import Hit
 
     folder, name = out_file(out, ".csv", searching.store.settings())
     rows: list[dict[str, Any]] = []

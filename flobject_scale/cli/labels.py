@@ -97,10 +97,10 @@ def parse(
     as_json: AsJson = False,
 ) -> None:
     """Give every pixel a class, from similar labelled scenes."""
-    from flobject_scale.analysis.drawing import class_overlay
-    from flobject_scale.analysis.pictures import read_picture
     from flobject_scale.media import jpeg
+    from flobject_scale.media.drawing import class_overlay
     from flobject_scale.media.encode import encode_png
+    from flobject_scale.media.framing import read_picture
 
     settings = store.settings()
     folder = out_folder(out, settings)
@@ -145,9 +145,9 @@ def detect(
     as_json: AsJson = False,
 ) -> None:
     """Find scored boxes, helped by what similar labelled scenes hold."""
-    from flobject_scale.analysis.drawing import box_overlay
-    from flobject_scale.analysis.pictures import read_picture
     from flobject_scale.media import jpeg
+    from flobject_scale.media.drawing import box_overlay
+    from flobject_scale.media.framing import read_picture
 
     settings = store.settings()
     folder = out_folder(out, settings) if out else None

@@ -13,8 +13,8 @@ from flobject_scale.errors import UsageError
 from flobject_scale.names import MOVABLE, FeatureSet, SearchKind
 
 if TYPE_CHECKING:
-    from flobject_scale.analysis.analyzer import Analyzer
     from flobject_scale.api import Store
+    from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.settings import Settings
 
 Command = Callable[..., None]
@@ -93,7 +93,7 @@ def _for_analysis(
     config: Config = None,
     sets: Sets = None,
 ) -> "Analyzer":
-    from flobject_scale.analysis.analyzer import load_model
+    from flobject_scale.objects.analyzer import load_model
     from flobject_scale.settings import REMEMBERED, choices_from
 
     for name in assignments(sets):

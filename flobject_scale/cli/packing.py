@@ -7,17 +7,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from flobject_scale.annotations.records import is_unicode
 from flobject_scale.cli.options import assignments
 from flobject_scale.errors import UsageError
+from flobject_scale.files.naming import exclusion
+from flobject_scale.files.room import writing_in
+from flobject_scale.files.storage import Info, absolute, storage_for
+from flobject_scale.files.whole_files import CLASS_NAMES, LIST, read_whole
+from flobject_scale.ingest.csv_list import read_list
 from flobject_scale.job import NEEDS
+from flobject_scale.labels.formats.records import is_unicode
 from flobject_scale.names import MOVABLE
 from flobject_scale.settings import Access, choices_from
-from flobject_scale.stages.csv_list import read_list
-from flobject_scale.store.matching import exclusion
-from flobject_scale.store.room import writing_in
-from flobject_scale.store.storage import Info, absolute, storage_for
-from flobject_scale.store.whole_files import CLASS_NAMES, LIST, read_whole
 
 _PLACES = ("store", "sources", "images", "annotations")  # a job runs in a scratch folder, so these become absolute
 _SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "synonyms": CLASS_NAMES}

@@ -11,7 +11,7 @@ from flobject_scale.names import SHORTLIST
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
-    from flobject_scale.query.search import Hit
+    from flobject_scale.search.searcher import Hit
 
 app = Typer()
 

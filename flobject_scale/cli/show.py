@@ -16,11 +16,11 @@ from flobject_scale.errors import BadInputError, MissingInputError, UnavailableE
 from flobject_scale.progress import clock, printable
 
 if TYPE_CHECKING:
-    from flobject_scale.query.search import Hit
-    from flobject_scale.query.status import Status
+    from flobject_scale.ingest.extract import Intake
+    from flobject_scale.search.searcher import Hit
     from flobject_scale.settings import Settings
-    from flobject_scale.stages.extract import Intake
     from flobject_scale.store.folder import Folder
+    from flobject_scale.upkeep.status import Status
 
 _FEW = 10
 _DRAWN = (".objectness.jpg", ".topics.jpg", ".overlay.jpg", ".confidence.png", ".boxes.jpg", ".arrows.jpg")
@@ -46,14 +46,14 @@ def each_input(names: Sequence[str], answer: Callable[[str], None], key: str, as
 
 
 def out_folder(name: str, settings: "Settings") -> "Folder":
+    from flobject_scale.files.storage import absolute
     from flobject_scale.store.folder import Folder
-    from flobject_scale.store.storage import absolute
 
     return Folder(absolute(name), settings.store)
 
 
 def out_file(name: str, suffix: str, settings: "Settings") -> tuple["Folder", str]:
-    from flobject_scale.store.storage import absolute
+    from flobject_scale.files.storage import absolute
 
     if not name.lower().endswith(suffix):
         raise UsageError(f"--out {name} should name a {suffix} file")
@@ -63,7 +63,7 @@ def out_file(name: str, suffix: str, settings: "Settings") -> tuple["Folder", st
 
 def stems_of_images(names: Sequence[str], settings: "Settings") -> dict[str, str]:
     """The images that the names mean, without earlier results, and what each one's results are called."""
-    from flobject_scale.stages.inputs import list_images
+    from flobject_scale.ingest.inputs import list_images
 
     stems = distinct_stems(
         [uri for uri in list_images(names, settings.source) if uri in names or not uri.endswith(_DRAWN)]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.store.room import writing_in
+from flobject_scale.files.room import writing_in
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",

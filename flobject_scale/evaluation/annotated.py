@@ -5,17 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.analysis.pictures import Framing, framed, query_picture, read_picture
-from flobject_scale.annotations.placing import Canvas, place
-from flobject_scale.annotations.sets import AnnotatedSet
 from flobject_scale.errors import BadInputError, FlobjectError, MissingInputError
+from flobject_scale.files.storage import open_cached
+from flobject_scale.ingest.inputs import list_inputs
+from flobject_scale.labels.formats.placing import Canvas, place
+from flobject_scale.labels.formats.sets import AnnotatedSet
+from flobject_scale.labels.labelled_images import LabelledImages
+from flobject_scale.media.framing import Framing, framed, query_picture, read_picture
 from flobject_scale.media.images import upright_size
 from flobject_scale.media.rows import row_of
 from flobject_scale.progress import Progress
-from flobject_scale.query.labelled import LabelledImages
-from flobject_scale.stages.inputs import list_inputs
-from flobject_scale.store.labels import Labels
-from flobject_scale.store.storage import open_cached
+from flobject_scale.store.label_tables import Labels
 from flobject_scale.vision.picture import Box
 
 

@@ -12,9 +12,9 @@ from typing import Any, get_args
 import joblib
 import numpy as np
 
-from flobject_scale.analysis.describing import patches_of
-from flobject_scale.analysis.recipes import priors_of, vocabulary_of
 from flobject_scale.cluster.pool import one_thread
+from flobject_scale.encoders.feature_sets import patches_of
+from flobject_scale.encoders.recipes import priors_of, vocabulary_of
 from flobject_scale.errors import UsageError
 from flobject_scale.evaluation.classifiers import CLASSIFIERS, predictions
 from flobject_scale.evaluation.labelled import Labelled

@@ -12,9 +12,9 @@ from pycocotools.cocoeval import COCOeval
 from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.annotated import Case
 from flobject_scale.evaluation.results import Plot, Table
+from flobject_scale.labels import answers
+from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.names import CONTEXTS, DEFAULT_CONTEXT
-from flobject_scale.query import recognition
-from flobject_scale.query.labelled import LabelledImages
 
 _UNPRUNED = f"{DEFAULT_CONTEXT}, unpruned"
 
@@ -32,7 +32,7 @@ def evaluate_detect(
             ignored = min(each.box[2:]) < min_side or "difficult" in each.flags
             truths.append(_record(image, each.id, each.box, ignored) | {"iscrowd": "crowd" in each.flags})
         for mode, records in guesses.items():
-            found, share = recognition.detect(
+            found, share = answers.detect(
                 labelled, picture, framing, mode.split(",")[0], twins, prune=mode != _UNPRUNED
             )
             records += [

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.analysis.pictures import read_picture
-from flobject_scale.analysis.recipes import flow_column
+from flobject_scale.encoders.recipes import flow_column
 from flobject_scale.errors import BadInputError, MissingInputError, UsageError
+from flobject_scale.files.storage import absolute, storage_for
+from flobject_scale.ingest.csv_list import Row, heading, read_list
+from flobject_scale.ingest.inputs import kind_of, list_inputs
+from flobject_scale.media.framing import read_picture
 from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
-from flobject_scale.stages.csv_list import Row, heading, read_list
-from flobject_scale.stages.inputs import kind_of, list_inputs
-from flobject_scale.store.storage import absolute, storage_for
 from flobject_scale.vision.picture import grey
 
 MAX_PICTURES = 10_000  # the protocol compares every picture with every other

@@ -7,12 +7,12 @@ import numpy as np
 from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.results import Table
 from flobject_scale.evaluation.stored import ledger_of, stored_frames
-from flobject_scale.index.rows import video_of
+from flobject_scale.ingest.inputs import kind_of
 from flobject_scale.media import jpeg
+from flobject_scale.motion.prediction import find_donors, nominal_flow
 from flobject_scale.progress import Progress
-from flobject_scale.query.motion import find_donors, nominal_flow
-from flobject_scale.query.search import Searcher
-from flobject_scale.stages.inputs import kind_of
+from flobject_scale.search.index_rows import video_of
+from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State
 from flobject_scale.vision.flow import on_grid

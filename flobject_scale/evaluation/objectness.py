@@ -10,17 +10,17 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from flobject_scale.analysis.analyzer import THRESHOLD
-from flobject_scale.analysis.pictures import read_picture
 from flobject_scale.errors import BadInputError, FlobjectError
 from flobject_scale.evaluation.results import Table
+from flobject_scale.files.storage import Info, absolute, open_cached, storage_for
+from flobject_scale.ingest.inputs import list_images, list_inputs
+from flobject_scale.media.framing import read_picture
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.timeline import PieceReader
+from flobject_scale.objects.analyzer import THRESHOLD
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
-from flobject_scale.stages.inputs import list_images, list_inputs
-from flobject_scale.store.storage import Info, absolute, open_cached, storage_for
 from flobject_scale.vision.picture import resized
 
 _LEVELS = 4096  # objectness is ranked in this many steps

@@ -10,10 +10,10 @@ from sklearn.svm import SVC
 from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.annotated import Case
 from flobject_scale.evaluation.results import Plot, Table
+from flobject_scale.labels import answers
+from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.media import jpeg
-from flobject_scale.query import recognition
-from flobject_scale.query.labelled import LabelledImages
-from flobject_scale.store.labels import UNLABELLED
+from flobject_scale.store.label_tables import UNLABELLED
 from flobject_scale.vision.gist import gist, scene_vectors
 
 _NEIGHBOURS = (1, 5, 10, 25, 50, 100, 200)
@@ -102,7 +102,7 @@ def evaluate_parse(labelled: LabelledImages, cases: Iterable[Case], *, unaligned
     for picture, framing, truth, twins in cases:
         pixels.update(tally(truth.mask))
         for method, aligned in methods.items():
-            guess = recognition.parse(labelled, picture, framing, twins, aligned=aligned).classes
+            guess = answers.parse(labelled, picture, framing, twins, aligned=aligned).classes
             right[method].update(tally(truth.mask[guess == truth.mask]))
     if not pixels:
         raise FlobjectError("the test images have no labelled pixel; check the annotations and --classes")

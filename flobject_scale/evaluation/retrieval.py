@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from flobject_scale.analysis.pictures import query_picture
 from flobject_scale.errors import BadInputError, FlobjectError, MissingInputError
 from flobject_scale.evaluation.labelled import Reading, labelled_rows
 from flobject_scale.evaluation.results import Table
 from flobject_scale.evaluation.stored import stored_frames
+from flobject_scale.ingest.csv_list import Row
+from flobject_scale.ingest.inputs import kind_of
 from flobject_scale.media import jpeg
+from flobject_scale.media.framing import query_picture
 from flobject_scale.names import SHORTLIST
 from flobject_scale.progress import Progress
-from flobject_scale.query.search import Among, Searcher
-from flobject_scale.stages.csv_list import Row
-from flobject_scale.stages.inputs import kind_of
+from flobject_scale.search.searcher import Among, Searcher
 from flobject_scale.store.ledger import ledger_of
 from flobject_scale.store.log import State
 

@@ -13,6 +13,7 @@ from typing import IO, Any, cast
 import cv2
 
 from flobject_scale.errors import BadInputError, UnavailableError
+from flobject_scale.files.storage import RangeFile
 from flobject_scale.media import images
 from flobject_scale.media.excerpt import excerpt
 from flobject_scale.media.memory import require_room
@@ -21,7 +22,6 @@ from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.media.sampling import extract_piece
 from flobject_scale.media.timeline import survey
 from flobject_scale.settings import Extract
-from flobject_scale.store.storage import RangeFile
 
 _SECONDS_BETWEEN_SIGNS = 0.25
 _OPENCV_OUT_OF_MEMORY = "Insufficient memory|bad_alloc"

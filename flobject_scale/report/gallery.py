@@ -5,12 +5,12 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.analysis.analyzer import Analyzer
-from flobject_scale.analysis.drawing import flow_colours, objectness_overlay
-from flobject_scale.analysis.pictures import Framing
 from flobject_scale.flda.model import Model
 from flobject_scale.flda.stills import responsibilities
 from flobject_scale.media import jpeg
+from flobject_scale.media.drawing import flow_colours, objectness_overlay
+from flobject_scale.media.framing import Framing
+from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.store import tables
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.log import State

@@ -8,10 +8,10 @@ from typing import Any
 from flobject_scale.errors import UnavailableError
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.progress import clock
-from flobject_scale.query.status import status_of
 from flobject_scale.settings import Choices, Settings
 from flobject_scale.store.folder import REPORT, Folder
 from flobject_scale.store.log import State
+from flobject_scale.upkeep.status import status_of
 
 _SHOWN_FRAMES = 8
 _PLOT_WIDTH, _PLOT_HEIGHT = 400, 150
@@ -26,10 +26,10 @@ def is_current(folder: Folder, state: State) -> bool:
 def render(folder: Folder, state: State, choices: Choices) -> bytes:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    from flobject_scale.analysis.analyzer import Analyzer
-    from flobject_scale.analysis.spaces import feature_id
+    from flobject_scale.encoders.spaces import feature_id
     from flobject_scale.media import jpeg
     from flobject_scale.media.encode import data_url
+    from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.report import gallery
 
     settings, file = Settings.in_force(state.settings, choices), state.newest(f"models/{DEFAULT_MODEL}")

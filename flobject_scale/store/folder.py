@@ -11,8 +11,8 @@ from functools import partial
 from pydantic import BaseModel, Field
 
 from flobject_scale.errors import DamagedStoreError, MissingError
+from flobject_scale.files.storage import RangeFile, Storage, storage_for
 from flobject_scale.settings import Access
-from flobject_scale.store.storage import RangeFile, Storage, storage_for
 
 REPORT = "report.html"  # it follows from the rest, and so is not in the log
 LENGTH = "commits.txt"  # how many records the log had when files were last deleted

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from flobject_scale.errors import MissingError, StorageError
+from flobject_scale.files.room import writing_in
+from flobject_scale.files.storage import S3_SCHEME
 from flobject_scale.store.folder import File, Folder
-from flobject_scale.store.room import writing_in
-from flobject_scale.store.storage import S3_SCHEME
 
 _BLOCK = 32 * 2**20
 _ABANDONED_SECONDS = 24 * 3600  # a copy that began this long ago was interrupted

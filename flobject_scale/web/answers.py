@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from flobject_scale.media import jpeg
 from flobject_scale.media.encode import data_url, encode_flo, encode_png
-from flobject_scale.query import search
+from flobject_scale.search import searcher
 from flobject_scale.vision.picture import scaled
 
 _FLOW_SIDE = 256
@@ -54,7 +54,7 @@ class Hit(Answer):
     """The address of the stored picture."""
 
     @classmethod
-    def of(cls, hit: search.Hit) -> Self:
+    def of(cls, hit: searcher.Hit) -> Self:
         return cls(**asdict(hit), thumbnail=f"/api/frames/{hit.frame_id}/image")
 
 

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Depends, Query, Response
 
 from flobject_scale.media import jpeg
 from flobject_scale.names import SEARCH_KINDS
-from flobject_scale.query.abilities import cures
-from flobject_scale.query.catalogue import Catalogue
+from flobject_scale.search.browse import Catalogue
 from flobject_scale.store.ledger import identity_of
+from flobject_scale.upkeep.abilities import cures
 from flobject_scale.web import answers
 from flobject_scale.web.playback import reachable_video
 from flobject_scale.web.questions import uploaded

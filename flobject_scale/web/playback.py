@@ -12,11 +12,11 @@ from fastapi import APIRouter, Header, HTTPException, Response
 from fastapi.responses import StreamingResponse
 
 from flobject_scale.errors import NotFoundError, StorageError
+from flobject_scale.files.storage import Info, cached_ranges, storage_for
 from flobject_scale.media.decoder import Readable, shared_decoder
-from flobject_scale.query.catalogue import Catalogue
+from flobject_scale.search.browse import Catalogue
 from flobject_scale.settings import Settings
 from flobject_scale.store.ledger import identity_of
-from flobject_scale.store.storage import Info, cached_ranges, storage_for
 from flobject_scale.web.service import Id, Served
 
 router = APIRouter(tags=["playback"])

@@ -6,10 +6,10 @@ from typing import Annotated
 import numpy as np
 from fastapi import APIRouter, Depends, File, Query, UploadFile
 
-from flobject_scale.analysis import drawing
-from flobject_scale.analysis.analyzer import THRESHOLD
-from flobject_scale.analysis.pairing import align_pictures
+from flobject_scale.media import drawing
 from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, SHORTLIST, Context, SearchKind
+from flobject_scale.objects.analyzer import THRESHOLD
+from flobject_scale.search.alignment import align_pictures
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.web import answers
 from flobject_scale.web.answers import Box, Hit, as_flo, as_jpeg, as_png

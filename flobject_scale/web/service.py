@@ -16,7 +16,7 @@ from fastapi import Depends, HTTPException, Path, Request
 from flobject_scale.api import Store, open_store
 from flobject_scale.errors import NotFoundError
 from flobject_scale.media.images import decode_image, upright_size
-from flobject_scale.query.catalogue import Catalogue
+from flobject_scale.search.browse import Catalogue
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import scaled
 from flobject_scale.web.lanes import Lane

@@ -14,11 +14,11 @@ from typer.main import get_command
 from flobject_scale.cli import app
 from flobject_scale.cli.packing import packed
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.ingest.csv_list import read_rows
+from flobject_scale.ingest.inputs import list_inputs
 from flobject_scale.job import NEEDS, unmet
 from flobject_scale.settings import Access
-from flobject_scale.stages import probe
-from flobject_scale.stages.csv_list import read_rows
-from flobject_scale.stages.inputs import list_inputs
+from flobject_scale.upkeep import node_check
 from tests.support.streets import write_streets
 
 COMMANDS = get_command(app).commands
@@ -90,11 +90,11 @@ def test_a_job_names_what_the_cluster_lacks(tmp_path):
 
 
 def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
+    from flobject_scale.files.storage import Info
     from flobject_scale.store.folder import Folder, Outbox
-    from flobject_scale.store.storage import Info
 
-    fine = probe.Probe(Outbox(store.folder, 0), store.settings(), probe.versions(store.settings()), [])
-    probe.check_node(fine)
+    fine = node_check.Probe(Outbox(store.folder, 0), store.settings(), probe.versions(store.settings()), [])
+    node_check.check_node(fine)
     for change, message in (
         ({"versions": fine.versions | {"numpy": "1.0"}}, r"has numpy 2.*install numpy==1\.0"),
         (
@@ -104,7 +104,7 @@ def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
         ({"sources": [Info(str(tmp_path / "gone.mp4"), 1, "1")]}, "cannot read the sources.*mount"),
     ):
         with pytest.raises(FlobjectError, match=message):
-            probe.check_node(fine._replace(**change))
+            node_check.check_node(fine._replace(**change))
 
 
 def test_the_example_jobs_run(store, corpus, tmp_path, monkeypatch, capsys):

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flobject_scale import open_store
-from flobject_scale.index.rows import decoded, rows_at
+from flobject_scale.search.index_rows import decoded, rows_at
 from flobject_scale.store import log, tables
 from tests.support.films import shot, write_video
 

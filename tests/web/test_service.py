@@ -18,7 +18,7 @@ import pytest
 import requests
 from PIL import Image
 
-from flobject_scale.context.boxes import overlaps
+from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.media import jpeg
 from tests.support.films import scenery
 from tests.support.serving import served

@@ -1,1 +1,0 @@
-"""What is said about one picture: the same code for stored frames, queries and evaluations."""

@@ -1,0 +1,98 @@
+"""A sample of the corpus that is spread over sources, and depends on the frames' contents alone."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.cluster.work import Work, batched_by
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.vision import CELL
+
+Eligible = Literal["usable", "pairs", "moving"]
+
+_ROWS_A_TASK = 20_000
+
+
+class Sample(NamedTuple):
+    """Frames in the order of their content hashes."""
+
+    shards: list[File]
+    shard: np.ndarray  # each frame's position in `shards`
+    row: np.ndarray
+    tokens: np.ndarray  # the cells of its grid
+    content_hash: np.ndarray
+
+    def by_shard(self, chosen: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
+        """Each shard's number, and the positions of its frames in the sample, in row order."""
+        positions = np.arange(len(self.row)) if chosen is None else chosen
+        positions = positions[np.lexsort((self.row[positions], self.shard[positions]))]
+        for run in np.split(positions, np.flatnonzero(np.diff(self.shard[positions], prepend=-1)))[1:]:
+            yield int(self.shard[run[0]]), run
+
+
+class _Scan(NamedTuple):
+    folder: Folder
+    shards: list[tuple[int, File]]
+    eligible: Eligible
+    quota: int
+
+
+def spread_sample(work: Work, eligible: Eligible, limit: int) -> Sample:
+    """Each source gives its frame of lowest hash, then its next lowest, and so on until the limit (0 for none)."""
+    supply = np.array([sum(getattr(r, eligible) for r in source.receipts.values()) for source in work.ledger.values()])
+    limit = min(limit or supply.sum(), supply.sum())
+    quota = bisect_left(range(supply.max() + 1), limit, key=lambda each: np.minimum(supply, each).sum())
+
+    shards = [shard for shard in work.state.of_kind("frames") if shard.counts[eligible]]
+    numbers = {shard.path: number for number, shard in enumerate(shards)}
+    batches = batched_by(shards, "frames", _ROWS_A_TASK)
+    scans = (
+        _Scan(work.folder, [(numbers[shard.path], shard) for shard in batch], eligible, quota) for batch in batches
+    )
+    candidates = pa.concat_tables(work.pool.map(_scan, scans))
+    hashes = candidates["content_hash"].to_numpy()
+    chosen = np.lexsort((hashes, _ranks(candidates)))[:limit]
+    chosen = chosen[np.argsort(hashes[chosen])]
+    used, shard = np.unique(candidates["shard"].to_numpy()[chosen], return_inverse=True)
+    return Sample(
+        [shards[number] for number in used],
+        shard,
+        *(candidates[name].to_numpy()[chosen] for name in ("row", "tokens", "content_hash")),
+    )
+
+
+def _scan(task: _Scan) -> pa.Table:
+    parts = []
+    for number, shard in task.shards:
+        table = tables.read_columns(
+            task.folder, shard, ["source", "content_hash", "blank", "moving", "width", "height", "camera"]
+        )
+        is_eligible = {
+            "usable": pc.invert(table["blank"]),
+            "pairs": table["camera"].is_valid(),
+            "moving": table["moving"],
+        }
+        rows = np.flatnonzero(is_eligible[task.eligible].to_numpy())
+        part = table.select(["source", "content_hash"]).replace_schema_metadata().take(rows)
+        tokens = (table["width"].to_numpy()[rows] // CELL) * (table["height"].to_numpy()[rows] // CELL)
+        parts.append(
+            part.append_column("tokens", [tokens])
+            .append_column("row", [rows])
+            .append_column("shard", [np.full(len(rows), number)])
+        )
+    candidates = pa.concat_tables(parts)
+    return candidates.filter(_ranks(candidates) < task.quota)
+
+
+def _ranks(candidates: pa.Table) -> np.ndarray:
+    """Each frame's place among those of its source, by hash."""
+    sources = candidates["source"].combine_chunks().dictionary_encode().indices.to_numpy()
+    order = np.lexsort((candidates["content_hash"].to_numpy(), sources))
+    ranks = np.empty(len(order), int)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(sources[order], sources[order])
+    return ranks

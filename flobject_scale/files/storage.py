@@ -1,0 +1,160 @@
+"""One interface to files on disk and in S3. A URI is an absolute path or `s3://bucket/key`."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import IO, Any, NamedTuple, cast
+
+from flobject_scale.errors import MissingInputError, UnavailableError, UsageError
+from flobject_scale.settings import Access
+
+S3_SCHEME = "s3://"
+_BLOCK = 2 * 2**20
+_CACHED_BLOCKS = 12
+# Where file servers and operating systems keep their thumbnails and rubbish.
+_SYSTEM_FOLDERS = {"@eaDir", "#recycle", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+
+
+class Info(NamedTuple):
+    uri: str
+    size: int
+    version: str  # changes whenever the contents do
+
+
+class Storage(ABC):
+    """Methods raise `UnavailableError` where one file is at fault, and `StorageError` where the storage is."""
+
+    @abstractmethod
+    def stat(self, uri: str) -> Info:
+        """Of a file. A folder counts as missing."""
+
+    def find(self, uris: Iterable[str]) -> dict[str, Info]:
+        """`stat` for many files at once. Those that are missing or forbidden are left out."""
+        found = {}
+        for uri in uris:
+            with suppress(UnavailableError):
+                found[uri] = self.stat(uri)
+        return found
+
+    @abstractmethod
+    def is_folder(self, uri: str) -> bool: ...
+
+    def walk(self, folder: str, *, hidden: bool = False) -> Iterator[Info]:
+        """The files below a folder, and none if it does not exist."""
+        return self.glob(folder, "**", hidden=hidden)
+
+    @abstractmethod
+    def glob(self, folder: str, pattern: str, *, hidden: bool = False) -> Iterator[Info]:
+        """The files that match, and the files below the folders that do."""
+
+    @abstractmethod
+    def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes: ...
+
+    @abstractmethod
+    def write(self, uri: str, data: bytes) -> None:
+        """Readers see all of it or none."""
+
+    @abstractmethod
+    def create(self, uri: str, data: bytes) -> bool:
+        """Like `write`, but only if there is no such file. Of several callers, one is told True."""
+
+    def check_exclusive(self, scratch: str) -> None:  # noqa: B027
+        """Raise if `create` would overwrite files here. The file `scratch` may be made and deleted to find out."""
+
+    @abstractmethod
+    def delete(self, uri: str) -> None:
+        """A file that is already gone is no error."""
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    """The URI of a path. Links among its folders are followed, and the last name is kept as given."""
+    text = os.fspath(path)
+    if text.lower().startswith(S3_SCHEME):
+        if not text[len(S3_SCHEME) :].split("/")[0]:
+            raise UsageError(f"{text} names no bucket; write s3://bucket/prefix")
+        if "@" in text.split("/")[2] or ":" in text.split("/")[2]:
+            raise UsageError("an s3:// address holds no keys and no port; use the AWS variables or a profile")
+        return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
+    if not text or "\0" in text or "://" in text:
+        raise MissingInputError(f"{text!r} is neither a path nor an s3:// address")
+    text = os.path.expanduser(text)
+    if os.path.isdir(text):
+        return os.path.realpath(text)
+    folder, name = os.path.split(text.rstrip("/"))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def decoded_text(data: bytes) -> str:
+    """Of a file that a person saved: by its byte order mark, else as UTF-8, else as Windows-1252."""
+    from bs4 import UnicodeDammit
+
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def storage_for(uri: str, access: Access) -> Storage:
+    return _storage(access if uri.startswith(S3_SCHEME) else None)
+
+
+@cache
+def _storage(access: Access | None) -> Storage:
+    if access is None:
+        from flobject_scale.files.disk import Disk
+
+        return Disk()
+    from flobject_scale.files.s3 import S3
+
+    return S3(access)
+
+
+def cached_ranges(file: Info, access: Access) -> Callable[[int, int], bytes]:
+    """Reads whole blocks and keeps the last few, so that a demuxer's small steps and seeks are not each a request."""
+
+    @lru_cache(_CACHED_BLOCKS)
+    def block(number: int) -> memoryview:
+        start = number * _BLOCK
+        return memoryview(storage_for(file.uri, access).read(file.uri, start, min(start + _BLOCK, file.size)))
+
+    def read(start: int, stop: int) -> bytes:
+        numbers = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
+        return b"".join(block(n)[max(start - n * _BLOCK, 0) : stop - n * _BLOCK] for n in numbers)
+
+    return read
+
+
+def open_cached(file: Info, access: Access) -> IO[bytes]:
+    return cast(IO[bytes], RangeFile(cached_ranges(file, access), file.size))
+
+
+class RangeFile(io.RawIOBase):
+    """A seekable file over any function that reads a range of bytes."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range, self._size, self._position = read_range, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        stop = self._size if size < 0 else min(self._position + size, self._size)
+        data = self._read_range(self._position, stop) if stop > self._position else b""
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)

@@ -1,0 +1,1 @@
+"""From sources to frames: listing, identifying, extracting and estimating."""

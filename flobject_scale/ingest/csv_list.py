@@ -1,0 +1,88 @@
+"""A CSV list of inputs, however a spreadsheet saved it."""
+
+import csv
+import difflib
+import io
+import posixpath
+import re
+from typing import NamedTuple
+
+from flobject_scale.errors import UsageError
+from flobject_scale.files.storage import S3_SCHEME, Info, absolute, decoded_text
+from flobject_scale.files.whole_files import LIST, read_whole
+from flobject_scale.settings import Access
+
+_ONE_COLUMN = "\x1f"  # a separator that no name holds: in a list of one column, a comma is part of a name
+_SEPARATORS = (_ONE_COLUMN, ",", ";", "\t", "|")
+_HEADER_WITHIN = 50  # lines
+
+
+class Row(NamedTuple):
+    where: str  # the list and line, for messages
+    path: str  # a URI
+    partner: str  # the next image's URI, or ""
+    cells: dict[str, str]  # by `heading`
+
+
+def read_list(file: Info, access: Access, root: str | None = None) -> list[Row]:
+    return read_rows(read_whole(file, LIST, access), file.uri, root)
+
+
+def read_rows(data: bytes, uri: str, root: str | None = None) -> list[Row]:
+    """Relative paths start from `root`, which by default is the list's own folder."""
+    lines, folder = io.StringIO(decoded_text(data), newline="").readlines(), root or posixpath.dirname(uri)
+    start, separator, header = _find_header(lines, uri)
+    first, rows = "path" if "path" in header else "image", []
+    reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
+    where = f"{uri}, line {start + 2}"
+    try:
+        for values in reader:
+            if any(value.strip() for value in values[len(header) :]):
+                raise UsageError(f"more cells than the header has; put quotes around a name with a {separator!r}")
+            cells = dict.fromkeys(header, "") | dict(zip(header, map(str.strip, values), strict=False))
+            path, partner = cells[first].rstrip(",;"), cells.get("next_image", "")
+            if partner and not path:
+                raise UsageError("a next_image without an image")
+            if path and heading(path) != first:
+                rows.append(Row(where, _resolved(path, folder), partner and _resolved(partner, folder), cells))
+            where = f"{uri}, line {start + 2 + reader.line_num}"
+    except csv.Error as error:
+        raise UsageError(f"{where}: {error}; check its quotes") from None
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+    return rows
+
+
+def heading(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().casefold())
+
+
+def _find_header(lines: list[str], uri: str) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(lines[:_HEADER_WITHIN]):
+        for separator in _SEPARATORS:
+            cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
+            header = [heading(cell) for cell in cells]
+            if "path" in header or "image" in header:
+                _check_header(header, uri)
+                return number, separator, header
+    raise UsageError(f"{uri} has no header; its first row should be `path`, or `image,next_image`")
+
+
+def _check_header(header: list[str], uri: str) -> None:
+    if header.count("path") + header.count("image") > 1 or header.count("next_image") > 1:
+        raise UsageError(f"{uri} has more than one column of paths; keep `path`, or `image` and `next_image`")
+    if "next_image" not in header:
+        for near in (*difflib.get_close_matches("next_image", header, cutoff=0.85), *{"next"} & {*header}):
+            raise UsageError(f"{uri} has a column `{near}`; name it `next_image` if it holds each pair's second image")
+
+
+def _resolved(path: str, folder: str) -> str:
+    if "://" in path:
+        return absolute(path)
+    path = path.replace("\\", "/")
+    if path.startswith(("/", "~/")):
+        return absolute(path)
+    joined = posixpath.join(folder, path)
+    if joined.startswith(S3_SCHEME):
+        return S3_SCHEME + posixpath.normpath(joined.removeprefix(S3_SCHEME))
+    return absolute(joined)

@@ -1,0 +1,145 @@
+"""An estimate of a run, from a timed sample of its inputs. Nothing is written."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.encoders.feature_sets import patches_of, tokens_of
+from flobject_scale.encoders.recipes import flow_column, priors_of, vocabulary_of
+from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
+from flobject_scale.files.storage import cached_ranges
+from flobject_scale.flda.fit import fit_flda
+from flobject_scale.ingest.inputs import Input, list_inputs
+from flobject_scale.media import jpeg
+from flobject_scale.media.decoder import Readable, shared_decoder
+from flobject_scale.media.pieces import PIECE_SECONDS
+from flobject_scale.progress import Progress
+from flobject_scale.search.build import bytes_a_row
+from flobject_scale.settings import Settings
+from flobject_scale.store import tables
+from flobject_scale.vision.gist import gist
+
+_DESCRIBED = 8
+_TRAINED, _SWEEPS = 16, 5
+
+
+@dataclass(frozen=True)
+class Estimate:
+    videos: int
+    images: int
+    source_bytes: int
+    sampled: int  # inputs that the rest is judged from
+    video_hours: float
+    frames: int
+    core_hours: dict[str, float]  # by stage; training's is for all of `train.sweeps`, and it usually stops sooner
+    store_bytes: int
+    index_bytes: int  # a part of those; queries are fastest if it fits in memory
+
+
+def plan(
+    sources: Sequence[str], exclude: Sequence[str], settings: Settings, count: int, progress: Progress
+) -> Estimate:
+    inputs = [each for each in list_inputs(sources, settings.source, exclude=exclude).inputs.values() if each.file.size]
+    sample = [pair for kind in ("video", "image") for pair in _sample([i for i in inputs if i.kind == kind], count)]
+    totals = defaultdict[str, float](float)
+    rows: list[dict[str, Any]] = []
+    with progress.task("plan", len(sample), "inputs") as advance:
+        for source, weight in sample:
+            try:
+                found, figures = _extracted(source, settings, warm_up=not rows)
+            except (BadInputError, UnavailableError) as error:
+                progress.note(f"{source.file.uri}: {error}")
+            else:
+                rows += sorted(found, key=lambda row: not row["moving"])[:_TRAINED]
+                for name, figure in figures.items():
+                    totals[name] += weight * figure
+            advance(1)
+    if not rows:
+        raise FlobjectError("no input of the sample was usable; mend or --exclude them, or raise --sample")
+
+    with one_thread():
+        each = _costs_a_frame([rows[n] for n in np.random.default_rng(0).permutation(len(rows))], settings)
+    frames, pairs = totals["frames"], min(totals["moving"], settings.train.max_pairs or np.inf)
+    index_bytes = bytes_a_row(round(frames), int(each["size"]), settings.index)
+    seconds = {"extract": totals["seconds"], "features": frames * each["features"], "train": pairs * each["train"]}
+    return Estimate(
+        videos=sum(source.kind == "video" for source in inputs),
+        images=sum(source.kind == "image" for source in inputs),
+        source_bytes=sum(source.file.size for source in inputs),
+        sampled=len(sample),
+        video_hours=round(totals["duration"] / 3600, 4),
+        frames=round(frames),
+        core_hours={stage: round(value / 3600, 5) for stage, value in seconds.items()},
+        store_bytes=round(totals["bytes"] + frames * (each["bytes"] + index_bytes)),
+        index_bytes=round(frames * index_bytes),
+    )
+
+
+def _sample(inputs: list[Input], count: int) -> list[tuple[Input, float]]:
+    """Some inputs, and how many like it each stands for. Large files hold most of the work, so they are likelier."""
+    if len(inputs) <= count:
+        return [(source, 1.0) for source in inputs]
+    inputs = sorted(inputs, key=lambda source: (source.file.size, source.file.uri))
+    # Length does not quite follow size, and small files must not be left out, so chances go by its root.
+    chances = np.sqrt([source.file.size for source in inputs])
+    step = chances.sum() / count
+    drawn = Counter(np.searchsorted(np.cumsum(chances), (np.arange(count) + 0.5) * step).tolist())
+    return [(inputs[number], times * step / chances[number]) for number, times in drawn.items()]
+
+
+def _extracted(source: Input, settings: Settings, *, warm_up: bool) -> tuple[list[dict[str, Any]], dict[str, float]]:
+    """The rows of its middle piece, and the figures of the whole input."""
+    decoder = shared_decoder(settings.faults.stall_seconds)
+    if warm_up:
+        blank = jpeg.encode(np.zeros((64, 64, 3), np.uint8), 90)
+        decoder.still([Readable(len(blank), lambda start, stop: blank[start:stop])] * 2, settings.extract)
+    files = [Readable(f.size, cached_ranges(f, settings.source)) for f in (source.file, source.partner) if f]
+    started, pieces, duration = time.perf_counter(), 1.0, 0.0
+    if source.kind == "image":
+        rows = decoder.still(files, settings.extract).rows
+    else:
+        every = decoder.survey(files[0])
+        piece = every[(len(every) - 1) // 2]
+        rows = decoder.piece(files[0], piece, settings.extract).rows
+        duration = max((row["shot_end"] for row in rows), default=0) - piece.span[0]
+        pieces = max(piece.last_time / PIECE_SECONDS, 1)
+    figures = {
+        "seconds": time.perf_counter() - started,
+        "duration": max(duration, 0),
+        "frames": len(rows),
+        "moving": sum(row["moving"] for row in rows),
+        "bytes": len(tables.encoded(tables.table_of(rows, tables.FRAMES))) - _empty_size(tables.FRAMES),
+    }
+    return rows, {name: pieces * figure for name, figure in figures.items()}
+
+
+def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, float]:
+    rows = sorted(rows, key=lambda row: not row["moving"])[:_DESCRIBED]
+    first = jpeg.decode(rows[0]["image"])[::-1].copy()
+    vocabulary, _ = vocabulary_of([(0, patches_of(first, settings))], 1, settings.features), gist(first)
+    started, described = time.perf_counter(), list[dict[str, Any]]()
+    for picture in (jpeg.decode(row["image"]) for row in rows):
+        words = vocabulary.words(patches_of(picture, settings))
+        learned = tokens_of(picture, settings).scene() if settings.features.is_learned else None
+        described.append({"gist": gist(picture), "learned": learned, "words": words})
+    costs = {
+        "features": (time.perf_counter() - started) / len(rows),
+        "bytes": (len(tables.encoded(tables.table_of(described, tables.FEATURES))) - _empty_size(tables.FEATURES))
+        / len(rows),
+        "size": len(described[0][settings.features.scene_kind]),
+    }
+    images = [each["words"] for each in described] * _TRAINED
+    flow = [row.get(flow_column(settings.train)) for row in rows] * _TRAINED
+    for sweeps in (1, _SWEEPS):  # the first loads the kernel
+        started = time.perf_counter()
+        fit_flda(images, flow, priors_of(settings.train), sweeps=sweeps)
+    return costs | {"train": (time.perf_counter() - started) / len(images) / _SWEEPS * settings.train.sweeps}
+
+
+def _empty_size(schema: Any) -> int:
+    return len(tables.encoded(schema.empty_table()))

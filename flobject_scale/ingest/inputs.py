@@ -1,0 +1,154 @@
+"""From what the user named (files, folders, globs, prefixes and lists) to the videos and images meant."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from flobject_scale.errors import FlobjectError, MissingError, MissingInputError, UnavailableError, UsageError
+from flobject_scale.files.globs import fixed_folder
+from flobject_scale.files.naming import exclusion
+from flobject_scale.files.storage import Info, absolute, storage_for
+from flobject_scale.ingest.csv_list import read_list
+from flobject_scale.settings import Access
+from flobject_scale.store.ledger import Receipt
+
+_VIDEOS = (
+    "264 265 3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m1v m2t m2ts m2v m4a m4v mkv mod mov mp4 mpe mpeg "
+    "mpg mts mxf nut ogm ogv qt rm rmvb tod ts vob webm wmv y4m"
+)
+_IMAGES = "avif bmp heic heif hif jfif jp2 jpe jpeg jpg pgm png pnm ppm tif tiff webp"
+_KINDS: dict[str, Literal["video", "image"]] = {
+    **dict.fromkeys(_VIDEOS.split(), "video"),
+    **dict.fromkeys(_IMAGES.split(), "image"),
+}
+_LISTS = ("csv", "tsv")
+
+
+class Input(NamedTuple):
+    file: Info  # with no version if it could not be found
+    kind: Literal["video", "image"]
+    partner: Info | None = None
+    is_still: bool = False  # a list says that it has no partner
+
+    @property
+    def version(self) -> str:
+        files = (self.file, self.partner) if self.partner else (self.file,)
+        return "+".join(file.version for file in files) if all(file.version for file in files) else ""
+
+    def made(self, receipt: Receipt) -> bool:
+        """Tell whether the receipt is of these very files."""
+        return (receipt.version, receipt.partner) == (self.version, self.partner.uri if self.partner else "")
+
+
+@dataclass
+class Listing:
+    inputs: dict[str, Input] = field(default_factory=dict)  # by source
+    passed_over: Counter[str] = field(default_factory=Counter)  # files of other kinds, by extension
+    excluded: int = 0
+
+    def add(self, new: Input) -> None:
+        old = self.inputs.get(new.file.uri)
+        if old and old.partner and new.partner and old.partner.uri != new.partner.uri:
+            raise UsageError(f"{new.file.uri} is listed with two different next images; keep one, or copy the image")
+        if not (old and old.partner):
+            self.inputs[new.file.uri] = new
+
+
+def list_inputs(
+    sources: Sequence[str], access: Access, *, store: str | None = None, exclude: Sequence[str] = ()
+) -> Listing:
+    if not sources:
+        raise UsageError("name at least one source: a file, folder, glob, CSV list or s3:// prefix")
+    listing = Listing()
+    for uri in map(absolute, sources):
+        root, candidates = _expand(uri, access, listing.passed_over)
+        found = [candidate for candidate in candidates if not (store and candidate.file.uri.startswith(f"{store}/"))]
+        if not found:
+            raise FlobjectError(f"there are no videos or images in {uri}; check the path")
+        is_excluded = exclusion(exclude, root)
+        for candidate in found:
+            if is_excluded(candidate.file.uri):
+                listing.excluded += 1
+            else:
+                listing.add(candidate)
+    return listing
+
+
+def list_images(sources: Sequence[str], access: Access) -> list[str]:
+    """The images in folders, globs and lists. Anything else stays as it was named, to be judged when it is read."""
+    images: list[str] = []
+    for name in sources:
+        try:
+            root, found = _expand(absolute(name), access, Counter())
+        except (MissingInputError, UnavailableError):
+            images.append(name)
+            continue
+        uris = {source.file.uri: source.kind for source in found}
+        if absolute(name) in uris:
+            images.append(name)
+        elif "image" in uris.values():
+            images += sorted(uri for uri, kind in uris.items() if kind == "image")
+        else:
+            raise FlobjectError(f"there are no images in {root}; check the path")
+    return list(dict.fromkeys(images))
+
+
+def find_again(receipts: Iterable[tuple[str, Literal["video", "image"], str]], access: Access) -> Iterator[Input]:
+    """Inputs from their source, kind and partner."""
+    wanted = list(receipts)
+    uris = {uri for source, _, partner in wanted for uri in (source, partner) if uri}
+    found: dict[str, Info] = {}
+    for storage in {storage_for(uri, access) for uri in uris}:
+        found |= storage.find(uri for uri in uris if storage_for(uri, access) is storage)
+    for source, kind, partner in wanted:
+        first, second = (found.get(uri, Info(uri, 0, "")) for uri in (source, partner))
+        yield Input(first, kind, second if partner else None)
+
+
+def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, Iterable[Input]]:
+    """The folder that a source starts from, and its inputs. A name is a pattern only if nothing has that very name."""
+    storage = storage_for(uri, access)
+    try:
+        file = storage.stat(uri)
+    except UnavailableError as error:
+        if storage.is_folder(uri):
+            return uri, _media(storage.walk(uri), passed_over)
+        if not isinstance(error, MissingError):
+            raise
+    else:
+        folder = posixpath.dirname(uri)
+        if _extension(uri) not in _LISTS:
+            return folder, [Input(file, kind_of(uri))]
+        rows = read_list(file, access)
+        found = find_again(
+            ((row.path, "image" if row.partner else kind_of(row.path), row.partner) for row in rows), access
+        )
+        return folder, [
+            new._replace(is_still=row.cells.get("next_image") == "") for new, row in zip(found, rows, strict=True)
+        ]
+
+    # Brackets in a folder's name are more often its name than a pattern.
+    for magic in ("*?", "*?["):
+        if (start := fixed_folder(uri, magic)) != uri and storage.is_folder(folder := absolute(start or "/")):
+            return folder, _media(storage.glob(folder, uri[len(start) + 1 :]), passed_over)
+    raise MissingInputError(f"{uri} does not exist; check the path")
+
+
+def _media(files: Iterable[Info], passed_over: Counter[str]) -> Iterator[Input]:
+    for file in files:
+        extension = _extension(file.uri)
+        # A folder that cannot be listed stays in, to be reported, and so does a link that may have led to one.
+        if extension in _KINDS or not file.version:
+            yield Input(file, kind_of(file.uri))
+        else:
+            passed_over[extension] += 1
+
+
+def _extension(uri: str) -> str:
+    return posixpath.splitext(uri)[1][1:].lower()
+
+
+def kind_of(uri: str) -> Literal["video", "image"]:
+    return _KINDS.get(_extension(uri), "video")

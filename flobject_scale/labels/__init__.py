@@ -1,0 +1,1 @@
+"""Importing labels, and carrying them over to other pictures."""

@@ -1,0 +1,138 @@
+"""`parse` or `detect` over the corpus."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.cluster.work import Work, timed
+from flobject_scale.errors import UsageError
+from flobject_scale.files.naming import matching_sources
+from flobject_scale.labels import answers
+from flobject_scale.labels.labelled_images import LabelledImages
+from flobject_scale.media import jpeg
+from flobject_scale.media.framing import Framing
+from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, TASKS
+from flobject_scale.progress import Progress
+from flobject_scale.search.searcher import Searcher
+from flobject_scale.settings import Settings
+from flobject_scale.store import log, tables
+from flobject_scale.store.folder import File, Folder, Outbox
+from flobject_scale.store.label_tables import ANNOTATIONS, labels_recipe
+from flobject_scale.upkeep.remove import drop_rows
+from flobject_scale.vision.picture import Box
+
+MIN_SHARE = 0.01  # of a frame, for `parse` to say that a class is there
+_KEPT_SCORE = 0.05
+_FRAMES_A_TASK = 32
+_PLACE = ANNOTATIONS.names[:5]
+
+
+@dataclass(frozen=True)
+class Annotated:
+    frames: int  # that were due
+    core_seconds: float  # the estimate for them
+
+
+class _Task(NamedTuple):
+    outbox: Outbox
+    settings: Settings
+    task: str
+    recipe: str
+    shard: File
+    rows: list[int]
+
+
+@timed("annotate")
+def annotate(
+    work: Work, task: str, sources: Sequence[str] = (), *, every_frame: bool = False, dry_run: bool = False
+) -> Annotated:
+    """Frames that are already done are kept, unless the labels have changed since."""
+    if task not in TASKS:
+        raise UsageError(f"cannot annotate by {task!r}; choose from {', '.join(TASKS)}")
+    labelled = LabelledImages(Searcher(work.folder, work.settings.flat(), Progress(quiet=True)), work.state)
+    place, recipe = f"annotations/{task}", labels_recipe(work.state, work.settings.features)
+    current = [file for file in work.state.of_kind(place) if file.recipe == recipe]
+    done = {frame for file in current for frame in tables.read(work.folder, file)["frame_id"].to_pylist()}
+    wanted = matching_sources(sources, work.ledger.keys(), "source of this store") if sources else set(work.ledger)
+    wanted -= set(labelled.table["source"].to_pylist())
+    due = list(_due(work, wanted, done, every_frame))
+    frames = sum(len(rows) for _, rows in due)
+    if not frames:
+        return Annotated(0, 0.0)
+
+    with one_thread():
+        for _ in range(2):  # the first time loads kernels and labels
+            started = time.process_time()
+            _annotated(labelled, task, due[0][0], due[0][1][:1])
+    seconds = frames * (time.process_time() - started)
+    work.progress.note(f"annotate: {frames:,} frames, about {timedelta(seconds=round(seconds))} on one core")
+    if not dry_run:
+        with work.writer.transaction():  # results from earlier labels go only where they are about to be replaced
+            for file in work.state.of_kind(place):
+                if file.recipe != recipe:
+                    drop_rows(work, file, wanted)
+        queue = deque(
+            _Task(work.writer.outbox, work.settings, task, recipe, shard, rows[start : start + _FRAMES_A_TASK])
+            for shard, rows in due
+            for start in range(0, len(rows), _FRAMES_A_TASK)
+        )
+        with work.for_the_model(), work.progress.task("annotate", frames, "frames") as advance:
+            for files in work.pool.waves(_annotate, queue):
+                work.commit(files)
+                advance(sum(file.counts["rows"] for file in files))
+    return Annotated(frames, round(seconds, 1))
+
+
+def _due(work: Work, sources: set[str], done: set[str], every_frame: bool) -> Iterator[tuple[File, list[int]]]:
+    """Each shot's middle frame, or all of them."""
+    for path in sorted({r.shard for source in sources for r in work.ledger[source].receipts.values() if r.usable}):
+        shard, shots = work.state.files[path], dict[tuple[str, float], list[tuple[int, str]]]()
+        for number, row in enumerate(tables.read_columns(work.folder, shard, [*_PLACE, "blank"]).to_pylist()):
+            if row["source"] in sources and not row["blank"]:
+                shots.setdefault((row["source"], row["shot_start"]), []).append((number, row["frame_id"]))
+        chosen = (frame for shot in shots.values() for frame in (shot if every_frame else [shot[len(shot) // 2]]))
+        if rows := sorted(number for number, frame_id in chosen if frame_id not in done):
+            yield shard, rows
+
+
+@lru_cache(maxsize=1)
+def _labelled(folder: Folder, claim: int, settings: Settings) -> LabelledImages:
+    return LabelledImages(Searcher(folder, settings.flat(), Progress(quiet=True)), log.load(folder))
+
+
+def _annotate(task: _Task) -> File:
+    rows = _annotated(_labelled(task.outbox.folder, task.outbox.claim, task.settings), task.task, task.shard, task.rows)
+    data = tables.encoded(pa.Table.from_pylist(rows, ANNOTATIONS))
+    return task.outbox.put(f"annotations/{task.task}", "parquet", data, recipe=task.recipe, rows=len(rows))
+
+
+def _annotated(labelled: LabelledImages, task: str, shard: File, rows: list[int]) -> list[dict[str, Any]]:
+    results = []
+    for group in tables.read_rows(labelled.searcher.folder, shard, [*_PLACE, "image"], rows):
+        for row in group.to_pylist():
+            picture = jpeg.decode(row.pop("image"))
+            framing = Framing(picture.shape, Box())
+            found: list[dict[str, Any]]
+            if task == "parse":
+                found = [
+                    {"label": name, "score": share}
+                    for name, share in answers.parse(labelled, picture, framing).shares().items()
+                ]
+            else:
+                found = [
+                    vars(each)
+                    for each in answers.detect(labelled, picture, framing, DEFAULT_CONTEXT)[0]
+                    if each.score >= _KEPT_SCORE
+                ]
+            least = MIN_SHARE if task == "parse" else LIKELY_SCORE
+            results.append(
+                row | {"labels": sorted({each["label"] for each in found if each["score"] >= least}), "found": found}
+            )
+    return results

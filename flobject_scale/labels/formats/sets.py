@@ -1,0 +1,80 @@
+"""An annotated set as the user names it: annotations, images, and the small text files that go with them."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pillow_heif
+
+from flobject_scale.errors import BadInputError, MissingError, UsageError
+from flobject_scale.files.storage import absolute, decoded_text, storage_for
+from flobject_scale.files.whole_files import CLASS_NAMES, LIST, Limit, read_whole
+from flobject_scale.labels.formats.classes import Classes, read_class_list, read_synonyms
+from flobject_scale.labels.formats.reading import ImageFinder, read_annotations
+from flobject_scale.labels.formats.records import Annotation, Complain, is_unicode
+from flobject_scale.settings import Access
+
+MAX_IMAGES = 200_000
+
+pillow_heif.register_heif_opener()
+
+
+@dataclass(frozen=True)
+class AnnotatedSet:
+    annotations: str
+    images: str
+    classes: str | None = None
+    only: str | None = None
+    synonyms: str | None = None
+
+    def classes_from(self, known: dict[str, int], access: Access) -> Classes:
+        synonyms = read_synonyms(_text(self.synonyms, CLASS_NAMES, access), self.synonyms) if self.synonyms else {}
+        listed = read_class_list(_text(self.classes, CLASS_NAMES, access), self.classes) if self.classes else {}
+        return Classes(dict(known), synonyms, listed)
+
+    def by_image(self, images: list[str], access: Access, complain: Complain) -> dict[str, Annotation]:
+        """Where two files describe one image, the first is taken."""
+        finder, found = ImageFinder(images), dict[str, Annotation]()
+        wanted = set(self._wanted(finder, access, complain)) if self.only else None
+        for annotation in read_annotations(absolute(self.annotations), access, complain):
+            try:
+                image = finder.find(annotation.image_names, but=annotation.origin)
+            except BadInputError as error:
+                if wanted is None:
+                    complain(f"{annotation.origin}: {error}")
+                continue
+            if (wanted is None or image in wanted) and found.setdefault(image, annotation) is not annotation:
+                complain(f"{annotation.origin}: {found[image].origin} already describes {image}")
+        for image in sorted((wanted or set()) - found.keys()):
+            complain(f"{image}: it has no annotation")
+        if len(found) > MAX_IMAGES:
+            raise UsageError(
+                f"{len(found):,} images are annotated, and the limit is {MAX_IMAGES:,}; choose with --only"
+            )
+        for image in [image for image in found if not is_unicode(image)]:
+            del found[image]
+            problem = f"{os.fsencode(image).decode(errors='backslashreplace')}: its name is not UTF-8; rename it"
+            if not found:
+                raise BadInputError(f"no annotation was usable; {problem}")
+            complain(problem)
+        return dict(sorted(found.items()))
+
+    def _wanted(self, finder: ImageFinder, access: Access, complain: Complain) -> Iterator[str]:
+        """A line is an image's name, or starts with one."""
+        for number, line in enumerate(_text(self.only or "", LIST, access).splitlines(), 1):
+            if name := line.strip(' \t,;"'):
+                try:
+                    yield finder.find(
+                        [name, re.split(r'[,;\t"]', name)[0], name.split()[0]][:: -1 if "/" in name else 1]
+                    )
+                except BadInputError as error:
+                    complain(f"{self.only}, line {number} ({name}): {error}")
+
+
+def _text(name: str, limit: Limit, access: Access) -> str:
+    uri = absolute(name)
+    try:
+        return decoded_text(read_whole(storage_for(uri, access).stat(uri), limit, access))
+    except MissingError as error:
+        raise UsageError(f"{error}; check the path") from None

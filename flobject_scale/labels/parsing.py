@@ -1,0 +1,104 @@
+"""A class for each pixel. Either feature set polls the labelled images, and one random field decides."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from scipy.special import softmax
+
+from flobject_scale.encoders.feature_sets import tokens_of
+from flobject_scale.labels.ballot import Ballot
+from flobject_scale.labels.labelled_images import LabelledImages
+from flobject_scale.labels.methods.patch_labels import SMOOTHNESS, label_shares, patch_costs, patch_votes
+from flobject_scale.labels.methods.transfer import Vote, Weights, class_costs, mismatch, smoothest_labels
+from flobject_scale.media import jpeg
+from flobject_scale.search.matcher import on_all_cores
+from flobject_scale.search.searcher import Hit, Neighbour
+from flobject_scale.store.label_tables import Labels
+from flobject_scale.vision.picture import resized, scaled
+
+PARSE_NEIGHBOURS, PATCH_NEIGHBOURS = 85, 30
+_PATCH_PARSE_SIDE = 256
+_VOTERS_SHOWN = 9
+
+
+class Parsed(NamedTuple):
+    """On the working picture's pixels."""
+
+    classes: np.ndarray  # uint16 ids
+    confidence: np.ndarray  # float32: the chosen class's share of the votes
+    voters: list[Hit]  # the neighbours that counted most; each one's score is its share of the say
+
+
+class _Poll(NamedTuple):
+    """What either feature set brings to the one Markov random field."""
+
+    picture: np.ndarray  # at the size of the costs
+    costs: np.ndarray
+    smoothness: float
+    neighbours: list[Neighbour]
+    says: np.ndarray  # each neighbour's share
+
+
+def label_pixels(
+    labelled: LabelledImages, picture: np.ndarray, without: Collection[str] = (), *, aligned: bool = True
+) -> Parsed:
+    """`aligned` matters only for classic features."""
+    picture = labelled.as_stored(picture)
+    if labelled.settings.features.is_learned:
+        small, costs, smoothness, neighbours, says = _poll_patches(labelled, picture, without)
+    else:
+        small, costs, smoothness, neighbours, says = _poll_alignments(labelled, picture, without, aligned)
+    chosen, shares = smoothest_labels(costs, small, smoothness), np.exp(-costs)
+    confidence = np.take_along_axis(shares, chosen[..., None], axis=2)[..., 0] / shares.sum(axis=2)
+    voters = [replace(neighbours[n].hit, score=round(float(says[n]), 4)) for n in np.argsort(-says)[:_VOTERS_SHOWN]]
+    ids, (height, width) = np.array(list(labelled.names), np.uint16), picture.shape[:2]
+    return Parsed(
+        resized(ids[chosen], width, height, cv2.INTER_NEAREST_EXACT),
+        resized(confidence, width, height, cv2.INTER_LINEAR),
+        voters,
+    )
+
+
+def _poll_alignments(labelled: LabelledImages, picture: np.ndarray, without: Collection[str], aligned: bool) -> _Poll:
+    weights = Weights()
+    small, neighbours, votes = _votes(labelled, picture, PARSE_NEIGHBOURS, without, aligned=aligned)
+    prior = np.dstack([resized(plane, small.shape[1], len(small), cv2.INTER_LINEAR) for plane in labelled.prior])
+    says = softmax([-(weights.local + weights.overall) * mismatch(vote, weights).mean() for vote in votes])
+    return _Poll(small, class_costs(votes, prior, weights), weights.smoothness, neighbours, says)
+
+
+def _poll_patches(labelled: LabelledImages, picture: np.ndarray, without: Collection[str]) -> _Poll:
+    query, neighbours = (
+        tokens_of(picture, labelled.settings).patches(),
+        labelled.neighbours(picture, PATCH_NEIGHBOURS, without),
+    )
+    probed, patches, shares = labelled.probe.probabilities(query), [], []
+    for row in (labelled.row(neighbour.hit.source) for neighbour in neighbours):
+        grid = labelled.shelf.get(row["content_hash"]).patches()
+        patches.append(grid.reshape(-1, grid.shape[2]))
+        labels = label_shares(labelled.positions[Labels.of(row).mask], grid.shape, len(labelled.names))
+        shares.append(labels.reshape(len(patches[-1]), -1)[:, :-1])
+    votes, say = patch_votes(query, np.concatenate(patches), np.concatenate(shares))
+    says = np.add.reduceat(say, np.cumsum([0, *map(len, patches[:-1])]))
+    small = scaled(picture, min(_PATCH_PARSE_SIDE / min(picture.shape[:2]), 1))
+    costs = patch_costs(votes, probed, np.mean(labelled.prior, axis=(1, 2)), small.shape)
+    return _Poll(small, costs, SMOOTHNESS, neighbours, says)
+
+
+def _votes(
+    labelled: LabelledImages, picture: np.ndarray, k: int, without: Collection[str] = (), *, aligned: bool = True
+) -> tuple[np.ndarray, list[Neighbour], list[Vote]]:
+    """The query at the size of the votes, its neighbours, and their votes. A neighbour may be a mirror image."""
+    neighbours, steps = labelled.neighbours_either_way(picture, k, without)
+    ballot, positions = Ballot(picture, aligned=aligned), labelled.positions
+
+    def vote(pair: tuple[dict[str, Any], int]) -> Vote:
+        frame, step = pair
+        classes = positions[Labels.of(labelled.row(frame["source"])).mask]
+        return ballot.vote(jpeg.decode(frame["image"])[:, ::step].copy(), classes[:, ::step])
+
+    frames = labelled.searcher.frames(labelled.state, neighbours, ["source", "image"])
+    return ballot.picture, neighbours, on_all_cores(vote, zip(frames, steps, strict=True))

@@ -1,0 +1,99 @@
+"""Pictures of results."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+
+from flobject_scale.vision.picture import grey, resized, scaled
+
+if TYPE_CHECKING:
+    from flobject_scale.objects.analyzer import Analysis
+
+_LONG_SIDE = (480, 1280)
+
+
+def at_viewing_size(picture: np.ndarray) -> np.ndarray:
+    long_side = max(picture.shape[:2])
+    return scaled(picture, np.clip(long_side, *_LONG_SIDE) / long_side)
+
+
+def objectness_overlay(picture: np.ndarray, analysis: "Analysis") -> np.ndarray:
+    """The scene in dim grey, objects glowing, and a box around each."""
+    shown = at_viewing_size(picture)
+    strength = (2 * resized(analysis.objectness, shown.shape[1], shown.shape[0], cv2.INTER_LINEAR) - 0.4).clip(0, 1)
+    heat = cv2.applyColorMap((strength * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)[..., ::-1]
+    result = np.ascontiguousarray(0.5 * grey(shown)[..., None] + 0.5 * heat, np.uint8)
+    for found in analysis.objects:
+        x, y, width, height = np.rint(np.array(found.box) * shown.shape[1] / picture.shape[1]).astype(int).tolist()
+        cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), (80, 255, 160), 2)
+    return result
+
+
+def topic_overlay(picture: np.ndarray, analysis: "Analysis", is_object: np.ndarray) -> np.ndarray:
+    """Object topics in warm colours, and scene topics in cool ones."""
+    hues = np.empty(len(is_object))
+    hues[is_object], hues[~is_object] = np.linspace(0, 26, is_object.sum()), np.linspace(55, 135, (~is_object).sum())
+    swatches = np.dstack([hues, np.where(is_object, 255, 170), np.where(is_object, 255, 190)]).astype(np.uint8)
+    palette = np.vstack([cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0], [0, 0, 0]])  # the last is for -1, on bars
+    shown = at_viewing_size(picture)
+    topics = resized(analysis.topics, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST)
+    return (0.5 * grey(shown)[..., None] + 0.5 * palette[topics]).astype(np.uint8)
+
+
+def flow_colours(flow: np.ndarray) -> np.ndarray:
+    """Hue is direction (red to the right, then clockwise through yellow), and white is no motion."""
+    speed, angle = cv2.cartToPolar(flow[..., 0], flow[..., 1], angleInDegrees=True)
+    saturation = (speed / max(float(np.quantile(speed, 0.99)), 1)).clip(0, 1)
+    return (255 * cv2.cvtColor(np.dstack([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB)).astype(np.uint8)
+
+
+def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
+    """The fastest arrows are as long as they are apart, unless nothing moves by much."""
+    shown = (0.65 * at_viewing_size(picture)).astype(np.uint8)
+    spacing = max(shown.shape[:2]) // 32
+    columns, rows = (max(side // spacing, 1) for side in shown.shape[1::-1])
+    vectors = resized(flow, columns, rows, cv2.INTER_AREA) * (240 / min(picture.shape[:2]))
+    vectors *= 1.2 * spacing / max(float(np.quantile(np.linalg.norm(vectors, axis=2), 0.99)), 1.5)
+    for row, column in np.ndindex(rows, columns):
+        if np.hypot(*vectors[row, column]) >= spacing / 6:
+            tail = np.array([(column + 0.5) / columns, (row + 0.5) / rows]) * shown.shape[1::-1]
+            ends = (np.rint(16 * point).astype(int).tolist() for point in (tail, tail + vectors[row, column]))
+            cv2.arrowedLine(shown, *ends, (255, 230, 40), 1 + spacing // 20, cv2.LINE_AA, shift=4, tipLength=0.3)
+    return shown
+
+
+def class_overlay(picture: np.ndarray, classes: np.ndarray, names: Mapping[int, str]) -> np.ndarray:
+    """A colour for each class, with its name in its largest region."""
+    shown = at_viewing_size(picture)
+    classes = resized(classes, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)
+    result = (0.55 * shown + 0.45 * _colours(np.arange(classes.max() + 1))[classes]).astype(np.uint8)
+    for class_id in np.flatnonzero(np.bincount(classes.ravel()) > 0.003 * classes.size).tolist():
+        depth = cv2.distanceTransform(np.pad(classes == class_id, 1).view(np.uint8), cv2.DIST_L2, 3)
+        y, x = np.unravel_index(depth.argmax(), depth.shape)
+        _write(result, names[class_id], int(x) - 4 * len(names[class_id]), int(y) + 4)
+    return result
+
+
+def box_overlay(picture: np.ndarray, boxes: Sequence[tuple[str, int, Sequence[float]]]) -> np.ndarray:
+    """From each box's caption, class id, and (x, y, width, height)."""
+    result = at_viewing_size(picture).copy()
+    for caption, class_id, box in reversed(boxes):
+        x, y, width, height = np.rint(np.array(box) * result.shape[1] / picture.shape[1]).astype(int).tolist()
+        cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), _colours(np.array([class_id]))[0].tolist(), 2)
+        _write(result, caption, x + 4, y + 15)
+    return result
+
+
+def _colours(ids: np.ndarray) -> np.ndarray:
+    """Steps of the golden angle keep neighbouring ids' hues apart."""
+    swatches = np.dstack([ids * 68.75 % 180, 255 - ids % 3 * 45, np.full(len(ids), 255)]).astype(np.uint8)
+    return cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0]
+
+
+def _write(picture: np.ndarray, text: str, x: int, y: int) -> None:
+    (width, height), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.45, 1)
+    x, y = max(min(x, picture.shape[1] - width - 2), 2), max(min(y, len(picture) - 4), height + 2)
+    picture[max(y - height - 2, 0) : y + 4, x - 2 : x + width + 2] //= 3
+    cv2.putText(picture, text, (x, y), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (255, 255, 255), 1, cv2.LINE_AA)

@@ -1,0 +1,79 @@
+"""A user's picture, treated exactly as a stored frame was."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from flobject_scale.errors import BadInputError, MissingError, MissingInputError
+from flobject_scale.files.storage import absolute, storage_for
+from flobject_scale.media import images
+from flobject_scale.media.rows import working_still
+from flobject_scale.settings import Settings
+from flobject_scale.vision.picture import Box, checked, is_blank, resized
+
+Query = str | os.PathLike[str] | bytes | np.ndarray
+
+
+class Framing(NamedTuple):
+    """Where a working picture lies in the picture that it came from."""
+
+    shape: tuple[int, ...]
+    box: Box
+
+    def restore(self, plane: np.ndarray, fill: float | None = 0, interpolation: int | None = None) -> np.ndarray:
+        """Something on the working picture's pixels, on the original's. Cropped bars get `fill`, or repeat the edge."""
+        rows, columns = self.box.slices(self.shape)
+        inside = resized(plane, columns.stop - columns.start, rows.stop - rows.start, interpolation)
+        margins = [(span.start, side - span.stop) for span, side in zip((rows, columns), self.shape, strict=False)]
+        margins += [(0, 0)] * (plane.ndim - 2)
+        return np.pad(inside, margins, "edge") if fill is None else np.pad(inside, margins, constant_values=fill)
+
+    def restore_box(self, box: np.ndarray, working_shape: tuple[int, ...]) -> tuple[float, ...]:
+        """(x, y, width, height)."""
+        rows, columns = self.box.slices(self.shape)
+        scale = np.divide((columns.stop - columns.start, rows.stop - rows.start), working_shape[1::-1])
+        return tuple((box * np.tile(scale, 2) + (columns.start, rows.start, 0, 0)).round(1).tolist())
+
+
+def read_picture(query: Query, settings: Settings, *, at_least: int | None = None) -> np.ndarray:
+    """Upright RGB, at its own size unless `at_least` allows less."""
+    if isinstance(query, np.ndarray):
+        return checked(query) if query.ndim == 3 else checked(query)[..., None].repeat(3, axis=2)
+    try:
+        data = query if isinstance(query, bytes) else _read(absolute(query), settings)
+        return images.decode_image(data, at_least=at_least)
+    except BadInputError as error:
+        raise BadInputError(f"{name_of(query)}: {error}") from None
+
+
+def framed(picture: np.ndarray, settings: Settings) -> tuple[np.ndarray, Framing]:
+    working, view = working_still(picture, settings.extract)
+    return working, Framing(picture.shape, view.box)
+
+
+def query_picture(query: Query, settings: Settings) -> np.ndarray:
+    return as_scene(read_picture(query, settings, at_least=2 * settings.extract.size), query, settings)[0]
+
+
+def as_scene(picture: np.ndarray, query: Query, settings: Settings) -> tuple[np.ndarray, Framing]:
+    """`framed`, for a picture that is to be searched with."""
+    working, framing = framed(picture, settings)
+    if is_blank(working):
+        raise BadInputError(f"{name_of(query)}: it is blank, and so resembles no scene")
+    return working, framing
+
+
+def name_of(query: Query) -> str:
+    return "the picture" if isinstance(query, bytes | np.ndarray) else os.fspath(query)
+
+
+def _read(uri: str, settings: Settings) -> bytes:
+    storage = storage_for(uri, settings.source)
+    try:
+        size = storage.stat(uri).size
+    except MissingError as error:
+        raise MissingInputError(f"{error}; name an image") from None
+    if size > images.MAX_BYTES:
+        raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
+    return storage.read(uri)

@@ -1,0 +1,1 @@
+"""Motion for still pictures, and stored pairs as files."""

@@ -1,0 +1,1 @@
+"""FLDA on a store's pairs, and the analyzer that it gives."""

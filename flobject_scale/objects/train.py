@@ -1,0 +1,124 @@
+"""The driver's part of training: decide whether to, merge the workers' counts, and keep checkpoints."""
+
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flobject_scale.cluster.work import Work, timed
+from flobject_scale.encoders.spaces import feature_id, load_vocabulary
+from flobject_scale.errors import FlobjectError
+from flobject_scale.names import DEFAULT_MODEL
+from flobject_scale.settings import Train
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File
+
+if TYPE_CHECKING:
+    from flobject_scale.flda.model import Model
+
+
+@timed("train")
+def train_model(
+    work: Work, name: str = DEFAULT_MODEL, settings: Train | None = None, *, on_request: bool = False
+) -> None:
+    """Unless asked, only when there is no model of the current words and settings, or the corpus has outgrown it."""
+    settings = settings or work.settings.train
+    moving, vocabulary = work.state.total("frames", settings.eligible), work.state.newest("vocabulary")
+    old, checkpoints = work.state.newest(f"models/{name}"), work.state.of_kind(f"checkpoints/{name}")
+    if not (moving and vocabulary):
+        message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
+        if on_request:
+            raise FlobjectError(message)
+        work.progress.note(message)
+    else:
+        setup = f"{feature_id(vocabulary)}-{settings.fingerprint()}"
+        recipe = work.recipe(setup)
+        serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
+        if not (old and old.recipe == recipe) and (on_request or checkpoints or not serves):
+            _train(work, name, settings, vocabulary, recipe)
+            return
+    if checkpoints:
+        work.commit(drop=checkpoints)
+
+
+def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str) -> None:
+    from flobject_scale.encoders.recipes import priors_of
+    from flobject_scale.encoders.sample import spread_sample
+    from flobject_scale.flda.fit import fit_flda
+    from flobject_scale.objects.analyzer import Analyzer
+    from flobject_scale.objects.train_plan import Plan, put_plan, workers_for
+
+    place = f"checkpoints/{name}"
+    plan = work.state.newest(f"{place}/plan")
+    if plan is None or plan.recipe != recipe:
+        plan, sample = None, spread_sample(work, settings.eligible, settings.max_pairs)
+    else:
+        sample = Plan.load(work.folder, plan).sample
+    with workers_for(sample, work.pool, settings.partitions):
+        if plan is None:
+            plan = put_plan(work, sample, vocabulary.counts["words"], f"{place}/plan", recipe)
+            work.commit([plan], work.state.of_kind(place))
+        # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
+        fit_flda([[0]], None, priors_of(settings), sweeps=1)
+        model = _sample(work, settings, plan, place)
+
+    words = load_vocabulary(work.folder, vocabulary)
+    data = Analyzer(model, words, work.settings.model_copy(update={"train": settings})).to_bytes()
+    figures = plan.counts | {
+        "available": work.state.total("frames", settings.eligible),
+        "tokens": int(model.word_counts.sum()),
+        "topics": model.priors.topics,
+        "sweeps": min(len(model.log_joint) * settings.sync_every, settings.sweeps),
+    }
+    file = work.writer.outbox.put(f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], **figures)
+    notes = {"method": settings.method, "perplexity": model.perplexity[-1] if model.perplexity else None}
+    work.commit(
+        [file.model_copy(update={"notes": notes})], work.state.of_kind(f"models/{name}") + work.state.of_kind(place)
+    )
+
+
+def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":
+    from flobject_scale.encoders.recipes import priors_of
+    from flobject_scale.flda.model import Model, sweep_rounds
+    from flobject_scale.flda.partition import split
+    from flobject_scale.objects.train_plan import Plan
+    from flobject_scale.objects.train_task import Round, count_words, let_go, run_round
+
+    outbox, held_out = work.writer.outbox, Plan.load(work.folder, plan).held_out
+    partitions = len(split(plan.counts["pairs"], settings.partitions))
+
+    def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:
+        workers, saved = min(work.pool.ready, partitions), work.state.of_kind(f"{place}/state")
+        groups = pairwise(partitions * worker // workers for worker in range(workers + 1))
+        return [Round(outbox, settings, plan, range(*group), saved, saved_at, history, save_in) for group in groups]
+
+    if counts := work.state.newest(f"{place}/counts"):
+        model = Model.from_arrays(tables.unpacked(work.folder.fetch(counts)))
+        work.progress.note(f"train: resuming at sweep {len(model.log_joint) * settings.sync_every}")
+    else:
+        word_counts, moving_counts = (
+            np.sum(parts, axis=0) for parts in zip(*work.pool.map(count_words, tasks(0, [])), strict=True)
+        )
+        model = Model(word_counts, priors_of(settings), moving_counts)
+
+    rounds = list(sweep_rounds(settings.sweeps, settings.sync_every))[len(model.log_joint) :]
+    history: list[np.ndarray] = []
+    with work.progress.task("train", sum(map(len, rounds)), "sweeps") as advance:
+        for sweeps in rounds:
+            saved_at, history = len(model.log_joint) - len(history), [*history, model.word_counts]
+            save = len(history) >= work.settings.faults.checkpoint_every and sweeps is not rounds[-1]
+            reports = list(work.pool.map(run_round, tasks(saved_at, history, f"{place}/state" if save else "")))
+            terms = [term for report in reports for term in report.image_terms]
+            model = model.merged(np.sum([report.change for report in reports], axis=0), terms)
+            is_last = sweeps is rounds[-1] or model.has_settled(settings.tolerance)
+            model = model.scored(held_out, is_last=is_last)
+            advance(len(sweeps))
+            if is_last:
+                break
+            if save:
+                new = [file for report in reports for file in report.saved]
+                new.append(outbox.put(f"{place}/counts", "npz", tables.packed(model.arrays())))
+                work.commit(new, [file for file in work.state.of_kind(place) if file != plan])
+                history = []
+    let_go()
+    return model

@@ -1,1 +1,0 @@
-"""Questions to a store. None of them starts Ray or writes."""

@@ -1,0 +1,1 @@
+"""Similar scenes: the indexes, filters and reranking. All of FAISS is here."""

@@ -1,0 +1,1 @@
+"""Looking after a store: opening it for work, status, removal, compaction and repair."""

@@ -1,0 +1,90 @@
+"""What each worker of a cluster checks before it takes any work."""
+
+import platform
+import socket
+from importlib import metadata
+from typing import NamedTuple
+
+from flobject_scale.cluster.worker import UnusableGpuError, holds_gpu
+from flobject_scale.encoders.weights import find_weights
+from flobject_scale.errors import FlobjectError
+from flobject_scale.files.storage import Info, storage_for
+from flobject_scale.settings import Settings
+from flobject_scale.store import log
+from flobject_scale.store.folder import Outbox
+
+# Results depend on these, and a mixed cluster would make them depend on which node had which task.
+_LIBRARIES = ("av", "faiss-cpu", "numba", "numpy", "opencv-python-headless", "pillow", "pyarrow", "pydantic", "scipy")
+_KEYS = "give every node the keys or the role, and AWS_ENDPOINT_URL if the server is not AWS; keys never travel"
+
+
+class Probe(NamedTuple):
+    """The driver's view."""
+
+    outbox: Outbox
+    settings: Settings
+    versions: dict[str, str]
+    sources: list[Info]  # a few of this run's inputs
+
+
+def versions(settings: Settings) -> dict[str, str]:
+    names = (*_LIBRARIES, "torch") if settings.features.is_learned else _LIBRARIES
+    installed = {
+        each.name.lower().replace("_", "-"): each.version.partition("+")[0]
+        for each in reversed([*metadata.distributions()])
+    }
+    return {"python": ".".join(platform.python_version_tuple()[:2])} | {n: installed.get(n, "") for n in names}
+
+
+def check_node(probe: Probe) -> None:
+    try:
+        _check_libraries(versions(probe.settings), probe.versions)
+        _check_store(probe.outbox)
+        _check_sources(probe.sources, probe.settings)
+        if probe.settings.features.is_learned:
+            find_weights(probe.settings.features.model, probe.settings.features.weights)
+    except FlobjectError as error:
+        raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
+    if holds_gpu():
+        _check_gpu()
+
+
+def _check_gpu() -> None:
+    from flobject_scale.encoders.dinov2 import can_use_gpu
+
+    if not can_use_gpu():
+        raise UnusableGpuError(
+            f"node {socket.gethostname()}: torch cannot use its GPU, so the model runs on CPUs; "
+            "for an NVIDIA GPU, install its driver and a CUDA build of torch"
+        )
+
+
+def _check_libraries(found: dict[str, str], expected: dict[str, str]) -> None:
+    if wrong := {name: version for name, version in found.items() if version != expected[name]}:
+        has = ", ".join(f"{name} {version}" if version else f"no {name}" for name, version in wrong.items())
+        pins = " ".join(f"{name}=={expected[name]}" for name in wrong)
+        raise FlobjectError(f"it has {has}, unlike the driver; install {pins} there, or use one image for all nodes")
+
+
+def _check_store(outbox: Outbox) -> None:
+    try:
+        outbox.folder.read(log.record_path(outbox.claim))
+        outbox.folder.delete(outbox.put("lease", "txt", b"probe").path)
+    except FlobjectError as error:
+        raise FlobjectError(f"it cannot use the store ({error}); {_cure(outbox.folder.uri)}") from None
+
+
+def _check_sources(sources: list[Info], settings: Settings) -> None:
+    """One file may have gone, or be forbidden, without the node being to blame."""
+    errors: list[FlobjectError] = []
+    for file in sources:
+        try:
+            storage_for(file.uri, settings.source).read(file.uri, 0, 1)
+        except FlobjectError as error:
+            errors.append(error)
+    if errors and len(errors) == len(sources):
+        raise FlobjectError(f"it cannot read the sources ({errors[0]}); {_cure(sources[0].uri)}")
+
+
+def _cure(uri: str) -> str:
+    return _KEYS if uri.startswith("s3://") else "mount it at the same path on every node, or use S3"

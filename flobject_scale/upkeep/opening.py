@@ -1,0 +1,93 @@
+"""Opening a store for batch work: the settings in force, the pool, and the record of the run."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from flobject_scale.cluster.actors import RayPool
+from flobject_scale.cluster.pool import LocalPool
+from flobject_scale.cluster.work import Work
+from flobject_scale.encoders.weights import find_weights
+from flobject_scale.errors import UsageError
+from flobject_scale.names import DEFAULT_MODEL, MOVABLE
+from flobject_scale.progress import Progress
+from flobject_scale.settings import REMEMBERED, Choices, Features, Settings
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.log import Run, State
+from flobject_scale.store.writer import Writer
+from flobject_scale.upkeep.node_check import Probe, check_node, versions
+from flobject_scale.upkeep.repair import drop_damaged
+
+# A section of the settings is bound once the store has this kind of file; the text is the way forward.
+_BINDINGS = {
+    "extract": ("frames", "leave it out, or use a new store"),
+    "features": ("vocabulary", "leave it out, or change it with `flobject vocabulary --set {name}={value}`"),
+    "train": (f"models/{DEFAULT_MODEL}", "leave it out, or change it with `flobject train --set {name}={value}`"),
+}
+
+
+@contextmanager
+def working(
+    folder: Folder,
+    choices: Choices,
+    progress: Progress,
+    *,
+    workers: int | None,
+    address: str | None = None,
+    may_change: str = "",
+) -> Iterator[Work]:
+    """Neither the store is claimed nor Ray started until a stage has something to do."""
+    if workers is not None and (workers < 0 or (workers == 0 and address)):
+        raise UsageError("--workers is 1 or more, or 0 to work in this process, without Ray")
+    with Writer(folder) as writer:
+        _refuse_conflicts(writer.state, choices, may_change)
+        settings = _with_weights(Settings.of({**writer.state.settings, **choices}), writer.state, choices, may_change)
+
+        def probe() -> Callable[[], None]:
+            return partial(check_node, Probe(writer.outbox, settings, versions(settings), work.some_inputs))
+
+        # Workers stop before the writer tidies up, so that no file arrives after it.
+        with LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe) as pool:
+            work, started, finished = Work(writer, pool, settings, progress), time.time(), False
+            try:
+                drop_damaged(work)
+                yield work
+                _remember_settings(work)
+                finished = True
+            finally:
+                if work.seconds:
+                    writer.run = Run(started=started, seconds=work.seconds, workers=pool.peak, finished=finished)
+
+
+def _remember_settings(work: Work) -> None:
+    """They usually go with the first thing that is made under them, but a command may have had nothing to make."""
+    if work.state.length and Settings.of(work.state.settings).flat(REMEMBERED) != work.settings.flat(REMEMBERED):
+        work.commit()
+
+
+def _with_weights(settings: Settings, state: State, choices: Choices, may_change: str) -> Settings:
+    """Learned features are pinned to the weights that they are first made with."""
+    features, is_named = settings.features, MOVABLE in choices
+    is_unused = not any(state.newest(kind) for kind in ("vocabulary", "tokens"))
+    if not features.is_learned:
+        if is_named and features.model not in (Features().model, state.settings.get(MOVABLE)):
+            raise UsageError("features.model is for learned features; add --features learned")
+        pinned = {"weights": ""}
+    elif is_named or is_unused or not features.weights:
+        is_free = (is_unused or (is_named and may_change == "features")) and "features.weights" not in choices
+        found = find_weights(features.model, "" if is_free else features.weights)
+        pinned = {"model": found.model, "weights": found.digest}
+    else:
+        return settings
+    return settings.model_copy(update={"features": features.model_copy(update=pinned)})
+
+
+def _refuse_conflicts(state: State, choices: Choices, may_change: str) -> None:
+    for name, value in choices.items():
+        section = "" if name in ("features.set", MOVABLE) else name.partition(".")[0]
+        if section in _BINDINGS and section != may_change and state.settings.get(name, value) != value:
+            kind, cure = _BINDINGS[section]
+            if state.of_kind(kind):
+                way_forward = cure.format(name=name, value=value)
+                raise UsageError(f"this store was made with {name}={state.settings[name]}, not {value}; {way_forward}")

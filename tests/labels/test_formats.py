@@ -1,0 +1,159 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from pycocotools import mask as coco_masks
+
+from flobject_scale.errors import BadInputError, UsageError
+from flobject_scale.labels.formats.classes import Classes, read_class_list, read_synonyms
+from flobject_scale.labels.formats.placing import Canvas, place
+from flobject_scale.labels.formats.reading import ImageFinder, read_annotations
+from flobject_scale.labels.formats.records import Annotation, Shape
+from flobject_scale.labels.formats.sets import AnnotatedSet
+from flobject_scale.media.images import upright_size
+from flobject_scale.settings import Access
+from flobject_scale.store.label_tables import UNLABELLED
+
+CANVAS = Canvas(40, 30, 1, (0, 0, 1, 1), (30, 40))
+CAR = np.zeros((30, 40), bool)
+CAR[10:20, 4:24] = True
+CORNERS = [[4, 10], [24, 10], [24, 20], [4, 20]]
+POLYGON = "<polygon>" + "".join(f"<pt><x>{x}</x><y>{y}</y></pt>" for x, y in CORNERS) + "</polygon>"
+RUNS = np.diff(np.flatnonzero(np.diff(CAR.T.ravel(), prepend=True, append=True))).tolist()
+
+
+def coco(**record):
+    images, categories = [{"id": 7, "file_name": "a.jpg", "width": 40, "height": 30}], [{"id": 3, "name": " Café "}]
+    return json.dumps(
+        {"images": images, "categories": categories, "annotations": [{"image_id": 7, "category_id": 3, **record}]},
+        ensure_ascii=False,
+    )
+
+
+FORMATS = {
+    "labelme.xml": f"<annotation><object><name>\r\nCAFÉ crop\r\n</name>{POLYGON}</object>"
+    "<object><name>x</name><deleted>1</deleted></object></annotation>",
+    "voc.xml": "<?xml version='1.0' encoding='UTF-8'?>\n<Annotation><object><name>café</name>"
+    "<bndbox><xmin>5</xmin><ymin>11</ymin><xmax>24</xmax><ymax>20</ymax></bndbox></object></Annotation>",
+    "labelme.json": json.dumps(
+        {"shapes": [{"label": "Café", "points": CORNERS[::-2], "shape_type": "rectangle"}]}, ensure_ascii=False
+    ),
+    "polygons.json": coco(segmentation=[np.ravel(CORNERS).tolist()]),
+    "runs.json": coco(segmentation={"size": [30, 40], "counts": RUNS}),
+    "packed.json": coco(
+        segmentation={"size": [30, 40], "counts": coco_masks.encode(np.asfortranarray(CAR))["counts"].decode()}
+    ),
+}
+
+
+def read(path):
+    complaints = []
+    return list(read_annotations(str(path), Access(), complaints.append)), complaints
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_the_same_object(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(FORMATS[name].encode(encoding))
+    ([annotation], complaints), classes = read(tmp_path), Classes({})
+    mask, [car] = place(annotation, CANVAS, classes, pytest.fail)
+    assert (complaints, car.box, classes.ids) == ([], (4, 10, 20, 10), {"café": car.id})
+    assert (mask[CAR] == car.id).all()
+    assert (mask != UNLABELLED).sum() < 1.2 * CAR.sum()
+    assert car.flags == (("crop",) if name == "labelme.xml" else ())
+
+
+def test_bad_records_are_named_and_entities_refused(tmp_path):
+    (tmp_path / "a.xml").write_text('<!DOCTYPE a [<!ENTITY b "car">]><annotation>&b;</annotation>')
+    (tmp_path / "b.xml").write_text(
+        f"<annotation><object><name>x</name><polygon/></object><object><name>y</name>{POLYGON}</object></annotation>"
+    )
+    (tmp_path / "c.json").write_text(coco(category_id=9, bbox=[1, 1, 2, 2]))
+    annotations, complaints = read(tmp_path)
+    assert [[shape.name for shape in each.shapes] for each in annotations] == [["y"], []]
+    assert all(
+        words in line for words, line in zip(("entities", "object 1 (x)", "annotation 1"), complaints, strict=True)
+    )
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_unturned_coordinates_follow_exif(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(CAR).save(tmp_path / "a.png", exif=exif)
+    with (tmp_path / "a.png").open("rb") as file:
+        canvas = Canvas(*upright_size(file), (0, 0, 1, 1), (40, 30))
+    mask, _ = place(Annotation("", [], (40, 30), [Shape("car", box=(4, 10, 24, 20))]), canvas, Classes({}), pytest.fail)
+    np.testing.assert_array_equal(mask != UNLABELLED, ImageOps.exif_transpose(Image.open(tmp_path / "a.png")))
+
+
+def test_coordinates_follow_scaling_and_cropped_bars():
+    annotation = Annotation("", [], (80, 60), [Shape("car", box=(8, 20, 48, 40))])
+    _, [car] = place(annotation, Canvas(400, 300, 1, (0, 0.2, 1, 0.8), (36, 80)), Classes({}), pytest.fail)
+    assert car.box == (8, 8, 40, 20)
+    with pytest.raises(BadInputError, match="80x60"):
+        place(annotation, CANVAS._replace(height=40), Classes({}), pytest.fail)
+
+
+def test_masks_keep_their_ids_and_give_boxes():
+    values = np.where(CAR, 0, 5).astype(np.uint8)
+    values[:, 12:16] = 2
+    classes = Classes(
+        {}, read_synonyms("road: street, lane", ""), read_class_list("id,name\n0,Car\n2;Street\n5 void", "")
+    )
+    mask, objects = place(Annotation("", [], class_mask=lambda: values), CANVAS, classes, pytest.fail)
+    assert classes.ids == {"car": 0, "road": 2}
+    np.testing.assert_array_equal(mask, np.where(values == 5, UNLABELLED, values.astype(int)))
+    assert [(each.id, each.box) for each in objects] == [(0, (4, 10, 8, 10)), (0, (16, 10, 8, 10)), (2, (12, 0, 4, 30))]
+    for clash in ({0: "bus"}, {1: "car"}):
+        with pytest.raises(UsageError, match="car has id 0"):
+            Classes(dict(classes.ids), listed=clash)
+
+
+def test_folders_decide_between_images_of_one_stem():
+    finder = ImageFinder(["/i/day/a.JPG", "/i/night/a.jpg", "/i/b.1.jpg"])
+    assert (finder.find(["/m/night/A.png"]), finder.find(["c.xml", "x\\B.1.png"])) == ("/i/night/a.jpg", "/i/b.1.jpg")
+    with pytest.raises(BadInputError, match="both"):
+        finder.find(["a.png"])
+
+
+@pytest.mark.parametrize(
+    ("source", "images", "objects"),
+    [
+        ("voc100/Annotations", 100, 273),
+        ("voc100/coco/instances_default.json", 100, 273),
+        ("coco/rle", 2, 50),
+        ("coco/labelme-export", 3, 12),
+        ("labelme-json/primitives", 1, 5),
+        ("labelme-mit/datumaro", 1, 7),
+        ("labelme-mit/webtool/Annotations_upstream", 1, 2),
+    ],
+)
+def test_real_files(real_data, source, images, objects):
+    root, classes = real_data / "annotations", Classes({})
+    folder = root / source.split("/")[0] / ("" if "voc" in source else source.split("/")[1])
+    found = AnnotatedSet(str(root / source), "").by_image(
+        [str(p) for p in folder.rglob("*.*g")], Access(), lambda _: None
+    )
+    placed = []
+    for image, annotation in found.items():
+        with open(image, "rb") as file:
+            width, height, _ = upright_size(file)
+        placed += place(
+            annotation, Canvas(width, height, 1, (0, 0, 1, 1), (height, width)), classes, pytest.fail
+        ).objects
+    assert (len(found), len(placed)) == (images, objects)
+
+
+def test_a_run_length_text_that_falls_short_is_refused(tmp_path):
+    (tmp_path / "a.json").write_text(coco(segmentation={"size": [30, 40], "counts": "52"}))
+    [annotation], complaints = read(tmp_path)
+    assert place(annotation, CANVAS, Classes({}), complaints.append).objects == []
+    assert "do not add up" in complaints[0]
+
+
+def test_a_colour_table_is_a_class_list_and_bare_values_do_not_join_named_classes():
+    assert read_class_list("id,name,r,g,b\n0,sky,1,2,3\n1 sign post 9 9 9", "") == {0: "sky", 1: "sign post"}
+    with pytest.raises(UsageError, match="--classes"):
+        Classes({"red": 1}).id_of_value(1)

@@ -1,0 +1,128 @@
+"""From imported masks to parses, boxes and an annotated corpus."""
+
+import json
+import shutil
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from flobject_scale.labels.methods.boxes import overlaps
+from flobject_scale.store import log
+from tests.support.films import write_video
+from tests.support.stores import flobject, quick_store
+from tests.support.streets import imported, street, write_streets
+
+
+@pytest.fixture(scope="module")
+def streets(tmp_path_factory):
+    folder = write_streets(tmp_path_factory.mktemp("streets"))
+    imported(quick_store(folder / "store"), folder)
+    return folder
+
+
+def answers(folder, *arguments):
+    return [
+        json.loads(line) for line in flobject(*arguments, "--store=store", "--json", cwd=folder).stdout.splitlines()
+    ]
+
+
+def test_importing_twice_changes_nothing(streets):
+    store = quick_store(streets / "store")
+    before = log.load(store.folder)
+    again = imported(store, streets)
+    assert (again.images, again.changed, again.skipped, log.load(store.folder)) == (24, 0, [], before)
+    assert [(each.label, each.id, each.images) for each in store.labels()] == [
+        ("road", 7, 24),
+        ("sky", 0, 24),
+        ("car", 3, 16),
+    ]
+    assert {int(Path(hit.source).stem) % 3 for hit in store.search(street(99, False)[0], k=30, labels=["Car"])} == {
+        1,
+        2,
+    }
+
+
+def test_labels_outlast_a_new_date_but_not_a_new_picture(streets, tmp_path):
+    for name in ("images", "masks"):
+        (tmp_path / name).mkdir()
+        for number in (0, 3, 6):
+            shutil.copy(streets / name / f"{number}.png", tmp_path / name)
+    store = quick_store(tmp_path / "store")
+    store.import_labels(tmp_path / "masks", tmp_path / "images")
+    shutil.copy(streets / "images/0.png", tmp_path / "images")
+    shutil.copy(streets / "images/9.png", tmp_path / "images/3.png")
+    assert store.extract(tmp_path / "images").processed == 2
+    assert [Path(each["source"]).name for each in store.having("7")] == ["0.png", "6.png"]
+
+
+def test_parse_and_detect_answer_in_the_images_own_pixels(streets, tmp_path):
+    picture, mask, box = street(50)
+    Image.fromarray(np.pad(cv2.resize(picture, None, fx=2, fy=2), ((40, 40), (0, 0), (0, 0)))).save(tmp_path / "12.png")
+    [parsed] = answers(streets, "parse", tmp_path / "12.png", "--out", tmp_path / "out")
+    guess = np.asarray(Image.open(parsed["mask"]))
+    assert guess.shape == (272, 256)
+    assert (guess[40:-40:2, ::2] == mask).mean() > 0.95
+    assert (guess[40:-40:2, ::2] == 3)[mask == 3].mean() > 0.7
+    assert "overwrite" in flobject("parse", "12.png", "--out=.", "--store", streets / "store", cwd=tmp_path).stderr
+
+    for context in ("none", "scene", "clusters"):
+        best = quick_store(streets / "store").detect(tmp_path / "12.png", context=context, labels="car")[0]
+        assert overlaps(np.array([best.box]), 2 * np.array([box]) + (0, 40, 0, 0)) > 0.6
+    answers(streets, "detect", tmp_path / "12.png", "--label=car", "--out", tmp_path / "out")
+    assert {
+        (each["image_id"], each["category_id"]) for each in json.loads((tmp_path / "out/coco-results.json").read_text())
+    } == {(12, 3)}
+
+
+def test_the_evaluations(streets, tmp_path):
+    test_set = ["masks", "--images=images", "--classes=classes.txt", "--only=test.txt", "--out", tmp_path]
+    [parse], [detect] = (answers(streets, "evaluate", what, *test_set) for what in ("parse", "detect"))
+    [presence] = answers(streets, "evaluate", "presence", *test_set, "--least=2")
+    assert parse["rows"][-1]["aligned"] > max(parse["rows"][-1]["unaligned"], 95)
+    assert (detect["rows"][0]["class"], detect["rows"][0]["scene"] > 60) == ("car", True)
+    assert detect["rows"][-1]["scene"] <= 20
+    assert (presence["rows"][0]["class"], presence["rows"][0]["SVM"]) == ("car", 1)
+    assert {"detect.png", "presence.png", "parse.csv"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_a_copy_of_a_stored_image_is_not_its_own_neighbour(streets, tmp_path):
+    from flobject_scale.evaluation.annotated import cases
+    from flobject_scale.labels.formats.sets import AnnotatedSet
+
+    store = quick_store(streets / "store")
+    shutil.copy(streets / "images/4.png", tmp_path)
+    labelled = store.labelled(log.load(store.folder))
+    [case] = cases(
+        labelled,
+        AnnotatedSet(str(streets / "masks/4.png"), str(tmp_path), str(streets / "classes.txt")),
+        store.progress,
+    )
+    nearest = [
+        [Path(each.hit.source).name for each in labelled.neighbours(case.picture, 30, without)]
+        for without in ((), case.twins)
+    ]
+    assert nearest[0] == ["4.png", *nearest[1]]
+
+
+@pytest.mark.parametrize("task", ["parse", "detect"])
+def test_which_shots_have_a_car(streets, tmp_path, task):
+    store = quick_store(shutil.copytree(streets / "store", tmp_path / "store"))
+    for name in ("car", "empty", "later"):
+        write_video(tmp_path / f"films/{name}.mp4", [street(60, name != "empty")[0]] * 12)
+    store.extract(tmp_path / "films")
+    store.index()
+    assert store.annotate(task, dry_run=True).frames == 3
+    assert store.annotate(task, tmp_path / "films/[ce]*").frames == 2
+    on_ray = quick_store(store.folder.uri, workers=int(task == "parse"))
+    assert (on_ray.annotate(task).frames, store.annotate(task).frames) == (1, 0)
+
+    def films():
+        return [Path(each["source"]).name for each in store.having(["car"]) if each["time"] is not None]
+
+    assert films() == ["car.mp4", "later.mp4"]
+    assert [hit.time is not None for hit in store.search(street(60)[0], k=3, labels="car")] == [True, True, False]
+    store.remove([tmp_path / "films/car.mp4", streets / "images/1.png"])
+    assert (films(), store.labels()[-1].images, store.verify()) == (["later.mp4"], 15, [])
