@@ -23,7 +23,7 @@ def evaluate_detect(
     labelled: LabelledImages, cases: Iterable[Case], labels: Sequence[str] = (), *, min_side: float = 16
 ) -> tuple[Table, list[Plot]]:
     """Average precision at an IoU of 0.5. A crowd, a difficult object or one with a shorter side counts neither way."""
-    ids, wanted = labelled.state.classes, recognition.known_classes(labelled.state, labels)
+    ids, wanted = labelled.state.classes, answers.known_classes(labelled.state, labels)
     truths: list[dict[str, Any]] = []
     guesses: dict[str, list[dict[str, Any]]] = {mode: [] for mode in (*CONTEXTS, _UNPRUNED)}
     shares: dict[str, list[float]] = {mode: [] for mode in guesses}

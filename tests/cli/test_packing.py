@@ -93,7 +93,7 @@ def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
     from flobject_scale.files.storage import Info
     from flobject_scale.store.folder import Folder, Outbox
 
-    fine = node_check.Probe(Outbox(store.folder, 0), store.settings(), probe.versions(store.settings()), [])
+    fine = node_check.Probe(Outbox(store.folder, 0), store.settings(), node_check.versions(store.settings()), [])
     node_check.check_node(fine)
     for change, message in (
         ({"versions": fine.versions | {"numpy": "1.0"}}, r"has numpy 2.*install numpy==1\.0"),
