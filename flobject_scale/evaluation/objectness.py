@@ -1,6 +1,5 @@
 """Objectness against masks."""
 
-import io
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -8,13 +7,13 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from flobject_scale.errors import BadInputError, FlobjectError
 from flobject_scale.evaluation.results import Table
-from flobject_scale.files.storage import Info, absolute, open_cached, storage_for
+from flobject_scale.files.storage import Info, absolute, open_cached
 from flobject_scale.ingest.inputs import list_images, list_inputs
-from flobject_scale.media.framing import read_picture
+from flobject_scale.media.framing import read_image_file, read_picture
+from flobject_scale.media.images import decode_grey_mask
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.timeline import PieceReader
@@ -109,12 +108,10 @@ def _partner(image: str, masks: list[str]) -> str:
 
 
 def _mask(uri: str, settings: Settings) -> np.ndarray:
-    """Grey levels or palette indices."""
     try:
-        with Image.open(io.BytesIO(storage_for(uri, settings.source).read(uri))) as image:
-            return np.asarray(image if image.mode in ("P", "L", "I;16") else image.convert("L"))
-    except (OSError, ValueError, Image.DecompressionBombError):
-        raise BadInputError(f"its mask {uri} cannot be read") from None
+        return decode_grey_mask(read_image_file(uri, settings))
+    except BadInputError as error:
+        raise BadInputError(f"{uri}: {error}") from None
 
 
 def _checked(masked: Masked) -> Masked:

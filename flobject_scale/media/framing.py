@@ -41,7 +41,7 @@ def read_picture(query: Query, settings: Settings, *, at_least: int | None = Non
     if isinstance(query, np.ndarray):
         return checked(query) if query.ndim == 3 else checked(query)[..., None].repeat(3, axis=2)
     try:
-        data = query if isinstance(query, bytes) else _read(absolute(query), settings)
+        data = query if isinstance(query, bytes) else read_image_file(absolute(query), settings)
         return images.decode_image(data, at_least=at_least)
     except BadInputError as error:
         raise BadInputError(f"{name_of(query)}: {error}") from None
@@ -68,7 +68,7 @@ def name_of(query: Query) -> str:
     return "the picture" if isinstance(query, bytes | np.ndarray) else os.fspath(query)
 
 
-def _read(uri: str, settings: Settings) -> bytes:
+def read_image_file(uri: str, settings: Settings) -> bytes:
     storage = storage_for(uri, settings.source)
     try:
         size = storage.stat(uri).size

@@ -1,4 +1,4 @@
-"""Still images in any common format, as the RGB picture that a viewer shows."""
+"""Decoding users' images and masks. All are opened by `_opened`, and so share its formats, limits and errors."""
 
 import io
 import struct
@@ -26,7 +26,7 @@ Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
 
 
 def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
-    """Upright RGB. With `at_least`, a large picture may come back reduced, though not below that many pixels a side."""
+    """Return the upright RGB picture that a viewer shows. It may be reduced, down to `at_least` pixels a side."""
     with _opened(io.BytesIO(data)) as opened:
         if at_least:
             opened.draft(None, (at_least, at_least))
@@ -39,8 +39,36 @@ def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
     return np.asarray(image.reduce(factor) if factor > 1 else image)
 
 
+def decode_binary_mask(data: bytes) -> np.ndarray:
+    """Return where a mask is neither zero nor transparent."""
+    mask = _loaded_mask(data)
+    if len(mask.getbands()) == 1:
+        return _values(mask) > 0
+    values = np.asarray(mask.convert("RGBA"))
+    return values[..., :3].any(axis=2) & (values[..., 3] > 0)
+
+
+def decode_class_mask(data: bytes) -> np.ndarray:
+    """Return a mask's class ids, which are its grey levels or palette indices."""
+    mask = _loaded_mask(data)
+    if mask.format == "JPEG":
+        raise BadInputError("it is a JPEG, whose compression changes the ids; save masks as PNG")
+    if len(mask.getbands()) == 1:
+        return _values(mask)
+    values = np.asarray(mask.convert("RGBA"))
+    if np.ptp(values[..., :3], axis=2).any():
+        raise BadInputError("it is in colour; save class masks as grey or palette PNG")
+    return values[..., 0] * (values[..., 3] > 0)
+
+
+def decode_grey_mask(data: bytes) -> np.ndarray:
+    """Return a mask's grey levels or palette indices. Colours count by their luma, and a set bit as 255."""
+    mask = _loaded_mask(data)
+    return np.asarray(mask if mask.mode in ("P", "L", "I;16") else mask.convert("L"))
+
+
 def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
-    """Width and height as shown, and the EXIF orientation, from the header."""
+    """Read the width and height as shown, and the EXIF orientation, from an image's header."""
     with _opened(file) as opened:
         orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
         is_turned = orientation in (5, 6, 7, 8) and opened.format != "TIFF"  # Pillow gives a TIFF's size as shown
@@ -50,7 +78,7 @@ def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
 
 @contextmanager
 def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
-    """What fails inside is blamed on the image, so only Pillow's reading belongs there."""
+    """Open an image within the limits. Errors in the block are blamed on the image, so only reading belongs there."""
     if not file.read(1):
         raise BadInputError("the file is empty")
     pixels = _PIXELS_IF_UNKNOWN
@@ -70,6 +98,19 @@ def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
         require_room(pixels)
         raise BadInputError(f"the image is damaged: {error}") from None
+
+
+def _loaded_mask(data: bytes) -> Image.Image:
+    try:
+        with _opened(io.BytesIO(data)) as mask:
+            mask.load()
+    except BadInputError as error:
+        raise BadInputError(f"the mask cannot be read: {error}") from None
+    return mask
+
+
+def _values(mask: Image.Image) -> np.ndarray:
+    return np.asarray(mask).astype(np.int32 if mask.mode.startswith("I") else np.uint8)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""The stored picture's encoding."""
+"""JPEG for the store's own pictures and for overlays. A user's file is decoded by `images`."""
 
 import cv2
 import numpy as np

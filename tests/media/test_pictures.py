@@ -12,7 +12,7 @@ from PIL import Image
 
 from flobject_scale.errors import BadInputError
 from flobject_scale.media import jpeg
-from flobject_scale.media.images import decode_image
+from flobject_scale.media.images import decode_binary_mask, decode_class_mask, decode_grey_mask, decode_image
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.sampling import extract_piece
 from flobject_scale.settings import Extract
@@ -159,3 +159,33 @@ def test_a_size_that_the_decoder_refuses_is_over_the_limit_too(tmp_path, name):
         container.mux(packet)
     with pytest.raises(BadInputError, match="12000x9000 is over the limit"):
         first_picture(tmp_path / f"a.{name}")
+
+
+@pytest.mark.parametrize("decode", [decode_image, decode_binary_mask, decode_class_mask, decode_grey_mask])
+def test_images_and_masks_are_refused_alike(decode):
+    whole = saved(Image.fromarray(SCENE[..., 0]), "PNG")
+    huge = bytearray(saved(Image.fromarray(SCENE), "BMP"))
+    huge[18:26] = (17_000).to_bytes(4, "little") * 2
+    for data, words in (
+        (b"", "the file is empty"),
+        (whole[: len(whole) // 2], "damaged"),
+        (bytes(huge), "over the limit of 250,000,000 pixels"),
+        (saved(Image.fromarray(SCENE[..., 0]), "PCX"), "not an image in a supported format"),
+    ):
+        with pytest.raises(BadInputError, match=words):
+            decode(data)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA"])
+def test_a_black_and_white_mask_reads_in_any_mode(mode):
+    white = np.eye(8, dtype=bool)
+    data = saved(Image.fromarray(white).convert("L").convert(mode), "PNG")
+    np.testing.assert_array_equal(decode_binary_mask(data), white)
+    np.testing.assert_array_equal(decode_grey_mask(data), 255 * white)
+    np.testing.assert_array_equal(decode_class_mask(data), (1 if mode == "1" else 255) * white)
+
+
+@pytest.mark.parametrize(("kind", "words"), [("JPEG", "is a JPEG"), ("PNG", "is in colour")])
+def test_a_class_mask_must_hold_exact_ids(kind, words):
+    with pytest.raises(BadInputError, match=words):
+        decode_class_mask(saved(Image.fromarray(SCENE), kind))

@@ -10,15 +10,14 @@ import numpy as np
 
 from flobject_scale.errors import BadInputError
 from flobject_scale.labels.formats.records import (
-    MAX_PIXELS,
     Annotation,
     Complain,
     Patch,
     Shape,
     box_between,
-    decode_mask,
     points_of,
 )
+from flobject_scale.media.images import MAX_PIXELS, decode_binary_mask
 
 _MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
 
@@ -73,7 +72,7 @@ def _labelme_shape(record: dict[str, Any]) -> Shape:
             shape.box = left, top, _, _ = box_between(corners.min(axis=0), corners.max(axis=0))
             if kind == "mask":
                 data, shape.box = base64.b64decode(record["mask"]), None
-                shape.patch = lambda: Patch(int(left), int(top), decode_mask(data) > 0)
+                shape.patch = lambda: Patch(int(left), int(top), decode_binary_mask(data))
         case "circle":
             middle, rim = points_of(record["points"], 2)
             turns = np.linspace(0, 2 * np.pi, 64, endpoint=False)

@@ -12,8 +12,9 @@ from flobject_scale.errors import BadInputError, UnavailableError, UsageError
 from flobject_scale.files.storage import Info, decoded_text, storage_for
 from flobject_scale.files.whole_files import ANNOTATIONS, TooLargeError, read_whole
 from flobject_scale.labels.formats.json_formats import read_json
-from flobject_scale.labels.formats.records import Annotation, Complain, decode_mask
+from flobject_scale.labels.formats.records import Annotation, Complain
 from flobject_scale.labels.formats.xml_formats import read_xml
+from flobject_scale.media.images import decode_class_mask
 from flobject_scale.settings import Access
 
 _MASKS = (".png", ".bmp", ".tif", ".tiff", ".pgm", ".gif")
@@ -47,7 +48,7 @@ def read_annotations(uri: str, access: Access, complain: Complain) -> Iterator[A
 
 
 def _class_mask(access: Access, file: Info) -> np.ndarray:
-    return decode_mask(read_whole(file, ANNOTATIONS, access), classes=True)
+    return decode_class_mask(read_whole(file, ANNOTATIONS, access))
 
 
 def _labelme_mask(access: Access, document: str, name: str) -> bytes:

@@ -1,6 +1,5 @@
 """What every format is read into."""
 
-import io
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -8,12 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-
-from flobject_scale.errors import BadInputError
 
 Complain = Callable[[str], None]  # takes one line about a record that is skipped
-MAX_PIXELS = 250_000_000
 
 
 class Patch(NamedTuple):
@@ -63,21 +58,3 @@ def box_between(first: Iterable[float], second: Iterable[float]) -> tuple[float,
     if not all(map(math.isfinite, (left, top, right, bottom))):
         raise ValueError("its box is not finite")
     return left, top, right, bottom
-
-
-def decode_mask(data: bytes, *, classes: bool = False) -> np.ndarray:
-    """Grey levels or palette indices. Of a colour picture: its brightest channel, unless they should be classes."""
-    try:
-        with Image.open(io.BytesIO(data)) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-            if classes and image.format == "JPEG":
-                raise BadInputError("it is a JPEG, whose compression changes the ids; save masks as PNG")
-            if len(image.getbands()) == 1:
-                return np.asarray(image).astype(np.int32 if image.mode.startswith("I") else np.uint8)
-            values = np.asarray(image.convert("RGBA"))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BadInputError(f"the mask cannot be read: {error}") from None
-    if classes and np.ptp(values[..., :3], axis=2).any():
-        raise BadInputError("it is in colour; save class masks as grey or palette PNG")
-    return values[..., :3].max(axis=2) * (values[..., 3] > 0)

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pillow_heif
-
 from flobject_scale.errors import BadInputError, MissingError, UsageError
 from flobject_scale.files.storage import absolute, decoded_text, storage_for
 from flobject_scale.files.whole_files import CLASS_NAMES, LIST, Limit, read_whole
@@ -16,8 +14,6 @@ from flobject_scale.labels.formats.records import Annotation, Complain, is_unico
 from flobject_scale.settings import Access
 
 MAX_IMAGES = 200_000
-
-pillow_heif.register_heif_opener()
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from flobject_scale.labels.formats.records import (
     Patch,
     Shape,
     box_between,
-    decode_mask,
     points_of,
 )
+from flobject_scale.media.images import decode_binary_mask
 
 _FLAG_WORDS = {"occluded": "occluded", "crop": "crop", "cropped": "crop"}
 _FLAG_TAGS = {"occluded": "occluded", "truncated": "crop", "difficult": "difficult"}
@@ -71,7 +71,7 @@ def _shape(element: Element, find_mask: Callable[[str], bytes]) -> Shape:
 
 def _patch(find_mask: Callable[[str], bytes], name: str, box: tuple[float, ...]) -> Patch:
     """The web tool saves a mask at the image's size, and some exporters save only the box's part."""
-    mask = decode_mask(find_mask(name)) > 0
+    mask = decode_binary_mask(find_mask(name))
     is_whole = mask.shape[1] > box[2] - box[0] + 2 or mask.shape[0] > box[3] - box[1] + 2
     return Patch(0, 0, mask) if is_whole else Patch(int(box[0]), int(box[1]), mask)
 
