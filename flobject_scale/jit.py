@@ -5,6 +5,7 @@ each time, compiles nothing that an earlier job on its node has.
 """
 
 import hashlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -22,8 +23,10 @@ _HELPERS = ("jit.py", "simd.py", "flda/lanes.py", "vision/__init__.py")  # what 
 class _ByContent(caching.UserWideCacheLocator):
     @classmethod
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
-        sources = (Path(py_file), *(Path(__file__).parent / name for name in _HELPERS))
-        return f"flobject-{hashlib.sha256(b''.join(path.read_bytes() for path in sources)).hexdigest()[:16]}"
+        package = Path(__file__).parent
+        sources = (Path(py_file), *(package / name for name in _HELPERS))
+        place = os.fsencode(os.path.relpath(py_file, package))  # a cached kernel imports its module by name
+        return f"flobject-{hashlib.sha256(place + b''.join(path.read_bytes() for path in sources)).hexdigest()[:16]}"
 
 
 def kernel(function: Function) -> Function:

@@ -124,3 +124,12 @@ def test_kernels_are_cached_when_the_package_cannot_be_written_to(tmp_path):
         for _ in "12"
     )
     assert (first.stderr.count(b"compiling"), second.stderr) == (1, b"")
+
+
+def test_a_kernel_that_has_moved_does_not_load_its_old_cache(tmp_path):
+    source = "import numpy\nfrom flobject_scale.jit import kernel\n@kernel\ndef ones():\n    return numpy.ones(2)\n"
+    for package in ("before", "after"):
+        (tmp_path / package / package).mkdir(parents=True)
+        (tmp_path / package / package / "kernels.py").write_text(source)
+        command = [sys.executable, "-c", f"import {package}.kernels as k; k.ones()"]
+        subprocess.run(command, cwd=tmp_path / package, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
