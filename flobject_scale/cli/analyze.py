@@ -7,7 +7,6 @@ from typer import Option, Typer
 
 from flobject_scale.cli.options import AsJson, Images, Threshold, with_analyzer
 from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
-from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.objects.analyzer import Analyzer
@@ -26,26 +25,18 @@ def analyze(
     as_json: AsJson = False,
 ) -> None:
     """Find what looks like an object in still pictures."""
-    from flobject_scale.media import drawing, jpeg
     from flobject_scale.media.framing import read_picture
     from flobject_scale.objects.analyzer import THRESHOLD
-    from flobject_scale.store.tables import packed
+    from flobject_scale.objects.outputs import protect_model, save_analysis
 
-    folder = out_folder(out, analyzer.settings)
-    stems = stems_of_images(images, analyzer.settings)
-    for stem in stems.values():
-        if analyzer.file == f"{folder.uri}/{stem}.npz":
-            raise UsageError(f"a result would overwrite the model {analyzer.file}; give --out another folder")
+    folder, stems = out_folder(out, analyzer.settings), stems_of_images(images, analyzer.settings)
+    protect_model(folder, stems.values(), analyzer)
 
     def answer(image: str) -> None:
-        picture, stem = read_picture(image, analyzer.settings), stems[image]
+        picture = read_picture(image, analyzer.settings)
         analysis = analyzer.analyze(picture, threshold=THRESHOLD if threshold is None else threshold, norm=norm)
-        arrays = {name: getattr(analysis, name) for name in ("objectness", "topics", "descriptor")}
-        folder.write(f"{stem}.npz", packed(arrays))
-        folder.write(f"{stem}.objectness.jpg", jpeg.encode(drawing.objectness_overlay(picture, analysis), 90))
-        topics = drawing.topic_overlay(picture, analysis, analyzer.model.is_object)
-        folder.write(f"{stem}.topics.jpg", jpeg.encode(topics, 90))
-        record = {"image": image, "arrays": f"{folder.uri}/{stem}.npz", "objects": list(map(asdict, analysis.objects))}
-        show(record, [f"{image}: {len(analysis.objects)} objects, in {record['arrays']}"], as_json)
+        arrays = save_analysis(folder, stems[image], picture, analysis, analyzer)
+        record = {"image": image, "arrays": arrays, "objects": list(map(asdict, analysis.objects))}
+        show(record, [f"{image}: {len(analysis.objects)} objects, in {arrays}"], as_json)
 
     each_input(list(stems), answer, "image", as_json)

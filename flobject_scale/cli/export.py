@@ -1,7 +1,6 @@
 """`flobject export`."""
 
-from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
@@ -11,6 +10,7 @@ from flobject_scale.cli.show import each_input, out_file, show
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
+    from flobject_scale.search.searcher import Hit
 
 app = Typer(help="Write parts of a store as ordinary files.", no_args_is_help=True)
 
@@ -24,18 +24,13 @@ def hits(
     as_json: AsJson = False,
 ) -> None:
     """Search, and save the hits as a spreadsheet."""
-    from flobject_scale.media.encode import encode_csv
-    from flobject_scale.search.searcher import Hit
+    from flobject_scale.search.outputs import save_hits
 
     folder, name = out_file(out, ".csv", searching.store.settings())
-    rows: list[dict[str, Any]] = []
-
-    def answer(image: str) -> None:
-        rows.extend({"query": image, "rank": rank, **asdict(hit)} for rank, hit in enumerate(searching.hits(image), 1))
-
-    each_input(images, answer, "query", as_json)
-    folder.write(name, encode_csv(rows, ["query", "rank", *(field.name for field in fields(Hit))]))
-    show({"hits": len(rows), "file": out}, [f"wrote {len(rows):,} hits to {out}"], as_json)
+    answers: list[tuple[str, list[Hit]]] = []
+    each_input(images, lambda image: answers.append((image, searching.hits(image))), "query", as_json)
+    count = save_hits(folder, name, answers)
+    show({"hits": count, "file": out}, [f"wrote {count:,} hits to {out}"], as_json)
 
 
 @app.command()

@@ -1,8 +1,7 @@
 """The commands that bring labels in, and carry them over to other pictures."""
 
-import json
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
@@ -19,7 +18,6 @@ from flobject_scale.cli.options import (
     with_store_and_workers,
 )
 from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
-from flobject_scale.errors import UsageError
 from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, Context, Task
 from flobject_scale.progress import clock
 
@@ -97,36 +95,19 @@ def parse(
     as_json: AsJson = False,
 ) -> None:
     """Give every pixel a class, from similar labelled scenes."""
-    from flobject_scale.media import jpeg
-    from flobject_scale.media.drawing import class_overlay
-    from flobject_scale.media.encode import encode_png
+    from flobject_scale.labels.outputs import protect_masks, save_parse
     from flobject_scale.media.framing import read_picture
 
     settings = store.settings()
-    folder = out_folder(out, settings)
-    stems, there = stems_of_images(images, settings), set(folder.paths())
-    for stem in stems.values():  # results are named like class masks, and must not replace true ones
-        if f"{stem}.png" in there and f"{stem}.confidence.png" not in there:
-            raise UsageError(f"a result would overwrite {folder.uri}/{stem}.png; give --out another folder")
+    folder, stems = out_folder(out, settings), stems_of_images(images, settings)
+    protect_masks(folder, stems.values())
 
     def answer(image: str) -> None:
-        result, stem = store.parse(image), stems[image]
-        folder.write(f"{stem}.png", encode_png(result.classes.astype("u1" if max(result.names) < 256 else "u2")))
-        folder.write(f"{stem}.confidence.png", encode_png((255 * result.confidence).round().astype("u1")))
-        overlay = class_overlay(read_picture(image, settings), result.classes, result.names)
-        folder.write(f"{stem}.overlay.jpg", jpeg.encode(overlay, 90))
-        shares = result.shares()
-        record = {
-            "image": image,
-            "mask": f"{folder.uri}/{stem}.png",
-            "classes": shares,
-            "voters": list(map(asdict, result.voters)),
-        }
-        show(
-            record,
-            [f"{image}: " + ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005)],
-            as_json,
-        )
+        result = store.parse(image)
+        mask, shares = save_parse(folder, stems[image], read_picture(image, settings), result), result.shares()
+        record = {"image": image, "mask": mask, "classes": shares, "voters": list(map(asdict, result.voters))}
+        listed = ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005)
+        show(record, [f"{image}: {listed}"], as_json)
 
     each_input(list(stems), answer, "image", as_json)
 
@@ -145,34 +126,24 @@ def detect(
     as_json: AsJson = False,
 ) -> None:
     """Find scored boxes, helped by what similar labelled scenes hold."""
-    from flobject_scale.media import jpeg
-    from flobject_scale.media.drawing import box_overlay
+    from flobject_scale.labels.outputs import DetectionWriter, worth_showing
     from flobject_scale.media.framing import read_picture
 
     settings = store.settings()
-    folder = out_folder(out, settings) if out else None
-    stems, ids = (
-        stems_of_images(images, settings),
-        {each.label: each.id for each in store.labels()},
-    )
-    results: list[dict[str, Any]] = []
+    writer = DetectionWriter(out_folder(out, settings), store.labels()) if out else None
+    stems = stems_of_images(images, settings)
 
     def answer(image: str) -> None:
-        found, stem = store.detect(image, context=context, labels=label or (), min_score=min_score or 0), stems[image]
-        likely = [each for each in found if min_score is not None or each.score >= LIKELY_SCORE] or found[:3]
+        found = store.detect(image, context=context, labels=label or (), min_score=min_score or 0)
+        shown = worth_showing(found, min_score)
         lines = [
             f"  {each.score:.2f}  {each.label}  " + "{:.0f}, {:.0f}, {:.0f} x {:.0f}".format(*each.box)
-            for each in likely
+            for each in shown
         ]
         show({"image": image, "detections": list(map(asdict, found))}, [image, *(lines or ["  nothing"])], as_json)
-        if folder:
-            boxes = [(f"{each.label} {each.score:.2f}", ids[each.label], each.box) for each in likely]
-            folder.write(f"{stem}.boxes.jpg", jpeg.encode(box_overlay(read_picture(image, settings), boxes), 90))
-            image_id = int(stem) if stem.isdecimal() else stem
-            results.extend(
-                {"image_id": image_id, "category_id": ids[d.label], "bbox": d.box, "score": d.score} for d in found
-            )
+        if writer:
+            writer.add(stems[image], read_picture(image, settings), found, shown)
 
     each_input(list(stems), answer, "image", as_json)
-    if folder:
-        folder.write("coco-results.json", json.dumps(results).encode())
+    if writer:
+        writer.finish()

@@ -3,6 +3,8 @@
 import cv2
 import numpy as np
 
+OVERLAY_QUALITY = 90
+
 
 def encode(picture: np.ndarray, quality: int) -> bytes:
     options = (cv2.IMWRITE_JPEG_QUALITY, quality)

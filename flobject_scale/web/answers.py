@@ -153,7 +153,7 @@ class Detections(Sized):
 
 
 def as_jpeg(picture: np.ndarray) -> str:
-    return data_url(jpeg.encode(picture, 90), "image/jpeg")
+    return data_url(jpeg.encode(picture, jpeg.OVERLAY_QUALITY), "image/jpeg")
 
 
 def as_png(plane: np.ndarray) -> str:
