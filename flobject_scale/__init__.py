@@ -4,12 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flobject_scale import evaluate
     from flobject_scale.api import Store, open_store
     from flobject_scale.errors import FlobjectError
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.flda.model import Model
     from flobject_scale.flda.priors import Priors
     from flobject_scale.objects.analyzer import Analysis, Analyzer, load_model
+    from flobject_scale.standalone import align, plan
     from flobject_scale.vision.gist import gist
     from flobject_scale.vision.siftflow.align import Alignment, sift_flow
     from flobject_scale.vision.siftflow.descriptors import dense_sift
@@ -22,11 +24,14 @@ __all__ = [
     "Model",
     "Priors",
     "Store",
+    "align",
     "dense_sift",
+    "evaluate",
     "fit_flda",
     "gist",
     "load_model",
     "open_store",
+    "plan",
     "sift_flow",
 ]
 
@@ -39,16 +44,20 @@ _HOMES = {
     "Model": "flda.model",
     "Priors": "flda.priors",
     "Store": "api",
+    "align": "standalone",
     "dense_sift": "vision.siftflow.descriptors",
     "fit_flda": "flda.fit",
     "gist": "vision.gist",
     "load_model": "objects.analyzer",
     "open_store": "api",
+    "plan": "standalone",
     "sift_flow": "vision.siftflow.align",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "evaluate":
+        return import_module(f"{__name__}.evaluate")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

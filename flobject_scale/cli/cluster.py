@@ -33,11 +33,11 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Estimate a run's core-hours and storage from a sample."""
-    from flobject_scale.ingest import estimate as planning
-    from flobject_scale.settings import Settings, choices_from
+    from flobject_scale import standalone
 
-    settings = Settings.of(choices_from(config, assignments(sets), {"features.set": features} if features else {}))
-    found = planning.plan(sources, exclude or (), settings, sample, Progress())
+    found = standalone.plan(
+        sources, exclude=exclude or (), sample=sample, features=features, settings=assignments(sets), config=config
+    )
     stages = ", ".join(f"{stage} {_duration(hours)}" for stage, hours in found.core_hours.items())
     lines = {
         "sources": f"{found.videos:,} videos and {found.images:,} images, {_size(found.source_bytes)}",
@@ -86,17 +86,16 @@ def submit(
 
 
 def _followed(jobs: "Jobs", job_id: str) -> int:
+    """Print a job's results to stdout and the rest of its log to stderr, and return its exit code."""
     from flobject_scale.job import STDOUT_MARK
 
-    rest, has_explained = "", False
+    has_explained = False
 
-    def relay(text: str) -> None:
-        nonlocal rest, has_explained
-        *lines, rest = (rest + text).split("\n")
-        for line in lines:
-            has_explained |= line.startswith("error: ")
-            stream = sys.stdout if line.startswith(STDOUT_MARK) else sys.stderr
-            print(printable(line.removeprefix(STDOUT_MARK).expandtabs()), file=stream, flush=True)
+    def relay(line: str) -> None:
+        nonlocal has_explained
+        has_explained |= line.startswith("error: ")
+        stream = sys.stdout if line.startswith(STDOUT_MARK) else sys.stderr
+        print(printable(line.removeprefix(STDOUT_MARK).expandtabs()), file=stream, flush=True)
 
     try:
         job = jobs.follow(job_id, relay)

@@ -1,7 +1,7 @@
 """`flobject evaluate`: the papers' protocols."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -18,7 +18,7 @@ from flobject_scale.cli.options import (
     Synonyms,
     Threshold,
     Uri,
-    assignments,
+    for_queries,
     opening_with,
     with_analyzer,
     with_settings,
@@ -26,13 +26,10 @@ from flobject_scale.cli.options import (
 )
 from flobject_scale.cli.show import out_folder, show
 from flobject_scale.errors import UsageError
-from flobject_scale.progress import Progress
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
-    from flobject_scale.evaluation.annotated import Case
-    from flobject_scale.evaluation.results import Plot, Table
-    from flobject_scale.labels.labelled_images import LabelledImages
+    from flobject_scale.evaluation.results import Table
     from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.settings import Settings
 
@@ -61,23 +58,21 @@ def classify(
     as_json: AsJson = False,
 ) -> None:
     """Compare image descriptors by classification accuracy."""
-    from flobject_scale.evaluation.classify import evaluate_classify
-    from flobject_scale.evaluation.labelled import Reading, read_labelled
-    from flobject_scale.evaluation.results import save_curves
+    from flobject_scale import evaluate
 
-    progress = Progress()
-    labelled = read_labelled(data, Reading(group, crop, grey, root), settings, progress)
-    other, teacher = (
-        read_labelled(name, Reading(group, crop, grey, optional=True), settings, progress) if name else None
-        for name in (test, learn_from)
+    tables = evaluate.classify(
+        data,
+        group=group,
+        crop=crop,
+        grey=grey,
+        root=root,
+        test=test,
+        learn_from=learn_from,
+        repeats=repeats,
+        curves=curves,
+        settings=settings.flat(),
     )
-    tables = evaluate_classify(
-        labelled, settings, progress, other=other, teacher=teacher, repeats=repeats, curves=curves
-    )
-    _report(tables, out, settings, as_json)
-    for table in tables:
-        if out and table.name in ("training-size", "flow-noise"):
-            save_curves(table, out_folder(out, settings), "accuracy, %")
+    _report(tables.values(), out, settings, as_json)
 
 
 @app.command()
@@ -94,15 +89,16 @@ def objectness(
     as_json: AsJson = False,
 ) -> None:
     """Score a model's objectness against masks."""
-    from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
-    from flobject_scale.objects.analyzer import THRESHOLD
+    from flobject_scale import evaluate
 
-    table = evaluate_objectness(
-        lambda picture: analyzer.analyze(picture).objectness,
-        masked_pictures(sources, masks, analyzer.settings, Progress(), frames=frames),
+    table = evaluate.objectness(
+        sources,
+        masks=masks,
+        model=analyzer,
         foreground=_numbers(foreground),
         ignore=_numbers(ignore),
-        threshold=THRESHOLD if threshold is None else threshold,
+        frames=frames,
+        threshold=threshold,
     )
     _report([table], out, analyzer.settings, as_json)
 
@@ -121,12 +117,10 @@ def retrieval(
     as_json: AsJson = False,
 ) -> None:
     """Measure how often hits have their query's label."""
-    from flobject_scale.evaluation.retrieval import evaluate_retrieval
-    from flobject_scale.store.reader import current_state
+    from flobject_scale import evaluate
 
-    state = current_state(store.folder)
-    table = evaluate_retrieval(store.searcher, state, data, store.progress, by=by, queries=queries, rerank=rerank)
-    _report([table], out, store.searcher.settings(state), as_json)
+    table = evaluate.retrieval(data, store=store, by=by, queries=queries, rerank=rerank)
+    _report([table], out, store.settings(), as_json)
 
 
 @app.command()
@@ -140,16 +134,10 @@ def motion(
     as_json: AsJson = False,
 ) -> None:
     """Compare predicted motion with the flow of stored pairs."""
-    from flobject_scale.evaluation.motion import evaluate_motion
-    from flobject_scale.store.reader import current_state
+    from flobject_scale import evaluate
 
-    state = current_state(store.folder)
-    settings = store.searcher.settings(state)
-    asked = out_folder(test_store, settings) if test_store else store.folder
-    table = evaluate_motion(
-        store.searcher, state, (asked, current_state(asked)), store.progress, by=by, queries=queries
-    )
-    _report([table], out, settings, as_json)
+    table = evaluate.motion(store=store, test_store=test_store, by=by, queries=queries)
+    _report([table], out, store.settings(), as_json)
 
 
 def _test_set(
@@ -161,69 +149,53 @@ def _test_set(
     synonyms: Synonyms = None,
     config: Config = None,
     sets: Sets = None,
-) -> "_TestSet":
-    from flobject_scale.api import open_store
-    from flobject_scale.evaluation.annotated import cases
-    from flobject_scale.labels.formats.sets import AnnotatedSet
-    from flobject_scale.store.reader import current_state
-
-    opened = open_store(store, config=config, settings=assignments(sets))
-    labelled, given = (
-        opened.labelled(current_state(opened.folder)),
-        AnnotatedSet(annotations, images, classes, only, synonyms),
-    )
-    return _TestSet(labelled, cases(labelled, given, opened.progress), opened.settings())
-
-
-class _TestSet(NamedTuple):
-    labelled: "LabelledImages"
-    cases: Iterable["Case"]
-    settings: "Settings"
+) -> dict[str, Any]:
+    """Return the arguments that `presence`, `parse` and `detect` share."""
+    lists = {"classes": classes, "only": only, "synonyms": synonyms}
+    return {"store": for_queries(store, config, sets), "annotations": annotations, "images": images, **lists}
 
 
 @app.command()
 @opening_with(_test_set)
 def presence(
-    test: _TestSet,
+    test: dict[str, Any],
     least: Annotated[int, Option(min=1, help="Test images that a class must be in to count.")] = 10,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Predict which classes are in a picture, by neighbours' votes and by an SVM."""
-    from flobject_scale.evaluation.recognition import evaluate_presence
+    from flobject_scale import evaluate
 
-    table, plots = evaluate_presence(test.labelled, test.cases, least=least)
-    _report([table], out, test.settings, as_json, plots)
+    _report([evaluate.presence(**test, least=least)], out, test["store"].settings(), as_json)
 
 
 @app.command()
 @opening_with(_test_set)
 def parse(
-    test: _TestSet,
+    test: dict[str, Any],
     unaligned: Annotated[bool, Option(help="With classic features, also run with alignment off.")] = True,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Score `parse` by pixels, and by class."""
-    from flobject_scale.evaluation.recognition import evaluate_parse
+    from flobject_scale import evaluate
 
-    _report([evaluate_parse(test.labelled, test.cases, unaligned=unaligned)], out, test.settings, as_json)
+    _report([evaluate.parse(**test, unaligned=unaligned)], out, test["store"].settings(), as_json)
 
 
 @app.command()
 @opening_with(_test_set)
 def detect(
-    test: _TestSet,
+    test: dict[str, Any],
     label: Labels = None,
     min_side: Annotated[float, Option(min=0, help="True boxes with a shorter side are ignored.")] = 16,
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
     """Score `detect` by average precision, with each kind of context."""
-    from flobject_scale.evaluation.detection import evaluate_detect
+    from flobject_scale import evaluate
 
-    table, plots = evaluate_detect(test.labelled, test.cases, label or (), min_side=min_side)
-    _report([table], out, test.settings, as_json, plots)
+    _report([evaluate.detect(**test, labels=label or (), min_side=min_side)], out, test["store"].settings(), as_json)
 
 
 def _numbers(text: str) -> list[int]:
@@ -233,14 +205,9 @@ def _numbers(text: str) -> list[int]:
         raise UsageError(f"{text!r} is not a list of mask values; write it like 85,170") from None
 
 
-def _report(
-    tables: Iterable["Table"], out: str | None, settings: "Settings", as_json: bool, plots: Sequence["Plot"] = ()
-) -> None:
-    from flobject_scale.evaluation.results import save_plots
-
+def _report(tables: Iterable["Table"], out: str | None, settings: "Settings", as_json: bool) -> None:
+    """Print each table before saving it, so that a folder that cannot be written does not cost the result."""
     for table in tables:
         show({"table": table.name, "rows": table.rows}, [*table.lines(), ""], as_json)
         if out:
             table.save(out_folder(out, settings))
-        if out and plots:
-            save_plots(plots, out_folder(out, settings), table.name)

@@ -69,11 +69,14 @@ class Jobs:
         raise UsageError(f"the cluster has no job {job_id}; `flobject submit --list` lists its jobs")
 
     def follow(self, job_id: str, write: Callable[[str], None]) -> Job:
-        """Pass on its output, from the start, until it ends."""
+        """Call `write` with each line of a job's log, from the start, and return the job once it has ended."""
 
         async def relay() -> None:
+            rest = ""
             async for text in self._client.tail_job_logs(job_id):
-                write(text)
+                *lines, rest = (rest + text).split("\n")
+                for line in lines:
+                    write(line)
 
         self.get(job_id)
         with self._asking(f"job {job_id} goes on, and `flobject submit --follow {job_id}` picks it up"):

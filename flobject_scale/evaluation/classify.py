@@ -191,4 +191,5 @@ def _tables(scores: dict[tuple[Any, ...], list[float]]) -> Iterator[Table]:
                 cells = {column: float(np.mean(values)), f"{column} sd": float(np.std(values, ddof=len(values) > 1))}
                 rows.setdefault(row, {first_column: row}).update(cells)
         if rows:
-            yield Table(table.lower().replace(" ", "-"), f"{title}: accuracy % (sd)", list(rows.values()))
+            name, y_label = table.lower().replace(" ", "-"), None if first_column == "descriptor" else "accuracy, %"
+            yield Table(name, f"{title}: accuracy % (sd)", list(rows.values()), y_label=y_label)

@@ -21,7 +21,7 @@ _UNPRUNED = f"{DEFAULT_CONTEXT}, unpruned"
 
 def evaluate_detect(
     labelled: LabelledImages, cases: Iterable[Case], labels: Sequence[str] = (), *, min_side: float = 16
-) -> tuple[Table, list[Plot]]:
+) -> Table:
     """Average precision at an IoU of 0.5. A crowd, a difficult object or one with a shorter side counts neither way."""
     ids, wanted = labelled.state.classes, answers.known_classes(labelled.state, labels)
     truths: list[dict[str, Any]] = []
@@ -74,7 +74,7 @@ def evaluate_detect(
         Plot(name, "recall", "precision", {mode: (recalls, curves[mode][n]) for mode in CONTEXTS})
         for n, name in enumerate(names)
     ]
-    return Table("detect", "average precision at IoU 0.5, %", rows), plots
+    return Table("detect", "average precision at IoU 0.5, %", rows, plots)
 
 
 def _record(image: int, class_id: int, box: Sequence[float], ignored: bool = False) -> dict[str, Any]:

@@ -2,32 +2,13 @@
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flobject_scale.media.encode import encode_csv
 from flobject_scale.store.folder import Folder
 
 _MOST_PLOTS = 48
-
-
-@dataclass(frozen=True)
-class Table:
-    name: str  # of its CSV file
-    title: str
-    rows: list[dict[str, Any]]
-
-    def lines(self) -> Iterator[str]:
-        """A column `x` that has a column `x sd` shows both in one cell."""
-        columns = [name for name in self.rows[0] if not name.endswith(" sd")]
-        cells = [columns, *([_cell(row, name) for name in columns] for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        yield self.title
-        for line in cells:
-            yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
-
-    def save(self, out: Folder) -> None:
-        out.write(f"{self.name}.csv", encode_csv(self.rows))
 
 
 class Plot(NamedTuple):
@@ -37,8 +18,38 @@ class Plot(NamedTuple):
     curves: Mapping[str, Sequence[Any]]  # x and y, both from 0 to 1, by name
 
 
-def save_plots(plots: Sequence[Plot], out: Folder, name: str) -> None:
-    """Side by side in one picture."""
+@dataclass(frozen=True)
+class Table:
+    """An evaluation's result. `print` lays it out as the command does."""
+
+    name: str  # of its CSV file
+    title: str
+    rows: list[dict[str, Any]]
+    plots: Sequence[Plot] = field(default=(), repr=False, compare=False)
+    y_label: str | None = None  # if given, the rows are also saved as curves
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
+    def lines(self) -> Iterator[str]:
+        """Yield the title and the aligned rows. A column `x` shares its cells with a column `x sd`."""
+        columns = [name for name in self.rows[0] if not name.endswith(" sd")]
+        cells = [columns, *([_cell(row, name) for name in columns] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        yield self.title
+        for line in cells:
+            yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+
+    def save(self, out: Folder) -> None:
+        out.write(f"{self.name}.csv", encode_csv(self.rows))
+        if self.plots:
+            _save_plots(self.plots, out, self.name)
+        elif self.y_label:
+            _save_curves(self, out, self.y_label)
+
+
+def _save_plots(plots: Sequence[Plot], out: Folder, name: str) -> None:
+    """Draw the plots side by side in one PNG."""
     from matplotlib.figure import Figure
 
     plots, columns = plots[:_MOST_PLOTS], min(len(plots), 4)
@@ -55,8 +66,8 @@ def save_plots(plots: Sequence[Plot], out: Folder, name: str) -> None:
     _save(figure, out, name)
 
 
-def save_curves(table: Table, out: Folder, y_label: str) -> None:
-    """The first column along x, and a line with error bars for each other."""
+def _save_curves(table: Table, out: Folder, y_label: str) -> None:
+    """Plot each column against the first, with error bars."""
     from matplotlib.figure import Figure
 
     x_label, *names = (name for name in table.rows[0] if not name.endswith(" sd"))

@@ -1,0 +1,252 @@
+"""The Python face of `flobject evaluate`. Each call loads only the libraries that it needs.
+
+`store` is a `Store`, or where one is. With `out`, tables are also written to that folder as CSV, and plots as PNG.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flobject_scale.api import Store, open_store
+from flobject_scale.arguments import Name, Names, listed, require_at_least
+from flobject_scale.errors import UsageError
+from flobject_scale.files.storage import absolute
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Choices, Settings, choices_from
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.reader import current_state
+
+if TYPE_CHECKING:
+    from flobject_scale.evaluation.annotated import Case
+    from flobject_scale.evaluation.results import Table
+    from flobject_scale.labels.labelled_images import LabelledImages
+    from flobject_scale.objects.analyzer import Analyzer
+
+__all__ = ["classify", "detect", "motion", "objectness", "parse", "presence", "retrieval"]
+
+
+def classify(
+    data: Name,
+    *,
+    group: str | None = None,
+    crop: bool = False,
+    grey: bool = False,
+    root: Name | None = None,
+    test: Name | None = None,
+    learn_from: Name | None = None,
+    repeats: int = 20,
+    curves: bool = True,
+    out: Name | None = None,
+    settings: Choices | None = None,
+    config: str | Path | None = None,
+    quiet: bool = False,
+) -> dict[str, Table]:
+    """Compare image descriptors by classification accuracy, and return the tables by name.
+
+    Args:
+        data: a CSV list with a `label` column, or a folder of class folders.
+        group: a column, each of whose values stays on one side of a split.
+        crop: take the windows in columns x, y, and size or width, height.
+        grey: take the colour out of every picture.
+        root: where the list's paths start, if not beside it.
+        test: a second set, for cross-dataset tests.
+        learn_from: a set to learn words and topics from, in place of the training pictures.
+        repeats: the number of random splits.
+        curves: also vary the training size and the flow's noise.
+        settings, config, quiet: as for `open_store`.
+    """
+    from flobject_scale.evaluation.classify import evaluate_classify
+    from flobject_scale.evaluation.labelled import Reading, read_labelled
+
+    require_at_least(1, repeats=repeats)
+    chosen, progress = Settings.of(choices_from(config, settings or {})), Progress(quiet)
+    labelled = read_labelled(os.fspath(data), Reading(group, crop, grey, _text(root)), chosen, progress)
+    other, teacher = (
+        read_labelled(os.fspath(name), Reading(group, crop, grey, optional=True), chosen, progress) if name else None
+        for name in (test, learn_from)
+    )
+    tables = evaluate_classify(labelled, chosen, progress, other=other, teacher=teacher, repeats=repeats, curves=curves)
+    return {table.name: _saved(table, out, chosen) for table in tables}
+
+
+def objectness(
+    sources: Names,
+    *,
+    masks: Name,
+    model: Analyzer | Name,
+    foreground: Collection[int] = (255,),
+    ignore: Collection[int] = (),
+    frames: int = 20,
+    threshold: float | None = None,
+    out: Name | None = None,
+    quiet: bool = False,
+) -> Table:
+    """Score a model's objectness against masks, by ROC AUC and IoU.
+
+    Args:
+        sources: images or videos, or folders of them.
+        masks: a folder with STEM.png for an image, and STEM/NUMBER.png for a video's frames.
+        model: a `store.analyzer()`, or a model file.
+        foreground: the mask values that mean an object.
+        ignore: mask values that count as neither object nor background.
+        frames: evenly spaced frames to take from each video.
+        threshold: the objectness above which a pixel is an object's; by default that of `analyze`.
+    """
+    from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
+    from flobject_scale.objects.analyzer import THRESHOLD, Analyzer, load_model
+
+    require_at_least(1, frames=frames)
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise UsageError(f"threshold cannot be {threshold}; give a value from 0 to 1")
+    analyzer = model if isinstance(model, Analyzer) else load_model(model)
+    table = evaluate_objectness(
+        lambda picture: analyzer.analyze(picture).objectness,
+        masked_pictures(listed(sources), os.fspath(masks), analyzer.settings, Progress(quiet), frames=frames),
+        foreground=foreground,
+        ignore=ignore,
+        threshold=THRESHOLD if threshold is None else threshold,
+    )
+    return _saved(table, out, analyzer.settings)
+
+
+def retrieval(
+    data: Name,
+    *,
+    store: Store | Name,
+    by: str | None = None,
+    queries: int = 200,
+    rerank: bool = True,
+    out: Name | None = None,
+) -> Table:
+    """Measure how often hits have their query's label, as precision at 1, 5 and 10.
+
+    `data` labels the store's sources and the queries: it is a CSV list, or a folder of class folders. `rerank` adds
+    rows for reranking with SIFT Flow and with zero flow.
+    """
+    from flobject_scale.evaluation.retrieval import evaluate_retrieval
+
+    require_at_least(1, queries=queries)
+    store = _opened(store)
+    state = current_state(store.folder)
+    table = evaluate_retrieval(
+        store.searcher, state, os.fspath(data), store.progress, by=by, queries=queries, rerank=rerank
+    )
+    return _saved(table, out, store.settings())
+
+
+def motion(
+    *,
+    store: Store | Name,
+    test_store: Name | None = None,
+    by: str | None = None,
+    queries: int = 100,
+    out: Name | None = None,
+) -> Table:
+    """Compare predicted motion with the flow of stored pairs. The queries are `test_store`'s, if that is given."""
+    from flobject_scale.evaluation.motion import evaluate_motion
+
+    require_at_least(1, queries=queries)
+    store = _opened(store)
+    state, settings = current_state(store.folder), store.settings()
+    asked = Folder(absolute(test_store), settings.store) if test_store else store.folder
+    table = evaluate_motion(
+        store.searcher, state, (asked, current_state(asked)), store.progress, by=by, queries=queries
+    )
+    return _saved(table, out, settings)
+
+
+def presence(
+    annotations: Name,
+    images: Name,
+    *,
+    store: Store | Name,
+    classes: Name | None = None,
+    only: Name | None = None,
+    synonyms: Name | None = None,
+    least: int = 10,
+    out: Name | None = None,
+) -> Table:
+    """Score predictions of which classes a picture has, by ROC AUC, for classes in `least` test images or more.
+
+    The test set is named as for `Store.import_labels`.
+    """
+    from flobject_scale.evaluation.recognition import evaluate_presence
+
+    require_at_least(1, least=least)
+    labelled, cases = _test_set(store, annotations, images, classes, only, synonyms)
+    table, plots = evaluate_presence(labelled, cases, least=least)
+    return _saved(replace(table, plots=plots), out, labelled.settings)
+
+
+def parse(
+    annotations: Name,
+    images: Name,
+    *,
+    store: Store | Name,
+    classes: Name | None = None,
+    only: Name | None = None,
+    synonyms: Name | None = None,
+    unaligned: bool = True,
+    out: Name | None = None,
+) -> Table:
+    """Score `Store.parse` by pixel accuracy, overall and by class.
+
+    The test set is named as for `Store.import_labels`. With classic features, `unaligned` adds a run without SIFT Flow.
+    """
+    from flobject_scale.evaluation.recognition import evaluate_parse
+
+    labelled, cases = _test_set(store, annotations, images, classes, only, synonyms)
+    return _saved(evaluate_parse(labelled, cases, unaligned=unaligned), out, labelled.settings)
+
+
+def detect(
+    annotations: Name,
+    images: Name,
+    *,
+    store: Store | Name,
+    classes: Name | None = None,
+    only: Name | None = None,
+    synonyms: Name | None = None,
+    labels: Names = (),
+    min_side: float = 16,
+    out: Name | None = None,
+) -> Table:
+    """Score `Store.detect` by average precision with each kind of context, for `labels` or for all classes.
+
+    The test set is named as for `Store.import_labels`. True boxes with a side under `min_side` pixels are ignored.
+    """
+    from flobject_scale.evaluation.detection import evaluate_detect
+
+    require_at_least(0, min_side=min_side)
+    labelled, cases = _test_set(store, annotations, images, classes, only, synonyms)
+    return _saved(evaluate_detect(labelled, cases, listed(labels), min_side=min_side), out, labelled.settings)
+
+
+def _test_set(
+    store: Store | Name, annotations: Name, images: Name, *lists: Name | None
+) -> tuple[LabelledImages, Iterable[Case]]:
+    from flobject_scale.evaluation.annotated import cases
+    from flobject_scale.labels.formats.sets import AnnotatedSet
+
+    store = _opened(store)
+    labelled = store.labelled(current_state(store.folder))
+    given = AnnotatedSet(os.fspath(annotations), os.fspath(images), *map(_text, lists))
+    return labelled, cases(labelled, given, store.progress)
+
+
+def _opened(store: Store | Name) -> Store:
+    return store if isinstance(store, Store) else open_store(store)
+
+
+def _text(name: Name | None) -> str | None:
+    return os.fspath(name) if name else None
+
+
+def _saved(table: Table, out: Name | None, settings: Settings) -> Table:
+    if out:
+        table.save(Folder(absolute(out), settings.store))
+    return table

@@ -1,0 +1,68 @@
+"""The Python face of `plan` and `align`, which need no store. Each loads only the libraries that it needs."""
+
+from __future__ import annotations
+
+import posixpath
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flobject_scale.arguments import Name, Names, listed, require_at_least
+from flobject_scale.errors import UsageError
+from flobject_scale.files.storage import absolute
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Choices, Settings, choices_from
+from flobject_scale.store.folder import Folder
+
+if TYPE_CHECKING:
+    from flobject_scale.ingest.estimate import Estimate
+    from flobject_scale.media.framing import Query
+    from flobject_scale.vision.siftflow.align import Alignment
+
+
+def plan(
+    sources: Names,
+    *,
+    exclude: Names = (),
+    sample: int = 8,
+    features: str | None = None,
+    settings: Choices | None = None,
+    config: str | Path | None = None,
+    quiet: bool = False,
+) -> Estimate:
+    """Estimate a run's frames, core-hours and storage, by timing `sample` videos and as many images.
+
+    Nothing is written. `features`, `settings`, `config` and `quiet` are as for `open_store`.
+    """
+    from flobject_scale.ingest import estimate
+
+    require_at_least(1, sample=sample)
+    chosen = Settings.of(choices_from(config, settings or {}, {"features.set": features} if features else {}))
+    return estimate.plan(listed(sources), listed(exclude), chosen, sample, Progress(quiet))
+
+
+def align(
+    first: Query,
+    second: Query,
+    *,
+    out: Name | None = None,
+    settings: Choices | None = None,
+    config: str | Path | None = None,
+) -> Alignment:
+    """Compute SIFT Flow on the first picture's pixels, so that first(p) ~ second(p + flow(p)).
+
+    Each picture is a path, a file's bytes or a uint8 array, of any size. With `out="F.flo"`, that file is written, and
+    F.warped.png and F.flow.png beside it. `settings` and `config` are as for `open_store`.
+    """
+    from flobject_scale.media.framing import read_picture
+    from flobject_scale.search.alignment import align_pictures
+    from flobject_scale.search.outputs import save_alignment
+
+    chosen = Settings.of(choices_from(config, settings or {}))
+    if out is not None and not str(out).lower().endswith(".flo"):
+        raise UsageError(f"--out {out} should name a .flo file")
+    place, name = posixpath.split(absolute(out)) if out else ("", "")
+    ours, theirs = read_picture(first, chosen), read_picture(second, chosen)
+    alignment = align_pictures(ours, theirs, chosen.align)
+    if out:
+        save_alignment(Folder(place, chosen.store), name, alignment, theirs)
+    return alignment
