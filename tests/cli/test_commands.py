@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def assert_one_line(result, status, words):
-    assert (result.returncode, result.stdout) == (status, "")
+    assert result.returncode == status
+    assert result.stdout == ""
     [line] = result.stderr.splitlines()
     assert words in line
 
@@ -25,7 +26,9 @@ def test_the_demo_finds_its_query(tmp_path):
     result = flobject("demo", "--json", "--workers=0", "--set=train.sweeps=5", cwd=tmp_path)
     status, answer = map(json.loads, result.stdout.splitlines())
     best = answer["hits"][0]
-    assert (status["videos"], status["images"], status["quarantined"]) == (3, 0, [])
+    assert status["videos"] == 3
+    assert status["images"] == 0
+    assert status["quarantined"] == []
     assert best["source"].endswith("bikes.mp4")
     assert best["start"] < 6.1 < best["end"]
     assert "Try next" in result.stderr
@@ -38,7 +41,9 @@ def test_several_queries_with_a_bad_one(reference, tmp_path):
         "search", "1.png", "gone.png", "2.png", "--store", reference.folder.uri, "-k2", "--json", cwd=tmp_path
     )
     first, bad, second = map(json.loads, result.stdout.splitlines())
-    assert (result.returncode, first["query"], "hits" in bad) == (0, "1.png", False)
+    assert result.returncode == 0
+    assert first["query"] == "1.png"
+    assert "hits" not in bad
     assert [Path(answer["hits"][0]["source"]).name for answer in (first, second)] == ["clip1.mp4", "clip2.mp4"]
     assert first["hits"][0].keys() == {"frame_id", "source", "time", "start", "end", "score"}
 

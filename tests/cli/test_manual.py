@@ -30,7 +30,9 @@ def test_the_python_page_runs(corpus, tmp_path, monkeypatch, capsys):
     for code in blocks("docs/python.md", "python"):
         exec(code.replace("workers=2", "workers=0"), {})
     first, *_, flow, learnt = capsys.readouterr().out.splitlines()
-    assert ("clip2.mp4" in first, flow.startswith("[8. 0.]"), float(learnt) > 0.95) == (True, True, True)
+    assert "clip2.mp4" in first
+    assert flow.startswith("[8. 0.]")
+    assert float(learnt) > 0.95
     assert len(duckdb.sql(blocks("docs/store.md", "sql")[0]).fetchall()) == 6
 
 

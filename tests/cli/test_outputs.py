@@ -26,9 +26,11 @@ def test_run_writes_a_report_that_stands_alone_and_keeps_names_as_text(store, tm
     store.run(tmp_path / "films")
     report = Path(store.folder.uri, "report.html")
     page = BeautifulSoup(report.read_bytes(), "html.parser")
-    assert ("<script>alert(1).mp4" in page.text, page.find_all(["script", "link"])) == (True, [])
+    assert "<script>alert(1).mp4" in page.text
+    assert page.find_all(["script", "link"]) == []
     assert {image["src"][:5] for image in page.find_all("img")} == {"data:"}
-    assert (len(page.select("img.strip")), len(page.select("polyline"))) == (8, 2)
+    assert len(page.select("img.strip")) == 8
+    assert len(page.select("polyline")) == 2
     assert [caption.text for caption in page.select(".panels")[0].select("figcaption")] == [
         *("frame", "flow", "independent motion", "objectness")
     ]

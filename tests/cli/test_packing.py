@@ -34,7 +34,10 @@ def as_received(words, folder):
 def test_arguments_arrive_as_typed(tmp_path_factory, text):
     words = ["run", f"s3://b/{text}", "--store", f"s3://s/{text}", "--exclude", text, "--retry-failed"]
     got = as_received(words, tmp_path_factory.mktemp("job"))
-    assert [*got["sources"], got["store"], *got["exclude"], got["retry_failed"]] == [words[1], words[3], text, True]
+    assert list(got["sources"]) == [words[1]]
+    assert got["store"] == words[3]
+    assert list(got["exclude"]) == [text]
+    assert got["retry_failed"] is True
 
 
 def test_local_paths_lists_and_settings_travel(tmp_path, monkeypatch):
@@ -45,8 +48,10 @@ def test_local_paths_lists_and_settings_travel(tmp_path, monkeypatch):
     Path("my.toml").write_text("[train]\nsweeps = 7\nseed = 1")
     words = ["run", "lists/pairs.csv", "films", "--store=here", "--config=my.toml", "--set=train.seed=2"]
     got = as_received(words, tmp_path / "job")
-    assert (got["store"], got["sources"][1]) == (str(tmp_path / "here"), str(tmp_path / "films"))
-    assert [got["config"], *got["sets"]] == [None, "train.sweeps=7", "train.seed=2"]
+    assert got["store"] == str(tmp_path / "here")
+    assert got["sources"][1] == str(tmp_path / "films")
+    assert got["config"] is None
+    assert list(got["sets"]) == ["train.sweeps=7", "train.seed=2"]
     rows = read_rows(Path("job", got["sources"][0]).read_bytes(), "/elsewhere/list.csv")
     assert [(row.path, row.partner) for row in rows] == [
         (f"{tmp_path}/lists/a,1.jpg", f"{tmp_path}/lists/b.jpg"),
@@ -86,7 +91,8 @@ def test_a_job_excludes_what_a_local_run_would(tmp_path, monkeypatch):
 def test_a_job_names_what_the_cluster_lacks(tmp_path):
     (tmp_path / NEEDS).write_text("numpy>=999")
     result = subprocess.run([sys.executable, "-m", "flobject_scale.job"], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, "lacks numpy>=999" in result.stderr) == (1, True)
+    assert result.returncode == 1
+    assert "lacks numpy>=999" in result.stderr
 
 
 def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
@@ -119,4 +125,5 @@ def test_the_example_jobs_run(store, corpus, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [script, store.folder.uri, *map(str, arguments)])
         runpy.run_path(str(JOBS / script), run_name="__main__")
     first, *counts = capsys.readouterr().out.splitlines()
-    assert (first, len(counts)) == (f"0 inputs processed, 0 failed; {store.status().frames - 6} frames in the store", 3)
+    assert first == f"0 inputs processed, 0 failed; {store.status().frames - 6} frames in the store"
+    assert len(counts) == 3

@@ -71,7 +71,8 @@ def test_nodes_lost_in_extract_and_train_change_nothing(cluster, relay, s3, buck
         cluster, "--", "run", "list.csv", "--store", store.folder.uri, "--config=my.toml", "--json", cwd=tmp_path
     )
     assert result.returncode == 0, result.stderr
-    assert (len(outages.passed), result.stderr.count("a worker was lost")) == (2, 2)
+    assert len(outages.passed) == 2
+    assert result.stderr.count("a worker was lost") == 2
     assert contents(store) == contents(alone)
     assert json.loads(result.stdout)["runs"][-1]["workers"] >= 2
 
@@ -89,11 +90,9 @@ def test_a_node_without_keys_is_named_and_a_waiting_job_can_be_stopped(cluster, 
     job = submit(cluster, "--detach", *command).stdout.strip()
     cluster.tell("add AWS_SECRET_ACCESS_KEY=wrong")
     refused = submit(cluster, "--follow", job)
-    assert (refused.returncode, "cannot use the store" in refused.stderr, "Traceback" in refused.stderr) == (
-        1,
-        True,
-        False,
-    )
+    assert refused.returncode == 1
+    assert "cannot use the store" in refused.stderr
+    assert "Traceback" not in refused.stderr
 
     cluster.tell("remove all")
     waiting = submit(cluster, "--detach", *command).stdout.strip()
@@ -130,9 +129,12 @@ def test_the_pool_asks_for_more_than_fits_lets_idle_workers_go_and_waits_for_no_
     counts = json.loads(
         subprocess.run([sys.executable, "-c", POOL], env=env, stdout=subprocess.PIPE, check=True, timeout=120).stdout
     )
-    assert (counts[0], counts[-1]) == (6, 1)
+    assert counts[0] == 6
+    assert counts[-1] == 1
 
 
 def test_a_wrong_token_is_refused(cluster):
     result = submit(cluster, "--list", token={"RAY_AUTH_TOKEN": "wrong"})
-    assert (result.returncode, "RAY_AUTH_TOKEN" in result.stderr, result.stderr.count("\n")) == (1, True, 1)
+    assert result.returncode == 1
+    assert "RAY_AUTH_TOKEN" in result.stderr
+    assert result.stderr.count("\n") == 1

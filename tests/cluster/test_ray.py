@@ -47,7 +47,8 @@ def test_a_worker_killed_in_training_changes_nothing(s3, bucket, corpus, expecte
     status, operations = dying_run(
         arguments, tmp_path / "journal", below="checkpoints/default/state", at=2, victim="writer"
     )
-    assert (status, sum(line.startswith("write") for line in operations)) == (0, 5)  # the killed one is done again
+    assert status == 0
+    assert sum(line.startswith("write") for line in operations) == 5  # the killed one is done again
     assert contents(store)["model"] == expected["model"]
 
 

@@ -36,7 +36,8 @@ def test_compose_needs_every_secret_and_publishes_on_loopback(services):
     assert services.keys() == {"s3", "head", "worker", "query"}
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert "a-secret" not in str([service.get("command") for service in services.values()])
-    assert [bool(compose_config(set(SECRETS) - {name}).returncode) for name in SECRETS] == [True] * 4
+    for name in SECRETS:
+        assert compose_config(set(SECRETS) - {name}).returncode, name
 
 
 @needs_compose
@@ -95,5 +96,6 @@ def test_the_submitter_is_confined():
 def test_the_image_copies_only_what_exists_and_ends_as_a_user():
     text, allowed = (DEPLOY / "Dockerfile").read_text(), (DEPLOY.parent / ".dockerignore").read_text().split()
     for source in (name for line in re.findall(r"^COPY (.*) \S+$", text, re.MULTILINE) for name in line.split()):
-        assert ((DEPLOY.parent / source).exists(), f"!{source}" in allowed) == (True, True)
+        assert (DEPLOY.parent / source).exists()
+        assert f"!{source}" in allowed
     assert re.findall(r"^USER (.*)", text, re.MULTILINE) == ["1000"]

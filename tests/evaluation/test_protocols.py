@@ -55,7 +55,9 @@ def test_the_command_prints_tables_and_writes_files(labelled, tmp_path):
     ]
     result = flobject("evaluate", "classify", *arguments, *options)
     tables = {line["table"]: line["rows"] for line in map(json.loads, result.stdout.splitlines())}
-    assert [row["l1"] > 85 for row in tables["l2-nn"] if row["descriptor"] in ("HOG", "FLDA", "gist")] == [True] * 3
+    accuracy = {row["descriptor"]: row["l1"] for row in tables["l2-nn"]}
+    for descriptor in ("HOG", "FLDA", "gist"):
+        assert accuracy[descriptor] > 85, descriptor
     assert len(tables["ik-svm"]) == 10
     assert "A on B" in tables["cross-dataset"][0]
     assert {path.name for path in tmp_path.iterdir()} == {f"{name}.csv" for name in tables} | {

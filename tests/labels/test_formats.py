@@ -58,7 +58,9 @@ def test_every_format_gives_the_same_object(tmp_path, name, encoding):
     (tmp_path / name).write_bytes(FORMATS[name].encode(encoding))
     ([annotation], complaints), classes = read(tmp_path), Classes({})
     mask, [car] = place(annotation, CANVAS, classes, pytest.fail)
-    assert (complaints, car.box, classes.ids) == ([], (4, 10, 20, 10), {"café": car.id})
+    assert complaints == []
+    assert car.box == (4, 10, 20, 10)
+    assert classes.ids == {"café": car.id}
     assert (mask[CAR] == car.id).all()
     assert (mask != UNLABELLED).sum() < 1.2 * CAR.sum()
     assert car.flags == (("crop",) if name == "labelme.xml" else ())
@@ -113,7 +115,8 @@ def test_masks_keep_their_ids_and_give_boxes():
 
 def test_folders_decide_between_images_of_one_stem():
     finder = ImageFinder(["/i/day/a.JPG", "/i/night/a.jpg", "/i/b.1.jpg"])
-    assert (finder.find(["/m/night/A.png"]), finder.find(["c.xml", "x\\B.1.png"])) == ("/i/night/a.jpg", "/i/b.1.jpg")
+    assert finder.find(["/m/night/A.png"]) == "/i/night/a.jpg"
+    assert finder.find(["c.xml", "x\\B.1.png"]) == "/i/b.1.jpg"
     with pytest.raises(BadInputError, match="both"):
         finder.find(["a.png"])
 
@@ -143,7 +146,8 @@ def test_real_files(real_data, source, images, objects):
         placed += place(
             annotation, Canvas(width, height, 1, (0, 0, 1, 1), (height, width)), classes, pytest.fail
         ).objects
-    assert (len(found), len(placed)) == (images, objects)
+    assert len(found) == images
+    assert len(placed) == objects
 
 
 def test_a_run_length_text_that_falls_short_is_refused(tmp_path):

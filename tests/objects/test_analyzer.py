@@ -31,7 +31,8 @@ def test_what_moved_in_videos_is_found_in_a_still_of_another_scene(analyzer):
     assert roc_auc(analysis.objectness, SQUARE) > 0.9
     x, y, width, height = analysis.objects[0].box
     assert SQUARE[y + height // 2, x + width // 2]
-    assert (analysis.topics.shape, analysis.descriptor.shape) == ((180, 320), (300 * 9,))
+    assert analysis.topics.shape == (180, 320)
+    assert analysis.descriptor.shape == (300 * 9,)
     np.testing.assert_array_equal(analyzer.analyze(UNSEEN).objectness, analysis.objectness)
 
 
@@ -75,7 +76,8 @@ def test_models_keep_their_own_settings(store, corpus):
     after = store.status()
     shapes = {name: (model["method"], model["topics"]) for name, model in after.models.items()}
     assert shapes == {"default": ("anchored", 8), "lda": ("lda", 3), "symmetric": ("symmetric", 2)}
-    assert (after.settings, after.models["default"]) == (before.settings, before.models["default"])
+    assert after.settings == before.settings
+    assert after.models["default"] == before.models["default"]
     with pytest.raises(UsageError, match="cannot name"):
         store.train("../x")
 
@@ -101,7 +103,8 @@ def test_an_index_of_words_follows_its_vocabulary(store, corpus, by):
     changed.run(corpus)
     changed.remove(corpus / "clip0.mp4")
     hits = changed.search(next(shot(2, 1)), by=by)
-    assert (len(hits), Path(hits[0].source).name) == (5, "clip2.mp4")
+    assert len(hits) == 5
+    assert Path(hits[0].source).name == "clip2.mp4"
 
 
 def test_training_that_cannot_fit_is_refused_with_a_size_that_can(store, monkeypatch):

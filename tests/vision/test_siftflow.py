@@ -123,7 +123,8 @@ def test_kernels_are_cached_when_the_package_cannot_be_written_to(tmp_path):
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=env, capture_output=True, check=True)
         for _ in "12"
     )
-    assert (first.stderr.count(b"compiling"), second.stderr) == (1, b"")
+    assert first.stderr.count(b"compiling") == 1
+    assert second.stderr == b""
 
 
 def test_a_kernel_that_has_moved_does_not_load_its_old_cache(tmp_path):
