@@ -1,4 +1,4 @@
-"""Expected failures. Each message is one line that names the cause and the cure."""
+"""Expected failures. Each message is one line that names the cause and what to do."""
 
 
 class FlobjectError(Exception):

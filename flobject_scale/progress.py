@@ -13,7 +13,7 @@ Advance = Callable[[float], None]
 
 
 def printable(text: str) -> str:
-    """One line with no control characters, so that a file's name cannot steer the terminal."""
+    """Escape control characters, so that a file's name cannot steer the terminal or break the line."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
@@ -34,7 +34,7 @@ class Progress:
 
     @contextmanager
     def task(self, name: str, total: float, unit: str) -> Iterator[Advance]:
-        """Yields a function that takes the amount just done."""
+        """Show progress for the block, which gets a function to call with each amount done."""
         started, done = time.monotonic(), 0.0
 
         def status(finished: bool = False) -> str:

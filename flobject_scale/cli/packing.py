@@ -25,7 +25,7 @@ _SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "synonyms": CLASS_NAMES}
 
 @writing_in()
 def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
-    """The arguments for the job. Local settings, lists and requirements are put in `folder`, which goes with it."""
+    """Return the job's arguments, and put its local settings, lists and requirements in `folder`, which goes along."""
     given = command.make_context(f"flobject {words[0]}", list(words[1:])).params
     if given.pop("address"):
         raise UsageError("a job runs on the cluster that it is submitted to; give --address before the `--` only")
@@ -77,7 +77,7 @@ def _sendable(text: str) -> str:
 
 
 def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tuple[list[str], list[str]]:
-    """A list's paths and patterns start from its own folder, which stays behind, so both are settled here."""
+    """Resolve a job's sources and exclusions here, as a list's paths start from a folder that stays behind."""
     uris = [absolute(source) for source in sources]
     lists = {
         uri: f"list-{n}.csv"

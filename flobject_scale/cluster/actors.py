@@ -46,7 +46,7 @@ class RayPool(Pool):
         progress: Progress,
         probe: Callable[[], Callable[[], None]],
     ) -> None:
-        """`probe` makes the check that each worker of a cluster must pass before its first task."""
+        """`probe` makes the health check that each worker of a cluster must pass before its first task."""
         super().__init__()
         self._probe = probe
         self._most, self._address, self._settings, self._progress = workers, address, settings, progress
@@ -73,7 +73,7 @@ class RayPool(Pool):
 
     @property
     def memory(self) -> int:
-        """Work is shared out evenly, so the most crowded node sets the limit."""
+        """The bytes that the workers can use. Work is shared out evenly, so the most crowded node sets the limit."""
         nodes = self._nodes()
         crowds = Counter(slot.node for slot in self._slots if slot.node in nodes)
         least = min((nodes[node].get("memory", 0) / workers for node, workers in crowds.items()), default=0)
@@ -139,7 +139,7 @@ class RayPool(Pool):
                 self._progress.note(f"waiting for a node with a free CPU and {needs['memory'] / 1e9:.2g} GB{gpu}")
 
     def _wait_for(self, memory: int) -> None:
-        """Until the workers have this much, or the cluster has stopped growing. The first may take any time."""
+        """Wait until the workers have this much memory, or the cluster stops growing. The first may take any time."""
         most, grown, noted = 0, time.monotonic(), -math.inf
         patience = self._settings.cluster.growth_seconds if self._can_grow else 0
         while True:
@@ -157,7 +157,7 @@ class RayPool(Pool):
 
     @cached_property
     def _can_grow(self) -> bool:
-        """Starts or joins Ray."""
+        """Whether more nodes may join. Asking starts or joins Ray."""
         self._progress.note("starting workers")
         is_embedded = self._resources.enter_context(session(self._address, self._most))
         self._resources.callback(lambda: self._drop(*self._slots))
@@ -169,7 +169,7 @@ class RayPool(Pool):
         return max(self.reservation, self._least_memory)
 
     def _nodes(self) -> dict[str, dict[str, float]]:
-        """The resources of each one that can work, by its id."""
+        """Return the resources of each node that can work, by its id."""
         _ = self._can_grow
         if time.monotonic() > self._looked + _LOOK_SECONDS:
             import ray
@@ -182,7 +182,7 @@ class RayPool(Pool):
         return [node for node in self._nodes().values() if node.get("GPU")]
 
     def _needs(self) -> dict[str, float]:
-        """What a worker reserves now. It does not wait for a kind of node that may never come."""
+        """Return the resources that a worker reserves now, without waiting for a kind of node that may never come."""
         gpu_nodes = self._gpu_nodes() if self._wants_gpu and self._gpus_work else []
         sizes = [node.get("memory", 0) for node in gpu_nodes or self._nodes().values()]
         if not sizes:
@@ -199,7 +199,7 @@ class RayPool(Pool):
         return min(fits, self._most or fits)
 
     def _follow_demand(self, waiting: int) -> None:
-        """Actors that do not fit yet are what an autoscaler adds nodes for, and idle ones what it keeps nodes for."""
+        """Start and end actors to match the work. Pending ones make an autoscaler add nodes; idle ones keep them."""
         demand, capacity = max(waiting + sum(bool(slot.running) for slot in self._slots), self._kept), self._capacity()
         headroom = max(capacity, _LEAST_HEADROOM) if self._can_grow else 0
         self._grow(min(demand, max(capacity + headroom, 1), self._most or demand))
@@ -210,7 +210,7 @@ class RayPool(Pool):
             self._ask_for_better_nodes()
 
     def _ask_for_better_nodes(self) -> None:
-        """Ray does not say what an autoscaler can add, so a larger node or a GPU is asked for while work goes on."""
+        """Request a larger node or a GPU while work goes on, since Ray does not say what an autoscaler can add."""
         import ray
 
         lacking: dict[str, float] = {}
@@ -238,7 +238,7 @@ class RayPool(Pool):
             self._withdraw()
 
     def _passes(self, verdict: Any) -> bool:
-        """Raises what a probe found, unless that only rules out the GPU."""
+        """Whether a worker passed its health check. A failure is raised, unless it only rules out the GPU."""
         if isinstance(verdict, UnusableGpuError):
             self._progress.note(str(verdict))
             return False
@@ -283,7 +283,7 @@ class RayPool(Pool):
                 slot.running = slot.actor.call.remote(function, slot.task)
 
     def _collect(self, timeout: float = 1, *, until_all: bool = False) -> tuple[list[Any], list[_Slot]]:
-        """Wait for news. Returns the results, and the workers that were lost with their tasks."""
+        """Wait for tasks to end, and return the results and the workers that were lost with their tasks."""
         import ray
 
         awaited = {slot.starting or slot.running: slot for slot in self._slots if slot.starting or slot.running}

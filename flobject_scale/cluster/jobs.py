@@ -31,7 +31,7 @@ class Job:
 
 
 class Jobs:
-    """A cluster's job server. The token is Ray's own: RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."""
+    """A client of a cluster's job server. Its token is in RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."""
 
     def __init__(self, address: str) -> None:
         parts = urlsplit(address)
@@ -49,7 +49,7 @@ class Jobs:
             logging.getLogger(name).setLevel(logging.ERROR)  # several of them set a level of their own
 
     def submit(self, arguments: Sequence[str], files: Path) -> str:
-        """This package and the folder of `files` travel with the job, which runs inside a copy of that folder."""
+        """Start a job and return its id. It gets this package, and runs inside a copy of the folder `files`."""
         with self._asking():
             return self._client.submit_job(
                 submission_id=f"{PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
@@ -95,7 +95,7 @@ class Jobs:
         return job
 
     @contextmanager
-    def _asking(self, cure: str = "check the address, and that its port is forwarded") -> Iterator[None]:
+    def _asking(self, advice: str = "check the address, and that its port is forwarded") -> Iterator[None]:
         with environment({"RAY_USAGE_STATS_ENABLED": "0"}):
             from aiohttp import ClientError
             from ray.exceptions import AuthenticationError
@@ -108,7 +108,7 @@ class Jobs:
                 ) from None
             except (OSError, RuntimeError, ValueError, ClientError) as error:
                 reason = str(error).strip().partition("\n")[0].rstrip(".")
-                raise FlobjectError(f"the job server at {self._address} failed ({reason}); {cure}") from None
+                raise FlobjectError(f"the job server at {self._address} failed ({reason}); {advice}") from None
 
 
 def _job(details: Any) -> Job:

@@ -47,34 +47,34 @@ class Pool(ABC):
 
     @abstractmethod
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
-        """Results as they come, in lists of those that were ready together. The caller may add to the queue meanwhile.
+        """Yield results in lists of those that were ready together. The caller may add to the queue meanwhile.
 
         The first tasks go to the workers in a fixed order, so that what a worker cached last time is of use again.
         """
 
     def on_gpus(self) -> AbstractContextManager[None]:
-        """Inside, each worker has a share of a GPU, as soon as there is one that it can use. Outside, it sees none."""
+        """Give each worker a share of a GPU for the block, as soon as one is usable. Outside the block it sees none."""
         return nullcontext()
 
     def reserving(self, memory: int) -> AbstractContextManager[None]:
-        """Inside, each worker reserves at least this many bytes, or has a node to itself if none is that large."""
+        """Reserve this many bytes for each worker in the block, or a whole node if none is that large."""
         return nullcontext()
 
     def keeping(self, count: int, memory: int) -> AbstractContextManager[None]:
-        """For a stage that shares its work among whichever workers are ready: inside, the pool asks for this many.
+        """Hold the pool at this many workers for the block, for a stage that shares work among those that are ready.
 
         A cluster is first given time to grow until they have `memory` between them, which it may never do.
         """
         return nullcontext()
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-        """Results in any order."""
+        """Yield the results in any order."""
         for wave in self.waves(function, deque(tasks)):
             yield from wave
 
 
 class LocalPool(Pool):
-    """Works in the calling process, without Ray."""
+    """A pool that works in the calling process, without Ray."""
 
     size = ready = 1
 
@@ -94,7 +94,7 @@ class LocalPool(Pool):
 
 
 def one_thread() -> ExitStack:
-    """Workers are the parallelism. A fixed thread count also keeps sums, and so results, the same everywhere."""
+    """Limit the numerical libraries to one thread, as workers are the parallelism and sums must be reproducible."""
     import cv2
     import scipy.linalg  # noqa: F401  # it brings a BLAS of its own, and only a loaded library can be limited
     from threadpoolctl import threadpool_limits

@@ -30,7 +30,7 @@ _MAX_SOCKET_FOLDER = 35  # Ray adds about 65 characters, and a socket's path may
 
 @contextmanager
 def session(address: str | None, cpus: int | None) -> Iterator[bool]:
-    """The Ray that the program already uses, the cluster at `address` or around this job, or else an embedded one.
+    """Connect to the program's own Ray, the cluster at `address` or around this job, or else an embedded one.
 
     Yields whether it is the last.
     """
@@ -45,7 +45,7 @@ def session(address: str | None, cpus: int | None) -> Iterator[bool]:
 
 
 def _news_on_stderr() -> AbstractContextManager[Any]:
-    """Ray reports a lost node on stdout, where it would spoil the results."""
+    """Send Ray's notices, such as of a lost node, to stderr. On stdout they would spoil the results."""
     return redirect_stdout(sys.stderr)
 
 

@@ -9,7 +9,7 @@ from flobject_scale.errors import FlobjectError
 
 
 class UnusableGpuError(FlobjectError):
-    """A probe's verdict on a worker that is fit for everything but the GPU that it holds."""
+    """A worker passed its health check in everything but the GPU that it holds."""
 
 
 class _Worker:
@@ -25,14 +25,14 @@ class _Worker:
             return error  # raised here, it would reach the user wrapped in a traceback
 
     def check(self, probe: Callable[[], Any]) -> tuple[str, Any]:
-        """Returns its node's id, and the probe's verdict."""
+        """Run a health check, and return this node's id and the check's result."""
         import ray
 
         return ray.get_runtime_context().get_node_id(), self.call(lambda _: probe(), None)
 
 
 def start_worker(needs: Mapping[str, float]) -> Any:
-    """Returns the actor's handle at once. The actor starts when some node has these resources free."""
+    """Request an actor and return its handle at once. It starts when some node has these resources free."""
     import ray
 
     cpus, memory, gpus = (needs.get(name, 0) for name in ("CPU", "memory", "GPU"))

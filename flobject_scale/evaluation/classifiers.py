@@ -13,7 +13,7 @@ _C = 10.0  # on kernels whose diagonal is about 1
 def predictions(
     train: np.ndarray, labels: np.ndarray, test: np.ndarray, names: tuple[str, ...]
 ) -> dict[str, np.ndarray]:
-    """Each named classifier's labels for the (m, d) test descriptors."""
+    """Return each named classifier's labels for the (m, d) test descriptors."""
     found, count = {}, len(train)
     both = np.concatenate([train, test]) if any("SVM" in name for name in names) else test
     for family in {name.split()[0] for name in names}:
@@ -33,14 +33,14 @@ def _squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """sum_k min(first[i, k], second[j, k]), for float32 histograms."""
+    """Return the histogram intersection kernel, sum_k min(first[i, k], second[j, k]), of float32 histograms."""
     columns = np.ascontiguousarray(np.pad(second, ((0, -len(second) % LANES), (0, 0))).T)
     return _intersections(first, columns)[:, : len(second)]
 
 
 @kernel
 def _intersections(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Histograms of words are mostly zeros, and those are skipped."""
+    """Sum the minima, skipping the zeros that make up most of a histogram of words."""
     width = columns.shape[1]
     sums = np.zeros((len(rows), width), np.float32)
     for k in range(len(columns)):

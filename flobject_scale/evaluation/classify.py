@@ -53,7 +53,7 @@ class _Set:
         return {name: np.array([[gist(each, colour=kinds[name])] for each in self.data.pictures]) for name in kinds}
 
     def split(self, repeat: int) -> tuple[np.ndarray, np.ndarray]:
-        """Half of each class is tested; with groups, one of up to five folds of them."""
+        """Return train and test indices. Half of each class is tested; with groups, one of up to five folds of them."""
         labels, groups = self.data.labels, self.data.groups
         if groups is None:
             order = np.random.default_rng(repeat).permutation(len(labels))
@@ -81,7 +81,7 @@ def evaluate_classify(
     repeats: int = 20,
     curves: bool = True,
 ) -> list[Table]:
-    """`other` adds cross-dataset tests. Words and topics come from `teacher`, or else from the training pictures."""
+    """Return the tables of accuracy, with cross-dataset tests on `other`. Words and topics may come from `teacher`."""
     if other and set(other.labels) != set(data.labels):
         raise UsageError(f"{other.name} and {data.name} have different classes; give them the same labels")
     for shared in teacher.paths & (data.paths | (other.paths if other else set())) if teacher else ():

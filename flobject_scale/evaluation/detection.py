@@ -22,7 +22,7 @@ _UNPRUNED = f"{DEFAULT_CONTEXT}, unpruned"
 def evaluate_detect(
     labelled: LabelledImages, cases: Iterable[Case], labels: Sequence[str] = (), *, min_side: float = 16
 ) -> Table:
-    """Average precision at an IoU of 0.5. A crowd, a difficult object or one with a shorter side counts neither way."""
+    """Tabulate average precision at an IoU of 0.5. Crowds, difficult objects and smaller boxes are ignored."""
     ids, wanted = labelled.state.classes, answers.known_classes(labelled.state, labels)
     truths: list[dict[str, Any]] = []
     guesses: dict[str, list[dict[str, Any]]] = {mode: [] for mode in (*CONTEXTS, _UNPRUNED)}
@@ -78,12 +78,12 @@ def evaluate_detect(
 
 
 def _record(image: int, class_id: int, box: Sequence[float], ignored: bool = False) -> dict[str, Any]:
-    """pycocotools ignores a true box whose area is outside the range that is asked for."""
+    """Return a COCO annotation. An ignored one gets an area outside the range that pycocotools is asked for."""
     return {"image_id": image, "category_id": class_id, "bbox": list(box), "area": -1 if ignored else box[2] * box[3]}
 
 
 def _precisions(truths: list[dict[str, Any]], guesses: list[dict[str, Any]], images: int, ids: list[int]) -> np.ndarray:
-    """(classes, 101): at each level of recall."""
+    """Return the precision at each level of recall, (classes, 101)."""
 
     def coco(records: list[dict[str, Any]]) -> COCO:
         result = COCO()

@@ -25,7 +25,7 @@ from flobject_scale.vision.picture import resized
 _LEVELS = 4096  # objectness is ranked in this many steps
 
 
-class Masked(NamedTuple):
+class MaskedPicture(NamedTuple):
     group: str  # a video, or a folder of images
     picture: np.ndarray
     mask: np.ndarray
@@ -33,8 +33,8 @@ class Masked(NamedTuple):
 
 def masked_pictures(
     sources: Sequence[str], masks: str, settings: Settings, progress: Progress, *, frames: int = 20
-) -> Iterator[Masked]:
-    """An image's mask has its stem. A video's masks are in a folder with its stem, named by frame number from 0."""
+) -> Iterator[MaskedPicture]:
+    """Yield images with the mask of their stem, and video frames with the masks STEM/NUMBER, counted from 0."""
     root = absolute(masks)
     by_stem: dict[str, list[str]] = defaultdict(list)
     by_folder: dict[str, dict[int, str]] = defaultdict(dict)
@@ -49,8 +49,8 @@ def masked_pictures(
                 if source.kind == "video":
                     yield from _frames(source.file, by_folder[_stem(uri)], frames, settings)
                 else:
-                    mask = _mask(_partner(uri, by_stem[_stem(uri)]), settings)
-                    yield _checked(Masked(posixpath.dirname(uri), read_picture(uri, settings), mask))
+                    mask = _mask(_mask_for(uri, by_stem[_stem(uri)]), settings)
+                    yield _checked(MaskedPicture(posixpath.dirname(uri), read_picture(uri, settings), mask))
             except BadInputError as error:
                 progress.note(f"skipped {uri}: {error}")
             advance(1)
@@ -58,13 +58,13 @@ def masked_pictures(
 
 def evaluate_objectness(
     objectness: Callable[[np.ndarray], np.ndarray],
-    pictures: Iterable[Masked],
+    pictures: Iterable[MaskedPicture],
     *,
     foreground: Collection[int] = (255,),
     ignore: Collection[int] = (),
     threshold: float = THRESHOLD,
 ) -> Table:
-    """Each frame's ROC AUC and IoU, averaged by group and then over groups. Frames need both object and background."""
+    """Tabulate ROC AUC and IoU by frame, averaged by group and over groups. Frames need object and background."""
     scores = defaultdict(list)
     for group, picture, mask in pictures:
         counted = ~np.isin(mask, list(ignore))
@@ -81,7 +81,7 @@ def evaluate_objectness(
 
 
 def roc_auc(values: np.ndarray, is_object: np.ndarray) -> float:
-    """For values from 0 to 1. A tie counts half."""
+    """Return the area under the ROC curve of values from 0 to 1. A tie counts half."""
     levels = np.rint(values * (_LEVELS - 1)).astype(np.intp)
     objects, others = (
         np.bincount(levels[chosen], minlength=_LEVELS) / chosen.sum() for chosen in (is_object, ~is_object)
@@ -98,8 +98,8 @@ def _stem(uri: str) -> str:
     return posixpath.splitext(posixpath.basename(uri))[0].casefold()
 
 
-def _partner(image: str, masks: list[str]) -> str:
-    """Where several masks have the stem, as numbered frames do, the folder's name decides."""
+def _mask_for(image: str, masks: list[str]) -> str:
+    """Choose an image's mask. Where several have its stem, as numbered frames do, the folder's name decides."""
     if len(masks) > 1:
         masks = [mask for mask in masks if mask.split("/")[-2] == image.split("/")[-2]]
     if len(masks) != 1:
@@ -114,14 +114,14 @@ def _mask(uri: str, settings: Settings) -> np.ndarray:
         raise BadInputError(f"{uri}: {error}") from None
 
 
-def _checked(masked: Masked) -> Masked:
+def _checked(masked: MaskedPicture) -> MaskedPicture:
     (height, width), (rows, columns) = masked.picture.shape[:2], masked.mask.shape
     if abs(height * columns / (width * rows) - 1) > 0.03:
         raise BadInputError(f"it is {width}x{height}, and its mask is {columns}x{rows}")
     return masked
 
 
-def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) -> Iterator[Masked]:
+def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) -> Iterator[MaskedPicture]:
     if not masks:
         raise BadInputError("no folder of masks has its name")
     numbers = sorted(masks)
@@ -130,4 +130,4 @@ def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) 
     for number, timed in zip(range(numbers[-1] + 1), reader, strict=False):
         if number in wanted:
             picture = renderer.render(timed.frame, *map(round, display_shape(timed.frame, reader.pixel_shape)))
-            yield _checked(Masked(video.uri, picture, _mask(masks[number], settings)))
+            yield _checked(MaskedPicture(video.uri, picture, _mask(masks[number], settings)))

@@ -29,5 +29,5 @@ def writing_in(
     except OSError as error:
         if not is_full_disk(error):
             raise
-        cure = f"free some space, or point {variable} at a larger disk"
-        raise StorageError(f"the folder {folder or tempfile.gettempdir()} is full; {cure}") from None
+        advice = f"free some space, or point {variable} at a larger disk"
+        raise StorageError(f"the folder {folder or tempfile.gettempdir()} is full; {advice}") from None

@@ -66,7 +66,7 @@ class S3(Storage):
                 "response_checksum_validation": "when_required",
             },
         )
-        self._fs.retries = 1  # all retrying happens in `_patiently`
+        self._fs.retries = 1  # all retrying happens in `_with_retries`
 
     def stat(self, uri: str) -> Info:
         if not _address(uri)["Key"]:
@@ -82,7 +82,7 @@ class S3(Storage):
         except StorageError as error:
             if _answer(error)[0] != 400:
                 raise
-            head = self._patiently(uri, headers_of_get)  # only an error's body tells throttling from a bad request
+            head = self._with_retries(uri, headers_of_get)  # only an error's body tells throttling from a bad request
         return _info(uri, head["ContentLength"], head["ETag"])
 
     def find(self, uris: Iterable[str]) -> dict[str, Info]:
@@ -122,7 +122,7 @@ class S3(Storage):
                     progress()
             return data.getvalue()
 
-        return self._patiently(uri, fetch)
+        return self._with_retries(uri, fetch)
 
     def write(self, uri: str, data: bytes) -> None:
         self._put(uri, data)
@@ -165,7 +165,7 @@ class S3(Storage):
             return self._fs._call_s3("put_object", **_address(uri), Body=_Upload(data, progress), **condition)
 
         with _writing(uri):
-            self._patiently(uri, send)
+            self._with_retries(uri, send)
 
     def _put_if_absent(self, uri: str, data: bytes) -> bool:
         try:
@@ -175,9 +175,9 @@ class S3(Storage):
         return True
 
     def _call(self, uri: str, method: str, **arguments: Any) -> Any:
-        return self._patiently(uri, lambda _: self._fs._call_s3(method, **arguments))
+        return self._with_retries(uri, lambda _: self._fs._call_s3(method, **arguments))
 
-    def _patiently(self, uri: str, request: Callable[[Progress], Awaitable[Result]]) -> Result:
+    def _with_retries(self, uri: str, request: Callable[[Progress], Awaitable[Result]]) -> Result:
         """Make a request, and repeat it for `retry_seconds` from its first failure."""
         failed_at: list[float] = []
         patience = self._access.stall_seconds
@@ -241,7 +241,7 @@ def _info(uri: str, size: int, etag: str) -> Info:
 
 
 def _answer(error: BaseException) -> tuple[int, str]:
-    """The HTTP status and error code that S3 gave, or status 0 if it gave none."""
+    """Return the HTTP status and error code that S3 gave, or status 0 if it gave none."""
     if isinstance(error, aws.ClientError):
         return error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code", "")
     return _answer(error.__cause__) if error.__cause__ else (0, "")

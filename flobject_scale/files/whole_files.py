@@ -10,7 +10,7 @@ from flobject_scale.settings import Access
 class Limit(NamedTuple):
     kind: str
     megabytes: int
-    cure: str
+    advice: str
 
 
 LIST = Limit("a list", 1000, "split it")  # ten million paths
@@ -24,5 +24,5 @@ class TooLargeError(BadInputError):
 
 def read_whole(file: Info, limit: Limit, access: Access) -> bytes:
     if file.size > limit.megabytes * 10**6:
-        raise TooLargeError(f"{file.uri} is over the limit of {limit.megabytes:,} MB for {limit.kind}; {limit.cure}")
+        raise TooLargeError(f"{file.uri} is over the limit of {limit.megabytes:,} MB for {limit.kind}; {limit.advice}")
     return storage_for(file.uri, access).read(file.uri)

@@ -15,7 +15,7 @@ _WINDOW = 10  # words a side
 
 
 def normalised(blocks: np.ndarray, norm: Norm) -> np.ndarray:
-    """Each block on its own, so that a small object's topic counts as much as the background's. Returns (images, d)."""
+    """Normalise each block and join them as (images, d), so that a small object's topic counts as much as any."""
     if norm not in get_args(Norm):
         raise ValueError(f"norm is one of {get_args(Norm)}, not {norm!r}")
     if norm != "none":
@@ -24,19 +24,19 @@ def normalised(blocks: np.ndarray, norm: Norm) -> np.ndarray:
 
 
 def word_histogram(words: Sequence[np.ndarray], vocabulary_size: int) -> np.ndarray:
-    """The paper's "HOG" descriptor: one block."""
+    """Return the paper's "HOG" descriptor, which is one block: the histogram of words."""
     return histograms(words, vocabulary_size)[:, None]
 
 
 def spatial_pyramid(words: Sequence[np.ndarray], vocabulary_size: int) -> np.ndarray:
-    """SPHOG: the whole picture, then its four quarters."""
+    """Return SPHOG: the word histograms of the whole picture and of its four quarters."""
     quarters = [part for grid in words for half in np.array_split(grid, 2) for part in np.array_split(half, 2, axis=1)]
     blocks = histograms(quarters, vocabulary_size).reshape(len(words), 4, vocabulary_size)
     return np.concatenate([blocks.sum(axis=1, keepdims=True), blocks], axis=1)
 
 
 def topic_histograms(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
-    """The FLDA or LDA descriptor: the whole picture's histogram, then the part of it that each topic explains."""
+    """Return the FLDA or LDA descriptor: the picture's histogram, then the part of it that each topic explains."""
     topics = model.topics
     counts = histograms(words, topics.shape[1])
     shares = responsibilities(topic_mixtures(counts, topics, model.priors.alpha), topics)
@@ -44,7 +44,7 @@ def topic_histograms(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
 
 
 def window_topics(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
-    """H-FLDA or H-LDA, (images, 1, T): the share of 10 x 10 windows whose histogram is nearest each topic."""
+    """Return H-FLDA or H-LDA, (images, 1, T): the share of 10 x 10 windows whose histogram is nearest each topic."""
     topics, shares = model.topics, []
     for grid in words:
         # |h - phi|^2 is least where h.phi - |phi|^2 / 2 is most, and h.phi is the window's mean of phi.

@@ -75,7 +75,7 @@ def fit_flda(
 
 
 def _checked(number: int, words: np.ndarray, flow: ArrayLike | None, vocabulary_size: int) -> np.ndarray | None:
-    """The image's flow, once its arrays are known to be safe for a kernel that checks no bounds."""
+    """Return an image's flow, after checking that its arrays are safe for a kernel that checks no bounds."""
     limit = min(vocabulary_size, 2**16)
     if words.size and (words.dtype.kind not in "iu" or words.min() < 0 or words.max() >= limit):
         raise ValueError(f"image {number}: words must be integers from 0 to {limit - 1}")

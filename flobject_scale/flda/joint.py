@@ -7,19 +7,19 @@ from flobject_scale.flda.priors import Priors
 
 
 def prior_moments(priors: Priors) -> np.ndarray:
-    """The normal-inverse-Wishart prior as (L, 6) sums of 1, x, y, xx, xy, yy, to which flow vectors simply add."""
+    """Return the normal-inverse-Wishart prior as (L, 6) sums of 1, x, y, xx, xy, yy, to which flow vectors add."""
     sums = priors.kappa0[:, None] * priors.mu0
     squares = priors.lambda0 + sums[:, :, None] * priors.mu0[:, None, :]
     return np.column_stack([priors.kappa0, sums, squares[:, 0, 0], squares[:, 0, 1], squares[:, 1, 1]])
 
 
 def word_term(word_counts: np.ndarray, priors: Priors) -> float:
-    """From N_wt, (W, T)."""
+    """Return the log joint's shared term, from N_wt (W, T)."""
     return _dirichlet_multinomial(word_counts.T, np.full(len(word_counts), priors.beta))
 
 
 def image_terms(topic_counts: np.ndarray, component_counts: np.ndarray, moments: np.ndarray, priors: Priors) -> float:
-    """From N_it (images, T), N_itl (images, T, L), and moments (images, L, 6) that include the prior's."""
+    """Sum images' terms, from N_it (images, T), N_itl (images, T, L) and moments (images, L, 6) with the prior's."""
     prior = prior_moments(priors)
     flow = _log_normaliser(moments, priors) - _log_normaliser(prior, priors)
     return (

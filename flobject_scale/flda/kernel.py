@@ -94,7 +94,7 @@ def _add(array: np.ndarray, offset: int, amount: Vec) -> None:
 
 @inlined
 def _one_hot(topic: int, block: int) -> Vec:
-    """Counts change by whole vectors, because a vector load stalls behind a scalar store."""
+    """Return a block of a topic's one-hot vector. Counts change by vectors, as a load stalls behind a scalar store."""
     return where(lane_numbers() + block == topic, splat(np.float32(1.0)), 0.0)
 
 
@@ -114,7 +114,7 @@ def _recount(weights: Weights, group: _Group, lane: int, old: int, was: int, top
 
 @inlined
 def _weigh_topics(weights: Weights, group: _Group, motion: Motion, step: int, lane: int) -> None:
-    """Each topic's odds for one lane's token."""
+    """Compute each topic's odds for one lane's token."""
     components, width, at = len(weights.nu_offset), len(weights.blocks) * LANES, step * LANES + lane
     own, word, was = lane * (components + 2) * width, group.words.flat[at] * width, motion.components.flat[at]
     for block in range(0, width, LANES):
@@ -138,7 +138,7 @@ def _weigh_topics(weights: Weights, group: _Group, motion: Motion, step: int, la
 
 @inlined
 def _draw_topics(weights: Weights, group: _Group) -> None:
-    """For all lanes at once."""
+    """Draw a topic for every lane's token at once."""
     width = len(weights.blocks) * LANES
     for block in range(0, width, LANES):
         transpose(group.odds, block, width, group.sums, block * LANES, LANES)
@@ -192,7 +192,7 @@ def _settle(weights: Weights, group: _Group, motion: Motion, step: int, lane: in
 
 @inlined
 def _draw_components(weights: Weights, group: _Group, motion: Motion, step: int) -> None:
-    """For all lanes, given their new topics."""
+    """Draw a flow component for every lane's token, given its new topic."""
     components, width = len(weights.nu_offset), len(weights.blocks) * LANES
     topics, were = load(group.drawn, 0), load(motion.components, step * LANES)
     counted_in = where(topics == load(group.topics, step * LANES), were, NO_FLOW)
@@ -213,7 +213,7 @@ def _draw_components(weights: Weights, group: _Group, motion: Motion, step: int)
 
 @inlined
 def _sweep_group(weights: Weights, group: _Group, motion: Motion, sizes: np.ndarray, seed: np.uint64) -> None:
-    """Each phase has its own loop over the lanes, so that the processor overlaps their independent work."""
+    """Sweep eight images. Each phase has its own loop over the lanes, so that the processor overlaps their work."""
     topics, components, drawn, lanes = group.topics.flat, motion.components.flat, group.drawn.flat, len(sizes)
     for step in range(sizes[0]):
         while step >= sizes[lanes - 1]:

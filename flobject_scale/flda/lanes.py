@@ -70,7 +70,7 @@ def reshape(motion: Motion, lane: int, component: int) -> None:
 
 @inlined
 def predict(motion: Motion, step: int) -> None:
-    """Each component's density at each lane's flow, up to a factor that the lane's components share."""
+    """Compute each component's density at each lane's flow, up to a factor that the lane's components share."""
     x, y = load(motion.flow, 2 * step * LANES), load(motion.flow, (2 * step + 1) * LANES)
     peak = splat(np.float32(-np.inf))
     for component in range(len(motion.nu_offset)):
@@ -99,7 +99,7 @@ def _either(motion: Motion, component: int, number: int, is_own: Vec) -> Vec:
 
 @inlined
 def _log1p(x: Vec) -> Vec:
-    """Accurate for tiny x too: the anchor raises the result to a power of thousands."""
+    """Return log(1 + x), accurate for tiny x too: the anchor raises the result to a power of thousands."""
     x = where(x > -0.9999999, x, -0.9999999)
     bits = view(x + 1.0, np.int32)
     exponent = (bits - 0x3F3504F3) >> 23  # leaves a mantissa within [sqrt(1/2), sqrt(2))
@@ -111,7 +111,7 @@ def _log1p(x: Vec) -> Vec:
 
 @inlined
 def _exp(x: Vec) -> Vec:
-    """For x <= 0, with a floor that keeps later products clear of slow subnormal numbers."""
+    """Return exp(x) for x <= 0, with a floor that keeps later products clear of slow subnormal numbers."""
     x = where(x > -40.0, x, -40.0)
     twos = convert(x * 1.4426950408889634 - 0.5, np.int32)
     r = x - convert(twos, np.float32) * 0.6931471805599453

@@ -40,7 +40,7 @@ class Model:
 
     @property
     def is_object(self) -> np.ndarray:
-        """(T,) bool. Where the priors name no object topics, they are the quarter whose words moved most."""
+        """Which topics are objects, (T,). Where the priors name none, they are the quarter whose words moved most."""
         if self.priors.is_object.any():
             return self.priors.is_object
         movement = self.topics @ (self.moving_counts / np.maximum(self.word_counts.sum(axis=1), 1))
@@ -48,18 +48,18 @@ class Model:
 
     @property
     def objectness(self) -> np.ndarray:
-        """(W,): the object topics' summed responsibility for each word."""
+        """The object topics' summed responsibility for each word, (W,)."""
         mixture = self.word_counts.sum(axis=0) + self.priors.alpha
         return stills.responsibilities(mixture, self.topics)[self.is_object].sum(axis=0)
 
     @property
     def object_share(self) -> float:
-        """Of the training tokens: the objectness of a word that says nothing either way."""
+        """The objects' share of the training tokens, which is the objectness of a word that says nothing either way."""
         mixture = self.word_counts.sum(axis=0) + self.priors.alpha
         return float(mixture[self.is_object].sum() / mixture.sum())
 
     def merged(self, change: np.ndarray, image_terms: Iterable[float]) -> Self:
-        """The model after one more round. The sum is exact, so it does not matter which worker had which term."""
+        """Return the model after one more round. The sum is exact, whichever worker had which term."""
         counts = self.word_counts + change
         log_joint = math.fsum([joint.word_term(counts, self.priors), *image_terms])
         return replace(self, word_counts=counts, log_joint=(*self.log_joint, log_joint))
@@ -70,7 +70,7 @@ class Model:
         return len(recent) > _SETTLING_MERGES and max(recent) - min(recent) < tolerance * self.word_counts.sum()
 
     def scored(self, held_out: np.ndarray, *, is_last: bool) -> Self:
-        """With the perplexity on `stills.halves` of some images recorded, if it is due."""
+        """Return the model with its perplexity on `stills.halves` of some images recorded, if that is due."""
         if not held_out[1].any() or not (is_last or len(self.log_joint) % _PERPLEXITY_EVERY == 0):
             return self
         return replace(self, perplexity=(*self.perplexity, stills.perplexity(held_out, self.topics, self.priors.alpha)))
@@ -87,6 +87,6 @@ class Model:
 
 
 def sweep_rounds(sweeps: int, sync_every: int) -> Iterator[range]:
-    """The numbers of the sweeps between one merge and the next."""
+    """Yield the numbers of the sweeps between one merge and the next."""
     for start in range(0, sweeps, sync_every):
         yield range(start, min(start + sync_every, sweeps))

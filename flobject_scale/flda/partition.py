@@ -26,7 +26,7 @@ def split(images: int, partitions: int, most: int = _MAX_IMAGES) -> list[range]:
 
 
 class Partition:
-    """Room for images of the given sizes, with random assignments. `seed` and `number` fix every draw."""
+    """The sampler's state for images of the given sizes, randomly assigned. `seed` and `number` fix every draw."""
 
     def __init__(self, sizes: np.ndarray, priors: Priors, *, seed: int, number: int) -> None:
         total = int(sizes.sum())
@@ -46,7 +46,7 @@ class Partition:
         self.tokens = Tokens(starts, np.zeros(total, np.uint16), np.full((total, 2), np.nan, np.float32), state)
 
     def fill(self, image: int, words: np.ndarray, flow: np.ndarray | None) -> None:
-        """Once for each image, in any order."""
+        """Enter one image's words and flow. Call it once for each image, in any order."""
         span = slice(*self.tokens.starts[self._places[image] : self._places[image] + 2])
         # Each lane starts elsewhere in its picture. In step, all eight would be in the sky at once, on the same words.
         shift = words.size * (self._places[image] % LANES) // LANES
@@ -65,7 +65,7 @@ class Partition:
         return np.pad(self._moving, (0, vocabulary_size - len(self._moving)))
 
     def word_counts(self, vocabulary_size: int) -> np.ndarray:
-        """This partition's share of N_wt, (W, T) int64."""
+        """Return this partition's share of N_wt, (W, T) int64."""
         topics = self.priors.topics
         cells = self.tokens.words.astype(np.intp) * topics + (self.tokens.state >> self._bits)
         return np.bincount(cells, minlength=vocabulary_size * topics).reshape(vocabulary_size, topics)
@@ -90,13 +90,13 @@ class Partition:
 
 
 def first_counts(partitions: Collection[Partition], vocabulary_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The `word_counts` and `moving_counts` that a model starts from."""
+    """Return the `word_counts` and `moving_counts` that a model starts from."""
     words = np.sum([partition.word_counts(vocabulary_size) for partition in partitions], axis=0)
     return words, np.sum([partition.moving_counts(vocabulary_size) for partition in partitions], axis=0)
 
 
 def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
-    """The merged counts and the priors, as the kernel reads them."""
+    """Lay out the merged counts and the priors as the kernel reads them."""
 
     def padded(values: np.ndarray, fill: float) -> np.ndarray:
         result = np.full((*values.shape[:-1], priors.topics + -priors.topics % LANES), fill, np.float32)

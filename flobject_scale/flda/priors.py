@@ -75,7 +75,7 @@ class Priors:
         nu0: float = 4.0,
         lambda0: ArrayLike = ((1.0, 0.0), (0.0, 1.0)),
     ) -> Self:
-        """The paper's model: all topics alike and all components alike. No topic is known to be the objects."""
+        """Return the paper's priors: all topics alike and all components alike. No topic is known to be the objects."""
         return cls(
             alpha=np.full(topics, alpha, float),
             beta=beta,
@@ -89,7 +89,7 @@ class Priors:
 
     @classmethod
     def lda(cls, topics: int = 2, *, alpha: float = 1.0, beta: float = 0.1) -> Self:
-        """Plain LDA. Flow, if there is any, only tells afterwards which topics are the objects."""
+        """Return plain LDA's priors. Flow, if there is any, only tells afterwards which topics are the objects."""
         return replace(cls.symmetric(topics, 1, alpha=alpha, beta=beta), uses_flow=False)
 
     @classmethod
@@ -103,7 +103,7 @@ class Priors:
         beta: float = 0.1,
         scene_variance: float = 0.25,
     ) -> Self:
-        """Component 0 is pinned to "moves with the scene". Scene topics draw from it, object topics from the rest.
+        """Return priors that pin component 0 to the scene's motion. Scene topics use it, and object topics the rest.
 
         Flow must have the camera's motion taken out, and be in pixels per 1/25 s at 240 lines.
         `scene_variance` is the flow noise, in those units squared.

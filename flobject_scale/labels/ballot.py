@@ -13,7 +13,7 @@ _OUTSIDE = 1.0  # the shape error of a pixel without a match
 
 
 class Ballot:
-    """For one picture. Descriptors are taken at 256 px, and matched in steps of 2 px. Threads may share it."""
+    """Warps neighbours' labels onto one picture, by SIFT Flow at 256 px in steps of 2 px. Threads may share it."""
 
     def __init__(self, picture: np.ndarray, *, aligned: bool = True) -> None:
         whole = scaled(picture, LONG_SIDE / max(picture.shape[:2]))
@@ -23,7 +23,7 @@ class Ballot:
         self._lab = cv2.cvtColor(self.picture, cv2.COLOR_RGB2Lab)
 
     def vote(self, neighbour: np.ndarray, classes: np.ndarray) -> Vote:
-        """`classes` is int32 on the neighbour's pixels, and -1 where unlabelled. Both take the picture's shape."""
+        """Warp a neighbour's `classes` (int32, and -1 where unlabelled) onto the picture, with each pixel's errors."""
         neighbour = resized(neighbour, *self._size)
         ours, theirs = self._pyramid, Pyramid(neighbour)
         alignment = (

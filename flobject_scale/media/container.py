@@ -60,7 +60,7 @@ def frame_shape(stream: av.VideoStream) -> tuple[int, int]:
 
 
 def frame_bytes(stream: av.VideoStream) -> int:
-    """The size of one decoded frame. Zero where the header does not tell."""
+    """Return the size of one decoded frame, or zero where the header does not tell."""
     pixels = stream.codec_context.format
     return math.prod(frame_shape(stream)) * pixels.padded_bits_per_pixel // 8 if pixels else 0
 

@@ -45,7 +45,7 @@ class Decoder:
         return self._ask("piece", [video], piece, settings)
 
     def still(self, images: Sequence[Readable], settings: Extract) -> Extracted:
-        """One image, or a pair."""
+        """Extract the row of one image, or of a pair."""
         return self._ask("still", images, settings)
 
     def excerpt(self, video: Readable, start: float, end: float) -> bytes:
@@ -122,7 +122,7 @@ class Decoder:
 
 @cache
 def shared_decoder(stall_seconds: float) -> Decoder:
-    """This process's own."""
+    """Return this process's one decoder."""
     decoder = Decoder(stall_seconds)
     atexit.register(decoder.close)
     return decoder

@@ -77,7 +77,7 @@ def _extract_still(files: list[IO[bytes]], settings: Extract) -> Extracted:
 
 
 def _blameless(error: Exception) -> UnavailableError:
-    """The error that skips an input for this run only, for whatever was not traced to the input itself."""
+    """Return an error that skips the input for this run only, for a failure that was not traced to the input."""
     text = " ".join(str(error).split())
     if isinstance(error, MemoryError) or (isinstance(error, cv2.error) and re.search(_OPENCV_OUT_OF_MEMORY, text)):
         return UnavailableError("the decoder ran out of memory; allow it more, or use fewer workers")

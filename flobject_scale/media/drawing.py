@@ -1,17 +1,25 @@
 """Pictures of results."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import cv2
 import numpy as np
 
 from flobject_scale.vision.picture import grey, resized, scaled
 
-if TYPE_CHECKING:
-    from flobject_scale.objects.analyzer import Analysis
-
 _LONG_SIDE = (480, 1280)
+
+
+class Maps(Protocol):
+    """Objectness and topics on a picture's pixels, and objects that each have a `box`."""
+
+    @property
+    def objectness(self) -> np.ndarray: ...
+    @property
+    def topics(self) -> np.ndarray: ...
+    @property
+    def objects(self) -> Sequence[Any]: ...
 
 
 def at_viewing_size(picture: np.ndarray) -> np.ndarray:
@@ -19,38 +27,38 @@ def at_viewing_size(picture: np.ndarray) -> np.ndarray:
     return scaled(picture, np.clip(long_side, *_LONG_SIDE) / long_side)
 
 
-def objectness_overlay(picture: np.ndarray, analysis: "Analysis") -> np.ndarray:
-    """The scene in dim grey, objects glowing, and a box around each."""
+def objectness_overlay(picture: np.ndarray, maps: Maps) -> np.ndarray:
+    """Draw objectness as a heat map over the picture in grey, with a box around each object."""
     shown = at_viewing_size(picture)
-    strength = (2 * resized(analysis.objectness, shown.shape[1], shown.shape[0], cv2.INTER_LINEAR) - 0.4).clip(0, 1)
+    strength = (2 * resized(maps.objectness, shown.shape[1], shown.shape[0], cv2.INTER_LINEAR) - 0.4).clip(0, 1)
     heat = cv2.applyColorMap((strength * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)[..., ::-1]
     result = np.ascontiguousarray(0.5 * grey(shown)[..., None] + 0.5 * heat, np.uint8)
-    for found in analysis.objects:
+    for found in maps.objects:
         x, y, width, height = np.rint(np.array(found.box) * shown.shape[1] / picture.shape[1]).astype(int).tolist()
         cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), (80, 255, 160), 2)
     return result
 
 
-def topic_overlay(picture: np.ndarray, analysis: "Analysis", is_object: np.ndarray) -> np.ndarray:
-    """Object topics in warm colours, and scene topics in cool ones."""
+def topic_overlay(picture: np.ndarray, maps: Maps, is_object: np.ndarray) -> np.ndarray:
+    """Draw object topics in warm colours, and scene topics in cool ones."""
     hues = np.empty(len(is_object))
     hues[is_object], hues[~is_object] = np.linspace(0, 26, is_object.sum()), np.linspace(55, 135, (~is_object).sum())
     swatches = np.dstack([hues, np.where(is_object, 255, 170), np.where(is_object, 255, 190)]).astype(np.uint8)
     palette = np.vstack([cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0], [0, 0, 0]])  # the last is for -1, on bars
     shown = at_viewing_size(picture)
-    topics = resized(analysis.topics, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST)
+    topics = resized(maps.topics, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST)
     return (0.5 * grey(shown)[..., None] + 0.5 * palette[topics]).astype(np.uint8)
 
 
 def flow_colours(flow: np.ndarray) -> np.ndarray:
-    """Hue is direction (red to the right, then clockwise through yellow), and white is no motion."""
+    """Colour-code a flow. Hue is direction (red to the right, then clockwise through yellow), and white is at rest."""
     speed, angle = cv2.cartToPolar(flow[..., 0], flow[..., 1], angleInDegrees=True)
     saturation = (speed / max(float(np.quantile(speed, 0.99)), 1)).clip(0, 1)
     return (255 * cv2.cvtColor(np.dstack([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB)).astype(np.uint8)
 
 
 def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
-    """The fastest arrows are as long as they are apart, unless nothing moves by much."""
+    """Draw a flow as arrows. The fastest are as long as they are apart, unless nothing moves by much."""
     shown = (0.65 * at_viewing_size(picture)).astype(np.uint8)
     spacing = max(shown.shape[:2]) // 32
     columns, rows = (max(side // spacing, 1) for side in shown.shape[1::-1])
@@ -65,7 +73,7 @@ def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
 
 
 def class_overlay(picture: np.ndarray, classes: np.ndarray, names: Mapping[int, str]) -> np.ndarray:
-    """A colour for each class, with its name in its largest region."""
+    """Tint each class's pixels, and write its name in its largest region."""
     shown = at_viewing_size(picture)
     classes = resized(classes, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)
     result = (0.55 * shown + 0.45 * _colours(np.arange(classes.max() + 1))[classes]).astype(np.uint8)
@@ -77,7 +85,7 @@ def class_overlay(picture: np.ndarray, classes: np.ndarray, names: Mapping[int, 
 
 
 def box_overlay(picture: np.ndarray, boxes: Sequence[tuple[str, int, Sequence[float]]]) -> np.ndarray:
-    """From each box's caption, class id, and (x, y, width, height)."""
+    """Draw boxes, each given as a caption, a class id, and (x, y, width, height)."""
     result = at_viewing_size(picture).copy()
     for caption, class_id, box in reversed(boxes):
         x, y, width, height = np.rint(np.array(box) * result.shape[1] / picture.shape[1]).astype(int).tolist()
@@ -87,7 +95,7 @@ def box_overlay(picture: np.ndarray, boxes: Sequence[tuple[str, int, Sequence[fl
 
 
 def _colours(ids: np.ndarray) -> np.ndarray:
-    """Steps of the golden angle keep neighbouring ids' hues apart."""
+    """Return a colour for each id. Steps of the golden angle keep neighbouring ids' hues apart."""
     swatches = np.dstack([ids * 68.75 % 180, 255 - ids % 3 * 45, np.full(len(ids), 255)]).astype(np.uint8)
     return cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0]
 

@@ -11,7 +11,7 @@ import numpy as np
 
 
 def encode_flo(flow: np.ndarray) -> bytes:
-    """Middlebury's format: a tag, width, height, and then (dx, dy) for each pixel."""
+    """Encode a flow in Middlebury's format: a tag, width, height, and then (dx, dy) for each pixel."""
     return b"PIEH" + np.array(flow.shape[1::-1], "<i4").tobytes() + flow.astype("<f4", copy=False).tobytes()
 
 
@@ -20,7 +20,7 @@ def encode_png(picture: np.ndarray) -> bytes:
 
 
 def encode_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
-    """For a spreadsheet, which would run a name that starts like a formula, and needs a mark to see UTF-8."""
+    """Encode rows for a spreadsheet: with a byte order mark, and a quote before text that starts like a formula."""
 
     def inert(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
@@ -37,7 +37,7 @@ def data_url(data: bytes, kind: str) -> str:
 
 
 def encode_mp4(pictures: Iterable[np.ndarray], rate: int) -> bytes:
-    """H.264 that browsers and phones play. An odd last row or column is dropped."""
+    """Encode H.264 that browsers and phones play. An odd last row or column is dropped."""
     import av
 
     sink = io.BytesIO()

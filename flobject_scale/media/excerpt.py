@@ -14,7 +14,7 @@ _LONG_SIDE, _RATE = 640, 25
 
 
 def excerpt(file: IO[bytes], start: float, end: float, on_frame: Callable[[], None]) -> bytes:
-    """Both times lie in one piece, as a shot's do."""
+    """Re-encode the frames from `start` to `end` as an MP4. Both times must lie in one piece, as a shot's do."""
     piece = next(piece for piece in survey(file) if start < piece.span[1])
     reader, renderer = PieceReader(file, piece, on_frame, span=(start, end)), Renderer()
 

@@ -22,7 +22,7 @@ class Framing(NamedTuple):
     box: Box
 
     def restore(self, plane: np.ndarray, fill: float | None = 0, interpolation: int | None = None) -> np.ndarray:
-        """Something on the working picture's pixels, on the original's. Cropped bars get `fill`, or repeat the edge."""
+        """Resample a map from the working picture onto the original. Cropped bars get `fill`, or repeat the edge."""
         rows, columns = self.box.slices(self.shape)
         inside = resized(plane, columns.stop - columns.start, rows.stop - rows.start, interpolation)
         margins = [(span.start, side - span.stop) for span, side in zip((rows, columns), self.shape, strict=False)]
@@ -30,14 +30,14 @@ class Framing(NamedTuple):
         return np.pad(inside, margins, "edge") if fill is None else np.pad(inside, margins, constant_values=fill)
 
     def restore_box(self, box: np.ndarray, working_shape: tuple[int, ...]) -> tuple[float, ...]:
-        """(x, y, width, height)."""
+        """Convert (x, y, width, height) from the working picture's pixels to the original's."""
         rows, columns = self.box.slices(self.shape)
         scale = np.divide((columns.stop - columns.start, rows.stop - rows.start), working_shape[1::-1])
         return tuple((box * np.tile(scale, 2) + (columns.start, rows.start, 0, 0)).round(1).tolist())
 
 
 def read_picture(query: Query, settings: Settings, *, at_least: int | None = None) -> np.ndarray:
-    """Upright RGB, at its own size unless `at_least` allows less."""
+    """Return a path, bytes or array as upright RGB, at its own size unless `at_least` allows less."""
     if isinstance(query, np.ndarray):
         return checked(query) if query.ndim == 3 else checked(query)[..., None].repeat(3, axis=2)
     try:
@@ -57,7 +57,7 @@ def query_picture(query: Query, settings: Settings) -> np.ndarray:
 
 
 def as_scene(picture: np.ndarray, query: Query, settings: Settings) -> tuple[np.ndarray, Framing]:
-    """`framed`, for a picture that is to be searched with."""
+    """Return the `framed` picture for a search, and refuse a blank one."""
     working, framing = framed(picture, settings)
     if is_blank(working):
         raise BadInputError(f"{name_of(query)}: it is blank, and so resembles no scene")

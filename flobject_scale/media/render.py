@@ -16,13 +16,13 @@ _KNEE = 0.6  # brighter than this share of white is rolled off
 
 
 class Renderer:
-    """Keeps the scaler's tables from one frame to the next."""
+    """Converts decoded frames to RGB, and keeps the scaler's tables from one frame to the next."""
 
     def __init__(self) -> None:
         self._scaler = VideoReformatter()
 
     def render(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
-        """Upright RGB of that size, deinterlaced, and tone-mapped if it is HDR."""
+        """Return a frame as upright RGB of that size, deinterlaced, and tone-mapped if it is HDR."""
         swap, flip_x, flip_y = _orientation(frame)
         if swap:
             width, height = height, width
@@ -44,7 +44,7 @@ class Renderer:
 
 
 def display_shape(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:
-    """Width and height as shown."""
+    """Return a frame's width and height as a player shows it."""
     shape = frame.width * pixel_shape, float(frame.height)
     return shape[::-1] if _orientation(frame)[0] else shape
 
@@ -59,7 +59,7 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
 
 
 def _deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
-    """The earlier field, which is the moment that the frame's time names. It has about the working size's lines."""
+    """Return the earlier field, which is the moment that the frame's time names. It has about enough lines."""
     graph = Graph()
     graph.threads = 1
     source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base)
@@ -70,7 +70,7 @@ def _deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
 
 
 def _tone_mapped(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """BT.2100 to BT.709: mid-tones keep their brightness, and highlights roll off without changing hue."""
+    """Convert BT.2100 to BT.709. Mid-tones keep their brightness, and highlights roll off without changing hue."""
     light = _linear_light(transfer)[signal >> 4]
     if transfer == ColorTrc.ARIB_STD_B67:
         light *= (1000 * (light @ _BT2020_LUMA) ** 0.2)[..., None]  # HLG's system gamma, on a 1,000-nit display
@@ -84,7 +84,7 @@ def _tone_mapped(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarra
 
 @cache
 def _linear_light(transfer: int) -> np.ndarray:
-    """By 12-bit signal: nits for PQ, and scene light from 0 to 1 for HLG."""
+    """Return linear light for each 12-bit signal: nits for PQ, and scene light from 0 to 1 for HLG."""
     signal = np.linspace(0, 1, 4096, dtype=np.float32)
     if transfer == ColorTrc.SMPTE2084:
         root = signal ** (32 / 2523)

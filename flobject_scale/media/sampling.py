@@ -55,7 +55,7 @@ def _flaw(reader: PieceReader) -> str:
 
 
 def _samples(frames: Iterable[tuple[Timed, bool]], every: float) -> Iterator[Sample]:
-    """A shot's first frame and one every so often after it, each with the later frame nearest the nominal gap."""
+    """Yield a shot's first frame and one every so often after it, each with the later frame nearest the nominal gap."""
     waiting: list[Sample] = []
     shot_start = due = 0.0
     for timed, is_cut in frames:
@@ -81,7 +81,7 @@ def _with_better_partner(sample: Sample, candidate: Timed) -> Sample:
 
 
 def _part(time: float, start: float, end: float) -> dict[str, float]:
-    """The bounds of the shot at a time. A long shot is divided into equal parts, so that each can be a hit."""
+    """Return the bounds of the shot at a time. A long shot is divided into equal parts, so that each can be a hit."""
     parts = max(math.ceil((end - start - _SLACK) / MAX_SHOT_SECONDS), 1)
     edges = [round(start + (end - start) * part / parts, 6) for part in range(parts + 1)]
     part = sum(edge <= time for edge in edges[1:-1])

@@ -28,7 +28,9 @@ _UNEXPLAINED_RATIO = 2.2
 
 
 @dataclass
-class Glimpse:
+class Thumbnail:
+    """A frame's luma at two small sizes."""
+
     fine: np.ndarray
     coarse: np.ndarray
     change: float = 0.0  # since the frame before
@@ -42,41 +44,41 @@ class Glimpse:
 
 
 def mark_cuts(frames: Iterable[Timed]) -> Iterator[tuple[Timed, bool]]:
-    """Each frame that is not a repeat, and whether a new shot starts with it."""
-    distinct = _with_changes(_without_repeats(_with_changes(_glimpses(frames), "fine")), "coarse")
-    for timed, before, glimpse, after in _in_context(distinct, _REACH + 1, _REACH):
-        yield timed, not before or _is_cut(before, glimpse, after)
+    """Yield each frame that is not a repeat, and whether a new shot starts with it."""
+    distinct = _with_changes(_without_repeats(_with_changes(_thumbnails(frames), "fine")), "coarse")
+    for timed, before, thumbnail, after in _in_context(distinct, _REACH + 1, _REACH):
+        yield timed, not before or _is_cut(before, thumbnail, after)
 
 
-def _glimpses(frames: Iterable[Timed]) -> Iterator[tuple[Timed, Glimpse]]:
+def _thumbnails(frames: Iterable[Timed]) -> Iterator[tuple[Timed, Thumbnail]]:
     scaler = VideoReformatter()
     for timed in frames:
         frame = timed.frame
         if not _depth(frame.format.name):
             frame = scaler.reformat(frame, *_FINE, "yuv420p", interpolation="POINT", threads=1)
-        fine = _thumbnail(frame.planes[0], _depth(frame.format.name))
-        yield timed, Glimpse(fine, cv2.resize(fine, _COARSE, interpolation=cv2.INTER_AREA))
+        fine = _luma_grid(frame.planes[0], _depth(frame.format.name))
+        yield timed, Thumbnail(fine, cv2.resize(fine, _COARSE, interpolation=cv2.INTER_AREA))
 
 
 @cache
 def _depth(format_name: str) -> int:
-    """The bits of a planar YUV format, and 0 for any other."""
+    """Return the bit depth of a planar YUV format, and 0 for any other."""
     is_plain = format_name.startswith("yuv") and not format_name.endswith("be")
     return av.VideoFormat(format_name).components[0].bits if is_plain else 0
 
 
-def _thumbnail(plane: av.video.plane.VideoPlane, depth: int) -> np.ndarray:
+def _luma_grid(plane: av.video.plane.VideoPlane, depth: int) -> np.ndarray:
     values = np.frombuffer(plane, np.uint8 if depth == 8 else np.uint16).reshape(plane.height, -1)  # type: ignore[call-overload]
     points = cv2.resize(values[:, : plane.width], _FINE, interpolation=cv2.INTER_NEAREST)
     return points if depth == 8 else (points >> depth - 8).astype(np.uint8)
 
 
-def _with_changes(pairs: Iterable[tuple[Timed, Glimpse]], view: str) -> Iterator[tuple[Timed, Glimpse]]:
+def _with_changes(pairs: Iterable[tuple[Timed, Thumbnail]], view: str) -> Iterator[tuple[Timed, Thumbnail]]:
     previous = None
-    for timed, glimpse in pairs:
-        change = _difference(getattr(previous, view), getattr(glimpse, view)) if previous else 0.0
-        yield timed, Glimpse(glimpse.fine, glimpse.coarse, change)
-        previous = glimpse
+    for timed, thumbnail in pairs:
+        change = _difference(getattr(previous, view), getattr(thumbnail, view)) if previous else 0.0
+        yield timed, Thumbnail(thumbnail.fine, thumbnail.coarse, change)
+        previous = thumbnail
 
 
 def _difference(first: np.ndarray, second: np.ndarray) -> float:
@@ -84,50 +86,50 @@ def _difference(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _in_context(
-    pairs: Iterable[tuple[Timed, Glimpse]], behind: int, ahead: int
-) -> Iterator[tuple[Timed, list[Glimpse], Glimpse, list[Glimpse]]]:
-    """Each frame with the glimpses around it. Frames that have passed are let go, as they can be large."""
-    before: deque[Glimpse] = deque(maxlen=behind)
-    waiting: deque[tuple[Timed, Glimpse]] = deque()
+    pairs: Iterable[tuple[Timed, Thumbnail]], behind: int, ahead: int
+) -> Iterator[tuple[Timed, list[Thumbnail], Thumbnail, list[Thumbnail]]]:
+    """Yield each frame with the thumbnails around it. Frames that have passed are let go, as they can be large."""
+    before: deque[Thumbnail] = deque(maxlen=behind)
+    waiting: deque[tuple[Timed, Thumbnail]] = deque()
     rest = iter(pairs)
     while True:
         while len(waiting) <= ahead and (pair := next(rest, None)):
             waiting.append(pair)
         if not waiting:
             return
-        timed, glimpse = waiting.popleft()
-        yield timed, list(before), glimpse, [later for _, later in waiting]
-        before.append(glimpse)
+        timed, thumbnail = waiting.popleft()
+        yield timed, list(before), thumbnail, [later for _, later in waiting]
+        before.append(thumbnail)
 
 
-def _without_repeats(pairs: Iterable[tuple[Timed, Glimpse]]) -> Iterator[tuple[Timed, Glimpse]]:
-    """A repeat barely changes while the frames around it do. A scene that is simply still has none."""
-    for timed, before, glimpse, after in _in_context(pairs, _LONGEST_REPEAT + 1, _LONGEST_REPEAT):
+def _without_repeats(pairs: Iterable[tuple[Timed, Thumbnail]]) -> Iterator[tuple[Timed, Thumbnail]]:
+    """Drop repeated frames, which barely change while those around them do. A scene that is simply still has none."""
+    for timed, before, thumbnail, after in _in_context(pairs, _LONGEST_REPEAT + 1, _LONGEST_REPEAT):
         sides = [side for side in (before[1:], after) if len(side) == _LONGEST_REPEAT]
         nearby = min((max(other.change for other in side) for side in sides), default=0.0)
-        is_slight = before and glimpse.change < _REPEAT_SHARE * nearby
-        if not (is_slight and cv2.norm(before[-1].fine, glimpse.fine, cv2.NORM_INF) <= _REPEAT_NOISE):
-            yield timed, glimpse
+        is_slight = before and thumbnail.change < _REPEAT_SHARE * nearby
+        if not (is_slight and cv2.norm(before[-1].fine, thumbnail.fine, cv2.NORM_INF) <= _REPEAT_NOISE):
+            yield timed, thumbnail
 
 
-def _is_cut(before: list[Glimpse], glimpse: Glimpse, after: list[Glimpse]) -> bool:
-    """A change that stands out from its neighbours, that motion does not explain, and that lasts."""
+def _is_cut(before: list[Thumbnail], thumbnail: Thumbnail, after: list[Thumbnail]) -> bool:
+    """Whether a change stands out from its neighbours, is not explained by motion, and lasts."""
     nearby = sorted(other.change for other in before[1:] + after)
     usual = nearby[-2] if len(nearby) > 1 else 0.0  # the largest may be another cut
-    if glimpse.change < max(_MIN_CHANGE, _STANDS_OUT * usual):
+    if thumbnail.change < max(_MIN_CHANGE, _STANDS_OUT * usual):
         return False
-    run, here = [*before, glimpse, *after], len(before)
-    if (unexplained := _unexplained(before[-1], glimpse)) <= _MIN_UNEXPLAINED:
+    run, here = [*before, thumbnail, *after], len(before)
+    if (unexplained := _unexplained(before[-1], thumbnail)) <= _MIN_UNEXPLAINED:
         return False
     beside = [_unexplained(run[at - 1], run[at]) for at in (here - 1, here + 1) if 0 < at < len(run)]
     bar = max(_MIN_UNEXPLAINED, _UNEXPLAINED_RATIO * min(np.mean(beside or 0), 2 * min(beside, default=0)))
-    across = [(before[-1], later) for later in after] + [(earlier, glimpse) for earlier in before[:-1]]
+    across = [(before[-1], later) for later in after] + [(earlier, thumbnail) for earlier in before[:-1]]
     # After a flash, the old picture is back.
     return unexplained > bar and all(_unexplained(*pair) > bar for pair in across)
 
 
-def _unexplained(first: Glimpse, second: Glimpse) -> float:
-    """What is left of their difference after brightness and motion are matched, in units of their contrast."""
+def _unexplained(first: Thumbnail, second: Thumbnail) -> float:
+    """Return two thumbnails' difference after brightness and motion are compensated, in units of their contrast."""
     a, b = first.standardised, second.standardised
     flow = _coarse_flow().calc(a, b, None)
     moved = cv2.remap(b, flow + pixel_grid(*a.shape), None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)

@@ -86,7 +86,7 @@ class Track:
             yield Timed(frame, max(self.seconds(ticks), 0.0), step * self.tick)
 
     def is_hidden(self, packet: av.Packet) -> bool:
-        """Whether an edit list leaves it out. FFmpeg marks the fragment after a step back in the same way."""
+        """Whether an edit list leaves a packet out. FFmpeg marks the fragment after a step back in the same way."""
         return packet.is_discard and not self.jumps
 
     def returns_before(self, time: float, horizon: float) -> bool:
@@ -103,7 +103,7 @@ class Track:
         require_room(math.prod(frame_shape(self.stream)))
 
     def _stamped(self, frames: Iterator[av.VideoFrame]) -> Iterator[tuple[av.VideoFrame, int | None]]:
-        """Each frame with its timestamp. One that alone lies far ahead is dropped, or all that follow would be late."""
+        """Yield each frame with its timestamp. A lone one far ahead is dropped, or all that follow would be late."""
         previous, doubtful = None, None
         for frame in frames:
             # AVI records no display times: they are those of the packets that release the frames.
@@ -153,7 +153,7 @@ class Track:
 
 
 def _unmarked(packet: av.Packet) -> av.Packet:
-    """A copy that the decoder will not discard. The flag itself cannot be cleared."""
+    """Copy a packet without its discard flag, which cannot be cleared in place."""
     copy = av.Packet(packet.size)  # with the padding that decoders need
     copy.update(bytes(packet))
     for name in ("stream", "time_base", "pts", "dts", "duration", "is_keyframe"):

@@ -10,7 +10,7 @@ from typing import IO
 
 
 def mp4_boxes(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
-    """The type of each top-level box, and the position at which it says that it ends."""
+    """Yield the type of each top-level box, and the position at which it says that it ends."""
     position, size = 0, file.seek(0, os.SEEK_END)
     while position + 8 <= size:
         file.seek(position)

@@ -24,7 +24,7 @@ from flobject_scale.vision.picture import resized
 
 @dataclass(frozen=True)
 class Donor:
-    """A frame with motion, aligned with a picture."""
+    """A stored frame with motion, aligned with the query so that its flow can be transferred."""
 
     hit: Hit
     picture: np.ndarray
@@ -33,7 +33,7 @@ class Donor:
     matches: np.ndarray  # for each place of the aligned picture, where it is in this one, in the same fractions
 
     def flow_at(self, width: int, height: int) -> np.ndarray:
-        """Each pixel takes the flow at its match. In pixels per 1/25 s, for the aligned picture at that size."""
+        """Transfer the flow to the query at that size, in pixels per 1/25 s. Each pixel takes the flow at its match."""
         cells = self._places(width, height) / CELL + (0.5 / CELL - 0.5)
         carried = cv2.remap(self.flow, cells, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         return carried * np.array([width, height], np.float32)
@@ -61,7 +61,7 @@ def find_donors(
     without: Collection[str] = (),
     aligned: bool = True,
 ) -> list[Donor]:
-    """The best aligned frames, each of another video. Without `aligned`, the index's own best, merely stretched."""
+    """Return the best aligned frames, each of another video; without `aligned`, the nearest ones, merely stretched."""
     shortlist = searcher.nearest(
         state, picture, max(k, SHORTLIST) if aligned and k > 0 else k, by, Among(without=without, videos=True)
     )
@@ -84,7 +84,7 @@ def find_donors(
 
 
 def nominal_flow(row: dict[str, Any], frame: np.ndarray) -> np.ndarray:
-    """A stored frame's flow grid, in fractions of its width and height per 1/25 s."""
+    """Return a stored frame's flow grid, in fractions of its width and height per 1/25 s."""
     flow = np.array(row["flow"], np.float32).reshape(len(frame) // CELL, -1, 2)
     return flow * (NOMINAL_GAP / (row["gap"] or NOMINAL_GAP) / np.array(frame.shape[1::-1])).astype(np.float32)
 
@@ -103,12 +103,12 @@ class Prediction:
         return [donor.hit for donor in self.donors]
 
     def flow(self, number: int) -> np.ndarray:
-        """(height, width, 2) float32, in the image's pixels per 1/25 s. The camera's motion is part of it."""
+        """Return one motion field, camera included: (height, width, 2) float32, in the image's pixels per 1/25 s."""
         height, width = self.framing.box.of(self.image).shape[:2]
         return self.framing.restore(self.donors[number].flow_at(width, height))
 
     def liveliest(self) -> int | None:
-        """The best one for a clip: the first with a whole moving thing, else with any. None if nothing moves."""
+        """Choose the motion for a clip: the first with a whole moving thing, else with any. None if nothing moves."""
         for wanted in (True, False):
             for number, donor in enumerate(self.donors):
                 if any(sprite.is_whole == wanted for sprite in donor.sprites):

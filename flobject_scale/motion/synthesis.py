@@ -23,12 +23,12 @@ class Sprite(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        """One that the frame's edge cuts off would show that straight cut as it moves."""
+        """Whether it is clear of the frame's edge, whose straight cut would show as it moves."""
         return not (self.alpha[[0, -1]].any() or self.alpha[:, [0, -1]].any())
 
 
 def sprites_of(picture: np.ndarray, motion: np.ndarray) -> list[Sprite]:
-    """From a working picture and its grid of independent motion, which seeds a GrabCut segmentation."""
+    """Cut the moving things out of a working picture, by GrabCut seeded from its grid of independent motion."""
     moving = (np.hypot(motion[..., 0], motion[..., 1]) > _MOVING_SPEED).view(np.uint8)
     # Only an object's textured cells show their motion, so gaps are closed. Thin streaks are road markings and noise.
     closed = cv2.morphologyEx(np.pad(moving, 2), cv2.MORPH_CLOSE, np.ones((3, 3), np.uint8))
@@ -53,7 +53,7 @@ def sprites_of(picture: np.ndarray, motion: np.ndarray) -> list[Sprite]:
 
 
 def animate(still: np.ndarray, picture: np.ndarray, sprites: list[Sprite], matches: np.ndarray) -> Iterator[np.ndarray]:
-    """Each sprite keeps its shape, and passes halfway through the clip the place that it was aligned with.
+    """Yield frames in which each sprite moves rigidly, and halfway through passes the place it was aligned with.
 
     `matches` is (height, width, 2): for each pixel of the still, the (x, y) of its match in the sprites' picture.
     """

@@ -30,14 +30,14 @@ _MIN_OBJECT = 0.002  # of the picture's area
 
 
 @dataclass(frozen=True)
-class Found:
+class Region:
     box: tuple[int, int, int, int]  # x, y, width and height, in the image's pixels
     score: float  # its mean objectness
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """Of an image, upright and at its own size.
+    """What an `Analyzer` finds in an image, on its pixels when upright.
 
     Attributes:
         objectness: (height, width) float32 from 0 to 1; how much a pixel looks like things that moved on their own.
@@ -49,12 +49,12 @@ class Analysis:
     objectness: np.ndarray
     topics: np.ndarray
     descriptor: np.ndarray
-    objects: list[Found]
+    objects: list[Region]
 
 
 @dataclass(frozen=True)
 class Analyzer:
-    """It needs no store and no Ray, and gives the same answer every time."""
+    """A trained model with its vocabulary, which analyses stills deterministically and without a store."""
 
     model: Model
     vocabulary: Vocabulary
@@ -62,12 +62,15 @@ class Analyzer:
     file: str | None = None  # that it was loaded from
 
     def analyze(self, image: Query, *, threshold: float = THRESHOLD, norm: Norm = "l1") -> Analysis:
-        """The image is a path, a file's bytes or a uint8 array. `norm` applies to each histogram of the descriptor."""
+        """Return the objectness, topics, descriptor and objects of a path, a file's bytes or a uint8 array.
+
+        `norm` applies to each histogram of the descriptor.
+        """
         picture, framing = framed(read_picture(image, self.settings), self.settings)
         return self.interpret(self.words(picture), picture, framing, threshold=threshold, norm=norm)
 
     def words(self, picture: np.ndarray) -> np.ndarray:
-        """Of a working picture."""
+        """Return the grid of visual words of a working picture."""
         return self.vocabulary.words(patches_of(picture, self.settings))
 
     def interpret(
@@ -102,7 +105,7 @@ class Analyzer:
         )
 
     def beside(self, store: Settings) -> Self:
-        """Where its store has the same weights, it looks for them where the store does, as they may have moved."""
+        """Return a copy that looks for its encoder's weights where the store does, if they are the same weights."""
         own = self.settings.features
         if own.weights != store.features.weights:
             return self
@@ -119,7 +122,7 @@ class Analyzer:
 
     @classmethod
     def from_bytes(cls, data: bytes, choices: Choices | None = None) -> Self:
-        """`choices` are for what a model does not remember, such as how to reach S3."""
+        """Load what `to_bytes` gave. `choices` are for what a model does not remember, such as how to reach S3."""
         arrays = unpacked(data)
         if arrays["format"] > FORMAT:
             raise FlobjectError("this model was made by a later release; upgrade")
@@ -142,11 +145,11 @@ def load_model(path: str | os.PathLike[str], settings: Choices | None = None) ->
         raise UsageError(f"{uri} is not a model file; `flobject export model` writes one") from None
 
 
-def _objects(objectness: np.ndarray, threshold: float) -> list[Found]:
+def _objects(objectness: np.ndarray, threshold: float) -> list[Region]:
     count, regions, stats, _ = cv2.connectedComponentsWithStats((objectness > threshold).view(np.uint8))
     sums = np.bincount(regions.ravel(), objectness.ravel(), count)
     found = [
-        Found((x, y, width, height), round(total / area, 4))
+        Region((x, y, width, height), round(total / area, 4))
         for (x, y, width, height, area), total in zip(stats[1:].tolist(), sums[1:].tolist(), strict=True)
         if area >= _MIN_OBJECT * objectness.size
     ]

@@ -16,7 +16,7 @@ _CROP_LIKENESS = 0.9  # the correlation above which a smaller picture is taken f
 
 
 def align_pictures(first: np.ndarray, second: np.ndarray, settings: Align) -> Alignment:
-    """Both are shrunk to the settings' long side at most, and the energy is that of the shrunken pair.
+    """Compute SIFT Flow with both pictures shrunk to the settings' long side. The energy is the shrunken pair's.
 
     Dense SIFT has one scale. A picture of another size may be a crop or a resized copy, so both readings are tried.
     """
@@ -48,7 +48,7 @@ def align_pictures(first: np.ndarray, second: np.ndarray, settings: Align) -> Al
 
 
 def _aligned(first: np.ndarray, second: np.ndarray, settings: Align) -> tuple[float, Alignment]:
-    """The matches' distance as a share of chance, and the alignment. A crop is aligned with the part that it shows."""
+    """Return the matches' distance as a share of chance, and the alignment. A crop is aligned with its own part."""
     into, out_of = _place_of(first, second), _place_of(second, first)
     whole = (slice(0, None), slice(0, None))
     ours, theirs = Pyramid(first[out_of or whole]), Pyramid(second[into or whole])
@@ -63,7 +63,7 @@ def _aligned(first: np.ndarray, second: np.ndarray, settings: Align) -> tuple[fl
 
 
 def _place_of(part: np.ndarray, picture: np.ndarray) -> tuple[slice, slice] | None:
-    """Its rows and columns, if it is much smaller and plainly a crop. Such an offset is out of the solver's reach."""
+    """Locate `part` by template matching, if it is much smaller and plainly a crop. SIFT Flow cannot reach that far."""
     height, width = part.shape[:2]
     if height > picture.shape[0] or width > picture.shape[1] or part.size > 0.8 * picture.size:
         return None

@@ -30,7 +30,7 @@ class Match:
 
 
 class Matcher:
-    """For one query. It may be called from several threads."""
+    """Aligns one query with its neighbours by SIFT Flow, and scores each fit. Threads may share it."""
 
     def __init__(self, query: np.ndarray, *, aligned: bool = True) -> None:
         """Without `aligned`, the flow only stretches one picture over the other: the control in evaluations."""
@@ -62,21 +62,21 @@ def _fitted(picture: np.ndarray, width: int, height: int) -> np.ndarray:
 
 
 def unaligned(ours: np.ndarray, theirs: np.ndarray) -> Alignment:
-    """Of two descriptor images, one merely stretched over the other."""
+    """Return the alignment that merely stretches one descriptor image over the other."""
     flow = proportional_flow(ours.shape, theirs.shape)
     residual = residuals(ours, theirs, flow)
     return Alignment(flow.astype(np.float32), residual, float(np.nansum(residual)), 0.0, 0.0, theirs.shape[:2])
 
 
 def chance_distance(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """The mean distance between descriptors at unrelated places of the two pictures."""
+    """Return the mean distance between descriptors at unrelated places of the two pictures."""
     random = np.random.default_rng(0)
     first, second = (random.choice(each.reshape(-1, each.shape[2]), _CHANCE_SAMPLES) for each in (ours, theirs))
     return max(cv2.norm(first, second, cv2.NORM_L1) / _CHANCE_SAMPLES, 1.0)
 
 
 def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chance: float) -> float:
-    """Raw energy favours plain pictures, which match anything cheaply. The residual's share of chance does not."""
+    """Score a fit by its residual as a share of chance. Raw energy favours plain pictures, which match anything."""
     inside = ~np.isnan(alignment.residual)
     if not inside.any():
         return 0.0

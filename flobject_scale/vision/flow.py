@@ -12,13 +12,13 @@ NOMINAL_GAP = 1 / 25
 
 
 def dense_flow(first: np.ndarray, second: np.ndarray, *, accurate: bool = False) -> np.ndarray:
-    """(height, width, 2) float32 flow by dense inverse search (Kroeger et al., 2016). Both have one size."""
+    """Compute (height, width, 2) float32 flow by dense inverse search (Kroeger et al., 2016). Both have one size."""
     return _solver(first.shape[:2], accurate).calc(grey(first), grey(second), None)
 
 
 @lru_cache(maxsize=4)
 def _solver(shape: tuple[int, ...], accurate: bool) -> cv2.DISOpticalFlow:
-    """One for each shape: a solver changes its own scales when it meets a small picture, and keeps them."""
+    """Return this shape's own solver: one changes its scales when it meets a small picture, and keeps them."""
     solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     solver.setFinestScale(0)
     if not accurate:
@@ -30,13 +30,13 @@ def _solver(shape: tuple[int, ...], accurate: bool) -> cv2.DISOpticalFlow:
 
 
 def on_grid(flow: np.ndarray) -> np.ndarray:
-    """The mean of each 8 px cell."""
+    """Average a flow over each 8 px cell."""
     rows, columns = flow.shape[0] // CELL, flow.shape[1] // CELL
     return cv2.resize(flow[: rows * CELL, : columns * CELL], (columns, rows), interpolation=cv2.INTER_AREA)
 
 
 def camera_motion(flow: np.ndarray) -> np.ndarray:
-    """The 3 x 3 homography, in pixels, that explains most of a flow grid. The identity where none does."""
+    """Fit the 3 x 3 homography, in pixels, that explains most of a flow grid. It is the identity where none does."""
     points = grid_points(flow.shape)[::2, ::2].reshape(-1, 2)
     moved = points + flow[::2, ::2].reshape(-1, 2)
     if len(points) < 4:
@@ -48,7 +48,7 @@ def camera_motion(flow: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def pixel_grid(height: int, width: int) -> np.ndarray:
-    """Each pixel's own (x, y), float32. It is shared, and so read-only."""
+    """Return each pixel's own (x, y), float32. The array is shared, and so read-only."""
     grid = np.dstack(np.meshgrid(np.arange(width), np.arange(height))).astype(np.float32)
     grid.flags.writeable = False
     return grid

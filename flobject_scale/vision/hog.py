@@ -13,7 +13,7 @@ _NOISE = 2.0 * CELL * CELL  # a patch with less gradient than this stays short, 
 
 
 def hog(picture: np.ndarray) -> np.ndarray:
-    """(height // 8, width // 8, 144) float32 descriptors of at most unit length. Patches are mirrored at the border."""
+    """Return (height // 8, width // 8, 144) float32 descriptors of length 1 at most. The border is mirrored."""
     luma = grey(checked(picture))
     rows, columns = luma.shape[0] // CELL, luma.shape[1] // CELL
     margin = (_SPAN - 1) * CELL // 2
@@ -25,7 +25,7 @@ def hog(picture: np.ndarray) -> np.ndarray:
 
 @kernel
 def _cell_histograms(magnitude: np.ndarray, angle: np.ndarray) -> np.ndarray:
-    """Each pixel splits its magnitude between the two nearest unsigned orientations."""
+    """Return each cell's histogram. A pixel splits its magnitude between the two nearest unsigned orientations."""
     rows, columns = magnitude.shape[0] // CELL, magnitude.shape[1] // CELL
     cells = np.zeros((rows, columns, ORIENTATIONS), np.float32)
     signed = np.empty((columns, 2 * ORIENTATIONS + 2), np.float32)

@@ -60,7 +60,7 @@ def is_moving(motion: np.ndarray) -> bool:
 
 
 def _halved(plane: np.ndarray) -> np.ndarray:
-    """The pictures are compared at half size, which is cheaper and less noisy."""
+    """Shrink a plane to half size, at which comparing pictures is cheaper and less noisy."""
     return cv2.resize(plane, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_LINEAR)
 
 
@@ -73,7 +73,7 @@ def _speed(field: np.ndarray) -> np.ndarray:
 
 
 def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
-    """For a camera that travels forward, whose parallax no homography cancels. None for any other camera.
+    """Return the flow off the epipolar lines if the camera moves forward, which no homography cancels; else None.
 
     Apart from a shift due to turning, the scene then streams away from one point, each part at its own depth's speed.
     What is left is the flow across those rays, and any flow toward that point.

@@ -10,7 +10,7 @@ _BLOCK = 4 * LANES  # centres that are scored together
 
 
 def nearest_centres(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """(n,) uint16, for (n, d) and (k, d) float32."""
+    """Return the index of each point's nearest centre, (n,) uint16, for (n, d) and (k, d) float32."""
     longest = np.sqrt(max(np.einsum("nd,nd->n", each, each).max() for each in (points, centres)))
     scale, size = np.float32(_LONGEST / max(longest, 1e-9)), points.shape[1] + points.shape[1] % 2
 
@@ -67,7 +67,7 @@ def _winner(leader: tuple[Vec, Vec], scratch: np.ndarray) -> int:
 
 @kernel
 def _search(points: np.ndarray, blocks: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Each int32 of `points` and `blocks` is two coordinates. Two points share each load of a block."""
+    """Find the nearest centres, two points to each load. Each int32 of `points` and `blocks` is two coordinates."""
     nearest, scratch, pairs = np.empty(len(points), np.uint16), np.empty(2 * LANES, np.int32), points.shape[1]
     for point in range(0, len(points), 2):
         first = second = splat(np.int32(-(2**31))), lane_numbers()

@@ -22,7 +22,7 @@ _CUE_WEIGHTS = np.array([0.43 / 0.63, 0.43 / 0.87, 0.33 / 0.72, 0.33 / 0.16, 0.3
 
 
 def patch_descriptors(picture: np.ndarray, kind: PatchKind) -> np.ndarray:
-    """(height // 8, width // 8, d) float32."""
+    """Describe the patch around each grid point, as (height // 8, width // 8, d) float32."""
     shapes = hog(picture)
     return shapes if kind == "hog" else np.dstack([shapes, _cues(picture) * _CUE_WEIGHTS])
 

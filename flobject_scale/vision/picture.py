@@ -22,7 +22,7 @@ class Box(NamedTuple):
     bottom: float = 1.0
 
     def slices(self, shape: tuple[int, ...]) -> tuple[slice, slice]:
-        """Rows and columns."""
+        """Return its rows and columns in a picture of that shape."""
         height, width = shape[:2]
         return slice(round(self.top * height), round(self.bottom * height)), slice(
             round(self.left * width), round(self.right * width)
@@ -37,7 +37,7 @@ def grey(picture: np.ndarray) -> np.ndarray:
 
 
 def checked(picture: np.ndarray) -> np.ndarray:
-    """For public functions: refuse an array that is not a picture."""
+    """Return an array that is a picture, and refuse any other."""
     picture = np.asarray(picture)
     if picture.dtype != np.uint8 or picture.ndim < 2 or picture.shape[2:] not in ((), (3,)) or not picture.size:
         raise ValueError(
@@ -47,7 +47,7 @@ def checked(picture: np.ndarray) -> np.ndarray:
 
 
 def working_shape(width: float, height: float, size: int) -> tuple[int, int]:
-    """The (width, height) of that shape whose short side is `size`."""
+    """Return the (width, height) of that aspect ratio whose short side is `size`."""
     scale = min(size / min(width, height), _MAX_ASPECT * size / max(width, height))
     return max(round(width * scale), 2 * CELL), max(round(height * scale), 2 * CELL)
 
@@ -65,13 +65,13 @@ def scaled(picture: np.ndarray, scale: float) -> np.ndarray:
 
 
 def is_blank(picture: np.ndarray) -> bool:
-    """Whether it is one flat colour, noise aside."""
+    """Whether a picture is one flat colour, noise aside."""
     coarse = cv2.resize(grey(picture), (32, 32), interpolation=cv2.INTER_AREA)
     return int(np.ptp(coarse)) <= _BLANK_SPREAD
 
 
 def content_box(picture: np.ndarray) -> Box:
-    """What is left without black bars: flat, dark, straight-edged bands on two opposite sides."""
+    """Find the box inside any black bars, which are flat, dark, straight-edged bands on two opposite sides."""
     edges = (picture[0], picture[-1], picture[:, 0], picture[:, -1])
     if min(edge.mean() for edge in edges) > _BAR_LEVEL:
         return Box()
@@ -103,7 +103,7 @@ def _bars(luma: np.ndarray) -> tuple[int, int]:
 
 
 def _bar_depth(lit: np.ndarray) -> int:
-    """From each row's share of lit pixels: the rows up to and including a bar's blurred edge, or 0 for no bar."""
+    """Count a bar's rows, its blurred edge included, from each row's share of lit pixels. No bar gives 0."""
     edge = int(np.argmax(lit > 0.4))
     blur = max(2, len(lit) // 128)
     is_bar = edge >= 2 and np.mean(lit[: max(edge - blur, 1)]) < 0.02 and lit[max(edge - 2 * blur, 0)] < 0.15

@@ -13,7 +13,7 @@ _PASSES = 3
 
 
 def along_edges(grid: np.ndarray, picture: np.ndarray) -> np.ndarray:
-    """The recursive domain transform (Gastal and Oliveira, 2011). A constant stays constant, up to the borders."""
+    """Upsample a grid along a picture's edges, by the recursive domain transform (Gastal and Oliveira, 2011)."""
     soft = cv2.GaussianBlur(grid.astype(np.float32), (0, 0), _BLUR_CELLS, borderType=cv2.BORDER_REFLECT)
     values = to_pixels(soft, picture.shape, cv2.INTER_LINEAR)
     guide = np.atleast_3d(cv2.GaussianBlur(picture, (0, 0), 1.0)).astype(np.float32)
@@ -29,7 +29,7 @@ def along_edges(grid: np.ndarray, picture: np.ndarray) -> np.ndarray:
 
 
 def to_pixels(grid: np.ndarray, shape: tuple[int, ...], interpolation: int) -> np.ndarray:
-    """The last few rows and columns, which no cell covers, repeat their neighbours."""
+    """Resize a grid to a picture's pixels. The last rows and columns, which no cell covers, repeat their neighbours."""
     covered = cv2.resize(grid, None, fx=CELL, fy=CELL, interpolation=interpolation)
     return np.pad(covered, ((0, shape[0] - covered.shape[0]), (0, shape[1] - covered.shape[1])), "edge")
 

@@ -21,16 +21,16 @@ class Tokens(NamedTuple):
         )
 
     def patches(self) -> np.ndarray:
-        """(rows, columns, d) float32 unit vectors."""
+        """Return the patch tokens as (rows, columns, d) float32 unit vectors."""
         return unit(self.grid)
 
     def distinct(self, centring: float) -> np.ndarray:
-        """`patches`, less that share of their mean."""
+        """Return `patches`, less that share of their mean."""
         patches = self.patches()
         return unit(patches - np.float32(centring) * patches.mean(axis=(0, 1)))
 
     def shared(self, values: np.ndarray) -> np.ndarray:
-        """Values on any grid over the picture, averaged over patches that look alike, which are mostly of one thing."""
+        """Average values on any grid over patches that look alike, which are mostly of one thing."""
         rows, columns, _ = self.grid.shape
         patches = self.distinct(1).reshape(rows * columns, -1)
         kinship = np.exp(_KINSHIP * (patches @ patches.T - 1))
@@ -39,7 +39,7 @@ class Tokens(NamedTuple):
         return stretched((kinship @ (kinship @ own)).reshape(rows, columns, 1), *values.shape)[..., 0]
 
     def scene(self) -> np.ndarray:
-        """(2d,) float32, of unit length: the class token, and the mean patch."""
+        """Return the scene descriptor, (2d,) float32 of unit length: the class token, and the mean patch."""
         return unit(np.concatenate([_WHOLE_WEIGHT * unit(self.whole), unit(self.patches().mean(axis=(0, 1)))]))
 
 
@@ -49,7 +49,7 @@ def unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def stretched(grid: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """A grid of any depth, interpolated linearly."""
+    """Resize a grid of any depth by linear interpolation."""
     down, across = (
         cv2.resize(np.eye(old, dtype=np.float32), (old, new))
         for old, new in zip(grid.shape, (rows, columns), strict=False)

@@ -11,14 +11,14 @@ _ITERATIONS = 8
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """`projection` is (descriptor size, directions), and `centres` (words, directions)."""
+    """A codebook of visual words. `projection` is (descriptor size, directions), and `centres` (words, directions)."""
 
     projection: np.ndarray
     centres: np.ndarray
 
     @classmethod
     def learn(cls, descriptors: np.ndarray, size: int, *, seed: int = 0) -> Self:
-        """Lloyd's algorithm on (n, d) float32 descriptors."""
+        """Learn a vocabulary by Lloyd's algorithm, from (n, d) float32 descriptors."""
         random = np.random.default_rng(seed)
         _, axes = np.linalg.eigh(np.cov(descriptors, rowvar=False))
         projection = np.ascontiguousarray(axes[:, ::-1][:, : max(len(axes) // 48 * 16, _DIRECTIONS)], np.float32)
@@ -36,7 +36,7 @@ class Vocabulary:
         return len(self.centres)
 
     def words(self, descriptors: np.ndarray) -> np.ndarray:
-        """The uint16 id of the nearest word, for (..., d) descriptors."""
+        """Quantise (..., d) descriptors to the uint16 id of the nearest word."""
         points = descriptors.reshape(-1, descriptors.shape[-1]) @ self.projection
         return _nearest(points, self.centres).reshape(descriptors.shape[:-1])
 

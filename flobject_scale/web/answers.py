@@ -20,7 +20,7 @@ class Answer(BaseModel):
 
 class Problem(Answer):
     detail: str
-    """One line, with the cause and the cure."""
+    """One line, with the cause and what to do."""
 
 
 class Health(Answer):
@@ -157,7 +157,7 @@ def as_jpeg(picture: np.ndarray) -> str:
 
 
 def as_png(plane: np.ndarray) -> str:
-    """Floats run from 0 to 1."""
+    """Encode a map as a PNG data URL: floats from 0 to 1 in 8 bits, and integers in 16."""
     whole = np.rint(255 * plane).astype(np.uint8) if plane.dtype.kind == "f" else plane.astype(np.uint16)
     return data_url(encode_png(whole), "image/png")
 

@@ -22,7 +22,7 @@ from flobject_scale.api import Store
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.web import answers, corpus, playback, questions
 from flobject_scale.web.guard import Guard, cookie_of, is_allowed
-from flobject_scale.web.lanes import Abandoning
+from flobject_scale.web.lanes import CancelOnDisconnect
 from flobject_scale.web.service import Served, Service
 
 _STATIC = Path(__file__).with_name("static")
@@ -86,12 +86,12 @@ def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> Fas
     app.add_exception_handler(errors.FlobjectError, _explained)
     app.add_exception_handler(RequestValidationError, _explained)
     app.add_middleware(Guard, hosts=_LOOPBACK | {host}, token=token, max_bytes=service.limits.upload_mb * 10**6)
-    app.add_middleware(Abandoning)
+    app.add_middleware(CancelOnDisconnect)
     return app
 
 
 def serve(store: Store, host: str, port: int, token: str, announce: Callable[[str], None]) -> None:
-    """Until it is interrupted. `announce` gets the address once the server is warm."""
+    """Serve a store until interrupted. `announce` gets the address once the server is warm."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     except (OSError, UnicodeError):
@@ -128,7 +128,7 @@ def _warm_up(store: Store) -> None:
 
 
 async def _no_unknown_parameters(request: Request) -> None:
-    """A mistyped filter would otherwise give unfiltered hits."""
+    """Refuse unknown query parameters, or a mistyped filter would give unfiltered hits."""
     for name in request.query_params.keys() - _parameters(request.scope["route"].dependant):
         raise errors.UsageError(f"there is no parameter {name!r} here; /docs lists them")
 

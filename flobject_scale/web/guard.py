@@ -22,7 +22,7 @@ _HEADERS = {
 
 
 def cookie_of(token: str) -> tuple[str, str]:
-    """Name and value. Browsers share cookies between a host's ports, so each token has a name of its own."""
+    """Return a token's cookie as name and value. Each has its own name, as browsers share cookies between ports."""
     name, value = (hmac.new(token.encode(), part, hashlib.sha256).hexdigest() for part in (b"name", b"value"))
     return f"flobject-{name[:4]}", value
 

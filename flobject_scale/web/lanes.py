@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class Lane:
-    """It is entered from the event loop alone, so its count needs no lock."""
+    """A thread pool with a bounded queue. Only the event loop enters it, so its count needs no lock."""
 
     def __init__(self, threads: int, waiting: int, *, niceness: int = 0) -> None:
         self._room = threads + waiting
@@ -32,7 +32,7 @@ class Lane:
             self._room += 1
 
 
-class Abandoning:
+class CancelOnDisconnect:
     """Cancels a request whose client has gone, which frees its place in a queue."""
 
     def __init__(self, app: ASGIApp) -> None:

@@ -88,7 +88,7 @@ def test_most_boxes_have_a_candidate_and_suppression_keeps_one_each():
     candidates = boxes.candidates(256, 256)
     overlap = boxes.overlaps(candidates, truth)
     assert overlap.max(axis=0).min() > 0.5
-    [(best, _), (second, _)] = boxes.suppress(candidates, 10 * overlap[:, 0], 2)
+    [(best, _), (second, _)] = boxes.nms(candidates, 10 * overlap[:, 0], 2)
     assert boxes.overlaps(np.array([best, second]), truth[:1]).ravel().tolist() == [
         pytest.approx(1, abs=0.2),
         pytest.approx(0.2, abs=0.2),

@@ -24,7 +24,7 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def read_class_list(text: str, uri: str) -> dict[int, str]:
-    """`id name` on each line. Lines above the first are headings, and further columns are ignored."""
+    """Parse lines of `id name`. Lines above the first are headings, and further columns are ignored."""
     names: dict[int, str] = {}
     for number, line in _lines(text):
         if match := re.fullmatch(r'"?(\d+)"?[\s,;:=|]+"?([^,;"\t|]+?)(?:(?: +\d+){3})?\s*(?:[,;"\t|].*)?', line):
@@ -38,7 +38,7 @@ def read_class_list(text: str, uri: str) -> dict[int, str]:
 
 
 def read_synonyms(text: str, uri: str) -> dict[str, str]:
-    """On each line: a class, and then its other names."""
+    """Parse lines that each give a class and then its other names."""
     merged: dict[str, str] = {}
     for number, line in _lines(text):
         names = [name for part in re.split(r"[,;:=\t|]", line) if (name := tidy(part.strip(' "')))]
@@ -73,7 +73,7 @@ class Classes:
                 )
 
     def name_of(self, given: str) -> str | None:
-        """None for a class that is ignored."""
+        """Return the class that a given name means, or None if it is ignored."""
         name = self.synonyms.get(tidy(given), tidy(given))
         return None if not name or name in _IGNORED else name
 
@@ -88,7 +88,7 @@ class Classes:
         return None if name is None else self.ids[name]
 
     def id_of_value(self, value: int) -> int | None:
-        """Of a value in a class mask. Without a list, it is its own id; and 255 is void, as is usual."""
+        """Return the class id of a mask's value. Without a list it is the value itself, and 255 is void."""
         if self.listed:
             if value not in self.listed and value != 255:
                 raise ValueError(f"it has the value {value}, which the class list lacks")

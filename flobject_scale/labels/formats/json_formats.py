@@ -12,7 +12,7 @@ from flobject_scale.errors import BadInputError
 from flobject_scale.labels.formats.records import (
     Annotation,
     Complain,
-    Patch,
+    MaskCrop,
     Shape,
     box_between,
     points_of,
@@ -72,7 +72,7 @@ def _labelme_shape(record: dict[str, Any]) -> Shape:
             shape.box = left, top, _, _ = box_between(corners.min(axis=0), corners.max(axis=0))
             if kind == "mask":
                 data, shape.box = base64.b64decode(record["mask"]), None
-                shape.patch = lambda: Patch(int(left), int(top), decode_binary_mask(data))
+                shape.patch = lambda: MaskCrop(int(left), int(top), decode_binary_mask(data))
         case "circle":
             middle, rim = points_of(record["points"], 2)
             turns = np.linspace(0, 2 * np.pi, 64, endpoint=False)
@@ -118,21 +118,21 @@ def _coco_shape(record: dict[str, Any], name: str, size: tuple[int, int] | None)
     return shape
 
 
-def _run_lengths(counts: str | list[int], height: int, width: int) -> Patch:
-    """Runs go down the columns, and start with background."""
+def _run_lengths(counts: str | list[int], height: int, width: int) -> MaskCrop:
+    """Decode a run-length mask. Runs go down the columns, and start with background."""
     try:
         if not 0 < height * width <= MAX_PIXELS or height < 0:
             raise ValueError(f"its size is {width}x{height}")
         counts = _unpacked(counts) if isinstance(counts, str) else counts
         if sum(counts) != height * width or min(counts) < 0:
             raise ValueError("its runs do not add up to its size")
-        return Patch(0, 0, np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(width, height).T)
+        return MaskCrop(0, 0, np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(width, height).T)
     except _MALFORMED as error:
         raise BadInputError(f"its run-length mask is malformed: {error}") from None
 
 
 def _unpacked(text: str) -> list[int]:
-    """COCO's text form: signed numbers in groups of five bits, each from the fourth on relative to the one two before.
+    """Decode COCO's text form: signed numbers in five-bit groups, from the fourth on relative to the one two before.
 
     pycocotools would read it too, but it fills a mask whose runs fall short with whatever its memory held.
     """

@@ -31,7 +31,7 @@ class Canvas(NamedTuple):
 
 
 def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Complain) -> Labels:
-    """Smaller objects are painted over larger ones, and a part only where nothing else is."""
+    """Rasterise an annotation. Smaller objects are painted over larger ones, and a part only where nothing else is."""
     if annotation.class_mask:
         return _from_class_mask(annotation.class_mask(), canvas, classes)
     matrix = _transform(annotation.size or (canvas.width, canvas.height), canvas)
@@ -54,7 +54,7 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
 
 
 def _transform(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
-    """2 x 3. Annotations are of the upright picture, unless their stated shape fits only the file's unturned pixels."""
+    """Return the 2 x 3 map onto the canvas from the upright image, or the unturned one if only that fits `size`."""
 
     def fits(width: int, height: int) -> bool:
         return abs(size[0] * height / (size[1] * width) - 1) < 0.03
@@ -79,7 +79,7 @@ def _warped(values: np.ndarray, matrix: np.ndarray, shape: tuple[int, int], fill
 
 
 def _cover(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, tuple[float, ...]]:
-    """The pixels that it covers, and its box as x, y, width and height."""
+    """Return the pixels that a shape covers, and its box as x, y, width and height."""
 
     def moved(points: np.ndarray) -> np.ndarray:
         return (points @ matrix[:, :2].T + matrix[:, 2]).clip(-1e6, 1e6)

@@ -22,7 +22,7 @@ _PICTURES = (*_MASKS, ".jpg", ".jpeg", ".webp", ".heic", ".xml", ".json")
 
 
 def read_annotations(uri: str, access: Access, complain: Complain) -> Iterator[Annotation]:
-    """From a file, or a folder of them. A folder without XML or JSON files holds class masks."""
+    """Yield the annotations in a file or a folder. A folder without XML or JSON files holds class masks."""
     storage = storage_for(uri, access)
     files = list(storage.find([uri]).values()) or sorted(storage.walk(uri))
     documents = [file for file in files if file.uri.lower().endswith((".xml", ".json"))]
@@ -52,7 +52,7 @@ def _class_mask(access: Access, file: Info) -> np.ndarray:
 
 
 def _labelme_mask(access: Access, document: str, name: str) -> bytes:
-    """The web tool keeps Masks/FOLDER beside Annotations/FOLDER; exports put Masks beside the XML."""
+    """Read a LabelMe mask from Masks/FOLDER, as the web tool keeps it, or from Masks beside the XML, as exports do."""
     *above, parent, folder = ("//" + posixpath.dirname(document)).split("/")
     here, name = posixpath.dirname(document), posixpath.basename(name)
     root = "/".join(above)[2:]
@@ -74,7 +74,7 @@ def stem_of(name: str) -> str:
 
 
 class ImageFinder:
-    """By stem, in any letter case. Among several with that stem, the folders' names decide."""
+    """Finds an annotation's image by stem, in any letter case. Among several with that stem, the folders decide."""
 
     def __init__(self, images: Iterable[str]) -> None:
         self._by_stem = defaultdict(list)
@@ -97,7 +97,7 @@ class ImageFinder:
 
 
 def _likeness(name: str, image: str, *, is_own_path: bool) -> tuple[int, int]:
-    """The folders that they share from the end. Then, for a name that a file states, its extension; and for an
+    """Score a match by the folders shared from the end. Then, for a name that a file states, by extension; and for an
     annotation's own path, how much of its start they share."""
     ours, theirs = (path.replace("\\", "/").casefold().split("/") for path in (name, image))
     (own, *above), (other, *others) = ours[::-1], theirs[::-1]

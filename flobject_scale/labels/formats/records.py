@@ -11,7 +11,7 @@ import numpy as np
 Complain = Callable[[str], None]  # takes one line about a record that is skipped
 
 
-class Patch(NamedTuple):
+class MaskCrop(NamedTuple):
     """A mask that covers part of an image."""
 
     left: int
@@ -25,7 +25,7 @@ class Shape:
 
     name: str
     polygons: list[np.ndarray] = field(default_factory=list)
-    patch: Callable[[], Patch] | None = None  # masks are decoded when they are needed, as a file may hold very many
+    patch: Callable[[], MaskCrop] | None = None  # masks are decoded when they are needed, as a file may hold very many
     box: tuple[float, float, float, float] | None = None  # left, top, right, bottom; by default the outline's
     flags: frozenset[str] = frozenset()
 
@@ -41,12 +41,12 @@ class Annotation:
 
 
 def is_unicode(text: str) -> bool:
-    """Whether it can be stored. A path with bytes that are not UTF-8 cannot, nor can half of a JSON surrogate pair."""
+    """Whether text encodes as UTF-8. A path with other bytes does not, nor does half of a JSON surrogate pair."""
     return not re.search(r"[\ud800-\udfff]", text)
 
 
 def points_of(coordinates: Iterable[object], least: int = 3) -> np.ndarray:
-    """(n, 2), from numbers or their texts, flat or in pairs."""
+    """Return (n, 2) points from numbers or their texts, flat or in pairs."""
     points = np.array(list(coordinates), float).reshape(-1, 2)
     if len(points) < least or not np.isfinite(points).all():
         raise ValueError(f"it needs {least} finite points or more")

@@ -30,7 +30,7 @@ class AnnotatedSet:
         return Classes(dict(known), synonyms, listed)
 
     def by_image(self, images: list[str], access: Access, complain: Complain) -> dict[str, Annotation]:
-        """Where two files describe one image, the first is taken."""
+        """Return each image's annotation. Where two files describe one image, the first is taken."""
         finder, found = ImageFinder(images), dict[str, Annotation]()
         wanted = set(self._wanted(finder, access, complain)) if self.only else None
         for annotation in read_annotations(absolute(self.annotations), access, complain):
@@ -57,7 +57,7 @@ class AnnotatedSet:
         return dict(sorted(found.items()))
 
     def _wanted(self, finder: ImageFinder, access: Access, complain: Complain) -> Iterator[str]:
-        """A line is an image's name, or starts with one."""
+        """Yield the images that the `only` list names. A line is an image's name, or starts with one."""
         for number, line in enumerate(_text(self.only or "", LIST, access).splitlines(), 1):
             if name := line.strip(' \t,;"'):
                 try:

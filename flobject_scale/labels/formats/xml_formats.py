@@ -12,7 +12,7 @@ from flobject_scale.errors import BadInputError
 from flobject_scale.labels.formats.records import (
     Annotation,
     Complain,
-    Patch,
+    MaskCrop,
     Shape,
     box_between,
     points_of,
@@ -69,11 +69,11 @@ def _shape(element: Element, find_mask: Callable[[str], bytes]) -> Shape:
     return shape
 
 
-def _patch(find_mask: Callable[[str], bytes], name: str, box: tuple[float, ...]) -> Patch:
-    """The web tool saves a mask at the image's size, and some exporters save only the box's part."""
+def _patch(find_mask: Callable[[str], bytes], name: str, box: tuple[float, ...]) -> MaskCrop:
+    """Load an object's mask. The web tool saves it at the image's size, and some exporters save only the box's part."""
     mask = decode_binary_mask(find_mask(name))
     is_whole = mask.shape[1] > box[2] - box[0] + 2 or mask.shape[0] > box[3] - box[1] + 2
-    return Patch(0, 0, mask) if is_whole else Patch(int(box[0]), int(box[1]), mask)
+    return MaskCrop(0, 0, mask) if is_whole else MaskCrop(int(box[0]), int(box[1]), mask)
 
 
 def _size(root: Element, *paths: str) -> tuple[int, int] | None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.labels.methods.boxes import CELLS, CHANNELS, FeatureMap, candidates, overlaps, suppress
-from flobject_scale.labels.methods.svm import Plane, calibration, fit_svm, held_out_scores
+from flobject_scale.labels.methods.boxes import CELLS, CHANNELS, FeatureMap, candidates, nms, overlaps
+from flobject_scale.labels.methods.svm import LinearSvm, calibration, fit_svm, held_out_scores
 
 MIN_SIDE = 12  # a smaller box has no candidate that overlaps it by half
 _MIN_EXAMPLES, _MAX_EXAMPLES = 5, 750
@@ -38,7 +38,7 @@ class Appearance:
     rates: np.ndarray  # (C,): objects in an average image
 
     def log_odds(self, features: FeatureMap, boxes: np.ndarray) -> np.ndarray:
-        """(n, C)."""
+        """Return each box's calibrated score for each class, (n, C)."""
         parts = (features.of(boxes[start : start + _CHUNK]) for start in range(0, len(boxes), _CHUNK))
         sizes = np.outer(_size_scores(boxes), self.slopes)
         return np.concatenate(list(map(self._products, parts))) + self.bias + sizes
@@ -52,13 +52,13 @@ class Appearance:
 
 
 def detectable(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
-    """The ids of the classes with five boxes or more, and their counts."""
+    """Return the ids of the classes with five boxes or more, and their counts."""
     ids, counts = np.unique(np.concatenate([each.classes[_is_usable(each)] for each in examples]), return_counts=True)
     return ids[counts >= _MIN_EXAMPLES], counts[counts >= _MIN_EXAMPLES]
 
 
 def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
-    """If the maps have further channels, they are one for each `detectable` class, whose SVM alone sees it."""
+    """Train an SVM for each `detectable` class. Any further channels are one a class, seen by its SVM alone."""
     random, (ids, counts) = np.random.default_rng(seed), detectable(examples)
     channels = examples[0].feature_map().channels
     weights, bias = (
@@ -76,7 +76,7 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
     columns = [np.append(numbers[:, :CHANNELS], numbers[:, CHANNELS + k : CHANNELS + k + 1]) for k in range(len(ids))]
     positives, boxes, background, allowed = _gather(some(len(examples)), ids, columns, random)
     hard: list[list[np.ndarray]] = [[] for _ in ids]
-    planes: list[Plane | None] = [None] * len(ids)
+    planes: list[LinearSvm | None] = [None] * len(ids)
 
     def negatives(k: int) -> np.ndarray:
         return np.concatenate([background.take(columns[k], axis=1)[allowed[:, k]], *hard[k]])
@@ -91,7 +91,7 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
     model.slopes.fill(1)
     alarms = [_false_alarms(example, model) for example in some(_CALIBRATION_IMAGES)]
     for k, false in enumerate(zip(*alarms, strict=True)):
-        true = held_out_scores(positives[k], negatives(k), Plane(weights[:, k], bias[k]))
+        true = held_out_scores(positives[k], negatives(k), LinearSvm(weights[:, k], bias[k]))
         true = true[1::2] + _size_scores(boxes[k])
         model.slopes[k], offset = calibration(true, np.concatenate(false), model.rates[k] * len(alarms))
         weights[:, k] *= model.slopes[k]
@@ -110,7 +110,7 @@ def _is_usable(example: Example) -> np.ndarray:
 def _gather(
     examples: list[Example], ids: np.ndarray, columns: list[np.ndarray], random: np.random.Generator
 ) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray, np.ndarray]:
-    """Each class's positives and their windows; random boxes, and which classes those are negatives of.
+    """Collect each class's positives and their windows; random boxes, and which classes those are negatives of.
 
     An object gives two positives: its mirror image, and then the candidate that fits it best, as detection will see it.
     """
@@ -138,19 +138,19 @@ def _gather(
 
 
 def _sample(features: FeatureMap, count: int, random: np.random.Generator) -> np.ndarray:
-    """Large windows are few, so they are favoured, or no SVM would ever meet one."""
+    """Draw random windows, favouring large ones, which are so few that no SVM would otherwise meet one."""
     boxes = candidates(*features.shape)
     keys = random.exponential(size=len(boxes)) / np.sqrt(boxes[:, 2] * boxes[:, 3])
     return boxes[np.argpartition(keys, min(count, len(boxes) - 1))[:count]]
 
 
 def _is_negative(example: Example, boxes: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """(n, C)."""
+    """Whether each box is a negative example of each class, (n, C)."""
     return ~((overlaps(boxes, example.boxes) > 0.3).astype(np.float32) @ (example.classes[:, None] == ids) > 0)
 
 
 def _hardest(example: Example, model: Appearance, random: np.random.Generator) -> list[np.ndarray]:
-    """For each class, the features of the negatives that it scores highest."""
+    """Mine hard negatives: for each class, the features of the negatives that it scores highest."""
     features = example.feature_map()
     boxes = _sample(features, _MINED_BOXES, random)
     scores = np.where(_is_negative(example, boxes, model.classes), model.log_odds(features, boxes), -np.inf)
@@ -159,10 +159,10 @@ def _hardest(example: Example, model: Appearance, random: np.random.Generator) -
 
 
 def _false_alarms(example: Example, model: Appearance) -> list[np.ndarray]:
-    """For each class, the scores of the detections that are none of its objects."""
+    """Return, for each class, the scores of the detections that are none of its objects."""
     features = example.feature_map()
     boxes, alarms = candidates(*features.shape), []
     for class_id, column in zip(model.classes, model.log_odds(features, boxes).T, strict=True):
-        found, scores = map(np.array, zip(*suppress(boxes, column, _PEAKS), strict=True))
+        found, scores = map(np.array, zip(*nms(boxes, column, _PEAKS), strict=True))
         alarms.append(scores[overlaps(found, example.boxes[example.classes == class_id]).max(axis=1, initial=0) < 0.5])
     return alarms

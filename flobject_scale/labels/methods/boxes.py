@@ -24,7 +24,7 @@ _MOVES = [(step, (0, 0)) for step in _AXES] + [((0, 0), step) for step in _AXES]
 
 @lru_cache(maxsize=8)
 def candidates(height: int, width: int) -> np.ndarray:
-    """(n, 4) float32: sliding windows of every size from 16 px, whose sides and places step in proportion."""
+    """Return (n, 4) float32 sliding windows of every size from 16 px, whose sides and places step in proportion."""
 
     def spans(length: int) -> list[tuple[float, np.ndarray]]:
         count = max(int(np.ceil(np.log(length / _SMALLEST) / np.log(_GROWTH) - 1e-6)), 0) + 1
@@ -42,7 +42,7 @@ def candidates(height: int, width: int) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def adjacent(height: int, width: int) -> np.ndarray:
-    """(n, 8): for each of the `candidates`, the numbers of those one step away in place or in size."""
+    """Return, for each of the `candidates`, the indices of the 8 that are one step away in place or in size."""
     boxes = candidates(height, width)
     sides, firsts, level = np.unique(boxes[:, 2:], axis=0, return_index=True, return_inverse=True)
     room = np.maximum((width, height) - sides, 1e-3)
@@ -57,7 +57,7 @@ def adjacent(height: int, width: int) -> np.ndarray:
 
 
 def as_fractions(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """(middle x, middle y, width, height), from 0 to 1."""
+    """Convert boxes to (middle x, middle y, width, height), from 0 to 1."""
     boxes = np.reshape(boxes, (-1, 4))
     return np.column_stack([boxes[:, :2] + boxes[:, 2:] / 2, boxes[:, 2:]]) / np.tile(shape[1::-1], 2)
 
@@ -78,19 +78,19 @@ class FeatureMap:
         _integrate(cells, self._integral)
 
     def of(self, boxes: np.ndarray) -> np.ndarray:
-        """(n, CELLS * channels) float32: the root of each channel's mean, in each cell over and around each box."""
+        """Return (n, CELLS * channels) features: each channel's root mean in each cell over and around each box."""
         means = np.empty((len(boxes), CELLS * self.channels), np.float32)
         _pool(self._integral, np.ascontiguousarray(boxes, np.float32), means)
         return np.sqrt(np.abs(means, out=means), out=means)
 
     def mirrored(self, features: np.ndarray) -> np.ndarray:
-        """What those boxes' features would be in the picture's mirror image."""
+        """Return what those boxes' features would be in the picture's mirror image."""
         order = np.r_[-np.arange(_ORIENTATIONS) % _ORIENTATIONS, _ORIENTATIONS : self.channels]
         return features.reshape(-1, _GRID, _GRID, self.channels)[:, :, ::-1, order].reshape(features.shape)
 
 
 def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
-    """Locally normalised gradient in 10 orientations, its strength, contrast and colour."""
+    """Return the channels: locally normalised gradient in 10 orientations, its strength, contrast and colour."""
     luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
     magnitude, angle = cv2.cartToPolar(*(cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1))))
     rows, columns = len(luma) // _STEP, luma.shape[1] // _STEP
@@ -106,7 +106,7 @@ def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
 
 
 def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """(n, m) intersection over union."""
+    """Return the intersection over union of each pair, (n, m)."""
     shared = np.ones((len(boxes), len(others)), np.float32)
     for axis in (0, 1):
         far = np.minimum.outer(boxes[:, axis] + boxes[:, axis + 2], others[:, axis] + others[:, axis + 2])
@@ -114,8 +114,8 @@ def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return shared / (np.add.outer(boxes[:, 2] * boxes[:, 3], others[:, 2] * others[:, 3]) - shared)
 
 
-def suppress(boxes: np.ndarray, scores: np.ndarray, most: int) -> list[tuple[np.ndarray, float]]:
-    """The best boxes that do not overlap, each refined to the weighted mean of those that nearly coincide with it."""
+def nms(boxes: np.ndarray, scores: np.ndarray, most: int) -> list[tuple[np.ndarray, float]]:
+    """Non-maximum suppression with box voting: each kept box is the weighted mean of those that nearly coincide."""
     best = np.argpartition(-scores, min(300, len(scores) - 1))[:300]
     best = best[np.argsort(-scores[best], kind="stable")]
     boxes, scores = boxes[best], scores[best]

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit
 
 from flobject_scale.labels.methods.appearance import Appearance
-from flobject_scale.labels.methods.boxes import FeatureMap, adjacent, as_fractions, candidates, suppress
+from flobject_scale.labels.methods.boxes import FeatureMap, adjacent, as_fractions, candidates, nms
 from flobject_scale.labels.methods.scenes import Scene, cluster_scenes, log_densities
 
 KEPT_SHARE = 0.2
@@ -36,7 +36,7 @@ class Detections(NamedTuple):
 def detect(
     features: FeatureMap, appearance: Appearance, scenes: Sequence[Scene], context: str, *, prune: bool = True
 ) -> Detections:
-    """`scenes` are the retrieved images' objects. With context, the unlikeliest boxes are never looked at.
+    """Score boxes by appearance and by the objects of retrieved `scenes`. With context, the unlikeliest are skipped.
 
     `context` is "none" for appearance alone, "scene" for priors from all scenes, or "clusters" for one group's.
     """
@@ -57,7 +57,7 @@ def detect(
     found = [
         Detection(k, float(expit(score)), box)
         for k in range(len(appearance.classes))
-        for box, score in suppress(boxes, odds[:, k], _MOST_A_CLASS)
+        for box, score in nms(boxes, odds[:, k], _MOST_A_CLASS)
     ]
     return Detections(sorted(found, key=lambda each: -each.score), len(boxes) / len(every))
 
@@ -65,7 +65,7 @@ def detect(
 def _pruned(
     shape: tuple[int, int], prior: np.ndarray, rates: np.ndarray, look: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The candidates to score, and their looks: a thin spread of likely ones, and then a climb from the best."""
+    """Choose candidates and score their appearance: a thin spread of likely ones, then a hill climb from the best."""
     boxes, beside = candidates(*shape), adjacent(*shape)
     # Each class gets its own best boxes, and a likely class only a few more.
     promise = (prior + 0.5 * (np.log(rates, dtype=np.float32) - prior.max(axis=0))).max(axis=1)
@@ -88,7 +88,7 @@ def _pruned(
 
 
 def _log_ratios(scenes: Sequence[Scene], appearance: Appearance, places: np.ndarray) -> np.ndarray:
-    """(n, C): how much likelier an object is at each place in scenes like these than anywhere in any scene, as logs."""
+    """Return (n, C) log ratios of an object's density at each place in these scenes to its density in any scene."""
     counts = np.bincount(np.concatenate([scene.classes for scene in scenes]), minlength=len(appearance.classes))
     rates = (counts + _CORPUS_WEIGHT * appearance.rates) / (len(scenes) + _CORPUS_WEIGHT)
     return log_densities(scenes, len(counts), places) + np.float32(np.log(rates / appearance.rates / _USUAL_DENSITY))

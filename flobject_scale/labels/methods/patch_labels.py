@@ -19,7 +19,7 @@ SMOOTHNESS = 4.0
 
 
 def label_shares(classes: np.ndarray, shape: tuple[int, ...], count: int) -> np.ndarray:
-    """(rows, columns, count + 1): each class's share of each patch. Unlabelled is -1 in `classes`, and last here."""
+    """Return each class's share of each patch, (rows, columns, count + 1). Unlabelled is -1 there, and last here."""
     rows, columns = shape[:2]
     fine = cv2.resize(classes % (count + 1), (7 * columns, 7 * rows), interpolation=cv2.INTER_NEAREST_EXACT)
     patch = np.add.outer(np.arange(7 * rows) // 7 * columns, np.arange(7 * columns) // 7)
@@ -28,7 +28,10 @@ def label_shares(classes: np.ndarray, shape: tuple[int, ...], count: int) -> np.
 
 
 def patch_votes(query: np.ndarray, patches: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From (rows, columns, d) unit vectors, and (n, d) with their (n, C) labels: (rows, columns, C), and each's say."""
+    """Return the nearest labelled patches' vote, (rows, columns, C), and each labelled patch's weight in it.
+
+    `query` is (rows, columns, d) unit vectors, `patches` is (n, d), and `shares` has their labels, (n, C).
+    """
     likeness = query.reshape(-1, query.shape[2]) @ patches.T
     likeness -= 2 * (shares.sum(axis=1) < 0.25)  # a patch without a label has no vote
     nearest = np.argpartition(likeness, -min(_VOTERS, len(patches)), axis=1)[:, -_VOTERS:]
@@ -39,7 +42,7 @@ def patch_votes(query: np.ndarray, patches: np.ndarray, shares: np.ndarray) -> t
 
 
 def patch_costs(votes: np.ndarray, probed: np.ndarray, frequencies: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """(height, width, C): minus the log of each class's share of the votes and of the probe's opinion."""
+    """Return (height, width, C) unary costs: minus the log of each class's share of the votes and the classifier's."""
     opinion = probed[..., :-1] / (probed[..., :-1].sum(axis=2, keepdims=True) + 1e-9)
     shares = (1 - _PROBE_WEIGHT) * votes + _PROBE_WEIGHT * opinion
     return _RARITY * np.log(frequencies + 1e-3) - np.log(stretched(shares, *shape[:2]) + 1e-5)
@@ -47,13 +50,13 @@ def patch_costs(votes: np.ndarray, probed: np.ndarray, frequencies: np.ndarray, 
 
 @dataclass(frozen=True)
 class Probe:
-    """Two networks of one hidden layer, each trained on half of the images, so that each image has a fair judge."""
+    """A patch classifier: two MLPs, each trained on half of the images, so that every image has held-out scores."""
 
     first: np.ndarray  # (2, d + 1, hidden); the last row is the bias
     second: np.ndarray  # (2, hidden + 1, C + 1)
 
     def probabilities(self, patches: np.ndarray, unseen: int | None = None) -> np.ndarray:
-        """(rows, columns, C + 1). `unseen` is the number of a training image whose own half must not answer."""
+        """Classify patches, as (rows, columns, C + 1). For training image `unseen`, only the other MLP answers."""
         halves = (0, 1) if unseen is None else (1 - unseen % 2,)
         flat, answers = patches.reshape(-1, patches.shape[2]), []
         for first, second in ((self.first[half], self.second[half]) for half in halves):
@@ -63,7 +66,7 @@ class Probe:
 
     @classmethod
     def learn(cls, images: Sequence[Callable[[], tuple[np.ndarray, np.ndarray]]], seed: int = 0) -> Self:
-        """Each image gives its patches and their `label_shares`."""
+        """Train both MLPs. Each of `images` returns its patches and their `label_shares`."""
         layers = [_network(images[half::2] or images, np.random.default_rng([seed, half])) for half in (0, 1)]
         return cls(*map(np.stack, zip(*layers, strict=True)))
 

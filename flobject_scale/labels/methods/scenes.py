@@ -28,7 +28,7 @@ class Scene(NamedTuple):
 
 
 def log_densities(scenes: Sequence[Scene], classes: int, boxes: np.ndarray) -> np.ndarray:
-    """(n, classes): each box's density among a class's boxes, over middle x, middle y, log width and log height.
+    """Return each box's log density under each class, (n, classes), over middle x and y, log width and log height.
 
     The paper's coordinates are independent. Here they have a full covariance, as size grows toward the foreground.
     """
@@ -53,7 +53,7 @@ def _with_log_sides(boxes: np.ndarray) -> np.ndarray:
 def cluster_scenes(
     scenes: Sequence[Scene], classes: int, *, alpha: float = 100.0, sweeps: int = 100, seed: int = 0
 ) -> np.ndarray:
-    """A Dirichlet process by collapsed Gibbs sampling: each scene's cluster after each sweep, (sweeps, scenes)."""
+    """Cluster scenes by a Dirichlet process, and return the clusters after each Gibbs sweep, (sweeps, scenes)."""
     starts = np.cumsum([0, *(len(scene.classes) for scene in scenes)])
     labels = np.concatenate([scene.classes for scene in scenes]).astype(np.intp)
     boxes = np.concatenate([scene.boxes for scene in scenes]).astype(float)
@@ -72,7 +72,7 @@ def _enter(sums: np.ndarray, box: np.ndarray, sign: float) -> None:
 def _log_predictive(
     sums: np.ndarray, objects: float, labels: np.ndarray, boxes: np.ndarray, gammas: np.ndarray
 ) -> float:
-    """Of one scene under a cluster. Its objects are added one at a time, and then taken out again."""
+    """Return a scene's log predictive density under a cluster. Its objects are added in turn, then taken out again."""
     total = 0.0
     for number in range(len(labels)):
         own, box = sums[labels[number]], boxes[number]

@@ -14,7 +14,7 @@ _FOLDS = 3
 _LEAST_SLOPE = 3.0  # a rare class gives too little to fit one, and its scores must still outweigh context
 
 
-class Plane(NamedTuple):
+class LinearSvm(NamedTuple):
     weights: np.ndarray
     bias: float
 
@@ -22,17 +22,17 @@ class Plane(NamedTuple):
         return features @ self.weights + self.bias
 
 
-def fit_svm(positives: np.ndarray, negatives: np.ndarray, start: Plane | None = None) -> Plane:
-    """Squared hinge loss, by Newton's method: least squares on the examples inside the margin, until those settle."""
+def fit_svm(positives: np.ndarray, negatives: np.ndarray, start: LinearSvm | None = None) -> LinearSvm:
+    """Minimise squared hinge loss by Newton's method, which is least squares on the examples inside the margin."""
     middle, balance = negatives[:500].sum(axis=0) / max(len(negatives[:500]), 1), np.clip(2000 / len(positives), 1, 10)
 
-    def solved(*inside: np.ndarray) -> Plane:
+    def solved(*inside: np.ndarray) -> LinearSvm:
         signs = np.repeat(np.array([balance**0.5, -1], np.float32), list(map(len, inside)))
         terms = np.column_stack([np.concatenate(inside) - middle, np.full(len(signs), _BIAS_SCALE, np.float32)])
         terms *= np.abs(signs)[:, None]
         normal = (terms.T @ terms).astype(float) + _PENALTY * np.eye(terms.shape[1])
         solution = linalg.cho_solve(linalg.cho_factor(normal, check_finite=False), terms.T @ signs).astype(np.float32)
-        return Plane(solution[:-1], float(_BIAS_SCALE * solution[-1] - middle @ solution[:-1]))
+        return LinearSvm(solution[:-1], float(_BIAS_SCALE * solution[-1] - middle @ solution[:-1]))
 
     plane = start or solved(positives, negatives[:_FIRST_NEGATIVES])
     for _ in range(_NEWTON_STEPS - (start is None)):
@@ -40,8 +40,8 @@ def fit_svm(positives: np.ndarray, negatives: np.ndarray, start: Plane | None = 
     return plane
 
 
-def held_out_scores(positives: np.ndarray, negatives: np.ndarray, plane: Plane) -> np.ndarray:
-    """Each positive's score under an SVM that never saw it. One that did is far too sure, most of all with few."""
+def held_out_scores(positives: np.ndarray, negatives: np.ndarray, plane: LinearSvm) -> np.ndarray:
+    """Score each positive by cross-validation. An SVM that has seen it is far too sure, most of all with few."""
     negatives = negatives[plane.scores(negatives) > -1.4]
     folds = np.array_split(np.arange(len(positives)), _FOLDS)
     return np.concatenate(
@@ -50,7 +50,7 @@ def held_out_scores(positives: np.ndarray, negatives: np.ndarray, plane: Plane) 
 
 
 def calibration(true: np.ndarray, false: np.ndarray, expected: float) -> tuple[float, float]:
-    """The slope and offset from a score to the log odds of being true, where `expected` true ones go with `false`."""
+    """Fit Platt scaling: the slope and offset from score to log odds, where `expected` true ones go with `false`."""
     from sklearn.linear_model import LogisticRegression
 
     # Each picture gives only its best few false alarms. Among low scores most are missing, which would flatten the fit.
@@ -63,7 +63,7 @@ def calibration(true: np.ndarray, false: np.ndarray, expected: float) -> tuple[f
     slope = max(float(fit.coef_[0, 0]), _LEAST_SLOPE)
 
     def surplus(offset: float) -> float:
-        """Of promised true detections over real ones."""
+        """Return the predicted number of true detections, less the real one."""
         return float(weights @ (expit(slope * scores + offset) - is_true))
 
     reach = slope * float(np.abs(scores).max()) + 50

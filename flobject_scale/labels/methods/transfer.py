@@ -11,7 +11,7 @@ from flobject_scale.simd import LANES, load, store, where
 
 
 class Vote(NamedTuple):
-    """One neighbour, carried onto the query's pixels."""
+    """One neighbour's labels and matching errors, warped onto the query's pixels."""
 
     classes: np.ndarray  # (height, width) int; positions in the class list, and -1 where it has no say
     shape_error: np.ndarray  # float32: the descriptors' distance, as a share of chance
@@ -35,7 +35,7 @@ def mismatch(vote: Vote, weights: Weights) -> np.ndarray:
 
 
 def class_costs(votes: Sequence[Vote], prior: np.ndarray, weights: Weights) -> np.ndarray:
-    """(height, width, classes): minus the log of each class's share of the votes. `prior` has that shape too."""
+    """Return (height, width, classes) unary costs: minus the log of each class's vote share. `prior` has that shape."""
     errors = [mismatch(vote, weights) for vote in votes]
     sigma = weights.reach * max(prior.shape[:2])
     logs = np.array([-weights.local * cv2.GaussianBlur(e, (0, 0), sigma) - weights.overall * e.mean() for e in errors])
@@ -53,7 +53,7 @@ def _add_votes(classes: np.ndarray, strengths: np.ndarray, shares: np.ndarray) -
 
 
 def smoothest_labels(costs: np.ndarray, picture: np.ndarray, smoothness: float, rounds: int = 3) -> np.ndarray:
-    """Each pixel's class, under a Potts penalty that is lower across the picture's edges."""
+    """Return each pixel's class, under a Potts penalty that is lower across the picture's edges."""
     contenders = np.flatnonzero(np.bincount(costs.argmin(axis=2).ravel()))
     unary = np.pad(costs[..., contenders], ((0, 0), (0, 0), (0, -len(contenders) % LANES)), constant_values=1e4)
     down, across = (np.square(np.diff(picture.astype(np.float32), axis=axis)).sum(axis=2) for axis in (0, 1))

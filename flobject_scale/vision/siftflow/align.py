@@ -22,7 +22,7 @@ _OUTSIDE = 2**16 - 1
 
 @dataclass(frozen=True)
 class Alignment:
-    """`first(p) ~ second(p + flow(p))`.
+    """A dense correspondence between two pictures: `first(p) ~ second(p + flow(p))`.
 
     Attributes:
         flow: (height, width, 2) float32 on the first picture's pixels; (dx, dy) in whole pixels.
@@ -43,7 +43,7 @@ class Alignment:
         return self.data + self.displacement + self.smoothness
 
     def warp(self, second: np.ndarray) -> np.ndarray:
-        """Anything on the second picture's pixels, carried onto the first's. What falls outside is 0."""
+        """Warp any array on the second picture's pixels onto the first's. What falls outside is 0."""
         if second.shape[:2] != self.second_shape:
             raise ValueError(f"the second picture has shape {self.second_shape}, and this array {second.shape[:2]}")
         targets = np.rint(self.flow + pixel_grid(*self.flow.shape[:2])).astype(np.int32)
@@ -137,7 +137,7 @@ def proportional_flow(ours: tuple[int, ...], theirs: tuple[int, ...]) -> np.ndar
 def _fill_costs(
     ours: np.ndarray, theirs: np.ndarray, centres: np.ndarray, radius: int, cap: int, costs: np.ndarray
 ) -> int:
-    """Returns the cost that was given to matches outside the second picture."""
+    """Fill in the data term, and return the cost that was given to matches outside the second picture."""
     (height, width, _), (rows, columns, _) = ours.shape, theirs.shape
     side, stride = 2 * radius + 1, costs.shape[2]
     histogram, seen = np.zeros(2**15, np.int32), 0

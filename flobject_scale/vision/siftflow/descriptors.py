@@ -17,7 +17,7 @@ _DIRECTIONS = np.array([np.cos(_TURNS), np.sin(_TURNS)], np.float32)
 
 
 def dense_sift(picture: np.ndarray, *, step: int = 1) -> np.ndarray:
-    """(height, width, 128) uint8 descriptors of length 255, or shorter where the picture is flat.
+    """Compute (height, width, 128) uint8 SIFT descriptors of length 255, or shorter where the picture is flat.
 
     Args:
         picture: uint8, (height, width) or (height, width, 3). Each pixel's gradient is that of its strongest channel.
@@ -89,7 +89,7 @@ def _assemble(cells: np.ndarray, step: int, descriptors: np.ndarray) -> None:
 
 @inlined
 def _filtered(source: np.ndarray, at: int, stride: int, middle: int, last: int) -> Vec:
-    """Of the four lines around 2 * middle + 1/2."""
+    """Return the (1, 3, 3, 1) mean of the four lines around 2 * middle + 1/2."""
     inner = average(load(source, at + 2 * middle * stride), load(source, at + min(2 * middle + 1, last) * stride))
     outer = average(
         load(source, at + max(2 * middle - 1, 0) * stride), load(source, at + min(2 * middle + 2, last) * stride)

@@ -11,12 +11,12 @@ _LEVELS = ((1, 0.25), (2, 0.25), (4, 0.5))  # cells a side, and weight (Lazebnik
 
 
 def texton_descriptors(picture: np.ndarray) -> np.ndarray:
-    """(32, 32, 128) float32, for a picture of any shape."""
+    """Return a (32, 32, 128) float32 grid of dense SIFT, for a picture of any shape."""
     return dense_sift(resized(picture, _SIDE, _SIDE), step=_STEP).astype(np.float32)
 
 
 def pyramid_histogram(words: np.ndarray) -> np.ndarray:
-    """It sums to 1, so the sum of the minima of two is their intersection, from 0 to 1."""
+    """Return a spatial pyramid of words that sums to 1, so that the intersection of two runs from 0 to 1."""
     side = _SIDE // _STEP
     levels = []
     for cells, weight in _LEVELS:
