@@ -3,42 +3,40 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.files.storage import absolute, storage_for
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, METHODS, MOVABLE, SHORTLIST
+from flobject_scale.arguments import Name, Names, listed
+from flobject_scale.files.storage import absolute
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, MOVABLE, SHORTLIST
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
-from flobject_scale.store import log
-from flobject_scale.store.folder import REPORT, Folder
+from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import Reader
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from flobject_scale.cluster.work import Work
     from flobject_scale.ingest.extract import Intake
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.answers import ClassCount, Detected, Parse
     from flobject_scale.labels.importing import Imported
     from flobject_scale.labels.labelled_images import LabelledImages
-    from flobject_scale.media.framing import Framing, Query
+    from flobject_scale.media.framing import Query
     from flobject_scale.motion.prediction import Prediction
     from flobject_scale.objects.analyzer import Analysis, Analyzer
     from flobject_scale.search.searcher import Hit, Searcher
+    from flobject_scale.store.catalogue import Catalogue
     from flobject_scale.upkeep.compact import Compacted
+    from flobject_scale.upkeep.relocate import Relocated
     from flobject_scale.upkeep.repair import Damage
     from flobject_scale.upkeep.status import Status
 
-Name = str | os.PathLike[str]
-Names = Name | Iterable[Name]
+Result = TypeVar("Result")
 
 
 def open_store(
@@ -51,7 +49,7 @@ def open_store(
     address: str | None = None,
     quiet: bool = False,
 ) -> Store:
-    """A store in a folder or under an `s3://` prefix. One that does not exist is made by its first `run` or `extract`.
+    """Return the store in a folder or under an `s3://` prefix. A new one is made by its first `run` or `extract`.
 
     Args:
         uri: where the store is.
@@ -75,7 +73,9 @@ class Store:
     workers: int | None
     address: str | None
     progress: Progress
+    _searcher: Searcher | None = field(default=None, init=False, repr=False)
     _labelled: LabelledImages | None = field(default=None, init=False, repr=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     def run(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
         """Extract, index, train and report, doing only what is missing."""
@@ -83,7 +83,7 @@ class Store:
         from flobject_scale.report.page import is_current
 
         with self._working(new=True) as work:
-            intake = pipeline.run(work, _listed(sources), _listed(exclude), retry_failed)
+            intake = pipeline.run(work, listed(sources), listed(exclude), retry_failed)
         if not is_current(self.folder, self.reader.state()):
             self.progress.note(f"report: {self.report()}")
         return intake
@@ -93,7 +93,7 @@ class Store:
         from flobject_scale import pipeline
 
         with self._working(new=True) as work:
-            return pipeline.extract(work, _listed(sources), _listed(exclude), retry_failed)
+            return pipeline.extract(work, listed(sources), listed(exclude), retry_failed)
 
     def vocabulary(self) -> None:
         """Learn new words from the stored frames, and describe every frame with them."""
@@ -109,30 +109,25 @@ class Store:
         after a method, "symmetric" or "lda", starts out with that method.
         """
         from flobject_scale import pipeline
+        from flobject_scale.objects.train import check_name, settings_for
 
-        if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", model):
-            raise UsageError(f"{model!r} cannot name a model; use small letters, digits, - and _")
+        check_name(model)
         if model == DEFAULT_MODEL:
             with self._working(may_change="train") as work:
                 return pipeline.train(work, model, None)
         own = {name: value for name, value in self.choices.items() if name.startswith("train.")}
-        others = replace(self, choices={name: value for name, value in self.choices.items() if name not in own})
-        with others._working() as work:
-            if work.state.newest(f"models/{model}"):
-                base = self.analyzer(model).settings.flat(["train"])
-            else:
-                base = work.settings.flat(["train"]) | ({"train.method": model} if model in METHODS else {})
-            return pipeline.train(work, model, Settings.of(base | own).train)
+        with self._without(*own)._working() as work:
+            return pipeline.train(work, model, settings_for(work, model, own))
 
-    def index(self, by: str | None = None) -> None:
-        """Add the frames that an index lacks. By default it is the scene index. Runs keep every index current.
+    def index(self, by: str | None = None, *, drop: bool = False) -> None:
+        """Build the index of an encoder, by default the scene's, or `drop` it. Runs keep every index current.
 
         `by` is "gist", "learned", "words", "flda" or "sift-pyramid".
         """
         from flobject_scale import pipeline
 
-        with self._working() as work:
-            pipeline.index(work, by)
+        with self._working(local=True, dropped_index=by) if drop else self._working(new_index=by) as work:
+            (pipeline.drop_index if drop else pipeline.index)(work, by)
 
     def import_labels(
         self,
@@ -158,23 +153,31 @@ class Store:
         from flobject_scale import pipeline
 
         with self._working() as work:
-            return pipeline.annotate(work, task, _listed(sources), every_frame, dry_run)
+            return pipeline.annotate(work, task, listed(sources), every_frame, dry_run)
 
     def compact(self) -> Compacted:
         """Join small files of frames, features, annotations and index into fewer, larger ones."""
-        from flobject_scale import pipeline
+        from flobject_scale.upkeep.compact import compact
 
         with self._working() as work:
-            return pipeline.compact(work)
+            return compact(work)
 
-    def remove(self, sources: Names, *, undo: bool = False) -> list[str]:
-        """Delete sources' rows, and keep them out of later runs; `undo` lets them in again. Returns their names."""
-        from flobject_scale.pipeline import remove
-        from flobject_scale.upkeep.remove import undo_remove
+    def remove(self, sources: Names = (), *, undo: bool = False, gone: bool = False) -> list[str]:
+        """Delete sources' rows, keep them out of later runs under any name, and return their names.
 
-        as_it_is = {name: value for name, value in self.choices.items() if name not in ("features.set", MOVABLE)}
-        with replace(self, choices=as_it_is)._working(local=True) as work:
-            return (undo_remove if undo else remove)(work, _listed(sources))
+        `undo` lets them in again. `gone` takes only those whose files are no longer there, and keeps nothing out.
+        """
+        from flobject_scale.upkeep.remove import removal
+
+        with self._without("features.set", MOVABLE)._working(local=True) as work:
+            return removal(undo=undo, gone=gone)(work, listed(sources))
+
+    def relocate(self, old: Name, new: Name) -> Relocated:
+        """Point the store at a file, folder or prefix that has moved, without reading it."""
+        from flobject_scale.upkeep.relocate import relocate
+
+        with self._without("features.set", MOVABLE)._working(local=True) as work:
+            return relocate(work, os.fspath(old), os.fspath(new))
 
     def verify(self) -> list[Damage]:
         """Check every file against its checksum, and mark the damaged ones for the next run to rebuild."""
@@ -182,30 +185,25 @@ class Store:
 
         return verify(self.folder, self.progress)
 
-    def status(self) -> Status:
+    def status(self, *, check: bool = False) -> Status:
+        """Return what the store holds. `check` looks at each source's path; otherwise `gone` is what runs saw."""
         from flobject_scale.upkeep.status import status_of
 
-        return self.reader.consistently(lambda state: status_of(self.folder, state))
+        access = self.settings().source if check else None
+        return self.reader.consistently(lambda catalogue: status_of(catalogue, access))
 
     def report(self, out: Name | None = None) -> str:
         """Write the HTML report, by default into the store. Returns where it is."""
-        from flobject_scale.report.page import render
+        from flobject_scale.report.page import write_report
 
-        uri = absolute(out) if out else f"{self.folder.uri}/{REPORT}"
-        if not uri.lower().endswith((".html", ".htm")):
-            raise UsageError(f"{out} should name an .html file")
-        page = self.reader.consistently(lambda state: render(self.folder, state, self.choices))
-        storage_for(uri, self.folder.access).write(uri, page)
-        return uri
+        return write_report(self.reader, self.folder, os.fspath(out) if out else None, self.choices)
 
     def export_pairs(self, out: Name, sources: Names = ()) -> int:
         """Write frame pairs and their dense flow into a folder. The store needs `extract.keep_pairs`."""
         from flobject_scale.motion.pairs import export_pairs
 
         target = Folder(absolute(out), self.folder.access)
-        return self.reader.consistently(
-            lambda state: export_pairs(self.folder, state, _listed(sources), target, self.progress)
-        )
+        return self.reader.consistently(lambda now: export_pairs(now, listed(sources), target, self.progress))
 
     def search(
         self,
@@ -220,124 +218,95 @@ class Store:
         start: float | None = None,
         end: float | None = None,
     ) -> list[Hit]:
-        """The `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array.
+        """Return the `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array.
 
         With `rerank`, the nearest `shortlist` shots, or `k` if that is more, are aligned and ordered by their fit.
         With `labels`, only labelled images and annotated shots that have all of those classes are searched.
         `sources` are files, folders or globs to search in, and `start` and `end` bound the seconds into each video.
         """
-        from flobject_scale.media.framing import query_picture
-        from flobject_scale.search.filters import among_of
+        from flobject_scale.search.filters import FrameFilter
 
-        def read(state: log.State) -> list[Hit]:
-            among = among_of(self.folder, state, _listed(labels), _listed(sources), start, end)
-            picture = query_picture(image, self.searcher.settings(state))
-            found = self.searcher.nearest(state, picture, max(k, shortlist) if rerank and k > 0 else k, by, among)
-            return [each.hit for each in (self.searcher.reranked(state, picture, found) if rerank else found)[:k]]
+        def read(searcher: Searcher) -> list[Hit]:
+            allowed = FrameFilter.of(searcher.catalogue, listed(labels), listed(sources), start, end)
+            return searcher.search(image, k, by, allowed, rerank, shortlist)
 
-        return self.reader.consistently(read)
+        return self.searching(read)
 
     def parse(self, image: Query) -> Parse:
-        """A class for every pixel, from the labels of similar scenes."""
-        from flobject_scale.labels.answers import parse
+        """Return a class for every pixel, from the labels of similar scenes."""
+        from flobject_scale.labels.answers import parse_image
 
-        return self.reader.consistently(lambda state: parse(self.labelled(state), *self._framed(image, state)))
+        return self.searching(lambda searcher: parse_image(self.labelled(searcher), image))
 
     def detect(
         self, image: Query, *, context: str = DEFAULT_CONTEXT, labels: Names = (), min_score: float = 0.0
     ) -> list[Detected]:
-        """Scored boxes, best first, up to 20 for each class. `context` is "none", "scene" or "clusters"."""
-        from flobject_scale.labels.answers import detect, known_classes
+        """Return scored boxes, best first, up to 20 for each class. `context` is "none", "scene" or "clusters"."""
+        from flobject_scale.labels.answers import detect_image
 
-        def read(state: log.State) -> list[Detected]:
-            wanted = known_classes(state, _listed(labels)) or state.classes
-            found, _ = detect(self.labelled(state), *self._framed(image, state), context)
-            return [each for each in found if each.label in wanted and each.score >= min_score]
-
-        return self.reader.consistently(read)
+        return self.searching(lambda now: detect_image(self.labelled(now), image, context, listed(labels), min_score))
 
     def labels(self) -> list[ClassCount]:
-        """How many images, objects and annotated shots each class has."""
+        """Return how many images, objects and annotated shots each class has."""
         from flobject_scale.labels.answers import class_counts
 
-        return self.reader.consistently(lambda state: class_counts(self.folder, state))
+        return self.reader.consistently(class_counts)
 
     def having(self, labels: Names) -> list[dict[str, Any]]:
-        """The labelled images and annotated shots with all of these classes: `source`, `time`, `start` and `end`."""
-        from flobject_scale.labels.answers import shots_with
+        """Return the labelled images and annotated shots with all these classes: `source`, `time`, `start`, `end`."""
+        from flobject_scale.labels.answers import places_with
 
-        shots = self.reader.consistently(lambda state: shots_with(self.folder, state, _listed(labels)))
-        return shots.rename_columns({"shot_start": "start", "shot_end": "end"}).to_pylist()
-
-    def settings(self) -> Settings:
-        """Those in force: the store's own, and the caller's for the rest."""
-        return Settings.in_force(self.reader.state().settings, self.choices)
-
-    def labelled(self, state: log.State) -> LabelledImages:
-        """Kept for as long as the store does not change."""
-        from flobject_scale.labels.labelled_images import LabelledImages
-
-        if self._labelled is None or self._labelled.state is not state:
-            self._labelled = LabelledImages(self.searcher, state)
-        return self._labelled
-
-    def _framed(self, image: Query, state: log.State) -> tuple[np.ndarray, Framing]:
-        from flobject_scale.media.framing import framed, read_picture
-
-        settings = self.searcher.settings(state)
-        return framed(read_picture(image, settings), settings)
+        return self.reader.consistently(lambda catalogue: places_with(catalogue, listed(labels)))
 
     def motion(self, image: Query, k: int = 5, *, by: str | None = None) -> Prediction:
-        """Up to `k` plausible motion fields for a still, each carried over from another video."""
-        from flobject_scale.media.framing import as_scene, read_picture
-        from flobject_scale.motion.prediction import Prediction, find_donors
+        """Return up to `k` plausible motion fields for a still, each carried over from another video."""
+        from flobject_scale.motion.prediction import predict_motion
 
-        def read(state: log.State) -> Prediction:
-            settings = self.searcher.settings(state)
-            whole = read_picture(image, settings)
-            picture, framing = as_scene(whole, image, settings)
-            return Prediction(whole, framing, find_donors(self.searcher, state, picture, k, by))
-
-        return self.reader.consistently(read)
+        return self.searching(lambda searcher: predict_motion(searcher, image, k, by))
 
     def analyzer(self, model: str = DEFAULT_MODEL) -> Analyzer:
-        """A trained model with its vocabulary. It analyses images, and can be saved as one file."""
-        from flobject_scale.objects.analyzer import Analyzer
+        """Return a trained model with its vocabulary. It analyses images, and can be saved as one file."""
+        from flobject_scale.objects.analyzer import stored_analyzer
 
-        def read(state: log.State) -> Analyzer:
-            if not (file := state.newest(f"models/{model}")):
-                option = f" --model {model}" * (model != DEFAULT_MODEL)
-                raise FlobjectError(
-                    f"there is no model named {model}; train it with `flobject train{option} --store {self.folder.uri}`"
-                )
-            return Analyzer.from_bytes(self.folder.fetch(file), self.choices).beside(self.searcher.settings(state))
-
-        return self.reader.consistently(read)
+        return self.reader.consistently(lambda catalogue: stored_analyzer(catalogue, self.choices, model))
 
     def analyze(self, image: Query, model: str = DEFAULT_MODEL) -> Analysis:
-        """Objectness, topics and descriptor of a still picture. For many pictures, keep the `analyzer`."""
+        """Return the objectness, topics and descriptor of a still picture. For many, keep the `analyzer`."""
         return self.analyzer(model).analyze(image)
+
+    def settings(self) -> Settings:
+        """Return the settings in force: the store's own, and the caller's for the rest."""
+        return Settings.in_force(self.reader.state().settings, self.choices)
 
     @cached_property
     def reader(self) -> Reader:
         return Reader(self.folder)
 
-    @cached_property
-    def searcher(self) -> Searcher:
+    def searching(self, read: Callable[[Searcher], Result]) -> Result:
+        """Read through a searcher of one commit. It is kept for as long as the store does not change."""
         from flobject_scale.search.searcher import Searcher
 
-        return Searcher(self.folder, self.choices, self.progress)
+        def through_searcher(catalogue: Catalogue) -> Result:
+            with self._lock:
+                if self._searcher is None or self._searcher.catalogue is not catalogue:
+                    self._searcher = Searcher(catalogue, self.choices, self.progress, self._searcher)
+                searcher = self._searcher
+            return read(searcher)
 
-    def _working(self, *, new: bool = False, local: bool = False, may_change: str = "") -> AbstractContextManager[Work]:
+        return self.reader.consistently(through_searcher)
+
+    def labelled(self, searcher: Searcher) -> LabelledImages:
+        from flobject_scale.labels.labelled_images import LabelledImages
+
+        if (kept := self._labelled) is None or kept.searcher is not searcher:
+            kept = self._labelled = LabelledImages(searcher)
+        return kept
+
+    def _without(self, *settings: str) -> Store:
+        return replace(self, choices={name: value for name, value in self.choices.items() if name not in settings})
+
+    def _working(self, *, new: bool = False, local: bool = False, **options: Any) -> AbstractContextManager[Work]:
         from flobject_scale.upkeep.opening import working
 
-        if not new:
-            self.reader.state()
         workers, address = (0, None) if local else (self.workers, self.address)
-        return working(
-            self.folder, self.choices, self.progress, workers=workers, address=address, may_change=may_change
-        )
-
-
-def _listed(names: Names) -> list[str]:
-    return [os.fspath(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]
+        return working(self.folder, self.choices, self.progress, workers=workers, address=address, new=new, **options)

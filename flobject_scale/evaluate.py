@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,7 @@ from flobject_scale.files.storage import absolute
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.reader import current_state
+from flobject_scale.store.reader import Reader
 
 if TYPE_CHECKING:
     from flobject_scale.evaluation.annotated import Case
@@ -131,10 +130,8 @@ def retrieval(
 
     require_at_least(1, queries=queries)
     store = _opened(store)
-    state = current_state(store.folder)
-    table = evaluate_retrieval(
-        store.searcher, state, os.fspath(data), store.progress, by=by, queries=queries, rerank=rerank
-    )
+    options: dict = {"by": by, "queries": queries, "rerank": rerank}
+    table = store.searching(lambda searcher: evaluate_retrieval(searcher, os.fspath(data), store.progress, **options))
     return _saved(table, out, store.settings())
 
 
@@ -151,11 +148,9 @@ def motion(
 
     require_at_least(1, queries=queries)
     store = _opened(store)
-    state, settings = current_state(store.folder), store.settings()
-    asked = Folder(absolute(test_store), settings.store) if test_store else store.folder
-    table = evaluate_motion(
-        store.searcher, state, (asked, current_state(asked)), store.progress, by=by, queries=queries
-    )
+    settings = store.settings()
+    asked = (Reader(Folder(absolute(test_store), settings.store)) if test_store else store.reader).catalogue()
+    table = store.searching(lambda searcher: evaluate_motion(searcher, asked, store.progress, by=by, queries=queries))
     return _saved(table, out, settings)
 
 
@@ -178,8 +173,7 @@ def presence(
 
     require_at_least(1, least=least)
     labelled, cases = _test_set(store, annotations, images, classes, only, synonyms)
-    table, plots = evaluate_presence(labelled, cases, least=least)
-    return _saved(replace(table, plots=plots), out, labelled.settings)
+    return _saved(evaluate_presence(labelled, cases, least=least), out, labelled.settings)
 
 
 def parse(
@@ -233,7 +227,7 @@ def _test_set(
     from flobject_scale.labels.formats.sets import AnnotatedSet
 
     store = _opened(store)
-    labelled = store.labelled(current_state(store.folder))
+    labelled = store.searching(store.labelled)
     given = AnnotatedSet(os.fspath(annotations), os.fspath(images), *map(_text, lists))
     return labelled, cases(labelled, given, store.progress)
 

@@ -3,12 +3,11 @@
 from typing import Literal, get_args
 
 FeatureSet = Literal["classic", "learned"]
-SearchKind = Literal["gist", "learned", "words", "flda", "sift-pyramid"]
 Method = Literal["anchored", "symmetric", "lda"]
 Context = Literal["none", "scene", "clusters"]
 Task = Literal["parse", "detect"]
 
-SEARCH_KINDS: tuple[str, ...] = get_args(SearchKind)
+SCENE_KINDS = ("gist", "learned")  # the encoders that describe a scene under each feature set
 METHODS: tuple[str, ...] = get_args(Method)
 CONTEXTS: tuple[str, ...] = get_args(Context)
 TASKS: tuple[str, ...] = get_args(Task)

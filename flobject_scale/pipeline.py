@@ -1,124 +1,156 @@
-"""The batch commands, as chains of stages."""
+"""The one list of what a store derives from its frames, and the batch commands that walk it."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from flobject_scale.cluster.work import Work
-from flobject_scale.encoders.encoding import compute_features, learn_textons, learn_vocabulary
-from flobject_scale.encoders.spaces import TEXTONS, current_space, current_vocabulary
+from flobject_scale.encoders.base import encoder_kind
+from flobject_scale.encoders.encoding import drop_recipes, encode_frames
+from flobject_scale.encoders.vocabulary import learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.ingest.extract import Intake, extract_frames
-from flobject_scale.labels.detector import has_detector, train_detector
-from flobject_scale.labels.labelled_tokens import shelve_labelled
+from flobject_scale.ingest.rewriting import drop_frames
+from flobject_scale.labels.annotation_files import forget_annotations
+from flobject_scale.labels.detector import train_detector
+from flobject_scale.labels.label_rows import current_detector, forget_labels
+from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.train import train_model
-from flobject_scale.search.indexing import build_index, refresh_indexes
+from flobject_scale.search.indexing import forget_sources, update_indexes
 from flobject_scale.settings import Train
-from flobject_scale.upkeep import remove as purge
+from flobject_scale.store.entries import Content, Source
+from flobject_scale.store.folder import REPORT
 
 if TYPE_CHECKING:
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.formats.sets import AnnotatedSet
     from flobject_scale.labels.importing import Imported
-    from flobject_scale.upkeep.compact import Compacted
+
+
+class Derived(NamedTuple):
+    name: str
+    inputs: tuple[str, ...]  # the kinds that it is made from, beside frames and labels
+    build: Callable[[Work], None]  # makes what is missing or out of date, going by its recipe
+    forget: Callable[[Work, Sequence[Source]], None] = lambda *_: None  # takes out what shows some sources
+
+
+def _drop_checkpoints(work: Work, _: Sequence[Source]) -> None:
+    work.commit(drop=work.state.of_kind("checkpoints"))
+
+
+# In the order of building. Tokens and words come before features, so that one forward pass serves all three.
+DERIVED = (
+    Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
+    Derived("vocabulary", ("tokens",), learn_vocabulary),
+    Derived("textons", (), learn_textons),
+    Derived("features", ("vocabulary", "textons"), encode_frames),
+    Derived("indexes", ("features",), update_indexes, forget_sources),
+    Derived("model", ("features",), train_model, _drop_checkpoints),
+    Derived("indexes of topics", ("indexes", "model"), update_indexes),
+    Derived("labelled index", ("indexes",), index_labelled),
+    Derived("detector", ("tokens",), train_detector),
+    Derived("annotations", (), lambda work: None, forget_annotations),  # only `annotate` makes them
+)
+SEARCHABLE = ("indexes", "labelled index", "detector")
+
+
+def update(work: Work, *targets: str) -> None:
+    """Build what is missing of some kinds, and of those that they are made from."""
+    wanted = set(targets)
+    for kind in reversed(DERIVED):
+        wanted.update(kind.inputs if kind.name in wanted else ())
+    for kind in DERIVED:
+        if kind.name in wanted:
+            kind.build(work)
+
+
+def forget(
+    work: Work, sources: Sequence[Source], successors: Mapping[str, Source] = {}, unpaired: Sequence[Source] = ()
+) -> None:
+    """Take sources out of the store, in one commit with the rest of the caller's transaction. Their names stay."""
+    if any(source.frames for source in (*sources, *unpaired)):
+        work.folder.delete(REPORT)  # it may show them
+        forget_labels(work, sources, successors)
+        for kind in DERIVED:
+            kind.forget(work, sources)
+        drop_frames(work, sources, unpaired)
+    ids = {source.source_id for source in (*sources, *unpaired)}
+    contents: Mapping[str, Content] = work.catalogue.contents.get_many(each.content for each in (*sources, *unpaired))
+    work.commit(delete=[*sources, *(row for row in contents.values() if row.source_id in ids)])
 
 
 def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
-    intake = extract_frames(work, sources, exclude, retry_failed)
-    _describe(work)
-    train_detector(work)  # an image that has changed loses its labels
+    intake = extract_frames(work, sources, exclude, retry_failed, _replace)
+    update(work, "features", "detector")
     return intake
 
 
 def run(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
-    intake = extract(work, sources, exclude, retry_failed)
-    build_index(work, work.settings.features.scene_kind)  # first, so that the store is searchable while it trains
-    train_model(work)
-    _refresh(work)
+    intake = extract_frames(work, sources, exclude, retry_failed, _replace)
+    update(work, *(kind.name for kind in DERIVED))
     return intake
 
 
-def import_labels(work: Work, given: "AnnotatedSet") -> "Imported":
-    from flobject_scale.labels import importing as labels
+def index(work: Work, by: str | None = None) -> None:
+    _need_frames(work)
+    if by and "model" in encoder_kind(by).needs:
+        update(work, "features")
+        train_model(work, is_needed=True)
+    update(work, *SEARCHABLE)
 
-    imported = labels.import_labels(work, given)
-    _describe(work)
-    build_index(work, work.settings.features.scene_kind)
-    _refresh(work)
+
+def drop_index(work: Work, by: str | None) -> None:
+    """Drop an index, and its encoder's output unless training needs that."""
+    if not by or by == work.settings.features.scene_kind or by not in work.state.indexes:
+        others = ", ".join(sorted(work.state.indexes.keys() - {work.settings.features.scene_kind})) or "none"
+        raise UsageError(f"give --by with an index that the store has, other than its default one: {others}")
+    keys = {key for key, recipe in work.state.recipes.items() if recipe.encoder == by}
+    files = [file for key in keys for file in work.state.of_kind(f"index/{key}")]
+    work.commit(drop=files, indexes={name: key for name, key in work.state.indexes.items() if name != by})
+    drop_recipes(work, keys if by != "words" else set())
+
+
+def vocabulary(work: Work) -> None:
+    _need_frames(work)
+    update(work, "tokens")
+    learn_vocabulary(work, on_request=True)
+    update(work, "features")
+
+
+def train(work: Work, name: str, settings: Train | None) -> None:
+    _need_frames(work)
+    update(work, "features")
+    train_model(work, name, settings, on_request=True)
+    if name == DEFAULT_MODEL and "flda" in work.state.indexes:
+        update(work, "indexes")
+
+
+def import_labels(work: Work, given: "AnnotatedSet") -> "Imported":
+    from flobject_scale.labels import importing
+
+    imported = importing.import_labels(work, given, _replace)
+    update(work, *SEARCHABLE)
     return imported
 
 
 def annotate(work: Work, task: str, sources: Sequence[str], every_frame: bool, dry_run: bool) -> "Annotated":
     from flobject_scale.labels.annotate import annotate
 
-    if work.state.newest("labels") and not has_detector(work):
+    if work.state.newest("labels") and not current_detector(work.state, work.settings.features):
         if dry_run:
             raise UsageError("the store has yet to learn from its labels with these features; run `flobject index`")
-        index(work, None)
+        index(work)
     return annotate(work, task, sources, every_frame=every_frame, dry_run=dry_run)
 
 
-def compact(work: Work) -> "Compacted":
-    from flobject_scale.upkeep.compact import compact
-
-    if not current_vocabulary(work.state, work.settings.features):
-        index(work, None)
-    _need_words(work)
-    return compact(work)
-
-
-def remove(work: Work, sources: Sequence[str]) -> list[str]:
-    meant = purge.remove(work, sources)
-    train_detector(work)
-    return meant
-
-
-def vocabulary(work: Work) -> None:
-    _need_frames(work)
-    _describe(work, new_words=True)
-
-
-def train(work: Work, name: str, settings: Train | None) -> None:
-    _need_words(work)
-    train_model(work, name, settings, on_request=True)
-    if name == DEFAULT_MODEL and work.state.of_kind("index/flda"):
-        build_index(work, "flda")
-
-
-def index(work: Work, by: str | None) -> None:
-    by = by or work.settings.features.scene_kind
-    if by == "learned" and not work.settings.features.is_learned:
-        raise UsageError("this store has classic features; add --features learned to change it over")
-    _need_words(work)
-    if by == "sift-pyramid":
-        learn_textons(work)
-    elif current_space(work.folder, work.state, by) is None:
-        train_model(work, on_request=True)
-    build_index(work, by)
-    _refresh(work)
-
-
-def _describe(work: Work, *, new_words: bool = False, keep_words: bool = False) -> None:
-    if work.settings.features.is_learned and work.state.newest("labels") and not has_detector(work):
-        shelve_labelled(work)  # first, so that words and scene descriptors come from the same forward pass
-    if not (keep_words and current_vocabulary(work.state, work.settings.features)):
-        learn_vocabulary(work, on_request=new_words)
-    compute_features(work)
-
-
-def _refresh(work: Work) -> None:
-    """Whatever else the store has that follows from its frames or labels."""
-    if work.state.newest(TEXTONS):
-        learn_textons(work)
-    refresh_indexes(work)
-    train_detector(work)
-
-
-def _need_words(work: Work) -> None:
-    _need_frames(work)
-    _describe(work, keep_words=True)
+def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:
+    """Forget sources, and make the shards that take their place as searchable as they were."""
+    forget(work, lost, successors)
+    if since and work.serial > since:
+        encode_frames(work, since)
+        update_indexes(work, since)
 
 
 def _need_frames(work: Work) -> None:
-    if not work.state.total("frames", "usable"):
+    if not work.catalogue.total("usable"):
         raise FlobjectError(f"{work.folder.uri} has no usable frames; add some with `flobject extract`")

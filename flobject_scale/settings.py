@@ -70,7 +70,9 @@ class Features(Section):
         return "learned" if self.is_learned else "gist"
 
     def fingerprint(self) -> str:
-        return Section.fingerprint(self.model_copy(update={"model": Features().model}))
+        """Where the weights lie does not count, and for classic features nor do the weights."""
+        weights = self.weights if self.is_learned else ""
+        return Section.fingerprint(self.model_copy(update={"model": Features().model, "weights": weights}))
 
 
 class Train(Section):
@@ -115,14 +117,23 @@ class Train(Section):
     def eligible(self) -> Literal["pairs", "moving"]:
         return "pairs" if self.every_pair else "moving"
 
+    @property
+    def flow_column(self) -> str:
+        """The column of the frames table that the sampler sees."""
+        return "flow" if self.motion == "raw" else "motion"
+
 
 class Index(Section):
-    """Large index shards. A change rebuilds them. Shards of under 10,000 frames are always searched exactly."""
+    """The short codes that name a search's candidates. A change rebuilds them. Under 10,000 frames need none."""
 
     type: Literal["auto", "flat", "ivf", "compact"] = "auto"
-    """`auto` is `ivf`, at a byte a coordinate, and from 10 million frames `compact`, at 128 bytes. `flat` is exact."""
+    """`auto` is `compact`, at 128 bytes a frame. `ivf` takes a byte a coordinate. `flat` has no codes, and is exact."""
     recall: float = Field(0.98, ge=0.5, le=1)
-    """Each shard probes the fewest lists that find this share of the ten nearest frames."""
+    """A search probes the fewest lists that found this share of the ten nearest frames in trials."""
+
+    @property
+    def kind(self) -> str:
+        return "compact" if self.type == "auto" else self.type
 
 
 class Align(Section):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from flobject_scale.media.decoder import Decoder
 from tests.support import s3 as s3_support
 from tests.support.stores import contents, make_corpus, quick_store
 
@@ -64,3 +65,11 @@ def bucket(s3):
 def place(request, tmp_path):
     """An empty folder or prefix."""
     return str(tmp_path / "place") if request.param == "disk" else f"s3://{request.getfixturevalue('bucket')}/place"
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """An entry for each request to the decoder."""
+    jobs, ask = [], Decoder._ask
+    monkeypatch.setattr(Decoder, "_ask", lambda self, job, *more: jobs.append(job) or ask(self, job, *more))
+    return jobs

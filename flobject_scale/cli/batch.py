@@ -54,9 +54,14 @@ def train(store: "Store", model: ModelName = "default", as_json: AsJson = False)
 
 @app.command()
 @with_store_and_workers
-def index(store: "Store", by: By = None, as_json: AsJson = False) -> None:
-    """Add the frames that the index lacks."""
-    store.index(by)
+def index(
+    store: "Store",
+    by: By = None,
+    drop: Annotated[bool, Option("--drop", help="Delete that index, so that runs stop keeping it current.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Build an index, or add the frames that it lacks."""
+    store.index(by, drop=drop)
     show_status(store.status(), as_json)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 from flobject_scale.errors import UsageError
-from flobject_scale.names import MOVABLE, FeatureSet, SearchKind
+from flobject_scale.names import MOVABLE, FeatureSet
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -42,7 +42,10 @@ Only = Annotated[str | None, Option(metavar="LIST", help="A file that names the 
 Synonyms = Annotated[str | None, Option(metavar="FILE", help="Lines of `class, other name, ...` to merge.")]
 
 
-By = Annotated[SearchKind | None, Option(help="What pictures are compared by. The default is the scene descriptor.")]
+By = Annotated[
+    str | None,
+    Option(metavar="ENCODER", help="gist, learned, words, flda or sift-pyramid. The default is the scene descriptor."),
+]
 Features = Annotated[FeatureSet | None, Option(help="The feature set. A store remembers it, and can change over.")]
 
 

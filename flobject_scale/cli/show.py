@@ -98,7 +98,8 @@ def show_status(status: "Status", as_json: bool, intake: "Intake | None" = None,
 
 def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -> Iterator[tuple[str, str]]:
     if intake:
-        parts = {"failed": intake.failed, "excluded": intake.excluded, "other files passed over": intake.passed_over}
+        parts = {"failed": intake.failed, "known by their contents": intake.recognised, "excluded": intake.excluded}
+        parts["other files passed over"] = intake.passed_over
         rest = "".join(f", {count:,} {what}" for what, count in parts.items() if count)
         yield "inputs", f"{intake.listed:,} listed, {intake.processed:,} processed{rest}"
     yield "sources", f"{status.videos:,} videos, {status.images:,} images"
@@ -124,6 +125,8 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
         yield "writer", status.writer
     if status.unfinished:
         yield "unfinished", f"{status.unfinished:,} videos, which the next run completes"
+    if status.gone:
+        yield "gone", f"{status.gone:,} sources have no file any more; `flobject remove --gone` forgets them"
     if status.removed:
         yield "removed", f"{len(status.removed):,} sources, which runs leave out"
     for path in status.damaged:

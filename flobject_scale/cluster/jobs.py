@@ -12,12 +12,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from tenacity import Retrying, retry_if_exception_message, stop_after_delay, wait_fixed
+
 from flobject_scale.cluster.session import environment
 from flobject_scale.errors import FlobjectError, UsageError
 
 PREFIX = "flobject-"
 _PACKAGE = Path(__file__).parents[1]
 _SECONDS_BETWEEN_LOOKS = 1
+# A cluster that has just started answers before it can take jobs.
+_UNTIL_AGENT_IS_UP = Retrying(
+    retry=retry_if_exception_message(match=".*No available agent"),
+    stop=stop_after_delay(60),
+    wait=wait_fixed(1),
+    reraise=True,
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,8 @@ class Jobs:
     def submit(self, arguments: Sequence[str], files: Path) -> str:
         """Start a job and return its id. It gets this package, and runs inside a copy of the folder `files`."""
         with self._asking():
-            return self._client.submit_job(
+            return _UNTIL_AGENT_IS_UP(
+                self._client.submit_job,
                 submission_id=f"{PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
                 entrypoint=shlex.join(["python", "-u", "-m", "flobject_scale.job", *arguments]),
                 runtime_env={"py_modules": [str(_PACKAGE)], "working_dir": str(files), "excludes": ["__pycache__"]},

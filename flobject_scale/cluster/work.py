@@ -1,24 +1,23 @@
-"""What every stage works with."""
+"""What every stage of a batch run works with."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from flobject_scale.cluster.pool import Pool
 from flobject_scale.files.storage import Info
 from flobject_scale.progress import Progress
 from flobject_scale.settings import REMEMBERED, Settings
-from flobject_scale.store.folder import File, Folder
-from flobject_scale.store.ledger import Ledger, put_receipts
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import State
 from flobject_scale.store.writer import Writer
 
 Options = ParamSpec("Options")
 Result = TypeVar("Result")
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -27,6 +26,7 @@ class Work:
     pool: Pool
     settings: Settings
     progress: Progress
+    new_indexes: frozenset[str] = frozenset()  # that the command asks for, beside those that the store has
     seconds: dict[str, float] = field(default_factory=dict)  # by stage
     stage: str = ""  # the one that is being timed
     some_inputs: list[Info] = field(default_factory=list)  # that a cluster's nodes must be able to read
@@ -36,46 +36,47 @@ class Work:
         return self.writer.folder
 
     @property
+    def outbox(self) -> Outbox:
+        return self.writer.outbox
+
+    @property
     def state(self) -> State:
         return self.writer.state
 
-    @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger.load(self.folder, self.state)
+    @property
+    def catalogue(self) -> Catalogue:
+        return self.writer.catalogue
+
+    @property
+    def serial(self) -> int:
+        """The next shard's."""
+        return self.state.serial or 0
+
+    @property
+    def indexes(self) -> list[str]:
+        """The names of the encoders whose indexes are to be kept current, the default one first."""
+        return list(dict.fromkeys([self.settings.features.scene_kind, *self.state.indexes, *self.new_indexes]))
 
     def commit(self, add: Iterable[File] = (), drop: Iterable[File] = (), **parts: Any) -> None:
-        """The store remembers its settings along with the first thing that is made under them."""
+        """Commit, and have the store remember its settings along with the first thing that is made under them."""
         if (settings := self.settings.flat(REMEMBERED)) != self.state.settings:
             parts["settings"] = settings
         self.writer.commit(add, drop, **parts)
 
-    def for_the_model(self) -> AbstractContextManager[None]:
-        """Around a stage that describes pictures."""
-        return self.pool.on_gpus() if self.settings.features.is_learned else nullcontext()
-
-    def commit_ledger(self) -> None:
-        """Replace the ledger's files by one."""
-        self.commit([put_receipts(self.writer.outbox, self.ledger.receipts())], self.state.of_kind("ledger"))
-
     def recipe(self, setup: str) -> str:
-        """Names what is learnt, under some setup, from the corpus as it now stands."""
-        shards = "".join(sorted(file.path for file in self.state.of_kind("frames")))
-        return f"{setup}:{hashlib.sha256(shards.encode()).hexdigest()[:16]}"
+        """Return a name for what is learnt, under some setup, from the corpus as it now stands."""
+        return f"{setup}:{self.catalogue.total('checksum'):016x}"
 
     def has_outgrown(self, learnt_from: int, available: int) -> bool:
-        """A pilot's vocabulary and model should not last for ever, nor should each new video replace them."""
+        """Tell whether to learn again. A pilot's model should not last for ever, nor should each video replace it."""
         cap = self.settings.train.max_pairs
         return available >= 2 * learnt_from and (not cap or learnt_from < cap)
-
-    def features_by_shard(self) -> dict[str, File]:
-        """By the path of the frames shard. Some may be of an earlier vocabulary."""
-        return {file.inputs[0]: file for file in self.state.of_kind("features")}
 
 
 def timed(
     stage: str,
 ) -> Callable[[Callable[Concatenate[Work, Options], Result]], Callable[Concatenate[Work, Options], Result]]:
-    """A decorator. A stage counts only if it commits something, and one inside another counts toward the outer."""
+    """Time a stage. It counts only if it commits something, and one inside another counts toward the outer."""
 
     def decorate(
         function: Callable[Concatenate[Work, Options], Result],
@@ -97,15 +98,20 @@ def timed(
     return decorate
 
 
-def batched_by(shards: Iterable[File], count: str, limit: int) -> Iterator[list[File]]:
-    """Runs of shards whose counts add up to the limit at most, or else single shards."""
-    batch: list[File] = []
-    total = 0
-    for shard in shards:
-        if batch and total + shard.counts[count] > limit:
-            yield batch
-            batch, total = [], 0
-        batch.append(shard)
-        total += shard.counts[count]
-    if batch:
-        yield batch
+def runs_of(
+    items: Iterable[Item],
+    weight: Callable[[Item], float],
+    limit: float,
+    can_follow: Callable[[Item, Item], bool] = lambda *_: True,
+) -> Iterator[list[Item]]:
+    """Yield runs of neighbours whose weights add up to the limit at most, or else single items."""
+    run: list[Item] = []
+    total = 0.0
+    for item in items:
+        if run and (total + weight(item) > limit or not can_follow(run[-1], item)):
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += weight(item)
+    if run:
+        yield run

@@ -1,1 +1,3 @@
-"""From pictures to vectors and words."""
+"""From pictures to words and vectors. Importing this package registers the built-in encoders."""
+
+from flobject_scale.encoders import builtin as builtin

@@ -1,123 +1,151 @@
-"""What follows from the stored pictures: a vocabulary, and then each frame's words and scene descriptors."""
+"""Running the store's encoders over the shards that lack their output, and retiring replaced recipes."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from flobject_scale.cluster.work import Work, timed
-from flobject_scale.encoders.feature_sets import patches_of
-from flobject_scale.encoders.sample import Sample, spread_sample
-from flobject_scale.encoders.spaces import TEXTONS, current_vocabulary, feature_id, load_vocabulary
-from flobject_scale.encoders.stored_pictures import stored_pictures
-from flobject_scale.encoders.token_files import SAMPLED
-from flobject_scale.labels.labelled_tokens import drop_unneeded_tokens, shelve, shelved
-from flobject_scale.settings import Features, Settings
+from flobject_scale.cluster.work import Work, runs_of, timed
+from flobject_scale.encoders.base import Encoder, current_encoder, serving_encoder
+from flobject_scale.encoders.batches import stored_batches
+from flobject_scale.encoders.builtin import Words
+from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.entries import Shard
+from flobject_scale.store.folder import File, Folder, Outbox
+from flobject_scale.store.log import Recipe
+from flobject_scale.store.shards import with_features
 
-_SAMPLE_FRAMES = 300
+_TASKS_A_WORKER = 4
+_SHARDS_A_COMMIT = 5000
 
 
-class _Learn(NamedTuple):
+class _Task(NamedTuple):
     outbox: Outbox
-    settings: Settings
-    sample: Sample
-    corpus_frames: int
-    recipe: str
-    tokens: list[File]
-    place: str = "vocabulary"
-
-
-class _Describe(NamedTuple):
-    outbox: Outbox
-    settings: Settings
-    vocabulary: File
-    frames: File
+    encoders: list[Encoder]
+    shard: Shard
+    rows: range
     tokens: list[File]
 
 
-@timed("vocabulary")
-def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
-    """Unless asked, only when there is none or the corpus has outgrown it: new words mean new features and models."""
-    features, usable = work.settings.features, work.state.total("frames", "usable")
-    old, recipe = current_vocabulary(work.state, features), work.recipe(features.fingerprint())
-    if not usable or (old and old.recipe == recipe):
-        return
-    if old and not on_request and not work.has_outgrown(old.counts["frames"], usable):
-        return
-    sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
-    if features.is_learned:
-        shelve(work, SAMPLED, sample.shards, set(sample.content_hash.tolist()))
-    work.progress.note(f"vocabulary: learning {features.words:,} words from {len(sample.row):,} frames")
-    [new] = work.pool.map(_learn, [_Learn(work.writer.outbox, work.settings, sample, usable, recipe, shelved(work))])
-    work.commit([new.model_copy(update={"notes": {"set": features.set}})], work.state.of_kind("vocabulary"))
+def index_encoder(work: Work, name: str) -> Encoder | None:
+    """Return the encoder whose index should be kept current: the present one or, while there is none, the last."""
+    arguments = work.folder, work.state, work.settings, name
+    return current_encoder(*arguments) or serving_encoder(*arguments)
 
 
 @timed("features")
-def compute_features(work: Work) -> None:
-    vocabulary, existing = current_vocabulary(work.state, work.settings.features), work.features_by_shard()
-    if vocabulary is None:
-        return
-    current = {path for path, file in existing.items() if file.recipe == feature_id(vocabulary)}
-    if shards := {shard.path: shard for shard in work.state.of_kind("frames") if shard.path not in current}:
-        outbox, tokens = work.writer.outbox, shelved(work)
-        queue = deque(_Describe(outbox, work.settings, vocabulary, shard, tokens) for shard in shards.values())
-        frames = sum(shard.counts["frames"] for shard in shards.values())
-        with work.for_the_model(), work.progress.task("features", frames, "frames") as advance:
-            for files in work.pool.waves(_describe, queue):
-                described = [file.inputs[0] for file in files]
-                work.commit(files, [existing[path] for path in described if path in existing])
-                advance(sum(shards[path].counts["frames"] for path in described))
-    if shards or work.state.newest(SAMPLED):
-        drop_unneeded_tokens(work)
+def encode_frames(work: Work, since: int = 0) -> None:
+    """Give the shards from a serial on the output of every encoder that training or an index needs."""
+    encoders = {each.stored.recipe.key: each.stored for each in _wanted(work)}
+    if shards := list(_lacking(work, encoders, since)):
+        work.commit(recipes=work.state.recipes | {key: encoder.recipe for key, encoder in encoders.items()})
+        frames, parts = sum(shard.frames for shard in shards), defaultdict(list)
+        # A few large shards are shared out by rows, and their parts are joined here.
+        step = -(-frames // (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP)) * tables.ROW_GROUP
+        tokens = token_files(work.state, work.settings.features)
+        queue = deque(
+            _Task(
+                work.outbox,
+                [encoder for key, encoder in encoders.items() if key not in shard.features],
+                shard,
+                range(start, min(start + step, shard.frames)),
+                [file for file in tokens if file.overlaps(*shard.span)],
+            )
+            for shard in shards
+            for start in range(0, shard.frames, step)
+        )
+        runs_a_model = any(encoder.runs_a_model for task in queue for encoder in task.encoders)
+        with (
+            work.pool.on_gpus() if runs_a_model else nullcontext(),
+            work.progress.task("features", frames, "frames") as advance,
+        ):
+            for wave in work.pool.waves(_encode, queue):
+                for shard, rows, output in wave:
+                    parts[shard.last].append((rows, output))
+                    advance(len(rows))
+                touched = {shard.last: shard for shard, *_ in wave}.values()
+                whole = [shard for shard in touched if sum(len(rows) for rows, _ in parts[shard.last]) == shard.frames]
+                if whole:
+                    work.commit(put=[_joined(work.outbox, shard, parts.pop(shard.last)) for shard in whole])
+    if work.state.newest(SAMPLED) and not since:
+        work.commit(drop=work.state.of_kind(SAMPLED))
 
 
-@timed("index")
-def learn_textons(work: Work) -> None:
-    """The dense SIFT words of `--by sift-pyramid`. They are kept until the corpus outgrows them."""
-    from flobject_scale.vision.siftflow.textons import WORDS
-
-    usable, old = work.state.total("frames", "usable"), work.state.newest(TEXTONS)
-    if usable and (not old or work.has_outgrown(old.counts["frames"], usable)):
-        sample, settings = spread_sample(work, "usable", _SAMPLE_FRAMES), Settings(features=Features(words=WORDS))
-        work.progress.note(f"index: learning {WORDS} words of dense SIFT from {len(sample.row):,} frames")
-        task = _Learn(work.writer.outbox, settings, sample, usable, recipe="", tokens=[], place=TEXTONS)
-        work.commit(list(work.pool.map(_learn, [task])), work.state.of_kind(TEXTONS))
+def stored_arrays(folder: Folder, shard: Shard, encoder: Encoder, rows: np.ndarray | None = None) -> Iterator[list]:
+    """Yield the flat arrays that an encoder has for a shard's frames, a row group at a time."""
+    file, column = shard.features[encoder.stored.recipe.key], encoder.stored.name
+    return (tables.arrays_in(group[0]) for group in tables.read_rows(folder, file, [column], rows))
 
 
-def _learn(task: _Learn) -> File:
-    from flobject_scale.encoders.recipes import vocabulary_of
-    from flobject_scale.vision.siftflow.textons import texton_descriptors
-
-    sample, settings, folder = task.sample, task.settings, task.outbox.folder
-
-    def described() -> Iterator[tuple[int, np.ndarray]]:
-        for number, positions in sample.by_shard():
-            pictures = stored_pictures(folder, sample.shards[number], settings, sample.row[positions], task.tokens)
-            for position, (_, _, picture, tokens) in zip(positions, pictures, strict=True):
-                is_texton = task.place == TEXTONS
-                yield position, texton_descriptors(picture) if is_texton else patches_of(picture, settings, tokens)
-
-    data = tables.packed(vars(vocabulary_of(described(), len(sample.row), settings.features)))
-    counts = {"words": settings.features.words, "frames": task.corpus_frames, "sampled": len(sample.row)}
-    return task.outbox.put(task.place, "npz", data, recipe=task.recipe, inputs=(), **counts)
+def retire_recipes(work: Work) -> None:
+    """Drop the output of each recipe that another has replaced, once no index is searched by it."""
+    wanted, serving = (
+        _wanted(work),
+        [serving_encoder(work.folder, work.state, work.settings, by) for by in work.indexes],
+    )
+    needed = {key for each in (*wanted, *serving) if each for key in (each.recipe.key, each.stored.recipe.key)}
+    replaced = {_role(each.recipe) for each in wanted}
+    unused = work.state.recipes.keys() - needed - {*work.state.indexes.values()}
+    drop_recipes(work, {key for key in unused if _role(work.state.recipes[key]) in replaced})
 
 
-def _describe(task: _Describe) -> File:
-    from flobject_scale.vision.gist import gist
+def drop_recipes(work: Work, keys: set[str]) -> None:
+    """Drop recipes with their features and indexes."""
+    having = (shard for shard in work.catalogue.shards.rows() if keys & shard.features.keys())
+    for shards in runs_of(having if any(map(work.catalogue.total, keys)) else (), lambda _: 1, _SHARDS_A_COMMIT):
+        work.commit(put=[shard.model_copy(update={"features": _without(shard.features, keys)}) for shard in shards])
+    if keys:
+        files = [file for key in keys for file in work.state.of_kind(f"index/{key}")]
+        work.commit(drop=files, recipes=_without(work.state.recipes, keys))
 
-    folder, settings = task.outbox.folder, task.settings
-    vocabulary = load_vocabulary(folder, task.vocabulary)
-    rows = [
-        {
-            "frame_id": frame_id,
-            "gist": gist(picture),
-            "learned": tokens.scene() if tokens else None,
-            "words": vocabulary.words(patches_of(picture, settings, tokens)),
-        }
-        for frame_id, _, picture, tokens in stored_pictures(folder, task.frames, settings, shelved=task.tokens)
-    ]
-    name, data = feature_id(task.vocabulary), tables.encoded(tables.table_of(rows, tables.FEATURES))
-    return task.outbox.put(f"features/{name}", "parquet", data, recipe=name, inputs=[task.frames])
+
+def _wanted(work: Work) -> list[Encoder]:
+    words = current_encoder(work.folder, work.state, work.settings, Words.name)
+    return [each for each in (*(index_encoder(work, name) for name in work.indexes), words) if each]
+
+
+def _role(recipe: Recipe) -> tuple[str, str | None]:
+    """Return what two recipes share if one replaces the other. Each feature set keeps its own words."""
+    return recipe.encoder, recipe.settings.get("features.set") if recipe.encoder == Words.name else None
+
+
+def _without(mapping: Mapping, keys: set[str]) -> dict:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def _lacking(work: Work, keys: Iterable[str], since: int) -> Iterator[Shard]:
+    """Yield shards newest first, since the totals tell when the last has been found."""
+    shards = work.catalogue.shards
+    wanted = set(keys)
+    missing, older = sum(shards.total() - shards.total(key) for key in wanted), shards.backwards()
+    while missing and (shard := next(older)).first >= since:
+        if lacks := len(wanted - shard.features.keys()):
+            missing -= lacks
+            yield shard
+
+
+def _encode(task: _Task) -> tuple[Shard, range, Shard | dict[str, pa.Table]]:
+    """Return the shard with its new files if the task has all of its rows, and otherwise the tables."""
+    folder, frame_ids, arrays = task.outbox.folder, [], defaultdict[str, list](list)
+    weights = {encoder.settings.features.weights for encoder in task.encoders if encoder.runs_a_model}
+    cached = TokenCache(folder, (file for file in task.tokens if weights == {file.recipe}))
+    for batch in stored_batches(folder, task.shard, task.rows, cached):
+        frame_ids += batch.frame_ids
+        for encoder in task.encoders:
+            arrays[encoder.recipe.key] += map(np.ravel, encoder.encode(batch.pictures))
+    output = {
+        each.recipe.key: pa.table({"frame_id": frame_ids, each.name: arrays[each.recipe.key]}) for each in task.encoders
+    }
+    is_whole = len(task.rows) == task.shard.frames
+    return task.shard, task.rows, with_features(task.outbox, task.shard, output) if is_whole else output
+
+
+def _joined(outbox: Outbox, shard: Shard, parts: Sequence[tuple]) -> Shard:
+    outputs = [output for _, output in sorted(parts, key=lambda part: part[0].start)]
+    if isinstance(outputs[0], Shard):
+        return outputs[0]
+    return with_features(outbox, shard, {key: pa.concat_tables(each[key] for each in outputs) for key in outputs[0]})

@@ -18,7 +18,7 @@ _CENTRING = 0.7  # words then say more about a thing than about the video that i
 
 
 def patches_of(picture: np.ndarray, settings: Settings, tokens: Tokens | None = None) -> np.ndarray:
-    """(height // 8, width // 8, d) float32, on the flow's grid. `tokens` are the picture's, if they are at hand."""
+    """Return (height // 8, width // 8, d) float32 descriptors, on the flow's grid. `tokens` are the picture's own."""
     if not settings.features.is_learned:
         from flobject_scale.vision.patches import patch_descriptors
 
@@ -29,8 +29,9 @@ def patches_of(picture: np.ndarray, settings: Settings, tokens: Tokens | None = 
 
 
 def tokens_of(picture: np.ndarray, settings: Settings) -> Tokens:
-    """The last few are remembered, so that one forward pass serves all that is asked about a picture."""
-    return _remembered(picture.tobytes(), picture.shape, settings)
+    """Return a picture's tokens. The last few are remembered, so that one forward pass serves every question."""
+    model = settings.features.model, settings.features.weights, settings.backbone.precision
+    return _remembered(picture.tobytes(), picture.shape, *model)
 
 
 def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings) -> list[Tokens]:
@@ -38,8 +39,8 @@ def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings) -> list[T
 
 
 @lru_cache(maxsize=8)
-def _remembered(pixels: bytes, shape: tuple[int, ...], settings: Settings) -> Tokens:
-    return tokens_of_each([np.frombuffer(pixels, np.uint8).reshape(shape)], settings)[0]
+def _remembered(pixels: bytes, shape: tuple[int, ...], *model: str) -> Tokens:
+    return _backbone(*model).tokens([np.frombuffer(pixels, np.uint8).reshape(shape)])[0]
 
 
 @lru_cache(maxsize=1)

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.cluster.work import Work, batched_by
+from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.entries import Shard
+from flobject_scale.store.folder import Folder
 from flobject_scale.vision import CELL
 
 Eligible = Literal["usable", "pairs", "moving"]
@@ -21,14 +22,14 @@ _ROWS_A_TASK = 20_000
 class Sample(NamedTuple):
     """Frames in the order of their content hashes."""
 
-    shards: list[File]
+    shards: list[Shard]
     shard: np.ndarray  # each frame's position in `shards`
     row: np.ndarray
     tokens: np.ndarray  # the cells of its grid
     content_hash: np.ndarray
 
     def by_shard(self, chosen: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
-        """Each shard's number, and the positions of its frames in the sample, in row order."""
+        """Yield each shard's number, and the positions of its frames in the sample, in row order."""
         positions = np.arange(len(self.row)) if chosen is None else chosen
         positions = positions[np.lexsort((self.row[positions], self.shard[positions]))]
         for run in np.split(positions, np.flatnonzero(np.diff(self.shard[positions], prepend=-1)))[1:]:
@@ -37,23 +38,20 @@ class Sample(NamedTuple):
 
 class _Scan(NamedTuple):
     folder: Folder
-    shards: list[tuple[int, File]]
+    shards: list[tuple[int, Shard]]
     eligible: Eligible
     quota: int
 
 
 def spread_sample(work: Work, eligible: Eligible, limit: int) -> Sample:
-    """Each source gives its frame of lowest hash, then its next lowest, and so on until the limit (0 for none)."""
-    supply = np.array([sum(getattr(r, eligible) for r in source.receipts.values()) for source in work.ledger.values()])
+    """Return each source's frame of lowest hash, then its next lowest, and so on until the limit (0 for none)."""
+    supply = np.concatenate([part[1].to_numpy() for part in work.catalogue.sources.scan("", ["source_id", eligible])])
     limit = min(limit or supply.sum(), supply.sum())
     quota = bisect_left(range(supply.max() + 1), limit, key=lambda each: np.minimum(supply, each).sum())
 
-    shards = [shard for shard in work.state.of_kind("frames") if shard.counts[eligible]]
-    numbers = {shard.path: number for number, shard in enumerate(shards)}
-    batches = batched_by(shards, "frames", _ROWS_A_TASK)
-    scans = (
-        _Scan(work.folder, [(numbers[shard.path], shard) for shard in batch], eligible, quota) for batch in batches
-    )
+    shards = [shard for shard in work.catalogue.shards.rows() if getattr(shard, eligible)]
+    runs = runs_of(enumerate(shards), lambda pair: pair[1].frames, _ROWS_A_TASK)
+    scans = (_Scan(work.folder, run, eligible, quota) for run in runs)
     candidates = pa.concat_tables(work.pool.map(_scan, scans))
     hashes = candidates["content_hash"].to_numpy()
     chosen = np.lexsort((hashes, _ranks(candidates)))[:limit]
@@ -70,7 +68,7 @@ def _scan(task: _Scan) -> pa.Table:
     parts = []
     for number, shard in task.shards:
         table = tables.read_columns(
-            task.folder, shard, ["source", "content_hash", "blank", "moving", "width", "height", "camera"]
+            task.folder, shard.file, ["frame_id", "content_hash", "blank", "moving", "width", "height", "camera"]
         )
         is_eligible = {
             "usable": pc.invert(table["blank"]),
@@ -78,7 +76,7 @@ def _scan(task: _Scan) -> pa.Table:
             "moving": table["moving"],
         }
         rows = np.flatnonzero(is_eligible[task.eligible].to_numpy())
-        part = table.select(["source", "content_hash"]).replace_schema_metadata().take(rows)
+        part = pa.table({"source": tables.source_ids(table), "content_hash": table["content_hash"]}).take(rows)
         tokens = (table["width"].to_numpy()[rows] // CELL) * (table["height"].to_numpy()[rows] // CELL)
         parts.append(
             part.append_column("tokens", [tokens])
@@ -90,7 +88,7 @@ def _scan(task: _Scan) -> pa.Table:
 
 
 def _ranks(candidates: pa.Table) -> np.ndarray:
-    """Each frame's place among those of its source, by hash."""
+    """Return each frame's place among those of its source, by hash."""
     sources = candidates["source"].combine_chunks().dictionary_encode().indices.to_numpy()
     order = np.lexsort((candidates["content_hash"].to_numpy(), sources))
     ranks = np.empty(len(order), int)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError, MissingInputError
-from flobject_scale.files.storage import open_cached
+from flobject_scale.files.storage import Blocks
 from flobject_scale.ingest.inputs import list_inputs
 from flobject_scale.labels.formats.placing import Canvas, place
 from flobject_scale.labels.formats.sets import AnnotatedSet
@@ -23,7 +23,7 @@ class Case(NamedTuple):
     picture: np.ndarray
     framing: Framing
     truth: Labels
-    twins: list[str]  # in the store; they are never its neighbours
+    twins: list[str]  # ids of sources in the store; they are never its neighbours
 
 
 def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> Iterator[Case]:
@@ -45,7 +45,7 @@ def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> 
             try:
                 whole = read_picture(image, settings)
                 canvas = Canvas(
-                    *upright_size(open_cached(listing[image].file, settings.source)),
+                    *upright_size(Blocks(listing[image].file, settings.source).open()),
                     Box(),
                     (len(whole), whole.shape[1]),
                 )

@@ -14,12 +14,13 @@ import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.feature_sets import patches_of
-from flobject_scale.encoders.recipes import priors_of, vocabulary_of
+from flobject_scale.encoders.vocabulary import vocabulary_of
 from flobject_scale.errors import UsageError
 from flobject_scale.evaluation.classifiers import CLASSIFIERS, predictions
 from flobject_scale.evaluation.labelled import Labelled
 from flobject_scale.evaluation.results import Table
 from flobject_scale.flda import descriptors
+from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.descriptors import Norm, normalised
 from flobject_scale.flda.fit import fit_flda
 from flobject_scale.flda.model import Model

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.encoders.recipes import flow_column
 from flobject_scale.errors import BadInputError, MissingInputError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
 from flobject_scale.ingest.csv_list import Row, heading, read_list
@@ -117,7 +116,7 @@ def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, n
     if not row.partner:
         return picture, None
     pair = row_of(picture, view.box, view.of(still_render(load(row.partner))), None, settings.extract)
-    return picture, pair[flow_column(settings.train)]
+    return picture, pair[settings.train.flow_column]
 
 
 def _window(picture: np.ndarray, row: Row) -> np.ndarray:

@@ -6,15 +6,13 @@ import numpy as np
 
 from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.results import Table
-from flobject_scale.evaluation.stored import ledger_of, stored_frames
-from flobject_scale.ingest.inputs import kind_of
+from flobject_scale.evaluation.stored_queries import stored_frames
 from flobject_scale.media import jpeg
 from flobject_scale.motion.prediction import find_donors, nominal_flow
 from flobject_scale.progress import Progress
-from flobject_scale.search.index_rows import video_of
-from flobject_scale.search.searcher import Searcher
-from flobject_scale.store.folder import Folder
-from flobject_scale.store.log import State
+from flobject_scale.search.searcher import Searcher, video_of
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Source
 from flobject_scale.vision.flow import on_grid
 
 _ALTERNATIVES = 5
@@ -22,39 +20,30 @@ _MOVING_SPEED = 0.5
 
 
 def evaluate_motion(
-    searcher: Searcher,
-    state: State,
-    asked: tuple[Folder, State],
-    progress: Progress,
-    *,
-    by: str | None = None,
-    queries: int = 100,
+    searcher: Searcher, asked: Catalogue, progress: Progress, *, by: str | None = None, queries: int = 100
 ) -> Table:
-    """`asked` is the store whose moving pairs are the queries, and may be the searched one. Sources count alike."""
-    sources = [
-        uri for uri, source in sorted(ledger_of(*asked).items()) if any(r.moving for r in source.receipts.values())
-    ]
+    """Tabulate errors on the moving pairs of the `asked` store, which may be the searched one. Sources count alike."""
+    sources = sorted((source for source in asked.sources.rows() if source.moving), key=lambda source: source.source)
     if not sources:
-        raise FlobjectError(f"{asked[0].uri} has no pairs with motion to test on")
+        raise FlobjectError(f"{asked.folder.uri} has no pairs with motion to test on")
     sources = [sources[number] for number in np.random.default_rng(0).permutation(len(sources))[:queries]]
 
-    def video(uri: str) -> str:
-        return video_of(uri, None if kind_of(uri) == "image" else 0.0)
+    def video(source: Source) -> str:
+        return video_of(source.source, source.kind == "image")
 
     same_video = defaultdict(list)
-    for uri in ledger_of(searcher.folder, state):
-        same_video[video(uri)].append(uri)
+    for source in searcher.catalogue.sources.rows():
+        same_video[video(source)].append(source.source_id)
     scores: dict[str, dict[str, list[tuple[float, float]]]] = {}
     with progress.task("motion", len(sources), "sources") as advance:
         for source in sources:
-            for row in stored_frames(*asked, source, queries // len(sources), moving=True):
+            for row in stored_frames(asked, source, queries // len(sources), moving=True):
                 picture = jpeg.decode(row["image"])
                 height, width = picture.shape[:2]
                 truth = nominal_flow(row, picture) * (width, height)
                 for name, aligned in (("unaligned", False), ("aligned", True)):
-                    donors = find_donors(
-                        searcher, state, picture, _ALTERNATIVES, by, without=same_video[video(source)], aligned=aligned
-                    )
+                    own = [source.source_id, *same_video[video(source)]]
+                    donors = find_donors(searcher, picture, _ALTERNATIVES, by, without=own, aligned=aligned)
                     fields = [on_grid(donor.flow_at(width, height)) for donor in donors]
                     found = {
                         "zero flow": _score(np.zeros_like(truth), truth, picture),
@@ -65,7 +54,7 @@ def evaluate_motion(
                         ),
                     }
                     for method, score in found.items():
-                        scores.setdefault(method, {}).setdefault(source, []).append(score)
+                        scores.setdefault(method, {}).setdefault(source.source_id, []).append(score)
             advance(1)
     rows = []
     for method, by_source in scores.items():
@@ -75,7 +64,7 @@ def evaluate_motion(
 
 
 def _score(predicted: np.ndarray, truth: np.ndarray, picture: np.ndarray) -> tuple[float, float]:
-    """The mean end-point error, and the mean cosine of the angle between the two where the truth moves."""
+    """Return the mean end-point error, and the mean cosine of the angle between the two where the truth moves."""
     predicted, truth = (field * 240 / min(picture.shape[:2]) for field in (predicted, truth))
     moves = np.linalg.norm(truth, axis=2) > _MOVING_SPEED
     lengths = np.linalg.norm(predicted, axis=2) * np.linalg.norm(truth, axis=2)

@@ -10,7 +10,7 @@ import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError
 from flobject_scale.evaluation.results import Table
-from flobject_scale.files.storage import Info, absolute, open_cached
+from flobject_scale.files.storage import Blocks, Info, absolute
 from flobject_scale.ingest.inputs import list_images, list_inputs
 from flobject_scale.media.framing import read_image_file, read_picture
 from flobject_scale.media.images import decode_grey_mask
@@ -126,7 +126,7 @@ def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) 
         raise BadInputError("no folder of masks has its name")
     numbers = sorted(masks)
     wanted = {numbers[round(at)] for at in np.linspace(0, len(numbers) - 1, min(count, len(numbers)))}
-    reader, renderer = PieceReader(open_cached(video, settings.source), Piece()), Renderer()
+    reader, renderer = PieceReader(Blocks(video, settings.source).open(), Piece()), Renderer()
     for number, timed in zip(range(numbers[-1] + 1), reader, strict=False):
         if number in wanted:
             picture = renderer.render(timed.frame, *map(round, display_shape(timed.frame, reader.pixel_shape)))

@@ -22,9 +22,9 @@ _RANK_OFFSET = 10  # a vote counts 1 / (its rank + this)
 _SVM_IMAGES = 5000
 
 
-def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least: int = 10) -> tuple[Table, list[Plot]]:
-    """ROC AUC of the share of k neighbours that have a class, and of an SVM, for classes in `least` test images."""
-    ids, sources = list(labelled.names), labelled.table["source"].to_pylist()
+def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least: int = 10) -> Table:
+    """Tabulate ROC AUC of k neighbours' votes and of an SVM, for classes that are in `least` test images."""
+    ids, sources = list(labelled.names), labelled.table["source_id"].to_pylist()
     has = {
         s: np.isin(list(labelled.names.values()), own)
         for s, own in zip(sources, labelled.table["labels"].to_pylist(), strict=True)
@@ -34,7 +34,7 @@ def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least:
     for case in cases:
         nearest, _ = labelled.neighbours_either_way(case.picture, _NEIGHBOURS[-1], case.twins)
         for k, shares in votes.items():
-            ballots = [has[neighbour.hit.source] for neighbour in nearest[:k]]
+            ballots = [has[neighbour.source_id] for neighbour in nearest[:k]]
             shares.append(np.average(ballots, axis=0, weights=1 / (_RANK_OFFSET + np.arange(len(ballots)))))
         truths.append(np.isin(ids, [*np.unique(case.truth.mask), *(each.id for each in case.truth.objects)]))
         gists.append(gist(case.picture))
@@ -50,10 +50,10 @@ def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least:
     scores = {f"k={k}": np.array(shares) for k, shares in votes.items()}
     if len(tested.intersection(sources)) < len(sources):
         training = labelled.neighbours(first, len(sources), tested)
-        training = sorted(training, key=lambda each: labelled.row(each.hit.source)["content_hash"])[:_SVM_IMAGES]
-        frames = labelled.searcher.frames(labelled.state, training, ["image"])
+        training = sorted(training, key=lambda each: labelled.row(each)["content_hash"])[:_SVM_IMAGES]
+        frames = labelled.searcher.frames(training, ["image"])
         known = scene_vectors(np.array([gist(jpeg.decode(frame["image"])) for frame in frames]))
-        present = np.array([has[each.hit.source] for each in training])
+        present = np.array([has[each.source_id] for each in training])
         scores["SVM"] = _svm_scores(known, present, scene_vectors(np.array(gists)), counted)
     rows: list[dict[str, object]] = []
     plots = []
@@ -68,13 +68,12 @@ def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least:
         }
         plots.append(Plot(name, "false positive rate", "true positive rate", curves))
     means = {method: float(np.mean(np.array([row[method] for row in rows]))) for method in scores}
-    return Table(
-        "presence", "object presence: ROC AUC", [*rows, {"class": "mean", "images": len(truth), **means}]
-    ), plots
+    rows.append({"class": "mean", "images": len(truth), **means})
+    return Table("presence", "object presence: ROC AUC", rows, plots=plots)
 
 
 def _svm_scores(known: np.ndarray, present: np.ndarray, asked: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """With a Gaussian kernel, computed once for all classes."""
+    """Return each class's SVM scores, with a Gaussian kernel that is computed once for all."""
     both = np.concatenate([known, asked])
     distances = np.square(both).sum(axis=1)[:, None] + np.square(known).sum(axis=1) - 2 * both @ known.T
     kernel, scores = (
@@ -88,7 +87,7 @@ def _svm_scores(known: np.ndarray, present: np.ndarray, asked: np.ndarray, count
 
 
 def evaluate_parse(labelled: LabelledImages, cases: Iterable[Case], *, unaligned: bool = True) -> Table:
-    """The share of labelled pixels that get their class, overall and by class."""
+    """Tabulate the share of labelled pixels that get their class, overall and by class."""
     methods = {"aligned": True, **({"unaligned": False} if unaligned else {})}
     if labelled.settings.features.is_learned:
         methods = {"learned": True}

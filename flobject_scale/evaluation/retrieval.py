@@ -7,23 +7,21 @@ import numpy as np
 from flobject_scale.errors import BadInputError, FlobjectError, MissingInputError
 from flobject_scale.evaluation.labelled import Reading, labelled_rows
 from flobject_scale.evaluation.results import Table
-from flobject_scale.evaluation.stored import stored_frames
+from flobject_scale.evaluation.stored_queries import stored_frames
 from flobject_scale.ingest.csv_list import Row
 from flobject_scale.ingest.inputs import kind_of
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import query_picture
 from flobject_scale.names import SHORTLIST
 from flobject_scale.progress import Progress
-from flobject_scale.search.searcher import Among, Searcher
-from flobject_scale.store.ledger import ledger_of
-from flobject_scale.store.log import State
+from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.searcher import Searcher
 
 _DEPTHS = (1, 5, 10)
 
 
 def evaluate_retrieval(
     searcher: Searcher,
-    state: State,
     data: str,
     progress: Progress,
     *,
@@ -31,24 +29,29 @@ def evaluate_retrieval(
     queries: int = 200,
     rerank: bool = True,
 ) -> Table:
-    """Precision at 1, 5 and 10. A query's own source is left out, and a hit without a label counts as wrong."""
-    by = by or searcher.settings(state).features.scene_kind
-    rows = labelled_rows(data, Reading(), searcher.settings(state), videos=True)
-    labels = {row.path: row.cells["label"].casefold() for row in rows}
+    """Tabulate precision at 1, 5 and 10. A query's own source is left out, and an unlabelled hit counts as wrong."""
+    by = by or searcher.default_by
+    rows = labelled_rows(data, Reading(), searcher.settings, videos=True)
+    labels, names = {row.path: row.cells["label"].casefold() for row in rows}, searcher.catalogue.names
+    by_id = {row.source_id: labels[name] for name, row in names.get_many(labels).items()}
     asked = [row for row in rows if row.cells.get("split", "").casefold() == "test"] or rows
     asked = [asked[number] for number in sorted(np.random.default_rng(0).permutation(len(asked))[:queries])]
     right: dict[str, list[list[float]]] = {}
     has_labels = False
     with progress.task("retrieval", len(asked), "sources") as advance:
         for row in asked:
-            for picture in _pictures(searcher, state, row, min(queries // len(asked), 5), progress):
-                orders = {by: searcher.nearest(state, picture, SHORTLIST, by, Among(without=[row.path]))}
+            for picture in _pictures(searcher, row, min(queries // len(asked), 5), progress):
+                orders = {
+                    by: searcher.nearest(
+                        picture, SHORTLIST, by, FrameFilter(without=searcher.catalogue.source_ids([row.path]))
+                    )
+                }
                 if rerank:
-                    orders["reranked with zero flow"] = searcher.reranked(state, picture, orders[by], aligned=False)
-                    orders["reranked with SIFT Flow"] = searcher.reranked(state, picture, orders[by])
-                has_labels |= any(neighbour.hit.source in labels for neighbour in orders[by])
+                    orders["reranked with zero flow"] = searcher.reranked(picture, orders[by], aligned=False)
+                    orders["reranked with SIFT Flow"] = searcher.reranked(picture, orders[by])
+                has_labels |= any(hit.source_id in by_id for hit in orders[by])
                 for name, order in orders.items():
-                    hits = [labels.get(neighbour.hit.source) == labels[row.path] for neighbour in order]
+                    hits = [by_id.get(hit.source_id) == labels[row.path] for hit in order]
                     right.setdefault(name, []).append([sum(hits[:depth]) / depth for depth in _DEPTHS])
             advance(1)
     if not has_labels:
@@ -64,14 +67,16 @@ def evaluate_retrieval(
     return Table("retrieval", "precision", table)
 
 
-def _pictures(searcher: Searcher, state: State, row: Row, count: int, progress: Progress) -> Iterator[np.ndarray]:
-    """An image itself, or some of a video's stored frames."""
+def _pictures(searcher: Searcher, row: Row, count: int, progress: Progress) -> Iterator[np.ndarray]:
+    """Yield an image itself, or some of a video's stored frames."""
     if kind_of(row.path) == "video":
-        if row.path not in ledger_of(searcher.folder, state):
+        catalogue = searcher.catalogue
+        if not (stored := catalogue.sources.get_many(catalogue.source_ids([row.path]))):
             progress.note(f"skipped {row.path}: a video must be in the store to be a query")
-        yield from (jpeg.decode(frame["image"]) for frame in stored_frames(searcher.folder, state, row.path, count))
+        for source in stored.values():
+            yield from (jpeg.decode(frame["image"]) for frame in stored_frames(catalogue, source, count))
         return
     try:
-        yield query_picture(row.path, searcher.settings(state))
+        yield query_picture(row.path, searcher.settings)
     except (BadInputError, MissingInputError) as error:
         progress.note(f"skipped {error}")

@@ -27,7 +27,7 @@ class Disk(Storage):
             status = os.stat(uri)
         if not stat.S_ISREG(status.st_mode):
             raise MissingError(f"{uri} is not a file")
-        return Info(uri, status.st_size, f"{status.st_size}-{status.st_mtime_ns}")
+        return Info(uri, status.st_size, f"{status.st_size}-{status.st_mtime_ns}", status.st_ctime_ns)
 
     def is_folder(self, uri: str) -> bool:
         return os.path.isdir(uri)

@@ -1,24 +1,29 @@
-"""Which sources a user's names and patterns mean.
+"""Which files a user's names and patterns mean.
 
-A source is named by its real path. Users may know it by a path through a linked folder, so those count too.
+A file is known by its real path. Users may know it by a path through a linked folder, so those count too.
 """
 
-from collections.abc import Callable, Iterator, Sequence, Set
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 
 from flobject_scale.errors import UsageError
 from flobject_scale.files.disk import linked_folders
 from flobject_scale.files.globs import Glob, fixed_folder
-from flobject_scale.files.storage import S3_SCHEME, absolute
+from flobject_scale.files.storage import S3_SCHEME, absolute, as_unicode
+
+Known = Callable[[str], Iterable[str]]  # gives the known names that have a prefix
 
 
-def matching_sources(names: Sequence[str], known: Set[str], what: str) -> set[str]:
-    """Return the known sources that files, folders or globs name. The files themselves need not exist any more."""
+def matching_names(patterns: Sequence[str], known: Known, what: str) -> set[str]:
+    """Return the known names that files, folders or globs mean. The files themselves need not exist any more."""
     meant: set[str] = set()
-    for name in names:
-        uri = name if name in known else absolute(name)
-        found = {uri} & known or _having_path(known, uri, partial(_is_below, folder=uri))
-        found = found or _having_path(known, fixed_folder(uri), Glob(uri).matches)
+    for pattern in patterns:
+        uri = as_unicode(absolute(pattern))
+        found = {name for each in (as_unicode(pattern), uri) if ("/" in each) for name in known(each) if name == each}
+        found = found or set(_Links(uri).known_below(known))
+        if not found and (root := fixed_folder(uri)) != uri:
+            links, glob = _Links(root), Glob(uri)
+            found = {name for name in links.known_below(known) if any(map(glob.matches, links.paths_of(name)))}
         if not found:
             raise UsageError(f"{uri} is not a {what}; name it as `flobject search` does")
         meant |= found
@@ -26,35 +31,36 @@ def matching_sources(names: Sequence[str], known: Set[str], what: str) -> set[st
 
 
 def exclusion(patterns: Sequence[str], root: str) -> Callable[[str], bool]:
-    """Return a test of the sources found in `root`. A pattern is a whole path, or any run of names below the root."""
+    """Return a test of the files found in `root`. A pattern is a whole path, or any run of names below the root."""
     anywhere = [Glob(f"**/{pattern.rstrip('/')}") for pattern in patterns]
     whole = [Glob(absolute(pattern)) for pattern in patterns if "/" in pattern.rstrip("/")]
-    paths_of = _Paths(root)
+    links = _Links(root)
 
     def is_excluded(path: str) -> bool:
         below = path.removeprefix(f"{root}/")
         return any(glob.matches(below) for glob in anywhere) or any(glob.matches(path) for glob in whole)
 
-    return lambda uri: bool(patterns) and any(map(is_excluded, paths_of(uri)))
+    return lambda uri: bool(patterns) and any(map(is_excluded, links.paths_of(uri)))
 
 
-def _having_path(sources: Set[str], root: str, test: Callable[[str], bool]) -> set[str]:
-    paths_of = _Paths(root)
-    return {source for source in sources if any(map(test, paths_of(source)))}
-
-
-def _is_below(path: str, folder: str) -> bool:
-    return path.startswith(f"{folder.rstrip('/')}/")
-
-
-class _Paths:
-    """Gives a source's real path, and its paths through the links below one folder."""
+class _Links:
+    """The linked folders below one folder."""
 
     def __init__(self, root: str) -> None:
-        self._links = cache(lambda: {} if root.startswith(S3_SCHEME) else linked_folders(root))
+        self._root = root
 
-    def __call__(self, uri: str) -> Iterator[str]:
+    @cached_property
+    def _by_target(self) -> dict[str, list[str]]:
+        return {} if self._root.startswith(S3_SCHEME) else linked_folders(self._root)
+
+    def known_below(self, known: Known) -> Iterator[str]:
+        return (
+            name for folder in (self._root, *self._by_target) for name in known(f"{as_unicode(folder).rstrip('/')}/")
+        )
+
+    def paths_of(self, uri: str) -> Iterator[str]:
+        """Yield a file's real path, and its paths through the links."""
         yield uri
-        folder = uri if self._links() else ""
+        folder = uri if self._by_target else ""
         while folder := folder.rpartition("/")[0]:
-            yield from (link + uri[len(folder) :] for link in self._links().get(folder, ()))
+            yield from (link + uri[len(folder) :] for link in self._by_target.get(folder, ()))

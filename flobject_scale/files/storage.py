@@ -1,19 +1,22 @@
 """One interface to files on disk and in S3. A URI is an absolute path or `s3://bucket/key`."""
 
+import hashlib
 import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from typing import IO, Any, NamedTuple, cast
+
+from cachetools import LRUCache
 
 from flobject_scale.errors import MissingInputError, UnavailableError, UsageError
 from flobject_scale.settings import Access
 
 S3_SCHEME = "s3://"
-_BLOCK = 2 * 2**20
-_CACHED_BLOCKS = 12
+BLOCK = 2 * 2**20  # sources' digests depend on it
+CACHED_BLOCKS = 12
 # Where file servers and operating systems keep their thumbnails and rubbish.
 _SYSTEM_FOLDERS = {"@eaDir", "#recycle", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 
@@ -22,6 +25,7 @@ class Info(NamedTuple):
     uri: str
     size: int
     version: str  # changes whenever the contents do
+    ctime: int = 0  # on a disk; it also changes where a program has put the modification time back
 
 
 class Storage(ABC):
@@ -94,6 +98,11 @@ def decoded_text(data: bytes) -> str:
     return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
+def as_unicode(path: str) -> str:
+    """Return a path that Parquet and JSON can hold, with any bytes that are not UTF-8 escaped."""
+    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in _SYSTEM_FOLDERS
 
@@ -113,23 +122,26 @@ def _storage(access: Access | None) -> Storage:
     return S3(access)
 
 
-def cached_ranges(file: Info, access: Access) -> Callable[[int, int], bytes]:
+class Blocks:
     """Reads whole blocks and keeps the last few, so that a demuxer's small steps and seeks are not each a request."""
 
-    @lru_cache(_CACHED_BLOCKS)
-    def block(number: int) -> memoryview:
-        start = number * _BLOCK
-        return memoryview(storage_for(file.uri, access).read(file.uri, start, min(start + _BLOCK, file.size)))
+    def __init__(self, file: Info, access: Access) -> None:
+        self.file, self._storage = file, storage_for(file.uri, access)
+        self.digests: dict[int, bytes] = {}  # of the blocks that were read, by number
+        self._cache = LRUCache[int, memoryview](CACHED_BLOCKS)
 
-    def read(start: int, stop: int) -> bytes:
-        numbers = range(start // _BLOCK, (stop - 1) // _BLOCK + 1)
-        return b"".join(block(n)[max(start - n * _BLOCK, 0) : stop - n * _BLOCK] for n in numbers)
+    def block(self, number: int) -> memoryview:
+        if number not in self._cache:
+            data = self._storage.read(self.file.uri, number * BLOCK, min((number + 1) * BLOCK, self.file.size))
+            self._cache[number], self.digests[number] = memoryview(data), hashlib.sha256(data).digest()
+        return self._cache[number]
 
-    return read
+    def read(self, start: int, stop: int) -> bytes:
+        numbers = range(start // BLOCK, (stop - 1) // BLOCK + 1)
+        return b"".join(self.block(n)[max(start - n * BLOCK, 0) : stop - n * BLOCK] for n in numbers)
 
-
-def open_cached(file: Info, access: Access) -> IO[bytes]:
-    return cast(IO[bytes], RangeFile(cached_ranges(file, access), file.size))
+    def open(self) -> IO[bytes]:
+        return cast(IO[bytes], RangeFile(self.read, self.file.size))
 
 
 class RangeFile(io.RawIOBase):

@@ -7,21 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.feature_sets import patches_of, tokens_of
-from flobject_scale.encoders.recipes import flow_column, priors_of, vocabulary_of
+from flobject_scale.encoders.vocabulary import vocabulary_of
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
-from flobject_scale.files.storage import cached_ranges
+from flobject_scale.files.storage import Blocks
+from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.fit import fit_flda
 from flobject_scale.ingest.inputs import Input, list_inputs
 from flobject_scale.media import jpeg
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.progress import Progress
-from flobject_scale.search.build import bytes_a_row
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables
+from flobject_scale.store.index_files import bytes_a_frame
 from flobject_scale.vision.gist import gist
 
 _DESCRIBED = 8
@@ -38,7 +40,8 @@ class Estimate:
     frames: int
     core_hours: dict[str, float]  # by stage; training's is for all of `train.sweeps`, and it usually stops sooner
     store_bytes: int
-    index_bytes: int  # a part of those; queries are fastest if it fits in memory
+    index_bytes: int  # a part of those
+    index_memory: int  # the part of that which every query goes through, and which should fit in memory
 
 
 def plan(
@@ -65,7 +68,7 @@ def plan(
     with one_thread():
         each = _costs_a_frame([rows[n] for n in np.random.default_rng(0).permutation(len(rows))], settings)
     frames, pairs = totals["frames"], min(totals["moving"], settings.train.max_pairs or np.inf)
-    index_bytes = bytes_a_row(round(frames), int(each["size"]), settings.index)
+    index_bytes, code_bytes = bytes_a_frame(round(frames), int(each["size"]), settings.index.kind)
     seconds = {"extract": totals["seconds"], "features": frames * each["features"], "train": pairs * each["train"]}
     return Estimate(
         videos=sum(source.kind == "video" for source in inputs),
@@ -77,6 +80,7 @@ def plan(
         core_hours={stage: round(value / 3600, 5) for stage, value in seconds.items()},
         store_bytes=round(totals["bytes"] + frames * (each["bytes"] + index_bytes)),
         index_bytes=round(frames * index_bytes),
+        index_memory=round(frames * code_bytes),
     )
 
 
@@ -98,7 +102,7 @@ def _extracted(source: Input, settings: Settings, *, warm_up: bool) -> tuple[lis
     if warm_up:
         blank = jpeg.encode(np.zeros((64, 64, 3), np.uint8), 90)
         decoder.still([Readable(len(blank), lambda start, stop: blank[start:stop])] * 2, settings.extract)
-    files = [Readable(f.size, cached_ranges(f, settings.source)) for f in (source.file, source.partner) if f]
+    files = [Readable(file.size, Blocks(file, settings.source).read) for file in source.files]
     started, pieces, duration = time.perf_counter(), 1.0, 0.0
     if source.kind == "image":
         rows = decoder.still(files, settings.extract).rows
@@ -125,16 +129,14 @@ def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, 
     started, described = time.perf_counter(), list[dict[str, Any]]()
     for picture in (jpeg.decode(row["image"]) for row in rows):
         words = vocabulary.words(patches_of(picture, settings))
-        learned = tokens_of(picture, settings).scene() if settings.features.is_learned else None
-        described.append({"gist": gist(picture), "learned": learned, "words": words})
-    costs = {
-        "features": (time.perf_counter() - started) / len(rows),
-        "bytes": (len(tables.encoded(tables.table_of(described, tables.FEATURES))) - _empty_size(tables.FEATURES))
-        / len(rows),
-        "size": len(described[0][settings.features.scene_kind]),
-    }
+        scene = tokens_of(picture, settings).scene() if settings.features.is_learned else gist(picture)
+        described.append({"scene": scene, "words": words})
+    seconds = time.perf_counter() - started
+    table = pa.table({name: [each[name].ravel() for each in described] for name in ("scene", "words")})
+    size = len(tables.encoded(table)) - _empty_size(table.schema)
+    costs = {"features": seconds / len(rows), "bytes": size / len(rows), "size": len(scene)}
     images = [each["words"] for each in described] * _TRAINED
-    flow = [row.get(flow_column(settings.train)) for row in rows] * _TRAINED
+    flow = [row.get(settings.train.flow_column) for row in rows] * _TRAINED
     for sweeps in (1, _SWEEPS):  # the first loads the kernel
         started = time.perf_counter()
         fit_flda(images, flow, priors_of(settings.train), sweeps=sweeps)

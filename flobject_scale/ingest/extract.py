@@ -1,28 +1,21 @@
-"""The driver's part of extraction: what is new, how it is shared out, and committing what comes back."""
+"""The driver's part of extraction: recognise what is known, add what is new, and replace what has changed."""
 
-import math
-import random
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from flobject_scale.cluster.work import Work, timed
-from flobject_scale.errors import FlobjectError, UnavailableError
-from flobject_scale.files.storage import storage_for
-from flobject_scale.ingest.extract_task import Job, Task, extract_task, receipt_for
-from flobject_scale.ingest.inputs import Input, find_again, list_inputs
-from flobject_scale.ingest.replace import replace_sources
-from flobject_scale.labels.label_rows import reconcile_labels
-from flobject_scale.media.pieces import READER_VERSION, Piece
-from flobject_scale.progress import Advance
-from flobject_scale.store.folder import File
-from flobject_scale.store.ledger import LOST, REFUSED, Ledger, Receipt, Source, put_receipts
+from flobject_scale.errors import FlobjectError
+from flobject_scale.ingest.dispatch import TASKS_A_WORKER, Dispatcher, batches, megabytes
+from flobject_scale.ingest.extract_task import Job
+from flobject_scale.ingest.gone import note_gone
+from flobject_scale.ingest.identifying import identified, learn_digests, learn_removed
+from flobject_scale.ingest.inputs import Input, list_inputs
+from flobject_scale.ingest.linking import Replace, add_sources, link_copies, reassign, refusal
+from flobject_scale.ingest.planning import Plan, lost_inputs, plan_inputs, undigested
+from flobject_scale.ingest.rewriting import merge_shards
+from flobject_scale.store.entries import Name
 
-_TASKS_A_WORKER = 4  # enough that the last tasks end close together
-_MAX_TASK_BYTES = 128 * 2**20
-_MAX_TASK_INPUTS = 512
-_MAX_TASK_PIECES = 8
-_MEMORY_STEP = 500_000_000  # inputs that need more than a worker reserves are grouped, as each group restarts workers
 _MAX_NOTES = 20
 _PROBED_INPUTS = 4
 
@@ -37,212 +30,170 @@ class Intake:
     usable: int = 0  # of those listed, now or from before
     excluded: int = 0  # by `--exclude`, or by an earlier `remove`
     passed_over: int = 0  # files that are neither video nor image
+    recognised: int = 0  # new or changed files whose contents were known, and were not decoded
 
 
 @timed("extract")
 def extract_frames(
-    work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False
+    work: Work, sources: Sequence[str], exclude: Sequence[str], retry_failed: bool, replace: Replace
 ) -> Intake:
     listing = list_inputs(sources, work.settings.source, store=work.folder.uri, exclude=exclude)
-    removed = listing.inputs.keys() & work.state.removed
-    if removed:
-        work.progress.note(f"leaving out {len(removed):,} removed sources; `flobject remove --undo` lets them back in")
-    inputs = [_storable(source) for uri, source in listing.inputs.items() if uri not in removed]
-    jobs = _plan(work, inputs + _lost(work, listing.inputs.keys()), retry_failed)
-    intake = Intake(len(inputs), len(jobs), 0, 0, listing.excluded + len(removed), listing.passed_over.total())
-    intake.failed = _run_jobs(work, jobs)
-    intake.usable = sum(bool(work.ledger[source.file.uri].frames) for source in inputs)
-    if not inputs and not work.state.length:
+    if not listing.inputs and not work.state.length:
         raise FlobjectError("--exclude leaves no input; narrow it")
-    if inputs and not intake.usable:
-        example = work.ledger[inputs[0].file.uri]
-        raise FlobjectError(f"no input was usable; {example.first.source}: {example.reason}")
+    inputs = [*listing.inputs.values(), *lost_inputs(work, listing.inputs)]
+    names, intake = extract_inputs(work, inputs, replace, retry_failed)
+    note_gone(work, listing)
+    if removed := sum(row.outcome == "removed" for row in names.values()):
+        work.progress.note(f"leaving out {removed:,} removed sources; `flobject remove --undo` lets them back in")
+    intake.listed, intake.excluded = len(listing.inputs) - removed, len(listing.excluded) + removed
+    intake.usable = sum(bool(row.frames) for name, row in names.items() if name in listing.inputs)
+    intake.passed_over = listing.passed_over.total()
+    if intake.listed and not intake.usable:
+        example = next(row for row in names.values() if row.outcome != "removed")
+        raise FlobjectError(f"no input was usable; {example.name}: {example.reason}")
     return intake
 
 
-def extract_inputs(work: Work, inputs: list[Input]) -> None:
-    _run_jobs(work, _plan(work, inputs, retry_failed=False))
-
-
-def _run_jobs(work: Work, jobs: list[Job]) -> int:
-    """Returns how many of the inputs gave nothing."""
-    unreachable = [job for job in jobs if not job.input.version]
-    tally = _Tally(work, jobs)
-    if unreachable:
-        receipts = [_unreachable(job, work) for job in unreachable]
-        if any(receipt not in work.ledger.get(receipt.source, Source()).receipts.values() for receipt in receipts):
-            work.commit([put_receipts(work.writer.outbox, receipts)])
-        tally.enter(receipts)
-    if changed := [job for job in jobs if job.replaces]:
-        _replace(work, changed, tally)
-    if new := [job for job in jobs if job.input.version and not job.replaces]:
-        _add(work, new, tally)
-    if len(work.state.of_kind("ledger")) > 1:
-        work.commit_ledger()
-    reconcile_labels(work, {})
-    return len(tally.failed)
-
-
-def _lost(work: Work, listed: Set[str]) -> list[Input]:
-    """Sources whose frames were in a damaged file come back even if this run does not name them."""
-    lost = {r.source: (r.source, r.kind, r.partner) for r in work.ledger.receipts() if r.reason == LOST}
-    return list(find_again([lost[source] for source in lost.keys() - listed], work.settings.source))
-
-
-def _plan(work: Work, inputs: list[Input], retry_failed: bool) -> list[Job]:
-    """Return what there is to extract. A source that cannot be found keeps its rows."""
-    removed = set(work.state.removed)
-
-    def with_partner(source: Input) -> Input:
-        known = work.ledger.get(source.file.uri)
-        if not (source.partner or source.is_still) and known and known.first.partner and known.frames:
-            source = next(find_again([(source.file.uri, source.kind, known.first.partner)], work.settings.source))
-        return source._replace(partner=None) if source.partner and source.partner.uri in removed else source
-
-    inputs = [with_partner(source) for source in inputs]
-    readable = [source.file for source in inputs if source.file.version and source.file.size]
+def extract_inputs(
+    work: Work, inputs: list[Input], replace: Replace, retry_failed: bool = False
+) -> tuple[dict[str, Name], Intake]:
+    """Bring the store up to date with some inputs. Returns their names' rows, and what was done."""
+    readable = [each.file for each in inputs if each.file.version and each.file.size]
     work.some_inputs = readable[:: max(len(readable) // _PROBED_INPUTS, 1)][:_PROBED_INPUTS]
-    jobs, has_forgotten = [], False
-    for source in inputs:
-        known = work.ledger.get(source.file.uri)
-        if known and source.version and not source.made(known.first):
-            if known.frames:
-                jobs += [Job(source, replaces=True)] * _deserves_a_try(source, known.refused, retry_failed)
-                continue
-            del work.ledger[source.file.uri]
-            known, has_forgotten = None, True
-        elif known and known.refused and source.version:  # the stored version is back
-            known.refused, has_forgotten = None, True
-        settled = known.settled(retry_failed=retry_failed, reader=READER_VERSION) if known else frozenset()
-        if settled is not None:
-            jobs.append(Job(source, settled))
-    if has_forgotten:
-        work.commit_ledger()
-    return jobs
+    plan = plan_inputs(work, inputs, retry_failed=retry_failed)
+    run = _Run(work, plan, replace)
+    if news := [row for row in plan.unreachable if plan.names.get(row.name) != row]:
+        work.commit(put=news)
+    run.enter(plan.unreachable)
+    learn_digests(work, undigested(work, plan))
+    learn_removed(
+        work, [each for each in plan.removed if each.version and not plan.names[each.file.uri].content], plan.names
+    )
+    jobs = _without_removed_partners(work, identified(work, plan.unknown, plan.names))
+
+    # New names come first, so that a source that has moved is not lost with the name that it has left.
+    new, copies = _distinct(run.link([job for job in jobs if not job.replaces]))
+    copies += run.add([*plan.resumed, *new])
+    changed, copies = _distinct(run.link([*copies, *(job for job in jobs if job.replaces)]))
+    copies += run.replace_all(changed)
+    run.replace_all(run.link(copies))  # copies of a version that was refused
+    if run.intake.processed > run.intake.failed:
+        unencoded = takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards())
+        merge_shards(work, reversed(list(unencoded)))
+    listed = {each.file.uri for each in inputs}
+    return {name: row for name, row in plan.names.items() if name in listed} | run.names, run.intake
 
 
-def _deserves_a_try(source: Input, refused: Receipt | None, retry_failed: bool) -> bool:
-    is_known_bad = refused and source.made(refused) and refused.outcome == "quarantined"
-    return retry_failed or not (refused and is_known_bad and refused.reader >= READER_VERSION)
+def _without_removed_partners(work: Work, jobs: list[Job]) -> list[Job]:
+    """Return the jobs with each pair whose second image is a copy of a removed one made a still."""
+    contents = work.catalogue.contents.get_many(job.content.partition("+")[2] for job in jobs)
+    removed = {key for key, row in contents.items() if not row.source_id}
+    return [
+        job._replace(content=job.content.partition("+")[0], input=job.input._replace(partner=None))
+        if job.content.partition("+")[2] in removed
+        else job
+        for job in jobs
+    ]
 
 
-def _storable(source: Input) -> Input:
-    """Parquet holds only valid Unicode, so a name with other bytes is reported under an escaped spelling."""
-    uri = source.file.uri.encode(errors="surrogateescape").decode(errors="backslashreplace")
-    return source if uri == source.file.uri else Input(source.file._replace(uri=uri, version=""), source.kind)
+def _distinct(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
+    """Return the first job of each content, by name, and then the others."""
+    firsts: dict[str, Job] = {}
+    ordered = sorted(jobs, key=lambda job: job.input.file.uri)
+    copies = [job for job in ordered if firsts.setdefault(job.content or job.input.file.uri, job) is not job]
+    return list(firsts.values()), copies
 
 
-def _unreachable(job: Job, work: Work) -> Receipt:
-    source = job.input
-    file = source.partner if source.partner and source.file.version else source.file
-    try:
-        storage_for(file.uri, work.settings.source).read(file.uri, 0, 1)
-        reason = f"{file.uri} is not an ordinary file"
-    except UnavailableError as error:
-        reason = "its name is not UTF-8; rename it" if "\\x" in file.uri else str(error)
-    receipt = receipt_for(source, Piece(job.first_open, total=0), "skipped", reason)
-    known = work.ledger.get(receipt.source)
-    return receipt._replace(version=known.first.version) if known else receipt
+class _Run:
+    """Carries out jobs, reports failures as they come, and notices when most are failing."""
 
-
-def _add(work: Work, jobs: list[Job], tally: "_Tally") -> None:
-    with work.progress.task("extract", _megabytes(jobs), "MB") as advance:
-        for shards, receipts in _harvests(work, jobs, advance):
-            work.commit([*shards, put_receipts(work.writer.outbox, receipts)])
-            tally.enter(receipts)
-            tally.stop_if_hopeless()
-
-
-def _replace(work: Work, jobs: list[Job], tally: "_Tally") -> None:
-    """A round's rows wait for one commit, so its size bounds what an interruption costs."""
-    batches, step = _batches(jobs, work.pool.size * _TASKS_A_WORKER), work.pool.size * _TASKS_A_WORKER * 2
-    with work.progress.task("extract again", _megabytes(jobs), "MB") as advance:
-        for start in range(0, len(batches), step):
-            harvests = list(_harvests(work, [job for batch in batches[start : start + step] for job in batch], advance))
-            extracted = Ledger.of(receipt for _, receipts in harvests for receipt in receipts)
-            tally.enter(replace_sources(work, [shard for shards, _ in harvests for shard in shards], extracted))
-
-
-def _megabytes(jobs: list[Job]) -> float:
-    return sum(job.input.file.size for job in jobs) / 1e6
-
-
-def _harvests(work: Work, jobs: list[Job], advance: Advance) -> Iterator[tuple[list[File], list[Receipt]]]:
-    """Yield the shards and receipts of the jobs as they are written. None is committed."""
-    outbox, shares, usual = work.writer.outbox, work.pool.size * _TASKS_A_WORKER, work.pool.reservation
-    queues = defaultdict(deque, {usual: deque(Task(outbox, work.settings, b, usual) for b in _batches(jobs, shares))})
-    sizes = {job.input.file.uri: _megabytes([job]) for job in jobs}
-    while queues:
-        with work.pool.reserving(reserved := min(queues)):
-            for wave in work.pool.waves(extract_task, queues[reserved]):
-                for film in (film for harvest in wave for film in harvest.films):
-                    sizes[film.input.file.uri] /= len(film.pieces)
-                    step = min(max(len(film.pieces) // shares, 1), _MAX_TASK_PIECES)
-                    needed = usual if film.memory <= usual else math.ceil(film.memory / _MEMORY_STEP) * _MEMORY_STEP
-                    for start in range(0, len(film.pieces), step):
-                        part = film._replace(pieces=film.pieces[start : start + step])
-                        queues[needed].append(Task(outbox, work.settings, [part], needed))
-                if receipts := [receipt for harvest in wave for receipt in harvest.receipts]:
-                    yield [shard for harvest in wave for shard in harvest.shards], receipts
-                    advance(sum(sizes[receipt.source] for receipt in receipts))
-        del queues[reserved]
-
-
-def _batches(jobs: list[Job], shares: int) -> list[list[Job]]:
-    """Neighbours in the listing share a task, and so a shard. Tasks are shuffled, to make early ones a fair sample."""
-    max_bytes = min(sum(job.input.file.size for job in jobs) / shares, _MAX_TASK_BYTES)
-    max_inputs = min(-(-len(jobs) // shares), _MAX_TASK_INPUTS)
-
-    def runs() -> Iterator[list[Job]]:
-        batch: list[Job] = []
-        size = 0
-        for job in sorted(jobs, key=lambda job: job.input.file.uri):
-            if batch and (len(batch) == max_inputs or size + job.input.file.size > max_bytes):
-                yield batch
-                batch, size = [], 0
-            batch.append(job)
-            size += job.input.file.size
-        yield batch
-
-    batches = list(runs())
-    random.Random(0).shuffle(batches)
-    # Files too large to share a task go first: they may be long films, whose pieces then fill the queue.
-    return sorted(batches, key=lambda batch: batch[0].input.file.size <= max_bytes)
-
-
-class _Tally:
-    """Reports failures as they come, and notices when a run is mostly failing."""
-
-    def __init__(self, work: Work, jobs: list[Job]) -> None:
-        self._work, self._notes = work, 0
-        self.failed: set[str] = set()
+    def __init__(self, work: Work, plan: Plan, replace: Replace) -> None:
+        self._work, self._replace, self._notes = work, replace, 0
+        self.names: dict[str, Name] = {}
+        self._processed: set[str] = set()
+        self._failed: set[str] = set()
         # Known failures are tried on every run. Once the store has frames, they say nothing about this run's health.
-        has_frames = bool(work.state.of_kind("frames"))
-        self._fresh = {job.input.file.uri for job in jobs if not (has_frames and job.input.file.uri in work.ledger)}
+        tried = {each.file.uri for each in plan.unknown} | {job.input.file.uri for job in plan.resumed}
+        tried |= {row.name for row in plan.unreachable}
+        self._fresh = tried - plan.names.keys() if work.catalogue.total("frames") else tried
         self._fresh_seen: set[str] = set()
         self._fresh_failed: set[str] = set()
 
-    def enter(self, receipts: Iterable[Receipt]) -> None:
-        for receipt in receipts:
-            source = receipt.source
-            self._work.ledger.enter([receipt])
-            mark = set.discard if self._work.ledger[source].frames and receipt.piece != REFUSED else set.add
-            mark(self.failed, source)
-            if source in self._fresh:
-                self._fresh_seen.add(source)
-                mark(self._fresh_failed, source)
-            if receipt.reason and self._notes <= _MAX_NOTES:
+    @property
+    def intake(self) -> Intake:
+        recognised = sum(row.outcome != "removed" for name, row in self.names.items() if name not in self._processed)
+        return Intake(processed=len(self._processed), failed=len(self._failed), recognised=recognised)
+
+    def link(self, jobs: list[Job]) -> list[Job]:
+        """Link the jobs whose contents are known, and return the others."""
+        names, rest = link_copies(self._work, jobs, self._replace)
+        self.names |= {row.name: row for row in names}
+        self.enter(row for row in names if row.refused or row.outcome == "quarantined")
+        return rest
+
+    def add(self, jobs: list[Job]) -> list[Job]:
+        """Extract and commit pieces as they come. Returns the jobs that turned out to be copies."""
+        work, copies = self._work, list[Job]()
+        if not jobs:
+            return copies
+        with work.progress.task("extract", megabytes(jobs), "MB") as advance:
+            dispatcher = Dispatcher(work, advance)
+            for wave in dispatcher.waves(jobs):
+                if wave.sources:
+                    self.enter(add_sources(work, wave.shards, wave.sources.values()))
+                self._refuse(wave.unread)
+                copies += wave.copies
+                self._stop_if_hopeless()
+        learn_digests(work, work.catalogue.sources.get_many(dispatcher.digests).values(), dispatcher.digests)
+        return copies
+
+    def replace_all(self, jobs: list[Job]) -> list[Job]:
+        """Extract in rounds whose rows wait for one commit. Returns the jobs that turned out to be copies."""
+        work, copies = self._work, list[Job]()
+        if not jobs:
+            return copies
+        shares = work.pool.size * TASKS_A_WORKER
+        tasks = batches(jobs, shares)
+        with work.progress.task("extract again", megabytes(jobs), "MB") as advance:
+            for start in range(0, len(tasks), 2 * shares):
+                dispatcher = Dispatcher(work, advance)
+                waves = list(dispatcher.waves([job for task in tasks[start : start + 2 * shares] for job in task]))
+                if sources := {key: pair for wave in waves for key, pair in wave.sources.items()}:
+                    shards = [shard for wave in waves for shard in wave.shards]
+                    self.enter(reassign(work, shards, list(sources.values()), self._replace))
+                self._refuse([each for wave in waves for each in wave.unread])
+                copies += [job for wave in waves for job in wave.copies]
+                learn_digests(work, work.catalogue.sources.get_many(dispatcher.digests).values(), dispatcher.digests)
+        return copies
+
+    def enter(self, rows: Iterable[Name]) -> None:
+        for row in rows:
+            is_news = row.reason and row.reason != getattr(self.names.get(row.name), "reason", "")
+            self.names[row.name] = row
+            self._processed.add(row.name)
+            mark = set.add if row.refused or not row.frames else set.discard
+            mark(self._failed, row.name)
+            if row.name in self._fresh:
+                self._fresh_seen.add(row.name)
+                mark(self._fresh_failed, row.name)
+            if is_news and self._notes <= _MAX_NOTES:
                 self._notes += 1
-                text = f"{receipt.outcome} {source}: {receipt.reason}"
+                text = f"{row.outcome} {row.name}: {row.reason}"
                 self._work.progress.note(
                     text if self._notes <= _MAX_NOTES else "`flobject status` lists further failures"
                 )
 
-    def stop_if_hopeless(self) -> None:
+    def _refuse(self, unread: list[tuple[Job, str]]) -> None:
+        earlier = self._work.catalogue.sources.get_many(job.replaces for job, _ in unread)
+        if rows := [refusal(job, earlier.get(job.replaces), "skipped", reason) for job, reason in unread]:
+            self._work.commit(put=rows)
+            self.enter(rows)
+
+    def _stop_if_hopeless(self) -> None:
         seen, failed = len(self._fresh_seen), len(self._fresh_failed)
         if len(self._fresh) > seen >= min(max(50, len(self._fresh) // 10), 5000) and failed > seen / 2:
-            example = min(self._fresh_failed)
+            example = self.names[min(self._fresh_failed)]
             raise FlobjectError(
-                f"stopped, because {failed:,} of the first {seen:,} inputs failed, such as {example}: "
-                f"{self._work.ledger[example].reason}; mend or --exclude them, and run again to go on"
+                f"stopped, because {failed:,} of the first {seen:,} inputs failed, such as {example.name}: "
+                f"{example.reason}; mend or --exclude them, and run again to go on"
             )

@@ -1,35 +1,42 @@
-"""A worker's part of extraction: some inputs in; frames shards and receipts out."""
+"""A worker's part of extraction: some inputs in; shards and receipts out."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from flobject_scale.errors import BadInputError, UnavailableError
-from flobject_scale.files.storage import Info, RangeFile, cached_ranges, storage_for
+from flobject_scale.files.storage import Blocks, storage_for
 from flobject_scale.ingest import reservation
+from flobject_scale.ingest.digests import SMALL_BYTES, Digests, is_whole, new_source_id, read_key
 from flobject_scale.ingest.inputs import Input
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import READER_VERSION, Extracted, Piece
 from flobject_scale.settings import Access, Settings
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.ledger import Outcome, Receipt, frame_id, put_frames
+from flobject_scale.store.entries import Outcome, Receipt, Shard, Source, frame_id
+from flobject_scale.store.folder import Outbox
+from flobject_scale.store.shards import put_frames
 
-SHARD_BYTES = 48 * 2**20
+MAX_TASK_BYTES = 128 * 2**20
+MAX_TASK_INPUTS = 512
+_FLUSHED_BYTES = 48 * 2**20
 
 
 class Job(NamedTuple):
     input: Input
+    replaces: str = ""  # the id of the source that its name has had until now
+    content: str = ""  # its key, if it has been read for that
+    peers: frozenset[str] | None = frozenset()  # stored keys that it may turn out to have; None if it cannot be told
+    source: Source | None = None  # once it is known to be new, or if an earlier run began it
     settled: frozenset[int] = frozenset()  # pieces that an earlier run finished
-    pieces: tuple[Piece, ...] = ()  # those to extract; none until the video has been surveyed
-    replaces: bool = False  # the store has frames of another version
+    pieces: tuple[Piece, ...] = ()  # those to extract; none until it has been surveyed
     memory: int = 0  # the bytes that it needs, once that is known
 
     @property
-    def first_open(self) -> int:
-        """The piece under which a failure to open the source is recorded."""
-        return min(set(range(len(self.settled) + 1)) - self.settled)
+    def may_be_a_copy(self) -> bool:
+        """Whether it is yet to be compared with the run's other files of its size."""
+        return not (self.source or self.content) and self.input.file.size <= SMALL_BYTES
 
 
 class Task(NamedTuple):
@@ -39,122 +46,158 @@ class Task(NamedTuple):
     reserved: int  # the worker's memory
 
 
+class Advance(NamedTuple):
+    """How far a task has brought a source. A receipt's serial is a position among the task's shards."""
+
+    job: Job
+    source: Source
+    receipts: list[Receipt]
+    digests: list[Digests]
+
+
 @dataclass
-class Harvest:
-    shards: list[File] = field(default_factory=list)
-    receipts: list[Receipt] = field(default_factory=list)
-    films: list[Job] = field(default_factory=list)  # long videos to share out, and inputs that need more memory
+class Output:
+    shards: list[Shard] = field(default_factory=list)
+    advances: list[Advance] = field(default_factory=list)
+    copies: list[Job] = field(default_factory=list)  # of known contents, which were not decoded
+    unread: list[tuple[Job, str]] = field(default_factory=list)  # each with the reason
+    deferred: list[Job] = field(default_factory=list)  # long videos to share out, and inputs that need more memory
 
 
-def extract_task(task: Task) -> Harvest:
-    harvest = Harvest()
-    rows: list[dict[str, Any]] = []
-    receipts: list[Receipt] = []
-    size = 0
-
-    def flush() -> None:
-        nonlocal size
-        shard, filed = put_frames(task.outbox, tables.table_of(rows, tables.FRAMES), receipts)
-        harvest.shards.append(shard)
-        harvest.receipts += filed
-        del rows[:], receipts[:]
-        size = 0
-
+def extract_task(task: Task) -> Output:
+    extraction = _Extraction(task)
     for job in task.jobs:
-        for receipt, new_rows in _pieces_of(job, task, harvest.films):
-            (receipts if new_rows else harvest.receipts).append(receipt)
-            rows += new_rows
-            size += sum(
-                memoryview(row[name]).nbytes
-                for row in new_rows
-                for name in ("image", "flow", "dense_flow")
-                if name in row
-            )
-            if size >= SHARD_BYTES:
-                flush()
-    if rows:
-        flush()
-    return harvest
+        extraction.do(job)
+    extraction.flush()
+    return extraction.output
 
 
-def receipt_for(source: Input, piece: Piece, outcome: Outcome, reason: str = "") -> Receipt:
-    partner = source.partner.uri if source.partner else ""
-    place = piece.number, piece.total
-    return Receipt(
-        source.file.uri, source.version, source.kind, partner, *place, outcome, reason, reader=READER_VERSION
-    )
+def blocks_of(source: Input, access: Access) -> list[Blocks]:
+    return [Blocks(file, access) for file in source.files]
 
 
-def _pieces_of(job: Job, task: Task, films: list[Job]) -> Iterator[tuple[Receipt, list[dict[str, Any]]]]:
-    source, settings = job.input, task.settings
-    decoder = shared_decoder(settings.faults.stall_seconds)
-    files = [_readable(file, settings.source) for file in (source.file, source.partner) if file]
-    pieces = job.pieces or (Piece(),)
-    if not job.pieces:
+def check_unchanged(source: Input, access: Access) -> None:
+    """Raise if a file is still being copied: it must be neither condemned nor recorded under its earlier version."""
+    for file in source.files:
+        if storage_for(file.uri, access).stat(file.uri).version != file.version:
+            raise UnavailableError(f"{file.uri} changed while it was read")
+
+
+class _Extraction:
+    def __init__(self, task: Task) -> None:
+        self._task, self._access, self.output = task, task.settings.source, Output()
+        self._decoder = shared_decoder(task.settings.faults.stall_seconds)
+        self._rows: list[dict[str, Any]] = []
+        self._bytes, self._seen = 0, set[str]()
+
+    def do(self, job: Job) -> None:
+        files = blocks_of(job.input, self._access)
         try:
-            if source.kind == "video":
-                with _unchanged(source, settings.source):
-                    surveyed = decoder.survey(files[0])
-                pieces = tuple(piece for piece in surveyed if piece.number not in job.settled)
-                need = reservation.for_video(surveyed[0], settings.extract)
-            else:
-                need = max(reservation.for_image(cast(IO[bytes], RangeFile(file.read, file.size))) for file in files)
+            source = job.source or self._new_source(job, files)
+        except UnavailableError as error:
+            self.output.unread.append((job, str(error)))
+            return
+        if source is None:
+            return
+        receipts: list[Receipt] = []
+        try:
+            if not job.pieces:
+                job, source = self._surveyed(job, source, files)
+                if len(job.pieces) > 1 or (job.pieces and job.memory > self._task.reserved):
+                    self.output.deferred.append(job._replace(source=source))
+                    job = job._replace(pieces=())
         except (BadInputError, UnavailableError) as error:
-            yield _failure(source, Piece(job.first_open, total=0), error), []
-            return
-        if len(pieces) > 1 or (pieces and need > task.reserved):
-            films.append(job._replace(pieces=pieces, memory=need))
-            return
+            receipts = [_failure(n, error) for n in range(max(source.pieces, 1)) if n not in job.settled]
+        receipts += [self._extract(job.input, source, piece, files) for piece in job.pieces]
+        self.output.advances.append(Advance(job, source, receipts, [blocks.digests for blocks in files]))
 
-    for piece in pieces:
+    def flush(self) -> None:
+        if self._rows:
+            self.output.shards.append(put_frames(self._task.outbox, tables.table_of(self._rows, tables.FRAMES)))
+            self._rows, self._bytes = [], 0
+
+    def _new_source(self, job: Job, files: list[Blocks]) -> Source | None:
+        """Return the source that an input is to be, unless it is a copy of another."""
+        is_small, name = all(blocks.file.size <= SMALL_BYTES for blocks in files), job.input.file.uri
+        key = job.content or read_key(files, whole=is_small or job.peers is None)
+        if job.peers is None or key in job.peers or (is_whole(key) and key in self._seen):
+            check_unchanged(job.input, self._access)
+            if job.peers is None:  # it could not be read a moment ago, when all that it might be a copy of was known
+                raise UnavailableError(f"{name} could not be read at first")
+            self.output.copies.append(job._replace(content=key))
+            return None
+        self._seen.add(key)
+        return Source(
+            source_id=new_source_id(key, name, job.replaces),
+            source=name,
+            names=(name,),
+            kind=job.input.kind,
+            content=key,
+            size=job.input.file.size,
+            settings=self._task.settings.extract.model_dump_json(),
+        )
+
+    def _surveyed(self, job: Job, source: Source, files: list[Blocks]) -> tuple[Job, Source]:
+        if source.kind == "image":
+            (width, height), *_ = sizes = [reservation.image_size(blocks.open()) for blocks in files]
+            need = max(reservation.for_image(blocks.open(), *size) for blocks, size in zip(files, sizes, strict=True))
+            facts: dict[str, Any] = {"pieces": 1, "width": width or None, "height": height or None}
+            return job._replace(pieces=(Piece(),), memory=need), source.model_copy(update=facts)
+        with self._unchanged(job.input):
+            first, *_ = every = self._decoder.survey(_readable(files[0]))
+        facts = {"pieces": len(every), "width": first.shape[0], "height": first.shape[1], "codec": first.codec}
+        facts |= {"rate": first.rate, "duration": round(first.last_time + 1 / first.rate, 6)}
+        pieces = tuple(piece for piece in every if piece.number not in job.settled)
+        need = reservation.for_video(first, self._task.settings.extract)
+        return job._replace(pieces=pieces, memory=need), source.model_copy(update=facts)
+
+    def _extract(self, given: Input, source: Source, piece: Piece, files: list[Blocks]) -> Receipt:
+        settings = self._task.settings.extract
         try:
-            with _unchanged(source, settings.source):
+            with self._unchanged(given):
                 if source.kind == "video":
-                    extracted = decoder.piece(files[0], piece, settings.extract)
+                    extracted = self._decoder.piece(_readable(files[0]), piece, settings)
                 else:
-                    extracted = decoder.still(files, settings.extract)
+                    extracted = self._decoder.still(list(map(_readable, files)), settings)
         except (BadInputError, UnavailableError) as error:
-            yield _failure(source, piece, error), []
-        else:
-            yield _filed(source, piece, extracted)
+            return _failure(piece.number, error)
+        receipt = _receipt(piece, extracted, len(self.output.shards))
+        for row in extracted.rows:
+            self._rows.append(row | {"source": source.source, "frame_id": frame_id(source.source_id, row.get("time"))})
+            self._bytes += sum(memoryview(row[name]).nbytes for name in ("image", "flow", "dense_flow") if name in row)
+        if self._bytes >= _FLUSHED_BYTES:
+            self.flush()
+        return receipt
+
+    @contextmanager
+    def _unchanged(self, source: Input) -> Iterator[None]:
+        try:
+            yield
+        except BadInputError:
+            check_unchanged(source, self._access)
+            raise
+        check_unchanged(source, self._access)
 
 
-def _failure(source: Input, piece: Piece, error: Exception) -> Receipt:
+def _failure(piece: int, error: Exception) -> Receipt:
     outcome: Outcome = "quarantined" if isinstance(error, BadInputError) else "skipped"
-    return receipt_for(source, piece, outcome, str(error))
+    return Receipt(piece=piece, outcome=outcome, reason=str(error), extractor=READER_VERSION)
 
 
-def _filed(source: Input, piece: Piece, extracted: Extracted) -> tuple[Receipt, list[dict[str, Any]]]:
-    receipt = receipt_for(source, piece, "partial" if extracted.flaw else "done", extracted.flaw)
-    uri, identity = source.file.uri, receipt.identity
-    rows: list[dict[str, Any]] = [
-        row | {"source": uri, "frame_id": frame_id(identity, row.get("time"))} for row in extracted.rows
-    ]
-    receipt = receipt._replace(
+def _receipt(piece: Piece, extracted: Extracted, shard: int) -> Receipt:
+    rows = extracted.rows
+    return Receipt(
+        piece=piece.number,
+        outcome="partial" if extracted.flaw else "done",
+        reason=extracted.flaw,
+        extractor=READER_VERSION,
+        serial=shard if rows else -1,
         frames=len(rows),
         pairs=sum("flow" in row for row in rows),
         usable=sum(not row["blank"] for row in rows),
         moving=sum(row["moving"] for row in rows),
     )
-    return receipt, rows
 
 
-def _readable(file: Info, access: Access) -> Readable:
-    return Readable(file.size, cached_ranges(file, access))
-
-
-@contextmanager
-def _unchanged(source: Input, access: Access) -> Iterator[None]:
-    """A file that is still being copied must be neither condemned nor recorded under its earlier version."""
-
-    def check() -> None:
-        for file in (source.file, source.partner):
-            if file and storage_for(file.uri, access).stat(file.uri).version != file.version:
-                raise UnavailableError(f"{file.uri} changed while it was read")
-
-    try:
-        yield
-    except BadInputError:
-        check()
-        raise
-    check()
+def _readable(blocks: Blocks) -> Readable:
+    return Readable(blocks.file.size, blocks.read)

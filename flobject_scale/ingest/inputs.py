@@ -4,7 +4,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from flobject_scale.errors import FlobjectError, MissingError, MissingInputError, UnavailableError, UsageError
 from flobject_scale.files.globs import fixed_folder
@@ -12,14 +12,14 @@ from flobject_scale.files.naming import exclusion
 from flobject_scale.files.storage import Info, absolute, storage_for
 from flobject_scale.ingest.csv_list import read_list
 from flobject_scale.settings import Access
-from flobject_scale.store.ledger import Receipt
+from flobject_scale.store.entries import Kind, Name
 
 _VIDEOS = (
     "264 265 3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m1v m2t m2ts m2v m4a m4v mkv mod mov mp4 mpe mpeg "
     "mpg mts mxf nut ogm ogv qt rm rmvb tod ts vob webm wmv y4m"
 )
 _IMAGES = "avif bmp heic heif hif jfif jp2 jpe jpeg jpg pgm png pnm ppm tif tiff webp"
-_KINDS: dict[str, Literal["video", "image"]] = {
+_KINDS: dict[str, Kind] = {
     **dict.fromkeys(_VIDEOS.split(), "video"),
     **dict.fromkeys(_IMAGES.split(), "image"),
 }
@@ -28,25 +28,38 @@ _LISTS = ("csv", "tsv")
 
 class Input(NamedTuple):
     file: Info  # with no version if it could not be found
-    kind: Literal["video", "image"]
+    kind: Kind
     partner: Info | None = None
     is_still: bool = False  # a list says that it has no partner
 
     @property
-    def version(self) -> str:
-        files = (self.file, self.partner) if self.partner else (self.file,)
-        return "+".join(file.version for file in files) if all(file.version for file in files) else ""
+    def files(self) -> tuple[Info, ...]:
+        return (self.file, self.partner) if self.partner else (self.file,)
 
-    def made(self, receipt: Receipt) -> bool:
-        """Tell whether the receipt is of these very files."""
-        return (receipt.version, receipt.partner) == (self.version, self.partner.uri if self.partner else "")
+    @property
+    def version(self) -> str:
+        return "+".join(file.version for file in self.files) if all(file.version for file in self.files) else ""
+
+    @property
+    def ctime(self) -> int:
+        return max(file.ctime for file in self.files)
+
+    def as_name(self) -> Name:
+        partner = self.partner.uri if self.partner else ""
+        return Name(name=self.file.uri, kind=self.kind, version=self.version, ctime=self.ctime, partner=partner)
+
+    def is_as(self, row: Name) -> bool:
+        """Tell whether these are the very files that the row was made from."""
+        is_same = (row.version, row.partner) == (self.version, self.partner.uri if self.partner else "")
+        return bool(self.version) and is_same and row.ctime in (0, self.ctime)
 
 
 @dataclass
 class Listing:
     inputs: dict[str, Input] = field(default_factory=dict)  # by source
     passed_over: Counter[str] = field(default_factory=Counter)  # files of other kinds, by extension
-    excluded: int = 0
+    excluded: set[str] = field(default_factory=set)
+    folders: list[str] = field(default_factory=list)  # that were walked whole
 
     def add(self, new: Input) -> None:
         old = self.inputs.get(new.file.uri)
@@ -67,17 +80,18 @@ def list_inputs(
         found = [candidate for candidate in candidates if not (store and candidate.file.uri.startswith(f"{store}/"))]
         if not found:
             raise FlobjectError(f"there are no videos or images in {uri}; check the path")
+        listing.folders += [root] * (root == uri)
         is_excluded = exclusion(exclude, root)
         for candidate in found:
             if is_excluded(candidate.file.uri):
-                listing.excluded += 1
+                listing.excluded.add(candidate.file.uri)
             else:
                 listing.add(candidate)
     return listing
 
 
 def list_images(sources: Sequence[str], access: Access) -> list[str]:
-    """The images in folders, globs and lists. Anything else stays as it was named, to be judged when it is read."""
+    """Return the images in folders, globs and lists. Anything else stays as named, to be judged when read."""
     images: list[str] = []
     for name in sources:
         try:
@@ -95,8 +109,8 @@ def list_images(sources: Sequence[str], access: Access) -> list[str]:
     return list(dict.fromkeys(images))
 
 
-def find_again(receipts: Iterable[tuple[str, Literal["video", "image"], str]], access: Access) -> Iterator[Input]:
-    """Inputs from their source, kind and partner."""
+def find_again(receipts: Iterable[tuple[str, Kind, str]], access: Access) -> Iterator[Input]:
+    """Yield the inputs that have these sources, kinds and partners, as they are now."""
     wanted = list(receipts)
     uris = {uri for source, _, partner in wanted for uri in (source, partner) if uri}
     found: dict[str, Info] = {}
@@ -108,7 +122,7 @@ def find_again(receipts: Iterable[tuple[str, Literal["video", "image"], str]], a
 
 
 def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, Iterable[Input]]:
-    """The folder that a source starts from, and its inputs. A name is a pattern only if nothing has that very name."""
+    """Return the folder that a source starts from, and its inputs. A name that exists is never a pattern."""
     storage = storage_for(uri, access)
     try:
         file = storage.stat(uri)
@@ -150,5 +164,5 @@ def _extension(uri: str) -> str:
     return posixpath.splitext(uri)[1][1:].lower()
 
 
-def kind_of(uri: str) -> Literal["video", "image"]:
+def kind_of(uri: str) -> Kind:
     return _KINDS.get(_extension(uri), "video")

@@ -21,12 +21,15 @@ def for_video(piece: Piece, settings: Extract) -> int:
     return round(_AT_REST + _FRAMES_HELD * piece.frame_bytes + _COPIES * rows * pixels * bytes_a_pixel)
 
 
-def for_image(file: IO[bytes]) -> int:
+def image_size(file: IO[bytes]) -> tuple[int, int]:
+    """Return an image's upright width and height, or zeros where its header is bad. The decoder will say so."""
     from flobject_scale.media.images import upright_size
 
+    with suppress(BadInputError):
+        return upright_size(file)[:2]
+    return 0, 0
+
+
+def for_image(file: IO[bytes], width: int, height: int) -> int:
     is_jpeg = file.read(2) == b"\xff\xd8"  # which is decoded at a reduced size
-    file.seek(0)
-    with suppress(BadInputError):  # the decoder will say so
-        width, height, _ = upright_size(file)
-        return _AT_REST + file.seek(0, 2) + width * height * (3 if is_jpeg else 8)
-    return _AT_REST
+    return _AT_REST + file.seek(0, 2) + width * height * (3 if is_jpeg else 8)

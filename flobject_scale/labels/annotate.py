@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
@@ -13,8 +14,9 @@ import pyarrow as pa
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.errors import UsageError
-from flobject_scale.files.naming import matching_sources
 from flobject_scale.labels import answers
+from flobject_scale.labels.annotation_files import forget_annotations, merge_annotations
+from flobject_scale.labels.label_rows import labels_recipe
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Framing
@@ -23,9 +25,10 @@ from flobject_scale.progress import Progress
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.settings import Settings
 from flobject_scale.store import log, tables
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Shard, Source, source_id_of
 from flobject_scale.store.folder import File, Folder, Outbox
-from flobject_scale.store.label_tables import ANNOTATIONS, labels_recipe
-from flobject_scale.upkeep.remove import drop_rows
+from flobject_scale.store.label_tables import ANNOTATIONS
 from flobject_scale.vision.picture import Box
 
 MIN_SHARE = 0.01  # of a frame, for `parse` to say that a class is there
@@ -45,7 +48,7 @@ class _Task(NamedTuple):
     settings: Settings
     task: str
     recipe: str
-    shard: File
+    shard: Shard
     rows: list[int]
 
 
@@ -53,15 +56,15 @@ class _Task(NamedTuple):
 def annotate(
     work: Work, task: str, sources: Sequence[str] = (), *, every_frame: bool = False, dry_run: bool = False
 ) -> Annotated:
-    """Frames that are already done are kept, unless the labels have changed since."""
+    """Annotate the frames that are due. Those that are done are kept, unless the labels have changed since."""
     if task not in TASKS:
         raise UsageError(f"cannot annotate by {task!r}; choose from {', '.join(TASKS)}")
-    labelled = LabelledImages(Searcher(work.folder, work.settings.flat(), Progress(quiet=True)), work.state)
+    labelled = LabelledImages(Searcher(work.catalogue, work.settings.flat(), Progress(quiet=True)))
     place, recipe = f"annotations/{task}", labels_recipe(work.state, work.settings.features)
     current = [file for file in work.state.of_kind(place) if file.recipe == recipe]
-    done = {frame for file in current for frame in tables.read(work.folder, file)["frame_id"].to_pylist()}
-    wanted = matching_sources(sources, work.ledger.keys(), "source of this store") if sources else set(work.ledger)
-    wanted -= set(labelled.table["source"].to_pylist())
+    done = {frame for file in current for frame in tables.read(work.folder, file, ["frame_id"])[0].to_pylist()}
+    known = set(labelled.table["source_id"].to_pylist())
+    wanted = [source for source in work.catalogue.chosen_sources(sources) if source.source_id not in known]
     due = list(_due(work, wanted, done, every_frame))
     frames = sum(len(rows) for _, rows in due)
     if not frames:
@@ -75,28 +78,29 @@ def annotate(
     work.progress.note(f"annotate: {frames:,} frames, about {timedelta(seconds=round(seconds))} on one core")
     if not dry_run:
         with work.writer.transaction():  # results from earlier labels go only where they are about to be replaced
-            for file in work.state.of_kind(place):
-                if file.recipe != recipe:
-                    drop_rows(work, file, wanted)
+            forget_annotations(work, wanted, [file for file in work.state.of_kind(place) if file.recipe != recipe])
         queue = deque(
-            _Task(work.writer.outbox, work.settings, task, recipe, shard, rows[start : start + _FRAMES_A_TASK])
+            _Task(work.outbox, work.settings, task, recipe, shard, rows[start : start + _FRAMES_A_TASK])
             for shard, rows in due
             for start in range(0, len(rows), _FRAMES_A_TASK)
         )
-        with work.for_the_model(), work.progress.task("annotate", frames, "frames") as advance:
+        gpus = work.pool.on_gpus() if work.settings.features.is_learned else nullcontext()
+        with gpus, work.progress.task("annotate", frames, "frames") as advance:
             for files in work.pool.waves(_annotate, queue):
                 work.commit(files)
                 advance(sum(file.counts["rows"] for file in files))
+        merge_annotations(work)
     return Annotated(frames, round(seconds, 1))
 
 
-def _due(work: Work, sources: set[str], done: set[str], every_frame: bool) -> Iterator[tuple[File, list[int]]]:
-    """Each shot's middle frame, or all of them."""
-    for path in sorted({r.shard for source in sources for r in work.ledger[source].receipts.values() if r.usable}):
-        shard, shots = work.state.files[path], dict[tuple[str, float], list[tuple[int, str]]]()
-        for number, row in enumerate(tables.read_columns(work.folder, shard, [*_PLACE, "blank"]).to_pylist()):
-            if row["source"] in sources and not row["blank"]:
-                shots.setdefault((row["source"], row["shot_start"]), []).append((number, row["frame_id"]))
+def _due(work: Work, sources: list[Source], done: set[str], every_frame: bool) -> Iterator[tuple[Shard, list[int]]]:
+    """Yield the rows of each shot's middle frame, or of all of them, that are not done."""
+    for shard, table in work.catalogue.rows_of(sources, ["shot_start", "blank"]):
+        shots: dict[tuple[str, float], list[tuple[int, str]]] = {}
+        for row in table.to_pylist():
+            if not row["blank"]:
+                shot = source_id_of(row["frame_id"]), row["shot_start"]
+                shots.setdefault(shot, []).append((row["row"], row["frame_id"]))
         chosen = (frame for shot in shots.values() for frame in (shot if every_frame else [shot[len(shot) // 2]]))
         if rows := sorted(number for number, frame_id in chosen if frame_id not in done):
             yield shard, rows
@@ -104,18 +108,19 @@ def _due(work: Work, sources: set[str], done: set[str], every_frame: bool) -> It
 
 @lru_cache(maxsize=1)
 def _labelled(folder: Folder, claim: int, settings: Settings) -> LabelledImages:
-    return LabelledImages(Searcher(folder, settings.flat(), Progress(quiet=True)), log.load(folder))
+    return LabelledImages(Searcher(Catalogue(folder, log.load(folder)), settings.flat(), Progress(quiet=True)))
 
 
 def _annotate(task: _Task) -> File:
     rows = _annotated(_labelled(task.outbox.folder, task.outbox.claim, task.settings), task.task, task.shard, task.rows)
     data = tables.encoded(pa.Table.from_pylist(rows, ANNOTATIONS))
-    return task.outbox.put(f"annotations/{task.task}", "parquet", data, recipe=task.recipe, rows=len(rows))
+    place, counts = f"annotations/{task.task}", {"rows": len(rows)}
+    return task.outbox.put(place, "parquet", data, recipe=task.recipe, span=task.shard.span, counts=counts)
 
 
-def _annotated(labelled: LabelledImages, task: str, shard: File, rows: list[int]) -> list[dict[str, Any]]:
+def _annotated(labelled: LabelledImages, task: str, shard: Shard, rows: list[int]) -> list[dict[str, Any]]:
     results = []
-    for group in tables.read_rows(labelled.searcher.folder, shard, [*_PLACE, "image"], rows):
+    for group in tables.read_rows(labelled.searcher.folder, shard.file, [*_PLACE, "image"], rows):
         for row in group.to_pylist():
             picture = jpeg.decode(row.pop("image"))
             framing = Framing(picture.shape, Box())

@@ -3,23 +3,19 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.errors import UsageError
-from flobject_scale.labels.formats.classes import tidy
 from flobject_scale.labels.labelled_images import LabelledImages
-from flobject_scale.media.framing import Framing
+from flobject_scale.media.framing import Framing, Query, framed, read_picture
 from flobject_scale.names import CONTEXTS
 from flobject_scale.search.searcher import Hit
-from flobject_scale.store.folder import Folder
-from flobject_scale.store.label_tables import ANNOTATIONS, annotated_frames, labelled_images
-from flobject_scale.store.log import State
-
-_PLACE = ("source", "time", "shot_start", "shot_end")
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.label_tables import annotated_labels, known_classes, labelled_images, shots_with
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class Parse:
     voters: list[Hit]
 
     def shares(self) -> dict[str, float]:
-        """Of the picture, by class, largest first."""
+        """Return each class's share of the picture, largest first."""
         counts = np.bincount(self.classes[self.confidence > 0])
         return {
             self.names[i]: round(float(counts[i] / counts.sum()), 4) for i in np.argsort(-counts).tolist() if counts[i]
@@ -77,7 +73,7 @@ def detect(
     *,
     prune: bool = True,
 ) -> tuple[list[Detected], float]:
-    """Best first; and the share of the candidate boxes that were scored."""
+    """Return boxes, best first, and the share of the candidate boxes that were scored."""
     if context not in CONTEXTS:
         raise UsageError(f"there is no context {context!r}; choose from {', '.join(CONTEXTS)}")
     found, share = labelled.detect(picture, context, without, prune=prune)
@@ -94,48 +90,35 @@ class ClassCount:
     shots: int  # in which `annotate` found it
 
 
-def class_counts(folder: Folder, state: State) -> list[ClassCount]:
-    table = labelled_images(folder, state)
+def class_counts(catalogue: Catalogue) -> list[ClassCount]:
+    table = labelled_images(catalogue)
     images = Counter(pc.list_flatten(table["labels"]).to_pylist())
     objects = Counter(pc.struct_field(pc.list_flatten(table["objects"]), "label").to_pylist())
-    shots = Counter(
-        _long(_annotated(folder, state))
-        .select(["source", "shot_start", "label"])
-        .group_by(["source", "shot_start", "label"])
-        .aggregate([])["label"]
-        .to_pylist()
-    )
-    counts = [ClassCount(name, i, images[name], objects[name], shots[name]) for name, i in state.classes.items()]
+    found = annotated_labels(catalogue).group_by(["source_id", "shot_start", "label"]).aggregate([])
+    shots = Counter(found["label"].to_pylist())
+    classes = catalogue.state.classes
+    counts = [ClassCount(name, i, images[name], objects[name], shots[name]) for name, i in classes.items()]
     return sorted(counts, key=lambda count: (-count.images, count.label))
 
 
-def known_classes(state: State, labels: Sequence[str]) -> set[str]:
-    wanted = {tidy(label) for label in labels}
-    for unknown in wanted - state.classes.keys():
-        raise UsageError(f"this store has no class {unknown!r}; `flobject labels` lists its classes")
-    return wanted
+def places_with(catalogue: Catalogue, labels: Sequence[str]) -> list[dict[str, Any]]:
+    """Return the labelled images and annotated shots that have all of the classes, under their current names."""
+    shots = shots_with(catalogue, labels).to_pylist()
+    names = catalogue.current_names(shot["source_id"] for shot in shots)
+    places = [
+        {"source": names[shot["source_id"]], "time": shot["time"], "start": shot["shot_start"], "end": shot["shot_end"]}
+        for shot in shots
+    ]
+    return sorted(places, key=lambda place: (place["source"], place["start"] or 0))
 
 
-def shots_with(folder: Folder, state: State, labels: Sequence[str]) -> pa.Table:
-    """The labelled images, and the annotated shots, that have all of the classes. Imported labels overrule guesses."""
-    wanted = known_classes(state, labels)
-    known, guessed = labelled_images(folder, state), _annotated(folder, state)
-    guessed = guessed.filter(pc.invert(pc.is_in(guessed["source"], known["source"])))
-    places = _long(pa.concat_tables([guessed, known.select(["source", "labels"])], promote_options="default"))
-    places = places.filter(pc.is_in(places["label"], pa.array(wanted, pa.string())))
-    shots = places.group_by(["source", "shot_start", "shot_end"]).aggregate(
-        [("label", "count_distinct"), ("time", "min")]
-    )
-    shots = shots.filter(pc.equal(shots["label_count_distinct"], len(wanted))).rename_columns({"time_min": "time"})
-    return shots.select(_PLACE).sort_by([("source", "ascending"), ("shot_start", "ascending")])
+def parse_image(labelled: LabelledImages, image: Query) -> Parse:
+    return parse(labelled, *framed(read_picture(image, labelled.settings), labelled.settings))
 
 
-def _annotated(folder: Folder, state: State) -> pa.Table:
-    parts = [ANNOTATIONS.empty_table(), *annotated_frames(folder, state)]
-    return pa.concat_tables(part.select([*_PLACE, "labels"]) for part in parts)
-
-
-def _long(table: pa.Table) -> pa.Table:
-    """A row for each label of each row."""
-    labels = table["labels"].combine_chunks()
-    return table.select(_PLACE).take(labels.value_parent_indices()).append_column("label", labels.flatten())
+def detect_image(
+    labelled: LabelledImages, image: Query, context: str, labels: Sequence[str], min_score: float
+) -> list[Detected]:
+    wanted = known_classes(labelled.state, labels) or labelled.state.classes
+    found, _ = detect(labelled, *framed(read_picture(image, labelled.settings), labelled.settings), context)
+    return [each for each in found if each.label in wanted and each.score >= min_score]

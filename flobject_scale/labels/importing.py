@@ -5,9 +5,10 @@ from functools import partial
 
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
-from flobject_scale.files.storage import open_cached
+from flobject_scale.files.storage import Blocks
 from flobject_scale.ingest.extract import extract_inputs
 from flobject_scale.ingest.inputs import list_inputs
+from flobject_scale.ingest.linking import Replace
 from flobject_scale.labels.formats.placing import Canvas, place
 from flobject_scale.labels.formats.sets import AnnotatedSet
 from flobject_scale.labels.label_rows import commit_labels, frames_of
@@ -16,6 +17,7 @@ from flobject_scale.progress import Progress
 from flobject_scale.store.label_tables import labelled_images
 
 _MAX_NOTES = 20
+_PLACING = ("width", "height", "crop")
 
 
 @dataclass
@@ -32,35 +34,41 @@ class Imported:
 
 
 @timed("labels")
-def import_labels(work: Work, given: AnnotatedSet) -> Imported:
-    """An image's new labels replace its old ones."""
+def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported:
+    """Add annotated images, and replace their labels."""
     result, access = Imported(), work.settings.source
     complain, classes = partial(result.complain, work.progress), given.classes_from(work.state.classes, access)
     listing = list_inputs([given.images], access, store=work.folder.uri).inputs
-    images = [uri for uri, source in listing.items() if source.kind == "image" and uri not in work.state.removed]
+    removed = {row.name for row in work.catalogue.troubles.rows() if row.banned}
+    images = [uri for uri, source in listing.items() if source.kind == "image" and uri not in removed]
     annotations = given.by_image(images, access, complain)
     if not annotations:
         raise FlobjectError(
             f"no annotation in {given.annotations} belongs to an image in {given.images}; check both paths"
         )
-    extract_inputs(work, [listing[uri] for uri in annotations])
+    names, _ = extract_inputs(work, [listing[uri] for uri in annotations], replace)
+    uris: dict[str, str] = {}  # by source id
+    for uri in (uri for uri in annotations if uri in names and names[uri].frames and not names[uri].refused):
+        if (first := uris.setdefault(names[uri].source_id, uri)) != uri:
+            complain(f"{annotations[uri].origin}: {uri} is a copy of {first}, which has its own annotation")
 
-    rows = {row["source"]: row for row in labelled_images(work.folder, work.state).to_pylist()}
+    rows = {row["source_id"]: row for row in labelled_images(work.catalogue).to_pylist()}
     with work.progress.task("labels", len(annotations), "images") as advance:
-        for frame in frames_of(work, list(annotations)):
-            source, annotation = frame["source"], annotations[frame["source"]]
+        for frame in frames_of(work.catalogue, work.catalogue.sources.get_many(uris).values(), _PLACING):
+            source = uris[frame["source_id"]]
+            annotation = annotations[source]
             try:
-                size = upright_size(open_cached(listing[source].file, access))
+                size = upright_size(Blocks(listing[source].file, access).open())
                 labels = place(
                     annotation, Canvas(*size, frame.pop("crop"), (frame["height"], frame["width"])), classes, complain
                 )
             except (BadInputError, UnavailableError) as error:
                 complain(f"{annotation.origin}: {error}")
             else:
-                row = frame | labels.row({number: name for name, number in classes.ids.items()})
+                row = frame | {"source": source} | labels.row({number: name for name, number in classes.ids.items()})
                 result.images, result.objects = result.images + 1, result.objects + len(labels.objects)
-                result.changed += rows.get(source) != row
-                rows[source] = row
+                result.changed += rows.get(frame["source_id"], {}) | {"source": source} != row
+                rows[frame["source_id"]] = row
             advance(1)
     if not result.images:
         raise FlobjectError(

@@ -1,70 +1,78 @@
 """The labels table, and keeping it true to its images."""
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from flobject_scale.cluster.work import Work
+from flobject_scale.settings import Features
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Source, source_id_of
+from flobject_scale.store.folder import File, versioned
 from flobject_scale.store.label_tables import LABELS, labelled_images
+from flobject_scale.store.log import State
+
+_DETECTOR_VERSION = 1
 
 
 def commit_labels(work: Work, rows: list[dict[str, Any]], **parts: Any) -> None:
-    """The file's recipe covers what the labels say, and not the versions of their images' files."""
-    table = pa.Table.from_pylist(sorted(rows, key=lambda row: row["source"]), LABELS)
-    recipe = hashlib.sha256(tables.encoded(table.drop_columns("version"))).hexdigest()[:16]
-    new = (
-        [work.writer.outbox.put("labels", "parquet", tables.encoded(table), recipe=recipe, rows=len(rows))]
-        if rows
-        else []
-    )
+    """Replace the table. Its recipe covers what the labels say of which pictures, and not what those are called."""
+    table = pa.Table.from_pylist(sorted(rows, key=lambda row: (row["content_hash"], row["source"])), LABELS)
+    recipe = hashlib.sha256(tables.encoded(table.drop_columns(["source_id", "source"]))).hexdigest()[:16]
+    counts = {"rows": len(rows)}
+    new = [work.outbox.put("labels", "parquet", tables.encoded(table), recipe=recipe, counts=counts)] if rows else []
     work.commit(new, work.state.of_kind("labels"), **parts)
 
 
-def labelled_pictures(work: Work, sources: Set[str]) -> dict[str, bytes]:
-    """Return a digest of the stored picture of each source that is labelled. Unlike `content_hash`, it omits flow."""
-    labelled = sources & set(labelled_images(work.folder, work.state)["source"].to_pylist())
-    groups = (g for s in shards_of(work, labelled) for g in tables.read_rows(work.folder, s, ["source", "image"]))
-    rows = (row for group in groups for row in group.to_pylist() if row["source"] in labelled)
-    return {row["source"]: hashlib.sha256(row["image"]).digest() for row in rows}
+def labels_recipe(state: State, features: Features) -> str:
+    """Return a name for what follows from the labels under a feature set."""
+    return f"{labels_version(state)}-{features.weights if features.is_learned else features.set}"
 
 
-def reconcile_labels(work: Work, earlier: Mapping[str, bytes]) -> None:
-    """Keep the labels of each changed image that is still the same picture, by its `earlier` digest or its hash."""
-    if not work.state.newest("labels"):
+def labels_version(state: State) -> str:
+    return "-".join([*(file.recipe for file in state.of_kind("labels")), str(len(state.classes))])
+
+
+def detector_recipe(state: State, features: Features) -> str:
+    return versioned(labels_recipe(state, features), _DETECTOR_VERSION)
+
+
+def current_detector(state: State, features: Features) -> File | None:
+    """Return the detector of the present labels under these features. Each feature set keeps its own."""
+    return next((file for file in state.of_kind("detector") if file.recipe == detector_recipe(state, features)), None)
+
+
+def labelled_sources(catalogue: Catalogue) -> list[Source]:
+    return list(catalogue.sources.get_many(labelled_images(catalogue)["source_id"].to_pylist()).values())
+
+
+def forget_labels(work: Work, lost: Sequence[Source], successors: Mapping[str, Source]) -> None:
+    """Drop the sources' labels, or hand them on to a successor that is the same picture."""
+    table = labelled_images(work.catalogue)
+    labelled = set(table["source_id"].to_pylist())
+    if not (going := [source for source in lost if source.source_id in labelled]):
         return
-    table = labelled_images(work.folder, work.state)
-    versions = zip(table["source"].to_pylist(), table["version"].to_pylist(), strict=True)
-    changed = [
-        source for source, version in versions if source in work.ledger and work.ledger[source].first.version != version
-    ]
-    frames = {frame["source"]: frame for frame in frames_of(work, {*changed, *earlier})}
-    if not frames:
-        return
-    rows, same = [], dict(labelled_pictures(work, earlier.keys()).items() & earlier.items())
-    for row in table.to_pylist():
-        frame = frames.get(row["source"], row)
-        if frame["content_hash"] == row["content_hash"] or row["source"] in same:
-            rows.append(row | {name: frame[name] for name in ("version", "content_hash")})
-        else:
-            work.progress.note(f"{row['source']} is now another picture and has lost its labels; import them again")
-    commit_labels(work, rows)
+    heirs = {each.source_id: successors[each.source_id] for each in going if each.source_id in successors}
+    frames = {
+        frame["source_id"]: frame | {"image": hashlib.sha256(frame["image"]).digest()}
+        for frame in frames_of(work.catalogue, [*going, *heirs.values()] if heirs else [], ["image"])
+    }
+    rows = {row["source_id"]: row for row in table.to_pylist()}
+    for source in going:
+        row, heir = rows.pop(source.source_id), heirs.get(source.source_id)
+        old, new = frames.get(source.source_id), frames.get(heir.source_id) if heir else None
+        if old and new and old["image"] == new["image"]:
+            rows.setdefault(new["source_id"], row | {name: new[name] for name in ("source_id", "content_hash")})
+        elif heir:
+            work.progress.note(f"{source.source} is now another picture and has lost its labels; import them again")
+    commit_labels(work, list(rows.values()))
 
 
-def shards_of(work: Work, sources: Collection[str]) -> list[File]:
-    paths = {work.ledger[source].first.shard for source in sources if source in work.ledger}
-    return [work.state.files[path] for path in sorted(paths - {""})]
-
-
-def frames_of(work: Work, sources: Collection[str]) -> Iterator[dict[str, Any]]:
-    """What a row of labels needs to know about each of these images."""
-    wanted = set(sources)
-    for shard in shards_of(work, sources):
-        for row in tables.read_columns(
-            work.folder, shard, ["source", "content_hash", "width", "height", "crop"]
-        ).to_pylist():
-            if row["source"] in wanted:
-                yield row | {"version": work.ledger[row["source"]].first.version}
+def frames_of(catalogue: Catalogue, images: Collection[Source], more: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yield each image's `source_id` and `content_hash`, and more columns of its frame."""
+    for _, table in catalogue.rows_of(images, ["content_hash", *more]):
+        for row in table.drop_columns("row").to_pylist():
+            yield {"source_id": source_id_of(row.pop("frame_id"))} | row

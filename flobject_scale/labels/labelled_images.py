@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING, Any
 import cv2
 import numpy as np
 
+from flobject_scale.encoders.base import Encoder, serving_encoder
 from flobject_scale.encoders.feature_sets import tokens_of
-from flobject_scale.encoders.token_files import LABELLED, Shelf
+from flobject_scale.encoders.token_cache import LABELLED, TokenCache, token_files
 from flobject_scale.errors import FlobjectError
+from flobject_scale.labels.label_rows import current_detector
+from flobject_scale.labels.lookups import LABELLED_INDEX, labelled_index
 from flobject_scale.media import jpeg
-from flobject_scale.search.searcher import Among, Neighbour, Searcher
+from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.index import BlockIndex, Index
+from flobject_scale.search.searcher import Hit, Searcher
 from flobject_scale.store import tables
-from flobject_scale.store.label_tables import (
-    Labels,
-    class_positions,
-    current_detector,
-    labelled_images,
-    objects_of,
-)
-from flobject_scale.store.log import State
+from flobject_scale.store.index_files import IndexFiles
+from flobject_scale.store.label_tables import Labels, class_positions, labelled_images, objects_of
 from flobject_scale.vision.picture import resized
 
 if TYPE_CHECKING:
@@ -36,40 +35,47 @@ _PRIOR_SIDE, _PRIOR_IMAGES = 32, 1000
 @dataclass
 class LabelledImages:
     searcher: Searcher
-    state: State
 
     def __post_init__(self) -> None:
-        self.table = labelled_images(self.searcher.folder, self.state)
+        self.table, self.state = labelled_images(self.searcher.catalogue), self.searcher.state
         if not len(self.table):
             uri = self.searcher.folder.uri
             raise FlobjectError(f"this store has no labels; add some with `flobject import-labels ... --store {uri}`")
         self.names = {number: name for name, number in sorted(self.state.classes.items(), key=lambda item: item[1])}
-        self.settings, self.positions = self.searcher.settings(self.state), class_positions(self.state.classes)
-        self._rows = {source: row for row, source in enumerate(self.table["source"].to_pylist())}
+        self.settings, self.positions = self.searcher.settings, class_positions(self.state.classes)
+        self._rows = {key: row for row, key in enumerate(self.table["source_id"].to_pylist())}
 
-    def row(self, source: str) -> dict[str, Any]:
-        return self.table.slice(self._rows[source], 1).to_pylist()[0]
+    def row(self, hit: Hit) -> dict[str, Any]:
+        return self.table.slice(self._rows[hit.source_id], 1).to_pylist()[0]
 
-    def twins(self, source: str, content_hash: int) -> list[str]:
-        """The labelled images that are this very one, by name or by content."""
+    def twins(self, name: str, content_hash: int) -> list[str]:
+        """Return the ids of the labelled images that are this very one, by name or by content."""
         same = np.flatnonzero(self.table["content_hash"].to_numpy() == content_hash)
-        return [source, *self.table["source"].take(same).to_pylist()]
+        return [*self.searcher.catalogue.source_ids([name]), *self.table["source_id"].take(same).to_pylist()]
 
-    def neighbours(self, picture: np.ndarray, k: int, without: Collection[str] = ()) -> list[Neighbour]:
-        found = self.searcher.nearest(
-            self.state, picture, k, among=Among(sources=self.table["source"], without=without)
-        )
-        if not found:
+    def neighbours(self, picture: np.ndarray, k: int, without: Collection[str] = ()) -> list[Hit]:
+        encoder, index, sources = self._index
+        allowed = FrameFilter(sources, without, frames=len(self._rows))
+        if not (found := self.searcher.nearest_in(encoder, index, picture, k, allowed)):
             raise FlobjectError("there is no other labelled image to learn from; import more labels")
         return found
 
     def neighbours_either_way(
         self, picture: np.ndarray, k: int, without: Collection[str] = ()
-    ) -> tuple[list[Neighbour], list[int]]:
-        """Among the images and their mirror images. Each one's step along x is 1, or -1 if it is mirrored."""
+    ) -> tuple[list[Hit], list[int]]:
+        """Return the nearest of the images and their mirror images, and for each 1, or -1 if it is mirrored."""
         both = [(each, step) for step in (1, -1) for each in self.neighbours(picture[:, ::step].copy(), k, without)]
-        best = sorted(both, key=lambda pair: -pair[0].hit.score)[:k]
+        best = sorted(both, key=lambda pair: -pair[0].score)[:k]
         return [each for each, _ in best], [step for _, step in best]
+
+    @cached_property
+    def _index(self) -> tuple[Encoder, Index, Collection[str] | None]:
+        """Their own index or, until a writer has made that, the store's and their ids."""
+        folder, by = self.searcher.folder, self.settings.features.scene_kind
+        encoder = serving_encoder(folder, self.state, self.settings, by)
+        if encoder and (file := labelled_index(self.state, encoder)):
+            return encoder, BlockIndex(folder, IndexFiles(LABELLED_INDEX, [file], [], None)), None
+        return *self.searcher.opened(by), self._rows.keys()
 
     def detect(
         self, picture: np.ndarray, context: str, without: Collection[str] = (), *, prune: bool = True
@@ -82,7 +88,7 @@ class LabelledImages:
         picture, appearance, scenes = self.as_stored(picture), self.appearance, []
         positions = {class_id: k for k, class_id in enumerate(appearance.classes.tolist())}
         for neighbour in self.neighbours(picture, DETECT_NEIGHBOURS, without) if context != "none" else ():
-            row = self.row(neighbour.hit.source)
+            row = self.row(neighbour)
             known = [
                 each
                 for each in objects_of(row)
@@ -97,7 +103,7 @@ class LabelledImages:
         return detect(FeatureMap(picture, further), appearance, scenes, context, prune=prune)
 
     def as_stored(self, picture: np.ndarray) -> np.ndarray:
-        """Compression takes the grain out of the labelled images' skies, so a query's must go too."""
+        """Return it through JPEG, which takes the grain out of its sky as it did from the labelled images'."""
         return jpeg.decode(jpeg.encode(picture, self.settings.extract.quality))
 
     @cached_property
@@ -125,9 +131,8 @@ class LabelledImages:
         return dict(tables.unpacked(self.searcher.folder.fetch(file)))
 
     @cached_property
-    def shelf(self) -> Shelf:
-        files = self.state.of_kind(LABELLED)
-        return Shelf(self.searcher.folder, [file for file in files if file.recipe == self.settings.features.weights])
+    def tokens(self) -> TokenCache:
+        return TokenCache(self.searcher.folder, token_files(self.state, self.settings.features, LABELLED))
 
     @cached_property
     def prior(self) -> list[np.ndarray]:

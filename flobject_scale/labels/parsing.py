@@ -15,7 +15,7 @@ from flobject_scale.labels.methods.patch_labels import SMOOTHNESS, label_shares,
 from flobject_scale.labels.methods.transfer import Vote, Weights, class_costs, mismatch, smoothest_labels
 from flobject_scale.media import jpeg
 from flobject_scale.search.matcher import on_all_cores
-from flobject_scale.search.searcher import Hit, Neighbour
+from flobject_scale.search.searcher import Hit
 from flobject_scale.store.label_tables import Labels
 from flobject_scale.vision.picture import resized, scaled
 
@@ -38,14 +38,14 @@ class _Poll(NamedTuple):
     picture: np.ndarray  # at the size of the costs
     costs: np.ndarray
     smoothness: float
-    neighbours: list[Neighbour]
+    neighbours: list[Hit]
     says: np.ndarray  # each neighbour's share
 
 
 def label_pixels(
     labelled: LabelledImages, picture: np.ndarray, without: Collection[str] = (), *, aligned: bool = True
 ) -> Parsed:
-    """`aligned` matters only for classic features."""
+    """Return each pixel's class. `aligned` matters only for classic features."""
     picture = labelled.as_stored(picture)
     if labelled.settings.features.is_learned:
         small, costs, smoothness, neighbours, says = _poll_patches(labelled, picture, without)
@@ -53,7 +53,7 @@ def label_pixels(
         small, costs, smoothness, neighbours, says = _poll_alignments(labelled, picture, without, aligned)
     chosen, shares = smoothest_labels(costs, small, smoothness), np.exp(-costs)
     confidence = np.take_along_axis(shares, chosen[..., None], axis=2)[..., 0] / shares.sum(axis=2)
-    voters = [replace(neighbours[n].hit, score=round(float(says[n]), 4)) for n in np.argsort(-says)[:_VOTERS_SHOWN]]
+    voters = [replace(neighbours[n], score=round(float(says[n]), 4)) for n in np.argsort(-says)[:_VOTERS_SHOWN]]
     ids, (height, width) = np.array(list(labelled.names), np.uint16), picture.shape[:2]
     return Parsed(
         resized(ids[chosen], width, height, cv2.INTER_NEAREST_EXACT),
@@ -76,8 +76,8 @@ def _poll_patches(labelled: LabelledImages, picture: np.ndarray, without: Collec
         labelled.neighbours(picture, PATCH_NEIGHBOURS, without),
     )
     probed, patches, shares = labelled.probe.probabilities(query), [], []
-    for row in (labelled.row(neighbour.hit.source) for neighbour in neighbours):
-        grid = labelled.shelf.get(row["content_hash"]).patches()
+    for row in map(labelled.row, neighbours):
+        grid = labelled.tokens[row["content_hash"]].patches()
         patches.append(grid.reshape(-1, grid.shape[2]))
         labels = label_shares(labelled.positions[Labels.of(row).mask], grid.shape, len(labelled.names))
         shares.append(labels.reshape(len(patches[-1]), -1)[:, :-1])
@@ -90,15 +90,15 @@ def _poll_patches(labelled: LabelledImages, picture: np.ndarray, without: Collec
 
 def _votes(
     labelled: LabelledImages, picture: np.ndarray, k: int, without: Collection[str] = (), *, aligned: bool = True
-) -> tuple[np.ndarray, list[Neighbour], list[Vote]]:
-    """The query at the size of the votes, its neighbours, and their votes. A neighbour may be a mirror image."""
+) -> tuple[np.ndarray, list[Hit], list[Vote]]:
+    """Return the query at the size of the votes, its neighbours, and their votes. A neighbour may be a mirror image."""
     neighbours, steps = labelled.neighbours_either_way(picture, k, without)
     ballot, positions = Ballot(picture, aligned=aligned), labelled.positions
 
-    def vote(pair: tuple[dict[str, Any], int]) -> Vote:
-        frame, step = pair
-        classes = positions[Labels.of(labelled.row(frame["source"])).mask]
+    def vote(given: tuple[Hit, dict[str, Any], int]) -> Vote:
+        hit, frame, step = given
+        classes = positions[Labels.of(labelled.row(hit)).mask]
         return ballot.vote(jpeg.decode(frame["image"])[:, ::step].copy(), classes[:, ::step])
 
-    frames = labelled.searcher.frames(labelled.state, neighbours, ["source", "image"])
-    return ballot.picture, neighbours, on_all_cores(vote, zip(frames, steps, strict=True))
+    frames = labelled.searcher.frames(neighbours, ["image"])
+    return ballot.picture, neighbours, on_all_cores(vote, zip(neighbours, frames, steps, strict=True))

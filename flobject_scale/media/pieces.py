@@ -23,6 +23,8 @@ class Piece(NamedTuple):
     shape: tuple[int, int] = (0, 0)  # width and height as coded, at the start of the video
     frame_bytes: int = 0  # of one decoded frame of that shape
     jumps: tuple[Entry, ...] = ()  # of the whole video's clock, if it is not a stream
+    codec: str = ""
+    rate: float = 25.0  # frames a second, as far as the header tells
 
     @property
     def span(self) -> tuple[float, float]:

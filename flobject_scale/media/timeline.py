@@ -33,7 +33,7 @@ def survey(file: IO[bytes]) -> list[Piece]:
             format_name, shape, size = container.format.name, frame_shape(stream), frame_bytes(stream)
             may_jump = is_fragmented or format_name.startswith(("flv", "matroska"))
             track = Track(container, stream)
-            end = None
+            facts, end = (stream.codec_context.codec.canonical_name, track.rate), None
             if track.is_stream or _seek_last_keyframe(track, may_jump):
                 entries, end = _scan(track, may_jump)
         if end is None:  # as in a file that was cut short
@@ -51,7 +51,7 @@ def survey(file: IO[bytes]) -> list[Piece]:
     pieces, entry = [], None
     for number in range(count):
         entry = entries.get(number, entry)  # a pause can be longer than a piece
-        pieces.append(Piece(number, count, entry, cut_short and number == count - 1, end, shape, size, jumps))
+        pieces.append(Piece(number, count, entry, cut_short and number == count - 1, end, shape, size, jumps, *facts))
     return pieces
 
 

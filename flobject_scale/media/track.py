@@ -37,7 +37,8 @@ class Track:
         self.tick = float(stream.time_base or 1)
         self.origin = 0 if self.is_bare else round((container.start_time or 0) / av.time_base / self.tick)
         rate = stream.codec_context.framerate if self.is_bare else stream.guessed_rate
-        self.usual_step = max(round(1 / (rate if rate and rate < 1000 else 25) / self.tick), 1)
+        self.rate = float(rate if rate and rate < 1000 else 25)
+        self.usual_step = max(round(1 / self.rate / self.tick), 1)
         self.offset = 0  # added to the file's timestamps; in a bare stream, the clock itself
         self.first_position = 0  # packets before it are passed over
         self.errors = 0

@@ -11,12 +11,12 @@ import numpy as np
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.media.drawing import at_viewing_size
-from flobject_scale.media.framing import Framing
+from flobject_scale.media.framing import Framing, Query, as_scene, read_picture
 from flobject_scale.motion.synthesis import Sprite, animate, sprites_of
 from flobject_scale.names import SHORTLIST
+from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.matcher import Matcher, on_all_cores
-from flobject_scale.search.searcher import Among, Hit, Searcher
-from flobject_scale.store.log import State
+from flobject_scale.search.searcher import Hit, Searcher, by_video
 from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, pixel_grid
 from flobject_scale.vision.picture import resized
@@ -53,7 +53,6 @@ class Donor:
 
 def find_donors(
     searcher: Searcher,
-    state: State,
     picture: np.ndarray,
     k: int,
     by: str | None,
@@ -61,10 +60,9 @@ def find_donors(
     without: Collection[str] = (),
     aligned: bool = True,
 ) -> list[Donor]:
-    """Return the best aligned frames, each of another video; without `aligned`, the nearest ones, merely stretched."""
-    shortlist = searcher.nearest(
-        state, picture, max(k, SHORTLIST) if aligned and k > 0 else k, by, Among(without=without, videos=True)
-    )
+    """Return the best aligned frames, each of another video; without `aligned`, the nearest, merely stretched."""
+    count = max(k, SHORTLIST) if aligned and k > 0 else k
+    shortlist = searcher.nearest(picture, count, by, FrameFilter(without=without, moving=True), by_video)
     if not shortlist:
         raise FlobjectError("this store has no other video with motion to carry over; add some with `flobject run`")
     matcher = Matcher(picture, aligned=aligned)
@@ -78,8 +76,8 @@ def find_donors(
         motion = np.array(row["motion"], np.float32).reshape(len(frame) // CELL, -1, 2)
         return Donor(replace(hit, score=round(match.score, 6)), frame, nominal_flow(row, frame), motion, matches)
 
-    rows = searcher.frames(state, shortlist, ["gap", "flow", "motion", "image"])
-    donors = on_all_cores(donor, zip((neighbour.hit for neighbour in shortlist), rows, strict=True))
+    rows = searcher.frames(shortlist, ["gap", "flow", "motion", "image"])
+    donors = on_all_cores(donor, zip(shortlist, rows, strict=True))
     return sorted(donors, key=lambda each: -each.hit.score)[:k] if aligned else donors
 
 
@@ -118,3 +116,9 @@ class Prediction:
     def clip(self, number: int) -> Iterator[np.ndarray]:
         """RGB frames at 25 a second, in which that neighbour's moving things move across the image."""
         return self.donors[number].clip(at_viewing_size(self.framing.box.of(self.image)))
+
+
+def predict_motion(searcher: Searcher, image: Query, k: int, by: str | None) -> Prediction:
+    whole = read_picture(image, searcher.settings)
+    picture, framing = as_scene(whole, image, searcher.settings)
+    return Prediction(whole, framing, find_donors(searcher, picture, k, by))

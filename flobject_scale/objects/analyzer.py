@@ -9,6 +9,7 @@ from typing import Self
 import cv2
 import numpy as np
 
+from flobject_scale.encoders.builtin import model_file
 from flobject_scale.encoders.feature_sets import patches_of, tokens_of
 from flobject_scale.errors import FlobjectError, MissingError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
@@ -16,13 +17,15 @@ from flobject_scale.flda import stills
 from flobject_scale.flda.descriptors import Norm, normalised, topic_histograms
 from flobject_scale.flda.model import Model
 from flobject_scale.media.framing import Framing, Query, framed, read_picture
+from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.settings import REMEMBERED, Choices, Settings
-from flobject_scale.store.log import FORMAT
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.tables import packed, unpacked
 from flobject_scale.vision.picture import is_blank
 from flobject_scale.vision.words import Vocabulary
 
 THRESHOLD = 0.5
+_FORMAT = 1  # of a model's file
 _EVEN_ODDS = 2.5  # objectness is 0.5 where the odds of an object are this many times the training set's
 _RIVALRY = 1.5  # tokens spread an object's look over its surroundings, so a picture's best part dims the rest
 NO_TOPIC = -1
@@ -114,7 +117,7 @@ class Analyzer:
 
     def to_bytes(self) -> bytes:
         settings = np.array(json.dumps(self.settings.flat(REMEMBERED)))
-        return packed({"format": FORMAT, "settings": settings, **self.model.arrays(), **vars(self.vocabulary)})
+        return packed({"format": _FORMAT, "settings": settings, **self.model.arrays(), **vars(self.vocabulary)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         uri = absolute(path)
@@ -124,13 +127,21 @@ class Analyzer:
     def from_bytes(cls, data: bytes, choices: Choices | None = None) -> Self:
         """Load what `to_bytes` gave. `choices` are for what a model does not remember, such as how to reach S3."""
         arrays = unpacked(data)
-        if arrays["format"] > FORMAT:
+        if arrays["format"] > _FORMAT:
             raise FlobjectError("this model was made by a later release; upgrade")
         settings = Settings.in_force(json.loads(str(arrays["settings"])), choices or {})
         analyzer = cls(Model.from_arrays(arrays), Vocabulary(arrays["projection"], arrays["centres"]), settings)
         if analyzer.model.word_counts.shape != (len(analyzer.vocabulary), analyzer.model.priors.topics):
             raise ValueError("its counts do not fit its vocabulary")
         return analyzer
+
+
+def stored_analyzer(catalogue: Catalogue, choices: Choices, name: str = DEFAULT_MODEL) -> Analyzer:
+    settings = Settings.in_force(catalogue.state.settings, choices)
+    if not (file := model_file(catalogue.state, settings.features, name)):
+        options = f" --model {name}" * (name != DEFAULT_MODEL) + f" --store {catalogue.folder.uri}"
+        raise FlobjectError(f"there is no model named {name}; train it with `flobject train{options}`")
+    return Analyzer.from_bytes(catalogue.folder.fetch(file), choices).beside(settings)
 
 
 def load_model(path: str | os.PathLike[str], settings: Choices | None = None) -> Analyzer:

@@ -1,37 +1,46 @@
 """The driver's part of training: decide whether to, merge the workers' counts, and keep checkpoints."""
 
+import re
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from flobject_scale.cluster.work import Work, timed
-from flobject_scale.encoders.spaces import feature_id, load_vocabulary
-from flobject_scale.errors import FlobjectError
-from flobject_scale.names import DEFAULT_MODEL
-from flobject_scale.settings import Train
+from flobject_scale.encoders.builtin import Words, current_vocabulary, feature_id, load_vocabulary, model_file
+from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.names import DEFAULT_MODEL, METHODS
+from flobject_scale.settings import Choices, Settings, Train
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File
+from flobject_scale.store.folder import File, versioned
 
 if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
 
 
+_VERSION = 1  # of the sampler, and of the choice of pairs
+
+
 @timed("train")
 def train_model(
-    work: Work, name: str = DEFAULT_MODEL, settings: Train | None = None, *, on_request: bool = False
+    work: Work,
+    name: str = DEFAULT_MODEL,
+    settings: Train | None = None,
+    *,
+    on_request: bool = False,
+    is_needed: bool = False,
 ) -> None:
-    """Unless asked, only when there is no model of the current words and settings, or the corpus has outgrown it."""
-    settings = settings or work.settings.train
-    moving, vocabulary = work.state.total("frames", settings.eligible), work.state.newest("vocabulary")
-    old, checkpoints = work.state.newest(f"models/{name}"), work.state.of_kind(f"checkpoints/{name}")
+    """Train a model. Unless asked, only when these words and settings have none, or the corpus has outgrown it."""
+    settings, features = settings or work.settings.train, work.settings.features
+    moving, vocabulary = work.catalogue.total(settings.eligible), current_vocabulary(work.state, features)
+    old, checkpoints = model_file(work.state, features, name), work.state.of_kind(f"checkpoints/{name}")
     if not (moving and vocabulary):
         message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
-        if on_request:
+        if on_request or (is_needed and not old):
             raise FlobjectError(message)
         work.progress.note(message)
     else:
-        setup = f"{feature_id(vocabulary)}-{settings.fingerprint()}"
+        setup = versioned(f"{feature_id(vocabulary)}-{settings.fingerprint()}", _VERSION)
         recipe = work.recipe(setup)
         serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
         if not (old and old.recipe == recipe) and (on_request or checkpoints or not serves):
@@ -41,9 +50,25 @@ def train_model(
         work.commit(drop=checkpoints)
 
 
+def settings_for(work: Work, name: str, chosen: Choices) -> Train:
+    """Return a further model's settings: its own or else the store's, with the method that its name may say."""
+    from flobject_scale.objects.analyzer import stored_analyzer
+
+    if work.state.newest(f"models/{name}"):
+        base = stored_analyzer(work.catalogue, {}, name).settings.flat(["train"])
+    else:
+        base = work.settings.flat(["train"]) | ({"train.method": name} if name in METHODS else {})
+    return Settings.of(base | dict(chosen)).train
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
+        raise UsageError(f"{name!r} cannot name a model; use small letters, digits, - and _")
+
+
 def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str) -> None:
-    from flobject_scale.encoders.recipes import priors_of
     from flobject_scale.encoders.sample import spread_sample
+    from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.objects.train_plan import Plan, put_plan, workers_for
@@ -56,35 +81,38 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
         sample = Plan.load(work.folder, plan).sample
     with workers_for(sample, work.pool, settings.partitions):
         if plan is None:
-            plan = put_plan(work, sample, vocabulary.counts["words"], f"{place}/plan", recipe)
+            words = Words.current_recipe(work.state, work.settings.features)
+            assert words
+            plan = put_plan(work, sample, words, f"{place}/plan", recipe)
             work.commit([plan], work.state.of_kind(place))
         # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
         fit_flda([[0]], None, priors_of(settings), sweeps=1)
         model = _sample(work, settings, plan, place)
 
-    words = load_vocabulary(work.folder, vocabulary)
-    data = Analyzer(model, words, work.settings.model_copy(update={"train": settings})).to_bytes()
+    trained_with = work.settings.model_copy(update={"train": settings})
+    data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with).to_bytes()
     figures = plan.counts | {
-        "available": work.state.total("frames", settings.eligible),
+        "available": work.catalogue.total(settings.eligible),
         "tokens": int(model.word_counts.sum()),
         "topics": model.priors.topics,
         "sweeps": min(len(model.log_joint) * settings.sync_every, settings.sweeps),
     }
-    file = work.writer.outbox.put(f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], **figures)
     notes = {"method": settings.method, "perplexity": model.perplexity[-1] if model.perplexity else None}
-    work.commit(
-        [file.model_copy(update={"notes": notes})], work.state.of_kind(f"models/{name}") + work.state.of_kind(place)
+    file = work.outbox.put(
+        f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], counts=figures, notes=notes
     )
+    replaced = [old for old in work.state.of_kind(f"models/{name}") if f"{work.settings.features.set}-" in old.recipe]
+    work.commit([file], replaced + work.state.of_kind(place))
 
 
 def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":
-    from flobject_scale.encoders.recipes import priors_of
+    from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.model import Model, sweep_rounds
     from flobject_scale.flda.partition import split
     from flobject_scale.objects.train_plan import Plan
     from flobject_scale.objects.train_task import Round, count_words, let_go, run_round
 
-    outbox, held_out = work.writer.outbox, Plan.load(work.folder, plan).held_out
+    outbox, held_out = work.outbox, Plan.load(work.folder, plan).held_out
     partitions = len(split(plan.counts["pairs"], settings.partitions))
 
     def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:

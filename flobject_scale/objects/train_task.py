@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.encoders.recipes import flow_column, priors_of
+from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.model import sweep_rounds
 from flobject_scale.flda.partition import Partition, first_counts, sample_round, split, weights_for
 from flobject_scale.flda.priors import Priors
@@ -63,7 +63,8 @@ def run_round(task: Round) -> Report:
         for start in range(0, len(partitions), 8):  # a few at a time, as packing copies them
             some = partitions[start : start + 8]
             data = tables.packed({str(partition.number): partition.tokens.state for partition in some})
-            saved.append(task.outbox.put(task.save_in, "npz", data, first=some[0].number, stop=some[-1].number + 1))
+            counts = {"first": some[0].number, "stop": some[-1].number + 1}
+            saved.append(task.outbox.put(task.save_in, "npz", data, counts=counts))
     return Report(change, terms, saved)
 
 
@@ -112,7 +113,7 @@ def _pairs(
     """Each one's position in the sample, its words and its motion."""
     for number, positions in plan.sample.by_shard(chosen):
         rows, order = plan.sample.row[positions], iter(positions.tolist())
-        frames = tables.read_rows(folder, plan.sample.shards[number], [flow_column(settings)], rows)
+        frames = tables.read_rows(folder, plan.sample.shards[number].file, [settings.flow_column], rows)
         for group, described in zip(
             frames, tables.read_rows(folder, plan.features[number], ["words"], rows), strict=True
         ):

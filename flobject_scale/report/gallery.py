@@ -12,12 +12,12 @@ from flobject_scale.media.drawing import flow_colours, objectness_overlay
 from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.store import tables
-from flobject_scale.store.folder import Folder
-from flobject_scale.store.log import State
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import source_id_of
 from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import Box, resized, scaled
 
-_GROUPS, _FRAMES = 24, 96  # read from a store of any size
+_CANDIDATE_SHARDS, _GROUPS, _FRAMES = 32, 24, 96  # read from a store of any size
 _PATCHES, _PATCH_SIDE = 12, 48
 _PANEL_SIDE = 400
 
@@ -31,22 +31,21 @@ class Frame(NamedTuple):
     words: np.ndarray | None  # None unless they are the model's
 
 
-def some_frames(folder: Folder, state: State, feature_id: str) -> list[Frame]:
-    """Spread over the store, and with independent motion wherever there is some."""
-    features = {file.inputs[0]: file for file in state.of_kind("features") if file.recipe == feature_id}
-    shards = [shard for shard in state.of_kind("frames") if shard.counts["usable"]]
-    shards = _spread([shard for shard in shards if shard.counts["moving"]] or shards, _GROUPS)
-    groups = _spread(
-        [(s, group) for s in shards for group in range(-(-s.counts["frames"] // tables.ROW_GROUP))], _GROUPS
-    )
+def some_frames(catalogue: Catalogue, words_key: str) -> list[Frame]:
+    """Return frames from all over the store, with independent motion wherever there is some."""
+    folder, step = catalogue.folder, max((catalogue.state.serial or 0) // _CANDIDATE_SHARDS, 1)
+    shards = [shard for shard in catalogue.shards_at(range(0, catalogue.state.serial or 0, step)) if shard.usable]
+    shards = _spread([shard for shard in shards if shard.moving] or shards, _GROUPS)
+    groups = _spread([(s, group) for s in shards for group in range(-(-s.frames // tables.ROW_GROUP))], _GROUPS)
     frames = []
     for shard, group in groups:
         table = tables.read_group(
-            folder, shard, group, ["source", "time", "blank", "moving", "flow", "motion", "image"]
+            folder, shard.file, group, ["frame_id", "time", "blank", "moving", "flow", "motion", "image"]
         )
         moving, usable = (np.flatnonzero(each) for each in (table["moving"].to_numpy(), ~table["blank"].to_numpy()))
         rows = _spread((moving if len(moving) else usable).tolist(), _FRAMES // len(groups))
-        words = tables.read_group(folder, features[shard.path], group, ["words"])[0] if shard.path in features else None
+        features = shard.features.get(words_key)
+        words = tables.read_group(folder, features, group, ["words"])[0] if features else None
         for number in rows:
             row = table.slice(number, 1).to_pylist()[0]
             picture = jpeg.decode(row["image"])
@@ -55,12 +54,13 @@ def some_frames(folder: Folder, state: State, feature_id: str) -> list[Frame]:
                 np.float32(row[name]).reshape(*grid, 2) if row[name] else None for name in ("flow", "motion")
             )
             own = None if words is None else words[number].values.to_numpy().reshape(grid)
-            frames.append(Frame(row["source"], row["time"], picture, flow, motion, own))
-    return frames
+            frames.append(Frame(source_id_of(row["frame_id"]), row["time"], picture, flow, motion, own))
+    names = catalogue.current_names(frame.source for frame in frames)
+    return [frame._replace(source=names[frame.source]) for frame in frames]
 
 
 def typical_patches(frames: list[Frame], model: Model) -> list[np.ndarray]:
-    """For each topic, a strip of patches whose words are both common in it and rare elsewhere. One from a frame."""
+    """Return for each topic a strip of patches, one from a frame, whose words are common in it and rare elsewhere."""
     merits = responsibilities(model.word_counts.sum(axis=0) + model.priors.alpha, model.topics) ** 4 * model.topics**0.5
     margin, strips = _PATCH_SIDE // CELL // 2, []
     described = [(frame, frame.words[margin:-margin, margin:-margin]) for frame in frames if frame.words is not None]
@@ -94,7 +94,7 @@ def panels(frame: Frame, analyzer: Analyzer | None) -> dict[str, np.ndarray]:
 
 
 def showcase(frames: list[Frame], count: int) -> list[Frame]:
-    """From as many sources as there are."""
+    """Return some of the frames, from as many sources as possible."""
     by_source: dict[str, list[Frame]] = {}
     for frame in frames:
         by_source.setdefault(frame.source, []).append(frame)

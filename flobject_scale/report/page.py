@@ -5,12 +5,14 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from flobject_scale.errors import UnavailableError
-from flobject_scale.names import DEFAULT_MODEL
+from flobject_scale.errors import UnavailableError, UsageError
+from flobject_scale.files.storage import absolute, storage_for
 from flobject_scale.progress import clock
 from flobject_scale.settings import Choices, Settings
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import REPORT, Folder
 from flobject_scale.store.log import State
+from flobject_scale.store.reader import Reader
 from flobject_scale.upkeep.status import status_of
 
 _SHOWN_FRAMES = 8
@@ -23,19 +25,28 @@ def is_current(folder: Folder, state: State) -> bool:
     return False
 
 
-def render(folder: Folder, state: State, choices: Choices) -> bytes:
+def write_report(store: Reader, folder: Folder, out: str | None, choices: Choices) -> str:
+    """Write the report, by default into the store, and return where it is."""
+    uri = absolute(out) if out else f"{folder.uri}/{REPORT}"
+    if not uri.lower().endswith((".html", ".htm")):
+        raise UsageError(f"{out} should name an .html file")
+    storage_for(uri, folder.access).write(uri, store.consistently(lambda catalogue: render(catalogue, choices)))
+    return uri
+
+
+def render(catalogue: Catalogue, choices: Choices) -> bytes:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    from flobject_scale.encoders.spaces import feature_id
+    from flobject_scale.encoders.builtin import Words, model_file
     from flobject_scale.media import jpeg
     from flobject_scale.media.encode import data_url
-    from flobject_scale.objects.analyzer import Analyzer
+    from flobject_scale.objects.analyzer import stored_analyzer
     from flobject_scale.report import gallery
 
-    settings, file = Settings.in_force(state.settings, choices), state.newest(f"models/{DEFAULT_MODEL}")
-    analyzer = Analyzer.from_bytes(folder.fetch(file), choices).beside(settings) if file else None
-    vocabulary = state.files.get(file.inputs[0]) if file else None
-    frames = gallery.some_frames(folder, state, feature_id(vocabulary) if vocabulary else "")
+    state, features = catalogue.state, Settings.in_force(catalogue.state.settings, choices).features
+    file, words = model_file(state, features), Words.current_recipe(state, features)
+    analyzer = stored_analyzer(catalogue, choices) if file else None
+    frames = gallery.some_frames(catalogue, words.key if file and words and words.files[0].path in file.inputs else "")
     plots, topics = [], []
     if analyzer:
         model, tokens = analyzer.model, analyzer.model.word_counts.sum(axis=0)
@@ -56,8 +67,8 @@ def render(folder: Folder, state: State, choices: Choices) -> bytes:
         "jpeg": lambda picture: data_url(jpeg.encode(picture, 85), "image/jpeg"),
     }
     text = pages.get_template("report.html").render(
-        uri=folder.uri,
-        status=status_of(folder, state),
+        uri=catalogue.folder.uri,
+        status=status_of(catalogue),
         plots=plots,
         topics=topics,
         frames=[(frame, gallery.panels(frame, analyzer)) for frame in gallery.showcase(frames, _SHOWN_FRAMES)],

@@ -1,84 +1,70 @@
-"""A store's sources, shots and frames, by their ids."""
+"""A store's sources, shots and frames, for a person who looks through them."""
 
 import re
-from dataclasses import dataclass
-from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.errors import NotFoundError
-from flobject_scale.media.pieces import PIECE_SECONDS, Piece
-from flobject_scale.search.searcher import Hit, Neighbour, Searcher
-from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Folder
-from flobject_scale.store.ledger import Source, ledger_of
-from flobject_scale.store.log import State
+from flobject_scale.search.searcher import Hit
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Source, source_id_of
 
-_COLUMNS = ("frame_id", "source", "time", "shot_start", "shot_end", "blank")
+_COLUMNS = ("frame_id", "time", "shot_start", "shot_end", "blank")
+_LISTED = ("name", "source_id", "kind", "frames")
 _PIECES_A_PAGE = 5
 
 
-@dataclass(frozen=True)
-class Catalogue:
-    searcher: Searcher
-    state: State
-
-    @property
-    def sources(self) -> dict[str, Source]:
-        """Those with frames, by identity, in the order of their names."""
-        return _by_identity(self.searcher.folder, tuple(self.state.of_kind("ledger")))
-
-    def source(self, identity: str) -> Source:
-        if identity not in self.sources:
-            raise NotFoundError("this store has no such source; it may have been changed or removed")
-        return self.sources[identity]
-
-    def shots(self, identity: str, page: int = 0) -> tuple[list[Hit], bool]:
-        """The middle frame of each shot in ten minutes of a source, and whether more pages follow."""
-        pieces = sorted(number for number, receipt in self.source(identity).receipts.items() if receipt.frames)
-        shots = []
-        for piece in pieces[page * _PIECES_A_PAGE : (page + 1) * _PIECES_A_PAGE]:
-            for _, shot in groupby(self._piece(identity, piece), lambda row: row["shot_start"]):
-                frames = list(shot)
-                frames = [row for row in frames if not row["blank"]] or frames
-                shots.append(_hit(frames[len(frames) // 2]))
-        return shots, len(pieces) > (page + 1) * _PIECES_A_PAGE
-
-    def frame(self, frame_id: str) -> Neighbour:
-        if parts := re.fullmatch(r"([0-9a-f]{32})-([0-9]{13})", frame_id):
-            last = max(self.source(parts[1]).receipts)  # it can run past its share of time
-            for row in self._piece(parts[1], min(int(parts[2]) // 10**6 // PIECE_SECONDS, last), frame_id):
-                return Neighbour(_hit(row), row["shard"], row["row"])
-        raise NotFoundError("this store has no such frame; its source may have been changed or removed")
-
-    def image(self, frame_id: str) -> bytes:
-        """The stored JPEG."""
-        return self.searcher.frames(self.state, [self.frame(frame_id)], ["image"])[0]["image"]
-
-    def _piece(self, identity: str, number: int, frame_id: str = "") -> list[dict[str, Any]]:
-        receipt = self.source(identity).receipts.get(number)
-        if not (receipt and receipt.shard in self.state.files):
-            return []
-        table = _places(self.searcher.folder, self.state.files[receipt.shard])
-        rows = table.filter(pc.starts_with(table["frame_id"], frame_id or identity)).to_pylist()
-        start, stop = Piece(number, receipt.pieces).span
-        return [row | {"shard": receipt.shard} for row in rows if start <= (row["time"] or 0) < stop]
+def names_page(catalogue: Catalogue, contains: str, offset: int, limit: int) -> tuple[int, list[dict[str, Any]]]:
+    """Return how many names with frames contain a text, in any letter case, and some of them in order."""
+    total, found = 0, list[dict[str, Any]]()
+    for page in catalogue.names.scan(columns=_LISTED):
+        chosen = pc.greater(page["frames"], 0)
+        if contains:
+            chosen = pc.and_(chosen, pc.match_substring(page["name"], contains, ignore_case=True))
+        if len(found) < limit:
+            found += page.filter(chosen).slice(max(offset - total, 0), limit - len(found)).to_pylist()
+        total += pc.sum(chosen).as_py() or 0
+        if len(found) == limit and not contains:
+            return catalogue.names.total("with frames"), found
+    return total, found
 
 
-@lru_cache(maxsize=1)
-def _by_identity(folder: Folder, files: tuple[File, ...]) -> dict[str, Source]:
-    ledger = ledger_of(folder, State(files={file.path: file for file in files}))
-    return {source.first.identity: source for _, source in sorted(ledger.items()) if source.frames}
+def source_by_id(catalogue: Catalogue, source_id: str) -> Source:
+    if not ((source := catalogue.sources.get(source_id)) and source.frames):
+        raise NotFoundError("this store has no such source; it may have been changed or removed")
+    return source
 
 
-@lru_cache(maxsize=256)
-def _places(folder: Folder, shard: File) -> pa.Table:
-    table = tables.read_columns(folder, shard, _COLUMNS).combine_chunks().replace_schema_metadata()
-    return table.append_column("row", [range(len(table))])
+def shots_page(catalogue: Catalogue, source_id: str, page: int = 0) -> tuple[list[Hit], bool]:
+    """Return the middle frame of each shot in ten minutes of a source, and whether more pages follow."""
+    source = source_by_id(catalogue, source_id)
+    receipts = [receipt for receipt in source.receipts if receipt.frames]
+    part = source.model_copy(update={"receipts": receipts[page * _PIECES_A_PAGE : (page + 1) * _PIECES_A_PAGE]})
+    rows = (row for _, table in catalogue.rows_of([part], _COLUMNS[1:]) for row in table.to_pylist())
+    own = sorted((row for row in rows if part.serial_at(row["time"]) >= 0), key=lambda row: row["frame_id"])
+    shots = []
+    for _, shot in groupby(own, lambda row: row["shot_start"]):
+        frames = list(shot)
+        frames = [row for row in frames if not row["blank"]] or frames
+        shots.append(_hit(frames[len(frames) // 2], source))
+    return shots, len(receipts) > (page + 1) * _PIECES_A_PAGE
 
 
-def _hit(row: dict[str, Any]) -> Hit:
-    return Hit(row["frame_id"], row["source"], row["time"], row["shot_start"], row["shot_end"], score=1.0)
+def frame_by_id(catalogue: Catalogue, frame_id: str) -> Hit:
+    return _hit(_row(catalogue, frame_id, _COLUMNS), source_by_id(catalogue, source_id_of(frame_id)))
+
+
+def stored_image(catalogue: Catalogue, frame_id: str) -> bytes:
+    return _row(catalogue, frame_id, ("image",))["image"]
+
+
+def _row(catalogue: Catalogue, frame_id: str, columns: tuple[str, ...]) -> dict[str, Any]:
+    if not re.fullmatch(r"[0-9a-f]{32}-[0-9]{13}", frame_id):
+        raise NotFoundError("that is not a frame's id; a search gives them")
+    return catalogue.frames([frame_id], columns)[0]
+
+
+def _hit(row: dict[str, Any], source: Source) -> Hit:
+    return Hit(row["frame_id"], source.source, row["time"], row["shot_start"], row["shot_end"], score=1.0)

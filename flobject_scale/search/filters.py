@@ -1,27 +1,90 @@
-"""From what a user asks to search in, to the frames that the index may return."""
+"""Which frames a search may return."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from flobject_scale.errors import UsageError
-from flobject_scale.files.naming import matching_sources
-from flobject_scale.labels.answers import shots_with
-from flobject_scale.search.index_rows import Among
-from flobject_scale.store.folder import Folder
-from flobject_scale.store.ledger import ledger_of
-from flobject_scale.store.log import State
+from flobject_scale.search.blocks import as_ids
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.label_tables import shots_with
+
+_MOST_LOCATED = 20_000  # sources; for more, it costs less to search everything and then discard
 
 
-def among_of(
-    folder: Folder, state: State, labels: Sequence[str], sources: Sequence[str], start: float | None, end: float | None
-) -> Among:
-    if start is not None and end is not None and start > end:
-        raise UsageError(f"the start, {start:g} s, is after the end, {end:g} s")
-    meant = matching_sources(sources, ledger_of(folder, state).keys(), "source of this store") if sources else None
-    return Among(
-        sources=None if meant is None else pa.array(sorted(meant)),
-        shots=shots_with(folder, state, labels) if labels else None,
-        start=start,
-        end=end,
-    )
+@dataclass(frozen=True)
+class FrameFilter:
+    sources: Collection[str] | None = None  # ids, like `without`
+    without: Collection[str] = ()
+    shots: pa.Table | None = None  # with `source_id` and `shot_start`
+    moving: bool = False
+    start: float | None = None  # seconds into a video; a still has no time, and so never passes these two
+    end: float | None = None
+    serials: Sequence[int] | None = None  # of all the shards that can hold such frames, in order, if that is known
+    frames: int | None = None  # and how many there are at most
+
+    @classmethod
+    def of(
+        cls,
+        catalogue: Catalogue,
+        labels: Sequence[str] = (),
+        sources: Sequence[str] = (),
+        start: float | None = None,
+        end: float | None = None,
+    ) -> "FrameFilter":
+        """Return the filter for class names, patterns of sources' names, and times."""
+        if start is not None and end is not None and start > end:
+            raise UsageError(f"the start, {start:g} s, is after the end, {end:g} s")
+        ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
+        shots = shots_with(catalogue, labels) if labels else None
+        if shots is not None:
+            labelled = set(shots["source_id"].to_pylist())
+            ids = labelled if ids is None else ids & labelled
+        if ids is None or len(ids) > _MOST_LOCATED:
+            return cls(ids, shots=shots, start=start, end=end)
+        found = catalogue.sources.get_many(ids).values()
+        serials, frames = sorted({n for source in found for n in source.serials}), sum(each.usable for each in found)
+        return cls(ids, shots=shots, start=start, end=end, serials=serials, frames=frames)
+
+    def allows(self, frames: np.ndarray) -> np.ndarray:
+        """Tell for each of a block's frames whether it passes. A tombstone never does."""
+        ids = frames["source_id"]
+        passes = ids != b""
+        if self.sources is not None:
+            passes &= _is_in(ids, self._source_ids)
+        if self.without:
+            passes &= ~_is_in(ids, as_ids(self.without))
+        if self.moving:
+            passes &= frames["moving"]
+        if self.start is not None:
+            passes &= frames["time"] >= self.start
+        if self.end is not None:
+            passes &= frames["time"] <= self.end
+        if self.shots is not None:
+            passes[passes] = _is_in(shot_keys(ids[passes], frames["shot_start"][passes]), self._shot_keys)
+        return passes
+
+    @cached_property
+    def _source_ids(self) -> np.ndarray:
+        return as_ids(self.sources or ())
+
+    @cached_property
+    def _shot_keys(self) -> np.ndarray:
+        assert self.shots is not None
+        return np.sort(shot_keys(*(self.shots[name].to_numpy() for name in ("source_id", "shot_start"))))
+
+
+def shot_keys(source_ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return bytes that are equal for the frames of one shot."""
+    keys = np.zeros(len(starts), [("source_id", "S32"), ("start", "f8")])
+    keys["source_id"], keys["start"] = source_ids, np.nan_to_num(starts)
+    return keys.view("S40")
+
+
+def _is_in(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    if not len(ordered):
+        return np.zeros(len(values), bool)
+    return ordered[np.searchsorted(ordered, values).clip(max=len(ordered) - 1)] == values

@@ -1,29 +1,36 @@
-"""Similar scenes."""
+"""Similar scenes, as a chain of steps: encode the query, find the nearest frames, group them by shot, and rerank."""
 
+import math
+import posixpath
+import shlex
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
-from flobject_scale.encoders.spaces import current_space
-from flobject_scale.errors import DamagedStoreError, FlobjectError, UsageError
+from flobject_scale.encoders.base import Encoder, encoder_kind, serving_encoder
+from flobject_scale.encoders.batches import Batch
+from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.media import jpeg
+from flobject_scale.media.framing import Query, query_picture
+from flobject_scale.names import SCENE_KINDS, SHORTLIST
 from flobject_scale.progress import Progress
-from flobject_scale.search.index_rows import Among, best_of_each
-from flobject_scale.search.shard import Shard, ShardFiles
+from flobject_scale.search.filters import FrameFilter, shot_keys
+from flobject_scale.search.format1_index import Format1Index
+from flobject_scale.search.index import BlockIndex, Found, Index
 from flobject_scale.settings import Choices, Settings
-from flobject_scale.store import tables
-from flobject_scale.store.folder import Folder
+from flobject_scale.store import format1, mirror
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import frame_id, source_id_of
+from flobject_scale.store.index_files import IndexFiles, indexed_frames
 from flobject_scale.store.log import State
-from flobject_scale.store.mirror import make_room
-from flobject_scale.upkeep.abilities import index_cure
 
-EVERYTHING = Among()
-_CACHED_GROUPS = 64  # about 100 MB, or 4,000 pictures: labelled images are asked for again and again
-_RESCORED = 200  # shots that an index's rough order is refined over
+ANY_FRAME = FrameFilter()
+_FRAMES_A_SHOT = 8  # a first guess at how many neighbours make one hit
+_RESCORED = 200  # shots whose order an encoder's own similarity refines
+
+Grouping = Callable[[Catalogue, np.ndarray], np.ndarray]  # gives frames a key, and each key is one hit at most
 
 
 @dataclass(frozen=True)
@@ -37,90 +44,142 @@ class Hit:
     end: float | None
     score: float  # 1 for the same picture; lower is less alike
 
+    @property
+    def source_id(self) -> str:
+        return source_id_of(self.frame_id)
 
-@dataclass(frozen=True)
-class Neighbour:
-    hit: Hit
-    shard: str
-    row: int
+
+def by_shot(catalogue: Catalogue, frames: np.ndarray) -> np.ndarray:
+    return shot_keys(frames["source_id"], frames["shot_start"])
+
+
+def by_video(catalogue: Catalogue, frames: np.ndarray) -> np.ndarray:
+    ids, is_still = frames["source_id"].astype(str), np.isnan(frames["time"])
+    names = catalogue.current_names(ids.tolist())
+    return np.array([video_of(names[key], still) for key, still in zip(ids, is_still, strict=True)], str)
+
+
+def video_of(name: str, is_still: bool) -> str:
+    """Return the film that a source is. Listed pairs in one folder are most likely frames of one film."""
+    return posixpath.dirname(name) if is_still else name
 
 
 class Searcher:
-    """Keeps index shards open for as long as the store lists them. Threads may share it."""
+    """Searches one commit of a store. It takes over the files that an `earlier` one has open. Threads may share it."""
 
-    def __init__(self, folder: Folder, choices: Choices, progress: Progress) -> None:
-        self.folder, self._choices, self._progress = folder, choices, progress
-        self._lacking = 0
-        self._row_group = lru_cache(_CACHED_GROUPS)(partial(tables.read_group, folder))
-        self._shards: dict[ShardFiles, Shard] = {}
+    def __init__(
+        self, catalogue: Catalogue, choices: Choices, progress: Progress, earlier: "Searcher | None" = None
+    ) -> None:
+        self.catalogue, self.folder, self.state = catalogue, catalogue.folder, catalogue.state
+        self.settings, self._progress = Settings.in_force(self.state.settings, choices), progress
+        self._earlier: dict[str, tuple[Encoder, Index]] = earlier._earlier | earlier._indexes if earlier else {}
+        self._indexes: dict[str, tuple[Encoder, Index]] = {}
         self._opening = threading.Lock()
+        mirror.drop_unlisted(self.folder, self.state.of_kind("index"))
 
-    def settings(self, state: State) -> Settings:
-        return Settings.in_force(state.settings, self._choices)
+    @property
+    def default_by(self) -> str:
+        return default_encoder(self.state, self.settings)
+
+    def search(
+        self, image: Query, k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int = SHORTLIST
+    ) -> list[Hit]:
+        picture = query_picture(image, self.settings)
+        hits = self.nearest(picture, max(k, shortlist) if rerank and k > 0 else k, by, allowed)
+        return (self.reranked(picture, hits) if rerank else hits)[:k]
 
     def nearest(
-        self, state: State, picture: np.ndarray, k: int, by: str | None = None, among: Among = EVERYTHING
-    ) -> list[Neighbour]:
-        """The best frame of each of the nearest shots. By default they are compared by the store's scene descriptor."""
-        settings = self.settings(state)
-        by = by or settings.features.scene_kind
+        self,
+        picture: np.ndarray,
+        k: int,
+        by: str | None = None,
+        allowed: FrameFilter = ANY_FRAME,
+        grouping: Grouping = by_shot,
+    ) -> list[Hit]:
+        """Return the best frame of each of the `k` nearest shots."""
+        return self.nearest_in(*self.opened(by or self.default_by), picture, k, allowed, grouping)
+
+    def nearest_in(
+        self,
+        encoder: Encoder,
+        index: Index,
+        picture: np.ndarray,
+        k: int,
+        allowed: FrameFilter,
+        grouping: Grouping = by_shot,
+    ) -> list[Hit]:
         if k < 1:
             raise UsageError("k is the number of hits, 1 or more")
-        space, listed = current_space(self.folder, state, by), ShardFiles.all_in(state, by)
-        if (cure := index_cure(self.folder, state, by, space)) or space is None:
-            raise FlobjectError(f"this store has no {'current ' * bool(listed)}index by {by}; build it with `{cure}`")
-        lacking = sum(shard.counts["usable"] for shard in state.unindexed(by))
-        if lacking and lacking != self._lacking:
-            self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
-        self._lacking = lacking
+        [array] = encoder.encode(Batch([picture]))
+        [vector], count = encoder.vectors([array.ravel()]), max(k, _RESCORED) if encoder.rescores else k
+        for found in index.widening(vector.astype(np.float32), count * _FRAMES_A_SHOT, allowed):
+            if len(best := _first_of_each(found, grouping(self.catalogue, found.frames))[:count]) == count:
+                break
+        if found.arrays is None:
+            return self._hits(found.frames[best], (1 / (1 + found.distances[best])).tolist())
+        return self._hits(found.frames[best], encoder.similarity(array, list(found.arrays[best])))[:k]
 
-        cell = space.cell(picture, settings)
-        [vector], wanted = space.vectors([cell]), max(k, _RESCORED) if space.rescores else k
-        found = [pair for shard in self._opened(state, listed) for pair in shard.nearest(vector, wanted, among)]
-        scored = [(1 / (1 + distance), row) for distance, row in best_of_each(found, videos=among.videos)[:wanted]]
-        if space.rescores:
-            rows = [row for _, row in scored]
-            scored = list(zip(space.similarity(cell, [np.array(row["cell"]) for row in rows]), rows, strict=True))
-        return _best_first(_neighbour(score, row) for score, row in scored)[:k]
-
-    def _opened(self, state: State, listed: list[ShardFiles]) -> list[Shard]:
-        with self._opening:
-            new = [files for files in listed if files not in self._shards]
-            if new or any(files.rows.path not in state.files for files in self._shards):
-                mapped = [file for files in new if files.is_mapped for file in files.both]
-                if size := make_room(self.folder, mapped, state.of_kind("index")):
-                    self._progress.note(f"copying {size / 1e6:,.0f} MB of the index to this machine, once")
-                kept = {files: shard for files, shard in self._shards.items() if files.rows.path in state.files}
-                self._shards = kept | {files: Shard(self.folder, files) for files in new}
-            return [self._shards[files] for files in listed]
-
-    def reranked(
-        self, state: State, picture: np.ndarray, shortlist: list[Neighbour], *, aligned: bool = True
-    ) -> list[Neighbour]:
+    def reranked(self, picture: np.ndarray, shortlist: list[Hit], *, aligned: bool = True) -> list[Hit]:
+        """Return the hits scored and ordered by how well SIFT Flow aligns them with the picture."""
         from flobject_scale.search.matcher import Matcher, on_all_cores
 
-        matcher, rows = Matcher(picture, aligned=aligned), self.frames(state, shortlist, ["image"])
+        matcher, rows = Matcher(picture, aligned=aligned), self.frames(shortlist, ["image"])
         scores = on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
-        return _best_first(
-            replace(each, hit=replace(each.hit, score=round(score, 6)))
-            for each, score in zip(shortlist, scores, strict=True)
-        )
+        return _best_first(replace(hit, score=round(score, 6)) for hit, score in zip(shortlist, scores, strict=True))
 
-    def frames(self, state: State, neighbours: list[Neighbour], columns: list[str]) -> list[dict[str, Any]]:
-        """Their rows of the frames table."""
-        rows = []
-        for neighbour in neighbours:
-            if neighbour.shard not in state.files:
-                raise DamagedStoreError("the index names frames that are gone; `flobject index` mends it")
-            group, row = divmod(neighbour.row, tables.ROW_GROUP)
-            rows += self._row_group(state.files[neighbour.shard], group, tuple(columns)).slice(row, 1).to_pylist()
-        return rows
+    def frames(self, hits: Sequence[Hit], columns: Sequence[str]) -> list[dict]:
+        """Return the hits' rows of the frames table."""
+        return self.catalogue.frames([hit.frame_id for hit in hits], columns)
+
+    def opened(self, by: str) -> tuple[Encoder, Index]:
+        with self._opening:
+            if by not in self._indexes:
+                self._indexes[by] = self._open(encoder_kind(by).name)
+                self._earlier.pop(by, None)
+            return self._indexes[by]
+
+    def _open(self, by: str) -> tuple[Encoder, Index]:
+        encoder, frames = serving_encoder(self.folder, self.state, self.settings, by), indexed_frames(self.state, by)
+        if not (encoder and frames):
+            command = index_command(self.catalogue, self.settings, by)
+            raise FlobjectError(f"this store has no index by {by}; build it with `{command}`")
+        if (lacking := self.catalogue.total("usable") - frames) > 0:
+            self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
+        files, earlier = IndexFiles.of(self.state, encoder.recipe.key), self._earlier.get(by, (None, None))[1]
+        shards = format1.index_files(self.state, by)
+        index = Format1Index(self.folder, shards) if shards else BlockIndex(self.folder, files, earlier)
+        if size := mirror.check_room(self.folder, index.files):
+            self._progress.note(f"copying up to {size / 1e6:,.0f} MB of the index to this machine, once")
+        return encoder, index
+
+    def _hits(self, frames: np.ndarray, scores: Sequence[float]) -> list[Hit]:
+        ids, hits = frames["source_id"].astype(str).tolist(), []
+        names = self.catalogue.current_names(ids)
+        for key, times, score in zip(ids, frames[["time", "shot_start", "shot_end"]].tolist(), scores, strict=True):
+            time, start, end = (None, None, None) if math.isnan(times[0]) else times
+            hits.append(Hit(frame_id(key, time), names[key], time, start, end, round(score, 6)))
+        return _best_first(hits)
 
 
-def _neighbour(score: float, row: dict[str, Any]) -> Neighbour:
-    hit = Hit(row["frame_id"], row["source"], row["time"], row["shot_start"], row["shot_end"], round(score, 6))
-    return Neighbour(hit, row["shard"], row["row"])
+def default_encoder(state: State, settings: Settings) -> str:
+    """Return the feature set's scene encoder or, while a store changes over and its index is not whole, the other's."""
+    own = settings.features.scene_kind
+    return next((by for by in (own, *SCENE_KINDS) if state.indexes.get(by)), own)
 
 
-def _best_first(neighbours: Iterable[Neighbour]) -> list[Neighbour]:
-    return sorted(neighbours, key=lambda neighbour: -neighbour.hit.score)
+def index_command(catalogue: Catalogue, settings: Settings, by: str) -> str | None:
+    """Return the command that would let the store be searched that way, or None if it can be."""
+    if serving_encoder(catalogue.folder, catalogue.state, settings, by) and indexed_frames(catalogue.state, by):
+        return None
+    words = f"index --by {by}" if catalogue.total("usable") else "run SOURCE"
+    return f"flobject {words} --store {shlex.quote(catalogue.folder.uri)}"
+
+
+def _first_of_each(found: Found, keys: np.ndarray) -> np.ndarray:
+    """Return the position of each key's nearest frame, nearest first. Ties go by id and time, and not by row order."""
+    order = np.lexsort((found.frames["time"], found.frames["source_id"], found.distances))
+    return order[np.sort(np.unique(keys[order], return_index=True)[1])]
+
+
+def _best_first(hits: Iterable[Hit]) -> list[Hit]:
+    return sorted(hits, key=lambda hit: (-hit.score, hit.source, hit.time or 0))

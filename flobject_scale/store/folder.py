@@ -4,9 +4,11 @@ import hashlib
 import io
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -19,17 +21,8 @@ LENGTH = "commits.txt"  # how many records the log had when files were last dele
 
 # The store's own folders, and how many more lie between each and its files. Anything else is somebody's: a backup, say.
 _DEPTHS = {
-    "frames": 0,
-    "ledger": 0,
-    "vocabulary": 0,
-    "lease": 0,
-    "labels": 0,
-    "detector": 0,
-    "annotations": 1,
-    "features": 1,
-    "tokens": 1,
-    "index": 1,
-    "models": 1,
+    **dict.fromkeys(("frames", "sources", "vocabulary", "lease", "labels", "detector", "ledger"), 0),
+    **dict.fromkeys(("catalogue", "annotations", "features", "tokens", "index", "models"), 1),
     "checkpoints": 2,
 }
 _WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|txt)(?:\.[0-9a-f]+\.tmp)?")
@@ -37,16 +30,33 @@ _WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|tx
 Notes = dict[str, str | int | float | None]
 
 
-class File(BaseModel, frozen=True):
-    """An immutable data file, as the log lists it."""
+class Blob(BaseModel, frozen=True):
+    """An immutable data file."""
 
     path: str = Field(pattern=r"^([\w-]+/)+[\w-][\w.-]*$")
     size: int
     sha256: str
-    recipe: str = ""  # names the settings and models that made it
+
+    @classmethod
+    def of(cls, file: "Blob") -> "Blob":
+        return Blob(path=file.path, size=file.size, sha256=file.sha256)
+
+
+class File(Blob, frozen=True):
+    """A data file that the log lists itself, with what it was made from."""
+
+    recipe: str = ""  # names the settings, models and code that made it
     inputs: tuple[str, ...] = ()  # the paths of the files that it was derived from
+    span: tuple[int, int] | None = None  # the range of serials of the shards that it is about; None for any
     counts: dict[str, int] = {}
     notes: Notes = {}
+
+    def overlaps(self, start: int, stop: int) -> bool:
+        return self.span is None or (self.span[0] < stop and start < self.span[1])
+
+    def covers_any(self, serials: Sequence[int]) -> bool:
+        """Tell whether its span has one of these, which are sorted."""
+        return self.span is None or bisect_left(serials, self.span[0]) < bisect_left(serials, self.span[1])
 
     def __hash__(self) -> int:
         return hash(self.path)
@@ -66,11 +76,11 @@ class Folder:
             if info.uri.startswith(f"{self.uri}/"):  # a link may lead out of the store
                 yield info.uri[len(self.uri) + 1 :]
 
-    def written(self) -> Iterator[tuple[str, int]]:
+    def written(self, tops: Iterable[str] = _DEPTHS) -> Iterator[tuple[str, int]]:
         """Each data file that is there, finished or not, with the claim that it was written under."""
-        for top, depth in _DEPTHS.items():
+        for top in tops:
             for path in list(self.paths(top, hidden=True)):
-                if path.count("/") == depth + 1 and (name := _WRITTEN.fullmatch(path.rpartition("/")[2])):
+                if path.count("/") == _DEPTHS[top] + 1 and (name := _WRITTEN.fullmatch(path.rpartition("/")[2])):
                     yield path, int(name[1])
 
     def read(self, path: str) -> bytes:
@@ -85,7 +95,7 @@ class Folder:
     def delete(self, path: str) -> None:
         self.storage.delete(f"{self.uri}/{path}")
 
-    def fetch(self, file: File) -> bytes:
+    def fetch(self, file: Blob) -> bytes:
         """The whole file, checked against the log."""
         try:
             data = self.read(file.path)
@@ -97,11 +107,11 @@ class Folder:
             raise self.damage(file, "altered")
         return data
 
-    def open(self, file: File) -> io.RawIOBase:
+    def open(self, file: Blob) -> io.RawIOBase:
         """For reading parts of a file."""
         return RangeFile(partial(self.storage.read, f"{self.uri}/{file.path}"), file.size)
 
-    def damage(self, file: File, problem: str) -> DamagedStoreError:
+    def damage(self, file: Blob, problem: str) -> DamagedStoreError:
         message = f"{self.uri}/{file.path} is {problem}; `flobject verify` and then `flobject run` rebuild it"
         return DamagedStoreError(message, problem)
 
@@ -114,9 +124,31 @@ class Outbox:
     claim: int
 
     def put(
-        self, place: str, suffix: str, data: bytes, *, recipe: str = "", inputs: Iterable[File] = (), **counts: int
+        self,
+        place: str,
+        suffix: str,
+        data: bytes,
+        *,
+        recipe: str = "",
+        inputs: Iterable[File] = (),
+        span: tuple[int, int] | None = None,
+        counts: Mapping[str, int] = {},
+        notes: Mapping[str, Any] = {},
     ) -> File:
         path = f"{place}/c{self.claim:010d}-{secrets.token_hex(8)}.{suffix}"
         self.folder.write(path, data)
-        digest, sources = hashlib.sha256(data).hexdigest(), tuple(file.path for file in inputs)
-        return File(path=path, size=len(data), sha256=digest, recipe=recipe, inputs=sources, counts=counts)
+        return File(
+            path=path,
+            size=len(data),
+            sha256=hashlib.sha256(data).hexdigest(),
+            recipe=recipe,
+            inputs=tuple(file.path for file in inputs),
+            span=span,
+            counts=dict(counts),
+            notes=dict(notes),
+        )
+
+
+def versioned(recipe: str, version: int) -> str:
+    """Return a recipe that also names the version of the code that follows it."""
+    return recipe if version == 1 else f"v{version}.{recipe}"

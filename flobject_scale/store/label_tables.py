@@ -1,26 +1,29 @@
 """Labelled images, and what `annotate` found in the corpus."""
 
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from flobject_scale.settings import Features
-from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Folder
+from flobject_scale.errors import UsageError
+from flobject_scale.store import format1, tables
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.log import State
 
 UNLABELLED = 2**16 - 1
 MAX_CLASS_ID = UNLABELLED - 1
 
+_PLACE = ("source_id", "time", "shot_start", "shot_end")
 _BOX = ("box", pa.list_(pa.float64()))
 
 LABELS = pa.schema(
     [
+        ("source_id", pa.string()),
         ("source", pa.string()),
-        ("version", pa.string()),
         ("content_hash", pa.int64()),
         ("width", pa.int32()),
         ("height", pa.int32()),
@@ -76,23 +79,49 @@ def class_positions(classes: dict[str, int]) -> np.ndarray:
     return positions
 
 
-def labelled_images(folder: Folder, state: State) -> pa.Table:
-    file = state.newest("labels")
-    return tables.read(folder, file) if file else LABELS.empty_table()
+def tidy(name: str) -> str:
+    """Return a class's name in the one spelling that the store uses."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def annotated_frames(folder: Folder, state: State, place: str = "annotations") -> Iterator[pa.Table]:
-    return (tables.read(folder, file) for file in state.of_kind(place))
+def labelled_images(catalogue: Catalogue) -> pa.Table:
+    if not (file := catalogue.state.newest("labels")):
+        return LABELS.empty_table()
+    table = tables.read(catalogue.folder, file)
+    if "source_id" not in table.column_names:
+        ids = map(format1.source_id, table["source"].to_pylist(), table["version"].to_pylist())
+        table = table.append_column("source_id", [list(ids)])
+    return table.select(LABELS.names)
 
 
-def labels_recipe(state: State, features: Features) -> str:
-    """Names what follows from the labels under a feature set."""
-    return "-".join(
-        [*(file.recipe for file in state.of_kind("labels")), str(len(state.classes)), features.weights or features.set]
-    )
+def known_classes(state: State, labels: Sequence[str]) -> set[str]:
+    wanted = {tidy(label) for label in labels}
+    for unknown in wanted - state.classes.keys():
+        raise UsageError(f"this store has no class {unknown!r}; `flobject labels` lists its classes")
+    return wanted
 
 
-def current_detector(state: State, features: Features) -> File | None:
-    """None unless it was trained on the present labels, with these features."""
-    file = state.newest("detector")
-    return file if file and file.recipe == labels_recipe(state, features) else None
+def annotated_labels(catalogue: Catalogue) -> pa.Table:
+    """Return a row for each label of each annotated frame."""
+    columns = ["frame_id", *_PLACE[1:], "labels"]
+    parts = (tables.read(catalogue.folder, file, columns) for file in catalogue.state.of_kind("annotations"))
+    table = pa.concat_tables([ANNOTATIONS.empty_table().select(columns), *parts], promote_options="permissive")
+    return _by_label(table.append_column("source_id", tables.source_ids(table)))
+
+
+def shots_with(catalogue: Catalogue, labels: Sequence[str]) -> pa.Table:
+    """Return the labelled images and annotated shots with all of the classes. Imported labels overrule guesses."""
+    wanted = known_classes(catalogue.state, labels)
+    known, guessed = labelled_images(catalogue), annotated_labels(catalogue)
+    guessed = guessed.filter(pc.invert(pc.is_in(guessed["source_id"], known["source_id"])))
+    places = pa.concat_tables([guessed, _by_label(known.select(["source_id", "labels"]))], promote_options="default")
+    places = places.filter(pc.is_in(places["label"], pa.array(wanted, pa.string())))
+    shots = places.group_by(["source_id", "shot_start", "shot_end"])
+    shots = shots.aggregate([("label", "count_distinct"), ("time", "min")]).rename_columns({"time_min": "time"})
+    return shots.filter(pc.equal(shots["label_count_distinct"], len(wanted))).select(_PLACE)
+
+
+def _by_label(table: pa.Table) -> pa.Table:
+    labels = table["labels"].combine_chunks()
+    places = table.select([name for name in _PLACE if name in table.column_names])
+    return places.take(labels.value_parent_indices()).append_column("label", labels.flatten())

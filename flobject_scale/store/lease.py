@@ -29,7 +29,7 @@ def is_alive(folder: Folder, claim: Claim) -> bool:
     if claim.machine == _machine() and (claim in _given_up or not _is_running(claim)):
         return False
     try:
-        last_beat = float(folder.read(_beat_path(claim)))
+        last_beat = float(folder.read(beat_path(claim)))
     except (MissingError, ValueError):
         last_beat = claim.time
     return abs(time.time() - last_beat) < LAPSE_SECONDS
@@ -42,7 +42,7 @@ def beating(folder: Folder, claim: Claim) -> Iterator[None]:
     def beat() -> None:
         while not stopped.wait(BEAT_SECONDS):
             with suppress(StorageError):
-                folder.write(_beat_path(claim), repr(time.time()).encode())
+                folder.write(beat_path(claim), repr(time.time()).encode())
 
     thread = threading.Thread(target=beat, name="flobject-lease", daemon=True)
     thread.start()
@@ -54,7 +54,7 @@ def beating(folder: Folder, claim: Claim) -> Iterator[None]:
         _given_up.add(claim)
 
 
-def _beat_path(claim: Claim) -> str:
+def beat_path(claim: Claim) -> str:
     return f"lease/c{claim.number:010d}-{0:016x}.txt"
 
 

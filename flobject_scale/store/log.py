@@ -1,20 +1,26 @@
-"""The commit log: numbered records that add and drop files, and snapshots of their sum."""
+"""The commit log: numbered records that change the state, and snapshots after which older records are pruned."""
 
 import gzip
+import hashlib
+import json
 import re
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from flobject_scale.errors import DamagedStoreError, FlobjectError, MissingError
-from flobject_scale.store.folder import LENGTH, File, Folder
+from flobject_scale.names import MOVABLE
+from flobject_scale.store.folder import LENGTH, Blob, File, Folder
+from flobject_scale.store.pages import Changes, Page, Paged
 
-FORMAT = 1
+FORMAT = 2
 _RUNS_KEPT = 20
 _SNAPSHOTS = "log/snapshots"
+_REPLACED = ("settings", "recipes", "indexes", "serial", "damaged", "untidy", "classes", "removed")
 
 
 class Claim(BaseModel, frozen=True):
@@ -37,66 +43,117 @@ class Run(BaseModel, frozen=True):
     finished: bool
 
 
+class Recipe(BaseModel, frozen=True):
+    """All that an encoder's output depends on, and all that is needed to encode a query the same way."""
+
+    encoder: str
+    version: int = 1  # of its code
+    settings: dict[str, Any] = {}
+    files: tuple[File, ...] = ()  # such as a vocabulary; they last as long as the recipe does
+
+    @cached_property
+    def key(self) -> str:
+        fixed = {name: value for name, value in self.settings.items() if name != MOVABLE}
+        text = json.dumps([self.version, fixed, [file.sha256 for file in self.files]], sort_keys=True)
+        return f"{self.encoder}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+
+
 class Record(BaseModel):
     """One commit. A field that is None leaves its part of the state alone."""
 
     model_config = ConfigDict(extra="forbid")
 
-    format: int
+    format: int = FORMAT
     add: list[File] = []
     drop: list[str] = []
+    rows: dict[str, Changes] = {}  # by table, like the next two
+    totals: dict[str, dict[str, int]] = {}
+    pages: dict[str, tuple[Page, ...]] = {}  # they hold all changes so far
     claim: Claim | None = None
     release: bool = False
-    settings: dict[str, Any] | None = None
-    removed: list[str] | None = None
-    damaged: list[str] | None = None
-    classes: dict[str, int] | None = None
     run: Run | None = None
+    settings: dict[str, Any] | None = None
+    recipes: dict[str, Recipe] | None = None
+    indexes: dict[str, str] | None = None
+    serial: int | None = None
+    damaged: list[str] | None = None
+    untidy: bool | None = None
+    classes: dict[str, int] | None = None
+    removed: list[str] | None = None
+
+    def then(self, later: "Record") -> "Record":
+        """Return one record that does what the two do in turn."""
+        dropped = set(later.drop)
+        return self.model_copy(
+            update={part: getattr(later, part) for part in _REPLACED if getattr(later, part) is not None}
+            | {
+                "add": [file for file in self.add if file.path not in dropped] + later.add,
+                "drop": self.drop + later.drop,
+                "rows": self.rows | {name: self.rows.get(name, {}) | rows for name, rows in later.rows.items()},
+                "totals": self.totals | later.totals,
+            }
+        )
 
 
 class State(BaseModel):
-    """The store after its first `length` records."""
+    """The store after its first `length` records. What grows with the corpus is in `tables`, and read on demand."""
 
     format: int = FORMAT
     length: int = 0
     claim: Claim | None = None
+    takeovers: list[int] = []  # claims that ousted a writer; it may yet wake, and must find their numbers taken
     settings: dict[str, Any] = {}
-    files: dict[str, File] = Field(default_factory=dict)  # by path, oldest first
-    removed: list[str] = []
+    files: dict[str, File] = Field(default_factory=dict)  # by path, oldest first; shards list their own
+    tables: dict[str, Paged] = {}
+    recipes: dict[str, Recipe] = {}  # by key
+    indexes: dict[str, str] = {}  # by encoder: the key of the recipe whose index answers searches
+    serial: int | None = None  # for the next shard; None until a store of format 1 is upgraded
     damaged: list[str] = []
+    untidy: bool = False  # there may be files that nothing lists
     classes: dict[str, int] = {}  # ids by name
     runs: list[Run] = []  # the last few
+    removed: list[str] = []  # only in format 1
+    is_upgraded_in_memory: bool = Field(False, exclude=True)
 
-    def copied(self) -> "State":
-        """One that records can be applied to, while this one stays as it is."""
-        return self.model_copy(update={"files": dict(self.files)})
+    def after(self, record: Record) -> "State":
+        state = self.model_copy(update={"files": dict(self.files)})
+        state._apply(record)
+        return state
 
-    def apply(self, record: Record) -> None:
+    def _apply(self, record: Record) -> None:
         for path in record.drop:
             self.files.pop(path, None)
         self.files |= {file.path: file for file in record.add}
+        for name in record.rows.keys() | record.pages.keys():
+            old = self.tables.get(name, Paged())
+            changes = {} if name in record.pages else old.changes | record.rows[name]
+            pages, totals = record.pages.get(name, old.pages), record.totals.get(name, old.totals)
+            self.tables = self.tables | {name: Paged.model_construct(pages=pages, changes=changes, totals=totals)}
+        if record.claim and self.claim:
+            self.takeovers = [*self.takeovers, record.claim.number]
         self.claim = None if record.release else record.claim or self.claim
-        for part in ("settings", "removed", "damaged", "classes"):
+        for part in _REPLACED:
             if getattr(record, part) is not None:
                 setattr(self, part, getattr(record, part))
         if record.run:
             self.runs = [*self.runs[1 - _RUNS_KEPT :], record.run]
-        self.length += 1
+        self.format, self.length = record.format, self.length + 1
 
     def of_kind(self, kind: str) -> list[File]:
-        """The files below one of the store's folders, such as "frames" or "index/gist"."""
+        """Return the files below one of the store's folders, such as "labels" or "models/default"."""
         return [file for path, file in self.files.items() if path.startswith(f"{kind}/")]
 
     def newest(self, kind: str) -> File | None:
         return next(reversed(self.of_kind(kind)), None)
 
-    def unindexed(self, by: str) -> list[File]:
-        """The frames shards with searchable frames that an index lacks."""
-        covered = {path for file in self.of_kind(f"index/{by}") for path in file.inputs}
-        return [file for file in self.of_kind("frames") if file.counts["usable"] and file.path not in covered]
+    def pages(self) -> list[Page]:
+        return [page for table in self.tables.values() for page in table.pages]
 
-    def total(self, kind: str, count: str) -> int:
-        return sum(file.counts[count] for file in self.of_kind(kind))
+    def listed(self) -> dict[str, Blob]:
+        """Return all of the store's files but the shards', by path."""
+        pages = self.pages()
+        others = (*pages, *(page.spare for page in pages), *(f for each in self.recipes.values() for f in each.files))
+        return {file.path: file for file in others} | self.files
 
 
 class _Versioned(BaseModel):
@@ -105,26 +162,66 @@ class _Versioned(BaseModel):
 
 def load(folder: Folder) -> State:
     """Return the newest state, whose length is 0 where there is no store. A log that has lost records is refused."""
-    # Both are read before the records, so that a writer at work cannot seem to be ahead of them.
-    reached, paths = _recorded_length(folder), sorted(folder.paths("log"), reverse=True)
-    state = caught_up(folder, _newest_snapshot(folder, (path for path in paths if path.startswith(_SNAPSHOTS))))
-    numbers = (int(name[1]) for path in paths if (name := re.fullmatch(r"log/(\d{10})\.json", path)))
-    if state.length < max(reached or 0, next(numbers, -1) + 1):
-        raise _cut_short(folder, state)
+    listing = None
+    while True:
+        # Both are read before the records, so that a writer at work cannot seem to be ahead of them.
+        reached, earlier, listing = recorded_length(folder), listing, sorted(folder.paths("log"), reverse=True)
+        state = caught_up(folder, _newest_snapshot(folder, listing))
+        if state.length >= max(reached or 0, max(_numbers(listing), default=-1) + 1):
+            break
+        if listing == earlier:  # or else a writer has just pruned it
+            raise _cut_short(folder, state)
     if reached is None:
-        check_end(folder, state, dict(folder.written()))
+        check_end(folder, state, dict(folder.written()), has_length=False)
     return state
 
 
-def check_end(folder: Folder, state: State, written: Mapping[str, int]) -> None:
+def caught_up(folder: Folder, state: State) -> State:
+    """Return the state after the records that follow this one."""
+    first = state
+    while True:
+        path = record_path(state.length)
+        try:
+            record = Record.model_validate_json(_checked(folder.read(path), folder))
+        except MissingError:
+            return state
+        except ValidationError:
+            raise DamagedStoreError(f"{folder.uri}/{path} is damaged; restore it from a copy of the store") from None
+        if state is first:
+            state = state.after(record)
+        else:
+            state._apply(record)
+
+
+def append(folder: Folder, state: State, record: Record) -> bool:
+    """Commit a record after a state, unless another writer has taken its number."""
+    fields = {"format": FORMAT} | record.model_dump(mode="json", exclude_defaults=True)
+    return folder.create(record_path(state.length), json.dumps(fields, separators=(",", ":")).encode())
+
+
+def snapshot(folder: Folder, state: State) -> None:
+    """Write the state whole, and prune the log to the snapshot before it, in case this one is ever damaged."""
+    path = f"{_SNAPSHOTS}/{state.length:010d}.json.gz"
+    text = state.model_copy(update={"format": FORMAT}).model_dump_json()
+    folder.write(path, gzip.compress(text.encode(), compresslevel=1))
+    record_length(folder, state)
+    listing = sorted(folder.paths("log"))
+    if older := [other for other in listing if other.startswith(_SNAPSHOTS) and other < path]:
+        kept = {*state.takeovers, state.claim.number if state.claim else -1}
+        covered = (number for number in _numbers(listing) if number < int(re.findall(r"\d+", older[-1])[0]))
+        for obsolete in (*older[:-1], *(record_path(number) for number in covered if number not in kept)):
+            folder.delete(obsolete)
+
+
+def check_end(folder: Folder, state: State, written: Mapping[str, int], *, has_length: bool = True) -> None:
     """Refuse a log that ends before the data files do. `written` has each file's claim, and is newer than the state."""
-    claims = [claim for path, claim in written.items() if not path.startswith("lease/")]
-    # Only a later commit lets a writer delete a part of the ledger.
-    has_tidied = state.claim and any(file.path not in written for file in state.of_kind("ledger"))
-    has_tidied = has_tidied and any(path.startswith("ledger/") and path not in state.files for path in written)
-    if (has_tidied or max(claims, default=-1) >= state.length) and caught_up(
-        folder, state.copied()
-    ).length == state.length:
+    is_behind = any(claim >= state.length for path, claim in written.items() if not path.startswith("lease/"))
+    if state.claim and not has_length:  # only a later commit lets a writer exchange these files for others
+        listed, there = (
+            {p for p in paths if p.startswith(("ledger/", "catalogue/"))} for paths in (state.listed(), written)
+        )
+        is_behind |= bool(listed - there and there - listed)
+    if is_behind and not any(number >= state.length for number in _numbers(folder.paths("log"))):
         raise _cut_short(folder, state)
 
 
@@ -133,10 +230,25 @@ def record_length(folder: Folder, state: State) -> None:
     folder.write(LENGTH, b"%d\n" % state.length)
 
 
-def _recorded_length(folder: Folder) -> int | None:
+def recorded_length(folder: Folder) -> int | None:
     with suppress(MissingError, ValueError):
         return int(folder.read(LENGTH))
     return None
+
+
+def record_path(number: int) -> str:
+    return f"log/{number:010d}.json"
+
+
+def _numbers(paths: Iterable[str]) -> list[int]:
+    return [int(name[1]) for path in paths if (name := re.fullmatch(r"log/(\d{10})\.json", path))]
+
+
+def _newest_snapshot(folder: Folder, listing: Iterable[str]) -> State:
+    for path in (path for path in listing if path.startswith(_SNAPSHOTS)):
+        with suppress(MissingError, ValidationError, EOFError, gzip.BadGzipFile, zlib.error):
+            return State.model_validate_json(_checked(gzip.decompress(folder.read(path)), folder))
+    return State()
 
 
 def _cut_short(folder: Folder, state: State) -> DamagedStoreError:
@@ -146,50 +258,8 @@ def _cut_short(folder: Folder, state: State) -> DamagedStoreError:
     )
 
 
-def _newest_snapshot(folder: Folder, paths: Iterable[str]) -> State:
-    for path in paths:
-        # A snapshot only saves time, so one that is gone or damaged is passed over.
-        with suppress(MissingError, ValidationError, EOFError, gzip.BadGzipFile, zlib.error):
-            text = gzip.decompress(folder.read(path))
-            _check_format(text, folder)
-            return State.model_validate_json(text)
-    return State()
-
-
-def caught_up(folder: Folder, state: State) -> State:
-    """Apply the records that came after a state, in place."""
-    while True:
-        path = record_path(state.length)
-        try:
-            text = folder.read(path)
-            _check_format(text, folder)
-            state.apply(Record.model_validate_json(text))
-        except MissingError:
-            return state
-        except ValidationError:
-            raise DamagedStoreError(f"{folder.uri}/{path} is damaged; restore it from a copy of the store") from None
-
-
-def append(folder: Folder, state: State, record: Record) -> bool:
-    """Commit a record and apply it, unless another writer took its number."""
-    committed = folder.create(record_path(state.length), record.model_dump_json(exclude_defaults=True).encode())
-    if committed:
-        state.apply(record)
-    return committed
-
-
-def snapshot(folder: Folder, state: State) -> None:
-    path = f"{_SNAPSHOTS}/{state.length:010d}.json.gz"
-    folder.write(path, gzip.compress(state.model_dump_json().encode(), compresslevel=1))
-    for older in sorted(other for other in folder.paths(_SNAPSHOTS) if other < path)[:-1]:
-        folder.delete(older)
-
-
-def record_path(number: int) -> str:
-    return f"log/{number:010d}.json"
-
-
-def _check_format(text: bytes, folder: Folder) -> None:
+def _checked(text: bytes, folder: Folder) -> bytes:
     version = _Versioned.model_validate_json(text).format
     if version > FORMAT:
         raise FlobjectError(f"{folder.uri} has format {version}, and this release reads up to {FORMAT}; upgrade it")
+    return text

@@ -1,12 +1,13 @@
 """Files that must be on this machine to be memory-mapped. Those of a store in S3 are copied to a cache."""
 
+import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from flobject_scale.errors import MissingError, StorageError
@@ -32,9 +33,8 @@ def drop_unlisted(folder: Folder, listed: Collection[File]) -> None:
                 path.unlink()
 
 
-def make_room(folder: Folder, wanted: Collection[File], listed: Collection[File]) -> int:
-    """Delete the copies of files that are no longer listed. Returns the bytes still to fetch, if they will fit."""
-    drop_unlisted(folder, listed)
+def check_room(folder: Folder, wanted: Collection[File]) -> int:
+    """Return the bytes that are still to be fetched, if they will fit."""
     if not (wanted and folder.uri.startswith(S3_SCHEME)):
         return 0
     cache = _cache(folder)
@@ -42,7 +42,7 @@ def make_room(folder: Folder, wanted: Collection[File], listed: Collection[File]
     if needed > (free := shutil.disk_usage(cache).free):
         raise StorageError(
             f"a local copy of the index needs {needed / 1e9:.3g} GB more in {cache}, which has {free / 1e9:.3g} GB "
-            "free; point XDG_CACHE_HOME at a larger disk, or rebuild it with `flobject index --set index.type=compact`"
+            "free; point XDG_CACHE_HOME at a larger disk"
         )
     return needed
 
@@ -57,10 +57,22 @@ def local_path(folder: Folder, file: File) -> str:
             return info.uri
         target = _cache(folder) / file.sha256
         if not target.exists() or target.stat().st_size != file.size:
-            _copy(folder, file, target)
+            with _locked(target.parent):  # a node's processes fetch it once between them
+                if not target.exists() or target.stat().st_size != file.size:
+                    _copy(folder, file, target)
         return str(target)
     except MissingError:
         raise folder.damage(file, "missing") from None
+
+
+@contextmanager
+def _locked(cache: Path) -> Iterator[None]:
+    descriptor = os.open(cache, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _copy(folder: Folder, file: File, target: Path) -> None:

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from flobject_scale.errors import DamagedStoreError, MissingError, UsageError
-from flobject_scale.store import log
+from flobject_scale.store import format1, log
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Folder
 
 Result = TypeVar("Result")
 
 
-def current_state(folder: Folder) -> log.State:
-    state = log.load(folder)
-    if not state.length:
-        raise UsageError(f"there is no store at {folder.uri}; make one with `flobject run SOURCE --store {folder.uri}`")
-    return state
+class _Known(NamedTuple):
+    catalogue: Catalogue
+    state: log.State  # as the log has it, which may be in format 1
+    last_record: bytes | None
 
 
 class Reader:
@@ -23,30 +23,40 @@ class Reader:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._known: tuple[log.State, bytes | None] | None = None
+        self._known: _Known | None = None
+
+    def catalogue(self) -> Catalogue:
+        """Return the newest. It is never changed afterwards."""
+        known = self._known
+        following = self._record(known.state.length) if known else None
+        # The log is pruned from its start, so while the last known record is there, so are the ones after it.
+        # It is compared, because the folder may hold another store by now.
+        if known and known.last_record and self._record(known.state.length - 1) == known.last_record:
+            if following is None:
+                return known.catalogue
+            state = log.caught_up(self._folder, known.state)
+        else:
+            state = log.load(self._folder)
+        if not state.length:
+            uri = self._folder.uri
+            raise UsageError(f"there is no store at {uri}; make one with `flobject run SOURCE --store {uri}`")
+        is_unpruned = state.claim and state.claim.number == state.length - 1  # a claim may outlast its successors
+        catalogue = Catalogue(self._folder, format1.as_current(self._folder, state))
+        self._known = _Known(catalogue, state, None if is_unpruned else self._record(state.length - 1))
+        return catalogue
 
     def state(self) -> log.State:
-        """The newest. It is never changed afterwards."""
-        # The last record is compared, because the folder may hold another store by now.
-        if self._known and self._known[1] and self._record(self._known[0].length - 1) == self._known[1]:
-            state = self._known[0]
-            if self._record(state.length) is None:
-                return state
-            state = log.caught_up(self._folder, state.copied())
-        else:
-            state = current_state(self._folder)
-        self._known = state, self._record(state.length - 1)
-        return state
+        return self.catalogue().state
 
-    def consistently(self, read: Callable[[log.State], Result]) -> Result:
-        """Read from one state. If a file has gone because the store moved on, start again from the newer state."""
-        state = self.state()
+    def consistently(self, read: Callable[[Catalogue], Result]) -> Result:
+        """Read from one commit. If a file has gone because the store moved on, start again from the newer one."""
+        catalogue = self.catalogue()
         while True:
             try:
-                return read(state)
+                return read(catalogue)
             except DamagedStoreError:
-                length, state = state.length, self.state()
-                if state.length == length:
+                length, catalogue = catalogue.state.length, self.catalogue()
+                if catalogue.state.length == length:
                     raise
 
     def _record(self, number: int) -> bytes | None:

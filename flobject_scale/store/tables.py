@@ -1,16 +1,18 @@
-"""The Parquet tables of frames and features, and the arrays inside their cells."""
+"""Reading and writing Parquet, and the schema of the frames table."""
 
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from flobject_scale.errors import MissingError
-from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.folder import Blob, Folder
 
 ROW_GROUP = 64
 
@@ -38,14 +40,8 @@ FRAMES = pa.schema(
     ]
 )
 
-FEATURES = pa.schema(
-    [
-        ("frame_id", pa.string()),
-        ("gist", pa.list_(pa.float32())),
-        ("learned", pa.list_(pa.float32())),
-        ("words", pa.list_(pa.uint16())),
-    ]
-)
+_CACHED_GROUPS = 64  # about 100 MB, or 4,000 pictures: labelled images are asked for again and again
+_ID_LENGTH = 32
 
 
 def table_of(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
@@ -55,34 +51,72 @@ def table_of(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
     return pa.table(flat, schema)
 
 
-def encoded(table: pa.Table, row_group: int | None = ROW_GROUP) -> bytes:
-    """The finished file. Only that is ever uploaded: a writer that fails midway still closes a valid Parquet file."""
-    sink = io.BytesIO()
-    names = table.schema.names
-    pq.write_table(
-        table,
+def encoded(table: pa.Table, order: pa.Array | None = None, row_group: int | None = ROW_GROUP) -> bytes:
+    """Return the finished file. Only that is ever uploaded: a writer that fails midway still closes a valid one."""
+    sink, names = io.BytesIO(), table.schema.names
+    with pq.ParquetWriter(
         sink,
-        row_group_size=row_group,
+        table.schema,
         compression="zstd",
-        use_dictionary=[name for name in names if pa.types.is_string(table.schema.field(name).type)],
+        use_dictionary=[field.name for field in table.schema if pa.types.is_string(field.type)],
         use_byte_stream_split=[
-            f"{name}.list.element" for name in ("flow", "motion", "dense_flow", "gist", "learned") if name in names
+            f"{field.name}.list.element" for field in table.schema if field.type == pa.list_(pa.float32())
         ],
         write_statistics=[name for name in ("frame_id", "source", "time") if name in names],
         write_page_checksum=True,
-    )
+    ) as writer:
+        if order is None:
+            writer.write_table(table, row_group)
+        else:  # a group at a time, to spare a copy of the whole
+            batch = table.combine_chunks()
+            for start in range(0, len(table), ROW_GROUP):
+                writer.write_table(batch.take(order[start : start + ROW_GROUP]))
     return sink.getvalue()
 
 
-def read(folder: Folder, file: File) -> pa.Table:
-    """The whole table, checked against the log."""
-    return pq.ParquetFile(pa.BufferReader(folder.fetch(file))).read(use_threads=False)
+def read(folder: Folder, file: Blob, columns: list[str] | None = None) -> pa.Table:
+    """Return the whole table, checked against the log."""
+    table = pq.ParquetFile(pa.BufferReader(folder.fetch(file))).read(columns, use_threads=False)
+    return table.replace_schema_metadata()
+
+
+def source_ids(table: pa.Table) -> pa.ChunkedArray:
+    return pc.utf8_slice_codeunits(table["frame_id"], 0, _ID_LENGTH)
+
+
+def is_of(table: pa.Table, wanted: pa.Array) -> np.ndarray:
+    """Tell for each row whether its frame is of one of the wanted source ids."""
+    return pc.is_in(source_ids(table), wanted).to_numpy()
+
+
+def find_frame(folder: Folder, file: Blob, frame_id: str, columns: tuple[str, ...]) -> dict[str, Any] | None:
+    for group, (lowest, highest) in enumerate(_id_ranges(folder, file)):
+        if lowest <= frame_id <= highest and (row := _group_ids(folder, file, group).get(frame_id)) is not None:
+            return _cached_group(folder, file, group, columns).slice(row, 1).to_pylist()[0]
+    return None
+
+
+@lru_cache(maxsize=256)
+def _id_ranges(folder: Folder, file: Blob) -> list[tuple[str, str]]:
+    with _opened(folder, file) as parquet:
+        columns = (parquet.metadata.row_group(group).column(0) for group in range(parquet.num_row_groups))
+        return [(column.statistics.min, column.statistics.max) for column in columns]
+
+
+@lru_cache(maxsize=1024)
+def _group_ids(folder: Folder, file: Blob, group: int) -> dict[str, int]:
+    return {key: row for row, key in enumerate(read_group(folder, file, group, ["frame_id"])[0].to_pylist())}
+
+
+@lru_cache(maxsize=_CACHED_GROUPS)
+def _cached_group(folder: Folder, file: Blob, group: int, columns: tuple[str, ...]) -> pa.Table:
+    return read_group(folder, file, group, columns)
 
 
 def read_rows(
-    folder: Folder, file: File, columns: Sequence[str], rows: Sequence[int] | np.ndarray | None = None
+    folder: Folder, file: Blob, columns: Sequence[str], rows: Sequence[int] | np.ndarray | None = None
 ) -> Iterator[pa.Table]:
-    """Some columns, a row group at a time. With ascending `rows`, only those, and only their groups are fetched."""
+    """Yield some columns, a row group at a time. With ascending `rows`, only those rows' groups are fetched."""
     wanted = None if rows is None else np.asarray(rows)
     with _opened(folder, file) as parquet:
         for group in range(parquet.num_row_groups) if wanted is None else np.unique(wanted // ROW_GROUP):
@@ -90,18 +124,18 @@ def read_rows(
             yield table if wanted is None else table.take(wanted[wanted // ROW_GROUP == group] % ROW_GROUP)
 
 
-def read_group(folder: Folder, file: File, group: int, columns: Sequence[str]) -> pa.Table:
+def read_group(folder: Folder, file: Blob, group: int, columns: Sequence[str]) -> pa.Table:
     with _opened(folder, file) as parquet:
         return parquet.read_row_group(group, list(columns), use_threads=False)
 
 
-def footer(folder: Folder, file: File) -> dict[bytes, bytes]:
+def footer(folder: Folder, file: Blob) -> dict[bytes, bytes]:
     with _opened(folder, file) as parquet:
         return parquet.schema_arrow.metadata
 
 
 @contextmanager
-def _opened(folder: Folder, file: File) -> Iterator[pq.ParquetFile]:
+def _opened(folder: Folder, file: Blob) -> Iterator[pq.ParquetFile]:
     try:
         yield pq.ParquetFile(folder.open(file), page_checksum_verification=True, pre_buffer=True)
     except MissingError:
@@ -110,7 +144,7 @@ def _opened(folder: Folder, file: File) -> Iterator[pq.ParquetFile]:
         raise folder.damage(file, "damaged") from None
 
 
-def read_columns(folder: Folder, file: File, columns: Sequence[str]) -> pa.Table:
+def read_columns(folder: Folder, file: Blob, columns: Sequence[str]) -> pa.Table:
     return pa.concat_tables(read_rows(folder, file, columns))
 
 

@@ -1,64 +1,97 @@
-"""The one writer of a store: it claims, commits, and in the end deletes what no commit lists."""
+"""The one writer of a store: it claims, commits, and deletes what no commit lists."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self
 
-from flobject_scale.errors import FlobjectError, StoreBusyError, UsageError
-from flobject_scale.store import lease, log
+from flobject_scale.errors import FlobjectError, MissingError, StorageError, StoreBusyError, UsageError
+from flobject_scale.store import format1, lease, log
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Content, Name, Shard, Source, Trouble
 from flobject_scale.store.folder import File, Folder, Outbox
-from flobject_scale.store.log import FORMAT, Claim, Record, Run
+from flobject_scale.store.log import Claim, Record, Run, State
+from flobject_scale.store.pages import Row
 
 _SNAPSHOT_EVERY = 100
+_LEAST_FOLDED, _FOLDED_SHARE = 10_000, 20  # changes wait in the log until they are this many, and 1 in 20 of all rows
+_LISTED_ALWAYS = 10_000  # files; a larger store is searched for leftovers only where there is a reason
+_PROBE = "lease/.probe"  # hidden and always the same: one left by a kill is no foreign file, and goes at the next claim
 
 
 class Writer:
     """A context manager. Nothing is written, not even the claim, until there is something to write."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.state = folder, log.load(folder)
+        self.folder, self.catalogue = folder, Catalogue(folder, log.load(folder))
         self.run: Run | None = None  # recorded as it lets go
         self._claim: Claim | None = None
+        self._has_claimed = False
         self._held: Record | None = None
+        self._garbage: set[str] = set()  # paths that its commits have dropped
         self._heart = ExitStack()
-        written = dict(folder.written())
-        log.check_end(folder, self.state, written)
-        self._has_leftovers = not self.state.files.keys() >= written.keys()
-        if not self.state.length:
+        state = self.state
+        if not state.length:
             self._refuse_foreign_folder()
-        if (other := self.state.claim) and lease.is_alive(folder, other):
+        if (other := state.claim) and lease.is_alive(folder, other):
             raise StoreBusyError(
                 f"process {other.pid} on {other.host} is writing to {folder.uri}; wait for it to finish, "
                 f"or {lease.LAPSE_SECONDS} s after it has stopped"
             )
+        self.is_untidy = bool(state.claim) or state.untidy  # set it to have all folders searched for leftovers
+        is_thorough = self.is_untidy or self._is_small or state.serial is None
+        written = dict(folder.written() if is_thorough else folder.written(["sources", "catalogue"]))
+        log.check_end(folder, state, written)
+        is_littered = is_thorough and written.keys() - {file.path for file in self.catalogue.files()}
+        self._has_leftovers = bool(state.length and (self.is_untidy or is_littered))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error is None and self.state.length and (self.state.claim or self._has_leftovers):
+        if error is None and self._has_leftovers:
             self._claimed()  # there may be nothing to do but tidy up, after a dead writer or a restored backup
-        self._heart.close()
-        if self._claim:
-            with suppress(*([FlobjectError] if error else [])):
-                self._finish(self._claim)
+        with self._heart, suppress(*([FlobjectError] if error else [])):
+            if self._claim:
+                self._finish(self._claim, has_failed=error is not None)
+
+    @property
+    def state(self) -> State:
+        return self.catalogue.state
 
     @property
     def outbox(self) -> Outbox:
         return Outbox(self.folder, self._claimed().number)
 
-    def commit(self, add: Iterable[File] = (), drop: Iterable[File] = (), **parts: Any) -> None:
-        """Make all of a change visible at once. `parts` are further fields of `Record`."""
-        record = Record(format=FORMAT, add=list(add), drop=[file.path for file in drop], **parts)
+    def upgrade(self) -> None:
+        """Bring a store of format 1 to the present format, in one commit."""
+        if self.state.length and self.state.serial is None:
+            self._claimed()
+            self._append(format1.upgrade(self.folder, self.state), fold=True)
+
+    def commit(
+        self,
+        add: Iterable[File] = (),
+        drop: Iterable[File] = (),
+        put: Iterable[Row] = (),
+        delete: Iterable[Row] = (),
+        **parts: Any,
+    ) -> None:
+        """Make all of a change to files and rows visible at once. `parts` are further fields of `Record`."""
         self._claimed()
+        rows, freed = self.catalogue.record_of(put, delete)
+        record = Record(add=list(add), drop=[file.path for file in drop], **parts).then(rows)
         if self._held is None:
-            self._append(record)
-            return
-        self.state.apply(record)
-        self._held = self._held.model_copy(update=parts)
-        self._held.add = [file for file in self._held.add if file.path not in record.drop] + record.add
-        self._held.drop += record.drop
+            self._append(record, freed)
+        else:
+            self._held = self._held.then(record)
+            self._move_to(self.state.after(record), freed)
+
+    def mark(self, *, damaged: list[str], untidy: bool) -> None:
+        """Record what the next writer is to mend, and let go without mending or deleting anything."""
+        self._claimed()
+        self._append(Record(damaged=damaged, untidy=untidy, release=True))
+        self._claim, self._has_leftovers = None, False
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -67,45 +100,94 @@ class Writer:
         if self._held is not None:
             yield
             return
-        before = self.state
-        self.state, self._held = before.copied(), Record(format=FORMAT)
+        before, garbage = self.catalogue, self._garbage
+        self._held, self._garbage = Record(), set()
         try:
             yield
         finally:
-            self.state, record, self._held = before, self._held, None
-        self._append(record)
+            record, freed = self._held, self._garbage
+            self.catalogue, self._garbage, self._held = before, garbage, None
+        if record != Record():
+            self._append(record, freed)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.catalogue.total("files") <= _LISTED_ALWAYS
 
     def _claimed(self) -> Claim:
         if self._claim is None:
-            # Hidden and always the same, so that one left by a kill is no foreign file, and goes at the next claim.
-            self.folder.storage.check_exclusive(f"{self.folder.uri}/lease/.probe")
-            claim = lease.new_claim(self.state.length)
-            self._claim = claim
-            self._append(Record(format=FORMAT, claim=claim))
+            self.folder.storage.check_exclusive(f"{self.folder.uri}/{_PROBE}")
+            claim = self._claim = lease.new_claim(self.state.length)
+            self._append(Record(claim=claim, serial=None if self.state.length else 0))
+            self._has_claimed = True
             self._heart.enter_context(lease.beating(self.folder, claim))
         return self._claim
 
-    def _append(self, record: Record) -> None:
-        if not log.append(self.folder, self.state, record):
+    def _append(self, record: Record, freed: Iterable[str] = (), *, fold: bool = False) -> None:
+        after = self.state.after(record)
+        waiting = sum(len(table.changes) for table in after.tables.values())
+        stored = sum(table.totals.get("rows", 0) for table in after.tables.values())
+        if not record.claim and waiting >= (1 if fold else max(_LEAST_FOLDED, stored // _FOLDED_SHARE)):
+            record = self._folded(record, after)
+            after = self.state.after(record)
+        is_committed = log.append(self.folder, self.state, record)
+        if record.claim and (log.recorded_length(self.folder) or 0) > record.claim.number:
+            is_committed, self._claim = False, None  # that number was free only because the log has been pruned
+        if not is_committed:
             raise StoreBusyError(f"another writer has taken over {self.folder.uri}; what was committed is safe")
-        if record.release or self.state.length % _SNAPSHOT_EVERY == 0:
-            log.snapshot(self.folder, self.state)
+        self._move_to(after, freed)
+        if record.release or after.length % _SNAPSHOT_EVERY == 0:
+            log.snapshot(self.folder, after)
+            self._delete_garbage()
 
-    def _finish(self, claim: Claim) -> None:
-        # The log is read afresh, because a commit that seemed to fail may have arrived.
-        self.state = log.load(self.folder)
-        record = self.folder.read(log.record_path(claim.number))
-        if Record.model_validate_json(record).claim != claim:
-            return  # another writer won the race for this number, and the files that carry it are theirs
-        log.record_length(self.folder, self.state)
-        for path, number in self.folder.written():
-            if number <= claim.number and path not in self.state.files:
-                self.folder.delete(path)
+    def _folded(self, record: Record, after: State) -> Record:
+        """Return the record with all changes to rows, its own too, written into pages."""
+        catalogue = Catalogue(self.folder, after)
+        kinds = (Source, Name, Trouble, Content, Shard)
+        changed = (kind for kind in kinds if kind.place in after.tables and after.tables[kind.place].changes)
+        pages = {kind.place: catalogue.table(kind).folded(self.outbox) for kind in changed}
+        return record.model_copy(update={"rows": {}, "pages": pages})
+
+    def _move_to(self, state: State, freed: Iterable[str]) -> None:
+        self._garbage |= {*freed, *(self.state.listed().keys() - state.listed().keys())}
+        self.catalogue = Catalogue(self.folder, state)
+
+    def _delete_garbage(self) -> None:
+        for path in self._garbage - self.state.listed().keys():
+            self.folder.delete(path)
+        self._garbage = set()
+
+    def _finish(self, claim: Claim, *, has_failed: bool) -> None:
+        if has_failed:  # a commit that seemed to fail may have arrived
+            self.catalogue = Catalogue(self.folder, log.load(self.folder))
+        if not (self._has_claimed or self._owns(claim)):
+            return
+        is_ours, is_thorough = self.state.claim == claim, self._is_small or (self.is_untidy and not has_failed)
+        with suppress(*[StorageError] * has_failed):  # on a full disk, deleting must come first
+            if is_ours and any(table.changes for table in self.state.tables.values()):
+                self._append(Record(), fold=True)
+            if is_ours:
+                log.record_length(self.folder, self.state)
+        self._heart.close()
+        self._garbage.add(lease.beat_path(claim))
+        if is_thorough:
+            self.catalogue = Catalogue(self.folder, log.load(self.folder))
+            written = {path for path, number in self.folder.written() if number <= claim.number}
+            self._garbage = written - {file.path for file in self.catalogue.files()}
+        self._delete_garbage()
         if self.state.claim == claim:
-            self._append(Record(format=FORMAT, release=True, run=self.run))
+            self._append(Record(release=True, run=self.run, untidy=has_failed and not is_thorough))
+
+    def _owns(self, claim: Claim) -> bool:
+        """Tell whether it won the race for the claim's number. If not, the files that carry it are another's."""
+        with suppress(MissingError):
+            return Record.model_validate_json(self.folder.read(log.record_path(claim.number))).claim == claim
+        return False
 
     def _refuse_foreign_folder(self) -> None:
         if self.folder.storage.find([self.folder.uri]):
             raise UsageError(f"{self.folder.uri} is a file; --store takes a folder")
-        if next(self.folder.paths(), None) is not None and not log.caught_up(self.folder, self.state).length:
-            raise UsageError(f"{self.folder.uri} holds other files and is not a store; name a new or empty folder")
+        if next(self.folder.paths(), None) is not None:
+            self.catalogue = Catalogue(self.folder, log.load(self.folder))
+            if not self.state.length:
+                raise UsageError(f"{self.folder.uri} holds other files and is not a store; name a new or empty folder")

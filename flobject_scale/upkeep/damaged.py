@@ -9,40 +9,48 @@ import pyarrow.parquet as pq
 
 from flobject_scale.errors import MissingError
 from flobject_scale.store import tables
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Folder
 
 _PLACE = "damaged"
-_NAMES = ".sources.txt"  # beside a copy: the files whose pictures it holds
+_IDS = ".sources.txt"  # beside a copy: the ids of the sources whose pictures it holds
 
 
-def set_aside(folder: Folder, path: str, sources: Set[str]) -> None:
+def set_aside(folder: Folder, path: str, source_ids: Set[str]) -> None:
     copy = f"{_PLACE}/{path.replace('/', '-')}"
-    folder.write(copy + _NAMES, "\n".join(sorted(sources)).encode())
+    folder.write(copy + _IDS, "\n".join(sorted(source_ids)).encode())
     folder.write(copy, folder.read(path))
 
 
-def scrub(folder: Folder, removed: Set[str]) -> None:
-    """Cut each copy that may show a removed source down to the other sources' readable rows."""
-    for copy in [path for path in folder.paths(_PLACE, hidden=True) if not path.endswith(_NAMES)]:
-        sources = None
+def scrub(catalogue: Catalogue) -> None:
+    """Cut each copy that may show a source which the store no longer has down to the others' readable rows."""
+    folder = catalogue.folder
+    for copy in [path for path in folder.paths(_PLACE, hidden=True) if not path.endswith(_IDS)]:
+        ids = set()
         with suppress(MissingError):
-            sources = set(folder.read(copy + _NAMES).decode().split("\n")) - {""}
-        if sources and sources.isdisjoint(removed):
+            ids = set(folder.read(copy + _IDS).decode().split())
+        sources = catalogue.sources.get_many(ids)
+        if ids and sources.keys() == ids and not any("+" in source.content for source in sources.values()):
             continue
-        if rows := [group for group in _other_rows(folder.read(copy), removed) if len(group)]:
-            table = pa.concat_tables(rows)
+        if groups := [group for group in _kept_rows(catalogue, folder.read(copy)) if len(group)]:
+            table = pa.concat_tables(groups)
             folder.write(copy, tables.encoded(table))
-            folder.write(copy + _NAMES, "\n".join(sorted(set(table["source"].to_pylist()))).encode())
+            folder.write(copy + _IDS, "\n".join(sorted(set(_source_ids(table).to_pylist()))).encode())
         else:
             folder.delete(copy)
-            folder.delete(copy + _NAMES)
+            folder.delete(copy + _IDS)
 
 
-def _other_rows(data: bytes, removed: Set[str]) -> Iterator[pa.Table]:
+def _kept_rows(catalogue: Catalogue, data: bytes) -> Iterator[pa.Table]:
     with suppress(pa.ArrowException, OSError):
         parquet = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
         columns = [name for name in parquet.schema_arrow.names if name != "next_image"]  # it may be a removed one
         for number in range(parquet.num_row_groups):
-            with suppress(pa.ArrowException, OSError):
-                group = parquet.read_row_group(number, columns).replace_schema_metadata()
-                yield group.filter(pc.invert(pc.is_in(group["source"], pa.array(list(removed)))))
+            with suppress(pa.ArrowException, OSError, KeyError):
+                ids = _source_ids(group := parquet.read_row_group(number, columns).replace_schema_metadata())
+                kept = pa.array(list(catalogue.current_names(ids.to_pylist())), pa.string())
+                yield group.filter(pc.is_in(ids, kept))
+
+
+def _source_ids(table: pa.Table) -> pa.ChunkedArray:
+    return tables.source_ids(table) if "frame_id" in table.column_names else table["source_id"]

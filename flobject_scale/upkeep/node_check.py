@@ -28,7 +28,7 @@ class Probe(NamedTuple):
 
 
 def versions(settings: Settings) -> dict[str, str]:
-    names = (*_LIBRARIES, "torch") if settings.features.is_learned else _LIBRARIES
+    names = (*_LIBRARIES, "torch") if settings.features.weights else _LIBRARIES
     installed = {
         each.name.lower().replace("_", "-"): each.version.partition("+")[0]
         for each in reversed([*metadata.distributions()])
@@ -41,7 +41,7 @@ def check_node(probe: Probe) -> None:
         _check_libraries(versions(probe.settings), probe.versions)
         _check_store(probe.outbox)
         _check_sources(probe.sources, probe.settings)
-        if probe.settings.features.is_learned:
+        if probe.settings.features.weights:
             find_weights(probe.settings.features.model, probe.settings.features.weights)
     except FlobjectError as error:
         raise FlobjectError(f"node {socket.gethostname()}: {error}") from None

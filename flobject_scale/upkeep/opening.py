@@ -5,16 +5,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from flobject_scale import pipeline
 from flobject_scale.cluster.actors import RayPool
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.cluster.work import Work
+from flobject_scale.encoders.base import ENCODERS, encoder_kind
+from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.weights import find_weights
 from flobject_scale.errors import UsageError
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import REMEMBERED, Choices, Features, Settings
-from flobject_scale.store.folder import Folder
+from flobject_scale.store import log
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import Run, State
+from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
 from flobject_scale.upkeep.node_check import Probe, check_node, versions
 from flobject_scale.upkeep.repair import drop_damaged
@@ -35,23 +41,33 @@ def working(
     *,
     workers: int | None,
     address: str | None = None,
+    new: bool = False,
     may_change: str = "",
+    new_index: str | None = None,
+    dropped_index: str | None = None,
 ) -> Iterator[Work]:
-    """Neither the store is claimed nor Ray started until a stage has something to do."""
+    """Open a store for batch work. Neither is it claimed nor Ray started until a stage has something to do."""
     if workers is not None and (workers < 0 or (workers == 0 and address)):
         raise UsageError("--workers is 1 or more, or 0 to work in this process, without Ray")
+    if not new and log.recorded_length(folder) is None:
+        Reader(folder).state()  # there may be no store
     with Writer(folder) as writer:
-        _refuse_conflicts(writer.state, choices, may_change)
-        settings = _with_weights(Settings.of({**writer.state.settings, **choices}), writer.state, choices, may_change)
+        _refuse_conflicts(writer.catalogue, choices, may_change)
+        new_indexes = frozenset([encoder_kind(new_index).name] if new_index else [])
+        settings = Settings.of({**writer.state.settings, **choices})
+        indexes = {settings.features.scene_kind, *writer.state.indexes, *new_indexes} - {dropped_index}
+        settings = _with_weights(settings, writer.state, choices, may_change, Learned.name in indexes)
+        writer.upgrade()
 
         def probe() -> Callable[[], None]:
             return partial(check_node, Probe(writer.outbox, settings, versions(settings), work.some_inputs))
 
         # Workers stop before the writer tidies up, so that no file arrives after it.
         with LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe) as pool:
-            work, started, finished = Work(writer, pool, settings, progress), time.time(), False
+            work, started, finished = Work(writer, pool, settings, progress, new_indexes), time.time(), False
             try:
                 drop_damaged(work)
+                _replace_format1_indexes(work)
                 yield work
                 _remember_settings(work)
                 finished = True
@@ -60,22 +76,34 @@ def working(
                     writer.run = Run(started=started, seconds=work.seconds, workers=pool.peak, finished=finished)
 
 
+def _replace_format1_indexes(work: Work) -> None:
+    """Rebuild indexes of format 1, which can be searched but not changed. Each answers until its successor is whole."""
+
+    def old_files() -> list[File]:
+        return [file for by in ENCODERS for file in work.state.of_kind(f"index/{by}")]
+
+    if old_files():
+        pipeline.update(work, "indexes")
+        work.commit(drop=old_files())
+
+
 def _remember_settings(work: Work) -> None:
-    """They usually go with the first thing that is made under them, but a command may have had nothing to make."""
+    """Commit changed settings. They usually go with the first thing made under them, but there may have been none."""
     if work.state.length and Settings.of(work.state.settings).flat(REMEMBERED) != work.settings.flat(REMEMBERED):
         work.commit()
 
 
-def _with_weights(settings: Settings, state: State, choices: Choices, may_change: str) -> Settings:
-    """Learned features are pinned to the weights that they are first made with."""
+def _with_weights(settings: Settings, state: State, choices: Choices, may_change: str, is_used: bool) -> Settings:
+    """Return the settings with learned features pinned to the weights that they are first made with."""
     features, is_named = settings.features, MOVABLE in choices
-    is_unused = not any(state.newest(kind) for kind in ("vocabulary", "tokens"))
-    if not features.is_learned:
+    is_unbound = not any(state.newest(kind) for kind in ("vocabulary", "tokens")) or not features.weights
+    if not is_used:
         if is_named and features.model not in (Features().model, state.settings.get(MOVABLE)):
             raise UsageError("features.model is for learned features; add --features learned")
         pinned = {"weights": ""}
-    elif is_named or is_unused or not features.weights:
-        is_free = (is_unused or (is_named and may_change == "features")) and "features.weights" not in choices
+    elif is_named or is_unbound:
+        is_changing = may_change == "features" or features.set != state.settings.get("features.set")
+        is_free = (is_unbound or (is_named and is_changing)) and "features.weights" not in choices
         found = find_weights(features.model, "" if is_free else features.weights)
         pinned = {"model": found.model, "weights": found.digest}
     else:
@@ -83,11 +111,12 @@ def _with_weights(settings: Settings, state: State, choices: Choices, may_change
     return settings.model_copy(update={"features": features.model_copy(update=pinned)})
 
 
-def _refuse_conflicts(state: State, choices: Choices, may_change: str) -> None:
+def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -> None:
+    state = catalogue.state
     for name, value in choices.items():
         section = "" if name in ("features.set", MOVABLE) else name.partition(".")[0]
         if section in _BINDINGS and section != may_change and state.settings.get(name, value) != value:
             kind, cure = _BINDINGS[section]
-            if state.of_kind(kind):
+            if state.of_kind(kind) or catalogue.total(kind):
                 way_forward = cure.format(name=name, value=value)
                 raise UsageError(f"this store was made with {name}={state.settings[name]}, not {value}; {way_forward}")

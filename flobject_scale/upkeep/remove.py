@@ -1,112 +1,111 @@
-"""Taking sources out of a store: frames, features, annotations, index and ledger, in one commit."""
+"""Taking sources out of a store, with all that shows them, in one commit."""
 
-import posixpath
-from collections.abc import Sequence, Set
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
+from flobject_scale import pipeline
 from flobject_scale.cluster.work import Work
-from flobject_scale.files.naming import matching_sources
+from flobject_scale.errors import UsageError
+from flobject_scale.files.naming import matching_names
 from flobject_scale.files.storage import S3_SCHEME
-from flobject_scale.labels.label_rows import commit_labels
-from flobject_scale.labels.labelled_tokens import drop_unneeded_tokens
-from flobject_scale.search.indexing import refresh_indexes
-from flobject_scale.store import mirror, tables
-from flobject_scale.store.folder import REPORT, File, Outbox
-from flobject_scale.store.label_tables import labelled_images
-from flobject_scale.store.ledger import Receipt, put_frames
+from flobject_scale.ingest.digests import first_file, is_whole
+from flobject_scale.ingest.gone import missing
+from flobject_scale.ingest.identifying import learn_digests
+from flobject_scale.labels.lookups import index_labelled
+from flobject_scale.store import mirror
+from flobject_scale.store.entries import Content, Name, Source
+from flobject_scale.store.index_files import IndexFiles
 from flobject_scale.upkeep import damaged
 
-_OF_THE_PARTNER = ("camera", "flow", "motion", "next_image", "dense_flow")
+
+def removal(*, undo: bool, gone: bool) -> Callable[[Work, Sequence[str]], list[str]]:
+    if undo and gone:
+        raise UsageError("--gone keeps nothing out, so there is nothing to undo; leave one of them out")
+    return undo_remove if undo else forget_gone if gone else remove
 
 
-class _Rewrite(NamedTuple):
-    outbox: Outbox
-    frames: File
-    features: File | None
-    kept: list[Receipt]
-
-
-def remove(work: Work, sources: Sequence[str]) -> list[str]:
-    """Delete sources, and have later runs leave them out. Returns those that were meant."""
-    partners = {receipt.partner for receipt in work.ledger.receipts()} - {""}
-    meant = matching_sources(sources, work.ledger.keys() | partners | set(work.state.removed), "source of this store")
-    if meant & (work.ledger.keys() | partners) or not meant <= set(work.state.removed):
+def remove(work: Work, patterns: Sequence[str]) -> list[str]:
+    """Delete sources, and have later runs leave out their names and their contents. Returns all of their names."""
+    if not patterns:
+        raise UsageError("name the sources to remove, or give --gone")
+    paired = work.catalogue.paired_names()
+    meant = work.catalogue.matching(
+        patterns, lambda prefix: (r.partner for r in paired if r.partner.startswith(prefix))
+    )
+    learn_digests(work, work.catalogue.sources.get_many(work.catalogue.source_ids(meant)).values())
+    catalogue, paired = work.catalogue, work.catalogue.paired_names()
+    keys = {name: first_file(row.content) for name, row in catalogue.names.get_many(meant).items() if not row.refused}
+    keys = {row.partner: row.content.partition("+")[2] for row in paired if row.partner in meant} | keys
+    contents = {key for key in keys.values() if is_whole(key)}
+    copies = {row.source_id for row in catalogue.contents.starting_with(contents)}
+    sources = list(catalogue.sources.get_many(catalogue.source_ids(meant) | copies).values())
+    keys |= {name: first_file(source.content) for source in sources for name in source.names}
+    contents |= {key for key in keys.values() if is_whole(key)}
+    names = meant | keys.keys()
+    rows = [
+        Name(name=n, outcome="removed", banned=True, content=keys[n] if keys.get(n) in contents else "") for n in names
+    ]
+    widows = [
+        r for r in paired if r.name not in names and (r.partner in names or r.content.partition("+")[2] in contents)
+    ]
+    if widows or {row.name: row for row in rows} != catalogue.names.get_many(names):
         with work.writer.transaction():
-            _purge(work, meant)
-            work.commit(drop=work.state.of_kind("checkpoints"), removed=sorted(meant.union(work.state.removed)))
-    damaged.scrub(work.folder, meant)
+            unpaired = list(catalogue.sources.get_many(row.source_id for row in widows).values())
+            pipeline.forget(work, sources, unpaired=unpaired)
+            # Their versions are void, so that the next run extracts them as the stills that they now are.
+            voided = [row.model_copy(update={"partner": "", "version": ""}) for row in widows]
+            stills = work.catalogue.with_names(map(_as_still, unpaired), voided)
+            work.commit(put=[*rows, *stills, *(Content(content=key) for key in contents)])
+    _clear_traces(work, sources)
+    return sorted(names)
+
+
+def forget_gone(work: Work, patterns: Sequence[str]) -> list[str]:
+    """Drop the names that have no file any more, and the sources that have no other. They may come back."""
+    catalogue = work.catalogue
+    names = catalogue.matching(patterns) if patterns else catalogue.names_below("")
+    gone = {row.name: row for row in missing(catalogue, names, work.settings.source)}
+    sources = catalogue.sources.get_many(row.source_id for row in gone.values()).values()
+    lost = [source for source in sources if gone.keys() >= {*source.names}]
+    kept = [each.named(left) for each in sources if (left := [name for name in each.names if name not in gone])]
+    if gone:
+        with work.writer.transaction():
+            pipeline.forget(work, lost)
+            work.commit(put=kept, delete=gone.values())
+    _clear_traces(work, lost)
+    return sorted(gone)
+
+
+def undo_remove(work: Work, patterns: Sequence[str]) -> list[str]:
+    """Let later runs take removed sources again, under any name. Returns the names that were known."""
+    if not patterns:
+        raise UsageError("name the sources to let back in; `flobject status --json` lists them")
+    removed = {row.name: row for row in work.catalogue.troubles.rows() if row.outcome == "removed"}
+    meant = matching_names(
+        patterns, lambda prefix: (name for name in removed if name.startswith(prefix)), "removed source"
+    )
+    keys = {removed[name].content for name in meant} - {""}
+    meant |= {name for name, row in removed.items() if row.content in keys}
+    contents = [row for row in work.catalogue.contents.get_many(keys).values() if not row.source_id]
+    work.commit(delete=[*(Name(name=name) for name in meant), *contents])
+    return sorted(meant)
+
+
+def _as_still(source: Source) -> Source:
+    receipts = [receipt.model_copy(update={"pairs": 0, "moving": 0}) for receipt in source.receipts]
+    return source.with_receipts(receipts)
+
+
+def _clear_traces(work: Work, sources: Sequence[Source]) -> None:
+    """Deal with what lies outside the log, and with what was learnt from labels. A repeated command does it again."""
+    damaged.scrub(work.catalogue)
     mirror.drop_unlisted(work.folder, work.state.of_kind("index"))
+    pipeline.update(work, "detector")
+    index_labelled(work)
+    serials = sorted({serial for source in sources for serial in source.serials})
+    if any(f.covers_any(serials) for key in work.state.recipes for f in IndexFiles.of(work.state, key).segments):
+        work.progress.note("the index keeps short codes of the frames, which match nothing, until `flobject compact`")
     if work.folder.uri.startswith(S3_SCHEME):
         work.progress.note(
             "if the bucket keeps old versions, their pictures are still in those; "
             "another machine drops its copy of the index at its next search"
         )
-    return sorted(meant)
-
-
-def undo_remove(work: Work, sources: Sequence[str]) -> list[str]:
-    meant = matching_sources(sources, set(work.state.removed), "removed source")
-    work.commit(removed=sorted(set(work.state.removed) - meant))
-    return sorted(meant)
-
-
-def _purge(work: Work, sources: Set[str]) -> None:
-    gone = [work.ledger.pop(source) for source in sources & work.ledger.keys()]
-    widowed = [receipt for receipt in work.ledger.receipts() if receipt.partner in sources]
-    work.ledger.enter(receipt._replace(partner="", pairs=0, moving=0) for receipt in widowed)
-    rewrite_shards(work, {r.shard for r in (*widowed, *(r for source in gone for r in source.receipts.values()))})
-    for file in work.state.of_kind("annotations"):
-        drop_rows(work, file, sources)
-    labels = labelled_images(work.folder, work.state).to_pylist()
-    if any(row["source"] in sources for row in labels):
-        commit_labels(work, [row for row in labels if row["source"] not in sources])
-    drop_unneeded_tokens(work)
-    work.commit_ledger()
-    refresh_indexes(work)
-
-
-def rewrite_shards(work: Work, paths: Set[str]) -> None:
-    """Cut frames shards, and their features, down to what the ledger now has in them."""
-    work.folder.delete(REPORT)  # it may show the frames that go
-    paths, features = paths - {""}, work.features_by_shard()
-    kept: dict[str, list[Receipt]] = {}
-    for receipt in work.ledger.receipts():
-        if receipt.shard in paths:
-            kept.setdefault(receipt.shard, []).append(receipt)
-    rewrites = [_Rewrite(work.writer.outbox, work.state.files[path], features.get(path), kept[path]) for path in kept]
-    work.commit(drop=[file for path in paths for file in (work.state.files[path], features.get(path)) if file])
-    for files, receipts in work.pool.map(_rewrite, rewrites):
-        work.commit(files)
-        work.ledger.enter(receipts)
-
-
-def drop_rows(work: Work, file: File, sources: Set[str]) -> None:
-    table = tables.read(work.folder, file)
-    kept = table.filter(pc.invert(pc.is_in(table["source"], pa.array(list(sources), pa.string()))))
-    if len(kept) < len(table):
-        place, data = posixpath.dirname(file.path), tables.encoded(kept)
-        work.commit(
-            [work.writer.outbox.put(place, "parquet", data, recipe=file.recipe, rows=len(kept))] if kept else [], [file]
-        )
-
-
-def _rewrite(task: _Rewrite) -> tuple[list[File], list[Receipt]]:
-    frames = tables.read(task.outbox.folder, task.frames)
-    keep = pc.is_in(frames["source"], pa.array({receipt.source for receipt in task.kept}))
-    stills = {receipt.source for receipt in task.kept if not receipt.pairs}
-    shard, receipts = put_frames(task.outbox, _unpaired(frames.filter(keep), stills), task.kept)
-    if task.features is None:
-        return [shard], receipts
-    data = tables.encoded(tables.read(task.outbox.folder, task.features).filter(keep))
-    place = posixpath.dirname(task.features.path)
-    return [shard, task.outbox.put(place, "parquet", data, recipe=task.features.recipe, inputs=[shard])], receipts
-
-
-def _unpaired(frames: pa.Table, sources: Set[str]) -> pa.Table:
-    is_still = pc.is_in(frames["source"], pa.array(list(sources), pa.string()))
-    columns = {name: pc.if_else(is_still, None, frames[name]) for name in _OF_THE_PARTNER}
-    columns["moving"] = pc.and_not(frames["moving"], is_still)
-    return pa.table({name: columns.get(name, frames[name]) for name in frames.column_names}, tables.FRAMES)

@@ -1,19 +1,20 @@
-"""Finding damaged files, and clearing the way for the stages to make them again."""
+"""Finding damaged files, and clearing the way for the pipeline to make them again."""
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 
 from flobject_scale.cluster.work import Work
+from flobject_scale.encoders.encoding import drop_recipes
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
-from flobject_scale.names import SEARCH_KINDS
+from flobject_scale.labels.lookups import LABELLED_INDEX
 from flobject_scale.progress import Progress
-from flobject_scale.search.shard import ShardFiles
+from flobject_scale.search.indexing import drop_spans
 from flobject_scale.store import lease, log
-from flobject_scale.store.folder import File, Folder
-from flobject_scale.store.ledger import Ledger, receipts_in
-from flobject_scale.store.reader import current_state
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import LOST, Receipt, Shard
+from flobject_scale.store.folder import Blob, Folder
+from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
 from flobject_scale.upkeep.damaged import set_aside
 
@@ -28,25 +29,27 @@ class Damage:
 
 
 def verify(folder: Folder, progress: Progress) -> list[Damage]:
-    state = current_state(folder)
-    damage, written = find_damage(folder, state.files.values(), progress), dict(folder.written())
-    log.check_end(folder, log.caught_up(folder, state), written)  # files that were dropped meanwhile do not count
-    damage = [found for found in damage if found.path in state.files]
-    paths = [found.path for found in damage]
+    """Check every file against the log, and mark what the next writer should mend."""
+    reader = Reader(folder)
+    damage = find_damage(folder, reader.consistently(_all_files).values(), progress)
+    written = dict(folder.written())
+    state, listed = reader.consistently(lambda catalogue: (catalogue.state, _all_files(catalogue)))
+    log.check_end(folder, state, written)
+    damage = [found for found in damage if found.path in listed]  # a writer may have dropped some meanwhile
+    paths, left_over = [found.path for found in damage], []
     if not (state.claim and lease.is_alive(folder, state.claim)):
-        unlisted = folder.storage.find(f"{folder.uri}/{path}" for path in written.keys() - state.files.keys())
-        damage += [Damage(uri.removeprefix(f"{folder.uri}/"), LEFT_OVER) for uri in sorted(unlisted)]
-    if paths != state.damaged:
+        left_over = sorted(folder.storage.find(f"{folder.uri}/{path}" for path in written.keys() - listed.keys()))
+    if paths != state.damaged or (left_over and not state.untidy):
         try:
             with Writer(folder) as writer:
-                writer.commit(damaged=paths)
+                writer.mark(damaged=paths, untidy=bool(left_over))
         except (StoreBusyError, StorageError) as error:
             progress.note(f"the findings are not recorded, so verify again before a run: {error}")
-    return damage
+    return damage + [Damage(uri.removeprefix(f"{folder.uri}/"), LEFT_OVER) for uri in left_over]
 
 
-def find_damage(folder: Folder, files: Iterable[File], progress: Progress) -> list[Damage]:
-    def check(file: File) -> Damage | None:
+def find_damage(folder: Folder, files: Iterable[Blob], progress: Progress) -> list[Damage]:
+    def check(file: Blob) -> Damage | None:
         try:
             folder.fetch(file)
         except DamagedStoreError as error:
@@ -66,47 +69,59 @@ def find_damage(folder: Folder, files: Iterable[File], progress: Progress) -> li
 
 def drop_damaged(work: Work) -> None:
     """Drop what `verify` marked, if it is still damaged, along with what cannot stand without it."""
-    state = work.state
-    if not state.damaged:
+    if not work.state.damaged:
         return
-    marked = [state.files[path] for path in state.damaged if path in state.files]
-    damage = find_damage(work.folder, marked, Progress(quiet=True))
-    bad = {state.files[found.path] for found in damage}
-    for found in damage:
-        if found.problem != "missing" and found.path.startswith(("frames/", "labels/")):
-            set_aside(work.folder, found.path, _sources_in(work, found.path))
-
-    if any(found.path.startswith("labels/") for found in damage):
-        work.progress.note("repair: the labels cannot be rebuilt from the store; import them again")
-    paths, shards = {file.path for file in bad}, state.of_kind("frames")
-    bad |= {file for file in state.of_kind("features") if file.inputs[0] in paths}
-    for shard in (shard for by in SEARCH_KINDS for shard in ShardFiles.all_in(state, by)):
-        bad |= {*shard.both} if bad & {*shard.both} else set()
-    bad |= set(state.of_kind("checkpoints") if bad else ())
-    if any(path.startswith("tokens/") for path in paths):
-        bad |= set(state.of_kind("detector"))  # its stage brings the tokens back
+    listed = {file.path: file for file in work.catalogue.files()}
+    damage = find_damage(work.folder, (listed[path] for path in work.state.damaged if path in listed), Progress(True))
+    bad, missing = {found.path for found in damage}, {found.path for found in damage if found.problem == "missing"}
+    for page in work.state.pages():
+        for copy, other in ((page, page.spare), (page.spare, page)):
+            if copy.path in bad:
+                work.folder.write(copy.path, work.folder.fetch(other))
     with work.writer.transaction():
-        work.commit(drop=bad, damaged=[])
-        if any(path.startswith("ledger/") for path in paths):
-            work.ledger = Ledger.load(work.folder, work.state)
-            for file in shards:
-                try:
-                    work.ledger.enter(receipts_in(work.folder, file))
-                except DamagedStoreError:
-                    frames = file.counts["frames"]
-                    work.progress.note(
-                        f"repair: {frames:,} frames and their sources' names are lost; run on all sources"
-                    )
-        lost = [
-            receipt for receipt in work.ledger.receipts() if receipt.shard and receipt.shard not in work.state.files
-        ]
-        work.ledger.enter(receipt.lost() for receipt in lost)
-        work.commit_ledger()
+        for shard in [shard for shard in work.catalogue.shards.rows() if bad & shard.files.keys()]:
+            if shard.file.path in bad:
+                _lose_frames(work, shard, keeps_a_copy=shard.file.path not in missing)
+            else:
+                features = {key: file for key, file in shard.features.items() if file.path not in bad}
+                work.commit(put=[shard.model_copy(update={"features": features})])
+        _drop_listed(work, bad, missing)
     work.progress.note(f"repair: {len(damage)} damaged files will be rebuilt")
 
 
-def _sources_in(work: Work, path: str) -> set[str]:
-    """Return those that a damaged frames file shows, or none if that is not known."""
-    with suppress(DamagedStoreError):
-        return {name for r in work.ledger.receipts() if r.shard == path for name in (r.source, r.partner) if name}
-    return set()
+def _all_files(catalogue: Catalogue) -> dict[str, Blob]:
+    # Until a store of format 1 is upgraded, its log lists more than its catalogue does.
+    files = {file.path: file for file in catalogue.files()}
+    return files | log.load(catalogue.folder).files if catalogue.state.is_upgraded_in_memory else files
+
+
+def _lose_frames(work: Work, shard: Shard, *, keeps_a_copy: bool) -> None:
+    serials = range(*shard.span)
+    sources = [each for each in work.catalogue.sources.rows() if any(serial in serials for serial in each.serials)]
+    if keeps_a_copy:
+        set_aside(work.folder, shard.file.path, {source.source_id for source in sources})
+    sources = [
+        each.with_receipts(
+            Receipt(piece=r.piece, outcome="skipped", reason=LOST) for r in each.receipts if r.serial in serials
+        )
+        for each in sources
+    ]
+    work.commit(drop=work.state.of_kind(LABELLED_INDEX), put=work.catalogue.with_names(sources), delete=[shard])
+    drop_spans(work, work.state.recipes, *shard.span)
+
+
+def _drop_listed(work: Work, bad: set[str], missing: set[str]) -> None:
+    """Drop the damaged files that the log lists itself."""
+    files = [file for path, file in work.state.files.items() if path in bad]
+    for file in files:
+        kind, name = file.path.split("/")[:2]
+        if kind == "labels":
+            work.progress.note("repair: the labels cannot be rebuilt from the store; import them again")
+            if file.path not in missing:
+                set_aside(work.folder, file.path, set())
+        if kind == "tokens":
+            work.commit(drop=work.state.of_kind("detector"))  # its stage brings the tokens back
+        if kind == "index" and file.span and file.path.endswith(".arrow"):
+            drop_spans(work, [name], *file.span)
+    drop_recipes(work, {key for key, recipe in work.state.recipes.items() if any(f.path in bad for f in recipe.files)})
+    work.commit(drop=[*files, *work.state.of_kind("checkpoints")], damaged=[])

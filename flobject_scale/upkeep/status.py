@@ -1,13 +1,14 @@
-"""What a store holds, from its log and ledger alone."""
+"""What a store holds, from its log's running totals and its list of troubles."""
 
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from flobject_scale.settings import Settings
-from flobject_scale.store import lease
-from flobject_scale.store.folder import Folder
-from flobject_scale.store.ledger import ledger_of
+from flobject_scale.encoders.builtin import current_vocabulary, model_file
+from flobject_scale.settings import Access, Settings
+from flobject_scale.store import format1, lease
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.index_files import IndexFiles, indexed_frames
 from flobject_scale.store.log import State
 
 
@@ -31,57 +32,74 @@ class Status:
     partial: list[Trouble]  # gave some
     skipped: list[Trouble]  # could not be reached, and are tried again on the next run
     unfinished: int  # films whose extraction was interrupted
+    gone: int  # sources that keep their rows though their files are no longer there
     removed: list[str]
     damaged: list[str]  # files that `verify` found wanting
     features: str  # the set
     vocabulary: dict[str, int] | None
     models: dict[str, dict[str, Any]]  # by name
-    indexes: dict[str, list[dict[str, Any]]]  # by kind: each shard's frames, type and, if large, probes and recall
+    indexes: dict[str, list[dict[str, Any]]]  # by encoder: each segment's frames, type and, if coded, probes and recall
     runs: list[dict[str, Any]]  # the last 20, each with its seconds by stage
     writer: str | None
     settings: dict[str, Any]
 
 
-def status_of(folder: Folder, state: State) -> Status:
-    kinds: Counter[str] = Counter()
-    troubles: dict[str, list[Trouble]] = {"quarantined": [], "partial": [], "skipped": [], "unfinished": []}
-    for uri, source in sorted(ledger_of(folder, state).items()):
-        kinds[source.first.kind] += bool(source.frames)
-        if source.refused:
-            troubles[source.refused.outcome].append(Trouble(uri, source.refused.reason))
-        elif (outcome := source.outcome) != "done":
-            troubles[outcome].append(Trouble(uri, source.reason))
-    vocabulary, claim = state.newest("vocabulary"), state.claim
-    models = {
-        file.path.split("/")[1]: {**file.notes, **file.counts, "current": file.inputs[0] in state.files}
-        for file in state.of_kind("models")
-    }
-    indexes: dict[str, list[dict[str, Any]]] = {}
-    for file in state.of_kind("index"):
-        if file.path.endswith(".faiss") and file.inputs[0] in state.files:
-            indexes.setdefault(file.path.split("/")[1], []).append(state.files[file.inputs[0]].counts | file.notes)
+def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
+    """Return the status. With a way to reach the sources, it looks which are gone; otherwise the last run says."""
+    state, total = catalogue.state, catalogue.total
+    troubles, gone = defaultdict(list), 0
+    for page in catalogue.troubles.scan(columns=["name", "outcome", "reason", "gone"]):
+        for name, outcome, reason, is_gone in zip(*page.to_pydict().values(), strict=True):
+            troubles[outcome].append(Trouble(name, reason))
+            gone += is_gone
     features = Settings.of(state.settings).features
-    lacking = sum(shard.counts["usable"] for shard in state.unindexed(features.scene_kind))
+    vocabulary, claim = current_vocabulary(state, features), state.claim
+    names = {file.path.split("/")[1] for file in state.of_kind("models")}
+    models = {name: file for name in sorted(names) if (file := model_file(state, features, name))}
+    indexed = indexed_frames(state, features.scene_kind)
     return Status(
-        videos=kinds["video"],
-        images=kinds["image"],
-        frames=state.total("frames", "frames"),
-        pairs=state.total("frames", "pairs"),
-        moving_pairs=state.total("frames", "moving"),
-        indexed=state.total("frames", "usable") - lacking,
-        unindexed=lacking,
-        bytes=sum(file.size for file in state.files.values()),
+        videos=catalogue.sources.total("video"),
+        images=catalogue.sources.total("image"),
+        frames=total("frames"),
+        pairs=total("pairs"),
+        moving_pairs=total("moving"),
+        indexed=indexed,
+        unindexed=total("usable") - indexed,
+        bytes=total("bytes")
+        + sum(file.size for file in state.files.values())
+        + sum(2 * page.size for page in state.pages()),
         quarantined=troubles["quarantined"],
         partial=troubles["partial"],
         skipped=troubles["skipped"],
         unfinished=len(troubles["unfinished"]),
-        removed=state.removed,
+        gone=gone if check_with is None else _gone_now(catalogue, check_with),
+        removed=[trouble.source for trouble in troubles["removed"]],
         damaged=state.damaged,
         features=features.set,
         vocabulary=vocabulary.counts if vocabulary else None,
-        models=models,
-        indexes=indexes,
+        models={
+            name: {**file.notes, **file.counts, "current": bool(vocabulary and file.inputs[0] == vocabulary.path)}
+            for name, file in models.items()
+        },
+        indexes={by: parts for by in state.indexes if (parts := _index_parts(state, by))},
         runs=[run.model_dump() for run in state.runs],
-        writer=f"process {claim.pid} on {claim.host}" if claim and lease.is_alive(folder, claim) else None,
+        writer=f"process {claim.pid} on {claim.host}" if claim and lease.is_alive(catalogue.folder, claim) else None,
         settings=state.settings,
     )
+
+
+def _index_parts(state: State, by: str) -> list[dict[str, Any]]:
+    groups = IndexFiles.of(state, state.indexes[by]).by_segment().items()
+    return [rows.counts | file.notes for rows, file in format1.index_files(state, by)] or [
+        {"frames": sum(block.counts["frames"] for block in blocks), **(segment.notes if segment else {"type": "flat"})}
+        for segment, blocks in groups
+        if blocks
+    ]
+
+
+def _gone_now(catalogue: Catalogue, access: Access) -> int:
+    from flobject_scale.ingest.gone import missing
+
+    rows = {row.name: row for row in missing(catalogue, catalogue.names_below(""), access)}
+    sources = catalogue.sources.get_many(row.source_id for row in rows.values()).values()
+    return sum(rows.keys() >= {*source.names} for source in sources)

@@ -4,11 +4,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 
+from flobject_scale.encoders.base import ENCODERS
 from flobject_scale.media import jpeg
-from flobject_scale.names import SEARCH_KINDS
-from flobject_scale.search.browse import Catalogue
-from flobject_scale.store.ledger import identity_of
-from flobject_scale.upkeep.abilities import cures
+from flobject_scale.search import browse
+from flobject_scale.search.searcher import Searcher
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.upkeep.abilities import enabling_commands
 from flobject_scale.web import answers
 from flobject_scale.web.playback import reachable_video
 from flobject_scale.web.questions import uploaded
@@ -23,20 +24,19 @@ _JPEG: dict[int | str, dict] = {200: {"content": {"image/jpeg": {}}}}
 async def summary(service: Served) -> answers.Summary:
     """What the store holds, and what it cannot answer yet."""
 
-    def read(catalogue: Catalogue) -> answers.Summary:
-        folder, state = service.store.folder, catalogue.state
+    def read(searcher: Searcher) -> answers.Summary:
         return answers.Summary(
-            store=folder.uri,
-            sources=len(catalogue.sources),
-            frames=state.total("frames", "frames"),
-            commit=state.length,
-            descriptors=list(SEARCH_KINDS),
-            default_by=catalogue.searcher.settings(state).features.scene_kind,
-            lacks={name: command for name, command in cures(folder, state).items() if command},
+            store=searcher.folder.uri,
+            sources=sum(map(searcher.catalogue.sources.total, ("video", "image"))),
+            frames=searcher.catalogue.total("frames"),
+            commit=searcher.state.length,
+            descriptors=list(ENCODERS),
+            default_by=searcher.default_by,
+            lacks=enabling_commands(searcher),
             upload_bytes=service.limits.upload_mb * 10**6,
         )
 
-    return await service.look_up(read)
+    return await service.quick.run(lambda: service.store.searching(read))
 
 
 @router.get("/sources")
@@ -49,19 +49,18 @@ async def sources(
     """Videos and images, by name."""
 
     def read(catalogue: Catalogue) -> answers.Sources:
-        text = contains.casefold()
-        found = [(key, each) for key, each in catalogue.sources.items() if text in each.first.source.casefold()]
+        total, rows = browse.names_page(catalogue, contains, offset, limit)
         page = [
             answers.Source(
-                id=key,
-                source=each.first.source,
-                kind=each.first.kind,
-                frames=each.frames,
-                thumbnail=f"/api/sources/{key}/image",
+                id=row["source_id"],
+                source=row["name"],
+                kind=row["kind"],
+                frames=row["frames"],
+                thumbnail=f"/api/sources/{row['source_id']}/image",
             )
-            for key, each in found[offset : offset + limit]
+            for row in rows
         ]
-        return answers.Sources(total=len(found), sources=page)
+        return answers.Sources(total=total, sources=page)
 
     return await service.look_up(read)
 
@@ -71,9 +70,9 @@ async def shots(service: Served, source_id: Id, page: Annotated[int, Query(ge=0)
     """The middle frame of each shot, ten minutes to a page."""
 
     def read(catalogue: Catalogue) -> answers.Shots:
-        found, more = catalogue.shots(source_id, page)
+        found, more = browse.shots_page(catalogue, source_id, page)
         return answers.Shots(
-            source=catalogue.source(source_id).first.source, shots=list(map(answers.Hit.of, found)), more=more
+            source=browse.source_by_id(catalogue, source_id).source, shots=list(map(answers.Hit.of, found)), more=more
         )
 
     return await service.look_up(read)
@@ -84,8 +83,8 @@ async def cover(service: Served, source_id: Id) -> Response:
     """One of its frames."""
 
     def read(catalogue: Catalogue) -> bytes:
-        found, _ = catalogue.shots(source_id)
-        return catalogue.image(found[len(found) // 2].frame_id)
+        found, _ = browse.shots_page(catalogue, source_id)
+        return browse.stored_image(catalogue, found[len(found) // 2].frame_id)
 
     return _cached(await service.look_up(read))
 
@@ -95,8 +94,9 @@ async def frame(service: Served, frame_id: Id) -> answers.Frame:
     """Where a stored frame is from, and how to play its shot."""
 
     def read(catalogue: Catalogue) -> answers.Frame:
-        hit, source_id = answers.Hit.of(catalogue.frame(frame_id).hit), identity_of(frame_id)
-        plays = reachable_video(catalogue, source_id)
+        found = browse.frame_by_id(catalogue, frame_id)
+        hit, source_id = answers.Hit.of(found), found.source_id
+        plays = reachable_video(catalogue, service.settings.source, source_id)
         video, clip = (f"/api/sources/{source_id}/video", f"/api/frames/{frame_id}/clip") if plays else (None, None)
         return answers.Frame(**dict(hit), source_id=source_id, video=video, clip=clip)
 

@@ -12,11 +12,11 @@ from fastapi import APIRouter, Header, HTTPException, Response
 from fastapi.responses import StreamingResponse
 
 from flobject_scale.errors import NotFoundError, StorageError
-from flobject_scale.files.storage import Info, cached_ranges, storage_for
+from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.media.decoder import Readable, shared_decoder
-from flobject_scale.search.browse import Catalogue
-from flobject_scale.settings import Settings
-from flobject_scale.store.ledger import identity_of
+from flobject_scale.search.browse import frame_by_id, source_by_id
+from flobject_scale.settings import Access, Settings
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.web.service import Id, Served
 
 router = APIRouter(tags=["playback"])
@@ -27,21 +27,23 @@ _CHUNK = 2**21
 _decoding = threading.Lock()
 
 
-def reachable_video(catalogue: Catalogue, source_id: str) -> Info | None:
-    """Only the very file that was extracted is ever served."""
-    receipt = catalogue.source(source_id).first
-    with suppress(StorageError):
-        file = storage_for(receipt.source, catalogue.searcher.settings(catalogue.state).source).stat(receipt.source)
-        return file if receipt.kind == "video" and file.version == receipt.version else None
+def reachable_video(catalogue: Catalogue, access: Access, source_id: str) -> Info | None:
+    """Return the first of a video's names that still has the very file which was extracted."""
+    source = source_by_id(catalogue, source_id)
+    rows = catalogue.names.get_many(source.names if source.kind == "video" else ())
+    for row in (rows[name] for name in source.names if name in rows and not rows[name].refused):
+        with suppress(StorageError):
+            if (file := storage_for(row.name, access).stat(row.name)).version == row.version:
+                return file
     return None
 
 
 @router.get("/sources/{source_id}/video", response_class=Response, responses=_VIDEO)
 async def video(service: Served, source_id: Id, wanted: Range = "") -> Response:
     """The source's own bytes. A `Range` header is honoured."""
-    file, settings = await service.look_up(partial(_required, source_id))
+    file = await service.look_up(partial(_required, service.settings.source, source_id))
     kind = mimetypes.guess_type(f"video.{file.uri.rpartition('.')[2]}")[0] or ""
-    read = partial(storage_for(file.uri, settings.source).read, file.uri)
+    read = partial(storage_for(file.uri, service.settings.source).read, file.uri)
     return _ranged(read, file.size, wanted, kind if kind.startswith("video/") else "video/mp4")
 
 
@@ -50,23 +52,25 @@ async def clip(service: Served, frame_id: Id, wanted: Range = "") -> Response:
     """A frame's shot as H.264, without sound. This is heavy."""
 
     def work(catalogue: Catalogue) -> bytes:
-        hit = catalogue.frame(frame_id).hit
-        return _excerpt(*_required(identity_of(frame_id), catalogue), hit.start, hit.end)
+        hit = frame_by_id(catalogue, frame_id)
+        return _excerpt(
+            _required(service.settings.source, hit.source_id, catalogue), service.settings, hit.start, hit.end
+        )
 
     data = await service.heavy.run(lambda: service.browse(work))
     return _ranged(lambda start, stop: data[start:stop], len(data), wanted, "video/mp4")
 
 
-def _required(source_id: str, catalogue: Catalogue) -> tuple[Info, Settings]:
-    if not (file := reachable_video(catalogue, source_id)):
+def _required(access: Access, source_id: str, catalogue: Catalogue) -> Info:
+    if not (file := reachable_video(catalogue, access, source_id)):
         raise NotFoundError("that source is no video, or has moved or changed, or this server cannot reach it")
-    return file, catalogue.searcher.settings(catalogue.state)
+    return file
 
 
 @lru_cache(maxsize=4)
 def _excerpt(file: Info, settings: Settings, start: float, end: float) -> bytes:
     with _decoding:
-        video = Readable(file.size, cached_ranges(file, settings.source))
+        video = Readable(file.size, Blocks(file, settings.source).read)
         return shared_decoder(settings.faults.stall_seconds).excerpt(video, start, end)
 
 

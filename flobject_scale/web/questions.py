@@ -7,9 +7,10 @@ import numpy as np
 from fastapi import APIRouter, Depends, File, Query, UploadFile
 
 from flobject_scale.media import drawing
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, SHORTLIST, Context, SearchKind
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, SHORTLIST, Context
 from flobject_scale.objects.analyzer import THRESHOLD
 from flobject_scale.search.alignment import align_pictures
+from flobject_scale.search.browse import source_by_id
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.web import answers
 from flobject_scale.web.answers import Box, Hit, as_flo, as_jpeg, as_png
@@ -18,7 +19,7 @@ from flobject_scale.web.service import Picture, Served
 _ALIGNED_SIDE = 384
 
 FrameId = Annotated[str, Query(max_length=64, description="A stored frame's id, or an upload's.")]
-By = Annotated[SearchKind | None, Query(description="By default, the store's scene descriptor.")]
+By = Annotated[str | None, Query(max_length=64, description="An encoder; by default, the store's scene descriptor.")]
 Names = Annotated[list[str], Query(default_factory=list, max_length=20)]
 Seconds = Annotated[float | None, Query(ge=0, allow_inf_nan=False, description="Seconds into each video.")]
 Share = Annotated[float, Query(ge=0, le=1)]
@@ -53,7 +54,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
         """Similar scenes: one hit a shot, best first."""
 
         def work() -> answers.Hits:
-            sources = service.browse(lambda catalogue: [catalogue.source(each).first.source for each in source_id])
+            sources = service.browse(lambda catalogue: [source_by_id(catalogue, each).source for each in source_id])
             hits = service.store.search(
                 picture.data,
                 k,

@@ -16,8 +16,9 @@ from fastapi import Depends, HTTPException, Path, Request
 from flobject_scale.api import Store, open_store
 from flobject_scale.errors import NotFoundError
 from flobject_scale.media.images import decode_image, upright_size
-from flobject_scale.search.browse import Catalogue
+from flobject_scale.search.browse import stored_image
 from flobject_scale.settings import Settings
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.vision.picture import scaled
 from flobject_scale.web.lanes import Lane
 
@@ -60,7 +61,8 @@ class Service:
         limits = (f"{place}.{wait}_seconds" for place in ("store", "source") for wait in ("retry", "stall"))
         choices = {**dict.fromkeys(limits, _RETRY_SECONDS), **store.choices}
         self.store, self.token = open_store(store.folder.uri, settings=choices, quiet=store.progress.quiet), token
-        self.limits = Settings.of(choices).serve
+        self.settings = Settings.of(choices)  # for what a store does not remember
+        self.limits = self.settings.serve
         cores = joblib.cpu_count()
         self.quick = Lane(max(cores, 4), _QUICK_WAITING)
         self.heavy = Lane(max(cores // 4, 1), self.limits.queue, niceness=_HEAVY_NICENESS)
@@ -81,7 +83,7 @@ class Service:
         return await self.quick.run(lambda: self.browse(read))
 
     def browse(self, read: Callable[[Catalogue], Result]) -> Result:
-        return self.store.reader.consistently(lambda state: read(Catalogue(self.store.searcher, state)))
+        return self.store.reader.consistently(read)
 
     def checked(self, data: bytes) -> Picture:
         """From its header alone."""
@@ -104,7 +106,7 @@ class Service:
             if data is None:
                 raise NotFoundError("the server no longer has that upload; send the picture again")
         else:
-            data = self.browse(lambda catalogue: catalogue.image(name))
+            data = self.browse(lambda catalogue: stored_image(catalogue, name))
         return Picture(data, *upright_size(io.BytesIO(data))[:2], is_upload=name.startswith(_UPLOAD))
 
 

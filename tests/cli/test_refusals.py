@@ -134,12 +134,6 @@ def full_file(*_):
     return open("/dev/full", "wb")
 
 
-def test_a_full_temporary_folder_is_named_when_an_index_is_built(store, monkeypatch):
-    monkeypatch.setattr(tempfile, "TemporaryFile", full_file)
-    with pytest.raises(StorageError, match=f"{tempfile.gettempdir()} is full; .* TMPDIR"):
-        store.index("words")
-
-
 def test_a_cache_that_fills_during_a_copy_is_named(reference, tmp_path, monkeypatch):
     monkeypatch.setattr(mirror, "open", full_file, raising=False)
     with pytest.raises(StorageError, match=f"{tmp_path} is full; .* XDG_CACHE_HOME"):

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from flobject_scale import FlobjectError, load_model
+from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.dinov2 import Dinov2, can_use_gpu
 from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.media import jpeg
-from flobject_scale.store import log
 from tests.support.films import scenery
 from tests.support.models import tiny_model
 from tests.support.stores import contents, flobject, make_corpus, quick_store, rows
@@ -39,31 +39,41 @@ def learned(uri, model, **settings):
     return quick_store(uri, features__set="learned", features__model=str(model), **settings)
 
 
-def test_a_store_changes_over_and_back_without_its_videos(tmp_path, tiny, passes):
+def test_a_store_changes_over_and_back_without_its_videos(tmp_path, tiny, passes, monkeypatch):
     store = quick_store(tmp_path / "store")
     store.run(make_corpus(tmp_path / "films", range(3)))
     classic = contents(store)
     shutil.rmtree(tmp_path / "films")
-    with pytest.raises(FlobjectError, match="--features learned"):
+    with pytest.raises(FlobjectError, match="index --by learned"):
         store.search(scenery(1), by="learned")
 
-    learned(store.folder.uri, tiny).index()
+    with monkeypatch.context() as patch:
+        patch.setattr(Learned, "vectors", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            learned(store.folder.uri, tiny).index()
+    assert store.search(scenery(1)) == store.search(scenery(1), by="gist")
+    store.index()
     store.train()
     assert len(passes) == len(classic["frames"])
-    assert (store.status().features, list(store.folder.paths("tokens"))) == ("learned", [])
+    assert store.status().features == "learned"
+    assert list(store.folder.paths("tokens")) == []
     frame = classic["frames"][7]
     [default], [by_gist] = (store.search(frame["image"], k=1, by=by) for by in (None, "gist"))
-    assert (default, by_gist.frame_id) == (store.search(frame["image"], k=1, by="learned")[0], frame["frame_id"])
-    assert (default.source, default.score > 0.9) == (frame["source"], True)
+    assert [default] == store.search(frame["image"], k=1, by="learned")
+    assert by_gist.frame_id == frame["frame_id"]
+    assert default.source == frame["source"]
+    assert default.score > 0.9
     store.analyzer().save(tmp_path / "model.npz")
     analyses = [analyzer.analyze(scenery(1)) for analyzer in (store, load_model(tmp_path / "model.npz"))]
     np.testing.assert_array_equal(*(analysis.objectness for analysis in analyses))
 
-    back = quick_store(store.folder.uri, features__set="classic")
-    back.index()
-    back.train()
-    assert contents(store) | {"model": None} == classic | {"model": None}
-    assert store.analyzer().model.word_counts.sum() > 0
+    both = set(store.reader.catalogue().files())
+    for features in ("classic", "learned"):
+        changed = quick_store(store.folder.uri, features__set=features)
+        changed.index()
+        changed.train()
+        assert store.analyzer().settings.features.set == features
+        assert set(store.reader.catalogue().files()) == both
 
 
 def test_other_weights_are_refused_and_the_same_ones_may_move(store, tiny, tmp_path):
@@ -77,10 +87,13 @@ def test_other_weights_are_refused_and_the_same_ones_may_move(store, tiny, tmp_p
     store.train()
     moved.index()
     assert store.analyzer().settings.features.model == str(tmp_path / "m")
-    before = rows(store, "features")
+    before = [row["learned"] for row in rows(store, "features") if "learned" in row]
     other.vocabulary()
     other.index()
-    assert (store.status().unindexed, rows(store, "features")[0]["learned"] != before[0]["learned"]) == (0, True)
+    after = [row["learned"] for row in rows(store, "features") if "learned" in row]
+    assert store.status().unindexed == 0
+    assert len(after) == len(before)
+    assert after != before
 
 
 def test_labels_on_the_real_model(tmp_path, passes):
@@ -89,11 +102,12 @@ def test_labels_on_the_real_model(tmp_path, passes):
     picture, mask, box = street(50)
     assert (store.parse(picture).classes == mask).mean() > 0.95
     best = store.detect(picture, labels="car")[0]
-    assert (overlaps(np.array([best.box]), np.array([box])) > 0.5, best.score > 0.3) == (True, True)
+    assert overlaps(np.array([best.box]), np.array([box])) > 0.5
+    assert best.score > 0.3
     assert len(passes) == 24 + 1
 
     store.remove(tmp_path / "images/1.png")
-    assert log.load(store.folder).total("tokens", "rows") == 23
+    assert sum(file.counts["rows"] for file in store.reader.state().of_kind("tokens")) == 23
     assert (store.parse(picture).classes == mask).mean() > 0.95
 
 
@@ -108,7 +122,8 @@ def test_the_classic_path_never_imports_torch_and_the_extra_is_named(corpus, tmp
     assert run("run", corpus / "clip0.mp4", "--workers=0", "--set=features.words=20").returncode == 0
     assert run("analyze", tmp_path / "q.jpg", "--out", tmp_path / "out").returncode == 0
     refused = run("index", "--features=learned")
-    assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+    assert refused.returncode == 1
+    assert refused.stderr.count("\n") == 1
     assert 'pip install ".[learned]"' in refused.stderr
     assert json.loads(flobject("status", "--store", tmp_path / "store", "--json").stdout)["features"] == "classic"
 
@@ -117,14 +132,15 @@ def gpu_shares(store, tiny, tmp_path, pretence=""):
     """Index on a Ray that has a logical GPU. Returns each kind of file with its writer's share, and stderr."""
     spy = """
 import os
+from flobject_scale.encoders.builtin import Learned
 from flobject_scale.store.folder import Outbox
-put = Outbox.put
-def noting(self, place, *arguments, **options):
+def note(what):
     import ray
     with open(os.environ["NOTES"], "a") as notes:
-        print(place.split("/")[0], ray.get_runtime_context().get_assigned_resources().get("GPU", 0), file=notes)
-    return put(self, place, *arguments, **options)
-Outbox.put = noting
+        print(what, ray.get_runtime_context().get_assigned_resources().get("GPU", 0), file=notes)
+put, encode = Outbox.put, Learned.encode
+Outbox.put = lambda self, place, *more, **options: note(place.split("/")[0]) or put(self, place, *more, **options)
+Learned.encode = lambda self, pictures: note("features") or encode(self, pictures)
 """
     (tmp_path / "spy.py").write_text(spy + pretence)
     (tmp_path / "sitecustomize.py").write_text("import sys\nif 'default_worker' in sys.orig_argv[1]: import spy")

@@ -52,7 +52,7 @@ def objects(s3, bucket):
 
 def commit(bucket, **settings):
     with Writer(Folder(f"s3://{bucket}/store", Access(**settings))) as writer:
-        writer.commit([writer.outbox.put("frames", "parquet", DATA)])
+        writer.commit([writer.outbox.put("labels", "parquet", DATA)])
 
 
 @pytest.mark.parametrize("dialect", [like_gcs, like_backblaze])

@@ -10,13 +10,12 @@ from PIL import Image
 
 from flobject_scale import open_store
 from flobject_scale.errors import UsageError
-from flobject_scale.store import log
 from tests.support.films import scenery, shot, write_video
 from tests.support.stores import contents, flobject, make_corpus, quick_store, rows
 
 
 def files(store, kind):
-    return {file.path for file in log.load(store.folder).of_kind(kind)}
+    return set(store.folder.paths(kind))
 
 
 def found(store, seed):
@@ -72,14 +71,14 @@ def test_a_changed_file_replaces_its_rows_and_a_missing_one_keeps_them(tmp_path)
     (folder / "clip1.mp4").unlink()
     assert store.run(folder).processed == 1
     assert len(rows(store)) == len(contents(store)["indexed"]) == 8 * 6 + 2
-    assert (found(store, 77)[0], found(store, 1)[0]) == ("clip0.mp4", "clip1.mp4")
+    assert [found(store, seed)[0] for seed in (77, 1)] == ["clip0.mp4", "clip1.mp4"]
 
 
 def test_removal_lasts_until_it_is_undone(store, corpus, expected):
     assert store.remove(corpus / "clip[23].*") == [f"{corpus}/clip2.mp4", f"{corpus}/clip3.mp4"]
     assert store.run(corpus).excluded == 2
     assert sorted(found(store, 2)) == ["clip0.mp4", "clip1.mp4", "clip4.mp4", "clip5.mp4"]
-    assert [row["frame_id"] for row in rows(store)] == [row["frame_id"] for row in rows(store, "features")]
+    assert {row["frame_id"] for row in rows(store)} == {row["frame_id"] for row in rows(store, "features")}
     store.remove(corpus, undo=True)
     store.run(corpus)
     assert contents(store) == expected

@@ -25,7 +25,7 @@ def commit_after(operations, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "side"), [("ledger", "before"), ("features", "after"), ("counts", "after"), ("models", "after")]
+    ("kind", "side"), [("frames", "before"), ("features", "after"), ("counts", "after"), ("models", "after")]
 )
 def test_the_same_command_resumes(corpus, expected, operations, tmp_path, kind, side):
     store = quick_store(tmp_path / "store")
@@ -47,14 +47,14 @@ def test_it_resumes_on_unreliable_s3(s3, bucket, corpus, expected, operations, t
     assert contents(quick_store(uri)) == expected
 
 
-def test_a_long_film_resumes_at_its_missing_pieces(tmp_path):
+def test_a_long_film_resumes_at_its_missing_pieces(tmp_path, decoded):
     film = write_video(tmp_path / "film.mp4", shot(1, 250 * 2, 96, 64), rate=2)
     store, whole = (quick_store(tmp_path / name, extract__every=20) for name in ("store", "whole"))
     arguments = [*command(film, store.folder.uri), "--set=extract.every=20"]
-    dying_run(arguments, tmp_path / "journal", at=3, side="after")
-    assert (store.status().unfinished, store.status().frames) == (1, 6)
-    [first] = log.load(store.folder).of_kind("frames")
-    for each in (store, whole):
-        each.extract(film)
-    assert first in log.load(store.folder).of_kind("frames")
+    dying_run(arguments, tmp_path / "journal", at=2, side="after")
+    assert store.status().unfinished == 1
+    assert store.status().frames == 6
+    assert store.extract(film).processed == 1
+    assert decoded.count("piece") == 2
+    whole.extract(film)
     assert rows(store) == rows(whole)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from flobject_scale.labels.importing import Imported
 from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.store import log
 from tests.support.films import write_video
@@ -33,7 +34,8 @@ def test_importing_twice_changes_nothing(streets):
     store = quick_store(streets / "store")
     before = log.load(store.folder)
     again = imported(store, streets)
-    assert (again.images, again.changed, again.skipped, log.load(store.folder)) == (24, 0, [], before)
+    assert again == Imported(images=24, objects=again.objects, changed=0)
+    assert log.load(store.folder).length == before.length
     assert [(each.label, each.id, each.images) for each in store.labels()] == [
         ("road", 7, 24),
         ("sky", 0, 24),
@@ -54,7 +56,7 @@ def test_labels_outlast_a_new_date_but_not_a_new_picture(streets, tmp_path):
     store.import_labels(tmp_path / "masks", tmp_path / "images")
     shutil.copy(streets / "images/0.png", tmp_path / "images")
     shutil.copy(streets / "images/9.png", tmp_path / "images/3.png")
-    assert store.extract(tmp_path / "images").processed == 2
+    assert store.extract(tmp_path / "images").processed == 1
     assert [Path(each["source"]).name for each in store.having("7")] == ["0.png", "6.png"]
 
 
@@ -88,20 +90,26 @@ def test_the_evaluations(streets, tmp_path):
     assert {"detect.png", "presence.png", "parse.csv"} <= {path.name for path in tmp_path.iterdir()}
 
 
+def test_questions_about_labels_read_only_the_labelled_images_own_index(streets, tmp_path):
+    store = quick_store(shutil.copytree(streets / "store", tmp_path / "store"))
+    shutil.rmtree(next(tmp_path.glob("store/index/gist-*")))
+    assert store.detect(street(50)[0], labels="car")[0].score > 0.3
+
+
 def test_a_copy_of_a_stored_image_is_not_its_own_neighbour(streets, tmp_path):
     from flobject_scale.evaluation.annotated import cases
     from flobject_scale.labels.formats.sets import AnnotatedSet
 
     store = quick_store(streets / "store")
     shutil.copy(streets / "images/4.png", tmp_path)
-    labelled = store.labelled(log.load(store.folder))
+    labelled = store.searching(store.labelled)
     [case] = cases(
         labelled,
         AnnotatedSet(str(streets / "masks/4.png"), str(tmp_path), str(streets / "classes.txt")),
         store.progress,
     )
     nearest = [
-        [Path(each.hit.source).name for each in labelled.neighbours(case.picture, 30, without)]
+        [Path(each.source).name for each in labelled.neighbours(case.picture, 30, without)]
         for without in ((), case.twins)
     ]
     assert nearest[0] == ["4.png", *nearest[1]]
@@ -111,7 +119,7 @@ def test_a_copy_of_a_stored_image_is_not_its_own_neighbour(streets, tmp_path):
 def test_which_shots_have_a_car(streets, tmp_path, task):
     store = quick_store(shutil.copytree(streets / "store", tmp_path / "store"))
     for name in ("car", "empty", "later"):
-        write_video(tmp_path / f"films/{name}.mp4", [street(60, name != "empty")[0]] * 12)
+        write_video(tmp_path / f"films/{name}.mp4", [street(60, name != "empty")[0]] * (12 + len(name)))
     store.extract(tmp_path / "films")
     store.index()
     assert store.annotate(task, dry_run=True).frames == 3
@@ -125,4 +133,6 @@ def test_which_shots_have_a_car(streets, tmp_path, task):
     assert films() == ["car.mp4", "later.mp4"]
     assert [hit.time is not None for hit in store.search(street(60)[0], k=3, labels="car")] == [True, True, False]
     store.remove([tmp_path / "films/car.mp4", streets / "images/1.png"])
-    assert (films(), store.labels()[-1].images, store.verify()) == (["later.mp4"], 15, [])
+    assert films() == ["later.mp4"]
+    assert store.labels()[-1].images == 15
+    assert store.verify() == []

@@ -1,20 +1,148 @@
-"""Stores as earlier releases wrote them, from generated footage. Their files must never be made again."""
+"""Stores as earlier releases wrote them, from generated footage. Their files must never be made again.
 
+`format-1-full.zip` has a classic and a learned store of the same sources, those sources, the weights, exported models,
+and the answers that the first release gave.
+"""
+
+import json
 import shutil
+import signal
+from dataclasses import asdict
 from pathlib import Path
 
-from flobject_scale import open_store
+import numpy as np
+import pytest
+
+from flobject_scale import load_model, open_store
 from tests.support.films import scenery
+from tests.support.s3 import proxy, upload
+from tests.support.stores import contents, dying_run, rows, traces
 from tests.support.streets import street
 
+DATA = "s3://format1/data"
 
-def test_format_1_opens_whole_and_can_grow(tmp_path, corpus):
+
+@pytest.fixture(scope="module")
+def sample(tmp_path_factory, s3):
+    folder = tmp_path_factory.mktemp("format-1")
+    shutil.unpack_archive(Path(__file__).with_name("format-1-full.zip"), folder)
+    s3.create_bucket(Bucket="format1")
+    upload(s3, folder / "data", "format1", "data")
+    return folder
+
+
+def opened(sample, uri, features, **settings):
+    weights = {"features.model": str(sample / "model")} if features == "learned" else {}
+    return open_store(uri, settings=weights | settings, workers=0, quiet=True)
+
+
+def copied(sample, tmp_path, features="classic"):
+    return opened(sample, shutil.copytree(sample / features, tmp_path / "store"), features)
+
+
+def assert_answers_as_before(store, sample, features):
+    before, status = json.loads((sample / "answers.json").read_text())[features], asdict(store.status())
+    assert {name: status[name] for name in before["status"]} == before["status"]
+    assert store.having("road") == before["having"]
+    assert [asdict(each) for each in store.labels()] == before["labels"]
+    for by, hits in before["hits"].items():
+        assert hits[0]["source"] in [hit.source for hit in store.search(scenery(1), k=3, by=by)]
+    assert store.search(scenery(1), rerank=True)[0].source == f"{DATA}/films/clip1.mp4"
+    assert store.parse(street(50)[0]).shares().keys() >= {"sky", "road"}
+    assert store.detect(street(50)[0], labels="car")
+    exported = load_model(sample / f"{features}.npz", store.choices)
+    np.testing.assert_array_equal(exported.analyze(scenery(1)).objectness, store.analyze(scenery(1)).objectness)
+    assert store.verify() == []
+
+
+@pytest.mark.parametrize("features", ["classic", "learned"])
+def test_format_1_answers_from_a_bucket_that_is_read_only(sample, s3, bucket, features):
+    uri = upload(s3, sample / features, bucket, "store")
+    with proxy(
+        s3.meta.endpoint_url, lambda verb, _: None if verb in ("GET", "HEAD") else (403, "AccessDenied")
+    ) as server:
+        assert_answers_as_before(opened(sample, uri, features, **{"store.endpoint_url": server.url}), sample, features)
+
+
+def test_indexes_of_format_1_give_the_same_frames_and_scores(sample):
+    store = opened(sample, sample / "classic", "classic")
+    for by, hits in json.loads((sample / "answers.json").read_text())["classic"]["hits"].items():
+        found = {hit.frame_id: hit.score for hit in store.search(scenery(1), k=3, by=by)}
+        assert found == pytest.approx({hit["frame_id"]: hit["score"] for hit in hits}, abs=0.01)
+
+
+@pytest.mark.parametrize("features", ["classic", "learned"])
+def test_the_upgrade_keeps_every_file_of_frames_and_every_answer(sample, place, s3, decoded, features):
+    if place.startswith("s3://"):
+        upload(s3, sample / features, place.split("/")[2], "place")
+    else:
+        shutil.copytree(sample / features, place)
+    store = opened(sample, place, features)
+    before = {kind: set(store.folder.paths(kind)) for kind in ("frames", "labels", "annotations", "models", "detector")}
+    store.index()
+    assert {kind: set(store.folder.paths(kind)) for kind in before} == before
+    assert store.annotate("parse").frames == 0
+    assert decoded == []
+    assert_answers_as_before(store, sample, features)
+
+
+def test_an_upgrade_that_is_killed_ends_as_one_that_is_not(sample, tmp_path):
+    clean = copied(sample, tmp_path / "clean")
+    _, operations = dying_run(["index", "--store", clean.folder.uri, "--workers=0"], tmp_path / "journal")
+    commits = [at for at, line in enumerate(operations) if line.startswith("create")]
+    for at in (commits[1], commits[2], commits[-1] - 1):
+        store = copied(sample, tmp_path / str(at))
+        status, _ = dying_run(["index", "--store", store.folder.uri, "--workers=0"], tmp_path / f"{at}.journal", at=at)
+        assert status == -signal.SIGKILL
+        assert store.search(scenery(1))[0].source == f"{DATA}/films/clip1.mp4"
+        store.index()
+        assert contents(store) == contents(clean)
+
+
+def test_a_copy_of_its_sources_is_recognised_and_its_removals_hold(sample, tmp_path):
+    store = copied(sample, tmp_path)
+    before = rows(store)
+    store.run(DATA + "/films")
+    intake = store.run(sample / "data/films")
+    assert intake.recognised == 5
+    assert intake.excluded == 1
+    assert rows(store) == before
+
+
+def test_sources_that_moved_before_the_upgrade_are_recognised(sample, tmp_path, s3, bucket, decoded):
+    store = copied(sample, tmp_path)
+    s3.delete_object(Bucket="format1", Key="data/images/3.jpg")
+    s3.put_object(Bucket=bucket, Key="moved/3.jpg", Body=(sample / "data/images/3.jpg").read_bytes())
+    store.run(f"s3://{bucket}/moved")
+    assert decoded == []
+    assert f"s3://{bucket}/moved/3.jpg" in [each["source"] for each in store.having("car")]
+
+
+def test_removal_from_format_1_leaves_no_picture_or_vector(sample, tmp_path):
+    store = copied(sample, tmp_path)
+    frames = [row for row in rows(store) if row["source"].endswith("clip1.mp4")]
+    ids = {row["frame_id"] for row in frames}
+    gists = [np.float32(row["gist"]).tobytes() for row in rows(store, "features") if row["frame_id"] in ids]
+    assert traces(gists, store.folder.uri)
+    store.remove(f"{DATA}/films/clip1.mp4")
+    assert traces([*gists, *(row["image"] for row in frames)], store.folder.uri) == []
+
+
+def test_format_1_with_a_damaged_ledger_is_mended(sample, tmp_path):
+    store = copied(sample, tmp_path)
+    videos = store.status().videos
+    next(Path(store.folder.uri).glob("ledger/*")).write_bytes(b"")
+    assert [damage.problem for damage in store.verify()] == ["cut short"]
+    store.index()
+    assert store.status().videos == videos
+    assert store.verify() == []
+
+
+def test_format_1_can_grow(tmp_path, corpus):
     shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), tmp_path)
     store, (picture, mask, _) = open_store(tmp_path, workers=0, quiet=True), street(50)
-    status = store.status()
-    assert (status.videos, status.images, status.frames, len(status.quarantined), store.verify()) == (2, 9, 15, 1, [])
+    assert store.status().frames == 15
     assert store.search(scenery(1))[0].source == "s3://sample/data/films/clip1.mp4"
-    assert store.analyze(scenery(1)).objectness.shape == (180, 320)
     assert (store.parse(picture).classes == mask).mean() > 0.9
     assert store.detect(picture, labels="car")[0].score > 0.3
     assert store.annotate("detect").frames == 0

@@ -1,10 +1,9 @@
 import json
 import time
-from pathlib import Path
 
 import pytest
 
-from flobject_scale.errors import DamagedStoreError, FlobjectError, StoreBusyError, UsageError
+from flobject_scale.errors import FlobjectError, StoreBusyError, UsageError
 from flobject_scale.settings import Access
 from flobject_scale.store import lease, log
 from flobject_scale.store.folder import Folder
@@ -18,7 +17,7 @@ def folder(place):
 
 
 def put(writer, data=b"data"):
-    return writer.outbox.put("frames", "parquet", data)
+    return writer.outbox.put("labels", "parquet", data)
 
 
 def test_only_the_stores_own_unlisted_files_are_deleted(folder):
@@ -26,12 +25,12 @@ def test_only_the_stores_own_unlisted_files_are_deleted(folder):
         kept, dropped, _uncommitted = put(writer), put(writer), put(writer)
         writer.commit([kept, dropped])
         writer.commit(drop=[dropped])
-        folder.write("frames/notes.txt", b"a user's")
-        folder.write(f"frames/.{kept.path.rpartition('/')[2]}.1234.tmp", b"half written")
-        for copy in ("backup/", "frames/nested/"):
+        folder.write("labels/notes.txt", b"a user's")
+        folder.write(f"labels/.{kept.path.rpartition('/')[2]}.1234.tmp", b"half written")
+        for copy in ("backup/", "labels/nested/"):
             folder.write(copy + dropped.path, b"somebody's copy")
     assert folder.read(f"backup/{dropped.path}")
-    assert set(folder.paths("frames", hidden=True)) == {kept.path, "frames/notes.txt", f"frames/nested/{dropped.path}"}
+    assert set(folder.paths("labels", hidden=True)) == {kept.path, "labels/notes.txt", f"labels/nested/{dropped.path}"}
 
 
 def test_a_second_writer_waits_for_a_live_one(folder):
@@ -61,7 +60,7 @@ def test_a_paused_writer_is_overtaken_and_then_stops_without_harm(folder, monkey
         with pytest.raises(StoreBusyError, match="taken over"), paused:
             paused.commit([put(paused)], drop=[early])
         later.commit([theirs])
-    assert set(folder.paths("frames")) == log.load(folder).files.keys() == {early.path, theirs.path}
+    assert set(folder.paths("labels")) == log.load(folder).files.keys() == {early.path, theirs.path}
 
 
 def test_a_writer_elsewhere_lives_by_its_heartbeat(folder, monkeypatch):
@@ -82,38 +81,81 @@ def test_a_transaction_is_all_or_nothing(folder):
             writer.commit([first := put(writer)])
             writer.commit([second := put(writer)], drop=[first])
             assert not log.load(folder).files
-    assert list(log.load(folder).files) == list(folder.paths("frames")) == [second.path]
+    assert list(log.load(folder).files) == list(folder.paths("labels")) == [second.path]
 
 
 def test_a_reader_follows_a_file_that_was_replaced(folder):
     with Writer(folder) as writer:
         writer.commit([old := put(writer, b"old")])
 
-    def read(state):
+    def read(catalogue):
+        state = catalogue.state
         if old.path in state.files:
             with Writer(folder) as writer:
                 writer.commit([put(writer, b"new")], [old])
-        return folder.fetch(state.newest("frames"))
+        return folder.fetch(state.newest("labels"))
 
     assert Reader(folder).consistently(read) == b"new"
 
 
 def test_a_folder_that_is_not_a_store_is_refused(folder):
-    folder.write("frames/thesis.parquet", b"years of work")
+    folder.write("labels/thesis.parquet", b"years of work")
     with pytest.raises(UsageError, match="not a store"):
         Writer(folder)
-    assert list(folder.paths()) == ["frames/thesis.parquet"]
+    assert list(folder.paths()) == ["labels/thesis.parquet"]
 
 
-def test_a_damaged_snapshot_costs_nothing_and_a_gap_in_the_log_stops_writers(store):
-    root, files = Path(store.folder.uri), log.load(store.folder).files
-    for snapshot in root.glob("log/snapshots/*"):
-        snapshot.write_bytes(snapshot.read_bytes()[:-9])
-    assert log.load(store.folder).files == files
-    (root / log.record_path(2)).unlink()
-    with pytest.raises(DamagedStoreError, match="is missing"):
-        store.index()
-    assert all((root / path).exists() for path in files)
+def commit_thrice(folder):
+    for _ in range(3):
+        with Writer(folder) as writer:
+            writer.commit([put(writer)])
+
+
+def test_the_log_is_pruned_and_a_damaged_snapshot_costs_nothing(folder):
+    commit_thrice(folder)
+    paths, files = sorted(folder.paths("log")), log.load(folder).files
+    assert len(paths) == 3 + 2  # the last writer's records, and the snapshots before and after them
+    folder.write(paths[-1], folder.read(paths[-1])[:-9])
+    assert log.load(folder).files == files
+
+
+def test_a_writer_that_slept_through_pruning_cannot_claim(folder):
+    commit_thrice(folder)
+    sleeper = Writer(folder)
+    commit_thrice(folder)
+    with pytest.raises(StoreBusyError), sleeper:
+        sleeper.commit([put(sleeper)])
+    assert len(log.load(folder).files) == len(list(folder.paths("labels"))) == 6
+
+
+def test_an_overtaken_writer_is_still_stopped_after_pruning(folder, monkeypatch):
+    paused = Writer(folder)
+    paused.commit([put(paused)])
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 60)
+    commit_thrice(folder)
+    with pytest.raises(StoreBusyError, match="taken over"), paused:
+        paused.commit([put(paused)])
+    assert len(log.load(folder).files) == len(list(folder.paths("labels"))) == 4
+
+
+def test_a_reader_catches_up_after_pruning(folder):
+    commit_thrice(folder)
+    reader = Reader(folder)
+    reader.state()
+    commit_thrice(folder)
+    assert len(reader.state().files) == 6
+
+
+def test_a_large_store_is_searched_for_leftovers_only_after_a_failure(folder, monkeypatch):
+    monkeypatch.setattr("flobject_scale.store.writer._LISTED_ALWAYS", -1)
+    with pytest.raises(ZeroDivisionError), Writer(folder) as writer:
+        put(writer) and 1 / 0
+    with Writer(folder):
+        pass
+    assert list(folder.paths("labels")) == []
+    folder.write(f"labels/c{0:010d}-{0:016x}.parquet", b"left over")
+    commit_thrice(folder)
+    assert len(list(folder.paths("labels"))) == 4
 
 
 def test_a_newer_format_is_refused(store):

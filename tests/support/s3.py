@@ -101,6 +101,7 @@ class _Relay(BaseHTTPRequestHandler):
     def relay(self):
         fault = self.server.fault(self.command, self.path)
         self.server.requests.append((self.command, self.path, self.headers.get("Range"), fault))
+        self.server.received += int(self.headers.get("Content-Length", 0))
         self.close_connection = isinstance(fault, str)
         if fault == "stall request":
             return self.rfile.read()
@@ -175,6 +176,7 @@ def proxy(endpoint_url, fault=lambda method, path: None, dialect=None):
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Relay) as server:
         server.upstream, server.fault, server.requests = endpoint_url.removeprefix("http://"), fault, []
+        server.received = 0
         server.url, server.handle_error = f"http://127.0.0.1:{server.server_port}", lambda *_: None
         server.dialect, server.closing = dialect, threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()

@@ -8,13 +8,16 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flobject_scale import open_store
-from flobject_scale.search.index_rows import decoded, rows_at
-from flobject_scale.store import log, tables
+from flobject_scale.search.blocks import Block
+from flobject_scale.store import tables
+from flobject_scale.store.entries import frame_id, source_id_of
+from flobject_scale.store.index_files import IndexFiles
 from tests.support.films import shot, write_video
 
 FLOBJECT = str(Path(sys.executable).with_name("flobject"))
@@ -50,44 +53,49 @@ def rows(store, kind="frames"):
     """The rows of every file of one kind that is really there, listed in the log or not."""
     paths = [path for path in store.folder.paths(kind) if path.endswith(".parquet")]
     parts = (pq.read_table(pa.BufferReader(store.folder.read(path))) for path in paths)
-    return sorted((row for part in parts for row in part.to_pylist()), key=lambda row: row["frame_id"])
+    return sorted(
+        (row for part in parts for row in part.to_pylist()),
+        key=lambda row: (*row.keys(), *row.values())[: len(row) + 1],
+    )
+
+
+def shards(store):
+    return list(store.reader.catalogue().shards.rows())
 
 
 def contents(store):
     """Everything that must not depend on how a store came to be."""
-    state = log.load(store.folder)
-    data = {
-        path
-        for path in store.folder.paths(hidden=True)
-        if not path.startswith(("log/", "damaged/", "report.html", "commits.txt"))
-    }
-    assert data == state.files.keys()
+    catalogue = store.reader.catalogue()
+    unlisted = ("log/", "damaged/", "report.html", "commits.txt")
+    data = {path for path in store.folder.paths(hidden=True) if not path.startswith(unlisted)}
+    assert data == {file.path for file in catalogue.files()}
     return {
         "frames": rows(store),
         "features": rows(store, "features"),
-        "indexed": indexed_frames(store, state),
-        "model": [file.sha256 for file in state.of_kind("models")],
+        "sources": [(row["source_id"], row["names"], row["content"], row["frames"]) for row in rows(store, "sources")],
+        "indexed": indexed_frames(catalogue),
+        "model": [file.sha256 for file in catalogue.state.of_kind("models")],
     }
 
 
 def frames_by_source(store):
-    """What a reader finds at one commit: each source's frames, and which of them the index has."""
+    """What a reader finds at one commit: each name's frames, and which of them the index has."""
 
-    def read(state):
-        found, indexed = {}, indexed_frames(store, state)
-        for shard in state.of_kind("frames"):
-            for row in tables.read_columns(store.folder, shard, ["source", "frame_id", "content_hash"]).to_pylist():
-                frame = row["frame_id"], row["content_hash"], row["frame_id"] in indexed
-                found.setdefault(row["source"], []).append(frame)
-        return {source: sorted(frames) for source, frames in found.items()}
+    def read(catalogue):
+        found, indexed = {}, indexed_frames(catalogue)
+        for shard in catalogue.shards.rows():
+            for row in tables.read_columns(store.folder, shard.file, ["frame_id", "content_hash"]).to_pylist():
+                for name in catalogue.sources.get(source_id_of(row["frame_id"])).names:
+                    found.setdefault(name, []).append((*row.values(), row["frame_id"] in indexed))
+        return {name: sorted(frames) for name, frames in found.items()}
 
     return store.reader.consistently(read)
 
 
-def indexed_frames(store, state):
-    files = (store.folder.fetch(file) for file in state.of_kind("index") if file.path.endswith(".arrow"))
-    index = [decoded(pa.BufferReader(file)) for file in files]
-    return sorted(row["frame_id"] for table in index for row in rows_at(table, list(range(len(table)))))
+def indexed_frames(catalogue):
+    files = (file for key in catalogue.state.indexes.values() for file in IndexFiles.of(catalogue.state, key).blocks)
+    frames = (row for file in files for row in Block.read(catalogue.folder, file).frames.tolist() if row[0])
+    return sorted(frame_id(key.decode(), np.nan_to_num(time)) for key, time, *_ in frames)
 
 
 def dying_run(arguments, journal, *, below="", at=-1, side="before", victim="driver", env=None):

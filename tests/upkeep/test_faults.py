@@ -11,7 +11,6 @@ import pytest
 
 from flobject_scale.errors import FlobjectError, StorageError
 from flobject_scale.ingest import extract_task
-from flobject_scale.store import log
 from tests.support.films import shot, write_video
 from tests.support.s3 import proxy, upload
 from tests.support.stores import contents, make_corpus, quick_store, rows
@@ -54,7 +53,7 @@ def test_a_crashing_input_spares_its_shard_mates(tmp_path, monkeypatch):
         patch.setattr(
             extract_task,
             "_readable",
-            lambda file, access: readable(file, access)._replace(**{"read": crash} if "clip1." in file.uri else {}),
+            lambda blocks: readable(blocks)._replace(**{"read": crash} if "clip1." in blocks.file.uri else {}),
         )
         store.extract(folder)
     assert (len(set(crashes)), store.status().videos) == (2, 11)
@@ -65,7 +64,7 @@ def test_a_crashing_input_spares_its_shard_mates(tmp_path, monkeypatch):
 
 def test_a_run_that_mostly_fails_stops_early(tmp_path):
     for number in range(300):
-        (tmp_path / f"{number}.mp4").write_text("junk")
+        (tmp_path / f"{number}.mp4").write_text("junk" * (number + 1))
     store = quick_store(tmp_path / "store")
     with pytest.raises(FlobjectError, match="of the first"):
         store.run(tmp_path)
@@ -118,10 +117,12 @@ def test_unreachable_objects_are_skipped_and_tried_again(s3, bucket, corpus, tmp
     assert {method for method, *_ in server.requests} == {"GET", "HEAD"}
 
 
-@pytest.mark.parametrize("kind", ["frames", "ledger", "vocabulary", "features", "index", "models"])
+@pytest.mark.parametrize(
+    "kind", ["frames", "sources", "catalogue/shards", "catalogue/spare", "vocabulary", "features", "index", "models"]
+)
 @pytest.mark.parametrize("problem", ["missing", "cut short", "altered"])
 def test_verify_finds_damage_and_run_mends_it(store, corpus, expected, kind, problem):
-    victim = log.load(store.folder).of_kind(kind)[-(problem == "missing")].path
+    victim = sorted(store.folder.paths(kind))[-(problem == "missing")]
     path = Path(store.folder.uri, victim)
     data = path.read_bytes()
     path.unlink()
@@ -143,4 +144,5 @@ def test_a_damaged_shard_whose_video_is_gone_is_set_aside(tmp_path):
     store.verify()
     store.run(make_corpus(tmp_path / "others", [2]))
     assert [path.read_bytes() for path in Path(store.folder.uri).glob("damaged/*.parquet")] == [damaged]
-    assert (len(store.status().skipped), len(rows(store))) == (1, 12)
+    assert len(store.status().skipped) == 2
+    assert len(rows(store)) == 6

@@ -28,13 +28,13 @@ def test_no_picture_is_left_among_the_damaged_copies(store, corpus):
     assert len(pq.read_table(copy)) == 30
 
 
-def test_no_vector_or_name_is_left_in_the_copy_of_an_index_in_s3(bucket, corpus, tmp_path, monkeypatch):
+def test_no_vector_is_left_in_the_copy_of_an_index_in_s3(bucket, corpus, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("flobject_scale.search.shard.FLAT_ROWS", 1)
+    monkeypatch.setattr("flobject_scale.search.blocks._MAPPED_BYTES", 1)
     store = quick_store(f"s3://{bucket}/store")
     store.run(corpus)
-    store.search(scenery(2))
-    assert traces([b"clip2.mp4"], tmp_path / "flobject")
+    [hit] = store.search(scenery(2), k=1)
+    assert traces([hit.source_id.encode()], tmp_path / "flobject")
     store.remove(corpus / "clip2.mp4")
     assert list(tmp_path.glob("flobject/*/*")) == []
 
@@ -82,7 +82,7 @@ def test_exclude_knows_a_linked_folder_by_its_links_name(library, tmp_path, patt
 
 def test_files_that_a_backup_kept_are_reported_and_cleared(store, corpus, tmp_path):
     shutil.copytree(store.folder.uri, tmp_path / "backup")
-    store.compact()
+    store.remove(corpus / "clip2.mp4")
     backup = quick_store(shutil.copytree(store.folder.uri, tmp_path / "backup", dirs_exist_ok=True))
     assert {damage.problem for damage in backup.verify()} == {"left over"}
     backup.run(corpus)
@@ -94,9 +94,10 @@ def test_files_that_a_backup_kept_are_reported_and_cleared(store, corpus, tmp_pa
 def test_a_log_that_lost_records_stops_every_command_and_costs_no_file(store, tmp_path, lost, has_length):
     root, first_run = Path(store.folder.uri), log.load(store.folder).length
     store.run(make_corpus(tmp_path / "more", [6, 7]))
-    records = sorted(root.glob("log/*.json"))
-    start, stop = {"the last run": (first_run, None), "one in the middle": (3, 4)}.get(lost, (first_run + 2, None))
-    for path in (*records[start:stop], *root.glob("log/snapshots/*"), *[root / "commits.txt"][has_length:]):
+    records, start = sorted(root.glob("log/*.json")), first_run + 2 * (lost != "the last run")
+    numbers = range(start, start + 1 if lost == "one in the middle" else int(records[-1].stem) + 1)
+    snapshot = max(root.glob("log/snapshots/*"))
+    for path in (*(root / log.record_path(n) for n in numbers), snapshot, *[root / "commits.txt"][has_length:]):
         os.remove(path)
     files = sorted(root.rglob("*"))
     fresh = quick_store(root)

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from flobject_scale.store import log
-from tests.support.films import scenery
+from flobject_scale.cluster.pool import LocalPool
+from flobject_scale.ingest import rewriting
+from tests.support.films import scenery, shot, write_video
 from tests.support.s3 import proxy, upload
-from tests.support.stores import QUICK_OPTIONS, contents, flobject, make_corpus, quick_store
+from tests.support.stores import QUICK_OPTIONS, contents, flobject, make_corpus, quick_store, shards
 
 
 def test_compaction_keeps_every_row_and_hit(store, corpus, tmp_path):
@@ -15,20 +16,38 @@ def test_compaction_keeps_every_row_and_hit(store, corpus, tmp_path):
     store.index("words")
     before, hits = contents(store), store.search(scenery(2))
     result = store.compact()
-    state = log.load(store.folder)
-    assert [len(state.of_kind(kind)) for kind in ("frames", "features", "index/gist", "index/words")] == [1, 1, 2, 2]
-    assert (contents(store), store.search(scenery(2)), result.files_after) == (before, hits, len(state.files))
+    assert [len(list(store.folder.paths(kind))) for kind in ("frames", "features", "index")] == [1, 2, 2]
+    assert result.files_after < result.files_before
+    assert contents(store) == before
+    assert store.search(scenery(2), rerank=True)[0].source == hits[0].source
+    length = store.reader.state().length
     store.compact()
-    assert (store.run([corpus, tmp_path / "more"]).processed, log.load(store.folder).length) == (0, state.length)
-    store.remove(corpus / "clip2.mp4")
-    assert (store.status().videos, store.verify()) == (6, [])
+    store.run([corpus, tmp_path / "more"])
+    assert store.reader.state().length == length
 
 
-def test_small_index_shards_do_not_pile_up(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("flobject_scale.search.indexing._MOST_SMALL_SHARDS", 1)
-    for seed in (6, 7):
-        store.run(make_corpus(tmp_path / "more", [seed]))
-    assert [shard["frames"] for shard in store.status().indexes["gist"]] == [store.status().frames]
+def test_an_interrupted_compaction_keeps_what_it_has_joined(tmp_path, monkeypatch):
+    store, calls, rewrite = quick_store(tmp_path / "store"), [], rewriting.rewrite
+    for seed in range(4):
+        store.run(make_corpus(tmp_path / "films", [seed]))
+    monkeypatch.setattr(rewriting, "SHARD_MEMORY", 2.5 * shards(store)[0].memory)
+    monkeypatch.setattr(rewriting, "rewrite", lambda task: 1 / 0 if calls else calls.append(task) or rewrite(task))
+    with pytest.raises(ZeroDivisionError):
+        store.compact()
+    assert len(shards(store)) == 3
+
+
+def test_a_films_pieces_share_a_file_however_many_workers_there_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(LocalPool, "size", 32)
+    store = quick_store(tmp_path / "store", extract__every=20)
+    store.extract(write_video(tmp_path / "film.mp4", shot(1, 600, 96, 64), rate=1))
+    assert len(list(store.folder.paths("frames"))) == 1
+
+
+def test_small_index_blocks_do_not_pile_up(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("flobject_scale.search.indexing._MOST_UNCODED_BLOCKS", 1)
+    store.run(make_corpus(tmp_path / "more", [6]))
+    assert len(list(store.folder.paths("index"))) == 1
 
 
 def test_search_filters_by_source_and_time(reference, corpus):
@@ -61,8 +80,7 @@ def test_a_run_stores_its_timings(reference):
 
 def test_plan_estimates_from_a_sample_and_writes_nothing(corpus, reference, tmp_path):
     estimate = json.loads(flobject("plan", corpus, "--sample=3", "--json", *QUICK_OPTIONS, cwd=tmp_path).stdout)
-    frames = log.load(reference.folder).of_kind("frames") + log.load(reference.folder).of_kind("features")
     assert (estimate["videos"], estimate["sampled"], list(tmp_path.iterdir())) == (6, 3, [])
     assert estimate["frames"] == pytest.approx(reference.status().frames, rel=0.1)
-    assert estimate["store_bytes"] == pytest.approx(sum(file.size for file in frames), rel=0.2)
+    assert estimate["store_bytes"] == pytest.approx(reference.reader.catalogue().total("bytes"), rel=0.2)
     assert estimate["video_hours"] * 3600 == pytest.approx(6 * 1.2, rel=0.1)

@@ -10,7 +10,7 @@ import requests
 from flobject_scale import open_store
 from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.media.timeline import survey
-from flobject_scale.store.ledger import identity_of
+from flobject_scale.store.entries import source_id_of
 from tests.support.films import shot, write_video
 from tests.support.serving import served
 from tests.support.stores import rows
@@ -38,7 +38,7 @@ def test_a_frame_past_its_pieces_time_is_found(overrun, part):
 
 def test_its_shot_is_listed(overrun):
     url, last = overrun
-    shots = requests.get(f"{url}/api/sources/{identity_of(last['frame_id'])}/shots").json()["shots"]
+    shots = requests.get(f"{url}/api/sources/{source_id_of(last['frame_id'])}/shots").json()["shots"]
     assert shots[-1]["frame_id"] == last["frame_id"]
 
 

@@ -1,18 +1,13 @@
 """Class names and ids."""
 
 import re
-import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from flobject_scale.errors import UsageError
-from flobject_scale.store.label_tables import MAX_CLASS_ID
+from flobject_scale.store.label_tables import MAX_CLASS_ID, tidy
 
 _IGNORED = {"unlabelled", "unlabeled", "unknown", "void", "__ignore__"}
-
-
-def tidy(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

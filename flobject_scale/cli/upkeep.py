@@ -18,9 +18,13 @@ app = Typer()
 
 @app.command()
 @with_store
-def status(store: "Store", as_json: AsJson = False) -> None:
+def status(
+    store: "Store",
+    check: Annotated[bool, Option("--check", help="Look at every source's path to count those that are gone.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Say what a store holds, and which inputs failed."""
-    show_status(store.status(), as_json, everything=True)
+    show_status(store.status(check=check), as_json, everything=True)
 
 
 @app.command()
@@ -67,13 +71,30 @@ def verify(store: "Store", as_json: AsJson = False) -> None:
 @with_store
 def remove(
     store: "Store",
-    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Sources, folders of them, or globs.")],
+    sources: Annotated[
+        list[str] | None, Argument(metavar="[SOURCE...]", help="Sources, folders of them, or globs.")
+    ] = None,
     undo: Annotated[bool, Option("--undo", help="Let later runs take these sources again.")] = False,
+    gone: Annotated[bool, Option("--gone", help="Only those whose files are gone; they may come back.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete sources' rows, and keep them out of later runs."""
-    names, verb = store.remove(sources, undo=undo), "allowed" if undo else "removed"
-    show({verb: names}, [f"{verb} {name}" for name in names], as_json)
+    names, verb = store.remove(sources or (), undo=undo, gone=gone), "allowed" if undo else "removed"
+    show({verb: names}, [f"{verb} {name}" for name in names] or ["no source is gone"], as_json)
+
+
+@app.command()
+@with_store
+def relocate(
+    store: "Store",
+    old: Annotated[str, Argument(metavar="OLD", help="The file, folder or s3:// prefix as the store knows it.")],
+    new: Annotated[str, Argument(metavar="NEW", help="Where it is now.")],
+    as_json: AsJson = False,
+) -> None:
+    """Point a store at sources that have moved, without reading them."""
+    result = store.relocate(old, new)
+    left = (f"left {name}, which is not at the new place with the same size" for name in result.missing)
+    show(asdict(result), [f"relocated {result.moved:,} files", *left], as_json)
 
 
 @app.command()

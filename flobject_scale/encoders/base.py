@@ -1,0 +1,91 @@
+"""What an encoder is, and which ones there are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+import numpy as np
+
+from flobject_scale.encoders.batches import Batch
+from flobject_scale.errors import UsageError
+from flobject_scale.names import MOVABLE
+from flobject_scale.settings import Features, Settings
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.log import Recipe, State
+
+
+@dataclass(frozen=True)
+class Encoder(ABC):
+    """Turns pictures into arrays. The store keeps each frame's, and indexes the vectors that follow from them."""
+
+    folder: Folder
+    recipe: Recipe
+    settings: Settings  # with the recipe's own in force
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1  # raise it when the output changes; stores then encode their frames again
+    needs: ClassVar[tuple[str, ...]] = ()  # the kinds in `pipeline.DERIVED` that its recipe is made from
+    rescores: ClassVar[bool] = False  # whether its index keeps the arrays, for `similarity` to refine the order
+
+    @classmethod
+    def current_recipe(cls, state: State, features: Features) -> Recipe | None:
+        """Return the recipe that a store should have now, or None while it lacks what that is made from."""
+        return Recipe(encoder=cls.name, version=cls.version)
+
+    @abstractmethod
+    def encode(self, pictures: Batch) -> Sequence[np.ndarray]:
+        """Return an array for each RGB picture."""
+
+    def vectors(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Return (n, d) vectors of about unit length, between which Euclidean distance is what counts."""
+        return np.stack(arrays)
+
+    def similarity(self, query: np.ndarray, arrays: Sequence[np.ndarray]) -> list[float]:
+        raise TypeError(f"an index by {self.name} keeps no arrays")
+
+    @property
+    def stored(self) -> "Encoder":
+        """The encoder whose files hold this one's arrays."""
+        return self
+
+    @property
+    def runs_a_model(self) -> bool:
+        return "features.weights" in self.recipe.settings
+
+
+AnyEncoder = TypeVar("AnyEncoder", bound=type[Encoder])
+ENCODERS: dict[str, type[Encoder]] = {}
+
+
+def register(kind: AnyEncoder) -> AnyEncoder:
+    """Make an encoder known by its name to `index`, `search` and the rest."""
+    ENCODERS[kind.name] = kind
+    return kind
+
+
+def encoder_kind(name: str) -> type[Encoder]:
+    if name not in ENCODERS:
+        raise UsageError(f"cannot search by {name!r}; choose from {', '.join(ENCODERS)}")
+    return ENCODERS[name]
+
+
+def encoder_of(folder: Folder, recipe: Recipe | None, settings: Settings) -> Encoder | None:
+    """Return the encoder that follows a recipe, unless this program has other code for it or none."""
+    if not (recipe and recipe.encoder in ENCODERS and ENCODERS[recipe.encoder].version == recipe.version):
+        return None
+    own = dict(recipe.settings)
+    if own.get("features.weights") == settings.features.weights:
+        own.pop(MOVABLE, None)  # they may have moved since
+    features = settings.features.model_copy(update={name.partition(".")[2]: value for name, value in own.items()})
+    return ENCODERS[recipe.encoder](folder, recipe, settings.model_copy(update={"features": features}))
+
+
+def current_encoder(folder: Folder, state: State, settings: Settings, name: str) -> Encoder | None:
+    kind = ENCODERS.get(name)
+    return encoder_of(folder, kind.current_recipe(state, settings.features) if kind else None, settings)
+
+
+def serving_encoder(folder: Folder, state: State, settings: Settings, name: str) -> Encoder | None:
+    """Return the encoder of the index that answers searches by that name."""
+    return encoder_of(folder, state.recipes.get(state.indexes.get(name, "")), settings)

@@ -1,0 +1,183 @@
+"""The built-in encoders: gist, DINOv2, visual words, their topics, and the pyramid of dense SIFT."""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flobject_scale.encoders.base import Encoder, register
+from flobject_scale.encoders.batches import Batch
+from flobject_scale.encoders.feature_sets import patches_of
+from flobject_scale.names import DEFAULT_MODEL
+from flobject_scale.settings import Features
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Folder, versioned
+from flobject_scale.store.log import Recipe, State
+from flobject_scale.vision.words import Vocabulary
+
+if TYPE_CHECKING:
+    from flobject_scale.flda.model import Model
+
+TEXTONS = "index/textons"  # the folder of the dense SIFT words
+_VOCABULARY_VERSION = 1
+_SKETCH = 512
+
+
+@register
+class Gist(Encoder):
+    name = "gist"
+
+    def encode(self, pictures: Batch) -> list[np.ndarray]:
+        from flobject_scale.vision.gist import gist
+
+        return [gist(picture) for picture in pictures]
+
+    def vectors(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        from flobject_scale.vision.gist import scene_vectors
+
+        return scene_vectors(np.stack(arrays))
+
+
+@register
+class Learned(Encoder):
+    name = "learned"
+
+    @classmethod
+    def current_recipe(cls, state: State, features: Features) -> Recipe | None:
+        settings = _chosen(features, "weights", "model")
+        return Recipe(encoder=cls.name, version=cls.version, settings=settings) if features.weights else None
+
+    def encode(self, pictures: Batch) -> list[np.ndarray]:
+        return [tokens.scene() for tokens in pictures.tokens(self.settings)]
+
+
+@register
+class Words(Encoder):
+    """The nearest word to each patch, compared by their histogram."""
+
+    name, needs = "words", ("vocabulary",)
+
+    @classmethod
+    def current_recipe(cls, state: State, features: Features) -> Recipe | None:
+        if not (vocabulary := current_vocabulary(state, features)):
+            return None
+        settings = _chosen(features, "set", *(("weights", "model") if features.is_learned else ("patches",)))
+        return Recipe(encoder=cls.name, version=cls.version, settings=settings, files=(vocabulary,))
+
+    def encode(self, pictures: Batch) -> list[np.ndarray]:
+        vocabulary = load_vocabulary(self.folder, self.recipe.files[0])
+        tokens = pictures.tokens(self.settings) if self.runs_a_model else [None] * len(pictures)
+        return [vocabulary.words(patches_of(p, self.settings, own)) for p, own in zip(pictures, tokens, strict=True)]
+
+    def vectors(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        blocks = self._histograms(arrays)
+        # A topic that is absent still has a few tokens' worth of noise, which must not be scaled up to a whole block.
+        return _count_sketch((blocks / (blocks.sum(axis=2, keepdims=True) + 10)).reshape(len(arrays), -1))
+
+    def _histograms(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        from flobject_scale.flda.descriptors import word_histogram
+
+        return word_histogram(arrays, self.recipe.files[0].counts["words"])
+
+
+@register
+class Topics(Words):
+    """The same words, compared by their histogram and each topic's part of it."""
+
+    name, needs = "flda", ("model",)
+
+    @classmethod
+    def current_recipe(cls, state: State, features: Features) -> Recipe | None:
+        words, model = super().current_recipe(state, features), model_file(state, features)
+        if not (words and model and feature_id(words.files[0]) in model.recipe):
+            return None
+        return Recipe(encoder=cls.name, version=cls.version, settings=words.settings, files=(*words.files, model))
+
+    @property
+    def stored(self) -> Encoder:
+        own = self.recipe
+        recipe = Recipe(encoder=Words.name, version=Words.version, settings=own.settings, files=own.files[:1])
+        return Words(self.folder, recipe, self.settings)
+
+    def _histograms(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        from flobject_scale.flda.descriptors import topic_histograms
+
+        return topic_histograms(arrays, _load_model(self.folder, self.recipe.files[1]))
+
+
+@register
+class SiftPyramid(Encoder):
+    """Words of dense SIFT, compared by the intersection of their spatial pyramids."""
+
+    name, needs, rescores = "sift-pyramid", ("textons",), True
+
+    @classmethod
+    def current_recipe(cls, state: State, features: Features) -> Recipe | None:
+        textons = state.newest(TEXTONS)
+        return Recipe(encoder=cls.name, version=cls.version, files=(textons,)) if textons else None
+
+    def encode(self, pictures: Batch) -> list[np.ndarray]:
+        from flobject_scale.vision.siftflow.textons import texton_descriptors
+
+        textons = load_vocabulary(self.folder, self.recipe.files[0])
+        return [textons.words(texton_descriptors(picture)) for picture in pictures]
+
+    def vectors(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        from flobject_scale.vision.siftflow.textons import pyramid_histogram
+
+        return _count_sketch(np.array([pyramid_histogram(words) for words in arrays]))
+
+    def similarity(self, query: np.ndarray, arrays: Sequence[np.ndarray]) -> list[float]:
+        from flobject_scale.vision.siftflow.textons import pyramid_histogram
+
+        wanted = pyramid_histogram(query)
+        return [float(np.minimum(wanted, pyramid_histogram(words)).sum()) for words in arrays]
+
+
+def vocabulary_setup(features: Features) -> str:
+    return versioned(features.fingerprint(), _VOCABULARY_VERSION)
+
+
+def current_vocabulary(state: State, features: Features) -> File | None:
+    """Return the vocabulary of these settings. A store keeps one for each feature set that it has had."""
+    return next((f for f in state.of_kind("vocabulary") if f.recipe.startswith(vocabulary_setup(features))), None)
+
+
+def model_file(state: State, features: Features, name: str = DEFAULT_MODEL) -> File | None:
+    """Return the model of that name on this feature set, or failing that on the other."""
+    return max(state.of_kind(f"models/{name}"), key=lambda file: f"{features.set}-" in file.recipe, default=None)
+
+
+def feature_id(vocabulary: File) -> str:
+    return f"{vocabulary.notes['set']}-{vocabulary.sha256[:16]}"
+
+
+@lru_cache(maxsize=2)
+def load_vocabulary(folder: Folder, file: File) -> Vocabulary:
+    return Vocabulary(**tables.unpacked(folder.fetch(file)))
+
+
+@lru_cache(maxsize=1)
+def _load_model(folder: Folder, file: File) -> "Model":
+    from flobject_scale.flda.model import Model
+
+    return Model.from_arrays(tables.unpacked(folder.fetch(file)))
+
+
+def _chosen(features: Features, *names: str) -> dict[str, Any]:
+    return {f"features.{name}": getattr(features, name) for name in names}
+
+
+def _count_sketch(histograms: np.ndarray) -> np.ndarray:
+    """Return roots, so that distance is Hellinger's, each added with a fixed sign to one of 512 coordinates."""
+    places, signs = _hashes(histograms.shape[1])
+    roots = np.sqrt(histograms / histograms.sum(axis=1, keepdims=True))
+    return np.array([np.bincount(places, root * signs, _SKETCH) for root in roots], np.float32)
+
+
+@cache
+def _hashes(size: int) -> tuple[np.ndarray, np.ndarray]:
+    # An index outlives library versions, and numpy promises a stable stream only for a bit generator's raw output.
+    bits = np.random.PCG64(0).random_raw(size)
+    return np.argsort(bits) % _SKETCH, (bits & 1) * 2.0 - 1

@@ -1,0 +1,94 @@
+"""Learning visual words from a sample of the stored frames."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from flobject_scale.cluster.work import Work, timed
+from flobject_scale.encoders.batches import stored_batches
+from flobject_scale.encoders.builtin import TEXTONS, SiftPyramid, current_vocabulary, vocabulary_setup
+from flobject_scale.encoders.feature_sets import patches_of
+from flobject_scale.encoders.sample import Sample, spread_sample
+from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, cache_tokens, token_files
+from flobject_scale.settings import Features, Settings
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Outbox
+from flobject_scale.vision.words import Vocabulary
+
+_SAMPLE_FRAMES = 300
+_PATCHES_A_WORD = 60
+
+
+class _Task(NamedTuple):
+    outbox: Outbox
+    settings: Settings
+    place: str
+    recipe: str
+    sample: Sample
+    corpus_frames: int
+    tokens: list[File]
+
+
+@timed("vocabulary")
+def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
+    """Learn the feature set's words. Unless asked, only when there are none or the corpus has outgrown them."""
+    features, usable = work.settings.features, work.catalogue.total("usable")
+    old, recipe = current_vocabulary(work.state, features), work.recipe(vocabulary_setup(features))
+    if not usable or (old and old.recipe == recipe):
+        return
+    if old and not on_request and not work.has_outgrown(old.counts["frames"], usable):
+        return
+    sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
+    if features.is_learned:
+        cache_tokens(work, SAMPLED, sample.shards, set(sample.content_hash.tolist()))
+    work.progress.note(f"vocabulary: learning {features.words:,} words from {len(sample.row):,} frames")
+    task = _Task(work.outbox, work.settings, "vocabulary", recipe, sample, usable, token_files(work.state, features))
+    replaced = [file for file in work.state.of_kind("vocabulary") if file.notes["set"] == features.set]
+    work.commit(list(work.pool.map(_learn, [task])), replaced)
+
+
+@timed("vocabulary")
+def learn_textons(work: Work) -> None:
+    """Learn the dense SIFT words of an index by `sift-pyramid`. They are kept until the corpus outgrows them."""
+    usable, old = work.catalogue.total("usable"), work.state.newest(TEXTONS)
+    if SiftPyramid.name in work.indexes and usable and (not old or work.has_outgrown(old.counts["frames"], usable)):
+        from flobject_scale.vision.siftflow.textons import WORDS
+
+        sample, settings = spread_sample(work, "usable", _SAMPLE_FRAMES), Settings(features=Features(words=WORDS))
+        work.progress.note(f"index: learning {WORDS} words of dense SIFT from {len(sample.row):,} frames")
+        task = _Task(work.outbox, settings, TEXTONS, "", sample, usable, [])
+        work.commit(list(work.pool.map(_learn, [task])), work.state.of_kind(TEXTONS))
+
+
+def vocabulary_of(pictures: Iterable[tuple[int, np.ndarray]], count: int, settings: Features) -> Vocabulary:
+    """Return the words of `count` numbered grids of patch descriptors, which may come in any order."""
+    each, patches = -(-settings.words * _PATCHES_A_WORD // count), {}
+    for number, grid in pictures:
+        descriptors = grid.reshape(-1, grid.shape[-1])
+        order = np.random.default_rng([settings.seed, number]).permutation(len(descriptors))
+        patches[number] = descriptors[order[:each]]
+    sample = np.concatenate([patches.pop(number) for number in sorted(patches)])
+    return Vocabulary.learn(sample, settings.words, seed=settings.seed)
+
+
+def _learn(task: _Task) -> File:
+    from flobject_scale.vision.siftflow.textons import texton_descriptors
+
+    sample, settings, folder = task.sample, task.settings, task.outbox.folder
+    cached = TokenCache(folder, task.tokens)
+
+    def described() -> Iterator[tuple[int, np.ndarray]]:
+        for number, positions in sample.by_shard():
+            batches = stored_batches(folder, sample.shards[number], sample.row[positions])
+            pictures = (picture for batch in batches for picture in batch.pictures)
+            for position, picture in zip(positions, pictures, strict=True):
+                if task.place == TEXTONS:
+                    yield position, texton_descriptors(picture)
+                else:
+                    yield position, patches_of(picture, settings, cached.get(int(sample.content_hash[position])))
+
+    data = tables.packed(vars(vocabulary_of(described(), len(sample.row), settings.features)))
+    counts = {"words": settings.features.words, "frames": task.corpus_frames, "sampled": len(sample.row)}
+    notes = {"set": settings.features.set}
+    return task.outbox.put(task.place, "npz", data, recipe=task.recipe, counts=counts, notes=notes)

@@ -1,0 +1,75 @@
+"""What a store keeps so that questions about labels stay cheap: the labelled images' own index, and their tokens."""
+
+from functools import partial
+
+import pyarrow as pa
+
+from flobject_scale.cluster.work import Work, timed
+from flobject_scale.encoders.base import Encoder, serving_encoder
+from flobject_scale.encoders.token_cache import LABELLED, SAMPLED, TokenCache, cache_tokens, put_tokens
+from flobject_scale.labels.label_rows import current_detector, labelled_sources
+from flobject_scale.search.blocks import Block
+from flobject_scale.store.entries import Shard
+from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.label_tables import labelled_images
+from flobject_scale.store.log import State
+
+LABELLED_INDEX = "index/labelled"
+
+
+def labelled_index(state: State, encoder: Encoder) -> File | None:
+    file, labels = state.newest(LABELLED_INDEX), state.newest("labels")
+    return file if file and labels and file.recipe == _recipe(labels, encoder) else None
+
+
+@timed("index")
+def index_labelled(work: Work) -> None:
+    """Give the labelled images one block of their own, so that `parse` and `detect` search nothing else."""
+    labels = work.state.newest("labels")
+    encoder = serving_encoder(work.folder, work.state, work.settings, work.settings.features.scene_kind)
+    if not (labels and encoder):
+        return
+    old = labelled_index(work.state, encoder)
+    if old and old.counts["frames"] == labels.counts["rows"]:
+        return
+    sources = labelled_sources(work.catalogue)
+    shards = work.catalogue.shards_of(sources)
+    is_ready = shards and all(encoder.recipe.key in shard.features for shard in shards)
+    if is_ready and not (old and old.counts["frames"] == sum(source.usable for source in sources)):
+        build = partial(_index, work.outbox, encoder, _recipe(labels, encoder), [each.source_id for each in sources])
+        work.commit(list(work.pool.map(build, [shards])), work.state.of_kind(LABELLED_INDEX))
+
+
+def cache_labelled_tokens(work: Work) -> None:
+    features = work.settings.features
+    if features.is_learned and work.state.newest("labels") and not current_detector(work.state, features):
+        hashes = set(labelled_images(work.catalogue)["content_hash"].to_pylist())
+        cache_tokens(work, LABELLED, work.catalogue.shards_of(labelled_sources(work.catalogue)), hashes)
+
+
+def forget_lookups(work: Work) -> None:
+    """Drop what is kept of pictures that are no longer labelled, and all other tokens."""
+    labels, index = work.state.newest("labels"), work.state.of_kind(LABELLED_INDEX)
+    stale = [file for file in index if not (labels and file.recipe.startswith(labels.sha256[:16]))]
+    weights = work.settings.features.weights
+    stale += [file for file in work.state.of_kind(LABELLED) if weights and file.recipe != weights]
+    cache = TokenCache(work.folder, (file for file in work.state.of_kind(LABELLED) if file not in stale))
+    wanted, new = set(labelled_images(work.catalogue)["content_hash"].to_pylist() if cache else ()), []
+    for file, hashes in cache.hashes.items():
+        if not wanted.issuperset(hashes):
+            own = TokenCache(work.folder, [file])
+            stale.append(file)
+            if kept := {key: own[key] for key in hashes if key in wanted}:
+                new.append(put_tokens(work.outbox, LABELLED, file.recipe, kept, file.span))
+    if stale := stale + work.state.of_kind(SAMPLED):
+        work.commit(new, stale)
+
+
+def _recipe(labels: File, encoder: Encoder) -> str:
+    return f"{labels.sha256[:16]}-{encoder.recipe.key}"
+
+
+def _index(outbox: Outbox, encoder: Encoder, recipe: str, source_ids: list[str], shards: list[Shard]) -> File:
+    wanted = pa.array(source_ids)
+    block = Block.joined(Block.of_shard(outbox.folder, shard, encoder, wanted) for shard in shards)
+    return block.put(outbox, LABELLED_INDEX, None, recipe)

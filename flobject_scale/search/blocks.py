@@ -1,0 +1,104 @@
+"""An index's blocks: which frame each vector is, and the vector in half precision. They are memory-mapped Arrow files.
+
+A removed frame leaves a tombstone, a row of zeros, so that the others keep their numbers.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from flobject_scale.encoders.base import Encoder
+from flobject_scale.encoders.encoding import stored_arrays
+from flobject_scale.store import mirror, tables
+from flobject_scale.store.entries import Shard
+from flobject_scale.store.folder import File, Folder, Outbox
+
+BLOCK_ROWS = 2**17
+FRAME = np.dtype([("source_id", "S32"), ("time", "f8"), ("shot_start", "f8"), ("shot_end", "f8"), ("moving", "?")])
+_MAPPED_BYTES = 2**24  # a smaller file is read whole, and so is checked against the log
+
+
+class Block:
+    """`frames` are of the type `FRAME`, with NaN for a still's times. `arrays` are for an encoder that rescores."""
+
+    def __init__(self, frames: np.ndarray, vectors: np.ndarray, arrays: np.ndarray | None = None) -> None:
+        self.frames, self.vectors, self.arrays = frames, vectors, arrays
+
+    @classmethod
+    def open(cls, folder: Folder, file: File) -> Self:
+        source = pa.memory_map(mirror.local_path(folder, file)) if is_mapped(file) else folder.fetch(file)
+        return cls._decoded(folder, file, source)
+
+    @classmethod
+    def read(cls, folder: Folder, file: File) -> Self:
+        return cls._decoded(folder, file, folder.fetch(file))
+
+    @classmethod
+    def _decoded(cls, folder: Folder, file: File, source: pa.NativeFile | bytes) -> Self:
+        try:
+            frames, *matrices = pa.ipc.open_file(source).get_batch(0).columns
+        except (OSError, pa.ArrowException):
+            raise folder.damage(file, "damaged") from None
+        rest = (each.values.to_numpy().reshape(-1, each.type.list_size) for each in matrices)
+        return cls(np.frombuffer(frames.buffers()[1] or b"", FRAME, len(frames)), *rest)
+
+    @classmethod
+    def of_shard(cls, folder: Folder, shard: Shard, encoder: Encoder, source_ids: pa.Array | None = None) -> Self:
+        """Return the block of a shard's frames that are not blank: all of them, or some sources'."""
+        table = tables.read_columns(
+            folder, shard.file, ["frame_id", "time", "shot_start", "shot_end", "moving", "blank"]
+        )
+        kept = ~table["blank"].to_numpy() & (True if source_ids is None else tables.is_of(table, source_ids))
+        frames = frames_in(table.append_column("source_id", tables.source_ids(table)))
+        groups = list(stored_arrays(folder, shard, encoder))
+        vectors = np.concatenate([encoder.vectors(group) for group in groups], dtype=np.float16)
+        return cls(frames, vectors, np.concatenate(groups) if encoder.rescores else None).take(kept)
+
+    @classmethod
+    def joined(cls, blocks: Iterable["Block"]) -> Self:
+        return cls(*map(np.concatenate, zip(*(block._columns for block in blocks), strict=True)))
+
+    @property
+    def is_live(self) -> np.ndarray:
+        return self.frames["source_id"] != b""
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(*(column[rows] for column in self._columns))
+
+    def without(self, source_ids: Sequence[str]) -> Self:
+        """Return it with tombstones for those sources' frames."""
+        is_gone, columns = np.isin(self.frames["source_id"], as_ids(source_ids)), [c.copy() for c in self._columns]
+        for column in columns:
+            column[is_gone] = np.zeros((), column.dtype)
+        return type(self)(*columns)
+
+    def put(self, outbox: Outbox, place: str, span: tuple[int, int] | None, recipe: str = "") -> File:
+        frames, *matrices = self._columns
+        columns = [pa.Array.from_buffers(pa.binary(FRAME.itemsize), len(frames), [None, pa.py_buffer(frames)])]
+        columns += [pa.FixedSizeListArray.from_arrays(each.ravel(), each.shape[1]) for each in matrices]
+        batch, sink = pa.record_batch(columns, ["frame", "vector", "array"][: len(columns)]), pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        counts = {"rows": len(frames), "frames": int(self.is_live.sum())}
+        return outbox.put(place, "arrow", sink.getvalue().to_pybytes(), recipe=recipe, span=span, counts=counts)
+
+    @property
+    def _columns(self) -> list[np.ndarray]:
+        return [self.frames, self.vectors, *([] if self.arrays is None else [self.arrays])]
+
+
+def is_mapped(file: File) -> bool:
+    return file.size >= _MAPPED_BYTES
+
+
+def frames_in(table: pa.Table | Mapping[str, pa.Array]) -> np.ndarray:
+    frames = np.zeros(len(table["time"]), FRAME)
+    for name in FRAME.names or ():
+        frames[name] = table[name].to_numpy(zero_copy_only=False)
+    return frames
+
+
+def as_ids(source_ids: Iterable[str]) -> np.ndarray:
+    return np.array(sorted(source_ids), FRAME["source_id"])

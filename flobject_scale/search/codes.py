@@ -1,0 +1,131 @@
+"""An index's short codes, in FAISS. One coarse quantizer serves the store, and the codes are kept in a few segments."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import faiss
+import numpy as np
+
+from flobject_scale.store import mirror
+from flobject_scale.store.folder import File, Folder, Notes
+from flobject_scale.store.index_files import COMPACT_BYTES
+
+ROW_BITS = 20  # a vector's id is its block's first serial, and then its row there
+_POINTS_A_LIST, _ITERATIONS = 40, 8
+_MOST_LISTS = 2**14
+_TRIALS, _DEPTH = 200, 10
+_CHUNK = 16_384
+_RESCORED = (40, 80, 160, 320, 640)  # candidates, whose exact distances decide
+
+
+class Quantizer(NamedTuple):
+    data: bytes  # a trained index with nothing in it
+    notes: Notes
+
+
+def lists_for(rows: int) -> int:
+    return max(min(round(2 * rows**0.5), rows // _POINTS_A_LIST, _MOST_LISTS), 1)
+
+
+def sample_size(rows: int) -> int:
+    return min(max(lists_for(rows) * _POINTS_A_LIST, 100_000), rows)
+
+
+def train(sample: np.ndarray, rows: int, kind: str, recall: float) -> Quantizer:
+    """Return the quantizer for a corpus of so many rows, with the fewest probes that reach the recall on a sample."""
+    size, lists, random = sample.shape[1], lists_for(rows), np.random.default_rng(0)
+    reduction = f"PCA{COMPACT_BYTES}," if kind == "compact" and size > COMPACT_BYTES else ""
+    index = faiss.index_factory(size, f"{reduction}IVF{lists},SQ8")
+    faiss.extract_index_ivf(index).cp.niter = _ITERATIONS
+    index.train(as_float32(sample[np.sort(random.permutation(len(sample))[: lists * _POINTS_A_LIST])]))
+    data = faiss.serialize_index(index).tobytes()
+    _add(index, sample, np.arange(len(sample)))
+    # A stored vector lies among its own neighbours, and would pass with one probe. A picture from elsewhere does not.
+    trials = sample[random.integers(len(sample), size=(_TRIALS, 2))].astype(np.float32).mean(axis=1)
+    return Quantizer(data, {"type": kind, "lists": lists, **_tuned(index, sample, trials, recall)})
+
+
+def encoded(quantizer: bytes, parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> bytes:
+    """Return the segment of some vectors and their ids."""
+    index = _loaded(quantizer)
+    for vectors, ids in parts:
+        _add(index, vectors, ids)
+    return faiss.serialize_index(index).tobytes()
+
+
+def merged(segments: Iterable[bytes]) -> bytes:
+    """Return one segment for several of the same quantizer."""
+    indexes = map(_loaded, segments)
+    first = next(indexes)
+    for other in indexes:
+        first.merge_from(other, 0)
+    return faiss.serialize_index(first).tobytes()
+
+
+class Segments:
+    """Memory-mapped segments of one quantizer. A query is assigned to its lists once, for all of them."""
+
+    def __init__(self, folder: Folder, files: Sequence[File]) -> None:
+        self._indexes = [open_index(folder, file) for file in files]
+        self._inverted = [faiss.extract_index_ivf(index) for index in self._indexes]
+        first = self._indexes[0]
+        self._reduction = first.chain.at(0) if isinstance(first, faiss.IndexPreTransform) else None
+        self._lists, self._probes = int(files[0].notes["lists"] or 0), int(files[0].notes["probes"] or 0)
+
+    def nearest(self, query: np.ndarray, count: int, widening: float = 1) -> np.ndarray:
+        """Return the ids of the nearest codes, in so many times the usual number of lists."""
+        point = self._reduction.apply(query[None]) if self._reduction else query[None]
+        probes = min(round(self._probes * widening), self._lists)
+        near, lists = self._inverted[0].quantizer.search(point, probes)
+        distances = np.empty((len(self._inverted), count), np.float32)
+        ids, parameters = np.empty(distances.shape, np.int64), faiss.SearchParametersIVF(nprobe=probes)
+        for number, inverted in enumerate(self._inverted):
+            x, *rest = map(faiss.swig_ptr, (point, lists, near, distances[number], ids[number]))
+            inverted.search_preassigned_c(1, x, count, *rest, False, parameters)
+        best = ids[0] if len(ids) == 1 else ids.ravel()[np.argpartition(distances.ravel(), count)[:count]]
+        return best[best >= 0]
+
+
+def open_index(folder: Folder, file: File) -> faiss.Index:
+    try:
+        return faiss.read_index(mirror.local_path(folder, file), faiss.IO_FLAG_MMAP_IFC)
+    except RuntimeError:
+        raise folder.damage(file, "damaged") from None
+
+
+def as_float32(vectors: np.ndarray) -> np.ndarray:
+    """Convert from half precision, several times as fast as numpy does."""
+    halves = np.ascontiguousarray(vectors, np.float16)
+    return faiss.ScalarQuantizer(halves.shape[1], faiss.ScalarQuantizer.QT_fp16).decode(halves.view(np.uint8))
+
+
+def _loaded(data: bytes) -> faiss.Index:
+    return faiss.deserialize_index(np.frombuffer(data, np.uint8))
+
+
+def _add(index: faiss.Index, vectors: np.ndarray, ids: np.ndarray) -> None:
+    for start in range(0, len(ids), _CHUNK):
+        index.add_with_ids(as_float32(vectors[start : start + _CHUNK]), ids[start : start + _CHUNK])
+
+
+def _tuned(index: faiss.Index, sample: np.ndarray, trials: np.ndarray, recall: float) -> Notes:
+    """Return the fewest candidates, and then the fewest lists, that find this share of the exact nearest neighbours."""
+    lists, exact = faiss.extract_index_ivf(index).nlist, faiss.ResultHeap(len(trials), _DEPTH)
+    for start in range(0, len(sample), _CHUNK):
+        squares, rows = faiss.knn(trials, as_float32(sample[start : start + _CHUNK]), _DEPTH)
+        exact.add_result(squares, rows + start)
+    exact.finalize()
+    limits = exact.D[:, -1:] * 1.0001  # by distance, as a corpus may hold the same picture many times
+
+    def found(probes: int, rescored: int) -> float:
+        rows = index.search(trials, rescored, params=faiss.SearchParametersIVF(nprobe=probes))[1]
+        squares = [
+            np.square(as_float32(sample[own]) - trial).sum(axis=1) for own, trial in zip(rows, trials, strict=True)
+        ]
+        return float(np.sum((squares <= limits) & (rows >= 0), axis=1).clip(max=_DEPTH).mean() / _DEPTH)
+
+    rescored = next((count for count in _RESCORED if found(lists, count) >= (3 + recall) / 4), _RESCORED[-1])
+    probes, goal = min(4, lists), min(recall, recall * found(lists, rescored) + 0.005)
+    while (reached := found(probes, rescored)) < goal and probes < lists:
+        probes = min(round(probes * 1.2), lists)
+    return {"probes": probes, "rescored": rescored, "recall": round(reached, 4)}

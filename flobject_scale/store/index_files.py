@@ -1,0 +1,72 @@
+"""Which of the store's files make up one index."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple, Self, cast
+
+from flobject_scale.store import format1
+from flobject_scale.store.folder import File
+from flobject_scale.store.log import State
+
+FLAT_ROWS = 10_000  # fewer frames need no codes: an exact search of them takes about a millisecond
+COMPACT_BYTES = 128  # of a code of the compact type
+_FRAME_BYTES, _ID_BYTES = 57, 8
+
+
+class IndexFiles(NamedTuple):
+    """Each shard lies within one block, and each block within one segment at most. Both lists are in order."""
+
+    place: str
+    blocks: list[File]  # of frames and their vectors
+    segments: list[File]  # of short codes
+    quantizer: File | None  # the newest; a segment carries its own
+
+    @classmethod
+    def of(cls, state: State, key: str) -> Self:
+        files = sorted(state.of_kind(f"index/{key}"), key=lambda file: file.span or (-1, -1))
+        blocks = [file for file in files if file.path.endswith(".arrow")]
+        segments = [file for file in files if file.span and file.path.endswith(".faiss")]
+        return cls(f"index/{key}", blocks, segments, next((file for file in files if not file.span), None))
+
+    @property
+    def frames(self) -> int:
+        return sum(block.counts["frames"] for block in self.blocks)
+
+    def by_segment(self) -> dict[File | None, list[File]]:
+        """Return each segment's blocks, and under None those that have no codes."""
+        starts = [span_of(segment)[0] for segment in self.segments]
+        groups: dict[File | None, list[File]] = {segment: [] for segment in (*self.segments, None)}
+        for block in self.blocks:
+            before = bisect_right(starts, span_of(block)[0]) - 1 if starts else -1
+            is_coded = before >= 0 and self.segments[before].overlaps(*span_of(block))
+            groups[self.segments[before] if is_coded else None].append(block)
+        return groups
+
+    def gaps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        """Yield the ranges of serials that no block covers."""
+        for first, end in (*map(span_of, self.blocks), (stop, stop)):
+            if first > start:
+                yield start, first
+            start = max(start, end)
+
+
+def span_of(*files: File) -> tuple[int, int]:
+    """Return the range of serials from the first file's to the last's."""
+    first, last = (cast(tuple[int, int], file.span) for file in (files[0], files[-1]))
+    return first[0], last[1]
+
+
+def indexed_frames(state: State, by: str) -> int:
+    """Return how many frames a search by that encoder can find."""
+    if not (key := state.indexes.get(by)):
+        return 0
+    return sum(rows.counts["frames"] for rows, _ in format1.index_files(state, by)) or IndexFiles.of(state, key).frames
+
+
+def bytes_a_frame(frames: int, dimensions: int, kind: str) -> tuple[int, int]:
+    """Return the size of an index of that type, and of the part of it that every query goes through."""
+    block = _FRAME_BYTES + 2 * dimensions
+    if kind == "flat" or frames < FLAT_ROWS:
+        return block, block
+    code = _ID_BYTES + (min(dimensions, COMPACT_BYTES) if kind == "compact" else dimensions)
+    return block + code, code
