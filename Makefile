@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup model demo test bench lint docs
+.PHONY: setup model peers demo test bench lint docs
 
 setup: $(VENV)/.ready
 
@@ -20,7 +20,15 @@ demo: setup
 test: model
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-bench: model
+# Peers for the benchmarks, apart because autofaiss needs an older numpy.
+peers: .venv-peers/.ready
+
+.venv-peers/.ready:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet autofaiss==2.18.0 faiss-cpu==1.16.1 pyarrow==21.0.0 pylance==15.0.0
+	touch $@
+
+bench: model peers
 	$(BIN)/python -m benchmarks
 
 lint: setup

@@ -11,7 +11,7 @@ from flobject_scale.vision.picture import scaled
 from tests.support.films import scenery, write_video
 
 FRAMES_A_FILM = sized(216, 24)  # cuts and repeated frames leave about 200 pairs
-GISTS_A_PART = 2500
+GISTS_A_PART = sized(2500, 125)
 
 
 def by_clip(paths):

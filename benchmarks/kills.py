@@ -112,7 +112,7 @@ def is_whole(view, clean):
 
 
 def trial(bench, number, job, place, clean):
-    choose, on_ray = random.Random(number), job != "remove" and number % 10 == 9
+    choose, on_ray = random.Random(number), job != "remove" and number % 11 == 10
     at, side = choose.randrange(len(clean.operations)), choose.choice(["before", "after"])
     store = quick_store(uri := bench.new_store(job, place, f"run{number}"))
     faults = s3.random_faults(0.05, number, stalls=True, throttling=True)

@@ -7,11 +7,8 @@ import numpy as np
 
 from benchmarks.common import WORKERS, camvid_pairs, cpu_seconds, data, parser_of, scratch, sized, table
 from benchmarks.retrieval import category, clip_frames, lmo, right_video_first
-from flobject_scale import open_store
+from flobject_scale import evaluate, open_store
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.evaluation.motion import evaluate_motion
-from flobject_scale.evaluation.retrieval import evaluate_retrieval
-from flobject_scale.store.reader import current_state
 
 QUICK = {"features.words": 20}  # words play no part here
 
@@ -29,10 +26,7 @@ def scenes(folder):
     labels.write_text("path,label,split\n" + "".join(lines))
     store.index("sift-pyramid")
     for by, rerank in (("gist", True), ("sift-pyramid", False)):
-        result = evaluate_retrieval(
-            store.searcher, current_state(store.folder), str(labels), store.progress, by=by, rerank=rerank
-        )
-        print(*result.lines(), sep="\n")
+        print(evaluate.retrieval(labels, store=store, by=by, rerank=rerank))
 
     times = []
     for query in lmo("test")[:20]:
@@ -70,11 +64,7 @@ def motion(folder):
     )
     traffic = indexed(folder / "others", [data("clips/traffic"), data("motion-masks/videos")])
     for title, store, asked in (("motion-masks", masks, masks), ("CamVid's val, from other videos", traffic, drive)):
-        tested = asked.folder, current_state(asked.folder)
-        result = evaluate_motion(
-            store.searcher, current_state(store.folder), tested, store.progress, queries=sized(50, 2)
-        )
-        print(title, *result.lines(), sep="\n")
+        print(title, evaluate.motion(store=store, test_store=asked.folder.uri, queries=sized(50, 2)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -5,16 +5,17 @@ import tracemalloc
 from contextlib import contextmanager
 
 import numpy as np
-import pyarrow as pa
 import tomotopy
 
 from benchmarks.common import WORKERS, cpu_seconds, data, parser_of, scratch, sized, table
 from flobject_scale import Priors, fit_flda, open_store
 from flobject_scale.progress import Progress
 from flobject_scale.store import tables
-from flobject_scale.store.ledger import COUNTS, put_frames
+from flobject_scale.store.entries import COUNTS, Receipt, frame_id
+from flobject_scale.store.shards import put_frames, with_features
 from flobject_scale.upkeep.opening import working
 from tests.support.stores import rows
+from tests.support.vectors import film_rows
 
 SWEEPS, HELD_OUT, SEEDS = sized((100, 30, 12), (2, 2, 1))
 SWEEP_SECONDS = []
@@ -22,7 +23,8 @@ SWEEP_SECONDS = []
 
 def moving_pairs(store):
     """Each pair's words and independent motion."""
-    for frame, features in zip(rows(store), rows(store, "features"), strict=True):
+    words = (row for row in rows(store, "features") if "words" in row)
+    for frame, features in zip(rows(store), words, strict=True):
         if frame["moving"]:
             yield np.array(features["words"]), np.float32(frame["motion"]).reshape(-1, 2)
 
@@ -59,25 +61,16 @@ def copied_pairs(folder, tokens):
     store = open_store(folder, workers=0, quiet=True)
     store.extract(data("clips/people/mmaction-basketball.mp4"))
     with working(store.folder, {}, store.progress, workers=0) as work, work.writer.transaction():
-        [frames], [features], [receipt] = (
-            work.state.of_kind("frames"),
-            work.state.of_kind("features"),
-            work.ledger.receipts(),
-        )
-        rows, described = (pa.concat_tables([tables.read(work.folder, file)] * 20) for file in (frames, features))
-        counts = {name: 20 * getattr(receipt, name) for name in COUNTS}
-        each = sum(
-            len(words) for words, moving in zip(described["words"], rows["moving"], strict=True) if moving.as_py()
-        )
+        [shard], copies = work.catalogue.shards.rows(), np.arange(20 * work.catalogue.total("frames")) // 20
+        frames = tables.read(work.folder, shard.file).take(copies)
+        features = {key: tables.read(work.folder, file).take(copies) for key, file in shard.features.items()}
+        each = 20 * sum(words.size for words, _ in moving_pairs(store))
         for number in range(-(-tokens // each)):
-            renamed = rows.set_column(1, "source", [[f"copy{number}"] * len(rows)])
-            shard, receipts = put_frames(
-                work.writer.outbox, renamed, [receipt._replace(source=f"copy{number}", **counts)]
-            )
-            place, copy = f"features/{features.recipe}", tables.encoded(described)
-            work.commit([shard, work.writer.outbox.put(place, "parquet", copy, recipe=features.recipe, inputs=[shard])])
-            work.ledger.enter(receipts)
-        work.commit_ledger()
+            counts = {name: 20 * getattr(shard, name) for name in COUNTS}
+            source, *others = film_rows(number, [Receipt(piece=0, outcome="done", serial=work.serial, **counts)])
+            renamed = frames.set_column(0, "frame_id", [[frame_id(source.source_id, n) for n in range(len(frames))]])
+            copy = with_features(work.outbox, put_frames(work.outbox, renamed), features)
+            work.commit(put=[source, *others, copy.numbered(work.serial, work.serial + 1)], serial=work.serial + 1)
     return folder
 
 

@@ -1,4 +1,4 @@
-"""200,000 pairs beside 20,000; an index of a million vectors; and 20,000 clips in S3. Run again, it resumes."""
+"""200,000 pairs beside 20,000, and 20,000 clips in S3. Run again, it resumes."""
 
 import json
 import os
@@ -9,24 +9,14 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
-import faiss
-import numpy as np
 import psutil
-import pyarrow as pa
 
 from benchmarks import crops
-from benchmarks.common import FLOBJECT, WORKER_OPTIONS, data, decoded, parser_of, sized, table
-from flobject_scale import gist, open_store
-from flobject_scale.cluster.pool import one_thread
+from benchmarks.common import FLOBJECT, WORKER_OPTIONS, parser_of, sized, table
+from flobject_scale import open_store
 from flobject_scale.media import jpeg
-from flobject_scale.search.build import build, shard_rows
-from flobject_scale.search.shard import Shard, put_shard
-from flobject_scale.settings import Access, Index
-from flobject_scale.store.folder import Folder, Outbox
-from flobject_scale.vision.gist import scene_vectors
 from tests.support import s3
 from tests.support.films import scenery, shot, write_video
 
@@ -49,7 +39,7 @@ def watched(command):
     def listen():
         for line in run.stderr:
             print(line, end="", file=sys.stderr)
-            ended.extend([line] * (", took " in line))
+            ended.extend([line] * (", took " in line and line.startswith(STAGES)))
 
     threading.Thread(target=listen).start()
     seconds, peaks, spent = defaultdict(float), defaultdict(int), defaultdict(float)
@@ -96,83 +86,6 @@ def pairs(folder, size):
     table(["pairs", "trained on or held out", *STAGES, "store, MB"], rows)
 
 
-def median_milliseconds(function, queries):
-    times, answers = [], []
-    for query in queries:
-        started = time.process_time()
-        answers.append(function(query))
-        times.append(time.process_time() - started)
-    return 1000 * float(np.median(times)), answers
-
-
-def index(folder, count=VECTORS):
-    vectors = np.concatenate([scene_vectors(part) for part in crops.gists(folder / "gists", count)])
-    others = sorted(data("motion-masks/videos").glob("davis-*"))
-    frames = (frame for video in others for frame in islice(decoded(video), 0, 48, 3))
-    queries, exact = scene_vectors(np.array([gist(frame) for frame in frames])), faiss.IndexFlatL2(vectors.shape[1])
-    exact.add(vectors)
-    truth = exact.search(queries, 10)[1]
-    rows = []
-    for kind in ("ivf", "compact"):
-        outbox, shards, size, started = Outbox(Folder(str(folder / kind), Access()), 0), {}, 0, time.process_time()
-        for first in range(0, count, shard_rows(kind)):
-            part = vectors[first : first + shard_rows(kind)]
-            built = build(part, None, kind, Index().recall)
-            files = put_shard(outbox, "gist", ("", ""), built, frames_of_films(len(part)), [])
-            shards[first], size = Shard(outbox.folder, files), size + files.rows.size + files.vectors.size
-
-        def nearest(query, shards=shards):
-            found = ((first, shard.search(query, 10)) for first, shard in shards.items())
-            return [
-                n
-                for _, n in sorted(
-                    (d, first + n) for first, (ds, ns, _) in found for d, n in zip(ds, ns.to_pylist(), strict=True)
-                )[:10]
-            ]
-
-        building = round(time.process_time() - started)
-        ours, answers = median_milliseconds(nearest, queries)
-        plain, _ = median_milliseconds(lambda query: exact.search(query[None], 10), queries[::10])
-        recall = float(np.mean([np.isin(wanted, found) for wanted, found in zip(truth, answers, strict=True)]))
-        rows.append(
-            (
-                kind,
-                len(shards),
-                "{probes} of {lists}".format(**built.notes),
-                recall,
-                ours,
-                plain,
-                plain / ours,
-                size / count,
-                building,
-            )
-        )
-    table(
-        [
-            "type",
-            "shards",
-            "probes",
-            "recall at 10",
-            "ms",
-            "exact, ms",
-            "times faster",
-            "bytes a vector",
-            "built in, s",
-        ],
-        rows,
-    )
-
-
-def frames_of_films(count):
-    """The rows of films of ten minutes each."""
-    film, times = np.divmod(np.arange(count), 600)
-    columns = dict.fromkeys(("time", "shot_start", "shot_end"), times.astype(float))
-    columns |= {"frame_id": [f"{n:032x}-0" for n in film], "source": [f"s3://footage/2026/{n:06d}.mp4" for n in film]}
-    return pa.table(
-        columns | {"moving": times > 0, "shard": [f"frames/{n // 3:036d}" for n in film], "row": np.int32(times)}
-    )
-
-
 def many_clips(folder, count=CLIPS):
     kinds = [write_video(folder / "tiny.mp4", shot(seed, 2, 96, 64)).read_bytes() for seed in range(KINDS)]
     (folder / "query.jpg").write_bytes(jpeg.encode(scenery(7, 96, 64), 90))
@@ -183,7 +96,9 @@ def many_clips(folder, count=CLIPS):
             list(
                 threads.map(
                     lambda n: client.put_object(
-                        Bucket="bench", Key=f"clips/{n // 1000}/{n}.mp4", Body=kinds[n % KINDS]
+                        Bucket="bench",
+                        Key=f"clips/{n // 1000}/{n}.mp4",
+                        Body=kinds[n % KINDS] + bytes(8) + n.to_bytes(4),
                     ),
                     range(count),
                 )
@@ -212,7 +127,7 @@ def many_clips(folder, count=CLIPS):
 
 
 def main():
-    parser = parser_of(__doc__, ["pairs", "index", "clips"])
+    parser = parser_of(__doc__, ["pairs", "clips"])
     parser.add_argument("--out", type=Path, default=OUT)
     parser.add_argument(
         "--size", type=int, default=SIZE, help="the pairs' short side; the default 256 takes four times as long"
@@ -220,10 +135,7 @@ def main():
     options = parser.parse_args()
     for part in options.parts:
         folder = options.out.resolve() / part
-        if part == "index":
-            with one_thread():
-                index(folder)
-        elif part == "pairs":
+        if part == "pairs":
             pairs(folder, options.size)
         else:
             many_clips(folder)

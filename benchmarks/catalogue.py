@@ -1,0 +1,234 @@
+"""A store of a million sources against one of a thousand, and the files of one long film.
+
+The sources are metadata alone: their frames files and most of their index blocks are listed, and do not exist.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import time
+from collections import defaultdict
+from pathlib import Path
+from urllib.request import urlopen
+
+import numpy as np
+import psutil
+
+from benchmarks.common import FLOBJECT, data, decoded, parser_of, scratch, sized, table
+from flobject_scale import open_store
+from flobject_scale.cluster.pool import LocalPool
+from flobject_scale.media import jpeg
+from flobject_scale.search import codes
+from flobject_scale.search.blocks import BLOCK_ROWS, FRAME, Block
+from flobject_scale.store import tables
+from flobject_scale.store.entries import Receipt, Shard
+from flobject_scale.store.folder import Blob, File
+from flobject_scale.store.index_files import IndexFiles
+from flobject_scale.store.shards import put_frames, with_features
+from flobject_scale.upkeep.opening import working
+from tests.support import s3
+from tests.support.films import write_video
+from tests.support.serving import served
+from tests.support.vectors import film_rows
+
+SOURCES, REPEATS = sized((1000, 1_000_000), (70, 700)), sized(5, 1)
+PIECES, FILMS_A_SHARD = (110, 110, 110, 70), 7
+SHARD_ROWS = FILMS_A_SHARD * sum(PIECES)
+SHARDS_A_BLOCK, BLOCKS_A_SEGMENT = BLOCK_ROWS // SHARD_ROWS, 60
+REAL_VECTORS = sized(3000, 200)  # in each segment's first block
+FILMS_A_COMMIT = 70_000
+SEED_CLIP, ADDED_CLIP = "clips/movies/bikes.mp4", "clips/people/carphone.mp4"
+
+
+def absent(place, number, size, suffix="parquet", **more):
+    digest = hashlib.sha256(f"{place}{number}".encode()).hexdigest()
+    return (File if more else Blob)(path=f"{place}/c{0:010d}-{digest[:16]}.{suffix}", size=size, sha256=digest, **more)
+
+
+def counts_of(frames):
+    return dict.fromkeys(("frames", "pairs", "usable", "moving"), frames)
+
+
+def add_films(work, count):
+    """Add films of 400 frames, seven to a shard."""
+    first, keys = work.serial, list(next(work.catalogue.shards.rows()).features)
+    for start in range(0, count, FILMS_A_COMMIT):
+        rows = []
+        for number in range(start, min(start + FILMS_A_COMMIT, count)):
+            serial = first + number // FILMS_A_SHARD
+            receipts = [Receipt(piece=n, outcome="done", serial=serial, **counts_of(f)) for n, f in enumerate(PIECES)]
+            rows += film_rows(number, receipts)
+            if number % FILMS_A_SHARD == 0:
+                files = {"file": absent("frames", serial, 10**8)}
+                files["features"] = {key: absent(f"features/{key}", serial, 10**7) for key in keys}
+                counts = counts_of(sum(PIECES) * min(FILMS_A_SHARD, count - number))
+                rows.append(Shard(last=Shard.key_of(serial), first=serial, memory=15 * 10**7, **files, **counts))
+        work.commit(put=rows, serial=serial + 1)
+
+
+def add_index(work, first, count):
+    """List blocks for those films. Each segment is real, and codes one real block of frames from all over the store."""
+    files, random = IndexFiles.of(work.state, work.state.indexes["gist"]), np.random.default_rng(0)
+    seeds = Block.read(work.folder, files.blocks[0]).vectors
+
+    def some_vectors():
+        return random.choice(seeds, REAL_VECTORS) + np.float16(random.normal(0, 0.01, (REAL_VECTORS, seeds.shape[1])))
+
+    trained, settings = codes.train(some_vectors(), REAL_VECTORS, "compact", 0.98), work.settings.index
+    recipe, counts = f"{settings.kind}-{settings.recall}", {"frames": work.catalogue.total("frames")}
+    new = [
+        quantizer := work.outbox.put(
+            files.place, "faiss", trained.data, recipe=recipe, counts=counts, notes=trained.notes
+        )
+    ]
+    for start in range(first, work.serial, SHARDS_A_BLOCK * BLOCKS_A_SEGMENT):
+        stop = min(start + SHARDS_A_BLOCK * BLOCKS_A_SEGMENT, work.serial)
+        frames, vectors, blocks = np.zeros(REAL_VECTORS, FRAME), some_vectors(), []
+        frames["source_id"] = [film_rows(n, [])[0].source_id for n in random.integers(count, size=REAL_VECTORS)]
+        for at in range(start, stop, SHARDS_A_BLOCK):
+            span = at, min(at + SHARDS_A_BLOCK, stop)
+            rows = sum(shard.usable for shard in work.catalogue.shards_in(*span))
+            block = (
+                absent(files.place, at, 1081 * rows, "arrow", span=span)
+                if blocks
+                else Block(frames, vectors).put(work.outbox, files.place, span)
+            )
+            blocks.append(block.model_copy(update={"counts": {"rows": rows, "frames": rows}}))
+        coded = codes.encoded(trained.data, [(vectors, start << codes.ROW_BITS | np.arange(REAL_VECTORS))])
+        counts = {"rows": sum(block.counts["rows"] for block in blocks)}
+        segment = work.outbox.put(
+            files.place, "faiss", coded, recipe=quantizer.sha256, span=(start, stop), counts=counts, notes=trained.notes
+        )
+        new += [*blocks, segment]
+    work.commit(new)
+
+
+def add_reported_frames(work):
+    """Give real files to the shards that the report will show, now and after each of the next few runs."""
+    seed = next(work.catalogue.shards.rows())
+    rows = np.arange(SHARD_ROWS) % seed.frames
+    frames = tables.read(work.folder, seed.file).take(np.sort(rows))
+    features = {key: tables.read(work.folder, file).take(np.sort(rows)) for key, file in seed.features.items()}
+    real = with_features(work.outbox, put_frames(work.outbox, frames), features)
+    steps = {max(serial // 32, 1) for serial in range(work.serial, work.serial + 4 * REPEATS)}
+    shown = work.catalogue.shards_at(serial for step in steps for serial in range(step, work.serial, step))
+    work.commit(put=[shard.model_copy(update={"file": real.file, "features": real.features}) for shard in shown])
+
+
+def synthetic_store(folder, count):
+    store = open_store(folder, workers=0, quiet=True, settings={"train.max_pairs": 8})  # so nothing is learnt again
+    if not folder.exists():
+        store.run(data(SEED_CLIP))
+        with working(store.folder, {}, store.progress, workers=0) as work:
+            first = work.serial
+            add_films(work, count)
+            add_index(work, first, count)
+            add_reported_frames(work)
+    return folder
+
+
+def cold(*arguments):
+    """A command's seconds and peak MB."""
+    started = time.perf_counter()
+    _, status, usage = os.wait4(subprocess.Popen([FLOBJECT, *arguments], stdout=subprocess.DEVNULL).pid, 0)
+    assert status == 0
+    return time.perf_counter() - started, usage.ru_maxrss / 1000
+
+
+def steps(uri, query):
+    """Yields the name, seconds and peak MB of each step as it ends. The store ends with the sources that it had."""
+    store = ["--store", str(uri)]
+    yield "status", *cold("status", *store)
+    yield "search", *cold("search", query, *store)
+    started = time.perf_counter()
+    with served(uri) as server:
+        memory = psutil.Process(server.pid).memory_info
+        for name, path in {
+            "server start": "health",
+            "first /api/sources": "sources",
+            "filtered /api/sources": "sources?contains=000069",
+        }.items():
+            assert json.load(urlopen(f"{server.url}/api/{path}"))
+            yield name, time.perf_counter() - started, memory().rss / 1e6
+            started = time.perf_counter()
+    yield "adding one video", *cold("run", data(ADDED_CLIP), *store, "--workers=0")
+    yield "removing one", *cold("remove", data(ADDED_CLIP), *store)
+    cold("remove", "--undo", data(ADDED_CLIP), *store)
+
+
+def in_s3(folder, query, client):
+    """Each step's requests, and the MB that it sends."""
+    bucket = f"store-{folder.name}"
+    client.create_bucket(Bucket=bucket)
+    with s3.proxy(client.meta.endpoint_url) as relay:
+        uri, os.environ["AWS_ENDPOINT_URL"] = s3.upload(client, folder, bucket, "store"), relay.url
+        for name, *_ in steps(uri, query):
+            yield name, (len(relay.requests), relay.received / 1e6)
+            relay.requests, relay.received = [], 0
+
+
+def sizes(folder):
+    query = folder / "query.jpg"
+    query.write_bytes(jpeg.encode(next(decoded(data(SEED_CLIP))), 90))
+    stores, runs = [synthetic_store(folder / str(count), count) for count in SOURCES], defaultdict(list)
+    for _ in range(REPEATS):
+        for store in stores:
+            for name, *figures in steps(store, query):
+                runs[name, store].append(figures)
+    with scratch() as place, s3.s3_server(place) as client:
+        os.environ.update(s3.ENVIRONMENT, XDG_CACHE_HOME=str(place))
+        traffic = [dict(in_s3(store, query, client)) for store in stores]
+    rows = []
+    for name in traffic[0]:
+        (small, _), (large, memory) = (np.median(runs[name, store], axis=0).tolist() for store in stores)
+        requests, sent = zip(*(each[name] for each in traffic), strict=True)
+        rows.append(
+            (
+                name,
+                small,
+                large,
+                large / small,
+                round(memory),
+                "{} and {}".format(*requests),
+                "{:.1f} and {:.1f}".format(*sent),
+            )
+        )
+    table(
+        ["step", *(f"{count:,} sources, s" for count in SOURCES), "ratio", "peak MB", "S3 requests", "MB written"], rows
+    )
+
+
+def film(folder):
+    """Real pictures at two a second, so that two hours are quick to make and give the usual rows."""
+    pictures = [
+        frame
+        for number, frame in enumerate(decoded(data("clips/movies/bigbuckbunny.mp4"), width=456, height=256))
+        if number % 2
+    ]
+    seconds, LocalPool.size = sized(7200, 130), 32
+    times = [number // 2 * sized(1, 20) + number % 2 / 25 for number in range(2 * seconds // sized(1, 20))]
+    frames = (pictures[abs(n % (2 * len(pictures) - 2) - len(pictures) + 1)] for n in range(len(times)))
+    path = write_video(folder / "film.mp4", frames, times=times, options={"preset": "ultrafast"})
+    store = open_store(shutil.rmtree(folder / "film", ignore_errors=True) or folder / "film", workers=0)
+    store.extract(path)
+    files = [path.stat().st_size / 1e6 for path in (folder / "film/frames").iterdir()]
+    table(
+        ["seconds of film", "planned workers", "frames", "frames files", "largest, MB"],
+        [(seconds, 32, store.status().frames, len(files), round(max(files)))],
+    )
+
+
+def main():
+    parts = {"sizes": sizes, "film": film}
+    parser = parser_of(__doc__, parts)
+    parser.add_argument("--out", type=Path, default=Path("scale-results"))
+    options = parser.parse_args()
+    (folder := options.out.resolve() / "catalogue").mkdir(parents=True, exist_ok=True)
+    for part in options.parts:
+        parts[part](folder)
+
+
+if __name__ == "__main__":
+    main()
