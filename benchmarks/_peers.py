@@ -34,12 +34,11 @@ def autofaiss_searches(vectors, folder):
     import autofaiss
     import faiss
 
-    if not folder.exists():
-        folder.mkdir(parents=True)
+    if not (folder / "index").exists():
+        folder.mkdir(parents=True, exist_ok=True)
         paths = {"index_path": str(folder / "index"), "index_infos_path": str(folder / "infos.json")}
-        autofaiss.build_index(
-            vectors, **paths, metric_type="l2", nb_cores=1, current_memory_available="12G", verbose=40
-        )
+        memory = {"max_index_memory_usage": "8G", "current_memory_available": "16G"}
+        autofaiss.build_index(vectors, **paths, **memory, metric_type="l2", nb_cores=1, verbose=40)
     faiss.omp_set_num_threads(1)
     index = faiss.read_index(str(folder / "index"))
     yield

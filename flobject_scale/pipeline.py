@@ -16,7 +16,7 @@ from flobject_scale.labels.label_rows import current_detector, forget_labels
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.train import train_model
-from flobject_scale.search.indexing import forget_sources, update_indexes
+from flobject_scale.search.indexing import forget_sources, index_shards, update_indexes
 from flobject_scale.settings import Train
 from flobject_scale.store.entries import Content, Source
 from flobject_scale.store.folder import REPORT
@@ -148,7 +148,7 @@ def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source
     forget(work, lost, successors)
     if since and work.serial > since:
         encode_frames(work, since)
-        update_indexes(work, since)
+        index_shards(work, since)
 
 
 def _need_frames(work: Work) -> None:

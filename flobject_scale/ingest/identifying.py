@@ -75,11 +75,9 @@ def learn_digests(work: Work, sources: Iterable[Source], known: Mapping[str, Seq
     }
     for keys in _key_waves(work, [_Reading(each, known.get(key, ())) for key, each in unchanged.items()], whole=True):
         learnt = [lacking[rows[name].source_id].model_copy(update={"content": key}) for name, key in keys.items()]
-        taken = work.catalogue.contents.get_many(keys.values())  # format 1 stored each copy apart
-        contents = [Content(content=s.content, source_id=s.source_id) for s in learnt if s.content not in taken]
         seen = [rows[name].model_copy(update={"ctime": unchanged[rows[name].source_id].ctime}) for name in keys]
-        old = [Content(content=lacking[source.source_id].content) for source in learnt]
-        work.commit(put=[*work.catalogue.with_names(learnt, seen), *contents], delete=old)
+        contents, outdated = work.catalogue.contents_of(learnt)
+        work.commit(put=[*work.catalogue.with_names(learnt, seen), *contents], delete=outdated)
 
 
 def learn_removed(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> None:

@@ -10,25 +10,17 @@ from flobject_scale.ingest.extract_task import Job
 from flobject_scale.ingest.inputs import find_again
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.media.pieces import READER_VERSION
-from flobject_scale.store.entries import Content, Name, Outcome, Shard, Source
-from flobject_scale.store.pages import Row
+from flobject_scale.store.entries import Name, Outcome, Shard, Source
 
 # Given the sources that go, the one that succeeds each by id, and the first serial of the shards that come.
 Replace = Callable[[Work, Sequence[Source], Mapping[str, Source], int], None]
 
 
-def add_sources(work: Work, shards: list[Shard], sources: Iterable[tuple[Job, Source]]) -> list[Name]:
+def add_sources(work: Work, shards: list[Shard], extracted: Iterable[tuple[Job, Source]]) -> list[Name]:
     """Commit new sources, or more pieces of stored ones. Returns their names."""
-    sources = list(sources)
-    stored = work.catalogue.sources.get_many(source.source_id for _, source in sources)
-    names = [job.input.as_name().of(source) for job, source in sources]
-    rows = [*shards, *work.catalogue.with_names((source for _, source in sources), names)]
-    _commit(
-        work,
-        rows,
-        [source for _, source in sources if source.content != getattr(stored.get(source.source_id), "content", "")],
-        stored,
-    )
+    jobs, sources = zip(*extracted, strict=True)
+    names = [job.input.as_name().of(source) for job, source in zip(jobs, sources, strict=True)]
+    _commit(work, shards, sources, names)
     return names
 
 
@@ -52,11 +44,10 @@ def reassign(
     work: Work, shards: list[Shard], claims: Sequence[tuple[Job, Source | None]], replace: Replace
 ) -> list[Name]:
     """Give names other sources, stored or in these shards, if those are fit for it. None is a removed content."""
-    stored = work.catalogue.sources.get_many(
-        key for job, new in claims for key in (job.replaces, new.source_id if new else "")
-    )
-    sources = {new.source_id: new for _, new in claims if new} | stored
-    members = {key: dict.fromkeys(source.names if key in stored else ()) for key, source in sources.items()}
+    involved = (key for job, new in claims for key in (job.replaces, new.source_id if new else ""))
+    stored = work.catalogue.sources.get_many(involved)
+    arriving = {new.source_id: new for _, new in claims if new and new.source_id not in stored}
+    members = {key: dict.fromkeys(source.names if key in stored else ()) for key, source in (stored | arriving).items()}
     names, successors = [], dict[str, Source]()
     for job, new in claims:
         name, old = job.input.as_name(), stored.get(job.replaces)
@@ -64,24 +55,29 @@ def reassign(
             names.append(refusal(job, old, "skipped" if new.outcome == "skipped" else "quarantined", new.reason))
             continue
         if old and old != new:
-            members[old.source_id].pop(name.name)
+            del members[old.source_id][name.name]
             successors |= {old.source_id: new} if new else {}
         if new:
             members[new.source_id][name.name] = None
-        removed = name.model_copy(update={"outcome": "removed", "content": first_file(job.content)})
-        names.append(name.of(new) if new else removed)
-    gained = (key for key, own in members.items() if key in stored and own.keys() - stored[key].names)
-    vanished = _vanished(work, {name for key in gained for name in members[key]} - {name.name for name in names})
-    kept = [sources[key].named(name for name in own if name not in vanished) for key, own in members.items() if own]
-    lost, unfit = (
-        [s for key, s in sources.items() if not members[key] and (key in stored) == was] for was in (True, False)
-    )
+            names.append(name.of(new))
+        else:
+            names.append(name.model_copy(update={"outcome": "removed", "content": first_file(job.content)}))
+
+    # A source with a new name may have moved, and then its other names are stale.
+    renamed = (source for key, source in stored.items() if members[key].keys() - source.names)
+    claimed = {name.name for name in names}
+    vanished = _vanished(work, {name for source in renamed for name in source.names} - claimed)
+    kept = [
+        source.named(name for name in members[key] if name not in vanished)
+        for key, source in (stored | arriving).items()
+        if members[key]
+    ]
     with work.writer.transaction():
-        since, rows = work.serial, [*shards, *names, *work.catalogue.with_names(kept, names)]
-        _commit(work, rows, [source for source in kept if source.source_id not in stored], {})
+        since = work.serial
+        _commit(work, shards, kept, names)
         work.commit(delete=[Name(name=name) for name in vanished])
-        drop_frames(work, unfit)
-        if lost or successors:
+        drop_frames(work, [source for key, source in arriving.items() if not members[key]])
+        if (lost := [source for key, source in stored.items() if not members[key]]) or successors:
             replace(work, lost, successors, since)
     return names
 
@@ -96,7 +92,7 @@ def refusal(job: Job, old: Source | None, outcome: Outcome, reason: str) -> Name
 
 
 def _can_replace(new: Source, old: Source) -> bool:
-    """A flawed version may replace only one that was flawed too and had no more frames, as a growing recording does."""
+    """Tell whether a version is whole, or flawed like the last and no shorter, as a growing recording is."""
     is_no_worse = new.outcome == "partial" and old.outcome != "done" and new.frames >= old.frames
     return new == old or new.outcome == "done" or not old.frames or is_no_worse
 
@@ -108,10 +104,7 @@ def _vanished(work: Work, names: set[str]) -> set[str]:
     return set()
 
 
-def _commit(work: Work, rows: list[Row], keyed: list[Source], earlier: Mapping[str, Source]) -> None:
-    """Commit rows, and the contents of the sources that have new keys."""
-    taken = work.catalogue.contents.get_many(source.content for source in keyed)
-    contents = [Content(content=s.content, source_id=s.source_id) for s in keyed if s.content not in taken]
-    old = [Content(content=earlier[s.source_id].content) for s in keyed if s.source_id in earlier]
-    serial = max((row.span[1] for row in rows if isinstance(row, Shard)), default=work.serial)
-    work.commit(put=[*rows, *contents], delete=old, serial=serial)
+def _commit(work: Work, shards: list[Shard], sources: Sequence[Source], names: list[Name]) -> None:
+    catalogue, serial = work.catalogue, max((shard.span[1] for shard in shards), default=work.serial)
+    contents, outdated = catalogue.contents_of(sources)
+    work.commit(put=[*shards, *names, *catalogue.with_names(sources, names), *contents], delete=outdated, serial=serial)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Source
+from flobject_scale.store.entries import Source, serials_of
 from flobject_scale.store.folder import File
 
 _FILE_BYTES = 16 * 2**20
@@ -17,7 +17,7 @@ _FILE_BYTES = 16 * 2**20
 def forget_annotations(work: Work, sources: Collection[Source], files: Iterable[File] | None = None) -> None:
     """Drop the sources' rows from some files, or from all."""
     ids = pa.array([source.source_id for source in sources], pa.string())
-    serials = sorted({serial for source in sources for serial in source.serials})
+    serials = serials_of(sources)
     for file in work.state.of_kind("annotations") if files is None else files:
         if file.covers_any(serials) and (is_gone := tables.is_of(table := tables.read(work.folder, file), ids)).any():
             _replace(work, [file], table.filter(~is_gone))

@@ -33,7 +33,8 @@ def sample_size(rows: int) -> int:
 
 def train(sample: np.ndarray, rows: int, kind: str, recall: float) -> Quantizer:
     """Return the quantizer for a corpus of so many rows, with the fewest probes that reach the recall on a sample."""
-    size, lists, random = sample.shape[1], lists_for(rows), np.random.default_rng(0)
+    size, random = sample.shape[1], np.random.default_rng(0)
+    lists = min(lists_for(rows), max(len(sample) // _POINTS_A_LIST, 1))
     reduction = f"PCA{COMPACT_BYTES}," if kind == "compact" and size > COMPACT_BYTES else ""
     index = faiss.index_factory(size, f"{reduction}IVF{lists},SQ8")
     faiss.extract_index_ivf(index).cp.niter = _ITERATIONS

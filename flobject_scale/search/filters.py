@@ -10,6 +10,7 @@ import pyarrow as pa
 from flobject_scale.errors import UsageError
 from flobject_scale.search.blocks import as_ids
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import serials_of
 from flobject_scale.store.label_tables import shots_with
 
 _MOST_LOCATED = 20_000  # sources; for more, it costs less to search everything and then discard
@@ -46,7 +47,7 @@ class FrameFilter:
         if ids is None or len(ids) > _MOST_LOCATED:
             return cls(ids, shots=shots, start=start, end=end)
         found = catalogue.sources.get_many(ids).values()
-        serials, frames = sorted({n for source in found for n in source.serials}), sum(each.usable for each in found)
+        serials, frames = serials_of(found), sum(each.usable for each in found)
         return cls(ids, shots=shots, start=start, end=end, serials=serials, frames=frames)
 
     def allows(self, frames: np.ndarray) -> np.ndarray:

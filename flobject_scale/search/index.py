@@ -65,7 +65,7 @@ class BlockIndex(Index):
     """It opens a block when a query first needs it. Threads may share it."""
 
     def __init__(self, folder: Folder, files: IndexFiles, earlier: Index | None = None) -> None:
-        self._folder, self._frames, self._uncoded = folder, files.frames, files.by_segment()[None]
+        self._folder, self._frames, self._uncoded = folder, files.frames, files.uncoded
         self._blocks = {(file.span or (0, 0))[0]: file for file in files.blocks}
         by_quantizer = groupby(sorted(files.segments, key=lambda file: file.recipe), lambda file: file.recipe)
         self._groups = [tuple(group) for _, group in by_quantizer]  # two only while a new quantizer takes over

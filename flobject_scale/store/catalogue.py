@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from flobject_scale.errors import NotFoundError
 from flobject_scale.files.naming import matching_names
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Content, Name, Shard, Source, Trouble, source_id_of, time_of
+from flobject_scale.store.entries import Content, Name, Shard, Source, Trouble, serials_of, source_id_of, time_of
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.log import Record, State
 from flobject_scale.store.pages import Paged, Row, Table
@@ -50,6 +50,14 @@ class Catalogue:
         sources, given = list(sources), {row.name: row for row in new}
         names = self.names.get_many(name for source in sources for name in source.names if name not in given) | given
         return [*sources, *(names[name].of(source) for source in sources for name in source.names)]
+
+    def contents_of(self, sources: Collection[Source]) -> tuple[list[Content], list[Content]]:
+        """Return the rows to put and to delete for the sources that are new, or whose keys have become whole."""
+        before = self.sources.get_many(source.source_id for source in sources)
+        keyed = [s for s in sources if s.source_id not in before or s.content != before[s.source_id].content]
+        taken = self.contents.get_many(source.content for source in keyed)  # format 1 stored each copy apart
+        new = [Content(content=s.content, source_id=s.source_id) for s in keyed if s.content not in taken]
+        return new, [Content(content=before[s.source_id].content) for s in keyed if s.source_id in before]
 
     def files(self) -> Iterator[Blob]:
         """Yield every file that the store lists."""
@@ -95,7 +103,7 @@ class Catalogue:
         return found
 
     def shards_of(self, sources: Iterable[Source]) -> list[Shard]:
-        return self.shards_at({serial for source in sources for serial in source.serials})
+        return self.shards_at(serials_of(sources))
 
     def rows_of(self, sources: Collection[Source], columns: Sequence[str]) -> Iterator[tuple[Shard, pa.Table]]:
         """Yield each shard with the sources' frames in it: `frame_id`, the columns, and each one's `row` there."""

@@ -187,6 +187,11 @@ class Shard(Row, frozen=True):
         return summed([self]) | sizes | dict.fromkeys(self.features, 1) | {"checksum": int(self.file.sha256[:10], 16)}
 
 
+def serials_of(sources: Iterable[Source]) -> list[int]:
+    """Return the serials of the shards that have the sources' frames, in order."""
+    return sorted({serial for source in sources for serial in source.serials})
+
+
 def frame_id(source_id: str, time: float | None) -> str:
     return f"{source_id}-{round((time or 0) * 1e6):013d}"
 

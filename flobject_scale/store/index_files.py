@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple, Self, cast
 
 from flobject_scale.store import format1
@@ -32,15 +33,19 @@ class IndexFiles(NamedTuple):
     def frames(self) -> int:
         return sum(block.counts["frames"] for block in self.blocks)
 
-    def by_segment(self) -> dict[File | None, list[File]]:
-        """Return each segment's blocks, and under None those that have no codes."""
+    @property
+    def uncoded(self) -> list[File]:
+        return [block for segment, blocks in self.stretches() if segment is None for block in blocks]
+
+    def stretches(self) -> list[tuple[File | None, list[File]]]:
+        """Return the blocks in runs, each with its segment, or with None if it has no codes."""
         starts = [span_of(segment)[0] for segment in self.segments]
-        groups: dict[File | None, list[File]] = {segment: [] for segment in (*self.segments, None)}
-        for block in self.blocks:
-            before = bisect_right(starts, span_of(block)[0]) - 1 if starts else -1
-            is_coded = before >= 0 and self.segments[before].overlaps(*span_of(block))
-            groups[self.segments[before] if is_coded else None].append(block)
-        return groups
+
+        def segment_of(block: File) -> File | None:
+            before = bisect_right(starts, span_of(block)[0]) if starts else 0
+            return self.segments[before - 1] if before and self.segments[before - 1].overlaps(*span_of(block)) else None
+
+        return [(segment, list(blocks)) for segment, blocks in groupby(self.blocks, segment_of)]
 
     def gaps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """Yield the ranges of serials that no block covers."""

@@ -12,7 +12,7 @@ from flobject_scale.ingest.gone import missing
 from flobject_scale.ingest.identifying import learn_digests
 from flobject_scale.labels.lookups import index_labelled
 from flobject_scale.store import mirror
-from flobject_scale.store.entries import Content, Name, Source
+from flobject_scale.store.entries import Content, Name, Source, serials_of
 from flobject_scale.store.index_files import IndexFiles
 from flobject_scale.upkeep import damaged
 
@@ -101,7 +101,7 @@ def _clear_traces(work: Work, sources: Sequence[Source]) -> None:
     mirror.drop_unlisted(work.folder, work.state.of_kind("index"))
     pipeline.update(work, "detector")
     index_labelled(work)
-    serials = sorted({serial for source in sources for serial in source.serials})
+    serials = serials_of(sources)
     if any(f.covers_any(serials) for key in work.state.recipes for f in IndexFiles.of(work.state, key).segments):
         work.progress.note("the index keeps short codes of the frames, which match nothing, until `flobject compact`")
     if work.folder.uri.startswith(S3_SCHEME):

@@ -89,11 +89,10 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
 
 
 def _index_parts(state: State, by: str) -> list[dict[str, Any]]:
-    groups = IndexFiles.of(state, state.indexes[by]).by_segment().items()
+    groups = IndexFiles.of(state, state.indexes[by]).stretches()
     return [rows.counts | file.notes for rows, file in format1.index_files(state, by)] or [
         {"frames": sum(block.counts["frames"] for block in blocks), **(segment.notes if segment else {"type": "flat"})}
         for segment, blocks in groups
-        if blocks
     ]
 
 

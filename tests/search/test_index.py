@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from flobject_scale.errors import DamagedStoreError, StorageError
-from flobject_scale.search import indexing
+from flobject_scale.search import indexing, segments
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.store.index_files import IndexFiles
 from tests.support.s3 import upload
@@ -28,7 +28,8 @@ TIMES, FILMS = np.arange(COUNT) % FILM, np.arange(COUNT) // FILM
 def small_parts():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(indexing, "BLOCK_ROWS", 5000)
-        patch.setattr(indexing, "_CODED_A_TASK", 5000)
+        patch.setattr(segments, "BLOCK_ROWS", 5000)
+        patch.setattr(segments, "_CODED_A_TASK", 5000)
         patch.setattr("flobject_scale.search.index._ALWAYS_EXACT", 100)
         patch.setattr("flobject_scale.search.index._CODES_A_FRAME", 1)
         patch.setattr("flobject_scale.encoders.builtin.Gist.vectors", lambda _, arrays: np.stack(arrays))
@@ -123,9 +124,9 @@ def test_another_type_keeps_the_blocks(store, kind):
     assert recall(store) >= 0.95
 
 
-@pytest.mark.parametrize("step", ["_build", "_encode"])
-def test_an_interrupted_build_keeps_its_work(tmp_path, monkeypatch, step):
-    store, calls, function = quick_store(tmp_path / "store"), [], getattr(indexing, step)
+@pytest.mark.parametrize(("module", "step"), [(indexing, "_build"), (segments, "_encode")])
+def test_an_interrupted_build_keeps_its_work(tmp_path, monkeypatch, module, step):
+    store, calls, function = quick_store(tmp_path / "store"), [], getattr(module, step)
 
     def failing_once(*arguments):
         calls.append(step)
@@ -133,7 +134,7 @@ def test_an_interrupted_build_keeps_its_work(tmp_path, monkeypatch, step):
             raise KeyboardInterrupt
         return function(*arguments)
 
-    monkeypatch.setattr(indexing, step, failing_once)
+    monkeypatch.setattr(module, step, failing_once)
     with pytest.raises(KeyboardInterrupt):
         add_vectors(store, [VECTORS], FILM, shard_rows=1000)
     add_vectors(store, [], FILM)
