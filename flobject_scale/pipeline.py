@@ -12,13 +12,13 @@ from flobject_scale.ingest.extract import Intake, extract_frames
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.labels.annotation_files import forget_annotations
 from flobject_scale.labels.detector import train_detector
-from flobject_scale.labels.label_rows import current_detector, forget_labels
+from flobject_scale.labels.label_rows import current_detector, forget_labels, hand_on_labels
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.train import train_model
-from flobject_scale.search.indexing import forget_sources, index_shards, update_indexes
+from flobject_scale.search.indexing import forget_motion, forget_sources, index_shards, update_indexes
 from flobject_scale.settings import Train
-from flobject_scale.store.entries import Content, Source
+from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import REPORT
 
 if TYPE_CHECKING:
@@ -64,19 +64,16 @@ def update(work: Work, *targets: str) -> None:
             kind.build(work)
 
 
-def forget(
-    work: Work, sources: Sequence[Source], successors: Mapping[str, Source] = {}, unpaired: Sequence[Source] = ()
-) -> None:
-    """Take sources out of the store, in one commit with the rest of the caller's transaction. Their names stay."""
-    if any(source.frames for source in (*sources, *unpaired)):
+def forget(work: Work, sources: Sequence[Source], unpaired: Sequence[Source] = ()) -> None:
+    """Take sources, and others' second pictures, out of the store as part of the caller's transaction. Names stay."""
+    if any(source.outcome != "quarantined" for source in (*sources, *unpaired)):
         work.folder.delete(REPORT)  # it may show them
-        forget_labels(work, sources, successors)
+        forget_labels(work, sources)
         for kind in DERIVED:
             kind.forget(work, sources)
+        forget_motion(work, unpaired)
         drop_frames(work, sources, unpaired)
-    ids = {source.source_id for source in (*sources, *unpaired)}
-    contents: Mapping[str, Content] = work.catalogue.contents.get_many(each.content for each in (*sources, *unpaired))
-    work.commit(delete=[*sources, *(row for row in contents.values() if row.source_id in ids)])
+    work.commit(delete=[*sources, *work.catalogue.content_rows(sources)])
 
 
 def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
@@ -145,7 +142,8 @@ def annotate(work: Work, task: str, sources: Sequence[str], every_frame: bool, d
 
 def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:
     """Forget sources, and make the shards that take their place as searchable as they were."""
-    forget(work, lost, successors)
+    hand_on_labels(work, successors, lost)
+    forget(work, lost)
     if since and work.serial > since:
         encode_frames(work, since)
         index_shards(work, since)

@@ -86,11 +86,8 @@ class S3(Storage):
         return _info(uri, head["ContentLength"], head["ETag"])
 
     def find(self, uris: Iterable[str]) -> dict[str, Info]:
-        by_folder: dict[str, set[str]] = defaultdict(set)
-        for uri in uris:
-            by_folder[uri.rpartition("/")[0]].add(uri)
         found: dict[str, Info] = {}
-        for folder, wanted in by_folder.items():
+        for folder, wanted in _by_folder(uris).items():
             if len(wanted) > _FEW:
                 try:
                     found |= {info.uri: info for info in self._list(folder, Delimiter="/") if info.uri in wanted}
@@ -99,6 +96,17 @@ class S3(Storage):
                     pass  # the keys may read, and not list
             found |= super().find(wanted)
         return found
+
+    def absent(self, uris: Iterable[str]) -> set[str]:
+        absent: set[str] = set()
+        for folder, wanted in _by_folder(uris).items():
+            with suppress(UnavailableError):  # keys that may not list are told the same of any file, there or not
+                if len(wanted) > _FEW:
+                    absent |= wanted - {info.uri for info in self._list(folder, Delimiter="/")}
+                else:
+                    next(self._list(folder, MaxKeys=2), None)  # only a listing tells that the bucket is missing
+                    absent |= super().absent(wanted)
+        return absent
 
     def is_folder(self, uri: str) -> bool:
         return not _address(uri)["Key"] or next(self._list(uri, MaxKeys=2), None) is not None
@@ -257,6 +265,13 @@ def _may_pass(error: BaseException) -> bool:
     if not status:
         return isinstance(error, _NO_KEYS) or (isinstance(error, Exception) and not _is_misconfigured(error))
     return (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING or code in _THROTTLED
+
+
+def _by_folder(uris: Iterable[str]) -> dict[str, set[str]]:
+    by_folder = defaultdict(set)
+    for uri in uris:
+        by_folder[uri.rpartition("/")[0]].add(uri)
+    return by_folder
 
 
 def _explained(error: Exception, uri: str) -> Exception:

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from cachetools import LRUCache
 
-from flobject_scale.errors import MissingInputError, UnavailableError, UsageError
+from flobject_scale.errors import MissingError, MissingInputError, UnavailableError, UsageError
 from flobject_scale.settings import Access
 
 S3_SCHEME = "s3://"
@@ -42,6 +42,16 @@ class Storage(ABC):
             with suppress(UnavailableError):
                 found[uri] = self.stat(uri)
         return found
+
+    def absent(self, uris: Iterable[str]) -> set[str]:
+        """Return those that are known not to exist. A file that is forbidden or unreadable is not among them."""
+        absent = set()
+        for uri in uris:
+            try:
+                self.stat(uri)
+            except UnavailableError as error:
+                absent |= {uri} if isinstance(error, MissingError) else set()
+        return absent
 
     @abstractmethod
     def is_folder(self, uri: str) -> bool: ...

@@ -23,6 +23,11 @@ class Row(NamedTuple):
     partner: str  # the next image's URI, or ""
     cells: dict[str, str]  # by `heading`
 
+    def as_written(self, folder: str) -> str:
+        """Return its path on a disk with any links left in it."""
+        written = self.cells.get("path") or self.cells["image"]
+        return posixpath.normpath(posixpath.join(folder, written)) if self.path.startswith("/") else self.path
+
 
 def read_list(file: Info, access: Access, root: str | None = None) -> list[Row]:
     return read_rows(read_whole(file, LIST, access), file.uri, root)

@@ -36,6 +36,14 @@ def size_prefix(size: int) -> str:
     return f"{size:016x}-"
 
 
+def size_in(key: str) -> int:
+    return int(key.partition("-")[0], 16)
+
+
+def first_block_of(key: str) -> str:
+    return key.split("-")[1]
+
+
 def head_of(key: str) -> str:
     """Return the part of a key that the size and the first block give."""
     return first_file(key).rpartition("-")[0]
@@ -43,6 +51,10 @@ def head_of(key: str) -> str:
 
 def first_file(key: str) -> str:
     return key.partition("+")[0]
+
+
+def second_file(key: str) -> str:
+    return key.partition("+")[2]
 
 
 def is_whole(key: str) -> bool:

@@ -6,14 +6,16 @@ from itertools import takewhile
 
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.errors import FlobjectError
+from flobject_scale.ingest.digests import first_file, second_file
 from flobject_scale.ingest.dispatch import TASKS_A_WORKER, Dispatcher, batches, megabytes
 from flobject_scale.ingest.extract_task import Job
 from flobject_scale.ingest.gone import note_gone
 from flobject_scale.ingest.identifying import identified, learn_digests, learn_removed
 from flobject_scale.ingest.inputs import Input, list_inputs
-from flobject_scale.ingest.linking import Replace, add_sources, link_copies, reassign, refusal
-from flobject_scale.ingest.planning import Plan, lost_inputs, plan_inputs, undigested
+from flobject_scale.ingest.linking import Claim, Replace, add_sources, link_copies, reassign
+from flobject_scale.ingest.planning import Plan, lost_inputs, plan_inputs, undigested, unfinished
 from flobject_scale.ingest.rewriting import merge_shards
+from flobject_scale.ingest.versions import refusal
 from flobject_scale.store.entries import Name
 
 _MAX_NOTES = 20
@@ -77,6 +79,7 @@ def extract_inputs(
     changed, copies = _distinct(run.link([*copies, *(job for job in jobs if job.replaces)]))
     copies += run.replace_all(changed)
     run.replace_all(run.link(copies))  # copies of a version that was refused
+    run.add(unfinished(work, (job.input for job in jobs), run.linked(), retry_failed))
     if run.intake.processed > run.intake.failed:
         unencoded = takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards())
         merge_shards(work, reversed(list(unencoded)))
@@ -86,11 +89,11 @@ def extract_inputs(
 
 def _without_removed_partners(work: Work, jobs: list[Job]) -> list[Job]:
     """Return the jobs with each pair whose second image is a copy of a removed one made a still."""
-    contents = work.catalogue.contents.get_many(job.content.partition("+")[2] for job in jobs)
+    contents = work.catalogue.contents.get_many(second_file(job.content) for job in jobs)
     removed = {key for key, row in contents.items() if not row.source_id}
     return [
-        job._replace(content=job.content.partition("+")[0], input=job.input._replace(partner=None))
-        if job.content.partition("+")[2] in removed
+        job._replace(content=first_file(job.content), input=job.input._replace(partner=None))
+        if second_file(job.content) in removed
         else job
         for job in jobs
     ]
@@ -111,6 +114,8 @@ class _Run:
         self._work, self._replace, self._notes = work, replace, 0
         self.names: dict[str, Name] = {}
         self._processed: set[str] = set()
+        self._linked: set[str] = set()
+        self._extracted: set[str] = set()  # sources' ids
         self._failed: set[str] = set()
         # Known failures are tried on every run. Once the store has frames, they say nothing about this run's health.
         tried = {each.file.uri for each in plan.unknown} | {job.input.file.uri for job in plan.resumed}
@@ -128,8 +133,13 @@ class _Run:
         """Link the jobs whose contents are known, and return the others."""
         names, rest = link_copies(self._work, jobs, self._replace)
         self.names |= {row.name: row for row in names}
+        self._linked |= {row.name for row in names}
         self.enter(row for row in names if row.refused or row.outcome == "quarantined")
         return rest
+
+    def linked(self) -> list[Name]:
+        """Return the rows of the names that were given a source which this run has not worked on."""
+        return [row for name in sorted(self._linked) if (row := self.names[name]).source_id not in self._extracted]
 
     def add(self, jobs: list[Job]) -> list[Job]:
         """Extract and commit pieces as they come. Returns the jobs that turned out to be copies."""
@@ -140,6 +150,7 @@ class _Run:
             dispatcher = Dispatcher(work, advance)
             for wave in dispatcher.waves(jobs):
                 if wave.sources:
+                    self._extracted |= wave.sources.keys()
                     self.enter(add_sources(work, wave.shards, wave.sources.values()))
                 self._refuse(wave.unread)
                 copies += wave.copies
@@ -159,8 +170,9 @@ class _Run:
                 dispatcher = Dispatcher(work, advance)
                 waves = list(dispatcher.waves([job for task in tasks[start : start + 2 * shares] for job in task]))
                 if sources := {key: pair for wave in waves for key, pair in wave.sources.items()}:
+                    self._extracted |= sources.keys()
                     shards = [shard for wave in waves for shard in wave.shards]
-                    self.enter(reassign(work, shards, list(sources.values()), self._replace))
+                    self.enter(reassign(work, shards, [Claim(*pair) for pair in sources.values()], self._replace))
                 self._refuse([each for wave in waves for each in wave.unread])
                 copies += [job for wave in waves for job in wave.copies]
                 learn_digests(work, work.catalogue.sources.get_many(dispatcher.digests).values(), dispatcher.digests)

@@ -14,7 +14,7 @@ from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import READER_VERSION, Extracted, Piece
 from flobject_scale.settings import Access, Settings
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Outcome, Receipt, Shard, Source, frame_id
+from flobject_scale.store.entries import Name, Outcome, Receipt, Shard, Source, frame_id
 from flobject_scale.store.folder import Outbox
 from flobject_scale.store.shards import put_frames
 
@@ -25,13 +25,18 @@ _FLUSHED_BYTES = 48 * 2**20
 
 class Job(NamedTuple):
     input: Input
-    replaces: str = ""  # the id of the source that its name has had until now
+    earlier: Name | None = None  # its name's row until now
     content: str = ""  # its key, if it has been read for that
     peers: frozenset[str] | None = frozenset()  # stored keys that it may turn out to have; None if it cannot be told
     source: Source | None = None  # once it is known to be new, or if an earlier run began it
     settled: frozenset[int] = frozenset()  # pieces that an earlier run finished
     pieces: tuple[Piece, ...] = ()  # those to extract; none until it has been surveyed
     memory: int = 0  # the bytes that it needs, once that is known
+
+    @property
+    def replaces(self) -> str:
+        """The id of the source that its name has had until now."""
+        return self.earlier.source_id if self.earlier else ""
 
     @property
     def may_be_a_copy(self) -> bool:

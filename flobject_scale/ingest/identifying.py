@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.errors import StorageError, UnavailableError
-from flobject_scale.ingest.digests import SMALL_BYTES, Digests, head_of, is_whole, read_key, size_prefix
+from flobject_scale.ingest.digests import SMALL_BYTES, Digests, head_of, is_whole, read_key, size_in, size_prefix
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, blocks_of, check_unchanged
 from flobject_scale.ingest.inputs import Input, find_again
 from flobject_scale.settings import Access
@@ -29,11 +29,13 @@ def identified(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> li
     A file whose size no other has is new. A small one is left for its worker to look up, who then has it at hand.
     """
     sizes = {size_prefix(file.size) for each in inputs for file in each.files}
-    undigested = (row.source_id for row in work.catalogue.contents.starting_with(sizes) if not is_whole(row.content))
-    learn_digests(work, work.catalogue.sources.get_many(undigested).values())
+    alike = list(work.catalogue.contents.starting_with(sizes))
+    if undigested := [row.source_id for row in alike if not is_whole(row.content)]:
+        learn_digests(work, work.catalogue.sources.get_many(undigested).values())
+        alike = list(work.catalogue.contents.starting_with(sizes))
     stored: dict[int, list[Content]] = defaultdict(list)
-    for row in work.catalogue.contents.starting_with(sizes):
-        stored[int(row.content.partition("-")[0], 16)].append(row)
+    for row in alike:
+        stored[size_in(row.content)].append(row)
     crowds = Counter(each.file.size for each in inputs)
 
     def must_be_read_first(each: Input) -> bool:
@@ -49,15 +51,15 @@ def identified(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> li
     heads = _keys(
         work, (_Reading(each) for each in doubtful if each.file.size > SMALL_BYTES and not each.partner), False
     )
-    taken = Counter(map(head_of, [*heads.values(), *(row.content for rows in stored.values() for row in rows)]))
+    taken = Counter(map(head_of, [*heads.values(), *(row.content for row in alike)]))
     doubtful = [each for each in doubtful if each.file.uri not in heads or taken[head_of(heads[each.file.uri])] > 1]
     keys = _keys(work, map(_Reading, doubtful), whole=True) | moved
-    peers = {size: frozenset(row.content for row in rows) for size, rows in stored.items() if len(rows) <= _MOST_PEERS}
+    peers = {size: frozenset(row.digests for row in rows) for size, rows in stored.items() if len(rows) <= _MOST_PEERS}
     unread = {each.file.uri for each in doubtful} - keys.keys()
     return [
         Job(
             each,
-            replaces=names[each.file.uri].source_id if each.file.uri in names else "",
+            earlier=names.get(each.file.uri),
             content=keys.get(each.file.uri, ""),
             peers=None if each.file.uri in unread else peers.get(each.file.size, frozenset()),
         )

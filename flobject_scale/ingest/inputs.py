@@ -31,6 +31,7 @@ class Input(NamedTuple):
     kind: Kind
     partner: Info | None = None
     is_still: bool = False  # a list says that it has no partner
+    as_listed: str = ""  # the path that a list gives, whose links have not been followed
 
     @property
     def files(self) -> tuple[Info, ...]:
@@ -50,7 +51,8 @@ class Input(NamedTuple):
 
     def is_as(self, row: Name) -> bool:
         """Tell whether these are the very files that the row was made from."""
-        is_same = (row.version, row.partner) == (self.version, self.partner.uri if self.partner else "")
+        has_its_partner = row.refused or row.partner == (self.partner.uri if self.partner else "")
+        is_same = row.version == self.version and has_its_partner
         return bool(self.version) and is_same and row.ctime in (0, self.ctime)
 
 
@@ -83,7 +85,7 @@ def list_inputs(
         listing.folders += [root] * (root == uri)
         is_excluded = exclusion(exclude, root)
         for candidate in found:
-            if is_excluded(candidate.file.uri):
+            if any(map(is_excluded, filter(None, (candidate.file.uri, candidate.as_listed)))):
                 listing.excluded.add(candidate.file.uri)
             else:
                 listing.add(candidate)
@@ -140,7 +142,8 @@ def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, I
             ((row.path, "image" if row.partner else kind_of(row.path), row.partner) for row in rows), access
         )
         return folder, [
-            new._replace(is_still=row.cells.get("next_image") == "") for new, row in zip(found, rows, strict=True)
+            new._replace(is_still=row.cells.get("next_image") == "", as_listed=row.as_written(folder))
+            for new, row in zip(found, rows, strict=True)
         ]
 
     # Brackets in a folder's name are more often its name than a pattern.

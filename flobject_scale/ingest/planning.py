@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+import pyarrow.compute as pc
+
 from flobject_scale.cluster.work import Work
 from flobject_scale.errors import UnavailableError
 from flobject_scale.files.storage import as_unicode, storage_for
 from flobject_scale.ingest.digests import is_whole
 from flobject_scale.ingest.extract_task import Job
 from flobject_scale.ingest.inputs import Input, find_again
-from flobject_scale.ingest.linking import refusal
+from flobject_scale.ingest.versions import refusal
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.store.entries import LOST, Name, Source
 
@@ -28,7 +30,7 @@ def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> P
     inputs = list(map(_storable, inputs))
     uris = [file.uri for each in inputs for file in each.files]
     plan = Plan(work.catalogue.names.get_many(uris))
-    for each in _with_partners(work, inputs, plan.names):
+    for each in (paired := _with_partners(work, inputs, plan.names)):
         row = plan.names.get(each.file.uri)
         if row and (row.banned or (row.outcome == "removed" and each.is_as(row))):
             plan.removed.append(each)
@@ -39,13 +41,20 @@ def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> P
             plan.unchanged.append(row)
         else:
             plan.unknown.append(each)
-    by_name = {each.file.uri: each for each in inputs}
-    failed = {row.source_id: row for row in plan.unchanged if row.outcome != "done" and not row.refused}
-    for key, source in work.catalogue.sources.get_many(failed).items():
-        if (settled := _settled(source, retry_failed)) is not None:
-            [given] = _with_partners(work, [by_name[failed[key].name]], plan.names)
-            plan.resumed.append(Job(given, source=source, settled=settled))
+    plan.resumed = unfinished(work, paired, plan.unchanged, retry_failed)
     return plan
+
+
+def unfinished(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry_failed: bool) -> list[Job]:
+    """Return a job for each of the rows' sources that has pieces left to try."""
+    by_name, jobs = {each.file.uri: each for each in inputs}, []
+    failed = {row.source_id: by_name[row.name] for row in rows if row.outcome != "done" and not row.refused}
+    for key, source in work.catalogue.sources.get_many(failed).items():
+        if not source.frames and source.kind != failed[key].kind:  # its extension has been put right
+            source = source.model_copy(update={"kind": failed[key].kind, "pieces": 0, "receipts": ()})
+        if (settled := _settled(source, retry_failed)) is not None:
+            jobs.append(Job(failed[key], source=source, settled=settled))
+    return jobs
 
 
 def undigested(work: Work, plan: Plan) -> Iterable[Source]:
@@ -57,7 +66,7 @@ def undigested(work: Work, plan: Plan) -> Iterable[Source]:
 
 def lost_inputs(work: Work, listed: Mapping[str, Input]) -> list[Input]:
     """Return the sources whose frames were in a damaged file. They come back even if a run does not name them."""
-    rows = (row for row in work.catalogue.troubles.rows() if row.reason == LOST and row.name not in listed)
+    rows = (row for row in work.catalogue.troubles.where(pc.field("reason") == LOST) if row.name not in listed)
     return list(find_again(((row.name, row.kind, row.partner) for row in rows), work.settings.source))
 
 

@@ -15,7 +15,7 @@ from flobject_scale.cluster.pool import one_thread
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.errors import UsageError
 from flobject_scale.labels import answers
-from flobject_scale.labels.annotation_files import forget_annotations, merge_annotations
+from flobject_scale.labels.annotation_files import annotated_frames, forget_annotations, merge_annotations
 from flobject_scale.labels.label_rows import labels_recipe
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.media import jpeg
@@ -61,11 +61,10 @@ def annotate(
         raise UsageError(f"cannot annotate by {task!r}; choose from {', '.join(TASKS)}")
     labelled = LabelledImages(Searcher(work.catalogue, work.settings.flat(), Progress(quiet=True)))
     place, recipe = f"annotations/{task}", labels_recipe(work.state, work.settings.features)
-    current = [file for file in work.state.of_kind(place) if file.recipe == recipe]
-    done = {frame for file in current for frame in tables.read(work.folder, file, ["frame_id"])[0].to_pylist()}
     known = set(labelled.table["source_id"].to_pylist())
     wanted = [source for source in work.catalogue.chosen_sources(sources) if source.source_id not in known]
-    due = list(_due(work, wanted, done, every_frame))
+    current = [file for file in work.state.of_kind(place) if file.recipe == recipe]
+    due = list(_due(work, wanted, annotated_frames(work, wanted, current), every_frame))
     frames = sum(len(rows) for _, rows in due)
     if not frames:
         return Annotated(0, 0.0)

@@ -14,6 +14,13 @@ from flobject_scale.store.folder import File
 _FILE_BYTES = 16 * 2**20
 
 
+def annotated_frames(work: Work, sources: Collection[Source], files: Iterable[File]) -> set[str]:
+    """Return the ids of the sources' frames that some files have."""
+    ids, serials = pa.array([source.source_id for source in sources], pa.string()), serials_of(sources)
+    parts = (tables.read(work.folder, file, ["frame_id"]) for file in files if file.covers_any(serials))
+    return {frame for part in parts for frame in part.filter(tables.is_of(part, ids))[0].to_pylist()}
+
+
 def forget_annotations(work: Work, sources: Collection[Source], files: Iterable[File] | None = None) -> None:
     """Drop the sources' rows from some files, or from all."""
     ids = pa.array([source.source_id for source in sources], pa.string())

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from flobject_scale.cluster.work import Work
 from flobject_scale.settings import Features
@@ -49,26 +50,31 @@ def labelled_sources(catalogue: Catalogue) -> list[Source]:
     return list(catalogue.sources.get_many(labelled_images(catalogue)["source_id"].to_pylist()).values())
 
 
-def forget_labels(work: Work, lost: Sequence[Source], successors: Mapping[str, Source]) -> None:
-    """Drop the sources' labels, or hand them on to a successor that is the same picture."""
+def forget_labels(work: Work, sources: Collection[Source]) -> None:
     table = labelled_images(work.catalogue)
-    labelled = set(table["source_id"].to_pylist())
-    if not (going := [source for source in lost if source.source_id in labelled]):
+    is_going = pc.is_in(table["source_id"], pa.array([source.source_id for source in sources], pa.string()))
+    if pc.any(is_going).as_py():
+        commit_labels(work, table.filter(pc.invert(is_going)).to_pylist())
+
+
+def hand_on_labels(work: Work, successors: Mapping[str, Source], lost: Collection[Source]) -> None:
+    """Give each labelled image's labels to its file's new version too, if that is the same picture."""
+    table = labelled_images(work.catalogue)
+    if not (earlier := work.catalogue.sources.get_many(successors.keys() & table["source_id"].to_pylist())):
         return
-    heirs = {each.source_id: successors[each.source_id] for each in going if each.source_id in successors}
     frames = {
         frame["source_id"]: frame | {"image": hashlib.sha256(frame["image"]).digest()}
-        for frame in frames_of(work.catalogue, [*going, *heirs.values()] if heirs else [], ["image"])
+        for frame in frames_of(work.catalogue, [*earlier.values(), *(successors[key] for key in earlier)], ["image"])
     }
-    rows = {row["source_id"]: row for row in table.to_pylist()}
-    for source in going:
-        row, heir = rows.pop(source.source_id), heirs.get(source.source_id)
-        old, new = frames.get(source.source_id), frames.get(heir.source_id) if heir else None
+    rows, lost_ids = {row["source_id"]: row for row in table.to_pylist()}, {source.source_id for source in lost}
+    for key, source in earlier.items():
+        old, new = frames.get(key), frames.get(successors[key].source_id)
         if old and new and old["image"] == new["image"]:
-            rows.setdefault(new["source_id"], row | {name: new[name] for name in ("source_id", "content_hash")})
-        elif heir:
+            rows.setdefault(new["source_id"], rows[key] | {name: new[name] for name in ("source_id", "content_hash")})
+        elif key in lost_ids:
             work.progress.note(f"{source.source} is now another picture and has lost its labels; import them again")
-    commit_labels(work, list(rows.values()))
+    if len(rows) > len(table):
+        commit_labels(work, list(rows.values()))
 
 
 def frames_of(catalogue: Catalogue, images: Collection[Source], more: Sequence[str]) -> Iterator[dict[str, Any]]:

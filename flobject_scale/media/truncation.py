@@ -56,6 +56,8 @@ def is_cut_short(file: IO[bytes], format_name: str) -> bool:
             return len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
         case "asf":  # a copy may take its whole size first; packets are padded with zeros, but are shorter than this
             return not any(at(max(size - 2**16, 0), 2**16))
+        case "gif":  # the last block's end, and the trailer
+            return not at(max(size - 512, 0), 512).rstrip(b"\0").endswith(b"\0;")
         case "flv":
             length = int.from_bytes(at(size - 4, 4))  # each tag is followed by its own length
             return length + 4 > size or int.from_bytes(at(size - 3 - length, 3)) + 11 != length

@@ -74,6 +74,11 @@ class Block:
             column[is_gone] = np.zeros((), column.dtype)
         return type(self)(*columns)
 
+    def with_stills(self, source_ids: Sequence[str]) -> Self:
+        frames = self.frames.copy()
+        frames["moving"] &= ~np.isin(frames["source_id"], as_ids(source_ids))
+        return type(self)(frames, self.vectors, self.arrays)
+
     def put(self, outbox: Outbox, place: str, span: tuple[int, int] | None, recipe: str = "") -> File:
         frames, *matrices = self._columns
         columns = [pa.Array.from_buffers(pa.binary(FRAME.itemsize), len(frames), [None, pa.py_buffer(frames)])]

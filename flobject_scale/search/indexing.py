@@ -1,6 +1,6 @@
 """Building indexes a block at a time, so that an interruption costs only the work in flight."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from flobject_scale.cluster.work import Work, runs_of, timed
@@ -12,6 +12,8 @@ from flobject_scale.store import mirror
 from flobject_scale.store.entries import Shard, Source, serials_of
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.index_files import IndexFiles
+
+_Edit = Callable[[Block, Sequence[str]], Block]  # of the frames of the sources with these ids
 
 
 @timed("index")
@@ -43,12 +45,11 @@ def compact_indexes(work: Work) -> None:
 
 def forget_sources(work: Work, sources: Sequence[Source]) -> None:
     """Put tombstones in place of the sources' vectors. Their short codes stay until a segment is next written."""
-    serials, ids = serials_of(sources), [source.source_id for source in sources]
-    for key in work.state.recipes:
-        files = IndexFiles.of(work.state, key)
-        touched = [block for block in files.blocks if block.covers_any(serials)]
-        for old, new in work.pool.map(partial(_with_tombstones, work.outbox, files.place, ids), touched):
-            work.commit([new], [old])
+    _edit_blocks(work, sources, Block.without)
+
+
+def forget_motion(work: Work, sources: Sequence[Source]) -> None:
+    _edit_blocks(work, sources, Block.with_stills)
 
 
 def drop_spans(work: Work, keys: Iterable[str], start: int, stop: int) -> None:
@@ -85,5 +86,14 @@ def _build(outbox: Outbox, place: str, encoder: Encoder, shards: list[Shard]) ->
     return block.put(outbox, place, (shards[0].first, shards[-1].span[1]))
 
 
-def _with_tombstones(outbox: Outbox, place: str, source_ids: list[str], file: File) -> tuple[File, File]:
-    return file, Block.read(outbox.folder, file).without(source_ids).put(outbox, place, file.span)
+def _edit_blocks(work: Work, sources: Sequence[Source], edit: _Edit) -> None:
+    serials, ids = serials_of(sources), [source.source_id for source in sources]
+    for key in work.state.recipes:
+        files = IndexFiles.of(work.state, key)
+        touched = [block for block in files.blocks if block.covers_any(serials)]
+        for old, new in work.pool.map(partial(_edited, work.outbox, files.place, edit, ids), touched):
+            work.commit([new], [old])
+
+
+def _edited(outbox: Outbox, place: str, edit: _Edit, source_ids: list[str], file: File) -> tuple[File, File]:
+    return file, edit(Block.read(outbox.folder, file), source_ids).put(outbox, place, file.span)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
@@ -55,9 +55,25 @@ class Catalogue:
         """Return the rows to put and to delete for the sources that are new, or whose keys have become whole."""
         before = self.sources.get_many(source.source_id for source in sources)
         keyed = [s for s in sources if s.source_id not in before or s.content != before[s.source_id].content]
-        taken = self.contents.get_many(source.content for source in keyed)  # format 1 stored each copy apart
-        new = [Content(content=s.content, source_id=s.source_id) for s in keyed if s.content not in taken]
-        return new, [Content(content=before[s.source_id].content) for s in keyed if s.source_id in before]
+        taken, new = set(self.contents.get_many(source.content for source in keyed)), []
+        for source in keyed:
+            new.append(Content.of(source, is_twin=source.content in taken))
+            taken.add(source.content)
+        return new, self.content_rows(before[s.source_id] for s in keyed if s.source_id in before)
+
+    def content_rows(self, sources: Iterable[Source]) -> list[Content]:
+        """Return the stored rows by which these sources are found."""
+        possible = [Content.of(source, is_twin=is_twin) for source in sources for is_twin in (False, True)]
+        stored = self.contents.get_many(row.content for row in possible)
+        return [row for row in possible if stored.get(row.content) == row]
+
+    def holders(self, keys: Iterable[str]) -> dict[str, list[str]]:
+        """Return the ids of the sources that have each content, by each key that starts with one of these."""
+        holders = defaultdict(list)
+        for _, alike in groupby(sorted(set(keys) - {""}, key=len), len):
+            for row in self.contents.starting_with(list(alike)):
+                holders[row.digests].append(row.source_id)
+        return {key: list(dict.fromkeys(ids)) for key, ids in holders.items()}
 
     def files(self) -> Iterator[Blob]:
         """Yield every file that the store lists."""
@@ -126,5 +142,4 @@ class Catalogue:
         return found
 
     def paired_names(self) -> list[Name]:
-        parts = self.names.scan() if self.names.total("paired") else ()
-        return [row for part in parts for row in self.names.rows_in(part.filter(pc.not_equal(part["partner"], "")))]
+        return self.names.where(pc.field("partner") != "") if self.names.total("paired") else []

@@ -64,7 +64,7 @@ class Source(Row, frozen=True):
     receipts: tuple[Receipt, ...] = ()
 
     def tally(self) -> Mapping[str, int]:
-        return {self.kind: bool(self.frames)}
+        return {self.kind: int(self.frames > 0)}
 
     def named(self, names: Iterable[str]) -> Self:
         names = tuple(dict.fromkeys(names))
@@ -113,7 +113,7 @@ class Name(Row, frozen=True):
     kind: Kind = "video"
     version: str = ""
     ctime: int = 0
-    partner: str = ""  # the second image of a listed pair
+    partner: str = ""  # the second image of the pair that is stored
     source_id: str = ""
     content: str = ""
     frames: int = 0
@@ -125,7 +125,7 @@ class Name(Row, frozen=True):
     gone: bool = False
 
     def tally(self) -> Mapping[str, int]:
-        return {"with frames": bool(self.frames), "paired": bool(self.partner)}
+        return {"with frames": int(self.frames > 0), "paired": int(self.partner != "")}
 
     def of(self, source: Source) -> Self:
         """Return it with what it repeats of its source."""
@@ -146,6 +146,16 @@ class Content(Row, frozen=True):
 
     content: str
     source_id: str = ""  # none if it was removed
+
+    @classmethod
+    def of(cls, source: Source, *, is_twin: bool = False) -> Self:
+        """A twin has the content of an earlier source. Format 1 left those, and so can a pair that becomes a still."""
+        key = f"{source.content}#{source.source_id}" if is_twin else source.content
+        return cls(content=key, source_id=source.source_id)
+
+    @property
+    def digests(self) -> str:
+        return self.content.partition("#")[0]
 
 
 class Shard(Row, frozen=True):

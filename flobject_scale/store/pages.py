@@ -120,6 +120,9 @@ class Table(Generic[AnyRow]):
             for batch in page.filter(pc.greater_equal(page[self._key], start)).to_batches(64):
                 yield from self.rows_in(batch)
 
+    def where(self, condition: pc.Expression) -> list[AnyRow]:
+        return [row for page in self.scan() for row in self.rows_in(page.filter(condition))]
+
     def backwards(self) -> Iterator[AnyRow]:
         for number in reversed(range(max(len(self._paged.pages), 1))):
             for batch in reversed(self._current(number, None).to_batches(64)):

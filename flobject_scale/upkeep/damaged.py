@@ -1,15 +1,17 @@
 """Copies of damaged files. Their videos may be gone, and then the rows that can still be read are all there is."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from flobject_scale.cluster.work import Work
 from flobject_scale.errors import MissingError
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import Folder
 
 _PLACE = "damaged"
@@ -22,21 +24,27 @@ def set_aside(folder: Folder, path: str, source_ids: Set[str]) -> None:
     folder.write(copy, folder.read(path))
 
 
-def scrub(catalogue: Catalogue) -> None:
+def scrub(work: Work, removed: Sequence[Source]) -> None:
     """Cut each copy that may show a source which the store no longer has down to the others' readable rows."""
-    folder = catalogue.folder
+    catalogue, folder = work.catalogue, work.folder
+    has_images = any(source.kind == "image" for source in removed)  # which may be second in a pair
     for copy in [path for path in folder.paths(_PLACE, hidden=True) if not path.endswith(_IDS)]:
         ids = set()
         with suppress(MissingError):
             ids = set(folder.read(copy + _IDS).decode().split())
         sources = catalogue.sources.get_many(ids)
-        if ids and sources.keys() == ids and not any("+" in source.content for source in sources.values()):
+        if ids:
+            may_show_one = sources.keys() != ids or any(each.kind == "image" for each in sources.values() if has_images)
+        else:  # labels, or a copy that format 1 made
+            may_show_one = has_images if "labels" in copy else bool(removed)
+        if not may_show_one:
             continue
         if groups := [group for group in _kept_rows(catalogue, folder.read(copy)) if len(group)]:
             table = pa.concat_tables(groups)
             folder.write(copy, tables.encoded(table))
             folder.write(copy + _IDS, "\n".join(sorted(set(_source_ids(table).to_pylist()))).encode())
         else:
+            work.progress.note(f"{copy} may have shown what was removed, and none of it was readable, so it is deleted")
             folder.delete(copy)
             folder.delete(copy + _IDS)
 

@@ -106,6 +106,9 @@ def _lose_frames(work: Work, shard: Shard, *, keeps_a_copy: bool) -> None:
         )
         for each in sources
     ]
+    # The frames will come back in another shard, so the annotations can no longer say which they are of.
+    annotations = [file for file in work.state.of_kind("annotations") if file.covers_any(serials)]
+    work.commit([file.model_copy(update={"span": None}) for file in annotations])
     work.commit(drop=work.state.of_kind(LABELLED_INDEX), put=work.catalogue.with_names(sources), delete=[shard])
     drop_spans(work, work.state.recipes, *shard.span)
 

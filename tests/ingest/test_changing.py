@@ -94,6 +94,32 @@ def test_a_copy_that_took_its_size_first_keeps_the_old_rows(tmp_path):
     assert rows(store) == before
 
 
+@pytest.mark.parametrize("name", ["still.jpg", "still.bmp", "film.gif"])
+def test_a_format_that_cannot_tell_a_half_copy_keeps_the_old_rows_too(tmp_path, name):
+    first, *rest = map(Image.fromarray, shot(7, 60))
+    first.save(file := tmp_path / name, **({"append_images": rest, "duration": 100} if "gif" in name else {}))
+    store = quick_store(tmp_path / "store")
+    store.extract(file)
+    before, data = rows(store), file.read_bytes()
+    file.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    assert store.extract(file).failed == 1
+    assert rows(store) == before
+
+
+def test_the_first_part_of_a_stream_is_no_new_version_of_it(tmp_path, monkeypatch):
+    for module in ("files.storage", "ingest.digests"):
+        monkeypatch.setattr(f"flobject_scale.{module}.BLOCK", 2048)
+    film, store = (
+        write_video(tmp_path / "a.y4m", shot(7, 60, 96, 64), codec="rawvideo"),
+        quick_store(tmp_path / "store"),
+    )
+    store.extract(film)
+    before, data = rows(store), film.read_bytes()
+    film.write_bytes(b"FRAME".join(data.split(b"FRAME")[:20]))
+    assert store.extract(film).failed == 1
+    assert rows(store) == before
+
+
 def test_a_recording_that_is_still_growing_is_taken_again(tmp_path):
     whole, store = write_video(tmp_path / "whole.mkv", shot(7, 200)).read_bytes(), quick_store(tmp_path / "store")
     counts = []

@@ -221,3 +221,45 @@ def test_duckdb_joins_frames_to_their_sources_current_names(store, films):
     assert duckdb.sql(query).fetchall() == [
         (str(path), "h264", 25, 1.2, path.stat().st_size, 6) for path in sorted(films.iterdir())
     ]
+
+
+def test_a_flawed_film_and_a_whole_one_can_swap_names(tmp_path):
+    whole, cut = (write_video(tmp_path / f"in/{seed}.mkv", shot(seed, 100)) for seed in (1, 2))
+    os.truncate(cut, cut.stat().st_size // 2)
+    store = quick_store(tmp_path / "store")
+    store.run(tmp_path / "in")
+    before, spare = rows(store), whole.rename(tmp_path / "spare")
+    cut.rename(whole)
+    spare.rename(cut)
+    store.run(tmp_path / "in")
+    assert rows(store) == before
+    assert best(store, 1) == str(cut)
+
+
+def test_a_wrong_extension_can_be_put_right(films, tmp_path):
+    store, misnamed = quick_store(tmp_path / "store"), (films / "clip1.mp4").rename(films / "clip1.jpg")
+    assert store.extract(films).usable == 2
+    misnamed.rename(films / "clip1.mp4")
+    assert store.extract(films).usable == 3
+
+
+def test_a_removed_copys_path_is_free_for_another_film(store, films):
+    for name in ("junk.mp4", "downloading.mp4"):
+        (films / name).touch()
+    store.extract(films)
+    store.remove(films / "junk.mp4")
+    write_video(films / "downloading.mp4", shot(9, 10))
+    assert store.extract(films).usable == 4
+
+
+def test_labels_outlast_an_edit_though_a_copy_keeps_the_old_bytes(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    store = quick_store(tmp_path / "store")
+    imported(store, write_streets(data))
+    before, backup = store.labels(), shutil.copytree(data / "images", data / "backup")
+    store.run([data / "images", backup])
+    (data / "images/1.png").write_bytes((data / "images/1.png").read_bytes() + b"!")
+    store.run([data / "images", backup])
+    shutil.rmtree(backup)
+    store.remove(backup, gone=True)
+    assert store.labels() == before

@@ -58,3 +58,11 @@ def test_a_long_film_resumes_at_its_missing_pieces(tmp_path, decoded):
     assert decoded.count("piece") == 2
     whole.extract(film)
     assert rows(store) == rows(whole)
+
+
+def test_a_film_that_moved_while_unfinished_is_finished(tmp_path):
+    film = write_video(tmp_path / "in/film.mp4", shot(1, 250 * 2, 96, 64), rate=2)
+    store = quick_store(tmp_path / "store", extract__every=20)
+    dying_run([*command(film, store.folder.uri), "--set=extract.every=20"], tmp_path / "journal", at=2, side="after")
+    store.extract(film.parent.rename(tmp_path / "moved"))
+    assert store.status().frames == 13

@@ -148,3 +148,17 @@ def test_format_1_can_grow(tmp_path, corpus):
     assert store.annotate("detect").frames == 0
     store.run(corpus / "clip2.mp4")
     assert [Path(store.search(scenery(seed))[0].source).name for seed in (0, 2)] == ["clip0.mp4", "clip2.mp4"]
+
+
+@pytest.mark.parametrize("name", ["clip0.mp4", "twin.mp4"])
+def test_files_that_format_1_stored_twice_move_apart_and_are_removed_together(sample, tmp_path, name):
+    store = copied(sample, tmp_path)
+    store.run(DATA + "/films")
+    before, films = rows(store), shutil.copytree(sample / "data/films", tmp_path / "films")
+    for _ in range(2):
+        for film in films.iterdir():
+            film.touch()
+        store.run(films)
+    assert rows(store) == before
+    assert {str(films / "clip0.mp4"), str(films / "twin.mp4")} < set(store.remove(films / name))
+    assert [row for row in rows(store) if row["source"].endswith(("clip0.mp4", "twin.mp4"))] == []

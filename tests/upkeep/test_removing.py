@@ -1,5 +1,6 @@
 """What is removed is gone, wherever the store had put it."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -8,10 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from flobject_scale.errors import DamagedStoreError
+from flobject_scale.errors import DamagedStoreError, FlobjectError, StorageError, UsageError
 from flobject_scale.store import log
-from tests.support.films import scenery, shot
+from tests.support.films import scenery, shot, write_video
+from tests.support.s3 import upload
 from tests.support.stores import contents, flobject, make_corpus, quick_store, rows, traces
+from tests.support.streets import imported, street, write_streets
 
 
 def test_no_picture_is_left_among_the_damaged_copies(store, corpus):
@@ -58,6 +61,96 @@ def test_an_image_goes_from_the_pairs_that_it_is_second_in(tmp_path, is_a_source
 
 
 @pytest.fixture
+def paired(tmp_path):
+    """A store of the pair a and b, and of b as a still."""
+    for name, picture in zip("ab", shot(1, 2), strict=True):
+        Image.fromarray(picture).save(tmp_path / f"{name}.png")
+    (tmp_path / "list.csv").write_text("image,next_image\na.png,b.png\nb.png,\n")
+    store = quick_store(tmp_path / "store", extract__keep_pairs=True)
+    store.run(tmp_path / "list.csv")
+    return store
+
+
+def test_a_pair_that_became_a_still_lends_no_motion(paired, tmp_path):
+    assert [row["moving"] for row in rows(paired) if row["next_image"]] == [True]
+    paired.remove(tmp_path / "b.png")
+    with pytest.raises(FlobjectError, match="no other video with motion"):
+        paired.motion(tmp_path / "a.png")
+
+
+def test_a_pair_that_became_a_still_goes_with_a_copy_of_it(paired, tmp_path):
+    paired.run(shutil.copy(tmp_path / "a.png", tmp_path / "copy.png"))
+    for name in ("b.png", "copy.png"):
+        paired.remove(tmp_path / name)
+    assert rows(paired) == []
+
+
+def test_a_refused_partner_is_not_taken_for_the_stored_one(paired, tmp_path):
+    (tmp_path / "bad.png").write_text("junk")
+    (tmp_path / "list.csv").write_text("image,next_image\na.png,bad.png\n")
+    assert [paired.run(tmp_path / "list.csv").processed for _ in range(2)] == [1, 0]
+    with pytest.raises(UsageError, match="is not a source"):
+        paired.remove(tmp_path / "bad.png")
+    paired.remove(tmp_path / "b.png")
+    paired.run(tmp_path / "a.png")
+    assert [row["next_image"] for row in rows(paired)] == [None]
+
+
+@pytest.mark.parametrize("is_mended", [False, True])
+def test_a_source_whose_frames_were_damaged_takes_its_annotations_along(tmp_path, is_mended):
+    store, film = quick_store(tmp_path / "store"), write_video(tmp_path / "car.mp4", [street(60)[0]] * 12)
+    imported(store, write_streets(tmp_path))
+    before = set(Path(store.folder.uri).glob("frames/*"))
+    store.run(film)
+    store.annotate("detect", sources=film)
+    [shard] = set(Path(store.folder.uri).glob("frames/*")) - before
+    os.truncate(shard, 99)
+    store.verify()
+    if is_mended:
+        store.run(film)
+    store.remove(film)
+    assert rows(store, "annotations") == []
+
+
+def test_damaged_labels_are_kept_while_no_image_is_removed(tmp_path):
+    store = quick_store(tmp_path / "store")
+    imported(store, write_streets(tmp_path))
+    os.truncate(next(Path(store.folder.uri).glob("labels/*")), 99)
+    store.verify()
+    store.remove(gone=True)
+    assert len(list(Path(store.folder.uri).glob("damaged/*.parquet"))) == 1
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EIO])
+def test_a_file_that_cannot_be_reached_is_not_gone(store, monkeypatch, number):
+    def failing(path, *more, stat=os.stat, **options):
+        if str(path).endswith("clip2.mp4"):
+            raise OSError(number, os.strerror(number))
+        return stat(path, *more, **options)
+
+    monkeypatch.setattr(os, "stat", failing)
+    assert store.remove(gone=True) == []
+
+
+def test_a_folder_without_files_is_gone_only_if_it_is_named(tmp_path):
+    store, films = quick_store(tmp_path / "store"), make_corpus(tmp_path / "mount/films", range(1))
+    store.extract(films)
+    shutil.rmtree(films)
+    assert store.remove(gone=True) == []
+    assert store.remove(tmp_path / "mount", gone=True) == [str(films / "clip0.mp4")]
+
+
+def test_a_bucket_that_is_not_at_this_endpoint_is_not_gone(s3, bucket, tmp_path):
+    store, films = quick_store(tmp_path / "store"), make_corpus(tmp_path / "films", range(1))
+    store.extract(prefix := upload(s3, films, bucket, "films"))
+    s3.delete_object(Bucket=bucket, Key="films/clip0.mp4")
+    assert store.status(check=True).gone == 1
+    s3.delete_bucket(Bucket=bucket)
+    with pytest.raises(StorageError, match="there is no bucket"):
+        store.remove(prefix, gone=True)
+
+
+@pytest.fixture
 def library(tmp_path):
     make_corpus(tmp_path / "lib", [0])
     (tmp_path / "lib/private").symlink_to(make_corpus(tmp_path / "other-disk", [1]))
@@ -78,6 +171,12 @@ def test_search_and_remove_follow_a_linked_folder(library, tmp_path):
 def test_exclude_knows_a_linked_folder_by_its_links_name(library, tmp_path, pattern):
     (library / "alias").symlink_to(tmp_path / "other-disk")
     assert quick_store(tmp_path / "store").extract(library, exclude=pattern.format(library)).listed == 1
+
+
+def test_exclude_knows_a_listed_file_by_the_path_in_the_list(library, tmp_path):
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists/a.csv").write_text("path\n../lib/clip0.mp4\n../lib/private/clip1.mp4\n")
+    assert quick_store(tmp_path / "store").extract(tmp_path / "lists/a.csv", exclude="private").listed == 1
 
 
 def test_files_that_a_backup_kept_are_reported_and_cleared(store, corpus, tmp_path):
