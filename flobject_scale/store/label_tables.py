@@ -1,13 +1,15 @@
 """Labelled images, and what `annotate` found in the corpus."""
 
+import threading
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from cachetools import LRUCache, cached
 
 from flobject_scale.errors import UsageError
 from flobject_scale.store import format1, tables
@@ -17,6 +19,7 @@ from flobject_scale.store.log import State
 UNLABELLED = 2**16 - 1
 MAX_CLASS_ID = UNLABELLED - 1
 
+_CACHED_BYTES = 2**26
 _PLACE = ("source_id", "time", "shot_start", "shot_end")
 _BOX = ("box", pa.list_(pa.float64()))
 
@@ -111,7 +114,15 @@ def annotated_labels(catalogue: Catalogue) -> pa.Table:
 
 def shots_with(catalogue: Catalogue, labels: Sequence[str]) -> pa.Table:
     """Return the labelled images and annotated shots with all of the classes. Imported labels overrule guesses."""
-    wanted = known_classes(catalogue.state, labels)
+    return _shots_with(catalogue, frozenset(known_classes(catalogue.state, labels)))
+
+
+def _versions(catalogue: Catalogue, wanted: frozenset[str]) -> Hashable:
+    return wanted, tuple(file.sha256 for kind in ("labels", "annotations") for file in catalogue.state.of_kind(kind))
+
+
+@cached(LRUCache(_CACHED_BYTES, getsizeof=lambda table: table.nbytes + 1000), _versions, threading.Lock())
+def _shots_with(catalogue: Catalogue, wanted: frozenset[str]) -> pa.Table:
     known, guessed = labelled_images(catalogue), annotated_labels(catalogue)
     guessed = guessed.filter(pc.invert(pc.is_in(guessed["source_id"], known["source_id"])))
     places = pa.concat_tables([guessed, _by_label(known.select(["source_id", "labels"]))], promote_options="default")
