@@ -1,6 +1,7 @@
 """A store of a million sources against one of a thousand, and the files of one long film.
 
-The sources are metadata alone: their frames files and most of their index blocks are listed, and do not exist.
+The sources are metadata alone: their frames files and most of their index blocks are listed, and do not exist. Those
+blocks are listed with no size, as a search from S3 would otherwise ask for 430 GB of room for its copy of them.
 """
 
 import hashlib
@@ -91,7 +92,7 @@ def add_index(work, first, count):
             span = at, min(at + SHARDS_A_BLOCK, stop)
             rows = sum(shard.usable for shard in work.catalogue.shards_in(*span))
             block = (
-                absent(files.place, at, 1081 * rows, "arrow", span=span)
+                absent(files.place, at, 1, "arrow", span=span)
                 if blocks
                 else Block(frames, vectors).put(work.outbox, files.place, span)
             )

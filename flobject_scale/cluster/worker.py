@@ -44,4 +44,4 @@ def holds_gpu() -> bool:
     """Whether the calling worker has a share of what Ray calls a GPU, which may be of any make."""
     import ray
 
-    return bool(ray.get_gpu_ids())
+    return ray.is_initialized() and bool(ray.get_gpu_ids())  # elsewhere, the second call would start Ray

@@ -1,7 +1,6 @@
 """The report and the exports."""
 
 import csv
-import shutil
 from pathlib import Path
 
 import cv2
@@ -58,7 +57,7 @@ def test_exported_pairs_have_the_true_flow_and_can_be_extracted(reference, tmp_p
     with pytest.raises(FlobjectError, match=r"extract\.keep_pairs=true"):
         reference.export_pairs(tmp_path / "out")
     write_video(tmp_path / "a/=pan.mp4", [np.roll(scenery(0, 128, 96), 3 * n, axis=1) for n in range(8)])
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    write_video(tmp_path / "b/=pan.mp4", [np.roll(scenery(1, 128, 96), 3 * n, axis=1) for n in range(8)])
     store = quick_store(tmp_path / "store", extract__keep_pairs=True)
     store.extract([tmp_path / "a", tmp_path / "b"])
     assert store.export_pairs(tmp_path / "out") == len(list(tmp_path.glob("out/*/*.flo"))) == 4

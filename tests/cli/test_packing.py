@@ -101,6 +101,7 @@ def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
 
     fine = node_check.Probe(Outbox(store.folder, 0), store.settings(), node_check.versions(store.settings()), [])
     node_check.check_node(fine)
+    assert not sys.modules["ray"].is_initialized()
     for change, message in (
         ({"versions": fine.versions | {"numpy": "1.0"}}, r"has numpy 2.*install numpy==1\.0"),
         (

@@ -45,7 +45,8 @@ def test_a_crashing_input_spares_its_shard_mates(tmp_path, monkeypatch):
     readable, crashes = extract_task._readable, []
 
     def crash(*_):
-        crashes.append(max(psutil.Process().children(), key=lambda process: (process.create_time(), process.pid)))
+        decoders = [child for child in psutil.Process().children() if "decoder_process" in " ".join(child.cmdline())]
+        crashes.append(max(decoders, key=lambda process: (process.create_time(), process.pid)))
         crashes[-1].send_signal(signal.SIGSEGV)
         return b""
 
@@ -56,7 +57,8 @@ def test_a_crashing_input_spares_its_shard_mates(tmp_path, monkeypatch):
             lambda blocks: readable(blocks)._replace(**{"read": crash} if "clip1." in blocks.file.uri else {}),
         )
         store.extract(folder)
-    assert (len(set(crashes)), store.status().videos) == (2, 11)
+    assert len(set(crashes)) == 2
+    assert store.status().videos == 11
     assert "crashed" in reasons(store.status().quarantined)["clip1.mp4"]
     store.extract(folder, retry_failed=True)
     assert (store.status().videos, store.status().quarantined) == (12, [])
