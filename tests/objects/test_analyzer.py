@@ -98,8 +98,7 @@ def test_an_index_of_words_follows_its_vocabulary(store, corpus, by):
     assert store.search(next(shot(2, 1)), by=by)[0].source.endswith("clip2.mp4")
     changed = quick_store(store.folder.uri, features__words=60)
     changed.vocabulary()
-    with pytest.raises(FlobjectError, match="no current index"):
-        changed.search(scenery(2), by=by)
+    assert changed.search(next(shot(2, 1)), by=by)[0].source.endswith("clip2.mp4")
     changed.run(corpus)
     changed.remove(corpus / "clip0.mp4")
     hits = changed.search(next(shot(2, 1)), by=by)

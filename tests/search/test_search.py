@@ -17,7 +17,8 @@ from tests.support.stores import QUICK_OPTIONS, flobject, quick_store, rows
 
 def test_hits_are_the_best_frame_of_each_nearest_shot(reference, expected):
     query = scene_vectors(gist(working_still(scenery(3), Extract(size=96))[0]))
-    distances = np.linalg.norm(scene_vectors(np.array([row["gist"] for row in expected["features"]])) - query, axis=1)
+    gists = np.array([row["gist"] for row in expected["features"] if "gist" in row])
+    distances = np.linalg.norm(scene_vectors(gists) - query, axis=1)
     best = {}
     for row in np.argsort(distances):
         best.setdefault(expected["frames"][row]["source"], expected["frames"][row]["frame_id"])
