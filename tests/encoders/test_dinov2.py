@@ -49,7 +49,8 @@ def test_pictures_keep_their_shapes_and_their_order_in_a_batch(tmp_path):
 @pytest.mark.parametrize(("units", "expected"), [({"avx2": True}, "float32"), ({"avx512_bf16": True}, "bfloat16")])
 def test_precision_follows_the_hardware(monkeypatch, units, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: units)
-    assert (best_precision(torch.device("cpu")), best_precision(torch.device("cuda"))) == (expected, "float16")
+    assert best_precision(torch.device("cpu")) == expected
+    assert best_precision(torch.device("cuda")) == "float16"
 
 
 def test_only_dinov2_in_safetensors_is_read(tmp_path):

@@ -115,7 +115,10 @@ def test_stills_pairs_and_blanks(tmp_path, capsys):
     store = quick_store(tmp_path / "store", extract__keep_pairs=True)
     store.run(tmp_path / "list.csv")
     status, [pair] = store.status(), [row for row in rows(store) if row["flow"]]
-    assert (status.images, status.frames, status.pairs, status.indexed) == (3, 3, 1, 2)
+    assert status.images == 3
+    assert status.frames == 3
+    assert status.pairs == 1
+    assert status.indexed == 2
     assert len(pair["dense_flow"]) == 2 * pair["width"] * pair["height"]
     assert [(Path(hit.source).name, hit.time) for hit in store.search(tmp_path / "c.png")] == [
         ("c.png", None),
@@ -123,7 +126,8 @@ def test_stills_pairs_and_blanks(tmp_path, capsys):
     ]
 
     store.extract(tmp_path)
-    assert (store.status().images, store.status().pairs) == (4, 1)
+    assert store.status().images == 4
+    assert store.status().pairs == 1
     (tmp_path / "list.csv").write_text("image,next_image\na.png,\n")
     store.run(tmp_path / "list.csv")
     assert store.status().pairs == 0

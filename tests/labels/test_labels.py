@@ -84,9 +84,11 @@ def test_the_evaluations(streets, tmp_path):
     [parse], [detect] = (answers(streets, "evaluate", what, *test_set) for what in ("parse", "detect"))
     [presence] = answers(streets, "evaluate", "presence", *test_set, "--least=2")
     assert parse["rows"][-1]["aligned"] > max(parse["rows"][-1]["unaligned"], 95)
-    assert (detect["rows"][0]["class"], detect["rows"][0]["scene"] > 60) == ("car", True)
+    assert detect["rows"][0]["class"] == "car"
+    assert detect["rows"][0]["scene"] > 60
     assert detect["rows"][-1]["scene"] <= 20
-    assert (presence["rows"][0]["class"], presence["rows"][0]["SVM"]) == ("car", 1)
+    assert presence["rows"][0]["class"] == "car"
+    assert presence["rows"][0]["SVM"] == 1
     assert {"detect.png", "presence.png", "parse.csv"} <= {path.name for path in tmp_path.iterdir()}
 
 
@@ -125,7 +127,8 @@ def test_which_shots_have_a_car(streets, tmp_path, task):
     assert store.annotate(task, dry_run=True).frames == 3
     assert store.annotate(task, tmp_path / "films/[ce]*").frames == 2
     on_ray = quick_store(store.folder.uri, workers=int(task == "parse"))
-    assert (on_ray.annotate(task).frames, store.annotate(task).frames) == (1, 0)
+    assert on_ray.annotate(task).frames == 1
+    assert store.annotate(task).frames == 0
 
     def films():
         return [Path(each["source"]).name for each in store.having(["car"]) if each["time"] is not None]

@@ -91,6 +91,7 @@ def test_evaluations_leave_the_querys_own_video_out(twins):
         return json.loads(flobject("evaluate", *arguments, "--store", twins.folder.uri, "--json").stdout)["rows"]
 
     *_, reranked = rows("retrieval", Path(twins.folder.uri).with_name("films"))
-    assert (reranked["at 1"], reranked["at 5"]) == (1, pytest.approx(1 / 5))
+    assert reranked["at 1"] == 1
+    assert reranked["at 5"] == pytest.approx(1 / 5)
     errors = {row["prediction"]: row["end-point error"] for row in rows("motion")}
     assert 0 < errors["aligned: first neighbour"] < 0.6 * min(errors["zero flow"], errors["unaligned: first neighbour"])

@@ -24,7 +24,9 @@ def test_hits_are_the_best_frame_of_each_nearest_shot(reference, expected):
         best.setdefault(expected["frames"][row]["source"], expected["frames"][row]["frame_id"])
     hits = reference.search(scenery(3), k=4)
     assert [hit.frame_id for hit in hits] == list(best.values())[:4]
-    assert (Path(hits[0].source).name, hits[0].start, hits[0].end) == ("clip3.mp4", 0, 1.2)
+    assert Path(hits[0].source).name == "clip3.mp4"
+    assert hits[0].start == 0
+    assert hits[0].end == 1.2
     assert len(reference.search(scenery(3), k=1000)) == 6
 
 
@@ -60,7 +62,9 @@ def test_real_awkward_files(real_data, tmp_path):
     store.extract(real_data / "awkward", exclude=["*av1*", "editlist-positive*", "vfr-screen*"])
     store.index()
     status = store.status()
-    assert (status.videos, len(status.quarantined), status.partial) == (20, 2, [])
+    assert status.videos == 20
+    assert len(status.quarantined) == 2
+    assert status.partial == []
     for row in rows(store):
         if "rotat" in row["source"]:
             assert (row["height"] > row["width"]) == ("180" not in row["source"])

@@ -34,7 +34,8 @@ def test_bad_files_are_quarantined_once(store, tmp_path):
     status = store.status()
     assert reasons(status.quarantined).keys() == {"empty.mp4", "junk.avi", "a.jpg"}
     assert "cut short" in reasons(status.partial)["cut.mkv"]
-    assert (store.run(folder).processed, store.run(folder, retry_failed=True).processed) == (0, 3)
+    assert store.run(folder).processed == 0
+    assert store.run(folder, retry_failed=True).processed == 3
     write_video(folder / "empty.mp4", shot(10, 5))
     store.run(folder)
     assert store.status().videos == status.videos + 1
@@ -61,7 +62,8 @@ def test_a_crashing_input_spares_its_shard_mates(tmp_path, monkeypatch):
     assert store.status().videos == 11
     assert "crashed" in reasons(store.status().quarantined)["clip1.mp4"]
     store.extract(folder, retry_failed=True)
-    assert (store.status().videos, store.status().quarantined) == (12, [])
+    assert store.status().videos == 12
+    assert store.status().quarantined == []
 
 
 def test_a_run_that_mostly_fails_stops_early(tmp_path):
@@ -107,7 +109,9 @@ def test_unreachable_objects_are_skipped_and_tried_again(s3, bucket, corpus, tmp
         store = quick_store(tmp_path / "store", source__endpoint_url=server.url, source__retry_seconds=0.1)
         store.extract(source)
         skipped = reasons(store.status().skipped)
-        assert ("denied" in skipped["clip1.mp4"], "archived" in skipped["clip2.mp4"], len(skipped)) == (True, True, 3)
+        assert "denied" in skipped["clip1.mp4"]
+        assert "archived" in skipped["clip2.mp4"]
+        assert len(skipped) == 3
 
         faults = {"clip1.mp4": (500, "InternalError")}
         with pytest.raises(StorageError, match="S3 failed"):
@@ -115,7 +119,9 @@ def test_unreachable_objects_are_skipped_and_tried_again(s3, bucket, corpus, tmp
         faults = {}
         store.extract(source)
     status = store.status()
-    assert (status.videos, status.skipped, status.quarantined) == (6, [], [])
+    assert status.videos == 6
+    assert status.skipped == []
+    assert status.quarantined == []
     assert {method for method, *_ in server.requests} == {"GET", "HEAD"}
 
 

@@ -64,23 +64,24 @@ def test_requests_do_not_grow_with_the_videos(s3, bucket, tmp_path):
             quick_store(f"s3://{bucket}/{name}-store").run(source)
             relay.requests.clear()
             store = quick_store(f"s3://{bucket}/{name}-store", **endpoints)
-            assert (store.run(source).processed, store.status().videos, len(store.search(scenery(0), 2))) == (
-                0,
-                videos,
-                2,
-            )
+            assert store.run(source).processed == 0
+            assert store.status().videos == videos
+            assert len(store.search(scenery(0), 2)) == 2
             counts.append(len(relay.requests))
     assert counts[0] == counts[1]
 
 
 def test_a_run_stores_its_timings(reference):
     [run] = reference.status().runs
-    assert (list(run["seconds"]), run["finished"]) == (["extract", "vocabulary", "features", "index", "train"], True)
+    assert list(run["seconds"]) == ["extract", "vocabulary", "features", "index", "train"]
+    assert run["finished"] is True
 
 
 def test_plan_estimates_from_a_sample_and_writes_nothing(corpus, reference, tmp_path):
     estimate = json.loads(flobject("plan", corpus, "--sample=3", "--json", *QUICK_OPTIONS, cwd=tmp_path).stdout)
-    assert (estimate["videos"], estimate["sampled"], list(tmp_path.iterdir())) == (6, 3, [])
+    assert estimate["videos"] == 6
+    assert estimate["sampled"] == 3
+    assert list(tmp_path.iterdir()) == []
     assert estimate["frames"] == pytest.approx(reference.status().frames, rel=0.1)
     assert estimate["store_bytes"] == pytest.approx(reference.reader.catalogue().total("bytes"), rel=0.2)
     assert estimate["video_hours"] * 3600 == pytest.approx(6 * 1.2, rel=0.1)

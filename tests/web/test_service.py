@@ -60,7 +60,8 @@ def test_answers_are_in_the_pictures_own_pixels(site):
     picture, mask, box = street(50)
     large = encoded(cv2.resize(picture, None, fx=15, fy=15), "JPEG")
     found = post(site, "detect", large, label="<b>car</b>").json()
-    assert (found["width"], found["height"]) == (1920, 1440)
+    assert found["width"] == 1920
+    assert found["height"] == 1440
     assert overlaps(np.array([found["detections"][0]["box"]]), 15 * np.array([box])) > 0.5
     classes = np.asarray(Image.open(io.BytesIO(payload(post(site, "parse", large).json()["classes"]))))
     assert (classes[5::10, 5::10] == mask).mean() > 0.9
@@ -86,7 +87,8 @@ def test_browsing_and_playing(site):
     pictures = [
         each.to_ndarray(format="rgb24") for each in av.open(io.BytesIO(get(site, frame["clip"]).content)).decode()
     ]
-    assert (len(pictures), np.median(cv2.absdiff(pictures[0], scenery(22))) < 6) == (20, True)
+    assert len(pictures) == 20
+    assert np.median(cv2.absdiff(pictures[0], scenery(22))) < 6
 
 
 def test_bad_uploads_are_refused(site):
@@ -100,7 +102,8 @@ def test_bad_uploads_are_refused(site):
         (bytes(2_100_000), 413, "2,000,000 bytes"),
     ):
         response = post(site, "search", image)
-        assert (response.status_code, message in response.json()["detail"]) == (status, True)
+        assert response.status_code == status
+        assert message in response.json()["detail"]
     head = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
     endless = {
         "data": iter([head, *[bytes(2**18)] * 9]),
@@ -120,7 +123,8 @@ def test_requests_name_no_files_and_come_from_no_other_site(site):
     ):
         assert requests.get(f"{site.url}/api/store", headers=headers).status_code == status
     refused = flobject("serve", "--store", site.store.folder.uri, "--host=0.0.0.0")
-    assert (refused.returncode, "FLOBJECT_TOKEN" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert "FLOBJECT_TOKEN" in refused.stderr
 
 
 def test_a_token_a_full_queue_and_a_growing_store_in_s3(bucket, tmp_path):
@@ -133,7 +137,8 @@ def test_a_token_a_full_queue_and_a_growing_store_in_s3(bucket, tmp_path):
             return requests.post(f"{server.url}/api/search", params=options, files={"image": query}, headers=headers)
 
         assert [ask("wrong").status_code, get(server, "/api/sources").status_code] == [401, 401]
-        assert (ask().status_code, "flobject index" in ask().json()["detail"]) == (409, True)
+        assert ask().status_code == 409
+        assert "flobject index" in ask().json()["detail"]
         store.run(make_corpus(tmp_path, [1]))
         assert ask().json()["hits"][0]["source"].endswith("clip1.mp4")
         with ThreadPoolExecutor(24) as clients:
