@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -38,9 +39,15 @@ SOURCES, REPEATS = sized((1000, 1_000_000), (70, 700)), sized(5, 1)
 PIECES, FILMS_A_SHARD = (110, 110, 110, 70), 7
 SHARD_ROWS = FILMS_A_SHARD * sum(PIECES)
 SHARDS_A_BLOCK, BLOCKS_A_SEGMENT = BLOCK_ROWS // SHARD_ROWS, 60
-REAL_VECTORS = sized(3000, 200)  # in each segment's first block
+REAL_VECTORS = sized(16_000, 200)  # in each segment's first block; enough that it is memory-mapped, as a full one is
 FILMS_A_COMMIT = 70_000
 SEED_CLIP, ADDED_CLIP = "clips/movies/bikes.mp4", "clips/people/carphone.mp4"
+MEASURE = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def absent(place, number, size, suffix="parquet", **more):
@@ -131,11 +138,9 @@ def synthetic_store(folder, count):
 
 
 def cold(*arguments):
-    """A command's seconds and peak MB."""
-    started = time.perf_counter()
-    _, status, usage = os.wait4(subprocess.Popen([FLOBJECT, *arguments], stdout=subprocess.DEVNULL).pid, 0)
-    assert status == 0
-    return time.perf_counter() - started, usage.ru_maxrss / 1000
+    """A command's seconds and peak MB. A child's peak starts at its parent's, so a small process goes in between."""
+    seconds, kilobytes = subprocess.check_output([sys.executable, "-Sc", MEASURE, FLOBJECT, *arguments]).split()[-2:]
+    return float(seconds), int(kilobytes) / 1000
 
 
 def steps(uri, query):
@@ -150,6 +155,7 @@ def steps(uri, query):
             "server start": "health",
             "first /api/sources": "sources",
             "filtered /api/sources": "sources?contains=000069",
+            "another filter": "sources?contains=000068",
         }.items():
             assert json.load(urlopen(f"{server.url}/api/{path}"))
             yield name, time.perf_counter() - started, memory().rss / 1e6
@@ -183,7 +189,7 @@ def sizes(folder):
         traffic = [dict(in_s3(store, query, client)) for store in stores]
     rows = []
     for name in traffic[0]:
-        (small, _), (large, memory) = (np.median(runs[name, store], axis=0).tolist() for store in stores)
+        (small, least), (large, memory) = (np.median(runs[name, store], axis=0).tolist() for store in stores)
         requests, sent = zip(*(each[name] for each in traffic), strict=True)
         rows.append(
             (
@@ -191,7 +197,7 @@ def sizes(folder):
                 small,
                 large,
                 large / small,
-                round(memory),
+                f"{least:.0f} and {memory:.0f}",
                 "{} and {}".format(*requests),
                 "{:.1f} and {:.1f}".format(*sent),
             )

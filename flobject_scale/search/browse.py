@@ -9,26 +9,27 @@ import pyarrow.compute as pc
 from flobject_scale.errors import NotFoundError
 from flobject_scale.search.searcher import Hit
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import Source, source_id_of
+from flobject_scale.store.entries import Name, Source, source_id_of
 
 _COLUMNS = ("frame_id", "time", "shot_start", "shot_end", "blank")
-_LISTED = ("name", "source_id", "kind", "frames")
 _PIECES_A_PAGE = 5
 
 
-def names_page(catalogue: Catalogue, contains: str, offset: int, limit: int) -> tuple[int, list[dict[str, Any]]]:
+def names_page(catalogue: Catalogue, contains: str, offset: int, limit: int) -> tuple[int, list[Name]]:
     """Return how many names with frames contain a text, in any letter case, and some of them in order."""
-    total, found = 0, list[dict[str, Any]]()
-    for page in catalogue.names.scan(columns=_LISTED):
+    total, found = 0, list[str]()
+    for page in catalogue.names.scan(columns=("name", "frames")):
         chosen = pc.greater(page["frames"], 0)
         if contains:
             chosen = pc.and_(chosen, pc.match_substring(page["name"], contains, ignore_case=True))
         if len(found) < limit:
-            found += page.filter(chosen).slice(max(offset - total, 0), limit - len(found)).to_pylist()
+            found += page["name"].filter(chosen).slice(max(offset - total, 0), limit - len(found)).to_pylist()
         total += pc.sum(chosen).as_py() or 0
         if len(found) == limit and not contains:
-            return catalogue.names.total("with frames"), found
-    return total, found
+            total = catalogue.names.total("with frames")
+            break
+    rows = catalogue.names.get_many(found)
+    return total, [rows[name] for name in found]
 
 
 def source_by_id(catalogue: Catalogue, source_id: str) -> Source:

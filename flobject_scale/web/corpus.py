@@ -52,11 +52,11 @@ async def sources(
         total, rows = browse.names_page(catalogue, contains, offset, limit)
         page = [
             answers.Source(
-                id=row["source_id"],
-                source=row["name"],
-                kind=row["kind"],
-                frames=row["frames"],
-                thumbnail=f"/api/sources/{row['source_id']}/image",
+                id=row.source_id,
+                source=row.name,
+                kind=row.kind,
+                frames=row.frames,
+                thumbnail=f"/api/sources/{row.source_id}/image",
             )
             for row in rows
         ]
