@@ -144,7 +144,7 @@ def cold(*arguments):
 
 
 def steps(uri, query):
-    """Yields the name, seconds and peak MB of each step as it ends. The store ends with the sources that it had."""
+    """Yields the name, seconds and resident MB of each step as it ends. The store ends with the sources that it had."""
     store = ["--store", str(uri)]
     yield "status", *cold("status", *store)
     yield "search", *cold("search", query, *store)
@@ -160,6 +160,7 @@ def steps(uri, query):
             assert json.load(urlopen(f"{server.url}/api/{path}"))
             yield name, time.perf_counter() - started, memory().rss / 1e6
             started = time.perf_counter()
+        print(f"{uri}: {memory().shared / 1e6:.0f} MB of the server's memory are mapped files", file=sys.stderr)
     yield "adding one video", *cold("run", data(ADDED_CLIP), *store, "--workers=0")
     yield "removing one", *cold("remove", data(ADDED_CLIP), *store)
     cold("remove", "--undo", data(ADDED_CLIP), *store)

@@ -39,6 +39,8 @@ def train(sample: np.ndarray, rows: int, kind: str, recall: float) -> Quantizer:
     index = faiss.index_factory(size, f"{reduction}IVF{lists},SQ8")
     faiss.extract_index_ivf(index).cp.niter = _ITERATIONS
     index.train(as_float32(sample[np.sort(random.permutation(len(sample))[: lists * _POINTS_A_LIST])]))
+    if reduction:  # only training needs the full basis, and every segment would load a copy of it
+        faiss.downcast_VectorTransform(index.chain.at(0)).PCAMat.clear()
     data = faiss.serialize_index(index).tobytes()
     _add(index, sample, np.arange(len(sample)))
     # A stored vector lies among its own neighbours, and would pass with one probe. A picture from elsewhere does not.
