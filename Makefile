@@ -15,6 +15,7 @@ model: setup
 	$(BIN)/python -c 'from flobject_scale.encoders.weights import find_weights; find_weights("facebook/dinov2-small")'
 
 demo: setup
+	-$(MAKE) --no-print-directory model
 	$(BIN)/flobject demo
 
 test: model

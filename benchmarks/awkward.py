@@ -36,7 +36,7 @@ def compared(row):
 
 def main():
     with scratch() as folder:
-        store, by_file = open_store(folder, workers=0), defaultdict(list)
+        store, by_file = open_store(folder, features="classic", workers=0), defaultdict(list)
         store.extract(data("awkward"))
         for row in rows(store):
             by_file[Path(row["source"]).name].append(compared(row))

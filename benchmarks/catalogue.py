@@ -126,7 +126,9 @@ def add_reported_frames(work):
 
 
 def synthetic_store(folder, count):
-    store = open_store(folder, workers=0, quiet=True, settings={"train.max_pairs": 8})  # so nothing is learnt again
+    store = open_store(
+        folder, workers=0, quiet=True, settings={"features.set": "classic", "train.max_pairs": 8}
+    )  # so nothing is learnt again
     if not folder.exists():
         store.run(data(SEED_CLIP))
         with working(store.folder, {}, store.progress, workers=0) as work:
@@ -219,7 +221,9 @@ def film(folder):
     times = [number // 2 * sized(1, 20) + number % 2 / 25 for number in range(2 * seconds // sized(1, 20))]
     frames = (pictures[abs(n % (2 * len(pictures) - 2) - len(pictures) + 1)] for n in range(len(times)))
     path = write_video(folder / "film.mp4", frames, times=times, options={"preset": "ultrafast"})
-    store = open_store(shutil.rmtree(folder / "film", ignore_errors=True) or folder / "film", workers=0)
+    store = open_store(
+        shutil.rmtree(folder / "film", ignore_errors=True) or folder / "film", features="classic", workers=0
+    )
     store.extract(path)
     files = [path.stat().st_size / 1e6 for path in (folder / "film/frames").iterdir()]
     table(

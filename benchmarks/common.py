@@ -98,10 +98,10 @@ def remember_tokens(folder):
     compute = Dinov2.tokens
     folder.mkdir(exist_ok=True)
 
-    def remembered(model, picture):
-        path = folder / f"{hashlib.sha256(picture.tobytes()).hexdigest()}.npz"
+    def remembered(model, picture, most):
+        path = folder / f"{hashlib.sha256(picture.tobytes()).hexdigest()}-{most}.npz"
         if not path.exists():
-            np.savez(path, **compute(model, [picture])[0]._asdict())
+            np.savez(path, **compute(model, [picture], most)[0]._asdict())
         return Tokens(**np.load(path))
 
-    Dinov2.tokens = lambda model, pictures: [remembered(model, picture) for picture in pictures]
+    Dinov2.tokens = lambda model, pictures, most=0: [remembered(model, picture, most) for picture in pictures]

@@ -1,17 +1,22 @@
 """Search with learned features, and the model's speed against a plain loop. The other scripts take --features."""
 
+from functools import partial
 from pathlib import Path
 
 import cv2
+import numpy as np
 import torch
 import transformers
 
 from benchmarks.common import WORKERS, clips, cpu_seconds, parser_of, scratch, sized, table
 from benchmarks.retrieval import category_precision, clip_frames, lmo, right_video_first
 from flobject_scale import open_store
+from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.dinov2 import Dinov2
+from flobject_scale.encoders.on_cpu import best_precision
 from flobject_scale.encoders.weights import find_weights
 from flobject_scale.settings import Features
+from flobject_scale.vision.tokens import unit
 
 
 def cropped(picture):
@@ -42,20 +47,27 @@ def altered_queries(folder):
 
 
 def speed():
+    """Each precision against a loop at 448 x 252, from 16:9 frames as they are stored."""
     torch.set_num_threads(1)
-    weights = find_weights(Features().model)
-    ours, plain = Dinov2(weights), transformers.AutoModel.from_pretrained(weights.tensors.parent).eval()
-    for width, height in ((252, 252), (448, 252)):
-        pictures = [cv2.resize(cv2.imread(str(path)), (width, height)) for path in lmo("train")[:4]]
+    weights, features = find_weights(Features().model), Features()
+    plain = transformers.AutoModel.from_pretrained(weights.tensors.parent).eval()
+    pictures = [cv2.resize(picture, (455, 256)) for _, picture in clip_frames(1, clips()[:4])]
 
-        @torch.inference_mode()
-        def loop(pictures=pictures):
-            for picture in pictures:
-                plain(torch.tensor(picture[None]).permute(0, 3, 1, 2) / 255)
+    @torch.inference_mode()
+    def loop():
+        pixels = (
+            (cv2.resize(each, (448, 252)) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225) for each in pictures
+        )
+        return [plain(torch.tensor(each[None]).permute(0, 3, 1, 2).float())[0].numpy() for each in pixels]
 
-        runs = [(cpu_seconds(lambda p=pictures: ours.tokens(p)), cpu_seconds(loop)) for _ in range(sized(4, 1))]
-        own, theirs = map(min, zip(*runs, strict=True))
-        yield f"{width} x {height}", ours.precision, round(250 * own), round(250 * theirs), own / theirs
+    for precision in dict.fromkeys([best_precision(), *sized(["bfloat16"], []), "float32"]):
+        ours = Dinov2(weights, precision)
+        outputs = ours.forward(np.stack([cv2.resize(each, (448, 252)) for each in pictures]))
+        cosine = float((unit(outputs) * unit(np.concatenate(loop()))).sum(axis=2).mean())
+        calls = loop, partial(ours.tokens, pictures, features.scene_patches), partial(ours.tokens, pictures)
+        runs = [[1000 * cpu_seconds(call) / len(pictures) for call in calls] for _ in range(sized(3, 1))]
+        theirs, scene, grid = np.min(runs, axis=0)
+        yield precision, round(theirs), round(scene), theirs / scene, round(grid), theirs / grid, cosine
 
 
 def main():
@@ -73,7 +85,8 @@ def main():
         with scratch() as folder:
             table(["right video first", "queries", "learned", "gist"], altered_queries(folder))
     if "speed" in options.parts:
-        table(["picture", "precision", "ms", "transformers in float32, ms", "ratio"], speed())
+        with one_thread():
+            table(["precision", "transformers, ms", "scene, ms", "speed-up", "grid, ms", "speed-up", "cosine"], speed())
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from tests.support.stores import QUICK
 
 
 def opened(uri):
-    return open_store(uri, settings=sized({}, QUICK), workers=WORKERS)
+    return open_store(uri, features="classic", settings=sized({}, QUICK), workers=WORKERS)
 
 
 def clip_frames(each, chosen_clips=None):

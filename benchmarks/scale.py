@@ -26,6 +26,7 @@ STAGES = ("extract", "features", "index", "train")
 EVERY_PAIR = [
     "extract.every=0.04",
     "train.every_pair=true",
+    "features.set=classic",
     "train.max_pairs=0",
     "train.sweeps=30",
     "train.tolerance=0",
@@ -105,7 +106,16 @@ def many_clips(folder, count=CLIPS):
             )
         store = ["--store", "s3://bench/store"]
         subprocess.run(
-            [FLOBJECT, "run", "s3://bench/clips", *store, "--set=extract.size=64", *WORKER_OPTIONS], check=True
+            [
+                FLOBJECT,
+                "run",
+                "s3://bench/clips",
+                *store,
+                "--features=classic",
+                "--set=extract.size=64",
+                *WORKER_OPTIONS,
+            ],
+            check=True,
         )
         commands = {
             "run, with nothing new": ["run", "s3://bench/clips"],

@@ -45,7 +45,7 @@ def query_frames():
 
 def built(folder, times, queries):
     """A store of so many times the real vectors, the exact answers, and the CPU seconds of its index stage."""
-    store = open_store(folder / f"store-{times}", workers=0)
+    store = open_store(folder / f"store-{times}", features="classic", workers=0)
     truth, seconds = folder / f"truth-{times}.npy", folder / f"seconds-{times}"
     if not truth.exists():
         exact = faiss.ResultHeap(len(queries), 10)

@@ -55,8 +55,9 @@ def open_store(
         uri: where the store is.
         settings: such as `{"train.sweeps": 50}`. They win over `config`.
         config: a TOML file of settings.
-        features: "classic" or "learned". Batch work changes an existing store over to it.
-        workers: Ray actors for batch work; by default one for each CPU. 0 works in this process, without Ray.
+        features: "learned", the default for a new store, or "classic". Batch work changes an existing store over to it.
+        workers: Ray actors for batch work; by default one for each CPU, if the work repays their start.
+            0 works in this process, without Ray.
         address: a Ray cluster to use in place of an embedded one.
         quiet: write no progress to stderr.
     """

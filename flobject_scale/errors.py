@@ -21,6 +21,10 @@ class NotFoundError(UsageError):
     """An id means nothing in this store."""
 
 
+class NoWeightsError(FlobjectError):
+    """A model is not on this machine, and cannot be downloaded."""
+
+
 class BadInputError(FlobjectError):
     """A video or image cannot be decoded, and trying again will not help."""
 

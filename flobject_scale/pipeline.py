@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.base import encoder_kind
 from flobject_scale.encoders.encoding import drop_recipes, encode_frames
-from flobject_scale.encoders.vocabulary import learn_textons, learn_vocabulary
+from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
+from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.ingest.extract import Intake, extract_frames
 from flobject_scale.ingest.rewriting import drop_frames
@@ -38,16 +39,16 @@ def _drop_checkpoints(work: Work, _: Sequence[Source]) -> None:
     work.commit(drop=work.state.of_kind("checkpoints"))
 
 
-# In the order of building. Tokens and words come before features, so that one forward pass serves all three.
+# In the order of building, which makes a store searchable first.
 DERIVED = (
-    Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
-    Derived("vocabulary", ("tokens",), learn_vocabulary),
+    Derived("vocabulary", (), learn_stored_words, forget_sampled),
     Derived("textons", (), learn_textons),
     Derived("features", ("vocabulary", "textons"), encode_frames),
     Derived("indexes", ("features",), update_indexes, forget_sources),
     Derived("model", ("features",), train_model, _drop_checkpoints),
     Derived("indexes of topics", ("indexes", "model"), update_indexes),
     Derived("labelled index", ("indexes",), index_labelled),
+    Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
     Derived("detector", ("tokens",), train_detector),
     Derived("annotations", (), lambda work: None, forget_annotations),  # only `annotate` makes them
 )
@@ -83,7 +84,7 @@ def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), ret
 
 
 def run(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
-    intake = extract_frames(work, sources, exclude, retry_failed, _replace)
+    intake = extract_frames(work, sources, exclude, retry_failed, _replace, _make_searchable)
     update(work, *(kind.name for kind in DERIVED))
     return intake
 
@@ -105,11 +106,12 @@ def drop_index(work: Work, by: str | None) -> None:
     files = [file for key in keys for file in work.state.of_kind(f"index/{key}")]
     work.commit(drop=files, indexes={name: key for name, key in work.state.indexes.items() if name != by})
     drop_recipes(work, keys if by != "words" else set())
+    if by == "learned" and (tokens := work.state.of_kind(SAMPLED)):
+        work.commit(drop=tokens + work.state.of_kind("checkpoints"))
 
 
 def vocabulary(work: Work) -> None:
     _need_frames(work)
-    update(work, "tokens")
     learn_vocabulary(work, on_request=True)
     update(work, "features")
 
@@ -147,6 +149,12 @@ def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source
     if since and work.serial > since:
         encode_frames(work, since)
         index_shards(work, since)
+
+
+def _make_searchable(work: Work) -> None:
+    """Index what a run has extracted so far. It learns no words, which would then depend on when this happens."""
+    encode_frames(work)
+    update_indexes(work)
 
 
 def _need_frames(work: Work) -> None:

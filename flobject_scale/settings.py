@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import to_json
 
 from flobject_scale.errors import UsageError
 from flobject_scale.names import MOVABLE, FeatureSet, Method
@@ -17,6 +18,7 @@ Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.s
 
 REMEMBERED = ("extract", "features", "train", "index")
 _MAX_CONFIG_BYTES = 10**6
+_MOST_PAIRS = {"classic": 50_000, "learned": 5000}  # a learned pair costs a fine grid of tokens, and says more
 
 
 class Section(BaseModel):
@@ -24,7 +26,7 @@ class Section(BaseModel):
 
     def fingerprint(self) -> str:
         """Defaults are left out, so that a release which adds a setting outdates no store's files."""
-        return hashlib.sha256(self.model_dump_json(exclude_defaults=True).encode()).hexdigest()[:16]
+        return _digest(self.model_dump(exclude_defaults=True))
 
 
 class Extract(Section):
@@ -45,20 +47,27 @@ class Extract(Section):
 
 
 class Features(Section):
-    """What pictures are described by. Change the set with `--features`, and the rest with `flobject vocabulary`."""
+    """What pictures are described by. Change the set with `--features`, and the words with `flobject vocabulary`."""
 
-    set: FeatureSet = "classic"
-    """Gradients and colour, or a pretrained DINOv2 model."""
+    set: FeatureSet = "learned"
+    """A pretrained DINOv2 model, or the papers' gradients and colour, which need no download."""
     model: str = Field("facebook/dinov2-small", min_length=1)
     """For learned features: a DINOv2 model's name on the Hugging Face hub, or its folder."""
     weights: str = ""
     """The digest of that model's weights. The store fills it in, and then refuses any others."""
+    scene_patches: int = Field(144, ge=0)
+    """For learned features: a picture is shrunk to about this many patches for its scene vector; 0 leaves it whole."""
     patches: Literal["contrast", "hog"] = "contrast"
     """For classic features: `hog` is the paper's grey HOG. `contrast` adds colour and how a patch stands out."""
     words: int = Field(1000, ge=2, le=16384)
     """Words in the vocabulary."""
     seed: int = Field(0, ge=0)
     """Seed of the vocabulary's sample and its k-means."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _classic_if_patches_are_chosen(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"set": "classic"} | given if "patches" in given else given
 
     @property
     def is_learned(self) -> bool:
@@ -70,9 +79,9 @@ class Features(Section):
         return "learned" if self.is_learned else "gist"
 
     def fingerprint(self) -> str:
-        """Where the weights lie does not count, and for classic features nor do the weights."""
-        weights = self.weights if self.is_learned else ""
-        return Section.fingerprint(self.model_copy(update={"model": Features().model, "weights": weights}))
+        """Return a digest of what the vocabulary depends on. Where the weights lie does not count."""
+        own = self.model_dump(include={"weights", "patches", "words", "seed"}, exclude_defaults=True)
+        return _digest({"set": self.set} | own if self.is_learned else {k: v for k, v in own.items() if k != "weights"})
 
 
 class Train(Section):
@@ -108,10 +117,13 @@ class Train(Section):
     """Parts that the pairs are split into. No more workers than this can help."""
     every_pair: bool = False
     """Also train on pairs in which nothing moves on its own."""
-    max_pairs: int = Field(50_000, ge=0)
-    """The most pairs to train on, spread over sources; 0 for all."""
+    max_pairs: int | None = Field(None, ge=0)
+    """The most pairs to train on, spread over sources; 0 for all. By default 5,000, or 50,000 with classic features."""
     seed: int = Field(0, ge=0)
     """Seed of the sampler."""
+
+    def most_pairs(self, feature_set: FeatureSet) -> int:
+        return _MOST_PAIRS[feature_set] if self.max_pairs is None else self.max_pairs
 
     @property
     def eligible(self) -> Literal["pairs", "moving"]:
@@ -171,12 +183,12 @@ class Access(Section):
 class Backbone(Section):
     """How the model of learned features runs. Not remembered."""
 
-    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is float16 on a GPU, bfloat16 on a processor with units for it, and float32 on any other."""
+    precision: Literal["auto", "int8", "bfloat16", "float16", "float32"] = "auto"
+    """`auto` is float16 on a GPU, int8 on a processor with VNNI, and float32 on any other."""
 
 
 class Cluster(Section):
-    """What each worker asks of Ray, beside one CPU. Not remembered."""
+    """What each worker asks of Ray, beside one CPU, and how a run uses them. Not remembered."""
 
     worker_gb: float | None = Field(None, gt=0)
     """Memory that each worker reserves; by default 0.7, or 1.2 with learned features."""
@@ -184,6 +196,8 @@ class Cluster(Section):
     """The part of a GPU that each worker takes for learned features; 0 keeps workers off GPUs, and asks for none."""
     growth_seconds: float = Field(600.0, gt=0)
     """Training that needs more memory than a cluster has waits this long for each further node."""
+    index_seconds: float = Field(30.0, gt=0)
+    """`run` indexes what it has extracted after this long, and then at intervals that double up to half an hour."""
     idle_seconds: float = Field(60.0, gt=0)
     """A cluster's worker with nothing to do for this long is let go, so that its node can be."""
 
@@ -270,6 +284,10 @@ def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
     for choices in more:
         chosen |= _flattened(choices)
     return {name: value for name, value in Settings.of(chosen).flat().items() if name in chosen}
+
+
+def _digest(values: dict[str, Any]) -> str:
+    return hashlib.sha256(to_json(values)).hexdigest()[:16]
 
 
 def _config_text(config: str | Path) -> str:

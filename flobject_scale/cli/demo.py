@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,8 @@ from typer import Option, Typer
 
 from flobject_scale.cli.options import Address, AsJson, Config, Features, Sets, Workers, assignments
 from flobject_scale.cli.show import show_hits, show_status
-from flobject_scale.errors import FlobjectError
+from flobject_scale.errors import FlobjectError, NoWeightsError
+from flobject_scale.names import MOVABLE
 
 app = Typer()
 
@@ -32,13 +34,23 @@ def demo(
     as_json: AsJson = False,
 ) -> None:
     """Run the whole chain on three sample clips, and search them."""
+    from joblib import cpu_count
+
     from flobject_scale.api import open_store
+    from flobject_scale.cluster.session import would_embed
 
     clips, uri, query = sample_clips(), uri or str(out / "store"), out / "query.jpg"
-    store = open_store(
-        uri, config=config, settings=assignments(sets), features=features, workers=workers, address=address
-    )
-    intake = store.run(clips)
+    workers = cpu_count() if workers is None and would_embed(address) else workers  # it shows the chain on Ray
+    opened = partial(open_store, uri, config=config, settings=assignments(sets), workers=workers, address=address)
+    store = opened(features=features)
+    try:
+        intake = store.run(clips)
+    except NoWeightsError:
+        if store.choices.keys() & {"features.set", MOVABLE}:
+            raise
+        store.progress.note("the model of learned features cannot be downloaded, so the demo uses classic ones")
+        store = opened(features="classic")
+        intake = store.run(clips)
     show_status(store.status(), as_json, intake)
     _write_query(clips[0], query)
     store.progress.note(f"searching for a frame from {_QUERY_TIME} s into {clips[0].name}, which is not in the store")

@@ -29,7 +29,9 @@ Sets = Annotated[
     list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; see `flobject settings`.")
 ]
 Uri = Annotated[str, Option("--store", metavar="STORE", help="The store: a folder or an s3:// prefix.")]
-Workers = Annotated[int | None, Option(min=0, help="Ray actors; by default one a CPU. 0 works without Ray.")]
+Workers = Annotated[
+    int | None, Option(min=0, help="Ray actors; by default one a CPU, unless the work is short. 0 works without Ray.")
+]
 Address = Annotated[str | None, Option(help="A Ray cluster to use in place of an embedded one, or `auto`.")]
 ModelName = Annotated[str, Option(metavar="NAME", help="Which of the store's models.")]
 Threshold = Annotated[float | None, Option(min=0, max=1, help="The objectness above which a pixel is an object's.")]

@@ -55,8 +55,12 @@ class RayPool(Pool):
         self._placeholders: dict[str, Any] = {}  # actors that ask for a kind of node, by the resource that is lacking
         self._wants_gpu = False
         self._gpus_work: bool | None = None
-        self._kept = self._least_memory = self._failed_starts = 0
+        self._kept = self._least_memory = self._failed_starts = self._peak = 0
         self._looked, self._seen = -math.inf, dict[str, dict[str, float]]()
+
+    @property
+    def peak(self) -> int:
+        return max(self._peak, 1)
 
     @property
     def size(self) -> int:
@@ -320,7 +324,7 @@ class RayPool(Pool):
             if slot.node not in self._seen:
                 self._looked = -math.inf  # a new node may change what a worker should reserve
             slot.starting, slot.since, self._failed_starts = None, time.monotonic(), 0
-            self.peak = max(self.peak, sum(not each.starting for each in self._slots))
+            self._peak = max(self._peak, sum(not each.starting for each in self._slots))
         except ray.exceptions.RayError as error:
             self._failed_starts += 1
             if self._failed_starts > _ATTEMPTS + 2 * len(self._slots):

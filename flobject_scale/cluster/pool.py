@@ -17,13 +17,17 @@ class Pool(ABC):
 
     def __init__(self) -> None:
         self._resources = ExitStack()
-        self.peak = 1  # the most workers that were ready at once
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
         self._resources.close()
+
+    @property
+    def peak(self) -> int:
+        """The most workers that were ready at once."""
+        return 1
 
     @property
     @abstractmethod
@@ -51,6 +55,10 @@ class Pool(ABC):
 
         The first tasks go to the workers in a fixed order, so that what a worker cached last time is of use again.
         """
+
+    def expect(self, seconds: float) -> None:
+        """Announce about how long one core would take over the tasks to come."""
+        return
 
     def on_gpus(self) -> AbstractContextManager[None]:
         """Give each worker a share of a GPU for the block, as soon as one is usable. Outside the block it sees none."""

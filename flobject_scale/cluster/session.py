@@ -34,14 +34,22 @@ def session(address: str | None, cpus: int | None) -> Iterator[bool]:
 
     Yields whether it is the last.
     """
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if _is_connected():
         yield False
-    elif address or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+    elif not would_embed(address):
         with environment(_ALWAYS), _news_on_stderr(), _joined(address or "auto"):
             yield False
     else:
         with environment(_ALWAYS | _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}), _news_on_stderr(), _embedded(cpus):
             yield True
+
+
+def would_embed(address: str | None) -> bool:
+    return not (address or _is_connected() or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ)
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
 def _news_on_stderr() -> AbstractContextManager[Any]:

@@ -69,7 +69,7 @@ class Work:
 
     def has_outgrown(self, learnt_from: int, available: int) -> bool:
         """Tell whether to learn again. A pilot's model should not last for ever, nor should each video replace it."""
-        cap = self.settings.train.max_pairs
+        cap = self.settings.train.most_pairs("classic")  # a smaller sample is no reason to stop following the corpus
         return available >= 2 * learnt_from and (not cap or learnt_from < cap)
 
 

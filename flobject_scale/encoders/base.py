@@ -26,6 +26,7 @@ class Encoder(ABC):
     name: ClassVar[str]
     version: ClassVar[int] = 1  # raise it when the output changes; stores then encode their frames again
     needs: ClassVar[tuple[str, ...]] = ()  # the kinds in `pipeline.DERIVED` that its recipe is made from
+    skips_unchanged: ClassVar[bool] = False  # whether a frame that has not changed gets the last one's array
     rescores: ClassVar[bool] = False  # whether its index keeps the arrays, for `similarity` to refine the order
 
     @classmethod

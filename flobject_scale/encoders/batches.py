@@ -1,10 +1,12 @@
-"""Pictures in batches, so that one forward pass serves every encoder that wants their tokens."""
+"""Pictures in batches, which keep a GPU busy, along with any tokens that the store has for them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from flobject_scale.encoders.feature_sets import tokens_of, tokens_of_each
 from flobject_scale.media import jpeg
@@ -14,7 +16,7 @@ from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import Folder
 from flobject_scale.vision.tokens import Tokens
 
-_COLUMNS = ("frame_id", "content_hash", "image")
+_COLUMNS = ("frame_id", "shot_start", "content_hash", "image")
 
 
 class Batch(list[np.ndarray]):
@@ -25,20 +27,22 @@ class Batch(list[np.ndarray]):
     ) -> None:
         super().__init__(pictures)
         self.hashes, self._cached = hashes, cached
-        self._computed: dict[str, list[Tokens]] = {}
 
-    def tokens(self, settings: Settings) -> list[Tokens]:
+    def tokens(self, settings: Settings, most_patches: int = 0) -> list[Tokens]:
         if not self.hashes:
-            return [tokens_of(picture, settings) for picture in self]
-        if (weights := settings.features.weights) not in self._computed:
-            new = {key: picture for key, picture in zip(self.hashes, self, strict=True) if key not in self._cached}
-            fresh = dict(zip(new, tokens_of_each(list(new.values()), settings), strict=True)) if new else {}
-            self._computed[weights] = [fresh.get(key) or self._cached[key] for key in self.hashes]
-        return self._computed[weights]
+            return [tokens_of(picture, settings, most_patches) for picture in self]
+        cached = {} if most_patches else self._cached
+        new = {key: picture for key, picture in zip(self.hashes, self, strict=True) if key not in cached}
+        fresh = dict(zip(new, tokens_of_each(list(new.values()), settings, most_patches), strict=True)) if new else {}
+        return [fresh.get(key) or cached[key] for key in self.hashes]
+
+    def only(self, is_kept: Sequence[bool]) -> "Batch":
+        return Batch(compress(self, is_kept), list(compress(self.hashes, is_kept)), self._cached)
 
 
 class StoredBatch(NamedTuple):
     frame_ids: list[str]
+    shots: Sequence[Hashable]
     pictures: Batch
 
 
@@ -46,11 +50,12 @@ def stored_batches(
     folder: Folder, shard: Shard, rows: Sequence[int] | np.ndarray, cached: Mapping[int, Tokens] = {}
 ) -> Iterator[StoredBatch]:
     """Yield some of a shard's frames, a row group at a time."""
-    groups = (group.to_pydict() for group in tables.read_rows(folder, shard.file, _COLUMNS, rows))
-    batches = (
-        StoredBatch(group["frame_id"], Batch(map(jpeg.decode, group["image"]), group["content_hash"], cached))
-        for group in groups
-    )
+
+    def batch_of(group: pa.Table) -> StoredBatch:
+        frame_ids, _, hashes, images = group.to_pydict().values()
+        return StoredBatch(frame_ids, tables.shots_of(group), Batch(map(jpeg.decode, images), hashes, cached))
+
+    batches = map(batch_of, tables.read_rows(folder, shard.file, _COLUMNS, rows))
     with ThreadPoolExecutor(1) as reader:  # a GPU must not wait for S3 and JPEG
         ahead = reader.submit(next, batches, None)
         while batch := ahead.result():

@@ -41,15 +41,15 @@ class Gist(Encoder):
 
 @register
 class Learned(Encoder):
-    name = "learned"
+    name, skips_unchanged = "learned", True
 
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
-        settings = _chosen(features, "weights", "model")
+        settings = _chosen(features, "weights", "model", "scene_patches")
         return Recipe(encoder=cls.name, version=cls.version, settings=settings) if features.weights else None
 
     def encode(self, pictures: Batch) -> list[np.ndarray]:
-        return [tokens.scene() for tokens in pictures.tokens(self.settings)]
+        return [tokens.scene() for tokens in pictures.tokens(self.settings, self.settings.features.scene_patches)]
 
 
 @register

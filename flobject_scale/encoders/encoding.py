@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale.cluster.work import Work, runs_of, timed
-from flobject_scale.encoders.base import Encoder, current_encoder, serving_encoder
+from flobject_scale.encoders.base import ENCODERS, Encoder, current_encoder, serving_encoder
 from flobject_scale.encoders.batches import stored_batches
 from flobject_scale.encoders.builtin import Words
+from flobject_scale.encoders.feature_sets import SECONDS_A_SCENE
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
+from flobject_scale.encoders.unchanged import Changes, whole_shots
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, Outbox
@@ -21,6 +23,7 @@ from flobject_scale.store.shards import with_features
 
 _TASKS_A_WORKER = 4
 _SHARDS_A_COMMIT = 5000
+_SECONDS_A_FRAME = 0.006  # roughly, without a model
 
 
 class _Task(NamedTuple):
@@ -37,16 +40,25 @@ def index_encoder(work: Work, name: str) -> Encoder | None:
     return current_encoder(*arguments) or serving_encoder(*arguments)
 
 
+def stores_words(work: Work) -> bool:
+    """Tell whether every frame gets words. Learned ones cost a fine grid of tokens, so only an index asks for that."""
+    by_words = any(issubclass(ENCODERS[name], Words) for name in work.indexes if name in ENCODERS)
+    return by_words or not work.settings.features.is_learned
+
+
 @timed("features")
 def encode_frames(work: Work, since: int = 0) -> None:
     """Give the shards from a serial on the output of every encoder that training or an index needs."""
-    encoders = {each.stored.recipe.key: each.stored for each in _wanted(work)}
+    wanted = (each.stored for each in _wanted(work) if stores_words(work) or not isinstance(each, Words))
+    encoders = {each.recipe.key: each for each in wanted}
     if shards := list(_lacking(work, encoders, since)):
         work.commit(recipes=work.state.recipes | {key: encoder.recipe for key, encoder in encoders.items()})
         frames, parts = sum(shard.frames for shard in shards), defaultdict(list)
+        runs_a_model = any(encoders[key].runs_a_model for shard in shards for key in encoders.keys() - shard.features)
+        work.pool.expect(frames * (SECONDS_A_SCENE if runs_a_model else _SECONDS_A_FRAME))
         # A few large shards are shared out by rows, and their parts are joined here.
         step = -(-frames // (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP)) * tables.ROW_GROUP
-        tokens = token_files(work.state, work.settings.features)
+        tokens = token_files(work.state, work.settings.features, SAMPLED) if stores_words(work) else []
         queue = deque(
             _Task(
                 work.outbox,
@@ -58,7 +70,6 @@ def encode_frames(work: Work, since: int = 0) -> None:
             for shard in shards
             for start in range(0, shard.frames, step)
         )
-        runs_a_model = any(encoder.runs_a_model for task in queue for encoder in task.encoders)
         with (
             work.pool.on_gpus() if runs_a_model else nullcontext(),
             work.progress.task("features", frames, "frames") as advance,
@@ -71,8 +82,6 @@ def encode_frames(work: Work, since: int = 0) -> None:
                 whole = [shard for shard in touched if sum(len(rows) for rows, _ in parts[shard.last]) == shard.frames]
                 if whole:
                     work.commit(put=[_joined(work.outbox, shard, parts.pop(shard.last)) for shard in whole])
-    if work.state.newest(SAMPLED) and not since:
-        work.commit(drop=work.state.of_kind(SAMPLED))
 
 
 def stored_arrays(folder: Folder, shard: Shard, encoder: Encoder, rows: np.ndarray | None = None) -> Iterator[list]:
@@ -133,10 +142,17 @@ def _encode(task: _Task) -> tuple[Shard, range, Shard | dict[str, pa.Table]]:
     folder, frame_ids, arrays = task.outbox.folder, [], defaultdict[str, list](list)
     weights = {encoder.settings.features.weights for encoder in task.encoders if encoder.runs_a_model}
     cached = TokenCache(folder, (file for file in task.tokens if weights == {file.recipe}))
-    for batch in stored_batches(folder, task.shard, task.rows, cached):
+    skips, changes = any(encoder.skips_unchanged for encoder in task.encoders), Changes()
+    for batch in stored_batches(
+        folder, task.shard, whole_shots(folder, task.shard, task.rows) if skips else task.rows, cached
+    ):
         frame_ids += batch.frame_ids
+        changed = list(map(changes.has_changed, batch.shots, batch.pictures)) if skips else []
         for encoder in task.encoders:
-            arrays[encoder.recipe.key] += map(np.ravel, encoder.encode(batch.pictures))
+            own, is_new = arrays[encoder.recipe.key], changed if encoder.skips_unchanged else [True] * len(batch.shots)
+            new = iter(encoder.encode(batch.pictures.only(is_new)))
+            for each in is_new:
+                own.append(next(new).ravel() if each else own[-1])
     output = {
         each.recipe.key: pa.table({"frame_id": frame_ids, each.name: arrays[each.recipe.key]}) for each in task.encoders
     }
@@ -148,4 +164,5 @@ def _joined(outbox: Outbox, shard: Shard, parts: Sequence[tuple]) -> Shard:
     outputs = [output for _, output in sorted(parts, key=lambda part: part[0].start)]
     if isinstance(outputs[0], Shard):
         return outputs[0]
-    return with_features(outbox, shard, {key: pa.concat_tables(each[key] for each in outputs) for key in outputs[0]})
+    joined = {key: pa.concat_tables(each[key] for each in outputs if len(each[key])) for key in outputs[0]}
+    return with_features(outbox, shard, joined)

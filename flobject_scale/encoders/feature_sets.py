@@ -14,6 +14,7 @@ from flobject_scale.vision.tokens import Tokens, stretched
 if TYPE_CHECKING:
     from flobject_scale.encoders.dinov2 import Dinov2
 
+SECONDS_A_SCENE, SECONDS_A_GRID = 0.025, 0.1  # roughly, on one core, to judge whether workers are worth starting
 _CENTRING = 0.7  # words then say more about a thing than about the video that it is in
 
 
@@ -23,24 +24,27 @@ def patches_of(picture: np.ndarray, settings: Settings, tokens: Tokens | None = 
         from flobject_scale.vision.patches import patch_descriptors
 
         return patch_descriptors(picture, settings.features.patches)
-    return stretched(
-        (tokens or tokens_of(picture, settings)).distinct(_CENTRING), len(picture) // CELL, picture.shape[1] // CELL
-    )
+    return learned_patches(tokens or tokens_of(picture, settings), *picture.shape[:2])
 
 
-def tokens_of(picture: np.ndarray, settings: Settings) -> Tokens:
+def learned_patches(tokens: Tokens, height: int, width: int) -> np.ndarray:
+    return stretched(tokens.distinct(_CENTRING), height // CELL, width // CELL)
+
+
+def tokens_of(picture: np.ndarray, settings: Settings, most_patches: int = 0) -> Tokens:
     """Return a picture's tokens. The last few are remembered, so that one forward pass serves every question."""
     model = settings.features.model, settings.features.weights, settings.backbone.precision
-    return _remembered(picture.tobytes(), picture.shape, *model)
+    return _remembered(picture.tobytes(), picture.shape, most_patches, *model)
 
 
-def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings) -> list[Tokens]:
-    return _backbone(settings.features.model, settings.features.weights, settings.backbone.precision).tokens(pictures)
+def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings, most_patches: int = 0) -> list[Tokens]:
+    backbone = _backbone(settings.features.model, settings.features.weights, settings.backbone.precision)
+    return backbone.tokens(pictures, most_patches)
 
 
 @lru_cache(maxsize=8)
-def _remembered(pixels: bytes, shape: tuple[int, ...], *model: str) -> Tokens:
-    return _backbone(*model).tokens([np.frombuffer(pixels, np.uint8).reshape(shape)])[0]
+def _remembered(pixels: bytes, shape: tuple[int, ...], most_patches: int, *model: str) -> Tokens:
+    return _backbone(*model).tokens([np.frombuffer(pixels, np.uint8).reshape(shape)], most_patches)[0]
 
 
 @lru_cache(maxsize=1)

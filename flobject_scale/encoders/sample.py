@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.cluster.work import Work, runs_of
+from flobject_scale.encoders.token_cache import StoredFrame
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import Folder
@@ -34,6 +35,11 @@ class Sample(NamedTuple):
         positions = positions[np.lexsort((self.row[positions], self.shard[positions]))]
         for run in np.split(positions, np.flatnonzero(np.diff(self.shard[positions], prepend=-1)))[1:]:
             yield int(self.shard[run[0]]), run
+
+    def frames(self) -> Iterator[StoredFrame]:
+        return map(
+            StoredFrame, (self.shards[each] for each in self.shard), self.row.tolist(), self.content_hash.tolist()
+        )
 
 
 class _Scan(NamedTuple):

@@ -1,28 +1,45 @@
-"""Stored tokens, so that no picture goes through the model twice: labelled images', and a vocabulary's sample's."""
+"""Stored tokens, so that no picture goes through the model twice: labelled images', and those that are trained on."""
 
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.cluster.work import Work, timed
+from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.encoders.batches import stored_batches
+from flobject_scale.encoders.feature_sets import SECONDS_A_GRID
 from flobject_scale.settings import Features, Settings
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Shard
+from flobject_scale.store.entries import Shard, Source, serials_of, source_id_of
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.log import State
 from flobject_scale.vision.tokens import Tokens
 
 LABELLED, SAMPLED = "tokens/labelled", "tokens/sampled"
 _SCHEMA = pa.schema([("content_hash", pa.int64()), ("rows", pa.int32()), ("whole", pa.binary()), ("grid", pa.binary())])
-_FOOTER_KEY = b"flobject.hashes"
+_HASHES, _FRAME_IDS = b"flobject.hashes", b"flobject.frames"  # in the footer
 _IN_MEMORY = 512  # about 100 MB
 _PICTURES_A_FILE = 64
+_LEAST_PRUNED = 1000
+
+
+class Place(NamedTuple):
+    """Where a picture's tokens are."""
+
+    file: File
+    group: int
+    frame_id: str  # empty in files of format 1
+
+
+class StoredFrame(NamedTuple):
+    shard: Shard
+    row: int
+    content_hash: int
 
 
 class TokenCache(Mapping[int, Tokens]):
@@ -30,23 +47,23 @@ class TokenCache(Mapping[int, Tokens]):
 
     def __init__(self, folder: Folder, files: Iterable[File]) -> None:
         self._folder, self._get = folder, lru_cache(_IN_MEMORY)(self._read)
-        self.hashes: dict[File, list[int]] = {f: json.loads(tables.footer(folder, f)[_FOOTER_KEY]) for f in files}
-        self._places = {key: (file, group) for file, keys in self.hashes.items() for group, key in enumerate(keys)}
+        self.places = {key: place for file in files for key, place in _places_in(folder, file).items()}
 
     def __getitem__(self, content_hash: int) -> Tokens:
         return self._get(content_hash)
 
     def __contains__(self, content_hash: object) -> bool:
-        return content_hash in self._places
+        return content_hash in self.places
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._places)
+        return iter(self.places)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self.places)
 
     def _read(self, content_hash: int) -> Tokens:
-        [row] = tables.read_group(self._folder, *self._places[content_hash], _SCHEMA.names).to_pylist()
+        file, group, _ = self.places[content_hash]
+        [row] = tables.read_group(self._folder, file, group, _SCHEMA.names).to_pylist()
         whole, grid = (np.frombuffer(row[name], np.int8) for name in ("whole", "grid"))
         return Tokens(whole, grid.reshape(row["rows"], -1, len(whole)))
 
@@ -55,45 +72,77 @@ class _Task(NamedTuple):
     outbox: Outbox
     settings: Settings
     place: str
-    shard: Shard
-    rows: list[int]
+    frames: list[StoredFrame]
 
 
 def token_files(state: State, features: Features, place: str = "tokens") -> list[File]:
     return [file for file in state.of_kind(place) if file.recipe == features.weights]
 
 
-@timed("features")
-def cache_tokens(work: Work, place: str, shards: Iterable[Shard], hashes: Set[int]) -> None:
-    """Store the tokens of those pictures of the shards, unless they are there already."""
-    files = token_files(work.state, work.settings.features, LABELLED if place == LABELLED else "tokens")
-    lacking, queue = hashes - TokenCache(work.folder, files).keys(), deque[_Task]()
-    for shard in shards if lacking else ():
-        there = tables.read_columns(work.folder, shard.file, ["content_hash"])["content_hash"].to_numpy()
-        rows = np.flatnonzero(np.isin(there, list(lacking))).tolist()
-        lacking -= set(there.tolist())
-        for start in range(0, len(rows), _PICTURES_A_FILE):
-            queue.append(_Task(work.outbox, work.settings, place, shard, rows[start : start + _PICTURES_A_FILE]))
-    if queue:
-        with work.pool.on_gpus(), work.progress.task("tokens", sum(len(t.rows) for t in queue), "frames") as advance:
+@timed("tokens")
+def cache_tokens(work: Work, place: str, frames: Iterable[StoredFrame]) -> None:
+    """Store the tokens of frames, given in the store's order, unless they are there already."""
+    known = TokenCache(work.folder, token_files(work.state, work.settings.features, place))
+    lacking = list({frame.content_hash: frame for frame in frames if frame.content_hash not in known}.values())
+    if lacking:
+        work.pool.expect(len(lacking) * SECONDS_A_GRID)
+        runs = runs_of(sorted(lacking, key=lambda each: (each.shard.first, each.row)), lambda _: 1, _PICTURES_A_FILE)
+        queue = deque(_Task(work.outbox, work.settings, place, run) for run in runs)
+        with work.pool.on_gpus(), work.progress.task("tokens", len(lacking), "frames") as advance:
             for new in work.pool.waves(_cache, queue):
                 work.commit(new)
                 advance(sum(file.counts["rows"] for file in new))
 
 
-def put_tokens(outbox: Outbox, place: str, weights: str, tokens: Mapping[int, Tokens], span: tuple | None) -> File:
-    """Write a file with a row group for each picture, so that a query fetches its neighbours alone."""
-    rows = [
-        {"content_hash": key, "rows": len(each.grid), "whole": each.whole.tobytes(), "grid": each.grid.tobytes()}
-        for key, each in tokens.items()
-    ]
-    table = pa.Table.from_pylist(rows, _SCHEMA.with_metadata({_FOOTER_KEY: json.dumps(list(tokens))}))
-    data = tables.encoded(table, row_group=1)
-    return outbox.put(place, "parquet", data, recipe=weights, span=span, counts={"rows": len(rows)})
+def retain_tokens(work: Work, files: Iterable[File], is_kept: Callable[[int, str], bool]) -> None:
+    """Cut files down to the pictures that pass, going by content hash and frame id."""
+    for file in files:
+        own = TokenCache(work.folder, [file])
+        kept = {key: place.frame_id for key, place in own.places.items() if is_kept(key, place.frame_id)}
+        if len(kept) < len(own):
+            place, pictures = file.path.rpartition("/")[0], [(key, name, own[key]) for key, name in kept.items()]
+            work.commit([_put(work.outbox, place, file.recipe, pictures, file.span)] if kept else [], [file])
+
+
+def forget_sampled(work: Work, sources: Sequence[Source]) -> None:
+    serials, gone = serials_of(sources), {"", *(source.source_id for source in sources)}
+    files = [file for file in work.state.of_kind(SAMPLED) if file.covers_any(serials)]
+    retain_tokens(work, files, lambda _, frame_id: source_id_of(frame_id) not in gone)
+
+
+def prune_sampled(work: Work, wanted: Set[int]) -> None:
+    """Drop the tokens of other weights and, once they are the most, those of frames that have left the sample."""
+    files = token_files(work.state, work.settings.features, SAMPLED)
+    if others := [file for file in work.state.of_kind(SAMPLED) if file not in files]:
+        work.commit(drop=others)
+    if sum(file.counts["rows"] for file in files) > max(2 * len(wanted), _LEAST_PRUNED):
+        retain_tokens(work, files, lambda key, _: key in wanted)
+
+
+@lru_cache(maxsize=1024)
+def _places_in(folder: Folder, file: File) -> dict[int, Place]:
+    footer = tables.footer(folder, file)
+    hashes = json.loads(footer[_HASHES])
+    frame_ids = json.loads(footer[_FRAME_IDS]) if _FRAME_IDS in footer else [""] * len(hashes)
+    return {key: Place(file, group, frame_ids[group]) for group, key in enumerate(hashes)}
 
 
 def _cache(task: _Task) -> File:
-    tokens: dict[int, Tokens] = {}
-    for _, pictures in stored_batches(task.outbox.folder, task.shard, task.rows):
-        tokens |= zip(pictures.hashes, pictures.tokens(task.settings), strict=True)
-    return put_tokens(task.outbox, task.place, task.settings.features.weights, tokens, task.shard.span)
+    pictures: list[tuple[int, str, Tokens]] = []
+    for shard, frames in groupby(task.frames, lambda frame: frame.shard):
+        for batch in stored_batches(task.outbox.folder, shard, [frame.row for frame in frames]):
+            pictures += zip(batch.pictures.hashes, batch.frame_ids, batch.pictures.tokens(task.settings), strict=True)
+    span = task.frames[0].shard.first, task.frames[-1].shard.span[1]
+    return _put(task.outbox, task.place, task.settings.features.weights, pictures, span)
+
+
+def _put(outbox: Outbox, place: str, weights: str, pictures: list[tuple[int, str, Tokens]], span: tuple | None) -> File:
+    """Write a file with a row group for each picture, so that a query fetches its neighbours alone."""
+    hashes, frame_ids, _ = zip(*pictures, strict=True)
+    rows = [
+        {"content_hash": key, "rows": len(each.grid), "whole": each.whole.tobytes(), "grid": each.grid.tobytes()}
+        for key, _, each in pictures
+    ]
+    schema = _SCHEMA.with_metadata({_HASHES: json.dumps(hashes), _FRAME_IDS: json.dumps(frame_ids)})
+    data = tables.encoded(pa.Table.from_pylist(rows, schema), row_group=1)
+    return outbox.put(place, "parquet", data, recipe=weights, span=span, counts={"rows": len(rows)})

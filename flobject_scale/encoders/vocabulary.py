@@ -8,6 +8,7 @@ import numpy as np
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.encoders.batches import stored_batches
 from flobject_scale.encoders.builtin import TEXTONS, SiftPyramid, current_vocabulary, vocabulary_setup
+from flobject_scale.encoders.encoding import stores_words
 from flobject_scale.encoders.feature_sets import patches_of
 from flobject_scale.encoders.sample import Sample, spread_sample
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, cache_tokens, token_files
@@ -41,11 +42,18 @@ def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
         return
     sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
     if features.is_learned:
-        cache_tokens(work, SAMPLED, sample.shards, set(sample.content_hash.tolist()))
+        cache_tokens(work, SAMPLED, sample.frames())
     work.progress.note(f"vocabulary: learning {features.words:,} words from {len(sample.row):,} frames")
-    task = _Task(work.outbox, work.settings, "vocabulary", recipe, sample, usable, token_files(work.state, features))
+    tokens = token_files(work.state, features, SAMPLED) if features.is_learned else []
+    task = _Task(work.outbox, work.settings, "vocabulary", recipe, sample, usable, tokens)
     replaced = [file for file in work.state.of_kind("vocabulary") if file.notes["set"] == features.set]
     work.commit(list(work.pool.map(_learn, [task])), replaced)
+
+
+def learn_stored_words(work: Work) -> None:
+    """Learn the vocabulary if every frame gets its words. Otherwise only training needs it."""
+    if stores_words(work):
+        learn_vocabulary(work)
 
 
 @timed("vocabulary")

@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from flobject_scale.errors import FlobjectError, UsageError
+import numpy as np
+
+from flobject_scale.encoders.transformer import Affine
+from flobject_scale.errors import FlobjectError, NoWeightsError, UsageError
 from flobject_scale.files.room import writing_in
 
 _CONFIG, _TENSORS = "config.json", "model.safetensors"
@@ -23,10 +26,32 @@ class Weights(NamedTuple):
     digest: str
 
 
+class Tensors(Mapping[str, np.ndarray]):
+    """A model's tensors as float32, each read when it is asked for. Their names may have a prefix in the file."""
+
+    def __init__(self, weights: Weights, prefix: str) -> None:
+        from safetensors import safe_open
+
+        self._file = safe_open(weights.tensors, "numpy")
+        self._names = {name.partition(prefix)[2] or name: name for name in self._file.keys()}  # noqa: SIM118
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if self._file.get_slice(self._names[name]).get_dtype() == "BF16":
+            import ml_dtypes  # noqa: F401  # it teaches numpy that type
+        return self._file.get_tensor(self._names[name]).astype(np.float32, copy=False)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def affine(self, name: str) -> Affine:
+        return Affine(self[f"{name}.weight"], self[f"{name}.bias"])
+
+
 def find_weights(model: str, expected: str = "") -> Weights:
-    """Of a local folder, or of a model on the Hugging Face hub. With a digest, any other weights are refused."""
-    if not all(map(find_spec, ("torch", "safetensors", "huggingface_hub"))):
-        raise FlobjectError('learned features need an extra; in the project\'s folder, run `pip install ".[learned]"`')
+    """Find a local folder's model, or one on the Hugging Face hub. With a digest, any other weights are refused."""
     weights = _found(model)
     if expected and weights.digest != expected:
         raise UsageError(
@@ -82,7 +107,5 @@ def _downloaded(model: str, name: str) -> Path:
         raise
     except Exception as error:  # the client passes on the errors of its transports, which share no other base
         reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-        cure = "check features.model, the network and any proxy"
-        raise FlobjectError(
-            f"{model} is no folder here, and its {name} cannot be downloaded: {reason}; {cure}"
-        ) from None
+        cure = "reach huggingface.co or name a copy with --set features.model=FOLDER"
+        raise NoWeightsError(f"{model} is not on this machine and cannot be downloaded ({reason}); {cure}") from None

@@ -1,4 +1,4 @@
-"""Naming the folder that is full, which the error of a failed write does not."""
+"""The folders that this program writes in unasked, and naming the one that is full, which an error does not."""
 
 import errno
 import os
@@ -6,8 +6,13 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from flobject_scale.errors import StorageError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flobject"
 
 
 def is_full_disk(error: Exception) -> bool:

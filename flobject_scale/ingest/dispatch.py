@@ -2,18 +2,23 @@
 
 import math
 import random
+import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.ingest.digests import content_key, is_whole
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, Output, Task, extract_task
+from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.progress import Advance
 from flobject_scale.store.entries import Shard, Source
 
 TASKS_A_WORKER = 4  # enough that the last tasks end close together
 _MAX_TASK_PIECES = 8
+_LONGEST_INTERVAL = 1800
+# Roughly what one core takes over an input, to judge whether workers are worth starting. Later stages are included.
+_SECONDS_A_MEGABYTE, _SECONDS_AN_INPUT, _SECONDS_A_SECOND = 0.3, 0.05, 0.1
 _MEMORY_STEP = 500_000_000  # inputs that need more than a worker reserves are grouped, as each group restarts workers
 
 
@@ -33,23 +38,35 @@ class Dispatcher:
         self._unfinished: dict[str, Source] = {}
         self.digests: dict[str, list[dict[int, bytes]]] = {}  # of the sources whose keys are not whole yet, by id
 
-    def waves(self, jobs: list[Job]) -> Iterator[Wave]:
-        work = self._work
+    def waves(self, jobs: list[Job], interlude: Callable[[Work], None] | None = None) -> Iterator[Wave]:
+        """Yield what comes back. Now and then the workers are left to finish their tasks, and `interlude` has them."""
+        work, interval = self._work, self._work.settings.cluster.index_seconds if interlude else math.inf
+        work.pool.expect(_SECONDS_A_MEGABYTE * megabytes(jobs) + _SECONDS_AN_INPUT * len(jobs))
         outbox, shares, usual = work.outbox, work.pool.size * TASKS_A_WORKER, work.pool.reservation
         queues = defaultdict(
             deque, {usual: deque(Task(outbox, work.settings, b, usual) for b in batches(jobs, shares))}
         )
+        due = time.monotonic() + interval
         while queues:
-            with work.pool.reserving(reserved := min(queues)):
-                for outputs in work.pool.waves(extract_task, queues[reserved]):
+            running = queues.pop(reserved := min(queues))
+            with work.pool.reserving(reserved):
+                for outputs in work.pool.waves(extract_task, running):
                     for job in (job for output in outputs for job in output.deferred):
+                        work.pool.expect(_SECONDS_A_SECOND * PIECE_SECONDS * (len(job.pieces) - 1))
                         step = min(max(len(job.pieces) // shares, 1), _MAX_TASK_PIECES)
                         needed = usual if job.memory <= usual else math.ceil(job.memory / _MEMORY_STEP) * _MEMORY_STEP
                         for start in range(0, len(job.pieces), step):
                             part = job._replace(pieces=job.pieces[start : start + step])
-                            queues[needed].append(Task(outbox, work.settings, [part], needed))
+                            queue = running if needed == reserved else queues[needed]
+                            queue.append(Task(outbox, work.settings, [part], needed))
                     yield self._gathered(outputs)
-            del queues[reserved]
+                    if running and time.monotonic() > due:
+                        queues[reserved] += running
+                        running.clear()
+            if interlude and queues and time.monotonic() > due:
+                interlude(work)
+                interval = max(min(2 * interval, _LONGEST_INTERVAL), interval)
+                due = time.monotonic() + interval
 
     def _gathered(self, outputs: list[Output]) -> Wave:
         wave = Wave()

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +67,7 @@ def plan(
 
     with one_thread():
         each = _costs_a_frame([rows[n] for n in np.random.default_rng(0).permutation(len(rows))], settings)
-    frames, pairs = totals["frames"], min(totals["moving"], settings.train.max_pairs or np.inf)
+    frames, pairs = totals["frames"], min(totals["moving"], settings.train.most_pairs(settings.features.set) or np.inf)
     index_bytes, code_bytes = bytes_a_frame(round(frames), int(each["size"]), settings.index.kind)
     seconds = {"extract": totals["seconds"], "features": frames * each["features"], "train": pairs * each["train"]}
     return Estimate(
@@ -78,7 +78,7 @@ def plan(
         video_hours=round(totals["duration"] / 3600, 4),
         frames=round(frames),
         core_hours={stage: round(value / 3600, 5) for stage, value in seconds.items()},
-        store_bytes=round(totals["bytes"] + frames * (each["bytes"] + index_bytes)),
+        store_bytes=round(totals["bytes"] + frames * (each["bytes"] + index_bytes) + pairs * each["trained bytes"]),
         index_bytes=round(frames * index_bytes),
         index_memory=round(frames * code_bytes),
     )
@@ -123,24 +123,36 @@ def _extracted(source: Input, settings: Settings, *, warm_up: bool) -> tuple[lis
 
 
 def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, float]:
-    rows = sorted(rows, key=lambda row: not row["moving"])[:_DESCRIBED]
-    first = jpeg.decode(rows[0]["image"])[::-1].copy()
-    vocabulary, _ = vocabulary_of([(0, patches_of(first, settings))], 1, settings.features), gist(first)
-    started, described = time.perf_counter(), list[dict[str, Any]]()
-    for picture in (jpeg.decode(row["image"]) for row in rows):
-        words = vocabulary.words(patches_of(picture, settings))
-        scene = tokens_of(picture, settings).scene() if settings.features.is_learned else gist(picture)
-        described.append({"scene": scene, "words": words})
-    seconds = time.perf_counter() - started
-    table = pa.table({name: [each[name].ravel() for each in described] for name in ("scene", "words")})
-    size = len(tables.encoded(table)) - _empty_size(table.schema)
-    costs = {"features": seconds / len(rows), "bytes": size / len(rows), "size": len(scene)}
-    images = [each["words"] for each in described] * _TRAINED
+    """Return the seconds and bytes that every frame takes, and those that a pair which is trained on adds."""
+    rows, features = sorted(rows, key=lambda row: not row["moving"])[:_DESCRIBED], settings.features
+    pictures = [jpeg.decode(row["image"]) for row in rows]
+    vocabulary = vocabulary_of([(0, patches_of(pictures[0][::-1].copy(), settings))], 1, features)
+
+    def scene_of(picture: np.ndarray) -> np.ndarray:
+        return tokens_of(picture, settings, features.scene_patches).scene() if features.is_learned else gist(picture)
+
+    def measured(encode: Callable[[np.ndarray], np.ndarray]) -> tuple[list[np.ndarray], float, float]:
+        encode(pictures[0][:, ::-1].copy())
+        started, arrays = time.perf_counter(), list[np.ndarray]()
+        arrays += (encode(picture).ravel() for picture in pictures)
+        seconds, table = time.perf_counter() - started, pa.table({"array": arrays})
+        return arrays, seconds / len(rows), (len(tables.encoded(table)) - _empty_size(table.schema)) / len(rows)
+
+    scenes, seconds, size = measured(scene_of)
+    words, word_seconds, word_size = measured(lambda picture: vocabulary.words(patches_of(picture, settings)))
+    if features.is_learned:
+        grids = [tokens_of(picture, settings).grid.tobytes() for picture in pictures]
+        kept = len(tables.encoded(pa.table({"grid": grids}))) / len(rows)
+        costs = {"features": seconds, "bytes": size, "train": word_seconds, "trained bytes": kept}
+    else:
+        costs = {"features": seconds + word_seconds, "bytes": size + word_size, "train": 0, "trained bytes": 0}
+    images = words * _TRAINED
     flow = [row.get(settings.train.flow_column) for row in rows] * _TRAINED
     for sweeps in (1, _SWEEPS):  # the first loads the kernel
         started = time.perf_counter()
         fit_flda(images, flow, priors_of(settings.train), sweeps=sweeps)
-    return costs | {"train": (time.perf_counter() - started) / len(images) / _SWEEPS * settings.train.sweeps}
+    costs["train"] += (time.perf_counter() - started) / len(images) / _SWEEPS * settings.train.sweeps
+    return costs | {"size": len(scenes[0])}
 
 
 def _empty_size(schema: Any) -> int:

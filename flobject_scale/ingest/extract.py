@@ -1,6 +1,6 @@
 """The driver's part of extraction: recognise what is known, add what is new, and replace what has changed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -21,6 +21,8 @@ from flobject_scale.store.entries import Name
 _MAX_NOTES = 20
 _PROBED_INPUTS = 4
 
+CatchUp = Callable[[Work], None] | None  # makes use of the frames so far, while a long extraction pauses
+
 
 @dataclass
 class Intake:
@@ -37,13 +39,18 @@ class Intake:
 
 @timed("extract")
 def extract_frames(
-    work: Work, sources: Sequence[str], exclude: Sequence[str], retry_failed: bool, replace: Replace
+    work: Work,
+    sources: Sequence[str],
+    exclude: Sequence[str],
+    retry_failed: bool,
+    replace: Replace,
+    catch_up: CatchUp = None,
 ) -> Intake:
     listing = list_inputs(sources, work.settings.source, store=work.folder.uri, exclude=exclude)
     if not listing.inputs and not work.state.length:
         raise FlobjectError("--exclude leaves no input; narrow it")
     inputs = [*listing.inputs.values(), *lost_inputs(work, listing.inputs)]
-    names, intake = extract_inputs(work, inputs, replace, retry_failed)
+    names, intake = extract_inputs(work, inputs, replace, retry_failed, catch_up)
     note_gone(work, listing)
     if removed := sum(row.outcome == "removed" for row in names.values()):
         work.progress.note(f"leaving out {removed:,} removed sources; `flobject remove --undo` lets them back in")
@@ -57,13 +64,13 @@ def extract_frames(
 
 
 def extract_inputs(
-    work: Work, inputs: list[Input], replace: Replace, retry_failed: bool = False
+    work: Work, inputs: list[Input], replace: Replace, retry_failed: bool = False, catch_up: CatchUp = None
 ) -> tuple[dict[str, Name], Intake]:
     """Bring the store up to date with some inputs. Returns their names' rows, and what was done."""
     readable = [each.file for each in inputs if each.file.version and each.file.size]
     work.some_inputs = readable[:: max(len(readable) // _PROBED_INPUTS, 1)][:_PROBED_INPUTS]
     plan = plan_inputs(work, inputs, retry_failed=retry_failed)
-    run = _Run(work, plan, replace)
+    run = _Run(work, plan, replace, catch_up)
     if news := [row for row in plan.unreachable if plan.names.get(row.name) != row]:
         work.commit(put=news)
     run.enter(plan.unreachable)
@@ -81,10 +88,13 @@ def extract_inputs(
     run.replace_all(run.link(copies))  # copies of a version that was refused
     run.add(unfinished(work, (job.input for job in jobs), run.linked(), retry_failed))
     if run.intake.processed > run.intake.failed:
-        unencoded = takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards())
-        merge_shards(work, reversed(list(unencoded)))
+        _merge_new_shards(work)
     listed = {each.file.uri for each in inputs}
     return {name: row for name, row in plan.names.items() if name in listed} | run.names, run.intake
+
+
+def _merge_new_shards(work: Work) -> None:
+    merge_shards(work, reversed(list(takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards()))))
 
 
 def _without_removed_partners(work: Work, jobs: list[Job]) -> list[Job]:
@@ -110,8 +120,8 @@ def _distinct(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
 class _Run:
     """Carries out jobs, reports failures as they come, and notices when most are failing."""
 
-    def __init__(self, work: Work, plan: Plan, replace: Replace) -> None:
-        self._work, self._replace, self._notes = work, replace, 0
+    def __init__(self, work: Work, plan: Plan, replace: Replace, catch_up: CatchUp) -> None:
+        self._work, self._replace, self._catch_up, self._notes = work, replace, catch_up, 0
         self.names: dict[str, Name] = {}
         self._processed: set[str] = set()
         self._linked: set[str] = set()
@@ -148,7 +158,7 @@ class _Run:
             return copies
         with work.progress.task("extract", megabytes(jobs), "MB") as advance:
             dispatcher = Dispatcher(work, advance)
-            for wave in dispatcher.waves(jobs):
+            for wave in dispatcher.waves(jobs, self._interlude if self._catch_up else None):
                 if wave.sources:
                     self._extracted |= wave.sources.keys()
                     self.enter(add_sources(work, wave.shards, wave.sources.values()))
@@ -194,6 +204,11 @@ class _Run:
                 self._work.progress.note(
                     text if self._notes <= _MAX_NOTES else "`flobject status` lists further failures"
                 )
+
+    def _interlude(self, work: Work) -> None:
+        if self._catch_up and work.catalogue.total("usable"):
+            _merge_new_shards(work)
+            self._catch_up(work)
 
     def _refuse(self, unread: list[tuple[Job, str]]) -> None:
         earlier = self._work.catalogue.sources.get_many(job.replaces for job, _ in unread)

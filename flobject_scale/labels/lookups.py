@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.encoders.base import Encoder, serving_encoder
-from flobject_scale.encoders.token_cache import LABELLED, SAMPLED, TokenCache, cache_tokens, put_tokens
+from flobject_scale.encoders.token_cache import LABELLED, StoredFrame, cache_tokens, retain_tokens
 from flobject_scale.labels.label_rows import current_detector, labelled_sources
 from flobject_scale.search.blocks import Block
 from flobject_scale.store.entries import Shard
@@ -43,26 +43,24 @@ def index_labelled(work: Work) -> None:
 def cache_labelled_tokens(work: Work) -> None:
     features = work.settings.features
     if features.is_learned and work.state.newest("labels") and not current_detector(work.state, features):
-        hashes = set(labelled_images(work.catalogue)["content_hash"].to_pylist())
-        cache_tokens(work, LABELLED, work.catalogue.shards_of(labelled_sources(work.catalogue)), hashes)
+        tables = work.catalogue.rows_of(labelled_sources(work.catalogue), ["content_hash"])
+        frames = (
+            StoredFrame(shard, row["row"], row["content_hash"]) for shard, own in tables for row in own.to_pylist()
+        )
+        cache_tokens(work, LABELLED, frames)
 
 
 def forget_lookups(work: Work) -> None:
-    """Drop what is kept of pictures that are no longer labelled, and all other tokens."""
+    """Drop what is kept of pictures that are no longer labelled."""
     labels, index = work.state.newest("labels"), work.state.of_kind(LABELLED_INDEX)
     stale = [file for file in index if not (labels and file.recipe.startswith(labels.sha256[:16]))]
     weights = work.settings.features.weights
     stale += [file for file in work.state.of_kind(LABELLED) if weights and file.recipe != weights]
-    cache = TokenCache(work.folder, (file for file in work.state.of_kind(LABELLED) if file not in stale))
-    wanted, new = set(labelled_images(work.catalogue)["content_hash"].to_pylist() if cache else ()), []
-    for file, hashes in cache.hashes.items():
-        if not wanted.issuperset(hashes):
-            own = TokenCache(work.folder, [file])
-            stale.append(file)
-            if kept := {key: own[key] for key in hashes if key in wanted}:
-                new.append(put_tokens(work.outbox, LABELLED, file.recipe, kept, file.span))
-    if stale := stale + work.state.of_kind(SAMPLED):
-        work.commit(new, stale)
+    if stale:
+        work.commit(drop=stale)
+    if files := work.state.of_kind(LABELLED):
+        wanted = set(labelled_images(work.catalogue)["content_hash"].to_pylist())
+        retain_tokens(work, files, lambda content_hash, _: content_hash in wanted)
 
 
 def _recipe(labels: File, encoder: Encoder) -> str:

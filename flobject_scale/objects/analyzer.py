@@ -22,6 +22,7 @@ from flobject_scale.settings import REMEMBERED, Choices, Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.tables import packed, unpacked
 from flobject_scale.vision.picture import is_blank
+from flobject_scale.vision.tokens import Tokens
 from flobject_scale.vision.words import Vocabulary
 
 THRESHOLD = 0.5
@@ -84,12 +85,13 @@ class Analyzer:
         *,
         threshold: float = THRESHOLD,
         norm: Norm = "l1",
+        tokens: Tokens | None = None,
     ) -> Analysis:
         from flobject_scale.vision.smoothing import along_edges, to_pixels
 
         by_cell = np.zeros(words.shape) if is_blank(picture) else self.model.objectness[words]
         if self.settings.features.is_learned:
-            share = along_edges(tokens_of(picture, self.settings).shared(by_cell), picture).clip(0, 1)
+            share = along_edges((tokens or tokens_of(picture, self.settings)).shared(by_cell), picture).clip(0, 1)
             share *= (share / (share.max() + 1e-9)) ** _RIVALRY
         else:
             share = along_edges(by_cell, picture).clip(0, 1)

@@ -8,6 +8,8 @@ import numpy as np
 
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.encoders.builtin import Words, current_vocabulary, feature_id, load_vocabulary, model_file
+from flobject_scale.encoders.token_cache import SAMPLED, cache_tokens, prune_sampled
+from flobject_scale.encoders.vocabulary import learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, METHODS
 from flobject_scale.settings import Choices, Settings, Train
@@ -32,7 +34,9 @@ def train_model(
 ) -> None:
     """Train a model. Unless asked, only when these words and settings have none, or the corpus has outgrown it."""
     settings, features = settings or work.settings.train, work.settings.features
-    moving, vocabulary = work.catalogue.total(settings.eligible), current_vocabulary(work.state, features)
+    if moving := work.catalogue.total(settings.eligible):
+        learn_vocabulary(work)
+    vocabulary = current_vocabulary(work.state, features)
     old, checkpoints = model_file(work.state, features, name), work.state.of_kind(f"checkpoints/{name}")
     if not (moving and vocabulary):
         message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
@@ -76,10 +80,12 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     place = f"checkpoints/{name}"
     plan = work.state.newest(f"{place}/plan")
     if plan is None or plan.recipe != recipe:
-        plan, sample = None, spread_sample(work, settings.eligible, settings.max_pairs)
+        plan, sample = None, spread_sample(work, settings.eligible, settings.most_pairs(work.settings.features.set))
+        if work.settings.features.is_learned:
+            cache_tokens(work, SAMPLED, sample.frames())
     else:
         sample = Plan.load(work.folder, plan).sample
-    with workers_for(sample, work.pool, settings.partitions):
+    with workers_for(sample, work.pool, settings):
         if plan is None:
             words = Words.current_recipe(work.state, work.settings.features)
             assert words
@@ -103,6 +109,8 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     )
     replaced = [old for old in work.state.of_kind(f"models/{name}") if f"{work.settings.features.set}-" in old.recipe]
     work.commit([file], replaced + work.state.of_kind(place))
+    if work.settings.features.is_learned and not work.state.of_kind("checkpoints"):  # another's plan names the files
+        prune_sampled(work, set(sample.content_hash.tolist()))
 
 
 def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":

@@ -110,12 +110,10 @@ def _loaded(task: Round, priors: Priors, now: int) -> _Held:
 def _pairs(
     folder: Folder, plan: Plan, chosen: np.ndarray, settings: Train
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Each one's position in the sample, its words and its motion."""
+    """Yield each one's position in the sample, its words and its motion."""
+    words = plan.words_of(folder, chosen)
     for number, positions in plan.sample.by_shard(chosen):
         rows, order = plan.sample.row[positions], iter(positions.tolist())
         frames = tables.read_rows(folder, plan.sample.shards[number].file, [settings.flow_column], rows)
-        for group, described in zip(
-            frames, tables.read_rows(folder, plan.features[number], ["words"], rows), strict=True
-        ):
-            for words, flow in zip(tables.arrays_in(described[0]), tables.arrays_in(group[0]), strict=True):
-                yield next(order), words, flow
+        for flow in (flow for group in frames for flow in tables.arrays_in(group[0])):
+            yield next(order), next(words), flow

@@ -1,10 +1,12 @@
 """The report's pictures."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
+from flobject_scale.encoders.feature_sets import learned_patches
+from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.flda.model import Model
 from flobject_scale.flda.stills import responsibilities
 from flobject_scale.media import jpeg
@@ -13,13 +15,15 @@ from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import source_id_of
+from flobject_scale.store.entries import source_id_of, time_of
 from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import Box, resized, scaled
+from flobject_scale.vision.tokens import Tokens
 
 _CANDIDATE_SHARDS, _GROUPS, _FRAMES = 32, 24, 96  # read from a store of any size
 _PATCHES, _PATCH_SIDE = 12, 48
 _PANEL_SIDE = 400
+_COLUMNS = ("frame_id", "time", "blank", "moving", "flow", "motion", "image")
 
 
 class Frame(NamedTuple):
@@ -29,6 +33,7 @@ class Frame(NamedTuple):
     flow: np.ndarray | None  # like the next two, on the grid
     motion: np.ndarray | None
     words: np.ndarray | None  # None unless they are the model's
+    tokens: Tokens | None = None
 
 
 def some_frames(catalogue: Catalogue, words_key: str) -> list[Frame]:
@@ -37,26 +42,48 @@ def some_frames(catalogue: Catalogue, words_key: str) -> list[Frame]:
     shards = [shard for shard in catalogue.shards_at(range(0, catalogue.state.serial or 0, step)) if shard.usable]
     shards = _spread([shard for shard in shards if shard.moving] or shards, _GROUPS)
     groups = _spread([(s, group) for s in shards for group in range(-(-s.frames // tables.ROW_GROUP))], _GROUPS)
-    frames = []
+    rows = []
     for shard, group in groups:
-        table = tables.read_group(
-            folder, shard.file, group, ["frame_id", "time", "blank", "moving", "flow", "motion", "image"]
-        )
+        table = tables.read_group(folder, shard.file, group, _COLUMNS)
         moving, usable = (np.flatnonzero(each) for each in (table["moving"].to_numpy(), ~table["blank"].to_numpy()))
-        rows = _spread((moving if len(moving) else usable).tolist(), _FRAMES // len(groups))
-        features = shard.features.get(words_key)
-        words = tables.read_group(folder, features, group, ["words"])[0] if features else None
-        for number in rows:
-            row = table.slice(number, 1).to_pylist()[0]
-            picture = jpeg.decode(row["image"])
-            grid = len(picture) // CELL, picture.shape[1] // CELL
-            flow, motion = (
-                np.float32(row[name]).reshape(*grid, 2) if row[name] else None for name in ("flow", "motion")
-            )
-            own = None if words is None else words[number].values.to_numpy().reshape(grid)
-            frames.append(Frame(source_id_of(row["frame_id"]), row["time"], picture, flow, motion, own))
-    names = catalogue.current_names(frame.source for frame in frames)
-    return [frame._replace(source=names[frame.source]) for frame in frames]
+        if features := shard.features.get(words_key):
+            table = table.append_column("words", tables.read_group(folder, features, group, ["words"])[0])
+        rows += table.take(
+            np.array(_spread((moving if len(moving) else usable).tolist(), _FRAMES // len(groups)), int)
+        ).to_pylist()
+    return _frames(catalogue, rows)
+
+
+def trained_frames(catalogue: Catalogue, analyzer: Analyzer) -> list[Frame]:
+    """Return frames whose tokens the store has kept, so that the report need not run the model."""
+    files = _spread(token_files(catalogue.state, analyzer.settings.features, SAMPLED), _GROUPS)
+    cache = TokenCache(catalogue.folder, files)
+    hashes = dict(
+        _spread(sorted((place.frame_id, key) for key, place in cache.places.items() if place.frame_id), _FRAMES // 2)
+    )
+    known = catalogue.sources.get_many(map(source_id_of, hashes))
+    ids = [key for key in hashes if (source := known.get(source_id_of(key))) and source.serial_at(time_of(key)) >= 0]
+    rows = catalogue.frames(ids, _COLUMNS)
+    rows = [row for row in rows if row["moving"]] or rows
+    return [
+        frame._replace(
+            words=analyzer.vocabulary.words(learned_patches(tokens, *frame.picture.shape[:2])), tokens=tokens
+        )
+        for frame, tokens in zip(
+            _frames(catalogue, rows), (cache[hashes[row["frame_id"]]] for row in rows), strict=True
+        )
+    ]
+
+
+def _frames(catalogue: Catalogue, rows: list[dict[str, Any]]) -> list[Frame]:
+    names, frames = catalogue.current_names(source_id_of(row["frame_id"]) for row in rows), []
+    for row in rows:
+        picture = jpeg.decode(row["image"])
+        grid = len(picture) // CELL, picture.shape[1] // CELL
+        flow, motion = (np.float32(row[name]).reshape(*grid, 2) if row[name] else None for name in ("flow", "motion"))
+        words = np.reshape(row["words"], grid) if "words" in row else None
+        frames.append(Frame(names[source_id_of(row["frame_id"])], row["time"], picture, flow, motion, words))
+    return frames
 
 
 def typical_patches(frames: list[Frame], model: Model) -> list[np.ndarray]:
@@ -88,7 +115,9 @@ def panels(frame: Frame, analyzer: Analyzer | None) -> dict[str, np.ndarray]:
         if field is not None:
             found[name] = flow_colours(resized(field, picture.shape[1], len(picture), cv2.INTER_LINEAR))
     if analyzer and frame.words is not None:
-        analysis = analyzer.interpret(frame.words, frame.picture, Framing(frame.picture.shape, Box()))
+        analysis = analyzer.interpret(
+            frame.words, frame.picture, Framing(frame.picture.shape, Box()), tokens=frame.tokens
+        )
         found["objectness"] = resized(objectness_overlay(frame.picture, analysis), picture.shape[1], len(picture))
     return found
 

@@ -46,7 +46,9 @@ def render(catalogue: Catalogue, choices: Choices) -> bytes:
     state, features = catalogue.state, Settings.in_force(catalogue.state.settings, choices).features
     file, words = model_file(state, features), Words.current_recipe(state, features)
     analyzer = stored_analyzer(catalogue, choices) if file else None
-    frames = gallery.some_frames(catalogue, words.key if file and words and words.files[0].path in file.inputs else "")
+    words_key = words.key if file and words and words.files[0].path in file.inputs else ""
+    frames = gallery.trained_frames(catalogue, analyzer) if analyzer and analyzer.settings.features.is_learned else []
+    frames = frames or gallery.some_frames(catalogue, words_key)
     plots, topics = [], []
     if analyzer:
         model, tokens = analyzer.model, analyzer.model.word_counts.sum(axis=0)

@@ -33,6 +33,7 @@ def as_current(folder: Folder, state: State) -> State:
 def upgrade(folder: Folder, state: State) -> Record:
     """Return the record that makes the state one of format 2."""
     serials = {file.path: serial for serial, file in enumerate(state.of_kind("frames"))}
+    state = state.model_copy(update={"settings": _settings(state.settings)})
     recipes, features = _recipes(state), {file.inputs[0]: file for file in state.of_kind("features")}
     rows: list[Row] = [
         _shard(state.files[path], features.get(path), recipes).numbered(serial, serial + 1)
@@ -50,7 +51,8 @@ def upgrade(folder: Folder, state: State) -> Record:
     tokens = [file.model_copy(update={"span": spans.get(str(file.notes["shard"]))}) for file in state.of_kind("tokens")]
     dropped = [file.path for kind in _MOVED for file in state.of_kind(kind)]
     used = {recipe.key: recipe for recipe in recipes.values()}
-    return Record(add=tokens, drop=dropped, recipes=used, indexes=indexes, serial=len(serials), removed=[]).then(record)
+    parts = {"recipes": used, "indexes": indexes, "settings": state.settings}
+    return Record(add=tokens, drop=dropped, serial=len(serials), removed=[], **parts).then(record)
 
 
 def source_id(name: str, version: str) -> str:
@@ -61,6 +63,12 @@ def index_files(state: State, by: str) -> list[tuple[File, File]]:
     """Return each shard's table and FAISS file, if that index is still in format 1."""
     vectors = (file for file in state.of_kind(f"index/{by}") if file.path.endswith(".faiss"))
     return [(state.files[file.inputs[0]], file) for file in vectors if file.inputs[0] in state.files]
+
+
+def _settings(old: dict[str, Any]) -> dict[str, Any]:
+    """Return what they are now. Scene vectors came from whole pictures, and 50,000 pairs were the default."""
+    whole = {"features.scene_patches": 0} if old.get("features.set") == "learned" else {}
+    return old | whole | ({"train.max_pairs": None} if old.get("train.max_pairs") == 50_000 else {})
 
 
 def _recipes(state: State) -> dict[str, Recipe]:
@@ -77,7 +85,7 @@ def _recipes(state: State) -> dict[str, Recipe]:
         )
         recipes["words"] = Recipe(encoder="words", settings=patches, files=(vocabulary,))
         if vocabulary.notes["set"] == "learned":
-            recipes["learned"] = Recipe(encoder="learned", settings=chosen("weights", "model"))
+            recipes["learned"] = Recipe(encoder="learned", settings=chosen("weights", "model", "scene_patches"))
         if model and model.inputs[0] == vocabulary.path:
             recipes["flda"] = Recipe(encoder="flda", settings=patches, files=(vocabulary, model))
     return recipes

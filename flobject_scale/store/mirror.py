@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from flobject_scale.errors import MissingError, StorageError
-from flobject_scale.files.room import writing_in
+from flobject_scale.files.room import cache_folder, writing_in
 from flobject_scale.files.storage import S3_SCHEME
 from flobject_scale.store.folder import File, Folder
 
@@ -99,5 +99,4 @@ def _cache(folder: Folder) -> Path:
 
 
 def _cache_path(folder: Folder) -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "flobject" / hashlib.sha256(folder.uri.encode()).hexdigest()[:16]
+    return cache_folder() / hashlib.sha256(folder.uri.encode()).hexdigest()[:16]

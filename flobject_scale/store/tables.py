@@ -84,6 +84,11 @@ def source_ids(table: pa.Table) -> pa.ChunkedArray:
     return pc.utf8_slice_codeunits(table["frame_id"], 0, _ID_LENGTH)
 
 
+def shots_of(table: pa.Table) -> list[tuple[str, float | None]]:
+    """Return a key for each row that the frames of one shot share."""
+    return list(zip(source_ids(table).to_pylist(), table["shot_start"].to_pylist(), strict=True))
+
+
 def is_of(table: pa.Table, wanted: pa.Array) -> np.ndarray:
     """Tell for each row whether its frame is of one of the wanted source ids."""
     return pc.is_in(source_ids(table), wanted).to_numpy()

@@ -28,7 +28,7 @@ class Probe(NamedTuple):
 
 
 def versions(settings: Settings) -> dict[str, str]:
-    names = (*_LIBRARIES, "torch") if settings.features.weights else _LIBRARIES
+    names = (*_LIBRARIES, "openvino") if settings.features.weights else _LIBRARIES
     installed = {
         each.name.lower().replace("_", "-"): each.version.partition("+")[0]
         for each in reversed([*metadata.distributions()])
@@ -50,12 +50,12 @@ def check_node(probe: Probe) -> None:
 
 
 def _check_gpu() -> None:
-    from flobject_scale.encoders.dinov2 import can_use_gpu
+    from flobject_scale.encoders.runtimes import can_use_gpu
 
     if not can_use_gpu():
         raise UnusableGpuError(
             f"node {socket.gethostname()}: torch cannot use its GPU, so the model runs on CPUs; "
-            "for an NVIDIA GPU, install its driver and a CUDA build of torch"
+            "for an NVIDIA GPU, install its driver and this package's `gpu` extra"
         )
 
 

@@ -7,12 +7,14 @@ from functools import partial
 
 from flobject_scale import pipeline
 from flobject_scale.cluster.actors import RayPool
-from flobject_scale.cluster.pool import LocalPool
+from flobject_scale.cluster.pool import LocalPool, Pool
+from flobject_scale.cluster.session import would_embed
+from flobject_scale.cluster.thrifty import ThriftyPool
 from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.base import ENCODERS, encoder_kind
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.weights import find_weights
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import NoWeightsError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import REMEMBERED, Choices, Features, Settings
@@ -56,14 +58,15 @@ def working(
         new_indexes = frozenset([encoder_kind(new_index).name] if new_index else [])
         settings = Settings.of({**writer.state.settings, **choices})
         indexes = {settings.features.scene_kind, *writer.state.indexes, *new_indexes} - {dropped_index}
-        settings = _with_weights(settings, writer.state, choices, may_change, Learned.name in indexes)
+        settings = _with_weights(settings, writer.state, choices, may_change, Learned.name in indexes, adds_frames=new)
         writer.upgrade()
 
         def probe() -> Callable[[], None]:
             return partial(check_node, Probe(writer.outbox, settings, versions(settings), work.some_inputs))
 
+        pool: Pool = LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe)
         # Workers stop before the writer tidies up, so that no file arrives after it.
-        with LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe) as pool:
+        with ThriftyPool(pool) if workers is None and would_embed(address) else pool as pool:
             work, started, finished = Work(writer, pool, settings, progress, new_indexes), time.time(), False
             try:
                 drop_damaged(work)
@@ -93,18 +96,24 @@ def _remember_settings(work: Work) -> None:
         work.commit()
 
 
-def _with_weights(settings: Settings, state: State, choices: Choices, may_change: str, is_used: bool) -> Settings:
+def _with_weights(
+    settings: Settings, state: State, choices: Choices, may_change: str, is_used: bool, *, adds_frames: bool
+) -> Settings:
     """Return the settings with learned features pinned to the weights that they are first made with."""
     features, is_named = settings.features, MOVABLE in choices
-    is_unbound = not any(state.newest(kind) for kind in ("vocabulary", "tokens")) or not features.weights
+    has_vectors = any(recipe.encoder == Learned.name for recipe in state.recipes.values())
+    is_unbound = not (has_vectors or state.newest("vocabulary") or state.newest("tokens")) or not features.weights
     if not is_used:
         if is_named and features.model not in (Features().model, state.settings.get(MOVABLE)):
             raise UsageError("features.model is for learned features; add --features learned")
         pinned = {"weights": ""}
-    elif is_named or is_unbound:
+    elif is_named or is_unbound or adds_frames:
         is_changing = may_change == "features" or features.set != state.settings.get("features.set")
         is_free = (is_unbound or (is_named and is_changing)) and "features.weights" not in choices
-        found = find_weights(features.model, "" if is_free else features.weights)
+        try:
+            found = find_weights(features.model, "" if is_free else features.weights)
+        except NoWeightsError as error:
+            raise NoWeightsError(f"{error}, or do without it: --features classic") if is_unbound else error from None
         pinned = {"model": found.model, "weights": found.digest}
     else:
         return settings
@@ -114,7 +123,7 @@ def _with_weights(settings: Settings, state: State, choices: Choices, may_change
 def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -> None:
     state = catalogue.state
     for name, value in choices.items():
-        section = "" if name in ("features.set", MOVABLE) else name.partition(".")[0]
+        section = "" if name in ("features.set", "features.scene_patches", MOVABLE) else name.partition(".")[0]
         if section in _BINDINGS and section != may_change and state.settings.get(name, value) != value:
             kind, cure = _BINDINGS[section]
             if state.of_kind(kind) or catalogue.total(kind):

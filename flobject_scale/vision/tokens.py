@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
+_LEVELS = 2  # to a standard deviation: a cosine of 0.99 with the original, in three bits once compressed
 _KINSHIP = 9  # how sharply it falls with the cosine
 _WHOLE_WEIGHT = 0.3  # the class token says what the main thing is, and the patches what kind of scene
 
@@ -15,10 +16,8 @@ class Tokens(NamedTuple):
 
     @classmethod
     def of(cls, whole: np.ndarray, grid: np.ndarray) -> Self:
-        peaks = (np.abs(part).max(axis=-1, keepdims=True) + 1e-12 for part in (whole, grid))
-        return cls(
-            *(np.rint(part * (127 / peak)).astype(np.int8) for part, peak in zip((whole, grid), peaks, strict=True))
-        )
+        scaled = whole * (127 / (np.abs(whole).max() + 1e-12)), unit(grid) * (_LEVELS * len(whole) ** 0.5)
+        return cls(*(np.rint(part).astype(np.int8) for part in scaled))
 
     def patches(self) -> np.ndarray:
         """Return the patch tokens as (rows, columns, d) float32 unit vectors."""

@@ -24,6 +24,7 @@ FLOBJECT = str(Path(sys.executable).with_name("flobject"))
 QUICK = {
     "extract.size": 96,
     "extract.every": 0.2,
+    "features.set": "classic",
     "features.words": 40,
     "train.sweeps": 6,
     "faults.checkpoint_every": 2,

@@ -1,0 +1,138 @@
+"""Running a transformer on a processor, as an OpenVINO graph that is compiled once for each machine."""
+
+import hashlib
+import io
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from llvmlite import binding
+
+from flobject_scale.encoders.transformer import Activation, Affine, Tensor, Transformer, Values
+from flobject_scale.errors import StorageError
+from flobject_scale.files.disk import Disk
+from flobject_scale.files.room import cache_folder
+
+_CONVERTER = "openvino.tools.ovc"  # importing it sends telemetry; OpenVINO does without it if it cannot be imported
+_SIGMAS = 4  # the range that eight bits cover of a normed value
+_LOWEST_SHARE = 0.25  # of its peak, by which a GELU's output may be negative; it is never below -0.17
+_HINTS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+
+
+def _import_without_telemetry() -> Any:
+    if _CONVERTER in sys.modules:
+        return sys.modules["openvino"]
+    sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+    try:
+        import openvino
+    finally:
+        del sys.modules[_CONVERTER]
+    return openvino
+
+
+openvino = _import_without_telemetry()
+opset = openvino.opset13
+
+
+class CpuRuntime:
+    """Runs a transformer on one sequence at a time, so that no result depends on its neighbours in a batch."""
+
+    batch_tokens = 1
+
+    def __init__(self, name: str, load: Callable[[], Transformer], precision: str) -> None:
+        """`name` must tell these weights from all others. `load` is called only if the cache lacks them."""
+        self.precision = best_precision() if precision == "auto" else precision
+        self._load, self._compiled, self._lock = load, dict[int, Any](), threading.Lock()
+        code = b"".join(Path(__file__).with_name(f"{each}.py").read_bytes() for each in ("on_cpu", "transformer"))
+        setup = repr((name, self.precision, openvino.__version__, sorted(_units()))).encode()
+        self._file = cache_folder() / "models" / f"{hashlib.sha256(code + setup).hexdigest()[:32]}.blob"
+
+    def __call__(self, tokens: np.ndarray) -> np.ndarray:
+        threads = cv2.getNumThreads()  # one in batch work, and all cores for a query
+        with self._lock:
+            if threads not in self._compiled:
+                self._compiled[threads] = self._compile(threads)
+        request = self._compiled[threads].create_infer_request()
+        return np.concatenate([request.infer([each[None]])[0] for each in tokens])
+
+    def _compile(self, threads: int) -> Any:
+        floats = _HINTS.get(self.precision, "bf16" if "avx512bf16" in _units() else "f32")
+        options = {"INFERENCE_PRECISION_HINT": floats, "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        core = openvino.Core()
+        with suppress(OSError, RuntimeError):
+            data = self._file.read_bytes()
+            if hashlib.sha256(memoryview(data)[32:]).digest() == data[:32]:
+                return core.import_model(data[32:], "CPU", options)
+        model, sink = self._load(), io.BytesIO()
+        tokens = opset.parameter([1, -1, model.width], np.float32)
+        graph = openvino.Model([model.forward(_Graph(self.precision == "int8"), tokens)], [tokens])
+        core.compile_model(graph, "CPU", options).export_model(sink)
+        with suppress(StorageError):
+            Disk().write(str(self._file), hashlib.sha256(sink.getbuffer()).digest() + sink.getvalue())
+        return core.import_model(sink.getvalue(), "CPU", options)  # the very model that later runs load
+
+
+def best_precision() -> str:
+    """Return the fastest for this processor. Without units of their own, eight bits are slower than float32."""
+    return "int8" if _units() & {"avx512vnni", "avxvnni"} else "float32"
+
+
+@cache
+def _units() -> frozenset[str]:
+    return frozenset(name for name, is_there in binding.get_host_cpu_features().items() if is_there)
+
+
+class _Graph:
+    """The operations as nodes. OpenVINO multiplies in eight bits wherever both sides of a product are quantised."""
+
+    def __init__(self, quantises: bool) -> None:
+        self._quantises = quantises
+
+    def linear(self, values: Tensor, layer: Affine, kind: Values) -> Tensor:
+        if kind == "exact" or not self._quantises:
+            return opset.add(opset.matmul(values, _constant(layer.weight), False, True), _constant(layer.bias))
+        steps = np.abs(layer.weight).max(axis=1, keepdims=True) / 127 + 1e-30
+        levels = opset.convert(opset.constant(np.rint(layer.weight / steps).astype(np.int8)), "f32")
+        weight = opset.multiply(levels, _constant(steps))
+        if kind == "gaussian":
+            product = opset.matmul(_quantised(values, -_SIGMAS * 128 / 127, _SIGMAS), weight, False, True)
+            return opset.add(product, _constant(layer.bias))
+        # Other values have no bound, so each token is scaled by its own peak.
+        is_signed = kind == "signed"
+        peaks = opset.reduce_max(opset.absolute(values) if is_signed else values, [-1], True)
+        peaks = opset.maximum(peaks, _constant(1e-6 if is_signed else 0.17 / _LOWEST_SHARE))
+        shares = _quantised(opset.divide(values, peaks), -128 / 127 if is_signed else -_LOWEST_SHARE, 1)
+        return opset.add(opset.multiply(opset.matmul(shares, weight, False, True), peaks), _constant(layer.bias))
+
+    def add(self, first: Tensor, second: Tensor) -> Tensor:
+        return opset.add(first, second)
+
+    def norm(self, values: Tensor, epsilon: float) -> Tensor:
+        return opset.mvn(values, [2], True, epsilon, "inside_sqrt")
+
+    def attention(self, joined: Tensor, heads: int, width: int) -> Tensor:
+        by_head = (
+            opset.reshape(part, [0, 0, heads, width // heads], True) for part in opset.split(joined, 2, 3).outputs()
+        )
+        attended = opset.scaled_dot_product_attention(*(opset.transpose(part, [0, 2, 1, 3]) for part in by_head))
+        return opset.reshape(opset.transpose(attended, [0, 2, 1, 3]), [0, 0, width], True)
+
+    def activation(self, values: Tensor, kind: Activation) -> Tensor:
+        if kind == "swiglu":
+            gate, value = opset.split(values, 2, 2).outputs()
+            return opset.multiply(opset.swish(gate), value)
+        return opset.gelu(values, "erf")
+
+
+def _constant(values: np.ndarray | float) -> Tensor:
+    return opset.constant(np.array(values, np.float32, order="C"))
+
+
+def _quantised(values: Tensor, low: float, high: float) -> Tensor:
+    return opset.fake_quantize(values, *map(_constant, (low, high, low, high)), 256)

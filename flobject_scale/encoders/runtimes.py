@@ -1,0 +1,42 @@
+"""Choosing what a transformer runs on."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Protocol
+
+import numpy as np
+
+from flobject_scale.encoders.transformer import Transformer
+
+
+class Runtime(Protocol):
+    precision: str
+    batch_tokens: int  # how many it takes to keep it busy
+
+    def __call__(self, tokens: np.ndarray) -> np.ndarray:
+        """Return the final states of (batch, tokens, d) float32 embeddings."""
+
+
+def runtime_for(name: str, load: Callable[[], Transformer], precision: str) -> Runtime:
+    if can_use_gpu():
+        from flobject_scale.encoders.on_gpu import GpuRuntime
+
+        return GpuRuntime(load(), precision)
+    from flobject_scale.encoders.on_cpu import CpuRuntime
+
+    return CpuRuntime(name, load, precision)
+
+
+def can_use_gpu() -> bool:
+    """Tell whether this process sees a GPU that torch can run on. Importing torch takes seconds, so that comes last."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not find_spec("torch"):
+        return False
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    from flobject_scale.encoders import on_gpu
+
+    return on_gpu.is_available()

@@ -1,0 +1,101 @@
+"""A pre-norm transformer's layers, written once for every model and every runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+Activation = Literal["gelu", "swiglu"]
+Values = Literal["exact", "gaussian", "signed", "mostly positive"]  # what a layer takes in, for a runtime to quantise
+Tensor = Any  # a runtime's own
+
+
+class Affine(NamedTuple):
+    """A linear layer, whose weight is (outputs, inputs); or a norm's gain and shift."""
+
+    weight: np.ndarray
+    bias: np.ndarray
+
+    def after(self, norm: "Affine") -> "Affine":
+        """Return this layer with the gain and shift of the norm before it folded in."""
+        return Affine(self.weight * norm.weight, self.bias + self.weight @ norm.bias)
+
+    def scaled(self, gains: np.ndarray) -> "Affine":
+        return Affine(self.weight * gains[:, None], self.bias * gains)
+
+
+class Block(NamedTuple):
+    """One layer of attention and one of perceptrons. Their norms have no gain or shift: fold those in."""
+
+    attend: Affine  # queries, keys and values together
+    merge: Affine
+    widen: Affine
+    narrow: Affine
+
+
+class Operations(Protocol):
+    """What a runtime provides, on tensors of (batch, tokens, d). They may compute, or build a graph."""
+
+    def linear(self, values: Tensor, layer: Affine, kind: Values) -> Tensor: ...
+    def add(self, first: Tensor, second: Tensor) -> Tensor: ...
+    def norm(self, values: Tensor, epsilon: float) -> Tensor: ...
+    def attention(self, joined: Tensor, heads: int, width: int) -> Tensor: ...
+    def activation(self, values: Tensor, kind: Activation) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """Maps embedded tokens to their final, normed states.
+
+    The residual stream runs in a rotated basis (Ashkboos et al., 2024). That changes no output, but spreads the few
+    huge coordinates over all, so normed values are about Gaussian and fit eight bits with no calibration.
+    """
+
+    enter: Affine
+    blocks: Sequence[Block]
+    leave: Affine
+    heads: int
+    epsilon: float
+    activation: Activation
+
+    @classmethod
+    def of(
+        cls, blocks: Sequence[Block], last_norm: Affine, heads: int, epsilon: float, activation: Activation
+    ) -> "Transformer":
+        identity = Affine(np.eye(len(last_norm.bias), dtype=np.float32), np.zeros_like(last_norm.bias))
+        rotation = _rotation(len(last_norm.bias))
+
+        def reading(layer: Affine) -> Affine:
+            return Affine(layer.weight @ rotation.T, layer.bias)
+
+        def writing(layer: Affine) -> Affine:
+            return Affine(rotation @ layer.weight, rotation @ layer.bias)
+
+        turned = [Block(reading(b.attend), writing(b.merge), reading(b.widen), writing(b.narrow)) for b in blocks]
+        return cls(writing(identity), turned, reading(identity.after(last_norm)), heads, epsilon, activation)
+
+    @property
+    def width(self) -> int:
+        return len(self.enter.bias)
+
+    def forward(self, ops: Operations, tokens: Tensor) -> Tensor:
+        state = ops.linear(tokens, self.enter, "exact")
+        activated: Values = "signed" if self.activation == "swiglu" else "mostly positive"
+        for block in self.blocks:
+            joined = ops.linear(ops.norm(state, self.epsilon), block.attend, "gaussian")
+            state = ops.add(state, ops.linear(ops.attention(joined, self.heads, self.width), block.merge, "signed"))
+            wide = ops.linear(ops.norm(state, self.epsilon), block.widen, "gaussian")
+            state = ops.add(state, ops.linear(ops.activation(wide, self.activation), block.narrow, activated))
+        return ops.linear(ops.norm(state, self.epsilon), self.leave, "exact")
+
+
+@cache
+def _rotation(size: int) -> np.ndarray:
+    """Return a fixed, dense orthogonal matrix that keeps a vector's mean, and so commutes with a layer norm."""
+    # numpy promises a stable stream only for a bit generator's raw output.
+    noise = np.random.PCG64(0).random_raw((2, size, size)) / 2.0**64 - 0.5
+    noise[:, :, 0] = 1
+    first, second = (basis * np.sign(np.diag(triangle)) for basis, triangle in map(np.linalg.qr, noise))
+    return (first @ second.T).astype(np.float32)
