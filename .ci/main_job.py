@@ -21,6 +21,7 @@ def main() -> None:
     assert not status["skipped"], status["skipped"]
     assert status["indexed"]
     assert status["models"]
+    assert status["features"] == "learned"
     with subprocess.Popen([FLOBJECT, "serve", "--port=0", *STORE], stdout=subprocess.PIPE) as server:
         try:
             url = json.loads(server.stdout.readline())["url"]

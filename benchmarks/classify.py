@@ -18,7 +18,11 @@ def main():
         "caltech": [data("caltech-cars/labels.csv"), "--grey", "--learn-from", cars, "--no-curves"],
         "cross": [cars, "--group=scene", "--grey", "--test", data("caltech-cars/labels.csv"), "--no-curves"],
     }
-    common = ["--set=extract.size=128", *(["--config", options.config] if options.config else [])]
+    common = [
+        "--set=features.set=classic",
+        "--set=extract.size=128",
+        *(["--config", options.config] if options.config else []),
+    ]
     common += sized([], ["--repeats=1", "--set=extract.size=64", "--set=features.words=20", "--set=train.sweeps=3"])
     for name, arguments in experiments.items():
         print(f"\n# {name}", flush=True)

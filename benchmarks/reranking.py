@@ -10,7 +10,7 @@ from benchmarks.retrieval import category, clip_frames, lmo, right_video_first
 from flobject_scale import evaluate, open_store
 from flobject_scale.cluster.pool import one_thread
 
-QUICK = {"features.words": 20}  # words play no part here
+QUICK = {"features.set": "classic", "features.words": 20}  # words play no part here
 
 
 def indexed(uri, sources):

@@ -1,5 +1,5 @@
 # From the project's folder: docker build --file deploy/Dockerfile --tag flobject-scale .
-# For learned features, add: --build-arg EXTRAS="[learned]"
+# For NVIDIA GPUs, add: --build-arg EXTRAS="[gpu]"
 FROM python:3.11-slim
 
 # KubeRay's health checks call wget.

@@ -67,6 +67,7 @@ class Writer:
         """Bring a store of format 1 to the present format, in one commit."""
         if self.state.length and self.state.serial is None:
             self._claimed()
+            self.is_untidy = True  # for the features that no shard takes over
             self._append(format1.upgrade(self.folder, self.state), fold=True)
 
     def commit(
@@ -149,7 +150,9 @@ class Writer:
         return record.model_copy(update={"rows": {}, "pages": pages})
 
     def _move_to(self, state: State, freed: Iterable[str]) -> None:
-        self._garbage |= {*freed, *(self.state.listed().keys() - state.listed().keys())}
+        # A shard's files are `freed` by the catalogue alone. In an upgrade they leave the log's own list, and stay.
+        unlisted = self.state.listed().keys() - state.listed().keys()
+        self._garbage |= {*freed, *(path for path in unlisted if not path.startswith(("frames/", "features/")))}
         self.catalogue = Catalogue(self.folder, state)
 
     def _delete_garbage(self) -> None:

@@ -9,8 +9,11 @@ from pathlib import Path
 
 import psutil
 
+from flobject_scale import open_store
+from flobject_scale.cluster import thrifty
+from flobject_scale.ingest import dispatch
 from tests.support.s3 import upload
-from tests.support.stores import FLOBJECT, QUICK_OPTIONS, contents, dying_run, quick_store, run_and_outlast
+from tests.support.stores import FLOBJECT, QUICK, QUICK_OPTIONS, contents, dying_run, quick_store, run_and_outlast
 
 GUARD = str(Path(__file__).parents[1] / "support/loopback")
 
@@ -37,6 +40,18 @@ def test_two_workers_give_the_same_store_and_stay_on_loopback(corpus, expected, 
     assert {address.removeprefix("::ffff:") for address in listening} - {"::1"} == {"127.0.0.1"}
     assert set(notes.read_text().splitlines()) == {"guarded"}
     assert notes.read_text().count("guarded") >= 5
+    assert contents(store) == expected
+
+
+def test_work_that_turns_out_long_moves_to_ray_and_gives_the_same_store(corpus, expected, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(thrifty, "_START_SECONDS", 0)
+    monkeypatch.setattr(thrifty.joblib, "cpu_count", lambda: 2)
+    for name in ("_SECONDS_A_MEGABYTE", "_SECONDS_AN_INPUT"):
+        monkeypatch.setattr(dispatch, name, 0)
+    store = open_store(tmp_path / "store", settings=QUICK)
+    store.run(corpus)
+    said = capfd.readouterr().err
+    assert 0 <= said.index("starting workers") < said.index("extract: ")
     assert contents(store) == expected
 
 

@@ -5,7 +5,10 @@ import pytest
 import torch
 import transformers
 
-from flobject_scale.encoders.dinov2 import Dinov2, best_precision
+from flobject_scale.encoders import dinov2, on_cpu
+from flobject_scale.encoders.dinov2 import Dinov2
+from flobject_scale.encoders.on_cpu import CpuRuntime
+from flobject_scale.encoders.on_gpu import GpuRuntime
 from flobject_scale.encoders.weights import find_weights
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.settings import Features
@@ -20,37 +23,82 @@ def by_transformers(model, picture):
         return model(torch.tensor(pixels[None]).permute(0, 3, 1, 2).float()).last_hidden_state.numpy()
 
 
+def on_torch(name, load, precision):
+    """The GPU's code, on the processor."""
+    return GpuRuntime(load(), precision, "cpu")
+
+
+@pytest.mark.parametrize("runtime", [CpuRuntime, on_torch])
 @pytest.mark.parametrize("options", [{}, {"use_swiglu_ffn": True}, {"registers": 4}])
-def test_the_forward_pass_is_that_of_transformers(tmp_path, options):
+def test_the_forward_pass_is_that_of_transformers(tmp_path, options, runtime):
     reference, picture = tiny_model(tmp_path, **options), scenery(0, 98, 56)
-    ours = Dinov2(find_weights(str(tmp_path)), "float32").forward(picture[None])
+    ours = Dinov2(find_weights(str(tmp_path)), "float32", runtime).forward(picture[None])
     np.testing.assert_allclose(ours, by_transformers(reference, picture), atol=2e-4)
 
 
-def test_the_real_model_keeps_its_tokens_in_every_precision():
-    weights, picture = find_weights(Features().model), scenery(1, 70, 56)
-    truth = unit(by_transformers(transformers.AutoModel.from_pretrained(weights.tensors.parent), picture)[0, 1:])
-    for precision, least in (("float32", 0.9995), ("float16", 0.999), ("bfloat16", 0.99)):
-        [tokens] = Dinov2(weights, precision).tokens([picture])
-        assert tokens.grid.shape == (4, 5, 384)
-        assert np.sum(tokens.patches().reshape(truth.shape) * truth, axis=1).min() > least
+@pytest.mark.parametrize(
+    ("runtime", "precision", "least"),
+    [
+        (CpuRuntime, "float32", 0.9999),
+        (CpuRuntime, "bfloat16", 0.995),
+        (CpuRuntime, "int8", 0.98),
+        (on_torch, "auto", 0.999),
+    ],
+)
+def test_the_real_model_keeps_its_tokens_in_every_precision(runtime, precision, least):
+    weights, picture = find_weights(Features().model), scenery(1, 112, 84)
+    truth = by_transformers(transformers.AutoModel.from_pretrained(weights.tensors.parent), picture)
+    ours = Dinov2(weights, precision, runtime).forward(picture[None])
+    assert np.sum(unit(ours) * unit(truth), axis=2).mean() > least
 
 
-def test_pictures_keep_their_shapes_and_their_order_in_a_batch(tmp_path):
+def test_weights_may_be_saved_in_bfloat16(tmp_path):
+    reference, picture = tiny_model(tmp_path).bfloat16(), scenery(0, 98, 56)
+    reference.save_pretrained(tmp_path)
+    ours = Dinov2(find_weights(str(tmp_path)), "float32").forward(picture[None])
+    np.testing.assert_allclose(ours, by_transformers(reference.float(), picture), atol=2e-4)
+
+
+@pytest.mark.parametrize("runtime", [CpuRuntime, on_torch])
+def test_pictures_keep_their_shapes_and_their_order_in_a_batch(tmp_path, runtime):
     tiny_model(tmp_path)
-    model = Dinov2(find_weights(str(tmp_path)), "float32")
+    model = Dinov2(find_weights(str(tmp_path)), "float32", runtime)
     pictures = [scenery(seed, *size) for seed, size in enumerate([(170, 96), (96, 128), (170, 96)])]
     together = model.tokens(pictures)
     assert [tokens.grid.shape[:2] for tokens in together] == [(7, 12), (9, 7), (7, 12)]
+    assert [tokens.grid.shape[:2] for tokens in model.tokens(pictures, 28)] == [(4, 7), (6, 5), (4, 7)]
     for picture, tokens in zip(pictures, together, strict=True):
         np.testing.assert_allclose(model.tokens([picture])[0].grid, tokens.grid, atol=1)
 
 
-@pytest.mark.parametrize(("units", "expected"), [({"avx2": True}, "float32"), ({"avx512_bf16": True}, "bfloat16")])
-def test_precision_follows_the_hardware(monkeypatch, units, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: units)
-    assert best_precision(torch.device("cpu")) == expected
-    assert best_precision(torch.device("cuda")) == "float16"
+@pytest.mark.parametrize(("units", "expected"), [({"avx2"}, "float32"), ({"avx2", "avxvnni"}, "int8")])
+def test_precision_follows_the_processor(monkeypatch, units, expected):
+    monkeypatch.setattr(on_cpu, "_units", lambda: units)
+    assert on_cpu.best_precision() == expected
+
+
+def test_a_model_is_compiled_once_and_again_if_its_cache_is_damaged(tmp_path, monkeypatch):
+    tiny_model(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    loads, load = [], dinov2._transformer
+    monkeypatch.setattr(dinov2, "_transformer", lambda weights: loads.append(weights) or load(weights))
+
+    def output():
+        return Dinov2(find_weights(str(tmp_path))).forward(scenery(0, 98, 56)[None]).tobytes()
+
+    first = output()
+    assert output() == first
+    assert len(loads) == 1
+    [cached] = tmp_path.glob("cache/**/*.blob")
+    cached.write_bytes(cached.read_bytes()[:-100] + bytes(100))
+    assert output() == first
+    assert len(loads) == 2
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, monkeypatch):
+    tiny_model(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "config.json"))
+    assert Dinov2(find_weights(str(tmp_path))).tokens([scenery(0)])
 
 
 def test_only_dinov2_in_safetensors_is_read(tmp_path):
@@ -72,7 +120,7 @@ def test_a_model_that_cannot_work_says_so(tmp_path):
     model.save_pretrained(tmp_path)
     assert find_weights(str(tmp_path)).digest != weights.digest
     with pytest.raises(FlobjectError, match="gives NaN"):
-        Dinov2(weights).tokens([scenery(0)])
+        Dinov2(find_weights(str(tmp_path))).tokens([scenery(0)])
     weights.tensors.write_bytes(weights.tensors.read_bytes()[:-100])
     with pytest.raises(UsageError, match="cut short"):
         find_weights(str(tmp_path))

@@ -1,5 +1,6 @@
 """Downloads that fail, against a server on loopback that plays the hub and the proxy."""
 
+import json
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,9 +27,19 @@ def address():
 
 
 @pytest.mark.parametrize("proxy", ["http://{}", "http://{}:no-port"], ids=["refusing", "mistyped"])
-def test_a_proxy_error_is_one_line(tmp_path, address, proxy):
+def test_without_the_weights_a_run_stops_at_once_and_names_both_cures(corpus, tmp_path, address, proxy):
     env = {name: "" for name in os.environ if name.lower().endswith("_proxy")}
     env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": f"https://{address}"}
     env |= {"https_proxy": proxy.format(address)}
-    done = flobject("extract", tmp_path, "--store", tmp_path / "store", "--features=learned", "--workers=0", env=env)
-    assert done.stderr.startswith("error: facebook/dinov2-small is no folder here, and its config.json cannot be down")
+    [line] = flobject("run", corpus, "--store", tmp_path / "store", env=env).stderr.splitlines()
+    assert line.startswith("error: facebook/dinov2-small is not on this machine and cannot be downloaded")
+    assert "features.model=FOLDER" in line
+    assert "--features classic" in line
+    assert not (tmp_path / "store").exists()
+
+
+def test_without_the_weights_the_demo_says_so_and_runs_classic(tmp_path):
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    done = flobject("demo", "--out", tmp_path / "demo", "--workers=0", "--set=extract.size=64", "--json", env=env)
+    assert "so the demo uses classic" in done.stderr
+    assert json.loads(done.stdout.splitlines()[0])["features"] == "classic"

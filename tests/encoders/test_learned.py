@@ -1,6 +1,5 @@
 """Learned features through the whole pipeline."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -9,12 +8,15 @@ import sys
 import numpy as np
 import pytest
 
-from flobject_scale import FlobjectError, load_model
+from flobject_scale import FlobjectError, load_model, open_store
+from flobject_scale.cluster.pool import LocalPool
+from flobject_scale.encoders import encoding
 from flobject_scale.encoders.builtin import Learned
-from flobject_scale.encoders.dinov2 import Dinov2, can_use_gpu
+from flobject_scale.encoders.dinov2 import Dinov2
+from flobject_scale.encoders.runtimes import can_use_gpu
 from flobject_scale.labels.methods.boxes import overlaps
-from flobject_scale.media import jpeg
-from tests.support.films import scenery
+from flobject_scale.settings import Settings
+from tests.support.films import scenery, write_video
 from tests.support.models import tiny_model
 from tests.support.stores import contents, flobject, make_corpus, quick_store, rows
 from tests.support.streets import imported, street, write_streets
@@ -29,14 +31,23 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """An entry for each picture that goes through the model."""
+    """The size and pixels of each picture that goes through the model."""
     seen, tokens = [], Dinov2.tokens
-    monkeypatch.setattr(Dinov2, "tokens", lambda self, pictures: seen.extend(pictures) or tokens(self, pictures))
+
+    def noted(self, pictures, most_patches=0):
+        seen.extend((most_patches, picture.tobytes()) for picture in pictures)
+        return tokens(self, pictures, most_patches)
+
+    monkeypatch.setattr(Dinov2, "tokens", noted)
     return seen
 
 
 def learned(uri, model, **settings):
     return quick_store(uri, features__set="learned", features__model=str(model), **settings)
+
+
+def as_it_is(store):
+    return open_store(store.folder.uri, workers=0, quiet=True)
 
 
 def test_a_store_changes_over_and_back_without_its_videos(tmp_path, tiny, passes, monkeypatch):
@@ -52,11 +63,11 @@ def test_a_store_changes_over_and_back_without_its_videos(tmp_path, tiny, passes
         with pytest.raises(ZeroDivisionError):
             learned(store.folder.uri, tiny).index()
     assert store.search(scenery(1)) == store.search(scenery(1), by="gist")
+    store = as_it_is(store)
     store.index()
     store.train()
-    assert len(passes) == len(classic["frames"])
+    assert len(passes) == 2 * len(classic["frames"])
     assert store.status().features == "learned"
-    assert list(store.folder.paths("tokens")) == []
     frame = classic["frames"][7]
     [default], [by_gist] = (store.search(frame["image"], k=1, by=by) for by in (None, "gist"))
     assert [default] == store.search(frame["image"], k=1, by="learned")
@@ -78,6 +89,7 @@ def test_a_store_changes_over_and_back_without_its_videos(tmp_path, tiny, passes
 
 def test_other_weights_are_refused_and_the_same_ones_may_move(store, tiny, tmp_path):
     learned(store.folder.uri, tiny).index()
+    store = as_it_is(store)
     tiny_model(tmp_path / "other", seed=1)
     other, moved = (learned(store.folder.uri, f) for f in (tmp_path / "other", shutil.copytree(tiny, tmp_path / "m")))
     for call in (other.index, lambda: other.search(scenery(1))):
@@ -104,28 +116,83 @@ def test_labels_on_the_real_model(tmp_path, passes):
     best = store.detect(picture, labels="car")[0]
     assert overlaps(np.array([best.box]), np.array([box])) > 0.5
     assert best.score > 0.3
-    assert len(passes) == 24 + 1
+    assert len(passes) == 2 * (24 + 1)
 
     store.remove(tmp_path / "images/1.png")
     assert sum(file.counts["rows"] for file in store.reader.state().of_kind("tokens")) == 23
     assert (store.parse(picture).classes == mask).mean() > 0.95
 
 
-def test_the_classic_path_never_imports_torch_and_the_extra_is_named(corpus, tmp_path):
-    without_torch = "import sys; sys.modules['torch'] = None; from flobject_scale.cli import main; main()"
+def test_a_plain_run_is_learned_and_loads_no_torch_telemetry_or_ray(corpus, tmp_path):
+    script = "import sys, flobject_scale as f; s = f.open_store(sys.argv[1]); s.run(sys.argv[2]); "
+    script += "print(s.status().features, *sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path, corpus / "clip0.mp4"], text=True)
+    features, *modules = output.split()
+    assert features == "learned"
+    assert "openvino" in modules
+    assert not {"torch", "openvino_telemetry", "openvino.tools.ovc", "ray"} & {*modules}
 
-    def run(*arguments):
-        command = [sys.executable, "-c", without_torch, *arguments, "--store", tmp_path / "store"]
-        return subprocess.run(command, capture_output=True, text=True)
 
-    (tmp_path / "q.jpg").write_bytes(jpeg.encode(scenery(0), 90))
-    assert run("run", corpus / "clip0.mp4", "--workers=0", "--set=features.words=20").returncode == 0
-    assert run("analyze", tmp_path / "q.jpg", "--out", tmp_path / "out").returncode == 0
-    refused = run("index", "--features=learned")
-    assert refused.returncode == 1
-    assert refused.stderr.count("\n") == 1
-    assert 'pip install ".[learned]"' in refused.stderr
-    assert json.loads(flobject("status", "--store", tmp_path / "store", "--json").stdout)["features"] == "classic"
+def test_choosing_classic_patches_chooses_classic_features():
+    assert Settings.of({"features.patches": "hog"}).features.set == "classic"
+
+
+def test_only_what_is_trained_on_gets_a_fine_grid_and_only_once(tmp_path, tiny, passes):
+    store = learned(tmp_path / "store", tiny)
+    store.extract(make_corpus(tmp_path / "films", range(2)))
+    assert {most for most, _ in passes} == {144}
+    store.run(tmp_path / "films")
+    words = store.reader.state().of_kind("vocabulary")
+    store.run(make_corpus(tmp_path / "films", range(2, 5)))
+    assert store.reader.state().of_kind("vocabulary") != words
+    assert len(set(passes)) == len(passes)
+
+
+def test_removal_takes_a_sources_tokens_and_leaves_the_others(corpus, tmp_path, tiny, passes):
+    store = learned(tmp_path / "store", tiny)
+    store.run(corpus)
+    store.remove(corpus / "clip1.mp4")
+    assert {row["content_hash"] for row in rows(store, "tokens")} == {row["content_hash"] for row in rows(store)}
+    passes.clear()
+    store.train()
+    store.report()
+    assert passes == []
+
+
+def test_an_index_by_words_changes_no_model(corpus, tmp_path, tiny):
+    plain, indexed = (learned(tmp_path / name, tiny) for name in ("plain", "indexed"))
+    indexed.extract(corpus)
+    indexed.index("words")
+    for store in (plain, indexed):
+        store.run(corpus)
+    frame = rows(indexed)[5]
+    assert indexed.search(frame["image"], by="words")[0].source == frame["source"]
+    assert contents(plain)["model"] == contents(indexed)["model"]
+
+
+def test_frames_that_have_not_changed_share_a_pass_however_they_are_shared_out(tmp_path, tiny, passes, monkeypatch):
+    still = [scenery(0)] * 400
+    moved = [np.where(np.arange(still[0].shape[1])[:, None] < 12, 255, still[0]).astype(np.uint8)] * 400
+    film = write_video(tmp_path / "film.mp4", still + moved)
+    vectors = []
+    for size in (1, 8):
+        monkeypatch.setattr(LocalPool, "size", size)
+        monkeypatch.setattr(encoding, "_TASKS_A_WORKER", 1)
+        passes.clear()
+        store = learned(tmp_path / str(size), tiny)
+        store.extract(film)
+        vectors.append([row["learned"] for row in rows(store, "features")])
+        assert 2 <= len(passes) <= 4
+    assert len(vectors[0]) > 150
+    assert vectors[0][0] != vectors[0][-1]
+    assert vectors[0] == vectors[1]
+
+
+def test_rows_and_model_do_not_depend_on_workers(corpus, tmp_path):
+    stores = [quick_store(tmp_path / str(n), workers=n, features__set="learned") for n in (0, 2)]
+    for store in stores:
+        store.run(corpus)
+    assert contents(stores[0]) == contents(stores[1])
 
 
 def gpu_shares(store, tiny, tmp_path, pretence=""):
@@ -145,7 +212,14 @@ Learned.encode = lambda self, pictures: note("features") or encode(self, picture
     (tmp_path / "spy.py").write_text(spy + pretence)
     (tmp_path / "sitecustomize.py").write_text("import sys\nif 'default_worker' in sys.orig_argv[1]: import spy")
     logical_gpu = {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "NOTES": str(tmp_path / "notes")}
-    arguments = ["index", "--store", store.folder.uri, "--features=learned", f"--set=features.model={tiny}"]
+    arguments = [
+        "index",
+        "--by=words",
+        "--store",
+        store.folder.uri,
+        "--features=learned",
+        f"--set=features.model={tiny}",
+    ]
     result = flobject(*arguments, "--workers=1", env=logical_gpu | {"PYTHONPATH": os.fspath(tmp_path)})
     assert result.returncode == 0, result.stderr
     notes = (tmp_path / "notes").read_text().splitlines()

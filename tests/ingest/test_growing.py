@@ -1,6 +1,7 @@
 """A store as videos come, change and go."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import duckdb
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from flobject_scale import open_store
+from flobject_scale import FlobjectError, open_store
 from flobject_scale.errors import UsageError
+from flobject_scale.media.decoder import Decoder
 from tests.support.films import scenery, shot, write_video
 from tests.support.stores import contents, flobject, make_corpus, quick_store, rows
 
@@ -135,3 +137,17 @@ def test_stills_pairs_and_blanks(tmp_path, capsys):
     store.extract(tmp_path)
     open_store(store.folder.uri).search(tmp_path / "c.png")
     assert "the index lacks 1 stored frames" in capsys.readouterr().err
+
+
+def test_a_long_run_is_searchable_as_it_goes_and_ends_the_same(corpus, expected, tmp_path, monkeypatch):
+    store, hits, piece = quick_store(tmp_path / "store", cluster__index_seconds=1e-6), [], Decoder.piece
+
+    def watched(*arguments):
+        with suppress(FlobjectError):
+            hits.append(len({hit.source for hit in store.search(scenery(0))}))
+        return piece(*arguments)
+
+    monkeypatch.setattr(Decoder, "piece", watched)
+    store.run(corpus)
+    assert 0 < hits[0] < hits[-1] < 6
+    assert contents(store) == expected

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from flobject_scale import load_model, open_store
+from flobject_scale.store import writer
 from tests.support.films import scenery
 from tests.support.s3 import proxy, upload
 from tests.support.stores import contents, dying_run, rows, traces
@@ -84,6 +85,29 @@ def test_the_upgrade_keeps_every_file_of_frames_and_every_answer(sample, place, 
     assert store.annotate("parse").frames == 0
     assert decoded == []
     assert_answers_as_before(store, sample, features)
+
+
+@pytest.mark.parametrize("limit", ["_SNAPSHOT_EVERY", "_LISTED_ALWAYS"], ids=["a long run", "a large store"])
+def test_an_upgrade_deletes_no_frame_in(sample, tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(writer, limit, 1)
+    store = copied(sample, tmp_path)
+    before = rows(store)
+    store.index()
+    assert rows(store) == before
+    assert store.verify() == []
+
+
+def test_a_learned_store_keeps_its_scene_vectors_until_smaller_pictures_are_chosen(sample, tmp_path):
+    def vectors():
+        return [row["learned"] for row in rows(store, "features") if "learned" in row]
+
+    store = copied(sample, tmp_path, "learned")
+    before = vectors()
+    store.run(DATA + "/films")
+    assert vectors() == before
+    opened(sample, store.folder.uri, "learned", **{"features.scene_patches": 20}).index()
+    assert vectors() != before
+    assert store.search(scenery(1))[0].source == f"{DATA}/films/clip1.mp4"
 
 
 def test_an_upgrade_that_is_killed_ends_as_one_that_is_not(sample, tmp_path):
