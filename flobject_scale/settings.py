@@ -125,6 +125,10 @@ class Train(Section):
     def most_pairs(self, feature_set: FeatureSet) -> int:
         return _MOST_PAIRS[feature_set] if self.max_pairs is None else self.max_pairs
 
+    def fingerprint_for(self, feature_set: FeatureSet) -> str:
+        pairs = self.most_pairs(feature_set)
+        return self.model_copy(update={"max_pairs": None if pairs == _MOST_PAIRS["classic"] else pairs}).fingerprint()
+
     @property
     def eligible(self) -> Literal["pairs", "moving"]:
         return "pairs" if self.every_pair else "moving"

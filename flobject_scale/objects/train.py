@@ -44,7 +44,7 @@ def train_model(
             raise FlobjectError(message)
         work.progress.note(message)
     else:
-        setup = versioned(f"{feature_id(vocabulary)}-{settings.fingerprint()}", _VERSION)
+        setup = versioned(f"{feature_id(vocabulary)}-{settings.fingerprint_for(features.set)}", _VERSION)
         recipe = work.recipe(setup)
         serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
         if not (old and old.recipe == recipe) and (on_request or checkpoints or not serves):

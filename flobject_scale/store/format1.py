@@ -33,7 +33,7 @@ def as_current(folder: Folder, state: State) -> State:
 def upgrade(folder: Folder, state: State) -> Record:
     """Return the record that makes the state one of format 2."""
     serials = {file.path: serial for serial, file in enumerate(state.of_kind("frames"))}
-    state = state.model_copy(update={"settings": _settings(state.settings)})
+    state = state.model_copy(update={"settings": settings_of(state)})
     recipes, features = _recipes(state), {file.inputs[0]: file for file in state.of_kind("features")}
     rows: list[Row] = [
         _shard(state.files[path], features.get(path), recipes).numbered(serial, serial + 1)
@@ -65,10 +65,10 @@ def index_files(state: State, by: str) -> list[tuple[File, File]]:
     return [(state.files[file.inputs[0]], file) for file in vectors if file.inputs[0] in state.files]
 
 
-def _settings(old: dict[str, Any]) -> dict[str, Any]:
-    """Return what they are now. Scene vectors came from whole pictures, and 50,000 pairs were the default."""
-    whole = {"features.scene_patches": 0} if old.get("features.set") == "learned" else {}
-    return old | whole | ({"train.max_pairs": None} if old.get("train.max_pairs") == 50_000 else {})
+def settings_of(state: State) -> dict[str, Any]:
+    """Return a store's settings as they are in the present format. Format 1 took scene vectors from whole pictures."""
+    is_affected = state.serial is None and state.settings.get("features.set") == "learned"
+    return state.settings | ({"features.scene_patches": 0} if is_affected else {})
 
 
 def _recipes(state: State) -> dict[str, Recipe]:

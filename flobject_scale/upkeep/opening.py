@@ -18,7 +18,7 @@ from flobject_scale.errors import NoWeightsError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import REMEMBERED, Choices, Features, Settings
-from flobject_scale.store import log
+from flobject_scale.store import format1, log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import Run, State
@@ -56,7 +56,7 @@ def working(
     with Writer(folder) as writer:
         _refuse_conflicts(writer.catalogue, choices, may_change)
         new_indexes = frozenset([encoder_kind(new_index).name] if new_index else [])
-        settings = Settings.of({**writer.state.settings, **choices})
+        settings = Settings.of({**format1.settings_of(writer.state), **choices})
         indexes = {settings.features.scene_kind, *writer.state.indexes, *new_indexes} - {dropped_index}
         settings = _with_weights(settings, writer.state, choices, may_change, Learned.name in indexes, adds_frames=new)
         writer.upgrade()
