@@ -30,9 +30,15 @@ def image_terms(topic_counts: np.ndarray, component_counts: np.ndarray, moments:
 
 
 def _dirichlet_multinomial(counts: np.ndarray, weights: np.ndarray) -> float:
-    posterior = counts + weights
-    sizes = gammaln(weights.sum(-1)) - gammaln(posterior.sum(-1))
-    return float(sizes.sum() + (gammaln(posterior) - gammaln(weights)).sum())
+    sizes = np.einsum("...k->...", counts)  # `sum` is slow over a short axis
+    return _log_rising(counts, weights) - _log_rising(sizes, weights.sum(-1))
+
+
+def _log_rising(counts: np.ndarray, weights: np.ndarray) -> float:
+    """Sum log Gamma(weight + count) - log Gamma(weight) where the count is not 0. With many topics, most are."""
+    cells, weights = np.flatnonzero(counts != 0), np.ravel(weights)
+    which = cells % len(weights)
+    return float((gammaln(weights[which] + counts.ravel()[cells]) - gammaln(weights)[which]).sum())
 
 
 def _log_normaliser(moments: np.ndarray, priors: Priors) -> np.ndarray:
