@@ -64,10 +64,11 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, offset: An
 
 
 def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-    """One of LLVM's own functions on integer vectors."""
+    """One of LLVM's own functions on vectors."""
     kind = operands[0].type
+    element = kind.element.intrinsic_name
     shape = ir.FunctionType(result, [operand.type for operand in operands])
-    function = cgutils.get_or_insert_function(builder.module, shape, f"llvm.{name}.v{kind.count}{kind.element}")
+    function = cgutils.get_or_insert_function(builder.module, shape, f"llvm.{name}.v{kind.count}{element}")
     return builder.call(function, operands)
 
 
@@ -80,27 +81,21 @@ def load(_: Any, array: Any, offset: Any) -> Typed:
 
 
 @intrinsic
+def load_doubles(_: Any, array: Any, offset: Any) -> Typed:
+    """Eight float64, twice a vector's usual size, so that they match the lanes of a float32 vector."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, args[0], args[1], LANES), align=1)
+
+    return Vector(array.dtype, LANES)(array, types.intp), build
+
+
+@intrinsic
 def store(_: Any, array: Any, offset: Any, vector: Any) -> Typed:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[2], _address(context, builder, array, args[0], args[1], vector.lanes), align=1)
 
     return types.void(array, types.intp, Vector(array.dtype, vector.lanes)), build
-
-
-@intrinsic
-def gather(_: Any, array: Any, offsets: Any) -> Typed:
-    """The items at a vector of offsets."""
-    vector = Vector(array.dtype)
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        items = ir.Constant(context.get_value_type(vector), ir.Undefined)
-        for lane in map(_INDEX, range(vector.lanes)):
-            item = builder.load(builder.gep(data, [builder.extract_element(args[1], lane)]))
-            items = builder.insert_element(items, item, lane)
-        return items
-
-    return vector(array, offsets), build
 
 
 @intrinsic
@@ -139,6 +134,42 @@ def count(_: Any, mask: Any) -> Typed:
 
 
 @intrinsic
+def total(_: Any, vector: Any) -> Typed:
+    """The sum of the float32 lanes, in an order that is the same on every processor."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = args[0]
+        for distance in (4, 2, 1):
+            sums = builder.fadd(sums, _shuffle(builder, sums, sums, (lane ^ distance for lane in range(LANES))))
+        return builder.extract_element(sums, _INDEX(0))
+
+    return vector.dtype(vector), build
+
+
+@intrinsic
+def sums_before(_: Any, vector: Any) -> Typed:
+    """For each float32 lane, the sum of the lanes below it."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zeros = ir.Constant(args[0].type, None)
+
+        def raised(values: Any, distance: int) -> Any:
+            return _shuffle(builder, zeros, values, range(LANES - distance, 2 * LANES - distance))
+
+        sums = builder.fadd(raised(args[0], 1), raised(args[0], 2))
+        for distance in (2, 4):
+            sums = builder.fadd(sums, raised(sums, distance))
+        return sums
+
+    return vector(vector), build
+
+
+@intrinsic
+def square_root(_: Any, vector: Any) -> Typed:
+    return vector(vector), lambda context, builder, _, args: _call(builder, "sqrt", args[0].type, args[0])
+
+
+@intrinsic
 def transpose(
     _: Any, source: Any, offset: Any, stride: Any, target: Any, target_offset: Any, target_stride: Any
 ) -> Typed:
@@ -172,9 +203,11 @@ def transpose(
 
 @intrinsic
 def convert(_: Any, vector: Any, dtype: Any) -> Typed:
-    """Each lane's value as another dtype, from float to integer or back. Fractions are dropped."""
+    """Each lane's value as another dtype: a float32 as an integer, without its fraction, or any as float32."""
     result = Vector(dtype.instance_type, vector.lanes)
     instruction = "fptoui" if result.dtype == types.uint8 else "fptosi" if vector.dtype == types.float32 else "sitofp"
+    if vector.dtype == types.float64:
+        instruction = "fptrunc"
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return getattr(builder, instruction)(args[0], context.get_value_type(result))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.jit import inlined
-from flobject_scale.simd import LANES, Vec, convert, load, splat, store, view, where
+from flobject_scale.simd import LANES, Vec, convert, load, load_doubles, splat, square_root, store, view, where
 
 MOMENTS = 6  # sums of 1, x, y, xx, xy, yy over a component's flow vectors
 NO_FLOW = -1
@@ -20,71 +20,83 @@ _MEAN_X, _MEAN_Y, _XX, _XY, _YY, _FACTOR, _STRETCH, _POWER = range(8)
 _OWN = 3
 SHAPE = 11
 
+Flow = tuple[np.float32, np.float32]
+
 
 class Motion(NamedTuple):
-    flow: np.ndarray  # (steps, 2, 8) float32
-    components: np.ndarray  # (steps, 8) int32
-    moments: np.ndarray  # (8, L, 6) float64, the prior's included
+    flow: np.ndarray  # (2, 8) float32: of each lane's next token; 0 where there is none
+    own: np.ndarray  # (8,) int32: that token's component
+    moments: np.ndarray  # (L, 6, 8) float64, the prior's included
     shapes: np.ndarray  # (L, SHAPE, 8) float32
-    density: np.ndarray  # (L, 8) float32
-    scratch: np.ndarray  # (L, 8) float32
+    densities: np.ndarray  # (2, L, 8) float32: at `flow`; then the same with 0 for `own`
     nu_offset: tuple[float, ...]  # (L,): nu - kappa, which data does not change
 
 
 @inlined
-def observe(motion: Motion, lane: int, component: int, step: int, sign: float) -> None:
-    """Add a token to a component's moments, or take it out."""
-    x, y = (
-        np.float64(motion.flow.flat[2 * step * LANES + lane]),
-        np.float64(motion.flow.flat[(2 * step + 1) * LANES + lane]),
-    )
-    moments, at = motion.moments.flat, (lane * len(motion.nu_offset) + component) * MOMENTS
-    moments[at] += sign
-    if x or y:
-        moments[at + 1] += sign * x
-        moments[at + 2] += sign * y
-        moments[at + 3] += sign * x * x
-        moments[at + 4] += sign * x * y
-        moments[at + 5] += sign * y * y
+def observe(motion: Motion, lane: int, component: int, flow: Flow, tokens: float) -> None:
+    """Add that many tokens of one flow to a component's moments. A negative number takes them out."""
+    x, y = np.float64(flow[0]), np.float64(flow[1])
+    terms = 1.0, x, y, x * x, x * y, y * y
+    for number in range(MOMENTS):
+        motion.moments.flat[(component * MOMENTS + number) * LANES + lane] += tokens * terms[number]
 
 
 @inlined
-def reshape(motion: Motion, lane: int, component: int) -> None:
-    """Bring a component's density up to date with its moments."""
-    moments, at = motion.moments.flat, (lane * len(motion.nu_offset) + component) * MOMENTS
-    kappa = moments[at]
-    nu, mean_x, mean_y = kappa + motion.nu_offset[component], moments[at + 1] / kappa, moments[at + 2] / kappa
-    xx = moments[at + 3] - mean_x * moments[at + 1]
-    xy = moments[at + 4] - mean_x * moments[at + 2]
-    yy = moments[at + 5] - mean_y * moments[at + 2]
-    inverse = 1 / (xx * yy - xy * xy)
-    root, outside, inside = np.sqrt(inverse), kappa / (kappa + 1), (kappa - 1) / kappa
-    shape = (
-        *(mean_x, mean_y, yy * inverse, -2 * xy * inverse, xx * inverse),
-        *((nu - 1) * outside * root, outside, -(nu + 1) / 2),
-        *((nu - 2) * inside * root, -1 / inside, (nu - 1) / 2),
-    )
-    for number in range(SHAPE):
-        motion.shapes.flat[(component * SHAPE + number) * LANES + lane] = shape[number]
-
-
-@inlined
-def predict(motion: Motion, step: int) -> None:
-    """Compute each component's density at each lane's flow, up to a factor that the lane's components share."""
-    x, y = load(motion.flow, 2 * step * LANES), load(motion.flow, (2 * step + 1) * LANES)
-    peak = splat(np.float32(-np.inf))
+def reshape(motion: Motion) -> None:
+    """Bring all shapes up to date with their moments. Only what can cancel is computed in float64."""
     for component in range(len(motion.nu_offset)):
-        is_own = load(motion.components, step * LANES) == component
+        kappa, x, y = _moment(motion, component, 0), _moment(motion, component, 1), _moment(motion, component, 2)
+        each = 1.0 / kappa
+        xx = _moment(motion, component, 3) - x * x * each
+        xy = _moment(motion, component, 4) - x * y * each
+        yy = _moment(motion, component, 5) - y * y * each
+        inverse, nu = 1.0 / _single(xx * yy - xy * xy), kappa + motion.nu_offset[component]
+        freedom, inside = _single(nu - 1.0), _single((kappa - 1.0) * each)
+        root, outside = square_root(inverse), 1.0 / (1.0 + _single(each))
+        shape = (
+            *(_single(x * each), _single(y * each)),
+            *(_single(yy) * inverse, -2.0 * _single(xy) * inverse, _single(xx) * inverse),
+            *(freedom * outside * root, outside, freedom * -0.5 - 1.0),
+            *(_single(nu - 2.0) * inside * root, -1.0 / inside, freedom * 0.5),
+        )
+        for number in range(SHAPE):
+            store(motion.shapes, (component * SHAPE + number) * LANES, shape[number])
+
+
+@inlined
+def predict(motion: Motion) -> None:
+    """Compute each component's density at each lane's flow, up to a factor that the lane's components share."""
+    x, y, own = load(motion.flow, 0), load(motion.flow, LANES), load(motion.own, 0)
+    components, peak = len(motion.nu_offset), splat(np.float32(-np.inf))
+    for component in range(components):
+        is_own = own == component
         dx, dy = x - _shape(motion, component, _MEAN_X), y - _shape(motion, component, _MEAN_Y)
         q = dx * (dx * _shape(motion, component, _XX) + dy * _shape(motion, component, _XY))
         q = q + dy * dy * _shape(motion, component, _YY)
         exponent = _log1p(q * _either(motion, component, _STRETCH, is_own)) * _either(motion, component, _POWER, is_own)
         peak = where(exponent > peak, exponent, peak)
-        store(motion.scratch, component * LANES, exponent)
-        store(motion.density, component * LANES, _either(motion, component, _FACTOR, is_own))
-    for component in range(len(motion.nu_offset)):
-        at = component * LANES
-        store(motion.density, at, load(motion.density, at) * _exp(load(motion.scratch, at) - peak))
+        store(motion.densities, component * LANES, exponent)
+    for component in range(components):
+        at, is_own = component * LANES, own == component
+        height = _exp(load(motion.densities, at) - peak) * _either(motion, component, _FACTOR, is_own)
+        store(motion.densities, at, height)
+        store(motion.densities, components * LANES + at, where(is_own, 0.0, height))
+
+
+@inlined
+def density(motion: Motion, lane: int, component: int, without_own: bool) -> np.float32:
+    """Return a predicted density, or 0 for the token's own component if that is to be left out."""
+    return motion.densities.flat[(without_own * len(motion.nu_offset) + component) * LANES + lane]
+
+
+@inlined
+def _single(doubles: Vec) -> Vec:
+    return convert(doubles, np.float32)
+
+
+@inlined
+def _moment(motion: Motion, component: int, number: int) -> Vec:
+    return load_doubles(motion.moments, (component * MOMENTS + number) * LANES)
 
 
 @inlined
@@ -106,7 +118,9 @@ def _log1p(x: Vec) -> Vec:
     rest = where(exponent == 0, x, view(bits - (exponent << 23), np.float32) - 1.0)
     s = rest / (rest + 2.0)
     s2 = s * s
-    return convert(exponent, np.float32) * 0.6931471805599453 + s * (2.0 + s2 * (2 / 3 + s2 * (2 / 5 + s2 * (2 / 7))))
+    return convert(exponent, np.float32) * 0.6931471805599453 + s * (
+        2.0 + s2 * (2 / 3) + s2 * s2 * (2 / 5 + s2 * (2 / 7))
+    )
 
 
 @inlined
@@ -115,5 +129,6 @@ def _exp(x: Vec) -> Vec:
     x = where(x > -40.0, x, -40.0)
     twos = convert(x * 1.4426950408889634 - 0.5, np.int32)
     r = x - convert(twos, np.float32) * 0.6931471805599453
-    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
+    r2 = r * r  # terms in pairs, for a shorter chain than Horner's
+    series = 1.0 + r + r2 * (1 / 2 + r * (1 / 6)) + r2 * r2 * (1 / 24 + r * (1 / 120) + r2 * (1 / 720))
     return view(view(series, np.int32) + (twos << 23), np.float32)

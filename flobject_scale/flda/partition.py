@@ -18,7 +18,7 @@ _MOVING_SPEED = 1.5
 
 
 def split(images: int, partitions: int, most: int = _MAX_IMAGES) -> list[range]:
-    """Cut a run of images into about that many partitions, each a whole number of the kernel's groups."""
+    """Cut a run of images into about that many partitions, each a multiple of the kernel's eight lanes."""
     groups = -(-images // LANES)
     parts = min(max(partitions, -(-images // most)), groups)
     bounds = [min(groups * part // parts * LANES, images) for part in range(parts + 1)]
@@ -37,29 +37,27 @@ class Partition:
         self._bits = (priors.components - 1).bit_length()
         self._moving = np.zeros(0, np.int64)
 
-        order = np.argsort(-sizes, kind="stable")  # images of one size share a group, so that no lane idles
-        self._places = np.argsort(order)
         random, dtype = np.random.default_rng(self._stream), np.min_scalar_type((priors.topics << self._bits) - 1)
         state = random.integers(priors.topics, size=total, dtype=dtype) << self._bits
         state |= random.integers(priors.components, size=total, dtype=dtype)
-        starts = np.concatenate([[0], np.cumsum(sizes[order], dtype=np.int64)])
+        starts = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         self.tokens = Tokens(starts, np.zeros(total, np.uint16), np.full((total, 2), np.nan, np.float32), state)
 
     def fill(self, image: int, words: np.ndarray, flow: np.ndarray | None) -> None:
         """Enter one image's words and flow. Call it once for each image, in any order."""
-        span = slice(*self.tokens.starts[self._places[image] : self._places[image] + 2])
-        # Each lane starts elsewhere in its picture. In step, all eight would be in the sky at once, on the same words.
-        shift = words.size * (self._places[image] % LANES) // LANES
-        self.tokens.words[span] = np.roll(words.ravel(), shift)
-        if flow is None:
-            return
-        flow = np.roll(flow.reshape(-1, 2).astype(np.float32), shift, axis=0)
-        speeds = np.hypot(*flow.T)
-        moving = np.bincount(self.tokens.words[span][speeds > _MOVING_SPEED], minlength=len(self._moving))
-        moving[: len(self._moving)] += self._moving
-        self._moving = moving
-        if self.priors.uses_flow:
-            self.tokens.flow[span] = np.where(np.isnan(speeds)[:, None], np.nan, flow)
+        span, words = slice(*self.tokens.starts[image : image + 2]), words.ravel()
+        if flow is not None:
+            flow = flow.reshape(-1, 2).astype(np.float32) + np.float32(0)  # -0 becomes 0
+            speeds = np.hypot(*flow.T)
+            moving = np.bincount(words[speeds > _MOVING_SPEED].astype(np.intp), minlength=len(self._moving))
+            moving[: len(self._moving)] += self._moving
+            self._moving = moving
+            if self.priors.uses_flow:
+                is_unknown = np.isnan(speeds)
+                flow[is_unknown] = np.nan
+                order = np.lexsort((is_unknown, speeds != 0))  # tokens of one flow share their densities in a sweep
+                words, self.tokens.flow[span] = words[order], flow.take(order, axis=0)
+        self.tokens.words[span] = words
 
     def moving_counts(self, vocabulary_size: int) -> np.ndarray:
         return np.pad(self._moving, (0, vocabulary_size - len(self._moving)))
@@ -98,24 +96,36 @@ def first_counts(partitions: Collection[Partition], vocabulary_size: int) -> tup
 def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
     """Lay out the merged counts and the priors as the kernel reads them."""
 
-    def padded(values: np.ndarray, fill: float) -> np.ndarray:
-        result = np.full((*values.shape[:-1], priors.topics + -priors.topics % LANES), fill, np.float32)
-        result[..., : priors.topics] = values
-        return result
-
-    words = word_counts + priors.beta
     return Weights(
-        words=padded(words, 1),
-        totals=padded(words.sum(axis=0), 1),
-        empty_total=np.float32(len(words) * priors.beta),
-        alpha=padded(priors.alpha, 0),
-        gamma=padded(np.vstack([priors.gamma.T, priors.gamma.sum(axis=1)]), 1),
+        words=_padded(word_counts, 0),
+        totals=_padded(np.einsum("wt->t", word_counts), 0),
+        beta=np.float32(priors.beta),
+        empty_total=np.float32(len(word_counts) * priors.beta),
+        alpha=_padded(priors.alpha, 0),
+        gamma=_padded(np.vstack([priors.gamma.T, priors.gamma.sum(axis=1)]), 1),
         moments=joint.prior_moments(priors),
         nu_offset=tuple(map(float, priors.nu0 - priors.kappa0)),
         blocks=tuple(range(0, priors.topics, LANES)),
-        topics=priors.topics,
+        topic_order=_topic_order(priors.topics),
         component_bits=(priors.components - 1).bit_length(),
     )
+
+
+def _topic_order(topics: int) -> np.ndarray:
+    """Return the order in which the kernel lays out the topics' odds.
+
+    Rounding can put a draw on padding or past the end, so those places repeat the topic before them.
+    """
+    order = np.append(np.arange(topics + -topics % LANES).reshape(-1, LANES).T, topics)
+    return order[np.maximum.accumulate(np.where(order < topics, np.arange(len(order)), 0))]
+
+
+def _padded(values: np.ndarray, fill: float) -> np.ndarray:
+    """Return a copy whose last axis is filled up to whole vectors."""
+    length = values.shape[-1]
+    result = np.empty((*values.shape[:-1], length + -length % LANES), np.float32)
+    result[..., :length], result[..., length:] = values, fill
+    return result
 
 
 def sample_round(

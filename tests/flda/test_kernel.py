@@ -1,49 +1,86 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from flobject_scale import Priors, fit_flda
 from flobject_scale.flda.kernel import sweep
 from flobject_scale.flda.partition import split, weights_for
-from tests.support.flda import conditional, partition_of, random_bits, uniforms
+from tests.support.flda import conditional, partition_of, scan_order, uniform
 
 
 def random_corpus(random, images, vocabulary_size):
     words = [random.integers(vocabulary_size, size=size) for size in random.integers(0, 14, images)]
     flow = [random.normal(size=(len(image), 2)) * random.choice([0.4, 6], (len(image), 1)) for image in words]
     for vectors in flow:
-        vectors[random.random(len(vectors)) < 0.2] = np.nan
+        vectors[random.random(len(vectors)) < 0.2] = 1.5
+        vectors[random.random(len(vectors)) < random.choice([0, 0.7])] = 0
+        vectors[random.random(len(vectors)) < random.choice([0.1, 0.6])] = np.nan
     return words, flow
 
 
-@pytest.mark.parametrize("priors", [Priors.anchored(), Priors.symmetric(3, 3), Priors.anchored(14, 6, 2)])
-def test_the_kernel_draws_what_the_equations_do(priors):
-    partition = partition_of(*random_corpus(np.random.default_rng(priors.topics), 11, 5), priors)
-    tokens, weights = partition.tokens, weights_for(partition.word_counts(5), priors)
-    images = np.repeat(np.arange(11), np.diff(tokens.starts))
+def uneven(topics, components):
+    """Priors under which no two topics are alike."""
+    random = np.random.default_rng(0)
+    alpha, gamma = random.uniform(0.1, 2, topics), random.uniform(0.1, 2, (topics, components))
+    return replace(Priors.symmetric(topics, components, mu0=(0.3, -0.1), kappa0=1), alpha=alpha, gamma=gamma)
+
+
+def redrawn(table, old, own, for_move, for_component):
+    """A draw from P(topic, component), in the kernel's order: other topics, other components, and staying last."""
+    moves = table.copy()
+    moves[old, own] = 0
+    if for_move >= moves.sum():
+        return old, own
+    topics = sorted(range(len(table)), key=lambda topic: (topic == old, topic % 8))
+    topic = topics[np.searchsorted(np.cumsum(moves[topics].sum(axis=1)), for_move)]
+    return topic, np.searchsorted(np.cumsum(moves[topic]), for_component * moves[topic].sum())
+
+
+@pytest.mark.parametrize(
+    "priors",
+    [Priors.anchored(), Priors.anchored(50, 17), Priors.lda(3), Priors.symmetric(1, 4), uneven(3, 9), uneven(20, 2)],
+    ids=lambda priors: f"{priors.topics}x{priors.components}",
+)
+@pytest.mark.parametrize("earlier_sweeps", [0, 20])
+def test_the_kernel_draws_what_the_equations_do(priors, earlier_sweeps):
+    partition = partition_of(*random_corpus(np.random.default_rng(priors.topics), 13, 5), priors)
+    tokens, before = partition.tokens, partition.word_counts(5)
+    weights = weights_for(before, priors)
+    tally = partition.new_tally(weights)
+    for seed in range(earlier_sweeps):
+        sweep(tokens, weights, tally, np.uint64(100 + seed))
+    images, has_flow = np.repeat(np.arange(13), np.diff(tokens.starts)), ~np.isnan(tokens.flow[:, 0])
     z, c = np.divmod(tokens.state.astype(int), 2**weights.component_bits)
-    steps = np.arange(len(z)) - tokens.starts[images]
-
-    def draw(odds, uniform):
-        return np.searchsorted(np.cumsum(odds), uniform * odds.sum())
-
-    for token in np.lexsort((images, steps, images // 8)):
-        lane, step = int(images[token] % 8), int(steps[token])
-        seed, totals = random_bits(7, int(images[token]) - lane), np.bincount(z, minlength=priors.topics)
-        if not lane:
-            bounds = np.maximum(totals - 8, 0) + 5 * priors.beta
-        totals[z[token]] -= 1
-        acceptance = bounds / (totals + 5 * priors.beta)
+    for token in scan_order(tokens):
         table = conditional(token, z, c, images, tokens.words, tokens.flow.astype(float), priors, 5)
-        for_topic, for_acceptance, for_component = uniforms(random_bits(seed, step * 8 + lane))
-        z[token] = draw(table.sum(axis=1) / acceptance, for_topic)
-        if for_acceptance > acceptance[z[token]]:
-            z[token] = draw(table.sum(axis=1), uniforms(random_bits(random_bits(seed ^ 2**64 - 1, step), lane))[0])
-        c[token] = 0 if np.isnan(tokens.flow[token, 0]) else draw(table[z[token]], for_component)
+        table, own = (table, c[token]) if has_flow[token] else (table.sum(axis=1, keepdims=True), 0)
+        z[token], c[token] = redrawn(table, z[token], own, uniform(7, 2 * token), uniform(7, 2 * token + 1))
+    counts = np.zeros((13, priors.components + 2, priors.topics))
+    np.add.at(counts, (images, c, z), has_flow)
+    np.add.at(counts, (images, -2, z), has_flow)
+    np.add.at(counts, (images, -1, z), 1)
 
-    before, tally = partition.word_counts(5), partition.new_tally(weights)
     sweep(tokens, weights, tally, np.uint64(7))
-    np.testing.assert_array_equal(tokens.state, z * 2**weights.component_bits + c)
+    topics, components = np.divmod(tokens.state, 2**weights.component_bits)
+    np.testing.assert_array_equal(topics, z)
+    np.testing.assert_array_equal(components[has_flow], c[has_flow])
+    np.testing.assert_array_equal(tally.counts[..., : priors.topics], counts)
+    np.testing.assert_array_equal(tally.moments[..., 0].round(6), (counts[:, :-2].sum(axis=2) + priors.kappa0).round(6))
     np.testing.assert_array_equal(before + tally.word_change[:, : priors.topics], partition.word_counts(5))
+
+
+@pytest.mark.parametrize("topics", [1, 5, 8, 9, 20])
+def test_no_draw_can_land_on_padding(topics):
+    order = weights_for(np.zeros((1, topics), int), Priors.lda(topics)).topic_order
+    assert set(order) == set(range(topics))
+
+
+def test_an_image_keeps_each_word_with_its_flow_and_puts_the_still_ones_first():
+    flow = np.array([(1, 2), (np.nan, 0), (0, 0), (3, 4), (-0.0, 0)])
+    tokens = partition_of([np.arange(5)], [flow], Priors.anchored()).tokens
+    np.testing.assert_array_equal(tokens.words, [2, 4, 0, 3, 1])
+    np.testing.assert_array_equal(tokens.flow, [(0, 0), (0, 0), (1, 2), (3, 4), (np.nan, np.nan)])
 
 
 def test_a_seed_fixes_the_model_and_no_token_is_lost():

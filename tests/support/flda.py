@@ -1,5 +1,8 @@
 """FLDA as the equations read, one token at a time."""
 
+from collections import deque
+from itertools import groupby, pairwise
+
 import numpy as np
 from scipy import stats
 
@@ -35,16 +38,26 @@ def _student(vector, members, priors, k, mistake):
     return stats.multivariate_t.pdf(vector, mean, scatter * (kappa + 1) / (kappa * freedom), freedom)
 
 
-def random_bits(seed, number):
+def uniform(seed, number):
     """The kernel's generator."""
     bits = (seed + (number + 1) * 0x9E3779B97F4A7C15) % 2**64
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ bits >> shift) * factor % 2**64
-    return bits ^ bits >> 31
+    return bits / 2**64
 
 
-def uniforms(bits):
-    return [((bits >> 21 * which) % 2**21 + 0.5) / 2**21 for which in range(3)]
+def scan_order(tokens):
+    """The tokens as the kernel visits them: eight lanes take turns, each with a run of one flow from its image."""
+    waiting, lanes = deque(pairwise(tokens.starts.tolist())), [None] * 8
+    while waiting or any(lanes):
+        for lane, runs in enumerate(lanes):
+            if runs:
+                yield from runs.popleft()
+            elif runs is not None:
+                lanes[lane] = None
+            elif waiting:
+                flows = groupby(range(*waiting.popleft()), lambda token: tokens.flow[token].tobytes())
+                lanes[lane] = deque(list(run) for _, run in flows)
 
 
 def partition_of(words, flow, priors):
