@@ -111,10 +111,10 @@ def memory(uri):
 
 
 def kernel(folder):
-    store = open_store(folder, workers=WORKERS)
+    store = open_store(folder, features="classic", workers=WORKERS)
     store.extract([data("clips"), data("motion-masks/videos")])
     words, flow = zip(*moving_pairs(store), strict=True)
-    models = [Priors.anchored(1, 1), Priors.anchored(6, 2), Priors.anchored(14, 6)]
+    models = [Priors.anchored(1, 1), Priors.anchored(6, 2), Priors.anchored(14, 6), Priors.anchored(48, 16)]
     header = ["topics", "FLDA, million tokens a CPU second", "tomotopy's LDA", "ratio"]
     table(header, (speeds(words, flow, priors) for priors in models))
     table(["partitions", f"held-out perplexity, mean of {SEEDS} seeds", "sd"], perplexities(words, flow))
