@@ -62,7 +62,7 @@ def speed():
 
     for precision in dict.fromkeys([best_precision(), *sized(["bfloat16"], []), "float32"]):
         ours = Dinov2(weights, precision)
-        outputs = ours.forward(np.stack([cv2.resize(each, (448, 252)) for each in pictures]))
+        outputs, _ = ours.forward(np.stack([cv2.resize(each, (448, 252)) for each in pictures]))
         cosine = float((unit(outputs) * unit(np.concatenate(loop()))).sum(axis=2).mean())
         calls = loop, partial(ours.tokens, pictures, features.scene_patches), partial(ours.tokens, pictures)
         runs = [[1000 * cpu_seconds(call) / len(pictures) for call in calls] for _ in range(sized(3, 1))]

@@ -96,7 +96,8 @@ def objectness(
         threshold: the objectness above which a pixel is an object's; by default that of `analyze`.
     """
     from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
-    from flobject_scale.objects.analyzer import THRESHOLD, Analyzer, load_model
+    from flobject_scale.objects.analyzer import Analyzer, load_model
+    from flobject_scale.objects.segmentation import THRESHOLD
 
     require_at_least(1, frames=frames)
     if threshold is not None and not 0 <= threshold <= 1:

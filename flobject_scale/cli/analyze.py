@@ -19,15 +19,15 @@ app = Typer()
 def analyze(
     analyzer: "Analyzer",
     images: Images,
-    out: Annotated[str, Option(metavar="DIR", help="For STEM.npz, STEM.objectness.jpg and STEM.topics.jpg.")],
+    out: Annotated[str, Option(metavar="DIR", help="For STEM.npz, and pictures of objects, objectness and topics.")],
     threshold: Threshold = None,
     norm: Annotated[Literal["none", "l1", "l2"], Option(help="Of each histogram in the descriptor.")] = "l1",
     as_json: AsJson = False,
 ) -> None:
-    """Find what looks like an object in still pictures."""
+    """Find the objects in still pictures, with their masks and boxes."""
     from flobject_scale.media.framing import read_picture
-    from flobject_scale.objects.analyzer import THRESHOLD
     from flobject_scale.objects.outputs import protect_model, save_analysis
+    from flobject_scale.objects.segmentation import THRESHOLD
 
     folder, stems = out_folder(out, analyzer.settings), stems_of_images(images, analyzer.settings)
     protect_model(folder, stems.values(), analyzer)

@@ -23,7 +23,15 @@ if TYPE_CHECKING:
     from flobject_scale.upkeep.status import Status
 
 _FEW = 10
-_DRAWN = (".objectness.jpg", ".topics.jpg", ".overlay.jpg", ".confidence.png", ".boxes.jpg", ".arrows.jpg")
+_DRAWN = (
+    ".objectness.jpg",
+    ".objects.jpg",
+    ".topics.jpg",
+    ".overlay.jpg",
+    ".confidence.png",
+    ".boxes.jpg",
+    ".arrows.jpg",
+)
 
 
 def show(record: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:

@@ -46,17 +46,18 @@ class Dinov2:
                 (columns * self._patch, rows * self._patch),
             )
             for batch in (numbers[start : start + step] for start in range(0, len(numbers), step)):
-                outputs = self.forward(
+                states, keys = self.forward(
                     np.stack([resized(pictures[n], *size, _filter(pictures[n], size)) for n in batch])
                 )
-                if not np.isfinite(outputs).all():
+                if not np.isfinite(states).all():
                     raise FlobjectError("the model gives NaN; check its weights, or --set backbone.precision=float32")
-                for number, output in zip(batch, outputs, strict=True):
-                    found[number] = Tokens.of(output[0], output[-rows * columns :].reshape(rows, columns, -1))
+                for number, *outputs in zip(batch, states, keys, strict=True):
+                    grids = (each[len(self._first) :].reshape(rows, columns, -1) for each in outputs)
+                    found[number] = Tokens.of(outputs[0][0], *grids)
         return [found[number] for number in range(len(pictures))]
 
-    def forward(self, pictures: np.ndarray) -> np.ndarray:
-        """Map (n, height, width, 3) uint8 to (n, tokens, d): the class token, any registers, and then the patches."""
+    def forward(self, pictures: np.ndarray) -> list[np.ndarray]:
+        """Return the states and keys of (n, height, width, 3) uint8: class token, any registers, and then patches."""
         count, rows, columns = len(pictures), pictures.shape[1] // self._patch, pictures.shape[2] // self._patch
         patches = pictures.reshape(count, rows, self._patch, columns, -1).swapaxes(2, 3)
         embedded = patches.reshape(count, rows * columns, -1).astype(np.float32) @ self._embed.weight.T

@@ -4,7 +4,7 @@ import hashlib
 import io
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -53,13 +53,14 @@ class CpuRuntime:
         setup = repr((name, self.precision, openvino.__version__, sorted(_units()))).encode()
         self._file = cache_folder() / "models" / f"{hashlib.sha256(code + setup).hexdigest()[:32]}.blob"
 
-    def __call__(self, tokens: np.ndarray) -> np.ndarray:
+    def __call__(self, tokens: np.ndarray) -> list[np.ndarray]:
         threads = cv2.getNumThreads()  # one in batch work, and all cores for a query
         with self._lock:
             if threads not in self._compiled:
                 self._compiled[threads] = self._compile(threads)
         request = self._compiled[threads].create_infer_request()
-        return np.concatenate([request.infer([each[None]])[0] for each in tokens])
+        outputs = [request.infer([each[None]]).to_tuple() for each in tokens]
+        return list(map(np.concatenate, zip(*outputs, strict=True)))
 
     def _compile(self, threads: int) -> Any:
         floats = _HINTS.get(self.precision, "bf16" if "avx512bf16" in _units() else "f32")
@@ -71,7 +72,8 @@ class CpuRuntime:
                 return core.import_model(data[32:], "CPU", options)
         model, sink = self._load(), io.BytesIO()
         tokens = opset.parameter([1, -1, model.width], np.float32)
-        graph = openvino.Model([model.forward(_Graph(self.precision == "int8"), tokens)], [tokens])
+        outputs = model.forward(_Graph(self.precision == "int8"), tokens)
+        graph = openvino.Model(list(map(opset.result, outputs)), [tokens])
         core.compile_model(graph, "CPU", options).export_model(sink)
         with suppress(StorageError):
             Disk().write(str(self._file), hashlib.sha256(sink.getbuffer()).digest() + sink.getvalue())
@@ -116,16 +118,17 @@ class _Graph:
     def norm(self, values: Tensor, epsilon: float) -> Tensor:
         return opset.mvn(values, [2], True, epsilon, "inside_sqrt")
 
-    def attention(self, joined: Tensor, heads: int, width: int) -> Tensor:
-        by_head = (
-            opset.reshape(part, [0, 0, heads, width // heads], True) for part in opset.split(joined, 2, 3).outputs()
-        )
+    def split(self, values: Tensor, parts: int) -> Sequence[Tensor]:
+        return opset.split(values, 2, parts).outputs()
+
+    def attention(self, parts: Sequence[Tensor], heads: int, width: int) -> Tensor:
+        by_head = (opset.reshape(part, [0, 0, heads, width // heads], True) for part in parts)
         attended = opset.scaled_dot_product_attention(*(opset.transpose(part, [0, 2, 1, 3]) for part in by_head))
         return opset.reshape(opset.transpose(attended, [0, 2, 1, 3]), [0, 0, width], True)
 
     def activation(self, values: Tensor, kind: Activation) -> Tensor:
         if kind == "swiglu":
-            gate, value = opset.split(values, 2, 2).outputs()
+            gate, value = self.split(values, 2)
             return opset.multiply(opset.swish(gate), value)
         return opset.gelu(values, "erf")
 

@@ -1,5 +1,7 @@
 """Running a transformer on an NVIDIA GPU, through torch, which only the `gpu` extra installs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,8 +22,9 @@ class GpuRuntime:
         self._model, self._device, self._layers = model, device, dict[int, list[Tensor]]()
 
     @torch.inference_mode()
-    def __call__(self, tokens: np.ndarray) -> np.ndarray:
-        return self._model.forward(self, torch.tensor(tokens, device=self._device)).cpu().numpy()
+    def __call__(self, tokens: np.ndarray) -> list[np.ndarray]:
+        outputs = self._model.forward(self, torch.tensor(tokens, device=self._device))
+        return [each.float().cpu().numpy() for each in outputs]
 
     def linear(self, values: Tensor, layer: Affine, kind: Values) -> Tensor:
         # The residual stream stays in float32, where a few huge activations cannot swamp the rest.
@@ -36,12 +39,15 @@ class GpuRuntime:
     def norm(self, values: Tensor, epsilon: float) -> Tensor:
         return functional.layer_norm(values, values.shape[2:], eps=epsilon)
 
-    def attention(self, joined: Tensor, heads: int, width: int) -> Tensor:
-        parts = joined.unflatten(2, (3, heads, width // heads)).permute(2, 0, 3, 1, 4)
-        return functional.scaled_dot_product_attention(*parts).transpose(1, 2).flatten(2)
+    def split(self, values: Tensor, parts: int) -> Sequence[Tensor]:
+        return values.chunk(parts, dim=-1)
+
+    def attention(self, parts: Sequence[Tensor], heads: int, width: int) -> Tensor:
+        queries, keys, values = (part.unflatten(2, (heads, width // heads)).transpose(1, 2) for part in parts)
+        return functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
 
     def activation(self, values: Tensor, kind: Activation) -> Tensor:
         if kind == "swiglu":
-            gate, value = values.chunk(2, dim=-1)
+            gate, value = self.split(values, 2)
             return functional.silu(gate) * value
         return functional.gelu(values)

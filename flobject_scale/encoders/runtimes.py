@@ -15,8 +15,8 @@ class Runtime(Protocol):
     precision: str
     batch_tokens: int  # how many it takes to keep it busy
 
-    def __call__(self, tokens: np.ndarray) -> np.ndarray:
-        """Return the final states of (batch, tokens, d) float32 embeddings."""
+    def __call__(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """Return the final states and the last keys of (batch, tokens, d) float32 embeddings."""
 
 
 def runtime_for(name: str, load: Callable[[], Transformer], precision: str) -> Runtime:

@@ -28,6 +28,7 @@ class Sample(NamedTuple):
     row: np.ndarray
     tokens: np.ndarray  # the cells of its grid
     content_hash: np.ndarray
+    rank: np.ndarray  # its place among the sampled frames of its source
 
     def by_shard(self, chosen: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each shard's number, and the positions of its frames in the sample, in row order."""
@@ -60,13 +61,15 @@ def spread_sample(work: Work, eligible: Eligible, limit: int) -> Sample:
     scans = (_Scan(work.folder, run, eligible, quota) for run in runs)
     candidates = pa.concat_tables(work.pool.map(_scan, scans))
     hashes = candidates["content_hash"].to_numpy()
-    chosen = np.lexsort((hashes, _ranks(candidates)))[:limit]
+    ranks = _ranks(candidates)
+    chosen = np.lexsort((hashes, ranks))[:limit]
     chosen = chosen[np.argsort(hashes[chosen])]
     used, shard = np.unique(candidates["shard"].to_numpy()[chosen], return_inverse=True)
     return Sample(
         [shards[number] for number in used],
         shard,
         *(candidates[name].to_numpy()[chosen] for name in ("row", "tokens", "content_hash")),
+        ranks[chosen],
     )
 
 

@@ -21,9 +21,9 @@ from flobject_scale.store.log import State
 from flobject_scale.vision.tokens import Tokens
 
 LABELLED, SAMPLED = "tokens/labelled", "tokens/sampled"
-_SCHEMA = pa.schema([("content_hash", pa.int64()), ("rows", pa.int32()), ("whole", pa.binary()), ("grid", pa.binary())])
+_SCHEMA = pa.schema([("content_hash", pa.int64()), ("rows", pa.int32()), *((f, pa.binary()) for f in Tokens._fields)])
 _HASHES, _FRAME_IDS = b"flobject.hashes", b"flobject.frames"  # in the footer
-_IN_MEMORY = 512  # about 100 MB
+_IN_MEMORY = 384  # under 100 MB of labelled images
 _PICTURES_A_FILE = 64
 _LEAST_PRUNED = 1000
 
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
     file: File
     group: int
-    frame_id: str  # empty in files of format 1
+    frame_id: str  # empty for labelled images of format 1
 
 
 class StoredFrame(NamedTuple):
@@ -64,8 +64,8 @@ class TokenCache(Mapping[int, Tokens]):
     def _read(self, content_hash: int) -> Tokens:
         file, group, _ = self.places[content_hash]
         [row] = tables.read_group(self._folder, file, group, _SCHEMA.names).to_pylist()
-        whole, grid = (np.frombuffer(row[name], np.int8) for name in ("whole", "grid"))
-        return Tokens(whole, grid.reshape(row["rows"], -1, len(whole)))
+        whole, *grids = (np.frombuffer(row[name], np.int8) for name in Tokens._fields if row.get(name))
+        return Tokens(whole, *(grid.reshape(row["rows"], -1, len(whole)) for grid in grids))
 
 
 class _Task(NamedTuple):
@@ -105,7 +105,7 @@ def retain_tokens(work: Work, files: Iterable[File], is_kept: Callable[[int, str
 
 
 def forget_sampled(work: Work, sources: Sequence[Source]) -> None:
-    serials, gone = serials_of(sources), {"", *(source.source_id for source in sources)}
+    serials, gone = serials_of(sources), {source.source_id for source in sources}
     files = [file for file in work.state.of_kind(SAMPLED) if file.covers_any(serials)]
     retain_tokens(work, files, lambda _, frame_id: source_id_of(frame_id) not in gone)
 
@@ -132,6 +132,8 @@ def _cache(task: _Task) -> File:
     for shard, frames in groupby(task.frames, lambda frame: frame.shard):
         for batch in stored_batches(task.outbox.folder, shard, [frame.row for frame in frames]):
             pictures += zip(batch.pictures.hashes, batch.frame_ids, batch.pictures.tokens(task.settings), strict=True)
+    if task.place == LABELLED:  # which need no outlines
+        pictures = [(key, frame_id, tokens._replace(keys=None)) for key, frame_id, tokens in pictures]
     span = task.frames[0].shard.first, task.frames[-1].shard.span[1]
     return _put(task.outbox, task.place, task.settings.features.weights, pictures, span)
 
@@ -140,7 +142,8 @@ def _put(outbox: Outbox, place: str, weights: str, pictures: list[tuple[int, str
     """Write a file with a row group for each picture, so that a query fetches its neighbours alone."""
     hashes, frame_ids, _ = zip(*pictures, strict=True)
     rows = [
-        {"content_hash": key, "rows": len(each.grid), "whole": each.whole.tobytes(), "grid": each.grid.tobytes()}
+        {"content_hash": key, "rows": len(each.grid)}
+        | {name: part.tobytes() for name, part in each._asdict().items() if part is not None}
         for key, _, each in pictures
     ]
     schema = _SCHEMA.with_metadata({_HASHES: json.dumps(hashes), _FRAME_IDS: json.dumps(frame_ids)})

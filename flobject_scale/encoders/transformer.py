@@ -41,13 +41,14 @@ class Operations(Protocol):
     def linear(self, values: Tensor, layer: Affine, kind: Values) -> Tensor: ...
     def add(self, first: Tensor, second: Tensor) -> Tensor: ...
     def norm(self, values: Tensor, epsilon: float) -> Tensor: ...
-    def attention(self, joined: Tensor, heads: int, width: int) -> Tensor: ...
+    def split(self, values: Tensor, parts: int) -> Sequence[Tensor]: ...
+    def attention(self, parts: Sequence[Tensor], heads: int, width: int) -> Tensor: ...
     def activation(self, values: Tensor, kind: Activation) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Transformer:
-    """Maps embedded tokens to their final, normed states.
+    """Maps embedded tokens to their final, normed states, and to the keys of the last layer of attention.
 
     The residual stream runs in a rotated basis (Ashkboos et al., 2024). That changes no output, but spreads the few
     huge coordinates over all, so normed values are about Gaussian and fit eight bits with no calibration.
@@ -80,15 +81,15 @@ class Transformer:
     def width(self) -> int:
         return len(self.enter.bias)
 
-    def forward(self, ops: Operations, tokens: Tensor) -> Tensor:
+    def forward(self, ops: Operations, tokens: Tensor) -> tuple[Tensor, Tensor]:
         state = ops.linear(tokens, self.enter, "exact")
         activated: Values = "signed" if self.activation == "swiglu" else "mostly positive"
         for block in self.blocks:
-            joined = ops.linear(ops.norm(state, self.epsilon), block.attend, "gaussian")
-            state = ops.add(state, ops.linear(ops.attention(joined, self.heads, self.width), block.merge, "signed"))
+            parts = ops.split(ops.linear(ops.norm(state, self.epsilon), block.attend, "gaussian"), 3)
+            state = ops.add(state, ops.linear(ops.attention(parts, self.heads, self.width), block.merge, "signed"))
             wide = ops.linear(ops.norm(state, self.epsilon), block.widen, "gaussian")
             state = ops.add(state, ops.linear(ops.activation(wide, self.activation), block.narrow, activated))
-        return ops.linear(ops.norm(state, self.epsilon), self.leave, "exact")
+        return ops.linear(ops.norm(state, self.epsilon), self.leave, "exact"), parts[1]
 
 
 @cache

@@ -17,7 +17,7 @@ from flobject_scale.media.images import decode_grey_mask
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.timeline import PieceReader
-from flobject_scale.objects.analyzer import THRESHOLD
+from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import resized

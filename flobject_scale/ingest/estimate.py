@@ -141,7 +141,9 @@ def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, 
     scenes, seconds, size = measured(scene_of)
     words, word_seconds, word_size = measured(lambda picture: vocabulary.words(patches_of(picture, settings)))
     if features.is_learned:
-        grids = [tokens_of(picture, settings).grid.tobytes() for picture in pictures]
+        grids = [
+            b"".join(part.tobytes() for part in tokens_of(each, settings) if part is not None) for each in pictures
+        ]
         kept = len(tables.encoded(pa.table({"grid": grids}))) / len(rows)
         costs = {"features": seconds, "bytes": size, "train": word_seconds, "trained bytes": kept}
     else:

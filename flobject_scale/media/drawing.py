@@ -12,12 +12,14 @@ _LONG_SIDE = (480, 1280)
 
 
 class Maps(Protocol):
-    """Objectness and topics on a picture's pixels, and objects that each have a `box`."""
+    """Objectness, topics and instances on a picture's pixels, and objects that each have a `box`."""
 
     @property
     def objectness(self) -> np.ndarray: ...
     @property
     def topics(self) -> np.ndarray: ...
+    @property
+    def instances(self) -> np.ndarray: ...
     @property
     def objects(self) -> Sequence[Any]: ...
 
@@ -30,12 +32,23 @@ def at_viewing_size(picture: np.ndarray) -> np.ndarray:
 def objectness_overlay(picture: np.ndarray, maps: Maps) -> np.ndarray:
     """Draw objectness as a heat map over the picture in grey, with a box around each object."""
     shown = at_viewing_size(picture)
-    strength = (2 * resized(maps.objectness, shown.shape[1], shown.shape[0], cv2.INTER_LINEAR) - 0.4).clip(0, 1)
+    strength = resized(maps.objectness, shown.shape[1], shown.shape[0], cv2.INTER_LINEAR)
     heat = cv2.applyColorMap((strength * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)[..., ::-1]
     result = np.ascontiguousarray(0.5 * grey(shown)[..., None] + 0.5 * heat, np.uint8)
     for found in maps.objects:
         x, y, width, height = np.rint(np.array(found.box) * shown.shape[1] / picture.shape[1]).astype(int).tolist()
         cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), (80, 255, 160), 2)
+    return result
+
+
+def objects_overlay(picture: np.ndarray, maps: Maps) -> np.ndarray:
+    """Dim all but the objects, and outline each in a colour of its own."""
+    shown = at_viewing_size(picture)
+    instances = resized(maps.instances, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)
+    result = np.where(instances[..., None] > 0, shown, grey(shown)[..., None] // 3)
+    for number, colour in enumerate(_colours(np.arange(len(maps.objects) + 1))[1:].tolist(), 1):
+        outlines, _ = cv2.findContours((instances == number).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        cv2.drawContours(result, outlines, -1, colour, 2, cv2.LINE_AA)
     return result
 
 

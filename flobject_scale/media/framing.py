@@ -26,6 +26,8 @@ class Framing(NamedTuple):
         rows, columns = self.box.slices(self.shape)
         inside = resized(plane, columns.stop - columns.start, rows.stop - rows.start, interpolation)
         margins = [(span.start, side - span.stop) for span, side in zip((rows, columns), self.shape, strict=False)]
+        if not np.any(margins):
+            return inside
         margins += [(0, 0)] * (plane.ndim - 2)
         return np.pad(inside, margins, "edge") if fill is None else np.pad(inside, margins, constant_values=fill)
 

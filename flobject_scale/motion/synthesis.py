@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.vision.smoothing import to_pixels
+from flobject_scale.vision.picture import to_pixels
 
 RATE = 25
 _FRAMES = 40

@@ -4,7 +4,7 @@ import json
 import os
 import zipfile
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -18,25 +18,28 @@ from flobject_scale.flda.descriptors import Norm, normalised, topic_histograms
 from flobject_scale.flda.model import Model
 from flobject_scale.media.framing import Framing, Query, framed, read_picture
 from flobject_scale.names import DEFAULT_MODEL
+from flobject_scale.objects.figure import on_patches
+from flobject_scale.objects.head import Head
+from flobject_scale.objects.segmentation import THRESHOLD, Segmentation, segmented
 from flobject_scale.settings import REMEMBERED, Choices, Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.tables import packed, unpacked
-from flobject_scale.vision.picture import is_blank
+from flobject_scale.vision.picture import is_blank, to_pixels
 from flobject_scale.vision.tokens import Tokens
 from flobject_scale.vision.words import Vocabulary
 
-THRESHOLD = 0.5
 _FORMAT = 1  # of a model's file
-_EVEN_ODDS = 2.5  # objectness is 0.5 where the odds of an object are this many times the training set's
-_RIVALRY = 1.5  # tokens spread an object's look over its surroundings, so a picture's best part dims the rest
+_EVEN_ODDS = 2.5  # a word scores 0.5 where its odds of an object are this many times the training set's
 NO_TOPIC = -1
-_MIN_OBJECT = 0.002  # of the picture's area
 
 
 @dataclass(frozen=True)
 class Region:
+    """One object. The nth of an analysis covers the pixels where `instances` is n."""
+
     box: tuple[int, int, int, int]  # x, y, width and height, in the image's pixels
-    score: float  # its mean objectness
+    score: float  # from 0 to 1, and comparable between pictures
+    topic: int  # the object topic that explains most of it
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,23 @@ class Analysis:
         objectness: (height, width) float32 from 0 to 1; how much a pixel looks like things that moved on their own.
         topics: (height, width) int16; the likeliest topic, and -1 on black bars.
         descriptor: (W * (T + 1),) float32; the histogram of words, and then each topic's part of it.
-        objects: the connected regions above the threshold, best first.
+        objects: the separate objects, best first.
+        instances: (height, width) uint16; 0 for no object, and n for the nth.
     """
 
     objectness: np.ndarray
     topics: np.ndarray
     descriptor: np.ndarray
     objects: list[Region]
+    instances: np.ndarray
+
+
+class Described(NamedTuple):
+    """A working picture, as a model sees it."""
+
+    picture: np.ndarray
+    words: np.ndarray
+    tokens: Tokens | None  # with learned features
 
 
 @dataclass(frozen=True)
@@ -63,51 +76,56 @@ class Analyzer:
     model: Model
     vocabulary: Vocabulary
     settings: Settings
+    head: Head | None = None  # what the model has taught; without one, a patch scores as its word does
     file: str | None = None  # that it was loaded from
 
     def analyze(self, image: Query, *, threshold: float = THRESHOLD, norm: Norm = "l1") -> Analysis:
-        """Return the objectness, topics, descriptor and objects of a path, a file's bytes or a uint8 array.
+        """Return the objects, objectness, topics and descriptor of a path, a file's bytes or a uint8 array.
 
         `norm` applies to each histogram of the descriptor.
         """
         picture, framing = framed(read_picture(image, self.settings), self.settings)
-        return self.interpret(self.words(picture), picture, framing, threshold=threshold, norm=norm)
+        return self.interpret(self.describe(picture), framing, threshold=threshold, norm=norm)
 
-    def words(self, picture: np.ndarray) -> np.ndarray:
-        """Return the grid of visual words of a working picture."""
-        return self.vocabulary.words(patches_of(picture, self.settings))
+    def describe(self, picture: np.ndarray, tokens: Tokens | None = None) -> Described:
+        if self.settings.features.is_learned:
+            tokens = tokens or tokens_of(picture, self.settings)
+        return Described(picture, self.vocabulary.words(patches_of(picture, self.settings, tokens)), tokens)
 
     def interpret(
-        self,
-        words: np.ndarray,
-        picture: np.ndarray,
-        framing: Framing,
-        *,
-        threshold: float = THRESHOLD,
-        norm: Norm = "l1",
-        tokens: Tokens | None = None,
+        self, described: Described, framing: Framing, *, threshold: float = THRESHOLD, norm: Norm = "l1"
     ) -> Analysis:
-        from flobject_scale.vision.smoothing import along_edges, to_pixels
-
-        by_cell = np.zeros(words.shape) if is_blank(picture) else self.model.objectness[words]
-        if self.settings.features.is_learned:
-            share = along_edges((tokens or tokens_of(picture, self.settings)).shared(by_cell), picture).clip(0, 1)
-            share *= (share / (share.max() + 1e-9)) ** _RIVALRY
-        else:
-            share = along_edges(by_cell, picture).clip(0, 1)
-        # Few tokens move, so responsibilities are all small. Rescaling their odds lets one threshold suit any corpus.
-        usual = self.model.object_share
-        calibrated = share / (share + (1 - share) * np.float32(_EVEN_ODDS * usual / max(1 - usual, 1e-6)))
-        objectness = framing.restore(calibrated, interpolation=cv2.INTER_LINEAR)
+        picture, words, tokens = described
+        found = segmented(self.patch_scores(described) * (not is_blank(picture)), picture, tokens, threshold)
+        objectness = framing.restore(found.objectness, interpolation=cv2.INTER_LINEAR)
+        instances, boxes = _restored(found, framing, objectness, threshold)
         topics = self.model.topics
         [mixture] = stills.topic_mixtures(stills.histograms([words], topics.shape[1]), topics, self.model.priors.alpha)
-        likeliest = stills.responsibilities(mixture, topics).argmax(axis=0).astype(np.int16)[words]
+        shares = stills.responsibilities(mixture, topics)
+        likeliest = to_pixels(shares.argmax(axis=0).astype(np.int16)[words], picture.shape, cv2.INTER_NEAREST)
+        under = to_pixels(words, picture.shape, cv2.INTER_NEAREST)
+
+        def topic_of(number: int) -> int:
+            counts = np.bincount(under[found.instances == number], minlength=topics.shape[1])
+            return int(np.argmax(shares @ counts * self.model.is_object))
+
         return Analysis(
             objectness=objectness,
-            topics=framing.restore(to_pixels(likeliest, picture.shape, cv2.INTER_NEAREST), NO_TOPIC, cv2.INTER_NEAREST),
+            topics=framing.restore(likeliest, NO_TOPIC, cv2.INTER_NEAREST),
             descriptor=normalised(topic_histograms([words], self.model), norm)[0],
-            objects=_objects(objectness, threshold),
+            objects=[Region(box, found.scores[number - 1], topic_of(number)) for number, box in boxes.items()],
+            instances=instances,
         )
+
+    def patch_scores(self, described: Described) -> np.ndarray:
+        """Return a grid that is about 1 on what looks like an object, and 0 elsewhere."""
+        _, words, tokens = described
+        if tokens and self.head:
+            return self.head.scores(tokens)
+        share, usual = self.model.objectness[words].astype(np.float32), self.model.object_share
+        share = tokens.shared(on_patches(share, tokens)) if tokens else cv2.GaussianBlur(share, (0, 0), 1.5)
+        # Few tokens move, so responsibilities are all small. Rescaling their odds lets one threshold suit any corpus.
+        return share / (share + (1 - share) * np.float32(_EVEN_ODDS * usual / max(1 - usual, 1e-6)) + 1e-12)
 
     def beside(self, store: Settings) -> Self:
         """Return a copy that looks for its encoder's weights where the store does, if they are the same weights."""
@@ -119,7 +137,8 @@ class Analyzer:
 
     def to_bytes(self) -> bytes:
         settings = np.array(json.dumps(self.settings.flat(REMEMBERED)))
-        return packed({"format": _FORMAT, "settings": settings, **self.model.arrays(), **vars(self.vocabulary)})
+        head = {"head": self.head.weights} if self.head else {}
+        return packed({"format": _FORMAT, "settings": settings, **self.model.arrays(), **vars(self.vocabulary), **head})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         uri = absolute(path)
@@ -132,7 +151,8 @@ class Analyzer:
         if arrays["format"] > _FORMAT:
             raise FlobjectError("this model was made by a later release; upgrade")
         settings = Settings.in_force(json.loads(str(arrays["settings"])), choices or {})
-        analyzer = cls(Model.from_arrays(arrays), Vocabulary(arrays["projection"], arrays["centres"]), settings)
+        head = Head(arrays["head"]) if "head" in arrays else None
+        analyzer = cls(Model.from_arrays(arrays), Vocabulary(arrays["projection"], arrays["centres"]), settings, head)
         if analyzer.model.word_counts.shape != (len(analyzer.vocabulary), analyzer.model.priors.topics):
             raise ValueError("its counts do not fit its vocabulary")
         return analyzer
@@ -158,12 +178,21 @@ def load_model(path: str | os.PathLike[str], settings: Choices | None = None) ->
         raise UsageError(f"{uri} is not a model file; `flobject export model` writes one") from None
 
 
-def _objects(objectness: np.ndarray, threshold: float) -> list[Region]:
-    count, regions, stats, _ = cv2.connectedComponentsWithStats((objectness > threshold).view(np.uint8))
-    sums = np.bincount(regions.ravel(), objectness.ravel(), count)
-    found = [
-        Region((x, y, width, height), round(total / area, 4))
-        for (x, y, width, height, area), total in zip(stats[1:].tolist(), sums[1:].tolist(), strict=True)
-        if area >= _MIN_OBJECT * objectness.size
-    ]
-    return sorted(found, key=lambda region: -region.score)
+def _restored(
+    found: Segmentation, framing: Framing, objectness: np.ndarray, threshold: float
+) -> tuple[np.ndarray, dict[int, tuple[int, int, int, int]]]:
+    """Return the instances on the image's pixels, and the box of each that is large enough to have any there."""
+    # Their outlines come from the enlarged objectness, which has no steps.
+    grown = np.where(found.instances, found.instances, cv2.dilate(found.instances, np.ones((3, 3), np.uint8)))
+    instances, boxes = framing.restore(grown, interpolation=cv2.INTER_NEAREST_EXACT), {}
+    instances = instances * (objectness > threshold)
+    for number in range(1, len(found.scores) + 1):
+        rough = framing.restore_box(np.array(cv2.boundingRect((grown == number).view(np.uint8))), grown.shape)
+        left, top = (max(int(at) - 1, 0) for at in rough[:2])
+        window = instances[top : top + int(rough[3]) + 4, left : left + int(rough[2]) + 4]
+        x, y, width, height = cv2.boundingRect((is_own := window == number).view(np.uint8))
+        if width:
+            boxes[number] = left + x, top + y, width, height
+            if len(boxes) < number:
+                window[is_own] = len(boxes)
+    return instances, boxes

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
 
 
-_VERSION = 1  # of the sampler, and of the choice of pairs
+_VERSIONS = {"classic": 1, "learned": 2}  # of the choice of pairs, the sampler and the head
 
 
 @timed("train")
@@ -44,7 +44,7 @@ def train_model(
             raise FlobjectError(message)
         work.progress.note(message)
     else:
-        setup = versioned(f"{feature_id(vocabulary)}-{settings.fingerprint_for(features.set)}", _VERSION)
+        setup = versioned(f"{feature_id(vocabulary)}-{settings.fingerprint_for(features.set)}", _VERSIONS[features.set])
         recipe = work.recipe(setup)
         serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
         if not (old and old.recipe == recipe) and (on_request or checkpoints or not serves):
@@ -75,6 +75,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.objects.analyzer import Analyzer
+    from flobject_scale.objects.train_head import learn_head
     from flobject_scale.objects.train_plan import Plan, put_plan, workers_for
 
     place = f"checkpoints/{name}"
@@ -93,10 +94,12 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
             work.commit([plan], work.state.of_kind(place))
         # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
         fit_flda([[0]], None, priors_of(settings), sweeps=1)
-        model = _sample(work, settings, plan, place)
+        model, head = _sample(work, settings, plan, place), None
+        if work.settings.features.is_learned:
+            head = learn_head(work, plan, model.objectness, uses_motion=settings.method == "anchored")
 
     trained_with = work.settings.model_copy(update={"train": settings})
-    data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with).to_bytes()
+    data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with, head).to_bytes()
     figures = plan.counts | {
         "available": work.catalogue.total(settings.eligible),
         "tokens": int(model.word_counts.sum()),

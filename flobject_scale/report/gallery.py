@@ -10,7 +10,7 @@ from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.flda.model import Model
 from flobject_scale.flda.stills import responsibilities
 from flobject_scale.media import jpeg
-from flobject_scale.media.drawing import flow_colours, objectness_overlay
+from flobject_scale.media.drawing import flow_colours, objects_overlay
 from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.store import tables
@@ -116,9 +116,9 @@ def panels(frame: Frame, analyzer: Analyzer | None) -> dict[str, np.ndarray]:
             found[name] = flow_colours(resized(field, picture.shape[1], len(picture), cv2.INTER_LINEAR))
     if analyzer and frame.words is not None:
         analysis = analyzer.interpret(
-            frame.words, frame.picture, Framing(frame.picture.shape, Box()), tokens=frame.tokens
+            analyzer.describe(frame.picture, frame.tokens), Framing(frame.picture.shape, Box())
         )
-        found["objectness"] = resized(objectness_overlay(frame.picture, analysis), picture.shape[1], len(picture))
+        found["objects"] = resized(objects_overlay(frame.picture, analysis), picture.shape[1], len(picture))
     return found
 
 

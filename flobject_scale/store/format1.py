@@ -19,7 +19,7 @@ from flobject_scale.store.folder import Blob, File, Folder
 from flobject_scale.store.log import Recipe, Record, State
 from flobject_scale.store.pages import Row
 
-_MOVED = ("frames", "features", "ledger", "checkpoints")  # a checkpoint's plan names files in the old way
+_MOVED = ("frames", "features", "ledger", "checkpoints", "tokens/sampled")  # the last two are of an interrupted run
 
 
 def as_current(folder: Folder, state: State) -> State:
@@ -48,7 +48,10 @@ def upgrade(folder: Folder, state: State) -> Record:
     # An index that was out of date has no recipe here. It keeps its name, so that it is built again.
     indexes = {by: "" for by in ("gist", "words", "flda", "sift-pyramid") if state.of_kind(f"index/{by}")} | indexes
     spans = {path: (serial, serial + 1) for path, serial in serials.items()}
-    tokens = [file.model_copy(update={"span": spans.get(str(file.notes["shard"]))}) for file in state.of_kind("tokens")]
+    tokens = [
+        file.model_copy(update={"span": spans.get(str(file.notes["shard"]))})
+        for file in state.of_kind("tokens/labelled")
+    ]
     dropped = [file.path for kind in _MOVED for file in state.of_kind(kind)]
     used = {recipe.key: recipe for recipe in recipes.values()}
     parts = {"recipes": used, "indexes": indexes, "settings": state.settings}

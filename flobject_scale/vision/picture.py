@@ -64,6 +64,12 @@ def scaled(picture: np.ndarray, scale: float) -> np.ndarray:
     return resized(picture, max(round(picture.shape[1] * scale), 1), max(round(picture.shape[0] * scale), 1))
 
 
+def to_pixels(grid: np.ndarray, shape: tuple[int, ...], interpolation: int) -> np.ndarray:
+    """Resize a grid to a picture's pixels. The last rows and columns, which no cell covers, repeat their neighbours."""
+    covered = cv2.resize(grid, None, fx=CELL, fy=CELL, interpolation=interpolation)
+    return np.pad(covered, ((0, shape[0] - covered.shape[0]), (0, shape[1] - covered.shape[1])), "edge")
+
+
 def is_blank(picture: np.ndarray) -> bool:
     """Whether a picture is one flat colour, noise aside."""
     coarse = cv2.resize(grey(picture), (32, 32), interpolation=cv2.INTER_AREA)

@@ -13,10 +13,12 @@ _WHOLE_WEIGHT = 0.3  # the class token says what the main thing is, and the patc
 class Tokens(NamedTuple):
     whole: np.ndarray  # (d,) int8: the class token
     grid: np.ndarray  # (rows, columns, d) int8: the patches, which cover the picture
+    keys: np.ndarray | None = None  # like `grid`: their last keys less the mean, which keep to an object's outline
 
     @classmethod
-    def of(cls, whole: np.ndarray, grid: np.ndarray) -> Self:
-        scaled = whole * (127 / (np.abs(whole).max() + 1e-12)), unit(grid) * (_LEVELS * len(whole) ** 0.5)
+    def of(cls, whole: np.ndarray, grid: np.ndarray, keys: np.ndarray) -> Self:
+        peak, spread = np.abs(whole).max() + 1e-12, len(whole) ** 0.5
+        scaled = whole * (127 / peak), unit(grid) * (_LEVELS * spread), unit(keys - keys.mean(axis=(0, 1))) * spread
         return cls(*(np.rint(part).astype(np.int8) for part in scaled))
 
     def patches(self) -> np.ndarray:
@@ -29,13 +31,11 @@ class Tokens(NamedTuple):
         return unit(patches - np.float32(centring) * patches.mean(axis=(0, 1)))
 
     def shared(self, values: np.ndarray) -> np.ndarray:
-        """Average values on any grid over patches that look alike, which are mostly of one thing."""
-        rows, columns, _ = self.grid.shape
-        patches = self.distinct(1).reshape(rows * columns, -1)
+        """Average a value of each patch over the patches that look alike, which are mostly of one thing."""
+        patches = self.distinct(1).reshape(values.size, -1)
         kinship = np.exp(_KINSHIP * (patches @ patches.T - 1))
         kinship /= kinship.sum(axis=1, keepdims=True)
-        own = cv2.resize(values.astype(np.float32), (columns, rows), interpolation=cv2.INTER_AREA).ravel()
-        return stretched((kinship @ (kinship @ own)).reshape(rows, columns, 1), *values.shape)[..., 0]
+        return (kinship @ (kinship @ values.ravel())).reshape(values.shape)
 
     def scene(self) -> np.ndarray:
         """Return the scene descriptor, (2d,) float32 of unit length: the class token, and the mean patch."""

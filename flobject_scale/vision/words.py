@@ -42,6 +42,12 @@ class Vocabulary:
 
 
 def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    if points.shape[1] > _DIRECTIONS:  # BLAS is then as fast, and a cold query need not load numba
+        scores = (
+            part @ centres.T - np.square(centres).sum(axis=1) / 2
+            for part in np.array_split(points, len(points) // 256 + 1)
+        )
+        return np.concatenate([part.argmax(axis=1) for part in scores]).astype(np.uint16)
     from flobject_scale.vision.nearest import nearest_centres  # numba takes too long to load for a search by gist
 
     return nearest_centres(points, centres)

@@ -108,12 +108,19 @@ class Box(Answer):
     """x, y, width and height."""
 
 
+class Object(Box):
+    topic: int
+
+
 class Analysis(Sized):
-    objects: list[Box]
+    objects: list[Object]
     objectness: str
     """A grey PNG, from 0 to 255."""
     topics: str
     """A 16-bit PNG of topic numbers, with 65535 on black bars."""
+    instances: str
+    """A 16-bit PNG, with 0 for no object and n for the nth."""
+    objects_overlay: str
     objectness_overlay: str
     topics_overlay: str
 

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, File, Query, UploadFile
 
 from flobject_scale.media import drawing
 from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, SHORTLIST, Context
-from flobject_scale.objects.analyzer import THRESHOLD
+from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.search.alignment import align_pictures
 from flobject_scale.search.browse import source_by_id
 from flobject_scale.vision.flow import pixel_grid
@@ -86,10 +86,13 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 width=picture.width,
                 height=picture.height,
                 objects=[
-                    Box(label="object", score=each.score, box=picture.own_box(each.box)) for each in found.objects
+                    answers.Object(label="object", score=each.score, topic=each.topic, box=picture.own_box(each.box))
+                    for each in found.objects
                 ],
                 objectness=as_png(found.objectness),
                 topics=as_png(found.topics),
+                instances=as_png(found.instances),
+                objects_overlay=as_jpeg(drawing.objects_overlay(picture.shown, found)),
                 objectness_overlay=as_jpeg(drawing.objectness_overlay(picture.shown, found)),
                 topics_overlay=as_jpeg(drawing.topic_overlay(picture.shown, found, analyzer.model.is_object)),
             )

@@ -32,7 +32,7 @@ def on_torch(name, load, precision):
 @pytest.mark.parametrize("options", [{}, {"use_swiglu_ffn": True}, {"registers": 4}])
 def test_the_forward_pass_is_that_of_transformers(tmp_path, options, runtime):
     reference, picture = tiny_model(tmp_path, **options), scenery(0, 98, 56)
-    ours = Dinov2(find_weights(str(tmp_path)), "float32", runtime).forward(picture[None])
+    ours = Dinov2(find_weights(str(tmp_path)), "float32", runtime).forward(picture[None])[0]
     np.testing.assert_allclose(ours, by_transformers(reference, picture), atol=2e-4)
 
 
@@ -48,14 +48,24 @@ def test_the_forward_pass_is_that_of_transformers(tmp_path, options, runtime):
 def test_the_real_model_keeps_its_tokens_in_every_precision(runtime, precision, least):
     weights, picture = find_weights(Features().model), scenery(1, 112, 84)
     truth = by_transformers(transformers.AutoModel.from_pretrained(weights.tensors.parent), picture)
-    ours = Dinov2(weights, precision, runtime).forward(picture[None])
+    ours = Dinov2(weights, precision, runtime).forward(picture[None])[0]
     assert np.sum(unit(ours) * unit(truth), axis=2).mean() > least
+
+
+@pytest.mark.parametrize("runtime", [CpuRuntime, on_torch])
+def test_the_keys_are_those_of_the_last_layer(tmp_path, runtime):
+    reference, picture, seen = tiny_model(tmp_path), scenery(0, 98, 56), []
+    [*_, last] = (module for name, module in reference.named_modules() if name.endswith((".key", ".k_proj")))
+    last.register_forward_hook(lambda module, inputs, output: seen.append(output.numpy()))
+    by_transformers(reference, picture)
+    _, keys = Dinov2(find_weights(str(tmp_path)), "float32", runtime).forward(picture[None])
+    np.testing.assert_allclose(keys, seen[0], atol=2e-4)
 
 
 def test_weights_may_be_saved_in_bfloat16(tmp_path):
     reference, picture = tiny_model(tmp_path).bfloat16(), scenery(0, 98, 56)
     reference.save_pretrained(tmp_path)
-    ours = Dinov2(find_weights(str(tmp_path)), "float32").forward(picture[None])
+    ours = Dinov2(find_weights(str(tmp_path)), "float32").forward(picture[None])[0]
     np.testing.assert_allclose(ours, by_transformers(reference.float(), picture), atol=2e-4)
 
 
@@ -84,7 +94,7 @@ def test_a_model_is_compiled_once_and_again_if_its_cache_is_damaged(tmp_path, mo
     monkeypatch.setattr(dinov2, "_transformer", lambda weights: loads.append(weights) or load(weights))
 
     def output():
-        return Dinov2(find_weights(str(tmp_path))).forward(scenery(0, 98, 56)[None]).tobytes()
+        return Dinov2(find_weights(str(tmp_path))).forward(scenery(0, 98, 56)[None])[0].tobytes()
 
     first = output()
     assert output() == first

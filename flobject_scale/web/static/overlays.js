@@ -6,6 +6,7 @@ const LIKELY = 0.3;
 
 // Each layer's question, and what to show of the answer.
 export const LAYERS = {
+  objects: ["analyze", (a) => ({ image: a.objects_overlay, note: a.objects.length ? "Each object has an outline of its own colour." : "No object was found." })],
   objectness: ["analyze", (a) => ({ image: a.objectness_overlay, note: "Bright parts look like what moved on its own in the videos." })],
   topics: ["analyze", (a) => ({ image: a.topics_overlay, note: "Object topics are warm, and scene topics cool." })],
   motion: ["motion", (a) => ({ image: a.fields[0].overlay, note: `Carried over from ${titleOf(a.fields[0].donor)}.` })],
