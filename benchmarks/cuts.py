@@ -8,7 +8,7 @@ from scenedetect import AdaptiveDetector, detect
 
 from benchmarks.common import clips, data, decoded, scratch, sized, table
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.shots import mark_cuts
+from flobject_scale.media.shots import frames_in_context
 from flobject_scale.media.timeline import PieceReader
 from tests.support.films import remux, write_video
 
@@ -40,8 +40,8 @@ def labelled_clips(folder):
 
 def ours(path):
     with open(path, "rb") as file:
-        times = [timed.time for timed in PieceReader(file, Piece())]
-        return [times.index(timed.time) for timed, is_cut in mark_cuts(PieceReader(file, Piece())) if is_cut][1:]
+        frames = frames_in_context(PieceReader(file, Piece()))
+        return [number for number, frame in enumerate(frames) if frame.starts_shot][1:]
 
 
 def theirs(path):

@@ -33,16 +33,22 @@ def open_video(file: IO[bytes]) -> Iterator[tuple[av.container.InputContainer, a
     with _open(file) as container:
         stream = _picture_track(container)
         if not all(frame_shape(stream)):  # a decoder that refuses a size also erases it, so look with none at work
-            position = file.tell()
-            with _open(file, codec_whitelist="none") as undecoded:
+            with position_kept(file), _open(file, codec_whitelist="none") as undecoded:
                 _picture_track(undecoded)
-            file.seek(position)
         for other in container.streams:
             if other is not stream:
                 other.discard = Discard.all
         stream.codec_context.thread_count = 1  # workers are the parallelism, and threads hide decoding errors
         stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         yield container, stream
+
+
+@contextmanager
+def position_kept(file: IO[bytes]) -> Iterator[None]:
+    """Let others read a file that a demuxer is in the middle of."""
+    position = file.tell()
+    yield
+    file.seek(position)
 
 
 def _open(file: IO[bytes], **options: str) -> av.container.InputContainer:

@@ -10,7 +10,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import IO, Any, cast
 
+import av
 import cv2
+import numpy as np
 
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import RangeFile
@@ -18,10 +20,13 @@ from flobject_scale.media import images
 from flobject_scale.media.excerpt import excerpt
 from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Extracted
+from flobject_scale.media.render import Renderer
 from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.media.sampling import extract_piece
+from flobject_scale.media.thumbnails import thumbnail_of
 from flobject_scale.media.timeline import survey
 from flobject_scale.settings import Extract
+from flobject_scale.vision.picture import Box
 
 _SECONDS_BETWEEN_SIGNS = 0.25
 _OPENCV_OUT_OF_MEMORY = "Insufficient memory|bad_alloc"
@@ -84,6 +89,18 @@ def _blameless(error: Exception) -> UnavailableError:
     return UnavailableError(f"a fault of this program, not of the file; report it: {type(error).__name__}: {text}")
 
 
+def _load_kernels() -> None:
+    """Put two small frames through every kernel, so that compiling one is never taken for a hang."""
+    noise = np.random.default_rng(0).integers(256, size=(144, 96), dtype=np.uint8)
+    first = cv2.resize(noise[:36, :24], (96, 144))
+    second = first.copy()
+    second[24:64, 26:66] = first[24:64, 22:62]
+    frames = [av.VideoFrame.from_ndarray(each, "yuv420p") for each in (first, second)]
+    thumbnail_of(frames[0])
+    picture, partner = (Renderer().luma(frame, 88, 88) for frame in frames)
+    row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())
+
+
 def _die_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os._exit(0)
@@ -95,6 +112,7 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     parent = _Parent(connection)
     try:
+        _load_kernels()
         connection.send("ready")
         while True:
             request = connection.recv()

@@ -3,15 +3,23 @@
 from functools import cache
 
 import av
+import cv2
 import numpy as np
 from av.filter import Graph
 from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, Interpolation, VideoReformatter
+
+from flobject_scale.media.shrinking import shrunk
+from flobject_scale.vision.picture import grey
 
 _BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
 )
 _BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _WHITE_NITS = 203  # HDR's reference white (ITU-R BT.2408)
+_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+_PLANAR = {f"yuv{full}{chroma}p" for full in ("", "j") for chroma in (420, 422, 444)}
+_BT601, _BT709 = (0.299, 0.114), (0.2126, 0.0722)  # the shares of red and blue in luma
+_MATRICES = {1: _BT709, 2: _BT601, 5: _BT601, 6: _BT601}  # by their numbers in H.273; 2 is none
 _KNEE = 0.6  # brighter than this share of white is rolled off
 
 
@@ -23,10 +31,27 @@ class Renderer:
 
     def render(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
         """Return a frame as upright RGB of that size, deinterlaced, and tone-mapped if it is HDR."""
+        return self._upright(frame, width, height, is_grey=False)
+
+    def luma(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
+        """Return that picture in grey, at less cost."""
+        return self._upright(frame, width, height, is_grey=True)
+
+    def _upright(self, frame: av.VideoFrame, width: int, height: int, *, is_grey: bool) -> np.ndarray:
         swap, flip_x, flip_y = _orientation(frame)
         if swap:
             width, height = height, width
-        is_hdr = frame.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
+        if _is_ordinary(frame) and width < frame.width and height < frame.height:
+            picture = _from_planes(frame, width, height, is_grey)
+        else:
+            picture = self._scaled(frame, width, height)
+            picture = grey(picture) if is_grey else picture
+        if swap:
+            picture = picture.swapaxes(0, 1)
+        return np.ascontiguousarray(picture[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
+
+    def _scaled(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
+        is_hdr = frame.color_trc in _HDR
         picture = self._scaler.reformat(
             _deinterlaced(frame) if frame.interlaced_frame else frame,
             width,
@@ -36,11 +61,29 @@ class Renderer:
             dst_color_range=ColorRange.JPEG,
             threads=1,
         ).to_ndarray()
-        if is_hdr:
-            picture = _tone_mapped(picture, frame.color_trc, frame.color_primaries)
-        if swap:
-            picture = picture.swapaxes(0, 1)
-        return np.ascontiguousarray(picture[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
+        return _tone_mapped(picture, frame.color_trc, frame.color_primaries) if is_hdr else picture
+
+
+def _is_ordinary(frame: av.VideoFrame) -> bool:
+    is_plain = frame.format.name in _PLANAR and frame.planes[0].line_size > 0 and not frame.interlaced_frame
+    return is_plain and frame.colorspace in _MATRICES and frame.color_trc not in _HDR
+
+
+def _from_planes(frame: av.VideoFrame, width: int, height: int, is_grey: bool) -> np.ndarray:
+    is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
+    matrix, luma = _to_rgb(*_MATRICES[frame.colorspace], is_full_range), shrunk(frame, 0, width, height)
+    if is_grey:
+        return cv2.addWeighted(luma, matrix[0, 0], luma, 0, 0 if is_full_range else -16 * matrix[0, 0])
+    return cv2.transform(cv2.merge([luma, *(shrunk(frame, plane, width, height) for plane in (1, 2))]), matrix)
+
+
+@cache
+def _to_rgb(red: float, blue: float, is_full_range: bool) -> np.ndarray:
+    """Return the 3 x 4 affine map from Y, Cb and Cr."""
+    to_green = np.array([blue * (1 - blue), red * (1 - red)]) * -2 / (1 - red - blue)
+    matrix = np.array([[1, 0, 2 * (1 - red)], [1, *to_green], [1, 2 * (1 - blue), 0]])
+    matrix *= 1 if is_full_range else 255 / np.array([219, 224, 224])
+    return np.column_stack([matrix, -matrix @ (0 if is_full_range else 16, 128, 128)])
 
 
 def display_shape(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:

@@ -9,8 +9,7 @@ import numpy as np
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Extract
 from flobject_scale.vision import flow as flows
-from flobject_scale.vision.motion import independent_motion, is_moving
-from flobject_scale.vision.picture import Box, content_box, is_blank, resized, working_shape
+from flobject_scale.vision.picture import Box, content_box, grey, is_blank, resized, working_shape
 
 _FLOW_STEP = 1 / 64  # in pixels; far below the flow's noise, and it halves the stored size
 
@@ -49,22 +48,43 @@ def still_render(picture: np.ndarray) -> Render:
 
 
 def row_of(
-    picture: np.ndarray, box: Box, partner: np.ndarray | None, gap: float | None, settings: Extract
+    picture: np.ndarray,
+    box: Box,
+    partner: np.ndarray | None,
+    gap: float | None,
+    settings: Extract,
+    luma: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    image = jpeg.encode(picture, settings.quality)
-    content, blank = hashlib.blake2b(image, digest_size=8), is_blank(picture)
+    """Return the row. The partner may be grey unless it is to be kept; `luma` is the picture drawn in the same way."""
+    image, luma = jpeg.encode(picture, settings.quality), grey(picture) if luma is None else luma
+    content, blank = hashlib.blake2b(image, digest_size=8), is_blank(luma)
     row = {"image": image, "width": picture.shape[1], "height": picture.shape[0], "crop": list(box)}
     row |= {"blank": blank, "moving": False}
     if partner is not None:
-        dense = flows.dense_flow(picture, partner, accurate=settings.flow == "accurate")
-        flow = _rounded(flows.on_grid(dense))
-        camera = flows.camera_motion(flow)
-        motion = _rounded(independent_motion(picture, partner, dense, camera, gap))
-        row |= {"flow": flow, "camera": camera, "gap": gap, "motion": motion, "moving": not blank and is_moving(motion)}
-        content.update(flow.tobytes() + motion.tobytes())  # one picture can be in two pairs
+        row |= _motion_columns(luma, grey(partner), gap, settings)
+        row["moving"] &= not blank
+        content.update(row["flow"].tobytes() + row["motion"].tobytes())  # one picture can be in two pairs
         if settings.keep_pairs:
-            row |= {"next_image": jpeg.encode(partner, settings.quality), "dense_flow": _rounded(dense)}
+            row["next_image"] = jpeg.encode(partner, settings.quality)
     return row | {"content_hash": int.from_bytes(content.digest(), signed=True)}
+
+
+def _motion_columns(first: np.ndarray, second: np.ndarray, gap: float | None, settings: Extract) -> dict[str, Any]:
+    # A search frames its query with this module, and should not wait for numba.
+    from flobject_scale.vision.fitting import camera_motion
+    from flobject_scale.vision.motion import independent_motion, is_moving
+    from flobject_scale.vision.tracking import grid_flow
+
+    columns: dict[str, Any] = {"gap": gap}
+    if settings.keep_pairs or settings.flow == "accurate":
+        dense = flows.dense_flow(first, second, accurate=settings.flow == "accurate")
+        columns |= {"dense_flow": _rounded(dense)} if settings.keep_pairs else {}
+        flow = _rounded(flows.on_grid(dense))
+    else:
+        flow = _rounded(grid_flow(first, second))
+    camera = camera_motion(flow)
+    motion = _rounded(independent_motion(first, second, flow, camera, gap))
+    return columns | {"flow": flow, "camera": camera, "motion": motion, "moving": is_moving(motion)}
 
 
 def _rounded(flow: np.ndarray) -> np.ndarray:

@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import pairwise
 from typing import IO, Any, NamedTuple
 
+import av
+
+from flobject_scale.media.container import open_video, position_kept
+from flobject_scale.media.forecast import Forecast
 from flobject_scale.media.pieces import Extracted, Piece
 from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.rows import row_of, working_picture
-from flobject_scale.media.shots import mark_cuts
+from flobject_scale.media.shots import Frame, frames_in_context
+from flobject_scale.media.skipping import CannotSkipError, SkippingTrack
 from flobject_scale.media.timeline import PieceReader
-from flobject_scale.media.track import Timed
 from flobject_scale.settings import Extract
 from flobject_scale.vision.flow import NOMINAL_GAP
 
@@ -20,29 +25,65 @@ MAX_GAP_SECONDS = 0.5  # flow over a longer gap is not to be trusted
 _SLACK = 0.002  # some containers round times to milliseconds
 
 
+class Shown(NamedTuple):
+    frame: av.VideoFrame
+    time: float
+
+
 class Sample(NamedTuple):
-    first: Timed
+    first: Shown
     starts_shot: bool
-    partner: Timed | None = None
+    partner: Shown | None = None
 
 
 def extract_piece(
-    file: IO[bytes], piece: Piece, settings: Extract, on_frame: Callable[[], None] = lambda: None, *, seek: bool = True
+    file: IO[bytes],
+    piece: Piece,
+    settings: Extract,
+    on_frame: Callable[[], None] = lambda: None,
+    *,
+    seek: bool = True,
+    skip: bool = True,
 ) -> Extracted:
-    reader, renderer = PieceReader(file, piece, on_frame, seek), Renderer()
+    """Return a piece's rows. `seek` and `skip` only save time."""
+
+    def extracted(reader: PieceReader, forecast: Forecast) -> Extracted:
+        return _extracted(reader, _samples(frames_in_context(reader), settings.every, forecast), settings)
+
+    def open_again() -> av.VideoStream:
+        with position_kept(file):
+            return opened.enter_context(open_video(file))[1]
+
+    if skip:
+        with suppress(CannotSkipError), ExitStack() as opened:
+            forecast = Forecast(settings.every, on_frame)
+            track_of = partial(SkippingTrack, forecast, open_again)
+            return extracted(PieceReader(file, piece, on_frame, seek, track_of=track_of), forecast)
+    return extracted(PieceReader(file, piece, on_frame, seek), Forecast(settings.every, on_frame))
+
+
+def _extracted(reader: PieceReader, samples: Iterable[Sample], settings: Extract) -> Extracted:
+    renderer = Renderer()
     shots: list[list[dict[str, Any]]] = []
-    for first, starts_shot, partner in _samples(mark_cuts(reader), settings.every):
-        shape = display_shape(first.frame, reader.pixel_shape)
-        picture, view = working_picture(partial(renderer.render, first.frame), *shape, settings)
-        second = view.of(partial(renderer.render, partner.frame)) if partner else None
-        gap = round(partner.time - first.time, 6) if partner else None
+    for first, starts_shot, partner in samples:
         if starts_shot:
             shots.append([])
-        shots[-1].append(row_of(picture, view.box, second, gap, settings) | {"time": first.time})
+        shots[-1].append(_row(first, partner, renderer, reader.pixel_shape, settings))
 
     bounds = pairwise([*(shot[0]["time"] for shot in shots), reader.end])
     rows = [row | _part(row["time"], *span) for shot, span in zip(shots, bounds, strict=True) for row in shot]
     return Extracted(rows, _flaw(reader))
+
+
+def _row(first: Shown, partner: Shown | None, renderer: Renderer, pixel_shape: float, settings: Extract) -> dict:
+    shape = display_shape(first.frame, pixel_shape)
+    picture, view = working_picture(partial(renderer.render, first.frame), *shape, settings)
+    second = gap = luma = None
+    if partner:
+        second = view.of(partial(renderer.render if settings.keep_pairs else renderer.luma, partner.frame))
+        luma = None if settings.keep_pairs else view.of(partial(renderer.luma, first.frame))
+        gap = round(partner.time - first.time, 6)
+    return row_of(picture, view.box, second, gap, settings, luma) | {"time": first.time}
 
 
 def _flaw(reader: PieceReader) -> str:
@@ -54,30 +95,42 @@ def _flaw(reader: PieceReader) -> str:
     return f"some frames before {end:.1f} s are left out, as their times are false" if reader.is_mistimed else ""
 
 
-def _samples(frames: Iterable[tuple[Timed, bool]], every: float) -> Iterator[Sample]:
+def _samples(frames: Iterable[Frame], every: float, forecast: Forecast) -> Iterator[Sample]:
     """Yield a shot's first frame and one every so often after it, each with the later frame nearest the nominal gap."""
     waiting: list[Sample] = []
     shot_start = due = 0.0
-    for timed, is_cut in frames:
+    for frame in frames:
+        time, is_cut = frame.time, frame.starts_shot
+        forecast.observe(frame, is_cut)
         if is_cut:
             yield from waiting
-            waiting, shot_start, due = [], timed.time, timed.time
-        waiting = [_with_better_partner(sample, timed) for sample in waiting]
-        while waiting and timed.time - waiting[0].first.time >= NOMINAL_GAP - _SLACK:
+            waiting, shot_start, due = [], time, time
+        for number, sample in enumerate(waiting):
+            if _is_better_partner(sample, time) and not frame.is_repeat:
+                waiting[number] = sample._replace(partner=Shown(frame.picture, time))
+        while waiting and _is_settled(waiting[0], time):
             yield waiting.pop(0)
-        if timed.time >= due - _SLACK:
-            waiting.append(Sample(timed, is_cut))
-            due = shot_start + every * (math.floor((timed.time - shot_start + 2 * _SLACK) / every) + 1)
+        if time >= due - _SLACK and not frame.is_repeat:
+            waiting.append(Sample(Shown(frame.picture, time), is_cut))
+            due = _next_due(shot_start, time, every)
     yield from waiting
 
 
-def _with_better_partner(sample: Sample, candidate: Timed) -> Sample:
-    def miss(other: Timed) -> float:
-        return abs(other.time - sample.first.time - NOMINAL_GAP)
+def _next_due(start: float, time: float, every: float) -> float:
+    return start + every * (math.floor((time - start + 2 * _SLACK) / every) + 1)
 
-    fits = 0 < candidate.time - sample.first.time <= MAX_GAP_SECONDS + _SLACK
-    is_better = fits and (sample.partner is None or miss(candidate) < miss(sample.partner))
-    return sample._replace(partner=candidate) if is_better else sample
+
+def _is_better_partner(sample: Sample, time: float) -> bool:
+    def miss(other: float) -> float:
+        return abs(other - sample.first.time - NOMINAL_GAP)
+
+    fits = 0 < time - sample.first.time <= MAX_GAP_SECONDS + _SLACK
+    return fits and (sample.partner is None or miss(time) < miss(sample.partner.time))
+
+
+def _is_settled(sample: Sample, time: float) -> bool:
+    """Whether no frame after that time is a better partner."""
+    return time - sample.first.time >= NOMINAL_GAP - _SLACK and not _is_better_partner(sample, time)
 
 
 def _part(time: float, start: float, end: float) -> dict[str, float]:

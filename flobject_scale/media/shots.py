@@ -1,20 +1,16 @@
-"""Hard cuts and repeated frames, found on thumbnails that are read straight from the decoder's luma plane."""
+"""Hard cuts and repeated frames. A frame is judged only when asked, so most skipped frames are never needed."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
+from itertools import islice
 
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
-from flobject_scale.media.track import Timed
-from flobject_scale.vision.flow import pixel_grid
-
-_FINE = (128, 72)
-_COARSE = (32, 18)
+from flobject_scale.media.thumbnails import Thumbnail, difference, thumbnail_of, unexplained, unexplained_by_brightness
+from flobject_scale.media.track import Skipped, Timed
 
 _LONGEST_REPEAT = 4
 _REPEAT_SHARE = 0.15  # of the change nearby
@@ -26,118 +22,149 @@ _STANDS_OUT = 1.25
 _MIN_UNEXPLAINED = 0.08
 _UNEXPLAINED_RATIO = 2.2
 
+_DOUBTFUL = 0.85  # the share of a cut's least change at which skipped frames are looked at
+_RESTLESS = 0.75  # and that at which it is better not to skip
+_REMEMBERED = 32  # frames that have passed, whose thumbnails are kept
 
-@dataclass
-class Thumbnail:
-    """A frame's luma at two small sizes."""
 
-    fine: np.ndarray
-    coarse: np.ndarray
-    change: float = 0.0  # since the frame before
+def frames_in_context(frames: Iterable[Timed]) -> Iterator["Frame"]:
+    """Yield each frame, linked to its neighbours. The pictures of those that have passed are let go."""
+    rest, passed = iter(frames), deque[Frame]()
+    frame = Frame(first, None, rest) if (first := next(rest, None)) else None
+    while frame:
+        yield frame
+        frame.release()
+        passed.append(frame)
+        if len(passed) > _REMEMBERED:
+            passed.popleft().next = passed[0].previous = None
+        frame = frame.next
+
+
+class Frame:
+    """A frame among its neighbours. `next` decodes as far ahead as a judgement needs."""
+
+    def __init__(self, timed: Timed, previous: "Frame | None", rest: Iterator[Timed]) -> None:
+        self._picture, self.time, self.previous, self._rest = timed.frame, timed.time, previous, rest
+        self.is_first, self.is_skipped = previous is None, isinstance(timed.frame, Skipped)
+        self.since_skipped: int = 0 if self.is_skipped else previous.since_skipped + 1 if previous else _REMEMBERED
+        self._thumbnail = None if self.is_skipped else thumbnail_of(timed.frame)  # while the picture is in the cache
 
     @cached_property
-    def standardised(self) -> np.ndarray:
-        smooth = cv2.GaussianBlur(self.fine, (5, 5), 1.0)
-        mean, deviation = (float(value[0, 0]) for value in cv2.meanStdDev(smooth))
-        gain = 48 / max(deviation, 12)
-        return cv2.addWeighted(smooth, gain, smooth, 0, 128 - gain * mean)
+    def next(self) -> "Frame | None":
+        return Frame(timed, self, self._rest) if (timed := next(self._rest, None)) else None
+
+    @property
+    def picture(self) -> av.VideoFrame:
+        return self._picture.decoded() if isinstance(self._picture, Skipped) else self._picture
+
+    @property
+    def thumbnail(self) -> Thumbnail:
+        self._thumbnail = self._thumbnail or thumbnail_of(self.picture)
+        return self._thumbnail
+
+    def release(self) -> None:
+        if not isinstance(self._picture, Skipped):
+            del self._picture
+        elif self._picture.frame:
+            self._thumbnail, self._picture.frame = self.thumbnail, None
+
+    @cached_property
+    def is_slight(self) -> bool:
+        """Whether no pixel has changed more than it could in a repeat."""
+        earlier = self.previous
+        return bool(earlier and cv2.norm(earlier.thumbnail.fine, self.thumbnail.fine, cv2.NORM_INF) <= _REPEAT_NOISE)
+
+    @cached_property
+    def is_repeat(self) -> bool:
+        """Whether it barely changes while the frames around it do. A scene that is simply still has no repeats."""
+        if not self.is_slight:
+            return False
+        after, before = [*islice(self._later(), _LONGEST_REPEAT)], [*islice(self._earlier(), _LONGEST_REPEAT)]
+        sides = [side for side in (after, before) if len(side) == _LONGEST_REPEAT and not side[-1].is_first]
+        if self.since_skipped <= _LONGEST_REPEAT + 1 or any(other.is_skipped for other in after):
+            sides = [sorted(side, key=Frame._needs_skipped) for side in sides]
+            sides.sort(key=lambda side: sum(map(Frame._needs_skipped, side)))
+        return bool(sides) and all(any(self._step < _REPEAT_SHARE * each._step for each in side) for side in sides)
+
+    @property
+    def starts_shot(self) -> bool:
+        """Whether a change stands out from its neighbours, is not explained by motion, and lasts."""
+        if self.is_first:
+            return True
+        if (self._is_near_skipped() and not self._decoded_from_here()._may_hide_a_cut) or self.is_repeat:
+            return False
+        if self._change < _MIN_CHANGE:
+            return False
+        before, after = _distinct(self._earlier(), _REACH + 1)[::-1], _distinct(self._later(), _REACH)
+        nearby = sorted(other._change for other in before[1:] + after)
+        usual = nearby[-2] if len(nearby) > 1 else 0.0  # the largest may be another cut
+        run = [frame.thumbnail for frame in (*before, self, *after)]
+        return self._change >= _STANDS_OUT * usual and _is_lasting_break(run, len(before))
+
+    def is_calm(self) -> bool:
+        """Whether, with the frame before it skipped, there would be no need to look at that one."""
+        earlier = [frame for frame in islice(self._earlier(), 1, 4) if not frame.is_skipped]
+        return bool(earlier) and not _differ(earlier[0].thumbnail, self.thumbnail, _RESTLESS)
+
+    @cached_property
+    def _step(self) -> float:
+        return difference(self.previous.thumbnail.fine, self.thumbnail.fine) if self.previous else 0.0
+
+    @cached_property
+    def _change(self) -> float:
+        """The coarse change since the last frame that is no repeat."""
+        earlier = next((frame for frame in self._earlier() if not frame.is_repeat), None)
+        return difference(earlier.thumbnail.coarse, self.thumbnail.coarse) if earlier else 0.0
+
+    @cached_property
+    def _may_hide_a_cut(self) -> bool:
+        """Whether a cut could lie between the last decoded frame and this one, which would then differ as it does."""
+        earlier = next((frame for frame in self._earlier() if not frame.is_skipped), None)
+        return not earlier or self.is_skipped or _differ(earlier.thumbnail, self.thumbnail, _DOUBTFUL)
+
+    def _is_near_skipped(self) -> bool:
+        reach = _REACH + _LONGEST_REPEAT
+        if self.since_skipped <= reach + 2:
+            return True
+        return any(frame.is_skipped for frame in islice(self._later(), reach))
+
+    def _decoded_from_here(self) -> "Frame":
+        return self.next._decoded_from_here() if self.is_skipped and self.next else self
+
+    def _needs_skipped(self) -> bool:
+        return self.since_skipped <= 1
+
+    def _earlier(self) -> Iterator["Frame"]:
+        frame = self.previous
+        while frame:
+            yield frame
+            frame = frame.previous
+
+    def _later(self) -> Iterator["Frame"]:
+        frame = self.next
+        while frame:
+            yield frame
+            frame = frame.next
 
 
-def mark_cuts(frames: Iterable[Timed]) -> Iterator[tuple[Timed, bool]]:
-    """Yield each frame that is not a repeat, and whether a new shot starts with it."""
-    distinct = _with_changes(_without_repeats(_with_changes(_thumbnails(frames), "fine")), "coarse")
-    for timed, before, thumbnail, after in _in_context(distinct, _REACH + 1, _REACH):
-        yield timed, not before or _is_cut(before, thumbnail, after)
+def _distinct(frames: Iterator[Frame], count: int) -> list[Frame]:
+    return list(islice((frame for frame in frames if not frame.is_repeat), count))
 
 
-def _thumbnails(frames: Iterable[Timed]) -> Iterator[tuple[Timed, Thumbnail]]:
-    scaler = VideoReformatter()
-    for timed in frames:
-        frame = timed.frame
-        if not _depth(frame.format.name):
-            frame = scaler.reformat(frame, *_FINE, "yuv420p", interpolation="POINT", threads=1)
-        fine = _luma_grid(frame.planes[0], _depth(frame.format.name))
-        yield timed, Thumbnail(fine, cv2.resize(fine, _COARSE, interpolation=cv2.INTER_AREA))
+def _differ(first: Thumbnail, second: Thumbnail, share: float) -> bool:
+    """Whether two frames differ by that share of what any cut does. The cheapest measures come first."""
+    return (
+        difference(first.coarse, second.coarse) >= share * _MIN_CHANGE
+        and unexplained_by_brightness(first, second) > share * _MIN_UNEXPLAINED
+        and unexplained(first, second) > share * _MIN_UNEXPLAINED
+    )
 
 
-@cache
-def _depth(format_name: str) -> int:
-    """Return the bit depth of a planar YUV format, and 0 for any other."""
-    is_plain = format_name.startswith("yuv") and not format_name.endswith("be")
-    return av.VideoFormat(format_name).components[0].bits if is_plain else 0
-
-
-def _luma_grid(plane: av.video.plane.VideoPlane, depth: int) -> np.ndarray:
-    values = np.frombuffer(plane, np.uint8 if depth == 8 else np.uint16).reshape(plane.height, -1)  # type: ignore[call-overload]
-    points = cv2.resize(values[:, : plane.width], _FINE, interpolation=cv2.INTER_NEAREST)
-    return points if depth == 8 else (points >> depth - 8).astype(np.uint8)
-
-
-def _with_changes(pairs: Iterable[tuple[Timed, Thumbnail]], view: str) -> Iterator[tuple[Timed, Thumbnail]]:
-    previous = None
-    for timed, thumbnail in pairs:
-        change = _difference(getattr(previous, view), getattr(thumbnail, view)) if previous else 0.0
-        yield timed, Thumbnail(thumbnail.fine, thumbnail.coarse, change)
-        previous = thumbnail
-
-
-def _difference(first: np.ndarray, second: np.ndarray) -> float:
-    return cv2.norm(first, second, cv2.NORM_L1) / first.size
-
-
-def _in_context(
-    pairs: Iterable[tuple[Timed, Thumbnail]], behind: int, ahead: int
-) -> Iterator[tuple[Timed, list[Thumbnail], Thumbnail, list[Thumbnail]]]:
-    """Yield each frame with the thumbnails around it. Frames that have passed are let go, as they can be large."""
-    before: deque[Thumbnail] = deque(maxlen=behind)
-    waiting: deque[tuple[Timed, Thumbnail]] = deque()
-    rest = iter(pairs)
-    while True:
-        while len(waiting) <= ahead and (pair := next(rest, None)):
-            waiting.append(pair)
-        if not waiting:
-            return
-        timed, thumbnail = waiting.popleft()
-        yield timed, list(before), thumbnail, [later for _, later in waiting]
-        before.append(thumbnail)
-
-
-def _without_repeats(pairs: Iterable[tuple[Timed, Thumbnail]]) -> Iterator[tuple[Timed, Thumbnail]]:
-    """Drop repeated frames, which barely change while those around them do. A scene that is simply still has none."""
-    for timed, before, thumbnail, after in _in_context(pairs, _LONGEST_REPEAT + 1, _LONGEST_REPEAT):
-        sides = [side for side in (before[1:], after) if len(side) == _LONGEST_REPEAT]
-        nearby = min((max(other.change for other in side) for side in sides), default=0.0)
-        is_slight = before and thumbnail.change < _REPEAT_SHARE * nearby
-        if not (is_slight and cv2.norm(before[-1].fine, thumbnail.fine, cv2.NORM_INF) <= _REPEAT_NOISE):
-            yield timed, thumbnail
-
-
-def _is_cut(before: list[Thumbnail], thumbnail: Thumbnail, after: list[Thumbnail]) -> bool:
-    """Whether a change stands out from its neighbours, is not explained by motion, and lasts."""
-    nearby = sorted(other.change for other in before[1:] + after)
-    usual = nearby[-2] if len(nearby) > 1 else 0.0  # the largest may be another cut
-    if thumbnail.change < max(_MIN_CHANGE, _STANDS_OUT * usual):
+def _is_lasting_break(run: list[Thumbnail], here: int) -> bool:
+    if (own := unexplained(run[here - 1], run[here])) <= _MIN_UNEXPLAINED:
         return False
-    run, here = [*before, thumbnail, *after], len(before)
-    if (unexplained := _unexplained(before[-1], thumbnail)) <= _MIN_UNEXPLAINED:
-        return False
-    beside = [_unexplained(run[at - 1], run[at]) for at in (here - 1, here + 1) if 0 < at < len(run)]
+    beside = [unexplained(run[at - 1], run[at]) for at in (here - 1, here + 1) if 0 < at < len(run)]
     bar = max(_MIN_UNEXPLAINED, _UNEXPLAINED_RATIO * min(np.mean(beside or 0), 2 * min(beside, default=0)))
-    across = [(before[-1], later) for later in after] + [(earlier, thumbnail) for earlier in before[:-1]]
+    across = [(run[here - 1], later) for later in run[here + 1 :]] + [(early, run[here]) for early in run[: here - 1]]
     # After a flash, the old picture is back.
-    return unexplained > bar and all(_unexplained(*pair) > bar for pair in across)
-
-
-def _unexplained(first: Thumbnail, second: Thumbnail) -> float:
-    """Return two thumbnails' difference after brightness and motion are compensated, in units of their contrast."""
-    a, b = first.standardised, second.standardised
-    flow = _coarse_flow().calc(a, b, None)
-    moved = cv2.remap(b, flow + pixel_grid(*a.shape), None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-    return _difference(a, moved) / 48
-
-
-@cache
-def _coarse_flow() -> cv2.DISOpticalFlow:
-    solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
-    solver.setFinestScale(1)
-    return solver
+    return own > bar and all(unexplained(*pair) > bar for pair in across)

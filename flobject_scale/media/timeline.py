@@ -113,6 +113,7 @@ class PieceReader:
     on_frame: Callable[[], None] = lambda: None
     seek: bool = True
     span: tuple[float, float] | None = None  # a part of the piece, if not all
+    track_of: Callable[..., Track] = Track
     pixel_shape: float = 1.0  # width over height
     end: float = 0.0
     errors: int = 0
@@ -122,7 +123,7 @@ class PieceReader:
         start, stop = self.span or self.piece.span
         for lead_in in (*(_LEAD_INS if start and self.seek else ()), None):
             with open_video(self.file) as (container, stream):
-                track = Track(container, stream, self.piece.jumps)
+                track = self.track_of(container, stream, self.piece.jumps)
                 self.pixel_shape = float(stream.sample_aspect_ratio or 1)
                 if lead_in is not None and not self._enter(track, start, lead_in):
                     continue

@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 from operator import attrgetter
 from typing import NamedTuple
@@ -19,8 +20,25 @@ LEAP_SECONDS = 1  # a step this long may be a false timestamp
 _MAX_READ_ERRORS = 100
 
 
+@dataclass(eq=False)
+class Skipped:
+    """Stands in for a frame that was not decoded."""
+
+    pts: int
+    duration: int
+    fill: Callable[[], None]  # sets `frame`
+    frame: av.VideoFrame | None = None
+    dts, is_corrupt = None, False
+
+    def decoded(self) -> av.VideoFrame:
+        if self.frame is None:
+            self.fill()
+        assert self.frame is not None
+        return self.frame
+
+
 class Timed(NamedTuple):
-    frame: av.VideoFrame
+    frame: av.VideoFrame  # or, from a track that skips, `Skipped`
     time: float
     duration: float
 

@@ -1,4 +1,4 @@
-"""Optical flow between two frames, and the camera's part of it."""
+"""Optical flow between two frames at each pixel, and the grid that it is stored on."""
 
 from functools import lru_cache
 
@@ -35,17 +35,6 @@ def on_grid(flow: np.ndarray) -> np.ndarray:
     return cv2.resize(flow[: rows * CELL, : columns * CELL], (columns, rows), interpolation=cv2.INTER_AREA)
 
 
-def camera_motion(flow: np.ndarray) -> np.ndarray:
-    """Fit the 3 x 3 homography, in pixels, that explains most of a flow grid. It is the identity where none does."""
-    points = grid_points(flow.shape)[::2, ::2].reshape(-1, 2)
-    moved = points + flow[::2, ::2].reshape(-1, 2)
-    if len(points) < 4:
-        return np.eye(3)
-    tolerance = 0.3 + 0.1 * float(np.median(np.abs(moved - points)))
-    homography, _ = cv2.findHomography(points, moved, cv2.RANSAC, tolerance, maxIters=50)
-    return np.eye(3) if homography is None else homography
-
-
 @lru_cache(maxsize=4)
 def pixel_grid(height: int, width: int) -> np.ndarray:
     """Return each pixel's own (x, y), float32. The array is shared, and so read-only."""
@@ -54,6 +43,9 @@ def pixel_grid(height: int, width: int) -> np.ndarray:
     return grid
 
 
+@lru_cache(maxsize=4)
 def grid_points(shape: tuple[int, ...]) -> np.ndarray:
-    """The (x, y) of each cell's middle."""
-    return pixel_grid(*shape[:2]) * CELL + (CELL - 1) / 2
+    """Return the (x, y) of each cell's middle. The array is shared, and so read-only."""
+    points = pixel_grid(*shape[:2]) * CELL + (CELL - 1) / 2
+    points.flags.writeable = False
+    return points

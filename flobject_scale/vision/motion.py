@@ -3,9 +3,12 @@
 import cv2
 import numpy as np
 
+from flobject_scale.jit import inlined, kernel
 from flobject_scale.vision import CELL
-from flobject_scale.vision.flow import NOMINAL_GAP, grid_points, on_grid, pixel_grid
+from flobject_scale.vision.fitting import focus_and_shift, middle
+from flobject_scale.vision.flow import NOMINAL_GAP, grid_points
 from flobject_scale.vision.picture import grey
+from flobject_scale.vision.tracking import halved
 
 _NOMINAL_LINES = 240
 _USUAL_NOISE = 0.1  # the median speed that a pair's field is scaled down to
@@ -16,19 +19,19 @@ _MIN_TEXTURE = 4.0
 # Traffic moves mostly along the epipolar lines, so only a small part of its motion shows. That part is scaled up.
 _EPIPOLAR_GAIN = 4.0
 _EPIPOLAR_NOISE = 1.5
+_HALF = CELL // 2  # pictures are compared at half size, which is cheaper and less noisy
 
 
 def independent_motion(
-    first: np.ndarray, second: np.ndarray, dense: np.ndarray, camera: np.ndarray, gap: float | None
+    first: np.ndarray, second: np.ndarray, flow: np.ndarray, camera: np.ndarray, gap: float | None
 ) -> np.ndarray:
     """A grid of motion relative to the scene, in pixels per 1/25 s at 240 lines. An unknown gap counts as 1/25 s.
 
     Most of a picture is scene, so the median speed is the pair's own noise; where that is high, the field is scaled
     down. A cell is zero unless the pictures themselves bear its motion out: on flat sky or road, any flow fits.
     """
-    flow = on_grid(dense)
     height, width = flow.shape[0] * CELL, flow.shape[1] * CELL
-    before, after = (_halved(grey(picture)[:height, :width]).astype(np.float32) for picture in (first, second))
+    before, after = (halved(grey(picture)[:height, :width]) for picture in (first, second))
     points = grid_points(flow.shape)
     scale = _NOMINAL_LINES / min(first.shape[:2]) * NOMINAL_GAP / (gap or NOMINAL_GAP)
     residual, noise = _off_epipolar(flow, before), _EPIPOLAR_NOISE
@@ -37,35 +40,50 @@ def independent_motion(
     else:
         scale *= _EPIPOLAR_GAIN
     residual = np.nan_to_num(residual).clip(-height, height).astype(np.float32)
-    scale /= max(scale * float(np.median(_speed(residual))) / noise, 1)
-    if scale * _speed(residual).max() < _MOVING_SPEED / 2:
+    speeds = _speed(residual)
+    scale /= max(scale * middle(speeds) / noise, 1)
+    if scale * speeds.max() < _MOVING_SPEED / 2:
         return np.zeros_like(flow)
-
-    targets = 0.5 * _halved(dense[:height, :width]) + pixel_grid(*before.shape)
-
-    def mismatch(targets: np.ndarray) -> np.ndarray:
-        warped = cv2.remap(after, targets, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        return _by_cell(cv2.absdiff(warped, before))
-
-    own = mismatch(targets)
-    gain = mismatch(targets - cv2.resize(0.5 * residual, before.shape[::-1], interpolation=cv2.INTER_NEAREST)) - own
-    x, y = cv2.split(points + flow)
-    stays_in_view = (x >= CELL) & (y >= CELL) & (x < width - CELL) & (y < height - CELL)
-    confirmed = (gain > np.maximum(_MIN_GAIN, own / 2)) & stays_in_view
-    return np.clip(residual * confirmed[..., None] * np.float32(scale), -_NOMINAL_LINES, _NOMINAL_LINES)
+    confirmed = _confirmed(before, after, flow, residual)
+    return np.clip(confirmed * np.float32(scale), -_NOMINAL_LINES, _NOMINAL_LINES)
 
 
 def is_moving(motion: np.ndarray) -> bool:
     return bool((_speed(motion) > _MOVING_SPEED).sum() >= _MOVING_CELLS)
 
 
-def _halved(plane: np.ndarray) -> np.ndarray:
-    """Shrink a plane to half size, at which comparing pictures is cheaper and less noisy."""
-    return cv2.resize(plane, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_LINEAR)
+@inlined
+def _mismatch(before: np.ndarray, after: np.ndarray, row: int, column: int, dx: float, dy: float) -> float:
+    """Return a cell's mean difference, in the halved pictures, from where a flow leads."""
+    x = min(max(column * _HALF + dx / 2, 0), after.shape[1] - _HALF - 0.01)
+    y = min(max(row * _HALF + dy / 2, 0), after.shape[0] - _HALF - 0.01)
+    left, top, total = np.uintp(x), np.uintp(y), 0
+    across, down, one = int(256 * (x - left)), int(256 * (y - top)), np.uintp(1)
+    for line in range(np.uintp(_HALF)):
+        for item in range(np.uintp(_HALF)):
+            v, u = top + np.uintp(line), left + np.uintp(item)
+            upper = after[v, u] * (256 - across) + after[v, u + one] * across
+            lower = after[v + one, u] * (256 - across) + after[v + one, u + one] * across
+            own = before[np.uintp(row * _HALF + line), np.uintp(column * _HALF + item)]
+            total += abs(upper * (256 - down) + lower * down - own * 256**2)
+    return total / (256 * _HALF) ** 2
 
 
-def _by_cell(halved: np.ndarray) -> np.ndarray:
-    return _halved(_halved(halved))
+@kernel
+def _confirmed(before: np.ndarray, after: np.ndarray, flow: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    """Return the residual in the cells that stay in view, and match much better with it than without."""
+    rows, columns = flow.shape[:2]
+    confirmed = np.zeros_like(residual)
+    for row, column in np.ndindex(rows, columns):
+        dx, dy = flow[row, column, 0], flow[row, column, 1]
+        x, y = column + (dx + (CELL - 1) / 2) / CELL, row + (dy + (CELL - 1) / 2) / CELL
+        if 1 <= x < columns - 1 and 1 <= y < rows - 1:
+            scene = _mismatch(before, after, row, column, dx - residual[row, column, 0], dy - residual[row, column, 1])
+            if scene > _MIN_GAIN:
+                own = _mismatch(before, after, row, column, dx, dy)
+                if scene - own > max(_MIN_GAIN, own / 2):
+                    confirmed[row, column] = residual[row, column]
+    return confirmed
 
 
 def _speed(field: np.ndarray) -> np.ndarray:
@@ -79,21 +97,13 @@ def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
     What is left is the flow across those rays, and any flow toward that point.
     """
     across, down = (cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1)))
-    textured = _by_cell(np.sqrt(across * across + down * down)) > _MIN_TEXTURE
+    textured = halved(halved(np.sqrt(across * across + down * down))) > _MIN_TEXTURE
     if textured.sum() < 50:
         return None
     points = grid_points(flow.shape)
     points = (points - (points[0, 0] + points[-1, -1]) / 2) / points[-1, -1].max()
-    x, y, dx, dy = (plane[textured] for field in (points, flow) for plane in (field[..., 0], field[..., 1]))
-    # (flow - shift) x (point - focus) = 0 is linear in focus, shift and their cross product.
-    terms, sums = np.stack([-dy, dx, y, -x, np.ones_like(x)]).astype(float), dx * y - dy * x
-    weights, tolerance = np.ones(len(x)), 0.03 + 0.02 * np.hypot(dx, dy)
-    for _ in range(8):
-        weighted = terms * weights
-        solution = np.linalg.solve(weighted @ terms.T + 1e-3 * weights.sum() * np.eye(5), weighted @ sums)
-        weights = 1 / (1 + ((solution @ terms - sums) / tolerance) ** 2)
-    focus, shift = solution[:2], solution[2:4]
-
+    chosen = np.flatnonzero(textured)
+    focus, shift = focus_and_shift(*(each.reshape(-1, 2).take(chosen, 0) for each in (points, flow))).reshape(2, 2)
     if np.abs(focus).max() > 0.3:
         return None
     offsets, moved = points - focus, flow - shift

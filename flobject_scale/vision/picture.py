@@ -66,7 +66,12 @@ def scaled(picture: np.ndarray, scale: float) -> np.ndarray:
 
 def is_blank(picture: np.ndarray) -> bool:
     """Whether a picture is one flat colour, noise aside."""
-    coarse = cv2.resize(grey(picture), (32, 32), interpolation=cv2.INTER_AREA)
+    luma = grey(picture)
+    across, down = max(luma.shape[1] // 2, 1), max(luma.shape[0] // 2, 1)
+    quarters = [cv2.mean(luma[y:, x:][:down, :across])[0] for y in (0, -down) for x in (0, -across)]
+    if max(quarters) - min(quarters) > 2 * _BLANK_SPREAD:  # true of most pictures, and far cheaper to see
+        return False
+    coarse = cv2.resize(luma, (32, 32), interpolation=cv2.INTER_AREA)
     return int(np.ptp(coarse)) <= _BLANK_SPREAD
 
 

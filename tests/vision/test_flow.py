@@ -2,8 +2,11 @@ import cv2
 import numpy as np
 import pytest
 
-from flobject_scale.vision.flow import camera_motion, dense_flow, on_grid, pixel_grid
+from flobject_scale.vision.fitting import camera_motion
+from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.motion import independent_motion, is_moving
+from flobject_scale.vision.picture import grey
+from flobject_scale.vision.tracking import grid_flow
 from tests.support.films import scenery
 
 
@@ -17,9 +20,9 @@ def panning_pair(object_step):
 
 
 def measured(first, second, gap=None):
-    dense = dense_flow(first, second)
-    camera = camera_motion(on_grid(dense))
-    return on_grid(dense), camera, independent_motion(first, second, dense, camera, gap)
+    flow = grid_flow(grey(first), grey(second))
+    camera = camera_motion(flow)
+    return flow, camera, independent_motion(first, second, flow, camera, gap)
 
 
 def test_a_pan_is_the_cameras_motion_alone():
