@@ -28,8 +28,10 @@ class Section(BaseModel):
 
 
 class Extract(Section):
-    """How frames are taken from videos. Fixed once a store has frames."""
+    """How frames are taken from videos. All but `frames` are fixed once a store has frames."""
 
+    frames: Literal["all", "key"] = "all"
+    """`key` is a quick pass over key frames, with approximate shots. Not remembered: a later run completes it."""
     every: float = Field(1.0, ge=0.04)
     """Seconds between sampled frames. Each shot gets at least one."""
     size: int = Field(256, ge=64, le=1024)
@@ -224,7 +226,10 @@ class Settings(Section):
     faults: Faults = Faults()
 
     def flat(self, sections: Iterable[str] | None = None) -> dict[str, Any]:
-        return _flattened(self.model_dump(include=None if sections is None else set(sections)))
+        """Return every setting by its dotted name, or those of some sections that outlast a run."""
+        if sections is None:
+            return _flattened(self.model_dump())
+        return _flattened(self.model_dump(include=set(sections), exclude={"extract": {"frames"}}))
 
     def as_toml(self) -> str:
         lines = []

@@ -85,8 +85,10 @@ def distinct_stems(images: Sequence[str]) -> dict[str, str]:
 def show_hits(query: str, hits: list["Hit"], as_json: bool) -> None:
     lines = [query, f"  {'score':<7}{'time':<12}{'shot':<26}source"]
     for hit in hits:
-        shot = "" if hit.time is None else f"{clock(hit.start)} to {clock(hit.end)}"
+        shot = "" if hit.time is None else f"{'~' * hit.approximate}{clock(hit.start)} to {clock(hit.end)}"
         lines.append(f"  {hit.score:<7.3f}{clock(hit.time):<12}{shot:<26}{hit.source}")
+    if any(hit.approximate for hit in hits):
+        lines.append("  ~ approximate, from key frames only")
     show({"query": query, "hits": list(map(asdict, hits))}, lines, as_json)
 
 
@@ -125,6 +127,9 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
         yield "writer", status.writer
     if status.unfinished:
         yield "unfinished", f"{status.unfinished:,} videos, which the next run completes"
+    if status.key_frames_only:
+        what = f"{status.key_frames_only:,} videos have only these, and approximate shots"
+        yield "key frames", f"{what}; `{status.upgrade}` extracts them in full"
     if status.gone:
         yield "gone", f"{status.gone:,} sources have no file any more; `flobject remove --gone` forgets them"
     if status.removed:

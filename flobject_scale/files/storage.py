@@ -142,13 +142,20 @@ class Blocks:
 
     def block(self, number: int) -> memoryview:
         if number not in self._cache:
-            data = self._storage.read(self.file.uri, number * BLOCK, min((number + 1) * BLOCK, self.file.size))
+            data = self.fetch(number * BLOCK, (number + 1) * BLOCK)
             self._cache[number], self.digests[number] = memoryview(data), hashlib.sha256(data).digest()
         return self._cache[number]
 
     def read(self, start: int, stop: int) -> bytes:
         numbers = range(start // BLOCK, (stop - 1) // BLOCK + 1)
         return b"".join(self.block(n)[max(start - n * BLOCK, 0) : stop - n * BLOCK] for n in numbers)
+
+    def holds(self, start: int, stop: int) -> bool:
+        return all(number in self._cache for number in range(start // BLOCK, (stop - 1) // BLOCK + 1))
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """Return a range straight from the storage. It may run past the end."""
+        return self._storage.read(self.file.uri, start, min(stop, self.file.size))
 
     def open(self) -> IO[bytes]:
         return cast(IO[bytes], RangeFile(self.read, self.file.size))

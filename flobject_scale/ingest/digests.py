@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from flobject_scale.files.storage import BLOCK, CACHED_BLOCKS, Blocks
 
 SMALL_BYTES = BLOCK * CACHED_BLOCKS  # such a file can be hashed and then decoded, and is still fetched only once
+_SPOTS, _SPOT_BYTES = 8, 4096
 
 Digests = Mapping[int, bytes]  # by block
 
@@ -30,6 +31,13 @@ def read_key(files: Sequence[Blocks], *, whole: bool) -> str:
             if number not in blocks.digests:
                 blocks.block(number)
     return content_key([blocks.file.size for blocks in files], [blocks.digests for blocks in files])
+
+
+def read_spots(blocks: Blocks) -> str:
+    """Return a digest of a few small parts, spread from the first block to the end of the file."""
+    rest = max(blocks.file.size - BLOCK, 0)
+    ends = (BLOCK + rest * (number + 1) // _SPOTS for number in range(_SPOTS if rest else 0))
+    return hashlib.sha256(b"".join(blocks.fetch(max(end - _SPOT_BYTES, 0), end) for end in ends)).hexdigest()[:32]
 
 
 def size_prefix(size: int) -> str:
@@ -61,9 +69,13 @@ def is_whole(key: str) -> bool:
     return all(all(part.split("-")) for part in key.split("+"))
 
 
-def new_source_id(key: str, name: str, replaced: str) -> str:
-    """Return an id that follows from the content. A pair can outlive its second image, and must not meet its own id."""
-    return hashlib.sha256((f"{key}\0{name}\0{replaced}" if "+" in key else key).encode()).hexdigest()[:32]
+def new_source_id(key: str, name: str, replaced: str, key_frames_only: bool = False) -> str:
+    """Return an id that follows from the content.
+
+    A pair can outlive its second image, and must not meet its own id. Nor must a full extraction meet its key frames'.
+    """
+    text = f"{key}\0{name}\0{replaced}" if "+" in key else f"{key}\0key" if key_frames_only else key
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _block_count(size: int) -> int:

@@ -73,7 +73,7 @@ class Dispatcher:
         return wave
 
     def _with_digests(self, source: Source, job: Job, digests: list) -> Source:
-        if is_whole(source.content):
+        if is_whole(source.content) or source.key_frames_only:
             return source
         known = self.digests.setdefault(source.source_id, [{} for _ in digests])
         for blocks, more in zip(known, digests, strict=True):

@@ -16,6 +16,7 @@ from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.files.storage import Blocks
 from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.fit import fit_flda
+from flobject_scale.ingest.extract_task import readable
 from flobject_scale.ingest.inputs import Input, list_inputs
 from flobject_scale.media import jpeg
 from flobject_scale.media.decoder import Readable, shared_decoder
@@ -102,7 +103,8 @@ def _extracted(source: Input, settings: Settings, *, warm_up: bool) -> tuple[lis
     if warm_up:
         blank = jpeg.encode(np.zeros((64, 64, 3), np.uint8), 90)
         decoder.still([Readable(len(blank), lambda start, stop: blank[start:stop])] * 2, settings.extract)
-    files = [Readable(file.size, Blocks(file, settings.source).read) for file in source.files]
+    key_frames_only = settings.extract.frames == "key" and source.kind == "video"
+    files = [readable(Blocks(file, settings.source), key_frames_only) for file in source.files]
     started, pieces, duration = time.perf_counter(), 1.0, 0.0
     if source.kind == "image":
         rows = decoder.still(files, settings.extract).rows

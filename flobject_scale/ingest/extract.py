@@ -1,6 +1,6 @@
 """The driver's part of extraction: recognise what is known, add what is new, and replace what has changed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -15,6 +15,7 @@ from flobject_scale.ingest.inputs import Input, list_inputs
 from flobject_scale.ingest.linking import Claim, Replace, add_sources, link_copies, reassign
 from flobject_scale.ingest.planning import Plan, lost_inputs, plan_inputs, undigested, unfinished
 from flobject_scale.ingest.rewriting import merge_shards
+from flobject_scale.ingest.upgrading import upgrade, upgrades
 from flobject_scale.ingest.versions import refusal
 from flobject_scale.store.entries import Name
 
@@ -80,6 +81,8 @@ def extract_inputs(
     copies += run.replace_all(changed)
     run.replace_all(run.link(copies))  # copies of a version that was refused
     run.add(unfinished(work, (job.input for job in jobs), run.linked(), retry_failed))
+    for skimmed in upgrades(work, inputs, plan.names | run.names):
+        run.upgrade_all(skimmed)
     if run.intake.processed > run.intake.failed:
         unencoded = takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards())
         merge_shards(work, reversed(list(unencoded)))
@@ -160,19 +163,25 @@ class _Run:
 
     def replace_all(self, jobs: list[Job]) -> list[Job]:
         """Extract in rounds whose rows wait for one commit. Returns the jobs that turned out to be copies."""
+        return self._in_rounds(jobs, "extract again", 2 * TASKS_A_WORKER, reassign) if jobs else []
+
+    def upgrade_all(self, jobs: list[Job]) -> None:
+        """Extract in full what has only key frames. The rounds are short, as a whole corpus may be waiting."""
+        self._in_rounds(jobs, "upgrade", 1, upgrade)
+
+    def _in_rounds(
+        self, jobs: list[Job], stage: str, tasks_a_worker: int, commit: Callable[..., list[Name]]
+    ) -> list[Job]:
         work, copies = self._work, list[Job]()
-        if not jobs:
-            return copies
-        shares = work.pool.size * TASKS_A_WORKER
-        tasks = batches(jobs, shares)
-        with work.progress.task("extract again", megabytes(jobs), "MB") as advance:
-            for start in range(0, len(tasks), 2 * shares):
+        tasks, step = batches(jobs, work.pool.size * TASKS_A_WORKER), work.pool.size * tasks_a_worker
+        with work.progress.task(stage, megabytes(jobs), "MB") as advance:
+            for start in range(0, len(tasks), step):
                 dispatcher = Dispatcher(work, advance)
-                waves = list(dispatcher.waves([job for task in tasks[start : start + 2 * shares] for job in task]))
+                waves = list(dispatcher.waves([job for task in tasks[start : start + step] for job in task]))
                 if sources := {key: pair for wave in waves for key, pair in wave.sources.items()}:
                     self._extracted |= sources.keys()
                     shards = [shard for wave in waves for shard in wave.shards]
-                    self.enter(reassign(work, shards, [Claim(*pair) for pair in sources.values()], self._replace))
+                    self.enter(commit(work, shards, [Claim(*pair) for pair in sources.values()], self._replace))
                 self._refuse([each for wave in waves for each in wave.unread])
                 copies += [job for wave in waves for job in wave.copies]
                 learn_digests(work, work.catalogue.sources.get_many(dispatcher.digests).values(), dispatcher.digests)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flobject_scale.errors import BadInputError, UnavailableError
+from flobject_scale.files.sparse import Sparse
 from flobject_scale.files.storage import Blocks, storage_for
 from flobject_scale.ingest import reservation
-from flobject_scale.ingest.digests import SMALL_BYTES, Digests, is_whole, new_source_id, read_key
+from flobject_scale.ingest.digests import SMALL_BYTES, Digests, is_whole, new_source_id, read_key, read_spots
 from flobject_scale.ingest.inputs import Input
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import READER_VERSION, Extracted, Piece
-from flobject_scale.settings import Access, Settings
+from flobject_scale.settings import Access, Extract, Settings
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Name, Outcome, Receipt, Shard, Source, frame_id
 from flobject_scale.store.folder import Outbox
@@ -32,6 +33,7 @@ class Job(NamedTuple):
     settled: frozenset[int] = frozenset()  # pieces that an earlier run finished
     pieces: tuple[Piece, ...] = ()  # those to extract; none until it has been surveyed
     memory: int = 0  # the bytes that it needs, once that is known
+    key_frames_only: bool = False  # if it is new; a stored source goes on as it began
 
     @property
     def replaces(self) -> str:
@@ -81,6 +83,10 @@ def blocks_of(source: Input, access: Access) -> list[Blocks]:
     return [Blocks(file, access) for file in source.files]
 
 
+def readable(blocks: Blocks, key_frames_only: bool = False) -> Readable:
+    return Readable(blocks.file.size, (Sparse(blocks) if key_frames_only else blocks).read)
+
+
 def check_unchanged(source: Input, access: Access) -> None:
     """Raise if a file is still being copied: it must be neither condemned nor recorded under its earlier version."""
     for file in source.files:
@@ -105,15 +111,16 @@ class _Extraction:
         if source is None:
             return
         receipts: list[Receipt] = []
+        readables = [readable(blocks, source.key_frames_only) for blocks in files]
         try:
             if not job.pieces:
-                job, source = self._surveyed(job, source, files)
+                job, source = self._surveyed(job, source, files, readables[0])
                 if len(job.pieces) > 1 or (job.pieces and job.memory > self._task.reserved):
                     self.output.deferred.append(job._replace(source=source))
                     job = job._replace(pieces=())
         except (BadInputError, UnavailableError) as error:
             receipts = [_failure(n, error) for n in range(max(source.pieces, 1)) if n not in job.settled]
-        receipts += [self._extract(job.input, source, piece, files) for piece in job.pieces]
+        receipts += [self._extract(job.input, source, piece, readables) for piece in job.pieces]
         self.output.advances.append(Advance(job, source, receipts, [blocks.digests for blocks in files]))
 
     def flush(self) -> None:
@@ -124,7 +131,7 @@ class _Extraction:
     def _new_source(self, job: Job, files: list[Blocks]) -> Source | None:
         """Return the source that an input is to be, unless it is a copy of another."""
         is_small, name = all(blocks.file.size <= SMALL_BYTES for blocks in files), job.input.file.uri
-        key = job.content or read_key(files, whole=is_small or job.peers is None)
+        key = job.content or read_key(files, whole=(is_small and not job.key_frames_only) or job.peers is None)
         if job.peers is None or key in job.peers or (is_whole(key) and key in self._seen):
             check_unchanged(job.input, self._access)
             if job.peers is None:  # it could not be read a moment ago, when all that it might be a copy of was known
@@ -133,37 +140,42 @@ class _Extraction:
             return None
         self._seen.add(key)
         return Source(
-            source_id=new_source_id(key, name, job.replaces),
+            source_id=new_source_id(key, name, job.replaces, job.key_frames_only),
             source=name,
             names=(name,),
             kind=job.input.kind,
             content=key,
             size=job.input.file.size,
-            settings=self._task.settings.extract.model_dump_json(),
+            settings=self._settings(job.key_frames_only).model_dump_json(exclude={"frames"}),
+            key_frames_only=job.key_frames_only,
+            spots=read_spots(files[0]) if job.key_frames_only and not is_whole(key) else "",
         )
 
-    def _surveyed(self, job: Job, source: Source, files: list[Blocks]) -> tuple[Job, Source]:
+    def _settings(self, key_frames_only: bool) -> Extract:
+        return self._task.settings.extract.model_copy(update={"frames": "key" if key_frames_only else "all"})
+
+    def _surveyed(self, job: Job, source: Source, files: list[Blocks], video: Readable) -> tuple[Job, Source]:
         if source.kind == "image":
             (width, height), *_ = sizes = [reservation.image_size(blocks.open()) for blocks in files]
             need = max(reservation.for_image(blocks.open(), *size) for blocks, size in zip(files, sizes, strict=True))
             facts: dict[str, Any] = {"pieces": 1, "width": width or None, "height": height or None}
             return job._replace(pieces=(Piece(),), memory=need), source.model_copy(update=facts)
         with self._unchanged(job.input):
-            first, *_ = every = self._decoder.survey(_readable(files[0]))
+            first, *_ = every = self._decoder.survey(video)
         facts = {"pieces": len(every), "width": first.shape[0], "height": first.shape[1], "codec": first.codec}
         facts |= {"rate": first.rate, "duration": round(first.last_time + 1 / first.rate, 6)}
         pieces = tuple(piece for piece in every if piece.number not in job.settled)
         need = reservation.for_video(first, self._task.settings.extract)
         return job._replace(pieces=pieces, memory=need), source.model_copy(update=facts)
 
-    def _extract(self, given: Input, source: Source, piece: Piece, files: list[Blocks]) -> Receipt:
-        settings = self._task.settings.extract
+    def _extract(self, given: Input, source: Source, piece: Piece, files: list[Readable]) -> Receipt:
+        settings = self._settings(source.key_frames_only)
         try:
             with self._unchanged(given):
                 if source.kind == "video":
-                    extracted = self._decoder.piece(_readable(files[0]), piece, settings)
+                    extracted = self._decoder.piece(files[0], piece, settings)
                 else:
-                    extracted = self._decoder.still(list(map(_readable, files)), settings)
+                    extracted = self._decoder.still(files, settings)
         except (BadInputError, UnavailableError) as error:
             return _failure(piece.number, error)
         receipt = _receipt(piece, extracted, len(self.output.shards))
@@ -202,7 +214,3 @@ def _receipt(piece: Piece, extracted: Extracted, shard: int) -> Receipt:
         usable=sum(not row["blank"] for row in rows),
         moving=sum(row["moving"] for row in rows),
     )
-
-
-def _readable(blocks: Blocks) -> Readable:
-    return Readable(blocks.file.size, blocks.read)

@@ -9,7 +9,17 @@ from typing import NamedTuple
 
 from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.errors import StorageError, UnavailableError
-from flobject_scale.ingest.digests import SMALL_BYTES, Digests, head_of, is_whole, read_key, size_in, size_prefix
+from flobject_scale.files.storage import BLOCK
+from flobject_scale.ingest.digests import (
+    SMALL_BYTES,
+    Digests,
+    head_of,
+    is_whole,
+    read_key,
+    read_spots,
+    size_in,
+    size_prefix,
+)
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, blocks_of, check_unchanged
 from flobject_scale.ingest.inputs import Input, find_again
 from flobject_scale.settings import Access
@@ -30,27 +40,34 @@ def identified(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> li
     """
     sizes = {size_prefix(file.size) for each in inputs for file in each.files}
     alike = list(work.catalogue.contents.starting_with(sizes))
-    if undigested := [row.source_id for row in alike if not is_whole(row.content)]:
-        learn_digests(work, work.catalogue.sources.get_many(undigested).values())
+    undigested = _undigested(work, alike)
+    lookalikes = dict(_alike_in_spots(work, inputs, undigested))
+    if suspects := [each for each in undigested if not each.spots or each.content in lookalikes.values()]:
+        learn_digests(work, suspects)
         alike = list(work.catalogue.contents.starting_with(sizes))
     stored: dict[int, list[Content]] = defaultdict(list)
     for row in alike:
         stored[size_in(row.content)].append(row)
-    crowds = Counter(each.file.size for each in inputs)
+    crowds, skimmed = Counter(each.file.size for each in inputs), _for_key_frames(work, inputs, names)
+
+    def is_large(each: Input) -> bool:
+        return any(file.size > (BLOCK if each.file.uri in skimmed else SMALL_BYTES) for file in each.files)
 
     def must_be_read_first(each: Input) -> bool:
         size, is_changed = each.file.size, each.file.uri in names and names[each.file.uri].source_id
         if any(not row.source_id for file in each.files for row in stored[file.size]):  # it may have been removed
             return True
-        if is_changed or any(file.size > SMALL_BYTES for file in each.files):
+        if is_changed or is_large(each):
             return bool(stored[size]) or crowds[size] > 1
         return len(stored[size]) > _MOST_PEERS or crowds[size] > min(MAX_TASK_INPUTS, MAX_TASK_BYTES // max(size, 1))
 
-    moved = dict(_moved_undigested(work, inputs, stored))
+    # With the original out of reach, what is known of it has to do.
+    undigested = _undigested(work, alike)
+    unproven = {each.content for each in undigested}
+    moved = dict(_moved_undigested(work, inputs, [each for each in undigested if not each.spots]))
+    moved |= {name: key for name, key in lookalikes.items() if key in unproven}
     doubtful = [each for each in inputs if each.file.uri not in moved and must_be_read_first(each)]
-    heads = _keys(
-        work, (_Reading(each) for each in doubtful if each.file.size > SMALL_BYTES and not each.partner), False
-    )
+    heads = _keys(work, (_Reading(each) for each in doubtful if is_large(each) and not each.partner), False)
     taken = Counter(map(head_of, [*heads.values(), *(row.content for row in alike)]))
     doubtful = [each for each in doubtful if each.file.uri not in heads or taken[head_of(heads[each.file.uri])] > 1]
     keys = _keys(work, map(_Reading, doubtful), whole=True) | moved
@@ -62,6 +79,7 @@ def identified(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> li
             earlier=names.get(each.file.uri),
             content=keys.get(each.file.uri, ""),
             peers=None if each.file.uri in unread else peers.get(each.file.size, frozenset()),
+            key_frames_only=each.file.uri in skimmed,
         )
         for each in inputs
     ]
@@ -90,12 +108,41 @@ def learn_removed(work: Work, inputs: list[Input], names: Mapping[str, Name]) ->
         work.commit(put=[*rows, *(Content(content=key) for key in new)])
 
 
-def _moved_undigested(
-    work: Work, inputs: list[Input], stored: Mapping[int, list[Content]]
-) -> Iterator[tuple[str, str]]:
+def _undigested(work: Work, rows: Iterable[Content]) -> list[Source]:
+    return list(work.catalogue.sources.get_many(row.source_id for row in rows if not is_whole(row.content)).values())
+
+
+def _for_key_frames(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> set[str]:
+    """Return the names of the videos to take only key frames from. One that was extracted in full stays so."""
+    if work.settings.extract.frames != "key":
+        return set()
+    videos = {each.file.uri for each in inputs if each.kind == "video"}
+    earlier = work.catalogue.sources.get_many(names[name].source_id for name in videos if name in names).values()
+    return videos.difference(*(source.names for source in earlier if source.frames and not source.key_frames_only))
+
+
+def _alike_in_spots(work: Work, inputs: list[Input], sources: Iterable[Source]) -> Iterator[tuple[str, str]]:
+    """Yield the names and keys of files that have, under other names, what a key-frame pass saw of these sources."""
+    known = {(source.content, source.spots): source for source in sources if source.spots}
+    sizes = {source.size for source in known.values()}
+    if candidates := [each for each in inputs if each.file.size in sizes and not each.partner]:
+        for name, key, spots in work.pool.map(partial(_read_spots, work.settings.source), candidates):
+            if (source := known.get((key, spots))) and name not in source.names:
+                yield name, key
+
+
+def _read_spots(access: Access, given: Input) -> tuple[str, str, str]:
+    with suppress(UnavailableError):
+        files = blocks_of(given, access)
+        found = given.file.uri, read_key(files, whole=False), read_spots(files[0])
+        check_unchanged(given, access)
+        return found
+    return given.file.uri, "", ""
+
+
+def _moved_undigested(work: Work, inputs: list[Input], sources: Iterable[Source]) -> Iterator[tuple[str, str]]:
     """Yield the names and keys of files that moved before their digests were learnt, going by what a move keeps."""
-    ids = [row.source_id for rows in stored.values() for row in rows if not is_whole(row.content)]
-    names = (name for source in work.catalogue.sources.get_many(ids).values() for name in source.names)
+    names = (name for source in sources for name in source.names)
     rows = {name: row for name, row in work.catalogue.names.get_many(names).items() if not row.refused}
     gone = [rows[each.file.uri] for each in _found(work, rows.values()) if not each.file.version]
     keys = defaultdict(list)

@@ -38,7 +38,7 @@ def add_sources(work: Work, shards: list[Shard], extracted: Iterable[tuple[Job, 
     """Commit new sources, or more pieces of stored ones. Returns their names."""
     jobs, sources = zip(*extracted, strict=True)
     names = [job.input.as_name().of(source) for job, source in zip(jobs, sources, strict=True)]
-    _commit(work, shards, sources, names)
+    commit_sources(work, shards, sources, names)
     return names
 
 
@@ -78,7 +78,7 @@ def reassign(work: Work, shards: list[Shard], claims: Sequence[Claim], replace: 
     ]
     with work.writer.transaction():
         since = work.serial
-        _commit(work, shards, kept, names)
+        commit_sources(work, shards, kept, names)
         work.commit(delete=[Name(name=name) for name in vanished])
         drop_frames(work, [source for key, source in arriving.items() if not members[key]])
         if (lost := [source for key, source in stored.items() if not members[key]]) or successors:
@@ -126,7 +126,7 @@ def _vanished(work: Work, names: set[str]) -> set[str]:
     return set()
 
 
-def _commit(work: Work, shards: list[Shard], sources: Sequence[Source], names: list[Name]) -> None:
+def commit_sources(work: Work, shards: list[Shard], sources: Sequence[Source], names: list[Name]) -> None:
     catalogue, serial = work.catalogue, max((shard.span[1] for shard in shards), default=work.serial)
     contents, outdated = catalogue.contents_of(sources)
     work.commit(put=[*shards, *names, *catalogue.with_names(sources, names), *contents], delete=outdated, serial=serial)

@@ -52,6 +52,8 @@ def unfinished(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry_
     for key, source in work.catalogue.sources.get_many(failed).items():
         if not source.frames and source.kind != failed[key].kind:  # its extension has been put right
             source = source.model_copy(update={"kind": failed[key].kind, "pieces": 0, "receipts": ()})
+        if source.key_frames_only and work.settings.extract.frames == "all":
+            continue  # it is to be upgraded
         if (settled := _settled(source, retry_failed)) is not None:
             jobs.append(Job(failed[key], source=source, settled=settled))
     return jobs
@@ -59,9 +61,10 @@ def unfinished(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry_
 
 def undigested(work: Work, plan: Plan) -> Iterable[Source]:
     lacking = (row.source_id for row in plan.unchanged if row.frames and not is_whole(row.content))
-    return work.catalogue.sources.get_many(
-        set(lacking) - {job.source.source_id for job in plan.resumed if job.source}
-    ).values()
+    resumed = {job.source.source_id for job in plan.resumed if job.source}
+    return [
+        each for each in work.catalogue.sources.get_many(set(lacking) - resumed).values() if not each.key_frames_only
+    ]
 
 
 def lost_inputs(work: Work, listed: Mapping[str, Input]) -> list[Input]:

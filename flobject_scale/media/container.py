@@ -11,6 +11,7 @@ from av.stream import Discard, Disposition
 from flobject_scale.errors import BadInputError
 
 MAX_PIXELS = 100_000_000  # 8K has 35 million
+BUFFER_BYTES = 256 * 2**10  # the least that is read after each seek
 
 # Formats whose clock can jump, or that have none. They are entered by byte position.
 TIMED_STREAMS = ("mpegts", "mpeg")
@@ -29,11 +30,13 @@ _OPTIONS = {
 
 
 @contextmanager
-def open_video(file: IO[bytes]) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
-    with _open(file) as container:
+def open_video(
+    file: IO[bytes], buffer_bytes: int = BUFFER_BYTES
+) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
+    with _open(file, buffer_bytes) as container:
         stream = _picture_track(container)
         if not all(frame_shape(stream)):  # a decoder that refuses a size also erases it, so look with none at work
-            with position_kept(file), _open(file, codec_whitelist="none") as undecoded:
+            with position_kept(file), _open(file, buffer_bytes, codec_whitelist="none") as undecoded:
                 _picture_track(undecoded)
         for other in container.streams:
             if other is not stream:
@@ -51,10 +54,10 @@ def position_kept(file: IO[bytes]) -> Iterator[None]:
     file.seek(position)
 
 
-def _open(file: IO[bytes], **options: str) -> av.container.InputContainer:
+def _open(file: IO[bytes], buffer_bytes: int, **options: str) -> av.container.InputContainer:
     file.seek(0)
     try:
-        return av.open(file, "r", options=_OPTIONS | options, buffer_size=256 * 1024, **LENIENT_TAGS)
+        return av.open(file, "r", options=_OPTIONS | options, buffer_size=buffer_bytes, **LENIENT_TAGS)
     except MemoryError:
         raise
     except av.FFmpegError:

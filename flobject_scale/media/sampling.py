@@ -4,24 +4,28 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import IO, Any, NamedTuple
 
 import av
 
 from flobject_scale.media.container import open_video, position_kept
 from flobject_scale.media.forecast import Forecast
+from flobject_scale.media.key_frames import KeyTrack
 from flobject_scale.media.pieces import Extracted, Piece
 from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.rows import row_of, working_picture
-from flobject_scale.media.shots import Frame, frames_in_context
+from flobject_scale.media.shots import Frame, frames_in_context, look_unrelated
 from flobject_scale.media.skipping import CannotSkipError, SkippingTrack
+from flobject_scale.media.thumbnails import thumbnail_of
 from flobject_scale.media.timeline import PieceReader
+from flobject_scale.media.track import Timed
 from flobject_scale.settings import Extract
 from flobject_scale.vision.flow import NOMINAL_GAP
 
 MAX_SHOT_SECONDS = 30
 MAX_GAP_SECONDS = 0.5  # flow over a longer gap is not to be trusted
+_KEY_BUFFER_BYTES = 32 * 2**10
 _SLACK = 0.002  # some containers round times to milliseconds
 
 
@@ -48,12 +52,15 @@ def extract_piece(
     """Return a piece's rows. `seek` and `skip` only save time."""
 
     def extracted(reader: PieceReader, forecast: Forecast) -> Extracted:
-        return _extracted(reader, _samples(frames_in_context(reader), settings.every, forecast), settings)
+        shots = _shots(reader, _samples(frames_in_context(reader), settings.every, forecast), settings)
+        return _extracted(reader, shots, reader.end)
 
     def open_again() -> av.VideoStream:
         with position_kept(file):
             return opened.enter_context(open_video(file))[1]
 
+    if settings.frames == "key":
+        return _from_key_frames(file, piece, settings, on_frame)
     if skip:
         with suppress(CannotSkipError), ExitStack() as opened:
             forecast = Forecast(settings.every, on_frame)
@@ -62,17 +69,28 @@ def extract_piece(
     return extracted(PieceReader(file, piece, on_frame, seek), Forecast(settings.every, on_frame))
 
 
-def _extracted(reader: PieceReader, samples: Iterable[Sample], settings: Extract) -> Extracted:
+def _from_key_frames(file: IO[bytes], piece: Piece, settings: Extract, on_frame: Callable[[], None]) -> Extracted:
+    (start, stop), spacing = piece.span, settings.every - _SLACK
+    track_of = partial(KeyTrack, start, spacing)
+    reader = PieceReader(file, piece, on_frame, track_of=track_of, buffer_bytes=_KEY_BUFFER_BYTES)
+    shots = _shots(reader, _key_samples(reader, spacing), settings)
+    return _extracted(reader, shots, min(max(reader.end, round(piece.last_time + 1 / piece.rate, 6)), stop))
+
+
+def _shots(reader: PieceReader, samples: Iterable[Sample], settings: Extract) -> list[list[dict[str, Any]]]:
     renderer = Renderer()
     shots: list[list[dict[str, Any]]] = []
     for first, starts_shot, partner in samples:
         if starts_shot:
             shots.append([])
         shots[-1].append(_row(first, partner, renderer, reader.pixel_shape, settings))
+    return shots
 
-    bounds = pairwise([*(shot[0]["time"] for shot in shots), reader.end])
+
+def _extracted(reader: PieceReader, shots: list[list[dict[str, Any]]], end: float) -> Extracted:
+    bounds = pairwise([*(shot[0]["time"] for shot in shots), end])
     rows = [row | _part(row["time"], *span) for shot, span in zip(shots, bounds, strict=True) for row in shot]
-    return Extracted(rows, _flaw(reader))
+    return Extracted(rows, _flaw(reader, max(end, reader.piece.span[0])))
 
 
 def _row(first: Shown, partner: Shown | None, renderer: Renderer, pixel_shape: float, settings: Extract) -> dict:
@@ -86,8 +104,7 @@ def _row(first: Shown, partner: Shown | None, renderer: Renderer, pixel_shape: f
     return row_of(picture, view.box, second, gap, settings, luma) | {"time": first.time}
 
 
-def _flaw(reader: PieceReader) -> str:
-    end = max(reader.end, reader.piece.span[0])
+def _flaw(reader: PieceReader, end: float) -> str:
     if reader.piece.cut_short:
         return f"the file is cut short at {end:.1f} s"
     if reader.errors:
@@ -112,12 +129,22 @@ def _samples(frames: Iterable[Frame], every: float, forecast: Forecast) -> Itera
             yield waiting.pop(0)
         if time >= due - _SLACK and not frame.is_repeat:
             waiting.append(Sample(Shown(frame.picture, time), is_cut))
-            due = _next_due(shot_start, time, every)
+            due = shot_start + every * (math.floor((time - shot_start + 2 * _SLACK) / every) + 1)
     yield from waiting
 
 
-def _next_due(start: float, time: float, every: float) -> float:
-    return start + every * (math.floor((time - start + 2 * _SLACK) / every) + 1)
+def _key_samples(frames: Iterable[Timed], spacing: float) -> Iterator[Sample]:
+    """Yield key frames that far apart, each with the next frame. One that is unlike the last starts a shot."""
+    due, last = -math.inf, None
+    for timed, following in pairwise(chain(frames, [None])):
+        if timed and timed.frame.key_frame and timed.time >= due:
+            own = thumbnail_of(timed.frame)
+            sample = Sample(Shown(timed.frame, timed.time), last is None or look_unrelated(last, own))
+            is_near = following and _is_better_partner(sample, following.time)
+            if following and is_near and not look_unrelated(own, thumbnail_of(following.frame)):
+                sample = sample._replace(partner=Shown(following.frame, following.time))
+            yield sample
+            due, last = timed.time + spacing, own
 
 
 def _is_better_partner(sample: Sample, time: float) -> bool:

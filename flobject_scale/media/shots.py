@@ -22,6 +22,8 @@ _STANDS_OUT = 1.25
 _MIN_UNEXPLAINED = 0.08
 _UNEXPLAINED_RATIO = 2.2
 
+_ANOTHER_SCENE = 0.3  # unexplained, between frames that have no neighbours to be compared with
+
 _DOUBTFUL = 0.85  # the share of a cut's least change at which skipped frames are looked at
 _RESTLESS = 0.75  # and that at which it is better not to skip
 _REMEMBERED = 32  # frames that have passed, whose thumbnails are kept
@@ -145,6 +147,11 @@ class Frame:
         while frame:
             yield frame
             frame = frame.next
+
+
+def look_unrelated(first: Thumbnail, second: Thumbnail) -> bool:
+    """Guess whether two frames are of different shots, with none of those between or around them to go by."""
+    return unexplained_by_brightness(first, second) > _ANOTHER_SCENE and unexplained(first, second) > _ANOTHER_SCENE
 
 
 def _distinct(frames: Iterator[Frame], count: int) -> list[Frame]:

@@ -36,7 +36,7 @@ def thumbnail_of(frame: av.VideoFrame) -> Thumbnail:
     if not (depth := _depth(frame.format.name)):
         frame, depth = _scaler().reformat(frame, _WIDTH, _HEIGHT, "yuv420p", interpolation="POINT", threads=1), 8
     luma = plane_of(frame, 0, np.uint8 if depth == 8 else np.uint16)
-    return Thumbnail(*_sampled(luma, *_points(frame.width, frame.height), depth - 8))
+    return Thumbnail(*_sampled(luma, _points(frame.width, _WIDTH), _points(frame.height, _HEIGHT), depth - 8))
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> float:
@@ -76,9 +76,8 @@ def _depth(format_name: str) -> int:
 
 
 @lru_cache(maxsize=4)
-def _points(width: int, height: int) -> tuple[np.ndarray, ...]:
-    sides = (width, _WIDTH), (height, _HEIGHT)
-    return tuple((np.arange(count) * (1 / (count / side))).astype(np.uint32) for side, count in sides)
+def _points(side: int, count: int) -> np.ndarray:
+    return (np.arange(count) * (1 / (count / side))).astype(np.uint32)
 
 
 @kernel

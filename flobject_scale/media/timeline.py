@@ -9,7 +9,7 @@ import av
 
 from flobject_scale.errors import BadInputError
 from flobject_scale.media.clock import Clock
-from flobject_scale.media.container import frame_bytes, frame_shape, open_video
+from flobject_scale.media.container import BUFFER_BYTES, frame_bytes, frame_shape, open_video
 from flobject_scale.media.pieces import PIECE_SECONDS, Entry, Piece
 from flobject_scale.media.track import LEAP_SECONDS, Timed, Track
 from flobject_scale.media.truncation import is_cut_short, mp4_boxes
@@ -114,6 +114,7 @@ class PieceReader:
     seek: bool = True
     span: tuple[float, float] | None = None  # a part of the piece, if not all
     track_of: Callable[..., Track] = Track
+    buffer_bytes: int = BUFFER_BYTES
     pixel_shape: float = 1.0  # width over height
     end: float = 0.0
     errors: int = 0
@@ -122,7 +123,7 @@ class PieceReader:
     def __iter__(self) -> Iterator[Timed]:
         start, stop = self.span or self.piece.span
         for lead_in in (*(_LEAD_INS if start and self.seek else ()), None):
-            with open_video(self.file) as (container, stream):
+            with open_video(self.file, self.buffer_bytes) as (container, stream):
                 track = self.track_of(container, stream, self.piece.jumps)
                 self.pixel_shape = float(stream.sample_aspect_ratio or 1)
                 if lead_in is not None and not self._enter(track, start, lead_in):

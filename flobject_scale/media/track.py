@@ -154,15 +154,17 @@ class Track:
         for packet in self.packets():
             from_keyframe = from_keyframe and not packet.is_keyframe
             if not from_keyframe:
-                try:
-                    yield from self._decode(_unmarked(packet) if packet.is_discard and self.jumps else packet)
-                except av.FFmpegError as error:
-                    self.rule_out_memory(error)
-                    self.errors += 1
+                yield from self._frames_of(packet)
+        yield from self._frames_of(None)
+
+    def _frames_of(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        """Return the frames that a packet releases, or with none, those that are left. A failure is counted."""
         try:
-            yield from self._decode(None)
+            return self._decode(_unmarked(packet) if self.jumps and packet and packet.is_discard else packet)
         except av.FFmpegError as error:
             self.rule_out_memory(error)
+            self.errors += packet is not None
+            return []
 
     def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         frames = self.stream.decode(packet)

@@ -68,4 +68,6 @@ def _row(catalogue: Catalogue, frame_id: str, columns: tuple[str, ...]) -> dict[
 
 
 def _hit(row: dict[str, Any], source: Source) -> Hit:
-    return Hit(row["frame_id"], source.source, row["time"], row["shot_start"], row["shot_end"], score=1.0)
+    return Hit(
+        row["frame_id"], source.source, row["time"], row["shot_start"], row["shot_end"], 1.0, source.key_frames_only
+    )

@@ -43,6 +43,7 @@ class Hit:
     start: float | None
     end: float | None
     score: float  # 1 for the same picture; lower is less alike
+    approximate: bool = False  # whether `start` and `end` are from key frames alone
 
     @property
     def source_id(self) -> str:
@@ -154,10 +155,10 @@ class Searcher:
 
     def _hits(self, frames: np.ndarray, scores: Sequence[float]) -> list[Hit]:
         ids, hits = frames["source_id"].astype(str).tolist(), []
-        names = self.catalogue.current_names(ids)
+        names, approximate = self.catalogue.current_names(ids), self.catalogue.with_key_frames_only(ids)
         for key, times, score in zip(ids, frames[["time", "shot_start", "shot_end"]].tolist(), scores, strict=True):
             time, start, end = (None, None, None) if math.isnan(times[0]) else times
-            hits.append(Hit(frame_id(key, time), names[key], time, start, end, round(score, 6)))
+            hits.append(Hit(frame_id(key, time), names[key], time, start, end, round(score, 6), key in approximate))
         return _best_first(hits)
 
 

@@ -88,6 +88,11 @@ class Catalogue:
         parts = self.sources.select(source_ids, ["source_id", "source"])
         return {key: name for part in parts for key, name in zip(*part.to_pydict().values(), strict=True)}
 
+    def with_key_frames_only(self, source_ids: Iterable[str]) -> set[str]:
+        wanted = source_ids if self.sources.total("approximate") else ()
+        parts = self.sources.select(wanted, ["source_id", "key_frames_only"])
+        return {key for part in parts for key in part[0].filter(part[1]).to_pylist()}
+
     def names_below(self, prefix: str) -> Iterator[str]:
         return (name for part in self.names.scan(prefix, ["name"]) for name in part[0].to_pylist())
 

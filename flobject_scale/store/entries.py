@@ -56,6 +56,8 @@ class Source(Row, frozen=True):
     codec: str | None = None
     extractor: int = 1  # the oldest among its receipts
     settings: str = ""  # of extraction, as JSON
+    key_frames_only: bool = False  # and so its shots are approximate
+    spots: str = ""  # then, a digest of a few parts of the file, since `content` is seldom whole
     frames: int = 0
     pairs: int = 0
     usable: int = 0
@@ -64,7 +66,8 @@ class Source(Row, frozen=True):
     receipts: tuple[Receipt, ...] = ()
 
     def tally(self) -> Mapping[str, int]:
-        return {self.kind: int(self.frames > 0)}
+        counts = {self.kind: int(self.frames > 0)}
+        return counts | ({"from key frames": 1, "approximate": int(self.frames > 0)} if self.key_frames_only else {})
 
     def named(self, names: Iterable[str]) -> Self:
         names = tuple(dict.fromkeys(names))

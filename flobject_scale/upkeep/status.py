@@ -1,5 +1,6 @@
 """What a store holds, from its log's running totals and its list of troubles."""
 
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,8 @@ class Status:
     partial: list[Trouble]  # gave some
     skipped: list[Trouble]  # could not be reached, and are tried again on the next run
     unfinished: int  # films whose extraction was interrupted
+    key_frames_only: int  # videos with approximate shots
+    upgrade: str | None  # the command that extracts those in full
     gone: int  # sources that keep their rows though their files are no longer there
     removed: list[str]
     damaged: list[str]  # files that `verify` found wanting
@@ -57,6 +60,7 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
     names = {file.path.split("/")[1] for file in state.of_kind("models")}
     models = {name: file for name in sorted(names) if (file := model_file(state, features, name))}
     indexed = indexed_frames(state, features.scene_kind)
+    skimmed = catalogue.sources.total("approximate")
     return Status(
         videos=catalogue.sources.total("video"),
         images=catalogue.sources.total("image"),
@@ -72,6 +76,8 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
         partial=troubles["partial"],
         skipped=troubles["skipped"],
         unfinished=len(troubles["unfinished"]),
+        key_frames_only=skimmed,
+        upgrade=f"flobject run SOURCE... --store {shlex.quote(catalogue.folder.uri)}" if skimmed else None,
         gone=gone if check_with is None else _gone_now(catalogue, check_with),
         removed=[trouble.source for trouble in troubles["removed"]],
         damaged=state.damaged,

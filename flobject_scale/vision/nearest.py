@@ -49,7 +49,7 @@ def _aligned(blocks: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _integers(vectors: np.ndarray, scale: float, multiple: int) -> np.ndarray:
+def _integers(vectors: np.ndarray, scale: np.float32, multiple: int) -> np.ndarray:
     """Scale and round, with zeros up to a multiple of rows and an even number of columns."""
     count, size = vectors.shape
     result = np.zeros((count + -count % multiple, size + size % 2), np.int16)

@@ -19,7 +19,7 @@ _SETTLED = np.float32(0.03**2)  # squared pixels
 _SAME = np.float32(0.25)  # a neighbour's flow that is this near would settle in the same place
 _DAMPING = np.float32(16)  # keeps a flat patch, or one along an edge, from sliding
 
-Pair = tuple[float, float]
+Pair = tuple[Any, Any]  # x and y, as float32
 
 
 def grid_flow(first: np.ndarray, second: np.ndarray) -> np.ndarray:

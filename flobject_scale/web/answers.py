@@ -50,6 +50,8 @@ class Hit(Answer):
     start: float | None
     end: float | None
     score: float
+    approximate: bool
+    """Whether `start` and `end` are from key frames alone."""
     thumbnail: str
     """The address of the stored picture."""
 

@@ -8,7 +8,7 @@ const HITS = 20;
 
 const button = (text, onclick) => element("button", { onclick }, text);
 const entitle = (text) => (document.title = `${text} · Flobject Scale`);
-const spanOf = (hit) => (hit.time === null ? "still" : `${clock(hit.start)} to ${clock(hit.end)}`);
+const spanOf = (hit) => (hit.time === null ? "still" : `${hit.approximate ? "about " : ""}${clock(hit.start)} to ${clock(hit.end)}`);
 
 function hitCard(hit, place, { name, facts, more = [] }) {
   const href = address("/", { frame: hit.frame_id, by: place.by, rerank: place.rerank });

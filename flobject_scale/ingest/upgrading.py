@@ -1,0 +1,57 @@
+"""Sources that have only their key frames, and the commit that puts a full extraction in the place of each."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from flobject_scale.cluster.work import Work
+from flobject_scale.ingest.digests import head_of, is_whole
+from flobject_scale.ingest.extract_task import Job
+from flobject_scale.ingest.inputs import Input
+from flobject_scale.ingest.linking import Claim, Replace, commit_sources
+from flobject_scale.ingest.rewriting import drop_frames
+from flobject_scale.ingest.versions import refusal
+from flobject_scale.store.entries import Name, Shard, Source
+
+
+def upgrades(work: Work, inputs: Iterable[Input], names: Mapping[str, Name]) -> Iterator[list[Job]]:
+    """Yield jobs for the inputs' sources that have only key frames. No two in a list can be copies."""
+    if work.settings.extract.frames == "key" or not work.catalogue.sources.total("from key frames"):
+        return
+    rows = ((each, names.get(each.file.uri)) for each in inputs)
+    jobs = {row.source_id: Job(each, row) for each, row in rows if row and not row.refused and each.is_as(row)}
+    lists: list[dict[str, Job]] = []
+    for key, source in sorted(work.catalogue.sources.get_many(jobs).items()):
+        if source.key_frames_only:
+            head = head_of(source.content)
+            if all(head in each for each in lists):
+                lists.append({})
+            free = next(each for each in lists if head not in each)
+            free[head] = jobs[key]._replace(content=source.content if is_whole(source.content) else "")
+    yield from (list(each.values()) for each in lists)
+
+
+def upgrade(work: Work, shards: list[Shard], claims: Sequence[Claim], replace: Replace) -> list[Name]:
+    """Give all names of each claim's earlier source the new one, in one commit. Returns the claimants' rows."""
+    extracted = [(job, new) for job, new in claims if new]
+    stored = work.catalogue.sources.get_many(key for job, new in extracted for key in (job.replaces, new.source_id))
+    successors, refused, unwanted = {}, [], []
+    for job, new in extracted:
+        old, twin = stored[job.replaces], stored.get(new.source_id)
+        if _is_fit(new, old):
+            successors[old.source_id] = twin.named((*twin.names, *old.names)) if twin else new.named(old.names)
+        else:
+            refused.append(refusal(job, old, "skipped" if new.outcome == "skipped" else "quarantined", new.reason))
+        if twin or old.source_id not in successors:
+            unwanted.append(new)
+    lost = [stored[key] for key in successors]
+    with work.writer.transaction():
+        since = work.serial
+        work.commit(delete=work.catalogue.content_rows(lost))  # or each successor would be taken for a twin
+        commit_sources(work, shards, list(successors.values()), refused)
+        drop_frames(work, unwanted)
+        replace(work, lost, successors, since)
+    return list(work.catalogue.names.get_many(claim.name for claim in claims).values())
+
+
+def _is_fit(new: Source, old: Source) -> bool:
+    """Damage that only full decoding meets is no reason to keep the key frames, unless more would be lost."""
+    return new.outcome == "done" or (new.outcome != "skipped" and new.frames >= old.frames)
