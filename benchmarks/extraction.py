@@ -1,9 +1,11 @@
-"""Extraction against bare decoding and a plain script; a worker's memory; two workers against one; and gist."""
+"""Extraction against bare decoding and a plain script; key frames; flow; memory; two workers against one; and gist."""
 
+import json
 import subprocess
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 import av
 import cv2
@@ -11,25 +13,37 @@ import numpy as np
 import psutil
 from scipy.spatial.distance import cdist
 
-from benchmarks.common import FLOBJECT, cpu_seconds, data, decoded, parser_of, scratch, sized, table
+from benchmarks.common import FEATURE_SETS, FLOBJECT, cpu_seconds, data, decoded, parser_of, scratch, sized, table
 from benchmarks.retrieval import category, lmo
 from flobject_scale import open_store, pipeline
 from flobject_scale.cluster.pool import one_thread
+from flobject_scale.media.pieces import Piece
+from flobject_scale.media.sampling import extract_piece
+from flobject_scale.media.timeline import PieceReader
+from flobject_scale.settings import Extract
 from flobject_scale.upkeep.opening import working
+from flobject_scale.vision.flow import dense_flow, on_grid
 from flobject_scale.vision.gist import gist, scene_vectors
 from flobject_scale.vision.hog import hog
+from flobject_scale.vision.picture import resized, working_shape
+from flobject_scale.vision.tracking import grid_flow
 from tests.support.films import remux, write_video
 from tests.vision.test_gist import plain_gist
 
 DASHCAM, BUNNY = "clips/traffic/udacity-test_video.mp4", "clips/movies/bigbuckbunny.mp4"
+FILM = sized("clips/movies/big_buck_bunny_0_30.webm", BUNNY)  # 720p, with its own cuts
+TEN_SECONDS_APART = "scenecut=0:keyint={}"
 PLAIN_SECONDS = sized(30, 1)
 
 
-def looped(clip, seconds, folder):
+def duration_of(clip):
     with av.open(str(clip)) as container:
         track = container.streams.video[0]
-        loops = max(round(seconds / (track.duration * track.time_base)), 1)
-    return remux(clip, folder / f"{seconds}-{clip.name}", loops)
+        return float(track.duration * track.time_base)
+
+
+def looped(clip, seconds, folder):
+    return remux(clip, folder / f"{seconds}-{clip.name}", max(round(seconds / duration_of(clip)), 1))
 
 
 def decode_only(path):
@@ -52,6 +66,24 @@ def at_1080p(clip, folder):
     with av.open(str(clip)) as container:
         bit_rate = round(container.streams.video[0].bit_rate * 2.25)
     return write_video(folder / f"1080p-{clip.name}", frames, options=options, bit_rate=bit_rate)
+
+
+def as_h264(clip, target, parameters):
+    """Encoded by x264 with these parameters, in which {} is the frames in ten seconds."""
+    with av.open(str(clip)) as container:
+        rate = container.streams.video[0].guessed_rate
+        frames = islice(container.decode(video=0), sized(None, 30))
+        unmarked = (av.VideoFrame.from_ndarray(frame.to_ndarray(format="yuv420p"), "yuv420p") for frame in frames)
+        options = {"preset": "veryfast", "crf": "20", "g": "250", "x264-params": parameters.format(round(10 * rate))}
+        return write_video(target, unmarked, rate=rate, options=options, bit_rate=0)
+
+
+def extraction_seconds(film, folder, features, **settings):
+    """The processor time of `extract` into a new store, and the frames that it gives."""
+    store = open_store(folder / f"{features}-{film.stem}", features=features, settings=settings, workers=0, quiet=True)
+    started = family_cpu_seconds()
+    store.extract(film)
+    return family_cpu_seconds() - started, store.status().frames
 
 
 def plain_script(path, centres):
@@ -78,29 +110,85 @@ def plain_script(path, centres):
         last = histogram
 
 
-def speed(folder, seconds):
-    open_store(folder / "warm-up", workers=0, quiet=True).extract(data(DASHCAM))
-    centres = np.random.default_rng(0).random((1000, 144), np.float32)
+def speed(folder, options):
+    for features in options.features:
+        extraction_seconds(data(DASHCAM), folder, features)  # loads the kernels and the model
+    centres, seconds = np.random.default_rng(0).random((1000, 144), np.float32), options.seconds
     for clip, length in (
         (data(DASHCAM), seconds),
         (at_1080p(data(DASHCAM), folder), seconds // 2),
         (data(BUNNY), seconds // 2),
+        (as_h264(data(FILM), folder / "film-without-b.mp4", "bframes=0"), seconds // 2),
+        (as_h264(data(FILM), folder / "film-with-b.mp4", "bframes=3"), seconds // 2),
+        (as_h264(data(DASHCAM), folder / "dashcam-with-b.mp4", "bframes=3"), seconds // 2),
     ):
         film, sample = looped(clip, length, folder), looped(clip, PLAIN_SECONDS, folder)
-        store = open_store(folder / f"store-{film.stem}", workers=0, quiet=True)
+        plain = duration_of(sample) / cpu_seconds(partial(plain_script, sample, centres))
         bare = cpu_seconds(partial(decode_only, film))
-        started = family_cpu_seconds()
-        store.extract(film)
-        spent, frames = family_cpu_seconds() - started, store.status().frames
-        plain = PLAIN_SECONDS / cpu_seconds(partial(plain_script, sample, centres))
-        yield clip.name, spent / bare, 1000 * spent / frames, 1000 * (spent - bare) / frames, length / spent, plain
+        for features in options.features:
+            spent, frames = extraction_seconds(film, folder, features)
+            costs = 1000 * spent / frames, 1000 * (spent - bare) / frames
+            yield clip.name, features, spent / bare, *costs, duration_of(film) / spent, plain
 
 
-def two_workers(folder, seconds):
+def keys(folder, options):
+    extraction_seconds(data(DASHCAM), folder, "classic")
+    for name, parameters in (("film-without-b.mp4", ":bframes=0"), ("film-with-b.mp4", "")):
+        film = looped(as_h264(data(FILM), folder / name, TEN_SECONDS_APART + parameters), options.seconds, folder)
+        spent, frames = extraction_seconds(film, folder, "classic", **{"extract.frames": "key"})
+        yield name, frames, cpu_seconds(partial(decode_only, film)) / spent, duration_of(film) / spent
+
+
+def films_with_cuts():
+    """Each film, and the frames at which its later shots start."""
+    cuts = json.loads(data("clips/shot_cuts.json").read_text())["cuts"]
+    yield from ((data("clips") / name, frames) for name, frames in cuts.items() if frames)
+    if data("transitions").exists():
+        truth = json.loads(data("transitions/truth.json").read_text())
+        yield from ((path, [last for _, last in truth[path.name]]) for path in data("transitions").glob("*.mp4"))
+
+
+def missed_shots(folder, options):
+    """A shot is missed if the key-frame pass stores no frame of it."""
+    encodings = {"as published": None, "x264's defaults": "scenecut=40", "10 s apart": TEN_SECONDS_APART}
+    for title, parameters in encodings.items():
+        shots = found = 0
+        for clip, cuts in films_with_cuts():
+            with open(as_h264(clip, folder / "cuts.mp4", parameters) if parameters else clip, "rb") as file:
+                times = [timed.time for timed in PieceReader(file, Piece())]
+                taken = [times.index(row["time"]) for row in extract_piece(file, Piece(), Extract(frames="key")).rows]
+            shots, found = shots + len(cuts) + 1, found + len(set(np.searchsorted(cuts, taken, "right")))
+        yield title, shots, 1 - found / shots
+
+
+def flow_truths():
+    """Each pair's name and pictures, its true flow, and where that is known."""
+    for folder in sorted(data("flow-gt/middlebury").iterdir()):
+        truth = cv2.readOpticalFlow(str(folder / "flow10.flo"))
+        yield folder.name, sorted(folder.glob("*.png")), truth, np.abs(truth).max(axis=2) < 1e9
+    for path in sorted(data("flow-gt/kitti2012/flow_noc").iterdir()):
+        coded, name = cv2.imread(str(path), cv2.IMREAD_UNCHANGED).astype(np.float32), path.name.partition("_")[0]
+        pictures = sorted(data("flow-gt/kitti2012/image_0").glob(f"{name}_*"))
+        yield f"KITTI {name}", pictures, (coded[..., [2, 1]] - 2**15) / 64, coded[..., 0] > 0
+
+
+def flow_errors(folder, options):
+    """The mean end-point error on the grid, in pixels at working size."""
+    ways = (grid_flow, *(lambda *pair, a=a: on_grid(dense_flow(*pair, accurate=a)) for a in (False, True)))
+    for name, paths, truth, is_known in flow_truths():
+        shape = working_shape(*truth.shape[1::-1], Extract().size)
+        pair = [resized(cv2.imread(str(path), cv2.IMREAD_GRAYSCALE), *shape) for path in paths]
+        known = on_grid(resized(is_known.astype(np.float32), *shape))
+        sums, counts = on_grid(resized(truth * is_known[..., None], *shape)), known > 0.2
+        wanted = sums[counts] / known[counts, None] * shape[0] / truth.shape[1]
+        yield name, *(float(np.linalg.norm(way(*pair)[counts] - wanted, axis=1).mean()) for way in ways)
+
+
+def two_workers(folder, options):
     """From the moment that the workers are ready, as starting Ray takes the same few seconds for any amount of work."""
     films = sized(8, 2)
     for number in range(films):
-        looped(data(DASHCAM), seconds // films, folder).rename(folder / f"{number}.mp4")
+        looped(data(DASHCAM), options.seconds // films, folder).rename(folder / f"{number}.mp4")
     times = []
     for workers in (1, 2):
         store = open_store(folder / f".{workers}", quiet=True)
@@ -143,7 +231,8 @@ def worker_peak(film, store):
     return round(peak / 1e6)
 
 
-def memory(folder, seconds):
+def memory(folder, options):
+    seconds = options.seconds
     for length in sized((seconds, 10 * seconds), [seconds]):
         yield length, worker_peak(looped(data(DASHCAM), length, folder), folder / str(length))
 
@@ -151,19 +240,31 @@ def memory(folder, seconds):
 def main():
     parts = {
         "speed": (
-            ["film", "times decoding", "ms a sampled frame", "not decoding", "video s a core s", "plain script"],
+            [
+                "film",
+                "features",
+                "times decoding",
+                "ms a sampled frame",
+                "not decoding",
+                "video s a core s",
+                "plain script",
+            ],
             speed,
         ),
+        "keys": (["film", "frames", "times as fast as decoding", "video s a core s"], keys),
+        "missed": (["key frames", "shots", "share missed"], missed_shots),
+        "flow": (["pair", "on the grid", "dense", "accurate"], flow_errors),
         "memory": (["film, s", "peak MB"], memory),
         "workers": (["workers", "seconds", "speed-up"], two_workers),
-        "gist": (["version", "ms", "category precision at 10"], lambda folder, seconds: gists()),
+        "gist": (["version", "ms", "category precision at 10"], lambda *_: gists()),
     }
     parser = parser_of(__doc__, parts)
     parser.add_argument("--seconds", type=int, default=sized(600, 4))
+    parser.add_argument("--features", nargs="+", choices=FEATURE_SETS, default=FEATURE_SETS)
     options = parser.parse_args()
     for header, measure in map(parts.get, options.parts):
         with scratch() as folder, one_thread():
-            table(header, measure(folder, options.seconds))
+            table(header, measure(folder, options))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """From a decoded frame to the picture that a player shows."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import av
 import cv2
@@ -28,6 +28,7 @@ class Renderer:
 
     def __init__(self) -> None:
         self._scaler = VideoReformatter()
+        self._shrunk = lru_cache(maxsize=3)(shrunk)  # a sample is drawn in colour, and then in grey
 
     def render(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
         """Return a frame as upright RGB of that size, deinterlaced, and tone-mapped if it is HDR."""
@@ -42,13 +43,21 @@ class Renderer:
         if swap:
             width, height = height, width
         if _is_ordinary(frame) and width < frame.width and height < frame.height:
-            picture = _from_planes(frame, width, height, is_grey)
+            picture = self._from_planes(frame, width, height, is_grey)
         else:
             picture = self._scaled(frame, width, height)
             picture = grey(picture) if is_grey else picture
         if swap:
             picture = picture.swapaxes(0, 1)
         return np.ascontiguousarray(picture[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
+
+    def _from_planes(self, frame: av.VideoFrame, width: int, height: int, is_grey: bool) -> np.ndarray:
+        is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
+        matrix = _to_rgb(*_MATRICES[frame.colorspace], is_full_range)
+        luma, *chroma = (self._shrunk(frame, plane, width, height) for plane in range(1 if is_grey else 3))
+        if is_grey:
+            return cv2.addWeighted(luma, matrix[0, 0], luma, 0, 0 if is_full_range else -16 * matrix[0, 0])
+        return cv2.transform(cv2.merge([luma, *chroma]), matrix)
 
     def _scaled(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
         is_hdr = frame.color_trc in _HDR
@@ -67,14 +76,6 @@ class Renderer:
 def _is_ordinary(frame: av.VideoFrame) -> bool:
     is_plain = frame.format.name in _PLANAR and frame.planes[0].line_size > 0 and not frame.interlaced_frame
     return is_plain and frame.colorspace in _MATRICES and frame.color_trc not in _HDR
-
-
-def _from_planes(frame: av.VideoFrame, width: int, height: int, is_grey: bool) -> np.ndarray:
-    is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
-    matrix, luma = _to_rgb(*_MATRICES[frame.colorspace], is_full_range), shrunk(frame, 0, width, height)
-    if is_grey:
-        return cv2.addWeighted(luma, matrix[0, 0], luma, 0, 0 if is_full_range else -16 * matrix[0, 0])
-    return cv2.transform(cv2.merge([luma, *(shrunk(frame, plane, width, height) for plane in (1, 2))]), matrix)
 
 
 @cache

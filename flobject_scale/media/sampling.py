@@ -98,8 +98,8 @@ def _row(first: Shown, partner: Shown | None, renderer: Renderer, pixel_shape: f
     picture, view = working_picture(partial(renderer.render, first.frame), *shape, settings)
     second = gap = luma = None
     if partner:
-        second = view.of(partial(renderer.render if settings.keep_pairs else renderer.luma, partner.frame))
         luma = None if settings.keep_pairs else view.of(partial(renderer.luma, first.frame))
+        second = view.of(partial(renderer.render if settings.keep_pairs else renderer.luma, partner.frame))
         gap = round(partner.time - first.time, 6)
     return row_of(picture, view.box, second, gap, settings, luma) | {"time": first.time}
 

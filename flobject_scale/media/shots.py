@@ -26,6 +26,7 @@ _ANOTHER_SCENE = 0.3  # unexplained, between frames that have no neighbours to b
 
 _DOUBTFUL = 0.85  # the share of a cut's least change at which skipped frames are looked at
 _RESTLESS = 0.75  # and that at which it is better not to skip
+_NEAR = _REACH + _LONGEST_REPEAT  # frames on each side that judging a cut may look at
 _REMEMBERED = 32  # frames that have passed, whose thumbnails are kept
 
 
@@ -93,9 +94,9 @@ class Frame:
         """Whether a change stands out from its neighbours, is not explained by motion, and lasts."""
         if self.is_first:
             return True
-        if (self._is_near_skipped() and not self._decoded_from_here()._may_hide_a_cut) or self.is_repeat:
+        if self._is_near_skipped() and not self._decoded_from_here()._may_hide_a_cut:
             return False
-        if self._change < _MIN_CHANGE:
+        if self.is_repeat or self._change < _MIN_CHANGE:
             return False
         before, after = _distinct(self._earlier(), _REACH + 1)[::-1], _distinct(self._later(), _REACH)
         nearby = sorted(other._change for other in before[1:] + after)
@@ -125,10 +126,10 @@ class Frame:
         return not earlier or self.is_skipped or _differ(earlier.thumbnail, self.thumbnail, _DOUBTFUL)
 
     def _is_near_skipped(self) -> bool:
-        reach = _REACH + _LONGEST_REPEAT
-        if self.since_skipped <= reach + 2:
-            return True
-        return any(frame.is_skipped for frame in islice(self._later(), reach))
+        ahead = self
+        for _ in range(_NEAR):
+            ahead = ahead.next or ahead
+        return ahead.since_skipped <= 2 * _NEAR + 2
 
     def _decoded_from_here(self) -> "Frame":
         return self.next._decoded_from_here() if self.is_skipped and self.next else self

@@ -43,11 +43,15 @@ def gist(picture: np.ndarray, *, colour: bool = False) -> np.ndarray:
         return np.zeros(planes.shape[2] * sum(orientations) * 16, np.float32)
     cells = []
     for plane in cv2.split((planes - planes.min()) * (255 / spread)):
-        spectrum = fft.fft2(_mirrored(_prefilter(plane), _MARGIN)).ravel()
+        spectrum = np.pad(fft.fft2(_mirrored(_prefilter(plane), _MARGIN)), (0, _WINDOWS[0]), "wrap")
         for scale, count in enumerate(orientations):
-            indices, filters, pool = _bank(scale, count)
-            energy = np.abs(fft.ifft2(spectrum.take(indices) * filters, overwrite_x=True))
-            cells.append(pool @ energy @ pool.T)
+            corners, filters, pool = _bank(scale, count)
+            inside = slice(filters.shape[1] // 6, -filters.shape[1] // 6)  # the margins' energy is never used
+            windows, side = np.empty_like(filters), filters.shape[1]
+            for (y, x), gain, window in zip(corners, filters, windows, strict=True):
+                np.multiply(spectrum[y : y + side, x : x + side], gain, out=window)
+            rows = fft.ifft(windows, axis=1, overwrite_x=True)[:, inside]
+            cells.append(pool @ np.abs(fft.ifft(rows, overwrite_x=True)[..., inside]) @ pool.T)
     return np.concatenate(cells, axis=None)
 
 
@@ -86,8 +90,8 @@ def _low_pass() -> np.ndarray:
 
 
 @cache
-def _bank(scale: int, orientations: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Where a scale's windows lie in the flat spectrum, the filters there, and the matrix that pools their output."""
+def _bank(scale: int, orientations: int) -> tuple[list[list[int]], np.ndarray, np.ndarray]:
+    """Where a scale's windows start in the spectrum, the filters there, and the matrix that pools their output."""
     peak, window = 0.3 / 1.85**scale, _WINDOWS[scale if orientations == _ORIENTATIONS else scale - 1]
     turns = np.pi * np.arange(orientations)[:, None, None] / orientations
     offsets = np.arange(window) - window // 2
@@ -99,5 +103,6 @@ def _bank(scale: int, orientations: int) -> tuple[np.ndarray, np.ndarray, np.nda
     gain[gain < 1e-6] = 0  # subnormal products are slow
     # A coarse sample stands for several pixels, so it is shifted to their middle.
     shift = np.exp(1j * np.pi * (_PADDED / window - 1) / _PADDED * np.add.outer(offsets, offsets))
-    pool = np.repeat(np.eye(6, dtype=np.float32)[1:5], window // 6, axis=1) * (6 / window)
-    return y * _PADDED + x, (gain * shift * (window / _PADDED) ** 2).astype(np.complex64), pool
+    pool = np.repeat(np.eye(4, dtype=np.float32), window // 6, axis=1) * (6 / window)
+    corners = np.column_stack([y[:, 0, 0], x[:, 0, 0]]).tolist()
+    return corners, (gain * shift * (window / _PADDED) ** 2).astype(np.complex64), pool

@@ -1,5 +1,7 @@
 """What moves on its own: the flow that neither the camera nor noise explains."""
 
+from functools import lru_cache
+
 import cv2
 import numpy as np
 
@@ -90,23 +92,47 @@ def _speed(field: np.ndarray) -> np.ndarray:
     return np.sqrt(field[..., 0] ** 2 + field[..., 1] ** 2)
 
 
+@lru_cache(maxsize=4)
+def _centred_points(shape: tuple[int, ...]) -> np.ndarray:
+    points = grid_points(shape)
+    return (points - (points[0, 0] + points[-1, -1]) / 2) / points[-1, -1].max()
+
+
+@kernel
+def _textured(luma: np.ndarray) -> np.ndarray:
+    """Tell for each cell of a halved picture whether its mean gradient is enough to trust its flow."""
+    rows, columns = luma.shape[0] // _HALF, luma.shape[1] // _HALF
+    textured, sums = np.empty((rows, columns), np.bool_), np.zeros(luma.shape[1], np.float32)
+    for row in range(rows):
+        sums.fill(0)
+        for y in range(max(row * _HALF, 1), min((row + 1) * _HALF, len(luma) - 1)):
+            above, line, below = luma[y - 1], luma[y], luma[y + 1]
+            for x in range(len(sums) - 2):
+                dx = np.float32(line[x + 2]) - np.float32(line[x])
+                dy = np.float32(below[x + 1]) - np.float32(above[x + 1])
+                sums[x + 1] += np.sqrt(dx * dx + dy * dy)
+        for column in range(columns):
+            total = 0.0
+            for x in range(_HALF):
+                total += sums[column * _HALF + x]
+            textured[row, column] = total > _MIN_TEXTURE * _HALF**2
+    return textured
+
+
 def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
     """Return the flow off the epipolar lines if the camera moves forward, which no homography cancels; else None.
 
     Apart from a shift due to turning, the scene then streams away from one point, each part at its own depth's speed.
     What is left is the flow across those rays, and any flow toward that point.
     """
-    across, down = (cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1)))
-    textured = halved(halved(np.sqrt(across * across + down * down))) > _MIN_TEXTURE
+    textured = _textured(luma)
     if textured.sum() < 50:
         return None
-    points = grid_points(flow.shape)
-    points = (points - (points[0, 0] + points[-1, -1]) / 2) / points[-1, -1].max()
-    chosen = np.flatnonzero(textured)
+    points, chosen = _centred_points(flow.shape), np.flatnonzero(textured)
     focus, shift = focus_and_shift(*(each.reshape(-1, 2).take(chosen, 0) for each in (points, flow))).reshape(2, 2)
     if np.abs(focus).max() > 0.3:
         return None
-    offsets, moved = points - focus, flow - shift
+    offsets, moved = points - focus.astype(np.float32), flow - shift.astype(np.float32)
     rays = offsets / (_speed(offsets)[..., None] + 1e-3)
     outward = moved[..., 0] * rays[..., 0] + moved[..., 1] * rays[..., 1]
     residual = moved - rays * np.maximum(outward, 0)[..., None]

@@ -15,6 +15,7 @@ _LONGEST = 30_000  # a vector's length as integers; no sum of products can then 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _LANES = 2 * LANES if "+avx512bw" in _FEATURES else LANES
 _BLOCK = 4 * _LANES  # centres that are scored together
+_TILE = 64  # points that meet a block while it is in the nearest cache
 
 
 def nearest_centres(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
@@ -104,39 +105,43 @@ def _added(sums: tuple[Vec, ...], centres: tuple[Vec, ...], pair: int) -> tuple[
 
 
 @inlined
-def _best(leader: tuple[Vec, Vec], sums: tuple[Vec, ...], first: int) -> tuple[Vec, Vec]:
-    """Each lane's best score so far, and the first centre of the vector that it was in."""
-    score, number = leader
+def _advance(leaders: np.ndarray, point: int, sums: tuple[Vec, ...], first: int) -> None:
+    """Update each lane's best score for a point, and the first centre of the vector that it was in."""
+    at = 2 * _LANES * point
+    score, number = _load(leaders, at), _load(leaders, at + _LANES)
     for part in range(4):
         is_better = sums[part] > score
         score, number = where(is_better, sums[part], score), where(is_better, first + part * _LANES, number)
-    return score, number
+    store(leaders, at, score)
+    store(leaders, at + _LANES, number)
 
 
 @inlined
-def _winner(leader: tuple[Vec, Vec], scratch: np.ndarray) -> int:
-    """The centre of the best score. A tie goes to the lowest, whatever the number of lanes."""
-    store(scratch, 0, leader[0])
-    store(scratch, _LANES, leader[1])
+def _winner(leaders: np.ndarray, point: int) -> int:
+    """The centre of a point's best score. A tie goes to the lowest, whatever the number of lanes."""
     best = -(2**62)
     for lane in range(_LANES):
-        best = max(best, (np.int64(scratch[lane]) << 16) - scratch[_LANES + lane] - lane)
+        best = max(best, (np.int64(leaders[point, 0, lane]) << 16) - leaders[point, 1, lane] - lane)
     return -best & 0xFFFF
 
 
 @kernel
 def _search(points: np.ndarray, blocks: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Find the nearest centres, two points to each load. Each int32 of `points` and `blocks` is two coordinates."""
-    nearest, scratch, pairs = np.empty(len(points), np.uint16), np.empty(2 * _LANES, np.int32), points.shape[1]
-    zeros = _load(offsets, 0) * 0
-    for point in range(0, len(points), 2):
-        first = second = zeros + -(2**31), zeros
+    nearest, leaders = np.empty(len(points), np.uint16), np.empty((_TILE, 2, _LANES), np.int32)
+    pairs = points.shape[1]
+    for start in range(0, len(points), _TILE):
+        tile = points[start : start + _TILE]
+        leaders[:, 0], leaders[:, 1] = -(2**31), 0
         for block in range(len(blocks)):
-            ours = theirs = _four(offsets, block * _BLOCK)
-            for pair in range(pairs):
-                centres = _four(blocks, (block * pairs + pair) * _BLOCK)
-                ours = _added(ours, centres, points[point, pair])
-                theirs = _added(theirs, centres, points[point + 1, pair])
-            first, second = _best(first, ours, block * _BLOCK), _best(second, theirs, block * _BLOCK)
-        nearest[point], nearest[point + 1] = _winner(first, scratch), _winner(second, scratch)
+            for point in range(0, len(tile), 2):
+                ours = theirs = _four(offsets, block * _BLOCK)
+                for pair in range(pairs):
+                    centres = _four(blocks, (block * pairs + pair) * _BLOCK)
+                    ours = _added(ours, centres, tile[np.uintp(point), pair])
+                    theirs = _added(theirs, centres, tile[np.uintp(point + 1), pair])
+                _advance(leaders, point, ours, block * _BLOCK)
+                _advance(leaders, point + 1, theirs, block * _BLOCK)
+        for point in range(len(tile)):
+            nearest[start + point] = _winner(leaders, point)
     return nearest

@@ -27,8 +27,11 @@ _CUE_WEIGHTS = np.array([0.43 / 0.63, 0.43 / 0.87, 0.33 / 0.72, 0.33 / 0.16, 0.3
 
 def patch_descriptors(picture: np.ndarray, kind: PatchKind) -> np.ndarray:
     """Describe the patch around each grid point, as (height // 8, width // 8, d) float32."""
-    shapes = hog(picture)
-    return shapes if kind == "hog" else np.dstack([shapes, _cues(picture) * _CUE_WEIGHTS])
+    if kind == "hog":
+        return hog(picture)
+    descriptors = hog(picture, spare=len(_CUE_WEIGHTS))
+    descriptors[..., -len(_CUE_WEIGHTS) :] = _cues(picture) * _CUE_WEIGHTS
+    return descriptors
 
 
 def _cues(picture: np.ndarray) -> np.ndarray:

@@ -78,7 +78,7 @@ def is_blank(picture: np.ndarray) -> bool:
 def content_box(picture: np.ndarray) -> Box:
     """Find the box inside any black bars, which are flat, dark, straight-edged bands on two opposite sides."""
     edges = (picture[0], picture[-1], picture[:, 0], picture[:, -1])
-    if min(edge.mean() for edge in edges) > _BAR_LEVEL:
+    if all(edge.sum(dtype=np.uint32) > _BAR_LEVEL * edge.size for edge in edges):
         return Box()
     luma = grey(picture)
     height, width = luma.shape
