@@ -105,7 +105,8 @@ def plain_script(path, centres):
         if wait <= 0:
             cv2.imencode(".jpg", small)
             (hog(grey).reshape(-1, 144) @ centres.T - np.square(centres).sum(axis=1) / 2).argmax(axis=1)
-            plain_gist(small)
+            if np.ptp(grey):
+                plain_gist(small)
             before, wait = grey, rate
         last = histogram
 

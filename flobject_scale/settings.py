@@ -41,7 +41,7 @@ class Extract(Section):
     crop_bars: bool = True
     """Crop black bars from frames and queries."""
     flow: Literal["fast", "accurate"] = "fast"
-    """Dense inverse search. `accurate` adds dense patches and variational refinement, at several times the cost."""
+    """Inverse search. `accurate` adds dense patches and variational refinement, at many times the cost."""
     keep_pairs: bool = False
     """Also store each pair's second frame and its dense flow, at about 10 times the size."""
 

@@ -22,6 +22,10 @@ _START_SECONDS = 300
 # Not SIGABRT: that is also how libraries end when an allocation fails.
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1"}
+# Frames then lie in huge pages that are used again, which makes decoding a few percent faster.
+_ALLOCATOR = {
+    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**25}:glibc.malloc.trim_threshold={2**26}"
+}
 
 
 class Readable(NamedTuple):
@@ -108,7 +112,7 @@ class Decoder:
                 [sys.executable, "-P", "-m", "flobject_scale.media.decoder_process", str(theirs.fileno())],
                 stdin=subprocess.PIPE,  # it closes when this process dies, which ends the child
                 pass_fds=[theirs.fileno()],
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env=_ALLOCATOR | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
         self._child = process, ours
         try:

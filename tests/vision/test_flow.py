@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from flobject_scale.vision.fitting import camera_motion
-from flobject_scale.vision.flow import pixel_grid
+from flobject_scale.vision.flow import grid_points, pixel_grid
 from flobject_scale.vision.motion import independent_motion, is_moving
 from flobject_scale.vision.picture import grey
 from flobject_scale.vision.tracking import grid_flow
@@ -48,3 +48,22 @@ def test_driving_down_a_street_moves_only_what_crosses_it():
     moving = np.linalg.norm(measured(first, second)[2], axis=2) > 1.5
     assert moving[21:24, 18:22].mean() > 0.8
     assert moving[:18].mean() < 0.02
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (17, 64), (250, 333)], ids=str)
+def test_any_size_gives_the_grid_of_its_whole_cells(shape):
+    picture = grey(scenery(1, *shape[::-1]))
+    np.testing.assert_array_equal(grid_flow(picture, picture), np.zeros((shape[0] // 8, shape[1] // 8, 2)))
+
+
+def test_a_large_shift_is_followed():
+    world = grey(scenery(1, 400, 300))
+    flow = grid_flow(world[20:276, 40:360], world[32:288, 15:335])
+    np.testing.assert_allclose(np.median(flow, axis=(0, 1)), [25, -12], atol=0.05)
+
+
+def test_the_camera_is_fitted_in_spite_of_an_object():
+    truth, points = np.array([[1.02, 0.01, -3], [-0.01, 1.02, 2], [2e-5, 0, 1]]), grid_points((30, 40))
+    flow = cv2.perspectiveTransform(points, truth) - points
+    flow[5:20, 5:25] += 6
+    np.testing.assert_allclose(camera_motion(flow), truth, atol=1e-3)
