@@ -18,9 +18,15 @@ def test_a_plane_is_shrunk_by_area(size):
 
 @pytest.mark.parametrize("pixels", ["yuv420p", "yuvj420p", "yuv422p", "yuv444p"])
 @pytest.mark.parametrize("matrix", ["ITU601", "ITU709"])
-def test_colours_and_grey_come_back(pixels, matrix):
+def test_colours_come_back(pixels, matrix):
     picture = scenery(1, 640, 360)
     frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(format=pixels, dst_colorspace=matrix)
     frame.colorspace = {"ITU601": 6, "ITU709": 1}[matrix]
     assert difference(picture, Renderer().render(frame, 455, 256)) < 1
-    assert difference(grey(picture), Renderer().luma(frame, 455, 256)) < 3
+
+
+@pytest.mark.parametrize("pixels", ["yuv420p", "yuvj420p"])
+def test_luma_has_the_full_range(pixels):
+    picture = scenery(1, 640, 360)
+    frame = av.VideoFrame.from_ndarray(picture, "rgb24").reformat(format=pixels)
+    assert difference(grey(picture), Renderer().luma(frame, 455, 256)) < 1
