@@ -23,7 +23,7 @@ class Forecast:
         self.begin(25, False)
 
     def begin(self, rate: float, is_used: bool) -> None:
-        self._step, self._is_used = 1 / rate, is_used
+        self._step, self.is_used = 1 / rate, is_used
         self._shot_start: float | None = None
         self._now = self._next_look = self._quiet_until = self._paused_until = self._anchor = -math.inf
         self._sizes = deque[int](maxlen=7), deque[int](maxlen=15)  # of frames that are shown last so far, and others
@@ -41,7 +41,7 @@ class Forecast:
 
     def observe(self, frame: Frame, starts_shot: bool) -> None:
         """Take note of a frame that has been judged."""
-        if not self._is_used:
+        if not self.is_used:
             return
         self._now = frame.time
         if starts_shot:

@@ -52,7 +52,8 @@ def extract_piece(
     """Return a piece's rows. `seek` and `skip` only save time."""
 
     def extracted(reader: PieceReader, forecast: Forecast) -> Extracted:
-        shots = _shots(reader, _samples(frames_in_context(reader), settings.every, forecast), settings)
+        frames = frames_in_context(reader, lambda: forecast.is_used)
+        shots = _shots(reader, _samples(frames, settings.every, forecast), settings)
         return _extracted(reader, shots, reader.end)
 
     def open_again() -> av.VideoStream:

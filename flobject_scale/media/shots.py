@@ -1,7 +1,7 @@
 """Hard cuts and repeated frames. A frame is judged only when asked, so most skipped frames are never needed."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 
@@ -30,10 +30,13 @@ _NEAR = _REACH + _LONGEST_REPEAT  # frames on each side that judging a cut may l
 _REMEMBERED = 32  # frames that have passed, whose thumbnails are kept
 
 
-def frames_in_context(frames: Iterable[Timed]) -> Iterator["Frame"]:
-    """Yield each frame, linked to its neighbours. The pictures of those that have passed are let go."""
+def frames_in_context(frames: Iterable[Timed], may_skip: Callable[[], bool] = lambda: False) -> Iterator["Frame"]:
+    """Yield each frame, linked to its neighbours. The pictures of those that have passed are let go.
+
+    `may_skip` is asked once the first frame has come. Without that, fewer are held, and decoding is faster.
+    """
     rest, passed = iter(frames), deque[Frame]()
-    frame = Frame(first, None, rest) if (first := next(rest, None)) else None
+    frame = Frame(first, None, rest, may_skip()) if (first := next(rest, None)) else None
     while frame:
         yield frame
         frame.release()
@@ -46,7 +49,8 @@ def frames_in_context(frames: Iterable[Timed]) -> Iterator["Frame"]:
 class Frame:
     """A frame among its neighbours. `next` decodes as far ahead as a judgement needs."""
 
-    def __init__(self, timed: Timed, previous: "Frame | None", rest: Iterator[Timed]) -> None:
+    def __init__(self, timed: Timed, previous: "Frame | None", rest: Iterator[Timed], may_skip: bool) -> None:
+        self._may_skip = may_skip
         self._picture, self.time, self.previous, self._rest = timed.frame, timed.time, previous, rest
         self.is_first, self.is_skipped = previous is None, isinstance(timed.frame, Skipped)
         self.since_skipped: int = 0 if self.is_skipped else previous.since_skipped + 1 if previous else _REMEMBERED
@@ -54,7 +58,7 @@ class Frame:
 
     @cached_property
     def next(self) -> "Frame | None":
-        return Frame(timed, self, self._rest) if (timed := next(self._rest, None)) else None
+        return Frame(timed, self, self._rest, self._may_skip) if (timed := next(self._rest, None)) else None
 
     @property
     def picture(self) -> av.VideoFrame:
@@ -82,23 +86,30 @@ class Frame:
         """Whether it barely changes while the frames around it do. A scene that is simply still has no repeats."""
         if not self.is_slight:
             return False
-        after, before = [*islice(self._later(), _LONGEST_REPEAT)], [*islice(self._earlier(), _LONGEST_REPEAT)]
-        sides = [side for side in (after, before) if len(side) == _LONGEST_REPEAT and not side[-1].is_first]
-        if self.since_skipped <= _LONGEST_REPEAT + 1 or any(other.is_skipped for other in after):
+        sides: Iterable[list[Frame]] = (
+            side
+            for way in (self._earlier, self._later)
+            if len(side := [*islice(way(), _LONGEST_REPEAT)]) == _LONGEST_REPEAT and not side[-1].is_first
+        )
+        if self._may_skip:  # the frames at hand may settle it
             sides = [sorted(side, key=Frame._needs_skipped) for side in sides]
-            sides.sort(key=lambda side: sum(map(Frame._needs_skipped, side)))
-        return bool(sides) and all(any(self._step < _REPEAT_SHARE * each._step for each in side) for side in sides)
+            sides = sorted(sides, key=lambda side: sum(map(Frame._needs_skipped, side)))
+        verdicts = (any(self._step < _REPEAT_SHARE * other._step for other in side) for side in sides)
+        return next(verdicts, False) and all(verdicts)
 
     @property
     def starts_shot(self) -> bool:
         """Whether a change stands out from its neighbours, is not explained by motion, and lasts."""
         if self.is_first:
             return True
-        if self._is_near_skipped() and not self._decoded_from_here()._may_hide_a_cut:
+        if self._may_skip and self._is_near_skipped() and not self._decoded_from_here()._may_hide_a_cut:
             return False
         if self.is_repeat or self._change < _MIN_CHANGE:
             return False
-        before, after = _distinct(self._earlier(), _REACH + 1)[::-1], _distinct(self._later(), _REACH)
+        before = _distinct(self._earlier(), _REACH + 1)[::-1]
+        if sum(self._change < _STANDS_OUT * other._change for other in before[1:]) > 1:
+            return False  # whatever comes after, which need not be decoded yet
+        after = _distinct(self._later(), _REACH)
         nearby = sorted(other._change for other in before[1:] + after)
         usual = nearby[-2] if len(nearby) > 1 else 0.0  # the largest may be another cut
         run = [frame.thumbnail for frame in (*before, self, *after)]
