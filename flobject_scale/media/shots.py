@@ -24,8 +24,8 @@ _UNEXPLAINED_RATIO = 2.2
 
 _ANOTHER_SCENE = 0.3  # unexplained, between frames that have no neighbours to be compared with
 
-_DOUBTFUL = 0.85  # the share of a cut's least change at which skipped frames are looked at
-_RESTLESS = 0.75  # and that at which it is better not to skip
+_DOUBTFUL = 0.9  # the share of a cut's least change at which skipped frames are looked at
+_RESTLESS = 0.6  # and that at which it is better not to skip
 _NEAR = _REACH + _LONGEST_REPEAT  # frames on each side that judging a cut may look at
 _REMEMBERED = 32  # frames that have passed, whose thumbnails are kept
 

@@ -16,10 +16,12 @@ from weakref import WeakValueDictionary
 import av
 from av.container import InputContainer
 
+from flobject_scale.media.container import frame_shape
 from flobject_scale.media.forecast import Forecast
 from flobject_scale.media.pieces import Entry
 from flobject_scale.media.track import Skipped, Track
 
+_MIN_PIXELS = 400_000  # a smaller frame is decoded in less time than it takes to make sure that it is not needed
 _AHEAD = 12  # packets whose sizes are known before one is decoded
 _BEHIND = 64  # packets for which a skipped frame can still be asked for
 _MAX_KEPT_BYTES = 32 * 2**20
@@ -44,7 +46,8 @@ class SkippingTrack(Track):
     ) -> None:
         super().__init__(container, stream, jumps)
         self._forecast, self._recall = forecast, _Recall(open_again, _RECALLED_BEFORE * self.usual_step)
-        self._can_skip = not (self.is_avi or self.is_bare or jumps) and _has_safe_skips(stream)
+        is_timed = not (self.is_avi or self.is_bare or jumps)
+        self._can_skip = is_timed and math.prod(frame_shape(stream)) >= _MIN_PIXELS and _has_safe_skips(stream)
         self._pending: list[tuple[int, int]] = []  # the time and duration of each packet that may have been skipped
         self._highest, self._last, self._run = -math.inf, 0, 0
         forecast.begin(self.rate, self._can_skip)

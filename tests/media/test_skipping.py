@@ -36,6 +36,11 @@ def extracted(data, **options):
     return [(piece.flaw, tables.table_of(piece.rows, tables.FRAMES)) for piece in pieces]
 
 
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(skipping, "_MIN_PIXELS", 0)
+
+
 @pytest.fixture
 def skipped(monkeypatch):
     """The times, in ticks, of the frames that were left out."""
