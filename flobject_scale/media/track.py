@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 from operator import attrgetter
 from typing import NamedTuple
@@ -19,8 +20,25 @@ LEAP_SECONDS = 1  # a step this long may be a false timestamp
 _MAX_READ_ERRORS = 100
 
 
+@dataclass(eq=False)
+class Skipped:
+    """Stands in for a frame that was not decoded."""
+
+    pts: int
+    duration: int
+    fill: Callable[[], None]  # sets `frame`
+    frame: av.VideoFrame | None = None
+    dts, is_corrupt = None, False
+
+    def decoded(self) -> av.VideoFrame:
+        if self.frame is None:
+            self.fill()
+        assert self.frame is not None
+        return self.frame
+
+
 class Timed(NamedTuple):
-    frame: av.VideoFrame
+    frame: av.VideoFrame  # or, from a track that skips, `Skipped`
     time: float
     duration: float
 
@@ -136,15 +154,17 @@ class Track:
         for packet in self.packets():
             from_keyframe = from_keyframe and not packet.is_keyframe
             if not from_keyframe:
-                try:
-                    yield from self._decode(_unmarked(packet) if packet.is_discard and self.jumps else packet)
-                except av.FFmpegError as error:
-                    self.rule_out_memory(error)
-                    self.errors += 1
+                yield from self._frames_of(packet)
+        yield from self._frames_of(None)
+
+    def _frames_of(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        """Return the frames that a packet releases, or with none, those that are left. A failure is counted."""
         try:
-            yield from self._decode(None)
+            return self._decode(_unmarked(packet) if self.jumps and packet and packet.is_discard else packet)
         except av.FFmpegError as error:
             self.rule_out_memory(error)
+            self.errors += packet is not None
+            return []
 
     def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         frames = self.stream.decode(packet)

@@ -72,14 +72,19 @@ def to_pixels(grid: np.ndarray, shape: tuple[int, ...], interpolation: int) -> n
 
 def is_blank(picture: np.ndarray) -> bool:
     """Whether a picture is one flat colour, noise aside."""
-    coarse = cv2.resize(grey(picture), (32, 32), interpolation=cv2.INTER_AREA)
+    luma = grey(picture)
+    across, down = max(luma.shape[1] // 2, 1), max(luma.shape[0] // 2, 1)
+    quarters = [cv2.mean(luma[y:, x:][:down, :across])[0] for y in (0, -down) for x in (0, -across)]
+    if max(quarters) - min(quarters) > 2 * _BLANK_SPREAD:  # true of most pictures, and far cheaper to see
+        return False
+    coarse = cv2.resize(luma, (32, 32), interpolation=cv2.INTER_AREA)
     return int(np.ptp(coarse)) <= _BLANK_SPREAD
 
 
 def content_box(picture: np.ndarray) -> Box:
     """Find the box inside any black bars, which are flat, dark, straight-edged bands on two opposite sides."""
     edges = (picture[0], picture[-1], picture[:, 0], picture[:, -1])
-    if min(edge.mean() for edge in edges) > _BAR_LEVEL:
+    if all(edge.sum(dtype=np.uint32) > _BAR_LEVEL * edge.size for edge in edges):
         return Box()
     luma = grey(picture)
     height, width = luma.shape
