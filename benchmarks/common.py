@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import av
 import numpy as np
@@ -90,7 +91,8 @@ def table(header, rows):
         )
 
 
-def remember_tokens(folder):
+@contextmanager
+def remember_tokens(folder, unless=False):
     """For benchmarks of quality, which show the model the same pictures again and again in this process."""
     from flobject_scale.encoders.dinov2 import Dinov2
     from flobject_scale.vision.tokens import Tokens
@@ -104,4 +106,8 @@ def remember_tokens(folder):
             np.savez(path, **compute(model, [picture], most)[0]._asdict())
         return Tokens(**np.load(path))
 
-    Dinov2.tokens = lambda model, pictures, most=0: [remembered(model, picture, most) for picture in pictures]
+    def tokens(model, pictures, most=0):
+        return [remembered(model, picture, most) for picture in pictures]
+
+    with mock.patch.object(Dinov2, "tokens", compute if unless else tokens):
+        yield

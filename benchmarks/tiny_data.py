@@ -7,6 +7,7 @@ import shutil
 # The first few files that match.
 FILES = {
     "annotations/voc100/**/*.jpg": 3,
+    "annotations/voc100/Annotations/*": 3,
     "awkward/rotation-*": 2,
     "awkward/dolbyvision-*": 1,
     "camvid/classes.txt": 1,
@@ -22,6 +23,9 @@ FILES = {
     "clips/people/lrs-*": 2,
     "clips/people/mmaction-basketball.mp4": 1,
     "clips/traffic/udacity-test_video.mp4": 1,
+    "coco100/**/*.jpg": 3,
+    "coco100/instances.json": 1,
+    "motion-masks/index.csv": 1,
     "motion-masks/videos/davis-b*": 1,
     "motion-masks/videos/ucsd-*": 3,
     "siftflow-lmo/classes.txt": 1,
@@ -37,6 +41,7 @@ LISTS = {
 # Linked whole, as lists or names choose from them.
 FOLDERS = [
     "caltech-cars/*/",
+    "ecssd/",
     "flow-gt/",
     "motion-masks/masks/",
     "presence/*-video/*/",

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flobject_scale.arguments import Name, Names, listed
 from flobject_scale.files.storage import absolute
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, MOVABLE, SHORTLIST
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, LIKELY_SCORE, MOVABLE, SHORTLIST
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store.folder import Folder
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
     from flobject_scale.media.framing import Query
     from flobject_scale.motion.prediction import Prediction
     from flobject_scale.objects.analyzer import Analysis, Analyzer
+    from flobject_scale.objects.coco_export import Exported
+    from flobject_scale.objects.discovery import Discovered
+    from flobject_scale.objects.groups import Group
     from flobject_scale.search.searcher import Hit, Searcher
     from flobject_scale.store.catalogue import Catalogue
     from flobject_scale.upkeep.compact import Compacted
@@ -81,12 +84,10 @@ class Store:
     def run(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
         """Extract, index, train and report, doing only what is missing."""
         from flobject_scale import pipeline
-        from flobject_scale.report.page import is_current
 
         with self._working(new=True) as work:
             intake = pipeline.run(work, listed(sources), listed(exclude), retry_failed)
-        if not is_current(self.folder, self.reader.state()):
-            self.progress.note(f"report: {self.report()}")
+        self._refresh_report()
         return intake
 
     def extract(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
@@ -155,6 +156,48 @@ class Store:
 
         with self._working() as work:
             return pipeline.annotate(work, task, listed(sources), every_frame, dry_run)
+
+    def discover(self, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False) -> Discovered:
+        """Find and group the objects of a frame of each shot that is not done yet. `dry_run` only estimates."""
+        from flobject_scale import pipeline
+
+        with self._working() as work:
+            discovered = pipeline.discover(work, listed(sources), every_frame, dry_run)
+        if not dry_run:
+            self._refresh_report()
+        return discovered
+
+    def groups(self) -> list[Group]:
+        """Return the groups of discovered objects, largest first."""
+        from flobject_scale.objects.groups import list_groups
+
+        return self.reader.consistently(list_groups)
+
+    def edit_groups(self, ids: int | Iterable[int], *, name: str | None = None, hidden: bool | None = None) -> None:
+        """Give groups a name, which `labels=` then takes, or leave them out of searches, exports and the report."""
+        from flobject_scale.objects.groups import edit_groups
+
+        with self._without("features.set", MOVABLE)._working(local=True) as work:
+            edit_groups(work, list(ids) if isinstance(ids, Iterable) else [ids], name, hidden)
+        self._refresh_report()
+
+    def export_objects(
+        self,
+        out: Name,
+        sources: Names = (),
+        *,
+        labels: Names = (),
+        min_score: float = LIKELY_SCORE,
+        full_size: bool = False,
+    ) -> Exported:
+        """Write the discovered objects into a folder as pictures and COCO instances, of any of `labels` if given."""
+        from flobject_scale.objects.coco_export import export_objects
+
+        write = partial(
+            export_objects, sources=listed(sources), labels=listed(labels), min_score=min_score, full_size=full_size
+        )
+        target = Folder(absolute(out), self.folder.access)
+        return self.reader.consistently(lambda now: write(now, self.settings(), target, self.progress))
 
     def compact(self) -> Compacted:
         """Join small files of frames, features, annotations and index into fewer, larger ones."""
@@ -272,7 +315,7 @@ class Store:
         return self.reader.consistently(lambda catalogue: stored_analyzer(catalogue, self.choices, model))
 
     def analyze(self, image: Query, model: str = DEFAULT_MODEL) -> Analysis:
-        """Return the objectness, topics and descriptor of a still picture. For many, keep the `analyzer`."""
+        """Return the objects, objectness, topics and descriptor of a still picture. For many, keep the `analyzer`."""
         return self.analyzer(model).analyze(image)
 
     def settings(self) -> Settings:
@@ -302,6 +345,12 @@ class Store:
         if (kept := self._labelled) is None or kept.searcher is not searcher:
             kept = self._labelled = LabelledImages(searcher)
         return kept
+
+    def _refresh_report(self) -> None:
+        from flobject_scale.report.page import is_current
+
+        if not is_current(self.folder, self.reader.state()):
+            self.progress.note(f"report: {self.report()}")
 
     def _without(self, *settings: str) -> Store:
         return replace(self, choices={name: value for name, value in self.choices.items() if name not in settings})

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,7 @@ def classify(
     root: Name | None = None,
     test: Name | None = None,
     learn_from: Name | None = None,
+    model: Analyzer | Name | None = None,
     repeats: int = 20,
     curves: bool = True,
     out: Name | None = None,
@@ -54,29 +56,39 @@ def classify(
         root: where the list's paths start, if not beside it.
         test: a second set, for cross-dataset tests.
         learn_from: a set to learn words and topics from, in place of the training pictures.
+        model: a `store.analyzer()` or a model file, whose features, words and topics are used in place of learning any.
         repeats: the number of random splits.
         curves: also vary the training size and the flow's noise.
         settings, config, quiet: as for `open_store`.
     """
     from flobject_scale.evaluation.classify import evaluate_classify
     from flobject_scale.evaluation.labelled import Reading, read_labelled
+    from flobject_scale.objects.analyzer import Analyzer, load_model
 
     require_at_least(1, repeats=repeats)
     chosen, progress = Settings.of(choices_from(config, settings or {})), Progress(quiet)
+    if model and learn_from:
+        raise UsageError("give --model or --learn-from, not both")
+    if analyzer := model if isinstance(model, Analyzer | None) else load_model(model):
+        chosen = chosen.model_copy(update={"features": analyzer.settings.features})
     labelled = read_labelled(os.fspath(data), Reading(group, crop, grey, _text(root)), chosen, progress)
     other, teacher = (
         read_labelled(os.fspath(name), Reading(group, crop, grey, optional=True), chosen, progress) if name else None
         for name in (test, learn_from)
     )
-    tables = evaluate_classify(labelled, chosen, progress, other=other, teacher=teacher, repeats=repeats, curves=curves)
+    tables = evaluate_classify(
+        labelled, chosen, progress, other=other, teacher=teacher, analyzer=analyzer, repeats=repeats, curves=curves
+    )
     return {table.name: _saved(table, out, chosen) for table in tables}
 
 
 def objectness(
     sources: Names,
     *,
-    masks: Name,
     model: Analyzer | Name,
+    masks: Name | None = None,
+    annotations: Name | None = None,
+    only: Name | None = None,
     foreground: Collection[int] = (255,),
     ignore: Collection[int] = (),
     frames: int = 20,
@@ -84,31 +96,46 @@ def objectness(
     out: Name | None = None,
     quiet: bool = False,
 ) -> Table:
-    """Score a model's objectness against masks, by ROC AUC and IoU.
+    """Score a model against masks or annotations: by CorLoc and class-agnostic AP50, and for masks ROC AUC and IoU.
 
     Args:
         sources: images or videos, or folders of them.
         masks: a folder with STEM.png for an image, and STEM/NUMBER.png for a video's frames.
+        annotations: in place of masks, boxes or outlines in any format that `import_labels` reads.
+        only: a file that names the annotated images to take.
         model: a `store.analyzer()`, or a model file.
         foreground: the mask values that mean an object.
         ignore: mask values that count as neither object nor background.
         frames: evenly spaced frames to take from each video.
         threshold: the objectness above which a pixel is an object's; by default that of `analyze`.
     """
+    from flobject_scale.evaluation.annotated import annotated_pictures
+    from flobject_scale.evaluation.localisation import evaluate_boxes
     from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures
+    from flobject_scale.labels.formats.sets import AnnotatedSet
     from flobject_scale.objects.analyzer import Analyzer, load_model
     from flobject_scale.objects.segmentation import THRESHOLD
 
     require_at_least(1, frames=frames)
     if threshold is not None and not 0 <= threshold <= 1:
         raise UsageError(f"threshold cannot be {threshold}; give a value from 0 to 1")
-    analyzer = model if isinstance(model, Analyzer) else load_model(model)
+    analyzer, threshold = (
+        model if isinstance(model, Analyzer) else load_model(model),
+        THRESHOLD if threshold is None else threshold,
+    )
+    analyze = partial(analyzer.analyze, threshold=threshold)
+    if annotations and not masks and len(listed(sources)) == 1:
+        given = AnnotatedSet(os.fspath(annotations), *listed(sources), only=_text(only))
+        pictures = (each[1:] for each in annotated_pictures(given, {}, analyzer.settings, Progress(quiet)))
+        return _saved(evaluate_boxes(analyze, pictures), out, analyzer.settings)
+    if annotations or only or not masks:
+        raise UsageError("give --masks, or else --annotations and one folder of images")
     table = evaluate_objectness(
-        lambda picture: analyzer.analyze(picture).objectness,
+        analyze,
         masked_pictures(listed(sources), os.fspath(masks), analyzer.settings, Progress(quiet), frames=frames),
         foreground=foreground,
         ignore=ignore,
-        threshold=THRESHOLD if threshold is None else threshold,
+        threshold=threshold,
     )
     return _saved(table, out, analyzer.settings)
 

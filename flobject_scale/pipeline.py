@@ -9,9 +9,9 @@ from flobject_scale.encoders.encoding import drop_recipes, encode_frames
 from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
 from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.frame_results import forget_results
 from flobject_scale.ingest.extract import Intake, extract_frames
 from flobject_scale.ingest.rewriting import drop_frames
-from flobject_scale.labels.annotation_files import forget_annotations
 from flobject_scale.labels.detector import train_detector
 from flobject_scale.labels.label_rows import current_detector, forget_labels, hand_on_labels
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.formats.sets import AnnotatedSet
     from flobject_scale.labels.importing import Imported
+    from flobject_scale.objects.discovery import Discovered
 
 
 class Derived(NamedTuple):
@@ -50,7 +51,7 @@ DERIVED = (
     Derived("labelled index", ("indexes",), index_labelled),
     Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
     Derived("detector", ("tokens",), train_detector),
-    Derived("annotations", (), lambda work: None, forget_annotations),  # only `annotate` makes them
+    Derived("results", (), lambda work: None, forget_results),  # only `annotate` and `discover` make them
 )
 SEARCHABLE = ("indexes", "labelled index", "detector")
 
@@ -140,6 +141,16 @@ def annotate(work: Work, task: str, sources: Sequence[str], every_frame: bool, d
             raise UsageError("the store has yet to learn from its labels with these features; run `flobject index`")
         index(work)
     return annotate(work, task, sources, every_frame=every_frame, dry_run=dry_run)
+
+
+def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: bool) -> "Discovered":
+    from flobject_scale.objects.discovery import discover
+
+    _need_frames(work)
+    if not dry_run:
+        update(work, "features")
+        train_model(work, is_needed=True)
+    return discover(work, sources, every_frame=every_frame, dry_run=dry_run)
 
 
 def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 app = Typer()
 
-_BATCH = ("run", "extract", "train", "index", "vocabulary", "compact", "import-labels", "annotate")
+_BATCH = ("run", "extract", "train", "index", "vocabulary", "compact", "import-labels", "annotate", "discover")
 
 
 @app.command()

@@ -52,6 +52,7 @@ def classify(
     root: Annotated[str | None, Option(metavar="DIR", help="Where DATA's paths start, if not beside it.")] = None,
     test: Annotated[str | None, Option(metavar="DATA", help="A second set, for cross-dataset tests.")] = None,
     learn_from: Annotated[str | None, Option(metavar="DATA", help="Learn words and topics from this set.")] = None,
+    model: Annotated[str | None, Option(metavar="FILE.npz", help="Take words and topics from this model.")] = None,
     repeats: Annotated[int, Option(min=1, help="Random splits.")] = 20,
     curves: Annotated[bool, Option(help="Also vary the training size and the flow's noise.")] = True,
     out: Out = None,
@@ -68,6 +69,7 @@ def classify(
         root=root,
         test=test,
         learn_from=learn_from,
+        model=model,
         repeats=repeats,
         curves=curves,
         settings=settings.flat(),
@@ -80,7 +82,13 @@ def classify(
 def objectness(
     analyzer: "Analyzer",
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Images or videos, or folders of them.")],
-    masks: Annotated[str, Option(metavar="DIR", help="STEM.png for an image; STEM/NUMBER.png for a video's frames.")],
+    masks: Annotated[
+        str | None, Option(metavar="DIR", help="STEM.png for an image; STEM/NUMBER.png for a video's frames.")
+    ] = None,
+    annotations: Annotated[
+        str | None, Option(metavar="PATH", help="In place of masks: COCO, VOC or LabelMe files.")
+    ] = None,
+    only: Only = None,
     foreground: Annotated[str, Option(metavar="N,N", help="The values that mean an object.")] = "255",
     ignore: Annotated[str, Option(metavar="N,N", help="Values that count as neither.")] = "",
     frames: Annotated[int, Option(min=1, help="Evenly spaced frames to take from each video.")] = 20,
@@ -88,12 +96,14 @@ def objectness(
     out: Out = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model's objectness against masks."""
+    """Score a model's objectness, masks and boxes against true ones."""
     from flobject_scale import evaluate
 
     table = evaluate.objectness(
         sources,
         masks=masks,
+        annotations=annotations,
+        only=only,
         model=analyzer,
         foreground=_numbers(foreground),
         ignore=_numbers(ignore),

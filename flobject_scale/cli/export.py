@@ -1,12 +1,14 @@
 """`flobject export`."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, Typer
+from typer import Option, Typer
 
-from flobject_scale.cli.options import AsJson, ModelName, with_store
+from flobject_scale.cli.options import AsJson, Labels, ModelName, SomeSources, with_store
 from flobject_scale.cli.search import Queries, Search, with_search
 from flobject_scale.cli.show import each_input, out_file, show
+from flobject_scale.names import LIKELY_SCORE
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -38,14 +40,32 @@ def hits(
 def pairs(
     store: "Store",
     out: Annotated[str, Option(metavar="DIR", help="For a folder of each source's pairs, and pairs.csv.")],
-    sources: Annotated[
-        list[str] | None, Argument(metavar="[SOURCE...]", help="Only these files, folders or globs.")
-    ] = None,
+    sources: SomeSources = None,
     as_json: AsJson = False,
 ) -> None:
     """Save frame pairs and their dense flow. The store needs extract.keep_pairs."""
     count = store.export_pairs(out, sources or ())
     show({"pairs": count, "folder": out}, [f"wrote {count:,} pairs to {out}"], as_json)
+
+
+@app.command()
+@with_store
+def objects(
+    store: "Store",
+    out: Annotated[str, Option(metavar="DIR", help="For images/ and instances.json.")],
+    sources: SomeSources = None,
+    label: Labels = None,
+    min_score: Annotated[float, Option(min=0, max=1, help="Leave out objects that score less.")] = LIKELY_SCORE,
+    full_size: Annotated[bool, Option("--full-size", help="Take the pictures from the sources.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Save the discovered objects as pictures and COCO instances."""
+    done = store.export_objects(out, sources or (), labels=label or (), min_score=min_score, full_size=full_size)
+    show(
+        asdict(done) | {"folder": out},
+        [f"wrote {done.objects:,} objects in {done.images:,} pictures to {out}"],
+        as_json,
+    )
 
 
 @app.command()

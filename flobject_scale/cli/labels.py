@@ -9,10 +9,13 @@ from flobject_scale.cli.options import (
     Annotations,
     AsJson,
     ClassList,
+    DryRun,
+    EveryFrame,
     ImageFolder,
     Images,
     Labels,
     Only,
+    SomeSources,
     Synonyms,
     with_store,
     with_store_and_workers,
@@ -48,12 +51,10 @@ def import_labels(
 @with_store_and_workers
 def annotate(
     store: "Store",
-    sources: Annotated[
-        list[str] | None, Argument(metavar="[SOURCE...]", help="Only these files, folders or globs.")
-    ] = None,
+    sources: SomeSources = None,
     task: Annotated[Task, Option(help="Classes by their share of each frame, or boxes.")] = "parse",
-    every_frame: Annotated[bool, Option("--every-frame", help="In place of one frame a shot.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the time.")] = False,
+    every_frame: EveryFrame = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Label the corpus from the labelled images."""
@@ -81,7 +82,7 @@ def labels(
     counts = store.labels()
     cells = [
         ("id", "images", "objects", "shots", "class"),
-        *((c.id, c.images, c.objects, c.shots, c.label) for c in counts),
+        *(("" if c.id is None else c.id, c.images, c.objects, c.shots, c.label) for c in counts),
     ]
     show({"classes": list(map(asdict, counts))}, ["{:>5}{:>9}{:>9}{:>9}  {}".format(*row) for row in cells], as_json)
 

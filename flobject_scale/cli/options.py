@@ -22,6 +22,9 @@ Command = Callable[..., None]
 Sources = Annotated[
     list[str], Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// prefixes or CSV lists.")
 ]
+SomeSources = Annotated[list[str] | None, Argument(metavar="[SOURCE...]", help="Only these files, folders or globs.")]
+EveryFrame = Annotated[bool, Option("--every-frame", help="In place of one frame a shot.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only estimate the time.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Skip the files and folders that match.")]
 AsJson = Annotated[bool, Option("--json", help="Print results as JSON, one object a line.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings from a file.")]

@@ -61,15 +61,14 @@ def spread_sample(work: Work, eligible: Eligible, limit: int) -> Sample:
     scans = (_Scan(work.folder, run, eligible, quota) for run in runs)
     candidates = pa.concat_tables(work.pool.map(_scan, scans))
     hashes = candidates["content_hash"].to_numpy()
-    ranks = _ranks(candidates)
-    chosen = np.lexsort((hashes, ranks))[:limit]
+    candidates = candidates.append_column("rank", [_ranks(candidates)])
+    chosen = np.lexsort((hashes, candidates["rank"].to_numpy()))[:limit]
     chosen = chosen[np.argsort(hashes[chosen])]
     used, shard = np.unique(candidates["shard"].to_numpy()[chosen], return_inverse=True)
     return Sample(
         [shards[number] for number in used],
         shard,
-        *(candidates[name].to_numpy()[chosen] for name in ("row", "tokens", "content_hash")),
-        ranks[chosen],
+        *(candidates[name].to_numpy()[chosen] for name in ("row", "tokens", "content_hash", "rank")),
     )
 
 

@@ -15,6 +15,7 @@ from flobject_scale.media.framing import Framing, framed, query_picture, read_pi
 from flobject_scale.media.images import upright_size
 from flobject_scale.media.rows import row_of
 from flobject_scale.progress import Progress
+from flobject_scale.settings import Settings
 from flobject_scale.store.label_tables import Labels
 from flobject_scale.vision.picture import Box
 
@@ -28,10 +29,20 @@ class Case(NamedTuple):
 
 def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> Iterator[Case]:
     settings = labelled.settings
-    classes, listing = (
-        given.classes_from(labelled.state.classes, settings.source),
-        list_inputs([given.images], settings.source).inputs,
-    )
+    for image, whole, truth in annotated_pictures(given, labelled.state.classes, settings, progress):
+        try:
+            content = row_of(query_picture(image, settings), Box(), None, None, settings.extract)["content_hash"]
+        except BadInputError as error:
+            progress.note(f"skipped {error}")
+        else:
+            yield Case(*framed(whole, settings), truth, labelled.twins(image, content))
+
+
+def annotated_pictures(
+    given: AnnotatedSet, known: dict[str, int], settings: Settings, progress: Progress
+) -> Iterator[tuple[str, np.ndarray, Labels]]:
+    """Yield each usable image's name, picture and truth."""
+    classes, listing = given.classes_from(known, settings.source), list_inputs([given.images], settings.source).inputs
 
     def complain(line: str) -> None:
         progress.note(f"skipped {line}")
@@ -50,12 +61,11 @@ def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> 
                     (len(whole), whole.shape[1]),
                 )
                 truth = place(annotation, canvas, classes, complain)
-                content = row_of(query_picture(image, settings), Box(), None, None, settings.extract)["content_hash"]
             except (BadInputError, MissingInputError) as error:
                 complain(f"{annotation.origin}: {error}")
             else:
                 usable += 1
-                yield Case(*framed(whole, settings), truth, labelled.twins(image, content))
+                yield image, whole, truth
             advance(1)
     if not usable:
         raise FlobjectError(f"no annotation in {given.annotations} fits an image in {given.images}; check both paths")

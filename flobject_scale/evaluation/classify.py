@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import product, zip_longest
 from typing import Any, get_args
 
 import joblib
 import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.encoders.feature_sets import patches_of
+from flobject_scale.encoders.feature_sets import patches_of, tokens_of_each
 from flobject_scale.encoders.vocabulary import vocabulary_of
 from flobject_scale.errors import UsageError
 from flobject_scale.evaluation.classifiers import CLASSIFIERS, predictions
@@ -24,9 +24,11 @@ from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.descriptors import Norm, normalised
 from flobject_scale.flda.fit import fit_flda
 from flobject_scale.flda.model import Model
+from flobject_scale.objects.analyzer import Analyzer, Described
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.vision.gist import gist
+from flobject_scale.vision.tokens import Tokens, unit
 
 NORMS: tuple[Norm, ...] = get_args(Norm)
 _METHODS = {"LDA": "lda", "FLDA": "symmetric", "anchored FLDA": "anchored"}
@@ -45,8 +47,26 @@ class _Set:
     settings: Settings
 
     @cached_property
+    def tokens(self) -> list[Tokens]:
+        return tokens_of_each(self.data.pictures, self.settings) if self.settings.features.is_learned else []
+
+    @cached_property
     def patches(self) -> list[np.ndarray]:
-        return [patches_of(picture, self.settings).astype(np.float16) for picture in self.data.pictures]
+        pairs = zip_longest(self.data.pictures, self.tokens)
+        return [patches_of(picture, self.settings, tokens).astype(np.float16) for picture, tokens in pairs]
+
+    def token_blocks(self, words: list[np.ndarray], analyzer: Analyzer | None) -> dict[str, np.ndarray]:
+        """Return the mean token and, with a model, that mean weighted by the square of each patch's score."""
+        weights = {"mean token": [np.ones(each.grid.shape[:2]) for each in self.tokens]} if self.tokens else {}
+        if analyzer and self.tokens:
+            scores = map(analyzer.patch_scores, map(Described, self.data.pictures, words, self.tokens))
+            weights["object-weighted token"] = [np.square(each.clip(0)) + 1e-9 for each in scores]
+        means = {
+            name: np.array([unit(np.tensordot(w, t.patches())) for w, t in zip(own, self.tokens, strict=True)])
+            for name, own in weights.items()
+        }
+        # The intersection kernel takes no negative value, so each sign has its own half.
+        return {name: np.hstack([each, -each]).clip(0)[:, None] for name, each in means.items()}
 
     @cached_property
     def gists(self) -> dict[str, np.ndarray]:
@@ -79,36 +99,41 @@ def evaluate_classify(
     *,
     other: Labelled | None = None,
     teacher: Labelled | None = None,
+    analyzer: Analyzer | None = None,
     repeats: int = 20,
     curves: bool = True,
 ) -> list[Table]:
-    """Return the tables of accuracy, with cross-dataset tests on `other`. Words and topics may come from `teacher`."""
+    """Return the tables of accuracy, with cross-dataset tests on `other`. Words and topics may be learnt from
+    `teacher`, or be those of `analyzer`.
+    """
     if other and set(other.labels) != set(data.labels):
         raise UsageError(f"{other.name} and {data.name} have different classes; give them the same labels")
     for shared in teacher.paths & (data.paths | (other.paths if other else set())) if teacher else ():
         raise UsageError(f"{shared} would be both learnt from and tested on; give --learn-from other pictures")
     sets = [_Set(each, settings) for each in (data, other) if each]
     source = _Set(teacher, settings) if teacher else sets[0]
-    if all(motion is None for motion in source.data.motion):
-        progress.note("no picture has a next_image, so the FLDA rows are left out; --learn-from names a set with pairs")
+    if not analyzer and all(motion is None for motion in source.data.motion):
+        progress.note("no picture has a next_image, so the FLDA rows are left out; give --learn-from or --model")
 
     scores: dict[tuple[Any, ...], list[float]] = defaultdict(list)
     with one_thread(), ThreadPoolExecutor(min(joblib.cpu_count(), 8)) as threads:
         list(threads.map(lambda each: (each.patches, each.gists), sets))
         with progress.task("classify", repeats, "repeats") as advance:
-            for found in threads.map(lambda repeat: _repeat(sets, source, repeat, curves), range(repeats)):
+            for found in threads.map(lambda repeat: _repeat(sets, source, analyzer, repeat, curves), range(repeats)):
                 for key, value in found.items():
                     scores[key].append(value)
                 advance(1)
     return list(_tables(scores))
 
 
-def _repeat(sets: list[_Set], source: _Set, repeat: int, curves: bool) -> Scores:
+def _repeat(sets: list[_Set], source: _Set, analyzer: Analyzer | None, repeat: int, curves: bool) -> Scores:
     settings, splits = source.settings, [each.split(repeat) for each in sets]
     learning = splits[0][0] if source is sets[0] else np.arange(len(source.patches))
     features = settings.features.model_copy(update={"seed": settings.features.seed + repeat})
-    vocabulary = vocabulary_of(
-        enumerate(source.patches[i].astype(np.float32) for i in learning), len(learning), features
+    vocabulary = (
+        analyzer.vocabulary
+        if analyzer
+        else vocabulary_of(enumerate(source.patches[i].astype(np.float32) for i in learning), len(learning), features)
     )
     words = [[vocabulary.words(grid) for grid in each.patches] for each in sets]
     taught = [words[0][i] if source is sets[0] else vocabulary.words(source.patches[i]) for i in learning]
@@ -128,9 +153,16 @@ def _repeat(sets: list[_Set], source: _Set, repeat: int, curves: bool) -> Scores
             **options,
         )
 
-    has_flow = any(field is not None for field in motion)
+    has_flow = not analyzer and any(field is not None for field in motion)
     models = {name: fit(method) for name, method in _METHODS.items() if has_flow or method == "lda"}
-    blocks = [_blocks(grids, len(vocabulary), models) | each.gists for grids, each in zip(words, sets, strict=True)]
+    if analyzer:
+        models["anchored FLDA" if analyzer.model.priors.is_object.any() else "FLDA"] = analyzer.model
+    elif has_flow:
+        analyzer = Analyzer(models["anchored FLDA"], vocabulary, settings)
+    blocks = [
+        _blocks(grids, len(vocabulary), models) | each.gists | each.token_blocks(grids, analyzer)
+        for grids, each in zip(words, sets, strict=True)
+    ]
     labels, (train, test) = sets[0].data.labels, splits[0]
 
     def accuracies(

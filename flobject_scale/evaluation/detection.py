@@ -1,16 +1,13 @@
 """Detection against annotations, by pycocotools."""
 
-import io
 from collections.abc import Iterable, Sequence
-from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
 
 from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.annotated import Case
+from flobject_scale.evaluation.average_precision import box_record, precisions
 from flobject_scale.evaluation.results import Plot, Table
 from flobject_scale.labels import answers
 from flobject_scale.labels.labelled_images import LabelledImages
@@ -30,13 +27,13 @@ def evaluate_detect(
     for image, (picture, framing, truth, twins) in enumerate(cases):
         for each in truth.objects:
             ignored = min(each.box[2:]) < min_side or "difficult" in each.flags
-            truths.append(_record(image, each.id, each.box, ignored) | {"iscrowd": "crowd" in each.flags})
+            truths.append(box_record(image, each.id, each.box, ignored) | {"iscrowd": "crowd" in each.flags})
         for mode, records in guesses.items():
             found, share = answers.detect(
                 labelled, picture, framing, mode.split(",")[0], twins, prune=mode != _UNPRUNED
             )
             records += [
-                _record(image, ids[each.label], each.box) | {"score": each.score}
+                box_record(image, ids[each.label], each.box) | {"score": each.score}
                 for each in found
                 if each.label in (wanted or ids)
             ]
@@ -53,7 +50,7 @@ def evaluate_detect(
         )
     images = len(shares[_UNPRUNED])
     curves = {
-        mode: _precisions(truths, records, images, [ids[name] for name in names]) for mode, records in guesses.items()
+        mode: precisions(truths, records, images, [ids[name] for name in names]) for mode, records in guesses.items()
     }
     rows: list[dict[str, object]] = [
         {"class": name, "boxes": counts[name], **{mode: 100 * float(curves[mode][n].mean()) for mode in guesses}}
@@ -75,30 +72,3 @@ def evaluate_detect(
         for n, name in enumerate(names)
     ]
     return Table("detect", "average precision at IoU 0.5, %", rows, plots)
-
-
-def _record(image: int, class_id: int, box: Sequence[float], ignored: bool = False) -> dict[str, Any]:
-    """Return a COCO annotation. An ignored one gets an area outside the range that pycocotools is asked for."""
-    return {"image_id": image, "category_id": class_id, "bbox": list(box), "area": -1 if ignored else box[2] * box[3]}
-
-
-def _precisions(truths: list[dict[str, Any]], guesses: list[dict[str, Any]], images: int, ids: list[int]) -> np.ndarray:
-    """Return the precision at each level of recall, (classes, 101)."""
-
-    def coco(records: list[dict[str, Any]]) -> COCO:
-        result = COCO()
-        result.dataset = {
-            "images": [{"id": number} for number in range(images)],
-            "categories": [{"id": class_id} for class_id in ids],
-            "annotations": [record | {"id": number} for number, record in enumerate(records, 1)],
-        }
-        result.createIndex()
-        return result
-
-    with redirect_stdout(io.StringIO()):
-        judge = COCOeval(coco(truths), coco(guesses), "bbox")
-        judge.params.iouThrs, judge.params.maxDets = np.array([0.5]), [100]
-        judge.params.areaRng, judge.params.areaRngLbl = [[0, np.inf]], ["all"]
-        judge.evaluate()
-        judge.accumulate()
-    return judge.eval["precision"][0, :, :, 0, 0].T[[list(judge.params.catIds).index(class_id) for class_id in ids]]

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError
+from flobject_scale.evaluation.localisation import Boxes, box_scores
 from flobject_scale.evaluation.results import Table
 from flobject_scale.files.storage import Blocks, Info, absolute
 from flobject_scale.ingest.inputs import list_images, list_inputs
@@ -17,12 +18,14 @@ from flobject_scale.media.images import decode_grey_mask
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.timeline import PieceReader
+from flobject_scale.objects.analyzer import Analysis
 from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import resized
 
 _LEVELS = 4096  # objectness is ranked in this many steps
+_SPECK = 0.05
 
 
 class MaskedPicture(NamedTuple):
@@ -57,26 +60,35 @@ def masked_pictures(
 
 
 def evaluate_objectness(
-    objectness: Callable[[np.ndarray], np.ndarray],
+    analyze: Callable[[np.ndarray], Analysis],
     pictures: Iterable[MaskedPicture],
     *,
     foreground: Collection[int] = (255,),
     ignore: Collection[int] = (),
     threshold: float = THRESHOLD,
 ) -> Table:
-    """Tabulate ROC AUC and IoU by frame, averaged by group and over groups. Frames need object and background."""
-    scores = defaultdict(list)
+    """Tabulate ROC AUC and IoU by frame, and boxes against the masks' connected regions, by group and over groups.
+
+    A frame counts if it has both object and background.
+    """
+    scores, boxes = defaultdict(list), defaultdict(list)
     for group, picture, mask in pictures:
-        counted = ~np.isin(mask, list(ignore))
-        is_object = np.isin(mask, list(foreground))[counted]
-        if is_object.any() and not is_object.all():
-            values = resized(objectness(picture), mask.shape[1], mask.shape[0], cv2.INTER_LINEAR)[counted]
+        counted, is_object = ~np.isin(mask, list(ignore)), np.isin(mask, list(foreground))
+        if (truth := is_object[counted]).any() and not truth.all():
+            analysis = analyze(picture)
+            values = resized(analysis.objectness, mask.shape[1], mask.shape[0], cv2.INTER_LINEAR)[counted]
             above = values > threshold
-            scores[group].append((roc_auc(values, is_object), (above & is_object).sum() / (above | is_object).sum()))
+            scores[group].append((roc_auc(values, truth), (above & truth).sum() / (above | truth).sum()))
+            boxes[group].append(Boxes(analysis.objects, _regions(is_object) * picture.shape[1] / mask.shape[1]))
     if not scores:
         raise FlobjectError("no picture has a mask with both object and background; check --masks and --foreground")
-    rows = [_row(group, len(found), found) for group, found in scores.items()]
-    mean = _row("mean", sum(map(len, scores.values())), [np.mean(found, axis=0) for found in scores.values()])
+    figures = {
+        group: dict(zip(("AUC", "IoU"), np.mean(found, axis=0).tolist(), strict=True)) | box_scores(boxes[group])
+        for group, found in scores.items()
+    }
+    rows = [{"group": group, "frames": len(scores[group]), **own} for group, own in figures.items()]
+    means = {name: float(np.mean([own[name] for own in figures.values()])) for name in next(iter(figures.values()))}
+    mean = {"group": "mean", "frames": sum(map(len, scores.values())), **means}
     return Table("objectness", f"objectness against masks (IoU at {threshold:g})", [*rows, mean])
 
 
@@ -89,9 +101,10 @@ def roc_auc(values: np.ndarray, is_object: np.ndarray) -> float:
     return float(objects @ (np.cumsum(others) - others / 2))
 
 
-def _row(group: str, frames: int, scores: Sequence[Sequence[float]]) -> dict[str, object]:
-    auc, iou = np.mean(scores, axis=0).tolist()
-    return {"group": group, "frames": frames, "AUC": auc, "IoU": iou}
+def _regions(is_object: np.ndarray) -> np.ndarray:
+    """Return the boxes of a mask's connected regions, but for specks beside its largest."""
+    stats = cv2.connectedComponentsWithStats(is_object.view(np.uint8))[2][1:]
+    return stats[stats[:, cv2.CC_STAT_AREA] >= _SPECK * stats[:, cv2.CC_STAT_AREA].max(), :4]
 
 
 def _stem(uri: str) -> str:

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,8 +14,8 @@ import pyarrow as pa
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.errors import UsageError
+from flobject_scale.frame_results import due_frames, forget_results, merge_results
 from flobject_scale.labels import answers
-from flobject_scale.labels.annotation_files import annotated_frames, forget_annotations, merge_annotations
 from flobject_scale.labels.label_rows import labels_recipe
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.media import jpeg
@@ -26,14 +26,13 @@ from flobject_scale.search.searcher import Searcher
 from flobject_scale.settings import Settings
 from flobject_scale.store import log, tables
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import Shard, Source, source_id_of
+from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.label_tables import ANNOTATIONS
 from flobject_scale.vision.picture import Box
 
 MIN_SHARE = 0.01  # of a frame, for `parse` to say that a class is there
 _KEPT_SCORE = 0.05
-_FRAMES_A_TASK = 32
 _PLACE = ANNOTATIONS.names[:5]
 
 
@@ -64,7 +63,7 @@ def annotate(
     known = set(labelled.table["source_id"].to_pylist())
     wanted = [source for source in work.catalogue.chosen_sources(sources) if source.source_id not in known]
     current = [file for file in work.state.of_kind(place) if file.recipe == recipe]
-    due = list(_due(work, wanted, annotated_frames(work, wanted, current), every_frame))
+    due = due_frames(work, wanted, current, every_frame=every_frame)
     frames = sum(len(rows) for _, rows in due)
     if not frames:
         return Annotated(0, 0.0)
@@ -77,32 +76,18 @@ def annotate(
     work.progress.note(f"annotate: {frames:,} frames, about {timedelta(seconds=round(seconds))} on one core")
     if not dry_run:
         with work.writer.transaction():  # results from earlier labels go only where they are about to be replaced
-            forget_annotations(work, wanted, [file for file in work.state.of_kind(place) if file.recipe != recipe])
+            forget_results(work, wanted, [file for file in work.state.of_kind(place) if file.recipe != recipe])
         queue = deque(
-            _Task(work.outbox, work.settings, task, recipe, shard, rows[start : start + _FRAMES_A_TASK])
-            for shard, rows in due
-            for start in range(0, len(rows), _FRAMES_A_TASK)
+            _Task(work.outbox, work.settings, task, recipe, *part) for each in due for part in each.in_tasks()
         )
+        work.pool.expect(seconds)
         gpus = work.pool.on_gpus() if work.settings.features.is_learned else nullcontext()
         with gpus, work.progress.task("annotate", frames, "frames") as advance:
             for files in work.pool.waves(_annotate, queue):
                 work.commit(files)
                 advance(sum(file.counts["rows"] for file in files))
-        merge_annotations(work)
+        merge_results(work)
     return Annotated(frames, round(seconds, 1))
-
-
-def _due(work: Work, sources: list[Source], done: set[str], every_frame: bool) -> Iterator[tuple[Shard, list[int]]]:
-    """Yield the rows of each shot's middle frame, or of all of them, that are not done."""
-    for shard, table in work.catalogue.rows_of(sources, ["shot_start", "blank"]):
-        shots: dict[tuple[str, float], list[tuple[int, str]]] = {}
-        for row in table.to_pylist():
-            if not row["blank"]:
-                shot = source_id_of(row["frame_id"]), row["shot_start"]
-                shots.setdefault(shot, []).append((row["row"], row["frame_id"]))
-        chosen = (frame for shot in shots.values() for frame in (shot if every_frame else [shot[len(shot) // 2]]))
-        if rows := sorted(number for number, frame_id in chosen if frame_id not in done):
-            yield shard, rows
 
 
 @lru_cache(maxsize=1)

@@ -16,6 +16,7 @@ from flobject_scale.names import CONTEXTS
 from flobject_scale.search.searcher import Hit
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.label_tables import annotated_labels, known_classes, labelled_images, shots_with
+from flobject_scale.store.object_tables import group_names
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,10 @@ def detect(
 @dataclass(frozen=True)
 class ClassCount:
     label: str
-    id: int
+    id: int | None  # none for a name that only a group of discovered objects has
     images: int  # labelled images that have it
     objects: int
-    shots: int  # in which `annotate` found it
+    shots: int  # in which `annotate` or `discover` found it
 
 
 def class_counts(catalogue: Catalogue) -> list[ClassCount]:
@@ -96,7 +97,7 @@ def class_counts(catalogue: Catalogue) -> list[ClassCount]:
     objects = Counter(pc.struct_field(pc.list_flatten(table["objects"]), "label").to_pylist())
     found = annotated_labels(catalogue).group_by(["source_id", "shot_start", "label"]).aggregate([])
     shots = Counter(found["label"].to_pylist())
-    classes = catalogue.state.classes
+    classes = dict.fromkeys(group_names(catalogue).values()) | catalogue.state.classes
     counts = [ClassCount(name, i, images[name], objects[name], shots[name]) for name, i in classes.items()]
     return sorted(counts, key=lambda count: (-count.images, count.label))
 

@@ -41,7 +41,7 @@ class DetectionWriter:
     """Writes STEM.boxes.jpg for each image, and at the end all detections in COCO's results format."""
 
     def __init__(self, folder: Folder, classes: Iterable[ClassCount]) -> None:
-        self._folder, self._ids = folder, {each.label: each.id for each in classes}
+        self._folder, self._ids = folder, {each.label: each.id for each in classes if each.id is not None}
         self._results: list[dict[str, Any]] = []
 
     def add(self, stem: str, picture: np.ndarray, found: list[Detected], drawn: list[Detected]) -> None:

@@ -14,6 +14,8 @@ from functools import cache
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.media.pieces import Extracted, Piece
 from flobject_scale.settings import Extract
@@ -54,6 +56,10 @@ class Decoder:
 
     def excerpt(self, video: Readable, start: float, end: float) -> bytes:
         return self._ask("excerpt", [video], start, end)
+
+    def frames(self, video: Readable, times: Sequence[float]) -> list[np.ndarray]:
+        """Return the frames of these times, as a player shows them."""
+        return self._ask("frames", [video], times)
 
     def close(self) -> None:
         if self._child:

@@ -17,7 +17,7 @@ import numpy as np
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import RangeFile
 from flobject_scale.media import images
-from flobject_scale.media.excerpt import excerpt
+from flobject_scale.media.excerpt import excerpt, frames_at
 from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Extracted
 from flobject_scale.media.render import Renderer
@@ -58,6 +58,8 @@ class _Parent:
         if job == "excerpt":
             start, end = arguments
             return excerpt(files[0], start, end, self.show_life)
+        if job == "frames":
+            return frames_at(files[0], arguments[0], self.show_life)
         if max(sizes) > images.MAX_BYTES:
             raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
         return _extract_still(files, *arguments)

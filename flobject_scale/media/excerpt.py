@@ -1,6 +1,6 @@
-"""A part of any video, as an MP4 that a browser plays."""
+"""Parts of any video: single frames, and an MP4 that a browser plays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -11,6 +11,18 @@ from flobject_scale.media.render import Renderer, display_shape
 from flobject_scale.media.timeline import PieceReader, survey
 
 _LONG_SIDE, _RATE = 640, 25
+
+
+def frames_at(file: IO[bytes], times: Sequence[float], on_frame: Callable[[], None]) -> list[np.ndarray]:
+    """Return the frame of each time, as RGB at the size that a player shows."""
+    pieces, renderer, pictures = survey(file), Renderer(), []
+    for time in times:
+        piece = next(piece for piece in pieces if time < piece.span[1])
+        reader = PieceReader(file, piece, on_frame, span=(time, piece.span[1]))
+        if not (timed := next(iter(reader), None)):
+            raise BadInputError(f"it has no frame at {time:.2f} s")
+        pictures.append(renderer.render(timed.frame, *map(round, display_shape(timed.frame, reader.pixel_shape))))
+    return pictures
 
 
 def excerpt(file: IO[bytes], start: float, end: float, on_frame: Callable[[], None]) -> bytes:

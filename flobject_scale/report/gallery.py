@@ -40,8 +40,8 @@ def some_frames(catalogue: Catalogue, words_key: str) -> list[Frame]:
     """Return frames from all over the store, with independent motion wherever there is some."""
     folder, step = catalogue.folder, max((catalogue.state.serial or 0) // _CANDIDATE_SHARDS, 1)
     shards = [shard for shard in catalogue.shards_at(range(0, catalogue.state.serial or 0, step)) if shard.usable]
-    shards = _spread([shard for shard in shards if shard.moving] or shards, _GROUPS)
-    groups = _spread([(s, group) for s in shards for group in range(-(-s.frames // tables.ROW_GROUP))], _GROUPS)
+    shards = spread([shard for shard in shards if shard.moving] or shards, _GROUPS)
+    groups = spread([(s, group) for s in shards for group in range(-(-s.frames // tables.ROW_GROUP))], _GROUPS)
     rows = []
     for shard, group in groups:
         table = tables.read_group(folder, shard.file, group, _COLUMNS)
@@ -49,17 +49,17 @@ def some_frames(catalogue: Catalogue, words_key: str) -> list[Frame]:
         if features := shard.features.get(words_key):
             table = table.append_column("words", tables.read_group(folder, features, group, ["words"])[0])
         rows += table.take(
-            np.array(_spread((moving if len(moving) else usable).tolist(), _FRAMES // len(groups)), int)
+            np.array(spread((moving if len(moving) else usable).tolist(), _FRAMES // len(groups)), int)
         ).to_pylist()
     return _frames(catalogue, rows)
 
 
 def trained_frames(catalogue: Catalogue, analyzer: Analyzer) -> list[Frame]:
     """Return frames whose tokens the store has kept, so that the report need not run the model."""
-    files = _spread(token_files(catalogue.state, analyzer.settings.features, SAMPLED), _GROUPS)
+    files = spread(token_files(catalogue.state, analyzer.settings.features, SAMPLED), _GROUPS)
     cache = TokenCache(catalogue.folder, files)
     hashes = dict(
-        _spread(sorted((place.frame_id, key) for key, place in cache.places.items() if place.frame_id), _FRAMES // 2)
+        spread(sorted((place.frame_id, key) for key, place in cache.places.items() if place.frame_id), _FRAMES // 2)
     )
     known = catalogue.sources.get_many(map(source_id_of, hashes))
     ids = [key for key in hashes if (source := known.get(source_id_of(key))) and source.serial_at(time_of(key)) >= 0]
@@ -128,9 +128,10 @@ def showcase(frames: list[Frame], count: int) -> list[Frame]:
     for frame in frames:
         by_source.setdefault(frame.source, []).append(frame)
     each = -(-count // max(len(by_source), 1))
-    return _spread([frame for _, own in sorted(by_source.items()) for frame in _spread(own, each)], count)
+    return spread([frame for _, own in sorted(by_source.items()) for frame in spread(own, each)], count)
 
 
-def _spread(items: list, count: int) -> list:
+def spread(items: list, count: int) -> list:
+    """Return that many of the items, evenly spaced."""
     count = min(count, len(items))
     return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]

@@ -42,6 +42,7 @@ def render(catalogue: Catalogue, choices: Choices) -> bytes:
     from flobject_scale.media.encode import data_url
     from flobject_scale.objects.analyzer import stored_analyzer
     from flobject_scale.report import gallery
+    from flobject_scale.report.group_gallery import cut_outs
 
     state, features = catalogue.state, Settings.in_force(catalogue.state.settings, choices).features
     file, words = model_file(state, features), Words.current_recipe(state, features)
@@ -73,6 +74,7 @@ def render(catalogue: Catalogue, choices: Choices) -> bytes:
         status=status_of(catalogue),
         plots=plots,
         topics=topics,
+        groups=cut_outs(catalogue),
         frames=[(frame, gallery.panels(frame, analyzer)) for frame in gallery.showcase(frames, _SHOWN_FRAMES)],
     )
     return (_head(state) + text).encode(errors="replace")

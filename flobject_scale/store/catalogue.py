@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -9,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.errors import NotFoundError
+from flobject_scale.errors import NotFoundError, StorageError
 from flobject_scale.files.naming import matching_names
+from flobject_scale.files.storage import Info, storage_for
+from flobject_scale.settings import Access
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Content, Name, Shard, Source, Trouble, serials_of, source_id_of, time_of
 from flobject_scale.store.folder import Blob, Folder
@@ -112,6 +115,16 @@ class Catalogue:
             if patterns
             else self.sources.rows()
         )
+
+    def unchanged_file(self, source: Source, access: Access) -> Info | None:
+        """Return the first of a source's names that still has the very file which was extracted."""
+        rows = self.names.get_many(source.names)
+        for row in (rows[name] for name in source.names if name in rows and not rows[name].refused):
+            with suppress(StorageError):
+                file = storage_for(row.name, access).stat(row.name)
+                if row.version.startswith(f"{file.version}+") or row.version == file.version:  # a pair has two
+                    return file
+        return None
 
     def shards_in(self, start: int, stop: int) -> Iterator[Shard]:
         return takewhile(lambda shard: shard.first < stop, self.shards.rows(Shard.key_of(start)))

@@ -2,7 +2,7 @@
 
 import threading
 import unicodedata
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 from cachetools import LRUCache, cached
 
 from flobject_scale.errors import UsageError
+from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.store import format1, tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.log import State
+from flobject_scale.store.object_tables import group_names, objects_in
 
 UNLABELLED = 2**16 - 1
 MAX_CLASS_ID = UNLABELLED - 1
@@ -97,28 +99,41 @@ def labelled_images(catalogue: Catalogue) -> pa.Table:
     return table.select(LABELS.names)
 
 
-def known_classes(state: State, labels: Sequence[str]) -> set[str]:
+def known_classes(state: State, labels: Sequence[str], others: Iterable[str] = ()) -> set[str]:
     wanted = {tidy(label) for label in labels}
-    for unknown in wanted - state.classes.keys():
+    for unknown in wanted - {*state.classes, *others}:
         raise UsageError(f"this store has no class {unknown!r}; `flobject labels` lists its classes")
     return wanted
 
 
 def annotated_labels(catalogue: Catalogue) -> pa.Table:
-    """Return a row for each label of each annotated frame."""
+    """Return a row for each label of each annotated frame, and for each discovered object of a named group."""
     columns = ["frame_id", *_PLACE[1:], "labels"]
     parts = (tables.read(catalogue.folder, file, columns) for file in catalogue.state.of_kind("annotations"))
-    table = pa.concat_tables([ANNOTATIONS.empty_table().select(columns), *parts], promote_options="permissive")
+    table = pa.concat_tables(
+        [ANNOTATIONS.empty_table().select(columns), *parts, *_named_objects(catalogue, columns[:-1])],
+        promote_options="permissive",
+    )
     return _by_label(table.append_column("source_id", tables.source_ids(table)))
 
 
 def shots_with(catalogue: Catalogue, labels: Sequence[str]) -> pa.Table:
     """Return the labelled images and annotated shots with all of the classes. Imported labels overrule guesses."""
-    return _shots_with(catalogue, frozenset(known_classes(catalogue.state, labels)))
+    return _shots_with(catalogue, frozenset(known_classes(catalogue.state, labels, group_names(catalogue).values())))
+
+
+def _named_objects(catalogue: Catalogue, columns: list[str]) -> Iterator[pa.Table]:
+    names = group_names(catalogue)
+    for table in objects_in(catalogue, columns, LIKELY_SCORE) if names else ():
+        places = pc.index_in(table["group"], pa.array(names, pa.int32()))
+        labels = pa.array([name] for name in names.values()).take(places)
+        yield table.select(columns).append_column("labels", labels).filter(places.is_valid())
 
 
 def _versions(catalogue: Catalogue, wanted: frozenset[str]) -> Hashable:
-    return wanted, tuple(file.sha256 for kind in ("labels", "annotations") for file in catalogue.state.of_kind(kind))
+    return wanted, tuple(
+        file.sha256 for kind in ("labels", "annotations", "objects", "groups") for file in catalogue.state.of_kind(kind)
+    )
 
 
 @cached(LRUCache(_CACHED_BYTES, getsizeof=lambda table: table.nbytes + 1000), _versions, threading.Lock())

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.encoding import drop_recipes
+from flobject_scale.encoders.token_cache import SAMPLED
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
+from flobject_scale.frame_results import result_files
 from flobject_scale.labels.lookups import LABELLED_INDEX
 from flobject_scale.progress import Progress
 from flobject_scale.search.indexing import drop_spans
@@ -106,9 +108,9 @@ def _lose_frames(work: Work, shard: Shard, *, keeps_a_copy: bool) -> None:
         )
         for each in sources
     ]
-    # The frames will come back in another shard, so the annotations can no longer say which they are of.
-    annotations = [file for file in work.state.of_kind("annotations") if file.covers_any(serials)]
-    work.commit([file.model_copy(update={"span": None}) for file in annotations])
+    # The frames will come back in another shard, so what was found in them can no longer say which it is of.
+    found = [file for file in (*result_files(work), *work.state.of_kind(SAMPLED)) if file.covers_any(serials)]
+    work.commit([file.model_copy(update={"span": None}) for file in found])
     work.commit(drop=work.state.of_kind(LABELLED_INDEX), put=work.catalogue.with_names(sources), delete=[shard])
     drop_spans(work, work.state.recipes, *shard.span)
 
@@ -122,6 +124,9 @@ def _drop_listed(work: Work, bad: set[str], missing: set[str]) -> None:
             work.progress.note("repair: the labels cannot be rebuilt from the store; import them again")
             if file.path not in missing:
                 set_aside(work.folder, file.path, set())
+        if kind == "groups":
+            work.progress.note("repair: the groups and their names are lost; `flobject discover` finds new ones")
+            work.commit(drop=work.state.of_kind("objects"))
         if kind == "tokens":
             work.commit(drop=work.state.of_kind("detector"))  # its stage brings the tokens back
         if kind == "index" and file.span and file.path.endswith(".arrow"):

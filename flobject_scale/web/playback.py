@@ -4,14 +4,13 @@ import mimetypes
 import re
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Annotated
 
 from fastapi import APIRouter, Header, HTTPException, Response
 from fastapi.responses import StreamingResponse
 
-from flobject_scale.errors import NotFoundError, StorageError
+from flobject_scale.errors import NotFoundError
 from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.search.browse import frame_by_id, source_by_id
@@ -28,14 +27,9 @@ _decoding = threading.Lock()
 
 
 def reachable_video(catalogue: Catalogue, access: Access, source_id: str) -> Info | None:
-    """Return the first of a video's names that still has the very file which was extracted."""
+    """Return a video's file, if it is still the one that was extracted."""
     source = source_by_id(catalogue, source_id)
-    rows = catalogue.names.get_many(source.names if source.kind == "video" else ())
-    for row in (rows[name] for name in source.names if name in rows and not rows[name].refused):
-        with suppress(StorageError):
-            if (file := storage_for(row.name, access).stat(row.name)).version == row.version:
-                return file
-    return None
+    return catalogue.unchanged_file(source, access) if source.kind == "video" else None
 
 
 @router.get("/sources/{source_id}/video", response_class=Response, responses=_VIDEO)

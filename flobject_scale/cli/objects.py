@@ -1,0 +1,55 @@
+"""Objects across the corpus."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from flobject_scale.cli.options import AsJson, DryRun, EveryFrame, SomeSources, with_store, with_store_and_workers
+from flobject_scale.cli.show import show
+from flobject_scale.errors import UsageError
+
+if TYPE_CHECKING:
+    from flobject_scale.api import Store
+
+app = Typer()
+
+
+@app.command()
+@with_store_and_workers
+def discover(
+    store: "Store",
+    sources: SomeSources = None,
+    every_frame: EveryFrame = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Find the objects of each shot, and group them by kind."""
+    result = store.discover(sources or (), every_frame=every_frame, dry_run=dry_run)
+    done = "are due" if dry_run else "were searched for objects; `flobject groups` lists their kinds"
+    show(asdict(result), [f"{result.frames:,} frames {done}"], as_json)
+
+
+@app.command()
+@with_store
+def groups(
+    store: "Store",
+    ids: Annotated[list[int] | None, Argument(metavar="[GROUP...]", help="The groups to name, hide or show.")] = None,
+    name: Annotated[str | None, Option(help="A label for `search --label`; an empty one takes it away.")] = None,
+    hide: Annotated[
+        bool | None, Option("--hide/--show", help="Leave them out of searches, exports and the report.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the groups of discovered objects, or name or hide some."""
+    if name is not None or hide is not None:
+        if not ids:
+            raise UsageError("say which groups, as in `flobject groups 3 7 --name car`")
+        store.edit_groups(ids, name=name, hidden=hide)
+    found = [group for group in store.groups() if not ids or group.id in ids]
+    cells = [
+        ("group", "objects", "sources", "name"),
+        *((g.id, g.objects, g.sources, g.name + " (hidden)" * g.hidden) for g in found),
+    ]
+    lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if found else ["none; `flobject discover` finds them"]
+    show({"groups": list(map(asdict, found))}, lines, as_json)

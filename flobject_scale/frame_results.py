@@ -1,0 +1,80 @@
+"""What `annotate` and `discover` share: choosing a frame of each shot, and keeping files of rows about such frames."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from flobject_scale.cluster.work import Work, runs_of
+from flobject_scale.store import tables
+from flobject_scale.store.entries import Shard, Source, serials_of
+from flobject_scale.store.folder import File
+
+KINDS = ("annotations", "objects")
+_FRAMES_A_TASK = 32
+_FILE_BYTES = 16 * 2**20
+
+
+class Frames(NamedTuple):
+    """Some rows of one shard, in order."""
+
+    shard: Shard
+    rows: list[int]
+
+    def in_tasks(self) -> Iterator["Frames"]:
+        return (
+            Frames(self.shard, self.rows[at : at + _FRAMES_A_TASK]) for at in range(0, len(self.rows), _FRAMES_A_TASK)
+        )
+
+
+def due_frames(
+    work: Work, sources: Collection[Source], done: Iterable[File], *, every_frame: bool, prefer_moving: bool = False
+) -> list[Frames]:
+    """Return each shot's middle frame, or all of its frames, unless one of the files has it."""
+    ids, serials = pa.array([source.source_id for source in sources], pa.string()), serials_of(sources)
+    parts = (tables.read_columns(work.folder, file, ["frame_id"]) for file in done if file.covers_any(serials))
+    known, due = {key for part in parts for key in part.filter(tables.is_of(part, ids))[0].to_pylist()}, []
+    for shard, table in work.catalogue.rows_of(sources, ["shot_start", "blank", "moving"]):
+        shots = defaultdict(list)
+        for shot, row in zip(tables.shots_of(table), table.to_pylist(), strict=True):
+            if not row["blank"]:
+                shots[shot].append(row)
+        best = ([row for row in shot if row["moving"] and prefer_moving] or shot for shot in shots.values())
+        chosen = (
+            (row for shot in shots.values() for row in shot) if every_frame else (rows[len(rows) // 2] for rows in best)
+        )
+        if rows := sorted(row["row"] for row in chosen if row["frame_id"] not in known):
+            due.append(Frames(shard, rows))
+    return due
+
+
+def result_files(work: Work) -> list[File]:
+    return [file for kind in KINDS for file in work.state.of_kind(kind)]
+
+
+def forget_results(work: Work, sources: Collection[Source], files: Iterable[File] | None = None) -> None:
+    """Drop the sources' rows from some files, or from all."""
+    ids, serials = pa.array([source.source_id for source in sources], pa.string()), serials_of(sources)
+    for file in result_files(work) if files is None else files:
+        if file.covers_any(serials) and (is_gone := tables.is_of(table := tables.read(work.folder, file), ids)).any():
+            _replace(work, [file], table.filter(~is_gone))
+
+
+def merge_results(work: Work) -> None:
+    alike = defaultdict(list)
+    for file in sorted(result_files(work), key=lambda file: file.span or (0, 0)):
+        alike[posixpath.dirname(file.path), file.recipe].append(file)
+    for run in (run for files in alike.values() for run in runs_of(files, lambda file: file.size, _FILE_BYTES)):
+        if len(run) > 1:
+            _replace(work, run, pa.concat_tables(tables.read(work.folder, file) for file in run))
+
+
+def _replace(work: Work, files: Sequence[File], table: pa.Table) -> None:
+    spans, new = [file.span for file in files if file.span], []
+    span = (min(each[0] for each in spans), max(each[1] for each in spans)) if len(spans) == len(files) else None
+    if len(table):
+        place, data = posixpath.dirname(files[0].path), tables.encoded(table, row_group=None)
+        new = [work.outbox.put(place, "parquet", data, recipe=files[0].recipe, span=span, counts={"rows": len(table)})]
+    work.commit(new, files)
