@@ -125,7 +125,7 @@ def objectness(
     )
     analyze = partial(analyzer.analyze, threshold=threshold)
     if annotations and not masks and len(listed(sources)) == 1:
-        given = AnnotatedSet(os.fspath(annotations), *listed(sources), only=_text(only))
+        given = AnnotatedSet(os.fspath(annotations), listed(sources)[0], only=_text(only))
         pictures = (each[1:] for each in annotated_pictures(given, {}, analyzer.settings, Progress(quiet)))
         return _saved(evaluate_boxes(analyze, pictures), out, analyzer.settings)
     if annotations or only or not masks:

@@ -1,21 +1,29 @@
 import json
+from types import SimpleNamespace
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
+from flobject_scale import evaluate
 from flobject_scale.errors import UsageError
 from flobject_scale.evaluation import classify
 from flobject_scale.evaluation.classifiers import intersections
 from flobject_scale.evaluation.labelled import Reading, read_labelled
+from flobject_scale.evaluation.localisation import evaluate_boxes
 from flobject_scale.evaluation.objectness import evaluate_objectness, masked_pictures, roc_auc
+from flobject_scale.objects.analyzer import Region
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
+from flobject_scale.store.label_tables import Instance, Labels
 from tests.support.films import scenery
+from tests.support.models import tiny_model
 from tests.support.stores import flobject
+from tests.support.streets import write_streets
 
-SETTINGS = {"extract.size": 64, "features.words": 30, "train.sweeps": 10}
+SETTINGS = {"features.set": "classic", "extract.size": 64, "features.words": 30, "train.sweeps": 10}
 QUIET = Progress(quiet=True)
 
 
@@ -108,5 +116,48 @@ def test_masks_pair_with_frames_and_ignored_values_do_not_count(corpus, tmp_path
     squares = [picture[mask == 255].astype(int) for _, picture, mask in pictures]
     assert max(np.abs(square - squares[0]).mean() for square in squares) < 10
     masks = iter([mask for *_, mask in pictures])
-    table = evaluate_objectness(lambda _: np.float32(next(masks) > 0), pictures, ignore=[85])
-    assert table.rows[-1] == {"group": "mean", "frames": 3, "AUC": 1.0, "IoU": 1.0}
+
+    def perfect(_):
+        mask = next(masks)
+        return found(cv2.boundingRect(np.uint8(mask == 255)), objectness=np.float32(mask > 0))
+
+    table = evaluate_objectness(perfect, pictures, ignore=[85])
+    assert table.rows[-1] == pytest.approx({"group": "mean", "frames": 3, "AUC": 1, "IoU": 1, "CorLoc": 1, "AP50": 1})
+
+
+def found(*boxes, objectness=None):
+    return SimpleNamespace(
+        objectness=objectness, objects=[Region(box, 1 / rank, 0) for rank, box in enumerate(boxes, 1)]
+    )
+
+
+def test_corloc_takes_the_best_box_and_ap50_all_of_them():
+    right, wrong, picture = (0, 0, 10, 10), (50, 50, 10, 10), np.zeros((100, 100, 3), np.uint8)
+    answers = iter([found(right), found(right), found(), found(wrong, right)])
+    truths = [[Instance(1, right, ())]] * 3 + [[Instance(1, right, ()), Instance(1, wrong, ("crowd",))]]
+    model, central = evaluate_boxes(lambda _: next(answers), ((picture, Labels(None, each)) for each in truths)).rows
+    assert model["CorLoc"] == 0.5
+    assert model["AP50"] == pytest.approx(0.75, abs=0.01)
+    assert central["CorLoc"] == 0
+
+
+def test_boxes_are_scored_against_any_annotations(reference, tmp_path):
+    write_streets(tmp_path)
+    arguments = [tmp_path / "images", "--store", reference.folder.uri, "--json"]
+    done = flobject(
+        "evaluate", "objectness", *arguments, "--annotations", tmp_path / "masks", "--only", tmp_path / "test.txt"
+    )
+    assert [row["images"] for row in json.loads(done.stdout)["rows"]] == [6, 6]
+    assert "give --masks" in flobject("evaluate", "objectness", *arguments).stderr
+
+
+def test_learned_features_add_the_token_descriptors(labelled, tmp_path):
+    tiny_model(tmp_path)
+    settings = SETTINGS | {"features.set": "learned", "features.model": str(tmp_path)}
+    tables = evaluate.classify(labelled / "labels.csv", repeats=1, curves=False, settings=settings, quiet=True)
+    assert {"mean token", "object-weighted token"} < {row["descriptor"] for row in tables["l2-nn"].rows}
+
+
+def test_a_trained_model_can_stand_in_for_pairs(labelled, reference):
+    tables = evaluate.classify(labelled, model=reference.analyzer(), repeats=1, settings=SETTINGS, quiet=True)
+    assert "anchored FLDA" in {row["descriptor"] for row in tables["l2-nn"].rows}

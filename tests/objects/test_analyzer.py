@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -9,7 +10,7 @@ from flobject_scale import load_model, open_store
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.evaluation.objectness import roc_auc
-from flobject_scale.vision.smoothing import along_edges
+from flobject_scale.vision.picture import scaled
 from tests.support.films import scenery, shot
 from tests.support.stores import flobject, make_corpus, quick_store
 
@@ -44,12 +45,12 @@ def test_results_are_in_the_images_own_pixels(analyzer):
     assert roc_auc(analysis.objectness[200:-200:3, ::3], SQUARE) > 0.85
 
 
-def test_smoothing_favours_no_position_and_stops_at_edges():
-    np.testing.assert_allclose(along_edges(np.full((22, 40), 0.3), scenery(1)), 0.3, atol=1e-5)
-    picture, grid = np.zeros((64, 160, 3), np.uint8), np.zeros((8, 20))
-    picture[:, 84:], grid[:, 10:] = 255, 1
-    assert np.diff(along_edges(grid, picture)[32, ::4]).argmax() in (20, 21)
-    assert np.ptp(along_edges(grid, picture)[32, [80, 88]]) > 0.5
+@pytest.mark.parametrize("scale", [0.05, 0.4, 1, 4.7])
+def test_each_box_is_that_of_its_pixels(analyzer, scale):
+    analysis = analyzer.analyze(scaled(UNSEEN, scale))
+    masks = (np.uint8(analysis.instances == number) for number in range(1, analysis.instances.max() + 1))
+    assert [each.box for each in analysis.objects] == list(map(cv2.boundingRect, masks))
+    assert all(analyzer.model.is_object[each.topic] for each in analysis.objects)
 
 
 def test_a_model_file_needs_no_store(store, tmp_path):
@@ -63,6 +64,7 @@ def test_a_model_file_needs_no_store(store, tmp_path):
     np.testing.assert_allclose(
         np.load(tmp_path / "out/y.npz")["objectness"], store.analyze(UNSEEN).objectness, atol=1e-5
     )
+    np.testing.assert_array_equal(np.load(tmp_path / "out/y.npz")["objects"], store.analyze(UNSEEN).instances)
     with pytest.raises(UsageError, match="not a model file"):
         load_model(tmp_path / "out/y.npz")
 

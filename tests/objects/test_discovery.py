@@ -1,0 +1,157 @@
+"""Objects across a corpus: finding, grouping, naming, exporting and forgetting them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from pycocotools import mask as rle
+from pycocotools.coco import COCO
+
+from flobject_scale import FlobjectError, open_store
+from flobject_scale.objects import discovery
+from tests.support.films import scenery, shot, write_video
+from tests.support.stores import flobject, make_corpus, quick_store, rows
+
+
+@pytest.fixture(scope="module")
+def discovered(tmp_path_factory):
+    """Eight films of one moving square, and a still that has none."""
+    folder = tmp_path_factory.mktemp("discovered")
+    store = quick_store(folder / "store", extract__size=128, features__words=300, train__sweeps=30)
+    films = make_corpus(folder / "films", range(8))
+    cv2.imwrite(str(films / "plain.png"), np.linspace(60, 200, 320, dtype="u1")[None].repeat(180, 0))
+    store.run(films)
+    store.discover()
+    return store
+
+
+@pytest.fixture
+def store(discovered, tmp_path):
+    return open_store(shutil.copytree(discovered.folder.uri, tmp_path / "store"), workers=0, quiet=True)
+
+
+def objects(store):
+    return sorted(
+        (row for row in rows(store, "objects") if row["mask"]), key=lambda row: (row["frame_id"], -row["score"])
+    )
+
+
+def square(time):
+    """Its true box in the film's pixels."""
+    return [3 * round(25 * time), 45, 45, 45]
+
+
+def test_each_shots_moving_object_is_stored_with_its_mask(store):
+    moved = [row for row in objects(store) if row["moved"]]
+    assert len({row["source"] for row in moved}) == 8
+    masks = [{"size": [row["height"], row["width"]], "counts": row["mask"]} for row in moved]
+    assert rle.toBbox(masks).tolist() == [row["box"] for row in moved]
+    found, true = np.array([row["box"] for row in moved]) * 180 / 128, [square(row["time"]) for row in moved]
+    assert np.median(rle.iou(found, np.array(true, float), [0] * len(true)).diagonal()) > 0.6
+
+
+def test_a_frame_without_objects_is_done_too(store):
+    assert [row["score"] for row in rows(store, "objects") if row["source"].endswith("plain.png")] == [None]
+    commits = store.reader.state().length
+    assert store.discover().frames == 0
+    assert store.reader.state().length == commits
+
+
+def test_an_estimate_writes_nothing(store):
+    commits, estimate = store.reader.state().length, store.discover(every_frame=True, dry_run=True)
+    assert estimate.frames == 8 * 5
+    assert store.reader.state().length == commits
+
+
+def test_an_interrupted_discovery_goes_on_where_it_was(store, monkeypatch):
+    monkeypatch.setattr(discovery, "_PILOT_FRAMES", 10)
+    with monkeypatch.context() as patch:
+        patch.setattr(discovery, "_find_and_put", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            store.discover(every_frame=True)
+    assert store.discover(every_frame=True).frames == 30
+    found = [(row["frame_id"], row["mask"]) for row in rows(store, "objects")]
+    assert len(found) == len(set(found))
+    assert {key for key, _ in found} == {row["frame_id"] for row in rows(store)}
+
+
+def test_a_named_group_is_a_label_until_it_is_hidden(store):
+    largest = store.groups()[0]
+    assert flobject("groups", largest.id, "--name", " Sliding  SQUARE", "--store", store.folder.uri).returncode == 0
+    sources = {row["source"] for row in objects(store) if row["group"] == largest.id and row["score"] >= 0.3}
+    assert len(sources) == largest.sources
+    assert {hit.source for hit in store.search(scenery(1), labels="sliding square")} == sources
+    assert [(each.label, each.shots) for each in store.labels()] == [("sliding square", len(sources))]
+    assert "sliding square" in store.folder.read("report.html").decode()
+    store.edit_groups(largest.id, hidden=True)
+    assert "sliding square" not in store.folder.read("report.html").decode()
+    with pytest.raises(FlobjectError, match="no class 'sliding square'"):
+        store.having("sliding square")
+    with pytest.raises(FlobjectError, match="no group 999"):
+        store.edit_groups(999, name="x")
+
+
+def test_a_name_outlasts_a_new_model_and_reaches_new_films(store, tmp_path):
+    store.edit_groups(store.groups()[0].id, name="<b>square</b>")
+    film = write_video(tmp_path / "new.mp4", shot(3, 30, speed=4))
+    store.run(film)
+    store.train()
+    assert store.discover().frames == 10
+    assert str(film) in [place["source"] for place in store.having("<b>square</b>")]
+    assert len({file.recipe for file in store.reader.state().of_kind("objects")}) == 1
+    assert "<b>square" not in store.folder.read("report.html").decode()
+
+
+@pytest.mark.parametrize(("options", "height"), [([], 128), (["--full-size"], 180)])
+def test_an_export_loads_in_pycocotools(store, tmp_path, options, height):
+    store.edit_groups(store.groups()[0].id, name="square")
+    done = flobject(
+        "export", "objects", "--store", store.folder.uri, "--out", tmp_path, "--label=square", "--json", *options
+    )
+    coco = COCO(str(tmp_path / "instances.json"))
+    assert len(coco.anns) == json.loads(done.stdout)["objects"] == store.groups()[0].objects
+    assert [each["name"] for each in coco.cats.values()] == ["square"]
+    for annotation in coco.anns.values():
+        image = coco.imgs[annotation["image_id"]]
+        picture = cv2.imread(str(tmp_path / "images" / image["file_name"]), cv2.IMREAD_COLOR_RGB)
+        assert picture.shape[:2] == coco.annToMask(annotation).shape == (height, image["width"])
+        shown = list(shot(int(Path(image["source"]).stem[-1]), 30))[round(25 * image["time"])]
+        assert (
+            np.abs(cv2.resize(shown, picture.shape[1::-1], interpolation=cv2.INTER_AREA) - picture.astype(int)).mean()
+            < 5
+        )
+
+
+def test_an_export_says_which_sources_are_not_at_hand(store, tmp_path):
+    film = write_video(tmp_path / "new.mp4", shot(3, 30, speed=4))
+    store.run(film)
+    store.discover(film)
+    film.unlink()
+    exported = store.export_objects(tmp_path / "out", film, full_size=True, min_score=0)
+    assert exported.at_stored_size == exported.images == 1
+
+
+def test_removal_takes_a_sources_objects(store):
+    gone = objects(store)[0]["source"]
+    others = [row for row in objects(store) if row["source"] != gone]
+    store.remove(gone)
+    assert objects(store) == others
+
+
+@pytest.mark.parametrize("kind", ["objects", "groups"])
+def test_damage_is_made_good(store, kind):
+    before = objects(store)
+    next(Path(store.folder.uri, kind).iterdir()).write_bytes(b"")
+    assert len(store.verify()) == 1
+    store.discover()
+    assert objects(store) == before
+
+
+def test_workers_find_the_same_objects(store, discovered, tmp_path):
+    store.discover(every_frame=True)
+    other = open_store(shutil.copytree(discovered.folder.uri, tmp_path / "other"), workers=2, quiet=True)
+    other.discover(every_frame=True)
+    assert objects(other) == objects(store)
