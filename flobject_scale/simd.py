@@ -238,18 +238,6 @@ def average(_: Any, first: Any, second: Any) -> Typed:
 
 
 @intrinsic
-def paired_products(_: Any, first: Any, second: Any) -> Typed:
-    """Each int32 lane holds two int16. Returns the sum of their products with the other vector's."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        halves, wide = ir.VectorType(ir.IntType(16), WIDE), ir.VectorType(_INDEX, WIDE)
-        products = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in args))
-        return builder.add(*(_shuffle(builder, products, products, range(start, WIDE, 2)) for start in (0, 1)))
-
-    return first(first, first), build
-
-
-@intrinsic
 def byte_distance(_: Any, first: Any, first_offset: Any, second: Any, second_offset: Any) -> Typed:
     """The sum of absolute differences between two runs of 128 bytes."""
 

@@ -21,6 +21,8 @@ _MIN_TEXTURE = 4.0
 # Traffic moves mostly along the epipolar lines, so only a small part of its motion shows. That part is scaled up.
 _EPIPOLAR_GAIN = 4.0
 _EPIPOLAR_NOISE = 1.5
+_LEAST_SHARE = 0.9  # of a cell's flow that must be its own, as near walls stream by with errors in proportion
+_GROUND_SHARE = 0.9
 _HALF = CELL // 2  # pictures are compared at half size, which is cheaper and less noisy
 
 
@@ -123,7 +125,7 @@ def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
     """Return the flow off the epipolar lines if the camera moves forward, which no homography cancels; else None.
 
     Apart from a shift due to turning, the scene then streams away from one point, each part at its own depth's speed.
-    What is left is the flow across those rays, and any flow toward that point.
+    What is left is the flow across those rays, and what lags behind the road, as traffic going the same way does.
     """
     textured = _textured(luma)
     if textured.sum() < 50:
@@ -135,8 +137,12 @@ def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
     offsets, moved = points - focus.astype(np.float32), flow - shift.astype(np.float32)
     rays = offsets / (_speed(offsets)[..., None] + 1e-3)
     outward = moved[..., 0] * rays[..., 0] + moved[..., 1] * rays[..., 1]
-    residual = moved - rays * np.maximum(outward, 0)[..., None]
-    streams = outward > 0.3 + _speed(residual)
+    streams = outward > 0.3 + _speed(moved - rays * np.maximum(outward, 0)[..., None])
     sides = (textured & (side * offsets[..., 0] > 0.1) for side in (-1, 1))
-    is_forward = all(streams[side].sum() > side.sum() / 2 for side in sides)
-    return residual if is_forward else None
+    if not all(streams[side].sum() > side.sum() / 2 for side in sides):
+        return None
+    # Nothing at rest is farther than the ground behind it, whose flow grows with the depth below the horizon.
+    ground, is_low = _speed(offsets) * offsets[..., 1].clip(0), textured & streams & (offsets[..., 1] > 0.1)
+    pace = float(np.quantile(outward[is_low] / ground[is_low], 0.3)) if is_low.sum() > 10 else 0
+    residual = moved - rays * np.maximum(outward, _GROUND_SHARE * pace * ground)[..., None]
+    return residual * (_speed(residual) > _LEAST_SHARE * _speed(moved))[..., None]
