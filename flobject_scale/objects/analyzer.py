@@ -30,6 +30,7 @@ from flobject_scale.vision.words import Vocabulary
 
 _FORMAT = 1  # of a model's file
 _EVEN_ODDS = 2.5  # a word scores 0.5 where its odds of an object are this many times the training set's
+_CLASSIC_GAIN = 2.5
 NO_TOPIC = -1
 
 
@@ -125,7 +126,8 @@ class Analyzer:
         share, usual = self.model.objectness[words].astype(np.float32), self.model.object_share
         share = tokens.shared(on_patches(share, tokens)) if tokens else cv2.GaussianBlur(share, (0, 0), 1.5)
         # Few tokens move, so responsibilities are all small. Rescaling their odds lets one threshold suit any corpus.
-        return share / (share + (1 - share) * np.float32(_EVEN_ODDS * usual / max(1 - usual, 1e-6)) + 1e-12)
+        chance = share / (share + (1 - share) * np.float32(_EVEN_ODDS * usual / max(1 - usual, 1e-6)) + 1e-12)
+        return chance if tokens else _CLASSIC_GAIN * np.square(chance)  # weak classic words are all over a scene
 
     def beside(self, store: Settings) -> Self:
         """Return a copy that looks for its encoder's weights where the store does, if they are the same weights."""

@@ -86,7 +86,7 @@ def test_models_keep_their_own_settings(store, corpus):
 
 def test_the_papers_configuration_runs(corpus, tmp_path):
     config = Path(__file__).parents[2] / "configs/paper.toml"
-    store = open_store(tmp_path, config=config, settings={"extract.size": 64}, workers=0, quiet=True)
+    store = open_store(tmp_path, config=config, settings={"extract.size": 96}, workers=0, quiet=True)
     store.run(corpus)
     assert store.analyze(UNSEEN).descriptor.shape == (3000,)
     assert store.analyzer().vocabulary.projection.shape[0] == 144

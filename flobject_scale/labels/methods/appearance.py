@@ -72,6 +72,13 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
     def some(count: int) -> list[Example]:
         return [examples[number] for number in random.permutation(len(examples))[:count]]
 
+    def to_mine() -> list[Example]:
+        """With a class's own channel, its false alarms are parts of its objects, so a rare class must be met too."""
+        if channels == CHANNELS:
+            return some(_MINED_IMAGES)
+        rates = [(np.isin(ids, each.classes) / counts).sum() + 1 / len(examples) for each in examples]
+        return [examples[n] for n in np.argsort(random.exponential(size=len(examples)) / rates)[:_MINED_IMAGES]]
+
     numbers = np.arange(CELLS * channels).reshape(CELLS, channels)
     columns = [np.append(numbers[:, :CHANNELS], numbers[:, CHANNELS + k : CHANNELS + k + 1]) for k in range(len(ids))]
     positives, boxes, background, allowed = _gather(some(len(examples)), ids, columns, random)
@@ -82,7 +89,7 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
         return np.concatenate([background.take(columns[k], axis=1)[allowed[:, k]], *hard[k]])
 
     for round_ in range(_MINING_ROUNDS + 1):
-        for example in some(_MINED_IMAGES if round_ else 0):
+        for example in to_mine() if round_ else ():
             for k, features in enumerate(_hardest(example, model, random)):
                 hard[k].append(features[:, columns[k]])
         for k in range(len(ids)):
