@@ -135,9 +135,8 @@ def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, 
 
     def measured(encode: Callable[[np.ndarray], np.ndarray]) -> tuple[list[np.ndarray], float, float]:
         encode(pictures[0][:, ::-1].copy())
-        started, arrays = time.perf_counter(), list[np.ndarray]()
-        arrays += (encode(picture).ravel() for picture in pictures)
-        seconds, table = time.perf_counter() - started, pa.table({"array": arrays})
+        started, arrays = time.perf_counter(), list(map(encode, pictures))
+        seconds, table = time.perf_counter() - started, pa.table({"array": list(map(np.ravel, arrays))})
         return arrays, seconds / len(rows), (len(tables.encoded(table)) - _empty_size(table.schema)) / len(rows)
 
     scenes, seconds, size = measured(scene_of)

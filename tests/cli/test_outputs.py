@@ -31,7 +31,7 @@ def test_run_writes_a_report_that_stands_alone_and_keeps_names_as_text(store, tm
     assert len(page.select("img.strip")) == 8
     assert len(page.select("polyline")) == 2
     assert [caption.text for caption in page.select(".panels")[0].select("figcaption")] == [
-        *("frame", "flow", "independent motion", "objectness")
+        *("frame", "flow", "independent motion", "objects")
     ]
     assert {"extract", "train"} <= {cell.text for cell in page.find_all("th")}
     store.remove(tmp_path / "films/good.mp4")

@@ -43,7 +43,7 @@ def test_bad_files_are_quarantined_once(store, tmp_path):
 
 def test_a_crashing_input_spares_its_shard_mates(tmp_path, monkeypatch):
     folder, store = make_corpus(tmp_path / "films", range(12)), quick_store(tmp_path / "store")
-    readable, crashes = extract_task._readable, []
+    readable, crashes = extract_task.readable, []
 
     def crash(*_):
         decoders = [child for child in psutil.Process().children() if "decoder_process" in " ".join(child.cmdline())]
@@ -54,8 +54,10 @@ def test_a_crashing_input_spares_its_shard_mates(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
             extract_task,
-            "_readable",
-            lambda blocks: readable(blocks)._replace(**{"read": crash} if "clip1." in blocks.file.uri else {}),
+            "readable",
+            lambda blocks, *more: readable(blocks, *more)._replace(
+                **{"read": crash} if "clip1." in blocks.file.uri else {}
+            ),
         )
         store.extract(folder)
     assert len(set(crashes)) == 2
