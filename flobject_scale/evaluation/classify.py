@@ -204,6 +204,12 @@ def _blocks(words: list[np.ndarray], size: int, models: dict[str, Model]) -> dic
         "SPHOG": descriptors.spatial_pyramid(words, size),
         **{name: descriptors.topic_histograms(words, model) for name, model in models.items()},
         **{re.sub("F?LDA", r"H-\g<0>", name): descriptors.window_topics(words, models[name]) for name in models},
+        "HOG, roots": np.sqrt(descriptors.word_histogram(words, size)),
+        "LDA, roots": np.sqrt(descriptors.topic_histograms(words, models["LDA"])),
+        **{
+            f"{name}, object and scene roots": np.sqrt(descriptors.object_histograms(words, models[name]))
+            for name in models.keys() & {"anchored FLDA"}
+        },
     }
 
 

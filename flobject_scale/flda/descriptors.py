@@ -43,6 +43,12 @@ def topic_histograms(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
     return np.concatenate([counts[:, None], counts[:, None] * shares], axis=1, dtype=np.float32)
 
 
+def object_histograms(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
+    """Return the picture's histogram, then its objects' part and its scene's, going by each word's objectness."""
+    counts = histograms(words, len(model.word_counts))
+    return np.stack([counts, counts * model.objectness, counts * (1 - model.objectness)], axis=1, dtype=np.float32)
+
+
 def window_topics(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
     """Return H-FLDA or H-LDA, (images, 1, T): the share of 10 x 10 windows whose histogram is nearest each topic."""
     topics, shares = model.topics, []
