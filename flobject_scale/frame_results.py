@@ -50,8 +50,8 @@ def due_frames(
     return due
 
 
-def result_files(work: Work) -> list[File]:
-    return [file for kind in KINDS for file in work.state.of_kind(kind)]
+def result_files(work: Work, kinds: Iterable[str] = KINDS) -> list[File]:
+    return [file for kind in kinds for file in work.state.of_kind(kind)]
 
 
 def forget_results(work: Work, sources: Collection[Source], files: Iterable[File] | None = None) -> None:
@@ -62,9 +62,9 @@ def forget_results(work: Work, sources: Collection[Source], files: Iterable[File
             _replace(work, [file], table.filter(~is_gone))
 
 
-def merge_results(work: Work) -> None:
+def merge_results(work: Work, *kinds: str) -> None:
     alike = defaultdict(list)
-    for file in sorted(result_files(work), key=lambda file: file.span or (0, 0)):
+    for file in sorted(result_files(work, kinds), key=lambda file: file.span or (0, 0)):
         alike[posixpath.dirname(file.path), file.recipe].append(file)
     for run in (run for files in alike.values() for run in runs_of(files, lambda file: file.size, _FILE_BYTES)):
         if len(run) > 1:
@@ -76,5 +76,6 @@ def _replace(work: Work, files: Sequence[File], table: pa.Table) -> None:
     span = (min(each[0] for each in spans), max(each[1] for each in spans)) if len(spans) == len(files) else None
     if len(table):
         place, data = posixpath.dirname(files[0].path), tables.encoded(table, row_group=None)
-        new = [work.outbox.put(place, "parquet", data, recipe=files[0].recipe, span=span, counts={"rows": len(table)})]
+        counts = {name: count for file in files for name, count in file.counts.items()} | {"rows": len(table)}
+        new = [work.outbox.put(place, "parquet", data, recipe=files[0].recipe, span=span, counts=counts)]
     work.commit(new, files)

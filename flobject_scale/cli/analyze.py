@@ -37,6 +37,10 @@ def analyze(
         analysis = analyzer.analyze(picture, threshold=THRESHOLD if threshold is None else threshold, norm=norm)
         arrays = save_analysis(folder, stems[image], picture, analysis, analyzer)
         record = {"image": image, "arrays": arrays, "objects": list(map(asdict, analysis.objects))}
-        show(record, [f"{image}: {len(analysis.objects)} objects, in {arrays}"], as_json)
+        show(
+            record,
+            [f"{image}: {len(analysis.objects)} object{'s' * (len(analysis.objects) != 1)}, in {arrays}"],
+            as_json,
+        )
 
     each_input(list(stems), answer, "image", as_json)

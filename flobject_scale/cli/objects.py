@@ -46,10 +46,15 @@ def groups(
         if not ids:
             raise UsageError("say which groups, as in `flobject groups 3 7 --name car`")
         store.edit_groups(ids, name=name, hidden=hide)
+    nothing = (
+        "no such group has objects; `flobject groups` lists those that do"
+        if ids
+        else "none; `flobject discover` finds them"
+    )
     found = [group for group in store.groups() if not ids or group.id in ids]
     cells = [
         ("group", "objects", "sources", "name"),
         *((g.id, g.objects, g.sources, g.name + " (hidden)" * g.hidden) for g in found),
     ]
-    lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if found else ["none; `flobject discover` finds them"]
+    lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if found else [nothing]
     show({"groups": list(map(asdict, found))}, lines, as_json)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from flobject_scale.flda import joint, stills
+from flobject_scale.flda import stills
 from flobject_scale.flda.priors import Priors
 
 _SETTLING_MERGES = 10
@@ -60,6 +60,8 @@ class Model:
 
     def merged(self, change: np.ndarray, image_terms: Iterable[float]) -> Self:
         """Return the model after one more round. The sum is exact, whichever worker had which term."""
+        from flobject_scale.flda import joint  # it loads scipy, which a query can do without
+
         counts = self.word_counts + change
         log_joint = math.fsum([joint.word_term(counts, self.priors), *image_terms])
         return replace(self, word_counts=counts, log_joint=(*self.log_joint, log_joint))

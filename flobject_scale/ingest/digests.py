@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from flobject_scale.files.storage import BLOCK, CACHED_BLOCKS, Blocks
 
 SMALL_BYTES = BLOCK * CACHED_BLOCKS  # such a file can be hashed and then decoded, and is still fetched only once
+SPOTTED = "~"
 _SPOTS, _SPOT_BYTES = 8, 4096
 
 Digests = Mapping[int, bytes]  # by block
@@ -38,6 +39,11 @@ def read_spots(blocks: Blocks) -> str:
     rest = max(blocks.file.size - BLOCK, 0)
     ends = (BLOCK + rest * (number + 1) // _SPOTS for number in range(_SPOTS if rest else 0))
     return hashlib.sha256(b"".join(blocks.fetch(max(end - _SPOT_BYTES, 0), end) for end in ends)).hexdigest()[:32]
+
+
+def spotted_key(key: str, spots: str) -> str:
+    """Return the key that keeps a removed file out when only a key-frame pass has seen it."""
+    return f"{key}{SPOTTED}{spots}"
 
 
 def size_prefix(size: int) -> str:

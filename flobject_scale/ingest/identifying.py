@@ -12,6 +12,7 @@ from flobject_scale.errors import StorageError, UnavailableError
 from flobject_scale.files.storage import BLOCK
 from flobject_scale.ingest.digests import (
     SMALL_BYTES,
+    SPOTTED,
     Digests,
     head_of,
     is_whole,
@@ -19,6 +20,7 @@ from flobject_scale.ingest.digests import (
     read_spots,
     size_in,
     size_prefix,
+    spotted_key,
 )
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, blocks_of, check_unchanged
 from flobject_scale.ingest.inputs import Input, find_again
@@ -66,6 +68,7 @@ def identified(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> li
     unproven = {each.content for each in undigested}
     moved = dict(_moved_undigested(work, inputs, [each for each in undigested if not each.spots]))
     moved |= {name: key for name, key in lookalikes.items() if key in unproven}
+    moved |= _removed_by_spots(work, inputs, {row.content for row in alike if SPOTTED in row.content})
     doubtful = [each for each in inputs if each.file.uri not in moved and must_be_read_first(each)]
     heads = _keys(work, (_Reading(each) for each in doubtful if is_large(each) and not each.partner), False)
     taken = Counter(map(head_of, [*heads.values(), *(row.content for row in alike)]))
@@ -124,11 +127,19 @@ def _for_key_frames(work: Work, inputs: list[Input], names: Mapping[str, Name]) 
 def _alike_in_spots(work: Work, inputs: list[Input], sources: Iterable[Source]) -> Iterator[tuple[str, str]]:
     """Yield the names and keys of files that have, under other names, what a key-frame pass saw of these sources."""
     known = {(source.content, source.spots): source for source in sources if source.spots}
-    sizes = {source.size for source in known.values()}
-    if candidates := [each for each in inputs if each.file.size in sizes and not each.partner]:
-        for name, key, spots in work.pool.map(partial(_read_spots, work.settings.source), candidates):
-            if (source := known.get((key, spots))) and name not in source.names:
-                yield name, key
+    for name, key, spots in _spots_of(work, inputs, {source.size for source in known.values()}):
+        if (source := known.get((key, spots))) and name not in source.names:
+            yield name, key
+
+
+def _removed_by_spots(work: Work, inputs: list[Input], removed: set[str]) -> dict[str, str]:
+    seen = _spots_of(work, inputs, set(map(size_in, removed)))
+    return {name: own for name, key, spots in seen if (own := spotted_key(key, spots)) in removed}
+
+
+def _spots_of(work: Work, inputs: list[Input], sizes: set[int]) -> Iterable[tuple[str, str, str]]:
+    candidates = [each for each in inputs if each.file.size in sizes and not each.partner]
+    return work.pool.map(partial(_read_spots, work.settings.source), candidates) if candidates else ()
 
 
 def _read_spots(access: Access, given: Input) -> tuple[str, str, str]:

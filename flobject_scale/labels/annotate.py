@@ -86,7 +86,7 @@ def annotate(
             for files in work.pool.waves(_annotate, queue):
                 work.commit(files)
                 advance(sum(file.counts["rows"] for file in files))
-        merge_results(work)
+        merge_results(work, "annotations")
     return Annotated(frames, round(seconds, 1))
 
 

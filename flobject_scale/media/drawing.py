@@ -65,9 +65,12 @@ def topic_overlay(picture: np.ndarray, maps: Maps, is_object: np.ndarray) -> np.
 
 def flow_colours(flow: np.ndarray) -> np.ndarray:
     """Colour-code a flow. Hue is direction (red to the right, then clockwise through yellow), and white is at rest."""
-    speed, angle = cv2.cartToPolar(flow[..., 0], flow[..., 1], angleInDegrees=True)
-    saturation = (speed / max(float(np.quantile(speed, 0.99)), 1)).clip(0, 1)
-    return (255 * cv2.cvtColor(np.dstack([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB)).astype(np.uint8)
+    speed, angle = cv2.cartToPolar(*cv2.split(flow), angleInDegrees=True)
+    step = max(speed.shape) // _LONG_SIDE[1] + 1
+    saturation = (speed / max(float(np.quantile(speed[::step, ::step], 0.99)), 1)).clip(0, 1)
+    return cv2.convertScaleAbs(
+        cv2.cvtColor(cv2.merge([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB), alpha=255
+    )
 
 
 def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:

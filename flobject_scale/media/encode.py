@@ -12,7 +12,7 @@ import numpy as np
 
 def encode_flo(flow: np.ndarray) -> bytes:
     """Encode a flow in Middlebury's format: a tag, width, height, and then (dx, dy) for each pixel."""
-    return b"PIEH" + np.array(flow.shape[1::-1], "<i4").tobytes() + flow.astype("<f4", copy=False).tobytes()
+    return b"".join([b"PIEH", np.array(flow.shape[1::-1], "<i4").data, np.ascontiguousarray(flow, "<f4").data])
 
 
 def encode_png(picture: np.ndarray) -> bytes:

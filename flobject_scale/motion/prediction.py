@@ -21,6 +21,8 @@ from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, pixel_grid
 from flobject_scale.vision.picture import resized
 
+_FINEST = 1024  # pixels a side at which flow is transferred: four for each that was aligned
+
 
 @dataclass(frozen=True)
 class Donor:
@@ -34,9 +36,10 @@ class Donor:
 
     def flow_at(self, width: int, height: int) -> np.ndarray:
         """Transfer the flow to the query at that size, in pixels per 1/25 s. Each pixel takes the flow at its match."""
-        cells = self._places(width, height) / CELL + (0.5 / CELL - 0.5)
+        scale = min(_FINEST / max(width, height), 1)
+        cells = self._places(max(round(width * scale), 1), max(round(height * scale), 1)) / CELL + (0.5 / CELL - 0.5)
         carried = cv2.remap(self.flow, cells, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        return carried * np.array([width, height], np.float32)
+        return resized(carried * np.array([width, height], np.float32), width, height, cv2.INTER_LINEAR)
 
     @cached_property
     def sprites(self) -> list[Sprite]:

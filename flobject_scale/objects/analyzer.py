@@ -186,8 +186,8 @@ def _restored(
     """Return the instances on the image's pixels, and the box of each that is large enough to have any there."""
     # Their outlines come from the enlarged objectness, which has no steps.
     grown = np.where(found.instances, found.instances, cv2.dilate(found.instances, np.ones((3, 3), np.uint8)))
-    instances, boxes = framing.restore(grown, interpolation=cv2.INTER_NEAREST_EXACT), {}
-    instances = instances * (objectness > threshold)
+    instances, boxes = framing.restore(grown.copy(), interpolation=cv2.INTER_NEAREST_EXACT), {}
+    instances *= objectness > threshold
     for number in range(1, len(found.scores) + 1):
         rough = framing.restore_box(np.array(cv2.boundingRect((grown == number).view(np.uint8))), grown.shape)
         left, top = (max(int(at) - 1, 0) for at in rough[:2])

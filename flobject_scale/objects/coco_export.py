@@ -97,6 +97,7 @@ def _chosen(
             f"this store has no objects; find them with `flobject discover --store {catalogue.folder.uri}`"
         )
     names, wanted = group_names(catalogue), set(map(tidy, labels))
+    names = {number: f"group {number}" for number in stored_groups(catalogue)["group"].to_pylist()} | names
     for unknown in wanted - {*names.values()}:
         raise UsageError(f"no group is named {unknown!r}; `flobject groups` lists them, and names them")
     hidden = {row["group"] for row in stored_groups(catalogue).select(["group", "hidden"]).to_pylist() if row["hidden"]}
@@ -104,7 +105,7 @@ def _chosen(
     chosen = defaultdict[str, dict[str, list[Row]]](lambda: defaultdict(list))
     for table in objects_in(catalogue, ["frame_id", "width", "height", "moved", "mask"], min_score):
         for row, key in zip(table.to_pylist(), tables.source_ids(table).to_pylist(), strict=True):
-            category = names.get(row["group"]) or (f"group {row['group']}" if row["group"] else _UNGROUPED)
+            category = names.get(row["group"], _UNGROUPED)
             if row["group"] not in hidden and (ids is None or key in ids) and (not wanted or category in wanted):
                 chosen[source_id_of(row["frame_id"])][row["frame_id"]].append(row | {"category": category})
     return chosen

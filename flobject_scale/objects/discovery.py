@@ -21,9 +21,8 @@ from flobject_scale.encoders.feature_sets import patches_of
 from flobject_scale.frame_results import Frames, due_frames, forget_results, merge_results
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Framing
-from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.analyzer import Analyzer, Described, stored_analyzer
-from flobject_scale.objects.groups import Centres, add_groups
+from flobject_scale.objects.groups import FRESH, Centres, update_groups
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder, Outbox, versioned
@@ -32,11 +31,8 @@ from flobject_scale.vision.picture import Box, resized
 from flobject_scale.vision.tokens import unit
 
 _VERSION = 1
-_PILOT_FRAMES = 1000  # whose objects decide the groups
 _MOVING_SPEED, _MOVING_SHARE = 0.75, 0.15  # an object has moved if that share of it has that speed
 _EMBEDDING_STEP = 2**-11  # far below its noise, and it halves the stored size
-
-Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -63,37 +59,28 @@ def discover(
     assert model
     current = [file for file in work.state.of_kind("objects") if file.recipe == _recipe(model)]
     due = due_frames(work, wanted, current, every_frame=every_frame, prefer_moving=True)
-    if not (count := sum(len(each.rows) for each in due)):
-        return Discovered(0, 0.0)
-    seconds = count * _seconds_a_frame(work, model, due)
-    work.progress.note(f"discover: {count:,} frames, about {timedelta(seconds=round(seconds))} on one core")
-    if dry_run:
-        return Discovered(count, round(seconds, 1))
-
-    def tasks(chosen: list[Frames]) -> deque[_Task]:
-        centres, outbox = Centres.of(work.catalogue, features), work.outbox
-        return deque(_Task(outbox, model, work.settings, part, centres) for each in chosen for part in each.in_tasks())
-
-    work.pool.expect(seconds)
-    pilot, rest = _split(due, -(-count // _PILOT_FRAMES))
-    with (
-        work.pool.on_gpus() if features.is_learned else nullcontext(),
-        work.progress.task("discover", count, "frames") as advance,
-    ):
-        rows: Rows = []
-        for done, found in work.pool.map(_find, tasks(pilot)):
-            rows += found
-            advance(done)
-        rows.sort(key=lambda row: row["frame_id"])
+    count = sum(len(each.rows) for each in due)
+    seconds = count * _seconds_a_frame(work, model, due) if count else 0.0
+    if count:
+        work.progress.note(f"discover: {count:,} frames, about {timedelta(seconds=round(seconds))} on one core")
+    if count and not dry_run:
         with work.writer.transaction():  # an earlier model's objects go only where they are about to be replaced
             forget_results(work, wanted, [file for file in work.state.of_kind("objects") if file not in current])
-            add_groups(work, [row["embedding"] for row in rows if row.get("score", 0) >= LIKELY_SCORE], features)
-            span = pilot[0].shard.first, pilot[-1].shard.span[1]
-            work.commit([_put(work.outbox, model, rows, Centres.of(work.catalogue, features), span)])
-        for wave in work.pool.waves(_find_and_put, tasks(rest)):
-            work.commit(file for _, file in wave)
-            advance(sum(done for done, _ in wave))
-    merge_results(work)
+        work.pool.expect(seconds)
+        centres = Centres.of(work.catalogue, features)
+        queue = deque(
+            _Task(work.outbox, model, work.settings, part, centres) for each in due for part in each.in_tasks()
+        )
+        with (
+            work.pool.on_gpus() if features.is_learned else nullcontext(),
+            work.progress.task("discover", count, "frames") as advance,
+        ):
+            for files in work.pool.waves(_discover, queue):
+                work.commit(files)
+                advance(sum(file.counts[FRESH] for file in files))
+    if not dry_run and any(FRESH in file.counts for file in work.state.of_kind("objects")):
+        update_groups(work, features, _recipe(model))
+        merge_results(work, "objects")
     return Discovered(count, round(seconds, 1))
 
 
@@ -110,36 +97,24 @@ def _seconds_a_frame(work: Work, model: File, due: list[Frames]) -> float:
     return time.process_time() - started
 
 
-def _split(due: list[Frames], step: int) -> tuple[list[Frames], list[Frames]]:
-    """Return one frame in so many, and the others."""
-    chosen, others, passed = [], [], 0
-    for shard, rows in due:
-        own = rows[-passed % step :: step]
-        chosen += [Frames(shard, own)] if own else []
-        others.append(Frames(shard, sorted({*rows} - {*own})))
-        passed += len(rows)
-    return chosen, others
-
-
 @lru_cache(maxsize=1)
 def _analyzer(folder: Folder, model: File, settings: Settings) -> Analyzer:
     return Analyzer.from_bytes(folder.fetch(model), settings.flat())
 
 
-def _find(task: _Task) -> tuple[int, Rows]:
+def _discover(task: _Task) -> File:
     folder = task.outbox.folder
-    return len(task.frames.rows), list(_rows(folder, _analyzer(folder, task.model, task.settings), task.frames))
-
-
-def _find_and_put(task: _Task) -> tuple[int, File]:
-    done, rows = _find(task)
-    return done, _put(task.outbox, task.model, rows, task.centres, task.frames.shard.span)
-
-
-def _put(outbox: Outbox, model: File, rows: Rows, centres: Centres, span: tuple[int, int]) -> File:
-    rows = [row | {"group": centres.group_of(row["embedding"])} if "box" in row else row for row in rows]
-    data = tables.encoded(tables.table_of(rows, OBJECTS), row_group=None)
-    return outbox.put("objects", "parquet", data, recipe=_recipe(model), span=span, counts={"rows": len(rows)})
+    rows = [
+        row | {"group": task.centres.group_of(row["embedding"])} if "box" in row else row
+        for row in _rows(folder, _analyzer(folder, task.model, task.settings), task.frames)
+    ]
+    data, counts = (
+        tables.encoded(tables.table_of(rows, OBJECTS), row_group=None),
+        {"rows": len(rows), FRESH: len(task.frames.rows)},
+    )
+    return task.outbox.put(
+        "objects", "parquet", data, recipe=_recipe(task.model), span=task.frames.shard.span, counts=counts
+    )
 
 
 def _rows(folder: Folder, analyzer: Analyzer, frames: Frames) -> Iterator[dict[str, Any]]:

@@ -26,7 +26,7 @@ def completed(scores: np.ndarray, tokens: Tokens) -> np.ndarray:
     patches, targets = tokens.patches().reshape(scores.size, -1), np.tanh(5 * margins.ravel())
     patches -= patches.mean(axis=0)
     gram = patches.T @ patches + _REFIT_RIDGE * np.eye(patches.shape[1], dtype=np.float32)
-    fitted = patches @ cv2.solve(gram, patches.T @ targets[:, None], flags=cv2.DECOMP_CHOLESKY)[1]
+    fitted = patches @ np.linalg.solve(gram, targets @ patches)
     return _REFIT_SHARE * _margins(fitted.reshape(scores.shape)) + (1 - _REFIT_SHARE) * margins
 
 

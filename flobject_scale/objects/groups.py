@@ -1,7 +1,10 @@
 """The kinds of object that a corpus has: clusters of their embeddings, which users can name or hide."""
 
+import zlib
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,13 +16,17 @@ from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.settings import Features
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Source, serials_of
+from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.label_tables import tidy
-from flobject_scale.store.object_tables import GROUPS, objects_in, stored_groups
+from flobject_scale.store.object_tables import GROUPS, OBJECTS, objects_in, stored_groups
 from flobject_scale.vision.tokens import unit
 
+FRESH = "fresh frames"  # a count that a file of objects has until the groups have been brought up to date
 _LINKAGE = 0.5  # the least mean cosine between the objects of two clusters that are joined
 _KINSHIP = 0.6  # the least cosine of an object with its group's centre
 _LEAST_MEMBERS = 2
+_CLUSTERED, _OLDER_FILES = 3000, 4  # objects; and files of earlier runs that they are also drawn from
 _MAX_NAME = 200
 
 
@@ -47,23 +54,51 @@ class Centres(NamedTuple):
         return self.ids[cosines.argmax()] if cosines.max() >= _KINSHIP else None
 
 
-def add_groups(work: Work, embeddings: list[np.ndarray], features: Features) -> None:
-    """Make groups of the objects that fit no present one, largest first."""
-    from scipy.cluster import hierarchy
-
-    centres = Centres.of(work.catalogue, features)
-    strangers = np.array([each for each in embeddings if centres.group_of(each) is None])
-    if len(strangers) >= _LEAST_MEMBERS:
-        clusters = hierarchy.fcluster(hierarchy.linkage(strangers, "average", "cosine"), 1 - _LINKAGE, "distance")
-        large = [cluster for cluster, size in Counter(clusters).most_common() if size >= _LEAST_MEMBERS]
-        rows = stored_groups(work.catalogue).to_pylist()
-        new = [
-            {"group": number, "name": "", "hidden": False, "space": _space(features)}
-            | {"centre": unit(strangers[clusters == cluster].mean(axis=0))}
-            for number, cluster in enumerate(large, len(rows) + 1)
-        ]
+def update_groups(work: Work, features: Features, recipe: str) -> None:
+    """Make groups of the objects that fit none, and put those objects in them, in one commit."""
+    files = [file for file in work.state.of_kind("objects") if file.recipe == recipe]
+    fresh, older = ([file for file in files if (FRESH in file.counts) == is_fresh] for is_fresh in (True, False))
+    rows, space = stored_groups(work.catalogue).to_pylist(), _space(features)
+    if apart := sorted(
+        {row["name"] for row in rows if row["space"] != space}
+        - {row["name"] for row in rows if row["space"] == space}
+        - {""}
+    ):
+        work.progress.note(
+            f"discover: other features have groups of their own, so name these again: {', '.join(apart)}"
+        )
+    centres = _clusters(_strangers(work.catalogue, fresh + older[-_OLDER_FILES:]))
+    new = [
+        {"group": number, "name": "", "hidden": False, "space": space, "centre": centre}
+        for number, centre in enumerate(centres, len(rows) + 1)
+    ]
+    with work.writer.transaction():
+        settled = (file for file in work.state.of_kind("objects") if FRESH in file.counts)
+        work.commit([file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in settled])
         if new:
             _save(work, rows + new)
+            regroup = partial(
+                _regrouped, work.outbox, Centres([len(rows) + 1 + n for n in range(len(new))], np.array(centres))
+            )
+            for old, file in filter(None, work.pool.map(regroup, files)):
+                work.commit([file], [old])
+
+
+def groups_of(catalogue: Catalogue, sources: Sequence[Source]) -> set[int]:
+    ids, serials = pa.array([source.source_id for source in sources], pa.string()), serials_of(sources)
+    files = [file for file in catalogue.state.of_kind("objects") if file.covers_any(serials)]
+    own = (table.filter(tables.is_of(table, ids)) for table in objects_in(catalogue, ["frame_id"], files=files))
+    return {group for table in own for group in table["group"].drop_null().unique().to_pylist()}
+
+
+def drop_if_empty(work: Work, ids: set[int]) -> None:
+    """Forget the centres and names of those groups that have no object left. Their ids are not used again."""
+    for table in objects_in(work.catalogue, []):
+        if not (ids := ids - {*table["group"].unique().to_pylist()}):
+            break
+    if ids:
+        blank = {"name": "", "space": "", "centre": []}
+        _save(work, [row | blank if row["group"] in ids else row for row in stored_groups(work.catalogue).to_pylist()])
 
 
 def list_groups(catalogue: Catalogue) -> list[Group]:
@@ -79,12 +114,49 @@ def list_groups(catalogue: Catalogue) -> list[Group]:
 
 def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | None) -> None:
     rows = stored_groups(work.catalogue).to_pylist()
-    for unknown in set(ids) - {row["group"] for row in rows}:
+    for unknown in set(ids) - {row["group"] for row in rows if row["centre"]}:
         raise UsageError(f"this store has no group {unknown}; `flobject groups` lists them, after `flobject discover`")
     if name and not (len(name) <= _MAX_NAME and tidy(name).isprintable()):
         raise UsageError(f"a group's name is plain text of {_MAX_NAME} letters at most")
     changes = ({} if name is None else {"name": tidy(name)}) | ({} if hidden is None else {"hidden": hidden})
     _save(work, [row | changes if row["group"] in ids else row for row in rows])
+
+
+def _strangers(catalogue: Catalogue, files: list[File]) -> np.ndarray:
+    """Return the embeddings of a sample of the likely objects that have no group, chosen by their contents."""
+    sample = OBJECTS.empty_table().select(["embedding"]).append_column("order", pa.array([], pa.uint32()))
+    for table in objects_in(catalogue, ["embedding"], LIKELY_SCORE, files):
+        column = table.filter(table["group"].is_null())["embedding"]
+        order = pa.array([zlib.crc32(each.data) for each in tables.arrays_in(column)], pa.uint32())
+        sample = pa.concat_tables([sample, pa.table([column, order], sample.schema.names).cast(sample.schema)])
+        sample = sample.sort_by("order")[:_CLUSTERED]
+    return np.array(tables.arrays_in(sample["embedding"]))
+
+
+def _clusters(embeddings: np.ndarray) -> list[np.ndarray]:
+    """Return the centres that average linkage finds, largest cluster first."""
+    from scipy.cluster import hierarchy
+
+    if len(embeddings) < _LEAST_MEMBERS:
+        return []
+    clusters = hierarchy.fcluster(hierarchy.linkage(embeddings, "average", "cosine"), 1 - _LINKAGE, "distance")
+    large = [cluster for cluster, size in Counter(clusters).most_common() if size >= _LEAST_MEMBERS]
+    return [unit(embeddings[clusters == cluster].mean(axis=0)) for cluster in large]
+
+
+def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File] | None:
+    """Return a file and its successor, if any of its objects without a group fits one of these."""
+    table = tables.read(outbox.folder, file)
+    before = table["group"].to_pylist()
+    after = [
+        group or (centres.group_of(cell.values.to_numpy()) if cell.is_valid else None)
+        for group, cell in zip(before, table["embedding"], strict=True)
+    ]
+    if after == before:
+        return None
+    table = table.set_column(OBJECTS.names.index("group"), "group", pa.array(after, pa.int32()))
+    data = tables.encoded(table, row_group=None)
+    return file, outbox.put("objects", "parquet", data, recipe=file.recipe, span=file.span, counts={"rows": len(table)})
 
 
 def _members(catalogue: Catalogue) -> dict[int, Counter[str]]:

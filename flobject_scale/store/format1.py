@@ -69,9 +69,13 @@ def index_files(state: State, by: str) -> list[tuple[File, File]]:
 
 
 def settings_of(state: State) -> dict[str, Any]:
-    """Return a store's settings as they are in the present format. Format 1 took scene vectors from whole pictures."""
-    is_affected = state.serial is None and state.settings.get("features.set") == "learned"
-    return state.settings | ({"features.scene_patches": 0} if is_affected else {})
+    """Return a store's settings as they are in the present format."""
+    settings = dict(state.settings)
+    if state.serial is None and settings.get("features.set") == "learned":
+        settings["features.scene_patches"] = 0  # its scene vectors are of whole pictures
+    if state.serial is None and settings.get("train.max_pairs") == 50_000:
+        settings["train.max_pairs"] = None  # the default, which now goes by the feature set
+    return settings
 
 
 def _recipes(state: State) -> dict[str, Recipe]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from flobject_scale import pipeline
 from flobject_scale.cluster.work import Work, timed
-from flobject_scale.frame_results import merge_results
+from flobject_scale.frame_results import KINDS, merge_results
 from flobject_scale.ingest.rewriting import merge_shards
 from flobject_scale.search.indexing import compact_indexes
 
@@ -22,7 +22,7 @@ def compact(work: Work) -> Compacted:
     before, work.writer.is_untidy = _files(work), True
     compact_indexes(work)  # first, as shards are not joined across the edge of a block
     merge_shards(work, work.catalogue.shards.rows(), "compact")
-    merge_results(work)
+    merge_results(work, *KINDS)
     return Compacted(before, _files(work))
 
 

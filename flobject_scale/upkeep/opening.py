@@ -121,11 +121,16 @@ def _with_weights(
 
 
 def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -> None:
-    state = catalogue.state
+    state, own = catalogue.state, Settings.of(catalogue.state.settings)
+    remembered = state.settings | {"train.max_pairs": own.train.most_pairs(own.features.set)}
     for name, value in choices.items():
         section = "" if name in ("features.set", "features.scene_patches", MOVABLE) else name.partition(".")[0]
-        if section in _BINDINGS and section != may_change and state.settings.get(name, value) != value:
+        if (
+            section in _BINDINGS
+            and section != may_change
+            and value not in (state.settings.get(name, value), remembered.get(name, value))
+        ):
             kind, cure = _BINDINGS[section]
             if state.of_kind(kind) or catalogue.total(kind):
                 way_forward = cure.format(name=name, value=value)
-                raise UsageError(f"this store was made with {name}={state.settings[name]}, not {value}; {way_forward}")
+                raise UsageError(f"this store was made with {name}={remembered[name]}, not {value}; {way_forward}")

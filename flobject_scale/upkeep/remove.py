@@ -11,10 +11,11 @@ from flobject_scale.cluster.work import Work
 from flobject_scale.errors import UsageError
 from flobject_scale.files.naming import matching_names
 from flobject_scale.files.storage import S3_SCHEME, storage_for
-from flobject_scale.ingest.digests import first_file, is_whole, second_file
+from flobject_scale.ingest.digests import first_file, is_whole, second_file, spotted_key
 from flobject_scale.ingest.gone import missing
 from flobject_scale.ingest.identifying import learn_digests
 from flobject_scale.labels.lookups import index_labelled
+from flobject_scale.objects.groups import drop_if_empty, groups_of
 from flobject_scale.settings import Access
 from flobject_scale.store import mirror
 from flobject_scale.store.entries import Content, Name, Source, serials_of
@@ -46,6 +47,9 @@ def remove(work: Work, patterns: Sequence[str]) -> list[str]:
     copies = {key for ids in catalogue.holders(contents).values() for key in ids}
     sources = list(catalogue.sources.get_many(catalogue.source_ids(given) | copies).values())
     keys |= {name: first_file(each.content) for each in sources if is_whole(each.content) for name in each.names}
+    spotted = [each for each in sources if each.spots and not is_whole(each.content)]
+    keys |= {name: spotted_key(each.content, each.spots) for each in spotted for name in each.names}
+    contents |= {keys[each.source] for each in spotted}
     names = given.union(*(source.names for source in sources))
     rows = {
         name: Name(name=name, outcome="removed", banned=name in given, content=keys.get(name, "")) for name in names
@@ -57,7 +61,7 @@ def remove(work: Work, patterns: Sequence[str]) -> list[str]:
     unpaired = list(catalogue.sources.get_many(row.source_id for row in halved).values())
     if halved or rows != catalogue.names.get_many(names):
         with work.writer.transaction():
-            pipeline.forget(work, sources, unpaired)
+            _forget(work, sources, unpaired)
             work.commit(put=[*rows.values(), *(Content(content=key) for key in contents)])
             _keep_as_stills(work, unpaired, halved)
     _clear_traces(work, [*sources, *unpaired])
@@ -80,7 +84,7 @@ def forget_gone(work: Work, patterns: Sequence[str]) -> list[str]:
     kept = [each.named(left) for each in sources if (left := [name for name in each.names if name not in gone])]
     if gone:
         with work.writer.transaction():
-            pipeline.forget(work, lost)
+            _forget(work, lost)
             work.commit(put=kept, delete=gone.values())
     _clear_traces(work, lost)
     return sorted(gone)
@@ -99,6 +103,12 @@ def undo_remove(work: Work, patterns: Sequence[str]) -> list[str]:
     contents = [row for row in work.catalogue.contents.get_many(keys).values() if not row.source_id]
     work.commit(delete=[*(Name(name=name) for name in meant), *contents])
     return sorted(meant)
+
+
+def _forget(work: Work, sources: Sequence[Source], unpaired: Sequence[Source] = ()) -> None:
+    groups = groups_of(work.catalogue, sources)
+    pipeline.forget(work, sources, unpaired)
+    drop_if_empty(work, groups)
 
 
 def _bare_folders(names: Iterable[str], access: Access) -> set[str]:

@@ -38,7 +38,7 @@ def on_grid(flow: np.ndarray) -> np.ndarray:
 @lru_cache(maxsize=4)
 def pixel_grid(height: int, width: int) -> np.ndarray:
     """Return each pixel's own (x, y), float32. The array is shared, and so read-only."""
-    grid = np.dstack(np.meshgrid(np.arange(width), np.arange(height))).astype(np.float32)
+    grid = cv2.merge(np.meshgrid(np.arange(width, dtype=np.float32), np.arange(height, dtype=np.float32)))
     grid.flags.writeable = False
     return grid
 

@@ -206,3 +206,12 @@ def test_a_moved_file_is_upgraded_and_gets_its_whole_digest(heavy_store):
 def test_a_plan_counts_key_frames(films):
     settings = Settings.of({"extract.frames": "key", "features.set": "classic", "features.words": 40})
     assert plan([str(films)], [], settings, 3, Progress(quiet=True)).frames == 3
+
+
+def test_a_file_that_moved_before_it_was_removed_stays_out(heavy_store):
+    store, film = heavy_store
+    film.rename(film.with_stem("other"))
+    store.remove(film)
+    assert store.extract(film.parent).excluded == 1
+    store.remove(film, undo=True)
+    assert store.extract(film.parent).usable == 1

@@ -12,6 +12,7 @@ from pycocotools.coco import COCO
 
 from flobject_scale import FlobjectError, open_store
 from flobject_scale.objects import discovery
+from flobject_scale.upkeep.opening import working
 from tests.support.films import scenery, shot, write_video
 from tests.support.stores import flobject, make_corpus, quick_store, rows
 
@@ -66,16 +67,35 @@ def test_an_estimate_writes_nothing(store):
     assert store.reader.state().length == commits
 
 
-def test_an_interrupted_discovery_goes_on_where_it_was(store, monkeypatch):
-    monkeypatch.setattr(discovery, "_PILOT_FRAMES", 10)
+def undiscovered(store):
+    with working(store.folder, {}, store.progress, workers=0) as work:
+        work.commit(drop=work.state.of_kind("objects") + work.state.of_kind("groups"))
+
+
+@pytest.mark.parametrize(("step", "left"), [("_discover", range(1, 48)), ("update_groups", [0])])
+def test_an_interrupted_discovery_ends_as_an_unbroken_one(store, monkeypatch, step, left):
+    undiscovered(store)
+    store.discover(every_frame=True)
+    unbroken, calls, do = objects(store), [], getattr(discovery, step)
+    undiscovered(store)
     with monkeypatch.context() as patch:
-        patch.setattr(discovery, "_find_and_put", lambda _: 1 / 0)
+        patch.setattr(
+            discovery,
+            step,
+            lambda *given: calls.append(0) or do(*given) if step == "_discover" and not calls else 1 / 0,
+        )
         with pytest.raises(ZeroDivisionError):
             store.discover(every_frame=True)
-    assert store.discover(every_frame=True).frames == 30
-    found = [(row["frame_id"], row["mask"]) for row in rows(store, "objects")]
-    assert len(found) == len(set(found))
-    assert {key for key, _ in found} == {row["frame_id"] for row in rows(store)}
+    assert store.discover(every_frame=True).frames in left
+    assert objects(store) == unbroken
+
+
+def test_objects_that_come_one_by_one_are_grouped(store):
+    sources = sorted({row["source"] for row in objects(store) if row["group"] == store.groups()[0].id})
+    undiscovered(store)
+    for source in sources:
+        store.discover(source)
+    assert store.groups()[0].sources > len(sources) / 2
 
 
 def test_a_named_group_is_a_label_until_it_is_hidden(store):
@@ -139,6 +159,9 @@ def test_removal_takes_a_sources_objects(store):
     others = [row for row in objects(store) if row["source"] != gone]
     store.remove(gone)
     assert objects(store) == others
+    store.edit_groups(store.groups()[0].id, name="square")
+    store.remove({row["source"] for row in others})
+    assert {(row["name"], len(row["centre"])) for row in rows(store, "groups")} == {("", 0)}
 
 
 @pytest.mark.parametrize("kind", ["objects", "groups"])
