@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from unittest import mock
 
 import av
 import cv2
@@ -17,6 +18,8 @@ from benchmarks.common import FEATURE_SETS, FLOBJECT, cpu_seconds, data, decoded
 from benchmarks.retrieval import category, lmo
 from flobject_scale import open_store, pipeline
 from flobject_scale.cluster.pool import one_thread
+from flobject_scale.encoders.batches import Batch
+from flobject_scale.encoders.feature_sets import tokens_of_each
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.sampling import extract_piece
 from flobject_scale.media.timeline import PieceReader
@@ -78,6 +81,8 @@ def as_h264(clip, target, parameters):
         return write_video(target, unmarked, rate=rate, options=options, bit_rate=0)
 
 
+# A looped film repeats its frames, which would otherwise share a pass through the model.
+@mock.patch.object(Batch, "tokens", lambda batch, *options: tokens_of_each(batch, *options))
 def extraction_seconds(film, folder, features, **settings):
     """The processor time of `extract` into a new store, and the frames that it gives."""
     store = open_store(folder / f"{features}-{film.stem}", features=features, settings=settings, workers=0, quiet=True)
