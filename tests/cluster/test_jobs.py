@@ -62,7 +62,7 @@ def test_nodes_lost_in_extract_and_train_change_nothing(cluster, relay, s3, buck
     alone, store = (quick_store(f"s3://{bucket}/{name}") for name in ("alone", "on a cluster"))
     alone.run(source)
     (tmp_path / "list.csv").write_text("path\n" + "".join(f"{source}/clip{n}.mp4\n" for n in range(6)))
-    (tmp_path / "my.toml").write_text("".join(f"{name} = {value}\n" for name, value in QUICK.items()))
+    (tmp_path / "my.toml").write_text("".join(f"{name} = {value!r}\n" for name, value in QUICK.items()))
     for _ in range(2):
         cluster.tell("add")
     relay.fault = outages = Outages(cluster, "/frames/", "/checkpoints/default/state/")

@@ -37,7 +37,7 @@ def test_only_inputs_that_need_more_memory_get_it(tmp_path, monkeypatch):
 
 def test_the_estimate_covers_dense_pairs(tmp_path):
     film, settings = write_video(tmp_path / "film.mp4", shot(1, 150)), {"keep_pairs": True, "every": 0.04}
-    options = [f"--set=extract.{name}={value}" for name, value in settings.items()]
+    options = ["--features=classic", *(f"--set=extract.{name}={value}" for name, value in settings.items())]
     command, peaks = [FLOBJECT, "extract", film, "--store", tmp_path / "store", "--workers=0", *options], [0]
 
     def look(processes):
