@@ -148,6 +148,9 @@ def upkeep(folder, store):
         Case(["vocabulary", "--set=features.seed=1"], lambda store: opened(store, "features.seed").vocabulary()),
         Case(["train", "--set=train.seed=1"], lambda store: opened(store, "train.seed").train()),
         Case(["annotate", clips()[0]], lambda store: store.annotate(sources=clips()[0])),
+        Case(["discover"], lambda store: store.discover()),
+        Case(["groups"], lambda store: store.groups()),
+        Case(["export", "objects", "--out", folder / "coco"], lambda store: store.export_objects(folder / "coco")),
         Case(["compact"], lambda store: store.compact()),
     ]
 
