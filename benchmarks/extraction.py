@@ -198,7 +198,7 @@ def two_workers(folder, options):
     times = []
     for workers in (1, 2):
         store = open_store(folder / f".{workers}", quiet=True)
-        with working(store.folder, {}, store.progress, workers=workers) as work:
+        with working(store.folder, {}, store.progress, workers=workers, new=True) as work:
             assert work.pool.size == workers
             started = time.perf_counter()
             pipeline.extract(work, [str(folder)])

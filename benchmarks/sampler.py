@@ -58,7 +58,7 @@ def perplexities(words, flow):
 
 def copied_pairs(folder, tokens):
     """A store with at least that many tokens to train on: one clip's rows, copied under other names."""
-    store = open_store(folder, workers=0, quiet=True)
+    store = open_store(folder, features="classic", workers=0, quiet=True)
     store.extract(data("clips/people/mmaction-basketball.mp4"))
     with working(store.folder, {}, store.progress, workers=0) as work, work.writer.transaction():
         [shard], copies = work.catalogue.shards.rows(), np.arange(20 * work.catalogue.total("frames")) // 20

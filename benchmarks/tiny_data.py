@@ -15,7 +15,7 @@ FILES = {
     "camvid/trainannot/*": 8,
     "camvid/test/Seq05VD*": 2,
     "camvid/testannot/Seq05VD*": 2,
-    "camvid/val/*": 12,
+    "camvid/val/*": 40,
     "clips/movies/bigbuckbunny.mp4": 1,
     "clips/movies/bikes.mp4": 1,
     "clips/other/realshort.mp4": 1,

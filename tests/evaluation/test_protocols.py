@@ -66,7 +66,7 @@ def test_the_command_prints_tables_and_writes_files(labelled, tmp_path):
     accuracy = {row["descriptor"]: row["l1"] for row in tables["l2-nn"]}
     for descriptor in ("HOG", "FLDA", "gist"):
         assert accuracy[descriptor] > 85, descriptor
-    assert len(tables["ik-svm"]) == 10
+    assert [row["descriptor"] for row in tables["ik-svm"]] == list(accuracy)
     assert "A on B" in tables["cross-dataset"][0]
     assert {path.name for path in tmp_path.iterdir()} == {f"{name}.csv" for name in tables} | {
         "training-size.png",
