@@ -20,8 +20,8 @@ from flobject_scale import open_store, pipeline
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.feature_sets import tokens_of_each
+from flobject_scale.media.extraction import extract_piece
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.sampling import extract_piece
 from flobject_scale.media.timeline import PieceReader
 from flobject_scale.settings import Extract
 from flobject_scale.upkeep.opening import working
@@ -201,7 +201,7 @@ def two_workers(folder, options):
         with working(store.folder, {}, store.progress, workers=workers, new=True) as work:
             assert work.pool.size == workers
             started = time.perf_counter()
-            pipeline.extract(work, [str(folder)])
+            pipeline.extract(work, pipeline.Request([str(folder)]))
             times.append(time.perf_counter() - started)
         yield workers, times[-1], times[0] / times[-1]
 

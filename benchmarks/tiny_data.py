@@ -41,6 +41,7 @@ LISTS = {
 # Linked whole, as lists or names choose from them.
 FOLDERS = [
     "caltech-cars/*/",
+    "copies/",
     "ecssd/",
     "flow-gt/",
     "motion-masks/masks/",

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from flobject_scale.arguments import Name, Names, listed
-from flobject_scale.files.storage import absolute
+from flobject_scale.arguments import Filters, Name, Names, listed
+from flobject_scale.files.storage import Info, absolute
 from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, LIKELY_SCORE, MOVABLE, SHORTLIST
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
@@ -20,6 +20,7 @@ from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import Reader
 
 if TYPE_CHECKING:
+    from flobject_scale.cluster.pool import Pool
     from flobject_scale.cluster.work import Work
     from flobject_scale.ingest.extract import Intake
     from flobject_scale.labels.annotate import Annotated
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from flobject_scale.objects.discovery import Discovered
     from flobject_scale.objects.groups import Group
     from flobject_scale.search.searcher import Hit, Searcher
+    from flobject_scale.shots.choosing import Shot
+    from flobject_scale.shots.export import ExportedClips
     from flobject_scale.store.catalogue import Catalogue
     from flobject_scale.upkeep.compact import Compacted
     from flobject_scale.upkeep.relocate import Relocated
@@ -81,21 +84,28 @@ class Store:
     _labelled: LabelledImages | None = field(default=None, init=False, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
-    def run(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
-        """Extract, index, train and report, doing only what is missing."""
+    def run(
+        self, sources: Names = (), *, exclude: Names = (), retry_failed: bool = False, refresh: bool = False
+    ) -> Intake:
+        """Extract, index, train and report, doing only what is missing.
+
+        `refresh` extracts again what an older extractor made: among `sources`, or with none, in the whole store.
+        """
         from flobject_scale import pipeline
 
         with self._working(new=True) as work:
-            intake = pipeline.run(work, listed(sources), listed(exclude), retry_failed)
+            intake = pipeline.run(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
         self._refresh_report()
         return intake
 
-    def extract(self, sources: Names, *, exclude: Names = (), retry_failed: bool = False) -> Intake:
-        """Add the frames, flow and features of new and changed inputs."""
+    def extract(
+        self, sources: Names = (), *, exclude: Names = (), retry_failed: bool = False, refresh: bool = False
+    ) -> Intake:
+        """Add the frames, shots, flow and features of new and changed inputs."""
         from flobject_scale import pipeline
 
         with self._working(new=True) as work:
-            return pipeline.extract(work, listed(sources), listed(exclude), retry_failed)
+            return pipeline.extract(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
 
     def vocabulary(self) -> None:
         """Learn new words from the stored frames, and describe every frame with them."""
@@ -249,6 +259,61 @@ class Store:
         target = Folder(absolute(out), self.folder.access)
         return self.reader.consistently(lambda now: export_pairs(now, listed(sources), target, self.progress))
 
+    def shots(self, **filters: Unpack[Filters]) -> list[Shot]:
+        """Return whole shots, by source and time.
+
+        `sources` are files, folders or globs, `labels` are classes that must all be there, and `start` and `end` bound
+        the seconds into each video. `min_duration`, `max_duration`, `min_motion` and `max_motion` bound those figures.
+        A shot must have all of `flags` and none of `without_flags`, which are "static", "black" and "title".
+        """
+        return list(self.iter_shots(**filters))
+
+    def iter_shots(self, **filters: Unpack[Filters]) -> Iterator[Shot]:
+        """Return the same one at a time, for a corpus with millions."""
+        from flobject_scale.shots.choosing import chosen_shots, in_order
+
+        return self.reader.consistently(lambda catalogue: in_order(catalogue, chosen_shots(catalogue, filters)))
+
+    def export_clips(
+        self, out: Name, shots: Iterable[Shot | Hit] | None = None, *, clean: bool = False
+    ) -> ExportedClips:
+        """Write shots or hits, by default all shots, into a folder as MP4 files, with `manifest.parquet`.
+
+        Clips that are there already are kept. `clean` leaves out the shots' dissolves, fades and wipes.
+        """
+        from flobject_scale.shots.export import MANIFEST, export_clips
+        from flobject_scale.upkeep.node_check import check_exporting_node
+        from flobject_scale.upkeep.opening import pool_of
+
+        settings, target = self.settings(), Folder(absolute(out), self.folder.access)
+
+        def pool_for(sources: list[Info]) -> Pool:
+            check = partial(check_exporting_node, settings, f"{target.uri}/{MANIFEST}", sources)
+            return pool_of(self.workers, self.address, settings, self.progress, lambda: check)
+
+        spans = self.iter_shots() if shots is None else shots
+        return export_clips(self.reader.catalogue(), settings, spans, target, pool_for, self.progress, clean=clean)
+
+    def samples(
+        self,
+        size: tuple[int, int] = (224, 224),
+        *,
+        seed: int | None = None,
+        part: int = 0,
+        parts: int = 1,
+        **filters: Unpack[Filters],
+    ) -> Iterator[dict[str, Any]]:
+        """Return an iterator over the frames that are not blank, with their flow, at one height and width.
+
+        Each is a dict of `frame_id`, `image`, `flow`, `has_flow` and `gap`. A `seed` shuffles them. Readers that give
+        the same seed and `parts`, and each another `part`, get every frame once between them.
+        """
+        from flobject_scale.motion.samples import stored_samples
+        from flobject_scale.search.filters import FrameFilter
+
+        catalogue = self.reader.catalogue()
+        return stored_samples(catalogue, FrameFilter.of(catalogue, filters), size, seed, part, parts)
+
     def search(
         self,
         image: Query,
@@ -257,22 +322,17 @@ class Store:
         by: str | None = None,
         rerank: bool = False,
         shortlist: int = SHORTLIST,
-        labels: Names = (),
-        sources: Names = (),
-        start: float | None = None,
-        end: float | None = None,
+        **filters: Unpack[Filters],
     ) -> list[Hit]:
         """Return the `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array.
 
         With `rerank`, the nearest `shortlist` shots, or `k` if that is more, are aligned and ordered by their fit.
-        With `labels`, only labelled images and annotated shots that have all of those classes are searched.
-        `sources` are files, folders or globs to search in, and `start` and `end` bound the seconds into each video.
+        The filters are those of `shots`. Stills pass only `labels` and `sources`.
         """
         from flobject_scale.search.filters import FrameFilter
 
         def read(searcher: Searcher) -> list[Hit]:
-            allowed = FrameFilter.of(searcher.catalogue, listed(labels), listed(sources), start, end)
-            return searcher.search(image, k, by, allowed, rerank, shortlist)
+            return searcher.search(image, k, by, FrameFilter.of(searcher.catalogue, filters), rerank, shortlist)
 
         return self.searching(read)
 

@@ -2,11 +2,32 @@
 
 import os
 from collections.abc import Iterable
+from typing import TypedDict
 
 from flobject_scale.errors import UsageError
 
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]
+
+
+class ShotLimits(TypedDict, total=False):
+    """Filters by what a whole shot is like. Durations are in seconds, and a shot must have all of `flags`."""
+
+    min_duration: float | None
+    max_duration: float | None
+    min_motion: float | None
+    max_motion: float | None
+    flags: str | Iterable[str]
+    without_flags: str | Iterable[str]
+
+
+class Filters(ShotLimits, total=False):
+    """Those, and filters by classes; by files, folders or globs; and by seconds into each video."""
+
+    labels: Names
+    sources: Names
+    start: float | None
+    end: float | None
 
 
 def listed(names: Names) -> list[str]:

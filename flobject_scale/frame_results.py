@@ -1,18 +1,20 @@
-"""What `annotate` and `discover` share: choosing a frame of each shot, and keeping files of rows about such frames."""
+"""Files of rows about frames, such as annotations, objects and shots; and choosing a frame of each shot."""
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Shard, Source, serials_of
+from flobject_scale.store.entries import Shard, Source, frame_id, serials_of, source_id_of
 from flobject_scale.store.folder import File
 
 KINDS = ("annotations", "objects")
+_PLACE, _FRAMING = ("frame_id", "source", "time", "shot_start", "shot_end"), ("width", "height", "crop")
 _FRAMES_A_TASK = 32
 _FILE_BYTES = 16 * 2**20
 
@@ -62,6 +64,37 @@ def forget_results(work: Work, sources: Collection[Source], files: Iterable[File
             _replace(work, [file], table.filter(~is_gone))
 
 
+def hand_on_results(work: Work, successors: Mapping[str, Source]) -> None:
+    """Give results to the sources that were extracted again from the same bytes, for the frames that are the same."""
+    earlier = work.catalogue.sources.get_many(successors)
+    renewed = [old for key, old in earlier.items() if old.content == successors[key].content]
+    if not (files := [file for file in result_files(work) if file.covers_any(serials_of(renewed))]):
+        return
+    heirs, serials = dict(_same_frames(work, renewed, successors)), serials_of(successors.values())
+    for file in files:
+        # A successor may have results already, from a twin that format 1 stored apart.
+        alike = (each for each in work.state.of_kind(posixpath.dirname(file.path)) if each.covers_any(serials))
+        done = {key for each in alike for key in tables.read_columns(work.folder, each, ["frame_id"])[0].to_pylist()}
+        due = pa.array([key for key, place in heirs.items() if place["frame_id"] not in done], pa.string())
+        table = tables.read(work.folder, file).filter(pc.field("frame_id").isin(due))
+        if rows := [row | heirs[row["frame_id"]] for row in table.to_pylist()]:
+            work.commit([_like(work, [file], pa.Table.from_pylist(rows, table.schema), (serials[0], serials[-1] + 1))])
+
+
+def _same_frames(
+    work: Work, sources: Sequence[Source], successors: Mapping[str, Source]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the id of each frame that a successor has at the same time and in the same framing, and its place there."""
+    heirs = {source.source_id: successors[source.source_id] for source in sources}
+    parts = work.catalogue.rows_of([*sources, *heirs.values()], [*_PLACE[1:], *_FRAMING])
+    frames = {row["frame_id"]: row for _, table in parts for row in table.to_pylist()}
+    for key, old in frames.items():
+        heir = heirs.get(source_id_of(key))
+        new = frames.get(frame_id(heir.source_id, old["time"])) if heir else None
+        if new and all(old[name] == new[name] for name in _FRAMING):
+            yield key, {name: new[name] for name in _PLACE}
+
+
 def merge_results(work: Work, *kinds: str) -> None:
     alike = defaultdict(list)
     for file in sorted(result_files(work, kinds), key=lambda file: file.span or (0, 0)):
@@ -72,10 +105,14 @@ def merge_results(work: Work, *kinds: str) -> None:
 
 
 def _replace(work: Work, files: Sequence[File], table: pa.Table) -> None:
-    spans, new = [file.span for file in files if file.span], []
+    spans = [file.span for file in files if file.span]
     span = (min(each[0] for each in spans), max(each[1] for each in spans)) if len(spans) == len(files) else None
-    if len(table):
-        place, data = posixpath.dirname(files[0].path), tables.encoded(table, row_group=None)
-        counts = {name: count for file in files for name, count in file.counts.items()} | {"rows": len(table)}
-        new = [work.outbox.put(place, "parquet", data, recipe=files[0].recipe, span=span, counts=counts)]
-    work.commit(new, files)
+    is_needed = len(table) or files[0].path.startswith("shots/")  # an empty one still says that its span is done
+    work.commit([_like(work, files, table, span)] if is_needed else [], files)
+
+
+def _like(work: Work, files: Sequence[File], table: pa.Table, span: tuple[int, int] | None) -> File:
+    """Write rows as a file of the same place and recipe as these."""
+    place, data = posixpath.dirname(files[0].path), tables.encoded(table, row_group=None)
+    counts = {name: count for file in files for name, count in file.counts.items()} | {"rows": len(table)}
+    return work.outbox.put(place, "parquet", data, recipe=files[0].recipe, span=span, counts=counts)

@@ -6,11 +6,15 @@ FeatureSet = Literal["classic", "learned"]
 Method = Literal["anchored", "symmetric", "lda"]
 Context = Literal["none", "scene", "clusters"]
 Task = Literal["parse", "detect"]
+Begins = Literal["start", "cut", "gradual"]
+Flag = Literal["static", "black", "title"]
+ShotFormat = Literal["table", "json", "csv", "edl"]
 
 SCENE_KINDS = ("gist", "learned")  # the encoders that describe a scene under each feature set
 METHODS: tuple[str, ...] = get_args(Method)
 CONTEXTS: tuple[str, ...] = get_args(Context)
 TASKS: tuple[str, ...] = get_args(Task)
+FLAGS: tuple[str, ...] = get_args(Flag)
 
 DEFAULT_MODEL = "default"
 DEFAULT_CONTEXT: Context = "clusters"

@@ -9,8 +9,8 @@ from flobject_scale.encoders.encoding import drop_recipes, encode_frames
 from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
 from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.frame_results import forget_results
-from flobject_scale.ingest.extract import Intake, extract_frames
+from flobject_scale.frame_results import forget_results, hand_on_results
+from flobject_scale.ingest.extract import Intake, Request, extract_frames
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.labels.detector import train_detector
 from flobject_scale.labels.label_rows import current_detector, forget_labels, hand_on_labels
@@ -19,6 +19,7 @@ from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.train import train_model
 from flobject_scale.search.indexing import forget_motion, forget_sources, index_shards, update_indexes
 from flobject_scale.settings import Train
+from flobject_scale.shots.table import forget_shots, update_shots
 from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import REPORT
 
@@ -46,6 +47,7 @@ DERIVED = (
     Derived("textons", (), learn_textons),
     Derived("features", ("vocabulary", "textons"), encode_frames),
     Derived("indexes", ("features",), update_indexes, forget_sources),
+    Derived("shots", (), update_shots, forget_shots),
     Derived("model", ("features",), train_model, _drop_checkpoints),
     Derived("indexes of topics", ("indexes", "model"), update_indexes),
     Derived("labelled index", ("indexes",), index_labelled),
@@ -53,7 +55,7 @@ DERIVED = (
     Derived("detector", ("tokens",), train_detector),
     Derived("results", (), lambda work: None, forget_results),  # only `annotate` and `discover` make them
 )
-SEARCHABLE = ("indexes", "labelled index", "detector")
+SEARCHABLE = ("indexes", "shots", "labelled index", "detector")
 
 
 def update(work: Work, *targets: str) -> None:
@@ -78,14 +80,14 @@ def forget(work: Work, sources: Sequence[Source], unpaired: Sequence[Source] = (
     work.commit(delete=[*sources, *work.catalogue.content_rows(sources)])
 
 
-def extract(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
-    intake = extract_frames(work, sources, exclude, retry_failed, _replace)
-    update(work, "features", "detector")
+def extract(work: Work, request: Request) -> Intake:
+    intake = extract_frames(work, request, _replace)
+    update(work, "features", "shots", "detector")
     return intake
 
 
-def run(work: Work, sources: Sequence[str], exclude: Sequence[str] = (), retry_failed: bool = False) -> Intake:
-    intake = extract_frames(work, sources, exclude, retry_failed, _replace, _make_searchable)
+def run(work: Work, request: Request) -> Intake:
+    intake = extract_frames(work, request, _replace, _make_searchable)
     update(work, *(kind.name for kind in DERIVED))
     return intake
 
@@ -156,6 +158,7 @@ def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: boo
 def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:
     """Forget sources, and make the shards that take their place as searchable as they were."""
     hand_on_labels(work, successors, lost)
+    hand_on_results(work, successors)
     forget(work, lost)
     if since and work.serial > since:
         encode_frames(work, since)
@@ -166,6 +169,7 @@ def _make_searchable(work: Work) -> None:
     """Index what a run has extracted so far. It learns no words, which would then depend on when this happens."""
     encode_frames(work)
     update_indexes(work)
+    update_shots(work)
 
 
 def _need_frames(work: Work) -> None:

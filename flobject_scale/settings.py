@@ -169,6 +169,17 @@ class Align(Section):
     """The most that a mismatch of descriptors can cost (t)."""
 
 
+class Clips(Section):
+    """How `flobject export clips` encodes. Not remembered."""
+
+    copy_packets: bool = True
+    """Copy an H.264 shot that starts at a key frame and needs no later one: it is exact, lossless and far faster."""
+    crf: int = Field(18, ge=1, le=51)
+    """x264's constant rate factor for the others. Lower is better and larger."""
+    preset: Literal["ultrafast", "superfast", "veryfast", "faster", "fast", "medium", "slow"] = "veryfast"
+    """x264's preset. A slower one gives smaller files."""
+
+
 class Access(Section):
     """How to reach S3, where the usual AWS variables do not say it. Not remembered, and never a secret."""
 
@@ -236,6 +247,7 @@ class Settings(Section):
     train: Train = Train()
     index: Index = Index()
     align: Align = Align()
+    clips: Clips = Clips()
     backbone: Backbone = Backbone()
     cluster: Cluster = Cluster()
     serve: Serve = Serve()

@@ -4,7 +4,20 @@ import sys
 
 import typer
 
-from flobject_scale.cli import align, analyze, batch, cluster, demo, evaluate, export, labels, objects, search, upkeep
+from flobject_scale.cli import (
+    align,
+    analyze,
+    batch,
+    cluster,
+    demo,
+    evaluate,
+    export,
+    labels,
+    objects,
+    search,
+    shots,
+    upkeep,
+)
 from flobject_scale.errors import FlobjectError
 from flobject_scale.files.room import is_full_disk
 from flobject_scale.progress import printable
@@ -16,8 +29,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (batch, demo, search, upkeep, analyze, objects, align, labels, cluster):
+for group in (batch, demo, search, shots, upkeep, analyze, objects, align, labels, cluster):
     app.add_typer(group.app)
+export.app.add_typer(shots.exports)
 app.add_typer(export.app, name="export")
 app.add_typer(evaluate.app, name="evaluate")
 

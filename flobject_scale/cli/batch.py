@@ -3,9 +3,9 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, Exclude, ModelName, Sources, with_store_and_workers
+from flobject_scale.cli.options import AsJson, By, Exclude, ModelName, with_store_and_workers
 from flobject_scale.cli.show import show, show_status
 
 if TYPE_CHECKING:
@@ -13,6 +13,12 @@ if TYPE_CHECKING:
 
 app = Typer()
 
+Inputs = Annotated[
+    list[str] | None, Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// prefixes or CSV lists.")
+]
+Refresh = Annotated[
+    bool, Option("--refresh", help="Extract again what an older extractor made; with no SOURCE, all of it.")
+]
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Try quarantined inputs again.")]
 
 
@@ -20,13 +26,14 @@ RetryFailed = Annotated[bool, Option("--retry-failed", help="Try quarantined inp
 @with_store_and_workers
 def run(
     store: "Store",
-    sources: Sources,
+    sources: Inputs = None,
     exclude: Exclude = None,
     retry_failed: RetryFailed = False,
+    refresh: Refresh = False,
     as_json: AsJson = False,
 ) -> None:
     """Extract, index and train. Run again, it does only what is missing."""
-    intake = store.run(sources, exclude=exclude or (), retry_failed=retry_failed)
+    intake = store.run(sources or (), exclude=exclude or (), retry_failed=retry_failed, refresh=refresh)
     show_status(store.status(), as_json, intake)
 
 
@@ -34,13 +41,14 @@ def run(
 @with_store_and_workers
 def extract(
     store: "Store",
-    sources: Sources,
+    sources: Inputs = None,
     exclude: Exclude = None,
     retry_failed: RetryFailed = False,
+    refresh: Refresh = False,
     as_json: AsJson = False,
 ) -> None:
-    """Store the frames, flow and features of videos and images."""
-    intake = store.extract(sources, exclude=exclude or (), retry_failed=retry_failed)
+    """Store the frames, shots, flow and features of videos and images."""
+    intake = store.extract(sources or (), exclude=exclude or (), retry_failed=retry_failed, refresh=refresh)
     show_status(store.status(), as_json, intake)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.settings import Settings
 
-Command = Callable[..., None]
+Command = Callable[..., Any]
 
 Sources = Annotated[
     list[str], Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// prefixes or CSV lists.")
@@ -114,16 +114,49 @@ def _for_analysis(
     return load_model(model, choices_from(config, assignments(sets)))
 
 
-def opening_with(opener: Callable[..., Any]) -> Callable[[Command], Command]:
-    """A decorator. It puts the opener's options in place of the command's first parameter, which gets its result."""
+def _filters(
+    source: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")
+    ] = None,
+    label: Labels = None,
+    start: Annotated[
+        float | None, Option(parser=seconds, metavar="TIME", help="Only from here in each video: 90 or 1:30.")
+    ] = None,
+    end: Annotated[float | None, Option(parser=seconds, metavar="TIME", help="Only up to here.")] = None,
+    min_duration: Annotated[float | None, Option(parser=seconds, metavar="TIME", help="Only shots this long.")] = None,
+    max_duration: Annotated[float | None, Option(parser=seconds, metavar="TIME", help="And no longer.")] = None,
+    min_motion: Annotated[float | None, Option(min=0, help="Only shots with this much motion; 1 is brisk.")] = None,
+    max_motion: Annotated[float | None, Option(min=0, help="And with no more.")] = None,
+    flag: Annotated[
+        list[str] | None,
+        Option("--flag", metavar="FLAG", help="Only shots that are static, black or title; may be repeated."),
+    ] = None,
+    no_flag: Annotated[
+        list[str] | None, Option(metavar="FLAG", help="Only shots that are not; may be repeated.")
+    ] = None,
+) -> dict[str, Any]:
+    lists = {"sources": source or (), "labels": label or (), "flags": flag or (), "without_flags": no_flag or ()}
+    bounds = {"start": start, "end": end, "min_duration": min_duration, "max_duration": max_duration}
+    return lists | bounds | {"min_motion": min_motion, "max_motion": max_motion}
+
+
+def opening_with(opener: Callable[..., Any], name: str = "") -> Callable[[Command], Command]:
+    """Return a decorator that puts the opener's options in place of a parameter, by default the command's first.
+
+    That parameter gets the opener's result.
+    """
     shared = inspect.signature(opener).parameters
 
     def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def wrapper(**arguments: Any) -> None:
-            command(opener(**{name: arguments.pop(name) for name in shared}), **arguments)
+        own = inspect.signature(command).parameters
+        replaced = name or next(iter(own))
 
-        parameters = [*shared.values(), *list(inspect.signature(command).parameters.values())[1:]]
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> Any:
+            opened = opener(**{option: arguments.pop(option) for option in shared})
+            return command(**{replaced: opened}, **arguments)
+
+        parameters = [new for key, old in own.items() for new in (shared.values() if key == replaced else [old])]
         signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
         wrapper.__signature__ = signature  # type: ignore[attr-defined]
         wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -134,5 +167,6 @@ def opening_with(opener: Callable[..., Any]) -> Callable[[Command], Command]:
 
 with_store = opening_with(for_queries)
 with_store_and_workers = opening_with(_for_batches)
+with_filters = opening_with(_filters, "filters")
 with_settings = opening_with(_for_methods)
 with_analyzer = opening_with(_for_analysis)

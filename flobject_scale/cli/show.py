@@ -138,6 +138,11 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
     if status.key_frames_only:
         what = f"{status.key_frames_only:,} videos have only these, and approximate shots"
         yield "key frames", f"{what}; `{status.upgrade}` extracts them in full"
+    if status.outdated:
+        yield (
+            "outdated",
+            f"{status.outdated:,} sources are from an older extractor; `flobject run --refresh` renews them",
+        )
     if status.gone:
         yield "gone", f"{status.gone:,} sources have no file any more; `flobject remove --gone` forgets them"
     if status.removed:

@@ -47,6 +47,14 @@ class Disk(Storage):
         with _staged(uri, data) as (staged, _):
             os.replace(staged, uri)
 
+    @contextmanager
+    def writing(self, uri: str) -> Iterator[str]:
+        with _staged(uri, b"") as (staged, _):
+            yield str(staged)
+            with open(staged, "rb") as file:
+                os.fsync(file.fileno())
+            os.replace(staged, uri)
+
     def create(self, uri: str, data: bytes) -> bool:
         with _staged(uri, data) as (staged, folder):
             try:
@@ -63,7 +71,7 @@ class Disk(Storage):
         return True
 
     def delete(self, uri: str) -> None:
-        with _writing(uri):
+        with writing_to(uri):
             Path(uri).unlink(missing_ok=True)
 
 
@@ -107,7 +115,7 @@ def _staged(uri: str, data: bytes) -> Iterator[tuple[Path, int]]:
     """The data in a hidden file beside its place, and its folder's descriptor. Both survive a power cut."""
     target = Path(uri)
     staged = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
-    with _writing(uri):
+    with writing_to(uri):
         target.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(target.parent, os.O_RDONLY)
         try:
@@ -148,7 +156,8 @@ def _reading(uri: str) -> Iterator[None]:
 
 
 @contextmanager
-def _writing(uri: str) -> Iterator[None]:
+def writing_to(uri: str) -> Iterator[None]:
+    """Explain a failure to write that file in the block."""
     try:
         yield
     except OSError as error:

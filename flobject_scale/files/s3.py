@@ -2,10 +2,13 @@
 
 import asyncio
 import io
+import os
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import s3fs
@@ -28,6 +31,7 @@ _PASSING = {"RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "X
 _THROTTLED = ThrottledRetryableChecker._THROTTLED_ERROR_CODES
 _FIRST_CONTACT_SECONDS = 3  # a server that never answered is more likely mistyped than busy
 _PROBES = 4  # two would do, but a writer that probes at the same moment may delete the file in between
+_PART_BYTES = 64 * 2**20
 _CHUNK = 2**20
 _FEW = 8  # up to this many files of a folder are asked for one by one
 
@@ -135,6 +139,16 @@ class S3(Storage):
     def write(self, uri: str, data: bytes) -> None:
         self._put(uri, data)
 
+    @contextmanager
+    def writing(self, uri: str) -> Iterator[str]:
+        with tempfile.NamedTemporaryFile() as file:
+            yield file.name
+            parts = iter(partial(file.read, _PART_BYTES), b"")
+            if os.path.getsize(file.name) <= _PART_BYTES:
+                self._put(uri, b"".join(parts))
+            else:
+                self._put_parts(uri, parts)
+
     def create(self, uri: str, data: bytes) -> bool:
         # Our own first attempt may have arrived, and its answer been lost.
         return self._put_if_absent(uri, data) or self.read(uri) == data
@@ -168,12 +182,26 @@ class S3(Storage):
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
 
-    def _put(self, uri: str, data: bytes, **condition: str) -> None:
+    def _put(self, uri: str, data: bytes, method: str = "put_object", **options: Any) -> Any:
         def send(progress: Progress) -> Awaitable[Any]:
-            return self._fs._call_s3("put_object", **_address(uri), Body=_Upload(data, progress), **condition)
+            return self._fs._call_s3(method, **_address(uri), Body=_Upload(data, progress), **options)
 
         with _writing(uri):
-            self._with_retries(uri, send)
+            return self._with_retries(uri, send)
+
+    def _put_parts(self, uri: str, parts: Iterable[bytes]) -> None:
+        with _writing(uri):
+            upload = {"UploadId": self._call(uri, "create_multipart_upload", **_address(uri))["UploadId"]}
+            try:
+                sent = [
+                    {"PartNumber": n, "ETag": self._put(uri, part, "upload_part", PartNumber=n, **upload)["ETag"]}
+                    for n, part in enumerate(parts, 1)
+                ]
+                self._call(uri, "complete_multipart_upload", **_address(uri), **upload, MultipartUpload={"Parts": sent})
+            except BaseException:
+                with suppress(StorageError):  # its parts would be billed for ever
+                    self._call(uri, "abort_multipart_upload", **_address(uri), **upload)
+                raise
 
     def _put_if_absent(self, uri: str, data: bytes) -> bool:
         try:

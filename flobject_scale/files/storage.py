@@ -5,7 +5,7 @@ import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import IO, Any, NamedTuple, cast
 
@@ -17,8 +17,13 @@ from flobject_scale.settings import Access
 S3_SCHEME = "s3://"
 BLOCK = 2 * 2**20  # sources' digests depend on it
 CACHED_BLOCKS = 12
-# Where file servers and operating systems keep their thumbnails and rubbish.
-_SYSTEM_FOLDERS = {"@eaDir", "#recycle", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+# Where file servers and operating systems keep their thumbnails, snapshots and rubbish.
+_SYSTEM_FOLDERS = {
+    *("@eadir", "#recycle", "#snapshot", "@sharesnap", "@tmp"),  # Synology
+    *("@recycle", "@recently-snapshot", "@transcode", "@__thumb"),  # QNAP
+    *("~snapshot", "lost+found", "__macosx", "network trash folder", "temporary items"),
+    *("$recycle.bin", "recycler", "system volume information"),
+}
 
 
 class Info(NamedTuple):
@@ -72,6 +77,10 @@ class Storage(ABC):
         """Readers see all of it or none."""
 
     @abstractmethod
+    def writing(self, uri: str) -> AbstractContextManager[str]:
+        """Like `write`, for what may not fit in memory: the block fills the local file whose path it is given."""
+
+    @abstractmethod
     def create(self, uri: str, data: bytes) -> bool:
         """Like `write`, but only if there is no such file. Of several callers, one is told True."""
 
@@ -114,7 +123,7 @@ def as_unicode(path: str) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
 def storage_for(uri: str, access: Access) -> Storage:

@@ -78,10 +78,12 @@ def is_whole(key: str) -> bool:
 def new_source_id(key: str, name: str, replaced: str, key_frames_only: bool = False) -> str:
     """Return an id that follows from the content.
 
-    A pair can outlive its second image, and must not meet its own id. Nor must a full extraction meet its key frames'.
+    A pair can outlive its second image, and must not meet its own id. Nor must a full extraction meet its key frames',
+    or an older extractor's.
     """
     text = f"{key}\0{name}\0{replaced}" if "+" in key else f"{key}\0key" if key_frames_only else key
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    plain, again = (hashlib.sha256(each.encode()).hexdigest()[:32] for each in (text, f"{text}\0{replaced}"))
+    return again if plain == replaced else plain
 
 
 def _block_count(size: int) -> int:

@@ -17,7 +17,7 @@ from flobject_scale.files.storage import Blocks
 from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.fit import fit_flda
 from flobject_scale.ingest.extract_task import readable
-from flobject_scale.ingest.inputs import Input, list_inputs
+from flobject_scale.ingest.inputs import Input, kind_by_content, list_inputs
 from flobject_scale.media import jpeg
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import PIECE_SECONDS
@@ -106,7 +106,7 @@ def _extracted(source: Input, settings: Settings, *, warm_up: bool) -> tuple[lis
     key_frames_only = settings.extract.frames == "key" and source.kind == "video"
     files = [readable(Blocks(file, settings.source), key_frames_only) for file in source.files]
     started, pieces, duration = time.perf_counter(), 1.0, 0.0
-    if source.kind == "image":
+    if kind_by_content(source, Blocks(source.file, settings.source).open()) == "image":
         rows = decoder.still(files, settings.extract).rows
     else:
         every = decoder.survey(files[0])

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from flobject_scale.cluster.work import Work, timed
-from flobject_scale.errors import FlobjectError
+from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.files.naming import exclusion
 from flobject_scale.ingest.digests import first_file, second_file
 from flobject_scale.ingest.dispatch import TASKS_A_WORKER, Dispatcher, batches, megabytes
 from flobject_scale.ingest.extract_task import Job
 from flobject_scale.ingest.gone import note_gone
 from flobject_scale.ingest.identifying import identified, learn_digests, learn_removed
-from flobject_scale.ingest.inputs import Input, list_inputs
+from flobject_scale.ingest.inputs import Input, Listing, list_inputs
 from flobject_scale.ingest.linking import Claim, Replace, add_sources, link_copies, reassign
 from flobject_scale.ingest.planning import Plan, lost_inputs, plan_inputs, undigested, unfinished
 from flobject_scale.ingest.rewriting import merge_shards
-from flobject_scale.ingest.upgrading import upgrade, upgrades
+from flobject_scale.ingest.upgrading import outdated_inputs, upgrade, upgrades
 from flobject_scale.ingest.versions import refusal
 from flobject_scale.store.entries import Name
 
@@ -38,20 +40,27 @@ class Intake:
     recognised: int = 0  # new or changed files whose contents were known, and were not decoded
 
 
+class Request(NamedTuple):
+    sources: Sequence[str]
+    exclude: Sequence[str] = ()
+    retry_failed: bool = False
+    refresh: bool = False  # extract again what an older extractor made: among the sources, or else anywhere
+
+
 @timed("extract")
-def extract_frames(
-    work: Work,
-    sources: Sequence[str],
-    exclude: Sequence[str],
-    retry_failed: bool,
-    replace: Replace,
-    catch_up: CatchUp = None,
-) -> Intake:
-    listing = list_inputs(sources, work.settings.source, store=work.folder.uri, exclude=exclude)
+def extract_frames(work: Work, request: Request, replace: Replace, catch_up: CatchUp = None) -> Intake:
+    sources, exclude, retry_failed, refresh = request
+    if refresh and work.settings.extract.frames == "key":
+        raise UsageError("--refresh extracts in full; leave out extract.frames=key")
+    if refresh and not sources:
+        is_excluded = exclusion(exclude, "")
+        listing = Listing({each.file.uri: each for each in outdated_inputs(work) if not is_excluded(each.file.uri)})
+    else:
+        listing = list_inputs(sources, work.settings.source, store=work.folder.uri, exclude=exclude)
     if not listing.inputs and not work.state.length:
         raise FlobjectError("--exclude leaves no input; narrow it")
     inputs = [*listing.inputs.values(), *lost_inputs(work, listing.inputs)]
-    names, intake = extract_inputs(work, inputs, replace, retry_failed, catch_up)
+    names, intake = extract_inputs(work, inputs, replace, retry_failed, catch_up, refresh)
     note_gone(work, listing)
     if removed := sum(row.outcome == "removed" for row in names.values()):
         work.progress.note(f"leaving out {removed:,} removed sources; `flobject remove --undo` lets them back in")
@@ -65,7 +74,12 @@ def extract_frames(
 
 
 def extract_inputs(
-    work: Work, inputs: list[Input], replace: Replace, retry_failed: bool = False, catch_up: CatchUp = None
+    work: Work,
+    inputs: list[Input],
+    replace: Replace,
+    retry_failed: bool = False,
+    catch_up: CatchUp = None,
+    refresh: bool = False,
 ) -> tuple[dict[str, Name], Intake]:
     """Bring the store up to date with some inputs. Returns their names' rows, and what was done."""
     readable = [each.file for each in inputs if each.file.version and each.file.size]
@@ -88,8 +102,8 @@ def extract_inputs(
     copies += run.replace_all(changed)
     run.replace_all(run.link(copies))  # copies of a version that was refused
     run.add(unfinished(work, (job.input for job in jobs), run.linked(), retry_failed))
-    for skimmed in upgrades(work, inputs, plan.names | run.names):
-        run.upgrade_all(skimmed)
+    for superseded in upgrades(work, plan.inputs, plan.names | run.names, refresh):
+        run.upgrade_all(superseded)
     if run.intake.processed > run.intake.failed:
         _merge_new_shards(work)
     listed = {each.file.uri for each in inputs}
@@ -176,7 +190,7 @@ class _Run:
         return self._in_rounds(jobs, "extract again", 2 * TASKS_A_WORKER, reassign) if jobs else []
 
     def upgrade_all(self, jobs: list[Job]) -> None:
-        """Extract in full what has only key frames. The rounds are short, as a whole corpus may be waiting."""
+        """Extract in full what is outdated or only key frames. Rounds are short, as a whole corpus may be waiting."""
         self._in_rounds(jobs, "upgrade", 1, upgrade)
 
     def _in_rounds(

@@ -10,7 +10,7 @@ from flobject_scale.files.sparse import Sparse
 from flobject_scale.files.storage import Blocks, storage_for
 from flobject_scale.ingest import reservation
 from flobject_scale.ingest.digests import SMALL_BYTES, Digests, is_whole, new_source_id, read_key, read_spots
-from flobject_scale.ingest.inputs import Input
+from flobject_scale.ingest.inputs import Input, kind_by_content
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import READER_VERSION, Extracted, Piece
 from flobject_scale.settings import Access, Extract, Settings
@@ -155,6 +155,8 @@ class _Extraction:
         return self._task.settings.extract.model_copy(update={"frames": "key" if key_frames_only else "all"})
 
     def _surveyed(self, job: Job, source: Source, files: list[Blocks], video: Readable) -> tuple[Job, Source]:
+        if not source.frames:  # it is new, or an earlier release may have taken it for the other kind
+            source = source.model_copy(update={"kind": kind_by_content(job.input, files[0].open())})
         if source.kind == "image":
             (width, height), *_ = sizes = [reservation.image_size(blocks.open()) for blocks in files]
             need = max(reservation.for_image(blocks.open(), *size) for blocks, size in zip(files, sizes, strict=True))
@@ -163,6 +165,7 @@ class _Extraction:
         with self._unchanged(job.input):
             first, *_ = every = self._decoder.survey(video)
         facts = {"pieces": len(every), "width": first.shape[0], "height": first.shape[1], "codec": first.codec}
+        facts["timecode"] = first.timecode
         facts |= {"rate": first.rate, "duration": round(first.last_time + 1 / first.rate, 6)}
         pieces = tuple(piece for piece in every if piece.number not in job.settled)
         need = reservation.for_video(first, self._task.settings.extract)

@@ -1,10 +1,11 @@
 """From what the user named (files, folders, globs, prefixes and lists) to the videos and images meant."""
 
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from flobject_scale.errors import FlobjectError, MissingError, MissingInputError, UnavailableError, UsageError
 from flobject_scale.files.globs import fixed_folder
@@ -15,20 +16,27 @@ from flobject_scale.settings import Access
 from flobject_scale.store.entries import Kind, Name
 
 _VIDEOS = (
-    "264 265 3g2 3gp asf avi divx dv f4v flv gif h264 h265 hevc ivf m1v m2t m2ts m2v m4a m4v mkv mod mov mp4 mpe mpeg "
-    "mpg mts mxf nut ogm ogv qt rm rmvb tod ts vob webm wmv y4m"
+    "264 265 360 3g2 3gp asf avi avifs dav divx dv f4v flv gif h264 h265 hevc insv ivf m1v m2t m2ts m2v m4a m4v mkv "
+    "mod mov mp4 mpe mpeg mpg mts mxf nut ogm ogv qt rm rmvb tod ts vob webm wmv y4m"
 )
-_IMAGES = "avif bmp heic heif hif jfif jp2 jpe jpeg jpg pgm png pnm ppm tif tiff webp"
+_IMAGES = "apng avif bmp heic heif hif insp jfif jp2 jpe jpeg jpg jps mpo pgm png pnm ppm tif tiff webp"
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(_VIDEOS.split(), "video"),
     **dict.fromkeys(_IMAGES.split(), "image"),
 }
 _LISTS = ("csv", "tsv")
+# MP4 but not HEIF, Matroska, AVI, FLV, Ogg, ASF, MPEG-PS and MPEG-TS.
+_VIDEO_SIGNATURE = re.compile(
+    rb"....(ftyp(?!avif|hei|mif1)|moov|mdat|wide)|\x1aE\xdf\xa3|RIFF....AVI |FLV|OggS|0&\xb2u|"
+    rb"\0\0\1|(....)?G.{187}(....)?G",
+    re.DOTALL,
+)
+_SIGNATURE_BYTES = 256
 
 
 class Input(NamedTuple):
     file: Info  # with no version if it could not be found
-    kind: Kind
+    kind: Kind  # by its name; extraction goes by its content
     partner: Info | None = None
     is_still: bool = False  # a list says that it has no partner
     as_listed: str = ""  # the path that a list gives, whose links have not been followed
@@ -169,3 +177,15 @@ def _extension(uri: str) -> str:
 
 def kind_of(uri: str) -> Kind:
     return _KINDS.get(_extension(uri), "video")
+
+
+def kind_by_content(given: Input, file: IO[bytes]) -> Kind:
+    """Return what a file is. Its name counts only if it is neither, so that the error is the one that is expected."""
+    from flobject_scale.media.images import header_of
+
+    if given.partner or (given.is_still and given.kind == "image"):
+        return "image"
+    if header := header_of(file):
+        return "video" if header.is_animated else "image"
+    file.seek(0)
+    return "video" if _VIDEO_SIGNATURE.match(file.read(_SIGNATURE_BYTES)) else given.kind

@@ -19,6 +19,7 @@ from flobject_scale.store.entries import LOST, Name, Source
 @dataclass
 class Plan:
     names: dict[str, Name]  # the rows that the store has for the inputs
+    inputs: list[Input] = field(default_factory=list)  # with the partners that the store remembers
     unknown: list[Input] = field(default_factory=list)  # new or changed
     resumed: list[Job] = field(default_factory=list)
     unchanged: list[Name] = field(default_factory=list)
@@ -30,7 +31,8 @@ def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> P
     inputs = list(map(_storable, inputs))
     uris = [file.uri for each in inputs for file in each.files]
     plan = Plan(work.catalogue.names.get_many(uris))
-    for each in (paired := _with_partners(work, inputs, plan.names)):
+    plan.inputs = _with_partners(work, inputs, plan.names)
+    for each in plan.inputs:
         row = plan.names.get(each.file.uri)
         if row and (row.banned or (row.outcome == "removed" and each.is_as(row))):
             plan.removed.append(each)
@@ -41,7 +43,7 @@ def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> P
             plan.unchanged.append(row)
         else:
             plan.unknown.append(each)
-    plan.resumed = unfinished(work, paired, plan.unchanged, retry_failed)
+    plan.resumed = unfinished(work, plan.inputs, plan.unchanged, retry_failed)
     return plan
 
 
@@ -50,8 +52,6 @@ def unfinished(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry_
     by_name, jobs = {each.file.uri: each for each in inputs}, []
     failed = {row.source_id: by_name[row.name] for row in rows if row.outcome != "done" and not row.refused}
     for key, source in work.catalogue.sources.get_many(failed).items():
-        if not source.frames and source.kind != failed[key].kind:  # its extension has been put right
-            source = source.model_copy(update={"kind": failed[key].kind, "pieces": 0, "receipts": ()})
         if source.key_frames_only and work.settings.extract.frames == "all":
             continue  # it is to be upgraded
         if (settled := _settled(source, retry_failed)) is not None:

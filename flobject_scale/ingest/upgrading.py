@@ -1,31 +1,44 @@
-"""Sources that have only their key frames, and the commit that puts a full extraction in the place of each."""
+"""Sources that have only their key frames or an older extractor's rows, and the commit that puts new rows in place."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import pyarrow.compute as pc
 
 from flobject_scale.cluster.work import Work
 from flobject_scale.ingest.digests import head_of, is_whole
 from flobject_scale.ingest.extract_task import Job
-from flobject_scale.ingest.inputs import Input
+from flobject_scale.ingest.inputs import Input, find_again
 from flobject_scale.ingest.linking import Claim, Replace, commit_sources
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.ingest.versions import refusal
+from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.store.entries import Name, Shard, Source
+from flobject_scale.store.label_tables import labelled_images
 
 
-def upgrades(work: Work, inputs: Iterable[Input], names: Mapping[str, Name]) -> Iterator[list[Job]]:
-    """Yield jobs for the inputs' sources that have only key frames. No two in a list can be copies."""
-    if work.settings.extract.frames == "key" or not work.catalogue.sources.total("from key frames"):
+def outdated_inputs(work: Work) -> list[Input]:
+    """Return the files, as they are now, of all sources that an older extractor made."""
+    sources = work.catalogue.sources.where((pc.field("extractor") < READER_VERSION) & (pc.field("frames") > 0))
+    rows = work.catalogue.names.get_many(name for source in sources for name in source.names).values()
+    return list(find_again(((row.name, row.kind, row.partner) for row in rows), work.settings.source))
+
+
+def upgrades(work: Work, inputs: Iterable[Input], names: Mapping[str, Name], refresh: bool) -> Iterator[list[Job]]:
+    """Yield jobs for the inputs' sources that have only key frames, or are outdated. No two in a list can be copies."""
+    if work.settings.extract.frames == "key" or not (refresh or work.catalogue.sources.total("from key frames")):
         return
+    labelled = set(labelled_images(work.catalogue)["source_id"].to_pylist()) if refresh else ()
     rows = ((each, names.get(each.file.uri)) for each in inputs)
     jobs = {row.source_id: Job(each, row) for each, row in rows if row and not row.refused and each.is_as(row)}
     lists: list[dict[str, Job]] = []
     for key, source in sorted(work.catalogue.sources.get_many(jobs).items()):
-        if source.key_frames_only:
+        if source.key_frames_only or (refresh and source.frames and source.extractor < READER_VERSION):
             head = head_of(source.content)
             if all(head in each for each in lists):
                 lists.append({})
             free = next(each for each in lists if head not in each)
-            free[head] = jobs[key]._replace(content=source.content if is_whole(source.content) else "")
+            given = jobs[key].input._replace(is_still=key in labelled)  # even if it turns out to be an animation
+            free[head] = jobs[key]._replace(input=given, content=source.content if is_whole(source.content) else "")
     yield from (list(each.values()) for each in lists)
 
 
@@ -53,5 +66,7 @@ def upgrade(work: Work, shards: list[Shard], claims: Sequence[Claim], replace: R
 
 
 def _is_fit(new: Source, old: Source) -> bool:
-    """Damage that only full decoding meets is no reason to keep the key frames, unless more would be lost."""
-    return new.outcome == "done" or (new.outcome != "skipped" and new.frames >= old.frames)
+    """Damage that is known, or that only full decoding meets, is no reason to keep old rows unless more is lost."""
+    pieces = [{receipt.piece for receipt in each.receipts if receipt.frames} for each in (new, old)]
+    is_as_flawed = new.outcome == old.outcome == "partial" and pieces[0] >= pieces[1] and not old.key_frames_only
+    return new.outcome == "done" or is_as_flawed or (new.outcome != "skipped" and new.frames >= old.frames)

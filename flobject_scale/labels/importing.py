@@ -49,7 +49,9 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
     names, _ = extract_inputs(work, [listing[uri] for uri in annotations], replace)
     uris: dict[str, str] = {}  # by source id
     for uri in (uri for uri in annotations if uri in names and names[uri].frames and not names[uri].refused):
-        if (first := uris.setdefault(names[uri].source_id, uri)) != uri:
+        if names[uri].kind == "video":
+            complain(f"{annotations[uri].origin}: {uri} is an animation or a video, not an image")
+        elif (first := uris.setdefault(names[uri].source_id, uri)) != uri:
             complain(f"{annotations[uri].origin}: {uri} is a copy of {first}, which has its own annotation")
 
     rows = {row["source_id"]: row for row in labelled_images(work.catalogue).to_pylist()}

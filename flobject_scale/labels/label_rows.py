@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.cluster.work import Work
+from flobject_scale.labels.formats.placing import reframed
 from flobject_scale.settings import Features
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, source_id_of
 from flobject_scale.store.folder import File, versioned
-from flobject_scale.store.label_tables import LABELS, labelled_images
+from flobject_scale.store.label_tables import LABELS, Labels, labelled_images
 from flobject_scale.store.log import State
 
 _DETECTOR_VERSION = 1
@@ -62,15 +63,20 @@ def hand_on_labels(work: Work, successors: Mapping[str, Source], lost: Collectio
     table = labelled_images(work.catalogue)
     if not (earlier := work.catalogue.sources.get_many(successors.keys() & table["source_id"].to_pylist())):
         return
-    frames = {
+    both = [*earlier.values(), *(successors[key] for key in earlier)]
+    frames: dict[str, dict[str, Any]] = {
         frame["source_id"]: frame | {"image": hashlib.sha256(frame["image"]).digest()}
-        for frame in frames_of(work.catalogue, [*earlier.values(), *(successors[key] for key in earlier)], ["image"])
+        for frame in frames_of(work.catalogue, both, ["image", "width", "height", "crop"])
     }
     rows, lost_ids = {row["source_id"]: row for row in table.to_pylist()}, {source.source_id for source in lost}
     for key, source in earlier.items():
         old, new = frames.get(key), frames.get(successors[key].source_id)
-        if old and new and old["image"] == new["image"]:
-            rows.setdefault(new["source_id"], rows[key] | {name: new[name] for name in ("source_id", "content_hash")})
+        if old and new and (old["image"] == new["image"] or source.content == successors[key].content):
+            row = rows[key] | {name: new[name] for name in ("source_id", "content_hash", "width", "height")}
+            if old["image"] != new["image"]:  # it was extracted again, and its bars may have been found anew
+                labels = reframed(Labels.of(row), old["crop"], new["crop"], (new["height"], new["width"]))
+                row |= labels.row({number: name for name, number in work.state.classes.items()})
+            rows.setdefault(new["source_id"], row)
         elif key in lost_ids:
             work.progress.note(f"{source.source} is now another picture and has lost its labels; import them again")
     if len(rows) > len(table):

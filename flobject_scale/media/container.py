@@ -1,9 +1,10 @@
 """Opening a video safely, and choosing its picture track."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import av
 from av.stream import Discard, Disposition
@@ -14,16 +15,16 @@ MAX_PIXELS = 100_000_000  # 8K has 35 million
 BUFFER_BYTES = 256 * 2**10  # the least that is read after each seek
 
 # Formats whose clock can jump, or that have none. They are entered by byte position.
-TIMED_STREAMS = ("mpegts", "mpeg")
+TIMED_STREAMS = ("mpegts", "mpeg", "dhav")
 BARE_STREAMS = ("h264", "hevc", "m4v", "mpegvideo")
 # Only containers that hold their own data. Playlists (HLS, DASH, concat) name other files and URLs.
-_CONTAINERS = ("mov", "matroska", "avi", "flv", "asf", "ogg", "mxf", "dv", "rm", "ivf", "nut", "gif", "yuv4mpegpipe")
+_CONTAINERS = "mov,matroska,avi,flv,asf,ogg,mxf,dv,rm,ivf,nut,gif,yuv4mpegpipe"
 
 # A tag that is not UTF-8 makes av 18 raise unless it is told otherwise. Later releases take it, and no such argument.
 LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 _OPTIONS = {
-    "format_whitelist": ",".join(_CONTAINERS + TIMED_STREAMS + BARE_STREAMS),
+    "format_whitelist": ",".join((_CONTAINERS, *TIMED_STREAMS, *BARE_STREAMS)),
     "protocol_whitelist": "none",
     "max_pixels": str(MAX_PIXELS),
 }
@@ -66,6 +67,31 @@ def _open(file: IO[bytes], buffer_bytes: int, **options: str) -> av.container.In
 
 def frame_shape(stream: av.VideoStream) -> tuple[int, int]:
     return stream.codec_context.width, stream.codec_context.height
+
+
+def decoder_of(stream: av.VideoStream) -> av.VideoCodecContext:
+    """Return a track's decoder. WebM keeps alpha beside the packets, where only libvpx looks."""
+    name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name)
+    if not name or "1" not in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE")):
+        return stream.codec_context
+    decoder = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
+    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MAX_PIXELS)}
+    return decoder
+
+
+def crop_of(stream: av.VideoStream) -> str | None:
+    """Return the filter that hides what the container says to, if anything. PyAV shows that only in FFmpeg's dump."""
+    av.logging.set_level(av.logging.INFO)
+    try:
+        dump = stream.container.dumps_format()  # type: ignore[attr-defined]
+    finally:
+        av.logging.set_level(None)
+    own = next((part for part in dump.split("\n  Stream #0:")[1:] if re.match(rf"{stream.index}\D", part)), "")
+    if not (found := re.search(r"^ {6}Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", own, re.MULTILINE | re.IGNORECASE)):
+        return None
+    (left, right, top, bottom), (width, height) = map(int, found.groups()), frame_shape(stream)
+    is_usable = any((left, right, top, bottom)) and left + right < width and top + bottom < height
+    return f"crop=max(iw-{left + right}\\,1):max(ih-{top + bottom}\\,1):{left}:{top}:exact=1" if is_usable else None
 
 
 def frame_bytes(stream: av.VideoStream) -> int:

@@ -1,6 +1,6 @@
 """Decoding in a child process, so that a crash or a hang is pinned on one input and costs nothing else.
 
-The child opens no file and no connection: it asks for ranges of bytes. So a fault of the storage is raised here, in
+The child opens no input and no connection: it asks for ranges of bytes. So a fault of the storage is raised here, in
 the parent, and is never taken for a bad video.
 """
 
@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
-from flobject_scale.media.pieces import Extracted, Piece
-from flobject_scale.settings import Extract
+from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece
+from flobject_scale.settings import Clips, Extract
 
 _START_SECONDS = 300
 # Not SIGABRT: that is also how libraries end when an allocation fails.
@@ -60,6 +60,13 @@ class Decoder:
     def frames(self, video: Readable, times: Sequence[float]) -> list[np.ndarray]:
         """Return the frames of these times, as a player shows them."""
         return self._ask("frames", [video], times)
+
+    def clip(self, video: Readable, piece: Piece, clip: Clip, settings: Clips) -> ClipFacts:
+        """Write a clip that starts in that piece."""
+        return self._ask("clip", [video] * 3, piece, clip, settings)
+
+    def clip_facts(self, video: Readable) -> ClipFacts:
+        return self._ask("clip facts", [video])
 
     def close(self) -> None:
         if self._child:

@@ -14,15 +14,18 @@ import av
 import cv2
 import numpy as np
 
-from flobject_scale.errors import BadInputError, UnavailableError
+from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.files.storage import RangeFile
 from flobject_scale.media import images
+from flobject_scale.media.clips import clip_facts, write_clip
 from flobject_scale.media.excerpt import excerpt, frames_at
+from flobject_scale.media.extraction import extract_piece
+from flobject_scale.media.gradual import Timelapse
 from flobject_scale.media.memory import require_room
+from flobject_scale.media.mismatch import mismatch
 from flobject_scale.media.pieces import Extracted
 from flobject_scale.media.render import Renderer
 from flobject_scale.media.rows import row_of, still_render, working_still
-from flobject_scale.media.sampling import extract_piece
 from flobject_scale.media.thumbnails import thumbnail_of
 from flobject_scale.media.timeline import survey
 from flobject_scale.settings import Extract
@@ -51,7 +54,7 @@ class _Parent:
     def do(self, job: str, sizes: list[int], arguments: tuple[Any, ...]) -> Any:
         files = [cast(IO[bytes], RangeFile(partial(self.read, number), size)) for number, size in enumerate(sizes)]
         if job == "survey":
-            return survey(files[0])
+            return survey(files[0], self.show_life)
         if job == "piece":
             piece, settings = arguments
             return extract_piece(files[0], piece, settings, self.show_life)
@@ -60,6 +63,11 @@ class _Parent:
             return excerpt(files[0], start, end, self.show_life)
         if job == "frames":
             return frames_at(files[0], arguments[0], self.show_life)
+        if job == "clip":
+            piece, clip, settings = arguments
+            return write_clip(files, piece, clip, settings, self.show_life)
+        if job == "clip facts":
+            return clip_facts(files[0])
         if max(sizes) > images.MAX_BYTES:
             raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
         return _extract_still(files, *arguments)
@@ -98,7 +106,10 @@ def _load_kernels() -> None:
     second = first.copy()
     second[24:64, 26:66] = first[24:64, 22:62]
     frames = [av.VideoFrame.from_ndarray(each, "yuv420p") for each in (first, second)]
-    thumbnail_of(frames[0])
+    thumbnails, timelapse = [thumbnail_of(frame) for frame in frames], Timelapse()
+    mismatch(*thumbnails)
+    timelapse.add(0, thumbnails[0])
+    timelapse.features()
     picture, partner = (Renderer().luma(frame, 88, 88) for frame in frames)
     row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())
 
@@ -124,7 +135,7 @@ def main() -> None:
                 except BadInputError:
                     require_room()
                     raise
-            except BadInputError as error:
+            except FlobjectError as error:
                 connection.send(("failed", error))
             except Exception as error:
                 connection.send(("failed", _blameless(error)))

@@ -19,13 +19,13 @@ def encode_png(picture: np.ndarray) -> bytes:
     return cv2.imencode(".png", picture if picture.ndim == 2 else cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1].tobytes()
 
 
-def encode_csv(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
+def encode_csv(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
     """Encode rows for a spreadsheet: with a byte order mark, and a quote before text that starts like a formula."""
 
     def inert(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
-    text = io.StringIO()
+    text, rows = io.StringIO(), list(rows)
     writer = csv.DictWriter(text, columns or list(rows[0]))
     writer.writeheader()
     writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)

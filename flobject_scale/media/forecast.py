@@ -4,7 +4,8 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from flobject_scale.media.shots import Frame
+from flobject_scale.media.cuts import is_calm
+from flobject_scale.media.frames import Frame
 from flobject_scale.vision.flow import NOMINAL_GAP
 
 # Frames before and after a sample's pair that are looked at. Where little moves, more are, to tell repeats.
@@ -51,7 +52,7 @@ class Forecast:
                 self._quiet_until = frame.time + _QUIET_SECONDS
             if frame.time >= self._next_look + _LOOK_SECONDS:
                 self._next_look = frame.time
-                if not frame.is_calm():
+                if not is_calm(frame):
                     self._paused_until = max(self._paused_until, frame.time + _BUSY_SECONDS)
 
     def missed(self, frames: int) -> None:

@@ -3,40 +3,75 @@
 import io
 import struct
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import IO, NamedTuple
 
+import cv2
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence
 
 from flobject_scale.errors import BadInputError
+from flobject_scale.media import jpeg
 from flobject_scale.media.memory import require_room
+from flobject_scale.media.viewing import HEADER_BYTES, as_viewed, in_eight_bits
 
 MAX_PIXELS = 250_000_000  # phones reach 200 million
 MAX_BYTES = 2**31
 
 _PIXELS_IF_UNKNOWN = 50_000_000  # WebP allocates its canvas before it tells its size
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
+_ANIMATED = ("PNG", "WEBP", "GIF", "AVIF")  # further pictures in the others are pages, previews or other eyes
+_LEAST_SECONDS, _SECONDS_IF_NONE = 0.01, 0.1  # of a frame, as browsers have it
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata and large sizes, which are handled here
 pillow_heif.register_heif_opener(thumbnails=False, decode_threads=1)
 Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS)
 
 
+class Header(NamedTuple):
+    format: str
+    width: int
+    height: int
+    is_animated: bool
+
+
+def header_of(file: IO[bytes]) -> Header | None:
+    """Return what an image says of itself, or None if the file is no image, or its header is bad."""
+    file.seek(0)
+    with suppress(BadInputError), _opened(file) as opened:
+        is_animated = opened.format in _ANIMATED and getattr(opened, "is_animated", False)
+        return Header(opened.format or "", *opened.size, is_animated)
+    return None
+
+
 def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
     """Return the upright RGB picture that a viewer shows. It may be reduced, down to `at_least` pixels a side."""
-    with _opened(io.BytesIO(data)) as opened:
-        if at_least:
-            opened.draft(None, (at_least, at_least))
-        opened.load()
-        ImageOps.exif_transpose(opened, in_place=True)
-    factor, image = max(min(opened.size) // at_least, 1) if at_least else 1, opened
-    if image.mode in ("RGBA", "LA") and factor > 1:  # before the copies that transparency needs
-        image, factor = image.reduce(factor), 1
-    image = _as_rgb(image)
-    return np.asarray(image.reduce(factor) if factor > 1 else image)
+    try:
+        image = _loaded(data, at_least)
+    except BadInputError:
+        if not (whole := _with_end_marker(data)):
+            raise
+        image = _loaded(whole, at_least)
+    return as_viewed(image, data[:HEADER_BYTES], max(min(image.size) // at_least, 1) if at_least else 1)
+
+
+def animation_frames(file: IO[bytes]) -> Iterator[tuple[Callable[[], np.ndarray], float]]:
+    """Yield for each frame a function that gives its picture until the next is asked for, and its seconds."""
+    file.seek(0)
+    header = file.read(HEADER_BYTES)
+    file.seek(0)
+    with _opened(file) as opened:
+        has_poster = opened.info.get("default_image", False)  # for viewers that cannot animate
+        for frame in islice(ImageSequence.Iterator(opened), has_poster, None):
+            frame.load()
+            seconds = frame.info.get("duration", 0) / 1000
+            yield (
+                lambda: as_viewed(ImageOps.exif_transpose(opened), header),
+                seconds if seconds > _LEAST_SECONDS else _SECONDS_IF_NONE,
+            )
 
 
 def decode_binary_mask(data: bytes) -> np.ndarray:
@@ -77,7 +112,7 @@ def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
 
 
 @contextmanager
-def _opened(file: IO[bytes]) -> Iterator[Image.Image]:
+def _opened(file: IO[bytes]) -> Iterator[ImageFile.ImageFile]:
     """Open an image within the limits. Errors in the block are blamed on the image, so only reading belongs there."""
     if not file.read(1):
         raise BadInputError("the file is empty")
@@ -113,11 +148,24 @@ def _values(mask: Image.Image) -> np.ndarray:
     return np.asarray(mask).astype(np.int32 if mask.mode.startswith("I") else np.uint8)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
-        white = 65535 if image.mode.startswith("I;16") else next((w for w in (1, 255, 65535) if values.max() <= w), 0)
-        image = Image.fromarray((values * (255 / (white or values.max())) + 0.5).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _loaded(data: bytes, at_least: int | None = None) -> Image.Image:
+    with _opened(io.BytesIO(data)) as opened:
+        if at_least:
+            opened.draft(None, (at_least, at_least))
+        is_deep_colour = opened.mode == "RGB" and any("RGB;16" in str(tile.args) for tile in opened.tile)
+        opened.load()
+        ImageOps.exif_transpose(opened, in_place=True)
+    # Pillow keeps only the high bytes of deep colour, which may be all but empty.
+    if is_deep_colour and np.asarray(opened).max() < 64:
+        values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+        return opened if values is None else Image.fromarray(in_eight_bits(values))
+    return opened
+
+
+def _with_end_marker(data: bytes) -> bytes | None:
+    """Return a JPEG that lacks only its end marker, mended. It is whole if no pixel depends on what would follow."""
+    if end := jpeg.end_of_scans(data.rstrip(b"\0")):
+        ends = [data[:end] + filler + b"\xff\xd9" for filler in (b"", bytes(range(1, 255)) * 4)]
+        with suppress(BadInputError):
+            return ends[0] if _loaded(ends[0]).tobytes() == _loaded(ends[1]).tobytes() else None
+    return None

@@ -1,9 +1,15 @@
 """JPEG for the store's own pictures and for overlays. A user's file is decoded by `images`."""
 
+import re
+
 import cv2
 import numpy as np
 
 OVERLAY_QUALITY = 90
+
+_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")
+_START_OF_SCAN, _PROGRESSIVE = 0xDA, 0xC2
+_BETWEEN_SCANS = (0xC4, 0xDA, 0xDD)
 
 
 def encode(picture: np.ndarray, quality: int) -> bytes:
@@ -13,3 +19,15 @@ def encode(picture: np.ndarray, quality: int) -> bytes:
 
 def decode(data: bytes) -> np.ndarray:
     return np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB))
+
+
+def end_of_scans(data: bytes) -> int:
+    """Return where a file's coded pixels end at the latest, or 0 if it is no JPEG or has none."""
+    position, seen = 2, set[int]()
+    while data.startswith(b"\xff\xd8") and (marker := _MARKER.search(data, position)):
+        kind = marker[0][1]
+        if _START_OF_SCAN in seen and not (_PROGRESSIVE in seen and kind in _BETWEEN_SCANS):
+            return marker.start()
+        seen.add(kind)
+        position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+    return len(data) if _START_OF_SCAN in seen else 0

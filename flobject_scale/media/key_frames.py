@@ -47,7 +47,7 @@ class KeyTrack(Track):
 
     def _pass_on(self, time: float) -> None:
         """Go to the first key frame from a time on. Where that fails, the packets up to it are read and dropped."""
-        self.stream.codec_context.flush_buffers()
+        self.decoder.flush_buffers()
         try:
             if self._can_seek:
                 self.container.seek(self.origin + math.ceil(time / self.tick), stream=self.stream, backward=False)

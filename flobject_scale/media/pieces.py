@@ -4,7 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 PIECE_SECONDS = 120
-READER_VERSION = 2  # raised whenever a release can read more, so that what an earlier one refused is tried once more
+MARGIN_SECONDS = 3  # that are read on each side of a piece, to see the transitions at its ends
+# Raised whenever a release can read more or gives other rows. What an earlier one refused is then tried once more.
+READER_VERSION = 3
 
 
 class Entry(NamedTuple):
@@ -25,6 +27,7 @@ class Piece(NamedTuple):
     jumps: tuple[Entry, ...] = ()  # of the whole video's clock, if it is not a stream
     codec: str = ""
     rate: float = 25.0  # frames a second, as far as the header tells
+    timecode: str | None = None  # of the first frame, if the file has one
 
     @property
     def span(self) -> tuple[float, float]:
@@ -36,3 +39,17 @@ class Piece(NamedTuple):
 class Extracted(NamedTuple):
     rows: list[dict[str, Any]]  # columns of the frames table, without the source's identity
     flaw: str = ""  # why some of the piece may be missing
+
+
+class Clip(NamedTuple):
+    start: float
+    end: float
+    path: str  # of the local file to write
+    threads: int  # of its encoder; 0 for all cores
+
+
+class ClipFacts(NamedTuple):
+    frames: int
+    width: int
+    height: int
+    has_sound: bool

@@ -5,22 +5,19 @@ from functools import cache, lru_cache
 import av
 import cv2
 import numpy as np
-from av.filter import Graph
-from av.video.reformatter import ColorPrimaries, ColorRange, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 
+from flobject_scale.media.colour import HDR, tone_mapped
+from flobject_scale.media.filtering import filtered
 from flobject_scale.media.shrinking import shrunk
 from flobject_scale.vision.picture import grey
 
-_BT2020_TO_BT709 = np.array(
-    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32
-)
-_BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
-_WHITE_NITS = 203  # HDR's reference white (ITU-R BT.2408)
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 _PLANAR = {f"yuv{full}{chroma}p" for full in ("", "j") for chroma in (420, 422, 444)}
 _BT601, _BT709 = (0.299, 0.114), (0.2126, 0.0722)  # the shares of red and blue in luma
-_MATRICES = {1: _BT709, 2: _BT601, 5: _BT601, 6: _BT601}  # by their numbers in H.273; 2 is none
-_KNEE = 0.6  # brighter than this share of white is rolled off
+# Matrices by their numbers in H.273.
+_MATRICES = {1: _BT709, 5: _BT601, 6: _BT601}
+_SCALED = {1: 1, 4: 4, 5: 5, 6: 6, 7: 7, 9: 9, 10: 9, 14: 9}  # the nearest that FFmpeg's scaler takes
+_LEAST_HD = (1280, 577)
 
 
 class Renderer:
@@ -39,7 +36,8 @@ class Renderer:
         return self._upright(frame, width, height, is_grey=True)
 
     def _upright(self, frame: av.VideoFrame, width: int, height: int, *, is_grey: bool) -> np.ndarray:
-        swap, flip_x, flip_y = _orientation(frame)
+        swap, flip_x, flip_y = orientation(frame)
+        settle_matrix(frame)
         if swap:
             width, height = height, width
         if _is_ordinary(frame) and width < frame.width and height < frame.height:
@@ -60,22 +58,41 @@ class Renderer:
         return cv2.transform(cv2.merge([luma, *chroma]), matrix)
 
     def _scaled(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
-        is_hdr = frame.color_trc in _HDR
+        is_hdr, is_clear = frame.color_trc in HDR, has_alpha(frame)
         picture = self._scaler.reformat(
             _deinterlaced(frame) if frame.interlaced_frame else frame,
             width,
             height,
-            "rgb48le" if is_hdr else "rgb24",
+            "rgb48le" if is_hdr else "rgba" if is_clear else "rgb24",
             interpolation=Interpolation.AREA if width < frame.width else Interpolation.BICUBIC,
             dst_color_range=ColorRange.JPEG,
             threads=1,
         ).to_ndarray()
-        return _tone_mapped(picture, frame.color_trc, frame.color_primaries) if is_hdr else picture
+        if is_hdr:
+            return tone_mapped(picture, frame.color_trc, frame.color_primaries)
+        return _on_white(picture) if is_clear else picture
+
+
+def settle_matrix(frame: av.VideoFrame) -> None:
+    """Tag a YUV frame with a matrix that can be used. Where it has none, or one that is seldom meant, players guess."""
+    if not (frame.format.is_rgb or frame.format.has_palette):
+        is_hd = frame.width >= _LEAST_HD[0] or frame.height >= _LEAST_HD[1]
+        frame.colorspace = _SCALED.get(frame.colorspace, 9 if frame.color_trc in HDR else 1 if is_hd else 6)
+
+
+def has_alpha(frame: av.VideoFrame) -> bool:
+    return frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+
+
+def _on_white(picture: np.ndarray) -> np.ndarray:
+    colours, alpha = picture[..., :3], picture[..., 3:]
+    # Screen recorders leave the fourth byte at zero, and mean nothing by it.
+    return 255 - ((255 - colours) * (alpha / 255) + 0.5).astype(np.uint8) if 0 < alpha.mean() < 255 else colours.copy()
 
 
 def _is_ordinary(frame: av.VideoFrame) -> bool:
     is_plain = frame.format.name in _PLANAR and frame.planes[0].line_size > 0 and not frame.interlaced_frame
-    return is_plain and frame.colorspace in _MATRICES and frame.color_trc not in _HDR
+    return is_plain and frame.colorspace in _MATRICES and frame.color_trc not in HDR
 
 
 @cache
@@ -90,11 +107,11 @@ def _to_rgb(red: float, blue: float, is_full_range: bool) -> np.ndarray:
 def display_shape(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:
     """Return a frame's width and height as a player shows it."""
     shape = frame.width * pixel_shape, float(frame.height)
-    return shape[::-1] if _orientation(frame)[0] else shape
+    return shape[::-1] if orientation(frame)[0] else shape
 
 
-def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
-    """Whether to swap the axes, and then whether to mirror x and y."""
+def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
+    """Return whether to swap the axes, and then whether to mirror x and y."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False, False, False
@@ -104,33 +121,4 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
 
 def _deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
     """Return the earlier field, which is the moment that the frame's time names. It has about enough lines."""
-    graph = Graph()
-    graph.threads = 1
-    source = graph.add_buffer(width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base)
-    even = graph.add("crop", "iw:trunc(ih/2)*2:0:0")
-    graph.link_nodes(source, even, graph.add("separatefields"), graph.add("buffersink")).configure()
-    graph.vpush(frame)
-    return graph.vpull()
-
-
-def _tone_mapped(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """Convert BT.2100 to BT.709. Mid-tones keep their brightness, and highlights roll off without changing hue."""
-    light = _linear_light(transfer)[signal >> 4]
-    if transfer == ColorTrc.ARIB_STD_B67:
-        light *= (1000 * (light @ _BT2020_LUMA) ** 0.2)[..., None]  # HLG's system gamma, on a 1,000-nit display
-    if primaries != ColorPrimaries.BT709:
-        light = np.maximum(light @ _BT2020_TO_BT709.T, 0)
-    light /= _WHITE_NITS
-    peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], _KNEE))
-    rolled = 1 - (1 - _KNEE) ** 2 / (peak + 1 - 2 * _KNEE)
-    return (255 * (light * (rolled / peak)[..., None]) ** (1 / 2.4) + 0.5).astype(np.uint8)
-
-
-@cache
-def _linear_light(transfer: int) -> np.ndarray:
-    """Return linear light for each 12-bit signal: nits for PQ, and scene light from 0 to 1 for HLG."""
-    signal = np.linspace(0, 1, 4096, dtype=np.float32)
-    if transfer == ColorTrc.SMPTE2084:
-        root = signal ** (32 / 2523)
-        return 10_000 * (np.maximum(root - 107 / 128, 0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
-    return np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+    return filtered(frame, "crop=iw:trunc(ih/2)*2:0:0", "separatefields")

@@ -9,7 +9,8 @@ import numpy as np
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Extract
 from flobject_scale.vision import flow as flows
-from flobject_scale.vision.picture import Box, content_box, grey, is_blank, resized, working_shape
+from flobject_scale.vision.bars import content_box
+from flobject_scale.vision.picture import Box, grey, is_blank, resized, working_shape
 
 _FLOW_STEP = 1 / 64  # in pixels; far below the flow's noise, and it halves the stored size
 
@@ -23,24 +24,22 @@ class View(NamedTuple):
     box: Box
     shape: tuple[int, int]
 
+    @classmethod
+    def within(cls, box: Box, width: float, height: float, size: int) -> "View":
+        """Return the view of a box in a picture of that width and height."""
+        across, down = box.right - box.left, box.bottom - box.top
+        shape = working_shape(width * across, height * down, size)
+        return cls((round(shape[0] / across), round(shape[1] / down)), box, shape)
+
     def of(self, render: Render) -> np.ndarray:
         return resized(self.box.of(render(*self.whole)), *self.shape)
 
 
-def working_picture(render: Render, width: float, height: float, settings: Extract) -> tuple[np.ndarray, View]:
-    shape = working_shape(width, height, settings.size)
-    picture = render(*shape)
-    box = content_box(picture) if settings.crop_bars else Box()
-    if box == Box():
-        return picture, View(shape, box, shape)
-    across, down = box.right - box.left, box.bottom - box.top
-    shape = working_shape(width * across, height * down, settings.size)
-    view = View((round(shape[0] / across), round(shape[1] / down)), box, shape)
-    return view.of(render), view
-
-
 def working_still(picture: np.ndarray, settings: Extract) -> tuple[np.ndarray, View]:
-    return working_picture(still_render(picture), picture.shape[1], picture.shape[0], settings)
+    render, (height, width) = still_render(picture), picture.shape[:2]
+    whole = View.within(Box(), width, height, settings.size).of(render)
+    view = View.within(content_box(whole) if settings.crop_bars else Box(), width, height, settings.size)
+    return whole if view.box == Box() else view.of(render), view
 
 
 def still_render(picture: np.ndarray) -> Render:

@@ -5,22 +5,22 @@ from functools import lru_cache
 import av
 import cv2
 import numpy as np
+from av.video.plane import VideoPlane
 
 from flobject_scale.jit import kernel
 
 _WHOLE = 256  # the sum of a row's weights, so that sums fit 16 bits
 
 
-def plane_of(frame: av.VideoFrame, number: int, dtype: type = np.uint8) -> np.ndarray:
+def values_of(plane: VideoPlane, dtype: type = np.uint8) -> np.ndarray:
     """Return a view of a plane's rows, with the padding after each."""
-    plane = frame.planes[number]
     return np.frombuffer(plane, dtype).reshape(plane.height, -1)  # type: ignore[call-overload]
 
 
 def shrunk(frame: av.VideoFrame, number: int, width: int, height: int) -> np.ndarray:
     """Return an 8-bit plane at that size. Only whole rows can be mixed quickly, so it is turned in between."""
     plane = frame.planes[number]
-    lower = _mixed_rows(plane_of(frame, number), plane.width, *_weights(plane.height, height))
+    lower = _mixed_rows(values_of(plane), plane.width, *_weights(plane.height, height))
     return cv2.transpose(_mixed_rows(cv2.transpose(lower), height, *_weights(plane.width, width)))
 
 

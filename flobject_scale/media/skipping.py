@@ -46,7 +46,7 @@ class SkippingTrack(Track):
     ) -> None:
         super().__init__(container, stream, jumps)
         self._forecast, self._recall = forecast, _Recall(open_again, _RECALLED_BEFORE * self.usual_step)
-        is_timed = not (self.is_avi or self.is_bare or jumps)
+        is_timed = not (self.is_avi or self.is_bare or jumps or self.crop)
         self._can_skip = is_timed and math.prod(frame_shape(stream)) >= _MIN_PIXELS and _has_safe_skips(stream)
         self._pending: list[tuple[int, int]] = []  # the time and duration of each packet that may have been skipped
         self._highest, self._last, self._run = -math.inf, 0, 0

@@ -1,4 +1,4 @@
-"""Thumbnails that are read straight from the decoder's luma plane, and how much two of them differ."""
+"""Thumbnails that are read straight from the decoder's planes."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -9,63 +9,89 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from flobject_scale.jit import kernel
-from flobject_scale.media.shrinking import plane_of
-from flobject_scale.vision.flow import pixel_grid
+from flobject_scale.media.shrinking import values_of
 
 _WIDTH, _HEIGHT = 128, 72
 _COARSER = 4
-_CONTRAST = 48
+_CHROMA_WIDTH, _CHROMA_HEIGHT = 20, 10
+_BLACK = 21  # with video's black at 16
+CONTRAST = 48  # of a standardised thumbnail
 
 
 @dataclass
 class Thumbnail:
-    """A frame's luma at two small sizes."""
+    """A frame's luma at two small sizes, and its chroma."""
 
     fine: np.ndarray
     coarse: np.ndarray
+    chroma: np.ndarray
+
+    @cached_property
+    def mean(self) -> float:
+        return cv2.mean(self.coarse)[0]
+
+    @cached_property
+    def contrast(self) -> float:
+        return float(cv2.meanStdDev(self.coarse)[1][0, 0])
+
+    @cached_property
+    def margins(self) -> tuple[int, ...]:
+        """The coarse rows above and below, and then the columns left and right, that are mostly black."""
+        is_lit = self.coarse > _BLACK
+        lines = (4 * is_lit.sum(axis) > is_lit.shape[axis] for axis in (1, 0))
+        return tuple(int(np.argmax(way)) if way.any() else len(way) for each in lines for way in (each, each[::-1]))
 
     @cached_property
     def standardised(self) -> np.ndarray:
         smooth = cv2.GaussianBlur(self.fine, (5, 5), 1.0)
         mean, deviation = (float(value[0, 0]) for value in cv2.meanStdDev(smooth))
-        gain = _CONTRAST / max(deviation, 12)
+        gain = CONTRAST / max(deviation, 12)
         return cv2.addWeighted(smooth, gain, smooth, 0, 128 - gain * mean)
 
 
 def thumbnail_of(frame: av.VideoFrame) -> Thumbnail:
     if not (depth := _depth(frame.format.name)):
         frame, depth = _scaler().reformat(frame, _WIDTH, _HEIGHT, "yuv420p", interpolation="POINT", threads=1), 8
-    luma = plane_of(frame, 0, np.uint8 if depth == 8 else np.uint16)
-    return Thumbnail(*_sampled(luma, _points(frame.width, _WIDTH), _points(frame.height, _HEIGHT), depth - 8))
+    planes = frame.planes
+    luma, blue, red = (values_of(plane, np.uint8 if depth == 8 else np.uint16) for plane in planes[:3])
+    chroma = _points(planes[1].width, _CHROMA_WIDTH, 0.5), _points(planes[1].height, _CHROMA_HEIGHT, 0.5)
+    return Thumbnail(
+        *_sampled(luma, _points(frame.width, _WIDTH), _points(frame.height, _HEIGHT), depth - 8),
+        _colours(blue, red, *chroma, depth - 8),
+    )
+
+
+def inside_bars(thumbnails: list[Thumbnail]) -> list[Thumbnail]:
+    """Return them without the black bars that all have, whose edges would make any two look alike."""
+    rows, columns = thumbnails[0].coarse.shape
+    down, across = rows, columns
+    for each in thumbnails:
+        down, across = min(down, *each.margins[:2]), min(across, *each.margins[2:])
+        if not (down or across):
+            return thumbnails
+    if 2 * down > rows - 4 or 2 * across > columns - 6:
+        return thumbnails  # they are simply dark
+
+    def cropped(plane: np.ndarray) -> np.ndarray:
+        height, width = plane.shape
+        y, x = (
+            round((bar + 0.75) * side / cells) * bool(bar)
+            for bar, side, cells in ((down, height, rows), (across, width, columns))
+        )
+        return cv2.resize(plane[y : height - y, x : width - x], (width, height))
+
+    fines = [cropped(each.fine) for each in thumbnails]
+    coarse = (cv2.resize(fine, (columns, rows), interpolation=cv2.INTER_AREA) for fine in fines)
+    return list(map(Thumbnail, fines, coarse, (np.array(list(map(cropped, each.chroma))) for each in thumbnails)))
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> float:
     return cv2.norm(first, second, cv2.NORM_L1) / first.size
 
 
-def unexplained(first: Thumbnail, second: Thumbnail) -> float:
-    """Return two thumbnails' difference after brightness and motion are compensated, in units of their contrast."""
-    a, b = first.standardised, second.standardised
-    flow = _coarse_flow().calc(a, b, None)
-    moved = cv2.remap(b, flow + pixel_grid(*a.shape), None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-    return difference(a, moved) / _CONTRAST
-
-
-def unexplained_by_brightness(first: Thumbnail, second: Thumbnail) -> float:
-    """Return the same with no motion compensated, which is far cheaper and seldom less."""
-    return difference(first.standardised, second.standardised) / _CONTRAST
-
-
 @cache
 def _scaler() -> VideoReformatter:
     return VideoReformatter()
-
-
-@cache
-def _coarse_flow() -> cv2.DISOpticalFlow:
-    solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
-    solver.setFinestScale(1)
-    return solver
 
 
 @cache
@@ -75,9 +101,9 @@ def _depth(format_name: str) -> int:
     return av.VideoFormat(format_name).components[0].bits if is_plain else 0
 
 
-@lru_cache(maxsize=4)
-def _points(side: int, count: int) -> np.ndarray:
-    return (np.arange(count) * (1 / (count / side))).astype(np.uint32)
+@lru_cache(maxsize=8)
+def _points(side: int, count: int, offset: float = 0) -> np.ndarray:
+    return ((np.arange(count) + offset) * (side / count)).astype(np.uint32)
 
 
 @kernel
@@ -96,3 +122,11 @@ def _sampled(luma: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int
                     total += fine[y * _COARSER + down, x * _COARSER + across]
             coarse[y, x] = np.rint(total / _COARSER**2)
     return fine, coarse
+
+
+@kernel
+def _colours(blue: np.ndarray, red: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int) -> np.ndarray:
+    chroma = np.empty((2, len(rows), len(columns)), np.uint8)
+    for y, x in np.ndindex(len(rows), len(columns)):
+        chroma[0, y, x], chroma[1, y, x] = blue[rows[y], columns[x]] >> shift, red[rows[y], columns[x]] >> shift
+    return chroma

@@ -1,16 +1,18 @@
 """A video's frames with the times that a player shows, and its division into pieces that decode independently."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, islice, pairwise, takewhile
 from typing import IO
 
 import av
 
 from flobject_scale.errors import BadInputError
+from flobject_scale.media import animation
 from flobject_scale.media.clock import Clock
 from flobject_scale.media.container import BUFFER_BYTES, frame_bytes, frame_shape, open_video
-from flobject_scale.media.pieces import PIECE_SECONDS, Entry, Piece
+from flobject_scale.media.pieces import MARGIN_SECONDS, PIECE_SECONDS, Entry, Piece
 from flobject_scale.media.track import LEAP_SECONDS, Timed, Track
 from flobject_scale.media.truncation import is_cut_short, mp4_boxes
 
@@ -23,8 +25,10 @@ class _StepBackError(Exception):
     """The clock of a file that is no stream runs backwards, so its index cannot be trusted."""
 
 
-def survey(file: IO[bytes]) -> list[Piece]:
-    """The pieces of a video, found without decoding. The end is measured, as declared durations can be anything."""
+def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list[Piece]:
+    """Return a video's pieces, found without decoding. The end is measured, as declared durations can be anything."""
+    if pieces := animation.survey_animation(file, on_frame):
+        return pieces
     is_fragmented = any(kind == b"moof" for kind, _ in mp4_boxes(file))
     entries: dict[int, Entry] = {}
     jumps: tuple[Entry, ...] = ()
@@ -33,7 +37,9 @@ def survey(file: IO[bytes]) -> list[Piece]:
             format_name, shape, size = container.format.name, frame_shape(stream), frame_bytes(stream)
             may_jump = is_fragmented or format_name.startswith(("flv", "matroska"))
             track = Track(container, stream)
-            facts, end = (stream.codec_context.codec.canonical_name, track.rate), None
+            tags = (stream.metadata, container.metadata, *(each.metadata for each in container.streams.data))
+            timecode = next((each[key] for each in tags for key in ("timecode", "TIMECODE") if key in each), None)
+            facts, end = (stream.codec_context.codec.canonical_name, track.rate, timecode), None
             if track.is_stream or _seek_last_keyframe(track, may_jump):
                 entries, end = _scan(track, may_jump)
         if end is None:  # as in a file that was cut short
@@ -48,7 +54,7 @@ def survey(file: IO[bytes]) -> list[Piece]:
         raise BadInputError("its video track is empty")
     count = int(max(end, 0) // PIECE_SECONDS) + 1
     cut_short = is_cut_short(file, format_name)
-    pieces, entry = [], None
+    entry = None
     for number in range(count):
         entry = entries.get(number, entry)  # a pause can be longer than a piece
         pieces.append(Piece(number, count, entry, cut_short and number == count - 1, end, shape, size, jumps, *facts))
@@ -87,7 +93,7 @@ def _scan(track: Track, may_jump: bool) -> tuple[dict[int, Entry], float | None]
         time = (end or 0.0) if ticks is None or track.is_hidden(packet) else track.seconds(ticks)
         end = max(time, end or 0.0)
         if (track.is_stream or track.jumps) and packet.is_keyframe and ticks is not None and packet.pos is not None:
-            entries[int((time + _LEAD_INS[0]) // PIECE_SECONDS) + 1] = Entry(packet.pos, track.offset)
+            entries[int((time + MARGIN_SECONDS + _LEAD_INS[0]) // PIECE_SECONDS) + 1] = Entry(packet.pos, track.offset)
     if end and end > MAX_HOURS * 3600:
         raise BadInputError(f"its timestamps run past the limit of {MAX_HOURS:,} hours")
     return entries, end
@@ -115,6 +121,7 @@ class PieceReader:
     span: tuple[float, float] | None = None  # a part of the piece, if not all
     track_of: Callable[..., Track] = Track
     buffer_bytes: int = BUFFER_BYTES
+    margin: float = 0  # seconds more on each side; the last frame before those comes too
     pixel_shape: float = 1.0  # width over height
     end: float = 0.0
     errors: int = 0
@@ -122,35 +129,58 @@ class PieceReader:
 
     def __iter__(self) -> Iterator[Timed]:
         start, stop = self.span or self.piece.span
-        for lead_in in (*(_LEAD_INS if start and self.seek else ()), None):
+        if self.piece.codec in animation.CODECS:
+            yield from self._within(animation.animation_frames(self.file), None, start, stop)
+            return
+        for track, has_sought in self.tracks():
+            frames = track.frames(from_keyframe=has_sought)
+            first = list(islice(frames, 1))
+            if not has_sought or (first and first[0].time <= start - self.margin):  # or else the seek overshot
+                yield from self._within(chain(first, frames), track, start, stop)
+                return
+
+    def tracks(self) -> Generator[tuple[Track, bool], None, None]:
+        """Yield the track entered ever further before the span, and whether that took a seek. The last is whole."""
+        start = (self.span or self.piece.span)[0] - self.margin
+        for lead_in in (*(_LEAD_INS if start > 0 and self.seek else ()), None):
             with open_video(self.file, self.buffer_bytes) as (container, stream):
                 track = self.track_of(container, stream, self.piece.jumps)
                 self.pixel_shape = float(stream.sample_aspect_ratio or 1)
-                if lead_in is not None and not self._enter(track, start, lead_in):
-                    continue
-                landed, errors_before, latest = lead_in is None, None, start
-                for timed in track.frames(from_keyframe=lead_in is not None):
-                    self.on_frame()
-                    if not landed and timed.time >= start:
-                        break  # the seek overshot
-                    landed = True
-                    self.is_mistimed |= errors_before is not None and track.mistimed > 0
-                    track.mistimed = 0
-                    if timed.time >= stop:
-                        if errors_before is not None and timed.time - latest > LEAP_SECONDS:
-                            self.is_mistimed |= track.returns_before(stop, timed.time + PIECE_SECONDS)
-                        self.end = timed.time
-                        return
-                    if timed.time >= start:
-                        errors_before = track.errors if errors_before is None else errors_before
-                        self.errors += timed.frame.is_corrupt + track.errors - errors_before
-                        self.end, errors_before = round(timed.time + timed.duration, 6), track.errors
-                        latest = timed.time
-                        yield timed
-                if landed:
-                    self.errors += track.errors - (errors_before or 0)
-                    self.is_mistimed |= track.mistimed > 0
-                    return
+                track.first_time = start if lead_in == _LEAD_INS[0] else -math.inf
+                if lead_in is None or self._enter(track, start, lead_in):
+                    yield track, lead_in is not None
+
+    def _within(self, frames: Iterator[Timed], track: Track | None, start: float, stop: float) -> Iterator[Timed]:
+        """Yield the span's frames and those of its margins, and count only its own flaws."""
+        earlier, latest, errors = None, None, 0
+        for timed in frames:
+            self.on_frame()
+            if track:
+                self.is_mistimed |= latest is not None and track.mistimed > 0
+                self.errors += 0 if latest is None or timed.time >= stop else track.errors - errors
+                track.mistimed, errors = 0, track.errors
+            if timed.time < start - self.margin:
+                earlier = timed if self.margin else None  # a slide may have been up for any time
+                continue
+            if earlier:
+                yield earlier
+                earlier = None
+            if timed.time >= stop:
+                self.end = timed.time
+                if track and latest is not None and timed.time - latest > LEAP_SECONDS:
+                    self.is_mistimed |= track.returns_before(stop, timed.time + PIECE_SECONDS)
+                elif self.margin:
+                    for later in takewhile(lambda later: later.time < stop + self.margin, chain([timed], frames)):
+                        self.on_frame()
+                        yield later
+                return
+            if timed.time >= start:
+                self.errors += timed.frame.is_corrupt
+                self.end, latest = round(timed.time + timed.duration, 6), timed.time
+            yield timed
+        if track:
+            self.errors += track.errors - (0 if latest is None else errors)
+            self.is_mistimed |= track.mistimed > 0
 
     def _enter(self, track: Track, start: float, lead_in: int) -> bool:
         try:

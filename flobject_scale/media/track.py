@@ -12,12 +12,14 @@ import av
 from av.container import InputContainer
 
 from flobject_scale.media.clock import MAX_STEP_BACK, MAX_STEP_FORWARD
-from flobject_scale.media.container import BARE_STREAMS, TIMED_STREAMS, frame_shape
+from flobject_scale.media.container import BARE_STREAMS, TIMED_STREAMS, crop_of, decoder_of, frame_shape
+from flobject_scale.media.filtering import filtered
 from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Entry
 
 LEAP_SECONDS = 1  # a step this long may be a false timestamp
 _MAX_READ_ERRORS = 100
+_MOST_HELD = 1000  # packets
 
 
 @dataclass(eq=False)
@@ -48,6 +50,7 @@ class Track:
 
     def __init__(self, container: InputContainer, stream: av.VideoStream, jumps: tuple[Entry, ...] = ()) -> None:
         self.container, self.stream, self.jumps = container, stream, jumps
+        self.decoder, self.crop = decoder_of(stream), crop_of(stream)
         self.is_mp4 = container.format.name.startswith("mov")
         self.is_avi = container.format.name == "avi"
         self.is_bare = container.format.name in BARE_STREAMS
@@ -58,7 +61,9 @@ class Track:
         self.rate = float(rate if rate and rate < 1000 else 25)
         self.usual_step = max(round(1 / self.rate / self.tick), 1)
         self.offset = 0  # added to the file's timestamps; in a bare stream, the clock itself
+        self.demuxed_streams: list[av.stream.Stream] = [stream]
         self.first_position = 0  # packets before it are passed over
+        self.first_time = -math.inf  # decoding starts at the last key frame up to this many seconds
         self.errors = 0
         self.mistimed = 0  # frames that were dropped for a time far out of order
 
@@ -88,6 +93,18 @@ class Track:
                 packet.pts, packet.dts = (None if at is None else at + self.offset for at in (packet.pts, packet.dts))
             yield packet
             self.offset += self.usual_step if self.is_bare else 0
+
+    def packets_from_keyframe(self) -> Iterator[av.Packet]:
+        """Yield the packets from the last key frame up to `first_time`, or else from the first."""
+        packets, held = dropwhile(lambda packet: not packet.is_keyframe, self.packets()), list[av.Packet]()
+        for packet in packets:
+            is_past = packet.pts is not None and self.seconds(packet.pts) > self.first_time
+            held = [] if packet.is_keyframe and packet.pts is not None and not is_past else held
+            held.append(packet)
+            if is_past or len(held) > _MOST_HELD:
+                break
+        yield from held
+        yield from packets
 
     def frames(self, *, from_keyframe: bool) -> Iterator[Timed]:
         ticks = None
@@ -144,17 +161,15 @@ class Track:
     def _demuxed(self) -> Iterator[av.Packet]:
         for _ in range(_MAX_READ_ERRORS):
             try:
-                yield from (packet for packet in self.container.demux(self.stream) if packet.size)
+                yield from (packet for packet in self.container.demux(self.demuxed_streams) if packet.size)
                 return
             except av.FFmpegError as error:
                 self.rule_out_memory(error)
                 self.errors += 1
 
     def _decoded(self, from_keyframe: bool) -> Iterator[av.VideoFrame]:
-        for packet in self.packets():
-            from_keyframe = from_keyframe and not packet.is_keyframe
-            if not from_keyframe:
-                yield from self._frames_of(packet)
+        for packet in self.packets_from_keyframe() if from_keyframe else self.packets():
+            yield from self._frames_of(packet)
         yield from self._frames_of(None)
 
     def _frames_of(self, packet: av.Packet | None) -> list[av.VideoFrame]:
@@ -167,10 +182,12 @@ class Track:
             return []
 
     def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
-        frames = self.stream.decode(packet)
+        frames = (
+            self.stream.decode(packet) if self.decoder is self.stream.codec_context else self.decoder.decode(packet)
+        )
         if any(frame.is_corrupt for frame in frames):
             self.rule_out_memory()
-        return frames
+        return [filtered(frame, self.crop) for frame in frames] if self.crop else frames
 
 
 def _unmarked(packet: av.Packet) -> av.Packet:

@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from flobject_scale.errors import UsageError
+from flobject_scale.arguments import Filters, ShotLimits, listed
 from flobject_scale.search.blocks import as_ids
+from flobject_scale.shots.choosing import check_filters, chosen_shots, parts_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import serials_of
 from flobject_scale.store.label_tables import shots_with
@@ -28,22 +30,18 @@ class FrameFilter:
     frames: int | None = None  # and how many there are at most
 
     @classmethod
-    def of(
-        cls,
-        catalogue: Catalogue,
-        labels: Sequence[str] = (),
-        sources: Sequence[str] = (),
-        start: float | None = None,
-        end: float | None = None,
-    ) -> "FrameFilter":
-        """Return the filter for class names, patterns of sources' names, and times."""
-        if start is not None and end is not None and start > end:
-            raise UsageError(f"the start, {start:g} s, is after the end, {end:g} s")
+    def of(cls, catalogue: Catalogue, filters: Filters) -> "FrameFilter":
+        """Return the filter for a caller's. Labels and times are of each frame's own part of its shot."""
+        check_filters(filters)
+        (start, end), sources = (filters.get("start"), filters.get("end")), listed(filters.get("sources") or ())
         ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
-        shots = shots_with(catalogue, labels) if labels else None
+        shots = shots_with(catalogue, labels) if (labels := listed(filters.get("labels") or ())) else None
+        if any(filters.get(name) not in (None, (), []) for name in ShotLimits.__annotations__):
+            parts = parts_of(chosen_shots(catalogue, filters | {"labels": ()}))
+            shots = parts if shots is None else parts.join(shots, ["source_id", "shot_start"], join_type="left semi")
         if shots is not None:
-            labelled = set(shots["source_id"].to_pylist())
-            ids = labelled if ids is None else ids & labelled
+            having = set(pc.unique(shots["source_id"]).to_pylist())
+            ids = having if ids is None else ids & having
         if ids is None or len(ids) > _MOST_LOCATED:
             return cls(ids, shots=shots, start=start, end=end)
         found = catalogue.sources.get_many(ids).values()

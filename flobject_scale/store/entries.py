@@ -54,6 +54,7 @@ class Source(Row, frozen=True):
     height: int | None = None
     rate: float | None = None
     codec: str | None = None
+    timecode: str | None = None  # of its first frame
     extractor: int = 1  # the oldest among its receipts
     settings: str = ""  # of extraction, as JSON
     key_frames_only: bool = False  # and so its shots are approximate
@@ -66,7 +67,7 @@ class Source(Row, frozen=True):
     receipts: tuple[Receipt, ...] = ()
 
     def tally(self) -> Mapping[str, int]:
-        counts = {self.kind: int(self.frames > 0)}
+        counts = {self.kind: int(self.frames > 0), f"extractor {self.extractor}": int(self.frames > 0)}
         return counts | ({"from key frames": 1, "approximate": int(self.frames > 0)} if self.key_frames_only else {})
 
     def named(self, names: Iterable[str]) -> Self:
@@ -132,7 +133,12 @@ class Name(Row, frozen=True):
 
     def of(self, source: Source) -> Self:
         """Return it with what it repeats of its source."""
-        fields = ["source_id", "content", "frames", *(() if self.refused else ("outcome", "reason", "extractor"))]
+        fields = [
+            "source_id",
+            "content",
+            "frames",
+            *(() if self.refused else ("kind", "outcome", "reason", "extractor")),
+        ]
         return self.model_copy(update={field: getattr(source, field) for field in fields})
 
 

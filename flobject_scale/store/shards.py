@@ -46,7 +46,9 @@ def rewrite(task: Rewrite) -> tuple[Rewrite, Shard | None]:
     without = pa.array(task.without, pa.string())
 
     def kept(files: Iterable[Blob], columns: list[str] | None = None) -> pa.Table:
-        table = pa.concat_tables(tables.read(task.outbox.folder, file, columns) for file in files)
+        table = pa.concat_tables(
+            [tables.read(task.outbox.folder, file, columns) for file in files], promote_options="default"
+        )
         return table.filter(~tables.is_of(table, without)) if task.without else table
 
     if not len(frames := kept(shard.file for shard in task.shards)):
@@ -62,4 +64,4 @@ def _unpaired(frames: pa.Table, source_ids: Sequence[str]) -> pa.Table:
     is_still = pa.array(tables.is_of(frames, pa.array(source_ids)))
     columns = {name: pc.if_else(is_still, None, frames[name]) for name in _OF_THE_PARTNER}
     columns["moving"] = pc.and_not(frames["moving"], is_still)
-    return pa.table({name: columns.get(name, frames[name]) for name in frames.column_names}, tables.FRAMES)
+    return pa.table({name: columns.get(name, frames[name]) for name in frames.column_names}, frames.schema)

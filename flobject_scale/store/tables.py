@@ -15,6 +15,7 @@ from flobject_scale.errors import MissingError
 from flobject_scale.store.folder import Blob, Folder
 
 ROW_GROUP = 64
+_BOUNDS = ("start", "end", "clean_start", "clean_end")
 
 # Columns that are read together are neighbours, so that one request fetches them.
 FRAMES = pa.schema(
@@ -24,6 +25,7 @@ FRAMES = pa.schema(
         ("time", pa.float64()),
         ("shot_start", pa.float64()),
         ("shot_end", pa.float64()),
+        ("shot", pa.struct([("begins", pa.string()), *((name, pa.float64()) for name in _BOUNDS)])),
         ("content_hash", pa.int64()),
         ("blank", pa.bool_()),
         ("moving", pa.bool_()),

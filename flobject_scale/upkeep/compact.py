@@ -22,7 +22,8 @@ def compact(work: Work) -> Compacted:
     before, work.writer.is_untidy = _files(work), True
     compact_indexes(work)  # first, as shards are not joined across the edge of a block
     merge_shards(work, work.catalogue.shards.rows(), "compact")
-    merge_results(work, *KINDS)
+    pipeline.update(work, "shots")  # a shard may now lie across the edge of two files
+    merge_results(work, *KINDS, "shots")
     return Compacted(before, _files(work))
 
 

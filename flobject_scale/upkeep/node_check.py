@@ -49,6 +49,16 @@ def check_node(probe: Probe) -> None:
         _check_gpu()
 
 
+def check_exporting_node(settings: Settings, manifest: str, sources: list[Info]) -> None:
+    """An export needs only its sources, and the folder in which the driver has just put a manifest."""
+    try:
+        _check_sources(sources, settings)
+        if not storage_for(manifest, settings.store).find([manifest]):
+            raise FlobjectError(f"it does not see {manifest}; {_cure(manifest)}")
+    except FlobjectError as error:
+        raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
+
+
 def _check_gpu() -> None:
     from flobject_scale.encoders.runtimes import can_use_gpu
 

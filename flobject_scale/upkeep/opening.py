@@ -49,8 +49,7 @@ def working(
     dropped_index: str | None = None,
 ) -> Iterator[Work]:
     """Open a store for batch work. Neither is it claimed nor Ray started until a stage has something to do."""
-    if workers is not None and (workers < 0 or (workers == 0 and address)):
-        raise UsageError("--workers is 1 or more, or 0 to work in this process, without Ray")
+    _check_workers(workers, address)
     if not new and log.recorded_length(folder) is None:
         Reader(folder).state()  # there may be no store
     with Writer(folder) as writer:
@@ -64,9 +63,8 @@ def working(
         def probe() -> Callable[[], None]:
             return partial(check_node, Probe(writer.outbox, settings, versions(settings), work.some_inputs))
 
-        pool: Pool = LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe)
         # Workers stop before the writer tidies up, so that no file arrives after it.
-        with ThriftyPool(pool) if workers is None and would_embed(address) else pool as pool:
+        with pool_of(workers, address, settings, progress, probe) as pool:
             work, started, finished = Work(writer, pool, settings, progress, new_indexes), time.time(), False
             try:
                 drop_damaged(work)
@@ -77,6 +75,24 @@ def working(
             finally:
                 if work.seconds:
                     writer.run = Run(started=started, seconds=work.seconds, workers=pool.peak, finished=finished)
+
+
+def pool_of(
+    workers: int | None,
+    address: str | None,
+    settings: Settings,
+    progress: Progress,
+    probe: Callable[[], Callable[[], None]],
+) -> Pool:
+    """Return the pool that the caller asks for. `probe` makes the check that each worker of a cluster must pass."""
+    _check_workers(workers, address)
+    pool: Pool = LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe)
+    return ThriftyPool(pool) if workers is None and would_embed(address) else pool
+
+
+def _check_workers(workers: int | None, address: str | None) -> None:
+    if workers is not None and (workers < 0 or (workers == 0 and address)):
+        raise UsageError("--workers is 1 or more, or 0 to work in this process, without Ray")
 
 
 def _replace_format1_indexes(work: Work) -> None:

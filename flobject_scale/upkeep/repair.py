@@ -14,7 +14,7 @@ from flobject_scale.progress import Progress
 from flobject_scale.search.indexing import drop_spans
 from flobject_scale.store import lease, log
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import LOST, Receipt, Shard
+from flobject_scale.store.entries import LOST, Receipt, Shard, serials_of
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
@@ -102,6 +102,7 @@ def _lose_frames(work: Work, shard: Shard, *, keeps_a_copy: bool) -> None:
     sources = [each for each in work.catalogue.sources.rows() if any(serial in serials for serial in each.serials)]
     if keeps_a_copy:
         set_aside(work.folder, shard.file.path, {source.source_id for source in sources})
+    work.commit(drop=[file for file in work.state.of_kind("shots") if file.covers_any(serials_of(sources))])
     sources = [
         each.with_receipts(
             Receipt(piece=r.piece, outcome="skipped", reason=LOST) for r in each.receipts if r.serial in serials

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flobject_scale.encoders.builtin import current_vocabulary, model_file
+from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.settings import Access, Settings
 from flobject_scale.store import format1, lease
 from flobject_scale.store.catalogue import Catalogue
@@ -35,6 +36,7 @@ class Status:
     unfinished: int  # films whose extraction was interrupted
     key_frames_only: int  # videos with approximate shots
     upgrade: str | None  # the command that extracts those in full
+    outdated: int  # sources that an older extractor made, until `refresh`
     gone: int  # sources that keep their rows though their files are no longer there
     removed: list[str]
     damaged: list[str]  # files that `verify` found wanting
@@ -78,6 +80,7 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
         unfinished=len(troubles["unfinished"]),
         key_frames_only=skimmed,
         upgrade=f"flobject run SOURCE... --store {shlex.quote(catalogue.folder.uri)}" if skimmed else None,
+        outdated=sum(catalogue.sources.total(f"extractor {version}") for version in range(READER_VERSION)),
         gone=gone if check_with is None else _gone_now(catalogue, check_with),
         removed=[trouble.source for trouble in troubles["removed"]],
         damaged=state.damaged,

@@ -8,7 +8,7 @@ import numpy as np
 from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import grey
 
-NOMINAL_GAP = 1 / 25
+NOMINAL_GAP, NOMINAL_LINES = 1 / 25, 240  # speeds are in pixels per that gap, in a picture of that many lines
 
 
 def dense_flow(first: np.ndarray, second: np.ndarray, *, accurate: bool = False) -> np.ndarray:

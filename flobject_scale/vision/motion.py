@@ -8,11 +8,10 @@ import numpy as np
 from flobject_scale.jit import inlined, kernel
 from flobject_scale.vision import CELL
 from flobject_scale.vision.fitting import focus_and_shift, middle
-from flobject_scale.vision.flow import NOMINAL_GAP, grid_points
+from flobject_scale.vision.flow import NOMINAL_GAP, NOMINAL_LINES, grid_points
 from flobject_scale.vision.picture import grey
 from flobject_scale.vision.tracking import halved
 
-_NOMINAL_LINES = 240
 _USUAL_NOISE = 0.1  # the median speed that a pair's field is scaled down to
 _MOVING_SPEED = 1.0
 _MOVING_CELLS = 6
@@ -37,7 +36,7 @@ def independent_motion(
     height, width = flow.shape[0] * CELL, flow.shape[1] * CELL
     before, after = (halved(grey(picture)[:height, :width]) for picture in (first, second))
     points = grid_points(flow.shape)
-    scale = _NOMINAL_LINES / min(first.shape[:2]) * NOMINAL_GAP / (gap or NOMINAL_GAP)
+    scale = NOMINAL_LINES / min(first.shape[:2]) * NOMINAL_GAP / (gap or NOMINAL_GAP)
     residual, noise = _off_epipolar(flow, before), _EPIPOLAR_NOISE
     if residual is None:
         residual, noise = points + flow - cv2.perspectiveTransform(points, camera.astype(float)), _USUAL_NOISE
@@ -49,7 +48,7 @@ def independent_motion(
     if scale * speeds.max() < _MOVING_SPEED / 2:
         return np.zeros_like(flow)
     confirmed = _confirmed(before, after, flow, residual)
-    return np.clip(confirmed * np.float32(scale), -_NOMINAL_LINES, _NOMINAL_LINES)
+    return np.clip(confirmed * np.float32(scale), -NOMINAL_LINES, NOMINAL_LINES)
 
 
 def is_moving(motion: np.ndarray) -> bool:

@@ -8,8 +8,6 @@ import numpy as np
 from flobject_scale.vision import CELL
 
 _MAX_ASPECT = 4  # a panorama is shrunk until its long side is this many times the working size
-_BAR_LEVEL = 28  # black that was encoded with the wrong range shows as 16, and compression adds to that
-_BAR_NOISE = 7
 _BLANK_SPREAD = 6
 
 
@@ -67,7 +65,7 @@ def scaled(picture: np.ndarray, scale: float) -> np.ndarray:
 def to_pixels(grid: np.ndarray, shape: tuple[int, ...], interpolation: int) -> np.ndarray:
     """Resize a grid to a picture's pixels. The last rows and columns, which no cell covers, repeat their neighbours."""
     covered = cv2.resize(grid, None, fx=CELL, fy=CELL, interpolation=interpolation)
-    return np.pad(covered, ((0, shape[0] - covered.shape[0]), (0, shape[1] - covered.shape[1])), "edge")
+    return cv2.copyMakeBorder(covered, 0, shape[0] - len(covered), 0, shape[1] - covered.shape[1], cv2.BORDER_REPLICATE)
 
 
 def is_blank(picture: np.ndarray) -> bool:
@@ -79,43 +77,3 @@ def is_blank(picture: np.ndarray) -> bool:
         return False
     coarse = cv2.resize(luma, (32, 32), interpolation=cv2.INTER_AREA)
     return int(np.ptp(coarse)) <= _BLANK_SPREAD
-
-
-def content_box(picture: np.ndarray) -> Box:
-    """Find the box inside any black bars, which are flat, dark, straight-edged bands on two opposite sides."""
-    edges = (picture[0], picture[-1], picture[:, 0], picture[:, -1])
-    if all(edge.sum(dtype=np.uint32) > _BAR_LEVEL * edge.size for edge in edges):
-        return Box()
-    luma = grey(picture)
-    height, width = luma.shape
-    top, bottom = _bars(luma)
-    left, right = _bars(luma[top : height - bottom].T)
-    if left and not top:
-        top, bottom = _bars(luma[:, left : width - right])
-    return Box(left / width, top / height, 1 - right / width, 1 - bottom / height)
-
-
-def _bars(luma: np.ndarray) -> tuple[int, int]:
-    """The rows to drop at the top and at the bottom."""
-    level = np.median(luma[[0, -1]])
-    if level > _BAR_LEVEL:
-        return 0, 0
-    lit = (luma > level + _BAR_NOISE).mean(axis=1)
-    first, second = _bar_depth(lit), _bar_depth(lit[::-1])
-    depth = max(first, second)
-    if not (first and second and max(first, second) <= 3 * min(first, second)):
-        # A subtitle or a dark scene can hide one edge. Bars are centred, so the other edge says where it is.
-        dark_enough = depth and max(lit[:depth].mean(), lit[-depth:].mean()) < 0.15
-        first = second = depth if dark_enough else 0
-    inside = lit[first : len(lit) - second]
-    # Text or a lone object on black is a picture with margins, and not one with bars.
-    fills_its_frame = len(inside) > 0.2 * len(lit) and inside.mean() > 0.6 * lit.max() and inside.mean() > 0.45
-    return (first, second) if fills_its_frame else (0, 0)
-
-
-def _bar_depth(lit: np.ndarray) -> int:
-    """Count a bar's rows, its blurred edge included, from each row's share of lit pixels. No bar gives 0."""
-    edge = int(np.argmax(lit > 0.4))
-    blur = max(2, len(lit) // 128)
-    is_bar = edge >= 2 and np.mean(lit[: max(edge - blur, 1)]) < 0.02 and lit[max(edge - 2 * blur, 0)] < 0.15
-    return edge + 1 if is_bar else 0

@@ -7,7 +7,7 @@ import numpy as np
 from fastapi import APIRouter, Depends, File, Query, UploadFile
 
 from flobject_scale.media import drawing
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, SHORTLIST, Context
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, SHORTLIST, Context, Flag
 from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.search.alignment import align_pictures
 from flobject_scale.search.browse import source_by_id
@@ -22,6 +22,8 @@ FrameId = Annotated[str, Query(max_length=64, description="A stored frame's id, 
 By = Annotated[str | None, Query(max_length=64, description="An encoder; by default, the store's scene descriptor.")]
 Names = Annotated[list[str], Query(default_factory=list, max_length=20)]
 Seconds = Annotated[float | None, Query(ge=0, allow_inf_nan=False, description="Seconds into each video.")]
+Limit = Annotated[float | None, Query(ge=0, allow_inf_nan=False, description="Of each hit's whole shot.")]
+Flags = Annotated[list[Flag], Query(default_factory=list, max_length=3, description="Of each hit's whole shot.")]
 Share = Annotated[float, Query(ge=0, le=1)]
 
 
@@ -43,12 +45,18 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
         service: Served,
         label: Names,
         source_id: Names,
+        flag: Flags,
+        no_flag: Flags,
         k: Annotated[int, Query(ge=1, le=100)] = 10,
         by: By = None,
         rerank: Annotated[bool, Query(description="Order the shortlist by SIFT Flow. This is heavy.")] = False,
         shortlist: Annotated[int, Query(ge=1, le=100)] = SHORTLIST,
         start: Seconds = None,
         end: Seconds = None,
+        min_duration: Limit = None,
+        max_duration: Limit = None,
+        min_motion: Limit = None,
+        max_motion: Limit = None,
         picture: Picture = given,
     ) -> answers.Hits:
         """Similar scenes: one hit a shot, best first."""
@@ -65,6 +73,12 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 sources=sources,
                 start=start,
                 end=end,
+                min_duration=min_duration,
+                max_duration=max_duration,
+                min_motion=min_motion,
+                max_motion=max_motion,
+                flags=flag,
+                without_flags=no_flag,
             )
             return answers.Hits(hits=list(map(Hit.of, hits)))
 

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import duckdb
@@ -83,3 +84,10 @@ def test_every_link_leads_somewhere():
         for target, _, heading in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(errors="replace"), re.MULTILINE)
             assert not heading or heading in [text.lower().replace(" ", "-") for text in headings], (page, heading)
+
+
+def test_the_pytorch_recipe_runs(reference, tmp_path):
+    (tmp_path / "my-store").symlink_to(reference.folder.uri)
+    (tmp_path / "recipe.py").write_text(blocks("docs/shots.md", "python")[0])
+    run = subprocess.run([sys.executable, "recipe.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert run.stdout.strip() == "torch.Size([3, 224, 224]) torch.Size([2, 224, 224])"

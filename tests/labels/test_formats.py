@@ -1,5 +1,6 @@
 import json
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
@@ -7,13 +8,13 @@ from pycocotools import mask as coco_masks
 
 from flobject_scale.errors import BadInputError, UsageError
 from flobject_scale.labels.formats.classes import Classes, read_class_list, read_synonyms
-from flobject_scale.labels.formats.placing import Canvas, place
+from flobject_scale.labels.formats.placing import Canvas, place, reframed
 from flobject_scale.labels.formats.reading import ImageFinder, read_annotations
 from flobject_scale.labels.formats.records import Annotation, Shape
 from flobject_scale.labels.formats.sets import AnnotatedSet
 from flobject_scale.media.images import upright_size
 from flobject_scale.settings import Access
-from flobject_scale.store.label_tables import UNLABELLED
+from flobject_scale.store.label_tables import UNLABELLED, Instance, Labels
 
 CANVAS = Canvas(40, 30, 1, (0, 0, 1, 1), (30, 40))
 CAR = np.zeros((30, 40), bool)
@@ -161,3 +162,12 @@ def test_a_colour_table_is_a_class_list_and_bare_values_do_not_join_named_classe
     assert read_class_list("id,name,r,g,b\n0,sky,1,2,3\n1 sign post 9 9 9", "") == {0: "sky", 1: "sign post"}
     with pytest.raises(UsageError, match="--classes"):
         Classes({"red": 1}).id_of_value(1)
+
+
+def test_labels_follow_a_new_crop_of_their_image():
+    mask = np.zeros((100, 100), np.uint16)
+    mask[40:60, 10:30] = 1
+    old = Labels(mask, [Instance(1, (10, 40, 20, 20), ()), Instance(2, (0, 0, 50, 10), ())])
+    new = reframed(old, (0, 0, 1, 1), (0, 0.25, 1, 0.75), (100, 200))
+    assert new.objects == [Instance(1, (20, 30, 40, 40), ())]
+    assert cv2.boundingRect(new.mask.astype(np.uint8)) == (20, 30, 40, 40)

@@ -5,7 +5,7 @@ from itertools import chain
 
 import pytest
 
-from flobject_scale.media.sampling import extract_piece
+from flobject_scale.media.extraction import extract_piece
 from flobject_scale.media.timeline import survey
 from flobject_scale.settings import Extract
 from tests.support.films import shot, write_video

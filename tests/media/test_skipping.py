@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from flobject_scale.media import skipping
+from flobject_scale.media.extraction import extract_piece
 from flobject_scale.media.forecast import Forecast
-from flobject_scale.media.sampling import extract_piece
 from flobject_scale.media.timeline import survey
 from flobject_scale.settings import Extract
 from flobject_scale.store import tables

@@ -9,7 +9,7 @@ import pytest
 
 from flobject_scale.errors import BadInputError
 from flobject_scale.media import timeline
-from flobject_scale.media.sampling import extract_piece
+from flobject_scale.media.extraction import extract_piece
 from flobject_scale.media.timeline import PieceReader, survey
 from flobject_scale.settings import Extract
 from flobject_scale.store import tables

@@ -58,7 +58,7 @@ def nearest(store, query, count=10, **options):
     """Their numbers and distances."""
 
     def read(searcher):
-        allowed, index = FrameFilter.of(searcher.catalogue, **options), searcher.opened("gist")[1]
+        allowed, index = FrameFilter.of(searcher.catalogue, options), searcher.opened("gist")[1]
         found = next(each for each in index.widening(query, count, allowed) if len(each.frames) >= count)
         names = searcher.catalogue.current_names(ids := found.frames["source_id"].astype(str).tolist())
         return FILM * np.array([int(Path(names[key]).stem) for key in ids]) + found.frames["time"].astype(int), found[0]

@@ -15,7 +15,7 @@ import pytest
 
 from flobject_scale import load_model, open_store
 from flobject_scale.store import writer
-from tests.support.films import scenery
+from tests.support.films import scenery, shot, write_video
 from tests.support.s3 import proxy, upload
 from tests.support.stores import contents, dying_run, rows, traces
 from tests.support.streets import street
@@ -138,6 +138,7 @@ def test_sources_that_moved_before_the_upgrade_are_recognised(sample, tmp_path, 
     s3.delete_object(Bucket="format1", Key="data/images/3.jpg")
     s3.put_object(Bucket=bucket, Key="moved/3.jpg", Body=(sample / "data/images/3.jpg").read_bytes())
     store.run(f"s3://{bucket}/moved")
+    s3.put_object(Bucket="format1", Key="data/images/3.jpg", Body=(sample / "data/images/3.jpg").read_bytes())
     assert decoded == []
     assert f"s3://{bucket}/moved/3.jpg" in [each["source"] for each in store.having("car")]
 
@@ -186,3 +187,32 @@ def test_files_that_format_1_stored_twice_move_apart_and_are_removed_together(sa
     assert rows(store) == before
     assert {str(films / "clip0.mp4"), str(films / "twin.mp4")} < set(store.remove(films / name))
     assert [row for row in rows(store) if row["source"].endswith(("clip0.mp4", "twin.mp4"))] == []
+
+
+@pytest.mark.parametrize("features", ["classic", "learned"])
+def test_a_refresh_keeps_labels_and_annotations(sample, tmp_path, features):
+    store = copied(sample, tmp_path, features)
+    before, status = (store.having("road"), store.labels(), store.shots(labels="road")), store.status()
+    assert status.outdated == status.videos + status.images
+    store.run(refresh=True)
+    assert store.status().outdated == 0
+    assert store.status().videos == status.videos - 1  # two were copies
+    assert (store.having("road"), store.labels()) == before[:2]
+    assert [(s.source, s.start) for s in store.shots(labels="road")] == [(s.source, s.start) for s in before[2]]
+    assert store.search(scenery(1))[0].source == f"{DATA}/films/clip1.mp4"
+    assert contents(store)["indexed"] == [row["frame_id"] for row in rows(store) if not row["blank"]]
+
+
+def test_a_refresh_keeps_to_the_sources_that_it_is_given(sample, tmp_path):
+    store = copied(sample, tmp_path)
+    outdated = store.status().outdated
+    store.run(f"{DATA}/films/clip1.mp4", refresh=True)
+    assert store.status().outdated == outdated - 1
+
+
+def test_old_and_new_frames_merge(sample, tmp_path):
+    store = copied(sample, tmp_path)
+    store.run(write_video(tmp_path / "new.mp4", shot(77, 10)))
+    before = store.shots()
+    store.compact()
+    assert store.shots() == before

@@ -91,3 +91,29 @@ def restarted(path, parts, *, rate=5):
         whole += data[header_length(data) :] if whole else data
     path.write_bytes(whole)
     return path
+
+
+def slide(seed, width=480, height=270):
+    """Lines of text below a band, on one template."""
+    random, picture = np.random.default_rng(seed), np.full((height, width, 3), 250, np.uint8)
+    picture[:45] = (30, 60, 110)
+    for line in range(random.integers(3, 7)):
+        words = " ".join(
+            random.choice(["frames", "of", "motion", "index", "shots", "and", "pixels"], random.integers(2, 6))
+        )
+        cv2.putText(picture, words, (25, 30 + 38 * line), 0, 0.6, (20,) * 3 if line else (255,) * 3, 1, cv2.LINE_AA)
+    return picture
+
+
+TRANSITIONS = {
+    "dissolve": lambda old, new, share: cv2.addWeighted(old, 1 - share, new, share, 0),
+    "fade": lambda old, new, share: cv2.convertScaleAbs(old if share < 0.5 else new, alpha=abs(1 - 2 * share)),
+    "wipe": lambda old, new, share: np.where(np.linspace(0, 1, old.shape[1])[:, None] < share, new, old),
+}
+
+
+def transition(kind, old, new, frames):
+    """Two shots, of which that many frames overlap."""
+    old, new = list(old), list(new)
+    kept, shares = len(old) - frames, np.arange(1, frames + 1) / (frames + 1)
+    return [*old[:kept], *map(TRANSITIONS[kind], old[kept:], new, shares), *new[frames:]]

@@ -73,6 +73,7 @@ def contents(store):
     return {
         "frames": rows(store),
         "features": rows(store, "features"),
+        "shots": sorted((row | {"source": ""} for row in rows(store, "shots")), key=lambda row: row["frame_id"]),
         "sources": [(row["source_id"], row["names"], row["content"], row["frames"]) for row in rows(store, "sources")],
         "indexed": indexed_frames(catalogue),
         "model": [file.sha256 for file in catalogue.state.of_kind("models")],

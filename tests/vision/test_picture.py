@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flobject_scale.media import jpeg
-from flobject_scale.vision.picture import Box, content_box, is_blank
+from flobject_scale.vision.bars import content_box
+from flobject_scale.vision.picture import Box, is_blank
 from tests.support.films import scenery
 
 
@@ -33,3 +34,41 @@ def test_dark_pictures_are_left_whole():
 def test_blank_means_flat_and_not_dark():
     assert is_blank(np.random.default_rng(0).integers(120, 130, (256, 455, 3), np.uint8))
     assert not is_blank(scenery(0) // 8)
+
+
+def assert_finds(picture, left, top):
+    found = content_box(jpeg.decode(jpeg.encode(picture, 85)))
+    across, down = left / picture.shape[1], top / picture.shape[0]
+    assert found == pytest.approx((across, down, 1 - across, 1 - down), abs=0.012)
+
+
+@pytest.mark.parametrize("rows", [(250,), (236, 254), (226, 246)], ids=["a line", "two", "touching the picture"])
+def test_a_wide_subtitle_is_in_its_bar(rows):
+    picture = barred(40, 0)
+    for row in rows:
+        cv2.putText(picture, "We should have left before the river rose.", (4, row), 0, 0.48, (255,) * 3, 2)
+    assert_finds(picture, 0, 40)
+
+
+def test_a_logo_is_in_its_bar():
+    assert_finds(cv2.rectangle(barred(40, 0), (250, 5), (310, 35), (255, 200, 0), -1), 0, 40)
+
+
+def test_a_film_on_an_upright_screen():
+    assert_finds(barred(400, 0), 0, 400)
+
+
+@pytest.mark.parametrize("is_curved", [False, True])
+@pytest.mark.parametrize("way", [1, -1], ids=["sky", "ground"])
+def test_a_black_part_of_the_scene_is_no_bar(way, is_curved):
+    picture, (y, x) = barred(40, 0), np.indices((260, 320))
+    picture[y < 120 + is_curved * (x - 160) ** 2 / 400] = 0
+    assert_finds(picture[::way], 0, 40)
+
+
+@pytest.mark.parametrize("softness", [1, 30, 80])
+@pytest.mark.parametrize("radius", [60, 85, 130])
+def test_a_spotlight_has_no_bars(radius, softness):
+    y, x = np.indices((180, 320))
+    light = ((radius - np.hypot(x - 150, y - 90)) / softness).clip(0, 1)
+    assert content_box((scenery(3) * light[..., None]).astype(np.uint8)) == Box()

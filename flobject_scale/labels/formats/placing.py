@@ -1,5 +1,6 @@
 """From the annotator's pixels to the working picture's: through scaling, EXIF rotation and the cropping of bars."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -53,6 +54,24 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
     return Labels(mask, [Instance(i, box, tuple(sorted(shape.flags))) for shape, i, _, box in placed if i is not None])
 
 
+def reframed(labels: Labels, old: Sequence[float], new: Sequence[float], shape: tuple[int, int]) -> Labels:
+    """Move labels from one crop of an image onto another, of that shape. What then lies outside is dropped."""
+    there, here = (_from_fractions(*each) for each in ((old, labels.mask.shape), (new, shape)))
+    matrix, objects = here @ np.vstack([cv2.invertAffineTransform(there), (0, 0, 1)]), []
+    for each in labels.objects:
+        near, far = (np.cumsum(np.reshape(each.box, (2, 2)), 0) @ matrix[:, :2].T + matrix[:, 2]).clip(0, shape[::-1])
+        if (far > near).all():
+            objects.append(each._replace(box=tuple(np.concatenate([near, far - near]).round(2).tolist())))
+    return Labels(_warped(labels.mask, matrix, shape, UNLABELLED), objects)
+
+
+def _from_fractions(crop: Sequence[float], shape: tuple[int, ...]) -> np.ndarray:
+    """Return the 2 x 3 map from fractions of an upright image to the pixels of a crop of it."""
+    left, top, right, bottom = crop
+    across, down = shape[1] / (right - left), shape[0] / (bottom - top)
+    return np.array([[across, 0, -left * across], [0, down, -top * down]])
+
+
 def _transform(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
     """Return the 2 x 3 map onto the canvas from the upright image, or the unturned one if only that fits `size`."""
 
@@ -66,11 +85,7 @@ def _transform(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
                 f"it is for {size[0]}x{size[1]} pixels, and its image has {canvas.width}x{canvas.height}"
             )
         turn[:2] = _TURNS[canvas.orientation]
-    left, top, right, bottom = canvas.crop
-    across, down = canvas.shape[1] / (right - left), canvas.shape[0] / (bottom - top)
-    return (
-        np.array([[across, 0, -left * across], [0, down, -top * down]]) @ turn @ np.diag([1 / size[0], 1 / size[1], 1])
-    )
+    return _from_fractions(canvas.crop, canvas.shape) @ turn @ np.diag([1 / size[0], 1 / size[1], 1])
 
 
 def _warped(values: np.ndarray, matrix: np.ndarray, shape: tuple[int, int], fill: int) -> np.ndarray:

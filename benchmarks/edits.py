@@ -1,0 +1,350 @@
+"""Small edited films with known transitions, and with all that is mistaken for one, to fit the shot networks to.
+
+They are made of `motion-masks`, `copies`, CamVid and photographs. `clips` and `transitions` are kept for testing.
+"""
+
+import io
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+import av
+import cv2
+import numpy as np
+
+from benchmarks.common import data, decoded
+from flobject_scale.media.thumbnails import thumbnail_of
+
+WIDTH, HEIGHT = SIZE = 256, 144
+Y, X = np.indices((HEIGHT, WIDTH), np.float32)
+WORDS = ("The", "of", "market", "rain", "Minister", "says", "new", "LIVE", "2019", "results", "for", "Figure", "we")
+# Seconds of hand-held footage without a change of shot; model-labelled.
+UNCUT = (("cat.1.mp4", 10.2, 22), ("cat.1.mp4", 22, 35), ("cat.1.mp4", 37.5, 44), ("dog.1.mp4", 22.2, 34))
+IN_TRANSITION = -1
+
+
+class Film(NamedTuple):
+    thumbnails: list
+    times: np.ndarray
+    shots: np.ndarray  # each frame's number of shot, or IN_TRANSITION
+
+
+class Material(NamedTuple):
+    videos: list
+    photographs: list
+    cut_outs: list
+
+
+@cache
+def material(folds):
+    """Every fourth source is of one fold, so that some can be held out."""
+
+    def chosen(paths):
+        return [path for number, path in enumerate(sorted(paths)) if number % 4 in folds]
+
+    def read(path):
+        return cv2.imread(str(path), cv2.IMREAD_COLOR_RGB)
+
+    videos = [
+        list(islice(decoded(path, width=480, height=270), 400))
+        for path in chosen(data("motion-masks/videos").iterdir())
+    ]
+    videos += [[read(path) for path in sorted(data("camvid/val").iterdir())]] * (0 in folds)
+    for name, start, end in (each for number, each in enumerate(UNCUT) if number in folds):
+        with av.open(data("copies") / name) as container:
+            frames = (frame for frame in container.decode(video=0) if start < frame.time < end)
+            videos.append([frame.to_ndarray(format="rgb24", width=480, height=270) for frame in frames])
+    objects = chosen(data("ecssd/images").iterdir())
+    masks = [cv2.imread(str(data("ecssd/masks") / f"{path.stem}.png"), cv2.IMREAD_GRAYSCALE) for path in objects]
+    others = chosen([*data("coco100").rglob("*.jpg"), *data("annotations/voc100").rglob("*.jpg")])
+    scenes = chosen(data("siftflow-lmo/images").iterdir())[::8]
+    cut_outs = [np.dstack([read(path), mask]) for path, mask in zip(objects, masks, strict=True)]
+    return Material(videos, [read(path) for path in (*objects, *others, *scenes)], cut_outs)
+
+
+class Editor:
+    def __init__(self, seed, folds):
+        self.random, self.material = np.random.default_rng(seed), material(folds)
+        self.rate = self.pick([25, 25, 30, 30, 24, 24, 50, 15, 10, 12, 5, 1, 1 / 3])
+        self.is_talk, self.is_unhurried, self.scene = self.chance(0.06), self.chance(0.25), None
+        self.template = self.colour(), self.colour(), self.random.uniform(0, 0.25), self.random.uniform(0.25, 0.6)
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def pick(self, choices):
+        return choices[self.random.integers(len(choices))]
+
+    def spread(self, low, high):
+        return float(np.exp(self.random.uniform(np.log(low), np.log(high))))
+
+    def colour(self):
+        return self.random.integers(0, 256, 3).tolist() if self.chance(0.5) else [self.pick([0, 20, 235, 255])] * 3
+
+    def wander(self, count, pace):
+        """A smooth random path of about unit size, which turns every `pace` frames."""
+        knots = self.random.normal(size=(int(count / pace) + 4, 1)).astype(np.float32)
+        return cv2.resize(knots, (1, int(len(knots) * pace) + 1), interpolation=cv2.INTER_CUBIC)[:count, 0]
+
+    def film(self, frames):
+        pictures, shots, overlap, number = [], [], 0, 0
+        while len(pictures) < frames:
+            is_edited = self.rate >= 10
+            following = round(self.spread(0.25, 2.3) * self.rate) if is_edited and self.chance(0.5) else 0
+            following = following or (self.pick([1, 1, 2]) if is_edited and self.chance(0.15) else 0)
+            seconds = self.spread(3, 10) if self.is_unhurried else self.spread(0.5, 3)
+            own = round(seconds * self.rate) if self.rate > 1 else self.pick([1, 1, 1, 1, 2, 8])
+            if max(overlap, following) == 0 and not self.is_talk and self.chance(0.2):
+                own = self.pick([1, 2, 2, 3, 5])
+            new = self.shot(overlap + own + following)
+            if overlap:
+                pictures[-overlap:], shots[-overlap:] = self.joined(pictures[-overlap:], new[:overlap], number)
+            pictures += new[overlap:]
+            shots += [number] * (own + following)
+            overlap, number = following, number + 1
+        times = np.arange(len(pictures)) / self.rate
+        return Film(self.broadcast(pictures), times, np.array(shots))
+
+    def joined(self, old, new, number):
+        """The frames of a transition, and their shots. One of a frame or two is a blended cut."""
+        count, progress = len(old), (np.arange(len(old)) + 1) / (len(old) + 1)
+        if count <= 2:
+            progress = np.sort(self.random.uniform(0.15, 0.85, count))
+            shots = [number - (share < 0.5) for share in progress]
+            return [cv2.addWeighted(a, 1 - p, b, p, 0) for a, b, p in zip(old, new, progress, strict=True)], shots
+        if self.chance(0.25):
+            progress = progress**2 * (3 - 2 * progress)
+        mix = self.pick([self.dissolve, self.dissolve, self.fade, self.wipe])()
+        return [mix(*each) for each in zip(old, new, progress, strict=True)], [IN_TRANSITION] * count
+
+    def dissolve(self):
+        gain = self.pick([1, 1, 1, 1, 1.5])  # an additive one is brighter in the middle
+        return lambda a, b, p: cv2.addWeighted(a, min(gain * (1 - p), 1), b, min(gain * p, 1), 0)
+
+    def fade(self):
+        level, middle = self.pick([0, 0, 0, 255]), self.pick([0.5, 0.5, 0.5, 0.25, 0.7, 0.001, 0.999])
+        hold = self.pick([0, 0, 0.15, 0.3])
+
+        def mix(a, b, p):
+            share = max(((middle - p) / middle if p < middle else (p - middle) / (1 - middle)) - hold, 0) / (1 - hold)
+            return cv2.convertScaleAbs(a if p < middle else b, alpha=share, beta=level * (1 - share))
+
+        return mix
+
+    def wipe(self):
+        x, y, angle = X - WIDTH / 2, Y - HEIGHT / 2, self.pick([0, 0.5, 1, 1.5, self.random.uniform(0, 2)]) * np.pi
+        line = x * np.cos(angle) + y * np.sin(angle)
+        others = np.abs(line), np.hypot(x, y), -np.hypot(x, y), np.arctan2(x, y), line % 40, self.random.random(x.shape)
+        order = self.pick([*others, *[line] * 9])
+        order, softness = ((order - order.min()) / np.ptp(order)).astype(np.float32), self.pick([1e-3, 1e-3, 0.03, 0.3])
+
+        def mix(a, b, p):
+            share = ((np.float32(p * (1 + softness)) - order) / np.float32(softness)).clip(0, 1)
+            return cv2.blendLinear(a, b, 1 - share, share)
+
+        return mix
+
+    def shot(self, count):
+        if self.is_talk or self.chance(0.04):
+            return self.slide(count)
+        if self.chance(0.02) and self.scene:
+            return [np.zeros((HEIGHT, WIDTH, 3), np.uint8)] * count
+        pictures = self.filmed(count)
+        for disturb, probability in (
+            (self.flash, 0.2),
+            (self.relight, 0.25),
+            (self.caption, 0.3),
+            (self.refocus, 0.06),
+        ):
+            if count > 6 and self.chance(probability):
+                disturb(pictures, self.random.integers(1, count - 2))
+        return pictures
+
+    def slide(self, count):
+        paper, band, depth, size = self.template
+        picture = np.full((2 * HEIGHT, 2 * WIDTH, 3), paper if self.is_talk else self.colour(), np.uint8)
+        picture[: round(2 * HEIGHT * depth * self.is_talk)] = band
+        for line in range(self.random.integers(2, 8)):
+            self.write(picture, (30, 35 + round(line * 75 * size)), 1.4 * size)
+        return [cv2.resize(picture, SIZE, interpolation=cv2.INTER_AREA)] * count
+
+    def write(self, picture, place, size):
+        ink = (0, 0, 0) if picture[min(place[1], len(picture) - 1), place[0]].mean() > 140 else (255, 255, 255)
+        text = " ".join(self.random.choice(WORDS, self.random.integers(2, 7)))
+        cv2.putText(picture, text, place, cv2.FONT_HERSHEY_SIMPLEX, size, ink, 1 + (size > 0.6), cv2.LINE_AA)
+
+    def filmed(self, count):
+        """A source through a moving camera. At times it is the last shot's, from another angle."""
+        if is_reverse_angle := self.scene is not None and self.rate > 1 and self.chance(0.25):
+            frames, grade, side = self.scene
+        else:
+            videos = [video for video in self.material.videos if not self.scene or video is not self.scene[0]]
+            frames = self.pick(videos) if videos and self.chance(0.55) else [self.pick(self.material.photographs)]
+            gain, side = self.spread(0.25, 1.2) if self.chance(0.3) else 1, self.pick([-1, 1])
+            grey = self.pick([0, 0, 0, 0.5, 1])
+            colours = (1 - grey) * np.eye(3)[self.random.permutation(3) if self.chance(0.3) else range(3)] + grey / 3
+            grade = np.column_stack(
+                [gain * colours, [self.random.uniform(0, 100) * max(1 - gain, 0) * self.chance(0.4)] * 3]
+            )
+        self.scene = frames, grade, -side
+        if not is_reverse_angle and (self.rate <= 1 or (len(frames) > 1 and self.chance(0.35))):
+            pictures = [cv2.resize(frame, SIZE) for frame in self.played(frames, count)]
+        else:
+            zoom = self.spread(2, 3) if is_reverse_angle else self.spread(1, 2)
+            pictures = self.through_camera(self.played(frames, count), zoom, side)
+        for _ in range(self.pick([0, 0, 0, 1] if len(frames) > 1 or self.rate <= 1 else [0, 1, 1, 2, 4])):
+            self.add_object(pictures)
+        if self.rate > 5 and self.chance(0.1):
+            self.add_pillar(pictures)
+        pictures = [cv2.transform(picture, grade) for picture in pictures]
+        if self.chance(0.15):  # frames are dropped unevenly, and the last is held or the time passed over
+            steps = self.random.choice([0, 1, 1, 1, 2] if self.chance(0.5) else [0, 0, 0, 1, 3, 6], count)
+            pictures = [pictures[there_and_back(at, count)] for at in np.cumsum(steps)]
+        return pictures
+
+    def played(self, frames, count):
+        speed = self.pick([0.5, 1, 1, 1, 1, 2, 3]) * 25 / max(self.rate, 5)
+        steps = np.full(count, speed) * (self.random.choice([1, 1, 1, 1, 4, 10], count) if self.chance(0.1) else 1)
+        steps = steps.clip(max=15 if len(frames) > 200 else 5)  # the short videos are fast, and more would be a cut
+        return [frames[there_and_back(int(at), len(frames))] for at in np.cumsum(steps) + self.random.integers(1000)]
+
+    def through_camera(self, frames, zoom, side):
+        count, (height, width), rate = len(frames), frames[0].shape[:2], max(self.rate, 8)
+        reach = self.spread(0.01, 0.7) * self.chance(0.6)
+        pace, shake = self.spread(0.5, 5) * rate, self.spread(0.001, 0.02) * self.chance(0.25)
+        x, y = (size * self.wander(count, pace) + shake * self.wander(count, 3) for size in (reach, reach / 3))
+        scale = np.exp(self.spread(0.02, 0.4) * self.chance(0.35) * self.wander(count, pace)) / zoom
+        scale *= min(width / WIDTH, height / HEIGHT)
+        turn = self.spread(0.01, 0.3) * self.chance(0.12) * self.wander(count, pace)
+        x, y = width * (0.5 + side * (1 - 1 / zoom) / 2 + x / zoom), height * (0.5 + y / zoom)
+        pictures, is_blurred = [], self.chance(0.6)
+        for at, frame in enumerate(frames):
+            linear = scale[at] * np.array(
+                [[side * np.cos(turn[at]), -np.sin(turn[at])], [side * np.sin(turn[at]), np.cos(turn[at])]]
+            )
+            matrix = np.column_stack([linear, (x[at], y[at]) - linear @ (WIDTH / 2, HEIGHT / 2)])
+            picture = cv2.warpAffine(
+                frame, matrix, SIZE, flags=cv2.WARP_INVERSE_MAP | cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT
+            )
+            smear = int(abs(x[at] - x[max(at - 1, 0)]) / scale[at] / 2) * is_blurred
+            pictures.append(cv2.blur(picture, (min(smear, 40), 1)) if smear > 1 else picture)
+        return pictures
+
+    def add_object(self, pictures):
+        """Something moves in front, and may pass so near that it hides much."""
+        cut_out, count = self.pick(self.material.cut_outs), len(pictures)
+        size = self.spread(0.4, 3) * HEIGHT / len(cut_out)
+        cut_out = cv2.GaussianBlur(cut_out, (0, 0), self.pick([0.7, 0.7, 4]))
+        pace, reach = self.spread(0.4, 4) * max(self.rate, 8), self.spread(0.03, 0.8)
+        x, y = (
+            WIDTH * (self.random.random() + reach * self.wander(count, pace)),
+            HEIGHT * (0.6 + reach / 3 * self.wander(count, pace)),
+        )
+        turns, middle = 25 * reach * self.wander(count, pace), np.divide(cut_out.shape[1::-1], 2)
+        for at, picture in enumerate(pictures):
+            matrix = cv2.getRotationMatrix2D(middle, float(turns[at]), size)
+            matrix[:, 2] += (x[at], y[at]) - middle
+            layer = cv2.warpAffine(cut_out, matrix, SIZE)
+            share = layer[..., 3].astype(np.float32) / 255
+            pictures[at] = cv2.blendLinear(picture, cv2.cvtColor(layer, cv2.COLOR_RGBA2RGB), 1 - share, share)
+
+    def add_pillar(self, pictures):
+        """A wall or a lorry goes by. It is like a wipe, but its surface moves with its edge."""
+        width, speed = round(WIDTH * self.spread(0.15, 0.9)), WIDTH / self.spread(0.4, 3) / self.rate
+        surface = cv2.resize(self.pick(self.material.photographs)[:120, :120], (width, HEIGHT))
+        surface, first, way = (
+            cv2.blur(surface, (1 + int(speed), 3)),
+            self.random.integers(len(pictures)),
+            self.pick([-1, 1]),
+        )
+        for at, picture in enumerate(pictures):
+            left = round((WIDTH - width) / 2 + way * speed * (at - first))
+            shown = picture[:, max(left, 0) : max(left + width, 0)]
+            shown[:] = surface[:, max(-left, 0) :][:, : shown.shape[1]]
+
+    def flash(self, pictures, first):
+        x, y = self.random.uniform(0, SIZE)
+        light = self.pick(
+            [np.ones_like(X), np.exp(-((X - x) ** 2 + (Y - y) ** 2) / 100**2), (y < Y).astype(np.float32)]
+        )
+        gain, lift = self.random.uniform(0, 3), self.spread(15, 230)
+        for start in {first, *self.random.integers(1, len(pictures) - 2, self.pick([0, 0, 1, 4]))}:
+            length = self.pick([1, 1, 1, 2, 3, 4, 6]) if self.rate >= 20 else 1
+            for at in range(start, min(start + length, len(pictures) - 1)):
+                share = (light * np.float32(1 - (at - start) / length))[..., None]
+                pictures[at] = cv2.convertScaleAbs(
+                    pictures[at] * (1 + np.float32(gain) * share) + np.float32(lift) * share
+                )
+
+    def relight(self, pictures, first):
+        gain, length = self.spread(0.45, 1.9), self.pick([1, 1, 3, 8, 20, 40])
+        tint = self.random.uniform(0.85, 1.15, 3) if self.chance(0.4) else np.ones(3)
+        for at in range(first, len(pictures)):
+            pictures[at] = cv2.transform(pictures[at], np.diag((gain * tint) ** min((at - first + 1) / length, 1)))
+
+    def caption(self, pictures, first):
+        """Words, a band or an inset comes or goes: at once, fading or sliding."""
+        layer, covered = np.zeros((HEIGHT, WIDTH, 3), np.uint8), np.zeros((HEIGHT, WIDTH), np.float32)
+        top, kind = round(HEIGHT * self.random.uniform(0.62, 0.85)), self.pick(["words", "band", "band", "inset"])
+        if kind == "band":
+            band = (
+                slice(top, top + round(HEIGHT * self.random.uniform(0.12, 0.3))),
+                slice(self.pick([0, 15]), self.pick([150, 240, 256])),
+            )
+            layer[band], covered[band] = self.colour(), self.pick([0.7, 1, 1])
+        elif kind == "inset":
+            layer[10:70, 150:246], covered[10:70, 150:246] = (
+                cv2.resize(self.pick(self.material.photographs), (96, 60)),
+                1,
+            )
+        top = self.pick([top, 55]) if kind == "words" else top
+        for line in range(self.pick([1, 2])):
+            self.write(layer, (20, top + 14 + 15 * line), self.spread(0.35, 0.8))
+        covered = np.maximum(covered, (layer[..., 0] > 128) * np.float32(1) * (covered == 0))
+        length, is_leaving, slides = self.pick([1, 1, 1, 5, 12, 25]), self.chance(0.5), self.chance(0.4)
+        for at, picture in enumerate(pictures):
+            progress = min(max((at - first + 1) / length, 0), 1)
+            if progress := 1 - progress if is_leaving else progress:
+                share = covered * (progress * WIDTH > X) if slides else covered * np.float32(progress)
+                pictures[at] = cv2.blendLinear(picture, layer, 1 - share, share)
+
+    def refocus(self, pictures, first):
+        length, most = self.spread(4, 25), self.spread(1, 4)
+        for at, picture in enumerate(pictures):
+            if (blur := most * np.exp(-(((at - first) / length) ** 2))) > 0.3:
+                pictures[at] = cv2.GaussianBlur(picture, (0, 0), blur)
+
+    def broadcast(self, pictures):
+        """The thumbnails of the film with a channel's bars, logo and ticker, after noise and compression."""
+        layer, covered = np.zeros((HEIGHT, WIDTH, 3), np.uint8), np.zeros((HEIGHT, WIDTH), np.uint8)
+        if self.chance(0.25) and not self.is_talk:
+            bars, depth = self.pick([(covered, 18), (covered, 18), (covered.T, 32), (covered.T, 85), (covered, 48)])
+            bars[:depth] = bars[-depth:] = 1
+        if self.chance(0.25):
+            layer[8:22, 215:248], covered[8:22, 215:248] = self.colour(), 1
+        if self.chance(0.2) and not self.is_talk:
+            top = self.random.integers(105, 130)
+            layer[top:], covered[top:] = self.colour(), 1
+            self.write(layer, (10, top + 12), 0.45)
+        grain = self.random.normal(0, self.spread(0.5, 6), (7, HEIGHT, WIDTH, 1)).astype(np.int16).repeat(3, axis=3)
+        is_grainy, sink = self.chance(0.5), io.BytesIO()
+        options = {"preset": "superfast", "crf": str(self.random.integers(14, 30)), "g": self.pick(["12", "50", "250"])}
+        with av.open(sink, "w", "h264") as container:
+            stream = container.add_stream("libx264", 25, options | {"threads": "1"}, width=WIDTH, height=HEIGHT)
+            for picture in pictures:
+                picture = cv2.add(picture, self.pick(grain), dtype=cv2.CV_8U) if is_grainy else picture.copy()
+                planes = cv2.cvtColor(cv2.copyTo(layer, covered, picture), cv2.COLOR_RGB2YUV_I420)
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv420p")))
+            container.mux(stream.encode())
+        sink.seek(0)
+        with av.open(sink, "r", "h264") as container:
+            return [thumbnail_of(frame) for frame in container.decode(video=0)]
+
+
+def there_and_back(step, count):
+    return count - 1 - abs(step % max(2 * count - 2, 1) - (count - 1))
+
+
+def edited_film(seed, folds):
+    editor = Editor(seed, folds)
+    return editor.film(round(15 * min(max(editor.rate, 2), 30)))

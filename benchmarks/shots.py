@@ -1,0 +1,195 @@
+"""Shots beside PySceneDetect's adaptive detector, and clips beside one ffmpeg command a shot, by the real commands."""
+
+import json
+import subprocess
+import time
+from collections import defaultdict
+from itertools import count
+
+import numpy as np
+from scenedetect import AdaptiveDetector, detect
+
+from benchmarks.common import FLOBJECT, WORKER_OPTIONS, clips, data, parser_of, scratch, sized, table
+from flobject_scale import open_store
+from flobject_scale.media.pieces import Piece
+from flobject_scale.media.timeline import PieceReader
+from tests.support.films import remux
+
+SLACK = 2  # frames
+KINDS = {  # of FFmpeg's xfade filter
+    "dissolves": ["fade"],
+    "fades": ["fadeblack", "fadewhite"],
+    "wipes": ["wipeleft", "wiperight", "wipeup", "wipedown"],
+}
+EACH = sized(50, 1)
+X264 = ["-c:v", "libx264", "-preset", "veryfast", "-crf", "18"]
+
+
+def ffmpeg(*arguments):
+    subprocess.run(["ffmpeg", "-v", "error", "-y", *map(str, arguments)], check=True)
+
+
+def flobject(*arguments):
+    return subprocess.run([FLOBJECT, *map(str, arguments)], check=True, capture_output=True, text=True).stdout
+
+
+def stored(folder, paths):
+    store = next(path for number in count() if not (path := folder / f"store{number}").exists())
+    flobject("extract", *paths, "--store", store, "--features=classic", "--set=features.words=20", *WORKER_OPTIONS)
+    return store
+
+
+def times_of(path):
+    with open(path, "rb") as file:
+        return [timed.time for timed in PieceReader(file, Piece())]
+
+
+def detected(folder, paths):
+    """For each detector, the frames at which each film's later shots start."""
+    starts = defaultdict(list)
+    for shot in map(json.loads, flobject("shots", "--store", stored(folder, paths), "--json").splitlines()):
+        starts[shot["source"]].append(shot["start"])
+    ours = [np.searchsorted(times_of(path), starts[str(path)][1:]).tolist() for path in paths]
+    theirs = [[start.frame_num for start, _ in detect(str(path), AdaptiveDetector())[1:]] for path in paths]
+    return {"flobject": ours, "PySceneDetect": theirs}
+
+
+def scores(found, truths):
+    """The transitions, those that were found, the false ones, and F1. A second finding of one is false."""
+    right = sum(
+        any(first - SLACK <= frame <= last + SLACK for frame in frames)
+        for frames, truth in zip(found, truths, strict=True)
+        for first, last in truth
+    )
+    wanted, guessed = sum(map(len, truths)), sum(map(len, found))
+    return wanted, right, guessed - right, 2 * right / (wanted + guessed)
+
+
+def single_shots():
+    cuts = json.loads(data("clips/shot_cuts.json").read_text())["cuts"]
+    return [clip for clip in clips() if clip.parent.name != "movies" or cuts.get(f"movies/{clip.name}") == []]
+
+
+def real(folder):
+    cuts = json.loads(data("clips/shot_cuts.json").read_text())["cuts"]
+    sets = {"clips with cuts (model-labelled)": {data("clips") / name: [(n, n) for n in cuts[name]] for name in cuts}}
+    if data("transitions").exists():
+        truth = json.loads(data("transitions/truth.json").read_text())
+        sets["transitions"] = {path: truth[path.name] for path in sorted(data("transitions").glob("*.mp4"))}
+    for name, films in sets.items():
+        # The labels are for a file's first track.
+        paths = [remux(path, folder / path.name) if "nasa" in path.name else path for path in films]
+        for detector, found in detected(folder, paths).items():
+            yield name, detector, *scores(found, list(films.values()))
+
+
+def generated(folder):
+    """Transitions of 0.3 to 2 s that FFmpeg makes between clips which the networks were not fitted to."""
+    random, lengths = np.random.default_rng(0), {path: times_of(path)[-1] for path in single_shots()}
+    videos = [path for path, seconds in lengths.items() if seconds > 4]
+    for kind, effects in KINDS.items():
+        paths, truths = [folder / f"{kind}{number}.mp4" for number in range(EACH)], []
+        for path in paths:
+            frames, inputs = random.integers(8, 51), []
+            for video in random.choice(videos, 2, replace=False):
+                inputs += ["-ss", random.uniform(0, lengths[video] - 4), "-t", 4, "-i", video]
+            alike = "setpts=PTS-STARTPTS,fps=25,scale=480:270,setsar=1,format=yuv420p"
+            joined = f"xfade={random.choice(effects)}:duration={frames / 25}:offset=1.6"
+            ffmpeg(
+                *inputs,
+                "-filter_complex",
+                f"[0:v]{alike}[a];[1:v]{alike}[b];[a][b]{joined},format=yuv420p",
+                "-an",
+                *X264[:4],
+                path,
+            )
+            truths.append([(40, 40 + frames)])
+        for detector, found in detected(folder, paths).items():
+            yield kind, detector, *scores(found, truths)
+
+
+def false(folder):
+    dropped = folder / "dropped.mp4"
+    ffmpeg(
+        "-i",
+        data(sized("clips/traffic/lrs-highway.mpg", "clips/people/lrs-shop.avi")),
+        "-vf",
+        "setpts=4.45*PTS,fps=10,scale=160:120",
+        dropped,
+    )
+    sets = {"clips": single_shots(), "motion-masks (fitted to)": sorted(data("motion-masks/videos").iterdir())}
+    for name, paths in (sets | {"a fixed camera with dropped frames": [dropped]}).items():
+        minutes = sum(times_of(path)[-1] for path in paths) / 60
+        for detector, found in detected(folder, paths).items():
+            where = ", ".join(f"{path.name} {frames}" for path, frames in zip(paths, found, strict=True) if frames)
+            yield name, detector, minutes, sum(map(len, found)), where
+
+
+def seconds_of(function, *arguments):
+    started = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - started
+
+
+def by_ffmpeg(shots, out):
+    for number, shot in enumerate(shots):
+        ffmpeg(
+            "-ss",
+            shot.start,
+            "-i",
+            shot.source,
+            "-t",
+            shot.end - shot.start,
+            *X264,
+            "-c:a",
+            "aac",
+            out / f"{number}.mp4",
+        )
+
+
+def exports(folder):
+    """Both sides encode with x264's `veryfast` at crf 18, on all cores."""
+    film, loops = data(sized("clips/movies/big_buck_bunny_0_30.webm", "clips/movies/bikes.mp4")), sized(3, 0)
+    tone = ["-stream_loop", loops, "-i", film, "-f", "lavfi", "-i", "sine", "-map", "0:v", "-map", "1:a", "-shortest"]
+    ffmpeg(*tone, *X264, "-ac", 2, folder / "film.mp4")
+    ffmpeg("-i", folder / "film.mp4", "-c", "copy", folder / "film.ts")
+    sets = {"2 minutes at 720p, MP4": [folder / "film.mp4"], "the same as MPEG-TS": [folder / "film.ts"]}
+    sets |= sized({"transitions": sorted(data("transitions").glob("*.mp4")), "clips": clips()}, {})
+    for name, paths in sets.items():
+        store, shots = (store := stored(folder, paths)), open_store(store).shots()
+        with scratch() as out:
+            theirs = seconds_of(by_ffmpeg, shots, out)
+            ours = [
+                seconds_of(
+                    flobject,
+                    "export",
+                    "clips",
+                    "--store",
+                    store,
+                    "--out",
+                    out / copy,
+                    f"--set=clips.copy_packets={copy}",
+                )
+                for copy in ("true", "false")
+            ]
+        yield name, len(shots), theirs, *ours, *(theirs / each for each in ours)
+
+
+def main():
+    found = ["detector", "transitions", "found", "false", "F1"]
+    parts = {
+        "real": (["films", *found], real),
+        "generated": (["kind", *found], generated),
+        "false": (["single shots", "detector", "minutes", "false cuts", "frames"], false),
+        "exports": (
+            ["sources", "shots", "ffmpeg, s", "export, s", "without copying, s", "times as fast", "without copying"],
+            exports,
+        ),
+    }
+    for header, measure in map(parts.get, parser_of(__doc__, parts).parse_args().parts):
+        with scratch() as folder:
+            table(header, measure(folder))
+
+
+if __name__ == "__main__":
+    main()

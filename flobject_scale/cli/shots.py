@@ -1,0 +1,74 @@
+"""Whole shots, as a list or as clips."""
+
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option, Typer
+
+from flobject_scale.cli.options import AsJson, By, with_filters, with_store, with_store_and_workers
+from flobject_scale.cli.show import out_file, show
+from flobject_scale.errors import UsageError
+from flobject_scale.names import ShotFormat
+
+if TYPE_CHECKING:
+    from flobject_scale.api import Store
+
+app, exports = Typer(), Typer()
+
+_BY_SUFFIX: dict[str, ShotFormat] = {"csv": "csv", "edl": "edl", "json": "json", "jsonl": "json", "txt": "table"}
+
+
+@app.command()
+@with_filters
+@with_store
+def shots(
+    store: "Store",
+    filters: dict[str, Any],
+    kind: Annotated[ShotFormat | None, Option("--format", help="`edl` is CMX 3600. By default, a table.")] = None,
+    out: Annotated[str | None, Option(metavar="FILE", help="Write a .csv, .edl, .json or .txt file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List whole shots, by source and time."""
+    from flobject_scale.shots.outputs import encoded_shots
+
+    suffix = (out or "").rpartition(".")[2].lower()
+    if out and not (kind := kind or _BY_SUFFIX.get(suffix)):
+        raise UsageError(f"--out {out} should name a .csv, .edl, .json or .txt file, or have a --format")
+    parts = encoded_shots(
+        store.reader.catalogue(), store.iter_shots(**filters), kind or ("json" if as_json else "table")
+    )
+    if out:
+        folder, name = out_file(out, suffix, store.settings())
+        folder.write(name, b"".join(parts))
+        show({"file": out}, [f"wrote {out}"], as_json)
+    else:
+        sys.stdout.buffer.writelines(parts)
+
+
+@exports.command()
+@with_filters
+@with_store_and_workers
+def clips(
+    store: "Store",
+    filters: dict[str, Any],
+    out: Annotated[str, Option(metavar="DIR", help="A folder or s3:// prefix, for the clips and manifest.parquet.")],
+    like: Annotated[
+        list[str] | None, Option(metavar="IMAGE", help="Take a search's hits, not whole shots; may be repeated.")
+    ] = None,
+    k: Annotated[int, Option("-k", min=1, help="Hits for each --like.")] = 10,
+    by: By = None,
+    clean: Annotated[bool, Option("--clean", help="Leave out the shots' dissolves, fades and wipes.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Save shots as MP4 files, exact to the frame and with their sound. Run again, it writes only what is missing."""
+    if like and clean:
+        raise UsageError("--clean is for whole shots; leave out --like, or --clean")
+    videos_only: dict[str, Any] = filters | {"start": filters["start"] or 0}
+    hits = [hit for image in like or () for hit in store.search(image, k, by=by, **videos_only)]
+    done = store.export_clips(out, hits if like else store.iter_shots(**filters), clean=clean)
+    lines = [f"wrote {done.written:,} clips to {out}" + f"; {done.kept:,} were there already" * bool(done.kept)]
+    lines += [f"failed: {each.clips:,} clips of {each.source}: {each.reason}" for each in done.failed]
+    show(asdict(done) | {"folder": out}, lines, as_json)
+    if done.failed:
+        raise Exit(1)

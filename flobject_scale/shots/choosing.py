@@ -1,0 +1,118 @@
+"""Which shots a listing, a search or an export is about."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.arguments import Filters, listed
+from flobject_scale.errors import UsageError
+from flobject_scale.names import FLAGS, Begins
+from flobject_scale.shots.table import stored_shots
+from flobject_scale.shots.timecode import Timecode
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import serials_of, source_id_of
+from flobject_scale.store.label_tables import shots_with
+
+_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Shot:
+    """A whole shot. Times are seconds from the start of playback, and `end` is where the next frame begins."""
+
+    source: str
+    start: float
+    end: float
+    begins: Begins
+    motion: float  # the sum of the next two, in pixels per 1/25 s at 240 lines, as the picture's mean
+    camera_motion: float
+    object_motion: float
+    flags: tuple[str, ...]
+    clean_start: float  # its bounds without the transitions at each end
+    clean_end: float
+    start_timecode: str
+    end_timecode: str
+    frame_id: str  # of a stored frame in its middle
+    approximate: bool  # whether it is from key frames alone
+
+    @property
+    def source_id(self) -> str:
+        return source_id_of(self.frame_id)
+
+
+def check_filters(filters: Filters) -> None:
+    for unknown in filters.keys() - Filters.__annotations__.keys():
+        raise TypeError(f"{unknown!r} is no filter; there are {', '.join(Filters.__annotations__)}")
+    for unknown in {*listed(filters.get("flags") or ()), *listed(filters.get("without_flags") or ())} - {*FLAGS}:
+        raise UsageError(f"there is no flag {unknown!r}; choose from {', '.join(FLAGS)}")
+    for (low, high), first, second in (
+        (_bounds(filters.get("start"), filters.get("end")), "the start", "the end"),
+        (_bounds(filters.get("min_duration"), filters.get("max_duration")), "the least duration", "the most"),
+        (_bounds(filters.get("min_motion"), filters.get("max_motion")), "the least motion", "the most"),
+    ):
+        if not low <= high:
+            raise UsageError(f"{first}, {low:g}, is after {second}, {high:g}")
+
+
+def chosen_shots(catalogue: Catalogue, filters: Filters) -> pa.Table:
+    """Return the rows that pass. It is enough for a shot to overlap the times, and for one part to have the labels."""
+    check_filters(filters)
+    start, end = _bounds(filters.get("start"), filters.get("end"))
+    condition, serials = (pc.field("end") > start) & (pc.field("start") <= end), None
+    for values, (least, most) in (
+        (
+            pc.round(pc.field("end") - pc.field("start"), 4),
+            _bounds(filters.get("min_duration"), filters.get("max_duration")),
+        ),
+        (pc.field("motion"), _bounds(filters.get("min_motion"), filters.get("max_motion"))),
+    ):
+        condition &= (values >= least) & (values <= most)
+    for flags, is_wanted in ((filters.get("flags"), True), (filters.get("without_flags"), False)):
+        for flag in listed(flags or ()):
+            condition &= pc.match_substring(pc.binary_join(pc.field("flags"), " "), flag) == is_wanted
+    if sources := listed(filters.get("sources") or ()):
+        ids = catalogue.source_ids(catalogue.matching(sources))
+        condition &= pc.field("source_id").isin(pa.array(ids, pa.string()))
+        serials = serials_of(catalogue.sources.get_many(ids).values())
+    shots = stored_shots(catalogue, condition, serials)
+    if labels := listed(filters.get("labels") or ()):
+        labelled = parts_of(shots).join(
+            shots_with(catalogue, labels), ["source_id", "shot_start"], join_type="left semi"
+        )
+        shots = shots.take(pc.unique(labelled["row"]))
+    return shots
+
+
+def parts_of(shots: pa.Table) -> pa.Table:
+    """Return the `source_id` and `shot_start` that the shots' frames have, each with its shot's `row`."""
+    rows = pc.list_parent_indices(parts := shots["parts"].combine_chunks())
+    return pa.table({"source_id": shots["source_id"].take(rows), "shot_start": parts.flatten(), "row": rows})
+
+
+def in_order(catalogue: Catalogue, shots: pa.Table) -> Iterator[Shot]:
+    """Yield the shots by their sources' current names, and then by time."""
+    names = catalogue.current_names(pc.unique(shots["source_id"]).to_pylist())
+    ranks = pc.index_in(shots["source_id"], pa.array(sorted(names, key=names.__getitem__), pa.string()))
+    order = pc.sort_indices(
+        pa.table([ranks, shots["start"]], ["rank", "start"]), [("rank", "ascending"), ("start", "ascending")]
+    )
+    stored = [field.name for field in fields(Shot) if field.name in shots.column_names]
+    for first in range(0, len(order), _AT_ONCE):
+        rows = shots.take(order[first : first + _AT_ONCE])
+        sources = catalogue.sources.get_many(rows["source_id"].to_pylist())
+        clocks = {key: Timecode.of(source.rate, source.timecode) for key, source in sources.items()}
+        for row in rows.select(stored).to_pylist():
+            source, clock = sources[key := source_id_of(row["frame_id"])], clocks[key]
+            yield Shot(
+                **row | {"source": source.source, "flags": tuple(row["flags"])},
+                start_timecode=clock.at(row["start"]),
+                end_timecode=clock.at(row["end"]),
+                approximate=source.key_frames_only,
+            )
+
+
+def _bounds(low: float | None, high: float | None) -> tuple[float, float]:
+    return -math.inf if low is None else float(low), math.inf if high is None else float(high)

@@ -1,0 +1,135 @@
+"""Where shots change, and where they do not."""
+
+import io
+from itertools import chain
+
+import cv2
+import numpy as np
+import pytest
+
+from flobject_scale.media.extraction import extract_piece
+from flobject_scale.media.timeline import survey
+from flobject_scale.settings import Extract
+from tests.support.films import TRANSITIONS, scenery, shot, slide, transition, write_video
+
+
+def rows_of(path, **settings):
+    file = io.BytesIO(path.read_bytes())
+    return [row for piece in survey(file) for row in extract_piece(file, piece, Extract(size=64, **settings)).rows]
+
+
+def boundaries(rows):
+    return sorted({(row["shot"]["start"], row["shot"]["begins"]) for row in rows if row["shot"]["begins"]})[1:]
+
+
+def cuts_in(tmp_path, pictures, rate=25):
+    return [
+        round(start * rate) for start, _ in boundaries(rows_of(write_video(tmp_path / "a.mp4", pictures, rate=rate)))
+    ]
+
+
+def lit(picture, share):
+    return cv2.convertScaleAbs(picture, alpha=1 + share, beta=200 * share)
+
+
+@pytest.mark.parametrize("shares", [[1], [0.3], [1, 0.7, 0.4, 0.15], [0.5, 0, 0.8, 0, 0, 1]], ids=str)
+def test_a_flash_is_no_cut(tmp_path, shares):
+    pictures = list(shot(1, 70))
+    pictures[25 : 25 + len(shares)] = map(lit, pictures[25:], shares)
+    assert cuts_in(tmp_path, pictures) == []
+
+
+def test_a_flash_is_not_sampled(tmp_path):
+    pictures = list(shot(1, 60))
+    pictures[25] = lit(pictures[25], 1)
+    assert [row["time"] for row in rows_of(write_video(tmp_path / "a.mp4", pictures))] == [0, 1.04, 2]
+
+
+def test_a_caption_that_appears_is_no_cut(tmp_path):
+    pictures = list(shot(1, 70))
+    for picture in pictures[30:]:
+        picture[135:170, 10:310] = (20, 40, 160)
+        cv2.putText(picture, "Minister resigns", (20, 160), 0, 0.8, (255, 255, 255), 2)
+    assert cuts_in(tmp_path, pictures) == []
+
+
+def test_dropped_frames_are_no_cuts(tmp_path):
+    pictures, steps = list(shot(1, 900, speed=4)), np.random.default_rng(0).choice([0, 1, 1, 9, 17], 90)
+    assert cuts_in(tmp_path, [pictures[at] for at in np.cumsum(steps)], rate=10) == []
+
+
+@pytest.mark.parametrize("length", [1, 2])
+@pytest.mark.parametrize("last", [1, 3], ids=["inserted", "between two others"])
+def test_a_shot_of_a_frame_or_two(tmp_path, length, last):
+    assert cuts_in(tmp_path, chain(shot(1, 30), shot(2, length), shot(last, 30))) == [30, 30 + length]
+
+
+@pytest.mark.parametrize("between", ["blend", "white", "black"])
+def test_a_spoilt_frame_at_a_cut_makes_one_cut_and_is_in_no_pair(tmp_path, between):
+    old, new = list(shot(1, 26)), list(shot(2, 30))
+    spoilt = {"blend": old[-1] // 2 + new[0] // 2, "white": old[0] | 255, "black": old[0] & 0}[between]
+    rows = rows_of(write_video(tmp_path / "a.mp4", [*old, spoilt, *new]))
+    assert boundaries(rows) == [(1.08, "cut")]
+    assert [(row["time"], row.get("gap")) for row in rows[:3]] == [(0, 0.04), (1, None), (1.08, 0.04)]
+
+
+def test_changes_of_slide(tmp_path):
+    assert cuts_in(tmp_path, (slide(seed) for seed in range(5) for _ in range(20)), rate=10) == [20, 40, 60, 80]
+
+
+def test_a_slideshow_of_one_frame_a_picture(tmp_path):
+    assert cuts_in(tmp_path, map(scenery, range(5)), rate=1) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("frames", [8, 25, 50])
+@pytest.mark.parametrize("kind", TRANSITIONS)
+def test_a_gradual_transition_is_found_once_and_nothing_in_it_is_kept(tmp_path, kind, frames):
+    path = write_video(tmp_path / "a.mp4", transition(kind, shot(1, 50 + frames), shot(2, 50 + frames), frames))
+    rows, first, last = rows_of(path, every=0.12), 2, 2 + frames / 25
+    [(start, begins)] = boundaries(rows)
+    assert begins == "gradual"
+    assert first <= start <= last
+    slack = 0.1 * frames / 25  # in which it can hardly be seen
+    assert [row["time"] for row in rows if first + slack < row["time"] + row.get("gap", 0) < last - slack] == []
+
+
+def test_a_shot_between_two_samples_gets_one(tmp_path):
+    pictures = transition("dissolve", transition("dissolve", shot(1, 50), shot(2, 60), 12), shot(3, 50), 12)
+    rows = rows_of(write_video(tmp_path / "a.mp4", pictures), every=30)
+    assert [row["shot"]["begins"] for row in rows] == ["start", "gradual", "gradual"]
+    assert [row["gap"] for row in rows] == [0.04] * 3
+
+
+def test_a_film_that_fades_in_and_out_is_one_shot(tmp_path):
+    shares = np.minimum(np.arange(100), np.arange(100)[::-1]).clip(max=20) / 20
+    assert cuts_in(tmp_path, map(lambda picture, share: (picture * share).astype(np.uint8), shot(1, 100), shares)) == []
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
+@pytest.mark.parametrize(("frames", "overlap"), [(1199, 0), (1200, 0), (1201, 0), (1205, 10), (1208, 10), (1300, 0)])
+def test_a_change_at_the_border_of_two_pieces_is_found_once(tmp_path, name, frames, overlap):
+    pictures = transition("dissolve", shot(1, frames, 160, 96, 1), shot(2, 60, 160, 96, 1), overlap)
+    [(start, _)] = boundaries(rows_of(write_video(tmp_path / name, pictures, rate=10), every=20))
+    assert (frames - overlap) / 10 - 0.01 <= start <= frames / 10 + 0.01
+
+
+def barred(pictures):
+    return [np.pad(picture, ((40, 40), (0, 0), (0, 0))) for picture in pictures]
+
+
+def test_a_shot_has_one_crop_though_it_starts_in_the_dark(tmp_path):
+    pictures = [(picture * min(0.02 * 1.05**n, 1)).astype(np.uint8) for n, picture in enumerate(barred(shot(1, 110)))]
+    [crop] = {tuple(row["crop"]) for row in rows_of(write_video(tmp_path / "a.mp4", pictures))}
+    assert crop == pytest.approx((0, 40 / 260, 1, 220 / 260), abs=0.02)
+
+
+def test_darkness_that_the_shot_later_lights_is_no_bar(tmp_path):
+    pictures = list(shot(1, 60))
+    for picture in pictures[:30]:
+        picture[:14] = picture[-14:] = 0
+    assert {tuple(row["crop"]) for row in rows_of(write_video(tmp_path / "a.mp4", pictures))} == {(0, 0, 1, 1)}
+
+
+def test_bars_go_when_the_shot_does(tmp_path):
+    rows = rows_of(write_video(tmp_path / "a.mp4", [*barred(shot(1, 20)), *shot(2, 20, 320, 260)]))
+    assert [row["crop"][1] > 0 for row in rows] == [True, False]
