@@ -188,24 +188,34 @@ class Editor:
             )
         self.scene = frames, grade, -side
         if not is_reverse_angle and (self.rate <= 1 or (len(frames) > 1 and self.chance(0.35))):
-            pictures = [cv2.resize(frame, SIZE) for frame in self.played(frames, count)]
+            is_fixed = np.median(cv2.absdiff(frames[0], frames[len(frames) // 2])) < 12
+            pictures = [cv2.resize(frame, SIZE) for frame in self.played(frames, count, is_fixed)]
         else:
             zoom = self.spread(2, 3) if is_reverse_angle else self.spread(1, 2)
             pictures = self.through_camera(self.played(frames, count), zoom, side)
-        for _ in range(self.pick([0, 0, 0, 1] if len(frames) > 1 or self.rate <= 1 else [0, 1, 1, 2, 4])):
+        if is_bare := self.chance(0.1):  # a wall or a road, on which whatever comes is most of what there is to see
+            pictures = [cv2.addWeighted(each, 0.25, cv2.blur(each, (61, 61)), 0.5, 30) for each in pictures]
+        for _ in range(is_bare + self.pick([0, 0, 0, 1] if len(frames) > 1 or self.rate <= 1 else [0, 1, 1, 2, 4])):
             self.add_object(pictures)
         if self.rate > 5 and self.chance(0.1):
             self.add_pillar(pictures)
         pictures = [cv2.transform(picture, grade) for picture in pictures]
+        if self.chance(0.25):  # automatic exposure follows what comes into view
+            means = np.array([cv2.mean(picture)[1] + 5 for picture in pictures], np.float32)
+            gains = (means[0] / cv2.blur(means[:, None], (1, self.pick([5, 15, 31])))[:, 0]) ** self.pick([0.5, 1, 2])
+            pictures = [
+                cv2.convertScaleAbs(each, alpha=float(gain))
+                for each, gain in zip(pictures, gains.clip(0.4, 2.5), strict=True)
+            ]
         if self.chance(0.15):  # frames are dropped unevenly, and the last is held or the time passed over
-            steps = self.random.choice([0, 1, 1, 1, 2] if self.chance(0.5) else [0, 0, 0, 1, 3, 6], count)
+            steps = self.random.choice([0, 1, 1, 1, 2] if self.chance(0.5) else [0, 0, 1, 1, 2, 3], count)
             pictures = [pictures[there_and_back(at, count)] for at in np.cumsum(steps)]
         return pictures
 
-    def played(self, frames, count):
+    def played(self, frames, count, is_fixed=False):
         speed = self.pick([0.5, 1, 1, 1, 1, 2, 3]) * 25 / max(self.rate, 5)
         steps = np.full(count, speed) * (self.random.choice([1, 1, 1, 1, 4, 10], count) if self.chance(0.1) else 1)
-        steps = steps.clip(max=15 if len(frames) > 200 else 5)  # the short videos are fast, and more would be a cut
+        steps = steps.clip(max=15 if is_fixed else 4)  # more would be a cut
         return [frames[there_and_back(int(at), len(frames))] for at in np.cumsum(steps) + self.random.integers(1000)]
 
     def through_camera(self, frames, zoom, side):
@@ -314,6 +324,19 @@ class Editor:
             if (blur := most * np.exp(-(((at - first) / length) ** 2))) > 0.3:
                 pictures[at] = cv2.GaussianBlur(picture, (0, 0), blur)
 
+    def add_graphics(self, layer, covered):
+        """Tiers of headlines and tickers, badges in the corners, and at times a panel at the side."""
+        top = HEIGHT
+        for _ in range(self.pick([1, 2, 2, 3])):
+            top, bottom, left = top - self.random.integers(10, 19), top, self.pick([0, 0, 12])
+            layer[top:bottom, left:], covered[top:bottom, left:] = self.colour(), 1
+            for x in range(left + 2, WIDTH - 20, self.pick([70, 110, WIDTH])):
+                self.write(layer, (x, bottom - 3), (bottom - top) / 28)
+        badges = [(6, 8, 14, 45), (6, 200, 16, 48), (top - 22, 4, 22, 30), (0, 0, top, 30), (0, WIDTH - 30, top, 30)]
+        for y, x, height, width in (badge for badge in badges if self.chance(0.5 if badge[2] < top else 0.12)):
+            layer[y : y + height, x : x + width] = cv2.resize(self.pick(self.material.photographs), (width, height))
+            covered[y : y + height, x : x + width] = 1
+
     def broadcast(self, pictures):
         """The thumbnails of the film with a channel's bars, logo and ticker, after noise and compression."""
         layer, covered = np.zeros((HEIGHT, WIDTH, 3), np.uint8), np.zeros((HEIGHT, WIDTH), np.uint8)
@@ -322,10 +345,8 @@ class Editor:
             bars[:depth] = bars[-depth:] = 1
         if self.chance(0.25):
             layer[8:22, 215:248], covered[8:22, 215:248] = self.colour(), 1
-        if self.chance(0.2) and not self.is_talk:
-            top = self.random.integers(105, 130)
-            layer[top:], covered[top:] = self.colour(), 1
-            self.write(layer, (10, top + 12), 0.45)
+        if self.chance(0.4) and not self.is_talk:
+            self.add_graphics(layer, covered)
         grain = self.random.normal(0, self.spread(0.5, 6), (7, HEIGHT, WIDTH, 1)).astype(np.int16).repeat(3, axis=3)
         is_grainy, sink = self.chance(0.5), io.BytesIO()
         options = {"preset": "superfast", "crf": str(self.random.integers(14, 30)), "g": self.pick(["12", "50", "250"])}

@@ -26,7 +26,7 @@ X264 = ["-c:v", "libx264", "-preset", "veryfast", "-crf", "18"]
 
 
 def ffmpeg(*arguments):
-    subprocess.run(["ffmpeg", "-v", "error", "-y", *map(str, arguments)], check=True)
+    subprocess.run(["ffmpeg", "-v", "fatal", "-y", *map(str, arguments)], check=True)
 
 
 def flobject(*arguments):

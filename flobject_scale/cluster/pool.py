@@ -56,8 +56,8 @@ class Pool(ABC):
         The first tasks go to the workers in a fixed order, so that what a worker cached last time is of use again.
         """
 
-    def expect(self, seconds: float) -> None:
-        """Announce about how long one core would take over the tasks to come."""
+    def expect(self, seconds: float, threads: float = 1) -> None:
+        """Announce about how long one core would take over the tasks to come, and how many one task can keep busy."""
         return
 
     def on_gpus(self) -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ import joblib
 from flobject_scale.cluster.pool import LocalPool, Pool, Result, Task
 
 _START_SECONDS = 5.0  # of Ray and its workers' libraries
+_THREADED_SHARE = 0.9  # of the cores, that one task's threads make use of
 
 
 class ThriftyPool(Pool):
@@ -19,10 +20,11 @@ class ThriftyPool(Pool):
         super().__init__()
         self._workers, self._cpus = self._resources.enter_context(workers), joblib.cpu_count()
         self._pool: Pool = LocalPool()
-        self._is_settled = False
+        self._is_settled, self._threads = False, 1.0
 
-    def expect(self, seconds: float) -> None:
-        if seconds * (1 - 1 / self._cpus) > _START_SECONDS and not self._is_settled:
+    def expect(self, seconds: float, threads: float = 1) -> None:
+        self._threads = max(min(threads, _THREADED_SHARE * self._cpus), 1)
+        if seconds * (1 / self._threads - 1 / self._cpus) > _START_SECONDS and not self._is_settled:
             self._pool = self._workers
 
     @property
@@ -62,7 +64,7 @@ class ThriftyPool(Pool):
             times.append(time.monotonic() - started)
             yield wave
             if len(times) > 1 and len(queue) > 1:  # the first task also loads libraries
-                self.expect(sum(times[1:]) / len(times[1:]) * len(queue))
+                self.expect(self._threads * sum(times[1:]) / len(times[1:]) * len(queue), self._threads)
         if queue:
             yield from self._workers.waves(function, queue)
 

@@ -28,7 +28,7 @@ from flobject_scale.settings import Clips
 
 _TICK = Fraction(1, 90_000)
 _MOST_REORDERED = 16
-_IDR = 5  # the type of H.264's unit that nothing refers across
+_IDR, _PARAMETER_SETS = 5, (7, 8)  # types of H.264's units; nothing refers across the first
 
 Pictures = Callable[[OutputContainer], Iterator[av.Packet]]  # adds its track at once, and gives the packets in turn
 
@@ -83,12 +83,12 @@ def _copied(reader: PieceReader, out: OutputContainer) -> Iterator[av.Packet]:
     tracks = reader.tracks()
     track, _ = next(tracks)
     header = track.stream.codec_context.extradata or b""
-    if track.is_stream or track.is_avi or track.jumps or track.crop or not header.startswith(b"\1") or len(header) < 5:
+    if track.is_bare or track.is_avi or track.jumps or track.crop or len(header) < 5:
         raise _CannotCopyError
     track.first_time = start
     packets = track.packets_from_keyframe()
     first = next(packets, None)
-    if not first or first.pts is None or track.seconds(first.pts) != start or not _is_idr(first, header[4] % 4 + 1):
+    if not first or first.pts is None or track.seconds(first.pts) != start or not _is_idr(first, header):
         raise _CannotCopyError
     stream = out.add_stream_from_template(track.stream)
 
@@ -125,8 +125,12 @@ def _up_to(packets: Iterable[av.Packet], track: Track, start: float, end: float)
             yield packet
 
 
-def _is_idr(packet: av.Packet, length_bytes: int) -> bool:
-    data, position = memoryview(packet), 0
+def _is_idr(packet: av.Packet, header: bytes) -> bool:
+    data, position, length_bytes = bytes(packet), 0, header[4] % 4 + 1
+    if not header.startswith(b"\1"):  # units follow start codes, and a stream may change its parameters among them
+        units = [unit.rstrip(b"\0") for unit in data.split(b"\0\0\1")[1:] if unit]
+        is_as_declared = all(unit in header for unit in units if unit and unit[0] % 32 in _PARAMETER_SETS)
+        return is_as_declared and any(unit[:1] and unit[0] % 32 == _IDR for unit in units)
     while position + length_bytes < len(data):
         if data[position + length_bytes] % 32 == _IDR:
             return True

@@ -21,6 +21,8 @@ from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece
 from flobject_scale.settings import Clips, Extract
 
 _START_SECONDS = 300
+_NO_START = "the decoder process does not start; check the installation on this machine"
+_NEED_KERNELS = ("piece", "still")
 # Not SIGABRT: that is also how libraries end when an allocation fails.
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1"}
@@ -41,7 +43,7 @@ class _DiedError(Exception):
 
 class Decoder:
     def __init__(self, stall_seconds: float) -> None:
-        self._stall_seconds = stall_seconds
+        self._stall_seconds, self._has_kernels = stall_seconds, False
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def survey(self, video: Readable) -> list[Piece]:
@@ -91,6 +93,11 @@ class Decoder:
     def _converse(self, job: str, files: Sequence[Readable], arguments: tuple[Any, ...]) -> Any:
         process, connection = self._child or self._start()
         try:
+            if job in _NEED_KERNELS and not self._has_kernels:
+                connection.send(("kernels", [], ()))
+                self._has_kernels = connection.poll(_START_SECONDS) and connection.recv()[0] == "done"
+                if not self._has_kernels:
+                    raise _DiedError(FlobjectError(_NO_START))
             connection.send((job, [file.size for file in files], arguments))
             while True:
                 # A second look, in case it was this process or the whole machine that stood still.
@@ -127,14 +134,14 @@ class Decoder:
                 pass_fds=[theirs.fileno()],
                 env=_ALLOCATOR | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
-        self._child = process, ours
+        self._child, self._has_kernels = (process, ours), False
         try:
             if ours.poll(_START_SECONDS) and ours.recv():
                 return self._child
         except EOFError:
             pass
         self.close()
-        raise _DiedError(FlobjectError("the decoder process does not start; check the installation on this machine"))
+        raise _DiedError(FlobjectError(_NO_START))
 
 
 @cache

@@ -53,6 +53,8 @@ class _Parent:
 
     def do(self, job: str, sizes: list[int], arguments: tuple[Any, ...]) -> Any:
         files = [cast(IO[bytes], RangeFile(partial(self.read, number), size)) for number, size in enumerate(sizes)]
+        if job == "kernels":
+            return _load_kernels()
         if job == "survey":
             return survey(files[0], self.show_life)
         if job == "piece":
@@ -125,7 +127,6 @@ def main() -> None:
     connection = Connection(int(sys.argv[1]))
     parent = _Parent(connection)
     try:
-        _load_kernels()
         connection.send("ready")
         while True:
             request = connection.recv()

@@ -19,7 +19,7 @@ RATE = 15  # steps a second
 _REACHES = (1, 2, 4, 8, 16)  # steps on each side
 _SURE, _POSSIBLE = 0.75, 0.15  # a transition is a run of possible steps, some of which are sure
 _LEAST_SURE = 2
-_BEYOND, _LEAST_LOST = 0.2, 0.35  # seconds on each side, and the share of texture that must differ there
+_BEYOND, _LEAST_LOST = 0.2, 0.2  # seconds on each side, and the share of texture that must differ there
 _PLAIN = 3  # the contrast of a picture in the middle of a fade
 _CHANGED = 12  # grey levels
 _BLOCK = (6, 8)
@@ -58,11 +58,11 @@ class Timelapse:
         return all(each.contrast < _PLAIN for each in self._between(start, end - 1 / RATE))
 
     def _changes_scene(self, start: float, end: float) -> bool:
-        """Whether the picture is lost on the way, and does not merely grow lighter or get a caption."""
+        """Whether the picture is lost on the way, and does not merely grow lighter, or gain a caption or an object."""
         pictures = self._between(start - _BEYOND, end + _BEYOND)
         pictures = pictures and inside_bars(pictures)
         ways = ((0, -1), (0, len(pictures) // 2), (len(pictures) // 2, -1)) if pictures else ()
-        return any(mismatch(pictures[first], pictures[last]).gained > _LEAST_LOST for first, last in ways)
+        return any(mismatch(pictures[first], pictures[last]).lost > _LEAST_LOST for first, last in ways)
 
     def _between(self, start: float, end: float) -> list[Thumbnail]:
         return self._thumbnails[slice(*np.searchsorted(self._steps, (start * RATE, end * RATE)))]

@@ -21,6 +21,7 @@ class Mismatch(NamedTuple):
     unexplained: float  # the difference that is left, in units of the pictures' contrast
     lost: float  # the share that has no match, in the picture that keeps more; a caption only adds
     gained: float  # and in the other
+    central: float  # the same in the middle of the picture, which a channel's graphics leave free
     still: float  # the share that matches where it is
     spread: float  # the share of the picture's rows of blocks with much that is lost; a caption takes few
     textured: float  # the share of all blocks
@@ -48,9 +49,9 @@ def _coarse_flow() -> cv2.DISOpticalFlow:
 
 
 @kernel
-def _by_blocks(first: np.ndarray, second: np.ndarray, moved: np.ndarray) -> tuple[float, float, float, float, float]:
+def _by_blocks(first: np.ndarray, second: np.ndarray, moved: np.ndarray) -> tuple[float, ...]:
     rows, columns = first.shape[0] // _BLOCK, first.shape[1] // _BLOCK
-    own = other = lost = gained = still = either = spread = 0.0
+    own = other = lost = gained = still = either = spread = middle = lost_in_middle = 0.0
     for row in range(rows):
         in_row = 0.0
         for column in range(columns):
@@ -69,7 +70,11 @@ def _by_blocks(first: np.ndarray, second: np.ndarray, moved: np.ndarray) -> tupl
             own, other, either = own + weight, other + its_weight, either + max(weight, its_weight)
             lost, gained = lost + weight * is_lost, gained + its_weight * is_lost
             still += max(weight, its_weight) * (in_place > _STILL)
+            if 1 <= row < rows - 3 and 3 <= column < columns - 3:
+                middle += max(weight, its_weight)
+                lost_in_middle += max(weight, its_weight) * is_lost
             in_row += max(weight, its_weight) * is_lost
         spread += in_row > 0.15 * columns
     lost, gained = (lost + 0.5) / (own + 1), (gained + 0.5) / (other + 1)
-    return min(lost, gained), max(lost, gained), still / (either + 1), spread / rows, either / (rows * columns)
+    central = (lost_in_middle + 0.5) / (middle + 1)
+    return min(lost, gained), max(lost, gained), central, still / (either + 1), spread / rows, either / (rows * columns)

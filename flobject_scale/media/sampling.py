@@ -41,7 +41,8 @@ class Seen:
 
     def transitions(self) -> list[Transition]:
         gradual = (Transition(*span, is_gradual=True) for span in self.timelapse.transitions())
-        return merged([*self.cuts, *gradual], self.timelapse.is_plain)
+        ends = [Transition(time, time) for time in (self.times[0], self.times[-1] + SLACK)]  # for a fade to join
+        return [each for each in merged([*ends, *self.cuts, *gradual], self.timelapse.is_plain) if each not in ends]
 
 
 def samples(

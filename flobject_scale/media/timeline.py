@@ -183,9 +183,11 @@ class PieceReader:
             self.is_mistimed |= track.mistimed > 0
 
     def _enter(self, track: Track, start: float, lead_in: int) -> bool:
+        if (track.jumps or track.is_stream) and not self.piece.entry:
+            return lead_in == _LEAD_INS[0]  # the packets before it are read, and not decoded
         try:
-            if track.jumps:
-                if not self.piece.entry or lead_in == _LEAD_INS[-1]:
+            if track.jumps and self.piece.entry:
+                if lead_in == _LEAD_INS[-1]:
                     return False
                 track.first_position = self.piece.entry.position
                 if lead_in == _LEAD_INS[0]:  # that time may occur twice; the next try reads up to the entry instead

@@ -41,7 +41,8 @@ _COLUMNS = pa.schema(
 )
 _NAME_BYTES = 80
 _SECONDS_A_TASK = 30  # of video
-_ENCODED_A_SECOND = 60e6  # pixels, by one core; it only decides whether workers are worth starting
+# Pixels by one core, and the cores that one encoder keeps busy. They only decide whether workers are worth starting.
+_ENCODED_A_SECOND, _ENCODER_THREADS = 100e6, 4
 
 Row = dict[str, Any]
 
@@ -122,7 +123,7 @@ def export_clips(
             pool_for([task.file for task in list(queue)[:4]]) as pool,
             progress.task("export", total, "clips") as advance,
         ):
-            pool.expect(pixels / _ENCODED_A_SECOND)
+            pool.expect(pixels / _ENCODED_A_SECOND, _ENCODER_THREADS)
             for done in (done for wave in pool.waves(_export, queue) for done in wave):
                 queue += done.deferred
                 manifest |= {row["file"]: row for row in done.rows}

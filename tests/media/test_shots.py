@@ -118,7 +118,9 @@ def barred(pictures):
 
 
 def test_a_shot_has_one_crop_though_it_starts_in_the_dark(tmp_path):
-    pictures = [(picture * min(0.02 * 1.05**n, 1)).astype(np.uint8) for n, picture in enumerate(barred(shot(1, 110)))]
+    pictures, (y, x) = barred(shot(1, 90)), np.indices((260, 320))
+    for number, picture in enumerate(pictures):  # a pool of light grows
+        picture[np.hypot(x - 160, y - 130) > 60 + 2 * number] = 0
     [crop] = {tuple(row["crop"]) for row in rows_of(write_video(tmp_path / "a.mp4", pictures))}
     assert crop == pytest.approx((0, 40 / 260, 1, 220 / 260), abs=0.02)
 

@@ -24,6 +24,7 @@ SOURCES = {
     "keys at cuts.mkv": f"{KEYS_AT_CUTS} -c:a libopus",
     "open gop.mkv": f"{KEYS_ELSEWHERE}:open-gop=1 -c:a pcm_s16le -output_ts_offset 10",
     "keys elsewhere.mp4": f"{KEYS_ELSEWHERE} -ac 6 -ar 96000",
+    "keys at cuts.ts": KEYS_AT_CUTS,
     "broadcast.ts": f"{KEYS_ELSEWHERE} -c:a ac3",
     "variable rate.mp4": f"{KEYS_ELSEWHERE} -vf select=mod(n\\,7)-3 -vsync vfr",
     "variable rate.mkv": f"{KEYS_AT_CUTS} -vf select=mod(n\\,7)-3 -vsync vfr",

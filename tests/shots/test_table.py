@@ -85,9 +85,9 @@ def test_motion_is_told_apart(edited):
     [
         ({"max_duration": 1.6}, [5, 8]),
         ({"min_motion": 2}, [2]),
-        ({"max_motion": 0.05, "without_flags": ["black", "title"]}, [5]),
+        ({"max_motion": 0.01, "without_flags": ["black", "title"]}, [5]),
         ({"flags": "title"}, [8]),
-        ({"start": 6, "end": 7, "max_duration": 9}, [5, 6]),
+        ({"start": 5.8, "end": 7, "max_duration": 9}, [5, 6]),
     ],
     ids=str,
 )
