@@ -49,7 +49,9 @@ def _coarse_flow() -> cv2.DISOpticalFlow:
 
 
 @kernel
-def _by_blocks(first: np.ndarray, second: np.ndarray, moved: np.ndarray) -> tuple[float, ...]:
+def _by_blocks(
+    first: np.ndarray, second: np.ndarray, moved: np.ndarray
+) -> tuple[float, float, float, float, float, float]:
     rows, columns = first.shape[0] // _BLOCK, first.shape[1] // _BLOCK
     own = other = lost = gained = still = either = spread = middle = lost_in_middle = 0.0
     for row in range(rows):
