@@ -25,10 +25,10 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(_IMAGES.split(), "image"),
 }
 _LISTS = ("csv", "tsv")
-# MP4 but not HEIF, Matroska, AVI, FLV, Ogg, ASF, MPEG-PS and MPEG-TS.
+# MP4 but not HEIF, Matroska, AVI, FLV, Ogg, ASF, MXF, MPEG-PS and MPEG-TS.
 _VIDEO_SIGNATURE = re.compile(
     rb"....(ftyp(?!avif|hei|mif1)|moov|mdat|wide)|\x1aE\xdf\xa3|RIFF....AVI |FLV|OggS|0&\xb2u|"
-    rb"\0\0\1|(....)?G.{187}(....)?G",
+    rb"\x06\x0e\+4|\0\0\1|(....)?G.{187}(....)?G",
     re.DOTALL,
 )
 _SIGNATURE_BYTES = 256

@@ -7,9 +7,9 @@ from flobject_scale.errors import BadInputError
 from flobject_scale.media.pieces import PIECE_SECONDS, Piece
 from flobject_scale.settings import Extract
 
-_AT_REST = 380_000_000
+_AT_REST = 420_000_000
 _FRAMES_HELD = 20  # the codec's references, and the frames on each side of a possible cut
-_COPIES = 4.5  # rows are made, sent to the worker, put in a table and encoded
+_COPIES = 5  # rows are made, sent to the worker, put in a table and encoded
 _MOST_ROWS_A_SECOND = 60
 
 

@@ -1,7 +1,7 @@
 """Hard cuts. Flashes and blended frames are set aside first, and a small network judges the changes that stand out."""
 
 from collections.abc import Iterable
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, takewhile
 
 import cv2
 import numpy as np
@@ -13,7 +13,7 @@ from flobject_scale.media.thumbnails import Thumbnail, difference, inside_bars
 
 _REACH = 2  # changes on each side that a cut is compared with
 _NEAR = 6  # frames on each side that this may look at, with repeats among them
-_MIN_CHANGE = 0.25  # grey levels, which is a few words on a slide
+_MIN_CHANGE = 0.25  # grey levels
 _STANDS_OUT = 1.25
 _OUTRIGHT = 0.7  # a change of this much contrast is looked at even if its neighbours are as large
 _MIN_UNEXPLAINED, _MIN_LOST = 0.02, 0.12
@@ -23,6 +23,9 @@ _LIKELY = 0.5
 _ANOTHER_SCENE = 0.3  # unexplained, between frames that have no neighbours to be compared with
 _DOUBTFUL = 0.9  # the share of a cut's least change at which skipped frames are looked at
 _RESTLESS = 0.6  # and that at which it is better not to skip
+
+_SLIDE_CHANGE, _INK, _LEAST_INK = 0.03, 24, 24  # grey levels of a whole frame, and of a stroke; and pixels
+_STILL = 0.2  # of that change
 
 _FLASH_LEVELS = 5
 _FLASH_SECONDS, _FLASH_FRAMES, _DARK_FRAMES = 0.45, 12, 3
@@ -36,7 +39,11 @@ def starts_shot(frame: Frame) -> bool:
         return frame.is_first
     before = next(earlier for earlier in frame.earlier() if not earlier.is_spoilt)
     if before is frame.previous:
-        if (frame.is_near_skipped(_NEAR) and not _may_hide_a_change(frame)) or not _stands_out(before, frame):
+        if frame.is_near_skipped(_NEAR) and not _may_hide_a_change(frame):
+            return False
+        if _changes_slide(before, frame):
+            return True
+        if not _stands_out(before, frame):
             return False
         for spoilt in _flash(before, frame) or _blend(before, frame):
             spoilt.is_spoilt = True
@@ -105,6 +112,33 @@ def _stands_out(before: Frame, frame: Frame) -> bool:
     return all(frame.change >= _STANDS_OUT * min((each.change for each in side), default=0) for side in sides)
 
 
+def _changes_slide(before: Frame, frame: Frame) -> bool:
+    """Whether it is a new slide between stills, which last longer than a cartoon holds a drawing."""
+    if (
+        frame.change < _SLIDE_CHANGE
+        or before.change > _STILL * frame.change
+        or not _is_new_slide(before.thumbnail, frame.thumbnail)
+    ):
+        return False
+    earlier = takewhile(lambda each: each.time > before.time - _FLASH_SECONDS, before.earlier())
+    return all(
+        each.change < _STILL * frame.change
+        for each in chain(islice(earlier, 20), islice(frame.later(), 2))
+        if not each.is_skipped
+    )
+
+
+def _is_new_slide(first: Thumbnail, second: Thumbnail) -> bool:
+    """Whether most of the writing on a plain ground has given way to other writing, however little there is."""
+    is_changed = cv2.absdiff(first.fine, second.fine) > _INK
+    if not _LEAST_INK <= np.count_nonzero(is_changed) < 0.1 * is_changed.size:
+        return False
+    marks = [cv2.absdiff(each.fine, cv2.medianBlur(each.fine, 5)) for each in (first, second)]
+    is_plain = all(np.count_nonzero(each > 3) < 0.15 * each.size for each in marks)
+    inks = [is_changed[each > _INK] for each in marks]
+    return is_plain and all(len(ink) > _LEAST_INK / 2 and ink.mean() > 0.5 for ink in inks)
+
+
 def _is_to_or_from_plain(before: Frame, frame: Frame) -> bool:
     """Whether one is of a single colour, and the other so unlike it that no fade leads there in a frame."""
     low, high = sorted(each.thumbnail.contrast for each in (before, frame))
@@ -117,7 +151,8 @@ def _may_hide_a_change(frame: Frame) -> bool:
     before, after = (next((each.thumbnail for each in way if not each.is_skipped), None) for way in ways)
     if not (before and after):
         return True
-    return abs(before.mean - after.mean) > _DOUBTFUL * _FLASH_LEVELS or _differ(before, after, _DOUBTFUL)
+    is_relit = abs(before.mean - after.mean) > _DOUBTFUL * _FLASH_LEVELS
+    return is_relit or _differ(before, after, _DOUBTFUL) or _is_new_slide(before, after)
 
 
 def _differ(first: Thumbnail, second: Thumbnail, share: float = 1) -> bool:

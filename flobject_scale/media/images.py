@@ -1,6 +1,7 @@
 """Decoding users' images and masks. All are opened by `_opened`, and so share its formats, limits and errors."""
 
 import io
+import re
 import struct
 import warnings
 from collections.abc import Callable, Iterator
@@ -152,11 +153,11 @@ def _loaded(data: bytes, at_least: int | None = None) -> Image.Image:
     with _opened(io.BytesIO(data)) as opened:
         if at_least:
             opened.draft(None, (at_least, at_least))
-        is_deep_colour = opened.mode == "RGB" and any("RGB;16" in str(tile.args) for tile in opened.tile)
+        is_deep_colour = any(re.search("RGBA?;16|'RGB', 65535", str(tile.args)) for tile in opened.tile)
         opened.load()
         ImageOps.exif_transpose(opened, in_place=True)
-    # Pillow keeps only the high bytes of deep colour, which may be all but empty.
-    if is_deep_colour and np.asarray(opened).max() < 64:
+    # Pillow keeps only the high bytes of deep colour, which may hold next to nothing.
+    if is_deep_colour and np.ptp(np.quantile(np.asarray(opened)[::3, ::3, :3], (0.001, 0.999))) < 64:
         values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
         return opened if values is None else Image.fromarray(in_eight_bits(values))
     return opened

@@ -22,12 +22,17 @@ def decode(data: bytes) -> np.ndarray:
 
 
 def end_of_scans(data: bytes) -> int:
-    """Return where a file's coded pixels end at the latest, or 0 if it is no JPEG or has none."""
-    position, seen = 2, set[int]()
+    """Return where a file's coded pixels end at the latest, or 0 if it is no JPEG, or scans of it are missing."""
+    position, seen, unfinished = 2, set[int](), set[int]()
     while data.startswith(b"\xff\xd8") and (marker := _MARKER.search(data, position)):
         kind = marker[0][1]
-        if _START_OF_SCAN in seen and not (_PROGRESSIVE in seen and kind in _BETWEEN_SCANS):
-            return marker.start()
+        if _START_OF_SCAN in seen and not (unfinished and kind in _BETWEEN_SCANS):
+            return 0 if unfinished else marker.start()
         seen.add(kind)
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
-    return len(data) if _START_OF_SCAN in seen else 0
+        header = data[marker.end() + 2 : position]
+        if kind == _PROGRESSIVE:
+            unfinished = set(header[6::3])
+        elif kind == _START_OF_SCAN and header[-2:-1] == b"\x3f" and not header[-1] % 16:
+            unfinished -= set(header[1:-3:2])  # this is the last bit of their last coefficients
+    return len(data) if _START_OF_SCAN in seen and not unfinished else 0

@@ -13,8 +13,8 @@ from flobject_scale.media.colour import HDR, TO_BT709, gamut_mapped, tone_mapped
 HEADER_BYTES = 2**16
 
 _WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
-_LEAST_SPREAD = 1 / 16  # of white; a thermal or medical picture that spans less is stretched
-_LEAST_STRETCHED = 64  # levels, below which it is only noise
+_LEAST_SPREAD = 1 / 8  # of white; a thermal or medical picture that spans less is stretched
+_LEAST_STRETCHED = 16  # levels, below which it is only noise
 _SAMPLES = 100_000
 # Pillow gives neither a HEIF box nor a PNG chunk that holds the primaries and the transfer function.
 _CODE_POINTS = re.compile(rb"\0\0\0\x13colrnclx\0(.)\0(.)|\0\0\0\x04cICP(.)(.)", re.DOTALL)

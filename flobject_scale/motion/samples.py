@@ -31,6 +31,7 @@ def stored_samples(
     if not 0 <= part < parts or min(size) < 1:
         raise UsageError(f"cannot give part {part} of {parts} at the size {size}; parts count from 0")
     shards = list(catalogue.shards.rows()) if allowed.serials is None else catalogue.shards_at(allowed.serials)
+    seed = None if seed is None else int(seed)
     order = random.Random(seed)
     if seed is not None:
         order.shuffle(shards)

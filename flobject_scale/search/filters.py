@@ -1,6 +1,6 @@
 """Which frames a search may return."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -36,7 +36,7 @@ class FrameFilter:
         (start, end), sources = (filters.get("start"), filters.get("end")), listed(filters.get("sources") or ())
         ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
         shots = shots_with(catalogue, labels) if (labels := listed(filters.get("labels") or ())) else None
-        if any(filters.get(name) not in (None, (), []) for name in ShotLimits.__annotations__):
+        if any(map(_is_given, map(filters.get, ShotLimits.__annotations__))):
             parts = parts_of(chosen_shots(catalogue, filters | {"labels": ()}))
             shots = parts if shots is None else parts.join(shots, ["source_id", "shot_start"], join_type="left semi")
         if shots is not None:
@@ -81,6 +81,10 @@ def shot_keys(source_ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
     keys = np.zeros(len(starts), [("source_id", "S32"), ("start", "f8")])
     keys["source_id"], keys["start"] = source_ids, np.nan_to_num(starts)
     return keys.view("S40")
+
+
+def _is_given(value: object) -> bool:
+    return len(value) > 0 if isinstance(value, Sized) else value is not None
 
 
 def _is_in(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:

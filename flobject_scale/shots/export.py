@@ -100,6 +100,10 @@ def export_clips(
     clean: bool,
 ) -> ExportedClips:
     """Write the clips that the folder lacks, and a manifest of all that it has."""
+    if f"{out.uri}/".startswith(f"{catalogue.folder.uri}/"):
+        raise UsageError(
+            f"{out.uri} is in the store, whose tables would then have a stranger among them; choose another folder"
+        )
     sizes = {info.uri.removeprefix(f"{out.uri}/"): info.size for info in out.storage.glob(out.uri, "*.mp4")}
     manifest = {row["file"]: row for row in _earlier_rows(out) if sizes.get(row["file"]) == row["size"]}
     wanted, result = _by_source(spans, clean), ExportedClips()
@@ -116,6 +120,10 @@ def export_clips(
             failures[
                 str(due[0]["source"]), "it is missing, changed or out of reach; `flobject relocate` follows a move"
             ] += len(due)
+    names = {row["file"] for task in queue for row in task.rows}
+    for left in out.storage.glob(out.uri, ".*.mp4.*.tmp", hidden=True):  # by an export that was killed
+        if posixpath.basename(left.uri)[1:].rsplit(".", 2)[0] in names:
+            out.storage.delete(left.uri)
     total = sum(len(task.rows) for task in queue)
     _write_manifest(out, manifest)
     try:

@@ -28,11 +28,10 @@ def look_of(row: dict[str, Any], earlier: np.ndarray | None) -> tuple[Look, np.n
     cells = cv2.imdecode(data, cv2.IMREAD_REDUCED_GRAYSCALE_8)
     is_comparable = earlier is not None and earlier.shape == cells.shape
     changed = np.count_nonzero(cv2.absdiff(cells, earlier) > _CHANGED) / cells.size if is_comparable else 0.0
-    is_black = int(cells.max()) <= _BLACK
-    is_title = (
-        not is_black and _flat_share(_edges(cells)) > 0.25 and _is_title(cv2.imdecode(data, cv2.IMREAD_GRAYSCALE))
-    )
-    return Look(_speeds(row), changed, is_black, is_title), cells
+    may_have_writing = np.ptp(cells) > _FLAT and _flat_share(_edges(cells)) > 0.25
+    is_title = may_have_writing and _is_title(cv2.imdecode(data, cv2.IMREAD_GRAYSCALE))
+    is_black = int(cells.max()) <= _BLACK and not is_title
+    return Look(_speeds(row), changed, is_black, bool(is_title)), cells
 
 
 def _speeds(row: dict[str, Any]) -> tuple[float, float] | None:

@@ -39,7 +39,7 @@ class Timecode(NamedTuple):
             tens, rest = divmod(count, 600 * base - 9 * dropped)
             count += dropped * (9 * tens + max(rest - dropped, 0) // (60 * base - dropped))
         seconds, frames = divmod(count, base)
-        return f"{seconds // 3600:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}{':;'[self.drops]}{frames:02d}"
+        return f"{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}{':;'[self.drops]}{frames:02d}"
 
 
 class Event(NamedTuple):

@@ -180,7 +180,11 @@ class Table(Generic[AnyRow]):
         return pa.concat_tables([kept, new]).sort_by(self._key)
 
     def _stored(self, number: int, columns: Sequence[str] | None) -> pa.Table:
-        return _read(self._folder, self._paged.pages[number], tuple(columns or self._schema.names))
+        names = tuple(columns or self._schema.names)
+        page = _read(self._folder, self._paged.pages[number], names)
+        if page.num_columns < len(names):  # it was written before its kind of row had them all
+            return pa.concat_tables([self._as_arrow([], names), page], promote_options="default")
+        return page
 
     def _as_arrow(self, rows: list[dict[str, Any]], columns: Sequence[str] | None) -> pa.Table:
         return pa.Table.from_pylist(rows, pa.schema(map(self._schema.field, columns or self._schema.names)))

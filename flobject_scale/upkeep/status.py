@@ -80,7 +80,8 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
         unfinished=len(troubles["unfinished"]),
         key_frames_only=skimmed,
         upgrade=f"flobject run SOURCE... --store {shlex.quote(catalogue.folder.uri)}" if skimmed else None,
-        outdated=sum(catalogue.sources.total(f"extractor {version}") for version in range(READER_VERSION)),
+        outdated=sum(map(catalogue.sources.total, ("video", "image")))
+        - catalogue.sources.total(f"extractor {READER_VERSION}"),
         gone=gone if check_with is None else _gone_now(catalogue, check_with),
         removed=[trouble.source for trouble in troubles["removed"]],
         damaged=state.damaged,

@@ -17,6 +17,7 @@ _ALONE = 0.6  # the share of a row that an edge must span, if the opposite one c
 _FILLED = 0.45  # between two edges; less is large writing, or a lone object with margins
 _MOST_LIT = 0.15  # of a bar
 _LEAST_INSIDE = 0.1
+_USUAL_SHAPES = (1, 4 / 3, 16 / 9, 1.85, 2.35, 2.4)
 _SAME = 0.012  # of a side, by which two findings of one bar differ
 
 
@@ -48,7 +49,9 @@ def shared_box(lumas: Sequence[np.ndarray], found: Sequence[Box], usual: Box) ->
         if box != Box():
             votes[next((each for each in (usual, *votes) if np.allclose(each, box, 0, _SAME)), box)] += 1
     for box in (*(box for box, _ in votes.most_common()), usual):
-        if box == Box() or all(own == box or _fits(luma, box) for luma, own in zip(lumas, found, strict=True)):
+        if box == Box() or all(
+            np.allclose(own, box, 0, _SAME) or _fits(luma, box) for luma, own in zip(lumas, found, strict=True)
+        ):
             return box
     return Box()
 
@@ -69,13 +72,26 @@ def _bars(luma: np.ndarray) -> tuple[int, int]:
     """Return the rows to drop at the top and at the bottom."""
     lit = _lit_shares(luma)
     sides = (lit, lit[::-1])
-    first, second = depths = [_depth(side) for side in sides]
-    is_filled = bool(first and second) and first + second < len(lit) and lit[first:-second].mean() > _FILLED
-    if not (is_filled and max(depths) <= 2 * min(depths)):
-        # A dark scene can hide one edge, and a boxed subtitle can fake one. Bars are centred, so the other tells.
-        sure = [depth for side, depth in zip(sides, depths, strict=True) if depth and side[depth] > _ALONE]
-        first = second = max((depth for depth in sure if all(_is_bar(side, depth) for side in sides)), default=0)
-    return (first, second) if len(lit) - first - second > _LEAST_INSIDE * len(lit) else (0, 0)
+    depths = first, second = _depth(lit), _depth(lit[::-1])
+    is_filled = bool(first and second and first + second < len(lit) and lit[first:-second].mean() > _FILLED)
+    # A dark scene can hide one edge, and a boxed subtitle can fake one. Bars are mostly centred, so the other tells.
+    sure = sorted(
+        (depth for side, depth in zip(sides, depths, strict=True) if depth and side[depth] > _ALONE), reverse=True
+    )
+    centred = [(depth, depth) for depth in sure if all(_is_bar(side, depth) for side in sides)]
+    usual = [(each, each) for each in sure if max(side[:each].mean() for side in sides) < _FILLED]
+    usual += [depths] if is_filled else []
+    likely = [
+        *([depths] if is_filled and abs(first - second) <= 2 else []),
+        *(pair for pair in usual if _is_usual_shape(luma.shape[1], len(lit) - sum(pair) + 2)),
+        *([depths] if is_filled and max(depths) <= 2 * min(depths) else []),
+        *centred,
+    ]
+    return next((pair for pair in likely if len(lit) - sum(pair) > _LEAST_INSIDE * len(lit)), (0, 0))
+
+
+def _is_usual_shape(width: int, height: int) -> bool:
+    return height > 0 and any(abs(max(width / height, height / width) / each - 1) < 0.02 for each in _USUAL_SHAPES)
 
 
 def _lit_shares(luma: np.ndarray) -> np.ndarray:

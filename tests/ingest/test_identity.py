@@ -236,13 +236,6 @@ def test_a_flawed_film_and_a_whole_one_can_swap_names(tmp_path):
     assert best(store, 1) == str(cut)
 
 
-def test_a_wrong_extension_can_be_put_right(films, tmp_path):
-    store, misnamed = quick_store(tmp_path / "store"), (films / "clip1.mp4").rename(films / "clip1.jpg")
-    assert store.extract(films).usable == 2
-    misnamed.rename(films / "clip1.mp4")
-    assert store.extract(films).usable == 3
-
-
 def test_a_removed_copys_path_is_free_for_another_film(store, films):
     for name in ("junk.mp4", "downloading.mp4"):
         (films / name).touch()

@@ -122,3 +122,16 @@ def test_transparency_in_video_is_white(tmp_path, name, codec, pixels):
     frame = av.VideoFrame.from_ndarray(np.dstack([SCENE, alpha]), "rgba")
     path = write_video(tmp_path / name, [frame], codec=codec, options={}, pix_fmt=pixels)
     assert_shows(first_picture(path), np.where(alpha[..., None], SCENE, np.uint8(255)))
+
+
+def test_a_progressive_jpeg_that_lacks_whole_scans_is_damaged():
+    data = saved(Image.fromarray(SCENE), "JPEG", progressive=True)
+    with pytest.raises(BadInputError, match="damaged"):
+        decode_image(data[: data.rindex(b"\xff\xc4")])
+
+
+@pytest.mark.parametrize(("suffix", "channels"), [(".png", 4), (".png", 3), (".ppm", 3)])
+def test_ten_bits_of_colour_with_a_hot_pixel(suffix, channels):
+    values = np.dstack([SCENE[..., ::-1].astype(np.uint16) * 4, np.full(SCENE.shape[:2], 65535, np.uint16)])
+    values[0, 0] = 65535
+    assert_shows(decode_image(cv2.imencode(suffix, values[..., :channels])[1].tobytes()), SCENE, within=1.5)

@@ -135,3 +135,13 @@ def test_darkness_that_the_shot_later_lights_is_no_bar(tmp_path):
 def test_bars_go_when_the_shot_does(tmp_path):
     rows = rows_of(write_video(tmp_path / "a.mp4", [*barred(shot(1, 20)), *shot(2, 20, 320, 260)]))
     assert [row["crop"][1] > 0 for row in rows] == [True, False]
+
+
+def test_changes_of_slide_with_little_writing(tmp_path):
+    slides = (cv2.copyMakeBorder(slide(seed), 0, 450, 0, 800, cv2.BORDER_REPLICATE) for seed in range(4))
+    assert cuts_in(tmp_path, (each for each in slides for _ in range(8)), rate=5) == [8, 16, 24]
+
+
+def test_a_further_line_on_a_slide_is_no_cut(tmp_path):
+    longer = cv2.putText(slide(0), "and one thing more", (25, 260), 0, 0.6, (20,) * 3, 1, cv2.LINE_AA)
+    assert cuts_in(tmp_path, [slide(0)] * 10 + [longer] * 10, rate=5) == []

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from flobject_scale.settings import Access
 from flobject_scale.store import pages
-from flobject_scale.store.entries import Name
+from flobject_scale.store.entries import Name, Source
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
@@ -62,3 +62,15 @@ def test_one_change_rewrites_one_page(tmp_path):
     with Writer(folder) as writer:
         writer.commit(put=[Name(name="17", frames=1)])
     assert len(before - set(folder.paths("catalogue/names"))) == 1
+
+
+def test_a_page_that_lacks_a_later_column_gives_none_for_it(tmp_path, monkeypatch):
+    folder, source = Folder(str(tmp_path), Access()), Source(source_id="a", source="a", names=("a",), kind="video")
+    encoded = pages.tables.encoded
+    monkeypatch.setattr(
+        pages.tables, "encoded", lambda rows, **options: encoded(rows.drop_columns("timecode"), **options)
+    )
+    with Writer(folder) as writer:
+        writer.commit(put=[source])
+    assert Reader(folder).state().pages()
+    assert next(Reader(folder).catalogue().sources.scan())["timecode"].to_pylist() == [None]

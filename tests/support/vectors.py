@@ -7,6 +7,8 @@ import pyarrow as pa
 
 from flobject_scale import pipeline
 from flobject_scale.encoders.builtin import Gist, Words, vocabulary_setup
+from flobject_scale.media import jpeg
+from flobject_scale.shots.table import SHOTS
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Content, Name, Receipt, Source, frame_id
 from flobject_scale.store.shards import put_frames, with_features
@@ -41,6 +43,7 @@ def frames_of(source_ids, length):
     columns = {
         "frame_id": [frame_id(key, time) for key in source_ids for time in range(length)],
         **dict.fromkeys(("time", "shot_start", "shot_end"), times),
+        "image": [jpeg.encode(np.zeros((16, 16, 3), np.uint8), 50)] * len(times),
         **dict.fromkeys(("blank", "moving"), times < 0),
     }
     return pa.table({f.name: columns.get(f.name, pa.nulls(len(times), f.type)) for f in tables.FRAMES}, tables.FRAMES)
@@ -68,6 +71,8 @@ def add_vectors(store, parts, film_length, shard_rows=3000, index=True):
             }
             shard = with_features(work.outbox, put_frames(work.outbox, frames), features)
             rows = [shard.numbered(work.serial, work.serial + 1), *(row for film in films for row in film)]
-            work.commit(put=rows, serial=work.serial + 1, recipes={each.key: each for each in (gist, words)})
+            span = work.serial, work.serial + 1  # their shots are of no interest, and would take long
+            shots = work.outbox.put("shots", "parquet", tables.encoded(SHOTS.empty_table()), span=span)
+            work.commit([shots], put=rows, serial=work.serial + 1, recipes={each.key: each for each in (gist, words)})
         if index:
             pipeline.index(work)

@@ -73,7 +73,7 @@ def test_requests_do_not_grow_with_the_videos(s3, bucket, tmp_path):
 
 def test_a_run_stores_its_timings(reference):
     [run] = reference.status().runs
-    assert list(run["seconds"]) == ["extract", "vocabulary", "features", "index", "train"]
+    assert list(run["seconds"]) == ["extract", "vocabulary", "features", "index", "shots", "train"]
     assert run["finished"] is True
 
 

@@ -72,3 +72,12 @@ def test_a_spotlight_has_no_bars(radius, softness):
     y, x = np.indices((180, 320))
     light = ((radius - np.hypot(x - 150, y - 90)) / softness).clip(0, 1)
     assert content_box((scenery(3) * light[..., None]).astype(np.uint8)) == Box()
+
+
+def test_bars_that_are_off_centre():
+    found = content_box(np.pad(scenery(3), ((15, 60), (0, 0), (0, 0))))
+    assert found == pytest.approx((0, 15 / 255, 1, 195 / 255), abs=0.012)
+
+
+def test_a_boxed_subtitle_is_in_its_bar():
+    assert_finds(cv2.rectangle(barred(40, 0), (70, 220), (250, 242), (70, 70, 70), -1), 0, 40)
