@@ -20,6 +20,7 @@ from flobject_scale.media.pieces import Entry
 LEAP_SECONDS = 1  # a step this long may be a false timestamp
 _MAX_READ_ERRORS = 100
 _MOST_HELD = 1000  # packets
+_FILLER_BYTES = 8
 
 
 @dataclass(eq=False)
@@ -96,10 +97,10 @@ class Track:
 
     def packets_from_keyframe(self) -> Iterator[av.Packet]:
         """Yield the packets from the last key frame up to `first_time`, or else from the first."""
-        packets, held = dropwhile(lambda packet: not packet.is_keyframe, self.packets()), list[av.Packet]()
+        packets, held = dropwhile(lambda packet: not _is_entry(packet), self.packets()), list[av.Packet]()
         for packet in packets:
             is_past = packet.pts is not None and self.seconds(packet.pts) > self.first_time
-            held = [] if packet.is_keyframe and packet.pts is not None and not is_past else held
+            held = [] if _is_entry(packet) and packet.pts is not None and not is_past else held
             held.append(packet)
             if is_past or len(held) > _MOST_HELD:
                 break
@@ -188,6 +189,11 @@ class Track:
         if any(frame.is_corrupt for frame in frames):
             self.rule_out_memory()
         return [filtered(frame, self.crop) for frame in frames] if self.crop else frames
+
+
+def _is_entry(packet: av.Packet) -> bool:
+    """Whether decoding can start there. Xvid pads an AVI with fillers, which its index marks as key frames."""
+    return packet.is_keyframe and packet.size > _FILLER_BYTES
 
 
 def _unmarked(packet: av.Packet) -> av.Packet:

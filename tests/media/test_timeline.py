@@ -210,3 +210,10 @@ def test_a_playlist_cannot_name_another_file(tmp_path, monkeypatch):
     for text in (playlist.read_bytes(), b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nprivate.ts\n#EXT-X-ENDLIST\n"):
         with pytest.raises(BadInputError, match="supported container"):
             survey(io.BytesIO(text))
+
+
+def test_a_seek_does_not_start_at_an_avis_filler(real_data):
+    data = (real_data / "clips/people/lrs-shop.avi").read_bytes()
+    [piece] = survey(io.BytesIO(data))
+    sought, whole = (next(iter(PieceReader(io.BytesIO(data), piece, seek=seek, span=(3, 4)))) for seek in (True, False))
+    assert np.array_equal(sought.frame.to_ndarray(), whole.frame.to_ndarray())
