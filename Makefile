@@ -26,7 +26,7 @@ peers: .venv-peers/.ready
 
 .venv-peers/.ready:
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet autofaiss==2.18.0 faiss-cpu==1.16.1 pyarrow==21.0.0 pylance==15.0.0
+	.venv-peers/bin/python -m pip install --quiet autofaiss==2.18.0 faiss-cpu==1.16.1 pyarrow==21.0.0 pylance==15.0.0 perception==0.9.3
 	touch $@
 
 bench: model peers

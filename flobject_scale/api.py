@@ -22,6 +22,8 @@ from flobject_scale.store.reader import Reader
 if TYPE_CHECKING:
     from flobject_scale.cluster.pool import Pool
     from flobject_scale.cluster.work import Work
+    from flobject_scale.copies.listing import Duplicate
+    from flobject_scale.copies.matching import Match
     from flobject_scale.ingest.extract import Intake
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.answers import ClassCount, Detected, Parse
@@ -265,6 +267,7 @@ class Store:
         `sources` are files, folders or globs, `labels` are classes that must all be there, and `start` and `end` bound
         the seconds into each video. `min_duration`, `max_duration`, `min_motion` and `max_motion` bound those figures.
         A shot must have all of `flags` and none of `without_flags`, which are "static", "black" and "title".
+        `without_repeats` leaves out what `duplicates` has found in a better source.
         """
         return list(self.iter_shots(**filters))
 
@@ -322,6 +325,7 @@ class Store:
         by: str | None = None,
         rerank: bool = False,
         shortlist: int = SHORTLIST,
+        min_score: float = 0.0,
         **filters: Unpack[Filters],
     ) -> list[Hit]:
         """Return the `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array.
@@ -332,9 +336,31 @@ class Store:
         from flobject_scale.search.filters import FrameFilter
 
         def read(searcher: Searcher) -> list[Hit]:
-            return searcher.search(image, k, by, FrameFilter.of(searcher.catalogue, filters), rerank, shortlist)
+            allowed = FrameFilter.of(searcher.catalogue, filters)
+            return searcher.search(image, k, by, allowed, rerank, shortlist, min_score)
 
         return self.searching(read)
+
+    def match(self, query: Query, *, sources: Names = ()) -> list[Match]:
+        """Return where a clip or a picture is from, best first, or nothing. It is a path, bytes or an array."""
+        from flobject_scale.copies.matching import match
+        from flobject_scale.search.filters import FrameFilter
+
+        return self.searching(lambda now: match(now, query, FrameFilter.of(now.catalogue, {"sources": sources})))
+
+    def duplicates(self, sources: Names = (), *, against: Names = ()) -> list[Duplicate]:
+        """Compare what is new with the rest, and return the stretches that sources share.
+
+        With `sources`, only pairs with a side among them are returned, and with `against`, only if the other is there.
+        """
+        from flobject_scale import pipeline
+        from flobject_scale.copies.listing import listed_pairs
+
+        with self._working() as work:
+            work.catalogue.matching([*listed(sources), *listed(against)])  # a slip should not wait for the work
+            pipeline.duplicates(work)
+        sides, access = (listed(sources), listed(against)), work.settings.source
+        return self.reader.consistently(lambda now: list(listed_pairs(now, *sides, access)))
 
     def parse(self, image: Query) -> Parse:
         """Return a class for every pixel, from the labels of similar scenes."""

@@ -22,12 +22,13 @@ class ShotLimits(TypedDict, total=False):
 
 
 class Filters(ShotLimits, total=False):
-    """Those, and filters by classes; by files, folders or globs; and by seconds into each video."""
+    """Those, and filters by classes; by files, folders or globs; by seconds into each video; and of copies."""
 
     labels: Names
     sources: Names
     start: float | None
     end: float | None
+    without_repeats: bool
 
 
 def listed(names: Names) -> list[str]:

@@ -41,6 +41,13 @@ def _drop_checkpoints(work: Work, _: Sequence[Source]) -> None:
     work.commit(drop=work.state.of_kind("checkpoints"))
 
 
+def _forget_links(work: Work, sources: Sequence[Source]) -> None:
+    if work.state.newest("links"):
+        from flobject_scale.copies.pairs import forget_links
+
+        forget_links(work, sources)
+
+
 # In the order of building, which makes a store searchable first.
 DERIVED = (
     Derived("vocabulary", (), learn_stored_words, forget_sampled),
@@ -54,6 +61,7 @@ DERIVED = (
     Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
     Derived("detector", ("tokens",), train_detector),
     Derived("results", (), lambda work: None, forget_results),  # only `annotate` and `discover` make them
+    Derived("links", (), lambda work: None, _forget_links),  # and only `duplicates` these
 )
 SEARCHABLE = ("indexes", "shots", "labelled index", "detector")
 
@@ -153,6 +161,14 @@ def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: boo
         update(work, "features")
         train_model(work, is_needed=True)
     return discover(work, sources, every_frame=every_frame, dry_run=dry_run)
+
+
+def duplicates(work: Work) -> None:
+    from flobject_scale.copies.finding import find_duplicates
+
+    _need_frames(work)
+    update(work, "indexes")
+    find_duplicates(work)
 
 
 def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:

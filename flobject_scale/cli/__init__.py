@@ -9,6 +9,7 @@ from flobject_scale.cli import (
     analyze,
     batch,
     cluster,
+    copies,
     demo,
     evaluate,
     export,
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (batch, demo, search, shots, upkeep, analyze, objects, align, labels, cluster):
+for group in (batch, demo, search, shots, copies, upkeep, analyze, objects, align, labels, cluster):
     app.add_typer(group.app)
 export.app.add_typer(shots.exports)
 app.add_typer(export.app, name="export")

@@ -30,7 +30,9 @@ def hits(
 
     folder, name = out_file(out, ".csv", searching.store.settings())
     answers: list[tuple[str, list[Hit]]] = []
-    each_input(images, lambda image: answers.append((image, searching.hits(image))), "query", as_json)
+    each_input(
+        searching.queries(images), lambda image: answers.append((image, searching.hits(image))), "query", as_json
+    )
     count = save_hits(folder, name, answers)
     show({"hits": count, "file": out}, [f"wrote {count:,} hits to {out}"], as_json)
 

@@ -134,10 +134,11 @@ def _filters(
     no_flag: Annotated[
         list[str] | None, Option(metavar="FLAG", help="Only shots that are not; may be repeated.")
     ] = None,
+    no_repeats: Annotated[bool, Option("--no-repeats", help="Leave out the copies that `duplicates` found.")] = False,
 ) -> dict[str, Any]:
     lists = {"sources": source or (), "labels": label or (), "flags": flag or (), "without_flags": no_flag or ()}
     bounds = {"start": start, "end": end, "min_duration": min_duration, "max_duration": max_duration}
-    return lists | bounds | {"min_motion": min_motion, "max_motion": max_motion}
+    return lists | bounds | {"min_motion": min_motion, "max_motion": max_motion, "without_repeats": no_repeats}
 
 
 def opening_with(opener: Callable[..., Any], name: str = "") -> Callable[[Command], Command]:

@@ -1,6 +1,7 @@
 """Similar scenes, on the screen or in a file."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option, Typer
@@ -15,12 +16,17 @@ if TYPE_CHECKING:
 
 app = Typer()
 
-Queries = Annotated[list[str], Argument(metavar="IMAGE...", help="Query pictures.")]
+Queries = Annotated[list[str], Argument(metavar="IMAGE...", help="Query pictures, or folders of them.")]
 
 
 class Search(NamedTuple):
     store: "Store"
     hits: Callable[[str], list["Hit"]]
+
+    def queries(self, names: list[str]) -> list[str]:
+        from flobject_scale.ingest.inputs import list_queries
+
+        return list_queries(names, self.store.settings().source)
 
 
 @with_filters
@@ -31,11 +37,14 @@ def _for_searches(
     by: By = None,
     rerank: Annotated[bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment.")] = False,
     shortlist: Annotated[int, Option(min=1, help="Shots to rerank.")] = SHORTLIST,
+    min_score: Annotated[float, Option(min=0, max=1, help="Leave out hits that score less.")] = 0.0,
     config: Config = None,
     sets: Sets = None,
 ) -> Search:
     opened = for_queries(store, config, sets)
-    return Search(opened, lambda image: opened.search(image, k, by=by, rerank=rerank, shortlist=shortlist, **filters))
+    return Search(
+        opened, partial(opened.search, k=k, by=by, rerank=rerank, shortlist=shortlist, min_score=min_score, **filters)
+    )
 
 
 with_search = opening_with(_for_searches)
@@ -45,4 +54,6 @@ with_search = opening_with(_for_searches)
 @with_search
 def search(searching: Search, images: Queries, as_json: AsJson = False) -> None:
     """Find similar scenes: one hit a shot, best first."""
-    each_input(images, lambda image: show_hits(image, searching.hits(image), as_json), "query", as_json)
+    each_input(
+        searching.queries(images), lambda image: show_hits(image, searching.hits(image), as_json), "query", as_json
+    )

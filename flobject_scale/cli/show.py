@@ -71,10 +71,10 @@ def out_file(name: str, suffix: str, settings: "Settings") -> tuple["Folder", st
 
 def stems_of_images(names: Sequence[str], settings: "Settings") -> dict[str, str]:
     """The images that the names mean, without earlier results, and what each one's results are called."""
-    from flobject_scale.ingest.inputs import list_images
+    from flobject_scale.ingest.inputs import list_queries
 
     stems = distinct_stems(
-        [uri for uri in list_images(names, settings.source) if uri in names or not uri.endswith(_DRAWN)]
+        [uri for uri in list_queries(names, settings.source) if uri in names or not uri.endswith(_DRAWN)]
     )
     if not stems:
         raise UsageError("those folders hold only earlier results; name the original images")
@@ -91,10 +91,12 @@ def distinct_stems(images: Sequence[str]) -> dict[str, str]:
 
 
 def show_hits(query: str, hits: list["Hit"], as_json: bool) -> None:
-    lines = [query, f"  {'score':<7}{'time':<12}{'shot':<26}source"]
+    lines = [query, f"  {'score':<7}{'picture':<9}{'time':<12}{'shot':<26}source"]
     for hit in hits:
         shot = "" if hit.time is None else f"{'~' * hit.approximate}{clock(hit.start)} to {clock(hit.end)}"
-        lines.append(f"  {hit.score:<7.3f}{clock(hit.time):<12}{shot:<26}{hit.source}")
+        lines.append(
+            f"  {hit.score:<7.3f}{'same' if hit.same else 'similar':<9}{clock(hit.time):<12}{shot:<26}{hit.source}"
+        )
     if any(hit.approximate for hit in hits):
         lines.append("  ~ approximate, from key frames only")
     show({"query": query, "hits": list(map(asdict, hits))}, lines, as_json)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.encoders.token_cache import StoredFrame
 from flobject_scale.store import tables
+from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import Folder
 from flobject_scale.vision import CELL
@@ -48,9 +49,10 @@ class _Scan(NamedTuple):
     shards: list[tuple[int, Shard]]
     eligible: Eligible
     quota: int
+    repeats: Repeats | None
 
 
-def spread_sample(work: Work, eligible: Eligible, limit: int) -> Sample:
+def spread_sample(work: Work, eligible: Eligible, limit: int, repeats: Repeats | None = None) -> Sample:
     """Return each source's frame of lowest hash, then its next lowest, and so on until the limit (0 for none)."""
     supply = np.concatenate([part[1].to_numpy() for part in work.catalogue.sources.scan("", ["source_id", eligible])])
     limit = min(limit or supply.sum(), supply.sum())
@@ -58,7 +60,7 @@ def spread_sample(work: Work, eligible: Eligible, limit: int) -> Sample:
 
     shards = [shard for shard in work.catalogue.shards.rows() if getattr(shard, eligible)]
     runs = runs_of(enumerate(shards), lambda pair: pair[1].frames, _ROWS_A_TASK)
-    scans = (_Scan(work.folder, run, eligible, quota) for run in runs)
+    scans = (_Scan(work.folder, run, eligible, quota, repeats) for run in runs)
     candidates = pa.concat_tables(work.pool.map(_scan, scans))
     hashes = candidates["content_hash"].to_numpy()
     candidates = candidates.append_column("rank", [_ranks(candidates)])
@@ -76,14 +78,19 @@ def _scan(task: _Scan) -> pa.Table:
     parts = []
     for number, shard in task.shards:
         table = tables.read_columns(
-            task.folder, shard.file, ["frame_id", "content_hash", "blank", "moving", "width", "height", "camera"]
+            task.folder,
+            shard.file,
+            ["frame_id", "time", "content_hash", "blank", "moving", "width", "height", "camera"],
         )
         is_eligible = {
             "usable": pc.invert(table["blank"]),
             "pairs": table["camera"].is_valid(),
             "moving": table["moving"],
         }
-        rows = np.flatnonzero(is_eligible[task.eligible].to_numpy())
+        is_wanted = is_eligible[task.eligible].to_numpy()
+        if task.repeats:
+            is_wanted = is_wanted & ~task.repeats.has(tables.source_ids(table).to_numpy(), table["time"].to_numpy())
+        rows = np.flatnonzero(is_wanted)
         part = pa.table({"source": tables.source_ids(table), "content_hash": table["content_hash"]}).take(rows)
         tokens = (table["width"].to_numpy()[rows] // CELL) * (table["height"].to_numpy()[rows] // CELL)
         parts.append(

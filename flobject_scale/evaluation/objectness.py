@@ -12,7 +12,7 @@ from flobject_scale.errors import BadInputError, FlobjectError
 from flobject_scale.evaluation.localisation import Boxes, box_scores
 from flobject_scale.evaluation.results import Table
 from flobject_scale.files.storage import Blocks, Info, absolute
-from flobject_scale.ingest.inputs import list_images, list_inputs
+from flobject_scale.ingest.inputs import list_inputs, list_queries
 from flobject_scale.media.framing import read_image_file, read_picture
 from flobject_scale.media.images import decode_grey_mask
 from flobject_scale.media.pieces import Piece
@@ -41,7 +41,7 @@ def masked_pictures(
     root = absolute(masks)
     by_stem: dict[str, list[str]] = defaultdict(list)
     by_folder: dict[str, dict[int, str]] = defaultdict(dict)
-    for uri in list_images([root], settings.source):
+    for uri in list_queries([root], settings.source):
         by_stem[_stem(uri)].append(uri)
         if _stem(uri).isdecimal():
             by_folder[uri.split("/")[-2].casefold()][int(_stem(uri))] = uri

@@ -100,8 +100,8 @@ def list_inputs(
     return listing
 
 
-def list_images(sources: Sequence[str], access: Access) -> list[str]:
-    """Return the images in folders, globs and lists. Anything else stays as named, to be judged when read."""
+def list_queries(sources: Sequence[str], access: Access, *, videos: bool = False) -> list[str]:
+    """Return the images in folders, globs and lists, and perhaps the videos. Anything else stays as named."""
     images: list[str] = []
     for name in sources:
         try:
@@ -109,13 +109,13 @@ def list_images(sources: Sequence[str], access: Access) -> list[str]:
         except (MissingInputError, UnavailableError):
             images.append(name)
             continue
-        uris = {source.file.uri: source.kind for source in found}
+        uris = {source.file.uri: videos or source.kind == "image" for source in found}
         if absolute(name) in uris:
             images.append(name)
-        elif "image" in uris.values():
-            images += sorted(uri for uri, kind in uris.items() if kind == "image")
+        elif any(uris.values()):
+            images += sorted(uri for uri, is_wanted in uris.items() if is_wanted)
         else:
-            raise FlobjectError(f"there are no images in {root}; check the path")
+            raise FlobjectError(f"there are no {'videos or ' * videos}images in {root}; check the path")
     return list(dict.fromkeys(images))
 
 

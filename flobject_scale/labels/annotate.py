@@ -22,10 +22,9 @@ from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Framing
 from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, TASKS
 from flobject_scale.progress import Progress
-from flobject_scale.search.searcher import Searcher
+from flobject_scale.search.searcher import Searcher, searcher_for_tasks
 from flobject_scale.settings import Settings
-from flobject_scale.store import log, tables
-from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.label_tables import ANNOTATIONS
@@ -92,7 +91,7 @@ def annotate(
 
 @lru_cache(maxsize=1)
 def _labelled(folder: Folder, claim: int, settings: Settings) -> LabelledImages:
-    return LabelledImages(Searcher(Catalogue(folder, log.load(folder)), settings.flat(), Progress(quiet=True)))
+    return LabelledImages(searcher_for_tasks(folder, claim, settings))
 
 
 def _annotate(task: _Task) -> File:

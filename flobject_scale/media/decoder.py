@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from multiprocessing.connection import Connection, Pipe
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
-from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece
+from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece, Proxy
 from flobject_scale.settings import Clips, Extract
 
 _START_SECONDS = 300
@@ -44,6 +45,7 @@ class _DiedError(Exception):
 class Decoder:
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds, self._has_kernels = stall_seconds, False
+        self._turn = threading.Lock()  # threads that share a store share this too
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def survey(self, video: Readable) -> list[Piece]:
@@ -67,6 +69,9 @@ class Decoder:
         """Write a clip that starts in that piece."""
         return self._ask("clip", [video] * 3, piece, clip, settings)
 
+    def proxy(self, video: Readable, piece: Piece, span: tuple[float, float], keys_every: float, size: int) -> Proxy:
+        return self._ask("proxy", [video], piece, span, keys_every, size)
+
     def clip_facts(self, video: Readable) -> ClipFacts:
         return self._ask("clip facts", [video])
 
@@ -84,7 +89,8 @@ class Decoder:
         deaths: list[FlobjectError] = []
         while len(deaths) < 2:
             try:
-                return self._converse(job, files, arguments)
+                with self._turn:
+                    return self._converse(job, files, arguments)
             except _DiedError as died:
                 deaths.append(died.args[0])
         # Only two faults of the decoder's own condemn an input.

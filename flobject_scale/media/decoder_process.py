@@ -24,6 +24,7 @@ from flobject_scale.media.gradual import Timelapse
 from flobject_scale.media.memory import require_room
 from flobject_scale.media.mismatch import mismatch
 from flobject_scale.media.pieces import Extracted
+from flobject_scale.media.proxy import proxy_of
 from flobject_scale.media.render import Renderer
 from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.media.thumbnails import thumbnail_of
@@ -68,6 +69,9 @@ class _Parent:
         if job == "clip":
             piece, clip, settings = arguments
             return write_clip(files, piece, clip, settings, self.show_life)
+        if job == "proxy":
+            piece, span, every, size = arguments
+            return proxy_of(files[0], piece, span, every, size, self.show_life)
         if job == "clip facts":
             return clip_facts(files[0])
         if max(sizes) > images.MAX_BYTES:

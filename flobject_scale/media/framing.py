@@ -10,6 +10,7 @@ from flobject_scale.files.storage import absolute, storage_for
 from flobject_scale.media import images
 from flobject_scale.media.rows import working_still
 from flobject_scale.settings import Settings
+from flobject_scale.vision.inset import inset_boxes
 from flobject_scale.vision.picture import Box, checked, is_blank, resized
 
 Query = str | os.PathLike[str] | bytes | np.ndarray
@@ -54,6 +55,23 @@ def framed(picture: np.ndarray, settings: Settings) -> tuple[np.ndarray, Framing
     return working, Framing(picture.shape, view.box)
 
 
+class Seen(NamedTuple):
+    working: np.ndarray
+    box: Box  # of the picture that it came from
+    is_inset: bool
+
+
+def ways_to_see(picture: np.ndarray, settings: Settings) -> list[Seen]:
+    """Return the working picture, and that of the picture inside it if it may be a screenshot. None is blank."""
+    ways: list[Seen] = []
+    for box in (Box(), *inset_boxes(picture)):
+        working, view = working_still(box.of(picture), settings.extract)
+        seen = Seen(working, box.inner(view.box), box != Box())
+        if not is_blank(working) and not any(np.allclose(seen.box, other.box, 0, 0.015) for other in ways):
+            ways.append(seen)
+    return ways
+
+
 def query_picture(query: Query, settings: Settings) -> np.ndarray:
     return as_scene(read_picture(query, settings, at_least=2 * settings.extract.size), query, settings)[0]
 
@@ -62,8 +80,12 @@ def as_scene(picture: np.ndarray, query: Query, settings: Settings) -> tuple[np.
     """Return the `framed` picture for a search, and refuse a blank one."""
     working, framing = framed(picture, settings)
     if is_blank(working):
-        raise BadInputError(f"{name_of(query)}: it is blank, and so resembles no scene")
+        raise blank_query(query)
     return working, framing
+
+
+def blank_query(query: Query) -> BadInputError:
+    return BadInputError(f"{name_of(query)}: it is blank, and so resembles no scene")
 
 
 def name_of(query: Query) -> str:

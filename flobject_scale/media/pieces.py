@@ -53,3 +53,10 @@ class ClipFacts(NamedTuple):
     width: int
     height: int
     has_sound: bool
+
+
+class Proxy(NamedTuple):
+    times: Any  # an array of seconds
+    lumas: list[Any]  # each frame, small and grey
+    keys: dict[int, Any]  # some in colour, by their numbers
+    end: float

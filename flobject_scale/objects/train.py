@@ -14,6 +14,7 @@ from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, METHODS
 from flobject_scale.settings import Choices, Settings, Train
 from flobject_scale.store import tables
+from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.folder import File, versioned
 
 if TYPE_CHECKING:
@@ -45,7 +46,8 @@ def train_model(
         work.progress.note(message)
     else:
         setup = versioned(f"{feature_id(vocabulary)}-{settings.fingerprint_for(features.set)}", _VERSIONS[features.set])
-        recipe = work.recipe(setup)
+        pairs = work.state.newest("duplicates")
+        recipe = work.recipe(setup) + str(pairs.notes["repeats"] if pairs else "")
         serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
         if not (old and old.recipe == recipe) and (on_request or checkpoints or not serves):
             _train(work, name, settings, vocabulary, recipe)
@@ -81,7 +83,9 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     place = f"checkpoints/{name}"
     plan = work.state.newest(f"{place}/plan")
     if plan is None or plan.recipe != recipe:
-        plan, sample = None, spread_sample(work, settings.eligible, settings.most_pairs(work.settings.features.set))
+        repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
+        most = settings.most_pairs(work.settings.features.set)
+        plan, sample = None, spread_sample(work, settings.eligible, most, repeats)
         if work.settings.features.is_learned:
             cache_tokens(work, SAMPLED, sample.frames())
     else:

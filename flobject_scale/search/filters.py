@@ -12,6 +12,7 @@ from flobject_scale.arguments import Filters, ShotLimits, listed
 from flobject_scale.search.blocks import as_ids
 from flobject_scale.shots.choosing import check_filters, chosen_shots, parts_of
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import serials_of
 from flobject_scale.store.label_tables import shots_with
 
@@ -26,6 +27,7 @@ class FrameFilter:
     moving: bool = False
     start: float | None = None  # seconds into a video; a still has no time, and so never passes these two
     end: float | None = None
+    repeats: Repeats | None = None  # to leave out
     serials: Sequence[int] | None = None  # of all the shards that can hold such frames, in order, if that is known
     frames: int | None = None  # and how many there are at most
 
@@ -35,18 +37,19 @@ class FrameFilter:
         check_filters(filters)
         (start, end), sources = (filters.get("start"), filters.get("end")), listed(filters.get("sources") or ())
         ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
+        repeats = Repeats.of(catalogue, ids) if filters.get("without_repeats") else None
         shots = shots_with(catalogue, labels) if (labels := listed(filters.get("labels") or ())) else None
         if any(map(_is_given, map(filters.get, ShotLimits.__annotations__))):
-            parts = parts_of(chosen_shots(catalogue, filters | {"labels": ()}))
+            parts = parts_of(chosen_shots(catalogue, filters | {"labels": (), "without_repeats": False}))
             shots = parts if shots is None else parts.join(shots, ["source_id", "shot_start"], join_type="left semi")
         if shots is not None:
             having = set(pc.unique(shots["source_id"]).to_pylist())
             ids = having if ids is None else ids & having
         if ids is None or len(ids) > _MOST_LOCATED:
-            return cls(ids, shots=shots, start=start, end=end)
+            return cls(ids, shots=shots, start=start, end=end, repeats=repeats)
         found = catalogue.sources.get_many(ids).values()
         serials, frames = serials_of(found), sum(each.usable for each in found)
-        return cls(ids, shots=shots, start=start, end=end, serials=serials, frames=frames)
+        return cls(ids, shots=shots, start=start, end=end, repeats=repeats, serials=serials, frames=frames)
 
     def allows(self, frames: np.ndarray) -> np.ndarray:
         """Tell for each of a block's frames whether it passes. A tombstone never does."""
@@ -62,6 +65,8 @@ class FrameFilter:
             passes &= frames["time"] >= self.start
         if self.end is not None:
             passes &= frames["time"] <= self.end
+        if self.repeats is not None:
+            passes[passes] = ~self.repeats.has(ids[passes], frames["time"][passes])
         if self.shots is not None:
             passes[passes] = _is_in(shot_keys(ids[passes], frames["shot_start"][passes]), self._shot_keys)
         return passes

@@ -6,6 +6,7 @@ import shlex
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,21 +14,25 @@ from flobject_scale.encoders.base import Encoder, encoder_kind, serving_encoder
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.media import jpeg
-from flobject_scale.media.framing import Query, query_picture
+from flobject_scale.media.framing import Query, blank_query, read_picture, ways_to_see
 from flobject_scale.names import SCENE_KINDS, SHORTLIST
 from flobject_scale.progress import Progress
 from flobject_scale.search.filters import FrameFilter, shot_keys
 from flobject_scale.search.format1_index import Format1Index
 from flobject_scale.search.index import BlockIndex, Found, Index
 from flobject_scale.settings import Choices, Settings
-from flobject_scale.store import format1, mirror
+from flobject_scale.store import format1, log, mirror
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id, source_id_of
+from flobject_scale.store.folder import Folder
 from flobject_scale.store.index_files import IndexFiles, indexed_frames
 from flobject_scale.store.log import State
+from flobject_scale.vision.registration import Plate, register
 
 ANY_FRAME = FrameFilter()
 _FRAMES_A_SHOT = 8  # a first guess at how many neighbours make one hit
+_SAME = 0.6  # the share of two pictures' detail that agrees
+_MISSES, _NEARLY = 2, 0.9  # after one miss, only a hit that scores nearly as the first does is verified
 _RESCORED = 200  # shots whose order an encoder's own similarity refines
 
 Grouping = Callable[[Catalogue, np.ndarray], np.ndarray]  # gives frames a key, and each key is one hit at most
@@ -44,6 +49,7 @@ class Hit:
     end: float | None
     score: float  # 1 for the same picture; lower is less alike
     approximate: bool = False  # whether `start` and `end` are from key frames alone
+    same: bool = False  # whether it shows the query's very view, and not only a similar one
 
     @property
     def source_id(self) -> str:
@@ -83,11 +89,24 @@ class Searcher:
         return default_encoder(self.state, self.settings)
 
     def search(
-        self, image: Query, k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int = SHORTLIST
+        self,
+        image: Query,
+        k: int,
+        by: str | None,
+        allowed: FrameFilter,
+        rerank: bool,
+        shortlist: int = SHORTLIST,
+        min_score: float = 0,
     ) -> list[Hit]:
-        picture = query_picture(image, self.settings)
-        hits = self.nearest(picture, max(k, shortlist) if rerank and k > 0 else k, by, allowed)
-        return (self.reranked(picture, hits) if rerank else hits)[:k]
+        """Return the hits for a picture, or for the picture inside it if that has the better first hit."""
+        picture = read_picture(image, self.settings, at_least=2 * self.settings.extract.size)
+        if not (ways := ways_to_see(picture, self.settings)):
+            raise blank_query(image)
+        count = max(k, shortlist) if rerank and k > 0 else k
+        answers = ((self.nearest(way.working, count, by, allowed), way.working) for way in ways)
+        hits, working = max(answers, key=lambda answer: answer[0][0].score if answer[0] else 0)
+        hits = self.reranked(working, hits) if rerank else hits
+        return self._verified(Plate(working), [hit for hit in hits[:k] if hit.score >= min_score])
 
     def nearest(
         self,
@@ -128,6 +147,18 @@ class Searcher:
         scores = on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
         return _best_first(replace(hit, score=round(score, 6)) for hit, score in zip(shortlist, scores, strict=True))
 
+    def _verified(self, query: Plate, hits: list[Hit]) -> list[Hit]:
+        """Mark the hits that geometry shows to be the same picture. Those come first, so it stops at a few others."""
+        misses = 0
+        for number, hit in enumerate(hits):
+            if misses >= _MISSES or (misses and hit.score < _NEARLY * hits[0].score):
+                break
+            [row] = self.frames([hit], ["image"])
+            found = register(query, Plate(jpeg.decode(row["image"])))
+            hits[number] = replace(hit, same=bool(found and found.agreement >= _SAME))
+            misses += not hits[number].same
+        return hits
+
     def frames(self, hits: Sequence[Hit], columns: Sequence[str]) -> list[dict]:
         """Return the hits' rows of the frames table."""
         return self.catalogue.frames([hit.frame_id for hit in hits], columns)
@@ -160,6 +191,12 @@ class Searcher:
             time, start, end = (None, None, None) if math.isnan(times[0]) else times
             hits.append(Hit(frame_id(key, time), names[key], time, start, end, round(score, 6), key in approximate))
         return _best_first(hits)
+
+
+@lru_cache(maxsize=1)
+def searcher_for_tasks(folder: Folder, claim: int, settings: Settings) -> Searcher:
+    """Return a worker's searcher, which lasts for a writer's claim."""
+    return Searcher(Catalogue(folder, log.load(folder)), settings.flat(), Progress(quiet=True))
 
 
 def default_encoder(state: State, settings: Settings) -> str:

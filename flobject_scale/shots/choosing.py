@@ -13,10 +13,12 @@ from flobject_scale.names import FLAGS, Begins
 from flobject_scale.shots.table import stored_shots
 from flobject_scale.shots.timecode import Timecode
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import serials_of, source_id_of
 from flobject_scale.store.label_tables import shots_with
 
 _AT_ONCE = 4096
+_NEW_SHARE, _NEW_SECONDS = 0.25, 0.5  # with either in no better source, a shot is no repeat
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,15 @@ def chosen_shots(catalogue: Catalogue, filters: Filters) -> pa.Table:
     for flags, is_wanted in ((filters.get("flags"), True), (filters.get("without_flags"), False)):
         for flag in listed(flags or ()):
             condition &= pc.match_substring(pc.binary_join(pc.field("flags"), " "), flag) == is_wanted
-    if sources := listed(filters.get("sources") or ()):
-        ids = catalogue.source_ids(catalogue.matching(sources))
+    ids = catalogue.source_ids(catalogue.matching(names)) if (names := listed(filters.get("sources") or ())) else None
+    if ids is not None:
         condition &= pc.field("source_id").isin(pa.array(ids, pa.string()))
         serials = serials_of(catalogue.sources.get_many(ids).values())
     shots = stored_shots(catalogue, condition, serials)
+    if filters.get("without_repeats"):
+        keys, starts, ends = (shots[name].to_numpy() for name in ("source_id", "start", "end"))
+        new = 1 - Repeats.of(catalogue, ids).share(keys, starts, ends)
+        shots = shots.filter((new > _NEW_SHARE) | (new * (ends - starts) > _NEW_SECONDS))
     if labels := listed(filters.get("labels") or ()):
         labelled = parts_of(shots).join(
             shots_with(catalogue, labels), ["source_id", "shot_start"], join_type="left semi"

@@ -13,9 +13,20 @@ import pyarrow.compute as pc
 from flobject_scale.errors import NotFoundError, StorageError
 from flobject_scale.files.naming import matching_names
 from flobject_scale.files.storage import Info, storage_for
+from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.settings import Access
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Content, Name, Shard, Source, Trouble, serials_of, source_id_of, time_of
+from flobject_scale.store.entries import (
+    Content,
+    Name,
+    Shard,
+    Source,
+    Trouble,
+    frame_id,
+    serials_of,
+    source_id_of,
+    time_of,
+)
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.log import Record, State
 from flobject_scale.store.pages import Paged, Row, Table
@@ -158,6 +169,16 @@ class Catalogue:
                 raise NotFoundError("this store has no such frame; its source may have been changed or removed")
             found.append(row)
         return found
+
+    def frames_between(self, source: Source, start: float, end: float, columns: Sequence[str]) -> list[dict[str, Any]]:
+        """Return a source's rows from one time to another, in order."""
+        first, last = (min(int(max(time, 0) // PIECE_SECONDS), source.pieces - 1) for time in (start, end))
+        shards = self.shards_at({r.serial for r in source.receipts if r.frames and first <= r.piece <= last})
+        low, high = (frame_id(source.source_id, max(time, 0)) for time in (start, end))
+        rows = (
+            row for shard in shards for row in tables.frames_between(self.folder, shard.file, low, high, tuple(columns))
+        )
+        return sorted(rows, key=lambda row: row["frame_id"])
 
     def paired_names(self) -> list[Name]:
         return self.names.where(pc.field("partner") != "") if self.names.total("paired") else []

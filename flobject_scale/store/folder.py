@@ -22,7 +22,21 @@ LENGTH = "commits.txt"  # how many records the log had when files were last dele
 # The store's own folders, and how many more lie between each and its files. Anything else is somebody's: a backup, say.
 _DEPTHS = {
     **dict.fromkeys(
-        ("frames", "sources", "vocabulary", "lease", "labels", "detector", "objects", "groups", "shots", "ledger"), 0
+        (
+            "frames",
+            "sources",
+            "vocabulary",
+            "lease",
+            "labels",
+            "detector",
+            "objects",
+            "groups",
+            "shots",
+            "links",
+            "duplicates",
+            "ledger",
+        ),
+        0,
     ),
     **dict.fromkeys(("catalogue", "annotations", "features", "tokens", "index", "models"), 1),
     "checkpoints": 2,

@@ -103,6 +103,17 @@ def find_frame(folder: Folder, file: Blob, frame_id: str, columns: tuple[str, ..
     return None
 
 
+def frames_between(folder: Folder, file: Blob, first: str, last: str, columns: tuple[str, ...]) -> list[dict[str, Any]]:
+    """Return the rows whose ids are from one to another, with `frame_id`."""
+    rows: list[dict[str, Any]] = []
+    for group, (lowest, highest) in enumerate(_id_ranges(folder, file)):
+        if lowest <= last and first <= highest:
+            wanted = {key: row for key, row in _group_ids(folder, file, group).items() if first <= key <= last}
+            found = _cached_group(folder, file, group, columns).take(pa.array(wanted.values(), pa.int32())).to_pylist()
+            rows += (row | {"frame_id": key} for key, row in zip(wanted, found, strict=True))
+    return rows
+
+
 @lru_cache(maxsize=256)
 def _id_ranges(folder: Folder, file: Blob) -> list[tuple[str, str]]:
     with _opened(folder, file) as parquet:

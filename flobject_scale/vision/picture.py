@@ -26,6 +26,11 @@ class Box(NamedTuple):
             round(self.left * width), round(self.right * width)
         )
 
+    def inner(self, part: "Box") -> "Box":
+        """Return a part of this box as a part of the whole."""
+        across, down = self.right - self.left, self.bottom - self.top
+        return Box(*np.add((self.left, self.top) * 2, np.multiply(part, (across, down) * 2)).tolist())
+
     def of(self, picture: np.ndarray) -> np.ndarray:
         return picture[self.slices(picture.shape)]
 

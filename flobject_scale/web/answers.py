@@ -52,12 +52,33 @@ class Hit(Answer):
     score: float
     approximate: bool
     """Whether `start` and `end` are from key frames alone."""
+    same: bool
+    """Whether it shows the query's very view, and not only a similar one."""
     thumbnail: str
     """The address of the stored picture."""
 
     @classmethod
     def of(cls, hit: searcher.Hit) -> Self:
         return cls(**asdict(hit), thumbnail=f"/api/frames/{hit.frame_id}/image")
+
+
+class Match(Answer):
+    source: str
+    start: float | None
+    """Seconds into the source; null for a still."""
+    end: float | None
+    query_start: float
+    query_end: float
+    score: float
+    """The share of the picture's detail that agrees."""
+    ambiguous: bool
+    """The view is that source's, but too little moves in it to tell when."""
+    frame_id: str
+
+
+class Matches(Answer):
+    matches: list[Match]
+    """Best first, and empty for a stranger."""
 
 
 class Hits(Answer):

@@ -77,7 +77,7 @@ def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> Fas
         [Depends(HTTPBearer(auto_error=False))] if token else []
     )  # for the OpenAPI page; the guard does the checking
     asking = (questions.routes("POST", questions.uploaded), questions.routes("GET", questions.stored))
-    for router in (*asking, corpus.router, playback.router, _access):
+    for router in (*asking, questions.matching, corpus.router, playback.router, _access):
         app.include_router(
             router, prefix="/api", responses=_PROBLEMS, dependencies=[Depends(_no_unknown_parameters), *bearer]
         )

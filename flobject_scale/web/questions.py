@@ -37,6 +37,25 @@ async def uploaded(
     return await service.quick.run(lambda: service.checked(image.file.read()))
 
 
+matching = APIRouter(tags=["questions by POST"])
+
+
+@matching.post("/match")
+async def match(
+    service: Served, source_id: Names, file: Annotated[UploadFile, File(description="A clip or a picture.")]
+) -> answers.Matches:
+    """Where in the corpus a clip or a picture is from, if anywhere."""
+
+    def work() -> answers.Matches:
+        sources = service.browse(lambda catalogue: [source_by_id(catalogue, each).source for each in source_id])
+        return answers.Matches(
+            matches=[answers.Match(**vars(each)) for each in service.store.match(data, sources=sources)]
+        )
+
+    data = await service.quick.run(lambda: service.checked_clip(file.file.read()))
+    return await service.heavy.run(work)
+
+
 def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
     router, given = APIRouter(tags=[f"questions by {method}"]), Depends(source)
 
@@ -57,6 +76,8 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
         max_duration: Limit = None,
         min_motion: Limit = None,
         max_motion: Limit = None,
+        min_score: Share = 0,
+        no_repeats: Annotated[bool, Query(description="Leave out the copies that `duplicates` found.")] = False,
         picture: Picture = given,
     ) -> answers.Hits:
         """Similar scenes: one hit a shot, best first."""
@@ -77,6 +98,8 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 max_duration=max_duration,
                 min_motion=min_motion,
                 max_motion=max_motion,
+                min_score=min_score,
+                without_repeats=no_repeats,
                 flags=flag,
                 without_flags=no_flag,
             )

@@ -15,7 +15,8 @@ from fastapi import Depends, HTTPException, Path, Request
 
 from flobject_scale.api import Store, open_store
 from flobject_scale.errors import NotFoundError
-from flobject_scale.media.images import decode_image, upright_size
+from flobject_scale.media.decoder import Decoder, Readable
+from flobject_scale.media.images import decode_image, header_of, upright_size
 from flobject_scale.search.browse import stored_image
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
@@ -26,6 +27,7 @@ Result = TypeVar("Result")
 
 MAP_SIDE = 1280  # pictures and maps in answers are no larger
 _QUICK_PIXELS = 4_000_000  # a larger picture is slow to decode, unless it is a JPEG, which is decoded reduced
+_PIXELS_A_SECOND = 4096 * 2160 * 60
 _RETRY_SECONDS = 3  # for S3: a client that waits is better told
 _LARGE_WAITING = 8
 _QUICK_WAITING = 256  # a page asks for all of its thumbnails at once
@@ -69,6 +71,7 @@ class Service:
         self._large = Lane(max(cores // 4, 1), _LARGE_WAITING)
         self._uploads = LRUCache[str, bytes](max(4 * self.limits.upload_mb, 128) * 10**6, getsizeof=len)
         self._lock = threading.Lock()
+        self._surveyor = Decoder(self.settings.faults.stall_seconds)  # apart, so that a refusal waits for no match
 
     def lane_for(self, picture: Picture) -> Lane:
         is_quick = picture.width * picture.height <= _QUICK_PIXELS or picture.data.startswith(b"\xff\xd8")
@@ -91,6 +94,18 @@ class Service:
         if width * height > self.limits.upload_megapixels * 10**6:
             raise HTTPException(413, f"the picture is over the limit of {self.limits.upload_megapixels} megapixels")
         return Picture(data, width, height)
+
+    def checked_clip(self, data: bytes) -> bytes:
+        """Return a clip or a picture, unless it is no such thing or past a limit. It is not decoded."""
+        if (header := header_of(io.BytesIO(data))) and not header.is_animated:
+            return self.checked(data).data
+        piece, *_ = self._surveyor.survey(Readable(len(data), lambda start, stop: data[start:stop]))
+        pixels = piece.shape[0] * piece.shape[1] * piece.rate * piece.last_time
+        if piece.last_time > self.limits.clip_seconds or pixels > self.limits.clip_seconds * _PIXELS_A_SECOND:
+            raise HTTPException(
+                413, f"the clip is over the limit of {self.limits.clip_seconds} s, at up to 4K and 60 Hz"
+            )
+        return data
 
     def keep(self, picture: Picture) -> str:
         """An id that serves like a frame's, until newer uploads crowd it out."""

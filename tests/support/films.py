@@ -117,3 +117,27 @@ def transition(kind, old, new, frames):
     old, new = list(old), list(new)
     kept, shares = len(old) - frames, np.arange(1, frames + 1) / (frames + 1)
     return [*old[:kept], *map(TRANSITIONS[kind], old[kept:], new, shares), *new[frames:]]
+
+
+def _wandering(random, frames, turns):
+    knots = random.random((frames // turns + 4, 2)).astype(np.float32)
+    return cv2.resize(knots, (2, len(knots) * turns), interpolation=cv2.INTER_CUBIC)[:frames].clip(0, 1)
+
+
+def fixed_camera(view, seed, frames, width=320, height=180):
+    """One view, through which two squares wander by paths that never repeat."""
+    background, random, side = scenery(view, width, height), np.random.default_rng([view, seed]), height // 4
+    paths = [(_wandering(random, 2000, 30) * (width - side, height - side)).astype(int) for _ in range(2)]
+    squares = [scenery(900 + number, side, side) for number in range(2)]
+    for number in range(frames):
+        picture = background.copy()
+        for square, (x, y) in zip(squares, (path[number] for path in paths), strict=True):
+            picture[y : y + side, x : x + side] = square
+        yield picture
+
+
+def handheld(seed, frames):
+    """The same from a camera that drifts."""
+    path = (_wandering(np.random.default_rng(seed), 2000, 50) * (80, 45)).astype(int)
+    for picture, (x, y) in zip(fixed_camera(seed, 0, frames, 400, 225), path, strict=False):
+        yield picture[y : y + 180, x : x + 320].copy()

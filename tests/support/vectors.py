@@ -19,9 +19,9 @@ def film_name(number):
     return f"s3://footage/2026/{number // 1000:04d}/{number:07d}.mp4"
 
 
-def film_rows(number, receipts):
+def film_rows(number, receipts, name=None):
     """The catalogue's rows of one film."""
-    name, digest = film_name(number), hashlib.sha256(b"%d" % number).hexdigest()
+    name, digest = name or film_name(number), hashlib.sha256(b"%d" % number).hexdigest()
     size = 10**8 + int(digest[:7], 16)
     source = Source(
         source_id=digest[:32],
@@ -49,14 +49,29 @@ def frames_of(source_ids, length):
     return pa.table({f.name: columns.get(f.name, pa.nulls(len(times), f.type)) for f in tables.FRAMES}, tables.FRAMES)
 
 
+def recipes_without_words(work):
+    """Those of gist and of words, with a vocabulary that has none and is never learnt again."""
+    if not work.state.newest("vocabulary"):
+        setup, notes = vocabulary_setup(work.settings.features), {"set": "classic"}
+        counts = {"words": 0, "frames": 10**12, "sampled": 0}
+        work.commit([work.outbox.put("vocabulary", "npz", b"", recipe=setup, counts=counts, notes=notes)])
+    recipes = (kind.current_recipe(work.state, work.settings.features) for kind in (Gist, Words))
+    return {recipe.key: recipe for recipe in recipes}
+
+
+def shard_with(outbox, recipes, frames, gists):
+    columns = gists, pa.nulls(len(frames), pa.list_(pa.uint16()))
+    features = {
+        key: pa.table({"frame_id": frames["frame_id"], recipe.encoder: column}).sort_by("frame_id")
+        for (key, recipe), column in zip(recipes.items(), columns, strict=True)
+    }
+    return with_features(outbox, put_frames(outbox, frames), features)
+
+
 def add_vectors(store, parts, film_length, shard_rows=3000, index=True):
     """Add films whose frames have these gists, in order, and run the index stage."""
     with working(store.folder, store.choices, store.progress, workers=store.workers, new=True) as work:
-        if not work.state.newest("vocabulary"):
-            setup, notes = vocabulary_setup(work.settings.features), {"set": "classic"}
-            counts = {"words": 0, "frames": 10**12, "sampled": 0}
-            work.commit([work.outbox.put("vocabulary", "npz", b"", recipe=setup, counts=counts, notes=notes)])
-        gist, words = (kind.current_recipe(work.state, work.settings.features) for kind in (Gist, Words))
+        recipes = recipes_without_words(work)
         for vectors in (
             part[start : start + shard_rows] for part in parts for start in range(0, len(part), shard_rows)
         ):
@@ -65,14 +80,10 @@ def add_vectors(store, parts, film_length, shard_rows=3000, index=True):
             films = [film_rows(first + number, [receipt]) for number in range(len(vectors) // film_length)]
             frames = frames_of([source.source_id for source, *_ in films], film_length)
             gists = pa.ListArray.from_arrays(np.arange(len(vectors) + 1) * vectors.shape[1], vectors.ravel())
-            features = {
-                recipe.key: pa.table({"frame_id": frames["frame_id"], recipe.encoder: column}).sort_by("frame_id")
-                for recipe, column in ((gist, gists), (words, pa.nulls(len(vectors), pa.list_(pa.uint16()))))
-            }
-            shard = with_features(work.outbox, put_frames(work.outbox, frames), features)
+            shard = shard_with(work.outbox, recipes, frames, gists)
             rows = [shard.numbered(work.serial, work.serial + 1), *(row for film in films for row in film)]
             span = work.serial, work.serial + 1  # their shots are of no interest, and would take long
             shots = work.outbox.put("shots", "parquet", tables.encoded(SHOTS.empty_table()), span=span)
-            work.commit([shots], put=rows, serial=work.serial + 1, recipes={each.key: each for each in (gist, words)})
+            work.commit([shots], put=rows, serial=work.serial + 1, recipes=recipes)
         if index:
             pipeline.index(work)

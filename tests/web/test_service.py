@@ -20,7 +20,7 @@ from PIL import Image
 
 from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.media import jpeg
-from tests.support.films import scenery
+from tests.support.films import scenery, write_video
 from tests.support.serving import served
 from tests.support.stores import flobject, make_corpus, quick_store
 from tests.support.streets import street
@@ -54,6 +54,20 @@ def test_search_gives_what_the_store_gives(site, options):
     for frame_id in (upload, hits[0]["frame_id"]):
         assert get(site, "/api/search", frame_id=frame_id, **options).json()["hits"][0]["source"] == hits[0]["source"]
     assert site.store.search(thumbnails[2], 1)[0].frame_id == hits[2]["frame_id"]
+
+
+@pytest.mark.parametrize("name", ["query.jpg", "films/old.avi"])
+def test_match_gives_what_the_store_gives(site, name):
+    query = (site.folder / name).read_bytes()
+    matches = requests.post(f"{site.url}/api/match", files={"file": query}).json()["matches"]
+    assert matches
+    assert matches == [asdict(match) for match in site.store.match(query)]
+
+
+def test_match_refuses_a_long_clip_and_a_file_that_is_no_clip(site, tmp_path):
+    long = write_video(tmp_path / "long.mp4", [scenery(1)] * 130, rate=1).read_bytes()
+    assert requests.post(f"{site.url}/api/match", files={"file": long}).status_code == 413
+    assert requests.post(f"{site.url}/api/match", files={"file": b"notes"}).status_code == 422
 
 
 def test_answers_are_in_the_pictures_own_pixels(site):

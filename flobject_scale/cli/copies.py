@@ -1,0 +1,92 @@
+"""Where a clip or a picture is from, and which sources repeat each other."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from flobject_scale.cli.options import AsJson, with_store, with_store_and_workers
+from flobject_scale.cli.show import each_input, show
+from flobject_scale.progress import clock, printable
+
+if TYPE_CHECKING:
+    from flobject_scale.api import Store
+    from flobject_scale.copies.listing import Duplicate
+    from flobject_scale.copies.matching import Match
+
+app = Typer()
+
+
+@app.command()
+@with_store
+def match(
+    store: "Store",
+    files: Annotated[list[str], Argument(metavar="FILE...", help="Clips or pictures, or folders of them.")],
+    source: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Only in this file, folder or glob; may be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say where in the corpus each clip or picture is from, if anywhere."""
+    from flobject_scale.ingest.inputs import list_queries
+
+    def answer(query: str) -> None:
+        found = store.match(query, sources=source or ())
+        show({"query": query, "matches": list(map(asdict, found))}, [query, *_match_lines(found)], as_json)
+
+    each_input(list_queries(files, store.settings().source, videos=True), answer, "query", as_json)
+
+
+@app.command()
+@with_store_and_workers
+def duplicates(
+    store: "Store",
+    sources: Annotated[
+        list[str] | None, Argument(metavar="[SOURCE...]", help="List only pairs with a side among these.")
+    ] = None,
+    against: Annotated[
+        list[str] | None, Option(metavar="PATH", help="And with the other side here, as for leaks; may be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Find the stretches that sources share. Run again, it compares only what is new. It deletes nothing."""
+    found = store.duplicates(sources or (), against=against or ())
+    for line in map(json.dumps, map(vars, found)) if as_json else map(printable, _duplicate_lines(found, not against)):
+        print(line)
+
+
+def _span(start: float | None, end: float | None) -> str:
+    return clock(start) if start == end else f"{clock(start)} to {clock(end)}"
+
+
+def _match_lines(matches: list["Match"]) -> Iterator[str]:
+    yield f"  {'score':<7}{'in the query':<26}{'in the source':<27}source" if matches else "  no match"
+    for each in matches:
+        there = "?" * each.ambiguous + _span(each.start, each.end)
+        yield f"  {each.score:<7.2f}{_span(each.query_start, each.query_end):<26}{there:<27}{each.source}"
+    if any(each.ambiguous for each in matches):
+        yield "  ? the view is that source's, but the time is a guess"
+
+
+def _duplicate_lines(pairs: Iterable["Duplicate"], is_grouped: bool) -> Iterator[str]:
+    groups, stretches = defaultdict[str, set[str]](set), []
+    for pair in pairs:
+        if pair.keep and is_grouped:
+            groups[pair.keep] |= {pair.a, pair.b} - {pair.keep}
+        else:
+            stretches.append(pair)
+    for keep, copies in groups.items():
+        yield f"keep  {keep}"
+        yield from (f"copy  {name}" for name in sorted(copies))
+        yield ""
+    for pair in stretches:
+        others = f", and in {pair.shared_by - 2:,} more" * (pair.shared_by > 2)
+        b, a = (
+            f"{_span(*span)} of " * (pair.a_end is not None)
+            for span in ((pair.b_start, pair.b_end), (pair.a_start, pair.a_end))
+        )
+        yield f"{b}{pair.b} is {a}{pair.a}{others}"
+    yield f"groups of whole copies: {len(groups):,}; other " * is_grouped + f"shared stretches: {len(stretches):,}"
