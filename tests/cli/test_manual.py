@@ -39,6 +39,7 @@ def test_the_python_page_runs(corpus, tmp_path, monkeypatch, capsys):
 
 def test_the_readme_and_the_tutorial_run_as_typed(corpus, tmp_path):
     shutil.copytree(corpus, tmp_path / "Videos")
+    shutil.copy(next(corpus.rglob("clip2.mp4")), tmp_path / "clip.mp4")
     Image.fromarray(scenery(2)).save(tmp_path / "picture.jpg")
     lines = [
         line
