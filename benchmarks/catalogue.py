@@ -24,6 +24,7 @@ from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.media import jpeg
 from flobject_scale.search import codes
 from flobject_scale.search.blocks import BLOCK_ROWS, FRAME, Block
+from flobject_scale.shots.table import SHOTS
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Receipt, Shard
 from flobject_scale.store.folder import Blob, File
@@ -74,6 +75,8 @@ def add_films(work, count):
                 counts = counts_of(sum(PIECES) * min(FILMS_A_SHARD, count - number))
                 rows.append(Shard(last=Shard.key_of(serial), first=serial, memory=15 * 10**7, **files, **counts))
         work.commit(put=rows, serial=serial + 1)
+    no_shots = tables.encoded(SHOTS.empty_table())  # or the next run would look for them in the frames
+    work.commit([work.outbox.put("shots", "parquet", no_shots, span=(first, work.serial))])
 
 
 def add_index(work, first, count):
@@ -82,7 +85,8 @@ def add_index(work, first, count):
     seeds = Block.read(work.folder, files.blocks[0]).vectors
 
     def some_vectors():
-        return random.choice(seeds, REAL_VECTORS) + np.float16(random.normal(0, 0.01, (REAL_VECTORS, seeds.shape[1])))
+        """They are far from any real frame, because a search reads the pictures of its first hits."""
+        return random.choice(seeds, REAL_VECTORS) + np.float16(random.normal(0, 0.1, (REAL_VECTORS, seeds.shape[1])))
 
     trained, settings = codes.train(some_vectors(), REAL_VECTORS, "compact", 0.98), work.settings.index
     recipe, counts = f"{settings.kind}-{settings.recall}", {"frames": work.catalogue.total("frames")}
