@@ -23,7 +23,6 @@ from flobject_scale.encoders.encoding import stored_arrays
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.frame_results import merge_results
 from flobject_scale.media import jpeg
-from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Searcher, searcher_for_tasks
 from flobject_scale.settings import Settings
@@ -105,7 +104,7 @@ def _compare(task: _Task) -> tuple[File, int]:
 
     def piece_of(row: Row) -> tuple[str, int]:
         source = sources.get(key := source_id_of(row["frame_id"]))
-        return key, min(int((row["time"] or 0) // PIECE_SECONDS), source.pieces - 1) if source else -1
+        return key, source.piece_at(row["time"]) if source else -1
 
     places = tables.read_columns(folder, task.shard.file, ["frame_id", "time"]).to_pylist()
     numbers = np.array([number for number, row in enumerate(places) if piece_of(row) in wanted])
@@ -172,9 +171,7 @@ class _Piece:
         more = review(_pictures(some))
         boxes = {row["time"] or 0: Box(*row["crop"]) for row in some}
         boxes |= {key.time: key.plate().box for key in more if key.is_inset}
-        self._filled = float(
-            np.median([(box.right - box.left) * (box.bottom - box.top) for box in boxes.values()] or [1])
-        )
+        self._filled = float(np.median([box.area for box in boxes.values()] or [1]))
         if any(key.is_inset for key in more):  # or the frames around the picture would outvote it
             more += review(_pictures([row for row in rows if not any(row is each for each in some)]))
         return keys + more

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from flobject_scale.errors import NotFoundError, StorageError
 from flobject_scale.files.naming import matching_names
 from flobject_scale.files.storage import Info, storage_for
-from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.settings import Access
 from flobject_scale.store import tables
 from flobject_scale.store.entries import (
@@ -172,7 +171,7 @@ class Catalogue:
 
     def frames_between(self, source: Source, start: float, end: float, columns: Sequence[str]) -> list[dict[str, Any]]:
         """Return a source's rows from one time to another, in order."""
-        first, last = (min(int(max(time, 0) // PIECE_SECONDS), source.pieces - 1) for time in (start, end))
+        first, last = (source.piece_at(max(time, 0)) for time in (start, end))
         shards = self.shards_at({r.serial for r in source.receipts if r.frames and first <= r.piece <= last})
         low, high = (frame_id(source.source_id, max(time, 0)) for time in (start, end))
         rows = (

@@ -85,9 +85,12 @@ class Source(Row, frozen=True):
     def serials(self) -> set[int]:
         return {receipt.serial for receipt in self.receipts if receipt.frames}
 
+    def piece_at(self, time: float | None) -> int:
+        return min(int((time or 0) // PIECE_SECONDS), self.pieces - 1)  # the last can run past its share of time
+
     def serial_at(self, time: float | None) -> int:
         """Return the serial of the shard that has the frames of that time, or -1."""
-        piece = min(int((time or 0) // PIECE_SECONDS), self.pieces - 1)  # the last can run past its share of time
+        piece = self.piece_at(time)
         return next((receipt.serial for receipt in self.receipts if receipt.piece == piece), -1)
 
     @property

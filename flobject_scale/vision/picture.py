@@ -19,6 +19,10 @@ class Box(NamedTuple):
     right: float = 1.0
     bottom: float = 1.0
 
+    @property
+    def area(self) -> float:
+        return max(self.right - self.left, 0) * max(self.bottom - self.top, 0)
+
     def slices(self, shape: tuple[int, ...]) -> tuple[slice, slice]:
         """Return its rows and columns in a picture of that shape."""
         height, width = shape[:2]

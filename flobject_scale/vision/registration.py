@@ -79,11 +79,7 @@ def overlap(view: np.ndarray, query: Box, stored: Box) -> Box | None:
     corners = np.linalg.solve(view, from_box(query) @ [[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]])
     (_, left, right, _), (_, top, bottom, _) = np.sort(corners[:2], axis=1)  # the inner two, if it is turned
     box = Box(max(left, stored.left), max(top, stored.top), min(right, stored.right), min(bottom, stored.bottom))
-    areas = [
-        max(each.right - each.left, 0) * max(each.bottom - each.top, 0)
-        for each in (box, stored, Box(left, top, right, bottom))
-    ]
-    return box if areas[0] > _LEAST_OVERLAP * max(areas[1:]) else None
+    return box if box.area > _LEAST_OVERLAP * max(stored.area, Box(left, top, right, bottom).area) else None
 
 
 def detail(luma: np.ndarray, box: Box, wanted: np.ndarray) -> np.ndarray:
