@@ -13,7 +13,7 @@ from benchmarks.retrieval import category_precision, clip_frames, lmo, right_vid
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.dinov2 import Dinov2
-from flobject_scale.encoders.on_cpu import best_precision
+from flobject_scale.encoders.runtimes import best_precision
 from flobject_scale.encoders.weights import find_weights
 from flobject_scale.settings import Features
 from flobject_scale.vision.tokens import unit

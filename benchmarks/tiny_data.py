@@ -24,7 +24,7 @@ FILES = {
     "clips/people/mmaction-basketball.mp4": 1,
     "clips/traffic/udacity-test_video.mp4": 1,
     "coco100/**/*.jpg": 3,
-    "coco100/instances.json": 1,
+    "coco100/*.json": 2,
     "motion-masks/index.csv": 1,
     "motion-masks/videos/davis-b*": 1,
     "motion-masks/videos/ucsd-*": 3,

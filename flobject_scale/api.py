@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from flobject_scale.arguments import Filters, Name, Names, listed
 from flobject_scale.files.storage import Info, absolute
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, LIKELY_SCORE, MOVABLE, SHORTLIST
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store.folder import Folder
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from flobject_scale.cluster.work import Work
     from flobject_scale.copies.listing import Duplicate
     from flobject_scale.copies.matching import Match
+    from flobject_scale.encoders.text_index import TextCost
     from flobject_scale.ingest.extract import Intake
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.answers import ClassCount, Detected, Parse
@@ -87,15 +88,22 @@ class Store:
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     def run(
-        self, sources: Names = (), *, exclude: Names = (), retry_failed: bool = False, refresh: bool = False
+        self,
+        sources: Names = (),
+        *,
+        exclude: Names = (),
+        retry_failed: bool = False,
+        refresh: bool = False,
+        by: str | None = None,
     ) -> Intake:
         """Extract, index, train and report, doing only what is missing.
 
         `refresh` extracts again what an older extractor made: among `sources`, or with none, in the whole store.
+        `by` asks for one more index, such as "text".
         """
         from flobject_scale import pipeline
 
-        with self._working(new=True) as work:
+        with self._working(new=True, new_index=by) as work:
             intake = pipeline.run(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
         self._refresh_report()
         return intake
@@ -136,12 +144,20 @@ class Store:
     def index(self, by: str | None = None, *, drop: bool = False) -> None:
         """Build the index of an encoder, by default the scene's, or `drop` it. Runs keep every index current.
 
-        `by` is "gist", "learned", "words", "flda" or "sift-pyramid".
+        `by` is "gist", "learned", "words", "flda", "sift-pyramid" or "text".
         """
         from flobject_scale import pipeline
 
+        if by == "text" and not drop and (cost := self.text_cost()).frames:
+            self.progress.note(f"index by text: {cost}")
         with self._working(local=True, dropped_index=by) if drop else self._working(new_index=by) as work:
             (pipeline.drop_index if drop else pipeline.index)(work, by)
+
+    def text_cost(self) -> TextCost:
+        """Estimate what the index by text still needs, with the default model. It downloads and writes nothing."""
+        from flobject_scale.encoders.text_index import text_cost
+
+        return self.reader.consistently(text_cost)
 
     def import_labels(
         self,
@@ -189,7 +205,7 @@ class Store:
         """Give groups a name, which `labels=` then takes, or leave them out of searches, exports and the report."""
         from flobject_scale.objects.groups import edit_groups
 
-        with self._without("features.set", MOVABLE)._working(local=True) as work:
+        with self._without("features.set", *MOVABLE)._working(local=True) as work:
             edit_groups(work, list(ids) if isinstance(ids, Iterable) else [ids], name, hidden)
         self._refresh_report()
 
@@ -225,14 +241,14 @@ class Store:
         """
         from flobject_scale.upkeep.remove import removal
 
-        with self._without("features.set", MOVABLE)._working(local=True) as work:
+        with self._without("features.set", *MOVABLE)._working(local=True) as work:
             return removal(undo=undo, gone=gone)(work, listed(sources))
 
     def relocate(self, old: Name, new: Name) -> Relocated:
         """Point the store at a file, folder or prefix that has moved, without reading it."""
         from flobject_scale.upkeep.relocate import relocate
 
-        with self._without("features.set", MOVABLE)._working(local=True) as work:
+        with self._without("features.set", *MOVABLE)._working(local=True) as work:
             return relocate(work, os.fspath(old), os.fspath(new))
 
     def verify(self) -> list[Damage]:
@@ -319,27 +335,31 @@ class Store:
 
     def search(
         self,
-        image: Query,
+        image: Query | None = None,
         k: int = 10,
         *,
+        text: str | None = None,
+        box: Sequence[float] | None = None,
+        object_id: str | None = None,
         by: str | None = None,
         rerank: bool = False,
-        shortlist: int = SHORTLIST,
-        min_score: float = 0.0,
+        shortlist: int | None = None,
+        min_score: float | None = None,
         **filters: Unpack[Filters],
     ) -> list[Hit]:
-        """Return the `k` shots most like an image, best first. It is a path, a file's bytes or a uint8 RGB array.
+        """Return the `k` best shots for an image, for a `text`, or for an object, best first.
 
-        With `rerank`, the nearest `shortlist` shots, or `k` if that is more, are aligned and ordered by their fit.
+        An image is a path, a file's bytes or a uint8 RGB array. With `rerank`, its nearest `shortlist` shots (20), or
+        `k` if that is more, are aligned and ordered by their fit.
+        A text's hits need a `min_score` of 0.5 unless another is given, so there are none if nothing fits.
+        An object is a `box` of the image (x, y, width, height), or a discovered one's `object_id`. Its hits have a
+        `box` too, and `rerank` looks at all of the `shortlist`'s pictures (32) even where stored objects would do.
         The filters are those of `shots`. Stills pass only `labels` and `sources`.
         """
-        from flobject_scale.search.filters import FrameFilter
+        from flobject_scale.queries import Search
 
-        def read(searcher: Searcher) -> list[Hit]:
-            allowed = FrameFilter.of(searcher.catalogue, filters)
-            return searcher.search(image, k, by, allowed, rerank, shortlist, min_score)
-
-        return self.searching(read)
+        wanted = Search(image, text, box, object_id, k, by, rerank, shortlist, min_score)
+        return self.searching(lambda searcher: wanted.hits(searcher, filters))
 
     def match(self, query: Query, *, sources: Names = ()) -> list[Match]:
         """Return where a clip or a picture is from, best first, or nothing. It is a path, bytes or an array."""

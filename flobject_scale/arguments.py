@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TypedDict
 
 from flobject_scale.errors import UsageError
@@ -39,3 +40,11 @@ def require_at_least(least: float, /, **values: float) -> None:
     for name, value in values.items():
         if not value >= least:
             raise UsageError(f"{name} cannot be {value}; give {least} or more")
+
+
+def box_in(text: str) -> tuple[float, ...]:
+    """Return the x, y, width and height that a text gives."""
+    with suppress(ValueError):
+        if len(box := tuple(map(float, text.split(",")))) == 4:
+            return box
+    raise UsageError("a box is X,Y,WIDTH,HEIGHT in the picture's pixels, as in 40,30,200,120")

@@ -18,6 +18,8 @@ FLAGS: tuple[str, ...] = get_args(Flag)
 
 DEFAULT_MODEL = "default"
 DEFAULT_CONTEXT: Context = "clusters"
-SHORTLIST = 20  # shots that are reranked
+SHORTLIST, OBJECT_SHORTLIST = 20, 32  # shots that are reranked
 LIKELY_SCORE = 0.3  # a box that scores this much is shown, and counts as an object of its shot
-MOVABLE = "features.model"  # the one remembered setting that any call may override, as weights can lie anywhere
+FITTING_SCORE = 0.5  # a frame that scores this much for a description is a hit
+# The remembered settings that any call may override, as weights can lie anywhere; and the digest that pins each.
+MOVABLE = {"features.model": "features.weights", "features.text_model": "features.text_weights"}

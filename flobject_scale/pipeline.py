@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.base import encoder_kind
 from flobject_scale.encoders.encoding import drop_recipes, encode_frames
+from flobject_scale.encoders.text import LEXICON, Text
+from flobject_scale.encoders.text_index import encode_lexicon
 from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
 from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
@@ -16,6 +18,8 @@ from flobject_scale.labels.detector import train_detector
 from flobject_scale.labels.label_rows import current_detector, forget_labels, hand_on_labels
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
 from flobject_scale.names import DEFAULT_MODEL
+from flobject_scale.objects.guesses import guess_names
+from flobject_scale.objects.indexing import index_objects
 from flobject_scale.objects.train import train_model
 from flobject_scale.search.indexing import forget_motion, forget_sources, index_shards, update_indexes
 from flobject_scale.settings import Train
@@ -52,7 +56,8 @@ def _forget_links(work: Work, sources: Sequence[Source]) -> None:
 DERIVED = (
     Derived("vocabulary", (), learn_stored_words, forget_sampled),
     Derived("textons", (), learn_textons),
-    Derived("features", ("vocabulary", "textons"), encode_frames),
+    Derived("lexicon", (), encode_lexicon),
+    Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames),
     Derived("indexes", ("features",), update_indexes, forget_sources),
     Derived("shots", (), update_shots, forget_shots),
     Derived("model", ("features",), train_model, _drop_checkpoints),
@@ -61,9 +66,11 @@ DERIVED = (
     Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
     Derived("detector", ("tokens",), train_detector),
     Derived("results", (), lambda work: None, forget_results),  # only `annotate` and `discover` make them
+    Derived("object index", (), index_objects),  # which forgets along with the others
+    Derived("guesses", (), guess_names),
     Derived("links", (), lambda work: None, _forget_links),  # and only `duplicates` these
 )
-SEARCHABLE = ("indexes", "shots", "labelled index", "detector")
+SEARCHABLE = ("indexes", "shots", "labelled index", "detector", "object index", "guesses")
 
 
 def update(work: Work, *targets: str) -> None:
@@ -116,6 +123,8 @@ def drop_index(work: Work, by: str | None) -> None:
     keys = {key for key, recipe in work.state.recipes.items() if recipe.encoder == by}
     files = [file for key in keys for file in work.state.of_kind(f"index/{key}")]
     work.commit(drop=files, indexes={name: key for name, key in work.state.indexes.items() if name != by})
+    if by == Text.name:
+        work.commit(drop=work.state.of_kind(LEXICON))
     drop_recipes(work, keys if by != "words" else set())
     if by == "learned" and (tokens := work.state.of_kind(SAMPLED)):
         work.commit(drop=tokens + work.state.of_kind("checkpoints"))
@@ -160,7 +169,10 @@ def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: boo
     if not dry_run:
         update(work, "features")
         train_model(work, is_needed=True)
-    return discover(work, sources, every_frame=every_frame, dry_run=dry_run)
+    discovered = discover(work, sources, every_frame=every_frame, dry_run=dry_run)
+    if not dry_run:
+        update(work, "object index", "guesses")
+    return discovered
 
 
 def duplicates(work: Work) -> None:
@@ -183,6 +195,7 @@ def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source
 
 def _make_searchable(work: Work) -> None:
     """Index what a run has extracted so far. It learns no words, which would then depend on when this happens."""
+    encode_lexicon(work)
     encode_frames(work)
     update_indexes(work)
     update_shots(work)

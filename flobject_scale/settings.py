@@ -57,6 +57,10 @@ class Features(Section):
     """For learned features: a DINOv2 model's name on the Hugging Face hub, or its folder."""
     weights: str = ""
     """The digest of that model's weights. The store fills it in, and then refuses any others."""
+    text_model: str = Field("google/siglip-base-patch16-224", min_length=1)
+    """For search by text: a SigLIP model's name on the Hugging Face hub, or its folder."""
+    text_weights: str = ""
+    """The digest of that model, which the store fills in likewise."""
     scene_patches: int = Field(144, ge=0)
     """For learned features: a picture is shrunk to about this many patches for its scene vector; 0 leaves it whole."""
     patches: Literal["contrast", "hog"] = "contrast"
@@ -198,7 +202,7 @@ class Access(Section):
 
 
 class Backbone(Section):
-    """How the model of learned features runs. Not remembered."""
+    """How the models of learned features and of text run. Not remembered."""
 
     precision: Literal["auto", "int8", "bfloat16", "float16", "float32"] = "auto"
     """`auto` is float16 on a GPU, int8 on a processor with VNNI, and float32 on any other."""
@@ -275,7 +279,7 @@ class Settings(Section):
     @classmethod
     def in_force(cls, remembered: Choices, choices: Choices) -> Self:
         """For questions to a store: its own settings, and the caller's for the rest."""
-        return cls.of({**choices, **remembered} | ({MOVABLE: choices[MOVABLE]} if MOVABLE in choices else {}))
+        return cls.of({**choices, **remembered} | {name: choices[name] for name in MOVABLE if name in choices})
 
     @classmethod
     def of(cls, choices: Choices) -> Self:

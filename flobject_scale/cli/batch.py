@@ -7,6 +7,7 @@ from typer import Argument, Option, Typer
 
 from flobject_scale.cli.options import AsJson, By, Exclude, ModelName, with_store_and_workers
 from flobject_scale.cli.show import show, show_status
+from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -30,10 +31,11 @@ def run(
     exclude: Exclude = None,
     retry_failed: RetryFailed = False,
     refresh: Refresh = False,
+    by: Annotated[str | None, Option(metavar="ENCODER", help="Build this index too: `text` is for words.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Extract, index and train. Run again, it does only what is missing."""
-    intake = store.run(sources or (), exclude=exclude or (), retry_failed=retry_failed, refresh=refresh)
+    intake = store.run(sources or (), exclude=exclude or (), retry_failed=retry_failed, refresh=refresh, by=by)
     show_status(store.status(), as_json, intake)
 
 
@@ -66,11 +68,17 @@ def index(
     store: "Store",
     by: By = None,
     drop: Annotated[bool, Option("--drop", help="Delete that index, so that runs stop keeping it current.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="With --by text, only estimate the cost.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Build an index, or add the frames that it lacks."""
+    if dry_run:
+        if by != "text" or drop:
+            raise UsageError("--dry-run is for building the index --by text")
+        cost = store.text_cost()
+        return show(asdict(cost), [f"it would encode {cost}"], as_json)
     store.index(by, drop=drop)
-    show_status(store.status(), as_json)
+    return show_status(store.status(), as_json)
 
 
 @app.command()

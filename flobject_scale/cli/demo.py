@@ -12,7 +12,6 @@ from typer import Option, Typer
 from flobject_scale.cli.options import Address, AsJson, Config, Features, Sets, Workers, assignments
 from flobject_scale.cli.show import show_hits, show_status
 from flobject_scale.errors import FlobjectError, NoWeightsError
-from flobject_scale.names import MOVABLE
 
 app = Typer()
 
@@ -46,7 +45,7 @@ def demo(
     try:
         intake = store.run(clips)
     except NoWeightsError:
-        if store.choices.keys() & {"features.set", MOVABLE}:
+        if store.choices.keys() & {"features.set", "features.model"}:
             raise
         store.progress.note("the model of learned features cannot be downloaded, so the demo uses classic ones")
         store = opened(features="classic")
@@ -54,7 +53,7 @@ def demo(
     show_status(store.status(), as_json, intake)
     _write_query(clips[0], query)
     store.progress.note(f"searching for a frame from {_QUERY_TIME} s into {clips[0].name}, which is not in the store")
-    show_hits(str(query), store.search(query, k=5), as_json)
+    show_hits(str(query), store.search(query, k=5), "picture", as_json)
     program = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "flobject" else "flobject"
     for line in (
         "Try next:",

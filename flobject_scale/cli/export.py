@@ -7,7 +7,7 @@ from typer import Option, Typer
 
 from flobject_scale.cli.options import AsJson, Labels, ModelName, SomeSources, with_store
 from flobject_scale.cli.search import Queries, Search, with_search
-from flobject_scale.cli.show import each_input, out_file, show
+from flobject_scale.cli.show import out_file, show
 from flobject_scale.names import LIKELY_SCORE
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ app = Typer(help="Write parts of a store as ordinary files.", no_args_is_help=Tr
 @with_search
 def hits(
     searching: Search,
-    images: Queries,
     out: Annotated[str, Option(metavar="FILE.csv", help="The file to write.")],
+    images: Queries = None,
     as_json: AsJson = False,
 ) -> None:
     """Search, and save the hits as a spreadsheet."""
@@ -30,9 +30,7 @@ def hits(
 
     folder, name = out_file(out, ".csv", searching.store.settings())
     answers: list[tuple[str, list[Hit]]] = []
-    each_input(
-        searching.queries(images), lambda image: answers.append((image, searching.hits(image))), "query", as_json
-    )
+    searching.each(images, lambda query, found, _: answers.append((query, found)), as_json)
     count = save_hits(folder, name, answers)
     show({"hits": count, "file": out}, [f"wrote {count:,} hits to {out}"], as_json)
 

@@ -54,7 +54,14 @@ def groups(
     found = [group for group in store.groups() if not ids or group.id in ids]
     cells = [
         ("group", "objects", "sources", "name"),
-        *((g.id, g.objects, g.sources, g.name + " (hidden)" * g.hidden) for g in found),
+        *(
+            (g.id, g.objects, g.sources, (g.name or (g.guess and f"{g.guess}?")) + " (hidden)" * g.hidden)
+            for g in found
+        ),
     ]
     lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if found else [nothing]
+    if any(group.guess and not group.name for group in found):
+        lines.append("? the model's guess, which is no label until you give it with --name")
+    if ids:
+        lines += (f"group {group.id}'s best object, for `search --object`: {group.examples[0]}" for group in found)
     show({"groups": list(map(asdict, found))}, lines, as_json)

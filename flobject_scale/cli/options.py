@@ -49,7 +49,9 @@ Synonyms = Annotated[str | None, Option(metavar="FILE", help="Lines of `class, o
 
 By = Annotated[
     str | None,
-    Option(metavar="ENCODER", help="gist, learned, words, flda or sift-pyramid. The default is the scene descriptor."),
+    Option(
+        metavar="ENCODER", help="gist, learned, words, flda, sift-pyramid or text. The default is the scene descriptor."
+    ),
 ]
 Features = Annotated[FeatureSet | None, Option(help="The feature set. A store remembers it, and can change over.")]
 
@@ -105,7 +107,7 @@ def _for_analysis(
     from flobject_scale.settings import REMEMBERED, choices_from
 
     for name in assignments(sets):
-        if name.startswith(REMEMBERED) and name != MOVABLE:
+        if name.startswith(REMEMBERED) and name not in MOVABLE:
             raise UsageError(f"a trained model fixes {name}; leave it out")
     if store and not (model and model.lower().endswith(".npz")):
         return for_queries(store, config, sets).analyzer(model or "default")

@@ -56,7 +56,7 @@ def _settings(config: Path | None, sets: list[str] | None) -> Iterator[str]:
     for name, value in choices_from(config, assignments(sets)).items():
         if name.endswith("endpoint_url") and {"@", "?"} & {*value}:
             raise UsageError(f"{name} holds a secret, which anyone who lists jobs would see; give the nodes the keys")
-        yield f"{name}={absolute(value) if name == MOVABLE and os.path.isdir(value) else value}"
+        yield f"{name}={absolute(value) if name in MOVABLE and os.path.isdir(value) else value}"
 
 
 def _carried(name: str, text: str, folder: Path) -> str:

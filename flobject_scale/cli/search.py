@@ -1,14 +1,15 @@
-"""Similar scenes, on the screen or in a file."""
+"""Shots that are like a picture, fit a description or show an object: on the screen or in a file."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option, Typer
 
+from flobject_scale.arguments import box_in
 from flobject_scale.cli.options import AsJson, By, Config, Sets, Uri, for_queries, opening_with, with_filters
 from flobject_scale.cli.show import each_input, show_hits
-from flobject_scale.names import SHORTLIST
+from flobject_scale.errors import UsageError
+from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -16,35 +17,66 @@ if TYPE_CHECKING:
 
 app = Typer()
 
-Queries = Annotated[list[str], Argument(metavar="IMAGE...", help="Query pictures, or folders of them.")]
+Queries = Annotated[list[str] | None, Argument(metavar="[IMAGE...]", help="Query pictures, or folders of them.")]
+Texts = Annotated[list[str] | None, Option(metavar="WORDS", help="Search by a description; may be repeated.")]
+BoxOption = Annotated[str | None, Option(metavar="X,Y,W,H", help="Search for the object in these pixels of IMAGE.")]
+ObjectIds = Annotated[
+    list[str] | None, Option("--object", metavar="ID", help="Search for a discovered object; may be repeated.")
+]
+MinScore = Annotated[
+    float | None, Option(min=0, max=1, help=f"Leave out hits that score less; for --text, {FITTING_SCORE} by default.")
+]
 
 
 class Search(NamedTuple):
     store: "Store"
-    hits: Callable[[str], list["Hit"]]
+    texts: list[str]
+    box: str | None
+    object_ids: list[str]
+    options: dict[str, Any]
 
-    def queries(self, names: list[str]) -> list[str]:
+    def each(self, images: list[str] | None, take: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
+        """Hand on each query with its hits, and the name of the column that its kind adds to them."""
         from flobject_scale.ingest.inputs import list_queries
 
-        return list_queries(names, self.store.settings().source)
+        box, search = None if self.box is None else box_in(self.box), self.store.search
+        pictures = list_queries(images, self.store.settings().source) if images else []
+        if box and len(pictures) != 1:
+            raise UsageError("--box needs one picture")
+        if not (pictures or self.texts or self.object_ids):
+            raise UsageError("give a picture to search for, or --text WORDS")
+        for text in self.texts:
+            take(text, search(text=text, **self.options), "")
+        for key in self.object_ids:
+            take(key, search(object_id=key, **self.options), "box")
+        if pictures:
+            column = "box" if box else "picture"
+            each_input(
+                pictures, lambda name: take(name, search(name, box=box, **self.options), column), "query", as_json
+            )
 
 
 @with_filters
 def _for_searches(
     store: Uri,
     filters: dict[str, Any],
+    text: Texts = None,
+    box: BoxOption = None,
+    objects: ObjectIds = None,
     k: Annotated[int, Option("-k", min=1, help="Hits for each query.")] = 10,
     by: By = None,
-    rerank: Annotated[bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment.")] = False,
-    shortlist: Annotated[int, Option(min=1, help="Shots to rerank.")] = SHORTLIST,
-    min_score: Annotated[float, Option(min=0, max=1, help="Leave out hits that score less.")] = 0.0,
+    rerank: Annotated[
+        bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment, or for an object by patch tokens.")
+    ] = False,
+    shortlist: Annotated[
+        int | None, Option(min=1, help=f"Shots to rerank: {SHORTLIST}, or {OBJECT_SHORTLIST} for an object.")
+    ] = None,
+    min_score: MinScore = None,
     config: Config = None,
     sets: Sets = None,
 ) -> Search:
-    opened = for_queries(store, config, sets)
-    return Search(
-        opened, partial(opened.search, k=k, by=by, rerank=rerank, shortlist=shortlist, min_score=min_score, **filters)
-    )
+    options = {"k": k, "by": by, "rerank": rerank, "shortlist": shortlist, "min_score": min_score}
+    return Search(for_queries(store, config, sets), text or [], box, objects or [], options | filters)
 
 
 with_search = opening_with(_for_searches)
@@ -52,8 +84,6 @@ with_search = opening_with(_for_searches)
 
 @app.command()
 @with_search
-def search(searching: Search, images: Queries, as_json: AsJson = False) -> None:
-    """Find similar scenes: one hit a shot, best first."""
-    each_input(
-        searching.queries(images), lambda image: show_hits(image, searching.hits(image), as_json), "query", as_json
-    )
+def search(searching: Search, images: Queries = None, as_json: AsJson = False) -> None:
+    """Find shots by a picture, by words or by an object: one hit a shot, best first."""
+    searching.each(images, lambda query, hits, column: show_hits(query, hits, column, as_json), as_json)

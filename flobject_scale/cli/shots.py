@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option, Typer
 
 from flobject_scale.cli.options import AsJson, By, with_filters, with_store, with_store_and_workers
+from flobject_scale.cli.search import BoxOption, MinScore, ObjectIds, Search, Texts
 from flobject_scale.cli.show import out_file, show
 from flobject_scale.errors import UsageError
 from flobject_scale.names import ShotFormat
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
+    from flobject_scale.search.searcher import Hit
 
 app, exports = Typer(), Typer()
 
@@ -56,17 +58,25 @@ def clips(
     like: Annotated[
         list[str] | None, Option(metavar="IMAGE", help="Take a search's hits, not whole shots; may be repeated.")
     ] = None,
-    k: Annotated[int, Option("-k", min=1, help="Hits for each --like.")] = 10,
+    text: Texts = None,
+    box: BoxOption = None,
+    objects: ObjectIds = None,
+    k: Annotated[int, Option("-k", min=1, help="Hits for each --like, --text or --object.")] = 10,
+    min_score: MinScore = None,
     by: By = None,
     clean: Annotated[bool, Option("--clean", help="Leave out the shots' dissolves, fades and wipes.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Save shots as MP4 files, exact to the frame and with their sound. Run again, it writes only what is missing."""
-    if like and clean:
-        raise UsageError("--clean is for whole shots; leave out --like, or --clean")
-    videos_only: dict[str, Any] = filters | {"start": filters["start"] or 0}
-    hits = [hit for image in like or () for hit in store.search(image, k, by=by, **videos_only)]
-    done = store.export_clips(out, hits if like else store.iter_shots(**filters), clean=clean)
+    hits: list[Hit] = []
+    if is_search := bool(like or text or box or objects):
+        if clean:
+            raise UsageError("--clean is for whole shots, and not for a search's hits")
+        videos_only = filters | {"start": filters["start"] or 0, "k": k, "by": by, "min_score": min_score}
+        Search(store, text or [], box, objects or [], videos_only).each(
+            like, lambda _, own, __: hits.extend(own), False
+        )
+    done = store.export_clips(out, hits if is_search else store.iter_shots(**filters), clean=clean)
     lines = [f"wrote {done.written:,} clips to {out}" + f"; {done.kept:,} were there already" * bool(done.kept)]
     lines += [f"failed: {each.clips:,} clips of {each.source}: {each.reason}" for each in done.failed]
     show(asdict(done) | {"folder": out}, lines, as_json)

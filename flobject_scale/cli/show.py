@@ -90,13 +90,18 @@ def distinct_stems(images: Sequence[str]) -> dict[str, str]:
     return stems | {image: os.path.relpath(path, common) for image, path in shared.items()}
 
 
-def show_hits(query: str, hits: list["Hit"], as_json: bool) -> None:
-    lines = [query, f"  {'score':<7}{'picture':<9}{'time':<12}{'shot':<26}source"]
+def show_hits(query: str, hits: list["Hit"], column: str, as_json: bool) -> None:
+    """Show a table with a column for the kind of query: whether each hit is the same picture, or its box."""
+
+    def remark(hit: "Hit") -> str:
+        box = ",".join(f"{number:.0f}" for number in getattr(hit, "box", ()))
+        return {"picture": "same" if hit.same else "similar", "box": box}.get(column, "")
+
+    width = column and max(map(len, (column, *map(remark, hits)))) + 2
+    lines = [query, f"  {'score':<7}{column:<{width}}{'time':<12}{'shot':<26}source" if hits else "  nothing fits"]
     for hit in hits:
         shot = "" if hit.time is None else f"{'~' * hit.approximate}{clock(hit.start)} to {clock(hit.end)}"
-        lines.append(
-            f"  {hit.score:<7.3f}{'same' if hit.same else 'similar':<9}{clock(hit.time):<12}{shot:<26}{hit.source}"
-        )
+        lines.append(f"  {hit.score:<7.3f}{remark(hit):<{width}}{clock(hit.time):<12}{shot:<26}{hit.source}")
     if any(hit.approximate for hit in hits):
         lines.append("  ~ approximate, from key frames only")
     show({"query": query, "hits": list(map(asdict, hits))}, lines, as_json)
@@ -129,6 +134,8 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
         yield "model", "none"
     lacks = f"; it lacks {status.unindexed:,}, which `flobject index` adds" if status.unindexed else ""
     yield "index", f"{status.indexed:,} frames{lacks}"
+    if encoded := sum(part["frames"] for part in status.indexes.get("text", ())):
+        yield "text", f"{encoded:,} frames stand for their shots, by {status.settings['features.text_model']}"
     yield "size", f"{status.bytes / 1e6:,.1f} MB"
     for run in status.runs[-1:]:
         stages = ", ".join(f"{stage} {seconds:,.1f} s" for stage, seconds in run["seconds"].items())

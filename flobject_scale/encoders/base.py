@@ -27,6 +27,8 @@ class Encoder(ABC):
     version: ClassVar[int] = 1  # raise it when the output changes; stores then encode their frames again
     needs: ClassVar[tuple[str, ...]] = ()  # the kinds in `pipeline.DERIVED` that its recipe is made from
     skips_unchanged: ClassVar[bool] = False  # whether a frame that has not changed gets the last one's array
+    is_sparse: ClassVar[bool] = False  # whether a few frames of each shot get an array, and stand for the others
+    memory: ClassVar[int] = 0  # bytes that a worker needs for it, if that is more than usual
     rescores: ClassVar[bool] = False  # whether its index keeps the arrays, for `similarity` to refine the order
 
     @classmethod
@@ -45,14 +47,23 @@ class Encoder(ABC):
     def similarity(self, query: np.ndarray, arrays: Sequence[np.ndarray]) -> list[float]:
         raise TypeError(f"an index by {self.name} keeps no arrays")
 
+    def foreign_queries(self) -> np.ndarray | None:
+        """Return typical queries, if those lie apart from the frames' vectors. The index is fitted to them."""
+        return None
+
     @property
     def stored(self) -> "Encoder":
         """The encoder whose files hold this one's arrays."""
         return self
 
     @property
+    def width(self) -> int:
+        """The length of a sparse encoder's vectors, of which a shard may have none."""
+        raise NotImplementedError
+
+    @property
     def runs_a_model(self) -> bool:
-        return "features.weights" in self.recipe.settings
+        return any(digest in self.recipe.settings for digest in MOVABLE.values())
 
 
 AnyEncoder = TypeVar("AnyEncoder", bound=type[Encoder])
@@ -76,8 +87,9 @@ def encoder_of(folder: Folder, recipe: Recipe | None, settings: Settings) -> Enc
     if not (recipe and recipe.encoder in ENCODERS and ENCODERS[recipe.encoder].version == recipe.version):
         return None
     own = dict(recipe.settings)
-    if own.get("features.weights") == settings.features.weights:
-        own.pop(MOVABLE, None)  # they may have moved since
+    for model, digest in MOVABLE.items():
+        if own.get(digest) == getattr(settings.features, digest.partition(".")[2]):
+            own.pop(model, None)  # it may have moved since
     features = settings.features.model_copy(update={name.partition(".")[2]: value for name, value in own.items()})
     return ENCODERS[recipe.encoder](folder, recipe, settings.model_copy(update={"features": features}))
 

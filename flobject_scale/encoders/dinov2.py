@@ -1,17 +1,16 @@
 """DINOv2 (Oquab et al., 2023), straight from a safetensors file. No code comes with the weights."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import cv2
 import numpy as np
 
 from flobject_scale.encoders.runtimes import Runtime, runtime_for
-from flobject_scale.encoders.transformer import Affine, Block, Transformer
+from flobject_scale.encoders.transformer import Block, Transformer, patches_in
 from flobject_scale.encoders.weights import Tensors, Weights
-from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.errors import FlobjectError
 from flobject_scale.vision.picture import resized
 from flobject_scale.vision.tokens import Tokens
 
@@ -23,11 +22,10 @@ _VERSION = 1  # of `_transformer`, whose result a runtime may cache
 class Dinov2:
     def __init__(self, weights: Weights, precision: str = "auto", on: Callable[..., Runtime] = runtime_for) -> None:
         self._weights, self._places = weights, lru_cache(8)(self._interpolated_places)
-        with _blamed_on(weights):
+        with weights.blamed():
             tensors = Tensors(weights, "dinov2.")
-            weight, bias = tensors.affine("embeddings.patch_embeddings.projection")
-            weight, self._patch = weight.transpose(0, 2, 3, 1) / _SPREAD, weight.shape[-1]
-            self._embed = Affine(weight.reshape(len(bias), -1) / 255, bias - weight.sum(axis=(1, 2)) @ _MEAN)
+            weight, bias = convolution = tensors.affine("embeddings.patch_embeddings.projection")
+            self._embed, self._patch = convolution.on_pixels(_MEAN, _SPREAD), weight.shape[-1]
             [places], [whole] = tensors["embeddings.position_embeddings"], tensors["embeddings.cls_token"]
             self._grid = places[1:].reshape(round((len(places) - 1) ** 0.5), -1, len(bias))
             self._first = np.concatenate([whole + places[:1], *tensors.get("embeddings.register_tokens", ())])
@@ -59,8 +57,7 @@ class Dinov2:
     def forward(self, pictures: np.ndarray) -> list[np.ndarray]:
         """Return the states and keys of (n, height, width, 3) uint8: class token, any registers, and then patches."""
         count, rows, columns = len(pictures), pictures.shape[1] // self._patch, pictures.shape[2] // self._patch
-        patches = pictures.reshape(count, rows, self._patch, columns, -1).swapaxes(2, 3)
-        embedded = patches.reshape(count, rows * columns, -1).astype(np.float32) @ self._embed.weight.T
+        embedded = patches_in(pictures, self._patch) @ self._embed.weight.T
         first = np.broadcast_to(self._first, (count, *self._first.shape))
         return self.runtime(np.concatenate([first, embedded + self._places(rows, columns)], axis=1))
 
@@ -81,26 +78,18 @@ def _transformer(weights: Weights) -> Transformer:
     widen, narrow = ("weights_in", "weights_out") if is_gated else ("fc1", "fc2")
 
     def block(own: str) -> Block:
-        parts = (tensors.affine(f"{own}.attention.attention.{part}") for part in ("query", "key", "value"))
+        parts = (f"{own}.attention.attention.{part}" for part in ("query", "key", "value"))
         return Block(
-            Affine(*map(np.concatenate, zip(*parts, strict=True))).after(tensors.affine(f"{own}.norm1")),
+            tensors.affine(*parts).after(tensors.affine(f"{own}.norm1")),
             tensors.affine(f"{own}.attention.output.dense").scaled(tensors[f"{own}.layer_scale1.lambda1"]),
             tensors.affine(f"{own}.mlp.{widen}").after(tensors.affine(f"{own}.norm2")),
             tensors.affine(f"{own}.mlp.{narrow}").scaled(tensors[f"{own}.layer_scale2.lambda1"]),
         )
 
-    with _blamed_on(weights):
+    with weights.blamed():
         blocks = [block(f"encoder.layer.{n}") for n in range(sum(name.endswith("norm1.weight") for name in tensors))]
         shape = config["num_attention_heads"], config["layer_norm_eps"]
         return Transformer.of(blocks, tensors.affine("layernorm"), *shape, "swiglu" if is_gated else "gelu")
-
-
-@contextmanager
-def _blamed_on(weights: Weights) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, ValueError, TypeError) as error:
-        raise UsageError(f"{weights.model} does not run as DINOv2 ({error}); fetch it again") from None
 
 
 def _bicubic(old: int, new: int, *, antialias: bool) -> np.ndarray:

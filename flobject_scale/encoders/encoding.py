@@ -13,6 +13,7 @@ from flobject_scale.encoders.base import ENCODERS, Encoder, current_encoder, ser
 from flobject_scale.encoders.batches import stored_batches
 from flobject_scale.encoders.builtin import Words
 from flobject_scale.encoders.feature_sets import SECONDS_A_SCENE
+from flobject_scale.encoders.few_frames import chosen_rows
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.encoders.unchanged import Changes, whole_shots
 from flobject_scale.store import tables
@@ -54,7 +55,8 @@ def encode_frames(work: Work, since: int = 0) -> None:
     if shards := list(_lacking(work, encoders, since)):
         work.commit(recipes=work.state.recipes | {key: encoder.recipe for key, encoder in encoders.items()})
         frames, parts = sum(shard.frames for shard in shards), defaultdict(list)
-        runs_a_model = any(encoders[key].runs_a_model for shard in shards for key in encoders.keys() - shard.features)
+        due = [encoders[key] for key in {key for shard in shards for key in encoders.keys() - shard.features}]
+        runs_a_model = any(each.runs_a_model for each in due)
         work.pool.expect(frames * (SECONDS_A_SCENE if runs_a_model else _SECONDS_A_FRAME))
         # A few large shards are shared out by rows, and their parts are joined here.
         step = -(-frames // (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP)) * tables.ROW_GROUP
@@ -72,6 +74,7 @@ def encode_frames(work: Work, since: int = 0) -> None:
         )
         with (
             work.pool.on_gpus() if runs_a_model else nullcontext(),
+            work.pool.reserving(memory) if (memory := max(each.memory for each in due)) else nullcontext(),
             work.progress.task("features", frames, "frames") as advance,
         ):
             for wave in work.pool.waves(_encode, queue):
@@ -139,23 +142,26 @@ def _lacking(work: Work, keys: Iterable[str], since: int) -> Iterator[Shard]:
 
 def _encode(task: _Task) -> tuple[Shard, range, Shard | dict[str, pa.Table]]:
     """Return the shard with its new files if the task has all of its rows, and otherwise the tables."""
-    folder, frame_ids, arrays = task.outbox.folder, [], defaultdict[str, list](list)
-    weights = {encoder.settings.features.weights for encoder in task.encoders if encoder.runs_a_model}
+    folder, frame_ids, arrays = task.outbox.folder, list[str](), defaultdict[str, list](list)
+    weights = {each.settings.features.weights for each in task.encoders if each.runs_a_model and not each.is_sparse}
     cached = TokenCache(folder, (file for file in task.tokens if weights == {file.recipe}))
-    skips, changes = any(encoder.skips_unchanged for encoder in task.encoders), Changes()
-    for batch in stored_batches(
-        folder, task.shard, whole_shots(folder, task.shard, task.rows) if skips else task.rows, cached
-    ):
+    skips, is_sparse = (any(getattr(each, way) for each in task.encoders) for way in ("skips_unchanged", "is_sparse"))
+    rows = whole_shots(folder, task.shard, task.rows) if skips or is_sparse else task.rows
+    chosen, changes = np.isin(rows, chosen_rows(folder, task.shard, rows) if is_sparse else ()).tolist(), Changes()
+    for batch in stored_batches(folder, task.shard, rows, cached):
+        is_chosen = chosen[len(frame_ids) : len(frame_ids) + len(batch.frame_ids)]
         frame_ids += batch.frame_ids
         changed = list(map(changes.has_changed, batch.shots, batch.pictures)) if skips else []
         for encoder in task.encoders:
-            own, is_new = arrays[encoder.recipe.key], changed if encoder.skips_unchanged else [True] * len(batch.shots)
+            own = arrays[encoder.recipe.key]
+            is_new = is_chosen if encoder.is_sparse else changed if encoder.skips_unchanged else [True] * len(is_chosen)
             new = iter(encoder.encode(batch.pictures.only(is_new)))
             for each in is_new:
-                own.append(next(new).ravel() if each else own[-1])
-    output = {
-        each.recipe.key: pa.table({"frame_id": frame_ids, each.name: arrays[each.recipe.key]}) for each in task.encoders
-    }
+                own.append(next(new).ravel() if each else None if encoder.is_sparse else own[-1])
+    output = {}
+    for each in task.encoders:
+        column = pa.array(arrays[each.recipe.key], pa.list_(pa.float32()) if each.is_sparse else None)
+        output[each.recipe.key] = pa.table({"frame_id": frame_ids, each.name: column})
     is_whole = len(task.rows) == task.shard.frames
     return task.shard, task.rows, with_features(task.outbox, task.shard, output) if is_whole else output
 

@@ -6,14 +6,13 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
-from llvmlite import binding
 
+from flobject_scale.encoders.runtimes import best_precision, cpu_units
 from flobject_scale.encoders.transformer import Activation, Affine, Tensor, Transformer, Values
 from flobject_scale.errors import StorageError
 from flobject_scale.files.disk import Disk
@@ -50,7 +49,7 @@ class CpuRuntime:
         self.precision = best_precision() if precision == "auto" else precision
         self._load, self._compiled, self._lock = load, dict[int, Any](), threading.Lock()
         code = b"".join(Path(__file__).with_name(f"{each}.py").read_bytes() for each in ("on_cpu", "transformer"))
-        setup = repr((name, self.precision, openvino.__version__, sorted(_units()))).encode()
+        setup = repr((name, self.precision, openvino.__version__, sorted(cpu_units()))).encode()
         self._file = cache_folder() / "models" / f"{hashlib.sha256(code + setup).hexdigest()[:32]}.blob"
 
     def __call__(self, tokens: np.ndarray) -> list[np.ndarray]:
@@ -63,7 +62,7 @@ class CpuRuntime:
         return list(map(np.concatenate, zip(*outputs, strict=True)))
 
     def _compile(self, threads: int) -> Any:
-        floats = _HINTS.get(self.precision, "bf16" if "avx512bf16" in _units() else "f32")
+        floats = _HINTS.get(self.precision, "bf16" if "avx512bf16" in cpu_units() else "f32")
         options = {"INFERENCE_PRECISION_HINT": floats, "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
         core = openvino.Core()
         with suppress(OSError, RuntimeError):
@@ -78,16 +77,6 @@ class CpuRuntime:
         with suppress(StorageError):
             Disk().write(str(self._file), hashlib.sha256(sink.getbuffer()).digest() + sink.getvalue())
         return core.import_model(sink.getvalue(), "CPU", options)  # the very model that later runs load
-
-
-def best_precision() -> str:
-    """Return the fastest for this processor. Without units of their own, eight bits are slower than float32."""
-    return "int8" if _units() & {"avx512vnni", "avxvnni"} else "float32"
-
-
-@cache
-def _units() -> frozenset[str]:
-    return frozenset(name for name, is_there in binding.get_host_cpu_features().items() if is_there)
 
 
 class _Graph:
@@ -130,7 +119,7 @@ class _Graph:
         if kind == "swiglu":
             gate, value = self.split(values, 2)
             return opset.multiply(opset.swish(gate), value)
-        return opset.gelu(values, "erf")
+        return opset.gelu(values, "erf" if kind == "gelu" else "tanh")
 
 
 def _constant(values: np.ndarray | float) -> Tensor:

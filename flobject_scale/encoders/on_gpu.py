@@ -50,4 +50,4 @@ class GpuRuntime:
         if kind == "swiglu":
             gate, value = self.split(values, 2)
             return functional.silu(gate) * value
-        return functional.gelu(values)
+        return functional.gelu(values, approximate="none" if kind == "gelu" else "tanh")

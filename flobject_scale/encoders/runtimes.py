@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Protocol
 
@@ -27,6 +28,18 @@ def runtime_for(name: str, load: Callable[[], Transformer], precision: str) -> R
     from flobject_scale.encoders.on_cpu import CpuRuntime
 
     return CpuRuntime(name, load, precision)
+
+
+def best_precision() -> str:
+    """Return the fastest for this processor. Without units of their own, eight bits are slower than float32."""
+    return "int8" if cpu_units() & {"avx512vnni", "avxvnni"} else "float32"
+
+
+@cache
+def cpu_units() -> frozenset[str]:
+    from llvmlite import binding
+
+    return frozenset(name for name, is_there in binding.get_host_cpu_features().items() if is_there)
 
 
 def can_use_gpu() -> bool:

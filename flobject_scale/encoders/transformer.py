@@ -1,13 +1,13 @@
 """A pre-norm transformer's layers, written once for every model and every runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-Activation = Literal["gelu", "swiglu"]
+Activation = Literal["gelu", "tanh gelu", "swiglu"]
 Values = Literal["exact", "gaussian", "signed", "mostly positive"]  # what a layer takes in, for a runtime to quantise
 Tensor = Any  # a runtime's own
 
@@ -18,12 +18,20 @@ class Affine(NamedTuple):
     weight: np.ndarray
     bias: np.ndarray
 
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return values @ self.weight.T + self.bias
+
     def after(self, norm: "Affine") -> "Affine":
         """Return this layer with the gain and shift of the norm before it folded in."""
         return Affine(self.weight * norm.weight, self.bias + self.weight @ norm.bias)
 
     def scaled(self, gains: np.ndarray) -> "Affine":
         return Affine(self.weight * gains[:, None], self.bias * gains)
+
+    def on_pixels(self, mean: np.ndarray, spread: np.ndarray) -> "Affine":
+        """Return this convolution of normalised colours as a layer on `patches_in`."""
+        weight = self.weight.transpose(0, 2, 3, 1) / spread
+        return Affine(weight.reshape(len(weight), -1) / 255, self.bias - weight.sum(axis=(1, 2)) @ mean)
 
 
 class Block(NamedTuple):
@@ -63,7 +71,7 @@ class Transformer:
 
     @classmethod
     def of(
-        cls, blocks: Sequence[Block], last_norm: Affine, heads: int, epsilon: float, activation: Activation
+        cls, blocks: Iterable[Block], last_norm: Affine, heads: int, epsilon: float, activation: Activation
     ) -> "Transformer":
         identity = Affine(np.eye(len(last_norm.bias), dtype=np.float32), np.zeros_like(last_norm.bias))
         rotation = _rotation(len(last_norm.bias))
@@ -90,6 +98,13 @@ class Transformer:
             wide = ops.linear(ops.norm(state, self.epsilon), block.widen, "gaussian")
             state = ops.add(state, ops.linear(ops.activation(wide, self.activation), block.narrow, activated))
         return ops.linear(ops.norm(state, self.epsilon), self.leave, "exact"), parts[1]
+
+
+def patches_in(pictures: np.ndarray, side: int) -> np.ndarray:
+    """Return (n, patches, side * side * 3) float32 for (n, height, width, 3), whose sides are multiples of that."""
+    count, rows, columns = len(pictures), pictures.shape[1] // side, pictures.shape[2] // side
+    patches = pictures.reshape(count, rows, side, columns, -1).swapaxes(2, 3)
+    return patches.reshape(count, rows * columns, -1).astype(np.float32)
 
 
 @cache

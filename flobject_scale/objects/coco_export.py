@@ -17,12 +17,11 @@ from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.framing import read_picture
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
-from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, source_id_of
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.label_tables import tidy
-from flobject_scale.store.object_tables import group_names, objects_in, stored_groups
+from flobject_scale.store.object_tables import group_names, object_ids, objects_in, stored_groups
 from flobject_scale.vision.picture import Box, resized
 
 _QUALITY = 95
@@ -104,10 +103,11 @@ def _chosen(
     ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
     chosen = defaultdict[str, dict[str, list[Row]]](lambda: defaultdict(list))
     for table in objects_in(catalogue, ["frame_id", "width", "height", "moved", "mask"], min_score):
-        for row, key in zip(table.to_pylist(), tables.source_ids(table).to_pylist(), strict=True):
+        for row in table.append_column("object_id", [object_ids(table)]).to_pylist():
+            key = source_id_of(row["frame_id"])
             category = names.get(row["group"], _UNGROUPED)
             if row["group"] not in hidden and (ids is None or key in ids) and (not wanted or category in wanted):
-                chosen[source_id_of(row["frame_id"])][row["frame_id"]].append(row | {"category": category})
+                chosen[key][row["frame_id"]].append(row | {"category": category})
     return chosen
 
 
@@ -142,4 +142,5 @@ def _instance(row: Row, width: int, height: int) -> Row:
         counts = rle.encode(np.asfortranarray(soft >= min(128, soft.max())))["counts"]
         encoded = {"size": [height, width], "counts": counts.decode()}
     figures = {"bbox": rle.toBbox(encoded).tolist(), "area": int(rle.area(encoded)), "iscrowd": 0}
-    return figures | {"segmentation": encoded, "score": round(row["score"], 4), "moved": row["moved"]}
+    extras = {"score": round(row["score"], 4), "moved": row["moved"], "object_id": row["object_id"]}
+    return figures | {"segmentation": encoded} | extras

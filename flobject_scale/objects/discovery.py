@@ -23,6 +23,8 @@ from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer, Described, stored_analyzer
 from flobject_scale.objects.groups import FRESH, Centres, update_groups
+from flobject_scale.objects.indexing import start_index
+from flobject_scale.search.indexing import drop_spans
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder, Outbox, versioned
@@ -54,7 +56,8 @@ def discover(
     work: Work, sources: Sequence[str] = (), *, every_frame: bool = False, dry_run: bool = False
 ) -> Discovered:
     """Find the objects of the frames that are due. Those that are done are kept, unless the model has changed since."""
-    features = stored_analyzer(work.catalogue, work.settings.flat()).settings.features
+    analyzer = stored_analyzer(work.catalogue, work.settings.flat())
+    features = analyzer.settings.features
     model, wanted = model_file(work.state, work.settings.features), list(work.catalogue.chosen_sources(sources))
     assert model
     current = [file for file in work.state.of_kind("objects") if file.recipe == _recipe(model)]
@@ -63,6 +66,10 @@ def discover(
     seconds = count * _seconds_a_frame(work, model, due) if count else 0.0
     if count:
         work.progress.note(f"discover: {count:,} frames, about {timedelta(seconds=round(seconds))} on one core")
+    if features.is_learned and not dry_run:
+        index = start_index(work, _recipe(model), features.weights, len(analyzer.vocabulary.projection))
+        for start, stop in {each.shard.span for each in due}:
+            drop_spans(work, [index.key], start, stop)
     if count and not dry_run:
         with work.writer.transaction():  # an earlier model's objects go only where they are about to be replaced
             forget_results(work, wanted, [file for file in work.state.of_kind("objects") if file not in current])

@@ -13,6 +13,7 @@ import pyarrow as pa
 from flobject_scale.cluster.work import Work
 from flobject_scale.errors import UsageError
 from flobject_scale.names import LIKELY_SCORE
+from flobject_scale.objects.stored import best_objects
 from flobject_scale.settings import Features
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
@@ -28,6 +29,7 @@ _KINSHIP = 0.6  # the least cosine of an object with its group's centre
 _LEAST_MEMBERS = 2
 _CLUSTERED, _OLDER_FILES = 3000, 4  # objects; and files of earlier runs that they are also drawn from
 _MAX_NAME = 200
+_EXAMPLES = 10
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Group:
     hidden: bool
     objects: int
     sources: int
+    guess: str  # a model's name for it, if the store has an index by text and some word fits
+    examples: list[str]  # the ids of its best objects, from various sources
 
 
 class Centres(NamedTuple):
@@ -76,7 +80,7 @@ def update_groups(work: Work, features: Features, recipe: str) -> None:
         settled = (file for file in work.state.of_kind("objects") if FRESH in file.counts)
         work.commit([file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in settled])
         if new:
-            _save(work, rows + new)
+            save_groups(work, rows + new)
             regroup = partial(
                 _regrouped, work.outbox, Centres([len(rows) + 1 + n for n in range(len(new))], np.array(centres))
             )
@@ -97,15 +101,19 @@ def drop_if_empty(work: Work, ids: set[int]) -> None:
         if not (ids := ids - {*table["group"].unique().to_pylist()}):
             break
     if ids:
-        blank = {"name": "", "space": "", "centre": []}
-        _save(work, [row | blank if row["group"] in ids else row for row in stored_groups(work.catalogue).to_pylist()])
+        blank = {"name": "", "space": "", "centre": [], "guess": ""}
+        save_groups(
+            work, [row | blank if row["group"] in ids else row for row in stored_groups(work.catalogue).to_pylist()]
+        )
 
 
 def list_groups(catalogue: Catalogue) -> list[Group]:
     """Return the groups that have objects, largest first."""
-    members = _members(catalogue)
+    members, examples = _members(catalogue), best_objects(catalogue, _EXAMPLES)
     groups = [
-        Group(row["group"], row["name"], row["hidden"], own.total(), len(own))
+        Group(
+            row["group"], row["name"], row["hidden"], own.total(), len(own), row["guess"] or "", examples[row["group"]]
+        )
         for row in stored_groups(catalogue).drop_columns("centre").to_pylist()
         if (own := members.get(row["group"]))
     ]
@@ -119,7 +127,7 @@ def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | Non
     if name and not (len(name) <= _MAX_NAME and tidy(name).isprintable()):
         raise UsageError(f"a group's name is plain text of {_MAX_NAME} letters at most")
     changes = ({} if name is None else {"name": tidy(name)}) | ({} if hidden is None else {"hidden": hidden})
-    _save(work, [row | changes if row["group"] in ids else row for row in rows])
+    save_groups(work, [row | changes if row["group"] in ids else row for row in rows])
 
 
 def _strangers(catalogue: Catalogue, files: list[File]) -> np.ndarray:
@@ -173,6 +181,6 @@ def _space(features: Features) -> str:
     return features.weights if features.is_learned else features.patches
 
 
-def _save(work: Work, rows: list[dict[str, Any]]) -> None:
+def save_groups(work: Work, rows: list[dict[str, Any]]) -> None:
     data = tables.encoded(tables.table_of(rows, GROUPS), row_group=None)
     work.commit([work.outbox.put("groups", "parquet", data)], work.state.of_kind("groups"))

@@ -17,11 +17,12 @@ from flobject_scale.store.folder import File, Folder, Outbox
 
 BLOCK_ROWS = 2**17
 FRAME = np.dtype([("source_id", "S32"), ("time", "f8"), ("shot_start", "f8"), ("shot_end", "f8"), ("moving", "?")])
+STAND_IN = np.dtype([*FRAME.descr, ("first", "f8"), ("last", "f8")])  # with the times of the frames that it stands for
 _MAPPED_BYTES = 2**24  # a smaller file is read whole, and so is checked against the log
 
 
 class Block:
-    """`frames` are of the type `FRAME`, with NaN for a still's times. `arrays` are for an encoder that rescores."""
+    """`frames` are `FRAME`s or `STAND_IN`s, with NaN for a still's times. `arrays` are whatever a hit needs."""
 
     def __init__(self, frames: np.ndarray, vectors: np.ndarray, arrays: np.ndarray | None = None) -> None:
         self.frames, self.vectors, self.arrays = frames, vectors, arrays
@@ -42,7 +43,8 @@ class Block:
         except (OSError, pa.ArrowException):
             raise folder.damage(file, "damaged") from None
         rest = (each.values.to_numpy().reshape(-1, each.type.list_size) for each in matrices)
-        return cls(np.frombuffer(frames.buffers()[1] or b"", FRAME, len(frames)), *rest)
+        kind = FRAME if frames.type.byte_width == FRAME.itemsize else STAND_IN
+        return cls(np.frombuffer(frames.buffers()[1] or b"", kind, len(frames)), *rest)
 
     @classmethod
     def of_shard(cls, folder: Folder, shard: Shard, encoder: Encoder, source_ids: pa.Array | None = None) -> Self:
@@ -52,6 +54,11 @@ class Block:
         )
         kept = ~table["blank"].to_numpy() & (True if source_ids is None else tables.is_of(table, source_ids))
         frames = frames_in(table.append_column("source_id", tables.source_ids(table)))
+        if encoder.is_sparse:
+            [column] = tables.read(folder, shard.features[encoder.stored.recipe.key], [encoder.name]).columns
+            stand_ins = _stand_ins(frames[kept], column.is_valid().to_numpy()[kept])
+            vectors = column.filter(kept).combine_chunks().flatten().to_numpy().astype(np.float16)
+            return cls(stand_ins, vectors.reshape(len(stand_ins), encoder.width))
         groups = list(stored_arrays(folder, shard, encoder))
         vectors = np.concatenate([encoder.vectors(group) for group in groups], dtype=np.float16)
         return cls(frames, vectors, np.concatenate(groups) if encoder.rescores else None).take(kept)
@@ -81,7 +88,7 @@ class Block:
 
     def put(self, outbox: Outbox, place: str, span: tuple[int, int] | None, recipe: str = "") -> File:
         frames, *matrices = self._columns
-        columns = [pa.Array.from_buffers(pa.binary(FRAME.itemsize), len(frames), [None, pa.py_buffer(frames)])]
+        columns = [pa.Array.from_buffers(pa.binary(frames.itemsize), len(frames), [None, pa.py_buffer(frames)])]
         columns += [pa.FixedSizeListArray.from_arrays(each.ravel(), each.shape[1]) for each in matrices]
         batch, sink = pa.record_batch(columns, ["frame", "vector", "array"][: len(columns)]), pa.BufferOutputStream()
         with pa.ipc.new_file(sink, batch.schema) as writer:
@@ -103,6 +110,26 @@ def frames_in(table: pa.Table | Mapping[str, pa.Array]) -> np.ndarray:
     for name in FRAME.names or ():
         frames[name] = table[name].to_numpy(zero_copy_only=False)
     return frames
+
+
+def _stand_ins(frames: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
+    """Return the chosen frames, each standing for those of its shot that it is the nearest to in time."""
+    chosen, times = np.flatnonzero(is_chosen), frames["time"]
+    keys, rows = shot_keys(frames["source_id"], frames["shot_start"]), np.arange(len(frames))
+    sides = (np.searchsorted(chosen, rows) - np.array([[1], [0]])).clip(0, len(chosen) - 1)
+    gaps = np.where(keys[chosen[sides]] == keys, np.abs(chosen[sides] - rows), len(rows))
+    owners, stand_ins = sides[gaps.argmin(axis=0), rows], np.zeros(len(chosen), STAND_IN)
+    stand_ins[list(FRAME.names or ())] = frames[chosen]
+    stand_ins["first"] = times[np.searchsorted(owners, np.arange(len(chosen)))]
+    stand_ins["last"] = times[np.searchsorted(owners, np.arange(len(chosen)), "right") - 1]
+    return stand_ins
+
+
+def shot_keys(source_ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return bytes that are equal for the frames of one shot."""
+    keys = np.zeros(len(starts), [("source_id", "S32"), ("start", "f8")])
+    keys["source_id"], keys["start"] = source_ids, np.nan_to_num(starts)
+    return keys.view("S40")
 
 
 def as_ids(source_ids: Iterable[str]) -> np.ndarray:

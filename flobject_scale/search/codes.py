@@ -31,20 +31,29 @@ def sample_size(rows: int) -> int:
     return min(max(lists_for(rows) * _POINTS_A_LIST, 100_000), rows)
 
 
-def train(sample: np.ndarray, rows: int, kind: str, recall: float) -> Quantizer:
-    """Return the quantizer for a corpus of so many rows, with the fewest probes that reach the recall on a sample."""
+def train(sample: np.ndarray, rows: int, kind: str, recall: float, foreign: np.ndarray | None = None) -> Quantizer:
+    """Return the quantizer for a corpus of so many rows, with the fewest probes that reach the recall on a sample.
+
+    `foreign` are typical queries, if those are unlike the sample. A third of them are held out, for the trials.
+    """
     size, random = sample.shape[1], np.random.default_rng(0)
     lists = min(lists_for(rows), max(len(sample) // _POINTS_A_LIST, 1))
-    reduction = f"PCA{COMPACT_BYTES}," if kind == "compact" and size > COMPACT_BYTES else ""
-    index = faiss.index_factory(size, f"{reduction}IVF{lists},SQ8")
+    points = as_float32(sample[np.sort(random.permutation(len(sample))[: lists * _POINTS_A_LIST])])
+    width = min(size, COMPACT_BYTES) if kind == "compact" else size
+    reduction = f"PCA{width}," if width < size and foreign is None else ""
+    index = faiss.index_factory(size if foreign is None else width, f"{reduction}IVF{lists},SQ8")
     faiss.extract_index_ivf(index).cp.niter = _ITERATIONS
-    index.train(as_float32(sample[np.sort(random.permutation(len(sample))[: lists * _POINTS_A_LIST])]))
+    if foreign is not None:
+        index = faiss.IndexPreTransform(faiss.RemapDimensionsTransform(2 * width, width, False), index)
+        index.prepend_transform(_projections(points, np.delete(foreign, np.s_[::3], axis=0), width))
+    index.train(points)
     if reduction:  # only training needs the full basis, and every segment would load a copy of it
         faiss.downcast_VectorTransform(index.chain.at(0)).PCAMat.clear()
     data = faiss.serialize_index(index).tobytes()
     _add(index, sample, np.arange(len(sample)))
     # A stored vector lies among its own neighbours, and would pass with one probe. A picture from elsewhere does not.
-    trials = sample[random.integers(len(sample), size=(_TRIALS, 2))].astype(np.float32).mean(axis=1)
+    blends = sample[random.integers(len(sample), size=(_TRIALS, 2))].astype(np.float32).mean(axis=1)
+    trials = blends if foreign is None else np.ascontiguousarray(foreign[::3], np.float32)
     return Quantizer(data, {"type": kind, "lists": lists, **_tuned(index, sample, trials, recall)})
 
 
@@ -71,13 +80,11 @@ class Segments:
     def __init__(self, folder: Folder, files: Sequence[File]) -> None:
         self._indexes = [open_index(folder, file) for file in files]
         self._inverted = [faiss.extract_index_ivf(index) for index in self._indexes]
-        first = self._indexes[0]
-        self._reduction = first.chain.at(0) if isinstance(first, faiss.IndexPreTransform) else None
         self._lists, self._probes = int(files[0].notes["lists"] or 0), int(files[0].notes["probes"] or 0)
 
     def nearest(self, query: np.ndarray, count: int, widening: float = 1) -> np.ndarray:
         """Return the ids of the nearest codes, in so many times the usual number of lists."""
-        point = self._reduction.apply(query[None]) if self._reduction else query[None]
+        point = _reduced(self._indexes[0], query[None])
         probes = min(round(self._probes * widening), self._lists)
         near, lists = self._inverted[0].quantizer.search(point, probes)
         distances = np.empty((len(self._inverted), count), np.float32)
@@ -102,6 +109,31 @@ def as_float32(vectors: np.ndarray) -> np.ndarray:
     return faiss.ScalarQuantizer(halves.shape[1], faiss.ScalarQuantizer.QT_fp16).decode(halves.view(np.uint8))
 
 
+def _projections(points: np.ndarray, queries: np.ndarray, width: int) -> faiss.LinearTransform:
+    """Return a map to two short vectors, one for a stored point and one for a query, that keep their product best.
+
+    It is PCA under the metric of the queries' second moments (Tepper et al., 2024). A query comes out hundreds
+    of times as long as a point, so the nearest point is the one of the largest product, and the codes stay Euclidean.
+    """
+    size = points.shape[1]
+    variances, axes = np.linalg.eigh(queries.T @ queries / len(queries) + np.eye(size) / size)
+    root, inverse_root = (axes * variances**power @ axes.T for power in (0.5, -0.5))
+    basis = np.linalg.eigh(root @ np.cov(points.T) @ root)[1][:, -width:].T
+    of_points, transform = basis @ root, faiss.LinearTransform(size, 2 * width, True)
+    matrix, shift = np.vstack([of_points, basis @ inverse_root]), np.r_[-of_points @ points.mean(axis=0), [0] * width]
+    faiss.copy_array_to_vector(matrix.astype(np.float32).ravel(), transform.A)
+    faiss.copy_array_to_vector(shift.astype(np.float32), transform.b)
+    transform.is_trained = True
+    return transform
+
+
+def _reduced(index: faiss.Index, queries: np.ndarray) -> np.ndarray:
+    """Return queries as the index's inverted lists take them."""
+    if not isinstance(index, faiss.IndexPreTransform):
+        return queries
+    return np.ascontiguousarray(index.chain.at(0).apply(queries)[:, -index.index.d :])
+
+
 def _loaded(data: bytes) -> faiss.Index:
     return faiss.deserialize_index(np.frombuffer(data, np.uint8))
 
@@ -113,7 +145,8 @@ def _add(index: faiss.Index, vectors: np.ndarray, ids: np.ndarray) -> None:
 
 def _tuned(index: faiss.Index, sample: np.ndarray, trials: np.ndarray, recall: float) -> Notes:
     """Return the fewest candidates, and then the fewest lists, that find this share of the exact nearest neighbours."""
-    lists, exact = faiss.extract_index_ivf(index).nlist, faiss.ResultHeap(len(trials), _DEPTH)
+    inverted, points = faiss.extract_index_ivf(index), _reduced(index, trials)
+    lists, exact = inverted.nlist, faiss.ResultHeap(len(trials), _DEPTH)
     for start in range(0, len(sample), _CHUNK):
         squares, rows = faiss.knn(trials, as_float32(sample[start : start + _CHUNK]), _DEPTH)
         exact.add_result(squares, rows + start)
@@ -121,7 +154,7 @@ def _tuned(index: faiss.Index, sample: np.ndarray, trials: np.ndarray, recall: f
     limits = exact.D[:, -1:] * 1.0001  # by distance, as a corpus may hold the same picture many times
 
     def found(probes: int, rescored: int) -> float:
-        rows = index.search(trials, rescored, params=faiss.SearchParametersIVF(nprobe=probes))[1]
+        rows = inverted.search(points, rescored, params=faiss.SearchParametersIVF(nprobe=probes))[1]
         squares = [
             np.square(as_float32(sample[own]) - trial).sum(axis=1) for own, trial in zip(rows, trials, strict=True)
         ]

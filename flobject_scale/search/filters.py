@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.arguments import Filters, ShotLimits, listed
-from flobject_scale.search.blocks import as_ids
+from flobject_scale.search.blocks import STAND_IN, as_ids, shot_keys
 from flobject_scale.shots.choosing import check_filters, chosen_shots, parts_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import Repeats
@@ -61,10 +61,11 @@ class FrameFilter:
             passes &= ~_is_in(ids, as_ids(self.without))
         if self.moving:
             passes &= frames["moving"]
+        first, last = ("first", "last") if frames.dtype == STAND_IN else ("time", "time")
         if self.start is not None:
-            passes &= frames["time"] >= self.start
+            passes &= frames[last] >= self.start
         if self.end is not None:
-            passes &= frames["time"] <= self.end
+            passes &= frames[first] <= self.end
         if self.repeats is not None:
             passes[passes] = ~self.repeats.has(ids[passes], frames["time"][passes])
         if self.shots is not None:
@@ -79,13 +80,6 @@ class FrameFilter:
     def _shot_keys(self) -> np.ndarray:
         assert self.shots is not None
         return np.sort(shot_keys(*(self.shots[name].to_numpy() for name in ("source_id", "shot_start"))))
-
-
-def shot_keys(source_ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Return bytes that are equal for the frames of one shot."""
-    keys = np.zeros(len(starts), [("source_id", "S32"), ("start", "f8")])
-    keys["source_id"], keys["start"] = source_ids, np.nan_to_num(starts)
-    return keys.view("S40")
 
 
 def _is_given(value: object) -> bool:

@@ -11,7 +11,7 @@ from flobject_scale.search.segments import Coder
 from flobject_scale.store import mirror
 from flobject_scale.store.entries import Shard, Source, serials_of
 from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.index_files import IndexFiles
+from flobject_scale.store.index_files import IndexFiles, span_of
 
 _Edit = Callable[[Block, Sequence[str]], Block]  # of the frames of the sources with these ids
 
@@ -21,7 +21,7 @@ def update_indexes(work: Work) -> None:
     """Bring each index up to date. Where its recipe has changed, a new one takes over once it is whole."""
     for by in work.indexes:
         if (encoder := index_encoder(work, by)) and _add_blocks(work, encoder):
-            Coder(work, encoder.recipe.key).update()
+            Coder(work, encoder.recipe.key, encoder.foreign_queries).update()
             of_format1 = work.state.of_kind(f"index/{by}")
             if of_format1 or work.state.indexes.get(by) != encoder.recipe.key:
                 work.commit(drop=of_format1, indexes=work.state.indexes | {by: encoder.recipe.key})
@@ -55,7 +55,8 @@ def forget_motion(work: Work, sources: Sequence[Source]) -> None:
 def drop_spans(work: Work, keys: Iterable[str], start: int, stop: int) -> None:
     """Drop the blocks that have any of these serials, and their codes, so that they are built again."""
     for files in (IndexFiles.of(work.state, key) for key in keys):
-        work.commit(drop=[file for file in (*files.blocks, *files.segments) if file.overlaps(start, stop)])
+        if stale := [file for file in (*files.blocks, *files.segments) if file.overlaps(start, stop)]:
+            work.commit(drop=stale)
 
 
 def _lacking(work: Work, key: str, since: int = 0) -> list[list[Shard]]:
@@ -70,14 +71,14 @@ def _add_blocks(work: Work, encoder: Encoder, since: int = 0) -> bool:
     if any(stored not in shard.features for gap in gaps for shard in gap):
         return False
     if runs := [run for gap in gaps for run in runs_of(gap, lambda shard: shard.usable, BLOCK_ROWS)]:
-        frames = sum(shard.usable for run in runs for shard in run)
-        with work.progress.task(f"index by {encoder.name}", frames, "frames") as advance:
+        frames = {run[0].first: sum(shard.usable for shard in run) for run in runs}
+        with work.progress.task(f"index by {encoder.name}", sum(frames.values()), "frames") as advance:
             for block in work.pool.map(partial(_build, work.outbox, files.place, encoder), runs):
                 # A store's first index answers as it grows. A later one waits until it is whole.
                 is_first = not any(work.state.indexes.values())
                 indexes = work.state.indexes | {encoder.name: key} if is_first else None
                 work.commit([block], recipes=work.state.recipes | {key: encoder.recipe}, indexes=indexes)
-                advance(block.counts["frames"])
+                advance(frames[span_of(block)[0]])
     return bool(runs or files.blocks)
 
 

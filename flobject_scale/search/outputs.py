@@ -1,7 +1,7 @@
 """Hits and alignments as files."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,15 +14,19 @@ if TYPE_CHECKING:
     from flobject_scale.search.searcher import Hit
     from flobject_scale.vision.siftflow.align import Alignment
 
+_BOX = ["x", "y", "width", "height"]
+
 
 def save_hits(folder: Folder, name: str, answers: Iterable[tuple[str, list["Hit"]]]) -> int:
     """Write each query's hits as rows of one CSV file, and return how many there are."""
     from flobject_scale.search.searcher import Hit  # it loads FAISS, which `align` can do without
 
-    rows = [
-        {"query": query, "rank": rank, **asdict(hit)} for query, hits in answers for rank, hit in enumerate(hits, 1)
-    ]
-    folder.write(name, encode_csv(rows, ["query", "rank", *(field.name for field in fields(Hit))]))
+    columns, rows = ["query", "rank", *(field.name for field in fields(Hit))], []
+    for query, hits in answers:
+        for rank, hit in enumerate(hits, 1):
+            box = dict(zip(_BOX, getattr(hit, "box", ()), strict=False))
+            rows.append({"query": query, "rank": rank} | {key: getattr(hit, key) for key in columns[2:]} | box)
+    folder.write(name, encode_csv(rows, columns + _BOX * any(_BOX[0] in row for row in rows)))
     return len(rows)
 
 

@@ -12,12 +12,15 @@ import numpy as np
 
 from flobject_scale.encoders.base import Encoder, encoder_kind, serving_encoder
 from flobject_scale.encoders.batches import Batch
+from flobject_scale.encoders.text import Text
+from flobject_scale.encoders.text_index import text_cost
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Query, blank_query, read_picture, ways_to_see
 from flobject_scale.names import SCENE_KINDS, SHORTLIST
 from flobject_scale.progress import Progress
-from flobject_scale.search.filters import FrameFilter, shot_keys
+from flobject_scale.search.blocks import STAND_IN, shot_keys
+from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.format1_index import Format1Index
 from flobject_scale.search.index import BlockIndex, Found, Index
 from flobject_scale.settings import Choices, Settings
@@ -25,8 +28,8 @@ from flobject_scale.store import format1, log, mirror
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id, source_id_of
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.index_files import IndexFiles, indexed_frames
-from flobject_scale.store.log import State
+from flobject_scale.store.index_files import IndexFiles, indexed_frames, unindexed_frames
+from flobject_scale.store.log import Recipe, State
 from flobject_scale.vision.registration import Plate, register
 
 ANY_FRAME = FrameFilter()
@@ -81,6 +84,7 @@ class Searcher:
         self.settings, self._progress = Settings.in_force(self.state.settings, choices), progress
         self._earlier: dict[str, tuple[Encoder, Index]] = earlier._earlier | earlier._indexes if earlier else {}
         self._indexes: dict[str, tuple[Encoder, Index]] = {}
+        self._others: dict[str, Index] = {}
         self._opening = threading.Lock()
         mirror.drop_unlisted(self.folder, self.state.of_kind("index"))
 
@@ -128,16 +132,22 @@ class Searcher:
         allowed: FrameFilter,
         grouping: Grouping = by_shot,
     ) -> list[Hit]:
+        [array] = encoder.encode(Batch([picture]))
+        [vector], count = encoder.vectors([array.ravel()]), max(k, _RESCORED) if encoder.rescores and k > 0 else k
+        distances, frames, arrays = self.nearest_shots(index, vector, count, allowed, grouping)
+        scores = (1 / (1 + distances)).tolist() if arrays is None else encoder.similarity(array, list(arrays))
+        return best_first(self.hits(frames, scores, allowed))[:k]
+
+    def nearest_shots(
+        self, index: Index, vector: np.ndarray, k: int, allowed: FrameFilter, grouping: Grouping = by_shot
+    ) -> Found:
+        """Return the nearest row of each of the `k` nearest shots."""
         if k < 1:
             raise UsageError("k is the number of hits, 1 or more")
-        [array] = encoder.encode(Batch([picture]))
-        [vector], count = encoder.vectors([array.ravel()]), max(k, _RESCORED) if encoder.rescores else k
-        for found in index.widening(vector.astype(np.float32), count * _FRAMES_A_SHOT, allowed):
-            if len(best := _first_of_each(found, grouping(self.catalogue, found.frames))[:count]) == count:
+        for found in index.widening(vector.astype(np.float32), k * _FRAMES_A_SHOT, allowed):
+            if len(best := _first_of_each(found, grouping(self.catalogue, found.frames))[:k]) == k:
                 break
-        if found.arrays is None:
-            return self._hits(found.frames[best], (1 / (1 + found.distances[best])).tolist())
-        return self._hits(found.frames[best], encoder.similarity(array, list(found.arrays[best])))[:k]
+        return found.take(best)
 
     def reranked(self, picture: np.ndarray, shortlist: list[Hit], *, aligned: bool = True) -> list[Hit]:
         """Return the hits scored and ordered by how well SIFT Flow aligns them with the picture."""
@@ -145,7 +155,7 @@ class Searcher:
 
         matcher, rows = Matcher(picture, aligned=aligned), self.frames(shortlist, ["image"])
         scores = on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
-        return _best_first(replace(hit, score=round(score, 6)) for hit, score in zip(shortlist, scores, strict=True))
+        return best_first(replace(hit, score=round(score, 6)) for hit, score in zip(shortlist, scores, strict=True))
 
     def _verified(self, query: Plate, hits: list[Hit]) -> list[Hit]:
         """Mark the hits that geometry shows to be the same picture. Those come first, so it stops at a few others."""
@@ -170,12 +180,22 @@ class Searcher:
                 self._earlier.pop(by, None)
             return self._indexes[by]
 
+    def index_of(self, recipe: Recipe) -> Index | None:
+        """Return the index that is kept under a recipe of no encoder, if it has any rows."""
+        with self._opening:
+            if recipe.key not in self._others and (files := IndexFiles.of(self.state, recipe.key)).frames:
+                index = BlockIndex(self.folder, files)
+                mirror.check_room(self.folder, index.files)
+                self._others[recipe.key] = index
+            return self._others.get(recipe.key)
+
     def _open(self, by: str) -> tuple[Encoder, Index]:
         encoder, frames = serving_encoder(self.folder, self.state, self.settings, by), indexed_frames(self.state, by)
         if not (encoder and frames):
             command = index_command(self.catalogue, self.settings, by)
-            raise FlobjectError(f"this store has no index by {by}; build it with `{command}`")
-        if (lacking := self.catalogue.total("usable") - frames) > 0:
+            cost = f", which encodes {text_cost(self.catalogue)}" if by == Text.name else ""
+            raise FlobjectError(f"this store has no index by {by}; build it with `{command}`{cost}")
+        if (lacking := unindexed_frames(self.catalogue, by)) > 0:
             self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
         files, earlier = IndexFiles.of(self.state, encoder.recipe.key), self._earlier.get(by, (None, None))[1]
         shards = format1.index_files(self.state, by)
@@ -184,13 +204,27 @@ class Searcher:
             self._progress.note(f"copying up to {size / 1e6:,.0f} MB of the index to this machine, once")
         return encoder, index
 
-    def _hits(self, frames: np.ndarray, scores: Sequence[float]) -> list[Hit]:
+    def hits(self, frames: np.ndarray, scores: Sequence[float], allowed: FrameFilter = ANY_FRAME) -> list[Hit]:
+        """Return an index's rows as hits, in their order."""
         ids, hits = frames["source_id"].astype(str).tolist(), []
         names, approximate = self.catalogue.current_names(ids), self.catalogue.with_key_frames_only(ids)
         for key, times, score in zip(ids, frames[["time", "shot_start", "shot_end"]].tolist(), scores, strict=True):
             time, start, end = (None, None, None) if math.isnan(times[0]) else times
             hits.append(Hit(frame_id(key, time), names[key], time, start, end, round(score, 6), key in approximate))
-        return _best_first(hits)
+        if frames.dtype == STAND_IN:
+            spans = frames[["first", "last"]].tolist()
+            return [each for hit, span in zip(hits, spans, strict=True) for each in self._within(hit, span, allowed)]
+        return hits
+
+    def _within(self, hit: Hit, span: Sequence[float], allowed: FrameFilter) -> list[Hit]:
+        """Return a stand-in's hit or, if a filter's times leave it out, the nearest frame that it stands for."""
+        start, end = max(span[0], allowed.start or 0), min(span[1], math.inf if allowed.end is None else allowed.end)
+        if hit.time is None or start <= hit.time <= end:
+            return [hit]
+        [source] = self.catalogue.sources.get_many([hit.source_id]).values()
+        rows = [row for row in self.catalogue.frames_between(source, start, end, ["time", "blank"]) if not row["blank"]]
+        nearest = rows[:1] if hit.time < start else rows[-1:]
+        return [replace(hit, frame_id=row["frame_id"], time=row["time"]) for row in nearest]
 
 
 @lru_cache(maxsize=1)
@@ -219,5 +253,5 @@ def _first_of_each(found: Found, keys: np.ndarray) -> np.ndarray:
     return order[np.sort(np.unique(keys[order], return_index=True)[1])]
 
 
-def _best_first(hits: Iterable[Hit]) -> list[Hit]:
+def best_first(hits: Iterable[Hit]) -> list[Hit]:
     return sorted(hits, key=lambda hit: (-hit.score, hit.source, hit.time or 0))

@@ -29,6 +29,7 @@ _MOST_TOMBSTONES = 0.25  # of a segment
 class Coder:
     work: Work
     key: str  # of the index's recipe
+    foreign_queries: Callable[[], np.ndarray | None] = lambda: None
 
     @property
     def files(self) -> IndexFiles:
@@ -73,7 +74,7 @@ class Coder:
             return old
         work.progress.note(f"index: learning a quantizer for {files.frames:,} frames")
         with work.pool.reserving(_TRAINING_BYTES if files.frames > _CODED_A_TASK else 0):
-            [new] = work.pool.map(partial(_train, work.outbox, settings), [files])
+            [new] = work.pool.map(partial(_train, work.outbox, settings, self.foreign_queries()), [files])
         work.commit([new], [old] if old else [])
         return new
 
@@ -146,7 +147,7 @@ def _joined(outbox: Outbox, place: str, files: list[File]) -> tuple[list[File], 
     return files, Block.joined(block.take(block.is_live) for block in blocks).put(outbox, place, span_of(*files))
 
 
-def _train(outbox: Outbox, settings: Index, files: IndexFiles) -> File:
+def _train(outbox: Outbox, settings: Index, foreign: np.ndarray | None, files: IndexFiles) -> File:
     from flobject_scale.search import codes
 
     chosen = [block for block in files.blocks if block.counts["frames"]]
@@ -155,7 +156,7 @@ def _train(outbox: Outbox, settings: Index, files: IndexFiles) -> File:
     for block in (Block.read(outbox.folder, file) for file in chosen):
         live = np.flatnonzero(block.is_live)
         parts.append(block.vectors[np.sort(random.permutation(live)[: int(np.ceil(share * len(live)))])])
-    data, notes = codes.train(np.concatenate(parts), files.frames, settings.kind, settings.recall)
+    data, notes = codes.train(np.concatenate(parts), files.frames, settings.kind, settings.recall, foreign)
     return outbox.put(
         files.place, "faiss", data, recipe=_recipe(settings), counts={"frames": files.frames}, notes=notes
     )

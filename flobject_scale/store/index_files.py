@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple, Self, cast
 
 from flobject_scale.store import format1
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File
 from flobject_scale.store.log import State
 
@@ -66,6 +67,16 @@ def indexed_frames(state: State, by: str) -> int:
     if not (key := state.indexes.get(by)):
         return 0
     return sum(rows.counts["frames"] for rows, _ in format1.index_files(state, by)) or IndexFiles.of(state, key).frames
+
+
+def unindexed_frames(catalogue: Catalogue, by: str) -> int:
+    """Return how many usable frames are in shards that an index has yet to take in."""
+    state, indexed = catalogue.state, indexed_frames(catalogue.state, by)
+    lacking = catalogue.total("usable") - indexed
+    if not (indexed and lacking) or format1.index_files(state, by):
+        return lacking
+    gaps = IndexFiles.of(state, state.indexes[by]).gaps(0, state.serial or 0)  # a sparse index has fewer rows anyway
+    return sum(shard.usable for gap in gaps for shard in catalogue.shards_in(*gap))
 
 
 def bytes_a_frame(frames: int, dimensions: int, kind: str) -> tuple[int, int]:

@@ -53,7 +53,7 @@ class Recipe(BaseModel, frozen=True):
 
     @cached_property
     def key(self) -> str:
-        fixed = {name: value for name, value in self.settings.items() if name != MOVABLE}
+        fixed = {name: value for name, value in self.settings.items() if name not in MOVABLE}
         text = json.dumps([self.version, fixed, [file.sha256 for file in self.files]], sort_keys=True)
         return f"{self.encoder}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
 

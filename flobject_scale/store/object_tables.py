@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -34,6 +35,7 @@ GROUPS = pa.schema(
         ("hidden", pa.bool_()),
         ("space", pa.string()),
         ("centre", pa.list_(pa.float32())),
+        ("guess", pa.string()),  # a model's name for it: null until it has looked, and empty if none fits
     ]
 )
 
@@ -58,6 +60,14 @@ def objects_in(
         yield table.filter(pc.field("score") >= least_score)
 
 
+def object_ids(objects: pa.Table) -> pa.Array:
+    """Return each row's frame id with its number there, from 1. A frame's rows are together, and best first."""
+    frames = objects["frame_id"].combine_chunks()
+    codes = frames.dictionary_encode().indices.to_numpy()
+    numbers = np.arange(len(codes)) - np.searchsorted(codes, codes) + 1
+    return pc.binary_join_element_wise(frames, pa.array(numbers).cast(pa.string()), "-")
+
+
 @lru_cache(maxsize=2)
 def _groups(folder: Folder, file: File) -> pa.Table:
-    return tables.read(folder, file)
+    return pa.concat_tables([GROUPS.empty_table(), tables.read(folder, file)], promote_options="permissive")

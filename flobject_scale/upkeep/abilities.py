@@ -23,6 +23,8 @@ def enabling_commands(searcher: Searcher) -> dict[str, str]:
     found |= {
         "analyze": None if state.newest(f"models/{DEFAULT_MODEL}") else no_motion or command("train"),
         "motion": no_motion or found[searcher.default_by],
+        "box": found["learned"],
+        "groups": command("discover", unless=state.newest("groups")),
         "parse": untrained,
         "detect": untrained
         or command("import-labels MORE --images DIR", unless=detector and detector.counts["classes"]),

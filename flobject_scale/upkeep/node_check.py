@@ -6,7 +6,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from flobject_scale.cluster.worker import UnusableGpuError, holds_gpu
-from flobject_scale.encoders.weights import find_weights
+from flobject_scale.encoders.weights import SIGLIP, find_weights
 from flobject_scale.errors import FlobjectError
 from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.settings import Settings
@@ -28,7 +28,7 @@ class Probe(NamedTuple):
 
 
 def versions(settings: Settings) -> dict[str, str]:
-    names = (*_LIBRARIES, "openvino") if settings.features.weights else _LIBRARIES
+    names = (*_LIBRARIES, "openvino") if settings.features.weights or settings.features.text_weights else _LIBRARIES
     installed = {
         each.name.lower().replace("_", "-"): each.version.partition("+")[0]
         for each in reversed([*metadata.distributions()])
@@ -41,8 +41,10 @@ def check_node(probe: Probe) -> None:
         _check_libraries(versions(probe.settings), probe.versions)
         _check_store(probe.outbox)
         _check_sources(probe.sources, probe.settings)
-        if probe.settings.features.weights:
-            find_weights(probe.settings.features.model, probe.settings.features.weights)
+        if (features := probe.settings.features).weights:
+            find_weights(features.model, features.weights)
+        if features.text_weights:
+            find_weights(features.text_model, features.text_weights, SIGLIP)
     except FlobjectError as error:
         raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
     if holds_gpu():

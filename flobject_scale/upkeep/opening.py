@@ -13,7 +13,8 @@ from flobject_scale.cluster.thrifty import ThriftyPool
 from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.base import ENCODERS, encoder_kind
 from flobject_scale.encoders.builtin import Learned
-from flobject_scale.encoders.weights import find_weights
+from flobject_scale.encoders.text import Text
+from flobject_scale.encoders.weights import SIGLIP, find_weights
 from flobject_scale.errors import NoWeightsError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
@@ -58,6 +59,9 @@ def working(
         settings = Settings.of({**format1.settings_of(writer.state), **choices})
         indexes = {settings.features.scene_kind, *writer.state.indexes, *new_indexes} - {dropped_index}
         settings = _with_weights(settings, writer.state, choices, may_change, Learned.name in indexes, adds_frames=new)
+        settings = _with_text_weights(
+            settings, choices, Text.name in indexes, Text.name in new_indexes, adds_frames=new
+        )
         writer.upgrade()
 
         def probe() -> Callable[[], None]:
@@ -116,11 +120,11 @@ def _with_weights(
     settings: Settings, state: State, choices: Choices, may_change: str, is_used: bool, *, adds_frames: bool
 ) -> Settings:
     """Return the settings with learned features pinned to the weights that they are first made with."""
-    features, is_named = settings.features, MOVABLE in choices
+    features, is_named = settings.features, "features.model" in choices
     has_vectors = any(recipe.encoder == Learned.name for recipe in state.recipes.values())
     is_unbound = not (has_vectors or state.newest("vocabulary") or state.newest("tokens")) or not features.weights
     if not is_used:
-        if is_named and features.model not in (Features().model, state.settings.get(MOVABLE)):
+        if is_named and features.model not in (Features().model, state.settings.get("features.model")):
             raise UsageError("features.model is for learned features; add --features learned")
         pinned = {"weights": ""}
     elif is_named or is_unbound or adds_frames:
@@ -136,11 +140,24 @@ def _with_weights(
     return settings.model_copy(update={"features": features.model_copy(update=pinned)})
 
 
+def _with_text_weights(
+    settings: Settings, choices: Choices, is_used: bool, may_change: bool, *, adds_frames: bool
+) -> Settings:
+    """Return the settings with the text model pinned likewise. Only a call that asks for its index may change it."""
+    features, is_named = settings.features, "features.text_model" in choices
+    pinned = {} if is_used else {"text_weights": ""}
+    if is_used and (is_named or adds_frames or not features.text_weights):
+        is_free = is_named and may_change and "features.text_weights" not in choices
+        found = find_weights(features.text_model, "" if is_free else features.text_weights, SIGLIP)
+        pinned = {"text_model": found.model, "text_weights": found.digest}
+    return settings.model_copy(update={"features": features.model_copy(update=pinned)})
+
+
 def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -> None:
     state, own = catalogue.state, Settings.of(catalogue.state.settings)
     remembered = state.settings | {"train.max_pairs": own.train.most_pairs(own.features.set)}
     for name, value in choices.items():
-        section = "" if name in ("features.set", "features.scene_patches", MOVABLE) else name.partition(".")[0]
+        section = "" if name in ("features.set", "features.scene_patches", *MOVABLE) else name.partition(".")[0]
         if (
             section in _BINDINGS
             and section != may_change

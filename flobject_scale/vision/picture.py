@@ -35,6 +35,16 @@ class Box(NamedTuple):
         across, down = self.right - self.left, self.bottom - self.top
         return Box(*np.add((self.left, self.top) * 2, np.multiply(part, (across, down) * 2)).tolist())
 
+    def relative(self, part: "Box") -> "Box":
+        """Return a part of the whole as a part of this box."""
+        across, down = self.right - self.left, self.bottom - self.top
+        return Box(*np.divide(np.subtract(part, (self.left, self.top) * 2), (across, down) * 2).tolist())
+
+    def pixels(self, width: float, height: float) -> tuple[float, float, float, float]:
+        """Return its x, y, width and height in a picture of that size."""
+        left, top, right, bottom = np.multiply(self, (width, height) * 2).tolist()
+        return round(left, 1), round(top, 1), round(right - left, 1), round(bottom - top, 1)
+
     def of(self, picture: np.ndarray) -> np.ndarray:
         return picture[self.slices(picture.shape)]
 

@@ -1,6 +1,5 @@
 """The JSON of the API. Its docstrings become the OpenAPI page."""
 
-from dataclasses import asdict
 from typing import Literal, Self
 
 import numpy as np
@@ -56,10 +55,14 @@ class Hit(Answer):
     """Whether it shows the query's very view, and not only a similar one."""
     thumbnail: str
     """The address of the stored picture."""
+    box: list[float] | None = None
+    """For an object: its x, y, width and height in the source's pixels."""
+    stored_box: list[float] | None = None
+    """And in the stored picture's."""
 
     @classmethod
     def of(cls, hit: searcher.Hit) -> Self:
-        return cls(**asdict(hit), thumbnail=f"/api/frames/{hit.frame_id}/image")
+        return cls(**vars(hit), thumbnail=f"/api/frames/{hit.frame_id}/image")
 
 
 class Match(Answer):

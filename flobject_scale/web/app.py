@@ -20,7 +20,7 @@ from fastapi_offline import FastAPIOffline
 from flobject_scale import errors
 from flobject_scale.api import Store
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.web import answers, corpus, playback, questions
+from flobject_scale.web import answers, corpus, playback, questions, searching
 from flobject_scale.web.guard import Guard, cookie_of, is_allowed
 from flobject_scale.web.lanes import CancelOnDisconnect
 from flobject_scale.web.service import Served, Service
@@ -77,7 +77,7 @@ def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> Fas
         [Depends(HTTPBearer(auto_error=False))] if token else []
     )  # for the OpenAPI page; the guard does the checking
     asking = (questions.routes("POST", questions.uploaded), questions.routes("GET", questions.stored))
-    for router in (*asking, questions.matching, corpus.router, playback.router, _access):
+    for router in (searching.router, *asking, questions.matching, corpus.router, playback.router, _access):
         app.include_router(
             router, prefix="/api", responses=_PROBLEMS, dependencies=[Depends(_no_unknown_parameters), *bearer]
         )
@@ -120,6 +120,7 @@ def _warm_up(store: Store) -> None:
     picture = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
     for ask in (
         lambda: store.search(picture, 1, rerank=True, shortlist=1),
+        lambda: store.search(text="a picture", k=1),
         lambda: store.analyze(picture),
         lambda: store.detect(picture),
     ):

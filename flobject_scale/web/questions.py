@@ -7,10 +7,9 @@ import numpy as np
 from fastapi import APIRouter, Depends, File, Query, UploadFile
 
 from flobject_scale.media import drawing
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, SHORTLIST, Context, Flag
+from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, Context
 from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.search.alignment import align_pictures
-from flobject_scale.search.browse import source_by_id
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.web import answers
 from flobject_scale.web.answers import Box, Hit, as_flo, as_jpeg, as_png
@@ -20,10 +19,8 @@ _ALIGNED_SIDE = 384
 
 FrameId = Annotated[str, Query(max_length=64, description="A stored frame's id, or an upload's.")]
 By = Annotated[str | None, Query(max_length=64, description="An encoder; by default, the store's scene descriptor.")]
-Names = Annotated[list[str], Query(default_factory=list, max_length=20)]
-Seconds = Annotated[float | None, Query(ge=0, allow_inf_nan=False, description="Seconds into each video.")]
-Limit = Annotated[float | None, Query(ge=0, allow_inf_nan=False, description="Of each hit's whole shot.")]
-Flags = Annotated[list[Flag], Query(default_factory=list, max_length=3, description="Of each hit's whole shot.")]
+Labels = Annotated[list[str], Query(default_factory=list, max_length=20, description="Only these classes.")]
+SourceIds = Annotated[list[str], Query(default_factory=list, max_length=20, description="Only in these sources.")]
 Share = Annotated[float, Query(ge=0, le=1)]
 
 
@@ -42,70 +39,22 @@ matching = APIRouter(tags=["questions by POST"])
 
 @matching.post("/match")
 async def match(
-    service: Served, source_id: Names, file: Annotated[UploadFile, File(description="A clip or a picture.")]
+    service: Served, source_id: SourceIds, file: Annotated[UploadFile, File(description="A clip or a picture.")]
 ) -> answers.Matches:
     """Where in the corpus a clip or a picture is from, if anywhere."""
 
     def work() -> answers.Matches:
-        sources = service.browse(lambda catalogue: [source_by_id(catalogue, each).source for each in source_id])
         return answers.Matches(
             matches=[answers.Match(**vars(each)) for each in service.store.match(data, sources=sources)]
         )
 
+    sources = await service.names_of(source_id)
     data = await service.quick.run(lambda: service.checked_clip(file.file.read()))
     return await service.heavy.run(work)
 
 
 def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
     router, given = APIRouter(tags=[f"questions by {method}"]), Depends(source)
-
-    @router.api_route("/search", methods=[method])
-    async def search(
-        service: Served,
-        label: Names,
-        source_id: Names,
-        flag: Flags,
-        no_flag: Flags,
-        k: Annotated[int, Query(ge=1, le=100)] = 10,
-        by: By = None,
-        rerank: Annotated[bool, Query(description="Order the shortlist by SIFT Flow. This is heavy.")] = False,
-        shortlist: Annotated[int, Query(ge=1, le=100)] = SHORTLIST,
-        start: Seconds = None,
-        end: Seconds = None,
-        min_duration: Limit = None,
-        max_duration: Limit = None,
-        min_motion: Limit = None,
-        max_motion: Limit = None,
-        min_score: Share = 0,
-        no_repeats: Annotated[bool, Query(description="Leave out the copies that `duplicates` found.")] = False,
-        picture: Picture = given,
-    ) -> answers.Hits:
-        """Similar scenes: one hit a shot, best first."""
-
-        def work() -> answers.Hits:
-            sources = service.browse(lambda catalogue: [source_by_id(catalogue, each).source for each in source_id])
-            hits = service.store.search(
-                picture.data,
-                k,
-                by=by,
-                rerank=rerank,
-                shortlist=shortlist,
-                labels=label,
-                sources=sources,
-                start=start,
-                end=end,
-                min_duration=min_duration,
-                max_duration=max_duration,
-                min_motion=min_motion,
-                max_motion=max_motion,
-                min_score=min_score,
-                without_repeats=no_repeats,
-                flags=flag,
-                without_flags=no_flag,
-            )
-            return answers.Hits(hits=list(map(Hit.of, hits)))
-
-        return await (service.in_turn(picture, work) if rerank else service.lane_for(picture).run(work))
 
     @router.api_route("/analyze", methods=[method])
     async def analyze(
@@ -192,7 +141,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
     @router.api_route("/detect", methods=[method])
     async def detect(
         service: Served,
-        label: Names,
+        label: Labels,
         context: Context = DEFAULT_CONTEXT,
         min_score: Share = 0.0,
         picture: Picture = given,

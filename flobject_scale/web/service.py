@@ -17,7 +17,7 @@ from flobject_scale.api import Store, open_store
 from flobject_scale.errors import NotFoundError
 from flobject_scale.media.decoder import Decoder, Readable
 from flobject_scale.media.images import decode_image, header_of, upright_size
-from flobject_scale.search.browse import stored_image
+from flobject_scale.search.browse import source_by_id, stored_image
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.vision.picture import scaled
@@ -84,6 +84,11 @@ class Service:
 
     async def look_up(self, read: Callable[[Catalogue], Result]) -> Result:
         return await self.quick.run(lambda: self.browse(read))
+
+    async def names_of(self, source_ids: list[str]) -> list[str]:
+        if not source_ids:
+            return []
+        return await self.look_up(lambda catalogue: [source_by_id(catalogue, each).source for each in source_ids])
 
     def browse(self, read: Callable[[Catalogue], Result]) -> Result:
         return self.store.reader.consistently(read)

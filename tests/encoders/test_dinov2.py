@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from flobject_scale.encoders import dinov2, on_cpu
+from flobject_scale.encoders import dinov2, runtimes
 from flobject_scale.encoders.dinov2 import Dinov2
 from flobject_scale.encoders.on_cpu import CpuRuntime
 from flobject_scale.encoders.on_gpu import GpuRuntime
@@ -83,8 +83,8 @@ def test_pictures_keep_their_shapes_and_their_order_in_a_batch(tmp_path, runtime
 
 @pytest.mark.parametrize(("units", "expected"), [({"avx2"}, "float32"), ({"avx2", "avxvnni"}, "int8")])
 def test_precision_follows_the_processor(monkeypatch, units, expected):
-    monkeypatch.setattr(on_cpu, "_units", lambda: units)
-    assert on_cpu.best_precision() == expected
+    monkeypatch.setattr(runtimes, "cpu_units", lambda: units)
+    assert runtimes.best_precision() == expected
 
 
 def test_a_model_is_compiled_once_and_again_if_its_cache_is_damaged(tmp_path, monkeypatch):

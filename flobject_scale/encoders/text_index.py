@@ -1,0 +1,54 @@
+"""What an index by text needs before any frame is encoded: an estimate of its cost, and its lexicon."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import numpy as np
+
+from flobject_scale.cluster.work import Work, timed
+from flobject_scale.encoders.few_frames import ONE_IN
+from flobject_scale.encoders.runtimes import best_precision
+from flobject_scale.encoders.text import LEXICON, Lexicon, Text, lexicon_entries, prompt_for, text_tower
+from flobject_scale.store import tables
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.index_files import unindexed_frames
+
+_SECONDS_A_PICTURE = {"int8": 0.055, "float32": 0.3}  # with the default model
+_BYTES_A_PICTURE = 4500  # its features, its row of a block, and its short code
+_SHORT_SHOTS = 1.2  # each of which needs a frame too
+
+
+@dataclass(frozen=True)
+class TextCost:
+    frames: int  # that the index lacks
+    encoded: int  # about as many of them as go through the model
+    core_seconds: float
+    bytes: int
+
+    def __str__(self) -> str:
+        time = timedelta(seconds=round(self.core_seconds))
+        return f"about {self.encoded:,} of {self.frames:,} frames, {time} on one core and {self.bytes / 1e6:,.1f} MB"
+
+
+def text_cost(catalogue: Catalogue) -> TextCost:
+    """Return what it would take to make the index whole, with the default model on processors like this one."""
+    frames, stills = unindexed_frames(catalogue, Text.name), catalogue.sources.total("image")
+    stills_share = min(stills / max(catalogue.total("usable"), 1), 1)
+    encoded = round(frames * (stills_share + (1 - stills_share) * _SHORT_SHOTS / ONE_IN))
+    seconds = round(encoded * _SECONDS_A_PICTURE[best_precision()], 1)
+    return TextCost(frames, encoded, seconds, encoded * _BYTES_A_PICTURE)
+
+
+@timed("lexicon")
+def encode_lexicon(work: Work) -> None:
+    """Store the lexicon's vectors under these weights. The driver makes them, so no worker loads the text tower."""
+    features = work.settings.features
+    if Text.name not in work.indexes or Text.current_recipe(work.state, features) or not work.catalogue.total("usable"):
+        return
+    (things, scenes), tower, vectors = lexicon_entries(), text_tower(work.settings), []
+    with work.progress.task("lexicon", len(things) + len(scenes), "descriptions") as advance:
+        for text in (*things, *scenes):
+            vectors.append(tower.vector(prompt_for(text)))
+            advance(1)
+    data = tables.packed(Lexicon(np.array(things), np.array(vectors), np.array(tower.scale, np.float32))._asdict())
+    work.commit([work.outbox.put(LEXICON, "npz", data, recipe=features.text_weights)], work.state.of_kind(LEXICON))

@@ -1,0 +1,54 @@
+"""A suggested name for each group of objects, where the store has a model that reads text."""
+
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from flobject_scale.cluster.work import Work, runs_of, timed
+from flobject_scale.encoders.base import serving_encoder
+from flobject_scale.encoders.text import Text
+from flobject_scale.errors import NotFoundError
+from flobject_scale.names import FITTING_SCORE
+from flobject_scale.objects.groups import save_groups
+from flobject_scale.objects.stored import best_objects, object_by_id
+from flobject_scale.store.object_tables import stored_groups
+
+_EXAMPLES = 6
+_MARGIN = 0.1
+_GROUPS_AT_ONCE = 256
+
+
+@timed("names")
+def guess_names(work: Work) -> None:
+    """Give each group that has yet to be looked at the best word of the lexicon, or none if that fits badly."""
+    encoder = serving_encoder(work.folder, work.state, work.settings, Text.name)
+    rows = stored_groups(work.catalogue).to_pylist() if encoder else []
+    if not (due := [row["group"] for row in rows if row["guess"] is None and row["centre"]]):
+        return
+    assert isinstance(encoder, Text)
+    examples, guesses = best_objects(work.catalogue, _EXAMPLES, due), dict.fromkeys(due, "")
+    with (
+        work.pool.on_gpus(),
+        work.pool.reserving(Text.memory),
+        work.progress.task("names", len(examples), "groups") as advance,
+    ):
+        for groups in runs_of(examples, lambda _: 1, _GROUPS_AT_ONCE):
+            tasks = [(group, crops) for group in groups if (crops := _crops(work, examples[group]))]
+            for group, guess in work.pool.map(partial(_guess, encoder), tasks):
+                guesses[group] = guess
+                advance(1)
+    save_groups(work, [row | {"guess": guesses.get(row["group"], row["guess"])} for row in rows])
+
+
+def _crops(work: Work, ids: list[str]) -> list[np.ndarray]:
+    crops = []
+    for key in ids:
+        with suppress(NotFoundError):  # its frame was in a damaged file
+            crops.append(object_by_id(work.catalogue, key).crop(_MARGIN))
+    return crops
+
+
+def _guess(encoder: Text, task: tuple[int, list[np.ndarray]]) -> tuple[int, str]:
+    name, chance = encoder.best_name(task[1])
+    return task[0], name if chance >= FITTING_SCORE else ""

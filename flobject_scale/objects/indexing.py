@@ -1,0 +1,81 @@
+"""The index of discovered objects. It has the form of a scene index, with a row for each object."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.cluster.work import Work, runs_of, timed
+from flobject_scale.encoders.encoding import drop_recipes
+from flobject_scale.search.blocks import FRAME, Block, frames_in
+from flobject_scale.search.segments import Coder
+from flobject_scale.store import tables
+from flobject_scale.store.entries import Shard
+from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.index_files import IndexFiles
+from flobject_scale.store.log import Recipe, State
+from flobject_scale.store.object_tables import PLACE
+
+_NAME = "objects"
+_FRAMES_A_BLOCK = 2**15  # so that a row's number fits its id, even with thirty objects in every frame
+
+
+def object_index(state: State) -> Recipe | None:
+    return next((recipe for recipe in state.recipes.values() if recipe.encoder == _NAME), None)
+
+
+def start_index(work: Work, found_by: str, weights: str, width: int) -> Recipe:
+    """Have the store index the objects whose files have that recipe, in place of any others."""
+    recipe = Recipe(encoder=_NAME, settings={"found by": found_by, "weights": weights, "width": width})
+    if (old := object_index(work.state)) != recipe:
+        drop_recipes(work, {old.key} if old else set())
+        work.commit(recipes=work.state.recipes | {recipe.key: recipe})
+    return recipe
+
+
+def indexed_files(state: State, recipe: Recipe) -> list[File]:
+    return [file for file in state.of_kind("objects") if file.recipe == recipe.settings["found by"]]
+
+
+@timed("index")
+def index_objects(work: Work) -> None:
+    """Fill the index's gaps up to the last that has objects. Later shards wait for `discover`, which would undo it."""
+    if not ((recipe := object_index(work.state)) and (files := indexed_files(work.state, recipe))):
+        return
+    index, end = (
+        IndexFiles.of(work.state, recipe.key),
+        max(file.span[1] if file.span else work.serial for file in files),
+    )
+    gaps = (work.catalogue.shards_in(*gap) for gap in index.gaps(0, end))
+    tasks = [
+        (run, [file for file in files if file.overlaps(run[0].first, run[-1].span[1])])
+        for gap in gaps
+        for run in runs_of(gap, lambda shard: shard.usable, _FRAMES_A_BLOCK)
+    ]
+    for block in work.pool.map(partial(_build, work.outbox, recipe), tasks) if tasks else ():
+        work.commit([block])
+    Coder(work, recipe.key).update()
+
+
+def _build(outbox: Outbox, recipe: Recipe, task: tuple[list[Shard], list[File]]) -> File:
+    """Write the block of some shards' objects. Its arrays are their boxes, as fractions of the stored picture."""
+    (shards, files), folder = task, outbox.folder
+    frames = pa.concat_tables(tables.read_columns(folder, shard.file, ["frame_id"]) for shard in shards)[0]
+    empty = np.zeros(0, FRAME), np.zeros((0, recipe.settings["width"]), np.float16), np.zeros((0, 4), np.float32)
+    blocks = [Block(*empty)]
+    for file in files:
+        table = tables.read(folder, file, [*PLACE, "box", "moved", "embedding"])
+        table = table.filter(pc.field("frame_id").isin(frames) & pc.field("box").is_valid())
+        if len(table):
+            columns = {"source_id": tables.source_ids(table), "moving": table["moved"].fill_null(False)}
+            boxes, sizes = np.array(tables.arrays_in(table["box"])), np.tile(np.c_[table["width"], table["height"]], 2)
+            boxes[:, 2:] += boxes[:, :2]
+            blocks.append(
+                Block(
+                    frames_in({name: table[name] for name in PLACE} | columns),
+                    np.array(tables.arrays_in(table["embedding"]), np.float16),
+                    (boxes / sizes).astype(np.float32),
+                )
+            )
+    return Block.joined(blocks).put(outbox, f"index/{recipe.key}", (shards[0].first, shards[-1].span[1]))
