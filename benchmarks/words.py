@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import time
 from pathlib import Path
 from unittest import mock
@@ -36,7 +37,12 @@ from tests.support.vectors import add_vectors
 MODEL = Features().text_model
 LARGE, FILM, QUERIES = sized(200_000, 1000), 500, sized(300, 5)
 # Model-labelled: none of these is in either set's photographs, or in the lexicon.
-STRANGERS = ["submarine", "chess board", "astronaut", "pineapple", "saxophone", "sushi", "igloo", "pyramid", "lobster", "accordion", "peacock", "waffle", "ostrich", "bulldozer", "harp", "pumpkin", "walrus", "typewriter", "gondola", "koala", "bagpipes", "microscope", "snowman", "chameleon", "ferris wheel", "bowling alley", "sewing machine", "raccoon", "starfish", "totem pole"]
+STRANGERS = re.split(
+    ", ",
+    "submarine, chess board, astronaut, pineapple, saxophone, sushi, igloo, pyramid, lobster, accordion, peacock, "
+    "waffle, ostrich, bulldozer, harp, pumpkin, walrus, typewriter, gondola, koala, bagpipes, microscope, snowman, "
+    "chameleon, ferris wheel, bowling alley, sewing machine, raccoon, starfish, totem pole",
+)
 
 
 def store_of(folder, sources):

@@ -95,7 +95,7 @@ async def search_upload(
 
 async def _answered(service: Service, picture: Picture | None, options: dict[str, Any]) -> answers.Hits:
     def work() -> answers.Hits:
-        hits = service.store.search(picture and picture.data, **options)
+        hits = service.store.search(picture.data if picture else None, **options)
         return answers.Hits(hits=list(map(answers.Hit.of, hits)))
 
     is_heavy = options["rerank"] or options["box"] or options.get("object_id")
