@@ -177,13 +177,23 @@ class Store:
             return pipeline.import_labels(work, AnnotatedSet(os.fspath(annotations), os.fspath(images), *texts))
 
     def annotate(
-        self, task: str = "parse", sources: Names = (), *, every_frame: bool = False, dry_run: bool = False
+        self, task: str | None = None, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False
     ) -> Annotated:
-        """Run "parse" or "detect" on a frame of each shot that is not done yet. `dry_run` only estimates the time."""
+        """Run "parse" or "detect" on a frame of each shot that is not done yet. `dry_run` only estimates the time.
+
+        By default the task is "parse" if whole scenes are labelled, and else "detect". It replaces the other's results.
+        """
         from flobject_scale import pipeline
 
         with self._working() as work:
             return pipeline.annotate(work, task, listed(sources), every_frame, dry_run)
+
+    def drop_annotations(self, sources: Names = ()) -> int:
+        """Delete what `annotate` found, in some sources or in all, and return for how many frames."""
+        from flobject_scale.labels.annotate import drop_annotations
+
+        with self._without("features.set", *MOVABLE)._working(local=True) as work:
+            return drop_annotations(work, listed(sources))
 
     def discover(self, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False) -> Discovered:
         """Find and group the objects of a frame of each shot that is not done yet. `dry_run` only estimates."""
@@ -403,7 +413,7 @@ class Store:
         return self.reader.consistently(class_counts)
 
     def having(self, labels: Names) -> list[dict[str, Any]]:
-        """Return the labelled images and annotated shots with all these classes: `source`, `time`, `start`, `end`."""
+        """Return labelled images and annotated shots with all these classes: `source`, `time`, `start`, `end`, `by`."""
         from flobject_scale.labels.answers import places_with
 
         return self.reader.consistently(lambda catalogue: places_with(catalogue, listed(labels)))

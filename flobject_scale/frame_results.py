@@ -31,10 +31,8 @@ class Frames(NamedTuple):
         )
 
 
-def due_frames(
-    work: Work, sources: Collection[Source], done: Iterable[File], *, every_frame: bool, prefer_moving: bool = False
-) -> list[Frames]:
-    """Return each shot's middle frame, or all of its frames, unless one of the files has it."""
+def due_frames(work: Work, sources: Collection[Source], done: Iterable[File], *, every_frame: bool) -> list[Frames]:
+    """Return the middle one of each shot's frames with motion, or all of its frames, unless the files have them."""
     ids, serials = pa.array([source.source_id for source in sources], pa.string()), serials_of(sources)
     parts = (tables.read_columns(work.folder, file, ["frame_id"]) for file in done if file.covers_any(serials))
     known, due = {key for part in parts for key in part.filter(tables.is_of(part, ids))[0].to_pylist()}, []
@@ -43,7 +41,8 @@ def due_frames(
         for shot, row in zip(tables.shots_of(table), table.to_pylist(), strict=True):
             if not row["blank"]:
                 shots[shot].append(row)
-        best = ([row for row in shot if row["moving"] and prefer_moving] or shot for shot in shots.values())
+        undone = (shot for shot in shots.values() if known.isdisjoint(row["frame_id"] for row in shot))
+        best = ([row for row in shot if row["moving"]] or shot for shot in undone)
         chosen = (
             (row for shot in shots.values() for row in shot) if every_frame else (rows[len(rows) // 2] for rows in best)
         )

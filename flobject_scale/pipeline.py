@@ -15,7 +15,7 @@ from flobject_scale.frame_results import forget_results, hand_on_results
 from flobject_scale.ingest.extract import Intake, Request, extract_frames
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.labels.detector import train_detector
-from flobject_scale.labels.label_rows import current_detector, forget_labels, hand_on_labels
+from flobject_scale.labels.label_rows import forget_labels, hand_on_labels, is_trained
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.guesses import guess_names
@@ -152,12 +152,10 @@ def import_labels(work: Work, given: "AnnotatedSet") -> "Imported":
     return imported
 
 
-def annotate(work: Work, task: str, sources: Sequence[str], every_frame: bool, dry_run: bool) -> "Annotated":
+def annotate(work: Work, task: str | None, sources: Sequence[str], every_frame: bool, dry_run: bool) -> "Annotated":
     from flobject_scale.labels.annotate import annotate
 
-    if work.state.newest("labels") and not current_detector(work.state, work.settings.features):
-        if dry_run:
-            raise UsageError("the store has yet to learn from its labels with these features; run `flobject index`")
+    if work.state.newest("labels") and not (dry_run or is_trained(work.catalogue, work.settings.features)):
         index(work)
     return annotate(work, task, sources, every_frame=every_frame, dry_run=dry_run)
 

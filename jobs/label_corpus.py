@@ -13,7 +13,7 @@ def main() -> None:
     parser.add_argument("store")
     parser.add_argument("annotations")
     parser.add_argument("images")
-    parser.add_argument("--task", choices=["parse", "detect"], default="parse")
+    parser.add_argument("--task", choices=["parse", "detect"], help="by default, the one that suits the labels")
     options = parser.parse_args()
 
     store = open_store(options.store)

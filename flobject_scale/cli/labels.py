@@ -21,6 +21,7 @@ from flobject_scale.cli.options import (
     with_store_and_workers,
 )
 from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
+from flobject_scale.errors import UsageError
 from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, Context, Task
 from flobject_scale.progress import clock
 
@@ -52,14 +53,21 @@ def import_labels(
 def annotate(
     store: "Store",
     sources: SomeSources = None,
-    task: Annotated[Task, Option(help="Classes by their share of each frame, or boxes.")] = "parse",
+    task: Annotated[Task | None, Option(help="By default `parse` if whole scenes are labelled, else `detect`.")] = None,
+    drop: Annotated[bool, Option("--drop", help="Delete the results instead.")] = False,
     every_frame: EveryFrame = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Label the corpus from the labelled images."""
+    if drop:
+        if task or every_frame or dry_run:
+            raise UsageError("--drop deletes the results of either task, and takes only sources")
+        frames = store.drop_annotations(sources or ())
+        return show({"dropped": frames}, [f"dropped the results of {frames:,} frames"], as_json)
     result = store.annotate(task, sources or (), every_frame=every_frame, dry_run=dry_run)
-    show(asdict(result), [f"{result.frames:,} frames {'are due' if dry_run else 'were annotated'}"], as_json)
+    done = "are due for" if dry_run else "were annotated by"
+    return show(asdict(result), [f"{result.frames:,} frames {done} `{result.task}`"], as_json)
 
 
 @app.command()
@@ -74,7 +82,9 @@ def labels(
     if wanted := [*(classes or ()), *(label or ())]:
         found = store.having(wanted)
         lines = [
-            each["source"] + f"  {clock(each['start'])} to {clock(each['end'])}" * (each["time"] is not None)
+            each["source"]
+            + f"  {clock(each['start'])} to {clock(each['end'])}" * (each["time"] is not None)
+            + f"  by {' and '.join(each['by'])}"
             for each in found
         ]
         show({"labels": wanted, "found": found}, lines or ["nothing has all of those"], as_json)
@@ -107,7 +117,8 @@ def parse(
         result = store.parse(image)
         mask, shares = save_parse(folder, stems[image], read_picture(image, settings), result), result.shares()
         record = {"image": image, "mask": mask, "classes": shares, "voters": list(map(asdict, result.voters))}
-        listed = ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005)
+        parts = (*shares.items(), ("none of these", 1 - sum(shares.values())))
+        listed = ", ".join(f"{name} {share:.0%}" for name, share in parts if share >= 0.005)
         show(record, [f"{image}: {listed}"], as_json)
 
     each_input(list(stems), answer, "image", as_json)

@@ -9,12 +9,14 @@ import numpy as np
 from flobject_scale.encoders.weights import find_weights
 from flobject_scale.settings import Settings
 from flobject_scale.vision import CELL
+from flobject_scale.vision.picture import scaled
 from flobject_scale.vision.tokens import Tokens, stretched
 
 if TYPE_CHECKING:
     from flobject_scale.encoders.dinov2 import Dinov2
 
 SECONDS_A_SCENE, SECONDS_A_GRID = 0.025, 0.1  # roughly, on one core, to judge whether workers are worth starting
+_ZOOM, _ZOOMED_PIXELS = 1.75, 1400 * 14**2
 _CENTRING = 0.7  # words then say more about a thing than about the video that it is in
 
 
@@ -35,6 +37,11 @@ def tokens_of(picture: np.ndarray, settings: Settings, most_patches: int = 0) ->
     """Return a picture's tokens. The last few are remembered, so that one forward pass serves every question."""
     model = settings.features.model, settings.features.weights, settings.backbone.precision
     return _remembered(picture.tobytes(), picture.shape, most_patches, *model)
+
+
+def zoomed(picture: np.ndarray) -> np.ndarray:
+    """Return a picture enlarged for labels, whose small objects and outlines need finer patches."""
+    return scaled(picture, max(min(_ZOOM, (_ZOOMED_PIXELS / picture[..., 0].size) ** 0.5), 1))
 
 
 def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings, most_patches: int = 0) -> list[Tokens]:

@@ -11,9 +11,9 @@ from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import Folder
 
-ONE_IN = 4  # frames at most, after a shot's first
+ONE_IN = 3  # frames at most, to the nearest whole one
 _SIDE = 16  # of the thumbnails that are compared; scene vectors chose no better
-_ALIKE = 0.04  # their root mean square difference in Lab, as a share of its range
+_ALIKE = 0.05  # their root mean square difference in Lab, as a share of its range
 
 
 def chosen_rows(folder: Folder, shard: Shard, rows: Sequence[int]) -> list[int]:
@@ -38,7 +38,7 @@ def medoids(points: np.ndarray) -> list[int]:
     gram = points @ points.T
     squares = (gram.diagonal() + gram.diagonal()[:, None] - 2 * gram).clip(0)
     chosen = [int(np.sqrt(squares).sum(axis=1).argmin())]
-    while len(chosen) <= (len(points) - 1) // ONE_IN and (nearest := squares[chosen].min(axis=0)).max() > _ALIKE**2:
+    while len(chosen) < round(len(points) / ONE_IN) and (nearest := squares[chosen].min(axis=0)).max() > _ALIKE**2:
         chosen.append(int(np.minimum(squares, nearest).sum(axis=1).argmin()))
     return chosen
 

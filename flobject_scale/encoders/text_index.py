@@ -15,7 +15,6 @@ from flobject_scale.store.index_files import unindexed_frames
 
 _SECONDS_A_PICTURE = {"int8": 0.055, "float32": 0.3}  # with the default model
 _BYTES_A_PICTURE = 4500  # its features, its row of a block, and its short code
-_SHORT_SHOTS = 1.2  # each of which needs a frame too
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def text_cost(catalogue: Catalogue) -> TextCost:
     """Return what it would take to make the index whole, with the default model on processors like this one."""
     frames, stills = unindexed_frames(catalogue, Text.name), catalogue.sources.total("image")
     stills_share = min(stills / max(catalogue.total("usable"), 1), 1)
-    encoded = round(frames * (stills_share + (1 - stills_share) * _SHORT_SHOTS / ONE_IN))
+    encoded = round(frames * (stills_share + (1 - stills_share) / ONE_IN))
     seconds = round(encoded * _SECONDS_A_PICTURE[best_precision()], 1)
     return TextCost(frames, encoded, seconds, encoded * _BYTES_A_PICTURE)
 

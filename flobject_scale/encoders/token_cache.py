@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale.cluster.work import Work, runs_of, timed
-from flobject_scale.encoders.batches import stored_batches
-from flobject_scale.encoders.feature_sets import SECONDS_A_GRID
+from flobject_scale.encoders.batches import Batch, stored_batches
+from flobject_scale.encoders.feature_sets import SECONDS_A_GRID, zoomed
 from flobject_scale.settings import Features, Settings
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard, Source, serials_of, source_id_of
@@ -23,7 +23,7 @@ from flobject_scale.vision.tokens import Tokens
 LABELLED, SAMPLED = "tokens/labelled", "tokens/sampled"
 _SCHEMA = pa.schema([("content_hash", pa.int64()), ("rows", pa.int32()), *((f, pa.binary()) for f in Tokens._fields)])
 _HASHES, _FRAME_IDS = b"flobject.hashes", b"flobject.frames"  # in the footer
-_IN_MEMORY = 384  # under 100 MB of labelled images
+_IN_MEMORY = 192  # about 100 MB of labelled images
 _PICTURES_A_FILE = 64
 _LEAST_PRUNED = 1000
 
@@ -75,8 +75,12 @@ class _Task(NamedTuple):
     frames: list[StoredFrame]
 
 
-def token_files(state: State, features: Features, place: str = "tokens") -> list[File]:
-    return [file for file in state.of_kind(place) if file.recipe == features.weights]
+def token_files(state: State, features: Features, place: str) -> list[File]:
+    return [file for file in state.of_kind(place) if file.recipe == _recipe(features, place)]
+
+
+def _recipe(features: Features, place: str) -> str:
+    return features.weights + "-zoomed" * (place == LABELLED)
 
 
 @timed("tokens")
@@ -131,14 +135,17 @@ def _cache(task: _Task) -> File:
     pictures: list[tuple[int, str, Tokens]] = []
     for shard, frames in groupby(task.frames, lambda frame: frame.shard):
         for batch in stored_batches(task.outbox.folder, shard, [frame.row for frame in frames]):
-            pictures += zip(batch.pictures.hashes, batch.frame_ids, batch.pictures.tokens(task.settings), strict=True)
+            seen = (
+                Batch(map(zoomed, batch.pictures), batch.pictures.hashes) if task.place == LABELLED else batch.pictures
+            )
+            pictures += zip(seen.hashes, batch.frame_ids, seen.tokens(task.settings), strict=True)
     if task.place == LABELLED:  # which need no outlines
         pictures = [(key, frame_id, tokens._replace(keys=None)) for key, frame_id, tokens in pictures]
     span = task.frames[0].shard.first, task.frames[-1].shard.span[1]
-    return _put(task.outbox, task.place, task.settings.features.weights, pictures, span)
+    return _put(task.outbox, task.place, _recipe(task.settings.features, task.place), pictures, span)
 
 
-def _put(outbox: Outbox, place: str, weights: str, pictures: list[tuple[int, str, Tokens]], span: tuple | None) -> File:
+def _put(outbox: Outbox, place: str, recipe: str, pictures: list[tuple[int, str, Tokens]], span: tuple | None) -> File:
     """Write a file with a row group for each picture, so that a query fetches its neighbours alone."""
     hashes, frame_ids, _ = zip(*pictures, strict=True)
     rows = [
@@ -148,4 +155,4 @@ def _put(outbox: Outbox, place: str, weights: str, pictures: list[tuple[int, str
     ]
     schema = _SCHEMA.with_metadata({_HASHES: json.dumps(hashes), _FRAME_IDS: json.dumps(frame_ids)})
     data = tables.encoded(pa.Table.from_pylist(rows, schema), row_group=1)
-    return outbox.put(place, "parquet", data, recipe=weights, span=span, counts={"rows": len(rows)})
+    return outbox.put(place, "parquet", data, recipe=recipe, span=span, counts={"rows": len(rows)})

@@ -13,7 +13,7 @@ from flobject_scale.labels import answers
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.names import CONTEXTS, DEFAULT_CONTEXT
 
-_UNPRUNED = f"{DEFAULT_CONTEXT}, unpruned"
+_PRUNED = f"{DEFAULT_CONTEXT}, pruned"  # only sliding windows are many enough for that
 
 
 def evaluate_detect(
@@ -22,16 +22,15 @@ def evaluate_detect(
     """Tabulate average precision at an IoU of 0.5. Crowds, difficult objects and smaller boxes are ignored."""
     ids, wanted = labelled.state.classes, answers.known_classes(labelled.state, labels)
     truths: list[dict[str, Any]] = []
-    guesses: dict[str, list[dict[str, Any]]] = {mode: [] for mode in (*CONTEXTS, _UNPRUNED)}
+    modes = CONTEXTS if labelled.settings.features.is_learned else (*CONTEXTS, _PRUNED)
+    guesses: dict[str, list[dict[str, Any]]] = {mode: [] for mode in modes}
     shares: dict[str, list[float]] = {mode: [] for mode in guesses}
     for image, (picture, framing, truth, twins) in enumerate(cases):
         for each in truth.objects:
             ignored = min(each.box[2:]) < min_side or "difficult" in each.flags
             truths.append(box_record(image, each.id, each.box, ignored) | {"iscrowd": "crowd" in each.flags})
         for mode, records in guesses.items():
-            found, share = answers.detect(
-                labelled, picture, framing, mode.split(",")[0], twins, prune=mode != _UNPRUNED
-            )
+            found, share = answers.detect(labelled, picture, framing, mode.split(",")[0], twins, prune=mode == _PRUNED)
             records += [
                 box_record(image, ids[each.label], each.box) | {"score": each.score}
                 for each in found
@@ -48,7 +47,7 @@ def evaluate_detect(
         raise FlobjectError(
             f"the test images have no such box of {min_side:g} px or more; check --label and --min-side"
         )
-    images = len(shares[_UNPRUNED])
+    images = len(shares[DEFAULT_CONTEXT])
     curves = {
         mode: precisions(truths, records, images, [ids[name] for name in names]) for mode, records in guesses.items()
     }

@@ -25,7 +25,7 @@ from flobject_scale.progress import Progress
 from flobject_scale.search.searcher import Searcher, searcher_for_tasks
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Shard
+from flobject_scale.store.entries import Shard, Source
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.label_tables import ANNOTATIONS
 from flobject_scale.vision.picture import Box
@@ -39,6 +39,7 @@ _PLACE = ANNOTATIONS.names[:5]
 class Annotated:
     frames: int  # that were due
     core_seconds: float  # the estimate for them
+    task: str
 
 
 class _Task(NamedTuple):
@@ -52,12 +53,13 @@ class _Task(NamedTuple):
 
 @timed("annotate")
 def annotate(
-    work: Work, task: str, sources: Sequence[str] = (), *, every_frame: bool = False, dry_run: bool = False
+    work: Work, task: str | None, sources: Sequence[str] = (), *, every_frame: bool = False, dry_run: bool = False
 ) -> Annotated:
-    """Annotate the frames that are due. Those that are done are kept, unless the labels have changed since."""
-    if task not in TASKS:
+    """Annotate the frames that are due. Those that are done are kept, unless by other labels or the other task."""
+    if task not in (*TASKS, None):
         raise UsageError(f"cannot annotate by {task!r}; choose from {', '.join(TASKS)}")
     labelled = LabelledImages(Searcher(work.catalogue, work.settings.flat(), Progress(quiet=True)))
+    task = task or labelled.task
     place, recipe = f"annotations/{task}", labels_recipe(work.state, work.settings.features)
     known = set(labelled.table["source_id"].to_pylist())
     wanted = [source for source in work.catalogue.chosen_sources(sources) if source.source_id not in known]
@@ -65,17 +67,17 @@ def annotate(
     due = due_frames(work, wanted, current, every_frame=every_frame)
     frames = sum(len(rows) for _, rows in due)
     if not frames:
-        return Annotated(0, 0.0)
+        _forget(work, [] if dry_run else wanted, but=current)
+        return Annotated(0, 0.0, task)
 
     with one_thread():
         for _ in range(2):  # the first time loads kernels and labels
             started = time.process_time()
             _annotated(labelled, task, due[0][0], due[0][1][:1])
     seconds = frames * (time.process_time() - started)
-    work.progress.note(f"annotate: {frames:,} frames, about {timedelta(seconds=round(seconds))} on one core")
+    work.progress.note(f"annotate: {task} on {frames:,} frames, about {timedelta(seconds=round(seconds))} on one core")
     if not dry_run:
-        with work.writer.transaction():  # results from earlier labels go only where they are about to be replaced
-            forget_results(work, wanted, [file for file in work.state.of_kind(place) if file.recipe != recipe])
+        _forget(work, wanted, but=current)  # earlier results go only where they are about to be replaced
         queue = deque(
             _Task(work.outbox, work.settings, task, recipe, *part) for each in due for part in each.in_tasks()
         )
@@ -86,7 +88,24 @@ def annotate(
                 work.commit(files)
                 advance(sum(file.counts["rows"] for file in files))
         merge_results(work, "annotations")
-    return Annotated(frames, round(seconds, 1))
+    return Annotated(frames, round(seconds, 1), task)
+
+
+def drop_annotations(work: Work, sources: Sequence[str]) -> int:
+    """Delete the results of some sources, or all, and return how many frames had some."""
+
+    def total() -> int:
+        return sum(file.counts["rows"] for file in work.state.of_kind("annotations"))
+
+    before = total()
+    _forget(work, list(work.catalogue.chosen_sources(sources)))
+    return before - total()
+
+
+def _forget(work: Work, sources: Sequence[Source], but: Sequence[File] = ()) -> None:
+    if sources and (files := [file for file in work.state.of_kind("annotations") if file not in but]):
+        with work.writer.transaction():
+            forget_results(work, sources, files)
 
 
 @lru_cache(maxsize=1)

@@ -15,7 +15,7 @@ from flobject_scale.media.framing import Framing, Query, framed, read_picture
 from flobject_scale.names import CONTEXTS
 from flobject_scale.search.searcher import Hit
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.label_tables import annotated_labels, known_classes, labelled_images, shots_with
+from flobject_scale.store.label_tables import UNLABELLED, annotated_labels, known_classes, labelled_images, shots_with
 from flobject_scale.store.object_tables import group_names
 
 
@@ -24,7 +24,7 @@ class Parse:
     """At the image's upright size.
 
     Attributes:
-        classes: uint16 class ids. On black bars they repeat the nearest pixel's, with a confidence of 0.
+        classes: uint16 class ids, and 65535 for none of them. Black bars have that, with a confidence of 0.
         confidence: float32; the chosen class's share of the votes.
         names: of the store's classes, by id.
         voters: the labelled images that counted most; each one's score is its share of the say.
@@ -36,10 +36,11 @@ class Parse:
     voters: list[Hit]
 
     def shares(self) -> dict[str, float]:
-        """Return each class's share of the picture, largest first."""
+        """Return each class's share of the picture, largest first. What they leave is none of these."""
         counts = np.bincount(self.classes[self.confidence > 0])
         return {
-            self.names[i]: round(float(counts[i] / counts.sum()), 4) for i in np.argsort(-counts).tolist() if counts[i]
+            self.names[i]: round(float(counts[i] / counts.sum()), 4)
+            for i in sorted(np.flatnonzero(counts[:UNLABELLED]).tolist(), key=lambda i: -counts[i])
         }
 
 
@@ -61,7 +62,7 @@ def parse(
     from flobject_scale.labels.parsing import label_pixels
 
     classes, confidence, voters = label_pixels(labelled, picture, without, aligned=aligned)
-    restored = framing.restore(classes, None, cv2.INTER_NEAREST_EXACT)
+    restored = framing.restore(classes, UNLABELLED, cv2.INTER_NEAREST_EXACT)
     return Parse(restored, framing.restore(confidence, 0, cv2.INTER_LINEAR), labelled.names, voters)
 
 
@@ -72,13 +73,13 @@ def detect(
     context: str,
     without: Collection[str] = (),
     *,
-    prune: bool = True,
+    prune: bool = False,
 ) -> tuple[list[Detected], float]:
     """Return boxes, best first, and the share of the candidate boxes that were scored."""
     if context not in CONTEXTS:
         raise UsageError(f"there is no context {context!r}; choose from {', '.join(CONTEXTS)}")
     found, share = labelled.detect(picture, context, without, prune=prune)
-    names = [labelled.names[class_id] for class_id in labelled.appearance.classes.tolist()]
+    names = [labelled.names[class_id] for class_id in labelled.trained.classes]
     return [Detected(names[k], score, framing.restore_box(box, picture.shape)) for k, score, box in found], share
 
 
@@ -103,11 +104,12 @@ def class_counts(catalogue: Catalogue) -> list[ClassCount]:
 
 
 def places_with(catalogue: Catalogue, labels: Sequence[str]) -> list[dict[str, Any]]:
-    """Return the labelled images and annotated shots that have all of the classes, under their current names."""
+    """Return the labelled images and annotated shots that have all of the classes, and what says so."""
     shots = shots_with(catalogue, labels).to_pylist()
     names = catalogue.current_names(shot["source_id"] for shot in shots)
     places = [
         {"source": names[shot["source_id"]], "time": shot["time"], "start": shot["shot_start"], "end": shot["shot_end"]}
+        | {"by": sorted(shot["by"])}
         for shot in shots
     ]
     return sorted(places, key=lambda place: (place["source"], place["start"] or 0))

@@ -13,11 +13,9 @@ from flobject_scale.settings import Features
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, source_id_of
-from flobject_scale.store.folder import File, versioned
+from flobject_scale.store.folder import File
 from flobject_scale.store.label_tables import LABELS, Labels, labelled_images
 from flobject_scale.store.log import State
-
-_DETECTOR_VERSION = 1
 
 
 def commit_labels(work: Work, rows: list[dict[str, Any]], **parts: Any) -> None:
@@ -31,20 +29,37 @@ def commit_labels(work: Work, rows: list[dict[str, Any]], **parts: Any) -> None:
 
 def labels_recipe(state: State, features: Features) -> str:
     """Return a name for what follows from the labels under a feature set."""
-    return f"{labels_version(state)}-{features.weights if features.is_learned else features.set}"
+    return f"{labels_version(state)}-{space_of(features)}"
 
 
 def labels_version(state: State) -> str:
     return "-".join([*(file.recipe for file in state.of_kind("labels")), str(len(state.classes))])
 
 
-def detector_recipe(state: State, features: Features) -> str:
-    return versioned(labels_recipe(state, features), _DETECTOR_VERSION)
+def space_of(features: Features) -> str:
+    return features.weights if features.is_learned else features.set
 
 
 def current_detector(state: State, features: Features) -> File | None:
-    """Return the detector of the present labels under these features. Each feature set keeps its own."""
-    return next((file for file in state.of_kind("detector") if file.recipe == detector_recipe(state, features)), None)
+    """Return the file that lists the detectors of the present labels. Each feature set keeps its own."""
+    files = (file for file in state.of_kind("detector") if file.recipe == labels_recipe(state, features))
+    return next((file for file in files if state.files.keys() >= {*file.inputs}), None)
+
+
+def is_trained(catalogue: Catalogue, features: Features) -> bool:
+    """Tell whether the detectors have seen every image that can be read. Format 1 does not say, but for learned
+    features its detectors are due to be replaced anyway."""
+    if not (file := current_detector(catalogue.state, features)):
+        return False
+    if (seen := file.counts.get("images")) is None:
+        return not features.is_learned
+    return seen == catalogue.state.of_kind("labels")[0].counts["rows"] or seen >= len(readable_labels(catalogue))
+
+
+def readable_labels(catalogue: Catalogue) -> pa.Table:
+    """Return the labels of the images whose frames the store has at present."""
+    readable = pa.array([source.source_id for source in labelled_sources(catalogue) if source.frames], pa.string())
+    return labelled_images(catalogue).filter(pc.field("source_id").isin(readable))
 
 
 def labelled_sources(catalogue: Catalogue) -> list[Source]:
@@ -56,6 +71,7 @@ def forget_labels(work: Work, sources: Collection[Source]) -> None:
     is_going = pc.is_in(table["source_id"], pa.array([source.source_id for source in sources], pa.string()))
     if pc.any(is_going).as_py():
         commit_labels(work, table.filter(pc.invert(is_going)).to_pylist())
+        work.commit(drop=work.state.of_kind("detector"))  # any class may have learnt from them
 
 
 def hand_on_labels(work: Work, successors: Mapping[str, Source], lost: Collection[Source]) -> None:

@@ -1,32 +1,30 @@
 """The labelled images of a store, and what they say about another picture."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cv2
 import numpy as np
 
 from flobject_scale.encoders.base import Encoder, serving_encoder
-from flobject_scale.encoders.feature_sets import tokens_of
 from flobject_scale.encoders.token_cache import LABELLED, TokenCache, token_files
 from flobject_scale.errors import FlobjectError
-from flobject_scale.labels.label_rows import current_detector
+from flobject_scale.labels.kinds import Positions, is_typical, task_for, typical_counts
 from flobject_scale.labels.lookups import LABELLED_INDEX, labelled_index
+from flobject_scale.labels.methods.boxes import as_fractions
+from flobject_scale.labels.methods.detection import Detections
+from flobject_scale.labels.methods.scenes import Scene
+from flobject_scale.labels.trained import Trained
 from flobject_scale.media import jpeg
+from flobject_scale.names import Task
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index import BlockIndex, Index
 from flobject_scale.search.searcher import Hit, Searcher
-from flobject_scale.store import tables
 from flobject_scale.store.index_files import IndexFiles
-from flobject_scale.store.label_tables import Labels, class_positions, labelled_images, objects_of
+from flobject_scale.store.label_tables import HOW_TO_LABEL, labelled_images, objects_of
 from flobject_scale.vision.picture import resized
-
-if TYPE_CHECKING:
-    from flobject_scale.labels.methods.appearance import Appearance
-    from flobject_scale.labels.methods.detection import Detections
-    from flobject_scale.labels.methods.patch_labels import Probe
 
 DETECT_NEIGHBOURS = 50
 _PRIOR_SIDE, _PRIOR_IMAGES = 32, 1000
@@ -39,10 +37,9 @@ class LabelledImages:
     def __post_init__(self) -> None:
         self.table, self.state = labelled_images(self.searcher.catalogue), self.searcher.state
         if not len(self.table):
-            uri = self.searcher.folder.uri
-            raise FlobjectError(f"this store has no labels; add some with `flobject import-labels ... --store {uri}`")
+            raise FlobjectError(f"this store has no labels; {HOW_TO_LABEL}")
         self.names = {number: name for name, number in sorted(self.state.classes.items(), key=lambda item: item[1])}
-        self.settings, self.positions = self.searcher.settings, class_positions(self.state.classes)
+        self.settings = self.searcher.settings
         self._rows = {key: row for row, key in enumerate(self.table["source_id"].to_pylist())}
 
     def row(self, hit: Hit) -> dict[str, Any]:
@@ -77,69 +74,50 @@ class LabelledImages:
             return encoder, BlockIndex(folder, IndexFiles(LABELLED_INDEX, [file], [], None)), None
         return *self.searcher.opened(by), self._rows.keys()
 
-    def detect(
-        self, picture: np.ndarray, context: str, without: Collection[str] = (), *, prune: bool = True
-    ) -> "Detections":
-        from flobject_scale.labels.methods.appearance import MIN_SIDE
-        from flobject_scale.labels.methods.boxes import FeatureMap, as_fractions
-        from flobject_scale.labels.methods.detection import detect
-        from flobject_scale.labels.methods.scenes import Scene
+    @cached_property
+    def task(self) -> Task:
+        """The one that suits the labels."""
+        return task_for(self.table, self.state.classes)
 
-        picture, appearance, scenes = self.as_stored(picture), self.appearance, []
-        positions = {class_id: k for k, class_id in enumerate(appearance.classes.tolist())}
-        for neighbour in self.neighbours(picture, DETECT_NEIGHBOURS, without) if context != "none" else ():
-            row = self.row(neighbour)
-            known = [
-                each
-                for each in objects_of(row)
-                if each.id in positions and min(each.box[2:]) >= MIN_SIDE and "crowd" not in each.flags
-            ]
+    @cached_property
+    def positions(self) -> Positions:
+        return Positions(self.state.classes, self.task)
+
+    @cached_property
+    def trained(self) -> Trained:
+        return Trained(self.searcher)
+
+    def detect(
+        self, picture: np.ndarray, context: str, without: Collection[str] = (), *, prune: bool = False
+    ) -> Detections:
+        picture, scenes = self.as_stored(picture), []
+        positions = {class_id: k for k, class_id in enumerate(self.trained.classes)}
+        for row in map(self.row, self.neighbours(picture, DETECT_NEIGHBOURS, without) if context != "none" else ()):
+            known = [each for each in objects_of(row) if each.id in positions and is_typical(each)]
             boxes = as_fractions(np.array([each.box for each in known]), (row["height"], row["width"]))
             scenes.append(Scene(np.array([positions[each.id] for each in known], int), boxes))
-        further = None
-        if self.settings.features.is_learned:
-            probed = self.probe.probabilities(tokens_of(picture, self.settings).patches())
-            further = probed[..., self.positions[appearance.classes]]
-        return detect(FeatureMap(picture, further), appearance, scenes, context, prune=prune)
+        return self.trained.detect(picture, scenes, self._rates, context, prune=prune)
+
+    @cached_property
+    def _rates(self) -> np.ndarray:
+        counts = typical_counts(self.table.select(["objects"]).to_pylist())
+        return np.array([counts[class_id] for class_id in self.trained.classes]) / len(self.table)
 
     def as_stored(self, picture: np.ndarray) -> np.ndarray:
         """Return it through JPEG, which takes the grain out of its sky as it did from the labelled images'."""
         return jpeg.decode(jpeg.encode(picture, self.settings.extract.quality))
 
     @cached_property
-    def appearance(self) -> "Appearance":
-        from flobject_scale.labels.methods.appearance import Appearance
-
-        if not len(self._trained["classes"]):
-            raise FlobjectError("no class has five boxes of 12 px or more to learn from; import more labels")
-        return Appearance(*(self._trained[field.name] for field in fields(Appearance)))
-
-    @cached_property
-    def probe(self) -> "Probe":
-        from flobject_scale.labels.methods.patch_labels import Probe
-
-        return Probe(*(self._trained[field.name] for field in fields(Probe)))
-
-    @cached_property
-    def _trained(self) -> dict[str, np.ndarray]:
-        file = current_detector(self.state, self.settings.features)
-        if file is None:
-            uri = self.searcher.folder.uri
-            raise FlobjectError(
-                f"this store has not learnt from its present labels; run `flobject index --store {uri}`"
-            )
-        return dict(tables.unpacked(self.searcher.folder.fetch(file)))
-
-    @cached_property
     def tokens(self) -> TokenCache:
-        return TokenCache(self.searcher.folder, token_files(self.state, self.settings.features, LABELLED))
+        files = token_files(self.state, self.settings.features, LABELLED)
+        return TokenCache(self.searcher.folder, self.state.of_kind(LABELLED) if self.trained.is_of_format1 else files)
 
     @cached_property
     def prior(self) -> list[np.ndarray]:
-        """For each class, how often it is at each place."""
-        counts = np.zeros((len(self.names) + 1, _PRIOR_SIDE, _PRIOR_SIDE), np.float32)
+        """For each class, and then for none of them, how often it is at each place."""
+        counts = np.zeros((len(self.names) + 2, _PRIOR_SIDE, _PRIOR_SIDE), np.float32)
         for row in self.table.take(np.argsort(self.table["content_hash"].to_numpy())[:_PRIOR_IMAGES]).to_pylist():
-            mask = resized(Labels.of(row).mask, _PRIOR_SIDE, _PRIOR_SIDE, cv2.INTER_NEAREST_EXACT)
-            counts[(self.positions[mask], *np.indices(mask.shape))] += 1
+            positions = resized(self.positions.of(row), _PRIOR_SIDE, _PRIOR_SIDE, cv2.INTER_NEAREST_EXACT)
+            counts[(positions, *np.indices(positions.shape))] += 1
         smooth = np.array([cv2.GaussianBlur(plane, (0, 0), 2) for plane in counts[:-1]]) + 1e-6
         return list(smooth / smooth.sum(axis=0))

@@ -6,8 +6,8 @@ import pyarrow as pa
 
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.encoders.base import Encoder, serving_encoder
-from flobject_scale.encoders.token_cache import LABELLED, StoredFrame, cache_tokens, retain_tokens
-from flobject_scale.labels.label_rows import current_detector, labelled_sources
+from flobject_scale.encoders.token_cache import LABELLED, StoredFrame, cache_tokens, retain_tokens, token_files
+from flobject_scale.labels.label_rows import is_trained, labelled_sources
 from flobject_scale.search.blocks import Block
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Outbox
@@ -42,7 +42,7 @@ def index_labelled(work: Work) -> None:
 
 def cache_labelled_tokens(work: Work) -> None:
     features = work.settings.features
-    if features.is_learned and work.state.newest("labels") and not current_detector(work.state, features):
+    if features.is_learned and work.state.newest("labels") and not is_trained(work.catalogue, features):
         tables = work.catalogue.rows_of(labelled_sources(work.catalogue), ["content_hash"])
         frames = (
             StoredFrame(shard, row["row"], row["content_hash"]) for shard, own in tables for row in own.to_pylist()
@@ -54,8 +54,9 @@ def forget_lookups(work: Work) -> None:
     """Drop what is kept of pictures that are no longer labelled."""
     labels, index = work.state.newest("labels"), work.state.of_kind(LABELLED_INDEX)
     stale = [file for file in index if not (labels and file.recipe.startswith(labels.sha256[:16]))]
-    weights = work.settings.features.weights
-    stale += [file for file in work.state.of_kind(LABELLED) if weights and file.recipe != weights]
+    features = work.settings.features
+    if features.weights and (current := token_files(work.state, features, LABELLED)):
+        stale += [file for file in work.state.of_kind(LABELLED) if file not in current]
     if stale:
         work.commit(drop=stale)
     if files := work.state.of_kind(LABELLED):

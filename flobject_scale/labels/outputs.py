@@ -24,8 +24,8 @@ def protect_masks(folder: Folder, stems: Iterable[str]) -> None:
 
 
 def save_parse(folder: Folder, stem: str, picture: np.ndarray, parse: Parse) -> str:
-    """Write the class mask STEM.png, STEM.confidence.png and STEM.overlay.jpg, and return the URI of the first."""
-    folder.write(f"{stem}.png", encode_png(parse.classes.astype("u1" if max(parse.names) < 256 else "u2")))
+    """Write STEM.png, in which "none of these" is white, STEM.confidence.png and STEM.overlay.jpg. Return the first."""
+    folder.write(f"{stem}.png", encode_png(parse.classes.astype("u1" if max(parse.names) < 255 else "u2")))
     folder.write(f"{stem}.confidence.png", encode_png((255 * parse.confidence).round().astype("u1")))
     overlay = class_overlay(picture, parse.classes, parse.names)
     folder.write(f"{stem}.overlay.jpg", jpeg.encode(overlay, jpeg.OVERLAY_QUALITY))
@@ -33,8 +33,8 @@ def save_parse(folder: Folder, stem: str, picture: np.ndarray, parse: Parse) -> 
 
 
 def worth_showing(found: list[Detected], min_score: float | None) -> list[Detected]:
-    """Return the detections from `min_score` up, by default the likely ones; or the best three if there are none."""
-    return [each for each in found if each.score >= (LIKELY_SCORE if min_score is None else min_score)] or found[:3]
+    """Return the detections from `min_score` up, by default the likely ones."""
+    return [each for each in found if each.score >= (LIKELY_SCORE if min_score is None else min_score)]
 
 
 class DetectionWriter:

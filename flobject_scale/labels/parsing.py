@@ -6,28 +6,30 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
-from flobject_scale.encoders.feature_sets import tokens_of
 from flobject_scale.labels.ballot import Ballot
+from flobject_scale.labels.kinds import is_background
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.labels.methods.patch_labels import SMOOTHNESS, label_shares, patch_costs, patch_votes
 from flobject_scale.labels.methods.transfer import Vote, Weights, class_costs, mismatch, smoothest_labels
 from flobject_scale.media import jpeg
+from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE
 from flobject_scale.search.matcher import on_all_cores
 from flobject_scale.search.searcher import Hit
-from flobject_scale.store.label_tables import Labels
+from flobject_scale.store.label_tables import UNLABELLED
 from flobject_scale.vision.picture import resized, scaled
 
-PARSE_NEIGHBOURS, PATCH_NEIGHBOURS = 85, 30
+PARSE_NEIGHBOURS, PATCH_NEIGHBOURS = 85, 12
 _PATCH_PARSE_SIDE = 256
 _VOTERS_SHOWN = 9
+_NEVER = 50  # a cost
 
 
 class Parsed(NamedTuple):
     """On the working picture's pixels."""
 
-    classes: np.ndarray  # uint16 ids
+    classes: np.ndarray  # uint16 ids, and `UNLABELLED` for none of them
     confidence: np.ndarray  # float32: the chosen class's share of the votes
     voters: list[Hit]  # the neighbours that counted most; each one's score is its share of the say
 
@@ -46,20 +48,35 @@ def label_pixels(
     labelled: LabelledImages, picture: np.ndarray, without: Collection[str] = (), *, aligned: bool = True
 ) -> Parsed:
     """Return each pixel's class. `aligned` matters only for classic features."""
-    picture = labelled.as_stored(picture)
+    absent, picture = _undetected(labelled, picture, without), labelled.as_stored(picture)
     if labelled.settings.features.is_learned:
         small, costs, smoothness, neighbours, says = _poll_patches(labelled, picture, without)
     else:
         small, costs, smoothness, neighbours, says = _poll_alignments(labelled, picture, without, aligned)
+    if absent:
+        costs[..., -1] = -logsumexp(-costs[..., [*absent, -1]], axis=2)
+        costs[..., absent] = _NEVER
     chosen, shares = smoothest_labels(costs, small, smoothness), np.exp(-costs)
     confidence = np.take_along_axis(shares, chosen[..., None], axis=2)[..., 0] / shares.sum(axis=2)
     voters = [replace(neighbours[n], score=round(float(says[n]), 4)) for n in np.argsort(-says)[:_VOTERS_SHOWN]]
-    ids, (height, width) = np.array(list(labelled.names), np.uint16), picture.shape[:2]
+    ids, (height, width) = np.array([*labelled.names, UNLABELLED], np.uint16), picture.shape[:2]
     return Parsed(
         resized(ids[chosen], width, height, cv2.INTER_NEAREST_EXACT),
         resized(confidence, width, height, cv2.INTER_LINEAR),
         voters,
     )
+
+
+def _undetected(labelled: LabelledImages, picture: np.ndarray, without: Collection[str]) -> list[int]:
+    """Return the positions of the classes that are not there. Labelled objects, unlike scenes, leave much unsaid."""
+    if labelled.task == "parse":
+        return []
+    classes = labelled.trained.classes
+    found = labelled.detect(picture, DEFAULT_CONTEXT, without).found if classes else []
+    there = {classes[each.position] for each in found if each.score >= LIKELY_SCORE}
+    return [
+        k for k, (number, name) in enumerate(labelled.names.items()) if not (number in there or is_background(name))
+    ]
 
 
 def _poll_alignments(labelled: LabelledImages, picture: np.ndarray, without: Collection[str], aligned: bool) -> _Poll:
@@ -72,20 +89,18 @@ def _poll_alignments(labelled: LabelledImages, picture: np.ndarray, without: Col
 
 def _poll_patches(labelled: LabelledImages, picture: np.ndarray, without: Collection[str]) -> _Poll:
     query, neighbours = (
-        tokens_of(picture, labelled.settings).patches(),
+        labelled.trained.tokens(picture).patches(),
         labelled.neighbours(picture, PATCH_NEIGHBOURS, without),
     )
-    probed, patches, shares = labelled.probe.probabilities(query), [], []
+    patches, shares = [], []
     for row in map(labelled.row, neighbours):
         grid = labelled.tokens[row["content_hash"]].patches()
         patches.append(grid.reshape(-1, grid.shape[2]))
-        labels = label_shares(labelled.positions[Labels.of(row).mask], grid.shape, len(labelled.names))
-        shares.append(labels.reshape(len(patches[-1]), -1)[:, :-1])
-    votes, say = patch_votes(query, np.concatenate(patches), np.concatenate(shares))
-    says = np.add.reduceat(say, np.cumsum([0, *map(len, patches[:-1])]))
+        shares.append(label_shares(labelled.positions.of(row), grid.shape, len(labelled.names) + 1))
+    votes = patch_votes(query, np.concatenate(patches), np.concatenate(shares))
+    says = np.add.reduceat(votes.says, np.cumsum([0, *map(len, patches[:-1])]))
     small = scaled(picture, min(_PATCH_PARSE_SIDE / min(picture.shape[:2]), 1))
-    costs = patch_costs(votes, probed, np.mean(labelled.prior, axis=(1, 2)), small.shape)
-    return _Poll(small, costs, SMOOTHNESS, neighbours, says)
+    return _Poll(small, patch_costs(votes, labelled.trained.probed(query), small.shape), SMOOTHNESS, neighbours, says)
 
 
 def _votes(
@@ -97,7 +112,7 @@ def _votes(
 
     def vote(given: tuple[Hit, dict[str, Any], int]) -> Vote:
         hit, frame, step = given
-        classes = positions[Labels.of(labelled.row(hit)).mask]
+        classes = positions.of(labelled.row(hit))
         return ballot.vote(jpeg.decode(frame["image"])[:, ::step].copy(), classes[:, ::step])
 
     frames = labelled.searcher.frames(neighbours, ["image"])

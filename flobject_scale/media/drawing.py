@@ -1,6 +1,6 @@
 """Pictures of results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Protocol
 
 import cv2
@@ -9,6 +9,7 @@ import numpy as np
 from flobject_scale.vision.picture import grey, resized, scaled
 
 _LONG_SIDE = (480, 1280)
+_HUES = (215, 30, 120, 0, 280, 58, 180, 325)  # in degrees; each is far from all before it
 
 
 class Maps(Protocol):
@@ -46,7 +47,7 @@ def objects_overlay(picture: np.ndarray, maps: Maps) -> np.ndarray:
     shown = at_viewing_size(picture)
     instances = resized(maps.instances, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)
     result = np.where(instances[..., None] > 0, shown, grey(shown)[..., None] // 3)
-    for number, colour in enumerate(_colours(np.arange(len(maps.objects) + 1))[1:].tolist(), 1):
+    for number, colour in enumerate(_colours(len(maps.objects)).tolist(), 1):
         outlines, _ = cv2.findContours((instances == number).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
         cv2.drawContours(result, outlines, -1, colour, 2, cv2.LINE_AA)
     return result
@@ -90,34 +91,52 @@ def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
 
 def class_overlay(picture: np.ndarray, classes: np.ndarray, names: Mapping[int, str]) -> np.ndarray:
     """Tint each class's pixels, and write its name in its largest region."""
-    shown = at_viewing_size(picture)
-    classes = resized(classes, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)
-    result = (0.55 * shown + 0.45 * _colours(np.arange(classes.max() + 1))[classes]).astype(np.uint8)
-    for class_id in np.flatnonzero(np.bincount(classes.ravel()) > 0.003 * classes.size).tolist():
-        depth = cv2.distanceTransform(np.pad(classes == class_id, 1).view(np.uint8), cv2.DIST_L2, 3)
-        y, x = np.unravel_index(depth.argmax(), depth.shape)
-        _write(result, names[class_id], int(x) - 4 * len(names[class_id]), int(y) + 4)
+    result, legend = tinted(picture, classes, names)
+    classes = resized(classes, result.shape[1], result.shape[0], cv2.INTER_NEAREST_EXACT)
+    for class_id in legend:
+        if (is_own := classes == class_id).mean() > 0.003:
+            depth = cv2.distanceTransform(np.pad(is_own, 1).view(np.uint8), cv2.DIST_L2, 3)
+            y, x = np.unravel_index(depth.argmax(), depth.shape)
+            _write(result, names[class_id], int(x), int(y), is_centred=True)
     return result
+
+
+def tinted(picture: np.ndarray, classes: np.ndarray, known: Container[int]) -> tuple[np.ndarray, dict[int, list[int]]]:
+    """Tint the pixels of the known classes, and return each one's colour too. The largest get the most distinct."""
+    shown, counts = at_viewing_size(picture), np.bincount(classes.ravel())
+    ids = sorted((each for each in np.flatnonzero(counts).tolist() if each in known), key=lambda each: -counts[each])
+    palette = np.zeros((len(counts), 4), np.float32)
+    palette[ids] = np.column_stack([_colours(len(ids)), np.full(len(ids), 0.55)])
+    tints = palette[resized(classes, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)]
+    result = (shown + tints[..., 3:] * (tints[..., :3] - shown)).astype(np.uint8)
+    return result, dict(zip(ids, _colours(len(ids)).tolist(), strict=True))
 
 
 def box_overlay(picture: np.ndarray, boxes: Sequence[tuple[str, int, Sequence[float]]]) -> np.ndarray:
     """Draw boxes, each given as a caption, a class id, and (x, y, width, height)."""
-    result = at_viewing_size(picture).copy()
+    result, ids = at_viewing_size(picture).copy(), dict.fromkeys(class_id for _, class_id, _ in boxes)
+    colours = dict(zip(ids, _colours(len(ids)).tolist(), strict=True))
     for caption, class_id, box in reversed(boxes):
         x, y, width, height = np.rint(np.array(box) * result.shape[1] / picture.shape[1]).astype(int).tolist()
-        cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), _colours(np.array([class_id]))[0].tolist(), 2)
-        _write(result, caption, x + 4, y + 15)
+        cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), colours[class_id], 2)
+        _write(result, caption, x + 2, y + 2)
     return result
 
 
-def _colours(ids: np.ndarray) -> np.ndarray:
-    """Return a colour for each id. Steps of the golden angle keep neighbouring ids' hues apart."""
-    swatches = np.dstack([ids * 68.75 % 180, 255 - ids % 3 * 45, np.full(len(ids), 255)]).astype(np.uint8)
-    return cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0]
+def _colours(count: int) -> np.ndarray:
+    """Return so many colours: strong hues, then the same ones pale, and then dark."""
+    rounds, places = np.divmod(np.arange(count + 1), len(_HUES))
+    swatches = np.dstack([np.take(_HUES, places) / 2, *np.take([(235, 255), (100, 255), (255, 130)], rounds % 3, 0).T])
+    return cv2.cvtColor(swatches.astype(np.uint8), cv2.COLOR_HSV2RGB)[0, :count]
 
 
-def _write(picture: np.ndarray, text: str, x: int, y: int) -> None:
-    (width, height), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 0.45, 1)
-    x, y = max(min(x, picture.shape[1] - width - 2), 2), max(min(y, len(picture) - 4), height + 2)
-    picture[max(y - height - 2, 0) : y + 4, x - 2 : x + width + 2] //= 3
-    cv2.putText(picture, text, (x, y), cv2.FONT_HERSHEY_SIMPLEX, 0.45, (255, 255, 255), 1, cv2.LINE_AA)
+def _write(picture: np.ndarray, text: str, x: int, y: int, *, is_centred: bool = False) -> None:
+    """Write from a corner or around a middle, at a size that suits the picture. OpenCV's own font has CJK letters."""
+    font, size = cv2.FontFace("sans"), max(max(picture.shape[:2]) // 48, 13)
+    left, top, width, height = cv2.getTextSize((0, 0), text, (0, 0), font, size)
+    x, y = (
+        max(min(at - is_centred * side // 2, room - side - 2), 2)
+        for at, side, room in zip((x, y), (width, height), picture.shape[1::-1], strict=True)
+    )
+    picture[y - 2 : y + height + 2, x - 2 : x + width + 2] //= 3
+    cv2.putText(picture, text, (x - left, y - top), (255, 255, 255), font, size)

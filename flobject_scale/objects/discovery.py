@@ -61,7 +61,7 @@ def discover(
     model, wanted = model_file(work.state, work.settings.features), list(work.catalogue.chosen_sources(sources))
     assert model
     current = [file for file in work.state.of_kind("objects") if file.recipe == _recipe(model)]
-    due = due_frames(work, wanted, current, every_frame=every_frame, prefer_moving=True)
+    due = due_frames(work, wanted, current, every_frame=every_frame)
     count = sum(len(each.rows) for each in due)
     seconds = count * _seconds_a_frame(work, model, due) if count else 0.0
     if count:

@@ -1,6 +1,6 @@
 """Finding one example of an object again, on other pictures' patch tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import cv2
@@ -28,12 +28,10 @@ class Exemplar(NamedTuple):
 
     @classmethod
     def of(cls, tokens: Tokens, cover: np.ndarray) -> Self:
-        """Return the object that covers those shares of the patches. What looks like its surroundings counts little."""
-        patches, weights = _flat(tokens), cover.ravel() ** 2
-        ground = patches[weights == 0]
-        if len(ground) > _LEAST_GROUND:
-            weights = weights * (1 - _best_mean(patches @ ground.T, 3)).clip(0.02) ** 2
-        return cls(unit(weights @ patches), patches[weights > _PART_WEIGHT * weights.max()], ground)
+        """Return the object that covers those shares of the patches."""
+        patches = _flat(tokens)
+        weights = figure_weights(patches, cover.ravel())
+        return cls(unit(weights @ patches), patches[weights > _PART_WEIGHT * weights.max()], patches[weights == 0])
 
 
 class Finder:
@@ -61,7 +59,14 @@ class Finder:
         likeness = _best_mean(unit(patches) @ unit(parts - self._mean).T, 2)
         if len(ground) > _LEAST_GROUND:
             likeness -= _best_mean(unit(patches) @ unit(ground - self._mean).T, 2) / 2
-        return box_of_peak((_relative(likeness) + _relative(patches @ self._weights)).reshape(tokens.grid.shape[:2]))
+        scores = _relative(likeness) + _relative(patches @ self._weights)
+        return next(peaks(scores.reshape(tokens.grid.shape[:2])))[0]
+
+
+def figure_weights(patches: np.ndarray, cover: np.ndarray) -> np.ndarray:
+    """Return how much each patch is an object's, from its share inside a box. What is like the rest counts little."""
+    ground = patches[cover == 0]
+    return cover**2 * ((1 - _best_mean(patches @ ground.T, 3)).clip(0.02) ** 2 if len(ground) > _LEAST_GROUND else 1)
 
 
 def cover_of(box: Box, grid: tuple[int, ...]) -> np.ndarray:
@@ -73,17 +78,20 @@ def cover_of(box: Box, grid: tuple[int, ...]) -> np.ndarray:
     return np.outer(along(box.top, box.bottom, grid[0]), along(box.left, box.right, grid[1])).astype(np.float32)
 
 
-def box_of_peak(scores: np.ndarray) -> Box:
-    """Return the box of the strongest region of a grid."""
-    ground, peak = np.quantile(scores, 0.2), cv2.GaussianBlur(scores, (0, 0), 0.7).max()
-    fine = cv2.resize(scores, None, fx=_FINER, fy=_FINER)
-    is_in = fine >= min(ground + _LEVEL * (peak - ground), fine.max())
-    _, regions, stats, _ = cv2.connectedComponentsWithStats(is_in.view(np.uint8), connectivity=4)
-    masses = np.bincount(regions.ravel(), ((fine - fine.min()) ** 3).ravel())
-    start, size = np.split(stats[1 + masses[1:].argmax(), :4], 2)
-    whole, inset = fine.shape[::-1], np.minimum(_BLEED * _FINER, size / 4)
-    corners = start + inset * (start > 0), start + size - inset * (start + size < whole)
-    return Box(*np.divide(corners, whole).ravel().tolist())
+def peaks(scores: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
+    """Yield the box of a grid's strongest region, again and again, with the grid from which the earlier are erased."""
+    ground = np.quantile(scores, 0.2)
+    while True:
+        peak, fine = cv2.GaussianBlur(scores, (0, 0), 0.7).max(), cv2.resize(scores, None, fx=_FINER, fy=_FINER)
+        is_in = fine >= min(ground + _LEVEL * (peak - ground), fine.max())
+        _, regions, stats, _ = cv2.connectedComponentsWithStats(is_in.view(np.uint8), connectivity=4)
+        best = 1 + np.bincount(regions.ravel(), ((fine - fine.min()) ** 3).ravel())[1:].argmax()
+        (start, size), whole = np.split(stats[best, :4], 2), fine.shape[::-1]
+        inset = np.minimum(_BLEED * _FINER, size / 4)
+        corners = start + inset * (start > 0), start + size - inset * (start + size < whole)
+        yield Box(*np.divide(corners, whole).ravel().tolist()), scores
+        covered = cv2.resize((regions == best).astype(np.float32), scores.shape[::-1], interpolation=cv2.INTER_AREA)
+        scores = np.where(cv2.dilate(covered, None) > 0, np.minimum(scores, ground), scores)
 
 
 def _flat(tokens: Tokens) -> np.ndarray:

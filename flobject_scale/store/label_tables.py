@@ -2,7 +2,7 @@
 
 import threading
 import unicodedata
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -20,6 +20,8 @@ from flobject_scale.store.object_tables import group_names, objects_in
 
 UNLABELLED = 2**16 - 1
 MAX_CLASS_ID = UNLABELLED - 1
+
+HOW_TO_LABEL = "add some with `flobject import-labels`, or search by words with `--text`"
 
 _CACHED_BYTES = 2**26
 _PLACE = ("source_id", "time", "shot_start", "shot_end")
@@ -99,9 +101,11 @@ def labelled_images(catalogue: Catalogue) -> pa.Table:
     return table.select(LABELS.names)
 
 
-def known_classes(state: State, labels: Sequence[str], others: Iterable[str] = ()) -> set[str]:
+def known_classes(state: State, labels: Sequence[str], others: Collection[str] = ()) -> set[str]:
     wanted = {tidy(label) for label in labels}
     for unknown in wanted - {*state.classes, *others}:
+        if not (state.classes or others):
+            raise UsageError(f"this store has no labels; {HOW_TO_LABEL}")
         raise UsageError(f"this store has no class {unknown!r}; `flobject labels` lists its classes")
     return wanted
 
@@ -109,9 +113,11 @@ def known_classes(state: State, labels: Sequence[str], others: Iterable[str] = (
 def annotated_labels(catalogue: Catalogue) -> pa.Table:
     """Return a row for each label of each annotated frame, and for each discovered object of a named group."""
     columns = ["frame_id", *_PLACE[1:], "labels"]
-    parts = (tables.read(catalogue.folder, file, columns) for file in catalogue.state.of_kind("annotations"))
+    files = catalogue.state.of_kind("annotations")
+    parts = [_made_by(tables.read(catalogue.folder, file, columns), file.path.split("/")[1]) for file in files]
+    parts += (_made_by(table, "discover") for table in _named_objects(catalogue, columns[:-1]))
     table = pa.concat_tables(
-        [ANNOTATIONS.empty_table().select(columns), *parts, *_named_objects(catalogue, columns[:-1])],
+        [_made_by(ANNOTATIONS.empty_table().select(columns), ""), *parts],
         promote_options="permissive",
     )
     return _by_label(table.append_column("source_id", tables.source_ids(table)))
@@ -130,6 +136,10 @@ def _named_objects(catalogue: Catalogue, columns: list[str]) -> Iterator[pa.Tabl
         yield table.select(columns).append_column("labels", labels).filter(places.is_valid())
 
 
+def _made_by(table: pa.Table, task: str) -> pa.Table:
+    return table.append_column("by", pa.repeat(task, len(table)))
+
+
 def _versions(catalogue: Catalogue, wanted: frozenset[str]) -> Hashable:
     return wanted, tuple(
         file.sha256 for kind in ("labels", "annotations", "objects", "groups") for file in catalogue.state.of_kind(kind)
@@ -140,14 +150,15 @@ def _versions(catalogue: Catalogue, wanted: frozenset[str]) -> Hashable:
 def _shots_with(catalogue: Catalogue, wanted: frozenset[str]) -> pa.Table:
     known, guessed = labelled_images(catalogue), annotated_labels(catalogue)
     guessed = guessed.filter(pc.invert(pc.is_in(guessed["source_id"], known["source_id"])))
-    places = pa.concat_tables([guessed, _by_label(known.select(["source_id", "labels"]))], promote_options="default")
+    places = pa.concat_tables([guessed, _by_label(_made_by(known, "import"))], promote_options="default")
     places = places.filter(pc.is_in(places["label"], pa.array(wanted, pa.string())))
     shots = places.group_by(["source_id", "shot_start", "shot_end"])
-    shots = shots.aggregate([("label", "count_distinct"), ("time", "min")]).rename_columns({"time_min": "time"})
-    return shots.filter(pc.equal(shots["label_count_distinct"], len(wanted))).select(_PLACE)
+    shots = shots.aggregate([("label", "count_distinct"), ("time", "min"), ("by", "distinct")])
+    shots = shots.rename_columns({"time_min": "time", "by_distinct": "by"})
+    return shots.filter(pc.equal(shots["label_count_distinct"], len(wanted))).select([*_PLACE, "by"])
 
 
 def _by_label(table: pa.Table) -> pa.Table:
     labels = table["labels"].combine_chunks()
-    places = table.select([name for name in _PLACE if name in table.column_names])
+    places = table.select([name for name in (*_PLACE, "by") if name in table.column_names])
     return places.take(labels.value_parent_indices()).append_column("label", labels.flatten())

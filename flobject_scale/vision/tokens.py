@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
-_LEVELS = 2  # to a standard deviation: a cosine of 0.99 with the original, in three bits once compressed
+SPREAD = 2  # levels to a standard deviation: a cosine of 0.99 with the original, in three bits once compressed
 _KINSHIP = 9  # how sharply it falls with the cosine
 _WHOLE_WEIGHT = 0.3  # the class token says what the main thing is, and the patches what kind of scene
 
@@ -18,7 +18,7 @@ class Tokens(NamedTuple):
     @classmethod
     def of(cls, whole: np.ndarray, grid: np.ndarray, keys: np.ndarray) -> Self:
         peak, spread = np.abs(whole).max() + 1e-12, len(whole) ** 0.5
-        scaled = whole * (127 / peak), unit(grid) * (_LEVELS * spread), unit(keys - keys.mean(axis=(0, 1))) * spread
+        scaled = whole * (127 / peak), unit(grid) * (SPREAD * spread), unit(keys - keys.mean(axis=(0, 1))) * spread
         return cls(*(np.rint(part).astype(np.int8) for part in scaled))
 
     def patches(self) -> np.ndarray:

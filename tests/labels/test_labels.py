@@ -66,6 +66,7 @@ def test_parse_and_detect_answer_in_the_images_own_pixels(streets, tmp_path):
     [parsed] = answers(streets, "parse", tmp_path / "12.png", "--out", tmp_path / "out")
     guess = np.asarray(Image.open(parsed["mask"]))
     assert guess.shape == (272, 256)
+    assert (guess[:38] == 255).all()
     assert (guess[40:-40:2, ::2] == mask).mean() > 0.95
     assert (guess[40:-40:2, ::2] == 3)[mask == 3].mean() > 0.7
     assert "overwrite" in flobject("parse", "12.png", "--out=.", "--store", streets / "store", cwd=tmp_path).stderr
@@ -86,7 +87,7 @@ def test_the_evaluations(streets, tmp_path):
     assert parse["rows"][-1]["aligned"] > max(parse["rows"][-1]["unaligned"], 95)
     assert detect["rows"][0]["class"] == "car"
     assert detect["rows"][0]["scene"] > 60
-    assert detect["rows"][-1]["scene"] <= 20
+    assert detect["rows"][-1]["clusters, pruned"] <= 20
     assert presence["rows"][0]["class"] == "car"
     assert presence["rows"][0]["SVM"] == 1
     assert {"detect.png", "presence.png", "parse.csv"} <= {path.name for path in tmp_path.iterdir()}

@@ -14,7 +14,7 @@ from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import read_picture
 from flobject_scale.objects import search
-from flobject_scale.objects.exemplar import box_of_peak, cover_of
+from flobject_scale.objects.exemplar import cover_of, peaks
 from flobject_scale.search.blocks import Block
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import Box
@@ -119,4 +119,4 @@ def test_a_classic_store_names_the_index_that_it_needs(reference):
 def test_a_boxs_cover_gives_the_box_back():
     box = Box(0.2, 0.3, 0.7, 1.0)
     assert cover_of(box, (20, 30)).mean() == pytest.approx(box.area)
-    assert box_of_peak(cover_of(box, (20, 30))) == pytest.approx(box, abs=0.03)
+    assert next(peaks(cover_of(box, (20, 30))))[0] == pytest.approx(box, abs=0.03)

@@ -70,7 +70,7 @@ def test_a_still_shot_gets_one_frame_and_a_changing_one_a_frame_of_each_view():
     assert len(few_frames.medoids(views[[0] * 30])) == 1
     order = np.array([0] * 20 + [1] + [2] * 9)
     assert sorted(order[few_frames.medoids(views[order])]) == [0, 1, 2]
-    assert len(few_frames.medoids(np.random.default_rng(0).random((30, 50)))) == 8
+    assert len(few_frames.medoids(np.random.default_rng(0).random((30, 50)))) == 10
 
 
 def test_hits_are_the_best_encoded_frame_of_every_shot(worded):

@@ -44,7 +44,7 @@ def copied(sample, tmp_path, features="classic"):
 def assert_answers_as_before(store, sample, features):
     before, status = json.loads((sample / "answers.json").read_text())[features], asdict(store.status())
     assert {name: status[name] for name in before["status"]} == before["status"]
-    assert store.having("road") == before["having"]
+    assert [{key: each[key] for key in each if key != "by"} for each in store.having("road")] == before["having"]
     assert [asdict(each) for each in store.labels()] == before["labels"]
     for by, hits in before["hits"].items():
         assert hits[0]["source"] in [hit.source for hit in store.search(scenery(1), k=3, by=by)]
@@ -79,7 +79,8 @@ def test_the_upgrade_keeps_every_file_of_frames_and_every_answer(sample, place, 
     else:
         shutil.copytree(sample / features, place)
     store = opened(sample, place, features)
-    before = {kind: set(store.folder.paths(kind)) for kind in ("frames", "labels", "annotations", "models", "detector")}
+    kinds = ("frames", "labels", "annotations", "models", *["detector"] * (features == "classic"))
+    before = {kind: set(store.folder.paths(kind)) for kind in kinds}
     store.index()
     assert {kind: set(store.folder.paths(kind)) for kind in before} == before
     assert store.annotate("parse").frames == 0

@@ -10,7 +10,7 @@ from flobject_scale.labels.methods.boxes import CELLS, CHANNELS, FeatureMap, can
 from flobject_scale.labels.methods.svm import LinearSvm, calibration, fit_svm, held_out_scores
 
 MIN_SIDE = 12  # a smaller box has no candidate that overlaps it by half
-_MIN_EXAMPLES, _MAX_EXAMPLES = 5, 750
+MIN_EXAMPLES, _MAX_EXAMPLES = 5, 750
 _RANDOM_NEGATIVES = 12_000
 _MINING_ROUNDS, _MINED_IMAGES, _MINED_BOXES, _HARDEST = 3, 150, 6000, 8
 _CALIBRATION_IMAGES, _PEAKS = 80, 20
@@ -32,10 +32,9 @@ class Appearance:
     """Gives the log odds that a box which beats those around it is an object of each class."""
 
     classes: np.ndarray  # (C,) ids
-    weights: np.ndarray  # (features, C): the shared ones, and then any of the class's own channel
+    weights: np.ndarray  # (features, C): in a learned store of format 1, the class's own channel follows the others
     bias: np.ndarray  # (C,)
     slopes: np.ndarray  # (C,): of the calibration, which `weights` and `bias` already include; 0 while training
-    rates: np.ndarray  # (C,): objects in an average image
 
     def log_odds(self, features: FeatureMap, boxes: np.ndarray) -> np.ndarray:
         """Return each box's calibrated score for each class, (n, C)."""
@@ -51,47 +50,26 @@ class Appearance:
         return cells[..., :CHANNELS].reshape(-1, _SHARED) @ self.weights[:_SHARED] + own
 
 
-def detectable(examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the ids of the classes with five boxes or more, and their counts."""
-    ids, counts = np.unique(np.concatenate([each.classes[_is_usable(each)] for each in examples]), return_counts=True)
-    return ids[counts >= _MIN_EXAMPLES], counts[counts >= _MIN_EXAMPLES]
-
-
-def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
-    """Train an SVM for each `detectable` class. Any further channels are one a class, seen by its SVM alone."""
-    random, (ids, counts) = np.random.default_rng(seed), detectable(examples)
-    channels = examples[0].feature_map().channels
-    weights, bias = (
-        np.zeros((_SHARED + CELLS * (channels > CHANNELS), len(ids)), np.float32),
-        np.zeros(len(ids), np.float32),
-    )
-    model = Appearance(ids, weights, bias, np.zeros(len(ids), np.float32), counts / len(examples))
-    if not len(ids):
-        return model
+def learn_appearance(examples: Sequence[Example], classes: Sequence[int], seed: int = 0) -> Appearance:
+    """Train an SVM for each of some classes. None depends on which others are trained with it."""
+    random, ids = np.random.default_rng(seed), np.array(classes)
+    weights, bias = np.zeros((_SHARED, len(ids)), np.float32), np.zeros(len(ids), np.float32)
+    model = Appearance(ids, weights, bias, np.zeros(len(ids), np.float32))
 
     def some(count: int) -> list[Example]:
         return [examples[number] for number in random.permutation(len(examples))[:count]]
 
-    def to_mine() -> list[Example]:
-        """With a class's own channel, its false alarms are parts of its objects, so a rare class must be met too."""
-        if channels == CHANNELS:
-            return some(_MINED_IMAGES)
-        rates = [(np.isin(ids, each.classes) / counts).sum() + 1 / len(examples) for each in examples]
-        return [examples[n] for n in np.argsort(random.exponential(size=len(examples)) / rates)[:_MINED_IMAGES]]
-
-    numbers = np.arange(CELLS * channels).reshape(CELLS, channels)
-    columns = [np.append(numbers[:, :CHANNELS], numbers[:, CHANNELS + k : CHANNELS + k + 1]) for k in range(len(ids))]
-    positives, boxes, background, allowed = _gather(some(len(examples)), ids, columns, random)
+    positives, boxes, background, allowed = _gather(some(len(examples)), ids, random)
     hard: list[list[np.ndarray]] = [[] for _ in ids]
     planes: list[LinearSvm | None] = [None] * len(ids)
 
     def negatives(k: int) -> np.ndarray:
-        return np.concatenate([background.take(columns[k], axis=1)[allowed[:, k]], *hard[k]])
+        return np.concatenate([background[allowed[:, k]], *hard[k]])
 
     for round_ in range(_MINING_ROUNDS + 1):
-        for example in to_mine() if round_ else ():
+        for example in some(_MINED_IMAGES) if round_ else ():
             for k, features in enumerate(_hardest(example, model, random)):
-                hard[k].append(features[:, columns[k]])
+                hard[k].append(features)
         for k in range(len(ids)):
             weights[:, k], bias[k] = planes[k] = fit_svm(positives[k], negatives(k), planes[k])
 
@@ -100,7 +78,8 @@ def learn_appearance(examples: Sequence[Example], seed: int = 0) -> Appearance:
     for k, false in enumerate(zip(*alarms, strict=True)):
         true = held_out_scores(positives[k], negatives(k), LinearSvm(weights[:, k], bias[k]))
         true = true[1::2] + _size_scores(boxes[k])
-        model.slopes[k], offset = calibration(true, np.concatenate(false), model.rates[k] * len(alarms))
+        rate = np.mean([np.sum(each.is_typical & (each.classes == ids[k])) for each in examples])
+        model.slopes[k], offset = calibration(true, np.concatenate(false), float(rate) * len(alarms))
         weights[:, k] *= model.slopes[k]
         bias[k] = model.slopes[k] * bias[k] + offset
     return model
@@ -110,12 +89,8 @@ def _size_scores(boxes: np.ndarray) -> np.ndarray:
     return _SIZE_WEIGHT * np.log(boxes[:, 2] * boxes[:, 3] / _USUAL_AREA, dtype=np.float32)
 
 
-def _is_usable(example: Example) -> np.ndarray:
-    return example.is_typical & (example.boxes[:, 2:].min(axis=1, initial=1e9) >= MIN_SIDE)
-
-
 def _gather(
-    examples: list[Example], ids: np.ndarray, columns: list[np.ndarray], random: np.random.Generator
+    examples: list[Example], ids: np.ndarray, random: np.random.Generator
 ) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray, np.ndarray]:
     """Collect each class's positives and their windows; random boxes, and which classes those are negatives of.
 
@@ -125,14 +100,14 @@ def _gather(
     places: list[list[np.ndarray]] = [[] for _ in ids]
     background, is_negative = [], []
     for example in examples:
-        features, usable = example.feature_map(), _is_usable(example)
-        for found, where, class_id, own in zip(positives, places, ids, columns, strict=True):
-            boxes = example.boxes[usable & (example.classes == class_id)]
+        features = example.feature_map()
+        for found, where, class_id in zip(positives, places, ids, strict=True):
+            boxes = example.boxes[example.is_typical & (example.classes == class_id)]
             if len(boxes) and len(found) < _MAX_EXAMPLES:
                 windows = candidates(*features.shape)
                 nearest = windows[overlaps(boxes, windows).argmax(axis=1)]
                 where += list(nearest)
-                found += list(np.stack([features.mirrored(features.of(boxes)), features.of(nearest)], axis=1)[..., own])
+                found += list(np.stack([features.mirrored(features.of(boxes)), features.of(nearest)], axis=1))
         boxes = _sample(features, -(-_RANDOM_NEGATIVES // len(examples)), random)
         background.append(features.of(boxes))
         is_negative.append(_is_negative(example, boxes, ids))

@@ -105,6 +105,20 @@ def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
     return cells
 
 
+def pooled(plane: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+    """Return (n, CELLS) means of one plane, in the cells over and around each box."""
+    sums, steps = cv2.integral(plane), (np.arange(_GRID + 1) - 1) / (_GRID - 2)
+
+    def edges(axis: int) -> tuple[np.ndarray, np.ndarray]:
+        places = np.rint(boxes[:, axis, None] + boxes[:, axis + 2, None] * steps).astype(int)
+        near = places[:, :-1].clip(0, plane.shape[1 - axis] - 1)
+        return near, places[:, 1:].clip(near + 1, plane.shape[1 - axis])
+
+    (left, right), (top, bottom) = (each[:, None] for each in edges(0)), (each[..., None] for each in edges(1))
+    totals = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return (totals / ((bottom - top) * (right - left))).reshape(len(boxes), CELLS)
+
+
 def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return the intersection over union of each pair, (n, m)."""
     shared = np.ones((len(boxes), len(others)), np.float32)
@@ -114,9 +128,9 @@ def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return shared / (np.add.outer(boxes[:, 2] * boxes[:, 3], others[:, 2] * others[:, 3]) - shared)
 
 
-def nms(boxes: np.ndarray, scores: np.ndarray, most: int) -> list[tuple[np.ndarray, float]]:
+def nms(boxes: np.ndarray, scores: np.ndarray, most: int, apart: float = 0.25) -> list[tuple[np.ndarray, float]]:
     """Non-maximum suppression with box voting: each kept box is the weighted mean of those that nearly coincide."""
-    best = np.argpartition(-scores, min(300, len(scores) - 1))[:300]
+    best = np.argpartition(-scores, 300)[:300] if len(scores) > 300 else np.arange(len(scores))
     best = best[np.argsort(-scores[best], kind="stable")]
     boxes, scores = boxes[best], scores[best]
     overlap, is_open, kept = overlaps(boxes, boxes), np.ones(len(best), bool), list[tuple[np.ndarray, float]]()
@@ -124,7 +138,7 @@ def nms(boxes: np.ndarray, scores: np.ndarray, most: int) -> list[tuple[np.ndarr
         first = is_open.argmax()
         weights = (is_open & (overlap[first] > 0.4)) * np.exp(np.minimum(scores - scores[first], 0))
         kept.append((weights @ boxes / weights.sum(), float(scores[first])))
-        is_open &= overlap[first] < 0.25
+        is_open &= overlap[first] < apart
     return kept
 
 

@@ -1,96 +1,119 @@
 """Labels for a transformer's patches: a vote of the nearest labelled ones, and a small network trained on all."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
-from scipy.special import softmax
+from scipy.special import expit, softmax
 
-from flobject_scale.vision.tokens import stretched
+from flobject_scale.labels.methods.perceptron import Perceptron
+from flobject_scale.vision.tokens import SPREAD, stretched
 
+CELLS = 2  # a side, into which a network divides each patch
+SMOOTHNESS = 5.0
 _VOTERS, _SHARPNESS = 20, 20.0
-_SAMPLES, _HIDDEN, _EPOCHS, _STEPS = 120_000, 256, 4, 300
-_BALANCE = 0.5  # a class is sampled at this power of its frequency
-_PROBE_WEIGHT = 0.75  # beside the votes
-_RARITY = 0.05  # the power of a class's frequency that its share is divided by
-SMOOTHNESS = 4.0
+_SAMPLES, _HIDDEN, _EPOCHS, _BATCH, _LEAST_STEPS = 400_000, 384, 5, 512, 200
+_BALANCE = 0.6  # a class is sampled at this power of its frequency
+_PROBE_WEIGHT = 0.8  # beside the votes
+_STRANGE, _DOUBT = 0.3, 0.02  # a patch whose nearest labelled one has under this cosine, give or take, is of no class
 
 
-def label_shares(classes: np.ndarray, shape: tuple[int, ...], count: int) -> np.ndarray:
-    """Return each class's share of each patch, (rows, columns, count + 1). Unlabelled is -1 there, and last here."""
-    rows, columns = shape[:2]
-    fine = cv2.resize(classes % (count + 1), (7 * columns, 7 * rows), interpolation=cv2.INTER_NEAREST_EXACT)
-    patch = np.add.outer(np.arange(7 * rows) // 7 * columns, np.arange(7 * columns) // 7)
-    counts = np.bincount((patch * (count + 1) + fine).ravel(), minlength=rows * columns * (count + 1))
-    return counts.reshape(rows, columns, -1).astype(np.float32) / 49
+class Votes(NamedTuple):
+    shares: np.ndarray  # (rows, columns, C + 1), with "none of these" last
+    strangeness: np.ndarray  # (rows, columns, 1): from 0 to 1, how unlike any labelled patch each is
+    says: np.ndarray  # each labelled patch's weight in the vote
 
 
-def patch_votes(query: np.ndarray, patches: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the nearest labelled patches' vote, (rows, columns, C), and each labelled patch's weight in it.
+def in_cells(plane: np.ndarray, grid: tuple[int, ...], side: int, interpolation: int) -> np.ndarray:
+    """Return a picture's plane as (patches, side * side): its values on each patch of a grid."""
+    rows, columns = grid[:2]
+    fine = cv2.resize(plane, (side * columns, side * rows), interpolation=interpolation)
+    return fine.reshape(rows, side, columns, side).swapaxes(1, 2).reshape(rows * columns, -1)
 
-    `query` is (rows, columns, d) unit vectors, `patches` is (n, d), and `shares` has their labels, (n, C).
-    """
+
+def from_cells(values: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
+    """Return (patches, side * side, ...) values as a finer grid."""
+    (rows, columns), side = grid[:2], math.isqrt(values.shape[1])
+    return values.reshape(rows, columns, side, side, -1).swapaxes(1, 2).reshape(rows * side, columns * side, -1)
+
+
+def label_shares(classes: np.ndarray, grid: tuple[int, ...], count: int) -> np.ndarray:
+    """Return the share of each patch that each of so many classes has. -1 is none of them."""
+    cells = in_cells(classes + 1, grid, 4, cv2.INTER_NEAREST_EXACT)
+    places = cells + (count + 1) * np.arange(len(cells))[:, None]
+    counts = np.bincount(places.ravel(), minlength=len(cells) * (count + 1)).reshape(len(cells), -1)
+    return counts[:, 1:].astype(np.float32) / cells.shape[1]
+
+
+def patch_votes(query: np.ndarray, patches: np.ndarray, shares: np.ndarray) -> Votes:
+    """Return the nearest labelled patches' vote. `query` is a grid of unit vectors, and `shares` their labels."""
     likeness = query.reshape(-1, query.shape[2]) @ patches.T
+    strangeness = expit((_STRANGE - likeness.max(axis=1)) / _DOUBT).reshape(*query.shape[:2], 1)
     likeness -= 2 * (shares.sum(axis=1) < 0.25)  # a patch without a label has no vote
     nearest = np.argpartition(likeness, -min(_VOTERS, len(patches)), axis=1)[:, -_VOTERS:]
     weights = softmax(_SHARPNESS * np.take_along_axis(likeness, nearest, axis=1), axis=1)
     votes = np.einsum("qk,qkc->qc", weights, shares[nearest]).reshape(*query.shape[:2], -1)
-    say = np.bincount(nearest.ravel(), weights.ravel(), len(patches)) / len(weights)
-    return votes / (votes.sum(axis=2, keepdims=True) + 1e-9), say
+    says = np.bincount(nearest.ravel(), weights.ravel(), len(patches)) / len(weights)
+    return Votes(votes / (votes.sum(axis=2, keepdims=True) + 1e-9), strangeness, says)
 
 
-def patch_costs(votes: np.ndarray, probed: np.ndarray, frequencies: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Return (height, width, C) unary costs: minus the log of each class's share of the votes and the classifier's."""
-    opinion = probed[..., :-1] / (probed[..., :-1].sum(axis=2, keepdims=True) + 1e-9)
-    shares = (1 - _PROBE_WEIGHT) * votes + _PROBE_WEIGHT * opinion
-    return _RARITY * np.log(frequencies + 1e-3) - np.log(stretched(shares, *shape[:2]) + 1e-5)
+def patch_costs(votes: Votes, probed: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return (height, width, C + 1) unary costs: minus the log of each class's share of the votes and the network's."""
+    voted, strangeness = (stretched(each, *probed.shape[:2]) for each in votes[:2])
+    shares = ((1 - _PROBE_WEIGHT) * voted + _PROBE_WEIGHT * probed) * (1 - strangeness)
+    shares[..., -1:] += strangeness
+    return -np.log(stretched(shares, *shape[:2]) + 1e-5)
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A patch classifier: two MLPs, each trained on half of the images, so that every image has held-out scores."""
+    """A classifier of the cells of patches: the mean of some perceptrons."""
 
-    first: np.ndarray  # (2, d + 1, hidden); the last row is the bias
-    second: np.ndarray  # (2, hidden + 1, C + 1)
+    first: np.ndarray  # their layers, stacked
+    second: np.ndarray
 
-    def probabilities(self, patches: np.ndarray, unseen: int | None = None) -> np.ndarray:
-        """Classify patches, as (rows, columns, C + 1). For training image `unseen`, only the other MLP answers."""
-        halves = (0, 1) if unseen is None else (1 - unseen % 2,)
-        flat, answers = patches.reshape(-1, patches.shape[2]), []
-        for first, second in ((self.first[half], self.second[half]) for half in halves):
-            hidden = np.maximum(flat @ first[:-1] + first[-1], 0)
-            answers.append(softmax(hidden @ second[:-1] + second[-1], axis=1))
-        return np.mean(answers, axis=0).reshape(*patches.shape[:2], -1)
+    def probabilities(self, patches: np.ndarray, count: int) -> np.ndarray:
+        """Return a grid with the chances of so many classes, for a grid of unit vectors."""
+        flat = patches.reshape(-1, patches.shape[2])
+        logits = (
+            Perceptron(*layers)(flat).reshape(len(flat), -1, count)
+            for layers in zip(self.first, self.second, strict=True)
+        )
+        return from_cells(np.mean([softmax(each, axis=2) for each in logits], axis=0), patches.shape)
 
     @classmethod
-    def learn(cls, images: Sequence[Callable[[], tuple[np.ndarray, np.ndarray]]], seed: int = 0) -> Self:
-        """Train both MLPs. Each of `images` returns its patches and their `label_shares`."""
-        layers = [_network(images[half::2] or images, np.random.default_rng([seed, half])) for half in (0, 1)]
-        return cls(*map(np.stack, zip(*layers, strict=True)))
+    def learn(
+        cls, grids: Sequence[Callable[[], np.ndarray]], masks: Sequence[Callable[[], np.ndarray]], count: int
+    ) -> Self:
+        """Train on images' `Tokens.grid`s and their masks, which have one of so many classes, or -1 for unknown."""
+        random = np.random.default_rng(0)
+        totals = sum(np.bincount(mask()[::4, ::4].ravel() + 1, minlength=count + 1)[1:] for mask in masks) + np.ones(1)
+        frequencies, inputs, targets = totals / totals.sum(), [], []
+        rates = np.append(frequencies ** (_BALANCE - 1) / np.sum(frequencies**_BALANCE), 0)
+        for load, mask in zip(grids, masks, strict=True):
+            grid = load()
+            cells = in_cells(mask(), grid.shape, CELLS, cv2.INTER_NEAREST_EXACT)
+            weights = rates[cells].mean(axis=1) * (1 + (np.ptp(cells, axis=1) > 0))  # edges are the hard part
+            rows = np.repeat(
+                np.arange(len(cells)), random.poisson(weights * min(_SAMPLES / len(grids) / len(cells), 2))
+            )
+            inputs.append(grid.reshape(len(cells), -1)[rows])
+            targets.append(cells[rows])
+        points, truth = np.concatenate([*inputs, grid[0, :1]]), np.concatenate([*targets, np.full((1, CELLS**2), -1)])
+
+        def gradient(rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
+            errors, own = softmax(logits.reshape(len(rows), -1, count), axis=2), truth[rows, :, None]
+            return ((errors - (own == np.arange(count))) * (own >= 0)).reshape(logits.shape)
+
+        steps, shape = max(_EPOCHS * len(points) // _BATCH, _LEAST_STEPS), (_HIDDEN, CELLS**2 * count)
+        first, second = on_unit_vectors(Perceptron.learn(points, gradient, shape, steps, random, batch=_BATCH))
+        second[-1] += np.tile((1 - _BALANCE) / 2 * np.log(frequencies), CELLS**2)  # undoes half of the balancing
+        return cls(first[None], second[None])
 
 
-def _network(
-    images: Sequence[Callable[[], tuple[np.ndarray, np.ndarray]]], random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.neural_network import MLPClassifier
-
-    totals = np.sum([image()[1].sum(axis=(0, 1)) for image in images], axis=0, dtype=float) + 1e-3
-    rates = totals ** (_BALANCE - 1) * min(_SAMPLES, 4 * totals.sum()) / np.sum(totals**_BALANCE)
-    inputs, labels = [], []
-    for image in images:
-        patches, shares = image()
-        draws = random.poisson(shares * rates)
-        rows, columns, classes = (np.repeat(each, draws[draws > 0]) for each in draws.nonzero())
-        inputs.append(patches[rows, columns])
-        labels.append(classes)
-    points, truth = np.concatenate(inputs), np.concatenate(labels)
-    scale, batch = np.float32(points.shape[1] ** 0.5), min(256, len(points))
-    points *= scale
-    network = MLPClassifier((_HIDDEN,), alpha=0.05, batch_size=batch, random_state=int(random.integers(2**31)))
-    for _ in range(max(_EPOCHS, _STEPS * batch // len(points))):
-        # With two classes it would have one output, so a third is named and cut off again.
-        network.partial_fit(points, truth, classes=np.arange(len(totals) + 1))
-    (first, second), biases = network.coefs_, network.intercepts_
-    return np.vstack([first * scale, biases[0]]), np.vstack([second, biases[1]])[:, :-1]
+def on_unit_vectors(network: Perceptron) -> Perceptron:
+    """Return one for unit vectors, from one that was trained on the bytes of tokens."""
+    return network.taking(0, 1 / (SPREAD * (len(network.first) - 1) ** 0.5))
