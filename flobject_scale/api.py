@@ -157,7 +157,7 @@ class Store:
         """Estimate what the index by text still needs, with the default model. It downloads and writes nothing."""
         from flobject_scale.encoders.text_index import text_cost
 
-        return self.reader.consistently(text_cost)
+        return self.reader.consistently(lambda now: text_cost(now, self.choices.get("features.text_model")))
 
     def import_labels(
         self,

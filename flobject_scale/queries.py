@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flobject_scale.arguments import Filters
+from flobject_scale.arguments import Filters, require_at_least
 from flobject_scale.errors import UsageError
 from flobject_scale.media.framing import Query
 from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST
@@ -31,8 +31,13 @@ class Search:
             raise UsageError("search for one thing: a picture, a text, or a discovered object")
         if self.box is not None and self.image is None:
             raise UsageError("a box needs the picture that it is in")
-        if self.text is not None and (self.rerank or self.by not in (None, "text")):
-            raise UsageError("a text is searched by the text index alone; leave out `by` and `rerank`")
+        if isinstance(self.box, str):
+            raise UsageError("a box is four numbers: x, y, width and height")
+        require_at_least(1, k=self.k, shortlist=1 if self.shortlist is None else self.shortlist)
+        if not 0 <= (self.min_score or 0) <= 1:
+            raise UsageError(f"min_score cannot be {self.min_score}; scores are from 0 to 1")
+        if self.text is not None and (self.rerank or self.shortlist or self.by not in (None, "text")):
+            raise UsageError("a text is searched by the text index alone; leave out `by`, `rerank` and `shortlist`")
         if self._is_for_an_object and self.by not in (None, "learned"):
             raise UsageError("an object is searched by learned features alone; leave out `by`")
 

@@ -76,7 +76,7 @@ def index(
         if by != "text" or drop:
             raise UsageError("--dry-run is for building the index --by text")
         cost = store.text_cost()
-        return show(asdict(cost), [f"it would encode {cost}"], as_json)
+        return show(asdict(cost), [f"it would encode {cost}" if cost.frames else "the index is current"], as_json)
     store.index(by, drop=drop)
     return show_status(store.status(), as_json)
 

@@ -46,11 +46,6 @@ def groups(
         if not ids:
             raise UsageError("say which groups, as in `flobject groups 3 7 --name car`")
         store.edit_groups(ids, name=name, hidden=hide)
-    nothing = (
-        "no such group has objects; `flobject groups` lists those that do"
-        if ids
-        else "none; `flobject discover` finds them"
-    )
     found = [group for group in store.groups() if not ids or group.id in ids]
     cells = [
         ("group", "objects", "sources", "name"),
@@ -59,9 +54,10 @@ def groups(
             for g in found
         ),
     ]
-    lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if found else [nothing]
+    lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if found else []
+    lines += (f"group {number} has no objects" for number in sorted({*(ids or ())} - {group.id for group in found}))
     if any(group.guess and not group.name for group in found):
         lines.append("? the model's guess, which is no label until you give it with --name")
     if ids:
         lines += (f"group {group.id}'s best object, for `search --object`: {group.examples[0]}" for group in found)
-    show({"groups": list(map(asdict, found))}, lines, as_json)
+    show({"groups": list(map(asdict, found))}, lines or ["none; `flobject discover` finds them"], as_json)

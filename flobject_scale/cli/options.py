@@ -40,9 +40,11 @@ ModelName = Annotated[str, Option(metavar="NAME", help="Which of the store's mod
 Threshold = Annotated[float | None, Option(min=0, max=1, help="The objectness above which a pixel is an object's.")]
 Images = Annotated[list[str], Argument(metavar="IMAGE...", help="Images, or folders of them.")]
 Labels = Annotated[list[str] | None, Option("--label", metavar="CLASS", help="Only this class; may be repeated.")]
-Annotations = Annotated[str, Argument(help="LabelMe, labelme, COCO or VOC files, or class masks: a file or a folder.")]
+Annotations = Annotated[
+    str, Argument(help="COCO, VOC, YOLO, CVAT, LabelMe or labelme files, or masks: a file or folder.")
+]
 ImageFolder = Annotated[str, Option("--images", metavar="DIR", help="The images that they describe.")]
-ClassList = Annotated[str | None, Option("--classes", metavar="FILE", help="A line `id name` for each class.")]
+ClassList = Annotated[str | None, Option("--classes", metavar="FILE", help="Names the classes of masks, or of YOLO.")]
 Only = Annotated[str | None, Option(metavar="LIST", help="A file that names the images to take, one a line.")]
 Synonyms = Annotated[str | None, Option(metavar="FILE", help="Lines of `class, other name, ...` to merge.")]
 

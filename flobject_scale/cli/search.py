@@ -1,5 +1,8 @@
 """Shots that are like a picture, fit a description or show an object: on the screen or in a file."""
 
+import os
+import re
+import shlex
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -37,14 +40,19 @@ class Search(NamedTuple):
 
     def each(self, images: list[str] | None, take: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
         """Hand on each query with its hits, and the name of the column that its kind adds to them."""
+        from flobject_scale.encoders.text import prompt_for
         from flobject_scale.ingest.inputs import list_queries
 
         box, search = None if self.box is None else box_in(self.box), self.store.search
+        if images and not any(map(re.compile(r"[./*]").search, images)) and not any(map(os.path.exists, images)):
+            raise UsageError(f"there is no picture {images[0]}; for words, give --text {shlex.quote(' '.join(images))}")
         pictures = list_queries(images, self.store.settings().source) if images else []
         if box and len(pictures) != 1:
-            raise UsageError("--box needs one picture")
+            raise UsageError("--box needs the one picture that it is in")
         if not (pictures or self.texts or self.object_ids):
             raise UsageError("give a picture to search for, or --text WORDS")
+        for text in self.texts:
+            prompt_for(text)  # so that no answer comes before a refusal
         for text in self.texts:
             take(text, search(text=text, **self.options), "")
         for key in self.object_ids:

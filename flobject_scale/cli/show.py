@@ -97,7 +97,7 @@ def show_hits(query: str, hits: list["Hit"], column: str, as_json: bool) -> None
         box = ",".join(f"{number:.0f}" for number in getattr(hit, "box", ()))
         return {"picture": "same" if hit.same else "similar", "box": box}.get(column, "")
 
-    width = column and max(map(len, (column, *map(remark, hits)))) + 2
+    width = max(map(len, (column, *map(remark, hits)))) + 2 if column else 0
     lines = [query, f"  {'score':<7}{column:<{width}}{'time':<12}{'shot':<26}source" if hits else "  nothing fits"]
     for hit in hits:
         shot = "" if hit.time is None else f"{'~' * hit.approximate}{clock(hit.start)} to {clock(hit.end)}"

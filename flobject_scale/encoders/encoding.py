@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.encoders.base import ENCODERS, Encoder, current_encoder, serving_encoder
-from flobject_scale.encoders.batches import stored_batches
+from flobject_scale.encoders.batches import Batch, stored_batches
 from flobject_scale.encoders.builtin import Words
 from flobject_scale.encoders.feature_sets import SECONDS_A_SCENE
 from flobject_scale.encoders.few_frames import chosen_rows
@@ -145,7 +145,8 @@ def _encode(task: _Task) -> tuple[Shard, range, Shard | dict[str, pa.Table]]:
     folder, frame_ids, arrays = task.outbox.folder, list[str](), defaultdict[str, list](list)
     weights = {each.settings.features.weights for each in task.encoders if each.runs_a_model and not each.is_sparse}
     cached = TokenCache(folder, (file for file in task.tokens if weights == {file.recipe}))
-    skips, is_sparse = (any(getattr(each, way) for each in task.encoders) for way in ("skips_unchanged", "is_sparse"))
+    skips = any(each.skips_unchanged for each in task.encoders)
+    is_sparse = any(each.is_sparse for each in task.encoders)
     rows = whole_shots(folder, task.shard, task.rows) if skips or is_sparse else task.rows
     chosen, changes = np.isin(rows, chosen_rows(folder, task.shard, rows) if is_sparse else ()).tolist(), Changes()
     for batch in stored_batches(folder, task.shard, rows, cached):
@@ -153,17 +154,25 @@ def _encode(task: _Task) -> tuple[Shard, range, Shard | dict[str, pa.Table]]:
         frame_ids += batch.frame_ids
         changed = list(map(changes.has_changed, batch.shots, batch.pictures)) if skips else []
         for encoder in task.encoders:
-            own = arrays[encoder.recipe.key]
-            is_new = is_chosen if encoder.is_sparse else changed if encoder.skips_unchanged else [True] * len(is_chosen)
-            new = iter(encoder.encode(batch.pictures.only(is_new)))
-            for each in is_new:
-                own.append(next(new).ravel() if each else None if encoder.is_sparse else own[-1])
+            _extend(arrays[encoder.recipe.key], encoder, batch.pictures, is_chosen if encoder.is_sparse else changed)
     output = {}
     for each in task.encoders:
         column = pa.array(arrays[each.recipe.key], pa.list_(pa.float32()) if each.is_sparse else None)
         output[each.recipe.key] = pa.table({"frame_id": frame_ids, each.name: column})
     is_whole = len(task.rows) == task.shard.frames
     return task.shard, task.rows, with_features(task.outbox, task.shard, output) if is_whole else output
+
+
+def _extend(arrays: list, encoder: Encoder, pictures: Batch, is_new: Sequence[bool]) -> None:
+    """Add each picture's array. Where the encoder skips one that is not new, that is none, or the one before."""
+    if not (encoder.is_sparse or encoder.skips_unchanged):
+        is_new = [True] * len(pictures)
+    new = iter(encoder.encode(pictures.only(is_new)))
+    for each in is_new:
+        if each:
+            arrays.append(next(new).ravel())
+        else:
+            arrays.append(None if encoder.is_sparse else arrays[-1])
 
 
 def _joined(outbox: Outbox, shard: Shard, parts: Sequence[tuple]) -> Shard:

@@ -29,9 +29,11 @@ class TextCost:
         return f"about {self.encoded:,} of {self.frames:,} frames, {time} on one core and {self.bytes / 1e6:,.1f} MB"
 
 
-def text_cost(catalogue: Catalogue) -> TextCost:
-    """Return what it would take to make the index whole, with the default model on processors like this one."""
-    frames, stills = unindexed_frames(catalogue, Text.name), catalogue.sources.total("image")
+def text_cost(catalogue: Catalogue, model: str | None = None) -> TextCost:
+    """Return what it would take to make the index whole, at the default model's speed on processors like this one."""
+    is_anew = model not in (None, catalogue.state.settings.get("features.text_model"))
+    frames = catalogue.total("usable") if is_anew else unindexed_frames(catalogue, Text.name)
+    stills = catalogue.sources.total("image")
     stills_share = min(stills / max(catalogue.total("usable"), 1), 1)
     encoded = round(frames * (stills_share + (1 - stills_share) / ONE_IN))
     seconds = round(encoded * _SECONDS_A_PICTURE[best_precision()], 1)

@@ -42,14 +42,13 @@ def annotated_pictures(
     given: AnnotatedSet, known: dict[str, int], settings: Settings, progress: Progress
 ) -> Iterator[tuple[str, np.ndarray, Labels]]:
     """Yield each usable image's name, picture and truth."""
-    classes, listing = given.classes_from(known, settings.source), list_inputs([given.images], settings.source).inputs
+    listing = list_inputs([given.images], settings.source).inputs
 
     def complain(line: str) -> None:
         progress.note(f"skipped {line}")
 
-    annotations = given.by_image(
-        [uri for uri, source in listing.items() if source.kind == "image"], settings.source, complain
-    )
+    images = [uri for uri, source in listing.items() if source.kind == "image"]
+    annotations, classes = given.read(images, known, settings.source, complain)
     usable = 0
     with progress.task("evaluate", len(annotations), "images") as advance:
         for image, annotation in annotations.items():

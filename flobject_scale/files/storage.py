@@ -110,11 +110,11 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return os.path.join(os.path.realpath(folder), name)
 
 
-def decoded_text(data: bytes) -> str:
-    """Of a file that a person saved: by its byte order mark, else as UTF-8, else as Windows-1252."""
+def decoded_text(data: bytes, declared: str | None = None) -> str:
+    """Of a file that a person saved: by its byte order mark, else as it declares, as UTF-8, or as Windows-1252."""
     from bs4 import UnicodeDammit
 
-    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    return UnicodeDammit(data, user_encodings=[*filter(None, [declared]), "utf-8", "windows-1252"]).unicode_markup or ""
 
 
 def as_unicode(path: str) -> str:

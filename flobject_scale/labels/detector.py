@@ -70,7 +70,7 @@ def train_detector(work: Work) -> None:
 
 def _recipes(rows: list[Row], classes: dict[str, int], features: Features) -> Iterator[tuple[int, str]]:
     """Yield the id of each class that can be trained, with a name for all that its detector follows from."""
-    from flobject_scale.labels.kinds import is_background, least_boxes, typical_counts
+    from flobject_scale.labels.kinds import is_background, least_boxes, typical_counts  # it loads numba
 
     digests, counts = defaultdict[int, Any](hashlib.sha256), typical_counts(rows)
     for row in rows:

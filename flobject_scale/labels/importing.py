@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
@@ -9,12 +12,14 @@ from flobject_scale.files.storage import Blocks
 from flobject_scale.ingest.extract import extract_inputs
 from flobject_scale.ingest.inputs import list_inputs
 from flobject_scale.ingest.linking import Replace
+from flobject_scale.labels.formats.classes import Classes
 from flobject_scale.labels.formats.placing import Canvas, place
 from flobject_scale.labels.formats.sets import AnnotatedSet
+from flobject_scale.labels.kinds import scarcities
 from flobject_scale.labels.label_rows import commit_labels, frames_of
 from flobject_scale.media.images import upright_size
 from flobject_scale.progress import Progress
-from flobject_scale.store.label_tables import labelled_images
+from flobject_scale.store.label_tables import UNLABELLED, Labels, labelled_images
 
 _MAX_NOTES = 20
 _PLACING = ("width", "height", "crop")
@@ -26,6 +31,7 @@ class Imported:
     objects: int = 0
     changed: int = 0  # images whose labels are new or different
     skipped: list[str] = field(default_factory=list)  # one line for each bad record
+    notes: list[str] = field(default_factory=list)  # such as the classes with too few examples
 
     def complain(self, progress: Progress, line: str) -> None:
         self.skipped.append(line)
@@ -37,11 +43,11 @@ class Imported:
 def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported:
     """Add annotated images, and replace their labels."""
     result, access = Imported(), work.settings.source
-    complain, classes = partial(result.complain, work.progress), given.classes_from(work.state.classes, access)
+    complain = partial(result.complain, work.progress)
     listing = list_inputs([given.images], access, store=work.folder.uri).inputs
     removed = {row.name for row in work.catalogue.troubles.rows() if row.banned}
     images = [uri for uri, source in listing.items() if source.kind == "image" and uri not in removed]
-    annotations = given.by_image(images, access, complain)
+    annotations, classes = given.read(images, work.state.classes, access, complain)
     if not annotations:
         raise FlobjectError(
             f"no annotation in {given.annotations} belongs to an image in {given.images}; check both paths"
@@ -54,7 +60,7 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
         elif (first := uris.setdefault(names[uri].source_id, uri)) != uri:
             complain(f"{annotations[uri].origin}: {uri} is a copy of {first}, which has its own annotation")
 
-    rows = {row["source_id"]: row for row in labelled_images(work.catalogue).to_pylist()}
+    rows = {row["source_id"]: _renamed(row, classes) for row in labelled_images(work.catalogue).to_pylist()}
     with work.progress.task("labels", len(annotations), "images") as advance:
         for frame in frames_of(work.catalogue, work.catalogue.sources.get_many(uris).values(), _PLACING):
             source = uris[frame["source_id"]]
@@ -79,5 +85,24 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
     if not any(row["labels"] for row in rows.values()):
         raise FlobjectError(f"nothing in {given.annotations} has a class; check the annotations and --classes")
     if result.changed or classes.ids != work.state.classes:
-        commit_labels(work, list(rows.values()), classes=classes.ids)
+        with work.writer.transaction():
+            commit_labels(work, list(rows.values()), classes=classes.ids)
+            if classes.renamed and (outdated := work.state.of_kind("annotations")):
+                work.commit(drop=outdated)
+                result.notes.append("the corpus was annotated with the old names; run `flobject annotate` again")
+    if not given.classes and any(each.class_mask for each in annotations.values()):
+        result.notes.append("the masks' classes have their values for names; import again with --classes to name them")
+    result.notes += scarcities(list(rows.values()), classes.ids, work.settings.features)
+    for note in result.notes[:_MAX_NOTES]:
+        work.progress.note(note)
     return result
+
+
+def _renamed(row: dict[str, Any], classes: Classes) -> dict[str, Any]:
+    """Return a stored row in which classes that had only numbers have their names, and are merged or dropped."""
+    if not classes.renamed:
+        return row
+    (mask, objects), ids = Labels.of(row), np.arange(UNLABELLED + 1, dtype=np.uint16)
+    ids[list(classes.renamed)] = [classes.ids.get(name or "", UNLABELLED) for name in classes.renamed.values()]
+    objects = [each._replace(id=int(ids[each.id])) for each in objects if ids[each.id] != UNLABELLED]
+    return row | Labels(ids[mask], objects).row({number: name for name, number in classes.ids.items()})

@@ -131,7 +131,7 @@ def _colours(count: int) -> np.ndarray:
 
 
 def _write(picture: np.ndarray, text: str, x: int, y: int, *, is_centred: bool = False) -> None:
-    """Write from a corner or around a middle, at a size that suits the picture. OpenCV's own font has CJK letters."""
+    """Write from a corner or around a middle, at a size that suits the picture."""
     font, size = cv2.FontFace("sans"), max(max(picture.shape[:2]) // 48, 13)
     left, top, width, height = cv2.getTextSize((0, 0), text, (0, 0), font, size)
     x, y = (

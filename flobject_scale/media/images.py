@@ -4,7 +4,7 @@ import io
 import re
 import struct
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import IO, NamedTuple
@@ -23,6 +23,7 @@ MAX_PIXELS = 250_000_000  # phones reach 200 million
 MAX_BYTES = 2**31
 
 _PIXELS_IF_UNKNOWN = 50_000_000  # WebP allocates its canvas before it tells its size
+_VOC_BORDER = 0xE0E0C0  # the colour of the void around objects
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
 _ANIMATED = ("PNG", "WEBP", "GIF", "AVIF")  # further pictures in the others are pages, previews or other eyes
 _LEAST_SECONDS, _SECONDS_IF_NONE = 0.01, 0.1  # of a frame, as browsers have it
@@ -84,17 +85,28 @@ def decode_binary_mask(data: bytes) -> np.ndarray:
     return values[..., :3].any(axis=2) & (values[..., 3] > 0)
 
 
-def decode_class_mask(data: bytes) -> np.ndarray:
-    """Return a mask's class ids, which are its grey levels or palette indices."""
+def decode_class_mask(data: bytes, colours: Mapping[int, int] = {}) -> np.ndarray:
+    """Return a mask's values: its grey levels or palette indices, or those that its colours have, as 0xRRGGBB."""
     mask = _loaded_mask(data)
     if mask.format == "JPEG":
         raise BadInputError("it is a JPEG, whose compression changes the ids; save masks as PNG")
-    if len(mask.getbands()) == 1:
+    if mask.mode == "1":
+        return np.asarray(mask.convert("L"))
+    if len(mask.getbands()) == 1 and not (colours and mask.mode == "P"):
         return _values(mask)
-    values = np.asarray(mask.convert("RGBA"))
-    if np.ptp(values[..., :3], axis=2).any():
-        raise BadInputError("it is in colour; save class masks as grey or palette PNG")
-    return values[..., 0] * (values[..., 3] > 0)
+    channels = np.asarray(mask.convert("RGBA"))
+    packed = (channels[..., :3] @ np.array([1 << 16, 1 << 8, 1], np.int32)) * (channels[..., 3] > 0)
+    used = np.unique(packed)
+    known = {0: 255, _VOC_BORDER: 255, **colours}
+    if colours and known.keys() >= {*used.tolist()}:
+        return np.array([known[each] for each in used.tolist()])[np.searchsorted(used, packed)]
+    if mask.mode == "P":
+        return _values(mask)
+    if (used == (used & 255) * 0x010101).all():
+        return packed & 255
+    stranger = ",".join(map(str, next((each for each in used.tolist() if each not in known), _VOC_BORDER).to_bytes(3)))
+    cure = "which the class list lacks" if colours else "so it needs --classes with each class's colour"
+    raise BadInputError(f"it has the colour {stranger}, {cure}")
 
 
 def decode_grey_mask(data: bytes) -> np.ndarray:

@@ -9,7 +9,6 @@ from itertools import zip_longest
 import numpy as np
 from cachetools import LRUCache
 
-from flobject_scale.arguments import require_at_least
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.feature_sets import tokens_of, tokens_of_each
 from flobject_scale.errors import UsageError
@@ -75,7 +74,6 @@ def search_object(
 def _search(
     searcher: Searcher, tokens: Tokens, cover: np.ndarray, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
 ) -> list[ObjectHit]:
-    require_at_least(1, k=k, shortlist=shortlist)
     (encoder, index), exemplar, count = searcher.opened(Learned.name), Exemplar.of(tokens, cover), max(k, shortlist)
     as_scene = Tokens(tokens.whole, exemplar.embedding[None, None]).scene()
     near = searcher.nearest_shots(index, as_scene, count, allowed)
@@ -86,9 +84,8 @@ def _search(
         doubtful = _undiscovered(searcher, scenes)
     else:  # `discover` misses small things, and those that never move
         doubtful = [hit for pair in zip_longest(stored, scenes) for hit in pair if hit]
-    shots = {_shot(hit): hit for hit in reversed([*sure, *doubtful])}
-    doubtful = [hit for hit in dict.fromkeys(doubtful) if shots[_shot(hit)] is hit and hit not in sure][:count]
-    boxes = sure | _reranked(searcher, encoder.settings, exemplar, doubtful, k)
+    others = _one_a_shot([*sure, *doubtful])[len(sure) :][:count]
+    boxes = sure | _reranked(searcher, encoder.settings, exemplar, others, k)
     return _placed(searcher, {hit: boxes[hit] for hit in best_first(boxes)[:k]})
 
 
@@ -183,6 +180,13 @@ def _window_around(part: Box, inside: Box, shape: tuple[int, ...]) -> Box:
     sides = np.minimum(side / size, high - low)
     corner = np.clip((start + stop - sides) / 2, low, high - sides)
     return Box(*np.clip([*corner, *(corner + sides)], 0, 1).tolist())
+
+
+def _one_a_shot(hits: list[Hit]) -> list[Hit]:
+    firsts: dict[tuple, Hit] = {}
+    for hit in hits:
+        firsts.setdefault(_shot(hit), hit)
+    return list(firsts.values())
 
 
 def _shot(hit: Hit) -> tuple[str, float | None]:

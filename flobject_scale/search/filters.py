@@ -16,6 +16,7 @@ from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import serials_of
 from flobject_scale.store.label_tables import shots_with
 
+_SLACK = 0.05  # of the time between frames
 _MOST_LOCATED = 20_000  # sources; for more, it costs less to search everything and then discard
 
 
@@ -61,11 +62,8 @@ class FrameFilter:
             passes &= ~_is_in(ids, as_ids(self.without))
         if self.moving:
             passes &= frames["moving"]
-        first, last = ("first", "last") if frames.dtype == STAND_IN else ("time", "time")
-        if self.start is not None:
-            passes &= frames[last] >= self.start
-        if self.end is not None:
-            passes &= frames[first] <= self.end
+        if self.start is not None or self.end is not None:
+            passes &= _is_between(frames, self.start or 0, np.inf if self.end is None else self.end)
         if self.repeats is not None:
             passes[passes] = ~self.repeats.has(ids[passes], frames["time"][passes])
         if self.shots is not None:
@@ -80,6 +78,16 @@ class FrameFilter:
     def _shot_keys(self) -> np.ndarray:
         assert self.shots is not None
         return np.sort(shot_keys(*(self.shots[name].to_numpy() for name in ("source_id", "shot_start"))))
+
+
+def _is_between(frames: np.ndarray, start: float, end: float) -> np.ndarray:
+    """Tell whether each frame is, or for a stand-in any of its frames, which are about evenly spaced."""
+    if frames.dtype != STAND_IN:
+        return (frames["time"] >= start) & (frames["time"] <= end)
+    first, last = frames["first"], frames["last"]
+    step = (last - first) / np.maximum(frames["count"] - 1, 1) + 1e-9
+    earliest, latest = ((time - first) / step + slack for time, slack in ((start, -_SLACK), (end, _SLACK)))
+    return (last >= start) & (first <= end) & (np.ceil(earliest) <= latest)
 
 
 def _is_given(value: object) -> bool:

@@ -10,11 +10,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from flobject_scale.arguments import require_at_least
 from flobject_scale.encoders.base import Encoder, encoder_kind, serving_encoder
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.text import Text
 from flobject_scale.encoders.text_index import text_cost
-from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Query, blank_query, read_picture, ways_to_see
 from flobject_scale.names import SCENE_KINDS, SHORTLIST
@@ -142,8 +143,7 @@ class Searcher:
         self, index: Index, vector: np.ndarray, k: int, allowed: FrameFilter, grouping: Grouping = by_shot
     ) -> Found:
         """Return the nearest row of each of the `k` nearest shots."""
-        if k < 1:
-            raise UsageError("k is the number of hits, 1 or more")
+        require_at_least(1, k=k)
         for found in index.widening(vector.astype(np.float32), k * _FRAMES_A_SHOT, allowed):
             if len(best := _first_of_each(found, grouping(self.catalogue, found.frames))[:k]) == k:
                 break

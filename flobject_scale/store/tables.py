@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from flobject_scale.errors import MissingError
+from flobject_scale.files.storage import S3_SCHEME
 from flobject_scale.store.folder import Blob, Folder
 
 ROW_GROUP = 64
@@ -155,7 +156,8 @@ def footer(folder: Folder, file: Blob) -> dict[bytes, bytes]:
 @contextmanager
 def _opened(folder: Folder, file: Blob) -> Iterator[pq.ParquetFile]:
     try:
-        yield pq.ParquetFile(folder.open(file), page_checksum_verification=True, pre_buffer=True)
+        is_remote = folder.uri.startswith(S3_SCHEME)  # where Arrow's threads repay their cost by joining requests
+        yield pq.ParquetFile(folder.open(file), page_checksum_verification=True, pre_buffer=is_remote)
     except MissingError:
         raise folder.damage(file, "missing") from None
     except (pa.ArrowException, OSError):

@@ -1,4 +1,6 @@
+import csv
 import json
+import unicodedata
 
 import cv2
 import numpy as np
@@ -7,14 +9,17 @@ from PIL import Image, ImageOps
 from pycocotools import mask as coco_masks
 
 from flobject_scale.errors import BadInputError, UsageError
-from flobject_scale.labels.formats.classes import Classes, read_class_list, read_synonyms
+from flobject_scale.labels.formats.class_lists import ClassList, read_class_list, read_synonyms
+from flobject_scale.labels.formats.classes import Classes
+from flobject_scale.labels.formats.pairing import ImageFinder
 from flobject_scale.labels.formats.placing import Canvas, place, reframed
-from flobject_scale.labels.formats.reading import ImageFinder, read_annotations
+from flobject_scale.labels.formats.reading import read_annotations
 from flobject_scale.labels.formats.records import Annotation, Shape
 from flobject_scale.labels.formats.sets import AnnotatedSet
 from flobject_scale.media.images import upright_size
 from flobject_scale.settings import Access
 from flobject_scale.store.label_tables import UNLABELLED, Instance, Labels
+from tests.support.stores import quick_store, rows
 
 CANVAS = Canvas(40, 30, 1, (0, 0, 1, 1), (30, 40))
 CAR = np.zeros((30, 40), bool)
@@ -41,6 +46,20 @@ FORMATS = {
         {"shapes": [{"label": "Café", "points": CORNERS[::-2], "shape_type": "rectangle"}]}, ensure_ascii=False
     ),
     "polygons.json": coco(segmentation=[np.ravel(CORNERS).tolist()]),
+    "flat.json": coco(segmentation=np.ravel(CORNERS).tolist(), image_id=7.0),
+    "turned.json": coco(bbox=[9, 5, 10, 20], attributes={"rotation": 90}),
+    "roboflow.xml": "<annotation><object><name>café</name><polygon>"
+    + "".join(f"<x{n}>{x}</x{n}><y{n}>{y}</y{n}>" for n, (x, y) in enumerate(CORNERS, 1))
+    + "</polygon></object></annotation>",
+    **{
+        f"cvat-{name}.xml": f'<annotations><image name="a.jpg" width="40" height="30"><tag label="day"/><{shape} '
+        'label="café"/></image></annotations>'
+        for name, shape in {
+            "box": 'box xtl="9" ytl="5" xbr="19" ybr="25" rotation="270"',
+            "polygon": 'polygon points="4,10;24,10;24,20;4,20"',
+            "mask": 'mask rle="0, 200" left="4" top="10" width="20" height="10"',
+        }.items()
+    },
     "runs.json": coco(segmentation={"size": [30, 40], "counts": RUNS}),
     "packed.json": coco(
         segmentation={"size": [30, 40], "counts": coco_masks.encode(np.asfortranarray(CAR))["counts"].decode()}
@@ -76,7 +95,8 @@ def test_bad_records_are_named_and_entities_refused(tmp_path):
     annotations, complaints = read(tmp_path)
     assert [[shape.name for shape in each.shapes] for each in annotations] == [["y"], []]
     assert all(
-        words in line for words, line in zip(("entities", "object 1 (x)", "annotation 1"), complaints, strict=True)
+        words in line
+        for words, line in zip(("entities", "object 1 (x)", "annotation 1"), sorted(complaints), strict=True)
     )
 
 
@@ -105,13 +125,13 @@ def test_masks_keep_their_ids_and_give_boxes():
     classes = Classes(
         {}, read_synonyms("road: street, lane", ""), read_class_list("id,name\n0,Car\n2;Street\n5 void", "")
     )
-    mask, objects = place(Annotation("", [], class_mask=lambda: values), CANVAS, classes, pytest.fail)
+    mask, objects = place(Annotation("", [], class_mask=lambda _: values), CANVAS, classes, pytest.fail)
     assert classes.ids == {"car": 0, "road": 2}
     np.testing.assert_array_equal(mask, np.where(values == 5, UNLABELLED, values.astype(int)))
     assert [(each.id, each.box) for each in objects] == [(0, (4, 10, 8, 10)), (0, (16, 10, 8, 10)), (2, (12, 0, 4, 30))]
     for clash in ({0: "bus"}, {1: "car"}):
         with pytest.raises(UsageError, match="car has id 0"):
-            Classes(dict(classes.ids), listed=clash)
+            Classes(dict(classes.ids), listed=ClassList(clash))
 
 
 def test_folders_decide_between_images_of_one_stem():
@@ -135,11 +155,10 @@ def test_folders_decide_between_images_of_one_stem():
     ],
 )
 def test_real_files(real_data, source, images, objects):
-    root, classes = real_data / "annotations", Classes({})
+    root = real_data / "annotations"
     folder = root / source.split("/")[0] / ("" if "voc" in source else source.split("/")[1])
-    found = AnnotatedSet(str(root / source), "").by_image(
-        [str(p) for p in folder.rglob("*.*g")], Access(), lambda _: None
-    )
+    images_there = [str(p) for p in folder.rglob("*.*g")]
+    found, classes = AnnotatedSet(str(root / source), "").read(images_there, {}, Access(), lambda _: None)
     placed = []
     for image, annotation in found.items():
         with open(image, "rb") as file:
@@ -158,8 +177,7 @@ def test_a_run_length_text_that_falls_short_is_refused(tmp_path):
     assert "do not add up" in complaints[0]
 
 
-def test_a_colour_table_is_a_class_list_and_bare_values_do_not_join_named_classes():
-    assert read_class_list("id,name,r,g,b\n0,sky,1,2,3\n1 sign post 9 9 9", "") == {0: "sky", 1: "sign post"}
+def test_bare_values_do_not_join_named_classes():
     with pytest.raises(UsageError, match="--classes"):
         Classes({"red": 1}).id_of_value(1)
 
@@ -171,3 +189,111 @@ def test_labels_follow_a_new_crop_of_their_image():
     new = reframed(old, (0, 0, 1, 1), (0, 0.25, 1, 0.75), (100, 200))
     assert new.objects == [Instance(1, (20, 30, 40, 40), ())]
     assert cv2.boundingRect(new.mask.astype(np.uint8)) == (20, 30, 40, 40)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("GBK", "猫"), ("gb2312", "镕"), ("Shift_JIS", "自転車"), ("utf-16", "é")]
+)
+def test_xml_is_read_in_the_encoding_that_it_declares(tmp_path, encoding, name):
+    text = f'<?xml version="1.0" encoding="{encoding}"?><annotation><object><name>{name}</name>{POLYGON}</object>'
+    real = {"gb2312": "gbk", "utf-16": "utf-8"}.get(encoding, encoding)  # as Windows and .NET write them
+    (tmp_path / "a.xml").write_bytes(f"{text}</annotation>".encode(real))
+    assert read(tmp_path)[0][0].shapes[0].name == name
+
+
+@pytest.mark.parametrize(
+    "line", ["1 0.35 0.5 0.5 0.3333", "1.0 0,35 0,5 0,5 0,3333 0,9", "1 .1 .3333 .6 .3333 .6 .6667 .1 .6667"]
+)
+@pytest.mark.parametrize(
+    ("listing", "text"), [("data.yaml", "names:\n  0: no\n  1: Café"), ("labels/classes.txt", "no\ncafé")]
+)
+def test_yolo_finds_its_names(tmp_path, line, listing, text):
+    (tmp_path / "labels/train").mkdir(parents=True)
+    (tmp_path / "labels/train/a.txt").write_text(f"{line}\n\n7 0.1 0.1 0.1 0.1\n1 14 15 20 10")
+    (tmp_path / listing).write_text(text)
+    ([annotation], complaints), classes = read(tmp_path / "labels/train"), Classes({})
+    [car] = place(annotation, CANVAS, classes, pytest.fail).objects
+    assert car.box == pytest.approx((4, 10, 20, 10), abs=0.02)
+    assert classes.ids == {"café": 1}
+    assert [each.rpartition(": ")[2][:14] for each in complaints] == ["its class is 7", "its coordinate"]
+
+
+@pytest.mark.parametrize(
+    "outline", [[[1, 2, 3, 4, 5, "x"]], [[1, 2, 3, 4, 5, 6, 7]], {"size": [30, 40], "counts": [5]}, 7]
+)
+def test_a_bad_outline_keeps_its_good_box(tmp_path, outline):
+    (tmp_path / "a.json").write_text(coco(bbox=[4, 10, 20, 10], segmentation=outline))
+    [annotation], complaints = read(tmp_path)
+    assert [each.box for each in place(annotation, CANVAS, Classes({}), complaints.append).objects] == [(4, 10, 20, 10)]
+    assert [line[:14] for line in complaints] == ["the outline in"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0 sky\n1 chair, swivel",
+        'My classes\n\nid;name;r;g;b\n0;sky;1;2;3\n1;"chair, swivel";9;9;9',
+        '0,70,130,180,sky\n1,1,1,1,"chair, swivel"',
+        'name,id\n"chair, swivel",1\nsky,0.0',
+        "Idx\tRatio\tName\n0\t0.15\tsky\n1\t0.1\tchair, swivel",
+        "# label:color_rgb:parts:actions\nsky:1,2,3::\nchair, swivel:9,9,9::",
+        "1 2 3\tSky\n9 9 9\tchair, swivel",
+        "__ignore__\nsky\nchair, swivel\n\n",
+        "class\nsky\nchair, swivel",
+        "sky 0\nchair, swivel 1",
+        "nc: 2\nnames: [sky, 'chair, swivel']",
+    ],
+)
+def test_class_lists_as_tools_write_them(text):
+    assert read_class_list(text, "").names == {0: "sky", 1: "chair, swivel"}
+
+
+@pytest.mark.parametrize(
+    ("read_list", "text"),
+    [
+        (read_class_list, "1,chair, armchair\n2,chair, swivel"),
+        (read_class_list, "0 sky\n1 road\ncar"),
+        (read_class_list, "My classes\n\nsky\nroad"),
+        (read_class_list, "names: car"),
+        (read_synonyms, "car automobile van"),
+        (read_synonyms, "auto => car"),
+    ],
+)
+def test_a_list_that_could_be_misread_is_refused(read_list, text):
+    with pytest.raises(UsageError, match=r"^list"):
+        read_list(text, "list")
+
+
+@pytest.mark.parametrize("name", ["upload/1/5e1f03ab-caf%C3%A9%20a.jpg", "5e1f03ab__café a.txt", "CAFÉ A_mask.png"])
+def test_names_that_tools_have_changed_find_their_image(name):
+    image = unicodedata.normalize("NFD", "/i/café a.jpg")
+    assert ImageFinder([image, "/i/a.jpg"]).find([name]) == image
+
+
+def test_the_cases_from_the_field(real_data, tmp_path):
+    with (real_data / "field/index.csv").open() as file:
+        cases = [row for row in csv.DictReader(file) if row["trial"] == "labels"]
+    for case in cases:
+        folder, store = real_data / "field" / case["file"], quick_store(tmp_path / case["file"], extract__size=270)
+        store.import_labels(folder / "annotations", folder / "images", classes=case["given"] and folder / case["given"])
+        found = {each["label"]: each["box"] for each in rows(store, "labels")[0]["objects"]}
+        true = json.loads(case["expected"][case["expected"].index("[") : case["expected"].index("]") + 1])
+        assert found["255" if case["file"] == "binary-mask" else "bird"] == pytest.approx(true, abs=1), case["file"]
+    assert len(cases) == 8
+
+
+@pytest.mark.parametrize(("value", "listing"), [(3, "0 void\n3 car"), (255, "car"), (255, "0 background\n1 car")])
+def test_a_later_list_names_the_classes_of_masks(tmp_path, value, listing):
+    for kind in ("images", "masks"):
+        (tmp_path / kind).mkdir()
+    for number in (1, 2):
+        Image.fromarray(np.random.default_rng(number).integers(256, size=(30, 40, 3), dtype=np.uint8)).save(
+            tmp_path / f"images/{number}.png"
+        )
+        Image.fromarray(CAR * np.uint8(value)).save(tmp_path / f"masks/{number}.png")
+    (tmp_path / "classes").write_text(listing)
+    store = quick_store(tmp_path / "store")
+    assert "--classes" in store.import_labels(tmp_path / "masks", tmp_path / "images").notes[0]
+    named = store.import_labels(tmp_path / "masks/1.png", tmp_path / "images", classes=tmp_path / "classes")
+    assert [(each.label, each.images) for each in store.labels() if each.label != "background"] == [("car", 2)]
+    assert named.notes == ["car has 2 clear boxes of 12 px, and needs 5; `detect` cannot find it"]

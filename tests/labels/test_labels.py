@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from flobject_scale import open_store
+from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.labels.importing import Imported
 from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.store import log
@@ -140,3 +142,84 @@ def test_which_shots_have_a_car(streets, tmp_path, task):
     assert films() == ["later.mp4"]
     assert store.labels()[-1].images == 15
     assert store.verify() == []
+
+
+def test_newer_results_replace_the_other_tasks_and_can_be_dropped(streets, tmp_path):
+    store = quick_store(shutil.copytree(streets / "store", tmp_path / "store"))
+    store.run(write_video(tmp_path / "car.mp4", [street(60)[0]] * 12))
+
+    def tasks():
+        return [each["by"] for each in store.having("car") if each["time"] is not None]
+
+    assert store.annotate().task == "parse"
+    assert tasks() == [["parse"]]
+    store.annotate("detect")
+    assert tasks() == [["detect"]]
+    assert store.drop_annotations() == 1
+    assert tasks() == []
+
+
+def boxes_of(folder, label, numbers):
+    """Write YOLO labels for the cars of some streets."""
+    folder.mkdir()
+    (folder / "classes.txt").write_text(label)
+    for number in numbers:
+        x, y, width, height = street(number)[2]
+        (folder / f"{number}.txt").write_text(f"0 {(x + width / 2) / 128} {(y + height / 2) / 96} 0.25 0.25")
+    return folder
+
+
+def test_only_a_class_whose_labels_changed_is_trained_again(streets, tmp_path):
+    store = quick_store(tmp_path / "store")
+
+    def files():
+        return {
+            file.counts["class"]: file.path
+            for file in store.reader.state().of_kind("detector")
+            if "class" in file.counts
+        }
+
+    store.import_labels(boxes_of(tmp_path / "cars", "car", (1, 2, 4, 5, 7, 8, 10, 11)), streets / "images")
+    before = files()
+    store.import_labels(boxes_of(tmp_path / "vans", "van", (13, 14, 16, 17, 19)), streets / "images")
+    assert files()[0] == before[0]
+    assert len(files()) == 2
+    assert store.verify() == []
+
+
+def test_boxes_mean_detect_and_a_parse_of_them_can_find_nothing(streets, tmp_path):
+    store = quick_store(tmp_path / "store")
+    store.import_labels(boxes_of(tmp_path / "cars", "car", (1, 2, 4, 5, 7, 8)), streets / "images")
+    assert store.annotate(dry_run=True).task == "detect"
+    assert store.parse(street(51, has_car=False)[0]).shares() == {}
+    assert store.parse(street(51)[0]).shares() == {"car": pytest.approx(1 / 16, abs=0.03)}
+
+
+def test_a_class_comes_back_with_its_images(streets, tmp_path):
+    store, images = quick_store(tmp_path / "store"), shutil.copytree(streets / "images", tmp_path / "images")
+    store.import_labels(boxes_of(tmp_path / "cars", "car", (1, 2, 4, 5, 7, 8)), images)
+    images.rename(tmp_path / "away")
+    for kind in ("frames", "detector"):
+        for path in store.folder.paths(kind):
+            store.folder.write(path, b"damaged")
+    store.verify()
+    store.run(write_video(tmp_path / "car.mp4", [street(60)[0]] * 12))
+    with pytest.raises(FlobjectError, match="not learnt"):
+        store.detect(street(50)[0])
+    store.run((tmp_path / "away").rename(images))
+    assert store.detect(street(50)[0])[0].label == "car"
+
+
+def test_a_filter_by_label_on_a_store_without_any_says_how_to_add_some(reference):
+    with pytest.raises(UsageError, match="import-labels"):
+        reference.shots(labels="car")
+
+
+def test_five_boxes_of_a_dog_find_the_dog_and_neither_camel_nor_swan(real_data, tmp_path):
+    voc, store = real_data / "annotations/voc100", open_store(tmp_path / "store", workers=0, quiet=True)
+    having = [path.stem for path in sorted(voc.glob("Annotations/*")) if "<name>dog<" in path.read_text()]
+    (tmp_path / "few.txt").write_text("\n".join(having[:5]))
+    store.import_labels(voc / "Annotations", voc / "JPEGImages", only=tmp_path / "few.txt")
+    store.extract([real_data / f"motion-masks/videos/davis-{name}.mp4" for name in ("dog", "camel", "blackswan")])
+    store.annotate()
+    assert [Path(each["source"]).stem for each in store.having("dog") if each["time"] is not None] == ["davis-dog"]

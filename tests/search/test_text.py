@@ -92,6 +92,13 @@ def test_a_time_range_finds_shots_whose_encoded_frames_lie_outside_it(worded, st
     assert all(start <= hit.time <= start + 0.2 for hit in hits)
 
 
+def test_a_time_range_between_two_frames_takes_no_place_among_the_hits(worded, tmp_path):
+    worded.run(write_video(tmp_path / "slow.mp4", shot(40, 9), rate=7))
+    hits = everything(worded, start=0.25, end=0.33)
+    assert [Path(hit.source).name for hit in hits] == ["slow.mp4"]
+    assert worded.search(text="a red ball", k=1, min_score=0, start=0.25, end=0.33) == hits
+
+
 def test_runs_and_removals_keep_the_index_current(worded, tmp_path, corpus):
     write_video(tmp_path / "new.mp4", shot(40, 30))
     write_video(tmp_path / "black.mp4", [np.zeros((96, 128, 3), np.uint8)] * 10)

@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,121 +15,119 @@ from flobject_scale.labels.formats.records import (
     Complain,
     MaskCrop,
     Shape,
-    box_between,
+    box_around,
+    ellipse,
+    mask_of_runs,
+    numbers_in,
     points_of,
+    reading,
+    skipping,
 )
-from flobject_scale.media.images import MAX_PIXELS, decode_binary_mask
+from flobject_scale.media.images import decode_binary_mask
 
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+Record = dict[str, Any]
 
 
 def read_json(text: str, uri: str, complain: Complain) -> list[Annotation]:
     try:
         document = json.loads(text, object_pairs_hook=lambda pairs: {key.lower(): value for key, value in pairs})
     except (ValueError, RecursionError) as error:
-        raise BadInputError(f"it is not JSON: {error}") from None
-    try:
+        place = f" at line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise BadInputError(f"it is not JSON{place}") from None
+    with reading("structure"):
         if isinstance(document, dict) and "shapes" in document:
             return [_labelme(document, uri, complain)]
         if isinstance(document, dict) and {"images", "annotations", "categories"} <= document.keys():
             return list(_coco(document, uri, complain))
-    except _MALFORMED as error:
-        raise BadInputError(_problem(error)) from None
     raise BadInputError("it is neither a COCO data set nor labelme JSON")
 
 
-def _problem(error: Exception) -> str:
-    return f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
-
-
 def _size(width: Any, height: Any) -> tuple[int, int] | None:
-    return (int(width), int(height)) if width and height and int(width) > 0 < int(height) else None
+    sides = numbers_in((width or 0, height or 0), "size").astype(int).tolist()
+    return (sides[0], sides[1]) if min(sides) > 0 else None
 
 
-def _labelme(document: dict[str, Any], uri: str, complain: Complain) -> Annotation:
+def _labelme(document: Record, uri: str, complain: Complain) -> Annotation:
     shapes: dict[Any, Shape] = {}
     for number, record in enumerate(document["shapes"], 1):
-        try:
+        with skipping(complain, f"{uri}, shape {number}"):
             shape = _labelme_shape(record)
-        except _MALFORMED as error:
-            complain(f"{uri}, shape {number}: {_problem(error)}")
-            continue
-        # Polygons with one label and one group are the pieces of one object.
-        is_piece = record.get("group_id") is not None and shape.polygons
-        first = shapes.setdefault((shape.name, str(record["group_id"])) if is_piece else number, shape)
-        first.polygons += shape.polygons if first is not shape else []
+            # Polygons with one label and one group are the pieces of one object.
+            is_piece = record.get("group_id") is not None and shape.polygons
+            first = shapes.setdefault((shape.name, str(record["group_id"])) if is_piece else number, shape)
+            first.polygons += shape.polygons if first is not shape else []
     size = _size(document.get("imagewidth"), document.get("imageheight"))
     return Annotation(uri, [uri, str(document.get("imagepath") or "")], size, list(shapes.values()))
 
 
-def _labelme_shape(record: dict[str, Any]) -> Shape:
+def _labelme_shape(record: Record) -> Shape:
     flags = {flag.lower() for flag, is_set in (record.get("flags") or {}).items() if is_set}
     shape = Shape(str(record["label"] or ""), flags=frozenset(flags & {"occluded", "crop", "difficult"}))
     match kind := (record.get("shape_type") or "polygon").lower():
         case "polygon" | "oriented_rectangle":
             shape.polygons = [points_of(record["points"])]
-        case "rectangle" | "mask":
-            corners = points_of(record["points"], 2)
-            shape.box = left, top, _, _ = box_between(corners.min(axis=0), corners.max(axis=0))
-            if kind == "mask":
-                data, shape.box = base64.b64decode(record["mask"]), None
-                shape.patch = lambda: MaskCrop(int(left), int(top), decode_binary_mask(data))
+        case "rectangle":
+            shape.box = box_around(points_of(record["points"], 2))
+        case "mask":
+            (left, top), data = points_of(record["points"], 2).min(axis=0), base64.b64decode(record["mask"])
+            shape.patch = lambda: MaskCrop(int(left), int(top), decode_binary_mask(data))
         case "circle":
             middle, rim = points_of(record["points"], 2)
-            turns = np.linspace(0, 2 * np.pi, 64, endpoint=False)
-            shape.polygons = [middle + np.hypot(*(rim - middle)) * np.column_stack([np.cos(turns), np.sin(turns)])]
+            shape.polygons = [ellipse(middle, np.hypot(*(rim - middle)))]
         case _:
-            raise ValueError(f"a {kind} has no area")
+            raise BadInputError(f"a {kind} has no area")
     return shape
 
 
-def _coco(document: dict[str, Any], uri: str, complain: Complain) -> Iterator[Annotation]:
-    names = {str(category["id"]): str(category.get("name") or "") for category in document["categories"]}
-    ids = {name: int(number) for number, name in names.items() if number.isdecimal()}
-    images = {}
+def _coco(document: Record, uri: str, complain: Complain) -> Iterator[Annotation]:
+    names = {_key(category["id"]): str(category.get("name") or "") for category in document["categories"]}
+    ids, images = {name: int(number) for number, name in names.items() if number.isdecimal()}, {}
     for number, image in enumerate(document["images"], 1):
-        try:
+        with skipping(complain, f"{uri}, image {number} of the list"):
             size, origin = _size(image.get("width"), image.get("height")), f"{uri}, image {image['id']}"
-            images[str(image["id"])] = Annotation(origin, [str(image["file_name"])], size, ids=ids)
-        except _MALFORMED as error:
-            complain(f"{uri}, image {number} of the list: {_problem(error)}")
+            images[_key(image["id"])] = Annotation(origin, [str(image["file_name"])], size, ids=ids)
     for number, record in enumerate(document["annotations"], 1):
-        try:
-            owner = images[str(record["image_id"])]
-            owner.shapes.append(_coco_shape(record, names[str(record["category_id"])], owner.size))
-        except _MALFORMED as error:
-            complain(f"{uri}, annotation {number} of the list: {_problem(error)}")
+        with skipping(complain, origin := f"{uri}, annotation {number} of the list"):
+            for field, known in (("image_id", images), ("category_id", names)):
+                if _key(record[field]) not in known:
+                    raise BadInputError(f"its {field}, {record[field]}, is not in the file's lists")
+            owner, shape = images[_key(record["image_id"])], Shape(names[_key(record["category_id"])])
+            _add_geometry(shape, record, owner.size, skipping(complain, f"the outline in {origin}"))
+            owner.shapes.append(shape)
     yield from images.values()
 
 
-def _coco_shape(record: dict[str, Any], name: str, size: tuple[int, int] | None) -> Shape:
-    shape = Shape(name, flags=frozenset(["crowd"] if int(record.get("iscrowd") or 0) else []))
-    if any((record.get("bbox") or ())[2:]):
-        x, y, width, height = map(float, record["bbox"])
-        shape.box = box_between((x, y), (x + width, y + height))
-    outline = record.get("segmentation") or []
-    if isinstance(outline, dict):
-        if size and tuple(map(int, outline["size"])) != size[::-1]:
-            raise ValueError("its mask is not of its image's size")
-        shape.patch = partial(_run_lengths, outline["counts"], *map(int, outline["size"]))
-    else:
-        shape.polygons = [points_of(polygon) for polygon in outline if len(polygon) >= 6]
+def _key(identifier: Any) -> str:
+    """Return an id in one spelling. A table's library may have made it a float."""
+    return str(identifier).removesuffix(".0")
+
+
+def _add_geometry(shape: Shape, record: Record, size: tuple[int, int] | None, if_boxed: AbstractContextManager) -> None:
+    """Read a COCO annotation into a shape. Where there is a good box, `if_boxed` deals with a bad outline."""
+    shape.flags = frozenset(["crowd"] if numbers_in([record.get("iscrowd") or 0], "iscrowd").any() else [])
+    if (box := numbers_in(record.get("bbox") or (), "bbox"))[2:].any():
+        with reading("bbox"):
+            shape.box = box_around(box.reshape(2, 2).cumsum(axis=0))
+    with if_boxed if shape.box else reading("outline"):
+        outline = record.get("segmentation") or []
+        if isinstance(outline, dict):
+            height, width = map(int, outline["size"])
+            if size and (width, height) != size:
+                raise BadInputError("its mask is not of its image's size")
+            shape.patch = partial(_run_lengths, outline["counts"], height, width)
+        else:
+            polygons = outline if outline and isinstance(outline[0], list) else [outline]
+            polygons = [outline] if {len(each) for each in polygons} == {2} else polygons
+            shape.polygons = [points_of(polygon) for polygon in polygons if np.size(polygon) >= 6]
     if not (shape.box or shape.polygons or shape.patch):
-        raise ValueError("it has neither a box nor a segmentation")
-    return shape
+        raise BadInputError("it has neither a box nor a segmentation")
+    if isinstance(attributes := record.get("attributes"), dict) and not (shape.polygons or shape.patch):
+        shape.turn(*numbers_in([attributes.get("rotation") or 0], "rotation"))  # as CVAT writes it
 
 
 def _run_lengths(counts: str | list[int], height: int, width: int) -> MaskCrop:
-    """Decode a run-length mask. Runs go down the columns, and start with background."""
-    try:
-        if not 0 < height * width <= MAX_PIXELS or height < 0:
-            raise ValueError(f"its size is {width}x{height}")
-        counts = _unpacked(counts) if isinstance(counts, str) else counts
-        if sum(counts) != height * width or min(counts) < 0:
-            raise ValueError("its runs do not add up to its size")
-        return MaskCrop(0, 0, np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(width, height).T)
-    except _MALFORMED as error:
-        raise BadInputError(f"its run-length mask is malformed: {error}") from None
+    """Decode a run-length mask, whose runs go down the columns."""
+    return MaskCrop(0, 0, mask_of_runs(_unpacked(counts) if isinstance(counts, str) else counts, width, height).T)
 
 
 def _unpacked(text: str) -> list[int]:
@@ -142,7 +141,7 @@ def _unpacked(text: str) -> list[int]:
         group = ord(letter) - 48
         value, shift = value | (group & 31) << shift, shift + 5
         if shift > 60:
-            raise ValueError("a run is too long")
+            raise BadInputError("a run of its mask is too long")
         if not group & 32:
             counts.append(value - (bool(group & 16) << shift) + (counts[-2] if len(counts) > 2 else 0))
             value = shift = 0

@@ -1,6 +1,7 @@
 """From the annotator's pixels to the working picture's: through scaling, EXIF rotation and the cropping of bars."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import cv2
@@ -34,8 +35,10 @@ class Canvas(NamedTuple):
 def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Complain) -> Labels:
     """Rasterise an annotation. Smaller objects are painted over larger ones, and a part only where nothing else is."""
     if annotation.class_mask:
-        return _from_class_mask(annotation.class_mask(), canvas, classes)
+        return _from_class_mask(annotation.class_mask(classes.listed.colours), canvas, classes)
     matrix = _transform(annotation.size or (canvas.width, canvas.height), canvas)
+    if annotation.is_relative:
+        matrix = _from_fractions(canvas.crop, canvas.shape)
     placed = []
     for number, shape in enumerate(annotation.shapes, 1):
         try:
@@ -43,7 +46,13 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
                 raise BadInputError("it has no name")
             if not is_unicode(shape.name):
                 raise BadInputError("its name is not valid Unicode")
-            covered, box = _cover(shape, matrix, canvas.shape)
+            try:
+                covered, box = _cover(shape, matrix, canvas.shape)
+            except BadInputError as error:
+                if not (shape.box and shape.patch):
+                    raise
+                covered, box = _cover(replace(shape, patch=None), matrix, canvas.shape)
+                complain(f"the outline in {annotation.origin}, object {number} ({shape.name}): {error}")
         except BadInputError as error:
             complain(f"{annotation.origin}, object {number} ({shape.name}): {error}")
         else:
@@ -121,10 +130,7 @@ def _cover(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tuple[np.
 def _from_class_mask(values: np.ndarray, canvas: Canvas, classes: Classes) -> Labels:
     present = np.flatnonzero(np.bincount(values.clip(0, UNLABELLED).ravel()))
     lookup = np.full(UNLABELLED + 1, UNLABELLED, np.uint16)
-    try:
-        lookup[present] = [UNLABELLED if (i := classes.id_of_value(value)) is None else i for value in present.tolist()]
-    except ValueError as error:
-        raise BadInputError(str(error)) from None
+    lookup[present] = [UNLABELLED if (i := classes.id_of_value(value)) is None else i for value in present.tolist()]
     matrix = _transform((values.shape[1], values.shape[0]), canvas)
     mask = _warped(lookup[values.clip(0, UNLABELLED)], matrix, canvas.shape, UNLABELLED)
     instances = []

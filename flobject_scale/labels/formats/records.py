@@ -1,14 +1,18 @@
 """What every format is read into."""
 
-import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from flobject_scale.errors import BadInputError
+from flobject_scale.media.images import MAX_PIXELS
+
 Complain = Callable[[str], None]  # takes one line about a record that is skipped
+Corners = tuple[float, float, float, float]  # left, top, right and bottom
 
 
 class MaskCrop(NamedTuple):
@@ -26,8 +30,16 @@ class Shape:
     name: str
     polygons: list[np.ndarray] = field(default_factory=list)
     patch: Callable[[], MaskCrop] | None = None  # masks are decoded when they are needed, as a file may hold very many
-    box: tuple[float, float, float, float] | None = None  # left, top, right, bottom; by default the outline's
+    box: Corners | None = None  # by default the outline's
     flags: frozenset[str] = frozenset()
+
+    def turn(self, degrees: float) -> None:
+        """Rotate it clockwise about its middle. A box becomes a polygon."""
+        if degrees % 360 and (self.box or self.polygons):
+            outline = self.polygons[0] if self.polygons else np.take(self.box or (), [[0, 1], [2, 1], [2, 3], [0, 3]])
+            middle, angle = (outline.min(axis=0) + outline.max(axis=0)) / 2, np.radians(degrees)
+            rotation = [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
+            self.polygons, self.box = [(outline - middle) @ rotation + middle], None
 
 
 @dataclass
@@ -36,8 +48,30 @@ class Annotation:
     image_names: list[str]  # in the order in which they are trusted
     size: tuple[int, int] | None = None  # width and height, where the file states them
     shapes: list[Shape] = field(default_factory=list)
-    class_mask: Callable[[], np.ndarray] | None = None  # class ids
+    class_mask: Callable[[Mapping[int, int]], np.ndarray] | None = None  # gives values, from those of packed colours
     ids: dict[str, int] = field(default_factory=dict)  # the file's own ids for its classes
+    is_relative: bool = False  # coordinates are fractions of the upright image
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Blame a part of a record for whatever goes wrong in the block, in words that its author would understand."""
+    try:
+        yield
+    except KeyError as error:
+        raise BadInputError(f"it lacks {error.args[0]}") from None
+    except (TypeError, ValueError, AttributeError, IndexError, OverflowError):
+        raise BadInputError(f"its {what} is malformed") from None
+
+
+@contextmanager
+def skipping(complain: Complain, origin: str) -> Iterator[None]:
+    """Report a record that the block cannot read, and go on."""
+    try:
+        with reading("entry"):
+            yield
+    except BadInputError as error:
+        complain(f"{origin}: {error}")
 
 
 def is_unicode(text: str) -> bool:
@@ -45,16 +79,42 @@ def is_unicode(text: str) -> bool:
     return not re.search(r"[\ud800-\udfff]", text)
 
 
-def points_of(coordinates: Iterable[object], least: int = 3) -> np.ndarray:
+def numbers_in(values: Iterable[Any], what: str) -> np.ndarray:
+    """Return finite numbers, from themselves or their texts."""
+    with reading(what):
+        numbers = np.array([each.replace(",", ".") if isinstance(each, str) else each for each in values], float)
+    if not np.isfinite(numbers).all():
+        raise BadInputError(f"its {what} lacks a number")
+    return numbers
+
+
+def points_of(coordinates: Iterable[Any], least: int = 3) -> np.ndarray:
     """Return (n, 2) points from numbers or their texts, flat or in pairs."""
-    points = np.array(list(coordinates), float).reshape(-1, 2)
-    if len(points) < least or not np.isfinite(points).all():
-        raise ValueError(f"it needs {least} finite points or more")
-    return points
+    numbers = numbers_in(coordinates, "outline")
+    if numbers.size % 2 or numbers.size < 2 * least:
+        raise BadInputError(f"its outline needs {least} whole points or more")
+    return numbers.reshape(-1, 2)
 
 
-def box_between(first: Iterable[float], second: Iterable[float]) -> tuple[float, float, float, float]:
-    (left, right), (top, bottom) = (sorted(pair) for pair in zip(first, second, strict=True))
-    if not all(map(math.isfinite, (left, top, right, bottom))):
-        raise ValueError("its box is not finite")
+def box_around(points: np.ndarray) -> Corners:
+    (left, top), (right, bottom) = points.reshape(-1, 2).min(axis=0), points.reshape(-1, 2).max(axis=0)
     return left, top, right, bottom
+
+
+def ellipse(middle: np.ndarray, radii: np.ndarray | float) -> np.ndarray:
+    turns = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+    return middle + radii * np.column_stack([np.cos(turns), np.sin(turns)])
+
+
+def mask_of_runs(counts: Iterable[Any], lines: int, length: int) -> np.ndarray:
+    """Decode runs along the lines of a mask, which start with background."""
+    runs = numbers_in(counts, "run-length mask")
+    if not (
+        0 < lines * length <= MAX_PIXELS
+        and lines > 0
+        and runs.sum() == lines * length
+        and (runs % 1 == 0).all()
+        and runs.min() >= 0
+    ):
+        raise BadInputError("the runs of its mask do not add up to its size")
+    return np.repeat(np.arange(runs.size) % 2 == 1, runs.astype(int).ravel()).reshape(lines, length)

@@ -2,14 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
-from flobject_scale.errors import BadInputError, MissingError, UsageError
+import numpy as np
+
+from flobject_scale.errors import BadInputError, MissingError, UnavailableError, UsageError
 from flobject_scale.files.storage import absolute, decoded_text, storage_for
 from flobject_scale.files.whole_files import CLASS_NAMES, LIST, Limit, read_whole
-from flobject_scale.labels.formats.classes import Classes, read_class_list, read_synonyms
-from flobject_scale.labels.formats.reading import ImageFinder, read_annotations
+from flobject_scale.labels.formats.class_lists import ClassList, read_class_list, read_synonyms
+from flobject_scale.labels.formats.classes import VOID, Classes
+from flobject_scale.labels.formats.pairing import ImageFinder
+from flobject_scale.labels.formats.reading import read_annotations
 from flobject_scale.labels.formats.records import Annotation, Complain, is_unicode
 from flobject_scale.settings import Access
 
@@ -24,16 +29,26 @@ class AnnotatedSet:
     only: str | None = None
     synonyms: str | None = None
 
-    def classes_from(self, known: dict[str, int], access: Access) -> Classes:
+    def read(
+        self, images: list[str], known: dict[str, int], access: Access, complain: Complain
+    ) -> tuple[dict[str, Annotation], Classes]:
+        """Return each image's annotation, and the known classes along with those that the set's own files name."""
         synonyms = read_synonyms(_text(self.synonyms, CLASS_NAMES, access), self.synonyms) if self.synonyms else {}
-        listed = read_class_list(_text(self.classes, CLASS_NAMES, access), self.classes) if self.classes else {}
-        return Classes(dict(known), synonyms, listed)
+        listed = (
+            read_class_list(_text(self.classes, CLASS_NAMES, access), self.classes) if self.classes else ClassList()
+        )
+        annotations = self._by_image(images, listed, access, complain)
+        if any(each.is_relative for each in annotations.values()):  # YOLO's ids give way to the store's, as COCO's do
+            listed = ClassList()
+        return annotations, Classes(dict(known), synonyms, listed, _are_binary(annotations.values(), listed))
 
-    def by_image(self, images: list[str], access: Access, complain: Complain) -> dict[str, Annotation]:
-        """Return each image's annotation. Where two files describe one image, the first is taken."""
+    def _by_image(
+        self, images: list[str], listed: ClassList, access: Access, complain: Complain
+    ) -> dict[str, Annotation]:
+        """Where two files describe one image, the first is taken."""
         finder, found = ImageFinder(images), dict[str, Annotation]()
         wanted = set(self._wanted(finder, access, complain)) if self.only else None
-        for annotation in read_annotations(absolute(self.annotations), access, complain):
+        for annotation in read_annotations(absolute(self.annotations), access, complain, listed):
             try:
                 image = finder.find(annotation.image_names, but=annotation.origin)
             except BadInputError as error:
@@ -66,6 +81,17 @@ class AnnotatedSet:
                     )
                 except BadInputError as error:
                     complain(f"{self.only}, line {number} ({name}): {error}")
+
+
+def _are_binary(annotations: Iterable[Annotation], listed: ClassList) -> bool:
+    """Tell whether they are masks in black and white. White is then an object, and not the void that it usually is."""
+    values = set[int]()
+    for each in annotations:
+        with suppress(BadInputError, UnavailableError):
+            values.update(np.unique(each.class_mask(listed.colours)).tolist() if each.class_mask else [-1])
+        if values - {0, VOID}:
+            return False
+    return VOID in values and not listed.colours and len(listed.names.keys() - {0, VOID}) <= 1
 
 
 def _text(name: str, limit: Limit, access: Access) -> str:

@@ -1,0 +1,160 @@
+"""The files that name classes: lists and label maps of any tool, YOLO's data.yaml, and synonyms."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import yaml
+
+from flobject_scale.errors import UsageError
+from flobject_scale.store.label_tables import MAX_CLASS_ID, tidy
+
+_SEPARATORS = "\t;|,"
+_HEADINGS = {
+    "id": re.compile(r"(class|label|category|pixel|train)?[ _]?(id|idx|index|value|number)"),
+    "name": re.compile(r"(class|label|category)?[ _]?names?|class(es)?|labels?|categor(y|ies)"),
+    **{colour[0]: re.compile(f"{colour[0]}|{colour}") for colour in ("red", "green", "blue")},
+}
+_WHOLE, _NUMBER = re.compile(r"[0-9]{1,9}(\.0*)?"), re.compile(r"-?[0-9][0-9.,]*")
+
+
+@dataclass
+class ClassList:
+    names: dict[int, str] = field(default_factory=dict)
+    colours: dict[int, int] = field(default_factory=dict)  # ids, by red, green and blue as one number
+    has_key_points: bool = False  # YOLO's, which follow each box
+
+
+class _Entry(NamedTuple):
+    line: int
+    id: int | None
+    name: str
+    colour: list[int]
+    more: str = ""  # a text that follows the name
+
+
+def read_class_list(text: str, uri: str) -> ClassList:
+    """Parse a name on each line, with or without an id and a colour. Without ids, the names count from 0."""
+    if re.search(r"^names\s*:", text, re.MULTILINE):
+        return _from_yaml(text, uri)
+    lines = list(_lines(text))
+    entries = _below_headings(lines) or _without_headings(lines, uri)
+    if entries and entries[0].id is None and tidy(entries[0].name) == "__ignore__":  # labelme's -1
+        del entries[0]
+    if not entries:
+        raise UsageError(f"{uri} names no class; write an id and a name on each line, like `3 car`")
+    listed, follows = ClassList(), dict[str, str]()
+    for position, (line, given, name, colour, more) in enumerate(entries):
+        number = position if given is None else given
+        if not tidy(name) or (given is None) != (entries[-1].id is None):
+            raise UsageError(f"{uri}, line {line}: expected an id and a name, like `3 car`")
+        if number > MAX_CLASS_ID or listed.names.setdefault(number, tidy(name)) != tidy(name):
+            raise UsageError(f"{uri}, line {line}: id {number} is given twice, or is over {MAX_CLASS_ID}")
+        if follows.setdefault(tidy(name), more) != more:
+            raise UsageError(f'{uri}, line {line}: two classes start with {name}; quote each whole name, as "a, b"')
+        if len(colour) == 3 and max(colour) < 256:
+            listed.colours.setdefault(int.from_bytes(colour), number)
+    return listed
+
+
+def read_synonyms(text: str, uri: str) -> dict[str, str]:
+    """Parse lines that each give a class and then its other names."""
+    merged: dict[str, str] = {}
+    for number, line in _lines(text):
+        names = [tidy(quoted or plain) for quoted, plain in re.findall(r'\s*"([^"]*)"|([^,;:=\t|]+)', line)]
+        names = list(filter(None, names))
+        if len(names) < 2 and re.search(r"\W", "".join(names)):
+            raise UsageError(f"{uri}, line {number}: expected a class and its other names, like `car, auto, van`")
+        for name in names:
+            if name.startswith(">") or merged.setdefault(name, names[0]) != names[0]:
+                problem = (
+                    f"{name} already means {merged[name]}" if name in merged else "put the class first, then a comma"
+                )
+                raise UsageError(f"{uri}, line {number}: {problem}")
+    return merged
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    stripped = enumerate((line.strip() for line in text.splitlines()), 1)
+    return ((n, line) for n, line in stripped if line.strip(f' "{_SEPARATORS}') and not line.startswith(("#", "sep=")))
+
+
+def _cells(line: str) -> list[str]:
+    if parts := re.fullmatch(r"(.+?):(\d+),(\d+),(\d+)(?::.*)?", line):  # CVAT's label map
+        return list(parts.groups())
+    if parts := re.fullmatch(r'(\d+)(?:\s*[:=]\s*| +)"?([^\d\W].*?|".*?)"?((?: +\d+){3})?', line):
+        return [parts[1], parts[2].strip('"'), *(parts[3] or "").split()]
+    if parts := re.fullmatch(r"((?:\d+\s+){3,4})(\D.*)", line):  # a colour first, as CamVid has it
+        return [*parts[1].split(), parts[2]]
+    unquoted = re.sub(r'"[^"]*"', "", line)
+    separator = next((each for each in _SEPARATORS if each in unquoted), ",")
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def _below_headings(lines: list[tuple[int, str]]) -> list[_Entry]:
+    """Return the entries by the columns that a line of headings names, if there is one."""
+    for start, (_, line) in enumerate(lines[:10], 1):
+        words = list(map(tidy, _cells(line)))
+        columns = {
+            key: n for key, form in _HEADINGS.items() for n, word in [*enumerate(words)][::-1] if form.fullmatch(word)
+        }
+        if (
+            "name" in columns
+            and not any(map(_NUMBER.fullmatch, words))
+            and (len(columns) > 1 or (len(words) == 1 and start == 1))
+        ):
+            entries = []
+            for number, row in lines[start:]:
+                cells = dict(enumerate(_cells(row) if len(words) > 1 else [row.strip('"')]))
+                own = {key: cells.get(column, "") for key, column in columns.items()}
+                numbers = {key: int(float(cell)) for key, cell in own.items() if _WHOLE.fullmatch(cell)}
+                colour = [numbers[key] for key in "rgb" if key in numbers]
+                is_whole = "id" in numbers or "id" not in columns
+                more = ", ".join(list(cells.values())[len(words) :])
+                entries.append(_Entry(number, numbers.get("id"), own["name"] * is_whole, colour, more))
+            return entries if len(words) > 1 or not any(_entry(*each).id is not None for each in lines[start:]) else []
+    return []
+
+
+def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
+    """Return the entries by what each line looks like. Lines above the first with an id or a colour are a title."""
+    entries = [_entry(*line) for line in lines]
+    is_full = [each.id is not None or bool(each.colour) for each in entries]
+    if sum(is_full) * 2 >= len(entries) > 0 or (any(is_full) and all(is_full[is_full.index(True) :])):
+        return entries[is_full.index(True) :]
+    trailing = [re.fullmatch(r"(\D+?)[\s:=]+(\d{1,5})", line) for _, line in lines]
+    if all(trailing) and len({parts[1] for parts in trailing if parts}) == len(lines):  # `car 3`, but not `zone 3`
+        return [_Entry(n, int(parts[2]), parts[1], []) for (n, _), parts in zip(lines, trailing, strict=True) if parts]
+    if len(lines) > 1 and any(later - earlier > 1 for (earlier, _), (later, _) in pairwise(lines)):
+        raise UsageError(
+            f"{uri} has names without ids, and a gap between them; delete the gap and any title, or give ids"
+        )
+    return [_Entry(number, None, line.strip(f' "{_SEPARATORS}'), []) for number, line in lines]
+
+
+def _entry(number: int, line: str) -> _Entry:
+    cells = [cell for cell in _cells(line) if cell]
+    texts = [cell for cell in cells if not _NUMBER.fullmatch(cell) and not re.fullmatch(r"#[0-9a-fA-F]{6}", cell)]
+    if not texts and len(cells) > 1:  # a class whose name is a number
+        texts = [cells.pop(1)]
+    numbers = [int(float(cell)) for cell in cells if _WHOLE.fullmatch(cell)] if texts else []
+    name, *more = texts or cells
+    if len(numbers) == 3:
+        return _Entry(number, None, name, numbers)
+    return _Entry(number, numbers[0] if numbers else None, name, numbers[1:4], ", ".join(more))
+
+
+def _from_yaml(text: str, uri: str) -> ClassList:
+    try:
+        document = yaml.load(text, yaml.BaseLoader)  # every value stays text, a class named "no" too
+        given = document["names"]
+        pairs = enumerate(given) if isinstance(given, list) else given.items()
+        names = {int(number): tidy(name) for number, name in pairs}
+    except (yaml.YAMLError, RecursionError, TypeError, ValueError, KeyError, AttributeError):
+        raise UsageError(f"{uri} should be YAML with a list of `names`, like `names: [car, bus]`") from None
+    if not all(0 <= number <= MAX_CLASS_ID for number in names):
+        raise UsageError(f"{uri} has an id that is not from 0 to {MAX_CLASS_ID}")
+    return ClassList(names, has_key_points="kpt_shape" in document)

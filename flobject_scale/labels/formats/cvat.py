@@ -1,0 +1,59 @@
+"""CVAT's own XML, for images."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from xml.etree.ElementTree import Element
+
+from flobject_scale.errors import BadInputError
+from flobject_scale.labels.formats.records import (
+    Annotation,
+    Complain,
+    MaskCrop,
+    Shape,
+    box_around,
+    ellipse,
+    mask_of_runs,
+    numbers_in,
+    points_of,
+    skipping,
+)
+
+
+def read_cvat(root: Element, uri: str, complain: Complain) -> Iterator[Annotation]:
+    if root.find("track") is not None and root.find("image") is None:
+        raise BadInputError('it has the tracks of a video; export the task as "CVAT for images", with its images')
+    for place, image in enumerate(root.findall("image"), 1):
+        with skipping(complain, origin := f"{uri}, image {image.get('name', place)}"):
+            width, height = (
+                numbers_in((image.get(side, 0) for side in ("width", "height")), "size").astype(int).tolist()
+            )
+            annotation = Annotation(origin, [image.attrib["name"]], (width, height) if width > 0 < height else None)
+            for number, element in enumerate((each for each in image if each.tag != "tag"), 1):
+                with skipping(complain, f"{origin}, object {number} ({element.get('label')})"):
+                    annotation.shapes.append(_shape(element))
+            yield annotation
+
+
+def _shape(element: Element) -> Shape:
+    def numbers(*names: str) -> list[float]:
+        return numbers_in([element.attrib[name] for name in names], element.tag).tolist()
+
+    shape = Shape(element.attrib["label"], flags=frozenset(["occluded"] if element.get("occluded") == "1" else []))
+    match element.tag:
+        case "box":
+            shape.box = box_around(points_of(numbers("xtl", "ytl", "xbr", "ybr"), 2))
+        case "polygon":
+            shape.polygons = [points_of(re.split("[,;]", element.attrib["points"].strip(";")))]
+        case "ellipse":
+            shape.polygons = [ellipse(*points_of(numbers("cx", "cy", "rx", "ry"), 2))]
+        case "mask":
+            shape.patch = partial(_patch, element.attrib["rle"], *map(int, numbers("left", "top", "width", "height")))
+        case kind:
+            raise BadInputError(f"CVAT's {kind} has no area")
+    shape.turn(*numbers_in([element.get("rotation", 0)], "rotation"))
+    return shape
+
+
+def _patch(runs: str, left: int, top: int, width: int, height: int) -> MaskCrop:
+    return MaskCrop(left, top, mask_of_runs(runs.split(","), height, width))
