@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from flobject_scale.arguments import Filters, Name, Names, listed
 from flobject_scale.files.storage import Info, absolute
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
+from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store.folder import Folder
@@ -102,8 +102,10 @@ class Store:
         `by` asks for one more index, such as "text".
         """
         from flobject_scale import pipeline
+        from flobject_scale.report.page import reporting_failure
 
-        with self._working(new=True, new_index=by) as work:
+        with reporting_failure(self.reader, self.folder) as begin, self._working(new=True, new_index=by) as work:
+            work.writer.when_claimed = begin
             intake = pipeline.run(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
         self._refresh_report()
         return intake
@@ -399,9 +401,12 @@ class Store:
         return self.searching(lambda searcher: parse_image(self.labelled(searcher), image))
 
     def detect(
-        self, image: Query, *, context: str = DEFAULT_CONTEXT, labels: Names = (), min_score: float = 0.0
+        self, image: Query, *, context: str | None = None, labels: Names = (), min_score: float = 0.0
     ) -> list[Detected]:
-        """Return scored boxes, best first, up to 20 for each class. `context` is "none", "scene" or "clusters"."""
+        """Return scored boxes, best first, up to 20 for each class.
+
+        `context` is "none", "scene" or "clusters"; by default the last with classic features, and else the first.
+        """
         from flobject_scale.labels.answers import detect_image
 
         return self.searching(lambda now: detect_image(self.labelled(now), image, context, listed(labels), min_score))

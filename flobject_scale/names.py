@@ -17,7 +17,7 @@ TASKS: tuple[str, ...] = get_args(Task)
 FLAGS: tuple[str, ...] = get_args(Flag)
 
 DEFAULT_MODEL = "default"
-DEFAULT_CONTEXT: Context = "clusters"
+BEST_CONTEXT: dict[FeatureSet, Context] = {"classic": "clusters", "learned": "none"}  # a token has seen the scene
 SHORTLIST, OBJECT_SHORTLIST = 20, 32  # shots that are reranked
 LIKELY_SCORE = 0.3  # a box that scores this much is shown, and counts as an object of its shot
 FITTING_SCORE = 0.5  # a frame that scores this much for a description is a hit

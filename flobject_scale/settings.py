@@ -232,7 +232,7 @@ class Serve(Section):
     """The most pixels in one."""
     clip_seconds: int = Field(120, ge=1)
     """The longest clip to match."""
-    queue: int = Field(8, ge=0)
+    queue: int = Field(64, ge=0)
     """Heavy questions that may wait their turn. Further ones are answered with 429."""
 
 

@@ -1,8 +1,10 @@
 """The `flobject` command. Results go to stdout, and progress and errors to stderr."""
 
 import sys
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from flobject_scale.cli import (
     align,
@@ -23,8 +25,28 @@ from flobject_scale.errors import FlobjectError
 from flobject_scale.files.room import is_full_disk
 from flobject_scale.progress import printable
 
+JOBS = {
+    "Start": "demo plan run status serve",
+    "Find": "search match duplicates shots export",
+    "Objects and motion": "analyze discover groups motion align",
+    "With labels": "import-labels annotate labels detect parse",
+    "Single stages": "extract index train vocabulary",
+    "Upkeep": "remove relocate compact verify report",
+    "Clusters, settings and measures": "submit settings evaluate",
+}
+
+
+class _ByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for job, names in JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(n.ljust(width), self.commands[n].get_short_help_str(200)) for n in names.split()])
+
+
 app = typer.Typer(
-    help="Turn video into a searchable Parquet dataset, and learn from its motion what objects look like.",
+    cls=_ByJob,
+    help="Search, cut and deduplicate more video than you can watch, and learn from its motion what objects look like.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

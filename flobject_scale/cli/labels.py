@@ -22,7 +22,7 @@ from flobject_scale.cli.options import (
 )
 from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
 from flobject_scale.errors import UsageError
-from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, Context, Task
+from flobject_scale.names import LIKELY_SCORE, Context, Task
 from flobject_scale.progress import clock
 
 if TYPE_CHECKING:
@@ -129,7 +129,9 @@ def parse(
 def detect(
     store: "Store",
     images: Images,
-    context: Annotated[Context, Option(help="What says which objects to expect where.")] = DEFAULT_CONTEXT,
+    context: Annotated[
+        Context | None, Option(help="What to expect where; by default `none`, or `clusters` if classic.")
+    ] = None,
     label: Labels = None,
     min_score: Annotated[
         float | None, Option(min=0, max=1, help=f"By default --json gives all, and text those from {LIKELY_SCORE}.")

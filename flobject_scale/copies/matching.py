@@ -118,7 +118,7 @@ def joined(placements: Iterable[Placement]) -> Iterator[Placement]:
 
 def _as_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Video | None:
     if isinstance(query, bytes):
-        file, opened = Readable(len(query), lambda start, stop: query[start:stop]), io.BytesIO(query)
+        file, opened = Readable.of(query), io.BytesIO(query)
     else:
         try:
             blocks = Blocks(storage_for(uri := absolute(query), settings.source).stat(uri), settings.source)

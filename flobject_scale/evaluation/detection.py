@@ -11,9 +11,9 @@ from flobject_scale.evaluation.average_precision import box_record, precisions
 from flobject_scale.evaluation.results import Plot, Table
 from flobject_scale.labels import answers
 from flobject_scale.labels.labelled_images import LabelledImages
-from flobject_scale.names import CONTEXTS, DEFAULT_CONTEXT
+from flobject_scale.names import CONTEXTS
 
-_PRUNED = f"{DEFAULT_CONTEXT}, pruned"  # only sliding windows are many enough for that
+_PRUNED = "clusters, pruned"  # only sliding windows are many enough for that
 
 
 def evaluate_detect(
@@ -47,7 +47,7 @@ def evaluate_detect(
         raise FlobjectError(
             f"the test images have no such box of {min_side:g} px or more; check --label and --min-side"
         )
-    images = len(shares[DEFAULT_CONTEXT])
+    images = len(shares["none"])
     curves = {
         mode: precisions(truths, records, images, [ids[name] for name in names]) for mode, records in guesses.items()
     }

@@ -20,7 +20,7 @@ from flobject_scale.labels.label_rows import labels_recipe
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Framing
-from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE, TASKS
+from flobject_scale.names import LIKELY_SCORE, TASKS
 from flobject_scale.progress import Progress
 from flobject_scale.search.searcher import Searcher, searcher_for_tasks
 from flobject_scale.settings import Settings
@@ -134,9 +134,7 @@ def _annotated(labelled: LabelledImages, task: str, shard: Shard, rows: list[int
                 ]
             else:
                 found = [
-                    vars(each)
-                    for each in answers.detect(labelled, picture, framing, DEFAULT_CONTEXT)[0]
-                    if each.score >= _KEPT_SCORE
+                    vars(each) for each in answers.detect(labelled, picture, framing)[0] if each.score >= _KEPT_SCORE
                 ]
             least = MIN_SHARE if task == "parse" else LIKELY_SCORE
             results.append(

@@ -70,13 +70,13 @@ def detect(
     labelled: LabelledImages,
     picture: np.ndarray,
     framing: Framing,
-    context: str,
+    context: str | None = None,
     without: Collection[str] = (),
     *,
     prune: bool = False,
 ) -> tuple[list[Detected], float]:
     """Return boxes, best first, and the share of the candidate boxes that were scored."""
-    if context not in CONTEXTS:
+    if context not in (*CONTEXTS, None):
         raise UsageError(f"there is no context {context!r}; choose from {', '.join(CONTEXTS)}")
     found, share = labelled.detect(picture, context, without, prune=prune)
     names = [labelled.names[class_id] for class_id in labelled.trained.classes]
@@ -120,7 +120,7 @@ def parse_image(labelled: LabelledImages, image: Query) -> Parse:
 
 
 def detect_image(
-    labelled: LabelledImages, image: Query, context: str, labels: Sequence[str], min_score: float
+    labelled: LabelledImages, image: Query, context: str | None, labels: Sequence[str], min_score: float
 ) -> list[Detected]:
     wanted = known_classes(labelled.state, labels) or labelled.state.classes
     found, _ = detect(labelled, *framed(read_picture(image, labelled.settings), labelled.settings), context)

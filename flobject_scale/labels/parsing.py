@@ -14,7 +14,7 @@ from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.labels.methods.patch_labels import SMOOTHNESS, label_shares, patch_costs, patch_votes
 from flobject_scale.labels.methods.transfer import Vote, Weights, class_costs, mismatch, smoothest_labels
 from flobject_scale.media import jpeg
-from flobject_scale.names import DEFAULT_CONTEXT, LIKELY_SCORE
+from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.search.matcher import on_all_cores
 from flobject_scale.search.searcher import Hit
 from flobject_scale.store.label_tables import UNLABELLED
@@ -72,7 +72,7 @@ def _undetected(labelled: LabelledImages, picture: np.ndarray, without: Collecti
     if labelled.task == "parse":
         return []
     classes = labelled.trained.classes
-    found = labelled.detect(picture, DEFAULT_CONTEXT, without).found if classes else []
+    found = labelled.detect(picture, None, without).found if classes else []
     there = {classes[each.position] for each in found if each.score >= LIKELY_SCORE}
     return [
         k for k, (number, name) in enumerate(labelled.names.items()) if not (number in there or is_background(name))

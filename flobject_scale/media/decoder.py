@@ -37,6 +37,10 @@ class Readable(NamedTuple):
     size: int
     read: Callable[[int, int], bytes]
 
+    @classmethod
+    def of(cls, data: bytes) -> "Readable":
+        return cls(len(data), lambda start, stop: data[start:stop])
+
 
 class _DiedError(Exception):
     """Carries the error to raise if it happens twice."""

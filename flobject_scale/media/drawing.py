@@ -48,9 +48,14 @@ def objects_overlay(picture: np.ndarray, maps: Maps) -> np.ndarray:
     instances = resized(maps.instances, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)
     result = np.where(instances[..., None] > 0, shown, grey(shown)[..., None] // 3)
     for number, colour in enumerate(_colours(len(maps.objects)).tolist(), 1):
-        outlines, _ = cv2.findContours((instances == number).view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-        cv2.drawContours(result, outlines, -1, colour, 2, cv2.LINE_AA)
+        cv2.drawContours(result, outlines(instances == number), -1, colour, 2, cv2.LINE_AA)
     return result
+
+
+def outlines(mask: np.ndarray) -> list[np.ndarray]:
+    """Return the polygons around a mask and its holes, to within a pixel."""
+    contours, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    return [cv2.approxPolyDP(each, 0.8, True) for each in contours]
 
 
 def topic_overlay(picture: np.ndarray, maps: Maps, is_object: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ def frames_at(file: IO[bytes], times: Sequence[float], on_frame: Callable[[], No
 
 
 def excerpt(file: IO[bytes], start: float, end: float, on_frame: Callable[[], None]) -> bytes:
-    """Re-encode the frames from `start` to `end` as an MP4. Both times must lie in one piece, as a shot's do."""
+    """Re-encode the frames from `start` to `end` as an MP4."""
     piece = next(piece for piece in survey(file) if start < piece.span[1])
     reader, renderer = PieceReader(file, piece, on_frame, span=(start, end)), Renderer()
 

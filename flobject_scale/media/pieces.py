@@ -28,6 +28,7 @@ class Piece(NamedTuple):
     codec: str = ""
     rate: float = 25.0  # frames a second, as far as the header tells
     timecode: str | None = None  # of the first frame, if the file has one
+    suits_browsers: bool = False  # they know its container, and agree with us on its clock, which runs on from 0
 
     @property
     def span(self) -> tuple[float, float]:

@@ -40,6 +40,7 @@ def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list
             tags = (stream.metadata, container.metadata, *(each.metadata for each in container.streams.data))
             timecode = next((each[key] for each in tags for key in ("timecode", "TIMECODE") if key in each), None)
             facts, end = (stream.codec_context.codec.canonical_name, track.rate, timecode), None
+            is_plain = format_name.startswith(("mov", "matroska")) and abs(track.origin * track.tick) < 0.05
             if track.is_stream or _seek_last_keyframe(track, may_jump):
                 entries, end = _scan(track, may_jump)
         if end is None:  # as in a file that was cut short
@@ -57,7 +58,8 @@ def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list
     entry = None
     for number in range(count):
         entry = entries.get(number, entry)  # a pause can be longer than a piece
-        pieces.append(Piece(number, count, entry, cut_short and number == count - 1, end, shape, size, jumps, *facts))
+        is_cut = cut_short and number == count - 1
+        pieces.append(Piece(number, count, entry, is_cut, end, shape, size, jumps, *facts, is_plain and not jumps))
     return pieces
 
 

@@ -1,11 +1,12 @@
 """The report's text, and keeping the store's own copy current."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from flobject_scale.errors import UnavailableError, UsageError
+from flobject_scale.errors import FlobjectError, StoreBusyError, UnavailableError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
 from flobject_scale.progress import clock
 from flobject_scale.settings import Choices, Settings
@@ -34,12 +35,31 @@ def write_report(store: Reader, folder: Folder, out: str | None, choices: Choice
     return uri
 
 
-def render(catalogue: Catalogue, choices: Choices) -> bytes:
-    from jinja2 import Environment, PackageLoader, StrictUndefined
+@contextmanager
+def reporting_failure(store: Reader, folder: Folder) -> Iterator[Callable[[], None]]:
+    """Keep an earlier run's report from passing for this one's. The block calls what it gets once it writes."""
+    has_begun = False
 
+    def write(verdict: str) -> None:
+        with suppress(FlobjectError, OSError):  # the run's own error matters more
+            folder.write(REPORT, store.consistently(lambda catalogue: _page(catalogue, "<!doctype html>\n", verdict)))
+
+    def begin() -> None:
+        nonlocal has_begun
+        has_begun = True
+        write("A run began, and has not finished. If it is no longer at work, the same command resumes it.")
+
+    try:
+        yield begin
+    except (Exception, KeyboardInterrupt) as error:
+        if has_begun and not isinstance(error, StoreBusyError):
+            is_failure = isinstance(error, Exception)
+            write(f"The run failed: {error}" if is_failure else "The run was interrupted. The same command resumes it.")
+        raise
+
+
+def render(catalogue: Catalogue, choices: Choices) -> bytes:
     from flobject_scale.encoders.builtin import Words, model_file
-    from flobject_scale.media import jpeg
-    from flobject_scale.media.encode import data_url
     from flobject_scale.objects.analyzer import stored_analyzer
     from flobject_scale.report import gallery
     from flobject_scale.report.group_gallery import cut_outs
@@ -60,6 +80,22 @@ def render(catalogue: Catalogue, choices: Choices) -> bytes:
         plots = [_plot(title, values) for title, values in traces.items() if values]
         topics = list(zip(model.is_object, tokens / tokens.sum(), gallery.typical_patches(frames, model), strict=False))
 
+    pictures = {
+        "plots": plots,
+        "topics": topics,
+        "groups": cut_outs(catalogue),
+        "frames": [(frame, gallery.panels(frame, analyzer)) for frame in gallery.showcase(frames, _SHOWN_FRAMES)],
+    }
+    return _page(catalogue, _head(state), "", pictures)
+
+
+def _page(catalogue: Catalogue, head: str, verdict: str, pictures: dict[str, Any] | None = None) -> bytes:
+    """Return the report. One that brings a verdict of its own is written in haste, and has no pictures."""
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    from flobject_scale.media import jpeg
+    from flobject_scale.media.encode import data_url
+
     pages = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -69,15 +105,8 @@ def render(catalogue: Catalogue, choices: Choices) -> bytes:
         "date": lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC"),
         "jpeg": lambda picture: data_url(jpeg.encode(picture, 85), "image/jpeg"),
     }
-    text = pages.get_template("report.html").render(
-        uri=catalogue.folder.uri,
-        status=status_of(catalogue),
-        plots=plots,
-        topics=topics,
-        groups=cut_outs(catalogue),
-        frames=[(frame, gallery.panels(frame, analyzer)) for frame in gallery.showcase(frames, _SHOWN_FRAMES)],
-    )
-    return (_head(state) + text).encode(errors="replace")
+    facts = {"uri": catalogue.folder.uri, "status": status_of(catalogue), "verdict": verdict, "now": time.time()}
+    return (head + pages.get_template("report.html").render(facts | (pictures or {}))).encode(errors="replace")
 
 
 def _head(state: State) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from typing import Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,6 +44,19 @@ class Shot:
     @property
     def source_id(self) -> str:
         return source_id_of(self.frame_id)
+
+
+class Span(Protocol):
+    """A shot or a hit."""
+
+    @property
+    def source_id(self) -> str: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def start(self) -> float | None: ...
+    @property
+    def end(self) -> float | None: ...
 
 
 def check_filters(filters: Filters) -> None:

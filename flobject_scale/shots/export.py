@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,6 +20,7 @@ from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import Clip, ClipFacts, Piece
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
+from flobject_scale.shots.choosing import Span
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
@@ -45,19 +46,6 @@ _SECONDS_A_TASK = 30  # of video
 _ENCODED_A_SECOND, _ENCODER_THREADS = 100e6, 4
 
 Row = dict[str, Any]
-
-
-class Span(Protocol):
-    """A shot or a hit."""
-
-    @property
-    def source_id(self) -> str: ...
-    @property
-    def source(self) -> str: ...
-    @property
-    def start(self) -> float | None: ...
-    @property
-    def end(self) -> float | None: ...
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The one writer of a store: it claims, commits, and deletes what no commit lists."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self
@@ -25,6 +25,7 @@ class Writer:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.catalogue = folder, Catalogue(folder, log.load(folder))
         self.run: Run | None = None  # recorded as it lets go
+        self.when_claimed: Callable[[], None] = lambda: None
         self._claim: Claim | None = None
         self._has_claimed = False
         self._held: Record | None = None
@@ -122,6 +123,7 @@ class Writer:
             self._append(Record(claim=claim, serial=None if self.state.length else 0))
             self._has_claimed = True
             self._heart.enter_context(lease.beating(self.folder, claim))
+            self.when_claimed()
         return self._claim
 
     def _append(self, record: Record, freed: Iterable[str] = (), *, fold: bool = False) -> None:

@@ -25,6 +25,7 @@ def enabling_commands(searcher: Searcher) -> dict[str, str]:
         "motion": no_motion or found[searcher.default_by],
         "box": found["learned"],
         "groups": command("discover", unless=state.newest("groups")),
+        "duplicates": command("duplicates", unless=state.newest("duplicates")),
         "parse": untrained,
         "detect": untrained
         or command("import-labels MORE --images DIR", unless=detector and detector.counts["classes"]),

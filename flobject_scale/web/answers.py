@@ -5,9 +5,13 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from flobject_scale.copies.listing import Kind
 from flobject_scale.media import jpeg
 from flobject_scale.media.encode import data_url, encode_flo, encode_png
+from flobject_scale.objects.groups import Group
 from flobject_scale.search import searcher
+from flobject_scale.shots.choosing import Shot
+from flobject_scale.store import entries
 from flobject_scale.vision.picture import scaled
 
 _FLOW_SIDE = 256
@@ -38,7 +42,14 @@ class Summary(Answer):
     default_by: str
     lacks: dict[str, str]
     """For each kind of search and each question that the store cannot serve yet, the command that enables it."""
+    unindexed: dict[str, int]
+    """For each index, the stored frames that it has yet to take in."""
+    labels: list[str]
+    """The values that `label` takes."""
+    root: str
+    """The folder that all sources lie below."""
     upload_bytes: int
+    has_token: bool
 
 
 class Hit(Answer):
@@ -55,14 +66,17 @@ class Hit(Answer):
     """Whether it shows the query's very view, and not only a similar one."""
     thumbnail: str
     """The address of the stored picture."""
-    box: list[float] | None = None
-    """For an object: its x, y, width and height in the source's pixels."""
-    stored_box: list[float] | None = None
-    """And in the stored picture's."""
 
     @classmethod
     def of(cls, hit: searcher.Hit) -> Self:
         return cls(**vars(hit), thumbnail=f"/api/frames/{hit.frame_id}/image")
+
+
+class ObjectHit(Hit):
+    box: list[float]
+    """The object's x, y, width and height in the source's pixels."""
+    stored_box: list[float]
+    """And in the stored picture's, as a search by this `frame_id` takes them."""
 
 
 class Match(Answer):
@@ -85,7 +99,7 @@ class Matches(Answer):
 
 
 class Hits(Answer):
-    hits: list[Hit]
+    hits: list[ObjectHit | Hit]
 
 
 class Frame(Hit):
@@ -103,16 +117,64 @@ class Source(Answer):
     frames: int
     thumbnail: str
 
+    @classmethod
+    def of(cls, row: entries.Name | entries.Source, name: str) -> Self:
+        thumbnail = f"/api/sources/{row.source_id}/image"
+        return cls(id=row.source_id, source=name, kind=row.kind, frames=row.frames, thumbnail=thumbnail)
+
 
 class Sources(Answer):
     total: int
     sources: list[Source]
 
 
-class Shots(Answer):
+class Parts(Answer):
     source: str
     shots: list[Hit]
     more: bool
+
+
+class Shots(Answer):
+    shots: list[Shot]
+    more: bool
+
+
+class Groups(Answer):
+    groups: list[Group]
+
+
+class Duplicate(Answer):
+    """A stretch that two sources share. `a` is the one to take it from."""
+
+    a: str
+    b: str
+    a_id: str
+    b_id: str
+    a_start: float | None
+    a_end: float | None
+    b_start: float | None
+    b_end: float | None
+    score: float
+    kind: Kind
+    keep: str | None
+    """For whole copies, the best of their group."""
+    shared_by: int
+
+
+class Duplicates(Answer):
+    pairs: list[Duplicate]
+    more: bool
+
+
+class Playable(Answer):
+    source_ids: list[str]
+
+
+class Playback(Answer):
+    video: str | None
+    """The address of the source itself, if browsers know its container and its clock starts at 0."""
+    clip: str
+    """The address of any stretch of it, given `start` and `end`."""
 
 
 class Sized(Answer):
@@ -125,6 +187,7 @@ class Sized(Answer):
 class Upload(Sized):
     frame_id: str
     """It serves wherever a stored frame's id does, until newer uploads crowd it out or the server restarts."""
+    kind: Literal["picture", "clip"]
 
 
 class Box(Answer):
@@ -136,6 +199,8 @@ class Box(Answer):
 
 class Object(Box):
     topic: int
+    outline: list[list[float]]
+    """Polygons around it and its holes, each as x, y, x, y and so on."""
 
 
 class Analysis(Sized):
@@ -172,13 +237,15 @@ class Motion(Sized):
 
 class Parse(Sized):
     classes: str
-    """A 16-bit PNG of class ids."""
+    """A 16-bit PNG of class ids, with 65535 for none of them."""
     confidence: str
     """A grey PNG, from 0 to 255."""
     names: dict[int, str]
     shares: dict[str, float]
     voters: list[Hit]
     overlay: str
+    colours: dict[str, str]
+    """Each class's tint in the overlay."""
 
 
 class Detections(Sized):

@@ -20,7 +20,7 @@ from fastapi_offline import FastAPIOffline
 from flobject_scale import errors
 from flobject_scale.api import Store
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.web import answers, corpus, playback, questions, searching
+from flobject_scale.web import answers, copies, corpus, downloads, playback, questions, searching
 from flobject_scale.web.guard import Guard, cookie_of, is_allowed
 from flobject_scale.web.lanes import CancelOnDisconnect
 from flobject_scale.web.service import Served, Service
@@ -44,6 +44,7 @@ _PROBLEMS: dict[int | str, dict[str, Any]] = {
         409: "The store cannot answer this yet. The message names the command that enables it.",
         413: "The upload has too many bytes or pixels.",
         422: "A parameter is out of range, or the picture is unusable.",
+        416: "The range is outside the video.",
         429: "The queue is full.",
         503: "The store cannot be read.",
     }.items()
@@ -65,6 +66,12 @@ async def session(service: Served, request: Request, response: Response) -> None
     response.set_cookie(*cookie_of(service.token), httponly=True, samesite="strict", secure=secure)
 
 
+@_access.delete("/session", status_code=204)
+async def sign_out(service: Served, response: Response) -> None:
+    """Have the browser forget that cookie."""
+    response.delete_cookie(cookie_of(service.token)[0], httponly=True, samesite="strict")
+
+
 def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> FastAPI:
     app = FastAPIOffline(
         title="Flobject Scale",
@@ -77,7 +84,7 @@ def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> Fas
         [Depends(HTTPBearer(auto_error=False))] if token else []
     )  # for the OpenAPI page; the guard does the checking
     asking = (questions.routes("POST", questions.uploaded), questions.routes("GET", questions.stored))
-    for router in (searching.router, *asking, questions.matching, corpus.router, playback.router, _access):
+    for router in (searching.router, *asking, copies.router, corpus.router, playback.router, downloads.router, _access):
         app.include_router(
             router, prefix="/api", responses=_PROBLEMS, dependencies=[Depends(_no_unknown_parameters), *bearer]
         )

@@ -1,23 +1,32 @@
 """Browsing a store. A request names ids, and only the store says which files those mean."""
 
+import hashlib
+from itertools import islice
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, File, Header, Query, Response, UploadFile
 
 from flobject_scale.encoders.base import ENCODERS
+from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
+from flobject_scale.objects.groups import list_groups
+from flobject_scale.objects.stored import object_by_id
 from flobject_scale.search import browse
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.index_files import unindexed_frames
+from flobject_scale.store.object_tables import group_names
 from flobject_scale.upkeep.abilities import enabling_commands
 from flobject_scale.web import answers
+from flobject_scale.web.parameters import Filters, FrameId, Limit, ObjectId, Offset, SourceId, seconds
 from flobject_scale.web.playback import reachable_video
-from flobject_scale.web.questions import uploaded
-from flobject_scale.web.service import Id, Picture, Served
+from flobject_scale.web.service import Picture, Served
 
 router = APIRouter(tags=["the corpus"])
 
+Known = Annotated[str, Header(alias="If-None-Match", include_in_schema=False)]
 _JPEG: dict[int | str, dict] = {200: {"content": {"image/jpeg": {}}}}
+_CUT_OUT_SIDE = 160
 
 
 @router.get("/store")
@@ -25,15 +34,20 @@ async def summary(service: Served) -> answers.Summary:
     """What the store holds, and what it cannot answer yet."""
 
     def read(searcher: Searcher) -> answers.Summary:
+        catalogue, state = searcher.catalogue, searcher.state
         return answers.Summary(
             store=searcher.folder.uri,
-            sources=sum(map(searcher.catalogue.sources.total, ("video", "image"))),
-            frames=searcher.catalogue.total("frames"),
-            commit=searcher.state.length,
+            sources=sum(map(catalogue.sources.total, ("video", "image"))),
+            frames=catalogue.total("frames"),
+            commit=state.length,
             descriptors=list(ENCODERS),
             default_by=searcher.default_by,
             lacks=enabling_commands(searcher),
+            unindexed={by: unindexed_frames(catalogue, by) for by in state.indexes},
+            labels=sorted({*state.classes, *group_names(catalogue).values()}),
+            root=browse.common_folder(catalogue),
             upload_bytes=service.limits.upload_mb * 10**6,
+            has_token=bool(service.token),
         )
 
     return await service.quick.run(lambda: service.store.searching(read))
@@ -42,55 +56,61 @@ async def summary(service: Served) -> answers.Summary:
 @router.get("/sources")
 async def sources(
     service: Served,
-    contains: Annotated[str, Query(max_length=1000, description="Text in the name, in any letter case.")] = "",
-    offset: Annotated[int, Query(ge=0)] = 0,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 48,
+    contains: Annotated[str, Query(max_length=1000, description="Text in the whole path, in any letter case.")] = "",
+    named: Annotated[str, Query(max_length=1000, description="Text in the file's own name, likewise.")] = "",
+    offset: Offset = 0,
+    limit: Limit = 48,
 ) -> answers.Sources:
     """Videos and images, by name."""
+    total, rows = await service.look_up(lambda catalogue: browse.names_page(catalogue, contains, named, offset, limit))
+    return answers.Sources(total=total, sources=[answers.Source.of(row, row.name) for row in rows])
 
-    def read(catalogue: Catalogue) -> answers.Sources:
-        total, rows = browse.names_page(catalogue, contains, offset, limit)
-        page = [
-            answers.Source(
-                id=row.source_id,
-                source=row.name,
-                kind=row.kind,
-                frames=row.frames,
-                thumbnail=f"/api/sources/{row.source_id}/image",
-            )
-            for row in rows
-        ]
-        return answers.Sources(total=total, sources=page)
 
-    return await service.look_up(read)
+@router.get("/sources/{source_id}")
+async def source(service: Served, source_id: SourceId) -> answers.Source:
+    """One of them."""
+    row = await service.look_up(lambda catalogue: browse.source_by_id(catalogue, source_id))
+    return answers.Source.of(row, row.source)
 
 
 @router.get("/sources/{source_id}/shots")
-async def shots(service: Served, source_id: Id, page: Annotated[int, Query(ge=0)] = 0) -> answers.Shots:
-    """The middle frame of each shot, ten minutes to a page."""
+async def parts(
+    service: Served, source_id: SourceId, page: Annotated[int, Query(ge=0, description="Which ten minutes.")] = 0
+) -> answers.Parts:
+    """The middle frame of each shot, in parts of 30 s at most, as hits have them."""
 
-    def read(catalogue: Catalogue) -> answers.Shots:
+    def read(catalogue: Catalogue) -> answers.Parts:
         found, more = browse.shots_page(catalogue, source_id, page)
-        return answers.Shots(
-            source=browse.source_by_id(catalogue, source_id).source, shots=list(map(answers.Hit.of, found)), more=more
-        )
+        name = browse.source_by_id(catalogue, source_id).source
+        return answers.Parts(source=name, shots=list(map(answers.Hit.of, found)), more=more)
 
     return await service.look_up(read)
 
 
+@router.get("/shots")
+async def shots(service: Served, filters: Filters, offset: Offset = 0, limit: Limit = 1000) -> answers.Shots:
+    """Whole shots with their motion and flags, by source and time. Without a `source_id` this is heavy."""
+
+    def work() -> answers.Shots:
+        found = list(islice(service.store.iter_shots(**filters), offset, offset + limit + 1))
+        return answers.Shots(shots=found[:limit], more=len(found) > limit)
+
+    return await (service.quick if filters["sources"] else service.heavy).run(work)
+
+
 @router.get("/sources/{source_id}/image", response_class=Response, responses=_JPEG)
-async def cover(service: Served, source_id: Id) -> Response:
+async def cover(
+    service: Served,
+    source_id: SourceId,
+    time: Annotated[float | None, seconds("Take the first frame from here on, not a middle one.")] = None,
+    known: Known = "",
+) -> Response:
     """One of its frames."""
-
-    def read(catalogue: Catalogue) -> bytes:
-        found, _ = browse.shots_page(catalogue, source_id)
-        return browse.stored_image(catalogue, found[len(found) // 2].frame_id)
-
-    return _cached(await service.look_up(read))
+    return _revalidated(await service.look_up(lambda catalogue: browse.cover(catalogue, source_id, time)), known)
 
 
 @router.get("/frames/{frame_id}")
-async def frame(service: Served, frame_id: Id) -> answers.Frame:
+async def frame(service: Served, frame_id: FrameId) -> answers.Frame:
     """Where a stored frame is from, and how to play its shot."""
 
     def read(catalogue: Catalogue) -> answers.Frame:
@@ -104,20 +124,57 @@ async def frame(service: Served, frame_id: Id) -> answers.Frame:
 
 
 @router.get("/frames/{frame_id}/image", response_class=Response, responses=_JPEG)
-async def thumbnail(service: Served, frame_id: Id) -> Response:
+async def thumbnail(service: Served, frame_id: FrameId, known: Known = "") -> Response:
     """The stored picture, or an upload as a JPEG."""
     picture = await service.quick.run(lambda: service.picture(frame_id))
     if not picture.is_upload:
-        return _cached(picture.data)
-    return _cached(await service.lane_for(picture).run(lambda: jpeg.encode(picture.shown, 90)))
+        return _revalidated(picture.data, known)
+    return _revalidated(await service.lane_for(picture).run(lambda: jpeg.encode(picture.shown, 90)), known)
+
+
+@router.get("/groups")
+async def groups(service: Served) -> answers.Groups:
+    """The groups of discovered objects, largest first. This is heavy."""
+    return answers.Groups(groups=await service.heavy.run(lambda: service.browse(list_groups)))
+
+
+@router.get("/objects/{object_id}/image", response_class=Response, responses=_JPEG)
+async def cut_out(service: Served, object_id: ObjectId, known: Known = "") -> Response:
+    """A discovered object alone, on white."""
+
+    def read(catalogue: Catalogue) -> bytes:
+        return jpeg.encode(object_by_id(catalogue, object_id).cut_out(_CUT_OUT_SIDE), 90)
+
+    return _revalidated(await service.look_up(read), known)
 
 
 @router.post("/uploads")
-async def upload(service: Served, picture: Annotated[Picture, Depends(uploaded)]) -> answers.Upload:
-    """Keep a picture in memory, to ask several questions about it."""
-    await service.lane_for(picture).run(lambda: picture.shown)  # a damaged one is refused now
-    return answers.Upload(frame_id=service.keep(picture), width=picture.width, height=picture.height)
+async def upload(
+    service: Served,
+    image: Annotated[UploadFile | None, File(description="A picture.")] = None,
+    file: Annotated[
+        UploadFile | None, File(description="Or a clip or a picture, whichever it turns out to be.")
+    ] = None,
+) -> answers.Upload:
+    """Keep a picture or a clip in memory, to ask several questions about it."""
+    if not (given := image or file):
+        raise UsageError("send a picture in the form field `image`, or a clip in `file`")
+    data = await service.quick.run(given.file.read)
+    found = await (service.quick.run(lambda: service.checked(data)) if image else service.examined(data))
+    if isinstance(found, Picture):
+        await service.lane_for(found).run(lambda: found.shown)  # a damaged one is refused now
+        return answers.Upload(frame_id=service.keep(data), kind="picture", width=found.width, height=found.height)
+    return answers.Upload(frame_id=service.keep(data), kind="clip", width=found.shape[0], height=found.shape[1])
 
 
-def _cached(image: bytes) -> Response:
-    return Response(image, media_type="image/jpeg", headers={"Cache-Control": "private, max-age=3600"})
+@router.get("/uploads/{frame_id}")
+async def kept(service: Served, frame_id: FrameId) -> answers.Sized:
+    """The size of an uploaded picture, if the server still has it."""
+    picture = await service.quick.run(lambda: service.checked(service.upload(frame_id)))
+    return answers.Sized(width=picture.width, height=picture.height)
+
+
+def _revalidated(image: bytes, known: str) -> Response:
+    """A browser must ask each time, or it would go on showing what has been removed."""
+    headers = {"Cache-Control": "private, no-cache", "ETag": f'"{hashlib.sha256(image).hexdigest()[:16]}"'}
+    return Response(None, 304, headers) if known == headers["ETag"] else Response(image, 200, headers, "image/jpeg")

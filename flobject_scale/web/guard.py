@@ -12,7 +12,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # These and the pages' files hold nothing of the store, and the token is asked for there.
 _OPEN = ("/", "/api/health", "/docs", "/openapi.json")
-_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'self'"
+_POLICY = "default-src 'self'; img-src 'self' data:; media-src 'self' blob:; "
+_POLICY += "frame-ancestors 'none'; base-uri 'none'; form-action 'self'"
 _DOCS_POLICY = f"{_POLICY}; script-src 'self' 'unsafe-inline'; style-src 'self' 'unsafe-inline'"
 _HEADERS = {
     "X-Content-Type-Options": "nosniff",

@@ -1,9 +1,6 @@
 """Bounded queues of work, so that slow questions neither pile up nor hold up quick ones."""
 
 import asyncio
-import os
-import sys
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -18,9 +15,9 @@ Result = TypeVar("Result")
 class Lane:
     """A thread pool with a bounded queue. Only the event loop enters it, so its count needs no lock."""
 
-    def __init__(self, threads: int, waiting: int, *, niceness: int = 0) -> None:
+    def __init__(self, threads: int, waiting: int) -> None:
         self._room = threads + waiting
-        self._threads = ThreadPoolExecutor(threads, initializer=_prepare, initargs=(niceness,))
+        self._threads = ThreadPoolExecutor(threads, initializer=threadpool_limits, initargs=(1, "openmp"))  # per thread
 
     async def run(self, work: Callable[[], Result]) -> Result:
         if not self._room:
@@ -57,10 +54,3 @@ class CancelOnDisconnect:
         finally:
             answering.cancel()
             relaying.cancel()
-
-
-def _prepare(niceness: int) -> None:
-    threadpool_limits(1, "openmp")  # that limit is each thread's own
-    if niceness and sys.platform == "linux":  # there a thread has a priority of its own, which its children inherit
-        own = threading.get_native_id()
-        os.setpriority(os.PRIO_PROCESS, own, os.getpriority(os.PRIO_PROCESS, own) + niceness)

@@ -1,39 +1,64 @@
-"""A hit's video: the source itself where a browser can play that, and else its shot encoded anew."""
+"""A hit's video: the source itself where a browser can play that on the store's clock, and else a part encoded anew."""
 
 import mimetypes
 import re
-import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Annotated
 
-from fastapi import APIRouter, Header, HTTPException, Response
+from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 
-from flobject_scale.errors import NotFoundError
+from flobject_scale.errors import NotFoundError, UsageError
 from flobject_scale.files.storage import Blocks, Info, storage_for
-from flobject_scale.media.decoder import Readable, shared_decoder
+from flobject_scale.media.decoder import Decoder, Readable
 from flobject_scale.search.browse import frame_by_id, source_by_id
-from flobject_scale.settings import Access, Settings
+from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.web.service import Id, Served
+from flobject_scale.web import answers
+from flobject_scale.web.parameters import FrameId, SourceId, seconds
+from flobject_scale.web.service import Served, is_upload
 
 router = APIRouter(tags=["playback"])
 
 Range = Annotated[str, Header(alias="Range", include_in_schema=False)]
 _VIDEO: dict[int | str, dict] = {code: {"content": {"video/*": {}}} for code in (200, 206)}
 _CHUNK = 2**21
-_decoding = threading.Lock()
+_LONGEST = 31  # seconds that are encoded at once: a part of a shot, and a little
 
 
 def reachable_video(catalogue: Catalogue, access: Access, source_id: str) -> Info | None:
     """Return a video's file, if it is still the one that was extracted."""
-    source = source_by_id(catalogue, source_id)
-    return catalogue.unchanged_file(source, access) if source.kind == "video" else None
+    source = catalogue.sources.get(source_id)
+    return catalogue.unchanged_file(source, access) if source and source.frames and source.kind == "video" else None
+
+
+@router.get("/playable")
+async def playable(
+    service: Served,
+    source_id: Annotated[
+        list[str], Query(default_factory=list, max_length=100, description="The sources to look for.")
+    ],
+) -> answers.Playable:
+    """Those of some sources that are videos, can be reached, and have not changed."""
+
+    def read(catalogue: Catalogue) -> list[str]:
+        return [key for key in source_id if reachable_video(catalogue, service.settings.source, key)]
+
+    return answers.Playable(source_ids=await service.look_up(read))
+
+
+@router.get("/sources/{source_id}/playback")
+async def playback(service: Served, source_id: SourceId) -> answers.Playback:
+    """How to play a source."""
+    file = await service.look_up(partial(_required, service.settings.source, source_id))
+    is_direct = await service.surveys.run(lambda: _is_direct(service.surveyor, file, service.settings.source))
+    address = f"/api/sources/{source_id}"
+    return answers.Playback(video=f"{address}/video" if is_direct else None, clip=f"{address}/clip")
 
 
 @router.get("/sources/{source_id}/video", response_class=Response, responses=_VIDEO)
-async def video(service: Served, source_id: Id, wanted: Range = "") -> Response:
+async def video(service: Served, source_id: SourceId, wanted: Range = "") -> Response:
     """The source's own bytes. A `Range` header is honoured."""
     file = await service.look_up(partial(_required, service.settings.source, source_id))
     kind = mimetypes.guess_type(f"video.{file.uri.rpartition('.')[2]}")[0] or ""
@@ -41,31 +66,51 @@ async def video(service: Served, source_id: Id, wanted: Range = "") -> Response:
     return _ranged(read, file.size, wanted, kind if kind.startswith("video/") else "video/mp4")
 
 
-@router.get("/frames/{frame_id}/clip", response_class=Response, responses=_VIDEO)
-async def clip(service: Served, frame_id: Id, wanted: Range = "") -> Response:
-    """A frame's shot as H.264, without sound. This is heavy."""
-
-    def work(catalogue: Catalogue) -> bytes:
-        hit = frame_by_id(catalogue, frame_id)
-        return _excerpt(
-            _required(service.settings.source, hit.source_id, catalogue), service.settings, hit.start, hit.end
+@router.get("/sources/{source_id}/clip", response_class=Response, responses=_VIDEO)
+async def stretch(
+    service: Served,
+    source_id: SourceId,
+    start: Annotated[float, seconds("Where the clip begins in the source.")],
+    end: Annotated[float, seconds(f"Where it ends, {_LONGEST} s later at most.")],
+    wanted: Range = "",
+) -> Response:
+    """A stretch of a source, or of an uploaded clip, as H.264 without sound."""
+    if not start < end <= start + _LONGEST:
+        raise UsageError(f"a clip ends after it starts, and lasts {_LONGEST} s at most")
+    if is_upload(source_id):
+        upload = Readable.of(service.upload(source_id))
+        data = await service.conversions.run(lambda: service.converter.excerpt(upload, start, end))
+    else:
+        file = await service.look_up(partial(_required, service.settings.source, source_id))
+        data = await service.conversions.run(
+            lambda: _excerpt(service.converter, file, service.settings.source, start, end)
         )
+    return _ranged(lambda first, stop: data[first:stop], len(data), wanted, "video/mp4")
 
-    data = await service.heavy.run(lambda: service.browse(work))
-    return _ranged(lambda start, stop: data[start:stop], len(data), wanted, "video/mp4")
+
+@router.get("/frames/{frame_id}/clip", response_class=Response, responses=_VIDEO)
+async def clip(service: Served, frame_id: FrameId, wanted: Range = "") -> Response:
+    """A frame's shot, likewise."""
+    hit = await service.look_up(lambda catalogue: frame_by_id(catalogue, frame_id))
+    start = hit.start or 0
+    return await stretch(service, hit.source_id, start, min(max(hit.end or 0, start + 0.01), start + _LONGEST), wanted)
 
 
 def _required(access: Access, source_id: str, catalogue: Catalogue) -> Info:
+    source_by_id(catalogue, source_id)
     if not (file := reachable_video(catalogue, access, source_id)):
         raise NotFoundError("that source is no video, or has moved or changed, or this server cannot reach it")
     return file
 
 
+@lru_cache(maxsize=1024)
+def _is_direct(decoder: Decoder, file: Info, access: Access) -> bool:
+    return decoder.survey(Readable(file.size, Blocks(file, access).read))[0].suits_browsers
+
+
 @lru_cache(maxsize=4)
-def _excerpt(file: Info, settings: Settings, start: float, end: float) -> bytes:
-    with _decoding:
-        video = Readable(file.size, Blocks(file, settings.source).read)
-        return shared_decoder(settings.faults.stall_seconds).excerpt(video, start, end)
+def _excerpt(decoder: Decoder, file: Info, access: Access, start: float, end: float) -> bytes:
+    return decoder.excerpt(Readable(file.size, Blocks(file, access).read), start, end)
 
 
 def _ranged(read: Callable[[int, int], bytes], size: int, wanted: str, kind: str) -> Response:

@@ -7,24 +7,22 @@ import numpy as np
 from fastapi import APIRouter, Depends, File, Query, UploadFile
 
 from flobject_scale.media import drawing
-from flobject_scale.names import DEFAULT_CONTEXT, DEFAULT_MODEL, Context
+from flobject_scale.names import DEFAULT_MODEL, Context
 from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.search.alignment import align_pictures
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.web import answers
 from flobject_scale.web.answers import Box, Hit, as_flo, as_jpeg, as_png
+from flobject_scale.web.parameters import By, Frame, Labels
 from flobject_scale.web.service import Picture, Served
 
 _ALIGNED_SIDE = 384
 
-FrameId = Annotated[str, Query(max_length=64, description="A stored frame's id, or an upload's.")]
-By = Annotated[str | None, Query(max_length=64, description="An encoder; by default, the store's scene descriptor.")]
-Labels = Annotated[list[str], Query(default_factory=list, max_length=20, description="Only these classes.")]
-SourceIds = Annotated[list[str], Query(default_factory=list, max_length=20, description="Only in these sources.")]
-Share = Annotated[float, Query(ge=0, le=1)]
+Threshold = Annotated[float, Query(ge=0, le=1, description="The objectness above which a pixel is an object's.")]
+Model = Annotated[str, Query(pattern=r"^[a-z0-9_-]{1,64}$", description="Which of the store's models.")]
 
 
-async def stored(service: Served, frame_id: FrameId) -> Picture:
+async def stored(service: Served, frame_id: Frame) -> Picture:
     return await service.quick.run(lambda: service.picture(frame_id))
 
 
@@ -34,33 +32,14 @@ async def uploaded(
     return await service.quick.run(lambda: service.checked(image.file.read()))
 
 
-matching = APIRouter(tags=["questions by POST"])
-
-
-@matching.post("/match")
-async def match(
-    service: Served, source_id: SourceIds, file: Annotated[UploadFile, File(description="A clip or a picture.")]
-) -> answers.Matches:
-    """Where in the corpus a clip or a picture is from, if anywhere."""
-
-    def work() -> answers.Matches:
-        return answers.Matches(
-            matches=[answers.Match(**vars(each)) for each in service.store.match(data, sources=sources)]
-        )
-
-    sources = await service.names_of(source_id)
-    data = await service.quick.run(lambda: service.checked_clip(file.file.read()))
-    return await service.heavy.run(work)
-
-
 def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
     router, given = APIRouter(tags=[f"questions by {method}"]), Depends(source)
 
     @router.api_route("/analyze", methods=[method])
     async def analyze(
         service: Served,
-        model: Annotated[str, Query(pattern=r"^[a-z0-9_-]{1,64}$")] = DEFAULT_MODEL,
-        threshold: Share = THRESHOLD,
+        model: Model = DEFAULT_MODEL,
+        threshold: Threshold = THRESHOLD,
         picture: Picture = given,
     ) -> answers.Analysis:
         """What looks like the things that moved on their own in the store's videos."""
@@ -72,8 +51,16 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 width=picture.width,
                 height=picture.height,
                 objects=[
-                    answers.Object(label="object", score=each.score, topic=each.topic, box=picture.own_box(each.box))
-                    for each in found.objects
+                    answers.Object(
+                        label="object",
+                        score=each.score,
+                        topic=each.topic,
+                        box=picture.in_own_pixels(each.box),
+                        outline=[
+                            picture.in_own_pixels(points) for points in drawing.outlines(found.instances == number)
+                        ],
+                    )
+                    for number, each in enumerate(found.objects, 1)
                 ],
                 objectness=as_png(found.objectness),
                 topics=as_png(found.topics),
@@ -86,7 +73,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
         return await service.in_turn(picture, work)
 
     @router.api_route("/align", methods=[method])
-    async def align(service: Served, other: FrameId, picture: Picture = given) -> answers.Alignment:
+    async def align(service: Served, other: Frame, picture: Picture = given) -> answers.Alignment:
         """SIFT Flow to another picture: this(p) ~ other(p + flow(p))."""
 
         def work() -> answers.Alignment:
@@ -105,7 +92,10 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
 
     @router.api_route("/motion", methods=[method])
     async def motion(
-        service: Served, k: Annotated[int, Query(ge=1, le=10)] = 5, by: By = None, picture: Picture = given
+        service: Served,
+        k: Annotated[int, Query(ge=1, le=10, description="The most fields.")] = 5,
+        by: By = None,
+        picture: Picture = given,
     ) -> answers.Motion:
         """Plausible motion fields, each carried over from another video."""
 
@@ -125,6 +115,7 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
 
         def work() -> answers.Parse:
             found = service.store.parse(picture.shown)
+            overlay, colours = drawing.tinted(picture.shown, found.classes, found.names)
             return answers.Parse(
                 width=picture.width,
                 height=picture.height,
@@ -133,7 +124,8 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
                 names=found.names,
                 shares=found.shares(),
                 voters=list(map(Hit.of, found.voters)),
-                overlay=as_jpeg(drawing.class_overlay(picture.shown, found.classes, found.names)),
+                overlay=as_jpeg(overlay),
+                colours={found.names[key]: f"#{bytes(colour).hex()}" for key, colour in colours.items()},
             )
 
         return await service.in_turn(picture, work)
@@ -142,15 +134,15 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
     async def detect(
         service: Served,
         label: Labels,
-        context: Context = DEFAULT_CONTEXT,
-        min_score: Share = 0.0,
+        context: Annotated[Context | None, Query(description="What says which objects to expect where.")] = None,
+        min_score: Annotated[float, Query(ge=0, le=1, description="Leave out boxes that score less.")] = 0.0,
         picture: Picture = given,
     ) -> answers.Detections:
         """Scored boxes, best first."""
 
         def work() -> answers.Detections:
             found = service.store.detect(picture.shown, context=context, labels=label, min_score=min_score)
-            boxes = [Box(label=each.label, score=each.score, box=picture.own_box(each.box)) for each in found]
+            boxes = [Box(label=each.label, score=each.score, box=picture.in_own_pixels(each.box)) for each in found]
             return answers.Detections(width=picture.width, height=picture.height, detections=boxes)
 
         return await service.in_turn(picture, work)

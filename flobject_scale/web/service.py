@@ -4,19 +4,19 @@ import hashlib
 import io
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Annotated, TypeVar
 
 import joblib
 import numpy as np
 from cachetools import LRUCache
-from fastapi import Depends, HTTPException, Path, Request
+from fastapi import Depends, HTTPException, Request
 
 from flobject_scale.api import Store, open_store
-from flobject_scale.errors import NotFoundError
+from flobject_scale.errors import BadInputError, NotFoundError
 from flobject_scale.media.decoder import Decoder, Readable
 from flobject_scale.media.images import decode_image, header_of, upright_size
+from flobject_scale.media.pieces import Piece
 from flobject_scale.search.browse import source_by_id, stored_image
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
@@ -29,49 +29,49 @@ MAP_SIDE = 1280  # pictures and maps in answers are no larger
 _QUICK_PIXELS = 4_000_000  # a larger picture is slow to decode, unless it is a JPEG, which is decoded reduced
 _PIXELS_A_SECOND = 4096 * 2160 * 60
 _RETRY_SECONDS = 3  # for S3: a client that waits is better told
-_LARGE_WAITING = 8
-_QUICK_WAITING = 256  # a page asks for all of its thumbnails at once
-_HEAVY_NICENESS = 3  # any more, and it is often set aside while it holds the GIL
+_FEW_WAITING = 8
+_QUICK_WAITING = 1024  # a page asks for all of its thumbnails at once
 _UPLOAD = "upload-"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Picture:
     data: bytes
     width: int  # upright
     height: int
     is_upload: bool = True
+    _shown: np.ndarray | None = field(default=None, init=False)
 
-    @cached_property
+    @property
     def shown(self) -> np.ndarray:
-        picture = decode_image(
-            self.data, at_least=max(min(self.width, self.height) * MAP_SIDE // max(self.width, self.height), 1)
-        )
-        return scaled(picture, min(MAP_SIDE / max(picture.shape[:2]), 1))
+        """No `cached_property`: up to Python 3.11, all instances of a class would share its lock."""
+        if self._shown is None:
+            short, long = sorted((self.width, self.height))
+            picture = decode_image(self.data, at_least=max(short * MAP_SIDE // long, 1))
+            self._shown = scaled(picture, min(MAP_SIDE / max(picture.shape[:2]), 1))
+        return self._shown
 
-    def own_box(self, box: tuple[float, ...]) -> list[float]:
-        """From the pixels of `shown` to the picture's own."""
-        return (
-            (np.array(box) * np.tile(np.divide((self.width, self.height), self.shown.shape[1::-1]), 2))
-            .round(1)
-            .tolist()
-        )
+    def in_own_pixels(self, coordinates: np.ndarray | tuple[float, ...]) -> list[float]:
+        """Return a box, or points, from the pixels of `shown` as a flat list in the picture's own."""
+        scale = np.divide((self.width, self.height), self.shown.shape[1::-1])
+        return (np.reshape(coordinates, (-1, 2)) * scale).round(1).ravel().tolist()
 
 
 class Service:
     def __init__(self, store: Store, token: str) -> None:
         limits = (f"{place}.{wait}_seconds" for place in ("store", "source") for wait in ("retry", "stall"))
         choices = {**dict.fromkeys(limits, _RETRY_SECONDS), **store.choices}
-        self.store, self.token = open_store(store.folder.uri, settings=choices, quiet=store.progress.quiet), token
+        self.store, self.token = open_store(store.folder.uri, settings=choices, workers=0, quiet=True), token
         self.settings = Settings.of(choices)  # for what a store does not remember
         self.limits = self.settings.serve
         cores = joblib.cpu_count()
-        self.quick = Lane(max(cores, 4), _QUICK_WAITING)
-        self.heavy = Lane(max(cores // 4, 1), self.limits.queue, niceness=_HEAVY_NICENESS)
-        self._large = Lane(max(cores // 4, 1), _LARGE_WAITING)
+        self.quick, self.heavy = Lane(max(cores, 4), _QUICK_WAITING), Lane(max(cores // 2, 1), self.limits.queue)
+        self._large = Lane(max(cores // 4, 1), _FEW_WAITING)
+        # A decoder does one thing at a time, and neither a refusal nor playback should wait for a match or an export.
+        self.surveys, self.conversions, self.exports = (Lane(1, _FEW_WAITING) for _ in range(3))
+        self.surveyor, self.converter = (Decoder(self.settings.faults.stall_seconds) for _ in range(2))
         self._uploads = LRUCache[str, bytes](max(4 * self.limits.upload_mb, 128) * 10**6, getsizeof=len)
         self._lock = threading.Lock()
-        self._surveyor = Decoder(self.settings.faults.stall_seconds)  # apart, so that a refusal waits for no match
 
     def lane_for(self, picture: Picture) -> Lane:
         is_quick = picture.width * picture.height <= _QUICK_PIXELS or picture.data.startswith(b"\xff\xd8")
@@ -100,39 +100,48 @@ class Service:
             raise HTTPException(413, f"the picture is over the limit of {self.limits.upload_megapixels} megapixels")
         return Picture(data, width, height)
 
-    def checked_clip(self, data: bytes) -> bytes:
-        """Return a clip or a picture, unless it is no such thing or past a limit. It is not decoded."""
-        if (header := header_of(io.BytesIO(data))) and not header.is_animated:
-            return self.checked(data).data
-        piece, *_ = self._surveyor.survey(Readable(len(data), lambda start, stop: data[start:stop]))
-        pixels = piece.shape[0] * piece.shape[1] * piece.rate * piece.last_time
-        if piece.last_time > self.limits.clip_seconds or pixels > self.limits.clip_seconds * _PIXELS_A_SECOND:
-            raise HTTPException(
-                413, f"the clip is over the limit of {self.limits.clip_seconds} s, at up to 4K and 60 Hz"
-            )
-        return data
+    async def examined(self, data: bytes) -> Picture | Piece:
+        """Return a picture, or a clip's first piece, unless it is neither or past a limit. It is not decoded."""
+        if (header := await self.quick.run(lambda: header_of(io.BytesIO(data)))) and not header.is_animated:
+            return await self.quick.run(lambda: self.checked(data))
+        try:
+            piece, *_ = await self.surveys.run(lambda: self.surveyor.survey(Readable.of(data)))
+        except BadInputError as error:
+            raise BadInputError(f"it is no picture, and no clip that can be read: {error}") from None
+        pixels, most = piece.shape[0] * piece.shape[1] * piece.rate * piece.last_time, self.limits.clip_seconds
+        if piece.last_time > most or pixels > most * _PIXELS_A_SECOND:
+            raise HTTPException(413, f"the clip is over the limit of {most} s, at up to 4K and 60 Hz")
+        return piece
 
-    def keep(self, picture: Picture) -> str:
-        """An id that serves like a frame's, until newer uploads crowd it out."""
-        name = _UPLOAD + hashlib.sha256(picture.data).hexdigest()[:32]
+    def keep(self, data: bytes) -> str:
+        """Return an id that serves like a frame's, until newer uploads crowd it out."""
+        name = _UPLOAD + hashlib.sha256(data).hexdigest()[:32]
         with self._lock:
-            self._uploads[name] = picture.data
+            self._uploads[name] = data
         return name
 
+    def upload(self, name: str) -> bytes:
+        with self._lock:
+            data = self._uploads.get(name)
+        if data is None:
+            raise NotFoundError("the server no longer has that upload; send it again")
+        return data
+
+    def data_of(self, name: str) -> bytes:
+        """Return an upload, or a stored frame's JPEG."""
+        return self.upload(name) if is_upload(name) else self.browse(lambda catalogue: stored_image(catalogue, name))
+
     def picture(self, name: str) -> Picture:
-        if name.startswith(_UPLOAD):
-            with self._lock:
-                data = self._uploads.get(name)
-            if data is None:
-                raise NotFoundError("the server no longer has that upload; send the picture again")
-        else:
-            data = self.browse(lambda catalogue: stored_image(catalogue, name))
-        return Picture(data, *upright_size(io.BytesIO(data))[:2], is_upload=name.startswith(_UPLOAD))
+        data = self.data_of(name)
+        return Picture(data, *upright_size(io.BytesIO(data))[:2], is_upload=is_upload(name))
+
+
+def is_upload(name: str) -> bool:
+    return name.startswith(_UPLOAD)
 
 
 async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
-Id = Annotated[str, Path(max_length=64)]
 Served = Annotated[Service, Depends(_service)]
