@@ -15,7 +15,6 @@ model: setup
 	$(BIN)/python -c 'from flobject_scale.encoders.weights import SIGLIP, find_weights; find_weights("facebook/dinov2-small"); find_weights("google/siglip-base-patch16-224", family=SIGLIP)'
 
 demo: setup
-	-$(MAKE) --no-print-directory model
 	$(BIN)/flobject demo
 
 test: model

@@ -34,8 +34,7 @@ def match(
     from flobject_scale.ingest.inputs import list_queries
 
     def answer(query: str) -> None:
-        found = store.match(query, sources=source or ())
-        show({"query": query, "matches": list(map(asdict, found))}, [query, *_match_lines(found)], as_json)
+        show_matches(query, store.match(query, sources=source or ()), as_json)
 
     each_input(list_queries(files, store.settings().source, videos=True), answer, "query", as_json)
 
@@ -56,6 +55,10 @@ def duplicates(
     found = store.duplicates(sources or (), against=against or ())
     for line in map(json.dumps, map(vars, found)) if as_json else map(printable, _duplicate_lines(found, not against)):
         print(line)
+
+
+def show_matches(query: str, matches: list["Match"], as_json: bool) -> None:
+    show({"query": query, "matches": list(map(asdict, matches))}, [query, *_match_lines(matches)], as_json)
 
 
 def _span(start: float | None, end: float | None) -> str:

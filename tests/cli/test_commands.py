@@ -24,13 +24,15 @@ def assert_one_line(result, status, words):
 
 def test_the_demo_finds_its_query(tmp_path):
     result = flobject("demo", "--json", "--workers=0", "--set=train.sweeps=5", cwd=tmp_path)
-    status, answer = map(json.loads, result.stdout.splitlines())
+    status, answer, match, analysis = map(json.loads, result.stdout.splitlines())
     best = answer["hits"][0]
     assert status["videos"] == 3
     assert status["images"] == 0
     assert status["quarantined"] == []
     assert best["source"].endswith("bikes.mp4")
     assert best["start"] < 6.1 < best["end"]
+    assert match["matches"][0]["start"] == pytest.approx(1.5, abs=0.1)
+    assert analysis["objects"]
     assert "Try next" in result.stderr
 
 

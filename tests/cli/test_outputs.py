@@ -1,6 +1,7 @@
 """The report and the exports."""
 
 import csv
+import re
 from pathlib import Path
 
 import cv2
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 from PIL import Image
+from typer.main import get_command
 
-from flobject_scale import FlobjectError
+from flobject_scale import FlobjectError, cli, pipeline
 from tests.support.films import scenery, shot, write_video
 from tests.support.stores import flobject, quick_store
 
@@ -66,3 +68,33 @@ def test_exported_pairs_have_the_true_flow_and_can_be_extracted(reference, tmp_p
     again = quick_store(tmp_path / "again")
     again.extract(tmp_path / "out/pairs.csv")
     assert again.status().pairs == 4
+
+
+@pytest.mark.parametrize(
+    ("error", "verdict"), [(KeyboardInterrupt, "was interrupted"), (SystemExit, "has not finished")]
+)
+def test_a_run_that_is_stopped_replaces_the_earlier_report(store, tmp_path, monkeypatch, error, verdict):
+    def stop(*_):
+        raise error
+
+    monkeypatch.setattr(pipeline, "update", stop)
+    with pytest.raises(error):
+        store.run(write_video(tmp_path / "new.mp4", shot(9, 30)))
+    report = Path(store.folder.uri, "report.html")
+    assert verdict in BeautifulSoup(report.read_bytes(), "html.parser").select_one("#verdict").text
+    monkeypatch.undo()
+    store.run(tmp_path / "new.mp4")
+    assert "The last run finished." in report.read_text()
+
+
+def test_a_run_whose_every_input_fails_leaves_a_report_of_them(tmp_path):
+    (tmp_path / "bad.mp4").write_text("no video")
+    with pytest.raises(FlobjectError):
+        quick_store(tmp_path / "store").run(tmp_path / "bad.mp4")
+    page = BeautifulSoup((tmp_path / "store/report.html").read_bytes(), "html.parser")
+    assert re.search(r"The run failed.*1 input failed.*As of 20\d\d", page.select_one("#verdict").text, re.DOTALL)
+    assert "bad.mp4" in page.find("table").text
+
+
+def test_help_lists_every_command_under_one_job():
+    assert sorted(" ".join(cli.JOBS.values()).split()) == sorted(get_command(cli.app).commands)

@@ -1,3 +1,4 @@
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -26,3 +27,31 @@ def site(reference, tmp_path_factory):
         Image.fromarray(picture).save(folder / name)
     with served(store.folder.uri, "--set=serve.upload_mb=2") as server:
         yield SimpleNamespace(url=server.url, store=store, folder=folder, hostile=hostile)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    if not shutil.which("chromium"):
+        pytest.skip("chromium is not installed")
+    expect.set_options(timeout=15_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    """It fails a test that leaves a fault. `page.expected` takes the HTTP statuses that the test provokes."""
+    page, faults = browser.new_page(ignore_https_errors=True), []
+    page.expected = []
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
+    page.on(
+        "request",
+        lambda request: re.match(r"data:|blob:|file:|https?://127.0.0.1:", request.url) or faults.append(request.url),
+    )
+    yield page
+    page.close()
+    assert [fault for fault in faults if not any(f"status of {status}" in fault for status in page.expected)] == []

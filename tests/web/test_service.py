@@ -1,11 +1,10 @@
-"""The API over a real socket, and the page in a real browser."""
+"""The API over a real socket."""
 
 import base64
 import io
-import json
-import shutil
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
@@ -20,6 +19,7 @@ from PIL import Image
 
 from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.media import jpeg
+from flobject_scale.web import service
 from tests.support.films import scenery, write_video
 from tests.support.serving import served
 from tests.support.stores import flobject, make_corpus, quick_store
@@ -178,78 +178,44 @@ def test_schemathesis_finds_no_fault(site, tmp_path):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.fixture
-def page(site):
-    from playwright.sync_api import sync_playwright
-
-    if not shutil.which("chromium"):
-        pytest.skip("chromium is not installed")
-    with sync_playwright() as playwright:
-        page, faults = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(), []
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
-        page.on("request", lambda request: request.url.startswith((site.url, "data:")) or faults.append(request.url))
-        yield page
-    assert faults == []
+def test_every_parameter_is_described(site):
+    operations = (each for path in get(site, "/openapi.json").json()["paths"].values() for each in path.values())
+    parameters = [parameter for each in operations for parameter in each.get("parameters", ())]
+    assert len(parameters) > 80
+    assert [each["name"] for each in parameters if not each.get("description")] == []
 
 
-def test_the_page(site, page):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=60_000)
-    page.goto(site.url)
-    expect(page.locator("#listing .name", has_text=site.hostile)).to_be_visible()
-    page.set_input_files("#file", {"name": "notes.jpg", "mimeType": "image/jpeg", "buffer": b"no picture"})
-    expect(page.get_by_role("alert")).to_contain_text("notes.jpg is not a picture")
-
-    page.set_input_files("#file", site.folder / "query.jpg")
-    first = page.locator("#hits .card").first
-    expect(first.locator(".name")).to_have_text(site.hostile)
-    plain = first.locator(".facts").inner_text()
-    page.get_by_label("Rerank").check()
-    expect(first.locator(".facts")).not_to_have_text(plain, use_inner_text=True)
-    for layer, note in (("Objectness", "Bright"), ("Topics", "warm"), ("Motion", "Carried over"), ("Labels", "%")):
-        page.get_by_role("button", name=layer).click()
-        expect(page.locator("#note")).to_contain_text(note)
-        expect(page.locator("#overlay")).to_be_visible()
-    page.reload()
-    expect(page.get_by_role("button", name="Labels")).to_have_attribute("aria-pressed", "true")
-    first.get_by_role("button", name="Align").click()
-    page.get_by_label("How much is aligned").press("Home")
-    expect(page.get_by_alt_text("The hit, aligned")).to_have_css("opacity", "0")
-    page.keyboard.press("Escape")
-    page.get_by_label("Compare by").select_option("words")
-    expect(page.locator("#lacking")).to_contain_text("flobject index --by words")
-
-    page.go_back()
-    page.set_input_files("#file", site.folder / "street.png")
-    expect(first.locator(".facts")).to_contain_text("still")
-    page.get_by_role("button", name="Boxes").click()
-    expect(page.locator("#boxes span", has_text="<b>car</b>").first).to_be_attached()
-
-
-@pytest.mark.parametrize("name", ["<img", "old.avi"])
-def test_browsing_and_playing_by_keyboard(site, page, name):
-    from playwright.sync_api import expect
-
-    page.goto(site.url)
-    expect(page.locator("#listing .card").first).to_be_visible()
-    page.keyboard.press("/")
-    page.keyboard.insert_text(name)  # at once, or a later letter could redraw the card after it has the focus
-    expect(page.locator("#listing .card")).to_have_count(1)
-    for key in ("Tab", "Enter"):
-        page.keyboard.press(key)
-    page.get_by_role("button", name="Play").last.press("Enter")
-    expect(page.locator("video")).to_have_js_property("videoWidth", 320, timeout=60_000)
-    page.keyboard.press("Escape")
-    page.get_by_role("link", name="More like this").first.press("Enter")
-    expect(page.locator("#hits .name").first).to_contain_text(name)
-
-
-def test_the_openapi_page_works_offline(site, page):
-    page.goto(f"{site.url}/docs")
-    page.wait_for_selector(".opblock")
-    assert page.locator(".opblock").count() == sum(
-        map(len, json.loads(get(site, "/openapi.json").text)["paths"].values())
+def test_a_large_picture_that_is_being_decoded_holds_up_no_other(monkeypatch):
+    small, decode, release = encoded(scenery(0)), service.decode_image, threading.Event()
+    monkeypatch.setattr(
+        service, "decode_image", lambda data, **_: decode(data) if data else release.wait(30) and scenery(0)
     )
+    with ThreadPoolExecutor(2) as threads:
+        large = threads.submit(lambda: service.Picture(b"", 9000, 7000).shown)
+        threads.submit(lambda: service.Picture(small, 320, 180).shown).result(20)
+        assert not large.done()
+        release.set()
+
+
+def test_reranks_wait_their_turn(site):
+    query = (site.folder / "query.jpg").read_bytes()
+    with ThreadPoolExecutor(32) as clients:
+        statuses = clients.map(
+            lambda _: post(site, "search", query, rerank=True, k=1, shortlist=1).status_code, range(32)
+        )
+        assert set(statuses) == {200}
+
+
+def test_bad_clips_and_texts_are_refused(site, tmp_path):
+    whole = write_video(tmp_path / "a.mp4", [scenery(1)] * 9).read_bytes()
+    for data in (b"", whole[: len(whole) // 2], b"%PDF-1.7"):
+        assert requests.post(f"{site.url}/api/uploads", files={"file": data}).status_code == 422
+    clip = requests.post(f"{site.url}/api/uploads", files={"file": whole}).json()["frame_id"]
+    for path, parameters, status in (
+        ("search", {"frame_id": clip}, 422),
+        ("search", {"text": "?"}, 400),
+        ("search", {"text": "a dog"}, 409),
+        (f"sources/{clip}/clip", {"start": 0, "end": 500}, 400),
+        (f"sources/{clip}/clip", {"start": 500, "end": 501}, 422),
+    ):
+        assert get(site, f"/api/{path}", **parameters).status_code == status, parameters

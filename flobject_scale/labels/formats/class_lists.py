@@ -18,6 +18,7 @@ _HEADINGS = {
     "name": re.compile(r"(class|label|category)?[ _]?names?|class(es)?|labels?|categor(y|ies)"),
     **{colour[0]: re.compile(f"{colour[0]}|{colour}") for colour in ("red", "green", "blue")},
 }
+_NAME = r"(?:\d+[ -]?(?=[^\W\d]))?[^\d\s;|,#:=-].*?"  # it may start with a number, as `2-wheeler` does
 _WHOLE, _NUMBER = re.compile(r"[0-9]{1,9}(\.0*)?"), re.compile(r"-?[0-9][0-9.,]*")
 
 
@@ -85,10 +86,10 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 def _cells(line: str) -> list[str]:
     if parts := re.fullmatch(r"(.+?):(\d+),(\d+),(\d+)(?::.*)?", line):  # CVAT's label map
         return list(parts.groups())
-    if parts := re.fullmatch(r'(\d+)(?:\s*[:=]\s*| +)"?([^\d\W].*?|".*?)"?((?: +\d+){3})?', line):
-        return [parts[1], parts[2].strip('"'), *(parts[3] or "").split()]
     if parts := re.fullmatch(r"((?:\d+\s+){3,4})(\D.*)", line):  # a colour first, as CamVid has it
         return [*parts[1].split(), parts[2]]
+    if parts := re.fullmatch(rf"(\d+)(?:\s*[:=]\s*| +- +| +)({_NAME})((?: +\d+){{3}})?", line):
+        return [parts[1], parts[2].strip('"'), *(parts[3] or "").split()]
     unquoted = re.sub(r'"[^"]*"', "", line)
     separator = next((each for each in _SEPARATORS if each in unquoted), ",")
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]

@@ -110,7 +110,6 @@ class Probe:
 
         steps, shape = max(_EPOCHS * len(points) // _BATCH, _LEAST_STEPS), (_HIDDEN, CELLS**2 * count)
         first, second = on_unit_vectors(Perceptron.learn(points, gradient, shape, steps, random, batch=_BATCH))
-        second[-1] += np.tile((1 - _BALANCE) / 2 * np.log(frequencies), CELLS**2)  # undoes half of the balancing
         return cls(first[None], second[None])
 
 

@@ -8,33 +8,33 @@ export function element(tag, properties = {}, ...children) {
   return node;
 }
 
+export const button = (text, onclick, properties) => element("button", { type: "button", onclick, ...properties }, text);
+export const link = (text, place, properties) => element("a", { href: address("/", place), ...properties }, text);
+export const soft = (...children) => element("p", { className: "soft" }, ...children);
+export const cure = (command) => soft("This store cannot do that yet. To enable it, run:", element("code", {}, command));
+
+// Empty values are left out, and a list repeats its name.
 export function address(path, parameters) {
-  const query = String(new URLSearchParams(Object.entries(parameters).filter(([, value]) => value)));
+  const pairs = Object.entries(parameters).flatMap(([name, values]) => [values].flat().map((value) => [name, value]));
+  const query = String(new URLSearchParams(pairs.filter(([, value]) => value || value === 0)));
   return query ? `${path}?${query}` : path;
 }
 
-export async function api(path, parameters = {}, options = {}) {
-  const response = await fetch(address(`/api/${path}`, parameters), options).catch(() => {
-    throw new Error("The server cannot be reached.");
-  });
-  const answer = await response.json().catch(() => ({ detail: response.statusText }));
-  options.signal?.throwIfAborted();
-  if (response.status === 401) askForToken();
-  if (!response.ok) throw new Error(response.status === 401 ? "" : answer.detail);
-  return answer;
+export const here = () => Object.fromEntries(new URLSearchParams(location.search));
+
+// The address holds all that is shown, so every result has its own URL. Controls change the address and nothing else.
+export function go(place, how = "pushState") {
+  history.replaceState({ ...history.state, scroll: scrollY }, "");
+  history[how](null, "", address("/", place));
+  dispatchEvent(new Event("moved"));
 }
 
-export function askForToken() {
-  $("browse").hidden = $("results").hidden = true;
-  $("sign-in").hidden = false;
-  $("token").focus();
-}
-
-// Wraps a function that takes an abort signal. Each call aborts the one before, on the server too.
+// Wraps a function that takes an abort signal. Each call, and `stop`, aborts the one before, on the server too.
 export function latest(action) {
   let controller;
-  return async (...parameters) => {
-    controller?.abort();
+  const stop = () => controller?.abort();
+  const run = async (...parameters) => {
+    stop();
     const { signal } = (controller = new AbortController());
     try {
       await action(signal, ...parameters);
@@ -42,16 +42,39 @@ export function latest(action) {
       if (!signal.aborted) complain(error.message);
     }
   };
+  return Object.assign(run, { stop });
 }
 
 export function complain(message) {
-  Object.assign($("problem"), { textContent: message, hidden: !message });
+  $("problem").firstChild.textContent = message && sentence(message);
+  $("problem").hidden = !message;
 }
 
-export const cure = (command) => ["This store cannot do that yet. To enable it, run:", element("code", {}, command)];
-export const imageOf = (frameId) => `/api/frames/${encodeURIComponent(frameId)}/image`;
-export const nameOf = (source) => source.split("/").pop();
+// Says what is being waited for, with the share that is done if that is known.
+export function report(activity, share) {
+  const [text, bar] = $("activity").children;
+  text.textContent = activity;
+  if (share === undefined) bar.removeAttribute("value");
+  else bar.value = share;
+  $("activity").hidden = !activity;
+}
+
+// Returns a box of a picture as an element to lay over it.
+export function boxOver([x, y, across, down], width, height, ...children) {
+  const node = element("div", { className: "box" }, ...children);
+  const [left, top, wide, high] = [x / width, y / height, across / width, down / height].map((share) => `${100 * share}%`);
+  Object.assign(node.style, { left, top, width: wide, height: high });
+  return node;
+}
+
+export const sentence = (text) => (/^\S*[./]\S/.test(text) ? text : text[0].toUpperCase() + text.slice(1));
+export const entitle = (text) => (document.title = `${text} · Flobject Scale`);
 export const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const imageOf = (frameId) => `/api/frames/${encodeURIComponent(frameId)}/image`;
+export const sourceIdOf = (frameId) => frameId.slice(0, 32);
+export const nameOf = (source) => source.split("/").pop();
+export const titleOf = (hit) => nameOf(hit.source) + (hit.time === null ? "" : ` at ${clock(hit.time)}`);
+export const spanOf = (start, end) => (start === null ? "still" : `${clock(start)} to ${clock(end)}`);
 
 export function clock(seconds) {
   const tenths = Math.round(seconds * 10);
@@ -60,15 +83,7 @@ export function clock(seconds) {
   return hours ? `${hours}:${String(minutes).padStart(2, "0")}:${rest}` : `${minutes}:${rest}`;
 }
 
-export const titleOf = (hit) => nameOf(hit.source) + (hit.time === null ? "" : ` at ${clock(hit.time)}`);
-
-export function card({ href, thumbnail, source, name = nameOf(source), facts, actions = [] }) {
-  const link = element(
-    "a",
-    { href, title: source },
-    element("img", { src: thumbnail, alt: "", loading: "lazy" }),
-    element("span", { className: "name" }, name),
-    element("span", { className: "facts" }, ...facts.map((fact) => element("span", {}, fact))),
-  );
-  return element("li", { className: "card" }, link, actions.length && element("div", { className: "actions" }, ...actions));
+export function secondsIn(text) {
+  if (!/^(\d+:){0,2}\d+(\.\d+)?$/.test(text)) throw new Error(`“${text}” is no time. Write 90.5, or 1:30, or 0:01:30.`);
+  return text.split(":").reduce((total, part) => 60 * total + Number(part), 0);
 }

@@ -1,127 +1,142 @@
-// The address holds all that is shown, so every result has its own URL. Controls change the address and nothing else.
+// Shows what the address asks for, and looks after signing in, scrolling and the keyboard.
 
-import { $, address, api, askForToken, complain, counted, element, latest } from "./common.js";
-import { LAYERS, showOverlay } from "./overlays.js";
-import { showCorpus, showHits, showPicture } from "./views.js";
+import "./asking.js";
+import { $, complain, counted, element, entitle, go, here, latest, link, sentence } from "./common.js";
+import { chooseNone, update as showChosen } from "./chosen.js";
+import { showFilters } from "./filters.js";
+import { showListing } from "./listings.js";
+import { showOverlay } from "./overlays.js";
+import { checkPicture, showPicture } from "./picture.js";
+import { showHits } from "./results.js";
+import { refresh, request, store } from "./server.js";
 
-const BROWSERS_DECODE = /^image\/(jpeg|png|webp|gif|bmp)$/;
-const OTHER_IMAGES = /\.(avif|heic|heif|hif|jfif|jp2|jpe|pgm|pnm|ppm|tiff?)$/i;
+const SUBJECT = ["frame", "text", "object", "clip", "source", "view"];
 
-let store;
 let shown = null;
+let arrival = null; // what to do once the view is there
 
-const here = () => Object.fromEntries(new URLSearchParams(location.search));
+function only(...ids) {
+  for (const id of ["sign-in", "browse", "results"]) $(id).hidden = !ids.includes(id);
+  $("ask").hidden = $("sections").hidden = ids.includes("sign-in");
+}
 
-function go(place, how = "pushState") {
-  history.replaceState({ ...history.state, scroll: scrollY }, "");
-  history[how](null, "", address("/", place));
-  render();
+function stopAll() {
+  $("dialog").close();
+  for (const view of [showListing, showHits, showPicture, showOverlay, showFilters]) view.stop();
+  shown = null;
 }
 
 const render = latest(async (signal) => {
+  const [place, before, scroll] = [here(), shown, history.state?.scroll];
+  const isSearch = Boolean(place.frame || place.text || place.object);
+  const changed = (keys) => !before || keys.some((key) => before[key] !== place[key]);
   complain("");
-  $("dialog").close();
-  store = await api("store", {}, { signal });
-  if (!$("by").length) $("by").append(...store.descriptors.map((name) => element("option", {}, name)));
-  const place = here();
-  const before = shown;
-  const changed = (...keys) => !before || keys.some((key) => before[key] !== place[key]);
+  await refresh(signal);
+  $("sign-out").hidden = !store.has_token;
+  $("words").value = place.text ?? "";
+  showChosen();
+  showNotice(place);
+  const facts = await checkPicture(place, signal).catch((error) => {
+    if (error.status !== 404) throw error;
+    return error;
+  });
+  if (changed(SUBJECT) || facts instanceof Error) {
+    stopAll();
+    for (const id of ["hits", "verdict", "listing", "lead"]) $(id).replaceChildren();
+  }
+  if (facts instanceof Error) return showGone(facts.message);
   shown = place;
-  $("summary").textContent = `${counted(store.sources, "source")}, ${counted(store.frames, "frame")} in ${store.store}`;
-  $("browse").hidden = Boolean(place.frame);
-  $("results").hidden = !place.frame;
-  if (place.frame) {
-    if (changed("frame")) showPicture(place.frame);
-    if (changed("frame", "by", "rerank") || !$("hits").children.length) showHits(store, place);
-    showOverlay(store, place.frame, place.overlay);
-  } else {
-    showCorpus(place);
-  }
-  if (before && changed("frame", "source")) {
-    scrollTo(0, 0);
-    $(place.frame ? "results-title" : "browse-title").focus({ preventScroll: true });
-  }
+  only(isSearch ? "results" : "browse");
+  arrival = () => {
+    const current = place.at && document.querySelector(".card.current");
+    if (scroll !== undefined) scrollTo(0, scroll);
+    else if (current) current.scrollIntoView({ block: "nearest" });
+    else if (changed(SUBJECT)) scrollTo(0, 0);
+    if (before && changed(SUBJECT) && !place.text) $(isSearch ? "results-title" : "browse-title").focus({ preventScroll: true });
+  };
+  if (!isSearch) return showListing(place);
+  $("query").hidden = !facts;
+  if (facts && changed([...SUBJECT, "box"])) showPicture(place, facts);
+  if (changed(["overlay", "frame"])) showOverlay(place);
+  const others = Object.keys({ ...before, ...place }).filter((key) => key !== "overlay");
+  if (changed(others) || !changed(["overlay"])) [showFilters, showHits].forEach((show) => show(place));
 });
 
-const search = latest(async (signal, file) => {
-  if (!file || !store) return;
-  if (file.size > store.upload_bytes) throw new Error(`${file.name} is over the limit of ${store.upload_bytes / 1e6} MB.`);
-  const isImage = BROWSERS_DECODE.test(file.type)
-    ? await createImageBitmap(file).then((bitmap) => !bitmap.close(), () => false)
-    : OTHER_IMAGES.test(file.name) || !file.type;
-  if (!isImage) throw new Error(`${file.name} is not a picture that can be read. Choose a JPEG, PNG, WebP, TIFF or HEIC file.`);
-  const body = new FormData();
-  body.append("image", file);
-  const { frame_id: frame } = await api("uploads", {}, { method: "POST", body, signal });
-  const { by, rerank, overlay } = here();
-  shown = {};
-  go({ frame, by, rerank, overlay });
-});
-
-function listenForPictures() {
-  $("choose").onclick = $("drop").onclick = () => $("file").click();
-  $("file").onchange = () => {
-    search($("file").files[0]);
-    $("file").value = "";
-  };
-  document.onpaste = (event) => search(event.clipboardData.files[0]);
-  document.ondragover = (event) => {
-    event.preventDefault();
-    document.body.classList.toggle("dragging", event.dataTransfer.types.includes("Files"));
-  };
-  document.ondragleave = (event) => event.relatedTarget || document.body.classList.remove("dragging");
-  document.ondrop = (event) => {
-    event.preventDefault();
-    document.body.classList.remove("dragging");
-    search(event.dataTransfer.files[0]);
-  };
+function showNotice({ frame, text, object, clip }) {
+  const by = text ? "text" : store.default_by;
+  const count = store.unindexed[by] ?? (text ? 0 : store.frames);
+  const command = element("code", {}, `flobject index${text ? " --by text" : ""}`);
+  $("notice").replaceChildren(`Searches miss ${counted(count, "frame")} that ${count === 1 ? "is" : "are"} not indexed yet. A run adds them as it goes, and so does `, command, ".");
+  $("notice").hidden = !count || Boolean(!(frame || text || object || clip) && here().view);
 }
 
-function listenForControls() {
-  $("by").onchange = () => go({ ...here(), by: $("by").value });
-  $("rerank").onchange = () => go({ ...here(), rerank: $("rerank").checked && "true" });
-  $("filter").oninput = () => go({ filter: $("filter").value }, "replaceState");
-  for (const layer of Object.keys(LAYERS)) {
-    const onclick = () => go({ ...here(), overlay: here().overlay !== layer && layer }, "replaceState");
-    $("layers").append(element("button", { value: layer, onclick }, layer[0].toUpperCase() + layer.slice(1)));
-  }
-  onpopstate = () => render();
-  document.onclick = (event) => {
-    const link = event.target.closest("a");
-    if (link?.pathname !== "/" || event.ctrlKey || event.metaKey || event.shiftKey || !store) return;
-    event.preventDefault();
-    go(Object.fromEntries(new URLSearchParams(link.search)));
-  };
+function showGone(reason) {
+  only();
+  entitle("Gone");
+  $("notice").replaceChildren(`That picture is gone. ${sentence(reason)}. `, link("Back to all sources", {}));
+  $("notice").hidden = false;
 }
 
-function listenForKeys() {
-  document.onkeydown = (event) => {
-    if (event.target.matches("input:not([type=checkbox]), select") || event.ctrlKey || event.metaKey || event.altKey || $("dialog").open) return;
-    const card = event.target.closest(".card");
-    const cards = [...(card?.parentElement.children ?? [])];
-    const columns = cards.filter((each) => each.offsetTop === cards[0].offsetTop).length;
-    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
-    if (card && step) cards[cards.indexOf(card) + step]?.querySelector("a").focus();
-    else if (event.key === "o") $("file").click();
-    else if (event.key === "/" && !$("browse").hidden) $("filter").focus();
-    else return;
-    event.preventDefault();
-  };
+function askForToken() {
+  stopAll();
+  only("sign-in");
+  for (const id of ["hits", "listing", "lead"]) $(id).replaceChildren();
+  $("notice").hidden = $("chosen").hidden = true;
+  $("token").focus();
 }
 
 $("sign-in").onsubmit = latest(async (_, event) => {
   event.preventDefault();
   const headers = { Authorization: `Bearer ${$("token").value.trim().replace(/[^ -~]/g, "?")}` };
-  if ((await api("health", {}, { headers })).needs_token) throw new Error("That is not this server's token.");
-  await api("session", {}, { method: "POST", headers });
-  $("sign-in").hidden = true;
+  if ((await request("health", {}, { headers })).needs_token) throw new Error("That is not this server's token.");
+  await request("session", {}, { method: "POST", headers });
+  $("token").value = "";
   render();
 });
+$("sign-out").onclick = latest(async () => {
+  await request("session", {}, { method: "DELETE" });
+  chooseNone();
+  askForToken();
+});
 
-listenForPictures();
-listenForControls();
-listenForKeys();
-api("health").then(
+$("filter").oninput = () => go({ filter: $("filter").value }, "replaceState");
+$("problem").lastChild.onclick = () => complain("");
+
+document.onclick = (event) => {
+  const anchor = event.target.closest("a");
+  if (anchor?.pathname !== "/" || event.ctrlKey || event.metaKey || event.shiftKey || $("ask").hidden) return;
+  event.preventDefault();
+  go(Object.fromEntries(new URLSearchParams(anchor.search)));
+};
+
+document.onkeydown = (event) => {
+  if (event.target.matches("input:not([type=checkbox]), select") || event.ctrlKey || event.metaKey || event.altKey || $("dialog").open) return;
+  const card = event.target.closest(".card");
+  const cards = [...(card?.parentElement.querySelectorAll(".card") ?? [])];
+  const columns = card ? getComputedStyle(card.parentElement).gridTemplateColumns.split(" ").length : 0;
+  const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
+  if (card && step) cards[cards.indexOf(card) + step]?.querySelector("a").focus();
+  else if (card && event.key === "x") card.querySelector(".choice input")?.click();
+  else if (event.key === "o") $("file").click();
+  else if (event.key === "s") $("words").focus();
+  else if (event.key === "/") ($("browse").hidden || $("filter").hidden ? $("words") : $("filter")).focus();
+  else return;
+  event.preventDefault();
+};
+
+let scrolling;
+history.scrollRestoration = "manual";
+addEventListener("scroll", () => {
+  clearTimeout(scrolling); // browsers limit how often the history may be written
+  scrolling = setTimeout(() => arrival || history.replaceState({ ...history.state, scroll: scrollY }, ""), 150);
+});
+addEventListener("shown", () => {
+  arrival?.();
+  arrival = null;
+});
+for (const name of ["moved", "popstate"]) addEventListener(name, () => render());
+addEventListener("signed-out", askForToken);
+request("health").then(
   ({ needs_token: needsToken }) => (needsToken ? askForToken() : render()),
   (error) => complain(error.message),
 );

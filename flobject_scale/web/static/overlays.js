@@ -1,67 +1,93 @@
 // What the store says about the picture, laid over it.
 
-import { $, api, cure, element, latest, titleOf } from "./common.js";
+import { $, boxOver, button, cure, element, go, here, latest, sentence, titleOf } from "./common.js";
+import { searchFor } from "./picture.js";
+import { ask, store } from "./server.js";
 
 const LIKELY = 0.3;
 
 // Each layer's question, and what to show of the answer.
-export const LAYERS = {
-  objects: ["analyze", (a) => ({ image: a.objects_overlay, note: a.objects.length ? "Each object has an outline of its own colour." : "No object was found." })],
-  objectness: ["analyze", (a) => ({ image: a.objectness_overlay, note: "Bright parts look like what moved on its own in the videos." })],
-  topics: ["analyze", (a) => ({ image: a.topics_overlay, note: "Object topics are warm, and scene topics cool." })],
-  motion: ["motion", (a) => ({ image: a.fields[0].overlay, note: `Carried over from ${titleOf(a.fields[0].donor)}.` })],
-  labels: ["parse", (a) => ({ image: a.overlay, note: largest(a.shares) })],
+const LAYERS = {
+  objects: ["analyze", objects],
+  objectness: ["analyze", (a) => ({ image: a.objectness_overlay, note: "Bright parts look like what moved on its own in the videos. A green box is one object." })],
+  topics: ["analyze", (a) => ({ image: a.topics_overlay, note: "Each colour is one of the model's topics. Those of objects are warm, and those of scenery cool." })],
+  motion: ["motion", (a) => ({ image: a.fields[0].overlay, note: `Arrows show how each part might move; longer is faster. Carried over from ${titleOf(a.fields[0].donor)}.` })],
+  labels: ["parse", labels],
   boxes: ["detect", boxes],
 };
 
-function largest(shares) {
-  const parts = Object.entries(shares).filter(([, share]) => share >= 0.01);
-  return parts.sort((a, b) => b[1] - a[1]).map(([name, share]) => `${name} ${Math.round(100 * share)}%`).join(", ");
+function objects({ objects: found, objects_overlay: image, width, height }) {
+  $("outlines").setAttribute("viewBox", `0 0 ${width} ${height}`);
+  const outlines = found.map(({ outline, box }, number) => {
+    const path = document.createElementNS($("outlines").namespaceURI, "path");
+    path.setAttribute("d", outline.map((points) => `M${points.join(" ")}Z`).join(""));
+    const onclick = () => searchFor(box);
+    const onkeydown = ({ key }) => key === "Enter" && onclick();
+    return Object.assign(path, { role: "button", tabIndex: 0, ariaLabel: `Search for object ${number + 1}`, onclick, onkeydown });
+  });
+  return { image, outlines, note: found.length ? "Each outline is one object. Click it to search for it." : "No object was found." };
+}
+
+function labels({ overlay: image, shares, colours }) {
+  const rest = 1 - Object.values(shares).reduce((sum, share) => sum + share, 0);
+  const entries = [...Object.entries(shares).sort((a, b) => b[1] - a[1]).map(([name, share]) => [name, share, colours[name]]), ["none of these", rest]];
+  const shown = entries.filter(([, share]) => share >= 0.005);
+  return { image, note: legend(shown.map(([name, share, colour]) => [`${name} ${Math.round(100 * share)}%`, colour])) };
 }
 
 function boxes({ detections, width, height }) {
   const likely = detections.filter(({ score }) => score >= LIKELY);
-  const shown = likely.length ? likely : detections.slice(0, 3);
-  const labels = [...new Set(shown.map(({ label }) => label))];
-  const nodes = shown.reverse().map(({ label, score, box: [x, y, w, h] }) => {
-    const node = element("div", { className: y > 0.06 * height ? "roomy" : "" }, element("span", {}, `${label} ${score.toFixed(2)}`));
-    const [left, top, across, down] = [x / width, y / height, w / width, h / height].map((share) => `${100 * share}%`);
-    Object.assign(node.style, { left, top, width: across, height: down });
-    node.style.setProperty("--colour", `hsl(${40 + 137.5 * labels.indexOf(label)} 95% 65%)`);
+  const names = [...new Set(likely.map(({ label }) => label))];
+  const nodes = likely.toReversed().map(({ label, score, box }) => {
+    const node = boxOver(box, width, height, element("span", {}, `${label} ${score.toFixed(2)}`));
+    node.classList.toggle("roomy", box[1] > 0.08 * height);
+    node.style.setProperty("--colour", `hsl(${40 + 137.5 * names.indexOf(label)} 95% 65%)`);
     return node;
   });
-  return { nodes, note: likely.length ? `Boxes that score ${LIKELY} or more.` : `No box scores ${LIKELY}; these are the best.` };
+  return { nodes, note: likely.length ? `Each box has its class and the chance that it is right, from ${LIKELY} up.` : "None of the labelled classes was found." };
 }
 
-let answers = new Map();
+function legend(entries) {
+  const items = entries.map(([text, colour]) => {
+    const item = element("li", { className: "key" }, element("bdi", {}, text));
+    item.style.setProperty("--colour", colour ?? "transparent");
+    return item;
+  });
+  return element("ul", { className: "legend" }, ...items);
+}
 
-function draw({ image, nodes = [], note = "" }) {
-  if (image) $("overlay").src = image;
-  $("overlay").hidden = !image;
+function draw({ image, nodes = [], outlines = [], note = "" }) {
+  if (image && image !== $("overlay").src) {
+    $("overlay").src = image;
+    $("overlay").style.opacity = ($("fade").control.value = 100) / 100;
+  }
+  $("overlay").hidden = $("fade").hidden = !image;
   $("boxes").replaceChildren(...nodes);
-  $("fade").hidden = !image;
-  $("note").replaceChildren(...[note].flat());
+  $("outlines").replaceChildren(...outlines);
+  $("note").replaceChildren(note);
 }
 
-export const showOverlay = latest(async (signal, store, frameId, layer) => {
+export const showOverlay = latest(async (signal, { frame, overlay: layer }) => {
   for (const chip of $("layers").children) {
     chip.ariaPressed = chip.value === layer;
     chip.classList.toggle("lacking", LAYERS[chip.value][0] in store.lacks);
   }
-  if (!Object.hasOwn(LAYERS, layer)) return draw({});
+  if (!frame || !Object.hasOwn(LAYERS, layer)) {
+    $("overlay").removeAttribute("src");
+    return draw({});
+  }
   const [question, view] = LAYERS[layer];
   if (store.lacks[question]) return draw({ note: cure(store.lacks[question]) });
-  const key = `${question} ${frameId} ${store.commit}`;
-  if (answers.size > 20) answers = new Map();
+  draw({ note: "Working…" });
   try {
-    if (!answers.has(key)) {
-      draw({ note: "Working…" });
-      answers.set(key, await api(question, { frame_id: frameId }, { signal }));
-    }
-    draw(view(answers.get(key)));
+    draw(view(await ask(question, { frame_id: frame }, signal)));
   } catch (error) {
-    if (!signal.aborted) draw({ note: error.message });
+    if (!signal.aborted) draw({ note: error.message && sentence(error.message) });
   }
 });
 
+for (const layer of Object.keys(LAYERS)) {
+  const toggle = () => go({ ...here(), overlay: here().overlay !== layer && layer }, "replaceState");
+  $("layers").append(button(sentence(layer), toggle, { value: layer }));
+}
 $("fade").oninput = ({ target }) => ($("overlay").style.opacity = target.value / 100);

@@ -1,0 +1,72 @@
+// A clip's matches, and the stretches that the corpus repeats.
+
+import { address, counted, cure, element, imageOf, nameOf, report, soft, sourceIdOf, spanOf } from "./common.js";
+import { card, playButton } from "./cards.js";
+import { playTogether } from "./dialogs.js";
+import { ask, store } from "./server.js";
+
+const PAIRS_A_PAGE = 200;
+
+const percent = (score) => `${Math.round(100 * score)}% alike`;
+
+export async function matchesPage({ clip }, _, signal) {
+  report("Looking for the clip…");
+  const { matches } = await ask("match", { frame_id: clip }, signal).finally(() => report(""));
+  const items = matches.map((match) => {
+    const { source, start, end, query_start: first, query_end: last } = match;
+    const id = sourceIdOf(match.frame_id);
+    const stretches = [{ id, start, end, caption: nameOf(source) }, { id: clip, start: first, end: last, caption: "Your clip" }];
+    return card({
+      place: { source: id, at: start },
+      thumbnail: imageOf(match.frame_id),
+      source,
+      badge: match.ambiguous ? "same view, time unsure" : percent(match.score),
+      facts: [spanOf(start, end), `your ${spanOf(first, last)}`],
+      actions: [playButton([id], () => playTogether(`Your clip in ${nameOf(source)}`, stretches), "Play beside your clip")],
+    });
+  });
+  const lead = matches.length ? [] : [soft("Your clip is from none of this store's videos.")];
+  return { title: [matches.length ? "Your clip is from" : "No match"], remark: "", lead, items, layout: "grid wide" };
+}
+
+export async function duplicatesPage(_, page, signal) {
+  if (store.lacks.duplicates) return { title: ["Duplicates"], lead: [cure(store.lacks.duplicates)], items: [] };
+  const { pairs, more } = await ask("duplicates", { offset: page * PAIRS_A_PAGE, limit: PAIRS_A_PAGE }, signal);
+  const groups = Map.groupBy(pairs, (pair) => pair.keep ?? pair);
+  const lead = [soft(pairs.length ? "As they were last found. Nothing has been deleted." : "No source repeats another.")];
+  return { title: ["Duplicates"], lead, items: [...groups.values()].map(groupOf), layout: "rows", more };
+}
+
+// The copies of one source, or one stretch that two share.
+function groupOf(pairs) {
+  const [{ keep, score, shared_by: sharers }] = pairs;
+  const sides = pairs.flatMap((pair) => ["a", "b"].map((side, number) => sideOf(pair, side, "ba"[number])));
+  const distinct = keep ? [...new Map(sides.map((side) => [side.source, side])).values()] : sides;
+  const cards = distinct
+    .sort((one, other) => (other.source === keep) - (one.source === keep))
+    .map(({ source, own, other }) => {
+      const play = playButton([own.id, other.id], () => playTogether("Side by side", [own, other]), "Play side by side");
+      return card({
+        place: { source: own.id, at: own.start },
+        thumbnail: address(`/api/sources/${own.id}/image`, { time: own.start === null ? null : own.start + Math.min((own.end - own.start) / 4, 5) }),
+        source,
+        badge: keep && (source === keep ? "keep" : "copy"),
+        facts: [spanOf(own.start, own.end)],
+        actions: own.start === null ? [] : [play],
+      });
+    });
+  const title = keep
+    ? `${nameOf(keep)} and ${distinct.length === 2 ? "its copy" : `${distinct.length - 1} copies`}`
+    : `A stretch in ${counted(sharers, "source")}, ${percent(score)}`;
+  return element("li", {}, element("h2", {}, title), element("ul", { className: "grid" }, ...cards));
+}
+
+function sideOf(pair, side, opposite) {
+  const [own, other] = [side, opposite].map((key) => ({
+    id: pair[`${key}_id`],
+    start: pair[`${key}_start`],
+    end: pair[`${key}_end`],
+    caption: nameOf(pair[key]),
+  }));
+  return { source: pair[side], own, other };
+}
