@@ -1,17 +1,20 @@
-"""Draw the README's picture. FLOBJECT_DATA names the folder of the benchmarks' data."""
+"""Draw the manual's pictures. FLOBJECT_DATA names the folder of the benchmarks' data."""
 
 import os
+import shutil
 import tempfile
 from itertools import islice
 from pathlib import Path
 
 import av
 import numpy as np
+from playwright.sync_api import sync_playwright
 
 from flobject_scale import open_store
 from flobject_scale.media import jpeg
 from flobject_scale.media.drawing import objects_overlay
 from flobject_scale.vision.picture import resized
+from tests.support.serving import served
 
 DATA = Path(os.environ["FLOBJECT_DATA"])
 FRAMES = (
@@ -21,18 +24,38 @@ FRAMES = (
 )
 
 
-def main() -> None:
+def still_of(name: str, number: int) -> np.ndarray:
+    with av.open(str(DATA / "clips" / name)) as film:
+        return next(islice(film.decode(video=0), number, None)).to_ndarray(format="rgb24")
+
+
+def draw_page() -> None:
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        open_store(folder).run(DATA / "clips/movies/big*")
+        with served(folder) as server:
+            browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            page = browser.new_page(viewport={"width": 1180, "height": 630})
+            page.goto(server.url, wait_until="networkidle")
+            upload = {"name": "still.jpg", "mimeType": "image/jpeg", "buffer": jpeg.encode(still_of(*FRAMES[0]), 90)}
+            page.set_input_files("#file", upload)
+            page.get_by_role("button", name="Objects").click()
+            page.locator("#outlines path").first.wait_for()
+            page.wait_for_timeout(1000)
+            page.screenshot(path=Path(__file__).with_name("page.jpg"), quality=85)
+
+
+def draw_objects() -> None:
     columns = []
     with tempfile.TemporaryDirectory() as folder:
         store = open_store(folder)
         store.run([DATA / "clips", DATA / "motion-masks/videos"], exclude=["*unny*", "intel-*"])
         for name, number in FRAMES:
-            with av.open(str(DATA / "clips" / name)) as film:
-                still = next(islice(film.decode(video=0), number, None)).to_ndarray(format="rgb24")
+            still = still_of(name, number)
             panels = (resized(each, 400, 225) for each in (still, objects_overlay(still, store.analyze(still))))
             columns.append(np.vstack([np.pad(each, ((0, 4), (0, 4), (0, 0)), constant_values=255) for each in panels]))
     Path(__file__).with_name("objects.jpg").write_bytes(jpeg.encode(np.hstack(columns)[:-4, :-4], 88))
 
 
 if __name__ == "__main__":
-    main()
+    draw_page()
+    draw_objects()

@@ -12,6 +12,7 @@ import numpy as np
 from flobject_scale.copies.footage import Footage, Video
 from flobject_scale.copies.moments import moment_of
 from flobject_scale.copies.placing import Comparison, Placement
+from flobject_scale.copies.runs import joined_runs
 from flobject_scale.copies.shortlist import Anchor, Ballot, Key
 from flobject_scale.copies.views import fitted_view
 from flobject_scale.encoders.base import Encoder
@@ -96,15 +97,7 @@ def placed(catalogue: Catalogue, source: Source, query: Footage, anchor: Anchor,
 
 def joined(placements: Iterable[Placement]) -> Iterator[Placement]:
     """Yield one source's, with those that go on from each other at one offset as one."""
-    runs: list[Placement] = []
-    for new in sorted(placements):
-        for number, old in enumerate(runs):
-            if abs(old.offset - new.offset) < _JOINED and new.query_start < old.query_end + 2.5:
-                longer = max(old, new, key=lambda each: each.evidence)
-                runs[number] = longer._replace(query_start=old.query_start, query_end=max(old.query_end, new.query_end))
-                break
-        else:
-            runs.append(new)
+    runs = joined_runs(sorted(placements), _extended)
     for each in runs:  # one moment has one place in a source, if any is sure
         rivals = (
             other for other in runs if (not other.is_ambiguous, other.evidence) > (not each.is_ambiguous, each.evidence)
@@ -114,6 +107,13 @@ def joined(placements: Iterable[Placement]) -> Iterator[Placement]:
         )
         if shared < (each.query_end - each.query_start) / 2:
             yield each
+
+
+def _extended(old: Placement, new: Placement) -> Placement | None:
+    if abs(old.offset - new.offset) >= _JOINED or new.query_start >= old.query_end + 2.5:
+        return None
+    surer = max(old, new, key=lambda each: each.evidence)
+    return surer._replace(query_start=old.query_start, query_end=max(old.query_end, new.query_end))
 
 
 def _as_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Video | None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
+from flobject_scale.copies.runs import joined_runs
+
 MOST_PAIRED = 300  # sources; a stretch that more have is listed against its first alone
 
 _LEAST_SECONDS = 0.8
@@ -117,20 +119,17 @@ def reversed_span(source_id: str, span: Span) -> Span:
     )
 
 
+def _joined(old: Span, new: Span) -> Span | None:
+    if abs(old.offset - new.offset) >= _SAME_OFFSET or new.start >= old.end + _BRIDGED:
+        return None
+    longer = max(old, new, key=lambda span: span.end - span.start)
+    return longer._replace(start=old.start, end=max(old.end, new.end), sharers=max(old.sharers, new.sharers))
+
+
 def _merged(spans: list[Span]) -> Iterator[Span]:
     """Yield one pair's stretches, each once. Of two places for one moment, the longer counts."""
-    runs: list[Span] = []
-    for new in sorted(spans):
-        for number, old in enumerate(runs):
-            if abs(old.offset - new.offset) < _SAME_OFFSET and new.start < old.end + _BRIDGED:
-                longer = max(old, new, key=lambda span: span.end - span.start)
-                end, sharers = max(old.end, new.end), max(old.sharers, new.sharers)
-                runs[number] = longer._replace(start=old.start, end=end, sharers=sharers)
-                break
-        else:
-            runs.append(new)
     kept: list[Span] = []
-    for span in sorted(runs, key=lambda span: span.start - span.end):
+    for span in sorted(joined_runs(sorted(spans), _joined), key=lambda span: span.start - span.end):
         sides = ((span, kept), (reversed_span("", span), [reversed_span("", each) for each in kept]))
         fresh = max(sum(b - a for a, b in _without(own[:2], (each[:2] for each in rest))) for own, rest in sides)
         if not kept or fresh >= (span.end - span.start) / 2:

@@ -18,10 +18,21 @@ from tests.support.films import scenery
 from tests.support.stores import FLOBJECT
 
 ROOT = Path(__file__).parents[2]
+TUTORIALS = ("docs/curating.md", "docs/archive.md", "docs/learning.md")
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def write_cars(folder):
+    """Five pictures with a box each, as a tool exports them for YOLO."""
+    for name in ("images", "annotations"):
+        (folder / name).mkdir()
+    (folder / "annotations/classes.txt").write_text("car")
+    for number in range(5):
+        Image.fromarray(scenery(40 + number)).save(folder / f"images/{number}.jpg")
+        (folder / f"annotations/{number}.txt").write_text("0 0.5 0.5 0.3 0.3")
 
 
 def test_the_python_page_runs(corpus, tmp_path, monkeypatch, capsys):
@@ -37,18 +48,15 @@ def test_the_python_page_runs(corpus, tmp_path, monkeypatch, capsys):
     assert len(duckdb.sql(blocks("docs/store.md", "sql")[0]).fetchall()) == 6
 
 
-def test_the_readme_and_the_tutorial_run_as_typed(corpus, tmp_path):
+def test_the_readme_and_the_tutorials_run_as_typed(corpus, tmp_path):
     shutil.copytree(corpus, tmp_path / "Videos")
     shutil.copy(next(corpus.rglob("clip2.mp4")), tmp_path / "clip.mp4")
     Image.fromarray(scenery(2)).save(tmp_path / "picture.jpg")
-    lines = [
-        line
-        for page in ("docs/tutorial.md", "README.md")
-        for block in blocks(page, "sh")
-        for line in block.splitlines()
-    ]
+    write_cars(tmp_path)
+    lines = [line for page in (*TUTORIALS, "README.md") for block in blocks(page, "sh") for line in block.splitlines()]
     env = os.environ | {"HOME": str(tmp_path), "PATH": f"{Path(FLOBJECT).parent}{os.pathsep}{os.environ['PATH']}"}
     env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    env.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
     said = {}
     for line in dict.fromkeys(line.partition("#")[0].strip() for line in lines):
         if line.startswith("make "):  # it would install the project again, or run this test
@@ -64,9 +72,11 @@ def test_the_readme_and_the_tutorial_run_as_typed(corpus, tmp_path):
                 said[line] = run.stdout.read()
                 assert run.wait() == 0, line
     assert "clip2.mp4" in said["flobject search picture.jpg --store my-store"].splitlines()[2]
-    assert "Drop or paste" in said["flobject serve --store my-store"]
-    for name in re.findall(r"`((?:results|my-store)/[\w.]+)`", (ROOT / "docs/tutorial.md").read_text()):
-        assert (tmp_path / name).exists()
+    assert "drop a picture" in said["flobject serve --store my-store"]
+    assert "clip2.mp4" in said["flobject match clip.mp4 --store my-store"]
+    for page in TUTORIALS:
+        for name in re.findall(r"`((?:results|clips|my-store)/[\w.]+)`", (ROOT / page).read_text()):
+            assert (tmp_path / name).exists(), name
 
 
 def test_every_command_in_the_manual_parses():

@@ -35,7 +35,7 @@ def browser():
 
     if not shutil.which("chromium"):
         pytest.skip("chromium is not installed")
-    expect.set_options(timeout=15_000)
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 

@@ -25,7 +25,7 @@ function objects({ objects: found, objects_overlay: image, width, height }) {
     const onkeydown = ({ key }) => key === "Enter" && onclick();
     return Object.assign(path, { role: "button", tabIndex: 0, ariaLabel: `Search for object ${number + 1}`, onclick, onkeydown });
   });
-  return { image, outlines, note: found.length ? "Each outline is one object. Click it to search for it." : "No object was found." };
+  return { image, outlines, note: found.length ? "Each outline is an object. Click one to search." : "No object was found." };
 }
 
 function labels({ overlay: image, shares, colours }) {
