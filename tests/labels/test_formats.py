@@ -240,12 +240,19 @@ def test_a_bad_outline_keeps_its_good_box(tmp_path, outline):
         "1 2 3\tSky\n9 9 9\tchair, swivel",
         "__ignore__\nsky\nchair, swivel\n\n",
         "class\nsky\nchair, swivel",
+        "0 - sky\n1 - chair, swivel",
         "sky 0\nchair, swivel 1",
         "nc: 2\nnames: [sky, 'chair, swivel']",
     ],
 )
 def test_class_lists_as_tools_write_them(text):
     assert read_class_list(text, "").names == {0: "sky", 1: "chair, swivel"}
+
+
+@pytest.mark.parametrize("name", ["2-wheeler", "747 jet", "<b>r&amp;d</b>"])
+@pytest.mark.parametrize("form", ["3 {}", "id,name\n3,{}"])
+def test_a_class_may_have_any_name(form, name):
+    assert read_class_list(form.format(name), "").names == {3: name}
 
 
 @pytest.mark.parametrize(
@@ -255,6 +262,10 @@ def test_class_lists_as_tools_write_them(text):
         (read_class_list, "0 sky\n1 road\ncar"),
         (read_class_list, "My classes\n\nsky\nroad"),
         (read_class_list, "names: car"),
+        (read_class_list, "names: [car, '']"),
+        (read_class_list, "id,name"),
+        (read_class_list, "id,r,g,b\n0,70,130,180"),
+        (read_class_list, "id,name,r,g,b\n0,sky,n/a,130,180"),
         (read_synonyms, "car automobile van"),
         (read_synonyms, "auto => car"),
     ],

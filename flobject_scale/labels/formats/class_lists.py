@@ -42,7 +42,8 @@ def read_class_list(text: str, uri: str) -> ClassList:
     if re.search(r"^names\s*:", text, re.MULTILINE):
         return _from_yaml(text, uri)
     lines = list(_lines(text))
-    entries = _below_headings(lines) or _without_headings(lines, uri)
+    if (entries := _below_headings(lines, uri)) is None:
+        entries = _without_headings(lines, uri)
     if entries and entries[0].id is None and tidy(entries[0].name) == "__ignore__":  # labelme's -1
         del entries[0]
     if not entries:
@@ -90,34 +91,46 @@ def _cells(line: str) -> list[str]:
         return [*parts[1].split(), parts[2]]
     if parts := re.fullmatch(rf"(\d+)(?:\s*[:=]\s*| +- +| +)({_NAME})((?: +\d+){{3}})?", line):
         return [parts[1], parts[2].strip('"'), *(parts[3] or "").split()]
+    return _split(line, _separator_of(line))
+
+
+def _separator_of(line: str) -> str:
     unquoted = re.sub(r'"[^"]*"', "", line)
-    separator = next((each for each in _SEPARATORS if each in unquoted), ",")
+    return next((each for each in _SEPARATORS if each in unquoted), ",")
+
+
+def _split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
-def _below_headings(lines: list[tuple[int, str]]) -> list[_Entry]:
+def _below_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry] | None:
     """Return the entries by the columns that a line of headings names, if there is one."""
-    for start, (_, line) in enumerate(lines[:10], 1):
-        words = list(map(tidy, _cells(line)))
+    for start, (at, line) in enumerate(lines[:10], 1):
+        words, rows = list(map(tidy, _cells(line))), lines[start:]
         columns = {
             key: n for key, form in _HEADINGS.items() for n, word in [*enumerate(words)][::-1] if form.fullmatch(word)
         }
-        if (
-            "name" in columns
-            and not any(map(_NUMBER.fullmatch, words))
-            and (len(columns) > 1 or (len(words) == 1 and start == 1))
-        ):
-            entries = []
-            for number, row in lines[start:]:
-                cells = dict(enumerate(_cells(row) if len(words) > 1 else [row.strip('"')]))
-                own = {key: cells.get(column, "") for key, column in columns.items()}
-                numbers = {key: int(float(cell)) for key, cell in own.items() if _WHOLE.fullmatch(cell)}
-                colour = [numbers[key] for key in "rgb" if key in numbers]
-                is_whole = "id" in numbers or "id" not in columns
-                more = ", ".join(list(cells.values())[len(words) :])
-                entries.append(_Entry(number, numbers.get("id"), own["name"] * is_whole, colour, more))
-            return entries if len(words) > 1 or not any(_entry(*each).id is not None for each in lines[start:]) else []
-    return []
+        if len(words) == start == 1 and "name" in columns and all(_entry(*row).id is None for row in rows):
+            return [_Entry(number, None, row.strip('"'), []) for number, row in rows]
+        if len(columns) > 1 and not any(map(_NUMBER.fullmatch, words)):
+            if "name" not in columns:
+                raise UsageError(f"{uri}, line {at}: no column is headed `name`")
+            separator = _separator_of(line)
+            cells = ((number, _split(row, separator) if separator in row else _cells(row)) for number, row in rows)
+            return [_in_columns(*row, columns, len(words), uri) for row in cells]
+    return None
+
+
+def _in_columns(line: int, cells: list[str], columns: dict[str, int], width: int, uri: str) -> _Entry:
+    own = {key: "".join(cells[column : column + 1]) for key, column in columns.items()}
+    name = own.pop("name")
+    for key, cell in own.items():
+        if not _WHOLE.fullmatch(cell):
+            raise UsageError(f"{uri}, line {line}: {key} should be a whole number, and is {cell!r}")
+    numbers = {key: int(float(cell)) for key, cell in own.items()}
+    return _Entry(
+        line, numbers.get("id"), name, [numbers[key] for key in "rgb" if key in own], ", ".join(cells[width:])
+    )
 
 
 def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
@@ -156,6 +169,6 @@ def _from_yaml(text: str, uri: str) -> ClassList:
         names = {int(number): tidy(name) for number, name in pairs}
     except (yaml.YAMLError, RecursionError, TypeError, ValueError, KeyError, AttributeError):
         raise UsageError(f"{uri} should be YAML with a list of `names`, like `names: [car, bus]`") from None
-    if not all(0 <= number <= MAX_CLASS_ID for number in names):
-        raise UsageError(f"{uri} has an id that is not from 0 to {MAX_CLASS_ID}")
+    if not all(name and 0 <= number <= MAX_CLASS_ID for number, name in names.items()):
+        raise UsageError(f"{uri} has an empty name, or an id that is not from 0 to {MAX_CLASS_ID}")
     return ClassList(names, has_key_points="kpt_shape" in document)
