@@ -114,7 +114,8 @@ def decoded_text(data: bytes, declared: str | None = None) -> str:
     """Of a file that a person saved: by its byte order mark, else as it declares, as UTF-8, or as Windows-1252."""
     from bs4 import UnicodeDammit
 
-    return UnicodeDammit(data, user_encodings=[*filter(None, [declared]), "utf-8", "windows-1252"]).unicode_markup or ""
+    encodings = [*filter(None, [declared]), "utf-8", "windows-1252"]
+    return (data and UnicodeDammit(data, user_encodings=encodings).unicode_markup) or ""
 
 
 def as_unicode(path: str) -> str:

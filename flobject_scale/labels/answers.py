@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pyarrow.compute as pc
 
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.media.framing import Framing, Query, framed, read_picture
 from flobject_scale.names import CONTEXTS
@@ -96,7 +96,9 @@ def class_counts(catalogue: Catalogue) -> list[ClassCount]:
     table = labelled_images(catalogue)
     images = Counter(pc.list_flatten(table["labels"]).to_pylist())
     objects = Counter(pc.struct_field(pc.list_flatten(table["objects"]), "label").to_pylist())
-    found = annotated_labels(catalogue).group_by(["source_id", "shot_start", "label"]).aggregate([])
+    found = annotated_labels(catalogue)
+    found = found.filter(~pc.field("source_id").isin(table["source_id"]))  # labels overrule earlier results
+    found = found.group_by(["source_id", "shot_start", "label"]).aggregate([])
     shots = Counter(found["label"].to_pylist())
     classes = dict.fromkeys(group_names(catalogue).values()) | catalogue.state.classes
     counts = [ClassCount(name, i, images[name], objects[name], shots[name]) for name, i in classes.items()]
@@ -123,5 +125,7 @@ def detect_image(
     labelled: LabelledImages, image: Query, context: str | None, labels: Sequence[str], min_score: float
 ) -> list[Detected]:
     wanted = known_classes(labelled.state, labels) or labelled.state.classes
+    if labels and (untrained := {*wanted} - {labelled.names[class_id] for class_id in labelled.trained.classes}):
+        raise FlobjectError(f"{min(untrained)} has no detector, for lack of clear boxes; import more of them")
     found, _ = detect(labelled, *framed(read_picture(image, labelled.settings), labelled.settings), context)
     return [each for each in found if each.label in wanted and each.score >= min_score]

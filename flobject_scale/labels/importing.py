@@ -1,5 +1,6 @@
 """Importing labels."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -61,6 +62,7 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
             complain(f"{annotations[uri].origin}: {uri} is a copy of {first}, which has its own annotation")
 
     rows = {row["source_id"]: _renamed(row, classes) for row in labelled_images(work.catalogue).to_pylist()}
+    lost = Counter[str]()
     with work.progress.task("labels", len(annotations), "images") as advance:
         for frame in frames_of(work.catalogue, work.catalogue.sources.get_many(uris).values(), _PLACING):
             source = uris[frame["source_id"]]
@@ -76,6 +78,7 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
                 row = frame | {"source": source} | labels.row({number: name for name, number in classes.ids.items()})
                 result.images, result.objects = result.images + 1, result.objects + len(labels.objects)
                 result.changed += rows.get(frame["source_id"], {}) | {"source": source} != row
+                lost.update({*rows.get(frame["source_id"], row)["labels"]} - {*row["labels"]})
                 rows[frame["source_id"]] = row
             advance(1)
     if not result.images:
@@ -92,6 +95,7 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
                 result.notes.append("the corpus was annotated with the old names; run `flobject annotate` again")
     if not given.classes and any(each.class_mask for each in annotations.values()):
         result.notes.append("the masks' classes have their values for names; import again with --classes to name them")
+    result.notes += (f"{name} is gone from {n:,} images, as new labels replace old ones" for name, n in lost.items())
     result.notes += scarcities(list(rows.values()), classes.ids, work.settings.features)
     for note in result.notes[:_MAX_NOTES]:
         work.progress.note(note)

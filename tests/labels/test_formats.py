@@ -173,7 +173,8 @@ def test_real_files(real_data, source, images, objects):
 def test_a_run_length_text_that_falls_short_is_refused(tmp_path):
     (tmp_path / "a.json").write_text(coco(segmentation={"size": [30, 40], "counts": "52"}))
     [annotation], complaints = read(tmp_path)
-    assert place(annotation, CANVAS, Classes({}), complaints.append).objects == []
+    with pytest.raises(BadInputError, match="none of its objects"):
+        place(annotation, CANVAS, Classes({}), complaints.append)
     assert "do not add up" in complaints[0]
 
 
@@ -308,3 +309,52 @@ def test_a_later_list_names_the_classes_of_masks(tmp_path, value, listing):
     named = store.import_labels(tmp_path / "masks/1.png", tmp_path / "images", classes=tmp_path / "classes")
     assert [(each.label, each.images) for each in store.labels() if each.label != "background"] == [("car", 2)]
     assert named.notes == ["car has 2 clear boxes of 12 px, and needs 5; `detect` cannot find it"]
+
+
+def imported(store, folder, files, **options):
+    """Import some files about the pictures a, b and c, and return the result and each class's count of images."""
+    for name, content in files.items():
+        (path := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content) if isinstance(content, str) else Image.fromarray(content).save(path)
+    (images := folder.parent / "images").mkdir(exist_ok=True)
+    for name in set("abc") - {path.stem for path in images.iterdir()}:
+        pixels = np.random.default_rng(ord(name)).integers(256, size=(30, 40, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(images / f"{name}.png")
+    result = store.import_labels(folder, images, **{key: folder / name for key, name in options.items()})
+    return result, {each.label: each.images for each in store.labels() if each.label != "background"}
+
+
+BOX, WHITE = " 0.5 0.5 0.5 0.5", CAR * np.uint8(255)
+
+
+def test_each_yolo_folder_has_its_own_names_whatever_they_look_like(store, tmp_path):
+    files = {
+        "x/classes.txt": "label\nbarcode",
+        "x/a.txt": f"0{BOX}",
+        "y/obj.names": "1 euro\n2 euro",
+        "y/b.txt": f"1{BOX}",
+    }
+    assert imported(store, tmp_path / "set", files)[1] == {"label": 1, "2 euro": 1}
+
+
+def test_a_wholly_bad_file_leaves_an_images_labels_and_a_lost_class_is_named(store, tmp_path):
+    imported(store, tmp_path / "good", {"classes.txt": "car", "a.txt": f"0{BOX}", "b.txt": f"0{BOX}"})
+    result, counts = imported(store, tmp_path / "bad", {"classes.txt": "bus", "a.txt": "0 9 9 5 5", "b.txt": f"0{BOX}"})
+    assert counts == {"car": 1, "bus": 1}
+    assert "car is gone from 1" in result.notes[0]
+
+
+def test_masks_without_ids_of_their_own_join_any_store(store, tmp_path):
+    soft = cv2.GaussianBlur(WHITE, (5, 5), 0)
+    imported(store, tmp_path / "1", {"a.png": WHITE, "list": "0 background\n1 crack"}, classes="list")
+    imported(store, tmp_path / "2", {"b.png": soft, "list": "0 background\n1 rust"}, classes="list")
+    red, colours = WHITE[..., None] * np.uint8([1, 0, 0]), "background:0,0,0::\npaint:255,0,0::"
+    files = {"SegmentationClass/c.png": red, "SegmentationObject/c.png": red // 2, "list": colours}
+    result, counts = imported(store, tmp_path / "3", files, classes="list")
+    assert counts == {"crack": 1, "rust": 1, "paint": 1}
+    assert result.skipped == []
+
+
+def test_white_is_not_guessed_among_several_classes(store, tmp_path):
+    with pytest.raises(UsageError, match="255 car"):
+        imported(store, tmp_path / "set", {"a.png": WHITE, "list": "background\ncat\ndog"}, classes="list")

@@ -133,16 +133,52 @@ def test_troubles_are_in_view_and_a_busy_server_is_asked_again(site, page):
         upload(page, name, b"%PDF", kind)
         expect(page.get_by_role("alert")).to_contain_text(name)
         expect(page.get_by_role("alert")).to_be_in_viewport()
-    held = []
-    page.route("**/api/uploads", lambda route: held.append(route), times=1)
+    uploads = held(page, "**/api/uploads")
     page.set_input_files("#file", site.folder / "query.jpg")
     expect(page.locator("#activity progress")).to_be_in_viewport()
-    while not held:
+    while not uploads:
         page.wait_for_timeout(20)
-    held[0].fulfill(status=429, json={"detail": "busy"})
+    uploads[0].fulfill(status=429, json={"detail": "busy"})
     expect(page.locator("#activity")).to_contain_text("Trying again")
     expect(cards(page).first.locator(".name")).to_be_in_viewport()
     expect(page.locator("#activity")).to_be_hidden()
+
+
+def held(page, pattern):
+    """The list that gets the next such request, unanswered."""
+    routes = []
+    page.route(pattern, lambda route: routes.append(route), times=1)
+    return routes
+
+
+def test_what_is_asked_later_wins_and_typing_is_left_alone(library, page):
+    opened(page, library.url)
+    held(page, "**/api/uploads")
+    upload(page, "slow.png", encoded(scenery(1)))
+    page.get_by_label("Search", exact=True).fill("a red ball")
+    with page.expect_event("requestfailed"):
+        page.keyboard.press("Enter")
+    expect(page.get_by_text("Nothing fits")).to_be_visible()
+    refreshes = held(page, "**/api/store")
+    page.get_by_label("From").fill("2")
+    page.get_by_label("To", exact=True).fill("1:30")
+    while not refreshes:
+        page.wait_for_timeout(20)
+    refreshes[0].continue_()
+    expect(page.get_by_text("within these filters")).to_be_visible()
+    expect(page.get_by_label("To", exact=True)).to_have_value("1:30")
+
+
+def test_a_removed_shot_is_unticked_and_the_rest_download(library, page):
+    page.expected.append(404)
+    page.add_init_script(f"sessionStorage.chosen = JSON.stringify(['{'0' * 32}-0'])")
+    opened(page, f"{library.url}/?text=a+ball&closest=true")
+    cards(page).first.get_by_role("checkbox").check()
+    page.get_by_role("button", name="CSV").click()
+    expect(page.get_by_role("alert")).to_contain_text("unticked")
+    with page.expect_download():
+        page.get_by_role("button", name="CSV").click()
+    expect(page.get_by_role("alert")).to_be_hidden()
 
 
 def test_back_returns_to_the_same_place(site, page):

@@ -27,6 +27,7 @@ class ClassList:
     names: dict[int, str] = field(default_factory=dict)
     colours: dict[int, int] = field(default_factory=dict)  # ids, by red, green and blue as one number
     has_key_points: bool = False  # YOLO's, which follow each box
+    has_ids: bool = True  # or else the names were counted
 
 
 class _Entry(NamedTuple):
@@ -48,7 +49,7 @@ def read_class_list(text: str, uri: str) -> ClassList:
         del entries[0]
     if not entries:
         raise UsageError(f"{uri} names no class; write an id and a name on each line, like `3 car`")
-    listed, follows = ClassList(), dict[str, str]()
+    listed, follows = ClassList(has_ids=entries[-1].id is not None), dict[str, str]()
     for position, (line, given, name, colour, more) in enumerate(entries):
         number = position if given is None else given
         if not tidy(name) or (given is None) != (entries[-1].id is None):
@@ -60,6 +61,14 @@ def read_class_list(text: str, uri: str) -> ClassList:
         if len(colour) == 3 and max(colour) < 256:
             listed.colours.setdefault(int.from_bytes(colour), number)
     return listed
+
+
+def read_yolo_names(text: str, uri: str) -> ClassList:
+    """Parse a list of YOLO's tools. Each line is a name, whatever it looks like, unless they are numbered from 0."""
+    names = dict(enumerate(map(tidy, text.strip().splitlines())))
+    if uri.lower().endswith((".yaml", ".yml")) or all(re.match(rf"{n}\W+\w", name) for n, name in names.items()):
+        return read_class_list(text, uri)
+    return ClassList({number: name for number, name in names.items() if name})
 
 
 def read_synonyms(text: str, uri: str) -> dict[str, str]:
@@ -111,6 +120,8 @@ def _below_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry] | No
             key: n for key, form in _HEADINGS.items() for n, word in [*enumerate(words)][::-1] if form.fullmatch(word)
         }
         if len(words) == start == 1 and "name" in columns and all(_entry(*row).id is None for row in rows):
+            if words == ["label"]:
+                raise UsageError(f"{uri}, line {at}: `label` may be a heading or a class; delete it, or give ids")
             return [_Entry(number, None, row.strip('"'), []) for number, row in rows]
         if len(columns) > 1 and not any(map(_NUMBER.fullmatch, words)):
             if "name" not in columns:

@@ -18,7 +18,7 @@ class Classes:
     ids: dict[str, int]
     synonyms: Mapping[str, str] = field(default_factory=dict)
     listed: ClassList = field(default_factory=ClassList)  # what the values of class masks mean, if that was given
-    are_masks_binary: bool = False  # none has a value but 0 and 255
+    are_masks_binary: bool = False  # all are black and white
     renamed: dict[int, str | None] = field(default_factory=dict, init=False)  # by id; None if it is now ignored
 
     def __post_init__(self) -> None:
@@ -26,18 +26,23 @@ class Classes:
             if (merged := self.name_of(stored)) != stored:
                 raise UsageError(f"{stored} is a class of this store, and cannot become {merged}; use a new store")
         names = self.listed.names
-        if self.are_masks_binary and names and VOID not in names:  # white is the list's last class
-            *ground, (number, name) = sorted(names.items())
-            is_known = self.ids.get(self.name_of(name) or "") == number
-            self.listed = ClassList({**dict(ground), **({number: name} if is_known else {}), VOID: name})
-        for number, given in self.listed.names.items():
+        for number, given in names.items():
             self._adopt(number, self.name_of(given))
+        if self.are_masks_binary and names and VOID not in names:  # white is the list's last class
+            *ground, (_, white) = sorted(names.items())
+            self.listed = ClassList({**dict(ground), VOID: white})
+            self._adopt(VOID, self.name_of(white))
 
     def _adopt(self, number: int, name: str | None) -> None:
         """Give a listed class its id. A class that had only its number for a name is now that one."""
-        if self.ids.get(str(number)) == number and name != str(number):
+        is_a_value = number == VOID or not self.are_masks_binary
+        if is_a_value and self.ids.get(str(number)) == number and name != str(number):
             self.renamed[self.ids.pop(str(number))] = name
         if name is None or (name in self.ids and self.name_of(self.listed.names.get(self.ids[name], "")) == name):
+            return
+        gives_way = self.are_masks_binary or (self.listed.colours and not self.listed.has_ids)  # no pixel has its id
+        if gives_way and (name in self.ids or number in self.ids.values()):
+            self.id_of(name)
             return
         holder = next((other for other, taken in self.ids.items() if taken == number), name)
         if self.ids.setdefault(name, number) != number or holder != name:
@@ -61,7 +66,7 @@ class Classes:
 
     def id_of_value(self, value: int) -> int | None:
         """Return the class id of a mask's value. Without a list it is the value itself."""
-        nothing = 0 if self.are_masks_binary else VOID
+        value, nothing = (VOID * (value > VOID // 2), 0) if self.are_masks_binary else (value, VOID)
         if names := self.listed.names:
             if value not in names and value != nothing:
                 raise BadInputError(f"it has the value {value}, which the class list lacks")

@@ -30,6 +30,7 @@ def read_cvat(root: Element, uri: str, complain: Complain) -> Iterator[Annotatio
             )
             annotation = Annotation(origin, [image.attrib["name"]], (width, height) if width > 0 < height else None)
             for number, element in enumerate((each for each in image if each.tag != "tag"), 1):
+                annotation.has_objects = True
                 with skipping(complain, f"{origin}, object {number} ({element.get('label')})"):
                     annotation.shapes.append(_shape(element))
             yield annotation

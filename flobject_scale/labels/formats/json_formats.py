@@ -57,7 +57,13 @@ def _labelme(document: Record, uri: str, complain: Complain) -> Annotation:
             first = shapes.setdefault((shape.name, str(record["group_id"])) if is_piece else number, shape)
             first.polygons += shape.polygons if first is not shape else []
     size = _size(document.get("imagewidth"), document.get("imageheight"))
-    return Annotation(uri, [uri, str(document.get("imagepath") or "")], size, list(shapes.values()))
+    return Annotation(
+        uri,
+        [uri, str(document.get("imagepath") or "")],
+        size,
+        list(shapes.values()),
+        has_objects=bool(document["shapes"]),
+    )
 
 
 def _labelme_shape(record: Record) -> Shape:
@@ -88,6 +94,8 @@ def _coco(document: Record, uri: str, complain: Complain) -> Iterator[Annotation
             images[_key(image["id"])] = Annotation(origin, [str(image["file_name"])], size, ids=ids)
     for number, record in enumerate(document["annotations"], 1):
         with skipping(complain, origin := f"{uri}, annotation {number} of the list"):
+            if owner := images.get(_key(record["image_id"])):
+                owner.has_objects = True
             for field, known in (("image_id", images), ("category_id", names)):
                 if _key(record[field]) not in known:
                     raise BadInputError(f"its {field}, {record[field]}, is not in the file's lists")

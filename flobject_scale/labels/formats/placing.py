@@ -57,6 +57,8 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
             complain(f"{annotation.origin}, object {number} ({shape.name}): {error}")
         else:
             placed.append((shape, classes.id_of(shape.name, annotation.ids.get(shape.name)), covered, box))
+    if annotation.has_objects and not placed:  # or the image would lose its labels, and count as showing nothing
+        raise BadInputError("none of its objects is usable")
     mask = np.full(canvas.shape, UNLABELLED, np.uint16)
     for _, class_id, covered, _ in sorted(placed, key=lambda each: ("part" not in each[0].flags, -each[2].sum())):
         mask[covered] = UNLABELLED if class_id is None else class_id

@@ -2,14 +2,14 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from flobject_scale.errors import BadInputError, UnavailableError, UsageError
 from flobject_scale.files.storage import Info, decoded_text, storage_for
 from flobject_scale.files.whole_files import ANNOTATIONS, CLASS_NAMES, TooLargeError, read_whole
-from flobject_scale.labels.formats.class_lists import ClassList, read_class_list
+from flobject_scale.labels.formats.class_lists import ClassList, read_yolo_names
 from flobject_scale.labels.formats.json_formats import read_json
 from flobject_scale.labels.formats.pairing import stem_of
 from flobject_scale.labels.formats.records import Annotation, Complain, skipping
@@ -51,11 +51,14 @@ def read_annotations(
         if not (labels and "notes.json" in problem):  # Label Studio's
             complain(problem)
     if labels:
-        listed = listed if listed and listed.names else _class_list_near(uri, files, access)
-        yield from (read_yolo(text, name, listed, complain) for name, text in labels.items())
+        near = cache(partial(_class_list_near, uri, files, access))
+        for name, text in labels.items():
+            yield read_yolo(text, name, listed if listed and listed.names else near(posixpath.dirname(name)), complain)
     # Beside many masks, a stray document is no reason to pass them over. Beside one each, they are the images.
     elif not understood and len(documents) < len(masks):
         suffixed = {stem_of(file.uri) for file in masks}
+        if any("/SegmentationClass/" in file.uri for file in masks):  # VOC's layout, which has instances too
+            masks = [file for file in masks if "/SegmentationObject/" not in file.uri]
         for file in (each for each in masks if f"{stem_of(each.uri)}_mask" not in suffixed):
             yield Annotation(file.uri, [file.uri], class_mask=partial(_class_mask, access, file))
     elif not documents:
@@ -72,16 +75,17 @@ def _yolo_texts(files: Sequence[Info], access: Access, complain: Complain) -> di
     return own if any(map(str.strip, own.values())) else {}
 
 
-def _class_list_near(uri: str, files: Sequence[Info], access: Access) -> ClassList:
-    """Return the list that YOLO's tools keep among the labels, or a folder or two above them."""
-    folder = posixpath.dirname(uri) if files[0].uri == uri else uri
-    places = [file.uri for name in _CLASS_LISTS for file in files if posixpath.basename(file.uri).lower() == name]
-    for _ in range(_LEVELS_UP + 1):
+def _class_list_near(uri: str, files: Sequence[Info], access: Access, folder: str) -> ClassList:
+    """Return the nearest list in or above a folder of labels, or else the only one elsewhere among the files."""
+    places, levels = [], _LEVELS_UP + max(folder.count("/") - uri.count("/"), 0)
+    for _ in range(levels + 1):
         places += [f"{folder}/{name}" for name in _CLASS_LISTS]
         folder = posixpath.dirname(folder)
+    elsewhere = [file.uri for file in files if posixpath.basename(file.uri).lower() in _CLASS_LISTS]
+    places += elsewhere if len(elsewhere) == 1 else []
     for place in (each for each in places if each.count("/") > 2 * each.startswith("s3:")):
         if found := storage_for(uri, access).find([place]):
-            return read_class_list(decoded_text(read_whole(found[place], CLASS_NAMES, access)), place)
+            return read_yolo_names(decoded_text(read_whole(found[place], CLASS_NAMES, access)), place)
     raise UsageError(f"YOLO's labels in {uri} have no data.yaml or classes.txt beside them; name it with --classes")
 
 

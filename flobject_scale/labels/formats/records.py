@@ -51,6 +51,7 @@ class Annotation:
     class_mask: Callable[[Mapping[int, int]], np.ndarray] | None = None  # gives values, from those of packed colours
     ids: dict[str, int] = field(default_factory=dict)  # the file's own ids for its classes
     is_relative: bool = False  # coordinates are fractions of the upright image
+    has_objects: bool = False  # in its file, even if none could be read
 
 
 @contextmanager

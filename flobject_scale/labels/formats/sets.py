@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 
 from flobject_scale.errors import BadInputError, MissingError, UnavailableError, UsageError
@@ -85,13 +86,31 @@ class AnnotatedSet:
 
 def _are_binary(annotations: Iterable[Annotation], listed: ClassList) -> bool:
     """Tell whether they are masks in black and white. White is then an object, and not the void that it usually is."""
-    values = set[int]()
+    has_white = False
     for each in annotations:
-        with suppress(BadInputError, UnavailableError):
-            values.update(np.unique(each.class_mask(listed.colours)).tolist() if each.class_mask else [-1])
-        if values - {0, VOID}:
+        if not each.class_mask:
             return False
-    return VOID in values and not listed.colours and len(listed.names.keys() - {0, VOID}) <= 1
+        with suppress(BadInputError, UnavailableError):
+            if not _is_black_and_white(values := each.class_mask(listed.colours)):
+                return False
+            has_white |= bool((values == VOID).any())
+    if not has_white or listed.colours:
+        return False
+    if len(listed.names.keys() - {0, VOID}) > 1 and VOID not in listed.names:
+        raise UsageError(
+            "the masks are black and white, and the class list has several classes; add a line like `255 car`"
+        )
+    return True
+
+
+def _is_black_and_white(values: np.ndarray) -> bool:
+    """Resizing leaves greys of all levels along the edges, and none of them in a flat patch."""
+    is_grey = (values != 0) & (values != VOID)
+    if not is_grey.any():
+        return True
+    if values.max() != VOID or not values[is_grey].min() < VOID // 2 < values[is_grey].max():
+        return False
+    return bool(cv2.morphologyEx(values.astype(np.uint8), cv2.MORPH_GRADIENT, np.ones((5, 5)))[is_grey].all())
 
 
 def _text(name: str, limit: Limit, access: Access) -> str:

@@ -51,14 +51,17 @@ def read_xml(data: bytes, uri: str, find_mask: Callable[[str], bytes], complain:
 
 
 def _annotation(root: Element, uri: str, find_mask: Callable[[str], bytes], complain: Complain) -> Annotation:
-    shapes = []
-    for number, element in enumerate(root.findall("object"), 1):
+    shapes, objects = (
+        [],
+        [(n, each) for n, each in enumerate(root.findall("object"), 1) if not _is_set(each, "deleted")],
+    )
+    for number, element in objects:
         with skipping(complain, origin := f"{uri}, object {number} ({_text(element, 'name')})"):
-            if not _is_set(element, "deleted"):
-                shapes.append(_shape(element, find_mask, skipping(complain, f"the outline in {origin}")))
+            shapes.append(_shape(element, find_mask, skipping(complain, f"the outline in {origin}")))
     size = _size(root, "imagesize/ncols", "imagesize/nrows") or _size(root, "size/width", "size/height")
     # Files are often renamed together with their images, and the tag inside then goes stale.
-    return Annotation(uri, [uri, posixpath.join(_text(root, "folder"), _text(root, "filename"))], size, shapes)
+    names = [uri, posixpath.join(_text(root, "folder"), _text(root, "filename"))]
+    return Annotation(uri, names, size, shapes, has_objects=bool(objects))
 
 
 def _shape(element: Element, find_mask: Callable[[str], bytes], if_boxed: AbstractContextManager) -> Shape:

@@ -24,13 +24,13 @@ def is_yolo(text: str) -> bool:
 
 
 def read_yolo(text: str, uri: str, listed: ClassList, complain: Complain) -> Annotation:
-    shapes = []
+    annotation = Annotation(uri, [uri], ids={name: number for number, name in listed.names.items()}, is_relative=True)
     for number, line in enumerate(text.splitlines(), 1):
         if line.strip(" \t,;") and not line.lstrip().startswith("#"):
+            annotation.has_objects = True
             with skipping(complain, f"{uri}, line {number}"):
-                shapes.append(_shape(line.strip(" \t,;"), listed.names, listed.has_key_points))
-    ids = {name: number for number, name in listed.names.items()}
-    return Annotation(uri, [uri], None, shapes, ids=ids, is_relative=True)
+                annotation.shapes.append(_shape(line.strip(" \t,;"), listed.names, listed.has_key_points))
+    return annotation
 
 
 def _shape(line: str, names: Mapping[int, str], has_key_points: bool) -> Shape:

@@ -22,13 +22,21 @@ const upload = latest(async (signal, file) => {
   try {
     const { frame_id: id, kind } = await request("uploads", {}, { method: "POST", body, signal, onProgress });
     const { by, rerank, overlay } = here();
-    go(kind === "clip" ? { clip: id } : { frame: id, ...keptFilters(), by, rerank, overlay });
+    go(kind === "clip" ? { clip: id, source_id: keptFilters().source_id } : { frame: id, ...keptFilters(), by, rerank, overlay });
   } catch (error) {
     throw new Error(error.message && `${file.name}: ${error.message}`);
   } finally {
     if (!signal.aborted) report("");
   }
 });
+
+// What is asked for later wins over an upload that is still under way.
+for (const name of ["moved", "popstate"]) {
+  addEventListener(name, () => {
+    upload.stop();
+    report("");
+  });
+}
 
 $("ask").onsubmit = (event) => {
   event.preventDefault();

@@ -3,7 +3,7 @@
 import { address, boxOver, button, element, link, nameOf, sourceIdOf } from "./common.js";
 import { checkbox } from "./chosen.js";
 import { play } from "./dialogs.js";
-import { request, store } from "./server.js";
+import { request, shortName } from "./server.js";
 
 const SOURCES_A_CALL = 100;
 
@@ -32,7 +32,7 @@ function outlined(box, { naturalWidth: width, naturalHeight: height }) {
 
 // Its end is shown, which is where files of one name differ.
 export function folderOf(source) {
-  const folder = source.slice(source.startsWith(store.root) ? store.root.length : 0, source.lastIndexOf("/") + 1);
+  const folder = shortName(source).replace(/[^/]*$/, "");
   return element("span", { className: "folder" }, element("bdi", { dir: "ltr" }, folder));
 }
 

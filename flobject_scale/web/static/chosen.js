@@ -1,6 +1,6 @@
 // The hits that are chosen for download. The choice outlasts searches, for as long as the tab is open.
 
-import { $, counted, element, latest, report, titleOf } from "./common.js";
+import { $, complain, counted, element, latest, report, titleOf } from "./common.js";
 import { request } from "./server.js";
 
 const MOST = 100;
@@ -26,19 +26,30 @@ export function update(change = () => {}) {
 
 export const chooseNone = () => update(() => chosen.clear());
 
-const download = latest(async (signal, format) => {
-  report(format === "clips" ? "Cutting the clips…" : "");
+// Unticks the shots that the store no longer has, and tells whether there were any.
+async function dropRemoved() {
+  const isGone = (id) => request(`frames/${encodeURIComponent(id)}`).then(() => false, ({ status }) => status === 404);
+  const before = chosen.size;
+  for (const id of [...chosen]) if (await isGone(id)) update(() => chosen.delete(id));
+  return chosen.size < before;
+}
+
+async function download(signal, format) {
+  complain("");
+  if (format === "clips") report("Cutting the clips…");
   try {
     const file = await request("export", { format, frame_id: [...chosen] }, { signal, asFile: true });
     const anchor = element("a", { href: URL.createObjectURL(file), download: FILES[format] });
     anchor.click();
     setTimeout(() => URL.revokeObjectURL(anchor.href), 60_000);
+  } catch (error) {
+    throw error.status === 404 && (await dropRemoved()) ? new Error("Some shots have left the store, and are unticked. Download the rest again.") : error;
   } finally {
-    report("");
+    if (format === "clips") report("");
   }
-});
+}
 
-for (const each of $("chosen").querySelectorAll("[value]")) each.onclick = () => download(each.value);
+for (const each of $("chosen").querySelectorAll("[value]")) each.onclick = latest((signal) => download(signal, each.value));
 $("choose-none").onclick = chooseNone;
 $("choose-all").onclick = () =>
   update(() => document.querySelectorAll("section:not([hidden]) .choice input").forEach(({ value }) => chosen.add(value)));

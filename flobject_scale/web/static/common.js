@@ -20,7 +20,13 @@ export function address(path, parameters) {
   return query ? `${path}?${query}` : path;
 }
 
-export const here = () => Object.fromEntries(new URLSearchParams(location.search));
+// Flags may repeat, and stay lists.
+export function placeOf({ search }) {
+  const query = new URLSearchParams(search);
+  return Object.fromEntries([...query].map(([name, value]) => [name, name.endsWith("flag") ? query.getAll(name) : value]));
+}
+
+export const here = () => placeOf(location);
 
 // The address holds all that is shown, so every result has its own URL. Controls change the address and nothing else.
 export function go(place, how = "pushState") {

@@ -1,6 +1,6 @@
 // A clip's matches, and the stretches that the corpus repeats.
 
-import { address, counted, cure, element, imageOf, nameOf, report, soft, sourceIdOf, spanOf } from "./common.js";
+import { address, counted, cure, element, imageOf, link, nameOf, report, soft, sourceIdOf, spanOf } from "./common.js";
 import { card, playButton } from "./cards.js";
 import { playTogether } from "./dialogs.js";
 import { ask, store } from "./server.js";
@@ -9,9 +9,9 @@ const PAIRS_A_PAGE = 200;
 
 const percent = (score) => `${Math.round(100 * score)}% alike`;
 
-export async function matchesPage({ clip }, _, signal) {
+export async function matchesPage({ clip, source_id }, _, signal) {
   report("Looking for the clip…");
-  const { matches } = await ask("match", { frame_id: clip }, signal).finally(() => report(""));
+  const { matches } = await ask("match", { frame_id: clip, source_id }, signal).finally(() => report(""));
   const items = matches.map((match) => {
     const { source, start, end, query_start: first, query_end: last } = match;
     const id = sourceIdOf(match.frame_id);
@@ -25,7 +25,7 @@ export async function matchesPage({ clip }, _, signal) {
       actions: [playButton([id], () => playTogether(`Your clip in ${nameOf(source)}`, stretches), "Play beside your clip")],
     });
   });
-  const lead = matches.length ? [] : [soft("Your clip is from none of this store's videos.")];
+  const lead = matches.length ? [] : [source_id ? soft("Your clip is not from this video. ", link("Look in all of them", { clip })) : soft("Your clip is from none of this store's videos.")];
   return { title: [matches.length ? "Your clip is from" : "No match"], remark: "", lead, items, layout: "grid wide" };
 }
 

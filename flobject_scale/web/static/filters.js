@@ -1,7 +1,7 @@
 // The controls that narrow a search. The address has them under the names that the API gives them.
 
 import { $, clock, complain, element, go, here, latest, secondsIn } from "./common.js";
-import { ask, store } from "./server.js";
+import { ask, shortName, store } from "./server.js";
 
 const NARROWING = ["source_id", "start", "end", "label", "videos_only"];
 const UNCONTROLLED = ["min_duration", "max_duration", "min_motion", "max_motion", "flag", "no_flag", "no_repeats"];
@@ -16,7 +16,6 @@ const ENCODERS = {
 
 const controls = $("filters").elements;
 const picked = (place, names) => Object.fromEntries(names.filter((name) => place[name]).map((name) => [name, place[name]]));
-const shortName = (source) => source.slice(source.startsWith(store.root) ? store.root.length : 0);
 const options = (pairs) => pairs.map(([value, text]) => element("option", { value }, text));
 
 export const filtersOf = (place) => picked({ source_id: place.source, ...place }, [...NARROWING, ...UNCONTROLLED]);
@@ -39,13 +38,25 @@ export const showFilters = latest(async (signal, place) => {
   controls.rerank.parentElement.hidden = Boolean(place.text);
   controls.rerank.parentElement.title = isScene ? "Align each hit with the picture, and order them by their fit" : "Look closely at each hit";
   for (const name of ["videos_only", "rerank"]) controls[name].checked = place[name] === "true";
-  for (const name of ["start", "end"]) controls[name].value = /^[\d.]+$/.test(place[name]) ? clock(place[name]).replace(/\.0$/, "") : (place[name] ?? "");
+  for (const name of ["start", "end"]) fill(controls[name], /^[\d.]+$/.test(place[name]) ? clock(place[name]).replace(/\.0$/, "") : (place[name] ?? ""));
   const filters = filtersOf(place);
   $("narrow").textContent = Object.keys(filters).length ? `Filters (${Object.keys(filters).length})` : "Filters";
-  $("video").value = filters.source_id ? shortName((await ask(`sources/${encodeURIComponent(filters.source_id)}`, {}, signal)).source) : "";
+  fill($("video"), filters.source_id ? await videoName(filters.source_id, signal) : "");
 });
 
-const videosLike = async (text, signal) => (await ask("sources", { contains: text, limit: 30 }, signal)).sources;
+// What is being typed stays, unless the address has changed for that very control.
+function fill(control, value) {
+  if (control !== document.activeElement || control.defaultValue !== value) control.value = value;
+  control.defaultValue = value;
+}
+
+// The search says so if there is no such video.
+const videoName = (id, signal) => ask(`sources/${encodeURIComponent(id)}`, {}, signal).then(({ source }) => shortName(source), () => (signal.throwIfAborted(), ""));
+
+async function videosLike(text, signal) {
+  const { sources } = await ask("sources", { [text.includes("/") ? "contains" : "named"]: text, limit: 30 }, signal);
+  return sources;
+}
 
 const suggest = latest(async (signal) => {
   $("videos").replaceChildren(...(await videosLike($("video").value, signal)).map(({ source }) => element("option", { value: shortName(source) })));

@@ -10,7 +10,8 @@ import { store } from "./server.js";
 function pagesOf({ view, source, clip }) {
   if (clip) return matchesPage;
   if (source) return shotsPage;
-  return { objects: groupsPage, duplicates: duplicatesPage }[view] ?? sourcesPage;
+  if (view === "objects") return groupsPage;
+  return view === "duplicates" ? duplicatesPage : sourcesPage;
 }
 
 // The history entry remembers how many pages were open, so that Back returns there.

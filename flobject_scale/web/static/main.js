@@ -1,7 +1,7 @@
 // Shows what the address asks for, and looks after signing in, scrolling and the keyboard.
 
 import "./asking.js";
-import { $, complain, counted, element, entitle, go, here, latest, link, sentence } from "./common.js";
+import { $, complain, counted, element, entitle, go, here, latest, link, placeOf, sentence } from "./common.js";
 import { chooseNone, update as showChosen } from "./chosen.js";
 import { showFilters } from "./filters.js";
 import { showListing } from "./listings.js";
@@ -29,11 +29,11 @@ function stopAll() {
 const render = latest(async (signal) => {
   const [place, before, scroll] = [here(), shown, history.state?.scroll];
   const isSearch = Boolean(place.frame || place.text || place.object);
-  const changed = (keys) => !before || keys.some((key) => before[key] !== place[key]);
+  const changed = (keys) => !before || keys.some((key) => String(before[key]) !== String(place[key]));
   complain("");
   await refresh(signal);
   $("sign-out").hidden = !store.has_token;
-  $("words").value = place.text ?? "";
+  if (changed(SUBJECT)) $("words").value = place.text ?? "";
   showChosen();
   showNotice(place);
   const facts = await checkPicture(place, signal).catch((error) => {
@@ -42,7 +42,8 @@ const render = latest(async (signal) => {
   });
   if (changed(SUBJECT) || facts instanceof Error) {
     stopAll();
-    for (const id of ["hits", "verdict", "listing", "lead"]) $(id).replaceChildren();
+    for (const id of ["hits", "verdict", "listing", "lead", "browse-title", "summary"]) $(id).replaceChildren();
+    $("more").hidden = true;
   }
   if (facts instanceof Error) return showGone(facts.message);
   shown = place;
@@ -55,17 +56,17 @@ const render = latest(async (signal) => {
     if (before && changed(SUBJECT) && !place.text) $(isSearch ? "results-title" : "browse-title").focus({ preventScroll: true });
   };
   if (!isSearch) return showListing(place);
-  $("query").hidden = !facts;
+  $("query").hidden = !facts || Boolean(place.text || place.object);
   if (facts && changed([...SUBJECT, "box"])) showPicture(place, facts);
   if (changed(["overlay", "frame"])) showOverlay(place);
   const others = Object.keys({ ...before, ...place }).filter((key) => key !== "overlay");
   if (changed(others) || !changed(["overlay"])) [showFilters, showHits].forEach((show) => show(place));
 });
 
-function showNotice({ frame, text, object, clip }) {
-  const by = text ? "text" : store.default_by;
-  const count = store.unindexed[by] ?? (text ? 0 : store.frames);
-  const command = element("code", {}, `flobject index${text ? " --by text" : ""}`);
+function showNotice({ frame, text, object, clip, by: chosen }) {
+  const by = text ? "text" : (chosen ?? store.default_by);
+  const count = store.unindexed[by] ?? (by === store.default_by ? store.frames : 0);
+  const command = element("code", {}, `flobject index${by === store.default_by ? "" : ` --by ${by}`}`);
   $("notice").replaceChildren(`Searches miss ${counted(count, "frame")} that ${count === 1 ? "is" : "are"} not indexed yet. A run adds them as it goes, and so does `, command, ".");
   $("notice").hidden = !count || Boolean(!(frame || text || object || clip) && here().view);
 }
@@ -106,7 +107,7 @@ document.onclick = (event) => {
   const anchor = event.target.closest("a");
   if (anchor?.pathname !== "/" || event.ctrlKey || event.metaKey || event.shiftKey || $("ask").hidden) return;
   event.preventDefault();
-  go(Object.fromEntries(new URLSearchParams(anchor.search)));
+  go(placeOf(anchor));
 };
 
 document.onkeydown = (event) => {

@@ -52,13 +52,14 @@ async function screenOf({ id, start, end, caption }, signal) {
   });
   const source = !id.startsWith("upload-") && (await request(`sources/${id}/playback`, {}, { signal })).video;
   const isDirect = Boolean(source) && (await loads(video, source));
+  const isCut = !isDirect && end > start + LONGEST;
   if (!isDirect) {
     end = Math.min(end, start + LONGEST);
     const clip = await request(`sources/${id}/clip`, { start, end }, { signal, asFile: true });
     if (!(await loads(video, URL.createObjectURL(clip)))) throw new Error("This browser cannot play H.264.");
   }
   const time = element("output", { className: "clock" });
-  const remark = element("span", {}, caption, !isDirect && " (converted, without sound)");
+  const remark = element("span", {}, caption, !isDirect && ` (${isCut ? `the first ${LONGEST} s, ` : ""}converted, without sound)`);
   const figure = element("figure", {}, element("div", { className: "stage" }, video), element("figcaption", {}, time, remark));
   return { video, figure, time, isDirect, start: isDirect ? start : 0, length: end - start };
 }

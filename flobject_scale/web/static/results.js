@@ -22,6 +22,7 @@ export const showHits = latest(async (signal, place) => {
   const started = performance.now();
   entitle(($("results-title").textContent = title));
   $("timing").textContent = "Searching…";
+  $("verdict").replaceChildren();
   $("hits").ariaBusy = true;
   let [items, verdict, timing] = [[], [], ""];
   try {
@@ -64,7 +65,7 @@ function itemsOf(hits, place) {
   const cardOf = (hit) =>
     hitCard(hit, kept, {
       facts: [hit.time === null ? "still" : `at\u00a0${clock(hit.time)}`, `score\u00a0${hit.score.toFixed(place.frame && !place.box ? 3 : 2)}`],
-      badge: hit.same && "same picture",
+      badge: hit.same && "same view",
       more: place.frame && !place.box ? [button("Align", () => compare(place.frame, hit))] : [],
     });
   if (!isUploadedScene(place)) return hits.map(cardOf);

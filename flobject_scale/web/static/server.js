@@ -10,6 +10,9 @@ let answers = new Map();
 // What the store holds, as of the last `refresh`.
 export const store = {};
 
+// A source's name, less the folder that all of them share.
+export const shortName = (source) => source.slice(source.startsWith(store.root) ? store.root.length : 0);
+
 export async function refresh(signal) {
   const now = await request("store", {}, { signal });
   if (now.commit !== store.commit) answers = new Map();
