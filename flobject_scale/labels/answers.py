@@ -96,8 +96,8 @@ def class_counts(catalogue: Catalogue) -> list[ClassCount]:
     table = labelled_images(catalogue)
     images = Counter(pc.list_flatten(table["labels"]).to_pylist())
     objects = Counter(pc.struct_field(pc.list_flatten(table["objects"]), "label").to_pylist())
-    found = annotated_labels(catalogue)
-    found = found.filter(~pc.field("source_id").isin(table["source_id"]))  # labels overrule earlier results
+    is_labelled = pc.field("source_id").isin(table["source_id"].combine_chunks())
+    found = annotated_labels(catalogue).filter(~is_labelled)  # labels overrule earlier results
     found = found.group_by(["source_id", "shot_start", "label"]).aggregate([])
     shots = Counter(found["label"].to_pylist())
     classes = dict.fromkeys(group_names(catalogue).values()) | catalogue.state.classes

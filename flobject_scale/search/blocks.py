@@ -17,9 +17,7 @@ from flobject_scale.store.folder import File, Folder, Outbox
 
 BLOCK_ROWS = 2**17
 FRAME = np.dtype([("source_id", "S32"), ("time", "f8"), ("shot_start", "f8"), ("shot_end", "f8"), ("moving", "?")])
-STAND_IN = np.dtype(
-    [*FRAME.descr, ("first", "f8"), ("last", "f8"), ("count", "i4")]
-)  # of the frames that it stands for
+STAND_IN = np.dtype([*FRAME.descr, ("first", "f8"), ("last", "f8")])  # of the frames that it stands for
 _MAPPED_BYTES = 2**24  # a smaller file is read whole, and so is checked against the log
 
 
@@ -124,7 +122,6 @@ def _stand_ins(frames: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
     stand_ins[list(FRAME.names or ())] = frames[chosen]
     stand_ins["first"] = times[np.searchsorted(owners, np.arange(len(chosen)))]
     stand_ins["last"] = times[np.searchsorted(owners, np.arange(len(chosen)), "right") - 1]
-    stand_ins["count"] = np.bincount(owners, minlength=len(chosen))
     return stand_ins
 
 

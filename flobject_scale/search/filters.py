@@ -16,7 +16,6 @@ from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import serials_of
 from flobject_scale.store.label_tables import shots_with
 
-_SLACK = 0.05  # of the time between frames
 _MOST_LOCATED = 20_000  # sources; for more, it costs less to search everything and then discard
 
 
@@ -81,13 +80,9 @@ class FrameFilter:
 
 
 def _is_between(frames: np.ndarray, start: float, end: float) -> np.ndarray:
-    """Tell whether each frame is, or for a stand-in any of its frames, which are about evenly spaced."""
-    if frames.dtype != STAND_IN:
-        return (frames["time"] >= start) & (frames["time"] <= end)
-    first, last = frames["first"], frames["last"]
-    step = (last - first) / np.maximum(frames["count"] - 1, 1) + 1e-9
-    earliest, latest = ((time - first) / step + slack for time, slack in ((start, -_SLACK), (end, _SLACK)))
-    return (last >= start) & (first <= end) & (np.ceil(earliest) <= latest)
+    """Tell whether each frame is, or for a stand-in whether the span of its frames reaches in."""
+    first, last = ("first", "last") if frames.dtype == STAND_IN else ("time", "time")
+    return (frames[last] >= start) & (frames[first] <= end)
 
 
 def _is_given(value: object) -> bool:

@@ -34,6 +34,7 @@ from flobject_scale.store.log import Recipe, State
 from flobject_scale.vision.registration import Plate, register
 
 ANY_FRAME = FrameFilter()
+_MOST_LOOKED_UP = 256  # stand-ins
 _FRAMES_A_SHOT = 8  # a first guess at how many neighbours make one hit
 _SAME = 0.6  # the share of two pictures' detail that agrees
 _MISSES, _NEARLY = 2, 0.9  # after one miss, only a hit that scores nearly as the first does is verified
@@ -144,8 +145,13 @@ class Searcher:
     ) -> Found:
         """Return the nearest row of each of the `k` nearest shots."""
         require_at_least(1, k=k)
+        is_brief = allowed.end is not None and allowed.end - (allowed.start or 0) < 2 * self.settings.extract.every
         for found in index.widening(vector.astype(np.float32), k * _FRAMES_A_SHOT, allowed):
-            if len(best := _first_of_each(found, grouping(self.catalogue, found.frames))[:k]) == k:
+            is_last = False
+            if is_brief and found.frames.dtype == STAND_IN:  # the range may fall between the frames that one stands for
+                is_last = len(found.frames) > _MOST_LOOKED_UP
+                found = found.take(np.flatnonzero([len(self.hits(row, [0], allowed)) for row in found.frames[:, None]]))
+            if len(best := _first_of_each(found, grouping(self.catalogue, found.frames))[:k]) == k or is_last:
                 break
         return found.take(best)
 

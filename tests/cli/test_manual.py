@@ -56,7 +56,6 @@ def test_the_readme_and_the_tutorials_run_as_typed(corpus, tmp_path):
     lines = [line for page in (*TUTORIALS, "README.md") for block in blocks(page, "sh") for line in block.splitlines()]
     env = os.environ | {"HOME": str(tmp_path), "PATH": f"{Path(FLOBJECT).parent}{os.pathsep}{os.environ['PATH']}"}
     env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-    env.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))
     said = {}
     for line in dict.fromkeys(line.partition("#")[0].strip() for line in lines):
         if line.startswith("make "):  # it would install the project again, or run this test
@@ -94,7 +93,7 @@ def test_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target, _, heading in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(errors="replace"), re.MULTILINE)
-            assert not heading or heading in [text.lower().replace(" ", "-") for text in headings], (page, heading)
+            assert not heading or heading in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (page, heading)
 
 
 def test_the_pytorch_recipe_runs(reference, tmp_path):

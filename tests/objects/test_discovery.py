@@ -108,7 +108,7 @@ def test_a_named_group_is_a_label_until_it_is_hidden(store):
     assert "sliding square" in store.folder.read("report.html").decode()
     store.edit_groups(largest.id, hidden=True)
     assert "sliding square" not in store.folder.read("report.html").decode()
-    with pytest.raises(FlobjectError, match="no class 'sliding square'"):
+    with pytest.raises(FlobjectError, match="has no labels"):
         store.having("sliding square")
     with pytest.raises(FlobjectError, match="no group 999"):
         store.edit_groups(999, name="x")

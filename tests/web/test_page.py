@@ -261,7 +261,7 @@ def test_words_and_downloads(library, page):
 
 def test_a_drawn_box_a_mask_and_the_gallery_search_for_objects(library, page):
     opened(page, library.url)
-    upload(page, "a.png", encoded(next(shot(9, 1))))
+    upload(page, "a.png", encoded(next(each for each in shot(1, 50) if library.store.analyze(each).objects)))
     expect(cards(page).first).to_be_visible()
     area = page.locator("#picture").bounding_box()
     page.mouse.move(area["x"] + 1, area["y"] + area["height"] / 4)
