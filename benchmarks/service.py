@@ -34,10 +34,10 @@ def timed(request, *arguments, **options):
     return time.perf_counter() - started, response
 
 
-def asked(session, url, kind, query):
+def asked(session, url, kind, query, k=10):
     if kind == "text":
-        return timed(session.get, f"{url}/api/search", params={"text": query, "min_score": 0})
-    return timed(session.post, f"{url}/api/search", params={"rerank": kind == "rerank"}, files={"image": query})
+        return timed(session.get, f"{url}/api/search", params={"text": query, "min_score": 0, "k": k})
+    return timed(session.post, f"{url}/api/search", params={"rerank": kind == "rerank", "k": k}, files={"image": query})
 
 
 def one_client(url, store, pictures):
@@ -76,10 +76,9 @@ def is_right(kind, hits, before):
 def many_clients(server, store, pictures):
     frames, old = store.status().frames, {shot.source for shot in store.shots()}
     queries = {"picture": pictures, "rerank": pictures, "text": TEXTS}
-    right = {
-        "picture": [store.search(each) for each in pictures],
-        "rerank": [store.search(each, SHORTLIST, rerank=True) for each in pictures],
-        "text": [store.search(text=each, min_score=0) for each in TEXTS],
+    right = {  # from the idle server
+        kind: [asked(requests, server.url, kind, each, k=SHORTLIST)[1].json()["hits"] for each in own]
+        for kind, own in queries.items()
     }
     videos = sorted(data("motion-masks/videos").glob("davis-b*"))
     run = subprocess.Popen(
@@ -94,7 +93,7 @@ def many_clients(server, store, pictures):
             number = random.integers(len(queries[kind]))
             seconds, response = asked(session, server.url, kind, queries[kind][number])
             hits = [hit["frame_id"] for hit in response.json().get("hits", ()) if hit["source"] in old]
-            is_wrong = response.ok and not (hits and is_right(kind, hits, [h.frame_id for h in right[kind][number]]))
+            is_wrong = response.ok and not (hits and is_right(kind, hits, [h["frame_id"] for h in right[kind][number]]))
             outcomes[kind].append("wrong" if is_wrong else response.status_code)
             times[kind].append(seconds)
 

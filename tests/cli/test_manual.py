@@ -93,7 +93,9 @@ def test_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target, _, heading in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(errors="replace"), re.MULTILINE)
-            assert not heading or heading in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (page, heading)
+            assert not heading or heading in [
+                re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+            ], (page, heading)
 
 
 def test_the_pytorch_recipe_runs(reference, tmp_path):

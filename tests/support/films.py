@@ -6,6 +6,9 @@ import av
 import cv2
 import numpy as np
 
+# With its macroblock tree, x264 on AVX-512 gives other bytes for the same pictures from one call to the next.
+_X264 = {"preset": "veryfast", "crf": "18", "g": "50", "mbtree": "0"}
+
 
 def scenery(seed, width=320, height=180):
     """A picture with detail at every scale, different for each seed."""
@@ -31,7 +34,7 @@ def shot(seed, frames, width=320, height=180, speed=3):
 
 def write_video(path, pictures, *, rate=25, codec="libx264", times=None, options=None, prepare=None, **context):
     """`times` are seconds, `prepare` may alter the stream, and `context` sets attributes of the encoder."""
-    options = {"preset": "veryfast", "crf": "18", "g": "50"} | (options or {}) if codec == "libx264" else options
+    options = _X264 | (options or {}) if codec == "libx264" else options
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=context.pop("muxer", None)) as container:
         stream = container.add_stream(codec, rate=rate, options=options)
