@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.copies.footage import Footage, Video, source_video
+from flobject_scale.copies.placing import SAME_SLIDE
 from flobject_scale.copies.shortlist import Anchor
 from flobject_scale.copies.views import closest_view
 from flobject_scale.errors import BadInputError, UnavailableError
@@ -67,8 +68,8 @@ def moment_of(
     video, time = source_video(catalogue, source, settings), float(stored.times[alike[0]])
     score = max(agreement(own, details[each]) or 0 for each in alike[:4])
     usual = np.median([agreement(details[each], details[alike[0]]) or 0 for each in alike[1:9]] or [0])
-    # Other slides of one template differ more than a slide does from itself.
-    least = max(_SAME_VIEW if video else _SAME_MOMENT, usual - _OVERLAID / (4 if is_on_paper(details[alike[0]]) else 1))
+    least = max(_SAME_VIEW if video else _SAME_MOMENT, usual - _OVERLAID)
+    least = SAME_SLIDE if is_on_paper(details[alike[0]]) else least
     if video and (found := _among_frames(video, stored, single, anchor, alike, theirs @ ours)):
         best, is_sure = found
         if is_sure and best.score > (_SAME_MOMENT if fit.agreement else _SAME_VIEW + _OVERLAID / 2):

@@ -22,7 +22,7 @@ _MOVES, _STIRS = 0.12, 0.03  # the mean square change of the block that changes 
 # frames of two moments that are merely near give more.
 _SAME_CHANGE, _SAME_IN_FIXED_VIEW, _SAME_IF_STORED = 0.35, 0.55, 0.8
 _FIXED = 0.6  # the correlation of neighbouring stored frames
-_SAME_VIEW, _SAME_SLIDE = 0.75, 0.95  # agreements, where nothing moves
+_SAME_VIEW, SAME_SLIDE = 0.75, 0.95  # agreements, where nothing moves; the slides of one template differ in little
 _LONE = 0.6  # the correlation at which one frame is proof enough
 _SOME, _ENOUGH = 0.35, 1  # evidence, of which one change that agrees gives up to 1
 _RIVAL = 0.9
@@ -108,7 +108,7 @@ class Comparison:
         first, last = (first + 1) // 2, last // 2
         evidence, is_ambiguous = float(gains[2 * first + 1 : 2 * last : 2].sum()), False
         if evidence < _SOME:
-            least = _SAME_SLIDE if is_on_paper(self._ours[frames[first][0]]) else _SAME_VIEW
+            least = SAME_SLIDE if is_on_paper(self._ours[frames[first][0]]) else _SAME_VIEW
             if self._query.is_dense and (lone := self._lone(frames[first : last + 1])):
                 evidence = lone
             elif any(size > 2 * _MOVES for _, size in changes[max(first - 1, 0) : last + 1]) or np.mean(scores) < least:

@@ -94,6 +94,10 @@ def test_what_matches_nothing(archive, tmp_path, pictures):
     assert archive.match(next(iter(pictures()))) == []
 
 
+def test_a_slide_matches_itself_and_no_other_of_its_template(archive):
+    assert [seed for seed in range(12) if archive.match(jpeg.encode(slide(seed), 70))] == [0, 1, 2]
+
+
 @pytest.mark.parametrize("way", [None, on_page, over_blur], ids=["plain", "on a page", "over a blur"])
 @pytest.mark.parametrize(("name", "time"), [("edited.mp4", 5.84), ("camera.mp4", 7.52)])
 def test_a_screenshot_is_placed_to_the_frame(archive, films, name, time, way):

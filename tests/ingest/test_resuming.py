@@ -51,7 +51,7 @@ def test_a_long_film_resumes_at_its_missing_pieces(tmp_path, decoded):
     film = write_video(tmp_path / "film.mp4", shot(1, 250 * 2, 96, 64), rate=2)
     store, whole = (quick_store(tmp_path / name, extract__every=20) for name in ("store", "whole"))
     arguments = [*command(film, store.folder.uri), "--set=extract.every=20"]
-    dying_run(arguments, tmp_path / "journal", at=2, side="after")
+    dying_run(arguments, tmp_path / "journal", at=3, side="after")
     assert store.status().unfinished == 1
     assert store.status().frames == 6
     assert store.extract(film).processed == 1
@@ -63,6 +63,6 @@ def test_a_long_film_resumes_at_its_missing_pieces(tmp_path, decoded):
 def test_a_film_that_moved_while_unfinished_is_finished(tmp_path):
     film = write_video(tmp_path / "in/film.mp4", shot(1, 250 * 2, 96, 64), rate=2)
     store = quick_store(tmp_path / "store", extract__every=20)
-    dying_run([*command(film, store.folder.uri), "--set=extract.every=20"], tmp_path / "journal", at=2, side="after")
+    dying_run([*command(film, store.folder.uri), "--set=extract.every=20"], tmp_path / "journal", at=3, side="after")
     store.extract(film.parent.rename(tmp_path / "moved"))
     assert store.status().frames == 13

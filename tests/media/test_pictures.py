@@ -145,10 +145,10 @@ def test_a_black_and_white_mask_reads_in_any_mode(mode):
     data = saved(Image.fromarray(white).convert("L").convert(mode), "PNG")
     np.testing.assert_array_equal(decode_binary_mask(data), white)
     np.testing.assert_array_equal(decode_grey_mask(data), 255 * white)
-    np.testing.assert_array_equal(decode_class_mask(data), (1 if mode == "1" else 255) * white)
+    np.testing.assert_array_equal(decode_class_mask(data), 255 * white)
 
 
-@pytest.mark.parametrize(("kind", "words"), [("JPEG", "is a JPEG"), ("PNG", "is in colour")])
+@pytest.mark.parametrize(("kind", "words"), [("JPEG", "is a JPEG"), ("PNG", "needs --classes")])
 def test_a_class_mask_must_hold_exact_ids(kind, words):
     with pytest.raises(BadInputError, match=words):
         decode_class_mask(saved(Image.fromarray(SCENE), kind))

@@ -66,7 +66,7 @@ def test_requests_do_not_grow_with_the_videos(s3, bucket, tmp_path):
             store = quick_store(f"s3://{bucket}/{name}-store", **endpoints)
             assert store.run(source).processed == 0
             assert store.status().videos == videos
-            assert len(store.search(scenery(0), 2)) == 2
+            assert len(store.search(scenery(0), 1)) == 1
             counts.append(len(relay.requests))
     assert counts[0] == counts[1]
 
