@@ -69,7 +69,8 @@ def moment_of(
     score = max(agreement(own, details[each]) or 0 for each in alike[:4])
     usual = np.median([agreement(details[each], details[alike[0]]) or 0 for each in alike[1:9]] or [0])
     least = max(_SAME_VIEW if video else _SAME_MOMENT, usual - _OVERLAID)
-    least = SAME_SLIDE if is_on_paper(details[alike[0]]) else least
+    if is_on_paper(details[alike[0]]) or is_on_paper(single.details(from_box(anchor.box))[0]):
+        least = SAME_SLIDE
     if video and (found := _among_frames(video, stored, single, anchor, alike, theirs @ ours)):
         best, is_sure = found
         if is_sure and best.score > (_SAME_MOMENT if fit.agreement else _SAME_VIEW + _OVERLAID / 2):
