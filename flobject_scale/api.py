@@ -194,7 +194,7 @@ class Store:
         """Delete what `annotate` found, in some sources or in all, and return for how many frames."""
         from flobject_scale.labels.annotate import drop_annotations
 
-        with self._without("features.set", *MOVABLE)._working(local=True) as work:
+        with self._editing() as work:
             return drop_annotations(work, listed(sources))
 
     def discover(self, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False) -> Discovered:
@@ -217,7 +217,7 @@ class Store:
         """Give groups a name, which `labels=` then takes, or leave them out of searches, exports and the report."""
         from flobject_scale.objects.groups import edit_groups
 
-        with self._without("features.set", *MOVABLE)._working(local=True) as work:
+        with self._editing() as work:
             edit_groups(work, list(ids) if isinstance(ids, Iterable) else [ids], name, hidden)
         self._refresh_report()
 
@@ -253,14 +253,14 @@ class Store:
         """
         from flobject_scale.upkeep.remove import removal
 
-        with self._without("features.set", *MOVABLE)._working(local=True) as work:
+        with self._editing() as work:
             return removal(undo=undo, gone=gone)(work, listed(sources))
 
     def relocate(self, old: Name, new: Name) -> Relocated:
         """Point the store at a file, folder or prefix that has moved, without reading it."""
         from flobject_scale.upkeep.relocate import relocate
 
-        with self._without("features.set", *MOVABLE)._working(local=True) as work:
+        with self._editing() as work:
             return relocate(work, os.fspath(old), os.fspath(new))
 
     def verify(self) -> list[Damage]:
@@ -472,6 +472,10 @@ class Store:
 
         if not is_current(self.folder, self.reader.state()):
             self.progress.note(f"report: {self.report()}")
+
+    def _editing(self) -> AbstractContextManager[Work]:
+        """Open the store for a change that encodes nothing, so that a choice of features is not remembered."""
+        return self._without("features.set", *MOVABLE)._working(local=True)
 
     def _without(self, *settings: str) -> Store:
         return replace(self, choices={name: value for name, value in self.choices.items() if name not in settings})

@@ -1,11 +1,12 @@
 """The JSON of the API. Its docstrings become the OpenAPI page."""
 
+from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from flobject_scale.copies.listing import Kind
+from flobject_scale.copies import listing
 from flobject_scale.media import jpeg
 from flobject_scale.media.encode import data_url, encode_flo, encode_png
 from flobject_scale.objects.groups import Group
@@ -143,22 +144,12 @@ class Groups(Answer):
     groups: list[Group]
 
 
-class Duplicate(Answer):
-    """A stretch that two sources share. `a` is the one to take it from."""
+@dataclass(frozen=True)
+class Duplicate(listing.Duplicate):
+    """A stretch that two sources share. `a` is the one to take it from; of whole copies, `keep` is the group's best."""
 
-    a: str
-    b: str
     a_id: str
     b_id: str
-    a_start: float | None
-    a_end: float | None
-    b_start: float | None
-    b_end: float | None
-    score: float
-    kind: Kind
-    keep: str | None
-    """For whole copies, the best of their group."""
-    shared_by: int
 
 
 class Duplicates(Answer):
