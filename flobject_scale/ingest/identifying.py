@@ -10,7 +10,10 @@ from typing import NamedTuple
 from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.errors import StorageError, UnavailableError
 from flobject_scale.files.storage import BLOCK
-from flobject_scale.ingest.digests import (
+from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, blocks_of, check_unchanged
+from flobject_scale.ingest.inputs import Input, find_again
+from flobject_scale.settings import Access
+from flobject_scale.store.digests import (
     SMALL_BYTES,
     SPOTTED,
     Digests,
@@ -22,9 +25,6 @@ from flobject_scale.ingest.digests import (
     size_prefix,
     spotted_key,
 )
-from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, blocks_of, check_unchanged
-from flobject_scale.ingest.inputs import Input, find_again
-from flobject_scale.settings import Access
 from flobject_scale.store.entries import Content, Name, Source
 
 _MOST_PEERS = 64  # stored contents of one size that a worker is told of

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from flobject_scale.cluster.work import Work
 from flobject_scale.errors import StorageError
-from flobject_scale.ingest.digests import first_file
 from flobject_scale.ingest.extract_task import Job
 from flobject_scale.ingest.gone import absent
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.ingest.versions import refusal, why_unfit
+from flobject_scale.store.digests import first_file
 from flobject_scale.store.entries import Name, Outcome, Shard, Source
 
 # Given the sources that go, the one that succeeds each by id, and the first serial of the shards that come.

@@ -4,10 +4,10 @@ from contextlib import suppress
 
 from flobject_scale.errors import UnavailableError
 from flobject_scale.files.storage import Info, storage_for
-from flobject_scale.ingest.digests import first_block_of
 from flobject_scale.ingest.extract_task import Job
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.settings import Access
+from flobject_scale.store.digests import first_block_of
 from flobject_scale.store.entries import Name, Outcome, Source
 
 _TAIL_BYTES = 4096

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any
 
@@ -10,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.errors import NotFoundError, StorageError
+from flobject_scale.errors import NotFoundError
 from flobject_scale.files.naming import matching_names
-from flobject_scale.files.storage import Info, storage_for
+from flobject_scale.files.storage import Info
 from flobject_scale.settings import Access
 from flobject_scale.store import tables
 from flobject_scale.store.entries import (
@@ -28,6 +27,7 @@ from flobject_scale.store.entries import (
 )
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.log import Record, State
+from flobject_scale.store.originals import FileState, Original, find_original
 from flobject_scale.store.pages import Paged, Row, Table
 
 
@@ -126,15 +126,19 @@ class Catalogue:
             else self.sources.rows()
         )
 
-    def unchanged_file(self, source: Source, access: Access) -> Info | None:
-        """Return the first of a source's names that still has the very file which was extracted."""
+    def originals(self, source: Source, access: Access) -> Iterator[Original]:
+        """Yield what is at each of a source's names now. A file is read only if it was touched since its last run."""
         rows = self.names.get_many(source.names)
-        for row in (rows[name] for name in source.names if name in rows and not rows[name].refused):
-            with suppress(StorageError):
-                file = storage_for(row.name, access).stat(row.name)
-                if row.version.startswith(f"{file.version}+") or row.version == file.version:  # a pair has two
-                    return file
-        return None
+        return (find_original(rows[name], source, access) for name in source.names if name in rows)
+
+    def unchanged_file(self, source: Source, access: Access) -> Info | None:
+        """Return the file at the first of a source's names that still has the bytes which were extracted."""
+        originals = self.originals(source, access)
+        return next((original.file for original in originals if original.state is FileState.SAME), None)
+
+    def is_gone(self, source: Source, access: Access) -> bool:
+        """Tell whether every name of a source is known to have no file, or other content. An error proves neither."""
+        return all(original.is_gone for original in self.originals(source, access))
 
     def shards_in(self, start: int, stop: int) -> Iterator[Shard]:
         return takewhile(lambda shard: shard.first < stop, self.shards.rows(Shard.key_of(start)))

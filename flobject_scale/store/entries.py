@@ -152,7 +152,7 @@ class Trouble(Name, frozen=True):
 
 
 class Content(Row, frozen=True):
-    """The bytes of a source, or bytes that are to be kept out. `ingest.digests` defines the key."""
+    """The bytes of a source, or bytes that are to be kept out. `store.digests` defines the key."""
 
     place = "catalogue/contents"
 

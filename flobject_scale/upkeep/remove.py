@@ -11,13 +11,13 @@ from flobject_scale.cluster.work import Work
 from flobject_scale.errors import UsageError
 from flobject_scale.files.naming import matching_names
 from flobject_scale.files.storage import S3_SCHEME, storage_for
-from flobject_scale.ingest.digests import first_file, is_whole, second_file, spotted_key
 from flobject_scale.ingest.gone import missing
 from flobject_scale.ingest.identifying import learn_digests
 from flobject_scale.labels.lookups import index_labelled
 from flobject_scale.objects.groups import drop_if_empty, groups_of
 from flobject_scale.settings import Access
 from flobject_scale.store import mirror
+from flobject_scale.store.digests import first_file, is_whole, second_file, spotted_key
 from flobject_scale.store.entries import Content, Name, Source, serials_of
 from flobject_scale.store.index_files import IndexFiles
 from flobject_scale.upkeep import damaged

@@ -107,7 +107,7 @@ def test_a_format_that_cannot_tell_a_half_copy_keeps_the_old_rows_too(tmp_path, 
 
 
 def test_the_first_part_of_a_stream_is_no_new_version_of_it(tmp_path, monkeypatch):
-    for module in ("files.storage", "ingest.digests"):
+    for module in ("files.storage", "store.digests"):
         monkeypatch.setattr(f"flobject_scale.{module}.BLOCK", 2048)
     film, store = (
         write_video(tmp_path / "a.y4m", shot(7, 60, 96, 64), codec="rawvideo"),

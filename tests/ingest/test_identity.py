@@ -36,7 +36,7 @@ def fetched(monkeypatch):
 def either_size(request, monkeypatch):
     """Large files are those that a worker cannot keep at hand, and here they start at 6 kB."""
     if request.param == "large":
-        for module in ("files.storage", "ingest.digests"):
+        for module in ("files.storage", "store.digests"):
             monkeypatch.setattr(f"flobject_scale.{module}.BLOCK", 2048)
         for module in ("extract_task", "identifying"):
             monkeypatch.setattr(f"flobject_scale.ingest.{module}.SMALL_BYTES", 3 * 2048)

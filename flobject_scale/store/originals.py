@@ -1,0 +1,100 @@
+"""Whether the file at a name is still the one that was extracted.
+
+A file with the recorded size and times (or ETag) is trusted without being read. Any other is compared with the
+source's content digest, once in a process. Everything here may be called from several threads.
+"""
+
+import threading
+from enum import Enum, auto
+from typing import NamedTuple
+
+from cachetools import LRUCache, cached
+
+from flobject_scale.errors import MissingError, StorageError, UnavailableError
+from flobject_scale.files.storage import Blocks, Info, storage_for
+from flobject_scale.settings import Access
+from flobject_scale.store.digests import first_block_of, first_file, head_of, is_whole, read_key, read_spots
+from flobject_scale.store.entries import Name, Source
+
+_REMEMBERED_FILES = 100_000
+
+
+class FileState(Enum):
+    SAME = auto()
+    UNPROVEN = auto()  # it was touched, and agrees with all that is known of a source which has no whole digest
+    DIFFERENT = auto()
+    MISSING = auto()
+    UNREACHABLE = auto()  # forbidden, still being written, or on a storage that failed
+
+
+class Original(NamedTuple):
+    """What is at one of a source's names now."""
+
+    name: str
+    state: FileState
+    file: Info | None = None  # unless it is missing or unreachable
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether the name is known not to have the source's content."""
+        return self.state in (FileState.MISSING, FileState.DIFFERENT)
+
+
+def find_original(row: Name, source: Source, access: Access) -> Original:
+    """Return the state of the file at one of a source's names. Of a pair, that is the first image."""
+    try:
+        file = _stat(row.name, access)
+        if file is None:
+            return Original(row.name, FileState.MISSING)
+        return Original(row.name, _state_of(file, row, source, access), file)
+    except StorageError:
+        return Original(row.name, FileState.UNREACHABLE)
+
+
+def _stat(uri: str, access: Access) -> Info | None:
+    """Return a file's size and version, or None if it is known not to exist."""
+    storage = storage_for(uri, access)
+    try:
+        return storage.stat(uri)
+    except MissingError:
+        if storage.absent([uri]):  # S3 gives the same answer to `stat` for a wrong bucket or endpoint
+            return None
+        raise
+
+
+def _state_of(file: Info, row: Name, source: Source, access: Access) -> FileState:
+    if file.size != source.size:
+        return FileState.DIFFERENT
+    # A pair's row joins its two files' versions, and has the later of their change times.
+    has_its_version = not row.refused and file.version == row.version.partition("+")[0]
+    has_its_ctime = row.ctime in (0, file.ctime) or (bool(row.partner) and file.ctime < row.ctime)
+    if has_its_version and has_its_ctime:
+        return FileState.SAME
+    state = compare_content(file, first_file(source.content), source.spots, access)
+    if state is FileState.UNPROVEN and has_its_version:  # as after a chmod, or a copy that kept the times
+        return FileState.SAME
+    return state
+
+
+@cached(LRUCache(_REMEMBERED_FILES), condition=threading.Condition())
+def compare_content(file: Info, key: str, spots: str, access: Access) -> FileState:
+    """Compare a file with a content key of its size, and with `Source.spots` if the key is not whole.
+
+    Raises `StorageError` if the file cannot be read, or changes meanwhile.
+    """
+    state = _compare_blocks(Blocks(file, access), key, spots)
+    if storage_for(file.uri, access).stat(file.uri) != file:
+        raise UnavailableError(f"{file.uri} changed while it was read")
+    return state
+
+
+def _compare_blocks(blocks: Blocks, key: str, spots: str) -> FileState:
+    if not first_block_of(key):  # format 1 kept no digests
+        return FileState.UNPROVEN
+    if head_of(read_key([blocks], whole=False)) != head_of(key):
+        return FileState.DIFFERENT
+    if is_whole(key):
+        return FileState.SAME if read_key([blocks], whole=True) == key else FileState.DIFFERENT
+    if spots and read_spots(blocks) != spots:
+        return FileState.DIFFERENT
+    return FileState.UNPROVEN
