@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from flobject_scale.arguments import Filters, ShotLimits, listed
 from flobject_scale.search.blocks import STAND_IN, as_ids, shot_keys
-from flobject_scale.shots.choosing import check_filters, chosen_shots, parts_of
+from flobject_scale.shots.choosing import checked_filters, chosen_shots, parts_among, parts_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import serials_of
@@ -34,14 +34,16 @@ class FrameFilter:
     @classmethod
     def of(cls, catalogue: Catalogue, filters: Filters) -> "FrameFilter":
         """Return the filter for a caller's. Labels and times are of each frame's own part of its shot."""
-        check_filters(filters)
-        (start, end), sources = (filters.get("start"), filters.get("end")), listed(filters.get("sources") or ())
+        filters = checked_filters(filters)
+        start = filters.get("start")
+        end = filters.get("end")
+        sources = listed(filters["sources"])
         ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
         repeats = Repeats.of(catalogue, ids) if filters.get("without_repeats") else None
-        shots = shots_with(catalogue, labels) if (labels := listed(filters.get("labels") or ())) else None
+        shots = shots_with(catalogue, labels) if (labels := listed(filters["labels"])) else None
         if any(map(_is_given, map(filters.get, ShotLimits.__annotations__))):
             parts = parts_of(chosen_shots(catalogue, filters | {"labels": (), "without_repeats": False}))
-            shots = parts if shots is None else parts.join(shots, ["source_id", "shot_start"], join_type="left semi")
+            shots = parts if shots is None else parts_among(parts, shots)
         if shots is not None:
             having = set(pc.unique(shots["source_id"]).to_pylist())
             ids = having if ids is None else ids & having

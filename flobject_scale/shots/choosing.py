@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Protocol
+from typing import Final, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +19,7 @@ from flobject_scale.store.entries import serials_of, source_id_of
 from flobject_scale.store.label_tables import shots_with
 
 _AT_ONCE = 4096
+_LISTS: Final = ("sources", "labels", "flags", "without_flags")
 _NEW_SHARE, _NEW_SECONDS = 0.25, 0.5  # with either in no better source, a shot is no repeat
 
 
@@ -59,10 +60,14 @@ class Span(Protocol):
     def end(self) -> float | None: ...
 
 
-def check_filters(filters: Filters) -> None:
+def checked_filters(filters: Filters) -> Filters:
+    """Return the filters with a list for each that takes several values, since an iterator can be read only once."""
     for unknown in filters.keys() - Filters.__annotations__.keys():
         raise TypeError(f"{unknown!r} is no filter; there are {', '.join(Filters.__annotations__)}")
-    for unknown in {*listed(filters.get("flags") or ()), *listed(filters.get("without_flags") or ())} - {*FLAGS}:
+    filters = filters.copy()
+    for name in _LISTS:
+        filters[name] = listed(filters.get(name) or ())
+    for unknown in {*filters["flags"], *filters["without_flags"]} - {*FLAGS}:
         raise UsageError(f"there is no flag {unknown!r}; choose from {', '.join(FLAGS)}")
     for (low, high), first, second in (
         (_bounds(filters.get("start"), filters.get("end")), "the start", "the end"),
@@ -71,11 +76,12 @@ def check_filters(filters: Filters) -> None:
     ):
         if not low <= high:
             raise UsageError(f"{first}, {low:g}, is after {second}, {high:g}")
+    return filters
 
 
 def chosen_shots(catalogue: Catalogue, filters: Filters) -> pa.Table:
     """Return the rows that pass. It is enough for a shot to overlap the times, and for one part to have the labels."""
-    check_filters(filters)
+    filters = checked_filters(filters)
     start, end = _bounds(filters.get("start"), filters.get("end"))
     condition, serials = (pc.field("end") > start) & (pc.field("start") <= end), None
     for values, (least, most) in (
@@ -86,10 +92,10 @@ def chosen_shots(catalogue: Catalogue, filters: Filters) -> pa.Table:
         (pc.field("motion"), _bounds(filters.get("min_motion"), filters.get("max_motion"))),
     ):
         condition &= (values >= least) & (values <= most)
-    for flags, is_wanted in ((filters.get("flags"), True), (filters.get("without_flags"), False)):
-        for flag in listed(flags or ()):
+    for flags, is_wanted in ((filters["flags"], True), (filters["without_flags"], False)):
+        for flag in flags:
             condition &= pc.match_substring(pc.binary_join(pc.field("flags"), " "), flag) == is_wanted
-    ids = catalogue.source_ids(catalogue.matching(names)) if (names := listed(filters.get("sources") or ())) else None
+    ids = catalogue.source_ids(catalogue.matching(names)) if (names := listed(filters["sources"])) else None
     if ids is not None:
         condition &= pc.field("source_id").isin(pa.array(ids, pa.string()))
         serials = serials_of(catalogue.sources.get_many(ids).values())
@@ -98,10 +104,8 @@ def chosen_shots(catalogue: Catalogue, filters: Filters) -> pa.Table:
         keys, starts, ends = (shots[name].to_numpy() for name in ("source_id", "start", "end"))
         new = 1 - Repeats.of(catalogue, ids).share(keys, starts, ends)
         shots = shots.filter((new > _NEW_SHARE) | (new * (ends - starts) > _NEW_SECONDS))
-    if labels := listed(filters.get("labels") or ()):
-        labelled = parts_of(shots).join(
-            shots_with(catalogue, labels), ["source_id", "shot_start"], join_type="left semi"
-        )
+    if labels := listed(filters["labels"]):
+        labelled = parts_among(parts_of(shots), shots_with(catalogue, labels))
         shots = shots.take(pc.unique(labelled["row"]))
     return shots
 
@@ -110,6 +114,12 @@ def parts_of(shots: pa.Table) -> pa.Table:
     """Return the `source_id` and `shot_start` that the shots' frames have, each with its shot's `row`."""
     rows = pc.list_parent_indices(parts := shots["parts"].combine_chunks())
     return pa.table({"source_id": shots["source_id"].take(rows), "shot_start": parts.flatten(), "row": rows})
+
+
+def parts_among(parts: pa.Table, others: pa.Table) -> pa.Table:
+    """Return the parts whose `source_id` and `shot_start` are in the other table."""
+    keys = ["source_id", "shot_start"]
+    return parts.join(others.select(keys), keys, join_type="left semi")  # Arrow cannot join a table that has lists
 
 
 def in_order(catalogue: Catalogue, shots: pa.Table) -> Iterator[Shot]:
