@@ -55,6 +55,7 @@ class Source(Row, frozen=True):
     rate: float | None = None
     codec: str | None = None
     timecode: str | None = None  # of its first frame
+    first_time: float | None = None  # when that frame is shown. Until it is known, the fields above may be incomplete
     extractor: int = 1  # the oldest among its receipts
     settings: str = ""  # of extraction, as JSON
     key_frames_only: bool = False  # and so its shots are approximate
@@ -68,6 +69,7 @@ class Source(Row, frozen=True):
 
     def tally(self) -> Mapping[str, int]:
         counts = {self.kind: int(self.frames > 0), f"extractor {self.extractor}": int(self.frames > 0)}
+        counts["probed"] = int(self.frames > 0 and self.first_time is not None)
         return counts | ({"from key frames": 1, "approximate": int(self.frames > 0)} if self.key_frames_only else {})
 
     def named(self, names: Iterable[str]) -> Self:
