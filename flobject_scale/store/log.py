@@ -100,6 +100,7 @@ class State(BaseModel):
 
     format: int = FORMAT
     length: int = 0
+    created: float | None = None  # the time of its first claim, by which an export's folder knows the store
     claim: Claim | None = None
     takeovers: list[int] = []  # claims that ousted a writer; it may yet wake, and must find their numbers taken
     settings: dict[str, Any] = {}
@@ -129,6 +130,8 @@ class State(BaseModel):
             changes = {} if name in record.pages else old.changes | record.rows[name]
             pages, totals = record.pages.get(name, old.pages), record.totals.get(name, old.totals)
             self.tables = self.tables | {name: Paged.model_construct(pages=pages, changes=changes, totals=totals)}
+        if record.claim and self.created is None:
+            self.created = record.claim.time
         if record.claim and self.claim:
             self.takeovers = [*self.takeovers, record.claim.number]
         self.claim = None if record.release else record.claim or self.claim
