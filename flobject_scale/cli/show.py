@@ -101,7 +101,10 @@ def show_hits(query: str, hits: list["Hit"], column: str, as_json: bool) -> None
     lines = [query, f"  {'score':<7}{column:<{width}}{'time':<12}{'shot':<26}source" if hits else "  nothing fits"]
     for hit in hits:
         shot = "" if hit.time is None else f"{'~' * hit.approximate}{clock(hit.start)} to {clock(hit.end)}"
-        lines.append(f"  {hit.score:<7.3f}{remark(hit):<{width}}{clock(hit.time):<12}{shot:<26}{hit.source}")
+        time = f"?{clock(hit.time)}" if hit.ambiguous else clock(hit.time)
+        lines.append(f"  {hit.score:<7.3f}{remark(hit):<{width}}{time:<12}{shot:<26}{hit.source}")
+    if any(hit.ambiguous for hit in hits):
+        lines.append("  ? the view is that source's, but the time is a guess")
     if any(hit.approximate for hit in hits):
         lines.append("  ~ approximate, from key frames only")
     show({"query": query, "hits": list(map(asdict, hits))}, lines, as_json)

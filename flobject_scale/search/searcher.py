@@ -55,6 +55,7 @@ class Hit:
     score: float  # 1 for the same picture; lower is less alike
     approximate: bool = False  # whether `start` and `end` are from key frames alone
     same: bool = False  # whether it shows the query's very view, and not only a similar one
+    ambiguous: bool = False  # whether it is the same view, but its time is a guess
 
     @property
     def source_id(self) -> str:

@@ -65,6 +65,8 @@ class Hit(Answer):
     """Whether `start` and `end` are from key frames alone."""
     same: bool
     """Whether it shows the query's very view, and not only a similar one."""
+    ambiguous: bool
+    """Whether it is the same view, but its time is a guess."""
     thumbnail: str
     """The address of the stored picture."""
 

@@ -47,7 +47,8 @@ def test_several_queries_with_a_bad_one(reference, tmp_path):
     assert first["query"] == "1.png"
     assert "hits" not in bad
     assert [Path(answer["hits"][0]["source"]).name for answer in (first, second)] == ["clip1.mp4", "clip2.mp4"]
-    assert list(first["hits"][0]) == ["frame_id", "source", "time", "start", "end", "score", "approximate", "same"]
+    fields = ["frame_id", "source", "time", "start", "end", "score", "approximate", "same", "ambiguous"]
+    assert list(first["hits"][0]) == fields
 
 
 @pytest.mark.parametrize(
