@@ -20,6 +20,7 @@ from flobject_scale.media.images import upright_size
 from flobject_scale.settings import Access
 from flobject_scale.store.label_tables import UNLABELLED, Instance, Labels
 from tests.support.stores import quick_store, rows
+from tests.support.streets import street
 
 CANVAS = Canvas(40, 30, 1, (0, 0, 1, 1), (30, 40))
 CAR = np.zeros((30, 40), bool)
@@ -280,6 +281,42 @@ def test_a_list_that_could_be_misread_is_refused(read_list, text):
 def test_names_that_tools_have_changed_find_their_image(name):
     image = unicodedata.normalize("NFD", "/i/café a.jpg")
     assert ImageFinder([image, "/i/a.jpg"]).find([name]) == image
+
+
+@pytest.mark.parametrize(
+    ("images", "masks", "pairs"),
+    [
+        ("a.jpg b.jpg", "a_segmentation.png b_Segmentation.png", "a.jpg b.jpg"),
+        ("a.jpg", "a_segmentation.png", "a.jpg"),
+        ("1.jpg 2.jpg", "1m.png 2m.png", "1.jpg 2.jpg"),
+        ("a.jpg b.jpg", "a.jpg.gt_v2.png b.jpg.gt_v2.png", "a.jpg b.jpg"),
+        ("a.jpg a_1.jpg", "a_1st_HO.png a_1_1st_HO.png", "a.jpg a_1.jpg"),
+        ("1_left8bit.png 2_left8bit.png", "1_gtFine_ids.png 2_gtFine_ids.png", "1_left8bit.png 2_left8bit.png"),
+        ("1_sat.jpg 2_sat.jpg", "1_mask.png 2_mask.png", "1_sat.jpg 2_sat.jpg"),
+        ("x/a.jpg y/a.jpg", "x/a_truth.png y/a_truth.png", "x/a.jpg y/a.jpg"),
+        ("1.jpg 2.jpg", "10.png 20.png", "- -"),
+        ("c.jpg", "camel.png", "-"),
+        ("a.jpg b.jpg c.jpg", "a_1_truth.png b_truth.png c_truth.png", "- b.jpg c.jpg"),
+        ("a.jpg b.jpg", "a_drawn.png a.png b_drawn.png b.png", "- a.jpg - b.jpg"),
+        ("a.jpg b.jpg", "a_color.png a_ids.png b_color.png b_ids.png", "- - - -"),
+    ],
+)
+def test_masks_pair_by_a_shared_suffix_unless_that_is_a_guess(images, masks, pairs):
+    paired = ImageFinder(f"/i/{name}" for name in images.split()).pair_masks([f"/m/{name}" for name in masks.split()])
+    assert [image.removeprefix("/i/") if isinstance(image, str) else "-" for image in paired.values()] == pairs.split()
+
+
+@pytest.mark.parametrize("masks", ["images", "masks"])
+def test_masks_with_a_suffix_are_imported_from_their_own_folder_or_the_images(tmp_path, masks):
+    for folder in {"images", masks}:
+        (tmp_path / folder).mkdir()
+    for number in (1, 2):
+        picture, mask, _ = street(number)
+        Image.fromarray(picture).save(tmp_path / f"images/ISIC_{number}.png")
+        Image.fromarray(mask).save(tmp_path / masks / f"ISIC_{number}_segmentation.png")
+    store = quick_store(tmp_path / "store")
+    assert store.import_labels(tmp_path / masks, tmp_path / "images").skipped == []
+    assert [place["source"] for place in store.having("3")] == [str(tmp_path / f"images/ISIC_{n}.png") for n in (1, 2)]
 
 
 def test_the_cases_from_the_field(real_data, tmp_path):

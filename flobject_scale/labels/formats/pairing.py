@@ -3,12 +3,13 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
 from unicodedata import normalize
 from urllib.parse import unquote
 
 from flobject_scale.errors import BadInputError
+from flobject_scale.labels.formats.suffixes import split_suffixes, without_shared_suffix
 
 _SUFFIX = re.compile(r"\.(png|bmp|tiff?|pgm|gif|jpe?g|webp|heic|avif|xml|json|txt)$")
 _ADDITIONS = re.compile(r"^[0-9a-f]{8}(-|__)|[_.-](mask|label|seg|gt)$")  # Label Studio's before a name; a mask's after
@@ -40,8 +41,43 @@ class ImageFinder:
             self._by_stem[stem_of(image)].append(image)
 
     def find(self, names: Sequence[str], *, but: str = "") -> str:
+        return self._best(_readings(names), but)
+
+    def pair_masks(self, masks: Collection[str]) -> dict[str, str | BadInputError]:
+        """Return each mask's image, or why it has none. Files that turn out to be images are left out.
+
+        Masks that no image is named like are tried without a suffix that they share, for the images that are left.
+        """
+        paired = {mask: self._image_or_error(_readings([mask]), mask) for mask in masks}
+        unpaired = [mask for mask in masks if not isinstance(paired[mask], str)]
+        taken = {stem_of(image) for image in paired.values() if isinstance(image, str)}
+        stems = {stem: stem for stem in self._by_stem}
+        others = {stem for stem, images in self._by_stem.items() if any(image not in paired for image in images)}
+        stems |= {short: stem for stem, short in without_shared_suffix(others).items()}
+        splits = split_suffixes({stem_of(mask) for mask in unpaired}, stems)
+        suffixes = defaultdict(set)
+        for stem, suffix in splits.values():
+            suffixes[stems[stem]].add(suffix)
+        for mask in unpaired:
+            if stem_of(mask) not in splits or (stem := stems[splits[stem_of(mask)][0]]) in taken:
+                continue
+            if len(suffixes[stem]) == 1:
+                paired[mask] = self._image_or_error([(mask, stem)], mask)
+            else:
+                kinds = ", ".join(sorted(suffixes[stem]))
+                paired[mask] = BadInputError(f"its image has several masks ({kinds}); give a folder with one kind")
+        images = {image for image in paired.values() if isinstance(image, str)}
+        return {mask: image for mask, image in paired.items() if isinstance(image, str) or mask not in images}
+
+    def _image_or_error(self, readings: Iterable[tuple[str, str]], mask: str) -> str | BadInputError:
+        try:
+            return self._best(readings, mask)
+        except BadInputError as error:
+            return error
+
+    def _best(self, readings: Iterable[tuple[str, str]], but: str) -> str:
         problem = "no image has its name"
-        for name, stem in _readings(names):
+        for name, stem in readings:
             candidates = sorted(
                 (_likeness(name, image, is_own_path=name == but), image)
                 for image in self._by_stem.get(stem, ())

@@ -49,12 +49,11 @@ class AnnotatedSet:
         """Where two files describe one image, the first is taken."""
         finder, found = ImageFinder(images), dict[str, Annotation]()
         wanted = set(self._wanted(finder, access, complain)) if self.only else None
-        for annotation in read_annotations(absolute(self.annotations), access, complain, listed):
-            try:
-                image = finder.find(annotation.image_names, but=annotation.origin)
-            except BadInputError as error:
+        annotations = read_annotations(absolute(self.annotations), access, complain, listed)
+        for annotation, image in _with_images(annotations, finder):
+            if isinstance(image, BadInputError):
                 if wanted is None:
-                    complain(f"{annotation.origin}: {error}")
+                    complain(f"{annotation.origin}: {image}")
                 continue
             if (wanted is None or image in wanted) and found.setdefault(image, annotation) is not annotation:
                 complain(f"{annotation.origin}: {found[image].origin} already describes {image}")
@@ -82,6 +81,23 @@ class AnnotatedSet:
                     )
                 except BadInputError as error:
                     complain(f"{self.only}, line {number} ({name}): {error}")
+
+
+def _with_images(
+    annotations: Iterable[Annotation], finder: ImageFinder
+) -> Iterator[tuple[Annotation, str | BadInputError]]:
+    """Yield each annotation with its image, or with why it has none. Class masks are paired all together."""
+    masks = {}
+    for annotation in annotations:
+        if annotation.class_mask:
+            masks[annotation.origin] = annotation
+            continue
+        try:
+            yield annotation, finder.find(annotation.image_names, but=annotation.origin)
+        except BadInputError as error:
+            yield annotation, error
+    for mask, image in finder.pair_masks(masks).items():
+        yield masks[mask], image
 
 
 def _are_binary(annotations: Iterable[Annotation], listed: ClassList) -> bool:
