@@ -1,6 +1,7 @@
 """`match` and `duplicates` on altered excerpts, screenshots and strangers, in `clips`, `transitions`, `motion-masks`.
 
 Thresholds were chosen on the excerpts of `motion-masks`, which `--tuning` selects. The others are reported.
+The parts `frames` and `absent` judge the `same` of `search`, with sets of their own: see `frame_sets`.
 """
 
 import json
@@ -112,19 +113,20 @@ def screenshots(folder, options):
             yield summary(name, features, results)
 
 
+def photographs():
+    return sorted(
+        [*data("siftflow-lmo/images").iterdir(), *data("camvid/test").iterdir(), *data("coco100").rglob("*.jpg")]
+    )
+
+
 def strangers(folder, options):
     """Photographs, and excerpts and frames of the corpus's videos, each with its own source left out."""
-    photographs = [
-        *data("siftflow-lmo/images").iterdir(),
-        *data("camvid/test").iterdir(),
-        *data("coco100").rglob("*.jpg"),
-    ]
     for features in options.features:
         store, random, own = corpus(folder, features), np.random.default_rng(2), excerpts(folder, options)
         frames = [(picture, source) for source, _, picture in some_frames(videos(options.tuning), len(own), random)]
         count = max(sized(2000, 8) * options.each // sized(20, 1) - 2 * len(own), 2)
         for name, queries in {
-            "photographs": [(path, "") for path in random.choice(sorted(photographs), count, replace=False)],
+            "photographs": [(path, "") for path in random.choice(photographs(), count, replace=False)],
             "frames of other videos": frames,
             "altered clips of other videos": [(path, source) for path, _, source, *_ in own],
         }.items():
@@ -132,6 +134,65 @@ def strangers(folder, options):
                 store.match(query, sources=[v for v in videos() if not related(v, source)]) for query, source in queries
             )
             yield name, features, len(queries), sum(map(bool, found))
+
+
+def frame_sets(is_tuning):
+    """The videos whose frames are searched for, by data set."""
+    if is_tuning:
+        return {"clips": clips(), "davis-train": sorted(data("davis-train").rglob("*.mp4"))}
+    return {name: sorted(data(name).rglob("*.mp4")) for name in ("transitions", "msvd", "motion-masks")}
+
+
+def frame_videos(is_tuning):
+    return [path for paths in frame_sets(is_tuning).values() for path in paths]
+
+
+def frame_store(folder, features, is_tuning):
+    place = folder / f"exact-{'tuning' if is_tuning else 'reported'}-{features}"
+    store = open_store(place, features=features, workers=0, quiet=True)
+    store.extract(frame_videos(is_tuning))
+    store.index()
+    return store
+
+
+def frame_verdict(hits, source, time):
+    """Whether the first hit is the same at the right time, the same but ambiguous, or surely at a wrong place."""
+    same = [hit for hit in hits if hit.same]
+    own = [hit for hit in same if hit.source == str(source)]
+    is_found = bool(own) and hits[0].same and related(hits[0].source, source)
+    is_ambiguous = is_found and own[0].ambiguous
+    is_placed = is_found and not is_ambiguous and abs(own[0].time - time) <= 0.2
+    is_misplaced = any(not hit.ambiguous and abs(hit.time - time) > 0.2 for hit in own)
+    is_wrong = is_misplaced or any(not related(hit.source, source) for hit in same)
+    return is_placed or is_ambiguous, is_placed, is_ambiguous, is_wrong
+
+
+def exact_frames(folder, options):
+    """Frames at random times, as JPEGs of quality 90."""
+    for features in options.features:
+        store = frame_store(folder, features, options.tuning)
+        random = np.random.default_rng(3 if options.tuning else 4)
+        for name, paths in frame_sets(options.tuning).items():
+            frames = some_frames(paths, 5 * options.each, random) if paths else ()
+            results = [frame_verdict(store.search(jpeg.encode(picture, 90)), *truth) for *truth, picture in frames]
+            if results:
+                yield summary(name, features, results)
+
+
+def absent_pictures(folder, options):
+    """Photographs, and frames of the videos that the other store has."""
+    random = np.random.default_rng(5 if options.tuning else 6)
+    stored = frame_videos(options.tuning)
+    unrelated = [path for path in frame_videos(not options.tuning) if not any(related(path, own) for own in stored)]
+    frames = some_frames(unrelated, 5 * options.each, random)
+    queries = {
+        "photographs": list(random.choice(photographs(), 5 * options.each, replace=False)),
+        "frames of other videos": [jpeg.encode(picture, 90) for *_, picture in frames],
+    }
+    for features in options.features:
+        store = frame_store(folder, features, options.tuning)
+        for name, pictures in queries.items():
+            yield name, features, len(pictures), sum(store.search(picture)[0].same for picture in pictures)
 
 
 def true_pairs(truth):
@@ -187,6 +248,11 @@ def main():
         "clips": (["change", *placed], placing),
         "screenshots": (["screenshot", *placed], screenshots),
         "strangers": (["strangers", "features", "queries", "with a match"], strangers),
+        "frames": (
+            ["set", "features", "queries", "same", "within 0.2 s", "ambiguous", "confidently wrong"],
+            exact_frames,
+        ),
+        "absent": (["strangers", "features", "queries", "called the same"], absent_pictures),
         "duplicates": (["method", "pairs", "precision", "recall", "missed"], duplicates),
     }
     parser = parser_of(__doc__, parts)
