@@ -14,6 +14,7 @@ from flobject_scale.copies.moments import moment_of
 from flobject_scale.copies.placing import Comparison, Placement
 from flobject_scale.copies.runs import joined_runs
 from flobject_scale.copies.shortlist import Anchor, Ballot, Key
+from flobject_scale.copies.trials import Trials
 from flobject_scale.copies.views import fitted_view
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.batches import Batch
@@ -33,8 +34,7 @@ from flobject_scale.vision.registration import Plate
 MAX_HOURS = 4
 
 _KEYS, _KEY_SECONDS = 10, (0.25, 1.0)  # that a clip is to have, and the least and most between them
-_TRIES, _TRIES_A_KEY = 8, 0.3  # candidates that may come to nothing
-_MOST_MATCHES = 200  # for each piece
+_TRIES, _TRIES_A_KEY = 8, 0.3  # candidates in a row that may come to nothing
 _AROUND = 60  # seconds on each side, in which a still view may have been the same
 _BEYOND_VOTES = 4
 _JOINED = 0.25  # seconds by which the offsets of one match's parts may differ
@@ -99,9 +99,7 @@ def joined(placements: Iterable[Placement]) -> Iterator[Placement]:
     """Yield one source's, with those that go on from each other at one offset as one."""
     runs = joined_runs(sorted(placements), _extended)
     for each in runs:  # one moment has one place in a source, if any is sure
-        rivals = (
-            other for other in runs if (not other.is_ambiguous, other.evidence) > (not each.is_ambiguous, each.evidence)
-        )
+        rivals = (other for other in runs if _sureness(other) > _sureness(each))
         shared = sum(
             max(min(each.query_end, other.query_end) - max(each.query_start, other.query_start), 0) for other in rivals
         )
@@ -114,6 +112,11 @@ def _extended(old: Placement, new: Placement) -> Placement | None:
         return None
     surer = max(old, new, key=lambda each: each.evidence)
     return surer._replace(query_start=old.query_start, query_end=max(old.query_end, new.query_end))
+
+
+def _sureness(place: Placement) -> tuple[bool, float, float]:
+    """Rank a placement. In a still view several have equal evidence, and the earliest is taken."""
+    return not place.is_ambiguous, place.evidence, -place.offset
 
 
 def _as_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Video | None:
@@ -145,19 +148,21 @@ def _of_clip(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator
             {float(proxy.times[n]): (each, Box()) for n, each in proxy.keys.items()},
         )
         ballot = Ballot(keys_of(encoder, searcher.settings, pictures), index, allowed)
-        tries = _TRIES + _TRIES_A_KEY * len(pictures)
-        for number, candidate in enumerate(islice(ballot.candidates(), _MOST_MATCHES)):
+        trials = Trials(ballot, _TRIES + _TRIES_A_KEY * len(pictures))
+        for candidate in trials:
             source, places = catalogue.sources.get(candidate.source_id), list[Placement]()
             if source and source.kind == "video":
                 moments = [ballot.keys[vote.key].time for vote in candidate.votes]
                 part = query.between(min(moments) - _BEYOND_VOTES, max(moments) + _BEYOND_VOTES)
-                anchors = islice(ballot.anchors(catalogue, candidate, or_plain=number == 0), 1 + (number < 2))
+                anchors = islice(
+                    ballot.anchors(catalogue, candidate, or_plain=not trials.misses), 1 + (trials.misses < 2)
+                )
                 places = next(filter(None, (placed(catalogue, source, part, each, True) for each in anchors)), places)
             found.setdefault(candidate.source_id, []).extend(places)
             for each in (each for each in places if not each.is_ambiguous):
                 ballot.explain(candidate.source_id, each.query_start, each.query_end)
-            if (tries := tries - all(each.is_ambiguous for each in places)) <= 0:
-                break
+            is_sure = any(not place.is_ambiguous for place in places)
+            trials.record(candidate.source_id, is_found=bool(places), is_sure=is_sure)
     for key, source in catalogue.sources.get_many(key for key, places in found.items() if places).items():
         for start, end, offset, score, is_ambiguous, _ in joined(found[key]):
             there = catalogue.frames_between(source, start + offset - 0.05, end + offset + 0.05, ("time",))
@@ -167,10 +172,10 @@ def _of_clip(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator
 
 def _of_picture(searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Match]:
     catalogue, (encoder, index) = searcher.catalogue, searcher.opened(searcher.default_by)
-    ballot, tries = Ballot(keys_of(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed), _TRIES
-    for number, candidate in enumerate(islice(ballot.candidates(), _MOST_MATCHES)):
+    ballot = Ballot(keys_of(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed)
+    for candidate in (trials := Trials(ballot, _TRIES)):
         source = catalogue.sources.get(candidate.source_id)
-        anchor = next(ballot.anchors(catalogue, candidate, or_plain=number == 0), None)
+        anchor = next(ballot.anchors(catalogue, candidate, or_plain=not trials.misses), None)
         if source and anchor and (found := moment_of(catalogue, searcher.settings, source, picture, anchor)):
             time, key = (
                 round(found.time, 3) if source.kind == "video" else None,
@@ -178,5 +183,6 @@ def _of_picture(searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -
             )
             yield Match(source.source, time, time, 0, 0, round(found.score, 3), found.is_ambiguous, key)
             ballot.explain(source.source_id, 0, 1)
-        elif (tries := tries - 1) <= 0:
-            break
+            trials.record(source.source_id, is_found=True, is_sure=True)
+        else:
+            trials.record(candidate.source_id, is_found=False, is_sure=False)

@@ -1,8 +1,8 @@
 """Where a query may be from: its frames' neighbours in the index vote for a source and an offset in time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence, Set
+from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import Plate, Registration, from_box, register
 
 _NEIGHBOURS, _LEAST_SOURCES, _MOST_WIDENINGS = 32, 4, 3
+_WIDER = 4
 _BIN_SECONDS = 1.5
 _SHARPNESS = 4  # of a vote's fall with its distance
 _EXPLAINED = 0.5  # the weight of a moment that has a match already; it may have others
@@ -54,37 +55,76 @@ class Anchor(NamedTuple):
     registration: Registration
 
 
+class _Neighbours(NamedTuple):
+    """The stored frames that are nearest to one key."""
+
+    distances: np.ndarray
+    frames: np.ndarray
+    has_all_sources: bool
+
+    def are_crowded_by(self, matched: Set[str]) -> bool:
+        """Whether the index has further sources, and most of those here are among the matched."""
+        sources = set(self.frames["source_id"].astype(str).tolist())
+        return not self.has_all_sources and len(sources & matched) > len(sources) / 2
+
+
 class Ballot:
     def __init__(self, keys: Sequence[Key], index: Index, allowed: FrameFilter) -> None:
         self.keys, self._weights = keys, np.ones(len(keys))
+        self._index = index
+        self._allowed = allowed
+        self._breadth = 1
+        self._explained = defaultdict[str, set[int]](set)  # the keys that each source has been found to have
+        self._collect_votes()
+
+    def _collect_votes(self) -> None:
+        keys = self.keys
         self._votes = defaultdict[str, list[Vote]](list)
-        found = [_neighbours(index, key.vector, allowed) for key in keys]
+        self._neighbours = [_neighbours(self._index, key.vector, self._allowed, self._breadth) for key in keys]
         least = defaultdict[float, float](lambda: np.inf)
-        for key, (distances, _) in zip(keys, found, strict=True):
-            least[key.time] = min(least[key.time], distances.min(initial=np.inf))
-        for number, (distances, frames) in enumerate(found):
+        for key, neighbours in zip(keys, self._neighbours, strict=True):
+            least[key.time] = min(least[key.time], neighbours.distances.min(initial=np.inf))
+        for number, (distances, frames, _) in enumerate(self._neighbours):
             weights = ((least[keys[number].time] + 0.05) / (distances + 0.05)) ** _SHARPNESS / (1 + distances)
             for weight, (source_id, time) in zip(weights.tolist(), frames[["source_id", "time"]].tolist(), strict=True):
-                self._votes[source_id.decode()].append(Vote(weight, number, time))
+                if number not in self._explained[source_id.decode()]:
+                    self._votes[source_id.decode()].append(Vote(weight, number, time))
 
     def candidates(self) -> Iterator[Candidate]:
         """Yield the offset with most support, and then the next without its votes. `explain` may be called between."""
         tried = Counter[str]()
-        best = {source_id: self._best(source_id) for source_id in self._votes}
-        while best:
-            supports = {key: self._support(each.votes) * _TRIED_A_SOURCE ** tried[key] for key, each in best.items()}
-            yield (candidate := best.pop(source_id := max(sorted(supports), key=supports.__getitem__)))
-            tried[source_id] += 1
+
+        def entry(candidate: Candidate) -> tuple[float, Candidate]:
+            return -self._support(candidate.votes) * _TRIED_A_SOURCE ** tried[candidate.source_id], candidate
+
+        queue = sorted(entry(self._best(source_id)) for source_id in self._votes)
+        while queue:
+            priority, candidate = heappop(queue)
+            if (current := entry(candidate))[0] > priority:  # `explain` has lowered its support since
+                heappush(queue, current)
+                continue
+            yield candidate
+            tried[candidate.source_id] += 1
             offset = self._offset(candidate.votes[0])
-            votes = self._votes[source_id]
+            votes = self._votes[candidate.source_id]
             votes[:] = (vote for vote in votes if abs(self._offset(vote) - offset) > _BIN_SECONDS)
-            best |= {source_id: self._best(source_id)} if votes else {}
+            if votes:
+                heappush(queue, entry(self._best(candidate.source_id)))
 
     def explain(self, source_id: str, start: float, end: float) -> None:
         """Take note that a span of the query has been looked for in a source, and found."""
         is_within = np.array([start - 0.1 <= key.time < end for key in self.keys])
         self._weights[is_within] = _EXPLAINED
+        self._explained[source_id].update(np.flatnonzero(is_within).tolist())
         self._votes[source_id][:] = (vote for vote in self._votes[source_id] if not is_within[vote.key])
+
+    def widen(self, matched: Set[str]) -> bool:
+        """Vote again with more neighbours while these sources may crowd out others. Return whether it did."""
+        breadth = self._breadth
+        while any(neighbours.are_crowded_by(matched) for neighbours in self._neighbours):
+            self._breadth *= _WIDER
+            self._collect_votes()
+        return self._breadth > breadth
 
     def supports(self) -> list[float]:
         """Return each source's, greatest first."""
@@ -128,11 +168,14 @@ class Ballot:
         return (vote.time if vote.time == vote.time else 0) - self.keys[vote.key].time
 
 
-def _neighbours(index: Index, vector: np.ndarray, allowed: FrameFilter) -> tuple[np.ndarray, np.ndarray]:
+def _neighbours(index: Index, vector: np.ndarray, allowed: FrameFilter, breadth: int) -> _Neighbours:
     """Return the nearest frames and their distances. One still camera's must not crowd out all other sources."""
-    for found in islice(index.widening(vector.astype(np.float32), _NEIGHBOURS, allowed), _MOST_WIDENINGS):
+    for step in range(_MOST_WIDENINGS):
+        wider = breadth * _WIDER**step
+        found, are_all = index.nearest(vector.astype(np.float32), _NEIGHBOURS * wider, allowed, wider)
         _, firsts = np.unique(found.frames["source_id"], return_index=True)
-        if len(firsts) >= _LEAST_SOURCES:
+        if are_all or len(firsts) >= _LEAST_SOURCES * breadth:
             break
-    kept = np.union1d(np.arange(min(len(found.frames), _NEIGHBOURS)), np.sort(firsts)[:_NEIGHBOURS]).astype(int)
-    return found.distances[kept], found.frames[kept]
+    count = _NEIGHBOURS * breadth
+    kept = np.union1d(np.arange(min(len(found.frames), count)), np.sort(firsts)[:count]).astype(int)
+    return _Neighbours(found.distances[kept], found.frames[kept], are_all and len(firsts) <= count)

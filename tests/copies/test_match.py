@@ -1,7 +1,7 @@
 """Where a clip or a picture is from."""
 
 import json
-from itertools import chain
+from itertools import chain, islice
 
 import cv2
 import numpy as np
@@ -114,6 +114,31 @@ def test_without_its_source_a_screenshot_gets_a_stored_frame(tmp_path):
     _, picture = next(frames_of(film, 2.12))
     film.unlink()
     assert [each.start for each in store.match(picture)] == [2]
+
+
+@pytest.fixture(scope="module")
+def crowd(tmp_path_factory):
+    """A store of 40 encodings of one clip, which has a moving shot and then a still one."""
+    folder = tmp_path_factory.mktemp("crowd")
+    pictures = [cv2.resize(picture, (160, 90)) for picture in [*islice(handheld(1, 60), 0, 60, 2), *[scenery(2)] * 25]]
+    for number in range(40):
+        write_video(folder / f"films/{number}.mp4", pictures, rate=10, options={"crf": str(14 + number / 4)})
+    store = quick_store(folder / "store", extract__size=90, extract__every=1)
+    store.extract(folder / "films")
+    store.index()
+    return store, pictures
+
+
+@pytest.mark.parametrize("part", [slice(0, 30), slice(30, None)], ids=["moving", "still"])
+def test_every_source_of_a_clip_is_listed(crowd, tmp_path, part):
+    store, pictures = crowd
+    found = store.match(write_video(tmp_path / "q.mp4", pictures[part], rate=10))
+    assert len({match.source for match in found}) == len(found) == 40
+
+
+def test_every_source_of_a_picture_is_listed(crowd):
+    store, pictures = crowd
+    assert [match.start for match in store.match(pictures[14])] == [1.4] * 40
 
 
 def test_a_still_is_matched_without_times(archive):
