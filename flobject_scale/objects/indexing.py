@@ -17,6 +17,7 @@ from flobject_scale.store.index_files import IndexFiles
 from flobject_scale.store.log import Recipe, State
 from flobject_scale.store.object_tables import PLACE
 
+ROW_COLUMNS = (*PLACE, "box", "moved")
 _NAME = "objects"
 _FRAMES_A_BLOCK = 2**15  # so that a row's number fits its id, even with thirty objects in every frame
 
@@ -58,6 +59,16 @@ def index_objects(work: Work) -> None:
     Coder(work, recipe.key).update()
 
 
+def index_rows(objects: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    """Return some objects' frames, and their boxes' corners as fractions of the stored pictures, from `ROW_COLUMNS`."""
+    columns = {name: objects[name] for name in PLACE}
+    columns |= {"source_id": tables.source_ids(objects), "moving": objects["moved"].fill_null(False)}
+    corners = np.array(tables.arrays_in(objects["box"]))
+    corners[:, 2:] += corners[:, :2]
+    sizes = np.tile(np.c_[objects["width"], objects["height"]], 2)
+    return frames_in(columns), (corners / sizes).astype(np.float32)
+
+
 def _build(outbox: Outbox, recipe: Recipe, task: tuple[list[Shard], list[File]]) -> File:
     """Write the block of some shards' objects. Its arrays are their boxes, as fractions of the stored picture."""
     (shards, files), folder = task, outbox.folder
@@ -65,17 +76,9 @@ def _build(outbox: Outbox, recipe: Recipe, task: tuple[list[Shard], list[File]])
     empty = np.zeros(0, FRAME), np.zeros((0, recipe.settings["width"]), np.float16), np.zeros((0, 4), np.float32)
     blocks = [Block(*empty)]
     for file in files:
-        table = tables.read(folder, file, [*PLACE, "box", "moved", "embedding"])
+        table = tables.read(folder, file, [*ROW_COLUMNS, "embedding"])
         table = table.filter(pc.field("frame_id").isin(frames) & pc.field("box").is_valid())
         if len(table):
-            columns = {"source_id": tables.source_ids(table), "moving": table["moved"].fill_null(False)}
-            boxes, sizes = np.array(tables.arrays_in(table["box"])), np.tile(np.c_[table["width"], table["height"]], 2)
-            boxes[:, 2:] += boxes[:, :2]
-            blocks.append(
-                Block(
-                    frames_in({name: table[name] for name in PLACE} | columns),
-                    np.array(tables.arrays_in(table["embedding"]), np.float16),
-                    (boxes / sizes).astype(np.float32),
-                )
-            )
+            places, boxes = index_rows(table)
+            blocks.append(Block(places, np.array(tables.arrays_in(table["embedding"]), np.float16), boxes))
     return Block.joined(blocks).put(outbox, f"index/{recipe.key}", (shards[0].first, shards[-1].span[1]))

@@ -1,10 +1,10 @@
 """Other shots that show an object or its like: by the objects that `discover` stored, and else on patch tokens."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import islice, zip_longest
 
 import numpy as np
 from cachetools import LRUCache
@@ -15,6 +15,7 @@ from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Query, blank_query, framed, read_picture
 from flobject_scale.objects.exemplar import Exemplar, Finder, cover_of
+from flobject_scale.objects.hidden import WithoutHidden, hidden_objects
 from flobject_scale.objects.indexing import indexed_files, object_index
 from flobject_scale.objects.stored import object_by_id
 from flobject_scale.search.blocks import shot_keys
@@ -85,7 +86,11 @@ def _search(
     else:  # `discover` misses small things, and those that never move
         doubtful = [hit for pair in zip_longest(stored, scenes) for hit in pair if hit]
     others = _one_a_shot([*sure, *doubtful])[len(sure) :][:count]
-    boxes = sure | _reranked(searcher, encoder.settings, exemplar, others, k)
+    if hidden := hidden_objects(searcher.catalogue):
+        others = [hidden.at_discovered_frame(hit, allowed) for hit in others]
+    reranked = _reranked(searcher, encoder.settings, exemplar, others)
+    shown = ((hit, box) for hit, box in reranked if not (hidden and hidden.is_in_box(hit, box)))
+    boxes = sure | dict(islice(shown, k))
     return _placed(searcher, {hit: boxes[hit] for hit in best_first(boxes)[:k]})
 
 
@@ -98,6 +103,8 @@ def _stored_hits(
         recipe and recipe.settings["weights"] == settings.features.weights and (index := searcher.index_of(recipe))
     ):
         return {}
+    if hidden := hidden_objects(searcher.catalogue):
+        index = WithoutHidden(index, hidden)
     found = searcher.nearest_shots(index, exemplar.embedding, count, allowed)
     assert found.arrays is not None
     hits = searcher.hits(found.frames, (1 - found.distances**2 / 2).clip(0, 1).tolist())
@@ -122,10 +129,10 @@ def _shots_in(folder: Folder, file: File) -> np.ndarray:
     return np.unique(shot_keys(tables.source_ids(table).to_numpy(), table["shot_start"].to_numpy()))
 
 
-def _reranked(searcher: Searcher, settings: Settings, exemplar: Exemplar, hits: list[Hit], k: int) -> dict[Hit, Box]:
-    """Return the best `k` hits by their patch tokens, each with its new score and its box."""
+def _reranked(searcher: Searcher, settings: Settings, exemplar: Exemplar, hits: list[Hit]) -> Iterator[tuple[Hit, Box]]:
+    """Yield the hits in order of their patch tokens' fit, each with its new score and its box."""
     if not hits:
-        return {}
+        return
     rows = searcher.frames(hits, ["content_hash", "image"])
     keys = [(settings.features.weights, row["content_hash"]) for row in rows]
     with _lock:
@@ -137,7 +144,8 @@ def _reranked(searcher: Searcher, settings: Settings, exemplar: Exemplar, hits: 
         _tokens.update(known)
     finder = Finder(exemplar, [known[key] for key in keys])
     scores = (_COSINE_A_SCORE * finder.scores).clip(0, 1).astype(float).round(6)
-    return {replace(hits[n], score=float(scores[n])): finder.box_in(n) for n in np.argsort(-scores, kind="stable")[:k]}
+    for number in np.argsort(-scores, kind="stable"):
+        yield replace(hits[number], score=float(scores[number])), finder.box_in(number)
 
 
 def _placed(searcher: Searcher, boxes: dict[Hit, Box]) -> list[ObjectHit]:

@@ -19,7 +19,7 @@ from flobject_scale.search.blocks import Block
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import Box
 from tests.support.films import scenery
-from tests.support.stores import flobject
+from tests.support.stores import flobject, rows
 
 NAMES = ("blackswan", "camel", "car-roundabout", "car-shadow", "dog")
 
@@ -93,6 +93,31 @@ def test_removal_reaches_the_index_of_objects(stores, car, real_data, tmp_path):
     assert blocks
     assert all(gone.source_id.encode() not in Block.read(store.folder, file).frames["source_id"] for file in blocks)
     assert store.verify() == []
+
+
+@pytest.mark.parametrize("options", [{"k": 1}, {"k": 10}, {"k": 10, "rerank": True}])
+def test_hidden_groups_are_not_found_until_they_are_shown(stores, car, tmp_path, options):
+    store = open_store(shutil.copytree(stores["discovered"].folder.uri, tmp_path / "store"), workers=0, quiet=True)
+    before = store.search(car[0], box=car[1], **options)
+    cars = {row["group"] for row in rows(store, "objects") if "-car-" in row["source"] and row["group"]}
+    store.edit_groups(cars, hidden=True)
+    hits = store.search(car[0], box=car[1], **options)
+    assert hits
+    for hit in hits:
+        near = [row for row in rows(store, "objects") if row["frame_id"] == hit.frame_id and row["group"] in cars]
+        assert all(overlaps(np.array([hit.stored_box]), np.array([row["box"]])) < 0.5 for row in near)
+    store.edit_groups(cars, hidden=False)
+    assert store.search(car[0], box=car[1], **options) == before
+
+
+def test_a_named_group_is_a_label_of_shots_until_it_is_hidden(stores, tmp_path):
+    store = open_store(shutil.copytree(stores["discovered"].folder.uri, tmp_path / "store"), workers=0, quiet=True)
+    camel = max((row for row in rows(store, "objects") if "camel" in row["source"]), key=lambda row: row["score"] or 0)
+    store.edit_groups(camel["group"], name="camel")
+    assert [shot.source for shot in store.shots(labels="camel")] == [camel["source"]]
+    store.edit_groups(camel["group"], hidden=True)
+    with pytest.raises(UsageError, match="no labels"):
+        store.shots(labels="camel")
 
 
 def test_groups_get_guesses_that_are_no_labels(stores, tmp_path):

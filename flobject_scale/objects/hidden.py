@@ -1,0 +1,103 @@
+"""Keeping the objects of hidden groups out of a search. The index has them, as a group can be shown again."""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from cachetools import LRUCache, cached
+from pycocotools.mask import iou
+
+from flobject_scale.objects.indexing import ROW_COLUMNS, index_rows
+from flobject_scale.search.blocks import shot_keys
+from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.index import Found, Index
+from flobject_scale.search.searcher import Hit
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import frame_id
+from flobject_scale.store.object_tables import objects_in, stored_groups
+from flobject_scale.vision.picture import Box
+
+_SAME_OBJECT = 0.2  # the IoU from which a box is around a discovered object, or a part of it
+
+
+class HiddenObjects:
+    """The hidden objects, along with the others in their frames. A box is four corners, as fractions of a picture."""
+
+    def __init__(self, frames: np.ndarray, boxes: np.ndarray, is_hidden: np.ndarray) -> None:
+        self._frames = frames
+        self._boxes = boxes
+        self._is_hidden = is_hidden
+        self._shots = shot_keys(frames["source_id"], frames["shot_start"])
+        self._keys = set(_object_keys(frames[is_hidden], boxes[is_hidden]))
+
+    def among(self, found: Found) -> np.ndarray:
+        """Tell for each of some rows of the index of objects whether it is hidden."""
+        assert found.arrays is not None
+        return np.array([key in self._keys for key in _object_keys(found.frames, found.arrays)], bool)
+
+    def at_discovered_frame(self, hit: Hit, allowed: FrameFilter) -> Hit:
+        """Move a hit to its shot's nearest frame with hidden objects, if any. Only there are their places known."""
+        frames = self._frames[self._rows_of_shot(hit)]
+        times = frames["time"][allowed.allows(frames)]
+        if hit.time is None or not len(times):
+            return hit
+        time = float(times[np.abs(times - hit.time).argmin()])
+        return replace(hit, frame_id=frame_id(hit.source_id, time), time=time)
+
+    def is_in_box(self, hit: Hit, box: Box) -> bool:
+        """Tell whether the object that a box in a hit's frame overlaps most is a hidden one."""
+        rows = self._rows_of_shot(hit)
+        if hit.time is not None:
+            rows = rows[self._frames["time"][rows] == hit.time]
+        if not len(rows):
+            return False
+        [overlaps] = iou(_sized(np.array([box])), _sized(self._boxes[rows]), [False] * len(rows))
+        return bool(overlaps.max() >= _SAME_OBJECT and self._is_hidden[rows[overlaps.argmax()]])
+
+    def _rows_of_shot(self, hit: Hit) -> np.ndarray:
+        return np.flatnonzero(self._shots == shot_keys(np.array([hit.source_id]), np.array([hit.start], float)))
+
+
+class WithoutHidden(Index):
+    """A view of the index of objects that lacks the hidden ones."""
+
+    def __init__(self, index: Index, hidden: HiddenObjects) -> None:
+        self._index = index
+        self._hidden = hidden
+        self.files = index.files
+
+    def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
+        found, is_last = self._index.nearest(query, count, allowed, wider)
+        return found.take(~self._hidden.among(found)), is_last
+
+
+def _versions(catalogue: Catalogue) -> Hashable:
+    return tuple(file.sha256 for kind in ("objects", "groups") for file in catalogue.state.of_kind(kind))
+
+
+@cached(LRUCache(1), _versions, threading.Lock())
+def hidden_objects(catalogue: Catalogue) -> HiddenObjects | None:
+    """Return a store's hidden objects, or None if it has none."""
+    groups = stored_groups(catalogue).filter(pc.field("hidden"))["group"]
+    is_hidden = pc.field("group").isin(groups)
+    parts = [
+        table.filter(pc.field("frame_id").isin(table.filter(is_hidden)["frame_id"]))
+        for table in (objects_in(catalogue, ROW_COLUMNS) if len(groups) else ())
+    ]
+    if not any(map(len, parts)):
+        return None
+    objects = pa.concat_tables(parts, promote_options="permissive")
+    return HiddenObjects(*index_rows(objects), pc.is_in(objects["group"], groups).to_numpy())
+
+
+def _object_keys(frames: np.ndarray, boxes: np.ndarray) -> list[tuple]:
+    times = np.nan_to_num(frames["time"])  # a still's is NaN
+    return list(zip(frames["source_id"].tolist(), times.tolist(), map(bytes, boxes), strict=True))
+
+
+def _sized(corners: np.ndarray) -> np.ndarray:
+    """Return boxes as x, y, width and height."""
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).astype(float)
