@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 app = Typer(help="Write parts of a store as ordinary files.", no_args_is_help=True)
 
+# How the files that these commands write begin.
+_HITS_SIGNATURE = rb"\xef\xbb\xbfquery,rank,frame_id,"
+_MODEL_SIGNATURE = rb"PK\x03\x04.{26}format\.npy"
+
 
 @app.command()
 @with_search
@@ -27,8 +31,10 @@ def hits(
 ) -> None:
     """Search, and save the hits as a spreadsheet."""
     from flobject_scale.search.outputs import save_hits
+    from flobject_scale.store.export_places import check_file
 
     folder, name = out_file(out, ".csv", searching.store.settings())
+    check_file(folder, name, searching.store.folder, _HITS_SIGNATURE)
     answers: list[tuple[str, list[Hit]]] = []
     searching.each(images, lambda query, found, _: answers.append((query, found)), as_json)
     count = save_hits(folder, name, answers)
@@ -77,6 +83,9 @@ def model(
     as_json: AsJson = False,
 ) -> None:
     """Save a model as one file, which `analyze --model` uses without the store."""
+    from flobject_scale.store.export_places import check_file
+
     folder, name = out_file(out, ".npz", store.settings())
+    check_file(folder, name, store.folder, _MODEL_SIGNATURE)
     folder.write(name, store.analyzer(model).to_bytes())
     show({"model": model, "file": out}, [f"wrote {out}"], as_json)

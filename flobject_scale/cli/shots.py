@@ -1,11 +1,13 @@
 """Whole shots, as a list or as clips."""
 
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Exit, Option, Typer
 
+from flobject_scale.arguments import Filters
 from flobject_scale.cli.options import AsJson, By, with_filters, with_store, with_store_and_workers
 from flobject_scale.cli.search import BoxOption, MinScore, ObjectIds, Search, Texts
 from flobject_scale.cli.show import out_file, show
@@ -15,10 +17,16 @@ from flobject_scale.names import ShotFormat
 if TYPE_CHECKING:
     from flobject_scale.api import Store
     from flobject_scale.search.searcher import Hit
+    from flobject_scale.shots.export import ExportedClips
+    from flobject_scale.shots.selection import Selection
 
 app, exports = Typer(), Typer()
 
 _BY_SUFFIX: dict[str, ShotFormat] = {"csv": "csv", "edl": "edl", "json": "json", "jsonl": "json", "txt": "table"}
+# How a list of shots begins, in each of those formats.
+_SIGNATURE = (
+    rb'\xef\xbb\xbfsource,start,end,begins,|TITLE: +Shots|\{"source": ".*?", "start": |start +seconds +timecode'
+)
 
 
 @app.command()
@@ -33,6 +41,7 @@ def shots(
 ) -> None:
     """List whole shots, by source and time."""
     from flobject_scale.shots.outputs import encoded_shots
+    from flobject_scale.store.export_places import check_file
 
     suffix = (out or "").rpartition(".")[2].lower()
     if out and not (kind := kind or _BY_SUFFIX.get(suffix)):
@@ -42,6 +51,7 @@ def shots(
     )
     if out:
         folder, name = out_file(out, suffix, store.settings())
+        check_file(folder, name, store.folder, _SIGNATURE)
         folder.write(name, b"".join(parts))
         show({"file": out}, [f"wrote {out}"], as_json)
     else:
@@ -67,18 +77,42 @@ def clips(
     clean: Annotated[bool, Option("--clean", help="Leave out the shots' dissolves, fades and wipes.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Save shots as MP4 files, exact to the frame and with their sound. Run again, it writes only what is missing."""
-    hits: list[Hit] = []
-    if is_search := bool(like or text or box or objects):
+    """Save shots as MP4 files, exact to the frame and with their sound. Run again, it brings the folder up to date."""
+    from flobject_scale.shots.selection import select_shots
+
+    selection: Selection[Any]
+    if like or text or box or objects:
         if clean:
             raise UsageError("--clean is for whole shots, and not for a search's hits")
         videos_only = filters | {"start": filters["start"] or 0, "k": k, "by": by, "min_score": min_score}
-        Search(store, text or [], box, objects or [], videos_only).each(
-            like, lambda _, own, __: hits.extend(own), False
-        )
-    done = store.export_clips(out, hits if is_search else store.iter_shots(**filters), clean=clean)
-    lines = [f"wrote {done.written:,} clips to {out}" + f"; {done.kept:,} were there already" * bool(done.kept)]
-    lines += [f"failed: {each.clips:,} clips of {each.source}: {each.reason}" for each in done.failed]
-    show(asdict(done) | {"folder": out}, lines, as_json)
+        selection = _search_hits(Search(store, text or [], box, objects or [], videos_only), like or [])
+    else:
+        selection = select_shots(store.iter_shots, cast(Filters, filters), clean=clean)
+    done = store.export_clips(out, selection, clean=clean)
+    show(asdict(done) | {"folder": out}, _summary(done, out), as_json)
     if done.failed:
         raise Exit(1)
+
+
+def _search_hits(search: Search, images: list[str]) -> "Selection[Hit]":
+    from flobject_scale.ingest.inputs import list_queries
+    from flobject_scale.shots.selection import select_hits
+
+    answers: list[list[Hit]] = []
+    search.each(images, lambda _query, hits, _column: answers.append(hits), False)
+    queries = [*list_queries(images, search.store.settings().source), *search.texts, *search.object_ids]
+    request = search.options | {"like": images, "text": search.texts, "box": search.box, "objects": search.object_ids}
+    return select_hits((hit for hits in answers for hit in hits), request, is_complete=len(answers) == len(queries))
+
+
+def _summary(done: "ExportedClips", out: str) -> Iterator[str]:
+    parts = [f"wrote {done.written:,} clips to {out}"]
+    if done.kept:
+        parts.append(f"{done.kept:,} were there already")
+    if done.removed:
+        parts.append(f"deleted {done.removed:,} stale ones")
+    if done.others:
+        parts.append(f"the folder also has {done.others:,} from other exports")
+    yield "; ".join(parts)
+    for failure in done.failed:
+        yield f"failed: {failure.clips:,} clips of {failure.source}: {failure.reason}"

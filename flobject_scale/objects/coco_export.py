@@ -1,16 +1,17 @@
 """Discovered objects as pictures and COCO instances, to train a detector on."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
 from pycocotools import mask as rle
 
-from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError, UsageError
+from flobject_scale.errors import BadInputError, FlobjectError, MissingError, UnavailableError, UsageError
 from flobject_scale.files.storage import Blocks
 from flobject_scale.media import jpeg
 from flobject_scale.media.decoder import Readable, shared_decoder
@@ -19,6 +20,7 @@ from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, source_id_of
+from flobject_scale.store.export_folder import Layout, Row, begin_replacing, export_folder
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.label_tables import tidy
 from flobject_scale.store.object_tables import group_names, object_ids, objects_in, stored_groups
@@ -27,8 +29,25 @@ from flobject_scale.vision.picture import Box, resized
 _QUALITY = 95
 _FRAMES_AT_ONCE = 8  # at full size
 _UNGROUPED = "object"
+_INFO = {"description": "Model-labelled objects, found by Flobject Scale"}
+_END_OF_JPEG = b"\xff\xd9"
 
-Row = dict[str, Any]
+
+def _read_instances(data: bytes) -> dict[str, Row] | None:
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        dataset = json.loads(data)
+        if dataset["info"] == _INFO:
+            return {
+                f"images/{image['file_name']}": {
+                    "source": str(image["source"]),
+                    "source_id": source_id_of(image["file_name"]),
+                }
+                for image in dataset["images"]
+            }
+    return None
+
+
+_OBJECTS = Layout("objects", "instances.json", re.compile(r"images/(?P<id>[0-9a-f]{32})-\d{13}\.jpg"), _read_instances)
 
 
 @dataclass(frozen=True)
@@ -49,42 +68,89 @@ def export_objects(
     min_score: float,
     full_size: bool,
 ) -> Exported:
-    """Write images/FRAME_ID.jpg and instances.json. A category is a name of groups, or one group without."""
+    """Write images/FRAME_ID.jpg and instances.json, in place of the folder's last export of objects.
+
+    A category is a name of groups, or one group without.
+    """
     by_source = _chosen(catalogue, sources, labels, min_score)
-    kinds = sorted({row["category"] for frames in by_source.values() for rows in frames.values() for row in rows})
-    categories = {name: number for number, name in enumerate(kinds, 1)}
-    images, annotations, lacking = list[Row](), list[Row](), 0
-    with progress.task("export", sum(map(len, by_source.values())), "pictures") as advance:
-        for key, source in sorted(catalogue.sources.get_many(by_source).items()):
-            frames = by_source[key]
-            for frame, original in _frames(catalogue, settings, source, sorted(frames), full_size, progress):
-                name, size = f"{frame['frame_id']}.jpg", {"width": frame["width"], "height": frame["height"]}
-                if original is not None:
-                    size = {"width": original.shape[1], "height": len(original)}
-                out.write(f"images/{name}", frame["image"] if original is None else jpeg.encode(original, _QUALITY))
-                images.append(
-                    {"id": len(images) + 1, "file_name": name, **size, "source": source.source, "time": frame["time"]}
-                )
-                for row in frames[frame["frame_id"]]:
-                    ids = {
-                        "id": len(annotations) + 1,
-                        "image_id": len(images),
-                        "category_id": categories[row["category"]],
-                    }
-                    annotations.append(ids | _instance(row, **size))
-                lacking += full_size and original is None
-                advance(1)
-    dataset = {
-        "info": {"description": "Model-labelled objects, found by Flobject Scale"},
-        "licenses": [],
-        "categories": [
-            {"id": number, "name": name, "supercategory": _UNGROUPED} for name, number in categories.items()
-        ],
-        "images": images,
-        "annotations": annotations,
+    chosen_sources = catalogue.sources.get_many(by_source)
+    category_ids = _category_ids(catalogue)
+    files = {
+        _path_of(frame_id): {"source": source.source, "source_id": key}
+        for key, source in chosen_sources.items()
+        for frame_id in by_source[key]
     }
-    out.write("instances.json", json.dumps(dataset).encode())
-    return Exported(len(images), len(annotations), lacking)
+    images: list[Row] = []
+    annotations: list[Row] = []
+    at_stored_size = 0
+    with export_folder(catalogue.folder, out, _OBJECTS, progress) as folder:
+        begin_replacing(folder, files)
+        with progress.task("export", len(files), "pictures") as advance:
+            for key, source in sorted(chosen_sources.items()):
+                frames = by_source[key]
+                for frame, original in _frames(catalogue, settings, source, sorted(frames), full_size, progress):
+                    larger = _earlier_full_size(out, frame) if full_size and original is None else None
+                    size = larger or _write_picture(out, frame, original)
+                    if full_size and original is None and not larger:
+                        at_stored_size += 1
+                    image = {"id": len(images) + 1, "file_name": f"{frame['frame_id']}.jpg"}
+                    images.append(image | size | {"source": source.source, "time": frame["time"]})
+                    for row in frames[frame["frame_id"]]:
+                        ids = {"id": len(annotations) + 1, "image_id": image["id"]}
+                        ids["category_id"] = category_ids[row["category"]]
+                        annotations.append(ids | _instance(row, **size))
+                    advance(1)
+        folder.publish(_encode_instances(category_ids, images, annotations))
+    return Exported(len(images), len(annotations), at_stored_size)
+
+
+def _path_of(frame_id: str) -> str:
+    return f"images/{frame_id}.jpg"
+
+
+def _category_ids(catalogue: Catalogue) -> dict[str, int]:
+    """Return each category's id: 1 more than that of its first group, so that no name or filter changes another's.
+
+    Objects of no group have 1, since trainers keep 0 for the background.
+    """
+    ids = {_UNGROUPED: 1}
+    for row in stored_groups(catalogue).select(["group", "name"]).sort_by("group").to_pylist():
+        ids.setdefault(row["name"] or _unnamed(row["group"]), row["group"] + 1)
+    return ids
+
+
+def _unnamed(group: int) -> str:
+    return f"group {group}"
+
+
+def _encode_instances(category_ids: dict[str, int], images: list[Row], annotations: list[Row]) -> bytes:
+    used = {annotation["category_id"] for annotation in annotations}
+    categories = [
+        {"id": number, "name": name, "supercategory": _UNGROUPED}
+        for name, number in category_ids.items()
+        if number in used
+    ]
+    dataset = {"info": _INFO, "licenses": [], "categories": categories, "images": images, "annotations": annotations}
+    return json.dumps(dataset).encode()
+
+
+def _write_picture(out: Folder, frame: Row, original: np.ndarray | None) -> dict[str, int]:
+    """Write the original, or else the stored picture, and return its width and height."""
+    if original is None:
+        out.write(_path_of(frame["frame_id"]), frame["image"])
+        return {"width": frame["width"], "height": frame["height"]}
+    out.write(_path_of(frame["frame_id"]), jpeg.encode(original, _QUALITY))
+    return {"width": original.shape[1], "height": original.shape[0]}
+
+
+def _earlier_full_size(out: Folder, frame: Row) -> dict[str, int] | None:
+    """Return the width and height of the frame's picture in the folder, if it is whole and larger than the stored."""
+    with suppress(MissingError):
+        data = out.read(_path_of(frame["frame_id"]))
+        shape = jpeg.decode(data).shape if data.endswith(_END_OF_JPEG) else ()
+        if shape and shape[0] > frame["height"]:
+            return {"width": shape[1], "height": shape[0]}
+    return None
 
 
 def _chosen(
@@ -96,7 +162,7 @@ def _chosen(
             f"this store has no objects; find them with `flobject discover --store {catalogue.folder.uri}`"
         )
     names, wanted = group_names(catalogue), set(map(tidy, labels))
-    names = {number: f"group {number}" for number in stored_groups(catalogue)["group"].to_pylist()} | names
+    names = {number: _unnamed(number) for number in stored_groups(catalogue)["group"].to_pylist()} | names
     for unknown in wanted - {*names.values()}:
         raise UsageError(f"no group is named {unknown!r}; `flobject groups` lists them, and names them")
     hidden = {row["group"] for row in stored_groups(catalogue).select(["group", "hidden"]).to_pylist() if row["hidden"]}
@@ -117,7 +183,9 @@ def _frames(
     """Yield each frame's row, and the same picture at the source's size if that is asked for and can be had."""
     file = catalogue.unchanged_file(source, settings.source) if full_size else None
     if full_size and not file:
-        progress.note(f"{source.source} has moved, changed or is out of reach, so its pictures are at the stored size")
+        progress.note(
+            f"{source.source} has moved, changed or is out of reach, so it gives no new pictures at full size"
+        )
     for start in range(0, len(frame_ids), _FRAMES_AT_ONCE):
         rows = catalogue.frames(
             frame_ids[start : start + _FRAMES_AT_ONCE], ["frame_id", "time", "width", "height", "crop", "image"]
@@ -130,7 +198,7 @@ def _frames(
                 video = Readable(file.size, Blocks(file, settings.source).read)
                 wholes = shared_decoder(settings.faults.stall_seconds).frames(video, [row["time"] for row in rows])
         except (BadInputError, UnavailableError) as error:
-            progress.note(f"{source.source}: {error}; its pictures are at the stored size")
+            progress.note(f"{source.source}: {error}; it gives no new pictures at full size")
         for row, whole in zip(rows, wholes, strict=True):
             yield row, None if whole is None else Box(*row["crop"]).of(whole)
 

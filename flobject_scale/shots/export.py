@@ -1,51 +1,40 @@
-"""Shots or hits as clips, on the workers. A clip that is already there is kept, so an export resumes."""
+"""Shots or hits as clips, on the workers. A clip that is already right is kept, so an export resumes."""
 
+import hashlib
 import os
-import posixpath
-import re
-from collections import defaultdict, deque
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import NamedTuple
 
 from flobject_scale.cluster.pool import Pool
 from flobject_scale.cluster.work import runs_of
-from flobject_scale.errors import BadInputError, MissingError, UnavailableError, UsageError
+from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.media.decoder import Readable, shared_decoder
-from flobject_scale.media.pieces import Clip, ClipFacts, Piece
+from flobject_scale.media.pieces import Clip, Piece
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.shots.choosing import Span
-from flobject_scale.store import tables
+from flobject_scale.shots.clip_folder import CLIPS, ClipFolder, version_of
+from flobject_scale.shots.selection import Selection
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
-from flobject_scale.store.folder import Folder
+from flobject_scale.store.export_folder import Entry, Row, export_folder
+from flobject_scale.store.folder import Folder, versioned
 
-MANIFEST = "manifest.parquet"
-_COLUMNS = pa.schema(
-    [
-        *((name, pa.string()) for name in ("file", "source", "source_id")),
-        *((name, pa.float64()) for name in ("start", "end")),
-        *((name, pa.int32()) for name in ("frames", "width", "height")),
-        ("has_sound", pa.bool_()),
-        ("size", pa.int64()),
-        ("begins", pa.string()),
-        *((name, pa.float64()) for name in ("motion", "camera_motion", "object_motion")),
-        ("flags", pa.list_(pa.string())),
-        ("score", pa.float64()),
-    ]
-)
-_NAME_BYTES = 80
+MANIFEST = CLIPS.index
+_VERSION = 2  # raise it when what is inside a clip changes, and folders get their clips anew
 _SECONDS_A_TASK = 30  # of video
 # Pixels by one core, and the cores that one encoder keeps busy. They only decide whether workers are worth starting.
 _ENCODED_A_SECOND, _ENCODER_THREADS = 100e6, 4
+_CHECKPOINT_SHARE = 0.05  # of the time, at most, goes to rewriting the manifest on the way
+_GIVEN = "given"  # the selection of all spans that callers list themselves; it only grows
 
-Row = dict[str, Any]
+PoolFor = Callable[[list[Info]], AbstractContextManager[Pool]]
+Failed = list[tuple[Row, str]]  # clips, each with the reason
 
 
 @dataclass(frozen=True)
@@ -60,6 +49,8 @@ class ExportedClips:
     written: int = 0
     kept: int = 0  # that were there already
     failed: list[Failure] = field(default_factory=list)
+    removed: int = 0  # that were stale
+    others: int = 0  # in the folder, from other selections or stores
 
 
 class _Task(NamedTuple):
@@ -72,8 +63,8 @@ class _Task(NamedTuple):
 
 
 class _Done(NamedTuple):
-    rows: list[Row]
-    failed: list[tuple[Row, str]]
+    written: dict[str, Entry]
+    failed: Failed
     deferred: list[_Task]
 
 
@@ -82,76 +73,103 @@ def export_clips(
     settings: Settings,
     spans: Iterable[Span],
     out: Folder,
-    pool_for: Callable[[list[Info]], AbstractContextManager[Pool]],
+    pool_for: PoolFor,
     progress: Progress,
     *,
     clean: bool,
 ) -> ExportedClips:
-    """Write the clips that the folder lacks, and a manifest of all that it has."""
-    if f"{out.uri}/".startswith(f"{catalogue.folder.uri}/"):
-        raise UsageError(
-            f"{out.uri} is in the store, whose tables would then have a stranger among them; choose another folder"
-        )
-    sizes = {info.uri.removeprefix(f"{out.uri}/"): info.size for info in out.storage.glob(out.uri, "*.mp4")}
-    manifest = {row["file"]: row for row in _earlier_rows(out) if sizes.get(row["file"]) == row["size"]}
-    wanted, result = _by_source(spans, clean), ExportedClips()
-    sources, queue, pixels = catalogue.sources.get_many(wanted), deque[_Task](), 0.0
-    failures = defaultdict[tuple[str, str], int](int)
-    for key, rows in wanted.items():
-        manifest |= {name: manifest[name] | row for name, row in rows.items() if name in manifest}
-        due = [row | {"size": sizes.get(name)} for name, row in sorted(rows.items()) if name not in manifest]
-        result.kept += len(rows) - len(due)
-        if due and (source := sources.get(key)) and (file := catalogue.unchanged_file(source, settings.source)):
-            queue.append(_Task(out, settings, file, due, os.getpid()))
-            pixels += _pixels_a_second(source) * _seconds(due)
-        elif due:
-            failures[
-                str(due[0]["source"]), "it is missing, changed or out of reach; `flobject relocate` follows a move"
-            ] += len(due)
-    names = {row["file"] for task in queue for row in task.rows}
-    for left in out.storage.glob(out.uri, ".*.mp4.*.tmp", hidden=True):  # by an export that was killed
-        if posixpath.basename(left.uri)[1:].rsplit(".", 2)[0] in names:
-            out.storage.delete(left.uri)
-    total = sum(len(task.rows) for task in queue)
-    _write_manifest(out, manifest)
-    try:
-        with (
-            pool_for([task.file for task in list(queue)[:4]]) as pool,
-            progress.task("export", total, "clips") as advance,
-        ):
-            pool.expect(pixels / _ENCODED_A_SECOND, _ENCODER_THREADS)
-            for done in (done for wave in pool.waves(_export, queue) for done in wave):
+    """Write the clips that the folder lacks, delete the store's stale ones, and list all in the manifest.
+
+    A `Selection` replaces what the same request chose before. Other spans are only added.
+    """
+    selection = spans if isinstance(spans, Selection) else Selection(_GIVEN, spans, is_complete=False)
+    with export_folder(catalogue.folder, out, CLIPS, progress) as folder:
+        clips = ClipFolder(folder)
+        wanted, failed = _possible(folder.catalogue, clips, clips.rows_for(selection, clean))
+        clips.add(selection.key, wanted)
+        due = clips.due(wanted, _recipe(settings))
+        tasks, pixels, unreachable = _plan(folder.catalogue, settings, out, due)
+        failed += unreachable
+        clips.begin_writing(row["file"] for task in tasks for row in task.rows)
+        try:
+            with pool_for([task.file for task in tasks[:4]]) as pool:
+                pool.expect(pixels / _ENCODED_A_SECOND, _ENCODER_THREADS)
+                written, unreadable = _run(pool, tasks, clips, progress)
+            failed += unreadable
+            if selection.is_complete:
+                clips.release_others(selection.key, wanted, [row for row, _ in failed])
+        finally:
+            clips.publish()
+    failures = Counter((row["source"], reason) for row, reason in failed)
+    return ExportedClips(
+        written=written,
+        kept=len(wanted.keys() - due.keys()),
+        failed=[Failure(source, reason, count) for (source, reason), count in sorted(failures.items())],
+        removed=clips.removed,
+        others=len(set(clips.listed()) - wanted.keys() - due.keys()),
+    )
+
+
+def _recipe(settings: Settings) -> str:
+    return versioned(settings.clips.model_dump_json(), _VERSION)
+
+
+def _possible(catalogue: Catalogue, clips: ClipFolder, rows: dict[str, Row]) -> tuple[dict[str, Row], Failed]:
+    """Split the clips into those that the folder may have, and those that it may not."""
+    sources = catalogue.current_names(row["source_id"] for row in rows.values())
+    blocked = clips.in_the_way(rows)
+    possible = {}
+    failed = []
+    for name, row in rows.items():
+        if row["source_id"] not in sources:
+            failed.append((row, "it has been replaced or removed since its shots were listed"))
+        elif name in blocked:
+            failed.append((row, f"{name} is in the way, and is not as an export wrote it; move it"))
+        else:
+            possible[name] = row
+    return possible, failed
+
+
+def _plan(
+    catalogue: Catalogue, settings: Settings, out: Folder, due: dict[str, Row]
+) -> tuple[list[_Task], float, Failed]:
+    """Return a task for each source that is at hand, the pixels in those tasks, and the other sources' clips."""
+    by_source = defaultdict[str, list[Row]](list)
+    for name, row in sorted(due.items()):
+        by_source[row["source_id"]].append(row | {"file": name})
+    sources = catalogue.sources.get_many(by_source)
+    tasks = []
+    pixels = 0.0
+    failed = []
+    for key, rows in by_source.items():
+        if file := catalogue.unchanged_file(sources[key], settings.source):
+            tasks.append(_Task(out, settings, file, rows, os.getpid()))
+            pixels += _pixels_a_second(sources[key]) * _seconds(rows)
+        else:
+            reason = "it is missing, changed or out of reach; `flobject relocate` follows a move"
+            failed += [(row, reason) for row in rows]
+    return tasks, pixels, failed
+
+
+def _run(pool: Pool, tasks: list[_Task], clips: ClipFolder, progress: Progress) -> tuple[int, Failed]:
+    """Have the workers write the clips. Returns how many they wrote, and those that failed."""
+    queue = deque(tasks)
+    written = 0
+    failed = []
+    next_checkpoint = time.monotonic()
+    with progress.task("export", sum(len(task.rows) for task in tasks), "clips") as advance:
+        for wave in pool.waves(_export, queue):
+            for done in wave:
                 queue += done.deferred
-                manifest |= {row["file"]: row for row in done.rows}
-                result.kept += (kept := sum(row["file"] in sizes for row in done.rows))
-                result.written += len(done.rows) - kept
-                for row, reason in done.failed:
-                    failures[row["source"], reason] += 1
-                advance(len(done.rows) + len(done.failed))
-    finally:
-        _write_manifest(out, manifest)
-    result.failed = [Failure(*key, count) for key, count in sorted(failures.items())]
-    return result
-
-
-def clip_name(source: str, source_id: str, start: float, end: float) -> str:
-    """Return a name that is unique, sorts by time, and means nothing to a shell or any file system."""
-    stem = re.sub(r"[\W_]+", "-", posixpath.splitext(posixpath.basename(source))[0])
-    stem = stem.encode()[:_NAME_BYTES].decode(errors="ignore").strip("-") or "clip"
-    return f"{stem}_{source_id[:10]}_{round(1000 * start):08d}-{round(1000 * end):08d}.mp4"
-
-
-def _by_source(spans: Iterable[Span], clean: bool) -> dict[str, dict[str, Row]]:
-    wanted = defaultdict[str, dict[str, Row]](dict)
-    for span in spans:
-        if span.start is None or span.end is None:
-            continue  # a still
-        row = {name: getattr(span, name) for name in _COLUMNS.names if hasattr(span, name)}
-        if clean and getattr(span, "clean_start", 0) < getattr(span, "clean_end", 0):
-            row |= {name: getattr(span, f"clean_{name}") for name in ("start", "end")}
-        name = clip_name(span.source, span.source_id, row["start"], row["end"])
-        wanted[span.source_id].setdefault(name, row | {"file": name})
-    return wanted
+                for name, entry in done.written.items():
+                    clips.record(name, entry)
+                written += len(done.written)
+                failed += done.failed
+                advance(len(done.written) + len(done.failed))
+            if (started := time.monotonic()) >= next_checkpoint:
+                clips.publish()
+                next_checkpoint = started + (time.monotonic() - started) / _CHECKPOINT_SHARE
+    return written, failed
 
 
 def _pixels_a_second(source: Source) -> float:
@@ -162,24 +180,10 @@ def _seconds(rows: Iterable[Row]) -> float:
     return sum(row["end"] - row["start"] for row in rows)
 
 
-def _earlier_rows(out: Folder) -> list[Row]:
-    with suppress(MissingError):
-        with suppress(pa.ArrowException):
-            if (table := pq.read_table(pa.BufferReader(out.read(MANIFEST)))).schema.names == _COLUMNS.names:
-                return table.to_pylist()
-        raise UsageError(f"{out.uri}/{MANIFEST} is not a manifest of clips; move it, or choose another folder")
-    return []
-
-
-def _write_manifest(out: Folder, rows: dict[str, Row]) -> None:
-    table = pa.Table.from_pylist(list(rows.values()), _COLUMNS).sort_by("file")
-    out.write(MANIFEST, tables.encoded(table, row_group=None))
-
-
 def _export(task: _Task) -> _Done:
-    done, settings = _Done([], [], []), task.settings
-    decoder, blocks = shared_decoder(settings.faults.stall_seconds), Blocks(task.file, settings.source)
-    video = Readable(task.file.size, blocks.read)
+    done = _Done({}, [], [])
+    decoder = shared_decoder(task.settings.faults.stall_seconds)
+    video = Readable(task.file.size, Blocks(task.file, task.settings.source).read)
     try:
         pieces = task.pieces or tuple(decoder.survey(video))
     except (BadInputError, UnavailableError) as error:
@@ -189,8 +193,7 @@ def _export(task: _Task) -> _Done:
         return done._replace(deferred=[task._replace(rows=rows, pieces=_of(pieces, rows)) for rows in (own, *others)])
     for row in task.rows:
         try:
-            facts, size = _described(task, row) if row["size"] else _written(task, row, video, _of(pieces, [row])[0])
-            done.rows.append(row | facts._asdict() | {"size": size})
+            done.written[row["file"]] = _write_clip(task, row, video, _of(pieces, [row])[0])
         except (BadInputError, UnavailableError) as error:
             done.failed.append((row, str(error)))
     return done
@@ -201,22 +204,17 @@ def _of(pieces: Iterable[Piece], rows: list[Row]) -> tuple[Piece, ...]:
     return tuple(piece for piece in pieces if any(piece.span[0] <= row["start"] < piece.span[1] for row in rows))
 
 
-def _written(task: _Task, row: Row, video: Readable, piece: Piece) -> tuple[ClipFacts, int]:
-    threads, settings = 0 if os.getpid() == task.driver else 1, task.settings  # 0 is as many as there are cores
-    with task.out.storage.writing(f"{task.out.uri}/{row['file']}") as path:
+def _write_clip(task: _Task, row: Row, video: Readable, piece: Piece) -> Entry:
+    settings = task.settings
+    threads = 0 if os.getpid() == task.driver else 1  # 0 is as many as there are cores
+    uri = f"{task.out.uri}/{row['file']}"
+    with task.out.storage.writing(uri) as path:
         clip = Clip(row["start"], row["end"], path, threads)
         facts = shared_decoder(settings.faults.stall_seconds).clip(video, piece, clip, settings.clips)
         if storage_for(task.file.uri, settings.source).stat(task.file.uri).version != task.file.version:
             raise UnavailableError("it changed while it was read")
-        return facts, os.path.getsize(path)
-
-
-def _described(task: _Task, row: Row) -> tuple[ClipFacts, int]:
-    """Read the header of a clip that an interrupted export left out of the manifest."""
-    clip = Blocks(Info(f"{task.out.uri}/{row['file']}", row["size"], ""), task.out.access)
-    try:
-        return shared_decoder(task.settings.faults.stall_seconds).clip_facts(Readable(row["size"], clip.read)), row[
-            "size"
-        ]
-    except BadInputError:
-        raise BadInputError(f"{clip.file.uri} is in the way, and is no clip; delete it") from None
+        size = os.path.getsize(path)
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    version = version_of(task.out.storage.stat(uri))
+    return Entry(facts=facts._asdict() | {"size": size}, recipe=_recipe(settings), sha256=digest, version=version)

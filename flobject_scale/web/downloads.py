@@ -57,7 +57,8 @@ def _zipped(store: Store, shots: list[Hit]) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         with zipfile.ZipFile(file, "w") as archive:
             for path in sorted(Path(folder).iterdir()):
-                archive.write(path, path.name)
+                if path.is_file():  # the folder's ledger is of no use in a download
+                    archive.write(path, path.name)
     return file
 
 

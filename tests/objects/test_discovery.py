@@ -154,6 +154,68 @@ def test_an_export_says_which_sources_are_not_at_hand(store, tmp_path):
     assert exported.at_stored_size == exported.images == 1
 
 
+def exported_files(folder):
+    return {path.name: path.read_bytes() for path in [folder / "instances.json", *folder.glob("images/*")]}
+
+
+def category_ids(folder):
+    dataset = json.loads((folder / "instances.json").read_text())
+    return {annotation["object_id"]: annotation["category_id"] for annotation in dataset["annotations"]}
+
+
+@pytest.mark.parametrize("has_ledger", [True, False])
+def test_an_export_replaces_the_last_and_leaves_other_files(store, tmp_path, has_ledger):
+    store.export_objects(tmp_path / "out", min_score=0, full_size=True)
+    (tmp_path / "out/images/mine.jpg").write_bytes(b"mine")
+    if not has_ledger:
+        shutil.rmtree(tmp_path / "out/.flobject")
+    store.remove(objects(store)[0]["source"])
+    store.export_objects(tmp_path / "out")
+    store.export_objects(tmp_path / "fresh")
+    assert exported_files(tmp_path / "out") == exported_files(tmp_path / "fresh") | {"mine.jpg": b"mine"}
+
+
+def test_full_size_pictures_outlast_their_source(store, tmp_path):
+    film = write_video(tmp_path / "new.mp4", shot(3, 30, speed=4))
+    store.extract(film)
+    store.discover(film)
+    store.export_objects(tmp_path / "out", film, full_size=True, min_score=0)
+    before = exported_files(tmp_path / "out")
+    film.unlink()
+    assert store.export_objects(tmp_path / "out", film, full_size=True, min_score=0).at_stored_size == 0
+    assert exported_files(tmp_path / "out") == before
+
+
+def test_no_name_or_filter_changes_a_categorys_id(store, tmp_path):
+    store.export_objects(tmp_path / "out", min_score=0)
+    before = category_ids(tmp_path / "out")
+    assert len(set(before.values())) > 1
+    store.edit_groups(store.groups()[0].id, name="zebra")
+    store.export_objects(tmp_path / "out", min_score=0)
+    assert category_ids(tmp_path / "out") == before
+    store.export_objects(tmp_path / "out", min_score=0, labels="zebra")
+    assert category_ids(tmp_path / "out").items() < before.items()
+
+
+def test_an_export_overwrites_nobody_elses_work(store, discovered, tmp_path):
+    index = tmp_path / "out/instances.json"
+    discovered.export_objects(index.parent)
+    with pytest.raises(FlobjectError, match="from another store"):
+        store.export_objects(index.parent)
+    index.write_text(index.read_text().replace("group", "corrected"))
+    with pytest.raises(FlobjectError, match="has been changed"):
+        discovered.export_objects(index.parent)
+    index.write_text('{"images": [], "annotations": []}')
+    with pytest.raises(FlobjectError, match="is not from an export"):
+        discovered.export_objects(index.parent)
+    index.unlink()
+    shutil.rmtree(tmp_path / "out/.flobject")
+    with pytest.raises(FlobjectError, match="is in the way"):
+        discovered.export_objects(index.parent)
+    with pytest.raises(FlobjectError, match="is in the store"):
+        store.export_objects(f"{store.folder.uri}/objects")
+
+
 def test_removal_takes_a_sources_objects(store):
     gone = objects(store)[0]["source"]
     others = [row for row in objects(store) if row["source"] != gone]

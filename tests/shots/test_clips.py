@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from flobject_scale.files import s3 as s3_storage
-from flobject_scale.shots.export import clip_name
+from flobject_scale.shots.clip_folder import clip_name
 from tests.support.films import difference, scenery, shot, transition, write_video
 from tests.support.stores import flobject, quick_store
 
