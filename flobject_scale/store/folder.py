@@ -1,7 +1,6 @@
 """A store's files by their relative paths. These objects are small, and travel to workers with each task."""
 
 import hashlib
-import io
 import re
 import secrets
 from bisect import bisect_left
@@ -123,7 +122,7 @@ class Folder:
             raise self.damage(file, "altered")
         return data
 
-    def open(self, file: Blob) -> io.RawIOBase:
+    def open(self, file: Blob) -> RangeFile:
         """For reading parts of a file."""
         return RangeFile(partial(self.storage.read, f"{self.uri}/{file.path}"), file.size)
 

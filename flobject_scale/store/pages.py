@@ -14,13 +14,13 @@ from typing import Any, ClassVar, Generic, TypeVar, get_args, get_origin
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from cachetools import LRUCache, cached
 from pydantic import BaseModel
 
 from flobject_scale.errors import DamagedStoreError
 from flobject_scale.store import tables
 from flobject_scale.store.folder import Blob, Folder, Outbox
+from flobject_scale.store.parquet import ParquetReader
 
 PAGE_ROWS = 4096
 _CACHED_BYTES = 160 * 2**20
@@ -194,8 +194,7 @@ class Table(Generic[AnyRow]):
 def _read(folder: Folder, page: Page, columns: tuple[str, ...]) -> pa.Table:
     for copy in (page, page.spare):
         with suppress(DamagedStoreError):
-            parquet = pq.ParquetFile(pa.BufferReader(folder.fetch(copy)))
-            return parquet.read(list(columns), use_threads=False).replace_schema_metadata()
+            return ParquetReader.of(folder.fetch(copy)).read(columns).replace_schema_metadata()
     raise DamagedStoreError(f"{folder.uri}/{page.path} and its spare are damaged; restore one from a copy of the store")
 
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from flobject_scale.errors import MissingError
 from flobject_scale.files.storage import S3_SCHEME
 from flobject_scale.store.folder import Blob, Folder
+from flobject_scale.store.parquet import ParquetReader, RangeParquetReader
 
 ROW_GROUP = 64
 _BOUNDS = ("start", "end", "clean_start", "clean_end")
@@ -79,8 +80,7 @@ def encoded(table: pa.Table, order: pa.Array | None = None, row_group: int | Non
 
 def read(folder: Folder, file: Blob, columns: list[str] | None = None) -> pa.Table:
     """Return the whole table, checked against the log."""
-    table = pq.ParquetFile(pa.BufferReader(folder.fetch(file))).read(columns, use_threads=False)
-    return table.replace_schema_metadata()
+    return ParquetReader.of(folder.fetch(file)).read(columns).replace_schema_metadata()
 
 
 def source_ids(table: pa.Table) -> pa.ChunkedArray:
@@ -118,7 +118,7 @@ def frames_between(folder: Folder, file: Blob, first: str, last: str, columns: t
 @lru_cache(maxsize=256)
 def _id_ranges(folder: Folder, file: Blob) -> list[tuple[str, str]]:
     with _opened(folder, file) as parquet:
-        columns = (parquet.metadata.row_group(group).column(0) for group in range(parquet.num_row_groups))
+        columns = (parquet.metadata.row_group(group).column(0) for group in range(parquet.metadata.num_row_groups))
         return [(column.statistics.min, column.statistics.max) for column in columns]
 
 
@@ -138,26 +138,28 @@ def read_rows(
     """Yield some columns, a row group at a time. With ascending `rows`, only those rows' groups are fetched."""
     wanted = None if rows is None else np.asarray(rows)
     with _opened(folder, file) as parquet:
-        for group in range(parquet.num_row_groups) if wanted is None else np.unique(wanted // ROW_GROUP):
-            table = parquet.read_row_group(group, columns, use_threads=False)
+        for group in range(parquet.metadata.num_row_groups) if wanted is None else np.unique(wanted // ROW_GROUP):
+            table = parquet.read_group(int(group), columns)
             yield table if wanted is None else table.take(wanted[wanted // ROW_GROUP == group] % ROW_GROUP)
 
 
 def read_group(folder: Folder, file: Blob, group: int, columns: Sequence[str]) -> pa.Table:
     with _opened(folder, file) as parquet:
-        return parquet.read_row_group(group, list(columns), use_threads=False)
+        return parquet.read_group(group, columns)
 
 
 def footer(folder: Folder, file: Blob) -> dict[bytes, bytes]:
     with _opened(folder, file) as parquet:
-        return parquet.schema_arrow.metadata
+        return parquet.schema.metadata
 
 
 @contextmanager
-def _opened(folder: Folder, file: Blob) -> Iterator[pq.ParquetFile]:
+def _opened(folder: Folder, file: Blob) -> Iterator[ParquetReader]:
     try:
-        is_remote = folder.uri.startswith(S3_SCHEME)  # where Arrow's threads repay their cost by joining requests
-        yield pq.ParquetFile(folder.open(file), page_checksum_verification=True, pre_buffer=is_remote)
+        if folder.uri.startswith(S3_SCHEME):
+            yield RangeParquetReader(partial(folder.storage.read, f"{folder.uri}/{file.path}"), file.size)
+        else:
+            yield ParquetReader(folder.open(file))
     except MissingError:
         raise folder.damage(file, "missing") from None
     except (pa.ArrowException, OSError):

@@ -1,0 +1,80 @@
+"""The one way to read Parquet from bytes or through Python code.
+
+Arrow's threads release Python objects late. One that does so while the interpreter exits aborts the process
+(apache/arrow#34314), so everything here is read on the calling thread.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flobject_scale.files.storage import RangeFile
+
+_LARGEST_GAP = 8192  # bytes between two columns that are fetched along with them, to save a request
+
+
+class ParquetReader:
+    """Reads one file, and checks its pages' checksums. It raises Arrow's errors, or OSError, for a damaged one."""
+
+    def __init__(self, source: pa.NativeFile | RangeFile) -> None:
+        self._file = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
+        self.metadata: pq.FileMetaData = self._file.metadata
+
+    @staticmethod
+    def of(data: bytes) -> "ParquetReader":
+        return ParquetReader(pa.BufferReader(data))
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self._file.schema_arrow
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        return self._file.read(columns, use_threads=False)
+
+    def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
+        return self._file.read_row_group(group, columns, use_threads=False)
+
+
+class RangeParquetReader(ParquetReader):
+    """Reads a file by ranges of bytes, with one request for a row group's neighbouring columns."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._ranges = _Prefetcher(read_range)
+        super().__init__(RangeFile(self._ranges.read, size))
+
+    def read_group(self, group: int, columns: Sequence[str] | None = None) -> pa.Table:
+        self._ranges.expect(_column_ranges(self.metadata.row_group(group), columns))
+        return super().read_group(group, columns)
+
+
+class _Prefetcher:
+    """Answers a read that lies within an expected range by fetching all of that range, once."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes]) -> None:
+        self._read_range = read_range
+        self._expected: dict[tuple[int, int], bytes] = {}  # empty until it is fetched
+
+    def expect(self, ranges: Iterator[tuple[int, int]]) -> None:
+        joined: list[tuple[int, int]] = []
+        for start, stop in ranges:
+            if joined and start - joined[-1][1] <= _LARGEST_GAP:
+                start = joined.pop()[0]
+            joined.append((start, stop))
+        self._expected = dict.fromkeys(joined, b"")
+
+    def read(self, start: int, stop: int) -> bytes:
+        for first, last in self._expected:
+            if first <= start and stop <= last:
+                data = self._expected[first, last] or self._read_range(first, last)
+                self._expected[first, last] = data
+                return data[start - first : stop - first]
+        return self._read_range(start, stop)
+
+
+def _column_ranges(group: pq.RowGroupMetaData, columns: Sequence[str] | None) -> Iterator[tuple[int, int]]:
+    """Yield where some columns of a row group start and stop, in the order of the file."""
+    for chunk in map(group.column, range(group.num_columns)):
+        if columns is None or chunk.path_in_schema.partition(".")[0] in columns:
+            start = chunk.dictionary_page_offset if chunk.has_dictionary_page else chunk.data_page_offset
+            yield start, start + chunk.total_compressed_size
