@@ -98,7 +98,7 @@ class Segments:
 
 def open_index(folder: Folder, file: File) -> faiss.Index:
     try:
-        return faiss.read_index(mirror.local_path(folder, file), faiss.IO_FLAG_MMAP_IFC)
+        return mirror.mapped(folder, file, lambda path: faiss.read_index(path, faiss.IO_FLAG_MMAP_IFC))
     except RuntimeError:
         raise folder.damage(file, "damaged") from None
 

@@ -23,7 +23,7 @@ class Format1Index(Index):
         parts, horizon = list[Found](), np.inf
         for rows_file, file in self._shards:
             if file not in self._opened:
-                table = pa.ipc.open_file(pa.memory_map(mirror.local_path(self._folder, rows_file))).get_batch(0)
+                table = pa.ipc.open_file(mirror.mapped(self._folder, rows_file, pa.memory_map)).get_batch(0)
                 self._opened[file] = table, open_index(self._folder, file)
             (table, index), lists = self._opened[file], int(file.notes.get("lists") or 0)
             probes = min(int(file.notes.get("probes") or 0) * wider, lists)

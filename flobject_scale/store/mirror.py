@@ -5,10 +5,10 @@ import hashlib
 import os
 import shutil
 import tempfile
-import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from flobject_scale.errors import MissingError, StorageError
 from flobject_scale.files.room import cache_folder, writing_in
@@ -16,21 +16,22 @@ from flobject_scale.files.storage import S3_SCHEME
 from flobject_scale.store.folder import File, Folder
 
 _BLOCK = 32 * 2**20
-_ABANDONED_SECONDS = 24 * 3600  # a copy that began this long ago was interrupted
+_ATTEMPTS = 3
+
+Mapped = TypeVar("Mapped")
 
 
 def drop_unlisted(folder: Folder, listed: Collection[File]) -> None:
-    """Delete this machine's copies of files that the store no longer has."""
+    """Delete this machine's copies of files that the store no longer has, and what interrupted copying has left."""
+    cache = _cache_path(folder)
     names = {file.sha256 for file in listed}
-    for path in _cache_path(folder).glob("*"):
-        with suppress(FileNotFoundError):
-            if path.name.partition(".")[0] in names:
-                if path.is_dir() and path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                    shutil.rmtree(path)
-            elif path.is_dir():
+    for path in cache.glob("*"):
+        if path.suffix:
+            # Whoever is copying holds the lock, so a scratch folder is abandoned if the lock can be had.
+            with suppress(BlockingIOError, FileNotFoundError), _locked(cache, wait=False):
                 shutil.rmtree(path)
-            else:
-                path.unlink()
+        elif path.name not in names:
+            path.unlink(missing_ok=True)
 
 
 def check_room(folder: Folder, wanted: Collection[File]) -> int:
@@ -47,6 +48,17 @@ def check_room(folder: Folder, wanted: Collection[File]) -> int:
     return needed
 
 
+def mapped(folder: Folder, file: File, map_path: Callable[[str], Mapped]) -> Mapped:
+    """Return what `map_path` makes of a local path of the file.
+
+    A reader of another commit may delete the copy before it is mapped, and it is then fetched again.
+    """
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(OSError, RuntimeError):  # what Arrow and FAISS raise
+            return map_path(local_path(folder, file))
+    return map_path(local_path(folder, file))
+
+
 def local_path(folder: Folder, file: File) -> str:
     """A copy is checked against the log as it is made. A file that is local anyway has only its size checked."""
     try:
@@ -56,22 +68,29 @@ def local_path(folder: Folder, file: File) -> str:
                 raise folder.damage(file, "cut short" if info.size < file.size else "altered")
             return info.uri
         target = _cache(folder) / file.sha256
-        if not target.exists() or target.stat().st_size != file.size:
+        if not _is_whole(target, file):
             with _locked(target.parent):  # a node's processes fetch it once between them
-                if not target.exists() or target.stat().st_size != file.size:
+                if not _is_whole(target, file):
                     _copy(folder, file, target)
         return str(target)
     except MissingError:
         raise folder.damage(file, "missing") from None
 
 
+def _is_whole(copy: Path, file: File) -> bool:
+    with suppress(FileNotFoundError):
+        return copy.stat().st_size == file.size
+    return False
+
+
 @contextmanager
-def _locked(cache: Path) -> Iterator[None]:
+def _locked(cache: Path, *, wait: bool = True) -> Iterator[None]:
     descriptor = os.open(cache, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
     finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a forked child has the descriptor too
         os.close(descriptor)
 
 
