@@ -1,15 +1,19 @@
 """Storage in S3, through s3fs. Calls name bucket and key themselves, so that no key is ever read as a pattern."""
 
 import asyncio
+import base64
+import hashlib
 import io
+import math
 import os
+import secrets
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import s3fs
 from botocore import exceptions as aws
@@ -27,11 +31,15 @@ Progress = Callable[[], None]  # a request calls it whenever bytes have moved
 
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
 _NO_KEYS = aws.NoCredentialsError | aws.CredentialRetrievalError
-_PASSING = {"RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "XAmzContentSHA256Mismatch"}
+_PASSING = {"RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
 _THROTTLED = ThrottledRetryableChecker._THROTTLED_ERROR_CODES
 _FIRST_CONTACT_SECONDS = 3  # a server that never answered is more likely mistyped than busy
 _PROBES = 4  # two would do, but a writer that probes at the same moment may delete the file in between
-_PART_BYTES = 64 * 2**20
+_PART_BYTES = 64 * 2**20  # anything larger goes in parts, as one request takes 5 GiB at most
+_MAX_PARTS = 10_000
+_JOINING_SECONDS = 900  # that a server may take over joining the parts, with nothing to show for it
+_UPLOAD_MARK = "flobject-upload"  # in an object's metadata: which multipart upload made it
+_REASON_LENGTH = 300
 _CHUNK = 2**20
 _FEW = 8  # up to this many files of a folder are asked for one by one
 
@@ -55,7 +63,17 @@ class _Upload(io.BytesIO):
 class S3(Storage):
     def __init__(self, access: Access) -> None:
         self._access, self._reached, self._keyless = access, False, False
-        self._fs = s3fs.S3FileSystem(
+        # A client does not survive a fork. A child keeps its parent's unused, as closing it would harm the parent.
+        self._clients: dict[int, s3fs.S3FileSystem] = {}  # by process id
+
+    @property
+    def _fs(self) -> s3fs.S3FileSystem:
+        process = os.getpid()
+        return self._clients.get(process) or self._clients.setdefault(process, self._new_client())
+
+    def _new_client(self) -> s3fs.S3FileSystem:
+        access = self._access
+        client = s3fs.S3FileSystem(
             profile=access.profile,
             endpoint_url=access.endpoint_url,
             anon=access.anonymous,
@@ -70,7 +88,8 @@ class S3(Storage):
                 "response_checksum_validation": "when_required",
             },
         )
-        self._fs.retries = 1  # all retrying happens in `_with_retries`
+        client.retries = 1  # all retrying happens in `_with_retries`
+        return client
 
     def stat(self, uri: str) -> Info:
         if not _address(uri)["Key"]:
@@ -84,9 +103,9 @@ class S3(Storage):
         try:
             head = self._call(uri, "head_object", **_address(uri))
         except StorageError as error:
-            if _answer(error)[0] != 400:
+            if _answer(error)[0] not in (400, 403):
                 raise
-            head = self._with_retries(uri, headers_of_get)  # only an error's body tells throttling from a bad request
+            head = self._with_retries(uri, headers_of_get)  # the reason is in a body, and a HEAD's answer has none
         return _info(uri, head["ContentLength"], head["ETag"])
 
     def find(self, uris: Iterable[str]) -> dict[str, Info]:
@@ -137,17 +156,13 @@ class S3(Storage):
         return self._with_retries(uri, fetch)
 
     def write(self, uri: str, data: bytes) -> None:
-        self._put(uri, data)
+        self._upload(uri, io.BytesIO(data), len(data))
 
     @contextmanager
     def writing(self, uri: str) -> Iterator[str]:
         with tempfile.NamedTemporaryFile() as file:
             yield file.name
-            parts = iter(partial(file.read, _PART_BYTES), b"")
-            if os.path.getsize(file.name) <= _PART_BYTES:
-                self._put(uri, b"".join(parts))
-            else:
-                self._put_parts(uri, parts)
+            self._upload(uri, file, os.path.getsize(file.name))
 
     def create(self, uri: str, data: bytes) -> bool:
         # Our own first attempt may have arrived, and its answer been lost.
@@ -182,30 +197,54 @@ class S3(Storage):
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
 
+    def _upload(self, uri: str, file: IO[bytes], size: int, **condition: str) -> None:
+        with _writing(uri):
+            if size <= _PART_BYTES:
+                self._put(uri, file.read(), **condition)
+            else:
+                part_bytes = max(_PART_BYTES, math.ceil(size / _MAX_PARTS))
+                self._put_parts(uri, iter(partial(file.read, part_bytes), b""), **condition)
+
     def _put(self, uri: str, data: bytes, method: str = "put_object", **options: Any) -> Any:
+        # A bucket with Object Lock refuses a body without a checksum. This is the one that all servers know.
+        checksum = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
         def send(progress: Progress) -> Awaitable[Any]:
-            return self._fs._call_s3(method, **_address(uri), Body=_Upload(data, progress), **options)
+            body = _Upload(data, progress)
+            return self._fs._call_s3(method, **_address(uri), Body=body, ContentMD5=checksum, **options)
 
-        with _writing(uri):
-            return self._with_retries(uri, send)
+        return self._with_retries(uri, send)
 
-    def _put_parts(self, uri: str, parts: Iterable[bytes]) -> None:
-        with _writing(uri):
-            upload = {"UploadId": self._call(uri, "create_multipart_upload", **_address(uri))["UploadId"]}
-            try:
-                sent = [
-                    {"PartNumber": n, "ETag": self._put(uri, part, "upload_part", PartNumber=n, **upload)["ETag"]}
-                    for n, part in enumerate(parts, 1)
-                ]
-                self._call(uri, "complete_multipart_upload", **_address(uri), **upload, MultipartUpload={"Parts": sent})
-            except BaseException:
-                with suppress(StorageError):  # its parts would be billed for ever
-                    self._call(uri, "abort_multipart_upload", **_address(uri), **upload)
-                raise
+    def _put_parts(self, uri: str, parts: Iterable[bytes], **condition: str) -> None:
+        mark = secrets.token_hex(16)
+        upload = self._call(uri, "create_multipart_upload", **_address(uri), Metadata={_UPLOAD_MARK: mark})["UploadId"]
+        try:
+            sent = []
+            for number, part in enumerate(parts, 1):
+                answer = self._put(uri, part, "upload_part", PartNumber=number, UploadId=upload)
+                sent.append({"PartNumber": number, "ETag": answer["ETag"]})
+            self._join_parts(uri, mark, UploadId=upload, MultipartUpload={"Parts": sent}, **condition)
+        except BaseException:
+            with suppress(StorageError):  # its parts would be billed for ever
+                self._call(uri, "abort_multipart_upload", **_address(uri), UploadId=upload)
+            raise
+
+    def _join_parts(self, uri: str, mark: str, **arguments: Any) -> None:
+        def complete(_: Progress) -> Awaitable[Any]:
+            return self._fs._call_s3("complete_multipart_upload", **_address(uri), **arguments)
+
+        try:
+            self._with_retries(uri, complete, _JOINING_SECONDS)
+        except MissingError:
+            # The upload is also unknown if an earlier attempt completed it, and the answer was lost.
+            with suppress(MissingError):
+                if self._call(uri, "head_object", **_address(uri))["Metadata"].get(_UPLOAD_MARK) == mark:
+                    return
+            raise
 
     def _put_if_absent(self, uri: str, data: bytes) -> bool:
         try:
-            self._put(uri, data, IfNoneMatch="*")
+            self._upload(uri, io.BytesIO(data), len(data), IfNoneMatch="*")
         except _AlreadyThereError:
             return False
         return True
@@ -213,10 +252,12 @@ class S3(Storage):
     def _call(self, uri: str, method: str, **arguments: Any) -> Any:
         return self._with_retries(uri, lambda _: self._fs._call_s3(method, **arguments))
 
-    def _with_retries(self, uri: str, request: Callable[[Progress], Awaitable[Result]]) -> Result:
+    def _with_retries(
+        self, uri: str, request: Callable[[Progress], Awaitable[Result]], least_patience: float = 0
+    ) -> Result:
         """Make a request, and repeat it for `retry_seconds` from its first failure."""
         failed_at: list[float] = []
-        patience = self._access.stall_seconds
+        patience = max(self._access.stall_seconds, least_patience)
 
         def attempt() -> Result:
             nonlocal patience
@@ -263,8 +304,11 @@ class S3(Storage):
 def _writing(uri: str) -> Iterator[None]:
     try:
         yield
-    except UnavailableError:
-        raise StorageError(f"these keys may not write {uri}; a store needs read and write access") from None
+    except MissingError as error:
+        raise StorageError(f"S3 failed to write {uri} ({_reason(error)}); run the command again") from error
+    except UnavailableError as error:
+        advice = "a store needs read and write access"
+        raise StorageError(f"these keys may not write {uri} ({_reason(error)}); {advice}") from error
 
 
 def _address(uri: str) -> dict[str, str]:
@@ -278,9 +322,24 @@ def _info(uri: str, size: int, etag: str) -> Info:
 
 def _answer(error: BaseException) -> tuple[int, str]:
     """Return the HTTP status and error code that S3 gave, or status 0 if it gave none."""
+    response = _response(error)
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code") or ""
+
+
+def _response(error: BaseException) -> dict[str, Any]:
     if isinstance(error, aws.ClientError):
-        return error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code", "")
-    return _answer(error.__cause__) if error.__cause__ else (0, "")
+        return error.response
+    return _response(error.__cause__) if error.__cause__ else {}
+
+
+def _reason(error: BaseException) -> str:
+    """Return the server's own status, code and message on one line, or the client's message if it had no answer."""
+    status, code = _answer(error)
+    if not status:
+        return " ".join(str(error).split()) or type(error).__name__
+    message = " ".join((_response(error)["Error"].get("Message") or "").split())
+    heading = f"{status} {code}" if code and code != str(status) else str(status)
+    return (f"{heading}: {message}" if message and message != code else heading)[:_REASON_LENGTH]
 
 
 def _is_misconfigured(error: BaseException) -> bool:
@@ -304,12 +363,12 @@ def _by_folder(uris: Iterable[str]) -> dict[str, set[str]]:
 
 def _explained(error: Exception, uri: str) -> Exception:
     status, code = _answer(error)
-    detail = " ".join(str(error).split()) or type(error).__name__
+    detail = _reason(error)
     if code == "NoSuchBucket":
         return StorageError(f"there is no bucket {_address(uri)['Bucket']}; check its name and the S3 endpoint")
     if code in _BAD_KEYS or isinstance(error, _NO_KEYS):
         return StorageError(
-            f"S3 has no valid keys for {uri} ({code or detail}); "
+            f"S3 has no valid keys for {uri} ({detail}); "
             "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the profile"
         )
     if status == 412:
@@ -317,11 +376,13 @@ def _explained(error: Exception, uri: str) -> Exception:
     if status == 404:
         return MissingError(f"{uri} does not exist")
     if code == "InvalidObjectState":
-        return UnavailableError(f"{uri} is archived; restore it")
+        return UnavailableError(f"{uri} is archived ({detail}); restore it")
     if status == 416:
         return UnavailableError(f"{uri} changed while it was read")
     if status == 403 and code in ("403", "AccessDenied"):
-        return UnavailableError(f"access to {uri} is denied; check the keys and their permissions")
+        return UnavailableError(f"access to {uri} is denied ({detail}); check the keys and their permissions")
     if _is_misconfigured(error):
         return StorageError(f"cannot use S3 for {uri}: {detail}; check the address and the AWS settings")
+    if 300 <= status < 500 and not _may_pass(error):
+        return StorageError(f"S3 refused a request for {uri} ({detail})")
     return StorageError(f"S3 failed on {uri}: {detail}; check the endpoint and the network, then run the command again")

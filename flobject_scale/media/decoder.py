@@ -154,9 +154,18 @@ class Decoder:
         raise _DiedError(FlobjectError(_NO_START))
 
 
-@cache
 def shared_decoder(stall_seconds: float) -> Decoder:
-    """Return this process's one decoder."""
+    """Return this process's one decoder. A forked process gets its own, and leaves its parent's alone."""
+    return _decoder_of(os.getpid(), stall_seconds)
+
+
+@cache
+def _decoder_of(process_id: int, stall_seconds: float) -> Decoder:
     decoder = Decoder(stall_seconds)
-    atexit.register(decoder.close)
+
+    @atexit.register
+    def close() -> None:
+        if os.getpid() == process_id:
+            decoder.close()
+
     return decoder

@@ -209,3 +209,22 @@ def test_missing_keys_are_not_waited_for(uri, aws_config, monkeypatch):
     monkeypatch.setattr(s3_module, "_FIRST_CONTACT_SECONDS", 0)
     with pytest.raises(StorageError, match="no valid keys"):
         S3(Access(retry_seconds=10**6)).read(uri)
+
+
+@pytest.mark.parametrize(
+    "answer", [(403, "AccessDenied"), (403, "ExpiredToken"), (400, "KMS.DisabledException"), (507, "XMinioStorageFull")]
+)
+def test_an_error_gives_the_reason_of_the_server(s3, uri, answer):
+    with proxy(s3.meta.endpoint_url, lambda *_: (*answer, "the server's\n own words")) as server:
+        storage = through(server, retry_seconds=0)
+        for request in (storage.read, storage.delete, storage.is_folder, lambda uri: storage.write(uri, DATA)):
+            with pytest.raises(StorageError, match=f"{answer[0]} {answer[1]}: the server's own words"):
+                request(uri)
+
+
+def test_a_refused_head_request_gives_the_reason_too(s3, uri):
+    with (
+        proxy(s3.meta.endpoint_url, lambda *_: (403, "AccessDenied", "explicit deny in a policy")) as server,
+        pytest.raises(UnavailableError, match="explicit deny in a policy"),
+    ):
+        through(server).stat(uri)

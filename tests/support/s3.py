@@ -87,6 +87,11 @@ def like_backblaze(method, headers):
     return (501, "NotImplemented") if method == "PUT" and "if-none-match" in headers else None
 
 
+def like_object_lock(method, headers):
+    has_checksum = any(name.startswith(("content-md5", "x-amz-checksum")) for name in headers)
+    return (400, "InvalidRequest") if method == "PUT" and not has_checksum else None
+
+
 def like_requester_pays(method, headers):
     return None if headers.get("x-amz-request-payer") == "requester" else (403, "AccessDenied")
 
@@ -148,14 +153,14 @@ class _Relay(BaseHTTPRequestHandler):
             answer = upstream.getresponse()
             return answer.status, answer.getheaders(), answer.read()
 
-    do_GET = do_PUT = do_HEAD = do_DELETE = relay
+    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
     def log_message(self, *_):
         pass
 
 
-def _error(status, code):
-    data = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+def _error(status, code, message=None):
+    data = f"<Error><Code>{code}</Code><Message>{message or code}</Message></Error>".encode()
     return status, [("Content-Length", str(len(data)))], data
 
 
