@@ -20,8 +20,14 @@ def unmet(requirements: list[str]) -> list[str]:
 
 
 class _Marked:
+    """Stands in for stdout, and writes each whole line to stderr after the mark."""
+
+    def __init__(self) -> None:
+        self._unfinished_line = ""
+
     def write(self, text: str) -> int:
-        sys.stderr.write("".join(f"{STDOUT_MARK}{line}\n" for line in text.splitlines() if line))
+        *lines, self._unfinished_line = (self._unfinished_line + text).split("\n")
+        sys.stderr.write("".join(f"{STDOUT_MARK}{line}\n" for line in lines))
         return len(text)
 
     def flush(self) -> None:

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 app = Typer()
 
-_BATCH = ("run", "extract", "train", "index", "vocabulary", "compact", "import-labels", "annotate", "discover")
-
 
 @app.command()
 def plan(
@@ -61,11 +59,14 @@ def submit(
     as_json: AsJson = False,
 ) -> None:
     """Run a batch command as a Ray job, and exit with its status."""
-    from flobject_scale.cli.packing import packed
+    from flobject_scale.cli.packing import batch_commands, packed
     from flobject_scale.cluster.jobs import Jobs
 
-    if sum(map(bool, (words, listing, follow, stop))) != 1 or (words and words[0] not in _BATCH):
-        raise UsageError(f"give one of --list, --follow, --stop, or `--` and a batch command: {', '.join(_BATCH)}")
+    commands = batch_commands(context.find_root().command)
+    names = next((names for names in commands if words and tuple(words[: len(names)]) == names), ())
+    if sum(map(bool, (words, listing, follow, stop))) != 1 or (words and not names):
+        choices = ", ".join(map(" ".join, commands))
+        raise UsageError(f"give one of --list, --follow, --stop, or `--` and a batch command: {choices}")
     if not words:
         jobs = Jobs(address)
         if follow:
@@ -74,10 +75,10 @@ def submit(
             show(asdict(job), [_line(job)], as_json)
         return
     with tempfile.TemporaryDirectory() as folder:
-        command = context.find_root().command.commands[words[0]]  # type: ignore[attr-defined]
-        arguments = packed(command, [words[0], *["--json"] * as_json, *words[1:]], Path(folder))
+        options = ["--json"] if as_json else []
+        _, *arguments = packed(commands[names], [" ".join(names), *options, *words[len(names) :]], Path(folder))
         jobs = Jobs(address)
-        job_id = jobs.submit(arguments, Path(folder))
+        job_id = jobs.submit([*names, *arguments], Path(folder))
     if detach:
         show({"id": job_id}, [job_id], as_json)
     else:

@@ -2,7 +2,9 @@
 
 import csv
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,20 +14,36 @@ from flobject_scale.errors import UsageError
 from flobject_scale.files.naming import exclusion
 from flobject_scale.files.room import writing_in
 from flobject_scale.files.storage import Info, absolute, storage_for
-from flobject_scale.files.whole_files import CLASS_NAMES, LIST, read_whole
+from flobject_scale.files.whole_files import CLASS_NAMES, LIST, Limit, read_whole
 from flobject_scale.ingest.csv_list import read_list
 from flobject_scale.job import NEEDS
 from flobject_scale.labels.formats.records import is_unicode
 from flobject_scale.names import MOVABLE
 from flobject_scale.settings import Access, choices_from
 
-_PLACES = ("store", "sources", "images", "annotations")  # a job runs in a scratch folder, so these become absolute
+# A job runs in a scratch folder, so paths become absolute. A parameter holds paths if its help calls them one of these.
+_PATH_METAVARS = {"STORE", "SOURCE", "PATH", "DIR", "FILE", "IMAGE", "LIST", "ANNOTATIONS"}
+_QUERY_PICTURE = Limit("a picture that goes with a job", 50, "put it where the cluster can read it, or make it smaller")
 _SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "synonyms": CLASS_NAMES}
+
+
+def batch_commands(group: Any) -> dict[tuple[str, ...], Any]:
+    """Return the commands that work on a store with a pool of workers, by the words that name them."""
+    found = {}
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            found |= {(name, *names): inner for names, inner in batch_commands(command).items()}
+        elif {"store", "address"} <= {parameter.name for parameter in command.params}:
+            found[name,] = command
+    return found
 
 
 @writing_in()
 def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
-    """Return the job's arguments, and put its local settings, lists and requirements in `folder`, which goes along."""
+    """Return a job's words, and put its local settings, small files and requirements in `folder`, which goes along.
+
+    The first of the words is the command's name.
+    """
     given = command.make_context(f"flobject {words[0]}", list(words[1:])).params
     if given.pop("address"):
         raise UsageError("a job runs on the cluster that it is submitted to; give --address before the `--` only")
@@ -41,14 +59,16 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
         value = given.get(parameter.name)
         if value is True:
             options.append(parameter.opts[0])
-        elif value is not None and value is not False:
+        elif value is False:
+            options += parameter.secondary_opts[:1]
+        elif value is not None:
             for each in value if isinstance(value, list | tuple) else [value]:
                 is_ready = parameter.name == "sources" and "exclude" in given
-                text = each if is_ready else _carried(parameter.name, str(each), folder)
+                text = each if is_ready else _carried(parameter, each, folder)
                 if parameter.param_type_name == "argument":
                     arguments.append(text)
                 else:
-                    options.append(f"{parameter.opts[0]}={text}")
+                    options += _option(parameter.opts[0], text)
     return list(map(_sendable, [words[0], *options, "--", *arguments]))
 
 
@@ -59,11 +79,25 @@ def _settings(config: Path | None, sets: list[str] | None) -> Iterator[str]:
         yield f"{name}={absolute(value) if name in MOVABLE and os.path.isdir(value) else value}"
 
 
-def _carried(name: str, text: str, folder: Path) -> str:
-    if name in _SMALL_FILES and os.path.isfile(absolute(text)):
-        (folder / f"{name}.txt").write_bytes(read_whole(_local(text), _SMALL_FILES[name], Access()))
-        return f"{name}.txt"
-    return absolute(text) if name in (*_PLACES, *_SMALL_FILES) else text
+def _option(flag: str, text: str) -> list[str]:
+    return [f"{flag}={text}"] if flag.startswith("--") else [flag, text]
+
+
+def _carried(parameter: Any, value: Any, folder: Path) -> str:
+    """Return a value as the job must be given it. A small local file is copied into the job's folder."""
+    if isinstance(value, float):
+        return f"{Decimal(repr(value)):f}"  # a time may have no exponent
+    text = str(value)
+    metavar = (parameter.metavar or parameter.name).upper().strip("[].")
+    if metavar not in _PATH_METAVARS:
+        return text
+    limit = _QUERY_PICTURE if metavar == "IMAGE" else _SMALL_FILES.get(parameter.name)
+    if not (limit and os.path.isfile(absolute(text))):
+        return absolute(text)
+    name = os.path.basename(text) if metavar == "IMAGE" else f"{parameter.name}.txt"
+    copy = Path(tempfile.mkdtemp(prefix=f"{parameter.name}-", dir=folder), name)
+    copy.write_bytes(read_whole(_local(text), limit, Access()))
+    return str(copy.relative_to(folder))
 
 
 def _local(path: str) -> Info:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from typer.main import get_command
 
 from flobject_scale.cli import app
-from flobject_scale.cli.packing import packed
+from flobject_scale.cli.packing import batch_commands, packed
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.ingest.csv_list import read_rows
 from flobject_scale.ingest.inputs import list_inputs
@@ -128,3 +128,50 @@ def test_the_example_jobs_run(store, corpus, tmp_path, monkeypatch, capsys):
     first, *counts = capsys.readouterr().out.splitlines()
     assert first == f"0 inputs processed, 0 failed; {store.status().frames - 6} frames in the store"
     assert len(counts) == 3
+
+
+def test_every_command_with_workers_can_be_submitted():
+    names = {" ".join(words) for words in batch_commands(get_command(app))}
+    assert names >= {"run", "extract", "train", "index", "vocabulary", "compact", "import-labels", "annotate"}
+    assert names >= {"discover", "duplicates", "export clips"}
+    assert names.isdisjoint({"submit", "demo", "search"})
+
+
+def test_the_paths_of_duplicates_become_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    got = as_received(["duplicates", "train", "--against=test", "--against=s3://b/k", "--store=s"], tmp_path)
+    assert list(got["sources"]) == [f"{tmp_path}/train"]
+    assert list(got["against"]) == [f"{tmp_path}/test", "s3://b/k"]
+
+
+def test_an_export_arrives_with_its_filters_and_its_query_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("job", "a", "b"):
+        os.mkdir(folder)
+        Path(folder, "q.png").write_text(folder)
+    command = COMMANDS["export"].commands["clips"]
+    words = [
+        "--store",
+        "s",
+        "--out",
+        "clips",
+        "--source",
+        "films/*.mp4",
+        "--like",
+        "a/q.png",
+        "--like",
+        "b/q.png",
+        "--text",
+        "a/b",
+        "-k",
+        "3",
+    ]
+    words += ["--start", "0.00001", "--end", "1:30", "--min-score", "0.25", "--no-flag", "black", "--no-repeats"]
+    _, *arguments = packed(command, ["export clips", *words], tmp_path / "job")
+
+    got = command.make_context("clips", arguments).params
+    assert [Path("job", name).read_text() for name in got.pop("like")] == ["a", "b"]
+    expected = command.make_context("clips", words).params
+    del expected["like"]
+    expected |= {"store": f"{tmp_path}/s", "out": f"{tmp_path}/clips", "source": [f"{tmp_path}/films/*.mp4"]}
+    assert got == expected
