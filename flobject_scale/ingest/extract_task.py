@@ -94,6 +94,24 @@ def check_unchanged(source: Input, access: Access) -> None:
             raise UnavailableError(f"{file.uri} changed while it was read")
 
 
+def image_facts(width: int, height: int) -> dict[str, Any]:
+    """Return the fields of `Source` that describe an image. A size of zero is unknown."""
+    return {"width": width or None, "height": height or None, "first_time": 0.0}
+
+
+def video_facts(piece: Piece) -> dict[str, Any]:
+    """Return the fields of `Source` that describe a video, from any of its pieces."""
+    return {
+        "duration": round(piece.last_time + 1 / piece.rate, 6),
+        "width": piece.shape[0],
+        "height": piece.shape[1],
+        "rate": piece.declared_rate,
+        "codec": piece.codec,
+        "timecode": piece.timecode,
+        "first_time": piece.first_time,
+    }
+
+
 class _Extraction:
     def __init__(self, task: Task) -> None:
         self._task, self._access, self.output = task, task.settings.source, Output()
@@ -160,13 +178,11 @@ class _Extraction:
         if source.kind == "image":
             (width, height), *_ = sizes = [reservation.image_size(blocks.open()) for blocks in files]
             need = max(reservation.for_image(blocks.open(), *size) for blocks, size in zip(files, sizes, strict=True))
-            facts: dict[str, Any] = {"pieces": 1, "width": width or None, "height": height or None}
+            facts = image_facts(width, height) | {"pieces": 1}
             return job._replace(pieces=(Piece(),), memory=need), source.model_copy(update=facts)
         with self._unchanged(job.input):
             first, *_ = every = self._decoder.survey(video)
-        facts = {"pieces": len(every), "width": first.shape[0], "height": first.shape[1], "codec": first.codec}
-        facts["timecode"] = first.timecode
-        facts |= {"rate": first.rate, "duration": round(first.last_time + 1 / first.rate, 6)}
+        facts = video_facts(first) | {"pieces": len(every)}
         pieces = tuple(piece for piece in every if piece.number not in job.settled)
         need = reservation.for_video(first, self._task.settings.extract)
         return job._replace(pieces=pieces, memory=need), source.model_copy(update=facts)

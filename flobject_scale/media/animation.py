@@ -26,7 +26,9 @@ def survey_animation(file: IO[bytes], on_frame: Callable[[], None]) -> list[Piec
         on_frame()
         count, last, end = count + 1, end, end + seconds
     shape = header.width, header.height
-    return [Piece(last_time=last, shape=shape, frame_bytes=4 * shape[0] * shape[1], codec=codec, rate=count / end)]
+    frame_bytes = 4 * header.width * header.height
+    rate = count / end
+    return [Piece(last_time=last, shape=shape, frame_bytes=frame_bytes, codec=codec, rate=rate, declared_rate=rate)]
 
 
 def animation_frames(file: IO[bytes]) -> Iterator[Timed]:

@@ -81,17 +81,35 @@ def decoder_of(stream: av.VideoStream) -> av.VideoCodecContext:
 
 def crop_of(stream: av.VideoStream) -> str | None:
     """Return the filter that hides what the container says to, if anything. PyAV shows that only in FFmpeg's dump."""
-    av.logging.set_level(av.logging.INFO)
-    try:
-        dump = stream.container.dumps_format()  # type: ignore[attr-defined]
-    finally:
-        av.logging.set_level(None)
+    dump = _dump_of(stream)
     own = next((part for part in dump.split("\n  Stream #0:")[1:] if re.match(rf"{stream.index}\D", part)), "")
     if not (found := re.search(r"^ {6}Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", own, re.MULTILINE | re.IGNORECASE)):
         return None
     (left, right, top, bottom), (width, height) = map(int, found.groups()), frame_shape(stream)
     is_usable = any((left, right, top, bottom)) and left + right < width and top + bottom < height
     return f"crop=max(iw-{left + right}\\,1):max(ih-{top + bottom}\\,1):{left}:{top}:exact=1" if is_usable else None
+
+
+def sound_streams(picture: av.VideoStream) -> list[av.AudioStream]:
+    """Return the sound streams that can be decoded. In a broadcast of several programs, those of the picture's own."""
+    container = cast(av.container.InputContainer, picture.container)
+    usable = [sound for sound in container.streams.audio if sound.codec_context and sound.codec_context.channels]
+    if container.format.name != "mpegts":
+        return usable
+    for program in re.split(r"^  (?:No )?Program\b", _dump_of(picture), flags=re.MULTILINE)[1:]:
+        indexes = [int(index) for index in re.findall(r"^ +Stream #0:(\d+)", program, re.MULTILINE)]
+        if picture.index in indexes:
+            return [sound for sound in usable if sound.index in indexes]
+    return usable
+
+
+def _dump_of(stream: av.VideoStream) -> str:
+    """Return FFmpeg's description of a stream's whole file."""
+    av.logging.set_level(av.logging.INFO)
+    try:
+        return stream.container.dumps_format()  # type: ignore[attr-defined]
+    finally:
+        av.logging.set_level(None)
 
 
 def frame_bytes(stream: av.VideoStream) -> int:

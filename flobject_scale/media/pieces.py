@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 PIECE_SECONDS = 120
 MARGIN_SECONDS = 3  # that are read on each side of a piece, to see the transitions at its ends
 # Raised whenever a release can read more or gives other rows. What an earlier one refused is then tried once more.
-READER_VERSION = 3
+READER_VERSION = 4
 
 
 class Entry(NamedTuple):
@@ -26,9 +26,11 @@ class Piece(NamedTuple):
     frame_bytes: int = 0  # of one decoded frame of that shape
     jumps: tuple[Entry, ...] = ()  # of the whole video's clock, if it is not a stream
     codec: str = ""
-    rate: float = 25.0  # frames a second, as far as the header tells
+    rate: float = 25.0  # frames a second, for the decoder; a guess if the header tells none
     timecode: str | None = None  # of the first frame, if the file has one
     suits_browsers: bool = False  # they know its container, and agree with us on its clock, which runs on from 0
+    declared_rate: float | None = None  # frames a second, only if the file tells
+    first_time: float = 0.0  # of the whole video's first frame, which may come after the start of its sound
 
     @property
     def span(self) -> tuple[float, float]:

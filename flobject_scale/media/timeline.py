@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise, takewhile
 from typing import IO
 
@@ -13,6 +13,7 @@ from flobject_scale.media import animation
 from flobject_scale.media.clock import Clock
 from flobject_scale.media.container import BUFFER_BYTES, frame_bytes, frame_shape, open_video
 from flobject_scale.media.pieces import MARGIN_SECONDS, PIECE_SECONDS, Entry, Piece
+from flobject_scale.media.tags import first_timecode
 from flobject_scale.media.track import LEAP_SECONDS, Timed, Track
 from flobject_scale.media.truncation import is_cut_short, mp4_boxes
 
@@ -29,18 +30,16 @@ def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list
     """Return a video's pieces, found without decoding. The end is measured, as declared durations can be anything."""
     if pieces := animation.survey_animation(file, on_frame):
         return pieces
-    is_fragmented = any(kind == b"moof" for kind, _ in mp4_boxes(file))
+    is_fragmented = any(box.kind == b"moof" for box in mp4_boxes(file))
     entries: dict[int, Entry] = {}
     jumps: tuple[Entry, ...] = ()
     try:
         with open_video(file) as (container, stream):
-            format_name, shape, size = container.format.name, frame_shape(stream), frame_bytes(stream)
+            format_name = container.format.name
             may_jump = is_fragmented or format_name.startswith(("flv", "matroska"))
             track = Track(container, stream)
-            tags = (stream.metadata, container.metadata, *(each.metadata for each in container.streams.data))
-            timecode = next((each[key] for each in tags for key in ("timecode", "TIMECODE") if key in each), None)
-            facts, end = (stream.codec_context.codec.canonical_name, track.rate, timecode), None
-            is_plain = format_name.startswith(("mov", "matroska")) and abs(track.origin * track.tick) < 0.05
+            header = _header_of(track, file)
+            end = None
             if track.is_stream or _seek_last_keyframe(track, may_jump):
                 entries, end = _scan(track, may_jump)
         if end is None:  # as in a file that was cut short
@@ -55,12 +54,28 @@ def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list
         raise BadInputError("its video track is empty")
     count = int(max(end, 0) // PIECE_SECONDS) + 1
     cut_short = is_cut_short(file, format_name)
+    whole = header._replace(total=count, last_time=end, jumps=jumps, suits_browsers=header.suits_browsers and not jumps)
     entry = None
     for number in range(count):
         entry = entries.get(number, entry)  # a pause can be longer than a piece
         is_cut = cut_short and number == count - 1
-        pieces.append(Piece(number, count, entry, is_cut, end, shape, size, jumps, *facts, is_plain and not jumps))
+        pieces.append(whole._replace(number=number, entry=entry, cut_short=is_cut))
     return pieces
+
+
+def _header_of(track: Track, file: IO[bytes]) -> Piece:
+    """Return a piece with the facts that the file's header gives."""
+    is_for_browsers = track.container.format.name.startswith(("mov", "matroska"))
+    return Piece(
+        shape=frame_shape(track.stream),
+        frame_bytes=frame_bytes(track.stream),
+        codec=track.stream.codec_context.codec.canonical_name,
+        rate=track.rate,
+        timecode=first_timecode(track, file),
+        suits_browsers=is_for_browsers and abs(track.origin * track.tick) < 0.05,
+        declared_rate=track.declared_rate,
+        first_time=track.start_time,
+    )
 
 
 def _seek_last_keyframe(track: Track, may_jump: bool) -> bool:
@@ -128,6 +143,7 @@ class PieceReader:
     end: float = 0.0
     errors: int = 0
     is_mistimed: bool = False  # whether frames were dropped for their times
+    track: Track | None = field(default=None, init=False)  # the one being read; an animation has none
 
     def __iter__(self) -> Iterator[Timed]:
         start, stop = self.span or self.piece.span
@@ -146,7 +162,7 @@ class PieceReader:
         start = (self.span or self.piece.span)[0] - self.margin
         for lead_in in (*(_LEAD_INS if start > 0 and self.seek else ()), None):
             with open_video(self.file, self.buffer_bytes) as (container, stream):
-                track = self.track_of(container, stream, self.piece.jumps)
+                track = self.track = self.track_of(container, stream, self.piece.jumps)
                 self.pixel_shape = float(stream.sample_aspect_ratio or 1)
                 track.first_time = start if lead_in == _LEAD_INS[0] else -math.inf
                 if lead_in is None or self._enter(track, start, lead_in):

@@ -18,6 +18,7 @@ from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Entry
 
 LEAP_SECONDS = 1  # a step this long may be a false timestamp
+_MAX_RATE = 1000  # this is the tick of a clock in milliseconds, and not a frame rate
 _MAX_READ_ERRORS = 100
 _MOST_HELD = 1000  # packets
 _FILLER_BYTES = 8
@@ -59,7 +60,9 @@ class Track:
         self.tick = float(stream.time_base or 1)
         self.origin = 0 if self.is_bare else round((container.start_time or 0) / av.time_base / self.tick)
         rate = stream.codec_context.framerate if self.is_bare else stream.guessed_rate
-        self.rate = float(rate if rate and rate < 1000 else 25)
+        self.rate = float(rate if rate and rate < _MAX_RATE else 25)
+        rates = [rate] if self.is_bare else [rate, stream.average_rate]
+        self.declared_rate = next((float(rate) for rate in rates if rate and rate < _MAX_RATE), None)
         self.usual_step = max(round(1 / self.rate / self.tick), 1)
         self.offset = 0  # added to the file's timestamps; in a bare stream, the clock itself
         self.demuxed_streams: list[av.stream.Stream] = [stream]
@@ -67,6 +70,14 @@ class Track:
         self.first_time = -math.inf  # decoding starts at the last key frame up to this many seconds
         self.errors = 0
         self.mistimed = 0  # frames that were dropped for a time far out of order
+
+    @property
+    def start_time(self) -> float:
+        """The seconds at which the first frame is shown, as far as the header tells."""
+        if self.is_bare or self.stream.start_time is None:
+            return 0.0
+        delay = self.stream.codec_context.reorder_depth * self.usual_step if self.is_avi else 0  # see `_stamped`
+        return max(self.seconds(self.stream.start_time + delay), 0.0)
 
     def seconds(self, ticks: int) -> float:
         return round((ticks - self.origin) * self.tick, 6)

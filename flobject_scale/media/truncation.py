@@ -6,20 +6,28 @@ records for its own parts are reliable.
 
 import os
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 
-def mp4_boxes(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
-    """Yield the type of each top-level box, and the position at which it says that it ends."""
-    position, size = 0, file.seek(0, os.SEEK_END)
-    while position + 8 <= size:
+class Mp4Box(NamedTuple):
+    kind: bytes
+    start: int  # of its contents
+    end: int  # as it declares, which may be past the end of the file
+
+
+def mp4_boxes(file: IO[bytes], start: int = 0, stop: int | None = None) -> Iterator[Mp4Box]:
+    """Yield the boxes between two positions, by default the top-level ones."""
+    size = file.seek(0, os.SEEK_END)
+    position = start
+    while position + 8 <= min(stop or size, size):
         file.seek(position)
         header = file.read(16)
-        length = int.from_bytes(header[8:] if header[:4] == b"\0\0\0\1" else header[:4])
+        is_long = header[:4] == b"\0\0\0\1"
+        length = int.from_bytes(header[8:] if is_long else header[:4])
         if length < 8:  # this box runs to the end, or a maker's trailer begins
             return
+        yield Mp4Box(header[4:8], position + (16 if is_long else 8), position + length)
         position += length
-        yield header[4:8], position
 
 
 def is_cut_short(file: IO[bytes], format_name: str) -> bool:
@@ -31,7 +39,7 @@ def is_cut_short(file: IO[bytes], format_name: str) -> bool:
 
     match format_name.split(",")[0]:
         case "mov":
-            return any(end > size and kind in (b"mdat", b"moof", b"moov") for kind, end in mp4_boxes(file))
+            return any(box.end > size and box.kind in (b"mdat", b"moof", b"moov") for box in mp4_boxes(file))
         case "matroska":
             head = at(0, 1024)
             start = head.find(b"\x18\x53\x80\x67") + 4  # the segment, which is followed by its length

@@ -1,68 +1,52 @@
-"""SMPTE timecode, and shots as a CMX 3600 edit decision list."""
+"""The timecodes of a store's sources."""
 
-import posixpath
-import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Self
+from collections.abc import Iterable
 
-from flobject_scale.progress import printable
+import pyarrow.compute as pc
 
-_USUAL_RATE = 25.0  # for a slideshow, or a source whose rate the store does not know
-_RATES = (5, 99)  # that timecode can count
+from flobject_scale.media.pieces import PIECE_SECONDS
+from flobject_scale.media.timecode import Timecode
+from flobject_scale.shots.table import stored_shots
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Source, serials_of
 
-
-class Timecode(NamedTuple):
-    rate: float
-    origin: int = 0  # the count of the first frame
-    drops: bool = False  # whether numbers are left out, so that an NTSC rate keeps to the clock
-
-    @classmethod
-    def of(cls, rate: float | None, first: str | None = None) -> Self:
-        """Return the timecode of a source with that rate, whose first frame may have one of its own."""
-        rate = rate if rate and _RATES[0] <= rate <= _RATES[1] else _USUAL_RATE
-        if not (found := re.fullmatch(r"(\d\d):(\d\d):(\d\d)([:;.])(\d\d)", first or "")):
-            return cls(rate)
-        (hours, minutes, seconds, frames), base = map(int, found.group(1, 2, 3, 5)), round(rate)
-        minutes, drops = 60 * hours + minutes, found[4] != ":" and base % 30 == 0
-        dropped = drops * (base // 15) * (minutes - minutes // 10)
-        return cls(rate, (60 * minutes + seconds) * base + frames - dropped, drops)
-
-    def count(self, seconds: float) -> int:
-        return self.origin + round(seconds * self.rate)
-
-    def at(self, seconds: float) -> str:
-        return self.written(self.count(seconds))
-
-    def written(self, count: int) -> str:
-        base = round(self.rate)
-        if dropped := self.drops * (base // 15):
-            tens, rest = divmod(count, 600 * base - 9 * dropped)
-            count += dropped * (9 * tens + max(rest - dropped, 0) // (60 * base - dropped))
-        seconds, frames = divmod(count, base)
-        return f"{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}{':;'[self.drops]}{frames:02d}"
+_MOST_FOR_ONE_LABEL_A_FRAME = 30  # above this rate, a timecode track may count pairs of frames
 
 
-class Event(NamedTuple):
-    source: str
-    clock: Timecode
-    start: float
-    end: float
+def timecodes_of(catalogue: Catalogue, sources: Iterable[Source]) -> dict[str, Timecode]:
+    """Return timecodes by source id, for the videos whose frame rate and first label are known."""
+    return {
+        source.source_id: Timecode.of(source.rate, source.timecode, source.first_time)
+        for source in with_first_times(catalogue, sources)
+        if source.rate and source.first_time is not None
+    }
 
 
-def edit_list(events: Iterable[Event], title: str) -> Iterator[str]:
-    """Yield the lines of a list that plays the events in turn. It has one rate, which is that of the first."""
-    yield f"TITLE: {printable(title)}"
-    record, position, drops = None, 0, None
-    for number, (source, clock, start, end) in enumerate(events, 1):
-        record = record or clock._replace(origin=0)
-        if round(clock.rate) != round(record.rate):
-            clock = record._replace(origin=record.count(clock.origin / clock.rate))
-        if clock.drops != drops:
-            yield "FCM: DROP FRAME" if (drops := clock.drops) else "FCM: NON-DROP FRAME"
-        first = clock.count(start)
-        length = max(clock.count(end) - first, 1)
-        times = (*map(clock.written, (first, first + length)), *map(record.written, (position, position + length)))
-        yield f"\n{number:03d}  AX       AA/V  C        {' '.join(times)}"
-        yield f"* FROM CLIP NAME: {printable(posixpath.basename(source))}"
-        yield f"* SOURCE FILE: {printable(source)}"
-        position += length
+def with_first_times(catalogue: Catalogue, sources: Iterable[Source]) -> list[Source]:
+    """Return the sources, with `first_time` taken from the first shot where it is all that an earlier release left out.
+
+    A source that still has none must be probed.
+    """
+    by_id = {source.source_id: source for source in sources}
+    lacking = [source for source in by_id.values() if source.first_time is None and _is_otherwise_complete(source)]
+    starts: dict[str, float] = {}
+    if videos := [source for source in lacking if source.kind == "video"]:
+        is_of_them = pc.field("source_id").isin([video.source_id for video in videos])
+        is_first = (pc.field("begins") == "start") & (pc.field("start") < PIECE_SECONDS)
+        shots = stored_shots(catalogue, is_of_them & is_first, serials_of(videos))
+        starts = dict(zip(shots["source_id"].to_pylist(), shots["start"].to_pylist(), strict=True))
+    for source in lacking:
+        by_id[source.source_id] = source.model_copy(update={"first_time": starts.get(source.source_id, 0.0)})
+    return list(by_id.values())
+
+
+def _is_otherwise_complete(source: Source) -> bool:
+    """Tell whether a source from an earlier release has its size and rate, and a label that has only one meaning."""
+    if source.kind == "image":
+        return source.width is not None
+    if source.rate is None:
+        return False
+    timecode = Timecode.of(source.rate, source.timecode)
+    frames = int(timecode.at(0)[len("00:00:00:") :])
+    # Those releases stored a label as the file has it, without the rate that it counts at.
+    return timecode.base <= _MOST_FOR_ONE_LABEL_A_FRAME or not 0 < frames < timecode.base / 2

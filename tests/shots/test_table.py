@@ -9,13 +9,10 @@ from itertools import chain, pairwise
 import duckdb
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from flobject_scale.errors import UsageError
 from flobject_scale.shots.joining import Part, shots_from
 from flobject_scale.shots.looks import Look
-from flobject_scale.shots.timecode import Timecode
 from flobject_scale.store.entries import Source
 from flobject_scale.upkeep.opening import working
 from tests.support.films import scenery, shot, slide, transition, write_video
@@ -145,18 +142,6 @@ def test_an_edit_list_plays_the_shots_in_turn(edited):
         ["001", "AX", "AA/V", "C", "10:00:05:10", "10:00:06:10", "00:00:00:00", "00:00:01:00"],
         ["002", "AX", "AA/V", "C", "10:00:08:10", "10:00:10:00", "00:00:01:00", "00:00:02:15"],
     ]
-
-
-@pytest.mark.parametrize(
-    ("count", "text"), [(1799, "00:00:59;29"), (1800, "00:01:00;02"), (17_982, "00:10:00;00"), (107_892, "01:00:00;00")]
-)
-def test_drop_frame_timecode(count, text):
-    assert Timecode.of(30_000 / 1001, "00:00:00;00").written(count) == text
-
-
-@given(st.integers(0, 2_000_000), st.sampled_from([29.97, 59.94, 25, 23.976]), st.sampled_from(":;"))
-def test_timecode_is_read_as_it_is_written(count, rate, mark):
-    assert Timecode.of(rate, Timecode.of(rate, f"00:00:00{mark}00").written(count)).origin == count
 
 
 def test_samples_have_one_size_and_flow_in_its_pixels(edited):

@@ -84,7 +84,7 @@ def test_the_upgrade_keeps_every_file_of_frames_and_every_answer(sample, place, 
     store.index()
     assert {kind: set(store.folder.paths(kind)) for kind in before} == before
     assert store.annotate("parse").frames == 0
-    assert decoded == []
+    assert set(decoded) <= {"survey"}
     assert_answers_as_before(store, sample, features)
 
 
@@ -140,7 +140,7 @@ def test_sources_that_moved_before_the_upgrade_are_recognised(sample, tmp_path, 
     s3.put_object(Bucket=bucket, Key="moved/3.jpg", Body=(sample / "data/images/3.jpg").read_bytes())
     store.run(f"s3://{bucket}/moved")
     s3.put_object(Bucket="format1", Key="data/images/3.jpg", Body=(sample / "data/images/3.jpg").read_bytes())
-    assert decoded == []
+    assert set(decoded) <= {"survey"}
     assert f"s3://{bucket}/moved/3.jpg" in [each["source"] for each in store.having("car")]
 
 
@@ -164,6 +164,7 @@ def test_format_1_with_a_damaged_ledger_is_mended(sample, tmp_path):
     assert store.verify() == []
 
 
+@pytest.mark.usefixtures("s3")  # a run looks for the sources, in a bucket that is not there
 def test_format_1_can_grow(tmp_path, corpus):
     shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), tmp_path)
     store, (picture, mask, _) = open_store(tmp_path, workers=0, quiet=True), street(50)

@@ -31,6 +31,7 @@ def film_rows(number, receipts, name=None):
         content=f"{size:016x}-{digest[48:]}-{digest[16:48]}",
         size=size,
         duration=sum(receipt.frames for receipt in receipts),
+        first_time=0.0,
         pieces=len(receipts),
     ).with_receipts(receipts)
     listed = Name(name=name, version=f"{size}-{digest[32:]}").of(source)

@@ -1,0 +1,96 @@
+"""Filling in a source's size, rate and timecode where an earlier release did not record them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow.compute as pc
+
+from flobject_scale.cluster.work import Work, runs_of, timed
+from flobject_scale.errors import BadInputError, StorageError
+from flobject_scale.files.storage import S3_SCHEME, Blocks, Info, storage_for
+from flobject_scale.ingest import reservation
+from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, image_facts, readable, video_facts
+from flobject_scale.media.decoder import shared_decoder
+from flobject_scale.settings import Settings
+from flobject_scale.shots.timecode import with_first_times
+from flobject_scale.store.entries import Name, Source
+from flobject_scale.store.originals import FileState, find_original
+
+_MOST_FILES_A_TASK = 64
+
+
+class _Probe(NamedTuple):
+    source: Source
+    names: list[Name]  # that have a file
+
+
+@timed("probe")
+def probe_sources(work: Work) -> None:
+    """Complete the rows of the sources that have no `first_time`. Those that need a file which is away have to wait."""
+    totals = work.catalogue.sources.total
+    if totals("probed") >= totals("video") + totals("image"):
+        return
+    failed_buckets: set[str] = set()
+    for sources in _unprobed(work):
+        sources = with_first_times(work.catalogue, sources)
+        completed = [source for source in sources if source.first_time is not None]
+        lacking = [source for source in sources if source.first_time is None]
+        completed += _probed(work, _at_hand(work, lacking, failed_buckets))
+        if completed:
+            work.commit(put=completed)
+
+
+def _unprobed(work: Work) -> Iterator[list[Source]]:
+    """Yield the sources that have frames and no `first_time`, a page of the table at a time."""
+    for page in work.catalogue.sources.scan(columns=["source_id", "frames", "first_time"]):
+        rows = page.filter(pc.field("first_time").is_null() & (pc.field("frames") > 0))
+        yield list(work.catalogue.sources.get_many(rows["source_id"].to_pylist()).values())
+
+
+def _at_hand(work: Work, sources: list[Source], failed_buckets: set[str]) -> list[_Probe]:
+    """Return the sources that have a file. A bucket that fails is not asked again: this run may lack its keys."""
+    by_bucket = defaultdict[str, list[str]](list)
+    for name in (name for source in sources for name in source.names):
+        bucket = name.split("/")[2] if name.startswith(S3_SCHEME) else ""
+        by_bucket[bucket].append(name)
+    found: dict[str, Info] = {}
+    for bucket in by_bucket.keys() - failed_buckets:
+        try:
+            found |= storage_for(by_bucket[bucket][0], work.settings.source).find(by_bucket[bucket])
+        except StorageError:
+            failed_buckets.add(bucket)
+    rows = work.catalogue.names.get_many(found)
+    probes = (_Probe(source, [rows[name] for name in source.names if name in rows]) for source in sources)
+    return [probe for probe in probes if probe.names]
+
+
+def _probed(work: Work, probes: list[_Probe]) -> Iterator[Source]:
+    if not probes:
+        return
+    least_bytes = MAX_TASK_BYTES / _MOST_FILES_A_TASK
+    tasks = runs_of(probes, lambda probe: max(probe.source.size, least_bytes), MAX_TASK_BYTES)
+    with work.progress.task("probe", len(probes), "files") as advance:
+        for sources in work.pool.map(partial(_probe_task, work.settings), tasks):
+            advance(len(sources))
+            yield from sources
+
+
+def _probe_task(settings: Settings, probes: Iterable[_Probe]) -> list[Source]:
+    completed = []
+    for source, names in probes:
+        originals = (find_original(row, source, settings.source) for row in names)
+        files = (original.file for original in originals if original.state in (FileState.SAME, FileState.UNPROVEN))
+        if file := next(files, None):
+            with suppress(BadInputError, StorageError):
+                completed.append(source.model_copy(update=_facts_of(source, file, settings)))
+    return completed
+
+
+def _facts_of(source: Source, file: Info, settings: Settings) -> dict[str, Any]:
+    blocks = Blocks(file, settings.source)
+    if source.kind == "image":
+        return image_facts(*reservation.image_size(blocks.open()))
+    return video_facts(shared_decoder(settings.faults.stall_seconds).survey(readable(blocks))[0])

@@ -1,0 +1,74 @@
+"""Which sound tracks a clip gets, and which of its source's channels go into each."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import av
+from av.stream import Disposition
+
+_LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1"}
+_SURROUND = (["FL", "FR", "FC", "LFE", "BL", "BR"], ["FL", "FR", "FC", "LFE", "SL", "SR"])
+_STANDS_ALONE = Disposition.comment | Disposition.hearing_impaired | Disposition.visual_impaired
+
+
+class SoundTrack(NamedTuple):
+    """A track of a clip."""
+
+    streams: list[av.AudioStream]  # of the source
+    channels: range  # among those of the streams, as `decoded_layout` has them, one stream after another
+
+    @property
+    def layout(self) -> str:
+        return _LAYOUTS[len(self.channels)]
+
+
+def sound_tracks(streams: Sequence[av.AudioStream]) -> list[SoundTrack]:
+    """Return tracks that hold all of the streams, with the one that a player would choose first.
+
+    Cameras and broadcasters write one mono stream for each channel, or one stream of many unnamed channels. Those
+    become stereo pairs, since a player plays only one track.
+    """
+    tracks: list[SoundTrack] = []
+    for (is_channel, _), neighbours in groupby(streams, lambda stream: (_is_channel(stream), stream.language)):
+        if is_channel:
+            tracks += _joined(list(neighbours))
+        else:
+            tracks += (track for stream in neighbours for track in _split(stream))
+    main = next((track for track in tracks if any(map(_is_default, track.streams))), None)
+    return sorted(tracks, key=lambda track: track is not main)
+
+
+def decoded_layout(stream: av.AudioStream) -> av.AudioLayout:
+    """Return the layout to convert a stream to. Named channels other than mono or 5.1 are mixed down to stereo."""
+    if stream.channels not in _LAYOUTS and not any(_channel_names(stream)):
+        return stream.layout
+    return av.AudioLayout(_LAYOUTS.get(stream.channels, "stereo"))
+
+
+def _joined(streams: list[av.AudioStream]) -> Iterator[SoundTrack]:
+    """Yield mono streams in pairs, or by six where they are named as the channels of 5.1."""
+    while streams:
+        is_surround = [_channel_names(stream)[0] for stream in streams[:6]] in _SURROUND
+        group = streams[: 6 if is_surround else 2]
+        yield SoundTrack(group, range(len(group)))
+        streams = streams[len(group) :]
+
+
+def _split(stream: av.AudioStream) -> list[SoundTrack]:
+    channels = range(decoded_layout(stream).nb_channels)
+    if len(channels) in _LAYOUTS:
+        return [SoundTrack([stream], channels)]
+    return [SoundTrack([stream], channels[first : first + 2]) for first in channels[::2]]
+
+
+def _channel_names(stream: av.AudioStream) -> list[str]:
+    return ["" if channel.name == "NONE" else channel.name for channel in stream.layout.channels]
+
+
+def _is_channel(stream: av.AudioStream) -> bool:
+    return stream.channels == 1 and not stream.disposition & _STANDS_ALONE
+
+
+def _is_default(stream: av.AudioStream) -> bool:
+    return bool(stream.disposition & Disposition.default)

@@ -1,0 +1,96 @@
+"""SMPTE timecode: frame counts as hours, minutes, seconds and frames."""
+
+import math
+import re
+from fractions import Fraction
+from typing import NamedTuple, Self
+
+_NTSC = 1000 / 1001
+_STANDARD_RATES = (24 * _NTSC, 24, 25, 30 * _NTSC, 30, 48 * _NTSC, 48, 50, 60 * _NTSC, 60)
+_RATE_TOLERANCE = 3e-4  # less than half of what tells 29.97 from 30
+LABEL = re.compile(r"(\d\d):(\d\d):(\d\d)([:;.])(\d{1,3})")
+
+
+class Timecode(NamedTuple):
+    """A way to number frames. A frame's count is its position since midnight, and its label is that as text."""
+
+    rate: float
+    origin: int = 0  # the count of the first frame
+    drops: bool = False  # whether labels are left out, so that an NTSC rate keeps to the clock
+    first_time: float = 0.0  # the seconds at which the first frame is shown
+
+    @classmethod
+    def of(cls, rate: float | None, label: str | None = None, first_time: float = 0.0) -> Self:
+        """Return the timecode of a video whose first frame has that label, or else 00:00:00:00.
+
+        Timecode needs a whole or NTSC rate. Any other, such as the mean of a variable one, becomes a standard rate.
+        """
+        rate = rate or 25
+        if not (_is_whole(rate) or _is_whole(rate / _NTSC)):
+            rate = standard_rate(rate)
+        if not (found := LABEL.fullmatch(label or "")):
+            return cls(rate, first_time=first_time)
+        hours, minutes, seconds, frames = map(int, found.group(1, 2, 3, 5))
+        timecode = cls(rate, drops=found[4] != ":" and round(rate) % 30 == 0, first_time=first_time)
+        return timecode._replace(origin=timecode._count_of(3600 * hours + 60 * minutes + seconds, frames))
+
+    @property
+    def base(self) -> int:
+        """The labels in a second."""
+        return round(self.rate)
+
+    @property
+    def frames_a_day(self) -> int:
+        return self._count_of(24 * 3600, 0)
+
+    def count(self, seconds: float) -> int:
+        """Return the count of the frame that starts at a time of playback."""
+        return self.origin + max(round((seconds - self.first_time) * self.rate), 0)
+
+    def at(self, seconds: float) -> str:
+        return self.label(self.count(seconds))
+
+    def label(self, count: int) -> str:
+        """Return the label of a count. After midnight, labels start again from zero."""
+        seconds, frames = self._seconds_and_frames(count)
+        separator = ";" if self.drops else ":"
+        digits = 3 if self.base > 100 else 2
+        return f"{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}{separator}{frames:0{digits}d}"
+
+    def recounted(self, rate: float) -> Self:
+        """Return it at another rate, with the same hours, minutes and seconds."""
+        other = self._replace(rate=rate, drops=self.drops and round(rate) % 30 == 0)
+        return other._replace(origin=math.floor(self.count_in(other, self.origin)))
+
+    def count_in(self, other: "Timecode", count: int) -> Fraction:
+        """Return the count in another timecode that is as far into the second of the same label."""
+        seconds, frames = self._seconds_and_frames(count)
+        return other._count_of(seconds, 0) + Fraction(frames * other.base, self.base)
+
+    @property
+    def _dropped_a_minute(self) -> int:
+        return self.base // 15 if self.drops else 0
+
+    def _seconds_and_frames(self, count: int) -> tuple[int, int]:
+        if dropped := self._dropped_a_minute:
+            ten_minutes, rest = divmod(count, 600 * self.base - 9 * dropped)
+            count += dropped * (9 * ten_minutes + max(rest - dropped, 0) // (60 * self.base - dropped))
+        return divmod(count, self.base)
+
+    def _count_of(self, seconds: int, frames: int) -> int:
+        minutes = seconds // 60
+        return seconds * self.base + frames - self._dropped_a_minute * (minutes - minutes // 10)
+
+
+def standard_rate(rate: float) -> float:
+    """Return the nearest rate of film or television, and if possible one that is a multiple or divisor of this one."""
+
+    def unfitness(standard: float) -> tuple[bool, float]:
+        ratio = max(rate / standard, standard / rate)
+        return not _is_whole(ratio), ratio
+
+    return min(_STANDARD_RATES, key=unfitness)
+
+
+def _is_whole(number: float) -> bool:
+    return math.isclose(number, round(number), rel_tol=_RATE_TOLERANCE)
