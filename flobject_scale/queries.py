@@ -1,15 +1,24 @@
 """The kinds of search behind one call: by a scene, by words, and by an object."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
 
 from flobject_scale.arguments import Filters, require_at_least
+from flobject_scale.copies.matching import sightings_of
+from flobject_scale.copies.sightings import Sighting
 from flobject_scale.errors import UsageError
-from flobject_scale.media.framing import Query
+from flobject_scale.media.framing import Query, Seen, blank_query, read_query, ways_to_see
 from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST
 from flobject_scale.search.by_text import search_text
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.searcher import Hit, Searcher
+from flobject_scale.search.searcher import Hit, Searcher, best_first
+from flobject_scale.store.entries import Source, serials_of
+
+_LEAST_SIGHTINGS = 8  # among which a sure one is looked for, as other hours of a fixed camera may come before it
 
 
 @dataclass(frozen=True)
@@ -47,13 +56,48 @@ class Search:
             return search_text(searcher, self.text, self.k, allowed, FITTING_SCORE if self.min_score is None else least)
         if self._is_for_an_object:
             return [hit for hit in self._object_hits(searcher, allowed) if hit.score >= least]
-        assert self.image is not None
-        shortlist = SHORTLIST if self.shortlist is None else self.shortlist
-        return searcher.search(self.image, self.k, self.by, allowed, self.rerank, shortlist, least)
+        return [hit for hit in self._scene_hits(searcher, allowed) if hit.score >= least][: self.k]
 
     @property
     def _is_for_an_object(self) -> bool:
         return self.box is not None or self.object_id is not None
+
+    def _scene_hits(self, searcher: Searcher, allowed: FrameFilter) -> list[Hit]:
+        """Return the shots that show the picture itself, those with a sure time first, and then the similar ones."""
+        assert self.image is not None
+        picture = read_query(self.image, searcher.settings)
+        if not (ways := ways_to_see(picture, searcher.settings)):
+            raise blank_query(self.image)
+        shortlist = SHORTLIST if self.shortlist is None else self.shortlist
+        nearest = searcher.search(ways, self.k, self.by, allowed, self.rerank, shortlist)
+        similar = {(hit.source_id, hit.start): hit for hit in nearest}
+        same = []
+        for sighting in self._sightings(searcher, picture, allowed):
+            [hit] = searcher.hits(sighting.frame, [0])
+            shot = similar.pop((hit.source_id, hit.start), None)
+            score = shot.score if shot else self._score_of_shot(searcher, ways, sighting.source, hit)
+            same.append(
+                replace(hit, frame_id=sighting.frame_id, score=score, same=True, ambiguous=sighting.is_ambiguous)
+            )
+        return [*sorted(best_first(same), key=lambda hit: hit.ambiguous), *similar.values()]
+
+    def _sightings(self, searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Sighting]:
+        """Yield what `match` finds of the picture, until that is enough for `k` hits."""
+        sure = 0
+        found = sightings_of(searcher, picture, self.by or searcher.default_by, allowed, is_quick=True)
+        for sighting in islice(found, max(self.k, _LEAST_SIGHTINGS)):
+            yield sighting
+            sure += not sighting.is_ambiguous
+            if sure == self.k:
+                return
+
+    def _score_of_shot(self, searcher: Searcher, ways: list[Seen], source: Source, hit: Hit) -> float:
+        """Return the score of a hit's shot, for one that is not among the nearest."""
+        end = None if hit.end is None else math.nextafter(hit.end, 0)
+        shot = FrameFilter(
+            [hit.source_id], start=hit.start, end=end, serials=serials_of([source]), frames=source.usable
+        )
+        return max((own.score for own in searcher.search(ways, 1, self.by, shot, self.rerank, 1)), default=0)
 
     def _object_hits(self, searcher: Searcher, allowed: FrameFilter) -> Sequence[Hit]:
         from flobject_scale.objects.search import search_box, search_object

@@ -10,10 +10,10 @@ from itertools import islice
 import numpy as np
 
 from flobject_scale.copies.footage import Footage, Video
-from flobject_scale.copies.moments import moment_of
 from flobject_scale.copies.placing import Comparison, Placement
 from flobject_scale.copies.runs import joined_runs
 from flobject_scale.copies.shortlist import Anchor, Ballot, Key
+from flobject_scale.copies.sightings import Sighting, sightings_among
 from flobject_scale.copies.trials import Trials
 from flobject_scale.copies.views import fitted_view
 from flobject_scale.encoders.base import Encoder
@@ -22,12 +22,12 @@ from flobject_scale.errors import BadInputError, MissingError, MissingInputError
 from flobject_scale.files.storage import Blocks, absolute, storage_for
 from flobject_scale.media import images
 from flobject_scale.media.decoder import Readable
-from flobject_scale.media.framing import Query, name_of, read_picture, ways_to_see
+from flobject_scale.media.framing import Query, name_of, read_query, ways_to_see
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import Source, frame_id
+from flobject_scale.store.entries import Source
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import Plate
 
@@ -62,11 +62,20 @@ def match(searcher: Searcher, query: Query, allowed: FrameFilter) -> list[Match]
     except BadInputError as error:
         raise BadInputError(f"{name_of(query)}: {error}") from None
     if found is None:
-        picture = read_picture(query, searcher.settings, at_least=3 * searcher.settings.extract.size)
+        picture = read_query(query, searcher.settings)
         found = list(_of_picture(searcher, picture, allowed))
     return sorted(
         found, key=lambda each: (each.ambiguous, -each.score * (1 + each.query_end - each.query_start), each.source)
     )
+
+
+def sightings_of(
+    searcher: Searcher, picture: np.ndarray, by: str, allowed: FrameFilter, *, is_quick: bool = False
+) -> Iterator[Sighting]:
+    """Yield the sources that show a picture, of those that the index `by` suggests."""
+    encoder, index = searcher.opened(by)
+    ballot = Ballot(keys_of(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed)
+    return sightings_among(searcher, picture, ballot, by, allowed, is_quick=is_quick)
 
 
 def keys_of(
@@ -171,18 +180,6 @@ def _of_clip(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator
 
 
 def _of_picture(searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Match]:
-    catalogue, (encoder, index) = searcher.catalogue, searcher.opened(searcher.default_by)
-    ballot = Ballot(keys_of(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed)
-    for candidate in (trials := Trials(ballot, _TRIES)):
-        source = catalogue.sources.get(candidate.source_id)
-        anchor = next(ballot.anchors(catalogue, candidate, or_plain=not trials.misses), None)
-        if source and anchor and (found := moment_of(catalogue, searcher.settings, source, picture, anchor)):
-            time, key = (
-                round(found.time, 3) if source.kind == "video" else None,
-                frame_id(source.source_id, found.stored),
-            )
-            yield Match(source.source, time, time, 0, 0, round(found.score, 3), found.is_ambiguous, key)
-            ballot.explain(source.source_id, 0, 1)
-            trials.record(source.source_id, is_found=True, is_sure=True)
-        else:
-            trials.record(candidate.source_id, is_found=False, is_sure=False)
+    for found in sightings_of(searcher, picture, searcher.default_by, allowed):
+        time = None if found.time is None else round(found.time, 3)
+        yield Match(found.source.source, time, time, 0, 0, round(found.score, 3), found.is_ambiguous, found.frame_id)

@@ -38,6 +38,7 @@ class Vote(NamedTuple):
     weight: float
     key: int
     time: float  # of the stored frame; NaN for a still
+    distance: float = 0
 
 
 class Candidate(NamedTuple):
@@ -86,9 +87,10 @@ class Ballot:
             least[key.time] = min(least[key.time], neighbours.distances.min(initial=np.inf))
         for number, (distances, frames, _) in enumerate(self._neighbours):
             weights = ((least[keys[number].time] + 0.05) / (distances + 0.05)) ** _SHARPNESS / (1 + distances)
-            for weight, (source_id, time) in zip(weights.tolist(), frames[["source_id", "time"]].tolist(), strict=True):
+            places = frames[["source_id", "time"]].tolist()
+            for weight, distance, (source_id, time) in zip(weights.tolist(), distances.tolist(), places, strict=True):
                 if number not in self._explained[source_id.decode()]:
-                    self._votes[source_id.decode()].append(Vote(weight, number, time))
+                    self._votes[source_id.decode()].append(Vote(weight, number, time, distance))
 
     def candidates(self) -> Iterator[Candidate]:
         """Yield the offset with most support, and then the next without its votes. `explain` may be called between."""
@@ -125,6 +127,15 @@ class Ballot:
             self._breadth *= _WIDER
             self._collect_votes()
         return self._breadth > breadth
+
+    def distance_range(self, key: int) -> tuple[float, float]:
+        """Return the distances from a key to its nearest neighbour and to its farthest."""
+        distances = self._neighbours[key].distances
+        return float(distances.min()), float(distances.max())
+
+    def votes_for(self, source_id: str) -> list[Vote]:
+        """Return the votes that a source has left, best first."""
+        return sorted(self._votes[source_id], reverse=True)
 
     def supports(self) -> list[float]:
         """Return each source's, greatest first."""

@@ -50,6 +50,11 @@ def read_picture(query: Query, settings: Settings, *, at_least: int | None = Non
         raise BadInputError(f"{name_of(query)}: {error}") from None
 
 
+def read_query(query: Query, settings: Settings) -> np.ndarray:
+    """Return a picture to search for, large enough for a picture inside it to be found too."""
+    return read_picture(query, settings, at_least=2 * settings.extract.size)
+
+
 def framed(picture: np.ndarray, settings: Settings) -> tuple[np.ndarray, Framing]:
     working, view = working_still(picture, settings.extract)
     return working, Framing(picture.shape, view.box)
@@ -73,7 +78,7 @@ def ways_to_see(picture: np.ndarray, settings: Settings) -> list[Seen]:
 
 
 def query_picture(query: Query, settings: Settings) -> np.ndarray:
-    return as_scene(read_picture(query, settings, at_least=2 * settings.extract.size), query, settings)[0]
+    return as_scene(read_query(query, settings), query, settings)[0]
 
 
 def as_scene(picture: np.ndarray, query: Query, settings: Settings) -> tuple[np.ndarray, Framing]:

@@ -17,8 +17,8 @@ from flobject_scale.encoders.text import Text
 from flobject_scale.encoders.text_index import text_cost
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
-from flobject_scale.media.framing import Query, blank_query, read_picture, ways_to_see
-from flobject_scale.names import SCENE_KINDS, SHORTLIST
+from flobject_scale.media.framing import Seen
+from flobject_scale.names import SCENE_KINDS
 from flobject_scale.progress import Progress
 from flobject_scale.search.blocks import STAND_IN, shot_keys
 from flobject_scale.search.filters import FrameFilter
@@ -31,13 +31,10 @@ from flobject_scale.store.entries import frame_id, source_id_of
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.index_files import IndexFiles, indexed_frames, unindexed_frames
 from flobject_scale.store.log import Recipe, State
-from flobject_scale.vision.registration import Plate, register
 
 ANY_FRAME = FrameFilter()
 _MOST_LOOKED_UP = 256  # stand-ins
 _FRAMES_A_SHOT = 8  # a first guess at how many neighbours make one hit
-_SAME = 0.6  # the share of two pictures' detail that agrees
-_MISSES, _NEARLY = 2, 0.9  # after one miss, only a hit that scores nearly as the first does is verified
 _RESCORED = 200  # shots whose order an encoder's own similarity refines
 
 Grouping = Callable[[Catalogue, np.ndarray], np.ndarray]  # gives frames a key, and each key is one hit at most
@@ -45,7 +42,10 @@ Grouping = Callable[[Catalogue, np.ndarray], np.ndarray]  # gives frames a key, 
 
 @dataclass(frozen=True)
 class Hit:
-    """The best frame of one shot. Times are seconds from the start of playback, and None for a still."""
+    """The best frame of one shot. Times are seconds from the start of playback, and None for a still.
+
+    If it is the `same`, `time` is the query's own moment, and `frame_id` is of the stored frame nearest to it.
+    """
 
     frame_id: str
     source: str
@@ -96,24 +96,13 @@ class Searcher:
         return default_encoder(self.state, self.settings)
 
     def search(
-        self,
-        image: Query,
-        k: int,
-        by: str | None,
-        allowed: FrameFilter,
-        rerank: bool,
-        shortlist: int = SHORTLIST,
-        min_score: float = 0,
+        self, ways: Sequence[Seen], k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int
     ) -> list[Hit]:
-        """Return the hits for a picture, or for the picture inside it if that has the better first hit."""
-        picture = read_picture(image, self.settings, at_least=2 * self.settings.extract.size)
-        if not (ways := ways_to_see(picture, self.settings)):
-            raise blank_query(image)
-        count = max(k, shortlist) if rerank and k > 0 else k
+        """Return the hits for whichever way to see a picture has the best first hit."""
+        count = max(k, shortlist) if rerank else k
         answers = ((self.nearest(way.working, count, by, allowed), way.working) for way in ways)
         hits, working = max(answers, key=lambda answer: answer[0][0].score if answer[0] else 0)
-        hits = self.reranked(working, hits) if rerank else hits
-        return self._verified(Plate(working), [hit for hit in hits[:k] if hit.score >= min_score])
+        return (self.reranked(working, hits) if rerank else hits)[:k]
 
     def nearest(
         self,
@@ -163,18 +152,6 @@ class Searcher:
         matcher, rows = Matcher(picture, aligned=aligned), self.frames(shortlist, ["image"])
         scores = on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
         return best_first(replace(hit, score=round(score, 6)) for hit, score in zip(shortlist, scores, strict=True))
-
-    def _verified(self, query: Plate, hits: list[Hit]) -> list[Hit]:
-        """Mark the hits that geometry shows to be the same picture. Those come first, so it stops at a few others."""
-        misses = 0
-        for number, hit in enumerate(hits):
-            if misses >= _MISSES or (misses and hit.score < _NEARLY * hits[0].score):
-                break
-            [row] = self.frames([hit], ["image"])
-            found = register(query, Plate(jpeg.decode(row["image"])))
-            hits[number] = replace(hit, same=bool(found and found.agreement >= _SAME))
-            misses += not hits[number].same
-        return hits
 
     def frames(self, hits: Sequence[Hit], columns: Sequence[str]) -> list[dict]:
         """Return the hits' rows of the frames table."""

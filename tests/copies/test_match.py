@@ -113,7 +113,8 @@ def test_without_its_source_a_screenshot_gets_a_stored_frame(tmp_path):
     store.run(film)
     _, picture = next(frames_of(film, 2.12))
     film.unlink()
-    assert [each.start for each in store.match(picture)] == [2]
+    assert [(match.start, match.ambiguous) for match in store.match(picture)] == [(2, True)]
+    assert [(hit.time, hit.ambiguous) for hit in store.search(picture) if hit.same] == [(2, True)]
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +142,11 @@ def test_every_source_of_a_picture_is_listed(crowd):
     assert [match.start for match in store.match(pictures[14])] == [1.4] * 40
 
 
+def test_a_search_has_as_many_sources_of_a_picture_as_it_asks_for(crowd):
+    store, pictures = crowd
+    assert [(hit.same, hit.time) for hit in store.search(pictures[14], 5)] == [(True, 1.4)] * 5
+
+
 def test_a_still_is_matched_without_times(archive):
     assert places(archive.match(scenery(6)[20:150, 40:280, :][:, ::-1])) == [("photo.jpg", None, None, 0)]
 
@@ -158,12 +164,6 @@ def test_the_command_takes_a_folder(archive, films, tmp_path):
     (tmp_path / "b.jpg").write_bytes(jpeg.encode(scenery(9), 90))
     lines = flobject("match", tmp_path, "--store", archive.folder.uri, "--json").stdout.splitlines()
     assert [[each["start"] for each in json.loads(line)["matches"]] for line in lines] == [[1.6], []]
-
-
-def test_a_hit_says_whether_it_is_the_same_picture(archive, films):
-    _, picture = next(frames_of(films / "other.mp4", 2))
-    assert [hit.same for hit in archive.search(picture, 3)] == [True, False, False]
-    assert not any(hit.same for hit in archive.search(scenery(9)))
 
 
 def test_a_least_score(archive):

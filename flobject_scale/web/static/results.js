@@ -65,7 +65,7 @@ function itemsOf(hits, place) {
   const cardOf = (hit) =>
     hitCard(hit, kept, {
       facts: [hit.time === null ? "still" : `at\u00a0${clock(hit.time)}`, `score\u00a0${hit.score.toFixed(place.frame && !place.box ? 3 : 2)}`],
-      badge: hit.same && "same view",
+      badge: hit.same && (hit.ambiguous ? "same view, time unsure" : "same view"),
       more: place.frame && !place.box ? [button("Align", () => compare(place.frame, hit))] : [],
     });
   if (!isUploadedScene(place)) return hits.map(cardOf);
