@@ -13,6 +13,7 @@ from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.frame_results import forget_results, hand_on_results
 from flobject_scale.ingest.extract import Intake, Request, extract_frames
+from flobject_scale.ingest.probing import probe_sources
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.labels.detector import train_detector
 from flobject_scale.labels.label_rows import forget_labels, hand_on_labels, is_trained
@@ -60,6 +61,7 @@ DERIVED = (
     Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames),
     Derived("indexes", ("features",), update_indexes, forget_sources),
     Derived("shots", (), update_shots, forget_shots),
+    Derived("probes", ("shots",), probe_sources),  # of sources that an earlier release stored
     Derived("model", ("features",), train_model, _drop_checkpoints),
     Derived("indexes of topics", ("indexes", "model"), update_indexes),
     Derived("labelled index", ("indexes",), index_labelled),
@@ -70,7 +72,7 @@ DERIVED = (
     Derived("guesses", (), guess_names),
     Derived("links", (), lambda work: None, _forget_links),  # and only `duplicates` these
 )
-SEARCHABLE = ("indexes", "shots", "labelled index", "detector", "object index", "guesses")
+SEARCHABLE = ("indexes", "shots", "probes", "labelled index", "detector", "object index", "guesses")
 
 
 def update(work: Work, *targets: str) -> None:
@@ -97,7 +99,7 @@ def forget(work: Work, sources: Sequence[Source], unpaired: Sequence[Source] = (
 
 def extract(work: Work, request: Request) -> Intake:
     intake = extract_frames(work, request, _replace)
-    update(work, "features", "shots", "detector")
+    update(work, "features", "shots", "probes", "detector")
     return intake
 
 
@@ -177,7 +179,7 @@ def duplicates(work: Work) -> None:
     from flobject_scale.copies.finding import find_duplicates
 
     _need_frames(work)
-    update(work, "indexes")
+    update(work, "indexes", "probes")
     find_duplicates(work)
 
 

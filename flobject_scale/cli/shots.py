@@ -40,22 +40,22 @@ def shots(
     as_json: AsJson = False,
 ) -> None:
     """List whole shots, by source and time."""
-    from flobject_scale.shots.outputs import encoded_shots
+    from flobject_scale.shots.outputs import encoded_shots, write_shots
     from flobject_scale.store.export_places import check_file
 
     suffix = (out or "").rpartition(".")[2].lower()
     if out and not (kind := kind or _BY_SUFFIX.get(suffix)):
         raise UsageError(f"--out {out} should name a .csv, .edl, .json or .txt file, or have a --format")
-    parts = encoded_shots(
-        store.reader.catalogue(), store.iter_shots(**filters), kind or ("json" if as_json else "table")
-    )
+    kind = kind or ("json" if as_json else "table")
+    catalogue = store.reader.catalogue()
+    chosen = store.iter_shots(**filters)
     if out:
         folder, name = out_file(out, suffix, store.settings())
         check_file(folder, name, store.folder, _SIGNATURE)
-        folder.write(name, b"".join(parts))
-        show({"file": out}, [f"wrote {out}"], as_json)
+        files = [out.removesuffix(name) + written for written in write_shots(catalogue, chosen, kind, folder, name)]
+        show({"file": out, "files": files}, [f"wrote {file}" for file in files], as_json)
     else:
-        sys.stdout.buffer.writelines(parts)
+        sys.stdout.buffer.writelines(encoded_shots(catalogue, chosen, kind))
 
 
 @exports.command()

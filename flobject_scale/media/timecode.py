@@ -20,12 +20,11 @@ class Timecode(NamedTuple):
     first_time: float = 0.0  # the seconds at which the first frame is shown
 
     @classmethod
-    def of(cls, rate: float | None, label: str | None = None, first_time: float = 0.0) -> Self:
+    def of(cls, rate: float, label: str | None = None, first_time: float = 0.0) -> Self:
         """Return the timecode of a video whose first frame has that label, or else 00:00:00:00.
 
         Timecode needs a whole or NTSC rate. Any other, such as the mean of a variable one, becomes a standard rate.
         """
-        rate = rate or 25
         if not (_is_whole(rate) or _is_whole(rate / _NTSC)):
             rate = standard_rate(rate)
         if not (found := LABEL.fullmatch(label or "")):

@@ -12,7 +12,7 @@ from flobject_scale.arguments import Filters, listed
 from flobject_scale.errors import UsageError
 from flobject_scale.names import FLAGS, Begins
 from flobject_scale.shots.table import stored_shots
-from flobject_scale.shots.timecode import Timecode
+from flobject_scale.shots.timecode import timecodes_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import serials_of, source_id_of
@@ -37,8 +37,8 @@ class Shot:
     flags: tuple[str, ...]
     clean_start: float  # its bounds without the transitions at each end
     clean_end: float
-    start_timecode: str
-    end_timecode: str
+    start_timecode: str | None  # None if the store does not know the source's frame rate
+    end_timecode: str | None
     frame_id: str  # of a stored frame in its middle
     approximate: bool  # whether it is from key frames alone
 
@@ -133,13 +133,14 @@ def in_order(catalogue: Catalogue, shots: pa.Table) -> Iterator[Shot]:
     for first in range(0, len(order), _AT_ONCE):
         rows = shots.take(order[first : first + _AT_ONCE])
         sources = catalogue.sources.get_many(rows["source_id"].to_pylist())
-        clocks = {key: Timecode.of(source.rate, source.timecode) for key, source in sources.items()}
+        timecodes = timecodes_of(catalogue, sources.values())
         for row in rows.select(stored).to_pylist():
-            source, clock = sources[key := source_id_of(row["frame_id"])], clocks[key]
+            source = sources[source_id_of(row["frame_id"])]
+            timecode = timecodes.get(source.source_id)
             yield Shot(
                 **row | {"source": source.source, "flags": tuple(row["flags"])},
-                start_timecode=clock.at(row["start"]),
-                end_timecode=clock.at(row["end"]),
+                start_timecode=timecode.at(row["start"]) if timecode else None,
+                end_timecode=timecode.at(row["end"]) if timecode else None,
                 approximate=source.key_frames_only,
             )
 

@@ -70,6 +70,19 @@ def test_probing_gives_the_rows_of_a_new_store(store, fields):
     assert sources_of(store) == before
 
 
+@pytest.mark.parametrize("command", ["index", "duplicates"])
+def test_batch_commands_probe(store, command):
+    before = sources_of(store)
+    forget(store, FORMAT_1)
+    getattr(store, command)()
+    assert sources_of(store) == before
+
+
+def test_without_a_rate_there_is_no_timecode(store):
+    forget(store, FORMAT_1)
+    assert {shot.start_timecode for shot in store.shots()} == {None}
+
+
 def test_without_a_rate_there_is_no_edit_list(store):
     forget(store, FORMAT_1)
     with pytest.raises(UsageError, match="flobject index"):

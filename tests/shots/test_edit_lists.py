@@ -16,7 +16,7 @@ from flobject_scale.shots.outputs import encoded_edit_list, write_shots
 from flobject_scale.store.folder import Folder
 from tests.support.broadcast import events_of, ffmpeg, imported, two_shots
 from tests.support.films import scenery
-from tests.support.stores import quick_store
+from tests.support.stores import flobject, quick_store
 
 NTSC = 1000 / 1001
 HOUR = 3600
@@ -108,8 +108,9 @@ def written(store, shots, folder):
 
 
 def test_each_rate_has_a_file(store, tmp_path):
-    files = written(store, store.shots(), tmp_path)
-    assert {name: [clip.name for clip in clips] for name, clips in files.items()} == {
+    said = flobject("shots", "--store", store.folder.uri, "--out", tmp_path / "cut.edl").stdout
+    assert said.splitlines() == [f"wrote {tmp_path}/cut.edl", f"wrote {tmp_path}/cut.part2.edl"]
+    assert {path.name: [clip.name for clip in imported(path.read_text())] for path in tmp_path.iterdir()} == {
         "cut.edl": ["a.mov", "a.mov", "c.mov", "c.mov"],
         "cut.part2.edl": ["b.mov", "b.mov"],
     }

@@ -11,6 +11,7 @@ from opentimelineio import opentime
 from flobject_scale.media.timecode import Timecode, standard_rate
 from flobject_scale.media.timeline import survey
 from tests.support.broadcast import ffmpeg, two_shots
+from tests.support.stores import quick_store
 
 NTSC = 1000 / 1001
 KINDS = [(24 * NTSC, ":"), (25, ":"), (30 * NTSC, ":"), (30 * NTSC, ";"), (50, ":"), (60 * NTSC, ";"), (60, ":")]
@@ -68,3 +69,22 @@ def test_a_timecode_track_without_a_rate_is_passed_over(tmp_path):
     )
     with path.open("rb") as file:
         assert survey(file)[0].timecode is None
+
+
+@pytest.mark.parametrize("delay", [0.017, 0.025, 0.7])
+def test_timecode_counts_from_the_first_picture_when_the_sound_starts_earlier(tmp_path, delay):
+    film = two_shots(tmp_path / "a.mp4", Fraction(30_000, 1001))
+    sound = ["-f", "lavfi", "-i", "sine=d=2", "-c:a", "pcm_s16le"]
+    late = ffmpeg(
+        "-itsoffset", delay, "-i", film, *sound, "-c:v", "copy", "-timecode", "01:00:00:00", tmp_path / "a.mkv"
+    )
+    store = quick_store(tmp_path / "store")
+    store.extract(late)
+    labels = [(shot.start_timecode, shot.end_timecode) for shot in store.shots()]
+    assert labels == [("01:00:00:00", "01:00:00:24"), ("01:00:00:24", "01:00:01:20")]
+
+
+def test_an_avi_that_reorders_its_frames_starts_at_zero(tmp_path):
+    store = quick_store(tmp_path / "store")
+    store.extract(ffmpeg("-i", two_shots(tmp_path / "a.mp4"), "-c:v", "mpeg4", "-bf", "2", tmp_path / "a.avi"))
+    assert [shot.start_timecode for shot in store.shots()] == ["00:00:00:00", "00:00:00:24"]

@@ -124,6 +124,16 @@ def test_an_upgrade_that_is_killed_ends_as_one_that_is_not(sample, tmp_path):
         assert contents(store) == contents(clean)
 
 
+def test_the_upgrade_learns_sizes_and_rates_from_the_files(sample, tmp_path):
+    store = copied(sample, tmp_path)
+    assert {shot.start_timecode for shot in store.shots()} == {None}
+    store.index()
+    sources = [source for source in store.reader.catalogue().sources.rows() if source.frames]
+    assert all(source.width for source in sources)
+    assert {(source.rate, source.codec) for source in sources if source.kind == "video"} == {(25, "h264")}
+    assert store.shots()[0].start_timecode == "00:00:00:00"
+
+
 def test_a_copy_of_its_sources_is_recognised_and_its_removals_hold(sample, tmp_path):
     store = copied(sample, tmp_path)
     before = rows(store)
