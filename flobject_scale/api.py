@@ -306,23 +306,27 @@ class Store:
         return self.reader.consistently(lambda catalogue: in_order(catalogue, chosen_shots(catalogue, filters)))
 
     def export_clips(
-        self, out: Name, shots: Iterable[Shot | Hit] | None = None, *, clean: bool = False
+        self, out: Name, shots: Iterable[Shot | Hit] | None = None, *, clean: bool = False, **filters: Unpack[Filters]
     ) -> ExportedClips:
-        """Write shots or hits, by default all shots, into a folder as MP4 files, with `manifest.parquet`.
+        """Write the shots that pass the filters into a folder as MP4 files, with `manifest.parquet`.
 
-        Clips that are there already are kept. `clean` leaves out the shots' dissolves, fades and wipes.
+        Called again with the same filters, it leaves what a fresh export would. `shots` are shots or hits to add in
+        their place. `clean` leaves out dissolves, fades and wipes, and the limits on duration apply to what remains.
         """
         from flobject_scale.shots.export import MANIFEST, export_clips
+        from flobject_scale.shots.selection import select_shots
         from flobject_scale.upkeep.node_check import check_exporting_node
         from flobject_scale.upkeep.opening import pool_of
 
+        if shots is not None and filters:
+            raise TypeError("give either shots or filters")
         settings, target = self.settings(), Folder(absolute(out), self.folder.access)
 
         def pool_for(sources: list[Info]) -> Pool:
             check = partial(check_exporting_node, settings, f"{target.uri}/{MANIFEST}", sources)
             return pool_of(self.workers, self.address, settings, self.progress, lambda: check)
 
-        spans = self.iter_shots() if shots is None else shots
+        spans: Iterable[Shot | Hit] = select_shots(self.iter_shots, filters, clean=clean) if shots is None else shots
         return export_clips(self.reader.catalogue(), settings, spans, target, pool_for, self.progress, clean=clean)
 
     def samples(

@@ -19,7 +19,7 @@ from flobject_scale.cli import app
 from flobject_scale.errors import StoreBusyError, UsageError
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Access
-from flobject_scale.shots.selection import select_hits, select_shots
+from flobject_scale.shots.selection import select_hits
 from flobject_scale.store import lease
 from flobject_scale.store.export_lock import locked
 from flobject_scale.store.folder import Folder
@@ -30,11 +30,6 @@ from tests.support.stores import FLOBJECT, dying_run, flobject, quick_store
 def film(path, seed):
     """Two shots, of 0.4 and 0.8 s."""
     return write_video(path, chain(shot(2 * seed, 10, 96, 64, 1), shot(2 * seed + 1, 20, 96, 64, 1)))
-
-
-def export(store, out, *, clean=False, **filters):
-    """Do what the command does."""
-    return store.export_clips(out, select_shots(store.iter_shots, filters, clean=clean), clean=clean)
 
 
 def files(folder):
@@ -72,7 +67,7 @@ def store(films, tmp_path):
 @pytest.fixture
 def out(store, tmp_path):
     """A folder with all four clips."""
-    export(store, tmp_path / "out")
+    store.export_clips(tmp_path / "out")
     return tmp_path / "out"
 
 
@@ -142,8 +137,8 @@ class History:
             path.write_bytes(self.random.choice([data[: len(data) // 2], data[:-50] + bytes(50), b""]))
 
     def export(self, out):
-        assert not export(self.store, out, min_duration=0.5).failed
-        assert not export(self.store, out, end=0.1).failed
+        assert not self.store.export_clips(out, min_duration=0.5).failed
+        assert not self.store.export_clips(out, end=0.1).failed
         self.store.export_pairs(out)
 
 
@@ -165,13 +160,13 @@ def test_after_any_history_the_folder_equals_a_fresh_export(tmp_path, seed):
 
 
 def test_an_unchanged_folder_is_not_written_again_even_as_a_copy(store, out, tmp_path):
-    done = export(store, shutil.copytree(out, tmp_path / "copy"))
+    done = store.export_clips(shutil.copytree(out, tmp_path / "copy"))
     assert (done.written, done.kept, done.removed) == (0, 4, 0)
 
 
 def test_selections_add_up(store, films, tmp_path):
-    export(store, tmp_path / "out", sources=films / "a.mp4")
-    done = export(store, tmp_path / "out", sources=films / "b.mp4")
+    store.export_clips(tmp_path / "out", sources=films / "a.mp4")
+    done = store.export_clips(tmp_path / "out", sources=films / "b.mp4")
     assert done.others == 2
     assert [Path(row["source"]).stem for row in manifest(tmp_path / "out")] == ["a", "a", "b", "b"]
 
@@ -180,7 +175,7 @@ def test_other_selections_follow_renames_and_removals(store, films, out):
     (films / "a.mp4").rename(films / "c.mp4")
     store.extract(films)
     store.remove(films / "b.mp4")
-    done = export(store, out, min_duration=60)
+    done = store.export_clips(out, min_duration=60)
     assert (done.written, done.removed) == (0, 2)
     assert stems(out) == ["c", "c"]
     assert {row["source"] for row in manifest(out)} == {str(films / "c.mp4")}
@@ -189,7 +184,7 @@ def test_other_selections_follow_renames_and_removals(store, films, out):
 def test_a_rename_that_changes_only_the_case(store, films, out):
     (films / "a.mp4").rename(films / "A.mp4")
     store.extract(films)
-    assert export(store, out).written == 0
+    assert store.export_clips(out).written == 0
     assert stems(out) == ["A", "A", "b", "b"]
 
 
@@ -199,7 +194,7 @@ def test_a_new_repeat_leaves_the_folder(tmp_path):
         pictures = (cv2.resize(picture, size, interpolation=cv2.INTER_AREA) for picture in shot(1, 75))
         store.run(write_video(tmp_path / f"{name}.mp4", pictures, options={"crf": crf}))
         store.duplicates()
-        export(store, tmp_path / "out", without_repeats=True)
+        store.export_clips(tmp_path / "out", without_repeats=True)
         assert stems(tmp_path / "out") == [name]
 
 
@@ -219,30 +214,30 @@ def test_clean_clips_keep_to_the_durations_and_replace_whole_ones(tmp_path):
     store.extract(write_video(tmp_path / "a.mp4", transition("dissolve", shot(1, 60), shot(2, 90), 24)))
     short, long = store.shots()
     assert short.clean_end - short.clean_start < 1.7 < short.end - short.start
-    export(store, tmp_path / "out", min_duration=1.7)
+    store.export_clips(tmp_path / "out", min_duration=1.7)
     flobject("export", "clips", "--store=store", "--out=out", "--clean", "--min-duration=1.7", cwd=tmp_path)
     assert [(row["start"], row["end"]) for row in manifest(tmp_path / "out")] == [(long.clean_start, long.clean_end)]
-    export(store, tmp_path / "short", clean=True, max_duration=1.7)
+    store.export_clips(tmp_path / "short", clean=True, max_duration=1.7)
     assert [row["end"] for row in manifest(tmp_path / "short")] == [short.clean_end]
 
     (tmp_path / "a.mp4").unlink()
     before = files(tmp_path / "out")
-    assert export(store, tmp_path / "out", min_duration=1.7).failed
+    assert store.export_clips(tmp_path / "out", min_duration=1.7).failed
     assert files(tmp_path / "out") == before
 
 
 def test_good_clips_outlast_a_source_that_is_out_of_reach(store, films, out):
     before = files(out)
     films.rename(films.with_name("unmounted"))
-    assert not export(store, out).failed
-    assert len(export(quick_store(store.folder.uri, clips__crf=30), out).failed) == 2
+    assert not store.export_clips(out).failed
+    assert len(quick_store(store.folder.uri, clips__crf=30).export_clips(out).failed) == 2
     assert files(out) == before
 
 
 def test_a_damaged_clip_that_cannot_be_mended_leaves_the_manifest(store, films, out):
     os.truncate(out / manifest(out)[0]["file"], 900)
     (films / "a.mp4").unlink()
-    assert [failure.clips for failure in export(store, out).failed] == [1]
+    assert [failure.clips for failure in store.export_clips(out).failed] == [1]
     assert len(manifest(out)) == 3
 
 
@@ -258,9 +253,9 @@ def test_another_stores_clips_stay(store, films, out, tmp_path, other):
     second.extract(film(films / "a.mp4", 7))
     if other != "in its place":
         second.extract(films / "b.mp4")
-        export(second, out)
+        second.export_clips(out)
         second.remove(films / "b.mp4")
-    export(second, out)
+    second.export_clips(out)
     assert files(out).items() >= before.items()
     assert len(manifest(out)) == 6
 
@@ -273,7 +268,7 @@ def test_a_users_files_stay(store, films, out):
     (out / "notes.txt").write_text("mine")
     own = {name: data for name, data in files(out).items() if name.startswith(("fav", "notes", first.name, third.name))}
     store.remove(films / "b.mp4")
-    [failure] = export(store, out).failed
+    [failure] = store.export_clips(out).failed
     assert f"{first.name} is in the way" in failure.reason
     assert files(out).items() >= own.items()
     assert not fourth.exists()
@@ -287,14 +282,14 @@ def test_neither_list_can_name_a_file_outside_the_folder(store, films, out):
     (out / ".flobject/clips.json.gz").write_bytes(
         gzip.compress(json.dumps({"entries": {"../films/a.mp4": {}}}).encode())
     )
-    export(store, out)
+    store.export_clips(out)
     assert len(list(films.iterdir())) == 2
 
 
 def test_a_folder_without_a_ledger_is_taken_up(store, films, out, tmp_path):
     other = quick_store(tmp_path / "other")
     other.extract(film(tmp_path / "theirs.mp4", 9))
-    export(other, out)
+    other.export_clips(out)
     store.export_pairs(out)
     store.export_pairs(tmp_path / "one", films / "b.mp4")
     shutil.copy(tmp_path / "one/pairs.csv", out)  # a second export replaced the list, and left the files
@@ -303,9 +298,9 @@ def test_a_folder_without_a_ledger_is_taken_up(store, films, out, tmp_path):
     film(films / "b.mp4", 5)
     store.extract(films)
     for folder in (out, tmp_path / "fresh"):
-        export(store, folder)
+        store.export_clips(folder)
         store.export_pairs(folder)
-    export(other, tmp_path / "fresh")
+    other.export_clips(tmp_path / "fresh")
     assert files(out) == files(tmp_path / "fresh")
 
 
@@ -347,8 +342,8 @@ def test_a_killed_export_blocks_nothing_and_leaves_nothing(store, films, out, tm
     assert status == -9
     (out / f".{manifest(out)[0]['file']}.0a1b2c3d.tmp").write_bytes(b"half a clip")
     store.remove(films / "b.mp4")
-    export(store, out)
-    export(store, tmp_path / "fresh")
+    store.export_clips(out)
+    store.export_clips(tmp_path / "fresh")
     assert files(out) == files(tmp_path / "fresh")
 
 
