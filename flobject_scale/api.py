@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -102,10 +102,8 @@ class Store:
         `by` asks for one more index, such as "text".
         """
         from flobject_scale import pipeline
-        from flobject_scale.report.page import reporting_failure
 
-        with reporting_failure(self.reader, self.folder) as begin, self._working(new=True, new_index=by) as work:
-            work.writer.when_claimed = begin
+        with self._working("run", new=True, new_index=by) as work:
             intake = pipeline.run(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
         self._refresh_report()
         return intake
@@ -116,14 +114,14 @@ class Store:
         """Add the frames, shots, flow and features of new and changed inputs."""
         from flobject_scale import pipeline
 
-        with self._working(new=True) as work:
+        with self._working("extract", new=True) as work:
             return pipeline.extract(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
 
     def vocabulary(self) -> None:
         """Learn new words from the stored frames, and describe every frame with them."""
         from flobject_scale import pipeline
 
-        with self._working(may_change="features") as work:
+        with self._working("vocabulary", may_change="features") as work:
             pipeline.vocabulary(work)
 
     def train(self, model: str = DEFAULT_MODEL) -> None:
@@ -137,10 +135,10 @@ class Store:
 
         check_name(model)
         if model == DEFAULT_MODEL:
-            with self._working(may_change="train") as work:
+            with self._working("train", may_change="train") as work:
                 return pipeline.train(work, model, None)
         own = {name: value for name, value in self.choices.items() if name.startswith("train.")}
-        with self._without(*own)._working() as work:
+        with self._without(*own)._working("train") as work:
             return pipeline.train(work, model, settings_for(work, model, own))
 
     def index(self, by: str | None = None, *, drop: bool = False) -> None:
@@ -152,7 +150,7 @@ class Store:
 
         if by == "text" and not drop and (cost := self.text_cost()).frames:
             self.progress.note(f"index by text: {cost}")
-        with self._working(local=True, dropped_index=by) if drop else self._working(new_index=by) as work:
+        with self._working(local=True, dropped_index=by) if drop else self._working("index", new_index=by) as work:
             (pipeline.drop_index if drop else pipeline.index)(work, by)
 
     def text_cost(self) -> TextCost:
@@ -175,7 +173,7 @@ class Store:
         from flobject_scale.labels.formats.sets import AnnotatedSet
 
         texts = (os.fspath(name) if name else None for name in (classes, only, synonyms))
-        with self._working(new=True) as work:
+        with self._working("import-labels", new=True) as work:
             return pipeline.import_labels(work, AnnotatedSet(os.fspath(annotations), os.fspath(images), *texts))
 
     def annotate(
@@ -187,7 +185,7 @@ class Store:
         """
         from flobject_scale import pipeline
 
-        with self._working() as work:
+        with self._working("annotate") as work:
             return pipeline.annotate(work, task, listed(sources), every_frame, dry_run)
 
     def drop_annotations(self, sources: Names = ()) -> int:
@@ -201,7 +199,7 @@ class Store:
         """Find and group the objects of a frame of each shot that is not done yet. `dry_run` only estimates."""
         from flobject_scale import pipeline
 
-        with self._working() as work:
+        with self._working("discover") as work:
             discovered = pipeline.discover(work, listed(sources), every_frame, dry_run)
         if not dry_run:
             self._refresh_report()
@@ -243,7 +241,7 @@ class Store:
         """Join small files of frames, features, annotations and index into fewer, larger ones."""
         from flobject_scale.upkeep.compact import compact
 
-        with self._working() as work:
+        with self._working("compact") as work:
             return compact(work)
 
     def remove(self, sources: Names = (), *, undo: bool = False, gone: bool = False) -> list[str]:
@@ -392,7 +390,7 @@ class Store:
         from flobject_scale import pipeline
         from flobject_scale.copies.listing import listed_pairs
 
-        with self._working() as work:
+        with self._working("duplicates") as work:
             work.catalogue.matching([*listed(sources), *listed(against)])  # a slip should not wait for the work
             pipeline.duplicates(work)
         sides, access = (listed(sources), listed(against)), work.settings.source
@@ -484,8 +482,14 @@ class Store:
     def _without(self, *settings: str) -> Store:
         return replace(self, choices={name: value for name, value in self.choices.items() if name not in settings})
 
-    def _working(self, *, new: bool = False, local: bool = False, **options: Any) -> AbstractContextManager[Work]:
+    @contextmanager
+    def _working(self, command: str = "", *, local: bool = False, **options: Any) -> Iterator[Work]:
+        from flobject_scale.report.page import keeping_current
         from flobject_scale.upkeep.opening import working
 
-        workers, address = (0, None) if local else (self.workers, self.address)
-        return working(self.folder, self.choices, self.progress, workers=workers, address=address, new=new, **options)
+        options |= {"workers": 0} if local else {"workers": self.workers, "address": self.address}
+        with (
+            keeping_current(self.reader, self.folder, self.choices, self.progress, command) as begin,
+            working(self.folder, self.choices, self.progress, command=command, when_claimed=begin, **options) as work,
+        ):
+            yield work

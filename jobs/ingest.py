@@ -21,6 +21,8 @@ def main() -> None:
     if options.compact:
         store.compact()
     print(f"{intake.processed} inputs processed, {intake.failed} failed; {store.status().frames} frames in the store")
+    if intake.has_only_failures:
+        raise SystemExit("no new input was usable")
 
 
 if __name__ == "__main__":

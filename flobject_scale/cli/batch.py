@@ -7,10 +7,11 @@ from typer import Argument, Option, Typer
 
 from flobject_scale.cli.options import AsJson, By, Exclude, ModelName, with_store_and_workers
 from flobject_scale.cli.show import show, show_status
-from flobject_scale.errors import UsageError
+from flobject_scale.errors import FlobjectError, UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
+    from flobject_scale.ingest.extract import Intake
 
 app = Typer()
 
@@ -36,7 +37,7 @@ def run(
 ) -> None:
     """Extract, index and train. Run again, it does only what is missing."""
     intake = store.run(sources or (), exclude=exclude or (), retry_failed=retry_failed, refresh=refresh, by=by)
-    show_status(store.status(), as_json, intake)
+    _conclude(store, intake, as_json)
 
 
 @app.command()
@@ -51,7 +52,7 @@ def extract(
 ) -> None:
     """Store the frames, shots, flow and features of videos and images."""
     intake = store.extract(sources or (), exclude=exclude or (), retry_failed=retry_failed, refresh=refresh)
-    show_status(store.status(), as_json, intake)
+    _conclude(store, intake, as_json)
 
 
 @app.command()
@@ -95,3 +96,10 @@ def compact(store: "Store", as_json: AsJson = False) -> None:
     """Join small files into fewer, larger ones."""
     result = store.compact()
     show(asdict(result), [f"{result.files_before:,} files are now {result.files_after:,}"], as_json)
+
+
+def _conclude(store: "Store", intake: "Intake", as_json: bool) -> None:
+    """Show the status, and then fail if all that was new has failed, so that a scheduled job raises its alarm."""
+    show_status(store.status(), as_json, intake)
+    if intake.has_only_failures:
+        raise FlobjectError(f"no new input was usable ({intake.new:,} failed); `flobject status` gives the reasons")

@@ -117,6 +117,8 @@ def show_status(status: "Status", as_json: bool, intake: "Intake | None" = None,
 
 
 def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -> Iterator[tuple[str, str]]:
+    from flobject_scale.upkeep.status import ending_of
+
     if intake:
         parts = {"failed": intake.failed, "known by their contents": intake.recognised, "excluded": intake.excluded}
         parts["other files passed over"] = intake.passed_over
@@ -140,9 +142,11 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
     if encoded := sum(part["frames"] for part in status.indexes.get("text", ())):
         yield "text", f"{encoded:,} frames stand for their shots, by {status.settings['features.text_model']}"
     yield "size", f"{status.bytes / 1e6:,.1f} MB"
-    for run in status.runs[-1:]:
+    for run in [run for run in status.runs if run["seconds"]][-1:]:
         stages = ", ".join(f"{stage} {seconds:,.1f} s" for stage, seconds in run["seconds"].items())
         yield "last run", stages + "; it did not finish" * (not run["finished"])
+    for run in status.unfinished_runs:
+        yield "stopped", ending_of(run)
     if status.writer:
         yield "writer", status.writer
     if status.unfinished:

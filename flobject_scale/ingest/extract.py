@@ -38,6 +38,13 @@ class Intake:
     excluded: int = 0  # by `--exclude`, or by an earlier `remove`
     passed_over: int = 0  # files that are neither video nor image
     recognised: int = 0  # new or changed files whose contents were known, and were not decoded
+    new: int = 0  # files whose name or contents the store had not seen
+    new_failed: int = 0  # of those, the ones that gave no frames
+
+    @property
+    def has_only_failures(self) -> bool:
+        """Whether there were new files and none gave a frame, which is when `run` and `extract` exit with 1."""
+        return 0 < self.new == self.new_failed
 
 
 class Request(NamedTuple):
@@ -67,7 +74,8 @@ def extract_frames(work: Work, request: Request, replace: Replace, catch_up: Cat
     intake.listed, intake.excluded = len(listing.inputs) - removed, len(listing.excluded) + removed
     intake.usable = sum(bool(row.frames) for name, row in names.items() if name in listing.inputs)
     intake.passed_over = listing.passed_over.total()
-    if intake.listed and not intake.usable:
+    is_old_news = not intake.processed and work.catalogue.total("frames")  # an earlier run has reported these failures
+    if intake.listed and not intake.usable and not is_old_news:
         example = next(row for row in names.values() if row.outcome != "removed")
         raise FlobjectError(f"no input was usable; {example.name}: {example.reason}")
     return intake
@@ -134,6 +142,16 @@ def _distinct(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
     return list(firsts.values()), copies
 
 
+def _is_new(row: Name, earlier: Name | None) -> bool:
+    """Tell whether a file is new or changed. One that was only touched, tried again or extracted again is not."""
+    if row.outcome == "removed":
+        return False
+    if earlier is None or (row.refused and not earlier.refused):
+        return True
+    has_same_contents = row.source_id and row.source_id == earlier.source_id and not row.refused
+    return row.version != earlier.version and not has_same_contents
+
+
 class _Run:
     """Carries out jobs, reports failures as they come, and notices when most are failing."""
 
@@ -144,6 +162,7 @@ class _Run:
         self._linked: set[str] = set()
         self._extracted: set[str] = set()  # sources' ids
         self._failed: set[str] = set()
+        self._earlier = dict(plan.names)
         # Known failures are tried on every run. Once the store has frames, they say nothing about this run's health.
         tried = {each.file.uri for each in plan.unknown} | {job.input.file.uri for job in plan.resumed}
         tried |= {row.name for row in plan.unreachable}
@@ -154,7 +173,14 @@ class _Run:
     @property
     def intake(self) -> Intake:
         recognised = sum(row.outcome != "removed" for name, row in self.names.items() if name not in self._processed)
-        return Intake(processed=len(self._processed), failed=len(self._failed), recognised=recognised)
+        new = {name for name, row in self.names.items() if _is_new(row, self._earlier.get(name))}
+        return Intake(
+            processed=len(self._processed),
+            failed=len(self._failed),
+            recognised=recognised,
+            new=len(new),
+            new_failed=len(new & self._failed),
+        )
 
     def link(self, jobs: list[Job]) -> list[Job]:
         """Link the jobs whose contents are known, and return the others."""

@@ -6,15 +6,15 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from flobject_scale.errors import FlobjectError, StoreBusyError, UnavailableError, UsageError
+from flobject_scale.errors import DamagedStoreError, FlobjectError, UnavailableError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
-from flobject_scale.progress import clock
+from flobject_scale.progress import Progress, clock
 from flobject_scale.settings import Choices, Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import REPORT, Folder
 from flobject_scale.store.log import State
 from flobject_scale.store.reader import Reader
-from flobject_scale.upkeep.status import status_of
+from flobject_scale.upkeep.status import Status, ending_of, status_of
 
 _SHOWN_FRAMES = 8
 _PLOT_WIDTH, _PLOT_HEIGHT = 400, 150
@@ -31,31 +31,49 @@ def write_report(store: Reader, folder: Folder, out: str | None, choices: Choice
     uri = absolute(out) if out else f"{folder.uri}/{REPORT}"
     if not uri.lower().endswith((".html", ".htm")):
         raise UsageError(f"{out} should name an .html file")
-    storage_for(uri, folder.access).write(uri, store.consistently(lambda catalogue: render(catalogue, choices)))
+    storage = storage_for(uri, folder.access)
+    before = store.state()
+    try:
+        page = store.consistently(lambda catalogue: render(catalogue, choices))
+    except DamagedStoreError:
+        storage.write(uri, store.consistently(_brief_page))  # the verdict needs only the log
+        raise
+    storage.write(uri, page)
+    after = store.state()
+    if (after.claim, after.runs) != (before.claim, before.runs):  # a command began or ended meanwhile
+        storage.write(uri, store.consistently(_brief_page))
     return uri
 
 
 @contextmanager
-def reporting_failure(store: Reader, folder: Folder) -> Iterator[Callable[[], None]]:
-    """Keep an earlier run's report from passing for this one's. The block calls what it gets once it writes."""
-    has_begun = False
+def keeping_current(
+    store: Reader, folder: Folder, choices: Choices, progress: Progress, command: str
+) -> Iterator[Callable[[], None]]:
+    """Keep the store's report true while a batch command works. The block calls what it gets before it first writes.
 
-    def write(verdict: str) -> None:
-        with suppress(FlobjectError, OSError):  # the run's own error matters more
-            folder.write(REPORT, store.consistently(lambda catalogue: _page(catalogue, "<!doctype html>\n", verdict)))
+    A killed command cannot correct the page, so the page says that it has not finished until it has.
+    Only `run` makes a report for a store that has none.
+    """
+    has_begun = False
 
     def begin() -> None:
         nonlocal has_begun
-        has_begun = True
-        write("A run began, and has not finished. If it is no longer at work, the same command resumes it.")
+        if command == "run" or (command and folder.storage.find([f"{folder.uri}/{REPORT}"])):
+            has_begun = True
+            folder.write(REPORT, store.consistently(lambda catalogue: _brief_page(catalogue, is_beginning=True)))
+
+    def end_briefly() -> None:
+        with suppress(FlobjectError, OSError):  # the command's own result matters more
+            if has_begun and not is_current(folder, store.state()):
+                folder.write(REPORT, store.consistently(_brief_page))
 
     try:
         yield begin
-    except (Exception, KeyboardInterrupt) as error:
-        if has_begun and not isinstance(error, StoreBusyError):
-            is_failure = isinstance(error, Exception)
-            write(f"The run failed: {error}" if is_failure else "The run was interrupted. The same command resumes it.")
-        raise
+        if has_begun:
+            with suppress(FlobjectError):  # its pictures may need weights that this command did not
+                progress.note(f"report: {write_report(store, folder, None, choices)}")
+    finally:
+        end_briefly()
 
 
 def render(catalogue: Catalogue, choices: Choices) -> bytes:
@@ -86,11 +104,15 @@ def render(catalogue: Catalogue, choices: Choices) -> bytes:
         "groups": cut_outs(catalogue),
         "frames": [(frame, gallery.panels(frame, analyzer)) for frame in gallery.showcase(frames, _SHOWN_FRAMES)],
     }
-    return _page(catalogue, _head(state), "", pictures)
+    return _page(catalogue, _head(state), pictures)
 
 
-def _page(catalogue: Catalogue, head: str, verdict: str, pictures: dict[str, Any] | None = None) -> bytes:
-    """Return the report. One that brings a verdict of its own is written in haste, and has no pictures."""
+def _brief_page(catalogue: Catalogue, *, is_beginning: bool = False) -> bytes:
+    """Return the report without its pictures, which is quick to make. It never counts as current."""
+    return _page(catalogue, "<!doctype html>\n", {}, is_beginning=is_beginning)
+
+
+def _page(catalogue: Catalogue, head: str, pictures: dict[str, Any], *, is_beginning: bool = False) -> bytes:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     from flobject_scale.media import jpeg
@@ -105,8 +127,27 @@ def _page(catalogue: Catalogue, head: str, verdict: str, pictures: dict[str, Any
         "date": lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC"),
         "jpeg": lambda picture: data_url(jpeg.encode(picture, 85), "image/jpeg"),
     }
-    facts = {"uri": catalogue.folder.uri, "status": status_of(catalogue), "verdict": verdict, "now": time.time()}
-    return (head + pages.get_template("report.html").render(facts | (pictures or {}))).encode(errors="replace")
+    status = status_of(catalogue)
+    facts = {
+        "uri": catalogue.folder.uri,
+        "status": status,
+        "problems": _problems(status, is_beginning),
+        "has_pictures": bool(pictures),
+        "now": time.time(),
+    }
+    return (head + pages.get_template("report.html").render(facts | pictures)).encode(errors="replace")
+
+
+def _problems(status: Status, is_beginning: bool) -> list[str]:
+    """Return a sentence for each reason why the verdict cannot be that the last run finished."""
+    if is_beginning or status.writer:
+        return ["A command began, and has not finished. If it is no longer at work, the same command resumes it."]
+    problems = [ending_of(run) for run in status.unfinished_runs]
+    if status.unfinished:
+        problems.append("Some videos are only partly extracted; `flobject run` on them completes them.")
+    if status.damaged:
+        problems.append("The store has damaged files, which `flobject run` rebuilds.")
+    return problems
 
 
 def _head(state: State) -> str:

@@ -19,10 +19,12 @@ LAPSE_SECONDS = 45
 _given_up: set[Claim] = set()  # by this process, which may have been unable to write their release
 
 
-def new_claim(number: int) -> Claim:
+def new_claim(number: int, command: str = "") -> Claim:
     me = psutil.Process()
     host = socket.gethostname()
-    return Claim(number=number, host=host, machine=_machine(), pid=me.pid, born=_birth(me), time=time.time())
+    return Claim(
+        number=number, host=host, machine=_machine(), pid=me.pid, born=_birth(me), time=time.time(), command=command
+    )
 
 
 def is_alive(folder: Folder, claim: Claim) -> bool:

@@ -5,10 +5,10 @@ import hashlib
 import json
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -32,15 +32,43 @@ class Claim(BaseModel, frozen=True):
     pid: int
     born: float  # the process's start, in seconds after the machine's
     time: float
+    command: str = "run"  # the batch command that it is for; empty for a short edit, which is not listed among the runs
+
+
+Stop = Literal["failed", "interrupted", "killed"]
 
 
 class Run(BaseModel, frozen=True):
-    """What one writer spent its time on."""
+    """What one batch command spent its time on, and how it ended."""
 
+    command: str = "run"
     started: float  # seconds since 1970
     seconds: dict[str, float]  # on the clock, by stage
     workers: int  # the most at any one time
     finished: bool
+    stop: Stop | None = None  # how it ended if it did not finish, where that is known
+    error: str = ""  # the message of one that failed
+
+    def is_resumed_by(self, command: str) -> bool:
+        return command == self.command or (command == "run" and self.command == "extract")
+
+
+def unfinished_runs(runs: Sequence[Run]) -> list[Run]:
+    """Return the runs that did not finish and still matter, oldest first.
+
+    A `run` or `extract` leaves inputs out of the store, so it matters until it is resumed. Another command matters
+    only while it is the last.
+    """
+    unfinished: list[Run] = []
+    for run in runs:
+        unfinished = [
+            earlier
+            for earlier in unfinished
+            if earlier.command in ("run", "extract") and not earlier.is_resumed_by(run.command)
+        ]
+        if not run.finished:
+            unfinished.append(run)
+    return unfinished
 
 
 class Recipe(BaseModel, frozen=True):
@@ -112,7 +140,7 @@ class State(BaseModel):
     damaged: list[str] = []
     untidy: bool = False  # there may be files that nothing lists
     classes: dict[str, int] = {}  # ids by name
-    runs: list[Run] = []  # the last few
+    runs: list[Run] = []  # the last few, and any older ones that are still to be resumed
     removed: list[str] = []  # only in format 1
     is_upgraded_in_memory: bool = Field(False, exclude=True)
 
@@ -134,13 +162,23 @@ class State(BaseModel):
             self.created = record.claim.time
         if record.claim and self.claim:
             self.takeovers = [*self.takeovers, record.claim.number]
+            self.runs = _pruned(self.runs_if_abandoned())
         self.claim = None if record.release else record.claim or self.claim
         for part in _REPLACED:
             if getattr(record, part) is not None:
                 setattr(self, part, getattr(record, part))
         if record.run:
-            self.runs = [*self.runs[1 - _RUNS_KEPT :], record.run]
+            self.runs = _pruned([*self.runs, record.run])
         self.format, self.length = record.format, self.length + 1
+
+    def runs_if_abandoned(self) -> list[Run]:
+        """Return the runs, on the assumption that the writer who holds the claim is dead."""
+        if not (self.claim and self.claim.command):
+            return self.runs
+        killed = Run(
+            command=self.claim.command, started=self.claim.time, seconds={}, workers=0, finished=False, stop="killed"
+        )
+        return [*self.runs, killed]
 
     def of_kind(self, kind: str) -> list[File]:
         """Return the files below one of the store's folders, such as "labels" or "models/default"."""
@@ -241,6 +279,11 @@ def recorded_length(folder: Folder) -> int | None:
 
 def record_path(number: int) -> str:
     return f"log/{number:010d}.json"
+
+
+def _pruned(runs: list[Run]) -> list[Run]:
+    unfinished = unfinished_runs(runs)
+    return [run for run in runs[:-_RUNS_KEPT] if run in unfinished] + runs[-_RUNS_KEPT:]
 
 
 def _numbers(paths: Iterable[str]) -> list[int]:

@@ -22,10 +22,11 @@ _PROBE = "lease/.probe"  # hidden and always the same: one left by a kill is no 
 class Writer:
     """A context manager. Nothing is written, not even the claim, until there is something to write."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, command: str = "") -> None:
         self.folder, self.catalogue = folder, Catalogue(folder, log.load(folder))
         self.run: Run | None = None  # recorded as it lets go
-        self.when_claimed: Callable[[], None] = lambda: None
+        self.when_claimed: Callable[[], None] = lambda: None  # called once, before any of its changes can be seen
+        self._command = command
         self._claim: Claim | None = None
         self._has_claimed = False
         self._held: Record | None = None
@@ -50,8 +51,8 @@ class Writer:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error is None and self._has_leftovers:
-            self._claimed()  # there may be nothing to do but tidy up, after a dead writer or a restored backup
+        if error is None and (self._has_leftovers or self.run):
+            self._claimed()  # there may be nothing to do but record a run, or tidy up after a dead writer or a restore
         with self._heart, suppress(*([FlobjectError] if error else [])):
             if self._claim:
                 self._finish(self._claim, has_failed=error is not None)
@@ -119,11 +120,15 @@ class Writer:
     def _claimed(self) -> Claim:
         if self._claim is None:
             self.folder.storage.check_exclusive(f"{self.folder.uri}/{_PROBE}")
-            claim = self._claim = lease.new_claim(self.state.length)
-            self._append(Record(claim=claim, serial=None if self.state.length else 0))
+            is_new = not self.state.length
+            if not is_new:
+                self.when_claimed()  # first, as a kill may come right after the claim
+            claim = self._claim = lease.new_claim(self.state.length, self._command)
+            self._append(Record(claim=claim, serial=0 if is_new else None))
             self._has_claimed = True
             self._heart.enter_context(lease.beating(self.folder, claim))
-            self.when_claimed()
+            if is_new:
+                self.when_claimed()  # only now, as a folder with files and no log is taken for somebody else's
         return self._claim
 
     def _append(self, record: Record, freed: Iterable[str] = (), *, fold: bool = False) -> None:

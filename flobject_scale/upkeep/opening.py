@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 from flobject_scale import pipeline
 from flobject_scale.cluster.actors import RayPool
@@ -16,13 +17,14 @@ from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.text import Text
 from flobject_scale.encoders.weights import SIGLIP, find_weights
 from flobject_scale.errors import NoWeightsError, UsageError
+from flobject_scale.files.storage import as_unicode
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import REMEMBERED, Choices, Features, Settings
 from flobject_scale.store import format1, log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder
-from flobject_scale.store.log import Run, State
+from flobject_scale.store.log import Run, State, unfinished_runs
 from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
 from flobject_scale.upkeep.node_check import Probe, check_node, versions
@@ -34,6 +36,7 @@ _BINDINGS = {
     "features": ("vocabulary", "leave it out, or change it with `flobject vocabulary --set {name}={value}`"),
     "train": (f"models/{DEFAULT_MODEL}", "leave it out, or change it with `flobject train --set {name}={value}`"),
 }
+_ERROR_LENGTH = 1000  # characters of a failure's message that the log keeps
 
 
 @contextmanager
@@ -43,17 +46,23 @@ def working(
     progress: Progress,
     *,
     workers: int | None,
+    command: str = "",
+    when_claimed: Callable[[], None] = lambda: None,
     address: str | None = None,
     new: bool = False,
     may_change: str = "",
     new_index: str | None = None,
     dropped_index: str | None = None,
 ) -> Iterator[Work]:
-    """Open a store for batch work. Neither is it claimed nor Ray started until a stage has something to do."""
+    """Open a store for batch work. Neither is it claimed nor Ray started until a stage has something to do.
+
+    The log records how the work ended under the name of its `command`. A short edit has none, and is not recorded.
+    """
     _check_workers(workers, address)
     if not new and log.recorded_length(folder) is None:
         Reader(folder).state()  # there may be no store
-    with Writer(folder) as writer:
+    with Writer(folder, command) as writer:
+        writer.when_claimed = when_claimed
         _refuse_conflicts(writer.catalogue, choices, may_change)
         new_indexes = frozenset([encoder_kind(new_index).name] if new_index else [])
         settings = Settings.of({**format1.settings_of(writer.state), **choices})
@@ -69,16 +78,35 @@ def working(
 
         # Workers stop before the writer tidies up, so that no file arrives after it.
         with pool_of(workers, address, settings, progress, probe) as pool:
-            work, started, finished = Work(writer, pool, settings, progress, new_indexes), time.time(), False
-            try:
+            work = Work(writer, pool, settings, progress, new_indexes)
+            with _recording(work, command) if command else nullcontext():
                 drop_damaged(work)
                 _replace_format1_indexes(work)
                 yield work
                 _remember_settings(work)
-                finished = True
-            finally:
-                if work.seconds:
-                    writer.run = Run(started=started, seconds=work.seconds, workers=pool.peak, finished=finished)
+
+
+@contextmanager
+def _recording(work: Work, command: str) -> Iterator[None]:
+    """Give the writer the record of how the block ended. A command with nothing to do or to resume leaves none."""
+    started = time.time()
+    runs = work.state.runs_if_abandoned()
+
+    def record(**ending: Any) -> None:
+        work.writer.run = Run(command=command, started=started, seconds=work.seconds, workers=work.pool.peak, **ending)
+
+    try:
+        yield
+    except Exception as error:
+        record(finished=False, stop="failed", error=as_unicode(str(error) or type(error).__name__)[:_ERROR_LENGTH])
+        raise
+    except BaseException:
+        record(finished=False, stop="interrupted")
+        raise
+    # A `run` has brought every stage up to date, so it also clears another command's failure.
+    resumed = [run for run in unfinished_runs(runs) if run.is_resumed_by(command) or command == "run"]
+    if work.seconds or resumed:
+        record(finished=True)
 
 
 def pool_of(

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from flobject_scale.settings import Access, Settings
 from flobject_scale.store import format1, lease
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.index_files import IndexFiles, indexed_frames
-from flobject_scale.store.log import State
+from flobject_scale.store.log import State, unfinished_runs
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,21 @@ class Status:
     vocabulary: dict[str, int] | None
     models: dict[str, dict[str, Any]]  # by name
     indexes: dict[str, list[dict[str, Any]]]  # by encoder: each segment's frames, type and, if coded, probes and recall
-    runs: list[dict[str, Any]]  # the last 20, each with its seconds by stage
+    runs: list[dict[str, Any]]  # the last 20, each with its command, its seconds by stage, and how it ended
+    unfinished_runs: list[
+        dict[str, Any]
+    ]  # those that failed, were interrupted or were killed, and have not been resumed
     writer: str | None
     settings: dict[str, Any]
+
+
+def ending_of(run: Mapping[str, Any]) -> str:
+    """Return a sentence that says how one of a status's unfinished runs ended."""
+    subject = "The run" if run["command"] == "run" else f"`flobject {run['command']}`"
+    if run["stop"] == "failed":
+        return f"{subject} failed: {run['error'].rstrip('.')}."
+    endings = {"interrupted": "was interrupted", "killed": "did not finish: it was killed, or could no longer write"}
+    return f"{subject} {endings.get(run['stop'], 'did not finish')}. The same command resumes it."
 
 
 def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
@@ -63,6 +76,8 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
     models = {name: file for name in sorted(names) if (file := model_file(state, features, name))}
     indexed = indexed_frames(state, features.scene_kind)
     skimmed = catalogue.sources.total("approximate")
+    writer = claim if claim and lease.is_alive(catalogue.folder, claim) else None
+    runs = state.runs if writer else state.runs_if_abandoned()
     return Status(
         videos=catalogue.sources.total("video"),
         images=catalogue.sources.total("image"),
@@ -92,8 +107,9 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
             for name, file in models.items()
         },
         indexes={by: parts for by in state.indexes if (parts := _index_parts(state, by))},
-        runs=[run.model_dump() for run in state.runs],
-        writer=f"process {claim.pid} on {claim.host}" if claim and lease.is_alive(catalogue.folder, claim) else None,
+        runs=[run.model_dump() for run in runs],
+        unfinished_runs=[run.model_dump() for run in unfinished_runs(runs)],
+        writer=f"process {writer.pid} on {writer.host}" if writer else None,
         settings=state.settings,
     )
 

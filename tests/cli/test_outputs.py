@@ -11,7 +11,7 @@ from bs4 import BeautifulSoup
 from PIL import Image
 from typer.main import get_command
 
-from flobject_scale import FlobjectError, cli, pipeline
+from flobject_scale import FlobjectError, cli
 from tests.support.films import scenery, shot, write_video
 from tests.support.stores import flobject, quick_store
 
@@ -68,23 +68,6 @@ def test_exported_pairs_have_the_true_flow_and_can_be_extracted(reference, tmp_p
     again = quick_store(tmp_path / "again")
     again.extract(tmp_path / "out/pairs.csv")
     assert again.status().pairs == 4
-
-
-@pytest.mark.parametrize(
-    ("error", "verdict"), [(KeyboardInterrupt, "was interrupted"), (SystemExit, "has not finished")]
-)
-def test_a_run_that_is_stopped_replaces_the_earlier_report(store, tmp_path, monkeypatch, error, verdict):
-    def stop(*_):
-        raise error
-
-    monkeypatch.setattr(pipeline, "update", stop)
-    with pytest.raises(error):
-        store.run(write_video(tmp_path / "new.mp4", shot(9, 30)))
-    report = Path(store.folder.uri, "report.html")
-    assert verdict in BeautifulSoup(report.read_bytes(), "html.parser").select_one("#verdict").text
-    monkeypatch.undo()
-    store.run(tmp_path / "new.mp4")
-    assert "The last run finished." in report.read_text()
 
 
 def test_a_run_whose_every_input_fails_leaves_a_report_of_them(tmp_path):
