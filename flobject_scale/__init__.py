@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from flobject_scale.files.limits import fit_libraries_to_limits
+
 if TYPE_CHECKING:
     from flobject_scale import evaluate
     from flobject_scale.api import Store, open_store
@@ -34,6 +36,8 @@ __all__ = [
     "plan",
     "sift_flow",
 ]
+
+fit_libraries_to_limits()
 
 # Names are loaded on first use, because numba, OpenCV and FAISS each take longer than `flobject --help` may.
 _HOMES = {

@@ -1,6 +1,8 @@
 """The `flobject` command. Results go to stdout, and progress and errors to stderr."""
 
+import errno
 import sys
+import textwrap
 from typing import Any
 
 import typer
@@ -22,8 +24,11 @@ from flobject_scale.cli import (
     upkeep,
 )
 from flobject_scale.errors import FlobjectError
+from flobject_scale.files.limits import refuse_hopeless_limits, tight_limits
 from flobject_scale.files.room import is_full_disk
 from flobject_scale.progress import printable
+
+_REASON_LENGTH = 200
 
 JOBS = {
     "Start": "demo plan run status serve",
@@ -61,11 +66,26 @@ app.add_typer(evaluate.app, name="evaluate")
 
 def main() -> None:
     try:
+        refuse_hopeless_limits()
         app(prog_name="flobject")
     except FlobjectError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
-    except MemoryError:
-        sys.exit("error: out of memory; allow this command more, or give it a smaller input")
-    except OSError as error:
-        sys.exit(f"error: {printable(str(error))}" + "; free some space" * is_full_disk(error))
+    except Exception as error:
+        if not (message := _explanation(error)):
+            raise
+        sys.exit(f"error: {printable(message)}")
+
+
+def _explanation(error: Exception) -> str:
+    """Return one line about a failure that the machine caused, or nothing for a fault of this program."""
+    limits = "".join(f"{limit}; " for limit in tight_limits())
+    if isinstance(error, MemoryError):
+        return f"out of memory; {limits}allow this command more, or give it a smaller input"
+    if is_full_disk(error):
+        return f"{error}; free some space"
+    if limits and getattr(error, "errno", None) in (None, errno.ENOMEM, errno.EAGAIN):
+        # Each library has its own way to say that it could not be loaded, start a thread or allocate.
+        reason = textwrap.shorten(f"{type(error).__name__}: {error}", _REASON_LENGTH)
+        return f"probably out of memory; {limits}allow this command more ({reason})"
+    return str(error) if isinstance(error, OSError) else ""

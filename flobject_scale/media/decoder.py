@@ -22,7 +22,7 @@ from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece, Proxy
 from flobject_scale.settings import Clips, Extract
 
 _START_SECONDS = 300
-_NO_START = "the decoder process does not start; check the installation on this machine"
+_NO_START = "the decoder process does not start; check the installation on this machine, and any limit on memory"
 _NEED_KERNELS = ("piece", "still")
 # Not SIGABRT: that is also how libraries end when an allocation fails.
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)

@@ -16,7 +16,8 @@ from flobject_scale.encoders.base import ENCODERS, encoder_kind
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.text import Text
 from flobject_scale.encoders.weights import SIGLIP, find_weights
-from flobject_scale.errors import NoWeightsError, UsageError
+from flobject_scale.errors import FlobjectError, NoWeightsError, UsageError
+from flobject_scale.files.limits import limit_against_ray
 from flobject_scale.files.storage import as_unicode
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
@@ -118,6 +119,11 @@ def pool_of(
 ) -> Pool:
     """Return the pool that the caller asks for. `probe` makes the check that each worker of a cluster must pass."""
     _check_workers(workers, address)
+    if workers != 0 and would_embed(address) and (limit := limit_against_ray()):
+        if workers:
+            raise FlobjectError(f"{limit}, which is too little memory for Ray; raise it, or use --workers 0")
+        progress.note(f"{limit}, which is too little memory for Ray, so this process does all the work")
+        workers = 0
     pool: Pool = LocalPool() if workers == 0 else RayPool(workers, address, settings, progress, probe)
     return ThriftyPool(pool) if workers is None and would_embed(address) else pool
 
