@@ -102,8 +102,10 @@ class Store:
         `by` asks for one more index, such as "text".
         """
         from flobject_scale import pipeline
+        from flobject_scale.upkeep.lost_frames import drop_salvaged
 
         with self._working("run", new=True, new_index=by) as work:
+            drop_salvaged(work)
             intake = pipeline.run(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
         self._refresh_report()
         return intake
@@ -113,8 +115,10 @@ class Store:
     ) -> Intake:
         """Add the frames, shots, flow and features of new and changed inputs."""
         from flobject_scale import pipeline
+        from flobject_scale.upkeep.lost_frames import drop_salvaged
 
         with self._working("extract", new=True) as work:
+            drop_salvaged(work)
             return pipeline.extract(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
 
     def vocabulary(self) -> None:
@@ -244,22 +248,58 @@ class Store:
         with self._working("compact") as work:
             return compact(work)
 
-    def remove(self, sources: Names = (), *, undo: bool = False, gone: bool = False) -> list[str]:
+    def remove(
+        self,
+        sources: Names = (),
+        *,
+        only_these: bool = False,
+        all_names: bool = False,
+        gone: bool = False,
+        with_labels: bool = False,
+        undo: bool = False,
+        dry_run: bool = False,
+    ) -> list[str]:
         """Delete sources' rows, keep them out of later runs under any name, and return their names.
 
-        `undo` lets them in again. `gone` takes only those whose files are no longer there, and keeps nothing out.
+        If a content has names that were not given, it raises and changes nothing, unless one of the first two options
+        says what is meant.
+
+        Args:
+            sources: files, folders or globs.
+            only_these: forget these names and keep them out. A content stays under any other names that it has.
+            all_names: remove each content under all of its names.
+            gone: take only those whose files are no longer there, and keep nothing out.
+            with_labels: let `gone` take labelled pictures too.
+            undo: let later runs take removed sources again.
+            dry_run: return the same names, and change nothing.
         """
-        from flobject_scale.upkeep.remove import removal
+        from flobject_scale.upkeep.removal import Request, plan_removal
+        from flobject_scale.upkeep.remove import remove
 
-        with self._editing() as work:
-            return removal(undo=undo, gone=gone)(work, listed(sources))
+        request = Request(listed(sources), undo, gone, only_these, all_names, with_labels)
+        plan = partial(plan_removal, request=request, access=self.settings().source)
+        # Opening a store for work can upgrade or repair it, which a dry run or a refusal must not.
+        catalogue, removal = self.reader.consistently(lambda now: (now, plan(now)))
+        if dry_run and not undo:
+            removal.notes.append(removal.summary(catalogue))
+        if not dry_run:
+            with self._editing() as work:
+                if work.state.length != catalogue.state.length:
+                    removal = plan(work.catalogue)
+                remove(work, removal)
+        for note in removal.notes:
+            self.progress.note(note)
+        return removal.names
 
-    def relocate(self, old: Name, new: Name) -> Relocated:
-        """Point the store at a file, folder or prefix that has moved, without reading it."""
+    def relocate(self, old: Name, new: Name, *, check: bool = True) -> Relocated:
+        """Point the store at a file, folder or prefix that has moved.
+
+        A file whose times or ETag have changed is read, to compare its content. Without `check`, its size has to do.
+        """
         from flobject_scale.upkeep.relocate import relocate
 
         with self._editing() as work:
-            return relocate(work, os.fspath(old), os.fspath(new))
+            return relocate(work, os.fspath(old), os.fspath(new), check=check)
 
     def verify(self) -> list[Damage]:
         """Check every file against its checksum, and mark the damaged ones for the next run to rebuild."""

@@ -74,13 +74,30 @@ def remove(
     sources: Annotated[
         list[str] | None, Argument(metavar="[SOURCE...]", help="Sources, folders of them, or globs.")
     ] = None,
-    undo: Annotated[bool, Option("--undo", help="Let later runs take these sources again.")] = False,
+    only_these: Annotated[
+        bool, Option("--only-these", help="Forget just these names. A content stays under its other names.")
+    ] = False,
+    all_names: Annotated[bool, Option("--all-names", help="Remove each content under all of its names.")] = False,
     gone: Annotated[bool, Option("--gone", help="Only those whose files are gone; they may come back.")] = False,
+    with_labels: Annotated[bool, Option("--with-labels", help="With --gone, labelled pictures too.")] = False,
+    undo: Annotated[bool, Option("--undo", help="Let later runs take these sources again.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only list what would change.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Delete sources' rows, and keep them out of later runs."""
-    names, verb = store.remove(sources or (), undo=undo, gone=gone), "allowed" if undo else "removed"
-    show({verb: names}, [f"{verb} {name}" for name in names] or ["no source is gone"], as_json)
+    names = store.remove(
+        sources or (),
+        only_these=only_these,
+        all_names=all_names,
+        gone=gone,
+        with_labels=with_labels,
+        undo=undo,
+        dry_run=dry_run,
+    )
+    verb = "allowed" if undo else "removed"
+    if dry_run:
+        verb = "would allow" if undo else "would remove"
+    show({verb.replace(" ", "_"): names}, [f"{verb} {name}" for name in names] or ["nothing to remove"], as_json)
 
 
 @app.command()
@@ -89,12 +106,17 @@ def relocate(
     store: "Store",
     old: Annotated[str, Argument(metavar="OLD", help="The file, folder or s3:// prefix as the store knows it.")],
     new: Annotated[str, Argument(metavar="NEW", help="Where it is now.")],
+    no_check: Annotated[bool, Option("--no-check", help="Read no file, and go by names and sizes.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Point a store at sources that have moved, without reading them."""
-    result = store.relocate(old, new)
-    left = (f"left {name}, which is not at the new place with the same size" for name in result.missing)
-    show(asdict(result), [f"relocated {result.moved:,} files", *left], as_json)
+    """Point a store at sources that have moved."""
+    result = store.relocate(old, new, check=not no_check)
+    lines = [f"relocated {result.moved:,} files"]
+    reasons = dict.fromkeys(result.missing, "it cannot be read at the new place")
+    reasons |= dict.fromkeys(result.different, "the new place has other content")
+    reasons |= dict.fromkeys(result.unproven, "the store has no digest of it; --no-check goes by its size")
+    lines += [f"left {name}: {reason}" for name, reason in reasons.items()]
+    show(asdict(result), lines, as_json)
 
 
 @app.command()

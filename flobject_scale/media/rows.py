@@ -56,16 +56,24 @@ def row_of(
 ) -> dict[str, Any]:
     """Return the row. The partner may be grey unless it is to be kept; `luma` is the picture drawn in the same way."""
     image, luma = jpeg.encode(picture, settings.quality), grey(picture) if luma is None else luma
-    content, blank = hashlib.blake2b(image, digest_size=8), is_blank(luma)
+    blank = is_blank(luma)
     row = {"image": image, "width": picture.shape[1], "height": picture.shape[0], "crop": list(box)}
     row |= {"blank": blank, "moving": False}
     if partner is not None:
         row |= _motion_columns(luma, grey(partner), gap, settings)
         row["moving"] &= not blank
-        content.update(row["flow"].tobytes() + row["motion"].tobytes())  # one picture can be in two pairs
         if settings.keep_pairs:
             row["next_image"] = jpeg.encode(partner, settings.quality)
-    return row | {"content_hash": int.from_bytes(content.digest(), signed=True)}
+    fields = () if partner is None else (row["flow"], row["motion"])
+    return row | {"content_hash": content_hash(image, *fields)}
+
+
+def content_hash(image: bytes, *fields: np.ndarray) -> int:
+    """Return the hash of a picture with its flow and motion, if it has any: one picture can be in two pairs."""
+    content = hashlib.blake2b(image, digest_size=8)
+    for field in fields:
+        content.update(field.tobytes())
+    return int.from_bytes(content.digest(), signed=True)
 
 
 def _motion_columns(first: np.ndarray, second: np.ndarray, gap: float | None, settings: Extract) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from flobject_scale.objects.stored import best_objects
 from flobject_scale.settings import Features
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.digests import head_of
 from flobject_scale.store.entries import Source, serials_of
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.label_tables import tidy
@@ -71,40 +72,70 @@ def update_groups(work: Work, features: Features, recipe: str) -> None:
         work.progress.note(
             f"discover: other features have groups of their own, so name these again: {', '.join(apart)}"
         )
-    centres = _clusters(_strangers(work.catalogue, fresh + older[-_OLDER_FILES:]))
+    clusters = _new_groups(work.catalogue, _strangers(work.catalogue, fresh + older[-_OLDER_FILES:]))
     new = [
-        {"group": number, "name": "", "hidden": False, "space": space, "centre": centre}
-        for number, centre in enumerate(centres, len(rows) + 1)
+        {"group": number, "name": "", "hidden": False, "space": space, **cluster}
+        for number, cluster in enumerate(clusters, len(rows) + 1)
     ]
     with work.writer.transaction():
         settled = (file for file in work.state.of_kind("objects") if FRESH in file.counts)
         work.commit([file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in settled])
         if new:
             save_groups(work, rows + new)
-            regroup = partial(
-                _regrouped, work.outbox, Centres([len(rows) + 1 + n for n in range(len(new))], np.array(centres))
-            )
+            centres = Centres([row["group"] for row in new], np.array([row["centre"] for row in new]))
+            regroup = partial(_regrouped, work.outbox, centres)
             for old, file in filter(None, work.pool.map(regroup, files)):
                 work.commit([file], [old])
 
 
-def groups_of(catalogue: Catalogue, sources: Sequence[Source]) -> set[int]:
-    ids, serials = pa.array([source.source_id for source in sources], pa.string()), serials_of(sources)
+def forget_groups(work: Work, sources: Sequence[Source]) -> None:
+    """Clear the names and centres of the groups that end with these sources, whose rows must still be in the store.
+
+    A group lasts while it has a likely object, or a source that its centre came from: objects are dropped for a new
+    model or extraction, and its name should be there when they return. Its id is not used again.
+    """
+    rows = stored_groups(work.catalogue).to_pylist() if sources else []
+    founders = {row["group"]: set(row["founders"] or ()) for row in rows if row["centre"]}
+    if founders and (ended := _ending_groups(work.catalogue, founders, sources)):
+        blank = {"name": "", "space": "", "centre": [], "guess": "", "founders": []}
+        save_groups(work, [row | blank if row["group"] in ended else row for row in rows])
+
+
+def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources: Sequence[Source]) -> set[int]:
+    ids = {source.source_id for source in sources}
+    if len(ids) == catalogue.sources.total():
+        return set(founders)
+    heads = {head_of(source.content) for source in sources}
+    staying = _heads_beside(catalogue, heads.union(*founders.values()), ids)
+    # A source that was only extracted again has a successor with the same head.
+    leaving = [source for source in sources if head_of(source.content) not in staying]
+    touched = _groups_of(catalogue, leaving) | {group for group, own in founders.items() if own & heads}
+    unfounded = {group for group, own in founders.items() if own.isdisjoint(staying)}
+    return _without_members(catalogue, touched & unfounded, ids)
+
+
+def _heads_beside(catalogue: Catalogue, heads: set[str], source_ids: set[str]) -> set[str]:
+    """Return those heads of content keys that some other source than these has."""
+    holders = catalogue.holders(heads)
+    return {head_of(key) for key, ids in holders.items() if set(ids) - source_ids - {""}}
+
+
+def _groups_of(catalogue: Catalogue, sources: Sequence[Source]) -> set[int]:
+    ids = pa.array([source.source_id for source in sources], pa.string())
+    serials = serials_of(sources)
     files = [file for file in catalogue.state.of_kind("objects") if file.covers_any(serials)]
     own = (table.filter(tables.is_of(table, ids)) for table in objects_in(catalogue, ["frame_id"], files=files))
     return {group for table in own for group in table["group"].drop_null().unique().to_pylist()}
 
 
-def drop_if_empty(work: Work, ids: set[int]) -> None:
-    """Forget the centres and names of those groups that have no object left. Their ids are not used again."""
-    for table in objects_in(work.catalogue, []):
-        if not (ids := ids - {*table["group"].unique().to_pylist()}):
+def _without_members(catalogue: Catalogue, groups: set[int], source_ids: set[str]) -> set[int]:
+    """Return those groups that have no likely object in any other source than these."""
+    ids = pa.array(source_ids, pa.string())
+    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE) if groups else ():
+        groups = groups - set(table.filter(~tables.is_of(table, ids))["group"].unique().to_pylist())
+        if not groups:
             break
-    if ids:
-        blank = {"name": "", "space": "", "centre": [], "guess": ""}
-        save_groups(
-            work, [row | blank if row["group"] in ids else row for row in stored_groups(work.catalogue).to_pylist()]
-        )
+    return groups
 
 
 def list_groups(catalogue: Catalogue) -> list[Group]:
@@ -130,26 +161,37 @@ def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | Non
     save_groups(work, [row | changes if row["group"] in ids else row for row in rows])
 
 
-def _strangers(catalogue: Catalogue, files: list[File]) -> np.ndarray:
-    """Return the embeddings of a sample of the likely objects that have no group, chosen by their contents."""
-    sample = OBJECTS.empty_table().select(["embedding"]).append_column("order", pa.array([], pa.uint32()))
-    for table in objects_in(catalogue, ["embedding"], LIKELY_SCORE, files):
-        column = table.filter(table["group"].is_null())["embedding"]
-        order = pa.array([zlib.crc32(each.data) for each in tables.arrays_in(column)], pa.uint32())
-        sample = pa.concat_tables([sample, pa.table([column, order], sample.schema.names).cast(sample.schema)])
+def _strangers(catalogue: Catalogue, files: list[File]) -> pa.Table:
+    """Return `embedding` and `frame_id` for a sample of the likely objects without a group, chosen by content."""
+    columns = ["embedding", "frame_id"]
+    sample = OBJECTS.empty_table().select(columns).append_column("order", pa.array([], pa.uint32()))
+    for table in objects_in(catalogue, columns, LIKELY_SCORE, files):
+        strangers = table.filter(table["group"].is_null()).select(columns)
+        order = pa.array([zlib.crc32(vector.data) for vector in tables.arrays_in(strangers["embedding"])], pa.uint32())
+        sample = pa.concat_tables([sample, strangers.append_column("order", order).cast(sample.schema)])
         sample = sample.sort_by("order")[:_CLUSTERED]
-    return np.array(tables.arrays_in(sample["embedding"]))
+    return sample
+
+
+def _new_groups(catalogue: Catalogue, objects: pa.Table) -> list[dict[str, Any]]:
+    """Return the `centre` and `founders` of each cluster of some objects, largest first."""
+    embeddings = np.array(tables.arrays_in(objects["embedding"]))
+    ids = tables.source_ids(objects).to_numpy()
+    heads = {key: head_of(source.content) for key, source in catalogue.sources.get_many(ids).items()}
+    return [
+        {"centre": unit(embeddings[members].mean(axis=0)), "founders": sorted({heads[key] for key in ids[members]})}
+        for members in _clusters(embeddings)
+    ]
 
 
 def _clusters(embeddings: np.ndarray) -> list[np.ndarray]:
-    """Return the centres that average linkage finds, largest cluster first."""
+    """Return a mask of the members of each cluster that average linkage finds, largest first."""
     from scipy.cluster import hierarchy
 
     if len(embeddings) < _LEAST_MEMBERS:
         return []
     clusters = hierarchy.fcluster(hierarchy.linkage(embeddings, "average", "cosine"), 1 - _LINKAGE, "distance")
-    large = [cluster for cluster, size in Counter(clusters).most_common() if size >= _LEAST_MEMBERS]
-    return [unit(embeddings[clusters == cluster].mean(axis=0)) for cluster in large]
+    return [clusters == cluster for cluster, size in Counter(clusters).most_common() if size >= _LEAST_MEMBERS]
 
 
 def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File] | None:

@@ -14,6 +14,8 @@ Outcome = Literal["done", "partial", "quarantined", "skipped", "unfinished", "re
 
 COUNTS = ("frames", "pairs", "usable", "moving")
 LOST = "its frames were in a damaged file"
+PARTLY_LOST = "some of its frames were in a damaged file; a run that finds it extracts them again"
+NAME_ONLY = "#name only"  # ends the `content` of a removed name whose content is not kept out with it
 
 
 class Counts(BaseModel, frozen=True):
@@ -70,6 +72,8 @@ class Source(Row, frozen=True):
     def tally(self) -> Mapping[str, int]:
         counts = {self.kind: int(self.frames > 0), f"extractor {self.extractor}": int(self.frames > 0)}
         counts["probed"] = int(self.frames > 0 and self.first_time is not None)
+        if any(receipt.reason == PARTLY_LOST for receipt in self.receipts):
+            counts["salvaged"] = 1
         return counts | ({"from key frames": 1, "approximate": int(self.frames > 0)} if self.key_frames_only else {})
 
     def named(self, names: Iterable[str]) -> Self:
@@ -135,6 +139,15 @@ class Name(Row, frozen=True):
 
     def tally(self) -> Mapping[str, int]:
         return {"with frames": int(self.frames > 0), "paired": int(self.partner != "")}
+
+    @property
+    def is_removed_by_name_only(self) -> bool:
+        return self.content.endswith(NAME_ONLY)
+
+    @property
+    def removed_content(self) -> str:
+        """The key of what a removed name had, if that is known."""
+        return self.content.removesuffix(NAME_ONLY) if self.outcome == "removed" else ""
 
     def of(self, source: Source) -> Self:
         """Return it with what it repeats of its source."""

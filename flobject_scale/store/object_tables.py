@@ -36,6 +36,7 @@ GROUPS = pa.schema(
         ("space", pa.string()),
         ("centre", pa.list_(pa.float32())),
         ("guess", pa.string()),  # a model's name for it: null until it has looked, and empty if none fits
+        ("founders", pa.list_(pa.string())),  # the sources that the centre came from, by `digests.head_of` their keys
     ]
 )
 

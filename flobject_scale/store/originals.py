@@ -83,9 +83,21 @@ def compare_content(file: Info, key: str, spots: str, access: Access) -> FileSta
     Raises `StorageError` if the file cannot be read, or changes meanwhile.
     """
     state = _compare_blocks(Blocks(file, access), key, spots)
+    _check_unchanged(file, access)
+    return state
+
+
+@cached(LRUCache(_REMEMBERED_FILES), condition=threading.Condition())
+def whole_key(file: Info, access: Access) -> str:
+    """Return a file's content key. It raises as `compare_content` does."""
+    key = read_key([Blocks(file, access)], whole=True)
+    _check_unchanged(file, access)
+    return key
+
+
+def _check_unchanged(file: Info, access: Access) -> None:
     if storage_for(file.uri, access).stat(file.uri) != file:
         raise UnavailableError(f"{file.uri} changed while it was read")
-    return state
 
 
 def _compare_blocks(blocks: Blocks, key: str, spots: str) -> FileState:

@@ -3,14 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
-from flobject_scale.store.folder import Blob, Outbox
+from flobject_scale.store.folder import Blob, Folder, Outbox
 
-_OF_THE_PARTNER = ("camera", "flow", "motion", "next_image", "dense_flow")
+PARTNER_COLUMNS = ("gap", "camera", "flow", "motion", "next_image", "dense_flow")
 
 
 class Rewrite(NamedTuple):
@@ -43,25 +44,34 @@ def with_features(outbox: Outbox, shard: Shard, features: Mapping[str, pa.Table]
 
 def rewrite(task: Rewrite) -> tuple[Rewrite, Shard | None]:
     """Return the task, and the shard that replaces its shards if any frame is left."""
-    without = pa.array(task.without, pa.string())
-
-    def kept(files: Iterable[Blob], columns: list[str] | None = None) -> pa.Table:
-        table = pa.concat_tables(
-            [tables.read(task.outbox.folder, file, columns) for file in files], promote_options="default"
-        )
-        return table.filter(~tables.is_of(table, without)) if task.without else table
-
-    if not len(frames := kept(shard.file for shard in task.shards)):
-        return task, None
-    merged = put_frames(task.outbox, _unpaired(frames, task.unpaired) if task.unpaired else frames)
-    for key in task.shards[0].features:
-        table = kept((shard.features[key] for shard in task.shards), ["frame_id", key.rpartition("-")[0]])
-        merged = with_features(task.outbox, merged, {key: table.sort_by("frame_id")})
-    return task, merged.numbered(task.shards[0].first, task.shards[-1].span[1])
+    frames = _joined(task.outbox.folder, (shard.file for shard in task.shards))
+    if task.without:
+        frames = frames.filter(~tables.is_of(frames, pa.array(task.without)))
+    if task.unpaired:
+        frames = as_stills(frames, tables.is_of(frames, pa.array(task.unpaired)))
+    return task, put_in_place_of(task.outbox, task.shards, frames)
 
 
-def _unpaired(frames: pa.Table, source_ids: Sequence[str]) -> pa.Table:
-    is_still = pa.array(tables.is_of(frames, pa.array(source_ids)))
-    columns = {name: pc.if_else(is_still, None, frames[name]) for name in _OF_THE_PARTNER}
+def put_in_place_of(outbox: Outbox, shards: Sequence[Shard], frames: pa.Table) -> Shard | None:
+    """Write some of the frames of neighbouring shards, with their features, as one shard. With no frames, none."""
+    if not len(frames):
+        return None
+    merged = put_frames(outbox, frames)
+    is_kept = pc.field("frame_id").isin(frames["frame_id"].combine_chunks())
+    for key in shards[0].features:
+        files = (shard.features[key] for shard in shards)
+        table = _joined(outbox.folder, files, ["frame_id", key.rpartition("-")[0]])
+        merged = with_features(outbox, merged, {key: table.filter(is_kept).sort_by("frame_id")})
+    return merged.numbered(shards[0].first, shards[-1].span[1])
+
+
+def as_stills(frames: pa.Table, chosen: np.ndarray) -> pa.Table:
+    """Return the frames with the chosen rows' second pictures, and all that came from those, taken out."""
+    is_still = pa.array(chosen)
+    columns = {name: pc.if_else(is_still, None, frames[name]) for name in PARTNER_COLUMNS}
     columns["moving"] = pc.and_not(frames["moving"], is_still)
     return pa.table({name: columns.get(name, frames[name]) for name in frames.column_names}, frames.schema)
+
+
+def _joined(folder: Folder, files: Iterable[Blob], columns: list[str] | None = None) -> pa.Table:
+    return pa.concat_tables([tables.read(folder, file, columns) for file in files], promote_options="default")

@@ -6,19 +6,16 @@ from dataclasses import dataclass
 
 from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.encoding import drop_recipes
-from flobject_scale.encoders.token_cache import SAMPLED
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
-from flobject_scale.frame_results import result_files
-from flobject_scale.labels.lookups import LABELLED_INDEX
 from flobject_scale.progress import Progress
 from flobject_scale.search.indexing import drop_spans
 from flobject_scale.store import lease, log
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import LOST, Receipt, Shard, serials_of
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
 from flobject_scale.upkeep.damaged import set_aside
+from flobject_scale.upkeep.lost_frames import salvage_shard
 
 LEFT_OVER = "left over"  # no commit lists it, but a glob over the store's folders would take it for data
 _READERS = 4
@@ -82,11 +79,11 @@ def drop_damaged(work: Work) -> None:
                 work.folder.write(copy.path, work.folder.fetch(other))
     with work.writer.transaction():
         for shard in [shard for shard in work.catalogue.shards.rows() if bad & shard.files.keys()]:
+            features = {key: file for key, file in shard.features.items() if file.path not in bad}
+            cleared = shard.model_copy(update={"features": features})
+            work.commit(put=[cleared])
             if shard.file.path in bad:
-                _lose_frames(work, shard, keeps_a_copy=shard.file.path not in missing)
-            else:
-                features = {key: file for key, file in shard.features.items() if file.path not in bad}
-                work.commit(put=[shard.model_copy(update={"features": features})])
+                salvage_shard(work, cleared, is_missing=shard.file.path in missing)
         _drop_listed(work, bad, missing)
     work.progress.note(f"repair: {len(damage)} damaged files will be rebuilt")
 
@@ -95,25 +92,6 @@ def _all_files(catalogue: Catalogue) -> dict[str, Blob]:
     # Until a store of format 1 is upgraded, its log lists more than its catalogue does.
     files = {file.path: file for file in catalogue.files()}
     return files | log.load(catalogue.folder).files if catalogue.state.is_upgraded_in_memory else files
-
-
-def _lose_frames(work: Work, shard: Shard, *, keeps_a_copy: bool) -> None:
-    serials = range(*shard.span)
-    sources = [each for each in work.catalogue.sources.rows() if any(serial in serials for serial in each.serials)]
-    if keeps_a_copy:
-        set_aside(work.folder, shard.file.path, {source.source_id for source in sources})
-    work.commit(drop=[file for file in work.state.of_kind("shots") if file.covers_any(serials_of(sources))])
-    sources = [
-        each.with_receipts(
-            Receipt(piece=r.piece, outcome="skipped", reason=LOST) for r in each.receipts if r.serial in serials
-        )
-        for each in sources
-    ]
-    # The frames will come back in another shard, so what was found in them can no longer say which it is of.
-    found = [file for file in (*result_files(work), *work.state.of_kind(SAMPLED)) if file.covers_any(serials)]
-    work.commit([file.model_copy(update={"span": None}) for file in found])
-    work.commit(drop=work.state.of_kind(LABELLED_INDEX), put=work.catalogue.with_names(sources), delete=[shard])
-    drop_spans(work, work.state.recipes, *shard.span)
 
 
 def _drop_listed(work: Work, bad: set[str], missing: set[str]) -> None:

@@ -125,11 +125,11 @@ def test_identical_files_are_stored_once_under_all_their_names(films, tmp_path, 
     assert best(store, 1) == str(films / "twin.mp4")
 
 
-def test_removing_one_name_removes_them_all_and_undoing_lets_all_back(store, films):
+def test_removing_all_names_and_undoing_lets_all_back(store, films):
     shutil.copy(films / "clip1.mp4", films / "twin.mp4")
     store.run(films)
     names = [str(films / "clip1.mp4"), str(films / "twin.mp4")]
-    assert store.remove(films / "twin.mp4") == names
+    assert store.remove(films / "twin.mp4", all_names=True) == names
     assert store.remove(films / "clip1.mp4", undo=True) == names
     assert store.run(films).usable == 4
 
@@ -186,16 +186,39 @@ def test_a_film_of_several_pieces_is_known_after_a_move(tmp_path, decoded):
     assert decoded == []
 
 
-def test_relocate_reads_nothing(store, films, fetched):
+def test_relocate_without_a_check_reads_nothing(store, films, fetched):
     new = shutil.copytree(films, films.with_name("new"), copy_function=shutil.copyfile)
     (new / "clip2.mp4").unlink()
-    result = store.relocate(films, new)
+    result = store.relocate(films, new, check=False)
     assert result.missing == [str(films / "clip2.mp4")]
     store.run(new)
     assert [name for name in fetched if name.endswith(".mp4")] == []
     assert best(store, 1) == str(new / "clip1.mp4")
     with pytest.raises(UsageError, match="none of the 2 files"):
         store.relocate(new, films.with_name("mistyped"))
+
+
+def test_relocate_reads_nothing_of_a_folder_that_was_renamed(store, films, fetched):
+    assert store.relocate(films, move(films)).moved == 3
+    assert [name for name in fetched if name.endswith(".mp4")] == []
+
+
+@pytest.mark.usefixtures("either_size")
+@pytest.mark.parametrize("keeps_its_time", [False, True])
+def test_relocate_leaves_a_file_that_has_other_content_of_the_same_size(store, films, keeps_its_time, fetched):
+    new = shutil.copytree(films, films.with_name("new"))
+    data = bytearray((new / "clip1.mp4").read_bytes())
+    data[-1] ^= 1
+    (new / "clip1.mp4").write_bytes(data)
+    if keeps_its_time:
+        shutil.copystat(films / "clip1.mp4", new / "clip1.mp4")
+    result = store.relocate(films, new)
+    assert result.moved == 2
+    assert result.different == [str(films / "clip1.mp4")]
+    assert best(store, 1) == str(films / "clip1.mp4")
+    fetched.clear()
+    store.run([new / "clip0.mp4", new / "clip2.mp4"])
+    assert [name for name in fetched if name.endswith(".mp4")] == []
 
 
 def test_sources_that_are_gone_are_counted_and_can_be_forgotten_without_a_ban(store, films):
@@ -240,7 +263,7 @@ def test_a_removed_copys_path_is_free_for_another_film(store, films):
     for name in ("junk.mp4", "downloading.mp4"):
         (films / name).touch()
     store.extract(films)
-    store.remove(films / "junk.mp4")
+    store.remove(films / "junk.mp4", all_names=True)
     write_video(films / "downloading.mp4", shot(9, 10))
     assert store.extract(films).usable == 4
 

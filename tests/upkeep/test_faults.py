@@ -149,7 +149,7 @@ def test_a_damaged_shard_whose_video_is_gone_is_set_aside(tmp_path):
     folder, store = make_corpus(tmp_path / "films", [0, 1]), quick_store(tmp_path / "store")
     store.run(folder)
     shard = next(Path(store.folder.uri).glob("frames/*"))
-    shard.write_bytes(damaged := shard.read_bytes() + b"!")
+    shard.write_bytes(damaged := shard.read_bytes()[:-99])
     shutil.rmtree(folder)
     store.verify()
     store.run(make_corpus(tmp_path / "others", [2]))

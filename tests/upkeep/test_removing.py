@@ -81,7 +81,7 @@ def test_a_pair_that_became_a_still_lends_no_motion(paired, tmp_path):
 def test_a_pair_that_became_a_still_goes_with_a_copy_of_it(paired, tmp_path):
     paired.run(shutil.copy(tmp_path / "a.png", tmp_path / "copy.png"))
     for name in ("b.png", "copy.png"):
-        paired.remove(tmp_path / name)
+        paired.remove(tmp_path / name, all_names=True)
     assert rows(paired) == []
 
 
@@ -138,6 +138,58 @@ def test_a_folder_without_files_is_gone_only_if_it_is_named(tmp_path):
     shutil.rmtree(films)
     assert store.remove(gone=True) == []
     assert store.remove(tmp_path / "mount", gone=True) == [str(films / "clip0.mp4")]
+
+
+@pytest.mark.parametrize("stray", ["NOT_MOUNTED", "below/notes.txt", "stray.mp4"])
+def test_a_file_in_the_mount_point_does_not_show_that_the_disk_is_there(tmp_path, stray):
+    store = quick_store(tmp_path / "store")
+    mount = make_corpus(tmp_path / "mount", range(2))
+    store.extract(mount)
+    mount.rename(tmp_path / "unplugged")
+    write_video(mount / "stray.mp4", shot(9, 5))
+    (mount / stray).parent.mkdir(exist_ok=True)
+    (mount / "stray.mp4").rename(mount / stray)
+    assert store.remove(gone=True) == []
+    if stray.endswith(".mp4"):
+        store.extract(mount)
+        assert store.remove(gone=True) == []
+
+
+def test_most_of_a_folder_can_be_gone_while_an_earlier_file_is_there(tmp_path):
+    store = quick_store(tmp_path / "store")
+    films = make_corpus(tmp_path / "films", range(3))
+    store.extract(films)
+    deleted = [films / "clip1.mp4", films / "clip2.mp4"]
+    for film in deleted:
+        film.unlink()
+    assert store.remove(gone=True) == list(map(str, deleted))
+
+
+def test_a_link_to_a_disk_that_is_not_mounted_is_not_gone(tmp_path):
+    store = quick_store(tmp_path / "store")
+    films = make_corpus(tmp_path / "films", [0])
+    (films / "linked.mp4").symlink_to(write_video(tmp_path / "mount/film.mp4", shot(1, 5)))
+    store.extract(films)
+    shutil.rmtree(tmp_path / "mount")
+    assert store.remove(gone=True) == []
+
+
+def test_labels_outlast_the_removal_of_a_copy_and_a_move_until_they_are_given_up(tmp_path):
+    store = quick_store(tmp_path / "store")
+    imported(store, write_streets(tmp_path))
+    before = store.labels()
+    keeper = shutil.copy(tmp_path / "images/1.png", tmp_path / "images/keeper.png")
+    store.extract(keeper)
+    store.remove(tmp_path / "images/1.png", only_these=True)
+    assert str(keeper) in {place["source"] for place in store.having("road")}
+
+    moved = keeper.rename(tmp_path / "moved.png")
+    assert store.remove(gone=True) == []
+    assert store.remove(tmp_path / "images", gone=True) == []
+    store.extract(moved)
+    assert store.labels() == before
+    moved.unlink()
+    assert store.remove(moved, gone=True, with_labels=True, dry_run=True) == [str(moved)]
 
 
 def test_a_bucket_that_is_not_at_this_endpoint_is_not_gone(s3, bucket, tmp_path):

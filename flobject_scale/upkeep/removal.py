@@ -1,0 +1,224 @@
+"""What a `remove` is to do. Planning only reads, so a dry run or a refusal leaves the store as it was."""
+
+import posixpath
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow.compute as pc
+
+from flobject_scale.errors import UsageError
+from flobject_scale.files.naming import matching_names
+from flobject_scale.ingest.gone import absent
+from flobject_scale.settings import Access
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.digests import first_file, is_whole
+from flobject_scale.store.entries import NAME_ONLY, Content, Name, Source
+from flobject_scale.store.label_tables import labelled_images
+from flobject_scale.store.pages import Row
+from flobject_scale.upkeep.identical import keys_of, names_with
+from flobject_scale.upkeep.unmounted import perhaps_unmounted
+
+_LISTED_NAMES = 10
+
+
+class Request(NamedTuple):
+    """The arguments of `Store.remove`."""
+
+    patterns: Sequence[str]
+    undo: bool = False
+    gone: bool = False
+    only_these: bool = False
+    all_names: bool = False
+    with_labels: bool = False
+
+
+@dataclass
+class Removal:
+    names: list[str]  # that leave the store, or that are let back in
+    deleted: list[Source] = field(default_factory=list)  # with all their rows
+    heirs: dict[str, Source] = field(default_factory=dict)  # by a deleted source's id: an identical one that stays
+    unpaired: list[Source] = field(default_factory=list)  # pairs that become stills
+    put: list[Row] = field(default_factory=list)
+    delete: list[Row] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def summary(self, catalogue: Catalogue) -> str:
+        """Return a line that says what would be lost."""
+        frames = sum(source.frames for source in self.deleted)
+        labelled = _labelled_ids(catalogue) & {source.source_id for source in self.deleted} - self.heirs.keys()
+        return (
+            f"sources to delete: {len(self.deleted):,}, with {frames:,} frames; labelled pictures among them: "
+            f"{len(labelled):,}; pairs to become stills: {len(self.unpaired):,}"
+        )
+
+
+def plan_removal(catalogue: Catalogue, request: Request, access: Access) -> Removal:
+    """Return what the request means for a store. Raises `UsageError` if that is in doubt."""
+    if sum([request.undo, request.gone, request.only_these, request.all_names]) > 1:
+        raise UsageError("give only one of --undo, --gone, --only-these and --all-names")
+    if request.with_labels and not request.gone:
+        raise UsageError("--with-labels is for --gone; any other removal takes a source's labels anyway")
+    if request.undo:
+        return _plan_undo(catalogue, request.patterns)
+    if request.gone:
+        return _plan_gone(catalogue, request, access)
+    return _plan_named(catalogue, request, access)
+
+
+def _plan_named(catalogue: Catalogue, request: Request, access: Access) -> Removal:
+    if not request.patterns:
+        raise UsageError("name the sources to remove, or give --gone")
+    pairs = catalogue.paired_names()
+    matched = catalogue.matching(
+        request.patterns, lambda prefix: (row.partner for row in pairs if row.partner.startswith(prefix))
+    )
+    rows = catalogue.names.get_many(matched)
+    # A name that is out already must not now take the content that it left behind, nor let it back in.
+    settled = {name for name, row in rows.items() if row.is_removed_by_name_only and not request.all_names}
+    settled |= {name for name, row in rows.items() if row.banned and request.only_these}
+    given = matched - settled
+
+    keys = keys_of(catalogue, given, pairs, access)
+    others = _other_names(catalogue, given, keys, pairs, access)
+    if others and not (request.only_these or request.all_names):
+        raise UsageError(_ambiguity(sorted(others)))
+
+    if request.only_these:
+        removal = _without_names(catalogue, given)
+        removal.heirs = _heirs(catalogue, removal.deleted, keys, others)
+        removal.put += [_removed(name, keys.get(name, "") + NAME_ONLY, banned=True) for name in given]
+    else:
+        removal = _without_contents(catalogue, given, keys | others)
+    _drop_second_images(catalogue, removal, pairs)
+    removal.names = sorted({*removal.names, *settled})
+    return removal
+
+
+def _other_names(
+    catalogue: Catalogue, given: set[str], keys: Mapping[str, str], pairs: Sequence[Name], access: Access
+) -> dict[str, str]:
+    """Return the further names that have the given names' contents, each with its key if that is known."""
+    found: dict[str, str] = {}
+    for source in catalogue.sources.get_many(catalogue.source_ids(given)).values():
+        given_name = next(name for name in source.names if name in given)
+        found |= dict.fromkeys(source.names, keys.get(given_name, ""))
+    found |= names_with(catalogue, set(keys.values()), pairs, access)
+    return {name: key for name, key in found.items() if name not in given}
+
+
+def _ambiguity(others: list[str]) -> str:
+    listed = ", ".join(others[:_LISTED_NAMES])
+    if len(others) > _LISTED_NAMES:
+        listed += f" and {len(others) - _LISTED_NAMES:,} more (--all-names --dry-run lists them)"
+    return (
+        f"nothing was removed, because the same content is also stored as {listed}; "
+        "add --only-these to forget the given names and keep the content, with its rows and labels, under the others, "
+        "or --all-names to remove it under all of them"
+    )
+
+
+def _without_names(catalogue: Catalogue, names: Collection[str]) -> Removal:
+    """Return a removal that takes names from their sources, and deletes the sources that have no other."""
+    removal = Removal(sorted(names))
+    for source in catalogue.sources.get_many(catalogue.source_ids(names)).values():
+        if left := [name for name in source.names if name not in names]:
+            removal.put.append(source.named(left))
+        else:
+            removal.deleted.append(source)
+    return removal
+
+
+def _without_contents(catalogue: Catalogue, given: set[str], keys: Mapping[str, str]) -> Removal:
+    """Return a removal of the given names and of all in `keys`, which also keeps those contents out."""
+    names = given | keys.keys()
+    # A pair's second image may since have been stored on its own with another content, which is not meant.
+    rows = catalogue.names.get_many(names - given)
+    changed = {name for name, row in rows.items() if _has_other_content(row, keys[name])}
+    removal = _without_names(catalogue, names - changed)
+    removal.names = sorted(names)
+    removal.put += [_removed(name, keys.get(name, ""), banned=name in given) for name in names - changed]
+    removal.put += [Content(content=key) for key in set(keys.values()) if key]
+    return removal
+
+
+def _has_other_content(row: Name, key: str) -> bool:
+    own_key = first_file(row.content)
+    return bool(row.source_id and key) and is_whole(own_key) and own_key != key
+
+
+def _removed(name: str, content: str, *, banned: bool) -> Name:
+    return Name(name=name, outcome="removed", banned=banned, content=content)
+
+
+def _heirs(
+    catalogue: Catalogue, deleted: Sequence[Source], keys: Mapping[str, str], others: Mapping[str, str]
+) -> dict[str, Source]:
+    """Return, by id, an identical source that stays for each deleted one that has any. Format 1 stored those apart."""
+    rows = catalogue.names.get_many(others)
+    sources = catalogue.sources.get_many(row.source_id for row in rows.values())
+    by_key = {others[name]: sources[row.source_id] for name, row in sorted(rows.items()) if row.frames}
+    return {source.source_id: by_key[key] for source in deleted if (key := keys.get(source.source)) in by_key}
+
+
+def _drop_second_images(catalogue: Catalogue, removal: Removal, pairs: Sequence[Name]) -> None:
+    """Add to a removal that the pairs which stay lose the second images that go."""
+    going = set(removal.names)
+    staying = [row for row in pairs if row.name not in going]
+    halved = [row for row in staying if row.partner in going]
+    still_paired = {row.source_id for row in staying if row.partner not in going}
+    # With no version, the next run reads such a name again, and gives it a still of its own if it has none.
+    removal.put += [row.model_copy(update={"partner": "", "version": ""}) for row in halved]
+    removal.unpaired = list(catalogue.sources.get_many({row.source_id for row in halved} - still_paired).values())
+
+
+def _plan_gone(catalogue: Catalogue, request: Request, access: Access) -> Removal:
+    names = catalogue.matching(request.patterns) if request.patterns else catalogue.names_below("")
+    missing = absent(names, access)
+    gone = {name: row for name, row in catalogue.names.get_many(missing).items() if row.outcome != "removed"}
+    notes = []
+    if not request.patterns and (doubtful := perhaps_unmounted(catalogue, gone.values(), missing)):
+        folder = shlex.quote(posixpath.dirname(min(doubtful)))
+        notes.append(
+            f"keeping {len(doubtful):,} missing files that may be on a disk that is not mounted; "
+            f"to forget them, name their folder: flobject remove --gone {folder}"
+        )
+        gone = {name: row for name, row in gone.items() if name not in doubtful}
+    if not request.with_labels and (labelled := _last_names_of_labelled(catalogue, gone)):
+        notes.append(
+            f"keeping {len(labelled):,} missing pictures that have labels, such as {min(labelled)}; if they have "
+            "moved, `flobject run` on their new place finds them, and if not, add --with-labels"
+        )
+        gone = {name: row for name, row in gone.items() if name not in labelled}
+    removal = _without_names(catalogue, gone)
+    removal.delete += gone.values()
+    removal.notes = notes
+    return removal
+
+
+def _last_names_of_labelled(catalogue: Catalogue, gone: Mapping[str, Name]) -> set[str]:
+    """Return the names of the labelled pictures that have no name but these."""
+    ids = _labelled_ids(catalogue) & {row.source_id for row in gone.values()}
+    sources = catalogue.sources.get_many(ids).values()
+    return {name for source in sources if gone.keys() >= set(source.names) for name in source.names}
+
+
+def _labelled_ids(catalogue: Catalogue) -> set[str]:
+    if any(file.path in catalogue.state.damaged for file in catalogue.state.of_kind("labels")):
+        return set()  # the next writer sets them aside
+    return set(labelled_images(catalogue)["source_id"].to_pylist())
+
+
+def _plan_undo(catalogue: Catalogue, patterns: Sequence[str]) -> Removal:
+    if not patterns:
+        raise UsageError("name the sources to let back in; `flobject status --json` lists them")
+    removed = {row.name: row for row in catalogue.troubles.where(pc.field("outcome") == "removed")}
+    meant = matching_names(
+        patterns, lambda prefix: (name for name in removed if name.startswith(prefix)), "removed source"
+    )
+    keys = {removed[name].removed_content for name in meant} - {""}
+    bans = [row for row in catalogue.contents.get_many(keys).values() if not row.source_id]
+    lifted = {row.content for row in bans}
+    meant |= {name for name, row in removed.items() if row.content in lifted}
+    return Removal(sorted(meant), delete=[*(Name(name=name) for name in meant), *bans])

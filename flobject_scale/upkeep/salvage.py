@@ -1,0 +1,82 @@
+"""Reading what is still right in a damaged frames file.
+
+Each page of a column has a checksum, so damage is found in one column of one row group. Among pictures and flow,
+`content_hash` then tells the rows apart.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flobject_scale.media.rows import content_hash
+from flobject_scale.store.shards import PARTNER_COLUMNS, as_stills
+from flobject_scale.store.tables import FRAMES
+
+_MAGIC = b"PAR1"
+_HASHED = ("image", "flow", "motion")
+_UNREADABLE = (pa.ArrowException, OSError, UnicodeError)
+
+
+def readable_frames(data: bytes, size: int) -> pa.Table:
+    """Return the rows that are proved right, from a file that had that size. A row may have lost its flow."""
+    data = data[: size - len(_MAGIC)] + _MAGIC  # its last bytes, and any that were appended, say nothing
+    return pa.concat_tables([FRAMES.empty_table(), *_readable_groups(data)])
+
+
+def _readable_groups(data: bytes) -> Iterator[pa.Table]:
+    try:
+        checked = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        unchecked = pq.ParquetFile(pa.BufferReader(data))
+    except _UNREADABLE:
+        return
+    for group in range(checked.num_row_groups):
+        with suppress(*_UNREADABLE):
+            yield _readable_rows(checked, unchecked, group)
+
+
+def _readable_rows(checked: pq.ParquetFile, unchecked: pq.ParquetFile, group: int) -> pa.Table:
+    count = checked.metadata.row_group(group).num_rows
+    columns = {}
+    suspect = set()
+    for field in FRAMES:
+        column = _column(checked, group, field, count)
+        if column is None:
+            suspect.add(field.name)
+            if field.name in _HASHED:
+                column = _column(unchecked, group, field, count)
+        columns[field.name] = column
+    if len(checked.schema_arrow) < len(FRAMES):  # an older extractor wrote no such column
+        suspect.discard("shot")
+    if suspect - {"image", *PARTNER_COLUMNS} or columns["image"] is None:
+        return FRAMES.empty_table()
+    filled = [pa.nulls(count, field.type) if columns[field.name] is None else columns[field.name] for field in FRAMES]
+    table = pa.table(filled, FRAMES)
+    if not suspect:
+        return table
+    is_proved = _matches_hash(table)
+    if suspect - set(_HASHED):
+        table = as_stills(table, np.ones(count, bool))
+    elif suspect != {"image"}:
+        table = as_stills(table, ~is_proved)
+    return table.filter(is_proved) if "image" in suspect else table
+
+
+def _column(parquet: pq.ParquetFile, group: int, field: pa.Field, count: int) -> pa.ChunkedArray | None:
+    """Return one column of a row group, or None if it cannot be read as it was written."""
+    with suppress(*_UNREADABLE):
+        table = parquet.read_row_group(group, [field.name], use_threads=False)
+        table.validate(full=True)
+        if table.schema.types == [field.type] and len(table) == count:
+            return table[0]
+    return None
+
+
+def _matches_hash(table: pa.Table) -> np.ndarray:
+    matches = []
+    for row in table.select(["content_hash", *_HASHED]).to_pylist():
+        arrays = [np.array(row[name], np.float32) for name in ("flow", "motion") if row[name] is not None]
+        matches.append(content_hash(row["image"] or b"", *arrays) == row["content_hash"])
+    return np.array(matches, bool)
