@@ -42,8 +42,9 @@ def recording_date(track: Track) -> datetime | None:
 
 
 def _tags_named(track: Track, name: str) -> Iterator[str]:
-    for holder in (track.stream, track.container, *track.container.streams.data):
-        yield from (value for key, value in holder.metadata.items() if key.lower() == name)
+    of_data_tracks = [stream.metadata for stream in track.container.streams.data]
+    for tags in (track.stream.metadata, track.container.metadata, *of_data_tracks):
+        yield from (value for key, value in tags.items() if key.lower() == name)
 
 
 def _timecode_track_rate(file: IO[bytes]) -> float | None:

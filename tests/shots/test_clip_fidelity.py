@@ -1,6 +1,7 @@
 """What a clip keeps beside its frames: the shape, every sound channel, the timecode and the date."""
 
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import pytest
@@ -19,6 +20,17 @@ TIMECODES = {
     "sixty.mkv": (60 * NTSC, "02:00:00:47", "02:00:01:11"),
     "slow motion.mov": (120, "03:00:05:110", "03:00:06:014"),
     "midnight.mov": (25, "23:59:59:10", "00:00:00:09"),
+}
+# The shapes of a source's two shots.
+SHAPES = {
+    "wide.mkv": ["16/9", "16/9"],
+    "wide.mov": ["16/9", "16/9"],
+    "turned.mov": ["9/16", "9/16"],
+    "overruled.mkv": ["3/2", "3/2"],
+    "libx264 switches at the cut.ts": ["4/3", "16/9"],
+    "libx264 switches after the cut.ts": ["4/3", "16/9"],
+    "mpeg2video switches at the cut.ts": ["4/3", "16/9"],
+    "mpeg2video switches after the cut.ts": ["4/3", "16/9"],
 }
 
 
@@ -106,7 +118,7 @@ def clips(store, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def encoded_clips(store, tmp_path_factory):
-    shots = [shot for shot in store.shots() if not shot.source.endswith(".mxf")]
+    shots = [shot for shot in store.shots() if Path(shot.source).name in TIMECODES | SHAPES]
     return exported(store, tmp_path_factory.mktemp("clips"), shots, clips__copy_packets=False)
 
 
@@ -123,22 +135,9 @@ def header_of(clip):
         return container.metadata | picture.metadata | {"shape": shape}
 
 
-@pytest.mark.parametrize(
-    ("name", "shapes"),
-    [
-        ("wide.mkv", ["16/9"] * 2),
-        ("wide.mov", ["16/9"] * 2),
-        ("turned.mov", ["9/16"] * 2),
-        ("overruled.mkv", ["3/2"] * 2),
-        *(
-            (f"{codec} switches {when} the cut.ts", ["4/3", "16/9"])
-            for codec in ("libx264", "mpeg2video")
-            for when in ("at", "after")
-        ),
-    ],
-)
-def test_a_clip_has_the_shape_that_its_shot_is_shown_in(any_clips, name, shapes):
-    assert [str(header_of(clip)["shape"]) for clip in any_clips[name]] == shapes
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_clip_has_the_shape_that_its_shot_is_shown_in(any_clips, name):
+    assert [str(header_of(clip)["shape"]) for clip in any_clips[name]] == SHAPES[name]
 
 
 def test_a_shape_from_the_container_does_not_stop_copying(clips):

@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from fractions import Fraction
 from itertools import chain
+from urllib.parse import urlencode
+from urllib.request import urlopen
 
 import pytest
 from hypothesis import given
@@ -16,6 +18,7 @@ from flobject_scale.shots.outputs import encoded_edit_list, write_shots
 from flobject_scale.store.folder import Folder
 from tests.support.broadcast import events_of, ffmpeg, imported, two_shots
 from tests.support.films import scenery
+from tests.support.serving import served
 from tests.support.stores import flobject, quick_store
 
 NTSC = 1000 / 1001
@@ -139,3 +142,12 @@ def test_hits_keep_their_order_and_stills_are_left_out(store):
     still = replace(hits[0], time=None, start=None, end=None)
     text = b"".join(encoded_edit_list(store.reader.catalogue(), [still, *hits], "Hits")).decode()
     assert [clip.media_reference.target_url for clip in imported(text)] == [hit.source for hit in hits]
+
+
+def test_the_pages_download_of_several_rates_is_one_list(store):
+    shots = store.shots()[1:3]
+    query = urlencode({"format": "edl", "frame_id": [shot.frame_id for shot in shots]}, doseq=True)
+    with served(store.folder.uri) as server, urlopen(f"{server.url.rstrip('/')}/api/export?{query}") as answer:
+        text = answer.read().decode()
+    assert [event[:2] for event in events_of(text)] == [["14:09:42:24", "14:09:44:00"], ["14:09:42:00", "14:09:42:20"]]
+    assert [clip.media_reference.target_url for clip in imported(text)] == [shot.source for shot in shots]
