@@ -15,15 +15,15 @@ _LARGEST_GAP = 8192  # bytes between two columns that are fetched along with the
 
 
 class ParquetReader:
-    """Reads one file, and checks its pages' checksums. It raises Arrow's errors, or OSError, for a damaged one."""
+    """Reads one file. A damaged one raises Arrow's errors or OSError, as does a wrong checksum if `checks_pages`."""
 
-    def __init__(self, source: pa.NativeFile | RangeFile) -> None:
-        self._file = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
+    def __init__(self, source: pa.NativeFile | RangeFile, *, checks_pages: bool = True) -> None:
+        self._file = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=checks_pages)
         self.metadata: pq.FileMetaData = self._file.metadata
 
     @staticmethod
-    def of(data: bytes) -> "ParquetReader":
-        return ParquetReader(pa.BufferReader(data))
+    def of(data: bytes, *, checks_pages: bool = True) -> "ParquetReader":
+        return ParquetReader(pa.BufferReader(data), checks_pages=checks_pages)
 
     @property
     def schema(self) -> pa.Schema:

@@ -2,20 +2,24 @@
 
 import platform
 import socket
+from contextlib import suppress
 from importlib import metadata
+from itertools import islice
 from typing import NamedTuple
 
 from flobject_scale.cluster.worker import UnusableGpuError, holds_gpu
 from flobject_scale.encoders.weights import SIGLIP, find_weights
-from flobject_scale.errors import FlobjectError
+from flobject_scale.errors import FlobjectError, StorageError
 from flobject_scale.files.storage import Info, storage_for
-from flobject_scale.settings import Settings
+from flobject_scale.settings import Access, Settings
 from flobject_scale.store import log
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Outbox
 
 # Results depend on these, and a mixed cluster would make them depend on which node had which task.
 _LIBRARIES = ("av", "faiss-cpu", "numba", "numpy", "opencv-python-headless", "pillow", "pyarrow", "pydantic", "scipy")
 _KEYS = "give every node the keys or the role, and AWS_ENDPOINT_URL if the server is not AWS; keys never travel"
+_TRIED_SOURCES = 4
 
 
 class Probe(NamedTuple):
@@ -34,6 +38,17 @@ def versions(settings: Settings) -> dict[str, str]:
         for each in reversed([*metadata.distributions()])
     }
     return {"python": ".".join(platform.python_version_tuple()[:2])} | {n: installed.get(n, "") for n in names}
+
+
+def some_sources(catalogue: Catalogue, access: Access) -> list[Info]:
+    """Return a few of a store's sources that this machine can read, and that the nodes should therefore read too."""
+    readable = []
+    for source in islice(catalogue.sources.rows(), _TRIED_SOURCES):
+        with suppress(StorageError):
+            storage = storage_for(source.source, access)
+            storage.read(source.source, 0, 1)
+            readable.append(storage.stat(source.source))
+    return readable
 
 
 def check_node(probe: Probe) -> None:

@@ -28,7 +28,7 @@ from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import Run, State, unfinished_runs
 from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
-from flobject_scale.upkeep.node_check import Probe, check_node, versions
+from flobject_scale.upkeep.node_check import Probe, check_node, some_sources, versions
 from flobject_scale.upkeep.repair import drop_damaged
 
 # A section of the settings is bound once the store has this kind of file; the text is the way forward.
@@ -75,7 +75,9 @@ def working(
         writer.upgrade()
 
         def probe() -> Callable[[], None]:
-            return partial(check_node, Probe(writer.outbox, settings, versions(settings), work.some_inputs))
+            # Of the commands that take no inputs, only this one reads the sources' files.
+            inputs = some_sources(work.catalogue, settings.source) if command == "duplicates" else work.some_inputs
+            return partial(check_node, Probe(writer.outbox, settings, versions(settings), inputs))
 
         # Workers stop before the writer tidies up, so that no file arrives after it.
         with pool_of(workers, address, settings, progress, probe) as pool:

@@ -2,6 +2,7 @@ import contextlib
 import os
 import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,12 +14,14 @@ from typer.main import get_command
 
 from flobject_scale.cli import app
 from flobject_scale.cli.packing import batch_commands, packed
+from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.ingest.csv_list import read_rows
 from flobject_scale.ingest.inputs import list_inputs
 from flobject_scale.job import NEEDS, unmet
 from flobject_scale.settings import Access
-from flobject_scale.upkeep import node_check
+from flobject_scale.upkeep import node_check, opening
+from tests.support.stores import quick_store
 from tests.support.streets import write_streets
 
 COMMANDS = get_command(app).commands
@@ -112,6 +115,21 @@ def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
     ):
         with pytest.raises(FlobjectError, match=message):
             node_check.check_node(fine._replace(**change))
+
+
+def test_the_nodes_of_duplicates_must_read_the_sources_that_the_driver_can(tmp_path, corpus, monkeypatch):
+    films = Path(shutil.copytree(corpus, tmp_path / "films", ignore=shutil.ignore_patterns("clip[2-9]*")))
+    store = quick_store(tmp_path / "store")
+    store.extract(films)
+    (films / "clip0.mp4").unlink()
+    probes = []
+    monkeypatch.setattr(opening, "pool_of", lambda *arguments: probes.append(arguments[-1]) or LocalPool())
+    with opening.working(store.folder, {}, store.progress, workers=0, command="duplicates"):
+        check = probes[0]()
+        check()
+        films.rename(tmp_path / "unmounted")
+        with pytest.raises(FlobjectError, match="cannot read the sources"):
+            check()
 
 
 def test_the_example_jobs_run(store, corpus, tmp_path, monkeypatch, capsys):

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import threading
@@ -101,6 +102,34 @@ def test_a_node_without_keys_is_named_and_a_waiting_job_can_be_stopped(cluster, 
         [job, "failed"],
         [waiting, "stopped"],
     ]
+
+
+def test_duplicates_clips_and_the_exit_status_come_through_a_job(cluster, s3, bucket, corpus, tmp_path):
+    (tmp_path / "films").mkdir()
+    for name in ("clip0.mp4", "clip1.mp4"):
+        shutil.copy(corpus / name, tmp_path / "films")
+    shutil.copy(corpus / "clip0.mp4", tmp_path / "films/twin.mp4")
+    films = upload(s3, tmp_path / "films", bucket, "films")
+    store = quick_store(tmp_path / "store")
+    store.extract(films)
+    for order in ("remove all", "add"):
+        cluster.tell(order)
+
+    def job(*words):
+        return submit(cluster, "--json", "--", *words, "--store=store", cwd=tmp_path)
+
+    found = job("duplicates")
+    assert found.returncode == 0, found.stderr
+    assert f"{films}/twin.mp4" in found.stdout
+
+    exported = job("export", "clips", "--out=clips", f"--source={films}/clip1.mp4")
+    assert exported.returncode == 0, exported.stderr
+    assert json.loads(exported.stdout)["written"] == len(list(tmp_path.glob("clips/**/*.mp4"))) == 1
+
+    s3.put_object(Bucket=bucket, Key="films/bad.mp4", Body=b"no video")
+    failed = job("extract", films)
+    assert failed.returncode == 1
+    assert json.loads(failed.stdout)["inputs"]["new_failed"] == 1
 
 
 POOL = """
