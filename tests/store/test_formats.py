@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from flobject_scale import load_model, open_store
+from flobject_scale.errors import UsageError
 from flobject_scale.store import writer
 from tests.support.films import scenery, shot, write_video
 from tests.support.s3 import proxy, upload
@@ -197,8 +198,34 @@ def test_files_that_format_1_stored_twice_move_apart_and_are_removed_together(sa
             film.touch()
         store.run(films)
     assert rows(store) == before
-    assert {str(films / "clip0.mp4"), str(films / "twin.mp4")} < set(store.remove(films / name))
+    assert {str(films / "clip0.mp4"), str(films / "twin.mp4")} < set(store.remove(films / name, all_names=True))
     assert [row for row in rows(store) if row["source"].endswith(("clip0.mp4", "twin.mp4"))] == []
+
+
+def test_a_twin_without_a_digest_stops_a_removal_and_can_be_kept(sample, tmp_path):
+    store = copied(sample, tmp_path)
+    length = store.reader.state().length
+    with pytest.raises(UsageError, match=r"clip0\.mp4"):
+        store.remove(f"{DATA}/films/twin.mp4")
+    assert store.reader.state().length == length
+    store.remove(f"{DATA}/films/twin.mp4", only_these=True)
+    store.run(f"{DATA}/films")
+    assert store.search(scenery(0))[0].source == f"{DATA}/films/clip0.mp4"
+    assert [row for row in rows(store) if row["source"].endswith("twin.mp4")] == []
+
+
+def test_relocate_compares_with_the_old_place_or_asks(sample, tmp_path):
+    films = shutil.copytree(sample / "data/films", tmp_path / "films")
+    (films / "clip1.mp4").write_bytes((films / "clip1.mp4").read_bytes()[:-1] + b"?")
+    assert copied(sample, tmp_path).relocate(f"{DATA}/films", films).different == [f"{DATA}/films/clip1.mp4"]
+
+    store = copied(sample, tmp_path / "unchecked")
+    store.relocate(f"{DATA}/films", films, check=False)
+    moved = films.rename(tmp_path / "moved")
+    for film in moved.iterdir():
+        film.touch()
+    with pytest.raises(UsageError, match="--no-check"):
+        store.relocate(films / "clip0.mp4", moved / "clip0.mp4")
 
 
 def without_twins(place):
