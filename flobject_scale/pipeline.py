@@ -19,6 +19,7 @@ from flobject_scale.labels.detector import train_detector
 from flobject_scale.labels.label_rows import forget_labels, hand_on_labels, is_trained
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
 from flobject_scale.names import DEFAULT_MODEL
+from flobject_scale.objects.groups import forget_groups
 from flobject_scale.objects.guesses import guess_names
 from flobject_scale.objects.indexing import index_objects
 from flobject_scale.objects.train import train_model
@@ -67,6 +68,7 @@ DERIVED = (
     Derived("labelled index", ("indexes",), index_labelled),
     Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
     Derived("detector", ("tokens",), train_detector),
+    Derived("groups", (), lambda work: None, forget_groups),  # before the results, whose rows it reads
     Derived("results", (), lambda work: None, forget_results),  # only `annotate` and `discover` make them
     Derived("object index", (), index_objects),  # which forgets along with the others
     Derived("guesses", (), guess_names),

@@ -7,7 +7,6 @@ from flobject_scale.cluster.work import Work
 from flobject_scale.files.storage import S3_SCHEME
 from flobject_scale.labels.label_rows import hand_on_labels
 from flobject_scale.labels.lookups import index_labelled
-from flobject_scale.objects.groups import forget_groups
 from flobject_scale.store import mirror
 from flobject_scale.store.digests import first_file
 from flobject_scale.store.entries import Source, serials_of
@@ -23,7 +22,6 @@ def remove(work: Work, removal: Removal) -> None:
     if removal.deleted or changes != Record():
         with work.writer.transaction():
             hand_on_labels(work, removal.heirs, removal.deleted)
-            forget_groups(work, removal.deleted)
             pipeline.forget(work, removal.deleted, removal.unpaired)
             work.commit(put=removal.put, delete=removal.delete)
             _keep_as_stills(work, (pair.source_id for pair in removal.unpaired))

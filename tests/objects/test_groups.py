@@ -7,8 +7,10 @@ import pyarrow.compute as pc
 import pytest
 
 from flobject_scale.frame_results import forget_results
+from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.store import tables
+from tests.support.films import shot, write_video
 from tests.support.stores import make_corpus, quick_store, rows
 
 
@@ -46,6 +48,23 @@ def test_a_group_goes_with_videos_that_are_gone(store, tmp_path):
     shutil.rmtree(tmp_path / "films")
     store.remove(tmp_path / "films", gone=True)
     assert names(store) == set()
+
+
+def test_a_group_goes_with_videos_that_are_replaced(store, tmp_path):
+    for number, film in enumerate(sorted((tmp_path / "films").iterdir())):
+        write_video(film, shot(20 + number, 30))
+    store.extract(tmp_path / "films")
+    assert names(store) == set()
+
+
+def test_a_group_keeps_its_name_while_its_videos_are_extracted_again(store, tmp_path, monkeypatch):
+    before = {row["source_id"] for row in rows(store, "sources")}
+    monkeypatch.setattr("flobject_scale.ingest.upgrading.READER_VERSION", READER_VERSION + 1)
+    monkeypatch.setattr("flobject_scale.pipeline.hand_on_results", lambda *_: None)  # as after a key-frame pass
+    store.extract(tmp_path / "films", refresh=True)
+    assert {row["source_id"] for row in rows(store, "sources")} != before
+    assert rows(store, "objects") == []
+    assert "square" in names(store)
 
 
 def test_a_group_without_objects_lasts_until_its_last_video_goes(store, tmp_path):
