@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Final, Protocol
+from typing import Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,7 +19,6 @@ from flobject_scale.store.entries import serials_of, source_id_of
 from flobject_scale.store.label_tables import shots_with
 
 _AT_ONCE = 4096
-_LISTS: Final = ("sources", "labels", "flags", "without_flags")
 _NEW_SHARE, _NEW_SECONDS = 0.25, 0.5  # with either in no better source, a shot is no repeat
 
 
@@ -64,9 +63,12 @@ def checked_filters(filters: Filters) -> Filters:
     """Return the filters with a list for each that takes several values, since an iterator can be read only once."""
     for unknown in filters.keys() - Filters.__annotations__.keys():
         raise TypeError(f"{unknown!r} is no filter; there are {', '.join(Filters.__annotations__)}")
-    filters = filters.copy()
-    for name in _LISTS:
-        filters[name] = listed(filters.get(name) or ())
+    filters = filters | {
+        "sources": listed(filters.get("sources") or ()),
+        "labels": listed(filters.get("labels") or ()),
+        "flags": listed(filters.get("flags") or ()),
+        "without_flags": listed(filters.get("without_flags") or ()),
+    }
     for unknown in {*filters["flags"], *filters["without_flags"]} - {*FLAGS}:
         raise UsageError(f"there is no flag {unknown!r}; choose from {', '.join(FLAGS)}")
     for (low, high), first, second in (
