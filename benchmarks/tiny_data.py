@@ -25,9 +25,11 @@ FILES = {
     "clips/traffic/udacity-test_video.mp4": 1,
     "coco100/**/*.jpg": 3,
     "coco100/*.json": 2,
+    "davis-train/videos/bear.mp4": 1,
     "motion-masks/index.csv": 1,
     "motion-masks/videos/davis-b*": 1,
     "motion-masks/videos/ucsd-*": 3,
+    "msvd/videos/6J*": 1,
     "siftflow-lmo/classes.txt": 1,
 }
 # A sample of the lines below the first, which may be a header.

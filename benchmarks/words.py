@@ -1,4 +1,4 @@
-"""Search by text: its quality beside `transformers`, its speed, the frames that it skips, and a large index."""
+"""Search by text: its quality beside `transformers`, near misses, the frames that it skips, and a large index."""
 
 import csv
 import json
@@ -14,13 +14,15 @@ import requests
 from PIL import Image
 
 from benchmarks.common import WORKERS, clips, cpu_seconds, data, parser_of, scratch, sized, table
+from benchmarks.near_misses import near_misses
 from benchmarks.photographs import SETS
 from flobject_scale import open_store, pipeline
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders import few_frames
 from flobject_scale.encoders.base import current_encoder
+from flobject_scale.encoders.description import Description
+from flobject_scale.encoders.prompts import prompt_for
 from flobject_scale.encoders.siglip import PictureTower, TextTower
-from flobject_scale.encoders.text import prompt_for
 from flobject_scale.encoders.text_index import encode_lexicon
 from flobject_scale.encoders.weights import SIGLIP, find_weights
 from flobject_scale.media.framing import query_picture, read_picture
@@ -199,7 +201,7 @@ def large_index(folder, out):
             alone.append(time.perf_counter() - started)
             hits = client.get(f"{server.url}/api/search", params={"text": text, "min_score": 0}).json()["hits"]
             whole.append(time.perf_counter() - started - alone[-1])
-            exact = np.argpartition(-vectors @ encoder.lexicon.direction(vector), 10)[:10]
+            exact = np.argpartition(-Description.of(text, vector, encoder.lexicon).margins(vectors), 10)[:10]
             recalls.append(np.isin(exact, [int(Path(hit["source"]).stem) * FILM + round(hit["time"]) for hit in hits]))
     quantizer = IndexFiles.of(store.reader.state(), encoder.recipe.key).quantizer
     probes = "{probes} of {lists}, {rescored} rescored".format(**quantizer.notes) if quantizer else ""
@@ -209,7 +211,13 @@ def large_index(folder, out):
 
 
 def main():
-    parts = {"captions": against_transformers, "absence": absence, "frames": skipped_frames, "large": large_index}
+    parts = {
+        "captions": against_transformers,
+        "absence": absence,
+        "near": lambda folder, _: near_misses(store_of, folder / "near"),
+        "frames": skipped_frames,
+        "large": large_index,
+    }
     parser = parser_of(__doc__, parts)
     parser.add_argument("--out", type=Path, default=Path("scale-results"))
     options = parser.parse_args()

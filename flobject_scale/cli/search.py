@@ -31,6 +31,15 @@ MinScore = Annotated[
 ]
 
 
+class _Query(NamedTuple):
+    name: str
+    column: str  # that its kind adds to a table of hits
+    arguments: dict[str, Any]  # of `Store.search`
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class Search(NamedTuple):
     store: "Store"
     texts: list[str]
@@ -40,10 +49,9 @@ class Search(NamedTuple):
 
     def each(self, images: list[str] | None, take: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
         """Hand on each query with its hits, and the name of the column that its kind adds to them."""
-        from flobject_scale.encoders.text import prompt_for
         from flobject_scale.ingest.inputs import list_queries
 
-        box, search = None if self.box is None else box_in(self.box), self.store.search
+        box = None if self.box is None else box_in(self.box)
         if images and not any(map(re.compile(r"[./*]").search, images)) and not any(map(os.path.exists, images)):
             raise UsageError(f"there is no picture {images[0]}; for words, give --text {shlex.quote(' '.join(images))}")
         pictures = list_queries(images, self.store.settings().source) if images else []
@@ -51,17 +59,14 @@ class Search(NamedTuple):
             raise UsageError("--box needs the one picture that it is in")
         if not (pictures or self.texts or self.object_ids):
             raise UsageError("give a picture to search for, or --text WORDS")
-        for text in self.texts:
-            prompt_for(text)  # so that no answer comes before a refusal
-        for text in self.texts:
-            take(text, search(text=text, **self.options), "")
-        for key in self.object_ids:
-            take(key, search(object_id=key, **self.options), "box")
-        if pictures:
-            column = "box" if box else "picture"
-            each_input(
-                pictures, lambda name: take(name, search(name, box=box, **self.options), column), "query", as_json
-            )
+        queries = [_Query(text, "", {"text": text}) for text in self.texts]
+        queries += [_Query(key, "box", {"object_id": key}) for key in self.object_ids]
+        queries += [_Query(name, "box" if box else "picture", {"image": name, "box": box}) for name in pictures]
+
+        def answer(query: _Query) -> None:
+            take(query.name, self.store.search(**query.arguments, **self.options), query.column)
+
+        each_input(queries, answer, "query", as_json)
 
 
 @with_filters

@@ -8,19 +8,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from typer import Exit
 
-from flobject_scale.errors import BadInputError, MissingInputError, UnavailableError, UsageError
+from flobject_scale.errors import BadInputError, MissingInputError, NotFoundError, UnavailableError, UsageError
 from flobject_scale.progress import clock, printable
 
 if TYPE_CHECKING:
     from flobject_scale.ingest.extract import Intake
+    from flobject_scale.search.by_text import Closest
     from flobject_scale.search.searcher import Hit
     from flobject_scale.settings import Settings
     from flobject_scale.store.folder import Folder
     from flobject_scale.upkeep.status import Status
+
+Input = TypeVar("Input")
 
 _FEW = 10
 _DRAWN = (
@@ -38,17 +41,17 @@ def show(record: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
     print(json.dumps(record) if as_json else "\n".join(map(printable, lines)), flush=True)
 
 
-def each_input(names: Sequence[str], answer: Callable[[str], None], key: str, as_json: bool) -> None:
+def each_input(names: Sequence[Input], answer: Callable[[Input], None], key: str, as_json: bool) -> None:
     """A bad input among several is reported, and the others are still answered."""
     failures = []
     for name in names:
         try:
             answer(name)
-        except (BadInputError, MissingInputError, UnavailableError) as error:
+        except (BadInputError, MissingInputError, NotFoundError, UnavailableError) as error:
             failures.append(error)
             print(f"error: {printable(str(error))}", file=sys.stderr)
             if as_json and len(names) > 1:
-                show({key: name, "error": str(error)}, (), as_json)
+                show({key: str(name), "error": str(error)}, (), as_json)
     if len(failures) == len(names):
         raise Exit(failures[0].exit_code)
 
@@ -107,7 +110,19 @@ def show_hits(query: str, hits: list["Hit"], column: str, as_json: bool) -> None
         lines.append("  ? the view is that source's, but the time is a guess")
     if any(hit.approximate for hit in hits):
         lines.append("  ~ approximate, from key frames only")
-    show({"query": query, "hits": list(map(asdict, hits))}, lines, as_json)
+    record: dict[str, Any] = {"query": query, "hits": list(map(asdict, hits))}
+    if closest := getattr(hits, "closest", None):
+        record["closest"] = asdict(closest)
+        lines.append(f"  closest: {_closest_in_words(closest)}")
+    show(record, lines, as_json)
+
+
+def _closest_in_words(closest: "Closest") -> str:
+    parts = [closest.source if closest.time is None else f"{closest.source} at {clock(closest.time)}"]
+    parts.append(f"score {closest.score:.3f}")
+    if closest.looks_like:
+        parts.append(f'looks like "{closest.looks_like}"')
+    return ", ".join(parts)
 
 
 def show_status(status: "Status", as_json: bool, intake: "Intake | None" = None, *, everything: bool = False) -> None:

@@ -25,6 +25,7 @@ class Encoder(ABC):
 
     name: ClassVar[str]
     version: ClassVar[int] = 1  # raise it when the output changes; stores then encode their frames again
+    usable_versions: ClassVar[tuple[int, ...]] = ()  # older ones whose index answers until it is replaced
     needs: ClassVar[tuple[str, ...]] = ()  # the kinds in `pipeline.DERIVED` that its recipe is made from
     skips_unchanged: ClassVar[bool] = False  # whether a frame that has not changed gets the last one's array
     is_sparse: ClassVar[bool] = False  # whether a few frames of each shot get an array, and stand for the others
@@ -84,14 +85,16 @@ def encoder_kind(name: str) -> type[Encoder]:
 
 def encoder_of(folder: Folder, recipe: Recipe | None, settings: Settings) -> Encoder | None:
     """Return the encoder that follows a recipe, unless this program has other code for it or none."""
-    if not (recipe and recipe.encoder in ENCODERS and ENCODERS[recipe.encoder].version == recipe.version):
+    if not (recipe and (kind := ENCODERS.get(recipe.encoder))):
+        return None
+    if recipe.version not in (kind.version, *kind.usable_versions):
         return None
     own = dict(recipe.settings)
     for model, digest in MOVABLE.items():
         if own.get(digest) == getattr(settings.features, digest.partition(".")[2]):
             own.pop(model, None)  # it may have moved since
     features = settings.features.model_copy(update={name.partition(".")[2]: value for name, value in own.items()})
-    return ENCODERS[recipe.encoder](folder, recipe, settings.model_copy(update={"features": features}))
+    return kind(folder, recipe, settings.model_copy(update={"features": features}))
 
 
 def current_encoder(folder: Folder, state: State, settings: Settings, name: str) -> Encoder | None:

@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import cv2
 import numpy as np
 
+from flobject_scale.encoders.prompts import BadTextError
 from flobject_scale.encoders.runtimes import Runtime, runtime_for
 from flobject_scale.encoders.transformer import Affine, Block, Transformer, patches_in
 from flobject_scale.encoders.weights import Tensors, Weights
-from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.vision.picture import resized
+from flobject_scale.errors import FlobjectError
+from flobject_scale.media.images import resized_by_pillow
 from flobject_scale.vision.tokens import unit
 
 _HALF = np.full(3, 0.5, np.float32)  # the mean and the spread of colours
@@ -42,9 +42,10 @@ class PictureTower:
         self.runtime = on(f"siglip-pictures-{_VERSION}-{weights.digest}", load, precision)
 
     def vectors(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Return a unit vector for each picture, which is squeezed into a square as it was in training."""
+        """Return a unit vector for each picture, which is squeezed into a square as SigLIP's own processor does."""
         grid = round(len(self._places) ** 0.5)
-        squares = [_squeezed(picture, grid * self._patch) for picture in pictures]
+        side = grid * self._patch
+        squares = [resized_by_pillow(picture, side, side) for picture in pictures]
         step, vectors = max(self.runtime.batch_tokens // grid**2, 1), list[np.ndarray]()
         for start in range(0, len(squares), step):
             patches = patches_in(np.stack(squares[start : start + step]), self._patch)
@@ -74,7 +75,7 @@ class TextTower:
             self._tokenizer.encode_special_tokens = True  # "</s>" in a query is just text
             named = json.loads(options.read_bytes())
             ids = {token.content: number for number, token in self._tokenizer.get_added_tokens_decoder().items()}
-            self._padding, self._unknown = ids[named["pad_token"]], ids[named["unk_token"]]
+            self._padding = ids[named["pad_token"]]
             self._places, self._head = (
                 self._tensors["embeddings.position_embedding.weight"],
                 self._tensors.affine("head"),
@@ -88,9 +89,7 @@ class TextTower:
         most = len(self._places)
         ids = self._tokenizer.encode(text.lower()).ids if len(text) <= _MOST_LETTERS else None
         if ids is None or len(ids) > most:
-            raise UsageError(f"that text is too long: the model reads {most} tokens, or about {most * 3 // 4} words")
-        if self._unknown in ids:
-            raise UsageError("the model does not know some of those letters; write English, or see features.text_model")
+            raise BadTextError.too_long(text, most)
         return ids
 
     def vector(self, text: str) -> np.ndarray:
@@ -117,10 +116,6 @@ def _transformer(weights: Weights, prefix: str, last_norm: str, heads: int, epsi
         depth = sum(name.startswith("encoder.") and name.endswith("layer_norm1.weight") for name in tensors)
         blocks = (block(f"encoder.layers.{number}") for number in range(depth))
         return Transformer.of(blocks, tensors.affine(last_norm), heads, epsilon, "tanh gelu")
-
-
-def _squeezed(picture: np.ndarray, side: int) -> np.ndarray:
-    return resized(picture, side, side, cv2.INTER_AREA if min(picture.shape[:2]) >= side else cv2.INTER_CUBIC)
 
 
 def _finite(vector: np.ndarray) -> np.ndarray:

@@ -5,10 +5,13 @@ from datetime import timedelta
 
 import numpy as np
 
+from flobject_scale.cluster.blas import one_blas_thread
 from flobject_scale.cluster.work import Work, timed
 from flobject_scale.encoders.few_frames import ONE_IN
+from flobject_scale.encoders.lexicon import Lexicon, word_lists
+from flobject_scale.encoders.prompts import prompt_for
 from flobject_scale.encoders.runtimes import best_precision
-from flobject_scale.encoders.text import LEXICON, Lexicon, Text, lexicon_entries, prompt_for, text_tower
+from flobject_scale.encoders.text import LEXICON, Text, lexicon_recipe, text_tower
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.index_files import unindexed_frames
@@ -31,7 +34,9 @@ class TextCost:
 
 def text_cost(catalogue: Catalogue, model: str | None = None) -> TextCost:
     """Return what it would take to make the index whole, at the default model's speed on processors like this one."""
-    is_anew = model not in (None, catalogue.state.settings.get("features.text_model"))
+    serving = catalogue.state.recipes.get(catalogue.state.indexes.get(Text.name, ""))
+    is_outdated = serving is not None and serving.version != Text.version
+    is_anew = is_outdated or model not in (None, catalogue.state.settings.get("features.text_model"))
     frames = catalogue.total("usable") if is_anew else unindexed_frames(catalogue, Text.name)
     stills = catalogue.sources.total("image")
     stills_share = min(stills / max(catalogue.total("usable"), 1), 1)
@@ -46,10 +51,12 @@ def encode_lexicon(work: Work) -> None:
     features = work.settings.features
     if Text.name not in work.indexes or Text.current_recipe(work.state, features) or not work.catalogue.total("usable"):
         return
-    (things, scenes), tower, vectors = lexicon_entries(), text_tower(work.settings), []
-    with work.progress.task("lexicon", len(things) + len(scenes), "descriptions") as advance:
-        for text in (*things, *scenes):
-            vectors.append(tower.vector(prompt_for(text)))
+    words = word_lists().words()
+    tower = text_tower(work.settings)
+    vectors = []
+    with one_blas_thread(), work.progress.task("lexicon", len(words), "descriptions") as advance:
+        for word in words:
+            vectors.append(tower.vector(prompt_for(word)))
             advance(1)
-    data = tables.packed(Lexicon(np.array(things), np.array(vectors), np.array(tower.scale, np.float32))._asdict())
-    work.commit([work.outbox.put(LEXICON, "npz", data, recipe=features.text_weights)], work.state.of_kind(LEXICON))
+    data = tables.packed(Lexicon(np.array(words), np.array(vectors), np.array(tower.scale, np.float32))._asdict())
+    work.commit([work.outbox.put(LEXICON, "npz", data, recipe=lexicon_recipe(features))], work.state.of_kind(LEXICON))

@@ -182,3 +182,8 @@ def _with_end_marker(data: bytes) -> bytes | None:
         with suppress(BadInputError):
             return ends[0] if _loaded(ends[0]).tobytes() == _loaded(ends[1]).tobytes() else None
     return None
+
+
+def resized_by_pillow(picture: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Resize with Pillow's bicubic filter, which `transformers` uses. It is antialiased, and OpenCV's is not."""
+    return np.asarray(Image.fromarray(picture).resize((width, height), Image.Resampling.BICUBIC))

@@ -7,9 +7,9 @@ import numpy as np
 
 from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.encoders.base import serving_encoder
+from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.text import Text
 from flobject_scale.errors import NotFoundError
-from flobject_scale.names import FITTING_SCORE
 from flobject_scale.objects.groups import save_groups
 from flobject_scale.objects.stored import best_objects, object_by_id
 from flobject_scale.store.object_tables import stored_groups
@@ -50,5 +50,5 @@ def _crops(work: Work, ids: list[str]) -> list[np.ndarray]:
 
 
 def _guess(encoder: Text, task: tuple[int, list[np.ndarray]]) -> tuple[int, str]:
-    name, chance = encoder.best_name(task[1])
-    return task[0], name if chance >= FITTING_SCORE else ""
+    group, crops = task
+    return group, encoder.name_for(np.mean(encoder.encode(Batch(crops)), axis=0))

@@ -1,19 +1,85 @@
 """The shots that a description fits."""
 
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import numpy as np
 
-from flobject_scale.encoders.text import Text, chance_of, prompt_for
+from flobject_scale.encoders.description import Description, chance_of
+from flobject_scale.encoders.prompts import prompt_for
+from flobject_scale.encoders.text import Text
 from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.index import BlockIndex, Found, Index
 from flobject_scale.search.searcher import Hit, Searcher, best_first
+from flobject_scale.vision.tokens import unit
+
+_MOST_NEAR_MISSES = 16_384  # frames, behind which no better one is looked for
 
 
-def search_text(searcher: Searcher, text: str, k: int, allowed: FrameFilter, min_score: float) -> list[Hit]:
+@dataclass(frozen=True, kw_only=True)
+class Closest(Hit):
+    """The frame that came closest to a text which nothing fits."""
+
+    looks_like: str  # the common thing that fits it best, or "" if none does
+
+
+class TextHits(list[Hit]):
+    """A text's hits. If there are none, `closest` says what came closest, unless no frame passes the filters."""
+
+    def __init__(self, hits: Iterable[Hit], closest: Closest | None = None) -> None:
+        super().__init__(hits)
+        self.closest = closest
+
+
+def search_text(searcher: Searcher, text: str, k: int, allowed: FrameFilter, min_score: float) -> TextHits:
     """Return the best frame of each of the `k` best shots. A score is the chance that it shows what is described."""
     prompt_for(text)  # an empty one is refused before the store is blamed
     encoder, index = searcher.opened(Text.name)
     assert isinstance(encoder, Text)
-    length = np.linalg.norm(direction := encoder.direction(text))
-    found = searcher.nearest_shots(index, direction / length, k, allowed)
-    chances = chance_of(length * (1 - found.distances**2 / 2))
-    fits = chances >= min_score
-    return best_first(searcher.hits(found.frames[fits], chances[fits].tolist(), allowed))
+    assert isinstance(index, BlockIndex)
+    description = encoder.description(text)
+    index = index.with_vectors()
+    query = unit(description.directions[0])
+    found = searcher.nearest_shots(_Scored(index, description, min_score), query, k, allowed)
+    if hits := searcher.hits(found.frames, (-found.distances).tolist(), allowed):
+        return TextHits(best_first(hits))
+
+    _, frames, vectors = searcher.nearest_shots(index, query, 1, allowed)
+    assert vectors is not None
+    for hit in searcher.hits(frames, chance_of(description.margins(vectors)).tolist(), allowed):
+        return TextHits([], Closest(**vars(hit), looks_like=encoder.name_for(vectors[0])))
+    return TextHits([])
+
+
+class _Scored(Index):
+    """A view of the index in which a frame's distance is its score, negated. It has only frames that score enough.
+
+    Each of the description's directions is a query of its own. Rivals only lower a score, so a frame that no query
+    has reached yet scores at most what the last one of some query would without them.
+    """
+
+    def __init__(self, index: Index, description: Description, min_score: float) -> None:
+        self._index = index
+        self._description = description
+        self._min_score = min_score
+        self._open = list(description.directions)  # those whose further frames may still score enough
+        self._passing: list[Found] = []
+        self.files = index.files
+
+    def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
+        still_open = []
+        best_unseen = 0.0
+        for direction in self._open:
+            found, is_last = self._index.nearest(unit(direction), count, allowed, wider)
+            assert found.arrays is not None
+            scores = chance_of(self._description.margins(found.arrays))
+            passes = scores >= self._min_score
+            self._passing.append(Found(-scores, found.frames).take(passes))
+            bound = float(chance_of(found.arrays @ direction).min(initial=1))
+            if not is_last and bound >= self._min_score and np.count_nonzero(~passes) < _MOST_NEAR_MISSES:
+                still_open.append(direction)
+                if len(scores) < _MOST_NEAR_MISSES:
+                    best_unseen = max(best_unseen, bound)
+        self._open = still_open
+        return Found.best(self._passing, sys.maxsize, -best_unseen), not still_open

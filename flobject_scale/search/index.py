@@ -1,5 +1,6 @@
 """The frames nearest to a vector. Short codes name the candidates, and exact distances decide between them."""
 
+import copy
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -73,6 +74,13 @@ class BlockIndex(Index):
         self.files = [*files.segments, *filter(is_mapped, files.blocks)]
         listed, opened = {*files.blocks, *self._groups}, earlier._opened if isinstance(earlier, BlockIndex) else {}
         self._opened: dict = {key: value for key, value in opened.copy().items() if key in listed}
+        self._gives_vectors = False
+
+    def with_vectors(self) -> "BlockIndex":
+        """Return a view of it whose `Found.arrays` are the frames' vectors, as (n, d) float32."""
+        view = copy.copy(self)
+        view._gives_vectors = True
+        return view
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
         query = query.astype(np.float16).astype(np.float32)  # so that a stored frame is at no distance from itself
@@ -104,16 +112,17 @@ class BlockIndex(Index):
         else:
             distances = _distances(_converted(block), query)[rows]
         best = nearest_first(distances, count)
-        return Found(
-            distances[best], block.frames[rows[best]], None if block.arrays is None else block.arrays[rows[best]]
-        )
+        return self._found(distances[best], block.take(rows[best]))
 
     def _rescored(self, ids: np.ndarray, query: np.ndarray) -> Found:
         serials, rows = ids >> ROW_BITS, ids & (1 << ROW_BITS) - 1
         edges = [0, *(np.flatnonzero(serials[1:] != serials[:-1]) + 1).tolist(), len(ids)]
         firsts = serials.tolist() or list(self._blocks)
         block = Block.joined(self._block(self._blocks[firsts[a]]).take(rows[a:b]) for a, b in pairwise(edges))
-        return Found(_distances(as_float32(block.vectors), query), block.frames, block.arrays)
+        return self._found(_distances(as_float32(block.vectors), query), block)
+
+    def _found(self, distances: np.ndarray, rows: Block) -> Found:
+        return Found(distances, rows.frames, as_float32(rows.vectors) if self._gives_vectors else rows.arrays)
 
     def _block(self, file: File) -> Block:
         return self._opened.get(file) or self._opened.setdefault(file, Block.open(self._folder, file))

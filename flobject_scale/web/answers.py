@@ -101,8 +101,15 @@ class Matches(Answer):
     """Best first, and empty for a stranger."""
 
 
+class Closest(Hit):
+    looks_like: str
+    """The common thing that fits this frame best, or "" if none does."""
+
+
 class Hits(Answer):
     hits: list[ObjectHit | Hit]
+    closest: Closest | None = None
+    """If nothing fits a text, the frame that came closest."""
 
 
 class Frame(Hit):

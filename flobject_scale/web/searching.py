@@ -62,7 +62,11 @@ async def search_upload(
 async def _answered(service: Service, picture: Picture | None, options: dict[str, Any]) -> answers.Hits:
     def work() -> answers.Hits:
         hits = service.store.search(picture.data if picture else None, **options)
-        return answers.Hits(hits=[(answers.ObjectHit if hasattr(hit, "box") else answers.Hit).of(hit) for hit in hits])
+        closest = getattr(hits, "closest", None)
+        return answers.Hits(
+            hits=[(answers.ObjectHit if hasattr(hit, "box") else answers.Hit).of(hit) for hit in hits],
+            closest=answers.Closest.of(closest) if closest else None,
+        )
 
     is_heavy = options["rerank"] or options["box"] or options.get("object_id")
     if picture:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,14 +10,18 @@ import numpy as np
 import pytest
 import requests
 import torch
+import transformers
 
-from flobject_scale.encoders import few_frames, text
+from flobject_scale.encoders import few_frames, text, text_index
+from flobject_scale.encoders.description import Description, chance_of
+from flobject_scale.encoders.lexicon import word_lists
 from flobject_scale.encoders.on_cpu import CpuRuntime
 from flobject_scale.encoders.on_gpu import GpuRuntime
 from flobject_scale.encoders.siglip import PictureTower, TextTower
 from flobject_scale.encoders.weights import SIGLIP, find_weights
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.search import codes
+from flobject_scale.store import tables
 from flobject_scale.vision.tokens import unit
 from tests.support.films import scenery, shot, write_video
 from tests.support.models import tiny_model, tiny_siglip
@@ -51,15 +56,18 @@ def vectors(store):
 
 
 @pytest.mark.parametrize("runtime", [CpuRuntime, lambda _, load, precision: GpuRuntime(load(), precision, "cpu")])
-def test_both_towers_agree_with_transformers(tiny, runtime):
-    (folder, model), picture = tiny, scenery(1)[:64, :64]
+@pytest.mark.parametrize("size", [(320, 180), (90, 40)])
+def test_both_towers_agree_with_transformers(tiny, runtime, size):
+    folder, model = tiny
+    picture = scenery(1, *size)
+    processor = transformers.SiglipImageProcessorPil(size={"height": 64, "width": 64})
     pictures, texts = (
         tower(find_weights(str(folder), family=SIGLIP), "float32", runtime) for tower in (PictureTower, TextTower)
     )
     with torch.inference_mode():
         theirs = model(
             torch.tensor([(texts.tokens("A dog") + [1] * 64)[:64]]),
-            torch.tensor(picture.copy()).permute(2, 0, 1)[None] / 127.5 - 1,
+            processor(picture, return_tensors="pt").pixel_values,
         )
     np.testing.assert_allclose(pictures.vectors([picture]), theirs.image_embeds, atol=1e-4)
     np.testing.assert_allclose([texts.vector("A dog")], theirs.text_embeds, atol=1e-4)
@@ -75,9 +83,8 @@ def test_a_still_shot_gets_one_frame_and_a_changing_one_a_frame_of_each_view():
 
 def test_hits_are_the_best_encoded_frame_of_every_shot(worded):
     encoder, stored = worded.searching(lambda searcher: searcher.opened("text")[0]), vectors(worded)
-    chances = dict(
-        zip(stored, text.chance_of(np.array(list(stored.values())) @ encoder.direction("a red ball")), strict=True)
-    )
+    margins = encoder.description("a red ball").margins(np.array(list(stored.values())))
+    chances = dict(zip(stored, chance_of(margins), strict=True))
     hits = everything(worded)
     assert len(stored) <= worded.status().frames / 3
     assert len(hits) == len(worded.shots())
@@ -149,10 +156,9 @@ def test_a_damaged_lexicon_costs_no_frame(worded):
 @pytest.mark.parametrize(
     ("query", "words"),
     [
-        ({"text": " ?! "}, "no word"),
+        ({"text": " ?! "}, "has no word"),
         ({"text": "dog " * 30}, "too long"),
         ({"text": "dog " * 10**6}, "too long"),
-        ({"text": "猫"}, "letters"),
         ({"text": "dog", "rerank": True}, "leave out"),
         ({"text": "dog", "image": b""}, "one thing"),
         ({"text": "dog", "box": (0, 0, 9, 9)}, "needs the picture"),
@@ -161,6 +167,73 @@ def test_a_damaged_lexicon_costs_no_frame(worded):
 def test_bad_queries_are_explained(indexed, query, words):
     with pytest.raises(UsageError, match=words):
         quick_store(indexed).search(**query)
+
+
+def test_a_refused_text_does_not_end_its_batch(indexed):
+    texts = ["a dog", "?", "dog " * 30, "猫"]
+    done = flobject("search", *(f"--text={text}" for text in texts), "--store", indexed, "--json")
+    answers = list(map(json.loads, done.stdout.splitlines()))
+    assert done.returncode == 0
+    assert [answer["query"] for answer in answers] == texts
+    assert ["error" in answer for answer in answers] == [False, True, True, False]
+
+
+def test_an_index_of_the_first_version_answers_until_a_run_replaces_it(store, worded, tiny, corpus, monkeypatch):
+    packed = tables.packed
+
+    def with_first_names(arrays):
+        things = arrays.pop("words")[:280]
+        return packed({"things": things, **arrays})
+
+    with monkeypatch.context() as first:
+        first.setattr(text.Text, "version", 1)
+        first.setattr(tables, "packed", with_first_names)
+        for module in (text, text_index):
+            first.setattr(module, "lexicon_recipe", lambda features: features.text_weights)
+        quick_store(store.folder.uri, features__text_model=str(tiny[0])).index("text")
+    assert len(store.search(text="an animal", min_score=0)) == len(store.shots())
+    assert store.text_cost().frames == store.status().frames
+    store.run(corpus)
+    assert everything(store) == everything(worded)
+    assert rows(store, "features") == rows(worded, "features")
+    assert len(list(store.folder.paths(text.LEXICON))) == 1
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_a_hit_is_found_behind_near_misses(worded, monkeypatch, k):
+    """The frames that fit the text itself best are given a rival that fits them far better."""
+    encoder = worded.searching(lambda searcher: searcher.opened("text")[0])
+    stored = vectors(worded)
+    pictures = np.array(list(stored.values()), np.float16).astype(np.float32)
+    own = encoder.description("a red ball").directions
+    direction = own[0]
+    is_best = pictures @ direction > np.median(pictures @ direction)
+    rival = direction + np.linalg.lstsq(pictures, 30.0 * is_best)[0].astype(np.float32)
+    monkeypatch.setattr(text.Text, "description", lambda *_: Description(own, own, rival[None]))
+    ranking = everything(worded)
+    monkeypatch.setattr("flobject_scale.search.searcher._FRAMES_A_SHOT", 1)
+    assert not is_best[list(stored).index(ranking[0].frame_id)]
+    assert worded.search(text="a red ball", k=k, min_score=0) == ranking[:k]
+
+
+def test_a_general_word_finds_the_best_frame_of_any_of_its_members(worded, monkeypatch):
+    encoder = worded.searching(lambda searcher: searcher.opened("text")[0])
+    stored = vectors(worded)
+    margins = np.array(list(stored.values())) @ encoder.description("animals").directions.T
+    monkeypatch.setattr("flobject_scale.search.searcher._FRAMES_A_SHOT", 1)
+    [hit] = worded.search(text="animals", k=1, min_score=0)
+    assert margins.max() > margins[:, 0].max()
+    assert hit.score == pytest.approx(chance_of(margins.max()), rel=0.01)
+
+
+@pytest.mark.parametrize("words", ["a man riding a horse", "a plane taking off", "dogs", "a dog on a beach"])
+def test_a_text_that_names_a_member_of_a_family_has_rivals(worded, words):
+    encoder = worded.searching(lambda searcher: searcher.opened("text")[0])
+    assert len(encoder.description(words).rivals)
+
+
+def test_every_family_has_members():
+    assert all(map(word_lists().covered_by, word_lists().families))
 
 
 def test_a_store_without_the_index_gives_the_command_and_its_cost(reference):
@@ -183,24 +256,69 @@ def test_codes_that_are_fitted_to_foreign_queries_find_their_largest_products():
     assert quantizer.notes["probes"] < quantizer.notes["lists"] / 2
 
 
-def test_the_real_model_finds_a_rabbit_and_no_submarine(real_data, tmp_path):
-    films = [real_data / "clips" / name for name in ("movies/bigbuckbunny.mp4", "people/carphone.mp4")]
-    store = quick_store(tmp_path / "store", extract__size=256, extract__every=1)
-    store.extract(films)
+@pytest.fixture(scope="module")
+def real(real_data, tmp_path_factory):
+    """A store of four films, with the default model."""
+    names = ("movies/bigbuckbunny.mp4", "people/carphone.mp4", "people/opencv-vtest.avi")
+    store = quick_store(tmp_path_factory.mktemp("real"), extract__size=256, extract__every=1)
+    store.extract([*(real_data / "clips" / name for name in names), real_data / "motion-masks/videos/davis-camel.mp4"])
     store.index("text")
-    asked = ["--store=store", "--text=rabbit", "--text=a man in a suit in a car", "--text=submarine"]
-    answers = map(json.loads, flobject("search", *asked, "--json", cwd=tmp_path).stdout.splitlines())
+    return store
+
+
+@pytest.mark.parametrize(
+    "absent", ["a giraffe", "an elephant", "a zebra", "cows", "eine Giraffe", "a zebra walking in a zoo"]
+)
+def test_a_near_miss_is_no_hit_but_comes_closest(real, absent):
+    hits = real.search(text=absent)
+    assert hits == []
+    assert Path(hits.closest.source).stem == "davis-camel"
+    assert hits.closest.looks_like == "camel"
+
+
+@pytest.mark.parametrize(
+    ("words", "film"),
+    [
+        ("a camel", "davis-camel"),
+        ("an animal", "davis-camel"),
+        ("an animal in a zoo", "davis-camel"),
+        ("un chameau", "davis-camel"),
+        ("person", "opencv-vtest"),
+        ("people", "opencv-vtest"),
+    ],
+)
+def test_specific_and_general_words_find_what_is_there(real, words, film):
+    assert film in {Path(hit.source).stem for hit in real.search(text=words)}
+
+
+def test_the_command_says_what_came_closest(real):
+    lines = flobject("search", "--text=a giraffe", "--store", real.folder.uri).stdout.splitlines()
+    assert lines[1] == "  nothing fits"
+    assert re.fullmatch(r'  closest: .*davis-camel.mp4 at .*, score 0\.\d+, looks like "camel"', lines[2])
+
+
+def test_the_real_model_finds_a_rabbit_and_no_submarine(real, real_data, tmp_path):
+    films = [real_data / "clips" / name for name in ("movies/bigbuckbunny.mp4", "people/carphone.mp4")]
+    store = f"--store={real.folder.uri}"
+    asked = [store, "--text=rabbit", "--text=a man in a suit in a car", "--text=submarine"]
+    answers = list(map(json.loads, flobject("search", *asked, "--json", cwd=tmp_path).stdout.splitlines()))
+    assert ["closest" in answer for answer in answers] == [False, False, True]
     assert [[hit["source"] for hit in each["hits"]] for each in answers] == [[str(films[0])], [str(films[1])], []]
     flobject("export", "hits", *asked, "--out=hits.csv", cwd=tmp_path)
     with (tmp_path / "hits.csv").open(encoding="utf-8-sig") as file:
         assert [row["query"] for row in csv.DictReader(file)] == ["rabbit", "a man in a suit in a car"]
-    flobject("export", "clips", "--store=store", "--text=a man in a suit in a car", "--out=clips", cwd=tmp_path)
+    flobject("export", "clips", store, "--text=a man in a suit in a car", "--out=clips", cwd=tmp_path)
     assert ["carphone" in path.name for path in (tmp_path / "clips").rglob("*.mp4")] == [True]
 
 
 def test_text_over_http(indexed):
     with served(indexed) as server:
         answer = requests.get(f"{server.url}/api/search", {"text": "a red ball", "min_score": 0, "k": 100})
+        nothing = requests.get(f"{server.url}/api/search", {"text": "a red ball", "min_score": 1}).json()
         refusal = requests.get(f"{server.url}/api/search", {"text": ""})
     assert [hit["frame_id"] for hit in answer.json()["hits"]] == [h.frame_id for h in everything(quick_store(indexed))]
+    assert nothing["hits"] == []
+    assert (
+        nothing["closest"]["frame_id"] == quick_store(indexed).search(text="a red ball", min_score=1).closest.frame_id
+    )
     assert refusal.status_code == 400

@@ -1,0 +1,85 @@
+"""How well a picture fits a description, given the other words that it might fit better."""
+
+import re
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from flobject_scale.encoders.lexicon import Lexicon, word_lists
+from flobject_scale.vision.tokens import unit
+
+# Cosines between the directions of a description and of a word of the lexicon.
+_SYNONYM = 0.8
+_RELATED = 0.5
+# A rival that leads by more than the slack, in logits, takes so many times the rest off a margin.
+_RIVAL_SLACK = 1.0
+_RIVAL_WEIGHT = 2.0
+_LEAST_RIVAL = 6.0  # the margin from which a rival counts: below it, the best of dozens is ahead by chance
+_SLOPE, _EVEN = 0.7, 7.25  # of the log odds that a frame shows what is named, fitted to Pascal VOC
+
+
+class Description(NamedTuple):
+    """What a text is scored by. Each field is (n, d), and each row a `Lexicon.direction`."""
+
+    directions: np.ndarray  # its own; and for a general word, such as "a bird", those of the words that it covers
+    subjects: np.ndarray  # what the rivals are compared with: for "a cow in a field" the word "cow", and else the text
+    rivals: np.ndarray  # the other words of the subjects' families, such as all other animals
+
+    @classmethod
+    def of(cls, text: str, vector: np.ndarray, lexicon: Lexicon) -> Self:
+        lists = word_lists()
+        direction = lexicon.direction(vector)
+        cosines = unit(lexicon.direction(lexicon.vectors[: len(lexicon.words)])) @ unit(direction)
+        nearest = str(lexicon.words[cosines.argmax()])
+
+        meant = _word_that_is(text) or (nearest if cosines.max() >= _SYNONYM else "")
+        directions = np.vstack([direction, lexicon.directions_of(lists.covered_by(meant))])
+        if meant and meant not in lists.scenes:
+            return cls(directions, directions, lexicon.directions_of(_family_of({meant}) - _with_members({meant})))
+
+        named = _with_members({word for word in _words_in(text) if _family_of({word}) or word in lists.families})
+        if len(subjects := lexicon.directions_of(named)):
+            return cls(directions, subjects, lexicon.directions_of(_family_of(named) - named))
+
+        # The nearest word may itself be a rival, as a heron is of a pelican. Its members never are.
+        rivals = _family_of({nearest}) - lists.covered_by(nearest) if cosines.max() >= _RELATED else set()
+        return cls(directions, directions, lexicon.directions_of(rivals))
+
+    def margins(self, pictures: np.ndarray) -> np.ndarray:
+        """Return the margins of (n, d) pictures' vectors: the best direction's, less what a rival takes off."""
+        allowed = np.maximum(_best(pictures, self.subjects) + _RIVAL_SLACK, _LEAST_RIVAL)
+        excess = (_best(pictures, self.rivals) - allowed).clip(0)
+        return _best(pictures, self.directions) - _RIVAL_WEIGHT * excess
+
+
+def chance_of(margins: np.ndarray) -> np.ndarray:
+    """Return the chance that pictures with these margins show what is described."""
+    return 1 / (1 + np.exp(_SLOPE * (_EVEN - margins)))
+
+
+def _best(pictures: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    return (pictures @ directions.T).max(axis=1, initial=-np.inf)
+
+
+def _family_of(words: set[str]) -> set[str]:
+    """Return all members of the families that any of the words belongs to."""
+    lists = word_lists()
+    return set().union(*(family for family in map(lists.covered_by, lists.families) if family & words))
+
+
+def _with_members(words: set[str]) -> set[str]:
+    return words.union(*map(word_lists().covered_by, words))
+
+
+def _words_in(text: str) -> set[str]:
+    """Return the lexicon's words that a text has, in the singular or the plural, but not the "bear" of "teddy bear"."""
+    text = text.lower()
+    found = {word for word in word_lists().words() if word in text and re.search(rf"\b{word}(e?s)?\b", text)}
+    return found - {part for word in found if " " in word and word in word_lists().things for part in word.split()}
+
+
+def _word_that_is(text: str) -> str:
+    """Return the lexicon's word that a text is but for an article or a plural, or else ""."""
+    bare = re.sub(r"^(an?|the|some) ", "", " ".join(text.lower().split()))
+    words = word_lists().words()
+    return next((form for form in (bare, bare.removesuffix("s"), bare.removesuffix("es")) if form in words), "")
