@@ -18,6 +18,7 @@ import numpy as np
 from benchmarks.alterations import CHANGES, altered_clip, frames_of, on_page, over_blur
 from benchmarks.common import FEATURE_SETS, clips, data, parser_of, sized, table
 from flobject_scale import open_store
+from flobject_scale.errors import BadInputError
 from flobject_scale.media import jpeg
 from flobject_scale.media.timeline import survey
 
@@ -155,6 +156,14 @@ def frame_store(folder, features, is_tuning):
     return store
 
 
+def hits_for(store, picture):
+    """A blank frame is refused, and counts as not found."""
+    try:
+        return store.search(picture)
+    except BadInputError:
+        return []
+
+
 def frame_verdict(hits, source, time):
     """Whether the first hit is the same at the right time, the same but ambiguous, or surely at a wrong place."""
     same = [hit for hit in hits if hit.same]
@@ -174,7 +183,7 @@ def exact_frames(folder, options):
         random = np.random.default_rng(3 if options.tuning else 4)
         for name, paths in frame_sets(options.tuning).items():
             frames = some_frames(paths, 5 * options.each, random) if paths else ()
-            results = [frame_verdict(store.search(jpeg.encode(picture, 90)), *truth) for *truth, picture in frames]
+            results = [frame_verdict(hits_for(store, jpeg.encode(picture, 90)), *truth) for *truth, picture in frames]
             if results:
                 yield summary(name, features, results)
 
@@ -192,7 +201,12 @@ def absent_pictures(folder, options):
     for features in options.features:
         store = frame_store(folder, features, options.tuning)
         for name, pictures in queries.items():
-            yield name, features, len(pictures), sum(store.search(picture)[0].same for picture in pictures)
+            yield (
+                name,
+                features,
+                len(pictures),
+                sum(any(hit.same for hit in hits_for(store, query)) for query in pictures),
+            )
 
 
 def true_pairs(truth):

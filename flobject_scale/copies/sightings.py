@@ -15,7 +15,7 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, frame_id
 
 _PATIENCE = 8  # candidates in a row that may come to nothing
-_QUICK_PATIENCE = 3  # in a quick look, where their descriptors are not close
+_QUICK_PATIENCE = 2  # in a quick look, where their descriptors are not close
 _MOST_UNREGISTERED = 3  # misses, after which a source is decoded only if one of its stored frames fits
 _CLOSE = {"learned": 0.65, "gist": 0.55}  # distances within which frames of one shot lie
 _STANDS_OUT = 0.65  # or such a share of the distance to the key's farthest neighbour
@@ -54,9 +54,10 @@ def sightings_among(
         if is_quick and not is_close and trials.misses >= _QUICK_PATIENCE:
             return
         # Fast footage changes too much between stored frames for geometry, so only its video can tell.
-        is_worth_decoding = (
-            trials.misses < _MOST_UNREGISTERED if is_close else not (is_quick or decoded or trials.misses)
-        )
+        if is_close:
+            is_worth_decoding = trials.misses < _MOST_UNREGISTERED
+        else:
+            is_worth_decoding = not is_quick and trials.misses == 0
         or_plain = is_worth_decoding and candidate.source_id not in decoded
         source = catalogue.sources.get(candidate.source_id)
         anchor = next(ballot.anchors(catalogue, candidate, or_plain=or_plain), None)

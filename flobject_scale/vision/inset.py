@@ -2,6 +2,7 @@
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from flobject_scale.vision.picture import Box, grey, scaled
 
@@ -12,6 +13,9 @@ _PAPER_NOISE, _LEAST_PAPER = 6, 0.06
 _FILLED = 0.8
 _STEP = 3  # grey levels
 _BLURRED = 0.35  # of the detail inside
+_OUTER_ROWS = 9  # enough to hold an edge of the codec's blocks
+_SMOOTH = 1.6  # the mean second difference of a fill, in grey levels
+_FAINT_EDGE = 2  # times that of the rows just outside
 
 
 def inset_boxes(picture: np.ndarray) -> list[Box]:
@@ -97,6 +101,8 @@ def _over_blur(luma: np.ndarray) -> tuple[int, int, int, int] | None:
     height, width = luma.shape
     top = _blur_depth(luma[:, width // 4 : -width // 4])
     left = _blur_depth(luma[max(top, height // 4) : -max(top, height // 4)].T)
+    top = top or _faint_blur_depth(luma[:, width // 8 : -width // 8])
+    left = left or _faint_blur_depth(luma[height // 8 : -height // 8].T)
     return (left, top, width - 2 * left, height - 2 * top) if top or left else None
 
 
@@ -114,3 +120,25 @@ def _blur_depth(luma: np.ndarray) -> int:
         return 0
     near = int(depths[np.argmax(rise)])
     return near - 1 if outside[near - 4] <= max(_BLURRED * detail[near + 3 :].mean(), 0.5) else 0
+
+
+def _faint_blur_depth(luma: np.ndarray) -> int:
+    """Count the blurred rows where the picture is as plain as its fill, like grass, or is smeared by motion.
+
+    Its edge is then a step of a grey level or two. That shows only beside the smoother rows just outside it, and at
+    the same depth from the top and from the bottom.
+    """
+    half = len(luma) // 2
+    depths = np.arange(max(half // 12, _OUTER_ROWS + 3), half - half // 8)
+    if not len(depths):
+        return 0
+    values = cv2.blur(luma.astype(np.float32), (5, 1))
+    bends = np.abs(values[:-4] - 2 * values[2:-2] + values[4:]).clip(max=8)
+    rows = np.pad(bends.mean(axis=1), 2, "edge")
+    sides = np.stack([rows[:half], rows[::-1][:half]])  # (2, half), each from its own border inward
+    edge = (sides[:, depths] + sides[:, depths - 1]) / 2
+    just_outside = sliding_window_view(sides, _OUTER_ROWS, axis=1).max(axis=2)[:, depths - _OUTER_ROWS - 3]
+    all_outside = (np.cumsum(sides, axis=1) / np.arange(1, half + 1))[:, depths - 4]
+    contrast = np.sqrt(np.prod(edge / (just_outside + 0.1), axis=0))
+    contrast[all_outside.max(axis=0) > _SMOOTH] = 0
+    return int(depths[np.argmax(contrast)]) if contrast.max() > _FAINT_EDGE else 0
