@@ -29,7 +29,7 @@ _SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "synonyms": CLASS_NAMES}
 
 def batch_commands(group: Any) -> dict[tuple[str, ...], Any]:
     """Return the commands that work on a store with a pool of workers, by the words that name them."""
-    found = {}
+    found: dict[tuple[str, ...], Any] = {}
     for name, command in group.commands.items():
         if hasattr(command, "commands"):
             found |= {(name, *names): inner for names, inner in batch_commands(command).items()}
