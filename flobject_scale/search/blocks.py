@@ -29,7 +29,7 @@ class Block:
 
     @classmethod
     def open(cls, folder: Folder, file: File) -> Self:
-        source = pa.memory_map(mirror.local_path(folder, file)) if is_mapped(file) else folder.fetch(file)
+        source = mirror.mapped(folder, file, pa.memory_map) if is_mapped(file) else folder.fetch(file)
         return cls._decoded(folder, file, source)
 
     @classmethod

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from flobject_scale.files.storage import BLOCK, Info
 from flobject_scale.media.pieces import ClipFacts
@@ -20,6 +19,7 @@ from flobject_scale.shots.table import stored_shots
 from flobject_scale.store import tables
 from flobject_scale.store.entries import serials_of
 from flobject_scale.store.export_folder import Entry, ExportFolder, Layout, Row, Use
+from flobject_scale.store.parquet import ParquetReader
 
 MANIFEST = "manifest.parquet"
 _COLUMNS = pa.schema(
@@ -55,7 +55,7 @@ def version_of(file: Info) -> str:
 
 def _read_manifest(data: bytes) -> dict[str, Row] | None:
     with suppress(pa.ArrowException, OSError):
-        table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+        table = ParquetReader.of(data).read()
         if table.schema.names == _COLUMNS.names:
             return {row.pop("file"): row for row in table.to_pylist()}
     return None

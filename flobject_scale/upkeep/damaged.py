@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from flobject_scale.cluster.work import Work
 from flobject_scale.errors import MissingError
@@ -13,6 +12,7 @@ from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import Folder
+from flobject_scale.store.parquet import ParquetReader
 
 _PLACE = "damaged"
 _IDS = ".sources.txt"  # beside a copy: the ids of the sources whose pictures it holds
@@ -51,11 +51,11 @@ def scrub(work: Work, removed: Sequence[Source]) -> None:
 
 def _kept_rows(catalogue: Catalogue, data: bytes) -> Iterator[pa.Table]:
     with suppress(pa.ArrowException, OSError):
-        parquet = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-        columns = [name for name in parquet.schema_arrow.names if name != "next_image"]  # it may be a removed one
-        for number in range(parquet.num_row_groups):
+        parquet = ParquetReader.of(data)
+        columns = [name for name in parquet.schema.names if name != "next_image"]  # it may be a removed one
+        for number in range(parquet.metadata.num_row_groups):
             with suppress(pa.ArrowException, OSError, KeyError):
-                ids = _source_ids(group := parquet.read_row_group(number, columns).replace_schema_metadata())
+                ids = _source_ids(group := parquet.read_group(number, columns).replace_schema_metadata())
                 kept = pa.array(list(catalogue.current_names(ids.to_pylist())), pa.string())
                 yield group.filter(pc.is_in(ids, kept))
 

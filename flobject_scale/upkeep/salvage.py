@@ -9,9 +9,9 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from flobject_scale.media.rows import content_hash
+from flobject_scale.store.parquet import ParquetReader
 from flobject_scale.store.shards import PARTNER_COLUMNS, as_stills
 from flobject_scale.store.tables import FRAMES
 
@@ -28,16 +28,16 @@ def readable_frames(data: bytes, size: int) -> pa.Table:
 
 def _readable_groups(data: bytes) -> Iterator[pa.Table]:
     try:
-        checked = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-        unchecked = pq.ParquetFile(pa.BufferReader(data))
+        checked = ParquetReader.of(data)
+        unchecked = ParquetReader.of(data, checks_pages=False)
     except _UNREADABLE:
         return
-    for group in range(checked.num_row_groups):
+    for group in range(checked.metadata.num_row_groups):
         with suppress(*_UNREADABLE):
             yield _readable_rows(checked, unchecked, group)
 
 
-def _readable_rows(checked: pq.ParquetFile, unchecked: pq.ParquetFile, group: int) -> pa.Table:
+def _readable_rows(checked: ParquetReader, unchecked: ParquetReader, group: int) -> pa.Table:
     count = checked.metadata.row_group(group).num_rows
     columns = {}
     suspect = set()
@@ -48,7 +48,7 @@ def _readable_rows(checked: pq.ParquetFile, unchecked: pq.ParquetFile, group: in
             if field.name in _HASHED:
                 column = _column(unchecked, group, field, count)
         columns[field.name] = column
-    if len(checked.schema_arrow) < len(FRAMES):  # an older extractor wrote no such column
+    if len(checked.schema) < len(FRAMES):  # an older extractor wrote no such column
         suspect.discard("shot")
     if suspect - {"image", *PARTNER_COLUMNS} or columns["image"] is None:
         return FRAMES.empty_table()
@@ -64,10 +64,10 @@ def _readable_rows(checked: pq.ParquetFile, unchecked: pq.ParquetFile, group: in
     return table.filter(is_proved) if "image" in suspect else table
 
 
-def _column(parquet: pq.ParquetFile, group: int, field: pa.Field, count: int) -> pa.ChunkedArray | None:
+def _column(parquet: ParquetReader, group: int, field: pa.Field, count: int) -> pa.ChunkedArray | None:
     """Return one column of a row group, or None if it cannot be read as it was written."""
     with suppress(*_UNREADABLE):
-        table = parquet.read_row_group(group, [field.name], use_threads=False)
+        table = parquet.read_group(group, [field.name])
         table.validate(full=True)
         if table.schema.types == [field.type] and len(table) == count:
             return table[0]

@@ -1,6 +1,8 @@
 """Reading Parquet without Arrow's threads, which can abort the interpreter as it exits."""
 
+import re
 import threading
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,6 +15,12 @@ from flobject_scale.store import tables
 from flobject_scale.store.folder import Folder, Outbox
 from flobject_scale.store.parquet import RangeParquetReader
 from tests.support.stores import shards
+
+
+def test_only_one_module_calls_a_parquet_reader_of_arrow():
+    call = re.compile(r"\b(ParquetFile|ParquetDataset|read_table)\(|pyarrow\.dataset")
+    package = Path(tables.__file__).parents[1]
+    assert [path.name for path in package.rglob("*.py") if call.search(path.read_text())] == ["parquet.py"]
 
 
 def frames_file(store):
