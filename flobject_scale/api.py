@@ -405,7 +405,8 @@ class Store:
 
         An image is a path, a file's bytes or a uint8 RGB array. With `rerank`, its nearest `shortlist` shots (20), or
         `k` if that is more, are aligned and ordered by their fit.
-        A text's hits need a `min_score` of 0.5 unless another is given, so there are none if nothing fits.
+        A text's hits need a `min_score` of 0.5 unless another is given, so there are none if nothing fits. The
+        list's `closest` then says what came closest.
         An object is a `box` of the image (x, y, width, height), or a discovered one's `object_id`. Its hits have a
         `box` too, and `rerank` looks at all of the `shortlist`'s pictures (32) even where stored objects would do.
         The filters are those of `shots`. Stills pass only `labels` and `sources`.
@@ -491,6 +492,7 @@ class Store:
 
     def searching(self, read: Callable[[Searcher], Result]) -> Result:
         """Read through a searcher of one commit. It is kept for as long as the store does not change."""
+        from flobject_scale.cluster.blas import one_blas_thread
         from flobject_scale.search.searcher import Searcher
 
         def through_searcher(catalogue: Catalogue) -> Result:
@@ -498,7 +500,8 @@ class Store:
                 if self._searcher is None or self._searcher.catalogue is not catalogue:
                     self._searcher = Searcher(catalogue, self.choices, self.progress, self._searcher)
                 searcher = self._searcher
-            return read(searcher)
+            with one_blas_thread():
+                return read(searcher)
 
         return self.reader.consistently(through_searcher)
 

@@ -2,9 +2,12 @@
 
 import threading
 
-from threadpoolctl import threadpool_info
+import numpy as np
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from flobject_scale.cluster.blas import one_blas_thread
+from flobject_scale.vision.gist import gist
+from tests.support.films import scenery
 
 
 def numpy_threads():
@@ -31,3 +34,15 @@ def test_overlapping_queries_leave_the_callers_threads_as_they_were():
         first.join()
     assert during == 1
     assert numpy_threads() == before
+
+
+def test_a_search_is_the_same_for_any_number_of_threads(reference):
+    pictures = [scenery(seed) for seed in range(8)]
+
+    def answers(threads):
+        with threadpool_limits(threads):
+            encoded = reference.searching(lambda _: np.array([gist(picture) for picture in pictures]))
+            return encoded.tobytes(), [reference.search(picture) for picture in pictures]
+
+    assert answers(2) == answers(1)
+    assert answers(3) == answers(1)
