@@ -159,6 +159,7 @@ def test_what_is_asked_later_wins_and_typing_is_left_alone(library, page):
     with page.expect_event("requestfailed"):
         page.keyboard.press("Enter")
     expect(page.get_by_text("Nothing fits")).to_be_visible()
+    expect(page.locator("#verdict")).to_contain_text(re.compile(r"The closest is \S+\.mp4 at \d"))
     refreshes = held(page, "**/api/store")
     page.get_by_label("From").fill("2")
     page.get_by_label("To", exact=True).fill("1:30")

@@ -1,6 +1,6 @@
 // A search's hits: for a picture, a box in one, a text or a discovered object.
 
-import { $, button, clock, counted, cure, element, entitle, latest, link, sentence } from "./common.js";
+import { $, button, clock, counted, cure, element, entitle, latest, link, sentence, titleOf } from "./common.js";
 import { hitCard, offerPlaying } from "./cards.js";
 import { compare } from "./dialogs.js";
 import { filtersOf, parametersOf } from "./filters.js";
@@ -30,9 +30,9 @@ export const showHits = latest(async (signal, place) => {
     if (Object.hasOwn(store.lacks, kind)) {
       verdict = [cure(store.lacks[kind])];
     } else {
-      const { hits } = await ask("search", { ...query, ...filters }, signal);
+      const { hits, closest } = await ask("search", { ...query, ...filters }, signal);
       const milliseconds = Math.round(performance.now() - started);
-      [items, verdict] = [itemsOf(hits, place), verdictOn(hits, place, isNarrowed)];
+      [items, verdict] = [itemsOf(hits, place), verdictOn(hits, closest, place, isNarrowed)];
       timing = hits.length ? counted(hits.length, "shot") + (milliseconds > 2 ? ` in ${milliseconds.toLocaleString("en")} ms` : "") : "";
       if (isUploadedScene(place) && hits.some(({ same }) => same)) $("results-title").textContent = "Matches";
       else if (isUploadedScene(place)) $("results-title").textContent = "No match";
@@ -51,10 +51,16 @@ export const showHits = latest(async (signal, place) => {
 const isUploadedScene = ({ frame, box }) => Boolean(frame?.startsWith("upload-") && !box);
 const notice = (...children) => element("p", { className: "notice" }, ...children);
 
-function verdictOn(hits, place, isNarrowed) {
+function closestInWords(closest) {
+  if (!closest) return "";
+  const likeness = closest.looks_like ? `, which looks like “${closest.looks_like}”` : "";
+  return `The closest is ${titleOf(closest)}${likeness}. `;
+}
+
+function verdictOn(hits, closest, place, isNarrowed) {
   const within = isNarrowed ? " within these filters" : "";
   if (place.text && place.closest) return [notice("These are the closest shots, however poorly they fit.")];
-  if (place.text && !hits.length) return [notice(`Nothing fits${within}. `, link("Show the closest shots anyway", { ...place, closest: "true" }))];
+  if (place.text && !hits.length) return [notice(`Nothing fits${within}. ${closestInWords(closest)}`, link("Show the closest shots anyway", { ...place, closest: "true" }))];
   if (!hits.length) return [notice(`There is no shot${within}.`)];
   const isStranger = isUploadedScene(place) && !hits.some(({ same }) => same);
   return isStranger ? [notice(`Your picture was not found${within || " in this store"}. The scenes below only resemble it.`)] : [];
