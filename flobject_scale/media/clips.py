@@ -126,15 +126,10 @@ def _nominal_rate(piece: Piece) -> Fraction:
     return Fraction(rate).limit_denominator(1001)
 
 
-def clip_facts(file: IO[bytes]) -> ClipFacts:
-    with open_video(file) as (container, stream):
+def _facts_at(path: str) -> ClipFacts:
+    with open(path, "rb") as file, open_video(file) as (container, stream):
         context = stream.codec_context
         return ClipFacts(stream.frames, context.width, context.height, bool(container.streams.audio))
-
-
-def _facts_at(path: str) -> ClipFacts:
-    with open(path, "rb") as file:
-        return clip_facts(file)
 
 
 def _is_as_shown(frame: av.VideoFrame) -> bool:

@@ -76,9 +76,6 @@ class Decoder:
     def proxy(self, video: Readable, piece: Piece, span: tuple[float, float], keys_every: float, size: int) -> Proxy:
         return self._ask("proxy", [video], piece, span, keys_every, size)
 
-    def clip_facts(self, video: Readable) -> ClipFacts:
-        return self._ask("clip facts", [video])
-
     def close(self) -> None:
         if self._child:
             process, connection = self._child

@@ -17,7 +17,7 @@ import numpy as np
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.files.storage import RangeFile
 from flobject_scale.media import images
-from flobject_scale.media.clips import clip_facts, write_clip
+from flobject_scale.media.clips import write_clip
 from flobject_scale.media.excerpt import excerpt, frames_at
 from flobject_scale.media.extraction import extract_piece
 from flobject_scale.media.gradual import Timelapse
@@ -72,8 +72,6 @@ class _Parent:
         if job == "proxy":
             piece, span, every, size = arguments
             return proxy_of(files[0], piece, span, every, size, self.show_life)
-        if job == "clip facts":
-            return clip_facts(files[0])
         if max(sizes) > images.MAX_BYTES:
             raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
         return _extract_still(files, *arguments)
