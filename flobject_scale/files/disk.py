@@ -75,12 +75,24 @@ class Disk(Storage):
             Path(uri).unlink(missing_ok=True)
 
 
-def linked_folders(folder: str) -> dict[str, list[str]]:
-    """Return the paths of the links below a folder, by their targets. A disk that is not mounted counts too."""
+def linked_folders(folder: str, pattern: str = "**") -> dict[str, list[str]]:
+    """Return the paths of the links below a folder, by their targets. A disk that is not mounted counts too.
+
+    Only the links that a match of the pattern could lead through are looked for.
+    """
     links = defaultdict(list)
-    for path, real, is_folder in _entries(folder, Glob("**"), hidden=False, only_links=True):
-        links[real if is_folder else os.path.realpath(real)].append(path)
+    for path, real, is_folder in _entries(folder, Glob(pattern), hidden=False, only_links=True):
+        if target := real if is_folder else _target_of(real):
+            links[target].append(path)
     return links
+
+
+def _target_of(link: str) -> str | None:
+    """Return where a link leads, or None if it has vanished or may not be read, as happens all the time in /proc."""
+    try:
+        return os.path.realpath(link)
+    except OSError:
+        return None
 
 
 def _entries(root: str, glob: Glob, hidden: bool, only_links: bool = False) -> Iterator[tuple[str, str, bool]]:
@@ -97,17 +109,20 @@ def _entries(root: str, glob: Glob, hidden: bool, only_links: bool = False) -> I
         for entry in entries:
             below, after, is_link = f"{path}/{entry.name}", glob.step(positions, entry.name), entry.is_symlink()
             if not (entry.is_dir() if not is_link else os.path.isdir(entry)):
-                if glob.accepts(after) and (is_link or not only_links):
+                is_wanted = (is_link and bool(after)) if only_links else glob.accepts(after)
+                if is_wanted:
                     yield below, entry.path, False
                 continue
-            target = os.path.realpath(entry) if is_link else entry.path
-            # A link up the tree would pull in everything beside the folder.
-            if after and not (is_link and any(Path(each).is_relative_to(target) for each in (root, real))):
-                if is_link:
-                    yield below, target, True
-                if (target, after) not in seen:
-                    seen.add((target, after))
-                    waiting.append((below, target, after))
+            target = _target_of(entry.path) if is_link else entry.path
+            if not (after and target):
+                continue
+            if is_link:
+                if any(Path(folder or "/").is_relative_to(target) for folder in (root, real)):
+                    continue  # a link up the tree would pull in everything beside the folder
+                yield below, target, True
+            if (target, after) not in seen:
+                seen.add((target, after))
+                waiting.append((below, target, after))
 
 
 @contextmanager

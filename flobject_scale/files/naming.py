@@ -22,7 +22,8 @@ def matching_names(patterns: Sequence[str], known: Known, what: str) -> set[str]
         found = {name for each in (as_unicode(pattern), uri) if ("/" in each) for name in known(each) if name == each}
         found = found or set(_Links(uri).known_below(known))
         if not found and (root := fixed_folder(uri)) != uri:
-            links, glob = _Links(root), Glob(uri)
+            links = _Links(root, uri[len(root) + 1 :])
+            glob = Glob(uri)
             found = {name for name in links.known_below(known) if any(map(glob.matches, links.paths_of(name)))}
         if not found:
             raise UsageError(f"{uri} is not a {what}; name it as `flobject search` does")
@@ -44,14 +45,15 @@ def exclusion(patterns: Sequence[str], root: str) -> Callable[[str], bool]:
 
 
 class _Links:
-    """The linked folders below one folder."""
+    """The linked folders below one folder, as far as a pattern reaches from there."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, pattern: str = "**") -> None:
         self._root = root
+        self._pattern = pattern
 
     @cached_property
     def _by_target(self) -> dict[str, list[str]]:
-        return {} if self._root.startswith(S3_SCHEME) else linked_folders(self._root)
+        return {} if self._root.startswith(S3_SCHEME) else linked_folders(self._root, self._pattern)
 
     def known_below(self, known: Known) -> Iterator[str]:
         return (
