@@ -189,7 +189,7 @@ class Store:
         """
         from flobject_scale import pipeline
 
-        with self._working("annotate") as work:
+        with self._working("" if dry_run else "annotate") as work:
             return pipeline.annotate(work, task, listed(sources), every_frame, dry_run)
 
     def drop_annotations(self, sources: Names = ()) -> int:
@@ -203,7 +203,7 @@ class Store:
         """Find and group the objects of a frame of each shot that is not done yet. `dry_run` only estimates."""
         from flobject_scale import pipeline
 
-        with self._working("discover") as work:
+        with self._working("" if dry_run else "discover") as work:
             discovered = pipeline.discover(work, listed(sources), every_frame, dry_run)
         if not dry_run:
             self._refresh_report()

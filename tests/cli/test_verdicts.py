@@ -90,6 +90,21 @@ def test_a_rerun_with_nothing_left_to_do_clears_the_verdict_once(store, films):
     assert store.reader.state().length == commits
 
 
+@pytest.mark.parametrize("command", ["annotate", "discover"])
+def test_a_dry_run_resumes_nothing(store, monkeypatch, command):
+    def stage(work, *arguments):
+        if not arguments[-1]:  # whether it is a dry run
+            assert work.writer.outbox  # which claims the store
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(pipeline, command, stage)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(store, command)()
+    getattr(store, command)(dry_run=True)
+    assert [run["command"] for run in store.status().unfinished_runs] == [command]
+    assert "was interrupted" in verdict_of(store).text
+
+
 def test_extract_puts_its_failures_in_an_existing_report(store, films):
     (films / "bad.mp4").write_text("no video")
     store.extract(films)
