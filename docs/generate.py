@@ -14,8 +14,10 @@ HEAD = """# Commands and settings
 
 `make docs` generates this page.
 
-Results go to stdout, and progress to stderr. The exit status is 0 when the work is done, even if some inputs failed;
-1 when the work failed or no input was usable; and 2 for a wrong call.
+Results go to stdout, and progress to stderr. The exit status is 0 when the work is done, even if some inputs failed.
+It is 1 when the work failed, when all of a run's new files failed, or when an export could not write some clips.
+It is 2 for a wrong call, and 130 after Ctrl-C. [Exit statuses](cluster.md#exit-statuses) has the rules for scheduled
+runs.
 
 ## Settings
 
