@@ -54,10 +54,8 @@ def sightings_among(
         if is_quick and not is_close and trials.misses >= _QUICK_PATIENCE:
             return
         # Fast footage changes too much between stored frames for geometry, so only its video can tell.
-        if is_close:
-            is_worth_decoding = trials.misses < _MOST_UNREGISTERED
-        else:
-            is_worth_decoding = not is_quick and trials.misses == 0
+        is_first_of_a_long_look = not is_quick and trials.misses == 0
+        is_worth_decoding = is_first_of_a_long_look or (is_close and trials.misses < _MOST_UNREGISTERED)
         or_plain = is_worth_decoding and candidate.source_id not in decoded
         source = catalogue.sources.get(candidate.source_id)
         anchor = next(ballot.anchors(catalogue, candidate, or_plain=or_plain), None)

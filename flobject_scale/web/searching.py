@@ -70,5 +70,5 @@ async def _answered(service: Service, picture: Picture | None, options: dict[str
 
     is_heavy = options["rerank"] or options["box"] or options.get("object_id")
     if picture:
-        return await (service.in_turn(picture, work) if is_heavy else service.lane_for(picture).run(work))
+        return await (service.in_turn(picture, work) if is_heavy else service.search_lane_for(picture).run(work))
     return await (service.heavy if is_heavy else service.quick).run(work)

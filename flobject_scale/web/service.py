@@ -66,6 +66,7 @@ class Service:
         self.limits = self.settings.serve
         cores = joblib.cpu_count()
         self.quick, self.heavy = Lane(max(cores, 4), _QUICK_WAITING), Lane(max(cores // 2, 1), self.limits.queue)
+        self._searches = Lane(max(cores, 4), _QUICK_WAITING)  # they may wait for a decoder, and thumbnails must not
         self._large = Lane(max(cores // 4, 1), _FEW_WAITING)
         # A decoder does one thing at a time, and neither a refusal nor playback should wait for a match or an export.
         self.surveys, self.conversions, self.exports = (Lane(1, _FEW_WAITING) for _ in range(3))
@@ -76,6 +77,10 @@ class Service:
     def lane_for(self, picture: Picture) -> Lane:
         is_quick = picture.width * picture.height <= _QUICK_PIXELS or picture.data.startswith(b"\xff\xd8")
         return self.quick if is_quick else self._large
+
+    def search_lane_for(self, picture: Picture) -> Lane:
+        lane = self.lane_for(picture)
+        return self._searches if lane is self.quick else lane
 
     async def in_turn(self, picture: Picture, work: Callable[[], Result]) -> Result:
         """Heavy work on a picture. A damaged one is refused before it waits."""

@@ -53,9 +53,13 @@ def test_grass_is_told_from_its_blur(seed, columns, screen, box):
 
 
 def test_fast_football_over_a_fill_is_placed(tmp_path):
-    pictures = list(football(0, 100))
+    games = {tmp_path / f"{seed}.mp4": list(football(seed, 100)) for seed in range(3)}
     store = quick_store(tmp_path / "store", extract__size=180, extract__every=1)
-    store.extract([write_video(tmp_path / "game.mp4", pictures), write_video(tmp_path / "other.mp4", football(1, 100))])
+    store.extract([write_video(path, pictures) for path, pictures in games.items()])
     store.index()
-    clip = write_video(tmp_path / "q.mp4", (filled(picture, 360, 640) for picture in pictures[20:90]))
-    assert [match.start - match.query_start for match in store.match(clip)] == [pytest.approx(0.8, abs=0.05)]
+    for path, pictures in games.items():
+        portrait = (filled(picture, 360, 640) for picture in pictures[20:90])
+        found = store.match(write_video(tmp_path / "q.mp4", portrait, options={"crf": "26"}))
+        assert [(match.source, match.start - match.query_start) for match in found] == [
+            (str(path), pytest.approx(0.8, abs=0.05))
+        ]
