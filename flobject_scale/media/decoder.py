@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
+from flobject_scale.media.comparison.alignment import Alignment, TimeMap
+from flobject_scale.media.comparison.measures import Extras, Frames, Interval, Overview, Sample
 from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece, Proxy
 from flobject_scale.settings import Clips, Extract
 
@@ -75,6 +77,17 @@ class Decoder:
 
     def proxy(self, video: Readable, piece: Piece, span: tuple[float, float], keys_every: float, size: int) -> Proxy:
         return self._ask("proxy", [video], piece, span, keys_every, size)
+
+    def compare_stills(self, images: Sequence[Readable], view: np.ndarray) -> tuple[Sample, list[Extras]]:
+        return self._ask("compare stills", images, view)
+
+    def overview(self, videos: Sequence[Readable], clock: TimeMap) -> Overview:
+        return self._ask("overview", videos, clock)
+
+    def compare_span(
+        self, videos: Sequence[Readable], pieces: list[list[Piece]], alignment: Alignment, span: Interval
+    ) -> Frames:
+        return self._ask("compare span", videos, pieces, alignment, span)
 
     def close(self) -> None:
         if self._child:

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import IO, Any, cast
@@ -72,9 +73,23 @@ class _Parent:
         if job == "proxy":
             piece, span, every, size = arguments
             return proxy_of(files[0], piece, span, every, size, self.show_life)
+        if job in ("overview", "compare span", "compare stills"):
+            return self._compare(job, files, arguments)
         if max(sizes) > images.MAX_BYTES:
             raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
         return _extract_still(files, *arguments)
+
+    def _compare(self, job: str, files: list[IO[bytes]], arguments: Sequence[Any]) -> Any:
+        # Their libraries take long to load, and most decoders never compare.
+        from flobject_scale.media.comparison.pictures import compare_stills
+        from flobject_scale.media.comparison.videos import compare_span, overview_of
+
+        if job == "compare stills":
+            return compare_stills(files, arguments[0])
+        if job == "overview":
+            return overview_of(files, arguments[0], self.show_life)
+        pieces, alignment, span = arguments
+        return compare_span(files, pieces, alignment, span, self.show_life)
 
 
 def _extract_still(files: list[IO[bytes]], settings: Extract) -> Extracted:

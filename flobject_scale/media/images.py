@@ -4,6 +4,7 @@ import io
 import re
 import struct
 import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -47,6 +48,27 @@ def header_of(file: IO[bytes]) -> Header | None:
         is_animated = opened.format in _ANIMATED and getattr(opened, "is_animated", False)
         return Header(opened.format or "", *opened.size, is_animated)
     return None
+
+
+def extras_of(file: IO[bytes]) -> tuple[frozenset[str], frozenset[str]]:
+    """Return in words what an image holds beside its picture, and what its format offers beyond 8-bit RGB."""
+    file.seek(0)
+    with _opened(file) as opened:
+        exif = opened.getexif()
+        details = exif.get_ifd(ExifTags.IFD.Exif)
+        taken = details.get(ExifTags.Base.DateTimeOriginal)
+        contents = {
+            f"the time of capture {taken}": taken,
+            "the place of capture": ExifTags.GPS.GPSLatitude in exif.get_ifd(ExifTags.IFD.GPSInfo),
+        }
+        formats = {
+            "deep colour": opened.mode.startswith(("I", "F")) or _is_deep_colour(opened),
+            "transparency": opened.has_transparency_data,
+        }
+        if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
+            file.seek(0)  # only the first page is compared, so no other file can be known to have the rest
+            contents[f"the further pages with checksum {zlib.crc32(file.read()):08x}"] = True
+    return frozenset(filter(contents.get, contents)), frozenset(filter(formats.get, formats))
 
 
 def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
@@ -165,7 +187,7 @@ def _loaded(data: bytes, at_least: int | None = None) -> Image.Image:
     with _opened(io.BytesIO(data)) as opened:
         if at_least:
             opened.draft(None, (at_least, at_least))
-        is_deep_colour = any(re.search("RGBA?;16|'RGB', 65535", str(tile.args)) for tile in opened.tile)
+        is_deep_colour = _is_deep_colour(opened)
         opened.load()
         ImageOps.exif_transpose(opened, in_place=True)
     # Pillow keeps only the high bytes of deep colour, which may hold next to nothing.
@@ -173,6 +195,10 @@ def _loaded(data: bytes, at_least: int | None = None) -> Image.Image:
         values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
         return opened if values is None else Image.fromarray(in_eight_bits(values))
     return opened
+
+
+def _is_deep_colour(opened: ImageFile.ImageFile) -> bool:
+    return any(re.search("RGBA?;16|'RGB', 65535", str(tile.args)) for tile in opened.tile)
 
 
 def _with_end_marker(data: bytes) -> bytes | None:

@@ -40,6 +40,13 @@ class Box(NamedTuple):
         across, down = self.right - self.left, self.bottom - self.top
         return Box(*np.divide(np.subtract(part, (self.left, self.top) * 2), (across, down) * 2).tolist())
 
+    def turned(self, quarters: int) -> "Box":
+        """Return where it lies once its picture is turned anticlockwise."""
+        box = self
+        for _ in range(quarters):
+            box = Box(box.top, 1 - box.right, box.bottom, 1 - box.left)
+        return box
+
     def pixels(self, width: float, height: float) -> tuple[float, float, float, float]:
         """Return its x, y, width and height in a picture of that size."""
         left, top, right, bottom = np.multiply(self, (width, height) * 2).tolist()
@@ -79,6 +86,11 @@ def resized(picture: np.ndarray, width: int, height: int, interpolation: int | N
 
 def scaled(picture: np.ndarray, scale: float) -> np.ndarray:
     return resized(picture, max(round(picture.shape[1] * scale), 1), max(round(picture.shape[0] * scale), 1))
+
+
+def turned(picture: np.ndarray, quarters: int) -> np.ndarray:
+    """Return a picture turned anticlockwise."""
+    return np.ascontiguousarray(np.rot90(picture, quarters))
 
 
 def to_pixels(grid: np.ndarray, shape: tuple[int, ...], interpolation: int) -> np.ndarray:

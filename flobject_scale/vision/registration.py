@@ -10,6 +10,7 @@ from flobject_scale.vision.picture import Box, grey, resized, working_shape
 
 GRID = (96, 56)  # the width and height at which detail is compared, whatever the pictures' shapes
 MIRROR = np.array([[-1.0, 0, 1], [0, 1, 0], [0, 0, 1]])
+TURN_BACK = np.array([[0.0, -1, 1], [1, 0, 0], [0, 0, 1]])  # from a picture turned a quarter anticlockwise
 
 _KEYPOINT_SIDE, _KEYPOINTS = 192, 400
 _RATIO, _INLIER_PIXELS, _LEAST_INLIERS = 0.85, 4.0, 8
@@ -80,6 +81,12 @@ def overlap(view: np.ndarray, query: Box, stored: Box) -> Box | None:
     (_, left, right, _), (_, top, bottom, _) = np.sort(corners[:2], axis=1)  # the inner two, if it is turned
     box = Box(max(left, stored.left), max(top, stored.top), min(right, stored.right), min(bottom, stored.bottom))
     return box if box.area > _LEAST_OVERLAP * max(stored.area, Box(left, top, right, bottom).area) else None
+
+
+def mapped_box(view: np.ndarray, box: Box) -> Box:
+    """Return the bounds of where a view puts a box."""
+    corners = view @ from_box(box) @ [[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]]
+    return Box(*corners[:2].min(axis=1).tolist(), *corners[:2].max(axis=1).tolist())
 
 
 def detail(luma: np.ndarray, box: Box, wanted: np.ndarray) -> np.ndarray:

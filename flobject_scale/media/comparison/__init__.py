@@ -1,0 +1,1 @@
+"""Two files of the same footage side by side, at full size. This measures them, and `copies.losses` judges."""

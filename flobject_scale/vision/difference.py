@@ -1,0 +1,93 @@
+"""Where two aligned grey pictures show different things, as against one thing more or less well."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from flobject_scale.vision.picture import Box, resized, working_shape
+
+CELL = 6  # pixels a side
+SOME_TEXTURE = 0.003  # the share of a frame that shows that it has footage outside a box
+
+_TEXTURE_SIDE = 256
+_TEXTURE = 4  # grey levels off the local mean
+_MARGIN = 0.012  # of a picture; a box is not known more exactly
+_QUANTILES = np.linspace(0.002, 0.998, 64)
+_SAME_TONE = 3  # grey levels
+_FAINT = 8.0  # grey levels of contrast, which even a plain cell is taken to have
+_UNRELATED = 0.9  # the ratio of error to contrast that unrelated cells exceed
+
+
+class Tolerance(NamedTuple):
+    """What a cell's error must exceed to be a difference."""
+
+    error: float  # grey levels
+    ratio: float  # to the cell's contrast
+    outlier: float  # times the ratio that is usual in the picture
+    contrast: float = 0  # the share of the cell's contrast that the other picture must have, or else it is just blurred
+
+
+def matched_tones(first: np.ndarray, second: np.ndarray) -> tuple[list[np.ndarray], float]:
+    """Return a look-up table for each of two pictures that gives them one histogram, and how far apart theirs are.
+
+    The one that has more of its pixels at one level is left as it is, since clipping cannot be undone.
+    """
+    levels = np.arange(256)
+    quantiles = [_quantiles(first), _quantiles(second)]
+    distance = float(np.median(np.abs(quantiles[0] - quantiles[1])))
+    curves = [levels, levels]
+    if np.quantile(np.abs(quantiles[0] - quantiles[1]), 0.75) > _SAME_TONE:
+        moved = int(np.log(np.diff(quantiles[1]) + 1e-3).sum() > np.log(np.diff(quantiles[0]) + 1e-3).sum())
+        curves[moved] = levels + np.interp(levels, quantiles[moved], quantiles[1 - moved] - quantiles[moved])
+    return [np.rint(curve).clip(0, 255).astype(np.uint8) for curve in curves], distance
+
+
+def _quantiles(pictures: np.ndarray) -> np.ndarray:
+    shares = np.cumsum(np.bincount(pictures.ravel(), minlength=256) + 1e-6)
+    return np.interp(_QUANTILES, shares / shares[-1], np.arange(256) + 0.5)
+
+
+def shrunk(luma: np.ndarray, side: int) -> np.ndarray:
+    """Return a picture whose short side is at most so long."""
+    height, width = luma.shape
+    return resized(luma, *working_shape(width, height, min(width, height, side)))
+
+
+def cell_means(values: np.ndarray) -> np.ndarray:
+    rows, columns = (max(side // CELL, 1) for side in values.shape)
+    return cv2.resize(values, (columns, rows), interpolation=cv2.INTER_AREA)
+
+
+def differing_cells(first: np.ndarray, second: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """Tell which cells' errors are outliers, for their contrast, among those of the whole picture.
+
+    Compression and scaling err everywhere, and more where there is contrast. A thing that only one has errs in a place.
+    """
+    first, second = (cv2.GaussianBlur(picture.astype(np.float32), (3, 3), 0.8) for picture in (first, second))
+    errors = np.sqrt(cell_means(np.square(first - second)))
+    lesser, contrasts = np.sort([_contrasts(first), _contrasts(second)], axis=0)
+    ratios = errors / (contrasts + _FAINT)
+    is_textured = contrasts >= np.average(contrasts, weights=contrasts + 1e-6) / 2 - 1e-6
+    least_ratio = max(tolerance.ratio, min(tolerance.outlier * float(np.median(ratios[is_textured])), _UNRELATED))
+    return (errors > tolerance.error) & (ratios > least_ratio) & (lesser >= tolerance.contrast * contrasts)
+
+
+def _contrasts(picture: np.ndarray) -> np.ndarray:
+    variances = cell_means(np.square(picture)) - np.square(cell_means(picture))
+    return np.sqrt(variances.clip(0))
+
+
+def outside(box: Box, shape: tuple[int, ...]) -> np.ndarray:
+    """Tell which pixels of a picture are clearly not in a box."""
+    is_outside = np.ones(shape[:2], bool)
+    wider = np.add(box, (-_MARGIN, -_MARGIN, _MARGIN, _MARGIN)).clip(0, 1)
+    is_outside[Box(*wider).slices(shape)] = False
+    return is_outside
+
+
+def textured_share_outside(luma: np.ndarray, box: Box) -> float:
+    """Return the share of a picture that lies outside a box and has fine texture, which borders and blur lack."""
+    small = shrunk(luma, _TEXTURE_SIDE)
+    is_textured = cv2.absdiff(small, cv2.blur(small, (3, 3))) >= _TEXTURE
+    return float(np.mean(is_textured & outside(box, small.shape)))
