@@ -341,7 +341,8 @@ class Store:
         """Return the same one at a time, for a corpus with millions."""
         from flobject_scale.shots.choosing import chosen_shots, in_order
 
-        return self.reader.consistently(lambda catalogue: in_order(catalogue, chosen_shots(catalogue, filters)))
+        access = self.settings().source
+        return self.reader.consistently(lambda now: in_order(now, chosen_shots(now, filters, access)))
 
     def export_clips(
         self, out: Name, shots: Iterable[Shot | Hit] | None = None, *, clean: bool = False, **filters: Unpack[Filters]
@@ -423,17 +424,19 @@ class Store:
 
         return self.searching(lambda now: match(now, query, FrameFilter.of(now.catalogue, {"sources": sources})))
 
-    def duplicates(self, sources: Names = (), *, against: Names = ()) -> list[Duplicate]:
+    def duplicates(self, sources: Names = (), *, against: Names = (), prefer: Names = ()) -> list[Duplicate]:
         """Compare what is new with the rest, and return the stretches that sources share.
 
         With `sources`, only pairs with a side among them are returned, and with `against`, only if the other is there.
+        Among copies that are equally good, the one to keep is from the files, folders or globs of `prefer`.
         """
         from flobject_scale import pipeline
         from flobject_scale.copies.listing import listed_pairs
 
+        preferred = list(map(absolute, listed(prefer)))  # later runs go by them too, from any folder
         with self._working("duplicates") as work:
-            work.catalogue.matching([*listed(sources), *listed(against)])  # a slip should not wait for the work
-            pipeline.duplicates(work)
+            work.catalogue.matching([*listed(sources), *listed(against), *preferred])  # a slip should not wait
+            pipeline.duplicates(work, preferred)
         sides, access = (listed(sources), listed(against)), work.settings.source
         return self.reader.consistently(lambda now: list(listed_pairs(now, *sides, access)))
 

@@ -47,6 +47,11 @@ def _drop_checkpoints(work: Work, _: Sequence[Source]) -> None:
     work.commit(drop=work.state.of_kind("checkpoints"))
 
 
+def _keep_duplicates_current(work: Work) -> None:
+    if work.state.newest("duplicates") and work.catalogue.total("usable"):
+        duplicates(work)
+
+
 def _forget_links(work: Work, sources: Sequence[Source]) -> None:
     if work.state.newest("links"):
         from flobject_scale.copies.pairs import forget_links
@@ -63,6 +68,7 @@ DERIVED = (
     Derived("indexes", ("features",), update_indexes, forget_sources),
     Derived("shots", (), update_shots, forget_shots),
     Derived("probes", ("shots",), probe_sources),  # of sources that an earlier release stored
+    Derived("links", ("indexes", "probes"), _keep_duplicates_current, _forget_links),  # training leaves repeats out
     Derived("model", ("features",), train_model, _drop_checkpoints),
     Derived("indexes of topics", ("indexes", "model"), update_indexes),
     Derived("labelled index", ("indexes",), index_labelled),
@@ -72,7 +78,6 @@ DERIVED = (
     Derived("results", (), lambda work: None, forget_results),  # only `annotate` and `discover` make them
     Derived("object index", (), index_objects),  # which forgets along with the others
     Derived("guesses", (), guess_names),
-    Derived("links", (), lambda work: None, _forget_links),  # and only `duplicates` these
 )
 SEARCHABLE = ("indexes", "shots", "probes", "labelled index", "detector", "object index", "guesses")
 
@@ -177,12 +182,12 @@ def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: boo
     return discovered
 
 
-def duplicates(work: Work) -> None:
+def duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
     from flobject_scale.copies.finding import find_duplicates
 
     _need_frames(work)
     update(work, "indexes", "probes")
-    find_duplicates(work)
+    find_duplicates(work, prefer)
 
 
 def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:

@@ -49,10 +49,13 @@ def duplicates(
     against: Annotated[
         list[str] | None, Option(metavar="PATH", help="And with the other side here, as for leaks; may be repeated.")
     ] = None,
+    prefer: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Of equally good copies, keep the one here; may be repeated.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Find the stretches that sources share. Run again, it compares only what is new. It deletes nothing."""
-    found = store.duplicates(sources or (), against=against or ())
+    found = store.duplicates(sources or (), against=against or (), prefer=prefer or ())
     for line in map(json.dumps, map(vars, found)) if as_json else map(printable, _duplicate_lines(found, not against)):
         print(line)
 
@@ -75,21 +78,45 @@ def _match_lines(matches: list["Match"]) -> Iterator[str]:
 
 
 def _duplicate_lines(pairs: Iterable["Duplicate"], is_grouped: bool) -> Iterator[str]:
-    groups, stretches = defaultdict[str, set[str]](set), []
+    copies: list[Duplicate] = []
+    stretches: list[Duplicate] = []
     for pair in pairs:
-        if pair.keep and is_grouped:
-            groups[pair.keep] |= {pair.a, pair.b} - {pair.keep}
+        is_copy = is_grouped and pair.kind in ("identical", "whole")
+        (copies if is_copy else stretches).append(pair)
+    groups = _groups(copies)
+    for keep, reasons in groups:
+        if keep:
+            yield f"keep  {keep}"
         else:
-            stretches.append(pair)
-    for keep, copies in groups.items():
-        yield f"keep  {keep}"
-        yield from (f"copy  {name}" for name in sorted(copies))
+            yield "no file has all that the others have, as far as is known:"
+        label = "copy" if keep else "    "
+        yield from (f"{label}  {name}  ({reason})" for name, reason in sorted(reasons.items()) if name != keep)
         yield ""
-    for pair in stretches:
-        others = f", and in {pair.shared_by - 2:,} more" * (pair.shared_by > 2)
-        b, a = (
-            f"{_span(*span)} of " * (pair.a_end is not None)
-            for span in ((pair.b_start, pair.b_end), (pair.a_start, pair.a_end))
-        )
-        yield f"{b}{pair.b} is {a}{pair.a}{others}"
-    yield f"groups of whole copies: {len(groups):,}; other " * is_grouped + f"shared stretches: {len(stretches):,}"
+    yield from map(_stretch_line, stretches)
+    count = f"shared stretches: {len(stretches):,}"
+    yield f"groups of whole copies: {len(groups):,}; other {count}" if is_grouped else count
+
+
+def _groups(copies: list["Duplicate"]) -> list[tuple[str | None, dict[str, str | None]]]:
+    """Return each group's file to keep, if it has one, and the reasons of its files."""
+    from scipy.cluster.hierarchy import DisjointSet
+
+    undecided = DisjointSet(name for pair in copies for name in (pair.a, pair.b))
+    for pair in copies:
+        if not pair.keep:
+            undecided.merge(pair.a, pair.b)
+    groups = defaultdict[tuple[str | None, str], dict[str, str | None]](dict)
+    for pair in copies:
+        groups[pair.keep, pair.keep or undecided[pair.a]] |= {pair.a: pair.a_reason, pair.b: pair.b_reason}
+    return [(keep, reasons) for (keep, _), reasons in groups.items()]
+
+
+def _stretch_line(pair: "Duplicate") -> str:
+    a, b = pair.a, pair.b
+    if pair.a_end is not None:
+        a = f"{_span(pair.a_start, pair.a_end)} of {a}"
+        b = f"{_span(pair.b_start, pair.b_end)} of {b}"
+    if pair.kind == "partial" and pair.b_reason:
+        return f"{b} is like {a}  ({pair.b_reason})"
+    others = f", and in {pair.shared_by - 2:,} more" if pair.shared_by > 2 else ""
+    return f"{b} is {a}{others}"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import cv2
@@ -16,7 +16,7 @@ from flobject_scale.media.pieces import Piece, Proxy
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
-from flobject_scale.vision.picture import Box
+from flobject_scale.vision.picture import Box, turned
 from flobject_scale.vision.registration import detail
 
 COLUMNS = ("time", "shot_end", "crop", "height", "width", "image")
@@ -31,6 +31,7 @@ class Footage:
     boxes: Sequence[Box]  # the part of its whole frame that each shows
     end: float
     is_dense: bool  # whether a frame stands for all the time up to the next
+    shot_ends: Sequence[float] = ()  # of stored frames; those of one shot have the same
 
     @classmethod
     def of_proxy(cls, proxy: Proxy) -> Self:
@@ -38,10 +39,10 @@ class Footage:
 
     @classmethod
     def of_rows(cls, rows: Sequence[dict[str, Any]]) -> Self:
-        times, boxes = np.array([row["time"] or 0 for row in rows]), [Box(*row["crop"]) for row in rows]
-        return cls(
-            times, [_luma(row) for row in rows], boxes, (rows[-1]["shot_end"] or 0) if rows else 0, is_dense=False
-        )
+        times = np.array([row["time"] or 0 for row in rows])
+        boxes = [Box(*row["crop"]) for row in rows]
+        ends = [row["shot_end"] or 0 for row in rows]
+        return cls(times, list(map(_luma, rows)), boxes, ends[-1] if rows else 0, is_dense=False, shot_ends=ends)
 
     @classmethod
     def stored(cls, catalogue: Catalogue, source: Source, start: float, end: float) -> Self:
@@ -50,7 +51,19 @@ class Footage:
     def between(self, start: float, end: float) -> Self:
         first, stop = np.searchsorted(self.times, (start, end)).tolist()
         end = float(self.times[stop]) if stop < len(self.times) else self.end
-        return type(self)(self.times[first:stop], self.lumas[first:stop], self.boxes[first:stop], end, self.is_dense)
+        part = slice(first, stop)
+        return type(self)(
+            self.times[part], self.lumas[part], self.boxes[part], end, self.is_dense, self.shot_ends[part]
+        )
+
+    def retimed(self, speed: float) -> Self:
+        """Return it on a clock that counts `speed` seconds for each of its own."""
+        return replace(self, times=self.times * speed, end=self.end * speed)
+
+    def turned(self, quarters: int) -> Self:
+        """Return it turned anticlockwise."""
+        lumas = [turned(luma, quarters) for luma in self.lumas]
+        return replace(self, lumas=lumas, boxes=[box.turned(quarters) for box in self.boxes])
 
     def nearest(self, times: np.ndarray | float) -> np.ndarray:
         return np.searchsorted((self.times[1:] + self.times[:-1]) / 2, times)

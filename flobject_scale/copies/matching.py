@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
@@ -11,16 +12,18 @@ import numpy as np
 
 from flobject_scale.copies.footage import Footage, Video
 from flobject_scale.copies.placing import Comparison, Placement
-from flobject_scale.copies.runs import joined_runs
+from flobject_scale.copies.runs import continued_clock, joined_runs
 from flobject_scale.copies.shortlist import Anchor, Ballot, Key
 from flobject_scale.copies.sightings import Sighting, sightings_among
 from flobject_scale.copies.trials import Trials
+from flobject_scale.copies.turns import turns_with_a_match
 from flobject_scale.copies.views import fitted_view
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.errors import BadInputError, MissingError, MissingInputError
 from flobject_scale.files.storage import Blocks, absolute, storage_for
 from flobject_scale.media import images
+from flobject_scale.media.comparison.alignment import TimeMap
 from flobject_scale.media.decoder import Readable
 from flobject_scale.media.framing import Query, name_of, read_query, ways_to_see
 from flobject_scale.search.filters import FrameFilter
@@ -28,16 +31,16 @@ from flobject_scale.search.searcher import Searcher
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
-from flobject_scale.vision.picture import Box
+from flobject_scale.vision.picture import Box, turned
 from flobject_scale.vision.registration import Plate
 
 MAX_HOURS = 4
 
 _KEYS, _KEY_SECONDS = 10, (0.25, 1.0)  # that a clip is to have, and the least and most between them
 _TRIES, _TRIES_A_KEY = 8, 0.3  # candidates in a row that may come to nothing
+_KEYS_A_PROBE = 6  # one in so many is also looked at turned
 _AROUND = 60  # seconds on each side, in which a still view may have been the same
 _BEYOND_VOTES = 4
-_JOINED = 0.25  # seconds by which the offsets of one match's parts may differ
 
 
 @dataclass(frozen=True)
@@ -95,18 +98,25 @@ def keys_of(
     return keys
 
 
-def placed(catalogue: Catalogue, source: Source, query: Footage, anchor: Anchor, is_wide: bool) -> list[Placement]:
-    """Return the places of a query's spans in a source, around an anchor or, if `is_wide`, a minute further too."""
-    offset, reach = anchor.time - anchor.query_time, _AROUND if is_wide else _BEYOND_VOTES
-    stored = Footage.stored(catalogue, source, query.times[0] + offset - reach, query.end + offset + reach)
-    if not (fitted := fitted_view(query, stored, anchor)):
-        return []
-    return list(Comparison(query, stored, fitted.view, fitted.shared).placements())
+def placed(
+    catalogue: Catalogue, source: Source, query: Footage, anchor: Anchor, is_wide: bool, speed: float = 1
+) -> list[Placement]:
+    """Return the places of a query's spans in a source, around an anchor or, if `is_wide`, a minute further too.
+
+    `speed` is a guess at the source's seconds for each of the query's.
+    """
+    reach = _AROUND if is_wide else _BEYOND_VOTES
+    clock = TimeMap(anchor.time - speed * anchor.query_time, speed)
+    stored = Footage.stored(catalogue, source, clock(query.times[0]) - reach, clock(query.end) + reach)
+    fitted = fitted_view(query.retimed(speed), stored, anchor._replace(query_time=speed * anchor.query_time))
+    return Comparison(query, stored, fitted.view, fitted.shared).placements() if fitted else []
 
 
 def joined(placements: Iterable[Placement]) -> Iterator[Placement]:
     """Yield one source's, with those that go on from each other at one offset as one."""
-    runs = joined_runs(sorted(placements), _extended)
+    runs = joined_runs(
+        sorted(placements, key=lambda place: (place.query_start, place.query_end, place.clock)), _extended
+    )
     for each in runs:  # one moment has one place in a source, if any is sure
         rivals = (other for other in runs if _sureness(other) > _sureness(each))
         shared = sum(
@@ -117,15 +127,16 @@ def joined(placements: Iterable[Placement]) -> Iterator[Placement]:
 
 
 def _extended(old: Placement, new: Placement) -> Placement | None:
-    if abs(old.offset - new.offset) >= _JOINED or new.query_start >= old.query_end + 2.5:
+    clock = continued_clock((old.query_start, old.query_end), old.clock, (new.query_start, new.query_end), new.clock)
+    if clock is None:
         return None
     surer = max(old, new, key=lambda each: each.evidence)
-    return surer._replace(query_start=old.query_start, query_end=max(old.query_end, new.query_end))
+    return surer._replace(query_start=old.query_start, query_end=max(old.query_end, new.query_end), clock=clock)
 
 
 def _sureness(place: Placement) -> tuple[bool, float, float]:
     """Rank a placement. In a still view several have equal evidence, and the earliest is taken."""
-    return not place.is_ambiguous, place.evidence, -place.offset
+    return not place.is_ambiguous, place.evidence, -place.clock.offset
 
 
 def _as_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Video | None:
@@ -148,38 +159,87 @@ def _as_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Vide
 
 
 def _of_clip(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator[Match]:
-    catalogue, (encoder, index) = searcher.catalogue, searcher.opened(searcher.default_by)
-    every, found = float(np.clip(video.pieces[0].last_time / _KEYS, *_KEY_SECONDS)), dict[str, list[Placement]]()
+    catalogue = searcher.catalogue
+    every = float(np.clip(video.pieces[0].last_time / _KEYS, *_KEY_SECONDS))
+    found = defaultdict[str, list[Placement]](list)
     for piece in video.pieces:
         proxy = video.proxy(*piece.span, every)
-        query, pictures = (
-            Footage.of_proxy(proxy),
-            {float(proxy.times[n]): (each, Box()) for n, each in proxy.keys.items()},
-        )
-        ballot = Ballot(keys_of(encoder, searcher.settings, pictures), index, allowed)
-        trials = Trials(ballot, _TRIES + _TRIES_A_KEY * len(pictures))
-        for candidate in trials:
-            source, places = catalogue.sources.get(candidate.source_id), list[Placement]()
-            if source and source.kind == "video":
-                moments = [ballot.keys[vote.key].time for vote in candidate.votes]
-                part = query.between(min(moments) - _BEYOND_VOTES, max(moments) + _BEYOND_VOTES)
-                anchors = islice(
-                    ballot.anchors(catalogue, candidate, or_plain=not trials.misses), 1 + (trials.misses < 2)
-                )
-                places = next(filter(None, (placed(catalogue, source, part, each, True) for each in anchors)), places)
-            found.setdefault(candidate.source_id, []).extend(places)
-            for each in (each for each in places if not each.is_ambiguous):
-                ballot.explain(candidate.source_id, each.query_start, each.query_end)
-            is_sure = any(not place.is_ambiguous for place in places)
-            trials.record(candidate.source_id, is_found=bool(places), is_sure=is_sure)
-    for key, source in catalogue.sources.get_many(key for key, places in found.items() if places).items():
-        for start, end, offset, score, is_ambiguous, _ in joined(found[key]):
-            there = catalogue.frames_between(source, start + offset - 0.05, end + offset + 0.05, ("time",))
-            a, b, c, d = (round(max(each, 0), 3) for each in (start + offset, end + offset, start, end))
-            yield Match(source.source, a, b, c, d, round(score, 3), is_ambiguous, there[len(there) // 2]["frame_id"])
+        upright = Footage.of_proxy(proxy)
+        pictures = {float(proxy.times[number]): picture for number, picture in proxy.keys.items()}
+        probes = dict(list(pictures.items())[len(pictures) // 4 :: _KEYS_A_PROBE])
+        for quarters in _turns(searcher, probes, allowed):
+            keys = {time: (turned(picture, quarters), Box()) for time, picture in pictures.items()}
+            for source_id, place in _placements(searcher, upright.turned(quarters), keys, allowed):
+                found[source_id].append(place)
+    for key, source in catalogue.sources.get_many(found).items():
+        for place in joined(found[key]):
+            start = place.clock(place.query_start)
+            end = place.clock(place.query_end)
+            rows = catalogue.frames_between(source, start - 0.05, end + 0.05, ("time",))
+            yield Match(
+                source=source.source,
+                start=round(max(start, 0.0), 3),
+                end=round(max(end, 0.0), 3),
+                query_start=round(max(place.query_start, 0.0), 3),
+                query_end=round(place.query_end, 3),
+                score=round(place.score, 3),
+                ambiguous=place.is_ambiguous,
+                frame_id=rows[len(rows) // 2]["frame_id"],
+            )
+
+
+def _turns(searcher: Searcher, probes: Mapping[float, np.ndarray], allowed: FrameFilter) -> list[int]:
+    """Return the quarter turns at which to look for a query, given a few of its frames by their times."""
+    views = {time: ways_to_see(picture, searcher.settings) for time, picture in probes.items()}
+    pictures = {time: (ways[0].working, ways[0].box) for time, ways in views.items() if ways}
+    return [0, *turns_with_a_match(searcher, pictures, allowed)]
+
+
+def _placements(
+    searcher: Searcher, query: Footage, pictures: Mapping[float, tuple[np.ndarray, Box]], allowed: FrameFilter
+) -> Iterator[tuple[str, Placement]]:
+    """Yield a query's places with their source ids. `pictures` are some of its frames, to look up in the index."""
+    catalogue = searcher.catalogue
+    encoder, index = searcher.opened(searcher.default_by)
+    ballot = Ballot(keys_of(encoder, searcher.settings, pictures), index, allowed)
+    trials = Trials(ballot, _TRIES + _TRIES_A_KEY * len(pictures))
+    for candidate in trials:
+        source = catalogue.sources.get(candidate.source_id)
+        places = []
+        if source and source.kind == "video":
+            moments = [ballot.keys[vote.key].time for vote in candidate.votes]
+            anchors = ballot.anchors(catalogue, candidate, or_plain=not trials.misses)
+            places = _placed_around(catalogue, source, query, moments, islice(anchors, 2 if trials.misses < 2 else 1))
+        for place in places:
+            if not place.is_ambiguous:
+                ballot.explain(candidate.source_id, place.query_start, place.query_end)
+            yield candidate.source_id, place
+        is_sure = any(not place.is_ambiguous for place in places)
+        trials.record(candidate.source_id, is_found=bool(places), is_sure=is_sure)
+
+
+def _placed_around(
+    catalogue: Catalogue, source: Source, query: Footage, moments: Sequence[float], anchors: Iterable[Anchor]
+) -> list[Placement]:
+    """Return the places of the query around some of its moments, by the first anchor that gives any."""
+    part = query.between(min(moments) - _BEYOND_VOTES, max(moments) + _BEYOND_VOTES)
+    for anchor in anchors:
+        if places := placed(catalogue, source, part, anchor, is_wide=True):
+            clock = max(places, key=lambda place: place.evidence).clock
+            if clock.speed == 1:
+                return places
+            # At another speed, the votes for one offset are of only a part of the stretch.
+            exact = anchor._replace(query_time=clock.inverse()(anchor.time))
+            return placed(catalogue, source, query, exact, is_wide=True, speed=clock.speed) or places
+    return []
 
 
 def _of_picture(searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Match]:
-    for found in sightings_of(searcher, picture, searcher.default_by, allowed):
-        time = None if found.time is None else round(found.time, 3)
-        yield Match(found.source.source, time, time, 0, 0, round(found.score, 3), found.is_ambiguous, found.frame_id)
+    seen = set()
+    for quarters in _turns(searcher, {0.0: picture}, allowed):
+        for found in sightings_of(searcher, turned(picture, quarters), searcher.default_by, allowed):
+            if found.source.source_id not in seen:
+                seen.add(found.source.source_id)
+                time = None if found.time is None else round(found.time, 3)
+                score = round(found.score, 3)
+                yield Match(found.source.source, time, time, 0, 0, score, found.is_ambiguous, found.frame_id)

@@ -1,45 +1,49 @@
-"""Which of the sources that have the same footage is best."""
+"""What is known of a source without comparing it: whether its file is there, its size, and the user's preference."""
 
 import math
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import NamedTuple
 
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.copy_tables import LOOKUPS
 from flobject_scale.store.entries import Source
-
-_AS_LARGE = 0.9  # of the pixels; borders are not found more exactly
-_LOOKUPS = 32  # of files, at once
+from flobject_scale.store.originals import FileState
 
 
 class Merit(NamedTuple):
-    is_gone: bool
-    pixels: float  # inside any borders
-    size: int
+    is_gone: bool = False  # a file that is only out of reach is not
+    is_readable: bool = True
+    is_damaged: bool = False
+    is_preferred: bool = False
+    pixels: float = 1  # inside any borders
+    size: int = 1
 
-    def rank(self, length: float) -> tuple[bool, int, float]:
+    def rank(self, length: float) -> tuple[bool, bool, int, float]:
         """Return a key that sorts the source to take a stretch from first. Only a far larger picture beats length."""
-        return self.is_gone, -round(math.log2(1 + self.pixels)), -length
+        return self.is_gone, self.is_damaged, -round(math.log2(1 + self.pixels)), -length
 
 
 def merits_of(
-    catalogue: Catalogue, sources: Collection[Source], filled: Mapping[str, float], access: Access
+    catalogue: Catalogue,
+    sources: Collection[Source],
+    filled: Mapping[str, float],
+    preferred: Collection[str],
+    access: Access,
 ) -> dict[str, Merit]:
-    """Return each source's, given the share of its frame that its picture fills. A file may have gone at any time."""
-    with ThreadPoolExecutor(_LOOKUPS) as threads:
-        files = list(threads.map(partial(catalogue.unchanged_file, access=access), sources))
-    return {
-        each.source_id: Merit(
-            not file, (each.width or 0) * (each.height or 0) * filled.get(each.source_id, 1), each.size
+    """Return each source's, given the share of its frame that its picture fills and the names that are preferred."""
+
+    def merit_of(source: Source) -> Merit:
+        there = [original for original in catalogue.originals(source, access) if not original.is_gone]
+        return Merit(
+            is_gone=not there,
+            is_readable=any(original.state is FileState.SAME for original in there),
+            is_damaged=source.outcome != "done",
+            is_preferred=any(original.name in preferred for original in there),
+            pixels=(source.width or 0) * (source.height or 0) * filled.get(source.source_id, 1),
+            size=source.size,
         )
-        for each, file in zip(sources, files, strict=True)
-    }
 
-
-def best_of(group: Collection[str], merits: Mapping[str, Merit]) -> str:
-    """Return the whole copy to keep: one that still exists, with the largest picture, and then the largest file."""
-    there = [key for key in group if not merits[key].is_gone] or group
-    least = _AS_LARGE * max(merits[key].pixels for key in there)
-    return min((key for key in there if merits[key].pixels >= least), key=lambda key: (-merits[key].size, key))
+    with ThreadPoolExecutor(LOOKUPS) as threads:
+        return dict(zip((source.source_id for source in sources), threads.map(merit_of, sources), strict=True))

@@ -1,106 +1,138 @@
-"""From links to every pair of sources that share a stretch, the groups of whole copies, and the best of each."""
+"""From links and comparisons to the table of every stretch that two sources share."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from scipy.cluster.hierarchy import DisjointSet
 
 from flobject_scale.cluster.work import Work
-from flobject_scale.copies.merit import Merit, best_of, merits_of
-from flobject_scale.copies.stretches import Span, is_whole, reversed_span, shared_spans, spans_by_source
+from flobject_scale.copies.evidence import Evidence, Pair, is_within, remembered_preference
+from flobject_scale.copies.keeping import DIFFERS, Groups
+from flobject_scale.copies.stretches import Span, shared_spans, spans_by_pair, spans_by_source
 from flobject_scale.store import tables
-from flobject_scale.store.copy_tables import DUPLICATES, links_in
+from flobject_scale.store.copy_tables import DUPLICATES, RECIPE
 from flobject_scale.store.entries import Source
+from flobject_scale.store.folder import File
 
-_AS_LONG = 0.5  # seconds that deleting a whole copy may lose
+_PART_OF_THE_PICTURE = "shares only a part of the picture"
+_UNCHECKED = "looks alike, and has not been compared in full"
+
+Row = dict[str, Any]
 
 
-def update_pairs(work: Work) -> None:
-    """Write the table of pairs again, if the links or the sources' merits have changed."""
-    rows = [row for table in links_in(work.catalogue) for row in table.to_pylist()]
-    links, filled = [row for row in rows if row["b_id"]], {row["a_id"]: row["filled"] for row in rows if row["filled"]}
-    sources = work.catalogue.sources.get_many(link[side] for link in links for side in ("a_id", "b_id"))
-    merits = merits_of(work.catalogue, sources.values(), filled, work.settings.source)
-    given = [file.sha256 for file in work.state.of_kind("links")], sorted(merits.items())
-    recipe = hashlib.sha256(repr(given).encode()).hexdigest()[:16]
-    if (old := work.state.newest("duplicates")) and old.recipe == recipe:
+def update_pairs(work: Work, evidence: Evidence, prefer: Sequence[str]) -> None:
+    """Write the table of pairs again, if anything that it follows from has changed."""
+    files = [file.sha256 for kind in ("links", "comparisons") for file in work.state.of_kind(kind)]
+    given = files, sorted(evidence.merits.items()), sorted(evidence.lengths.items()), list(prefer)
+    recipe = f"{RECIPE}:{_digest(repr(given).encode())}"
+    old = work.state.newest("duplicates")
+    if old and old.recipe == recipe:
         return
-    table = pa.Table.from_pylist(pairs_of(links, sources, merits), DUPLICATES)
+    table = pa.Table.from_pylist(pairs_of(evidence), DUPLICATES)
     # Training follows this digest, so it must not change with names, or with how links lie in files.
-    spans = table.select(["b_id", "b_start", "b_end"]).sort_by([("b_id", "ascending"), ("b_start", "ascending")])
-    notes = {"repeats": hashlib.sha256(tables.encoded(spans, row_group=None)).hexdigest()[:16] if len(table) else ""}
-    data, counts = tables.encoded(table, row_group=None), {"rows": len(table)}
-    work.commit(
-        [work.outbox.put("duplicates", "parquet", data, recipe=recipe, counts=counts, notes=notes)],
-        [old] if old else [],
-    )
+    repeats = table.filter(pc.field("is_repeat")).select(["b_id", "b_start", "b_end"])
+    repeats = repeats.sort_by([("b_id", "ascending"), ("b_start", "ascending")])
+    notes = {"repeats": _digest(tables.encoded(repeats, row_group=None)) if len(repeats) else ""}
+    notes["prefer"] = json.dumps(list(prefer))
+    data = tables.encoded(table, row_group=None)
+    new = work.outbox.put("duplicates", "parquet", data, recipe=recipe, counts={"rows": len(table)}, notes=notes)
+    work.commit([new], [old] if old else [])
 
 
 def forget_links(work: Work, sources: Sequence[Source]) -> None:
     """Drop the sources' links. Those that linked to them are due again, as they may have met only through them."""
     ids = pa.array([source.source_id for source in sources], pa.string())
-    for file in work.state.of_kind("links"):
+    is_gone = pc.field("a_id").isin(ids) | pc.field("b_id").isin(ids)
+    for file in (*work.state.of_kind("links"), *work.state.of_kind("comparisons")):
         table = tables.read(work.folder, file)
-        is_gone = pc.field("a_id").isin(ids) | pc.field("b_id").isin(ids)
         if len(gone := table.filter(is_gone)):
             is_due = pc.field("b_id").is_null() & pc.field("a_id").isin(pc.unique(gone["a_id"]))
-            data = tables.encoded(kept := table.filter(~is_gone & ~is_due), row_group=None)
-            work.commit([work.outbox.put("links", "parquet", data, counts={"rows": len(kept)})], [file])
+            _rewrite(work, file, table.filter(~is_gone & ~is_due))
     if work.state.newest("duplicates"):
-        update_pairs(work)
+        prefer = remembered_preference(work.catalogue)
+        update_pairs(work, Evidence.read(work.catalogue, prefer, work.settings.source), prefer)
 
 
-def pairs_of(
-    links: Sequence[Mapping[str, Any]], sources: Mapping[str, Source], merits: Mapping[str, Merit]
-) -> list[dict[str, Any]]:
+def _rewrite(work: Work, file: File, table: pa.Table) -> None:
+    place = file.path.partition("/")[0]
+    data = tables.encoded(table, row_group=None)
+    work.commit([work.outbox.put(place, "parquet", data, recipe=file.recipe, counts={"rows": len(table)})], [file])
+
+
+def pairs_of(evidence: Evidence) -> list[Row]:
     """Return the rows of the table."""
-    linked = spans_by_source(links)
-    # Format 1 has no durations.
-    lengths = {key: sources[key].duration or max(sources[key].frames, *(s.end for s in linked[key])) for key in linked}
-    ranks = {key: (*merits[key].rank(lengths[key]), key) for key in linked}
-    shared = shared_spans(linked, lengths, sorted(linked, key=ranks.__getitem__))
-    kinds = {pair: _kind(spans, [lengths[key] for key in pair]) for pair, spans in shared.items()}
-    groups = DisjointSet(sorted(linked))
-    for pair in (pair for pair, kind in kinds.items() if kind == "whole"):
-        groups.merge(*pair)
-    keepers = {key: best for group in groups.subsets() for best in [best_of(group, merits)] for key in group}
+    advice = {key: group for group in Groups(evidence).advice() for key in group.order}
+    ranks = {key: (*evidence.merits[key].rank(evidence.lengths[key]), key) for key in evidence.sources}
     # One order for all pairs, so that some source always keeps a stretch.
-    order = {key: (ranks[keepers[key]], key != keepers[key], ranks[key]) for key in linked}
-    rows = []
-    for (a, b), spans in shared.items():
-        is_turned, kind = order[a] > order[b], kinds[a, b]
-        keep = sources[keepers[a]] if kind == "whole" else None
-        for span in spans:
-            first, span = (b, reversed_span(a, span)) if is_turned else (a, span)
-            rows.append(
-                _row(sources[first], sources[span.source_id], span, lengths)
-                | {"kind": kind, "keep": keep and keep.source, "keep_id": keep and keep.source_id}
-            )
-    return sorted(rows, key=lambda row: (row["keep"] is None, row["keep"], row["a"], row["b"], row["a_start"]))
+    places = {key: place for group in advice.values() for place, key in enumerate(group.order)}
+    order = {key: (ranks[group.order[0]], places[key]) for key, group in advice.items()}
+
+    rows: list[tuple[tuple[bool, str | None], Row]] = []  # each with the place of its group
+    for (a, b), spans, doubt in _stretches(evidence, sorted(order, key=order.__getitem__)):
+        comparison = evidence.comparisons.get((a, b))
+        is_whole = advice[a] is advice[b] and (comparison is None or comparison.is_same_footage)
+        if order[a] > order[b]:
+            spans = [span.reversed(a) for span in spans]
+            a, b = b, a
+        row: Row = {"a_id": a, "b_id": b, "is_repeat": is_whole or not doubt, "a_reason": doubt, "b_reason": doubt}
+        if is_whole:
+            keep = advice[a].keep
+            row |= {"kind": "whole", "keep_id": keep, "keep": keep and evidence.sources[keep].source}
+            row |= {"a_reason": advice[a].reasons[a], "b_reason": advice[a].reasons[b]}
+            spans = [max(spans, key=lambda span: span.length)._replace(start=0, end=evidence.lengths[a])]
+        else:
+            is_contained = is_within(evidence.lengths[a], spans)
+            is_contained |= is_within(evidence.lengths[b], [span.reversed(a) for span in spans])
+            row["kind"] = "contained" if is_contained and not doubt else "partial"
+        group = evidence.sources[advice[a].order[0]].source if is_whole else None
+        rows += (((group is None, group), row | _stretch_fields(evidence, a, span)) for span in spans)
+    rows.sort(key=lambda item: (item[0], item[1]["a"], item[1]["b"], item[1]["a_start"]))
+    return [row for _, row in rows]
 
 
-def _row(a: Source, b: Source, span: Span, lengths: Mapping[str, float]) -> dict[str, Any]:
-    start, end = (
-        max(span.start, 0, -span.offset),
-        min(span.end, lengths[a.source_id], lengths[b.source_id] - span.offset),
-    )
-    times = {"a_start": start, "a_end": end, "b_start": start + span.offset, "b_end": end + span.offset}
-    row = {name: round(time, 3) + 0.0 if a.kind == "video" else None for name, time in times.items()}
-    return row | {
+def _stretches(evidence: Evidence, order: list[str]) -> Iterator[tuple[Pair, list[Span], str | None]]:
+    """Yield each pair with its stretches and, if neither side can stand for the other there, the reason."""
+    direct = spans_by_pair((link.source_id, link.span) for link in evidence.links)
+    doubts = {pair: _UNCHECKED for pair in direct if evidence.sources[pair[0]].kind == "image"}
+    doubts |= {link.pair: _PART_OF_THE_PICTURE for link in evidence.links if link.is_inset}
+    compared: dict[Pair, list[Span]] = {}
+    for (a, b), (alignment, verdict) in evidence.comparisons.items():
+        shared = [(0, evidence.lengths[a])] if verdict.shared is None else verdict.shared
+        score = max((span.score for span in direct.get((a, b), ())), default=None)
+        if shared:
+            doubts.pop((a, b), None)
+            compared[a, b] = [Span(start, end, b, alignment.clock, score or 1) for start, end in shared]
+        elif score:
+            doubts[a, b] = DIFFERS
+
+    # A comparison sees every frame, and so overrules the links of its pair.
+    sure = {pair: spans for pair, spans in (direct | compared).items() if pair not in doubts}
+    linked = spans_by_source((a, span) for (a, _), spans in sure.items() for span in spans)
+    found = shared_spans(linked, evidence.lengths, [key for key in order if key in linked])
+    found |= {pair: spans for pair, spans in compared.items() if not evidence.comparisons[pair].is_same_footage}
+    for pair, doubt in doubts.items():
+        if pair not in found or doubt != _UNCHECKED:
+            found.pop(pair, None)
+            yield pair, direct[pair], doubt
+    yield from ((pair, spans, None) for pair, spans in found.items())
+
+
+def _stretch_fields(evidence: Evidence, key: str, span: Span) -> Row:
+    a = evidence.sources[key]
+    back = span.clock.inverse()
+    start = max(span.start, 0.0, back(0.0))
+    end = min(span.end, evidence.lengths[key], back(evidence.lengths[span.source_id]))
+    times = {"a_start": start, "a_end": end, "b_start": span.clock(start), "b_end": span.clock(end)}
+    return {name: round(time, 3) + 0.0 if a.kind == "video" else None for name, time in times.items()} | {
         "a": a.source,
-        "b": b.source,
-        "a_id": a.source_id,
-        "b_id": b.source_id,
+        "b": evidence.sources[span.source_id].source,
         "score": round(span.score, 3),
         "shared_by": span.sharers,
     }
 
 
-def _kind(spans: list[Span], lengths: list[float]) -> str:
-    is_covered = [is_whole(sum(span.end - span.start for span in spans), length) for length in lengths]
-    if all(is_covered) and max(lengths) - min(lengths) <= _AS_LONG:
-        return "whole"
-    return "contained" if any(is_covered) else "partial"
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from flobject_scale.arguments import Filters, ShotLimits, listed
 from flobject_scale.search.blocks import STAND_IN, as_ids, shot_keys
-from flobject_scale.shots.choosing import checked_filters, chosen_shots, parts_among, parts_of
+from flobject_scale.shots.choosing import checked_filters, parts_among, parts_of, shots_within_limits
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import serials_of
@@ -42,7 +42,7 @@ class FrameFilter:
         repeats = Repeats.of(catalogue, ids) if filters.get("without_repeats") else None
         shots = shots_with(catalogue, labels) if (labels := listed(filters["labels"])) else None
         if any(map(_is_given, map(filters.get, ShotLimits.__annotations__))):
-            parts = parts_of(chosen_shots(catalogue, filters | {"labels": (), "without_repeats": False}))
+            parts = parts_of(shots_within_limits(catalogue, filters))
             shots = parts if shots is None else parts_among(parts, shots)
         if shots is not None:
             having = set(pc.unique(shots["source_id"]).to_pylist())

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from flobject_scale.arguments import Filters, listed
 from flobject_scale.errors import UsageError
 from flobject_scale.names import FLAGS, Begins
+from flobject_scale.settings import Access
 from flobject_scale.shots.table import stored_shots
 from flobject_scale.shots.timecode import timecodes_of
 from flobject_scale.store.catalogue import Catalogue
@@ -81,9 +82,27 @@ def checked_filters(filters: Filters) -> Filters:
     return filters
 
 
-def chosen_shots(catalogue: Catalogue, filters: Filters) -> pa.Table:
+def chosen_shots(catalogue: Catalogue, filters: Filters, access: Access) -> pa.Table:
     """Return the rows that pass. It is enough for a shot to overlap the times, and for one part to have the labels."""
     filters = checked_filters(filters)
+    shots = shots_within_limits(catalogue, filters)
+    if filters.get("without_repeats"):
+        keys, starts, ends = (shots[name].to_numpy() for name in ("source_id", "start", "end"))
+        new = 1 - Repeats.of_files(catalogue, _source_ids(catalogue, filters), access).share(keys, starts, ends)
+        shots = shots.filter((new > _NEW_SHARE) | (new * (ends - starts) > _NEW_SECONDS))
+    if labels := listed(filters["labels"]):
+        labelled = parts_among(parts_of(shots), shots_with(catalogue, labels))
+        shots = shots.take(pc.unique(labelled["row"]))
+    return shots
+
+
+def _source_ids(catalogue: Catalogue, filters: Filters) -> set[str] | None:
+    names = listed(filters["sources"])
+    return catalogue.source_ids(catalogue.matching(names)) if names else None
+
+
+def shots_within_limits(catalogue: Catalogue, filters: Filters) -> pa.Table:
+    """Return the rows that pass all of some checked filters but those of labels and repeats."""
     start, end = _bounds(filters.get("start"), filters.get("end"))
     condition, serials = (pc.field("end") > start) & (pc.field("start") <= end), None
     for values, (least, most) in (
@@ -97,19 +116,11 @@ def chosen_shots(catalogue: Catalogue, filters: Filters) -> pa.Table:
     for flags, is_wanted in ((filters["flags"], True), (filters["without_flags"], False)):
         for flag in flags:
             condition &= pc.match_substring(pc.binary_join(pc.field("flags"), " "), flag) == is_wanted
-    ids = catalogue.source_ids(catalogue.matching(names)) if (names := listed(filters["sources"])) else None
+    ids = _source_ids(catalogue, filters)
     if ids is not None:
         condition &= pc.field("source_id").isin(pa.array(ids, pa.string()))
         serials = serials_of(catalogue.sources.get_many(ids).values())
-    shots = stored_shots(catalogue, condition, serials)
-    if filters.get("without_repeats"):
-        keys, starts, ends = (shots[name].to_numpy() for name in ("source_id", "start", "end"))
-        new = 1 - Repeats.of(catalogue, ids).share(keys, starts, ends)
-        shots = shots.filter((new > _NEW_SHARE) | (new * (ends - starts) > _NEW_SECONDS))
-    if labels := listed(filters["labels"]):
-        labelled = parts_among(parts_of(shots), shots_with(catalogue, labels))
-        shots = shots.take(pc.unique(labelled["row"]))
-    return shots
+    return stored_shots(catalogue, condition, serials)
 
 
 def parts_of(shots: pa.Table) -> pa.Table:

@@ -1,16 +1,25 @@
-"""What `duplicates` found: each piece's links to other sources, and the pairs that follow from all links."""
+"""What `duplicates` found: each piece's links, the comparisons of whole files, and the pairs that follow."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.errors import FlobjectError
+from flobject_scale.settings import Access
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder
+
+LOOKUPS = 32  # of sources' files, at once
+RECIPE = "2"  # the version of the code that links and compares
+
+# The other side's time is `offset` plus `speed` times `a`'s. `view` is the 2 x 3 map from its frame to `a`'s.
+_ALIGNMENT = [("offset", pa.float64()), ("speed", pa.float64()), ("view", pa.list_(pa.float64()))]
 
 # Each piece that is done has a row with no `b_id`, which says how much of the frame its picture has `filled`, and
 # whether it `lacked_video` that it needed. A still lasts from 0 to 1 here.
@@ -19,19 +28,33 @@ LINKS = pa.schema(
         ("a_id", pa.string()),
         ("piece", pa.int32()),
         ("b_id", pa.string()),
-        *((name, pa.float64()) for name in ("a_start", "a_end", "offset", "score", "filled")),
-        ("lacked_video", pa.bool_()),
+        *((name, pa.float64()) for name in ("a_start", "a_end", "score", "filled")),
+        *_ALIGNMENT,
+        *((name, pa.bool_()) for name in ("is_inset", "lacked_video")),
     ]
 )
 
-# `b` is the side that repeats the other.
+# The last five columns are a `copies.losses.Verdict`.
+COMPARISONS = pa.schema(
+    [
+        *((name, pa.string()) for name in ("a_id", "b_id")),
+        *_ALIGNMENT,
+        *((name, pa.list_(pa.string())) for name in ("a_lacks", "b_lacks")),
+        ("lead", pa.float64()),
+        ("is_altered", pa.bool_()),
+        ("shared", pa.list_(pa.list_(pa.float64()))),
+    ]
+)
+
+# `b` is the side that repeats the other, if one `is_repeat`.
 DUPLICATES = pa.schema(
     [
         *((name, pa.string()) for name in ("a", "b")),
         *((name, pa.float64()) for name in ("a_start", "a_end", "b_start", "b_end", "score")),
         *((name, pa.string()) for name in ("kind", "keep")),
         ("shared_by", pa.int32()),
-        *((name, pa.string()) for name in ("a_id", "b_id", "keep_id")),
+        *((name, pa.string()) for name in ("a_reason", "b_reason", "a_id", "b_id", "keep_id")),
+        ("is_repeat", pa.bool_()),
     ]
 )
 
@@ -40,7 +63,29 @@ _SLACK = 0.1
 
 
 def links_in(catalogue: Catalogue, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    return (tables.read(catalogue.folder, file, columns) for file in catalogue.state.of_kind("links"))
+    for file in catalogue.state.of_kind("links"):
+        table = tables.read(catalogue.folder, file, columns)
+        yield table if columns else _with_all_columns(table, LINKS)
+
+
+def comparisons_in(catalogue: Catalogue) -> Iterator[pa.Table]:
+    return (tables.read(catalogue.folder, file) for file in catalogue.state.of_kind("comparisons"))
+
+
+def stored_pairs(catalogue: Catalogue) -> pa.Table:
+    file = catalogue.state.newest("duplicates")
+    return _pairs(catalogue.folder, file) if file else DUPLICATES.empty_table()
+
+
+def _pairs(folder: Folder, file: File) -> pa.Table:
+    table = tables.read(folder, file)
+    if not file.recipe.startswith(f"{RECIPE}:"):  # its `keep` rests on no comparison
+        table = table.drop_columns(["keep", "keep_id"]).append_column("is_repeat", pa.repeat(True, len(table)))
+    return _with_all_columns(table, DUPLICATES)
+
+
+def _with_all_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    return pa.concat_tables([schema.empty_table(), table], promote_options="default")
 
 
 class Repeats:
@@ -63,11 +108,22 @@ class Repeats:
     @classmethod
     def of(cls, catalogue: Catalogue, among: Collection[str] | None = None) -> "Repeats":
         """Return the repeats of any source, or only of some: a stretch must stay in one of those."""
-        if not (file := catalogue.state.newest("duplicates")):
-            raise FlobjectError(
-                f"repeats are not known yet; find them with `flobject duplicates --store {catalogue.folder.uri}`"
-            )
-        return _repeats(catalogue.folder, file, None if among is None else frozenset(among))
+        return _repeats(catalogue.folder, _pairs_file(catalogue), None if among is None else frozenset(among))
+
+    @classmethod
+    def of_files(cls, catalogue: Catalogue, among: Collection[str] | None, access: Access) -> "Repeats":
+        """Return the same for a use that needs the files. One that has gone since is a repeat of those left."""
+        pairs = _repeating_pairs(catalogue.folder, _pairs_file(catalogue), among)
+        if among is not None:
+            pairs = pairs.filter(pc.field("b_id").isin(pa.array(among, pa.string())))
+        sources = catalogue.sources.get_many(pc.unique(pairs["a_id"]).to_pylist())
+        with ThreadPoolExecutor(LOOKUPS) as threads:
+            are_gone = threads.map(partial(catalogue.is_gone, access=access), sources.values())
+        gone = pa.array(compress(sources, are_gone), pa.string())
+        is_outlived = pc.field("a_id").isin(gone) & ~pc.field("b_id").isin(gone)
+        sides = ["b_id", "b_start", "b_end"]
+        outlived = pairs.filter(is_outlived).select(["a_id", "a_start", "a_end"]).rename_columns(sides)
+        return cls(pa.concat_tables([pairs.filter(~is_outlived).select(sides), outlived]))
 
     def has(self, source_ids: Sequence[str] | np.ndarray, times: np.ndarray) -> np.ndarray:
         """Tell for each frame whether it is in a repeat. A still's time is NaN."""
@@ -84,7 +140,19 @@ class Repeats:
         return (self._ids[numbers] == ids) * (last - first) / np.maximum(ends - starts, 1e-3)
 
 
+def _pairs_file(catalogue: Catalogue) -> File:
+    if not (file := catalogue.state.newest("duplicates")):
+        raise FlobjectError(
+            f"repeats are not known yet; find them with `flobject duplicates --store {catalogue.folder.uri}`"
+        )
+    return file
+
+
+def _repeating_pairs(folder: Folder, file: File, among: Collection[str] | None) -> pa.Table:
+    pairs = _pairs(folder, file).filter(pc.field("is_repeat"))
+    return pairs if among is None else pairs.filter(pc.field("a_id").isin(pa.array(among, pa.string())))
+
+
 @lru_cache(maxsize=1)
 def _repeats(folder: Folder, file: File, among: frozenset[str] | None) -> Repeats:
-    pairs = tables.read(folder, file, ["a_id", "b_id", "b_start", "b_end"])
-    return Repeats(pairs if among is None else pairs.filter(pc.field("a_id").isin(pa.array(among, pa.string()))))
+    return Repeats(_repeating_pairs(folder, file, among))

@@ -32,6 +32,7 @@ _DEPTHS = {
             "groups",
             "shots",
             "links",
+            "comparisons",
             "duplicates",
             "ledger",
         ),

@@ -12,9 +12,13 @@ import pytest
 from benchmarks.alterations import altered_clip, frames_of
 from flobject_scale import open_store
 from flobject_scale.copies import finding, pairs
+from flobject_scale.copies.evidence import Evidence, Link
+from flobject_scale.copies.listing import listed_pairs
 from flobject_scale.copies.merit import Merit
+from flobject_scale.copies.stretches import Span
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
+from flobject_scale.media.comparison.alignment import TimeMap
 from flobject_scale.store.entries import Source
 from tests.support.films import fixed_camera, handheld, scenery, write_video
 from tests.support.stores import flobject, quick_store, traces
@@ -48,6 +52,20 @@ def compared(films, tmp_path_factory):
 @pytest.fixture
 def copy(compared, tmp_path):
     return quick_store(shutil.copytree(compared.folder.uri, tmp_path / "store"), **SIZE)
+
+
+@pytest.fixture
+def linked(monkeypatch):
+    """The name of each source of which a piece is compared with the corpus."""
+    names = []
+    links_of = finding.links_of
+
+    def noted(searcher, source, rows):
+        names.append(Path(source.source).stem)
+        return links_of(searcher, source, rows)
+
+    monkeypatch.setattr(finding, "links_of", noted)
+    return names
 
 
 def named(found):
@@ -91,12 +109,20 @@ def test_leaks_between_two_sets(compared, films):
     }
 
 
-def test_a_later_run_compares_only_what_is_new(copy, films, tmp_path, monkeypatch):
-    pieces, links = [], finding._Piece.links
-    monkeypatch.setattr(finding._Piece, "links", lambda self: pieces.append(self) or links(self))
+def test_a_later_run_compares_only_what_is_new(copy, tmp_path, linked):
     copy.run(write_video(tmp_path / "new.mp4", chain(handheld(20, 40), handheld(3, 60))))
+    assert [shot.start for shot in copy.shots(sources=tmp_path / "new.mp4")] == [0, 1.6]
+    intros = [shot for shot in copy.shots(without_repeats=True) if shot.end - shot.start == pytest.approx(2.4)]
+    assert len(intros) == 1
     assert {names for names in named(copy.duplicates()) if "new" in names} == {(f"episode{n}", "new") for n in range(3)}
-    assert len(pieces) == 1
+    assert linked == ["new"]
+
+
+def test_a_run_with_nothing_new_commits_nothing(copy, films):
+    copy.run(films)
+    commits = copy.reader.state().length
+    copy.run(films)
+    assert copy.reader.state().length == commits
 
 
 def test_an_interrupted_run_resumes_on_ray_and_ends_the_same(compared, films, tmp_path, monkeypatch):
@@ -124,14 +150,10 @@ def test_a_removed_source_leaves_no_trace(copy, films):
     assert named(copy.duplicates())["excerpt", "small"].kind == "contained"
 
 
-def test_copies_that_met_through_a_removed_source_are_compared_again(copy, films, monkeypatch):
-    pieces, links = [], finding._Piece.links
-    monkeypatch.setattr(
-        finding._Piece, "links", lambda self: pieces.append(Path(self._source.source).stem) or links(self)
-    )
+def test_copies_that_met_through_a_removed_source_are_compared_again(copy, films, linked):
     copy.remove(films / "train/film.mp4")
     copy.duplicates()
-    assert sorted(pieces) == ["excerpt", "small"]
+    assert sorted(linked) == ["excerpt", "small"]
 
 
 def store_of(folder, *videos):
@@ -144,6 +166,8 @@ def test_a_file_that_has_gone_is_never_the_one_to_keep(films, tmp_path):
     store = store_of(tmp_path, films / "train/film.mp4", films / "train/small.mp4")
     store.duplicates()
     (tmp_path / "film.mp4").unlink()
+    assert {Path(shot.source).stem for shot in store.shots(without_repeats=True)} == {"small"}
+    assert [pair.keep for pair in listed_pairs(store.reader.catalogue(), (), (), store.settings().source)] == [None]
     assert [Path(pair.keep).stem for pair in store.duplicates()] == ["small"]
     assert {Path(shot.source).stem for shot in store.shots(without_repeats=True)} == {"small"}
 
@@ -212,11 +236,8 @@ def chained(number):
         key: Source(source_id=key, source=key, names=(key,), kind="video", duration=60)
         for key in map(str, range(number))
     }
-    links = [
-        {"a_id": str(n), "b_id": str(n + 1), "a_start": 0, "a_end": 10, "offset": 0, "score": 1}
-        for n in range(number - 1)
-    ]
-    return pairs.pairs_of(links, sources, dict.fromkeys(sources, Merit(False, 1, 1)))
+    links = [Link(str(n), Span(0, 10, str(n + 1), TimeMap(), 1), np.eye(3)) for n in range(number - 1)]
+    return pairs.pairs_of(Evidence(links, sources, dict.fromkeys(sources, Merit())))
 
 
 def test_sources_that_are_linked_through_others_are_a_pair():

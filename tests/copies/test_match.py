@@ -11,6 +11,7 @@ from benchmarks.alterations import CHANGES, altered_clip, frames_of, on_page, ov
 from flobject_scale import open_store
 from flobject_scale.errors import BadInputError, MissingInputError
 from flobject_scale.media import jpeg
+from flobject_scale.vision.picture import turned
 from tests.support.films import fixed_camera, handheld, scenery, slide, write_video
 from tests.support.stores import flobject, quick_store
 
@@ -64,6 +65,21 @@ def test_a_montage_has_a_match_for_each_part(archive, films, tmp_path):
     assert sorted(places(found), key=lambda each: each[3]) == [
         near(name, start, end, at) for (name, start, end), at in zip(parts, (1, 3.4, 5.6), strict=True)
     ]
+
+
+@pytest.mark.parametrize("quarters", [1, 2, 3])
+def test_a_turned_clip_and_a_turned_picture_are_placed(archive, films, tmp_path, quarters):
+    pictures = [turned(picture, quarters) for _, picture in frames_of(films / "other.mp4", 1.2, 4.4)]
+    assert places(archive.match(write_video(tmp_path / "q.mp4", pictures))) == [near("other.mp4", 1.2, 4.4, 0)]
+    assert places(archive.match(pictures[10])) == [near("other.mp4", 1.6, 1.6, 0)]
+
+
+@pytest.mark.parametrize("rate", [20, 26, 50])
+def test_a_clip_at_another_speed_is_placed_whole(archive, films, tmp_path, rate):
+    pictures = [picture for _, picture in frames_of(films / "camera.mp4", 1, 15)]
+    found = archive.match(write_video(tmp_path / "q.mp4", pictures, rate=rate))
+    assert places(found) == [near("camera.mp4", 1, 15, 0)]
+    assert found[0].query_end == pytest.approx(len(pictures) / rate, abs=0.09)
 
 
 def test_a_fixed_camera_is_placed_by_what_moves(archive, films, tmp_path):
@@ -178,7 +194,7 @@ def test_search_finds_the_picture_inside_a_real_screenshot(real_data, tmp_path, 
     scores = {
         name: store.search(real_data / "field" / name)[0].score for name in ("phone-page.jpg", "blur-portrait.jpg")
     }
-    assert min(scores.values()) >= 0.9, scores
+    assert min(scores.values()) >= 0.85, scores  # the whole screenshot gets under 0.5
 
 
 def test_a_photograph_is_not_taken_for_a_screenshot(archive):

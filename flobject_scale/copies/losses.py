@@ -1,0 +1,186 @@
+"""From the measures of two files of the same footage to what each lacks that the other has."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flobject_scale.copies.stretches import without
+from flobject_scale.media.comparison.measures import Extras, Frames, Interval, Overview, Sample, Spectra
+from flobject_scale.vision.difference import SOME_TEXTURE
+
+DAMAGED = "is damaged"
+
+_NO_COLOUR = "has no colour"
+_LOW, _MIDDLE, _HIGH = range(3)  # the bands of spectra
+_AS_DETAILED = 0.95  # of the other's bits in the upper bands
+_AS_STRONG = 0.9  # of the other's energy in the low band
+_AS_FINE = 0.8  # of the other's bits in the high band alone
+_AS_LARGE = 0.95  # of the other's pixels
+_FILTERED = 1.2  # the gain at which one picture is the other amplified, and not the other with more in it
+_ALL_SHOWS = 0.8  # the gain above which a band of one picture has nothing that the other lacks
+_KEEPS_HIGH = 0.3  # the gain in the high band that undoing a sharpening leaves, at least
+_REAL_BEYOND = 0.15  # of the smaller picture's energy in the upper bands
+_EVEN = 0.8  # the error in plain blocks over that in busy ones, at which it is noise
+_SAME_NOISE = 1.2  # grey levels by which two equally good copies of one exposure differ, at most
+_SAME_DETAIL = 0.9  # and the share of the middle band that they have in common, at least
+_SAME_TONE = 6  # grey levels
+_SAME_CHROMA, _SAME_CHROMA_SHARE = 2.0, 0.16
+_SOME_COLOUR = 1.3  # colourfulness
+_MONOCHROME = 2.2  # the most that sepia has, from its clipped highlights
+_SAME_FRAMING = 0.02  # of a frame's area
+_AS_MANY_FRAMES = 0.9
+_FEW_MOVING = 12  # frames, which are too few to tell how many repeat
+
+
+class Verdict(NamedTuple):
+    """What the comparison of a first file with a second comes to."""
+
+    lacks: tuple[list[str], list[str]]  # for each, phrases such as "has less detail"
+    lead: float = 0  # the log of the ratio of their energies of detail. Coding again takes a little, so it breaks ties
+    is_altered: bool = False  # one is the other turned, framed, resized or sped up, so a tie does not show the original
+    shared: list[Interval] | None = None  # if their footage differs, the first's times at which it does not
+
+
+_UNLIKE = Verdict(([], []), shared=[])
+
+
+def still_verdict(sample: Sample, extras: Sequence[Extras]) -> Verdict:
+    is_shifted = sample.outside.min() > _SAME_FRAMING  # as in a burst from the hand
+    if sample.differs or is_shifted:
+        return _UNLIKE
+    verdict = _picture_verdict([sample], extras)
+    if not any(verdict.lacks) and not _is_one_exposure(sample.spectra):  # as in a burst from a tripod
+        return _UNLIKE
+    return verdict
+
+
+def _is_one_exposure(spectra: Spectra) -> bool:
+    """Tell whether two equally good pictures have the same noise and the same fine detail."""
+    unexplained = spectra.energy[:, _MIDDLE].min() * _SAME_DETAIL - spectra.product[_MIDDLE]
+    return bool(spectra.errors[0] <= _SAME_NOISE and unexplained <= 0)
+
+
+def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
+    """Judge two videos by the spans that cover them, in order."""
+    extents = np.array([[extent or (np.inf, -np.inf) for extent in span.extents] for span in spans])
+    starts = extents[..., 0].min(axis=0)
+    ends = extents[..., 1].max(axis=0)
+    samples = [sample for span in spans for sample in span.samples]
+    unshared = [interval for span in spans for interval in span.unshared]
+    if unshared or not samples:
+        return _UNLIKE._replace(shared=without((starts.max(), ends.min()), unshared))
+
+    verdict = _picture_verdict(samples, overview.extras)
+    if verdict is _UNLIKE:
+        return verdict
+    sounds = overview.sound_losses
+    overlaid = {span.overlaid for span in spans} - {None}
+    differs = any(span.differs for span in spans)
+    if not any(_NO_COLOUR in lacks for lacks in verdict.lacks):  # grey can be mixed from the colours in many ways
+        differs |= any(sample.differs for sample in samples)
+    differs |= not overlaid and any(span.has_fixed_difference for span in spans)
+    counts, moving, repeated = np.sum([(span.counts, span.moving, span.repeated) for span in spans], axis=0)
+    frames = _distinct_frames(counts, moving, repeated)
+    two_frames = 2 * np.max((ends - starts) / np.maximum(counts, 1))
+    changes_outside = spans[0].changes_outside | spans[-1].changes_outside
+    for own, other in ((0, 1), (1, 0)):
+        missing_seconds = max(starts[own] - starts[other], ends[other] - ends[own])
+        found = {
+            DAMAGED: any(span.has_errors[own] for span in spans),
+            "has an overlay": own in overlaid,
+            "differs in a part of the picture": differs,
+            "has fewer frames": frames[own] < _AS_MANY_FRAMES * frames[other],
+            "is shorter": missing_seconds > two_frames and changes_outside[other],
+            "has no sound": sounds[own].everything,
+            "lacks some of the sound": sounds[own].passages,
+            "has duller sound": sounds[own].frequencies and not sounds[own].passages,
+            "has fewer channels of sound": sounds[own].channels,
+        }
+        verdict.lacks[own].extend(filter(found.get, found))
+    return verdict
+
+
+def _distinct_frames(counts: np.ndarray, moving: np.ndarray, repeated: np.ndarray) -> np.ndarray:
+    """Return each video's frames, less the share that only repeats, if enough moves to tell."""
+    return counts * (1 - repeated / moving) if moving.min() >= _FEW_MOVING else counts
+
+
+def _picture_verdict(samples: Sequence[Sample], extras: Sequence[Extras]) -> Verdict:
+    spectra = Spectra(*(np.sum(values, axis=0) for values in zip(*(sample.spectra for sample in samples), strict=True)))
+    pixels = np.median([sample.pixels for sample in samples], axis=0)
+    shows_more, shows_others = _surroundings(samples)
+    if shows_others.any():
+        return _UNLIKE
+    lacks: tuple[list[str], list[str]] = [], []
+    for own, other in ((0, 1), (1, 0)):
+        detail = _detail_losses(spectra, pixels, own)
+        lacks[own].extend([*detail, *_colour_losses(samples, own)])
+        if shows_more[other]:
+            lacks[own].append("shows less of the picture")
+        missing = extras[other].contents - extras[own].contents
+        if not _detail_losses(spectra, pixels, other):
+            missing |= extras[other].formats - extras[own].formats
+        lacks[own].extend(f"lacks {extra}" for extra in sorted(missing))
+
+    outside = np.median([sample.outside for sample in samples], axis=0)
+    is_resized = pixels.min() < _AS_LARGE * pixels.max()
+    energies = spectra.energy[:, _MIDDLE] + 1
+    return Verdict(lacks, float(np.log(energies[0] / energies[1])), bool(is_resized or outside.max() > _SAME_FRAMING))
+
+
+def _has_less_detail(spectra: Spectra, own: int) -> bool:
+    """Tell whether a picture has less than the other, at the frequencies that both can hold."""
+    bits = spectra.bits + 0.002 * spectra.bits.sum() + 1  # a band that is empty in both tells nothing
+    upper = bits[:, _MIDDLE:].sum(axis=1)
+    return bool(
+        upper[own] < _AS_DETAILED * upper[1 - own]
+        or bits[own, _HIGH] < _AS_FINE * bits[1 - own, _HIGH]
+        or spectra.energy[own, _LOW] < _AS_STRONG * spectra.energy[1 - own, _LOW]
+    )
+
+
+def _detail_losses(spectra: Spectra, pixels: np.ndarray, own: int) -> list[str]:
+    other = 1 - own
+    if _has_less_detail(spectra, own):
+        return ["is enlarged, and has less detail" if pixels[other] < _AS_LARGE * pixels[own] else "has less detail"]
+    gains = spectra.product / (spectra.energy + 1)  # by which each picture's bands show in the other
+    upper = spectra.energy[:, _MIDDLE:].sum(axis=1) + 1
+    if pixels[own] < _AS_LARGE * pixels[other]:
+        # Shrinking without a filter also leaves more energy, but only as much as it folds down from beyond.
+        is_folded = spectra.beyond[other] > (upper[own] - upper[other]) / 2 and gains[other, _HIGH] < _FILTERED
+        is_other_enlarged = upper[other] < upper[own] and not is_folded
+        return [] if is_other_enlarged and spectra.beyond[other] < _REAL_BEYOND * upper[own] else ["has fewer pixels"]
+    if spectra.beyond[own] > _REAL_BEYOND * upper[other]:
+        return []
+    is_softer = upper[own] < upper[other] and gains[own, _HIGH] > _ALL_SHOWS
+    if pixels[other] < _AS_LARGE * pixels[own] and (is_softer or not _has_less_detail(spectra, other)):
+        return ["is only enlarged"]
+    if not _has_less_detail(spectra, other):
+        return []
+    if gains[other, _MIDDLE] > _FILTERED and gains[own, _HIGH] > _KEEPS_HIGH:
+        return ["may only be sharpened"]
+    if spectra.errors[0] > _EVEN * spectra.errors[1] and upper[own] > _FILTERED * upper[other]:
+        return ["may only have noise added"]
+    return []
+
+
+def _colour_losses(samples: Sequence[Sample], own: int) -> list[str]:
+    colourfulness = np.mean([sample.colourfulness for sample in samples], axis=0)
+    poorer = int(colourfulness.argmin())
+    if colourfulness[poorer] < _MONOCHROME and colourfulness.max() > max(2.5 * colourfulness[poorer], _SOME_COLOUR):
+        return [_NO_COLOUR] if own == poorer else []
+    # Only a few samples need differ, as when one scene was graded anew.
+    chroma_excess = [sample.chroma_error - _SAME_CHROMA_SHARE * sample.chroma for sample in samples]
+    tone_errors = [sample.tone_error for sample in samples]
+    if np.quantile(chroma_excess, 0.9) > _SAME_CHROMA or np.quantile(tone_errors, 0.9) > _SAME_TONE:
+        return ["has other colours"]
+    return []
+
+
+def _surroundings(samples: Sequence[Sample]) -> tuple[np.ndarray, np.ndarray]:
+    """Tell for each file whether it shows more of the same picture, and whether it shows other things around it."""
+    is_wider = np.median([sample.outside for sample in samples], axis=0) > _SAME_FRAMING
+    is_framed = np.mean([sample.is_framed for sample in samples], axis=0) >= 0.5
+    is_textured = np.max([sample.textured_outside for sample in samples], axis=0) > SOME_TEXTURE
+    return is_wider & ~is_framed, is_wider & is_framed & is_textured

@@ -1,0 +1,270 @@
+"""Deleting the copies of a file that is `keep` loses nothing."""
+
+import os
+import shutil
+from functools import partial
+from itertools import chain, combinations, islice
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.degradations import degraded_encodings, write_tune, x264
+from flobject_scale.copies.evidence import Comparison, Evidence, Link
+from flobject_scale.copies.keeping import Groups
+from flobject_scale.copies.listing import listed_pairs
+from flobject_scale.copies.losses import Verdict
+from flobject_scale.copies.merit import Merit
+from flobject_scale.copies.stretches import Span
+from flobject_scale.errors import StorageError
+from flobject_scale.files.disk import Disk
+from flobject_scale.media import jpeg
+from flobject_scale.media.comparison.alignment import TimeMap
+from flobject_scale.store import tables
+from flobject_scale.store.entries import Source
+from tests.support.broadcast import ffmpeg
+from tests.support.films import fixed_camera, handheld, scenery, write_video
+from tests.support.stores import flobject, quick_store
+
+sized_store = partial(quick_store, extract__size=180, extract__every=1)
+
+# What each copy is found to lack. They are finer encodings than their masters, and mostly the larger files.
+REASONS = {
+    "blurred upscale": "is enlarged, and has less detail",
+    "half the frames, doubled": "has fewer frames",
+    "grey": "has no colour",
+    "sepia": "has no colour",
+    "watermark": "has an overlay",
+    "cropped": "shows less of the picture",
+    "silent": "has no sound",
+    "muted in part": "lacks some of the sound",
+    "mono": "has fewer channels of sound",
+    "muffled": "has duller sound",
+}
+
+
+def master_in(folder, seed):
+    picture = write_video(folder / "picture.mkv", handheld(seed, 70))
+    tune = write_tune(folder / "tune.wav", np.random.default_rng(seed))
+    master = ffmpeg("-i", picture, "-i", tune, "-c:v", "copy", "-c:a", "aac", "-shortest", folder / "master.mp4")
+    picture.unlink()
+    tune.unlink()
+    return master
+
+
+def pairs_in(folder, *, prefer=()):
+    store = sized_store(folder / ".store")
+    store.extract(folder)
+    return store.duplicates(prefer=prefer)
+
+
+def kept(pairs):
+    return {pair.keep and Path(pair.keep).name for pair in pairs}
+
+
+@pytest.fixture(scope="module")
+def degraded(tmp_path_factory):
+    """The pair of each kind of copy and its master."""
+    folder = tmp_path_factory.mktemp("degraded")
+    encodings = degraded_encodings(np.random.default_rng(0), 25)
+    for seed, kind in enumerate((*REASONS, "graded")):
+        ffmpeg("-i", master_in(folder / kind, seed), *encodings[kind][1], folder / kind / "copy.mp4")
+    return {Path(pair.a).parent.name: pair for pair in pairs_in(folder)}
+
+
+@pytest.mark.parametrize("kind", REASONS)
+def test_the_master_is_kept_with_the_reason(degraded, kind):
+    assert kept([degraded[kind]]) == {"master.mp4"}
+    assert REASONS[kind] in degraded[kind].b_reason
+
+
+def test_of_two_gradings_none_is_kept(degraded):
+    assert (degraded["graded"].kind, degraded["graded"].keep) == ("whole", None)
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
+    ffmpeg("-i", master_in(folder, 30), "-vf", "scale=240:136", *x264(26), "-c:a", "copy", folder / "proxy.mp4")
+    return folder
+
+
+@pytest.fixture
+def films(originals, tmp_path):
+    """A folder with a master and its proxy."""
+    return shutil.copytree(originals, tmp_path / "films")
+
+
+def test_if_each_file_has_something_of_its_own_none_is_kept(films):
+    ffmpeg("-i", films / "master.mp4", "-an", "-c:v", "copy", films / "mute.mp4")
+    (films / "master.mp4").unlink()
+    assert kept(pairs_in(films)) == {None}
+    assert flobject("duplicates", "--store", films / ".store", "--workers=0").stdout.splitlines()[:3] == [
+        "no file has all that the others have, as far as is known:",
+        f"      {films}/mute.mp4  (has no sound)",
+        f"      {films}/proxy.mp4  (has less detail)",
+    ]
+
+
+def test_a_damaged_file_is_not_kept(films):
+    ffmpeg("-i", films / "master.mp4", *x264(8), "-g", 10, "-c:a", "copy", films / "damaged.ts")
+    data = (films / "damaged.ts").read_bytes()
+    (films / "damaged.ts").write_bytes(data[: len(data) // 2] + bytes(4000) + data[len(data) // 2 + 4000 :])
+    (films / "master.mp4").unlink()
+    assert "damaged.ts" not in kept(pairs_in(films))
+
+
+def test_a_touched_master_is_still_kept(films):
+    store = sized_store(films / ".store")
+    store.extract(films)
+    os.utime(films / "master.mp4", (1e9, 1e9))
+    assert kept(store.duplicates()) == {"master.mp4"}
+
+
+def test_a_master_that_is_out_of_reach_does_not_give_way_to_its_proxy(films, monkeypatch):
+    store = sized_store(films / ".store")
+    store.extract(films)
+    stat = Disk.stat
+
+    def failing(self, uri):
+        if uri.endswith("master.mp4"):
+            raise StorageError("the server is down")
+        return stat(self, uri)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Disk, "stat", failing)
+        assert [(pair.keep, pair.a_reason) for pair in store.duplicates()] == [(None, "could not be read")]
+    assert kept(store.duplicates()) == {"master.mp4"}
+    monkeypatch.setattr(Disk, "stat", failing)
+    assert kept(store.duplicates()) == {"master.mp4"}
+
+
+def test_a_name_that_now_holds_something_else_is_no_copy(films):
+    pairs_in(films)
+    write_video(films / "proxy.mp4", handheld(31, 30))
+    assert sized_store(films / ".store").duplicates() == []
+
+
+def test_a_link_is_not_kept_in_place_of_its_file(films):
+    (films / "a-link.mp4").symlink_to(films / "master.mp4")
+    assert kept(pairs_in(films)) == {"master.mp4"}
+
+
+@pytest.mark.parametrize(
+    ("preferred", "keep"), [("same.mp4", "same.mp4"), ("remuxed.mkv", "remuxed.mkv"), ("proxy.mp4", "master.mp4")]
+)
+def test_a_preferred_folder_wins_only_among_equals(films, preferred, keep):
+    (films / "z").mkdir()
+    if preferred == "remuxed.mkv":
+        ffmpeg("-i", films / "master.mp4", "-c", "copy", films / "z" / preferred)
+    else:
+        shutil.copy(films / preferred.replace("same", "master"), films / "z" / preferred)
+    assert kept(pairs_in(films, prefer=films / "z")) == {keep}
+
+
+def test_a_run_goes_by_the_last_preference(films):
+    (films / "z").mkdir()
+    shutil.copy(films / "master.mp4", films / "z/same.mp4")
+    pairs_in(films, prefer=films / "z")
+    store = sized_store(films / ".store")
+    store.run(films)
+    assert kept(listed_pairs(store.reader.catalogue(), (), (), store.settings().source)) == {"same.mp4"}
+
+
+def test_pairs_of_an_earlier_release_advise_nothing_until_they_are_compared(films):
+    pairs_in(films)
+    store = sized_store(films / ".store")
+    added = ("speed", "view", "is_inset", "a_reason", "b_reason", "is_repeat")
+    with store._editing() as work:
+        work.commit(drop=work.state.of_kind("comparisons"))
+        for kind in ("links", "duplicates"):
+            [file] = work.state.of_kind(kind)
+            table = pq.read_table(f"{store.folder.uri}/{file.path}")
+            data = tables.encoded(table.select([name for name in table.column_names if name not in added]))
+            work.commit([work.outbox.put(kind, "parquet", data, notes={"repeats": "1"})], [file])
+    assert kept(listed_pairs(store.reader.catalogue(), (), (), store.settings().source)) == {None}
+    assert {Path(shot.source).name for shot in store.shots(without_repeats=True)} == {"master.mp4"}
+    assert kept(store.duplicates()) == {"master.mp4"}
+
+
+def edit(seeds, frames=50):
+    return chain.from_iterable(handheld(seed, frames) for seed in seeds)
+
+
+@pytest.fixture(scope="module")
+def edits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("edits")
+    write_video(folder / "seven/a.mp4", edit([40, 41, 42, 43, 44, 45, 46]))
+    write_video(folder / "seven/b.mp4", edit([40, 51, 42, 53, 44, 55, 46]))
+    long = list(handheld(47, 150))
+    write_video(folder / "cutaway/a.mp4", long)
+    write_video(folder / "cutaway/b.mp4", [*long[:55], *handheld(57, 15), *long[70:]])
+    take = list(fixed_camera(48, 0, 150))
+    write_video(folder / "take/a.mp4", take)
+    write_video(folder / "take/b.mp4", [*take[:55], *islice(fixed_camera(48, 0, 400), 300, 315), *take[70:]])
+    store = sized_store(folder / ".store")
+    store.extract(folder)
+    store.index()
+    return folder, store, store.duplicates()
+
+
+@pytest.mark.parametrize(
+    ("name", "bounds"),
+    [("seven", [0, 2, 4, 6, 8, 10, 12, 14]), ("cutaway", [0, 2.2, 2.8, 6]), ("take", [0, 2.2, 2.8, 6])],
+)
+def test_edits_share_only_what_they_have_in_common(edits, name, bounds):
+    pairs = [pair for pair in edits[2] if Path(pair.a).parent.name == name]
+    assert {(pair.kind, pair.keep) for pair in pairs} == {("partial", None)}
+    assert [time for pair in pairs for time in (pair.a_start, pair.a_end)] == pytest.approx(bounds, abs=0.15)
+
+
+def test_each_shot_of_two_edits_is_no_repeat_once(edits):
+    folder, store, _ = edits
+    starts = sorted(shot.start for shot in store.shots(sources=folder / "seven", without_repeats=True))
+    assert starts == [0, 2, 2, 4, 6, 6, 8, 10, 10, 12]
+
+
+@pytest.mark.parametrize(("name", "bounds"), [("seven", [0, 2, 4, 6, 8, 10, 12, 14]), ("cutaway", [0, 2.2, 2.8, 6])])
+def test_a_match_does_not_reach_across_other_footage(edits, name, bounds):
+    folder, store, _ = edits
+    matches = store.match(folder / name / "b.mp4", sources=folder / name / "a.mp4")
+    assert sorted(time for match in matches for time in (match.start, match.end)) == pytest.approx(bounds, abs=0.15)
+
+
+def test_a_burst_and_an_inset_are_no_repeats(tmp_path):
+    for number, picture in enumerate(islice(fixed_camera(60, 0, 9), 0, 9, 4)):
+        (tmp_path / f"{number}.jpg").write_bytes(jpeg.encode(picture, 90))
+    write_video(tmp_path / "original.mp4", handheld(61, 100))
+    hosts = list(handheld(62, 100))
+    for host, picture in zip(hosts, handheld(61, 100), strict=True):
+        host[:106, -188:] = cv2.resize(picture, (188, 106), interpolation=cv2.INTER_AREA)
+    write_video(tmp_path / "reaction.mp4", hosts)
+    assert {pair.kind for pair in pairs_in(tmp_path)} == {"partial"}
+    hits = sized_store(tmp_path / ".store").search(scenery(60), 20, without_repeats=True)
+    assert {Path(hit.source).stem for hit in hits} == {"0", "1", "2", "original", "reaction"}
+
+
+QUALITIES = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2), st.integers(1, 9)), min_size=2, max_size=12)
+
+
+@given(QUALITIES)
+def test_a_file_is_kept_exactly_if_it_is_best_in_everything(files):
+    """Each file has a level of detail, a level of sound, and a size that says nothing of either."""
+    levels = {f"{number:02d}": file for number, file in enumerate(files)}
+    sources = {key: Source(source_id=key, source=key, names=(key,), kind="video", duration=9) for key in levels}
+    links = [Link(a, Span(0, 9, b, TimeMap(), 1), np.eye(3)) for a, b in combinations(levels, 2) if int(b) < int(a) + 3]
+    evidence = Evidence(links, sources, {key: Merit(size=size) for key, (_, _, size) in levels.items()})
+
+    def lacks(own, other):
+        return [name for name, ours, theirs in zip("ds", levels[own], levels[other], strict=False) if ours < theirs]
+
+    while due := Groups(evidence).due(()):
+        for (a, b), alignment in due.items():
+            evidence.comparisons[a, b] = Comparison(alignment, Verdict((lacks(a, b), lacks(b, a))))
+    [advice] = Groups(evidence).advice()
+    best = {key for key in levels if not any(lacks(key, other) for other in levels)}
+    assert advice.keep in (best or {None})
