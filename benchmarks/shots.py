@@ -1,10 +1,13 @@
 """Shots beside PySceneDetect's adaptive detector, and clips beside one ffmpeg command a shot, by the real commands."""
 
 import json
+import math
 import subprocess
 import time
 from collections import defaultdict
 from itertools import count
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scenedetect import AdaptiveDetector, detect
@@ -16,10 +19,24 @@ from flobject_scale.media.timeline import PieceReader
 from tests.support.films import remux
 
 SLACK = 2  # frames
-KINDS = {  # of FFmpeg's xfade filter
-    "dissolves": ["fade"],
-    "fades": ["fadeblack", "fadewhite"],
-    "wipes": ["wipeleft", "wiperight", "wipeup", "wipedown"],
+MSVD_TRUTH = Path(__file__).with_name("msvd_shots.json")
+CLIP_DISSOLVES = {"movies/nasa_13013.mp4": [(127, 152)]}  # model-labelled; the data's own labels have only cuts
+PAUSE = 3  # frames between transitions that follow each other
+DIM = "lutyuv=y=16+(val-16)/6:u=128+(val-128)/6:v=128+(val-128)/6"
+
+
+class Kind(NamedTuple):
+    effects: list  # of FFmpeg's xfade filter
+    transitions: int = 1  # in a film
+    grade: str = "null"  # a filter
+
+
+KINDS = {
+    "dissolves": Kind(["fade"]),
+    "fades": Kind(["fadeblack", "fadewhite"]),
+    "wipes": Kind(["wipeleft", "wiperight", "wipeup", "wipedown"]),
+    "dim dissolves": Kind(["fade"], grade=DIM),
+    "dissolves in a row": Kind(["fade"], transitions=2),
 }
 EACH = sized(50, 1)
 X264 = ["-c:v", "libx264", "-preset", "veryfast", "-crf", "18"]
@@ -62,7 +79,7 @@ def scores(found, truths):
         for first, last in truth
     )
     wanted, guessed = sum(map(len, truths)), sum(map(len, found))
-    return wanted, right, guessed - right, 2 * right / (wanted + guessed)
+    return wanted, right, guessed - right, 2 * right / max(wanted + guessed, 1)
 
 
 def single_shots():
@@ -72,40 +89,56 @@ def single_shots():
 
 def real(folder):
     cuts = json.loads(data("clips/shot_cuts.json").read_text())["cuts"]
-    sets = {"clips with cuts (model-labelled)": {data("clips") / name: [(n, n) for n in cuts[name]] for name in cuts}}
+    edited = {data("clips") / name: [(n, n) for n in cuts[name]] + CLIP_DISSOLVES.get(name, []) for name in cuts}
+    sets = {"clips with cuts (model-labelled)": edited}
+    if data("msvd").exists():
+        truth = json.loads(MSVD_TRUTH.read_text())
+        sets["msvd (model-labelled)"] = {
+            path: truth.get(path.name, []) for path in sorted(data("msvd/videos").iterdir())
+        }
     if data("transitions").exists():
         truth = json.loads(data("transitions/truth.json").read_text())
         sets["transitions"] = {path: truth[path.name] for path in sorted(data("transitions").glob("*.mp4"))}
     for name, films in sets.items():
         # The labels are for a file's first track.
         paths = [remux(path, folder / path.name) if "nasa" in path.name else path for path in films]
+        gradual = [[(first, last) for first, last in truth if last - first > SLACK] for truth in films.values()]
         for detector, found in detected(folder, paths).items():
-            yield name, detector, *scores(found, list(films.values()))
+            yield name, detector, *scores(found, list(films.values())), *scores(found, gradual)[:2]
+
+
+def joined_film(path, random, lengths, kind):
+    """Join stretches of 4 s with FFmpeg's transitions of 0.3 to 2 s, and return each one's first and last frame."""
+    overlaps = [int(random.integers(8, 51)) for _ in range(kind.transitions)]
+    inputs, filters, truth = [], [], []
+    for number, video in enumerate(random.choice(list(lengths), kind.transitions + 1, replace=False)):
+        inputs += ["-ss", random.uniform(0, lengths[video] - 4), "-t", 4, "-i", video]
+        filters.append(f"[{number}:v]setpts=PTS-STARTPTS,fps=25,scale=480:270,setsar=1,format=yuv420p[shot{number}]")
+    film, start = "shot0", 40
+    for number, frames in enumerate(overlaps, 1):
+        effect = f"xfade={random.choice(kind.effects)}:duration={frames / 25}:offset={start / 25}"
+        filters.append(f"[{film}][shot{number}]{effect}[film{number}]")
+        truth.append((start, start + frames))
+        film = f"film{number}"
+        start += frames + PAUSE
+    filters.append(f"[{film}]format=yuv420p,{kind.grade}")
+    ffmpeg(*inputs, "-filter_complex", ";".join(filters), "-an", *X264[:4], path)
+    return truth
+
+
+def generated_films(folder):
+    """Yield each kind's name, films and truths. They are made of clips which the networks were not fitted to."""
+    random = np.random.default_rng(0)
+    lengths = {path: seconds for path in single_shots() if (seconds := times_of(path)[-1]) > 4}
+    for name, kind in KINDS.items():
+        paths = [folder / f"{name}{number}.mp4" for number in range(math.ceil(EACH / kind.transitions))]
+        yield name, paths, [joined_film(path, random, lengths, kind) for path in paths]
 
 
 def generated(folder):
-    """Transitions of 0.3 to 2 s that FFmpeg makes between clips which the networks were not fitted to."""
-    random, lengths = np.random.default_rng(0), {path: times_of(path)[-1] for path in single_shots()}
-    videos = [path for path, seconds in lengths.items() if seconds > 4]
-    for kind, effects in KINDS.items():
-        paths, truths = [folder / f"{kind}{number}.mp4" for number in range(EACH)], []
-        for path in paths:
-            frames, inputs = random.integers(8, 51), []
-            for video in random.choice(videos, 2, replace=False):
-                inputs += ["-ss", random.uniform(0, lengths[video] - 4), "-t", 4, "-i", video]
-            alike = "setpts=PTS-STARTPTS,fps=25,scale=480:270,setsar=1,format=yuv420p"
-            joined = f"xfade={random.choice(effects)}:duration={frames / 25}:offset=1.6"
-            ffmpeg(
-                *inputs,
-                "-filter_complex",
-                f"[0:v]{alike}[a];[1:v]{alike}[b];[a][b]{joined},format=yuv420p",
-                "-an",
-                *X264[:4],
-                path,
-            )
-            truths.append([(40, 40 + frames)])
+    for name, paths, truths in generated_films(folder):
         for detector, found in detected(folder, paths).items():
-            yield kind, detector, *scores(found, truths)
+            yield name, detector, *scores(found, truths)
 
 
 def false(folder):
@@ -178,7 +211,7 @@ def exports(folder):
 def main():
     found = ["detector", "transitions", "found", "false", "F1"]
     parts = {
-        "real": (["films", *found], real),
+        "real": (["films", *found, "gradual", "gradual, found"], real),
         "generated": (["kind", *found], generated),
         "false": (["single shots", "detector", "minutes", "false cuts", "frames"], false),
         "exports": (
