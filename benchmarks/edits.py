@@ -1,6 +1,7 @@
 """Small edited films with known transitions, and with all that is mistaken for one, to fit the shot networks to.
 
-They are made of `motion-masks`, `copies`, CamVid and photographs. `clips` and `transitions` are kept for testing.
+They are made of `motion-masks`, `davis-train`, `mot`, `copies`, CamVid and photographs. `clips`, `msvd` and
+`transitions` are kept for testing.
 """
 
 import io
@@ -27,6 +28,7 @@ class Film(NamedTuple):
     thumbnails: list
     times: np.ndarray
     shots: np.ndarray  # each frame's number of shot, or IN_TRANSITION
+    is_middle: np.ndarray  # whether each frame is in the middle half of a transition
 
 
 class Material(NamedTuple):
@@ -45,10 +47,9 @@ def material(folds):
     def read(path):
         return cv2.imread(str(path), cv2.IMREAD_COLOR_RGB)
 
-    videos = [
-        list(islice(decoded(path, width=480, height=270), 400))
-        for path in chosen(data("motion-masks/videos").iterdir())
-    ]
+    paths = chosen(data("motion-masks/videos").iterdir()) + chosen(data("davis-train").glob("videos/*"))
+    paths += chosen(data("mot").glob("[MT]*.mp4"))  # PETS09 is also in `clips`
+    videos = [list(islice(decoded(path, width=480, height=270), 400)) for path in paths]
     videos += [[read(path) for path in sorted(data("camvid/val").iterdir())]] * (0 in folds)
     for name, start, end in (each for number, each in enumerate(UNCUT) if number in folds):
         with av.open(data("copies") / name) as container:
@@ -57,7 +58,8 @@ def material(folds):
     objects = chosen(data("ecssd/images").iterdir())
     masks = [cv2.imread(str(data("ecssd/masks") / f"{path.stem}.png"), cv2.IMREAD_GRAYSCALE) for path in objects]
     others = chosen([*data("coco100").rglob("*.jpg"), *data("annotations/voc100").rglob("*.jpg")])
-    scenes = chosen(data("siftflow-lmo/images").iterdir())[::8]
+    scenes = chosen(data("siftflow-lmo/images").iterdir())[::3]
+    scenes += sorted(data("camvid/test").iterdir())[::4] * (0 in folds)  # some are at dusk
     cut_outs = [np.dstack([read(path), mask]) for path, mask in zip(objects, masks, strict=True)]
     return Material(videos, [read(path) for path in (*objects, *others, *scenes)], cut_outs)
 
@@ -68,6 +70,11 @@ class Editor:
         self.rate = self.pick([25, 25, 30, 30, 24, 24, 50, 15, 10, 12, 5, 1, 1 / 3])
         self.is_talk, self.is_unhurried, self.scene = self.chance(0.06), self.chance(0.25), None
         self.template = self.colour(), self.colour(), self.random.uniform(0, 0.25), self.random.uniform(0.25, 0.6)
+        self.exposure = self.spread(0.1, 0.6) if self.chance(0.3) else 1
+        self.has_one_look = self.chance(0.35)  # every shot has the colours of the first, as in one wood or one room
+        self.look = None
+        self.is_montage = self.chance(0.15)  # one dissolve follows close on another
+        self.is_chase = seed % 8 == 0  # the camera follows a runner or an animal, and the background streams by
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -87,23 +94,41 @@ class Editor:
         return cv2.resize(knots, (1, int(len(knots) * pace) + 1), interpolation=cv2.INTER_CUBIC)[:count, 0]
 
     def film(self, frames):
-        pictures, shots, overlap, number = [], [], 0, 0
+        pictures, shots, middles = [], [], []
+        overlap = number = 0
         while len(pictures) < frames:
             is_edited = self.rate >= 10
-            following = round(self.spread(0.25, 2.3) * self.rate) if is_edited and self.chance(0.5) else 0
+            is_gradual = is_edited and self.chance(0.85 if self.is_montage else 0.5)
+            length = self.spread(0.13, 0.4) if self.chance(0.15) else self.spread(0.35, 2.8)
+            following = round(length * self.rate) if is_gradual else 0
             following = following or (self.pick([1, 1, 2]) if is_edited and self.chance(0.15) else 0)
             seconds = self.spread(3, 10) if self.is_unhurried else self.spread(0.5, 3)
             own = round(seconds * self.rate) if self.rate > 1 else self.pick([1, 1, 1, 1, 2, 8])
             if max(overlap, following) == 0 and not self.is_talk and self.chance(0.2):
                 own = self.pick([1, 2, 2, 3, 5])
+            if self.is_montage and min(overlap, following) >= 0.3 * self.rate and self.chance(0.7):
+                own = 1 + round(self.random.uniform(0, 0.3) * self.rate)
             new = self.shot(overlap + own + following)
             if overlap:
                 pictures[-overlap:], shots[-overlap:] = self.joined(pictures[-overlap:], new[:overlap], number)
+            if overlap > 2:
+                reach = max(overlap / 4, self.rate / 20)
+                middles += [len(pictures) - 1 - at for at in range(overlap) if abs(at - (overlap - 1) / 2) <= reach]
             pictures += new[overlap:]
             shots += [number] * (own + following)
             overlap, number = following, number + 1
         times = np.arange(len(pictures)) / self.rate
-        return Film(self.broadcast(pictures), times, np.array(shots))
+        is_middle = np.isin(np.arange(len(pictures)), middles)
+        return Film(self.broadcast(self.exposed(pictures)), times, np.array(shots), is_middle)
+
+    def exposed(self, pictures):
+        """The film as dim as its exposure, or as pale: in haze or under water, black is lifted."""
+        if self.exposure == 1:
+            return pictures
+        lift = self.random.uniform(0, 180) * (1 - self.exposure) * self.chance(0.35)
+        gamma = self.pick([1, 1, 1.6]) if self.exposure > 0.2 else 1
+        levels = np.rint(lift + 255 * self.exposure * np.linspace(0, 1, 256) ** gamma).astype(np.uint8)
+        return [cv2.LUT(picture, levels) for picture in pictures]
 
     def joined(self, old, new, number):
         """The frames of a transition, and their shots. One of a frame or two is a blended cut."""
@@ -114,11 +139,15 @@ class Editor:
             return [cv2.addWeighted(a, 1 - p, b, p, 0) for a, b, p in zip(old, new, progress, strict=True)], shots
         if self.chance(0.25):
             progress = progress**2 * (3 - 2 * progress)
-        mix = self.pick([self.dissolve, self.dissolve, self.fade, self.wipe])()
+        elif self.chance(0.15):
+            progress = progress ** self.spread(0.6, 1.7)
+        mix = self.dissolve() if self.is_montage else self.pick([*[self.dissolve] * 3, self.fade, self.wipe])()
         return [mix(*each) for each in zip(old, new, progress, strict=True)], [IN_TRANSITION] * count
 
     def dissolve(self):
-        gain = self.pick([1, 1, 1, 1, 1.5])  # an additive one is brighter in the middle
+        if self.chance(0.2):
+            return mixed_in_linear_light
+        gain = self.pick([1, 1, 1, 1, 1, 1, 1.5, 2])  # an additive one is brighter in the middle
         return lambda a, b, p: cv2.addWeighted(a, min(gain * (1 - p), 1), b, min(gain * p, 1), 0)
 
     def fade(self):
@@ -155,6 +184,8 @@ class Editor:
             (self.relight, 0.25),
             (self.caption, 0.3),
             (self.refocus, 0.06),
+            (self.ripple, 0.12),
+            (self.shade, 0.08),
         ):
             if count > 6 and self.chance(probability):
                 disturb(pictures, self.random.integers(1, count - 2))
@@ -179,15 +210,16 @@ class Editor:
             frames, grade, side = self.scene
         else:
             videos = [video for video in self.material.videos if not self.scene or video is not self.scene[0]]
-            frames = self.pick(videos) if videos and self.chance(0.55) else [self.pick(self.material.photographs)]
-            gain, side = self.spread(0.25, 1.2) if self.chance(0.3) else 1, self.pick([-1, 1])
+            frames = self.pick(videos) if videos and self.chance(0.6) else [self.photograph()]
+            gain = self.spread(0.2, 1.2) if self.exposure == 1 and self.chance(0.3) else 1
+            side = self.pick([-1, 1])
             grey = self.pick([0, 0, 0, 0.5, 1])
             colours = (1 - grey) * np.eye(3)[self.random.permutation(3) if self.chance(0.3) else range(3)] + grey / 3
             grade = np.column_stack(
                 [gain * colours, [self.random.uniform(0, 100) * max(1 - gain, 0) * self.chance(0.4)] * 3]
             )
         self.scene = frames, grade, -side
-        if not is_reverse_angle and (self.rate <= 1 or (len(frames) > 1 and self.chance(0.35))):
+        if not is_reverse_angle and (self.rate <= 1 or (len(frames) > 1 and not self.is_chase and self.chance(0.35))):
             is_fixed = np.median(cv2.absdiff(frames[0], frames[len(frames) // 2])) < 12
             pictures = [cv2.resize(frame, SIZE) for frame in self.played(frames, count, is_fixed)]
         else:
@@ -197,8 +229,12 @@ class Editor:
             pictures = [cv2.addWeighted(each, 0.25, cv2.blur(each, (61, 61)), 0.5, 30) for each in pictures]
         for _ in range(is_bare + self.pick([0, 0, 0, 1] if len(frames) > 1 or self.rate <= 1 else [0, 1, 1, 2, 4])):
             self.add_object(pictures)
+        if self.is_chase and self.chance(0.7):
+            self.add_object(pictures, is_followed=True)
         if self.rate > 5 and self.chance(0.1):
             self.add_pillar(pictures)
+        if self.has_one_look:
+            grade = self.matching_grade(pictures[count // 2])
         pictures = [cv2.transform(picture, grade) for picture in pictures]
         if self.chance(0.25):  # automatic exposure follows what comes into view
             means = np.array([cv2.mean(picture)[1] + 5 for picture in pictures], np.float32)
@@ -212,6 +248,24 @@ class Editor:
             pictures = [pictures[there_and_back(at, count)] for at in np.cumsum(steps)]
         return pictures
 
+    def photograph(self):
+        """A still. Some get detail as fine as grass in HD, which thumbnails alias into noise when the camera moves."""
+        picture = self.pick(self.material.photographs)
+        if self.chance(0.6):
+            return picture
+        picture = cv2.resize(picture, (768, 768 * picture.shape[0] // picture.shape[1]))
+        edges = cv2.absdiff(picture, cv2.blur(picture, (9, 9)))[..., 1]
+        strength = cv2.blur(edges, (15, 15)) * np.float32(self.spread(1, 4))
+        detail = strength * self.random.standard_normal(strength.shape, np.float32)
+        return cv2.add(picture, cv2.merge([detail] * 3), dtype=cv2.CV_8U)
+
+    def matching_grade(self, picture):
+        """The colour matrix that gives a picture about the mean and deviation of the film's first."""
+        mean, deviation = (values[:, 0] for values in cv2.meanStdDev(picture))
+        self.look = self.look or (mean, deviation)
+        gains = np.clip(self.look[1] / (deviation + 1) * self.spread(0.85, 1.15), 0.4, 2)
+        return np.column_stack([np.diag(gains), self.look[0] * self.spread(0.93, 1.07) - gains * mean])
+
     def played(self, frames, count, is_fixed=False):
         speed = self.pick([0.5, 1, 1, 1, 1, 2, 3]) * 25 / max(self.rate, 5)
         steps = np.full(count, speed) * (self.random.choice([1, 1, 1, 1, 4, 10], count) if self.chance(0.1) else 1)
@@ -223,6 +277,9 @@ class Editor:
         reach = self.spread(0.01, 0.7) * self.chance(0.6)
         pace, shake = self.spread(0.5, 5) * rate, self.spread(0.001, 0.02) * self.chance(0.25)
         x, y = (size * self.wander(count, pace) + shake * self.wander(count, 3) for size in (reach, reach / 3))
+        if self.is_chase and self.rate >= 10:
+            speeds = self.pick([-1, 1]) * self.spread(0.1, 2) * (1 + 0.5 * self.wander(count, pace))  # widths a second
+            x = x + np.cumsum(speeds) / rate
         scale = np.exp(self.spread(0.02, 0.4) * self.chance(0.35) * self.wander(count, pace)) / zoom
         scale *= min(width / WIDTH, height / HEIGHT)
         turn = self.spread(0.01, 0.3) * self.chance(0.12) * self.wander(count, pace)
@@ -232,7 +289,8 @@ class Editor:
             linear = scale[at] * np.array(
                 [[side * np.cos(turn[at]), -np.sin(turn[at])], [side * np.sin(turn[at]), np.cos(turn[at])]]
             )
-            matrix = np.column_stack([linear, (x[at], y[at]) - linear @ (WIDTH / 2, HEIGHT / 2)])
+            centre = (x[at] + width / 2) % (2 * width) - width / 2 if self.is_chase else x[at]  # the reflections repeat
+            matrix = np.column_stack([linear, (centre, y[at]) - linear @ (WIDTH / 2, HEIGHT / 2)])
             picture = cv2.warpAffine(
                 frame, matrix, SIZE, flags=cv2.WARP_INVERSE_MAP | cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT
             )
@@ -240,12 +298,12 @@ class Editor:
             pictures.append(cv2.blur(picture, (min(smear, 40), 1)) if smear > 1 else picture)
         return pictures
 
-    def add_object(self, pictures):
+    def add_object(self, pictures, is_followed=False):
         """Something moves in front, and may pass so near that it hides much."""
         cut_out, count = self.pick(self.material.cut_outs), len(pictures)
-        size = self.spread(0.4, 3) * HEIGHT / len(cut_out)
+        size = self.spread(0.4, 1 if is_followed else 3) * HEIGHT / len(cut_out)
         cut_out = cv2.GaussianBlur(cut_out, (0, 0), self.pick([0.7, 0.7, 4]))
-        pace, reach = self.spread(0.4, 4) * max(self.rate, 8), self.spread(0.03, 0.8)
+        pace, reach = self.spread(0.4, 4) * max(self.rate, 8), self.spread(0.03, 0.15 if is_followed else 0.8)
         x, y = (
             WIDTH * (self.random.random() + reach * self.wander(count, pace)),
             HEIGHT * (0.6 + reach / 3 * self.wander(count, pace)),
@@ -324,6 +382,33 @@ class Editor:
             if (blur := most * np.exp(-(((at - first) / length) ** 2))) > 0.3:
                 pictures[at] = cv2.GaussianBlur(picture, (0, 0), blur)
 
+    def drifting_field(self, count, cells, seconds, channels):
+        """Yield smooth random images of about unit size, so many cells high, that are renewed in that time."""
+        pace = max(seconds * self.rate, 1)
+        knots = self.random.standard_normal((int(count / pace) + 2, cells, 2 * cells, channels), np.float32)
+        for at in range(count):
+            knot, share = divmod(at / pace, 1)
+            angle = share * np.pi / 2
+            yield cv2.resize(
+                cv2.addWeighted(knots[int(knot)], np.cos(angle), knots[int(knot) + 1], np.sin(angle), 0), SIZE
+            )
+
+    def ripple(self, pictures, _):
+        """Water or leaves: all below some line moves, and no two parts alike."""
+        size = np.float32(self.spread(0.7, 4)) * (self.pick([0, 0, 50, 80]) <= Y)
+        grid, sizes = cv2.merge([X, Y]), cv2.merge([size, size])
+        fields = self.drifting_field(len(pictures), self.pick([5, 12, 30]), self.spread(0.15, 1.2), 2)
+        for at, field in enumerate(fields):
+            places = grid + sizes * field
+            pictures[at] = cv2.remap(pictures[at], places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+
+    def shade(self, pictures, _):
+        """The shadows of clouds, or firelight: the light changes in each part on its own."""
+        depth = self.spread(0.05, 0.3)
+        for at, field in enumerate(self.drifting_field(len(pictures), self.pick([2, 3, 5]), self.spread(0.4, 3), 1)):
+            gains = cv2.convertScaleAbs(cv2.exp(depth * field), alpha=100)
+            pictures[at] = cv2.multiply(pictures[at], cv2.merge([gains] * 3), scale=0.01)
+
     def add_graphics(self, layer, covered):
         """Tiers of headlines and tickers, badges in the corners, and at times a panel at the side."""
         top = HEIGHT
@@ -345,11 +430,19 @@ class Editor:
             bars[:depth] = bars[-depth:] = 1
         if self.chance(0.25):
             layer[8:22, 215:248], covered[8:22, 215:248] = self.colour(), 1
-        if self.chance(0.4) and not self.is_talk:
+        if self.chance(0.4 if self.exposure == 1 else 0.1) and not self.is_talk:
             self.add_graphics(layer, covered)
-        grain = self.random.normal(0, self.spread(0.5, 6), (7, HEIGHT, WIDTH, 1)).astype(np.int16).repeat(3, axis=3)
+        noise = self.spread(0.5, 6) * self.exposure**0.5
+        grain = self.random.normal(0, noise, (7, HEIGHT, WIDTH, 1)).astype(np.int16).repeat(3, axis=3)
         is_grainy, sink = self.chance(0.5), io.BytesIO()
-        options = {"preset": "superfast", "crf": str(self.random.integers(14, 30)), "g": self.pick(["12", "50", "250"])}
+        crf = self.random.integers(14, 30) + 4 * np.log2(
+            self.exposure
+        )  # or little would be left of a dim film so small
+        options = {
+            "preset": self.pick(["superfast", "ultrafast"]),
+            "crf": str(max(crf, 8)),
+            "g": self.pick(["12", "50", "250"]),
+        }
         with av.open(sink, "w", "h264") as container:
             stream = container.add_stream("libx264", 25, options | {"threads": "1"}, width=WIDTH, height=HEIGHT)
             for picture in pictures:
@@ -360,6 +453,12 @@ class Editor:
         sink.seek(0)
         with av.open(sink, "r", "h264") as container:
             return [thumbnail_of(frame) for frame in container.decode(video=0)]
+
+
+def mixed_in_linear_light(old, new, share):
+    """A "film dissolve", in which highlights come first and go last. Gamma is taken to be 2."""
+    old_light, new_light = (cv2.multiply(picture, picture, dtype=cv2.CV_32F) for picture in (old, new))
+    return cv2.convertScaleAbs(cv2.sqrt(cv2.addWeighted(old_light, 1 - share, new_light, share, 0)))
 
 
 def there_and_back(step, count):

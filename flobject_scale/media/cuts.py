@@ -9,7 +9,7 @@ import numpy as np
 from flobject_scale.media.frames import Frame
 from flobject_scale.media.mismatch import mismatch, unexplained_by_brightness
 from flobject_scale.media.networks import chance_of
-from flobject_scale.media.thumbnails import Thumbnail, difference, inside_bars
+from flobject_scale.media.thumbnails import LEAST_CONTRAST, Thumbnail, difference, inside_bars
 
 _REACH = 2  # changes on each side that a cut is compared with
 _NEAR = 6  # frames on each side that this may look at, with repeats among them
@@ -17,8 +17,8 @@ _MIN_CHANGE = 0.25  # grey levels
 _STANDS_OUT = 1.25
 _OUTRIGHT = 0.7  # a change of this much contrast is looked at even if its neighbours are as large
 _MIN_UNEXPLAINED, _MIN_LOST = 0.02, 0.12
-_PLAIN = 2  # contrast
-_LIKELY = 0.5
+_PLAIN, _WELL_LIT = 2, 40  # contrasts
+_LIKELY = 0.7
 
 _ANOTHER_SCENE = 0.3  # unexplained, between frames that have no neighbours to be compared with
 _DOUBTFUL = 0.9  # the share of a cut's least change at which skipped frames are looked at
@@ -31,6 +31,7 @@ _FLASH_LEVELS = 5
 _FLASH_SECONDS, _FLASH_FRAMES, _DARK_FRAMES = 0.45, 12, 3
 _BLENDED_FRAMES = 2
 _BLEND_STANDS_OUT = 3
+_LEAST_BLEND = 1 / 16  # of the contrast
 
 
 def starts_shot(frame: Frame) -> bool:
@@ -55,11 +56,14 @@ def starts_shot(frame: Frame) -> bool:
 
 
 def is_cut(features: np.ndarray) -> bool:
-    return chance_of("cut", features[None])[0] > _LIKELY
+    return chance_of("cut", features[None])[0, 0] > _LIKELY
 
 
 def cut_features(before: Frame, after: Frame) -> np.ndarray:
-    """Describe the change between two frames, and the least change nearby on each side, which may have other cuts."""
+    """Describe the change between two frames, and the least change nearby on each side, which may have other cuts.
+
+    Differences are in units of the pictures' contrast, so a dim scene measures the same as a bright one.
+    """
     first, second = inside_bars([before.thumbnail, after.thumbnail])
     own = _link(first, second)
     sides = [_distinct(chain([before], before.earlier()))[::-1], _distinct(chain([after], after.later()))]
@@ -67,10 +71,11 @@ def cut_features(before: Frame, after: Frame) -> np.ndarray:
     calmest = [np.min(side, axis=0)[:3] for side in links if side] or [own[:3]]
     levels = [np.sort(each.coarse, axis=None).astype(np.float32) for each in (first, second)]
     colours = [each.chroma.mean(axis=(1, 2)) for each in (first, second)]
+    contrast = _mean_contrast(first, second)
     sizes = (
-        difference(first.chroma, second.chroma) + 0.3,
-        np.abs(colours[0] - colours[1]).mean() + 0.3,
-        difference(*levels) + 0.3,
+        difference(first.chroma, second.chroma) / contrast + 0.02,
+        np.abs(colours[0] - colours[1]).mean() / contrast + 0.02,
+        difference(*levels) / contrast + 0.02,
         min(first.contrast, second.contrast) + 1,
         min(max(after.time - before.time, 0.04), 2),
     )
@@ -93,8 +98,17 @@ def look_unrelated(first: Thumbnail, second: Thumbnail) -> bool:
 
 def _link(first: Thumbnail, second: Thumbnail) -> np.ndarray:
     unexplained, *shares, roughness = mismatch(first, second)
-    change = difference(first.coarse, second.coarse)
-    return np.array([np.log(change + 0.2), np.log(unexplained + 0.01), *shares, np.log(roughness + 0.05)])
+    change = difference(first.coarse, second.coarse) / _mean_contrast(first, second)
+    return np.array([np.log(change + 0.01), np.log(unexplained + 0.01), *shares, np.log(roughness + 0.05)])
+
+
+def _mean_contrast(first: Thumbnail, second: Thumbnail) -> float:
+    return (first.contrast + second.contrast) / 2 + 1
+
+
+def _bounded_contrast(frame: Frame) -> float:
+    """Return the contrast that thresholds of change are scaled by."""
+    return min(max(frame.thumbnail.contrast, LEAST_CONTRAST), _WELL_LIT)
 
 
 def _distinct(frames: Iterable[Frame], count: int = _REACH + 1) -> list[Frame]:
@@ -104,9 +118,7 @@ def _distinct(frames: Iterable[Frame], count: int = _REACH + 1) -> list[Frame]:
 def _stands_out(before: Frame, frame: Frame) -> bool:
     if frame.change < _MIN_CHANGE or frame.is_repeat:
         return False
-    if frame.time - before.time > _FLASH_SECONDS or frame.change > _OUTRIGHT * min(
-        max(before.thumbnail.contrast, 12), 40
-    ):
+    if frame.time - before.time > _FLASH_SECONDS or frame.change > _OUTRIGHT * _bounded_contrast(before):
         return True
     sides = (_distinct(way(), _REACH) for way in (frame.earlier, frame.later))  # the later need not be decoded yet
     return all(frame.change >= _STANDS_OUT * min((each.change for each in side), default=0) for side in sides)
@@ -202,7 +214,7 @@ def _is_relit(usual: Thumbnail, other: Thumbnail, sign: int) -> bool:
 
 def _blend(before: Frame, frame: Frame) -> list[Frame]:
     """Return the frames from this one on that mix the picture before with another, as a change of frame rate does."""
-    if frame.change < _FLASH_LEVELS / 2:
+    if frame.change < _LEAST_BLEND * _bounded_contrast(before):
         return []
     ahead = _distinct(chain([frame], frame.later()), _BLENDED_FRAMES + 2)
     for count in range(1, len(ahead) - 1):

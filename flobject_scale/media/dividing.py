@@ -10,7 +10,7 @@ from flobject_scale.names import Begins
 
 MAX_PART_SECONDS = 30
 SLACK = 0.002  # some containers round times to milliseconds
-_LEAST_BETWEEN = 0.15  # seconds from a gradual transition to any other, or else they are one
+_LEAST_BETWEEN = 0.15  # seconds from a gradual transition to a cut, or else they are one
 _LONGEST_HOLD = 1.0  # on black or white in the middle of a fade, beyond which it is a shot
 
 
@@ -47,7 +47,8 @@ def merged(transitions: Iterable[Transition], is_plain: Callable[[float, float],
         while result and (new.is_gradual or result[-1].is_gradual):
             old = result[-1]
             gap = new.start - old.end
-            if gap > _LEAST_BETWEEN and (gap > _LONGEST_HOLD or not is_plain(old.end, new.start)):
+            least_gap = 0 if old.is_gradual and new.is_gradual else _LEAST_BETWEEN
+            if gap > least_gap and (gap > _LONGEST_HOLD or not is_plain(old.end, new.start)):
                 break
             new = Transition(result.pop().start, max(old.end, new.end), old.cuts + new.cuts, True)
         result.append(new)

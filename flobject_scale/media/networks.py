@@ -10,7 +10,7 @@ WEIGHTS = Path(__file__).with_name("networks.npz")
 
 
 def chance_of(name: str, features: np.ndarray) -> np.ndarray:
-    """Return a probability for each row. Residual layers also see the rows 1, 2, 4 and so on before and after it."""
+    """Return a row of probabilities for each row. Residual layers also see the rows 1, 2, 4 and so on around it."""
     weights = _weights()
     hidden = np.maximum(features.astype(np.float32) @ weights[f"{name}.in"] + weights[f"{name}.in.bias"], 0)
     for number, (taps, bias) in enumerate(zip(weights[f"{name}.taps"], weights[f"{name}.taps.bias"], strict=True)):

@@ -16,6 +16,7 @@ _COARSER = 4
 _CHROMA_WIDTH, _CHROMA_HEIGHT = 20, 10
 _BLACK = 21  # with video's black at 16
 CONTRAST = 48  # of a standardised thumbnail
+LEAST_CONTRAST = 5  # a picture with less is not amplified further, as that would show mostly noise
 
 
 @dataclass
@@ -43,10 +44,10 @@ class Thumbnail:
 
     @cached_property
     def standardised(self) -> np.ndarray:
-        smooth = cv2.GaussianBlur(self.fine, (5, 5), 1.0)
+        smooth = cv2.GaussianBlur(self.fine.astype(np.float32), (5, 5), 1.0)  # rounding would band a dim picture
         mean, deviation = (float(value[0, 0]) for value in cv2.meanStdDev(smooth))
-        gain = CONTRAST / max(deviation, 12)
-        return cv2.addWeighted(smooth, gain, smooth, 0, 128 - gain * mean)
+        gain = CONTRAST / max(deviation, LEAST_CONTRAST)
+        return cv2.addWeighted(smooth, gain, smooth, 0, 128 - gain * mean, dtype=cv2.CV_8U)
 
 
 def thumbnail_of(frame: av.VideoFrame) -> Thumbnail:

@@ -93,6 +93,54 @@ def test_a_gradual_transition_is_found_once_and_nothing_in_it_is_kept(tmp_path, 
     assert [row["time"] for row in rows if first + slack < row["time"] + row.get("gap", 0) < last - slack] == []
 
 
+def dimmed(pictures, gain, lift=0):
+    return (cv2.convertScaleAbs(picture, alpha=gain, beta=lift) for picture in pictures)
+
+
+def panned(picture, frames, speed=2):
+    return (np.roll(picture, speed * number, axis=1) for number in range(frames))
+
+
+EXPOSURES = pytest.mark.parametrize(("gain", "lift"), [(0.25, 0), (0.12, 0), (0.15, 150)], ids=["dim", "dark", "hazy"])
+
+
+@EXPOSURES
+def test_cuts_between_like_pictures_of_low_contrast(tmp_path, gain, lift):
+    one_way = list(shot(1, 30))
+    other_way = [picture[::-1, ::-1].copy() for picture in one_way]
+    assert cuts_in(tmp_path, dimmed(one_way + other_way + one_way, gain, lift)) == [30, 60]
+
+
+@EXPOSURES
+@pytest.mark.parametrize("frames", [10, 45])
+def test_a_dissolve_between_pans_of_low_contrast(tmp_path, gain, lift, frames):
+    old = panned(scenery(1), 40 + frames)
+    new = panned(scenery(2), 40 + frames, speed=-1)
+    [start] = cuts_in(tmp_path, dimmed(transition("dissolve", old, new, frames), gain, lift))
+    assert 40 <= start <= 40 + frames
+
+
+def test_noise_in_the_dark_is_no_change_of_shot(tmp_path):
+    random = np.random.default_rng(0)
+    pictures = (
+        picture + random.integers(12, size=(180, 320, 1), dtype=np.uint8) for picture in dimmed(shot(1, 75), 0.08)
+    )
+    assert cuts_in(tmp_path, pictures) == []
+
+
+@pytest.mark.parametrize(("first", "second"), [(12, 12), (40, 15), (30, 45)])
+def test_dissolves_in_a_row_are_each_found(tmp_path, first, second):
+    pictures = transition("dissolve", shot(1, 30 + first), shot(2, first + 2 + second), first)
+    early, late = cuts_in(tmp_path, transition("dissolve", pictures, shot(3, second + 30), second))
+    assert 30 <= early <= 30 + first
+    assert 32 + first <= late <= 32 + first + second
+
+
+def test_the_cuts_of_a_dim_dialogue(real_data):
+    starts = [start for start, _ in boundaries(rows_of(real_data / "field-clips/dark-cuts.mp4"))]
+    assert starts == pytest.approx([4.0, 6.33, 8.25], abs=0.02)
+
+
 def test_a_shot_between_two_samples_gets_one(tmp_path):
     pictures = transition("dissolve", transition("dissolve", shot(1, 50), shot(2, 60), 12), shot(3, 50), 12)
     rows = rows_of(write_video(tmp_path / "a.mp4", pictures), every=30)
