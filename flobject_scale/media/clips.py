@@ -222,7 +222,8 @@ def _encoded(
     width, height = (frame.height, frame.width) if is_turned else (frame.width, frame.height)
     is_rendered = not frame.format.name.startswith("yuv") or has_alpha(frame) or frame.color_trc in HDR
     settle_matrix(frame)
-    options = {"crf": str(settings.crf), "preset": settings.preset}
+    # With its AVX-512 code for rate control, x264 gives other bytes from one run to the next.
+    options = {"crf": str(settings.crf), "preset": settings.preset, "x264-params": "cpu-independent=1"}
     stream = out.add_stream("libx264", _nominal_rate(piece), options)
     context = stream.codec_context
     context.width, context.height, context.time_base = width, height, _TICK
