@@ -28,6 +28,7 @@ _SAME_TONE = 6  # grey levels
 _SAME_CHROMA, _SAME_CHROMA_SHARE = 2.0, 0.16
 _SOME_COLOUR = 1.3  # colourfulness
 _MONOCHROME = 2.2  # the most that sepia has, from its clipped highlights
+_GREY_GAIN = 1.05  # in bits
 _SAME_FRAMING = 0.02  # of a frame's area
 _AS_MANY_FRAMES = 0.9
 _FEW_MOVING = 12  # frames, which are too few to tell how many repeat
@@ -113,9 +114,12 @@ def _picture_verdict(samples: Sequence[Sample], extras: Sequence[Extras]) -> Ver
     if shows_others.any():
         return _UNLIKE
     lacks: tuple[list[str], list[str]] = [], []
+    colour_losses = [_colour_losses(samples, own) for own in (0, 1)]
+    # Making a picture grey moves some detail from its colours into its brightness.
+    credits = np.array([[_GREY_GAIN if _NO_COLOUR in losses else 1] for losses in colour_losses])
+    spectra = spectra._replace(bits=spectra.bits / credits)
     for own, other in ((0, 1), (1, 0)):
-        detail = _detail_losses(spectra, pixels, own)
-        lacks[own].extend([*detail, *_colour_losses(samples, own)])
+        lacks[own].extend([*_detail_losses(spectra, pixels, own), *colour_losses[own]])
         if shows_more[other]:
             lacks[own].append("shows less of the picture")
         missing = extras[other].contents - extras[own].contents

@@ -34,6 +34,7 @@ from flobject_scale.vision.picture import Box, grey, working_shape
 _MARGIN = 0.6  # seconds that are read on each side of a span, for its frames' neighbours and for uneven ends
 _LEAST_SAMPLES, _MOST_SECONDS_A_SAMPLE = 5, 3.0
 _SAMPLE_SECONDS = 0.09  # within which a sample's two frames are chosen
+_AS_ALIKE = 0.2  # in correlation, beside the frames that are most alike
 _BEFORE_AN_ERROR, _AFTER_AN_ERROR = 1.0, 0.5  # seconds in which a difference that starts is put down to it
 
 
@@ -198,10 +199,15 @@ def _aligned_thumbnails(sides: list[_Side], overlap: Overlap) -> list[Thumbnails
         np.array([cut_out(thumbnail, box, shape) for thumbnail in side.thumbnails])
         for side, box in zip(sides, overlap.inner_boxes, strict=True)
     ]
-    # The tones are matched on frames of the same times, so that another rate does not count as another tone.
+    # The tones are matched on like frames of the same times, so that neither another rate nor another shot counts.
     times = np.linspace(max(side.times[0] for side in sides), min(side.times[-1] for side in sides), 24)
     shown = [(np.searchsorted(side.times, times + 0.01) - 1).clip(0) for side in sides]
-    curves, _ = matched_tones(parts[0][shown[0]], parts[1][shown[1]])
+    first, second = parts[0][shown[0]], parts[1][shown[1]]
+    correlations = np.array(
+        [cv2.matchTemplate(*pair, cv2.TM_CCOEFF_NORMED).item() for pair in zip(first, second, strict=True)]
+    )
+    are_alike = correlations >= correlations.max() - _AS_ALIKE
+    curves, _ = matched_tones(first[are_alike], second[are_alike])
     return [
         Thumbnails(np.array(side.times), curve[part], side.end)
         for side, curve, part in zip(sides, curves, parts, strict=True)
