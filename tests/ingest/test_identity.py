@@ -277,5 +277,5 @@ def test_labels_outlast_an_edit_though_a_copy_keeps_the_old_bytes(tmp_path):
     (data / "images/1.png").write_bytes((data / "images/1.png").read_bytes() + b"!")
     store.run([data / "images", backup])
     shutil.rmtree(backup)
-    store.remove(backup, gone=True)
+    store.remove(backup, gone=True, with_labels=True)
     assert store.labels() == before

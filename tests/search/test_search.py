@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +51,8 @@ def test_source_and_store_on_different_servers_give_the_same_hits(s3, bucket, co
     assert all(part for method, path, part, _ in watched.requests if method == "GET" and path.endswith(".mp4"))
 
     def anonymous(hits):
-        return [replace(hit, frame_id="", source=Path(hit.source).name) for hit in hits]
+        """An exact time would need the video, and its server has stopped."""
+        return [(Path(hit.source).name, hit.start, hit.end, hit.score, hit.same) for hit in hits]
 
     assert anonymous(quick_store(f"s3://{bucket}").search(scenery(2))) == anonymous(reference.search(scenery(2)))
 
