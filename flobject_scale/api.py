@@ -21,7 +21,6 @@ from flobject_scale.store.reader import Reader
 
 if TYPE_CHECKING:
     from flobject_scale.cluster.pool import Pool
-    from flobject_scale.cluster.work import Work
     from flobject_scale.copies.listing import Duplicate
     from flobject_scale.copies.matching import Match
     from flobject_scale.encoders.text_index import TextCost
@@ -39,6 +38,7 @@ if TYPE_CHECKING:
     from flobject_scale.search.searcher import Hit, Searcher
     from flobject_scale.shots.choosing import Shot
     from flobject_scale.shots.export import ExportedClips
+    from flobject_scale.stages.work import Work
     from flobject_scale.store.catalogue import Catalogue
     from flobject_scale.upkeep.compact import Compacted
     from flobject_scale.upkeep.relocate import Relocated

@@ -1,9 +1,9 @@
 """The one list of what a store derives from its frames, and the batch commands that walk it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.base import encoder_kind
 from flobject_scale.encoders.encoding import drop_recipes, encode_frames
 from flobject_scale.encoders.text import LEXICON, Text
@@ -11,7 +11,6 @@ from flobject_scale.encoders.text_index import encode_lexicon
 from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
 from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.frame_results import forget_results, hand_on_results
 from flobject_scale.ingest.extract import Intake, Request, extract_frames
 from flobject_scale.ingest.probing import probe_sources
 from flobject_scale.ingest.rewriting import drop_frames
@@ -25,7 +24,10 @@ from flobject_scale.objects.indexing import index_objects
 from flobject_scale.objects.train import train_model
 from flobject_scale.search.indexing import forget_motion, forget_sources, index_shards, update_indexes
 from flobject_scale.settings import Train
-from flobject_scale.shots.table import forget_shots, update_shots
+from flobject_scale.shots.table import update_shots
+from flobject_scale.stages import table_files
+from flobject_scale.stages.handing_on import hand_on_rows
+from flobject_scale.stages.work import Work
 from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import REPORT
 
@@ -41,6 +43,16 @@ class Derived(NamedTuple):
     inputs: tuple[str, ...]  # the kinds that it is made from, beside frames and labels
     build: Callable[[Work], None]  # makes what is missing or out of date, going by its recipe
     forget: Callable[[Work, Sequence[Source]], None] = lambda *_: None  # takes out what shows some sources
+    tables: tuple[str, ...] = ()  # the folders of its derived tables, whose small files `compact` merges
+    is_by_frame: bool = False  # whether their rows have a `frame_id`, and hold for any extraction with that frame
+
+
+def _on_request(work: Work) -> None:
+    """Build nothing, since only its own command makes it."""
+
+
+def _frame_table(place: str) -> Derived:
+    return Derived(place, (), _on_request, partial(table_files.forget_sources, place=place), (place,), is_by_frame=True)
 
 
 def _drop_checkpoints(work: Work, _: Sequence[Source]) -> None:
@@ -66,19 +78,24 @@ DERIVED = (
     Derived("lexicon", (), encode_lexicon),
     Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames),
     Derived("indexes", ("features",), update_indexes, forget_sources),
-    Derived("shots", (), update_shots, forget_shots),
+    Derived("shots", (), update_shots, partial(table_files.forget_sources, place="shots"), ("shots",)),
     Derived("probes", ("shots",), probe_sources),  # of sources that an earlier release stored
-    Derived("links", ("indexes", "probes"), _keep_duplicates_current, _forget_links),  # training leaves repeats out
+    # Training leaves repeats out.
+    Derived("links", ("indexes", "probes"), _keep_duplicates_current, _forget_links, ("links", "comparisons")),
     Derived("model", ("features",), train_model, _drop_checkpoints),
     Derived("indexes of topics", ("indexes", "model"), update_indexes),
     Derived("labelled index", ("indexes",), index_labelled),
     Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
     Derived("detector", ("tokens",), train_detector),
-    Derived("groups", (), lambda work: None, forget_groups),  # before the results, whose rows it reads
-    Derived("results", (), lambda work: None, forget_results),  # only `annotate` and `discover` make them
+    Derived("groups", (), _on_request, forget_groups),  # before the objects, whose rows it reads
+    _frame_table("objects"),
+    _frame_table("annotations"),
+    _frame_table("columns"),
     Derived("object index", (), index_objects),  # which forgets along with the others
     Derived("guesses", (), guess_names),
 )
+TABLES = tuple(place for kind in DERIVED for place in kind.tables)
+FRAME_TABLES = tuple(place for kind in DERIVED if kind.is_by_frame for place in kind.tables)
 SEARCHABLE = ("indexes", "shots", "probes", "labelled index", "detector", "object index", "guesses")
 
 
@@ -193,7 +210,8 @@ def duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
 def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:
     """Forget sources, and make the shards that take their place as searchable as they were."""
     hand_on_labels(work, successors, lost)
-    hand_on_results(work, successors)
+    for place in FRAME_TABLES:
+        hand_on_rows(work, successors, place=place)
     forget(work, lost)
     if since and work.serial > since:
         encode_frames(work, since)
@@ -204,8 +222,8 @@ def _make_searchable(work: Work) -> None:
     """Index what a run has extracted so far. It learns no words, which would then depend on when this happens."""
     encode_lexicon(work)
     encode_frames(work)
-    update_indexes(work)
     update_shots(work)
+    update_indexes(work)
 
 
 def _need_frames(work: Work) -> None:

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.copies.evidence import Comparison, Evidence, Pair
 from flobject_scale.copies.keeping import Groups
 from flobject_scale.copies.losses import Verdict, still_verdict, video_verdict
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info, storage_for
-from flobject_scale.frame_results import merge_results
 from flobject_scale.media.comparison.alignment import Alignment
 from flobject_scale.media.comparison.measures import Frames, Interval, Overview
 from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.settings import Settings
+from flobject_scale.stages.table_files import merge_small_files
+from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.copy_tables import COMPARISONS, RECIPE
 from flobject_scale.store.entries import Source
@@ -58,7 +58,7 @@ def compare_copies(work: Work, evidence: Evidence) -> None:
                 tasks.append(_Task(pair, files, alignment, work.settings, length))
         work.pool.expect(sum(_pixels(evidence.sources[key]) for pair in due for key in pair) / _PIXELS_A_SECOND)
         _run(work, tasks, evidence, failed)
-        merge_results(work, "comparisons")
+        merge_small_files(work, "comparisons")
     if failed:
         pair, reason = min(failed.items())
         names = " and ".join(evidence.sources[key].source for key in pair)

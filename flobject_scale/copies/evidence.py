@@ -9,6 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from flobject_scale.copies.losses import Verdict
 from flobject_scale.copies.merit import Merit, merits_of
@@ -17,7 +19,7 @@ from flobject_scale.errors import UsageError
 from flobject_scale.media.comparison.alignment import Alignment, TimeMap
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.copy_tables import comparisons_in, links_in
+from flobject_scale.store.copy_tables import LINKS, comparisons_in, links_in
 from flobject_scale.store.entries import Source
 
 AS_LONG = 0.5  # seconds by which whole copies' ends may differ
@@ -85,12 +87,19 @@ class Evidence:
     comparisons: dict[Pair, Comparison] = field(default_factory=dict)  # the lower id is first
 
     @classmethod
-    def read(cls, catalogue: Catalogue, prefer: Sequence[str], access: Access) -> Self:
-        """Read the tables, and look whether each linked source's file is still there."""
-        rows = [row for table in links_in(catalogue) for row in table.to_pylist()]
-        links = [Link.of_row(row) for row in rows if row["b_id"]]
-        filled = {row["a_id"]: row["filled"] for row in rows if row["filled"]}
+    def read(cls, catalogue: Catalogue, prefer: Sequence[str], access: Access, among: pa.Array | None = None) -> Self:
+        """Read the tables, for some source ids or all, and look whether each linked source's file is still there."""
+        table = pa.concat_tables([LINKS.empty_table(), *links_in(catalogue)])
+        if among is not None:
+            table = table.filter(
+                pc.field("a_id").isin(among) & (pc.field("b_id").is_null() | pc.field("b_id").isin(among))
+            )
+        links = [Link.of_row(row) for row in table.filter(pc.field("b_id").is_valid()).to_pylist()]
         sources = catalogue.sources.get_many(key for link in links for key in link.pair)
+        pieces = table.filter(
+            pc.field("filled").is_valid() & pc.field("a_id").isin(pa.array(list(sources), pa.string()))
+        )
+        filled = dict(zip(pieces["a_id"].to_pylist(), pieces["filled"].to_pylist(), strict=True))
         merits = merits_of(catalogue, sources.values(), filled, preferred_names(catalogue, prefer), access)
         compared = (row for table in comparisons_in(catalogue) for row in table.to_pylist())
         comparisons = {(row["a_id"], row["b_id"]): Comparison.of_row(row) for row in compared}

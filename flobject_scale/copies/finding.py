@@ -1,40 +1,70 @@
 """The batch stage that links each new piece of a source to the corpus, and brings the table of pairs up to date."""
 
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.copies.comparing import compare_copies
 from flobject_scale.copies.evidence import Evidence, remembered_preference
 from flobject_scale.copies.footage import COLUMNS
-from flobject_scale.copies.linking import TRIES, links_of
+from flobject_scale.copies.linking import links_of
 from flobject_scale.copies.pairs import update_pairs
 from flobject_scale.encoders.encoding import stored_arrays
-from flobject_scale.frame_results import merge_results
-from flobject_scale.search.searcher import searcher_for_tasks
-from flobject_scale.settings import Settings
+from flobject_scale.search.searcher import searcher_for
+from flobject_scale.stages.coverage import Coverage
+from flobject_scale.stages.filling import due_shards, fill
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, Row, frame_ids_at
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
-from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.copy_tables import LINKS, RECIPE, links_in
+from flobject_scale.store.copy_tables import LINKS, RECIPE
 from flobject_scale.store.entries import Shard, Source, source_id_of
-from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.folder import File, Folder
 
-_FRAMES_A_TASK = 400
-_SECONDS_A_FRAME = 0.005  # roughly, to judge whether workers are worth starting
-
-Row = dict[str, Any]
+Piece = tuple[str, int]  # a source's id, and the piece's number
 
 
-class _Task(NamedTuple):
-    outbox: Outbox
-    settings: Settings
-    shard: Shard
-    pieces: list[tuple[Source, int]]
+class Links(DerivedTable):
+    stage = "duplicates"
+    place = "links"
+    schema = LINKS
+    recipe = RECIPE
+    seconds_a_frame = 0.01
+
+    def choose(self, context: Context, request: Request) -> Choice:
+        """Return the frames of each piece that is not done. One that lacked its video waits until that is at hand."""
+        done, lacking = _compared_pieces(context.folder, request.current)
+        groups = []
+        is_complete = True
+        for (source, number), rows in _pieces_in(context, request.shard).items():
+            piece = source.source_id, number
+            if piece in lacking and not context.catalogue.unchanged_file(source, context.settings.source):
+                is_complete = False
+            elif piece not in done:
+                groups.append(rows)
+        return Choice(groups, is_complete)
+
+    def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
+        searcher = searcher_for(context)
+        encoder, _ = searcher.opened(searcher.default_by)
+        batches = zip(
+            tables.read_rows(context.folder, shard.file, ["frame_id", "blank", *COLUMNS], rows),
+            stored_arrays(context.folder, shard, encoder, np.array(rows)),
+            strict=True,
+        )
+        frames = (
+            frame | {"vector": vector}
+            for table, arrays in batches
+            for frame, vector in zip(table.to_pylist(), encoder.vectors(arrays), strict=True)
+        )
+        sources = context.catalogue.sources.get_many(map(source_id_of, frame_ids_at(context.folder, shard, rows)))
+        links = []
+        for (key, number), own in groupby(frames, partial(_piece_of, sources)):
+            links += [link | {"a_id": key, "piece": number} for link in links_of(searcher, sources[key], list(own))]
+        return Result(pa.Table.from_pylist(links, LINKS), not any(link.get("lacked_video") for link in links))
 
 
 @timed("duplicates")
@@ -44,76 +74,44 @@ def find_duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
     files = (file for kind in ("links", "comparisons") for file in work.state.of_kind(kind))
     if outdated := [file for file in files if file.recipe != RECIPE]:
         work.commit(drop=outdated)
-    _link_pieces(work)
+    fill(work, Links())
+    if due := due_shards(work, Links(), Coverage.EVERY_FRAME):
+        _note_unread_sources(work, due[0].span[0], due[-1].span[1])
     evidence = Evidence.read(work.catalogue, prefer, work.settings.source)
     compare_copies(work, evidence)
     update_pairs(work, evidence, prefer)
 
 
-def _link_pieces(work: Work) -> None:
-    whole, lacking = _compared(work.catalogue)
-    by_serial = defaultdict(list)
-    for source in work.catalogue.sources.rows():
-        for receipt in source.receipts:
-            if not receipt.usable or (key := (source.source_id, receipt.piece)) in whole:
-                continue
-            if key not in lacking or work.catalogue.unchanged_file(source, work.settings.source):
-                by_serial[receipt.serial].append((source, receipt))
-    queue, frames = deque[_Task](), sum(receipt.frames for due in by_serial.values() for _, receipt in due)
-    for shard in work.catalogue.shards_at(by_serial):
-        due = [each for serial in range(*shard.span) for each in by_serial.get(serial, ())]
-        for run in runs_of(due, lambda each: each[1].frames + TRIES, _FRAMES_A_TASK):
-            queue.append(_Task(work.outbox, work.settings, shard, [(source, receipt.piece) for source, receipt in run]))
-    if queue:
-        work.pool.expect(frames * _SECONDS_A_FRAME)
-        with work.progress.task("duplicates", frames, "frames") as advance:
-            for wave in work.pool.waves(_compare, queue):
-                work.commit([file for file, _ in wave])
-                advance(sum(count for _, count in wave))
-        merge_results(work, "links")
-        _, lacking = _compared(work.catalogue)
+def _note_unread_sources(work: Work, start: int, stop: int) -> None:
+    files = [file for file in work.state.of_kind(Links.place) if file.overlaps(start, stop)]
+    _, lacking = _compared_pieces(work.folder, files)
     if count := len({source_id for source_id, _ in lacking}):
         work.progress.note(
             f"sources that could not be read: {count:,}; some of their copies are found only when they can"
         )
 
 
-def _compared(catalogue: Catalogue) -> tuple[set[tuple[str, int]], set[tuple[str, int]]]:
+def _compared_pieces(folder: Folder, files: Iterable[File]) -> tuple[set[Piece], set[Piece]]:
     """Return the pieces that have been compared in full, and those that lacked their video."""
-    pieces = defaultdict[bool, set[tuple[str, int]]](set)
-    for table in links_in(catalogue, ["a_id", "piece", "lacked_video"]):
-        for source_id, piece, has_lacked in zip(*table.drop_null().to_pydict().values(), strict=True):
+    pieces = defaultdict[bool, set[Piece]](set)
+    for file in files:
+        table = tables.read(folder, file, ["a_id", "piece", "lacked_video"]).drop_null()
+        for source_id, piece, has_lacked in zip(*table.to_pydict().values(), strict=True):
             pieces[has_lacked].add((source_id, piece))
     return pieces[False], pieces[True] - pieces[False]
 
 
-def _compare(task: _Task) -> tuple[File, int]:
-    """Return the file of some pieces' links, and how many frames they have."""
-    folder, wanted = task.outbox.folder, {(source.source_id, piece): source for source, piece in task.pieces}
-    searcher = searcher_for_tasks(folder, task.outbox.claim, task.settings)
-    encoder, _ = searcher.opened(searcher.default_by)
-    sources = {source.source_id: source for source, _ in task.pieces}
+def _pieces_in(context: Context, shard: Shard) -> dict[tuple[Source, int], list[int]]:
+    """Return the row numbers of each piece in a shard, unless all of its frames are blank."""
+    frames = tables.read_columns(context.folder, shard.file, ["frame_id", "time", "blank"]).to_pylist()
+    sources = context.catalogue.sources.get_many(source_id_of(frame["frame_id"]) for frame in frames)
+    rows = defaultdict[Piece, list[int]](list)
+    for row, frame in enumerate(frames):
+        rows[_piece_of(sources, frame)].append(row)
+    usable = {_piece_of(sources, frame) for frame in frames if not frame["blank"]}
+    return {(sources[key], number): own for (key, number), own in rows.items() if (key, number) in usable}
 
-    def piece_of(row: Row) -> tuple[str, int]:
-        source = sources.get(key := source_id_of(row["frame_id"]))
-        return key, source.piece_at(row["time"]) if source else -1
 
-    places = tables.read_columns(folder, task.shard.file, ["frame_id", "time"]).to_pylist()
-    numbers = np.array([number for number, row in enumerate(places) if piece_of(row) in wanted])
-    groups = zip(
-        tables.read_rows(folder, task.shard.file, ["frame_id", "blank", *COLUMNS], numbers),
-        stored_arrays(folder, task.shard, encoder, numbers),
-        strict=True,
-    )
-    rows = (
-        row | {"vector": vector}
-        for table, arrays in groups
-        for row, vector in zip(table.to_pylist(), encoder.vectors(arrays), strict=True)
-    )
-    links, unseen = list[Row](), set(wanted)
-    for (key, piece), own in groupby(rows, piece_of):
-        links += (link | {"a_id": key, "piece": piece} for link in links_of(searcher, sources[key], list(own)))
-        unseen.discard((key, piece))
-    links += ({"a_id": key, "piece": piece, "lacked_video": False} for key, piece in sorted(unseen))
-    data = tables.encoded(pa.Table.from_pylist(links, LINKS), row_group=None)
-    return task.outbox.put("links", "parquet", data, recipe=RECIPE, counts={"rows": len(links)}), len(numbers)
+def _piece_of(sources: Mapping[str, Source], frame: Row) -> Piece:
+    source_id = source_id_of(frame["frame_id"])
+    return source_id, sources[source_id].piece_at(frame["time"])

@@ -1,14 +1,13 @@
 """Running the store's encoders over the shards that lack their output, and retiring replaced recipes."""
 
-from collections import defaultdict, deque
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.encoders.base import ENCODERS, Encoder, current_encoder, serving_encoder
 from flobject_scale.encoders.batches import Batch, stored_batches
 from flobject_scale.encoders.builtin import Words
@@ -16,6 +15,8 @@ from flobject_scale.encoders.feature_sets import SECONDS_A_SCENE
 from flobject_scale.encoders.few_frames import chosen_rows
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.encoders.unchanged import Changes, whole_shots
+from flobject_scale.stages.runner import Stage, running
+from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, Outbox
@@ -52,39 +53,46 @@ def encode_frames(work: Work, since: int = 0) -> None:
     """Give the shards from a serial on the output of every encoder that training or an index needs."""
     wanted = (each.stored for each in _wanted(work) if stores_words(work) or not isinstance(each, Words))
     encoders = {each.recipe.key: each for each in wanted}
-    if shards := list(_lacking(work, encoders, since)):
-        work.commit(recipes=work.state.recipes | {key: encoder.recipe for key, encoder in encoders.items()})
-        frames, parts = sum(shard.frames for shard in shards), defaultdict(list)
-        due = [encoders[key] for key in {key for shard in shards for key in encoders.keys() - shard.features}]
-        runs_a_model = any(each.runs_a_model for each in due)
-        work.pool.expect(frames * (SECONDS_A_SCENE if runs_a_model else _SECONDS_A_FRAME))
-        # A few large shards are shared out by rows, and their parts are joined here.
-        step = -(-frames // (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP)) * tables.ROW_GROUP
-        tokens = token_files(work.state, work.settings.features, SAMPLED) if stores_words(work) else []
-        queue = deque(
-            _Task(
-                work.outbox,
-                [encoder for key, encoder in encoders.items() if key not in shard.features],
-                shard,
-                range(start, min(start + step, shard.frames)),
-                [file for file in tokens if file.overlaps(*shard.span)],
-            )
-            for shard in shards
-            for start in range(0, shard.frames, step)
-        )
-        with (
-            work.pool.on_gpus() if runs_a_model else nullcontext(),
-            work.pool.reserving(memory) if (memory := max(each.memory for each in due)) else nullcontext(),
-            work.progress.task("features", frames, "frames") as advance,
-        ):
-            for wave in work.pool.waves(_encode, queue):
-                for shard, rows, output in wave:
-                    parts[shard.last].append((rows, output))
-                    advance(len(rows))
-                touched = {shard.last: shard for shard, *_ in wave}.values()
-                whole = [shard for shard in touched if sum(len(rows) for rows, _ in parts[shard.last]) == shard.frames]
-                if whole:
-                    work.commit(put=[_joined(work.outbox, shard, parts.pop(shard.last)) for shard in whole])
+    shards = list(_lacking(work, encoders, since))
+    if not shards:
+        return
+    work.commit(recipes=work.state.recipes | {key: encoder.recipe for key, encoder in encoders.items()})
+    frames = sum(shard.frames for shard in shards)
+    due = [encoders[key] for key in {key for shard in shards for key in encoders.keys() - shard.features}]
+    runs_a_model = any(encoder.runs_a_model for encoder in due)
+    stage = Stage(
+        "features",
+        frames,
+        core_seconds=frames * (SECONDS_A_SCENE if runs_a_model else _SECONDS_A_FRAME),
+        uses_gpus=runs_a_model,
+        memory=max(encoder.memory for encoder in due),
+    )
+    parts = defaultdict[str, list[tuple]](list)  # of each shard that is under way
+
+    def commit(results: list[tuple[Shard, range, Shard | dict[str, pa.Table]]]) -> int:
+        whole = []
+        for shard, rows, output in results:
+            parts[shard.key].append((rows, output))
+            if sum(len(rows) for rows, _ in parts[shard.key]) == shard.frames:
+                whole.append(_joined(work.outbox, shard, parts.pop(shard.key)))
+        if whole:
+            work.commit(put=whole)
+        return sum(len(rows) for _, rows, _ in results)
+
+    with running(work, stage) as runner:
+        runner.run(_encode, _tasks(work, encoders, shards), commit)
+
+
+def _tasks(work: Work, encoders: Mapping[str, Encoder], shards: Sequence[Shard]) -> Iterator[_Task]:
+    """Yield a task for each shard, or several if the shards are too few to keep the workers busy."""
+    frames = sum(shard.frames for shard in shards)
+    step = math.ceil(frames / (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP)) * tables.ROW_GROUP
+    token_cache = token_files(work.state, work.settings.features, SAMPLED) if stores_words(work) else []
+    for shard in shards:
+        lacking = [encoder for key, encoder in encoders.items() if key not in shard.features]
+        tokens = [file for file in token_cache if file.overlaps(*shard.span)]
+        for start in range(0, shard.frames, step):
+            yield _Task(work.outbox, lacking, shard, range(start, min(start + step, shard.frames)), tokens)
 
 
 def stored_arrays(folder: Folder, shard: Shard, encoder: Encoder, rows: np.ndarray | None = None) -> Iterator[list]:

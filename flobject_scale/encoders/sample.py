@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.encoders.token_cache import StoredFrame
+from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store import tables
 from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import Shard

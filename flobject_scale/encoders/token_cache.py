@@ -1,7 +1,6 @@
 """Stored tokens, so that no picture goes through the model twice: labelled images', and those that are trained on."""
 
 import json
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import lru_cache
 from itertools import groupby
@@ -10,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.encoders.batches import Batch, stored_batches
 from flobject_scale.encoders.feature_sets import SECONDS_A_GRID, zoomed
 from flobject_scale.settings import Features, Settings
+from flobject_scale.stages.runner import Stage, running
+from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard, Source, serials_of, source_id_of
 from flobject_scale.store.folder import File, Folder, Outbox
@@ -88,14 +88,18 @@ def cache_tokens(work: Work, place: str, frames: Iterable[StoredFrame]) -> None:
     """Store the tokens of frames, given in the store's order, unless they are there already."""
     known = TokenCache(work.folder, token_files(work.state, work.settings.features, place))
     lacking = list({frame.content_hash: frame for frame in frames if frame.content_hash not in known}.values())
-    if lacking:
-        work.pool.expect(len(lacking) * SECONDS_A_GRID)
-        runs = runs_of(sorted(lacking, key=lambda each: (each.shard.first, each.row)), lambda _: 1, _PICTURES_A_FILE)
-        queue = deque(_Task(work.outbox, work.settings, place, run) for run in runs)
-        with work.pool.on_gpus(), work.progress.task("tokens", len(lacking), "frames") as advance:
-            for new in work.pool.waves(_cache, queue):
-                work.commit(new)
-                advance(sum(file.counts["rows"] for file in new))
+    if not lacking:
+        return
+    runs = runs_of(sorted(lacking, key=lambda frame: (frame.shard.first, frame.row)), lambda _: 1, _PICTURES_A_FILE)
+
+    def commit(files: list[File]) -> int:
+        work.commit(files)
+        return sum(file.counts["rows"] for file in files)
+
+    with running(
+        work, Stage("tokens", len(lacking), core_seconds=len(lacking) * SECONDS_A_GRID, uses_gpus=True)
+    ) as runner:
+        runner.run(_cache, (_Task(work.outbox, work.settings, place, run) for run in runs), commit)
 
 
 def retain_tokens(work: Work, files: Iterable[File], is_kept: Callable[[int, str], bool]) -> None:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.cluster.work import Work, timed
 from flobject_scale.encoders.batches import stored_batches
 from flobject_scale.encoders.builtin import TEXTONS, SiftPyramid, current_vocabulary, vocabulary_setup
 from flobject_scale.encoders.encoding import stores_words
@@ -13,6 +12,7 @@ from flobject_scale.encoders.feature_sets import patches_of
 from flobject_scale.encoders.sample import Sample, spread_sample
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, cache_tokens, token_files
 from flobject_scale.settings import Features, Settings
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.vision.words import Vocabulary

@@ -7,10 +7,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, Output, Task, extract_task
 from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.progress import Advance
+from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.digests import content_key, is_whole
 from flobject_scale.store.entries import Shard, Source
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
-from flobject_scale.cluster.work import Work, timed
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.files.naming import exclusion
 from flobject_scale.ingest.dispatch import TASKS_A_WORKER, Dispatcher, batches, megabytes
@@ -18,6 +17,7 @@ from flobject_scale.ingest.planning import Plan, lost_inputs, plan_inputs, undig
 from flobject_scale.ingest.rewriting import merge_shards
 from flobject_scale.ingest.upgrading import outdated_inputs, upgrade, upgrades
 from flobject_scale.ingest.versions import refusal
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.digests import first_file, second_file
 from flobject_scale.store.entries import Name
 

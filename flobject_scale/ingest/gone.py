@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import pyarrow.compute as pc
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.files.storage import storage_for
 from flobject_scale.ingest.inputs import Listing
 from flobject_scale.settings import Access
+from flobject_scale.stages.work import Work
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Name
 

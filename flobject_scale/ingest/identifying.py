@@ -7,12 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.errors import StorageError, UnavailableError
 from flobject_scale.files.storage import BLOCK
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, blocks_of, check_unchanged
 from flobject_scale.ingest.inputs import Input, find_again
 from flobject_scale.settings import Access
+from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.digests import (
     SMALL_BYTES,
     SPOTTED,

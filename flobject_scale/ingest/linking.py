@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.errors import StorageError
 from flobject_scale.ingest.extract_task import Job
 from flobject_scale.ingest.gone import absent
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.ingest.versions import refusal, why_unfit
+from flobject_scale.stages.work import Work
 from flobject_scale.store.digests import first_file
 from flobject_scale.store.entries import Name, Outcome, Shard, Source
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 import pyarrow.compute as pc
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.errors import UnavailableError
 from flobject_scale.files.storage import as_unicode, storage_for
 from flobject_scale.ingest.extract_task import Job
 from flobject_scale.ingest.inputs import Input, find_again
 from flobject_scale.ingest.versions import refusal
 from flobject_scale.media.pieces import READER_VERSION
+from flobject_scale.stages.work import Work
 from flobject_scale.store.digests import is_whole
 from flobject_scale.store.entries import LOST, Name, Source
 

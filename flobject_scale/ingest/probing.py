@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
-from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.errors import BadInputError, StorageError
 from flobject_scale.files.storage import S3_SCHEME, Blocks, Info, storage_for
 from flobject_scale.ingest import reservation
@@ -16,6 +15,7 @@ from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, image_facts, read
 from flobject_scale.media.decoder import shared_decoder
 from flobject_scale.settings import Settings
 from flobject_scale.shots.timecode import with_first_times
+from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store.entries import Name, Source
 from flobject_scale.store.originals import FileState, find_original
 

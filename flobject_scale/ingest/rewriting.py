@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
-from flobject_scale.cluster.work import Work, runs_of
+from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.entries import Shard, Source
 from flobject_scale.store.shards import Rewrite, rewrite
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.encoders.token_cache import LABELLED, TokenCache, token_files
 from flobject_scale.labels.label_rows import is_trained, labels_recipe, labels_version, readable_labels, space_of
 from flobject_scale.labels.lookups import forget_lookups
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Features
+from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import log, tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import source_id_of

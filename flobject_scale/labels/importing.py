@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from flobject_scale.cluster.work import Work, timed
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.files.storage import Blocks
 from flobject_scale.ingest.extract import extract_inputs
@@ -20,6 +19,7 @@ from flobject_scale.labels.kinds import scarcities
 from flobject_scale.labels.label_rows import commit_labels, frames_of
 from flobject_scale.media.images import upright_size
 from flobject_scale.progress import Progress
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.label_tables import UNLABELLED, Labels, labelled_images
 
 _MAX_NOTES = 20

@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.labels.formats.placing import reframed
 from flobject_scale.settings import Features
+from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, source_id_of

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.errors import UsageError
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.stored import best_objects
 from flobject_scale.settings import Features
+from flobject_scale.stages.table_files import put_successor
+from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.digests import head_of
@@ -61,7 +62,7 @@ class Centres(NamedTuple):
 
 def update_groups(work: Work, features: Features, recipe: str) -> None:
     """Make groups of the objects that fit none, and put those objects in them, in one commit."""
-    files = [file for file in work.state.of_kind("objects") if file.recipe == recipe]
+    files = [file for file in work.state.of_kind("objects") if file.recipe == recipe and file.counts["rows"]]
     fresh, older = ([file for file in files if (FRESH in file.counts) == is_fresh] for is_fresh in (True, False))
     rows, space = stored_groups(work.catalogue).to_pylist(), _space(features)
     if apart := sorted(
@@ -205,8 +206,7 @@ def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File
     if after == before:
         return None
     table = table.set_column(OBJECTS.names.index("group"), "group", pa.array(after, pa.int32()))
-    data = tables.encoded(table, row_group=None)
-    return file, outbox.put("objects", "parquet", data, recipe=file.recipe, span=file.span, counts={"rows": len(table)})
+    return file, put_successor(outbox, file.model_copy(update={"counts": {}}), table)
 
 
 def _members(catalogue: Catalogue) -> dict[int, Counter[str]]:

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.encoders.base import serving_encoder
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.text import Text
 from flobject_scale.errors import NotFoundError
 from flobject_scale.objects.groups import save_groups
 from flobject_scale.objects.stored import best_objects, object_by_id
+from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store.object_tables import stored_groups
 
 _EXAMPLES = 6

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flobject_scale.cluster.work import Work, timed
 from flobject_scale.encoders.builtin import Words, current_vocabulary, feature_id, load_vocabulary, model_file
 from flobject_scale.encoders.token_cache import SAMPLED, cache_tokens, prune_sampled
 from flobject_scale.encoders.vocabulary import learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, METHODS
 from flobject_scale.settings import Choices, Settings, Train
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.folder import File, versioned

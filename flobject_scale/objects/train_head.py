@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.builtin import load_vocabulary
 from flobject_scale.encoders.feature_sets import learned_patches
 from flobject_scale.encoders.token_cache import TokenCache
 from flobject_scale.media import jpeg
 from flobject_scale.objects.head import Head, Lesson, targets_for
 from flobject_scale.objects.train_plan import Plan
+from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.vision.tokens import Tokens

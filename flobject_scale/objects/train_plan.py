@@ -9,7 +9,6 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from flobject_scale.cluster.pool import Pool, one_thread
-from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.builtin import load_vocabulary
 from flobject_scale.encoders.feature_sets import learned_patches
 from flobject_scale.encoders.sample import Sample
@@ -17,6 +16,7 @@ from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.errors import FlobjectError
 from flobject_scale.flda.stills import halves
 from flobject_scale.settings import Train
+from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from flobject_scale.cluster.work import Work, runs_of, timed
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.encoding import index_encoder, retire_recipes
 from flobject_scale.search.blocks import BLOCK_ROWS, Block
 from flobject_scale.search.segments import Coder
+from flobject_scale.stages.runner import Stage, running
+from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import mirror
 from flobject_scale.store.entries import Shard, Source, serials_of
 from flobject_scale.store.folder import File, Outbox
@@ -70,15 +71,19 @@ def _add_blocks(work: Work, encoder: Encoder, since: int = 0) -> bool:
     files, gaps = IndexFiles.of(work.state, key), _lacking(work, key, since)
     if any(stored not in shard.features for gap in gaps for shard in gap):
         return False
-    if runs := [run for gap in gaps for run in runs_of(gap, lambda shard: shard.usable, BLOCK_ROWS)]:
-        frames = {run[0].first: sum(shard.usable for shard in run) for run in runs}
-        with work.progress.task(f"index by {encoder.name}", sum(frames.values()), "frames") as advance:
-            for block in work.pool.map(partial(_build, work.outbox, files.place, encoder), runs):
-                # A store's first index answers as it grows. A later one waits until it is whole.
-                is_first = not any(work.state.indexes.values())
-                indexes = work.state.indexes | {encoder.name: key} if is_first else None
-                work.commit([block], recipes=work.state.recipes | {key: encoder.recipe}, indexes=indexes)
-                advance(frames[span_of(block)[0]])
+    runs = [run for gap in gaps for run in runs_of(gap, lambda shard: shard.usable, BLOCK_ROWS)]
+    frames = {run[0].first: sum(shard.usable for shard in run) for run in runs}
+
+    def commit(blocks: list[File]) -> int:
+        # A store's first index answers as it grows. A later one waits until it is whole.
+        is_first = not any(work.state.indexes.values())
+        indexes = work.state.indexes | {encoder.name: key} if is_first else None
+        work.commit(blocks, recipes=work.state.recipes | {key: encoder.recipe}, indexes=indexes)
+        return sum(frames[span_of(block)[0]] for block in blocks)
+
+    if runs:
+        with running(work, Stage(f"index by {encoder.name}", sum(frames.values()))) as runner:
+            runner.run(partial(_build, work.outbox, files.place, encoder), runs, commit)
     return bool(runs or files.blocks)
 
 

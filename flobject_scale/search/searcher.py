@@ -25,10 +25,10 @@ from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.format1_index import Format1Index
 from flobject_scale.search.index import BlockIndex, Found, Index
 from flobject_scale.settings import Choices, Settings
-from flobject_scale.store import format1, log, mirror
+from flobject_scale.stages.table import Context
+from flobject_scale.store import format1, mirror
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id, source_id_of
-from flobject_scale.store.folder import Folder
 from flobject_scale.store.index_files import IndexFiles, indexed_frames, unindexed_frames
 from flobject_scale.store.log import Recipe, State
 
@@ -212,9 +212,9 @@ class Searcher:
 
 
 @lru_cache(maxsize=1)
-def searcher_for_tasks(folder: Folder, claim: int, settings: Settings) -> Searcher:
-    """Return a worker's searcher, which lasts for a writer's claim."""
-    return Searcher(Catalogue(folder, log.load(folder)), settings.flat(), Progress(quiet=True))
+def searcher_for(context: Context) -> Searcher:
+    """Return a task's searcher, which lasts for its stage."""
+    return Searcher(context.catalogue, context.settings.flat(), Progress(quiet=True))
 
 
 def default_encoder(state: State, settings: Settings) -> str:

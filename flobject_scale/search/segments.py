@@ -10,9 +10,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from flobject_scale.cluster.work import Work, runs_of
 from flobject_scale.search.blocks import BLOCK_ROWS, Block
 from flobject_scale.settings import Index
+from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.index_files import FLAT_ROWS, IndexFiles, span_of
 

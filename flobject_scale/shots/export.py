@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from flobject_scale.cluster.pool import Pool
-from flobject_scale.cluster.work import runs_of
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.media.decoder import Readable, shared_decoder
@@ -20,6 +19,7 @@ from flobject_scale.settings import Settings
 from flobject_scale.shots.choosing import Span
 from flobject_scale.shots.clip_folder import CLIPS, ClipFolder, version_of
 from flobject_scale.shots.selection import Selection
+from flobject_scale.stages.work import runs_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
 from flobject_scale.store.export_folder import Entry, Row, export_folder

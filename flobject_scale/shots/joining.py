@@ -34,18 +34,10 @@ class Part(NamedTuple):
     is_moving: bool
 
 
-class Reading(NamedTuple):
-    folder: Folder
-    shard: Shard
-    only: Collection[str] | None = None  # source ids
-
-
-def parts_in(reading: Reading) -> dict[str, list[Part]]:
-    """Return the parts of a shard's videos, by source."""
-    folder, shard, only = reading
-    places = tables.read_columns(folder, shard.file, ["frame_id", "time"])
-    is_wanted = places["time"].is_valid().to_numpy()
-    is_wanted = is_wanted if only is None else is_wanted & tables.is_of(places, pa.array(only, pa.string()))
+def parts_in(folder: Folder, shard: Shard, source_ids: Collection[str]) -> dict[str, list[Part]]:
+    """Return the parts that some videos have in a shard, by source."""
+    frames = tables.read_columns(folder, shard.file, ["frame_id"])
+    is_wanted = tables.is_of(frames, pa.array(list(source_ids), pa.string()))
     groups = tables.read_rows(folder, shard.file, [*_PLAIN, *_ARRAYS, "shot"], np.flatnonzero(is_wanted))
     parts, rows = defaultdict(list), (row for group in groups for row in _rows_of(group))
     for (key, start), frames in groupby(rows, lambda row: (source_id_of(row["frame_id"]), row["shot_start"])):

@@ -9,7 +9,6 @@ from dataclasses import fields
 from functools import partial
 from itertools import count, takewhile
 
-from flobject_scale.cluster.work import runs_of
 from flobject_scale.errors import MissingError, NotFoundError, UsageError
 from flobject_scale.media.encode import encode_csv
 from flobject_scale.names import ShotFormat
@@ -17,6 +16,7 @@ from flobject_scale.progress import clock, printable
 from flobject_scale.shots.choosing import Shot, Span
 from flobject_scale.shots.edit_list import MOST_EVENTS, EditList, Event, edit_lists
 from flobject_scale.shots.timecode import timecodes_of
+from flobject_scale.stages.work import runs_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
 from flobject_scale.store.export_places import check_file

@@ -1,19 +1,23 @@
-"""The shots table. A file covers a span of shards, and has all shots of some sources with frames there."""
+"""The shots table. A video's shots are all made with the last shard that has frames of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache, cached
 
-from flobject_scale.cluster.work import Work, timed
-from flobject_scale.frame_results import forget_results, merge_results
-from flobject_scale.shots.joining import Part, Reading, parts_in, shots_from
+from flobject_scale.settings import Settings
+from flobject_scale.shots.joining import Part, parts_in, shots_from
+from flobject_scale.stages.coverage import Coverage, Covered
+from flobject_scale.stages.filling import fill
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, frame_ids_at
+from flobject_scale.stages.table_files import forget_sources
+from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import Shard, Source
+from flobject_scale.store.entries import Shard, source_id_of
 
 SHOTS = pa.schema(
     [
@@ -27,82 +31,60 @@ SHOTS = pa.schema(
     ]
 )
 
-_SHARDS_A_FILE = 128
-_SMALL_BYTES, _MOST_SMALL_FILES = 2**20, 16
 
-Mapper = Callable[[Callable, Iterable], Iterable]
+class Shots(DerivedTable):
+    stage = "shots"
+    place = "shots"
+    schema = SHOTS
+    recipe = ""
+    seconds_a_frame = 0.0003
+
+    def choose(self, context: Context, request: Request) -> Choice:
+        """Return the frames of the videos that end in the shard, all as one group."""
+        frames = tables.read_columns(context.folder, request.shard.file, ["frame_id", "time"])
+        is_video = frames["time"].is_valid().to_numpy()
+        videos = context.catalogue.sources.get_many(pc.unique(tables.source_ids(frames.filter(is_video))).to_pylist())
+        ending = [key for key, video in videos.items() if max(video.serials) < request.shard.span[1]]
+        rows = np.flatnonzero(tables.is_of(frames, pa.array(ending, pa.string()))).tolist()
+        return Choice([rows] if rows else [])
+
+    def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
+        source_ids = map(source_id_of, frame_ids_at(context.folder, shard, rows))
+        videos = context.catalogue.sources.get_many(source_ids)
+        parts = defaultdict[str, list[Part]](list)
+        for own_shard in context.catalogue.shards_of(videos.values()):
+            for key, own in parts_in(context.folder, own_shard, videos).items():
+                parts[key] += own
+        shots = [row for key, video in sorted(videos.items()) for row in shots_from(parts[key], video)]
+        return Result(pa.Table.from_pylist(shots, SHOTS))
+
+    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
+        """Drop the shots that these videos had before they were whole, or before their shard was merged."""
+        if work.state.of_kind(self.place):
+            videos = work.catalogue.sources.get_many(map(source_id_of, frame_ids))
+            forget_sources(work, videos.values(), place=self.place)
 
 
 @timed("shots")
 def update_shots(work: Work) -> None:
-    """Add the shots of the shards that no file covers."""
-    while run := next(_uncovered(work.catalogue), None):
-        sources, shots = _shots_in(work.catalogue, run, work.pool.map)
-        span = run[0].first, run[-1].span[1]
-        with work.writer.transaction():
-            files = work.state.of_kind("shots")
-            work.commit(
-                drop=[file for file in files if file.span and span[0] <= file.span[0] < file.span[1] <= span[1]]
-            )
-            forget_shots(work, sources)
-            data = tables.encoded(shots, row_group=None)
-            work.commit([work.outbox.put("shots", "parquet", data, span=span, counts={"rows": len(shots)})])
-    if sum(file.size < _SMALL_BYTES for file in work.state.of_kind("shots")) > _MOST_SMALL_FILES:
-        merge_results(work, "shots")
-
-
-def forget_shots(work: Work, sources: Sequence[Source]) -> None:
-    forget_results(work, sources, work.state.of_kind("shots"))
+    fill(work, Shots())
 
 
 def stored_shots(catalogue: Catalogue, condition: pc.Expression, serials: Sequence[int] | None = None) -> pa.Table:
     """Return the shots that pass, of the sources in some shards or all. Those that no file has yet are worked out."""
-    fresh, parts = _not_yet_stored(catalogue), []
-    redone = pc.unique(fresh["source_id"])
-    for file in catalogue.state.of_kind("shots"):
-        if serials is None or file.covers_any(serials):
-            parts.append(tables.read(catalogue.folder, file).filter(condition & ~pc.field("source_id").isin(redone)))
+    fresh = _not_yet_stored(catalogue)
+    is_stored = ~pc.field("source_id").isin(pc.unique(fresh["source_id"]))
+    files = (file for file in catalogue.state.of_kind(Shots.place) if serials is None or file.covers_any(serials))
+    parts = [tables.read(catalogue.folder, file).filter(condition & is_stored) for file in files]
     return pa.concat_tables([*parts, fresh.filter(condition)])
 
 
 @cached(LRUCache(1), key=lambda catalogue: (catalogue.folder, catalogue.state.length, catalogue.total("checksum")))
 def _not_yet_stored(catalogue: Catalogue) -> pa.Table:
-    shards = [shard for run in _uncovered(catalogue) for shard in run]
-    return _shots_in(catalogue, shards, map)[1] if shards else SHOTS.empty_table()
-
-
-def _uncovered(catalogue: Catalogue) -> Iterator[list[Shard]]:
-    """Yield runs of neighbouring shards that lie within no file's span."""
-    spans, position = [file.span for file in catalogue.state.of_kind("shots") if file.span], 0
-
-    def covered_up_to(shard: Shard) -> int:
-        return max((stop for start, stop in spans if start <= shard.first and shard.span[1] <= stop), default=0)
-
-    while first := next(catalogue.shards.rows(Shard.key_of(position)), None):
-        run = []
-        for shard in islice(catalogue.shards.rows(first.last), _SHARDS_A_FILE):
-            if stop := covered_up_to(shard):
-                position = stop
-                break
-            run.append(shard)
-            position = shard.span[1]
-        if run:
-            yield run
-
-
-def _shots_in(catalogue: Catalogue, shards: Sequence[Shard], mapped: Mapper) -> tuple[list[Source], pa.Table]:
-    """Return the videos that have frames in some shards, and all of their shots."""
-    parts = defaultdict[str, list[Part]](list)
-
-    def read(readings: list[Reading]) -> None:
-        for found in mapped(parts_in, readings) if readings else ():
-            for key, own in found.items():
-                parts[key] += own
-
-    read([Reading(catalogue.folder, shard) for shard in shards])
-    sources, done = [each for _, each in sorted(catalogue.sources.get_many(parts).items())], {s.last for s in shards}
-    long = [source for source in sources if len(source.serials) > 1]
-    others = (shard for shard in catalogue.shards_of(long) if shard.last not in done)
-    read([Reading(catalogue.folder, shard, [source.source_id for source in long]) for shard in others])
-    rows = [row for source in sources for row in shots_from(parts[source.source_id], source)]
-    return sources, pa.Table.from_pylist(rows, SHOTS)
+    table = Shots()
+    context = Context(catalogue, Settings())
+    parts = [SHOTS.empty_table()]
+    for shard, _ in Covered(table.files(catalogue.state), Coverage.EVERY_FRAME).due_shards(catalogue):
+        choice = table.choose(context, Request(shard, Coverage.EVERY_FRAME, None, (), ()))
+        parts += [table.compute(context, shard, rows).rows for rows in choice.groups]
+    return pa.concat_tables(parts)

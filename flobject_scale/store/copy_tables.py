@@ -79,7 +79,7 @@ def stored_pairs(catalogue: Catalogue) -> pa.Table:
 
 def _pairs(folder: Folder, file: File) -> pa.Table:
     table = tables.read(folder, file)
-    if not file.recipe.startswith(f"{RECIPE}:"):  # its `keep` rests on no comparison
+    if file.recipe != RECIPE:  # its `keep` rests on no comparison
         table = table.drop_columns(["keep", "keep_id"]).append_column("is_repeat", pa.repeat(True, len(table)))
     return _with_all_columns(table, DUPLICATES)
 

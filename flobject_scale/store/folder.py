@@ -38,7 +38,7 @@ _DEPTHS = {
         ),
         0,
     ),
-    **dict.fromkeys(("catalogue", "annotations", "features", "tokens", "index", "models"), 1),
+    **dict.fromkeys(("catalogue", "annotations", "columns", "features", "tokens", "index", "models"), 1),
     "checkpoints": 2,
 }
 _WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|txt)(?:\.[0-9a-f]+\.tmp)?")

@@ -45,7 +45,7 @@ FRAMES = pa.schema(
 )
 
 _CACHED_GROUPS = 64  # about 100 MB, or 4,000 pictures: labelled images are asked for again and again
-_ID_LENGTH = 32
+ID_LENGTH = 32  # of a source's id, with which its frames' ids begin
 
 
 def table_of(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
@@ -84,7 +84,7 @@ def read(folder: Folder, file: Blob, columns: list[str] | None = None) -> pa.Tab
 
 
 def source_ids(table: pa.Table) -> pa.ChunkedArray:
-    return pc.utf8_slice_codeunits(table["frame_id"], 0, _ID_LENGTH)
+    return pc.utf8_slice_codeunits(table["frame_id"], 0, ID_LENGTH)
 
 
 def shots_of(table: pa.Table) -> list[tuple[str, float | None]]:

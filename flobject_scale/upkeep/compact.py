@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from flobject_scale import pipeline
-from flobject_scale.cluster.work import Work, timed
-from flobject_scale.frame_results import KINDS, merge_results
 from flobject_scale.ingest.rewriting import merge_shards
 from flobject_scale.search.indexing import compact_indexes
+from flobject_scale.stages.table_files import merge_files
+from flobject_scale.stages.work import Work, timed
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,9 @@ def compact(work: Work) -> Compacted:
     before, work.writer.is_untidy = _files(work), True
     compact_indexes(work)  # first, as shards are not joined across the edge of a block
     merge_shards(work, work.catalogue.shards.rows(), "compact")
-    pipeline.update(work, "shots")  # a shard may now lie across the edge of two files
-    merge_results(work, *KINDS, "shots")
+    pipeline.update(work, "shots")  # a shard may now reach across serials that no file covers
+    for place in pipeline.TABLES:
+        merge_files(work, place=place)
     return Compacted(before, _files(work))
 
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.errors import MissingError
+from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source

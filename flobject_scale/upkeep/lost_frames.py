@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.token_cache import SAMPLED
-from flobject_scale.frame_results import result_files
 from flobject_scale.labels.lookups import LABELLED_INDEX
+from flobject_scale.pipeline import FRAME_TABLES
 from flobject_scale.search.indexing import drop_spans
+from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.entries import COUNTS, LOST, PARTLY_LOST, Receipt, Shard, Source, serials_of
 from flobject_scale.store.shards import put_in_place_of
@@ -73,7 +73,8 @@ def _keep_frames(work: Work, shard: Shard, sources: Sequence[Source], frames: pa
         for source in sources
     ]
     # Lost frames will come back in another shard, so what was found in them can no longer say which it is of.
-    found = [file for file in (*result_files(work), *work.state.of_kind(SAMPLED)) if file.covers_any(serials)]
+    files = (file for place in (*FRAME_TABLES, "links", SAMPLED) for file in work.state.of_kind(place))
+    found = [file for file in files if file.covers_any(serials)]
     work.commit([file.model_copy(update={"span": None}) for file in found])
     rows = [*work.catalogue.with_names(sources), *([successor] if successor else [])]
     work.commit(drop=work.state.of_kind(LABELLED_INDEX), put=rows, delete=[shard])

@@ -11,7 +11,6 @@ from flobject_scale.cluster.actors import RayPool
 from flobject_scale.cluster.pool import LocalPool, Pool
 from flobject_scale.cluster.session import would_embed
 from flobject_scale.cluster.thrifty import ThriftyPool
-from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.base import ENCODERS, encoder_kind
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.text import Text
@@ -22,6 +21,7 @@ from flobject_scale.files.storage import as_unicode
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import REMEMBERED, Choices, Features, Settings
+from flobject_scale.stages.work import Work
 from flobject_scale.store import format1, log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from flobject_scale import pipeline
-from flobject_scale.cluster.work import Work
 from flobject_scale.files.storage import S3_SCHEME
 from flobject_scale.labels.label_rows import hand_on_labels
 from flobject_scale.labels.lookups import index_labelled
+from flobject_scale.stages.work import Work
 from flobject_scale.store import mirror
 from flobject_scale.store.digests import first_file
 from flobject_scale.store.entries import Source, serials_of

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from flobject_scale.cluster.work import Work
 from flobject_scale.encoders.encoding import drop_recipes
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
+from flobject_scale.pipeline import TABLES
 from flobject_scale.progress import Progress
 from flobject_scale.search.indexing import drop_spans
+from flobject_scale.stages.table_files import reopen
+from flobject_scale.stages.work import Work
 from flobject_scale.store import lease, log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Blob, Folder
@@ -111,4 +113,5 @@ def _drop_listed(work: Work, bad: set[str], missing: set[str]) -> None:
         if kind == "index" and file.span and file.path.endswith(".arrow"):
             drop_spans(work, [name], *file.span)
     drop_recipes(work, {key for key, recipe in work.state.recipes.items() if any(f.path in bad for f in recipe.files)})
+    reopen(work, [file for file in files if file.path.partition("/")[0] in TABLES])
     work.commit(drop=[*files, *work.state.of_kind("checkpoints")], damaged=[])

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from itertools import chain, combinations, count
+from itertools import chain, combinations
 from pathlib import Path
 
 import duckdb
@@ -125,22 +125,8 @@ def test_a_run_with_nothing_new_commits_nothing(copy, films):
     assert copy.reader.state().length == commits
 
 
-def test_an_interrupted_run_resumes_on_ray_and_ends_the_same(compared, films, tmp_path, monkeypatch):
-    store, tasks, compare = quick_store(tmp_path, **SIZE), count(), finding._compare
-    store.extract(films)
-
-    def interrupted(task):
-        if next(tasks) == 2:
-            raise KeyboardInterrupt
-        return compare(task)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(finding, "_FRAMES_A_TASK", 30)
-        patch.setattr(finding, "_compare", interrupted)
-        with pytest.raises(KeyboardInterrupt):
-            store.duplicates()
-    assert list(tmp_path.glob("links/*"))
-    monkeypatch.setattr(finding, "_SECONDS_A_FRAME", 1000)  # so that Ray is worth starting
+def test_workers_find_the_same_pairs(compared, films, tmp_path):
+    quick_store(tmp_path, **SIZE).extract(films)
     assert open_store(tmp_path, workers=2, quiet=True).duplicates() == compared.duplicates()
 
 

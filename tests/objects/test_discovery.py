@@ -72,22 +72,23 @@ def undiscovered(store):
         work.commit(drop=work.state.of_kind("objects") + work.state.of_kind("groups"))
 
 
-@pytest.mark.parametrize(("step", "left"), [("_discover", range(1, 48)), ("update_groups", [0])])
-def test_an_interrupted_discovery_ends_as_an_unbroken_one(store, monkeypatch, step, left):
-    undiscovered(store)
-    store.discover(every_frame=True)
-    unbroken, calls, do = objects(store), [], getattr(discovery, step)
+def test_a_discovery_that_stops_before_grouping_ends_as_an_unbroken_one(store, monkeypatch):
+    unbroken = objects(store)
     undiscovered(store)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            discovery,
-            step,
-            lambda *given: calls.append(0) or do(*given) if step == "_discover" and not calls else 1 / 0,
-        )
+        patch.setattr(discovery, "update_groups", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            store.discover(every_frame=True)
-    assert store.discover(every_frame=True).frames in left
+            store.discover()
+    assert store.discover().frames == 0
     assert objects(store) == unbroken
+
+
+def test_a_new_model_redoes_every_frame_that_was_done(store):
+    store.discover(every_frame=True)
+    frames = {row["frame_id"] for row in rows(store, "objects")}
+    open_store(store.folder.uri, settings={"train.sweeps": 4}, workers=0, quiet=True).train()
+    assert store.discover().frames == len(frames)
+    assert {row["frame_id"] for row in rows(store, "objects")} == frames
 
 
 def test_objects_that_come_one_by_one_are_grouped(store):
@@ -238,10 +239,3 @@ def test_damage_is_made_good(store, kind):
     assert len(store.verify()) == 1
     store.discover()
     assert objects(store) == before
-
-
-def test_workers_find_the_same_objects(store, discovered, tmp_path):
-    store.discover(every_frame=True)
-    other = open_store(shutil.copytree(discovered.folder.uri, tmp_path / "other"), workers=2, quiet=True)
-    other.discover(every_frame=True)
-    assert objects(other) == objects(store)

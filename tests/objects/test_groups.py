@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from flobject_scale.frame_results import forget_results
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.names import LIKELY_SCORE
+from flobject_scale.stages.table_files import forget_sources
 from flobject_scale.store import tables
 from tests.support.films import shot, write_video
 from tests.support.stores import make_corpus, quick_store, rows
@@ -41,7 +41,7 @@ def names(store):
 def drop_objects(store):
     """Do as a new model does before it finds the objects again."""
     with store._editing() as work:
-        forget_results(work, list(work.catalogue.sources.rows()))
+        forget_sources(work, list(work.catalogue.sources.rows()), place="objects", reopens=True)
 
 
 def test_a_group_goes_with_videos_that_are_gone(store, tmp_path):

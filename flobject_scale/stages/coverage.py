@@ -1,0 +1,70 @@
+"""Which shards a derived table is complete for. The log alone says so: each file has a span of serials, and a note."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Shard
+from flobject_scale.store.folder import File
+
+Span = tuple[int, int]  # of serials, without the second
+
+_NOTE = "coverage"
+
+
+class Coverage(IntEnum):
+    """How much of a span of shards a table has results for, in all of its files together."""
+
+    SOME = 0
+    EVERY_SHOT = 1
+    EVERY_FRAME = 2
+
+
+class DueShard(NamedTuple):
+    shard: Shard
+    span: Span  # its own, and the unused serials beside it, so that finished spans touch
+
+
+def coverage_of(file: File) -> Coverage:
+    # A file of shots was always complete, even before files had this note.
+    default = Coverage.EVERY_FRAME if file.path.startswith("shots/") else Coverage.SOME
+    return Coverage(int(file.notes.get(_NOTE, default) or 0))
+
+
+def with_coverage(file: File, coverage: Coverage, span: Span | None) -> File:
+    return file.model_copy(update={"span": span, "notes": file.notes | {_NOTE: int(coverage)}})
+
+
+class Covered:
+    """The serials for which some files give at least a certain coverage."""
+
+    def __init__(self, files: Iterable[File], coverage: Coverage) -> None:
+        self._spans = joined_spans(file.span for file in files if file.span and coverage_of(file) >= coverage)
+        self._starts = [start for start, _ in self._spans]
+
+    def __contains__(self, span: Span) -> bool:
+        before = bisect_right(self._starts, span[0])
+        return before > 0 and span[1] <= self._spans[before - 1][1]
+
+    def due_shards(self, catalogue: Catalogue) -> Iterator[DueShard]:
+        """Yield the shards that are not covered, in order. It reads only the catalogue's pages that have them."""
+        position = 0
+        end = catalogue.state.serial or 0
+        for gap_stop, next_position in (*self._spans, (end, end)):
+            for shard in catalogue.shards_in(position, gap_stop) if position < gap_stop else ():
+                yield DueShard(shard, (min(position, shard.first), shard.span[1]))
+                position = shard.span[1]
+            position = max(position, next_position)
+
+
+def joined_spans(spans: Iterable[Span]) -> list[Span]:
+    """Return the spans in order, with those that touch or overlap as one."""
+    joined: list[Span] = []
+    for start, stop in sorted(spans):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], stop)
+        else:
+            joined.append((start, stop))
+    return joined

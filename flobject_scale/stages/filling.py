@@ -1,0 +1,213 @@
+"""Bringing a derived table up to date.
+
+The driver plans by shard, from the catalogue alone. Workers choose each shard's frames, and then compute their rows.
+"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import NamedTuple
+
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.stages.coverage import Coverage, Covered, DueShard, Span, joined_spans, with_coverage
+from flobject_scale.stages.runner import Runner, Stage, running
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, frame_ids_at
+from flobject_scale.stages.table_files import merge_small_files, put_rows
+from flobject_scale.stages.work import Work, runs_of
+from flobject_scale.store.entries import Shard, Source
+from flobject_scale.store.folder import File, Outbox
+
+_SAMPLED_SHARDS = 8  # with no more than these, the count of due frames is exact
+_SHARDS_A_ROUND = 256  # at least; small files are merged between rounds
+_TASKS_A_WORKER = 4  # in a round, so that the workers end at about one time
+_TASK_SECONDS = (2, 120)  # the least and the most; an interruption loses one task a worker
+
+
+class Filled(NamedTuple):
+    frames: int  # that were due. In a dry run on a large store, it is estimated from a few shards
+    core_seconds: float  # the estimate for them
+
+
+class _Task(NamedTuple):
+    shard: Shard
+    rows: list[int]
+
+
+class _Output(NamedTuple):
+    shard: Shard
+    frame_ids: list[str]
+    file: File
+    is_complete: bool
+
+
+def fill(
+    work: Work,
+    table: DerivedTable,
+    *,
+    coverage: Coverage = Coverage.EVERY_FRAME,
+    sources: Collection[Source] | None = None,
+    dry_run: bool = False,
+) -> Filled:
+    """Compute the rows that a table lacks, for some sources or for all, and replace the outdated ones."""
+    filling = _Filling(work, table, coverage, sources)
+    frames, seconds_a_frame = filling.estimate()
+    seconds = frames * seconds_a_frame
+    if frames and table.seconds_a_frame is None:
+        work.progress.note(f"{table.stage}: {frames:,} frames, about {timedelta(seconds=round(seconds))} on one core")
+    if dry_run:
+        return Filled(frames, round(seconds, 1))
+
+    if frames:
+        with running(work, Stage(table.stage, frames, core_seconds=seconds, uses_gpus=table.uses_gpus)) as runner:
+            filling.run(runner, seconds_a_frame)
+    else:  # though shards outside the sample may yet have some
+        filling.run(Runner(work, lambda _: None), seconds_a_frame)
+    return Filled(filling.frames_done, round(seconds, 1))
+
+
+def due_shards(work: Work, table: DerivedTable, coverage: Coverage) -> list[DueShard]:
+    """Return the shards for which a table is not known to be complete."""
+    current = filter(table.is_current, table.files(work.state))
+    return list(Covered(current, coverage).due_shards(work.catalogue))
+
+
+class _Filling:
+    def __init__(self, work: Work, table: DerivedTable, coverage: Coverage, sources: Collection[Source] | None) -> None:
+        self._work = work
+        self._table = table
+        self._coverage = coverage
+        self._context = Context(work.catalogue, work.settings)
+        self._ids_by_serial = None if sources is None else _ids_by_serial(sources)
+        self._due = self._due_shards()
+        self._choices: dict[str, Choice] = {}  # that the estimate has made, by the shard's key
+        self.frames_done = 0
+
+    def _due_shards(self) -> list[DueShard]:
+        if self._ids_by_serial is None:
+            return due_shards(self._work, self._table, self._coverage)
+        covered = Covered(filter(self._table.is_current, self._table.files(self._work.state)), self._coverage)
+        shards = self._work.catalogue.shards_at(self._ids_by_serial)
+        return [DueShard(shard, shard.span) for shard in shards if shard.span not in covered]
+
+    def estimate(self) -> tuple[int, float]:
+        """Return how many frames are due, and one core's seconds for each. It looks at a few shards, and no worker."""
+        step = -(-len(self._due) // _SAMPLED_SHARDS) or 1
+        sample = [due.shard for due in self._due[::step]]
+        self._choices = dict(_choose(self._table, self._context, request) for request in self._requests(sample))
+        frames = sum(choice.frames for choice in self._choices.values())
+        if frames and step > 1:
+            scale = sum(due.shard.frames for due in self._due) / sum(shard.frames for shard in sample)
+            frames = round(frames * scale)
+        if self._table.seconds_a_frame is not None or not frames:
+            return frames, self._table.seconds_a_frame or 0.0
+        shard = next(shard for shard in sample if self._choices[shard.key].frames)
+        return frames, self._timed(shard, self._choices[shard.key].groups[0])
+
+    def _timed(self, shard: Shard, rows: list[int]) -> float:
+        with one_thread():
+            self._table.compute(self._context, shard, rows)  # the first time loads kernels and models
+            started = time.process_time()
+            self._table.compute(self._context, shard, rows)
+        return (time.process_time() - started) / len(rows)
+
+    def run(self, runner: Runner, seconds_a_frame: float) -> None:
+        is_large = len(self._due) > _SHARDS_A_ROUND
+        size = max(_SHARDS_A_ROUND, _TASKS_A_WORKER * self._work.pool.size) if is_large else _SHARDS_A_ROUND
+        for first in range(0, len(self._due), size):
+            self._run_round(runner, self._due[first : first + size], seconds_a_frame)
+            merge_small_files(self._work, self._table.place)
+        files = self._table.files(self._work.state)
+        if spent := [file for file in files if not (self._table.is_current(file) or file.counts["rows"])]:
+            self._work.commit(drop=spent)
+
+    def _run_round(self, runner: Runner, due: Sequence[DueShard], seconds_a_frame: float) -> None:
+        shards = [shard for shard, _ in due]
+        if requests := self._requests([shard for shard in shards if shard.key not in self._choices]):
+            self._choices.update(self._work.pool.map(partial(_choose, self._table, self._context), requests))
+        choices = {shard.key: self._choices.pop(shard.key) for shard in shards}
+
+        # The spans that will be complete once all of their shard's tasks are done.
+        is_for_all = self._ids_by_serial is None
+        spans = {shard.key: span for shard, span in due if is_for_all and choices[shard.key].is_complete}
+        self._mark_complete([span for key, span in spans.items() if not choices[key].frames])
+        tasks = list(self._tasks(shards, choices, seconds_a_frame))
+        if not tasks:
+            return
+        unfinished = Counter(task.shard.key for task in tasks)
+
+        def commit(outputs: list[_Output]) -> int:
+            with self._work.writer.transaction():
+                for shard, frame_ids, file, is_complete in outputs:
+                    unfinished[shard.key] -= 1
+                    if not is_complete:
+                        spans.pop(shard.key, None)
+                    if not unfinished[shard.key] and shard.key in spans:
+                        file = with_coverage(file, self._coverage, spans[shard.key])
+                    self._table.supersede(self._work, shard, frame_ids)
+                    self._work.commit([file])
+            frames = sum(len(output.frame_ids) for output in outputs)
+            self.frames_done += frames
+            return frames
+
+        runner.run(partial(_compute, self._table, self._context, self._work.outbox), tasks, commit)
+
+    def _requests(self, shards: Sequence[Shard]) -> list[Request]:
+        if not shards:
+            return []
+        nearby = [
+            file
+            for file in self._table.files(self._work.state)
+            if file.counts["rows"] and file.overlaps(shards[0].first, shards[-1].span[1])
+        ]
+        requests = []
+        for shard in shards:
+            files = [file for file in nearby if file.overlaps(*shard.span)]
+            current = [file for file in files if self._table.is_current(file)]
+            outdated = [file for file in files if not self._table.is_current(file)]
+            requests.append(Request(shard, self._coverage, self._source_ids(shard), current, outdated))
+        return requests
+
+    def _source_ids(self, shard: Shard) -> set[str] | None:
+        if self._ids_by_serial is None:
+            return None
+        return {source_id for serial in range(*shard.span) for source_id in self._ids_by_serial.get(serial, ())}
+
+    def _tasks(self, shards: Sequence[Shard], choices: dict[str, Choice], seconds_a_frame: float) -> Iterator[_Task]:
+        """Yield tasks that are few and long, unless that would leave workers idle."""
+        frames = sum(choice.frames for choice in choices.values())
+        least, most = (seconds / max(seconds_a_frame, 1e-6) for seconds in _TASK_SECONDS)
+        limit = least if frames <= least else min(max(frames / (_TASKS_A_WORKER * self._work.pool.size), least), most)
+        for shard in shards:
+            for groups in runs_of(choices[shard.key].groups, len, limit):
+                yield _Task(shard, [row for group in groups for row in group])
+
+    def _mark_complete(self, spans: list[Span]) -> None:
+        """Record with empty files that nothing is due in these spans."""
+        table = self._table
+        files = []
+        for span in joined_spans(spans):
+            file = put_rows(self._work.outbox, table.place, table.schema.empty_table(), table.recipe, span)
+            files.append(with_coverage(file, self._coverage, span))
+        if files:
+            self._work.commit(files)
+
+
+def _ids_by_serial(sources: Collection[Source]) -> dict[int, list[str]]:
+    found = defaultdict[int, list[str]](list)
+    for source in sources:
+        for serial in source.serials:
+            found[serial].append(source.source_id)
+    return dict(found)
+
+
+def _choose(table: DerivedTable, context: Context, request: Request) -> tuple[str, Choice]:
+    return request.shard.key, table.choose(context, request)
+
+
+def _compute(table: DerivedTable, context: Context, outbox: Outbox, task: _Task) -> _Output:
+    rows, is_complete = table.compute(context, task.shard, task.rows)
+    file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows))
+    frame_ids = frame_ids_at(context.folder, task.shard, task.rows)
+    return _Output(task.shard, frame_ids, with_coverage(file, Coverage.SOME, file.span), is_complete)

@@ -1,0 +1,77 @@
+"""Derived tables with rows about single frames, such as annotations, objects and users' columns."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.stages.coverage import Coverage
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, Row
+from flobject_scale.stages.table_files import delete_rows
+from flobject_scale.stages.work import Work
+from flobject_scale.store import tables
+from flobject_scale.store.entries import Shard, source_id_of
+from flobject_scale.store.folder import File, Folder
+
+
+class FrameTable(DerivedTable):
+    """Its schema has `frame_id`, and each frame that is done has one row at least. Blank frames are left out."""
+
+    reads: Sequence[str]  # the columns of the frames table that it needs
+
+    @abstractmethod
+    def rows_for(self, context: Context, frames: pa.Table) -> Iterable[Row]:
+        """Return the rows for a batch of frames, which has the columns that it `reads`."""
+
+    def left_out(self, context: Context) -> Collection[str]:
+        """Return the ids of the sources that it is not for."""
+        return ()
+
+    def choose(self, context: Context, request: Request) -> Choice:
+        """Return the wanted frames that have no current rows. A frame that has outdated rows is always wanted."""
+        columns = ["frame_id", "shot_start", "blank", "moving"]
+        frames = tables.read_columns(context.folder, request.shard.file, columns)
+        done = _frames_in(context.folder, request.current, frames["frame_id"])
+        outdated = _frames_in(context.folder, request.outdated, frames["frame_id"])
+        left_out = self.left_out(context)
+
+        shots = defaultdict[tuple[str, float | None], list[Row]](list)
+        for number, frame in enumerate(frames.to_pylist()):
+            source_id = source_id_of(frame["frame_id"])
+            is_asked_for = request.source_ids is None or source_id in request.source_ids
+            if is_asked_for and source_id not in left_out and not frame["blank"]:
+                shots[source_id, frame["shot_start"]].append(frame | {"number": number})
+
+        due = []
+        for shot in shots.values():
+            wanted = shot
+            if request.coverage < Coverage.EVERY_FRAME:
+                wanted = [frame for frame in shot if frame["frame_id"] in outdated or frame["frame_id"] in done]
+            due += [frame["number"] for frame in wanted or [_typical_frame(shot)] if frame["frame_id"] not in done]
+        return Choice([[number] for number in sorted(due)])
+
+    def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
+        batches = tables.read_rows(context.folder, shard.file, self.reads, rows)
+        results = [row for frames in batches for row in self.rows_for(context, frames)]
+        return Result(tables.table_of(results, self.schema))
+
+    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
+        outdated = [file for file in self.files(work.state) if not self.is_current(file) and file.overlaps(*shard.span)]
+        delete_rows(work, outdated, pc.field("frame_id").isin(pa.array(frame_ids, pa.string())), reopens=True)
+
+
+def _typical_frame(shot: list[Row]) -> Row:
+    """Return the middle one of a shot's frames with motion, or of all if none has any."""
+    frames = [frame for frame in shot if frame["moving"]] or shot
+    return frames[len(frames) // 2]
+
+
+def _frames_in(folder: Folder, files: Iterable[File], frame_ids: pa.ChunkedArray) -> set[str]:
+    """Return those of the frame ids that the files have rows for."""
+    found = set[str]()
+    for file in files:
+        stored = tables.read_columns(folder, file, ["frame_id"])["frame_id"]
+        found.update(stored.filter(pc.is_in(stored, frame_ids.combine_chunks())).to_pylist())
+    return found

@@ -1,0 +1,54 @@
+"""Keeping the rows about frames when their source is extracted again from the same bytes."""
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.stages.table import Row
+from flobject_scale.stages.table_files import put_rows
+from flobject_scale.stages.work import Work
+from flobject_scale.store import tables
+from flobject_scale.store.entries import Source, frame_id, serials_of, source_id_of
+
+_PLACE = ("frame_id", "source", "time", "shot_start", "shot_end")
+_FRAMING = ("width", "height", "crop")
+
+
+def hand_on_rows(work: Work, successors: Mapping[str, Source], *, place: str) -> None:
+    """Copy the rows of the frames that are the same to their successors, which come by the earlier sources' ids."""
+    earlier = work.catalogue.sources.get_many(successors)
+    renewed = [old for key, old in earlier.items() if old.content == successors[key].content]
+    old_serials = serials_of(renewed)
+    files = [file for file in work.state.of_kind(place) if file.covers_any(old_serials)]
+    if not files:
+        return
+    new_places = dict(_same_frames(work, renewed, successors))
+    serials = serials_of(successors.values())
+    for file in files:
+        folder = posixpath.dirname(file.path)
+        done = _frames_done(work, folder, serials)  # a successor may have been a twin, with rows of its own
+        due = pa.array([key for key, new in new_places.items() if new["frame_id"] not in done], pa.string())
+        table = tables.read(work.folder, file).filter(pc.field("frame_id").isin(due))
+        if len(table):
+            rows = pa.Table.from_pylist([row | new_places[row["frame_id"]] for row in table.to_pylist()], table.schema)
+            span = serials[0], serials[-1] + 1
+            work.commit([put_rows(work.outbox, folder, rows, file.recipe, span, file.counts)])
+
+
+def _frames_done(work: Work, folder: str, serials: Sequence[int]) -> set[str]:
+    files = (file for file in work.state.of_kind(folder) if file.covers_any(serials))
+    return {key for file in files for key in tables.read_columns(work.folder, file, ["frame_id"])[0].to_pylist()}
+
+
+def _same_frames(work: Work, sources: Sequence[Source], successors: Mapping[str, Source]) -> Iterator[tuple[str, Row]]:
+    """Yield the id of each frame that a successor has at the same time and in the same framing, and its place there."""
+    heirs = {source.source_id: successors[source.source_id] for source in sources}
+    parts = work.catalogue.rows_of([*sources, *heirs.values()], [*_PLACE[1:], *_FRAMING])
+    frames = {row["frame_id"]: row for _, table in parts for row in table.to_pylist()}
+    for key, old in frames.items():
+        heir = heirs.get(source_id_of(key))
+        new = frames.get(frame_id(heir.source_id, old["time"])) if heir else None
+        if new and all(old[name] == new[name] for name in _FRAMING):
+            yield key, {name: new[name] for name in _PLACE}

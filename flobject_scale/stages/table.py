@@ -1,0 +1,120 @@
+"""What a derived table declares. `filling` does the rest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from flobject_scale.settings import Settings
+from flobject_scale.stages.coverage import Coverage
+from flobject_scale.stages.work import Work
+from flobject_scale.store import log, tables
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Shard
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.log import State
+
+Row = dict[str, Any]
+
+
+class Context:
+    """The store as a task sees it. A worker loads the catalogue for itself, once for each stage that needs it."""
+
+    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+        self.folder = catalogue.folder
+        self.settings = settings
+        self.commit = catalogue.state.length  # it tells one stage's context from another's
+        self._catalogue: Catalogue | None = catalogue
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_catalogue": None}
+
+    def __hash__(self) -> int:
+        return hash((self.folder, self.commit))
+
+    def __eq__(self, other: object) -> bool:
+        """Two are equal within one stage, so a context can be the key under which a worker keeps a model."""
+        if not isinstance(other, Context):
+            return NotImplemented
+        return (self.folder, self.commit, self.settings) == (other.folder, other.commit, other.settings)
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self._catalogue or _loaded_catalogue(self.folder, self.commit)
+
+
+@lru_cache(maxsize=1)
+def _loaded_catalogue(folder: Folder, commit: int) -> Catalogue:
+    return Catalogue(folder, log.load(folder))
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is wanted of one shard."""
+
+    shard: Shard
+    coverage: Coverage
+    source_ids: Collection[str] | None  # None for all
+    current: Sequence[File]  # the table's files that may have results for the shard, under its present recipe
+    outdated: Sequence[File]  # and under any other
+
+
+class Choice(NamedTuple):
+    """The frames of a shard that are due."""
+
+    groups: list[list[int]]  # their row numbers, in order. A group is never divided between tasks
+    is_complete: bool = True  # False if others are due, and cannot be done now
+
+    @property
+    def frames(self) -> int:
+        return sum(map(len, self.groups))
+
+
+class Result(NamedTuple):
+    """What a task has computed."""
+
+    rows: pa.Table
+    is_complete: bool = True  # False if its frames should be looked at again by a later run
+
+
+class DerivedTable(ABC):
+    """A table whose rows follow from stored frames. An instance travels to the workers, so it must be small."""
+
+    stage: str  # its name in progress and timings
+    place: str  # the folder of its files
+    schema: pa.Schema
+    recipe: str  # names all that its rows depend on beside the frames. Rows under another recipe are outdated
+    seconds_a_frame: float | None = None  # on one core. None has the runner time a frame, and say what it expects
+    uses_gpus: bool = False
+
+    def files(self, state: State) -> list[File]:
+        """Return the files that have its rows, or rows that its own replace."""
+        return state.of_kind(self.place)
+
+    def is_current(self, file: File) -> bool:
+        return file.recipe == self.recipe and file.path.startswith(f"{self.place}/")
+
+    @abstractmethod
+    def choose(self, context: Context, request: Request) -> Choice:
+        """Return the frames that are due. It runs on a worker."""
+
+    @abstractmethod
+    def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
+        """Return the table's rows for some frames of a shard. It runs on a worker."""
+
+    def counts(self, rows: pa.Table) -> dict[str, int]:
+        """Return what the log should note of a new file, beside its length."""
+        return {}
+
+    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
+        """Drop what the new rows for these frames make obsolete. It is part of the commit that adds them."""
+        return
+
+
+def frame_ids_at(folder: Folder, shard: Shard, rows: Sequence[int] | np.ndarray) -> list[str]:
+    groups: Iterable[pa.Table] = tables.read_rows(folder, shard.file, ["frame_id"], rows)
+    return [frame_id for group in groups for frame_id in group["frame_id"].to_pylist()]
