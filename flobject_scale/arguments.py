@@ -1,35 +1,89 @@
 """The arguments that the Python calls share, and their checks."""
 
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_type_hints
 
 from flobject_scale.errors import UsageError
+from flobject_scale.names import FLAGS
 
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]
 
-
-class ShotLimits(TypedDict, total=False):
-    """Filters by what a whole shot is like. Durations are in seconds, and a shot must have all of `flags`."""
-
-    min_duration: float | None
-    max_duration: float | None
-    min_motion: float | None
-    max_motion: float | None
-    flags: str | Iterable[str]
-    without_flags: str | Iterable[str]
+FilterKind = Literal["paths", "classes", "flags", "seconds", "number", "switch"]
+_LIST_KINDS = ("paths", "classes", "flags")
 
 
-class Filters(ShotLimits, total=False):
-    """Those, and filters by classes; by files, folders or globs; by seconds into each video; and of copies."""
+class Filter(NamedTuple):
+    """How a filter is offered. The command line and HTTP each know how to read every kind of value."""
 
-    labels: Names
-    sources: Names
-    start: float | None
-    end: float | None
-    without_repeats: bool
+    option: str  # on the command line. HTTP writes it with underscores
+    kind: FilterKind
+    help: str
+    lower_bound_of: str = ""  # "time", or a column of shots
+    upper_bound_of: str = ""
+
+
+class Filters(TypedDict, total=False):
+    """The filters as keyword arguments. The command line's options and HTTP's parameters are made from these."""
+
+    sources: Annotated[Names, Filter("source", "paths", "Only this file, folder or glob.")]
+    labels: Annotated[Names, Filter("label", "classes", "Only this class.")]
+    start: Annotated[float | None, Filter("start", "seconds", "Only from here in each video.", lower_bound_of="time")]
+    end: Annotated[float | None, Filter("end", "seconds", "Only up to here in each video.", upper_bound_of="time")]
+    min_duration: Annotated[
+        float | None, Filter("min-duration", "seconds", "Only shots at least this long.", lower_bound_of="duration")
+    ]
+    max_duration: Annotated[
+        float | None, Filter("max-duration", "seconds", "Only shots at most this long.", upper_bound_of="duration")
+    ]
+    min_motion: Annotated[
+        float | None,
+        Filter("min-motion", "number", "Only shots with at least this motion; 1 is brisk.", lower_bound_of="motion"),
+    ]
+    max_motion: Annotated[
+        float | None, Filter("max-motion", "number", "Only shots with at most this motion.", upper_bound_of="motion")
+    ]
+    flags: Annotated[str | Iterable[str], Filter("flag", "flags", f"Only shots with this flag: {', '.join(FLAGS)}.")]
+    without_flags: Annotated[str | Iterable[str], Filter("no-flag", "flags", "Only shots without this flag.")]
+    without_repeats: Annotated[bool, Filter("no-repeats", "switch", "Leave out the copies that `duplicates` found.")]
+
+
+FILTERS: dict[str, Filter] = {
+    name: hint.__metadata__[0] for name, hint in get_type_hints(Filters, include_extras=True).items()
+}
+
+
+def checked_filters(filters: Mapping[str, Any]) -> Filters:
+    """Return the filters with a list for each that takes several values, since an iterator can be read only once."""
+    for unknown in filters.keys() - FILTERS.keys():
+        raise TypeError(f"{unknown!r} is no filter; there are {', '.join(FILTERS)}")
+    checked = dict(filters)
+    for name, declared in FILTERS.items():
+        if declared.kind in _LIST_KINDS:
+            checked[name] = listed(filters.get(name) or ())
+        if declared.kind == "flags":
+            for unknown in set(checked[name]) - set(FLAGS):
+                raise UsageError(f"there is no flag {unknown!r}; choose from {', '.join(FLAGS)}")
+    for quantity, (least, most) in ranges_in(checked).items():
+        if not least <= most:
+            raise UsageError(f"no {quantity} is at least {least:g} and at most {most:g}")
+    return cast(Filters, checked)
+
+
+def ranges_in(filters: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
+    """Return the least and the most of each quantity that the filters bound, such as "duration"."""
+    least = {}
+    most = {}
+    for name, value in filters.items():
+        declared = FILTERS[name]
+        if value is not None and declared.lower_bound_of:
+            least[declared.lower_bound_of] = float(value)
+        if value is not None and declared.upper_bound_of:
+            most[declared.upper_bound_of] = float(value)
+    return {quantity: (least.get(quantity, -math.inf), most.get(quantity, math.inf)) for quantity in least | most}
 
 
 def listed(names: Names) -> list[str]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
+from flobject_scale.arguments import FILTERS, Filter
 from flobject_scale.errors import UsageError
 from flobject_scale.names import MOVABLE, FeatureSet
 
@@ -118,31 +119,33 @@ def _for_analysis(
     return load_model(model, choices_from(config, assignments(sets)))
 
 
-def _filters(
-    source: Annotated[
-        list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")
-    ] = None,
-    label: Labels = None,
-    start: Annotated[
-        float | None, Option(parser=seconds, metavar="TIME", help="Only from here in each video: 90 or 1:30.")
-    ] = None,
-    end: Annotated[float | None, Option(parser=seconds, metavar="TIME", help="Only up to here.")] = None,
-    min_duration: Annotated[float | None, Option(parser=seconds, metavar="TIME", help="Only shots this long.")] = None,
-    max_duration: Annotated[float | None, Option(parser=seconds, metavar="TIME", help="And no longer.")] = None,
-    min_motion: Annotated[float | None, Option(min=0, help="Only shots with this much motion; 1 is brisk.")] = None,
-    max_motion: Annotated[float | None, Option(min=0, help="And with no more.")] = None,
-    flag: Annotated[
-        list[str] | None,
-        Option("--flag", metavar="FLAG", help="Only shots that are static, black or title; may be repeated."),
-    ] = None,
-    no_flag: Annotated[
-        list[str] | None, Option(metavar="FLAG", help="Only shots that are not; may be repeated.")
-    ] = None,
-    no_repeats: Annotated[bool, Option("--no-repeats", help="Leave out the copies that `duplicates` found.")] = False,
-) -> dict[str, Any]:
-    lists = {"sources": source or (), "labels": label or (), "flags": flag or (), "without_flags": no_flag or ()}
-    bounds = {"start": start, "end": end, "min_duration": min_duration, "max_duration": max_duration}
-    return lists | bounds | {"min_motion": min_motion, "max_motion": max_motion, "without_repeats": no_repeats}
+def _filter_parameter(name: str, declared: Filter) -> inspect.Parameter:
+    """Return the parameter from which Typer makes a filter's option."""
+    option = functools.partial(Option, f"--{declared.option}", help=declared.help)
+    repeated = functools.partial(option, help=f"{declared.help} May be repeated.")
+    annotations = {
+        "paths": Annotated[list[str] | None, repeated(metavar="PATH")],
+        "classes": Annotated[list[str] | None, repeated(metavar="CLASS")],
+        "flags": Annotated[list[str] | None, repeated(metavar="FLAG")],
+        "seconds": Annotated[
+            float | None, option(parser=seconds, metavar="TIME", help=f"{declared.help} As in 90 or 1:30.")
+        ],
+        "number": Annotated[float | None, option(min=0)],
+        "switch": Annotated[bool, option()],
+    }
+    default = False if declared.kind == "switch" else None
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotations[declared.kind]
+    )
+
+
+def _filters(**filters: Any) -> dict[str, Any]:
+    return filters
+
+
+_filters.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [_filter_parameter(name, declared) for name, declared in FILTERS.items()]
+)
 
 
 def opening_with(opener: Callable[..., Any], name: str = "") -> Callable[[Command], Command]:

@@ -1,6 +1,6 @@
 """Which frames a search may return."""
 
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.arguments import Filters, ShotLimits, listed
+from flobject_scale.arguments import Filters, checked_filters, listed, ranges_in
 from flobject_scale.search.blocks import STAND_IN, as_ids, shot_keys
-from flobject_scale.shots.choosing import checked_filters, parts_among, parts_of, shots_within_limits
+from flobject_scale.shots.choosing import parts_among, parts_of, shots_within_limits
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import serials_of
@@ -41,7 +41,7 @@ class FrameFilter:
         ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
         repeats = Repeats.of(catalogue, ids) if filters.get("without_repeats") else None
         shots = shots_with(catalogue, labels) if (labels := listed(filters["labels"])) else None
-        if any(map(_is_given, map(filters.get, ShotLimits.__annotations__))):
+        if filters["flags"] or filters["without_flags"] or ranges_in(filters).keys() - {"time"}:
             parts = parts_of(shots_within_limits(catalogue, filters))
             shots = parts if shots is None else parts_among(parts, shots)
         if shots is not None:
@@ -85,10 +85,6 @@ def _is_between(frames: np.ndarray, start: float, end: float) -> np.ndarray:
     """Tell whether each frame is, or for a stand-in whether the span of its frames reaches in."""
     first, last = ("first", "last") if frames.dtype == STAND_IN else ("time", "time")
     return (frames[last] >= start) & (frames[first] <= end)
-
-
-def _is_given(value: object) -> bool:
-    return len(value) > 0 if isinstance(value, Sized) else value is not None
 
 
 def _is_in(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:

@@ -8,9 +8,8 @@ from typing import Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.arguments import Filters, listed
-from flobject_scale.errors import UsageError
-from flobject_scale.names import FLAGS, Begins
+from flobject_scale.arguments import Filters, checked_filters, listed, ranges_in
+from flobject_scale.names import Begins
 from flobject_scale.settings import Access
 from flobject_scale.shots.table import stored_shots
 from flobject_scale.shots.timecode import timecodes_of
@@ -60,28 +59,6 @@ class Span(Protocol):
     def end(self) -> float | None: ...
 
 
-def checked_filters(filters: Filters) -> Filters:
-    """Return the filters with a list for each that takes several values, since an iterator can be read only once."""
-    for unknown in filters.keys() - Filters.__annotations__.keys():
-        raise TypeError(f"{unknown!r} is no filter; there are {', '.join(Filters.__annotations__)}")
-    filters = filters | {
-        "sources": listed(filters.get("sources") or ()),
-        "labels": listed(filters.get("labels") or ()),
-        "flags": listed(filters.get("flags") or ()),
-        "without_flags": listed(filters.get("without_flags") or ()),
-    }
-    for unknown in {*filters["flags"], *filters["without_flags"]} - {*FLAGS}:
-        raise UsageError(f"there is no flag {unknown!r}; choose from {', '.join(FLAGS)}")
-    for (low, high), first, second in (
-        (_bounds(filters.get("start"), filters.get("end")), "the start", "the end"),
-        (_bounds(filters.get("min_duration"), filters.get("max_duration")), "the least duration", "the most"),
-        (_bounds(filters.get("min_motion"), filters.get("max_motion")), "the least motion", "the most"),
-    ):
-        if not low <= high:
-            raise UsageError(f"{first}, {low:g}, is after {second}, {high:g}")
-    return filters
-
-
 def chosen_shots(catalogue: Catalogue, filters: Filters, access: Access) -> pa.Table:
     """Return the rows that pass. It is enough for a shot to overlap the times, and for one part to have the labels."""
     filters = checked_filters(filters)
@@ -103,15 +80,11 @@ def _source_ids(catalogue: Catalogue, filters: Filters) -> set[str] | None:
 
 def shots_within_limits(catalogue: Catalogue, filters: Filters) -> pa.Table:
     """Return the rows that pass all of some checked filters but those of labels and repeats."""
-    start, end = _bounds(filters.get("start"), filters.get("end"))
+    ranges = ranges_in(filters)
+    start, end = ranges.pop("time", (-math.inf, math.inf))
     condition, serials = (pc.field("end") > start) & (pc.field("start") <= end), None
-    for values, (least, most) in (
-        (
-            pc.round(pc.field("end") - pc.field("start"), 4),
-            _bounds(filters.get("min_duration"), filters.get("max_duration")),
-        ),
-        (pc.field("motion"), _bounds(filters.get("min_motion"), filters.get("max_motion"))),
-    ):
+    for name, (least, most) in ranges.items():
+        values = pc.round(pc.field("end") - pc.field("start"), 4) if name == "duration" else pc.field(name)
         condition &= (values >= least) & (values <= most)
     for flags, is_wanted in ((filters["flags"], True), (filters["without_flags"], False)):
         for flag in flags:
@@ -156,7 +129,3 @@ def in_order(catalogue: Catalogue, shots: pa.Table) -> Iterator[Shot]:
                 end_timecode=timecode.at(row["end"]) if timecode else None,
                 approximate=source.key_frames_only,
             )
-
-
-def _bounds(low: float | None, high: float | None) -> tuple[float, float]:
-    return -math.inf if low is None else float(low), math.inf if high is None else float(high)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Generic, TypeVar
 
-from flobject_scale.arguments import Filters, listed
+from flobject_scale.arguments import Filters, checked_filters, listed
 from flobject_scale.files.storage import absolute
-from flobject_scale.shots.choosing import Shot, Span, checked_filters
+from flobject_scale.shots.choosing import Shot, Span
 
 AnySpan = TypeVar("AnySpan", bound=Span)
 

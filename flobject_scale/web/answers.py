@@ -47,6 +47,8 @@ class Summary(Answer):
     """For each index, the stored frames that it has yet to take in."""
     labels: list[str]
     """The values that `label` takes."""
+    filters: list[str]
+    """The parameters that narrow a search or a list of shots."""
     root: str
     """The folder that all sources lie below."""
     upload_bytes: int

@@ -18,7 +18,16 @@ from flobject_scale.store.index_files import unindexed_frames
 from flobject_scale.store.object_tables import group_names
 from flobject_scale.upkeep.abilities import enabling_commands
 from flobject_scale.web import answers
-from flobject_scale.web.parameters import Filters, FrameId, Limit, ObjectId, Offset, SourceId, seconds
+from flobject_scale.web.parameters import (
+    FILTER_PARAMETERS,
+    Filters,
+    FrameId,
+    Limit,
+    ObjectId,
+    Offset,
+    SourceId,
+    seconds,
+)
 from flobject_scale.web.playback import reachable_video
 from flobject_scale.web.service import Picture, Served
 
@@ -45,6 +54,7 @@ async def summary(service: Served) -> answers.Summary:
             lacks=enabling_commands(searcher),
             unindexed={by: unindexed_frames(catalogue, by) for by in state.indexes},
             labels=sorted({*state.classes, *group_names(catalogue).values()}),
+            filters=FILTER_PARAMETERS,
             root=browse.common_folder(catalogue),
             upload_bytes=service.limits.upload_mb * 10**6,
             has_token=bool(service.token),

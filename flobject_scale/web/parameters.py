@@ -1,10 +1,13 @@
 """The parameters that several routes share, each with its description."""
 
+import inspect
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query
 
-from flobject_scale.names import Flag
+from flobject_scale.arguments import FILTERS, Filter
+from flobject_scale.names import FLAGS, Flag
 from flobject_scale.web.service import Served
 
 _OF_A_FRAME, _OF_AN_OBJECT = "A stored frame's id, or an upload's.", "A discovered object's id."
@@ -26,38 +29,50 @@ def seconds(description: str) -> Any:
     return Query(ge=0, le=10**7, allow_inf_nan=False, description=description)
 
 
-def _flags(description: str) -> Any:
-    return Query(default_factory=list, max_length=3, description=description)
+def _filter_parameter(name: str, declared: Filter) -> inspect.Parameter:
+    """Return the parameter from which FastAPI reads a filter."""
+    query = partial(Query, alias=_alias_of(declared), description=declared.help)
+    repeated = partial(query, default_factory=list, max_length=20)
+    number = partial(query, ge=0, le=10**7, allow_inf_nan=False)
+    required = inspect.Parameter.empty  # to Python; a list's default comes from its factory
+    annotations_and_defaults = {
+        "paths": (Annotated[list[str], repeated(description="Only in these sources.")], required),
+        "classes": (Annotated[list[str], repeated()], required),
+        "flags": (Annotated[list[Flag], repeated(max_length=len(FLAGS))], required),
+        "seconds": (Annotated[float | None, number(description=f"{declared.help} In seconds.")], None),
+        "number": (Annotated[float | None, number()], None),
+        "switch": (Annotated[bool, query()], False),
+    }
+    annotation, default = annotations_and_defaults[declared.kind]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _alias_of(declared: Filter) -> str:
+    """Return a filter's name in a request. A request names sources by id, and never by path."""
+    name = declared.option.replace("-", "_")
+    return f"{name}_id" if declared.kind == "paths" else name
+
+
+async def _declared_filters(**filters: Any) -> dict[str, Any]:
+    return filters
+
+
+_declared_filters.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [_filter_parameter(name, declared) for name, declared in FILTERS.items()]
+)
 
 
 async def _filters(
     service: Served,
-    label: Labels,
-    source_id: SourceIds,
-    flag: Annotated[list[Flag], _flags("Only shots with all of these flags.")],
-    no_flag: Annotated[list[Flag], _flags("Only shots with none of these.")],
-    start: Annotated[float | None, seconds("Only from so many seconds into each video.")] = None,
-    end: Annotated[float | None, seconds("Only up to so many.")] = None,
-    min_duration: Annotated[float | None, seconds("Only shots of so many seconds or more.")] = None,
-    max_duration: Annotated[float | None, seconds("Only shots of so many or fewer.")] = None,
-    min_motion: Annotated[float | None, seconds("Only shots with this much motion; 1 is brisk.")] = None,
-    max_motion: Annotated[float | None, seconds("Only shots with no more.")] = None,
+    filters: Annotated[dict[str, Any], Depends(_declared_filters)],
     videos_only: Annotated[bool, Query(description="Leave out stills.")] = False,
-    no_repeats: Annotated[bool, Query(description="Leave out the copies that `duplicates` found.")] = False,
 ) -> dict[str, Any]:
-    return {
-        "labels": label,
-        "sources": await service.names_of(source_id),
-        "start": 0 if videos_only and start is None else start,  # a still has no time
-        "end": end,
-        "min_duration": min_duration,
-        "max_duration": max_duration,
-        "min_motion": min_motion,
-        "max_motion": max_motion,
-        "flags": flag,
-        "without_flags": no_flag,
-        "without_repeats": no_repeats,
-    }
+    """Return a request's filters as the `Store` takes them."""
+    filters = filters | {"sources": await service.names_of(filters["sources"])}
+    if videos_only and filters["start"] is None:
+        filters["start"] = 0  # a still has no time
+    return filters
 
 
+FILTER_PARAMETERS = [*map(_alias_of, FILTERS.values()), "videos_only"]
 Filters = Annotated[dict[str, Any], Depends(_filters)]

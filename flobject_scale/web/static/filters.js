@@ -3,8 +3,6 @@
 import { $, clock, complain, element, go, here, latest, secondsIn } from "./common.js";
 import { ask, shortName, store } from "./server.js";
 
-const NARROWING = ["source_id", "start", "end", "label", "videos_only"];
-const UNCONTROLLED = ["min_duration", "max_duration", "min_motion", "max_motion", "flag", "no_flag", "no_repeats"];
 const ENCODERS = {
   learned: "what the scene shows",
   gist: "layout and texture",
@@ -18,7 +16,7 @@ const controls = $("filters").elements;
 const picked = (place, names) => Object.fromEntries(names.filter((name) => place[name]).map((name) => [name, place[name]]));
 const options = (pairs) => pairs.map(([value, text]) => element("option", { value }, text));
 
-export const filtersOf = (place) => picked({ source_id: place.source, ...place }, [...NARROWING, ...UNCONTROLLED]);
+export const filtersOf = (place) => picked({ source_id: place.source, ...place }, store.filters);
 
 // Returns the parameters of a search, beside its query, and whether any of them narrows it.
 export function parametersOf(place) {

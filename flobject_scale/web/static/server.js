@@ -8,7 +8,7 @@ const KEPT = 100;
 let answers = new Map();
 
 // What the store holds, as of the last `refresh`.
-export const store = {};
+export const store = { filters: [] };
 
 // A source's name, less the folder that all of them share.
 export const shortName = (source) => source.slice(source.startsWith(store.root) ? store.root.length : 0);
