@@ -104,11 +104,14 @@ def degraded_encodings(random, rate):
     sounds = {
         "silent": ["-an"],
         "muted in part": ["-af", "volume=0:enable='between(t,1,2)'"],
+        "a word muted": ["-af", "volume=0:enable='between(t,1,1.2)'"],
+        "sound late": ["-af", "adelay=180:all=1"],
         "mono": ["-ac", 1],
         "muffled": ["-ar", 11025],
     }
     encodings = {kind: ["-vf", graph, *fine, "-c:a", "copy"] for kind, graph in filters.items()}
     encodings |= {kind: [*fine, *options] for kind, options in sounds.items()}
+    encodings["a few frames dropped"] = ["-vf", "select='mod(n,14)-5'", "-vsync", "vfr", *fine, "-c:a", "copy"]
     return {kind: ("mp4", options) for kind, options in encodings.items()}
 
 

@@ -11,13 +11,12 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from flobject_scale.copies.evidence import Evidence, Pair, ordered
-from flobject_scale.copies.losses import DAMAGED
+from flobject_scale.copies.losses import DAMAGED, DIFFERS, LESS_DETAIL
 from flobject_scale.media.comparison.alignment import Alignment, TimeMap
 
 KEPT = "has all that the others have"
 GONE = "is gone"
 NOT_COMPARED = "has not been compared in full"
-DIFFERS = "differs in a part of the picture"
 
 _AS_GOOD = "is no better"
 _UNREADABLE = "could not be read"
@@ -73,7 +72,9 @@ class Groups:
             if keep and any(other not in self._lacks[keep] for other in present - {keep}):
                 keep = None
             losses = {key: self._losses(key, present) for key in group}
-            order = sorted(group, key=lambda key: (key != keep, key not in present, len(losses[key]), self._rank(key)))
+            order = sorted(
+                group, key=lambda key: (key != keep, key not in present, _harm(losses[key]), self._rank(key))
+            )
             yield Advice(order, keep, {key: self._reason(key, keep, losses[key]) for key in group})
 
     def _due_for_grouping(self, failed: Collection[Pair]) -> Iterator[tuple[Pair, Alignment]]:
@@ -148,3 +149,8 @@ class Groups:
         if not merit.is_readable:
             return _UNREADABLE
         return ", ".join(losses) or (_AS_GOOD if self._lacks[key] else NOT_COMPARED)
+
+
+def _harm(losses: list[str]) -> tuple[int, int]:
+    """Return a key that sorts lesser losses first. A softer picture is less of one than any other."""
+    return sum(loss != LESS_DETAIL for loss in losses), len(losses)

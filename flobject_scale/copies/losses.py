@@ -6,10 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.copies.stretches import without
-from flobject_scale.media.comparison.measures import Extras, Frames, Interval, Overview, Sample, Spectra
+from flobject_scale.media.comparison.measures import INTERLACED, Extras, Frames, Interval, Overview, Sample, Spectra
 from flobject_scale.vision.difference import SOME_TEXTURE
 
 DAMAGED = "is damaged"
+DIFFERS = "differs in a part of the picture"
+LESS_DETAIL = "has less detail"
 
 _NO_COLOUR = "has no colour"
 _LOW, _MIDDLE, _HIGH = range(3)  # the bands of spectra
@@ -19,6 +21,7 @@ _AS_FINE = 0.8  # of the other's bits in the high band alone
 _AS_LARGE = 0.95  # of the other's pixels
 _FILTERED = 1.2  # the gain at which one picture is the other amplified, and not the other with more in it
 _ALL_SHOWS = 0.8  # the gain above which a band of one picture has nothing that the other lacks
+_ALL_IS_THERE = 0.85  # a picture that leads by less must show that much of the other's detail
 _KEEPS_HIGH = 0.3  # the gain in the high band that undoing a sharpening leaves, at least
 _REAL_BEYOND = 0.15  # of the smaller picture's energy in the upper bands
 _EVEN = 0.8  # the error in plain blocks over that in busy ones, at which it is noise
@@ -78,7 +81,10 @@ def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
     sounds = overview.sound_losses
     overlaid = {span.overlaid for span in spans} - {None}
     differs = any(span.differs for span in spans)
-    if not any(_NO_COLOUR in lacks for lacks in verdict.lacks):  # grey can be mixed from the colours in many ways
+    # Grey can be mixed from the colours in many ways, and fields can be joined in many.
+    is_one_grey = any(_NO_COLOUR in lacks for lacks in verdict.lacks)
+    is_one_interlaced = sum(INTERLACED in extras.formats for extras in overview.extras) == 1
+    if not (is_one_grey or is_one_interlaced):
         differs |= any(sample.differs for sample in samples)
     differs |= not overlaid and any(span.has_fixed_difference for span in spans)
     counts, moving, repeated = np.sum([(span.counts, span.moving, span.repeated) for span in spans], axis=0)
@@ -90,16 +96,18 @@ def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
         found = {
             DAMAGED: any(span.has_errors[own] for span in spans),
             "has an overlay": own in overlaid,
-            "differs in a part of the picture": differs,
-            "has fewer frames": frames[own] < _AS_MANY_FRAMES * frames[other],
+            DIFFERS: differs,
+            "has fewer frames": frames[own] < _AS_MANY_FRAMES * frames[other]
+            or any(span.missing[own] for span in spans),
             "is shorter": missing_seconds > two_frames and changes_outside[other],
             "has no sound": sounds[own].everything,
             "lacks some of the sound": sounds[own].passages,
             "has duller sound": sounds[own].frequencies and not sounds[own].passages,
             "has fewer channels of sound": sounds[own].channels,
+            "may have its sound out of step": sounds[own].timing and not sounds[own].passages,
         }
         verdict.lacks[own].extend(filter(found.get, found))
-    return verdict
+    return verdict._replace(is_altered=verdict.is_altered or any(span.is_stretched for span in spans))
 
 
 def _distinct_frames(counts: np.ndarray, moving: np.ndarray, repeated: np.ndarray) -> np.ndarray:
@@ -147,7 +155,7 @@ def _has_less_detail(spectra: Spectra, own: int) -> bool:
 def _detail_losses(spectra: Spectra, pixels: np.ndarray, own: int) -> list[str]:
     other = 1 - own
     if _has_less_detail(spectra, own):
-        return ["is enlarged, and has less detail" if pixels[other] < _AS_LARGE * pixels[own] else "has less detail"]
+        return ["is enlarged, and has less detail" if pixels[other] < _AS_LARGE * pixels[own] else LESS_DETAIL]
     gains = spectra.product / (spectra.energy + 1)  # by which each picture's bands show in the other
     upper = spectra.energy[:, _MIDDLE:].sum(axis=1) + 1
     if pixels[own] < _AS_LARGE * pixels[other]:
@@ -162,6 +170,9 @@ def _detail_losses(spectra: Spectra, pixels: np.ndarray, own: int) -> list[str]:
         return ["is only enlarged"]
     if not _has_less_detail(spectra, other):
         return []
+    bits = spectra.bits[:, _MIDDLE:].sum(axis=1)
+    if gains[other, _MIDDLE] < _ALL_IS_THERE and bits[other] > _ALL_IS_THERE * bits[own]:
+        return ["may only have more artefacts"]
     if gains[other, _MIDDLE] > _FILTERED and gains[own, _HIGH] > _KEEPS_HIGH:
         return ["may only be sharpened"]
     if spectra.errors[0] > _EVEN * spectra.errors[1] and upper[own] > _FILTERED * upper[other]:

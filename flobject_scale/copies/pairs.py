@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.copies.evidence import Evidence, Pair, is_within, remembered_preference
-from flobject_scale.copies.keeping import DIFFERS, Groups
+from flobject_scale.copies.keeping import Groups
+from flobject_scale.copies.losses import DIFFERS
 from flobject_scale.copies.stretches import Span, shared_spans, spans_by_pair, spans_by_source
 from flobject_scale.stages.table_files import delete_rows
 from flobject_scale.stages.work import Work
@@ -103,9 +104,10 @@ def pairs_of(evidence: Evidence) -> list[Row]:
         if order[a] > order[b]:
             spans = [span.reversed(a) for span in spans]
             a, b = b, a
-        row: Row = {"a_id": a, "b_id": b, "is_repeat": is_whole or not doubt, "a_reason": doubt, "b_reason": doubt}
+        row: Row = {"a_id": a, "b_id": b, "is_repeat": not doubt, "a_reason": doubt, "b_reason": doubt}
         if is_whole:
             keep = advice[a].keep
+            row["is_repeat"] = bool(keep) or not any(DIFFERS in advice[a].reasons[key] for key in (a, b))
             row |= {"kind": "whole", "keep_id": keep, "keep": keep and evidence.sources[keep].source}
             row |= {"a_reason": advice[a].reasons[a], "b_reason": advice[a].reasons[b]}
             spans = [max(spans, key=lambda span: span.length)._replace(start=0, end=evidence.lengths[a])]

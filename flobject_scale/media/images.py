@@ -67,7 +67,7 @@ def extras_of(file: IO[bytes]) -> tuple[frozenset[str], frozenset[str]]:
         }
         if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
             file.seek(0)  # only the first page is compared, so no other file can be known to have the rest
-            contents[f"the further pages with checksum {zlib.crc32(file.read()):08x}"] = True
+            contents[f"the other's further pages ({zlib.crc32(file.read()):08x})"] = True
     return frozenset(filter(contents.get, contents)), frozenset(filter(formats.get, formats))
 
 

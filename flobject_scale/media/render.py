@@ -23,7 +23,8 @@ _LEAST_HD = (1280, 577)
 class Renderer:
     """Converts decoded frames to RGB, and keeps the scaler's tables from one frame to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_both_fields: bool = False) -> None:
+        self._keeps_both_fields = keeps_both_fields
         self._scaler = VideoReformatter()
         self._shrunk = lru_cache(maxsize=3)(shrunk)  # a sample is drawn in colour, and then in grey
 
@@ -60,7 +61,7 @@ class Renderer:
     def _scaled(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
         is_hdr, is_clear = frame.color_trc in HDR, has_alpha(frame)
         picture = self._scaler.reformat(
-            _deinterlaced(frame) if frame.interlaced_frame else frame,
+            _deinterlaced(frame) if frame.interlaced_frame and not self._keeps_both_fields else frame,
             width,
             height,
             "rgb48le" if is_hdr else "rgba" if is_clear else "rgb24",

@@ -41,7 +41,8 @@ REASONS = {
     "watermark": "has an overlay",
     "cropped": "shows less of the picture",
     "silent": "has no sound",
-    "muted in part": "lacks some of the sound",
+    "a word muted": "lacks some of the sound",
+    "a few frames dropped": "has fewer frames",
     "mono": "has fewer channels of sound",
     "muffled": "has duller sound",
 }
@@ -108,6 +109,55 @@ def test_if_each_file_has_something_of_its_own_none_is_kept(films):
         f"      {films}/mute.mp4  (has no sound)",
         f"      {films}/proxy.mp4  (has less detail)",
     ]
+
+
+VOICE = "sine=310:d=2.8,vibrato=3:1,tremolo=4:1[voice];[0:a][voice]amix=normalize=0:duration=first"
+# Options that make a second file, which has something that the master lacks or may be the better in some way.
+RIVALS = {
+    "voice-over": ["-filter_complex", VOICE, *x264(30)],
+    "sound late": ["-af", "adelay=180:all=1", "-c:v", "copy"],
+    "squeezed": ["-c", "copy", "-aspect", "4:3"],
+    "other caption": ["-vf", "drawbox=20:150:60:14:white:fill:enable='between(t,1,2)'", *x264(30), "-c:a", "copy"],
+}
+
+
+@pytest.fixture(scope="module")
+def rivals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rivals")
+    for seed, (kind, options) in enumerate(RIVALS.items(), 70):
+        ffmpeg("-i", master_in(folder / kind, seed), *options, folder / kind / "rival.mp4")
+    fields = write_video(folder / "interlaced/fields.mkv", handheld(79, 140), rate=50)
+    woven = ["-vf", "tinterlace=interleave_top,setfield=tff", "-flags", "+ilme+ildct", *x264(18)]
+    master = ffmpeg("-i", fields, *woven, fields.with_name("master.mp4"))
+    ffmpeg("-i", master, "-vf", "yadif", *x264(12), fields.with_name("rival.mp4"))
+    fields.unlink()
+    return {Path(pair.a).parent.name: pair for pair in pairs_in(folder)}, sized_store(folder / ".store")
+
+
+@pytest.mark.parametrize("kind", RIVALS)
+def test_none_is_kept_if_either_file_may_be_the_one_to_keep(rivals, kind):
+    pairs, _ = rivals
+    assert (pairs[kind].kind, pairs[kind].keep) == ("whole", None)
+
+
+def test_an_interlaced_master_is_kept_before_half_of_its_fields(rivals):
+    pairs, _ = rivals
+    assert kept([pairs["interlaced"]]) == {"master.mp4"}
+
+
+def test_copies_whose_pictures_differ_in_a_part_are_no_repeats(rivals):
+    pairs, store = rivals
+    pair = pairs["other caption"]
+    assert {shot.source for shot in store.shots(without_repeats=True)} >= {pair.a, pair.b}
+
+
+def test_a_softer_copy_stays_in_place_of_a_silent_one(films):
+    ffmpeg("-i", films / "master.mp4", "-an", "-c:v", "copy", films / "mute.mp4")
+    (films / "master.mp4").unlink()
+    pairs_in(films)
+    assert {Path(shot.source).name for shot in sized_store(films / ".store").shots(without_repeats=True)} == {
+        "proxy.mp4"
+    }
 
 
 def test_a_damaged_file_is_not_kept(films):

@@ -43,11 +43,13 @@ class Frames(NamedTuple):
     counts: np.ndarray
     moving: np.ndarray  # the frames amid motion
     repeated: np.ndarray  # those of them that only repeat the frame before
+    missing: np.ndarray  # how many of the other's frames each lacks
     has_errors: np.ndarray
     unshared: list[Interval]  # where they show different footage
     differs: bool  # whether anything differs for a while, if only a subtitle
     has_fixed_difference: bool  # whether some place differs throughout
     overlaid: int | None  # which of them has something laid over that place, if it can be told
+    is_stretched: bool  # whether a player shows the same part in another shape
 
 
 class SoundLoss(NamedTuple):
@@ -57,6 +59,10 @@ class SoundLoss(NamedTuple):
     passages: bool = False  # or a whole track
     frequencies: bool = False
     channels: bool = False
+    timing: bool = False  # against the picture. Either file may be the one that is wrong
+
+
+INTERLACED = "the second field of each frame"
 
 
 class Extras(NamedTuple):

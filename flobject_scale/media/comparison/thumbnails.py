@@ -22,6 +22,8 @@ _BANDS = 0.25  # of the height, at the top and at the bottom, where subtitles an
 _FLEETING_PAIRS, _FLEETING_CELLS = 3, 4  # a difference that is both briefer and smaller is a fault of the coding
 _MOVES = 4.0  # grey levels, in the cell that changes most
 _REPEATS = 0.3  # of the steps around it
+_AS_FAR = 0.6  # of the step to a neighbour
+_BEYOND_NOISE = 2.5
 _AROUND = 3  # frames
 
 
@@ -36,6 +38,7 @@ class Differences(NamedTuple):
     marginal: list[Interval]  # where they differ only near the top or the bottom
     fixed: np.ndarray  # the cells that differ throughout
     overlaid: int | None  # which video has something laid over those
+    missing: tuple[np.ndarray, np.ndarray]  # for each video, the times of the other's frames that it lacks
 
 
 def differences_of(first: Thumbnails, second: Thumbnails) -> Differences:
@@ -43,7 +46,7 @@ def differences_of(first: Thumbnails, second: Thumbnails) -> Differences:
     ours, theirs = _pairs(first, second)
     foreign = _foreign(first, ours, second, theirs)
     if not len(ours):
-        return Differences(foreign, [], np.zeros((1, 1), bool), None)
+        return Differences(foreign, [], np.zeros((1, 1), bool), None, (np.zeros(0), np.zeros(0)))
 
     pictures = first.pictures[ours], second.pictures[theirs]
     cells = np.array([differing_cells(*pair, IN_THUMBNAILS) for pair in zip(*pictures, strict=True)])
@@ -56,7 +59,9 @@ def differences_of(first: Thumbnails, second: Thumbnails) -> Differences:
     step = float(np.median(np.diff(first.times))) if len(first.times) > 1 else 0.0
     unshared = _lasting(cells[:, band : cells.shape[1] - band].sum(axis=(1, 2)), bounds, step)
     anywhere = _lasting(cells.sum(axis=(1, 2)), bounds, step)
-    return Differences(sorted(unshared + foreign), anywhere, fixed, _overlaid(pictures, means, fixed))
+    noise = float(np.median([cv2.norm(*pair) for pair in zip(*pictures, strict=True)]))
+    missing = _only_in(second, theirs, first, noise), _only_in(first, ours, second, noise)
+    return Differences(sorted(unshared + foreign), anywhere, fixed, _overlaid(pictures, means, fixed), missing)
 
 
 def widened(cells: np.ndarray) -> np.ndarray:
@@ -93,6 +98,22 @@ def _nearest(own: Thumbnails, other: Thumbnails) -> np.ndarray:
         if distances:
             nearest[number] = neighbours[int(np.argmin(distances))]
     return nearest
+
+
+def _only_in(own: Thumbnails, paired: np.ndarray, other: Thumbnails, noise: float) -> np.ndarray:
+    """Return the times of the frames that the other has dropped. `noise` is the usual distance within a pair.
+
+    Such a frame differs from both of its neighbours, and is about as far from any frame of the other.
+    """
+    neighbours = _neighbours(own, other)
+    times = []
+    for number in np.setdiff1d(np.arange(1, len(own.times) - 1), paired).tolist():
+        picture = own.pictures[number]
+        step = min(cv2.norm(picture, own.pictures[number + side]) for side in (-1, 1))
+        distance = min((cv2.norm(picture, other.pictures[near]) for near in neighbours[number]), default=0)
+        if distance > max(_AS_FAR * step, _BEYOND_NOISE * noise) and step > _BEYOND_NOISE * noise:
+            times.append(own.times[number])
+    return np.array(times)
 
 
 def _foreign(first: Thumbnails, ours: np.ndarray, second: Thumbnails, theirs: np.ndarray) -> list[Interval]:

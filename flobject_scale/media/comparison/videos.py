@@ -12,7 +12,7 @@ import numpy as np
 from flobject_scale.media import animation
 from flobject_scale.media.colour import HDR
 from flobject_scale.media.comparison.alignment import Alignment, TimeMap
-from flobject_scale.media.comparison.measures import Extras, Frames, Interval, Overview, Sample
+from flobject_scale.media.comparison.measures import INTERLACED, Extras, Frames, Interval, Overview, Sample
 from flobject_scale.media.comparison.overlap import Overlap, cut_out
 from flobject_scale.media.comparison.pictures import IN_FRAMES, compare_pictures
 from flobject_scale.media.comparison.soundtracks import compare_sound
@@ -34,6 +34,7 @@ from flobject_scale.vision.picture import Box, grey, working_shape
 _MARGIN = 0.6  # seconds that are read on each side of a span, for its frames' neighbours and for uneven ends
 _LEAST_SAMPLES, _MOST_SECONDS_A_SAMPLE = 5, 3.0
 _SAMPLE_SECONDS = 0.09  # within which a sample's two frames are chosen
+_SAME_SHAPE = 0.04
 _AS_ALIKE = 0.2  # in correlation, beside the frames that are most alike
 _BEFORE_AN_ERROR, _AFTER_AN_ERROR = 1.0, 0.5  # seconds in which a difference that starts is put down to it
 
@@ -54,6 +55,7 @@ class _Side:
         self._clock = clock  # to the first video's time
         self._overlap = overlap
         self._renderer = Renderer()
+        self._weaver = Renderer(keeps_both_fields=True)
         self.times: list[float] = []
         self.thumbnails: list[np.ndarray] = []  # of the whole frame
         self.error_times: list[float] = []
@@ -78,7 +80,7 @@ class _Side:
     def picture(self, frame: av.VideoFrame) -> np.ndarray:
         """Return a frame as RGB with all of its pixels, whatever their shape."""
         shape = (frame.height, frame.width) if orientation(frame)[0] else (frame.width, frame.height)
-        return self._upright(self._renderer.render(frame, *shape))
+        return self._upright(self._weaver.render(frame, *shape))
 
     def _upright(self, picture: np.ndarray) -> np.ndarray:
         return self._overlap.upright(picture) if self._number else picture
@@ -150,7 +152,21 @@ def _summary(
     has_errors = np.array([bool(side.error_times) for side in sides])
     if None in extents:
         nothing = np.zeros(2, int)
-        return Frames([], extents, np.ones(2, bool), nothing, nothing, nothing, has_errors, [span], False, False, None)
+        return Frames(
+            [],
+            extents,
+            np.ones(2, bool),
+            nothing,
+            nothing,
+            nothing,
+            nothing,
+            has_errors,
+            [span],
+            False,
+            False,
+            None,
+            False,
+        )
 
     both = _aligned_thumbnails(sides, overlap)
     differences = differences_of(*both)
@@ -184,12 +200,20 @@ def _summary(
         counts=counts[0],
         moving=counts[1],
         repeated=counts[2],
+        missing=np.array([sum(is_unexplained(time, time) for time in times) for times in differences.missing]),
         has_errors=has_errors,
         unshared=[interval for interval in differences.unshared if is_unexplained(*interval)],
         differs=any(is_unexplained(*interval) for interval in differences.marginal),
         has_fixed_difference=bool(differences.fixed.any()),
         overlaid=differences.overlaid,
+        is_stretched=_is_stretched(sides, overlap),
     )
+
+
+def _is_stretched(sides: list[_Side], overlap: Overlap) -> bool:
+    shapes = [box.of(side.thumbnails[0]).shape for side, box in zip(sides, overlap.boxes, strict=True)]
+    first, second = (width / height for height, width in shapes)
+    return bool(abs(np.log(first / second)) > _SAME_SHAPE)
 
 
 def _aligned_thumbnails(sides: list[_Side], overlap: Overlap) -> list[Thumbnails]:
@@ -229,6 +253,8 @@ def _extras_of(file: IO[bytes], piece: Piece) -> Extras:
         pixels = timed.frame.format
         if timed.frame.color_trc in HDR:
             contents.add("HDR")
+        if timed.frame.interlaced_frame:
+            formats.add(INTERLACED)
         if pixels.components[0].bits > 8:
             formats.add("deep colour")
         if pixels.is_rgb or pixels.chroma_height(2) == 2:
