@@ -26,6 +26,7 @@ class Tolerance(NamedTuple):
     ratio: float  # to the cell's contrast
     outlier: float  # times the ratio that is usual in the picture
     contrast: float = 0  # the share of the cell's contrast that the other picture must have, or else it is just blurred
+    noise: float = 0  # times the error that is usual in the picture
 
 
 def matched_tones(first: np.ndarray, second: np.ndarray) -> tuple[list[np.ndarray], float]:
@@ -70,7 +71,8 @@ def differing_cells(first: np.ndarray, second: np.ndarray, tolerance: Tolerance)
     ratios = errors / (contrasts + _FAINT)
     is_textured = contrasts >= np.average(contrasts, weights=contrasts + 1e-6) / 2 - 1e-6
     least_ratio = max(tolerance.ratio, min(tolerance.outlier * float(np.median(ratios[is_textured])), _UNRELATED))
-    return (errors > tolerance.error) & (ratios > least_ratio) & (lesser >= tolerance.contrast * contrasts)
+    least_error = max(tolerance.error, tolerance.noise * float(np.median(errors)))
+    return (errors > least_error) & (ratios > least_ratio) & (lesser >= tolerance.contrast * contrasts)
 
 
 def _contrasts(picture: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from flobject_scale.vision.difference import (
 )
 from flobject_scale.vision.picture import Box, grey, resized
 
-IN_STILLS = Tolerance(error=4, ratio=0.22, outlier=5)
+IN_STILLS = Tolerance(error=4, ratio=0.22, outlier=5, noise=4.5)
 IN_FRAMES = Tolerance(error=20, ratio=0.45, outlier=6, contrast=0.6)  # video coding spoils some places far more
 
 _MOST_LINES = 2000  # at which differences are looked for; small print on a page is legible
