@@ -66,7 +66,7 @@ def _keep_duplicates_current(work: Work) -> None:
 
 def _forget_links(work: Work, sources: Sequence[Source]) -> None:
     if work.state.newest("links"):
-        from flobject_scale.copies.pairs import forget_links
+        from flobject_scale.copies.updating import forget_links
 
         forget_links(work, sources)
 

@@ -43,8 +43,11 @@ class _Task(NamedTuple):
     span: Interval = (0, 0)
 
 
-def compare_copies(work: Work, evidence: Evidence) -> None:
-    """Make comparisons until every group of whole copies is settled. They go into the store and into the evidence."""
+def compare_copies(work: Work, evidence: Evidence) -> bool:
+    """Make the comparisons that groups of whole copies need, and return whether all the files could be read.
+
+    They go into the store and into the evidence.
+    """
     failed: dict[Pair, str] = {}
     while due := Groups(evidence).due(failed):
         tasks = []
@@ -63,6 +66,7 @@ def compare_copies(work: Work, evidence: Evidence) -> None:
         pair, reason = min(failed.items())
         names = " and ".join(evidence.sources[key].source for key in pair)
         work.progress.note(f"pairs that could not be compared: {len(failed):,}, such as {names}: {reason}")
+    return not failed and all(merit.is_readable or merit.is_gone for merit in evidence.merits.values())
 
 
 def _run(work: Work, tasks: list[_Task], evidence: Evidence, failed: dict[Pair, str]) -> None:

@@ -19,7 +19,7 @@ from flobject_scale.errors import UsageError
 from flobject_scale.media.comparison.alignment import Alignment, TimeMap
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.copy_tables import LINKS, comparisons_in, links_in
+from flobject_scale.store.copy_tables import LINKS, comparisons_in, link_files, links_in
 from flobject_scale.store.entries import Source
 
 AS_LONG = 0.5  # seconds by which whole copies' ends may differ
@@ -89,7 +89,7 @@ class Evidence:
     @classmethod
     def read(cls, catalogue: Catalogue, prefer: Sequence[str], access: Access, among: pa.Array | None = None) -> Self:
         """Read the tables, for some source ids or all, and look whether each linked source's file is still there."""
-        table = pa.concat_tables([LINKS.empty_table(), *links_in(catalogue)])
+        table = pa.concat_tables([LINKS.empty_table(), *links_in(catalogue.folder, link_files(catalogue, among))])
         if among is not None:
             table = table.filter(
                 pc.field("a_id").isin(among) & (pc.field("b_id").is_null() | pc.field("b_id").isin(among))

@@ -8,11 +8,9 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.copies.comparing import compare_copies
-from flobject_scale.copies.evidence import Evidence, remembered_preference
 from flobject_scale.copies.footage import COLUMNS
 from flobject_scale.copies.linking import links_of
-from flobject_scale.copies.pairs import update_pairs
+from flobject_scale.copies.updating import FRESH, update_all_pairs, update_new_pairs
 from flobject_scale.encoders.encoding import stored_arrays
 from flobject_scale.search.searcher import searcher_for
 from flobject_scale.stages.coverage import Coverage
@@ -66,20 +64,27 @@ class Links(DerivedTable):
             links += [link | {"a_id": key, "piece": number} for link in links_of(searcher, sources[key], list(own))]
         return Result(pa.Table.from_pylist(links, LINKS), not any(link.get("lacked_video") for link in links))
 
+    def counts(self, rows: pa.Table) -> dict[str, int]:
+        links = len(rows) - rows["b_id"].null_count
+        return {FRESH: links} if links else {}
+
 
 @timed("duplicates")
 def find_duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
-    """Compare what is new with all the rest. Of equal copies, those in `prefer` are kept; by default as last time."""
-    prefer = remembered_preference(work.catalogue) if prefer is None else prefer
+    """Compare what is new with all the rest. Of equal copies, those in `prefer` are kept.
+
+    With no `prefer`, it only adds to the last result, and goes by that one's preference.
+    """
     files = (file for kind in ("links", "comparisons") for file in work.state.of_kind(kind))
     if outdated := [file for file in files if file.recipe != RECIPE]:
         work.commit(drop=outdated)
     fill(work, Links())
     if due := due_shards(work, Links(), Coverage.EVERY_FRAME):
         _note_unread_sources(work, due[0].span[0], due[-1].span[1])
-    evidence = Evidence.read(work.catalogue, prefer, work.settings.source)
-    compare_copies(work, evidence)
-    update_pairs(work, evidence, prefer)
+    if prefer is None:
+        update_new_pairs(work)
+    else:
+        update_all_pairs(work, prefer)
 
 
 def _note_unread_sources(work: Work, start: int, stop: int) -> None:

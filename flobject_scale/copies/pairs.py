@@ -1,92 +1,17 @@
 """From links and comparisons to the table of every stretch that two sources share."""
 
-import hashlib
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from flobject_scale.copies.evidence import Evidence, Pair, is_within, remembered_preference
+from flobject_scale.copies.evidence import Evidence, Pair, is_within
 from flobject_scale.copies.keeping import Groups
 from flobject_scale.copies.losses import DIFFERS
 from flobject_scale.copies.stretches import Span, shared_spans, spans_by_pair, spans_by_source
-from flobject_scale.stages.table_files import delete_rows
-from flobject_scale.stages.work import Work
-from flobject_scale.store import tables
-from flobject_scale.store.copy_tables import DUPLICATES, RECIPE, links_in, stored_pairs
-from flobject_scale.store.entries import Source, serials_of
-from flobject_scale.store.folder import File
 
 _PART_OF_THE_PICTURE = "shares only a part of the picture"
 _UNCHECKED = "looks alike, and has not been compared in full"
 
 Row = dict[str, Any]
-
-
-def update_pairs(work: Work, evidence: Evidence, prefer: Sequence[str]) -> None:
-    """Write the table of pairs again, if anything that it follows from has changed."""
-    files = [file.sha256 for kind in ("links", "comparisons") for file in work.state.of_kind(kind)]
-    given = files, sorted(evidence.merits.items()), sorted(evidence.lengths.items()), list(prefer)
-    digest = _digest(repr(given).encode())
-    old = work.state.newest("duplicates")
-    if not (old and old.recipe == RECIPE and old.notes.get("evidence") == digest):
-        _save_pairs(work, pa.Table.from_pylist(pairs_of(evidence), DUPLICATES), prefer, digest)
-
-
-def _save_pairs(work: Work, table: pa.Table, prefer: Sequence[str], digest: str) -> None:
-    # Training follows this digest, so it must not change with names, or with how links lie in files.
-    repeats = table.filter(pc.field("is_repeat")).select(["b_id", "b_start", "b_end"])
-    repeats = repeats.sort_by([("b_id", "ascending"), ("b_start", "ascending")])
-    notes = {"repeats": _digest(tables.encoded(repeats, row_group=None)) if len(repeats) else ""}
-    notes |= {"prefer": json.dumps(list(prefer)), "evidence": digest}
-    data = tables.encoded(table, row_group=None)
-    new = work.outbox.put("duplicates", "parquet", data, recipe=RECIPE, counts={"rows": len(table)}, notes=notes)
-    work.commit([new], work.state.of_kind("duplicates"))
-
-
-def forget_links(work: Work, sources: Sequence[Source]) -> None:
-    """Drop the sources' links. Those that linked to them are due again, as they may have met only through them."""
-    ids = pa.array([source.source_id for source in sources], pa.string())
-    pairs = stored_pairs(work.catalogue)
-    linking = [
-        linker
-        for links in links_in(work.catalogue, ["a_id", "b_id"])
-        for linker in links.filter(pc.field("b_id").isin(ids) & ~pc.field("a_id").isin(ids))["a_id"].to_pylist()
-    ]
-    linkers = work.catalogue.sources.get_many(linking)
-    is_due = pc.field("b_id").is_null() & pc.field("a_id").isin(pa.array(list(linkers), pa.string()))
-    is_gone = pc.field("a_id").isin(ids) | pc.field("b_id").isin(ids)
-    serials = serials_of([*sources, *linkers.values()])
-    delete_rows(work, _files_of(work, serials_of(linkers.values())), is_due, reopens=True)
-    delete_rows(work, [*_files_of(work, serials), *work.state.of_kind("comparisons")], is_gone, reopens=False)
-    if len(pairs.filter(is_gone)):
-        _update_related_pairs(work, pairs, _related(pairs, ids))
-
-
-def _files_of(work: Work, serials: Sequence[int]) -> list[File]:
-    return [file for file in work.state.of_kind("links") if serials and file.covers_any(serials)]
-
-
-def _related(pairs: pa.Table, ids: pa.Array) -> pa.Array:
-    """Return the ids of the sources that pairs join to these, through any number of others."""
-    related = ids
-    while True:
-        touched = pairs.filter(pc.field("a_id").isin(related) | pc.field("b_id").isin(related))
-        reached = pc.unique(pa.chunked_array([related, *touched["a_id"].chunks, *touched["b_id"].chunks]))
-        if len(reached) == len(related):
-            return reached
-        related = reached
-
-
-def _update_related_pairs(work: Work, pairs: pa.Table, related: pa.Array) -> None:
-    """Work out the pairs of some sources again, and leave all others as they are."""
-    prefer = remembered_preference(work.catalogue)
-    evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=related)
-    others = pairs.filter(~pc.field("a_id").isin(related))
-    table = pa.concat_tables([others, pa.Table.from_pylist(pairs_of(evidence), DUPLICATES)])
-    _save_pairs(work, table, prefer, digest="")  # which has the next `duplicates` put them in order
 
 
 def pairs_of(evidence: Evidence) -> list[Row]:
@@ -160,7 +85,3 @@ def _stretch_fields(evidence: Evidence, key: str, span: Span) -> Row:
         "score": round(span.score, 3),
         "shared_by": span.sharers,
     }
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]

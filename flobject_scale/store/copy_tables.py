@@ -1,6 +1,6 @@
 """What `duplicates` found: each piece's links, the comparisons of whole files, and the pairs that follow."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from itertools import compress
@@ -13,6 +13,7 @@ from flobject_scale.errors import FlobjectError
 from flobject_scale.settings import Access
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import serials_of
 from flobject_scale.store.folder import File, Folder
 
 LOOKUPS = 32  # of sources' files, at once
@@ -62,10 +63,17 @@ _STRIDE = 1e7  # seconds, which is more than any video has
 _SLACK = 0.1
 
 
-def links_in(catalogue: Catalogue, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    for file in catalogue.state.of_kind("links"):
-        table = tables.read(catalogue.folder, file, columns)
-        yield table if columns else _with_all_columns(table, LINKS)
+def link_files(catalogue: Catalogue, source_ids: pa.Array | None = None) -> list[File]:
+    """Return the files that may have the links from some sources, or all files."""
+    files = catalogue.state.of_kind("links")
+    if source_ids is None:
+        return files
+    serials = serials_of(catalogue.sources.get_many(source_ids.to_pylist()).values())
+    return [file for file in files if serials and file.covers_any(serials)]
+
+
+def links_in(folder: Folder, files: Iterable[File]) -> Iterator[pa.Table]:
+    return (_with_all_columns(tables.read(folder, file), LINKS) for file in files)
 
 
 def comparisons_in(catalogue: Catalogue) -> Iterator[pa.Table]:

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.alterations import altered_clip, frames_of
 from flobject_scale import open_store
-from flobject_scale.copies import finding, pairs
+from flobject_scale.copies import evidence, finding, pairs
 from flobject_scale.copies.evidence import Evidence, Link
 from flobject_scale.copies.listing import listed_pairs
 from flobject_scale.copies.merit import Merit
@@ -123,6 +123,23 @@ def test_a_run_with_nothing_new_commits_nothing(copy, films):
     commits = copy.reader.state().length
     copy.run(films)
     assert copy.reader.state().length == commits
+
+
+def test_adding_and_removing_look_only_at_related_sources(copy, compared, tmp_path, monkeypatch):
+    looked_at = set()
+    merits_of = evidence.merits_of
+
+    def noted(catalogue, sources, *more):
+        looked_at.update(Path(source.source).stem for source in sources)
+        return merits_of(catalogue, sources, *more)
+
+    monkeypatch.setattr(evidence, "merits_of", noted)
+    (tmp_path / "new.jpg").write_bytes(jpeg.encode(scenery(6), 40))
+    copy.run(tmp_path / "new.jpg")
+    assert ("new", "photo") in named(listed_pairs(copy.reader.catalogue(), (), (), copy.settings().source))
+    copy.remove(tmp_path / "new.jpg")
+    assert looked_at == {"new", "photo", "thumb"}
+    assert copy.duplicates() == compared.duplicates()
 
 
 def test_workers_find_the_same_pairs(compared, films, tmp_path):

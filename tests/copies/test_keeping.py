@@ -193,6 +193,14 @@ def test_a_master_that_is_out_of_reach_does_not_give_way_to_its_proxy(films, mon
     assert kept(store.duplicates()) == {"master.mp4"}
 
 
+def test_a_run_chooses_again_when_the_kept_file_has_gone(films):
+    pairs_in(films)
+    (films / "master.mp4").unlink()
+    store = sized_store(films / ".store")
+    store.run(films)
+    assert kept(listed_pairs(store.reader.catalogue(), (), (), store.settings().source)) == {"proxy.mp4"}
+
+
 def test_a_name_that_now_holds_something_else_is_no_copy(films):
     pairs_in(films)
     write_video(films / "proxy.mp4", handheld(31, 30))
