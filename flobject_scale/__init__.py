@@ -8,6 +8,7 @@ from flobject_scale.files.limits import fit_libraries_to_limits
 if TYPE_CHECKING:
     from flobject_scale import evaluate
     from flobject_scale.api import Store, open_store
+    from flobject_scale.columns.declaring import Frames, column
     from flobject_scale.errors import FlobjectError
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.flda.model import Model
@@ -23,10 +24,12 @@ __all__ = [
     "Analysis",
     "Analyzer",
     "FlobjectError",
+    "Frames",
     "Model",
     "Priors",
     "Store",
     "align",
+    "column",
     "dense_sift",
     "evaluate",
     "fit_flda",
@@ -45,10 +48,12 @@ _HOMES = {
     "Analysis": "objects.analyzer",
     "Analyzer": "objects.analyzer",
     "FlobjectError": "errors",
+    "Frames": "columns.declaring",
     "Model": "flda.model",
     "Priors": "flda.priors",
     "Store": "api",
     "align": "standalone",
+    "column": "columns.declaring",
     "dense_sift": "vision.siftflow.descriptors",
     "fit_flda": "flda.fit",
     "gist": "vision.gist",

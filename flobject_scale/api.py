@@ -15,12 +15,13 @@ from flobject_scale.arguments import Filters, Name, Names, listed
 from flobject_scale.files.storage import Info, absolute
 from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
 from flobject_scale.progress import Progress
-from flobject_scale.settings import Choices, Settings, choices_from
+from flobject_scale.settings import FUNCTIONS, Choices, Settings, choices_from
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import Reader
 
 if TYPE_CHECKING:
     from flobject_scale.cluster.pool import Pool
+    from flobject_scale.columns.computing import Computed
     from flobject_scale.copies.listing import Duplicate
     from flobject_scale.copies.matching import Match
     from flobject_scale.encoders.text_index import TextCost
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from flobject_scale.upkeep.status import Status
 
 Result = TypeVar("Result")
+Function = str | Callable[..., Any]  # "FILE.py:NAME", "MODULE:NAME", or the function or class itself
 
 
 def open_store(
@@ -95,18 +97,25 @@ class Store:
         retry_failed: bool = False,
         refresh: bool = False,
         by: str | None = None,
+        columns: Function | Iterable[Function] = (),
     ) -> Intake:
         """Extract, index, train and report, doing only what is missing.
 
         `refresh` extracts again what an older extractor made: among `sources`, or with none, in the whole store.
         `by` asks for one more index, such as "text".
+        `columns` are functions to keep current, as by `compute`, beside those of the setting `columns.functions`.
         """
         from flobject_scale import pipeline
+        from flobject_scale.columns.computing import load_functions
         from flobject_scale.upkeep.lost_frames import drop_salvaged
 
+        named = [columns] if isinstance(columns, str) or callable(columns) else columns
+        # Only the caller's own choices count here. The settings in force include what the store's log says.
+        functions = load_functions([*self.choices.get(FUNCTIONS, ()), *named])
+        request = pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh)
         with self._working("run", new=True, new_index=by) as work:
             drop_salvaged(work)
-            intake = pipeline.run(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
+            intake = pipeline.run(work, request, functions)
         self._refresh_report()
         return intake
 
@@ -198,6 +207,26 @@ class Store:
 
         with self._editing() as work:
             return drop_annotations(work, listed(sources))
+
+    def compute(self, function: Function, sources: Names = (), *, dry_run: bool = False) -> Computed:
+        """Run your own function over the frames that it has not seen yet, and keep its values as a column.
+
+        The function is "FILE.py:NAME", "MODULE:NAME" or the object itself; see `flobject_scale.column`.
+        `dry_run` only tries it on one frame, and estimates the time.
+        """
+        from flobject_scale import pipeline
+        from flobject_scale.columns.loading import load_function
+
+        loaded = load_function(function)
+        with self._working("" if dry_run else "compute") as work:
+            return pipeline.compute(work, loaded, listed(sources), dry_run)
+
+    def drop_column(self, name: str, sources: Names = ()) -> int:
+        """Delete the values of the function of that name, in some sources or all, and return for how many frames."""
+        from flobject_scale.columns.computing import drop_column
+
+        with self._editing() as work:
+            return drop_column(work, name, listed(sources))
 
     def discover(self, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False) -> Discovered:
         """Find and group the objects of a frame of each shot that is not done yet. `dry_run` only estimates."""

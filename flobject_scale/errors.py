@@ -29,6 +29,10 @@ class BadInputError(FlobjectError):
     """A video or image cannot be decoded, and trying again will not help."""
 
 
+class ColumnError(FlobjectError):
+    """A user's function has failed, or has given what cannot be stored."""
+
+
 class StorageError(FlobjectError):
     """A disk or S3 service failed. No input is to blame."""
 

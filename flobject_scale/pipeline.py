@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from flobject_scale.columns import computing
+from flobject_scale.columns.loading import UserFunction
 from flobject_scale.encoders.base import encoder_kind
 from flobject_scale.encoders.encoding import drop_recipes, encode_frames
 from flobject_scale.encoders.text import LEXICON, Text
@@ -127,9 +129,11 @@ def extract(work: Work, request: Request) -> Intake:
     return intake
 
 
-def run(work: Work, request: Request) -> Intake:
+def run(work: Work, request: Request, functions: Sequence[UserFunction] = ()) -> Intake:
+    """Extract, and build all that is missing. Of users' columns, only those of the given functions are computed."""
     intake = extract_frames(work, request, _replace, _make_searchable)
     update(work, *(kind.name for kind in DERIVED))
+    computing.keep_current(work, functions)
     return intake
 
 
@@ -197,6 +201,11 @@ def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: boo
     if not dry_run:
         update(work, "object index", "guesses")
     return discovered
+
+
+def compute(work: Work, function: UserFunction, sources: Sequence[str], dry_run: bool) -> computing.Computed:
+    _need_frames(work)
+    return computing.compute(work, function, sources, dry_run=dry_run)
 
 
 def duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:

@@ -3,12 +3,13 @@
 import difflib
 import hashlib
 import json
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import to_json
 
 from flobject_scale.errors import UsageError
@@ -17,6 +18,7 @@ from flobject_scale.names import MOVABLE, FeatureSet, Method
 Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.sweeps": 50}
 
 REMEMBERED = ("extract", "features", "train", "index")
+FUNCTIONS = "columns.functions"
 _MAX_CONFIG_BYTES = 10**6
 _MOST_PAIRS = {"classic": 50_000, "learned": 5000}  # a learned pair costs a fine grid of tokens, and says more
 
@@ -158,6 +160,18 @@ class Index(Section):
         return "compact" if self.type == "auto" else self.type
 
 
+class Columns(Section):
+    """Your own columns. Not remembered, since a store never says what code to run."""
+
+    functions: tuple[str, ...] = ()
+    """Those that `run` keeps current, each as FILE.py:NAME or MODULE:NAME. Paths start from the settings file."""
+
+    @field_validator("functions", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+
 class Align(Section):
     """The energy that `flobject align` minimises. Not remembered."""
 
@@ -252,6 +266,7 @@ class Settings(Section):
     features: Features = Features()
     train: Train = Train()
     index: Index = Index()
+    columns: Columns = Columns()
     align: Align = Align()
     clips: Clips = Clips()
     backbone: Backbone = Backbone()
@@ -308,9 +323,17 @@ def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
         raise UsageError(f"cannot read the settings file {config}: {error.strerror}") from None
     except ValueError as error:
         raise UsageError(f"{config} is not a TOML file in UTF-8: {error}") from None
+    if config and FUNCTIONS in chosen and os.path.isfile(config):
+        chosen[FUNCTIONS] = _beside(config, Settings.of(chosen).columns.functions)
     for choices in more:
         chosen |= _flattened(choices)
     return {name: value for name, value in Settings.of(chosen).flat().items() if name in chosen}
+
+
+def _beside(config: str | Path, functions: Iterable[str]) -> list[str]:
+    """Return the functions with their files' paths taken from the folder of the settings file."""
+    folder = os.path.dirname(os.path.abspath(config))
+    return [os.path.join(folder, os.path.expanduser(text)) if ".py:" in text else text for text in functions]
 
 
 def _digest(values: dict[str, Any]) -> str:

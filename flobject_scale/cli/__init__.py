@@ -35,7 +35,7 @@ JOBS = {
     "Find": "search match duplicates shots export",
     "Objects and motion": "analyze discover groups motion align",
     "With labels": "import-labels annotate labels detect parse",
-    "Single stages": "extract index train vocabulary",
+    "Single stages": "extract index train vocabulary compute",
     "Upkeep": "remove relocate compact verify report",
     "Clusters, settings and measures": "submit settings evaluate",
 }

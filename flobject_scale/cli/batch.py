@@ -1,12 +1,15 @@
 """The commands that run on Ray."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, Exclude, ModelName, with_store_and_workers
+from flobject_scale.cli.options import AsJson, By, DryRun, Exclude, ModelName, SomeSources, with_store_and_workers
 from flobject_scale.cli.show import show, show_status
+from flobject_scale.columns.reference import METAVAR
 from flobject_scale.errors import FlobjectError, UsageError
 
 if TYPE_CHECKING:
@@ -33,10 +36,21 @@ def run(
     retry_failed: RetryFailed = False,
     refresh: Refresh = False,
     by: Annotated[str | None, Option(metavar="ENCODER", help="Build this index too: `text` is for words.")] = None,
+    columns: Annotated[
+        list[str] | None, Option("--column", metavar=METAVAR, help="Keep this column current; may be repeated.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Extract, index and train. Run again, it does only what is missing."""
-    intake = store.run(sources or (), exclude=exclude or (), retry_failed=retry_failed, refresh=refresh, by=by)
+    with redirect_stdout(sys.stderr):  # a user's function may print
+        intake = store.run(
+            sources or (),
+            exclude=exclude or (),
+            retry_failed=retry_failed,
+            refresh=refresh,
+            by=by,
+            columns=columns or (),
+        )
     _conclude(store, intake, as_json)
 
 
@@ -88,6 +102,28 @@ def vocabulary(store: "Store", as_json: AsJson = False) -> None:
     """Learn new visual words from the stored frames."""
     store.vocabulary()
     show_status(store.status(), as_json)
+
+
+@app.command()
+@with_store_and_workers
+def compute(
+    store: "Store",
+    function: Annotated[str, Argument(metavar=METAVAR, help="A function or class. MODULE:NAME works too.")],
+    sources: SomeSources = None,
+    drop: Annotated[bool, Option("--drop", help="Delete its values instead. The NAME alone will do.")] = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run your own function over the stored frames, and keep its values as a column."""
+    if drop:
+        if dry_run:
+            raise UsageError("--drop has no dry run; `flobject status` shows how many frames a column has")
+        frames = store.drop_column(function, sources or ())
+        return show({"dropped": frames}, [f"dropped the values of {frames:,} frames"], as_json)
+    with redirect_stdout(sys.stderr):  # the function may print
+        result = store.compute(function, sources or (), dry_run=dry_run)
+    done = "are due for" if dry_run else "were computed by"
+    return show(asdict(result), [f"{result.frames:,} frames {done} {result.name}"], as_json)
 
 
 @app.command()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from flobject_scale.cli.options import assignments
+from flobject_scale.columns.reference import METAVAR, Reference
 from flobject_scale.errors import UsageError
 from flobject_scale.files.naming import exclusion
 from flobject_scale.files.room import writing_in
@@ -19,11 +20,12 @@ from flobject_scale.ingest.csv_list import read_list
 from flobject_scale.job import NEEDS
 from flobject_scale.labels.formats.records import is_unicode
 from flobject_scale.names import MOVABLE
-from flobject_scale.settings import Access, choices_from
+from flobject_scale.settings import FUNCTIONS, Access, Choices, choices_from
 
 # A job runs in a scratch folder, so paths become absolute. A parameter holds paths if its help calls them one of these.
 _PATH_METAVARS = {"STORE", "SOURCE", "PATH", "DIR", "FILE", "IMAGE", "LIST", "ANNOTATIONS"}
 _QUERY_PICTURE = Limit("a picture that goes with a job", 50, "put it where the cluster can read it, or make it smaller")
+_CODE = Limit("a file of code that goes with a job", 10, "install it on the cluster, and write MODULE:NAME")
 _SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "synonyms": CLASS_NAMES}
 
 
@@ -47,7 +49,11 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     given = command.make_context(f"flobject {words[0]}", list(words[1:])).params
     if given.pop("address"):
         raise UsageError("a job runs on the cluster that it is submitted to; give --address before the `--` only")
-    given["sets"] = list(_settings(given.pop("config"), given["sets"]))
+    choices = choices_from(given.pop("config"), assignments(given["sets"]))
+    functions = choices.pop(FUNCTIONS, ())
+    if "columns" in given:  # as options, so that their files go along
+        given["columns"] = [*functions, *(given["columns"] or ())]
+    given["sets"] = list(_settings(choices))
     needs = [each for each in metadata.requires("flobject-scale") or () if "extra ==" not in each]
     (folder / NEEDS).write_text("\n".join(needs))
 
@@ -72,8 +78,8 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     return list(map(_sendable, [words[0], *options, "--", *arguments]))
 
 
-def _settings(config: Path | None, sets: list[str] | None) -> Iterator[str]:
-    for name, value in choices_from(config, assignments(sets)).items():
+def _settings(choices: Choices) -> Iterator[str]:
+    for name, value in choices.items():
         if name.endswith("endpoint_url") and {"@", "?"} & {*value}:
             raise UsageError(f"{name} holds a secret, which anyone who lists jobs would see; give the nodes the keys")
         yield f"{name}={absolute(value) if name in MOVABLE and os.path.isdir(value) else value}"
@@ -88,6 +94,8 @@ def _carried(parameter: Any, value: Any, folder: Path) -> str:
     if isinstance(value, float):
         return f"{Decimal(repr(value)):f}"  # a time may have no exponent
     text = str(value)
+    if parameter.metavar == METAVAR:
+        return _carried_function(text, folder)
     metavar = (parameter.metavar or parameter.name).upper().strip("[].")
     if metavar not in _PATH_METAVARS:
         return text
@@ -95,8 +103,26 @@ def _carried(parameter: Any, value: Any, folder: Path) -> str:
     if not (limit and os.path.isfile(absolute(text))):
         return absolute(text)
     name = os.path.basename(text) if metavar == "IMAGE" else f"{parameter.name}.txt"
-    copy = Path(tempfile.mkdtemp(prefix=f"{parameter.name}-", dir=folder), name)
-    copy.write_bytes(read_whole(_local(text), limit, Access()))
+    return _copied(text, limit, folder, parameter.name, name)
+
+
+def _carried_function(text: str, folder: Path) -> str:
+    """Copy the file of FILE.py:NAME into the job's folder, without running it. A module must be on the cluster."""
+    if ":" not in text:  # a column to drop
+        return text
+    reference = Reference.parse(text)
+    if not reference.is_file:
+        return text
+    path = os.path.abspath(os.path.expanduser(reference.location))
+    if os.path.isfile(path):
+        path = _copied(path, _CODE, folder, "column", os.path.basename(path))
+    return str(Reference(path, reference.name))
+
+
+def _copied(path: str, limit: Limit, folder: Path, prefix: str, name: str) -> str:
+    """Copy a file into a new folder below the job's, and return the copy's path from there."""
+    copy = Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=folder), name)
+    copy.write_bytes(read_whole(_local(path), limit, Access()))
     return str(copy.relative_to(folder))
 
 

@@ -156,6 +156,11 @@ def _status_lines(status: "Status", intake: "Intake | None", most: int | None) -
     yield "index", f"{status.indexed:,} frames{lacks}"
     if encoded := sum(part["frames"] for part in status.indexes.get("text", ())):
         yield "text", f"{encoded:,} frames stand for their shots, by {status.settings['features.text_model']}"
+    for name, column in status.columns.items():
+        types = ", ".join(f"{key} ({value_type or 'no value'})" for key, value_type in column.columns.items())
+        yield "column", f"{name}, version {column.version}: {types or 'no value'}; {column.frames:,} frames"
+        if column.behind:
+            yield "", f"it is behind by {column.behind:,} frames, which `flobject compute {column.function}` adds"
     yield "size", f"{status.bytes / 1e6:,.1f} MB"
     for run in [run for run in status.runs if run["seconds"]][-1:]:
         stages = ", ".join(f"{stage} {seconds:,.1f} s" for stage, seconds in run["seconds"].items())

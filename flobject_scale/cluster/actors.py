@@ -54,7 +54,8 @@ class RayPool(Pool):
         self._scout: _Slot | None = None  # finds out whether the GPUs are of use
         self._placeholders: dict[str, Any] = {}  # actors that ask for a kind of node, by the resource that is lacking
         self._wants_gpu = False
-        self._gpus_work: bool | None = None
+        self._user_share: float | None = None  # of a GPU, while a user's code asks for one
+        self._gpus_work: bool | None = None  # for our own models
         self._kept = self._least_memory = self._failed_starts = self._peak = 0
         self._looked, self._seen = -math.inf, dict[str, dict[str, float]]()
 
@@ -97,13 +98,15 @@ class RayPool(Pool):
             self._withdraw()
 
     @contextmanager
-    def on_gpus(self) -> Iterator[None]:
+    def on_gpus(self, share: float | None = None) -> Iterator[None]:
         self._wants_gpu = self._settings.cluster.gpu_share > 0
+        self._user_share = share
         try:
             self._try_gpus(timeout=_STRAGGLER_SECONDS)
             yield
         finally:
             self._wants_gpu = False
+            self._user_share = None
             self._withdraw()
 
     @contextmanager
@@ -172,6 +175,15 @@ class RayPool(Pool):
     def _wanted_memory(self) -> int:
         return max(self.reservation, self._least_memory)
 
+    @property
+    def _gpu_share(self) -> float:
+        return self._user_share or self._settings.cluster.gpu_share
+
+    @property
+    def _can_use_gpus(self) -> bool | None:
+        """None until one has been tried."""
+        return True if self._user_share else self._gpus_work
+
     def _nodes(self) -> dict[str, dict[str, float]]:
         """Return the resources of each node that can work, by its id."""
         _ = self._can_grow
@@ -187,7 +199,7 @@ class RayPool(Pool):
 
     def _needs(self) -> dict[str, float]:
         """Return the resources that a worker reserves now, without waiting for a kind of node that may never come."""
-        gpu_nodes = self._gpu_nodes() if self._wants_gpu and self._gpus_work else []
+        gpu_nodes = self._gpu_nodes() if self._wants_gpu and self._can_use_gpus else []
         sizes = [node.get("memory", 0) for node in gpu_nodes or self._nodes().values()]
         if not sizes:
             memory = self.reservation
@@ -195,7 +207,7 @@ class RayPool(Pool):
             memory = int(max(sizes) * _WHOLE_NODE)
         else:
             memory = self._wanted_memory
-        return {"CPU": 1, "memory": memory} | ({"GPU": self._settings.cluster.gpu_share} if gpu_nodes else {})
+        return {"CPU": 1, "memory": memory} | ({"GPU": self._gpu_share} if gpu_nodes else {})
 
     def _capacity(self) -> int:
         needs, nodes = {name: amount for name, amount in self._needs().items() if amount}, self._nodes().values()
@@ -220,8 +232,8 @@ class RayPool(Pool):
         lacking: dict[str, float] = {}
         if self._needs()["memory"] < self._wanted_memory:
             lacking["memory"] = self._wanted_memory
-        if self._wants_gpu and self._gpus_work is not False and not self._gpu_nodes():
-            lacking["GPU"] = self._settings.cluster.gpu_share
+        if self._wants_gpu and self._can_use_gpus is not False and not self._gpu_nodes():
+            lacking["GPU"] = self._gpu_share
         for name in self._placeholders.keys() - lacking.keys():
             ray.kill(self._placeholders.pop(name))
         for name in lacking.keys() - self._placeholders.keys():
@@ -229,7 +241,7 @@ class RayPool(Pool):
 
     def _try_gpus(self, timeout: float = 0) -> None:
         """Probe one GPU before any worker is given up for it."""
-        if not (self._wants_gpu and self._gpus_work is None and self._gpu_nodes()):
+        if not (self._wants_gpu and self._can_use_gpus is None and self._gpu_nodes()):
             return
         import ray
 
@@ -244,7 +256,8 @@ class RayPool(Pool):
     def _passes(self, verdict: Any) -> bool:
         """Whether a worker passed its health check. A failure is raised, unless it only rules out the GPU."""
         if isinstance(verdict, UnusableGpuError):
-            self._progress.note(str(verdict))
+            if not self._user_share:
+                self._progress.note(str(verdict))
             return False
         if isinstance(verdict, FlobjectError):
             raise verdict

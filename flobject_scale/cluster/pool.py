@@ -60,8 +60,12 @@ class Pool(ABC):
         """Announce about how long one core would take over the tasks to come, and how many one task can keep busy."""
         return
 
-    def on_gpus(self) -> AbstractContextManager[None]:
-        """Give each worker a share of a GPU for the block, as soon as one is usable. Outside the block it sees none."""
+    def on_gpus(self, share: float | None = None) -> AbstractContextManager[None]:
+        """Give each worker a share of a GPU for the block, as soon as one is usable. Outside the block it sees none.
+
+        The share is `cluster.gpu_share`, and torch must be able to use the GPU. A user's code names its own `share`,
+        and gets any GPU, since it may use another library.
+        """
         return nullcontext()
 
     def reserving(self, memory: int) -> AbstractContextManager[None]:

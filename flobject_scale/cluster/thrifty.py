@@ -50,8 +50,8 @@ class ThriftyPool(Pool):
     def reserving(self, memory: int) -> AbstractContextManager[None]:
         return self._workers.reserving(memory)
 
-    def on_gpus(self) -> AbstractContextManager[None]:
-        return self._settled(self._pool.on_gpus())
+    def on_gpus(self, share: float | None = None) -> AbstractContextManager[None]:
+        return self._settled(self._pool.on_gpus(share))
 
     def keeping(self, count: int, memory: int) -> AbstractContextManager[None]:
         return self._settled(self._pool.keeping(count, memory))

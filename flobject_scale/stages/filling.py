@@ -3,14 +3,13 @@
 The driver plans by shard, from the catalogue alone. Workers choose each shard's frames, and then compute their rows.
 """
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
-from flobject_scale.cluster.pool import one_thread
+from flobject_scale.errors import FlobjectError
 from flobject_scale.stages.coverage import Coverage, Covered, DueShard, Span, joined_spans, with_coverage
 from flobject_scale.stages.runner import Runner, Stage, running
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, frame_ids_at
@@ -40,6 +39,7 @@ class _Output(NamedTuple):
     frame_ids: list[str]
     file: File
     is_complete: bool
+    failure: FlobjectError | None
 
 
 def fill(
@@ -60,7 +60,8 @@ def fill(
         return Filled(frames, round(seconds, 1))
 
     if frames:
-        with running(work, Stage(table.stage, frames, core_seconds=seconds, uses_gpus=table.uses_gpus)) as runner:
+        stage = Stage(table.stage, frames, core_seconds=seconds, uses_gpus=table.uses_gpus, gpu_share=table.gpu_share)
+        with running(work, stage) as runner:
             filling.run(runner, seconds_a_frame)
     else:  # though shards outside the sample may yet have some
         filling.run(Runner(work, lambda _: None), seconds_a_frame)
@@ -82,6 +83,7 @@ class _Filling:
         self._ids_by_serial = None if sources is None else _ids_by_serial(sources)
         self._due = self._due_shards()
         self._choices: dict[str, Choice] = {}  # that the estimate has made, by the shard's key
+        self._failures: list[FlobjectError] = []
         self.frames_done = 0
 
     def _due_shards(self) -> list[DueShard]:
@@ -103,14 +105,7 @@ class _Filling:
         if self._table.seconds_a_frame is not None or not frames:
             return frames, self._table.seconds_a_frame or 0.0
         shard = next(shard for shard in sample if self._choices[shard.key].frames)
-        return frames, self._timed(shard, self._choices[shard.key].groups[0])
-
-    def _timed(self, shard: Shard, rows: list[int]) -> float:
-        with one_thread():
-            self._table.compute(self._context, shard, rows)  # the first time loads kernels and models
-            started = time.process_time()
-            self._table.compute(self._context, shard, rows)
-        return (time.process_time() - started) / len(rows)
+        return frames, self._table.time_a_frame(self._context, shard, self._choices[shard.key].groups[0])
 
     def run(self, runner: Runner, seconds_a_frame: float) -> None:
         is_large = len(self._due) > _SHARDS_A_ROUND
@@ -138,8 +133,9 @@ class _Filling:
         unfinished = Counter(task.shard.key for task in tasks)
 
         def commit(outputs: list[_Output]) -> int:
+            outputs = [output for output in outputs if self._is_accepted(output)]
             with self._work.writer.transaction():
-                for shard, frame_ids, file, is_complete in outputs:
+                for shard, frame_ids, file, is_complete, _ in outputs:
                     unfinished[shard.key] -= 1
                     if not is_complete:
                         spans.pop(shard.key, None)
@@ -151,7 +147,23 @@ class _Filling:
             self.frames_done += frames
             return frames
 
-        runner.run(partial(_compute, self._table, self._context, self._work.outbox), tasks, commit)
+        compute = partial(_compute, self._table, self._context, self._work.outbox)
+        runner.run(compute, tasks, commit, should_stop=lambda: bool(self._failures))
+        if self._failures:
+            raise self._failures[0]
+
+    def _is_accepted(self, output: _Output) -> bool:
+        """Tell whether a task's file is to be committed, and record any failure for the end of the round."""
+        if output.failure:
+            self._failures.append(output.failure)
+        if not output.frame_ids:
+            return False
+        try:
+            self._table.accept(output.file, output.frame_ids)
+        except FlobjectError as error:
+            self._failures.append(error)
+            return False
+        return True
 
     def _requests(self, shards: Sequence[Shard]) -> list[Request]:
         if not shards:
@@ -207,7 +219,11 @@ def _choose(table: DerivedTable, context: Context, request: Request) -> tuple[st
 
 
 def _compute(table: DerivedTable, context: Context, outbox: Outbox, task: _Task) -> _Output:
-    rows, is_complete = table.compute(context, task.shard, task.rows)
-    file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows))
-    frame_ids = frame_ids_at(context.folder, task.shard, task.rows)
-    return _Output(task.shard, frame_ids, with_coverage(file, Coverage.SOME, file.span), is_complete)
+    rows, is_complete, notes, failure = table.compute(context, task.shard, task.rows)
+    file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows), notes)
+    if failure:
+        frame_ids = rows["frame_id"].unique().to_pylist()
+    else:
+        frame_ids = frame_ids_at(context.folder, task.shard, task.rows)
+    file = with_coverage(file, Coverage.SOME, file.span)
+    return _Output(task.shard, frame_ids, file, is_complete and not failure, failure)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from flobject_scale.stages.coverage import Coverage, with_coverage
 from flobject_scale.stages.table import Row
 from flobject_scale.stages.table_files import put_rows
 from flobject_scale.stages.work import Work
@@ -34,7 +35,8 @@ def hand_on_rows(work: Work, successors: Mapping[str, Source], *, place: str) ->
         if len(table):
             rows = pa.Table.from_pylist([row | new_places[row["frame_id"]] for row in table.to_pylist()], table.schema)
             span = serials[0], serials[-1] + 1
-            work.commit([put_rows(work.outbox, folder, rows, file.recipe, span, file.counts)])
+            copy = put_rows(work.outbox, folder, rows, file.recipe, span, file.counts, file.notes)
+            work.commit([with_coverage(copy, Coverage.SOME, span)])
 
 
 def _frames_done(work: Work, folder: str, serials: Sequence[int]) -> set[str]:

@@ -19,6 +19,7 @@ class Stage:
     unit: str = "frames"
     core_seconds: float = 0  # an estimate, which decides whether workers are worth starting
     uses_gpus: bool = False  # if there are any
+    gpu_share: float | None = None  # see `Pool.on_gpus`
     memory: int = 0  # bytes for each worker, if the usual reservation is too little
 
 
@@ -30,12 +31,21 @@ class Runner:
     advance: Advance
 
     def run(
-        self, function: Callable[[Task], Result], tasks: Iterable[Task], commit: Callable[[list[Result]], float]
+        self,
+        function: Callable[[Task], Result],
+        tasks: Iterable[Task],
+        commit: Callable[[list[Result]], float],
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Run tasks on the workers. `commit` gets the results that are ready together, and returns the amount done."""
+        """Run tasks on the workers. `commit` gets the results that are ready together, and returns the amount done.
+
+        Once `should_stop` is true no task starts, but those that are running are still committed.
+        """
         if queue := deque(tasks):
             for results in self.work.pool.waves(function, queue):
                 self.advance(commit(results))
+                if should_stop():
+                    queue.clear()
 
 
 @contextmanager
@@ -44,7 +54,7 @@ def running(work: Work, stage: Stage) -> Iterator[Runner]:
     work.pool.expect(stage.core_seconds)
     with ExitStack() as stack:
         if stage.uses_gpus:
-            stack.enter_context(work.pool.on_gpus())
+            stack.enter_context(work.pool.on_gpus(stage.gpu_share))
         if stage.memory:
             stack.enter_context(work.pool.reserving(stage.memory))
         advance = stack.enter_context(work.progress.task(stage.name, stage.total, stage.unit))

@@ -1,7 +1,8 @@
 """What a derived table declares. `filling` does the rest."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.errors import FlobjectError
 from flobject_scale.settings import Settings
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.work import Work
@@ -79,6 +82,8 @@ class Result(NamedTuple):
 
     rows: pa.Table
     is_complete: bool = True  # False if its frames should be looked at again by a later run
+    notes: Mapping[str, Any] = {}  # for the log to keep with its file
+    failure: FlobjectError | None = None  # what cut it short. The frames that have rows are kept, and the run stops
 
 
 class DerivedTable(ABC):
@@ -90,6 +95,7 @@ class DerivedTable(ABC):
     recipe: str  # names all that its rows depend on beside the frames. Rows under another recipe are outdated
     seconds_a_frame: float | None = None  # on one core. None has the runner time a frame, and say what it expects
     uses_gpus: bool = False
+    gpu_share: float | None = None  # for each worker, if the table runs code of its own there and not our models
 
     def files(self, state: State) -> list[File]:
         """Return the files that have its rows, or rows that its own replace."""
@@ -106,9 +112,21 @@ class DerivedTable(ABC):
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
         """Return the table's rows for some frames of a shard. It runs on a worker."""
 
+    def time_a_frame(self, context: Context, shard: Shard, rows: list[int]) -> float:
+        """Return one core's seconds for a frame, from a trial of these on the driver."""
+        with one_thread():
+            self.compute(context, shard, rows)  # the first time loads kernels and models
+            started = time.process_time()
+            self.compute(context, shard, rows)
+        return (time.process_time() - started) / len(rows)
+
     def counts(self, rows: pa.Table) -> dict[str, int]:
         """Return what the log should note of a new file, beside its length."""
         return {}
+
+    def accept(self, file: File, frame_ids: Sequence[str]) -> None:
+        """Raise a `FlobjectError` if a new file does not fit the table's others. It runs on the driver."""
+        return
 
     def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
         """Drop what the new rows for these frames make obsolete. It is part of the commit that adds them."""

@@ -4,6 +4,7 @@ import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,16 +21,22 @@ _MOST_SMALL_FILES = 16
 
 
 def put_rows(
-    outbox: Outbox, place: str, rows: pa.Table, recipe: str, span: Span | None, counts: Mapping[str, int] = {}
+    outbox: Outbox,
+    place: str,
+    rows: pa.Table,
+    recipe: str,
+    span: Span | None,
+    counts: Mapping[str, int] = {},
+    notes: Mapping[str, Any] = {},
 ) -> File:
     data = tables.encoded(rows, row_group=None)
-    return outbox.put(place, "parquet", data, recipe=recipe, span=span, counts={**counts, "rows": len(rows)})
+    counts = {**counts, "rows": len(rows)}
+    return outbox.put(place, "parquet", data, recipe=recipe, span=span, counts=counts, notes=notes)
 
 
 def put_successor(outbox: Outbox, file: File, rows: pa.Table) -> File:
     """Write other rows as a file that is otherwise like this one."""
-    new = put_rows(outbox, posixpath.dirname(file.path), rows, file.recipe, file.span, file.counts)
-    return new.model_copy(update={"notes": file.notes})
+    return put_rows(outbox, posixpath.dirname(file.path), rows, file.recipe, file.span, file.counts, file.notes)
 
 
 def is_of_sources(sources: Collection[Source]) -> pc.Expression:
@@ -114,5 +121,6 @@ def _hull(files: Sequence[File]) -> Span:
 def _merged(outbox: Outbox, files: list[File]) -> tuple[list[File], File]:
     rows = pa.concat_tables([tables.read(outbox.folder, file) for file in files], promote_options="default")
     counts = {name: count for file in files for name, count in file.counts.items()}
-    like = files[0].model_copy(update={"span": files[0].span and _hull(files), "counts": counts})
+    notes = {name: note for file in files for name, note in file.notes.items()}
+    like = files[0].model_copy(update={"span": files[0].span and _hull(files), "counts": counts, "notes": notes})
     return files, put_successor(outbox, like, rows)

@@ -14,6 +14,8 @@ from flobject_scale.store.folder import File, Folder, Notes
 from flobject_scale.store.log import State
 
 PLACE = "columns"
+ORIGIN_NOTE = "function"  # such as "colours.py:greenness". It is for people to read, and is never loaded
+CODE_NOTE = "code"  # a digest of the function's text
 
 # By column: "number", "flag", "text" or "vector of 512". It is None while the function has given only None.
 ValueTypes = dict[str, str | None]
@@ -43,6 +45,18 @@ class StoredFunction:
     @property
     def types(self) -> ValueTypes:
         return noted_types(self.notes)
+
+    @property
+    def origin(self) -> str:
+        return str(self.notes.get(ORIGIN_NOTE, ""))
+
+    @property
+    def code_digests(self) -> set[str]:
+        return {str(file.notes[CODE_NOTE]) for file in self.files if file.notes.get(CODE_NOTE)}
+
+    def missing_frames(self, catalogue: Catalogue) -> int:
+        """Return how many of the store's frames it has yet to see. Blank ones are never computed."""
+        return max(catalogue.total("usable") - self.frames, 0)
 
 
 def stored_functions(state: State) -> dict[str, StoredFunction]:

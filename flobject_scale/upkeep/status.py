@@ -11,6 +11,7 @@ from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.settings import Access, Settings
 from flobject_scale.store import format1, lease
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.column_tables import ValueTypes, stored_functions
 from flobject_scale.store.index_files import IndexFiles, indexed_frames
 from flobject_scale.store.log import State, unfinished_runs
 
@@ -19,6 +20,17 @@ from flobject_scale.store.log import State, unfinished_runs
 class Trouble:
     source: str
     reason: str
+
+
+@dataclass(frozen=True)
+class ColumnStatus:
+    """How far one user's function has come."""
+
+    function: str  # as it was named when it ran, without its folder
+    version: str
+    columns: ValueTypes
+    frames: int
+    behind: int  # frames that it has yet to see
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Status:
     vocabulary: dict[str, int] | None
     models: dict[str, dict[str, Any]]  # by name
     indexes: dict[str, list[dict[str, Any]]]  # by encoder: each segment's frames, type and, if coded, probes and recall
+    columns: dict[str, ColumnStatus]  # by the name of the user's function
     runs: list[dict[str, Any]]  # the last 20, each with its command, its seconds by stage, and how it ended
     unfinished_runs: list[
         dict[str, Any]
@@ -107,6 +120,10 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
             for name, file in models.items()
         },
         indexes={by: parts for by in state.indexes if (parts := _index_parts(state, by))},
+        columns={
+            name: ColumnStatus(own.origin, own.version, own.types, own.frames, own.missing_frames(catalogue))
+            for name, own in stored_functions(state).items()
+        },
         runs=[run.model_dump() for run in runs],
         unfinished_runs=[run.model_dump() for run in unfinished_runs(runs)],
         writer=f"process {writer.pid} on {writer.host}" if writer else None,

@@ -43,6 +43,19 @@ def test_arguments_arrive_as_typed(tmp_path_factory, text):
     assert got["retry_failed"] is True
 
 
+def test_the_files_of_columns_travel_and_are_not_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("job")
+    Path("it's $HOME.py").write_text("raise SystemExit")
+    Path("my.toml").write_text("""columns.functions = ["it's $HOME.py:red"]""")
+    got = as_received(["run", "--store=here", "--config=my.toml", "--column=tools.colours:blue"], tmp_path / "job")
+    from_file, from_module = got["columns"]
+    assert Path("job", from_file.removesuffix(":red")).resolve().is_relative_to(tmp_path / "job")
+    assert Path("job", from_file.removesuffix(":red")).read_text() == "raise SystemExit"
+    assert from_module == "tools.colours:blue"
+    assert not got["sets"]
+
+
 def test_local_paths_lists_and_settings_travel(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("job", "lists"):

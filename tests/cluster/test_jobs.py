@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.nodes import ray_cluster
 from tests.support.s3 import KEYS, proxy, upload
-from tests.support.stores import QUICK, contents, flobject, quick_store
+from tests.support.stores import QUICK, contents, flobject, quick_store, rows
 
 TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
 
@@ -130,6 +130,16 @@ def test_duplicates_clips_and_the_exit_status_come_through_a_job(cluster, s3, bu
     failed = job("extract", films)
     assert failed.returncode == 1
     assert json.loads(failed.stdout)["inputs"]["new_failed"] == 1
+
+
+def test_a_users_file_goes_with_its_job(cluster, store, tmp_path):
+    (tmp_path / "mine.py").write_text("def folder(frames): return [__file__] * len(frames)")
+    for order in ("remove all", "add"):
+        cluster.tell(order)
+    result = submit(cluster, "--json", "--", "compute", "mine.py:folder", "--store=store", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["frames"] == store.status().frames
+    assert str(tmp_path / "mine.py") not in {row["folder"] for row in rows(store, "columns")}
 
 
 POOL = """

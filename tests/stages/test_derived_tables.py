@@ -13,8 +13,10 @@ import pyarrow.compute as pc
 import pytest
 import ray
 
-from flobject_scale import pipeline
+from flobject_scale import column, pipeline
 from flobject_scale.cluster.pool import LocalPool
+from flobject_scale.columns.loading import load_function
+from flobject_scale.columns.table import ColumnTable
 from flobject_scale.copies.finding import Links
 from flobject_scale.encoders.builtin import model_file
 from flobject_scale.labels.annotate import Annotations
@@ -49,6 +51,11 @@ class Sizes(FrameTable):
         return [{"frame_id": frame["frame_id"], "bytes": len(frame["image"])} for frame in frames.to_pylist()]
 
 
+@column
+def corners(frames):
+    return [{"corner": image[0, 0], "is_wide": image.shape[1] > 150} for image in frames.images]
+
+
 def objects_table(work):
     features = work.settings.features
     return Objects(model_file(work.state, features), Centres.of(work.catalogue, features), uses_gpus=False)
@@ -66,6 +73,7 @@ CASES = [
     Case("objects", objects_table, Coverage.EVERY_SHOT),
     Case("annotations/detect", lambda work: Annotations(work, "detect"), Coverage.EVERY_SHOT),
     Case(Sizes.place, lambda _: Sizes()),
+    Case("columns/corners", lambda work: ColumnTable(load_function(corners), work.state)),
 ]
 
 

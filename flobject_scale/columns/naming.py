@@ -1,0 +1,36 @@
+"""Which names a user's column may have. Case does not tell names apart, as in SQL and on some disks."""
+
+import re
+from collections.abc import Iterable
+
+from flobject_scale.errors import UsageError
+from flobject_scale.shots.table import SHOTS
+from flobject_scale.store.column_tables import StoredFunction
+from flobject_scale.store.tables import FRAMES
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_WORKED_OUT = ("duration", "labels", "start_timecode", "end_timecode", "approximate")  # for a shot, when it is read
+
+
+def taken_names(other_functions: Iterable[StoredFunction]) -> dict[str, str]:
+    """Return what has each name, by the name in lower case."""
+    taken = dict.fromkeys(FRAMES.names, "a column of frames")
+    taken |= dict.fromkeys([*SHOTS.names, *_WORKED_OUT], "a column of shots")
+    for function in other_functions:
+        for name in (function.name, *function.types):
+            taken[name.lower()] = f"the function {function.name}"
+    return taken
+
+
+def check_names(names: Iterable[object], taken: dict[str, str]) -> None:
+    """Refuse names that an expression could not use, that are taken, or that differ only in case."""
+    taken = dict(taken)
+    for name in names:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise UsageError(
+                f"a column cannot be named {name!r}; start with a letter, and use up to 64 letters, digits and "
+                "underscores. `column(name=...)` gives a function another name"
+            )
+        if name.lower() in taken:
+            raise UsageError(f"the name {name} is taken by {taken[name.lower()]}; choose another")
+        taken[name.lower()] = f"the column {name}"

@@ -1,0 +1,144 @@
+"""The derived table of one user's function."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.columns.declaring import Frames
+from flobject_scale.columns.loading import USER_FAULTS, UserFunction, describe_fault
+from flobject_scale.columns.naming import check_names, taken_names
+from flobject_scale.columns.values import BadValueError, results_by_frame, typed_values, united_types
+from flobject_scale.errors import ColumnError
+from flobject_scale.media import jpeg
+from flobject_scale.progress import clock
+from flobject_scale.stages.frame_table import FrameTable
+from flobject_scale.stages.table import Context, Result, Row
+from flobject_scale.stages.work import Work, runs_of
+from flobject_scale.store import column_tables, tables
+from flobject_scale.store.column_tables import ValueTypes
+from flobject_scale.store.entries import Shard, source_id_of
+from flobject_scale.store.folder import File
+from flobject_scale.store.log import State
+
+_SECONDS_A_FRAME_ON_A_GPU = 0.02  # a guess, which only sizes tasks: the driver may have no GPU to time it on
+_RESUMING = "what was computed is kept, and the same command goes on from there"
+
+
+class ColumnTable(FrameTable):
+    """One row a frame. Its columns and their types are those of the first values, and the rest must agree."""
+
+    reads = ("frame_id", "time", "image")
+
+    def __init__(self, function: UserFunction, state: State) -> None:
+        others = column_tables.stored_functions(state)
+        stored = others.pop(function.name, None)
+        self._taken = taken_names(others.values())
+        check_names([function.name], self._taken)
+
+        self._function = function
+        self.stage = function.name
+        self.place = f"{column_tables.PLACE}/{function.name}"
+        self.recipe = function.options.version
+        self.types: ValueTypes = stored.types if stored and stored.version == self.recipe else {}
+        self.schema = column_tables.schema_of(self.types)
+        if function.options.gpus:
+            self.uses_gpus = True
+            self.gpu_share = function.options.gpus
+            self.seconds_a_frame = _SECONDS_A_FRAME_ON_A_GPU
+
+    def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
+        """Return the rows for these frames. If the function fails, return those so far along with the failure."""
+        done: list[Row] = []
+        failure = None
+        try:
+            for frames in tables.read_rows(context.folder, shard.file, self.reads, rows):
+                for row in self.rows_for(context, frames):
+                    done.append(row)
+        except ColumnError as error:
+            failure = error
+        notes = column_tables.type_notes(self.types)
+        notes[column_tables.ORIGIN_NOTE] = self._function.origin
+        notes[column_tables.CODE_NOTE] = self._function.code_digest
+        return Result(tables.table_of(done, self.schema), notes=notes, failure=failure)
+
+    def rows_for(self, context: Context, frames: pa.Table) -> Iterator[Row]:
+        for batch in runs_of(_with_sources(context, frames), lambda _: 1, self._function.options.batch_size):
+            for frame, result in zip(batch, self._results(batch), strict=True):
+                try:
+                    values, types = typed_values(result, self._function.name)
+                    self._adopt(types)
+                except BadValueError as error:
+                    raise self._refusal(f"at {_describe(frame)}", error) from None
+                yield {"frame_id": frame["frame_id"], **values}
+
+    def time_a_frame(self, context: Context, shard: Shard, rows: list[int]) -> float:
+        """Time the function on the clock, since it may wait for a service. A failure here is raised at once."""
+        [frames] = tables.read_rows(context.folder, shard.file, self.reads, rows[:1])
+        with one_thread():
+            list(self.rows_for(context, frames))  # the first time loads models
+            started = time.perf_counter()
+            list(self.rows_for(context, frames))
+        return time.perf_counter() - started
+
+    def accept(self, file: File, frame_ids: Sequence[str]) -> None:
+        """Refuse types that another worker's contradict. Tasks that start later are told the types."""
+        try:
+            self._adopt(column_tables.noted_types(file.notes))
+        except BadValueError as error:
+            raise self._refusal(f"in the frames from {frame_ids[0]}", error) from None
+
+    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
+        """Drop all of an earlier version along with the first new values, so that no reader can mix the two."""
+        if outdated := [file for file in self.files(work.state) if not self.is_current(file)]:
+            work.commit(drop=outdated)
+
+    def _results(self, batch: list[Row]) -> Iterator[Any]:
+        """Yield the function's result for each frame. If it raises, try the frames singly to find the bad one."""
+        function = self._function.started()
+        try:
+            results = results_by_frame(function(_decoded(batch)), len(batch))
+        except BadValueError as error:
+            raise self._refusal(f"in the batch from {_describe(batch[0])}", error) from None
+        except USER_FAULTS as error:
+            where = _describe(batch[0])
+            if len(batch) > 1:
+                for frame in batch:
+                    yield from self._results([frame])
+                where = f"a batch of {len(batch)}, though on none of its frames alone. It starts with {where}"
+            raise ColumnError(f"{self.stage} failed on {where}: {describe_fault(error)}; {_RESUMING}") from error
+        yield from results
+
+    def _adopt(self, types: ValueTypes) -> None:
+        """Check some values' types against the table's, and fill in what the table did not know yet."""
+        if types != self.types:
+            if not self.types:
+                check_names(types, self._taken)
+            self.types = united_types(self.types, types)
+            self.schema = column_tables.schema_of(self.types)
+
+    def _refusal(self, where: str, error: BadValueError) -> ColumnError:
+        return ColumnError(f"{where}, {self.stage} gave {error}")
+
+
+def _with_sources(context: Context, frames: pa.Table) -> list[Row]:
+    """Return the frames with their sources' present names. The stored ones are from the time of extraction."""
+    rows = frames.to_pylist()
+    names = context.catalogue.current_names({source_id_of(row["frame_id"]) for row in rows})
+    return [row | {"source": names.get(source_id_of(row["frame_id"]), "")} for row in rows]
+
+
+def _decoded(batch: list[Row]) -> Frames:
+    return Frames(
+        images=[jpeg.decode(frame["image"]) for frame in batch],
+        frame_ids=[frame["frame_id"] for frame in batch],
+        sources=[frame["source"] for frame in batch],
+        times=[frame["time"] for frame in batch],
+    )
+
+
+def _describe(frame: Row) -> str:
+    moment = "" if frame["time"] is None else f" at {clock(frame['time'])}"
+    return f"frame {frame['frame_id']} ({frame['source']}{moment})"
