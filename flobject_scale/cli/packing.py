@@ -58,7 +58,7 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     (folder / NEEDS).write_text("\n".join(needs))
 
     if "exclude" in given:
-        given["sources"], given["exclude"] = _inputs(given["sources"], given["exclude"] or (), folder)
+        given["sources"], given["exclude"] = _inputs(given["sources"] or (), given["exclude"] or (), folder)
 
     options, arguments = [], []
     for parameter in command.params:

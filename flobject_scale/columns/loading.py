@@ -57,12 +57,12 @@ class UserFunction:
     @lru_cache(maxsize=1)  # noqa: B019  # one at a time, since it may hold a model
     def started(self) -> Callable[[Frames], Any]:
         """Return what to call with each batch: the function, or this process's instance of the class."""
-        target = self._target
+        target: Any = self._target
         if target is None and self._reload:
             with _blaming(f"a worker cannot load {self.origin}"):
                 target = self._reload()
         with _blaming(f"{self.name} cannot start"):
-            return target() if inspect.isclass(target) else target
+            return target() if isinstance(target, type) else target
 
     @classmethod
     def release(cls) -> None:
