@@ -9,9 +9,10 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
-from flobject_scale.arguments import Filters, Name, Names, listed
+from flobject_scale.arguments import Filters, Name, Names, checked_filters, listed
+from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import Info, absolute
 from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
 from flobject_scale.progress import Progress
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from flobject_scale.columns.computing import Computed
     from flobject_scale.copies.listing import Duplicate
     from flobject_scale.copies.matching import Match
+    from flobject_scale.dataset import Dataset
     from flobject_scale.encoders.text_index import TextCost
     from flobject_scale.ingest.extract import Intake
     from flobject_scale.labels.annotate import Annotated
@@ -362,16 +364,44 @@ class Store:
         `sources` are files, folders or globs, `labels` are classes that must all be there, and `start` and `end` bound
         the seconds into each video. `min_duration`, `max_duration`, `min_motion` and `max_motion` bound those figures.
         A shot must have all of `flags` and none of `without_flags`, which are "static", "black" and "title".
-        `without_repeats` leaves out what `duplicates` has found in a better source.
+        `without_repeats` leaves out what `duplicates` has found in a better source. `where` is an expression on stored
+        or computed columns, such as "greenness > 60 and duration < 8"; a shot has the mean of its frames' numbers.
         """
         return list(self.iter_shots(**filters))
 
     def iter_shots(self, **filters: Unpack[Filters]) -> Iterator[Shot]:
         """Return the same one at a time, for a corpus with millions."""
-        from flobject_scale.shots.choosing import chosen_shots, in_order
+        from flobject_scale.shots.choosing import ShotChooser, as_shots, sorted_shots
 
         access = self.settings().source
-        return self.reader.consistently(lambda now: in_order(now, chosen_shots(now, filters, access)))
+        filters = checked_filters(filters)
+
+        def read(catalogue: Catalogue) -> Iterator[Shot]:
+            return as_shots(catalogue, sorted_shots(catalogue, ShotChooser(catalogue, filters, access).all()))
+
+        return self.reader.consistently(read)
+
+    def dataset(
+        self,
+        rows: Literal["frames", "shots"] = "frames",
+        *,
+        columns: str | Iterable[str] | None = None,
+        **filters: Unpack[Filters],
+    ) -> Dataset:
+        """Return the frames or shots that pass the filters, with their computed columns, for Arrow, DuckDB or Ray Data.
+
+        `columns` chooses others: any that `where` knows and, for frames, the JPEG `image` and its `flow`. Blank frames
+        are left out. For frames, `where` goes by each one's own values.
+        """
+        from flobject_scale.dataset import frames_dataset, shots_dataset
+
+        names = None if columns is None else listed(columns)
+        filters = checked_filters(filters)
+        if rows == "frames":
+            return self.reader.consistently(lambda now: frames_dataset(now, names, filters))
+        if rows == "shots":
+            return self.reader.consistently(lambda now: shots_dataset(now, names, filters, self.settings().source))
+        raise UsageError(f'a dataset\'s rows are "frames" or "shots", not {rows!r}')
 
     def export_clips(
         self, out: Name, shots: Iterable[Shot | Hit] | None = None, *, clean: bool = False, **filters: Unpack[Filters]
@@ -409,13 +439,14 @@ class Store:
         """Return an iterator over the frames that are not blank, with their flow, at one height and width.
 
         Each is a dict of `frame_id`, `image`, `flow`, `has_flow` and `gap`. A `seed` shuffles them. Readers that give
-        the same seed and `parts`, and each another `part`, get every frame once between them.
+        the same seed and `parts`, and each another `part`, get every frame once between them. `where` goes by each
+        frame's own values.
         """
         from flobject_scale.motion.samples import stored_samples
-        from flobject_scale.search.filters import FrameFilter
+        from flobject_scale.search.frame_choice import FrameChoice
 
         catalogue = self.reader.catalogue()
-        return stored_samples(catalogue, FrameFilter.of(catalogue, filters), size, seed, part, parts)
+        return stored_samples(catalogue, FrameChoice(catalogue, filters), size, seed, part, parts)
 
     def search(
         self,
@@ -439,7 +470,7 @@ class Store:
         list's `closest` then says what came closest.
         An object is a `box` of the image (x, y, width, height), or a discovered one's `object_id`. Its hits have a
         `box` too, and `rerank` looks at all of the `shortlist`'s pictures (32) even where stored objects would do.
-        The filters are those of `shots`. Stills pass only `labels` and `sources`.
+        The filters are those of `shots`. Stills pass none that is about time, duration, motion or flags.
         """
         from flobject_scale.queries import Search
 

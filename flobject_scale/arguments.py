@@ -12,7 +12,7 @@ from flobject_scale.names import FLAGS
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]
 
-FilterKind = Literal["paths", "classes", "flags", "seconds", "number", "switch"]
+FilterKind = Literal["paths", "classes", "flags", "seconds", "number", "switch", "expression"]
 _LIST_KINDS = ("paths", "classes", "flags")
 
 
@@ -49,6 +49,10 @@ class Filters(TypedDict, total=False):
     flags: Annotated[str | Iterable[str], Filter("flag", "flags", f"Only shots with this flag: {', '.join(FLAGS)}.")]
     without_flags: Annotated[str | Iterable[str], Filter("no-flag", "flags", "Only shots without this flag.")]
     without_repeats: Annotated[bool, Filter("no-repeats", "switch", "Leave out the copies that `duplicates` found.")]
+    where: Annotated[
+        str | None,
+        Filter("where", "expression", "A condition on stored or computed columns, as in `rate > 30`."),
+    ]
 
 
 FILTERS: dict[str, Filter] = {
@@ -71,6 +75,19 @@ def checked_filters(filters: Mapping[str, Any]) -> Filters:
         if not least <= most:
             raise UsageError(f"no {quantity} is at least {least:g} and at most {most:g}")
     return cast(Filters, checked)
+
+
+def limits_whole_shots(name: str) -> bool:
+    """Tell whether a filter goes by a column of the shots table, and so is one that no still passes."""
+    declared = FILTERS[name]
+    quantity = declared.lower_bound_of or declared.upper_bound_of
+    return declared.kind == "flags" or quantity not in ("", "time")
+
+
+def has_shot_limits(filters: Mapping[str, Any]) -> bool:
+    """Tell whether any of some checked filters goes by a column of the shots table."""
+    values = (value for name, value in filters.items() if limits_whole_shots(name))
+    return any(bool(value) if isinstance(value, list) else value is not None for value in values)
 
 
 def ranges_in(filters: Mapping[str, Any]) -> dict[str, tuple[float, float]]:

@@ -17,6 +17,7 @@ TASKS: tuple[str, ...] = get_args(Task)
 FLAGS: tuple[str, ...] = get_args(Flag)
 
 DEFAULT_MODEL = "default"
+MAX_EXPRESSION_LENGTH = 1000  # characters of `--where`
 BEST_CONTEXT: dict[FeatureSet, Context] = {"classic": "clusters", "learned": "none"}  # a token has seen the scene
 SHORTLIST, OBJECT_SHORTLIST = 20, 32  # shots that are reranked
 LIKELY_SCORE = 0.3  # a box that scores this much is shown, and counts as an object of its shot

@@ -4,20 +4,23 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import cast
 
 import numpy as np
 
-from flobject_scale.arguments import Filters, require_at_least
+from flobject_scale.arguments import Filters, checked_filters, has_shot_limits, limits_whole_shots, require_at_least
 from flobject_scale.copies.matching import sightings_of
 from flobject_scale.copies.sightings import Sighting
 from flobject_scale.errors import UsageError
 from flobject_scale.media.framing import Query, Seen, blank_query, read_query, ways_to_see
 from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST
-from flobject_scale.search.by_text import search_text
+from flobject_scale.search.by_text import TextHits, search_text
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Hit, Searcher, best_first
 from flobject_scale.store.entries import Source, serials_of
 
+_FEW_FRAMES = 5000  # in a store this small, filtering all shots costs less than searching twice
+_CANDIDATES_A_HIT = (3, 30)  # in each try to fill the answer, before all shots are filtered
 _LEAST_SIGHTINGS = 8  # among which a sure one is looked for, as other hours of a fixed camera may come before it
 
 
@@ -51,7 +54,31 @@ class Search:
             raise UsageError("an object is searched by learned features alone; leave out `by`")
 
     def hits(self, searcher: Searcher, filters: Filters) -> list[Hit]:
-        allowed, least = FrameFilter.of(searcher.catalogue, filters), self.min_score or 0
+        filters = checked_filters(filters)
+        # Those that read the shots table or a column. The index has what the others need.
+        costly = {name for name in filters if name == "where" or limits_whole_shots(name)}
+        has_costly = has_shot_limits(filters) or filters.get("where") is not None
+        is_large = searcher.catalogue.total("frames") > _FEW_FRAMES
+        # A shortlist must be drawn from the shots that pass, since its length changes the order.
+        if has_costly and is_large and not (self.rerank or self._is_for_an_object):
+            cheap = cast(Filters, {name: value for name, value in filters.items() if name not in costly})
+            if hits := self._best_that_pass(searcher, filters, FrameFilter.of(searcher.catalogue, cheap)):
+                return hits
+        return self._hits_among(searcher, FrameFilter.of(searcher.catalogue, filters))
+
+    def _best_that_pass(self, searcher: Searcher, filters: Filters, loose: FrameFilter) -> list[Hit]:
+        """Search with a looser filter, and apply the whole one to the best hits alone. Return none if too few pass."""
+        for factor in _CANDIDATES_A_HIT:
+            count = self.k * factor
+            candidates = replace(self, k=count)._hits_among(searcher, loose)
+            allowed = FrameFilter.of(searcher.catalogue, filters, among={hit.source_id for hit in candidates})
+            hits = [hit for hit in candidates if allowed.allows_part(hit.source_id, hit.start)]
+            if len(hits) >= self.k or len(candidates) < count:
+                return hits[: self.k] if self.text is None else TextHits(hits[: self.k])
+        return []
+
+    def _hits_among(self, searcher: Searcher, allowed: FrameFilter) -> list[Hit]:
+        least = self.min_score or 0
         if self.text is not None:
             return search_text(searcher, self.text, self.k, allowed, FITTING_SCORE if self.min_score is None else least)
         if self._is_for_an_object:

@@ -132,6 +132,7 @@ def _filter_parameter(name: str, declared: Filter) -> inspect.Parameter:
         ],
         "number": Annotated[float | None, option(min=0)],
         "switch": Annotated[bool, option()],
+        "expression": Annotated[str | None, option(metavar="EXPRESSION")],
     }
     default = False if declared.kind == "switch" else None
     return inspect.Parameter(

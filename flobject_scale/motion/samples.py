@@ -10,8 +10,7 @@ import numpy as np
 
 from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
-from flobject_scale.search.blocks import frames_in
-from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.frame_choice import FrameChoice
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Shard
@@ -25,12 +24,12 @@ Item = TypeVar("Item")
 
 
 def stored_samples(
-    catalogue: Catalogue, allowed: FrameFilter, size: tuple[int, int], seed: int | None, part: int, parts: int
+    catalogue: Catalogue, chosen: FrameChoice, size: tuple[int, int], seed: int | None, part: int, parts: int
 ) -> Iterator[dict[str, Any]]:
     """Return an iterator over one part of the frames that pass. Parts are made of row groups, and so read apart."""
     if not 0 <= part < parts or min(size) < 1:
         raise UsageError(f"cannot give part {part} of {parts} at the size {size}; parts count from 0")
-    shards = list(catalogue.shards.rows()) if allowed.serials is None else catalogue.shards_at(allowed.serials)
+    shards = list(chosen.shards)
     seed = None if seed is None else int(seed)
     order = random.Random(seed)
     if seed is not None:
@@ -38,7 +37,7 @@ def stored_samples(
 
     def groups() -> Iterator[tuple[Shard, np.ndarray]]:
         for shard in shards:
-            own = _row_groups(catalogue, shard, allowed)
+            own = _by_row_group(chosen.rows_in(shard))
             yield from ((shard, rows) for rows in (own if seed is None else order.sample(own, len(own))))
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -50,11 +49,7 @@ def stored_samples(
     return (_sample(row, *size) for row in (rows() if seed is None else _mixed(rows(), random.Random(seed + part))))
 
 
-def _row_groups(catalogue: Catalogue, shard: Shard, allowed: FrameFilter) -> list[np.ndarray]:
-    columns = ["frame_id", "time", "shot_start", "shot_end", "moving", "blank"]
-    table = tables.read_columns(catalogue.folder, shard.file, columns)
-    passes = allowed.allows(frames_in(table.append_column("source_id", tables.source_ids(table))))
-    rows = np.flatnonzero(passes & ~table["blank"].to_numpy())
+def _by_row_group(rows: np.ndarray) -> list[np.ndarray]:
     return np.split(rows, np.flatnonzero(np.diff(rows // tables.ROW_GROUP)) + 1) if len(rows) else []
 
 

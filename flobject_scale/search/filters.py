@@ -1,20 +1,32 @@
 """Which frames a search may return."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.arguments import Filters, checked_filters, listed, ranges_in
-from flobject_scale.search.blocks import STAND_IN, as_ids, shot_keys
-from flobject_scale.shots.choosing import parts_among, parts_of, shots_within_limits
+from flobject_scale.arguments import Filters, checked_filters, has_shot_limits, listed
+from flobject_scale.search.blocks import STAND_IN, as_ids, frames_in, shot_keys
+from flobject_scale.shots.choosing import (
+    chosen_source_ids,
+    parts_among,
+    shots_with_parts,
+    shots_within_limits,
+    where_of,
+)
+from flobject_scale.shots.table import parts_of
+from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import Repeats
-from flobject_scale.store.entries import serials_of
+from flobject_scale.store.entries import Shard, serials_of
 from flobject_scale.store.label_tables import shots_with
+
+if TYPE_CHECKING:
+    from flobject_scale.shots.where import Where
 
 _MOST_LOCATED = 20_000  # sources; for more, it costs less to search everything and then discard
 
@@ -32,26 +44,78 @@ class FrameFilter:
     frames: int | None = None  # and how many there are at most
 
     @classmethod
-    def of(cls, catalogue: Catalogue, filters: Filters) -> "FrameFilter":
-        """Return the filter for a caller's. Labels and times are of each frame's own part of its shot."""
+    def of(cls, catalogue: Catalogue, filters: Filters, among: Collection[str] | None = None) -> "FrameFilter":
+        """Return the filter for a caller's, which is narrowed to the source ids `among`, if there are any.
+
+        Labels and times are of each frame's own part of its shot. `where` goes by whole shots, and by stills.
+        """
         filters = checked_filters(filters)
-        start = filters.get("start")
-        end = filters.get("end")
-        sources = listed(filters["sources"])
-        ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
-        repeats = Repeats.of(catalogue, ids) if filters.get("without_repeats") else None
-        shots = shots_with(catalogue, labels) if (labels := listed(filters["labels"])) else None
-        if filters["flags"] or filters["without_flags"] or ranges_in(filters).keys() - {"time"}:
-            parts = parts_of(shots_within_limits(catalogue, filters))
-            shots = parts if shots is None else parts_among(parts, shots)
-        if shots is not None:
-            having = set(pc.unique(shots["source_id"]).to_pylist())
-            ids = having if ids is None else ids & having
-        if ids is None or len(ids) > _MOST_LOCATED:
-            return cls(ids, shots=shots, start=start, end=end, repeats=repeats)
-        found = catalogue.sources.get_many(ids).values()
-        serials, frames = serials_of(found), sum(each.usable for each in found)
-        return cls(ids, shots=shots, start=start, end=end, repeats=repeats, serials=serials, frames=frames)
+        labels = listed(filters["labels"])
+        where = where_of(catalogue, filters)
+        source_ids = chosen_source_ids(catalogue, filters)
+        allowed = cls(
+            source_ids if among is None else _shared(source_ids, among),
+            shots=shots_with(catalogue, labels) if labels else None,
+            start=filters.get("start"),
+            end=filters.get("end"),
+            repeats=Repeats.of(catalogue, source_ids) if filters.get("without_repeats") else None,
+        )._located(catalogue)
+        if not (where or has_shot_limits(filters)):
+            return allowed
+
+        parts = allowed._parts_that_pass(catalogue, filters, where)
+        if where and not has_shot_limits(filters):
+            stills = where.passing_stills(allowed._stills(catalogue))
+            parts = pa.concat_tables([parts, stills], promote_options="default")
+        return replace(allowed, shots=parts)._located(catalogue)
+
+    def _located(self, catalogue: Catalogue) -> "FrameFilter":
+        """Return it with the sources, serials and count of frames that follow from it, unless they are very many."""
+        source_ids = self.sources
+        if self.shots is not None:
+            having = pc.unique(self.shots["source_id"])
+            if len(having) <= _MOST_LOCATED:
+                source_ids = _shared(source_ids, having.to_pylist())
+        if source_ids is None or len(source_ids) > _MOST_LOCATED:
+            return self
+        sources = catalogue.sources.get_many(source_ids).values()
+        frames = sum(source.usable for source in sources)
+        return replace(self, sources=source_ids, serials=serials_of(sources), frames=frames)
+
+    def _parts_that_pass(self, catalogue: Catalogue, filters: Filters, where: "Where | None") -> pa.Table:
+        """Return those of the parts that it allows whose whole shots pass the limits and `where`."""
+        shots = shots_within_limits(catalogue, filters, self.sources)
+        if where:
+            shots = shots if self.shots is None else shots_with_parts(shots, self.shots)
+            shots = where.passing_shots(shots, ignores_blank=True)
+        return parts_of(shots) if self.shots is None else parts_among(parts_of(shots), self.shots)
+
+    def _stills(self, catalogue: Catalogue) -> Iterator[tuple[Shard, np.ndarray]]:
+        """Yield each shard that has stills which it allows, with their rows."""
+        may_have_stills = catalogue.sources.total("image") and self.start is None and self.end is None
+        for shard in self.shards(catalogue) if may_have_stills else ():
+            rows = self.rows_in(catalogue, shard, stills_only=True)
+            if len(rows):
+                yield shard, rows
+
+    def shards(self, catalogue: Catalogue) -> list[Shard]:
+        """Return the shards that may have frames which pass."""
+        return list(catalogue.shards.rows()) if self.serials is None else catalogue.shards_at(self.serials)
+
+    def rows_in(self, catalogue: Catalogue, shard: Shard, *, stills_only: bool = False) -> np.ndarray:
+        """Return the ascending numbers of a shard's rows that pass and are not blank."""
+        columns = ["frame_id", "time", "shot_start", "shot_end", "moving", "blank"]
+        table = tables.read_columns(catalogue.folder, shard.file, columns)
+        frames = frames_in(table.append_column("source_id", tables.source_ids(table)))
+        passes = self.allows(frames) & ~table["blank"].to_numpy()
+        if stills_only:
+            passes &= np.isnan(frames["time"])
+        return np.flatnonzero(passes)
+
+    def allows_part(self, source_id: str, shot_start: float | None) -> bool:
+        """Tell whether a part of a shot, or a still, is among its `shots`."""
+        key = shot_keys(as_ids([source_id]), np.array([shot_start], float))
+        return self.shots is None or bool(_is_in(key, self._shot_keys)[0])
 
     def allows(self, frames: np.ndarray) -> np.ndarray:
         """Tell for each of a block's frames whether it passes. A tombstone never does."""
@@ -79,6 +143,11 @@ class FrameFilter:
     def _shot_keys(self) -> np.ndarray:
         assert self.shots is not None
         return np.sort(shot_keys(*(self.shots[name].to_numpy() for name in ("source_id", "shot_start"))))
+
+
+def _shared(source_ids: Collection[str] | None, others: Collection[str]) -> set[str]:
+    """Return the ids that are in both, where None has all."""
+    return set(others) if source_ids is None else set(source_ids).intersection(others)
 
 
 def _is_between(frames: np.ndarray, start: float, end: float) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Which shots a listing, a search or an export is about."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, fields
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,12 +11,15 @@ import pyarrow.compute as pc
 from flobject_scale.arguments import Filters, checked_filters, listed, ranges_in
 from flobject_scale.names import Begins
 from flobject_scale.settings import Access
-from flobject_scale.shots.table import stored_shots
+from flobject_scale.shots.table import parts_of, stored_shots
 from flobject_scale.shots.timecode import timecodes_of
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import Repeats
-from flobject_scale.store.entries import serials_of, source_id_of
+from flobject_scale.store.entries import source_id_of
 from flobject_scale.store.label_tables import shots_with
+
+if TYPE_CHECKING:
+    from flobject_scale.shots.where import Where
 
 _AT_ONCE = 4096
 _NEW_SHARE, _NEW_SECONDS = 0.25, 0.5  # with either in no better source, a shot is no repeat
@@ -59,47 +62,72 @@ class Span(Protocol):
     def end(self) -> float | None: ...
 
 
-def chosen_shots(catalogue: Catalogue, filters: Filters, access: Access) -> pa.Table:
-    """Return the rows that pass. It is enough for a shot to overlap the times, and for one part to have the labels."""
-    filters = checked_filters(filters)
-    shots = shots_within_limits(catalogue, filters)
-    if filters.get("without_repeats"):
-        keys, starts, ends = (shots[name].to_numpy() for name in ("source_id", "start", "end"))
-        new = 1 - Repeats.of_files(catalogue, _source_ids(catalogue, filters), access).share(keys, starts, ends)
-        shots = shots.filter((new > _NEW_SHARE) | (new * (ends - starts) > _NEW_SECONDS))
-    if labels := listed(filters["labels"]):
-        labelled = parts_among(parts_of(shots), shots_with(catalogue, labels))
-        shots = shots.take(pc.unique(labelled["row"]))
-    return shots
+class ShotChooser:
+    """Applies filters to whole shots. It is enough for one to overlap the times, and for a part to have the labels."""
+
+    def __init__(self, catalogue: Catalogue, filters: Filters, access: Access) -> None:
+        self._catalogue = catalogue
+        self._filters = checked_filters(filters)
+        labels = listed(self._filters["labels"])
+        self._where = where_of(catalogue, filters)
+        self.source_ids = chosen_source_ids(catalogue, self._filters)
+        self._labelled = shots_with(catalogue, labels) if labels else None
+        self._repeats = Repeats.of_files(catalogue, self.source_ids, access) if filters.get("without_repeats") else None
+
+    def all(self) -> pa.Table:
+        """Return the rows of the shots table that pass."""
+        return self.among(self.source_ids)
+
+    def among(self, source_ids: Collection[str] | None) -> pa.Table:
+        """Return the same for some of the chosen sources. None means any."""
+        shots = shots_within_limits(self._catalogue, self._filters, source_ids)
+        if self._repeats:
+            shots = _without_repeats(shots, self._repeats)
+        if self._labelled is not None:
+            shots = shots_with_parts(shots, self._labelled)
+        # It comes last, so that a shot which another filter drops may lack a value.
+        return self._where.passing_shots(shots) if self._where else shots
 
 
-def _source_ids(catalogue: Catalogue, filters: Filters) -> set[str] | None:
+def where_of(catalogue: Catalogue, filters: Filters) -> "Where | None":
+    """Return the filters' checked expression, if they have one. Other queries need not load its code."""
+    text = filters.get("where")
+    if text is None:
+        return None
+    from flobject_scale.shots.where import Where
+
+    return Where(catalogue, text)
+
+
+def chosen_source_ids(catalogue: Catalogue, filters: Filters) -> set[str] | None:
+    """Return the ids that the `sources` of some checked filters mean, or None for any."""
     names = listed(filters["sources"])
     return catalogue.source_ids(catalogue.matching(names)) if names else None
 
 
-def shots_within_limits(catalogue: Catalogue, filters: Filters) -> pa.Table:
-    """Return the rows that pass all of some checked filters but those of labels and repeats."""
+def shots_within_limits(catalogue: Catalogue, filters: Filters, source_ids: Collection[str] | None) -> pa.Table:
+    """Return the shots of some sources, or of any, that pass the bounds and flags among some checked filters."""
     ranges = ranges_in(filters)
     start, end = ranges.pop("time", (-math.inf, math.inf))
-    condition, serials = (pc.field("end") > start) & (pc.field("start") <= end), None
+    condition = (pc.field("end") > start) & (pc.field("start") <= end)
     for name, (least, most) in ranges.items():
         values = pc.round(pc.field("end") - pc.field("start"), 4) if name == "duration" else pc.field(name)
         condition &= (values >= least) & (values <= most)
     for flags, is_wanted in ((filters["flags"], True), (filters["without_flags"], False)):
         for flag in flags:
             condition &= pc.match_substring(pc.binary_join(pc.field("flags"), " "), flag) == is_wanted
-    ids = _source_ids(catalogue, filters)
-    if ids is not None:
-        condition &= pc.field("source_id").isin(pa.array(ids, pa.string()))
-        serials = serials_of(catalogue.sources.get_many(ids).values())
-    return stored_shots(catalogue, condition, serials)
+    return stored_shots(catalogue, condition, source_ids)
 
 
-def parts_of(shots: pa.Table) -> pa.Table:
-    """Return the `source_id` and `shot_start` that the shots' frames have, each with its shot's `row`."""
-    rows = pc.list_parent_indices(parts := shots["parts"].combine_chunks())
-    return pa.table({"source_id": shots["source_id"].take(rows), "shot_start": parts.flatten(), "row": rows})
+def _without_repeats(shots: pa.Table, repeats: Repeats) -> pa.Table:
+    source_ids, starts, ends = (shots[name].to_numpy() for name in ("source_id", "start", "end"))
+    new_share = 1 - repeats.share(source_ids, starts, ends)
+    return shots.filter((new_share > _NEW_SHARE) | (new_share * (ends - starts) > _NEW_SECONDS))
+
+
+def shots_with_parts(shots: pa.Table, parts: pa.Table) -> pa.Table:
+    """Return the shots that have any of some parts."""
+    return shots.take(pc.unique(parts_among(parts_of(shots), parts)["row"]).sort())
 
 
 def parts_among(parts: pa.Table, others: pa.Table) -> pa.Table:
@@ -108,23 +136,27 @@ def parts_among(parts: pa.Table, others: pa.Table) -> pa.Table:
     return parts.join(others.select(keys), keys, join_type="left semi")  # Arrow cannot join a table that has lists
 
 
-def in_order(catalogue: Catalogue, shots: pa.Table) -> Iterator[Shot]:
-    """Yield the shots by their sources' current names, and then by time."""
+def sorted_shots(catalogue: Catalogue, shots: pa.Table) -> pa.Table:
+    """Return the rows with their sources' current names, ordered by those and then by time."""
     names = catalogue.current_names(pc.unique(shots["source_id"]).to_pylist())
-    ranks = pc.index_in(shots["source_id"], pa.array(sorted(names, key=names.__getitem__), pa.string()))
-    order = pc.sort_indices(
-        pa.table([ranks, shots["start"]], ["rank", "start"]), [("rank", "ascending"), ("start", "ascending")]
-    )
+    positions = pc.index_in(shots["source_id"], pa.array(names.keys(), pa.string()))
+    current_names = pa.array(names.values(), pa.string()).take(positions)
+    renamed = shots.drop_columns("source").append_column("source", current_names)
+    return renamed.sort_by([("source", "ascending"), ("start", "ascending")])
+
+
+def as_shots(catalogue: Catalogue, shots: pa.Table) -> Iterator[Shot]:
+    """Yield the rows that `sorted_shots` gave, each with its timecodes."""
     stored = [field.name for field in fields(Shot) if field.name in shots.column_names]
-    for first in range(0, len(order), _AT_ONCE):
-        rows = shots.take(order[first : first + _AT_ONCE])
+    for first in range(0, len(shots), _AT_ONCE):
+        rows = shots.slice(first, _AT_ONCE)
         sources = catalogue.sources.get_many(rows["source_id"].to_pylist())
         timecodes = timecodes_of(catalogue, sources.values())
         for row in rows.select(stored).to_pylist():
             source = sources[source_id_of(row["frame_id"])]
             timecode = timecodes.get(source.source_id)
             yield Shot(
-                **row | {"source": source.source, "flags": tuple(row["flags"])},
+                **row | {"flags": tuple(row["flags"])},
                 start_timecode=timecode.at(row["start"]) if timecode else None,
                 end_timecode=timecode.at(row["end"]) if timecode else None,
                 approximate=source.key_frames_only,

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from flobject_scale.files.storage import BLOCK, Info
 from flobject_scale.media.pieces import ClipFacts
@@ -17,7 +16,6 @@ from flobject_scale.shots.choosing import Span
 from flobject_scale.shots.selection import bounds_of
 from flobject_scale.shots.table import stored_shots
 from flobject_scale.store import tables
-from flobject_scale.store.entries import serials_of
 from flobject_scale.store.export_folder import Entry, ExportFolder, Layout, Row, Use
 from flobject_scale.store.parquet import ParquetReader
 
@@ -227,10 +225,8 @@ class ClipFolder:
         if not source_ids:
             return {}
         catalogue = self._folder.catalogue
-        condition = pc.field("source_id").isin(pa.array(source_ids, pa.string()))
-        serials = serials_of(catalogue.sources.get_many(source_ids).values())
         shots = {}
-        for shot in stored_shots(catalogue, condition, serials).drop_columns("parts").to_pylist():
+        for shot in stored_shots(catalogue, source_ids=source_ids).drop_columns("parts").to_pylist():
             columns = {name: shot[name] for name in _SHOT_COLUMNS}
             shots[shot["source_id"], shot["start"], shot["end"]] = columns
             shots[shot["source_id"], shot["clean_start"], shot["clean_end"]] = columns

@@ -11,11 +11,11 @@ from typing import Any, Generic, TypeVar
 from flobject_scale.arguments import Filters, checked_filters, listed
 from flobject_scale.files.storage import absolute
 from flobject_scale.shots.choosing import Shot, Span
+from flobject_scale.shots.expression import normalised
 
 AnySpan = TypeVar("AnySpan", bound=Span)
 
 _PATHS = ("sources", "like")
-_DURATIONS = ("min_duration", "max_duration")
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,10 @@ class Selection(Generic[AnySpan]):
 
 def select_shots(list_shots: Callable[..., Iterable[Shot]], filters: Filters, *, clean: bool) -> Selection[Shot]:
     """Return the shots that pass the filters, where the limits on duration are limits on the clips."""
-    request = _normalised(checked_filters(filters))
-    shots = list_shots(**{name: value for name, value in request.items() if name not in _DURATIONS})
+    filters = checked_filters(filters)
+    request = _normalised(filters)
+    # A clean clip can be short enough where its shot is not.
+    shots = list_shots(**filters | {"max_duration": None} if clean else filters)
     least = request.get("min_duration", 0)
     most = request.get("max_duration", math.inf)
     return Selection(_key(request), (shot for shot in shots if least <= _duration(shot, clean) <= most))
@@ -55,7 +57,7 @@ def bounds_of(span: Span, clean: bool) -> tuple[float, float]:
 
 def _duration(span: Span, clean: bool) -> float:
     start, end = bounds_of(span, clean)
-    return round(end - start, 4)  # as `chosen_shots` does
+    return round(end - start, 4)  # as the filters do
 
 
 def _normalised(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,6 +68,8 @@ def _normalised(options: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if value is True:
             request[name] = value
+        elif name == "where":
+            request[name] = normalised(value)
         elif isinstance(value, Real):
             request[name] = float(value)
         elif values := listed(value):

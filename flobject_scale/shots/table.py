@@ -1,23 +1,24 @@
 """The shots table. A video's shots are all made with the last shard that has frames of it."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache, cached
 
-from flobject_scale.settings import Settings
 from flobject_scale.shots.joining import Part, parts_in, shots_from
 from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.stages.filling import fill
-from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, frame_ids_at
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, Row, frame_ids_at
 from flobject_scale.stages.table_files import forget_sources
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import Shard, source_id_of
+from flobject_scale.store.entries import Shard, Source, serials_of, source_id_of
+from flobject_scale.store.folder import File, Folder
 
 SHOTS = pa.schema(
     [
@@ -30,6 +31,14 @@ SHOTS = pa.schema(
         ("parts", pa.list_(pa.float64())),
     ]
 )
+
+_MOST_LOOKED_UP = 20_000  # sources; for more, it costs less to read every file
+_CACHED_BYTES = 2**27  # of files, which each page of a list reads again
+_CACHED_SHOTS = 100_000  # that no file has yet
+
+# A `Source` has its receipts, so a video that gains or loses frames has another key.
+_recent_shots = LRUCache[tuple[Folder, Source], list[Row]](_CACHED_SHOTS, getsizeof=lambda rows: len(rows) + 1)
+_recent_lock = threading.Lock()
 
 
 class Shots(DerivedTable):
@@ -51,12 +60,8 @@ class Shots(DerivedTable):
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
         source_ids = map(source_id_of, frame_ids_at(context.folder, shard, rows))
         videos = context.catalogue.sources.get_many(source_ids)
-        parts = defaultdict[str, list[Part]](list)
-        for own_shard in context.catalogue.shards_of(videos.values()):
-            for key, own in parts_in(context.folder, own_shard, videos).items():
-                parts[key] += own
-        shots = [row for key, video in sorted(videos.items()) for row in shots_from(parts[key], video)]
-        return Result(pa.Table.from_pylist(shots, SHOTS))
+        by_video = _work_out_shots(context.catalogue, videos)
+        return Result(pa.Table.from_pylist([row for key in sorted(videos) for row in by_video[key]], SHOTS))
 
     def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
         """Drop the shots that these videos had before they were whole, or before their shard was merged."""
@@ -70,21 +75,85 @@ def update_shots(work: Work) -> None:
     fill(work, Shots())
 
 
-def stored_shots(catalogue: Catalogue, condition: pc.Expression, serials: Sequence[int] | None = None) -> pa.Table:
-    """Return the shots that pass, of the sources in some shards or all. Those that no file has yet are worked out."""
-    fresh = _not_yet_stored(catalogue)
-    is_stored = ~pc.field("source_id").isin(pc.unique(fresh["source_id"]))
-    files = (file for file in catalogue.state.of_kind(Shots.place) if serials is None or file.covers_any(serials))
-    parts = [tables.read(catalogue.folder, file).filter(condition & is_stored) for file in files]
-    return pa.concat_tables([*parts, fresh.filter(condition)])
+def stored_shots(
+    catalogue: Catalogue, condition: pc.Expression | None = None, source_ids: Collection[str] | None = None
+) -> pa.Table:
+    """Return the shots that pass, of some sources or all. Those that no file has yet are worked out from the frames.
+
+    With `source_ids`, only the files that have those sources are read, and only their frames are decoded.
+    """
+    files = Shots().files(catalogue.state)
+    covered = Covered(files, Coverage.EVERY_FRAME)
+    if condition is None:
+        condition = pc.scalar(True)
+    if source_ids is not None:
+        condition &= _is_of(source_ids)
+    if source_ids is None or len(source_ids) > _MOST_LOOKED_UP:
+        sources = _sources_in(catalogue, (shard for shard, _ in covered.due_shards(catalogue)))
+    else:
+        sources = list(catalogue.sources.get_many(source_ids).values())
+        serials = serials_of(sources)
+        files = [file for file in files if file.covers_any(serials)]
+
+    unstored = [source for source in sources if _lacks_shots(source, covered)]
+    is_current = ~_is_of([video.source_id for video in unstored])  # a file may have the shots of a video's first pieces
+    parts = [_read(catalogue.folder, file).filter(condition & is_current) for file in files]
+    return pa.concat_tables([*parts, _unstored_shots(catalogue, unstored).filter(condition)])
 
 
-@cached(LRUCache(1), key=lambda catalogue: (catalogue.folder, catalogue.state.length, catalogue.total("checksum")))
-def _not_yet_stored(catalogue: Catalogue) -> pa.Table:
-    table = Shots()
-    context = Context(catalogue, Settings())
-    parts = [SHOTS.empty_table()]
-    for shard, _ in Covered(table.files(catalogue.state), Coverage.EVERY_FRAME).due_shards(catalogue):
-        choice = table.choose(context, Request(shard, Coverage.EVERY_FRAME, None, (), ()))
-        parts += [table.compute(context, shard, rows).rows for rows in choice.groups]
-    return pa.concat_tables(parts)
+def durations_of(shots: pa.Table) -> pa.ChunkedArray:
+    return pc.round(pc.subtract(shots["end"], shots["start"]), 4)
+
+
+def parts_of(shots: pa.Table) -> pa.Table:
+    """Return the `source_id` and `shot_start` that the shots' frames have, each with its shot's `row`."""
+    parts = shots["parts"].combine_chunks()
+    rows = pc.list_parent_indices(parts)
+    return pa.table({"source_id": shots["source_id"].take(rows), "shot_start": parts.flatten(), "row": rows})
+
+
+def _is_of(source_ids: Collection[str]) -> pc.Expression:
+    return pc.field("source_id").isin(pa.array(source_ids, pa.string()))
+
+
+def _sources_in(catalogue: Catalogue, shards: Iterable[Shard]) -> list[Source]:
+    source_ids = set[str]()
+    for shard in shards:
+        frames = tables.read_columns(catalogue.folder, shard.file, ["frame_id"])
+        source_ids.update(pc.unique(tables.source_ids(frames)).to_pylist())
+    return list(catalogue.sources.get_many(source_ids).values())
+
+
+def _lacks_shots(source: Source, covered: Covered) -> bool:
+    """Tell whether a source is a video whose shots no file has, as the table does not cover its last shard."""
+    if source.kind != "video" or not source.serials:
+        return False
+    last = max(source.serials)
+    return (last, last + 1) not in covered
+
+
+@cached(LRUCache(_CACHED_BYTES, getsizeof=pa.Table.get_total_buffer_size), lock=threading.Lock())
+def _read(folder: Folder, file: File) -> pa.Table:
+    return tables.read(folder, file)
+
+
+def _unstored_shots(catalogue: Catalogue, videos: Sequence[Source]) -> pa.Table:
+    """Return the shots of videos that no file has. They are kept, so that a server beside a run decodes each once."""
+    with _recent_lock:
+        known = {video.source_id: _recent_shots.get((catalogue.folder, video)) for video in videos}
+    new_videos = {video.source_id: video for video in videos if known[video.source_id] is None}
+    new = _work_out_shots(catalogue, new_videos)
+    with _recent_lock:
+        for key, rows in new.items():
+            if len(rows) < _CACHED_SHOTS:
+                _recent_shots[catalogue.folder, new_videos[key]] = rows
+    return pa.Table.from_pylist([row for rows in (known | new).values() for row in rows or ()], SHOTS)
+
+
+def _work_out_shots(catalogue: Catalogue, videos: Mapping[str, Source]) -> dict[str, list[Row]]:
+    """Return each video's rows of the table, by source id. It decodes all of their stored frames."""
+    parts = defaultdict[str, list[Part]](list)
+    for shard in catalogue.shards_of(videos.values()):
+        for key, own in parts_in(catalogue.folder, shard, videos).items():
+            parts[key] += own
+    return {key: list(shots_from(parts[key], video)) for key, video in videos.items()}

@@ -8,7 +8,7 @@ from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.media.timecode import Timecode
 from flobject_scale.shots.table import stored_shots
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import Source, serials_of
+from flobject_scale.store.entries import Source
 
 _MOST_FOR_ONE_LABEL_A_FRAME = 30  # above this rate, a timecode track may count pairs of frames
 
@@ -31,9 +31,8 @@ def with_first_times(catalogue: Catalogue, sources: Iterable[Source]) -> list[So
     lacking = [source for source in by_id.values() if source.first_time is None and _is_otherwise_complete(source)]
     starts: dict[str, float] = {}
     if videos := [source for source in lacking if source.kind == "video"]:
-        is_of_them = pc.field("source_id").isin([video.source_id for video in videos])
         is_first = (pc.field("begins") == "start") & (pc.field("start") < PIECE_SECONDS)
-        shots = stored_shots(catalogue, is_of_them & is_first, serials_of(videos))
+        shots = stored_shots(catalogue, is_first, [video.source_id for video in videos])
         starts = dict(zip(shots["source_id"].to_pylist(), shots["start"].to_pylist(), strict=True))
     for source in lacking:
         by_id[source.source_id] = source.model_copy(update={"first_time": starts.get(source.source_id, 0.0)})

@@ -2,10 +2,11 @@
 
 import hashlib
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import APIRouter, File, Header, Query, Response, UploadFile
 
+from flobject_scale import arguments
 from flobject_scale.encoders.base import ENCODERS
 from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
@@ -13,6 +14,7 @@ from flobject_scale.objects.groups import list_groups
 from flobject_scale.objects.stored import object_by_id
 from flobject_scale.search import browse
 from flobject_scale.search.searcher import Searcher
+from flobject_scale.shots.paging import shots_after
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.index_files import unindexed_frames
 from flobject_scale.store.object_tables import group_names
@@ -98,14 +100,23 @@ async def parts(
 
 
 @router.get("/shots")
-async def shots(service: Served, filters: Filters, offset: Offset = 0, limit: Limit = 1000) -> answers.Shots:
+async def shots(
+    service: Served,
+    filters: Filters,
+    after: Annotated[
+        str | None, Query(max_length=64, description="Go on after the shot with this `frame_id`: a page's last.")
+    ] = None,
+    offset: Offset = 0,
+    limit: Limit = 1000,
+) -> answers.Shots:
     """Whole shots with their motion and flags, by source and time. Without a `source_id` this is heavy."""
 
-    def work() -> answers.Shots:
-        found = list(islice(service.store.iter_shots(**filters), offset, offset + limit + 1))
+    def read(catalogue: Catalogue) -> answers.Shots:
+        following = shots_after(catalogue, cast(arguments.Filters, filters), service.settings.source, after)
+        found = list(islice(following, offset, offset + limit + 1))
         return answers.Shots(shots=found[:limit], more=len(found) > limit)
 
-    return await (service.quick if filters["sources"] else service.heavy).run(work)
+    return await (service.quick if filters["sources"] else service.heavy).run(lambda: service.browse(read))
 
 
 @router.get("/sources/{source_id}/image", response_class=Response, responses=_JPEG)

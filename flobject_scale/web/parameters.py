@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Path, Query
 
 from flobject_scale.arguments import FILTERS, Filter
-from flobject_scale.names import FLAGS, Flag
+from flobject_scale.names import FLAGS, MAX_EXPRESSION_LENGTH, Flag
 from flobject_scale.web.service import Served
 
 _OF_A_FRAME, _OF_AN_OBJECT = "A stored frame's id, or an upload's.", "A discovered object's id."
@@ -42,6 +42,7 @@ def _filter_parameter(name: str, declared: Filter) -> inspect.Parameter:
         "seconds": (Annotated[float | None, number(description=f"{declared.help} In seconds.")], None),
         "number": (Annotated[float | None, number()], None),
         "switch": (Annotated[bool, query()], False),
+        "expression": (Annotated[str | None, query(max_length=MAX_EXPRESSION_LENGTH)], None),
     }
     annotation, default = annotations_and_defaults[declared.kind]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

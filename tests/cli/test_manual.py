@@ -98,6 +98,13 @@ def test_every_link_leads_somewhere():
             ], (page, heading)
 
 
+def test_the_dataset_recipe_runs(reference, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("my-store").symlink_to(reference.folder.uri)
+    exec(blocks("docs/shots.md", "python")[1], {})
+    assert "clip2.mp4" in capsys.readouterr().out
+
+
 def test_the_pytorch_recipe_runs(reference, tmp_path):
     (tmp_path / "my-store").symlink_to(reference.folder.uri)
     (tmp_path / "recipe.py").write_text(blocks("docs/shots.md", "python")[0])

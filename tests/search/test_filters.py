@@ -1,4 +1,4 @@
-"""Every filter, alone and with every other, on every face, against a plain reference."""
+"""Every filter, alone and with others, on every face, against a plain reference."""
 
 import csv
 import json
@@ -12,8 +12,10 @@ import pytest
 import requests
 from typer.testing import CliRunner
 
+from flobject_scale import queries
 from flobject_scale.arguments import Filters
 from flobject_scale.cli import app
+from flobject_scale.shots import paging
 from flobject_scale.store.entries import source_id_of
 from tests.support.films import handheld, write_video
 from tests.support.models import tiny_siglip
@@ -34,8 +36,13 @@ FILTERS = {
     "flags": ("flag", ["static"]),
     "without_flags": ("no-flag", ["black"]),
     "without_repeats": ("no-repeats", True),
+    "where": ("where", "kind == 'image' or duration > 0.7 and 'other' not in source"),
 }
-CHOICES = [*combinations(FILTERS, 1), *combinations(FILTERS, 2)]
+CHOICES = [
+    *combinations(FILTERS, 1),
+    *combinations([name for name in FILTERS if name != "where"], 2),
+    *((name, "where") for name in ("sources", "labels", "start", "flags", "without_repeats")),  # one of each kind
+]
 OF_WHOLE_SHOTS = {"min_duration", "max_duration", "min_motion", "max_motion", "flags", "without_flags"}
 ALL = 100  # more hits than the store has shots and stills
 
@@ -108,6 +115,7 @@ def shot_passes(world, shot, filters):
         "flags": lambda flags: {*flags} <= {*shot.flags},
         "without_flags": lambda flags: not {*flags} & {*shot.flags},
         "without_repeats": lambda _: not is_repeat(world, shot.source, (shot.start + shot.end) / 2),
+        "where": lambda _: duration > 0.7 and "other" not in shot.source,
     }
     return all(checks[name](value) for name, value in filters.items())
 
@@ -219,12 +227,46 @@ def test_samples(world):
         assert found == sorted(frame["frame_id"] for frame in expected_frames(world, filters)), names
 
 
+def test_datasets(world):
+    for names in combinations(FILTERS, 1):
+        filters = filters_of(world, names)
+        frames = world.store.dataset("frames", **filters).to_arrow()
+        assert sorted(frames["frame_id"].to_pylist()) == [row["frame_id"] for row in expected_frames(world, filters)]
+        shots = world.store.dataset("shots", **filters).to_arrow().to_pylist()
+        assert [(shot["source"], shot["start"]) for shot in shots] == expected_shots(world, filters), names
+
+
+@pytest.mark.parametrize("k", [1, 3, ALL])
+def test_a_large_store_filters_only_its_best_hits_and_gives_the_same(world, monkeypatch, k):
+    def answers():
+        for name in (*sorted(OF_WHOLE_SHOTS), "where"):
+            filters = filters_of(world, [name, "sources"] if k == 3 else [name])
+            yield world.store.search(text="a car", k=k, min_score=0, **filters)
+        yield world.store.search(street(99)[0], k, **filters)
+
+    expected = list(answers())
+    monkeypatch.setattr(queries, "_FEW_FRAMES", 0)
+    assert list(answers()) == expected
+
+
+@pytest.mark.parametrize("names", [(), ("sources",), ("where",), ("flags",)])
+def test_pages_of_shots_follow_each_other(world, url, monkeypatch, names):
+    monkeypatch.setattr(paging, "_NAMES_A_STEP", (1, 1))
+    filters = filters_of(world, names)
+    page = over_http(world, f"{url}/api/shots", filters, limit=1)
+    shots = page["shots"]
+    while page["more"]:
+        page = over_http(world, f"{url}/api/shots", filters, limit=1, after=shots[-1]["frame_id"])
+        shots += page["shots"]
+    assert [(shot["source"], shot["start"]) for shot in shots] == expected_shots(world, filters)
+
+
 @pytest.mark.parametrize(
     "names",
     [
         ("labels",),
         ("labels", "sources", "start", "end", "min_duration", "max_duration", "min_motion", "without_flags"),
-        ("labels", "max_motion", "flags", "without_repeats"),
+        ("labels", "max_motion", "flags", "without_repeats", "where"),
     ],
 )
 def test_exported_clips(world, tmp_path, names):

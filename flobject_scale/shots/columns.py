@@ -1,0 +1,171 @@
+"""The columns that expressions and datasets know, for rows that are shots or frames.
+
+A frame has the columns of its shot and source. A shot has those of its source, and a summary of its frames'.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.shots.summaries import summarised
+from flobject_scale.shots.table import SHOTS, durations_of, parts_of, stored_shots
+from flobject_scale.stages.work import runs_of
+from flobject_scale.store import tables
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.column_tables import column_values, stored_columns
+from flobject_scale.store.entries import Shard
+
+_BATCH_FRAMES = 2**15
+_BATCH_SECONDS = 2**15  # of shots, which is about as many frames
+
+_OF_SHOTS = {
+    "duration": pa.float64(),
+    **{field.name: field.type for field in SHOTS if field.name not in ("source_id", "source", "frame_id", "parts")},
+}
+_OF_FRAMES = {name: tables.FRAMES.field(name).type for name in ("time", "width", "height", "gap", "blank", "moving")}
+# Each with its field in the table of sources.
+_OF_SOURCES = {
+    "source": ("source", pa.string()),
+    "kind": ("kind", pa.string()),
+    "codec": ("codec", pa.string()),
+    "rate": ("rate", pa.float64()),
+    "source_width": ("width", pa.int64()),
+    "source_height": ("height", pa.int64()),
+    "source_duration": ("duration", pa.float64()),
+    "source_size": ("size", pa.int64()),
+    "approximate": ("key_frames_only", pa.bool_()),
+}
+_IDS = {"frame_id": pa.string(), "source_id": pa.string()}
+
+# Pictures and arrays, which only a dataset of frames gives.
+BULKY = ("image", "crop", "flow", "camera", "next_image", "dense_flow")
+
+
+class ShardRows(NamedTuple):
+    """Some of a shard's frames."""
+
+    shard: Shard
+    rows: np.ndarray  # ascending, and not empty
+
+
+class Columns:
+    """The columns of one commit of a store. A computed column hides a stored one of the same name."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.catalogue = catalogue
+        self.computed = stored_columns(catalogue)
+        of_sources = {name: own_type for name, (_, own_type) in _OF_SOURCES.items()}
+        self.types: dict[str, pa.DataType] = _OF_SHOTS | _OF_FRAMES | of_sources | _IDS | self.computed
+
+    def of_shots(self, shots: pa.Table, names: Sequence[str]) -> pa.Table:
+        """Return some columns for rows of the shots table."""
+        computed = [name for name in names if name in self.computed]
+        stored = [name for name in names if name not in self.computed]
+        values = {name: shots[name] for name in _IDS}
+        values |= _shot_columns(shots)
+        values |= self._source_columns(shots["source_id"], stored)
+
+        of_frames = [name for name in stored if name in _OF_FRAMES]
+        if computed or of_frames:
+            shards, frames = self._frames_in(shots, of_frames)
+            for name in of_frames:
+                values[name] = summarised(frames[name], frames["row"], len(shots))
+            usable = frames.filter(~pc.field("blank"))  # the others are never computed
+            values["blank"] = _has_no_frame(len(shots), usable)
+            for name, own in self._computed_columns(usable, computed, shards).items():
+                values[name] = summarised(own, usable["row"], len(shots))
+        return pa.table({name: values[name] for name in names})
+
+    def of_frames(self, chosen: Sequence[ShardRows], names: Sequence[str]) -> pa.Table:
+        """Return some columns for frames. A still has null in those of shots."""
+        computed = [name for name in names if name in self.computed]
+        stored = [name for name in names if name not in self.computed]
+        of_frames = [name for name in stored if name in _OF_FRAMES or name in BULKY]
+        frames = self._read_frames(chosen, of_frames)
+        values = {name: frames[name] for name in (*_IDS, *of_frames)}
+        values |= self._source_columns(frames["source_id"], stored)
+
+        if _OF_SHOTS.keys() & stored:
+            source_ids = pc.unique(frames["source_id"]).to_pylist()
+            shots = stored_shots(self.catalogue, source_ids=source_ids)
+            values |= _shot_columns(shots.take(_rows_of_shots(frames, shots)))
+        values |= self._computed_columns(frames, computed, [shard for shard, _ in chosen])
+        return pa.table({name: values[name] for name in names})
+
+    def are_blank(self, shots: pa.Table) -> pa.Array:
+        """Tell for each shot whether all of its frames are blank."""
+        _, frames = self._frames_in(shots, [])
+        return _has_no_frame(len(shots), frames.filter(~pc.field("blank")))
+
+    def _frames_in(self, shots: pa.Table, names: Sequence[str]) -> tuple[list[Shard], pa.Table]:
+        """Return the shots' shards, and their frames in order of time, each with the `row` of its shot."""
+        sources = self.catalogue.sources.get_many(pc.unique(shots["source_id"]).to_pylist())
+        shards = self.catalogue.shards_of(sources.values())
+        frames = self._read_frames([ShardRows(shard, np.arange(shard.frames)) for shard in shards], names)
+        frames = frames.append_column("row", _rows_of_shots(frames, shots))
+        return shards, frames.filter(frames["row"].is_valid()).sort_by("frame_id")
+
+    def _read_frames(self, chosen: Sequence[ShardRows], names: Sequence[str]) -> pa.Table:
+        """Return `frame_id`, `source_id`, `shot_start`, `blank` and other columns of the frames table."""
+        wanted = list(dict.fromkeys(["frame_id", "shot_start", "blank", *names]))
+        parts = [tables.FRAMES.empty_table().select(wanted)]
+        for shard, rows in chosen:
+            parts += tables.read_rows(self.catalogue.folder, shard.file, wanted, rows)
+        frames = pa.concat_tables(parts, promote_options="default").combine_chunks()
+        return frames.append_column("source_id", tables.source_ids(frames))
+
+    def _source_columns(self, source_ids: pa.ChunkedArray, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
+        """Return those of the named columns that are of sources, with a row for each id."""
+        wanted = {name: _OF_SOURCES[name] for name in names if name in _OF_SOURCES}
+        if not wanted:
+            return {}
+        schema = pa.schema([("source_id", pa.string()), *wanted.values()])
+        pages = self.catalogue.sources.select(pc.unique(source_ids).to_pylist(), schema.names)
+        sources = pa.concat_tables([schema.empty_table(), *pages], promote_options="default")
+        rows = pc.index_in(source_ids, sources["source_id"])
+        return {name: sources[field].take(rows) for name, (field, _) in wanted.items()}
+
+    def _computed_columns(
+        self, frames: pa.Table, names: Sequence[str], shards: Sequence[Shard]
+    ) -> dict[str, pa.ChunkedArray]:
+        """Return users' columns for frames of those shards, with null where one has not been computed."""
+        if not names:
+            return {}
+        serials = sorted(serial for shard in shards for serial in range(*shard.span))
+        values = column_values(self.catalogue, names, serials)
+        rows = pc.index_in(frames["frame_id"], values["frame_id"])
+        return {name: values[name].take(rows) for name in names}
+
+
+def batches_of_shots(shots: pa.Table) -> Iterator[pa.Table]:
+    """Yield the shots in runs whose frames' values fit in memory."""
+    seconds = np.cumsum(durations_of(shots).to_numpy() + 1)  # even the shortest shot has a frame
+    cuts = np.flatnonzero(np.diff(seconds // _BATCH_SECONDS)) + 1
+    for rows in np.split(np.arange(len(shots)), cuts):
+        yield shots.take(rows)
+
+
+def batches_of_frames(chosen: Iterable[ShardRows], most_frames: int = _BATCH_FRAMES) -> Iterator[list[ShardRows]]:
+    """Yield the frames in runs whose values fit in memory. A shard is never divided."""
+    return runs_of(chosen, lambda own: len(own.rows), most_frames)
+
+
+def _shot_columns(shots: pa.Table) -> dict[str, pa.ChunkedArray]:
+    return {name: durations_of(shots) if name == "duration" else shots[name] for name in _OF_SHOTS}
+
+
+def _rows_of_shots(frames: pa.Table, shots: pa.Table) -> pa.ChunkedArray:
+    """Return for each frame the row of its shot, or null if that is not among the shots."""
+    parts = parts_of(shots)
+    return parts["row"].take(pc.index_in(_part_keys(frames), _part_keys(parts)))
+
+
+def _part_keys(table: pa.Table) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(table["source_id"], table["shot_start"].cast(pa.string()), " ")
+
+
+def _has_no_frame(shot_count: int, frames: pa.Table) -> pa.Array:
+    return pa.array(np.bincount(frames["row"].to_numpy(), minlength=shot_count) == 0)

@@ -1,0 +1,45 @@
+"""A page of the list of shots, at a cost that follows the page and not the store."""
+
+from collections.abc import Iterator
+from itertools import dropwhile, islice
+
+import pyarrow.compute as pc
+
+from flobject_scale.arguments import Filters
+from flobject_scale.errors import NotFoundError
+from flobject_scale.settings import Access
+from flobject_scale.shots.choosing import Shot, ShotChooser, as_shots, sorted_shots
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import source_id_of
+
+# How many names are looked at in each step. If the page is still not full, few shots pass, and all the rest are read.
+_NAMES_A_STEP = (64, 512, 4096)
+
+
+def shots_after(catalogue: Catalogue, filters: Filters, access: Access, frame_id: str | None) -> Iterator[Shot]:
+    """Return the shots that pass, in order, from the start or after the one with a `frame_id`. They are read lazily."""
+    chooser = ShotChooser(catalogue, filters, access)
+    if frame_id is None:
+        return _shots_from(catalogue, chooser, "")
+    source = catalogue.sources.get(source_id_of(frame_id))
+    if not source:
+        raise NotFoundError("this store has no such shot; its source may have been changed or removed")
+    shots = _shots_from(catalogue, chooser, source.source)
+    return dropwhile(lambda shot: shot.source_id == source.source_id and shot.frame_id <= frame_id, shots)
+
+
+def _shots_from(catalogue: Catalogue, chooser: ShotChooser, first_name: str) -> Iterator[Shot]:
+    """Yield the shots of the sources from one name on."""
+    is_left = pc.field("source") >= first_name
+    if chooser.source_ids is None:
+        names = catalogue.names.rows(first_name)
+        for count in _NAMES_A_STEP:
+            step = list(islice(names, count))
+            shown_names = catalogue.current_names(row.source_id for row in step)
+            # A source with several names is listed under the one that results show.
+            source_ids = {row.source_id for row in step if shown_names.get(row.source_id) == row.name}
+            yield from as_shots(catalogue, sorted_shots(catalogue, chooser.among(source_ids)))
+            if len(step) < count:
+                return
+            is_left = pc.field("source") > step[-1].name
+    yield from as_shots(catalogue, sorted_shots(catalogue, chooser.all()).filter(is_left))

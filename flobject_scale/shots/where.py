@@ -1,0 +1,92 @@
+"""The `where` filter: which shots or frames an expression lets through."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.errors import FlobjectError
+from flobject_scale.shots.columns import Columns, ShardRows, batches_of_frames, batches_of_shots
+from flobject_scale.shots.expression import Expression
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Shard, source_id_of, time_of
+
+
+class Where:
+    """An expression on a store's columns. It raises for a row that it cannot decide, rather than keep or drop it."""
+
+    def __init__(self, catalogue: Catalogue, text: str) -> None:
+        self._catalogue = catalogue
+        self._columns = Columns(catalogue)
+        self._expression = Expression(text, self._columns.types)
+
+    def passing_shots(self, shots: pa.Table, *, ignores_blank: bool = False) -> pa.Table:
+        """Return the rows of the shots table that pass.
+
+        With `ignores_blank`, a shot whose frames are all blank need not be decided, as for a search, which has none.
+        """
+        passing = []
+        for batch in batches_of_shots(shots):
+            values = self._columns.of_shots(batch, self._expression.names)
+            passes = self._expression.evaluate(values)
+            if passes.null_count:
+                self._refuse_shots(batch.filter(passes.is_null()), values.filter(passes.is_null()), ignores_blank)
+            passing.append(batch.filter(passes))
+        return pa.concat_tables(passing)
+
+    def passing_frames(self, chosen: Iterable[ShardRows]) -> list[ShardRows]:
+        """Return those of some frames that pass, each by its own values."""
+        passing = []
+        for batch in batches_of_frames(chosen):
+            values = self._columns.of_frames(batch, [*self._expression.names, "frame_id"])
+            passes = self._expression.evaluate(values)
+            if passes.null_count:
+                self._refuse_frames(values.filter(passes.is_null()))
+            ends = np.cumsum([len(rows) for _, rows in batch])
+            for (shard, rows), is_kept in zip(batch, np.split(passes.to_numpy(), ends[:-1]), strict=True):
+                if is_kept.any():
+                    passing.append(ShardRows(shard, rows[is_kept]))
+        return passing
+
+    def passing_stills(self, stills: Iterable[tuple[Shard, np.ndarray]]) -> pa.Table:
+        """Return a table with the `source_id` of those that pass, given each shard's rows of some stills."""
+        return self._columns.of_frames(self.passing_frames(map(ShardRows._make, stills)), ["source_id"])
+
+    def _refuse_shots(self, shots: pa.Table, values: pa.Table, ignores_blank: bool) -> None:
+        """Raise for one of some undecided shots. One that is not blank says more about what is wrong."""
+        first_usable = pc.index(self._columns.are_blank(shots), False).as_py()
+        are_all_blank = first_usable < 0
+        if are_all_blank and ignores_blank:
+            return
+        row = max(first_usable, 0)
+        [shot] = shots.slice(row, 1).to_pylist()
+        [name] = self._catalogue.current_names([shot["source_id"]]).values()
+        described = f"the shot at {shot['start']:g} s of {name}"
+        raise self._refusal(described, values.slice(row, 1), is_blank=are_all_blank)
+
+    def _refuse_frames(self, values: pa.Table) -> None:
+        frame_id = values["frame_id"][0].as_py()
+        [source] = self._catalogue.sources.get_many([source_id_of(frame_id)]).values()
+        if source.kind == "image":
+            raise self._refusal(f"the still {source.source}", values.slice(0, 1))
+        raise self._refusal(f"the frame at {time_of(frame_id):g} s of {source.source}", values.slice(0, 1))
+
+    def _refusal(self, described: str, row: pa.Table, *, is_blank: bool = False) -> FlobjectError:
+        """Return the error for an undecided row, which says why it is and how to go on."""
+        problem = f"cannot decide `{self._expression.text}` for {described}"
+        lacking = [name for name in self._expression.names if pc.is_null(row[name], nan_is_null=True)[0].as_py()]
+        if not lacking:
+            return FlobjectError(f"{problem}: part of it is no number there, such as 0 / 0; test that with `is None`")
+
+        name = lacking[0]
+        is_computed = name in self._columns.computed
+        if is_computed and is_blank:
+            cause = f"which is blank and so has no {name}"
+            cure = "write `not blank and (...)` to leave blank shots out, or `blank or (...)` to keep them"
+        else:
+            cause = f"which has no {name}"
+            cure = f"write `{name} is not None and (...)` to drop such rows, or `{name} is None or (...)` to keep them"
+            if is_computed:
+                cure = f"if the column is behind, run `flobject compute`; otherwise {cure}"
+        return FlobjectError(f"{problem}, {cause}; {cure}")
