@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Only Ray Data needs pandas. It is kept apart, because pyarrow loads it in every process that can find it.
+PANDAS := $(abspath $(VENV))/pandas
 
 .PHONY: setup model peers demo test bench lint docs
 
@@ -9,6 +11,7 @@ setup: $(VENV)/.ready
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev,bench]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --upgrade --no-deps --target $(PANDAS) pandas
 	touch $@
 
 model: setup
@@ -19,6 +22,7 @@ demo: setup
 
 test: model
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+	PYTHONPATH=$(PANDAS) $(BIN)/python -m pytest tests/shots/test_where.py -k ray_data
 
 # Peers for the benchmarks, apart because autofaiss needs an older numpy.
 peers: .venv-peers/.ready
