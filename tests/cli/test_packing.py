@@ -204,5 +204,5 @@ def test_an_export_arrives_with_its_filters_and_its_query_pictures(tmp_path, mon
     assert [Path("job", name).read_text() for name in got.pop("like")] == ["a", "b"]
     expected = command.make_context("clips", words).params
     del expected["like"]
-    expected |= {"store": f"{tmp_path}/s", "out": f"{tmp_path}/clips", "source": [f"{tmp_path}/films/*.mp4"]}
+    expected |= {"store": f"{tmp_path}/s", "out": f"{tmp_path}/clips", "sources": [f"{tmp_path}/films/*.mp4"]}
     assert got == expected
