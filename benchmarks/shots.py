@@ -71,13 +71,18 @@ def detected(folder, paths):
     return {"flobject": ours, "PySceneDetect": theirs}
 
 
+def matches(frames, truth):
+    """How many transitions were found. A frame counts for one of them, even if two are close together."""
+    unused = list(frames)
+    for first, last in sorted(truth):
+        if near := [frame for frame in unused if first - SLACK <= frame <= last + SLACK]:
+            unused.remove(near[0])
+    return len(frames) - len(unused)
+
+
 def scores(found, truths):
     """The transitions, those that were found, the false ones, and F1. A second finding of one is false."""
-    right = sum(
-        any(first - SLACK <= frame <= last + SLACK for frame in frames)
-        for frames, truth in zip(found, truths, strict=True)
-        for first, last in truth
-    )
+    right = sum(matches(frames, truth) for frames, truth in zip(found, truths, strict=True))
     wanted, guessed = sum(map(len, truths)), sum(map(len, found))
     return wanted, right, guessed - right, 2 * right / max(wanted + guessed, 1)
 
@@ -87,18 +92,25 @@ def single_shots():
     return [clip for clip in clips() if clip.parent.name != "movies" or cuts.get(f"movies/{clip.name}") == []]
 
 
+def dimmed(path, folder):
+    copy = folder / f"dim-{path.name}"
+    ffmpeg("-i", path, "-vf", DIM, "-fps_mode", "passthrough", "-an", *X264, copy)
+    return copy
+
+
 def real(folder):
     cuts = json.loads(data("clips/shot_cuts.json").read_text())["cuts"]
     edited = {data("clips") / name: [(n, n) for n in cuts[name]] + CLIP_DISSOLVES.get(name, []) for name in cuts}
     sets = {"clips with cuts (model-labelled)": edited}
     if data("msvd").exists():
         truth = json.loads(MSVD_TRUTH.read_text())
-        sets["msvd (model-labelled)"] = {
-            path: truth.get(path.name, []) for path in sorted(data("msvd/videos").iterdir())
-        }
+        msvd = {path: truth.get(path.name, []) for path in sorted(data("msvd/videos").iterdir())}
+        sets["msvd (model-labelled)"] = msvd
+        sets["msvd, dimmed"] = {dimmed(path, folder): truth for path, truth in msvd.items()}
     if data("transitions").exists():
         truth = json.loads(data("transitions/truth.json").read_text())
         sets["transitions"] = {path: truth[path.name] for path in sorted(data("transitions").glob("*.mp4"))}
+        sets["transitions, dimmed"] = {dimmed(path, folder): truth for path, truth in sets["transitions"].items()}
     for name, films in sets.items():
         # The labels are for a file's first track.
         paths = [remux(path, folder / path.name) if "nasa" in path.name else path for path in films]
