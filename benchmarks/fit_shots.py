@@ -1,6 +1,6 @@
 """Fits the networks that judge cuts and gradual transitions, and scores them on films of sources that were held out.
 
-It writes networks.npz here; the package's copy is in `flobject_scale/media`.
+It then fits them to all films, and writes networks.npz here; the package's copy is in `flobject_scale/media`.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from flobject_scale.media import cuts, frames, networks
 from flobject_scale.media.gradual import RATE, Timelapse
 from flobject_scale.media.track import Timed
 
-WIDTH = 40
+WIDTH = 56
 NOISE = 0.12  # deviations by which each feature of a run is shifted
 CROP = 96  # steps that are trained on together
 
@@ -165,10 +165,10 @@ def main():
     films = parser.parse_args().films
     with ProcessPoolExecutor(2) as workers:
         known = list(workers.map(examples_from, range(1000, 1000 + films), [sized((0, 1, 2), (0, 1, 2, 3))] * films))
-        held_out = list(workers.map(examples_from, range(films // 6 + 1), [sized((3,), (0, 1, 2, 3))] * films))
-    weights = fit(known, sized(12_000, 10))
-    np.savez(networks.WEIGHTS.name, **weights)
-    table(["network", "true", "precision", "recall"], scores(weights, held_out))
+        held_out = list(workers.map(examples_from, range(max(films // 4, 2)), [sized((3,), (0, 1, 2, 3))] * films))
+    rounds = sized(22_000, 10)
+    table(["network", "true", "precision", "recall"], scores(fit(known, rounds), held_out))
+    np.savez(networks.WEIGHTS.name, **fit(known + held_out, rounds))
 
 
 if __name__ == "__main__":

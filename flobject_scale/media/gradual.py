@@ -19,7 +19,7 @@ RATE = 15  # steps a second
 
 # A transition is a run of steps that are possibly inside one, of which one is surely in the middle.
 _POSSIBLE = 0.2
-_SURE = 0.65
+_SURE = 0.7
 _LONGEST_LAPSE = 2  # steps that are not possible, within one run
 _MIDDLE = 0.5  # two middles in one run are two transitions,
 _BETWEEN_MIDDLES = 0.1  # if the probability sinks this low between them
