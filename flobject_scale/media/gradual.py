@@ -20,6 +20,9 @@ RATE = 15  # steps a second
 # A transition is a run of steps that are possibly inside one, of which one is surely in the middle.
 _POSSIBLE = 0.2
 _SURE = 0.7
+# So is a run with a few steps that are certainly inside. A fade at a film's end, for one, has no clear middle.
+_CERTAIN = 0.98
+_LEAST_CERTAIN = 3
 _LONGEST_LAPSE = 2  # steps that are not possible, within one run
 _MIDDLE = 0.5  # two middles in one run are two transitions,
 _BETWEEN_MIDDLES = 0.1  # if the probability sinks this low between them
@@ -77,7 +80,8 @@ class Timelapse:
 def transition_steps(inside: np.ndarray, middle: np.ndarray) -> Iterator[tuple[float, float]]:
     """Yield the start and end of each transition, in steps, from the network's two probabilities for each step."""
     for start, stop in _runs(inside > _POSSIBLE, _LONGEST_LAPSE):
-        if middle[start:stop].max() < _SURE:
+        is_certain = np.count_nonzero(inside[start:stop] > _CERTAIN) >= _LEAST_CERTAIN
+        if not is_certain and middle[start:stop].max() < _SURE:
             continue
         pauses = [start + pause for pause in _pauses(middle[start:stop])]
         # A pause's own step is left to the shot between the two transitions.
