@@ -15,7 +15,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	touch $@
 
 model: setup
-	$(BIN)/python -c 'from flobject_scale.encoders.weights import SIGLIP, find_weights; find_weights("facebook/dinov2-small"); find_weights("google/siglip-base-patch16-224", family=SIGLIP)'
+	$(BIN)/python -c 'from flobject_scale.encoders.models.weights import SIGLIP, find_weights; find_weights("facebook/dinov2-small"); find_weights("google/siglip-base-patch16-224", family=SIGLIP)'
 
 demo: setup
 	$(BIN)/flobject demo

@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.render import Renderer, display_shape
-from flobject_scale.media.timeline import PieceReader
+from flobject_scale.media.video.render import Renderer, display_shape
+from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.vision.picture import resized, scaled
 from tests.support.films import write_video
 

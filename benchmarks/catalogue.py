@@ -22,8 +22,8 @@ from benchmarks.common import FLOBJECT, data, decoded, parser_of, scratch, sized
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.media import jpeg
-from flobject_scale.search import codes
-from flobject_scale.search.blocks import BLOCK_ROWS, FRAME, Block
+from flobject_scale.search.index import codes
+from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, Block
 from flobject_scale.shots.table import SHOTS
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Receipt, Shard

@@ -14,7 +14,7 @@ from unittest import mock
 import av
 import numpy as np
 
-from flobject_scale.media.container import LENIENT_TAGS
+from flobject_scale.media.video.container import LENIENT_TAGS
 
 FLOBJECT = str(Path(sys.executable).with_name("flobject"))
 FEATURE_SETS = ("classic", "learned")
@@ -94,7 +94,7 @@ def table(header, rows):
 @contextmanager
 def remember_tokens(folder, unless=False):
     """For benchmarks of quality, which show the model the same pictures again and again in this process."""
-    from flobject_scale.encoders.dinov2 import Dinov2
+    from flobject_scale.encoders.models.dinov2 import Dinov2
     from flobject_scale.vision.tokens import Tokens
 
     compute = Dinov2.tokens

@@ -20,7 +20,7 @@ from benchmarks.common import FEATURE_SETS, clips, data, parser_of, sized, table
 from flobject_scale import open_store
 from flobject_scale.errors import BadInputError
 from flobject_scale.media import jpeg
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.video.timeline import survey
 
 # They show the same footage, or the same camera's.
 RELATED = ({"lrs-highway", "cdnet-highway"}, {"lrs-shop", "sbi-CAVIAR1"}, {"bigbuckbunny", "big_buck_bunny_0_30"})

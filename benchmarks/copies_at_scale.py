@@ -17,7 +17,7 @@ from benchmarks.extraction import family_cpu_seconds
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.media import jpeg
-from flobject_scale.search.indexing import update_indexes
+from flobject_scale.search.index.building import update_indexes
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Receipt, frame_id
 from flobject_scale.upkeep.opening import working

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from benchmarks.alterations import frames_of
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.video.timeline import survey
 from flobject_scale.vision.picture import scaled
 
 SECONDS = 5

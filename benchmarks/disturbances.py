@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from benchmarks.edits import WORDS, Film
-from flobject_scale.media.thumbnails import Thumbnail
+from flobject_scale.media.shot_detection.thumbnails import Thumbnail
 
 BLACK = 16
 

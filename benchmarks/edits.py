@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 
 from benchmarks.common import data, decoded
-from flobject_scale.media.thumbnails import thumbnail_of
+from flobject_scale.media.shot_detection.thumbnails import thumbnail_of
 
 WIDTH, HEIGHT = SIZE = 256, 144
 Y, X = np.indices((HEIGHT, WIDTH), np.float32)

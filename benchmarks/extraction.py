@@ -20,9 +20,9 @@ from flobject_scale import open_store, pipeline
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.feature_sets import tokens_of_each
-from flobject_scale.media.extraction import extract_piece
+from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.timeline import PieceReader
+from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.settings import Extract
 from flobject_scale.upkeep.opening import working
 from flobject_scale.vision.flow import dense_flow, on_grid

@@ -15,9 +15,10 @@ from torch import nn
 from benchmarks.common import sized, table
 from benchmarks.disturbances import disturbed
 from benchmarks.edits import IN_TRANSITION, Film, edited_film
-from flobject_scale.media import cuts, frames, networks
-from flobject_scale.media.gradual import RATE, Timelapse
-from flobject_scale.media.track import Timed
+from flobject_scale.media.extraction import frames
+from flobject_scale.media.shot_detection import cuts, networks
+from flobject_scale.media.shot_detection.gradual import RATE, Timelapse
+from flobject_scale.media.video.track import Timed
 
 WIDTH = 56
 NOISE = 0.12  # deviations by which each feature of a run is shifted

@@ -12,9 +12,9 @@ from benchmarks.common import WORKERS, clips, cpu_seconds, parser_of, scratch, s
 from benchmarks.retrieval import category_precision, clip_frames, lmo, right_video_first
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.encoders.dinov2 import Dinov2
-from flobject_scale.encoders.runtimes import best_precision
-from flobject_scale.encoders.weights import find_weights
+from flobject_scale.encoders.models.dinov2 import Dinov2
+from flobject_scale.encoders.models.runtimes import best_precision
+from flobject_scale.encoders.models.weights import find_weights
 from flobject_scale.settings import Features
 from flobject_scale.vision.tokens import unit
 

@@ -15,7 +15,7 @@ from scenedetect import AdaptiveDetector, detect
 from benchmarks.common import FLOBJECT, WORKER_OPTIONS, clips, data, parser_of, scratch, sized, table
 from flobject_scale import open_store
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.timeline import PieceReader
+from flobject_scale.media.video.timeline import PieceReader
 from tests.support.films import remux
 
 SLACK = 2  # frames

@@ -21,10 +21,10 @@ from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders import few_frames
 from flobject_scale.encoders.base import current_encoder
 from flobject_scale.encoders.description import Description
+from flobject_scale.encoders.models.siglip import PictureTower, TextTower
+from flobject_scale.encoders.models.weights import SIGLIP, find_weights
 from flobject_scale.encoders.prompts import prompt_for
-from flobject_scale.encoders.siglip import PictureTower, TextTower
 from flobject_scale.encoders.text_index import encode_lexicon
-from flobject_scale.encoders.weights import SIGLIP, find_weights
 from flobject_scale.media.framing import query_picture, read_picture
 from flobject_scale.names import FITTING_SCORE
 from flobject_scale.settings import Features, Settings

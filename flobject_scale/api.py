@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from flobject_scale.copies.matching import Match
     from flobject_scale.dataset import Dataset
     from flobject_scale.encoders.text_index import TextCost
+    from flobject_scale.export.clips import ExportedClips
+    from flobject_scale.export.coco import Exported
     from flobject_scale.ingest.extract import Intake
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.answers import ClassCount, Detected, Parse
@@ -35,12 +37,10 @@ if TYPE_CHECKING:
     from flobject_scale.media.framing import Query
     from flobject_scale.motion.prediction import Prediction
     from flobject_scale.objects.analyzer import Analysis, Analyzer
-    from flobject_scale.objects.coco_export import Exported
     from flobject_scale.objects.discovery import Discovered
     from flobject_scale.objects.groups import Group
     from flobject_scale.search.searcher import Hit, Searcher
     from flobject_scale.shots.choosing import Shot
-    from flobject_scale.shots.export import ExportedClips
     from flobject_scale.stages.work import Work
     from flobject_scale.store.catalogue import Catalogue
     from flobject_scale.upkeep.compact import Compacted
@@ -146,7 +146,7 @@ class Store:
         after a method, "symmetric" or "lda", starts out with that method.
         """
         from flobject_scale import pipeline
-        from flobject_scale.objects.train import check_name, settings_for
+        from flobject_scale.objects.training.driver import check_name, settings_for
 
         check_name(model)
         if model == DEFAULT_MODEL:
@@ -264,7 +264,7 @@ class Store:
         full_size: bool = False,
     ) -> Exported:
         """Write the discovered objects into a folder as pictures and COCO instances, of any of `labels` if given."""
-        from flobject_scale.objects.coco_export import export_objects
+        from flobject_scale.export.coco import export_objects
 
         write = partial(
             export_objects, sources=listed(sources), labels=listed(labels), min_score=min_score, full_size=full_size
@@ -353,7 +353,7 @@ class Store:
 
     def export_pairs(self, out: Name, sources: Names = ()) -> int:
         """Write frame pairs and their dense flow into a folder. The store needs `extract.keep_pairs`."""
-        from flobject_scale.motion.pairs import export_pairs
+        from flobject_scale.export.pairs import export_pairs
 
         target = Folder(absolute(out), self.folder.access)
         return self.reader.consistently(lambda now: export_pairs(now, listed(sources), target, self.progress))
@@ -411,8 +411,8 @@ class Store:
         Called again with the same filters, it leaves what a fresh export would. `shots` are shots or hits to add in
         their place. `clean` leaves out dissolves, fades and wipes, and the limits on duration apply to what remains.
         """
-        from flobject_scale.shots.export import MANIFEST, export_clips
-        from flobject_scale.shots.selection import select_shots
+        from flobject_scale.export.clips import MANIFEST, export_clips
+        from flobject_scale.export.selection import select_shots
         from flobject_scale.upkeep.node_check import check_exporting_node
         from flobject_scale.upkeep.opening import pool_of
 
@@ -442,7 +442,7 @@ class Store:
         the same seed and `parts`, and each another `part`, get every frame once between them. `where` goes by each
         frame's own values.
         """
-        from flobject_scale.motion.samples import stored_samples
+        from flobject_scale.export.samples import stored_samples
         from flobject_scale.search.frame_choice import FrameChoice
 
         catalogue = self.reader.catalogue()

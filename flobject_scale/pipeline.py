@@ -23,8 +23,8 @@ from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.groups import forget_groups
 from flobject_scale.objects.guesses import guess_names
 from flobject_scale.objects.indexing import index_objects
-from flobject_scale.objects.train import train_model
-from flobject_scale.search.indexing import forget_motion, forget_sources, index_shards, update_indexes
+from flobject_scale.objects.training.driver import train_model
+from flobject_scale.search.index.building import forget_motion, forget_sources, index_shards, update_indexes
 from flobject_scale.settings import Train
 from flobject_scale.shots.table import update_shots
 from flobject_scale.stages import table_files

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from flobject_scale.media.decoder import Decoder
+from flobject_scale.media.sandbox.decoder import Decoder
 from tests.support import s3 as s3_support
 from tests.support.stores import contents, make_corpus, quick_store
 

@@ -45,7 +45,7 @@ def motion(
     as_json: AsJson = False,
 ) -> None:
     """Plausible motion fields for a still, and a clip that animates it."""
-    from flobject_scale.motion.outputs import save_clip, save_field
+    from flobject_scale.export.motion import save_clip, save_field
 
     prediction = store.motion(image, k, by=by)
     folder, stem = out_folder(out, store.settings()), distinct_stems([image])[image]

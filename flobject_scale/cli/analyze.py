@@ -25,8 +25,8 @@ def analyze(
     as_json: AsJson = False,
 ) -> None:
     """Find the objects in still pictures, with their masks and boxes."""
+    from flobject_scale.export.analyses import protect_model, save_analysis
     from flobject_scale.media.framing import read_picture
-    from flobject_scale.objects.outputs import protect_model, save_analysis
     from flobject_scale.objects.segmentation import THRESHOLD
 
     folder, stems = out_folder(out, analyzer.settings), stems_of_images(images, analyzer.settings)

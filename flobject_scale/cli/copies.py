@@ -31,7 +31,7 @@ def match(
     as_json: AsJson = False,
 ) -> None:
     """Say where in the corpus each clip or picture is from, if anywhere."""
-    from flobject_scale.ingest.inputs import list_queries
+    from flobject_scale.ingest.listing.inputs import list_queries
 
     def answer(query: str) -> None:
         show_matches(query, store.match(query, sources=source or ()), as_json)

@@ -81,7 +81,7 @@ def _show_answers(store: "Store", clips: list[Path], out: Path, as_json: bool) -
     from flobject_scale.files.disk import Disk
     from flobject_scale.media import jpeg
     from flobject_scale.media.drawing import objects_overlay
-    from flobject_scale.media.excerpt import excerpt, frames_at
+    from flobject_scale.media.video.excerpt import excerpt, frames_at
 
     query, clip, outlined = (str(out / name) for name in ("query.jpg", "query.mp4", "objects.jpg"))
     with clips[0].open("rb") as street, clips[1].open("rb") as cartoon:

@@ -30,8 +30,8 @@ def hits(
     as_json: AsJson = False,
 ) -> None:
     """Search, and save the hits as a spreadsheet."""
-    from flobject_scale.search.outputs import save_hits
-    from flobject_scale.store.export_places import check_file
+    from flobject_scale.export.hits import save_hits
+    from flobject_scale.export.places import check_file
 
     folder, name = out_file(out, ".csv", searching.store.settings())
     check_file(folder, name, searching.store.folder, _HITS_SIGNATURE)
@@ -83,7 +83,7 @@ def model(
     as_json: AsJson = False,
 ) -> None:
     """Save a model as one file, which `analyze --model` uses without the store."""
-    from flobject_scale.store.export_places import check_file
+    from flobject_scale.export.places import check_file
 
     folder, name = out_file(out, ".npz", store.settings())
     check_file(folder, name, store.folder, _MODEL_SIGNATURE)

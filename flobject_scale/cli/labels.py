@@ -106,7 +106,7 @@ def parse(
     as_json: AsJson = False,
 ) -> None:
     """Give every pixel a class, from similar labelled scenes."""
-    from flobject_scale.labels.outputs import protect_masks, save_parse
+    from flobject_scale.export.labels import protect_masks, save_parse
     from flobject_scale.media.framing import read_picture
 
     settings = store.settings()
@@ -140,7 +140,7 @@ def detect(
     as_json: AsJson = False,
 ) -> None:
     """Find scored boxes, helped by what similar labelled scenes hold."""
-    from flobject_scale.labels.outputs import DetectionWriter, worth_showing
+    from flobject_scale.export.labels import DetectionWriter, worth_showing
     from flobject_scale.media.framing import read_picture
 
     settings = store.settings()

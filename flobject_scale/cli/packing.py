@@ -16,7 +16,7 @@ from flobject_scale.files.naming import exclusion
 from flobject_scale.files.room import writing_in
 from flobject_scale.files.storage import Info, absolute, storage_for
 from flobject_scale.files.whole_files import CLASS_NAMES, LIST, Limit, read_whole
-from flobject_scale.ingest.csv_list import read_list
+from flobject_scale.ingest.listing.csv_list import read_list
 from flobject_scale.job import NEEDS
 from flobject_scale.labels.formats.records import is_unicode
 from flobject_scale.names import MOVABLE

@@ -49,7 +49,7 @@ class Search(NamedTuple):
 
     def each(self, images: list[str] | None, take: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
         """Hand on each query with its hits, and the name of the column that its kind adds to them."""
-        from flobject_scale.ingest.inputs import list_queries
+        from flobject_scale.ingest.listing.inputs import list_queries
 
         box = None if self.box is None else box_in(self.box)
         if images and not any(map(re.compile(r"[./*]").search, images)) and not any(map(os.path.exists, images)):

@@ -16,9 +16,9 @@ from flobject_scale.names import ShotFormat
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
+    from flobject_scale.export.clips import ExportedClips
+    from flobject_scale.export.selection import Selection
     from flobject_scale.search.searcher import Hit
-    from flobject_scale.shots.export import ExportedClips
-    from flobject_scale.shots.selection import Selection
 
 app, exports = Typer(), Typer()
 
@@ -40,8 +40,8 @@ def shots(
     as_json: AsJson = False,
 ) -> None:
     """List whole shots, by source and time."""
-    from flobject_scale.shots.outputs import encoded_shots, write_shots
-    from flobject_scale.store.export_places import check_file
+    from flobject_scale.export.places import check_file
+    from flobject_scale.export.shots import encoded_shots, write_shots
 
     suffix = (out or "").rpartition(".")[2].lower()
     if out and not (kind := kind or _BY_SUFFIX.get(suffix)):
@@ -78,7 +78,7 @@ def clips(
     as_json: AsJson = False,
 ) -> None:
     """Save shots as MP4 files, exact to the frame and with their sound. Run again, it brings the folder up to date."""
-    from flobject_scale.shots.selection import select_shots
+    from flobject_scale.export.selection import select_shots
 
     selection: Selection[Any]
     if like or text or box or objects:
@@ -95,8 +95,8 @@ def clips(
 
 
 def _search_hits(search: Search, images: list[str]) -> "Selection[Hit]":
-    from flobject_scale.ingest.inputs import list_queries
-    from flobject_scale.shots.selection import select_hits
+    from flobject_scale.export.selection import select_hits
+    from flobject_scale.ingest.listing.inputs import list_queries
 
     answers: list[list[Hit]] = []
     search.each(images, lambda _query, hits, _column: answers.append(hits), False)

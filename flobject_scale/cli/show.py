@@ -74,7 +74,7 @@ def out_file(name: str, suffix: str, settings: "Settings") -> tuple["Folder", st
 
 def stems_of_images(names: Sequence[str], settings: "Settings") -> dict[str, str]:
     """The images that the names mean, without earlier results, and what each one's results are called."""
-    from flobject_scale.ingest.inputs import list_queries
+    from flobject_scale.ingest.listing.inputs import list_queries
 
     stems = distinct_stems(
         [uri for uri in list_queries(names, settings.source) if uri in names or not uri.endswith(_DRAWN)]

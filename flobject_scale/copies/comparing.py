@@ -16,7 +16,7 @@ from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.media.comparison.alignment import Alignment
 from flobject_scale.media.comparison.measures import Frames, Interval, Overview
-from flobject_scale.media.decoder import Readable, shared_decoder
+from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.settings import Settings
 from flobject_scale.stages.table_files import merge_small_files
 from flobject_scale.stages.work import Work

@@ -11,8 +11,8 @@ import numpy as np
 
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Blocks
-from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import Piece, Proxy
+from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source

@@ -24,8 +24,8 @@ from flobject_scale.errors import BadInputError, MissingError, MissingInputError
 from flobject_scale.files.storage import Blocks, absolute, storage_for
 from flobject_scale.media import images
 from flobject_scale.media.comparison.alignment import TimeMap
-from flobject_scale.media.decoder import Readable
 from flobject_scale.media.framing import Query, name_of, read_query, ways_to_see
+from flobject_scale.media.sandbox.decoder import Readable
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.settings import Settings

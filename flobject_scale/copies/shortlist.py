@@ -9,7 +9,7 @@ import numpy as np
 
 from flobject_scale.media import jpeg
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index import Index
+from flobject_scale.search.index.nearest import Index
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id
 from flobject_scale.vision.picture import Box

@@ -8,8 +8,8 @@ import numpy as np
 from flobject_scale.copies.moments import Decoding, Moment, moment_of
 from flobject_scale.copies.shortlist import Anchor, Ballot, Vote
 from flobject_scale.copies.trials import Trials
-from flobject_scale.search.blocks import FRAME
 from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.index.blocks import FRAME
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, frame_id

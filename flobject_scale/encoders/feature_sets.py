@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flobject_scale.encoders.weights import find_weights
+from flobject_scale.encoders.models.weights import find_weights
 from flobject_scale.settings import Settings
 from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import scaled
 from flobject_scale.vision.tokens import Tokens, stretched
 
 if TYPE_CHECKING:
-    from flobject_scale.encoders.dinov2 import Dinov2
+    from flobject_scale.encoders.models.dinov2 import Dinov2
 
 SECONDS_A_SCENE, SECONDS_A_GRID = 0.025, 0.1  # roughly, on one core, to judge whether workers are worth starting
 _ZOOM, _ZOOMED_PIXELS = 1.75, 1400 * 14**2
@@ -57,6 +57,6 @@ def _remembered(pixels: bytes, shape: tuple[int, ...], most_patches: int, *model
 @lru_cache(maxsize=1)
 def _backbone(model: str, digest: str, precision: str) -> "Dinov2":
     weights = find_weights(model, digest)
-    from flobject_scale.encoders.dinov2 import Dinov2
+    from flobject_scale.encoders.models.dinov2 import Dinov2
 
     return Dinov2(weights, precision)

@@ -9,8 +9,8 @@ from flobject_scale.encoders.base import Encoder, register
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.description import Description, chance_of
 from flobject_scale.encoders.lexicon import Lexicon
+from flobject_scale.encoders.models.weights import SIGLIP, find_weights
 from flobject_scale.encoders.prompts import prompt_for
-from flobject_scale.encoders.weights import SIGLIP, find_weights
 from flobject_scale.names import FITTING_SCORE
 from flobject_scale.settings import Features, Settings
 from flobject_scale.store import tables
@@ -19,7 +19,7 @@ from flobject_scale.store.log import Recipe, State
 from flobject_scale.vision.tokens import unit
 
 if TYPE_CHECKING:
-    from flobject_scale.encoders.siglip import PictureTower, TextTower
+    from flobject_scale.encoders.models.siglip import PictureTower, TextTower
 
 LEXICON = "index/lexicon"
 
@@ -79,14 +79,14 @@ def _model(settings: Settings) -> tuple[str, str, str]:
 
 @lru_cache(maxsize=1)
 def _picture_tower(model: str, digest: str, precision: str) -> "PictureTower":
-    from flobject_scale.encoders.siglip import PictureTower
+    from flobject_scale.encoders.models.siglip import PictureTower
 
     return PictureTower(find_weights(model, digest, SIGLIP), precision)
 
 
 @lru_cache(maxsize=1)
 def _text_tower(model: str, digest: str, precision: str) -> "TextTower":
-    from flobject_scale.encoders.siglip import TextTower
+    from flobject_scale.encoders.models.siglip import TextTower
 
     return TextTower(find_weights(model, digest, SIGLIP), precision)
 

@@ -8,8 +8,8 @@ import numpy as np
 from flobject_scale.cluster.blas import one_blas_thread
 from flobject_scale.encoders.few_frames import ONE_IN
 from flobject_scale.encoders.lexicon import Lexicon, word_lists
+from flobject_scale.encoders.models.runtimes import best_precision
 from flobject_scale.encoders.prompts import prompt_for
-from flobject_scale.encoders.runtimes import best_precision
 from flobject_scale.encoders.text import LEXICON, Text, lexicon_recipe, text_tower
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables

@@ -7,13 +7,13 @@ import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError, MissingInputError
 from flobject_scale.files.storage import Blocks
-from flobject_scale.ingest.inputs import list_inputs
+from flobject_scale.ingest.listing.inputs import list_inputs
 from flobject_scale.labels.formats.placing import Canvas, place
 from flobject_scale.labels.formats.sets import AnnotatedSet
 from flobject_scale.labels.labelled_images import LabelledImages
+from flobject_scale.media.extraction.rows import row_of
 from flobject_scale.media.framing import Framing, framed, query_picture, read_picture
 from flobject_scale.media.images import upright_size
-from flobject_scale.media.rows import row_of
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.store.label_tables import Labels

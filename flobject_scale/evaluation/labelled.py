@@ -8,10 +8,10 @@ import numpy as np
 
 from flobject_scale.errors import BadInputError, MissingInputError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
-from flobject_scale.ingest.csv_list import Row, heading, read_list
-from flobject_scale.ingest.inputs import kind_of, list_inputs
+from flobject_scale.ingest.listing.csv_list import Row, heading, read_list
+from flobject_scale.ingest.listing.inputs import kind_of, list_inputs
+from flobject_scale.media.extraction.rows import row_of, still_render, working_still
 from flobject_scale.media.framing import read_picture
-from flobject_scale.media.rows import row_of, still_render, working_still
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import grey

@@ -12,12 +12,12 @@ from flobject_scale.errors import BadInputError, FlobjectError
 from flobject_scale.evaluation.localisation import Boxes, box_scores
 from flobject_scale.evaluation.results import Table
 from flobject_scale.files.storage import Blocks, Info, absolute
-from flobject_scale.ingest.inputs import list_inputs, list_queries
+from flobject_scale.ingest.listing.inputs import list_inputs, list_queries
 from flobject_scale.media.framing import read_image_file, read_picture
 from flobject_scale.media.images import decode_grey_mask
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.render import Renderer, display_shape
-from flobject_scale.media.timeline import PieceReader
+from flobject_scale.media.video.render import Renderer, display_shape
+from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.objects.analyzer import Analysis
 from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.progress import Progress

@@ -8,8 +8,8 @@ from flobject_scale.errors import BadInputError, FlobjectError, MissingInputErro
 from flobject_scale.evaluation.labelled import Reading, labelled_rows
 from flobject_scale.evaluation.results import Table
 from flobject_scale.evaluation.stored_queries import stored_frames
-from flobject_scale.ingest.csv_list import Row
-from flobject_scale.ingest.inputs import kind_of
+from flobject_scale.ingest.listing.csv_list import Row
+from flobject_scale.ingest.listing.inputs import kind_of
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import query_picture
 from flobject_scale.names import SHORTLIST

@@ -17,10 +17,10 @@ from flobject_scale.files.storage import Blocks
 from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.fit import fit_flda
 from flobject_scale.ingest.extract_task import readable
-from flobject_scale.ingest.inputs import Input, kind_by_content, list_inputs
+from flobject_scale.ingest.listing.inputs import Input, kind_by_content, list_inputs
 from flobject_scale.media import jpeg
-from flobject_scale.media.decoder import Readable, shared_decoder
 from flobject_scale.media.pieces import PIECE_SECONDS
+from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables

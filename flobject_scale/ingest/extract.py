@@ -9,14 +9,14 @@ from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.files.naming import exclusion
 from flobject_scale.ingest.dispatch import TASKS_A_WORKER, Dispatcher, batches, megabytes
 from flobject_scale.ingest.extract_task import Job
-from flobject_scale.ingest.gone import note_gone
-from flobject_scale.ingest.identifying import identified, learn_digests, learn_removed
-from flobject_scale.ingest.inputs import Input, Listing, list_inputs
-from flobject_scale.ingest.linking import Claim, Replace, add_sources, link_copies, reassign
-from flobject_scale.ingest.planning import Plan, lost_inputs, plan_inputs, undigested, unfinished
+from flobject_scale.ingest.identity.identifying import identified, learn_digests, learn_removed
+from flobject_scale.ingest.identity.linking import Claim, Replace, add_sources, link_copies, reassign
+from flobject_scale.ingest.identity.versions import refusal
+from flobject_scale.ingest.listing.gone import note_gone
+from flobject_scale.ingest.listing.inputs import Input, Listing, list_inputs
+from flobject_scale.ingest.listing.planning import Plan, lost_inputs, plan_inputs, undigested, unfinished
 from flobject_scale.ingest.rewriting import merge_shards
 from flobject_scale.ingest.upgrading import outdated_inputs, upgrade, upgrades
-from flobject_scale.ingest.versions import refusal
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.digests import first_file, second_file
 from flobject_scale.store.entries import Name

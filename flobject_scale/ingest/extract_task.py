@@ -9,9 +9,9 @@ from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.sparse import Sparse
 from flobject_scale.files.storage import Blocks, storage_for
 from flobject_scale.ingest import reservation
-from flobject_scale.ingest.inputs import Input, kind_by_content
-from flobject_scale.media.decoder import Readable, shared_decoder
+from flobject_scale.ingest.listing.inputs import Input, kind_by_content
 from flobject_scale.media.pieces import READER_VERSION, Extracted, Piece
+from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.settings import Access, Extract, Settings
 from flobject_scale.store import tables
 from flobject_scale.store.digests import SMALL_BYTES, Digests, is_whole, new_source_id, read_key, read_spots

@@ -12,7 +12,7 @@ from flobject_scale.errors import BadInputError, StorageError
 from flobject_scale.files.storage import S3_SCHEME, Blocks, Info, storage_for
 from flobject_scale.ingest import reservation
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, image_facts, readable, video_facts
-from flobject_scale.media.decoder import shared_decoder
+from flobject_scale.media.sandbox.decoder import shared_decoder
 from flobject_scale.settings import Settings
 from flobject_scale.shots.timecode import with_first_times
 from flobject_scale.stages.work import Work, runs_of, timed

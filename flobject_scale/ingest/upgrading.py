@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import pyarrow.compute as pc
 
 from flobject_scale.ingest.extract_task import Job
-from flobject_scale.ingest.inputs import Input, find_again
-from flobject_scale.ingest.linking import Claim, Replace, commit_sources
+from flobject_scale.ingest.identity.linking import Claim, Replace, commit_sources
+from flobject_scale.ingest.identity.versions import refusal
+from flobject_scale.ingest.listing.inputs import Input, find_again
 from flobject_scale.ingest.rewriting import drop_frames
-from flobject_scale.ingest.versions import refusal
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.stages.work import Work
 from flobject_scale.store.digests import head_of, is_whole

@@ -10,8 +10,8 @@ import numpy as np
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.files.storage import Blocks
 from flobject_scale.ingest.extract import extract_inputs
-from flobject_scale.ingest.inputs import list_inputs
-from flobject_scale.ingest.linking import Replace
+from flobject_scale.ingest.identity.linking import Replace
+from flobject_scale.ingest.listing.inputs import list_inputs
 from flobject_scale.labels.formats.classes import Classes
 from flobject_scale.labels.formats.placing import Canvas, place
 from flobject_scale.labels.formats.sets import AnnotatedSet

@@ -20,7 +20,7 @@ from flobject_scale.labels.trained import Trained
 from flobject_scale.media import jpeg
 from flobject_scale.names import BEST_CONTEXT, Task
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index import BlockIndex, Index
+from flobject_scale.search.index.nearest import BlockIndex, Index
 from flobject_scale.search.searcher import Hit, Searcher
 from flobject_scale.store.index_files import IndexFiles
 from flobject_scale.store.label_tables import HOW_TO_LABEL, labelled_images, objects_of

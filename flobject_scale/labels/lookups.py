@@ -7,7 +7,7 @@ import pyarrow as pa
 from flobject_scale.encoders.base import Encoder, serving_encoder
 from flobject_scale.encoders.token_cache import LABELLED, StoredFrame, cache_tokens, retain_tokens, token_files
 from flobject_scale.labels.label_rows import is_trained, labelled_sources
-from flobject_scale.search.blocks import Block
+from flobject_scale.search.index.blocks import Block
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Outbox

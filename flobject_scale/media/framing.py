@@ -8,7 +8,7 @@ import numpy as np
 from flobject_scale.errors import BadInputError, MissingError, MissingInputError
 from flobject_scale.files.storage import absolute, storage_for
 from flobject_scale.media import images
-from flobject_scale.media.rows import working_still
+from flobject_scale.media.extraction.rows import working_still
 from flobject_scale.settings import Settings
 from flobject_scale.vision.inset import inset_boxes
 from flobject_scale.vision.picture import Box, checked, is_blank, resized

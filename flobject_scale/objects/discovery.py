@@ -19,7 +19,7 @@ from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer, Described, stored_analyzer
 from flobject_scale.objects.groups import FRESH, Centres, update_groups
 from flobject_scale.objects.indexing import object_index, start_index
-from flobject_scale.search.indexing import drop_spans
+from flobject_scale.search.index.building import drop_spans
 from flobject_scale.settings import Settings
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import fill

@@ -11,9 +11,9 @@ from cachetools import LRUCache, cached
 from pycocotools.mask import iou
 
 from flobject_scale.objects.indexing import ROW_COLUMNS, index_rows
-from flobject_scale.search.blocks import shot_keys
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index import Found, Index
+from flobject_scale.search.index.blocks import shot_keys
+from flobject_scale.search.index.nearest import Found, Index
 from flobject_scale.search.searcher import Hit
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id

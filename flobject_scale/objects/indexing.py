@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.encoders.encoding import drop_recipes
-from flobject_scale.search.blocks import FRAME, Block, frames_in
-from flobject_scale.search.segments import Coder
+from flobject_scale.search.index.blocks import FRAME, Block, frames_in
+from flobject_scale.search.index.segments import Coder
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard

@@ -18,8 +18,8 @@ from flobject_scale.objects.exemplar import Exemplar, Finder, cover_of
 from flobject_scale.objects.hidden import WithoutHidden, hidden_objects
 from flobject_scale.objects.indexing import indexed_files, object_index
 from flobject_scale.objects.stored import object_by_id
-from flobject_scale.search.blocks import shot_keys
 from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.index.blocks import shot_keys
 from flobject_scale.search.searcher import Hit, Searcher, best_first
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables

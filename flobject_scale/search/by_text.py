@@ -10,7 +10,7 @@ from flobject_scale.encoders.description import Description, chance_of
 from flobject_scale.encoders.prompts import prompt_for
 from flobject_scale.encoders.text import Text
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index import BlockIndex, Found, Index
+from flobject_scale.search.index.nearest import BlockIndex, Found, Index
 from flobject_scale.search.searcher import Hit, Searcher, best_first
 from flobject_scale.vision.tokens import unit
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.arguments import Filters, checked_filters, has_shot_limits, listed
-from flobject_scale.search.blocks import STAND_IN, as_ids, frames_in, shot_keys
+from flobject_scale.search.index.blocks import STAND_IN, as_ids, frames_in, shot_keys
 from flobject_scale.shots.choosing import (
     chosen_source_ids,
     parts_among,

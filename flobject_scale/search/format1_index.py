@@ -4,10 +4,10 @@ import faiss
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.search.blocks import frames_in
-from flobject_scale.search.codes import open_index
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index import Found, Index
+from flobject_scale.search.index.blocks import frames_in
+from flobject_scale.search.index.codes import open_index
+from flobject_scale.search.index.nearest import Found, Index
 from flobject_scale.store import mirror
 from flobject_scale.store.folder import File, Folder
 

@@ -20,16 +20,17 @@ from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Seen
 from flobject_scale.names import SCENE_KINDS
 from flobject_scale.progress import Progress
-from flobject_scale.search.blocks import STAND_IN, shot_keys
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.format1_index import Format1Index
-from flobject_scale.search.index import BlockIndex, Found, Index
+from flobject_scale.search.index.blocks import STAND_IN, shot_keys
+from flobject_scale.search.index.nearest import BlockIndex, Found, Index
 from flobject_scale.settings import Choices, Settings
 from flobject_scale.stages.table import Context
-from flobject_scale.store import format1, mirror
+from flobject_scale.store import mirror
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id, source_id_of
 from flobject_scale.store.index_files import IndexFiles, indexed_frames, unindexed_frames
+from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import Recipe, State
 
 ANY_FRAME = FrameFilter()

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.media.dividing import MAX_PART_SECONDS, SLACK, Stretch
 from flobject_scale.media.pieces import PIECE_SECONDS
+from flobject_scale.media.shot_detection.dividing import MAX_PART_SECONDS, SLACK, Stretch
 from flobject_scale.shots.looks import Look, look_of
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard, Source, source_id_of

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import pyarrow.compute as pc
 
 from flobject_scale.media.pieces import PIECE_SECONDS
-from flobject_scale.media.timecode import Timecode
+from flobject_scale.media.video.timecode import Timecode
 from flobject_scale.shots.table import stored_shots
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple, Self, cast
 
-from flobject_scale.store import format1
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File
+from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import State
 
 FLAT_ROWS = 10_000  # fewer frames need no codes: an exact search of them takes about a millisecond

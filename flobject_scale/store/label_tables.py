@@ -13,8 +13,9 @@ from cachetools import LRUCache, cached
 
 from flobject_scale.errors import UsageError
 from flobject_scale.names import LIKELY_SCORE
-from flobject_scale.store import format1, tables
+from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import State
 from flobject_scale.store.object_tables import group_names, objects_in
 

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from flobject_scale.errors import DamagedStoreError, MissingError, UsageError
-from flobject_scale.store import format1, log
+from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Folder
+from flobject_scale.store.legacy import format1
 
 Result = TypeVar("Result")
 

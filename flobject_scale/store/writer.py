@@ -6,10 +6,11 @@ from types import TracebackType
 from typing import Any, Self
 
 from flobject_scale.errors import FlobjectError, MissingError, StorageError, StoreBusyError, UsageError
-from flobject_scale.store import format1, lease, log
+from flobject_scale.store import lease, log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Content, Name, Shard, Source, Trouble
 from flobject_scale.store.folder import File, Folder, Outbox
+from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import Claim, Record, Run, State
 from flobject_scale.store.pages import Row
 

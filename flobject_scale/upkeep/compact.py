@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from flobject_scale import pipeline
 from flobject_scale.ingest.rewriting import merge_shards
-from flobject_scale.search.indexing import compact_indexes
+from flobject_scale.search.index.building import compact_indexes
 from flobject_scale.stages.table_files import merge_files
 from flobject_scale.stages.work import Work, timed
 

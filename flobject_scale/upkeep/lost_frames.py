@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from flobject_scale.encoders.token_cache import SAMPLED
 from flobject_scale.labels.lookups import LABELLED_INDEX
 from flobject_scale.pipeline import FRAME_TABLES
-from flobject_scale.search.indexing import drop_spans
+from flobject_scale.search.index.building import drop_spans
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.entries import COUNTS, LOST, PARTLY_LOST, Receipt, Shard, Source, serials_of

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from flobject_scale.cluster.worker import UnusableGpuError, holds_gpu
-from flobject_scale.encoders.weights import SIGLIP, find_weights
+from flobject_scale.encoders.models.weights import SIGLIP, find_weights
 from flobject_scale.errors import FlobjectError, StorageError
 from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.settings import Access, Settings
@@ -77,7 +77,7 @@ def check_exporting_node(settings: Settings, manifest: str, sources: list[Info])
 
 
 def _check_gpu() -> None:
-    from flobject_scale.encoders.runtimes import can_use_gpu
+    from flobject_scale.encoders.models.runtimes import can_use_gpu
 
     if not can_use_gpu():
         raise UnusableGpuError(

@@ -13,8 +13,8 @@ from flobject_scale.cluster.session import would_embed
 from flobject_scale.cluster.thrifty import ThriftyPool
 from flobject_scale.encoders.base import ENCODERS, encoder_kind
 from flobject_scale.encoders.builtin import Learned
+from flobject_scale.encoders.models.weights import SIGLIP, find_weights
 from flobject_scale.encoders.text import Text
-from flobject_scale.encoders.weights import SIGLIP, find_weights
 from flobject_scale.errors import FlobjectError, NoWeightsError, UsageError
 from flobject_scale.files.limits import limit_against_ray
 from flobject_scale.files.storage import as_unicode
@@ -22,9 +22,10 @@ from flobject_scale.names import DEFAULT_MODEL, MOVABLE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import REMEMBERED, Choices, Features, Settings
 from flobject_scale.stages.work import Work
-from flobject_scale.store import format1, log
+from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import Run, State, unfinished_runs
 from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer

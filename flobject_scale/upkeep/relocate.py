@@ -6,8 +6,8 @@ from functools import partial
 
 from flobject_scale.errors import UnavailableError, UsageError
 from flobject_scale.files.storage import absolute
-from flobject_scale.ingest.identifying import learn_digests
-from flobject_scale.ingest.inputs import Input, find_again
+from flobject_scale.ingest.identity.identifying import learn_digests
+from flobject_scale.ingest.listing.inputs import Input, find_again
 from flobject_scale.settings import Access
 from flobject_scale.stages.work import Work
 from flobject_scale.store.digests import first_block_of, first_file, second_file

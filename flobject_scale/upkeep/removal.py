@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from flobject_scale.errors import UsageError
 from flobject_scale.files.naming import matching_names
-from flobject_scale.ingest.gone import absent
+from flobject_scale.ingest.listing.gone import absent
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.digests import first_file, is_whole

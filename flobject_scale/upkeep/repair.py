@@ -8,7 +8,7 @@ from flobject_scale.encoders.encoding import drop_recipes
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
 from flobject_scale.pipeline import TABLES
 from flobject_scale.progress import Progress
-from flobject_scale.search.indexing import drop_spans
+from flobject_scale.search.index.building import drop_spans
 from flobject_scale.stages.table_files import reopen
 from flobject_scale.stages.work import Work
 from flobject_scale.store import lease, log

@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.media.rows import content_hash
+from flobject_scale.media.extraction.rows import content_hash
 from flobject_scale.store.parquet import ParquetReader
 from flobject_scale.store.shards import PARTNER_COLUMNS, as_stills
 from flobject_scale.store.tables import FRAMES

@@ -9,10 +9,11 @@ from typing import Any
 from flobject_scale.encoders.builtin import current_vocabulary, model_file
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.settings import Access, Settings
-from flobject_scale.store import format1, lease
+from flobject_scale.store import lease
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.column_tables import ValueTypes, stored_functions
 from flobject_scale.store.index_files import IndexFiles, indexed_frames
+from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import State, unfinished_runs
 
 
@@ -140,7 +141,7 @@ def _index_parts(state: State, by: str) -> list[dict[str, Any]]:
 
 
 def _gone_now(catalogue: Catalogue, access: Access) -> int:
-    from flobject_scale.ingest.gone import missing
+    from flobject_scale.ingest.listing.gone import missing
 
     rows = {row.name: row for row in missing(catalogue, catalogue.names_below(""), access)}
     sources = catalogue.sources.get_many(row.source_id for row in rows.values()).values()

@@ -11,10 +11,10 @@ from fastapi.responses import StreamingResponse
 
 from flobject_scale.api import Store
 from flobject_scale.errors import NotFoundError, UsageError
+from flobject_scale.export.shots import encoded_edit_list
 from flobject_scale.media.encode import encode_csv
 from flobject_scale.search.browse import frame_by_id
 from flobject_scale.search.searcher import Hit
-from flobject_scale.shots.outputs import encoded_edit_list
 from flobject_scale.web.service import Served
 
 router = APIRouter(tags=["downloads"])

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 
 from flobject_scale.errors import NotFoundError, UsageError
 from flobject_scale.files.storage import Blocks, Info, storage_for
-from flobject_scale.media.decoder import Decoder, Readable
+from flobject_scale.media.sandbox.decoder import Decoder, Readable
 from flobject_scale.search.browse import frame_by_id, source_by_id
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue

@@ -14,9 +14,9 @@ from fastapi import Depends, HTTPException, Request
 
 from flobject_scale.api import Store, open_store
 from flobject_scale.errors import BadInputError, NotFoundError
-from flobject_scale.media.decoder import Decoder, Readable
 from flobject_scale.media.images import decode_image, header_of, upright_size
 from flobject_scale.media.pieces import Piece
+from flobject_scale.media.sandbox.decoder import Decoder, Readable
 from flobject_scale.search.browse import source_by_id, stored_image
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue

@@ -16,8 +16,8 @@ from flobject_scale.cli import app
 from flobject_scale.cli.packing import batch_commands, packed
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.ingest.csv_list import read_rows
-from flobject_scale.ingest.inputs import list_inputs
+from flobject_scale.ingest.listing.csv_list import read_rows
+from flobject_scale.ingest.listing.inputs import list_inputs
 from flobject_scale.job import NEEDS, unmet
 from flobject_scale.settings import Access
 from flobject_scale.upkeep import node_check, opening

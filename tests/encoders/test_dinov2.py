@@ -5,11 +5,11 @@ import pytest
 import torch
 import transformers
 
-from flobject_scale.encoders import dinov2, runtimes
-from flobject_scale.encoders.dinov2 import Dinov2
-from flobject_scale.encoders.on_cpu import CpuRuntime
-from flobject_scale.encoders.on_gpu import GpuRuntime
-from flobject_scale.encoders.weights import find_weights
+from flobject_scale.encoders.models import dinov2, runtimes
+from flobject_scale.encoders.models.dinov2 import Dinov2
+from flobject_scale.encoders.models.on_cpu import CpuRuntime
+from flobject_scale.encoders.models.on_gpu import GpuRuntime
+from flobject_scale.encoders.models.weights import find_weights
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.settings import Features
 from flobject_scale.vision.tokens import unit

@@ -12,8 +12,8 @@ from flobject_scale import FlobjectError, load_model, open_store
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.encoders import encoding
 from flobject_scale.encoders.builtin import Learned
-from flobject_scale.encoders.dinov2 import Dinov2
-from flobject_scale.encoders.runtimes import can_use_gpu
+from flobject_scale.encoders.models.dinov2 import Dinov2
+from flobject_scale.encoders.models.runtimes import can_use_gpu
 from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.settings import Settings
 from tests.support.films import scenery, write_video

@@ -9,7 +9,7 @@ from flobject_scale.encoders import base
 from flobject_scale.encoders.base import Encoder, register
 from flobject_scale.encoders.builtin import Gist
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.search.segments import Coder
+from flobject_scale.search.index.segments import Coder
 from tests.support.films import scenery
 from tests.support.stores import make_corpus, quick_store, rows
 

@@ -32,7 +32,7 @@ print(json.dumps([before, list(loader), list(loader), frame_ids()]))
 PLAIN_FORK = """
 import os, sys
 from flobject_scale.files.storage import Blocks, storage_for
-from flobject_scale.media.decoder import Readable, shared_decoder
+from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.settings import Access
 
 uri = sys.argv[1]

@@ -11,7 +11,7 @@ from PIL import Image
 
 from flobject_scale import FlobjectError, open_store
 from flobject_scale.errors import UsageError
-from flobject_scale.media.decoder import Decoder
+from flobject_scale.media.sandbox.decoder import Decoder
 from tests.support.films import scenery, shot, write_video
 from tests.support.stores import contents, flobject, make_corpus, quick_store, rows
 

@@ -4,8 +4,8 @@ import pytest
 
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import storage_for
-from flobject_scale.ingest.csv_list import read_rows
-from flobject_scale.ingest.inputs import list_inputs
+from flobject_scale.ingest.listing.csv_list import read_rows
+from flobject_scale.ingest.listing.inputs import list_inputs
 from flobject_scale.settings import Access
 
 MEDIA = ["A.MOV", "Trip [2020]/a.mp4", "Trip [2020]/b.jpg", "old/a.mp4", "old/deep/c.mkv"]

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from flobject_scale.errors import UsageError
+from flobject_scale.export.shots import encoded_shots
 from flobject_scale.ingest.probing import probe_sources
-from flobject_scale.shots.outputs import encoded_shots
 from flobject_scale.store.pages import Table
 from flobject_scale.upkeep.opening import working
 from tests.support.broadcast import events_of, ffmpeg, two_shots

@@ -9,7 +9,7 @@ from PIL import Image
 
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.ingest import reservation
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.video.timeline import survey
 from flobject_scale.settings import Extract
 from tests.support.films import shot, write_video
 from tests.support.stores import FLOBJECT, SILENT, quick_store, run_and_outlast

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from flobject_scale.errors import BadInputError, StorageError, UnavailableError
-from flobject_scale.media.decoder import Decoder, Readable
 from flobject_scale.media.pieces import Piece
+from flobject_scale.media.sandbox.decoder import Decoder, Readable
 from flobject_scale.settings import Extract
 from tests.support.films import scenery, shot, write_video
 

@@ -5,8 +5,8 @@ from itertools import chain
 
 import pytest
 
-from flobject_scale.media.extraction import extract_piece
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.extraction.piece import extract_piece
+from flobject_scale.media.video.timeline import survey
 from flobject_scale.settings import Extract
 from tests.support.films import shot, write_video
 

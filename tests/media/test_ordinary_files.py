@@ -12,9 +12,9 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from flobject_scale.errors import BadInputError
 from flobject_scale.media import jpeg
-from flobject_scale.media.extraction import extract_piece
+from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.images import decode_image
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.video.timeline import survey
 from flobject_scale.settings import Extract
 from tests.support.films import shot
 from tests.support.pictures import SCENE, as_hdr, assert_shows, first_picture, saved, write_video

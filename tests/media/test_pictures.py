@@ -10,7 +10,7 @@ from av.video.reformatter import ColorRange
 from PIL import Image
 
 from flobject_scale.errors import BadInputError
-from flobject_scale.media.extraction import extract_piece
+from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.images import decode_binary_mask, decode_class_mask, decode_grey_mask, decode_image
 from flobject_scale.media.pieces import Piece
 from flobject_scale.settings import Extract

@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 import pytest
 
-from flobject_scale.media.extraction import extract_piece
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.extraction.piece import extract_piece
+from flobject_scale.media.video.timeline import survey
 from flobject_scale.settings import Extract
 from tests.support.films import TRANSITIONS, scenery, shot, slide, transition, write_video
 

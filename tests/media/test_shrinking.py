@@ -3,8 +3,8 @@ import cv2
 import numpy as np
 import pytest
 
-from flobject_scale.media.render import Renderer
-from flobject_scale.media.shrinking import shrunk
+from flobject_scale.media.video.render import Renderer
+from flobject_scale.media.video.shrinking import shrunk
 from flobject_scale.vision.picture import grey
 from tests.support.films import difference, scenery
 

@@ -7,10 +7,10 @@ import av
 import numpy as np
 import pytest
 
-from flobject_scale.media import skipping
-from flobject_scale.media.extraction import extract_piece
-from flobject_scale.media.forecast import Forecast
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.extraction import skipping
+from flobject_scale.media.extraction.forecast import Forecast
+from flobject_scale.media.extraction.piece import extract_piece
+from flobject_scale.media.video.timeline import survey
 from flobject_scale.settings import Extract
 from flobject_scale.store import tables
 from tests.support.films import shot, write_video

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from flobject_scale.errors import BadInputError
-from flobject_scale.media import timeline
-from flobject_scale.media.extraction import extract_piece
-from flobject_scale.media.timeline import PieceReader, survey
+from flobject_scale.media.extraction.piece import extract_piece
+from flobject_scale.media.video import timeline
+from flobject_scale.media.video.timeline import PieceReader, survey
 from flobject_scale.settings import Extract
 from flobject_scale.store import tables
 from tests.support.films import restarted, scenery, shot, write_video

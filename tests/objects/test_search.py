@@ -15,7 +15,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.media.framing import read_picture
 from flobject_scale.objects import search
 from flobject_scale.objects.exemplar import cover_of, peaks
-from flobject_scale.search.blocks import Block
+from flobject_scale.search.index.blocks import Block
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import Box
 from tests.support.films import scenery

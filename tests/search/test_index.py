@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from flobject_scale.errors import DamagedStoreError, StorageError
-from flobject_scale.search import indexing, segments
 from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.index import building, segments
 from flobject_scale.store.index_files import IndexFiles
 from tests.support.s3 import upload
 from tests.support.stores import quick_store, traces
@@ -27,11 +27,11 @@ TIMES, FILMS = np.arange(COUNT) % FILM, np.arange(COUNT) // FILM
 @pytest.fixture(scope="module", autouse=True)
 def small_parts():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(indexing, "BLOCK_ROWS", 5000)
+        patch.setattr(building, "BLOCK_ROWS", 5000)
         patch.setattr(segments, "BLOCK_ROWS", 5000)
         patch.setattr(segments, "_CODED_A_TASK", 5000)
-        patch.setattr("flobject_scale.search.index._ALWAYS_EXACT", 100)
-        patch.setattr("flobject_scale.search.index._CODES_A_FRAME", 1)
+        patch.setattr("flobject_scale.search.index.nearest._ALWAYS_EXACT", 100)
+        patch.setattr("flobject_scale.search.index.nearest._CODES_A_FRAME", 1)
         patch.setattr("flobject_scale.encoders.builtin.Gist.vectors", lambda _, arrays: np.stack(arrays))
         yield
 
@@ -124,7 +124,7 @@ def test_another_type_keeps_the_blocks(store, kind):
     assert recall(store) >= 0.95
 
 
-@pytest.mark.parametrize(("module", "step"), [(indexing, "_build"), (segments, "_encode")])
+@pytest.mark.parametrize(("module", "step"), [(building, "_build"), (segments, "_encode")])
 def test_an_interrupted_build_keeps_its_work(tmp_path, monkeypatch, module, step):
     store, calls, function = quick_store(tmp_path / "store"), [], getattr(module, step)
 

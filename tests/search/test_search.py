@@ -6,7 +6,7 @@ import pytest
 from flobject_scale import gist, open_store
 from flobject_scale.errors import BadInputError
 from flobject_scale.media import jpeg
-from flobject_scale.media.rows import working_still
+from flobject_scale.media.extraction.rows import working_still
 from flobject_scale.settings import Extract
 from flobject_scale.vision.gist import scene_vectors
 from tests.support.films import scenery

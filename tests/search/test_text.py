@@ -15,12 +15,12 @@ import transformers
 from flobject_scale.encoders import few_frames, text, text_index
 from flobject_scale.encoders.description import Description, chance_of
 from flobject_scale.encoders.lexicon import word_lists
-from flobject_scale.encoders.on_cpu import CpuRuntime
-from flobject_scale.encoders.on_gpu import GpuRuntime
-from flobject_scale.encoders.siglip import PictureTower, TextTower
-from flobject_scale.encoders.weights import SIGLIP, find_weights
+from flobject_scale.encoders.models.on_cpu import CpuRuntime
+from flobject_scale.encoders.models.on_gpu import GpuRuntime
+from flobject_scale.encoders.models.siglip import PictureTower, TextTower
+from flobject_scale.encoders.models.weights import SIGLIP, find_weights
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.search import codes
+from flobject_scale.search.index import codes
 from flobject_scale.store import tables
 from flobject_scale.vision.tokens import unit
 from tests.support.films import scenery, shot, write_video

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from flobject_scale.export.clip_folder import clip_name
 from flobject_scale.files import s3 as s3_storage
-from flobject_scale.shots.clip_folder import clip_name
 from tests.support.films import difference, scenery, shot, transition, write_video
 from tests.support.stores import flobject, quick_store
 

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flobject_scale.errors import UsageError
-from flobject_scale.media.timecode import Timecode
-from flobject_scale.shots.edit_list import Event, edit_lists
-from flobject_scale.shots.outputs import encoded_edit_list, write_shots
+from flobject_scale.export.edit_list import Event, edit_lists
+from flobject_scale.export.shots import encoded_edit_list, write_shots
+from flobject_scale.media.video.timecode import Timecode
 from flobject_scale.store.folder import Folder
 from tests.support.broadcast import events_of, ffmpeg, imported, two_shots
 from tests.support.films import scenery

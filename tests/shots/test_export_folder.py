@@ -17,11 +17,11 @@ from typer.testing import CliRunner
 
 from flobject_scale.cli import app
 from flobject_scale.errors import StoreBusyError, UsageError
+from flobject_scale.export.lock import locked
+from flobject_scale.export.selection import select_hits
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Access
-from flobject_scale.shots.selection import select_hits
 from flobject_scale.store import lease
-from flobject_scale.store.export_lock import locked
 from flobject_scale.store.folder import Folder
 from tests.support.films import scenery, shot, transition, write_video
 from tests.support.stores import FLOBJECT, dying_run, flobject, quick_store

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from opentimelineio import opentime
 
-from flobject_scale.media.timecode import Timecode, standard_rate
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.video.timecode import Timecode, standard_rate
+from flobject_scale.media.video.timeline import survey
 from tests.support.broadcast import ffmpeg, two_shots
 from tests.support.stores import quick_store
 

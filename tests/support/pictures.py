@@ -9,7 +9,7 @@ import pytest
 from av.video.reformatter import ColorRange
 
 from flobject_scale.media import jpeg
-from flobject_scale.media.extraction import extract_piece
+from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.pieces import Piece
 from flobject_scale.settings import Extract
 from tests.support import films

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flobject_scale import open_store
-from flobject_scale.search.blocks import Block
+from flobject_scale.search.index.blocks import Block
 from flobject_scale.store import tables
 from flobject_scale.store.entries import frame_id, source_id_of
 from flobject_scale.store.index_files import IndexFiles

@@ -33,7 +33,7 @@ def test_no_picture_is_left_among_the_damaged_copies(store, corpus):
 
 def test_no_vector_is_left_in_the_copy_of_an_index_in_s3(bucket, corpus, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("flobject_scale.search.blocks._MAPPED_BYTES", 1)
+    monkeypatch.setattr("flobject_scale.search.index.blocks._MAPPED_BYTES", 1)
     store = quick_store(f"s3://{bucket}/store")
     store.run(corpus)
     [hit] = store.search(scenery(2), k=1)

@@ -45,7 +45,7 @@ def test_a_films_pieces_share_a_file_however_many_workers_there_are(tmp_path, mo
 
 
 def test_small_index_blocks_do_not_pile_up(store, tmp_path, monkeypatch):
-    monkeypatch.setattr("flobject_scale.search.segments._MOST_UNCODED_BLOCKS", 1)
+    monkeypatch.setattr("flobject_scale.search.index.segments._MOST_UNCODED_BLOCKS", 1)
     store.run(make_corpus(tmp_path / "more", [6]))
     assert len(list(store.folder.paths("index"))) == 1
 

@@ -9,7 +9,7 @@ import requests
 
 from flobject_scale import open_store
 from flobject_scale.media.pieces import PIECE_SECONDS
-from flobject_scale.media.timeline import survey
+from flobject_scale.media.video.timeline import survey
 from flobject_scale.store.entries import source_id_of
 from tests.support.films import shot, write_video
 from tests.support.serving import served

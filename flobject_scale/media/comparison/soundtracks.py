@@ -12,12 +12,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.fft import rfft
 from scipy.ndimage import uniform_filter1d
 
-from flobject_scale.media import animation
 from flobject_scale.media.comparison.alignment import TimeMap
 from flobject_scale.media.comparison.measures import SoundLoss
-from flobject_scale.media.container import open_video
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.track import Track
+from flobject_scale.media.video import animation
+from flobject_scale.media.video.container import open_video
+from flobject_scale.media.video.track import Track
 
 _RATE = 48_000
 _WINDOW = 2048  # samples

@@ -9,7 +9,6 @@ import av
 import cv2
 import numpy as np
 
-from flobject_scale.media import animation
 from flobject_scale.media.colour import HDR
 from flobject_scale.media.comparison.alignment import Alignment, TimeMap
 from flobject_scale.media.comparison.measures import INTERLACED, Extras, Frames, Interval, Overview, Sample
@@ -24,10 +23,11 @@ from flobject_scale.media.comparison.thumbnails import (
     motion_and_repeats,
     widened,
 )
-from flobject_scale.media.container import open_video
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.render import Renderer, display_shape, has_alpha, orientation
-from flobject_scale.media.timeline import PieceReader, survey
+from flobject_scale.media.video import animation
+from flobject_scale.media.video.container import open_video
+from flobject_scale.media.video.render import Renderer, display_shape, has_alpha, orientation
+from flobject_scale.media.video.timeline import PieceReader, survey
 from flobject_scale.vision.difference import matched_tones
 from flobject_scale.vision.picture import Box, grey, working_shape
 

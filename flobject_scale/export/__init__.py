@@ -1,0 +1,1 @@
+"""Results as ordinary files: clips, lists, pictures and data sets."""

@@ -1,0 +1,220 @@
+"""Shots or hits as clips, on the workers. A clip that is already right is kept, so an export resumes."""
+
+import hashlib
+import os
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flobject_scale.cluster.pool import Pool
+from flobject_scale.errors import BadInputError, UnavailableError
+from flobject_scale.export.clip_folder import CLIPS, ClipFolder, version_of
+from flobject_scale.export.folder import Entry, Row, export_folder
+from flobject_scale.export.selection import Selection
+from flobject_scale.files.storage import Blocks, Info, storage_for
+from flobject_scale.media.pieces import Clip, Piece
+from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
+from flobject_scale.progress import Progress
+from flobject_scale.settings import Settings
+from flobject_scale.shots.choosing import Span
+from flobject_scale.stages.work import runs_of
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Source
+from flobject_scale.store.folder import Folder, versioned
+
+MANIFEST = CLIPS.index
+_VERSION = 2  # raise it when what is inside a clip changes, and folders get their clips anew
+_SECONDS_A_TASK = 30  # of video
+# Pixels by one core, and the cores that one encoder keeps busy. They only decide whether workers are worth starting.
+_ENCODED_A_SECOND, _ENCODER_THREADS = 100e6, 4
+_CHECKPOINT_SHARE = 0.05  # of the time, at most, goes to rewriting the manifest on the way
+_GIVEN = "given"  # the selection of all spans that callers list themselves; it only grows
+
+PoolFor = Callable[[list[Info]], AbstractContextManager[Pool]]
+Failed = list[tuple[Row, str]]  # clips, each with the reason
+
+
+@dataclass(frozen=True)
+class Failure:
+    source: str
+    reason: str
+    clips: int
+
+
+@dataclass
+class ExportedClips:
+    written: int = 0
+    kept: int = 0  # that were there already
+    failed: list[Failure] = field(default_factory=list)
+    removed: int = 0  # that were stale
+    others: int = 0  # in the folder, from other selections or stores
+
+
+class _Task(NamedTuple):
+    out: Folder
+    settings: Settings
+    file: Info
+    rows: list[Row]
+    driver: int  # its process id
+    pieces: tuple[Piece, ...] = ()  # once the source has been surveyed
+
+
+class _Done(NamedTuple):
+    written: dict[str, Entry]
+    failed: Failed
+    deferred: list[_Task]
+
+
+def export_clips(
+    catalogue: Catalogue,
+    settings: Settings,
+    spans: Iterable[Span],
+    out: Folder,
+    pool_for: PoolFor,
+    progress: Progress,
+    *,
+    clean: bool,
+) -> ExportedClips:
+    """Write the clips that the folder lacks, delete the store's stale ones, and list all in the manifest.
+
+    A `Selection` replaces what the same request chose before. Other spans are only added.
+    """
+    selection = spans if isinstance(spans, Selection) else Selection(_GIVEN, spans, is_complete=False)
+    with export_folder(catalogue.folder, out, CLIPS, progress) as folder:
+        clips = ClipFolder(folder)
+        wanted, failed = _possible(folder.catalogue, clips, clips.rows_for(selection, clean))
+        clips.add(selection.key, wanted)
+        due = clips.due(wanted, _recipe(settings))
+        tasks, pixels, unreachable = _plan(folder.catalogue, settings, out, due)
+        failed += unreachable
+        clips.begin_writing(row["file"] for task in tasks for row in task.rows)
+        try:
+            with pool_for([task.file for task in tasks[:4]]) as pool:
+                pool.expect(pixels / _ENCODED_A_SECOND, _ENCODER_THREADS)
+                written, unreadable = _run(pool, tasks, clips, progress)
+            failed += unreadable
+            if selection.is_complete:
+                clips.release_others(selection.key, wanted, [row for row, _ in failed])
+        finally:
+            clips.publish()
+    failures = Counter((row["source"], reason) for row, reason in failed)
+    return ExportedClips(
+        written=written,
+        kept=len(wanted.keys() - due.keys()),
+        failed=[Failure(source, reason, count) for (source, reason), count in sorted(failures.items())],
+        removed=clips.removed,
+        others=len(set(clips.listed()) - wanted.keys() - due.keys()),
+    )
+
+
+def _recipe(settings: Settings) -> str:
+    return versioned(settings.clips.model_dump_json(), _VERSION)
+
+
+def _possible(catalogue: Catalogue, clips: ClipFolder, rows: dict[str, Row]) -> tuple[dict[str, Row], Failed]:
+    """Split the clips into those that the folder may have, and those that it may not."""
+    sources = catalogue.current_names(row["source_id"] for row in rows.values())
+    blocked = clips.in_the_way(rows)
+    possible = {}
+    failed = []
+    for name, row in rows.items():
+        if row["source_id"] not in sources:
+            failed.append((row, "it has been replaced or removed since its shots were listed"))
+        elif name in blocked:
+            failed.append((row, f"{name} is in the way, and is not as an export wrote it; move it"))
+        else:
+            possible[name] = row
+    return possible, failed
+
+
+def _plan(
+    catalogue: Catalogue, settings: Settings, out: Folder, due: dict[str, Row]
+) -> tuple[list[_Task], float, Failed]:
+    """Return a task for each source that is at hand, the pixels in those tasks, and the other sources' clips."""
+    by_source = defaultdict[str, list[Row]](list)
+    for name, row in sorted(due.items()):
+        by_source[row["source_id"]].append(row | {"file": name})
+    sources = catalogue.sources.get_many(by_source)
+    tasks = []
+    pixels = 0.0
+    failed = []
+    for key, rows in by_source.items():
+        if file := catalogue.unchanged_file(sources[key], settings.source):
+            tasks.append(_Task(out, settings, file, rows, os.getpid()))
+            pixels += _pixels_a_second(sources[key]) * _seconds(rows)
+        else:
+            reason = "it is missing, changed or out of reach; `flobject relocate` follows a move"
+            failed += [(row, reason) for row in rows]
+    return tasks, pixels, failed
+
+
+def _run(pool: Pool, tasks: list[_Task], clips: ClipFolder, progress: Progress) -> tuple[int, Failed]:
+    """Have the workers write the clips. Returns how many they wrote, and those that failed."""
+    queue = deque(tasks)
+    written = 0
+    failed = []
+    next_checkpoint = time.monotonic()
+    with progress.task("export", sum(len(task.rows) for task in tasks), "clips") as advance:
+        for wave in pool.waves(_export, queue):
+            for done in wave:
+                queue += done.deferred
+                for name, entry in done.written.items():
+                    clips.record(name, entry)
+                written += len(done.written)
+                failed += done.failed
+                advance(len(done.written) + len(done.failed))
+            if (started := time.monotonic()) >= next_checkpoint:
+                clips.publish()
+                next_checkpoint = started + (time.monotonic() - started) / _CHECKPOINT_SHARE
+    return written, failed
+
+
+def _pixels_a_second(source: Source) -> float:
+    return (source.width or 1280) * (source.height or 720) * (source.rate or 25)
+
+
+def _seconds(rows: Iterable[Row]) -> float:
+    return sum(row["end"] - row["start"] for row in rows)
+
+
+def _export(task: _Task) -> _Done:
+    done = _Done({}, [], [])
+    decoder = shared_decoder(task.settings.faults.stall_seconds)
+    video = Readable(task.file.size, Blocks(task.file, task.settings.source).read)
+    try:
+        pieces = task.pieces or tuple(decoder.survey(video))
+    except (BadInputError, UnavailableError) as error:
+        return done._replace(failed=[(row, str(error)) for row in task.rows])
+    own, *others = runs_of(task.rows, lambda row: _seconds([row]), _SECONDS_A_TASK)
+    if others and not task.pieces:  # so that all workers can start on a long film
+        return done._replace(deferred=[task._replace(rows=rows, pieces=_of(pieces, rows)) for rows in (own, *others)])
+    for row in task.rows:
+        try:
+            done.written[row["file"]] = _write_clip(task, row, video, _of(pieces, [row])[0])
+        except (BadInputError, UnavailableError) as error:
+            done.failed.append((row, str(error)))
+    return done
+
+
+def _of(pieces: Iterable[Piece], rows: list[Row]) -> tuple[Piece, ...]:
+    """Return the pieces that the clips start in."""
+    return tuple(piece for piece in pieces if any(piece.span[0] <= row["start"] < piece.span[1] for row in rows))
+
+
+def _write_clip(task: _Task, row: Row, video: Readable, piece: Piece) -> Entry:
+    settings = task.settings
+    threads = 0 if os.getpid() == task.driver else 1  # 0 is as many as there are cores
+    uri = f"{task.out.uri}/{row['file']}"
+    with task.out.storage.writing(uri) as path:
+        clip = Clip(row["start"], row["end"], path, threads)
+        facts = shared_decoder(settings.faults.stall_seconds).clip(video, piece, clip, settings.clips)
+        if storage_for(task.file.uri, settings.source).stat(task.file.uri).version != task.file.version:
+            raise UnavailableError("it changed while it was read")
+        size = os.path.getsize(path)
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    version = version_of(task.out.storage.stat(uri))
+    return Entry(facts=facts._asdict() | {"size": size}, recipe=_recipe(settings), sha256=digest, version=version)

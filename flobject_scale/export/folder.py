@@ -1,0 +1,262 @@
+"""The rules for a folder that exports write into.
+
+A hidden ledger lists the files that exports have put there, and which stores want each of them. A file is listed before
+it is written and until it has been deleted, so a killed export leaves nothing unaccounted for. A file that is not
+listed is never overwritten or deleted, and a listed one is deleted only when no store wants it any more.
+"""
+
+import gzip
+import hashlib
+import os
+import posixpath
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from flobject_scale.errors import MissingError, StorageError, UsageError
+from flobject_scale.export.lock import locked
+from flobject_scale.export.places import check_outside_stores
+from flobject_scale.files.storage import S3_SCHEME, Info, absolute
+from flobject_scale.progress import Progress
+from flobject_scale.store.folder import Folder
+from flobject_scale.store.reader import Reader
+
+BOOKKEEPING = ".flobject"  # the folder of the ledgers and the lock
+
+Row = dict[str, Any]
+
+_STAGED = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")  # a file on its way to a disk
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one kind of export puts in a folder."""
+
+    kind: str
+    index: str  # the file that lists the others for users
+    names: re.Pattern[str]  # matches the others' paths; its group `id` is the start of the source's id
+    # Returns an index's rows by path, each with `source` and `source_id`; or None if no export wrote these bytes.
+    read_index: Callable[[bytes], dict[str, Row] | None]
+
+
+class Owner(NamedTuple):
+    """A store. The time tells it from a later one in the same place, and finds it after a move."""
+
+    uri: str
+    created: float | None
+
+
+class Use(NamedTuple):
+    """One reason for a file to be in the folder."""
+
+    owner: Owner | None  # None if only an index lists the file
+    selection: str
+    row: Row  # has `source` and `source_id`
+
+
+@dataclass(slots=True)
+class Entry:
+    """A file in the ledger. All but `uses` is filled in only by exports that keep files which are already right."""
+
+    uses: list[Use] = field(default_factory=list)
+    facts: Row = field(default_factory=dict)  # about its contents, with `size`
+    recipe: str = ""  # the code and settings that made it
+    sha256: str = ""
+    version: str = ""  # the storage's, when the contents were last checked
+    is_pending: bool = False  # an export has set out to write it
+
+
+class _Ledger(BaseModel):
+    entries: dict[str, Entry] = {}
+    index_digests: list[str] = []  # two while the index is being replaced
+
+
+class ExportFolder:
+    """A locked folder and its ledger. `owner` stands for the exporting store in all uses that are that store's."""
+
+    def __init__(self, store: Folder, out: Folder, layout: Layout, check_lock: Callable[[], None]) -> None:
+        self.out = out
+        self.layout = layout
+        self.catalogue = Reader(store).catalogue()  # the store may have changed during the wait for the lock
+        self.owner = Owner(store.uri, self.catalogue.state.created)
+        self._check_lock = check_lock
+        self._ledger_path = f"{BOOKKEEPING}/{layout.kind}.json.gz"
+        self._ledger = self._read_ledger()
+        self._index, rows = _read_index(out, layout)
+        # Such a folder can have files in no list: those of a killed export, or of one whose index was replaced.
+        self.has_only_index = self._index is not None and not self._ledger.index_digests
+        for name, row in rows.items():
+            if name not in self.entries:
+                self.entries[name] = Entry([Use(None, "", row)])
+        # Neither file is trusted to name a path.
+        self._ledger.entries = {name: entry for name, entry in self.entries.items() if layout.names.fullmatch(name)}
+        self._recognise_own_uses()
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        return self._ledger.entries
+
+    @property
+    def is_index_edited(self) -> bool:
+        digests = self._ledger.index_digests
+        return self._index is not None and bool(digests) and _digest(self._index) not in digests
+
+    def uri_of(self, name: str) -> str:
+        return f"{self.out.uri}/{name}"
+
+    def find(self, names: Iterable[str]) -> dict[str, Info]:
+        """Return those of the files that exist, by their paths in the folder."""
+        found = self.out.storage.find(map(self.uri_of, names))
+        return {uri.removeprefix(f"{self.out.uri}/"): file for uri, file in found.items()}
+
+    def find_unlisted(self, names: Iterable[str]) -> dict[str, Info]:
+        """Return those of the files that exist, and are not in the ledger."""
+        return self.find(name for name in names if name not in self.entries)
+
+    def save_ledger(self) -> None:
+        self._check_lock()
+        text = self._ledger.model_dump_json(exclude_defaults=True)
+        self.out.write(self._ledger_path, gzip.compress(text.encode(), compresslevel=1, mtime=0))
+
+    def publish(self, index: bytes) -> None:
+        """Write the ledger and the index, and then delete the files that have no use."""
+        earlier = [] if self._index is None else [_digest(self._index)]
+        self._ledger.index_digests = [*earlier, _digest(index)]
+        self.save_ledger()
+        self.out.write(self.layout.index, index)
+        self._index = index
+        unused = [name for name, entry in self.entries.items() if not entry.uses]
+        for name in unused:
+            self.out.delete(name)
+            del self.entries[name]
+        self._remove_empty_folders({posixpath.dirname(name) for name in unused} - {""})
+        self._ledger.index_digests = [_digest(index)]
+        self.save_ledger()
+
+    def delete_staged_files(self) -> None:
+        """Delete the unfinished files of exports that were killed."""
+        if self.out.uri.startswith(S3_SCHEME):  # an upload has no name until it is whole
+            return
+        lists = (self.layout.index, self._ledger_path)
+        for folder in {posixpath.dirname(name) for name in (*lists, *self.entries)}:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                for staged in filter(None, map(_STAGED.fullmatch, os.listdir(self.uri_of(folder)))):
+                    target = posixpath.join(folder, staged[1])
+                    if target in lists or self.layout.names.fullmatch(target):
+                        self.out.delete(posixpath.join(folder, staged[0]))
+
+    def _remove_empty_folders(self, folders: Iterable[str]) -> None:
+        if not self.out.uri.startswith(S3_SCHEME):
+            for folder in folders:
+                with suppress(OSError):  # it has other files
+                    os.rmdir(self.uri_of(folder))
+
+    def _read_ledger(self) -> _Ledger:
+        try:
+            return _Ledger.model_validate_json(gzip.decompress(self.out.read(self._ledger_path)))
+        except MissingError:
+            return _Ledger()
+        except (ValidationError, EOFError, gzip.BadGzipFile, zlib.error):
+            raise UsageError(
+                f"{self.uri_of(self._ledger_path)} is damaged; delete it, and {self.layout.index} is taken for the list"
+            ) from None
+
+    def _recognise_own_uses(self) -> None:
+        """Put `owner` in the uses that this store left from another place, or left no record of."""
+        uses = [use for entry in self.entries.values() for use in entry.uses if use.owner != self.owner]
+        held = self.catalogue.current_names(use.row["source_id"] for use in uses)
+        known_paths = self.catalogue.names.get_many(use.row["source"] for use in uses if use.owner is None)
+        owners = {use.owner for use in uses if use.owner}
+        # A store that is still at its old place has been copied, and the two are different stores from then on.
+        vacated = {owner for owner in owners if owner.created in (None, self.owner.created) and self._has_left(owner)}
+
+        def is_own(use: Use) -> bool:
+            is_held = use.row["source_id"] in held
+            if use.owner is None:
+                return is_held or use.row["source"] in known_paths  # a path outlasts its replaced or removed source
+            if use.owner.uri == self.owner.uri:  # a store that was made anew inherits only what it has too
+                return is_held or use.owner.created in (None, self.owner.created)
+            return use.owner in vacated and (is_held or use.owner.created is not None)
+
+        for entry in self.entries.values():
+            entry.uses = [use._replace(owner=self.owner) if is_own(use) else use for use in entry.uses]
+
+    def _has_left(self, owner: Owner) -> bool:
+        with suppress(StorageError):
+            place = replace(self.out, uri=owner.uri)
+            return not place.storage.is_folder(f"{place.uri}/log")
+        return False
+
+
+@contextmanager
+def export_folder(store: Folder, out: Folder, layout: Layout, progress: Progress) -> Iterator[ExportFolder]:
+    """Open a folder for the block, after any other export into it has ended."""
+    check_outside_stores(out, store)
+    if out.storage.find([out.uri]):
+        raise UsageError(f"{out.uri} is a file; --out takes a folder")
+    _read_index(out, layout)  # so that a refusal leaves no trace in the folder
+    with locked(replace(out, uri=f"{out.uri}/{BOOKKEEPING}"), progress) as check_lock:
+        yield ExportFolder(store, out, layout, check_lock)
+
+
+def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
+    """Start an export that takes the place of the folder's last. `publish` ends it.
+
+    `sources` has the `source` and `source_id` of each file that it will write, by path.
+    """
+    index = folder.uri_of(folder.layout.index)
+    owners = {use.owner for entry in folder.entries.values() for use in entry.uses}
+    if owners and folder.owner not in owners:
+        raise UsageError(f"{index} was exported from another store; choose another folder")
+    if folder.is_index_edited:
+        raise UsageError(f"{index} has been changed since it was exported; move it, or choose another folder")
+    _check_subfolders(folder, sources)
+    for name in [*folder.entries, *(_files_named_by_store(folder) if folder.has_only_index else ())]:
+        folder.entries[name] = Entry()
+    if strangers := folder.find_unlisted(sources):
+        raise UsageError(f"{folder.uri_of(min(strangers))} is in the way, and no export wrote it; move it")
+    for name, row in sources.items():
+        folder.entries[name] = Entry([Use(folder.owner, "", row)])
+    folder.save_ledger()
+    folder.delete_staged_files()
+
+
+def _files_named_by_store(folder: ExportFolder) -> list[str]:
+    """Return the files whose paths are in the layout's form, and have the id of one of the store's sources."""
+    matches = [match for path in folder.out.paths() if (match := folder.layout.names.fullmatch(path))]
+    if not matches:
+        return []
+    sources = folder.catalogue.sources.starting_with({match["id"] for match in matches})
+    held = {source.source_id[: len(matches[0]["id"])] for source in sources}
+    return [match[0] for match in matches if match["id"] in held]
+
+
+def _check_subfolders(folder: ExportFolder, names: Collection[str]) -> None:
+    """Refuse a subfolder that is the store, or a link into it."""
+    store = folder.catalogue.folder.uri
+    for subfolder in {posixpath.dirname(name) for name in names}:
+        if f"{absolute(folder.uri_of(subfolder))}/".startswith(f"{store}/"):
+            raise UsageError(f"{folder.uri_of(subfolder)} is in the store; choose another folder")
+
+
+def _read_index(out: Folder, layout: Layout) -> tuple[bytes | None, dict[str, Row]]:
+    """Return the index's bytes and rows. Somebody else's file of that name is refused."""
+    try:
+        data = out.read(layout.index)
+    except MissingError:
+        return None, {}
+    rows = layout.read_index(data)
+    if rows is None:
+        raise UsageError(
+            f"{out.uri}/{layout.index} is not from an export of {layout.kind}; move it, or choose another folder"
+        )
+    return data, rows
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

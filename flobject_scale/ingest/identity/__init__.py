@@ -1,0 +1,1 @@
+"""Which source a file is, going by its content."""

@@ -1,0 +1,1 @@
+"""From a piece of video to rows of the frames table."""

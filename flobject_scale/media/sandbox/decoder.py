@@ -1,0 +1,181 @@
+"""Decoding in a child process, so that a crash or a hang is pinned on one input and costs nothing else.
+
+The child opens no input and no connection: it asks for ranges of bytes. So a fault of the storage is raised here, in
+the parent, and is never taken for a bad video.
+"""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
+from flobject_scale.media.comparison.alignment import Alignment, TimeMap
+from flobject_scale.media.comparison.measures import Extras, Frames, Interval, Overview, Sample
+from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece, Proxy
+from flobject_scale.settings import Clips, Extract
+
+_START_SECONDS = 300
+_NO_START = "the decoder process does not start; check the installation on this machine, and any limit on memory"
+_NEED_KERNELS = ("piece", "still")
+# Not SIGABRT: that is also how libraries end when an allocation fails.
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1"}
+# Frames then lie in huge pages that are used again, which makes decoding a few percent faster.
+_ALLOCATOR = {
+    "GLIBC_TUNABLES": f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={2**22}:glibc.malloc.trim_threshold={2**24}"
+}
+
+
+class Readable(NamedTuple):
+    size: int
+    read: Callable[[int, int], bytes]
+
+    @classmethod
+    def of(cls, data: bytes) -> "Readable":
+        return cls(len(data), lambda start, stop: data[start:stop])
+
+
+class _DiedError(Exception):
+    """Carries the error to raise if it happens twice."""
+
+
+class Decoder:
+    def __init__(self, stall_seconds: float) -> None:
+        self._stall_seconds, self._has_kernels = stall_seconds, False
+        self._turn = threading.Lock()  # threads that share a store share this too
+        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def survey(self, video: Readable) -> list[Piece]:
+        return self._ask("survey", [video])
+
+    def piece(self, video: Readable, piece: Piece, settings: Extract) -> Extracted:
+        return self._ask("piece", [video], piece, settings)
+
+    def still(self, images: Sequence[Readable], settings: Extract) -> Extracted:
+        """Extract the row of one image, or of a pair."""
+        return self._ask("still", images, settings)
+
+    def excerpt(self, video: Readable, start: float, end: float) -> bytes:
+        return self._ask("excerpt", [video], start, end)
+
+    def frames(self, video: Readable, times: Sequence[float]) -> list[np.ndarray]:
+        """Return the frames of these times, as a player shows them."""
+        return self._ask("frames", [video], times)
+
+    def clip(self, video: Readable, piece: Piece, clip: Clip, settings: Clips) -> ClipFacts:
+        """Write a clip that starts in that piece."""
+        return self._ask("clip", [video] * 3, piece, clip, settings)
+
+    def proxy(self, video: Readable, piece: Piece, span: tuple[float, float], keys_every: float, size: int) -> Proxy:
+        return self._ask("proxy", [video], piece, span, keys_every, size)
+
+    def compare_stills(self, images: Sequence[Readable], view: np.ndarray) -> tuple[Sample, list[Extras]]:
+        return self._ask("compare stills", images, view)
+
+    def overview(self, videos: Sequence[Readable], clock: TimeMap) -> Overview:
+        return self._ask("overview", videos, clock)
+
+    def compare_span(
+        self, videos: Sequence[Readable], pieces: list[list[Piece]], alignment: Alignment, span: Interval
+    ) -> Frames:
+        return self._ask("compare span", videos, pieces, alignment, span)
+
+    def close(self) -> None:
+        if self._child:
+            process, connection = self._child
+            self._child = None
+            process.kill()
+            process.communicate()
+            connection.close()
+
+    def _ask(self, job: str, files: Sequence[Readable], *arguments: Any) -> Any:
+        if not all(file.size for file in files):
+            raise BadInputError("the file is empty")
+        deaths: list[FlobjectError] = []
+        while len(deaths) < 2:
+            try:
+                with self._turn:
+                    return self._converse(job, files, arguments)
+            except _DiedError as died:
+                deaths.append(died.args[0])
+        # Only two faults of the decoder's own condemn an input.
+        raise next((death for death in deaths if not isinstance(death, BadInputError)), deaths[-1])
+
+    def _converse(self, job: str, files: Sequence[Readable], arguments: tuple[Any, ...]) -> Any:
+        process, connection = self._child or self._start()
+        try:
+            if job in _NEED_KERNELS and not self._has_kernels:
+                connection.send(("kernels", [], ()))
+                self._has_kernels = connection.poll(_START_SECONDS) and connection.recv()[0] == "done"
+                if not self._has_kernels:
+                    raise _DiedError(FlobjectError(_NO_START))
+            connection.send((job, [file.size for file in files], arguments))
+            while True:
+                # A second look, in case it was this process or the whole machine that stood still.
+                if not (connection.poll(self._stall_seconds) or connection.poll(1)):
+                    raise _DiedError(BadInputError(f"the decoder hung for {self._stall_seconds:g} s, twice"))
+                kind, *message = connection.recv()
+                if kind == "read":
+                    connection.send_bytes(files[message[0]].read(*message[1:]))
+                elif kind != "alive":
+                    break
+        except (EOFError, ConnectionError):
+            status = process.wait()
+            self.close()
+            if -status in _CRASHES:
+                raise _DiedError(BadInputError(f"the decoder crashed twice ({signal.Signals(-status).name})")) from None
+            raise _DiedError(
+                UnavailableError("the decoder was killed or aborted, perhaps for want of memory")
+            ) from None
+        except BaseException:
+            self.close()  # it is in the middle of a job
+            raise
+        if kind == "failed":
+            if isinstance(message[0], UnavailableError):
+                self.close()  # a library that failed so may be in any state
+            raise message[0]
+        return message[0]
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        ours, theirs = Pipe()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "flobject_scale.media.sandbox.decoder_process", str(theirs.fileno())],
+                stdin=subprocess.PIPE,  # it closes when this process dies, which ends the child
+                pass_fds=[theirs.fileno()],
+                env=_ALLOCATOR | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            )
+        self._child, self._has_kernels = (process, ours), False
+        try:
+            if ours.poll(_START_SECONDS) and ours.recv():
+                return self._child
+        except EOFError:
+            pass
+        self.close()
+        raise _DiedError(FlobjectError(_NO_START))
+
+
+def shared_decoder(stall_seconds: float) -> Decoder:
+    """Return this process's one decoder. A forked process gets its own, and leaves its parent's alone."""
+    return _decoder_of(os.getpid(), stall_seconds)
+
+
+@cache
+def _decoder_of(process_id: int, stall_seconds: float) -> Decoder:
+    decoder = Decoder(stall_seconds)
+
+    @atexit.register
+    def close() -> None:
+        if os.getpid() == process_id:
+            decoder.close()
+
+    return decoder

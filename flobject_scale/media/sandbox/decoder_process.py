@@ -1,0 +1,165 @@
+"""The child's side of `decoder`."""
+
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import IO, Any, cast
+
+import av
+import cv2
+import numpy as np
+
+from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
+from flobject_scale.files.storage import RangeFile
+from flobject_scale.media import images
+from flobject_scale.media.extraction.piece import extract_piece
+from flobject_scale.media.extraction.rows import row_of, still_render, working_still
+from flobject_scale.media.memory import require_room
+from flobject_scale.media.pieces import Extracted
+from flobject_scale.media.shot_detection.gradual import Timelapse
+from flobject_scale.media.shot_detection.mismatch import mismatch
+from flobject_scale.media.shot_detection.thumbnails import thumbnail_of
+from flobject_scale.media.video.clips import write_clip
+from flobject_scale.media.video.excerpt import excerpt, frames_at
+from flobject_scale.media.video.proxy import proxy_of
+from flobject_scale.media.video.render import Renderer
+from flobject_scale.media.video.timeline import survey
+from flobject_scale.settings import Extract
+from flobject_scale.vision.picture import Box
+
+_SECONDS_BETWEEN_SIGNS = 0.25
+_OPENCV_OUT_OF_MEMORY = "Insufficient memory|bad_alloc"
+
+
+class _Parent:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._last_sign = connection, 0.0
+
+    def read(self, file: int, start: int, stop: int) -> bytes:
+        self._connection.send(("read", file, start, stop))
+        try:
+            return self._connection.recv_bytes()
+        except MemoryError:
+            os._exit(1)  # the rest of this answer would be taken for the next
+
+    def show_life(self) -> None:
+        if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
+            self._connection.send(("alive",))
+            self._last_sign = time.monotonic()
+
+    def do(self, job: str, sizes: list[int], arguments: tuple[Any, ...]) -> Any:
+        files = [cast(IO[bytes], RangeFile(partial(self.read, number), size)) for number, size in enumerate(sizes)]
+        if job == "kernels":
+            return _load_kernels()
+        if job == "survey":
+            return survey(files[0], self.show_life)
+        if job == "piece":
+            piece, settings = arguments
+            return extract_piece(files[0], piece, settings, self.show_life)
+        if job == "excerpt":
+            start, end = arguments
+            return excerpt(files[0], start, end, self.show_life)
+        if job == "frames":
+            return frames_at(files[0], arguments[0], self.show_life)
+        if job == "clip":
+            piece, clip, settings = arguments
+            return write_clip(files, piece, clip, settings, self.show_life)
+        if job == "proxy":
+            piece, span, every, size = arguments
+            return proxy_of(files[0], piece, span, every, size, self.show_life)
+        if job in ("overview", "compare span", "compare stills"):
+            return self._compare(job, files, arguments)
+        if max(sizes) > images.MAX_BYTES:
+            raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
+        return _extract_still(files, *arguments)
+
+    def _compare(self, job: str, files: list[IO[bytes]], arguments: Sequence[Any]) -> Any:
+        # Their libraries take long to load, and most decoders never compare.
+        from flobject_scale.media.comparison.pictures import compare_stills
+        from flobject_scale.media.comparison.videos import compare_span, overview_of
+
+        if job == "compare stills":
+            return compare_stills(files, arguments[0])
+        if job == "overview":
+            return overview_of(files, arguments[0], self.show_life)
+        pieces, alignment, span = arguments
+        return compare_span(files, pieces, alignment, span, self.show_life)
+
+
+def _extract_still(files: list[IO[bytes]], settings: Extract) -> Extracted:
+    def decoded(file: IO[bytes]) -> Any:
+        return images.decode_image(file.read(), at_least=2 * settings.size)
+
+    first = decoded(files[0])
+    picture, view = working_still(first, settings)
+    partner, flaw = None, ""
+    if files[1:]:
+        try:
+            second = decoded(files[1])
+            if abs(first.shape[0] * second.shape[1] / (first.shape[1] * second.shape[0]) - 1) > 0.02:
+                raise BadInputError("it has another shape")
+            partner = view.of(still_render(second))
+        except BadInputError as error:
+            flaw = f"kept as a still, because its next_image is unusable: {error}"
+    return Extracted([row_of(picture, view.box, partner, None, settings)], flaw)
+
+
+def _blameless(error: Exception) -> UnavailableError:
+    """Return an error that skips the input for this run only, for a failure that was not traced to the input."""
+    text = " ".join(str(error).split())
+    if isinstance(error, MemoryError) or (isinstance(error, cv2.error) and re.search(_OPENCV_OUT_OF_MEMORY, text)):
+        return UnavailableError("the decoder ran out of memory; allow it more, or use fewer workers")
+    return UnavailableError(f"a fault of this program, not of the file; report it: {type(error).__name__}: {text}")
+
+
+def _load_kernels() -> None:
+    """Put two small frames through every kernel, so that compiling one is never taken for a hang."""
+    noise = np.random.default_rng(0).integers(256, size=(144, 96), dtype=np.uint8)
+    first = cv2.resize(noise[:36, :24], (96, 144))
+    second = first.copy()
+    second[24:64, 26:66] = first[24:64, 22:62]
+    frames = [av.VideoFrame.from_ndarray(each, "yuv420p") for each in (first, second)]
+    thumbnails, timelapse = [thumbnail_of(frame) for frame in frames], Timelapse()
+    mismatch(*thumbnails)
+    timelapse.add(0, thumbnails[0])
+    timelapse.features()
+    picture, partner = (Renderer().luma(frame, 88, 88) for frame in frames)
+    row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())
+
+
+def _die_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's business
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    connection = Connection(int(sys.argv[1]))
+    parent = _Parent(connection)
+    try:
+        connection.send("ready")
+        while True:
+            request = connection.recv()
+            try:
+                try:
+                    connection.send(("done", parent.do(*request)))
+                except BadInputError:
+                    require_room()
+                    raise
+            except FlobjectError as error:
+                connection.send(("failed", error))
+            except Exception as error:
+                connection.send(("failed", _blameless(error)))
+    except (EOFError, ConnectionError):
+        pass
+
+
+if __name__ == "__main__":
+    main()

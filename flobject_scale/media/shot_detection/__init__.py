@@ -1,0 +1,1 @@
+"""Cuts and gradual transitions, from thumbnails of every frame."""

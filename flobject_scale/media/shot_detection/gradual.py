@@ -1,0 +1,104 @@
+"""Dissolves, fades and wipes, found after the event in thumbnails at an even pace.
+
+A network gives each step two probabilities: that it is in a transition, and that it is in the middle half of one.
+The second tells apart transitions that follow each other with hardly a pause.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from flobject_scale.media.shot_detection.gradual_features import features_of
+from flobject_scale.media.shot_detection.mismatch import mismatch
+from flobject_scale.media.shot_detection.networks import chance_of
+from flobject_scale.media.shot_detection.thumbnails import Thumbnail, inside_bars
+
+RATE = 15  # steps a second
+
+# A transition is a run of steps that are possibly inside one, of which one is surely in the middle.
+_POSSIBLE = 0.2
+_SURE = 0.7
+# So is a run with a few steps that are certainly inside. A fade at a film's end, for one, has no clear middle.
+_CERTAIN = 0.98
+_LEAST_CERTAIN = 3
+_LONGEST_LAPSE = 2  # steps that are not possible, within one run
+_MIDDLE = 0.5  # two middles in one run are two transitions,
+_BETWEEN_MIDDLES = 0.1  # if the probability sinks this low between them
+_BEYOND, _LEAST_LOST = 0.2, 0.2  # seconds on each side, and the share of texture that must differ there
+_PLAIN = 3  # the contrast of a picture in the middle of a fade
+
+
+class Timelapse:
+    """The first thumbnail of each step, from `start` on."""
+
+    def __init__(self, start: float = 0) -> None:
+        self._first = max(math.floor(start * RATE), 0)
+        self._steps: list[int] = []
+        self._thumbnails: list[Thumbnail] = []
+
+    def add(self, time: float, thumbnail: Thumbnail) -> None:
+        step = max(math.floor(time * RATE + 0.01), self._first)
+        if not self._steps or step > self._steps[-1]:
+            self._steps.append(step)
+            self._thumbnails.append(thumbnail)
+
+    @property
+    def times(self) -> np.ndarray:
+        return np.arange(self._steps[0], self._steps[-1] + 1) / RATE
+
+    def features(self) -> np.ndarray:
+        """Return a row for each of `times`."""
+        shown = np.searchsorted(self._steps, np.arange(self._steps[0], self._steps[-1] + 1), "right") - 1
+        return features_of(inside_bars(self._thumbnails), shown)
+
+    def transitions(self) -> list[tuple[float, float]]:
+        """Return when each begins and ends."""
+        if len(self._steps) < RATE // 3:
+            return []
+        inside, middle = chance_of("gradual", self.features()).T
+        origin = self._steps[0]
+        spans = [((origin + start) / RATE, (origin + end) / RATE) for start, end in transition_steps(inside, middle)]
+        return [span for span in spans if self._changes_scene(*span)]
+
+    def is_plain(self, start: float, end: float) -> bool:
+        """Whether every picture between two times is one colour. If there is none, the next one decides."""
+        first, stop = np.searchsorted(self._steps, (start * RATE, end * RATE - 1))
+        return all(thumbnail.contrast < _PLAIN for thumbnail in self._thumbnails[first : max(stop, first + 1)])
+
+    def _changes_scene(self, start: float, end: float) -> bool:
+        """Whether the picture is lost on the way, and does not merely grow lighter, or gain a caption or an object."""
+        first, stop = np.searchsorted(self._steps, ((start - _BEYOND) * RATE, (end + _BEYOND) * RATE))
+        if first == stop:
+            return False
+        pictures = inside_bars(self._thumbnails[first:stop])
+        ways = ((0, -1), (0, len(pictures) // 2), (len(pictures) // 2, -1))
+        return any(mismatch(pictures[one], pictures[other]).lost > _LEAST_LOST for one, other in ways)
+
+
+def transition_steps(inside: np.ndarray, middle: np.ndarray) -> Iterator[tuple[float, float]]:
+    """Yield the start and end of each transition, in steps, from the network's two probabilities for each step."""
+    for start, stop in _runs(inside > _POSSIBLE, _LONGEST_LAPSE):
+        is_certain = np.count_nonzero(inside[start:stop] > _CERTAIN) >= _LEAST_CERTAIN
+        if not is_certain and middle[start:stop].max() < _SURE:
+            continue
+        pauses = [start + pause for pause in _pauses(middle[start:stop])]
+        # A pause's own step is left to the shot between the two transitions.
+        starts = [start - 0.5, *(pause + 1 for pause in pauses)]
+        ends = [*(pause - 0.25 for pause in pauses), stop + 0.5]
+        yield from zip(starts, ends, strict=True)
+
+
+def _pauses(middle: np.ndarray) -> Iterator[int]:
+    """Yield the step at which one transition gives way to the next, between each two middles that are clearly apart."""
+    for (_, start), (stop, _) in pairwise(_runs(middle > _MIDDLE)):
+        if middle[start:stop].min() < _BETWEEN_MIDDLES:
+            yield start + int(middle[start:stop].argmin())
+
+
+def _runs(is_set: np.ndarray, longest_lapse: int = 0) -> list[tuple[int, int]]:
+    """Return the start and stop of each run of true values, which may have lapses of so many false ones."""
+    places = np.flatnonzero(is_set)
+    runs = np.split(places, np.flatnonzero(np.diff(places) > longest_lapse + 1) + 1)
+    return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]

@@ -1,0 +1,1 @@
+"""Reading and writing video: containers, clocks, frames and sound."""

@@ -1,0 +1,125 @@
+"""From a decoded frame to the picture that a player shows."""
+
+from functools import cache, lru_cache
+
+import av
+import cv2
+import numpy as np
+from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
+
+from flobject_scale.media.colour import HDR, tone_mapped
+from flobject_scale.media.video.filtering import filtered
+from flobject_scale.media.video.shrinking import shrunk
+from flobject_scale.vision.picture import grey
+
+_PLANAR = {f"yuv{full}{chroma}p" for full in ("", "j") for chroma in (420, 422, 444)}
+_BT601, _BT709 = (0.299, 0.114), (0.2126, 0.0722)  # the shares of red and blue in luma
+# Matrices by their numbers in H.273.
+_MATRICES = {1: _BT709, 5: _BT601, 6: _BT601}
+_SCALED = {1: 1, 4: 4, 5: 5, 6: 6, 7: 7, 9: 9, 10: 9, 14: 9}  # the nearest that FFmpeg's scaler takes
+_LEAST_HD = (1280, 577)
+
+
+class Renderer:
+    """Converts decoded frames to RGB, and keeps the scaler's tables from one frame to the next."""
+
+    def __init__(self, *, keeps_both_fields: bool = False) -> None:
+        self._keeps_both_fields = keeps_both_fields
+        self._scaler = VideoReformatter()
+        self._shrunk = lru_cache(maxsize=3)(shrunk)  # a sample is drawn in colour, and then in grey
+
+    def render(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
+        """Return a frame as upright RGB of that size, deinterlaced, and tone-mapped if it is HDR."""
+        return self._upright(frame, width, height, is_grey=False)
+
+    def luma(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
+        """Return that picture in grey, at less cost."""
+        return self._upright(frame, width, height, is_grey=True)
+
+    def _upright(self, frame: av.VideoFrame, width: int, height: int, *, is_grey: bool) -> np.ndarray:
+        swap, flip_x, flip_y = orientation(frame)
+        settle_matrix(frame)
+        if swap:
+            width, height = height, width
+        if _is_ordinary(frame) and width < frame.width and height < frame.height:
+            picture = self._from_planes(frame, width, height, is_grey)
+        else:
+            picture = self._scaled(frame, width, height)
+            picture = grey(picture) if is_grey else picture
+        if swap:
+            picture = picture.swapaxes(0, 1)
+        return np.ascontiguousarray(picture[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
+
+    def _from_planes(self, frame: av.VideoFrame, width: int, height: int, is_grey: bool) -> np.ndarray:
+        is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
+        matrix = _to_rgb(*_MATRICES[frame.colorspace], is_full_range)
+        luma, *chroma = (self._shrunk(frame, plane, width, height) for plane in range(1 if is_grey else 3))
+        if is_grey:
+            return cv2.addWeighted(luma, matrix[0, 0], luma, 0, 0 if is_full_range else -16 * matrix[0, 0])
+        return cv2.transform(cv2.merge([luma, *chroma]), matrix)
+
+    def _scaled(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
+        is_hdr, is_clear = frame.color_trc in HDR, has_alpha(frame)
+        picture = self._scaler.reformat(
+            _deinterlaced(frame) if frame.interlaced_frame and not self._keeps_both_fields else frame,
+            width,
+            height,
+            "rgb48le" if is_hdr else "rgba" if is_clear else "rgb24",
+            interpolation=Interpolation.AREA if width < frame.width else Interpolation.BICUBIC,
+            dst_color_range=ColorRange.JPEG,
+            threads=1,
+        ).to_ndarray()
+        if is_hdr:
+            return tone_mapped(picture, frame.color_trc, frame.color_primaries)
+        return _on_white(picture) if is_clear else picture
+
+
+def settle_matrix(frame: av.VideoFrame) -> None:
+    """Tag a YUV frame with a matrix that can be used. Where it has none, or one that is seldom meant, players guess."""
+    if not (frame.format.is_rgb or frame.format.has_palette):
+        is_hd = frame.width >= _LEAST_HD[0] or frame.height >= _LEAST_HD[1]
+        frame.colorspace = _SCALED.get(frame.colorspace, 9 if frame.color_trc in HDR else 1 if is_hd else 6)
+
+
+def has_alpha(frame: av.VideoFrame) -> bool:
+    return frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+
+
+def _on_white(picture: np.ndarray) -> np.ndarray:
+    colours, alpha = picture[..., :3], picture[..., 3:]
+    # Screen recorders leave the fourth byte at zero, and mean nothing by it.
+    return 255 - ((255 - colours) * (alpha / 255) + 0.5).astype(np.uint8) if 0 < alpha.mean() < 255 else colours.copy()
+
+
+def _is_ordinary(frame: av.VideoFrame) -> bool:
+    is_plain = frame.format.name in _PLANAR and frame.planes[0].line_size > 0 and not frame.interlaced_frame
+    return is_plain and frame.colorspace in _MATRICES and frame.color_trc not in HDR
+
+
+@cache
+def _to_rgb(red: float, blue: float, is_full_range: bool) -> np.ndarray:
+    """Return the 3 x 4 affine map from Y, Cb and Cr."""
+    to_green = np.array([blue * (1 - blue), red * (1 - red)]) * -2 / (1 - red - blue)
+    matrix = np.array([[1, 0, 2 * (1 - red)], [1, *to_green], [1, 2 * (1 - blue), 0]])
+    matrix *= 1 if is_full_range else 255 / np.array([219, 224, 224])
+    return np.column_stack([matrix, -matrix @ (0 if is_full_range else 16, 128, 128)])
+
+
+def display_shape(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:
+    """Return a frame's width and height as a player shows it."""
+    shape = frame.width * pixel_shape, float(frame.height)
+    return shape[::-1] if orientation(frame)[0] else shape
+
+
+def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
+    """Return whether to swap the axes, and then whether to mirror x and y."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, False, False
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # (x, y) is shown at (ax + cy, bx + dy)
+    return (True, c < 0, b < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
+
+
+def _deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
+    """Return the earlier field, which is the moment that the frame's time names. It has about enough lines."""
+    return filtered(frame, "crop=iw:trunc(ih/2)*2:0:0", "separatefields")

@@ -1,0 +1,190 @@
+"""A video's sound over a span of its picture's clock."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from fractions import Fraction
+from itertools import chain
+from typing import Any, cast
+
+import av
+import numpy as np
+from av.container import OutputContainer
+from av.stream import Discard, Disposition
+
+from flobject_scale.media.video import animation
+from flobject_scale.media.video.channels import SoundTrack, decoded_layout, sound_tracks
+from flobject_scale.media.video.container import sound_streams
+from flobject_scale.media.video.timeline import PieceReader
+from flobject_scale.media.video.track import Track
+
+_AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
+_BITS_A_CHANNEL = 80_000
+_WARM_UP = 0.3  # seconds that are decoded first, since each packet builds on the last
+_LONGEST_PACKET = 1
+_MOST_APART = 5  # seconds by which sound may lie after its picture in a file
+_MOST_WAITING = 30  # seconds that one channel waits for another of its track, before that one counts as silent
+_DRIFT = 0.015  # seconds by which a frame's time may be off before silence is added or sound dropped
+
+
+class _SoundingTrack(Track):
+    """A picture track that sets aside the packets of its sound streams, each with its time."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.sounds = sound_streams(self.stream)
+        self.heard = deque[tuple[av.Packet, float]]()  # with what to add to its timestamps, in seconds
+        for sound in self.sounds:
+            sound.discard = Discard.default
+            self.demuxed_streams.append(sound)
+
+    def _demuxed(self) -> Iterator[av.Packet]:
+        for packet in super()._demuxed():
+            if packet.stream is self.stream:
+                yield packet
+            elif (packet.pos or math.inf) >= self.first_position:
+                self.heard.append((packet, (self.offset - self.origin) * self.tick))
+
+
+def sound_packets(reader: PieceReader, out: OutputContainer) -> Iterator[av.Packet]:
+    """Add AAC tracks for all of the video's sound, and return their packets for the reader's span."""
+    start, end = reader.span or reader.piece.span
+    if reader.piece.codec in animation.CODECS:
+        return iter(())
+    attempts = replace(reader, track_of=_SoundingTrack).tracks()
+    for attempt, has_sought in attempts:
+        track = cast(_SoundingTrack, attempt)
+        if not track.sounds:
+            break
+        pictures = track.packets()
+        first = next((packet.pts for packet in pictures if packet.pts is not None), None)
+        if has_sought and (first is None or track.seconds(first) > start - _WARM_UP):
+            continue  # the seek overshot
+        encoders = [_Encoder(wanted, out, start, end) for wanted in sound_tracks(track.sounds)]
+        encoders[0].stream.disposition = Disposition.default
+        return _encoded(_decoded(track, pictures, start, end, reader), encoders, attempts)
+    return iter(())
+
+
+def _decoded(
+    track: _SoundingTrack, pictures: Iterator[av.Packet], start: float, end: float, reader: PieceReader
+) -> Iterator[tuple[int, av.AudioFrame, float | None]]:
+    """Yield the frames of all sound streams in the order of the file, each with its stream's index and its time."""
+    unfinished = {sound.index for sound in track.sounds}
+    for picture in chain(pictures, [None]):
+        reader.on_frame()
+        while track.heard:
+            packet, shift = track.heard.popleft()
+            index = packet.stream.index
+            time = None if packet.pts is None else float(packet.pts * (packet.time_base or 0)) + shift
+            if time is not None and end <= time < end + _MOST_APART:
+                unfinished.discard(index)
+            if index in unfinished and (time is None or start - _WARM_UP - _LONGEST_PACKET <= time < end):
+                for frame in _frames_of(packet, track):
+                    yield index, frame, None if frame.time is None else frame.time + shift
+        is_past = picture and picture.pts is not None and track.seconds(picture.pts) > end + _MOST_APART
+        if is_past or not unfinished:
+            return
+
+
+def _frames_of(packet: av.Packet, track: Track) -> list[av.AudioFrame]:
+    """Return a packet's frames. One that cannot be decoded leaves a gap."""
+    try:
+        return cast(list[av.AudioFrame], packet.decode())
+    except av.FFmpegError as error:
+        track.rule_out_memory(error)
+        return []
+
+
+def _encoded(
+    frames: Iterator[tuple[int, av.AudioFrame, float | None]], encoders: list["_Encoder"], source: Generator
+) -> Iterator[av.Packet]:
+    for index, frame, time in frames:
+        for encoder in encoders:
+            yield from encoder.add(index, frame, time)
+    for encoder in encoders:
+        yield from encoder.finish()
+    source.close()
+
+
+class _Samples:
+    """A queue of one stream's samples from the start of a span, with silence where the stream has none."""
+
+    def __init__(self, stream: av.AudioStream, rate: int, start: float) -> None:
+        self._layout = decoded_layout(stream)
+        self._rate = rate
+        self._start = start
+        self._resamplers: dict[tuple, av.AudioResampler] = {}
+        self._blocks = deque[tuple[int, np.ndarray]]()  # each with its position; samples by channels
+        self._position: int | None = None  # of the next frame, if it follows on
+        self.end = 0  # the position up to which the samples are known
+
+    def add(self, frame: av.AudioFrame, time: float | None) -> None:
+        if time is not None:
+            position = round((time - self._start) * self._rate)
+            if self._position is None or abs(position - self._position) > _DRIFT * self._rate:
+                self._position = position
+        if self._position is None:
+            return
+        kind = frame.format.name, frame.layout.name, frame.rate
+        if kind not in self._resamplers:
+            self._resamplers[kind] = av.AudioResampler("flt", self._layout, self._rate)
+        frame.pts = None
+        for converted in self._resamplers[kind].resample(frame):
+            self._blocks.append((self._position, converted.to_ndarray().reshape(converted.samples, -1)))
+            self._position += converted.samples
+            self.end = max(self.end, self._position)
+
+    def take(self, start: int, stop: int) -> np.ndarray:
+        """Return the samples between two positions, by channels, and forget all before the second."""
+        taken = np.zeros((stop - start, self._layout.nb_channels), np.float32)
+        while self._blocks and self._blocks[0][0] < stop:
+            position, samples = self._blocks[0]
+            first = max(position, start)
+            wanted = samples[first - position : stop - position]
+            taken[first - start : first - start + len(wanted)] = wanted
+            if position + len(samples) > stop:
+                break
+            self._blocks.popleft()
+        return taken
+
+
+class _Encoder:
+    """Encodes exactly a span's samples as one AAC track."""
+
+    def __init__(self, track: SoundTrack, out: OutputContainer, start: float, end: float) -> None:
+        first = track.streams[0]
+        rate = max(stream.rate if stream.rate in _AAC_RATES else 48000 for stream in track.streams)
+        self.stream = out.add_stream("aac", rate, {"aac_coder": "fast"}, layout=track.layout)
+        self.stream.bit_rate = _BITS_A_CHANNEL * len(track.channels)
+        if first.language:
+            self.stream.metadata["language"] = first.language
+        self._sources = {stream.index: _Samples(stream, rate, start) for stream in track.streams}
+        self._channels = track.channels
+        self._total = round((end - start) * rate)
+        self._position = 0
+
+    def add(self, index: int, frame: av.AudioFrame, time: float | None) -> Iterator[av.Packet]:
+        """Take in a frame if it is from one of the track's streams, and yield the packets that are then complete."""
+        if index in self._sources:
+            self._sources[index].add(frame, time)
+            ends = [source.end for source in self._sources.values()]
+            yield from self._encode_up_to(max(min(ends), max(ends) - _MOST_WAITING * self.stream.rate))
+
+    def finish(self) -> Iterator[av.Packet]:
+        yield from self._encode_up_to(self._total)
+        yield from self.stream.encode(None)
+
+    def _encode_up_to(self, end: int) -> Iterator[av.Packet]:
+        rate = self.stream.rate
+        while self._position < min(end, self._total):
+            stop = min(end, self._total, self._position + rate)
+            samples = np.hstack([source.take(self._position, stop) for source in self._sources.values()])
+            planes = np.ascontiguousarray(samples.T[self._channels.start : self._channels.stop])
+            frame = av.AudioFrame.from_ndarray(planes, "fltp", self.stream.layout.name)
+            frame.rate = rate
+            frame.pts = self._position
+            frame.time_base = Fraction(1, rate)
+            self._position = stop
+            yield from self.stream.encode(frame)

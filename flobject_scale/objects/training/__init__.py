@@ -1,0 +1,1 @@
+"""Training FLDA on a store's pairs, and the head that it teaches."""

@@ -1,0 +1,167 @@
+"""The driver's part of training: decide whether to, merge the workers' counts, and keep checkpoints."""
+
+import re
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from flobject_scale.encoders.builtin import Words, current_vocabulary, feature_id, load_vocabulary, model_file
+from flobject_scale.encoders.token_cache import SAMPLED, cache_tokens, prune_sampled
+from flobject_scale.encoders.vocabulary import learn_vocabulary
+from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.names import DEFAULT_MODEL, METHODS
+from flobject_scale.settings import Choices, Settings, Train
+from flobject_scale.stages.work import Work, timed
+from flobject_scale.store import tables
+from flobject_scale.store.copy_tables import Repeats
+from flobject_scale.store.folder import File, versioned
+
+if TYPE_CHECKING:
+    from flobject_scale.flda.model import Model
+
+
+_VERSIONS = {"classic": 1, "learned": 2}  # of the choice of pairs, the sampler and the head
+
+
+@timed("train")
+def train_model(
+    work: Work,
+    name: str = DEFAULT_MODEL,
+    settings: Train | None = None,
+    *,
+    on_request: bool = False,
+    is_needed: bool = False,
+) -> None:
+    """Train a model. Unless asked, only when these words and settings have none, or the corpus has outgrown it."""
+    settings, features = settings or work.settings.train, work.settings.features
+    if moving := work.catalogue.total(settings.eligible):
+        learn_vocabulary(work)
+    vocabulary = current_vocabulary(work.state, features)
+    old, checkpoints = model_file(work.state, features, name), work.state.of_kind(f"checkpoints/{name}")
+    if not (moving and vocabulary):
+        message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
+        if on_request or (is_needed and not old):
+            raise FlobjectError(message)
+        work.progress.note(message)
+    else:
+        setup = versioned(f"{feature_id(vocabulary)}-{settings.fingerprint_for(features.set)}", _VERSIONS[features.set])
+        pairs = work.state.newest("duplicates")
+        recipe = work.recipe(setup) + str(pairs.notes["repeats"] if pairs else "")
+        serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
+        if not (old and old.recipe == recipe) and (on_request or checkpoints or not serves):
+            _train(work, name, settings, vocabulary, recipe)
+            return
+    if checkpoints:
+        work.commit(drop=checkpoints)
+
+
+def settings_for(work: Work, name: str, chosen: Choices) -> Train:
+    """Return a further model's settings: its own or else the store's, with the method that its name may say."""
+    from flobject_scale.objects.analyzer import stored_analyzer
+
+    if work.state.newest(f"models/{name}"):
+        base = stored_analyzer(work.catalogue, {}, name).settings.flat(["train"])
+    else:
+        base = work.settings.flat(["train"]) | ({"train.method": name} if name in METHODS else {})
+    return Settings.of(base | dict(chosen)).train
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", name):
+        raise UsageError(f"{name!r} cannot name a model; use small letters, digits, - and _")
+
+
+def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str) -> None:
+    from flobject_scale.encoders.sample import spread_sample
+    from flobject_scale.flda.configured import priors_of
+    from flobject_scale.flda.fit import fit_flda
+    from flobject_scale.objects.analyzer import Analyzer
+    from flobject_scale.objects.training.plan import Plan, put_plan, workers_for
+    from flobject_scale.objects.training.teaching import learn_head
+
+    place = f"checkpoints/{name}"
+    plan = work.state.newest(f"{place}/plan")
+    if plan is None or plan.recipe != recipe:
+        repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
+        most = settings.most_pairs(work.settings.features.set)
+        plan, sample = None, spread_sample(work, settings.eligible, most, repeats)
+        if work.settings.features.is_learned:
+            cache_tokens(work, SAMPLED, sample.frames())
+    else:
+        sample = Plan.load(work.folder, plan).sample
+    with workers_for(sample, work.pool, settings):
+        if plan is None:
+            words = Words.current_recipe(work.state, work.settings.features)
+            assert words
+            plan = put_plan(work, sample, words, f"{place}/plan", recipe)
+            work.commit([plan], work.state.of_kind(place))
+        # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
+        fit_flda([[0]], None, priors_of(settings), sweeps=1)
+        model, head = _sample(work, settings, plan, place), None
+        if work.settings.features.is_learned:
+            head = learn_head(work, plan, model.objectness, uses_motion=settings.method == "anchored")
+
+    trained_with = work.settings.model_copy(update={"train": settings})
+    data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with, head).to_bytes()
+    figures = plan.counts | {
+        "available": work.catalogue.total(settings.eligible),
+        "tokens": int(model.word_counts.sum()),
+        "topics": model.priors.topics,
+        "sweeps": min(len(model.log_joint) * settings.sync_every, settings.sweeps),
+    }
+    notes = {"method": settings.method, "perplexity": model.perplexity[-1] if model.perplexity else None}
+    file = work.outbox.put(
+        f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], counts=figures, notes=notes
+    )
+    replaced = [old for old in work.state.of_kind(f"models/{name}") if f"{work.settings.features.set}-" in old.recipe]
+    work.commit([file], replaced + work.state.of_kind(place))
+    if work.settings.features.is_learned and not work.state.of_kind("checkpoints"):  # another's plan names the files
+        prune_sampled(work, set(sample.content_hash.tolist()))
+
+
+def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":
+    from flobject_scale.flda.configured import priors_of
+    from flobject_scale.flda.model import Model, sweep_rounds
+    from flobject_scale.flda.partition import split
+    from flobject_scale.objects.training.plan import Plan
+    from flobject_scale.objects.training.task import Round, count_words, let_go, run_round
+
+    outbox, held_out = work.outbox, Plan.load(work.folder, plan).held_out
+    partitions = len(split(plan.counts["pairs"], settings.partitions))
+
+    def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:
+        workers, saved = min(work.pool.ready, partitions), work.state.of_kind(f"{place}/state")
+        groups = pairwise(partitions * worker // workers for worker in range(workers + 1))
+        return [Round(outbox, settings, plan, range(*group), saved, saved_at, history, save_in) for group in groups]
+
+    if counts := work.state.newest(f"{place}/counts"):
+        model = Model.from_arrays(tables.unpacked(work.folder.fetch(counts)))
+        work.progress.note(f"train: resuming at sweep {len(model.log_joint) * settings.sync_every}")
+    else:
+        word_counts, moving_counts = (
+            np.sum(parts, axis=0) for parts in zip(*work.pool.map(count_words, tasks(0, [])), strict=True)
+        )
+        model = Model(word_counts, priors_of(settings), moving_counts)
+
+    rounds = list(sweep_rounds(settings.sweeps, settings.sync_every))[len(model.log_joint) :]
+    history: list[np.ndarray] = []
+    with work.progress.task("train", sum(map(len, rounds)), "sweeps") as advance:
+        for sweeps in rounds:
+            saved_at, history = len(model.log_joint) - len(history), [*history, model.word_counts]
+            save = len(history) >= work.settings.faults.checkpoint_every and sweeps is not rounds[-1]
+            reports = list(work.pool.map(run_round, tasks(saved_at, history, f"{place}/state" if save else "")))
+            terms = [term for report in reports for term in report.image_terms]
+            model = model.merged(np.sum([report.change for report in reports], axis=0), terms)
+            is_last = sweeps is rounds[-1] or model.has_settled(settings.tolerance)
+            model = model.scored(held_out, is_last=is_last)
+            advance(len(sweeps))
+            if is_last:
+                break
+            if save:
+                new = [file for report in reports for file in report.saved]
+                new.append(outbox.put(f"{place}/counts", "npz", tables.packed(model.arrays())))
+                work.commit(new, [file for file in work.state.of_kind(place) if file != plan])
+                history = []
+    let_go()
+    return model

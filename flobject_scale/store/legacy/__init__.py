@@ -1,0 +1,1 @@
+"""Reading and upgrading older formats of the store."""
