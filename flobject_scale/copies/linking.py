@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from flobject_scale.copies.footage import Footage, Video, source_video
-from flobject_scale.copies.matching import joined, keys_of, placed
+from flobject_scale.copies.matching import joined, placed, query_embeddings
 from flobject_scale.copies.placing import Placement
-from flobject_scale.copies.shortlist import Anchor, Ballot, Key
+from flobject_scale.copies.shortlist import Anchor, HoughVotes, QueryEmbedding
 from flobject_scale.copies.turns import turns_with_a_match
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.errors import BadInputError, UnavailableError
@@ -25,7 +25,7 @@ from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.entries import Source
 from flobject_scale.vision.difference import SOME_TEXTURE, textured_share_outside
 from flobject_scale.vision.picture import Box, turned
-from flobject_scale.vision.registration import TURN_BACK, Plate, mapped_box
+from flobject_scale.vision.registration import TURN_BACK, GreyImage, mapped_box
 
 TRIES = 6  # candidates that may come to nothing, and a few more in a long piece
 
@@ -89,39 +89,39 @@ class _Piece:
     def _placements(self) -> list[tuple[Source, list[Placement]]]:
         """Verify the best candidates, and return where the piece lies in each source."""
         _, index = self._searcher.opened(self._searcher.default_by)
-        ballot = Ballot(self._keys(), index, self.others)
-        crowd = next(iter(ballot.supports()[_CROWD:]), 0)
+        voting = HoughVotes(self._keys(), index, self.others)
+        crowd = next(iter(voting.supports()[_CROWD:]), 0)
         tries = TRIES + _TRIES_A_FRAME * len(self._rows)
         found = defaultdict[str, list[Placement]](list)
-        for number, candidate in enumerate(ballot.candidates()):
+        for number, candidate in enumerate(voting.candidates()):
             other = self._catalogue.sources.get(candidate.source_id)
-            anchors = ballot.anchors(self._catalogue, candidate, 1 if number else 3)
+            anchors = voting.verified_pairs(self._catalogue, candidate, 1 if number else 3)
             places = []
             if other and other.kind == self._source.kind and (anchor := next(anchors, None)):
                 fit = anchor.registration
                 if other.kind == "video":
-                    moments = [ballot.keys[vote.key].time for vote in candidate.votes]
+                    moments = [voting.keys[vote.key].time for vote in candidate.votes]
                     places = self._placed(other, anchor, moments, candidate.support > _STANDS_OUT * crowd)
                 elif fit.agreement >= _SAME_STILL:
                     places = [Placement(0, 1, TimeMap(), fit.agreement, False, 1, fit.view)]
             for place in places:
                 found[candidate.source_id].append(place)
-                ballot.explain(candidate.source_id, place.query_start, place.query_end)
+                voting.explain(candidate.source_id, place.query_start, place.query_end)
             tries -= _COST_OF_SUCCESS if places else 1
             if tries <= 0:
                 break
         sources = self._catalogue.sources.get_many(found)
         return [(sources[key], places) for key, places in found.items()]
 
-    def _keys(self) -> list[Key]:
+    def _keys(self) -> list[QueryEmbedding]:
         encoder, _ = self._searcher.opened(self._searcher.default_by)
         rows = [row for row in self._rows if not row["blank"]]
-        keys = [Key(row["time"] or 0, row["vector"], cache(partial(_plate, row))) for row in rows]
-        review = partial(keys_of, encoder, self._searcher.settings, are_stored=True)
+        keys = [QueryEmbedding(row["time"] or 0, row["vector"], cache(partial(_grey_image, row))) for row in rows]
+        review = partial(query_embeddings, encoder, self._searcher.settings, are_stored=True)
         some = rows[min(1, len(rows) - 1) :: _REVIEWED]
         more = review(_pictures(some))
         boxes = {row["time"] or 0: Box(*row["crop"]) for row in some}
-        boxes |= {key.time: key.plate().box for key in more if key.is_inset}
+        boxes |= {key.time: key.grey_image().box for key in more if key.is_inset}
         self.filled = float(np.median([box.area for box in boxes.values()] or [1]))
         if any(key.is_inset for key in more):  # or the frames around the picture would outvote it
             more += review(_pictures([row for row in rows if (row["time"] or 0) not in boxes]))
@@ -210,8 +210,8 @@ def _hosts(row: Row, box: Box) -> bool:
     """Tell whether a box of a stored frame is small, and has other footage around it, not borders or a blurred fill."""
     if box.area >= _INSET_AREA:
         return False
-    plate = _plate(row)
-    return textured_share_outside(plate.luma, plate.box.relative(box)) > SOME_TEXTURE
+    grey_image = _grey_image(row)
+    return textured_share_outside(grey_image.luma, grey_image.box.relative(box)) > SOME_TEXTURE
 
 
 def _turned_rows(searcher: Searcher, rows: list[Row], quarters: int) -> list[Row]:
@@ -225,8 +225,8 @@ def _turned_rows(searcher: Searcher, rows: list[Row], quarters: int) -> list[Row
     ]
 
 
-def _plate(row: Row) -> Plate:
-    return Plate(jpeg.decode(row["image"]), Box(*row["crop"]))
+def _grey_image(row: Row) -> GreyImage:
+    return GreyImage(jpeg.decode(row["image"]), Box(*row["crop"]))
 
 
 def _pictures(rows: list[Row]) -> dict[float, tuple[np.ndarray, Box]]:

@@ -1,15 +1,15 @@
 """The stored pairs under today's names, and those of identical files."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from itertools import combinations, product
-from typing import Any, Literal
+from itertools import combinations, islice, product
+from typing import Any, Literal, NamedTuple
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.copies.evidence import preferred_names, remembered_preference
+from flobject_scale.copies.evidence import Row, preferred_names, remembered_preference
 from flobject_scale.copies.keeping import GONE, KEPT, NOT_COMPARED
 from flobject_scale.copies.stretches import MOST_PAIRED
 from flobject_scale.settings import Access
@@ -20,6 +20,7 @@ from flobject_scale.store.originals import FileState
 
 Kind = Literal["identical", "whole", "contained", "partial"]
 
+_PAIRS_AT_ONCE = 1024
 _SAME_BYTES = "has the same bytes"
 _STRETCH = ("a_start", "a_end", "b_start", "b_end", "score", "kind", "shared_by")
 
@@ -42,6 +43,14 @@ class Duplicate:
     b_reason: str | None
 
 
+class _NamedPair(NamedTuple):
+    """A stored pair, or two names of one source, before the files have been looked at."""
+
+    names: tuple[str, ...]
+    sources: Sequence[Source]
+    row: Row
+
+
 def listed_pairs(
     catalogue: Catalogue, sources: Sequence[str], against: Sequence[str], access: Access
 ) -> Iterator[Duplicate]:
@@ -51,36 +60,44 @@ def listed_pairs(
     def is_wanted(a: str, b: str) -> bool:
         return (first is None or a in first) and (second is None or b in second)
 
-    def chosen(pairs: Iterable[tuple[str, ...]]) -> list[tuple[str, ...]]:
-        return [pair for pair in pairs if is_wanted(*pair) or is_wanted(*pair[::-1])]
+    wanted = (pair for pair in _named_pairs(catalogue) if is_wanted(*pair.names) or is_wanted(*pair.names[::-1]))
+    return filter(None, map(_Files(catalogue, access).advised, wanted))
 
+
+def page_of_pairs(catalogue: Catalogue, offset: int, limit: int, access: Access) -> tuple[list[Duplicate], bool]:
+    """Return a page of all pairs, and whether more follow. Only its own files are looked at, so it can be short."""
+    pairs = list(islice(_named_pairs(catalogue), offset, offset + limit + 1))
+    return list(filter(None, map(_Files(catalogue, access).advised, pairs[:limit]))), len(pairs) > limit
+
+
+def _named_pairs(catalogue: Catalogue) -> Iterator[_NamedPair]:
     table = stored_pairs(catalogue)
+    for batch in table.to_batches(_PAIRS_AT_ONCE):
+        rows = batch.to_pylist()
+        known = catalogue.sources.get_many(row[side] for row in rows for side in ("a_id", "b_id"))
+        for row in rows:
+            a, b = known[row["a_id"]], known[row["b_id"]]
+            for names in product(a.names[:MOST_PAIRED], b.names[:MOST_PAIRED]):
+                yield _NamedPair(names, (a, b), row)
+
     twins = catalogue.sources.where((pc.list_value_length(pc.field("names")) > 1) & (pc.field("frames") > 0))
-    known = catalogue.sources.get_many(key for side in ("a_id", "b_id") for key in pc.unique(table[side]).to_pylist())
-    known |= {source.source_id: source for source in twins}
-    files = _Files(catalogue, known, access)
-    advice: dict[str, tuple[str | None, str | None]] = {}  # for each whole copy, its group's keeper and its own reason
-
-    for row in (row for batch in table.to_batches(4096) for row in batch.to_pylist()):
-        ids = row["a_id"], row["b_id"]
-        reasons = row["a_reason"], row["b_reason"]
-        if row["kind"] == "whole":
-            advice |= {key: (row["keep_id"], reason) for key, reason in zip(ids, reasons, strict=True)}
-        stretch = {name: row[name] for name in _STRETCH}
-        for a, b in chosen(product(*(known[key].names[:MOST_PAIRED] for key in ids))):
-            if row["kind"] == "whole":
-                yield from files.advised(ids, (a, b), row["keep_id"], reasons, stretch)
-            else:
-                yield Duplicate(a, b, keep=None, a_reason=reasons[0], b_reason=reasons[1], **stretch)
-
+    advice = _advice_by_source(table, [source.source_id for source in twins])
     for source in twins:
-        key = source.source_id
-        names = source.names
-        keep_id, reason = advice.get(key, (None, None))
-        if not (keep_id and files.name_to_keep(keep_id)):
-            keep_id, reason = key, KEPT
-        for a, b in chosen(combinations(names, 2) if len(names) <= MOST_PAIRED else product(names[:1], names[1:])):
-            yield from files.advised((key, key), (a, b), keep_id, (reason, reason), _identical(source))
+        keep_id, reason = advice.get(source.source_id, (None, None))
+        row = _identical(source) | {"keep_id": keep_id, "a_reason": reason, "b_reason": reason}
+        first, *others = source.names
+        pairs = combinations(source.names, 2) if len(source.names) <= MOST_PAIRED else product([first], others)
+        yield from (_NamedPair(names, (source, source), row) for names in pairs)
+
+
+def _advice_by_source(pairs: pa.Table, source_ids: list[str]) -> dict[str, tuple[str | None, str | None]]:
+    """Return for each of some sources that is a whole copy the id of its group's file to keep, and its own reason."""
+    advice = {}
+    for side in "ab":
+        is_wanted = (pc.field("kind") == "whole") & pc.field(f"{side}_id").isin(pa.array(source_ids, pa.string()))
+        for row in pairs.filter(is_wanted).to_pylist():
+            advice[row[f"{side}_id"]] = row["keep_id"], row[f"{side}_reason"]
+    return advice
 
 
 def _identical(source: Source) -> dict[str, Any]:
@@ -91,18 +108,43 @@ def _identical(source: Source) -> dict[str, Any]:
 class _Files:
     """What is at the sources' names at this moment. Advice to delete must not rest on an earlier look."""
 
-    def __init__(self, catalogue: Catalogue, sources: dict[str, Source], access: Access) -> None:
+    def __init__(self, catalogue: Catalogue, access: Access) -> None:
+        self._catalogue = catalogue
+        self._access = access
         self._preferred = preferred_names(catalogue, remembered_preference(catalogue))
+        self._states: dict[str, dict[str, FileState]] = {}  # by source id, and then by name
 
-        @cache
-        def states(key: str) -> dict[str, FileState]:
-            return {original.name: original.state for original in catalogue.originals(sources[key], access)}
+    def advised(self, pair: _NamedPair) -> Duplicate | None:
+        """Return a pair with its advice, or None for copies of which one name now holds something else."""
+        row = pair.row
+        stretch = {name: row[name] for name in _STRETCH}
+        a, b = pair.names
+        if row["kind"] not in ("whole", "identical"):
+            return Duplicate(a, b, keep=None, a_reason=row["a_reason"], b_reason=row["b_reason"], **stretch)
+        states = [self._states_of(source)[name] for source, name in zip(pair.sources, pair.names, strict=True)]
+        if FileState.DIFFERENT in states:
+            return None
 
-        self._states = states
+        keep = self._name_to_keep(row["keep_id"], pair.sources) if row["keep_id"] else None
+        reasons = row["a_reason"], row["b_reason"]
+        if row["kind"] == "identical" and not keep:  # whatever its group lacks, one of these names is enough
+            keep = self._name_to_keep(pair.sources[0].source_id, pair.sources)
+            reasons = KEPT, KEPT
+        a_reason, b_reason = (_reason_now(*side, keep) for side in zip(pair.names, states, reasons, strict=True))
+        return Duplicate(a, b, keep=keep, a_reason=a_reason, b_reason=b_reason, **stretch)
 
-    def name_to_keep(self, key: str) -> str | None:
+    def _states_of(self, source: Source) -> dict[str, FileState]:
+        if source.source_id not in self._states:
+            originals = self._catalogue.originals(source, self._access)
+            self._states[source.source_id] = {original.name: original.state for original in originals}
+        return self._states[source.source_id]
+
+    def _name_to_keep(self, source_id: str, at_hand: Sequence[Source]) -> str | None:
         """Return the best of a source's names that still has it. A link may lead to one of the others."""
-        states = self._states(key)
+        source = {source.source_id: source for source in at_hand}.get(source_id) or self._catalogue.sources.get(
+            source_id
+        )
+        states = self._states_of(source) if source else {}
         there = (name for name, state in states.items() if state not in (FileState.MISSING, FileState.DIFFERENT))
         return min(
             there,
@@ -110,24 +152,10 @@ class _Files:
             default=None,
         )
 
-    def advised(
-        self,
-        ids: Sequence[str],
-        names: Sequence[str],
-        keep_id: str | None,
-        reasons: Sequence[str | None],
-        stretch: dict[str, Any],
-    ) -> Iterator[Duplicate]:
-        """Yield a pair of copies with its advice, unless one of the names now holds something else."""
-        states = [self._states(key)[name] for key, name in zip(ids, names, strict=True)]
-        if FileState.DIFFERENT in states:
-            return
-        keep = self.name_to_keep(keep_id) if keep_id else None
-        current = []
-        for name, state, reason in zip(names, states, reasons, strict=True):
-            if state is FileState.MISSING:
-                reason = GONE
-            elif reason == KEPT and name != keep:
-                reason = _SAME_BYTES
-            current.append(reason or NOT_COMPARED)
-        yield Duplicate(names[0], names[1], keep=keep, a_reason=current[0], b_reason=current[1], **stretch)
+
+def _reason_now(name: str, state: FileState, stored: str | None, keep: str | None) -> str:
+    if state is FileState.MISSING:
+        return GONE
+    if stored == KEPT and name != keep:
+        return _SAME_BYTES
+    return stored or NOT_COMPARED

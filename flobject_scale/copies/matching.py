@@ -13,7 +13,7 @@ import numpy as np
 from flobject_scale.copies.footage import Footage, Video
 from flobject_scale.copies.placing import Comparison, Placement
 from flobject_scale.copies.runs import continued_clock, joined_runs
-from flobject_scale.copies.shortlist import Anchor, Ballot, Key
+from flobject_scale.copies.shortlist import Anchor, HoughVotes, QueryEmbedding
 from flobject_scale.copies.sightings import Sighting, sightings_among
 from flobject_scale.copies.trials import Trials
 from flobject_scale.copies.turns import turns_with_a_match
@@ -32,7 +32,7 @@ from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
 from flobject_scale.vision.picture import Box, turned
-from flobject_scale.vision.registration import Plate
+from flobject_scale.vision.registration import GreyImage
 
 MAX_HOURS = 4
 
@@ -77,25 +77,29 @@ def sightings_of(
 ) -> Iterator[Sighting]:
     """Yield the sources that show a picture, of those that the index `by` suggests."""
     encoder, index = searcher.opened(by)
-    ballot = Ballot(keys_of(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed)
-    return sightings_among(searcher, picture, ballot, by, allowed, is_quick=is_quick)
+    voting = HoughVotes(query_embeddings(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed)
+    return sightings_among(searcher, picture, voting, by, allowed, is_quick=is_quick)
 
 
-def keys_of(
+def query_embeddings(
     encoder: Encoder, settings: Settings, pictures: Mapping[float, tuple[np.ndarray, Box]], *, are_stored: bool = False
-) -> list[Key]:
-    """Return a key for each way to see each picture, which shows a box of its frame. Stored ones have their plain keys.
+) -> list[QueryEmbedding]:
+    """Embed each picture, its mirror image and any inset. Each picture comes by its time, with its box in its frame.
 
-    The learned descriptor is much the same for a mirror image.
+    With `are_stored`, the pictures' own embeddings are left out, as the index has them. The mirror image is left out
+    for learned features, which are much the same for it.
     """
-    keys: list[Key] = []
+    embeddings = []
     for time, (picture, crop) in pictures.items():
         for view in ways_to_see(picture, settings):
-            plate = cache(partial(Plate, view.working, crop.inner(view.box)))
-            ways = [*([] if are_stored and not view.is_inset else [1]), *([] if encoder.runs_a_model else [-1])]
-            arrays = encoder.encode(Batch(np.ascontiguousarray(view.working[:, ::way]) for way in ways))
-            keys += (Key(time, encoder.vectors([array.ravel()])[0], plate, view.is_inset) for array in arrays)
-    return keys
+            grey_image = cache(partial(GreyImage, view.working, crop.inner(view.box)))
+            versions = [] if are_stored and not view.is_inset else [view.working]
+            if not encoder.runs_a_model:
+                versions.append(view.working[:, ::-1])
+            for array in encoder.encode(Batch(map(np.ascontiguousarray, versions))):
+                [vector] = encoder.vectors([array.ravel()])
+                embeddings.append(QueryEmbedding(time, vector, grey_image, view.is_inset))
+    return embeddings
 
 
 def placed(
@@ -201,18 +205,18 @@ def _placements(
     """Yield a query's places with their source ids. `pictures` are some of its frames, to look up in the index."""
     catalogue = searcher.catalogue
     encoder, index = searcher.opened(searcher.default_by)
-    ballot = Ballot(keys_of(encoder, searcher.settings, pictures), index, allowed)
-    trials = Trials(ballot, _TRIES + _TRIES_A_KEY * len(pictures))
+    voting = HoughVotes(query_embeddings(encoder, searcher.settings, pictures), index, allowed)
+    trials = Trials(voting, _TRIES + _TRIES_A_KEY * len(pictures))
     for candidate in trials:
         source = catalogue.sources.get(candidate.source_id)
         places = []
         if source and source.kind == "video":
-            moments = [ballot.keys[vote.key].time for vote in candidate.votes]
-            anchors = ballot.anchors(catalogue, candidate, or_plain=not trials.misses)
+            moments = [voting.keys[vote.key].time for vote in candidate.votes]
+            anchors = voting.verified_pairs(catalogue, candidate, or_plain=not trials.misses)
             places = _placed_around(catalogue, source, query, moments, islice(anchors, 2 if trials.misses < 2 else 1))
         for place in places:
             if not place.is_ambiguous:
-                ballot.explain(candidate.source_id, place.query_start, place.query_end)
+                voting.explain(candidate.source_id, place.query_start, place.query_end)
             yield candidate.source_id, place
         is_sure = any(not place.is_ambiguous for place in places)
         trials.record(candidate.source_id, is_found=bool(places), is_sure=is_sure)

@@ -13,7 +13,7 @@ from flobject_scale.search.index.nearest import Index
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id
 from flobject_scale.vision.picture import Box
-from flobject_scale.vision.registration import Plate, Registration, from_box, register
+from flobject_scale.vision.registration import GreyImage, Registration, from_box, register
 
 _NEIGHBOURS, _LEAST_SOURCES, _MOST_WIDENINGS = 32, 4, 3
 _WIDER = 4
@@ -25,12 +25,12 @@ _SURE = 0.7  # an agreement
 _PAIRS = 3  # of frames, that a candidate gets to show its geometry in
 
 
-class Key(NamedTuple):
-    """One way to see one moment of a query."""
+class QueryEmbedding(NamedTuple):
+    """The vector of one frame of a query, or of its mirror image or an inset. `HoughVotes` calls these its keys."""
 
     time: float
     vector: np.ndarray
-    plate: Callable[[], Plate]
+    grey_image: Callable[[], GreyImage]
     is_inset: bool = False
 
 
@@ -69,9 +69,12 @@ class _Neighbours(NamedTuple):
         return not self.has_all_sources and len(sources & matched) > len(sources) / 2
 
 
-class Ballot:
-    def __init__(self, keys: Sequence[Key], index: Index, allowed: FrameFilter) -> None:
-        self.keys, self._weights = keys, np.ones(len(keys))
+class HoughVotes:
+    """The votes of a query's keys for a source and an offset in time, from each key's nearest stored frames."""
+
+    def __init__(self, keys: Sequence[QueryEmbedding], index: Index, allowed: FrameFilter) -> None:
+        self.keys = keys
+        self._weights = np.ones(len(keys))  # lower for a key that has a match already
         self._index = index
         self._allowed = allowed
         self._breadth = 1
@@ -141,34 +144,42 @@ class Ballot:
         """Return each source's, greatest first."""
         return sorted((self._best(key).support for key, votes in self._votes.items() if votes), reverse=True)
 
-    def anchors(
+    def verified_pairs(
         self, catalogue: Catalogue, candidate: Candidate, pairs: int = _PAIRS, *, or_plain: bool = False
     ) -> Iterator[Anchor]:
-        """Yield those of a few of the candidate's pairs of frames that geometry bears out, the surest first.
+        """Register a candidate's best-voted frame pairs, and yield those that pass, the surest first.
 
-        With `or_plain` the best pair comes last as it is, for footage that changes too fast for geometry.
+        With `or_plain`, the best pair that fails comes last, unregistered. It is for footage that changes too fast.
         """
-        doubtful, last = list[Anchor](), list[Anchor]()
-        others = {vote.time: vote for vote in reversed(candidate.votes) if vote.time != candidate.votes[0].time}
-        for vote in (candidate.votes[0], *sorted(others.values(), reverse=True), *candidate.votes[1:2])[:pairs]:
-            key, time = self.keys[vote.key], float(np.nan_to_num(vote.time))
+        best, *rest = candidate.votes
+        of_other_frames = {vote.time: vote for vote in reversed(rest) if vote.time != best.time}
+        votes = [best, *sorted(of_other_frames.values(), reverse=True), *rest[:1]]
+        doubtful: list[Anchor] = []
+        unregistered: list[Anchor] = []
+        for vote in votes[:pairs]:
+            key = self.keys[vote.key]
+            time = float(np.nan_to_num(vote.time))
             [row] = catalogue.frames([frame_id(candidate.source_id, time)], ("crop", "image"))
-            query, stored = key.plate(), Plate(jpeg.decode(row["image"]), Box(*row["crop"]))
-            if (found := register(query, stored)) and found.agreement > _SURE:
-                yield Anchor(key.time, time, query.box, found)
-            elif found:
-                doubtful.append(Anchor(key.time, time, query.box, found))
-            elif or_plain and not last:
-                plain = from_box(query.box) @ np.linalg.inv(from_box(stored.box))
-                last.append(Anchor(key.time, time, query.box, Registration(plain, 0, 0)))
-        yield from sorted(doubtful, key=lambda anchor: -anchor.registration.agreement) + last
+            query = key.grey_image()
+            stored = GreyImage(jpeg.decode(row["image"]), Box(*row["crop"]))
+            registration = register(query, stored)
+            if registration and registration.agreement > _SURE:
+                yield Anchor(key.time, time, query.box, registration)
+            elif registration:
+                doubtful.append(Anchor(key.time, time, query.box, registration))
+            elif or_plain and not unregistered:
+                view = from_box(query.box) @ np.linalg.inv(from_box(stored.box))
+                unregistered.append(Anchor(key.time, time, query.box, Registration(view, 0, 0)))
+        yield from sorted(doubtful, key=lambda anchor: -anchor.registration.agreement)
+        yield from unregistered
 
     def _best(self, source_id: str) -> Candidate:
+        """Return the bin of offsets with most support in a source. A vote counts in the two bins nearest to it."""
         bins = defaultdict[int, dict[float, Vote]](dict)
         for vote in sorted(self._votes[source_id]):
             place = self._offset(vote) / _BIN_SECONDS
-            for each in (round(place - 0.5), round(place + 0.5)):
-                bins[each][self.keys[vote.key].time] = vote
+            for number in (round(place - 0.5), round(place + 0.5)):
+                bins[number][self.keys[vote.key].time] = vote
         votes = max((sorted(own.values(), reverse=True) for own in bins.values()), key=self._support)
         return Candidate(source_id, votes, self._support(votes))
 

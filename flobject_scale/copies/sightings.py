@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.copies.moments import Decoding, Moment, moment_of
-from flobject_scale.copies.shortlist import Anchor, Ballot, Vote
+from flobject_scale.copies.shortlist import Anchor, HoughVotes, Vote
 from flobject_scale.copies.trials import Trials
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import FRAME
@@ -39,18 +39,18 @@ class Sighting(NamedTuple):
 
 
 def sightings_among(
-    searcher: Searcher, picture: np.ndarray, ballot: Ballot, by: str, allowed: FrameFilter, *, is_quick: bool
+    searcher: Searcher, picture: np.ndarray, voting: HoughVotes, by: str, allowed: FrameFilter, *, is_quick: bool
 ) -> Iterator[Sighting]:
-    """Yield one for each source that has the picture, likeliest first. The ballot is of the index `by`.
+    """Yield one for each source that has the picture, likeliest first. The votes are from the index `by`.
 
     A quick look gives up sooner where no descriptor is close, and then decodes no video.
     """
     catalogue = searcher.catalogue
     decoding = Decoding(catalogue, searcher.settings)
-    trials = Trials(ballot, _PATIENCE)
+    trials = Trials(voting, _PATIENCE)
     decoded = set[str]()  # the sources whose video has been searched without an anchor
     for candidate in trials:
-        is_close = _is_close(ballot, candidate.votes[0], by)
+        is_close = _is_close(voting, candidate.votes[0], by)
         if is_quick and not is_close and trials.misses >= _QUICK_PATIENCE:
             return
         # Fast footage changes too much between stored frames for geometry, so only its video can tell.
@@ -58,13 +58,13 @@ def sightings_among(
         is_worth_decoding = is_first_of_a_long_look or (is_close and trials.misses < _MOST_UNREGISTERED)
         or_plain = is_worth_decoding and candidate.source_id not in decoded
         source = catalogue.sources.get(candidate.source_id)
-        anchor = next(ballot.anchors(catalogue, candidate, or_plain=or_plain), None)
+        anchor = next(voting.verified_pairs(catalogue, candidate, or_plain=or_plain), None)
         if anchor and not anchor.registration.agreement:
             decoded.add(candidate.source_id)
-        if not (source and anchor and (moment := _moment(decoding, source, picture, anchor, ballot))):
+        if not (source and anchor and (moment := _moment(decoding, source, picture, anchor, voting))):
             trials.record(candidate.source_id, is_found=False, is_sure=False)
             continue
-        ballot.explain(source.source_id, 0, 1)
+        voting.explain(source.source_id, 0, 1)
         trials.record(source.source_id, is_found=True, is_sure=True)
         sighting = _sighting(catalogue, source, moment, allowed)
         if moment.is_ambiguous and not sighting.passes(allowed):  # the anchor is as good a guess
@@ -73,9 +73,9 @@ def sightings_among(
             yield sighting
 
 
-def _is_close(ballot: Ballot, vote: Vote, by: str) -> bool:
+def _is_close(voting: HoughVotes, vote: Vote, by: str) -> bool:
     """Tell whether a stored frame's descriptor is about as close as that of a neighbouring frame would be."""
-    nearest, farthest = ballot.distance_range(vote.key)
+    nearest, farthest = voting.distance_range(vote.key)
     return vote.distance < min(max(_CLOSE.get(by, 0), _STANDS_OUT * farthest), _about_as_near(nearest))
 
 
@@ -83,9 +83,11 @@ def _about_as_near(distance: float) -> float:
     return 1.5 * distance + 0.1
 
 
-def _moment(decoding: Decoding, source: Source, picture: np.ndarray, anchor: Anchor, ballot: Ballot) -> Moment | None:
+def _moment(
+    decoding: Decoding, source: Source, picture: np.ndarray, anchor: Anchor, voting: HoughVotes
+) -> Moment | None:
     """Return the picture's moment in a source. If it is one of the stored frames, no video is needed for that."""
-    votes = ballot.votes_for(source.source_id)
+    votes = voting.votes_for(source.source_id)
     identical = {vote.time for vote in votes if vote.distance < _IDENTICAL}
     if anchor.time in identical and anchor.registration.agreement:
         return Moment(anchor.time, anchor.registration.agreement, len(identical) > 1)

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 
-from flobject_scale.copies.shortlist import Ballot, Candidate
+from flobject_scale.copies.shortlist import Candidate, HoughVotes
 
 
 class Trials:
-    """Hands out a ballot's candidates until `patience` of them in a row have come to nothing."""
+    """Hands out the best-voted candidates until `patience` of them in a row have come to nothing."""
 
-    def __init__(self, ballot: Ballot, patience: float) -> None:
+    def __init__(self, voting: HoughVotes, patience: float) -> None:
         self.misses = 0  # since the last success
-        self._ballot = ballot
+        self._voting = voting
         self._patience = patience
         self._matched = set[str]()
 
     def __iter__(self) -> Iterator[Candidate]:
         tried = set[tuple[str, int, str]]()
         while True:
-            for candidate in self._ballot.candidates():
+            for candidate in self._voting.candidates():
                 best = candidate.votes[0]
                 pair = (candidate.source_id, best.key, str(best.time))  # as text, since a still's time is NaN
                 if pair not in tried:
@@ -25,7 +25,7 @@ class Trials:
                     yield candidate
                 if self.misses >= self._patience:
                     break
-            if not self._ballot.widen(self._matched):
+            if not self._voting.widen(self._matched):
                 return
             self.misses = 0
 

@@ -5,12 +5,12 @@ from functools import cache, partial
 
 import numpy as np
 
-from flobject_scale.copies.shortlist import Ballot, Key
+from flobject_scale.copies.shortlist import HoughVotes, QueryEmbedding
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.vision.picture import Box, turned
-from flobject_scale.vision.registration import Plate
+from flobject_scale.vision.registration import GreyImage
 
 _AGREES = 0.6
 
@@ -29,9 +29,9 @@ def turns_with_a_match(
             picture = turned(upright, quarters)
             [array] = encoder.encode(Batch([picture]))
             [vector] = encoder.vectors([array.ravel()])
-            keys.append(Key(time, vector, cache(partial(Plate, picture, box.turned(quarters)))))
-        ballot = Ballot(keys, index, allowed)
-        best = next(ballot.candidates(), None)
-        anchors = ballot.anchors(searcher.catalogue, best, len(keys)) if best else ()
+            keys.append(QueryEmbedding(time, vector, cache(partial(GreyImage, picture, box.turned(quarters)))))
+        voting = HoughVotes(keys, index, allowed)
+        best = next(voting.candidates(), None)
+        anchors = voting.verified_pairs(searcher.catalogue, best, len(keys)) if best else ()
         if any(anchor.registration.agreement > _AGREES for anchor in anchors):
             yield quarters

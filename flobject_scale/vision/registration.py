@@ -30,7 +30,7 @@ class Registration(NamedTuple):
     inliers: int  # of its keypoints; none were needed if it agrees outright
 
 
-class Plate:
+class GreyImage:
     """A picture in grey, and the box of its whole frame that it shows."""
 
     def __init__(self, picture: np.ndarray, box: Box = Box()) -> None:  # noqa: B008
@@ -54,7 +54,7 @@ class Plate:
         return cv2.convertScaleAbs(_normalised(resized(self.luma, *self.shape), 15), alpha=48, beta=128)
 
 
-def register(query: Plate, stored: Plate) -> Registration | None:
+def register(query: GreyImage, stored: GreyImage) -> Registration | None:
     """Return how a stored picture lies in a query, if they roughly agree that way. It may be mirrored."""
     found = []
     for mirror in (np.eye(3), MIRROR):
@@ -137,7 +137,7 @@ def _centred() -> np.ndarray:
     return weights
 
 
-def _judged(query: Plate, stored: Plate, between_boxes: np.ndarray, inliers: int) -> Registration:
+def _judged(query: GreyImage, stored: GreyImage, between_boxes: np.ndarray, inliers: int) -> Registration:
     view = from_box(query.box) @ between_boxes @ np.linalg.inv(from_box(stored.box))
     if not (shared := overlap(view, query.box, stored.box)):
         return Registration(view, 0, inliers)

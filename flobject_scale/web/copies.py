@@ -1,11 +1,10 @@
 """Where a clip or a picture is from, and the stored duplicates."""
 
-from itertools import islice
 from typing import Annotated
 
 from fastapi import APIRouter, File, UploadFile
 
-from flobject_scale.copies.listing import listed_pairs
+from flobject_scale.copies.listing import page_of_pairs
 from flobject_scale.errors import FlobjectError
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.web import answers
@@ -38,13 +37,13 @@ async def duplicates(service: Served, offset: Offset = 0, limit: Limit = 100) ->
     def read(catalogue: Catalogue) -> answers.Duplicates:
         if not catalogue.state.newest("duplicates"):
             raise FlobjectError("this store's duplicates have yet to be found; run `flobject duplicates`")
-        pairs = list(islice(listed_pairs(catalogue, (), (), service.settings.source), offset, offset + limit + 1))
+        pairs, more = page_of_pairs(catalogue, offset, limit, service.settings.source)
         names = catalogue.names.get_many(name for pair in pairs for name in (pair.a, pair.b))
         listed = [
             answers.Duplicate(**vars(pair), a_id=names[pair.a].source_id, b_id=names[pair.b].source_id)
-            for pair in pairs[:limit]
+            for pair in pairs
         ]
-        return answers.Duplicates(pairs=listed, more=len(pairs) > limit)
+        return answers.Duplicates(pairs=listed, more=more)
 
     return await service.heavy.run(lambda: service.browse(read))
 
