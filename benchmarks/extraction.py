@@ -19,7 +19,7 @@ from benchmarks.retrieval import category, lmo
 from flobject_scale import open_store, pipeline
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.batches import Batch
-from flobject_scale.encoders.feature_sets import tokens_of_each
+from flobject_scale.encoders.descriptors import tokens_of_each
 from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.video.timeline import PieceReader

@@ -18,7 +18,7 @@ from pycocotools import mask as rle
 from benchmarks.common import FEATURE_SETS, camvid_pairs, data, parser_of, remember_tokens, scratch, sized, table
 from flobject_scale import evaluate, open_store
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.encoders.feature_sets import tokens_of_each
+from flobject_scale.encoders.descriptors import tokens_of_each
 from flobject_scale.flda.partition import Partition
 from flobject_scale.media.framing import framed
 from flobject_scale.objects.analyzer import Analyzer

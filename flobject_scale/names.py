@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-FeatureSet = Literal["classic", "learned"]
+FeatureSetName = Literal["classic", "learned"]
 Method = Literal["anchored", "symmetric", "lda"]
 Context = Literal["none", "scene", "clusters"]
 Task = Literal["parse", "detect"]
@@ -18,7 +18,6 @@ FLAGS: tuple[str, ...] = get_args(Flag)
 
 DEFAULT_MODEL = "default"
 MAX_EXPRESSION_LENGTH = 1000  # characters of `--where`
-BEST_CONTEXT: dict[FeatureSet, Context] = {"classic": "clusters", "learned": "none"}  # a token has seen the scene
 SHORTLIST, OBJECT_SHORTLIST = 20, 32  # shots that are reranked
 LIKELY_SCORE = 0.3  # a box that scores this much is shown, and counts as an object of its shot
 FITTING_SCORE = 0.5  # a frame that scores this much for a description is a hit

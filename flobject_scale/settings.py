@@ -13,14 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import to_json
 
 from flobject_scale.errors import UsageError
-from flobject_scale.names import MOVABLE, FeatureSet, Method
+from flobject_scale.feature_sets import CLASSIC, FEATURE_SETS, FeatureSet
+from flobject_scale.names import MOVABLE, FeatureSetName, Method
 
 Choices = Mapping[str, Any]  # settings by their dotted names, such as {"train.sweeps": 50}
 
 REMEMBERED = ("extract", "features", "train", "index")
 FUNCTIONS = "columns.functions"
 _MAX_CONFIG_BYTES = 10**6
-_MOST_PAIRS = {"classic": 50_000, "learned": 5000}  # a learned pair costs a fine grid of tokens, and says more
 
 
 class Section(BaseModel):
@@ -53,7 +53,7 @@ class Extract(Section):
 class Features(Section):
     """What pictures are described by. Change the set with `--features`, and the words with `flobject vocabulary`."""
 
-    set: FeatureSet = "learned"
+    set: FeatureSetName = "learned"
     """A pretrained DINOv2 model, or the papers' gradients and colour, which need no download."""
     model: str = Field("facebook/dinov2-small", min_length=1)
     """For learned features: a DINOv2 model's name on the Hugging Face hub, or its folder."""
@@ -78,18 +78,26 @@ class Features(Section):
         return {"set": "classic"} | given if "patches" in given else given
 
     @property
-    def is_learned(self) -> bool:
-        return self.set == "learned"
+    def feature_set(self) -> FeatureSet:
+        return FEATURE_SETS[self.set]
+
+    @property
+    def descriptor_space(self) -> str:
+        """A name that is equal for two settings if their patch descriptors can be compared."""
+        return getattr(self, self.feature_set.descriptor_settings[0])
 
     @property
     def scene_kind(self) -> str:
         """The index that `run` builds, and that searches use by default."""
-        return "learned" if self.is_learned else "gist"
+        return self.feature_set.scene_encoder
 
     def fingerprint(self) -> str:
         """Return a digest of what the vocabulary depends on. Where the weights lie does not count."""
         own = self.model_dump(include={"weights", "patches", "words", "seed"}, exclude_defaults=True)
-        return _digest({"set": self.set} | own if self.is_learned else {k: v for k, v in own.items() if k != "weights"})
+        if self.feature_set.has_tokens:
+            return _digest({"set": self.set} | own)
+        own.pop("weights", None)
+        return _digest(own)
 
 
 class Train(Section):
@@ -131,11 +139,12 @@ class Train(Section):
     """Seed of the sampler."""
 
     def most_pairs(self, feature_set: FeatureSet) -> int:
-        return _MOST_PAIRS[feature_set] if self.max_pairs is None else self.max_pairs
+        return feature_set.default_max_pairs if self.max_pairs is None else self.max_pairs
 
     def fingerprint_for(self, feature_set: FeatureSet) -> str:
         pairs = self.most_pairs(feature_set)
-        return self.model_copy(update={"max_pairs": None if pairs == _MOST_PAIRS["classic"] else pairs}).fingerprint()
+        max_pairs = None if pairs == CLASSIC.default_max_pairs else pairs
+        return self.model_copy(update={"max_pairs": max_pairs}).fingerprint()
 
     @property
     def eligible(self) -> Literal["pairs", "moving"]:

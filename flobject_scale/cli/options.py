@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Option
 
 from flobject_scale.arguments import FILTERS, Filter
 from flobject_scale.errors import UsageError
-from flobject_scale.names import MOVABLE, FeatureSet
+from flobject_scale.names import MOVABLE, FeatureSetName
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -56,7 +56,7 @@ By = Annotated[
         metavar="ENCODER", help="gist, learned, words, flda, sift-pyramid or text. The default is the scene descriptor."
     ),
 ]
-Features = Annotated[FeatureSet | None, Option(help="The feature set. A store remembers it, and can change over.")]
+Features = Annotated[FeatureSetName | None, Option(help="The feature set. A store remembers it, and can change over.")]
 
 
 def seconds(text: str) -> float:

@@ -22,7 +22,6 @@ _LOOK_SECONDS = 2.0  # between looks at the cluster's nodes
 _WAITING_SECONDS = 60  # between notes that there is no worker
 _LEAST_HEADROOM = 8
 _WHOLE_NODE = 0.9  # nodes of one type report slightly different amounts of memory
-_WORKER_GB = {"classic": 0.7, "learned": 1.2}
 
 
 @dataclass(eq=False)
@@ -86,7 +85,7 @@ class RayPool(Pool):
 
     @property
     def reservation(self) -> int:
-        return int((self._settings.cluster.worker_gb or _WORKER_GB[self._settings.features.set]) * 1e9)
+        return int((self._settings.cluster.worker_gb or self._settings.features.feature_set.worker_gb) * 1e9)
 
     @contextmanager
     def reserving(self, memory: int) -> Iterator[None]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.encoders.feature_sets import tokens_of, tokens_of_each
+from flobject_scale.encoders.descriptors import tokens_of, tokens_of_each
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables

@@ -8,7 +8,7 @@ import numpy as np
 
 from flobject_scale.encoders.base import Encoder, register
 from flobject_scale.encoders.batches import Batch
-from flobject_scale.encoders.feature_sets import patches_of
+from flobject_scale.encoders.descriptors import patches_of
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.settings import Features
 from flobject_scale.store import tables
@@ -62,7 +62,7 @@ class Words(Encoder):
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
         if not (vocabulary := current_vocabulary(state, features)):
             return None
-        settings = _chosen(features, "set", *(("weights", "model") if features.is_learned else ("patches",)))
+        settings = _chosen(features, "set", *features.feature_set.descriptor_settings)
         return Recipe(encoder=cls.name, version=cls.version, settings=settings, files=(vocabulary,))
 
     def encode(self, pictures: Batch) -> list[np.ndarray]:

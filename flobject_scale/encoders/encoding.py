@@ -11,7 +11,7 @@ import pyarrow as pa
 from flobject_scale.encoders.base import ENCODERS, Encoder, current_encoder, serving_encoder
 from flobject_scale.encoders.batches import Batch, stored_batches
 from flobject_scale.encoders.builtin import Words
-from flobject_scale.encoders.feature_sets import SECONDS_A_SCENE
+from flobject_scale.encoders.descriptors import SECONDS_A_SCENE
 from flobject_scale.encoders.few_frames import chosen_rows
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.encoders.unchanged import Changes, whole_shots
@@ -45,7 +45,7 @@ def index_encoder(work: Work, name: str) -> Encoder | None:
 def stores_words(work: Work) -> bool:
     """Tell whether every frame gets words. Learned ones cost a fine grid of tokens, so only an index asks for that."""
     by_words = any(issubclass(ENCODERS[name], Words) for name in work.indexes if name in ENCODERS)
-    return by_words or not work.settings.features.is_learned
+    return by_words or work.settings.features.feature_set.always_stores_words
 
 
 @timed("features")

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale.encoders.batches import Batch, stored_batches
-from flobject_scale.encoders.feature_sets import SECONDS_A_GRID, zoomed
+from flobject_scale.encoders.descriptors import SECONDS_A_GRID, zoomed
 from flobject_scale.settings import Features, Settings
 from flobject_scale.stages.runner import Stage, running
 from flobject_scale.stages.work import Work, runs_of, timed

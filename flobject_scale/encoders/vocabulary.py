@@ -7,8 +7,8 @@ import numpy as np
 
 from flobject_scale.encoders.batches import stored_batches
 from flobject_scale.encoders.builtin import TEXTONS, SiftPyramid, current_vocabulary, vocabulary_setup
+from flobject_scale.encoders.descriptors import patches_of
 from flobject_scale.encoders.encoding import stores_words
-from flobject_scale.encoders.feature_sets import patches_of
 from flobject_scale.encoders.sample import Sample, spread_sample
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, cache_tokens, token_files
 from flobject_scale.settings import Features, Settings
@@ -41,10 +41,10 @@ def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
     if old and not on_request and not work.has_outgrown(old.counts["frames"], usable):
         return
     sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
-    if features.is_learned:
+    if features.feature_set.has_tokens:
         cache_tokens(work, SAMPLED, sample.frames())
     work.progress.note(f"vocabulary: learning {features.words:,} words from {len(sample.row):,} frames")
-    tokens = token_files(work.state, features, SAMPLED) if features.is_learned else []
+    tokens = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
     task = _Task(work.outbox, work.settings, "vocabulary", recipe, sample, usable, tokens)
     replaced = [file for file in work.state.of_kind("vocabulary") if file.notes["set"] == features.set]
     work.commit(list(work.pool.map(_learn, [task])), replaced)

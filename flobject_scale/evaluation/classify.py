@@ -13,7 +13,7 @@ import joblib
 import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.encoders.feature_sets import patches_of, tokens_of_each
+from flobject_scale.encoders.descriptors import patches_of, tokens_of_each
 from flobject_scale.encoders.vocabulary import vocabulary_of
 from flobject_scale.errors import UsageError
 from flobject_scale.evaluation.classifiers import CLASSIFIERS, predictions
@@ -48,7 +48,9 @@ class _Set:
 
     @cached_property
     def tokens(self) -> list[Tokens]:
-        return tokens_of_each(self.data.pictures, self.settings) if self.settings.features.is_learned else []
+        return (
+            tokens_of_each(self.data.pictures, self.settings) if self.settings.features.feature_set.has_tokens else []
+        )
 
     @cached_property
     def patches(self) -> list[np.ndarray]:

@@ -22,7 +22,7 @@ def evaluate_detect(
     """Tabulate average precision at an IoU of 0.5. Crowds, difficult objects and smaller boxes are ignored."""
     ids, wanted = labelled.state.classes, answers.known_classes(labelled.state, labels)
     truths: list[dict[str, Any]] = []
-    modes = CONTEXTS if labelled.settings.features.is_learned else (*CONTEXTS, _PRUNED)
+    modes = CONTEXTS if labelled.settings.features.feature_set.labels_from_tokens else (*CONTEXTS, _PRUNED)
     guesses: dict[str, list[dict[str, Any]]] = {mode: [] for mode in modes}
     shares: dict[str, list[float]] = {mode: [] for mode in guesses}
     for image, (picture, framing, truth, twins) in enumerate(cases):

@@ -89,7 +89,7 @@ def _svm_scores(known: np.ndarray, present: np.ndarray, asked: np.ndarray, count
 def evaluate_parse(labelled: LabelledImages, cases: Iterable[Case], *, unaligned: bool = True) -> Table:
     """Tabulate the share of labelled pixels that get their class, overall and by class."""
     methods = {"aligned": True, **({"unaligned": False} if unaligned else {})}
-    if labelled.settings.features.is_learned:
+    if labelled.settings.features.feature_set.labels_from_tokens:
         methods = {"learned": True}
     right, pixels = {method: Counter[int]() for method in methods}, Counter[int]()
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale.cluster.pool import one_thread
-from flobject_scale.encoders.feature_sets import patches_of, tokens_of
+from flobject_scale.encoders.descriptors import patches_of, tokens_of
 from flobject_scale.encoders.vocabulary import vocabulary_of
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.files.storage import Blocks
@@ -68,7 +68,10 @@ def plan(
 
     with one_thread():
         each = _costs_a_frame([rows[n] for n in np.random.default_rng(0).permutation(len(rows))], settings)
-    frames, pairs = totals["frames"], min(totals["moving"], settings.train.most_pairs(settings.features.set) or np.inf)
+    frames, pairs = (
+        totals["frames"],
+        min(totals["moving"], settings.train.most_pairs(settings.features.feature_set) or np.inf),
+    )
     index_bytes, code_bytes = bytes_a_frame(round(frames), int(each["size"]), settings.index.kind)
     seconds = {"extract": totals["seconds"], "features": frames * each["features"], "train": pairs * each["train"]}
     return Estimate(
@@ -131,7 +134,11 @@ def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, 
     vocabulary = vocabulary_of([(0, patches_of(pictures[0][::-1].copy(), settings))], 1, features)
 
     def scene_of(picture: np.ndarray) -> np.ndarray:
-        return tokens_of(picture, settings, features.scene_patches).scene() if features.is_learned else gist(picture)
+        return (
+            tokens_of(picture, settings, features.scene_patches).scene()
+            if features.feature_set.has_tokens
+            else gist(picture)
+        )
 
     def measured(encode: Callable[[np.ndarray], np.ndarray]) -> tuple[list[np.ndarray], float, float]:
         encode(pictures[0][:, ::-1].copy())
@@ -141,7 +148,7 @@ def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, 
 
     scenes, seconds, size = measured(scene_of)
     words, word_seconds, word_size = measured(lambda picture: vocabulary.words(patches_of(picture, settings)))
-    if features.is_learned:
+    if features.feature_set.has_tokens:
         grids = [
             b"".join(part.tobytes() for part in tokens_of(each, settings) if part is not None) for each in pictures
         ]

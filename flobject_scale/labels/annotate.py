@@ -48,7 +48,7 @@ class Annotations(FrameTable):
         self._task = task
         self.place = f"annotations/{task}"
         self.recipe = labels_recipe(work.state, work.settings.features)
-        self.uses_gpus = work.settings.features.is_learned
+        self.uses_gpus = work.settings.features.feature_set.uses_gpus
 
     def files(self, state: State) -> list[File]:
         """Return those of both tasks, since one's results replace the other's."""

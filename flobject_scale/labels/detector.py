@@ -52,7 +52,7 @@ def train_detector(work: Work) -> None:
         kept = [known[recipe] for recipe in recipes.values() if recipe in known]
         due = [item for item in recipes.items() if item[1] not in known]
         task = _Task(work.outbox, features, f"{labels_version(work.state)}-{len(rows)}", {})
-        runs = runs_of(due, lambda _: 1, 1 if features.is_learned else _CLASSES_A_TASK)
+        runs = runs_of(due, lambda _: 1, 1 if features.feature_set.labels_from_tokens else _CLASSES_A_TASK)
         work.pool.expect(len(due) * (_SECONDS_A_CLASS + _SECONDS_AN_IMAGE * min(len(rows), _MOST_WITH)))
         with work.progress.task("detector", len(due), "classes") as advance:
             for trained in work.pool.map(_learn_classes, [task._replace(recipes=dict(run)) for run in runs]):
@@ -89,7 +89,7 @@ def _labels(folder: Folder, claim: int, labels: str) -> tuple[Catalogue, list[Ro
 
 def _learn_classes(task: _Task) -> list[File]:
     catalogue, rows = _labels(task.outbox.folder, task.outbox.claim, task.labels)
-    learn = _on_patches if task.features.is_learned else _on_gradients
+    learn = _on_patches if task.features.feature_set.labels_from_tokens else _on_gradients
     return [
         task.outbox.put("detector", "npz", tables.packed(arrays), recipe=task.recipes[number], counts={"class": number})
         for number, arrays in learn(task, catalogue, rows)
@@ -137,7 +137,7 @@ def _learn_probe(classes: Sequence[File], task: _Task) -> File:
 
     (catalogue, rows), arrays = _labels(task.outbox.folder, task.outbox.claim, task.labels), {}
     state, some = catalogue.state, rows[:_MOST_IMAGES]
-    if task.features.is_learned:
+    if task.features.feature_set.labels_from_tokens:
         positions, grid_of = (
             Positions(state.classes, task_for(readable_labels(catalogue), state.classes)),
             _grids(task, catalogue),

@@ -69,7 +69,7 @@ def typical_counts(rows: list[dict[str, Any]]) -> Counter[int]:
 
 
 def least_boxes(features: Features) -> int:
-    return 1 if features.is_learned else MIN_EXAMPLES
+    return 1 if features.feature_set.labels_from_tokens else MIN_EXAMPLES
 
 
 def scarcities(rows: list[dict[str, Any]], classes: Mapping[str, int], features: Features) -> Iterator[str]:

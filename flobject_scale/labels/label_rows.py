@@ -37,7 +37,7 @@ def labels_version(state: State) -> str:
 
 
 def space_of(features: Features) -> str:
-    return features.weights if features.is_learned else features.set
+    return features.weights if features.feature_set.labels_from_tokens else features.set
 
 
 def current_detector(state: State, features: Features) -> File | None:
@@ -52,7 +52,7 @@ def is_trained(catalogue: Catalogue, features: Features) -> bool:
     if not (file := current_detector(catalogue.state, features)):
         return False
     if (seen := file.counts.get("images")) is None:
-        return not features.is_learned
+        return not features.feature_set.labels_from_tokens
     return seen == catalogue.state.of_kind("labels")[0].counts["rows"] or seen >= len(readable_labels(catalogue))
 
 

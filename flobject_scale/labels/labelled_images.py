@@ -18,7 +18,7 @@ from flobject_scale.labels.methods.detection import Detections
 from flobject_scale.labels.methods.scenes import Scene
 from flobject_scale.labels.trained import Trained
 from flobject_scale.media import jpeg
-from flobject_scale.names import BEST_CONTEXT, Task
+from flobject_scale.names import Task
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.nearest import BlockIndex, Index
 from flobject_scale.search.searcher import Hit, Searcher
@@ -90,7 +90,9 @@ class LabelledImages:
     def detect(
         self, picture: np.ndarray, context: str | None, without: Collection[str] = (), *, prune: bool = False
     ) -> Detections:
-        picture, scenes, context = self.as_stored(picture), [], context or BEST_CONTEXT[self.settings.features.set]
+        picture = self.as_stored(picture)
+        context = context or self.settings.features.feature_set.best_context
+        scenes = []
         positions = {class_id: k for k, class_id in enumerate(self.trained.classes)}
         for row in map(self.row, self.neighbours(picture, DETECT_NEIGHBOURS, without) if context != "none" else ()):
             known = [each for each in objects_of(row) if each.id in positions and is_typical(each)]

@@ -42,7 +42,11 @@ def index_labelled(work: Work) -> None:
 
 def cache_labelled_tokens(work: Work) -> None:
     features = work.settings.features
-    if features.is_learned and work.state.newest("labels") and not is_trained(work.catalogue, features):
+    if (
+        features.feature_set.labels_from_tokens
+        and work.state.newest("labels")
+        and not is_trained(work.catalogue, features)
+    ):
         tables = work.catalogue.rows_of(labelled_sources(work.catalogue), ["content_hash"])
         frames = (
             StoredFrame(shard, row["row"], row["content_hash"]) for shard, own in tables for row in own.to_pylist()

@@ -49,7 +49,7 @@ def label_pixels(
 ) -> Parsed:
     """Return each pixel's class. `aligned` matters only for classic features."""
     absent, picture = _undetected(labelled, picture, without), labelled.as_stored(picture)
-    if labelled.settings.features.is_learned:
+    if labelled.settings.features.feature_set.labels_from_tokens:
         small, costs, smoothness, neighbours, says = _poll_patches(labelled, picture, without)
     else:
         small, costs, smoothness, neighbours, says = _poll_alignments(labelled, picture, without, aligned)

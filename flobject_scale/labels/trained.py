@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from flobject_scale.encoders.builtin import model_file
-from flobject_scale.encoders.feature_sets import tokens_of, zoomed
+from flobject_scale.encoders.descriptors import tokens_of, zoomed
 from flobject_scale.errors import FlobjectError
 from flobject_scale.labels.label_rows import current_detector
 from flobject_scale.labels.methods.appearance import MIN_EXAMPLES, MIN_SIDE, Appearance
@@ -53,7 +53,7 @@ class Trained:
     ) -> Detections:
         if not self.classes:
             raise FlobjectError(f"no class has {MIN_EXAMPLES} boxes of {MIN_SIDE} px to learn from; import more labels")
-        if not self._searcher.settings.features.is_learned:
+        if not self._searcher.settings.features.feature_set.labels_from_tokens:
             return detect_in_windows(FeatureMap(picture), self._appearance, scenes, rates, context, prune=prune)
         tokens = self.tokens(picture)
         if self.is_of_format1:

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.encoders.builtin import model_file
-from flobject_scale.encoders.feature_sets import patches_of, tokens_of
+from flobject_scale.encoders.descriptors import patches_of, tokens_of
 from flobject_scale.errors import FlobjectError, MissingError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
 from flobject_scale.flda import stills
@@ -89,7 +89,7 @@ class Analyzer:
         return self.interpret(self.describe(picture), framing, threshold=threshold, norm=norm)
 
     def describe(self, picture: np.ndarray, tokens: Tokens | None = None) -> Described:
-        if self.settings.features.is_learned:
+        if self.settings.features.feature_set.has_tokens:
             tokens = tokens or tokens_of(picture, self.settings)
         return Described(picture, self.vocabulary.words(patches_of(picture, self.settings, tokens)), tokens)
 

@@ -13,7 +13,7 @@ from pycocotools import mask as rle
 
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.builtin import model_file
-from flobject_scale.encoders.feature_sets import patches_of
+from flobject_scale.encoders.descriptors import patches_of
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer, Described, stored_analyzer
@@ -58,7 +58,8 @@ class Objects(FrameTable):
     def rows_for(self, context: Context, frames: pa.Table) -> Iterator[Row]:
         analyzer = _analyzer(context.folder, self._model, context.settings)
         pictures = Batch(map(jpeg.decode, frames["image"].to_pylist()), frames["content_hash"].to_pylist())
-        every = pictures.tokens(analyzer.settings) if analyzer.settings.features.is_learned else [None] * len(frames)
+        has_tokens = analyzer.settings.features.feature_set.has_tokens
+        every = pictures.tokens(analyzer.settings) if has_tokens else [None] * len(frames)
         for frame, picture, tokens in zip(frames.drop_columns("image").to_pylist(), pictures, every, strict=True):
             place = {name: frame[name] for name in PLACE}
             found = list(_objects(analyzer, analyzer.describe(picture, tokens), frame["motion"]))
@@ -85,9 +86,9 @@ def discover(
     features = analyzer.settings.features
     model = model_file(work.state, work.settings.features)
     assert model
-    table = Objects(model, Centres.of(work.catalogue, features), uses_gpus=features.is_learned)
+    table = Objects(model, Centres.of(work.catalogue, features), uses_gpus=features.feature_set.uses_gpus)
     wanted = list(work.catalogue.chosen_sources(sources)) if sources else None
-    if features.is_learned and not dry_run:
+    if features.feature_set.indexes_objects and not dry_run:
         start_index(work, table.recipe, features.weights, len(analyzer.vocabulary.projection))
     coverage = Coverage.EVERY_FRAME if every_frame else Coverage.EVERY_SHOT
     filled = fill(work, table, coverage=coverage, sources=wanted, dry_run=dry_run)

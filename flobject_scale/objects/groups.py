@@ -51,7 +51,7 @@ class Centres(NamedTuple):
 
     @classmethod
     def of(cls, catalogue: Catalogue, features: Features) -> Self:
-        rows = [row for row in stored_groups(catalogue).to_pylist() if row["space"] == _space(features)]
+        rows = [row for row in stored_groups(catalogue).to_pylist() if row["space"] == features.descriptor_space]
         return cls([row["group"] for row in rows], np.array([row["centre"] for row in rows], np.float32))
 
     def group_of(self, embedding: np.ndarray) -> int | None:
@@ -64,7 +64,7 @@ def update_groups(work: Work, features: Features, recipe: str) -> None:
     """Make groups of the objects that fit none, and put those objects in them, in one commit."""
     files = [file for file in work.state.of_kind("objects") if file.recipe == recipe and file.counts["rows"]]
     fresh, older = ([file for file in files if (FRESH in file.counts) == is_fresh] for is_fresh in (True, False))
-    rows, space = stored_groups(work.catalogue).to_pylist(), _space(features)
+    rows, space = stored_groups(work.catalogue).to_pylist(), features.descriptor_space
     if apart := sorted(
         {row["name"] for row in rows if row["space"] != space}
         - {row["name"] for row in rows if row["space"] == space}
@@ -217,10 +217,6 @@ def _members(catalogue: Catalogue) -> dict[int, Counter[str]]:
         for row in pairs.group_by(["group", "source"]).aggregate([([], "count_all")]).to_pylist():
             members[row["group"]][row["source"]] += row["count_all"]
     return members
-
-
-def _space(features: Features) -> str:
-    return features.weights if features.is_learned else features.patches
 
 
 def save_groups(work: Work, rows: list[dict[str, Any]]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from flobject_scale.encoders.builtin import Learned
-from flobject_scale.encoders.feature_sets import tokens_of, tokens_of_each
+from flobject_scale.encoders.descriptors import tokens_of, tokens_of_each
 from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Query, blank_query, framed, read_picture

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.encoders.feature_sets import learned_patches
+from flobject_scale.encoders.descriptors import learned_patches
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.flda.model import Model
 from flobject_scale.flda.stills import responsibilities

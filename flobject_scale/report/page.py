@@ -86,7 +86,9 @@ def render(catalogue: Catalogue, choices: Choices) -> bytes:
     file, words = model_file(state, features), Words.current_recipe(state, features)
     analyzer = stored_analyzer(catalogue, choices) if file else None
     words_key = words.key if file and words and words.files[0].path in file.inputs else ""
-    frames = gallery.trained_frames(catalogue, analyzer) if analyzer and analyzer.settings.features.is_learned else []
+    frames = []
+    if analyzer and analyzer.settings.features.feature_set.has_tokens:
+        frames = gallery.trained_frames(catalogue, analyzer)
     frames = frames or gallery.some_frames(catalogue, words_key)
     plots, topics = [], []
     if analyzer:

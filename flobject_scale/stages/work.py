@@ -7,6 +7,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from flobject_scale.cluster.pool import Pool
+from flobject_scale.feature_sets import CLASSIC
 from flobject_scale.files.storage import Info
 from flobject_scale.progress import Progress
 from flobject_scale.settings import REMEMBERED, Settings
@@ -69,7 +70,7 @@ class Work:
 
     def has_outgrown(self, learnt_from: int, available: int) -> bool:
         """Tell whether to learn again. A pilot's model should not last for ever, nor should each video replace it."""
-        cap = self.settings.train.most_pairs("classic")  # a smaller sample is no reason to stop following the corpus
+        cap = self.settings.train.most_pairs(CLASSIC)  # a smaller sample is no reason to stop following the corpus
         return available >= 2 * learnt_from and (not cap or learnt_from < cap)
 
 

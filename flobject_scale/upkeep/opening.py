@@ -192,7 +192,7 @@ def _with_text_weights(
 
 def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -> None:
     state, own = catalogue.state, Settings.of(catalogue.state.settings)
-    remembered = state.settings | {"train.max_pairs": own.train.most_pairs(own.features.set)}
+    remembered = state.settings | {"train.max_pairs": own.train.most_pairs(own.features.feature_set)}
     for name, value in choices.items():
         section = "" if name in ("features.set", "features.scene_patches", *MOVABLE) else name.partition(".")[0]
         if (

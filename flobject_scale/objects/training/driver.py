@@ -21,9 +21,6 @@ if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
 
 
-_VERSIONS = {"classic": 1, "learned": 2}  # of the choice of pairs, the sampler and the head
-
-
 @timed("train")
 def train_model(
     work: Work,
@@ -45,7 +42,10 @@ def train_model(
             raise FlobjectError(message)
         work.progress.note(message)
     else:
-        setup = versioned(f"{feature_id(vocabulary)}-{settings.fingerprint_for(features.set)}", _VERSIONS[features.set])
+        setup = versioned(
+            f"{feature_id(vocabulary)}-{settings.fingerprint_for(features.feature_set)}",
+            features.feature_set.training_version,
+        )
         pairs = work.state.newest("duplicates")
         recipe = work.recipe(setup) + str(pairs.notes["repeats"] if pairs else "")
         serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
@@ -80,13 +80,14 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     from flobject_scale.objects.training.plan import Plan, put_plan, workers_for
     from flobject_scale.objects.training.teaching import learn_head
 
+    feature_set = work.settings.features.feature_set
     place = f"checkpoints/{name}"
     plan = work.state.newest(f"{place}/plan")
     if plan is None or plan.recipe != recipe:
         repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
-        most = settings.most_pairs(work.settings.features.set)
+        most = settings.most_pairs(feature_set)
         plan, sample = None, spread_sample(work, settings.eligible, most, repeats)
-        if work.settings.features.is_learned:
+        if feature_set.has_tokens:
             cache_tokens(work, SAMPLED, sample.frames())
     else:
         sample = Plan.load(work.folder, plan).sample
@@ -99,7 +100,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
         # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
         fit_flda([[0]], None, priors_of(settings), sweeps=1)
         model, head = _sample(work, settings, plan, place), None
-        if work.settings.features.is_learned:
+        if feature_set.trains_head:
             head = learn_head(work, plan, model.objectness, uses_motion=settings.method == "anchored")
 
     trained_with = work.settings.model_copy(update={"train": settings})
@@ -116,7 +117,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     )
     replaced = [old for old in work.state.of_kind(f"models/{name}") if f"{work.settings.features.set}-" in old.recipe]
     work.commit([file], replaced + work.state.of_kind(place))
-    if work.settings.features.is_learned and not work.state.of_kind("checkpoints"):  # another's plan names the files
+    if feature_set.has_tokens and not work.state.of_kind("checkpoints"):  # another's plan names the files
         prune_sampled(work, set(sample.content_hash.tolist()))
 
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from flobject_scale.cluster.pool import Pool, one_thread
 from flobject_scale.encoders.builtin import load_vocabulary
-from flobject_scale.encoders.feature_sets import learned_patches
+from flobject_scale.encoders.descriptors import learned_patches
 from flobject_scale.encoders.sample import Sample
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.errors import FlobjectError
@@ -58,7 +58,7 @@ class Plan(NamedTuple):
 
 def put_plan(work: Work, sample: Sample, words: Recipe, place: str, recipe: str) -> File:
     features, vocabulary_size = work.settings.features, words.files[0].counts["words"]
-    tokens = token_files(work.state, features, SAMPLED) if features.is_learned else []
+    tokens = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
     pairs = len(sample.row) - min(len(sample.row) // _HELD_OUT_SHARE, _MAX_HELD_OUT)
     chosen = np.arange(pairs, len(sample.row))
     order = (position for _, positions in sample.by_shard(chosen) for position in positions)

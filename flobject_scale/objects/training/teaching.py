@@ -7,7 +7,7 @@ import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.builtin import load_vocabulary
-from flobject_scale.encoders.feature_sets import learned_patches
+from flobject_scale.encoders.descriptors import learned_patches
 from flobject_scale.encoders.token_cache import TokenCache
 from flobject_scale.media import jpeg
 from flobject_scale.objects.head import Head, Lesson, targets_for

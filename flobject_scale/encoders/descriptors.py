@@ -22,7 +22,7 @@ _CENTRING = 0.7  # words then say more about a thing than about the video that i
 
 def patches_of(picture: np.ndarray, settings: Settings, tokens: Tokens | None = None) -> np.ndarray:
     """Return (height // 8, width // 8, d) float32 descriptors, on the flow's grid. `tokens` are the picture's own."""
-    if not settings.features.is_learned:
+    if not settings.features.feature_set.has_tokens:
         from flobject_scale.vision.patches import patch_descriptors
 
         return patch_descriptors(picture, settings.features.patches)
