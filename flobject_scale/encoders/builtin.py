@@ -9,10 +9,11 @@ import numpy as np
 from flobject_scale.encoders.base import Encoder, register
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.descriptors import patches_of
+from flobject_scale.encoders.recipes import ModelRecipe, VocabularyRecipe
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.settings import Features
 from flobject_scale.store import tables
-from flobject_scale.store.folder import File, Folder, versioned
+from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.log import Recipe, State
 from flobject_scale.vision.words import Vocabulary
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
 
 TEXTONS = "index/textons"  # the folder of the dense SIFT words
-_VOCABULARY_VERSION = 1
 _SKETCH = 512
 
 
@@ -90,7 +90,7 @@ class Topics(Words):
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
         words, model = super().current_recipe(state, features), model_file(state, features)
-        if not (words and model and feature_id(words.files[0]) in model.recipe):
+        if not (words and model and ModelRecipe.of(model).uses(words.files[0])):
             return None
         return Recipe(encoder=cls.name, version=cls.version, settings=words.settings, files=(*words.files, model))
 
@@ -135,22 +135,16 @@ class SiftPyramid(Encoder):
         return [float(np.minimum(wanted, pyramid_histogram(words)).sum()) for words in arrays]
 
 
-def vocabulary_setup(features: Features) -> str:
-    return versioned(features.fingerprint(), _VOCABULARY_VERSION)
-
-
 def current_vocabulary(state: State, features: Features) -> File | None:
     """Return the vocabulary of these settings. A store keeps one for each feature set that it has had."""
-    return next((f for f in state.of_kind("vocabulary") if f.recipe.startswith(vocabulary_setup(features))), None)
+    wanted = VocabularyRecipe.current(features)
+    return next((file for file in state.of_kind("vocabulary") if VocabularyRecipe.of(file).has_setup_of(wanted)), None)
 
 
 def model_file(state: State, features: Features, name: str = DEFAULT_MODEL) -> File | None:
     """Return the model of that name on this feature set, or failing that on the other."""
-    return max(state.of_kind(f"models/{name}"), key=lambda file: f"{features.set}-" in file.recipe, default=None)
-
-
-def feature_id(vocabulary: File) -> str:
-    return f"{vocabulary.notes['set']}-{vocabulary.sha256[:16]}"
+    files = state.of_kind(f"models/{name}")
+    return max(files, key=lambda file: ModelRecipe.of(file).feature_set == features.set, default=None)
 
 
 @lru_cache(maxsize=2)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.encoders.batches import stored_batches
-from flobject_scale.encoders.builtin import TEXTONS, SiftPyramid, current_vocabulary, vocabulary_setup
+from flobject_scale.encoders.builtin import TEXTONS, SiftPyramid, current_vocabulary
 from flobject_scale.encoders.descriptors import patches_of
 from flobject_scale.encoders.encoding import stores_words
+from flobject_scale.encoders.recipes import VocabularyRecipe
 from flobject_scale.encoders.sample import Sample, spread_sample
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, cache_tokens, token_files
 from flobject_scale.settings import Features, Settings
@@ -35,7 +36,8 @@ class _Task(NamedTuple):
 def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
     """Learn the feature set's words. Unless asked, only when there are none or the corpus has outgrown them."""
     features, usable = work.settings.features, work.catalogue.total("usable")
-    old, recipe = current_vocabulary(work.state, features), work.recipe(vocabulary_setup(features))
+    old = current_vocabulary(work.state, features)
+    recipe = str(VocabularyRecipe.current(features, work.corpus_digest))
     if not usable or (old and old.recipe == recipe):
         return
     if old and not on_request and not work.has_outgrown(old.counts["frames"], usable):

@@ -48,9 +48,9 @@ class _Set:
 
     @cached_property
     def tokens(self) -> list[Tokens]:
-        return (
-            tokens_of_each(self.data.pictures, self.settings) if self.settings.features.feature_set.has_tokens else []
-        )
+        if not self.settings.features.feature_set.has_tokens:
+            return []
+        return tokens_of_each(self.data.pictures, self.settings)
 
     @cached_property
     def patches(self) -> list[np.ndarray]:

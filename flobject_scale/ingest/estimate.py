@@ -68,10 +68,8 @@ def plan(
 
     with one_thread():
         each = _costs_a_frame([rows[n] for n in np.random.default_rng(0).permutation(len(rows))], settings)
-    frames, pairs = (
-        totals["frames"],
-        min(totals["moving"], settings.train.most_pairs(settings.features.feature_set) or np.inf),
-    )
+    frames = totals["frames"]
+    pairs = min(totals["moving"], settings.train.most_pairs(settings.features.feature_set) or np.inf)
     index_bytes, code_bytes = bytes_a_frame(round(frames), int(each["size"]), settings.index.kind)
     seconds = {"extract": totals["seconds"], "features": frames * each["features"], "train": pairs * each["train"]}
     return Estimate(
@@ -134,11 +132,9 @@ def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, 
     vocabulary = vocabulary_of([(0, patches_of(pictures[0][::-1].copy(), settings))], 1, features)
 
     def scene_of(picture: np.ndarray) -> np.ndarray:
-        return (
-            tokens_of(picture, settings, features.scene_patches).scene()
-            if features.feature_set.has_tokens
-            else gist(picture)
-        )
+        if features.feature_set.has_tokens:
+            return tokens_of(picture, settings, features.scene_patches).scene()
+        return gist(picture)
 
     def measured(encode: Callable[[np.ndarray], np.ndarray]) -> tuple[list[np.ndarray], float, float]:
         encode(pictures[0][:, ::-1].copy())

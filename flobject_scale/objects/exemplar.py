@@ -34,7 +34,7 @@ class Exemplar(NamedTuple):
         return cls(unit(weights @ patches), patches[weights > _PART_WEIGHT * weights.max()], patches[weights == 0])
 
 
-class Finder:
+class ExemplarLda:
     """A linear discriminant between an exemplar and all the patches of some pictures (Hariharan et al., 2012)."""
 
     def __init__(self, exemplar: Exemplar, pictures: Sequence[Tokens]) -> None:

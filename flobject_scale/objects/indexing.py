@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from flobject_scale.encoders.encoding import drop_recipes
 from flobject_scale.search.index.blocks import FRAME, Block, frames_in
-from flobject_scale.search.index.segments import Coder
+from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
@@ -56,7 +56,7 @@ def index_objects(work: Work) -> None:
     ]
     for block in work.pool.map(partial(_build, work.outbox, recipe), tasks) if tasks else ():
         work.commit([block])
-    Coder(work, recipe.key).update()
+    IvfBuilder(work, recipe.key).update()
 
 
 def index_rows(objects: pa.Table) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,7 @@ from flobject_scale.encoders.descriptors import tokens_of, tokens_of_each
 from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Query, blank_query, framed, read_picture
-from flobject_scale.objects.exemplar import Exemplar, Finder, cover_of
+from flobject_scale.objects.exemplar import Exemplar, ExemplarLda, cover_of
 from flobject_scale.objects.hidden import WithoutHidden, hidden_objects
 from flobject_scale.objects.indexing import indexed_files, object_index
 from flobject_scale.objects.stored import object_by_id
@@ -33,7 +33,7 @@ Rectangle = tuple[float, float, float, float]  # x, y, width and height
 _LEAST_SIDE = 4  # pixels
 _WINDOW = 5  # times a box's size. A small object is seen in so much of its picture, and so covers enough patches
 _SURE = 0.55  # the cosine from which a stored object needs no look at its picture
-_COSINE_A_SCORE = 0.72  # which puts a `Finder`'s scores on the scale of stored objects' cosines
+_COSINE_A_SCORE = 0.72  # which puts a `ExemplarLda`'s scores on the scale of stored objects' cosines
 _tokens = LRUCache[tuple[str, int], Tokens](256)  # about 60 MB, by weights and content hash
 _lock = threading.Lock()
 
@@ -142,7 +142,7 @@ def _reranked(searcher: Searcher, settings: Settings, exemplar: Exemplar, hits: 
     known |= {key: tokens._replace(keys=None) for key, tokens in zip(new, fresh, strict=True)}
     with _lock:
         _tokens.update(known)
-    finder = Finder(exemplar, [known[key] for key in keys])
+    finder = ExemplarLda(exemplar, [known[key] for key in keys])
     scores = (_COSINE_A_SCORE * finder.scores).clip(0, 1).astype(float).round(6)
     for number in np.argsort(-scores, kind="stable"):
         yield replace(hits[number], score=float(scores[number])), finder.box_in(number)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.arguments import Filters, checked_filters, has_shot_limits, listed
-from flobject_scale.search.index.blocks import STAND_IN, as_ids, frames_in, shot_keys
+from flobject_scale.search.index.blocks import REPRESENTATIVE, as_ids, frames_in, shot_keys
 from flobject_scale.shots.choosing import (
     chosen_source_ids,
     parts_among,
@@ -151,8 +151,8 @@ def _shared(source_ids: Collection[str] | None, others: Collection[str]) -> set[
 
 
 def _is_between(frames: np.ndarray, start: float, end: float) -> np.ndarray:
-    """Tell whether each frame is, or for a stand-in whether the span of its frames reaches in."""
-    first, last = ("first", "last") if frames.dtype == STAND_IN else ("time", "time")
+    """Tell whether each frame is, or for a representative whether the span of its frames reaches in."""
+    first, last = ("first", "last") if frames.dtype == REPRESENTATIVE else ("time", "time")
     return (frames[last] >= start) & (frames[first] <= end)
 
 

@@ -22,7 +22,7 @@ from flobject_scale.names import SCENE_KINDS
 from flobject_scale.progress import Progress
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.format1_index import Format1Index
-from flobject_scale.search.index.blocks import STAND_IN, shot_keys
+from flobject_scale.search.index.blocks import REPRESENTATIVE, shot_keys
 from flobject_scale.search.index.nearest import BlockIndex, Found, Index
 from flobject_scale.settings import Choices, Settings
 from flobject_scale.stages.table import Context
@@ -34,7 +34,7 @@ from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import Recipe, State
 
 ANY_FRAME = FrameFilter()
-_MOST_LOOKED_UP = 256  # stand-ins
+_MOST_LOOKED_UP = 256  # representatives
 _FRAMES_A_SHOT = 8  # a first guess at how many neighbours make one hit
 _RESCORED = 200  # shots whose order an encoder's own similarity refines
 
@@ -139,7 +139,9 @@ class Searcher:
         is_brief = allowed.end is not None and allowed.end - (allowed.start or 0) < 2 * self.settings.extract.every
         for found in index.widening(vector.astype(np.float32), k * _FRAMES_A_SHOT, allowed):
             is_last = False
-            if is_brief and found.frames.dtype == STAND_IN:  # the range may fall between the frames that one stands for
+            if (
+                is_brief and found.frames.dtype == REPRESENTATIVE
+            ):  # the range may fall between the frames that one stands for
                 is_last = len(found.frames) > _MOST_LOOKED_UP
                 found = found.take(np.flatnonzero([len(self.hits(row, [0], allowed)) for row in found.frames[:, None]]))
             if len(best := _first_of_each(found, grouping(self.catalogue, found.frames))[:k]) == k or is_last:
@@ -196,13 +198,13 @@ class Searcher:
         for key, times, score in zip(ids, frames[["time", "shot_start", "shot_end"]].tolist(), scores, strict=True):
             time, start, end = (None, None, None) if math.isnan(times[0]) else times
             hits.append(Hit(frame_id(key, time), names[key], time, start, end, round(score, 6), key in approximate))
-        if frames.dtype == STAND_IN:
+        if frames.dtype == REPRESENTATIVE:
             spans = frames[["first", "last"]].tolist()
             return [each for hit, span in zip(hits, spans, strict=True) for each in self._within(hit, span, allowed)]
         return hits
 
     def _within(self, hit: Hit, span: Sequence[float], allowed: FrameFilter) -> list[Hit]:
-        """Return a stand-in's hit or, if a filter's times leave it out, the nearest frame that it stands for."""
+        """Return a representative's hit or, if a filter's times leave it out, the nearest frame that it stands for."""
         start, end = max(span[0], allowed.start or 0), min(span[1], math.inf if allowed.end is None else allowed.end)
         if hit.time is None or start <= hit.time <= end:
             return [hit]

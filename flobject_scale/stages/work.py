@@ -64,9 +64,10 @@ class Work:
             parts["settings"] = settings
         self.writer.commit(add, drop, **parts)
 
-    def recipe(self, setup: str) -> str:
-        """Return a name for what is learnt, under some setup, from the corpus as it now stands."""
-        return f"{setup}:{self.catalogue.total('checksum'):016x}"
+    @property
+    def corpus_digest(self) -> str:
+        """Identifies the corpus as it now stands, in the recipe of what is learnt from it."""
+        return f"{self.catalogue.total('checksum'):016x}"
 
     def has_outgrown(self, learnt_from: int, available: int) -> bool:
         """Tell whether to learn again. A pilot's model should not last for ever, nor should each video replace it."""

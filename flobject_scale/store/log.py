@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -71,6 +71,21 @@ def unfinished_runs(runs: Sequence[Run]) -> list[Run]:
     return unfinished
 
 
+class RecipeKey(NamedTuple):
+    """The name of a recipe in the log and in folders' names. It is stored as `ENCODER-DIGEST`."""
+
+    encoder: str
+    digest: str
+
+    @classmethod
+    def parse(cls, key: str) -> "RecipeKey":
+        encoder, _, digest = key.rpartition("-")
+        return cls(encoder, digest)
+
+    def __str__(self) -> str:
+        return f"{self.encoder}-{self.digest}"
+
+
 class Recipe(BaseModel, frozen=True):
     """All that an encoder's output depends on, and all that is needed to encode a query the same way."""
 
@@ -83,7 +98,7 @@ class Recipe(BaseModel, frozen=True):
     def key(self) -> str:
         fixed = {name: value for name, value in self.settings.items() if name not in MOVABLE}
         text = json.dumps([self.version, fixed, [file.sha256 for file in self.files]], sort_keys=True)
-        return f"{self.encoder}-{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        return str(RecipeKey(self.encoder, hashlib.sha256(text.encode()).hexdigest()[:12]))
 
 
 class Record(BaseModel):

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import Blob, Folder, Outbox
+from flobject_scale.store.log import RecipeKey
 
 PARTNER_COLUMNS = ("gap", "camera", "flow", "motion", "next_image", "dense_flow")
 
@@ -60,7 +61,7 @@ def put_in_place_of(outbox: Outbox, shards: Sequence[Shard], frames: pa.Table) -
     is_kept = pc.field("frame_id").isin(frames["frame_id"].combine_chunks())
     for key in shards[0].features:
         files = (shard.features[key] for shard in shards)
-        table = _joined(outbox.folder, files, ["frame_id", key.rpartition("-")[0]])
+        table = _joined(outbox.folder, files, ["frame_id", RecipeKey.parse(key).encoder])
         merged = with_features(outbox, merged, {key: table.filter(is_kept).sort_by("frame_id")})
     return merged.numbered(shards[0].first, shards[-1].span[1])
 

@@ -9,7 +9,7 @@ from flobject_scale.encoders import base
 from flobject_scale.encoders.base import Encoder, register
 from flobject_scale.encoders.builtin import Gist
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.search.index.segments import Coder
+from flobject_scale.search.index.segments import IvfBuilder
 from tests.support.films import scenery
 from tests.support.stores import make_corpus, quick_store, rows
 
@@ -80,7 +80,7 @@ def test_a_new_vocabulary_recomputes_nothing_else_and_the_old_index_answers_mean
     changed = quick_store(store.folder.uri, features__words=25)
     changed.vocabulary()
     with monkeypatch.context() as patch:
-        patch.setattr(Coder, "update", lambda coder: 1 / coder.key.startswith("gist"))
+        patch.setattr(IvfBuilder, "update", lambda builder: 1 / builder.key.startswith("gist"))
         with pytest.raises(ZeroDivisionError):
             changed.index()
     assert store.search(scenery(1), by="words") == before

@@ -62,7 +62,7 @@ def test_a_car_finds_its_own_box_and_then_the_other_car(stores, car, real_data, 
 
 
 def test_stored_objects_spare_the_model(stores, car, monkeypatch):
-    monkeypatch.setattr(search, "Finder", None)
+    monkeypatch.setattr(search, "ExemplarLda", None)
     assert stores["discovered"].search(car[0], box=car[1], k=1)
 
 

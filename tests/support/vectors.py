@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale import pipeline
-from flobject_scale.encoders.builtin import Gist, Words, vocabulary_setup
+from flobject_scale.encoders.builtin import Gist, Words
+from flobject_scale.encoders.recipes import VocabularyRecipe
 from flobject_scale.media import jpeg
 from flobject_scale.shots.table import SHOTS
 from flobject_scale.store import tables
@@ -54,9 +55,9 @@ def frames_of(source_ids, length):
 def recipes_without_words(work):
     """Those of gist and of words, with a vocabulary that has none and is never learnt again."""
     if not work.state.newest("vocabulary"):
-        setup, notes = vocabulary_setup(work.settings.features), {"set": "classic"}
+        recipe, notes = str(VocabularyRecipe.current(work.settings.features)), {"set": "classic"}
         counts = {"words": 0, "frames": 10**12, "sampled": 0}
-        work.commit([work.outbox.put("vocabulary", "npz", b"", recipe=setup, counts=counts, notes=notes)])
+        work.commit([work.outbox.put("vocabulary", "npz", b"", recipe=recipe, counts=counts, notes=notes)])
     recipes = (kind.current_recipe(work.state, work.settings.features) for kind in (Gist, Words))
     return {recipe.key: recipe for recipe in recipes}
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flobject_scale.encoders.builtin import Words, current_vocabulary, feature_id, load_vocabulary, model_file
+from flobject_scale.encoders.builtin import Words, current_vocabulary, load_vocabulary, model_file
+from flobject_scale.encoders.recipes import ModelRecipe
 from flobject_scale.encoders.token_cache import SAMPLED, cache_tokens, prune_sampled
 from flobject_scale.encoders.vocabulary import learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
@@ -15,7 +16,7 @@ from flobject_scale.settings import Choices, Settings, Train
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.copy_tables import Repeats
-from flobject_scale.store.folder import File, versioned
+from flobject_scale.store.folder import File
 
 if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
@@ -42,15 +43,15 @@ def train_model(
             raise FlobjectError(message)
         work.progress.note(message)
     else:
-        setup = versioned(
-            f"{feature_id(vocabulary)}-{settings.fingerprint_for(features.feature_set)}",
-            features.feature_set.training_version,
+        duplicates = work.state.newest("duplicates")
+        repeats_digest = str(duplicates.notes["repeats"]) if duplicates else ""
+        recipe = ModelRecipe.current(features, settings, vocabulary, work.corpus_digest + repeats_digest)
+        is_current = old and ModelRecipe.of(old) == recipe
+        is_good_enough = (
+            old and ModelRecipe.of(old).has_setup_of(recipe) and not work.has_outgrown(old.counts["available"], moving)
         )
-        pairs = work.state.newest("duplicates")
-        recipe = work.recipe(setup) + str(pairs.notes["repeats"] if pairs else "")
-        serves = old and old.recipe.startswith(setup) and not work.has_outgrown(old.counts["available"], moving)
-        if not (old and old.recipe == recipe) and (on_request or checkpoints or not serves):
-            _train(work, name, settings, vocabulary, recipe)
+        if not is_current and (on_request or checkpoints or not is_good_enough):
+            _train(work, name, settings, vocabulary, str(recipe))
             return
     if checkpoints:
         work.commit(drop=checkpoints)
@@ -115,7 +116,9 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     file = work.outbox.put(
         f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], counts=figures, notes=notes
     )
-    replaced = [old for old in work.state.of_kind(f"models/{name}") if f"{work.settings.features.set}-" in old.recipe]
+    replaced = [
+        old for old in work.state.of_kind(f"models/{name}") if ModelRecipe.of(old).feature_set == feature_set.name
+    ]
     work.commit([file], replaced + work.state.of_kind(place))
     if feature_set.has_tokens and not work.state.of_kind("checkpoints"):  # another's plan names the files
         prune_sampled(work, set(sample.content_hash.tolist()))

@@ -17,12 +17,12 @@ from flobject_scale.store.folder import File, Folder, Outbox
 
 BLOCK_ROWS = 2**17
 FRAME = np.dtype([("source_id", "S32"), ("time", "f8"), ("shot_start", "f8"), ("shot_end", "f8"), ("moving", "?")])
-STAND_IN = np.dtype([*FRAME.descr, ("first", "f8"), ("last", "f8")])  # of the frames that it stands for
+REPRESENTATIVE = np.dtype([*FRAME.descr, ("first", "f8"), ("last", "f8")])  # of the frames that it stands for
 _MAPPED_BYTES = 2**24  # a smaller file is read whole, and so is checked against the log
 
 
 class Block:
-    """`frames` are `FRAME`s or `STAND_IN`s, with NaN for a still's times. `arrays` are whatever a hit needs."""
+    """`frames` are `FRAME`s or `REPRESENTATIVE`s, with NaN for a still's times. `arrays` are whatever a hit needs."""
 
     def __init__(self, frames: np.ndarray, vectors: np.ndarray, arrays: np.ndarray | None = None) -> None:
         self.frames, self.vectors, self.arrays = frames, vectors, arrays
@@ -43,7 +43,7 @@ class Block:
         except (OSError, pa.ArrowException):
             raise folder.damage(file, "damaged") from None
         rest = (each.values.to_numpy().reshape(-1, each.type.list_size) for each in matrices)
-        kind = FRAME if frames.type.byte_width == FRAME.itemsize else STAND_IN
+        kind = FRAME if frames.type.byte_width == FRAME.itemsize else REPRESENTATIVE
         return cls(np.frombuffer(frames.buffers()[1] or b"", kind, len(frames)), *rest)
 
     @classmethod
@@ -56,9 +56,9 @@ class Block:
         frames = frames_in(table.append_column("source_id", tables.source_ids(table)))
         if encoder.is_sparse:
             [column] = tables.read(folder, shard.features[encoder.stored.recipe.key], [encoder.name]).columns
-            stand_ins = _stand_ins(frames[kept], column.is_valid().to_numpy()[kept])
+            representatives = _representatives(frames[kept], column.is_valid().to_numpy()[kept])
             vectors = column.filter(kept).combine_chunks().flatten().to_numpy().astype(np.float16)
-            return cls(stand_ins, vectors.reshape(len(stand_ins), encoder.width))
+            return cls(representatives, vectors.reshape(len(representatives), encoder.width))
         groups = list(stored_arrays(folder, shard, encoder))
         vectors = np.concatenate([encoder.vectors(group) for group in groups], dtype=np.float16)
         return cls(frames, vectors, np.concatenate(groups) if encoder.rescores else None).take(kept)
@@ -112,17 +112,17 @@ def frames_in(table: pa.Table | Mapping[str, pa.Array]) -> np.ndarray:
     return frames
 
 
-def _stand_ins(frames: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
+def _representatives(frames: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
     """Return the chosen frames, each standing for those of its shot that it is the nearest to in time."""
     chosen, times = np.flatnonzero(is_chosen), frames["time"]
     keys, rows = shot_keys(frames["source_id"], frames["shot_start"]), np.arange(len(frames))
     sides = (np.searchsorted(chosen, rows) - np.array([[1], [0]])).clip(0, len(chosen) - 1)
     gaps = np.where(keys[chosen[sides]] == keys, np.abs(chosen[sides] - rows), len(rows))
-    owners, stand_ins = sides[gaps.argmin(axis=0), rows], np.zeros(len(chosen), STAND_IN)
-    stand_ins[list(FRAME.names or ())] = frames[chosen]
-    stand_ins["first"] = times[np.searchsorted(owners, np.arange(len(chosen)))]
-    stand_ins["last"] = times[np.searchsorted(owners, np.arange(len(chosen)), "right") - 1]
-    return stand_ins
+    owners, representatives = sides[gaps.argmin(axis=0), rows], np.zeros(len(chosen), REPRESENTATIVE)
+    representatives[list(FRAME.names or ())] = frames[chosen]
+    representatives["first"] = times[np.searchsorted(owners, np.arange(len(chosen)))]
+    representatives["last"] = times[np.searchsorted(owners, np.arange(len(chosen)), "right") - 1]
+    return representatives
 
 
 def shot_keys(source_ids: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from functools import partial
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.encoding import index_encoder, retire_recipes
 from flobject_scale.search.index.blocks import BLOCK_ROWS, Block
-from flobject_scale.search.index.segments import Coder
+from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.runner import Stage, running
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import mirror
@@ -22,7 +22,7 @@ def update_indexes(work: Work) -> None:
     """Bring each index up to date. Where its recipe has changed, a new one takes over once it is whole."""
     for by in work.indexes:
         if (encoder := index_encoder(work, by)) and _add_blocks(work, encoder):
-            Coder(work, encoder.recipe.key, encoder.foreign_queries).update()
+            IvfBuilder(work, encoder.recipe.key, encoder.foreign_queries).update()
             of_format1 = work.state.of_kind(f"index/{by}")
             if of_format1 or work.state.indexes.get(by) != encoder.recipe.key:
                 work.commit(drop=of_format1, indexes=work.state.indexes | {by: encoder.recipe.key})
@@ -41,7 +41,7 @@ def index_shards(work: Work, since: int) -> None:
 def compact_indexes(work: Work) -> None:
     for key in work.state.indexes.values():
         if not any(_lacking(work, key)):
-            Coder(work, key).compact()
+            IvfBuilder(work, key).compact()
 
 
 def forget_sources(work: Work, sources: Sequence[Source]) -> None:

@@ -26,7 +26,7 @@ _MOST_TOMBSTONES = 0.25  # of a segment
 
 
 @dataclass(frozen=True)
-class Coder:
+class IvfBuilder:
     work: Work
     key: str  # of the index's recipe
     foreign_queries: Callable[[], np.ndarray | None] = lambda: None
