@@ -89,7 +89,7 @@ def add_index(work, first, count):
         return random.choice(seeds, REAL_VECTORS) + np.float16(random.normal(0, 0.1, (REAL_VECTORS, seeds.shape[1])))
 
     trained, settings = codes.train(some_vectors(), REAL_VECTORS, "compact", 0.98), work.settings.index
-    recipe, counts = f"{settings.kind}-{settings.recall}", {"frames": work.catalogue.total("frames")}
+    recipe, counts = f"{settings.type}-{settings.recall}", {"frames": work.catalogue.total("frames")}
     new = [
         quantizer := work.outbox.put(
             files.place, "faiss", trained.data, recipe=recipe, counts=counts, notes=trained.notes

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import to_json
 
 from flobject_scale.errors import UsageError
@@ -71,11 +71,6 @@ class Features(Section):
     """Words in the vocabulary."""
     seed: int = Field(0, ge=0)
     """Seed of the vocabulary's sample and its k-means."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _classic_if_patches_are_chosen(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {"set": "classic"} | given if "patches" in given else given
 
     @property
     def feature_set(self) -> FeatureSet:
@@ -159,14 +154,10 @@ class Train(Section):
 class Index(Section):
     """The short codes that name a search's candidates. A change rebuilds them. Under 10,000 frames need none."""
 
-    type: Literal["auto", "flat", "ivf", "compact"] = "auto"
-    """`auto` is `compact`, at 128 bytes a frame. `ivf` takes a byte a coordinate. `flat` has no codes, and is exact."""
+    type: Literal["flat", "ivf", "compact"] = "compact"
+    """`compact` takes 128 bytes a frame. `ivf` takes a byte a coordinate. `flat` has no codes, and is exact."""
     recall: float = Field(0.98, ge=0.5, le=1)
     """A search probes the fewest lists that found this share of the ten nearest frames in trials."""
-
-    @property
-    def kind(self) -> str:
-        return "compact" if self.type == "auto" else self.type
 
 
 class Columns(Section):

@@ -70,7 +70,7 @@ def plan(
         each = _costs_a_frame([rows[n] for n in np.random.default_rng(0).permutation(len(rows))], settings)
     frames = totals["frames"]
     pairs = min(totals["moving"], settings.train.most_pairs(settings.features.feature_set) or np.inf)
-    index_bytes, code_bytes = bytes_a_frame(round(frames), int(each["size"]), settings.index.kind)
+    index_bytes, code_bytes = bytes_a_frame(round(frames), int(each["size"]), settings.index.type)
     seconds = {"extract": totals["seconds"], "features": frames * each["features"], "train": pairs * each["train"]}
     return Estimate(
         videos=sum(source.kind == "video" for source in inputs),

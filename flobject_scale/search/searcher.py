@@ -21,7 +21,6 @@ from flobject_scale.media.framing import Seen
 from flobject_scale.names import SCENE_KINDS
 from flobject_scale.progress import Progress
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.format1_index import Format1Index
 from flobject_scale.search.index.blocks import REPRESENTATIVE, shot_keys
 from flobject_scale.search.index.nearest import BlockIndex, Found, Index
 from flobject_scale.settings import Choices, Settings
@@ -29,8 +28,7 @@ from flobject_scale.stages.table import Context
 from flobject_scale.store import mirror
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id, source_id_of
-from flobject_scale.store.index_files import IndexFiles, indexed_frames, unindexed_frames
-from flobject_scale.store.legacy import format1
+from flobject_scale.store.index_files import IndexFiles, indexed_frames, serving_files, unindexed_frames
 from flobject_scale.store.log import Recipe, State
 
 ANY_FRAME = FrameFilter()
@@ -184,9 +182,8 @@ class Searcher:
             raise FlobjectError(f"this store has no index by {by}; build it with `{command}`{cost}")
         if (lacking := unindexed_frames(self.catalogue, by)) > 0:
             self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
-        files, earlier = IndexFiles.of(self.state, encoder.recipe.key), self._earlier.get(by, (None, None))[1]
-        shards = format1.index_files(self.state, by)
-        index = Format1Index(self.folder, shards) if shards else BlockIndex(self.folder, files, earlier)
+        _, earlier = self._earlier.get(by, (None, None))
+        index = BlockIndex(self.folder, serving_files(self.state, by, encoder.recipe.key), earlier)
         if size := mirror.check_room(self.folder, index.files):
             self._progress.note(f"copying up to {size / 1e6:,.0f} MB of the index to this machine, once")
         return encoder, index

@@ -28,9 +28,7 @@ class DueShard(NamedTuple):
 
 
 def coverage_of(file: File) -> Coverage:
-    # A file of shots was always complete, even before files had this note.
-    default = Coverage.EVERY_FRAME if file.path.startswith("shots/") else Coverage.SOME
-    return Coverage(int(file.notes.get(_NOTE, default) or 0))
+    return Coverage(int(file.notes.get(_NOTE) or 0))
 
 
 def with_coverage(file: File, coverage: Coverage, span: Span | None) -> File:

@@ -15,6 +15,7 @@ from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import serials_of
 from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.legacy.rows import converted_pairs, with_all_columns
 
 LOOKUPS = 32  # of sources' files, at once
 RECIPE = "2"  # the version of the code that links and compares
@@ -73,7 +74,7 @@ def link_files(catalogue: Catalogue, source_ids: pa.Array | None = None) -> list
 
 
 def links_in(folder: Folder, files: Iterable[File]) -> Iterator[pa.Table]:
-    return (_with_all_columns(tables.read(folder, file), LINKS) for file in files)
+    return (with_all_columns(tables.read(folder, file), LINKS) for file in files)
 
 
 def comparisons_in(catalogue: Catalogue) -> Iterator[pa.Table]:
@@ -87,13 +88,9 @@ def stored_pairs(catalogue: Catalogue) -> pa.Table:
 
 def _pairs(folder: Folder, file: File) -> pa.Table:
     table = tables.read(folder, file)
-    if file.recipe != RECIPE:  # its `keep` rests on no comparison
-        table = table.drop_columns(["keep", "keep_id"]).append_column("is_repeat", pa.repeat(True, len(table)))
-    return _with_all_columns(table, DUPLICATES)
-
-
-def _with_all_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    return pa.concat_tables([schema.empty_table(), table], promote_options="default")
+    if file.recipe != RECIPE:
+        table = converted_pairs(table)
+    return with_all_columns(table, DUPLICATES)
 
 
 class Repeats:

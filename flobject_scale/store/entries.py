@@ -176,7 +176,7 @@ class Content(Row, frozen=True):
 
     @classmethod
     def of(cls, source: Source, *, is_twin: bool = False) -> Self:
-        """A twin has the content of an earlier source. Format 1 left those, and so can a pair that becomes a still."""
+        """A twin has the content of an earlier source. A pair that becomes a still can be one."""
         key = f"{source.content}#{source.source_id}" if is_twin else source.content
         return cls(content=key, source_id=source.source_id)
 

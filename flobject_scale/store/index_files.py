@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, cast
 
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File
-from flobject_scale.store.legacy import format1
+from flobject_scale.store.legacy.indexes import converted_blocks, old_files
 from flobject_scale.store.log import State
 
 FLAT_ROWS = 10_000  # fewer frames need no codes: an exact search of them takes about a millisecond
@@ -62,18 +62,30 @@ def span_of(*files: File) -> tuple[int, int]:
     return first[0], last[1]
 
 
+def serving_files(state: State, by: str, key: str | None = None) -> IndexFiles:
+    """Return the files that answer searches by an encoder. `key` is its recipe's, by default the one in the log."""
+    files = IndexFiles.of(state, key or state.indexes[by])
+    if blocks := converted_blocks(state, by):
+        return IndexFiles(files.place, list(blocks), [], None)
+    return files
+
+
+def read_only_files(state: State, by: str) -> list[File]:
+    """Return the files of an index that can be searched but not changed. They go once it has been rebuilt."""
+    return old_files(state, by)
+
+
 def indexed_frames(state: State, by: str) -> int:
     """Return how many frames a search by that encoder can find."""
-    if not (key := state.indexes.get(by)):
-        return 0
-    return sum(rows.counts["frames"] for rows, _ in format1.index_files(state, by)) or IndexFiles.of(state, key).frames
+    return serving_files(state, by).frames if state.indexes.get(by) else 0
 
 
 def unindexed_frames(catalogue: Catalogue, by: str) -> int:
     """Return how many usable frames are in shards that an index has yet to take in."""
-    state, indexed = catalogue.state, indexed_frames(catalogue.state, by)
+    state = catalogue.state
+    indexed = indexed_frames(state, by)
     lacking = catalogue.total("usable") - indexed
-    if not (indexed and lacking) or format1.index_files(state, by):
+    if not (indexed and lacking) or read_only_files(state, by):
         return lacking
     gaps = IndexFiles.of(state, state.indexes[by]).gaps(0, state.serial or 0)  # a sparse index has fewer rows anyway
     return sum(shard.usable for gap in gaps for shard in catalogue.shards_in(*gap))

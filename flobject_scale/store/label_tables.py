@@ -15,7 +15,7 @@ from flobject_scale.errors import UsageError
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.legacy import format1
+from flobject_scale.store.legacy.rows import with_source_ids
 from flobject_scale.store.log import State
 from flobject_scale.store.object_tables import group_names, objects_in
 
@@ -95,11 +95,7 @@ def tidy(name: str) -> str:
 def labelled_images(catalogue: Catalogue) -> pa.Table:
     if not (file := catalogue.state.newest("labels")):
         return LABELS.empty_table()
-    table = tables.read(catalogue.folder, file)
-    if "source_id" not in table.column_names:
-        ids = map(format1.source_id, table["source"].to_pylist(), table["version"].to_pylist())
-        table = table.append_column("source_id", [list(ids)])
-    return table.select(LABELS.names)
+    return with_source_ids(tables.read(catalogue.folder, file)).select(LABELS.names)
 
 
 def known_classes(state: State, labels: Sequence[str], others: Collection[str] = ()) -> set[str]:

@@ -8,19 +8,23 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from flobject_scale.errors import DamagedStoreError, FlobjectError, MissingError
 from flobject_scale.names import MOVABLE
 from flobject_scale.store.folder import LENGTH, Blob, File, Folder
+from flobject_scale.store.legacy.records import current_file, current_settings
 from flobject_scale.store.pages import Changes, Page, Paged
 
 FORMAT = 2
 _RUNS_KEPT = 20
 _SNAPSHOTS = "log/snapshots"
 _REPLACED = ("settings", "recipes", "indexes", "serial", "damaged", "untidy", "classes", "removed")
+
+_LoggedFile = Annotated[File, AfterValidator(current_file)]
+_LoggedSettings = Annotated[dict[str, Any], AfterValidator(current_settings)]
 
 
 class Claim(BaseModel, frozen=True):
@@ -107,7 +111,7 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     format: int = FORMAT
-    add: list[File] = []
+    add: list[_LoggedFile] = []
     drop: list[str] = []
     rows: dict[str, Changes] = {}  # by table, like the next two
     totals: dict[str, dict[str, int]] = {}
@@ -115,7 +119,7 @@ class Record(BaseModel):
     claim: Claim | None = None
     release: bool = False
     run: Run | None = None
-    settings: dict[str, Any] | None = None
+    settings: _LoggedSettings | None = None
     recipes: dict[str, Recipe] | None = None
     indexes: dict[str, str] | None = None
     serial: int | None = None
@@ -146,17 +150,18 @@ class State(BaseModel):
     created: float | None = None  # the time of its first claim, by which an export's folder knows the store
     claim: Claim | None = None
     takeovers: list[int] = []  # claims that ousted a writer; it may yet wake, and must find their numbers taken
-    settings: dict[str, Any] = {}
-    files: dict[str, File] = Field(default_factory=dict)  # by path, oldest first; shards list their own
+    settings: _LoggedSettings = {}
+    files: dict[str, _LoggedFile] = Field(default_factory=dict)  # by path, oldest first; shards list their own
     tables: dict[str, Paged] = {}
     recipes: dict[str, Recipe] = {}  # by key
     indexes: dict[str, str] = {}  # by encoder: the key of the recipe whose index answers searches
-    serial: int | None = None  # for the next shard; None until a store of format 1 is upgraded
+    serial: int | None = None  # for the next shard
     damaged: list[str] = []
     untidy: bool = False  # there may be files that nothing lists
     classes: dict[str, int] = {}  # ids by name
     runs: list[Run] = []  # the last few, and any older ones that are still to be resumed
-    removed: list[str] = []  # only in format 1
+    # Only `legacy.format1` uses these two.
+    removed: list[str] = []
     is_upgraded_in_memory: bool = Field(False, exclude=True)
 
     def after(self, record: Record) -> "State":

@@ -101,7 +101,7 @@ def _check_unchanged(file: Info, access: Access) -> None:
 
 
 def _compare_blocks(blocks: Blocks, key: str, spots: str) -> FileState:
-    if not first_block_of(key):  # format 1 kept no digests
+    if not first_block_of(key):  # it was stored without digests
         return FileState.UNPROVEN
     if head_of(read_key([blocks], whole=False)) != head_of(key):
         return FileState.DIFFERENT

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from flobject_scale.errors import DamagedStoreError, MissingError, UsageError
 from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.folder import Folder
+from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.legacy import format1
 
 Result = TypeVar("Result")
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 class _Known(NamedTuple):
     catalogue: Catalogue
-    state: log.State  # as the log has it, which may be in format 1
+    state: log.State  # as the log has it, before any upgrade in memory
     last_record: bytes | None
 
 
@@ -64,3 +64,8 @@ class Reader:
         with suppress(MissingError):
             return self._folder.read(log.record_path(number))
         return None
+
+
+def stored_files(catalogue: Catalogue) -> dict[str, Blob]:
+    """Return every file that a reader's catalogue needs in the store's folder, by path."""
+    return {file.path: file for file in catalogue.files()} | format1.files_before_upgrade(catalogue)

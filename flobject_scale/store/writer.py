@@ -42,7 +42,7 @@ class Writer:
                 f"or {lease.LAPSE_SECONDS} s after it has stopped"
             )
         self.is_untidy = bool(state.claim) or state.untidy  # set it to have all folders searched for leftovers
-        is_thorough = self.is_untidy or self._is_small or state.serial is None
+        is_thorough = self.is_untidy or self._is_small or format1.needs_upgrade(state)
         written = dict(folder.written() if is_thorough else folder.written(["sources", "catalogue"]))
         log.check_end(folder, state, written)
         is_littered = is_thorough and written.keys() - {file.path for file in self.catalogue.files()}
@@ -63,12 +63,17 @@ class Writer:
         return self.catalogue.state
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that the store remembers, as they will be after `upgrade`."""
+        return format1.settings_of(self.state)
+
+    @property
     def outbox(self) -> Outbox:
         return Outbox(self.folder, self._claimed().number)
 
     def upgrade(self) -> None:
-        """Bring a store of format 1 to the present format, in one commit."""
-        if self.state.length and self.state.serial is None:
+        """Bring an older store to the present format, in one commit."""
+        if format1.needs_upgrade(self.state):
             self._claimed()
             self.is_untidy = True  # for the features that no shard takes over
             self._append(format1.upgrade(self.folder, self.state), fold=True)

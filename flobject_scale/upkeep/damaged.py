@@ -35,7 +35,7 @@ def scrub(work: Work, removed: Sequence[Source]) -> None:
         sources = catalogue.sources.get_many(ids)
         if ids:
             may_show_one = sources.keys() != ids or any(each.kind == "image" for each in sources.values() if has_images)
-        else:  # labels, or a copy that format 1 made
+        else:  # labels, or a copy with no list of ids beside it
             may_show_one = has_images if "labels" in copy else bool(removed)
         if not may_show_one:
             continue

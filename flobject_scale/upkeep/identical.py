@@ -1,6 +1,6 @@
 """Finding every name under which a store has the contents of some files. It changes nothing in the store.
 
-Most contents are known by their digests. Where a key-frame pass or format 1 left none, the file itself is hashed.
+Most contents are known by their digests. Where there is none, as after a key-frame pass, the file itself is hashed.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -25,7 +25,7 @@ from flobject_scale.stages.work import Work
 from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder
-from flobject_scale.store.legacy import format1
+from flobject_scale.store.index_files import read_only_files
 from flobject_scale.store.log import Run, State, unfinished_runs
 from flobject_scale.store.reader import Reader
 from flobject_scale.store.writer import Writer
@@ -67,7 +67,8 @@ def working(
         writer.when_claimed = when_claimed
         _refuse_conflicts(writer.catalogue, choices, may_change)
         new_indexes = frozenset([encoder_kind(new_index).name] if new_index else [])
-        settings = Settings.of({**format1.settings_of(writer.state), **choices})
+        settings = Settings.of({**writer.settings, **choices})
+        _refuse_unused_patches(settings.features, writer.state)
         indexes = {settings.features.scene_kind, *writer.state.indexes, *new_indexes} - {dropped_index}
         settings = _with_weights(settings, writer.state, choices, may_change, Learned.name in indexes, adds_frames=new)
         settings = _with_text_weights(
@@ -85,7 +86,7 @@ def working(
             work = Work(writer, pool, settings, progress, new_indexes)
             with _recording(work, command) if command else nullcontext():
                 drop_damaged(work)
-                _replace_format1_indexes(work)
+                _rebuild_read_only_indexes(work)
                 yield work
                 _remember_settings(work)
 
@@ -136,11 +137,11 @@ def _check_workers(workers: int | None, address: str | None) -> None:
         raise UsageError("--workers is 1 or more, or 0 to work in this process, without Ray")
 
 
-def _replace_format1_indexes(work: Work) -> None:
-    """Rebuild indexes of format 1, which can be searched but not changed. Each answers until its successor is whole."""
+def _rebuild_read_only_indexes(work: Work) -> None:
+    """Rebuild the indexes that can be searched but not changed. Each answers until its successor is whole."""
 
     def old_files() -> list[File]:
-        return [file for by in ENCODERS for file in work.state.of_kind(f"index/{by}")]
+        return [file for by in ENCODERS for file in read_only_files(work.state, by)]
 
     if old_files():
         pipeline.update(work, "indexes")
@@ -188,6 +189,13 @@ def _with_text_weights(
         found = find_weights(features.text_model, "" if is_free else features.text_weights, SIGLIP)
         pinned = {"text_model": found.model, "text_weights": found.digest}
     return settings.model_copy(update={"features": features.model_copy(update=pinned)})
+
+
+def _refuse_unused_patches(features: Features, state: State) -> None:
+    """Refuse a new choice of `features.patches` with learned features, which would ignore it."""
+    is_new = features.patches not in (Features().patches, state.settings.get("features.patches"))
+    if is_new and features.set != "classic":
+        raise UsageError("features.patches is for classic features; add --features classic")
 
 
 def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -> None:

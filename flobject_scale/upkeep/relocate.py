@@ -37,7 +37,7 @@ def relocate(work: Work, old: str, new: str, *, check: bool) -> Relocated:
     names |= {row.name for row in work.catalogue.paired_names() if renamed(row.partner) != row.partner}
     if not names:
         raise UsageError(f"this store has no source in {old}; name it as `flobject search` does")
-    if check:  # format 1 kept no digests, but the old place may still have the files
+    if check:  # a source may lack its digest, and the old place may still have its file
         sources = work.catalogue.sources.get_many(work.catalogue.source_ids(names)).values()
         learn_digests(work, [source for source in sources if not source.key_frames_only])
 

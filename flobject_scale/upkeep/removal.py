@@ -155,7 +155,7 @@ def _removed(name: str, content: str, *, banned: bool) -> Name:
 def _heirs(
     catalogue: Catalogue, deleted: Sequence[Source], keys: Mapping[str, str], others: Mapping[str, str]
 ) -> dict[str, Source]:
-    """Return, by id, an identical source that stays for each deleted one that has any. Format 1 stored those apart."""
+    """Return, by id, an identical source that stays for each deleted one that has any. Twins are stored apart."""
     rows = catalogue.names.get_many(others)
     sources = catalogue.sources.get_many(row.source_id for row in rows.values())
     by_key = {others[name]: sources[row.source_id] for name, row in sorted(rows.items()) if row.frames}

@@ -12,9 +12,8 @@ from flobject_scale.search.index.building import drop_spans
 from flobject_scale.stages.table_files import reopen
 from flobject_scale.stages.work import Work
 from flobject_scale.store import lease, log
-from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Blob, Folder
-from flobject_scale.store.reader import Reader
+from flobject_scale.store.reader import Reader, stored_files
 from flobject_scale.store.writer import Writer
 from flobject_scale.upkeep.damaged import set_aside
 from flobject_scale.upkeep.lost_frames import salvage_shard
@@ -32,9 +31,9 @@ class Damage:
 def verify(folder: Folder, progress: Progress) -> list[Damage]:
     """Check every file against the log, and mark what the next writer should mend."""
     reader = Reader(folder)
-    damage = find_damage(folder, reader.consistently(_all_files).values(), progress)
+    damage = find_damage(folder, reader.consistently(stored_files).values(), progress)
     written = dict(folder.written())
-    state, listed = reader.consistently(lambda catalogue: (catalogue.state, _all_files(catalogue)))
+    state, listed = reader.consistently(lambda catalogue: (catalogue.state, stored_files(catalogue)))
     log.check_end(folder, state, written)
     damage = [found for found in damage if found.path in listed]  # a writer may have dropped some meanwhile
     paths, left_over = [found.path for found in damage], []
@@ -88,12 +87,6 @@ def drop_damaged(work: Work) -> None:
                 salvage_shard(work, cleared, is_missing=shard.file.path in missing)
         _drop_listed(work, bad, missing)
     work.progress.note(f"repair: {len(damage)} damaged files will be rebuilt")
-
-
-def _all_files(catalogue: Catalogue) -> dict[str, Blob]:
-    # Until a store of format 1 is upgraded, its log lists more than its catalogue does.
-    files = {file.path: file for file in catalogue.files()}
-    return files | log.load(catalogue.folder).files if catalogue.state.is_upgraded_in_memory else files
 
 
 def _drop_listed(work: Work, bad: set[str], missing: set[str]) -> None:

@@ -12,8 +12,7 @@ from flobject_scale.settings import Access, Settings
 from flobject_scale.store import lease
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.column_tables import ValueTypes, stored_functions
-from flobject_scale.store.index_files import IndexFiles, indexed_frames
-from flobject_scale.store.legacy import format1
+from flobject_scale.store.index_files import indexed_frames, serving_files
 from flobject_scale.store.log import State, unfinished_runs
 
 
@@ -133,8 +132,8 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
 
 
 def _index_parts(state: State, by: str) -> list[dict[str, Any]]:
-    groups = IndexFiles.of(state, state.indexes[by]).stretches()
-    return [rows.counts | file.notes for rows, file in format1.index_files(state, by)] or [
+    groups = serving_files(state, by).stretches()
+    return [
         {"frames": sum(block.counts["frames"] for block in blocks), **(segment.notes if segment else {"type": "flat"})}
         for segment, blocks in groups
     ]

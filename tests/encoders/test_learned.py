@@ -14,8 +14,8 @@ from flobject_scale.encoders import encoding
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.models.dinov2 import Dinov2
 from flobject_scale.encoders.models.runtimes import can_use_gpu
+from flobject_scale.errors import UsageError
 from flobject_scale.labels.methods.boxes import overlaps
-from flobject_scale.settings import Settings
 from tests.support.films import scenery, write_video
 from tests.support.models import tiny_model
 from tests.support.stores import contents, flobject, make_corpus, quick_store, rows
@@ -133,8 +133,10 @@ def test_a_plain_run_is_learned_and_loads_no_torch_telemetry_or_ray(corpus, tmp_
     assert not {"torch", "openvino_telemetry", "openvino.tools.ovc", "ray"} & {*modules}
 
 
-def test_choosing_classic_patches_chooses_classic_features():
-    assert Settings.of({"features.patches": "hog"}).features.set == "classic"
+def test_classic_patches_are_refused_with_learned_features(tmp_path, corpus):
+    store = open_store(tmp_path, settings={"features.patches": "hog"}, workers=0, quiet=True)
+    with pytest.raises(UsageError, match="--features classic"):
+        store.run(corpus / "clip0.mp4")
 
 
 def test_only_what_is_trained_on_gets_a_fine_grid_and_only_once(tmp_path, tiny, passes):

@@ -77,3 +77,7 @@ def test_a_source_can_be_removed_before_anything_else(store):
     assert pairs_in(store) == []
     for kind in ("shots", "objects", "annotations", "links"):
         assert source_id not in repr(rows(store, kind))
+
+
+def test_a_remembered_index_type_of_auto_is_compact(store):
+    assert store.settings().index.type == store.status().settings["index.type"] == "compact"

@@ -10,12 +10,15 @@ import signal
 from dataclasses import asdict
 from pathlib import Path
 
+import faiss
 import numpy as np
 import pytest
 
 from flobject_scale import load_model, open_store
 from flobject_scale.errors import UsageError
 from flobject_scale.store import writer
+from flobject_scale.store.folder import Outbox
+from flobject_scale.store.legacy.indexes import ConvertedBlock
 from tests.support.films import scenery, shot, write_video
 from tests.support.s3 import proxy, upload
 from tests.support.stores import contents, dying_run, rows, traces
@@ -71,6 +74,18 @@ def test_indexes_of_format_1_give_the_same_frames_and_scores(sample):
     for by, hits in json.loads((sample / "answers.json").read_text())["classic"]["hits"].items():
         found = {hit.frame_id: hit.score for hit in store.search(scenery(1), k=3, by=by)}
         assert found == pytest.approx({hit["frame_id"]: hit["score"] for hit in hits}, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", ["IVF4,SQ8", "PCA8,IVF4,SQ8"])
+def test_the_coded_shards_of_a_large_index_give_their_vectors_back(tmp_path, kind):
+    random = np.random.default_rng(0)
+    vectors = np.float32(random.random((400, 8)) @ random.random((8, 16)))
+    index = faiss.index_factory(16, kind)
+    index.train(vectors)
+    index.add(vectors)
+    folder = open_store(tmp_path).folder
+    file = Outbox(folder, 0).put("index/gist", "faiss", faiss.serialize_index(index).tobytes())
+    np.testing.assert_allclose(ConvertedBlock(**dict(file), table=file)._vectors(folder), vectors, atol=0.05)
 
 
 @pytest.mark.parametrize("features", ["classic", "learned"])

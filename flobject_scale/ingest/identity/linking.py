@@ -48,7 +48,7 @@ def link_copies(work: Work, jobs: Sequence[Job], replace: Replace) -> tuple[list
     sources = work.catalogue.sources.get_many(key for ids in holders.values() for key in ids)
     claims, rest = [], []
     for job in jobs:
-        # A source that format 1 left without a digest can turn out to have a removed content. It was not meant.
+        # A source that was stored without a digest can turn out to have a removed content. It was not meant.
         if twins := [sources[key] for key in holders.get(job.content, ()) if key]:
             claims.append(Claim(job, _likeliest(twins, job)))
         elif "" in holders.get(first_file(job.content), ()):

@@ -14,6 +14,7 @@ from flobject_scale.encoders.encoding import stored_arrays
 from flobject_scale.store import mirror, tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, Outbox
+from flobject_scale.store.legacy.indexes import ConvertedBlock
 
 BLOCK_ROWS = 2**17
 FRAME = np.dtype([("source_id", "S32"), ("time", "f8"), ("shot_start", "f8"), ("shot_end", "f8"), ("moving", "?")])
@@ -29,6 +30,9 @@ class Block:
 
     @classmethod
     def open(cls, folder: Folder, file: File) -> Self:
+        if isinstance(file, ConvertedBlock):
+            table, vectors, arrays = file.columns(folder)
+            return cls(frames_in(table), vectors, arrays)
         source = mirror.mapped(folder, file, pa.memory_map) if is_mapped(file) else folder.fetch(file)
         return cls._decoded(folder, file, source)
 

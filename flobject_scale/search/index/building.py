@@ -12,7 +12,7 @@ from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import mirror
 from flobject_scale.store.entries import Shard, Source, serials_of
 from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.index_files import IndexFiles, span_of
+from flobject_scale.store.index_files import IndexFiles, read_only_files, span_of
 
 _Edit = Callable[[Block, Sequence[str]], Block]  # of the frames of the sources with these ids
 
@@ -23,9 +23,9 @@ def update_indexes(work: Work) -> None:
     for by in work.indexes:
         if (encoder := index_encoder(work, by)) and _add_blocks(work, encoder):
             IvfBuilder(work, encoder.recipe.key, encoder.foreign_queries).update()
-            of_format1 = work.state.of_kind(f"index/{by}")
-            if of_format1 or work.state.indexes.get(by) != encoder.recipe.key:
-                work.commit(drop=of_format1, indexes=work.state.indexes | {by: encoder.recipe.key})
+            replaced = read_only_files(work.state, by)
+            if replaced or work.state.indexes.get(by) != encoder.recipe.key:
+                work.commit(drop=replaced, indexes=work.state.indexes | {by: encoder.recipe.key})
     retire_recipes(work)
     mirror.drop_unlisted(work.folder, work.state.of_kind("index"))
 

@@ -37,7 +37,7 @@ class IvfBuilder:
 
     def update(self) -> None:
         """Code new blocks once there are enough, and code again what the quantizer or removals have outdated."""
-        files, is_flat = self.files, self.work.settings.index.kind == "flat"
+        files, is_flat = self.files, self.work.settings.index.type == "flat"
         if is_flat and files.quantizer:
             self.work.commit(drop=[files.quantizer, *files.segments])
         uncoded = self.files.uncoded
@@ -136,7 +136,7 @@ def _frames(blocks: list[File]) -> int:
 
 
 def _recipe(settings: Index) -> str:
-    return f"{settings.kind}-{settings.recall}"
+    return f"{settings.type}-{settings.recall}"
 
 
 # What follows runs on workers. FAISS is loaded there, as a run with nothing to code should not wait for it.
@@ -156,7 +156,7 @@ def _train(outbox: Outbox, settings: Index, foreign: np.ndarray | None, files: I
     for block in (Block.read(outbox.folder, file) for file in chosen):
         live = np.flatnonzero(block.is_live)
         parts.append(block.vectors[np.sort(random.permutation(live)[: int(np.ceil(share * len(live)))])])
-    data, notes = codes.train(np.concatenate(parts), files.frames, settings.kind, settings.recall, foreign)
+    data, notes = codes.train(np.concatenate(parts), files.frames, settings.type, settings.recall, foreign)
     return outbox.put(
         files.place, "faiss", data, recipe=_recipe(settings), counts={"frames": files.frames}, notes=notes
     )

@@ -1,1 +1,5 @@
-"""Reading and upgrading older formats of the store."""
+"""Conversions from what earlier releases stored to what the rest of the code expects.
+
+`format1` upgrades the log and the catalogue. The other modules convert as they read, and change no file: `records` for
+settings and notes in the log, `rows` for tables, and `indexes` for search indexes.
+"""

@@ -1,0 +1,59 @@
+"""Search indexes of format 1, presented as today's blocks until a writer rebuilds them.
+
+Such an index lies in `index/ENCODER/`. Each of its shards is a whole FAISS index, with an Arrow table of its frames.
+"""
+
+import numpy as np
+import pyarrow as pa
+
+from flobject_scale.store import mirror
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.log import State
+
+_TEXTONS_A_FRAME = 32 * 32
+_DECODED_ROWS = 2**16  # at a time, which bounds the memory for vectors in single precision
+
+
+class ConvertedBlock(File, frozen=True):
+    """A shard's FAISS file, in the place of a block's file."""
+
+    table: File  # which frame each vector is
+
+    def columns(self, folder: Folder) -> tuple[pa.Table, np.ndarray, np.ndarray | None]:
+        """Return the shard's n frames, their (n, d) float16 vectors and, for a SIFT pyramid, (n, 1024) textons."""
+        frames = pa.ipc.open_file(folder.fetch(self.table)).read_all()
+        frames = frames.append_column("source_id", frames["identity"].cast(pa.string()))
+        textons = None
+        if "cell" in frames.column_names:
+            textons = frames["cell"].combine_chunks().flatten().to_numpy().reshape(-1, _TEXTONS_A_FRAME)
+        return frames, self._vectors(folder), textons
+
+    def _vectors(self, folder: Folder) -> np.ndarray:
+        import faiss  # only a search needs it
+
+        try:
+            index = mirror.mapped(folder, self, faiss.read_index)
+        except RuntimeError:
+            raise folder.damage(self, "damaged") from None
+        vectors = np.empty((index.ntotal, index.d), np.float16)
+        for start in range(0, index.ntotal, _DECODED_ROWS):
+            count = min(_DECODED_ROWS, index.ntotal - start)
+            vectors[start : start + count] = index.reconstruct_n(start, count)
+        return vectors
+
+
+def old_files(state: State, by: str) -> list[File]:
+    """Return all that is left of an encoder's index of format 1."""
+    return state.of_kind(f"index/{by}")
+
+
+def converted_blocks(state: State, by: str) -> list[ConvertedBlock]:
+    """Return a block for each shard of an encoder's index, or none if that index is not in format 1."""
+    blocks: list[ConvertedBlock] = []
+    for file in old_files(state, by):
+        if file.path.endswith(".faiss") and file.inputs[0] in state.files:
+            table = state.files[file.inputs[0]]
+            # A shard may have frames of any serial. The starts differ only because a search tells blocks apart by them.
+            span = (-len(blocks), state.serial or 0)
+            blocks.append(ConvertedBlock(**dict(file) | {"table": table, "counts": table.counts, "span": span}))
+    return blocks
