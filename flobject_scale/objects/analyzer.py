@@ -23,6 +23,7 @@ from flobject_scale.objects.head import Head
 from flobject_scale.objects.segmentation import THRESHOLD, Segmentation, segmented
 from flobject_scale.settings import REMEMBERED, Choices, Settings
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.legacy.records import current_settings
 from flobject_scale.store.tables import packed, unpacked
 from flobject_scale.vision.picture import is_blank, to_pixels
 from flobject_scale.vision.tokens import Tokens
@@ -152,7 +153,7 @@ class Analyzer:
         arrays = unpacked(data)
         if arrays["format"] > _FORMAT:
             raise FlobjectError("this model was made by a later release; upgrade")
-        settings = Settings.in_force(json.loads(str(arrays["settings"])), choices or {})
+        settings = Settings.in_force(current_settings(json.loads(str(arrays["settings"]))), choices or {})
         head = Head(arrays["head"]) if "head" in arrays else None
         analyzer = cls(Model.from_arrays(arrays), Vocabulary(arrays["projection"], arrays["centres"]), settings, head)
         if analyzer.model.word_counts.shape != (len(analyzer.vocabulary), analyzer.model.priors.topics):

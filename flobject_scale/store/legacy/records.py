@@ -8,7 +8,7 @@ _EVERY_FRAME = 2  # the stored value of `stages.coverage.Coverage.EVERY_FRAME`
 
 
 def current_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return remembered settings with `index.type=auto` replaced by the type that it stood for."""
+    """Return a store's or a model's settings with `index.type=auto` replaced by the type that it stood for."""
     if settings.get("index.type") == "auto":
         return settings | {"index.type": "compact"}
     return settings
