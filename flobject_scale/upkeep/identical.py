@@ -15,9 +15,7 @@ from flobject_scale.store.entries import Name, Source
 from flobject_scale.store.originals import FileState, compare_content, whole_key
 
 
-def query_embeddings(
-    catalogue: Catalogue, names: Collection[str], pairs: Sequence[Name], access: Access
-) -> dict[str, str]:
+def keys_of(catalogue: Catalogue, names: Collection[str], pairs: Sequence[Name], access: Access) -> dict[str, str]:
     """Return the content key of each name's file, as it was extracted. A name whose key is unknown is left out.
 
     `pairs` are the rows of the store's pairs, whose second images count as names too.

@@ -17,7 +17,7 @@ from flobject_scale.store.digests import first_file, is_whole
 from flobject_scale.store.entries import NAME_ONLY, Content, Name, Source
 from flobject_scale.store.label_tables import labelled_images
 from flobject_scale.store.pages import Row
-from flobject_scale.upkeep.identical import names_with, query_embeddings
+from flobject_scale.upkeep.identical import keys_of, names_with
 from flobject_scale.upkeep.unmounted import perhaps_unmounted
 
 _LISTED_NAMES = 10
@@ -80,7 +80,7 @@ def _plan_named(catalogue: Catalogue, request: Request, access: Access) -> Remov
     settled |= {name for name, row in rows.items() if row.banned and request.only_these}
     given = matched - settled
 
-    keys = query_embeddings(catalogue, given, pairs, access)
+    keys = keys_of(catalogue, given, pairs, access)
     others = _other_names(catalogue, given, keys, pairs, access)
     if others and not (request.only_these or request.all_names):
         raise UsageError(_ambiguity(sorted(others)))

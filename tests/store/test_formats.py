@@ -79,7 +79,7 @@ def test_indexes_of_format_1_give_the_same_frames_and_scores(sample):
 @pytest.mark.parametrize("kind", ["IVF4,SQ8", "PCA8,IVF4,SQ8"])
 def test_the_coded_shards_of_a_large_index_give_their_vectors_back(tmp_path, kind):
     random = np.random.default_rng(0)
-    vectors = np.float32(random.random((400, 8)) @ random.random((8, 16)))
+    vectors = np.float32(random.random((400, 8)) @ random.random((8, 16)) + random.random(16))
     index = faiss.index_factory(16, kind)
     index.train(vectors)
     index.add(vectors)

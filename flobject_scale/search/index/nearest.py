@@ -111,6 +111,8 @@ class BlockIndex(Index):
             distances = np.concatenate([_distances(as_float32(block.vectors[chunk]), query) for chunk in chunks])
         else:
             distances = _distances(_converted(block), query)[rows]
+        if residual := file.notes.get("residual"):  # vectors that were restored from codes would seem too near
+            distances = np.sqrt(np.square(distances) + float(residual))
         best = nearest_first(distances, count)
         return self._found(distances[best], block.take(rows[best]))
 

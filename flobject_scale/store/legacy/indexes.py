@@ -15,7 +15,10 @@ _DECODED_ROWS = 2**16  # at a time, which bounds the memory for vectors in singl
 
 
 class ConvertedBlock(File, frozen=True):
-    """A shard's FAISS file, in the place of a block's file."""
+    """A shard's FAISS file, in the place of a block's file.
+
+    If it was reduced by PCA, its note `residual` is the mean squared length of what the vectors lost.
+    """
 
     table: File  # which frame each vector is
 
@@ -35,10 +38,18 @@ class ConvertedBlock(File, frozen=True):
             index = mirror.mapped(folder, self, faiss.read_index)
         except RuntimeError:
             raise folder.damage(self, "damaged") from None
+        pca = None
+        codes = index
+        if isinstance(index, faiss.IndexPreTransform):
+            pca = faiss.downcast_VectorTransform(index.chain.at(0))
+            codes = index.index
         vectors = np.empty((index.ntotal, index.d), np.float16)
         for start in range(0, index.ntotal, _DECODED_ROWS):
-            count = min(_DECODED_ROWS, index.ntotal - start)
-            vectors[start : start + count] = index.reconstruct_n(start, count)
+            decoded = codes.reconstruct_n(start, min(_DECODED_ROWS, index.ntotal - start))
+            if pca is not None:  # FAISS's own inverse would lose the part of the mean outside the principal axes
+                axes = faiss.vector_to_array(pca.A).reshape(-1, pca.d_in)[: pca.d_out]
+                decoded = decoded @ axes + faiss.vector_to_array(pca.mean)
+            vectors[start : start + len(decoded)] = decoded
         return vectors
 
 
