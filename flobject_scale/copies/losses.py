@@ -21,7 +21,10 @@ _AS_FINE = 0.8  # of the other's bits in the high band alone
 _AS_LARGE = 0.95  # of the other's pixels
 _FILTERED = 1.2  # the gain at which one picture is the other amplified, and not the other with more in it
 _ALL_SHOWS = 0.8  # the gain above which a band of one picture has nothing that the other lacks
-_ALL_IS_THERE = 0.85  # a picture that leads by less must show that much of the other's detail
+_SOME_DETAIL = 1e4  # energy
+_AS_SHARP = 1.03  # of the other's energy in the upper bands
+_NARROW_LEAD = 0.82  # of the leader's bits in those bands, that the other then has
+_UNCHANGED = (0.85, 1.1)  # the gains at which one picture's middle band is in the other as it is
 _KEEPS_HIGH = 0.3  # the gain in the high band that undoing a sharpening leaves, at least
 _REAL_BEYOND = 0.15  # of the smaller picture's energy in the upper bands
 _EVEN = 0.8  # the error in plain blocks over that in busy ones, at which it is noise
@@ -42,7 +45,9 @@ class Verdict(NamedTuple):
 
     lacks: tuple[list[str], list[str]]  # for each, phrases such as "has less detail"
     lead: float = 0  # the log of the ratio of their energies of detail. Coding again takes a little, so it breaks ties
-    is_altered: bool = False  # one is the other turned, framed, resized or sped up, so a tie does not show the original
+    is_altered: bool = (
+        False  # one is the other turned, framed, resized, sped up or coded coarsely: a tie shows no original
+    )
     shared: list[Interval] | None = None  # if their footage differs, the first's times at which it does not
 
 
@@ -138,7 +143,9 @@ def _picture_verdict(samples: Sequence[Sample], extras: Sequence[Extras]) -> Ver
     outside = np.median([sample.outside for sample in samples], axis=0)
     is_resized = pixels.min() < _AS_LARGE * pixels.max()
     energies = spectra.energy[:, _MIDDLE] + 1
-    return Verdict(lacks, float(np.log(energies[0] / energies[1])), bool(is_resized or outside.max() > _SAME_FRAMING))
+    has_other_detail = energies.min() > _SOME_DETAIL and _gains(spectra)[:, _MIDDLE].max() < _UNCHANGED[0]
+    is_altered = is_resized or outside.max() > _SAME_FRAMING or has_other_detail
+    return Verdict(lacks, float(np.log(energies[0] / energies[1])), bool(is_altered))
 
 
 def _has_less_detail(spectra: Spectra, own: int) -> bool:
@@ -152,30 +159,68 @@ def _has_less_detail(spectra: Spectra, own: int) -> bool:
     )
 
 
+def _gains(spectra: Spectra) -> np.ndarray:
+    """Return the (2, 3) least-squares gains by which each picture's bands show in the other."""
+    return spectra.product / (spectra.energy + 1)
+
+
 def _detail_losses(spectra: Spectra, pixels: np.ndarray, own: int) -> list[str]:
+    """Return what a picture lacks in detail, or else any doubt that its own is real."""
     other = 1 - own
+    is_larger = pixels[other] < _AS_LARGE * pixels[own]
     if _has_less_detail(spectra, own):
-        return ["is enlarged, and has less detail" if pixels[other] < _AS_LARGE * pixels[own] else LESS_DETAIL]
-    gains = spectra.product / (spectra.energy + 1)  # by which each picture's bands show in the other
-    upper = spectra.energy[:, _MIDDLE:].sum(axis=1) + 1
+        return ["is enlarged, and has less detail" if is_larger else LESS_DETAIL]
     if pixels[own] < _AS_LARGE * pixels[other]:
-        # Shrinking without a filter also leaves more energy, but only as much as it folds down from beyond.
-        is_folded = spectra.beyond[other] > (upper[own] - upper[other]) / 2 and gains[other, _HIGH] < _FILTERED
-        is_other_enlarged = upper[other] < upper[own] and not is_folded
-        return [] if is_other_enlarged and spectra.beyond[other] < _REAL_BEYOND * upper[own] else ["has fewer pixels"]
-    if spectra.beyond[own] > _REAL_BEYOND * upper[other]:
+        return [] if _is_enlarged(spectra, other) else ["has fewer pixels"]
+    if _has_detail_beyond(spectra, own):
         return []
-    is_softer = upper[own] < upper[other] and gains[own, _HIGH] > _ALL_SHOWS
-    if pixels[other] < _AS_LARGE * pixels[own] and (is_softer or not _has_less_detail(spectra, other)):
-        return ["is only enlarged"]
     if not _has_less_detail(spectra, other):
-        return []
+        return ["is only enlarged"] if is_larger else []
+    if is_larger and _is_no_sharper(spectra, own):
+        return ["is only enlarged"]
+    return _doubts_about_lead(spectra, own)
+
+
+def _upper_energies(spectra: Spectra) -> np.ndarray:
+    return spectra.energy[:, _MIDDLE:].sum(axis=1) + 1
+
+
+def _has_detail_beyond(spectra: Spectra, larger: int) -> bool:
+    """Tell whether a picture has much that is too fine for the other's pixels."""
+    return bool(spectra.beyond[larger] > _REAL_BEYOND * _upper_energies(spectra)[1 - larger])
+
+
+def _is_enlarged(spectra: Spectra, larger: int) -> bool:
+    """Tell whether the larger picture was made from the smaller, given that the smaller has as much detail."""
+    upper = _upper_energies(spectra)
+    excess = upper[1 - larger] - upper[larger]
+    # Shrinking without a filter also leaves more energy, but only as much as it folds down from beyond.
+    is_folded = spectra.beyond[larger] > excess / 2 and _gains(spectra)[larger, _HIGH] < _FILTERED
+    return bool(excess > 0 and not is_folded and not _has_detail_beyond(spectra, larger))
+
+
+def _is_no_sharper(spectra: Spectra, larger: int) -> bool:
+    """Tell whether the larger picture leads only by the noise of its coding."""
+    smaller = 1 - larger
+    upper = _upper_energies(spectra)
+    is_as_fine = spectra.bits[smaller, _HIGH] > _AS_FINE * spectra.bits[larger, _HIGH]
+    has_nothing_more = is_as_fine or _gains(spectra)[larger, _HIGH] > _ALL_SHOWS
+    return bool(upper[larger] < _AS_SHARP * upper[smaller] and has_nothing_more)
+
+
+def _doubts_about_lead(spectra: Spectra, leader: int) -> list[str]:
+    """Return why the picture with more detail may yet be the one that was made from the other."""
+    other = 1 - leader
+    gains = _gains(spectra)
+    upper = _upper_energies(spectra)
     bits = spectra.bits[:, _MIDDLE:].sum(axis=1)
-    if gains[other, _MIDDLE] < _ALL_IS_THERE and bits[other] > _ALL_IS_THERE * bits[own]:
+    # Coarse coding adds detail of its own, and quantising a second time can round the old detail up.
+    is_narrow = bits[other] > _NARROW_LEAD * bits[leader]
+    if is_narrow and not _UNCHANGED[0] < gains[other, _MIDDLE] < _UNCHANGED[1]:
         return ["may only have more artefacts"]
-    if gains[other, _MIDDLE] > _FILTERED and gains[own, _HIGH] > _KEEPS_HIGH:
+    if gains[other, _MIDDLE] > _FILTERED and gains[leader, _HIGH] > _KEEPS_HIGH:
         return ["may only be sharpened"]
-    if spectra.errors[0] > _EVEN * spectra.errors[1] and upper[own] > _FILTERED * upper[other]:
+    if spectra.errors[0] > _EVEN * spectra.errors[1] and upper[leader] > _FILTERED * upper[other]:
         return ["may only have noise added"]
     return []
 
