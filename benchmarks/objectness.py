@@ -22,7 +22,7 @@ from flobject_scale.encoders.descriptors import tokens_of_each
 from flobject_scale.flda.partition import Partition
 from flobject_scale.media.framing import framed
 from flobject_scale.objects.analyzer import Analyzer
-from flobject_scale.objects.training import teaching
+from flobject_scale.objects.training import head_fitting
 from tests.support.stores import rows
 
 VIDEOS = sorted(data("motion-masks/videos").iterdir())
@@ -61,7 +61,7 @@ def trained(folder, features, name="all", without=()):
 @contextmanager
 def motion_shuffled():
     """Each pair's motion lands on random patches, for the sampler and for the head."""
-    random, fill, targets_for = np.random.default_rng(0), Partition.fill, teaching.targets_for
+    random, fill, targets_for = np.random.default_rng(0), Partition.fill, head_fitting.targets_for
 
     def shuffled(motion):
         return random.permutation(motion.reshape(-1, 2)).reshape(motion.shape)
@@ -72,7 +72,7 @@ def motion_shuffled():
             "fill",
             lambda *given: fill(*given[:-1], shuffled(given[-1])) if given[-1] is not None else fill(*given),
         ),
-        mock.patch.object(teaching, "targets_for", lambda *given: targets_for(*given[:-1], shuffled(given[-1]))),
+        mock.patch.object(head_fitting, "targets_for", lambda *given: targets_for(*given[:-1], shuffled(given[-1]))),
     ):
         yield
 

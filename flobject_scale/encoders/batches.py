@@ -36,6 +36,10 @@ class Batch(list[np.ndarray]):
         fresh = dict(zip(new, tokens_of_each(list(new.values()), settings, most_patches), strict=True)) if new else {}
         return [fresh.get(key) or cached[key] for key in self.hashes]
 
+    def tokens_if_used(self, settings: Settings) -> Sequence[Tokens | None]:
+        """Return `tokens`, or None for each picture if the feature set has none."""
+        return self.tokens(settings) if settings.features.feature_set.has_tokens else [None] * len(self)
+
     def only(self, is_kept: Sequence[bool]) -> "Batch":
         return Batch(compress(self, is_kept), list(compress(self.hashes, is_kept)), self._cached)
 

@@ -67,7 +67,7 @@ class Described(NamedTuple):
     """A working picture, as a model sees it."""
 
     picture: np.ndarray
-    words: np.ndarray
+    words: np.ndarray  # (height // 8, width // 8)
     tokens: Tokens | None  # with learned features
 
 
@@ -78,7 +78,7 @@ class Analyzer:
     model: Model
     vocabulary: Vocabulary
     settings: Settings
-    head: Head | None = None  # what the model has taught; without one, a patch scores as its word does
+    head: Head | None = None  # without one, a patch scores as its word does
     file: str | None = None  # that it was loaded from
 
     def analyze(self, image: Query, *, threshold: float = THRESHOLD, norm: Norm = "l1") -> Analysis:
@@ -90,6 +90,7 @@ class Analyzer:
         return self.interpret(self.describe(picture), framing, threshold=threshold, norm=norm)
 
     def describe(self, picture: np.ndarray, tokens: Tokens | None = None) -> Described:
+        """Compute a working picture's words, and its tokens unless they are given."""
         if self.settings.features.feature_set.has_tokens:
             tokens = tokens or tokens_of(picture, self.settings)
         return Described(picture, self.vocabulary.words(patches_of(picture, self.settings, tokens)), tokens)
@@ -97,40 +98,50 @@ class Analyzer:
     def interpret(
         self, described: Described, framing: Framing, *, threshold: float = THRESHOLD, norm: Norm = "l1"
     ) -> Analysis:
+        """Analyse a described picture. `framing` maps the results back to the original image's pixels."""
         picture, words, tokens = described
-        found = segmented(self.patch_scores(described) * (not is_blank(picture)), picture, tokens, threshold)
-        objectness = framing.restore(found.objectness, interpolation=cv2.INTER_LINEAR)
-        instances, boxes = _restored(found, framing, objectness, threshold)
-        topics = self.model.topics
-        [mixture] = stills.topic_mixtures(stills.histograms([words], topics.shape[1]), topics, self.model.priors.alpha)
-        shares = stills.responsibilities(mixture, topics)
-        likeliest = to_pixels(shares.argmax(axis=0).astype(np.int16)[words], picture.shape, cv2.INTER_NEAREST)
-        under = to_pixels(words, picture.shape, cv2.INTER_NEAREST)
+        scores = self.patch_scores(described)
+        if is_blank(picture):
+            scores = np.zeros_like(scores)
+        segmentation = segmented(scores, picture, tokens, threshold)
+        objectness = framing.restore(segmentation.objectness, interpolation=cv2.INTER_LINEAR)
+        instances, boxes = _restored_instances(segmentation, framing, objectness, threshold)
 
-        def topic_of(number: int) -> int:
-            counts = np.bincount(under[found.instances == number], minlength=topics.shape[1])
-            return int(np.argmax(shares @ counts * self.model.is_object))
+        topics = self.model.topics  # (T, W)
+        vocabulary_size = topics.shape[1]
+        [mixture] = stills.topic_mixtures(stills.histograms([words], vocabulary_size), topics, self.model.priors.alpha)
+        responsibilities = stills.responsibilities(mixture, topics)  # (T, W): each topic's share of each word here
+        topic_of_word = responsibilities.argmax(axis=0).astype(np.int16)
+        pixel_topics = to_pixels(topic_of_word[words], picture.shape, cv2.INTER_NEAREST)
+        pixel_words = to_pixels(words, picture.shape, cv2.INTER_NEAREST)
 
+        regions = []
+        for number, box in boxes.items():
+            word_counts = np.bincount(pixel_words[segmentation.instances == number], minlength=vocabulary_size)
+            topic = int(np.argmax(responsibilities @ word_counts * self.model.is_object))
+            regions.append(Region(box, segmentation.scores[number - 1], topic))
         return Analysis(
             objectness=objectness,
-            topics=framing.restore(likeliest, NO_TOPIC, cv2.INTER_NEAREST),
+            topics=framing.restore(pixel_topics, NO_TOPIC, cv2.INTER_NEAREST),
             descriptor=normalised(topic_histograms([words], self.model), norm)[0],
-            objects=[Region(box, found.scores[number - 1], topic_of(number)) for number, box in boxes.items()],
+            objects=regions,
             instances=instances,
         )
 
     def patch_scores(self, described: Described) -> np.ndarray:
-        """Return a grid that is about 1 on what looks like an object, and 0 elsewhere."""
+        """Return a (rows, columns) grid that is about 1 on what looks like an object, and 0 elsewhere."""
         _, words, tokens = described
         if tokens and self.head:
             return self.head.scores(tokens)
-        share, usual = self.model.objectness[words].astype(np.float32), self.model.object_share
+        share = self.model.objectness[words].astype(np.float32)
         share = tokens.shared(on_patches(share, tokens)) if tokens else cv2.GaussianBlur(share, (0, 0), 1.5)
         # Few tokens move, so responsibilities are all small. Rescaling their odds lets one threshold suit any corpus.
-        chance = share / (share + (1 - share) * np.float32(_EVEN_ODDS * usual / max(1 - usual, 1e-6)) + 1e-12)
+        usual_share = self.model.object_share
+        even_odds = np.float32(_EVEN_ODDS * usual_share / max(1 - usual_share, 1e-6))
+        chance = share / (share + (1 - share) * even_odds + 1e-12)
         return chance if tokens else _CLASSIC_GAIN * np.square(chance)  # weak classic words are all over a scene
 
-    def beside(self, store: Settings) -> Self:
+    def with_weights_of(self, store: Settings) -> Self:
         """Return a copy that looks for its encoder's weights where the store does, if they are the same weights."""
         own = self.settings.features
         if own.weights != store.features.weights:
@@ -162,11 +173,13 @@ class Analyzer:
 
 
 def stored_analyzer(catalogue: Catalogue, choices: Choices, name: str = DEFAULT_MODEL) -> Analyzer:
+    """Load one of a store's models. `choices` are the caller's settings."""
     settings = Settings.in_force(catalogue.state.settings, choices)
     if not (file := model_file(catalogue.state, settings.features, name)):
-        options = f" --model {name}" * (name != DEFAULT_MODEL) + f" --store {catalogue.folder.uri}"
+        options = "" if name == DEFAULT_MODEL else f" --model {name}"
+        options += f" --store {catalogue.folder.uri}"
         raise FlobjectError(f"there is no model named {name}; train it with `flobject train{options}`")
-    return Analyzer.from_bytes(catalogue.folder.fetch(file), choices).beside(settings)
+    return Analyzer.from_bytes(catalogue.folder.fetch(file), choices).with_weights_of(settings)
 
 
 def load_model(path: str | os.PathLike[str], settings: Choices | None = None) -> Analyzer:
@@ -181,19 +194,28 @@ def load_model(path: str | os.PathLike[str], settings: Choices | None = None) ->
         raise UsageError(f"{uri} is not a model file; `flobject export model` writes one") from None
 
 
-def _restored(
-    found: Segmentation, framing: Framing, objectness: np.ndarray, threshold: float
+def _restored_instances(
+    segmentation: Segmentation, framing: Framing, objectness: np.ndarray, threshold: float
 ) -> tuple[np.ndarray, dict[int, tuple[int, int, int, int]]]:
-    """Return the instances on the image's pixels, and the box of each that is large enough to have any there."""
-    # Their outlines come from the enlarged objectness, which has no steps.
-    grown = np.where(found.instances, found.instances, cv2.dilate(found.instances, np.ones((3, 3), np.uint8)))
-    instances, boxes = framing.restore(grown.copy(), interpolation=cv2.INTER_NEAREST_EXACT), {}
+    """Map instances from the working picture to the original image, on whose pixels `objectness` already is.
+
+    Return the new instance map, and the boxes by the instances' old numbers. An instance that keeps no pixel is
+    dropped, and the map's later numbers close the gap.
+    """
+    # Grow them by a pixel, and take their outlines from the enlarged objectness, which has no steps.
+    small = segmentation.instances
+    grown = np.where(small, small, cv2.dilate(small, np.ones((3, 3), np.uint8)))
+    instances = framing.restore(grown.copy(), interpolation=cv2.INTER_NEAREST_EXACT)
     instances *= objectness > threshold
-    for number in range(1, len(found.scores) + 1):
-        rough = framing.restore_box(np.array(cv2.boundingRect((grown == number).view(np.uint8))), grown.shape)
-        left, top = (max(int(at) - 1, 0) for at in rough[:2])
-        window = instances[top : top + int(rough[3]) + 4, left : left + int(rough[2]) + 4]
-        x, y, width, height = cv2.boundingRect((is_own := window == number).view(np.uint8))
+    boxes = {}
+    for number in range(1, len(segmentation.scores) + 1):
+        # The image may be large, so look only in a window around the instance's rough box.
+        small_box = np.array(cv2.boundingRect((grown == number).view(np.uint8)))
+        rough_x, rough_y, rough_width, rough_height = map(int, framing.restore_box(small_box, grown.shape))
+        left, top = max(rough_x - 1, 0), max(rough_y - 1, 0)
+        window = instances[top : top + rough_height + 4, left : left + rough_width + 4]
+        is_own = window == number
+        x, y, width, height = cv2.boundingRect(is_own.view(np.uint8))
         if width:
             boxes[number] = left + x, top + y, width, height
             if len(boxes) < number:

@@ -44,6 +44,8 @@ class Discovered:
 
 
 class Objects(FrameTable):
+    """The table of discovered objects, with a row for each object of a frame."""
+
     stage = "discover"
     place = "objects"
     schema = OBJECTS
@@ -58,20 +60,21 @@ class Objects(FrameTable):
     def rows_for(self, context: Context, frames: pa.Table) -> Iterator[Row]:
         analyzer = _analyzer(context.folder, self._model, context.settings)
         pictures = Batch(map(jpeg.decode, frames["image"].to_pylist()), frames["content_hash"].to_pylist())
-        has_tokens = analyzer.settings.features.feature_set.has_tokens
-        every = pictures.tokens(analyzer.settings) if has_tokens else [None] * len(frames)
-        for frame, picture, tokens in zip(frames.drop_columns("image").to_pylist(), pictures, every, strict=True):
+        all_tokens = pictures.tokens_if_used(analyzer.settings)
+        for frame, picture, tokens in zip(frames.drop_columns("image").to_pylist(), pictures, all_tokens, strict=True):
             place = {name: frame[name] for name in PLACE}
-            found = list(_objects(analyzer, analyzer.describe(picture, tokens), frame["motion"]))
-            for fields in found:
+            objects = list(_object_fields(analyzer, analyzer.describe(picture, tokens), frame["motion"]))
+            for fields in objects:
                 yield place | fields | {"group": self._centres.group_of(fields["embedding"])}
-            if not found:
-                yield place
+            if not objects:
+                yield place  # a row without a box records that the frame is done
 
     def counts(self, rows: pa.Table) -> dict[str, int]:
+        """Mark a new file as one that `update_groups` has yet to see."""
         return {FRESH: len(pc.unique(rows["frame_id"]))}
 
     def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
+        """Drop the frames' old rows, and the part of the index of objects that was built from them."""
         super().supersede(work, shard, frame_ids)
         if index := object_index(work.state):
             drop_spans(work, [index.key], *shard.span)
@@ -102,25 +105,38 @@ def _analyzer(folder: Folder, model: File, settings: Settings) -> Analyzer:
     return Analyzer.from_bytes(folder.fetch(model), settings.flat())
 
 
-def _objects(analyzer: Analyzer, described: Described, motion: list[float] | None) -> Iterator[dict[str, Any]]:
+def _object_fields(analyzer: Analyzer, described: Described, motion: list[float] | None) -> Iterator[dict[str, Any]]:
+    """Yield the columns of each object in a stored frame. `motion` is the frame's flat column, if it has one."""
     picture, words, tokens = described
     analysis = analyzer.interpret(described, Framing(picture.shape, Box()))
-    descriptors = tokens.patches() if tokens else patches_of(picture, analyzer.settings)
-    descriptors = descriptors if tokens else descriptors - descriptors.mean(axis=(0, 1))
+    if tokens:
+        descriptors = tokens.patches()
+    else:
+        descriptors = patches_of(picture, analyzer.settings)
+        descriptors = descriptors - descriptors.mean(axis=(0, 1))
     speeds = np.linalg.norm(np.reshape(motion, (*words.shape, 2)), axis=2) if motion else None
-    for number, found in enumerate(analysis.objects, 1):
+    for number, region in enumerate(analysis.objects, 1):
         mask = analysis.instances == number
-        on_patches, on_cells = (_cover(mask, grid.shape) for grid in (descriptors, words))
-        # Patches on the outline are partly of the ground, and so count for much less.
-        embedding = unit(np.tensordot(on_patches**3 / on_patches.max() ** 3, descriptors))
-        yield vars(found) | {
-            "moved": None
-            if speeds is None
-            else bool(on_cells[speeds > _MOVING_SPEED].sum() >= _MOVING_SHARE * on_cells.sum()),
+        yield vars(region) | {
+            "moved": None if speeds is None else _has_moved(mask, speeds),
             "mask": rle.encode(np.asfortranarray(mask))["counts"].decode(),
-            "embedding": np.rint(embedding / _EMBEDDING_STEP) * _EMBEDDING_STEP,
+            "embedding": _embedding(mask, descriptors),
         }
 
 
+def _has_moved(mask: np.ndarray, speeds: np.ndarray) -> bool:
+    cover = _cover(mask, speeds.shape)
+    return bool(cover[speeds > _MOVING_SPEED].sum() >= _MOVING_SHARE * cover.sum())
+
+
+def _embedding(mask: np.ndarray, descriptors: np.ndarray) -> np.ndarray:
+    """Return the mean of the (rows, columns, d) descriptors under a mask, as a rounded (d,) unit vector."""
+    cover = _cover(mask, descriptors.shape)
+    # Patches on the outline are partly background, and so count for much less.
+    embedding = unit(np.tensordot(cover**3 / cover.max() ** 3, descriptors))
+    return np.rint(embedding / _EMBEDDING_STEP) * _EMBEDDING_STEP
+
+
 def _cover(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the share of each cell of a (rows, columns, ...) grid that a mask covers."""
     return resized(mask.astype(np.float32), shape[1], shape[0], cv2.INTER_AREA)

@@ -9,68 +9,84 @@ import numpy as np
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.tokens import Tokens, unit
 
-_LEAST_GROUND = 10  # patches
+_LEAST_BACKGROUND = 10  # patches; with no more than this, the background is ignored
 _PART_WEIGHT = 0.25  # of the heaviest patch's, from which a patch counts as a part of the object
 _RIDGE = 0.01
-_BEST_PATCHES = 8  # that speak for a picture
-_EXPANDING = 2  # best pictures, which together count as much as the example does
-_LEVEL = 0.52  # from a picture's ground to its peak, at which an object ends
+_BEST_PATCHES = 8  # whose mean gives a picture its score
+_EXPANSION_PICTURES = 2  # the best ones, which together count as much as the exemplar does
+_EDGE_LEVEL = 0.52  # of the way from a picture's background score to its peak, at which an object ends
 _BLEED = 0.45  # patches by which an object's tokens reach past its edge
-_FINER = 4
+_UPSAMPLING = 4  # of a grid of scores, before a box is read from it
 
 
 class Exemplar(NamedTuple):
-    """An object in its picture. All are unit vectors."""
+    """The object that a query shows. All of its vectors have unit length."""
 
-    embedding: np.ndarray
-    parts: np.ndarray
-    ground: np.ndarray
+    embedding: np.ndarray  # (d,): the weighted mean of its patches
+    parts: np.ndarray  # (n, d): the patches that are surely on it
+    background: np.ndarray  # (m, d): the patches of its picture that are not on it at all
 
     @classmethod
     def of(cls, tokens: Tokens, cover: np.ndarray) -> Self:
-        """Return the object that covers those shares of the patches."""
-        patches = _flat(tokens)
+        """Return the object whose box or mask covers these (rows, columns) shares of the patches."""
+        patches = _flat_patches(tokens)
         weights = figure_weights(patches, cover.ravel())
-        return cls(unit(weights @ patches), patches[weights > _PART_WEIGHT * weights.max()], patches[weights == 0])
+        is_part = weights > _PART_WEIGHT * weights.max()
+        return cls(unit(weights @ patches), patches[is_part], patches[weights == 0])
 
 
 class ExemplarLda:
-    """A linear discriminant between an exemplar and all the patches of some pictures (Hariharan et al., 2012)."""
+    """Scores and locates an exemplar in some pictures, by linear discriminant analysis (Hariharan et al., 2012).
+
+    The negatives are all patches of those pictures. `scores` has a score for each picture: about 1 for the exemplar
+    itself, and 0 for an average patch.
+    """
 
     def __init__(self, exemplar: Exemplar, pictures: Sequence[Tokens]) -> None:
-        self._exemplar, self._pictures = exemplar, pictures
-        patches = list(map(_flat, pictures))
-        count, self._mean = sum(map(len, patches)), np.concatenate(patches).mean(axis=0)
-        spread = sum(each.T @ each for each in patches) / count - np.outer(self._mean, self._mean)
-        spread += _RIDGE * np.eye(len(spread), dtype=np.float32)
-        embedding = exemplar.embedding
-        for _ in range(2):  # the second time, with the best pictures as further examples
-            weights = np.linalg.solve(spread, embedding - self._mean)
-            self._weights = weights / max(weights @ (embedding - self._mean), 1e-6)
-            best = unit(np.array([each[np.argsort(each @ weights)[-_BEST_PATCHES:]].sum(axis=0) for each in patches]))
-            self.scores = (best - self._mean) @ self._weights  # about 1 for the example, and 0 for any patch
-            embedding = unit(_EXPANDING * embedding + best[np.argsort(-self.scores)[:_EXPANDING]].sum(axis=0))
+        self._exemplar = exemplar
+        self._pictures = pictures
+        by_picture = [_flat_patches(tokens) for tokens in pictures]
+        self._mean = np.concatenate(by_picture).mean(axis=0)
+        second_moments = sum(patches.T @ patches for patches in by_picture) / sum(map(len, by_picture))
+        covariance = second_moments - np.outer(self._mean, self._mean)
+        covariance += _RIDGE * np.eye(len(covariance), dtype=np.float32)
+
+        positive = exemplar.embedding
+        for _ in range(2):  # the second round is a query expansion by the best pictures of the first
+            weights = np.linalg.solve(covariance, positive - self._mean)
+            self._weights = weights / max(weights @ (positive - self._mean), 1e-6)
+            pooled = unit(np.array([_sum_of_best(patches, weights) for patches in by_picture]))
+            self.scores = (pooled - self._mean) @ self._weights
+            best_pictures = np.argsort(-self.scores)[:_EXPANSION_PICTURES]
+            positive = unit(_EXPANSION_PICTURES * positive + pooled[best_pictures].sum(axis=0))
 
     def box_in(self, number: int) -> Box:
-        """Return where the object is in one of the pictures."""
-        tokens, (_, parts, ground) = self._pictures[number], self._exemplar
-        patches = _flat(tokens) - self._mean
+        """Return where the object is in the picture of that number."""
+        tokens = self._pictures[number]
+        patches = _flat_patches(tokens) - self._mean
         # The discriminant favours the object's most typical part. Each part's nearest neighbours bring in the others.
-        likeness = _best_mean(unit(patches) @ unit(parts - self._mean).T, 2)
-        if len(ground) > _LEAST_GROUND:
-            likeness -= _best_mean(unit(patches) @ unit(ground - self._mean).T, 2) / 2
-        scores = _relative(likeness) + _relative(patches @ self._weights)
-        return next(peaks(scores.reshape(tokens.grid.shape[:2])))[0]
+        similarity = _top_mean(unit(patches) @ unit(self._exemplar.parts - self._mean).T, 2)
+        if len(self._exemplar.background) > _LEAST_BACKGROUND:
+            similarity -= _top_mean(unit(patches) @ unit(self._exemplar.background - self._mean).T, 2) / 2
+        scores = _rescaled(similarity) + _rescaled(patches @ self._weights)
+        box, _ = next(peaks(scores.reshape(tokens.grid.shape[:2])))
+        return box
 
 
 def figure_weights(patches: np.ndarray, cover: np.ndarray) -> np.ndarray:
-    """Return how much each patch is an object's, from its share inside a box. What is like the rest counts little."""
-    ground = patches[cover == 0]
-    return cover**2 * ((1 - _best_mean(patches @ ground.T, 3)).clip(0.02) ** 2 if len(ground) > _LEAST_GROUND else 1)
+    """Return (n,) weights for how much each of (n, d) patches belongs to the object in a box.
+
+    `cover` is each patch's share inside the box. A patch that resembles those outside it counts for little.
+    """
+    background = patches[cover == 0]
+    if len(background) <= _LEAST_BACKGROUND:
+        return cover**2
+    distinctness = (1 - _top_mean(patches @ background.T, 3)).clip(0.02)
+    return cover**2 * distinctness**2
 
 
 def cover_of(box: Box, grid: tuple[int, ...]) -> np.ndarray:
-    """Return the share of each patch that lies in a box."""
+    """Return the share of each patch that lies in a box, for a grid of shape (rows, columns, ...)."""
 
     def along(start: float, stop: float, count: int) -> np.ndarray:
         return np.diff(np.arange(count + 1).clip(start * count, stop * count))
@@ -79,28 +95,45 @@ def cover_of(box: Box, grid: tuple[int, ...]) -> np.ndarray:
 
 
 def peaks(scores: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
-    """Yield the box of a grid's strongest region, again and again, with the grid from which the earlier are erased."""
-    ground = np.quantile(scores, 0.2)
+    """Yield the boxes of the high regions of (rows, columns) scores, strongest first and without end.
+
+    Each comes with the scores that it was found in, from which the earlier regions have been erased.
+    """
+    background = np.quantile(scores, 0.2)
     while True:
-        peak, fine = cv2.GaussianBlur(scores, (0, 0), 0.7).max(), cv2.resize(scores, None, fx=_FINER, fy=_FINER)
-        is_in = fine >= min(ground + _LEVEL * (peak - ground), fine.max())
-        _, regions, stats, _ = cv2.connectedComponentsWithStats(is_in.view(np.uint8), connectivity=4)
-        best = 1 + np.bincount(regions.ravel(), ((fine - fine.min()) ** 3).ravel())[1:].argmax()
-        (start, size), whole = np.split(stats[best, :4], 2), fine.shape[::-1]
-        inset = np.minimum(_BLEED * _FINER, size / 4)
-        corners = start + inset * (start > 0), start + size - inset * (start + size < whole)
-        yield Box(*np.divide(corners, whole).ravel().tolist()), scores
+        peak = cv2.GaussianBlur(scores, (0, 0), 0.7).max()
+        fine = cv2.resize(scores, None, fx=_UPSAMPLING, fy=_UPSAMPLING)
+        is_high = fine >= min(background + _EDGE_LEVEL * (peak - background), fine.max())
+        _, regions, stats, _ = cv2.connectedComponentsWithStats(is_high.view(np.uint8), connectivity=4)
+        strengths = np.bincount(regions.ravel(), ((fine - fine.min()) ** 3).ravel())
+        best = 1 + strengths[1:].argmax()  # region 0 is all that is not high
+        yield _inset_box(stats[best, :2], stats[best, 2:4], fine.shape[::-1]), scores
         covered = cv2.resize((regions == best).astype(np.float32), scores.shape[::-1], interpolation=cv2.INTER_AREA)
-        scores = np.where(cv2.dilate(covered, None) > 0, np.minimum(scores, ground), scores)
+        scores = np.where(cv2.dilate(covered, None) > 0, np.minimum(scores, background), scores)
 
 
-def _flat(tokens: Tokens) -> np.ndarray:
+def _inset_box(start: np.ndarray, size: np.ndarray, grid_size: tuple[int, ...]) -> Box:
+    """Return a region's box, drawn in by the tokens' bleed except at the picture's edge. All arguments are (x, y)."""
+    inset = np.minimum(_BLEED * _UPSAMPLING, size / 4)
+    top_left = start + inset * (start > 0)
+    bottom_right = start + size - inset * (start + size < grid_size)
+    return Box(*np.divide((top_left, bottom_right), grid_size).ravel().tolist())
+
+
+def _flat_patches(tokens: Tokens) -> np.ndarray:
     return tokens.patches().reshape(-1, tokens.grid.shape[2])
 
 
-def _best_mean(cosines: np.ndarray, count: int) -> np.ndarray:
+def _sum_of_best(patches: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the sum of those of (n, d) patches that a discriminant scores highest."""
+    return patches[np.argsort(patches @ weights)[-_BEST_PATCHES:]].sum(axis=0)
+
+
+def _top_mean(cosines: np.ndarray, count: int) -> np.ndarray:
+    """Return the mean of each row's `count` largest entries."""
     return np.sort(cosines, axis=1)[:, -count:].mean(axis=1)
 
 
-def _relative(values: np.ndarray) -> np.ndarray:
+def _rescaled(values: np.ndarray) -> np.ndarray:
+    """Map the mean to 0 and the maximum to 1."""
     return (values - values.mean()) / (values.max() - values.mean() + 1e-9)

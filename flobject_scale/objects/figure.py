@@ -6,40 +6,56 @@ import numpy as np
 from flobject_scale.vision.crf import along_colours
 from flobject_scale.vision.tokens import Tokens
 
-_SHARING = 0.6  # how far a patch's score moves toward that of the patches like it
-_REFIT_RIDGE, _REFIT_SHARE = 3.0, 0.65
+_SMOOTHING = 0.6  # how far a patch's score moves toward that of similar patches
+_REFIT_RIDGE = 3.0
+_REFIT_SHARE = 0.65  # of a completed score that comes from the regression
 _MARGIN = 0.28  # a token also knows of its neighbours, so an object's scores reach past its edge
-_CONFIDENCE, _CERTAINTY = 2.2, 3.0  # log odds for a score, and for lying well inside or outside
+_SCORE_LOG_ODDS = 2.2  # for each unit of a patch's margin
+_INTERIOR_LOG_ODDS = 3.0  # for lying well inside or outside the figure
 
 
-def figure_of(scores: np.ndarray, picture: np.ndarray) -> np.ndarray:
-    """Return each pixel's log odds of being in what stands out by the scores of a grid. Something always does."""
-    margins = _margins(scores) - _MARGIN
-    depth = cv2.GaussianBlur(np.sign(margins + 0.15), (0, 0), 1.0)
-    return along_colours(_CONFIDENCE * margins + _CERTAINTY * depth**5, picture)
+def figure_log_odds(scores: np.ndarray, picture: np.ndarray) -> np.ndarray:
+    """Return each pixel's log odds of being figure, as (height, width), from (rows, columns) scores.
+
+    The threshold adapts to the scores, so some part of the picture always stands out.
+    """
+    margins = _otsu_margins(scores) - _MARGIN
+    depth = cv2.GaussianBlur(np.sign(margins + 0.15), (0, 0), 1.0)  # 1 well inside, and -1 well outside
+    return along_colours(_SCORE_LOG_ODDS * margins + _INTERIOR_LOG_ODDS * depth**5, picture)
 
 
 def completed(scores: np.ndarray, tokens: Tokens) -> np.ndarray:
-    """Return scores that take in the whole of what scores well, by a ridge regression on this picture's own tokens."""
-    margins = _margins(scores)
-    margins = _margins(margins + _SHARING * (_margins(tokens.shared(margins)) - margins))
-    patches, targets = tokens.patches().reshape(scores.size, -1), np.tanh(5 * margins.ravel())
+    """Spread (rows, columns) scores from an object's best parts to all of it.
+
+    They are smoothed over similar patches, and then refitted by a ridge regression on this picture's own tokens.
+    """
+    margins = _otsu_margins(scores)
+    smoothed = _otsu_margins(tokens.shared(margins))
+    margins = _otsu_margins(margins + _SMOOTHING * (smoothed - margins))
+
+    targets = np.tanh(5 * margins.ravel())
+    patches = tokens.patches().reshape(scores.size, -1)
     patches -= patches.mean(axis=0)
     gram = patches.T @ patches + _REFIT_RIDGE * np.eye(patches.shape[1], dtype=np.float32)
     fitted = patches @ np.linalg.solve(gram, targets @ patches)
-    return _REFIT_SHARE * _margins(fitted.reshape(scores.shape)) + (1 - _REFIT_SHARE) * margins
+    return _REFIT_SHARE * _otsu_margins(fitted.reshape(scores.shape)) + (1 - _REFIT_SHARE) * margins
 
 
 def on_patches(grid: np.ndarray, tokens: Tokens) -> np.ndarray:
+    """Resize a grid of numbers to the tokens' (rows, columns)."""
     return cv2.resize(grid.astype(np.float32), tokens.grid.shape[1::-1], interpolation=cv2.INTER_AREA)
 
 
-def _margins(scores: np.ndarray) -> np.ndarray:
-    """Return scores from Otsu's threshold, in units of the distance between the means on its two sides."""
+def _otsu_margins(scores: np.ndarray) -> np.ndarray:
+    """Return the scores less Otsu's threshold, in units of the distance between the means on its two sides."""
     ordered = np.sort(scores, axis=None).astype(float)
     if ordered[-1] - ordered[0] < 1e-9:
         return np.full(scores.shape, -0.5, np.float32)
-    below, sums = np.arange(1, len(ordered)), np.cumsum(ordered)
-    gaps = (sums[-1] - sums[:-1]) / below[::-1] - sums[:-1] / below
-    best = np.argmax(below * below[::-1] * gaps**2)
-    return ((scores - ordered[best : best + 2].mean()) / gaps[best]).astype(np.float32)
+    # These have an entry for each split between two neighbouring scores.
+    count_below = np.arange(1, len(ordered))
+    count_above = count_below[::-1]
+    sums = np.cumsum(ordered)
+    mean_gaps = (sums[-1] - sums[:-1]) / count_above - sums[:-1] / count_below
+    best = np.argmax(count_below * count_above * mean_gaps**2)
+    threshold = ordered[best : best + 2].mean()
+    return ((scores - threshold) / mean_gaps[best]).astype(np.float32)

@@ -27,9 +27,10 @@ from flobject_scale.vision.tokens import unit
 
 FRESH = "fresh frames"  # a count that a file of objects has until the groups have been brought up to date
 _LINKAGE = 0.5  # the least mean cosine between the objects of two clusters that are joined
-_KINSHIP = 0.6  # the least cosine of an object with its group's centre
+_MEMBER_COSINE = 0.6  # the least cosine of an object with its group's centre
 _LEAST_MEMBERS = 2
-_CLUSTERED, _OLDER_FILES = 3000, 4  # objects; and files of earlier runs that they are also drawn from
+_MOST_CLUSTERED = 3000  # objects
+_OLDER_FILES = 4  # of earlier runs, from which objects are also drawn for clustering
 _MAX_NAME = 200
 _EXAMPLES = 10
 
@@ -46,8 +47,10 @@ class Group:
 
 
 class Centres(NamedTuple):
+    """The centres of the groups whose embeddings are of one descriptor space."""
+
     ids: list[int]
-    vectors: np.ndarray
+    vectors: np.ndarray  # (groups, d), of unit length
 
     @classmethod
     def of(cls, catalogue: Catalogue, features: Features) -> Self:
@@ -57,36 +60,40 @@ class Centres(NamedTuple):
     def group_of(self, embedding: np.ndarray) -> int | None:
         """Return the nearest group, unless the object is like none."""
         cosines = self.vectors @ embedding if self.ids else np.zeros(1)
-        return self.ids[cosines.argmax()] if cosines.max() >= _KINSHIP else None
+        return self.ids[cosines.argmax()] if cosines.max() >= _MEMBER_COSINE else None
 
 
 def update_groups(work: Work, features: Features, recipe: str) -> None:
     """Make groups of the objects that fit none, and put those objects in them, in one commit."""
     files = [file for file in work.state.of_kind("objects") if file.recipe == recipe and file.counts["rows"]]
-    fresh, older = ([file for file in files if (FRESH in file.counts) == is_fresh] for is_fresh in (True, False))
-    rows, space = stored_groups(work.catalogue).to_pylist(), features.descriptor_space
-    if apart := sorted(
-        {row["name"] for row in rows if row["space"] != space}
-        - {row["name"] for row in rows if row["space"] == space}
-        - {""}
-    ):
-        work.progress.note(
-            f"discover: other features have groups of their own, so name these again: {', '.join(apart)}"
-        )
-    clusters = _new_groups(work.catalogue, _strangers(work.catalogue, fresh + older[-_OLDER_FILES:]))
-    new = [
+    fresh = [file for file in files if FRESH in file.counts]
+    older = [file for file in files if FRESH not in file.counts]
+    rows = stored_groups(work.catalogue).to_pylist()
+    space = features.descriptor_space
+    _note_names_left_behind(work, rows, space)
+    clusters = _new_groups(work.catalogue, _ungrouped_sample(work.catalogue, fresh + older[-_OLDER_FILES:]))
+    new_rows = [
         {"group": number, "name": "", "hidden": False, "space": space, **cluster}
         for number, cluster in enumerate(clusters, len(rows) + 1)
     ]
     with work.writer.transaction():
-        settled = (file for file in work.state.of_kind("objects") if FRESH in file.counts)
-        work.commit([file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in settled])
-        if new:
-            save_groups(work, rows + new)
-            centres = Centres([row["group"] for row in new], np.array([row["centre"] for row in new]))
+        # List the fresh files again, without their mark.
+        marked = (file for file in work.state.of_kind("objects") if FRESH in file.counts)
+        work.commit([file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in marked])
+        if new_rows:
+            save_groups(work, rows + new_rows)
+            centres = Centres([row["group"] for row in new_rows], np.array([row["centre"] for row in new_rows]))
             regroup = partial(_regrouped, work.outbox, centres)
-            for old, file in filter(None, work.pool.map(regroup, files)):
-                work.commit([file], [old])
+            for old, new in filter(None, work.pool.map(regroup, files)):
+                work.commit([new], [old])
+
+
+def _note_names_left_behind(work: Work, groups: list[dict[str, Any]], space: str) -> None:
+    """Tell the user of names that only the groups of other features have."""
+    here = {group["name"] for group in groups if group["space"] == space}
+    elsewhere = {group["name"] for group in groups if group["space"] != space}
+    if names := ", ".join(sorted(elsewhere - here - {""})):
+        work.progress.note(f"discover: other features have groups of their own, so name these again: {names}")
 
 
 def forget_groups(work: Work, sources: Sequence[Source]) -> None:
@@ -103,11 +110,15 @@ def forget_groups(work: Work, sources: Sequence[Source]) -> None:
 
 
 def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources: Sequence[Source]) -> set[int]:
+    """Return the groups that lose their last founder and their last likely object with these sources.
+
+    `founders` has, for each group, the heads of the content keys of the sources that its centre came from.
+    """
     ids = {source.source_id for source in sources}
     if len(ids) == catalogue.sources.total():
         return set(founders)
     heads = {head_of(source.content) for source in sources}
-    staying = _heads_beside(catalogue, heads.union(*founders.values()), ids)
+    staying = _heads_held_by_others(catalogue, heads.union(*founders.values()), ids)
     # A source that was only extracted again has a successor with the same head.
     leaving = [source for source in sources if head_of(source.content) not in staying]
     touched = _groups_of(catalogue, leaving) | {group for group, own in founders.items() if own & heads}
@@ -115,13 +126,14 @@ def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources:
     return _without_members(catalogue, touched & unfounded, ids)
 
 
-def _heads_beside(catalogue: Catalogue, heads: set[str], source_ids: set[str]) -> set[str]:
-    """Return those heads of content keys that some other source than these has."""
+def _heads_held_by_others(catalogue: Catalogue, heads: set[str], source_ids: set[str]) -> set[str]:
+    """Return those of some heads of content keys that belong to any source outside `source_ids`."""
     holders = catalogue.holders(heads)
     return {head_of(key) for key, ids in holders.items() if set(ids) - source_ids - {""}}
 
 
 def _groups_of(catalogue: Catalogue, sources: Sequence[Source]) -> set[int]:
+    """Return the groups that these sources' objects are in."""
     ids = pa.array([source.source_id for source in sources], pa.string())
     serials = serials_of(sources)
     files = [file for file in catalogue.state.of_kind("objects") if file.covers_any(serials)]
@@ -141,36 +153,48 @@ def _without_members(catalogue: Catalogue, groups: set[int], source_ids: set[str
 
 def list_groups(catalogue: Catalogue) -> list[Group]:
     """Return the groups that have objects, largest first."""
-    members, examples = _members(catalogue), best_objects(catalogue, _EXAMPLES)
+    members = _members(catalogue)
+    examples = best_objects(catalogue, _EXAMPLES)
     groups = [
         Group(
-            row["group"], row["name"], row["hidden"], own.total(), len(own), row["guess"] or "", examples[row["group"]]
+            id=row["group"],
+            name=row["name"],
+            hidden=row["hidden"],
+            objects=by_source.total(),
+            sources=len(by_source),
+            guess=row["guess"] or "",
+            examples=examples[row["group"]],
         )
         for row in stored_groups(catalogue).drop_columns("centre").to_pylist()
-        if (own := members.get(row["group"]))
+        if (by_source := members.get(row["group"]))
     ]
     return sorted(groups, key=lambda group: -group.objects)
 
 
 def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | None) -> None:
+    """Name, hide or show some groups. None leaves a field as it is."""
     rows = stored_groups(work.catalogue).to_pylist()
     for unknown in set(ids) - {row["group"] for row in rows if row["centre"]}:
         raise UsageError(f"this store has no group {unknown}; `flobject groups` lists them, after `flobject discover`")
     if name and not (len(name) <= _MAX_NAME and tidy(name).isprintable()):
         raise UsageError(f"a group's name is plain text of {_MAX_NAME} letters at most")
-    changes = ({} if name is None else {"name": tidy(name)}) | ({} if hidden is None else {"hidden": hidden})
+    changes: dict[str, Any] = {}
+    if name is not None:
+        changes["name"] = tidy(name)
+    if hidden is not None:
+        changes["hidden"] = hidden
     save_groups(work, [row | changes if row["group"] in ids else row for row in rows])
 
 
-def _strangers(catalogue: Catalogue, files: list[File]) -> pa.Table:
+def _ungrouped_sample(catalogue: Catalogue, files: list[File]) -> pa.Table:
     """Return `embedding` and `frame_id` for a sample of the likely objects without a group, chosen by content."""
     columns = ["embedding", "frame_id"]
     sample = OBJECTS.empty_table().select(columns).append_column("order", pa.array([], pa.uint32()))
     for table in objects_in(catalogue, columns, LIKELY_SCORE, files):
-        strangers = table.filter(table["group"].is_null()).select(columns)
-        order = pa.array([zlib.crc32(vector.data) for vector in tables.arrays_in(strangers["embedding"])], pa.uint32())
-        sample = pa.concat_tables([sample, strangers.append_column("order", order).cast(sample.schema)])
-        sample = sample.sort_by("order")[:_CLUSTERED]
+        ungrouped = table.filter(table["group"].is_null()).select(columns)
+        order = pa.array([zlib.crc32(vector.data) for vector in tables.arrays_in(ungrouped["embedding"])], pa.uint32())
+        sample = pa.concat_tables([sample, ungrouped.append_column("order", order).cast(sample.schema)])
+        sample = sample.sort_by("order")[:_MOST_CLUSTERED]
     return sample
 
 
@@ -196,7 +220,7 @@ def _clusters(embeddings: np.ndarray) -> list[np.ndarray]:
 
 
 def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File] | None:
-    """Return a file and its successor, if any of its objects without a group fits one of these."""
+    """Put a file's ungrouped objects into these groups. Return the old file and the new, or None if none fits."""
     table = tables.read(outbox.folder, file)
     before = table["group"].to_pylist()
     after = [
@@ -220,5 +244,6 @@ def _members(catalogue: Catalogue) -> dict[int, Counter[str]]:
 
 
 def save_groups(work: Work, rows: list[dict[str, Any]]) -> None:
+    """Replace the table of groups."""
     data = tables.encoded(tables.table_of(rows, GROUPS), row_group=None)
     work.commit([work.outbox.put("groups", "parquet", data)], work.state.of_kind("groups"))

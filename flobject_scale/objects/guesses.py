@@ -27,7 +27,8 @@ def guess_names(work: Work) -> None:
     if not (due := [row["group"] for row in rows if row["guess"] is None and row["centre"]]):
         return
     assert isinstance(encoder, Text)
-    examples, guesses = best_objects(work.catalogue, _EXAMPLES, due), dict.fromkeys(due, "")
+    examples = best_objects(work.catalogue, _EXAMPLES, due)
+    guesses = dict.fromkeys(due, "")
     with (
         work.pool.on_gpus(),
         work.pool.reserving(Text.memory),
@@ -42,13 +43,15 @@ def guess_names(work: Work) -> None:
 
 
 def _crops(work: Work, ids: list[str]) -> list[np.ndarray]:
+    """Return a picture of each of these objects, with a margin around it."""
     crops = []
-    for key in ids:
+    for object_id in ids:
         with suppress(NotFoundError):  # its frame was in a damaged file
-            crops.append(object_by_id(work.catalogue, key).crop(_MARGIN))
+            crops.append(object_by_id(work.catalogue, object_id).crop(_MARGIN))
     return crops
 
 
 def _guess(encoder: Text, task: tuple[int, list[np.ndarray]]) -> tuple[int, str]:
+    """Return a group's id, and the word that best fits the mean vector of its objects' crops."""
     group, crops = task
     return group, encoder.name_for(np.mean(encoder.encode(Batch(crops)), axis=0))

@@ -1,4 +1,4 @@
-"""A linear head on a picture's tokens. FLDA and the frames' own motion teach it, and it has no other labels."""
+"""The segmentation head: a linear scorer of patch tokens. Its only labels come from FLDA and the frames' motion."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,66 +7,86 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
-from flobject_scale.objects.figure import figure_of, on_patches
+from flobject_scale.objects.figure import figure_log_odds, on_patches
 from flobject_scale.vision.tokens import Tokens, unit
 
-_MOTION_SHARE = 0.3  # of a seed; the rest is its words' objectness
+_MOTION_SHARE = 0.3  # of a patch's seed score; the rest is its words' objectness
 _MOVING_SPEED = 0.75
 _KEY_WEIGHT = 0.7
-_GROUND_STEP = 4  # one in so many patches of the background stands for them all
+_BACKGROUND_STEP = 4  # one background patch in this many is used, with the weight of them all
 _RIDGE = 4e-3
 
 
-class Lesson(NamedTuple):
-    """The normal equations of some frames."""
+class RidgeStatistics(NamedTuple):
+    """The normal equations of a weighted regression of patches' targets y on their features X. They add over frames."""
 
-    gram: np.ndarray
-    moments: np.ndarray
+    gram: np.ndarray  # (f, f): X'X
+    moments: np.ndarray  # (f,): X'y
 
     @classmethod
     def of(cls, frames: Iterable[tuple[Tokens, np.ndarray, float]]) -> Self:
-        """Sum frames, each given as its tokens, its patches' targets and its weight."""
-        rows = []
-        for tokens, targets, weight in frames:
+        """Sum over frames, each given as its tokens, its (rows, columns) targets and its weight."""
+        weighted_rows = []
+        for tokens, targets, frame_weight in frames:
             is_figure = targets.ravel() > 0.1
-            chosen = is_figure | (np.arange(targets.size) % _GROUND_STEP == 0)
-            roots = np.sqrt(np.where(is_figure, 1, _GROUND_STEP) * weight / targets.size, dtype=np.float32)
-            rows.append((np.column_stack([_features(tokens), targets.ravel()]) * roots[:, None])[chosen])
-        design = np.concatenate(rows)
+            is_used = is_figure | (np.arange(targets.size) % _BACKGROUND_STEP == 0)
+            patch_weights = np.where(is_figure, 1, _BACKGROUND_STEP) * frame_weight / targets.size
+            rows = np.column_stack([_features(tokens), targets.ravel()])
+            weighted_rows.append((rows * np.sqrt(patch_weights, dtype=np.float32)[:, None])[is_used])
+        design = np.concatenate(weighted_rows)  # X, with y as its last column
         products = design.T @ design
         return cls(products[:-1, :-1], products[:-1, -1])
 
 
 @dataclass(frozen=True)
 class Head:
-    weights: np.ndarray
+    """Scores each patch by a dot product with its features."""
+
+    weights: np.ndarray  # (f,) float32
 
     @classmethod
-    def learn(cls, lessons: Sequence[Lesson]) -> Self:
-        """Fit it by ridge regression, and scale it so that the objects that it was taught score 1 on average."""
-        gram, moments = (np.sum(parts, axis=0, dtype=float) for parts in zip(*lessons, strict=True))
-        weights = np.linalg.solve(gram + _RIDGE * gram[-1, -1] * np.eye(len(gram)), moments)
-        return cls((weights * moments[-1] / max(weights @ moments, 1e-12)).astype(np.float32))
+    def learn(cls, statistics: Sequence[RidgeStatistics]) -> Self:
+        """Fit a head by ridge regression, and scale it so that the training objects score 1 on average."""
+        gram = np.sum([part.gram for part in statistics], axis=0, dtype=float)
+        moments = np.sum([part.moments for part in statistics], axis=0, dtype=float)
+        # The last feature is 1, so its entries are the total weight of all patches, and of the objects' patches.
+        total_weight, object_weight = gram[-1, -1], moments[-1]
+        weights = np.linalg.solve(gram + _RIDGE * total_weight * np.eye(len(gram)), moments)
+        return cls((weights * object_weight / max(weights @ moments, 1e-12)).astype(np.float32))
 
     def scores(self, tokens: Tokens) -> np.ndarray:
+        """Return (rows, columns) scores: about 1 on objects, and 0 elsewhere."""
         return (_features(tokens) @ self.weights).reshape(tokens.grid.shape[:2])
 
 
 def targets_for(picture: np.ndarray, tokens: Tokens, objectness: np.ndarray, motion: np.ndarray) -> np.ndarray:
-    """Return the share of each patch that is an object's, going by its words' objectness and its motion."""
-    moved = np.linalg.norm(motion, axis=2) > _MOVING_SPEED
-    seeds = tokens.shared(on_patches((1 - _MOTION_SHARE) * objectness + _MOTION_SHARE * moved, tokens))
-    return cv2.resize(
-        (figure_of(seeds, picture) > 0).astype(np.float32), seeds.shape[::-1], interpolation=cv2.INTER_AREA
-    )
+    """Return a frame's training targets: the share of each patch that is figure, as (rows, columns).
+
+    `objectness` is (h, w), from the frame's words, and `motion` is (h, w, 2). Both are on the flow's grid.
+    """
+    has_moved = np.linalg.norm(motion, axis=2) > _MOVING_SPEED
+    seeds = tokens.shared(on_patches((1 - _MOTION_SHARE) * objectness + _MOTION_SHARE * has_moved, tokens))
+    figure = figure_log_odds(seeds, picture) > 0
+    return cv2.resize(figure.astype(np.float32), seeds.shape[::-1], interpolation=cv2.INTER_AREA)
 
 
 def _features(tokens: Tokens) -> np.ndarray:
-    """Return how each patch differs from its picture, its likeness to the whole, and last a 1. Not where it is."""
+    """Return the head's inputs as (patches, f): how each patch differs from its picture, and not where it is."""
     assert tokens.keys is not None
-    patches, keys = (unit(grid.reshape(-1, grid.shape[2])) for grid in (tokens.grid, tokens.keys))
-    mean, whole = patches.mean(axis=0), unit(tokens.whole)
-    centred, likeness = patches - mean, patches @ whole
-    relative = (likeness - likeness.mean()) / (5 * likeness.std() + 1e-6)
-    cues = likeness, relative, unit(centred) @ whole, patches @ unit(mean), np.ones_like(likeness)
-    return np.column_stack([centred, _KEY_WEIGHT * keys, *cues])
+    patches = unit(tokens.grid.reshape(-1, tokens.grid.shape[2]))
+    keys = unit(tokens.keys.reshape(-1, tokens.keys.shape[2]))
+    class_token = unit(tokens.whole)
+    mean_patch = patches.mean(axis=0)
+    centred = patches - mean_patch
+    class_cosines = patches @ class_token
+    return np.column_stack(
+        [
+            centred,
+            _KEY_WEIGHT * keys,
+            class_cosines,
+            (class_cosines - class_cosines.mean()) / (5 * class_cosines.std() + 1e-6),
+            unit(centred) @ class_token,
+            patches @ unit(mean_patch),
+            np.ones_like(class_cosines),
+        ]
+    )

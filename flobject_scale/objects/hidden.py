@@ -75,6 +75,7 @@ class WithoutHidden(Index):
 
 
 def _versions(catalogue: Catalogue) -> Hashable:
+    """Return the cache's key, which changes with the store's objects or groups."""
     return tuple(file.sha256 for kind in ("objects", "groups") for file in catalogue.state.of_kind(kind))
 
 
@@ -94,10 +95,11 @@ def hidden_objects(catalogue: Catalogue) -> HiddenObjects | None:
 
 
 def _object_keys(frames: np.ndarray, boxes: np.ndarray) -> list[tuple]:
+    """Return a key for each object, by which its row in the index and its row in the table are matched."""
     times = np.nan_to_num(frames["time"])  # a still's is NaN
     return list(zip(frames["source_id"].tolist(), times.tolist(), map(bytes, boxes), strict=True))
 
 
 def _sized(corners: np.ndarray) -> np.ndarray:
-    """Return boxes as x, y, width and height."""
+    """Convert (n, 4) corners to x, y, width and height."""
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).astype(float)

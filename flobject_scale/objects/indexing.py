@@ -23,11 +23,15 @@ _FRAMES_A_BLOCK = 2**15  # so that a row's number fits its id, even with thirty 
 
 
 def object_index(state: State) -> Recipe | None:
+    """Return the recipe of the store's index of objects, if it has one."""
     return next((recipe for recipe in state.recipes.values() if recipe.encoder == _NAME), None)
 
 
 def start_index(work: Work, found_by: str, weights: str, width: int) -> Recipe:
-    """Have the store index the objects whose files have that recipe, in place of any others."""
+    """Set up the index of objects, and drop any that has another recipe.
+
+    `found_by` is the recipe of the table of objects, and `width` the length of their embeddings.
+    """
     recipe = Recipe(encoder=_NAME, settings={"found by": found_by, "weights": weights, "width": width})
     if (old := object_index(work.state)) != recipe:
         drop_recipes(work, {old.key} if old else set())
@@ -36,31 +40,35 @@ def start_index(work: Work, found_by: str, weights: str, width: int) -> Recipe:
 
 
 def indexed_files(state: State, recipe: Recipe) -> list[File]:
+    """Return the files of objects that the index with this recipe is built from."""
     return [file for file in state.of_kind("objects") if file.recipe == recipe.settings["found by"]]
 
 
 @timed("index")
 def index_objects(work: Work) -> None:
-    """Fill the index's gaps up to the last that has objects. Later shards wait for `discover`, which would undo it."""
-    if not ((recipe := object_index(work.state)) and (files := indexed_files(work.state, recipe))):
+    """Add the objects that the index lacks.
+
+    It stops at the last shard that has objects. `discover` would only drop the blocks of later shards again.
+    """
+    recipe = object_index(work.state)
+    files = indexed_files(work.state, recipe) if recipe else []
+    if not (recipe and files):
         return
-    index, end = (
-        IndexFiles.of(work.state, recipe.key),
-        max(file.span[1] if file.span else work.serial for file in files),
-    )
+    index = IndexFiles.of(work.state, recipe.key)
+    end = max(file.span[1] if file.span else work.serial for file in files)
     gaps = (work.catalogue.shards_in(*gap) for gap in index.gaps(0, end))
     tasks = [
         (run, [file for file in files if file.overlaps(run[0].first, run[-1].span[1])])
         for gap in gaps
         for run in runs_of(gap, lambda shard: shard.usable, _FRAMES_A_BLOCK)
     ]
-    for block in work.pool.map(partial(_build, work.outbox, recipe), tasks) if tasks else ():
+    for block in work.pool.map(partial(_build_block, work.outbox, recipe), tasks) if tasks else ():
         work.commit([block])
     IvfBuilder(work, recipe.key).update()
 
 
 def index_rows(objects: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-    """Return some objects' frames, and their boxes' corners as fractions of the stored pictures, from `ROW_COLUMNS`."""
+    """Convert a table with `ROW_COLUMNS` to (n,) `FRAME`s and (n, 4) corners, as fractions of the stored pictures."""
     columns = {name: objects[name] for name in PLACE}
     columns |= {"source_id": tables.source_ids(objects), "moving": objects["moved"].fill_null(False)}
     corners = np.array(tables.arrays_in(objects["box"]))
@@ -69,16 +77,17 @@ def index_rows(objects: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     return frames_in(columns), (corners / sizes).astype(np.float32)
 
 
-def _build(outbox: Outbox, recipe: Recipe, task: tuple[list[Shard], list[File]]) -> File:
+def _build_block(outbox: Outbox, recipe: Recipe, task: tuple[list[Shard], list[File]]) -> File:
     """Write the block of some shards' objects. Its arrays are their boxes, as fractions of the stored picture."""
-    (shards, files), folder = task, outbox.folder
-    frames = pa.concat_tables(tables.read_columns(folder, shard.file, ["frame_id"]) for shard in shards)[0]
-    empty = np.zeros(0, FRAME), np.zeros((0, recipe.settings["width"]), np.float16), np.zeros((0, 4), np.float32)
-    blocks = [Block(*empty)]
+    shards, files = task
+    folder = outbox.folder
+    frame_ids = pa.concat_tables(tables.read_columns(folder, shard.file, ["frame_id"]) for shard in shards)[0]
+    no_vectors = np.zeros((0, recipe.settings["width"]), np.float16)
+    blocks = [Block(np.zeros(0, FRAME), no_vectors, np.zeros((0, 4), np.float32))]  # in case there is no object
     for file in files:
         table = tables.read(folder, file, [*ROW_COLUMNS, "embedding"])
-        table = table.filter(pc.field("frame_id").isin(frames) & pc.field("box").is_valid())
+        table = table.filter(pc.field("frame_id").isin(frame_ids) & pc.field("box").is_valid())
         if len(table):
-            places, boxes = index_rows(table)
-            blocks.append(Block(places, np.array(tables.arrays_in(table["embedding"]), np.float16), boxes))
+            frames, boxes = index_rows(table)
+            blocks.append(Block(frames, np.array(tables.arrays_in(table["embedding"]), np.float16), boxes))
     return Block.joined(blocks).put(outbox, f"index/{recipe.key}", (shards[0].first, shards[-1].span[1]))

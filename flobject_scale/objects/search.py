@@ -32,9 +32,9 @@ Rectangle = tuple[float, float, float, float]  # x, y, width and height
 
 _LEAST_SIDE = 4  # pixels
 _WINDOW = 5  # times a box's size. A small object is seen in so much of its picture, and so covers enough patches
-_SURE = 0.55  # the cosine from which a stored object needs no look at its picture
-_COSINE_A_SCORE = 0.72  # which puts a `ExemplarLda`'s scores on the scale of stored objects' cosines
-_tokens = LRUCache[tuple[str, int], Tokens](256)  # about 60 MB, by weights and content hash
+_SURE_COSINE = 0.55  # the cosine from which a stored object needs no look at its picture
+_COSINE_A_SCORE = 0.72  # which puts `ExemplarLda`'s scores on the scale of stored objects' cosines
+_token_cache = LRUCache[tuple[str, int], Tokens](256)  # about 60 MB, by weights and content hash
 _lock = threading.Lock()
 
 
@@ -50,8 +50,9 @@ def search_box(
     """Return the best shots for the object in a box of a picture."""
     settings = searcher.opened(Learned.name)[0].settings
     picture = read_picture(image, settings)
-    part = _checked(box, picture.shape)
-    window = _window_around(part, framed(picture, settings)[1].box, picture.shape)
+    part = _checked_box(box, picture.shape)
+    _, framing = framed(picture, settings)
+    window = _window_around(part, framing.box, picture.shape)
     seen = window.of(picture)
     if is_blank(seen):
         raise blank_query(image)
@@ -65,7 +66,8 @@ def search_object(
     searcher: Searcher, object_id: str, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
 ) -> list[ObjectHit]:
     """Return the best shots for a discovered object, other than its own."""
-    found, settings = object_by_id(searcher.catalogue, object_id), searcher.opened(Learned.name)[0].settings
+    found = object_by_id(searcher.catalogue, object_id)
+    settings = searcher.opened(Learned.name)[0].settings
     tokens = tokens_of(found.picture, settings)
     cover = resized(found.mask.astype(np.float32), *tokens.grid.shape[1::-1])
     hits = _search(searcher, tokens, cover, k + 1, allowed, rerank, shortlist)
@@ -75,23 +77,32 @@ def search_object(
 def _search(
     searcher: Searcher, tokens: Tokens, cover: np.ndarray, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
 ) -> list[ObjectHit]:
-    (encoder, index), exemplar, count = searcher.opened(Learned.name), Exemplar.of(tokens, cover), max(k, shortlist)
-    as_scene = Tokens(tokens.whole, exemplar.embedding[None, None]).scene()
-    near = searcher.nearest_shots(index, as_scene, count, allowed)
+    """Return the best `k` shots for the object that covers (rows, columns) shares of a query's patches.
+
+    Candidates come from the index of objects and from the scene index. A stored object that matches closely is taken
+    as it is, unless `rerank` is set. The other candidates are scored and located on their patch tokens.
+    """
+    encoder, scene_index = searcher.opened(Learned.name)
+    exemplar = Exemplar.of(tokens, cover)
+    count = max(k, shortlist)
+    as_scene = Tokens(tokens.whole, exemplar.embedding[None, None]).scene()  # as if the object filled the picture
+    near = searcher.nearest_shots(scene_index, as_scene, count, allowed)
     scenes = searcher.hits(near.frames, (-near.distances).tolist())
     stored = _stored_hits(searcher, encoder.settings, exemplar, count, allowed)
-    sure = {hit: box for hit, box in stored.items() if hit.score >= _SURE and not rerank}
+
+    sure = {hit: box for hit, box in stored.items() if hit.score >= _SURE_COSINE and not rerank}
     if len(sure) >= k:
         doubtful = _undiscovered(searcher, scenes)
     else:  # `discover` misses small things, and those that never move
         doubtful = [hit for pair in zip_longest(stored, scenes) for hit in pair if hit]
-    others = _one_a_shot([*sure, *doubtful])[len(sure) :][:count]
+    others = _first_of_each_shot([*sure, *doubtful])[len(sure) :][:count]
+
     if hidden := hidden_objects(searcher.catalogue):
         others = [hidden.at_discovered_frame(hit, allowed) for hit in others]
     reranked = _reranked(searcher, encoder.settings, exemplar, others)
     shown = ((hit, box) for hit, box in reranked if not (hidden and hidden.is_in_box(hit, box)))
     boxes = sure | dict(islice(shown, k))
-    return _placed(searcher, {hit: boxes[hit] for hit in best_first(boxes)[:k]})
+    return _object_hits(searcher, {hit: boxes[hit] for hit in best_first(boxes)[:k]})
 
 
 def _stored_hits(
@@ -99,20 +110,23 @@ def _stored_hits(
 ) -> dict[Hit, Box]:
     """Return the shots of the nearest stored objects, best first, each with that object's box."""
     recipe = object_index(searcher.state)
-    if not (
-        recipe and recipe.settings["weights"] == settings.features.weights and (index := searcher.index_of(recipe))
-    ):
+    if not recipe or recipe.settings["weights"] != settings.features.weights:
+        return {}
+    if not (index := searcher.index_of(recipe)):
         return {}
     if hidden := hidden_objects(searcher.catalogue):
         index = WithoutHidden(index, hidden)
     found = searcher.nearest_shots(index, exemplar.embedding, count, allowed)
     assert found.arrays is not None
-    hits = searcher.hits(found.frames, (1 - found.distances**2 / 2).clip(0, 1).tolist())
+    cosines = (1 - found.distances**2 / 2).clip(0, 1)
+    hits = searcher.hits(found.frames, cosines.tolist())
     return {hit: Box(*corners) for hit, corners in zip(hits, found.arrays.tolist(), strict=True)}
 
 
 def _undiscovered(searcher: Searcher, hits: list[Hit]) -> list[Hit]:
-    recipe, sources = object_index(searcher.state), searcher.catalogue.sources.get_many(hit.source_id for hit in hits)
+    """Return the hits in shots that `discover` has not looked at."""
+    sources = searcher.catalogue.sources.get_many(hit.source_id for hit in hits)
+    recipe = object_index(searcher.state)
     files = indexed_files(searcher.state, recipe) if recipe else []
 
     def is_done(hit: Hit) -> bool:
@@ -125,6 +139,7 @@ def _undiscovered(searcher: Searcher, hits: list[Hit]) -> list[Hit]:
 
 @lru_cache(maxsize=256)
 def _shots_in(folder: Folder, file: File) -> np.ndarray:
+    """Return the `shot_keys` of the shots that have rows in a file of objects."""
     table = tables.read_columns(folder, file, ["frame_id", "shot_start"])
     return np.unique(shot_keys(tables.source_ids(table).to_numpy(), table["shot_start"].to_numpy()))
 
@@ -133,43 +148,51 @@ def _reranked(searcher: Searcher, settings: Settings, exemplar: Exemplar, hits: 
     """Yield the hits in order of their patch tokens' fit, each with its new score and its box."""
     if not hits:
         return
+    lda = ExemplarLda(exemplar, _tokens_of_hits(searcher, settings, hits))
+    scores = (_COSINE_A_SCORE * lda.scores).clip(0, 1).astype(float).round(6)
+    for number in np.argsort(-scores, kind="stable"):
+        yield replace(hits[number], score=float(scores[number])), lda.box_in(number)
+
+
+def _tokens_of_hits(searcher: Searcher, settings: Settings, hits: list[Hit]) -> list[Tokens]:
+    """Return the tokens of each hit's frame. Recent ones are cached in memory."""
     rows = searcher.frames(hits, ["content_hash", "image"])
     keys = [(settings.features.weights, row["content_hash"]) for row in rows]
     with _lock:
-        known = {key: _tokens[key] for key in keys if key in _tokens}
-    new = {key: jpeg.decode(row["image"]) for key, row in zip(keys, rows, strict=True) if key not in known}
-    fresh = tokens_of_each(list(new.values()), settings)
-    known |= {key: tokens._replace(keys=None) for key, tokens in zip(new, fresh, strict=True)}
+        known = {key: _token_cache[key] for key in keys if key in _token_cache}
+    missing = {key: jpeg.decode(row["image"]) for key, row in zip(keys, rows, strict=True) if key not in known}
+    computed = tokens_of_each(list(missing.values()), settings)
+    known |= {key: tokens._replace(keys=None) for key, tokens in zip(missing, computed, strict=True)}
     with _lock:
-        _tokens.update(known)
-    finder = ExemplarLda(exemplar, [known[key] for key in keys])
-    scores = (_COSINE_A_SCORE * finder.scores).clip(0, 1).astype(float).round(6)
-    for number in np.argsort(-scores, kind="stable"):
-        yield replace(hits[number], score=float(scores[number])), finder.box_in(number)
+        _token_cache.update(known)
+    return [known[key] for key in keys]
 
 
-def _placed(searcher: Searcher, boxes: dict[Hit, Box]) -> list[ObjectHit]:
-    """Return the hits with their boxes in pixels."""
-    sources, hits = searcher.catalogue.sources.get_many(hit.source_id for hit in boxes), []
-    for (hit, box), row in zip(boxes.items(), searcher.frames(list(boxes), ["width", "height", "crop"]), strict=True):
-        crop, size = Box(*row["crop"]), (row["width"], row["height"])
-        whole = _upright_size(
-            sources[hit.source_id], size[0] / (crop.right - crop.left), size[1] / (crop.bottom - crop.top)
-        )
-        hits.append(ObjectHit(**vars(hit), box=crop.inner(box).pixels(*whole), stored_box=box.pixels(*size)))
+def _object_hits(searcher: Searcher, boxes: dict[Hit, Box]) -> list[ObjectHit]:
+    """Return the hits with their boxes in pixels, of both the source and the stored picture."""
+    sources = searcher.catalogue.sources.get_many(hit.source_id for hit in boxes)
+    frames = searcher.frames(list(boxes), ["width", "height", "crop"])
+    hits = []
+    for (hit, box), frame in zip(boxes.items(), frames, strict=True):
+        crop = Box(*frame["crop"])
+        width_with_bars = frame["width"] / (crop.right - crop.left)
+        height_with_bars = frame["height"] / (crop.bottom - crop.top)
+        source_size = _upright_size(sources[hit.source_id], width_with_bars, height_with_bars)
+        stored_box = box.pixels(frame["width"], frame["height"])
+        hits.append(ObjectHit(**vars(hit), box=crop.inner(box).pixels(*source_size), stored_box=stored_box))
     return hits
 
 
 def _upright_size(source: Source, width: float, height: float) -> tuple[float, float]:
-    """Return a source's size, turned as a stored picture is whose size with its bars is given."""
+    """Return a source's width and height, swapped if that is nearer in shape to its stored picture with its bars."""
     if not (source.width and source.height):
         return width, height
-    turns = (source.width, source.height), (source.height, source.width)
-    return min(turns, key=lambda size: abs(np.log(size[0] / size[1] * height / width)))
+    orientations = (source.width, source.height), (source.height, source.width)
+    return min(orientations, key=lambda size: abs(np.log(size[0] / size[1] * height / width)))
 
 
-def _checked(box: Sequence[float], shape: tuple[int, ...]) -> Box:
-    """Return the part of a picture that a box covers."""
+def _checked_box(box: Sequence[float], shape: tuple[int, ...]) -> Box:
+    """Check a user's box in pixels, and return it as fractions of a picture of that shape."""
     height, width = shape[:2]
     if len(box) != 4 or not np.isfinite(box).all() or min(box[2:]) <= 0:
         raise UsageError("a box is x, y, width and height, in the picture's pixels")
@@ -182,15 +205,17 @@ def _checked(box: Sequence[float], shape: tuple[int, ...]) -> Box:
 
 
 def _window_around(part: Box, inside: Box, shape: tuple[int, ...]) -> Box:
-    """Return as much of `inside` as a box should be seen in."""
-    size, (low, high), (start, stop) = np.array(shape[1::-1]), np.reshape(inside, (2, 2)), np.reshape(part, (2, 2))
-    side = max(_WINDOW * (part.area * size.prod()) ** 0.5, 1.5 * ((stop - start) * size).max())
-    sides = np.minimum(side / size, high - low)
+    """Return the crop that the model sees: a square around `part`, moved and cut to fit into `inside`."""
+    size = np.array(shape[1::-1])  # like the other arrays here, (x, y)
+    low, high = np.reshape(inside, (2, 2))
+    start, stop = np.reshape(part, (2, 2))
+    side_in_pixels = max(_WINDOW * (part.area * size.prod()) ** 0.5, 1.5 * ((stop - start) * size).max())
+    sides = np.minimum(side_in_pixels / size, high - low)
     corner = np.clip((start + stop - sides) / 2, low, high - sides)
     return Box(*np.clip([*corner, *(corner + sides)], 0, 1).tolist())
 
 
-def _one_a_shot(hits: list[Hit]) -> list[Hit]:
+def _first_of_each_shot(hits: list[Hit]) -> list[Hit]:
     firsts: dict[tuple, Hit] = {}
     for hit in hits:
         firsts.setdefault(_shot(hit), hit)

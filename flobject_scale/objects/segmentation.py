@@ -5,15 +5,16 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.objects.figure import completed, figure_of
-from flobject_scale.objects.instances import parts_of
+from flobject_scale.objects.figure import completed, figure_log_odds
+from flobject_scale.objects.instances import split_region
 from flobject_scale.vision.picture import resized
 from flobject_scale.vision.tokens import Tokens
 
 THRESHOLD = 0.5
-_LEAST_CONTRAST, _SURE = 0.47, 0.9  # a picture has an object if its best scores are so far above its others, or so high
+_LEAST_CONTRAST = 0.47  # a picture has an object if its best scores are this far above its others,
+_SURE_SCORE = 0.9  # or this high
 _LEAST_AREA = 0.002  # of the picture
-_LEAST_STRENGTH = 0.5  # of an object's mean score, beside that of the picture's best
+_LEAST_STRENGTH = 0.5  # of an object's mean score, as a share of the picture's best object's
 _LARGEST_HOLE = 0.02  # of the figure's area, that is filled
 _USUAL_AREA, _AREA_POWER = 0.2, 0.17  # small regions are less often whole objects
 
@@ -25,21 +26,24 @@ class Segmentation(NamedTuple):
 
 
 def segmented(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None, threshold: float) -> Segmentation:
-    """Return the objects that a grid of scores points to. The scores are about 1 on objects and 0 elsewhere."""
-    strength = resized(scores, picture.shape[1], len(picture), cv2.INTER_LINEAR)
-    belief, masks = np.zeros_like(strength), []
+    """Segment a picture into objects, from (rows, columns) scores that are about 1 on objects and 0 elsewhere."""
+    pixel_scores = resized(scores, picture.shape[1], len(picture), cv2.INTER_LINEAR)
+    probability = np.zeros_like(pixel_scores)
+    masks = []
     if _has_an_object(scores):
-        odds = figure_of(completed(scores, tokens) if tokens else scores, picture)
-        figure = _without_holes(odds > 0)
-        masks = _strong(_masks(figure, tokens), strength)
-        kept = np.any([np.zeros_like(figure), *masks], axis=0)
-        belief = 0.5 + 0.5 * np.tanh(np.where(kept, np.maximum(odds, 0.01), -np.abs(odds) - 0.01) / 4)
+        log_odds = figure_log_odds(completed(scores, tokens) if tokens else scores, picture)
+        figure = _without_holes(log_odds > 0)
+        masks = _without_weak(_object_masks(figure, tokens), pixel_scores)
+        is_kept = np.any([np.zeros_like(figure), *masks], axis=0)
+        # Filled holes and dropped masks have changed sides, so the sign must follow `is_kept`.
+        log_odds = np.where(is_kept, np.maximum(log_odds, 0.01), -np.abs(log_odds) - 0.01)
+        probability = 0.5 + 0.5 * np.tanh(log_odds / 4)
     # The decision sets the side of one half, and the patches' own scores order the pixels on each side.
-    rank = 0.5 + 0.5 * np.tanh(2 * strength - 1)
-    objectness = (0.5 + (belief - 0.5) * np.where(belief > 0.5, rank, 1 - rank)).astype(np.float32)
+    rank = 0.5 + 0.5 * np.tanh(2 * pixel_scores - 1)
+    objectness = (0.5 + (probability - 0.5) * np.where(probability > 0.5, rank, 1 - rank)).astype(np.float32)
     if threshold != THRESHOLD:
-        masks = _masks(objectness > threshold, tokens)
-    ranked = sorted(((_score(mask, strength), mask) for mask in masks), key=lambda pair: -pair[0])
+        masks = _object_masks(objectness > threshold, tokens)
+    ranked = sorted(((_object_score(mask, pixel_scores), mask) for mask in masks), key=lambda pair: -pair[0])
     instances = np.zeros(objectness.shape, np.uint16)
     for number, (_, mask) in enumerate(ranked, 1):
         instances[mask] = number
@@ -48,30 +52,38 @@ def segmented(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None, th
 
 def _has_an_object(scores: np.ndarray) -> bool:
     peak = cv2.GaussianBlur(scores, (0, 0), 1).max()
-    return bool(peak - np.quantile(scores, 0.25) > _LEAST_CONTRAST or peak > _SURE)
+    return bool(peak - np.quantile(scores, 0.25) > _LEAST_CONTRAST or peak > _SURE_SCORE)
 
 
 def _without_holes(figure: np.ndarray) -> np.ndarray:
+    """Fill the small holes of a mask."""
     _, gaps, stats, _ = cv2.connectedComponentsWithStats((~figure).view(np.uint8), connectivity=4)
     return figure | (stats[:, cv2.CC_STAT_AREA] < _LARGEST_HOLE * figure.sum())[gaps]
 
 
-def _masks(figure: np.ndarray, tokens: Tokens | None) -> list[np.ndarray]:
+def _object_masks(figure: np.ndarray, tokens: Tokens | None) -> list[np.ndarray]:
+    """Return a mask for each large connected region of the figure. With tokens, touching objects are split too."""
     _, regions, stats, _ = cv2.connectedComponentsWithStats(figure.view(np.uint8))
     large = np.flatnonzero(stats[1:, cv2.CC_STAT_AREA] >= _LEAST_AREA * figure.size) + 1
-    patches = tokens.patches() if tokens else None
-    return [part for n in large for part in ([regions == n] if patches is None else parts_of(regions == n, patches))]
+    masks = [regions == number for number in large]
+    if not tokens:
+        return masks
+    patches = tokens.patches()
+    return [part for mask in masks for part in split_region(mask, patches)]
 
 
-def _strong(masks: list[np.ndarray], strength: np.ndarray) -> list[np.ndarray]:
-    means = [_mean(strength, mask) for mask in masks]
+def _without_weak(masks: list[np.ndarray], pixel_scores: np.ndarray) -> list[np.ndarray]:
+    """Drop the masks whose mean score is far below the best one's."""
+    means = [_masked_mean(pixel_scores, mask) for mask in masks]
     return [mask for mask, mean in zip(masks, means, strict=True) if mean >= _LEAST_STRENGTH * max(means)]
 
 
-def _score(mask: np.ndarray, strength: np.ndarray) -> float:
+def _object_score(mask: np.ndarray, pixel_scores: np.ndarray) -> float:
+    """Return an object's score from 0 to 1, which grows with its pixels' mean score and slowly with its area."""
     area = np.count_nonzero(mask) / mask.size
-    return round(float(np.tanh(max(_mean(strength, mask), 0) * (area / _USUAL_AREA) ** _AREA_POWER)), 4)
+    mean = max(_masked_mean(pixel_scores, mask), 0)
+    return round(float(np.tanh(mean * (area / _USUAL_AREA) ** _AREA_POWER)), 4)
 
 
-def _mean(values: np.ndarray, mask: np.ndarray) -> float:
+def _masked_mean(values: np.ndarray, mask: np.ndarray) -> float:
     return cv2.mean(values, mask.view(np.uint8))[0]

@@ -21,8 +21,8 @@ from flobject_scale.vision.picture import scaled
 class StoredObject(NamedTuple):
     shot: tuple[str, float | None]  # its source's id, and its start
     picture: np.ndarray
-    mask: np.ndarray
-    box: list[int]
+    mask: np.ndarray  # (height, width) bool
+    box: list[int]  # x, y, width and height, in the stored picture's pixels
 
     def crop(self, margin: float) -> np.ndarray:
         """Return its box of the picture, with that share of its size around it."""
@@ -34,22 +34,27 @@ class StoredObject(NamedTuple):
         """Return it alone, on a white square."""
         alone = self._replace(picture=np.where(self.mask[..., None], self.picture, np.uint8(255))).crop(0)
         fitted = scaled(alone, 0.96 * side / max(alone.shape[:2]))
-        room = (side - each for each in fitted.shape[:2])
-        return np.pad(fitted, [*((each // 2, each - each // 2) for each in room), (0, 0)], constant_values=255)
+        down, across = side - fitted.shape[0], side - fitted.shape[1]
+        padding = [(down // 2, down - down // 2), (across // 2, across - across // 2), (0, 0)]
+        return np.pad(fitted, padding, constant_values=255)
 
 
 def object_by_id(catalogue: Catalogue, object_id: str) -> StoredObject:
+    """Read an object, with its frame's picture. Its id is the frame's, and then its number there from 1."""
     if not (parts := re.fullmatch(r"([0-9a-f]{32}-[0-9]{13})-([1-9][0-9]{0,3})", object_id)):
         raise NotFoundError("that is not an object's id; `flobject groups` and `export objects` give them")
     frame_id, number = parts[1], int(parts[2])
     [frame] = catalogue.frames([frame_id], ["image"])
-    serial = catalogue.sources.get_many([source_id_of(frame_id)]).popitem()[1].serial_at(time_of(frame_id))
+    source_id = source_id_of(frame_id)
+    serial = catalogue.sources.get_many([source_id])[source_id].serial_at(time_of(frame_id))
     files = [file for file in catalogue.state.of_kind("objects") if file.covers_any([serial])]
     for table in objects_in(catalogue, ["frame_id", "shot_start", "box", "mask"], files=files):
-        for row in table.filter(pc.field("frame_id") == frame_id).to_pylist()[number - 1 : number]:
+        rows = table.filter(pc.field("frame_id") == frame_id).to_pylist()
+        if number <= len(rows):
+            row = rows[number - 1]
             picture = jpeg.decode(frame["image"])
             mask = rle.decode({"size": picture.shape[:2], "counts": row["mask"]}).view(bool)
-            return StoredObject((source_id_of(frame_id), row["shot_start"]), picture, mask, row["box"])
+            return StoredObject((source_id, row["shot_start"]), picture, mask, row["box"])
     raise NotFoundError("this store has no such object; `flobject discover` may have replaced it")
 
 
@@ -62,15 +67,17 @@ def best_objects(catalogue: Catalogue, count: int, groups: Collection[int] | Non
         ranked = table.filter(is_wanted).sort_by([("score", "descending"), ("id", "ascending")])
         lists = ranked.group_by("group", use_threads=False).aggregate([("score", "list"), ("id", "list")])
         for row in lists.to_pylist():
-            best[row["group"]] = _varied(
-                [*best[row["group"]], *zip(row["score_list"], row["id_list"], strict=True)], count
-            )
-    return {group: [key for _, key in own] for group, own in best.items()}
+            candidates = [*best[row["group"]], *zip(row["score_list"], row["id_list"], strict=True)]
+            best[row["group"]] = _spread_over_sources(candidates, count)
+    return {group: [object_id for _, object_id in objects] for group, objects in best.items()}
 
 
-def _varied(objects: list[tuple[float, str]], count: int) -> list[tuple[float, str]]:
-    seen, ranked = Counter[str](), []
-    for each in sorted(objects, reverse=True):
-        ranked.append((seen[source_id_of(each[1])], each))
-        seen[source_id_of(each[1])] += 1
-    return [each for _, each in sorted(ranked, key=lambda pair: pair[0])[:count]]
+def _spread_over_sources(objects: list[tuple[float, str]], count: int) -> list[tuple[float, str]]:
+    """Choose `count` pairs of score and id: each source's best, then each source's second best, and so on."""
+    seen = Counter[str]()
+    rank_in_source = {}
+    best_first = sorted(objects, reverse=True)
+    for _, object_id in best_first:
+        rank_in_source[object_id] = seen[source_id_of(object_id)]
+        seen[source_id_of(object_id)] += 1
+    return sorted(best_first, key=lambda scored: rank_in_source[scored[1]])[:count]

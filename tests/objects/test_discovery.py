@@ -191,7 +191,7 @@ def test_no_name_or_filter_changes_a_categorys_id(store, tmp_path, monkeypatch):
     with store._editing() as work:  # group them again, more strictly
         work.commit(drop=[*work.state.of_kind("objects"), *work.state.of_kind("groups")])
     monkeypatch.setattr("flobject_scale.objects.groups._LINKAGE", 0.8)
-    monkeypatch.setattr("flobject_scale.objects.groups._KINSHIP", 0.9)
+    monkeypatch.setattr("flobject_scale.objects.groups._MEMBER_COSINE", 0.9)
     store.discover()
     store.export_objects(tmp_path / "out", min_score=0)
     before = category_ids(tmp_path / "out")

@@ -1,1 +1,1 @@
-"""Training FLDA on a store's pairs, and the head that it teaches."""
+"""Training FLDA on a store's pairs, and fitting the segmentation head to its results."""

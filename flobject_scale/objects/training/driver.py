@@ -31,12 +31,18 @@ def train_model(
     on_request: bool = False,
     is_needed: bool = False,
 ) -> None:
-    """Train a model. Unless asked, only when these words and settings have none, or the corpus has outgrown it."""
-    settings, features = settings or work.settings.train, work.settings.features
+    """Train a model if there is none for these words and settings, or if the corpus has outgrown it.
+
+    `on_request` retrains after any change of the corpus, and makes it an error to have nothing to train on.
+    `is_needed` makes that an error only if there is no older model.
+    """
+    settings = settings or work.settings.train
+    features = work.settings.features
     if moving := work.catalogue.total(settings.eligible):
         learn_vocabulary(work)
     vocabulary = current_vocabulary(work.state, features)
-    old, checkpoints = model_file(work.state, features, name), work.state.of_kind(f"checkpoints/{name}")
+    old = model_file(work.state, features, name)
+    checkpoints = work.state.of_kind(f"checkpoints/{name}")
     if not (moving and vocabulary):
         message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
         if on_request or (is_needed and not old):
@@ -58,7 +64,10 @@ def train_model(
 
 
 def settings_for(work: Work, name: str, chosen: Choices) -> Train:
-    """Return a further model's settings: its own or else the store's, with the method that its name may say."""
+    """Return the settings for a named model: the chosen ones, over those that it was last trained with.
+
+    A new model starts from the store's settings. If its name is that of a method, it uses that method.
+    """
     from flobject_scale.objects.analyzer import stored_analyzer
 
     if work.state.newest(f"models/{name}"):
@@ -74,20 +83,21 @@ def check_name(name: str) -> None:
 
 
 def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str) -> None:
+    """Choose the pairs or resume an earlier plan, run the sampler, fit any head, and commit the model."""
     from flobject_scale.encoders.sample import spread_sample
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.objects.analyzer import Analyzer
+    from flobject_scale.objects.training.head_fitting import learn_head
     from flobject_scale.objects.training.plan import Plan, put_plan, workers_for
-    from flobject_scale.objects.training.teaching import learn_head
 
     feature_set = work.settings.features.feature_set
     place = f"checkpoints/{name}"
     plan = work.state.newest(f"{place}/plan")
     if plan is None or plan.recipe != recipe:
         repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
-        most = settings.most_pairs(feature_set)
-        plan, sample = None, spread_sample(work, settings.eligible, most, repeats)
+        plan = None
+        sample = spread_sample(work, settings.eligible, settings.most_pairs(feature_set), repeats)
         if feature_set.has_tokens:
             cache_tokens(work, SAMPLED, sample.frames())
     else:
@@ -100,13 +110,14 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
             work.commit([plan], work.state.of_kind(place))
         # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
         fit_flda([[0]], None, priors_of(settings), sweeps=1)
-        model, head = _sample(work, settings, plan, place), None
+        model = _run_sampler(work, settings, plan, place)
+        head = None
         if feature_set.trains_head:
             head = learn_head(work, plan, model.objectness, uses_motion=settings.method == "anchored")
 
     trained_with = work.settings.model_copy(update={"train": settings})
     data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with, head).to_bytes()
-    figures = plan.counts | {
+    counts = plan.counts | {
         "available": work.catalogue.total(settings.eligible),
         "tokens": int(model.word_counts.sum()),
         "topics": model.priors.topics,
@@ -114,7 +125,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     }
     notes = {"method": settings.method, "perplexity": model.perplexity[-1] if model.perplexity else None}
     file = work.outbox.put(
-        f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], counts=figures, notes=notes
+        f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], counts=counts, notes=notes
     )
     replaced = [
         old for old in work.state.of_kind(f"models/{name}") if ModelRecipe.of(old).feature_set == feature_set.name
@@ -124,18 +135,22 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
         prune_sampled(work, set(sample.content_hash.tolist()))
 
 
-def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":
+def _run_sampler(work: Work, settings: Train, plan: File, place: str) -> "Model":
+    """Run rounds of Gibbs sweeps on the workers, and merge their counts after each. Checkpoints are kept in `place`."""
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.model import Model, sweep_rounds
     from flobject_scale.flda.partition import split
     from flobject_scale.objects.training.plan import Plan
-    from flobject_scale.objects.training.task import Round, count_words, let_go, run_round
+    from flobject_scale.objects.training.task import Round, count_words, release_partitions, run_round
 
-    outbox, held_out = work.outbox, Plan.load(work.folder, plan).held_out
+    outbox = work.outbox
+    held_out = Plan.load(work.folder, plan).held_out
     partitions = len(split(plan.counts["pairs"], settings.partitions))
 
     def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:
-        workers, saved = min(work.pool.ready, partitions), work.state.of_kind(f"{place}/state")
+        """Share the partitions out between the workers that are ready, with one task for each."""
+        workers = min(work.pool.ready, partitions)
+        saved = work.state.of_kind(f"{place}/state")
         groups = pairwise(partitions * worker // workers for worker in range(workers + 1))
         return [Round(outbox, settings, plan, range(*group), saved, saved_at, history, save_in) for group in groups]
 
@@ -143,16 +158,15 @@ def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":
         model = Model.from_arrays(tables.unpacked(work.folder.fetch(counts)))
         work.progress.note(f"train: resuming at sweep {len(model.log_joint) * settings.sync_every}")
     else:
-        word_counts, moving_counts = (
-            np.sum(parts, axis=0) for parts in zip(*work.pool.map(count_words, tasks(0, [])), strict=True)
-        )
-        model = Model(word_counts, priors_of(settings), moving_counts)
+        word_counts, moving_counts = zip(*work.pool.map(count_words, tasks(0, [])), strict=True)
+        model = Model(np.sum(word_counts, axis=0), priors_of(settings), np.sum(moving_counts, axis=0))
 
     rounds = list(sweep_rounds(settings.sweeps, settings.sync_every))[len(model.log_joint) :]
-    history: list[np.ndarray] = []
+    history: list[np.ndarray] = []  # the merged counts since the last checkpoint, from which a worker can replay
     with work.progress.task("train", sum(map(len, rounds)), "sweeps") as advance:
         for sweeps in rounds:
-            saved_at, history = len(model.log_joint) - len(history), [*history, model.word_counts]
+            saved_at = len(model.log_joint) - len(history)
+            history = [*history, model.word_counts]
             save = len(history) >= work.settings.faults.checkpoint_every and sweeps is not rounds[-1]
             reports = list(work.pool.map(run_round, tasks(saved_at, history, f"{place}/state" if save else "")))
             terms = [term for report in reports for term in report.image_terms]
@@ -167,5 +181,5 @@ def _sample(work: Work, settings: Train, plan: File, place: str) -> "Model":
                 new.append(outbox.put(f"{place}/counts", "npz", tables.packed(model.arrays())))
                 work.commit(new, [file for file in work.state.of_kind(place) if file != plan])
                 history = []
-    let_go()
+    release_partitions()
     return model

@@ -18,6 +18,8 @@ from flobject_scale.store.folder import File, Folder, Outbox
 
 
 class Round(NamedTuple):
+    """One worker's task for one round: some sweeps of some partitions, between two merges of the counts."""
+
     outbox: Outbox
     settings: Train
     plan: File
@@ -29,46 +31,57 @@ class Round(NamedTuple):
 
 
 class Report(NamedTuple):
-    change: np.ndarray
-    image_terms: list[float]
+    change: np.ndarray  # (W, T), of the word-topic counts
+    image_terms: list[float]  # of the log joint, for each partition
     saved: list[File]
 
 
 @dataclass
 class _Held:
+    """What a worker keeps in memory between rounds."""
+
     plan: Plan
     partitions: dict[int, Partition] = field(default_factory=dict)
-    merges: dict[int, int] = field(default_factory=dict)  # how far each has come
+    merges: dict[int, int] = field(default_factory=dict)  # the rounds that each partition has been through
 
 
 def count_words(task: Round) -> tuple[np.ndarray, np.ndarray]:
-    """Before the first round: the partitions' random N_wt, and their words' moving tokens."""
-    held = _loaded(task, priors_of(task.settings), now=0)
+    """Return the partitions' random initial word-topic counts, and each word's number of moving tokens."""
+    held = _load_partitions(task, priors_of(task.settings), now=0)
     return first_counts(held.partitions.values(), task.plan.counts["words"])
 
 
 def run_round(task: Round) -> Report:
-    priors, now = priors_of(task.settings), task.saved_at + len(task.history) - 1
-    held = _loaded(task, priors, now)
+    """Sample the task's partitions for one round, and report how the counts changed."""
+    priors = priors_of(task.settings)
+    now = task.saved_at + len(task.history) - 1  # this round's number
+    held = _load_partitions(task, priors, now)
     partitions = [held.partitions[number] for number in task.partitions]
     rounds = list(sweep_rounds(task.settings.sweeps, task.settings.sync_every))
     for partition in partitions:  # one that is new to this worker replays the rounds since the checkpoint
-        reached, held.merges[partition.number] = held.merges[partition.number], -1  # unknown, if this is interrupted
+        reached = held.merges[partition.number]
+        held.merges[partition.number] = -1  # unknown, should this round be interrupted
         for past in range(reached, now):
             partition.sample(weights_for(task.history[past - task.saved_at], priors), rounds[past])
     change, terms = sample_round(partitions, task.history[-1], priors, rounds[now])
     held.merges |= dict.fromkeys(task.partitions, now + 1)
-    saved = []
-    if task.save_in:
-        for start in range(0, len(partitions), 8):  # a few at a time, as packing copies them
-            some = partitions[start : start + 8]
-            data = tables.packed({str(partition.number): partition.tokens.state for partition in some})
-            counts = {"first": some[0].number, "stop": some[-1].number + 1}
-            saved.append(task.outbox.put(task.save_in, "npz", data, counts=counts))
+    saved = _save_assignments(task, partitions) if task.save_in else []
     return Report(change, terms, saved)
 
 
-def let_go() -> None:
+def _save_assignments(task: Round, partitions: list[Partition]) -> list[File]:
+    """Write the partitions' topic assignments for a checkpoint."""
+    files = []
+    for start in range(0, len(partitions), 8):  # a few at a time, as packing copies them
+        some = partitions[start : start + 8]
+        data = tables.packed({str(partition.number): partition.tokens.state for partition in some})
+        counts = {"first": some[0].number, "stop": some[-1].number + 1}
+        files.append(task.outbox.put(task.save_in, "npz", data, counts=counts))
+    return files
+
+
+def release_partitions() -> None:
+    """Free the partitions that this process holds."""
     _held.cache_clear()
 
 
@@ -77,8 +90,11 @@ def _held(folder: Folder, plan: File) -> _Held:
     return _Held(Plan.load(folder, plan))
 
 
-def _loaded(task: Round, priors: Priors, now: int) -> _Held:
-    """Exactly the task's partitions, each at the last checkpoint or later."""
+def _load_partitions(task: Round, priors: Priors, now: int) -> _Held:
+    """Make this worker hold exactly the task's partitions, each between the last checkpoint and round `now`.
+
+    One that it lacks is read from the store, with the checkpoint's assignments if there are any.
+    """
     folder = task.outbox.folder
     held = _held(folder, task.plan)
     held.partitions = {
@@ -86,7 +102,8 @@ def _loaded(task: Round, priors: Priors, now: int) -> _Held:
         for number, partition in held.partitions.items()
         if number in task.partitions and task.saved_at <= held.merges[number] <= now
     }
-    sizes, runs = held.plan.sample.tokens, split(task.plan.counts["pairs"], task.settings.partitions)
+    sizes = held.plan.sample.tokens
+    runs = split(task.plan.counts["pairs"], task.settings.partitions)  # each partition's positions in the sample
     new = {
         number: Partition(sizes[runs[number]], priors, seed=task.settings.seed, number=number)
         for number in task.partitions
@@ -94,9 +111,11 @@ def _loaded(task: Round, priors: Priors, now: int) -> _Held:
     }
     if not new:
         return held
-    owners = np.repeat(np.arange(len(runs)), list(map(len, runs)))
-    for position, words, motion in _pairs(folder, held.plan, np.flatnonzero(np.isin(owners, list(new))), task.settings):
-        new[owners[position]].fill(position - runs[owners[position]].start, words, motion)
+    partition_of_pair = np.repeat(np.arange(len(runs)), list(map(len, runs)))
+    positions = np.flatnonzero(np.isin(partition_of_pair, list(new)))
+    for position, words, motion in _read_pairs(folder, held.plan, positions, task.settings):
+        number = partition_of_pair[position]
+        new[number].fill(position - runs[number].start, words, motion)
     for file in task.saved:
         if wanted := [number for number in new if file.counts["first"] <= number < file.counts["stop"]]:
             states = tables.unpacked(folder.fetch(file))
@@ -107,13 +126,14 @@ def _loaded(task: Round, priors: Priors, now: int) -> _Held:
     return held
 
 
-def _pairs(
+def _read_pairs(
     folder: Folder, plan: Plan, chosen: np.ndarray, settings: Train
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Yield each one's position in the sample, its words and its motion."""
+    """Yield the position in the sample, the flat words and the flat motion of each chosen pair."""
     words = plan.words_of(folder, chosen)
     for number, positions in plan.sample.by_shard(chosen):
-        rows, order = plan.sample.row[positions], iter(positions.tolist())
+        rows = plan.sample.row[positions]
+        order = iter(positions.tolist())
         frames = tables.read_rows(folder, plan.sample.shards[number].file, [settings.flow_column], rows)
         for flow in (flow for group in frames for flow in tables.arrays_in(group[0])):
             yield next(order), next(words), flow

@@ -1,0 +1,69 @@
+"""The last step of training with learned features: fitting the segmentation head to FLDA's results on some pairs."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.encoders.builtin import load_vocabulary
+from flobject_scale.encoders.descriptors import learned_patches
+from flobject_scale.encoders.token_cache import TokenCache
+from flobject_scale.media import jpeg
+from flobject_scale.objects.head import Head, RidgeStatistics, targets_for
+from flobject_scale.objects.training.plan import Plan
+from flobject_scale.stages.work import Work
+from flobject_scale.store import tables
+from flobject_scale.store.folder import File, Folder
+from flobject_scale.vision.tokens import Tokens
+
+_MOST_FRAMES = 512
+_FRAMES_A_TASK = 32
+
+
+class _Task(NamedTuple):
+    folder: Folder
+    plan: File
+    positions: np.ndarray  # in the plan's sample
+    objectness: np.ndarray  # (W,), of each word
+    uses_motion: bool
+
+
+def learn_head(work: Work, plan: File, objectness: np.ndarray, *, uses_motion: bool) -> Head:
+    """Fit a head on the plan's frames, taking each source's first frames first. `objectness` is each word's."""
+    ranks = Plan.load(work.folder, plan).sample.rank
+    chosen = np.argsort(ranks, kind="stable")[:_MOST_FRAMES]
+    groups = np.array_split(chosen, math.ceil(len(chosen) / _FRAMES_A_TASK))
+    tasks = [_Task(work.folder, plan, positions, objectness, uses_motion) for positions in groups]
+    by_position = {}
+    with work.progress.task("masks", len(chosen), "frames") as advance:
+        for first_position, count, statistics in work.pool.map(_ridge_statistics, tasks):
+            by_position[first_position] = statistics
+            advance(count)
+    with one_thread():
+        # They are summed in a fixed order, whichever task finished first.
+        return Head.learn([by_position[position] for position in sorted(by_position)])
+
+
+def _ridge_statistics(task: _Task) -> tuple[int, int, RidgeStatistics]:
+    """Return the task's first position in the sample, its number of frames, and their statistics."""
+    plan = Plan.load(task.folder, task.plan)
+    sample = plan.sample
+    cache = TokenCache(task.folder, plan.tokens)
+    vocabulary = load_vocabulary(task.folder, plan.words.files[0])
+
+    def frames() -> Iterator[tuple[Tokens, np.ndarray, float]]:
+        for position in task.positions:
+            shard = sample.shards[sample.shard[position]]
+            [frame] = tables.read_rows(task.folder, shard.file, ["motion", "image"], [sample.row[position]])
+            picture = jpeg.decode(frame["image"][0].as_py())
+            tokens = cache[int(sample.content_hash[position])]
+            objectness = task.objectness[vocabulary.words(learned_patches(tokens, *picture.shape[:2]))]
+            motion = tables.arrays_in(frame["motion"])[0].reshape(*objectness.shape, 2)
+            if not task.uses_motion:
+                motion = np.zeros_like(motion)
+            weight = (1 + sample.rank[position]) ** -0.5  # a source's later frames say less and less that is new
+            yield tokens, targets_for(picture, tokens, objectness, motion), weight
+
+    return int(task.positions[0]), len(task.positions), RidgeStatistics.of(frames())
