@@ -46,6 +46,7 @@ class Encoder(ABC):
         return np.stack(arrays)
 
     def similarity(self, query: np.ndarray, arrays: Sequence[np.ndarray]) -> list[float]:
+        """Score stored arrays against a query's, higher for more alike. Only an encoder that `rescores` has this."""
         raise TypeError(f"an index by {self.name} keeps no arrays")
 
     def foreign_queries(self) -> np.ndarray | None:
@@ -98,6 +99,7 @@ def encoder_of(folder: Folder, recipe: Recipe | None, settings: Settings) -> Enc
 
 
 def current_encoder(folder: Folder, state: State, settings: Settings, name: str) -> Encoder | None:
+    """Return the named encoder with the recipe that the store should have now, if it can have one yet."""
     kind = ENCODERS.get(name)
     return encoder_of(folder, kind.current_recipe(state, settings.features) if kind else None, settings)
 

@@ -29,6 +29,7 @@ class Batch(list[np.ndarray]):
         self.hashes, self._cached = hashes, cached
 
     def tokens(self, settings: Settings, most_patches: int = 0) -> list[Tokens]:
+        """Return each picture's tokens, from the cache where it has them. `most_patches` shrinks pictures first."""
         if not self.hashes:
             return [tokens_of(picture, settings, most_patches) for picture in self]
         cached = {} if most_patches else self._cached

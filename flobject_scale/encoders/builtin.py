@@ -41,7 +41,10 @@ class Gist(Encoder):
 
 @register
 class Learned(Encoder):
-    name, skips_unchanged = "learned", True
+    """DINOv2's scene vector: the class token and the mean patch."""
+
+    name = "learned"
+    skips_unchanged = True
 
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
@@ -56,7 +59,8 @@ class Learned(Encoder):
 class Words(Encoder):
     """The nearest word to each patch, compared by their histogram."""
 
-    name, needs = "words", ("vocabulary",)
+    name = "words"
+    needs = ("vocabulary",)
 
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
@@ -67,7 +71,7 @@ class Words(Encoder):
 
     def encode(self, pictures: Batch) -> list[np.ndarray]:
         vocabulary = load_vocabulary(self.folder, self.recipe.files[0])
-        tokens = pictures.tokens(self.settings) if self.runs_a_model else [None] * len(pictures)
+        tokens = pictures.tokens_if_used(self.settings)
         return [vocabulary.words(patches_of(p, self.settings, own)) for p, own in zip(pictures, tokens, strict=True)]
 
     def vectors(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -85,11 +89,13 @@ class Words(Encoder):
 class Topics(Words):
     """The same words, compared by their histogram and each topic's part of it."""
 
-    name, needs = "flda", ("model",)
+    name = "flda"
+    needs = ("model",)
 
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
-        words, model = super().current_recipe(state, features), model_file(state, features)
+        words = super().current_recipe(state, features)
+        model = model_file(state, features)
         if not (words and model and ModelRecipe.of(model).uses(words.files[0])):
             return None
         return Recipe(encoder=cls.name, version=cls.version, settings=words.settings, files=(*words.files, model))
@@ -110,7 +116,9 @@ class Topics(Words):
 class SiftPyramid(Encoder):
     """Words of dense SIFT, compared by the intersection of their spatial pyramids."""
 
-    name, needs, rescores = "sift-pyramid", ("textons",), True
+    name = "sift-pyramid"
+    needs = ("textons",)
+    rescores = True
 
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
@@ -164,7 +172,10 @@ def _chosen(features: Features, *names: str) -> dict[str, Any]:
 
 
 def _count_sketch(histograms: np.ndarray) -> np.ndarray:
-    """Return roots, so that distance is Hellinger's, each added with a fixed sign to one of 512 coordinates."""
+    """Reduce (n, bins) histograms to (n, 512) vectors whose Euclidean distance is about Hellinger's.
+
+    Each bin's square root is added, with a fixed sign, to a fixed coordinate.
+    """
     places, signs = _hashes(histograms.shape[1])
     roots = np.sqrt(histograms / histograms.sum(axis=1, keepdims=True))
     return np.array([np.bincount(places, root * signs, _SKETCH) for root in roots], np.float32)
@@ -172,6 +183,7 @@ def _count_sketch(histograms: np.ndarray) -> np.ndarray:
 
 @cache
 def _hashes(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the count sketch's coordinate and sign for each of `size` bins."""
     # An index outlives library versions, and numpy promises a stable stream only for a bit generator's raw output.
     bits = np.random.PCG64(0).random_raw(size)
     return np.argsort(bits) % _SKETCH, (bits & 1) * 2.0 - 1

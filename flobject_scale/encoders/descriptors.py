@@ -30,6 +30,7 @@ def patches_of(picture: np.ndarray, settings: Settings, tokens: Tokens | None = 
 
 
 def learned_patches(tokens: Tokens, height: int, width: int) -> np.ndarray:
+    """Return a picture's partly centred tokens, resized to (height // 8, width // 8, d)."""
     return stretched(tokens.distinct(_CENTRING), height // CELL, width // CELL)
 
 
@@ -45,6 +46,7 @@ def zoomed(picture: np.ndarray) -> np.ndarray:
 
 
 def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings, most_patches: int = 0) -> list[Tokens]:
+    """Return several pictures' tokens, in batches and without remembering them."""
     backbone = _backbone(settings.features.model, settings.features.weights, settings.backbone.precision)
     return backbone.tokens(pictures, most_patches)
 

@@ -51,8 +51,8 @@ def stores_words(work: Work) -> bool:
 @timed("features")
 def encode_frames(work: Work, since: int = 0) -> None:
     """Give the shards from a serial on the output of every encoder that training or an index needs."""
-    wanted = (each.stored for each in _wanted(work) if stores_words(work) or not isinstance(each, Words))
-    encoders = {each.recipe.key: each for each in wanted}
+    wanted = (encoder.stored for encoder in _wanted(work) if stores_words(work) or not isinstance(encoder, Words))
+    encoders = {encoder.recipe.key: encoder for encoder in wanted}
     shards = list(_lacking(work, encoders, since))
     if not shards:
         return
@@ -103,12 +103,12 @@ def stored_arrays(folder: Folder, shard: Shard, encoder: Encoder, rows: np.ndarr
 
 def retire_recipes(work: Work) -> None:
     """Drop the output of each recipe that another has replaced, once no index is searched by it."""
-    wanted, serving = (
-        _wanted(work),
-        [serving_encoder(work.folder, work.state, work.settings, by) for by in work.indexes],
-    )
-    needed = {key for each in (*wanted, *serving) if each for key in (each.recipe.key, each.stored.recipe.key)}
-    replaced = {_role(each.recipe) for each in wanted}
+    wanted = _wanted(work)
+    serving = [serving_encoder(work.folder, work.state, work.settings, by) for by in work.indexes]
+    needed = {
+        key for encoder in (*wanted, *serving) if encoder for key in (encoder.recipe.key, encoder.stored.recipe.key)
+    }
+    replaced = {_role(encoder.recipe) for encoder in wanted}
     unused = work.state.recipes.keys() - needed - {*work.state.indexes.values()}
     drop_recipes(work, {key for key in unused if _role(work.state.recipes[key]) in replaced})
 
@@ -124,8 +124,9 @@ def drop_recipes(work: Work, keys: set[str]) -> None:
 
 
 def _wanted(work: Work) -> list[Encoder]:
+    """Return the encoders of the store's indexes, and that of its words."""
     words = current_encoder(work.folder, work.state, work.settings, Words.name)
-    return [each for each in (*(index_encoder(work, name) for name in work.indexes), words) if each]
+    return [encoder for encoder in (*(index_encoder(work, name) for name in work.indexes), words) if encoder]
 
 
 def _role(recipe: Recipe) -> tuple[str, str | None]:
@@ -138,10 +139,11 @@ def _without(mapping: Mapping, keys: set[str]) -> dict:
 
 
 def _lacking(work: Work, keys: Iterable[str], since: int) -> Iterator[Shard]:
-    """Yield shards newest first, since the totals tell when the last has been found."""
+    """Yield the shards that lack any of these recipes' output, newest first. The totals tell when to stop."""
     shards = work.catalogue.shards
     wanted = set(keys)
-    missing, older = sum(shards.total() - shards.total(key) for key in wanted), shards.backwards()
+    missing = sum(shards.total() - shards.total(key) for key in wanted)
+    older = shards.backwards()
     while missing and (shard := next(older)).first >= since:
         if lacks := len(wanted - shard.features.keys()):
             missing -= lacks
@@ -149,26 +151,34 @@ def _lacking(work: Work, keys: Iterable[str], since: int) -> Iterator[Shard]:
 
 
 def _encode(task: _Task) -> tuple[Shard, range, Shard | dict[str, pa.Table]]:
-    """Return the shard with its new files if the task has all of its rows, and otherwise the tables."""
-    folder, frame_ids, arrays = task.outbox.folder, list[str](), defaultdict[str, list](list)
-    weights = {each.settings.features.weights for each in task.encoders if each.runs_a_model and not each.is_sparse}
-    cached = TokenCache(folder, (file for file in task.tokens if weights == {file.recipe}))
-    skips = any(each.skips_unchanged for each in task.encoders)
-    is_sparse = any(each.is_sparse for each in task.encoders)
+    """Encode a task's rows. For a whole shard, write the files and return it; for a part, return the tables."""
+    folder = task.outbox.folder
+    skips = any(encoder.skips_unchanged for encoder in task.encoders)
+    is_sparse = any(encoder.is_sparse for encoder in task.encoders)
     rows = whole_shots(folder, task.shard, task.rows) if skips or is_sparse else task.rows
-    chosen, changes = np.isin(rows, chosen_rows(folder, task.shard, rows) if is_sparse else ()).tolist(), Changes()
-    for batch in stored_batches(folder, task.shard, rows, cached):
-        is_chosen = chosen[len(frame_ids) : len(frame_ids) + len(batch.frame_ids)]
+    is_representative = np.isin(rows, chosen_rows(folder, task.shard, rows) if is_sparse else ()).tolist()
+    changes = Changes()
+    frame_ids = list[str]()
+    arrays = defaultdict[str, list](list)  # by recipe
+    for batch in stored_batches(folder, task.shard, rows, _token_cache(task)):
+        is_chosen = is_representative[len(frame_ids) : len(frame_ids) + len(batch.frame_ids)]
         frame_ids += batch.frame_ids
         changed = list(map(changes.has_changed, batch.shots, batch.pictures)) if skips else []
         for encoder in task.encoders:
             _extend(arrays[encoder.recipe.key], encoder, batch.pictures, is_chosen if encoder.is_sparse else changed)
     output = {}
-    for each in task.encoders:
-        column = pa.array(arrays[each.recipe.key], pa.list_(pa.float32()) if each.is_sparse else None)
-        output[each.recipe.key] = pa.table({"frame_id": frame_ids, each.name: column})
+    for encoder in task.encoders:
+        column = pa.array(arrays[encoder.recipe.key], pa.list_(pa.float32()) if encoder.is_sparse else None)
+        output[encoder.recipe.key] = pa.table({"frame_id": frame_ids, encoder.name: column})
     is_whole = len(task.rows) == task.shard.frames
     return task.shard, task.rows, with_features(task.outbox, task.shard, output) if is_whole else output
+
+
+def _token_cache(task: _Task) -> TokenCache:
+    """Return the cached tokens, provided that all of the task's encoders that use tokens have their weights."""
+    users = (encoder for encoder in task.encoders if encoder.runs_a_model and not encoder.is_sparse)
+    weights = {encoder.settings.features.weights for encoder in users}
+    return TokenCache(task.outbox.folder, (file for file in task.tokens if weights == {file.recipe}))
 
 
 def _extend(arrays: list, encoder: Encoder, pictures: Batch, is_new: Sequence[bool]) -> None:
@@ -176,16 +186,17 @@ def _extend(arrays: list, encoder: Encoder, pictures: Batch, is_new: Sequence[bo
     if not (encoder.is_sparse or encoder.skips_unchanged):
         is_new = [True] * len(pictures)
     new = iter(encoder.encode(pictures.only(is_new)))
-    for each in is_new:
-        if each:
+    for is_encoded in is_new:
+        if is_encoded:
             arrays.append(next(new).ravel())
         else:
             arrays.append(None if encoder.is_sparse else arrays[-1])
 
 
 def _joined(outbox: Outbox, shard: Shard, parts: Sequence[tuple]) -> Shard:
+    """Join the results of a shard's tasks, and return the shard with its new files."""
     outputs = [output for _, output in sorted(parts, key=lambda part: part[0].start)]
     if isinstance(outputs[0], Shard):
         return outputs[0]
-    joined = {key: pa.concat_tables(each[key] for each in outputs if len(each[key])) for key in outputs[0]}
+    joined = {key: pa.concat_tables(output[key] for output in outputs if len(output[key])) for key in outputs[0]}
     return with_features(outbox, shard, joined)

@@ -25,5 +25,5 @@ def prompt_for(text: str) -> str:
         raise BadTextError(f'{reprlib.repr(text)} has no word; describe what to look for, as in "a dog on a beach"')
     words = text.encode(errors="replace").decode().split()
     if len(words) <= _MOST_WORDS_OF_A_NAME:
-        words = ["a photo of", *["a"] * (not _DETERMINER.match(words[0])), *words]
+        words.insert(0, "a photo of" if _DETERMINER.match(words[0]) else "a photo of a")
     return " ".join(words)

@@ -75,6 +75,7 @@ def spread_sample(work: Work, eligible: Eligible, limit: int, repeats: Repeats |
 
 
 def _scan(task: _Scan) -> pa.Table:
+    """Return each source's `quota` eligible frames of lowest hash in some shards, with their shard and row."""
     parts = []
     for number, shard in task.shards:
         table = tables.read_columns(

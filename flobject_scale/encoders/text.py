@@ -26,7 +26,9 @@ LEXICON = "index/lexicon"
 
 @register
 class Text(Encoder):
-    name, needs, is_sparse = "text", ("lexicon",), True
+    name = "text"
+    needs = ("lexicon",)
+    is_sparse = True
     version = 2  # raise it when the lexicon changes, too
     usable_versions = (1,)  # it resized pictures in another way, and had fewer words
     memory = 2 * 10**9  # to compile the model, once for each machine

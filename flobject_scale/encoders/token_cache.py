@@ -1,6 +1,7 @@
 """Stored tokens, so that no picture goes through the model twice: labelled images', and those that are trained on."""
 
 import json
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import lru_cache
 from itertools import groupby
@@ -46,7 +47,8 @@ class TokenCache(Mapping[int, Tokens]):
     """The tokens in some files, by content hash."""
 
     def __init__(self, folder: Folder, files: Iterable[File]) -> None:
-        self._folder, self._get = folder, lru_cache(_IN_MEMORY)(self._read)
+        self._folder = folder
+        self._get = lru_cache(_IN_MEMORY)(self._read)
         self.places = {key: place for file in files for key, place in _places_in(folder, file).items()}
 
     def __getitem__(self, content_hash: int) -> Tokens:
@@ -76,11 +78,12 @@ class _Task(NamedTuple):
 
 
 def token_files(state: State, features: Features, place: str) -> list[File]:
+    """Return the files of tokens in `LABELLED` or `SAMPLED` that the present weights made."""
     return [file for file in state.of_kind(place) if file.recipe == _recipe(features, place)]
 
 
 def _recipe(features: Features, place: str) -> str:
-    return features.weights + "-zoomed" * (place == LABELLED)
+    return f"{features.weights}-zoomed" if place == LABELLED else features.weights
 
 
 @timed("tokens")
@@ -108,7 +111,8 @@ def retain_tokens(work: Work, files: Iterable[File], is_kept: Callable[[int, str
         own = TokenCache(work.folder, [file])
         kept = {key: place.frame_id for key, place in own.places.items() if is_kept(key, place.frame_id)}
         if len(kept) < len(own):
-            place, pictures = file.path.rpartition("/")[0], [(key, name, own[key]) for key, name in kept.items()]
+            place = posixpath.dirname(file.path)
+            pictures = [(key, frame_id, own[key]) for key, frame_id in kept.items()]
             work.commit([_put(work.outbox, place, file.recipe, pictures, file.span)] if kept else [], [file])
 
 
@@ -129,6 +133,7 @@ def prune_sampled(work: Work, wanted: Set[int]) -> None:
 
 @lru_cache(maxsize=1024)
 def _places_in(folder: Folder, file: File) -> dict[int, Place]:
+    """Return where each picture's tokens are in a file, by content hash."""
     footer = tables.footer(folder, file)
     hashes = json.loads(footer[_HASHES])
     frame_ids = json.loads(footer[_FRAME_IDS]) if _FRAME_IDS in footer else [""] * len(hashes)
@@ -136,6 +141,7 @@ def _places_in(folder: Folder, file: File) -> dict[int, Place]:
 
 
 def _cache(task: _Task) -> File:
+    """Compute the tokens of a task's frames, and write them as one file."""
     pictures: list[tuple[int, str, Tokens]] = []
     for shard, frames in groupby(task.frames, lambda frame: frame.shard):
         for batch in stored_batches(task.outbox.folder, shard, [frame.row for frame in frames]):
@@ -153,9 +159,9 @@ def _put(outbox: Outbox, place: str, recipe: str, pictures: list[tuple[int, str,
     """Write a file with a row group for each picture, so that a query fetches its neighbours alone."""
     hashes, frame_ids, _ = zip(*pictures, strict=True)
     rows = [
-        {"content_hash": key, "rows": len(each.grid)}
-        | {name: part.tobytes() for name, part in each._asdict().items() if part is not None}
-        for key, _, each in pictures
+        {"content_hash": key, "rows": len(tokens.grid)}
+        | {name: part.tobytes() for name, part in tokens._asdict().items() if part is not None}
+        for key, _, tokens in pictures
     ]
     schema = _SCHEMA.with_metadata({_HASHES: json.dumps(hashes), _FRAME_IDS: json.dumps(frame_ids)})
     data = tables.encoded(pa.Table.from_pylist(rows, schema), row_group=1)

@@ -1,5 +1,6 @@
 """Learning visual words from a sample of the stored frames."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -35,7 +36,8 @@ class _Task(NamedTuple):
 @timed("vocabulary")
 def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
     """Learn the feature set's words. Unless asked, only when there are none or the corpus has outgrown them."""
-    features, usable = work.settings.features, work.catalogue.total("usable")
+    features = work.settings.features
+    usable = work.catalogue.total("usable")
     old = current_vocabulary(work.state, features)
     recipe = str(VocabularyRecipe.current(features, work.corpus_digest))
     if not usable or (old and old.recipe == recipe):
@@ -61,11 +63,13 @@ def learn_stored_words(work: Work) -> None:
 @timed("vocabulary")
 def learn_textons(work: Work) -> None:
     """Learn the dense SIFT words of an index by `sift-pyramid`. They are kept until the corpus outgrows them."""
-    usable, old = work.catalogue.total("usable"), work.state.newest(TEXTONS)
+    usable = work.catalogue.total("usable")
+    old = work.state.newest(TEXTONS)
     if SiftPyramid.name in work.indexes and usable and (not old or work.has_outgrown(old.counts["frames"], usable)):
         from flobject_scale.vision.siftflow.textons import WORDS
 
-        sample, settings = spread_sample(work, "usable", _SAMPLE_FRAMES), Settings(features=Features(words=WORDS))
+        sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
+        settings = Settings(features=Features(words=WORDS))
         work.progress.note(f"index: learning {WORDS} words of dense SIFT from {len(sample.row):,} frames")
         task = _Task(work.outbox, settings, TEXTONS, "", sample, usable, [])
         work.commit(list(work.pool.map(_learn, [task])), work.state.of_kind(TEXTONS))
@@ -73,16 +77,18 @@ def learn_textons(work: Work) -> None:
 
 def vocabulary_of(pictures: Iterable[tuple[int, np.ndarray]], count: int, settings: Features) -> Vocabulary:
     """Return the words of `count` numbered grids of patch descriptors, which may come in any order."""
-    each, patches = -(-settings.words * _PATCHES_A_WORD // count), {}
+    patches_a_picture = math.ceil(settings.words * _PATCHES_A_WORD / count)
+    patches = {}
     for number, grid in pictures:
         descriptors = grid.reshape(-1, grid.shape[-1])
         order = np.random.default_rng([settings.seed, number]).permutation(len(descriptors))
-        patches[number] = descriptors[order[:each]]
+        patches[number] = descriptors[order[:patches_a_picture]]
     sample = np.concatenate([patches.pop(number) for number in sorted(patches)])
     return Vocabulary.learn(sample, settings.words, seed=settings.seed)
 
 
 def _learn(task: _Task) -> File:
+    """Describe the sample's frames, cluster the descriptors into words, and write the vocabulary."""
     from flobject_scale.vision.siftflow.textons import texton_descriptors
 
     sample, settings, folder = task.sample, task.settings, task.outbox.folder

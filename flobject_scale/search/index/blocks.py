@@ -23,7 +23,11 @@ _MAPPED_BYTES = 2**24  # a smaller file is read whole, and so is checked against
 
 
 class Block:
-    """`frames` are `FRAME`s or `REPRESENTATIVE`s, with NaN for a still's times. `arrays` are whatever a hit needs."""
+    """Rows of an index.
+
+    `frames` are (n,) `FRAME`s or `REPRESENTATIVE`s, with NaN for a still's times. `vectors` are (n, d) float16.
+    `arrays` are (n, m) of whatever else a hit needs, such as an object's box.
+    """
 
     def __init__(self, frames: np.ndarray, vectors: np.ndarray, arrays: np.ndarray | None = None) -> None:
         self.frames, self.vectors, self.arrays = frames, vectors, arrays
@@ -46,7 +50,7 @@ class Block:
             frames, *matrices = pa.ipc.open_file(source).get_batch(0).columns
         except (OSError, pa.ArrowException):
             raise folder.damage(file, "damaged") from None
-        rest = (each.values.to_numpy().reshape(-1, each.type.list_size) for each in matrices)
+        rest = (matrix.values.to_numpy().reshape(-1, matrix.type.list_size) for matrix in matrices)
         kind = FRAME if frames.type.byte_width == FRAME.itemsize else REPRESENTATIVE
         return cls(np.frombuffer(frames.buffers()[1] or b"", kind, len(frames)), *rest)
 
@@ -86,6 +90,7 @@ class Block:
         return type(self)(*columns)
 
     def with_stills(self, source_ids: Sequence[str]) -> Self:
+        """Return a copy in which those sources' frames are not marked as moving."""
         frames = self.frames.copy()
         frames["moving"] &= ~np.isin(frames["source_id"], as_ids(source_ids))
         return type(self)(frames, self.vectors, self.arrays)
@@ -93,7 +98,7 @@ class Block:
     def put(self, outbox: Outbox, place: str, span: tuple[int, int] | None, recipe: str = "") -> File:
         frames, *matrices = self._columns
         columns = [pa.Array.from_buffers(pa.binary(frames.itemsize), len(frames), [None, pa.py_buffer(frames)])]
-        columns += [pa.FixedSizeListArray.from_arrays(each.ravel(), each.shape[1]) for each in matrices]
+        columns += [pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]) for matrix in matrices]
         batch, sink = pa.record_batch(columns, ["frame", "vector", "array"][: len(columns)]), pa.BufferOutputStream()
         with pa.ipc.new_file(sink, batch.schema) as writer:
             writer.write_batch(batch)
@@ -110,6 +115,7 @@ def is_mapped(file: File) -> bool:
 
 
 def frames_in(table: pa.Table | Mapping[str, pa.Array]) -> np.ndarray:
+    """Convert a table's columns to (n,) `FRAME`s."""
     frames = np.zeros(len(table["time"]), FRAME)
     for name in FRAME.names or ():
         frames[name] = table[name].to_numpy(zero_copy_only=False)
@@ -118,11 +124,15 @@ def frames_in(table: pa.Table | Mapping[str, pa.Array]) -> np.ndarray:
 
 def _representatives(frames: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
     """Return the chosen frames, each standing for those of its shot that it is the nearest to in time."""
-    chosen, times = np.flatnonzero(is_chosen), frames["time"]
-    keys, rows = shot_keys(frames["source_id"], frames["shot_start"]), np.arange(len(frames))
+    chosen = np.flatnonzero(is_chosen)
+    times = frames["time"]
+    shots = shot_keys(frames["source_id"], frames["shot_start"])
+    rows = np.arange(len(frames))
+    # (2, n): the chosen frames before and after each frame, as positions in `chosen`; and how far away they are.
     sides = (np.searchsorted(chosen, rows) - np.array([[1], [0]])).clip(0, len(chosen) - 1)
-    gaps = np.where(keys[chosen[sides]] == keys, np.abs(chosen[sides] - rows), len(rows))
-    owners, representatives = sides[gaps.argmin(axis=0), rows], np.zeros(len(chosen), REPRESENTATIVE)
+    gaps = np.where(shots[chosen[sides]] == shots, np.abs(chosen[sides] - rows), len(rows))
+    owners = sides[gaps.argmin(axis=0), rows]
+    representatives = np.zeros(len(chosen), REPRESENTATIVE)
     representatives[list(FRAME.names or ())] = frames[chosen]
     representatives["first"] = times[np.searchsorted(owners, np.arange(len(chosen)))]
     representatives["last"] = times[np.searchsorted(owners, np.arange(len(chosen)), "right") - 1]

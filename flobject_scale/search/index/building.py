@@ -66,7 +66,7 @@ def _lacking(work: Work, key: str, since: int = 0) -> list[list[Shard]]:
 
 
 def _add_blocks(work: Work, encoder: Encoder, since: int = 0) -> bool:
-    """Return whether the index then has all those shards. It cannot while the encoder has yet to see some."""
+    """Add the blocks that an index lacks from a serial on. Return False if it is empty, or features are missing."""
     key, stored = encoder.recipe.key, encoder.stored.recipe.key
     files, gaps = IndexFiles.of(work.state, key), _lacking(work, key, since)
     if any(stored not in shard.features for gap in gaps for shard in gap):
@@ -93,6 +93,7 @@ def _build(outbox: Outbox, place: str, encoder: Encoder, shards: list[Shard]) ->
 
 
 def _edit_blocks(work: Work, sources: Sequence[Source], edit: _Edit) -> None:
+    """Rewrite every block, of every index, that has frames of these sources."""
     serials, ids = serials_of(sources), [source.source_id for source in sources]
     for key in work.state.recipes:
         files = IndexFiles.of(work.state, key)

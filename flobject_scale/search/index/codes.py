@@ -24,10 +24,12 @@ class Quantizer(NamedTuple):
 
 
 def lists_for(rows: int) -> int:
+    """Return the number of inverted lists for a corpus of this many vectors."""
     return max(min(round(2 * rows**0.5), rows // _POINTS_A_LIST, _MOST_LISTS), 1)
 
 
 def sample_size(rows: int) -> int:
+    """Return how many of a corpus's vectors the quantizer is trained and tuned on."""
     return min(max(lists_for(rows) * _POINTS_A_LIST, 100_000), rows)
 
 

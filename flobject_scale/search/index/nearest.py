@@ -63,16 +63,19 @@ class Index(ABC):
 
 
 class BlockIndex(Index):
-    """It opens a block when a query first needs it. Threads may share it."""
+    """An index in the store's blocks and segments. It opens each when first needed, and threads may share it."""
 
     def __init__(self, folder: Folder, files: IndexFiles, earlier: Index | None = None) -> None:
-        self._folder, self._frames, self._uncoded = folder, files.frames, files.uncoded
+        self._folder = folder
+        self._frames = files.frames
+        self._uncoded = files.uncoded
         self._blocks = {(file.span or (0, 0))[0]: file for file in files.blocks}
         by_quantizer = groupby(sorted(files.segments, key=lambda file: file.recipe), lambda file: file.recipe)
         self._groups = [tuple(group) for _, group in by_quantizer]  # two only while a new quantizer takes over
         self._least_depth = max((int(file.notes["rescored"] or 0) for file in files.segments), default=0)
         self.files = [*files.segments, *filter(is_mapped, files.blocks)]
-        listed, opened = {*files.blocks, *self._groups}, earlier._opened if isinstance(earlier, BlockIndex) else {}
+        listed = {*files.blocks, *self._groups}
+        opened = earlier._opened if isinstance(earlier, BlockIndex) else {}
         self._opened: dict = {key: value for key, value in opened.copy().items() if key in listed}
         self._gives_vectors = False
 
@@ -92,7 +95,9 @@ class BlockIndex(Index):
         scanned = list(self._blocks.values()) if is_exact else self._uncoded
         if allowed.serials is not None:
             scanned = [file for file in scanned if file.covers_any(allowed.serials)]
-        parts = [self._scan(file, query, count, allowed) for file in scanned or list(self._blocks.values())[:is_exact]]
+        if is_exact and not scanned:  # any block will do, to give the empty result its types
+            scanned = list(self._blocks.values())[:1]
+        parts = [self._scan(file, query, count, allowed) for file in scanned]
         if is_exact:
             found = Found.best(parts, count)
             return found, len(found.frames) < count
@@ -104,6 +109,7 @@ class BlockIndex(Index):
         return Found.best(parts, count, horizon), False
 
     def _scan(self, file: File, query: np.ndarray, count: int, allowed: FrameFilter) -> Found:
+        """Search one block exactly."""
         block = self._block(file)
         rows = np.flatnonzero(allowed.allows(block.frames))
         if is_mapped(file):
@@ -117,6 +123,7 @@ class BlockIndex(Index):
         return self._found(distances[best], block.take(rows[best]))
 
     def _rescored(self, ids: np.ndarray, query: np.ndarray) -> Found:
+        """Return the candidates with these sorted ids, at their exact distances."""
         serials, rows = ids >> ROW_BITS, ids & (1 << ROW_BITS) - 1
         edges = [0, *(np.flatnonzero(serials[1:] != serials[:-1]) + 1).tolist(), len(ids)]
         firsts = serials.tolist() or list(self._blocks)

@@ -27,6 +27,8 @@ _MOST_TOMBSTONES = 0.25  # of a segment
 
 @dataclass(frozen=True)
 class IvfBuilder:
+    """Maintains one index's inverted files: trains the quantizer, codes blocks into segments, and merges those."""
+
     work: Work
     key: str  # of the index's recipe
     foreign_queries: Callable[[], np.ndarray | None] = lambda: None
@@ -37,7 +39,8 @@ class IvfBuilder:
 
     def update(self) -> None:
         """Code new blocks once there are enough, and code again what the quantizer or removals have outdated."""
-        files, is_flat = self.files, self.work.settings.index.type == "flat"
+        files = self.files
+        is_flat = self.work.settings.index.type == "flat"
         if is_flat and files.quantizer:
             self.work.commit(drop=[files.quantizer, *files.segments])
         uncoded = self.files.uncoded
@@ -51,7 +54,7 @@ class IvfBuilder:
         for segment, blocks in self.files.stretches():
             if segment and _frames(blocks) < (1 - _MOST_TOMBSTONES) * _rows(segment):
                 self._purge(segment, blocks)
-            elif segment.recipe != quantizer.sha256 if segment else is_due:
+            elif (segment and segment.recipe != quantizer.sha256) or (not segment and is_due):
                 self._code(blocks, segment)
         # A large segment is not written again for the sake of a small one, so each code is copied a few times in all.
         self._merge(lambda earlier, later: _rows(earlier) <= max(2 * _rows(later), _SMALL_SEGMENT))
@@ -80,7 +83,9 @@ class IvfBuilder:
 
     def _code(self, blocks: list[File], replaced: File | None) -> None:
         """Give blocks their codes. Those that had a segment get their new ones in one commit."""
-        work, files, new = self.work, self.files, []
+        work = self.work
+        files = self.files
+        new = []
         assert files.quantizer
         encode = partial(_encode, work.outbox, files.place, files.quantizer)
         with work.progress.task("index: codes", _frames(blocks), "frames") as advance:
@@ -119,6 +124,7 @@ def _to_join(blocks: list[File]) -> list[list[File]]:
 
 
 def _to_merge(files: IndexFiles, is_worthwhile: Callable[[File, File], bool]) -> list[list[File]]:
+    """Return the runs of neighbouring segments of one quantizer that are worth merging."""
     neighbours = set(pairwise(segment for segment, _ in files.stretches()))
 
     def can_follow(earlier: File, later: File) -> bool:
@@ -143,16 +149,20 @@ def _recipe(settings: Index) -> str:
 
 
 def _joined(outbox: Outbox, place: str, files: list[File]) -> tuple[list[File], File]:
+    """Write some blocks' live rows as one block, and return the old files with the new."""
     blocks = (Block.read(outbox.folder, file) for file in files)
     return files, Block.joined(block.take(block.is_live) for block in blocks).put(outbox, place, span_of(*files))
 
 
 def _train(outbox: Outbox, settings: Index, foreign: np.ndarray | None, files: IndexFiles) -> File:
+    """Train a quantizer on a sample of the index's vectors, and write it."""
     from flobject_scale.search.index import codes
 
     chosen = [block for block in files.blocks if block.counts["frames"]]
     chosen = chosen[:: -(-len(chosen) // _SAMPLED_BLOCKS)]
-    share, random, parts = codes.sample_size(files.frames) / _frames(chosen), np.random.default_rng(0), []
+    share = codes.sample_size(files.frames) / _frames(chosen)
+    random = np.random.default_rng(0)
+    parts = []
     for block in (Block.read(outbox.folder, file) for file in chosen):
         live = np.flatnonzero(block.is_live)
         parts.append(block.vectors[np.sort(random.permutation(live)[: int(np.ceil(share * len(live)))])])
@@ -163,6 +173,7 @@ def _train(outbox: Outbox, settings: Index, foreign: np.ndarray | None, files: I
 
 
 def _encode(outbox: Outbox, place: str, quantizer: File, blocks: list[File]) -> File:
+    """Write the segment that holds the codes of some blocks' live rows."""
     from flobject_scale.search.index import codes
 
     def live_vectors(file: File) -> tuple[np.ndarray, np.ndarray]:
@@ -176,6 +187,7 @@ def _encode(outbox: Outbox, place: str, quantizer: File, blocks: list[File]) -> 
 
 
 def _merged(outbox: Outbox, place: str, files: list[File]) -> tuple[list[File], File]:
+    """Write several segments as one, and return the old files with the new."""
     from flobject_scale.search.index import codes
 
     data, first = codes.merged(map(outbox.folder.fetch, files)), files[0]
