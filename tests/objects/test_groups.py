@@ -60,7 +60,7 @@ def test_a_group_goes_with_videos_that_are_replaced(store, tmp_path):
 def test_a_group_keeps_its_name_while_its_videos_are_extracted_again(store, tmp_path, monkeypatch):
     before = {row["source_id"] for row in rows(store, "sources")}
     monkeypatch.setattr("flobject_scale.ingest.upgrading.READER_VERSION", READER_VERSION + 1)
-    monkeypatch.setattr("flobject_scale.pipeline.hand_on_rows", lambda *_: None)  # as after a key-frame pass
+    monkeypatch.setattr("flobject_scale.pipeline.hand_on_rows", lambda *_, **__: None)  # as after a key-frame pass
     store.extract(tmp_path / "films", refresh=True)
     assert {row["source_id"] for row in rows(store, "sources")} != before
     assert rows(store, "objects") == []
