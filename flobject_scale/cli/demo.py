@@ -81,13 +81,15 @@ def _show_answers(store: "Store", clips: list[Path], out: Path, as_json: bool) -
     from flobject_scale.files.disk import Disk
     from flobject_scale.media import jpeg
     from flobject_scale.media.drawing import objects_overlay
-    from flobject_scale.media.video.excerpt import excerpt, frames_at
+    from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
+    from flobject_scale.media.video.handle import Video
 
     query, clip, outlined = (str(out / name) for name in ("query.jpg", "query.mp4", "objects.jpg"))
-    with clips[0].open("rb") as street, clips[1].open("rb") as cartoon:
-        Disk().write(query, jpeg.encode(frames_at(street, [_QUERY_TIME], lambda: None)[0], 80))
-        Disk().write(clip, excerpt(cartoon, *_EXCERPT, lambda: None))
-        [still] = frames_at(cartoon, _EXCERPT[1:], lambda: None)
+    decoder = shared_decoder(store.settings().faults.stall_seconds)
+    street, cartoon = (Video(Readable.of(path.read_bytes()), decoder) for path in clips[:2])
+    Disk().write(query, jpeg.encode(street.frame_at(_QUERY_TIME), 80))
+    Disk().write(clip, cartoon.excerpt(*_EXCERPT))
+    still = cartoon.frame_at(_EXCERPT[1])
     note = store.progress.note
     note(f"search: a frame from {_QUERY_TIME} s into {clips[0].name}, which is not in the store")
     show_hits(query, store.search(query, k=5), "picture", as_json)

@@ -1,6 +1,5 @@
 """Runs of frames to compare: a source's stored ones, or nearly all of a stretch of video."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,9 +9,8 @@ import cv2
 import numpy as np
 
 from flobject_scale.errors import BadInputError, UnavailableError
-from flobject_scale.files.storage import Blocks
-from flobject_scale.media.pieces import Piece, Proxy
-from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
+from flobject_scale.media.pieces import Proxy
+from flobject_scale.media.video.handle import Video
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
@@ -80,23 +78,10 @@ class Footage:
         return np.array([detail(self.lumas[number], self.boxes[number], wanted) for number in numbers])
 
 
-class Video:
-    """A file that proxies are decoded from, in the decoder's process."""
-
-    def __init__(self, file: Readable, settings: Settings) -> None:
-        self._file, self._size = file, round(1.5 * settings.extract.size)  # for a picture that is inset
-        self._decoder = shared_decoder(settings.faults.stall_seconds)
-        self.pieces: list[Piece] = self._decoder.survey(file)
-
-    def proxy(self, start: float, end: float, keys_every: float = math.inf) -> Proxy:
-        piece = next(piece for piece in self.pieces if start < piece.span[1])
-        return self._decoder.proxy(self._file, piece, (max(start, 0), end), keys_every, self._size)
-
-
 def source_video(catalogue: Catalogue, source: Source, settings: Settings) -> Video | None:
     with suppress(BadInputError, UnavailableError):
         if file := catalogue.unchanged_file(source, settings.source):
-            return Video(Readable(file.size, Blocks(file, settings.source).read), settings)
+            return Video.open(file, settings)
     return None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from flobject_scale.copies.footage import Footage, Video, source_video
+from flobject_scale.copies.footage import Footage, source_video
 from flobject_scale.copies.matching import joined, placed, query_embeddings
 from flobject_scale.copies.placing import Placement
 from flobject_scale.copies.shortlist import Anchor, HoughVotes, QueryEmbedding
@@ -20,6 +20,7 @@ from flobject_scale.encoders.batches import Batch
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.media import jpeg
 from flobject_scale.media.comparison.alignment import TimeMap
+from flobject_scale.media.video.handle import Video
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.entries import Source

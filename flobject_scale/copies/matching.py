@@ -10,7 +10,7 @@ from itertools import islice
 
 import numpy as np
 
-from flobject_scale.copies.footage import Footage, Video
+from flobject_scale.copies.footage import Footage
 from flobject_scale.copies.placing import Comparison, Placement
 from flobject_scale.copies.runs import continued_clock, joined_runs
 from flobject_scale.copies.shortlist import Anchor, HoughVotes, QueryEmbedding
@@ -25,7 +25,8 @@ from flobject_scale.files.storage import Blocks, absolute, storage_for
 from flobject_scale.media import images
 from flobject_scale.media.comparison.alignment import TimeMap
 from flobject_scale.media.framing import Query, name_of, read_query, ways_to_see
-from flobject_scale.media.sandbox.decoder import Readable
+from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
+from flobject_scale.media.video.handle import Video
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.settings import Settings
@@ -154,7 +155,7 @@ def _as_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Vide
         file, opened = Readable(blocks.file.size, blocks.read), blocks.open()  # type: ignore[assignment]
     if (header := images.header_of(opened)) and not header.is_animated:
         return None
-    video = Video(file, settings)
+    video = Video(file, shared_decoder(settings.faults.stall_seconds))
     if video.pieces[0].last_time > MAX_HOURS * 3600:
         raise BadInputError(
             f"it is over the limit of {MAX_HOURS} hours for a query; add it, and use `flobject duplicates`"
@@ -166,8 +167,9 @@ def _of_clip(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator
     catalogue = searcher.catalogue
     every = float(np.clip(video.pieces[0].last_time / _KEYS, *_KEY_SECONDS))
     found = defaultdict[str, list[Placement]](list)
+    key_size = round(1.5 * searcher.settings.extract.size)  # for a picture that is inset
     for piece in video.pieces:
-        proxy = video.proxy(*piece.span, every)
+        proxy = video.proxy(*piece.span, keys_every=every, key_size=key_size)
         upright = Footage.of_proxy(proxy)
         pictures = {float(proxy.times[number]): picture for number, picture in proxy.keys.items()}
         probes = dict(list(pictures.items())[len(pictures) // 4 :: _KEYS_A_PROBE])

@@ -14,9 +14,9 @@ from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.export.clip_folder import CLIPS, ClipFolder, version_of
 from flobject_scale.export.folder import Entry, Row, export_folder
 from flobject_scale.export.selection import Selection
-from flobject_scale.files.storage import Blocks, Info, storage_for
+from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.media.pieces import Clip, Piece
-from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
+from flobject_scale.media.video.handle import Video
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.shots.choosing import Span
@@ -182,35 +182,35 @@ def _seconds(rows: Iterable[Row]) -> float:
 
 def _export(task: _Task) -> _Done:
     done = _Done({}, [], [])
-    decoder = shared_decoder(task.settings.faults.stall_seconds)
-    video = Readable(task.file.size, Blocks(task.file, task.settings.source).read)
     try:
-        pieces = task.pieces or tuple(decoder.survey(video))
+        video = Video.open(task.file, task.settings, task.pieces)
     except (BadInputError, UnavailableError) as error:
         return done._replace(failed=[(row, str(error)) for row in task.rows])
     own, *others = runs_of(task.rows, lambda row: _seconds([row]), _SECONDS_A_TASK)
     if others and not task.pieces:  # so that all workers can start on a long film
-        return done._replace(deferred=[task._replace(rows=rows, pieces=_of(pieces, rows)) for rows in (own, *others)])
+        parts = [task._replace(rows=rows, pieces=_pieces_for(video, rows)) for rows in (own, *others)]
+        return done._replace(deferred=parts)
     for row in task.rows:
         try:
-            done.written[row["file"]] = _write_clip(task, row, video, _of(pieces, [row])[0])
+            done.written[row["file"]] = _write_clip(task, row, video)
         except (BadInputError, UnavailableError) as error:
             done.failed.append((row, str(error)))
     return done
 
 
-def _of(pieces: Iterable[Piece], rows: list[Row]) -> tuple[Piece, ...]:
-    """Return the pieces that the clips start in."""
-    return tuple(piece for piece in pieces if any(piece.span[0] <= row["start"] < piece.span[1] for row in rows))
+def _pieces_for(video: Video, rows: list[Row]) -> tuple[Piece, ...]:
+    """Return the pieces that the clips start in, in order."""
+    numbers = {video.piece_at(row["start"]).number for row in rows}
+    return tuple(piece for piece in video.pieces if piece.number in numbers)
 
 
-def _write_clip(task: _Task, row: Row, video: Readable, piece: Piece) -> Entry:
+def _write_clip(task: _Task, row: Row, video: Video) -> Entry:
     settings = task.settings
     threads = 0 if os.getpid() == task.driver else 1  # 0 is as many as there are cores
     uri = f"{task.out.uri}/{row['file']}"
     with task.out.storage.writing(uri) as path:
         clip = Clip(row["start"], row["end"], path, threads)
-        facts = shared_decoder(settings.faults.stall_seconds).clip(video, piece, clip, settings.clips)
+        facts = video.write_clip(clip, settings.clips)
         if storage_for(task.file.uri, settings.source).stat(task.file.uri).version != task.file.version:
             raise UnavailableError("it changed while it was read")
         size = os.path.getsize(path)

@@ -13,10 +13,9 @@ from pycocotools import mask as rle
 
 from flobject_scale.errors import BadInputError, FlobjectError, MissingError, UnavailableError, UsageError
 from flobject_scale.export.folder import Layout, Row, begin_replacing, export_folder
-from flobject_scale.files.storage import Blocks
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import read_picture
-from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
+from flobject_scale.media.video.handle import Video
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
@@ -186,6 +185,16 @@ def _frames(
         progress.note(
             f"{source.source} has moved, changed or is out of reach, so it gives no new pictures at full size"
         )
+
+    def note_failure(error: FlobjectError) -> None:
+        progress.note(f"{source.source}: {error}; it gives no new pictures at full size")
+
+    video = None
+    if file and source.kind != "image":
+        try:
+            video = Video.open(file, settings)
+        except (BadInputError, UnavailableError) as error:
+            note_failure(error)
     for start in range(0, len(frame_ids), _FRAMES_AT_ONCE):
         rows = catalogue.frames(
             frame_ids[start : start + _FRAMES_AT_ONCE], ["frame_id", "time", "width", "height", "crop", "image"]
@@ -194,11 +203,10 @@ def _frames(
         try:
             if file and source.kind == "image":
                 wholes = [read_picture(file.uri, settings)]
-            elif file:
-                video = Readable(file.size, Blocks(file, settings.source).read)
-                wholes = shared_decoder(settings.faults.stall_seconds).frames(video, [row["time"] for row in rows])
+            elif video:
+                wholes = [video.frame_at(row["time"]) for row in rows]
         except (BadInputError, UnavailableError) as error:
-            progress.note(f"{source.source}: {error}; it gives no new pictures at full size")
+            note_failure(error)
         for row, whole in zip(rows, wholes, strict=True):
             yield row, None if whole is None else Box(*row["crop"]).of(whole)
 

@@ -2,16 +2,20 @@
 
 import mimetypes
 import re
+import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Annotated
 
+from cachetools import LRUCache, cached
 from fastapi import APIRouter, Header, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 
 from flobject_scale.errors import NotFoundError, UsageError
-from flobject_scale.files.storage import Blocks, Info, storage_for
+from flobject_scale.files.storage import Info, storage_for
+from flobject_scale.media.pieces import Piece
 from flobject_scale.media.sandbox.decoder import Decoder, Readable
+from flobject_scale.media.video.handle import Video
 from flobject_scale.search.browse import frame_by_id, source_by_id
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
@@ -24,6 +28,7 @@ router = APIRouter(tags=["playback"])
 Range = Annotated[str, Header(alias="Range", include_in_schema=False)]
 _VIDEO: dict[int | str, dict] = {code: {"content": {"video/*": {}}} for code in (200, 206)}
 _CHUNK = 2**21
+_REMEMBERED_PIECES = 50_000  # of all surveyed files together
 _LONGEST = 31  # seconds that are encoded at once: a part of a shot, and a little
 
 
@@ -79,7 +84,7 @@ async def stretch(
         raise UsageError(f"a clip ends after it starts, and lasts {_LONGEST} s at most")
     if is_upload(source_id):
         upload = Readable.of(service.upload(source_id))
-        data = await service.conversions.run(lambda: service.converter.excerpt(upload, start, end))
+        data = await service.conversions.run(lambda: Video(upload, service.converter).excerpt(start, end))
     else:
         file = await service.look_up(partial(_required, service.settings.source, source_id))
         data = await service.conversions.run(
@@ -103,14 +108,22 @@ def _required(access: Access, source_id: str, catalogue: Catalogue) -> Info:
     return file
 
 
-@lru_cache(maxsize=1024)
+@cached(
+    LRUCache(_REMEMBERED_PIECES, getsizeof=len), key=lambda decoder, file, access: (file, access), lock=threading.Lock()
+)
+def _survey(decoder: Decoder, file: Info, access: Access) -> tuple[Piece, ...]:
+    """Return a file's pieces. They are remembered for all decoders, since a survey reads the whole of a stream."""
+    return Video(Readable.from_storage(file, access), decoder).pieces
+
+
 def _is_direct(decoder: Decoder, file: Info, access: Access) -> bool:
-    return decoder.survey(Readable(file.size, Blocks(file, access).read))[0].suits_browsers
+    """Whether a browser can play the file itself."""
+    return _survey(decoder, file, access)[0].suits_browsers
 
 
 @lru_cache(maxsize=4)
 def _excerpt(decoder: Decoder, file: Info, access: Access, start: float, end: float) -> bytes:
-    return decoder.excerpt(Readable(file.size, Blocks(file, access).read), start, end)
+    return Video(Readable.from_storage(file, access), decoder, _survey(decoder, file, access)).excerpt(start, end)
 
 
 def _ranged(read: Callable[[int, int], bytes], size: int, wanted: str, kind: str) -> Response:

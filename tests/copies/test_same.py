@@ -11,8 +11,8 @@ import pytest
 from benchmarks.alterations import frames_of
 from flobject_scale import open_store
 from flobject_scale.cli.show import show_hits
-from flobject_scale.copies.footage import Video
 from flobject_scale.media import jpeg
+from flobject_scale.media.video.handle import Video
 from flobject_scale.store.entries import time_of
 from tests.support.films import fixed_camera, handheld, scenery, slide, write_video
 from tests.support.stores import quick_store, rows

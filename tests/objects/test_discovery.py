@@ -155,6 +155,18 @@ def test_an_export_says_which_sources_are_not_at_hand(store, tmp_path):
     assert exported.at_stored_size == exported.images == 1
 
 
+def test_an_export_of_many_frames_surveys_a_stream_once(store, tmp_path, decoded):
+    pictures = [picture for seed in range(20, 32) for picture in shot(seed, 15, speed=4)]
+    film = write_video(tmp_path / "broadcast.ts", pictures)
+    store.run(film)
+    store.discover(film)
+    decoded.clear()
+    exported = store.export_objects(tmp_path / "out", film, full_size=True, min_score=0)
+    assert exported.images > 8  # more than are decoded at once
+    assert exported.at_stored_size == 0
+    assert decoded == ["survey"] + ["frame"] * exported.images
+
+
 def exported_files(folder):
     return {path.name: path.read_bytes() for path in [folder / "instances.json", *folder.glob("images/*")]}
 

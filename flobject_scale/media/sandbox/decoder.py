@@ -13,15 +13,16 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
+from flobject_scale.files.storage import Blocks, Info
 from flobject_scale.media.comparison.alignment import Alignment, TimeMap
 from flobject_scale.media.comparison.measures import Extras, Frames, Interval, Overview, Sample
-from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece, Proxy
-from flobject_scale.settings import Clips, Extract
+from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece
+from flobject_scale.settings import Access, Clips, Extract
 
 _START_SECONDS = 300
 _NO_START = "the decoder process does not start; check the installation on this machine, and any limit on memory"
@@ -42,6 +43,10 @@ class Readable(NamedTuple):
     @classmethod
     def of(cls, data: bytes) -> "Readable":
         return cls(len(data), lambda start, stop: data[start:stop])
+
+    @classmethod
+    def from_storage(cls, file: Info, access: Access) -> "Readable":
+        return cls(file.size, Blocks(file, access).read)
 
 
 class _DiedError(Exception):
@@ -64,19 +69,20 @@ class Decoder:
         """Extract the row of one image, or of a pair."""
         return self._ask("still", images, settings)
 
-    def excerpt(self, video: Readable, start: float, end: float) -> bytes:
-        return self._ask("excerpt", [video], start, end)
-
-    def frames(self, video: Readable, times: Sequence[float]) -> list[np.ndarray]:
-        """Return the frames of these times, as a player shows them."""
-        return self._ask("frames", [video], times)
+    def decode_span(
+        self,
+        output: Literal["frame", "excerpt", "proxy"],
+        video: Readable,
+        piece: Piece,
+        span: tuple[float, float],
+        *options: Any,
+    ) -> Any:
+        """Decode a span that starts in that piece. `Video` has a method for each kind of output."""
+        return self._ask(output, [video], piece, span, *options)
 
     def clip(self, video: Readable, piece: Piece, clip: Clip, settings: Clips) -> ClipFacts:
         """Write a clip that starts in that piece."""
         return self._ask("clip", [video] * 3, piece, clip, settings)
-
-    def proxy(self, video: Readable, piece: Piece, span: tuple[float, float], keys_every: float, size: int) -> Proxy:
-        return self._ask("proxy", [video], piece, span, keys_every, size)
 
     def compare_stills(self, images: Sequence[Readable], view: np.ndarray) -> tuple[Sample, list[Extras]]:
         return self._ask("compare stills", images, view)

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import IO, Any, cast
@@ -25,16 +25,16 @@ from flobject_scale.media.pieces import Extracted
 from flobject_scale.media.shot_detection.gradual import Timelapse
 from flobject_scale.media.shot_detection.mismatch import mismatch
 from flobject_scale.media.shot_detection.thumbnails import thumbnail_of
+from flobject_scale.media.video import spans
 from flobject_scale.media.video.clips import write_clip
-from flobject_scale.media.video.excerpt import excerpt, frames_at
-from flobject_scale.media.video.proxy import proxy_of
 from flobject_scale.media.video.render import Renderer
-from flobject_scale.media.video.timeline import survey
+from flobject_scale.media.video.timeline import PieceReader, survey
 from flobject_scale.settings import Extract
 from flobject_scale.vision.picture import Box
 
 _SECONDS_BETWEEN_SIGNS = 0.25
 _OPENCV_OUT_OF_MEMORY = "Insufficient memory|bad_alloc"
+_SPAN_JOBS: dict[str, Callable[..., Any]] = {"frame": spans.first_frame, "excerpt": spans.excerpt, "proxy": spans.proxy}
 
 
 class _Parent:
@@ -62,17 +62,12 @@ class _Parent:
         if job == "piece":
             piece, settings = arguments
             return extract_piece(files[0], piece, settings, self.show_life)
-        if job == "excerpt":
-            start, end = arguments
-            return excerpt(files[0], start, end, self.show_life)
-        if job == "frames":
-            return frames_at(files[0], arguments[0], self.show_life)
+        if job in _SPAN_JOBS:
+            piece, span, *options = arguments
+            return _SPAN_JOBS[job](PieceReader(files[0], piece, self.show_life, span=span), *options)
         if job == "clip":
             piece, clip, settings = arguments
             return write_clip(files, piece, clip, settings, self.show_life)
-        if job == "proxy":
-            piece, span, every, size = arguments
-            return proxy_of(files[0], piece, span, every, size, self.show_life)
         if job in ("overview", "compare span", "compare stills"):
             return self._compare(job, files, arguments)
         if max(sizes) > images.MAX_BYTES:

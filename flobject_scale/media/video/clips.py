@@ -138,7 +138,7 @@ def _is_as_shown(frame: av.VideoFrame) -> bool:
 
 
 def _copied(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) -> Iterator[av.Packet]:
-    start, end = reader.span or reader.piece.span
+    start, end = reader.bounds
     tracks = reader.tracks()
     track, _ = next(tracks)
     header = track.stream.codec_context.extradata or b""

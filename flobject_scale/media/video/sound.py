@@ -49,7 +49,7 @@ class _SoundingTrack(Track):
 
 def sound_packets(reader: PieceReader, out: OutputContainer) -> Iterator[av.Packet]:
     """Add AAC tracks for all of the video's sound, and return their packets for the reader's span."""
-    start, end = reader.span or reader.piece.span
+    start, end = reader.bounds
     if reader.piece.codec in animation.CODECS:
         return iter(())
     attempts = replace(reader, track_of=_SoundingTrack).tracks()

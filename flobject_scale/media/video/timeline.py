@@ -145,8 +145,13 @@ class PieceReader:
     is_mistimed: bool = False  # whether frames were dropped for their times
     track: Track | None = field(default=None, init=False)  # the one being read; an animation has none
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The start and stop of what is read, without the margins."""
+        return self.span or self.piece.span
+
     def __iter__(self) -> Iterator[Timed]:
-        start, stop = self.span or self.piece.span
+        start, stop = self.bounds
         if self.piece.codec in animation.CODECS:
             yield from self._within(animation.animation_frames(self.file), None, start, stop)
             return
@@ -159,7 +164,7 @@ class PieceReader:
 
     def tracks(self) -> Generator[tuple[Track, bool], None, None]:
         """Yield the track entered ever further before the span, and whether that took a seek. The last is whole."""
-        start = (self.span or self.piece.span)[0] - self.margin
+        start = self.bounds[0] - self.margin
         for lead_in in (*(_LEAD_INS if start > 0 and self.seek else ()), None):
             with open_video(self.file, self.buffer_bytes) as (container, stream):
                 track = self.track = self.track_of(container, stream, self.piece.jumps)

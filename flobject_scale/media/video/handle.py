@@ -1,0 +1,57 @@
+"""`Video`: the one handle through which other packages decode parts of a video."""
+
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from flobject_scale.files.storage import Info
+from flobject_scale.media.pieces import Clip, ClipFacts, Piece, Proxy
+from flobject_scale.media.sandbox.decoder import Decoder, Readable, shared_decoder
+from flobject_scale.settings import Clips, Settings
+
+
+class Video:
+    """A video file with its survey. Times are seconds as a player shows them.
+
+    Making one surveys the file, which for a stream such as MPEG-TS means reading all of it. So keep the handle, or
+    give its `pieces` to the next one: all of them, or those in which its spans will start. Surveying and decoding
+    happen in the decoder's process, and raise `BadInputError` or `UnavailableError`.
+    """
+
+    def __init__(self, file: Readable, decoder: Decoder, pieces: Sequence[Piece] = ()) -> None:
+        self._file = file
+        self._decoder = decoder
+        self.pieces = tuple(pieces or decoder.survey(file))
+
+    @classmethod
+    def open(cls, file: Info, settings: Settings, pieces: Sequence[Piece] = ()) -> Self:
+        """Open a file on disk or S3, with this process's shared decoder."""
+        decoder = shared_decoder(settings.faults.stall_seconds)
+        return cls(Readable.from_storage(file, settings.source), decoder, pieces)
+
+    def piece_at(self, time: float) -> Piece:
+        """Return the piece from which decoding reaches that time."""
+        return next(piece for piece in self.pieces if time < piece.span[1])
+
+    def frame_at(self, time: float) -> np.ndarray:
+        """Return the first frame from that time on, as (height, width, 3) RGB at the size that a player shows."""
+        piece = self.piece_at(time)
+        return self._decoder.decode_span("frame", self._file, piece, (time, piece.span[1]))
+
+    def excerpt(self, start: float, end: float) -> bytes:
+        """Return a span as a small, silent MP4 that a browser plays."""
+        return self._decoder.decode_span("excerpt", self._file, self.piece_at(start), (start, end))
+
+    def proxy(self, start: float, end: float, *, keys_every: float = math.inf, key_size: int = 0) -> Proxy:
+        """Return nearly every frame of a span, small and grey.
+
+        With `keys_every`, one frame in that many seconds also comes in colour, at the working size `key_size`.
+        """
+        span = (max(start, 0), end)
+        return self._decoder.decode_span("proxy", self._file, self.piece_at(start), span, keys_every, key_size)
+
+    def write_clip(self, clip: Clip, settings: Clips) -> ClipFacts:
+        """Write a span to a local MP4 at full size, with its sound, timecode and date."""
+        return self._decoder.clip(self._file, self.piece_at(clip.start), clip, settings)

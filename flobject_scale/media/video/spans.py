@@ -1,0 +1,71 @@
+"""What the decoder's process makes of a span's frames for `handle.Video`: one picture, an excerpt or a proxy."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from flobject_scale.errors import BadInputError
+from flobject_scale.media.encode import encode_mp4
+from flobject_scale.media.pieces import Proxy
+from flobject_scale.media.video.render import Renderer, display_shape
+from flobject_scale.media.video.timeline import PieceReader
+from flobject_scale.vision.picture import working_shape
+
+_EXCERPT_LONG_SIDE = 640
+_EXCERPT_RATE = 25
+_PROXY_SHORT_SIDE = 112
+_PROXY_MIN_STEP = 1 / 31  # seconds between its frames
+
+
+def first_frame(reader: PieceReader) -> np.ndarray:
+    """Return the span's first frame, as (height, width, 3) RGB at the size that a player shows."""
+    timed = next(iter(reader), None)
+    if timed is None:
+        raise BadInputError(f"it has no frame at {reader.bounds[0]:.2f} s")
+    width, height = display_shape(timed.frame, reader.pixel_shape)
+    return Renderer().render(timed.frame, round(width), round(height))
+
+
+def excerpt(reader: PieceReader) -> bytes:
+    """Encode the span as a small MP4."""
+    return encode_mp4(_at_constant_rate(reader), _EXCERPT_RATE)
+
+
+def _at_constant_rate(reader: PieceReader) -> Iterator[np.ndarray]:
+    """Yield an excerpt's RGB pictures, all of the first one's size. Frames are repeated or dropped to fit its rate."""
+    start, end = reader.bounds
+    renderer = Renderer()
+    size = None
+    yielded = 0
+    for timed in reader:
+        if size is None:
+            shape = display_shape(timed.frame, reader.pixel_shape)
+            scale = min(_EXCERPT_LONG_SIDE / max(shape), 1)
+            size = [max(round(side * scale), 2) for side in shape]
+        shown_until = min(timed.time + timed.duration, end)
+        due = max(round((shown_until - start) * _EXCERPT_RATE), 1)
+        if due > yielded:
+            yield from [renderer.render(timed.frame, *size)] * (due - yielded)
+            yielded = due
+    if not yielded:
+        raise BadInputError("it has no frame at that time")
+
+
+def proxy(reader: PieceReader, keys_every: float, key_size: int) -> Proxy:
+    """Return the span's frames small and grey, and one every `keys_every` seconds in colour at `key_size`."""
+    renderer = Renderer()
+    times: list[float] = []
+    lumas: list[np.ndarray] = []
+    keys: dict[int, np.ndarray] = {}
+    next_key_time = -math.inf
+    for frame, time, _ in reader:
+        if times and time < times[-1] + _PROXY_MIN_STEP:
+            continue
+        shape = display_shape(frame, reader.pixel_shape)
+        if time >= next_key_time and math.isfinite(keys_every):
+            keys[len(times)] = renderer.render(frame, *working_shape(*shape, key_size))
+            next_key_time = time + keys_every - 0.01
+        times.append(time)
+        lumas.append(renderer.luma(frame, *working_shape(*shape, _PROXY_SHORT_SIDE)))
+    return Proxy(np.array(times), lumas, keys, min(reader.end, reader.bounds[1]))
