@@ -80,7 +80,7 @@ def pictures(folder, store):
 
         def post(route, path):
             requests.post(
-                f"{server.url}/api/{route}", files={"image": path.read_bytes()}, timeout=600
+                f"{server.url}/api/{route}", files={"file": path.read_bytes()}, timeout=600
             ).raise_for_status()
 
         for given, size in sizes.items():

@@ -37,7 +37,7 @@ def timed(request, *arguments, **options):
 def asked(session, url, kind, query, k=10):
     if kind == "text":
         return timed(session.get, f"{url}/api/search", params={"text": query, "min_score": 0, "k": k})
-    return timed(session.post, f"{url}/api/search", params={"rerank": kind == "rerank", "k": k}, files={"image": query})
+    return timed(session.post, f"{url}/api/search", params={"rerank": kind == "rerank", "k": k}, files={"file": query})
 
 
 def one_client(url, store, pictures):
@@ -51,15 +51,15 @@ def refusals(url, picture, folder):
     write_video(folder / "long.mp4", [np.full((32, 32, 3), n % 256, np.uint8) for n in range(4000)])
     long = (folder / "long.mp4").read_bytes()
     uploads = {
-        "oversized picture": ("search", "image", bytes(40 * 10**6)),
-        "truncated picture": ("search", "image", picture[: len(picture) // 2]),
-        "no picture": ("search", "image", b"text" * 10**6),
-        "oversized clip": ("match", "file", bytes(40 * 10**6)),
-        "overlong clip": ("match", "file", long),
-        "broken clip": ("match", "file", long[:40] + np.random.default_rng(0).bytes(10**6)),
+        "oversized picture": ("search", bytes(40 * 10**6)),
+        "truncated picture": ("search", picture[: len(picture) // 2]),
+        "no picture": ("search", b"text" * 10**6),
+        "oversized clip": ("match", bytes(40 * 10**6)),
+        "overlong clip": ("match", long),
+        "broken clip": ("match", long[:40] + np.random.default_rng(0).bytes(10**6)),
     }
-    for name, (route, field, body) in uploads.items():
-        seconds, response = timed(requests.post, f"{url}/api/{route}", files={field: body})
+    for name, (route, body) in uploads.items():
+        seconds, response = timed(requests.post, f"{url}/api/{route}", files={"file": body})
         yield name, response.status_code, round(1000 * seconds)
     for name, text in (("empty text", " "), ("overlong text", "a dog " * 100), ("30 kB of text", "word" * 7500)):
         seconds, response = asked(requests, url, "text", text)

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
-from flobject_scale.arguments import Filters, Name, Names, checked_filters, listed
+from flobject_scale.arguments import Filters, Name, Names, SearchOptions, checked_filters, listed
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import Info, absolute
 from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
@@ -451,7 +451,7 @@ class Store:
     def search(
         self,
         image: Query | None = None,
-        k: int = 10,
+        k: int = SearchOptions.k,
         *,
         text: str | None = None,
         box: Sequence[float] | None = None,
@@ -474,8 +474,18 @@ class Store:
         """
         from flobject_scale.queries import Search
 
-        wanted = Search(image, text, box, object_id, k, by, rerank, shortlist, min_score)
-        return self.searching(lambda searcher: wanted.hits(searcher, filters))
+        search = Search(
+            image=image,
+            text=text,
+            box=box,
+            object_id=object_id,
+            k=k,
+            by=by,
+            rerank=rerank,
+            shortlist=shortlist,
+            min_score=min_score,
+        )
+        return self.searching(lambda searcher: search.hits(searcher, filters))
 
     def match(self, query: Query, *, sources: Names = ()) -> list[Match]:
         """Return where a clip or a picture is from, best first, or nothing. It is a path, bytes or an array."""

@@ -1,13 +1,15 @@
-"""The arguments that the Python calls share, and their checks."""
+"""The one declaration of the filters and of the search options, and the checks of arguments that calls share."""
 
+import inspect
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_type_hints
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_type_hints
 
 from flobject_scale.errors import UsageError
-from flobject_scale.names import FLAGS
+from flobject_scale.names import FITTING_SCORE, FLAGS, OBJECT_SHORTLIST, SHORTLIST
 
 Name = str | os.PathLike[str]
 Names = Name | Iterable[Name]
@@ -60,6 +62,53 @@ FILTERS: dict[str, Filter] = {
 }
 
 
+class SearchOption(NamedTuple):
+    """How a search option is offered. The command line and HTTP each know how to read every kind of value."""
+
+    kind: Literal["count", "encoder", "switch", "score"]
+    help: str
+
+
+ENCODER_HELP = "gist, learned, words, flda, sift-pyramid or text. The default is the scene descriptor."
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchOptions:
+    """How to search, whatever the query. The command line's options and HTTP's parameters are made from these."""
+
+    k: Annotated[int, SearchOption("count", "The most hits for each query.")] = 10
+    by: Annotated[str | None, SearchOption("encoder", ENCODER_HELP)] = None
+    rerank: Annotated[
+        bool, SearchOption("switch", "Order the shortlist by SIFT Flow alignment, or for an object by patch tokens.")
+    ] = False
+    shortlist: Annotated[
+        int | None, SearchOption("count", f"Shots to rerank: {SHORTLIST}, or {OBJECT_SHORTLIST} for an object.")
+    ] = None
+    min_score: Annotated[
+        float | None, SearchOption("score", f"Leave out hits that score less; for a text, {FITTING_SCORE} by default.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        require_at_least(1, k=self.k)
+        if self.shortlist is not None:
+            require_at_least(1, shortlist=self.shortlist)
+        if not 0 <= (self.min_score or 0) <= 1:
+            raise UsageError(f"min_score cannot be {self.min_score}; scores are from 0 to 1")
+
+
+def search_parameters(reader_for: Callable[[str, SearchOption], object]) -> list[inspect.Parameter]:
+    """Return a keyword parameter for each search option, annotated with the `Option` or `Query` that reads it."""
+    parameters = []
+    for name, hint in get_type_hints(SearchOptions, include_extras=True).items():
+        value_type, declared = get_args(hint)
+        annotation = Annotated[value_type, reader_for(name, declared)]  # type: ignore[valid-type]
+        default = getattr(SearchOptions, name)
+        parameters.append(
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        )
+    return parameters
+
+
 def checked_filters(filters: Mapping[str, Any]) -> Filters:
     """Return the filters with a list for each that takes several values, since an iterator can be read only once."""
     for unknown in filters.keys() - FILTERS.keys():
@@ -104,10 +153,12 @@ def ranges_in(filters: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
 
 
 def listed(names: Names) -> list[str]:
+    """Return one name, or several, as a list of strings."""
     return [os.fspath(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]
 
 
 def require_at_least(least: float, /, **values: float) -> None:
+    """Raise a `UsageError` that names the first of the values that is below `least`, or NaN."""
     for name, value in values.items():
         if not value >= least:
             raise UsageError(f"{name} cannot be {value}; give {least} or more")

@@ -8,7 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from flobject_scale.arguments import Filters, checked_filters, has_shot_limits, limits_whole_shots, require_at_least
+from flobject_scale.arguments import Filters, SearchOptions, checked_filters, has_shot_limits, limits_whole_shots
 from flobject_scale.copies.matching import sightings_of
 from flobject_scale.copies.sightings import Sighting
 from flobject_scale.errors import UsageError
@@ -24,30 +24,23 @@ _CANDIDATES_A_HIT = (3, 30)  # in each try to fill the answer, before all shots 
 _LEAST_SIGHTINGS = 8  # among which a sure one is looked for, as other hours of a fixed camera may come before it
 
 
-@dataclass(frozen=True)
-class Search:
-    """The arguments of `Store.search`."""
+@dataclass(frozen=True, kw_only=True)
+class Search(SearchOptions):
+    """One query with its options, as `Store.search` takes them. Making it checks that they go together."""
 
     image: Query | None
     text: str | None
     box: Sequence[float] | None
     object_id: str | None
-    k: int
-    by: str | None
-    rerank: bool
-    shortlist: int | None
-    min_score: float | None
 
     def __post_init__(self) -> None:
-        if sum(each is not None for each in (self.image, self.text, self.object_id)) != 1:
+        if sum(query is not None for query in (self.image, self.text, self.object_id)) != 1:
             raise UsageError("search for one thing: a picture, a text, or a discovered object")
         if self.box is not None and self.image is None:
             raise UsageError("a box needs the picture that it is in")
         if isinstance(self.box, str):
             raise UsageError("a box is four numbers: x, y, width and height")
-        require_at_least(1, k=self.k, shortlist=1 if self.shortlist is None else self.shortlist)
-        if not 0 <= (self.min_score or 0) <= 1:
-            raise UsageError(f"min_score cannot be {self.min_score}; scores are from 0 to 1")
+        super().__post_init__()
         if self.text is not None and (self.rerank or self.shortlist or self.by not in (None, "text")):
             raise UsageError("a text is searched by the text index alone; leave out `by`, `rerank` and `shortlist`")
         if self._is_for_an_object and self.by not in (None, "learned"):

@@ -3,13 +3,13 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from flobject_scale.arguments import FILTERS, Filter
+from flobject_scale.arguments import ENCODER_HELP, FILTERS, Filter, SearchOption, search_parameters
 from flobject_scale.errors import UsageError
 from flobject_scale.names import MOVABLE, FeatureSetName
 
@@ -48,14 +48,7 @@ ImageFolder = Annotated[str, Option("--images", metavar="DIR", help="The images 
 ClassList = Annotated[str | None, Option("--classes", metavar="FILE", help="Names the classes of masks, or of YOLO.")]
 Only = Annotated[str | None, Option(metavar="LIST", help="A file that names the images to take, one a line.")]
 Synonyms = Annotated[str | None, Option(metavar="FILE", help="Lines of `class, other name, ...` to merge.")]
-
-
-By = Annotated[
-    str | None,
-    Option(
-        metavar="ENCODER", help="gist, learned, words, flda, sift-pyramid or text. The default is the scene descriptor."
-    ),
-]
+By = Annotated[str | None, Option(metavar="ENCODER", help=ENCODER_HELP)]
 Features = Annotated[FeatureSetName | None, Option(help="The feature set. A store remembers it, and can change over.")]
 
 
@@ -140,13 +133,26 @@ def _filter_parameter(name: str, declared: Filter) -> inspect.Parameter:
     )
 
 
-def _filters(**filters: Any) -> dict[str, Any]:
-    return filters
+def _search_option(name: str, declared: SearchOption) -> Any:
+    """Return the Typer option that reads a search option."""
+    flag = f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
+    details: dict[str, dict[str, Any]] = {
+        "count": {"min": 1},
+        "encoder": {"metavar": "ENCODER"},
+        "switch": {},
+        "score": {"min": 0, "max": 1},
+    }
+    return Option(flag, help=declared.help, **details[declared.kind])
 
 
-_filters.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [_filter_parameter(name, declared) for name, declared in FILTERS.items()]
-)
+def _collector(parameters: Iterable[inspect.Parameter]) -> Callable[..., dict[str, Any]]:
+    """Return a function with these parameters, which returns its arguments as a dict. Typer reads its signature."""
+
+    def collect(**arguments: Any) -> dict[str, Any]:
+        return arguments
+
+    collect.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
+    return collect
 
 
 def opening_with(opener: Callable[..., Any], name: str = "") -> Callable[[Command], Command]:
@@ -174,8 +180,16 @@ def opening_with(opener: Callable[..., Any], name: str = "") -> Callable[[Comman
     return decorate
 
 
+def with_search_options(*names: str) -> Callable[[Command], Command]:
+    """Return a decorator that adds these search options, or all, and passes them as the dict `options`."""
+    parameters = [parameter for parameter in search_parameters(_search_option) if not names or parameter.name in names]
+    return opening_with(_collector(parameters), "options")
+
+
 with_store = opening_with(for_queries)
 with_store_and_workers = opening_with(_for_batches)
-with_filters = opening_with(_filters, "filters")
+with_filters = opening_with(
+    _collector(_filter_parameter(name, declared) for name, declared in FILTERS.items()), "filters"
+)
 with_settings = opening_with(_for_methods)
 with_analyzer = opening_with(_for_analysis)

@@ -9,10 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from typer import Argument, Option, Typer
 
 from flobject_scale.arguments import box_in
-from flobject_scale.cli.options import AsJson, By, Config, Sets, Uri, for_queries, opening_with, with_filters
+from flobject_scale.cli.options import (
+    AsJson,
+    Config,
+    Sets,
+    Uri,
+    for_queries,
+    opening_with,
+    with_filters,
+    with_search_options,
+)
 from flobject_scale.cli.show import each_input, show_hits
 from flobject_scale.errors import UsageError
-from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
@@ -25,9 +33,6 @@ Texts = Annotated[list[str] | None, Option(metavar="WORDS", help="Search by a de
 BoxOption = Annotated[str | None, Option(metavar="X,Y,W,H", help="Search for the object in these pixels of IMAGE.")]
 ObjectIds = Annotated[
     list[str] | None, Option("--object", metavar="ID", help="Search for a discovered object; may be repeated.")
-]
-MinScore = Annotated[
-    float | None, Option(min=0, max=1, help=f"Leave out hits that score less; for --text, {FITTING_SCORE} by default.")
 ]
 
 
@@ -70,25 +75,17 @@ class Search(NamedTuple):
 
 
 @with_filters
+@with_search_options()
 def _for_searches(
     store: Uri,
     filters: dict[str, Any],
+    options: dict[str, Any],
     text: Texts = None,
     box: BoxOption = None,
     objects: ObjectIds = None,
-    k: Annotated[int, Option("-k", min=1, help="Hits for each query.")] = 10,
-    by: By = None,
-    rerank: Annotated[
-        bool, Option("--rerank", help="Order the shortlist by SIFT Flow alignment, or for an object by patch tokens.")
-    ] = False,
-    shortlist: Annotated[
-        int | None, Option(min=1, help=f"Shots to rerank: {SHORTLIST}, or {OBJECT_SHORTLIST} for an object.")
-    ] = None,
-    min_score: MinScore = None,
     config: Config = None,
     sets: Sets = None,
 ) -> Search:
-    options = {"k": k, "by": by, "rerank": rerank, "shortlist": shortlist, "min_score": min_score}
     return Search(for_queries(store, config, sets), text or [], box, objects or [], options | filters)
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from typer import Exit, Option, Typer
 
 from flobject_scale.arguments import Filters
-from flobject_scale.cli.options import AsJson, By, with_filters, with_store, with_store_and_workers
-from flobject_scale.cli.search import BoxOption, MinScore, ObjectIds, Search, Texts
+from flobject_scale.cli.options import AsJson, with_filters, with_search_options, with_store, with_store_and_workers
+from flobject_scale.cli.search import BoxOption, ObjectIds, Search, Texts
 from flobject_scale.cli.show import out_file, show
 from flobject_scale.errors import UsageError
 from flobject_scale.names import ShotFormat
@@ -60,10 +60,12 @@ def shots(
 
 @exports.command()
 @with_filters
+@with_search_options("k", "min_score", "by")
 @with_store_and_workers
 def clips(
     store: "Store",
     filters: dict[str, Any],
+    options: dict[str, Any],
     out: Annotated[str, Option(metavar="DIR", help="A folder or s3:// prefix, for the clips and manifest.parquet.")],
     like: Annotated[
         list[str] | None, Option(metavar="IMAGE", help="Take a search's hits, not whole shots; may be repeated.")
@@ -71,9 +73,6 @@ def clips(
     text: Texts = None,
     box: BoxOption = None,
     objects: ObjectIds = None,
-    k: Annotated[int, Option("-k", min=1, help="Hits for each --like, --text or --object.")] = 10,
-    min_score: MinScore = None,
-    by: By = None,
     clean: Annotated[bool, Option("--clean", help="Leave out the shots' dissolves, fades and wipes.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -84,8 +83,8 @@ def clips(
     if like or text or box or objects:
         if clean:
             raise UsageError("--clean is for whole shots, and not for a search's hits")
-        videos_only = filters | {"start": filters["start"] or 0, "k": k, "by": by, "min_score": min_score}
-        selection = _search_hits(Search(store, text or [], box, objects or [], videos_only), like or [])
+        videos_only = filters | {"start": filters["start"] or 0}  # a still has no time
+        selection = _search_hits(Search(store, text or [], box, objects or [], videos_only | options), like or [])
     else:
         selection = select_shots(store.iter_shots, cast(Filters, filters), clean=clean)
     done = store.export_clips(out, selection, clean=clean)

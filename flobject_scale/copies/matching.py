@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from flobject_scale.copies.footage import Footage
 from flobject_scale.copies.placing import Comparison, Placement
@@ -49,12 +51,12 @@ class Match:
     """A stretch of a source that a query shows. A picture has one moment, and a stored still has no times."""
 
     source: str
-    start: float | None
+    start: Annotated[float | None, Field(description="Seconds into the source; null for a still.")]
     end: float | None
     query_start: float
     query_end: float
-    score: float  # the share of the picture's detail that agrees
-    ambiguous: bool  # the view is that source's, but too little moves in it to tell when
+    score: Annotated[float, Field(description="The share of the picture's detail that agrees.")]
+    ambiguous: Annotated[bool, Field(description="The view is that source's, but too little moves in it to tell when.")]
     frame_id: str  # of a stored frame there
 
 

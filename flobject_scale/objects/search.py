@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice, zip_longest
+from typing import Annotated
 
 import numpy as np
 from cachetools import LRUCache
+from pydantic import Field
 
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.descriptors import tokens_of, tokens_of_each
@@ -40,8 +42,10 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectHit(Hit):
-    box: Rectangle  # in the source's pixels, upright
-    stored_box: Rectangle  # and in the stored picture's
+    box: Annotated[Rectangle, Field(description="The object's x, y, width and height in the source's upright pixels.")]
+    stored_box: Annotated[
+        Rectangle, Field(description="In the stored picture's, as a search by `frame_id` takes them.")
+    ]
 
 
 def search_box(

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from flobject_scale.encoders.description import Description, chance_of
 from flobject_scale.encoders.prompts import prompt_for
@@ -21,7 +23,7 @@ _MOST_NEAR_MISSES = 16_384  # frames, behind which no better one is looked for
 class Closest(Hit):
     """The frame that came closest to a text which nothing fits."""
 
-    looks_like: str  # the common thing that fits it best, or "" if none does
+    looks_like: Annotated[str, Field(description="The common thing that fits this frame best; empty if none does.")]
 
 
 class TextHits(list[Hit]):

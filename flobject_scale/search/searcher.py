@@ -7,8 +7,10 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
 from flobject_scale.arguments import require_at_least
 from flobject_scale.encoders.base import Encoder, encoder_kind, serving_encoder
@@ -48,13 +50,13 @@ class Hit:
 
     frame_id: str
     source: str
-    time: float | None
+    time: Annotated[float | None, Field(description="Seconds from the start of playback; null for a still.")]
     start: float | None
     end: float | None
-    score: float  # 1 for the same picture; lower is less alike
-    approximate: bool = False  # whether `start` and `end` are from key frames alone
-    same: bool = False  # whether it shows the query's very view, and not only a similar one
-    ambiguous: bool = False  # whether it is the same view, but its time is a guess
+    score: Annotated[float, Field(description="1 for the same picture; lower is less alike.")]
+    approximate: Annotated[bool, Field(description="Whether `start` and `end` are from key frames alone.")] = False
+    same: Annotated[bool, Field(description="Whether it shows the query's very view, not only a similar one.")] = False
+    ambiguous: Annotated[bool, Field(description="Whether it is the same view, but its time is a guess.")] = False
 
     @property
     def source_id(self) -> str:

@@ -1,16 +1,23 @@
-"""The JSON of the API. Its docstrings become the OpenAPI page."""
+"""The JSON of the API, from which the OpenAPI page is made.
+
+A result that Python also returns is declared once, where it is made. A subclass here adds only what HTTP alone has,
+such as addresses. The other classes are envelopes, and answers whose arrays travel as data URLs.
+"""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from flobject_scale.copies import listing
+from flobject_scale.copies.matching import Match
+from flobject_scale.labels.answers import Detected
 from flobject_scale.media import jpeg
 from flobject_scale.media.encode import data_url, encode_flo, encode_png
+from flobject_scale.objects import search as object_search
 from flobject_scale.objects.groups import Group
-from flobject_scale.search import searcher
+from flobject_scale.search import by_text, searcher
 from flobject_scale.shots.choosing import Shot
 from flobject_scale.store import entries
 from flobject_scale.vision.picture import scaled
@@ -19,7 +26,7 @@ _FLOW_SIDE = 256
 
 
 class Answer(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(use_attribute_docstrings=True, json_schema_serialization_defaults_required=True)
 
 
 class Problem(Answer):
@@ -55,47 +62,20 @@ class Summary(Answer):
     has_token: bool
 
 
-class Hit(Answer):
-    frame_id: str
-    source: str
-    time: float | None
-    """Seconds from the start of playback; null for a still."""
-    start: float | None
-    end: float | None
-    score: float
-    approximate: bool
-    """Whether `start` and `end` are from key frames alone."""
-    same: bool
-    """Whether it shows the query's very view, and not only a similar one."""
-    ambiguous: bool
-    """Whether it is the same view, but its time is a guess."""
-    thumbnail: str
-    """The address of the stored picture."""
+@dataclass(frozen=True, kw_only=True)
+class Hit(searcher.Hit):
+    """The best frame of one shot, with the address of its picture."""
+
+    thumbnail: Annotated[str, Field(description="The address of the stored picture.")]
 
     @classmethod
     def of(cls, hit: searcher.Hit) -> Self:
         return cls(**vars(hit), thumbnail=f"/api/frames/{hit.frame_id}/image")
 
 
-class ObjectHit(Hit):
-    box: list[float]
-    """The object's x, y, width and height in the source's pixels."""
-    stored_box: list[float]
-    """And in the stored picture's, as a search by this `frame_id` takes them."""
-
-
-class Match(Answer):
-    source: str
-    start: float | None
-    """Seconds into the source; null for a still."""
-    end: float | None
-    query_start: float
-    query_end: float
-    score: float
-    """The share of the picture's detail that agrees."""
-    ambiguous: bool
-    """The view is that source's, but too little moves in it to tell when."""
-    frame_id: str
+@dataclass(frozen=True, kw_only=True)
+class ObjectHit(Hit, object_search.ObjectHit):
+    """A hit with the box of the object that was found."""
 
 
 class Matches(Answer):
@@ -103,9 +83,9 @@ class Matches(Answer):
     """Best first, and empty for a stranger."""
 
 
-class Closest(Hit):
-    looks_like: str
-    """The common thing that fits this frame best, or "" if none does."""
+@dataclass(frozen=True, kw_only=True)
+class Closest(Hit, by_text.Closest):
+    """The frame that came closest to a text which nothing fits."""
 
 
 class Hits(Answer):
@@ -114,12 +94,20 @@ class Hits(Answer):
     """If nothing fits a text, the frame that came closest."""
 
 
+@dataclass(frozen=True, kw_only=True)
 class Frame(Hit):
-    source_id: str
-    video: str | None
-    """The address of the whole source, if it is a video that can be reached and has not changed."""
-    clip: str | None
-    """The address of this shot alone, encoded anew for any browser."""
+    """A stored frame, with the addresses that play it."""
+
+    video: Annotated[
+        str | None,
+        Field(description="The whole source's address, if it is a video that can be reached and has not changed."),
+    ]
+    clip: Annotated[str | None, Field(description="The address of this shot alone, encoded anew for any browser.")]
+
+    @computed_field  # type: ignore[prop-decorator]  # so that the JSON has it
+    @property
+    def source_id(self) -> str:
+        return super().source_id
 
 
 class Source(Answer):
@@ -180,7 +168,10 @@ class Playback(Answer):
 
 
 class Sized(Answer):
-    """Maps and overlays are data URLs that cover the whole picture, at 1280 px at most. Boxes are in its own pixels."""
+    """Maps and overlays are data URLs that cover the whole picture, at 1280 px at most.
+
+    A box is x, y, width and height, in the picture's own pixels.
+    """
 
     width: int
     height: int
@@ -192,14 +183,10 @@ class Upload(Sized):
     kind: Literal["picture", "clip"]
 
 
-class Box(Answer):
-    label: str
-    score: float
-    box: list[float]
-    """x, y, width and height."""
+@dataclass(frozen=True)
+class Object(Detected):
+    """An object that the model finds in a picture. Its label is always "object"."""
 
-
-class Object(Box):
     topic: int
     outline: list[list[float]]
     """Polygons around it and its holes, each as x, y, x, y and so on."""
@@ -226,7 +213,7 @@ class Alignment(Sized):
     energy: float
 
 
-class Field(Answer):
+class MotionField(Answer):
     donor: Hit
     flow: str
     """A .flo file at 256 px at most, in the picture's own pixels per 1/25 s."""
@@ -234,7 +221,7 @@ class Field(Answer):
 
 
 class Motion(Sized):
-    fields: list[Field]
+    fields: list[MotionField]
 
 
 class Parse(Sized):
@@ -251,10 +238,11 @@ class Parse(Sized):
 
 
 class Detections(Sized):
-    detections: list[Box]
+    detections: list[Detected]
 
 
 def as_jpeg(picture: np.ndarray) -> str:
+    """Encode an RGB picture as a JPEG data URL."""
     return data_url(jpeg.encode(picture, jpeg.OVERLAY_QUALITY), "image/jpeg")
 
 
@@ -265,4 +253,6 @@ def as_png(plane: np.ndarray) -> str:
 
 
 def as_flo(flow: np.ndarray) -> str:
-    return data_url(encode_flo(scaled(flow, min(_FLOW_SIDE / max(flow.shape[:2]), 1))), "application/octet-stream")
+    """Encode a flow field (height, width, 2) as a .flo data URL, on a coarser grid but with the same values."""
+    scale = min(_FLOW_SIDE / max(flow.shape[:2]), 1)
+    return data_url(encode_flo(scaled(flow, scale)), "application/octet-stream")

@@ -51,4 +51,4 @@ async def duplicates(service: Served, offset: Offset = 0, limit: Limit = 100) ->
 async def _matches(service: Service, data: bytes, source_ids: list[str]) -> answers.Matches:
     sources = await service.names_of(source_ids)
     found = await service.heavy.run(lambda: service.store.match(data, sources=sources))
-    return answers.Matches(matches=[answers.Match(**vars(each)) for each in found])
+    return answers.Matches(matches=found)

@@ -8,7 +8,6 @@ from fastapi import APIRouter, File, Header, Query, Response, UploadFile
 
 from flobject_scale import arguments
 from flobject_scale.encoders.base import ENCODERS
-from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
 from flobject_scale.objects.groups import list_groups
 from flobject_scale.objects.stored import object_by_id
@@ -139,7 +138,7 @@ async def frame(service: Served, frame_id: FrameId) -> answers.Frame:
         hit, source_id = answers.Hit.of(found), found.source_id
         plays = reachable_video(catalogue, service.settings.source, source_id)
         video, clip = (f"/api/sources/{source_id}/video", f"/api/frames/{frame_id}/clip") if plays else (None, None)
-        return answers.Frame(**dict(hit), source_id=source_id, video=video, clip=clip)
+        return answers.Frame(**vars(hit), video=video, clip=clip)
 
     return await service.look_up(read)
 
@@ -172,16 +171,11 @@ async def cut_out(service: Served, object_id: ObjectId, known: Known = "") -> Re
 @router.post("/uploads")
 async def upload(
     service: Served,
-    image: Annotated[UploadFile | None, File(description="A picture.")] = None,
-    file: Annotated[
-        UploadFile | None, File(description="Or a clip or a picture, whichever it turns out to be.")
-    ] = None,
+    file: Annotated[UploadFile, File(description="A clip or a picture, whichever it turns out to be.")],
 ) -> answers.Upload:
     """Keep a picture or a clip in memory, to ask several questions about it."""
-    if not (given := image or file):
-        raise UsageError("send a picture in the form field `image`, or a clip in `file`")
-    data = await service.quick.run(given.file.read)
-    found = await (service.quick.run(lambda: service.checked(data)) if image else service.examined(data))
+    data = await service.quick.run(file.file.read)
+    found = await service.examined(data)
     if isinstance(found, Picture):
         await service.lane_for(found).run(lambda: found.shown)  # a damaged one is refused now
         return answers.Upload(frame_id=service.keep(data), kind="picture", width=found.width, height=found.height)

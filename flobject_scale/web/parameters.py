@@ -1,16 +1,18 @@
 """The parameters that several routes share, each with its description."""
 
 import inspect
+from collections.abc import Iterable
 from functools import partial
 from typing import Annotated, Any
 
 from fastapi import Depends, Path, Query
 
-from flobject_scale.arguments import FILTERS, Filter
+from flobject_scale.arguments import ENCODER_HELP, FILTERS, Filter, SearchOption, search_parameters
 from flobject_scale.names import FLAGS, MAX_EXPRESSION_LENGTH, Flag
 from flobject_scale.web.service import Served
 
-_OF_A_FRAME, _OF_AN_OBJECT = "A stored frame's id, or an upload's.", "A discovered object's id."
+_OF_A_FRAME = "A stored frame's id, or an upload's."
+_OF_AN_OBJECT = "A discovered object's id."
 
 FrameId = Annotated[str, Path(max_length=64, description=_OF_A_FRAME)]
 SourceId = Annotated[str, Path(max_length=64, description="A source's `id`.")]
@@ -18,7 +20,7 @@ ObjectId = Annotated[str, Path(max_length=64, description=_OF_AN_OBJECT)]
 Frame = Annotated[str, Query(max_length=64, description=_OF_A_FRAME)]
 MaybeFrame = Annotated[str | None, Query(max_length=64, description=_OF_A_FRAME)]
 MaybeObject = Annotated[str | None, Query(max_length=64, description=_OF_AN_OBJECT)]
-By = Annotated[str | None, Query(max_length=64, description="An encoder; by default, the store's scene descriptor.")]
+By = Annotated[str | None, Query(max_length=64, description=ENCODER_HELP)]
 Labels = Annotated[list[str], Query(default_factory=list, max_length=20, description="Only these classes.")]
 SourceIds = Annotated[list[str], Query(default_factory=list, max_length=20, description="Only in these sources.")]
 Offset = Annotated[int, Query(ge=0, le=10**9, description="How many to pass over.")]
@@ -26,6 +28,7 @@ Limit = Annotated[int, Query(ge=1, le=1000, description="The most to give.")]
 
 
 def seconds(description: str) -> Any:
+    """Return a query parameter for a time in a video."""
     return Query(ge=0, le=10**7, allow_inf_nan=False, description=description)
 
 
@@ -54,18 +57,33 @@ def _alias_of(declared: Filter) -> str:
     return f"{name}_id" if declared.kind == "paths" else name
 
 
-async def _declared_filters(**filters: Any) -> dict[str, Any]:
-    return filters
+def _search_option(name: str, declared: SearchOption) -> Any:
+    """Return the query parameter that reads a search option, within the limits of one request."""
+    limits: dict[str, dict[str, Any]] = {
+        "count": {"ge": 1, "le": 100},
+        "encoder": {"max_length": 64},
+        "switch": {},
+        "score": {"ge": 0, "le": 1},
+    }
+    return Query(alias=name, description=declared.help, **limits[declared.kind])
 
 
-_declared_filters.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [_filter_parameter(name, declared) for name, declared in FILTERS.items()]
-)
+def _collected(parameters: Iterable[inspect.Parameter]) -> Any:
+    """Return a dependency that reads these parameters from a request, and gives them as a dict."""
+
+    async def collect(**arguments: Any) -> dict[str, Any]:
+        return arguments
+
+    collect.__signature__ = inspect.Signature(list(parameters))  # type: ignore[attr-defined]
+    return Depends(collect)
+
+
+_DECLARED_FILTERS = _collected(_filter_parameter(name, declared) for name, declared in FILTERS.items())
 
 
 async def _filters(
     service: Served,
-    filters: Annotated[dict[str, Any], Depends(_declared_filters)],
+    filters: Annotated[dict[str, Any], _DECLARED_FILTERS],
     videos_only: Annotated[bool, Query(description="Leave out stills.")] = False,
 ) -> dict[str, Any]:
     """Return a request's filters as the `Store` takes them."""
@@ -77,3 +95,4 @@ async def _filters(
 
 FILTER_PARAMETERS = [*map(_alias_of, FILTERS.values()), "videos_only"]
 Filters = Annotated[dict[str, Any], Depends(_filters)]
+SearchOptions = Annotated[dict[str, Any], _collected(search_parameters(_search_option))]

@@ -1,18 +1,20 @@
 """Questions about a picture. Each is asked by GET about a `frame_id`, and by POST about an upload."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Annotated
 
 import numpy as np
 from fastapi import APIRouter, Depends, File, Query, UploadFile
 
+from flobject_scale.api import Store
 from flobject_scale.media import drawing
 from flobject_scale.names import DEFAULT_MODEL, Context
 from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.search.alignment import align_pictures
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.web import answers
-from flobject_scale.web.answers import Box, Hit, as_flo, as_jpeg, as_png
+from flobject_scale.web.answers import Hit, as_flo, as_jpeg, as_png
 from flobject_scale.web.parameters import By, Frame, Labels
 from flobject_scale.web.service import Picture, Served
 
@@ -23,17 +25,21 @@ Model = Annotated[str, Query(pattern=r"^[a-z0-9_-]{1,64}$", description="Which o
 
 
 async def stored(service: Served, frame_id: Frame) -> Picture:
+    """Return the picture of a GET: a stored frame, or a kept upload."""
     return await service.quick.run(lambda: service.picture(frame_id))
 
 
 async def uploaded(
-    service: Served, image: Annotated[UploadFile, File(description="JPEG, PNG, WebP, HEIC...")]
+    service: Served, file: Annotated[UploadFile, File(description="JPEG, PNG, WebP, HEIC...")]
 ) -> Picture:
-    return await service.quick.run(lambda: service.checked(image.file.read()))
+    """Return the picture of a POST."""
+    return await service.quick.run(lambda: service.checked(file.file.read()))
 
 
 def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
-    router, given = APIRouter(tags=[f"questions by {method}"]), Depends(source)
+    """Return the questions' routes for one HTTP method. `source` gets the picture from a request."""
+    router = APIRouter(tags=[f"questions by {method}"])
+    given = Depends(source)
 
     @router.api_route("/analyze", methods=[method])
     async def analyze(
@@ -43,52 +49,12 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
         picture: Picture = given,
     ) -> answers.Analysis:
         """What looks like the things that moved on their own in the store's videos."""
-
-        def work() -> answers.Analysis:
-            analyzer = service.store.analyzer(model)
-            found = analyzer.analyze(picture.shown, threshold=threshold)
-            return answers.Analysis(
-                width=picture.width,
-                height=picture.height,
-                objects=[
-                    answers.Object(
-                        label="object",
-                        score=each.score,
-                        topic=each.topic,
-                        box=picture.in_own_pixels(each.box),
-                        outline=[
-                            picture.in_own_pixels(points) for points in drawing.outlines(found.instances == number)
-                        ],
-                    )
-                    for number, each in enumerate(found.objects, 1)
-                ],
-                objectness=as_png(found.objectness),
-                topics=as_png(found.topics),
-                instances=as_png(found.instances),
-                objects_overlay=as_jpeg(drawing.objects_overlay(picture.shown, found)),
-                objectness_overlay=as_jpeg(drawing.objectness_overlay(picture.shown, found)),
-                topics_overlay=as_jpeg(drawing.topic_overlay(picture.shown, found, analyzer.model.is_object)),
-            )
-
-        return await service.in_turn(picture, work)
+        return await service.in_turn(picture, lambda: _analysis(service.store, picture, model, threshold))
 
     @router.api_route("/align", methods=[method])
     async def align(service: Served, other: Frame, picture: Picture = given) -> answers.Alignment:
         """SIFT Flow to another picture: this(p) ~ other(p + flow(p))."""
-
-        def work() -> answers.Alignment:
-            second, settings = service.picture(other), service.store.settings().align
-            found = align_pictures(
-                picture.shown, second.shown, settings.model_copy(update={"long_side": _ALIGNED_SIDE})
-            )
-            ours, theirs = (np.float32(each.width / each.shown.shape[1]) for each in (picture, second))
-            places = pixel_grid(*found.flow.shape[:2]) + 0.5
-            flow, warped = (places + found.flow) * theirs - places * ours, as_jpeg(found.warp(second.shown))
-            return answers.Alignment(
-                width=picture.width, height=picture.height, flow=as_flo(flow), warped=warped, energy=found.energy
-            )
-
-        return await service.in_turn(picture, work)
+        return await service.in_turn(picture, lambda: _alignment(service.store, picture, service.picture(other)))
 
     @router.api_route("/motion", methods=[method])
     async def motion(
@@ -98,37 +64,12 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
         picture: Picture = given,
     ) -> answers.Motion:
         """Plausible motion fields, each carried over from another video."""
-
-        def work() -> answers.Motion:
-            prediction, fields = service.store.motion(picture.shown, k, by=by), []
-            for number, hit in enumerate(prediction.hits):
-                flow = prediction.flow(number)
-                own, overlay = flow * np.float32(picture.width / flow.shape[1]), drawing.arrows(picture.shown, flow)
-                fields.append(answers.Field(donor=Hit.of(hit), flow=as_flo(own), overlay=as_jpeg(overlay)))
-            return answers.Motion(width=picture.width, height=picture.height, fields=fields)
-
-        return await service.in_turn(picture, work)
+        return await service.in_turn(picture, lambda: _motion(service.store, picture, k, by))
 
     @router.api_route("/parse", methods=[method])
     async def parse(service: Served, picture: Picture = given) -> answers.Parse:
         """A class for every pixel, from similar labelled scenes."""
-
-        def work() -> answers.Parse:
-            found = service.store.parse(picture.shown)
-            overlay, colours = drawing.tinted(picture.shown, found.classes, found.names)
-            return answers.Parse(
-                width=picture.width,
-                height=picture.height,
-                classes=as_png(found.classes),
-                confidence=as_png(found.confidence),
-                names=found.names,
-                shares=found.shares(),
-                voters=list(map(Hit.of, found.voters)),
-                overlay=as_jpeg(overlay),
-                colours={found.names[key]: f"#{bytes(colour).hex()}" for key, colour in colours.items()},
-            )
-
-        return await service.in_turn(picture, work)
+        return await service.in_turn(picture, lambda: _parse(service.store, picture))
 
     @router.api_route("/detect", methods=[method])
     async def detect(
@@ -142,9 +83,74 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
 
         def work() -> answers.Detections:
             found = service.store.detect(picture.shown, context=context, labels=label, min_score=min_score)
-            boxes = [Box(label=each.label, score=each.score, box=picture.in_own_pixels(each.box)) for each in found]
+            boxes = [replace(detection, box=tuple(picture.in_own_pixels(detection.box))) for detection in found]
             return answers.Detections(width=picture.width, height=picture.height, detections=boxes)
 
         return await service.in_turn(picture, work)
 
     return router
+
+
+def _analysis(store: Store, picture: Picture, model: str, threshold: float) -> answers.Analysis:
+    """Find a picture's objects, and encode the maps and overlays."""
+    analyzer = store.analyzer(model)
+    analysis = analyzer.analyze(picture.shown, threshold=threshold)
+    objects = []
+    for number, found in enumerate(analysis.objects, 1):
+        box = tuple(picture.in_own_pixels(found.box))
+        outline = [picture.in_own_pixels(polygon) for polygon in drawing.outlines(analysis.instances == number)]
+        objects.append(answers.Object(label="object", score=found.score, box=box, topic=found.topic, outline=outline))
+    return answers.Analysis(
+        width=picture.width,
+        height=picture.height,
+        objects=objects,
+        objectness=as_png(analysis.objectness),
+        topics=as_png(analysis.topics),
+        instances=as_png(analysis.instances),
+        objects_overlay=as_jpeg(drawing.objects_overlay(picture.shown, analysis)),
+        objectness_overlay=as_jpeg(drawing.objectness_overlay(picture.shown, analysis)),
+        topics_overlay=as_jpeg(drawing.topic_overlay(picture.shown, analysis, analyzer.model.is_object)),
+    )
+
+
+def _alignment(store: Store, first: Picture, second: Picture) -> answers.Alignment:
+    """Align two pictures as they are shown, and give the flow in their own pixels."""
+    settings = store.settings().align.model_copy(update={"long_side": _ALIGNED_SIDE})
+    alignment = align_pictures(first.shown, second.shown, settings)
+    first_scale = np.float32(first.width / first.shown.shape[1])
+    second_scale = np.float32(second.width / second.shown.shape[1])
+    centres = pixel_grid(*alignment.flow.shape[:2]) + 0.5
+    flow = (centres + alignment.flow) * second_scale - centres * first_scale
+    warped = as_jpeg(alignment.warp(second.shown))
+    return answers.Alignment(
+        width=first.width, height=first.height, flow=as_flo(flow), warped=warped, energy=alignment.energy
+    )
+
+
+def _motion(store: Store, picture: Picture, k: int, by: str | None) -> answers.Motion:
+    """Predict motion fields for a picture, and give each in its own pixels, with an overlay of arrows."""
+    prediction = store.motion(picture.shown, k, by=by)
+    fields = []
+    for number, hit in enumerate(prediction.hits):
+        flow = prediction.flow(number)
+        in_own_pixels = flow * np.float32(picture.width / flow.shape[1])
+        overlay = drawing.arrows(picture.shown, flow)
+        fields.append(answers.MotionField(donor=Hit.of(hit), flow=as_flo(in_own_pixels), overlay=as_jpeg(overlay)))
+    return answers.Motion(width=picture.width, height=picture.height, fields=fields)
+
+
+def _parse(store: Store, picture: Picture) -> answers.Parse:
+    """Give each of a picture's pixels a class, and encode the maps and the overlay."""
+    parse = store.parse(picture.shown)
+    overlay, colours = drawing.tinted(picture.shown, parse.classes, parse.names)
+    return answers.Parse(
+        width=picture.width,
+        height=picture.height,
+        classes=as_png(parse.classes),
+        confidence=as_png(parse.confidence),
+        names=parse.names,
+        shares=parse.shares(),
+        voters=list(map(Hit.of, parse.voters)),
+        overlay=as_jpeg(overlay),
+        colours={parse.names[class_id]: f"#{bytes(colour).hex()}" for class_id, colour in colours.items()},
+    )

@@ -5,9 +5,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query
 
 from flobject_scale.arguments import box_in
-from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST
 from flobject_scale.web import answers
-from flobject_scale.web.parameters import By, Filters, MaybeFrame, MaybeObject
+from flobject_scale.web.parameters import Filters, MaybeFrame, MaybeObject, SearchOptions
 from flobject_scale.web.questions import uploaded
 from flobject_scale.web.service import Picture, Served, Service
 
@@ -16,22 +15,13 @@ router = APIRouter(tags=["search"])
 
 async def _options(
     filters: Filters,
+    options: SearchOptions,
     box: Annotated[
         str | None,
         Query(max_length=100, description="Search for the object in `X,Y,W,H` of the picture as it is kept."),
     ] = None,
-    k: Annotated[int, Query(ge=1, le=100, description="The most hits.")] = 10,
-    by: By = None,
-    rerank: Annotated[bool, Query(description="Order the shortlist by SIFT Flow, or by patch tokens.")] = False,
-    shortlist: Annotated[
-        int | None,
-        Query(ge=1, le=100, description=f"Shots to rerank: {SHORTLIST}, or {OBJECT_SHORTLIST} for an object."),
-    ] = None,
-    min_score: Annotated[
-        float | None, Query(ge=0, le=1, description=f"The least score; for a text, {FITTING_SCORE} by default.")
-    ] = None,
 ) -> dict[str, Any]:
-    options = {"k": k, "by": by, "rerank": rerank, "shortlist": shortlist, "min_score": min_score}
+    """Return the keywords of `Store.search` that GET and POST share."""
     return filters | options | {"box": None if box is None else box_in(box)}
 
 
@@ -60,6 +50,8 @@ async def search_upload(
 
 
 async def _answered(service: Service, picture: Picture | None, options: dict[str, Any]) -> answers.Hits:
+    """Run a search in the queue that suits its cost."""
+
     def work() -> answers.Hits:
         hits = service.store.search(picture.data if picture else None, **options)
         closest = getattr(hits, "closest", None)
@@ -69,6 +61,9 @@ async def _answered(service: Service, picture: Picture | None, options: dict[str
         )
 
     is_heavy = options["rerank"] or options["box"] or options.get("object_id")
-    if picture:
-        return await (service.in_turn(picture, work) if is_heavy else service.search_lane_for(picture).run(work))
-    return await (service.heavy if is_heavy else service.quick).run(work)
+    if picture is None:
+        lane = service.heavy if is_heavy else service.quick
+        return await lane.run(work)
+    if is_heavy:
+        return await service.in_turn(picture, work)
+    return await service.search_lane_for(picture).run(work)

@@ -20,7 +20,7 @@ def test_a_frame_has_its_own_time_or_is_marked_unsure(tmp_path, page):
         expect(page.locator("#ask")).to_be_visible()
         for picture, badge in ((moving[35], "same view"), (still, "same view, time unsure")):
             data = jpeg.encode(picture, 90)
-            hit = requests.post(f"{server.url}/api/search", files={"image": data}).json()["hits"][0]
+            hit = requests.post(f"{server.url}/api/search", files={"file": data}).json()["hits"][0]
             assert hit["same"]
             assert hit["ambiguous"] == (picture is still)
             assert hit["ambiguous"] or hit["time"] == 1.4

@@ -31,7 +31,7 @@ def get(site, path, **parameters):
 
 
 def post(site, question, image, **parameters):
-    return requests.post(f"{site.url}/api/{question}", params=parameters, files={"image": image})
+    return requests.post(f"{site.url}/api/{question}", params=parameters, files={"file": image})
 
 
 def payload(url):
@@ -118,7 +118,7 @@ def test_bad_uploads_are_refused(site):
         response = post(site, "search", image)
         assert response.status_code == status
         assert message in response.json()["detail"]
-    head = b'--b\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
+    head = b'--b\r\nContent-Disposition: form-data; name="file"; filename="a"\r\n\r\n'
     endless = {
         "data": iter([head, *[bytes(2**18)] * 9]),
         "headers": {"Content-Type": "multipart/form-data; boundary=b"},
@@ -148,7 +148,7 @@ def test_a_token_a_full_queue_and_a_growing_store_in_s3(bucket, tmp_path):
 
         def ask(token="sesame", **options):
             headers = {"Authorization": f"Bearer {token}"}
-            return requests.post(f"{server.url}/api/search", params=options, files={"image": query}, headers=headers)
+            return requests.post(f"{server.url}/api/search", params=options, files={"file": query}, headers=headers)
 
         assert [ask("wrong").status_code, get(server, "/api/sources").status_code] == [401, 401]
         assert ask().status_code == 409
