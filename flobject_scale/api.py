@@ -111,9 +111,10 @@ class Store:
         from flobject_scale.columns.computing import load_functions
         from flobject_scale.upkeep.lost_frames import drop_salvaged
 
-        named = [columns] if isinstance(columns, str) or callable(columns) else columns
+        if isinstance(columns, str) or callable(columns):
+            columns = [columns]
         # Only the caller's own choices count here. The settings in force include what the store's log says.
-        functions = load_functions([*self.choices.get(FUNCTIONS, ()), *named])
+        functions = load_functions([*self.choices.get(FUNCTIONS, ()), *columns])
         request = pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh)
         with self._working("run", new=True, new_index=by) as work:
             drop_salvaged(work)
@@ -152,9 +153,10 @@ class Store:
         if model == DEFAULT_MODEL:
             with self._working("train", may_change="train") as work:
                 return pipeline.train(work, model, None)
-        own = {name: value for name, value in self.choices.items() if name.startswith("train.")}
-        with self._without(*own)._working("train") as work:
-            return pipeline.train(work, model, settings_for(work, model, own))
+        # Keep these out of the store's own settings, which are the default model's.
+        training_choices = {name: value for name, value in self.choices.items() if name.startswith("train.")}
+        with self._without(*training_choices)._working("train") as work:
+            return pipeline.train(work, model, settings_for(work, model, training_choices))
 
     def index(self, by: str | None = None, *, drop: bool = False) -> None:
         """Build the index of an encoder, by default the scene's, or `drop` it. Runs keep every index current.
@@ -163,16 +165,20 @@ class Store:
         """
         from flobject_scale import pipeline
 
-        if by == "text" and not drop and (cost := self.text_cost()).frames:
+        if drop:
+            with self._working(local=True, dropped_index=by) as work:
+                pipeline.drop_index(work, by)
+            return
+        if by == "text" and (cost := self.text_cost()).frames:
             self.progress.note(f"index by text: {cost}")
-        with self._working(local=True, dropped_index=by) if drop else self._working("index", new_index=by) as work:
-            (pipeline.drop_index if drop else pipeline.index)(work, by)
+        with self._working("index", new_index=by) as work:
+            pipeline.index(work, by)
 
     def text_cost(self) -> TextCost:
         """Estimate what the index by text still needs, with the default model. It downloads and writes nothing."""
         from flobject_scale.encoders.text_index import text_cost
 
-        return self.reader.consistently(lambda now: text_cost(now, self.choices.get("features.text_model")))
+        return self.reader.consistently(lambda catalogue: text_cost(catalogue, self.choices.get("features.text_model")))
 
     def import_labels(
         self,
@@ -187,9 +193,9 @@ class Store:
         from flobject_scale import pipeline
         from flobject_scale.labels.formats.sets import AnnotatedSet
 
-        texts = (os.fspath(name) if name else None for name in (classes, only, synonyms))
+        list_files = (os.fspath(name) if name else None for name in (classes, only, synonyms))
         with self._working("import-labels", new=True) as work:
-            return pipeline.import_labels(work, AnnotatedSet(os.fspath(annotations), os.fspath(images), *texts))
+            return pipeline.import_labels(work, AnnotatedSet(os.fspath(annotations), os.fspath(images), *list_files))
 
     def annotate(
         self, task: str | None = None, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False
@@ -270,7 +276,7 @@ class Store:
             export_objects, sources=listed(sources), labels=listed(labels), min_score=min_score, full_size=full_size
         )
         target = Folder(absolute(out), self.folder.access)
-        return self.reader.consistently(lambda now: write(now, self.settings(), target, self.progress))
+        return self.reader.consistently(lambda catalogue: write(catalogue, self.settings(), target, self.progress))
 
     def compact(self) -> Compacted:
         """Join small files of frames, features, annotations and index into fewer, larger ones."""
@@ -310,12 +316,12 @@ class Store:
         request = Request(listed(sources), undo, gone, only_these, all_names, with_labels)
         plan = partial(plan_removal, request=request, access=self.settings().source)
         # Opening a store for work can upgrade or repair it, which a dry run or a refusal must not.
-        catalogue, removal = self.reader.consistently(lambda now: (now, plan(now)))
+        catalogue, removal = self.reader.consistently(lambda catalogue: (catalogue, plan(catalogue)))
         if dry_run and not undo:
             removal.notes.append(removal.summary(catalogue))
         if not dry_run:
             with self._editing() as work:
-                if work.state.length != catalogue.state.length:
+                if work.state.length != catalogue.state.length:  # the store has changed since the plan
                     removal = plan(work.catalogue)
                 remove(work, removal)
         for note in removal.notes:
@@ -356,7 +362,9 @@ class Store:
         from flobject_scale.export.pairs import export_pairs
 
         target = Folder(absolute(out), self.folder.access)
-        return self.reader.consistently(lambda now: export_pairs(now, listed(sources), target, self.progress))
+        return self.reader.consistently(
+            lambda catalogue: export_pairs(catalogue, listed(sources), target, self.progress)
+        )
 
     def shots(self, **filters: Unpack[Filters]) -> list[Shot]:
         """Return whole shots, by source and time.
@@ -370,7 +378,7 @@ class Store:
         return list(self.iter_shots(**filters))
 
     def iter_shots(self, **filters: Unpack[Filters]) -> Iterator[Shot]:
-        """Return the same one at a time, for a corpus with millions."""
+        """Return the same as `shots`, but one at a time, for a corpus with millions."""
         from flobject_scale.shots.choosing import ShotChooser, as_shots, sorted_shots
 
         access = self.settings().source
@@ -398,9 +406,11 @@ class Store:
         names = None if columns is None else listed(columns)
         filters = checked_filters(filters)
         if rows == "frames":
-            return self.reader.consistently(lambda now: frames_dataset(now, names, filters))
+            return self.reader.consistently(lambda catalogue: frames_dataset(catalogue, names, filters))
         if rows == "shots":
-            return self.reader.consistently(lambda now: shots_dataset(now, names, filters, self.settings().source))
+            return self.reader.consistently(
+                lambda catalogue: shots_dataset(catalogue, names, filters, self.settings().source)
+            )
         raise UsageError(f'a dataset\'s rows are "frames" or "shots", not {rows!r}')
 
     def export_clips(
@@ -418,9 +428,11 @@ class Store:
 
         if shots is not None and filters:
             raise TypeError("give either shots or filters")
-        settings, target = self.settings(), Folder(absolute(out), self.folder.access)
+        settings = self.settings()
+        target = Folder(absolute(out), self.folder.access)
 
         def pool_for(sources: list[Info]) -> Pool:
+            """Return a pool whose nodes are first checked to reach these sources and the target."""
             check = partial(check_exporting_node, settings, f"{target.uri}/{MANIFEST}", sources)
             return pool_of(self.workers, self.address, settings, self.progress, lambda: check)
 
@@ -492,7 +504,11 @@ class Store:
         from flobject_scale.copies.matching import match
         from flobject_scale.search.filters import FrameFilter
 
-        return self.searching(lambda now: match(now, query, FrameFilter.of(now.catalogue, {"sources": sources})))
+        def read(searcher: Searcher) -> list[Match]:
+            allowed = FrameFilter.of(searcher.catalogue, {"sources": sources})
+            return match(searcher, query, allowed)
+
+        return self.searching(read)
 
     def duplicates(self, sources: Names = (), *, against: Names = (), prefer: Names = ()) -> list[Duplicate]:
         """Compare what is new with the rest, and return the stretches that sources share.
@@ -505,10 +521,13 @@ class Store:
 
         preferred = list(map(absolute, listed(prefer)))  # later runs go by them too, from any folder
         with self._working("duplicates") as work:
-            work.catalogue.matching([*listed(sources), *listed(against), *preferred])  # a slip should not wait
+            # Refuse a mistyped path now, and not after the long comparison.
+            work.catalogue.matching([*listed(sources), *listed(against), *preferred])
             pipeline.duplicates(work, preferred)
-        sides, access = (listed(sources), listed(against)), work.settings.source
-        return self.reader.consistently(lambda now: list(listed_pairs(now, *sides, access)))
+        access = work.settings.source
+        return self.reader.consistently(
+            lambda catalogue: list(listed_pairs(catalogue, listed(sources), listed(against), access))
+        )
 
     def parse(self, image: Query) -> Parse:
         """Return a class for every pixel, from the labels of similar scenes."""
@@ -525,7 +544,9 @@ class Store:
         """
         from flobject_scale.labels.answers import detect_image
 
-        return self.searching(lambda now: detect_image(self.labelled(now), image, context, listed(labels), min_score))
+        return self.searching(
+            lambda searcher: detect_image(self.labelled(searcher), image, context, listed(labels), min_score)
+        )
 
     def labels(self) -> list[ClassCount]:
         """Return how many images, objects and annotated shots each class has."""
@@ -564,7 +585,7 @@ class Store:
         return Reader(self.folder)
 
     def searching(self, read: Callable[[Searcher], Result]) -> Result:
-        """Read through a searcher of one commit. It is kept for as long as the store does not change."""
+        """Call `read` with a searcher of the current commit. The searcher is reused until the store changes."""
         from flobject_scale.cluster.blas import one_blas_thread
         from flobject_scale.search.searcher import Searcher
 
@@ -579,13 +600,16 @@ class Store:
         return self.reader.consistently(through_searcher)
 
     def labelled(self, searcher: Searcher) -> LabelledImages:
+        """Return the labelled images of a searcher's commit. They are reused for as long as that searcher is."""
         from flobject_scale.labels.labelled_images import LabelledImages
 
-        if (kept := self._labelled) is None or kept.searcher is not searcher:
-            kept = self._labelled = LabelledImages(searcher)
-        return kept
+        labelled = self._labelled  # read once, as another thread may replace it
+        if labelled is None or labelled.searcher is not searcher:
+            labelled = self._labelled = LabelledImages(searcher)
+        return labelled
 
     def _refresh_report(self) -> None:
+        """Write the store's report again if it is out of date."""
         from flobject_scale.report.page import is_current
 
         if not is_current(self.folder, self.reader.state()):
@@ -596,10 +620,16 @@ class Store:
         return self._without("features.set", *MOVABLE)._working(local=True)
 
     def _without(self, *settings: str) -> Store:
+        """Return a handle on the same store that lacks the caller's choices of these settings."""
         return replace(self, choices={name: value for name, value in self.choices.items() if name not in settings})
 
     @contextmanager
     def _working(self, command: str = "", *, local: bool = False, **options: Any) -> Iterator[Work]:
+        """Open the store for batch work, and keep its report true to how that work ends.
+
+        `command` is the name that the log records. `local` works in this process, without Ray.
+        The other options are those of `upkeep.opening.working`.
+        """
         from flobject_scale.report.page import keeping_current
         from flobject_scale.upkeep.opening import working
 

@@ -20,7 +20,7 @@ from flobject_scale.search.searcher import Hit, Searcher, best_first
 from flobject_scale.store.entries import Source, serials_of
 
 _FEW_FRAMES = 5000  # in a store this small, filtering all shots costs less than searching twice
-_CANDIDATES_A_HIT = (3, 30)  # in each try to fill the answer, before all shots are filtered
+_CANDIDATES_PER_HIT = (3, 30)  # in each try to fill the answer, before all shots are filtered
 _LEAST_SIGHTINGS = 8  # among which a sure one is looked for, as other hours of a fixed camera may come before it
 
 
@@ -47,8 +47,12 @@ class Search(SearchOptions):
             raise UsageError("an object is searched by learned features alone; leave out `by`")
 
     def hits(self, searcher: Searcher, filters: Filters) -> list[Hit]:
+        """Return the best hits that pass the filters.
+
+        In a large store, filters that are costly to apply are first tried on the best hits alone.
+        """
         filters = checked_filters(filters)
-        # Those that read the shots table or a column. The index has what the others need.
+        # A costly filter reads the shots table or a column. The index has what the others need.
         costly = {name for name in filters if name == "where" or limits_whole_shots(name)}
         has_costly = has_shot_limits(filters) or filters.get("where") is not None
         is_large = searcher.catalogue.total("frames") > _FEW_FRAMES
@@ -61,7 +65,7 @@ class Search(SearchOptions):
 
     def _best_that_pass(self, searcher: Searcher, filters: Filters, loose: FrameFilter) -> list[Hit]:
         """Search with a looser filter, and apply the whole one to the best hits alone. Return none if too few pass."""
-        for factor in _CANDIDATES_A_HIT:
+        for factor in _CANDIDATES_PER_HIT:
             count = self.k * factor
             candidates = replace(self, k=count)._hits_among(searcher, loose)
             allowed = FrameFilter.of(searcher.catalogue, filters, among={hit.source_id for hit in candidates})
@@ -71,9 +75,12 @@ class Search(SearchOptions):
         return []
 
     def _hits_among(self, searcher: Searcher, allowed: FrameFilter) -> list[Hit]:
+        """Run this kind of search over the allowed frames."""
         least = self.min_score or 0
         if self.text is not None:
-            return search_text(searcher, self.text, self.k, allowed, FITTING_SCORE if self.min_score is None else least)
+            if self.min_score is None:
+                least = FITTING_SCORE
+            return search_text(searcher, self.text, self.k, allowed, least)
         if self._is_for_an_object:
             return [hit for hit in self._object_hits(searcher, allowed) if hit.score >= least]
         return [hit for hit in self._scene_hits(searcher, allowed) if hit.score >= least][: self.k]
@@ -86,43 +93,46 @@ class Search(SearchOptions):
         """Return the shots that show the picture itself, those with a sure time first, and then the similar ones."""
         assert self.image is not None
         picture = read_query(self.image, searcher.settings)
-        if not (ways := ways_to_see(picture, searcher.settings)):
+        framings = ways_to_see(picture, searcher.settings)
+        if not framings:
             raise blank_query(self.image)
         shortlist = SHORTLIST if self.shortlist is None else self.shortlist
-        nearest = searcher.search(ways, self.k, self.by, allowed, self.rerank, shortlist)
+        nearest = searcher.search(framings, self.k, self.by, allowed, self.rerank, shortlist)
         similar = {(hit.source_id, hit.start): hit for hit in nearest}
         same = []
         for sighting in self._sightings(searcher, picture, allowed):
             [hit] = searcher.hits(sighting.frame, [0])
-            shot = similar.pop((hit.source_id, hit.start), None)
-            score = shot.score if shot else self._score_of_shot(searcher, ways, sighting.source, hit)
+            similar_hit = similar.pop((hit.source_id, hit.start), None)  # a shot is listed only once
+            score = similar_hit.score if similar_hit else self._score_of_shot(searcher, framings, sighting.source, hit)
             same.append(
                 replace(hit, frame_id=sighting.frame_id, score=score, same=True, ambiguous=sighting.is_ambiguous)
             )
         return [*sorted(best_first(same), key=lambda hit: hit.ambiguous), *similar.values()]
 
     def _sightings(self, searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Sighting]:
-        """Yield what `match` finds of the picture, until that is enough for `k` hits."""
-        sure = 0
+        """Yield where `match` finds the picture, and stop once `k` of those places have a sure time."""
+        sure_count = 0
         found = sightings_of(searcher, picture, self.by or searcher.default_by, allowed, is_quick=True)
         for sighting in islice(found, max(self.k, _LEAST_SIGHTINGS)):
             yield sighting
-            sure += not sighting.is_ambiguous
-            if sure == self.k:
+            if not sighting.is_ambiguous:
+                sure_count += 1
+            if sure_count == self.k:
                 return
 
-    def _score_of_shot(self, searcher: Searcher, ways: list[Seen], source: Source, hit: Hit) -> float:
-        """Return the score of a hit's shot, for one that is not among the nearest."""
-        end = None if hit.end is None else math.nextafter(hit.end, 0)
+    def _score_of_shot(self, searcher: Searcher, framings: list[Seen], source: Source, hit: Hit) -> float:
+        """Score a hit that the nearest-neighbour search missed, by searching again within its shot alone."""
+        end = None if hit.end is None else math.nextafter(hit.end, 0)  # a frame at the end is the next shot's
         shot = FrameFilter(
             [hit.source_id], start=hit.start, end=end, serials=serials_of([source]), frames=source.usable
         )
-        return max((own.score for own in searcher.search(ways, 1, self.by, shot, self.rerank, 1)), default=0)
+        best = searcher.search(framings, k=1, by=self.by, allowed=shot, rerank=self.rerank, shortlist=1)
+        return best[0].score if best else 0
 
     def _object_hits(self, searcher: Searcher, allowed: FrameFilter) -> Sequence[Hit]:
         from flobject_scale.objects.search import search_box, search_object
 
-        options = self.k, allowed, self.rerank, OBJECT_SHORTLIST if self.shortlist is None else self.shortlist
+        shortlist = OBJECT_SHORTLIST if self.shortlist is None else self.shortlist
         if self.image is not None and self.box is not None:
-            return search_box(searcher, self.image, self.box, *options)
-        return search_object(searcher, str(self.object_id), *options)
+            return search_box(searcher, self.image, self.box, self.k, allowed, self.rerank, shortlist)
+        return search_object(searcher, str(self.object_id), self.k, allowed, self.rerank, shortlist)

@@ -42,11 +42,14 @@ JOBS = {
 
 
 class _ByJob(TyperGroup):
+    """Lists the commands in `--help` under the headings of `JOBS`."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         for job, names in JOBS.items():
+            rows = [(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names.split()]
             with formatter.section(job):
-                formatter.write_dl([(n.ljust(width), self.commands[n].get_short_help_str(200)) for n in names.split()])
+                formatter.write_dl(rows)
 
 
 app = typer.Typer(
@@ -65,6 +68,7 @@ app.add_typer(evaluate.app, name="evaluate")
 
 
 def main() -> None:
+    """Run the command line. An expected failure is one line on stderr, and not a traceback."""
     try:
         refuse_hopeless_limits()
         app(prog_name="flobject")

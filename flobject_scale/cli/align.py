@@ -48,8 +48,10 @@ def motion(
     from flobject_scale.export.motion import save_clip, save_field
 
     prediction = store.motion(image, k, by=by)
-    folder, stem = out_folder(out, store.settings()), distinct_stems([image])[image]
-    fields, lines = [], []
+    folder = out_folder(out, store.settings())
+    stem = distinct_stems([image])[image]
+    fields = []
+    lines = []
     for number, hit in enumerate(prediction.hits):
         name = f"{stem}.{number + 1}"
         fields.append(asdict(hit) | save_field(folder, name, prediction, number))

@@ -29,7 +29,8 @@ def analyze(
     from flobject_scale.media.framing import read_picture
     from flobject_scale.objects.segmentation import THRESHOLD
 
-    folder, stems = out_folder(out, analyzer.settings), stems_of_images(images, analyzer.settings)
+    folder = out_folder(out, analyzer.settings)
+    stems = stems_of_images(images, analyzer.settings)
     protect_model(folder, stems.values(), analyzer)
 
     def answer(image: str) -> None:
@@ -37,10 +38,7 @@ def analyze(
         analysis = analyzer.analyze(picture, threshold=THRESHOLD if threshold is None else threshold, norm=norm)
         arrays = save_analysis(folder, stems[image], picture, analysis, analyzer)
         record = {"image": image, "arrays": arrays, "objects": list(map(asdict, analysis.objects))}
-        show(
-            record,
-            [f"{image}: {len(analysis.objects)} object{'s' * (len(analysis.objects) != 1)}, in {arrays}"],
-            as_json,
-        )
+        noun = "object" if len(analysis.objects) == 1 else "objects"
+        show(record, [f"{image}: {len(analysis.objects)} {noun}, in {arrays}"], as_json)
 
     each_input(list(stems), answer, "image", as_json)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from flobject_scale.cli.options import AsJson, By, DryRun, Exclude, ModelName, SomeSources, with_store_and_workers
-from flobject_scale.cli.show import show, show_status
+from flobject_scale.cli.show import show
+from flobject_scale.cli.status import show_status
 from flobject_scale.columns.reference import METAVAR
 from flobject_scale.errors import FlobjectError, UsageError
 

@@ -37,10 +37,13 @@ def plan(
         sources, exclude=exclude or (), sample=sample, features=features, settings=assignments(sets), config=config
     )
     stages = ", ".join(f"{stage} {_duration(hours)}" for stage, hours in found.core_hours.items())
+    frames = f"{found.frames:,}"
+    if found.videos:
+        frames += f", from {_duration(found.video_hours)} of video"
     lines = {
         "sources": f"{found.videos:,} videos and {found.images:,} images, {_size(found.source_bytes)}",
         "sample": f"{found.sampled:,} of them, on this machine; what follows is an estimate",
-        "frames": f"{found.frames:,}" + f", from {_duration(found.video_hours)} of video" * bool(found.videos),
+        "frames": frames,
         "one core": f"{_duration(sum(found.core_hours.values()))}: {stages} at most",
         "store": f"{_size(found.store_bytes)}, of which the index is {_size(found.index_bytes)}",
     }
@@ -63,16 +66,20 @@ def submit(
     from flobject_scale.cluster.jobs import Jobs
 
     commands = batch_commands(context.find_root().command)
-    names = next((names for names in commands if words and tuple(words[: len(names)]) == names), ())
-    if sum(map(bool, (words, listing, follow, stop))) != 1 or (words and not names):
+    names: tuple[str, ...] = ()  # the words that name the command, such as ("export", "clips")
+    if words:
+        names = next((command for command in commands if tuple(words[: len(command)]) == command), ())
+    requests = [request for request in (words, listing, follow, stop) if request]
+    if len(requests) != 1 or (words and not names):
         choices = ", ".join(map(" ".join, commands))
         raise UsageError(f"give one of --list, --follow, --stop, or `--` and a batch command: {choices}")
     if not words:
         jobs = Jobs(address)
         if follow:
-            raise Exit(_followed(jobs, follow))
-        for job in [jobs.stop(stop)] if stop else jobs.all():
-            show(asdict(job), [_line(job)], as_json)
+            raise Exit(_follow(jobs, follow))
+        listed = [jobs.stop(stop)] if stop else jobs.all()
+        for job in listed:
+            show(asdict(job), [_job_line(job)], as_json)
         return
     with tempfile.TemporaryDirectory() as folder:
         options = ["--json"] if as_json else []
@@ -83,10 +90,10 @@ def submit(
         show({"id": job_id}, [job_id], as_json)
     else:
         Progress().note(f"submitted {job_id}")
-        raise Exit(_followed(jobs, job_id))
+        raise Exit(_follow(jobs, job_id))
 
 
-def _followed(jobs: "Jobs", job_id: str) -> int:
+def _follow(jobs: "Jobs", job_id: str) -> int:
     """Print a job's results to stdout and the rest of its log to stderr, and return its exit code."""
     from flobject_scale.job import STDOUT_MARK
 
@@ -108,13 +115,17 @@ def _followed(jobs: "Jobs", job_id: str) -> int:
     return job.exit_code or 0
 
 
-def _line(job: "Job") -> str:
+def _job_line(job: "Job") -> str:
     started = datetime.fromtimestamp(job.started or 0).strftime("%Y-%m-%d %H:%M")
     return f"{job.id}  {job.status:<9}  {started}  {job.command}"
 
 
 def _duration(hours: float) -> str:
-    return f"{hours:,.1f} h" if hours >= 1 else f"{hours * 60:.1f} min" if hours >= 1 / 60 else f"{hours * 3600:.0f} s"
+    if hours >= 1:
+        return f"{hours:,.1f} h"
+    if hours >= 1 / 60:
+        return f"{hours * 60:.1f} min"
+    return f"{hours * 3600:.0f} s"
 
 
 def _size(size: int) -> str:

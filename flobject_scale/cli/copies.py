@@ -56,8 +56,12 @@ def duplicates(
 ) -> None:
     """Find the stretches that sources share. Run again, it compares only what is new. It deletes nothing."""
     found = store.duplicates(sources or (), against=against or (), prefer=prefer or ())
-    for line in map(json.dumps, map(vars, found)) if as_json else map(printable, _duplicate_lines(found, not against)):
-        print(line)
+    if as_json:
+        for pair in found:
+            print(json.dumps(vars(pair)))
+    else:
+        for line in _duplicate_lines(found, is_grouped=not against):
+            print(printable(line))
 
 
 def show_matches(query: str, matches: list["Match"], as_json: bool) -> None:
@@ -70,19 +74,25 @@ def _span(start: float | None, end: float | None) -> str:
 
 def _match_lines(matches: list["Match"]) -> Iterator[str]:
     yield f"  {'score':<7}{'in the query':<26}{'in the source':<27}source" if matches else "  no match"
-    for each in matches:
-        there = "?" * each.ambiguous + _span(each.start, each.end)
-        yield f"  {each.score:<7.2f}{_span(each.query_start, each.query_end):<26}{there:<27}{each.source}"
-    if any(each.ambiguous for each in matches):
+    for found in matches:
+        in_query = _span(found.query_start, found.query_end)
+        in_source = _span(found.start, found.end)
+        if found.ambiguous:
+            in_source = f"?{in_source}"
+        yield f"  {found.score:<7.2f}{in_query:<26}{in_source:<27}{found.source}"
+    if any(found.ambiguous for found in matches):
         yield "  ? the view is that source's, but the time is a guess"
 
 
 def _duplicate_lines(pairs: Iterable["Duplicate"], is_grouped: bool) -> Iterator[str]:
+    """Yield the listing for people: groups of whole copies if `is_grouped`, the other pairs, and then the counts."""
     copies: list[Duplicate] = []
     stretches: list[Duplicate] = []
     for pair in pairs:
-        is_copy = is_grouped and pair.kind in ("identical", "whole")
-        (copies if is_copy else stretches).append(pair)
+        if is_grouped and pair.kind in ("identical", "whole"):
+            copies.append(pair)
+        else:
+            stretches.append(pair)
     groups = _groups(copies)
     for keep, reasons in groups:
         if keep:
@@ -101,13 +111,15 @@ def _groups(copies: list["Duplicate"]) -> list[tuple[str | None, dict[str, str |
     """Return each group's file to keep, if it has one, and the reasons of its files."""
     from scipy.cluster.hierarchy import DisjointSet
 
+    # A group is known by its file to keep. Without one, it is the files that pairs connect.
     undecided = DisjointSet(name for pair in copies for name in (pair.a, pair.b))
     for pair in copies:
         if not pair.keep:
             undecided.merge(pair.a, pair.b)
     groups = defaultdict[tuple[str | None, str], dict[str, str | None]](dict)
     for pair in copies:
-        groups[pair.keep, pair.keep or undecided[pair.a]] |= {pair.a: pair.a_reason, pair.b: pair.b_reason}
+        representative = pair.keep or undecided[pair.a]
+        groups[pair.keep, representative] |= {pair.a: pair.a_reason, pair.b: pair.b_reason}
     return [(keep, reasons) for (keep, _), reasons in groups.items()]
 
 

@@ -36,7 +36,7 @@ def hits(
     folder, name = out_file(out, ".csv", searching.store.settings())
     check_file(folder, name, searching.store.folder, _HITS_SIGNATURE)
     answers: list[tuple[str, list[Hit]]] = []
-    searching.each(images, lambda query, found, _: answers.append((query, found)), as_json)
+    searching.run(images, lambda query, found, _: answers.append((query, found)), as_json)
     count = save_hits(folder, name, answers)
     show({"hits": count, "file": out}, [f"wrote {count:,} hits to {out}"], as_json)
 

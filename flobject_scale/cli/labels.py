@@ -1,7 +1,7 @@
 """The commands that bring labels in, and carry them over to other pictures."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
@@ -45,7 +45,9 @@ def import_labels(
     """Add annotated images and their labels."""
     result = store.import_labels(annotations, images, classes=classes, only=only, synonyms=synonyms)
     line = f"{result.images:,} images with {result.objects:,} objects; {result.changed:,} new or changed"
-    show(asdict(result), [line + f"; {len(result.skipped):,} records skipped" * bool(result.skipped)], as_json)
+    if result.skipped:
+        line += f"; {len(result.skipped):,} records skipped"
+    show(asdict(result), [line], as_json)
 
 
 @app.command()
@@ -81,19 +83,13 @@ def labels(
     """Count the classes, or list the images and shots that have some."""
     if wanted := [*(classes or ()), *(label or ())]:
         found = store.having(wanted)
-        lines = [
-            each["source"]
-            + f"  {clock(each['start'])} to {clock(each['end'])}" * (each["time"] is not None)
-            + f"  by {' and '.join(each['by'])}"
-            for each in found
-        ]
+        lines = [_place_line(place) for place in found]
         show({"labels": wanted, "found": found}, lines or ["nothing has all of those"], as_json)
         return
     counts = store.labels()
-    cells = [
-        ("id", "images", "objects", "shots", "class"),
-        *(("" if c.id is None else c.id, c.images, c.objects, c.shots, c.label) for c in counts),
-    ]
+    cells: list[tuple[object, ...]] = [("id", "images", "objects", "shots", "class")]
+    for count in counts:
+        cells.append(("" if count.id is None else count.id, count.images, count.objects, count.shots, count.label))
     show({"classes": list(map(asdict, counts))}, ["{:>5}{:>9}{:>9}{:>9}  {}".format(*row) for row in cells], as_json)
 
 
@@ -110,12 +106,14 @@ def parse(
     from flobject_scale.media.framing import read_picture
 
     settings = store.settings()
-    folder, stems = out_folder(out, settings), stems_of_images(images, settings)
+    folder = out_folder(out, settings)
+    stems = stems_of_images(images, settings)
     protect_masks(folder, stems.values())
 
     def answer(image: str) -> None:
         result = store.parse(image)
-        mask, shares = save_parse(folder, stems[image], read_picture(image, settings), result), result.shares()
+        mask = save_parse(folder, stems[image], read_picture(image, settings), result)
+        shares = result.shares()
         record = {"image": image, "mask": mask, "classes": shares, "voters": list(map(asdict, result.voters))}
         parts = (*shares.items(), ("none of these", 1 - sum(shares.values())))
         listed = ", ".join(f"{name} {share:.0%}" for name, share in parts if share >= 0.005)
@@ -151,8 +149,8 @@ def detect(
         found = store.detect(image, context=context, labels=label or (), min_score=min_score or 0)
         shown = worth_showing(found, min_score)
         lines = [
-            f"  {each.score:.2f}  {each.label}  " + "{:.0f}, {:.0f}, {:.0f} x {:.0f}".format(*each.box)
-            for each in shown
+            "  {:.2f}  {}  {:.0f}, {:.0f}, {:.0f} x {:.0f}".format(detection.score, detection.label, *detection.box)
+            for detection in shown
         ]
         show({"image": image, "detections": list(map(asdict, found))}, [image, *(lines or ["  nothing"])], as_json)
         if writer:
@@ -161,3 +159,12 @@ def detect(
     each_input(list(stems), answer, "image", as_json)
     if writer:
         writer.finish()
+
+
+def _place_line(place: dict[str, Any]) -> str:
+    """Describe a labelled image or an annotated shot, as `Store.having` returns them."""
+    parts = [place["source"]]
+    if place["time"] is not None:
+        parts.append(f"{clock(place['start'])} to {clock(place['end'])}")
+    parts.append(f"by {' and '.join(place['by'])}")
+    return "  ".join(parts)

@@ -11,6 +11,7 @@ from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store
+    from flobject_scale.objects.groups import Group
 
 app = Typer()
 
@@ -47,17 +48,21 @@ def groups(
             raise UsageError("say which groups, as in `flobject groups 3 7 --name car`")
         store.edit_groups(ids, name=name, hidden=hide)
     found = [group for group in store.groups() if not ids or group.id in ids]
-    cells = [
-        ("group", "objects", "sources", "name"),
-        *(
-            (g.id, g.objects, g.sources, (g.name or (g.guess and f"{g.guess}?")) + " (hidden)" * g.hidden)
-            for g in found
-        ),
-    ]
+    cells: list[tuple[object, ...]] = [("group", "objects", "sources", "name")]
+    cells += ((group.id, group.objects, group.sources, _title(group)) for group in found)
     lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if found else []
-    lines += (f"group {number} has no objects" for number in sorted({*(ids or ())} - {group.id for group in found}))
+    empty = set(ids or ()) - {group.id for group in found}
+    lines += (f"group {number} has no objects" for number in sorted(empty))
     if any(group.guess and not group.name for group in found):
         lines.append("? the model's guess, which is no label until you give it with --name")
     if ids:
         lines += (f"group {group.id}'s best object, for `search --object`: {group.examples[0]}" for group in found)
     show({"groups": list(map(asdict, found))}, lines or ["none; `flobject discover` finds them"], as_json)
+
+
+def _title(group: "Group") -> str:
+    """Return a group's name, or else the model's guess with a question mark, and say if it is hidden."""
+    title = group.name
+    if not title and group.guess:
+        title = f"{group.guess}?"
+    return f"{title} (hidden)" if group.hidden else title

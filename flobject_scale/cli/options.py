@@ -53,12 +53,14 @@ Features = Annotated[FeatureSetName | None, Option(help="The feature set. A stor
 
 
 def seconds(text: str) -> float:
+    """Parse a time such as 90.5, 1:30 or 0:01:30."""
     if not re.fullmatch(r"(\d+:){0,2}\d+(\.\d+)?", text):
         raise BadParameter("write seconds, as in 90.5, or 1:30, or 0:01:30")
     return sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
 
 
 def assignments(sets: list[str] | None) -> dict[str, str]:
+    """Parse the values of `--set` into settings by name."""
     chosen = {}
     for text in sets or ():
         name, equals, value = text.partition("=")
@@ -69,6 +71,7 @@ def assignments(sets: list[str] | None) -> dict[str, str]:
 
 
 def for_queries(store: Uri, config: Config = None, sets: Sets = None) -> "Store":
+    """Open the store for a command that needs no workers."""
     return _for_batches(store, config, sets)
 
 
@@ -80,6 +83,7 @@ def _for_batches(
     workers: Workers = None,
     address: Address = None,
 ) -> "Store":
+    """Open the store for a command that may use workers."""
     from flobject_scale.api import open_store
 
     return open_store(
@@ -88,6 +92,7 @@ def _for_batches(
 
 
 def _for_methods(config: Config = None, sets: Sets = None) -> "Settings":
+    """Return the settings for a command that has no store."""
     from flobject_scale.settings import Settings, choices_from
 
     return Settings.of(choices_from(config, assignments(sets)))
@@ -99,6 +104,7 @@ def _for_analysis(
     config: Config = None,
     sets: Sets = None,
 ) -> "Analyzer":
+    """Load a trained model from a store or from a file."""
     from flobject_scale.objects.analyzer import load_model
     from flobject_scale.settings import REMEMBERED, choices_from
 
@@ -171,10 +177,13 @@ def opening_with(opener: Callable[..., Any], name: str = "") -> Callable[[Comman
             opened = opener(**{option: arguments.pop(option) for option in shared})
             return command(**{replaced: opened}, **arguments)
 
-        parameters = [new for key, old in own.items() for new in (shared.values() if key == replaced else [old])]
-        signature = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in parameters])
+        parameters: list[inspect.Parameter] = []
+        for parameter in own.values():
+            parameters += shared.values() if parameter.name == replaced else [parameter]
+        # As keywords, those with defaults may come before those without.
+        signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters])
         wrapper.__signature__ = signature  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
 
     return decorate

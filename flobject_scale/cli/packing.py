@@ -54,13 +54,18 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     if "columns" in given:  # as options, so that their files go along
         given["columns"] = [*functions, *(given["columns"] or ())]
     given["sets"] = list(_settings(choices))
-    needs = [each for each in metadata.requires("flobject-scale") or () if "extra ==" not in each]
+    needs = [need for need in metadata.requires("flobject-scale") or () if "extra ==" not in need]
     (folder / NEEDS).write_text("\n".join(needs))
 
     if "exclude" in given:
         given["sources"], given["exclude"] = _inputs(given["sources"] or (), given["exclude"] or (), folder)
+    return [_sendable(word) for word in (words[0], *_command_line(command, given, folder))]
 
-    options, arguments = [], []
+
+def _command_line(command: Any, given: dict[str, Any], folder: Path) -> list[str]:
+    """Write parsed parameters out again: the options, `--`, and the arguments."""
+    options = []
+    arguments = []
     for parameter in command.params:
         value = given.get(parameter.name)
         if value is True:
@@ -68,21 +73,24 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
         elif value is False:
             options += parameter.secondary_opts[:1]
         elif value is not None:
-            for each in value if isinstance(value, list | tuple) else [value]:
-                is_ready = parameter.name == "sources" and "exclude" in given
-                text = each if is_ready else _carried(parameter, each, folder)
+            is_resolved = parameter.name == "sources" and "exclude" in given  # by `_inputs`
+            items = value if isinstance(value, list | tuple) else [value]
+            for item in items:
+                text = item if is_resolved else _carried(parameter, item, folder)
                 if parameter.param_type_name == "argument":
                     arguments.append(text)
                 else:
                     options += _option(parameter.opts[0], text)
-    return list(map(_sendable, [words[0], *options, "--", *arguments]))
+    return [*options, "--", *arguments]
 
 
 def _settings(choices: Choices) -> Iterator[str]:
+    """Yield each setting as a value for `--set`, with a model's folder made absolute."""
     for name, value in choices.items():
         if name.endswith("endpoint_url") and {"@", "?"} & {*value}:
             raise UsageError(f"{name} holds a secret, which anyone who lists jobs would see; give the nodes the keys")
-        yield f"{name}={absolute(value) if name in MOVABLE and os.path.isdir(value) else value}"
+        is_model_folder = name in MOVABLE and os.path.isdir(value)
+        yield f"{name}={absolute(value) if is_model_folder else value}"
 
 
 def _option(flag: str, text: str) -> list[str]:
@@ -131,13 +139,18 @@ def _local(path: str) -> Info:
 
 
 def _sendable(text: str) -> str:
+    """Return a word unchanged, or refuse it if it is not UTF-8."""
     if not is_unicode(text):
         raise UsageError(f"{text} is not UTF-8, and so cannot go into a job; rename it")
     return text
 
 
 def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tuple[list[str], list[str]]:
-    """Resolve a job's sources and exclusions here, as a list's paths start from a folder that stays behind."""
+    """Return a job's sources and exclusions, with absolute paths.
+
+    A local CSV list is copied into the job's folder with its paths resolved and its exclusions applied, because they
+    start from a folder that stays behind.
+    """
     uris = [absolute(source) for source in sources]
     lists = {
         uri: f"list-{n}.csv"
@@ -153,5 +166,7 @@ def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tup
         kept = (row for row in rows if not is_excluded(row.path))
         with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
             csv.writer(file).writerows([header, *(map(_sendable, (row.path, row.partner)) for row in kept)])
+    if lists:
+        return [lists.get(uri, uri) for uri in uris], []
     as_paths = [absolute(pattern) for pattern in exclude if "/" in pattern.rstrip("/")]
-    return [lists.get(uri, uri) for uri in uris], [] if lists else list(dict.fromkeys([*exclude, *as_paths]))
+    return uris, list(dict.fromkeys([*exclude, *as_paths]))

@@ -46,18 +46,20 @@ class _Query(NamedTuple):
 
 
 class Search(NamedTuple):
+    """A command's queries other than pictures, with the store and the options that all of them share."""
+
     store: "Store"
     texts: list[str]
     box: str | None
     object_ids: list[str]
     options: dict[str, Any]
 
-    def each(self, images: list[str] | None, take: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
-        """Hand on each query with its hits, and the name of the column that its kind adds to them."""
+    def run(self, images: list[str] | None, take: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
+        """Search for each query, and call `take` with its name, its hits and the extra column of its kind."""
         from flobject_scale.ingest.listing.inputs import list_queries
 
         box = None if self.box is None else box_in(self.box)
-        if images and not any(map(re.compile(r"[./*]").search, images)) and not any(map(os.path.exists, images)):
+        if images and not any(map(_may_be_path, images)):
             raise UsageError(f"there is no picture {images[0]}; for words, give --text {shlex.quote(' '.join(images))}")
         pictures = list_queries(images, self.store.settings().source) if images else []
         if box and len(pictures) != 1:
@@ -72,6 +74,11 @@ class Search(NamedTuple):
             take(query.name, self.store.search(**query.arguments, **self.options), query.column)
 
         each_input(queries, answer, "query", as_json)
+
+
+def _may_be_path(text: str) -> bool:
+    """Tell a path from a word of a description that was given without `--text`."""
+    return bool(re.search(r"[./*]", text)) or os.path.exists(text)
 
 
 @with_filters
@@ -96,4 +103,4 @@ with_search = opening_with(_for_searches)
 @with_search
 def search(searching: Search, images: Queries = None, as_json: AsJson = False) -> None:
     """Find shots by a picture, by words or by an object: one hit a shot, best first."""
-    searching.each(images, lambda query, hits, column: show_hits(query, hits, column, as_json), as_json)
+    searching.run(images, lambda query, hits, column: show_hits(query, hits, column, as_json), as_json)

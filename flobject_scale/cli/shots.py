@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from flobject_scale.export.selection import Selection
     from flobject_scale.search.searcher import Hit
 
-app, exports = Typer(), Typer()
+app = Typer()
+exports = Typer()  # joins `flobject export`
 
 _BY_SUFFIX: dict[str, ShotFormat] = {"csv": "csv", "edl": "edl", "json": "json", "jsonl": "json", "txt": "table"}
 # How a list of shots begins, in each of those formats.
@@ -44,7 +45,8 @@ def shots(
     from flobject_scale.export.shots import encoded_shots, write_shots
 
     suffix = (out or "").rpartition(".")[2].lower()
-    if out and not (kind := kind or _BY_SUFFIX.get(suffix)):
+    kind = kind or _BY_SUFFIX.get(suffix)
+    if out and not kind:
         raise UsageError(f"--out {out} should name a .csv, .edl, .json or .txt file, or have a --format")
     kind = kind or ("json" if as_json else "table")
     catalogue = store.reader.catalogue()
@@ -94,11 +96,12 @@ def clips(
 
 
 def _search_hits(search: Search, images: list[str]) -> "Selection[Hit]":
+    """Run the searches, and return their hits as an export's selection, which is incomplete if a query failed."""
     from flobject_scale.export.selection import select_hits
     from flobject_scale.ingest.listing.inputs import list_queries
 
     answers: list[list[Hit]] = []
-    search.each(images, lambda _query, hits, _column: answers.append(hits), False)
+    search.run(images, lambda _query, hits, _column: answers.append(hits), False)
     queries = [*list_queries(images, search.store.settings().source), *search.texts, *search.object_ids]
     request = search.options | {"like": images, "text": search.texts, "box": search.box, "objects": search.object_ids}
     return select_hits((hit for hits in answers for hit in hits), request, is_complete=len(answers) == len(queries))

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option, Typer
 
 from flobject_scale.cli.options import AsJson, with_settings, with_store
-from flobject_scale.cli.show import show, show_status
+from flobject_scale.cli.show import show
+from flobject_scale.cli.status import show_status
 
 if TYPE_CHECKING:
     from flobject_scale.api import Store

@@ -11,61 +11,89 @@ from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.picture import grey, resized, scaled
 from flobject_scale.vision.siftflow.align import Alignment, Pyramid, sift_flow
 
+_LARGER = 1.1  # the ratio of long sides from which one picture may be a resized copy of the other
 _FAR_LARGER = 1.6
-_CROP_LIKENESS = 0.9  # the correlation above which a smaller picture is taken for a part of the larger
+_CROP_CORRELATION = 0.9  # above which a smaller picture is taken for a part of the larger
+_WHOLE = (slice(0, None), slice(0, None))
 
 
 def align_pictures(first: np.ndarray, second: np.ndarray, settings: Align) -> Alignment:
     """Compute SIFT Flow with both pictures shrunk to the settings' long side. The energy is the shrunken pair's.
 
-    Dense SIFT has one scale. A picture of another size may be a crop or a resized copy, so both readings are tried.
+    Dense SIFT has one scale. A picture of another size may be a crop or a resized copy, so both are tried.
     """
-    sides = [max(picture.shape[:2]) for picture in (first, second)]
-    together, apart = min(settings.long_side / max(sides), 1), min(settings.long_side, *sides)
-    readings = [(together, together)]
-    if max(sides) > 1.1 * min(sides):
-        readings.append((apart / sides[0], apart / sides[1]))
-    # At one scale, a far smaller picture fits somewhere in anything, so that reading needs it to be a plain crop.
-    part, whole = (scaled(each, together) for each in sorted((first, second), key=lambda each: max(each.shape[:2])))
-    if max(sides) > _FAR_LARGER * min(sides) and not _place_of(part, whole):
-        del readings[0]
-    tried = []
-    for ours, theirs in readings:
-        small = scaled(second, theirs)
-        tried.append((*_aligned(scaled(first, ours), small, settings), small.shape))
-    _, alignment, shape = min(tried, key=lambda reading: reading[0])
-    if alignment.residual.shape == first.shape[:2] and shape == second.shape:
+    attempts = []
+    for first_scale, second_scale in _scales_to_try(first, second, settings.long_side):
+        small_second = scaled(second, second_scale)
+        mismatch, alignment = _aligned(scaled(first, first_scale), small_second, settings)
+        attempts.append((mismatch, alignment, small_second.shape))
+    _, alignment, small_shape = min(attempts, key=lambda attempt: attempt[0])
+    if alignment.residual.shape == first.shape[:2] and small_shape == second.shape:
         return alignment
+    return _at_full_size(alignment, first.shape, second.shape, small_shape)
 
-    height, width = first.shape[:2]
+
+def _scales_to_try(first: np.ndarray, second: np.ndarray, long_side: int) -> list[tuple[float, float]]:
+    """Return pairs of scales for two pictures: the same for both, as for a crop, and to one size, as for a copy."""
+    sides = [max(picture.shape[:2]) for picture in (first, second)]
+    common_scale = min(long_side / max(sides), 1)
+    scales = []
+    # At one scale, a far smaller picture fits somewhere in anything, so that needs it to be a plain crop.
+    smaller, larger = sorted((first, second), key=lambda picture: max(picture.shape[:2]))
+    is_far_smaller = max(sides) > _FAR_LARGER * min(sides)
+    if not is_far_smaller or _locate_crop(scaled(smaller, common_scale), scaled(larger, common_scale)):
+        scales.append((common_scale, common_scale))
+    if max(sides) > _LARGER * min(sides):
+        common_side = min(long_side, *sides)
+        scales.append((common_side / sides[0], common_side / sides[1]))
+    return scales
+
+
+def _at_full_size(
+    alignment: Alignment,
+    first_shape: tuple[int, ...],
+    second_shape: tuple[int, ...],
+    small_second_shape: tuple[int, ...],
+) -> Alignment:
+    """Convert the alignment of two shrunken pictures into one between the pictures at their own sizes."""
+    height, width = first_shape[:2]
+    # Factors in x and y: from the first picture to its small copy, and from the second's small copy to the second.
     shrink = np.divide(alignment.residual.shape[::-1], (width, height), dtype=np.float32)
-    grow = np.divide(second.shape[1::-1], shape[1::-1], dtype=np.float32)
-    flow, residual = (
-        resized(plane, width, height, cv2.INTER_NEAREST_EXACT) for plane in (alignment.flow, alignment.residual)
-    )
+    grow = np.divide(second_shape[1::-1], small_second_shape[1::-1], dtype=np.float32)
+    flow = resized(alignment.flow, width, height, cv2.INTER_NEAREST_EXACT)
+    residual = resized(alignment.residual, width, height, cv2.INTER_NEAREST_EXACT)
     flow = flow * grow + (pixel_grid(height, width) + 0.5) * (shrink * grow - 1)
-    return replace(alignment, flow=flow, residual=residual, second_shape=second.shape[:2])
+    return replace(alignment, flow=flow, residual=residual, second_shape=(second_shape[0], second_shape[1]))
 
 
 def _aligned(first: np.ndarray, second: np.ndarray, settings: Align) -> tuple[float, Alignment]:
-    """Return the matches' distance as a share of chance, and the alignment. A crop is aligned with its own part."""
-    into, out_of = _place_of(first, second), _place_of(second, first)
-    whole = (slice(0, None), slice(0, None))
-    ours, theirs = Pyramid(first[out_of or whole]), Pyramid(second[into or whole])
-    alignment = sift_flow(ours, theirs, **settings.model_dump(exclude={"long_side"}))
-    (top, left), (down, across) = ((span.start for span in place or whole) for place in (out_of, into))
-    flow = np.full((*first.shape[:2], 2), (across - left, down - top), np.float32)
+    """Align two pictures, and return the mean descriptor distance as a share of chance, with the alignment.
+
+    If one is a crop of the other, it is aligned with its own part alone. The residual is NaN outside that part.
+    """
+    first_part = _locate_crop(second, first) or _WHOLE
+    second_part = _locate_crop(first, second) or _WHOLE
+    first_pyramid = Pyramid(first[first_part])
+    second_pyramid = Pyramid(second[second_part])
+    alignment = sift_flow(first_pyramid, second_pyramid, **settings.model_dump(exclude={"long_side"}))
+
+    first_top, first_left = (span.start for span in first_part)
+    second_top, second_left = (span.start for span in second_part)
+    flow = np.full((*first.shape[:2], 2), (second_left - first_left, second_top - first_top), np.float32)
+    flow[first_part] += alignment.flow
     residual = np.full(first.shape[:2], np.nan, np.float32)
-    flow[out_of or whole] += alignment.flow
-    residual[out_of or whole] = alignment.residual
-    mismatch = alignment.data / alignment.residual.size / chance_distance(ours[0], theirs[0])
+    residual[first_part] = alignment.residual
+    mismatch = alignment.data / alignment.residual.size / chance_distance(first_pyramid[0], second_pyramid[0])
     return mismatch, replace(alignment, flow=flow, residual=residual, second_shape=second.shape[:2])
 
 
-def _place_of(part: np.ndarray, picture: np.ndarray) -> tuple[slice, slice] | None:
-    """Locate `part` by template matching, if it is much smaller and plainly a crop. SIFT Flow cannot reach that far."""
+def _locate_crop(part: np.ndarray, picture: np.ndarray) -> tuple[slice, slice] | None:
+    """Return the rows and columns of `picture` that `part` shows, if it is much smaller and plainly a crop.
+
+    This is template matching, since SIFT Flow cannot reach that far.
+    """
     height, width = part.shape[:2]
     if height > picture.shape[0] or width > picture.shape[1] or part.size > 0.8 * picture.size:
         return None
-    _, likeness, _, (x, y) = cv2.minMaxLoc(cv2.matchTemplate(grey(picture), grey(part), cv2.TM_CCOEFF_NORMED))
-    return (slice(y, y + height), slice(x, x + width)) if likeness > _CROP_LIKENESS else None
+    _, correlation, _, (x, y) = cv2.minMaxLoc(cv2.matchTemplate(grey(picture), grey(part), cv2.TM_CCOEFF_NORMED))
+    return (slice(y, y + height), slice(x, x + width)) if correlation > _CROP_CORRELATION else None

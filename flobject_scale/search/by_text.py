@@ -43,10 +43,11 @@ def search_text(searcher: Searcher, text: str, k: int, allowed: FrameFilter, min
     description = encoder.description(text)
     index = index.with_vectors()
     query = unit(description.directions[0])
-    found = searcher.nearest_shots(_Scored(index, description, min_score), query, k, allowed)
+    found = searcher.nearest_shots(_ScoredIndex(index, description, min_score), query, k, allowed)
     if hits := searcher.hits(found.frames, (-found.distances).tolist(), allowed):
         return TextHits(best_first(hits))
 
+    # Nothing fits, so say what came closest.
     _, frames, vectors = searcher.nearest_shots(index, query, 1, allowed)
     assert vectors is not None
     for hit in searcher.hits(frames, chance_of(description.margins(vectors)).tolist(), allowed):
@@ -54,7 +55,7 @@ def search_text(searcher: Searcher, text: str, k: int, allowed: FrameFilter, min
     return TextHits([])
 
 
-class _Scored(Index):
+class _ScoredIndex(Index):
     """A view of the index in which a frame's distance is its score, negated. It has only frames that score enough.
 
     Each of the description's directions is a query of its own. Rivals only lower a score, so a frame that no query
@@ -65,23 +66,28 @@ class _Scored(Index):
         self._index = index
         self._description = description
         self._min_score = min_score
-        self._open = list(description.directions)  # those whose further frames may still score enough
+        self._open_directions = list(description.directions)  # those whose further frames may still score enough
         self._passing: list[Found] = []
         self.files = index.files
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
+        """Search each open direction for `count` frames, in place of `query`.
+
+        Return the passing frames that no unseen frame can beat, and whether no direction is left open.
+        """
         still_open = []
         best_unseen = 0.0
-        for direction in self._open:
+        for direction in self._open_directions:
             found, is_last = self._index.nearest(unit(direction), count, allowed, wider)
             assert found.arrays is not None
             scores = chance_of(self._description.margins(found.arrays))
             passes = scores >= self._min_score
             self._passing.append(Found(-scores, found.frames).take(passes))
+            # The most that a frame beyond these can score through this direction.
             bound = float(chance_of(found.arrays @ direction).min(initial=1))
             if not is_last and bound >= self._min_score and np.count_nonzero(~passes) < _MOST_NEAR_MISSES:
                 still_open.append(direction)
                 if len(scores) < _MOST_NEAR_MISSES:
                     best_unseen = max(best_unseen, bound)
-        self._open = still_open
+        self._open_directions = still_open
         return Found.best(self._passing, sys.maxsize, -best_unseen), not still_open

@@ -33,10 +33,12 @@ _MOST_LOCATED = 20_000  # sources; for more, it costs less to search everything 
 
 @dataclass(frozen=True)
 class FrameFilter:
-    sources: Collection[str] | None = None  # ids, like `without`
-    without: Collection[str] = ()
-    shots: pa.Table | None = None  # with `source_id` and `shot_start`
-    moving: bool = False
+    """A test on the rows of an index or a shard. Each field that is set narrows it."""
+
+    sources: Collection[str] | None = None  # the ids of the sources to keep; None keeps all
+    without: Collection[str] = ()  # the ids of the sources to leave out
+    shots: pa.Table | None = None  # the parts of shots to keep, by `source_id` and `shot_start`
+    moving: bool = False  # whether to keep only frames with independent motion
     start: float | None = None  # seconds into a video; a still has no time, and so never passes these two
     end: float | None = None
     repeats: Repeats | None = None  # to leave out
@@ -45,7 +47,7 @@ class FrameFilter:
 
     @classmethod
     def of(cls, catalogue: Catalogue, filters: Filters, among: Collection[str] | None = None) -> "FrameFilter":
-        """Return the filter for a caller's, which is narrowed to the source ids `among`, if there are any.
+        """Turn a caller's filters into a test on frames. `among` narrows it to those source ids.
 
         Labels and times are of each frame's own part of its shot. `where` goes by whole shots, and by stills.
         """
@@ -54,7 +56,7 @@ class FrameFilter:
         where = where_of(catalogue, filters)
         source_ids = chosen_source_ids(catalogue, filters)
         allowed = cls(
-            source_ids if among is None else _shared(source_ids, among),
+            source_ids if among is None else _intersection(source_ids, among),
             shots=shots_with(catalogue, labels) if labels else None,
             start=filters.get("start"),
             end=filters.get("end"),
@@ -70,12 +72,15 @@ class FrameFilter:
         return replace(allowed, shots=parts)._located(catalogue)
 
     def _located(self, catalogue: Catalogue) -> "FrameFilter":
-        """Return it with the sources, serials and count of frames that follow from it, unless they are very many."""
+        """Return a copy that knows which sources and shards can pass, so that a search can skip the others.
+
+        With very many sources, return this filter unchanged.
+        """
         source_ids = self.sources
         if self.shots is not None:
             having = pc.unique(self.shots["source_id"])
             if len(having) <= _MOST_LOCATED:
-                source_ids = _shared(source_ids, having.to_pylist())
+                source_ids = _intersection(source_ids, having.to_pylist())
         if source_ids is None or len(source_ids) > _MOST_LOCATED:
             return self
         sources = catalogue.sources.get_many(source_ids).values()
@@ -83,7 +88,7 @@ class FrameFilter:
         return replace(self, sources=source_ids, serials=serials_of(sources), frames=frames)
 
     def _parts_that_pass(self, catalogue: Catalogue, filters: Filters, where: "Where | None") -> pa.Table:
-        """Return those of the parts that it allows whose whole shots pass the limits and `where`."""
+        """Return the allowed parts of those shots which, as a whole, pass the limits and `where`."""
         shots = shots_within_limits(catalogue, filters, self.sources)
         if where:
             shots = shots if self.shots is None else shots_with_parts(shots, self.shots)
@@ -91,9 +96,11 @@ class FrameFilter:
         return parts_of(shots) if self.shots is None else parts_among(parts_of(shots), self.shots)
 
     def _stills(self, catalogue: Catalogue) -> Iterator[tuple[Shard, np.ndarray]]:
-        """Yield each shard that has stills which it allows, with their rows."""
+        """Yield each shard that has allowed stills, with their row numbers."""
         may_have_stills = catalogue.sources.total("image") and self.start is None and self.end is None
-        for shard in self.shards(catalogue) if may_have_stills else ():
+        if not may_have_stills:
+            return
+        for shard in self.shards(catalogue):
             rows = self.rows_in(catalogue, shard, stills_only=True)
             if len(rows):
                 yield shard, rows
@@ -113,7 +120,7 @@ class FrameFilter:
         return np.flatnonzero(passes)
 
     def allows_part(self, source_id: str, shot_start: float | None) -> bool:
-        """Tell whether a part of a shot, or a still, is among its `shots`."""
+        """Tell whether a part of a shot, or a still, is among `shots`."""
         key = shot_keys(as_ids([source_id]), np.array([shot_start], float))
         return self.shots is None or bool(_is_in(key, self._shot_keys)[0])
 
@@ -145,7 +152,7 @@ class FrameFilter:
         return np.sort(shot_keys(*(self.shots[name].to_numpy() for name in ("source_id", "shot_start"))))
 
 
-def _shared(source_ids: Collection[str] | None, others: Collection[str]) -> set[str]:
+def _intersection(source_ids: Collection[str] | None, others: Collection[str]) -> set[str]:
     """Return the ids that are in both, where None has all."""
     return set(others) if source_ids is None else set(source_ids).intersection(others)
 
@@ -157,6 +164,7 @@ def _is_between(frames: np.ndarray, start: float, end: float) -> np.ndarray:
 
 
 def _is_in(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Tell for each value whether a sorted array has it, by binary search."""
     if not len(ordered):
         return np.zeros(len(values), bool)
     return ordered[np.searchsorted(ordered, values).clip(max=len(ordered) - 1)] == values

@@ -35,7 +35,7 @@ from flobject_scale.store.log import Recipe, State
 
 ANY_FRAME = FrameFilter()
 _MOST_LOOKED_UP = 256  # representatives
-_FRAMES_A_SHOT = 8  # a first guess at how many neighbours make one hit
+_FRAMES_PER_SHOT = 8  # a first guess at how many neighbours make one hit
 _RESCORED = 200  # shots whose order an encoder's own similarity refines
 
 Grouping = Callable[[Catalogue, np.ndarray], np.ndarray]  # gives frames a key, and each key is one hit at most
@@ -64,11 +64,14 @@ class Hit:
 
 
 def by_shot(catalogue: Catalogue, frames: np.ndarray) -> np.ndarray:
+    """Group an index's rows by shot: a `Grouping`."""
     return shot_keys(frames["source_id"], frames["shot_start"])
 
 
 def by_video(catalogue: Catalogue, frames: np.ndarray) -> np.ndarray:
-    ids, is_still = frames["source_id"].astype(str), np.isnan(frames["time"])
+    """Group an index's rows by film: a `Grouping`."""
+    ids = frames["source_id"].astype(str)
+    is_still = np.isnan(frames["time"])
     names = catalogue.current_names(ids.tolist())
     return np.array([video_of(names[key], still) for key, still in zip(ids, is_still, strict=True)], str)
 
@@ -84,11 +87,14 @@ class Searcher:
     def __init__(
         self, catalogue: Catalogue, choices: Choices, progress: Progress, earlier: "Searcher | None" = None
     ) -> None:
-        self.catalogue, self.folder, self.state = catalogue, catalogue.folder, catalogue.state
-        self.settings, self._progress = Settings.in_force(self.state.settings, choices), progress
+        self.catalogue = catalogue
+        self.folder = catalogue.folder
+        self.state = catalogue.state
+        self.settings = Settings.in_force(self.state.settings, choices)
+        self._progress = progress
         self._earlier: dict[str, tuple[Encoder, Index]] = earlier._earlier | earlier._indexes if earlier else {}
-        self._indexes: dict[str, tuple[Encoder, Index]] = {}
-        self._others: dict[str, Index] = {}
+        self._indexes: dict[str, tuple[Encoder, Index]] = {}  # by encoder name
+        self._others: dict[str, Index] = {}  # by recipe key; see `index_of`
         self._opening = threading.Lock()
         mirror.drop_unlisted(self.folder, self.state.of_kind("index"))
 
@@ -99,7 +105,7 @@ class Searcher:
     def search(
         self, ways: Sequence[Seen], k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int
     ) -> list[Hit]:
-        """Return the hits for whichever way to see a picture has the best first hit."""
+        """Search with each framing of a picture, and return the hits of the one whose first hit is best."""
         count = max(k, shortlist) if rerank else k
         answers = ((self.nearest(way.working, count, by, allowed), way.working) for way in ways)
         hits, working = max(answers, key=lambda answer: answer[0][0].score if answer[0] else 0)
@@ -125,8 +131,10 @@ class Searcher:
         allowed: FrameFilter,
         grouping: Grouping = by_shot,
     ) -> list[Hit]:
+        """Like `nearest`, in an open index. Scores are the encoder's own similarity if the index keeps its arrays."""
         [array] = encoder.encode(Batch([picture]))
-        [vector], count = encoder.vectors([array.ravel()]), max(k, _RESCORED) if encoder.rescores and k > 0 else k
+        [vector] = encoder.vectors([array.ravel()])
+        count = max(k, _RESCORED) if encoder.rescores and k > 0 else k
         distances, frames, arrays = self.nearest_shots(index, vector, count, allowed, grouping)
         scores = (1 / (1 + distances)).tolist() if arrays is None else encoder.similarity(array, list(arrays))
         return best_first(self.hits(frames, scores, allowed))[:k]
@@ -134,17 +142,19 @@ class Searcher:
     def nearest_shots(
         self, index: Index, vector: np.ndarray, k: int, allowed: FrameFilter, grouping: Grouping = by_shot
     ) -> Found:
-        """Return the nearest row of each of the `k` nearest shots."""
+        """Return the nearest row of each of the `k` nearest shots. The search widens until it has that many."""
         require_at_least(1, k=k)
         is_brief = allowed.end is not None and allowed.end - (allowed.start or 0) < 2 * self.settings.extract.every
-        for found in index.widening(vector.astype(np.float32), k * _FRAMES_A_SHOT, allowed):
+        for found in index.widening(vector.astype(np.float32), k * _FRAMES_PER_SHOT, allowed):
             is_last = False
             if (
                 is_brief and found.frames.dtype == REPRESENTATIVE
             ):  # the range may fall between the frames that one stands for
                 is_last = len(found.frames) > _MOST_LOOKED_UP
-                found = found.take(np.flatnonzero([len(self.hits(row, [0], allowed)) for row in found.frames[:, None]]))
-            if len(best := _first_of_each(found, grouping(self.catalogue, found.frames))[:k]) == k or is_last:
+                has_frame_in_range = [bool(self.hits(row, [0], allowed)) for row in found.frames[:, None]]
+                found = found.take(np.flatnonzero(has_frame_in_range))
+            best = _first_of_each(found, grouping(self.catalogue, found.frames))[:k]
+            if len(best) == k or is_last:
                 break
         return found.take(best)
 
@@ -152,7 +162,8 @@ class Searcher:
         """Return the hits scored and ordered by how well SIFT Flow aligns them with the picture."""
         from flobject_scale.search.matcher import Matcher, on_all_cores
 
-        matcher, rows = Matcher(picture, aligned=aligned), self.frames(shortlist, ["image"])
+        matcher = Matcher(picture, aligned=aligned)
+        rows = self.frames(shortlist, ["image"])
         scores = on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
         return best_first(replace(hit, score=round(score, 6)) for hit, score in zip(shortlist, scores, strict=True))
 
@@ -161,6 +172,7 @@ class Searcher:
         return self.catalogue.frames([hit.frame_id for hit in hits], columns)
 
     def opened(self, by: str) -> tuple[Encoder, Index]:
+        """Return the encoder of that name with its index, which is opened on first use."""
         with self._opening:
             if by not in self._indexes:
                 self._indexes[by] = self._open(encoder_kind(by).name)
@@ -177,8 +189,8 @@ class Searcher:
             return self._others.get(recipe.key)
 
     def _open(self, by: str) -> tuple[Encoder, Index]:
-        encoder, frames = serving_encoder(self.folder, self.state, self.settings, by), indexed_frames(self.state, by)
-        if not (encoder and frames):
+        encoder = serving_encoder(self.folder, self.state, self.settings, by)
+        if not (encoder and indexed_frames(self.state, by)):
             command = index_command(self.catalogue, self.settings, by)
             cost = f", which encodes {text_cost(self.catalogue)}" if by == Text.name else ""
             raise FlobjectError(f"this store has no index by {by}; build it with `{command}`{cost}")
@@ -192,19 +204,22 @@ class Searcher:
 
     def hits(self, frames: np.ndarray, scores: Sequence[float], allowed: FrameFilter = ANY_FRAME) -> list[Hit]:
         """Return an index's rows as hits, in their order."""
-        ids, hits = frames["source_id"].astype(str).tolist(), []
-        names, approximate = self.catalogue.current_names(ids), self.catalogue.with_key_frames_only(ids)
+        ids = frames["source_id"].astype(str).tolist()
+        names = self.catalogue.current_names(ids)
+        approximate = self.catalogue.with_key_frames_only(ids)
+        hits = []
         for key, times, score in zip(ids, frames[["time", "shot_start", "shot_end"]].tolist(), scores, strict=True):
             time, start, end = (None, None, None) if math.isnan(times[0]) else times
             hits.append(Hit(frame_id(key, time), names[key], time, start, end, round(score, 6), key in approximate))
         if frames.dtype == REPRESENTATIVE:
             spans = frames[["first", "last"]].tolist()
-            return [each for hit, span in zip(hits, spans, strict=True) for each in self._within(hit, span, allowed)]
+            return [kept for hit, span in zip(hits, spans, strict=True) for kept in self._within(hit, span, allowed)]
         return hits
 
     def _within(self, hit: Hit, span: Sequence[float], allowed: FrameFilter) -> list[Hit]:
         """Return a representative's hit or, if a filter's times leave it out, the nearest frame that it stands for."""
-        start, end = max(span[0], allowed.start or 0), min(span[1], math.inf if allowed.end is None else allowed.end)
+        start = max(span[0], allowed.start or 0)
+        end = min(span[1], math.inf if allowed.end is None else allowed.end)
         if hit.time is None or start <= hit.time <= end:
             return [hit]
         [source] = self.catalogue.sources.get_many([hit.source_id]).values()
@@ -236,7 +251,8 @@ def index_command(catalogue: Catalogue, settings: Settings, by: str) -> str | No
 def _first_of_each(found: Found, keys: np.ndarray) -> np.ndarray:
     """Return the position of each key's nearest frame, nearest first. Ties go by id and time, and not by row order."""
     order = np.lexsort((found.frames["time"], found.frames["source_id"], found.distances))
-    return order[np.sort(np.unique(keys[order], return_index=True)[1])]
+    _, firsts = np.unique(keys[order], return_index=True)
+    return order[np.sort(firsts)]
 
 
 def best_first(hits: Iterable[Hit]) -> list[Hit]:

@@ -73,6 +73,7 @@ async def sign_out(service: Served, response: Response) -> None:
 
 
 def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> FastAPI:
+    """Return the page and the API for a store. Without a `token`, it answers only as `host` or as localhost."""
     app = FastAPIOffline(
         title="Flobject Scale",
         version=metadata.version("flobject-scale"),
@@ -80,18 +81,25 @@ def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> Fas
         swagger_ui_parameters={"validatorUrl": None},
     )
     service = app.state.service = Service(store, token)
-    bearer = (
-        [Depends(HTTPBearer(auto_error=False))] if token else []
-    )  # for the OpenAPI page; the guard does the checking
-    asking = (questions.routes("POST", questions.uploaded), questions.routes("GET", questions.stored))
-    for router in (searching.router, *asking, copies.router, corpus.router, playback.router, downloads.router, _access):
-        app.include_router(
-            router, prefix="/api", responses=_PROBLEMS, dependencies=[Depends(_no_unknown_parameters), *bearer]
-        )
+    dependencies = [Depends(_no_unknown_parameters)]
+    if token:
+        dependencies.append(Depends(HTTPBearer(auto_error=False)))  # for the OpenAPI page; the guard does the checking
+    routers = (
+        searching.router,
+        questions.routes("POST", questions.uploaded),
+        questions.routes("GET", questions.stored),
+        copies.router,
+        corpus.router,
+        playback.router,
+        downloads.router,
+        _access,
+    )
+    for router in routers:
+        app.include_router(router, prefix="/api", responses=_PROBLEMS, dependencies=dependencies)
     app.mount("/static", StaticFiles(directory=_STATIC))
     app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
-    app.add_exception_handler(errors.FlobjectError, _explained)
-    app.add_exception_handler(RequestValidationError, _explained)
+    app.add_exception_handler(errors.FlobjectError, _error_response)
+    app.add_exception_handler(RequestValidationError, _error_response)
     app.add_middleware(Guard, hosts=_LOOPBACK | {host}, token=token, max_bytes=service.limits.upload_mb * 10**6)
     app.add_middleware(CancelOnDisconnect)
     return app
@@ -107,7 +115,7 @@ def serve(store: Store, host: str, port: int, token: str, announce: Callable[[st
         raise errors.UsageError("FLOBJECT_TOKEN must be ASCII, as it travels in a header")
     if not (token or ipaddress.ip_address(address[0]).is_loopback):
         raise errors.UsageError(f"other machines could reach {host}, so it needs a token; put one in FLOBJECT_TOKEN")
-    store.reader.state()
+    store.reader.state()  # fail now if there is no store
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:
@@ -118,12 +126,14 @@ def serve(store: Store, host: str, port: int, token: str, announce: Callable[[st
     with listener, one_thread():  # requests are the parallelism
         app = create_app(store, token=token, host=host)
         _warm_up(app.state.service.store)
-        announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        url_host = f"[{host}]" if ":" in host else host
+        announce(f"http://{url_host}:{listener.getsockname()[1]}")
         config = uvicorn.Config(app, log_level="warning", server_header=False, ws="none", timeout_graceful_shutdown=3)
         uvicorn.Server(config).run([listener])
 
 
 def _warm_up(store: Store) -> None:
+    """Ask one question of each kind, so that no request has to wait for models and kernels to load."""
     picture = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
     for ask in (
         lambda: store.search(picture, 1, rerank=True, shortlist=1),
@@ -137,15 +147,20 @@ def _warm_up(store: Store) -> None:
 
 async def _no_unknown_parameters(request: Request) -> None:
     """Refuse unknown query parameters, or a mistyped filter would give unfiltered hits."""
-    for name in request.query_params.keys() - _parameters(request.scope["route"].dependant):
+    for name in request.query_params.keys() - _query_names(request.scope["route"].dependant):
         raise errors.UsageError(f"there is no parameter {name!r} here; /docs lists them")
 
 
-def _parameters(dependant: Any) -> set[str]:
-    return {field.alias for field in dependant.query_params}.union(*map(_parameters, dependant.dependencies))
+def _query_names(dependant: Any) -> set[str]:
+    """Return the query parameters that a route takes, with those of its dependencies."""
+    names = {field.alias for field in dependant.query_params}
+    for dependency in dependant.dependencies:
+        names |= _query_names(dependency)
+    return names
 
 
-async def _explained(request: Request, error: Exception) -> JSONResponse:
+async def _error_response(request: Request, error: Exception) -> JSONResponse:
+    """Turn an expected failure into its status and one line of `detail`."""
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         return JSONResponse({"detail": f"{first['loc'][-1]}: {first['msg']}"}, 422)

@@ -34,7 +34,7 @@ from flobject_scale.web.service import Picture, Served
 
 router = APIRouter(tags=["the corpus"])
 
-Known = Annotated[str, Header(alias="If-None-Match", include_in_schema=False)]
+KnownETag = Annotated[str, Header(alias="If-None-Match", include_in_schema=False)]
 _JPEG: dict[int | str, dict] = {200: {"content": {"image/jpeg": {}}}}
 _CUT_OUT_SIDE = 160
 
@@ -44,7 +44,8 @@ async def summary(service: Served) -> answers.Summary:
     """What the store holds, and what it cannot answer yet."""
 
     def read(searcher: Searcher) -> answers.Summary:
-        catalogue, state = searcher.catalogue, searcher.state
+        catalogue = searcher.catalogue
+        state = searcher.state
         return answers.Summary(
             store=searcher.folder.uri,
             sources=sum(map(catalogue.sources.total, ("video", "image"))),
@@ -79,7 +80,7 @@ async def sources(
 
 @router.get("/sources/{source_id}")
 async def source(service: Served, source_id: SourceId) -> answers.Source:
-    """One of them."""
+    """One video or image, by its id."""
     row = await service.look_up(lambda catalogue: browse.source_by_id(catalogue, source_id))
     return answers.Source.of(row, row.source)
 
@@ -115,7 +116,8 @@ async def shots(
         found = list(islice(following, offset, offset + limit + 1))
         return answers.Shots(shots=found[:limit], more=len(found) > limit)
 
-    return await (service.quick if filters["sources"] else service.heavy).run(lambda: service.browse(read))
+    lane = service.quick if filters["sources"] else service.heavy
+    return await lane.run(lambda: service.browse(read))
 
 
 @router.get("/sources/{source_id}/image", response_class=Response, responses=_JPEG)
@@ -123,10 +125,10 @@ async def cover(
     service: Served,
     source_id: SourceId,
     time: Annotated[float | None, seconds("Take the first frame from here on, not a middle one.")] = None,
-    known: Known = "",
+    etag: KnownETag = "",
 ) -> Response:
-    """One of its frames."""
-    return _revalidated(await service.look_up(lambda catalogue: browse.cover(catalogue, source_id, time)), known)
+    """A frame that stands for a source, as a JPEG."""
+    return _jpeg_response(await service.look_up(lambda catalogue: browse.cover(catalogue, source_id, time)), etag)
 
 
 @router.get("/frames/{frame_id}")
@@ -134,22 +136,23 @@ async def frame(service: Served, frame_id: FrameId) -> answers.Frame:
     """Where a stored frame is from, and how to play its shot."""
 
     def read(catalogue: Catalogue) -> answers.Frame:
-        found = browse.frame_by_id(catalogue, frame_id)
-        hit, source_id = answers.Hit.of(found), found.source_id
-        plays = reachable_video(catalogue, service.settings.source, source_id)
-        video, clip = (f"/api/sources/{source_id}/video", f"/api/frames/{frame_id}/clip") if plays else (None, None)
-        return answers.Frame(**vars(hit), video=video, clip=clip)
+        hit = browse.frame_by_id(catalogue, frame_id)
+        video = clip = None
+        if reachable_video(catalogue, service.settings.source, hit.source_id):
+            video = f"/api/sources/{hit.source_id}/video"
+            clip = f"/api/frames/{frame_id}/clip"
+        return answers.Frame(**vars(answers.Hit.of(hit)), video=video, clip=clip)
 
     return await service.look_up(read)
 
 
 @router.get("/frames/{frame_id}/image", response_class=Response, responses=_JPEG)
-async def thumbnail(service: Served, frame_id: FrameId, known: Known = "") -> Response:
+async def thumbnail(service: Served, frame_id: FrameId, etag: KnownETag = "") -> Response:
     """The stored picture, or an upload as a JPEG."""
     picture = await service.quick.run(lambda: service.picture(frame_id))
     if not picture.is_upload:
-        return _revalidated(picture.data, known)
-    return _revalidated(await service.lane_for(picture).run(lambda: jpeg.encode(picture.shown, 90)), known)
+        return _jpeg_response(picture.data, etag)
+    return _jpeg_response(await service.lane_for(picture).run(lambda: jpeg.encode(picture.shown, 90)), etag)
 
 
 @router.get("/groups")
@@ -159,13 +162,13 @@ async def groups(service: Served) -> answers.Groups:
 
 
 @router.get("/objects/{object_id}/image", response_class=Response, responses=_JPEG)
-async def cut_out(service: Served, object_id: ObjectId, known: Known = "") -> Response:
+async def cut_out(service: Served, object_id: ObjectId, etag: KnownETag = "") -> Response:
     """A discovered object alone, on white."""
 
     def read(catalogue: Catalogue) -> bytes:
         return jpeg.encode(object_by_id(catalogue, object_id).cut_out(_CUT_OUT_SIDE), 90)
 
-    return _revalidated(await service.look_up(read), known)
+    return _jpeg_response(await service.look_up(read), etag)
 
 
 @router.post("/uploads")
@@ -189,7 +192,12 @@ async def kept(service: Served, frame_id: FrameId) -> answers.Sized:
     return answers.Sized(width=picture.width, height=picture.height)
 
 
-def _revalidated(image: bytes, known: str) -> Response:
-    """A browser must ask each time, or it would go on showing what has been removed."""
+def _jpeg_response(image: bytes, etag: str) -> Response:
+    """Return a JPEG, or status 304 if the browser has it already.
+
+    A browser must ask each time, or it would go on showing what has been removed.
+    """
     headers = {"Cache-Control": "private, no-cache", "ETag": f'"{hashlib.sha256(image).hexdigest()[:16]}"'}
-    return Response(None, 304, headers) if known == headers["ETag"] else Response(image, 200, headers, "image/jpeg")
+    if etag == headers["ETag"]:
+        return Response(None, 304, headers)
+    return Response(image, 200, headers, "image/jpeg")

@@ -34,12 +34,12 @@ async def export(
 ) -> Response:
     """The shots of some frames. Only a spreadsheet has stills."""
     hits = await service.look_up(lambda catalogue: [frame_by_id(catalogue, key) for key in frame_id])
-    shots, (name, media_type) = [hit for hit in hits if hit.time is not None], _FILES[kind]
+    shots = [hit for hit in hits if hit.time is not None]
+    name, media_type = _FILES[kind]
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     if kind == "csv":
-        return Response(
-            encode_csv({key: getattr(hit, key) for key in _COLUMNS} for hit in hits), 200, headers, media_type
-        )
+        data = encode_csv({column: getattr(hit, column) for column in _COLUMNS} for hit in hits)
+        return Response(data, 200, headers, media_type)
     if not shots:
         raise UsageError("those are all stills; choose a shot of a video, or the format csv")
     if kind == "edl":
@@ -50,7 +50,7 @@ async def export(
 
 
 def _zipped(store: Store, shots: list[Hit]) -> IO[bytes]:
-    """Return a file without a name, so that nothing is left behind if the client goes."""
+    """Export clips into a ZIP file. It has no name, so that nothing is left behind if the client goes."""
     with tempfile.TemporaryDirectory() as folder:
         for failure in store.export_clips(folder, shots).failed:
             raise NotFoundError(f"{failure.source}: {failure.reason}")
@@ -63,6 +63,7 @@ def _zipped(store: Store, shots: list[Hit]) -> IO[bytes]:
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    """Yield a file from its start, and then close it."""
     with file:
         file.seek(0)
         yield from iter(lambda: file.read(2**20), b"")

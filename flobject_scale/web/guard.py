@@ -29,22 +29,33 @@ def cookie_of(token: str) -> tuple[str, str]:
 
 
 def is_allowed(request: Request, token: str) -> bool:
-    (scheme, _, given), (name, value) = request.headers.get("authorization", "").partition(" "), cookie_of(token)
-    by_header = scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), token.encode())
-    return not token or by_header or hmac.compare_digest(request.cookies.get(name, "").encode(), value.encode())
+    """Tell whether a request has the token, in its header or as the cookie. All do if there is no token."""
+    if not token:
+        return True
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), token.encode()):
+        return True
+    name, value = cookie_of(token)
+    return hmac.compare_digest(request.cookies.get(name, "").encode(), value.encode())
 
 
 class Guard:
+    """Middleware that refuses foreign, unauthorised and oversized requests, and adds security headers to answers."""
+
     def __init__(self, app: ASGIApp, *, hosts: frozenset[str], token: str, max_bytes: int) -> None:
         """Without a token, only requests to one of `hosts` pass, so that no site can point its own name at us."""
-        self._app, self._hosts, self._token, self._max_bytes = app, hosts, token, max_bytes
+        self._app = app
+        self._hosts = hosts
+        self._token = token
+        self._max_bytes = max_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        received, too_large = 0, HTTPException(413, f"the upload is over the limit of {self._max_bytes:,} bytes")
+        received = 0
+        too_large = HTTPException(413, f"the upload is over the limit of {self._max_bytes:,} bytes")
 
-        async def counted() -> Message:
+        async def receive_within_limit() -> Message:
             nonlocal received
             message = await receive()
             received += len(message.get("body", b""))
@@ -52,39 +63,43 @@ class Guard:
                 raise too_large
             return message
 
-        async def marked(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 policy = _DOCS_POLICY if scope["path"] == "/docs" else _POLICY
                 MutableHeaders(scope=message).update(_HEADERS | {"Content-Security-Policy": policy})
             await send(message)
 
         request = Request(scope)
-        is_too_large = int(request.headers.get("content-length", 0)) > self._max_bytes
-        if refusal := self._refusal(request) or (too_large if is_too_large else None):
-            return await JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)(
-                scope, receive, marked
-            )
-        return await self._app(scope, counted, marked)
+        refusal = self._refusal(request)
+        if refusal is None and int(request.headers.get("content-length", 0)) > self._max_bytes:
+            refusal = too_large
+        if refusal:
+            response = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+            return await response(scope, receive, send_with_headers)
+        return await self._app(scope, receive_within_limit, send_with_headers)
 
     def _refusal(self, request: Request) -> HTTPException | None:
-        host, origin, path = request.headers.get("host", ""), request.headers.get("origin"), request.scope["path"]
-        if not self._token and _name(host) not in self._hosts:
+        """Return the error for a request with the wrong host, origin or token, or None if it may pass."""
+        host = request.headers.get("host", "")
+        origin = request.headers.get("origin")
+        path = request.scope["path"]
+        if not self._token and _host_name(host) not in self._hosts:
             return HTTPException(
                 403, "this server answers only as localhost; set FLOBJECT_TOKEN to give it other names"
             )
         is_foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and path.startswith("/api/")
         if is_foreign or origin not in (None, f"http://{host}", f"https://{host}"):
             return HTTPException(403, "requests from other sites' pages are refused")
-        if not (
-            path in _OPEN or path.startswith(("/static/", "/static-offline-docs/")) or is_allowed(request, self._token)
-        ):
+        is_open = path in _OPEN or path.startswith(("/static/", "/static-offline-docs/"))
+        if not (is_open or is_allowed(request, self._token)):
             return HTTPException(
                 401, "send the server's token as `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"}
             )
         return None
 
 
-def _name(host: str) -> str | None:
+def _host_name(host: str) -> str | None:
+    """Return a Host header without its port, or None if it is malformed."""
     try:
         return urlsplit(f"//{host}").hostname
     except ValueError:

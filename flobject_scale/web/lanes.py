@@ -20,6 +20,7 @@ class Lane:
         self._threads = ThreadPoolExecutor(threads, initializer=threadpool_limits, initargs=(1, "openmp"))  # per thread
 
     async def run(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on one of the threads, or refuse with status 429 if the queue is full."""
         if not self._room:
             raise HTTPException(429, "the server is busy; try again in a moment", {"Retry-After": "1"})
         self._room -= 1
@@ -44,10 +45,8 @@ class CancelOnDisconnect:
             while (message := await receive())["type"] != "http.disconnect":
                 await messages.put(message)
 
-        answering, relaying = (
-            asyncio.ensure_future(self._app(scope, messages.get, send)),
-            asyncio.ensure_future(relay()),
-        )
+        answering = asyncio.ensure_future(self._app(scope, messages.get, send))
+        relaying = asyncio.ensure_future(relay())  # it ends when the client goes
         try:
             await asyncio.wait((answering, relaying), return_when=asyncio.FIRST_COMPLETED)
             return answering.result() if answering.done() else None

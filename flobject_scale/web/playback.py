@@ -56,19 +56,19 @@ async def playable(
 @router.get("/sources/{source_id}/playback")
 async def playback(service: Served, source_id: SourceId) -> answers.Playback:
     """How to play a source."""
-    file = await service.look_up(partial(_required, service.settings.source, source_id))
-    is_direct = await service.surveys.run(lambda: _is_direct(service.surveyor, file, service.settings.source))
+    file = await service.look_up(partial(_video_file, service.settings.source, source_id))
+    is_direct = await service.surveys.run(lambda: _suits_browsers(service.surveyor, file, service.settings.source))
     address = f"/api/sources/{source_id}"
     return answers.Playback(video=f"{address}/video" if is_direct else None, clip=f"{address}/clip")
 
 
 @router.get("/sources/{source_id}/video", response_class=Response, responses=_VIDEO)
-async def video(service: Served, source_id: SourceId, wanted: Range = "") -> Response:
+async def video(service: Served, source_id: SourceId, byte_range: Range = "") -> Response:
     """The source's own bytes. A `Range` header is honoured."""
-    file = await service.look_up(partial(_required, service.settings.source, source_id))
+    file = await service.look_up(partial(_video_file, service.settings.source, source_id))
     kind = mimetypes.guess_type(f"video.{file.uri.rpartition('.')[2]}")[0] or ""
     read = partial(storage_for(file.uri, service.settings.source).read, file.uri)
-    return _ranged(read, file.size, wanted, kind if kind.startswith("video/") else "video/mp4")
+    return _range_response(read, file.size, byte_range, kind if kind.startswith("video/") else "video/mp4")
 
 
 @router.get("/sources/{source_id}/clip", response_class=Response, responses=_VIDEO)
@@ -77,7 +77,7 @@ async def stretch(
     source_id: SourceId,
     start: Annotated[float, seconds("Where the clip begins in the source.")],
     end: Annotated[float, seconds(f"Where it ends, {_LONGEST} s later at most.")],
-    wanted: Range = "",
+    byte_range: Range = "",
 ) -> Response:
     """A stretch of a source, or of an uploaded clip, as H.264 without sound."""
     if not start < end <= start + _LONGEST:
@@ -86,23 +86,25 @@ async def stretch(
         upload = Readable.of(service.upload(source_id))
         data = await service.conversions.run(lambda: Video(upload, service.converter).excerpt(start, end))
     else:
-        file = await service.look_up(partial(_required, service.settings.source, source_id))
+        file = await service.look_up(partial(_video_file, service.settings.source, source_id))
         data = await service.conversions.run(
             lambda: _excerpt(service.converter, file, service.settings.source, start, end)
         )
-    return _ranged(lambda first, stop: data[first:stop], len(data), wanted, "video/mp4")
+    return _range_response(lambda first, stop: data[first:stop], len(data), byte_range, "video/mp4")
 
 
 @router.get("/frames/{frame_id}/clip", response_class=Response, responses=_VIDEO)
-async def clip(service: Served, frame_id: FrameId, wanted: Range = "") -> Response:
-    """A frame's shot, likewise."""
+async def clip(service: Served, frame_id: FrameId, byte_range: Range = "") -> Response:
+    """A frame's shot, as H.264 without sound."""
     hit = await service.look_up(lambda catalogue: frame_by_id(catalogue, frame_id))
     start = hit.start or 0
-    return await stretch(service, hit.source_id, start, min(max(hit.end or 0, start + 0.01), start + _LONGEST), wanted)
+    end = min(max(hit.end or 0, start + 0.01), start + _LONGEST)
+    return await stretch(service, hit.source_id, start, end, byte_range)
 
 
-def _required(access: Access, source_id: str, catalogue: Catalogue) -> Info:
-    source_by_id(catalogue, source_id)
+def _video_file(access: Access, source_id: str, catalogue: Catalogue) -> Info:
+    """Return a source's video file, or raise `NotFoundError` with the reason."""
+    source_by_id(catalogue, source_id)  # an unknown id has a message of its own
     if not (file := reachable_video(catalogue, access, source_id)):
         raise NotFoundError("that source is no video, or has moved or changed, or this server cannot reach it")
     return file
@@ -116,21 +118,24 @@ def _survey(decoder: Decoder, file: Info, access: Access) -> tuple[Piece, ...]:
     return Video(Readable.from_storage(file, access), decoder).pieces
 
 
-def _is_direct(decoder: Decoder, file: Info, access: Access) -> bool:
-    """Whether a browser can play the file itself."""
+def _suits_browsers(decoder: Decoder, file: Info, access: Access) -> bool:
     return _survey(decoder, file, access)[0].suits_browsers
 
 
 @lru_cache(maxsize=4)
 def _excerpt(decoder: Decoder, file: Info, access: Access, start: float, end: float) -> bytes:
+    """Encode a span of a video for browsers. It is cached, as a player asks for one clip in several ranges."""
     return Video(Readable.from_storage(file, access), decoder, _survey(decoder, file, access)).excerpt(start, end)
 
 
-def _ranged(read: Callable[[int, int], bytes], size: int, wanted: str, kind: str) -> Response:
-    start, stop, headers = 0, size, {"Accept-Ranges": "bytes"}
-    if asked := re.fullmatch(r"bytes=(?:([0-9]{1,18})-([0-9]{0,18})|-([0-9]{1,18}))", wanted):
-        start = int(asked[1]) if asked[1] else max(size - int(asked[3]), 0)
-        stop = min(int(asked[2]) + 1, size) if asked[2] else size
+def _range_response(read: Callable[[int, int], bytes], size: int, byte_range: str, kind: str) -> Response:
+    """Stream the bytes that a Range header asks for, or all of them. `read` takes a start and a stop."""
+    start, stop = 0, size
+    headers = {"Accept-Ranges": "bytes"}
+    if asked := re.fullmatch(r"bytes=(?:([0-9]{1,18})-([0-9]{0,18})|-([0-9]{1,18}))", byte_range):
+        first, last, tail_length = asked.groups()
+        start = int(first) if first else max(size - int(tail_length), 0)
+        stop = min(int(last) + 1, size) if last else size
         if start >= stop:
             raise HTTPException(416, "that range is outside the video", {"Content-Range": f"bytes */{size}"})
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"

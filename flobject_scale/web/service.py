@@ -36,6 +36,8 @@ _UPLOAD = "upload-"
 
 @dataclass
 class Picture:
+    """An upload or a stored frame: its encoded bytes and its size. It is decoded on first use."""
+
     data: bytes
     width: int  # upright
     height: int
@@ -44,7 +46,10 @@ class Picture:
 
     @property
     def shown(self) -> np.ndarray:
-        """No `cached_property`: up to Python 3.11, all instances of a class would share its lock."""
+        """The RGB picture, shrunk to `MAP_SIDE` at most.
+
+        No `cached_property`: up to Python 3.11, all instances of a class would share its lock.
+        """
         if self._shown is None:
             short, long = sorted((self.width, self.height))
             picture = decode_image(self.data, at_least=max(short * MAP_SIDE // long, 1))
@@ -58,48 +63,59 @@ class Picture:
 
 
 class Service:
+    """One server's store, queues of work, decoders and kept uploads."""
+
     def __init__(self, store: Store, token: str) -> None:
-        limits = (f"{place}.{wait}_seconds" for place in ("store", "source") for wait in ("retry", "stall"))
-        choices = {**dict.fromkeys(limits, _RETRY_SECONDS), **store.choices}
-        self.store, self.token = open_store(store.folder.uri, settings=choices, workers=0, quiet=True), token
+        waits = (f"{place}.{wait}_seconds" for place in ("store", "source") for wait in ("retry", "stall"))
+        choices = {**dict.fromkeys(waits, _RETRY_SECONDS), **store.choices}
+        self.store = open_store(store.folder.uri, settings=choices, workers=0, quiet=True)
+        self.token = token
         self.settings = Settings.of(choices)  # for what a store does not remember
         self.limits = self.settings.serve
         cores = joblib.cpu_count()
-        self.quick, self.heavy = Lane(max(cores, 4), _QUICK_WAITING), Lane(max(cores // 2, 1), self.limits.queue)
+        self.quick = Lane(max(cores, 4), _QUICK_WAITING)
+        self.heavy = Lane(max(cores // 2, 1), self.limits.queue)
         self._searches = Lane(max(cores, 4), _QUICK_WAITING)  # they may wait for a decoder, and thumbnails must not
         self._large = Lane(max(cores // 4, 1), _FEW_WAITING)
         # A decoder does one thing at a time, and neither a refusal nor playback should wait for a match or an export.
-        self.surveys, self.conversions, self.exports = (Lane(1, _FEW_WAITING) for _ in range(3))
-        self.surveyor, self.converter = (Decoder(self.settings.faults.stall_seconds) for _ in range(2))
+        self.surveys = Lane(1, _FEW_WAITING)
+        self.conversions = Lane(1, _FEW_WAITING)
+        self.exports = Lane(1, _FEW_WAITING)
+        self.surveyor = Decoder(self.settings.faults.stall_seconds)
+        self.converter = Decoder(self.settings.faults.stall_seconds)
         self._uploads = LRUCache[str, bytes](max(4 * self.limits.upload_mb, 128) * 10**6, getsizeof=len)
         self._lock = threading.Lock()
 
     def lane_for(self, picture: Picture) -> Lane:
+        """Return the queue in which to decode a picture. Slow ones have their own."""
         is_quick = picture.width * picture.height <= _QUICK_PIXELS or picture.data.startswith(b"\xff\xd8")
         return self.quick if is_quick else self._large
 
     def search_lane_for(self, picture: Picture) -> Lane:
+        """Return the queue for a plain search by a picture."""
         lane = self.lane_for(picture)
         return self._searches if lane is self.quick else lane
 
     async def in_turn(self, picture: Picture, work: Callable[[], Result]) -> Result:
-        """Heavy work on a picture. A damaged one is refused before it waits."""
+        """Decode a picture, and then run `work` in the heavy queue. A damaged picture is refused before it waits."""
         await self.lane_for(picture).run(lambda: picture.shown)
         return await self.heavy.run(work)
 
     async def look_up(self, read: Callable[[Catalogue], Result]) -> Result:
+        """Call `read` with the current catalogue, in the quick queue."""
         return await self.quick.run(lambda: self.browse(read))
 
     async def names_of(self, source_ids: list[str]) -> list[str]:
         if not source_ids:
             return []
-        return await self.look_up(lambda catalogue: [source_by_id(catalogue, each).source for each in source_ids])
+        return await self.look_up(lambda catalogue: [source_by_id(catalogue, key).source for key in source_ids])
 
     def browse(self, read: Callable[[Catalogue], Result]) -> Result:
+        """Call `read` with the current catalogue, on this thread."""
         return self.store.reader.consistently(read)
 
     def checked(self, data: bytes) -> Picture:
-        """From its header alone."""
+        """Return an upload as a picture, unless its header says that it has too many pixels."""
         width, height, _ = upright_size(io.BytesIO(data))
         if width * height > self.limits.upload_megapixels * 10**6:
             raise HTTPException(413, f"the picture is over the limit of {self.limits.upload_megapixels} megapixels")
@@ -107,25 +123,28 @@ class Service:
 
     async def examined(self, data: bytes) -> Picture | Piece:
         """Return a picture, or a clip's first piece, unless it is neither or past a limit. It is not decoded."""
-        if (header := await self.quick.run(lambda: header_of(io.BytesIO(data)))) and not header.is_animated:
+        header = await self.quick.run(lambda: header_of(io.BytesIO(data)))
+        if header and not header.is_animated:
             return await self.quick.run(lambda: self.checked(data))
         try:
             piece, *_ = await self.surveys.run(lambda: self.surveyor.survey(Readable.of(data)))
         except BadInputError as error:
             raise BadInputError(f"it is no picture, and no clip that can be read: {error}") from None
-        pixels, most = piece.shape[0] * piece.shape[1] * piece.rate * piece.last_time, self.limits.clip_seconds
-        if piece.last_time > most or pixels > most * _PIXELS_A_SECOND:
-            raise HTTPException(413, f"the clip is over the limit of {most} s, at up to 4K and 60 Hz")
+        pixels = piece.shape[0] * piece.shape[1] * piece.rate * piece.last_time
+        max_seconds = self.limits.clip_seconds
+        if piece.last_time > max_seconds or pixels > max_seconds * _PIXELS_A_SECOND:
+            raise HTTPException(413, f"the clip is over the limit of {max_seconds} s, at up to 4K and 60 Hz")
         return piece
 
     def keep(self, data: bytes) -> str:
-        """Return an id that serves like a frame's, until newer uploads crowd it out."""
+        """Keep an upload in memory, and return an id that serves like a frame's until newer uploads crowd it out."""
         name = _UPLOAD + hashlib.sha256(data).hexdigest()[:32]
         with self._lock:
             self._uploads[name] = data
         return name
 
     def upload(self, name: str) -> bytes:
+        """Return the bytes of a kept upload."""
         with self._lock:
             data = self._uploads.get(name)
         if data is None:
@@ -137,6 +156,7 @@ class Service:
         return self.upload(name) if is_upload(name) else self.browse(lambda catalogue: stored_image(catalogue, name))
 
     def picture(self, name: str) -> Picture:
+        """Return a kept upload or a stored frame, by its id."""
         data = self.data_of(name)
         return Picture(data, *upright_size(io.BytesIO(data))[:2], is_upload=is_upload(name))
 

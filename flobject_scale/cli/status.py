@@ -1,0 +1,109 @@
+"""A store's status, for people and as JSON."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from flobject_scale.cli.show import show
+
+if TYPE_CHECKING:
+    from flobject_scale.ingest.extract import Intake
+    from flobject_scale.upkeep.status import Status
+
+Row = tuple[str, str]  # a label, and the text beside it
+
+_FEW = 10  # failed inputs of each kind that a batch command lists
+
+
+def show_status(status: "Status", as_json: bool, intake: "Intake | None" = None, *, everything: bool = False) -> None:
+    """Print what a store holds, after what a run took in. `everything` lists all failed inputs, not only a few."""
+    record = asdict(status)
+    rows = [*_content_rows(status), *_run_rows(status), *_trouble_rows(status, None if everything else _FEW)]
+    if intake:
+        record["inputs"] = asdict(intake)
+        rows.insert(0, _intake_row(intake))
+    show(record, (f"{label:<12}{text}" for label, text in rows), as_json)
+
+
+def _intake_row(intake: "Intake") -> Row:
+    counts = {
+        "failed": intake.failed,
+        "known by their contents": intake.recognised,
+        "excluded": intake.excluded,
+        "other files passed over": intake.passed_over,
+    }
+    rest = "".join(f", {count:,} {what}" for what, count in counts.items() if count)
+    return "inputs", f"{intake.listed:,} listed, {intake.processed:,} processed{rest}"
+
+
+def _content_rows(status: "Status") -> Iterator[Row]:
+    """Describe the sources, and all that has been made from them."""
+    yield "sources", f"{status.videos:,} videos, {status.images:,} images"
+    yield "frames", f"{status.frames:,}; {status.pairs:,} pairs, {status.moving_pairs:,} with independent motion"
+    if status.features == "learned":
+        yield "features", f"learned, from {status.settings['features.model']}"
+    words = status.vocabulary
+    yield "vocabulary", "{words:,} words, from {sampled:,} of {frames:,} frames".format(**words) if words else "none"
+    for name, model in status.models.items():
+        text = "{method}, {topics} topics, {sweeps:,} sweeps on {pairs:,} of {available:,} pairs".format(**model)
+        if model["perplexity"]:
+            text += f", perplexity {model['perplexity']:,.0f}"
+        yield "model", f"{name}: {text}"
+        if not model["current"]:
+            yield "", "it is of an earlier vocabulary, and `flobject train` replaces it"
+    if not status.models:
+        yield "model", "none"
+    lacks = f"; it lacks {status.unindexed:,}, which `flobject index` adds" if status.unindexed else ""
+    yield "index", f"{status.indexed:,} frames{lacks}"
+    if encoded := sum(part["frames"] for part in status.indexes.get("text", ())):
+        yield "text", f"{encoded:,} frames stand for their shots, by {status.settings['features.text_model']}"
+    for name, column in status.columns.items():
+        types = ", ".join(f"{key} ({value_type or 'no value'})" for key, value_type in column.columns.items())
+        yield "column", f"{name}, version {column.version}: {types or 'no value'}; {column.frames:,} frames"
+        if column.behind:
+            yield "", f"it is behind by {column.behind:,} frames, which `flobject compute {column.function}` adds"
+    yield "size", f"{status.bytes / 1e6:,.1f} MB"
+
+
+def _run_rows(status: "Status") -> Iterator[Row]:
+    """Describe the last run's times, the runs that stopped, and any that is at work."""
+    from flobject_scale.upkeep.status import ending_of
+
+    timed_runs = [run for run in status.runs if run["seconds"]]
+    if timed_runs:
+        last = timed_runs[-1]
+        stages = ", ".join(f"{stage} {seconds:,.1f} s" for stage, seconds in last["seconds"].items())
+        yield "last run", stages if last["finished"] else f"{stages}; it did not finish"
+    for run in status.unfinished_runs:
+        yield "stopped", ending_of(run)
+    if status.writer:
+        yield "writer", status.writer
+
+
+def _trouble_rows(status: "Status", most: int | None) -> Iterator[Row]:
+    """Describe what needs attention, with `most` failed inputs of each kind, or all."""
+    if status.unfinished:
+        yield "unfinished", f"{status.unfinished:,} videos, which the next run completes"
+    if status.key_frames_only:
+        what = f"{status.key_frames_only:,} videos have only these, and approximate shots"
+        yield "key frames", f"{what}; `{status.upgrade}` extracts them in full"
+    if status.outdated:
+        yield (
+            "outdated",
+            f"{status.outdated:,} sources are from an older extractor; `flobject run --refresh` renews them",
+        )
+    if status.gone:
+        yield "gone", f"{status.gone:,} sources have no file any more; `flobject remove --gone` forgets them"
+    if status.removed:
+        yield "removed", f"{len(status.removed):,} sources, which runs leave out"
+    for path in status.damaged:
+        yield "damaged", path
+    for label, troubles in (
+        ("quarantined", status.quarantined),
+        ("partial", status.partial),
+        ("skipped", status.skipped),
+    ):
+        for trouble in troubles[:most]:
+            yield label, f"{trouble.source}: {trouble.reason}"
+        if most and len(troubles) > most:
+            yield label, f"and {len(troubles) - most:,} more, which `flobject status` lists"
