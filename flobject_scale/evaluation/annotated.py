@@ -21,6 +21,7 @@ from flobject_scale.vision.picture import Box
 
 
 class Case(NamedTuple):
+    """A test image."""
     picture: np.ndarray
     framing: Framing
     truth: Labels
@@ -28,6 +29,7 @@ class Case(NamedTuple):
 
 
 def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> Iterator[Case]:
+    """Yield each usable image of an annotated set as a test case for a store's labels."""
     settings = labelled.settings
     for image, whole, truth in annotated_pictures(given, labelled.state.classes, settings, progress):
         try:
@@ -54,11 +56,8 @@ def annotated_pictures(
         for image, annotation in annotations.items():
             try:
                 whole = read_picture(image, settings)
-                canvas = Canvas(
-                    *upright_size(Blocks(listing[image].file, settings.source).open()),
-                    Box(),
-                    (len(whole), whole.shape[1]),
-                )
+                width, height, orientation = upright_size(Blocks(listing[image].file, settings.source).open())
+                canvas = Canvas(width, height, orientation, Box(), (len(whole), whole.shape[1]))
                 truth = place(annotation, canvas, classes, complain)
             except (BadInputError, MissingInputError) as error:
                 complain(f"{annotation.origin}: {error}")

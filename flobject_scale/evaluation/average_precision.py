@@ -15,8 +15,8 @@ def box_record(image: int, class_id: int, box: Sequence[float], ignored: bool = 
     return {"image_id": image, "category_id": class_id, "bbox": list(box), "area": -1 if ignored else box[2] * box[3]}
 
 
-def precisions(truths: list[dict[str, Any]], guesses: list[dict[str, Any]], images: int, ids: list[int]) -> np.ndarray:
-    """Return the precision at each level of recall, (classes, 101)."""
+def precisions(truths: list[dict[str, Any]], detections: list[dict[str, Any]], images: int, ids: list[int]) -> np.ndarray:
+    """Return (classes, 101) precisions at evenly spaced recalls and an IoU of 0.5, from `box_record`s."""
 
     def coco(records: list[dict[str, Any]]) -> COCO:
         result = COCO()
@@ -29,9 +29,11 @@ def precisions(truths: list[dict[str, Any]], guesses: list[dict[str, Any]], imag
         return result
 
     with redirect_stdout(io.StringIO()):
-        judge = COCOeval(coco(truths), coco(guesses), "bbox")
-        judge.params.iouThrs, judge.params.maxDets = np.array([0.5]), [100]
-        judge.params.areaRng, judge.params.areaRngLbl = [[0, np.inf]], ["all"]
-        judge.evaluate()
-        judge.accumulate()
-    return judge.eval["precision"][0, :, :, 0, 0].T[[list(judge.params.catIds).index(class_id) for class_id in ids]]
+        evaluation = COCOeval(coco(truths), coco(detections), "bbox")
+        evaluation.params.iouThrs, evaluation.params.maxDets = np.array([0.5]), [100]
+        evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, np.inf]], ["all"]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    by_class = evaluation.eval["precision"][0, :, :, 0, 0].T
+    sorted_ids = list(evaluation.params.catIds)
+    return by_class[[sorted_ids.index(class_id) for class_id in ids]]

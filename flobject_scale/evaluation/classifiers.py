@@ -13,19 +13,19 @@ _C = 10.0  # on kernels whose diagonal is about 1
 def predictions(
     train: np.ndarray, labels: np.ndarray, test: np.ndarray, names: tuple[str, ...]
 ) -> dict[str, np.ndarray]:
-    """Return each named classifier's labels for the (m, d) test descriptors."""
-    found, count = {}, len(train)
-    both = np.concatenate([train, test]) if any("SVM" in name for name in names) else test
+    """Fit the named classifiers to (n, d) descriptors, and return each one's labels for the (m, d) test ones."""
+    predicted, count = {}, len(train)
+    queries = np.concatenate([train, test]) if any("SVM" in name for name in names) else test
     for family in {name.split()[0] for name in names}:
-        similarity = intersections(both, train) if family == "IK" else -_squared_distances(both, train)
-        found[f"{family} NN"] = labels[similarity[-len(test) :].argmax(axis=1)]
+        similarity = intersections(queries, train) if family == "IK" else -_squared_distances(queries, train)
+        predicted[f"{family} NN"] = labels[similarity[-len(test) :].argmax(axis=1)]
         if f"{family} SVM" in names:
             if family == "IK":
                 gram = similarity / max(similarity[:count].diagonal().mean(), 1e-12)
             else:
                 gram = np.exp(similarity / max(-similarity[:count].mean(), 1e-12))
-            found[f"{family} SVM"] = SVC(C=_C, kernel="precomputed").fit(gram[:count], labels).predict(gram[count:])
-    return {name: found[name] for name in names}
+            predicted[f"{family} SVM"] = SVC(C=_C, kernel="precomputed").fit(gram[:count], labels).predict(gram[count:])
+    return {name: predicted[name] for name in names}
 
 
 def _squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:

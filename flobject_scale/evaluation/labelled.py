@@ -20,6 +20,7 @@ MAX_PICTURES = 10_000  # the protocol compares every picture with every other
 
 
 class Reading(NamedTuple):
+    """How to read a labelled set."""
     group: str | None = None  # a column whose pictures stay on one side of each split
     crop: bool = False
     grey: bool = False
@@ -29,6 +30,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Labelled:
+    """Pictures with a class each, and the flow of those that have a next image."""
     name: str
     pictures: list[np.ndarray]  # at working size
     motion: list[np.ndarray | None]
@@ -38,6 +40,7 @@ class Labelled:
 
 
 def read_labelled(source: str, reading: Reading, settings: Settings, progress: Progress) -> Labelled:
+    """Load a CSV list or a folder of class folders. Pictures that cannot be read are skipped with a note."""
     if reading.optional:
         columns = labelled_rows(source, Reading(), settings)[0].cells
         fitting = Reading(
@@ -70,14 +73,16 @@ def read_labelled(source: str, reading: Reading, settings: Settings, progress: P
         raise UsageError(f"the column {reading.group} of {uri} has one value, and a split needs two")
     paths = {path for row in rows for path in (row.path, row.partner) if path}
     stem = posixpath.splitext(uri)[0].removesuffix("/labels")
-    return Labelled(
-        posixpath.basename(stem), [item[1] for item in kept], [item[2] for item in kept], labels, groups, paths
-    )
+    pictures = [picture for _, picture, _ in kept]
+    motion = [flow for _, _, flow in kept]
+    return Labelled(posixpath.basename(stem), pictures, motion, labels, groups, paths)
 
 
 def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: bool = False) -> list[Row]:
+    """List a set's paths and labels. Videos in class folders are left out, unless `videos` is set."""
     uri = absolute(source)
-    rows = (_listed if uri.lower().endswith((".csv", ".tsv")) else _in_folders)(uri, reading, settings)
+    list_rows = _listed if uri.lower().endswith((".csv", ".tsv")) else _in_folders
+    rows = list_rows(uri, reading, settings)
     rows = [row for row in rows if videos or kind_of(row.path) == "image" or row.where != row.path]
     if not rows:
         raise UsageError(f"{uri} has no labelled pictures; give a CSV list, or a folder with one folder for each class")
@@ -85,10 +90,15 @@ def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: 
 
 
 def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
+    """Read a CSV list, and check that every row has the cells that are needed."""
     if not (found := storage_for(uri, settings.source).find([uri])):
         raise UsageError(f"{uri} does not exist; check the path")
     rows = read_list(found[uri], settings.source, reading.root and absolute(reading.root))
-    needed = ["label", *([heading(reading.group)] if reading.group else []), *(["x", "y"] if reading.crop else [])]
+    needed = ["label"]
+    if reading.group:
+        needed.append(heading(reading.group))
+    if reading.crop:
+        needed += ["x", "y"]
     for row in rows:
         for name in needed:
             if not row.cells.get(name):
@@ -98,6 +108,7 @@ def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
 
 
 def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[Row]:
+    """List the files under a folder, each labelled with the name of its top subfolder."""
     if reading.group or reading.crop:
         raise UsageError("--group and --crop read columns, and so need a CSV list in place of class folders")
     names = {
@@ -107,6 +118,7 @@ def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[Row]:
 
 
 def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return a row's working picture, and its flow to the next image if it has one."""
     def load(path: str) -> np.ndarray:
         picture = read_picture(path, settings, at_least=None if reading.crop else 2 * settings.extract.size)
         picture = _window(picture, row) if reading.crop else picture
@@ -120,6 +132,7 @@ def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, n
 
 
 def _window(picture: np.ndarray, row: Row) -> np.ndarray:
+    """Crop a picture to the window that its row gives."""
     names = ("x", "y", "size", "size") if "size" in row.cells else ("x", "y", "width", "height")
     try:
         x, y, width, height = (round(float(row.cells[name].replace(",", "."))) for name in names)

@@ -16,6 +16,7 @@ _CENTRAL_SHARE = 0.7  # of each side
 
 
 class Boxes(NamedTuple):
+    """One picture's found and true objects."""
     found: Sequence[Region]  # best first
     true: np.ndarray  # (n, 4)
     crowds: Sequence[Sequence[float]] = ()  # in which a box is neither right nor wrong
@@ -23,36 +24,41 @@ class Boxes(NamedTuple):
 
 def evaluate_boxes(analyze: Callable[[np.ndarray], Analysis], pictures: Iterable[tuple[np.ndarray, Labels]]) -> Table:
     """Tabulate the model beside one fixed box in the middle. Pictures without a true box count only against AP50."""
-    own, central = [], []
+    model = []
+    baseline = []
     for picture, truth in pictures:
-        true = np.reshape([each.box for each in truth.objects if "crowd" not in each.flags], (-1, 4))
-        own.append(Boxes(analyze(picture).objects, true, [each.box for each in truth.objects if "crowd" in each.flags]))
-        size = np.array(picture.shape[1::-1])
-        x, y, width, height = (
-            np.rint([*(size * (1 - _CENTRAL_SHARE) / 2), *(size * _CENTRAL_SHARE)]).astype(int).tolist()
-        )
-        central.append(own[-1]._replace(found=[Region((x, y, width, height), 1.0, 0)]))
-    if not any(len(each.true) for each in own):
+        true = np.reshape([instance.box for instance in truth.objects if "crowd" not in instance.flags], (-1, 4))
+        crowds = [instance.box for instance in truth.objects if "crowd" in instance.flags]
+        model.append(Boxes(analyze(picture).objects, true, crowds))
+        baseline.append(Boxes([_central_box(picture)], true, crowds))
+    if not any(len(boxes.true) for boxes in model):
         raise FlobjectError("the annotations have no object; check the path")
-    methods = {"model": own, "central box": central}
-    rows = [{"boxes": name, "images": len(own), **box_scores(boxes)} for name, boxes in methods.items()]
+    methods = {"model": model, "central box": baseline}
+    rows = [{"boxes": name, "images": len(model), **box_scores(boxes)} for name, boxes in methods.items()]
     return Table("boxes", "objects against true boxes, at an IoU of 0.5", rows)
+
+
+def _central_box(picture: np.ndarray) -> Region:
+    size = np.array(picture.shape[1::-1])
+    corner = size * (1 - _CENTRAL_SHARE) / 2
+    x, y, width, height = np.rint([*corner, *(size * _CENTRAL_SHARE)]).astype(int).tolist()
+    return Region((x, y, width, height), 1.0, 0)
 
 
 def box_scores(pictures: Sequence[Boxes]) -> dict[str, float]:
     """Return the share of pictures whose best box fits a true one, and the average precision of all, from 0 to 1."""
-    is_right = [
-        bool(found) and rle.iou([list(map(float, found[0].box))], true.astype(float), [0] * len(true)).max() >= 0.5
-        for found, true, _ in pictures
-        if len(true)
-    ]
-    truths = [
-        box_record(number, 1, box) | {"iscrowd": is_crowd}
-        for number, each in enumerate(pictures)
-        for is_crowd, boxes in enumerate((each.true.tolist(), each.crowds))
-        for box in boxes
-    ]
-    guesses = [
-        box_record(n, 1, one.box) | {"score": one.score} for n, each in enumerate(pictures) for one in each.found
-    ]
-    return {"CorLoc": float(np.mean(is_right)), "AP50": float(precisions(truths, guesses, len(pictures), [1]).mean())}
+    is_right = []
+    truths = []
+    detections = []
+    for number, (found, true, crowds) in enumerate(pictures):
+        if len(true):
+            is_right.append(bool(found) and _best_iou(found[0].box, true) >= 0.5)
+        truths += [box_record(number, 1, box) | {"iscrowd": 0} for box in true.tolist()]
+        truths += [box_record(number, 1, box) | {"iscrowd": 1} for box in crowds]
+        detections += [box_record(number, 1, region.box) | {"score": region.score} for region in found]
+    average_precision = precisions(truths, detections, len(pictures), [1]).mean()
+    return {"CorLoc": float(np.mean(is_right)), "AP50": float(average_precision)}
+
+
+def _best_iou(box: Sequence[float], others: np.ndarray) -> float:
+    return float(rle.iou([list(map(float, box))], others.astype(float), [0] * len(others)).max())

@@ -1,6 +1,8 @@
 """Predicted motion against the flow that was really measured."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -38,29 +40,31 @@ def evaluate_motion(
     with progress.task("motion", len(sources), "sources") as advance:
         for source in sources:
             for row in stored_frames(asked, source, queries // len(sources), moving=True):
-                picture = jpeg.decode(row["image"])
-                height, width = picture.shape[:2]
-                truth = nominal_flow(row, picture) * (width, height)
-                for name, aligned in (("unaligned", False), ("aligned", True)):
-                    own = [source.source_id, *same_video[video(source)]]
-                    donors = find_donors(searcher, picture, _ALTERNATIVES, by, without=own, aligned=aligned)
-                    fields = [on_grid(donor.flow_at(width, height)) for donor in donors]
-                    found = {
-                        "zero flow": _score(np.zeros_like(truth), truth, picture),
-                        f"{name}: first neighbour": _score(fields[0], truth, picture),
-                        f"{name}: median of {_ALTERNATIVES}": _score(np.median(fields, axis=0), truth, picture),
-                        f"{name}: best of {_ALTERNATIVES}, by hindsight": min(
-                            _score(each, truth, picture) for each in fields
-                        ),
-                    }
-                    for method, score in found.items():
-                        scores.setdefault(method, {}).setdefault(source.source_id, []).append(score)
+                without = [source.source_id, *same_video[video(source)]]
+                for method, score in _method_scores(searcher, row, by, without):
+                    scores.setdefault(method, {}).setdefault(source.source_id, []).append(score)
             advance(1)
     rows = []
     for method, by_source in scores.items():
         error, cosine = np.mean([np.mean(found, axis=0) for found in by_source.values()], axis=0).tolist()
         rows.append({"prediction": method, "end-point error": error, "cosine where it moves": cosine})
     return Table("motion", f"against measured flow on {len(sources)} sources, in pixels per 1/25 s at 240 lines", rows)
+
+
+def _method_scores(
+    searcher: Searcher, frame: dict[str, Any], by: str | None, without: list[str]
+) -> Iterator[tuple[str, tuple[float, float]]]:
+    """Predict a stored frame's motion in each way from sources other than `without`, and yield the names and scores."""
+    picture = jpeg.decode(frame["image"])
+    height, width = picture.shape[:2]
+    truth = nominal_flow(frame, picture) * (width, height)
+    for name, aligned in (("unaligned", False), ("aligned", True)):
+        donors = find_donors(searcher, picture, _ALTERNATIVES, by, without=without, aligned=aligned)
+        fields = [on_grid(donor.flow_at(width, height)) for donor in donors]
+        yield "zero flow", _score(np.zeros_like(truth), truth, picture)
+        yield f"{name}: first neighbour", _score(fields[0], truth, picture)
+        yield f"{name}: median of {_ALTERNATIVES}", _score(np.median(fields, axis=0), truth, picture)
+        yield f"{name}: best of {_ALTERNATIVES}, by hindsight", min(_score(field, truth, picture) for field in fields)
 
 
 def _score(predicted: np.ndarray, truth: np.ndarray, picture: np.ndarray) -> tuple[float, float]:

@@ -25,7 +25,7 @@ from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import resized
 
 _LEVELS = 4096  # objectness is ranked in this many steps
-_SPECK = 0.05
+_SPECK = 0.05  # of the area of a mask's largest region
 
 
 class MaskedPicture(NamedTuple):
@@ -52,8 +52,8 @@ def masked_pictures(
                 if source.kind == "video":
                     yield from _frames(source.file, by_folder[_stem(uri)], frames, settings)
                 else:
-                    mask = _mask(_mask_for(uri, by_stem[_stem(uri)]), settings)
-                    yield _checked(MaskedPicture(posixpath.dirname(uri), read_picture(uri, settings), mask))
+                    mask = _read_mask(_mask_for(uri, by_stem[_stem(uri)]), settings)
+                    yield _checked_aspect(MaskedPicture(posixpath.dirname(uri), read_picture(uri, settings), mask))
             except BadInputError as error:
                 progress.note(f"skipped {uri}: {error}")
             advance(1)
@@ -78,7 +78,8 @@ def evaluate_objectness(
             analysis = analyze(picture)
             values = resized(analysis.objectness, mask.shape[1], mask.shape[0], cv2.INTER_LINEAR)[counted]
             above = values > threshold
-            scores[group].append((roc_auc(values, truth), (above & truth).sum() / (above | truth).sum()))
+            iou = (above & truth).sum() / (above | truth).sum()
+            scores[group].append((roc_auc(values, truth), iou))
             boxes[group].append(Boxes(analysis.objects, _regions(is_object) * picture.shape[1] / mask.shape[1]))
     if not scores:
         raise FlobjectError("no picture has a mask with both object and background; check --masks and --foreground")
@@ -86,8 +87,8 @@ def evaluate_objectness(
         group: dict(zip(("AUC", "IoU"), np.mean(found, axis=0).tolist(), strict=True)) | box_scores(boxes[group])
         for group, found in scores.items()
     }
-    rows = [{"group": group, "frames": len(scores[group]), **own} for group, own in figures.items()]
-    means = {name: float(np.mean([own[name] for own in figures.values()])) for name in next(iter(figures.values()))}
+    rows = [{"group": group, "frames": len(scores[group]), **group_figures} for group, group_figures in figures.items()]
+    means = {name: float(np.mean([group_figures[name] for group_figures in figures.values()])) for name in next(iter(figures.values()))}
     mean = {"group": "mean", "frames": sum(map(len, scores.values())), **means}
     return Table("objectness", f"objectness against masks (IoU at {threshold:g})", [*rows, mean])
 
@@ -120,14 +121,14 @@ def _mask_for(image: str, masks: list[str]) -> str:
     return masks[0]
 
 
-def _mask(uri: str, settings: Settings) -> np.ndarray:
+def _read_mask(uri: str, settings: Settings) -> np.ndarray:
     try:
         return decode_grey_mask(read_image_file(uri, settings))
     except BadInputError as error:
         raise BadInputError(f"{uri}: {error}") from None
 
 
-def _checked(masked: MaskedPicture) -> MaskedPicture:
+def _checked_aspect(masked: MaskedPicture) -> MaskedPicture:
     (height, width), (rows, columns) = masked.picture.shape[:2], masked.mask.shape
     if abs(height * columns / (width * rows) - 1) > 0.03:
         raise BadInputError(f"it is {width}x{height}, and its mask is {columns}x{rows}")
@@ -135,6 +136,7 @@ def _checked(masked: MaskedPicture) -> MaskedPicture:
 
 
 def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) -> Iterator[MaskedPicture]:
+    """Yield up to `count` of a video's frames, evenly spread over those that have masks. `masks` is by frame number."""
     if not masks:
         raise BadInputError("no folder of masks has its name")
     numbers = sorted(masks)
@@ -143,4 +145,4 @@ def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) 
     for number, timed in zip(range(numbers[-1] + 1), reader, strict=False):
         if number in wanted:
             picture = renderer.render(timed.frame, *map(round, display_shape(timed.frame, reader.pixel_shape)))
-            yield _checked(MaskedPicture(video.uri, picture, _mask(masks[number], settings)))
+            yield _checked_aspect(MaskedPicture(video.uri, picture, _read_mask(masks[number], settings)))

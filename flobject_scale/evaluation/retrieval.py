@@ -33,37 +33,30 @@ def evaluate_retrieval(
     by = by or searcher.default_by
     rows = labelled_rows(data, Reading(), searcher.settings, videos=True)
     labels, names = {row.path: row.cells["label"].casefold() for row in rows}, searcher.catalogue.names
-    by_id = {row.source_id: labels[name] for name, row in names.get_many(labels).items()}
-    asked = [row for row in rows if row.cells.get("split", "").casefold() == "test"] or rows
-    asked = [asked[number] for number in sorted(np.random.default_rng(0).permutation(len(asked))[:queries])]
-    right: dict[str, list[list[float]]] = {}
+    source_labels = {row.source_id: labels[name] for name, row in names.get_many(labels).items()}
+    query_rows = [row for row in rows if row.cells.get("split", "").casefold() == "test"] or rows
+    query_rows = [query_rows[number] for number in sorted(np.random.default_rng(0).permutation(len(query_rows))[:queries])]
+    precisions: dict[str, list[list[float]]] = {}
     has_labels = False
-    with progress.task("retrieval", len(asked), "sources") as advance:
-        for row in asked:
-            for picture in _pictures(searcher, row, min(queries // len(asked), 5), progress):
-                orders = {
-                    by: searcher.nearest(
-                        picture, SHORTLIST, by, FrameFilter(without=searcher.catalogue.source_ids([row.path]))
-                    )
-                }
+    with progress.task("retrieval", len(query_rows), "sources") as advance:
+        for row in query_rows:
+            for picture in _pictures(searcher, row, min(queries // len(query_rows), 5), progress):
+                other_sources = FrameFilter(without=searcher.catalogue.source_ids([row.path]))
+                orders = {by: searcher.nearest(picture, SHORTLIST, by, other_sources)}
                 if rerank:
                     orders["reranked with zero flow"] = searcher.reranked(picture, orders[by], aligned=False)
                     orders["reranked with SIFT Flow"] = searcher.reranked(picture, orders[by])
-                has_labels |= any(hit.source_id in by_id for hit in orders[by])
+                has_labels |= any(hit.source_id in source_labels for hit in orders[by])
                 for name, order in orders.items():
-                    hits = [by_id.get(hit.source_id) == labels[row.path] for hit in order]
-                    right.setdefault(name, []).append([sum(hits[:depth]) / depth for depth in _DEPTHS])
+                    hits = [source_labels.get(hit.source_id) == labels[row.path] for hit in order]
+                    precisions.setdefault(name, []).append([sum(hits[:depth]) / depth for depth in _DEPTHS])
             advance(1)
     if not has_labels:
         raise FlobjectError(f"{data} labels none of the hits; list the store's sources in it, as well as the queries")
-    table = [
-        {
-            "order": name,
-            "queries": len(found),
-            **{f"at {d}": p for d, p in zip(_DEPTHS, np.mean(found, 0).tolist(), strict=True)},
-        }
-        for name, found in right.items()
-    ]
+    table = []
+    for name, by_query in precisions.items():
+        means = zip(_DEPTHS, np.mean(by_query, 0).tolist(), strict=True)
+        table.append({"order": name, "queries": len(by_query), **{f"at {depth}": mean for depth, mean in means}})
     return Table("retrieval", "precision", table)
 
 

@@ -8,11 +8,11 @@ import cv2
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from flobject_scale.labels.ballot import Ballot
+from flobject_scale.labels.warping import LabelWarper
 from flobject_scale.labels.kinds import is_background
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.labels.methods.patch_labels import SMOOTHNESS, label_shares, patch_costs, patch_votes
-from flobject_scale.labels.methods.transfer import Vote, Weights, class_costs, mismatch, smoothest_labels
+from flobject_scale.labels.methods.transfer import Vote, TransferParameters, class_costs, mismatch, smoothest_labels
 from flobject_scale.media import jpeg
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.search.matcher import on_all_cores
@@ -80,7 +80,7 @@ def _undetected(labelled: LabelledImages, picture: np.ndarray, without: Collecti
 
 
 def _poll_alignments(labelled: LabelledImages, picture: np.ndarray, without: Collection[str], aligned: bool) -> _Poll:
-    weights = Weights()
+    weights = TransferParameters()
     small, neighbours, votes = _votes(labelled, picture, PARSE_NEIGHBOURS, without, aligned=aligned)
     prior = np.dstack([resized(plane, small.shape[1], len(small), cv2.INTER_LINEAR) for plane in labelled.prior])
     says = softmax([-(weights.local + weights.overall) * mismatch(vote, weights).mean() for vote in votes])
@@ -98,7 +98,7 @@ def _poll_patches(labelled: LabelledImages, picture: np.ndarray, without: Collec
         patches.append(grid.reshape(-1, grid.shape[2]))
         shares.append(label_shares(labelled.positions.of(row), grid.shape, len(labelled.names) + 1))
     votes = patch_votes(query, np.concatenate(patches), np.concatenate(shares))
-    says = np.add.reduceat(votes.says, np.cumsum([0, *map(len, patches[:-1])]))
+    says = np.add.reduceat(votes.influence, np.cumsum([0, *map(len, patches[:-1])]))
     small = scaled(picture, min(_PATCH_PARSE_SIDE / min(picture.shape[:2]), 1))
     return _Poll(small, patch_costs(votes, labelled.trained.probed(query), small.shape), SMOOTHNESS, neighbours, says)
 
@@ -108,12 +108,12 @@ def _votes(
 ) -> tuple[np.ndarray, list[Hit], list[Vote]]:
     """Return the query at the size of the votes, its neighbours, and their votes. A neighbour may be a mirror image."""
     neighbours, steps = labelled.neighbours_either_way(picture, k, without)
-    ballot, positions = Ballot(picture, aligned=aligned), labelled.positions
+    warper, positions = LabelWarper(picture, aligned=aligned), labelled.positions
 
     def vote(given: tuple[Hit, dict[str, Any], int]) -> Vote:
         hit, frame, step = given
         classes = positions.of(labelled.row(hit))
-        return ballot.vote(jpeg.decode(frame["image"])[:, ::step].copy(), classes[:, ::step])
+        return warper.vote(jpeg.decode(frame["image"])[:, ::step].copy(), classes[:, ::step])
 
     frames = labelled.searcher.frames(neighbours, ["image"])
-    return ballot.picture, neighbours, on_all_cores(vote, zip(neighbours, frames, steps, strict=True))
+    return warper.picture, neighbours, on_all_cores(vote, zip(neighbours, frames, steps, strict=True))

@@ -131,4 +131,4 @@ def test_a_perceptron_learns_what_no_plane_can_and_takes_raw_inputs():
     points = random.normal(size=(2000, 2)).astype(np.float32)
     truth = (points.prod(axis=1, keepdims=True) > 0).astype(np.float32)
     network = Perceptron.learn(points, lambda rows, odds: expit(odds) - truth[rows], (16, 1), 2000, random, dropout=0)
-    assert ((network.taking(5, 3)(3 * points + 5) > 0) == truth).mean() > 0.95
+    assert ((network.for_raw_inputs(5, 3)(3 * points + 5) > 0) == truth).mean() > 0.95

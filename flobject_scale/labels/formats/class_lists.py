@@ -24,6 +24,7 @@ _WHOLE, _NUMBER = re.compile(r"[0-9]{1,9}(\.0*)?"), re.compile(r"-?[0-9][0-9.,]*
 
 @dataclass
 class ClassList:
+    """The classes that a file names, by id."""
     names: dict[int, str] = field(default_factory=dict)
     colours: dict[int, int] = field(default_factory=dict)  # ids, by red, green and blue as one number
     has_key_points: bool = False  # YOLO's, which follow each box
@@ -31,6 +32,7 @@ class ClassList:
 
 
 class _Entry(NamedTuple):
+    """One class of a list, as its line gives it."""
     line: int
     id: int | None
     name: str
@@ -49,18 +51,18 @@ def read_class_list(text: str, uri: str) -> ClassList:
         del entries[0]
     if not entries:
         raise UsageError(f"{uri} names no class; write an id and a name on each line, like `3 car`")
-    listed, follows = ClassList(has_ids=entries[-1].id is not None), dict[str, str]()
+    class_list, text_after = ClassList(has_ids=entries[-1].id is not None), dict[str, str]()
     for position, (line, given, name, colour, more) in enumerate(entries):
         number = position if given is None else given
         if not tidy(name) or (given is None) != (entries[-1].id is None):
             raise UsageError(f"{uri}, line {line}: expected an id and a name, like `3 car`")
-        if number > MAX_CLASS_ID or listed.names.setdefault(number, tidy(name)) != tidy(name):
+        if number > MAX_CLASS_ID or class_list.names.setdefault(number, tidy(name)) != tidy(name):
             raise UsageError(f"{uri}, line {line}: id {number} is given twice, or is over {MAX_CLASS_ID}")
-        if follows.setdefault(tidy(name), more) != more:
+        if text_after.setdefault(tidy(name), more) != more:
             raise UsageError(f'{uri}, line {line}: two classes start with {name}; quote each whole name, as "a, b"')
         if len(colour) == 3 and max(colour) < 256:
-            listed.colours.setdefault(int.from_bytes(colour), number)
-    return listed
+            class_list.colours.setdefault(int.from_bytes(colour), number)
+    return class_list
 
 
 def read_yolo_names(text: str, uri: str) -> ClassList:
@@ -89,15 +91,18 @@ def read_synonyms(text: str, uri: str) -> dict[str, str]:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield the number and text of each line that is not empty, a comment, or Excel's `sep=`."""
     stripped = enumerate((line.strip() for line in text.splitlines()), 1)
     return ((n, line) for n, line in stripped if line.strip(f' "{_SEPARATORS}') and not line.startswith(("#", "sep=")))
 
 
 def _cells(line: str) -> list[str]:
+    """Split a line into cells, by the first known layout that fits it."""
     if parts := re.fullmatch(r"(.+?):(\d+),(\d+),(\d+)(?::.*)?", line):  # CVAT's label map
         return list(parts.groups())
     if parts := re.fullmatch(r"((?:\d+\s+){3,4})(\D.*)", line):  # a colour first, as CamVid has it
         return [*parts[1].split(), parts[2]]
+    # `3 car`, `3: car` or `3 - car`, perhaps with a colour after it.
     if parts := re.fullmatch(rf"(\d+)(?:\s*[:=]\s*| +- +| +)({_NAME})((?: +\d+){{3}})?", line):
         return [parts[1], parts[2].strip('"'), *(parts[3] or "").split()]
     return _split(line, _separator_of(line))
@@ -105,7 +110,7 @@ def _cells(line: str) -> list[str]:
 
 def _separator_of(line: str) -> str:
     unquoted = re.sub(r'"[^"]*"', "", line)
-    return next((each for each in _SEPARATORS if each in unquoted), ",")
+    return next((separator for separator in _SEPARATORS if separator in unquoted), ",")
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -113,43 +118,61 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _below_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry] | None:
-    """Return the entries by the columns that a line of headings names, if there is one."""
-    for start, (at, line) in enumerate(lines[:10], 1):
-        words, rows = list(map(tidy, _cells(line))), lines[start:]
-        columns = {
-            key: n for key, form in _HEADINGS.items() for n, word in [*enumerate(words)][::-1] if form.fullmatch(word)
-        }
-        if len(words) == start == 1 and "name" in columns and all(_entry(*row).id is None for row in rows):
+    """Return the entries by the columns that a line of headings names, or None if there is no such line."""
+    for position, (heading_number, heading) in enumerate(lines[:10]):
+        words = [tidy(cell) for cell in _cells(heading)]
+        rows = lines[position + 1 :]
+        columns = _named_columns(words)
+        is_lone_heading = position == 0 and len(words) == 1 and "name" in columns
+        if is_lone_heading and all(_entry(*row).id is None for row in rows):
             if words == ["label"]:
-                raise UsageError(f"{uri}, line {at}: `label` may be a heading or a class; delete it, or give ids")
+                raise UsageError(
+                    f"{uri}, line {heading_number}: `label` may be a heading or a class; delete it, or give ids"
+                )
             return [_Entry(number, None, row.strip('"'), []) for number, row in rows]
         if len(columns) > 1 and not any(map(_NUMBER.fullmatch, words)):
             if "name" not in columns:
-                raise UsageError(f"{uri}, line {at}: no column is headed `name`")
-            separator = _separator_of(line)
-            cells = ((number, _split(row, separator) if separator in row else _cells(row)) for number, row in rows)
-            return [_in_columns(*row, columns, len(words), uri) for row in cells]
+                raise UsageError(f"{uri}, line {heading_number}: no column is headed `name`")
+            separator = _separator_of(heading)
+            entries = []
+            for number, row in rows:
+                cells = _split(row, separator) if separator in row else _cells(row)
+                entries.append(_in_columns(number, cells, columns, len(words), uri))
+            return entries
     return None
 
 
+def _named_columns(words: list[str]) -> dict[str, int]:
+    """Return the first column that each of `_HEADINGS` fits, if any does."""
+    columns: dict[str, int] = {}
+    for key, pattern in _HEADINGS.items():
+        for column, word in enumerate(words):
+            if pattern.fullmatch(word):
+                columns.setdefault(key, column)
+    return columns
+
+
 def _in_columns(line: int, cells: list[str], columns: dict[str, int], width: int, uri: str) -> _Entry:
-    own = {key: "".join(cells[column : column + 1]) for key, column in columns.items()}
-    name = own.pop("name")
-    for key, cell in own.items():
+    """Read a line's cells by their headings, of which there are `width`."""
+    named_cells = {key: "".join(cells[column : column + 1]) for key, column in columns.items()}
+    name = named_cells.pop("name")
+    for key, cell in named_cells.items():
         if not _WHOLE.fullmatch(cell):
             raise UsageError(f"{uri}, line {line}: {key} should be a whole number, and is {cell!r}")
-    numbers = {key: int(float(cell)) for key, cell in own.items()}
+    numbers = {key: int(float(cell)) for key, cell in named_cells.items()}
     return _Entry(
-        line, numbers.get("id"), name, [numbers[key] for key in "rgb" if key in own], ", ".join(cells[width:])
+        line, numbers.get("id"), name, [numbers[key] for key in "rgb" if key in named_cells], ", ".join(cells[width:])
     )
 
 
 def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
     """Return the entries by what each line looks like. Lines above the first with an id or a colour are a title."""
     entries = [_entry(*line) for line in lines]
-    is_full = [each.id is not None or bool(each.colour) for each in entries]
-    if sum(is_full) * 2 >= len(entries) > 0 or (any(is_full) and all(is_full[is_full.index(True) :])):
-        return entries[is_full.index(True) :]
+    has_id_or_colour = [entry.id is not None or bool(entry.colour) for entry in entries]
+    if any(has_id_or_colour):
+        first = has_id_or_colour.index(True)
+        if sum(has_id_or_colour) * 2 >= len(entries) or all(has_id_or_colour[first:]):
+            return entries[first:]
     trailing = [re.fullmatch(r"(\D+?)[\s:=]+(\d{1,5})", line) for _, line in lines]
     if all(trailing) and len({parts[1] for parts in trailing if parts}) == len(lines):  # `car 3`, but not `zone 3`
         return [_Entry(n, int(parts[2]), parts[1], []) for (n, _), parts in zip(lines, trailing, strict=True) if parts]
@@ -161,6 +184,7 @@ def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
 
 
 def _entry(number: int, line: str) -> _Entry:
+    """Read a line that has no headings. Three whole numbers are a colour; otherwise the first is the id."""
     cells = [cell for cell in _cells(line) if cell]
     texts = [cell for cell in cells if not _NUMBER.fullmatch(cell) and not re.fullmatch(r"#[0-9a-fA-F]{6}", cell)]
     if not texts and len(cells) > 1:  # a class whose name is a number

@@ -34,14 +34,18 @@ class Classes:
             self._adopt(VOID, self.name_of(white))
 
     def _adopt(self, number: int, name: str | None) -> None:
-        """Give a listed class its id. A class that had only its number for a name is now that one."""
-        is_a_value = number == VOID or not self.are_masks_binary
-        if is_a_value and self.ids.get(str(number)) == number and name != str(number):
+        """Give a listed class its id, or raise if the store's ids disagree. `name` is None for an ignored class."""
+        # A class that had only its mask value for a name is now this one.
+        is_mask_value = number == VOID or not self.are_masks_binary
+        if is_mask_value and self.ids.get(str(number)) == number and name != str(number):
             self.renamed[self.ids.pop(str(number))] = name
-        if name is None or (name in self.ids and self.name_of(self.listed.names.get(self.ids[name], "")) == name):
+        if name is None:
             return
-        gives_way = self.are_masks_binary or (self.listed.colours and not self.listed.has_ids)  # no pixel has its id
-        if gives_way and (name in self.ids or number in self.ids.values()):
+        if name in self.ids and self.name_of(self.listed.names.get(self.ids[name], "")) == name:
+            return  # the store and the list agree on an id for it
+        # Where no pixel holds the list's id, the store's ids can take precedence.
+        is_id_arbitrary = self.are_masks_binary or (self.listed.colours and not self.listed.has_ids)
+        if is_id_arbitrary and (name in self.ids or number in self.ids.values()):
             self.id_of(name)
             return
         holder = next((other for other, taken in self.ids.items() if taken == number), name)
@@ -55,18 +59,24 @@ class Classes:
         return None if not name or name in _IGNORED else name
 
     def id_of(self, given: str, preferred: int | None = None) -> int | None:
+        """Return a name's class id, or None if it is ignored. A new class gets `preferred`, or the lowest free id."""
         name = self.name_of(given)
-        if name is not None and name not in self.ids:
+        if name is None:
+            return None
+        if name not in self.ids:
             taken = {*self.ids.values(), *self.listed.names}
-            is_free = preferred is not None and preferred <= MAX_CLASS_ID and preferred not in taken
-            self.ids[name] = (
-                preferred if preferred is not None and is_free else min(set(range(1, len(taken) + 2)) - taken)
-            )
-        return None if name is None else self.ids[name]
+            if preferred is not None and preferred <= MAX_CLASS_ID and preferred not in taken:
+                self.ids[name] = preferred
+            else:
+                self.ids[name] = min(set(range(1, len(taken) + 2)) - taken)
+        return self.ids[name]
 
     def id_of_value(self, value: int) -> int | None:
         """Return the class id of a mask's value. Without a list it is the value itself."""
-        value, nothing = (VOID * (value > VOID // 2), 0) if self.are_masks_binary else (value, VOID)
+        nothing = VOID
+        if self.are_masks_binary:
+            nothing = 0
+            value = VOID if value > VOID // 2 else 0
         if names := self.listed.names:
             if value not in names and value != nothing:
                 raise BadInputError(f"it has the value {value}, which the class list lacks")

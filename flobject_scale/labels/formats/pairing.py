@@ -16,20 +16,24 @@ _ADDITIONS = re.compile(r"^[0-9a-f]{8}(-|__)|[_.-](mask|label|seg|gt)$")  # Labe
 
 
 def stem_of(name: str) -> str:
-    return _SUFFIX.sub("", posixpath.basename(_plain(name)))
+    """Return a path's file name without its extension, in the form in which names are compared."""
+    return _SUFFIX.sub("", posixpath.basename(_normalised(name)))
 
 
-def _plain(path: str) -> str:
-    """macOS keeps accents apart from their letters."""
+def _normalised(path: str) -> str:
+    """Unify a path's letter case, slashes and accents. macOS keeps accents apart from their letters."""
     return normalize("NFC", path).replace("\\", "/").strip().casefold()
 
 
-def _readings(names: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yield each name with its stem: first as it is, and then without what tools do to it."""
-    yield from ((name, stem_of(name)) for name in names)
+def _stems_to_try(names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield each name with the stems to try: first its own, and then without URL escapes and what tools add to it."""
+    for name in names:
+        yield name, stem_of(name)
     for name in names:
         for stem in (stem_of(name), stem_of(unquote(name))):
-            yield from ((name, each) for each in (stem, _ADDITIONS.sub("", stem, count=1), _ADDITIONS.sub("", stem)))
+            yield name, stem
+            yield name, _ADDITIONS.sub("", stem, count=1)
+            yield name, _ADDITIONS.sub("", stem)
 
 
 class ImageFinder:
@@ -41,45 +45,62 @@ class ImageFinder:
             self._by_stem[stem_of(image)].append(image)
 
     def find(self, names: Sequence[str], *, but: str = "") -> str:
-        return self._best(_readings(names), but)
+        """Return the image that the first usable name means, or raise why there is none.
+
+        `but` is the annotation's own path, which is never its image.
+        """
+        return self._best(_stems_to_try(names), but)
 
     def pair_masks(self, masks: Collection[str]) -> dict[str, str | BadInputError]:
         """Return each mask's image, or why it has none. Files that turn out to be images are left out.
 
         Masks that no image is named like are tried without a suffix that they share, for the images that are left.
         """
-        paired = {mask: self._image_or_error(_readings([mask]), mask) for mask in masks}
-        unpaired = [mask for mask in masks if not isinstance(paired[mask], str)]
-        taken = {stem_of(image) for image in paired.values() if isinstance(image, str)}
-        stems = {stem: stem for stem in self._by_stem}
-        others = {stem for stem, images in self._by_stem.items() if any(image not in paired for image in images)}
-        stems |= {short: stem for stem, short in without_shared_suffix(others).items()}
-        splits = split_suffixes({stem_of(mask) for mask in unpaired}, stems)
-        suffixes = defaultdict(set)
-        for stem, suffix in splits.values():
-            suffixes[stems[stem]].add(suffix)
-        for mask in unpaired:
-            if stem_of(mask) not in splits or (stem := stems[splits[stem_of(mask)][0]]) in taken:
-                continue
-            if len(suffixes[stem]) == 1:
-                paired[mask] = self._image_or_error([(mask, stem)], mask)
-            else:
-                kinds = ", ".join(sorted(suffixes[stem]))
-                paired[mask] = BadInputError(f"its image has several masks ({kinds}); give a folder with one kind")
+        paired = {mask: self._image_or_error(_stems_to_try([mask]), mask) for mask in masks}
+        paired |= self._pair_by_suffix(paired)
         images = {image for image in paired.values() if isinstance(image, str)}
         return {mask: image for mask, image in paired.items() if isinstance(image, str) or mask not in images}
 
-    def _image_or_error(self, readings: Iterable[tuple[str, str]], mask: str) -> str | BadInputError:
+    def _pair_by_suffix(self, paired: dict[str, str | BadInputError]) -> dict[str, str | BadInputError]:
+        """Return new answers for the masks that have no image yet, and are named like a free one plus a suffix."""
+        unpaired = [mask for mask, image in paired.items() if not isinstance(image, str)]
+        taken = {stem_of(image) for image in paired.values() if isinstance(image, str)}
+        # A mask's name may start with an image's whole stem, or with that stem less a suffix of the images' own.
+        full_stems = {stem: stem for stem in self._by_stem}
+        not_masks = {stem for stem, images in self._by_stem.items() if any(image not in paired for image in images)}
+        full_stems |= {short: stem for stem, short in without_shared_suffix(not_masks).items()}
+        splits = split_suffixes({stem_of(mask) for mask in unpaired}, full_stems)
+        suffixes = defaultdict(set)
+        for start, suffix in splits.values():
+            suffixes[full_stems[start]].add(suffix)
+
+        answers: dict[str, str | BadInputError] = {}
+        for mask in unpaired:
+            if stem_of(mask) not in splits:
+                continue
+            start, _ = splits[stem_of(mask)]
+            stem = full_stems[start]
+            if stem in taken:
+                continue
+            if len(suffixes[stem]) == 1:
+                answers[mask] = self._image_or_error([(mask, stem)], mask)
+            else:
+                kinds = ", ".join(sorted(suffixes[stem]))
+                answers[mask] = BadInputError(f"its image has several masks ({kinds}); give a folder with one kind")
+        return answers
+
+    def _image_or_error(self, named_stems: Iterable[tuple[str, str]], mask: str) -> str | BadInputError:
         try:
-            return self._best(readings, mask)
+            return self._best(named_stems, mask)
         except BadInputError as error:
             return error
 
-    def _best(self, readings: Iterable[tuple[str, str]], but: str) -> str:
+    def _best(self, named_stems: Iterable[tuple[str, str]], but: str) -> str:
+        """Return the image of the first stem that has one clear best match."""
         problem = "no image has its name"
-        for name, stem in readings:
+        for name, stem in named_stems:
             candidates = sorted(
-                (_likeness(name, image, is_own_path=name == but), image)
+                (_path_similarity(name, image, is_own_path=name == but), image)
                 for image in self._by_stem.get(stem, ())
                 if image != but
             )
@@ -90,14 +111,21 @@ class ImageFinder:
         raise BadInputError(problem)
 
 
-def _likeness(name: str, image: str, *, is_own_path: bool) -> tuple[int, int]:
-    """Score a match by the folders shared from the end. Then, for a name that a file states, by extension; and for an
-    annotation's own path, how much of its start they share."""
-    ours, theirs = (_plain(path).split("/") for path in (name, image))
-    (own, *above), (other, *others) = ours[::-1], theirs[::-1]
-    above = ["images" if folder == "labels" else folder for folder in above]  # YOLO's train/labels and train/images
-    return _shared(above, others), _shared(ours, theirs) if is_own_path else own == other
+def _path_similarity(name: str, image: str, *, is_own_path: bool) -> tuple[int, int]:
+    """Score how well an image's path fits a name: by the folders that they share from the end, and then a tie-break.
+
+    For an annotation's own path, that is how much of their start they share. For a name that a file states, it is
+    whether the file names are equal, extension and all.
+    """
+    name_parts = _normalised(name).split("/")
+    image_parts = _normalised(image).split("/")
+    # YOLO keeps train/labels beside train/images.
+    name_folders = ["images" if folder == "labels" else folder for folder in name_parts[:-1]]
+    shared_folders = _common_prefix_length(name_folders[::-1], image_parts[:-1][::-1])
+    if is_own_path:
+        return shared_folders, _common_prefix_length(name_parts, image_parts)
+    return shared_folders, name_parts[-1] == image_parts[-1]
 
 
-def _shared(first: Sequence[str], second: Sequence[str]) -> int:
+def _common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))

@@ -32,6 +32,13 @@ class Canvas(NamedTuple):
     shape: tuple[int, int]  # rows and columns of the result
 
 
+class _PlacedShape(NamedTuple):
+    class_id: int | None  # None if its class is ignored
+    pixels: np.ndarray  # bool, of the canvas's shape
+    box: tuple[float, ...]  # x, y, width and height
+    flags: frozenset[str]
+
+
 def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Complain) -> Labels:
     """Rasterise an annotation. Smaller objects are painted over larger ones, and a part only where nothing else is."""
     if annotation.class_mask:
@@ -41,38 +48,57 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
         matrix = _from_fractions(canvas.crop, canvas.shape)
     placed = []
     for number, shape in enumerate(annotation.shapes, 1):
+        origin = f"{annotation.origin}, object {number} ({shape.name})"
         try:
-            if not shape.name.strip():
-                raise BadInputError("it has no name")
-            if not is_unicode(shape.name):
-                raise BadInputError("its name is not valid Unicode")
+            _check_name(shape.name)
             try:
-                covered, box = _cover(shape, matrix, canvas.shape)
+                pixels, box = _rasterised(shape, matrix, canvas.shape)
             except BadInputError as error:
                 if not (shape.box and shape.patch):
                     raise
-                covered, box = _cover(replace(shape, patch=None), matrix, canvas.shape)
-                complain(f"the outline in {annotation.origin}, object {number} ({shape.name}): {error}")
+                pixels, box = _rasterised(replace(shape, patch=None), matrix, canvas.shape)  # its box is still good
+                complain(f"the outline in {origin}: {error}")
         except BadInputError as error:
-            complain(f"{annotation.origin}, object {number} ({shape.name}): {error}")
+            complain(f"{origin}: {error}")
         else:
-            placed.append((shape, classes.id_of(shape.name, annotation.ids.get(shape.name)), covered, box))
+            class_id = classes.id_of(shape.name, annotation.ids.get(shape.name))
+            placed.append(_PlacedShape(class_id, pixels, box, shape.flags))
     if annotation.has_objects and not placed:  # or the image would lose its labels, and count as showing nothing
         raise BadInputError("none of its objects is usable")
-    mask = np.full(canvas.shape, UNLABELLED, np.uint16)
-    for _, class_id, covered, _ in sorted(placed, key=lambda each: ("part" not in each[0].flags, -each[2].sum())):
-        mask[covered] = UNLABELLED if class_id is None else class_id
-    return Labels(mask, [Instance(i, box, tuple(sorted(shape.flags))) for shape, i, _, box in placed if i is not None])
+    return _painted(placed, canvas.shape)
+
+
+def _check_name(name: str) -> None:
+    if not name.strip():
+        raise BadInputError("it has no name")
+    if not is_unicode(name):
+        raise BadInputError("its name is not valid Unicode")
+
+
+def _painted(shapes: Sequence[_PlacedShape], size: tuple[int, int]) -> Labels:
+    """Paint shapes into one mask: parts first, and then from the largest to the smallest."""
+    mask = np.full(size, UNLABELLED, np.uint16)
+    for shape in sorted(shapes, key=lambda shape: ("part" not in shape.flags, -shape.pixels.sum())):
+        mask[shape.pixels] = UNLABELLED if shape.class_id is None else shape.class_id
+    instances = [
+        Instance(shape.class_id, shape.box, tuple(sorted(shape.flags)))
+        for shape in shapes
+        if shape.class_id is not None
+    ]
+    return Labels(mask, instances)
 
 
 def reframed(labels: Labels, old: Sequence[float], new: Sequence[float], shape: tuple[int, int]) -> Labels:
     """Move labels from one crop of an image onto another, of that shape. What then lies outside is dropped."""
-    there, here = (_from_fractions(*each) for each in ((old, labels.mask.shape), (new, shape)))
-    matrix, objects = here @ np.vstack([cv2.invertAffineTransform(there), (0, 0, 1)]), []
-    for each in labels.objects:
-        near, far = (np.cumsum(np.reshape(each.box, (2, 2)), 0) @ matrix[:, :2].T + matrix[:, 2]).clip(0, shape[::-1])
+    onto_old = _from_fractions(old, labels.mask.shape)
+    onto_new = _from_fractions(new, shape)
+    matrix = onto_new @ np.vstack([cv2.invertAffineTransform(onto_old), (0, 0, 1)])
+    objects = []
+    for instance in labels.objects:
+        corners = np.cumsum(np.reshape(instance.box, (2, 2)), 0)
+        near, far = (corners @ matrix[:, :2].T + matrix[:, 2]).clip(0, shape[::-1])
         if (far > near).all():
-            objects.append(each._replace(box=tuple(np.concatenate([near, far - near]).round(2).tolist())))
+            objects.append(instance._replace(box=tuple(np.concatenate([near, far - near]).round(2).tolist())))
     return Labels(_warped(labels.mask, matrix, shape, UNLABELLED), objects)
 
 
@@ -84,7 +110,10 @@ def _from_fractions(crop: Sequence[float], shape: tuple[int, ...]) -> np.ndarray
 
 
 def _transform(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
-    """Return the 2 x 3 map onto the canvas from the upright image, or the unturned one if only that fits `size`."""
+    """Return the 2 x 3 map onto the canvas from an annotation's pixels, of which there are `size` (width, height).
+
+    The annotation is taken to be of the upright image, unless only the image before its EXIF rotation has that aspect.
+    """
 
     def fits(width: int, height: int) -> bool:
         return abs(size[0] * height / (size[1] * width) - 1) < 0.03
@@ -100,11 +129,12 @@ def _transform(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
 
 
 def _warped(values: np.ndarray, matrix: np.ndarray, shape: tuple[int, int], fill: int) -> np.ndarray:
+    """Resample a mask through a 2 x 3 map of continuous coordinates. OpenCV's are those of pixels' centres."""
     on_centres = np.column_stack([matrix[:, :2], matrix @ (0.5, 0.5, 1) - 0.5])
     return cv2.warpAffine(values, on_centres, shape[::-1], flags=cv2.INTER_NEAREST, borderValue=fill)
 
 
-def _cover(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, tuple[float, ...]]:
+def _rasterised(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, tuple[float, ...]]:
     """Return the pixels that a shape covers, and its box as x, y, width and height."""
 
     def moved(points: np.ndarray) -> np.ndarray:
@@ -113,12 +143,11 @@ def _cover(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tuple[np.
     covered, extent = np.zeros(size, np.uint8), shape.polygons
     if shape.patch:
         left, top, mask = shape.patch()
-        covered = _warped(
-            np.ascontiguousarray(mask).view(np.uint8), matrix @ [[1, 0, left], [0, 1, top], [0, 0, 1]], size, 0
-        )
-        x, y, width, height = cv2.boundingRect(np.ascontiguousarray(mask).view(np.uint8))
+        mask = np.ascontiguousarray(mask).view(np.uint8)
+        covered = _warped(mask, matrix @ [[1, 0, left], [0, 1, top], [0, 0, 1]], size, 0)
+        x, y, width, height = cv2.boundingRect(mask)
         extent = [np.array([[x, y], [x + width, y + height]]) + np.array([left, top])]
-    for polygon in shape.polygons:
+    for polygon in shape.polygons:  # in sixteenths of a pixel
         cv2.fillPoly(covered, [np.rint(16 * (moved(polygon) - 0.5)).astype(np.int32)], 1, shift=4)
     corners = moved(np.reshape(shape.box, (2, 2)) if shape.box else np.concatenate(extent)).clip(0, size[::-1])
     near, far = corners.min(axis=0), corners.max(axis=0)
@@ -130,9 +159,12 @@ def _cover(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tuple[np.
 
 
 def _from_class_mask(values: np.ndarray, canvas: Canvas, classes: Classes) -> Labels:
+    """Turn a mask's values into class ids on the canvas, with a box for each connected region."""
     present = np.flatnonzero(np.bincount(values.clip(0, UNLABELLED).ravel()))
     lookup = np.full(UNLABELLED + 1, UNLABELLED, np.uint16)
-    lookup[present] = [UNLABELLED if (i := classes.id_of_value(value)) is None else i for value in present.tolist()]
+    for value in present.tolist():
+        if (class_id := classes.id_of_value(value)) is not None:
+            lookup[value] = class_id
     matrix = _transform((values.shape[1], values.shape[0]), canvas)
     mask = _warped(lookup[values.clip(0, UNLABELLED)], matrix, canvas.shape, UNLABELLED)
     instances = []

@@ -29,40 +29,56 @@ def read_annotations(
     """Yield the annotations in a file or a folder: XML and JSON files, or else YOLO's text files, or else masks."""
     storage = storage_for(uri, access)
     files = list(storage.find([uri]).values()) or sorted(storage.walk(uri))
-    documents, texts, masks = (
-        [file for file in files if file.uri.lower().endswith(suffixes)]
-        for suffixes in ((".xml", ".json"), ".txt", _MASKS)
-    )
-    understood, problems = 0, list[str]()
+    documents = _ending_in(files, (".xml", ".json"))
+    masks = _ending_in(files, _MASKS)
+    understood = 0
+    problems: list[str] = []
     for file in documents:
         try:
-            data = read_whole(file, ANNOTATIONS, access)
-            if (text := decoded_text(data)).lstrip().startswith("<"):
-                yield from read_xml(data, file.uri, partial(_labelme_mask, access, file.uri), complain)
-            else:
-                yield from read_json(text, file.uri, complain)
+            yield from _read_document(file, access, complain)
             understood += 1
         except (BadInputError, UnavailableError) as error:
             if isinstance(error, TooLargeError) and file.uri == uri:
                 raise
             problems.append(f"{file.uri}: {error}")
-    labels = {} if understood else _yolo_texts(texts, access, problems.append)
+    yolo_texts = {} if understood else _yolo_texts(_ending_in(files, (".txt",)), access, problems.append)
     for problem in problems:
-        if not (labels and "notes.json" in problem):  # Label Studio's
+        if not (yolo_texts and "notes.json" in problem):  # Label Studio puts that file in its YOLO exports
             complain(problem)
-    if labels:
-        near = cache(partial(_class_list_near, uri, files, access))
-        for name, text in labels.items():
-            yield read_yolo(text, name, listed if listed and listed.names else near(posixpath.dirname(name)), complain)
+    if yolo_texts:
+        list_near = cache(partial(_class_list_near, uri, files, access))
+        for path, text in yolo_texts.items():
+            class_list = listed if listed and listed.names else list_near(posixpath.dirname(path))
+            yield read_yolo(text, path, class_list, complain)
     # Beside many masks, a stray document is no reason to pass them over. Beside one each, they are the images.
     elif not understood and len(documents) < len(masks):
-        suffixed = {stem_of(file.uri) for file in masks}
-        if any("/SegmentationClass/" in file.uri for file in masks):  # VOC's layout, which has instances too
-            masks = [file for file in masks if "/SegmentationObject/" not in file.uri]
-        for file in (each for each in masks if f"{stem_of(each.uri)}_mask" not in suffixed):
-            yield Annotation(file.uri, [file.uri], class_mask=partial(_class_mask, access, file))
+        yield from _mask_annotations(masks, access)
     elif not documents:
         raise UsageError(f"there are no annotations at {uri}; name XML, JSON or YOLO's text files, or class masks")
+
+
+def _ending_in(files: Sequence[Info], suffixes: tuple[str, ...]) -> list[Info]:
+    return [file for file in files if file.uri.lower().endswith(suffixes)]
+
+
+def _read_document(file: Info, access: Access, complain: Complain) -> Iterator[Annotation]:
+    """Yield the annotations in an XML or JSON file. Its first character says which it is."""
+    data = read_whole(file, ANNOTATIONS, access)
+    text = decoded_text(data)
+    if text.lstrip().startswith("<"):
+        yield from read_xml(data, file.uri, partial(_labelme_mask, access, file.uri), complain)
+    else:
+        yield from read_json(text, file.uri, complain)
+
+
+def _mask_annotations(files: Sequence[Info], access: Access) -> Iterator[Annotation]:
+    """Yield an annotation for each class mask. A file NAME that has a NAME_mask beside it is the image."""
+    stems = {stem_of(file.uri) for file in files}
+    if any("/SegmentationClass/" in file.uri for file in files):  # VOC's layout, which has instances too
+        files = [file for file in files if "/SegmentationObject/" not in file.uri]
+    for file in files:
+        if f"{stem_of(file.uri)}_mask" not in stems:
+            yield Annotation(file.uri, [file.uri], class_mask=partial(_class_mask, access, file))
 
 
 def _yolo_texts(files: Sequence[Info], access: Access, complain: Complain) -> dict[str, str]:
@@ -82,9 +98,11 @@ def _class_list_near(uri: str, files: Sequence[Info], access: Access, folder: st
         places += [f"{folder}/{name}" for name in _CLASS_LISTS]
         folder = posixpath.dirname(folder)
     elsewhere = [file.uri for file in files if posixpath.basename(file.uri).lower() in _CLASS_LISTS]
-    places += elsewhere if len(elsewhere) == 1 else []
-    for place in (each for each in places if each.count("/") > 2 * each.startswith("s3:")):
-        if found := storage_for(uri, access).find([place]):
+    if len(elsewhere) == 1:
+        places += elsewhere
+    for place in places:
+        is_above_bucket = place.startswith("s3:") and place.count("/") <= 2
+        if "/" in place and not is_above_bucket and (found := storage_for(uri, access).find([place])):
             return read_yolo_names(decoded_text(read_whole(found[place], CLASS_NAMES, access)), place)
     raise UsageError(f"YOLO's labels in {uri} have no data.yaml or classes.txt beside them; name it with --classes")
 

@@ -44,6 +44,7 @@ class Shape:
 
 @dataclass
 class Annotation:
+    """What a file says about one image: shapes, or else a class mask."""
     origin: str  # the file and record, for messages
     image_names: list[str]  # in the order in which they are trusted
     size: tuple[int, int] | None = None  # width and height, where the file states them
@@ -83,7 +84,7 @@ def is_unicode(text: str) -> bool:
 def numbers_in(values: Iterable[Any], what: str) -> np.ndarray:
     """Return finite numbers, from themselves or their texts."""
     with reading(what):
-        numbers = np.array([each.replace(",", ".") if isinstance(each, str) else each for each in values], float)
+        numbers = np.array([value.replace(",", ".") if isinstance(value, str) else value for value in values], float)
     if not np.isfinite(numbers).all():
         raise BadInputError(f"its {what} lacks a number")
     return numbers
@@ -98,24 +99,22 @@ def points_of(coordinates: Iterable[Any], least: int = 3) -> np.ndarray:
 
 
 def box_around(points: np.ndarray) -> Corners:
+    """Return the bounding box of points."""
     (left, top), (right, bottom) = points.reshape(-1, 2).min(axis=0), points.reshape(-1, 2).max(axis=0)
     return left, top, right, bottom
 
 
 def ellipse(middle: np.ndarray, radii: np.ndarray | float) -> np.ndarray:
+    """Return (64, 2) points around an ellipse with upright axes."""
     turns = np.linspace(0, 2 * np.pi, 64, endpoint=False)
     return middle + radii * np.column_stack([np.cos(turns), np.sin(turns)])
 
 
 def mask_of_runs(counts: Iterable[Any], lines: int, length: int) -> np.ndarray:
-    """Decode runs along the lines of a mask, which start with background."""
+    """Decode run lengths, which start with background, into a (lines, length) bool mask."""
     runs = numbers_in(counts, "run-length mask")
-    if not (
-        0 < lines * length <= MAX_PIXELS
-        and lines > 0
-        and runs.sum() == lines * length
-        and (runs % 1 == 0).all()
-        and runs.min() >= 0
-    ):
+    has_valid_size = lines > 0 and 0 < lines * length <= MAX_PIXELS
+    if not (has_valid_size and runs.sum() == lines * length and (runs % 1 == 0).all() and runs.min() >= 0):
         raise BadInputError("the runs of its mask do not add up to its size")
-    return np.repeat(np.arange(runs.size) % 2 == 1, runs.astype(int).ravel()).reshape(lines, length)
+    is_foreground = np.arange(runs.size) % 2 == 1
+    return np.repeat(is_foreground, runs.astype(int).ravel()).reshape(lines, length)

@@ -34,19 +34,20 @@ class AnnotatedSet:
         self, images: list[str], known: dict[str, int], access: Access, complain: Complain
     ) -> tuple[dict[str, Annotation], Classes]:
         """Return each image's annotation, and the known classes along with those that the set's own files name."""
-        synonyms = read_synonyms(_text(self.synonyms, CLASS_NAMES, access), self.synonyms) if self.synonyms else {}
+        synonyms = read_synonyms(_read_text(self.synonyms, CLASS_NAMES, access), self.synonyms) if self.synonyms else {}
         listed = (
-            read_class_list(_text(self.classes, CLASS_NAMES, access), self.classes) if self.classes else ClassList()
+            read_class_list(_read_text(self.classes, CLASS_NAMES, access), self.classes) if self.classes else ClassList()
         )
         annotations = self._by_image(images, listed, access, complain)
-        if any(each.is_relative for each in annotations.values()):  # YOLO's ids give way to the store's, as COCO's do
+        # YOLO's ids give way to the store's, as COCO's do.
+        if any(annotation.is_relative for annotation in annotations.values()):
             listed = ClassList()
         return annotations, Classes(dict(known), synonyms, listed, _are_binary(annotations.values(), listed))
 
     def _by_image(
         self, images: list[str], listed: ClassList, access: Access, complain: Complain
     ) -> dict[str, Annotation]:
-        """Where two files describe one image, the first is taken."""
+        """Return the annotation of each wanted image. Where two files describe one image, the first is taken."""
         finder, found = ImageFinder(images), dict[str, Annotation]()
         wanted = set(self._wanted(finder, access, complain)) if self.only else None
         annotations = read_annotations(absolute(self.annotations), access, complain, listed)
@@ -73,12 +74,13 @@ class AnnotatedSet:
 
     def _wanted(self, finder: ImageFinder, access: Access, complain: Complain) -> Iterator[str]:
         """Yield the images that the `only` list names. A line is an image's name, or starts with one."""
-        for number, line in enumerate(_text(self.only or "", LIST, access).splitlines(), 1):
+        for number, line in enumerate(_read_text(self.only or "", LIST, access).splitlines(), 1):
             if name := line.strip(' \t,;"'):
+                names = [name, re.split(r'[,;\t"]', name)[0], name.split()[0]]
+                if "/" in name:  # the line may go on with another path, whose stem the whole line would have
+                    names.reverse()
                 try:
-                    yield finder.find(
-                        [name, re.split(r'[,;\t"]', name)[0], name.split()[0]][:: -1 if "/" in name else 1]
-                    )
+                    yield finder.find(names)
                 except BadInputError as error:
                     complain(f"{self.only}, line {number} ({name}): {error}")
 
@@ -103,11 +105,11 @@ def _with_images(
 def _are_binary(annotations: Iterable[Annotation], listed: ClassList) -> bool:
     """Tell whether they are masks in black and white. White is then an object, and not the void that it usually is."""
     has_white = False
-    for each in annotations:
-        if not each.class_mask:
+    for annotation in annotations:
+        if not annotation.class_mask:
             return False
         with suppress(BadInputError, UnavailableError):
-            if not _is_black_and_white(values := each.class_mask(listed.colours)):
+            if not _is_black_and_white(values := annotation.class_mask(listed.colours)):
                 return False
             has_white |= bool((values == VOID).any())
     if not has_white or listed.colours:
@@ -120,7 +122,10 @@ def _are_binary(annotations: Iterable[Annotation], listed: ClassList) -> bool:
 
 
 def _is_black_and_white(values: np.ndarray) -> bool:
-    """Resizing leaves greys of all levels along the edges, and none of them in a flat patch."""
+    """Tell whether a mask is binary, but for the greys that resizing leaves.
+
+    Those are of all levels, lie along the edges, and never form a flat patch.
+    """
     is_grey = (values != 0) & (values != VOID)
     if not is_grey.any():
         return True
@@ -129,7 +134,7 @@ def _is_black_and_white(values: np.ndarray) -> bool:
     return bool(cv2.morphologyEx(values.astype(np.uint8), cv2.MORPH_GRADIENT, np.ones((5, 5)))[is_grey].all())
 
 
-def _text(name: str, limit: Limit, access: Access) -> str:
+def _read_text(name: str, limit: Limit, access: Access) -> str:
     uri = absolute(name)
     try:
         return decoded_text(read_whole(storage_for(uri, access).stat(uri), limit, access))

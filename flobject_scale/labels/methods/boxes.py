@@ -17,7 +17,10 @@ CELLS = _GRID * _GRID
 _ORIENTATIONS = 10
 
 _STEP = 2  # pixels to a cell of the map
-_SMALLEST, _GROWTH, _MAX_ASPECT, _STRIDE = 16, 2**0.5, 4.1, 0.25
+_SMALLEST = 16  # pixels, of a window's side
+_GROWTH = 2**0.5  # from one length of side to the next
+_MAX_ASPECT = 4.1
+_STRIDE = 0.25  # between windows, as a share of their side
 _AXES = ((1, 0), (-1, 0), (0, 1), (0, -1))
 _MOVES = [(step, (0, 0)) for step in _AXES] + [((0, 0), step) for step in _AXES]
 
@@ -27,6 +30,7 @@ def candidates(height: int, width: int) -> np.ndarray:
     """Return (n, 4) float32 sliding windows of every size from 16 px, whose sides and places step in proportion."""
 
     def spans(length: int) -> list[tuple[float, np.ndarray]]:
+        """Return each length of side that fits along an axis, with the places where such windows start."""
         count = max(int(np.ceil(np.log(length / _SMALLEST) / np.log(_GROWTH) - 1e-6)), 0) + 1
         sides = np.minimum(_SMALLEST * _GROWTH ** np.arange(count), length)
         return [(side, np.linspace(0, length - side, round((length - side) / (_STRIDE * side)) + 1)) for side in sides]
@@ -42,18 +46,21 @@ def candidates(height: int, width: int) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def adjacent(height: int, width: int) -> np.ndarray:
-    """Return, for each of the `candidates`, the indices of the 8 that are one step away in place or in size."""
+    """Return (n, 8): for each of the `candidates`, the indices of those that are one step away in place or in size."""
     boxes = candidates(height, width)
-    sides, firsts, level = np.unique(boxes[:, 2:], axis=0, return_index=True, return_inverse=True)
-    room = np.maximum((width, height) - sides, 1e-3)
-    last = np.rint(room / (_STRIDE * sides))  # the highest step along x and y, for each size
-    middles, found = boxes[:, :2] + boxes[:, 2:] / 2, []
+    # The windows of one size are consecutive, row by row.
+    sizes, first_of_size, size_of_box = np.unique(boxes[:, 2:], axis=0, return_index=True, return_inverse=True)
+    room = np.maximum((width, height) - sizes, 1e-3)
+    last_step = np.rint(room / (_STRIDE * sizes))  # along x and y, for each size
+    middles = boxes[:, :2] + boxes[:, 2:] / 2
+    neighbours = []
     for shift, growth in _MOVES:
-        wanted = np.log(sides * _GROWTH ** np.array(growth))
-        to = np.abs(wanted[:, None] - np.log(sides)).sum(axis=2).argmin(axis=1)[level]
-        steps = (np.rint((middles - sides[to] / 2) / room[to] * last[to]) + shift).clip(0, last[to])
-        found.append(firsts[to] + steps[:, 1] * (last[to, 0] + 1) + steps[:, 0])
-    return np.column_stack(found).astype(np.int32)
+        wanted = np.log(sizes * _GROWTH ** np.array(growth))
+        size = np.abs(wanted[:, None] - np.log(sizes)).sum(axis=2).argmin(axis=1)[size_of_box]  # the nearest to that
+        same_middle = np.rint((middles - sizes[size] / 2) / room[size] * last_step[size])
+        steps = (same_middle + shift).clip(0, last_step[size])
+        neighbours.append(first_of_size[size] + steps[:, 1] * (last_step[size, 0] + 1) + steps[:, 0])
+    return np.column_stack(neighbours).astype(np.int32)
 
 
 def as_fractions(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -110,40 +117,46 @@ def pooled(plane: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     sums, steps = cv2.integral(plane), (np.arange(_GRID + 1) - 1) / (_GRID - 2)
 
     def edges(axis: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return where each box's cells start and end along x (0) or y (1), both (n, _GRID)."""
         places = np.rint(boxes[:, axis, None] + boxes[:, axis + 2, None] * steps).astype(int)
         near = places[:, :-1].clip(0, plane.shape[1 - axis] - 1)
         return near, places[:, 1:].clip(near + 1, plane.shape[1 - axis])
 
-    (left, right), (top, bottom) = (each[:, None] for each in edges(0)), (each[..., None] for each in edges(1))
+    left, right = (xs[:, None] for xs in edges(0))
+    top, bottom = (ys[..., None] for ys in edges(1))
     totals = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
     return (totals / ((bottom - top) * (right - left))).reshape(len(boxes), CELLS)
 
 
 def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return the intersection over union of each pair, (n, m)."""
-    shared = np.ones((len(boxes), len(others)), np.float32)
+    intersection = np.ones((len(boxes), len(others)), np.float32)
     for axis in (0, 1):
         far = np.minimum.outer(boxes[:, axis] + boxes[:, axis + 2], others[:, axis] + others[:, axis + 2])
-        shared *= (far - np.maximum.outer(boxes[:, axis], others[:, axis])).clip(0)
-    return shared / (np.add.outer(boxes[:, 2] * boxes[:, 3], others[:, 2] * others[:, 3]) - shared)
+        intersection *= (far - np.maximum.outer(boxes[:, axis], others[:, axis])).clip(0)
+    return intersection / (np.add.outer(boxes[:, 2] * boxes[:, 3], others[:, 2] * others[:, 3]) - intersection)
 
 
 def nms(boxes: np.ndarray, scores: np.ndarray, most: int, apart: float = 0.25) -> list[tuple[np.ndarray, float]]:
-    """Non-maximum suppression with box voting: each kept box is the weighted mean of those that nearly coincide."""
+    """Return up to `most` boxes with their scores, best first, by non-maximum suppression at an IoU of `apart`.
+
+    Each kept box is the weighted mean of those that nearly coincide with it (box voting).
+    """
     best = np.argpartition(-scores, 300)[:300] if len(scores) > 300 else np.arange(len(scores))
     best = best[np.argsort(-scores[best], kind="stable")]
     boxes, scores = boxes[best], scores[best]
-    overlap, is_open, kept = overlaps(boxes, boxes), np.ones(len(best), bool), list[tuple[np.ndarray, float]]()
-    while is_open.any() and len(kept) < most:
-        first = is_open.argmax()
-        weights = (is_open & (overlap[first] > 0.4)) * np.exp(np.minimum(scores - scores[first], 0))
+    overlap, is_remaining, kept = overlaps(boxes, boxes), np.ones(len(best), bool), list[tuple[np.ndarray, float]]()
+    while is_remaining.any() and len(kept) < most:
+        first = is_remaining.argmax()
+        weights = (is_remaining & (overlap[first] > 0.4)) * np.exp(np.minimum(scores - scores[first], 0))
         kept.append((weights @ boxes / weights.sum(), float(scores[first])))
-        is_open &= overlap[first] < apart
+        is_remaining &= overlap[first] < apart
     return kept
 
 
 @kernel
 def _add_orientations(magnitude: np.ndarray, angle: np.ndarray, cells: np.ndarray) -> None:
+    """Add each pixel's gradient to its cell's histogram, shared between the two nearest orientations."""
     for y, x in np.ndindex(cells.shape[0] * _STEP, cells.shape[1] * _STEP):
         position = angle[y, x] * np.float32(_ORIENTATIONS / np.pi)
         lower, share = int(position), magnitude[y, x] / _STEP**2
@@ -153,7 +166,7 @@ def _add_orientations(magnitude: np.ndarray, angle: np.ndarray, cells: np.ndarra
 
 @inlined
 def _edges(start: float, length: float, limit: int, edges: np.ndarray) -> None:
-    """Where each cell starts and ends. One outside the picture repeats the border."""
+    """Fill the (_GRID, 2) `edges` with where a box's cells start and end. One outside the map repeats the border."""
     for cell in range(_GRID):
         near = int((start + length * (cell - 1) / (_GRID - 2)) / _STEP + 0.5)
         far = int((start + length * cell / (_GRID - 2)) / _STEP + 0.5)
@@ -163,11 +176,13 @@ def _edges(start: float, length: float, limit: int, edges: np.ndarray) -> None:
 
 @inlined
 def _strip(integral: np.ndarray, row: int, left: int, right: int) -> Vec:
+    """Return the sums of some channels between two columns, above a row. All three are flat offsets."""
     return load(integral, row + right) - load(integral, row + left)
 
 
 @kernel
 def _integrate(cells: np.ndarray, integral: np.ndarray) -> None:
+    """Fill the (rows + 1, columns + 1, channels) integral image of `cells`."""
     running = np.empty(cells.shape[2], np.float32)
     for y in range(cells.shape[0]):
         running.fill(0)
@@ -179,6 +194,7 @@ def _integrate(cells: np.ndarray, integral: np.ndarray) -> None:
 
 @kernel
 def _pool(integral: np.ndarray, boxes: np.ndarray, means: np.ndarray) -> None:
+    """Fill the (n, CELLS * channels) `means` with each channel's mean in each cell of each box."""
     xs, ys, channels = np.empty((_GRID, 2), np.intp), np.empty((_GRID, 2), np.intp), integral.shape[2]
     line = integral.shape[1] * channels
     for box in range(len(boxes)):

@@ -5,17 +5,20 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-_RATE, _DECAY = 2.5e-3, 0.08
+_LEARNING_RATE = 2.5e-3  # at the start; it falls linearly to zero
+_WEIGHT_DECAY = 0.08
 
 
 class Perceptron(NamedTuple):
     """The last row of each layer is its bias."""
 
-    first: np.ndarray
-    second: np.ndarray
+    first: np.ndarray  # (inputs + 1, hidden); detector files store the layers under these names
+    second: np.ndarray  # (hidden + 1, outputs)
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        return np.maximum(inputs @ self.first[:-1] + self.first[-1], 0) @ self.second[:-1] + self.second[-1]
+        """Return the (n, outputs) logits of (n, inputs) rows."""
+        hidden = np.maximum(inputs @ self.first[:-1] + self.first[-1], 0)
+        return hidden @ self.second[:-1] + self.second[-1]
 
     @classmethod
     def learn(
@@ -29,33 +32,48 @@ class Perceptron(NamedTuple):
         batch: int = 256,
         dropout: float = 0.2,
     ) -> Self:
-        """Train by AdamW on inputs of about unit variance. `shape` is the width of the hidden and the last layer.
+        """Train by AdamW on (n, d) inputs of about unit variance. `shape` is the width of the hidden and last layers.
 
-        `gradient` takes some rows' numbers and their outputs, and returns the derivative of their loss.
+        `gradient` takes a batch's row numbers and outputs, and returns the loss's derivative by those outputs.
         """
-        (hidden, outputs), size = shape, inputs.shape[1]
-        first = np.vstack([random.normal(0, size**-0.5, (size, hidden)), np.zeros(hidden)]).astype(np.float32)
-        layers = first, second = first, np.zeros((hidden + 1, outputs), np.float32)
-        means, squares = ([np.zeros_like(layer) for layer in layers] for _ in range(2))
+        hidden_size, output_size = shape
+        input_size = inputs.shape[1]
+        initial_weights = random.normal(0, input_size**-0.5, (input_size, hidden_size))
+        first = np.vstack([initial_weights, np.zeros(hidden_size)]).astype(np.float32)
+        second = np.zeros((hidden_size + 1, output_size), np.float32)
+        first_optimiser = _AdamW(first, steps)
+        second_optimiser = _AdamW(second, steps)
         for step in range(1, steps + 1):
             rows = random.integers(len(inputs), size=batch)
-            seen = inputs[rows] * ((random.random((batch, size), np.float32) > dropout) / np.float32(1 - dropout))
-            middle = np.maximum(seen @ first[:-1] + first[-1], 0)
-            outer = gradient(rows, middle @ second[:-1] + second[-1]) / batch
-            inner = outer @ second[:-1].T * (middle > 0)
-            for layer, mean, square, below, above in zip(
-                layers, means, squares, (seen, middle), (inner, outer), strict=True
-            ):
-                slope = np.vstack([below.T @ above, above.sum(axis=0)])
-                mean += 0.1 * (slope - mean)
-                square += 0.01 * (slope * slope - square)
-                layer -= (
-                    _RATE * (1 - step / steps) * (mean / (np.sqrt(square / (1 - 0.99**step)) + 1e-8) + _DECAY * layer)
-                )
+            is_kept = random.random((batch, input_size), np.float32) > dropout
+            batch_inputs = inputs[rows] * (is_kept / np.float32(1 - dropout))
+            hidden = np.maximum(batch_inputs @ first[:-1] + first[-1], 0)
+            output_gradient = gradient(rows, hidden @ second[:-1] + second[-1]) / batch
+            hidden_gradient = output_gradient @ second[:-1].T * (hidden > 0)
+            first_optimiser.update(step, batch_inputs, hidden_gradient)
+            second_optimiser.update(step, hidden, output_gradient)
         return cls(first, second)
 
-    def taking(self, shift: np.ndarray | float, scale: np.ndarray | float) -> Self:
-        """Return it for raw inputs, where it was trained on `(inputs - shift) / scale`."""
+    def for_raw_inputs(self, shift: np.ndarray | float, scale: np.ndarray | float) -> Self:
+        """Fold a standardisation into the first layer of a network that was trained on `(inputs - shift) / scale`."""
         weights = self.first[:-1] / np.reshape(scale, (-1, 1))
-        first = np.vstack([weights, self.first[-1] - (np.reshape(shift, (-1, 1)) * weights).sum(axis=0)])
-        return self._replace(first=first.astype(np.float32))
+        bias = self.first[-1] - (np.reshape(shift, (-1, 1)) * weights).sum(axis=0)
+        return self._replace(first=np.vstack([weights, bias]).astype(np.float32))
+
+
+class _AdamW:
+    """Updates one layer in place, from running means of its gradient and squared gradient."""
+
+    def __init__(self, layer: np.ndarray, steps: int) -> None:
+        self._layer = layer
+        self._steps = steps
+        self._mean = np.zeros_like(layer)
+        self._mean_square = np.zeros_like(layer)
+
+    def update(self, step: int, inputs: np.ndarray, output_gradient: np.ndarray) -> None:
+        """Take a step, counted from 1, from a batch's inputs to the layer and the gradient at its outputs."""
+        gradient = np.vstack([inputs.T @ output_gradient, output_gradient.sum(axis=0)])
+        self._mean += 0.1 * (gradient - self._mean)
+        self._mean_square += 0.01 * (gradient * gradient - self._mean_square)
+        direction = self._mean / (np.sqrt(self._mean_square / (1 - 0.99**step)) + 1e-8)
+        self._layer -= _LEARNING_RATE * (1 - step / self._steps) * (direction + _WEIGHT_DECAY * self._layer)

@@ -13,7 +13,10 @@ import numpy as np
 
 from flobject_scale.jit import inlined, kernel
 
-_BETA, _KAPPA, _MEAN, _NU = 0.1, 0.1, 0.5, 3.0
+_BETA = 0.1  # the Dirichlet prior on classes
+_MEAN = 0.5  # the prior mean of a coordinate
+_KAPPA = 0.1  # that mean's weight, in boxes
+_NU = 3.0  # the prior variances' degrees of freedom
 _SCALES = (0.1, 0.01, 0.01, 0.01)  # prior variances of middle x, middle y, width and height
 _SUMS = 9
 
@@ -23,6 +26,7 @@ _TAILS = 4  # Student's degrees of freedom
 
 
 class Scene(NamedTuple):
+    """The labelled objects of one image."""
     classes: np.ndarray  # (n,) positions in the class list
     boxes: np.ndarray  # (n, 4) fractions
 
@@ -33,14 +37,15 @@ def log_densities(scenes: Sequence[Scene], classes: int, boxes: np.ndarray) -> n
     The paper's coordinates are independent. Here they have a full covariance, as size grows toward the foreground.
     """
     labels = np.concatenate([scene.classes for scene in scenes])
-    known, asked = _with_log_sides(np.concatenate([scene.boxes for scene in scenes])), _with_log_sides(boxes).T.copy()
+    labelled, queries = _with_log_sides(np.concatenate([scene.boxes for scene in scenes])), _with_log_sides(boxes).T.copy()
     densities = np.empty((classes, len(boxes)), np.float32)
     for k in range(classes):
-        own = known[labels == k]
-        middle = (own.sum(axis=0) + 0.5 * _USUAL_BOX) / (len(own) + 0.5)
-        spread = ((own - middle).T @ (own - middle) + 2 * np.diag(_USUAL_VARIANCE)) / (len(own) + 2)
-        whiten = np.linalg.inv(np.linalg.cholesky(spread + np.diag(_LEAST_VARIANCE))).astype(np.float32)
-        offsets = whiten @ (asked - middle.astype(np.float32)[:, None])
+        # Student's t, whose mean and covariance are shrunk toward those of a usual box.
+        own = labelled[labels == k]
+        mean = (own.sum(axis=0) + 0.5 * _USUAL_BOX) / (len(own) + 0.5)
+        covariance = ((own - mean).T @ (own - mean) + 2 * np.diag(_USUAL_VARIANCE)) / (len(own) + 2)
+        whiten = np.linalg.inv(np.linalg.cholesky(covariance + np.diag(_LEAST_VARIANCE))).astype(np.float32)
+        offsets = whiten @ (queries - mean.astype(np.float32)[:, None])
         peak = np.log(np.linalg.det(whiten) * (_TAILS + 2) / (_TAILS * 4 * np.pi**2))
         densities[k] = peak - (_TAILS + 4) / 2 * np.log1p(np.einsum("dn,dn->n", offsets, offsets) / _TAILS)
     return densities.T
@@ -61,7 +66,8 @@ def cluster_scenes(
 
 
 @inlined
-def _enter(sums: np.ndarray, box: np.ndarray, sign: float) -> None:
+def _add_box(sums: np.ndarray, box: np.ndarray, sign: float) -> None:
+    """Add a box to one class's nine sums, or take it out if `sign` is -1."""
     sums[0] += sign
     for axis in range(4):
         sums[1 + axis] += sign * box[axis]
@@ -72,7 +78,10 @@ def _enter(sums: np.ndarray, box: np.ndarray, sign: float) -> None:
 def _log_predictive(
     sums: np.ndarray, objects: float, labels: np.ndarray, boxes: np.ndarray, gammas: np.ndarray
 ) -> float:
-    """Return a scene's log predictive density under a cluster. Its objects are added in turn, then taken out again."""
+    """Return a scene's log predictive density under a cluster, which has (classes, 9) `sums` of so many `objects`.
+
+    The scene's boxes are added in turn, and then taken out again. `gammas` has Student's normaliser for each count.
+    """
     total = 0.0
     for number in range(len(labels)):
         own, box = sums[labels[number]], boxes[number]
@@ -84,9 +93,9 @@ def _log_predictive(
             product *= 1 + (box[axis] - mean) ** 2 / spread
         share = (own[0] + _BETA) / (objects + number + len(sums) * _BETA)
         total += gammas[int(own[0])] + np.log(share / np.sqrt(volume)) - (_NU + own[0] + 1) / 2 * np.log(product)
-        _enter(own, box, 1.0)
+        _add_box(own, box, 1.0)
     for number in range(len(labels)):
-        _enter(sums[labels[number]], boxes[number], -1.0)
+        _add_box(sums[labels[number]], boxes[number], -1.0)
     return total
 
 
@@ -94,6 +103,10 @@ def _log_predictive(
 def _gibbs(
     starts: np.ndarray, labels: np.ndarray, boxes: np.ndarray, classes: int, alpha: float, uniforms: np.ndarray
 ) -> np.ndarray:
+    """Run a collapsed Gibbs sampler, and return each scene's cluster after each sweep, (sweeps, scenes).
+
+    Scene i has the `labels` and `boxes` from `starts[i]` to `starts[i + 1]`. `uniforms` has each draw's random number.
+    """
     sweeps, scenes = uniforms.shape
     sums, members, objects = np.zeros((scenes, classes, _SUMS)), np.zeros(scenes), np.zeros(scenes)
     gammas, odds, history = np.zeros(len(labels) + 1), np.zeros(scenes), np.zeros((sweeps, scenes), np.intp)
@@ -101,12 +114,13 @@ def _gibbs(
         gammas[count] = 4 * (math.lgamma((_NU + count + 1) / 2) - math.lgamma((_NU + count) / 2))
     for sweep, scene in np.ndindex(sweeps, scenes):
         own_labels, own_boxes = labels[starts[scene] : starts[scene + 1]], boxes[starts[scene] : starts[scene + 1]]
-        if sweep:
+        if sweep:  # take the scene out of its cluster
             cluster = history[sweep - 1, scene]
             members[cluster] -= 1
             objects[cluster] -= len(own_labels)
             for number in range(len(own_labels)):
-                _enter(sums[cluster, own_labels[number]], own_boxes[number], -1.0)
+                _add_box(sums[cluster, own_labels[number]], own_boxes[number], -1.0)
+        # Weigh each cluster that has members, and one empty one.
         fresh, peak = members.argmin(), -np.inf
         for cluster in range(scenes):
             odds[cluster] = -np.inf
@@ -114,6 +128,7 @@ def _gibbs(
                 fit = _log_predictive(sums[cluster], objects[cluster], own_labels, own_boxes, gammas)
                 odds[cluster] = np.log(members[cluster] if members[cluster] else alpha) + fit
                 peak = max(peak, odds[cluster])
+        # Draw one of them, by cumulative odds.
         total = 0.0
         for cluster in range(scenes):
             total += np.exp(odds[cluster] - peak)
@@ -125,5 +140,5 @@ def _gibbs(
         members[cluster] += 1
         objects[cluster] += len(own_labels)
         for number in range(len(own_labels)):
-            _enter(sums[cluster, own_labels[number]], own_boxes[number], 1.0)
+            _add_box(sums[cluster, own_labels[number]], own_boxes[number], 1.0)
     return history

@@ -23,34 +23,41 @@ class LinearSvm(NamedTuple):
 
 
 def fit_svm(positives: np.ndarray, negatives: np.ndarray, start: LinearSvm | None = None) -> LinearSvm:
-    """Minimise squared hinge loss by Newton's method, which is least squares on the examples inside the margin."""
-    middle, balance = negatives[:500].sum(axis=0) / max(len(negatives[:500]), 1), np.clip(2000 / len(positives), 1, 10)
+    """Fit an SVM to (n, d) positives and (m, d) negatives, optionally from an earlier one.
 
-    def solved(*inside: np.ndarray) -> LinearSvm:
+    Squared hinge loss is minimised by Newton's method, which is least squares on the examples inside the margin.
+    """
+    centre, balance = negatives[:500].sum(axis=0) / max(len(negatives[:500]), 1), np.clip(2000 / len(positives), 1, 10)
+
+    def least_squares(*inside: np.ndarray) -> LinearSvm:
         signs = np.repeat(np.array([balance**0.5, -1], np.float32), list(map(len, inside)))
-        terms = np.column_stack([np.concatenate(inside) - middle, np.full(len(signs), _BIAS_SCALE, np.float32)])
+        terms = np.column_stack([np.concatenate(inside) - centre, np.full(len(signs), _BIAS_SCALE, np.float32)])
         terms *= np.abs(signs)[:, None]
         normal = (terms.T @ terms).astype(float) + _PENALTY * np.eye(terms.shape[1])
         solution = linalg.cho_solve(linalg.cho_factor(normal, check_finite=False), terms.T @ signs).astype(np.float32)
-        return LinearSvm(solution[:-1], float(_BIAS_SCALE * solution[-1] - middle @ solution[:-1]))
+        return LinearSvm(solution[:-1], float(_BIAS_SCALE * solution[-1] - centre @ solution[:-1]))
 
-    plane = start or solved(positives, negatives[:_FIRST_NEGATIVES])
+    svm = start or least_squares(positives, negatives[:_FIRST_NEGATIVES])
     for _ in range(_NEWTON_STEPS - (start is None)):
-        plane = solved(positives[plane.scores(positives) < 1.1], negatives[plane.scores(negatives) > -1.1])
-    return plane
+        svm = least_squares(positives[svm.scores(positives) < 1.1], negatives[svm.scores(negatives) > -1.1])
+    return svm
 
 
-def held_out_scores(positives: np.ndarray, negatives: np.ndarray, plane: LinearSvm) -> np.ndarray:
+def held_out_scores(positives: np.ndarray, negatives: np.ndarray, svm: LinearSvm) -> np.ndarray:
     """Score each positive by cross-validation. An SVM that has seen it is far too sure, most of all with few."""
-    negatives = negatives[plane.scores(negatives) > -1.4]
+    negatives = negatives[svm.scores(negatives) > -1.4]
     folds = np.array_split(np.arange(len(positives)), _FOLDS)
     return np.concatenate(
-        [fit_svm(np.delete(positives, fold, axis=0), negatives, plane).scores(positives[fold]) for fold in folds]
+        [fit_svm(np.delete(positives, fold, axis=0), negatives, svm).scores(positives[fold]) for fold in folds]
     )
 
 
 def calibration(true: np.ndarray, false: np.ndarray, expected: float) -> tuple[float, float]:
-    """Fit Platt scaling: the slope and offset from score to log odds, where `expected` true ones go with `false`."""
+    """Fit Platt scaling, and return the slope and offset that turn a score into log odds.
+
+    `true` and `false` are the scores of objects and of false alarms. The pictures that gave those false alarms hold
+    `expected` objects, so the true scores are weighted to that total.
+    """
     from sklearn.linear_model import LogisticRegression
 
     # Each picture gives only its best few false alarms. Among low scores most are missing, which would flatten the fit.

@@ -18,7 +18,7 @@ class Vote(NamedTuple):
     colour_error: np.ndarray  # float32: the mean difference in Lab
 
 
-class Weights(NamedTuple):
+class TransferParameters(NamedTuple):
     """Chosen on 100 training images of the SIFT Flow data set, against the rest of its training images."""
 
     local: float = 14.0  # how sharply a vote falls with its mismatch around the pixel
@@ -30,48 +30,60 @@ class Weights(NamedTuple):
     smoothness: float = 4.0
 
 
-def mismatch(vote: Vote, weights: Weights) -> np.ndarray:
-    return vote.shape_error + weights.colour * vote.colour_error
+def mismatch(vote: Vote, parameters: TransferParameters) -> np.ndarray:
+    """Return a vote's (height, width) matching error, of shape and colour together."""
+    return vote.shape_error + parameters.colour * vote.colour_error
 
 
-def class_costs(votes: Sequence[Vote], prior: np.ndarray, weights: Weights) -> np.ndarray:
+def class_costs(votes: Sequence[Vote], prior: np.ndarray, parameters: TransferParameters) -> np.ndarray:
     """Return (height, width, classes) unary costs: minus the log of each class's vote share. `prior` has that shape."""
-    errors = [mismatch(vote, weights) for vote in votes]
-    sigma = weights.reach * max(prior.shape[:2])
-    logs = np.array([-weights.local * cv2.GaussianBlur(e, (0, 0), sigma) - weights.overall * e.mean() for e in errors])
+    sigma = parameters.reach * max(prior.shape[:2])
+
+    def log_strength(vote: Vote) -> np.ndarray:
+        error = mismatch(vote, parameters)
+        return -parameters.local * cv2.GaussianBlur(error, (0, 0), sigma) - parameters.overall * error.mean()
+
+    log_strengths = np.array([log_strength(vote) for vote in votes])
     shares = np.zeros(prior.shape, np.float32)
-    _add_votes(np.array([vote.classes for vote in votes]), np.exp(logs - logs.max(axis=0)), shares)
-    shares = shares / (shares.sum(axis=2, keepdims=True) + 1e-9) + weights.position * prior + 1e-6
-    return weights.rarity * np.log(prior.mean(axis=(0, 1)) + 1e-3) - np.log(shares)
+    _add_votes(np.array([vote.classes for vote in votes]), np.exp(log_strengths - log_strengths.max(axis=0)), shares)
+    shares = shares / (shares.sum(axis=2, keepdims=True) + 1e-9) + parameters.position * prior + 1e-6
+    return parameters.rarity * np.log(prior.mean(axis=(0, 1)) + 1e-3) - np.log(shares)
 
 
 @kernel
 def _add_votes(classes: np.ndarray, strengths: np.ndarray, shares: np.ndarray) -> None:
+    """Add (votes, height, width) strengths to the (height, width, C) shares of the classes that they vote for."""
     for vote, y, x in np.ndindex(classes.shape):
         if classes[vote, y, x] >= 0:
             shares[y, x, classes[vote, y, x]] += strengths[vote, y, x]
 
 
 def smoothest_labels(costs: np.ndarray, picture: np.ndarray, smoothness: float, rounds: int = 3) -> np.ndarray:
-    """Return each pixel's class, under a Potts penalty that is lower across the picture's edges."""
-    contenders = np.flatnonzero(np.bincount(costs.argmin(axis=2).ravel()))
-    unary = np.pad(costs[..., contenders], ((0, 0), (0, 0), (0, -len(contenders) % LANES)), constant_values=1e4)
+    """Return each pixel's class from (height, width, C) costs, by min-sum belief propagation.
+
+    Neighbours of different classes pay a Potts penalty, which is lower across the picture's edges.
+    """
+    used_classes = np.flatnonzero(np.bincount(costs.argmin(axis=2).ravel()))
+    unary = np.pad(costs[..., used_classes], ((0, 0), (0, 0), (0, -len(used_classes) % LANES)), constant_values=1e4)
     down, across = (np.square(np.diff(picture.astype(np.float32), axis=axis)).sum(axis=2) for axis in (0, 1))
     usual = 2 * (down.sum() + across.sum()) / max(down.size + across.size, 1) + 1e-6
     down, across = (np.float32(smoothness) * (0.1 + np.exp(-step / usual)) / 1.1 for step in (down, across))
     horizontal = vertical = np.zeros(unary.shape, np.float32)
-    for _ in range(rounds):
+    for _ in range(rounds):  # along the columns, and then along the rows of the transposed picture
         vertical = _messages(np.ascontiguousarray(unary + horizontal, np.float32), down)
         turned = np.ascontiguousarray((unary + vertical).swapaxes(0, 1), np.float32)
         horizontal = _messages(turned, np.ascontiguousarray(across.T)).swapaxes(0, 1)
-    return contenders[(unary + horizontal + vertical).argmin(axis=2)]
+    return used_classes[(unary + horizontal + vertical).argmin(axis=2)]
 
 
 @kernel
-def _messages(given: np.ndarray, penalties: np.ndarray) -> np.ndarray:
-    """Min-sum messages down and up each column, summed at each pixel."""
-    height, width, classes = given.shape
-    sums = np.zeros_like(given)
+def _messages(unary: np.ndarray, penalties: np.ndarray) -> np.ndarray:
+    """Pass min-sum messages down and up each column, and return the sum of the two that reach each pixel.
+
+    `unary` and the result are (height, width, classes). `penalties` is (height - 1, width), between adjacent rows.
+    """
+    height, width, classes = unary.shape
+    sums = np.zeros_like(unary)
     for direction in (1, -1):
         carried = np.zeros((width, classes), np.float32)
         for step in range(height - 1):
@@ -79,9 +91,9 @@ def _messages(given: np.ndarray, penalties: np.ndarray) -> np.ndarray:
             for x in range(width):
                 least, penalty = np.float32(np.inf), penalties[min(y, y + direction), x]
                 for label in range(classes):
-                    least = min(least, given[y, x, label] + carried[x, label])
+                    least = min(least, unary[y, x, label] + carried[x, label])
                 for block in range(0, classes, LANES):
-                    belief = load(given, (y * width + x) * classes + block) + load(carried, x * classes + block) - least
+                    belief = load(unary, (y * width + x) * classes + block) + load(carried, x * classes + block) - least
                     message, at = (
                         where(belief < penalty, belief, penalty),
                         ((y + direction) * width + x) * classes + block,

@@ -12,7 +12,7 @@ _SMOOTHNESS = 170  # a third of the usual: different scenes' parts must be free 
 _OUTSIDE = 1.0  # the shape error of a pixel without a match
 
 
-class Ballot:
+class LabelWarper:
     """Warps neighbours' labels onto one picture, by SIFT Flow at 256 px in steps of 2 px. Threads may share it."""
 
     def __init__(self, picture: np.ndarray, *, aligned: bool = True) -> None:
