@@ -22,6 +22,7 @@ from flobject_scale.vision.picture import Box
 
 class Case(NamedTuple):
     """A test image."""
+
     picture: np.ndarray
     framing: Framing
     truth: Labels

@@ -15,7 +15,9 @@ def box_record(image: int, class_id: int, box: Sequence[float], ignored: bool = 
     return {"image_id": image, "category_id": class_id, "bbox": list(box), "area": -1 if ignored else box[2] * box[3]}
 
 
-def precisions(truths: list[dict[str, Any]], detections: list[dict[str, Any]], images: int, ids: list[int]) -> np.ndarray:
+def precisions(
+    truths: list[dict[str, Any]], detections: list[dict[str, Any]], images: int, ids: list[int]
+) -> np.ndarray:
     """Return (classes, 101) precisions at evenly spaced recalls and an IoU of 0.5, from `box_record`s."""
 
     def coco(records: list[dict[str, Any]]) -> COCO:
@@ -30,8 +32,10 @@ def precisions(truths: list[dict[str, Any]], detections: list[dict[str, Any]], i
 
     with redirect_stdout(io.StringIO()):
         evaluation = COCOeval(coco(truths), coco(detections), "bbox")
-        evaluation.params.iouThrs, evaluation.params.maxDets = np.array([0.5]), [100]
-        evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, np.inf]], ["all"]
+        evaluation.params.iouThrs = np.array([0.5])
+        evaluation.params.maxDets = [100]
+        evaluation.params.areaRng = [[0, np.inf]]
+        evaluation.params.areaRngLbl = ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
     by_class = evaluation.eval["precision"][0, :, :, 0, 0].T

@@ -14,7 +14,8 @@ def predictions(
     train: np.ndarray, labels: np.ndarray, test: np.ndarray, names: tuple[str, ...]
 ) -> dict[str, np.ndarray]:
     """Fit the named classifiers to (n, d) descriptors, and return each one's labels for the (m, d) test ones."""
-    predicted, count = {}, len(train)
+    predicted = {}
+    count = len(train)
     queries = np.concatenate([train, test]) if any("SVM" in name for name in names) else test
     for family in {name.split()[0] for name in names}:
         similarity = intersections(queries, train) if family == "IK" else -_squared_distances(queries, train)

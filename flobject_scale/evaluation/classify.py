@@ -40,7 +40,7 @@ Scores = dict[tuple[Any, ...], float]  # accuracy in per cent, by table, row and
 
 
 @dataclass
-class _Set:
+class _Dataset:
     """A labelled set, with what does not depend on the split."""
 
     data: Labelled
@@ -58,26 +58,35 @@ class _Set:
         return [patches_of(picture, self.settings, tokens).astype(np.float16) for picture, tokens in pairs]
 
     def token_blocks(self, words: list[np.ndarray], analyzer: Analyzer | None) -> dict[str, np.ndarray]:
-        """Return the mean token and, with a model, that mean weighted by the square of each patch's score."""
-        weights = {"mean token": [np.ones(each.grid.shape[:2]) for each in self.tokens]} if self.tokens else {}
-        if analyzer and self.tokens:
+        """Return each picture's mean token and, with a model, that mean weighted by the square of each patch's score.
+
+        Both are (pictures, 1, 2d).
+        """
+        if not self.tokens:
+            return {}
+        weights = {"mean token": [np.ones(tokens.grid.shape[:2]) for tokens in self.tokens]}
+        if analyzer:
             scores = map(analyzer.patch_scores, map(Described, self.data.pictures, words, self.tokens))
-            weights["object-weighted token"] = [np.square(each.clip(0)) + 1e-9 for each in scores]
-        means = {
-            name: np.array([unit(np.tensordot(w, t.patches())) for w, t in zip(own, self.tokens, strict=True)])
-            for name, own in weights.items()
-        }
-        # The intersection kernel takes no negative value, so each sign has its own half.
-        return {name: np.hstack([each, -each]).clip(0)[:, None] for name, each in means.items()}
+            weights["object-weighted token"] = [np.square(grid.clip(0)) + 1e-9 for grid in scores]
+        blocks = {}
+        for name, grids in weights.items():
+            pairs = zip(grids, self.tokens, strict=True)
+            means = np.array([unit(np.tensordot(grid, tokens.patches())) for grid, tokens in pairs])
+            # The intersection kernel takes no negative value, so each sign has its own half.
+            blocks[name] = np.hstack([means, -means]).clip(0)[:, None]
+        return blocks
 
     @cached_property
     def gists(self) -> dict[str, np.ndarray]:
         kinds = {"gist": False, "colour gist": True}
-        return {name: np.array([[gist(each, colour=kinds[name])] for each in self.data.pictures]) for name in kinds}
+        return {
+            name: np.array([[gist(picture, colour=kinds[name])] for picture in self.data.pictures]) for name in kinds
+        }
 
     def split(self, repeat: int) -> tuple[np.ndarray, np.ndarray]:
         """Return train and test indices. Half of each class is tested; with groups, one of up to five folds of them."""
-        labels, groups = self.data.labels, self.data.groups
+        labels = self.data.labels
+        groups = self.data.groups
         if groups is None:
             order = np.random.default_rng(repeat).permutation(len(labels))
             is_test = np.zeros(len(labels), bool)
@@ -86,9 +95,8 @@ class _Set:
         else:
             names = np.unique(groups)
             folds = min(len(names), 5)
-            is_test = np.isin(
-                groups, np.random.default_rng(repeat // folds).permutation(names)[repeat % folds :: folds]
-            )
+            shuffled = np.random.default_rng(repeat // folds).permutation(names)
+            is_test = np.isin(groups, shuffled[repeat % folds :: folds])
         if len(np.unique(labels[~is_test])) < 2:
             raise UsageError(f"a split of {self.data.name} has one class to train on; add groups")
         return np.flatnonzero(~is_test), np.flatnonzero(is_test)
@@ -110,16 +118,19 @@ def evaluate_classify(
     """
     if other and set(other.labels) != set(data.labels):
         raise UsageError(f"{other.name} and {data.name} have different classes; give them the same labels")
-    for shared in teacher.paths & (data.paths | (other.paths if other else set())) if teacher else ():
-        raise UsageError(f"{shared} would be both learnt from and tested on; give --learn-from other pictures")
-    sets = [_Set(each, settings) for each in (data, other) if each]
-    source = _Set(teacher, settings) if teacher else sets[0]
+    tested_paths = data.paths | (other.paths if other else set())
+    if teacher and (shared := teacher.paths & tested_paths):
+        raise UsageError(f"{min(shared)} would be both learnt from and tested on; give --learn-from other pictures")
+    sets = [_Dataset(dataset, settings) for dataset in (data, other) if dataset]
+    source = _Dataset(teacher, settings) if teacher else sets[0]
     if not analyzer and all(motion is None for motion in source.data.motion):
         progress.note("no picture has a next_image, so the FLDA rows are left out; give --learn-from or --model")
 
     scores: dict[tuple[Any, ...], list[float]] = defaultdict(list)
     with one_thread(), ThreadPoolExecutor(min(joblib.cpu_count(), 8)) as threads:
-        list(threads.map(lambda each: (each.patches, each.gists), sets))
+        list(
+            threads.map(lambda dataset: (dataset.patches, dataset.gists), sets)
+        )  # fill the caches, which the repeats share
         with progress.task("classify", repeats, "repeats") as advance:
             for found in threads.map(lambda repeat: _repeat(sets, source, analyzer, repeat, curves), range(repeats)):
                 for key, value in found.items():
@@ -128,18 +139,26 @@ def evaluate_classify(
     return list(_tables(scores))
 
 
-def _repeat(sets: list[_Set], source: _Set, analyzer: Analyzer | None, repeat: int, curves: bool) -> Scores:
-    settings, splits = source.settings, [each.split(repeat) for each in sets]
-    learning = splits[0][0] if source is sets[0] else np.arange(len(source.patches))
+def _repeat(sets: list[_Dataset], source: _Dataset, analyzer: Analyzer | None, repeat: int, curves: bool) -> Scores:
+    """Run every experiment on one random split: learn words and topics, describe the pictures, and classify them.
+
+    `sets` is the main data set, and perhaps another to test across sets. Words and topics are learnt from `source`.
+    """
+    settings = source.settings
+    splits = [dataset.split(repeat) for dataset in sets]
+    source_rows = splits[0][0] if source is sets[0] else np.arange(len(source.patches))
     features = settings.features.model_copy(update={"seed": settings.features.seed + repeat})
     vocabulary = (
         analyzer.vocabulary
         if analyzer
-        else vocabulary_of(enumerate(source.patches[i].astype(np.float32) for i in learning), len(learning), features)
+        else vocabulary_of(
+            enumerate(source.patches[i].astype(np.float32) for i in source_rows), len(source_rows), features
+        )
     )
-    words = [[vocabulary.words(grid) for grid in each.patches] for each in sets]
-    taught = [words[0][i] if source is sets[0] else vocabulary.words(source.patches[i]) for i in learning]
-    motion, random = [source.data.motion[i] for i in learning], np.random.default_rng(repeat)
+    words = [[vocabulary.words(grid) for grid in dataset.patches] for dataset in sets]
+    source_words = [words[0][i] if source is sets[0] else vocabulary.words(source.patches[i]) for i in source_rows]
+    motion = [source.data.motion[i] for i in source_rows]
+    random = np.random.default_rng(repeat)
 
     def fit(method: str, noise: float = 0.0) -> Model:
         flow = [None if field is None else field + noise * random.standard_normal(field.shape) for field in motion]
@@ -148,7 +167,7 @@ def _repeat(sets: list[_Set], source: _Set, analyzer: Analyzer | None, repeat: i
         used = [i for i, field in enumerate(flow) if field is not None or method != "anchored"]
         options: dict[str, Any] = {"sweeps": train.sweeps, "tolerance": train.tolerance, "seed": train.seed + repeat}
         return fit_flda(
-            [taught[i] for i in used],
+            [source_words[i] for i in used],
             [flow[i] for i in used],
             priors_of(train),
             vocabulary_size=len(vocabulary),
@@ -162,10 +181,11 @@ def _repeat(sets: list[_Set], source: _Set, analyzer: Analyzer | None, repeat: i
     elif has_flow:
         analyzer = Analyzer(models["anchored FLDA"], vocabulary, settings)
     blocks = [
-        _blocks(grids, len(vocabulary), models) | each.gists | each.token_blocks(grids, analyzer)
-        for grids, each in zip(words, sets, strict=True)
+        _blocks(grids, len(vocabulary), models) | dataset.gists | dataset.token_blocks(grids, analyzer)
+        for grids, dataset in zip(words, sets, strict=True)
     ]
-    labels, (train, test) = sets[0].data.labels, splits[0]
+    labels = sets[0].data.labels
+    train, test = splits[0]
 
     def accuracies(
         vectors: np.ndarray, rows: np.ndarray = train, names: tuple[str, ...] = (_MAIN,)
@@ -179,14 +199,9 @@ def _repeat(sets: list[_Set], source: _Set, analyzer: Analyzer | None, repeat: i
         scores |= {(classifier, name, norm): accuracy for classifier, accuracy in found.items()}
 
     compared = [name for name in ("HOG", "SPHOG", *_METHODS) if name in blocks[0]]
-    vectors = [{name: normalised(each[name], "l1") for name in compared} for each in blocks]
-    for name, a, b in product(compared if sets[1:] else (), (0, 1), (0, 1)):
-        (known, _), (_, unknown) = splits[a], splits[b]
-        [guess] = predictions(
-            vectors[a][name][known], sets[a].data.labels[known], vectors[b][name][unknown], (_MAIN,)
-        ).values()
-        direction = f"{'AB'[a]} on {'AB'[b]}"
-        scores["cross-dataset", name, direction] = 100 * float(np.mean(guess == sets[b].data.labels[unknown]))
+    vectors = [{name: normalised(by_name[name], "l1") for name in compared} for by_name in blocks]
+    if len(sets) > 1:
+        scores |= _cross_dataset_scores(sets, splits, vectors)
     if curves:
         shuffled = random.permutation(train)
         for share, name in product(_SHARES, compared):
@@ -200,7 +215,22 @@ def _repeat(sets: list[_Set], source: _Set, analyzer: Analyzer | None, repeat: i
     return scores
 
 
+def _cross_dataset_scores(
+    sets: list[_Dataset], splits: list[tuple[np.ndarray, np.ndarray]], vectors: list[dict[str, np.ndarray]]
+) -> Scores:
+    """Train on each of two sets and test on each, for every descriptor. `vectors` has each set's, by name."""
+    scores: Scores = {}
+    for name, a, b in product(vectors[0], (0, 1), (0, 1)):
+        train, _ = splits[a]
+        _, test = splits[b]
+        predicted = predictions(vectors[a][name][train], sets[a].data.labels[train], vectors[b][name][test], (_MAIN,))
+        is_right = predicted[_MAIN] == sets[b].data.labels[test]
+        scores["cross-dataset", name, f"{'AB'[a]} on {'AB'[b]}"] = 100 * float(np.mean(is_right))
+    return scores
+
+
 def _blocks(words: list[np.ndarray], size: int, models: dict[str, Model]) -> dict[str, np.ndarray]:
+    """Return the pictures' descriptors from words and topics, by the paper's names. `size` is the vocabulary's."""
     return {
         "HOG": descriptors.word_histogram(words, size),
         "SPHOG": descriptors.spatial_pyramid(words, size),
@@ -216,6 +246,7 @@ def _blocks(words: list[np.ndarray], size: int, models: dict[str, Model]) -> dic
 
 
 def _tables(scores: dict[tuple[Any, ...], list[float]]) -> Iterator[Table]:
+    """Yield a table for each experiment, with the mean and standard deviation of each cell's repeats."""
     headings = {
         **{name: ("descriptor", f"{name}, by normalisation") for name in CLASSIFIERS},
         "cross-dataset": (
@@ -232,5 +263,6 @@ def _tables(scores: dict[tuple[Any, ...], list[float]]) -> Iterator[Table]:
                 cells = {column: float(np.mean(values)), f"{column} sd": float(np.std(values, ddof=len(values) > 1))}
                 rows.setdefault(row, {first_column: row}).update(cells)
         if rows:
-            name, y_label = table.lower().replace(" ", "-"), None if first_column == "descriptor" else "accuracy, %"
+            name = table.lower().replace(" ", "-")
+            y_label = None if first_column == "descriptor" else "accuracy, %"
             yield Table(name, f"{title}: accuracy % (sd)", list(rows.values()), y_label=y_label)

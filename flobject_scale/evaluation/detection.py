@@ -1,5 +1,6 @@
 """Detection against annotations, by pycocotools."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,54 +21,50 @@ def evaluate_detect(
     labelled: LabelledImages, cases: Iterable[Case], labels: Sequence[str] = (), *, min_side: float = 16
 ) -> Table:
     """Tabulate average precision at an IoU of 0.5. Crowds, difficult objects and smaller boxes are ignored."""
-    ids, wanted = labelled.state.classes, answers.known_classes(labelled.state, labels)
-    truths: list[dict[str, Any]] = []
+    ids = labelled.state.classes
+    wanted = answers.known_classes(labelled.state, labels) or ids
     modes = CONTEXTS if labelled.settings.features.feature_set.labels_from_tokens else (*CONTEXTS, _PRUNED)
-    guesses: dict[str, list[dict[str, Any]]] = {mode: [] for mode in modes}
-    shares: dict[str, list[float]] = {mode: [] for mode in guesses}
+    truths: list[dict[str, Any]] = []
+    detections: dict[str, list[dict[str, Any]]] = {mode: [] for mode in modes}
+    scored_shares: dict[str, list[float]] = {mode: [] for mode in modes}
     for image, (picture, framing, truth, twins) in enumerate(cases):
-        for each in truth.objects:
-            ignored = min(each.box[2:]) < min_side or "difficult" in each.flags
-            truths.append(box_record(image, each.id, each.box, ignored) | {"iscrowd": "crowd" in each.flags})
-        for mode, records in guesses.items():
-            found, share = answers.detect(labelled, picture, framing, mode.split(",")[0], twins, prune=mode == _PRUNED)
+        for instance in truth.objects:
+            ignored = min(instance.box[2:]) < min_side or "difficult" in instance.flags
+            record = box_record(image, instance.id, instance.box, ignored)
+            truths.append(record | {"iscrowd": "crowd" in instance.flags})
+        for mode, records in detections.items():
+            context = "clusters" if mode == _PRUNED else mode
+            found, share = answers.detect(labelled, picture, framing, context, twins, prune=mode == _PRUNED)
             records += [
-                box_record(image, ids[each.label], each.box) | {"score": each.score}
-                for each in found
-                if each.label in (wanted or ids)
+                box_record(image, ids[detection.label], detection.box) | {"score": detection.score}
+                for detection in found
+                if detection.label in wanted
             ]
-            shares[mode].append(share)
+            scored_shares[mode].append(share)
 
-    counts = {
-        name: sum(t["category_id"] == i and t["area"] > 0 and not t["iscrowd"] for t in truths)
-        for name, i in sorted(ids.items())
-    }
-    names = [name for name, count in counts.items() if count and name in (wanted or ids)]
-    if not names:
+    boxes_by_id = Counter(record["category_id"] for record in truths if record["area"] > 0 and not record["iscrowd"])
+    counts = {name: boxes_by_id[ids[name]] for name in sorted(ids) if boxes_by_id[ids[name]] and name in wanted}
+    if not counts:
         raise FlobjectError(
             f"the test images have no such box of {min_side:g} px or more; check --label and --min-side"
         )
-    images = len(shares["none"])
-    curves = {
-        mode: precisions(truths, records, images, [ids[name] for name in names]) for mode, records in guesses.items()
-    }
-    rows: list[dict[str, object]] = [
-        {"class": name, "boxes": counts[name], **{mode: 100 * float(curves[mode][n].mean()) for mode in guesses}}
-        for n, name in enumerate(names)
-    ]
-    rows.append(
-        {
-            "class": "mean",
-            "boxes": sum(map(counts.__getitem__, names)),
-            **{m: 100 * float(curves[m].mean()) for m in guesses},
-        }
-    )
-    rows.append(
-        {"class": "candidates scored, %", "boxes": "", **{mode: 100 * float(np.mean(shares[mode])) for mode in guesses}}
-    )
+    images = len(scored_shares["none"])
+    class_ids = [ids[name] for name in counts]
+    curves = {mode: precisions(truths, records, images, class_ids) for mode, records in detections.items()}
+    return _table(counts, curves, scored_shares)
+
+
+def _table(counts: dict[str, int], curves: dict[str, np.ndarray], scored_shares: dict[str, list[float]]) -> Table:
+    """Lay out the results. `counts` has each class's true boxes, and `curves` each mode's (classes, 101) precisions."""
+    rows: list[dict[str, object]] = []
+    plots = []
     recalls = np.linspace(0, 1, 101)
-    plots = [
-        Plot(name, "recall", "precision", {mode: (recalls, curves[mode][n]) for mode in CONTEXTS})
-        for n, name in enumerate(names)
-    ]
+    for number, (name, count) in enumerate(counts.items()):
+        by_mode = {mode: 100 * float(curve[number].mean()) for mode, curve in curves.items()}
+        rows.append({"class": name, "boxes": count, **by_mode})
+        plots.append(Plot(name, "recall", "precision", {mode: (recalls, curves[mode][number]) for mode in CONTEXTS}))
+    means = {mode: 100 * float(curve.mean()) for mode, curve in curves.items()}
+    rows.append({"class": "mean", "boxes": sum(counts.values()), **means})
+    scored = {mode: 100 * float(np.mean(shares)) for mode, shares in scored_shares.items()}
+    rows.append({"class": "candidates scored, %", "boxes": "", **scored})
     return Table("detect", "average precision at IoU 0.5, %", rows, plots)

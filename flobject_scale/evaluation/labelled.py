@@ -21,6 +21,7 @@ MAX_PICTURES = 10_000  # the protocol compares every picture with every other
 
 class Reading(NamedTuple):
     """How to read a labelled set."""
+
     group: str | None = None  # a column whose pictures stay on one side of each split
     crop: bool = False
     grey: bool = False
@@ -31,6 +32,7 @@ class Reading(NamedTuple):
 @dataclass(frozen=True)
 class Labelled:
     """Pictures with a class each, and the flow of those that have a next image."""
+
     name: str
     pictures: list[np.ndarray]  # at working size
     motion: list[np.ndarray | None]
@@ -51,7 +53,8 @@ def read_labelled(source: str, reading: Reading, settings: Settings, progress: P
         if fitting[:2] != reading[:2]:
             progress.note(f"{source} lacks the columns for --group or --crop, and is taken without")
         reading = fitting
-    uri, rows = absolute(source), labelled_rows(source, reading, settings)
+    uri = absolute(source)
+    rows = labelled_rows(source, reading, settings)
     if len(rows) > MAX_PICTURES:
         raise UsageError(f"{uri} has {len(rows):,} pictures, and the limit is {MAX_PICTURES:,}; take a sample")
     kept = []
@@ -119,6 +122,7 @@ def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[Row]:
 
 def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a row's working picture, and its flow to the next image if it has one."""
+
     def load(path: str) -> np.ndarray:
         picture = read_picture(path, settings, at_least=None if reading.crop else 2 * settings.extract.size)
         picture = _window(picture, row) if reading.crop else picture

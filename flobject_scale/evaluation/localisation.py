@@ -17,6 +17,7 @@ _CENTRAL_SHARE = 0.7  # of each side
 
 class Boxes(NamedTuple):
     """One picture's found and true objects."""
+
     found: Sequence[Region]  # best first
     true: np.ndarray  # (n, 4)
     crowds: Sequence[Sequence[float]] = ()  # in which a box is neither right nor wrong

@@ -71,9 +71,11 @@ def evaluate_objectness(
 
     A frame counts if it has both object and background.
     """
-    scores, boxes = defaultdict(list), defaultdict(list)
+    scores = defaultdict(list)
+    boxes = defaultdict(list)
     for group, picture, mask in pictures:
-        counted, is_object = ~np.isin(mask, list(ignore)), np.isin(mask, list(foreground))
+        counted = ~np.isin(mask, list(ignore))
+        is_object = np.isin(mask, list(foreground))
         if (truth := is_object[counted]).any() and not truth.all():
             analysis = analyze(picture)
             values = resized(analysis.objectness, mask.shape[1], mask.shape[0], cv2.INTER_LINEAR)[counted]
@@ -88,7 +90,10 @@ def evaluate_objectness(
         for group, found in scores.items()
     }
     rows = [{"group": group, "frames": len(scores[group]), **group_figures} for group, group_figures in figures.items()]
-    means = {name: float(np.mean([group_figures[name] for group_figures in figures.values()])) for name in next(iter(figures.values()))}
+    means = {
+        name: float(np.mean([group_figures[name] for group_figures in figures.values()]))
+        for name in next(iter(figures.values()))
+    }
     mean = {"group": "mean", "frames": sum(map(len, scores.values())), **means}
     return Table("objectness", f"objectness against masks (IoU at {threshold:g})", [*rows, mean])
 
@@ -129,7 +134,8 @@ def _read_mask(uri: str, settings: Settings) -> np.ndarray:
 
 
 def _checked_aspect(masked: MaskedPicture) -> MaskedPicture:
-    (height, width), (rows, columns) = masked.picture.shape[:2], masked.mask.shape
+    height, width = masked.picture.shape[:2]
+    rows, columns = masked.mask.shape
     if abs(height * columns / (width * rows) - 1) > 0.03:
         raise BadInputError(f"it is {width}x{height}, and its mask is {columns}x{rows}")
     return masked
@@ -141,7 +147,8 @@ def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) 
         raise BadInputError("no folder of masks has its name")
     numbers = sorted(masks)
     wanted = {numbers[round(at)] for at in np.linspace(0, len(numbers) - 1, min(count, len(numbers)))}
-    reader, renderer = PieceReader(Blocks(video, settings.source).open(), Piece()), Renderer()
+    reader = PieceReader(Blocks(video, settings.source).open(), Piece())
+    renderer = Renderer()
     for number, timed in zip(range(numbers[-1] + 1), reader, strict=False):
         if number in wanted:
             picture = renderer.render(timed.frame, *map(round, display_shape(timed.frame, reader.pixel_shape)))

@@ -32,10 +32,13 @@ def evaluate_retrieval(
     """Tabulate precision at 1, 5 and 10. A query's own source is left out, and an unlabelled hit counts as wrong."""
     by = by or searcher.default_by
     rows = labelled_rows(data, Reading(), searcher.settings, videos=True)
-    labels, names = {row.path: row.cells["label"].casefold() for row in rows}, searcher.catalogue.names
+    labels = {row.path: row.cells["label"].casefold() for row in rows}
+    names = searcher.catalogue.names
     source_labels = {row.source_id: labels[name] for name, row in names.get_many(labels).items()}
     query_rows = [row for row in rows if row.cells.get("split", "").casefold() == "test"] or rows
-    query_rows = [query_rows[number] for number in sorted(np.random.default_rng(0).permutation(len(query_rows))[:queries])]
+    query_rows = [
+        query_rows[number] for number in sorted(np.random.default_rng(0).permutation(len(query_rows))[:queries])
+    ]
     precisions: dict[str, list[list[float]]] = {}
     has_labels = False
     with progress.task("retrieval", len(query_rows), "sources") as advance:

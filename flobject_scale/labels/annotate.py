@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from flobject_scale.errors import UsageError
 from flobject_scale.labels import answers
-from flobject_scale.labels.label_rows import labels_recipe
 from flobject_scale.labels.labelled_images import LabelledImages
+from flobject_scale.labels.recipes import LabelsRecipe
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Framing
 from flobject_scale.names import LIKELY_SCORE, TASKS
@@ -40,6 +40,8 @@ class Annotated:
 
 
 class Annotations(FrameTable):
+    """The derived table of the classes that `parse` or `detect` finds in each frame."""
+
     stage = "annotate"
     schema = ANNOTATIONS
     reads = (*_PLACE, "image")
@@ -47,7 +49,7 @@ class Annotations(FrameTable):
     def __init__(self, work: Work, task: str) -> None:
         self._task = task
         self.place = f"annotations/{task}"
-        self.recipe = labels_recipe(work.state, work.settings.features)
+        self.recipe = LabelsRecipe.of(work.state, work.settings.features).key
         self.uses_gpus = work.settings.features.feature_set.uses_gpus
 
     def files(self, state: State) -> list[File]:
@@ -55,6 +57,7 @@ class Annotations(FrameTable):
         return state.of_kind("annotations")
 
     def left_out(self, context: Context) -> set[str]:
+        """Return the ids of the labelled images, which need no annotation."""
         return set(_labelled(context).table["source_id"].to_pylist())
 
     def rows_for(self, context: Context, frames: pa.Table) -> Iterator[Row]:
@@ -65,6 +68,7 @@ class Annotations(FrameTable):
             yield row | {"labels": labels, "found": found}
 
     def _found(self, labelled: LabelledImages, picture: np.ndarray) -> list[dict[str, Any]]:
+        """Return a picture's detections or, for `parse`, each class with its share of the pixels as the score."""
         framing = Framing(picture.shape, Box())
         if self._task == "parse":
             shares = answers.parse(labelled, picture, framing).shares()

@@ -59,6 +59,7 @@ def parse(
     *,
     aligned: bool = True,
 ) -> Parse:
+    """Label a working picture's pixels, and map them back onto its image. The sources in `without` do not vote."""
     from flobject_scale.labels.parsing import label_pixels
 
     classes, confidence, voters = label_pixels(labelled, picture, without, aligned=aligned)
@@ -93,6 +94,7 @@ class ClassCount:
 
 
 def class_counts(catalogue: Catalogue) -> list[ClassCount]:
+    """Return how common each class is among labels and results, with the most labelled first."""
     table = labelled_images(catalogue)
     images = Counter(pc.list_flatten(table["labels"]).to_pylist())
     objects = Counter(pc.struct_field(pc.list_flatten(table["objects"]), "label").to_pylist())
@@ -124,8 +126,9 @@ def parse_image(labelled: LabelledImages, image: Query) -> Parse:
 def detect_image(
     labelled: LabelledImages, image: Query, context: str | None, labels: Sequence[str], min_score: float
 ) -> list[Detected]:
+    """Read an image, and return its detections of `labels`, or of any class if there are none."""
     wanted = known_classes(labelled.state, labels) or labelled.state.classes
     if labels and (untrained := {*wanted} - {labelled.names[class_id] for class_id in labelled.trained.classes}):
         raise FlobjectError(f"{min(untrained)} has no detector, for lack of clear boxes; import more of them")
     found, _ = detect(labelled, *framed(read_picture(image, labelled.settings), labelled.settings), context)
-    return [each for each in found if each.label in wanted and each.score >= min_score]
+    return [detection for detection in found if detection.label in wanted and detection.score >= min_score]

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flobject_scale.encoders.token_cache import LABELLED, TokenCache, token_files
-from flobject_scale.labels.label_rows import is_trained, labels_recipe, labels_version, readable_labels, space_of
+from flobject_scale.labels.label_rows import is_trained, readable_labels
 from flobject_scale.labels.lookups import forget_lookups
+from flobject_scale.labels.recipes import ClassRecipe, LabelsRecipe, feature_space
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Features
 from flobject_scale.stages.work import Work, runs_of, timed
@@ -27,9 +28,11 @@ from flobject_scale.store.label_tables import Labels, objects_of
 Row = dict[str, Any]
 
 _MOST_IMAGES = 5000  # for the probe, and for the negatives of classic features
-_MOST_WITH, _MOST_WITHOUT = 400, 120  # images, for one class
+_MOST_WITH = 400  # images with a class that its detector learns from
+_MOST_WITHOUT = 120  # and images without it
 _CLASSES_A_TASK = 8  # with classic features, whose classes share the passes over the images
-_SECONDS_A_CLASS, _SECONDS_AN_IMAGE = 0.1, 0.01  # roughly, for each class
+_SECONDS_A_CLASS = 0.1  # roughly
+_SECONDS_AN_IMAGE = 0.01  # for each class
 
 
 class _Task(NamedTuple):
@@ -42,52 +45,65 @@ class _Task(NamedTuple):
 @timed("detector")
 def train_detector(work: Work) -> None:
     """Train the classes whose labels have changed, or whose images can be read again."""
-    features, files = work.settings.features, work.state.of_kind("detector")
+    features = work.settings.features
     if is_trained(work.catalogue, features):
         return
-    new, kept = [], []
+    earlier = work.state.of_kind("detector")
+    recipe = LabelsRecipe.of(work.state, features)
+    class_files: list[File] = []
+    new: list[File] = []
     if rows := readable_labels(work.catalogue).to_pylist():
         forget_lookups(work)
-        recipes, known = dict(_recipes(rows, work.state.classes, features)), {file.recipe: file for file in files}
-        kept = [known[recipe] for recipe in recipes.values() if recipe in known]
-        due = [item for item in recipes.items() if item[1] not in known]
-        task = _Task(work.outbox, features, f"{labels_version(work.state)}-{len(rows)}", {})
-        runs = runs_of(due, lambda _: 1, 1 if features.feature_set.labels_from_tokens else _CLASSES_A_TASK)
-        work.pool.expect(len(due) * (_SECONDS_A_CLASS + _SECONDS_AN_IMAGE * min(len(rows), _MOST_WITH)))
-        with work.progress.task("detector", len(due), "classes") as advance:
-            for trained in work.pool.map(_learn_classes, [task._replace(recipes=dict(run)) for run in runs]):
-                work.commit(trained)
-                kept += trained
-                advance(len(trained))
-        kept.sort(key=lambda file: file.counts["class"])
-        new = list(work.pool.map(partial(_learn_probe, kept), [task]))
-    version, own = f"{labels_version(work.state)}-", labels_recipe(work.state, features)
-    others = [file for file in files if file.recipe.startswith(version) and file.recipe != own]  # feature sets'
-    needed = {*(file.path for file in (*kept, *others)), *(path for file in others for path in file.inputs)}
-    if (stale := [file for file in files if file.path not in needed]) or new:
+        task = _Task(work.outbox, features, f"{recipe.labels_version}-{len(rows)}", {})
+        class_files = _train_classes(work, task, rows, earlier)
+        new = list(work.pool.map(partial(_learn_probe, class_files), [task]))
+    # Another feature set's detectors of the same labels stay, with the class files that they list.
+    others = [file for file in earlier if recipe.differs_only_in_features(file.recipe)]
+    needed = {file.path for file in (*class_files, *others)} | {path for file in others for path in file.inputs}
+    stale = [file for file in earlier if file.path not in needed]
+    if new or stale:
         work.commit(new, stale)
 
 
-def _recipes(rows: list[Row], classes: dict[str, int], features: Features) -> Iterator[tuple[int, str]]:
-    """Yield the id of each class that can be trained, with a name for all that its detector follows from."""
+def _train_classes(work: Work, task: _Task, rows: list[Row], earlier: list[File]) -> list[File]:
+    """Return a file for each trainable class, in order of id. Those that are not among `earlier` are trained."""
+    recipes = {number: recipe.key for number, recipe in _class_recipes(rows, work.state.classes, task.features)}
+    by_recipe = {file.recipe: file for file in earlier}
+    files = [by_recipe[recipe] for recipe in recipes.values() if recipe in by_recipe]
+    due = [(number, recipe) for number, recipe in recipes.items() if recipe not in by_recipe]
+    runs = runs_of(due, lambda _: 1, 1 if task.features.feature_set.labels_from_tokens else _CLASSES_A_TASK)
+    work.pool.expect(len(due) * (_SECONDS_A_CLASS + _SECONDS_AN_IMAGE * min(len(rows), _MOST_WITH)))
+    with work.progress.task("detector", len(due), "classes") as advance:
+        for trained in work.pool.map(_learn_classes, [task._replace(recipes=dict(run)) for run in runs]):
+            work.commit(trained)
+            files += trained
+            advance(len(trained))
+    return sorted(files, key=lambda file: file.counts["class"])
+
+
+def _class_recipes(rows: list[Row], classes: dict[str, int], features: Features) -> Iterator[tuple[int, ClassRecipe]]:
+    """Yield the id and recipe of each class that has enough boxes to be trained."""
     from flobject_scale.labels.kinds import is_background, least_boxes, typical_counts  # it loads numba
 
-    digests, counts = defaultdict[int, Any](hashlib.sha256), typical_counts(rows)
+    digests = defaultdict[int, Any](hashlib.sha256)
     for row in rows:
-        for each in objects_of(row):
-            digests[each.id].update(repr((row["content_hash"], each)).encode())
+        for instance in objects_of(row):
+            digests[instance.id].update(repr((row["content_hash"], instance)).encode())
+    counts = typical_counts(rows)
     for name, number in classes.items():
         if counts[number] >= least_boxes(features) and not is_background(name):
-            yield number, f"{space_of(features)}:{len(rows).bit_length()}:{digests[number].hexdigest()[:16]}"
+            yield number, ClassRecipe(feature_space(features), len(rows).bit_length(), digests[number].hexdigest()[:16])
 
 
 @lru_cache(maxsize=1)
 def _labels(folder: Folder, claim: int, labels: str) -> tuple[Catalogue, list[Row]]:
+    """Read the labels once in each worker. `claim` and `labels` are only the cache's key."""
     catalogue = Catalogue(folder, log.load(folder))
     return catalogue, readable_labels(catalogue).to_pylist()
 
 
 def _learn_classes(task: _Task) -> list[File]:
+    """Train a task's classes, and write a file for each."""
     catalogue, rows = _labels(task.outbox.folder, task.outbox.claim, task.labels)
     learn = _on_patches if task.features.feature_set.labels_from_tokens else _on_gradients
     return [
@@ -97,64 +113,79 @@ def _learn_classes(task: _Task) -> list[File]:
 
 
 def _on_patches(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Train the task's one class on patch tokens, and yield its id and arrays."""
     from flobject_scale.labels.kinds import is_typical
     from flobject_scale.labels.methods.patch_detector import Example, PatchDetector
 
-    [number], grid_of = task.recipes, _grids(task, catalogue)
+    [number] = task.recipes
+    grid_of = _grids(task, catalogue)
     examples = []
     for row in _with_and_without(rows, number):
-        own = [each for each in objects_of(row) if each.id == number]
-        boxes, typical = np.array([each.box for each in own], np.float32), np.array(list(map(is_typical, own)), bool)
+        instances = [instance for instance in objects_of(row) if instance.id == number]
+        boxes = np.array([instance.box for instance in instances], np.float32)
+        typical = np.array([is_typical(instance) for instance in instances], bool)
         mask = cache(partial(lambda row: Labels.of(row).mask == number, row))
         examples.append(Example(cache(partial(grid_of, row)), mask, boxes.reshape(-1, 4), typical))
     yield number, PatchDetector.learn(examples, len(rows)).arrays()
 
 
 def _on_gradients(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Train an SVM on gradients and colour for each of the task's classes, and yield their ids and arrays."""
     from flobject_scale.labels.kinds import is_typical
     from flobject_scale.labels.methods.appearance import Example, learn_appearance
     from flobject_scale.labels.methods.boxes import FeatureMap
 
+    # A rare class may have no example among the first images.
     rare = (row for number in task.recipes for row in _with_and_without(rows, number))
-    chosen, images = {row["source_id"]: row for row in (*rows[:_MOST_IMAGES], *rare)}, dict[str, bytes]()
+    chosen = {row["source_id"]: row for row in (*rows[:_MOST_IMAGES], *rare)}
+    images = dict[str, bytes]()
     for _, table in catalogue.rows_of(catalogue.sources.get_many(chosen).values(), ["image"]):
         images |= zip(map(source_id_of, table["frame_id"].to_pylist()), table["image"].to_pylist(), strict=True)
     examples = []
-    for key, objects in zip(chosen, map(objects_of, chosen.values()), strict=True):
-        classes, boxes = np.array([o.id for o in objects], int), np.array([o.box for o in objects], np.float32)
-        features = partial(lambda image: FeatureMap(jpeg.decode(image)), images[key])
-        examples.append(
-            Example(features, classes, boxes.reshape(-1, 4), np.array(list(map(is_typical, objects)), bool))
-        )
+    for source_id, row in chosen.items():
+        instances = objects_of(row)
+        classes = np.array([instance.id for instance in instances], int)
+        boxes = np.array([instance.box for instance in instances], np.float32).reshape(-1, 4)
+        typical = np.array([is_typical(instance) for instance in instances], bool)
+        features = partial(lambda image: FeatureMap(jpeg.decode(image)), images[source_id])
+        examples.append(Example(features, classes, boxes, typical))
     model = learn_appearance(examples, list(task.recipes))
     for position, number in enumerate(task.recipes):
         yield number, {name: values[..., [position]] for name, values in vars(model).items()}
 
 
 def _learn_probe(classes: Sequence[File], task: _Task) -> File:
+    """Write the file that lists the classes' files. With learned features it also holds a newly trained probe."""
     from flobject_scale.labels.kinds import Positions, task_for
     from flobject_scale.labels.methods.patch_labels import Probe
 
-    (catalogue, rows), arrays = _labels(task.outbox.folder, task.outbox.claim, task.labels), {}
-    state, some = catalogue.state, rows[:_MOST_IMAGES]
+    catalogue, rows = _labels(task.outbox.folder, task.outbox.claim, task.labels)
+    arrays = {}
+    state = catalogue.state
+    sample = rows[:_MOST_IMAGES]
     if task.features.feature_set.labels_from_tokens:
-        positions, grid_of = (
-            Positions(state.classes, task_for(readable_labels(catalogue), state.classes)),
-            _grids(task, catalogue),
-        )
-        masks = [partial(positions.of, row) for row in some]
-        arrays = vars(Probe.learn([partial(grid_of, row) for row in some], masks, len(state.classes) + 1))
-    recipe, counts = labels_recipe(state, task.features), {"classes": len(classes), "images": len(rows)}
+        positions = Positions(state.classes, task_for(readable_labels(catalogue), state.classes))
+        grid_of = _grids(task, catalogue)
+        masks = [partial(positions.of, row) for row in sample]
+        arrays = vars(Probe.learn([partial(grid_of, row) for row in sample], masks, len(state.classes) + 1))
+    recipe = LabelsRecipe.of(state, task.features).key
+    counts = {"classes": len(classes), "images": len(rows)}
     return task.outbox.put("detector", "npz", tables.packed(arrays), recipe=recipe, inputs=classes, counts=counts)
 
 
 def _with_and_without(rows: list[Row], number: int) -> list[Row]:
-    having, others = list[Row](), list[Row]()
+    """Return the images that a class's detector learns from: some that have the class, and then some that do not."""
+    having = []
+    others = []
     for row in rows:
-        (having if any(each["id"] == number for each in row["objects"]) else others).append(row)
+        if any(instance["id"] == number for instance in row["objects"]):
+            having.append(row)
+        else:
+            others.append(row)
     return having[:_MOST_WITH] + others[:_MOST_WITHOUT]
 
 
 def _grids(task: _Task, catalogue: Catalogue) -> Callable[[Row], np.ndarray]:
+    """Return a function that gives a labelled image's stored `Tokens.grid`."""
     tokens = TokenCache(catalogue.folder, token_files(catalogue.state, task.features, LABELLED))
     return lambda row: tokens[row["content_hash"]].grid

@@ -35,15 +35,19 @@ class Imported:
     notes: list[str] = field(default_factory=list)  # such as the classes with too few examples
 
     def complain(self, progress: Progress, line: str) -> None:
+        """Record a skipped record, and print the first few."""
         self.skipped.append(line)
-        if len(self.skipped) <= _MAX_NOTES:
-            progress.note(f"skipped {line}" + "; --json lists any others" * (len(self.skipped) == _MAX_NOTES))
+        if len(self.skipped) < _MAX_NOTES:
+            progress.note(f"skipped {line}")
+        elif len(self.skipped) == _MAX_NOTES:
+            progress.note(f"skipped {line}; --json lists any others")
 
 
 @timed("labels")
 def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported:
     """Add annotated images, and replace their labels."""
-    result, access = Imported(), work.settings.source
+    result = Imported()
+    access = work.settings.source
     complain = partial(result.complain, work.progress)
     listing = list_inputs([given.images], access, store=work.folder.uri).inputs
     removed = {row.name for row in work.catalogue.troubles.rows() if row.banned}
@@ -55,30 +59,34 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
         )
     names, _ = extract_inputs(work, [listing[uri] for uri in annotations], replace)
     uris: dict[str, str] = {}  # by source id
-    for uri in (uri for uri in annotations if uri in names and names[uri].frames and not names[uri].refused):
+    for uri in annotations:
+        if uri not in names or not names[uri].frames or names[uri].refused:
+            continue
         if names[uri].kind == "video":
             complain(f"{annotations[uri].origin}: {uri} is an animation or a video, not an image")
         elif (first := uris.setdefault(names[uri].source_id, uri)) != uri:
             complain(f"{annotations[uri].origin}: {uri} is a copy of {first}, which has its own annotation")
 
     rows = {row["source_id"]: _renamed(row, classes) for row in labelled_images(work.catalogue).to_pylist()}
-    lost = Counter[str]()
+    lost = Counter[str]()  # for each class, the images that had it and no longer do
     with work.progress.task("labels", len(annotations), "images") as advance:
         for frame in frames_of(work.catalogue, work.catalogue.sources.get_many(uris).values(), _PLACING):
             source = uris[frame["source_id"]]
             annotation = annotations[source]
             try:
                 size = upright_size(Blocks(listing[source].file, access).open())
-                labels = place(
-                    annotation, Canvas(*size, frame.pop("crop"), (frame["height"], frame["width"])), classes, complain
-                )
+                canvas = Canvas(*size, frame.pop("crop"), (frame["height"], frame["width"]))
+                labels = place(annotation, canvas, classes, complain)
             except (BadInputError, UnavailableError) as error:
                 complain(f"{annotation.origin}: {error}")
             else:
                 row = frame | {"source": source} | labels.row({number: name for name, number in classes.ids.items()})
-                result.images, result.objects = result.images + 1, result.objects + len(labels.objects)
-                result.changed += rows.get(frame["source_id"], {}) | {"source": source} != row
-                lost.update({*rows.get(frame["source_id"], row)["labels"]} - {*row["labels"]})
+                result.images += 1
+                result.objects += len(labels.objects)
+                old_row = rows.get(frame["source_id"], {})
+                if old_row | {"source": source} != row:  # another name alone is no change
+                    result.changed += 1
+                lost.update({*old_row.get("labels", ())} - {*row["labels"]})
                 rows[frame["source_id"]] = row
             advance(1)
     if not result.images:
@@ -93,7 +101,7 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
             if classes.renamed and (outdated := work.state.of_kind("annotations")):
                 work.commit(drop=outdated)
                 result.notes.append("the corpus was annotated with the old names; run `flobject annotate` again")
-    if not given.classes and any(each.class_mask for each in annotations.values()):
+    if not given.classes and any(annotation.class_mask for annotation in annotations.values()):
         result.notes.append("the masks' classes have their values for names; import again with --classes to name them")
     result.notes += (f"{name} is gone from {n:,} images, as new labels replace old ones" for name, n in lost.items())
     result.notes += scarcities(list(rows.values()), classes.ids, work.settings.features)
@@ -106,7 +114,10 @@ def _renamed(row: dict[str, Any], classes: Classes) -> dict[str, Any]:
     """Return a stored row in which classes that had only numbers have their names, and are merged or dropped."""
     if not classes.renamed:
         return row
-    (mask, objects), ids = Labels.of(row), np.arange(UNLABELLED + 1, dtype=np.uint16)
-    ids[list(classes.renamed)] = [classes.ids.get(name or "", UNLABELLED) for name in classes.renamed.values()]
-    objects = [each._replace(id=int(ids[each.id])) for each in objects if ids[each.id] != UNLABELLED]
-    return row | Labels(ids[mask], objects).row({number: name for name, number in classes.ids.items()})
+    mask, objects = Labels.of(row)
+    new_ids = np.arange(UNLABELLED + 1, dtype=np.uint16)
+    new_ids[list(classes.renamed)] = [classes.ids.get(name or "", UNLABELLED) for name in classes.renamed.values()]
+    objects = [
+        instance._replace(id=int(new_ids[instance.id])) for instance in objects if new_ids[instance.id] != UNLABELLED
+    ]
+    return row | Labels(new_ids[mask], objects).row({number: name for name, number in classes.ids.items()})

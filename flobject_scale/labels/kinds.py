@@ -13,7 +13,8 @@ from flobject_scale.names import Task
 from flobject_scale.settings import Features
 from flobject_scale.store.label_tables import UNLABELLED, Instance, Labels, class_positions, objects_of
 
-_LOOKED_AT, _LEAST_IMAGES = 10, 3  # of each class
+_LOOKED_AT = 10  # images of each class, in choosing the task
+_LEAST_IMAGES = 3  # a rarer class does not count in that choice
 
 
 def is_background(name: str) -> bool:
@@ -28,8 +29,9 @@ def is_typical(instance: Instance) -> bool:
 def is_scene(labels: Labels, classes: Mapping[str, int]) -> bool:
     """Tell whether half of a picture or more is labelled, and not merely by boxes."""
     nothing = [UNLABELLED, *(number for name, number in classes.items() if is_background(name))]
-    is_labelled, in_boxes = ~np.isin(labels.mask, nothing), np.zeros(labels.mask.shape, bool)
-    for x, y, width, height in (each.box for each in labels.objects if each.id not in nothing):
+    is_labelled = ~np.isin(labels.mask, nothing)
+    in_boxes = np.zeros(labels.mask.shape, bool)
+    for x, y, width, height in (instance.box for instance in labels.objects if instance.id not in nothing):
         in_boxes[round(y) : round(y + height), round(x) : round(x + width)] = True
     is_boxed = (in_boxes != is_labelled).mean() < 0.01 and is_labelled.mean() < 0.99
     return bool(is_labelled.mean() >= 0.5 and not is_boxed)
@@ -46,35 +48,48 @@ def task_for(table: pa.Table, classes: Mapping[str, int]) -> Task:
     def scene_at(number: int) -> bool:
         return is_scene(Labels.of(table.slice(number, 1).to_pylist()[0]), classes)
 
-    common = [own for own in rows.values() if len(own) >= _LEAST_IMAGES] or list(rows.values())
-    return "parse" if all(np.mean(list(map(scene_at, own[:_LOOKED_AT]))) > 0.4 for own in common) else "detect"
+    common = [class_rows for class_rows in rows.values() if len(class_rows) >= _LEAST_IMAGES] or list(rows.values())
+    return (
+        "parse"
+        if all(np.mean(list(map(scene_at, class_rows[:_LOOKED_AT]))) > 0.4 for class_rows in common)
+        else "detect"
+    )
 
 
 class Positions:
     """Turns masks into positions among the classes. "None of these" comes after them, and -1 is unknown."""
 
     def __init__(self, classes: dict[str, int], task: Task) -> None:
-        self._classes, self._task, self._by_id = classes, task, class_positions(classes)
+        self._classes = classes
+        self._task = task
+        self._by_id = class_positions(classes)
 
     def of(self, row: dict[str, Any]) -> np.ndarray:
-        """What a labelled scene leaves out is unknown. Around labelled objects, it is none of them."""
-        positions = self._by_id[(labels := Labels.of(row)).mask]
+        """Return a labelled image's mask as (height, width) positions.
+
+        What a labelled scene leaves out is unknown. Around labelled objects, it is "none of these".
+        """
+        labels = Labels.of(row)
+        positions = self._by_id[labels.mask]
         if self._task == "detect" and not is_scene(labels, self._classes):
             positions[positions < 0] = len(self._classes)
         return positions
 
 
 def typical_counts(rows: list[dict[str, Any]]) -> Counter[int]:
-    return Counter(each.id for row in rows for each in objects_of(row) if is_typical(each))
+    """Count the objects that a detector can learn from, by class id."""
+    return Counter(instance.id for row in rows for instance in objects_of(row) if is_typical(instance))
 
 
 def least_boxes(features: Features) -> int:
+    """Return how many typical boxes a class needs to get a detector."""
     return 1 if features.feature_set.labels_from_tokens else MIN_EXAMPLES
 
 
 def scarcities(rows: list[dict[str, Any]], classes: Mapping[str, int], features: Features) -> Iterator[str]:
     """Yield a line for each class that has too few boxes to be detected well."""
-    counts, present = typical_counts(rows), {name for row in rows for name in row["labels"]}
+    counts = typical_counts(rows)
+    present = {name for row in rows for name in row["labels"]}
     for name in sorted(present):
         if (count := counts[classes[name]]) < MIN_EXAMPLES and not is_background(name):
             effect = "will miss many" if count >= least_boxes(features) else "cannot find it"

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.labels.formats.placing import reframed
+from flobject_scale.labels.recipes import LabelsRecipe
 from flobject_scale.settings import Features
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
@@ -27,22 +28,10 @@ def commit_labels(work: Work, rows: list[dict[str, Any]], **parts: Any) -> None:
     work.commit(new, work.state.of_kind("labels"), **parts)
 
 
-def labels_recipe(state: State, features: Features) -> str:
-    """Return a name for what follows from the labels under a feature set."""
-    return f"{labels_version(state)}-{space_of(features)}"
-
-
-def labels_version(state: State) -> str:
-    return "-".join([*(file.recipe for file in state.of_kind("labels")), str(len(state.classes))])
-
-
-def space_of(features: Features) -> str:
-    return features.weights if features.feature_set.labels_from_tokens else features.set
-
-
 def current_detector(state: State, features: Features) -> File | None:
     """Return the file that lists the detectors of the present labels. Each feature set keeps its own."""
-    files = (file for file in state.of_kind("detector") if file.recipe == labels_recipe(state, features))
+    recipe = LabelsRecipe.of(state, features)
+    files = (file for file in state.of_kind("detector") if file.recipe == recipe.key)
     return next((file for file in files if state.files.keys() >= {*file.inputs}), None)
 
 
@@ -67,6 +56,7 @@ def labelled_sources(catalogue: Catalogue) -> list[Source]:
 
 
 def forget_labels(work: Work, sources: Collection[Source]) -> None:
+    """Delete the labels of sources that are being removed."""
     table = labelled_images(work.catalogue)
     is_going = pc.is_in(table["source_id"], pa.array([source.source_id for source in sources], pa.string()))
     if pc.any(is_going).as_py():
@@ -75,25 +65,32 @@ def forget_labels(work: Work, sources: Collection[Source]) -> None:
 
 
 def hand_on_labels(work: Work, successors: Mapping[str, Source], lost: Collection[Source]) -> None:
-    """Give each labelled image's labels to its file's new version too, if that is the same picture."""
+    """Copy each labelled image's labels to its file's new version, if that is the same picture.
+
+    `successors` has the new versions, by the old ones' ids. If one of `lost` cannot pass its labels on, a note says so.
+    """
     table = labelled_images(work.catalogue)
-    if not (earlier := work.catalogue.sources.get_many(successors.keys() & table["source_id"].to_pylist())):
+    earlier = work.catalogue.sources.get_many(successors.keys() & table["source_id"].to_pylist())
+    if not earlier:
         return
-    both = [*earlier.values(), *(successors[key] for key in earlier)]
+    old_and_new = [*earlier.values(), *(successors[source_id] for source_id in earlier)]
     frames: dict[str, dict[str, Any]] = {
         frame["source_id"]: frame | {"image": hashlib.sha256(frame["image"]).digest()}
-        for frame in frames_of(work.catalogue, both, ["image", "width", "height", "crop"])
+        for frame in frames_of(work.catalogue, old_and_new, ["image", "width", "height", "crop"])
     }
-    rows, lost_ids = {row["source_id"]: row for row in table.to_pylist()}, {source.source_id for source in lost}
-    for key, source in earlier.items():
-        old, new = frames.get(key), frames.get(successors[key].source_id)
-        if old and new and (old["image"] == new["image"] or source.content == successors[key].content):
-            row = rows[key] | {name: new[name] for name in ("source_id", "content_hash", "width", "height")}
+    rows = {row["source_id"]: row for row in table.to_pylist()}
+    lost_ids = {source.source_id for source in lost}
+    for source_id, source in earlier.items():
+        successor = successors[source_id]
+        old = frames.get(source_id)
+        new = frames.get(successor.source_id)
+        if old and new and (old["image"] == new["image"] or source.content == successor.content):
+            row = rows[source_id] | {name: new[name] for name in ("source_id", "content_hash", "width", "height")}
             if old["image"] != new["image"]:  # it was extracted again, and its bars may have been found anew
                 labels = reframed(Labels.of(row), old["crop"], new["crop"], (new["height"], new["width"]))
                 row |= labels.row({number: name for name, number in work.state.classes.items()})
             rows.setdefault(new["source_id"], row)
-        elif key in lost_ids:
+        elif source_id in lost_ids:
             work.progress.note(f"{source.source} is now another picture and has lost its labels; import them again")
     if len(rows) > len(table):
         commit_labels(work, list(rows.values()))

@@ -7,6 +7,7 @@ import pyarrow as pa
 from flobject_scale.encoders.base import Encoder, serving_encoder
 from flobject_scale.encoders.token_cache import LABELLED, StoredFrame, cache_tokens, retain_tokens, token_files
 from flobject_scale.labels.label_rows import is_trained, labelled_sources
+from flobject_scale.labels.recipes import LabelledIndexRecipe
 from flobject_scale.search.index.blocks import Block
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.entries import Shard
@@ -18,8 +19,12 @@ LABELLED_INDEX = "index/labelled"
 
 
 def labelled_index(state: State, encoder: Encoder) -> File | None:
-    file, labels = state.newest(LABELLED_INDEX), state.newest("labels")
-    return file if file and labels and file.recipe == _recipe(labels, encoder) else None
+    """Return the labelled images' own index, if it is of the present labels and this encoder."""
+    index = state.newest(LABELLED_INDEX)
+    labels = state.newest("labels")
+    if index and labels and index.recipe == LabelledIndexRecipe.of(labels, encoder.recipe.key).key:
+        return index
+    return None
 
 
 @timed("index")
@@ -36,28 +41,30 @@ def index_labelled(work: Work) -> None:
     shards = work.catalogue.shards_of(sources)
     is_ready = shards and all(encoder.recipe.key in shard.features for shard in shards)
     if is_ready and not (old and old.counts["frames"] == sum(source.usable for source in sources)):
-        build = partial(_index, work.outbox, encoder, _recipe(labels, encoder), [each.source_id for each in sources])
+        recipe = LabelledIndexRecipe.of(labels, encoder.recipe.key)
+        build = partial(_write_index, work.outbox, encoder, recipe.key, [source.source_id for source in sources])
         work.commit(list(work.pool.map(build, [shards])), work.state.of_kind(LABELLED_INDEX))
 
 
 def cache_labelled_tokens(work: Work) -> None:
+    """Store the labelled images' tokens, if detectors are about to be trained on them."""
     features = work.settings.features
-    if (
-        features.feature_set.labels_from_tokens
-        and work.state.newest("labels")
-        and not is_trained(work.catalogue, features)
-    ):
-        tables = work.catalogue.rows_of(labelled_sources(work.catalogue), ["content_hash"])
-        frames = (
-            StoredFrame(shard, row["row"], row["content_hash"]) for shard, own in tables for row in own.to_pylist()
-        )
-        cache_tokens(work, LABELLED, frames)
+    if not (features.feature_set.labels_from_tokens and work.state.newest("labels")):
+        return
+    if is_trained(work.catalogue, features):
+        return
+    tables = work.catalogue.rows_of(labelled_sources(work.catalogue), ["content_hash"])
+    frames = (
+        StoredFrame(shard, row["row"], row["content_hash"]) for shard, table in tables for row in table.to_pylist()
+    )
+    cache_tokens(work, LABELLED, frames)
 
 
 def forget_lookups(work: Work) -> None:
-    """Drop what is kept of pictures that are no longer labelled."""
-    labels, index = work.state.newest("labels"), work.state.of_kind(LABELLED_INDEX)
-    stale = [file for file in index if not (labels and file.recipe.startswith(labels.sha256[:16]))]
+    """Drop the index of earlier labels, and the tokens of other models or of pictures that are no longer labelled."""
+    labels = work.state.newest("labels")
+    index = work.state.of_kind(LABELLED_INDEX)
+    stale = [file for file in index if not (labels and LabelledIndexRecipe.parse(file.recipe).is_for(labels))]
     features = work.settings.features
     if features.weights and (current := token_files(work.state, features, LABELLED)):
         stale += [file for file in work.state.of_kind(LABELLED) if file not in current]
@@ -68,11 +75,7 @@ def forget_lookups(work: Work) -> None:
         retain_tokens(work, files, lambda content_hash, _: content_hash in wanted)
 
 
-def _recipe(labels: File, encoder: Encoder) -> str:
-    return f"{labels.sha256[:16]}-{encoder.recipe.key}"
-
-
-def _index(outbox: Outbox, encoder: Encoder, recipe: str, source_ids: list[str], shards: list[Shard]) -> File:
+def _write_index(outbox: Outbox, encoder: Encoder, recipe: str, source_ids: list[str], shards: list[Shard]) -> File:
     wanted = pa.array(source_ids)
     block = Block.joined(Block.of_shard(outbox.folder, shard, encoder, wanted) for shard in shards)
     return block.put(outbox, LABELLED_INDEX, None, recipe)

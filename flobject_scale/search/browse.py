@@ -49,7 +49,7 @@ def common_folder(catalogue: Catalogue) -> str:
     if first is None or last is None:
         return ""
     # The names are sorted, so all of them share what the first and the last do.
-    prefix = os.path.commonprefix([first.name, last.name])
+    prefix = os.path.commonprefix([first.name, last.name])  # noqa: RUF071, as commonpath would mangle "s3://"
     return prefix[: prefix.rfind("/") + 1]
 
 

@@ -19,12 +19,14 @@ _HEADINGS = {
     **{colour[0]: re.compile(f"{colour[0]}|{colour}") for colour in ("red", "green", "blue")},
 }
 _NAME = r"(?:\d+[ -]?(?=[^\W\d]))?[^\d\s;|,#:=-].*?"  # it may start with a number, as `2-wheeler` does
-_WHOLE, _NUMBER = re.compile(r"[0-9]{1,9}(\.0*)?"), re.compile(r"-?[0-9][0-9.,]*")
+_WHOLE = re.compile(r"[0-9]{1,9}(\.0*)?")
+_NUMBER = re.compile(r"-?[0-9][0-9.,]*")
 
 
 @dataclass
 class ClassList:
     """The classes that a file names, by id."""
+
     names: dict[int, str] = field(default_factory=dict)
     colours: dict[int, int] = field(default_factory=dict)  # ids, by red, green and blue as one number
     has_key_points: bool = False  # YOLO's, which follow each box
@@ -33,6 +35,7 @@ class ClassList:
 
 class _Entry(NamedTuple):
     """One class of a list, as its line gives it."""
+
     line: int
     id: int | None
     name: str
@@ -51,7 +54,8 @@ def read_class_list(text: str, uri: str) -> ClassList:
         del entries[0]
     if not entries:
         raise UsageError(f"{uri} names no class; write an id and a name on each line, like `3 car`")
-    class_list, text_after = ClassList(has_ids=entries[-1].id is not None), dict[str, str]()
+    class_list = ClassList(has_ids=entries[-1].id is not None)
+    text_after = dict[str, str]()
     for position, (line, given, name, colour, more) in enumerate(entries):
         number = position if given is None else given
         if not tidy(name) or (given is None) != (entries[-1].id is None):

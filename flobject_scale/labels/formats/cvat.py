@@ -21,15 +21,15 @@ from flobject_scale.labels.formats.records import (
 
 
 def read_cvat(root: Element, uri: str, complain: Complain) -> Iterator[Annotation]:
+    """Yield an annotation for each image of a document."""
     if root.find("track") is not None and root.find("image") is None:
         raise BadInputError('it has the tracks of a video; export the task as "CVAT for images", with its images')
     for place, image in enumerate(root.findall("image"), 1):
         with skipping(complain, origin := f"{uri}, image {image.get('name', place)}"):
-            width, height = (
-                numbers_in((image.get(side, 0) for side in ("width", "height")), "size").astype(int).tolist()
-            )
-            annotation = Annotation(origin, [image.attrib["name"]], (width, height) if width > 0 < height else None)
-            for number, element in enumerate((each for each in image if each.tag != "tag"), 1):
+            width, height = numbers_in([image.get("width", 0), image.get("height", 0)], "size").astype(int).tolist()
+            size = (width, height) if width > 0 and height > 0 else None
+            annotation = Annotation(origin, [image.attrib["name"]], size)
+            for number, element in enumerate((child for child in image if child.tag != "tag"), 1):
                 annotation.has_objects = True
                 with skipping(complain, f"{origin}, object {number} ({element.get('label')})"):
                     annotation.shapes.append(_shape(element))

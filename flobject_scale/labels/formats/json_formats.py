@@ -29,6 +29,7 @@ Record = dict[str, Any]
 
 
 def read_json(text: str, uri: str, complain: Complain) -> list[Annotation]:
+    """Return the annotations in a COCO or labelme document. Keys may be in any letter case."""
     try:
         document = json.loads(text, object_pairs_hook=lambda pairs: {key.lower(): value for key, value in pairs})
     except (ValueError, RecursionError) as error:
@@ -55,7 +56,8 @@ def _labelme(document: Record, uri: str, complain: Complain) -> Annotation:
             # Polygons with one label and one group are the pieces of one object.
             is_piece = record.get("group_id") is not None and shape.polygons
             first = shapes.setdefault((shape.name, str(record["group_id"])) if is_piece else number, shape)
-            first.polygons += shape.polygons if first is not shape else []
+            if first is not shape:
+                first.polygons += shape.polygons
     size = _size(document.get("imagewidth"), document.get("imageheight"))
     return Annotation(
         uri,
@@ -75,7 +77,8 @@ def _labelme_shape(record: Record) -> Shape:
         case "rectangle":
             shape.box = box_around(points_of(record["points"], 2))
         case "mask":
-            (left, top), data = points_of(record["points"], 2).min(axis=0), base64.b64decode(record["mask"])
+            left, top = points_of(record["points"], 2).min(axis=0)
+            data = base64.b64decode(record["mask"])
             shape.patch = lambda: MaskCrop(int(left), int(top), decode_binary_mask(data))
         case "circle":
             middle, rim = points_of(record["points"], 2)
@@ -86,37 +89,43 @@ def _labelme_shape(record: Record) -> Shape:
 
 
 def _coco(document: Record, uri: str, complain: Complain) -> Iterator[Annotation]:
-    names = {_key(category["id"]): str(category.get("name") or "") for category in document["categories"]}
-    ids, images = {name: int(number) for number, name in names.items() if number.isdecimal()}, {}
+    """Yield an annotation for each image of a COCO data set, even one without objects."""
+    names = {_id_text(category["id"]): str(category.get("name") or "") for category in document["categories"]}
+    ids = {name: int(number) for number, name in names.items() if number.isdecimal()}
+    images = {}
     for number, image in enumerate(document["images"], 1):
         with skipping(complain, f"{uri}, image {number} of the list"):
-            size, origin = _size(image.get("width"), image.get("height")), f"{uri}, image {image['id']}"
-            images[_key(image["id"])] = Annotation(origin, [str(image["file_name"])], size, ids=ids)
+            size = _size(image.get("width"), image.get("height"))
+            origin = f"{uri}, image {image['id']}"
+            images[_id_text(image["id"])] = Annotation(origin, [str(image["file_name"])], size, ids=ids)
     for number, record in enumerate(document["annotations"], 1):
         with skipping(complain, origin := f"{uri}, annotation {number} of the list"):
-            if owner := images.get(_key(record["image_id"])):
+            if owner := images.get(_id_text(record["image_id"])):
                 owner.has_objects = True
             for field, known in (("image_id", images), ("category_id", names)):
-                if _key(record[field]) not in known:
+                if _id_text(record[field]) not in known:
                     raise BadInputError(f"its {field}, {record[field]}, is not in the file's lists")
-            owner, shape = images[_key(record["image_id"])], Shape(names[_key(record["category_id"])])
+            owner = images[_id_text(record["image_id"])]
+            shape = Shape(names[_id_text(record["category_id"])])
             _add_geometry(shape, record, owner.size, skipping(complain, f"the outline in {origin}"))
             owner.shapes.append(shape)
     yield from images.values()
 
 
-def _key(identifier: Any) -> str:
+def _id_text(identifier: Any) -> str:
     """Return an id in one spelling. A table's library may have made it a float."""
     return str(identifier).removesuffix(".0")
 
 
-def _add_geometry(shape: Shape, record: Record, size: tuple[int, int] | None, if_boxed: AbstractContextManager) -> None:
-    """Read a COCO annotation into a shape. Where there is a good box, `if_boxed` deals with a bad outline."""
+def _add_geometry(
+    shape: Shape, record: Record, size: tuple[int, int] | None, skip_bad_outline: AbstractContextManager
+) -> None:
+    """Read a COCO annotation's box and outline into a shape. A bad outline is skipped if there is a good box."""
     shape.flags = frozenset(["crowd"] if numbers_in([record.get("iscrowd") or 0], "iscrowd").any() else [])
     if (box := numbers_in(record.get("bbox") or (), "bbox"))[2:].any():
         with reading("bbox"):
             shape.box = box_around(box.reshape(2, 2).cumsum(axis=0))
-    with if_boxed if shape.box else reading("outline"):
+    with skip_bad_outline if shape.box else reading("outline"):
         outline = record.get("segmentation") or []
         if isinstance(outline, dict):
             height, width = map(int, outline["size"])
@@ -125,7 +134,8 @@ def _add_geometry(shape: Shape, record: Record, size: tuple[int, int] | None, if
             shape.patch = partial(_run_lengths, outline["counts"], height, width)
         else:
             polygons = outline if outline and isinstance(outline[0], list) else [outline]
-            polygons = [outline] if {len(each) for each in polygons} == {2} else polygons
+            if {len(polygon) for polygon in polygons} == {2}:  # one polygon, as pairs of x and y
+                polygons = [outline]
             shape.polygons = [points_of(polygon) for polygon in polygons if np.size(polygon) >= 6]
     if not (shape.box or shape.polygons or shape.patch):
         raise BadInputError("it has neither a box nor a segmentation")
@@ -147,10 +157,15 @@ def _unpacked(text: str) -> list[int]:
     value = shift = 0
     for letter in text:
         group = ord(letter) - 48
-        value, shift = value | (group & 31) << shift, shift + 5
+        value = value | (group & 31) << shift
+        shift = shift + 5
         if shift > 60:
             raise BadInputError("a run of its mask is too long")
-        if not group & 32:
-            counts.append(value - (bool(group & 16) << shift) + (counts[-2] if len(counts) > 2 else 0))
+        if not group & 32:  # the number's last group
+            if group & 16:  # the sign bit
+                value -= 1 << shift
+            if len(counts) > 2:
+                value += counts[-2]
+            counts.append(value)
             value = shift = 0
     return counts

@@ -105,7 +105,8 @@ def reframed(labels: Labels, old: Sequence[float], new: Sequence[float], shape: 
 def _from_fractions(crop: Sequence[float], shape: tuple[int, ...]) -> np.ndarray:
     """Return the 2 x 3 map from fractions of an upright image to the pixels of a crop of it."""
     left, top, right, bottom = crop
-    across, down = shape[1] / (right - left), shape[0] / (bottom - top)
+    across = shape[1] / (right - left)
+    down = shape[0] / (bottom - top)
     return np.array([[across, 0, -left * across], [0, down, -top * down]])
 
 
@@ -140,7 +141,8 @@ def _rasterised(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tupl
     def moved(points: np.ndarray) -> np.ndarray:
         return (points @ matrix[:, :2].T + matrix[:, 2]).clip(-1e6, 1e6)
 
-    covered, extent = np.zeros(size, np.uint8), shape.polygons
+    covered = np.zeros(size, np.uint8)
+    extent = shape.polygons
     if shape.patch:
         left, top, mask = shape.patch()
         mask = np.ascontiguousarray(mask).view(np.uint8)
@@ -150,7 +152,8 @@ def _rasterised(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tupl
     for polygon in shape.polygons:  # in sixteenths of a pixel
         cv2.fillPoly(covered, [np.rint(16 * (moved(polygon) - 0.5)).astype(np.int32)], 1, shift=4)
     corners = moved(np.reshape(shape.box, (2, 2)) if shape.box else np.concatenate(extent)).clip(0, size[::-1])
-    near, far = corners.min(axis=0), corners.max(axis=0)
+    near = corners.min(axis=0)
+    far = corners.max(axis=0)
     if not (far > near).all():
         raise BadInputError("it has no area inside the picture")
     if not (shape.patch or shape.polygons):

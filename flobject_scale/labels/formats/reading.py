@@ -93,7 +93,8 @@ def _yolo_texts(files: Sequence[Info], access: Access, complain: Complain) -> di
 
 def _class_list_near(uri: str, files: Sequence[Info], access: Access, folder: str) -> ClassList:
     """Return the nearest list in or above a folder of labels, or else the only one elsewhere among the files."""
-    places, levels = [], _LEVELS_UP + max(folder.count("/") - uri.count("/"), 0)
+    places = []
+    levels = _LEVELS_UP + max(folder.count("/") - uri.count("/"), 0)
     for _ in range(levels + 1):
         places += [f"{folder}/{name}" for name in _CLASS_LISTS]
         folder = posixpath.dirname(folder)
@@ -114,7 +115,8 @@ def _class_mask(access: Access, file: Info, colours: Mapping[int, int]) -> np.nd
 def _labelme_mask(access: Access, document: str, name: str) -> bytes:
     """Read a LabelMe mask from Masks/FOLDER, as the web tool keeps it, or from Masks beside the XML, as exports do."""
     *above, parent, folder = ("//" + posixpath.dirname(document)).split("/")
-    here, name = posixpath.dirname(document), posixpath.basename(name)
+    here = posixpath.dirname(document)
+    name = posixpath.basename(name)
     root = "/".join(above)[2:]
     places = [
         f"{here}/Masks/{name}",

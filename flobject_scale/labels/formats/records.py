@@ -37,14 +37,17 @@ class Shape:
         """Rotate it clockwise about its middle. A box becomes a polygon."""
         if degrees % 360 and (self.box or self.polygons):
             outline = self.polygons[0] if self.polygons else np.take(self.box or (), [[0, 1], [2, 1], [2, 3], [0, 3]])
-            middle, angle = (outline.min(axis=0) + outline.max(axis=0)) / 2, np.radians(degrees)
+            middle = (outline.min(axis=0) + outline.max(axis=0)) / 2
+            angle = np.radians(degrees)
             rotation = [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
-            self.polygons, self.box = [(outline - middle) @ rotation + middle], None
+            self.polygons = [(outline - middle) @ rotation + middle]
+            self.box = None
 
 
 @dataclass
 class Annotation:
     """What a file says about one image: shapes, or else a class mask."""
+
     origin: str  # the file and record, for messages
     image_names: list[str]  # in the order in which they are trusted
     size: tuple[int, int] | None = None  # width and height, where the file states them
@@ -100,7 +103,8 @@ def points_of(coordinates: Iterable[Any], least: int = 3) -> np.ndarray:
 
 def box_around(points: np.ndarray) -> Corners:
     """Return the bounding box of points."""
-    (left, top), (right, bottom) = points.reshape(-1, 2).min(axis=0), points.reshape(-1, 2).max(axis=0)
+    left, top = points.reshape(-1, 2).min(axis=0)
+    right, bottom = points.reshape(-1, 2).max(axis=0)
     return left, top, right, bottom
 
 

@@ -36,7 +36,9 @@ class AnnotatedSet:
         """Return each image's annotation, and the known classes along with those that the set's own files name."""
         synonyms = read_synonyms(_read_text(self.synonyms, CLASS_NAMES, access), self.synonyms) if self.synonyms else {}
         listed = (
-            read_class_list(_read_text(self.classes, CLASS_NAMES, access), self.classes) if self.classes else ClassList()
+            read_class_list(_read_text(self.classes, CLASS_NAMES, access), self.classes)
+            if self.classes
+            else ClassList()
         )
         annotations = self._by_image(images, listed, access, complain)
         # YOLO's ids give way to the store's, as COCO's do.
@@ -48,7 +50,8 @@ class AnnotatedSet:
         self, images: list[str], listed: ClassList, access: Access, complain: Complain
     ) -> dict[str, Annotation]:
         """Return the annotation of each wanted image. Where two files describe one image, the first is taken."""
-        finder, found = ImageFinder(images), dict[str, Annotation]()
+        finder = ImageFinder(images)
+        found = dict[str, Annotation]()
         wanted = set(self._wanted(finder, access, complain)) if self.only else None
         annotations = read_annotations(absolute(self.annotations), access, complain, listed)
         for annotation, image in _with_images(annotations, finder):

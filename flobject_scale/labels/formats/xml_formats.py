@@ -32,6 +32,7 @@ _FLAG_TAGS = {"occluded": "occluded", "truncated": "crop", "difficult": "difficu
 
 
 def read_xml(data: bytes, uri: str, find_mask: Callable[[str], bytes], complain: Complain) -> list[Annotation]:
+    """Return the annotations in an XML file. `find_mask` reads a LabelMe object's mask file, by its name."""
     # Expat knows no encoding of several bytes a letter, so it is given text.
     declared = EncodingDetector.find_declared_encoding(data.lstrip()) or ""
     text = decoded_text(data, None if declared.startswith("utf") else _SUPERSETS.get(declared, declared))
@@ -45,16 +46,15 @@ def read_xml(data: bytes, uri: str, find_mask: Callable[[str], bytes], complain:
         element.tag = element.tag.rpartition("}")[2].lower()
     if root.tag not in ("annotation", "annotations"):
         raise BadInputError("it is not the XML of LabelMe, Pascal VOC or CVAT")
-    return (
-        [_annotation(root, uri, find_mask, complain)] if root.tag == "annotation" else [*read_cvat(root, uri, complain)]
-    )
+    if root.tag == "annotations":
+        return list(read_cvat(root, uri, complain))
+    return [_annotation(root, uri, find_mask, complain)]
 
 
 def _annotation(root: Element, uri: str, find_mask: Callable[[str], bytes], complain: Complain) -> Annotation:
-    shapes, objects = (
-        [],
-        [(n, each) for n, each in enumerate(root.findall("object"), 1) if not _is_set(each, "deleted")],
-    )
+    """Read a LabelMe or VOC file, which describes one image."""
+    shapes = []
+    objects = [(n, element) for n, element in enumerate(root.findall("object"), 1) if not _is_set(element, "deleted")]
     for number, element in objects:
         with skipping(complain, origin := f"{uri}, object {number} ({_text(element, 'name')})"):
             shapes.append(_shape(element, find_mask, skipping(complain, f"the outline in {origin}")))
@@ -64,37 +64,51 @@ def _annotation(root: Element, uri: str, find_mask: Callable[[str], bytes], comp
     return Annotation(uri, names, size, shapes, has_objects=bool(objects))
 
 
-def _shape(element: Element, find_mask: Callable[[str], bytes], if_boxed: AbstractContextManager) -> Shape:
-    """Read an object. Where it has a good box, `if_boxed` deals with a bad outline."""
-    name = _text(element, "name").casefold()
-    words = [word.strip(",;()") for word in name.split()] if element.find("bndbox") is None else []  # LabelMe's habit
-    flags = {_FLAG_WORDS[word] for word in words[1:] if word in _FLAG_WORDS} | ({"occluded"} & {*words[:-1]})
-    if flags:
-        name = " ".join(word for word in words if _FLAG_WORDS.get(word) not in flags) or words[0]
-    flags |= {flag for tag, flag in _FLAG_TAGS.items() if _is_set(element, tag)}
-    flags |= {"part"} if _text(element, "parts/ispartof") else set()
-    shape = Shape(name, flags=frozenset(flags))
+def _shape(element: Element, find_mask: Callable[[str], bytes], skip_bad_outline: AbstractContextManager) -> Shape:
+    """Read an object. A bad polygon is skipped if there is a good box."""
+    name, flags = _name_and_flags(element)
+    shape = Shape(name, flags=flags)
     if element.find("segm") is not None:
         shape.box = box_around(_corners(element, "segm/box"))
         shape.patch = partial(_patch, find_mask, _text(element, "segm/mask"), shape.box)
     elif element.find("robndbox") is not None:  # roLabelImg's
-        *sides, angle = _numbers(element, "robndbox", "cx", "cy", "w", "h", "angle")
-        shape.box = box_around(sides[:2] + np.outer((-0.5, 0.5), sides[2:]))
+        *centre_and_size, angle = _numbers(element, "robndbox", "cx", "cy", "w", "h", "angle")
+        shape.box = box_around(centre_and_size[:2] + np.outer((-0.5, 0.5), centre_and_size[2:]))
         shape.turn(np.degrees(angle))
     elif element.find("bndbox") is not None:  # VOC counts pixels from 1, and includes the last
         shape.box = box_around(np.sort(_corners(element, "bndbox"), axis=0) - [[1], [0]])
-        rotations = (each for each in element.findall("attributes/attribute") if _text(each, "name") == "rotation")
-        shape.turn(*numbers_in([next((_text(each, "value") for each in rotations), 0)], "rotation"))  # CVAT's
+        attributes = element.findall("attributes/attribute")  # CVAT's
+        rotations = (_text(attribute, "value") for attribute in attributes if _text(attribute, "name") == "rotation")
+        shape.turn(*numbers_in([next(rotations, 0)], "rotation"))
     if (polygon := element.find("polygon")) is not None:
-        with if_boxed if shape.box else nullcontext():
-            numbered = range(1, len(polygon) // 2 + 1) if polygon.find("pt") is None else ()  # as Roboflow has them
-            coordinates = [_text(point, axis) for point in polygon.findall("pt") for axis in "xy"]
-            shape.polygons = [
-                points_of(coordinates or [_text(polygon, f"{axis}{n}") for n in numbered for axis in "xy"])
-            ]
+        with skip_bad_outline if shape.box else nullcontext():
+            shape.polygons = [points_of(_polygon_coordinates(polygon))]
     if not (shape.box or shape.polygons):
         raise BadInputError("it has no outline")
     return shape
+
+
+def _name_and_flags(element: Element) -> tuple[str, frozenset[str]]:
+    """Return an object's class and flags. LabelMe's users write flags into the name, as in `car occluded`."""
+    name = _text(element, "name").casefold()
+    is_voc = element.find("bndbox") is not None
+    words = [] if is_voc else [word.strip(",;()") for word in name.split()]
+    flags = {_FLAG_WORDS[word] for word in words[1:] if word in _FLAG_WORDS}
+    if "occluded" in words[:-1]:  # the only one that may come first
+        flags.add("occluded")
+    if flags:
+        name = " ".join(word for word in words if _FLAG_WORDS.get(word) not in flags) or words[0]
+    flags |= {flag for tag, flag in _FLAG_TAGS.items() if _is_set(element, tag)}
+    if _text(element, "parts/ispartof"):
+        flags.add("part")
+    return name, frozenset(flags)
+
+
+def _polygon_coordinates(polygon: Element) -> list[str]:
+    """Return each point's x and y, from LabelMe's `pt` elements or else Roboflow's `x1`, `y1`, `x2` and so on."""
+    if points := polygon.findall("pt"):
+        return [_text(point, axis) for point in points for axis in "xy"]
+    return [_text(polygon, f"{axis}{number}") for number in range(1, len(polygon) // 2 + 1) for axis in "xy"]
 
 
 def _patch(find_mask: Callable[[str], bytes], name: str, box: tuple[float, ...]) -> MaskCrop:
@@ -105,11 +119,12 @@ def _patch(find_mask: Callable[[str], bytes], name: str, box: tuple[float, ...])
 
 
 def _size(root: Element, *paths: str) -> tuple[int, int] | None:
+    """Return the width and height at two paths, or None if they are missing or unusable."""
     try:
         width, height = np.rint(numbers_in((_text(root, path) for path in paths), "size")).astype(int).tolist()
     except BadInputError:
         return None
-    return (width, height) if width > 0 < height else None
+    return (width, height) if width > 0 and height > 0 else None
 
 
 def _corners(element: Element, path: str) -> np.ndarray:

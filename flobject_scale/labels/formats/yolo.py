@@ -34,9 +34,11 @@ def read_yolo(text: str, uri: str, listed: ClassList, complain: Complain) -> Ann
 
 
 def _shape(line: str, names: Mapping[int, str], has_key_points: bool) -> Shape:
+    """Read a line: a class id, and then a box's middle and size, or a polygon's points."""
     # Where spaces separate the numbers, a comma within one is a decimal point.
     cells = re.split(r",?[\s;]+" if re.search(r"[\s;]", line) else ",", line.replace('"', ""))
-    class_id, values = numbers_in(cells[:1], "class")[0], numbers_in(cells[1:], "box")
+    class_id = numbers_in(cells[:1], "class")[0]
+    values = numbers_in(cells[1:], "box")
     if class_id not in names:
         raise BadInputError(f"its class is {cells[0]}, which the class list lacks")
     is_box = has_key_points or len(values) in (4, 5)  # a detector adds its score

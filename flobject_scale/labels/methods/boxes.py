@@ -100,21 +100,25 @@ def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
     """Return the channels: locally normalised gradient in 10 orientations, its strength, contrast and colour."""
     luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
     magnitude, angle = cv2.cartToPolar(*(cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1))))
-    rows, columns = len(luma) // _STEP, luma.shape[1] // _STEP
+    rows = len(luma) // _STEP
+    columns = luma.shape[1] // _STEP
     cells = np.zeros((rows, columns, CHANNELS), np.float32)
     _add_orientations(magnitude / (cv2.blur(magnitude, (11, 11)) + 6), angle, cells)
     cells[..., 10] = cv2.resize(magnitude, (columns, rows), interpolation=cv2.INTER_AREA) / 60
     small = cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_AREA)
     lab = cv2.cvtColor(small, cv2.COLOR_RGB2Lab).astype(np.float32)
     contrast = (lab[..., 0] - cv2.blur(lab[..., 0], (15, 15))) / 60
-    cells[..., 11], cells[..., 12], cells[..., 13] = lab[..., 0] / 255, contrast.clip(0), (-contrast).clip(0)
+    cells[..., 11] = lab[..., 0] / 255
+    cells[..., 12] = contrast.clip(0)
+    cells[..., 13] = (-contrast).clip(0)
     cells[..., 14:] = np.square(((lab[..., 1:] - 128) / 60 + 0.5).clip(0))
     return cells
 
 
 def pooled(plane: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """Return (n, CELLS) means of one plane, in the cells over and around each box."""
-    sums, steps = cv2.integral(plane), (np.arange(_GRID + 1) - 1) / (_GRID - 2)
+    sums = cv2.integral(plane)
+    steps = (np.arange(_GRID + 1) - 1) / (_GRID - 2)
 
     def edges(axis: int) -> tuple[np.ndarray, np.ndarray]:
         """Return where each box's cells start and end along x (0) or y (1), both (n, _GRID)."""
@@ -144,8 +148,11 @@ def nms(boxes: np.ndarray, scores: np.ndarray, most: int, apart: float = 0.25) -
     """
     best = np.argpartition(-scores, 300)[:300] if len(scores) > 300 else np.arange(len(scores))
     best = best[np.argsort(-scores[best], kind="stable")]
-    boxes, scores = boxes[best], scores[best]
-    overlap, is_remaining, kept = overlaps(boxes, boxes), np.ones(len(best), bool), list[tuple[np.ndarray, float]]()
+    boxes = boxes[best]
+    scores = scores[best]
+    overlap = overlaps(boxes, boxes)
+    is_remaining = np.ones(len(best), bool)
+    kept = list[tuple[np.ndarray, float]]()
     while is_remaining.any() and len(kept) < most:
         first = is_remaining.argmax()
         weights = (is_remaining & (overlap[first] > 0.4)) * np.exp(np.minimum(scores - scores[first], 0))
@@ -159,7 +166,8 @@ def _add_orientations(magnitude: np.ndarray, angle: np.ndarray, cells: np.ndarra
     """Add each pixel's gradient to its cell's histogram, shared between the two nearest orientations."""
     for y, x in np.ndindex(cells.shape[0] * _STEP, cells.shape[1] * _STEP):
         position = angle[y, x] * np.float32(_ORIENTATIONS / np.pi)
-        lower, share = int(position), magnitude[y, x] / _STEP**2
+        lower = int(position)
+        share = magnitude[y, x] / _STEP**2
         cells[y // _STEP, x // _STEP, lower % _ORIENTATIONS] += share * (lower + 1 - position)
         cells[y // _STEP, x // _STEP, (lower + 1) % _ORIENTATIONS] += share * (position - lower)
 
@@ -195,15 +203,19 @@ def _integrate(cells: np.ndarray, integral: np.ndarray) -> None:
 @kernel
 def _pool(integral: np.ndarray, boxes: np.ndarray, means: np.ndarray) -> None:
     """Fill the (n, CELLS * channels) `means` with each channel's mean in each cell of each box."""
-    xs, ys, channels = np.empty((_GRID, 2), np.intp), np.empty((_GRID, 2), np.intp), integral.shape[2]
+    xs = np.empty((_GRID, 2), np.intp)
+    ys = np.empty((_GRID, 2), np.intp)
+    channels = integral.shape[2]
     line = integral.shape[1] * channels
     for box in range(len(boxes)):
         _edges(boxes[box, 0], boxes[box, 2], integral.shape[1] - 1, xs)
         _edges(boxes[box, 1], boxes[box, 3], integral.shape[0] - 1, ys)
         for row in range(_GRID):
-            top, bottom = ys[row, 0], ys[row, 1]
+            top = ys[row, 0]
+            bottom = ys[row, 1]
             for column in range(_GRID):
-                left, right = xs[column, 0] * channels, xs[column, 1] * channels
+                left = xs[column, 0] * channels
+                right = xs[column, 1] * channels
                 scale = np.float32(1) / np.float32((bottom - top) * (xs[column, 1] - xs[column, 0]))
                 at = (box * CELLS + row * _GRID + column) * channels
                 for block in range(0, channels, LANES):

@@ -59,7 +59,9 @@ def detect_in_windows(
         prior = _log_ratios(scenes, rates, places)
         if prune:
             kept, appearance_odds = _pruned(features.shape, prior, rates, partial(appearance.log_odds, features))
-            boxes, places, prior = boxes[kept], places[kept], prior[kept]
+            boxes = boxes[kept]
+            places = places[kept]
+            prior = prior[kept]
         else:
             appearance_odds = appearance.log_odds(features, boxes)
         if context == "clusters":
@@ -160,5 +162,5 @@ def _best_clusters_prior(
         best_odds = (mixed_prior(members, likely) + appearance_odds[likely]).max(axis=0)
         return float(np.log(len(members)) + np.logaddexp(0, best_odds).sum())
 
-    clusters = [[scenes[i] for i in np.flatnonzero(assignment == k)] for k in np.unique(assignment)]
+    clusters = [[scenes[i] for i in np.flatnonzero(assignment == k).tolist()] for k in np.unique(assignment)]
     return mixed_prior(max(clusters, key=evidence), slice(None))

@@ -38,11 +38,15 @@ _MOST_PEAKS = 8
 _SAME_OBJECT = 0.6  # IoU
 
 # The segmentation heads.
-_SAMPLES, _HIDDEN, _EPOCHS, _LEAST_STEPS = 50_000, 192, 8, 300
+_SAMPLES = 50_000
+_HIDDEN = 192
+_EPOCHS = 8
+_LEAST_STEPS = 300
 
 # Proposals, and the box head.
 _LEVELS = (0.1, 0.2, 0.35, 0.5, 0.65, 0.8)  # thresholds on the probability map
-_LEAST_PIXELS, _MOST_PROPOSALS = 20, 100
+_LEAST_PIXELS = 20
+_MOST_PROPOSALS = 100
 _JITTERS = 2  # randomly moved copies of each proposal in training
 _JITTER = 0.18  # their standard deviation, as a share of the box's side
 _MOVE = 0.2  # the unit of the box head's corner offsets, likewise
@@ -268,7 +272,8 @@ def _box_features(boxes: np.ndarray, proposals: np.ndarray, probabilities: np.nd
 def _moved(boxes: np.ndarray, moves: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Move boxes' corners by (n, 4) offsets in units of `_MOVE`, and keep them in the picture and 2 px wide."""
     corners = _corners(boxes) + _MOVE * moves.clip(-2, 2) * np.tile(boxes[:, 2:], 2)
-    near, far = corners[:, :2].clip(0, np.subtract(shape[1::-1], 2)), corners[:, 2:].clip(0, shape[1::-1])
+    near = corners[:, :2].clip(0, np.subtract(shape[1::-1], 2))
+    far = corners[:, 2:].clip(0, shape[1::-1])
     return np.hstack([near, (far - near).clip(2)]).astype(np.float32)
 
 

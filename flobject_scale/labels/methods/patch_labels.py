@@ -16,7 +16,11 @@ CELLS = 2  # a network labels each patch as this many cells a side
 SMOOTHNESS = 5.0  # the random field's Potts penalty
 _VOTERS = 20  # nearest labelled patches
 _SHARPNESS = 20.0  # the inverse temperature of the softmax over their cosines
-_SAMPLES, _HIDDEN, _EPOCHS, _BATCH, _LEAST_STEPS = 400_000, 384, 5, 512, 200
+_SAMPLES = 400_000
+_HIDDEN = 384
+_EPOCHS = 5
+_BATCH = 512
+_LEAST_STEPS = 200
 _BALANCE = 0.6  # a class is sampled at this power of its frequency
 _PROBE_WEIGHT = 0.8  # beside the votes
 _NOVEL_COSINE = 0.3  # a patch whose nearest labelled one has a lower cosine is of no class
@@ -40,7 +44,8 @@ def in_cells(plane: np.ndarray, grid: tuple[int, ...], side: int, interpolation:
 
 def from_cells(values: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
     """Lay out (patches, side * side, ...) values as (rows * side, columns * side, channels)."""
-    (rows, columns), side = grid[:2], math.isqrt(values.shape[1])
+    rows, columns = grid[:2]
+    side = math.isqrt(values.shape[1])
     return values.reshape(rows, columns, side, side, -1).swapaxes(1, 2).reshape(rows * side, columns * side, -1)
 
 

@@ -20,13 +20,15 @@ _NU = 3.0  # the prior variances' degrees of freedom
 _SCALES = (0.1, 0.01, 0.01, 0.01)  # prior variances of middle x, middle y, width and height
 _SUMS = 9
 
-_USUAL_BOX, _USUAL_VARIANCE = np.array([0.5, 0.5, -2, -2]), np.array([0.1, 0.05, 0.8, 0.8])
+_USUAL_BOX = np.array([0.5, 0.5, -2, -2])
+_USUAL_VARIANCE = np.array([0.1, 0.05, 0.8, 0.8])
 _LEAST_VARIANCE = np.square([0.2, 0.06, 0.25, 0.25])  # no scene is quite like its neighbours
 _TAILS = 4  # Student's degrees of freedom
 
 
 class Scene(NamedTuple):
     """The labelled objects of one image."""
+
     classes: np.ndarray  # (n,) positions in the class list
     boxes: np.ndarray  # (n, 4) fractions
 
@@ -37,7 +39,8 @@ def log_densities(scenes: Sequence[Scene], classes: int, boxes: np.ndarray) -> n
     The paper's coordinates are independent. Here they have a full covariance, as size grows toward the foreground.
     """
     labels = np.concatenate([scene.classes for scene in scenes])
-    labelled, queries = _with_log_sides(np.concatenate([scene.boxes for scene in scenes])), _with_log_sides(boxes).T.copy()
+    labelled = _with_log_sides(np.concatenate([scene.boxes for scene in scenes]))
+    queries = _with_log_sides(boxes).T.copy()
     densities = np.empty((classes, len(boxes)), np.float32)
     for k in range(classes):
         # Student's t, whose mean and covariance are shrunk toward those of a usual box.
@@ -84,8 +87,11 @@ def _log_predictive(
     """
     total = 0.0
     for number in range(len(labels)):
-        own, box = sums[labels[number]], boxes[number]
-        kappa, volume, product = _KAPPA + own[0], 1.0, 1.0
+        own = sums[labels[number]]
+        box = boxes[number]
+        kappa = _KAPPA + own[0]
+        volume = 1.0
+        product = 1.0
         for axis in range(4):
             mean = (_KAPPA * _MEAN + own[1 + axis]) / kappa
             spread = (_NU * _SCALES[axis] + own[5 + axis] + _KAPPA * _MEAN**2 - kappa * mean**2) * (kappa + 1) / kappa
@@ -108,12 +114,17 @@ def _gibbs(
     Scene i has the `labels` and `boxes` from `starts[i]` to `starts[i + 1]`. `uniforms` has each draw's random number.
     """
     sweeps, scenes = uniforms.shape
-    sums, members, objects = np.zeros((scenes, classes, _SUMS)), np.zeros(scenes), np.zeros(scenes)
-    gammas, odds, history = np.zeros(len(labels) + 1), np.zeros(scenes), np.zeros((sweeps, scenes), np.intp)
+    sums = np.zeros((scenes, classes, _SUMS))
+    members = np.zeros(scenes)
+    objects = np.zeros(scenes)
+    gammas = np.zeros(len(labels) + 1)
+    odds = np.zeros(scenes)
+    history = np.zeros((sweeps, scenes), np.intp)
     for count in range(len(gammas)):
         gammas[count] = 4 * (math.lgamma((_NU + count + 1) / 2) - math.lgamma((_NU + count) / 2))
     for sweep, scene in np.ndindex(sweeps, scenes):
-        own_labels, own_boxes = labels[starts[scene] : starts[scene + 1]], boxes[starts[scene] : starts[scene + 1]]
+        own_labels = labels[starts[scene] : starts[scene + 1]]
+        own_boxes = boxes[starts[scene] : starts[scene + 1]]
         if sweep:  # take the scene out of its cluster
             cluster = history[sweep - 1, scene]
             members[cluster] -= 1
@@ -121,7 +132,8 @@ def _gibbs(
             for number in range(len(own_labels)):
                 _add_box(sums[cluster, own_labels[number]], own_boxes[number], -1.0)
         # Weigh each cluster that has members, and one empty one.
-        fresh, peak = members.argmin(), -np.inf
+        fresh = members.argmin()
+        peak = -np.inf
         for cluster in range(scenes):
             odds[cluster] = -np.inf
             if members[cluster] or cluster == fresh:

@@ -27,7 +27,8 @@ def fit_svm(positives: np.ndarray, negatives: np.ndarray, start: LinearSvm | Non
 
     Squared hinge loss is minimised by Newton's method, which is least squares on the examples inside the margin.
     """
-    centre, balance = negatives[:500].sum(axis=0) / max(len(negatives[:500]), 1), np.clip(2000 / len(positives), 1, 10)
+    centre = negatives[:500].sum(axis=0) / max(len(negatives[:500]), 1)
+    balance = np.clip(2000 / len(positives), 1, 10)
 
     def least_squares(*inside: np.ndarray) -> LinearSvm:
         signs = np.repeat(np.array([balance**0.5, -1], np.float32), list(map(len, inside)))
@@ -62,7 +63,9 @@ def calibration(true: np.ndarray, false: np.ndarray, expected: float) -> tuple[f
 
     # Each picture gives only its best few false alarms. Among low scores most are missing, which would flatten the fit.
     floor = min(np.median(false), true.max() - 0.1) if len(false) else -np.inf
-    weight, true, false = expected / len(true), true[true >= floor], false[false >= floor]
+    weight = expected / len(true)
+    true = true[true >= floor]
+    false = false[false >= floor]
     scores = np.concatenate([true, false, [min(true.min() - 0.1, -1)]])  # the last stands in where nothing was false
     is_true = np.arange(len(scores)) < len(true)
     weights = np.where(is_true, weight, 1)

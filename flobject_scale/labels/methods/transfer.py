@@ -89,15 +89,14 @@ def _messages(unary: np.ndarray, penalties: np.ndarray) -> np.ndarray:
         for step in range(height - 1):
             y = step if direction > 0 else height - 1 - step
             for x in range(width):
-                least, penalty = np.float32(np.inf), penalties[min(y, y + direction), x]
+                least = np.float32(np.inf)
+                penalty = penalties[min(y, y + direction), x]
                 for label in range(classes):
                     least = min(least, unary[y, x, label] + carried[x, label])
                 for block in range(0, classes, LANES):
                     belief = load(unary, (y * width + x) * classes + block) + load(carried, x * classes + block) - least
-                    message, at = (
-                        where(belief < penalty, belief, penalty),
-                        ((y + direction) * width + x) * classes + block,
-                    )
+                    message = where(belief < penalty, belief, penalty)
+                    at = ((y + direction) * width + x) * classes + block
                     store(carried, x * classes + block, message)
                     store(sums, at, load(sums, at) + message)
     return sums
