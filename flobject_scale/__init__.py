@@ -7,14 +7,14 @@ from flobject_scale.files.limits import fit_libraries_to_limits
 
 if TYPE_CHECKING:
     from flobject_scale import evaluate
-    from flobject_scale.api import Store, open_store
+    from flobject_scale.api.standalone import align, plan
+    from flobject_scale.api.store import Store, open_store
     from flobject_scale.columns.declaring import Frames, column
     from flobject_scale.errors import FlobjectError
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.flda.model import Model
     from flobject_scale.flda.priors import Priors
     from flobject_scale.objects.analyzer import Analysis, Analyzer, load_model
-    from flobject_scale.standalone import align, plan
     from flobject_scale.vision.gist import gist
     from flobject_scale.vision.siftflow.align import Alignment, sift_flow
     from flobject_scale.vision.siftflow.descriptors import dense_sift
@@ -51,15 +51,15 @@ _HOMES = {
     "Frames": "columns.declaring",
     "Model": "flda.model",
     "Priors": "flda.priors",
-    "Store": "api",
-    "align": "standalone",
+    "Store": "api.store",
+    "align": "api.standalone",
     "column": "columns.declaring",
     "dense_sift": "vision.siftflow.descriptors",
     "fit_flda": "flda.fit",
     "gist": "vision.gist",
     "load_model": "objects.analyzer",
-    "open_store": "api",
-    "plan": "standalone",
+    "open_store": "api.store",
+    "plan": "api.standalone",
     "sift_flow": "vision.siftflow.align",
 }
 

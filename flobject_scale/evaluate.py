@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flobject_scale.api import Store, open_store
+from flobject_scale.api.store import Store, open_store
 from flobject_scale.arguments import Name, Names, listed, require_at_least
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import absolute

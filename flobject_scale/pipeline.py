@@ -68,7 +68,7 @@ def _keep_duplicates_current(work: Work) -> None:
 
 def _forget_links(work: Work, sources: Sequence[Source]) -> None:
     if work.state.newest("links"):
-        from flobject_scale.copies.updating import forget_links
+        from flobject_scale.copies.duplicates.updating import forget_links
 
         forget_links(work, sources)
 
@@ -209,7 +209,7 @@ def compute(work: Work, function: UserFunction, sources: Sequence[str], dry_run:
 
 
 def duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
-    from flobject_scale.copies.finding import find_duplicates
+    from flobject_scale.copies.duplicates.finding import find_duplicates
 
     _need_frames(work)
     update(work, "indexes", "probes")

@@ -10,7 +10,7 @@ from flobject_scale.cli.show import distinct_stems, out_folder, show
 from flobject_scale.progress import clock
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.settings import Settings
 
 app = Typer()
@@ -26,7 +26,7 @@ def align(
     as_json: AsJson = False,
 ) -> None:
     """SIFT Flow on A's pixels: A(p) ~ B(p + flow(p))."""
-    from flobject_scale import standalone
+    from flobject_scale.api import standalone
 
     alignment = standalone.align(first, second, out=out, settings=settings.flat())
     terms = {term: getattr(alignment, term) for term in ("energy", "data", "displacement", "smoothness")}

@@ -14,7 +14,7 @@ from flobject_scale.columns.reference import METAVAR
 from flobject_scale.errors import FlobjectError, UsageError
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.ingest.extract import Intake
 
 app = Typer()

@@ -31,7 +31,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Estimate a run's core-hours and storage from a sample."""
-    from flobject_scale import standalone
+    from flobject_scale.api import standalone
 
     found = standalone.plan(
         sources, exclude=exclude or (), sample=sample, features=features, settings=assignments(sets), config=config

@@ -13,9 +13,9 @@ from flobject_scale.cli.show import each_input, show
 from flobject_scale.progress import clock, printable
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
-    from flobject_scale.copies.listing import Duplicate
-    from flobject_scale.copies.matching import Match
+    from flobject_scale.api.store import Store
+    from flobject_scale.copies.duplicates.listing import Duplicate
+    from flobject_scale.copies.matching.match import Match
 
 app = Typer()
 

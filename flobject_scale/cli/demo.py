@@ -16,7 +16,7 @@ from flobject_scale.cli.status import show_status
 from flobject_scale.errors import FlobjectError, NoWeightsError
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
 
 app = Typer()
 
@@ -41,7 +41,7 @@ def demo(
     """Run the whole chain on three sample clips: objects, a search and a match."""
     from joblib import cpu_count
 
-    from flobject_scale.api import open_store
+    from flobject_scale.api.store import open_store
     from flobject_scale.cluster.session import would_embed
 
     clips = sample_clips()

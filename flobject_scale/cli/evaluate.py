@@ -28,7 +28,7 @@ from flobject_scale.cli.show import out_folder, show
 from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.evaluation.results import Table
     from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.settings import Settings

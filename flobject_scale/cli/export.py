@@ -11,7 +11,7 @@ from flobject_scale.cli.show import out_file, show
 from flobject_scale.names import LIKELY_SCORE
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.search.searcher import Hit
 
 app = Typer(help="Write parts of a store as ordinary files.", no_args_is_help=True)

@@ -26,7 +26,7 @@ from flobject_scale.names import LIKELY_SCORE, Context, Task
 from flobject_scale.progress import clock
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
 
 app = Typer()
 

@@ -10,7 +10,7 @@ from flobject_scale.cli.show import show
 from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.objects.groups import Group
 
 app = Typer()

@@ -14,7 +14,7 @@ from flobject_scale.errors import UsageError
 from flobject_scale.names import MOVABLE, FeatureSetName
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.settings import Settings
 
@@ -84,7 +84,7 @@ def _for_batches(
     address: Address = None,
 ) -> "Store":
     """Open the store for a command that may use workers."""
-    from flobject_scale.api import open_store
+    from flobject_scale.api.store import open_store
 
     return open_store(
         store, config=config, settings=assignments(sets), features=features, workers=workers, address=address

@@ -23,7 +23,7 @@ from flobject_scale.cli.show import each_input, show_hits
 from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.search.searcher import Hit
 
 app = Typer()

@@ -15,7 +15,7 @@ from flobject_scale.errors import UsageError
 from flobject_scale.names import ShotFormat
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.export.clips import ExportedClips
     from flobject_scale.export.selection import Selection
     from flobject_scale.search.searcher import Hit

@@ -11,7 +11,7 @@ from flobject_scale.cli.show import show
 from flobject_scale.cli.status import show_status
 
 if TYPE_CHECKING:
-    from flobject_scale.api import Store
+    from flobject_scale.api.store import Store
     from flobject_scale.settings import Settings
 
 app = Typer()

@@ -8,14 +8,14 @@ import cv2
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from flobject_scale.alignment.labels import LabelWarper, Vote
+from flobject_scale.alignment.matcher import on_all_cores
 from flobject_scale.labels.kinds import is_background
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.labels.methods.patch_labels import SMOOTHNESS, label_shares, patch_costs, patch_votes
-from flobject_scale.labels.methods.transfer import TransferParameters, Vote, class_costs, mismatch, smoothest_labels
-from flobject_scale.labels.warping import LabelWarper
+from flobject_scale.labels.methods.transfer import TransferParameters, class_costs, mismatch, smoothest_labels
 from flobject_scale.media import jpeg
 from flobject_scale.names import LIKELY_SCORE
-from flobject_scale.search.matcher import on_all_cores
 from flobject_scale.search.searcher import Hit
 from flobject_scale.store.label_tables import UNLABELLED
 from flobject_scale.vision.picture import resized, scaled

@@ -8,6 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from flobject_scale.alignment.matcher import Matcher, on_all_cores
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.media.drawing import at_viewing_size
@@ -15,7 +16,6 @@ from flobject_scale.media.framing import Framing, Query, as_scene, read_picture
 from flobject_scale.motion.synthesis import Sprite, animate, sprites_of
 from flobject_scale.names import SHORTLIST
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.matcher import Matcher, on_all_cores
 from flobject_scale.search.searcher import Hit, Searcher, by_video
 from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, pixel_grid

@@ -160,7 +160,7 @@ class Searcher:
 
     def reranked(self, picture: np.ndarray, shortlist: list[Hit], *, aligned: bool = True) -> list[Hit]:
         """Return the hits scored and ordered by how well SIFT Flow aligns them with the picture."""
-        from flobject_scale.search.matcher import Matcher, on_all_cores
+        from flobject_scale.alignment.matcher import Matcher, on_all_cores
 
         matcher = Matcher(picture, aligned=aligned)
         rows = self.frames(shortlist, ["image"])

@@ -10,8 +10,8 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from flobject_scale.copies import listing
-from flobject_scale.copies.matching import Match
+from flobject_scale.copies.duplicates import listing
+from flobject_scale.copies.matching.match import Match
 from flobject_scale.labels.answers import Detected
 from flobject_scale.media import jpeg
 from flobject_scale.media.encode import data_url, encode_flo, encode_png

@@ -18,7 +18,7 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
 from flobject_scale import errors
-from flobject_scale.api import Store
+from flobject_scale.api.store import Store
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.web import answers, copies, corpus, downloads, playback, questions, searching
 from flobject_scale.web.guard import Guard, cookie_of, is_allowed

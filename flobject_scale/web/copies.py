@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, File, UploadFile
 
-from flobject_scale.copies.listing import page_of_pairs
+from flobject_scale.copies.duplicates.listing import page_of_pairs
 from flobject_scale.errors import FlobjectError
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.web import answers

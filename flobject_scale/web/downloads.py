@@ -9,7 +9,7 @@ from typing import IO, Annotated, Literal
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
-from flobject_scale.api import Store
+from flobject_scale.api.store import Store
 from flobject_scale.errors import NotFoundError, UsageError
 from flobject_scale.export.shots import encoded_edit_list
 from flobject_scale.media.encode import encode_csv

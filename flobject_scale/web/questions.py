@@ -7,11 +7,11 @@ from typing import Annotated
 import numpy as np
 from fastapi import APIRouter, Depends, File, Query, UploadFile
 
-from flobject_scale.api import Store
+from flobject_scale.alignment.pictures import align_pictures
+from flobject_scale.api.store import Store
 from flobject_scale.media import drawing
 from flobject_scale.names import DEFAULT_MODEL, Context
 from flobject_scale.objects.segmentation import THRESHOLD
-from flobject_scale.search.alignment import align_pictures
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.web import answers
 from flobject_scale.web.answers import Hit, as_flo, as_jpeg, as_png

@@ -12,7 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 from fastapi import Depends, HTTPException, Request
 
-from flobject_scale.api import Store, open_store
+from flobject_scale.api.store import Store, open_store
 from flobject_scale.errors import BadInputError, NotFoundError
 from flobject_scale.media.images import decode_image, header_of, upright_size
 from flobject_scale.media.pieces import Piece

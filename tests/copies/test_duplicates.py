@@ -11,11 +11,11 @@ import pytest
 
 from benchmarks.alterations import altered_clip, frames_of
 from flobject_scale import open_store
-from flobject_scale.copies import evidence, finding, pairs
-from flobject_scale.copies.evidence import Evidence, Link
-from flobject_scale.copies.listing import listed_pairs
-from flobject_scale.copies.merit import Merit
-from flobject_scale.copies.stretches import Span
+from flobject_scale.copies.duplicates import evidence, finding, pairs
+from flobject_scale.copies.duplicates.evidence import Evidence, Link
+from flobject_scale.copies.duplicates.listing import listed_pairs
+from flobject_scale.copies.duplicates.merit import Merit
+from flobject_scale.copies.duplicates.stretches import Span
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.media.comparison.alignment import TimeMap

@@ -14,12 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.degradations import degraded_encodings, write_tune, x264
-from flobject_scale.copies.evidence import Comparison, Evidence, Link
-from flobject_scale.copies.keeping import Groups
-from flobject_scale.copies.listing import listed_pairs
-from flobject_scale.copies.losses import Verdict
-from flobject_scale.copies.merit import Merit
-from flobject_scale.copies.stretches import Span
+from flobject_scale.copies.duplicates.evidence import Comparison, Evidence, Link
+from flobject_scale.copies.duplicates.keeping import Groups
+from flobject_scale.copies.duplicates.listing import listed_pairs
+from flobject_scale.copies.duplicates.losses import Verdict
+from flobject_scale.copies.duplicates.merit import Merit
+from flobject_scale.copies.duplicates.stretches import Span
 from flobject_scale.errors import StorageError
 from flobject_scale.files.disk import Disk
 from flobject_scale.media import jpeg

@@ -12,7 +12,7 @@ import pytest
 import requests
 from typer.testing import CliRunner
 
-from flobject_scale import queries
+from flobject_scale.api import queries
 from flobject_scale.arguments import Filters
 from flobject_scale.cli import app
 from flobject_scale.shots import paging

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from flobject_scale import queries
+from flobject_scale.api import queries
 from flobject_scale.cli import app
 from flobject_scale.cluster.session import session
 from flobject_scale.errors import FlobjectError, UsageError

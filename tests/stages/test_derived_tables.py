@@ -17,7 +17,7 @@ from flobject_scale import column, pipeline
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.columns.loading import load_function
 from flobject_scale.columns.table import ColumnTable
-from flobject_scale.copies.finding import Links
+from flobject_scale.copies.duplicates.finding import Links
 from flobject_scale.encoders.builtin import model_file
 from flobject_scale.labels.annotate import Annotations
 from flobject_scale.objects.discovery import Objects

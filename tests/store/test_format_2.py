@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from flobject_scale import open_store
-from flobject_scale.copies.listing import listed_pairs
+from flobject_scale.copies.duplicates.listing import listed_pairs
 from tests.support.films import scenery
 from tests.support.s3 import upload
 from tests.support.stores import rows

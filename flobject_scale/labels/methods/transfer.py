@@ -6,16 +6,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from flobject_scale.alignment.labels import Vote
 from flobject_scale.jit import kernel
 from flobject_scale.simd import LANES, load, store, where
-
-
-class Vote(NamedTuple):
-    """One neighbour's labels and matching errors, warped onto the query's pixels."""
-
-    classes: np.ndarray  # (height, width) int; positions in the class list, and -1 where it has no say
-    shape_error: np.ndarray  # float32: the descriptors' distance, as a share of chance
-    colour_error: np.ndarray  # float32: the mean difference in Lab
 
 
 class TransferParameters(NamedTuple):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.copies.moments import Decoding, Moment, moment_of
-from flobject_scale.copies.shortlist import Anchor, HoughVotes, Vote
-from flobject_scale.copies.trials import Trials
+from flobject_scale.copies.matching.moments import Decoding, Moment, moment_of
+from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes, Vote
+from flobject_scale.copies.matching.trials import Trials
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import FRAME
 from flobject_scale.search.searcher import Searcher

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.copies.footage import Footage
-from flobject_scale.copies.speeds import other_speed
+from flobject_scale.copies.matching.footage import Footage
+from flobject_scale.copies.matching.speeds import other_speed
 from flobject_scale.media.comparison.alignment import TimeMap
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import agreement, blocks_of, from_box, is_on_paper, unit

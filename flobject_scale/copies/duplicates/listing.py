@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.copies.evidence import Row, preferred_names, remembered_preference
-from flobject_scale.copies.keeping import GONE, KEPT, NOT_COMPARED
-from flobject_scale.copies.stretches import MOST_PAIRED
+from flobject_scale.copies.duplicates.evidence import Row, preferred_names, remembered_preference
+from flobject_scale.copies.duplicates.keeping import GONE, KEPT, NOT_COMPARED
+from flobject_scale.copies.duplicates.stretches import MOST_PAIRED
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import stored_pairs

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from flobject_scale.search.alignment import align_pictures
-from flobject_scale.search.matcher import Matcher
+from flobject_scale.alignment.matcher import Matcher
+from flobject_scale.alignment.pictures import align_pictures
 from flobject_scale.settings import Align
 from tests.support.films import difference, scenery, shot, write_video
 from tests.support.stores import flobject, quick_store

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from flobject_scale.copies.evidence import Evidence, Pair, ordered
-from flobject_scale.copies.losses import DAMAGED, DIFFERS, LESS_DETAIL
+from flobject_scale.copies.duplicates.evidence import Evidence, Pair, ordered
+from flobject_scale.copies.duplicates.losses import DAMAGED, DIFFERS, LESS_DETAIL
 from flobject_scale.media.comparison.alignment import Alignment, TimeMap
 
 KEPT = "has all that the others have"

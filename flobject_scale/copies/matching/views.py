@@ -10,8 +10,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.copies.footage import Footage
-from flobject_scale.copies.shortlist import Anchor
+from flobject_scale.copies.matching.footage import Footage
+from flobject_scale.copies.matching.shortlist import Anchor
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import GRID, MIRROR, from_box, overlap, unit
 

@@ -12,14 +12,14 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from flobject_scale.copies.footage import Footage
-from flobject_scale.copies.placing import Comparison, Placement
-from flobject_scale.copies.runs import continued_clock, joined_runs
-from flobject_scale.copies.shortlist import Anchor, HoughVotes, QueryEmbedding
-from flobject_scale.copies.sightings import Sighting, sightings_among
-from flobject_scale.copies.trials import Trials
-from flobject_scale.copies.turns import turns_with_a_match
-from flobject_scale.copies.views import fitted_view
+from flobject_scale.copies.matching.footage import Footage
+from flobject_scale.copies.matching.placing import Comparison, Placement
+from flobject_scale.copies.matching.runs import continued_clock, joined_runs
+from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes, QueryEmbedding
+from flobject_scale.copies.matching.sightings import Sighting, sightings_among
+from flobject_scale.copies.matching.trials import Trials
+from flobject_scale.copies.matching.turns import turns_with_a_match
+from flobject_scale.copies.matching.views import fitted_view
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.errors import BadInputError, MissingError, MissingInputError

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from flobject_scale.copies.shortlist import HoughVotes, QueryEmbedding
+from flobject_scale.copies.matching.shortlist import HoughVotes, QueryEmbedding
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Searcher

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.copies.footage import COLUMNS, Footage, source_video
-from flobject_scale.copies.placing import SAME_SLIDE
-from flobject_scale.copies.shortlist import Anchor
-from flobject_scale.copies.views import closest_view
+from flobject_scale.copies.matching.footage import COLUMNS, Footage, source_video
+from flobject_scale.copies.matching.placing import SAME_SLIDE
+from flobject_scale.copies.matching.shortlist import Anchor
+from flobject_scale.copies.matching.views import closest_view
 from flobject_scale.errors import BadInputError, StorageError
 from flobject_scale.media.video.handle import Video
 from flobject_scale.settings import Settings

@@ -5,7 +5,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from flobject_scale.search.matcher import chance_distance
+from flobject_scale.alignment.matcher import chance_distance
 from flobject_scale.settings import Align
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.picture import grey, resized, scaled

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.copies.comparing import compare_copies
-from flobject_scale.copies.evidence import Evidence, remembered_preference
-from flobject_scale.copies.pairs import pairs_of
+from flobject_scale.copies.duplicates.comparing import compare_copies
+from flobject_scale.copies.duplicates.evidence import Evidence, remembered_preference
+from flobject_scale.copies.duplicates.pairs import pairs_of
 from flobject_scale.stages.table_files import delete_rows, put_rows
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from flobject_scale.copies.evidence import Evidence, Pair, is_within
-from flobject_scale.copies.keeping import Groups
-from flobject_scale.copies.losses import DIFFERS
-from flobject_scale.copies.stretches import Span, shared_spans, spans_by_pair, spans_by_source
+from flobject_scale.copies.duplicates.evidence import Evidence, Pair, is_within
+from flobject_scale.copies.duplicates.keeping import Groups
+from flobject_scale.copies.duplicates.losses import DIFFERS
+from flobject_scale.copies.duplicates.stretches import Span, shared_spans, spans_by_pair, spans_by_source
 
 _PART_OF_THE_PICTURE = "shares only a part of the picture"
 _UNCHECKED = "looks alike, and has not been compared in full"

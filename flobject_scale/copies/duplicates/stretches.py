@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from flobject_scale.copies.runs import continued_clock, joined_runs
+from flobject_scale.copies.matching.runs import continued_clock, joined_runs
 from flobject_scale.media.comparison.alignment import TimeMap
 
 MOST_PAIRED = 300  # sources; a stretch that more have is listed against its first alone

@@ -53,9 +53,9 @@ def align(
     Each picture is a path, a file's bytes or a uint8 array, of any size. With `out="F.flo"`, that file is written, and
     F.warped.png and F.flow.png beside it. `settings` and `config` are as for `open_store`.
     """
+    from flobject_scale.alignment.pictures import align_pictures
     from flobject_scale.export.hits import save_alignment
     from flobject_scale.media.framing import read_picture
-    from flobject_scale.search.alignment import align_pictures
 
     chosen = Settings.of(choices_from(config, settings or {}))
     if out is not None and not str(out).lower().endswith(".flo"):

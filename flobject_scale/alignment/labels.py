@@ -1,15 +1,24 @@
 """A labelled neighbour's vote on a picture, through SIFT Flow."""
 
+from typing import NamedTuple
+
 import cv2
 import numpy as np
 
-from flobject_scale.labels.methods.transfer import Vote
-from flobject_scale.search.matcher import LONG_SIDE, chance_distance, unaligned
+from flobject_scale.alignment.matcher import LONG_SIDE, chance_distance, unaligned
 from flobject_scale.vision.picture import resized, scaled
 from flobject_scale.vision.siftflow.align import Pyramid, sift_flow
 
 _SMOOTHNESS = 170  # a third of the usual: different scenes' parts must be free to move apart
 _OUTSIDE = 1.0  # the shape error of a pixel without a match
+
+
+class Vote(NamedTuple):
+    """One neighbour's labels and matching errors, warped onto the query's pixels."""
+
+    classes: np.ndarray  # (height, width) int; positions in the class list, and -1 where it has no say
+    shape_error: np.ndarray  # float32: the descriptors' distance, as a share of chance
+    colour_error: np.ndarray  # float32: the mean difference in Lab
 
 
 class LabelWarper:

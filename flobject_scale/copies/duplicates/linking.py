@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from flobject_scale.copies.footage import Footage, source_video
-from flobject_scale.copies.matching import joined, placed, query_embeddings
-from flobject_scale.copies.placing import Placement
-from flobject_scale.copies.shortlist import Anchor, HoughVotes, QueryEmbedding
-from flobject_scale.copies.turns import turns_with_a_match
+from flobject_scale.copies.matching.footage import Footage, source_video
+from flobject_scale.copies.matching.match import joined, placed, query_embeddings
+from flobject_scale.copies.matching.placing import Placement
+from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes, QueryEmbedding
+from flobject_scale.copies.matching.turns import turns_with_a_match
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.media import jpeg

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flobject_scale.copies.footage import Footage
+from flobject_scale.copies.matching.footage import Footage
 
 _SPEEDS = (0.3, 3.4)  # the least and the most
 _LEAST_PEAK = 0.35  # a correlation

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.copies.evidence import Comparison, Evidence, Pair
-from flobject_scale.copies.keeping import Groups
-from flobject_scale.copies.losses import Verdict, still_verdict, video_verdict
+from flobject_scale.copies.duplicates.evidence import Comparison, Evidence, Pair
+from flobject_scale.copies.duplicates.keeping import Groups
+from flobject_scale.copies.duplicates.losses import Verdict, still_verdict, video_verdict
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.media.comparison.alignment import Alignment

@@ -8,9 +8,9 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.copies.footage import COLUMNS
-from flobject_scale.copies.linking import links_of
-from flobject_scale.copies.updating import FRESH, update_all_pairs, update_new_pairs
+from flobject_scale.copies.duplicates.linking import links_of
+from flobject_scale.copies.duplicates.updating import FRESH, update_all_pairs, update_new_pairs
+from flobject_scale.copies.matching.footage import COLUMNS
 from flobject_scale.encoders.encoding import stored_arrays
 from flobject_scale.search.searcher import searcher_for
 from flobject_scale.stages.coverage import Coverage

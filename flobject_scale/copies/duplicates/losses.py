@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.copies.stretches import without
+from flobject_scale.copies.duplicates.stretches import without
 from flobject_scale.media.comparison.measures import INTERLACED, Extras, Frames, Interval, Overview, Sample, Spectra
 from flobject_scale.vision.difference import SOME_TEXTURE
 

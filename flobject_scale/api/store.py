@@ -21,11 +21,11 @@ from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import Reader
 
 if TYPE_CHECKING:
+    from flobject_scale.api.dataset import Dataset
     from flobject_scale.cluster.pool import Pool
     from flobject_scale.columns.computing import Computed
-    from flobject_scale.copies.listing import Duplicate
-    from flobject_scale.copies.matching import Match
-    from flobject_scale.dataset import Dataset
+    from flobject_scale.copies.duplicates.listing import Duplicate
+    from flobject_scale.copies.matching.match import Match
     from flobject_scale.encoders.text_index import TextCost
     from flobject_scale.export.clips import ExportedClips
     from flobject_scale.export.coco import Exported
@@ -401,7 +401,7 @@ class Store:
         `columns` chooses others: any that `where` knows and, for frames, the JPEG `image` and its `flow`. Blank frames
         are left out. For frames, `where` goes by each one's own values.
         """
-        from flobject_scale.dataset import frames_dataset, shots_dataset
+        from flobject_scale.api.dataset import frames_dataset, shots_dataset
 
         names = None if columns is None else listed(columns)
         filters = checked_filters(filters)
@@ -484,7 +484,7 @@ class Store:
         `box` too, and `rerank` looks at all of the `shortlist`'s pictures (32) even where stored objects would do.
         The filters are those of `shots`. Stills pass none that is about time, duration, motion or flags.
         """
-        from flobject_scale.queries import Search
+        from flobject_scale.api.queries import Search
 
         search = Search(
             image=image,
@@ -501,7 +501,7 @@ class Store:
 
     def match(self, query: Query, *, sources: Names = ()) -> list[Match]:
         """Return where a clip or a picture is from, best first, or nothing. It is a path, bytes or an array."""
-        from flobject_scale.copies.matching import match
+        from flobject_scale.copies.matching.match import match
         from flobject_scale.search.filters import FrameFilter
 
         def read(searcher: Searcher) -> list[Match]:
@@ -517,7 +517,7 @@ class Store:
         Among copies that are equally good, the one to keep is from the files, folders or globs of `prefer`.
         """
         from flobject_scale import pipeline
-        from flobject_scale.copies.listing import listed_pairs
+        from flobject_scale.copies.duplicates.listing import listed_pairs
 
         preferred = list(map(absolute, listed(prefer)))  # later runs go by them too, from any folder
         with self._working("duplicates") as work:

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.copies.losses import Verdict
-from flobject_scale.copies.merit import Merit, merits_of
-from flobject_scale.copies.stretches import Span, spans_by_pair, without
+from flobject_scale.copies.duplicates.losses import Verdict
+from flobject_scale.copies.duplicates.merit import Merit, merits_of
+from flobject_scale.copies.duplicates.stretches import Span, spans_by_pair, without
 from flobject_scale.errors import UsageError
 from flobject_scale.media.comparison.alignment import Alignment, TimeMap
 from flobject_scale.settings import Access

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from flobject_scale.copies.shortlist import Candidate, HoughVotes
+from flobject_scale.copies.matching.shortlist import Candidate, HoughVotes
 
 
 class Trials:

@@ -1,0 +1,1 @@
+"""The Python face: the `Store`, and the calls that need none."""

@@ -1,0 +1,1 @@
+"""Where in the corpus a clip or a picture is from."""
