@@ -58,7 +58,7 @@ def stored_batches(
 
     def batch_of(group: pa.Table) -> StoredBatch:
         frame_ids, _, hashes, images = group.to_pydict().values()
-        return StoredBatch(frame_ids, tables.shots_of(group), Batch(map(jpeg.decode, images), hashes, cached))
+        return StoredBatch(frame_ids, tables.shot_keys(group), Batch(map(jpeg.decode, images), hashes, cached))
 
     batches = map(batch_of, tables.read_rows(folder, shard.file, _COLUMNS, rows))
     with ThreadPoolExecutor(1) as reader:  # a GPU must not wait for S3 and JPEG

@@ -36,6 +36,6 @@ def whole_shots(folder: Folder, shard: Shard, rows: range) -> Sequence[int]:
     """Return the rows of the shots that start among these. No result then depends on how a shard is shared out."""
     if len(rows) == shard.frames:
         return rows
-    shots = tables.shots_of(tables.read_columns(folder, shard.file, ["frame_id", "shot_start"]))
+    shots = tables.shot_keys(tables.read_columns(folder, shard.file, ["frame_id", "shot_start"]))
     starts = [row for row, shot in enumerate(shots) if not row or shot != shots[row - 1]] + [len(shots)]
     return range(*(starts[place] for place in np.searchsorted(starts, (rows.start, rows.stop))))

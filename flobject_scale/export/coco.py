@@ -21,7 +21,7 @@ from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, source_id_of
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.label_tables import tidy
+from flobject_scale.store.label_tables import normal_name
 from flobject_scale.store.object_tables import group_names, object_ids, objects_in, stored_groups
 from flobject_scale.vision.picture import Box, resized
 
@@ -160,7 +160,7 @@ def _chosen(
         raise FlobjectError(
             f"this store has no objects; find them with `flobject discover --store {catalogue.folder.uri}`"
         )
-    names, wanted = group_names(catalogue), set(map(tidy, labels))
+    names, wanted = group_names(catalogue), set(map(normal_name, labels))
     names = {number: _unnamed(number) for number in stored_groups(catalogue)["group"].to_pylist()} | names
     for unknown in wanted - {*names.values()}:
         raise UsageError(f"no group is named {unknown!r}; `flobject groups` lists them, and names them")

@@ -21,7 +21,7 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.digests import head_of
 from flobject_scale.store.entries import Source, serials_of
 from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.label_tables import tidy
+from flobject_scale.store.label_tables import normal_name
 from flobject_scale.store.object_tables import GROUPS, OBJECTS, objects_in, stored_groups
 from flobject_scale.vision.tokens import unit
 
@@ -128,7 +128,7 @@ def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources:
 
 def _heads_held_by_others(catalogue: Catalogue, heads: set[str], source_ids: set[str]) -> set[str]:
     """Return those of some heads of content keys that belong to any source outside `source_ids`."""
-    holders = catalogue.holders(heads)
+    holders = catalogue.source_ids_by_content(heads)
     return {head_of(key) for key, ids in holders.items() if set(ids) - source_ids - {""}}
 
 
@@ -176,11 +176,11 @@ def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | Non
     rows = stored_groups(work.catalogue).to_pylist()
     for unknown in set(ids) - {row["group"] for row in rows if row["centre"]}:
         raise UsageError(f"this store has no group {unknown}; `flobject groups` lists them, after `flobject discover`")
-    if name and not (len(name) <= _MAX_NAME and tidy(name).isprintable()):
+    if name and not (len(name) <= _MAX_NAME and normal_name(name).isprintable()):
         raise UsageError(f"a group's name is plain text of {_MAX_NAME} letters at most")
     changes: dict[str, Any] = {}
     if name is not None:
-        changes["name"] = tidy(name)
+        changes["name"] = normal_name(name)
     if hidden is not None:
         changes["hidden"] = hidden
     save_groups(work, [row | changes if row["group"] in ids else row for row in rows])

@@ -80,7 +80,7 @@ class Catalogue:
         stored = self.contents.get_many(row.content for row in possible)
         return [row for row in possible if stored.get(row.content) == row]
 
-    def holders(self, keys: Iterable[str]) -> dict[str, list[str]]:
+    def source_ids_by_content(self, keys: Iterable[str]) -> dict[str, list[str]]:
         """Return the ids of the sources that have each content, by each key that starts with one of these."""
         holders = defaultdict(list)
         for _, alike in groupby(sorted(set(keys) - {""}, key=len), len):

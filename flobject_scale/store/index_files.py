@@ -36,9 +36,9 @@ class IndexFiles(NamedTuple):
 
     @property
     def uncoded(self) -> list[File]:
-        return [block for segment, blocks in self.stretches() if segment is None for block in blocks]
+        return [block for segment, blocks in self.blocks_by_segment() if segment is None for block in blocks]
 
-    def stretches(self) -> list[tuple[File | None, list[File]]]:
+    def blocks_by_segment(self) -> list[tuple[File | None, list[File]]]:
         """Return the blocks in runs, each with its segment, or with None if it has no codes."""
         starts = [span_of(segment)[0] for segment in self.segments]
 

@@ -87,7 +87,7 @@ def class_positions(classes: dict[str, int]) -> np.ndarray:
     return positions
 
 
-def tidy(name: str) -> str:
+def normal_name(name: str) -> str:
     """Return a class's name in the one spelling that the store uses."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
@@ -99,7 +99,7 @@ def labelled_images(catalogue: Catalogue) -> pa.Table:
 
 
 def known_classes(state: State, labels: Sequence[str], others: Collection[str] = ()) -> set[str]:
-    wanted = {tidy(label) for label in labels}
+    wanted = {normal_name(label) for label in labels}
     for unknown in wanted - {*state.classes, *others}:
         if not (state.classes or others):
             raise UsageError(f"this store has no labels; {HOW_TO_LABEL}")

@@ -87,7 +87,7 @@ def source_ids(table: pa.Table) -> pa.ChunkedArray:
     return pc.utf8_slice_codeunits(table["frame_id"], 0, ID_LENGTH)
 
 
-def shots_of(table: pa.Table) -> list[tuple[str, float | None]]:
+def shot_keys(table: pa.Table) -> list[tuple[str, float | None]]:
     """Return a key for each row that the frames of one shot share."""
     return list(zip(source_ids(table).to_pylist(), table["shot_start"].to_pylist(), strict=True))
 

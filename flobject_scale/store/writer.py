@@ -41,12 +41,14 @@ class Writer:
                 f"process {other.pid} on {other.host} is writing to {folder.uri}; wait for it to finish, "
                 f"or {lease.LAPSE_SECONDS} s after it has stopped"
             )
-        self.is_untidy = bool(state.claim) or state.untidy  # set it to have all folders searched for leftovers
-        is_thorough = self.is_untidy or self._is_small or format1.needs_upgrade(state)
+        self.needs_garbage_collection = (
+            bool(state.claim) or state.untidy
+        )  # set it to have all folders searched for leftovers
+        is_thorough = self.needs_garbage_collection or self._is_small or format1.needs_upgrade(state)
         written = dict(folder.written() if is_thorough else folder.written(["sources", "catalogue"]))
         log.check_end(folder, state, written)
         is_littered = is_thorough and written.keys() - {file.path for file in self.catalogue.files()}
-        self._has_leftovers = bool(state.length and (self.is_untidy or is_littered))
+        self._has_leftovers = bool(state.length and (self.needs_garbage_collection or is_littered))
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +77,7 @@ class Writer:
         """Bring an older store to the present format, in one commit."""
         if format1.needs_upgrade(self.state):
             self._claimed()
-            self.is_untidy = True  # for the features that no shard takes over
+            self.needs_garbage_collection = True  # for the features that no shard takes over
             self._append(format1.upgrade(self.folder, self.state), fold=True)
 
     def commit(
@@ -178,7 +180,10 @@ class Writer:
             self.catalogue = Catalogue(self.folder, log.load(self.folder))
         if not (self._has_claimed or self._owns(claim)):
             return
-        is_ours, is_thorough = self.state.claim == claim, self._is_small or (self.is_untidy and not has_failed)
+        is_ours, is_thorough = (
+            self.state.claim == claim,
+            self._is_small or (self.needs_garbage_collection and not has_failed),
+        )
         with suppress(*[StorageError] * has_failed):  # on a full disk, deleting must come first
             if is_ours and any(table.changes for table in self.state.tables.values()):
                 self._append(Record(), fold=True)

@@ -19,7 +19,7 @@ class Compacted:
 def compact(work: Work) -> Compacted:
     """Join small files and purge tombstones. Each step is a commit, so an interruption loses one at most."""
     pipeline.index(work)
-    before, work.writer.is_untidy = _files(work), True
+    before, work.writer.needs_garbage_collection = _files(work), True
     compact_indexes(work)  # first, as shards are not joined across the edge of a block
     merge_shards(work, work.catalogue.shards.rows(), "compact")
     pipeline.update(work, "shots")  # a shard may now reach across serials that no file covers

@@ -132,7 +132,7 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
 
 
 def _index_parts(state: State, by: str) -> list[dict[str, Any]]:
-    groups = serving_files(state, by).stretches()
+    groups = serving_files(state, by).blocks_by_segment()
     return [
         {"frames": sum(block.counts["frames"] for block in blocks), **(segment.notes if segment else {"type": "flat"})}
         for segment, blocks in groups

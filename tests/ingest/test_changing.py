@@ -174,7 +174,7 @@ def test_a_later_reader_retries_once_what_an_earlier_one_refused(tmp_path, monke
     (tmp_path / "bad.mp4").write_text("junk")
     store = quick_store(tmp_path / "store")
     store.extract(tmp_path)
-    for module in ("planning", "extract_task"):
+    for module in ("listing.planning", "extract_task"):
         monkeypatch.setattr(f"flobject_scale.ingest.{module}.READER_VERSION", 99)
     assert [store.extract(tmp_path).processed for _ in range(2)] == [1, 0]
 

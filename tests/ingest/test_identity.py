@@ -38,7 +38,7 @@ def either_size(request, monkeypatch):
     if request.param == "large":
         for module in ("files.storage", "store.digests"):
             monkeypatch.setattr(f"flobject_scale.{module}.BLOCK", 2048)
-        for module in ("extract_task", "identifying"):
+        for module in ("extract_task", "identity.identifying"):
             monkeypatch.setattr(f"flobject_scale.ingest.{module}.SMALL_BYTES", 3 * 2048)
         monkeypatch.setattr(storage, "CACHED_BLOCKS", 10_000)
 

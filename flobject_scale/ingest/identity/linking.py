@@ -44,7 +44,9 @@ def add_sources(work: Work, shards: list[Shard], extracted: Iterable[tuple[Job, 
 
 def link_copies(work: Work, jobs: Sequence[Job], replace: Replace) -> tuple[list[Name], list[Job]]:
     """Give each input whose content is known the source that has it. Returns their names, and the other jobs."""
-    holders = work.catalogue.holders(key for job in jobs for key in (job.content, first_file(job.content)))
+    holders = work.catalogue.source_ids_by_content(
+        key for job in jobs for key in (job.content, first_file(job.content))
+    )
     sources = work.catalogue.sources.get_many(key for ids in holders.values() for key in ids)
     claims, rest = [], []
     for job in jobs:

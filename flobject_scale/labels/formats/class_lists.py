@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 
 from flobject_scale.errors import UsageError
-from flobject_scale.store.label_tables import MAX_CLASS_ID, tidy
+from flobject_scale.store.label_tables import MAX_CLASS_ID, normal_name
 
 _SEPARATORS = "\t;|,"
 _HEADINGS = {
@@ -50,7 +50,7 @@ def read_class_list(text: str, uri: str) -> ClassList:
     lines = list(_lines(text))
     if (entries := _below_headings(lines, uri)) is None:
         entries = _without_headings(lines, uri)
-    if entries and entries[0].id is None and tidy(entries[0].name) == "__ignore__":  # labelme's -1
+    if entries and entries[0].id is None and normal_name(entries[0].name) == "__ignore__":  # labelme's -1
         del entries[0]
     if not entries:
         raise UsageError(f"{uri} names no class; write an id and a name on each line, like `3 car`")
@@ -58,11 +58,11 @@ def read_class_list(text: str, uri: str) -> ClassList:
     text_after = dict[str, str]()
     for position, (line, given, name, colour, more) in enumerate(entries):
         number = position if given is None else given
-        if not tidy(name) or (given is None) != (entries[-1].id is None):
+        if not normal_name(name) or (given is None) != (entries[-1].id is None):
             raise UsageError(f"{uri}, line {line}: expected an id and a name, like `3 car`")
-        if number > MAX_CLASS_ID or class_list.names.setdefault(number, tidy(name)) != tidy(name):
+        if number > MAX_CLASS_ID or class_list.names.setdefault(number, normal_name(name)) != normal_name(name):
             raise UsageError(f"{uri}, line {line}: id {number} is given twice, or is over {MAX_CLASS_ID}")
-        if text_after.setdefault(tidy(name), more) != more:
+        if text_after.setdefault(normal_name(name), more) != more:
             raise UsageError(f'{uri}, line {line}: two classes start with {name}; quote each whole name, as "a, b"')
         if len(colour) == 3 and max(colour) < 256:
             class_list.colours.setdefault(int.from_bytes(colour), number)
@@ -71,7 +71,7 @@ def read_class_list(text: str, uri: str) -> ClassList:
 
 def read_yolo_names(text: str, uri: str) -> ClassList:
     """Parse a list of YOLO's tools. Each line is a name, whatever it looks like, unless they are numbered from 0."""
-    names = dict(enumerate(map(tidy, text.strip().splitlines())))
+    names = dict(enumerate(map(normal_name, text.strip().splitlines())))
     if uri.lower().endswith((".yaml", ".yml")) or all(re.match(rf"{n}\W+\w", name) for n, name in names.items()):
         return read_class_list(text, uri)
     return ClassList({number: name for number, name in names.items() if name})
@@ -81,7 +81,7 @@ def read_synonyms(text: str, uri: str) -> dict[str, str]:
     """Parse lines that each give a class and then its other names."""
     merged: dict[str, str] = {}
     for number, line in _lines(text):
-        names = [tidy(quoted or plain) for quoted, plain in re.findall(r'\s*"([^"]*)"|([^,;:=\t|]+)', line)]
+        names = [normal_name(quoted or plain) for quoted, plain in re.findall(r'\s*"([^"]*)"|([^,;:=\t|]+)', line)]
         names = list(filter(None, names))
         if len(names) < 2 and re.search(r"\W", "".join(names)):
             raise UsageError(f"{uri}, line {number}: expected a class and its other names, like `car, auto, van`")
@@ -124,7 +124,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _below_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry] | None:
     """Return the entries by the columns that a line of headings names, or None if there is no such line."""
     for position, (heading_number, heading) in enumerate(lines[:10]):
-        words = [tidy(cell) for cell in _cells(heading)]
+        words = [normal_name(cell) for cell in _cells(heading)]
         rows = lines[position + 1 :]
         columns = _named_columns(words)
         is_lone_heading = position == 0 and len(words) == 1 and "name" in columns
@@ -205,7 +205,7 @@ def _from_yaml(text: str, uri: str) -> ClassList:
         document = yaml.load(text, yaml.BaseLoader)  # every value stays text, a class named "no" too
         given = document["names"]
         pairs = enumerate(given) if isinstance(given, list) else given.items()
-        names = {int(number): tidy(name) for number, name in pairs}
+        names = {int(number): normal_name(name) for number, name in pairs}
     except (yaml.YAMLError, RecursionError, TypeError, ValueError, KeyError, AttributeError):
         raise UsageError(f"{uri} should be YAML with a list of `names`, like `names: [car, bus]`") from None
     if not all(name and 0 <= number <= MAX_CLASS_ID for number, name in names.items()):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from flobject_scale.errors import BadInputError, UsageError
 from flobject_scale.labels.formats.class_lists import ClassList
-from flobject_scale.store.label_tables import MAX_CLASS_ID, tidy
+from flobject_scale.store.label_tables import MAX_CLASS_ID, normal_name
 
 VOID = 255  # in a mask that has other classes
 _IGNORED = {"unlabelled", "unlabeled", "unknown", "void", "__ignore__"}
@@ -55,7 +55,7 @@ class Classes:
 
     def name_of(self, given: str) -> str | None:
         """Return the class that a given name means, or None if it is ignored."""
-        name = self.synonyms.get(tidy(given), tidy(given))
+        name = self.synonyms.get(normal_name(given), normal_name(given))
         return None if not name or name in _IGNORED else name
 
     def id_of(self, given: str, preferred: int | None = None) -> int | None:

@@ -46,12 +46,12 @@ class IvfBuilder:
         uncoded = self.files.uncoded
         is_due = not is_flat and _frames(uncoded) >= FLAT_ROWS
         if is_due or sum(_rows(block) < FLAT_ROWS for block in uncoded) > _MOST_UNCODED_BLOCKS:
-            for blocks in [blocks for segment, blocks in self.files.stretches() if segment is None]:
+            for blocks in [blocks for segment, blocks in self.files.blocks_by_segment() if segment is None]:
                 self._join(blocks)
         if not (is_due or self.files.segments):
             return
         quantizer = self._current_quantizer()
-        for segment, blocks in self.files.stretches():
+        for segment, blocks in self.files.blocks_by_segment():
             if segment and _frames(blocks) < (1 - _MOST_TOMBSTONES) * _rows(segment):
                 self._purge(segment, blocks)
             elif (segment and segment.recipe != quantizer.sha256) or (not segment and is_due):
@@ -61,7 +61,7 @@ class IvfBuilder:
 
     def compact(self) -> None:
         """Join small blocks, purge tombstones with their codes, and merge all the segments that fit together."""
-        for segment, blocks in self.files.stretches():
+        for segment, blocks in self.files.blocks_by_segment():
             if segment is None:
                 self._join(blocks)
             elif _to_join(blocks):
@@ -102,7 +102,7 @@ class IvfBuilder:
         """Join a segment's blocks. That renumbers their rows, so their codes change in the same commit."""
         with self.work.writer.transaction():
             self._join(blocks)
-            self._code(dict(self.files.stretches())[segment], segment)
+            self._code(dict(self.files.blocks_by_segment())[segment], segment)
 
     def _join(self, blocks: list[File]) -> None:
         if runs := _to_join(blocks):
@@ -125,7 +125,7 @@ def _to_join(blocks: list[File]) -> list[list[File]]:
 
 def _to_merge(files: IndexFiles, is_worthwhile: Callable[[File, File], bool]) -> list[list[File]]:
     """Return the runs of neighbouring segments of one quantizer that are worth merging."""
-    neighbours = set(pairwise(segment for segment, _ in files.stretches()))
+    neighbours = set(pairwise(segment for segment, _ in files.blocks_by_segment()))
 
     def can_follow(earlier: File, later: File) -> bool:
         return (earlier, later) in neighbours and earlier.recipe == later.recipe and is_worthwhile(earlier, later)
