@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale.media.pieces import PIECE_SECONDS
-from flobject_scale.media.shot_detection.dividing import MAX_PART_SECONDS, SLACK, Stretch
+from flobject_scale.media.shot_detection.dividing import MAX_PART_SECONDS, SLACK, Section
 from flobject_scale.shots.looks import Look, look_of
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard, Source, source_id_of
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
     start: float
     end: float
-    stretch: Stretch | None  # an older extractor recorded none
+    section: Section | None  # an older extractor recorded none
     frame_id: str  # of the middle one
     looks: list[Look]
     is_moving: bool
@@ -46,22 +46,22 @@ def parts_in(folder: Folder, shard: Shard, source_ids: Collection[str]) -> dict[
             look, cells = look_of(row, cells)
             looks.append(look)
         first, middle, is_moving = own[0], own[len(own) // 2]["frame_id"], any(row["moving"] for row in own)
-        stretch = Stretch(**first["shot"]) if first.get("shot") else None
-        parts[key].append(Part(start, first["shot_end"], stretch, middle, looks, is_moving))
+        section = Section(**first["shot"]) if first.get("shot") else None
+        parts[key].append(Part(start, first["shot_end"], section, middle, looks, is_moving))
     return parts
 
 
 def shots_from(parts: Iterable[Part], source: Source) -> Iterator[dict[str, Any]]:
     """Yield a source's rows of the shots table."""
     parts = sorted(parts, key=lambda part: part.start)
-    shot: list[tuple[Part, Stretch]] = []
-    for part, stretch in zip(parts, _stretches(parts), strict=True):
+    shot: list[tuple[Part, Section]] = []
+    for part, section in zip(parts, _sections(parts), strict=True):
         last = shot[-1][1] if shot else None
         # A piece that could not be read leaves a gap.
-        if last and stretch != last and (stretch.begins or abs(stretch.start - last.end) > _most_apart(source)):
+        if last and section != last and (section.begins or abs(section.start - last.end) > _most_apart(source)):
             yield _row(shot, source)
             shot = []
-        shot.append((part, stretch))
+        shot.append((part, section))
     if shot:
         yield _row(shot, source)
 
@@ -70,8 +70,8 @@ def _most_apart(source: Source) -> float:
     return PIECE_SECONDS if source.key_frames_only else SLACK
 
 
-def _stretches(parts: Sequence[Part]) -> Iterator[Stretch]:
-    """Yield each part's stretch. For an older extractor's, undo its divisions: by piece, and into equal parts."""
+def _sections(parts: Sequence[Part]) -> Iterator[Section]:
+    """Yield each part's section. For an older extractor's, undo its divisions: by piece, and into equal parts."""
     runs = [[parts[0]]] if parts else []
     for earlier, part in pairwise(parts):
         is_equal = abs(part.end - part.start - earlier.end + earlier.start) < SLACK
@@ -86,10 +86,10 @@ def _stretches(parts: Sequence[Part]) -> Iterator[Stretch]:
                 piece = start // PIECE_SECONDS
                 begins: Any = "start" if last_piece is None else "cut" if piece == last_piece else None
                 last_piece = piece
-            yield part.stretch or Stretch(begins, start, end, start, end)
+            yield part.section or Section(begins, start, end, start, end)
 
 
-def _row(shot: list[tuple[Part, Stretch]], source: Source) -> dict[str, Any]:
+def _row(shot: list[tuple[Part, Section]], source: Source) -> dict[str, Any]:
     parts, first, last = [part for part, _ in shot], shot[0][1], shot[-1][1]
     looks = [look for part in parts for look in part.looks]
     camera, objects = map(fmean, zip(*([look.speeds for look in looks if look.speeds] or [(0, 0)]), strict=True))

@@ -112,7 +112,7 @@ def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
             "may have its sound out of step": sounds[own].timing and not sounds[own].passages,
         }
         verdict.lacks[own].extend(filter(found.get, found))
-    return verdict._replace(is_altered=verdict.is_altered or any(span.is_stretched for span in spans))
+    return verdict._replace(is_altered=verdict.is_altered or any(span.has_other_aspect for span in spans))
 
 
 def _distinct_frames(counts: np.ndarray, moving: np.ndarray, repeated: np.ndarray) -> np.ndarray:

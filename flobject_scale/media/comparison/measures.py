@@ -49,7 +49,7 @@ class Frames(NamedTuple):
     differs: bool  # whether anything differs for a while, if only a subtitle
     has_fixed_difference: bool  # whether some place differs throughout
     overlaid: int | None  # which of them has something laid over that place, if it can be told
-    is_stretched: bool  # whether a player shows the same part in another shape
+    has_other_aspect: bool  # whether a player shows the same part in another shape
 
 
 class SoundLoss(NamedTuple):

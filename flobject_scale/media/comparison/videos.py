@@ -206,11 +206,11 @@ def _summary(
         differs=any(is_unexplained(*interval) for interval in differences.marginal),
         has_fixed_difference=bool(differences.fixed.any()),
         overlaid=differences.overlaid,
-        is_stretched=_is_stretched(sides, overlap),
+        has_other_aspect=_has_other_aspect(sides, overlap),
     )
 
 
-def _is_stretched(sides: list[_Side], overlap: Overlap) -> bool:
+def _has_other_aspect(sides: list[_Side], overlap: Overlap) -> bool:
     shapes = [box.of(side.thumbnails[0]).shape for side, box in zip(sides, overlap.boxes, strict=True)]
     first, second = (width / height for height, width in shapes)
     return bool(abs(np.log(first / second)) > _SAME_SHAPE)

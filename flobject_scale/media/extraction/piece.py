@@ -17,7 +17,7 @@ from flobject_scale.media.extraction.rows import View, row_of
 from flobject_scale.media.extraction.sampling import MAX_GAP_SECONDS, Sample, Seen, Shown, key_samples, samples
 from flobject_scale.media.extraction.skipping import CannotSkipError, SkippingTrack
 from flobject_scale.media.pieces import MARGIN_SECONDS, Extracted, Piece
-from flobject_scale.media.shot_detection.dividing import SLACK, Stretch, stretches
+from flobject_scale.media.shot_detection.dividing import SLACK, Section, sections
 from flobject_scale.media.shot_detection.gradual import Timelapse
 from flobject_scale.media.video import animation
 from flobject_scale.media.video.container import open_video, position_kept
@@ -105,8 +105,8 @@ class _Rows:
 
     def finished(self, seen: Seen, end: float) -> Extracted:
         reader, box, times = self._reader, Box(), [draft.made.time for draft in self._drafts]
-        wanted: dict[_Wanted, Stretch] = {}
-        for shot in stretches(seen.transitions(), seen.times, reader.piece.span, end) if seen.times else ():
+        wanted: dict[_Wanted, Section] = {}
+        for shot in sections(seen.transitions(), seen.times, reader.piece.span, end) if seen.times else ():
             drafts = self._drafts[bisect_left(times, shot.clean_start) : bisect_left(times, shot.clean_end)]
             wholes = [draft.whole for draft in drafts if draft.whole is not None]
             box = shared_box(wholes, [draft.found for draft in drafts], box) if len(wholes) == len(drafts) else Box()
@@ -155,7 +155,7 @@ class _Rows:
         return row_of(picture, box, second, gap, settings, luma) | {"time": first.time}
 
 
-def _middle_of(shot: Stretch, times: list[float], box: Box) -> _Wanted:
+def _middle_of(shot: Section, times: list[float], box: Box) -> _Wanted:
     """Choose a frame for a shot that lies between two samples, and has no cut of its own to give it one."""
     is_clean = shot.clean_start < shot.clean_end
     first, stop = (bisect_left(times, each) for each in (shot[3:] if is_clean else (shot.start, shot.end)))
@@ -163,7 +163,7 @@ def _middle_of(shot: Stretch, times: list[float], box: Box) -> _Wanted:
     return _Wanted(time, later[0] if is_clean and later and later[0] - time <= MAX_GAP_SECONDS else None, box)
 
 
-def _within(wanted: _Wanted, shot: Stretch, end: float) -> _Wanted:
+def _within(wanted: _Wanted, shot: Section, end: float) -> _Wanted:
     """Return it without a partner that is in a transition. One just past the piece's own end is fine."""
     is_in_transition = wanted.partner and wanted.partner >= shot.clean_end and shot.clean_end < end
     return wanted._replace(partner=None) if is_in_transition else wanted

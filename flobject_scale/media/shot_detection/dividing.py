@@ -23,7 +23,7 @@ class Transition(NamedTuple):
     is_gradual: bool = False
 
 
-class Stretch(NamedTuple):
+class Section(NamedTuple):
     """As much of a shot as lies in one piece."""
 
     begins: Begins | None  # None if it began in an earlier piece
@@ -55,9 +55,9 @@ def merged(transitions: Iterable[Transition], is_plain: Callable[[float, float],
     return result
 
 
-def stretches(
+def sections(
     transitions: Sequence[Transition], times: Sequence[float], span: tuple[float, float], end: float
-) -> list[Stretch]:
+) -> list[Section]:
     """Return the shots of a piece. `times` are its frames' and its margins', and its last frame ends at `end`."""
 
     def frame_from(time: float) -> float:
@@ -79,5 +79,5 @@ def stretches(
     for first, last in pairwise([*sorted(begins), end]):
         clean_start = max([first, *(frame_from(each.end) for each in transitions if each.start <= first)])
         clean_end = min([last, *(frame_from(each.start) for each in transitions if each.start > first)])
-        result.append(Stretch(begins[first], first, last, min(clean_start, last), clean_end))
+        result.append(Section(begins[first], first, last, min(clean_start, last), clean_end))
     return result

@@ -1,4 +1,4 @@
-"""A stretch of any video as an upright H.264 MP4 with its sound, timecode and date.
+"""A span of any video as an upright H.264 MP4 with its sound, timecode and date.
 
 Packets are copied where that is exact.
 """
@@ -42,7 +42,7 @@ Pictures = Callable[[OutputContainer], Iterator[av.Packet]]  # adds its track at
 
 
 class _CannotCopyError(Exception):
-    """The packets of that stretch do not stand alone."""
+    """The packets of that span do not stand alone."""
 
 
 class _ShapedTrack(Track):
