@@ -11,13 +11,11 @@ import numpy as np
 from flobject_scale.errors import BadInputError, FlobjectError
 from flobject_scale.evaluation.localisation import Boxes, box_scores
 from flobject_scale.evaluation.results import Table
-from flobject_scale.files.storage import Blocks, Info, absolute
+from flobject_scale.files.storage import Info, absolute
 from flobject_scale.ingest.listing.inputs import list_inputs, list_queries
 from flobject_scale.media.framing import read_image_file, read_picture
 from flobject_scale.media.images import decode_grey_mask
-from flobject_scale.media.pieces import Piece
-from flobject_scale.media.video.render import Renderer, display_shape
-from flobject_scale.media.video.timeline import PieceReader
+from flobject_scale.media.video.handle import Video
 from flobject_scale.objects.analyzer import Analysis
 from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.progress import Progress
@@ -141,15 +139,13 @@ def _checked_aspect(masked: MaskedPicture) -> MaskedPicture:
     return masked
 
 
-def _frames(video: Info, masks: dict[int, str], count: int, settings: Settings) -> Iterator[MaskedPicture]:
+def _frames(file: Info, masks: dict[int, str], count: int, settings: Settings) -> Iterator[MaskedPicture]:
     """Yield up to `count` of a video's frames, evenly spread over those that have masks. `masks` is by frame number."""
     if not masks:
         raise BadInputError("no folder of masks has its name")
     numbers = sorted(masks)
     wanted = {numbers[round(at)] for at in np.linspace(0, len(numbers) - 1, min(count, len(numbers)))}
-    reader = PieceReader(Blocks(video, settings.source).open(), Piece())
-    renderer = Renderer()
-    for number, timed in zip(range(numbers[-1] + 1), reader, strict=False):
+    video = Video.open(file, settings)
+    for number, time in enumerate(video.frame_times(numbers[-1] + 1)):
         if number in wanted:
-            picture = renderer.render(timed.frame, *map(round, display_shape(timed.frame, reader.pixel_shape)))
-            yield _checked_aspect(MaskedPicture(video.uri, picture, _read_mask(masks[number], settings)))
+            yield _checked_aspect(MaskedPicture(file.uri, video.frame_at(time), _read_mask(masks[number], settings)))

@@ -17,6 +17,7 @@ from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.media.comparison.alignment import Alignment
 from flobject_scale.media.comparison.measures import Frames, Interval, Overview
 from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
+from flobject_scale.media.video.handle import Video
 from flobject_scale.settings import Settings
 from flobject_scale.stages.table_files import merge_small_files
 from flobject_scale.stages.work import Work
@@ -131,9 +132,12 @@ def _measure(task: _Task) -> tuple[_Task, Verdict | Overview | Frames | str]:
         if task.length is None:
             result = still_verdict(*decoder.compare_stills(files, task.alignment.view))
         elif task.overview is None:
-            result = decoder.overview(files, task.alignment.clock)
+            first, second = (Video(file, decoder) for file in files)
+            result = first.overview(second, task.alignment.clock)
         else:
-            result = decoder.compare_span(files, task.overview.pieces, task.alignment, task.span)
+            first = Video(files[0], decoder, task.overview.pieces[0])
+            second = Video(files[1], decoder, task.overview.pieces[1])
+            result = first.compare_span(second, task.alignment, task.span)
         if any(storage_for(file.uri, access).stat(file.uri).version != file.version for file in task.files):
             raise UnavailableError("a file changed while it was read")
     except (BadInputError, UnavailableError) as error:

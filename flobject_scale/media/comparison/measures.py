@@ -1,5 +1,6 @@
 """What a comparison finds. An array's first axis, and a pair, has the first file and then the second."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +76,6 @@ class Extras(NamedTuple):
 class Overview(NamedTuple):
     """What is found of two whole videos, before their spans are compared."""
 
-    pieces: list[list[Piece]]
+    pieces: Sequence[Sequence[Piece]]  # each video's survey
     sound_losses: tuple[SoundLoss, SoundLoss]
     extras: list[Extras]

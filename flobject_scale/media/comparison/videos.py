@@ -27,7 +27,7 @@ from flobject_scale.media.pieces import Piece
 from flobject_scale.media.video import animation
 from flobject_scale.media.video.container import open_video
 from flobject_scale.media.video.render import Renderer, display_shape, has_alpha, orientation
-from flobject_scale.media.video.timeline import PieceReader, survey
+from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.vision.difference import matched_tones
 from flobject_scale.vision.picture import Box, grey, working_shape
 
@@ -86,11 +86,14 @@ class _Side:
         return self._overlap.upright(picture) if self._number else picture
 
 
-def overview_of(files: Sequence[IO[bytes]], clock: TimeMap, on_frame: Callable[[], None]) -> Overview:
-    """Survey two videos, and compare their sound. `clock` goes from the first's time to the second's."""
-    pieces = [survey(file, on_frame) for file in files]
-    firsts = [own[0] for own in pieces]
-    return Overview(pieces, compare_sound(files, firsts, clock, on_frame), list(map(_extras_of, files, firsts)))
+def overview_of(
+    files: Sequence[IO[bytes]], pieces: Sequence[Sequence[Piece]], clock: TimeMap, on_frame: Callable[[], None]
+) -> Overview:
+    """Compare two videos' sound, and list their extras. `clock` maps the first's time to the second's."""
+    first_pieces = [survey[0] for survey in pieces]
+    sound_losses = compare_sound(files, first_pieces, clock, on_frame)
+    extras = [_extras_of(file, piece) for file, piece in zip(files, first_pieces, strict=True)]
+    return Overview(pieces, sound_losses, extras)
 
 
 def compare_span(

@@ -71,7 +71,7 @@ class Decoder:
 
     def decode_span(
         self,
-        output: Literal["frame", "excerpt", "proxy"],
+        output: Literal["frame", "frame times", "excerpt", "proxy"],
         video: Readable,
         piece: Piece,
         span: tuple[float, float],
@@ -87,11 +87,11 @@ class Decoder:
     def compare_stills(self, images: Sequence[Readable], view: np.ndarray) -> tuple[Sample, list[Extras]]:
         return self._ask("compare stills", images, view)
 
-    def overview(self, videos: Sequence[Readable], clock: TimeMap) -> Overview:
-        return self._ask("overview", videos, clock)
+    def overview(self, videos: Sequence[Readable], pieces: Sequence[Sequence[Piece]], clock: TimeMap) -> Overview:
+        return self._ask("overview", videos, pieces, clock)
 
     def compare_span(
-        self, videos: Sequence[Readable], pieces: list[list[Piece]], alignment: Alignment, span: Interval
+        self, videos: Sequence[Readable], pieces: Sequence[Sequence[Piece]], alignment: Alignment, span: Interval
     ) -> Frames:
         return self._ask("compare span", videos, pieces, alignment, span)
 

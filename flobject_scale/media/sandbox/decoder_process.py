@@ -34,7 +34,12 @@ from flobject_scale.vision.picture import Box
 
 _SECONDS_BETWEEN_SIGNS = 0.25
 _OPENCV_OUT_OF_MEMORY = "Insufficient memory|bad_alloc"
-_SPAN_JOBS: dict[str, Callable[..., Any]] = {"frame": spans.first_frame, "excerpt": spans.excerpt, "proxy": spans.proxy}
+_SPAN_JOBS: dict[str, Callable[..., Any]] = {
+    "frame": spans.first_frame,
+    "frame times": spans.frame_times,
+    "excerpt": spans.excerpt,
+    "proxy": spans.proxy,
+}
 
 
 class _Parent:
@@ -82,7 +87,8 @@ class _Parent:
         if job == "compare stills":
             return compare_stills(files, arguments[0])
         if job == "overview":
-            return overview_of(files, arguments[0], self.show_life)
+            pieces, clock = arguments
+            return overview_of(files, pieces, clock, self.show_life)
         pieces, alignment, span = arguments
         return compare_span(files, pieces, alignment, span, self.show_life)
 

@@ -7,6 +7,8 @@ from typing import Self
 import numpy as np
 
 from flobject_scale.files.storage import Info
+from flobject_scale.media.comparison.alignment import Alignment, TimeMap
+from flobject_scale.media.comparison.measures import Frames, Interval, Overview
 from flobject_scale.media.pieces import Clip, ClipFacts, Piece, Proxy
 from flobject_scale.media.sandbox.decoder import Decoder, Readable, shared_decoder
 from flobject_scale.settings import Clips, Settings
@@ -40,6 +42,10 @@ class Video:
         piece = self.piece_at(time)
         return self._decoder.decode_span("frame", self._file, piece, (time, piece.span[1]))
 
+    def frame_times(self, count: int) -> list[float]:
+        """Return the times of the first `count` frames, or of all if there are fewer. It decodes those frames."""
+        return self._decoder.decode_span("frame times", self._file, self.pieces[0], (0, math.inf), count)
+
     def excerpt(self, start: float, end: float) -> bytes:
         """Return a span as a small, silent MP4 that a browser plays."""
         return self._decoder.decode_span("excerpt", self._file, self.piece_at(start), (start, end))
@@ -55,3 +61,11 @@ class Video:
     def write_clip(self, clip: Clip, settings: Clips) -> ClipFacts:
         """Write a span to a local MP4 at full size, with its sound, timecode and date."""
         return self._decoder.clip(self._file, self.piece_at(clip.start), clip, settings)
+
+    def overview(self, other: "Video", clock: TimeMap) -> Overview:
+        """Compare the sound and extras of two whole videos. `clock` maps this one's time to the other's."""
+        return self._decoder.overview([self._file, other._file], [self.pieces, other.pieces], clock)
+
+    def compare_span(self, other: "Video", alignment: Alignment, span: Interval) -> Frames:
+        """Decode both videos in step over a span of this one's time, and measure how their frames differ."""
+        return self._decoder.compare_span([self._file, other._file], [self.pieces, other.pieces], alignment, span)

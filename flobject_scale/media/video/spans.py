@@ -1,7 +1,8 @@
-"""What the decoder's process makes of a span's frames for `handle.Video`: one picture, an excerpt or a proxy."""
+"""What the decoder's process makes of a span's frames for `handle.Video`: a picture, times, an excerpt or a proxy."""
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -25,6 +26,11 @@ def first_frame(reader: PieceReader) -> np.ndarray:
         raise BadInputError(f"it has no frame at {reader.bounds[0]:.2f} s")
     width, height = display_shape(timed.frame, reader.pixel_shape)
     return Renderer().render(timed.frame, round(width), round(height))
+
+
+def frame_times(reader: PieceReader, count: int) -> list[float]:
+    """Return the times of the span's first `count` frames."""
+    return [timed.time for timed in islice(reader, count)]
 
 
 def excerpt(reader: PieceReader) -> bytes:
