@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from flobject_scale.cluster.pool import one_thread
 from flobject_scale.columns import computing
 from flobject_scale.columns.loading import UserFunction
 from flobject_scale.encoders.base import encoder_kind
@@ -13,9 +14,11 @@ from flobject_scale.encoders.text_index import encode_lexicon
 from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
 from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.ingest.estimate import Cost, Costs, Estimate, add_up
 from flobject_scale.ingest.extract import Intake, Request, extract_frames
 from flobject_scale.ingest.probing import probe_sources
 from flobject_scale.ingest.rewriting import drop_frames
+from flobject_scale.ingest.trial import Trial
 from flobject_scale.labels.detector import train_detector
 from flobject_scale.labels.label_rows import forget_labels, hand_on_labels, is_trained
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
@@ -32,6 +35,7 @@ from flobject_scale.stages.handing_on import hand_on_rows
 from flobject_scale.stages.work import Work
 from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import REPORT
+from flobject_scale.store.layout import DERIVED_TABLES
 
 if TYPE_CHECKING:
     from flobject_scale.labels.annotate import Annotated
@@ -41,12 +45,13 @@ if TYPE_CHECKING:
 
 
 class Derived(NamedTuple):
+    """One kind of data that is made from the frames."""
+
     name: str
     inputs: tuple[str, ...]  # the kinds that it is made from, beside frames and labels
     build: Callable[[Work], None]  # makes what is missing or out of date, going by its recipe
     forget: Callable[[Work, Sequence[Source]], None] = lambda *_: None  # takes out what shows some sources
-    tables: tuple[str, ...] = ()  # the folders of its derived tables, whose small files `compact` merges
-    is_by_frame: bool = False  # whether their rows have a `frame_id`, and hold for any extraction with that frame
+    cost: Callable[[Costs], Cost] | None = None  # for `plan`, if a first run spends time or space on it
 
 
 def _on_request(work: Work) -> None:
@@ -54,10 +59,12 @@ def _on_request(work: Work) -> None:
 
 
 def _frame_table(place: str) -> Derived:
-    return Derived(place, (), _on_request, partial(table_files.forget_sources, place=place), (place,), is_by_frame=True)
+    """Describe a table of single frames, which its own command fills."""
+    return Derived(place, (), _on_request, partial(table_files.forget_sources, place=place))
 
 
 def _drop_checkpoints(work: Work, _: Sequence[Source]) -> None:
+    """Drop an interrupted training's state, which may count the tokens of sources that are leaving."""
     work.commit(drop=work.state.of_kind("checkpoints"))
 
 
@@ -73,31 +80,29 @@ def _forget_links(work: Work, sources: Sequence[Source]) -> None:
         forget_links(work, sources)
 
 
+FRAME_TABLES = tuple(table.place for table in DERIVED_TABLES if table.is_by_frame)
+
 # In the order of building, which makes a store searchable first.
 DERIVED = (
     Derived("vocabulary", (), learn_stored_words, forget_sampled),
     Derived("textons", (), learn_textons),
     Derived("lexicon", (), encode_lexicon),
-    Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames),
-    Derived("indexes", ("features",), update_indexes, forget_sources),
-    Derived("shots", (), update_shots, partial(table_files.forget_sources, place="shots"), ("shots",)),
+    Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames, cost=Costs.features),
+    Derived("indexes", ("features",), update_indexes, forget_sources, Costs.index),
+    Derived("shots", (), update_shots, partial(table_files.forget_sources, place="shots"), Costs.shots),
     Derived("probes", ("shots",), probe_sources),  # of sources that an earlier release stored
     # Training leaves repeats out.
-    Derived("links", ("indexes", "probes"), _keep_duplicates_current, _forget_links, ("links", "comparisons")),
-    Derived("model", ("features",), train_model, _drop_checkpoints),
+    Derived("links", ("indexes", "probes"), _keep_duplicates_current, _forget_links),
+    Derived("model", ("features",), train_model, _drop_checkpoints, Costs.training),
     Derived("indexes of topics", ("indexes", "model"), update_indexes),
     Derived("labelled index", ("indexes",), index_labelled),
     Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
     Derived("detector", ("tokens",), train_detector),
     Derived("groups", (), _on_request, forget_groups),  # before the objects, whose rows it reads
-    _frame_table("objects"),
-    _frame_table("annotations"),
-    _frame_table("columns"),
+    *map(_frame_table, FRAME_TABLES),
     Derived("object index", (), index_objects),  # which forgets along with the others
     Derived("guesses", (), guess_names),
 )
-TABLES = tuple(place for kind in DERIVED for place in kind.tables)
-FRAME_TABLES = tuple(place for kind in DERIVED if kind.is_by_frame for place in kind.tables)
 SEARCHABLE = ("indexes", "shots", "probes", "labelled index", "detector", "object index", "guesses")
 
 
@@ -105,7 +110,8 @@ def update(work: Work, *targets: str) -> None:
     """Build what is missing of some kinds, and of those that they are made from."""
     wanted = set(targets)
     for kind in reversed(DERIVED):
-        wanted.update(kind.inputs if kind.name in wanted else ())
+        if kind.name in wanted:
+            wanted.update(kind.inputs)
     for kind in DERIVED:
         if kind.name in wanted:
             kind.build(work)
@@ -123,7 +129,15 @@ def forget(work: Work, sources: Sequence[Source], unpaired: Sequence[Source] = (
     work.commit(delete=[*sources, *work.catalogue.content_rows(sources)])
 
 
+def plan(trial: Trial) -> Estimate:
+    """Estimate a first run, from a trial extraction of its inputs."""
+    costs = Costs(trial)
+    with one_thread():
+        return add_up(trial, [costs.extraction(), *(kind.cost(costs) for kind in DERIVED if kind.cost)])
+
+
 def extract(work: Work, request: Request) -> Intake:
+    """Add new and changed inputs, with their features and shots."""
     intake = extract_frames(work, request, _replace)
     update(work, "features", "shots", "probes", "detector")
     return intake
@@ -138,6 +152,7 @@ def run(work: Work, request: Request, functions: Sequence[UserFunction] = ()) ->
 
 
 def index(work: Work, by: str | None = None) -> None:
+    """Make every frame searchable. An index `by` topics needs a model, which is trained first."""
     _need_frames(work)
     if by and "model" in encoder_kind(by).needs:
         update(work, "features")
@@ -161,12 +176,14 @@ def drop_index(work: Work, by: str | None) -> None:
 
 
 def vocabulary(work: Work) -> None:
+    """Learn new visual words, and describe the frames with them."""
     _need_frames(work)
     learn_vocabulary(work, on_request=True)
     update(work, "features")
 
 
 def train(work: Work, name: str, settings: Train | None) -> None:
+    """Train the model of that name, and rebuild the index by topics if it depends on that model."""
     _need_frames(work)
     update(work, "features")
     train_model(work, name, settings, on_request=True)

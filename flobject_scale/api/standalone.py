@@ -33,11 +33,12 @@ def plan(
 
     Nothing is written. `features`, `settings`, `config` and `quiet` are as for `open_store`.
     """
-    from flobject_scale.ingest import estimate
+    from flobject_scale import pipeline
+    from flobject_scale.ingest.trial import try_extraction
 
     require_at_least(1, sample=sample)
     chosen = Settings.of(choices_from(config, settings or {}, {"features.set": features} if features else {}))
-    return estimate.plan(listed(sources), listed(exclude), chosen, sample, Progress(quiet))
+    return pipeline.plan(try_extraction(listed(sources), listed(exclude), chosen, sample, Progress(quiet)))
 
 
 def align(

@@ -62,6 +62,10 @@ def _content_rows(status: "Status") -> Iterator[Row]:
         yield "column", f"{name}, version {column.version}: {types or 'no value'}; {column.frames:,} frames"
         if column.behind:
             yield "", f"it is behind by {column.behind:,} frames, which `flobject compute {column.function}` adds"
+    for place, table in status.tables.items():
+        if place != "columns":  # which have their own lines
+            lacks = "" if table.is_complete else f"; some shots may lack theirs, which `flobject {table.command}` adds"
+            yield place, f"{table.rows:,} rows{lacks}"
     yield "size", f"{status.bytes / 1e6:,.1f} MB"
 
 

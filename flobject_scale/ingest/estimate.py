@@ -1,34 +1,27 @@
-"""An estimate of a run, from a timed sample of its inputs. Nothing is written."""
+"""What each stage of a run will cost, from a trial on a few frames. Nothing is written."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.descriptors import patches_of, tokens_of
 from flobject_scale.encoders.vocabulary import vocabulary_of
-from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
-from flobject_scale.files.storage import Blocks
 from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.fit import fit_flda
-from flobject_scale.ingest.extract_task import readable
-from flobject_scale.ingest.listing.inputs import Input, kind_by_content, list_inputs
+from flobject_scale.ingest.trial import Trial, stored_bytes
 from flobject_scale.media import jpeg
-from flobject_scale.media.pieces import PIECE_SECONDS
-from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
-from flobject_scale.progress import Progress
-from flobject_scale.settings import Settings
+from flobject_scale.shots.table import Shots
 from flobject_scale.store import tables
 from flobject_scale.store.index_files import bytes_a_frame
 from flobject_scale.vision.gist import gist
 
-_DESCRIBED = 8
-_TRAINED, _SWEEPS = 16, 5
+_TRAINED_COPIES = 16  # of each frame, so that the sampler's time is not all overhead
+_TIMED_SWEEPS = 5
 
 
 @dataclass(frozen=True)
@@ -45,121 +38,112 @@ class Estimate:
     index_memory: int  # the part of that which every query goes through, and which should fit in memory
 
 
-def plan(
-    sources: Sequence[str], exclude: Sequence[str], settings: Settings, count: int, progress: Progress
-) -> Estimate:
-    inputs = [each for each in list_inputs(sources, settings.source, exclude=exclude).inputs.values() if each.file.size]
-    sample = [pair for kind in ("video", "image") for pair in _sample([i for i in inputs if i.kind == kind], count)]
-    totals = defaultdict[str, float](float)
-    rows: list[dict[str, Any]] = []
-    with progress.task("plan", len(sample), "inputs") as advance:
-        for source, weight in sample:
-            try:
-                found, figures = _extracted(source, settings, warm_up=not rows)
-            except (BadInputError, UnavailableError) as error:
-                progress.note(f"{source.file.uri}: {error}")
-            else:
-                rows += sorted(found, key=lambda row: not row["moving"])[:_TRAINED]
-                for name, figure in figures.items():
-                    totals[name] += weight * figure
-            advance(1)
-    if not rows:
-        raise FlobjectError("no input of the sample was usable; mend or --exclude them, or raise --sample")
+class Cost(NamedTuple):
+    """What one stage takes, for all of a run's inputs."""
 
-    with one_thread():
-        each = _costs_a_frame([rows[n] for n in np.random.default_rng(0).permutation(len(rows))], settings)
-    frames = totals["frames"]
-    pairs = min(totals["moving"], settings.train.most_pairs(settings.features.feature_set) or np.inf)
-    index_bytes, code_bytes = bytes_a_frame(round(frames), int(each["size"]), settings.index.type)
-    seconds = {"extract": totals["seconds"], "features": frames * each["features"], "train": pairs * each["train"]}
-    return Estimate(
-        videos=sum(source.kind == "video" for source in inputs),
-        images=sum(source.kind == "image" for source in inputs),
-        source_bytes=sum(source.file.size for source in inputs),
-        sampled=len(sample),
-        video_hours=round(totals["duration"] / 3600, 4),
-        frames=round(frames),
-        core_hours={stage: round(value / 3600, 5) for stage, value in seconds.items()},
-        store_bytes=round(totals["bytes"] + frames * (each["bytes"] + index_bytes) + pairs * each["trained bytes"]),
-        index_bytes=round(frames * index_bytes),
-        index_memory=round(frames * code_bytes),
-    )
+    stage: str
+    core_seconds: float = 0
+    bytes: float = 0
+    memory: float = 0  # the part of those bytes that every query goes through
 
 
-def _sample(inputs: list[Input], count: int) -> list[tuple[Input, float]]:
-    """Some inputs, and how many like it each stands for. Large files hold most of the work, so they are likelier."""
-    if len(inputs) <= count:
-        return [(source, 1.0) for source in inputs]
-    inputs = sorted(inputs, key=lambda source: (source.file.size, source.file.uri))
-    # Length does not quite follow size, and small files must not be left out, so chances go by its root.
-    chances = np.sqrt([source.file.size for source in inputs])
-    step = chances.sum() / count
-    drawn = Counter(np.searchsorted(np.cumsum(chances), (np.arange(count) + 0.5) * step).tolist())
-    return [(inputs[number], times * step / chances[number]) for number, times in drawn.items()]
+class _Encoded(NamedTuple):
+    arrays: list[np.ndarray]  # one for each picture
+    seconds: float  # for one picture
+    bytes: float  # for one picture, in a file
 
 
-def _extracted(source: Input, settings: Settings, *, warm_up: bool) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """The rows of its middle piece, and the figures of the whole input."""
-    decoder = shared_decoder(settings.faults.stall_seconds)
-    if warm_up:
-        blank = jpeg.encode(np.zeros((64, 64, 3), np.uint8), 90)
-        decoder.still([Readable(len(blank), lambda start, stop: blank[start:stop])] * 2, settings.extract)
-    key_frames_only = settings.extract.frames == "key" and source.kind == "video"
-    files = [readable(Blocks(file, settings.source), key_frames_only) for file in source.files]
-    started, pieces, duration = time.perf_counter(), 1.0, 0.0
-    if kind_by_content(source, Blocks(source.file, settings.source).open()) == "image":
-        rows = decoder.still(files, settings.extract).rows
-    else:
-        every = decoder.survey(files[0])
-        piece = every[(len(every) - 1) // 2]
-        rows = decoder.piece(files[0], piece, settings.extract).rows
-        duration = max((row["shot_end"] for row in rows), default=0) - piece.span[0]
-        pieces = max(piece.last_time / PIECE_SECONDS, 1)
-    figures = {
-        "seconds": time.perf_counter() - started,
-        "duration": max(duration, 0),
-        "frames": len(rows),
-        "moving": sum(row["moving"] for row in rows),
-        "bytes": len(tables.encoded(tables.table_of(rows, tables.FRAMES))) - _empty_size(tables.FRAMES),
-    }
-    return rows, {name: pieces * figure for name, figure in figures.items()}
+class Costs:
+    """Each method measures one stage on a trial's frames, and scales that up."""
 
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._settings = trial.settings
+        self._has_tokens = trial.settings.features.feature_set.has_tokens
+        self._frames = trial.totals.frames
+        self._pictures = [jpeg.decode(row["image"]) for row in trial.rows]
 
-def _costs_a_frame(rows: list[dict[str, Any]], settings: Settings) -> dict[str, float]:
-    """Return the seconds and bytes that every frame takes, and those that a pair which is trained on adds."""
-    rows, features = sorted(rows, key=lambda row: not row["moving"])[:_DESCRIBED], settings.features
-    pictures = [jpeg.decode(row["image"]) for row in rows]
-    vocabulary = vocabulary_of([(0, patches_of(pictures[0][::-1].copy(), settings))], 1, features)
+    def extraction(self) -> Cost:
+        return Cost("extract", self._trial.totals.core_seconds, self._trial.totals.bytes)
 
-    def scene_of(picture: np.ndarray) -> np.ndarray:
-        if features.feature_set.has_tokens:
-            return tokens_of(picture, settings, features.scene_patches).scene()
-        return gist(picture)
+    def features(self) -> Cost:
+        """Every frame gets a scene vector and, with classic features, its words."""
+        encoded = [self._scenes] if self._has_tokens else [self._scenes, self._words]
+        seconds = sum(part.seconds for part in encoded)
+        size = sum(part.bytes for part in encoded)
+        return Cost("features", self._frames * seconds, self._frames * size)
 
-    def measured(encode: Callable[[np.ndarray], np.ndarray]) -> tuple[list[np.ndarray], float, float]:
-        encode(pictures[0][:, ::-1].copy())
-        started, arrays = time.perf_counter(), list(map(encode, pictures))
-        seconds, table = time.perf_counter() - started, pa.table({"array": list(map(np.ravel, arrays))})
-        return arrays, seconds / len(rows), (len(tables.encoded(table)) - _empty_size(table.schema)) / len(rows)
+    def index(self) -> Cost:
+        dimensions = len(self._scenes.arrays[0])
+        on_disk, in_memory = bytes_a_frame(round(self._frames), dimensions, self._settings.index.type)
+        return Cost("index", bytes=self._frames * on_disk, memory=self._frames * in_memory)
 
-    scenes, seconds, size = measured(scene_of)
-    words, word_seconds, word_size = measured(lambda picture: vocabulary.words(patches_of(picture, settings)))
-    if features.feature_set.has_tokens:
-        grids = [
-            b"".join(part.tobytes() for part in tokens_of(each, settings) if part is not None) for each in pictures
-        ]
-        kept = len(tables.encoded(pa.table({"grid": grids}))) / len(rows)
-        costs = {"features": seconds, "bytes": size, "train": word_seconds, "trained bytes": kept}
-    else:
-        costs = {"features": seconds + word_seconds, "bytes": size + word_size, "train": 0, "trained bytes": 0}
-    images = words * _TRAINED
-    flow = [row.get(settings.train.flow_column) for row in rows] * _TRAINED
-    for sweeps in (1, _SWEEPS):  # the first loads the kernel
+    def shots(self) -> Cost:
+        return Cost(Shots.stage, self._frames * Shots.seconds_a_frame)
+
+    def training(self) -> Cost:
+        """With learned features, only the pairs that are trained on get words, and their tokens are stored."""
+        most_pairs = self._settings.train.most_pairs(self._settings.features.feature_set)
+        pairs = min(self._trial.totals.moving_pairs, most_pairs or np.inf)
+        seconds = self._seconds_a_sweep() * self._settings.train.sweeps
+        if not self._has_tokens:
+            return Cost("train", pairs * seconds)
+        return Cost("train", pairs * (seconds + self._words.seconds), pairs * self._token_bytes())
+
+    @cached_property
+    def _scenes(self) -> _Encoded:
+        if not self._has_tokens:
+            return self._timed(gist)
+        patches = self._settings.features.scene_patches
+        return self._timed(lambda picture: tokens_of(picture, self._settings, patches).scene())
+
+    @cached_property
+    def _words(self) -> _Encoded:
+        upside_down = self._pictures[0][::-1].copy()  # a picture that is timed must not be in a cache
+        vocabulary = vocabulary_of([(0, patches_of(upside_down, self._settings))], 1, self._settings.features)
+        return self._timed(lambda picture: vocabulary.words(patches_of(picture, self._settings)))
+
+    def _timed(self, encode: Callable[[np.ndarray], np.ndarray]) -> _Encoded:
+        """Encode the pictures, after a mirrored one that loads the kernels and the model."""
+        encode(self._pictures[0][:, ::-1].copy())
         started = time.perf_counter()
-        fit_flda(images, flow, priors_of(settings.train), sweeps=sweeps)
-    costs["train"] += (time.perf_counter() - started) / len(images) / _SWEEPS * settings.train.sweeps
-    return costs | {"size": len(scenes[0])}
+        arrays = [encode(picture) for picture in self._pictures]
+        seconds = time.perf_counter() - started
+        size = stored_bytes(pa.table({"array": [array.ravel() for array in arrays]}))
+        return _Encoded(arrays, seconds / len(arrays), size / len(arrays))
+
+    def _token_bytes(self) -> float:
+        """Return the stored size of one picture's tokens."""
+        grids = []
+        for picture in self._pictures:
+            parts = tokens_of(picture, self._settings)
+            grids.append(b"".join(part.tobytes() for part in parts if part is not None))
+        return len(tables.encoded(pa.table({"grid": grids}))) / len(grids)
+
+    def _seconds_a_sweep(self) -> float:
+        """Return the sampler's time for one sweep over one pair."""
+        words = self._words.arrays * _TRAINED_COPIES
+        flow = [row.get(self._settings.train.flow_column) for row in self._trial.rows] * _TRAINED_COPIES
+        priors = priors_of(self._settings.train)
+        fit_flda(words, flow, priors, sweeps=1)  # loads the kernel
+        started = time.perf_counter()
+        fit_flda(words, flow, priors, sweeps=_TIMED_SWEEPS)
+        return (time.perf_counter() - started) / len(words) / _TIMED_SWEEPS
 
 
-def _empty_size(schema: Any) -> int:
-    return len(tables.encoded(schema.empty_table()))
+def add_up(trial: Trial, costs: Iterable[Cost]) -> Estimate:
+    """Return the estimate of a run that has these stages."""
+    by_stage = {cost.stage: cost for cost in costs}
+    timed = {stage: cost for stage, cost in by_stage.items() if stage != "index"}  # whose time is negligible
+    return Estimate(
+        videos=sum(source.kind == "video" for source in trial.inputs),
+        images=sum(source.kind == "image" for source in trial.inputs),
+        source_bytes=sum(source.file.size for source in trial.inputs),
+        sampled=trial.sampled,
+        video_hours=round(trial.totals.video_seconds / 3600, 4),
+        frames=round(trial.totals.frames),
+        core_hours={stage: round(cost.core_seconds / 3600, 5) for stage, cost in timed.items()},
+        store_bytes=round(sum(cost.bytes for cost in by_stage.values())),
+        index_bytes=round(by_stage["index"].bytes),
+        index_memory=round(by_stage["index"].memory),
+    )

@@ -151,10 +151,10 @@ def _without_members(catalogue: Catalogue, groups: set[int], source_ids: set[str
     return groups
 
 
-def list_groups(catalogue: Catalogue) -> list[Group]:
-    """Return the groups that have objects, largest first."""
-    members = _members(catalogue)
-    examples = best_objects(catalogue, _EXAMPLES)
+def list_groups(catalogue: Catalogue, files: Sequence[File] | None = None) -> list[Group]:
+    """Return the groups that have objects, largest first, going by some files of objects or by all."""
+    members = _members(catalogue, files)
+    examples = best_objects(catalogue, _EXAMPLES, files=files)
     groups = [
         Group(
             id=row["group"],
@@ -233,10 +233,10 @@ def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File
     return file, put_successor(outbox, file.model_copy(update={"counts": {}}), table)
 
 
-def _members(catalogue: Catalogue) -> dict[int, Counter[str]]:
+def _members(catalogue: Catalogue, files: Sequence[File] | None) -> dict[int, Counter[str]]:
     """Count each group's likely objects by source."""
     members = defaultdict[int, Counter[str]](Counter)
-    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE):
+    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE, files):
         pairs = pa.table({"group": table["group"], "source": tables.source_ids(table)}).drop_null()
         for row in pairs.group_by(["group", "source"]).aggregate([([], "count_all")]).to_pylist():
             members[row["group"]][row["source"]] += row["count_all"]

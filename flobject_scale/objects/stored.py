@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import source_id_of, time_of
+from flobject_scale.store.folder import File
 from flobject_scale.store.object_tables import object_ids, objects_in
 from flobject_scale.vision.picture import scaled
 
@@ -58,10 +59,12 @@ def object_by_id(catalogue: Catalogue, object_id: str) -> StoredObject:
     raise NotFoundError("this store has no such object; `flobject discover` may have replaced it")
 
 
-def best_objects(catalogue: Catalogue, count: int, groups: Collection[int] | None = None) -> dict[int, list[str]]:
+def best_objects(
+    catalogue: Catalogue, count: int, groups: Collection[int] | None = None, files: Sequence[File] | None = None
+) -> dict[int, list[str]]:
     """Return the ids of each group's best objects: each source's best, then its next best, and so on."""
     best = defaultdict[int, list[tuple[float, str]]](list)
-    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE):
+    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE, files):
         table = table.append_column("id", [object_ids(table)])
         is_wanted = pc.field("group").is_valid() if groups is None else pc.field("group").isin(list(groups))
         ranked = table.filter(is_wanted).sort_by([("score", "descending"), ("id", "ascending")])

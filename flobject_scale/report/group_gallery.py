@@ -1,23 +1,47 @@
 """The report's pictures of discovered objects."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from flobject_scale.errors import NotFoundError
 from flobject_scale.objects.groups import Group, list_groups
 from flobject_scale.objects.stored import object_by_id
+from flobject_scale.report.gallery import spread
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.folder import File
 
 _GROUPS = 40
 _SIDE = 100
+_MOST_BYTES = 32 * 2**20  # of the table of objects; about 30,000 of them
 
 
-def cut_outs(catalogue: Catalogue) -> list[tuple[Group, np.ndarray]]:
+class GroupGallery(NamedTuple):
+    strips: list[tuple[Group, np.ndarray]]  # each group, with its best objects side by side
+    is_sampled: bool  # whether the groups' counts are of a part of the objects
+
+
+def cut_outs(catalogue: Catalogue) -> GroupGallery:
     """Return the largest groups that are not hidden, each with a strip of its best objects from various sources."""
-    groups = [group for group in list_groups(catalogue) if not group.hidden][:_GROUPS]
-    return [(group, np.hstack(tiles)) for group in groups if (tiles := list(_tiles(catalogue, group)))]
+    files = sampled_files(catalogue.state.of_kind("objects"))
+    groups = [group for group in list_groups(catalogue, files) if not group.hidden]
+    strips = []
+    for group in groups[:_GROUPS]:
+        if tiles := list(_tiles(catalogue, group)):
+            strips.append((group, np.hstack(tiles)))
+    return GroupGallery(strips, is_sampled=len(files) < len(catalogue.state.of_kind("objects")))
+
+
+def sampled_files(files: Sequence[File]) -> list[File]:
+    """Return files of objects from all over the store, so that the report costs the same in one of any size."""
+    size = sum(file.size for file in files)
+    if size <= _MOST_BYTES:
+        return list(files)
+    in_order = sorted(files, key=lambda file: file.span or (0, 0))
+    return spread(in_order, math.ceil(len(files) * _MOST_BYTES / size))
 
 
 def _tiles(catalogue: Catalogue, group: Group) -> Iterator[np.ndarray]:

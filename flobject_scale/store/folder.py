@@ -14,33 +14,11 @@ from pydantic import BaseModel, Field
 from flobject_scale.errors import DamagedStoreError, MissingError
 from flobject_scale.files.storage import RangeFile, Storage, storage_for
 from flobject_scale.settings import Access
+from flobject_scale.store.layout import FOLDER_DEPTHS
 
 REPORT = "report.html"  # it follows from the rest, and so is not in the log
 LENGTH = "commits.txt"  # how many records the log had when files were last deleted
 
-# The store's own folders, and how many more lie between each and its files. Anything else is somebody's: a backup, say.
-_DEPTHS = {
-    **dict.fromkeys(
-        (
-            "frames",
-            "sources",
-            "vocabulary",
-            "lease",
-            "labels",
-            "detector",
-            "objects",
-            "groups",
-            "shots",
-            "links",
-            "comparisons",
-            "duplicates",
-            "ledger",
-        ),
-        0,
-    ),
-    **dict.fromkeys(("catalogue", "annotations", "columns", "features", "tokens", "index", "models"), 1),
-    "checkpoints": 2,
-}
 _WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|txt)(?:\.[0-9a-f]+\.tmp)?")
 
 Notes = dict[str, str | int | float | None]
@@ -92,11 +70,11 @@ class Folder:
             if info.uri.startswith(f"{self.uri}/"):  # a link may lead out of the store
                 yield info.uri[len(self.uri) + 1 :]
 
-    def written(self, tops: Iterable[str] = _DEPTHS) -> Iterator[tuple[str, int]]:
-        """Each data file that is there, finished or not, with the claim that it was written under."""
+    def written(self, tops: Iterable[str] = FOLDER_DEPTHS) -> Iterator[tuple[str, int]]:
+        """Yield each data file that is there, finished or not, with the claim that it was written under."""
         for top in tops:
             for path in list(self.paths(top, hidden=True)):
-                if path.count("/") == _DEPTHS[top] + 1 and (name := _WRITTEN.fullmatch(path.rpartition("/")[2])):
+                if path.count("/") == FOLDER_DEPTHS[top] + 1 and (name := _WRITTEN.fullmatch(path.rpartition("/")[2])):
                     yield path, int(name[1])
 
     def read(self, path: str) -> bytes:

@@ -7,6 +7,7 @@ from flobject_scale.ingest.rewriting import merge_shards
 from flobject_scale.search.index.building import compact_indexes
 from flobject_scale.stages.table_files import merge_files
 from flobject_scale.stages.work import Work, timed
+from flobject_scale.store.layout import MERGED_TABLES
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,15 @@ class Compacted:
 def compact(work: Work) -> Compacted:
     """Join small files and purge tombstones. Each step is a commit, so an interruption loses one at most."""
     pipeline.index(work)
-    before, work.writer.needs_garbage_collection = _files(work), True
+    before = _file_count(work)
+    work.writer.needs_garbage_collection = True
     compact_indexes(work)  # first, as shards are not joined across the edge of a block
     merge_shards(work, work.catalogue.shards.rows(), "compact")
     pipeline.update(work, "shots")  # a shard may now reach across serials that no file covers
-    for place in pipeline.TABLES:
+    for place in MERGED_TABLES:
         merge_files(work, place=place)
-    return Compacted(before, _files(work))
+    return Compacted(before, _file_count(work))
 
 
-def _files(work: Work) -> int:
+def _file_count(work: Work) -> int:
     return len(work.state.files) + work.catalogue.total("files")

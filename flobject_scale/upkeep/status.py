@@ -1,5 +1,6 @@
 """What a store holds, from its log's running totals and its list of troubles."""
 
+import posixpath
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
@@ -9,10 +10,12 @@ from typing import Any
 from flobject_scale.encoders.builtin import current_vocabulary, model_file
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.settings import Access, Settings
+from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.store import lease
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.column_tables import ValueTypes, stored_functions
+from flobject_scale.store.column_tables import StoredFunction, ValueTypes, stored_functions
 from flobject_scale.store.index_files import indexed_frames, serving_files
+from flobject_scale.store.layout import DERIVED_TABLES, TableFolder
 from flobject_scale.store.log import State, unfinished_runs
 
 
@@ -31,6 +34,15 @@ class ColumnStatus:
     columns: ValueTypes
     frames: int
     behind: int  # frames that it has yet to see
+
+
+@dataclass(frozen=True)
+class TableStatus:
+    """How far one kind of derived table has come."""
+
+    rows: int
+    is_complete: bool  # whether it is known to have seen every shot
+    command: str  # the one that completes it
 
 
 @dataclass(frozen=True)
@@ -58,10 +70,9 @@ class Status:
     models: dict[str, dict[str, Any]]  # by name
     indexes: dict[str, list[dict[str, Any]]]  # by encoder: each segment's frames, type and, if coded, probes and recall
     columns: dict[str, ColumnStatus]  # by the name of the user's function
+    tables: dict[str, TableStatus]  # by folder, for those that the store has
     runs: list[dict[str, Any]]  # the last 20, each with its command, its seconds by stage, and how it ended
-    unfinished_runs: list[
-        dict[str, Any]
-    ]  # those that failed, were interrupted or were killed, and have not been resumed
+    unfinished_runs: list[dict[str, Any]]  # that failed, were interrupted or killed, and have not been resumed
     writer: str | None
     settings: dict[str, Any]
 
@@ -77,39 +88,35 @@ def ending_of(run: Mapping[str, Any]) -> str:
 
 def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
     """Return the status. With a way to reach the sources, it looks which are gone; otherwise the last run says."""
-    state, total = catalogue.state, catalogue.total
-    troubles, gone = defaultdict(list), 0
-    for page in catalogue.troubles.scan(columns=["name", "outcome", "reason", "gone"]):
-        for name, outcome, reason, is_gone in zip(*page.to_pydict().values(), strict=True):
-            troubles[outcome].append(Trouble(name, reason))
-            gone += is_gone
+    state = catalogue.state
+    total = catalogue.total
+    troubles, gone = _troubles(catalogue)
     features = Settings.of(state.settings).features
-    vocabulary, claim = current_vocabulary(state, features), state.claim
+    vocabulary = current_vocabulary(state, features)
     names = {file.path.split("/")[1] for file in state.of_kind("models")}
     models = {name: file for name in sorted(names) if (file := model_file(state, features, name))}
     indexed = indexed_frames(state, features.scene_kind)
-    skimmed = catalogue.sources.total("approximate")
-    writer = claim if claim and lease.is_alive(catalogue.folder, claim) else None
+    videos = catalogue.sources.total("video")
+    images = catalogue.sources.total("image")
+    key_frames_only = catalogue.sources.total("approximate")
+    writer = state.claim if state.claim and lease.is_alive(catalogue.folder, state.claim) else None
     runs = state.runs if writer else state.runs_if_abandoned()
     return Status(
-        videos=catalogue.sources.total("video"),
-        images=catalogue.sources.total("image"),
+        videos=videos,
+        images=images,
         frames=total("frames"),
         pairs=total("pairs"),
         moving_pairs=total("moving"),
         indexed=indexed,
         unindexed=total("usable") - indexed,
-        bytes=total("bytes")
-        + sum(file.size for file in state.files.values())
-        + sum(2 * page.size for page in state.pages()),
+        bytes=_stored_bytes(catalogue),
         quarantined=troubles["quarantined"],
         partial=troubles["partial"],
         skipped=troubles["skipped"],
         unfinished=len(troubles["unfinished"]),
-        key_frames_only=skimmed,
-        upgrade=f"flobject run SOURCE... --store {shlex.quote(catalogue.folder.uri)}" if skimmed else None,
-        outdated=sum(map(catalogue.sources.total, ("video", "image")))
-        - catalogue.sources.total(f"extractor {READER_VERSION}"),
+        key_frames_only=key_frames_only,
+        upgrade=f"flobject run SOURCE... --store {shlex.quote(catalogue.folder.uri)}" if key_frames_only else None,
+        outdated=videos + images - catalogue.sources.total(f"extractor {READER_VERSION}"),
         gone=gone if check_with is None else _gone_now(catalogue, check_with),
         removed=[trouble.source for trouble in troubles["removed"]],
         damaged=state.damaged,
@@ -120,10 +127,8 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
             for name, file in models.items()
         },
         indexes={by: parts for by in state.indexes if (parts := _index_parts(state, by))},
-        columns={
-            name: ColumnStatus(own.origin, own.version, own.types, own.frames, own.missing_frames(catalogue))
-            for name, own in stored_functions(state).items()
-        },
+        columns={name: _column_status(catalogue, function) for name, function in stored_functions(state).items()},
+        tables={table.place: _table_status(catalogue, table) for table in DERIVED_TABLES if state.of_kind(table.place)},
         runs=[run.model_dump() for run in runs],
         unfinished_runs=[run.model_dump() for run in unfinished_runs(runs)],
         writer=f"process {writer.pid} on {writer.host}" if writer else None,
@@ -131,7 +136,40 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
     )
 
 
+def _troubles(catalogue: Catalogue) -> tuple[defaultdict[str, list[Trouble]], int]:
+    """Return the inputs that need attention by their outcome, and how many the last run found gone."""
+    by_outcome = defaultdict[str, list[Trouble]](list)
+    gone = 0
+    for page in catalogue.troubles.scan(columns=["name", "outcome", "reason", "gone"]):
+        for row in page.to_pylist():
+            by_outcome[row["outcome"]].append(Trouble(row["name"], row["reason"]))
+            gone += row["gone"]
+    return by_outcome, gone
+
+
+def _stored_bytes(catalogue: Catalogue) -> int:
+    """Return the size of the shards, of the files that the log lists, and of both copies of the catalogue."""
+    listed = sum(file.size for file in catalogue.state.files.values())
+    pages = sum(page.size for page in catalogue.state.pages())
+    return catalogue.total("bytes") + listed + 2 * pages
+
+
+def _column_status(catalogue: Catalogue, function: StoredFunction) -> ColumnStatus:
+    behind = function.missing_frames(catalogue)
+    return ColumnStatus(function.origin, function.version, function.types, function.frames, behind)
+
+
+def _table_status(catalogue: Catalogue, table: TableFolder) -> TableStatus:
+    """Return the status of a folder, which is complete if each table in it is. It reads one page at most for each."""
+    files = catalogue.state.of_kind(table.place)
+    places = {posixpath.dirname(file.path) for file in files}
+    covered = (Covered(catalogue.state.of_kind(place), Coverage.EVERY_SHOT) for place in places)
+    is_complete = all(next(spans.due_shards(catalogue), None) is None for spans in covered)
+    return TableStatus(sum(file.counts.get("rows", 0) for file in files), is_complete, table.command)
+
+
 def _index_parts(state: State, by: str) -> list[dict[str, Any]]:
+    """Describe each segment of an index, and each run of blocks that has none and is searched exactly."""
     groups = serving_files(state, by).blocks_by_segment()
     return [
         {"frames": sum(block.counts["frames"] for block in blocks), **(segment.notes if segment else {"type": "flat"})}
@@ -140,6 +178,7 @@ def _index_parts(state: State, by: str) -> list[dict[str, Any]]:
 
 
 def _gone_now(catalogue: Catalogue, access: Access) -> int:
+    """Look at every name's file, and count the sources that have none left."""
     from flobject_scale.ingest.listing.gone import missing
 
     rows = {row.name: row for row in missing(catalogue, catalogue.names_below(""), access)}

@@ -81,7 +81,7 @@ def test_words_and_topics_never_see_the_test_group(labelled, monkeypatch):
         monkeypatch.setattr(classify, name, lambda *a, real=real, size=size, **k: seen.append(size(a)) or real(*a, **k))
     classify.evaluate_classify(data, Settings.of(SETTINGS), QUIET, repeats=1, curves=False)
     assert seen == [16, 16, 16, 8]
-    splits = [classify._Set(data, Settings()).split(repeat) for repeat in range(3)]
+    splits = [classify._Dataset(data, Settings()).split(repeat) for repeat in range(3)]
     assert sorted(group for _, test in splits for group in set(data.groups[test])) == ["0", "1", "2"]
 
 

@@ -10,7 +10,7 @@ from flobject_scale.files.disk import Disk
 from flobject_scale.files.s3 import S3
 from flobject_scale.files.storage import BLOCK
 from flobject_scale.ingest import extract
-from flobject_scale.ingest.estimate import plan
+from flobject_scale.ingest.trial import try_extraction
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.store.writer import Writer
@@ -205,7 +205,7 @@ def test_a_moved_file_is_upgraded_and_gets_its_whole_digest(heavy_store):
 
 def test_a_plan_counts_key_frames(films):
     settings = Settings.of({"extract.frames": "key", "features.set": "classic", "features.words": 40})
-    assert plan([str(films)], [], settings, 3, Progress(quiet=True)).frames == 3
+    assert try_extraction([str(films)], [], settings, 3, Progress(quiet=True)).totals.frames == 3
 
 
 def test_a_file_that_moved_before_it_was_removed_stays_out(heavy_store):

@@ -12,6 +12,7 @@ from pycocotools.coco import COCO
 
 from flobject_scale import FlobjectError, open_store
 from flobject_scale.objects import discovery
+from flobject_scale.report import group_gallery
 from flobject_scale.upkeep.opening import working
 from tests.support.films import scenery, shot, write_video
 from tests.support.stores import flobject, make_corpus, quick_store, rows
@@ -251,3 +252,20 @@ def test_damage_is_made_good(store, kind):
     assert len(store.verify()) == 1
     store.discover()
     assert objects(store) == before
+
+
+def test_the_report_of_a_large_store_samples_the_objects_and_says_so(store, tmp_path, monkeypatch):
+    store.run(write_video(tmp_path / "new.mp4", shot(3, 30, speed=4)))
+    store.discover()
+    assert "a sample of the objects" not in Path(store.report()).read_text()
+    monkeypatch.setattr(group_gallery, "_MOST_BYTES", 1)
+    assert len(group_gallery.sampled_files(store.reader.state().of_kind("objects"))) == 1
+    assert "a sample of the objects" in Path(store.report()).read_text()
+
+
+def test_status_says_when_new_shots_lack_their_objects(store, tmp_path):
+    assert store.status().tables["objects"].rows == len(rows(store, "objects"))
+    assert store.status().tables["objects"].is_complete
+    store.run(write_video(tmp_path / "new.mp4", shot(3, 30, speed=4)))
+    assert not store.status().tables["objects"].is_complete
+    assert store.status().tables["shots"].is_complete

@@ -211,7 +211,7 @@ def test_a_hit_is_found_behind_near_misses(worded, monkeypatch, k):
     rival = direction + np.linalg.lstsq(pictures, 30.0 * is_best)[0].astype(np.float32)
     monkeypatch.setattr(text.Text, "description", lambda *_: Description(own, own, rival[None]))
     ranking = everything(worded)
-    monkeypatch.setattr("flobject_scale.search.searcher._FRAMES_A_SHOT", 1)
+    monkeypatch.setattr("flobject_scale.search.searcher._FRAMES_PER_SHOT", 1)
     assert not is_best[list(stored).index(ranking[0].frame_id)]
     assert worded.search(text="a red ball", k=k, min_score=0) == ranking[:k]
 
@@ -220,7 +220,7 @@ def test_a_general_word_finds_the_best_frame_of_any_of_its_members(worded, monke
     encoder = worded.searching(lambda searcher: searcher.opened("text")[0])
     stored = vectors(worded)
     margins = np.array(list(stored.values())) @ encoder.description("animals").directions.T
-    monkeypatch.setattr("flobject_scale.search.searcher._FRAMES_A_SHOT", 1)
+    monkeypatch.setattr("flobject_scale.search.searcher._FRAMES_PER_SHOT", 1)
     [hit] = worded.search(text="animals", k=1, min_score=0)
     assert margins.max() > margins[:, 0].max()
     assert hit.score == pytest.approx(chance_of(margins.max()), rel=0.01)

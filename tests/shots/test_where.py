@@ -163,7 +163,7 @@ def test_a_search_beside_a_run_decodes_only_the_videos_of_its_best_hits(copy, mo
     parts_in = table.parts_in
     monkeypatch.setattr(table, "parts_in", lambda *given: decoded.extend(given[-1].values()) or parts_in(*given))
     monkeypatch.setattr(queries, "_FEW_FRAMES", 0)
-    monkeypatch.setattr(queries, "_CANDIDATES_A_HIT", (1,))
+    monkeypatch.setattr(queries, "_CANDIDATES_PER_HIT", (1,))
     for _ in range(2):
         assert places(copy.search(scenery(2, 128, 96), 1, min_duration=1)) == [("b.mp4", 0)]
     assert [video.source[-5:] for video in decoded] == ["b.mp4"]
