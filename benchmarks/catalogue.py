@@ -1,7 +1,8 @@
 """A store of a million sources against one of a thousand, and the files of one long film.
 
-The sources are metadata alone: their frames files and most of their index blocks are listed, and do not exist. Those
-blocks are listed with no size, as a search from S3 would otherwise ask for 430 GB of room for its copy of them.
+The sources are metadata and shots alone. Their links and column, and nearly all of their frames, objects and index
+blocks, are listed and do not exist, so a step that reads any of them fails. Those blocks are listed with no size,
+as a search from S3 would otherwise ask for 430 GB of room for its copy of them.
 """
 
 import hashlib
@@ -17,18 +18,23 @@ from urllib.request import urlopen
 
 import numpy as np
 import psutil
+import pyarrow as pa
 
 from benchmarks.common import FLOBJECT, data, decoded, parser_of, scratch, sized, table
 from flobject_scale import open_store
 from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.media import jpeg
+from flobject_scale.report.group_gallery import sampled_files
 from flobject_scale.search.index import codes
 from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, Block
 from flobject_scale.shots.table import SHOTS
+from flobject_scale.stages.coverage import coverage_of
+from flobject_scale.stages.table_files import put_rows
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Receipt, Shard
+from flobject_scale.store.entries import Receipt, Shard, frame_id
 from flobject_scale.store.folder import Blob, File
 from flobject_scale.store.index_files import IndexFiles
+from flobject_scale.store.object_tables import OBJECTS
 from flobject_scale.store.shards import put_frames, with_features
 from flobject_scale.upkeep.opening import working
 from tests.support import s3
@@ -42,6 +48,11 @@ SHARD_ROWS = FILMS_A_SHARD * sum(PIECES)
 SHARDS_A_BLOCK, BLOCKS_A_SEGMENT = BLOCK_ROWS // SHARD_ROWS, 60
 REAL_VECTORS = sized(16_000, 200)  # in each segment's first block; enough that it is memory-mapped, as a full one is
 FILMS_A_COMMIT = 70_000
+FILMS_A_FILE = {"shots": 35_000, "objects": 490, "links": 70_000, "columns": 840}  # that fill 4 MB
+OBJECTS_A_FILM, LEARNED_WIDTH = 8, 384
+COLUMN = "def greenness(frames):\n    return [image[..., 1].mean() for image in frames.images]\n"
+# A search and a new video's links look at a few candidates' frames, which must therefore be real.
+OTHER_CLIPS = "clips/traffic/*", "clips/other/*", "clips/people/[lm]*"
 SEED_CLIP, ADDED_CLIP = "clips/movies/bikes.mp4", "clips/people/carphone.mp4"
 MEASURE = """
 import resource, subprocess, sys, time
@@ -75,8 +86,62 @@ def add_films(work, count):
                 counts = counts_of(sum(PIECES) * min(FILMS_A_SHARD, count - number))
                 rows.append(Shard(last=Shard.key_of(serial), first=serial, memory=15 * 10**7, **files, **counts))
         work.commit(put=rows, serial=serial + 1)
-    no_shots = tables.encoded(SHOTS.empty_table())  # or the next run would look for them in the frames
-    work.commit([work.outbox.put("shots", "parquet", no_shots, span=(first, work.serial))])
+
+
+def spans_of_files(work, first, place):
+    """Each span of a table's files, with the numbers of its films."""
+    step = FILMS_A_FILE[place.partition("/")[0]] // FILMS_A_SHARD
+    for start in range(first, work.serial, step):
+        stop = min(start + step, work.serial)
+        yield (start, stop), range((start - first) * FILMS_A_SHARD, (stop - first) * FILMS_A_SHARD)
+
+
+def add_shots(work, first, count):
+    """Give each film a shot for each of its pieces."""
+    like = stored_rows(work, "shots")[0]
+    starts = 120.0 * np.arange(len(PIECES))
+    for span, films in spans_of_files(work, first, "shots"):
+        sources = [film_rows(number, [])[0] for number in films if number < count]
+        shots = [
+            like
+            | {"source_id": source.source_id, "source": source.source, "frame_id": frame_id(source.source_id, start)}
+            | {"start": start, "end": start + 120, "clean_start": start, "clean_end": start + 120, "parts": [start]}
+            for source in sources
+            for start in starts
+        ]
+        work.commit([put_rows(work.outbox, "shots", pa.Table.from_pylist(shots, SHOTS), "", span)])
+
+
+def list_table(work, first, count, place, rows_a_film, **content):
+    """List the files of a derived table as complete, like the real ones of the first few clips."""
+    like = max(work.state.of_kind(place), key=coverage_of)
+    files = []
+    for span, films in spans_of_files(work, first, place):
+        counts = {"rows": rows_a_film * sum(number < count for number in films)}
+        file = absent(place, span[0], 4 * 2**20, recipe=like.recipe, span=span, counts=counts, notes=like.notes)
+        files.append(file.model_copy(update=content))
+    work.commit(files)
+    return files
+
+
+def add_objects(work, first, count):
+    """List files of objects, and write those that the report samples. Each has the same rows, of unknown frames."""
+    seeds = [row for row in stored_rows(work, "objects") if row["box"]]
+    random = np.random.default_rng(0)
+    rows = []
+    for number in range(FILMS_A_FILE["objects"] * OBJECTS_A_FILM):
+        seed = seeds[number % len(seeds)]
+        embedding = np.round(random.normal(0, 0.05, LEARNED_WIDTH), 3)
+        rows.append(seed | {"frame_id": frame_id(f"{number // OBJECTS_A_FILM:032x}", 0), "embedding": embedding})
+    content = tables.encoded(tables.table_of(rows, OBJECTS), row_group=None)
+    digest = hashlib.sha256(content).hexdigest()
+    listed = list_table(work, first, count, "objects", OBJECTS_A_FILM, size=len(content), sha256=digest)
+    for file in set(listed).intersection(sampled_files(work.state.of_kind("objects"))):
+        work.folder.write(file.path, content)
+
+
+def stored_rows(work, place):
+    return [row for file in work.state.of_kind(place) for row in tables.read(work.folder, file).to_pylist()]
 
 
 def add_index(work, first, count):
@@ -129,15 +194,28 @@ def add_reported_frames(work):
     work.commit(put=[shard.model_copy(update={"file": real.file, "features": real.features}) for shard in shown])
 
 
+def column_beside(path):
+    file = Path(path).with_name("colours.py")
+    file.write_text(COLUMN)
+    return f"{file}:greenness"
+
+
 def synthetic_store(folder, count):
     store = open_store(
         folder, workers=0, quiet=True, settings={"features.set": "classic", "train.max_pairs": 8}
     )  # so nothing is learnt again
     if not folder.exists():
-        store.run(data(SEED_CLIP))
+        store.run([data(SEED_CLIP), *(data("") / pattern for pattern in OTHER_CLIPS)])
+        store.duplicates()
+        store.discover()
+        store.compute(column_beside(folder))
         with working(store.folder, {}, store.progress, workers=0) as work:
             first = work.serial
             add_films(work, count)
+            add_shots(work, first, count)
+            add_objects(work, first, count)
+            list_table(work, first, count, "links", len(PIECES))
+            list_table(work, first, count, "columns/greenness", sum(PIECES))
             add_index(work, first, count)
             add_reported_frames(work)
     return folder
@@ -154,6 +232,8 @@ def steps(uri, query):
     store = ["--store", str(uri)]
     yield "status", *cold("status", *store)
     yield "search", *cold("search", query, *store)
+    yield "filtered search", *cold("search", query, "--min-duration=1", *store)
+    yield "discover --dry-run", *cold("discover", "--dry-run", *store)
     started = time.perf_counter()
     with served(uri) as server:
         memory = psutil.Process(server.pid).memory_info
@@ -162,12 +242,13 @@ def steps(uri, query):
             "first /api/sources": "sources",
             "filtered /api/sources": "sources?contains=000069",
             "another filter": "sources?contains=000068",
+            "a page of shots": "shots?limit=50",
         }.items():
             assert json.load(urlopen(f"{server.url}/api/{path}"))
             yield name, time.perf_counter() - started, memory().rss / 1e6
             started = time.perf_counter()
         print(f"{uri}: {memory().shared / 1e6:.0f} MB of the server's memory are mapped files", file=sys.stderr)
-    yield "adding one video", *cold("run", data(ADDED_CLIP), *store, "--workers=0")
+    yield "adding one video", *cold("run", data(ADDED_CLIP), *store, "--workers=0", "--column", column_beside(query))
     yield "removing one", *cold("remove", data(ADDED_CLIP), *store)
     cold("remove", "--undo", data(ADDED_CLIP), *store)
 
