@@ -1,4 +1,4 @@
-"""How one file's moments and pixels lie in another's."""
+"""The mapping between two files' times, and between their pixels."""
 
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ class TimeMap(NamedTuple):
         return TimeMap(-self.offset / self.speed, 1 / self.speed)
 
     def then(self, following: "TimeMap") -> "TimeMap":
+        """Compose two maps: apply this one, and then `following`."""
         return TimeMap(following(self.offset), self.speed * following.speed)
 
 
@@ -30,6 +31,7 @@ class Alignment(NamedTuple):
     view: np.ndarray  # 3 x 3, from fractions of the second's frame to fractions of the first's
 
     def inverse(self) -> "Alignment":
+        """Return the second file's relation to the first."""
         return Alignment(self.clock.inverse(), np.linalg.inv(self.view))
 
     def then(self, following: "Alignment") -> "Alignment":

@@ -1,4 +1,4 @@
-"""What a comparison finds. An array's first axis, and a pair, has the first file and then the second."""
+"""What a comparison of two files measures. In an array or a pair, index 0 is the first file and 1 the second."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from flobject_scale.media.pieces import Piece
 
-Interval = tuple[float, float]
+Interval = tuple[float, float]  # start and end, in seconds
 
 
 class Spectra(NamedTuple):
@@ -21,12 +21,12 @@ class Spectra(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Two pictures of one moment, at full size."""
+    """The measures of two pictures of one moment, at full size."""
 
     spectra: Spectra
-    pixels: np.ndarray  # that each has for the part which both show
+    pixels: np.ndarray  # the number that each has in the part which both show
     colourfulness: np.ndarray  # the chroma that does not follow from the luma; grey and sepia have none
-    chroma: float  # the size of the more saturated one's
+    chroma: float  # the RMS chroma of the more saturated picture
     chroma_error: float
     tone_error: float  # grey levels
     outside: np.ndarray  # the share of each frame that the other does not show
@@ -36,16 +36,16 @@ class Sample(NamedTuple):
 
 
 class Frames(NamedTuple):
-    """All frames of a span of two videos. Times are on the first's clock."""
+    """The measures of all frames in a span of two videos. Times are on the first's clock."""
 
     samples: list[Sample]
     extents: list[Interval | None]  # from each one's first frame to the end of its last
     changes_outside: np.ndarray  # whether each one's picture still changes before or after the other's extent
-    counts: np.ndarray
-    moving: np.ndarray  # the frames amid motion
-    repeated: np.ndarray  # those of them that only repeat the frame before
+    counts: np.ndarray  # of frames
+    moving: np.ndarray  # how many frames have motion just before and after them
+    repeated: np.ndarray  # how many of those only repeat the frame before
     missing: np.ndarray  # how many of the other's frames each lacks
-    has_errors: np.ndarray
+    has_errors: np.ndarray  # whether the decoder reported damage
     unshared: list[Interval]  # where they show different footage
     differs: bool  # whether anything differs for a while, if only a subtitle
     has_fixed_difference: bool  # whether some place differs throughout

@@ -10,31 +10,28 @@ from flobject_scale.vision.picture import Box, resized, working_shape
 from flobject_scale.vision.registration import from_box, mapped_box
 
 _SAME_EDGE = 0.012  # of a frame; a view from stored frames is not known more exactly
-_BLEED = 0.025  # of the common part
+_BLEED = 0.025  # of the common part, into which an added border may bleed
 _FITTING_SIDE = 270
-_ECC = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 15, 1e-4)
+_MOST_CORRECTION = 0.1  # of a frame, by which a refit may move an edge
+_ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 15, 1e-4)
 _BETTER = 0.7  # times the misfit, which a refit must reach to be believed
 
 
 class Overlap(NamedTuple):
-    """How the second picture, once it is turned as the first is, lies in the first."""
+    """Where the second picture lies in the first, and how it must be turned and mirrored to match."""
 
     is_transposed: bool
     is_flipped: tuple[bool, bool]  # across, and down
-    box: Box  # in fractions of the first. It may reach outside
+    box: Box  # the turned second picture, in fractions of the first. It may reach outside
 
     @classmethod
     def of(cls, view: np.ndarray) -> Self:
-        """Return the nearest to a view from the second's fractions to the first's. Any slight tilt is dropped."""
+        """Build it from a 3 x 3 map of the second's fractions to the first's. Any slight tilt is dropped."""
         is_transposed = bool(abs(view[0, 1]) > abs(view[0, 0]))
         across, down = (view[0, 1], view[1, 0]) if is_transposed else (view[0, 0], view[1, 1])
         box = np.array(mapped_box(view, Box()))
-        box = np.where(np.abs(box - Box()) < _SAME_EDGE, Box(), box)
+        box = np.where(np.abs(box - Box()) < _SAME_EDGE, Box(), box)  # edges snap to those of the first
         return cls(is_transposed, (bool(across < 0), bool(down < 0)), Box(*box.tolist()))
-
-    @property
-    def is_turned(self) -> bool:
-        return self.is_transposed or any(self.is_flipped)
 
     @property
     def boxes(self) -> tuple[Box, Box]:
@@ -44,9 +41,10 @@ class Overlap(NamedTuple):
 
     @property
     def inner_boxes(self) -> tuple[Box, Box]:
-        """The same without a margin at each edge that one picture goes on beyond, since a border bleeds inward."""
-        goes_on = np.array(self.box) != Box()
-        inner = Box(*np.add(Box(), goes_on * np.array([_BLEED, _BLEED, -_BLEED, -_BLEED])).tolist())
+        """`boxes`, less a small margin at each edge where the two pictures end differently: a border bleeds inward."""
+        edges_differ = np.array(self.box) != Box()
+        margins = edges_differ * np.array([_BLEED, _BLEED, -_BLEED, -_BLEED])
+        inner = Box(*np.add(Box(), margins).tolist())
         return self.boxes[0].inner(inner), self.boxes[1].inner(inner)
 
     def upright(self, second: np.ndarray) -> np.ndarray:
@@ -57,7 +55,10 @@ class Overlap(NamedTuple):
         return np.ascontiguousarray(second[::down, ::across])
 
     def shape(self, first: np.ndarray, second: np.ndarray, side: int) -> tuple[int, int]:
-        """Return a width and height for the common part, no more than either has, and with that short side at most."""
+        """Return the (width, height) at which to compare two pictures' common part.
+
+        Neither picture is enlarged, and the short side is at most `side`.
+        """
         sizes = [box.of(picture).shape[1::-1] for picture, box in zip((first, second), self.inner_boxes, strict=True)]
         width, height = np.min(sizes, axis=0).clip(1).tolist()
         return working_shape(width, height, min(width, height, side))
@@ -68,30 +69,33 @@ class Overlap(NamedTuple):
         return cut_out(first, boxes[0], shape), cut_out(second, boxes[1], shape)
 
     def refitted(self, first: np.ndarray, second: np.ndarray) -> Self:
-        """Return it fitted to two grey pictures of one moment, if that is clearly better."""
+        """Refine `box` by ECC alignment of two grey pictures of one moment, if that fits clearly better."""
         shape = self.shape(first, second, _FITTING_SIDE)
-        ours, theirs = (cv2.GaussianBlur(part, (5, 5), 1) for part in self.parts(first, second, shape))
+        first_part, second_part = (cv2.GaussianBlur(part, (5, 5), 1) for part in self.parts(first, second, shape))
         with suppress(cv2.error):  # it does not converge on a plain picture
-            misfit = 1 - cv2.computeECC(theirs, ours)
-            start = np.eye(2, 3, dtype=np.float32)
-            fit, warp = cv2.findTransformECC(theirs, ours, start, cv2.MOTION_AFFINE, _ECC, None, 1)
-            to_pixels = np.array([[shape[0], 0, -0.5], [0, shape[1], -0.5], [0, 0, 1]]) @ np.linalg.inv(
-                from_box(self.inner_boxes[0])
+            old_misfit = 1 - cv2.computeECC(second_part, first_part)
+            identity = np.eye(2, 3, dtype=np.float32)
+            fit, warp = cv2.findTransformECC(
+                second_part, first_part, identity, cv2.MOTION_AFFINE, _ECC_CRITERIA, None, 1
             )
+            # The warp is in the parts' pixels, and the box in fractions of the whole first picture.
+            part_to_pixels = np.array([[shape[0], 0, -0.5], [0, shape[1], -0.5], [0, 0, 1]])
+            to_pixels = part_to_pixels @ np.linalg.inv(from_box(self.inner_boxes[0]))
             correction = np.linalg.inv(to_pixels) @ np.vstack([warp, (0, 0, 1)]) @ to_pixels
             box = mapped_box(correction, self.box)
-            if 1 - fit < _BETTER * misfit and np.abs(np.subtract(box, self.box)).max() < 0.1:
+            if 1 - fit < _BETTER * old_misfit and np.abs(np.subtract(box, self.box)).max() < _MOST_CORRECTION:
                 return self._replace(box=box)
         return self
 
 
 def cut_out(picture: np.ndarray, box: Box, shape: tuple[int, int]) -> np.ndarray:
-    """Return a box of a picture at that width and height, to a fraction of a pixel."""
+    """Crop a box from a picture, with sub-pixel precision, and resize it to `shape`, which is (width, height)."""
     if box == Box():
         return resized(picture, *shape)
     across = box.right - box.left
     down = box.bottom - box.top
     whole = resized(picture, round(shape[0] / across), round(shape[1] / down))
+    # From the result's pixels to those of `whole`.
     matrix = np.diag([*whole.shape[1::-1], 1]) @ from_box(box) @ np.diag([1 / shape[0], 1 / shape[1], 1])
     matrix[:2, 2] += matrix[:2, :2].sum(axis=1) / 2 - 0.5  # between pixels' middles
     flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP

@@ -29,21 +29,22 @@ _COARSEST_LINES = 48
 _COLOUR_SIDE = 32
 _LUMA_BINS = 48
 _SEAM_SIDE = 256
-_PLAIN = 2.0  # grey levels
-_SEAM = 2.5  # times the steps beside it
+_PLAIN = 2.0  # the standard deviation of a plain border, in grey levels
+_SEAM = 2.5  # times the steps of brightness beside it
+_SEAM_REACH = 6  # lines on each side of a box's edge that are looked at
 
 
 def compare_stills(files: list[IO[bytes]], view: np.ndarray) -> tuple[Sample, list[Extras]]:
-    """Compare two image files, given the view from the second to the first."""
+    """Measure how two image files differ, and list each one's extras. `view` is as in `Alignment`."""
     extras = [Extras(*images.extras_of(file)) for file in files]
-    first, second = (images.decode_image(_whole(file)) for file in files)
+    first, second = (images.decode_image(_read_all(file)) for file in files)
     overlap = Overlap.of(view)
     second = overlap.upright(second)
     sample, _ = compare_pictures(first, second, overlap.refitted(grey(first), grey(second)), IN_STILLS)
     return sample, extras
 
 
-def _whole(file: IO[bytes]) -> bytes:
+def _read_all(file: IO[bytes]) -> bytes:
     file.seek(0)
     return file.read()
 
@@ -51,74 +52,99 @@ def _whole(file: IO[bytes]) -> bytes:
 def compare_pictures(
     first: np.ndarray, second: np.ndarray, overlap: Overlap, tolerance: Tolerance
 ) -> tuple[Sample, np.ndarray]:
-    """Return the measures of two upright RGB pictures, and a coarse mask of where their common part differs."""
+    """Measure two upright RGB pictures' detail, colour and framing. Also return a coarse mask of where they differ.
+
+    The mask covers the part that both show. Brightness is matched first, so that it does not count as a difference.
+    """
     lumas = grey(first), grey(second)
     parts = overlap.parts(*lumas, overlap.shape(*lumas, _MOST_LINES))
     curves, tone_error = matched_tones(*parts)
-    parts = cv2.LUT(parts[0], curves[0]), cv2.LUT(parts[1], curves[1])
-    differing = _differences(*parts, tolerance)
-    toned = cv2.LUT(lumas[0], curves[0]), cv2.LUT(lumas[1], curves[1])
+    toned_parts = cv2.LUT(parts[0], curves[0]), cv2.LUT(parts[1], curves[1])
+    toned_lumas = cv2.LUT(lumas[0], curves[0]), cv2.LUT(lumas[1], curves[1])
+    differing = _differing_at_any_scale(*toned_parts, tolerance)
+    is_left_out = widened(differing | _overlays(*toned_parts, differing.shape))
 
-    small = overlap.parts(first, second, overlap.shape(first, second, _COLOUR_SIDE))
-    colours = [cv2.cvtColor(part, cv2.COLOR_RGB2YCrCb).reshape(-1, 3) - np.array([0, 128.0, 128.0]) for part in small]
-    sides = list(zip(lumas, overlap.boxes, strict=True))
+    small_parts = overlap.parts(first, second, overlap.shape(first, second, _COLOUR_SIDE))
+    colours = [_luma_and_chroma(part) for part in small_parts]
+    lumas_and_boxes = list(zip(lumas, overlap.boxes, strict=True))
     sample = Sample(
-        spectra=spectra_of(toned, overlap.inner_boxes, widened(differing | _overlays(*parts, differing.shape))),
-        pixels=np.array([luma.size * box.area for luma, box in sides]),
-        colourfulness=np.array([_colourfulness(own) for own in colours]),
-        chroma=max(_length(own[:, 1:]) for own in colours),
-        chroma_error=_length(colours[0][:, 1:] - colours[1][:, 1:]),
+        spectra=spectra_of(toned_lumas, overlap.inner_boxes, is_left_out),
+        pixels=np.array([luma.size * box.area for luma, box in lumas_and_boxes]),
+        colourfulness=np.array([_colourfulness(pixels) for pixels in colours]),
+        chroma=max(_rms_length(pixels[:, 1:]) for pixels in colours),
+        chroma_error=_rms_length(colours[0][:, 1:] - colours[1][:, 1:]),
         tone_error=tone_error,
         outside=np.array([1 - box.area for box in overlap.boxes]),
-        textured_outside=np.array([textured_share_outside(luma, box) for luma, box in sides]),
-        is_framed=np.array([_is_framed(luma, box) for luma, box in sides]),
+        textured_outside=np.array([textured_share_outside(luma, box) for luma, box in lumas_and_boxes]),
+        is_framed=np.array([_is_framed(luma, box) for luma, box in lumas_and_boxes]),
         differs=bool(differing.any()),
     )
     return sample, differing
 
 
-def _differences(first: np.ndarray, second: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """Return the cells that differ at any scale, on the grid of the coarsest."""
+def _differing_at_any_scale(first: np.ndarray, second: np.ndarray, tolerance: Tolerance) -> np.ndarray:
+    """Compare two grey pictures at each level of a pyramid. Return a mask of the coarsest cells where any differs."""
     masks = [differing_cells(first, second, tolerance)]
     while min(first.shape) >= 2 * _COARSEST_LINES:
         first, second = (resized(part, part.shape[1] // 2, len(part) // 2) for part in (first, second))
         masks.append(differing_cells(first, second, tolerance))
-    grid = max(first.shape[1] // CELL, 1), max(len(first) // CELL, 1)
-    return np.any([cv2.resize(mask.astype(np.float32), grid, interpolation=cv2.INTER_AREA) > 0 for mask in masks], 0)
+    grid = max(len(first) // CELL, 1), max(first.shape[1] // CELL, 1)
+    return np.any([_on_grid(mask, grid) for mask in masks], axis=0)
 
 
 def _overlays(first: np.ndarray, second: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
-    """Return the cells of a grid that differ even in thumbnails. A logo's edges must not count as detail."""
+    """Return a mask, of shape `grid`, of where even thumbnails differ. A logo's edges must not count as detail."""
     cells = differing_cells(shrunk(first, THUMBNAIL_LINES), shrunk(second, THUMBNAIL_LINES), IN_THUMBNAILS)
-    return cv2.resize(cells.astype(np.float32), grid[::-1], interpolation=cv2.INTER_AREA) > 0
+    return _on_grid(cells, grid)
 
 
-def _length(vectors: np.ndarray) -> float:
-    """Return their root mean square length."""
+def _on_grid(mask: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
+    """Resize a mask to (rows, columns). A new cell is set if it covers any set cell."""
+    return cv2.resize(mask.astype(np.float32), grid[::-1], interpolation=cv2.INTER_AREA) > 0
+
+
+def _luma_and_chroma(picture: np.ndarray) -> np.ndarray:
+    """Return an RGB picture's pixels as (n, 3) Y, Cr and Cb, with the chroma of grey at 0."""
+    return cv2.cvtColor(picture, cv2.COLOR_RGB2YCrCb).reshape(-1, 3) - np.array([0, 128.0, 128.0])
+
+
+def _rms_length(vectors: np.ndarray) -> float:
+    """Return the root mean square length of the rows."""
     return float(np.sqrt(np.square(vectors).sum(axis=1).mean()))
 
 
 def _colourfulness(pixels: np.ndarray) -> float:
-    """Return how far the chroma of (n, 3) pixels is from a function of their luma."""
+    """Return how much of the chroma of (n, 3) YCrCb pixels their luma does not predict, as an RMS.
+
+    It is near 0 for a grey or sepia picture, in which each brightness has one tint.
+    """
     ordered = pixels[np.argsort(pixels[:, 0], kind="stable")]
     means = np.array([part.mean(axis=0) for part in np.array_split(ordered, min(_LUMA_BINS, len(pixels)))])
     expected = [np.interp(pixels[:, 0], means[:, 0], means[:, channel]) for channel in (1, 2)]
-    return _length(pixels[:, 1:] - np.column_stack(expected))
+    return _rms_length(pixels[:, 1:] - np.column_stack(expected))
 
 
 def _is_framed(luma: np.ndarray, box: Box) -> bool:
-    """Tell whether what lies around a box is something added, and not more of the same picture."""
+    """Tell whether a box has an added border around it, which is plain or set off by a seam, and not more footage."""
     if box == Box():
         return False
     small = shrunk(luma, _SEAM_SIDE).astype(np.float32)
     around = small[outside(box, small.shape)]
-    if not len(around) or around.std() < _PLAIN:
-        return bool(len(around))
+    if not len(around):
+        return False
+    if around.std() < _PLAIN:
+        return True
     rows, columns = box.slices(small.shape)
-    seams = []
-    for lines, span in ((small[:, columns], rows), (small[rows].T, columns)):
-        steps = np.abs(np.diff(lines, axis=0)).mean(axis=1)
-        for edge in (edge for edge in (span.start, span.stop) if 6 <= edge <= len(steps) - 6):
-            near = steps[edge - 6 : edge + 5]
-            seams.append(near[4:7].max() > _SEAM * np.median(near) + 1)
-    return any(seams)
+    return _has_seam(small[:, columns], rows) or _has_seam(small[rows].T, columns)
+
+
+def _has_seam(lines: np.ndarray, inside: slice) -> bool:
+    """Tell whether brightness changes from row to row far more at either end of `inside` than in the rows nearby."""
+    steps = np.abs(np.diff(lines, axis=0)).mean(axis=1)
+    for edge in (inside.start, inside.stop):
+        if _SEAM_REACH <= edge <= len(steps) - _SEAM_REACH:
+            nearby = steps[edge - _SEAM_REACH : edge + _SEAM_REACH - 1]
+            at_edge = steps[edge - 2 : edge + 1]
+            if at_edge.max() > _SEAM * np.median(nearby) + 1:
+                return True
+    return False

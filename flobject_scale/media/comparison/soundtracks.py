@@ -22,14 +22,19 @@ from flobject_scale.media.video.track import Track
 _RATE = 48_000
 _WINDOW = 2048  # samples
 _HOP = _WINDOW // 2  # from one column of a spectrogram to the next
-_STEP = _HOP / _RATE
+_COLUMN_SECONDS = _HOP / _RATE
 _TAPER = np.blackman(_WINDOW).astype(np.float32)
+# The first FFT bin of each band. They are evenly spaced in pitch, from 60 Hz to 20 kHz.
 _BAND_STARTS = np.unique(np.rint(np.geomspace(60, 20_000, 56) * _WINDOW / _RATE).astype(int))
 _IS_SPEECH = _BAND_STARTS[:-1] * _RATE / _WINDOW < 4000  # the bands that every codec keeps
 _SILENCE = -70  # decibels below full scale
 _AUDIBLE = 45  # decibels below a track's loudest sounds
 _NOTICED = 30  # and below which a codec may add a sound of its own, such as a pre-echo
-_LOST_SOUND, _LOST_BAND = 6, 15  # decibels
+_LOST_SOUND = 6  # decibels by which a sound must be fainter to count as lost
+_LOST_BAND = 15  # and a whole band
+_USED_BAND = 0.05  # the share of the time for which a band must be audible to be missed
+_STEADY = 4  # the standard deviation, in decibels, of a sound that has no course to compare
+_MOST_WAITING = 256  # blocks of samples that are transformed together
 _LOST_SHARE = 0.15  # of a passage's power
 _MOST_LAG = 12  # columns by which two files' sound may be out of step, and still be compared
 _IN_STEP = 5  # columns; encoders delay the sound by less
@@ -41,31 +46,30 @@ _MIX, _LEFT, _RIGHT = range(3)
 
 
 class _Sound(NamedTuple):
-    start: float
+    """The spectrograms of one sound track."""
+
+    start: float  # seconds
     levels: np.ndarray  # (3, columns, bands) of decibels, for the mix of all channels, the left and the right
     channels: int
     width: float  # as for _STEREO
 
 
-class _Listener:
+class _SpectrogramBuilder:
     """Makes the spectrograms of one sound track from its frames."""
 
     def __init__(self, origin: float) -> None:
-        self._origin = origin
+        self._origin = origin  # the timestamp, in seconds, that a player shows as 0
         self._resamplers: dict[tuple, av.AudioResampler] = {}
-        self._waiting = [np.zeros((3, 0), np.float32)]
+        self._waiting = [np.zeros((3, 0), np.float32)]  # samples that are not yet transformed
         self._columns = [np.zeros((3, 0, len(_BAND_STARTS) - 1), np.float16)]
         self._start: float | None = None
         self._count = 0  # of samples
         self._powers = np.zeros(2)  # of the sum of left and right, and of their difference
         self._channels = 0
 
-    def hear(self, frame: av.AudioFrame) -> None:
-        time = None if frame.time is None else frame.time - self._origin
-        if self._start is None:
-            self._start = time or 0.0
-        elif time is not None and 2 * _STEP < (gap := time - self._start - self._count / _RATE) < _LONGEST_GAP:
-            self._add(np.zeros((3, round(gap * _RATE)), np.float32))
+    def add_frame(self, frame: av.AudioFrame) -> None:
+        """Resample a frame, and add its mix, left and right channels to the spectrograms."""
+        self._keep_time(None if frame.time is None else frame.time - self._origin)
         self._channels = max(self._channels, frame.layout.nb_channels)
         kind = frame.format.name, frame.layout.name, frame.rate
         if kind not in self._resamplers:
@@ -74,25 +78,38 @@ class _Listener:
         for converted in self._resamplers[kind].resample(frame):
             planes = cast(Sequence[bytes], converted.planes)
             channels = np.array([np.frombuffer(plane, np.float32, converted.samples) for plane in planes])
-            left, right = channels[0], channels[:2][-1]
+            left = channels[0]
+            right = channels[1] if len(channels) > 1 else left
             self._powers += np.square(left + right).sum(), np.square(left - right).sum()
-            self._add(np.array([channels.mean(axis=0), left, right]))
+            self._add_samples(np.array([channels.mean(axis=0), left, right]))
 
-    def track(self) -> _Sound | None:
-        """Return what was heard, unless that is silence."""
+    def finish(self) -> _Sound | None:
+        """Return the track's spectrograms, or None if it is silent."""
         self._transform()
         levels = np.concatenate(self._columns, axis=1)
         if levels.max(initial=_SILENCE) <= _SILENCE:
             return None
-        return _Sound(self._start or 0.0, levels, self._channels, self._powers[1] / (self._powers[0] + 1e-12))
+        width = self._powers[1] / (self._powers[0] + 1e-12)
+        return _Sound(self._start or 0.0, levels, self._channels, width)
 
-    def _add(self, samples: np.ndarray) -> None:
+    def _keep_time(self, time: float | None) -> None:
+        """Note the first frame's time. If a later frame comes after a gap, fill that with silence."""
+        if self._start is None:
+            self._start = time or 0.0
+        elif time is not None:
+            gap = time - self._start - self._count / _RATE
+            if 2 * _COLUMN_SECONDS < gap < _LONGEST_GAP:
+                self._add_samples(np.zeros((3, round(gap * _RATE)), np.float32))
+
+    def _add_samples(self, samples: np.ndarray) -> None:
+        """Queue (3, n) samples, and transform the queue once it is long."""
         self._waiting.append(samples)
         self._count += samples.shape[1]
-        if len(self._waiting) > 256:
+        if len(self._waiting) > _MOST_WAITING:
             self._transform()
 
     def _transform(self) -> None:
+        """Turn the queued samples into columns of decibels by band, with a short-time FFT. The rest stay queued."""
         samples = np.nan_to_num(np.concatenate(self._waiting, axis=1))
         if samples.shape[1] < _WINDOW:
             return
@@ -112,11 +129,13 @@ def compare_sound(
 
 
 def _tracks(file: IO[bytes], piece: Piece, on_frame: Callable[[], None]) -> list[_Sound]:
+    """Decode all of a video's sound, and return the spectrograms of each track that is not silent."""
     if piece.codec in animation.CODECS:
         return []
     with open_video(file) as (container, picture):
         streams = [stream for stream in container.streams.audio if stream.codec_context]
-        listeners = {stream.index: _Listener((container.start_time or 0) / av.time_base) for stream in streams}
+        origin = (container.start_time or 0) / av.time_base
+        builders = {stream.index: _SpectrogramBuilder(origin) for stream in streams}
         picture.discard = Discard.all
         for stream in streams:
             stream.discard = Discard.default
@@ -126,81 +145,126 @@ def _tracks(file: IO[bytes], piece: Piece, on_frame: Callable[[], None]) -> list
             on_frame()
             with suppress(av.InvalidDataError):  # it leaves a gap
                 for frame in cast(list[av.AudioFrame], packet.decode()):
-                    listeners[packet.stream.index].hear(frame)
-    return [track for listener in listeners.values() if (track := listener.track())]
+                    builders[packet.stream.index].add_frame(frame)
+    sounds = [builder.finish() for builder in builders.values()]
+    return [sound for sound in sounds if sound]
 
 
-def _loss(own: list[_Sound], others: list[_Sound], clock: TimeMap) -> SoundLoss:
-    """Return what some tracks lack of others. `clock` goes from the others' time to their own."""
-    if not own:
-        return SoundLoss(everything=bool(others))
-    losses = [min((_track_loss(track, other, clock) for track in own), key=sum) for other in others]
-    return SoundLoss(*(any(kind) for kind in zip(SoundLoss(), *losses, strict=True)))
+def _loss(tracks: list[_Sound], wanted: list[_Sound], clock: TimeMap) -> SoundLoss:
+    """Return what one file's `tracks` lack of the `wanted` tracks of another. `clock` maps the wanted's time to theirs.
+
+    Each wanted track is compared with the track that lacks least of it, and the losses are joined.
+    """
+    if not tracks:
+        return SoundLoss(everything=bool(wanted))
+    losses = [SoundLoss()]
+    for wanted_track in wanted:
+        losses.append(min((_track_loss(track, wanted_track, clock) for track in tracks), key=sum))
+    return SoundLoss(*(any(flags) for flags in zip(*losses, strict=True)))
 
 
-def _track_loss(own: _Sound, other: _Sound, clock: TimeMap) -> SoundLoss:
-    times = clock(other.start + _STEP * np.arange(other.levels.shape[1]))
-    columns = np.rint((times - own.start) / _STEP).astype(int)
-    wanted = other.levels[_MIX].astype(np.float32)
-    is_audible = _is_audible(wanted)
-    mix = own.levels[_MIX]
-    lags = range(-_MOST_LAG, _MOST_LAG + 1)
-    courses = {lag: _course_likeness(_at(mix, columns + lag), wanted, is_audible) for lag in lags}
-    lag = max(courses, key=lambda lag: (courses[lag], -abs(lag)))
+def _track_loss(track: _Sound, wanted: _Sound, clock: TimeMap) -> SoundLoss:
+    """Return what one track lacks of another, once any small lag is undone. `clock` is as for `_loss`."""
+    times = clock(wanted.start + _COLUMN_SECONDS * np.arange(wanted.levels.shape[1]))
+    columns = np.rint((times - track.start) / _COLUMN_SECONDS).astype(int)
+    lag, likeness = _best_lag(track.levels[_MIX], columns, wanted.levels[_MIX].astype(np.float32))
 
     # Left and right are compared apart, as a voice on one side may be faint in the mix.
-    signals = (_MIX, _LEFT, _RIGHT) if own.channels == other.channels > 1 and own.width > _STEREO else (_MIX,)
-    gaps = [_gaps(_at(own.levels[signal], columns + lag), other.levels[signal]) for signal in signals]
-    has_fewer_channels = own.channels < other.channels > 2 or (other.width > _STEREO and own.width < other.width / 10)
+    is_stereo = track.channels == wanted.channels > 1 and track.width > _STEREO
+    signals = (_MIX, _LEFT, _RIGHT) if is_stereo else (_MIX,)
+    gaps = [_gaps(_columns_at(track.levels[signal], columns + lag), wanted.levels[signal]) for signal in signals]
+    lacks_surround = wanted.channels > max(track.channels, 2)
+    lacks_stereo = wanted.width > _STEREO and track.width < wanted.width / 10
     return SoundLoss(
-        passages=any(passages for passages, _ in gaps) or courses[lag] < _SAME_COURSE,
-        frequencies=gaps[_MIX][1],
-        channels=bool(has_fewer_channels),
+        passages=any(gap.passages for gap in gaps) or likeness < _SAME_COURSE,
+        frequencies=gaps[_MIX].frequencies,
+        channels=bool(lacks_surround or lacks_stereo),
         timing=abs(lag) > _IN_STEP,
     )
 
 
-def _at(levels: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Return columns of a spectrogram. A few at either end are an encoder's to trim, and beyond those is silence."""
+def _best_lag(levels: np.ndarray, columns: np.ndarray, wanted: np.ndarray) -> tuple[int, float]:
+    """Return the shift of `columns` at which a spectrogram is most like `wanted`, and their correlation there."""
+    is_audible = _is_audible(wanted)
+    lags = range(-_MOST_LAG, _MOST_LAG + 1)
+    likeness = {lag: _course_likeness(_columns_at(levels, columns + lag), wanted, is_audible) for lag in lags}
+    best = max(likeness, key=lambda lag: (likeness[lag], -abs(lag)))
+    return best, likeness[best]
+
+
+def _columns_at(levels: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Return those columns of a (columns, bands) spectrogram, which may lie outside it.
+
+    Just outside, the end column is repeated, since encoders trim a little. Further out is silence.
+    """
     is_inside = (columns >= -_MOST_LAG) & (columns < len(levels) + _MOST_LAG)
     return np.where(is_inside[:, None], levels[columns.clip(0, len(levels) - 1)].astype(np.float32), np.float32(-120))
 
 
 def _loud_level(levels: np.ndarray) -> float:
+    """Return the decibels of a spectrogram's loud moments: the 95th percentile of each column's loudest band."""
     return float(np.quantile(levels.max(axis=1), 0.95))
 
 
 def _is_audible(levels: np.ndarray) -> np.ndarray:
+    """Return a mask of the cells that are neither silent nor far below the spectrogram's loud moments."""
     return levels > max(_loud_level(levels) - _AUDIBLE, _SILENCE)
 
 
-def _gaps(own: np.ndarray, wanted: np.ndarray) -> tuple[bool, bool]:
-    """Tell whether a spectrogram lacks some passage of another that is aligned with it, and whether some band."""
+def _gaps(levels: np.ndarray, wanted: np.ndarray) -> SoundLoss:
+    """Tell whether a spectrogram lacks `passages` or `frequencies` of an aligned one, whatever their volumes.
+
+    Both are (columns, bands) of decibels.
+    """
     wanted = wanted.astype(np.float32)
     is_audible = _is_audible(wanted)
     if not is_audible.any():
-        return False, False
+        return SoundLoss()
     is_loud = wanted >= np.quantile(wanted[is_audible], 0.8)
-    gain = np.median((wanted - own)[is_loud])
+    gain = np.median((wanted - levels)[is_loud])
     if gain > _AUDIBLE:  # it is silent, and not merely quieter
-        return True, False
-    shortfall = wanted - gain - cv2.dilate(own, np.ones((3, 1), np.uint8))
+        return SoundLoss(passages=True)
+    shortfall = wanted - gain - cv2.dilate(levels, np.ones((3, 1), np.uint8))  # a sound may be a column off
+    return SoundLoss(
+        passages=_lacks_a_passage(wanted, is_audible, shortfall), frequencies=_lacks_a_band(is_audible, shortfall)
+    )
 
+
+def _lacks_a_passage(wanted: np.ndarray, is_audible: np.ndarray, shortfall: np.ndarray) -> bool:
+    """Tell whether some short passage has lost a noticeable share of its power in the bands of speech.
+
+    All are (columns, bands). `shortfall` has the decibels by which the other spectrogram is fainter than `wanted`.
+    """
     powers = 10 ** (wanted / 10) * is_audible * _IS_SPEECH
-    powers[:_IN_STEP] = powers[-_IN_STEP:] = 0  # an encoder fades in and out
+    powers[:_IN_STEP] = 0  # an encoder fades in and out
+    powers[-_IN_STEP:] = 0
     lost = uniform_filter1d((powers * (shortfall > _LOST_SOUND)).sum(axis=1), _PASSAGE)
-    present = uniform_filter1d(powers.sum(axis=1), _PASSAGE)
+    total = uniform_filter1d(powers.sum(axis=1), _PASSAGE)
     is_noticed = lost > 10 ** ((_loud_level(wanted) - _NOTICED) / 10)
-    is_used = is_audible.mean(axis=0) > 0.05
+    return bool(np.any(is_noticed & (lost > _LOST_SHARE * total)))
+
+
+def _lacks_a_band(is_audible: np.ndarray, shortfall: np.ndarray) -> bool:
+    """Tell whether a band that is in use falls far short for most of the time that it should be audible."""
+    is_used = is_audible.mean(axis=0) > _USED_BAND
     is_missing = (is_audible & (shortfall > _LOST_BAND)).sum(axis=0) > is_audible.sum(axis=0) / 2
-    return bool(np.any(is_noticed & (lost > _LOST_SHARE * present))), bool(np.any(is_used & is_missing))
+    return bool(np.any(is_used & is_missing))
 
 
 def _course_likeness(first: np.ndarray, second: np.ndarray, is_audible: np.ndarray) -> float:
-    """Return the correlation of how two spectrograms' audible cells depart from their bands' means, or 1 if steady."""
-    is_both = is_audible & (first > _SILENCE)
-    counts = is_both.sum(axis=0).clip(1)
-    first, second = ((levels - (levels * is_both).sum(axis=0) / counts)[is_both] for levels in (first, second))
-    if not len(second) or second.std() < 4:
+    """Return the correlation of two spectrograms over their audible cells, with each band's mean taken out.
+
+    It tells whether they rise and fall together. A steady sound has no such course, and gives 1.
+    """
+    is_counted = is_audible & (first > _SILENCE)
+    counts = is_counted.sum(axis=0).clip(1)
+
+    def centred(levels: np.ndarray) -> np.ndarray:
+        band_means = (levels * is_counted).sum(axis=0) / counts
+        return (levels - band_means)[is_counted]
+
+    first = centred(first)
+    second = centred(second)
+    if not len(second) or second.std() < _STEADY:
         return 1.0
     return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-9))

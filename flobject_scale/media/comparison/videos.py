@@ -21,6 +21,7 @@ from flobject_scale.media.comparison.thumbnails import (
     changes_outside,
     differences_of,
     motion_and_repeats,
+    shown_at,
     widened,
 )
 from flobject_scale.media.pieces import Piece
@@ -32,22 +33,37 @@ from flobject_scale.vision.difference import matched_tones
 from flobject_scale.vision.picture import Box, grey, working_shape
 
 _MARGIN = 0.6  # seconds that are read on each side of a span, for its frames' neighbours and for uneven ends
-_LEAST_SAMPLES, _MOST_SECONDS_A_SAMPLE = 5, 3.0
+_LEAST_SAMPLES = 5  # moments of a span that are compared at full size
+_MOST_SECONDS_A_SAMPLE = 3.0
+_MOST_CANDIDATES = 8  # frames of each video among which a sample's two are chosen
 _SAMPLE_SECONDS = 0.09  # within which a sample's two frames are chosen
-_SAME_SHAPE = 0.04
+_SAME_ASPECT = 0.04  # the log of the ratio of two aspect ratios
+_TONE_SAMPLES = 24  # moments at which the two videos' brightness is matched
 _AS_ALIKE = 0.2  # in correlation, beside the frames that are most alike
-_BEFORE_AN_ERROR, _AFTER_AN_ERROR = 1.0, 0.5  # seconds in which a difference that starts is put down to it
+# A difference that starts within these seconds of a decoding error is put down to that error.
+_BEFORE_AN_ERROR = 1.0
+_AFTER_AN_ERROR = 0.5
 
 
 class _Frame(NamedTuple):
+    """A decoded frame of either video."""
+
     time: float  # on the first video's clock
     side: int  # 0 for the first video, 1 for the second
     decoded: av.VideoFrame
     thumbnail: np.ndarray
 
 
+class _TimedSample(NamedTuple):
+    """One moment that was compared at full size."""
+
+    time: float
+    sample: Sample
+    differing: np.ndarray  # a coarse mask over the common part
+
+
 class _Side:
-    """One of the two videos. Iterating over it fills its lists."""
+    """One of the two videos. Iterating decodes it, and records each frame's time and thumbnail, and any errors."""
 
     def __init__(self, number: int, reader: PieceReader, clock: TimeMap, overlap: Overlap) -> None:
         self._number = number
@@ -55,7 +71,7 @@ class _Side:
         self._clock = clock  # to the first video's time
         self._overlap = overlap
         self._renderer = Renderer()
-        self._weaver = Renderer(keeps_both_fields=True)
+        self._full_renderer = Renderer(keeps_both_fields=True)
         self.times: list[float] = []
         self.thumbnails: list[np.ndarray] = []  # of the whole frame
         self.error_times: list[float] = []
@@ -64,8 +80,7 @@ class _Side:
         errors = 0
         shape = None
         for frame, time, _ in self._reader:
-            side = round(THUMBNAIL_LINES / np.sqrt(self._overlap.boxes[self._number].area))
-            shape = shape or working_shape(*display_shape(frame, self._reader.pixel_shape), side)
+            shape = shape or self._thumbnail_shape(frame)
             self.times.append(self._clock(time))
             self.thumbnails.append(self._upright(self._renderer.luma(frame, *shape)))
             if self._reader.errors > errors:
@@ -75,14 +90,21 @@ class _Side:
 
     @property
     def end(self) -> float:
+        """When the last frame ends, on the first video's clock."""
         return self._clock(self._reader.end)
 
     def picture(self, frame: av.VideoFrame) -> np.ndarray:
-        """Return a frame as RGB with all of its pixels, whatever their shape."""
+        """Return a frame as upright RGB at its coded size, with both fields, so that no detail is lost to scaling."""
         shape = (frame.height, frame.width) if orientation(frame)[0] else (frame.width, frame.height)
-        return self._upright(self._weaver.render(frame, *shape))
+        return self._upright(self._full_renderer.render(frame, *shape))
+
+    def _thumbnail_shape(self, frame: av.VideoFrame) -> tuple[int, int]:
+        """Return a width and height for whole frames at which the common part has about `THUMBNAIL_LINES`."""
+        short_side = round(THUMBNAIL_LINES / np.sqrt(self._overlap.boxes[self._number].area))
+        return working_shape(*display_shape(frame, self._reader.pixel_shape), short_side)
 
     def _upright(self, picture: np.ndarray) -> np.ndarray:
+        """Turn and mirror a picture of the second video as the first is. One of the first stays as it is."""
         return self._overlap.upright(picture) if self._number else picture
 
 
@@ -103,133 +125,148 @@ def compare_span(
     span: Interval,
     on_frame: Callable[[], None],
 ) -> Frames:
-    """Compare two videos over a span of the first's clock. Each comes with the pieces that its span may start in."""
+    """Decode two videos over a span of the first's clock, and measure how they differ.
+
+    Every frame is compared as a thumbnail, and a few at full size. `pieces` has each video's survey.
+    """
     overlap = Overlap.of(alignment.view)
     sides = []
     for number, clock in enumerate((TimeMap(), alignment.clock)):
         start = max(clock(span[0] - _MARGIN), 0.0)
+        stop = clock(span[1] + _MARGIN)
         piece = next((piece for piece in pieces[number] if start < piece.span[1]), pieces[number][-1])
-        reader = PieceReader(files[number], piece, on_frame, span=(start, clock(span[1] + _MARGIN)), margin=1e-6)
+        # Any margin also gives the frame that is on show at the start.
+        reader = PieceReader(files[number], piece, on_frame, span=(start, stop), margin=1e-6)
         sides.append(_Side(number, reader, clock.inverse(), overlap))
 
-    samples, masks, boxes = [], [], []
+    samples = []
+    fitted_boxes = []
     for first, second in _sampled_pairs(sides, span, overlap):
         pictures = sides[0].picture(first.decoded), sides[1].picture(second.decoded)
         fitted = overlap.refitted(grey(pictures[0]), grey(pictures[1]))
-        sample, mask = compare_pictures(*pictures, fitted, IN_FRAMES)
-        samples.append((first.time, sample))
-        masks.append(mask)
-        boxes.append(fitted.box)
+        sample, differing = compare_pictures(*pictures, fitted, IN_FRAMES)
+        samples.append(_TimedSample(first.time, sample, differing))
+        fitted_boxes.append(fitted.box)
         on_frame()
-    if boxes:
-        overlap = overlap._replace(box=Box(*np.median(boxes, axis=0).tolist()))
-    return _summary(sides, span, overlap, samples, masks)
+    if fitted_boxes:
+        overlap = overlap._replace(box=Box(*np.median(fitted_boxes, axis=0).tolist()))
+    if not all(side.times for side in sides):
+        return _nothing_shared(sides, span)
+    return _summary(sides, span, overlap, samples)
 
 
 def _sampled_pairs(sides: list[_Side], span: Interval, overlap: Overlap) -> Iterator[tuple[_Frame, _Frame]]:
-    """Decode both videos, and yield now and then the two frames near one time that are most alike."""
+    """Decode both videos to the end. Every few seconds, yield the most alike pair among their frames at that time."""
     every = min((span[1] - span[0]) / _LEAST_SAMPLES, _MOST_SECONDS_A_SAMPLE)
     due = span[0] + 0.37 * every  # off the key frames, which are better than the rest
-    held: tuple[list[_Frame], list[_Frame]] = [], []
+    candidates: tuple[list[_Frame], list[_Frame]] = [], []  # from each video
     for frame in heapq.merge(*sides, key=lambda frame: frame.time):
-        if frame.time > due + _SAMPLE_SECONDS and all(held):
+        if frame.time > due + _SAMPLE_SECONDS and all(candidates):
             if due < span[1]:
-                yield min(product(*held), key=lambda pair: _distance(pair[0], pair[1], overlap))
+                yield min(product(*candidates), key=lambda pair: _distance(pair[0], pair[1], overlap))
             due = max(due + every, frame.time)
-            held = held[0][-1:], held[1][-1:]
+            candidates = candidates[0][-1:], candidates[1][-1:]
         if frame.time < due:  # only the frame on show at that time is kept
-            held[frame.side].clear()
-        held[frame.side].append(frame)
-        del held[frame.side][:-8]
+            candidates[frame.side].clear()
+        candidates[frame.side].append(frame)
+        del candidates[frame.side][:-_MOST_CANDIDATES]
 
 
 def _distance(first: _Frame, second: _Frame, overlap: Overlap) -> float:
+    """Return the L2 distance between two frames' thumbnails, over the part that both show."""
     shape = overlap.shape(first.thumbnail, second.thumbnail, THUMBNAIL_LINES)
     return cv2.norm(*overlap.parts(first.thumbnail, second.thumbnail, shape))
 
 
-def _summary(
-    sides: list[_Side], span: Interval, overlap: Overlap, samples: list[tuple[float, Sample]], masks: list[np.ndarray]
-) -> Frames:
-    extents = [(side.times[0], side.end) if side.times else None for side in sides]
-    has_errors = np.array([bool(side.error_times) for side in sides])
-    if None in extents:
-        nothing = np.zeros(2, int)
-        return Frames(
-            [],
-            extents,
-            np.ones(2, bool),
-            nothing,
-            nothing,
-            nothing,
-            nothing,
-            has_errors,
-            [span],
-            False,
-            False,
-            None,
-            False,
-        )
-
-    both = _aligned_thumbnails(sides, overlap)
-    differences = differences_of(*both)
-    error_times = np.array([time for side in sides for time in side.error_times])
-
-    def is_damage(interval: Interval) -> bool:
-        delays = interval[0] - error_times
-        return bool(np.any((delays > -_BEFORE_AN_ERROR) & (delays < _AFTER_AN_ERROR)))
-
-    damaged = [interval for interval in (*differences.unshared, *differences.marginal) if is_damage(interval)]
-
-    def is_unexplained(start: float, end: float) -> bool:
-        is_own = start < span[1] and end >= span[0]
-        return is_own and not any(start <= last and end >= first for first, last in damaged)
-
-    measured = []
-    for (time, sample), mask in zip(samples, masks, strict=True):
-        fixed = cv2.resize(widened(differences.fixed).astype(np.float32), mask.shape[::-1]) > 0
-        if is_unexplained(time, time):
-            measured.append(sample._replace(differs=bool((mask & ~fixed).any())))
-
-    counts = np.zeros((3, 2), int)
-    for number, thumbnails in enumerate(both):
-        is_own = (thumbnails.times >= span[0]) & (thumbnails.times < span[1])
-        is_moving, is_repeat = motion_and_repeats(thumbnails.pictures)
-        counts[:, number] = is_own.sum(), is_moving[is_own].sum(), is_repeat[is_own].sum()
+def _nothing_shared(sides: list[_Side], span: Interval) -> Frames:
+    """Return the measures of a span in which one video, or both, has no frames."""
+    zeros = np.zeros(2, int)
     return Frames(
-        samples=measured,
-        extents=extents,
-        changes_outside=np.array([changes_outside(*both), changes_outside(*both[::-1])]),
-        counts=counts[0],
-        moving=counts[1],
-        repeated=counts[2],
-        missing=np.array([sum(is_unexplained(time, time) for time in times) for times in differences.missing]),
-        has_errors=has_errors,
-        unshared=[interval for interval in differences.unshared if is_unexplained(*interval)],
-        differs=any(is_unexplained(*interval) for interval in differences.marginal),
+        samples=[],
+        extents=[(side.times[0], side.end) if side.times else None for side in sides],
+        changes_outside=np.ones(2, bool),
+        counts=zeros,
+        moving=zeros,
+        repeated=zeros,
+        missing=zeros,
+        has_errors=np.array([bool(side.error_times) for side in sides]),
+        unshared=[span],
+        differs=False,
+        has_fixed_difference=False,
+        overlaid=None,
+        has_other_aspect=False,
+    )
+
+
+def _summary(sides: list[_Side], span: Interval, overlap: Overlap, samples: list[_TimedSample]) -> Frames:
+    """Compare the thumbnails of two decoded videos, and put that together with the samples at full size."""
+    thumbnails = _aligned_thumbnails(sides, overlap)
+    differences = differences_of(*thumbnails)
+    damaged = _due_to_damage([*differences.unshared, *differences.marginal], sides)
+
+    def matters(start: float, end: float) -> bool:
+        """Tell whether a difference is in the span, not just in its margins, and no decoding error explains it."""
+        is_in_span = start < span[1] and end >= span[0]
+        return is_in_span and not any(start <= last and end >= first for first, last in damaged)
+
+    counts, moving, repeated = np.array([_frame_counts(video, span) for video in thumbnails]).T
+    return Frames(
+        samples=[_apart_from(differences.fixed, timed) for timed in samples if matters(timed.time, timed.time)],
+        extents=[(side.times[0], side.end) for side in sides],
+        changes_outside=np.array([changes_outside(*thumbnails), changes_outside(*thumbnails[::-1])]),
+        counts=counts,
+        moving=moving,
+        repeated=repeated,
+        missing=np.array([sum(matters(time, time) for time in times) for times in differences.missing]),
+        has_errors=np.array([bool(side.error_times) for side in sides]),
+        unshared=[interval for interval in differences.unshared if matters(*interval)],
+        differs=any(matters(*interval) for interval in differences.marginal),
         has_fixed_difference=bool(differences.fixed.any()),
         overlaid=differences.overlaid,
         has_other_aspect=_has_other_aspect(sides, overlap),
     )
 
 
+def _due_to_damage(intervals: list[Interval], sides: list[_Side]) -> list[Interval]:
+    """Return the intervals that start close to a decoding error in either video."""
+    error_times = sides[0].error_times + sides[1].error_times
+    return [
+        (start, end)
+        for start, end in intervals
+        if any(-_BEFORE_AN_ERROR < start - time < _AFTER_AN_ERROR for time in error_times)
+    ]
+
+
+def _apart_from(fixed: np.ndarray, timed: _TimedSample) -> Sample:
+    """Return the sample, with `differs` true only for a difference outside the `fixed` cells, such as a logo's."""
+    is_fixed = cv2.resize(widened(fixed).astype(np.float32), timed.differing.shape[::-1]) > 0
+    return timed.sample._replace(differs=bool((timed.differing & ~is_fixed).any()))
+
+
+def _frame_counts(video: Thumbnails, span: Interval) -> tuple[int, int, int]:
+    """Count a video's frames in the span: all of them, those amid motion, and the repeats among those."""
+    is_in_span = (video.times >= span[0]) & (video.times < span[1])
+    is_moving, is_repeat = motion_and_repeats(video.pictures)
+    return is_in_span.sum(), is_moving[is_in_span].sum(), is_repeat[is_in_span].sum()
+
+
 def _has_other_aspect(sides: list[_Side], overlap: Overlap) -> bool:
+    """Tell whether a player shows the common part wider in one video than in the other."""
     shapes = [box.of(side.thumbnails[0]).shape for side, box in zip(sides, overlap.boxes, strict=True)]
     first, second = (width / height for height, width in shapes)
-    return bool(abs(np.log(first / second)) > _SAME_SHAPE)
+    return bool(abs(np.log(first / second)) > _SAME_ASPECT)
 
 
 def _aligned_thumbnails(sides: list[_Side], overlap: Overlap) -> list[Thumbnails]:
-    """Return each video's common part, at one size and in one tone."""
+    """Return each video's thumbnails, cropped to the common part, at one size and with matched brightness."""
     shape = overlap.shape(sides[0].thumbnails[0], sides[1].thumbnails[0], THUMBNAIL_LINES)
-    parts = [
-        np.array([cut_out(thumbnail, box, shape) for thumbnail in side.thumbnails])
-        for side, box in zip(sides, overlap.inner_boxes, strict=True)
-    ]
+    parts = []
+    for side, box in zip(sides, overlap.inner_boxes, strict=True):
+        parts.append(np.array([cut_out(thumbnail, box, shape) for thumbnail in side.thumbnails]))
     # The tones are matched on like frames of the same times, so that neither another rate nor another shot counts.
-    times = np.linspace(max(side.times[0] for side in sides), min(side.times[-1] for side in sides), 24)
-    shown = [(np.searchsorted(side.times, times + 0.01) - 1).clip(0) for side in sides]
-    first, second = parts[0][shown[0]], parts[1][shown[1]]
+    times = np.linspace(max(side.times[0] for side in sides), min(side.times[-1] for side in sides), _TONE_SAMPLES)
+    first = parts[0][shown_at(sides[0].times, times)]
+    second = parts[1][shown_at(sides[1].times, times)]
     correlations = np.array(
         [cv2.matchTemplate(*pair, cv2.TM_CCOEFF_NORMED).item() for pair in zip(first, second, strict=True)]
     )
