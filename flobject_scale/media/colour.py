@@ -4,9 +4,14 @@ from functools import cache
 
 import numpy as np
 
-PQ, HLG = 16, 18
+# Transfer functions, by their numbers in H.273.
+PQ = 16
+HLG = 18
 HDR = (PQ, HLG)
-BT709, BT2020, DISPLAY_P3 = 1, 9, 12
+# And primaries.
+BT709 = 1
+BT2020 = 9
+DISPLAY_P3 = 12
 
 TO_BT709 = {
     BT2020: np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]], np.float32),
@@ -19,7 +24,10 @@ _GAMMA = 2.2
 
 
 def tone_mapped(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """Convert 16-bit BT.2100 to BT.709. Mid-tones keep their brightness, and highlights roll off at one hue."""
+    """Convert a 16-bit HDR picture (BT.2100) to 8-bit BT.709 RGB. `transfer` is PQ or HLG.
+
+    Mid-tones keep their brightness, and highlights are compressed without changing their hue.
+    """
     light = _linear_light(transfer)[signal >> 4]
     if transfer == HLG:
         light *= (1000 * (light @ _BT2020_LUMA) ** 0.2)[..., None]  # HLG's system gamma, on a 1,000-nit display

@@ -8,8 +8,15 @@ import numpy as np
 
 from flobject_scale.vision.picture import grey, resized, scaled
 
-_LONG_SIDE = (480, 1280)
+_LEAST_LONG_SIDE = 480
+_MOST_LONG_SIDE = 1280
 _HUES = (215, 30, 120, 0, 280, 58, 180, 325)  # in degrees; each is far from all before it
+_SHADES = ((235, 255), (100, 255), (255, 130))  # the saturation and value of strong, pale and dark colours
+_GREEN = (80, 255, 160)
+_YELLOW = (255, 230, 40)
+_TINT_OPACITY = 0.55
+_LEAST_NAMED = 0.003  # the share of a picture that a class must cover to have its name written
+_SUBPIXEL_BITS = 4  # of the ends of arrows
 
 
 class Maps(Protocol):
@@ -26,8 +33,9 @@ class Maps(Protocol):
 
 
 def at_viewing_size(picture: np.ndarray) -> np.ndarray:
+    """Scale a picture up or down, if need be, so that its long side is between 480 and 1,280 pixels."""
     long_side = max(picture.shape[:2])
-    return scaled(picture, np.clip(long_side, *_LONG_SIDE) / long_side)
+    return scaled(picture, np.clip(long_side, _LEAST_LONG_SIDE, _MOST_LONG_SIDE) / long_side)
 
 
 def objectness_overlay(picture: np.ndarray, maps: Maps) -> np.ndarray:
@@ -36,9 +44,8 @@ def objectness_overlay(picture: np.ndarray, maps: Maps) -> np.ndarray:
     strength = resized(maps.objectness, shown.shape[1], shown.shape[0], cv2.INTER_LINEAR)
     heat = cv2.applyColorMap((strength * 255).astype(np.uint8), cv2.COLORMAP_INFERNO)[..., ::-1]
     result = np.ascontiguousarray(0.5 * grey(shown)[..., None] + 0.5 * heat, np.uint8)
-    for found in maps.objects:
-        x, y, width, height = np.rint(np.array(found.box) * shown.shape[1] / picture.shape[1]).astype(int).tolist()
-        cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), (80, 255, 160), 2)
+    for instance in maps.objects:
+        _draw_box(result, instance.box, picture.shape[1], _GREEN)
     return result
 
 
@@ -55,13 +62,14 @@ def objects_overlay(picture: np.ndarray, maps: Maps) -> np.ndarray:
 def outlines(mask: np.ndarray) -> list[np.ndarray]:
     """Return the polygons around a mask and its holes, to within a pixel."""
     contours, _ = cv2.findContours(mask.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-    return [cv2.approxPolyDP(each, 0.8, True) for each in contours]
+    return [cv2.approxPolyDP(contour, 0.8, True) for contour in contours]
 
 
 def topic_overlay(picture: np.ndarray, maps: Maps, is_object: np.ndarray) -> np.ndarray:
-    """Draw object topics in warm colours, and scene topics in cool ones."""
+    """Draw object topics in warm colours, and scene topics in cool ones. `is_object` has a flag for each topic."""
     hues = np.empty(len(is_object))
-    hues[is_object], hues[~is_object] = np.linspace(0, 26, is_object.sum()), np.linspace(55, 135, (~is_object).sum())
+    hues[is_object] = np.linspace(0, 26, is_object.sum())  # red to yellow, in OpenCV's half degrees
+    hues[~is_object] = np.linspace(55, 135, (~is_object).sum())  # green to violet
     swatches = np.dstack([hues, np.where(is_object, 255, 170), np.where(is_object, 255, 190)]).astype(np.uint8)
     palette = np.vstack([cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0], [0, 0, 0]])  # the last is for -1, on bars
     shown = at_viewing_size(picture)
@@ -72,76 +80,101 @@ def topic_overlay(picture: np.ndarray, maps: Maps, is_object: np.ndarray) -> np.
 def flow_colours(flow: np.ndarray) -> np.ndarray:
     """Colour-code a flow. Hue is direction (red to the right, then clockwise through yellow), and white is at rest."""
     speed, angle = cv2.cartToPolar(*cv2.split(flow), angleInDegrees=True)
-    step = max(speed.shape) // _LONG_SIDE[1] + 1
-    saturation = (speed / max(float(np.quantile(speed[::step, ::step], 0.99)), 1)).clip(0, 1)
-    return cv2.convertScaleAbs(
-        cv2.cvtColor(cv2.merge([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB), alpha=255
-    )
+    step = max(speed.shape) // _MOST_LONG_SIDE + 1
+    top_speed = max(float(np.quantile(speed[::step, ::step], 0.99)), 1)
+    saturation = (speed / top_speed).clip(0, 1)
+    colours = cv2.cvtColor(cv2.merge([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB)
+    return cv2.convertScaleAbs(colours, alpha=255)
 
 
 def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
-    """Draw a flow as arrows. The fastest are as long as they are apart, unless nothing moves by much."""
+    """Draw a flow as a grid of arrows over the dimmed picture.
+
+    The fastest arrows are about as long as they are apart, unless nothing moves by much. Very short ones are left out.
+    """
     shown = (0.65 * at_viewing_size(picture)).astype(np.uint8)
     spacing = max(shown.shape[:2]) // 32
     columns, rows = (max(side // spacing, 1) for side in shown.shape[1::-1])
+    # Speeds are first put in the pixels of a picture with 240 lines, so that "slow" means the same at any size.
     vectors = resized(flow, columns, rows, cv2.INTER_AREA) * (240 / min(picture.shape[:2]))
-    vectors *= 1.2 * spacing / max(float(np.quantile(np.linalg.norm(vectors, axis=2), 0.99)), 1.5)
+    top_speed = max(float(np.quantile(np.linalg.norm(vectors, axis=2), 0.99)), 1.5)
+    vectors *= 1.2 * spacing / top_speed
+    thickness = 1 + spacing // 20
     for row, column in np.ndindex(rows, columns):
         if np.hypot(*vectors[row, column]) >= spacing / 6:
             tail = np.array([(column + 0.5) / columns, (row + 0.5) / rows]) * shown.shape[1::-1]
-            ends = (np.rint(16 * point).astype(int).tolist() for point in (tail, tail + vectors[row, column]))
-            cv2.arrowedLine(shown, *ends, (255, 230, 40), 1 + spacing // 20, cv2.LINE_AA, shift=4, tipLength=0.3)
+            head = tail + vectors[row, column]
+            ends = (np.rint(2**_SUBPIXEL_BITS * point).astype(int).tolist() for point in (tail, head))
+            cv2.arrowedLine(shown, *ends, _YELLOW, thickness, cv2.LINE_AA, shift=_SUBPIXEL_BITS, tipLength=0.3)
     return shown
 
 
 def class_overlay(picture: np.ndarray, classes: np.ndarray, names: Mapping[int, str]) -> np.ndarray:
-    """Tint each class's pixels, and write its name in its largest region."""
+    """Tint each class's pixels, and write its name at the point that lies deepest inside them."""
     result, legend = tinted(picture, classes, names)
     classes = resized(classes, result.shape[1], result.shape[0], cv2.INTER_NEAREST_EXACT)
     for class_id in legend:
-        if (is_own := classes == class_id).mean() > 0.003:
-            depth = cv2.distanceTransform(np.pad(is_own, 1).view(np.uint8), cv2.DIST_L2, 3)
+        is_of_class = classes == class_id
+        if is_of_class.mean() > _LEAST_NAMED:
+            depth = cv2.distanceTransform(np.pad(is_of_class, 1).view(np.uint8), cv2.DIST_L2, 3)
             y, x = np.unravel_index(depth.argmax(), depth.shape)
             _write(result, names[class_id], int(x), int(y), is_centred=True)
     return result
 
 
 def tinted(picture: np.ndarray, classes: np.ndarray, known: Container[int]) -> tuple[np.ndarray, dict[int, list[int]]]:
-    """Tint the pixels of the known classes, and return each one's colour too. The largest get the most distinct."""
-    shown, counts = at_viewing_size(picture), np.bincount(classes.ravel())
-    ids = sorted((each for each in np.flatnonzero(counts).tolist() if each in known), key=lambda each: -counts[each])
-    palette = np.zeros((len(counts), 4), np.float32)
-    palette[ids] = np.column_stack([_colours(len(ids)), np.full(len(ids), 0.55)])
+    """Tint the pixels of the `known` classes. Return the picture, and the RGB colour of each such class in it.
+
+    `classes` is a (height, width) map of ids. Those with the most pixels get the most distinct colours.
+    """
+    shown = at_viewing_size(picture)
+    counts = np.bincount(classes.ravel())
+    ids = [class_id for class_id in np.flatnonzero(counts).tolist() if class_id in known]
+    ids.sort(key=lambda class_id: -counts[class_id])
+    colours = _colours(len(ids))
+    palette = np.zeros((len(counts), 4), np.float32)  # RGB and opacity
+    palette[ids] = np.column_stack([colours, np.full(len(ids), _TINT_OPACITY)])
     tints = palette[resized(classes, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST_EXACT)]
     result = (shown + tints[..., 3:] * (tints[..., :3] - shown)).astype(np.uint8)
-    return result, dict(zip(ids, _colours(len(ids)).tolist(), strict=True))
+    return result, dict(zip(ids, colours.tolist(), strict=True))
 
 
 def box_overlay(picture: np.ndarray, boxes: Sequence[tuple[str, int, Sequence[float]]]) -> np.ndarray:
-    """Draw boxes, each given as a caption, a class id, and (x, y, width, height)."""
-    result, ids = at_viewing_size(picture).copy(), dict.fromkeys(class_id for _, class_id, _ in boxes)
+    """Draw boxes, each given as a caption, a class id, and (x, y, width, height). The first ends up on top."""
+    result = at_viewing_size(picture).copy()
+    ids = dict.fromkeys(class_id for _, class_id, _ in boxes)
     colours = dict(zip(ids, _colours(len(ids)).tolist(), strict=True))
     for caption, class_id, box in reversed(boxes):
-        x, y, width, height = np.rint(np.array(box) * result.shape[1] / picture.shape[1]).astype(int).tolist()
-        cv2.rectangle(result, (x, y), (x + width - 1, y + height - 1), colours[class_id], 2)
+        x, y = _draw_box(result, box, picture.shape[1], colours[class_id])
         _write(result, caption, x + 2, y + 2)
     return result
 
 
+def _draw_box(shown: np.ndarray, box: Sequence[float], original_width: int, colour: Sequence[int]) -> tuple[int, int]:
+    """Draw the original's (x, y, width, height) on its resized picture, and return the top left corner there."""
+    x, y, width, height = np.rint(np.array(box) * shown.shape[1] / original_width).astype(int).tolist()
+    cv2.rectangle(shown, (x, y), (x + width - 1, y + height - 1), colour, 2)
+    return x, y
+
+
 def _colours(count: int) -> np.ndarray:
-    """Return so many colours: strong hues, then the same ones pale, and then dark."""
-    rounds, places = np.divmod(np.arange(count + 1), len(_HUES))
-    swatches = np.dstack([np.take(_HUES, places) / 2, *np.take([(235, 255), (100, 255), (255, 130)], rounds % 3, 0).T])
-    return cv2.cvtColor(swatches.astype(np.uint8), cv2.COLOR_HSV2RGB)[0, :count]
+    """Return (count, 3) distinct RGB colours: strong hues, then the same ones pale, and then dark."""
+    rounds, places = np.divmod(np.arange(count + 1), len(_HUES))  # one extra, as OpenCV refuses an empty picture
+    hues = np.take(_HUES, places) / 2
+    saturations, values = np.take(_SHADES, rounds % len(_SHADES), axis=0).T
+    swatches = np.dstack([hues, saturations, values]).astype(np.uint8)
+    return cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0, :count]
 
 
 def _write(picture: np.ndarray, text: str, x: int, y: int, *, is_centred: bool = False) -> None:
-    """Write from a corner or around a middle, at a size that suits the picture."""
-    font, size = cv2.FontFace("sans"), max(max(picture.shape[:2]) // 48, 13)
+    """Write white text on a darkened patch, with its top left or its centre at (x, y), but inside the picture."""
+    font = cv2.FontFace("sans")
+    size = max(max(picture.shape[:2]) // 48, 13)
     left, top, width, height = cv2.getTextSize((0, 0), text, (0, 0), font, size)
-    x, y = (
-        max(min(at - is_centred * side // 2, room - side - 2), 2)
-        for at, side, room in zip((x, y), (width, height), picture.shape[1::-1], strict=True)
-    )
+    if is_centred:
+        x -= width // 2
+        y -= height // 2
+    x = max(min(x, picture.shape[1] - width - 2), 2)
+    y = max(min(y, picture.shape[0] - height - 2), 2)
     picture[y - 2 : y + height + 2, x - 2 : x + width + 2] //= 3
     cv2.putText(picture, text, (x - left, y - top), (255, 255, 255), font, size)

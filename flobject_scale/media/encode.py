@@ -16,28 +16,31 @@ def encode_flo(flow: np.ndarray) -> bytes:
 
 
 def encode_png(picture: np.ndarray) -> bytes:
+    """Encode a grey or RGB picture."""
     return cv2.imencode(".png", picture if picture.ndim == 2 else cv2.cvtColor(picture, cv2.COLOR_RGB2BGR))[1].tobytes()
 
 
 def encode_csv(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] = ()) -> bytes:
     """Encode rows for a spreadsheet: with a byte order mark, and a quote before text that starts like a formula."""
 
-    def inert(value: Any) -> Any:
+    def escaped(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
-    text, rows = io.StringIO(), list(rows)
+    rows = list(rows)
+    text = io.StringIO()
     writer = csv.DictWriter(text, columns or list(rows[0]))
     writer.writeheader()
-    writer.writerows({name: inert(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: escaped(value) for name, value in row.items()} for row in rows)
     return text.getvalue().encode("utf-8-sig", "replace")
 
 
 def data_url(data: bytes, kind: str) -> str:
+    """Return a `data:` URL that holds the bytes. `kind` is their media type, such as image/png."""
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def encode_mp4(pictures: Iterable[np.ndarray], rate: int) -> bytes:
-    """Encode H.264 that browsers and phones play. An odd last row or column is dropped."""
+    """Encode RGB pictures as an H.264 MP4 that browsers and phones play. An odd last row or column is dropped."""
     import av
 
     sink = io.BytesIO()

@@ -15,15 +15,20 @@ from flobject_scale.vision.picture import Box, checked, is_blank, resized
 
 Query = str | os.PathLike[str] | bytes | np.ndarray
 
+_SAME_BOX = 0.015  # of a side
+
 
 class Framing(NamedTuple):
     """Where a working picture lies in the picture that it came from."""
 
-    shape: tuple[int, ...]
-    box: Box
+    shape: tuple[int, ...]  # of the original, as an array
+    box: Box  # inside any black bars
 
     def restore(self, plane: np.ndarray, fill: float | None = 0, interpolation: int | None = None) -> np.ndarray:
-        """Resample a map from the working picture onto the original. Cropped bars get `fill`, or repeat the edge."""
+        """Resize a map of the working picture, such as a mask, to the original's pixels.
+
+        The black bars that were cropped get `fill`, or with None, the map's values at its edge.
+        """
         rows, columns = self.box.slices(self.shape)
         inside = resized(plane, columns.stop - columns.start, rows.stop - rows.start, interpolation)
         margins = [(span.start, side - span.stop) for span, side in zip((rows, columns), self.shape, strict=False)]
@@ -36,13 +41,15 @@ class Framing(NamedTuple):
         """Convert (x, y, width, height) from the working picture's pixels to the original's."""
         rows, columns = self.box.slices(self.shape)
         scale = np.divide((columns.stop - columns.start, rows.stop - rows.start), working_shape[1::-1])
-        return tuple((box * np.tile(scale, 2) + (columns.start, rows.start, 0, 0)).round(1).tolist())
+        restored = box * np.tile(scale, 2) + (columns.start, rows.start, 0, 0)
+        return tuple(restored.round(1).tolist())
 
 
 def read_picture(query: Query, settings: Settings, *, at_least: int | None = None) -> np.ndarray:
     """Return a path, bytes or array as upright RGB, at its own size unless `at_least` allows less."""
     if isinstance(query, np.ndarray):
-        return checked(query) if query.ndim == 3 else checked(query)[..., None].repeat(3, axis=2)
+        picture = checked(query)
+        return picture if picture.ndim == 3 else picture[..., None].repeat(3, axis=2)
     try:
         data = query if isinstance(query, bytes) else read_image_file(absolute(query), settings)
         return images.decode_image(data, at_least=at_least)
@@ -51,38 +58,46 @@ def read_picture(query: Query, settings: Settings, *, at_least: int | None = Non
 
 
 def read_query(query: Query, settings: Settings) -> np.ndarray:
-    """Return a picture to search for, large enough for a picture inside it to be found too."""
+    """Read a picture to search for, at a size that leaves enough pixels for a picture inside it too."""
     return read_picture(query, settings, at_least=2 * settings.extract.size)
 
 
 def framed(picture: np.ndarray, settings: Settings) -> tuple[np.ndarray, Framing]:
+    """Crop a picture's black bars and resize it, as extraction does. Return that, and where it lies in the original."""
     working, view = working_still(picture, settings.extract)
     return working, Framing(picture.shape, view.box)
 
 
 class Seen(NamedTuple):
+    """One way to see a query: the whole picture, or a picture inside it."""
+
     working: np.ndarray
     box: Box  # of the picture that it came from
     is_inset: bool
 
 
 def ways_to_see(picture: np.ndarray, settings: Settings) -> list[Seen]:
-    """Return the working picture, and that of the picture inside it if it may be a screenshot. None is blank."""
+    """Return the working picture of a query, and of any picture inside it, such as the video in a screenshot.
+
+    Blank ones are left out, as are those with nearly the box of an earlier one.
+    """
     ways: list[Seen] = []
     for box in (Box(), *inset_boxes(picture)):
         working, view = working_still(box.of(picture), settings.extract)
-        seen = Seen(working, box.inner(view.box), box != Box())
-        if not is_blank(working) and not any(np.allclose(seen.box, other.box, 0, 0.015) for other in ways):
+        seen = Seen(working, box.inner(view.box), is_inset=box != Box())
+        is_new = not any(np.allclose(seen.box, other.box, rtol=0, atol=_SAME_BOX) for other in ways)
+        if is_new and not is_blank(working):
             ways.append(seen)
     return ways
 
 
 def query_picture(query: Query, settings: Settings) -> np.ndarray:
+    """Read a query, and return its working picture. A blank one is refused."""
     return as_scene(read_query(query, settings), query, settings)[0]
 
 
 def as_scene(picture: np.ndarray, query: Query, settings: Settings) -> tuple[np.ndarray, Framing]:
-    """Return the `framed` picture for a search, and refuse a blank one."""
+    """Return what `framed` does, but refuse a blank picture. `query` only names it in the error."""
     working, framing = framed(picture, settings)
     if is_blank(working):
         raise blank_query(query)
@@ -90,14 +105,17 @@ def as_scene(picture: np.ndarray, query: Query, settings: Settings) -> tuple[np.
 
 
 def blank_query(query: Query) -> BadInputError:
+    """Return the error for a query that is of one colour."""
     return BadInputError(f"{name_of(query)}: it is blank, and so resembles no scene")
 
 
 def name_of(query: Query) -> str:
+    """Return what to call a query in a message."""
     return "the picture" if isinstance(query, bytes | np.ndarray) else os.fspath(query)
 
 
 def read_image_file(uri: str, settings: Settings) -> bytes:
+    """Read an image's bytes from disk or S3, unless it is over the size limit."""
     storage = storage_for(uri, settings.source)
     try:
         size = storage.stat(uri).size

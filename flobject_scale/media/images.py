@@ -27,7 +27,11 @@ _PIXELS_IF_UNKNOWN = 50_000_000  # WebP allocates its canvas before it tells its
 _VOC_BORDER = 0xE0E0C0  # the colour of the void around objects
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF", "JPEG2000")
 _ANIMATED = ("PNG", "WEBP", "GIF", "AVIF")  # further pictures in the others are pages, previews or other eyes
-_LEAST_SECONDS, _SECONDS_IF_NONE = 0.01, 0.1  # of a frame, as browsers have it
+# Browsers show a frame of an animation for 0.1 s if its duration is 0.01 s or less.
+_LEAST_SECONDS = 0.01
+_SECONDS_IF_NONE = 0.1
+_VOID = 255  # the class of unlabelled pixels
+_FEW_LEVELS = 64  # of 256
 
 warnings.filterwarnings("ignore", module=r"PIL\.")  # about odd metadata and large sizes, which are handled here
 pillow_heif.register_heif_opener(thumbnails=False, decode_threads=1)
@@ -51,7 +55,10 @@ def header_of(file: IO[bytes]) -> Header | None:
 
 
 def extras_of(file: IO[bytes]) -> tuple[frozenset[str], frozenset[str]]:
-    """Return in words what an image holds beside its picture, and what its format offers beyond 8-bit RGB."""
+    """Return two sets of phrases: what an image holds beside its picture, and what it has beyond 8-bit RGB.
+
+    They are the `contents` and `formats` of a comparison's `Extras`.
+    """
     file.seek(0)
     with _opened(file) as opened:
         exif = opened.getexif()
@@ -68,7 +75,11 @@ def extras_of(file: IO[bytes]) -> tuple[frozenset[str], frozenset[str]]:
         if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
             file.seek(0)  # only the first page is compared, so no other file can be known to have the rest
             contents[f"the other's further pages ({zlib.crc32(file.read()):08x})"] = True
-    return frozenset(filter(contents.get, contents)), frozenset(filter(formats.get, formats))
+    return _keys_where_true(contents), _keys_where_true(formats)
+
+
+def _keys_where_true(flags: Mapping[str, object]) -> frozenset[str]:
+    return frozenset(key for key, flag in flags.items() if flag)
 
 
 def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
@@ -76,14 +87,19 @@ def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
     try:
         image = _loaded(data, at_least)
     except BadInputError:
-        if not (whole := _with_end_marker(data)):
+        mended = _with_end_marker(data)
+        if not mended:
             raise
-        image = _loaded(whole, at_least)
-    return as_viewed(image, data[:HEADER_BYTES], max(min(image.size) // at_least, 1) if at_least else 1)
+        image = _loaded(mended, at_least)
+    factor = max(min(image.size) // at_least, 1) if at_least else 1
+    return as_viewed(image, data[:HEADER_BYTES], factor)
 
 
 def animation_frames(file: IO[bytes]) -> Iterator[tuple[Callable[[], np.ndarray], float]]:
-    """Yield for each frame a function that gives its picture until the next is asked for, and its seconds."""
+    """Yield, for each frame of an animation, a function that returns its RGB picture, and its duration in seconds.
+
+    Call the function before going on to the next frame.
+    """
     file.seek(0)
     header = file.read(HEADER_BYTES)
     file.seek(0)
@@ -108,7 +124,10 @@ def decode_binary_mask(data: bytes) -> np.ndarray:
 
 
 def decode_class_mask(data: bytes, colours: Mapping[int, int] = {}) -> np.ndarray:
-    """Return a mask's values: its grey levels or palette indices, or those that its colours have, as 0xRRGGBB."""
+    """Return a mask's class ids, as (height, width). They are its grey levels or palette indices, or come from colours.
+
+    `colours` maps 0xRRGGBB to an id. It is used if it has all of the mask's colours.
+    """
     mask = _loaded_mask(data)
     if mask.format == "JPEG":
         raise BadInputError("it is a JPEG, whose compression changes the ids; save masks as PNG")
@@ -116,19 +135,26 @@ def decode_class_mask(data: bytes, colours: Mapping[int, int] = {}) -> np.ndarra
         return np.asarray(mask.convert("L"))
     if len(mask.getbands()) == 1 and not (colours and mask.mode == "P"):
         return _values(mask)
-    channels = np.asarray(mask.convert("RGBA"))
-    packed = (channels[..., :3] @ np.array([1 << 16, 1 << 8, 1], np.int32)) * (channels[..., 3] > 0)
+    packed = _packed_colours(mask)
     used = np.unique(packed)
-    known = {0: 255, _VOC_BORDER: 255, **colours}
-    if colours and known.keys() >= {*used.tolist()}:
-        return np.array([known[each] for each in used.tolist()])[np.searchsorted(used, packed)]
+    ids = {0: _VOID, _VOC_BORDER: _VOID, **colours}
+    unknown = [colour for colour in used.tolist() if colour not in ids]
+    if colours and not unknown:
+        return np.array([ids[colour] for colour in used.tolist()])[np.searchsorted(used, packed)]
     if mask.mode == "P":
         return _values(mask)
-    if (used == (used & 255) * 0x010101).all():
+    is_grey = (used == (used & 255) * 0x010101).all()
+    if is_grey:
         return packed & 255
-    stranger = ",".join(map(str, next((each for each in used.tolist() if each not in known), _VOC_BORDER).to_bytes(3)))
+    red, green, blue = (unknown[0] if unknown else _VOC_BORDER).to_bytes(3)
     cure = "which the class list lacks" if colours else "so it needs --classes with each class's colour"
-    raise BadInputError(f"it has the colour {stranger}, {cure}")
+    raise BadInputError(f"it has the colour {red},{green},{blue}, {cure}")
+
+
+def _packed_colours(mask: Image.Image) -> np.ndarray:
+    """Return each pixel's colour as 0xRRGGBB. A transparent pixel counts as black."""
+    channels = np.asarray(mask.convert("RGBA"))
+    return (channels[..., :3] @ np.array([1 << 16, 1 << 8, 1], np.int32)) * (channels[..., 3] > 0)
 
 
 def decode_grey_mask(data: bytes) -> np.ndarray:
@@ -154,7 +180,8 @@ def _opened(file: IO[bytes]) -> Iterator[ImageFile.ImageFile]:
     pixels = _PIXELS_IF_UNKNOWN
     try:
         with Image.open(file, formats=_FORMATS) as opened:
-            if (pixels := opened.width * opened.height) > MAX_PIXELS:
+            pixels = opened.width * opened.height
+            if pixels > MAX_PIXELS:
                 raise Image.DecompressionBombError
             if opened.format == "PNG":  # its own method decodes it all to look for a late tag, which browsers ignore
                 Image.Image.getexif(opened)
@@ -180,33 +207,44 @@ def _loaded_mask(data: bytes) -> Image.Image:
 
 
 def _values(mask: Image.Image) -> np.ndarray:
+    """Return the pixels of a mask that has one channel, as integers."""
     return np.asarray(mask).astype(np.int32 if mask.mode.startswith("I") else np.uint8)
 
 
 def _loaded(data: bytes, at_least: int | None = None) -> Image.Image:
+    """Decode an image, and turn it upright. A JPEG may be decoded smaller, down to `at_least` pixels a side."""
     with _opened(io.BytesIO(data)) as opened:
         if at_least:
             opened.draft(None, (at_least, at_least))
         is_deep_colour = _is_deep_colour(opened)
         opened.load()
         ImageOps.exif_transpose(opened, in_place=True)
-    # Pillow keeps only the high bytes of deep colour, which may hold next to nothing.
-    if is_deep_colour and np.ptp(np.quantile(np.asarray(opened)[::3, ::3, :3], (0.001, 0.999))) < 64:
+    # Pillow keeps only the high bytes of deep colour, which may hold next to nothing. OpenCV keeps both.
+    if is_deep_colour and np.ptp(np.quantile(np.asarray(opened)[::3, ::3, :3], (0.001, 0.999))) < _FEW_LEVELS:
         values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
         return opened if values is None else Image.fromarray(in_eight_bits(values))
     return opened
 
 
 def _is_deep_colour(opened: ImageFile.ImageFile) -> bool:
+    """Tell whether a colour image has 16 bits a channel. Pillow shows that only in its tiles, before loading."""
     return any(re.search("RGBA?;16|'RGB', 65535", str(tile.args)) for tile in opened.tile)
 
 
 def _with_end_marker(data: bytes) -> bytes | None:
-    """Return a JPEG that lacks only its end marker, mended. It is whole if no pixel depends on what would follow."""
-    if end := jpeg.end_of_scans(data.rstrip(b"\0")):
-        ends = [data[:end] + filler + b"\xff\xd9" for filler in (b"", bytes(range(1, 255)) * 4)]
-        with suppress(BadInputError):
-            return ends[0] if _loaded(ends[0]).tobytes() == _loaded(ends[1]).tobytes() else None
+    """Add the end marker to a JPEG that lacks only that. Return None for any other file, such as a truncated one.
+
+    The pixels are all there if they come out the same with and without junk before the marker.
+    """
+    end = jpeg.end_of_scans(data.rstrip(b"\0"))
+    if not end:
+        return None
+    end_marker = b"\xff\xd9"
+    mended = data[:end] + end_marker
+    with_junk = data[:end] + bytes(range(1, 255)) * 4 + end_marker
+    with suppress(BadInputError):
+        if _loaded(mended).tobytes() == _loaded(with_junk).tobytes():
+            return mended
     return None
 
 

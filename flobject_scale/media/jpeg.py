@@ -8,31 +8,49 @@ import numpy as np
 OVERLAY_QUALITY = 90
 
 _MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")
-_START_OF_SCAN, _PROGRESSIVE = 0xDA, 0xC2
-_BETWEEN_SCANS = (0xC4, 0xDA, 0xDD)
+_START_OF_IMAGE = b"\xff\xd8"
+_START_OF_SCAN = 0xDA
+_PROGRESSIVE_FRAME = 0xC2
+_BETWEEN_SCANS = (0xC4, 0xDA, 0xDD)  # Huffman tables, the next scan, and a restart interval
+_LAST_COEFFICIENT = b"\x3f"
 
 
 def encode(picture: np.ndarray, quality: int) -> bytes:
+    """Encode an RGB picture."""
     options = (cv2.IMWRITE_JPEG_QUALITY, quality)
     return cv2.imencode(".jpg", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR), options)[1].tobytes()
 
 
 def decode(data: bytes) -> np.ndarray:
+    """Decode to (height, width, 3) RGB."""
     return np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB))
 
 
 def end_of_scans(data: bytes) -> int:
-    """Return where a file's coded pixels end at the latest, or 0 if it is no JPEG, or scans of it are missing."""
-    position, seen, unfinished = 2, set[int](), set[int]()
-    while data.startswith(b"\xff\xd8") and (marker := _MARKER.search(data, position)):
+    """Return the position at which a JPEG's coded pixels end, or 0 if it is no JPEG, or some of its scans are missing.
+
+    It walks from marker to marker. If no marker follows the last scan, that scan runs to the end of the data.
+    """
+    if not data.startswith(_START_OF_IMAGE):
+        return 0
+    position = len(_START_OF_IMAGE)
+    has_scan = False
+    unfinished: set[int] = set()  # the colour components of a progressive file that need more scans
+    while marker := _MARKER.search(data, position):
         kind = marker[0][1]
-        if _START_OF_SCAN in seen and not (unfinished and kind in _BETWEEN_SCANS):
+        if has_scan and not (unfinished and kind in _BETWEEN_SCANS):
             return 0 if unfinished else marker.start()
-        seen.add(kind)
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
         header = data[marker.end() + 2 : position]
-        if kind == _PROGRESSIVE:
+        if kind == _PROGRESSIVE_FRAME:
             unfinished = set(header[6::3])
-        elif kind == _START_OF_SCAN and header[-2:-1] == b"\x3f" and not header[-1] % 16:
-            unfinished -= set(header[1:-3:2])  # this is the last bit of their last coefficients
-    return len(data) if _START_OF_SCAN in seen and not unfinished else 0
+        elif kind == _START_OF_SCAN:
+            has_scan = True
+            unfinished -= _components_finished_by(header)
+    return len(data) if has_scan and not unfinished else 0
+
+
+def _components_finished_by(scan_header: bytes) -> set[int]:
+    """Return the ids of a scan's components if it holds the last bit of their last coefficient, and otherwise none."""
+    is_last = scan_header[-2:-1] == _LAST_COEFFICIENT and scan_header[-1] % 16 == 0
+    return set(scan_header[1:-3:2]) if is_last else set()

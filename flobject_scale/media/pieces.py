@@ -1,4 +1,4 @@
-"""The unit of extraction. These types are apart from the decoders, so that a driver need not load FFmpeg."""
+"""What goes to and from the decoder's process. These types stand apart, so that a driver need not load FFmpeg."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,10 +17,12 @@ class Entry(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """Two minutes of a video, with what the survey found out about the whole. The default is a whole video."""
+
     number: int = 0
-    total: int = 1
-    entry: Entry | None = None
-    cut_short: bool = False
+    total: int = 1  # the video's pieces
+    entry: Entry | None = None  # where to start reading, if no index tells
+    cut_short: bool = False  # whether the file is truncated in this piece
     last_time: float = 0.0  # of the whole video
     shape: tuple[int, int] = (0, 0)  # width and height as coded, at the start of the video
     frame_bytes: int = 0  # of one decoded frame of that shape
@@ -34,17 +36,21 @@ class Piece(NamedTuple):
 
     @property
     def span(self) -> tuple[float, float]:
-        """The last piece runs to the end of the file, wherever that turns out to be."""
+        """Its start and stop in seconds. The last piece runs to the end of the file, wherever that is."""
         stop = math.inf if self.number == self.total - 1 else (self.number + 1) * PIECE_SECONDS
         return self.number * PIECE_SECONDS, stop
 
 
 class Extracted(NamedTuple):
+    """The result of extracting one piece or image."""
+
     rows: list[dict[str, Any]]  # columns of the frames table, without the source's identity
     flaw: str = ""  # why some of the piece may be missing
 
 
 class Clip(NamedTuple):
+    """A span to write as a video file. Times are in seconds."""
+
     start: float
     end: float
     path: str  # of the local file to write
@@ -52,6 +58,8 @@ class Clip(NamedTuple):
 
 
 class ClipFacts(NamedTuple):
+    """What a written clip turned out to hold."""
+
     frames: int
     width: int
     height: int
@@ -59,6 +67,8 @@ class ClipFacts(NamedTuple):
 
 
 class Proxy(NamedTuple):
+    """A span of a video at a small size, for matching."""
+
     times: Any  # an array of seconds
     lumas: list[Any]  # each frame, small and grey
     keys: dict[int, Any]  # some in colour, by their numbers

@@ -37,6 +37,8 @@ _ALLOCATOR = {
 
 
 class Readable(NamedTuple):
+    """A file of a known size. `read(start, stop)` returns a range of its bytes."""
+
     size: int
     read: Callable[[int, int], bytes]
 
@@ -50,19 +52,27 @@ class Readable(NamedTuple):
 
 
 class _DiedError(Exception):
-    """Carries the error to raise if it happens twice."""
+    """The child crashed, hung or did not start. Its argument is the error to raise if that happens twice."""
 
 
 class Decoder:
+    """The parent's handle on one child process, which starts at the first job and is replaced if it dies.
+
+    A job has hung once the child gives no sign of life for `stall_seconds`.
+    """
+
     def __init__(self, stall_seconds: float) -> None:
-        self._stall_seconds, self._has_kernels = stall_seconds, False
+        self._stall_seconds = stall_seconds
+        self._has_kernels = False  # whether the child has loaded numba's
         self._turn = threading.Lock()  # threads that share a store share this too
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def survey(self, video: Readable) -> list[Piece]:
+        """Return a video's pieces, without decoding it."""
         return self._ask("survey", [video])
 
     def piece(self, video: Readable, piece: Piece, settings: Extract) -> Extracted:
+        """Extract the rows of one piece."""
         return self._ask("piece", [video], piece, settings)
 
     def still(self, images: Sequence[Readable], settings: Extract) -> Extracted:
@@ -82,20 +92,24 @@ class Decoder:
 
     def clip(self, video: Readable, piece: Piece, clip: Clip, settings: Clips) -> ClipFacts:
         """Write a clip that starts in that piece."""
-        return self._ask("clip", [video] * 3, piece, clip, settings)
+        return self._ask("clip", [video] * 3, piece, clip, settings)  # it is read in three places at once
 
     def compare_stills(self, images: Sequence[Readable], view: np.ndarray) -> tuple[Sample, list[Extras]]:
+        """Measure how two images differ, and list each one's extras."""
         return self._ask("compare stills", images, view)
 
     def overview(self, videos: Sequence[Readable], pieces: Sequence[Sequence[Piece]], clock: TimeMap) -> Overview:
+        """Do the work of `Video.overview`."""
         return self._ask("overview", videos, pieces, clock)
 
     def compare_span(
         self, videos: Sequence[Readable], pieces: Sequence[Sequence[Piece]], alignment: Alignment, span: Interval
     ) -> Frames:
+        """Do the work of `Video.compare_span`."""
         return self._ask("compare span", videos, pieces, alignment, span)
 
     def close(self) -> None:
+        """End the child. The next job starts another."""
         if self._child:
             process, connection = self._child
             self._child = None
@@ -104,70 +118,86 @@ class Decoder:
             connection.close()
 
     def _ask(self, job: str, files: Sequence[Readable], *arguments: Any) -> Any:
+        """Have the child do a job, and return the result. If the child dies, a new one tries once more."""
         if not all(file.size for file in files):
             raise BadInputError("the file is empty")
         deaths: list[FlobjectError] = []
         while len(deaths) < 2:
             try:
                 with self._turn:
-                    return self._converse(job, files, arguments)
+                    return self._run(job, files, arguments)
             except _DiedError as died:
                 deaths.append(died.args[0])
         # Only two faults of the decoder's own condemn an input.
         raise next((death for death in deaths if not isinstance(death, BadInputError)), deaths[-1])
 
-    def _converse(self, job: str, files: Sequence[Readable], arguments: tuple[Any, ...]) -> Any:
+    def _run(self, job: str, files: Sequence[Readable], arguments: tuple[Any, ...]) -> Any:
+        """Try a job once. Return its result, or raise its error, or `_DiedError`."""
         process, connection = self._child or self._start()
         try:
             if job in _NEED_KERNELS and not self._has_kernels:
-                connection.send(("kernels", [], ()))
-                self._has_kernels = connection.poll(_START_SECONDS) and connection.recv()[0] == "done"
-                if not self._has_kernels:
-                    raise _DiedError(FlobjectError(_NO_START))
+                self._load_kernels(connection)
             connection.send((job, [file.size for file in files], arguments))
-            while True:
-                # A second look, in case it was this process or the whole machine that stood still.
-                if not (connection.poll(self._stall_seconds) or connection.poll(1)):
-                    raise _DiedError(BadInputError(f"the decoder hung for {self._stall_seconds:g} s, twice"))
-                kind, *message = connection.recv()
-                if kind == "read":
-                    connection.send_bytes(files[message[0]].read(*message[1:]))
-                elif kind != "alive":
-                    break
+            outcome, result = self._serve_reads(connection, files)
         except (EOFError, ConnectionError):
             status = process.wait()
             self.close()
-            if -status in _CRASHES:
-                raise _DiedError(BadInputError(f"the decoder crashed twice ({signal.Signals(-status).name})")) from None
-            raise _DiedError(
-                UnavailableError("the decoder was killed or aborted, perhaps for want of memory")
-            ) from None
+            raise _DiedError(_error_for_exit(status)) from None
         except BaseException:
             self.close()  # it is in the middle of a job
             raise
-        if kind == "failed":
-            if isinstance(message[0], UnavailableError):
+        if outcome == "failed":
+            if isinstance(result, UnavailableError):
                 self.close()  # a library that failed so may be in any state
-            raise message[0]
-        return message[0]
+            raise result
+        return result
+
+    def _load_kernels(self, connection: Connection) -> None:
+        """Have the child compile or load its kernels, which may take longer than a job is allowed to stall."""
+        connection.send(("kernels", [], ()))
+        self._has_kernels = connection.poll(_START_SECONDS) and connection.recv()[0] == "done"
+        if not self._has_kernels:
+            raise _DiedError(FlobjectError(_NO_START))
+
+    def _serve_reads(self, connection: Connection, files: Sequence[Readable]) -> tuple[str, Any]:
+        """Answer the child's requests for bytes until its job ends. Return ("done", result) or ("failed", error)."""
+        while True:
+            # A second look, in case it was this process or the whole machine that stood still.
+            if not (connection.poll(self._stall_seconds) or connection.poll(1)):
+                raise _DiedError(BadInputError(f"the decoder hung for {self._stall_seconds:g} s, twice"))
+            kind, *message = connection.recv()
+            if kind == "read":
+                number, start, stop = message
+                connection.send_bytes(files[number].read(start, stop))
+            elif kind != "alive":
+                return kind, message[0]
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        ours, theirs = Pipe()
-        with theirs:
+        """Start a child, and wait until it says that it is ready."""
+        parent_end, child_end = Pipe()
+        with child_end:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "flobject_scale.media.sandbox.decoder_process", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "flobject_scale.media.sandbox.decoder_process", str(child_end.fileno())],
                 stdin=subprocess.PIPE,  # it closes when this process dies, which ends the child
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 env=_ALLOCATOR | os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             )
-        self._child, self._has_kernels = (process, ours), False
+        self._child = process, parent_end
+        self._has_kernels = False
         try:
-            if ours.poll(_START_SECONDS) and ours.recv():
+            if parent_end.poll(_START_SECONDS) and parent_end.recv():
                 return self._child
         except EOFError:
             pass
         self.close()
         raise _DiedError(FlobjectError(_NO_START))
+
+
+def _error_for_exit(status: int) -> FlobjectError:
+    """Return the error for a child that ended with that exit status. Only a crash is blamed on the input."""
+    if -status in _CRASHES:
+        return BadInputError(f"the decoder crashed twice ({signal.Signals(-status).name})")
+    return UnavailableError("the decoder was killed or aborted, perhaps for want of memory")
 
 
 def shared_decoder(stall_seconds: float) -> Decoder:
@@ -177,6 +207,7 @@ def shared_decoder(stall_seconds: float) -> Decoder:
 
 @cache
 def _decoder_of(process_id: int, stall_seconds: float) -> Decoder:
+    """Make the decoder of one process, and close it when that process, and not a fork of it, exits."""
     decoder = Decoder(stall_seconds)
 
     @atexit.register

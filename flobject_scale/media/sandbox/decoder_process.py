@@ -33,6 +33,7 @@ from flobject_scale.settings import Extract
 from flobject_scale.vision.picture import Box
 
 _SECONDS_BETWEEN_SIGNS = 0.25
+_SAME_ASPECT = 0.02  # by which the aspect ratios of a pair's images may differ
 _OPENCV_OUT_OF_MEMORY = "Insufficient memory|bad_alloc"
 _SPAN_JOBS: dict[str, Callable[..., Any]] = {
     "frame": spans.first_frame,
@@ -43,10 +44,14 @@ _SPAN_JOBS: dict[str, Callable[..., Any]] = {
 
 
 class _Parent:
+    """The worker that started this process, as seen through the pipe."""
+
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._last_sign = connection, 0.0
+        self._connection = connection
+        self._last_sign = 0.0
 
     def read(self, file: int, start: int, stop: int) -> bytes:
+        """Ask for a range of bytes of the current job's file with that number."""
         self._connection.send(("read", file, start, stop))
         try:
             return self._connection.recv_bytes()
@@ -54,56 +59,65 @@ class _Parent:
             os._exit(1)  # the rest of this answer would be taken for the next
 
     def show_life(self) -> None:
+        """Tell the parent that the job is making progress, a few times a second at most."""
         if time.monotonic() - self._last_sign > _SECONDS_BETWEEN_SIGNS:
             self._connection.send(("alive",))
             self._last_sign = time.monotonic()
 
-    def do(self, job: str, sizes: list[int], arguments: tuple[Any, ...]) -> Any:
-        files = [cast(IO[bytes], RangeFile(partial(self.read, number), size)) for number, size in enumerate(sizes)]
-        if job == "kernels":
-            return _load_kernels()
-        if job == "survey":
-            return survey(files[0], self.show_life)
-        if job == "piece":
-            piece, settings = arguments
-            return extract_piece(files[0], piece, settings, self.show_life)
-        if job in _SPAN_JOBS:
-            piece, span, *options = arguments
-            return _SPAN_JOBS[job](PieceReader(files[0], piece, self.show_life, span=span), *options)
-        if job == "clip":
-            piece, clip, settings = arguments
-            return write_clip(files, piece, clip, settings, self.show_life)
-        if job in ("overview", "compare span", "compare stills"):
-            return self._compare(job, files, arguments)
-        if max(sizes) > images.MAX_BYTES:
-            raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
-        return _extract_still(files, *arguments)
 
-    def _compare(self, job: str, files: list[IO[bytes]], arguments: Sequence[Any]) -> Any:
-        # Their libraries take long to load, and most decoders never compare.
-        from flobject_scale.media.comparison.pictures import compare_stills
-        from flobject_scale.media.comparison.videos import compare_span, overview_of
+def _do(parent: _Parent, job: str, sizes: list[int], arguments: tuple[Any, ...]) -> Any:
+    """Do one job, and return its result. Its files have those sizes, and are read through the parent."""
+    files = [cast(IO[bytes], RangeFile(partial(parent.read, number), size)) for number, size in enumerate(sizes)]
+    if job == "kernels":
+        return _load_kernels()
+    if job == "survey":
+        return survey(files[0], parent.show_life)
+    if job == "piece":
+        piece, settings = arguments
+        return extract_piece(files[0], piece, settings, parent.show_life)
+    if job in _SPAN_JOBS:
+        piece, span, *options = arguments
+        return _SPAN_JOBS[job](PieceReader(files[0], piece, parent.show_life, span=span), *options)
+    if job == "clip":
+        piece, clip, settings = arguments
+        return write_clip(files, piece, clip, settings, parent.show_life)
+    if job in ("overview", "compare span", "compare stills"):
+        return _compare(job, files, arguments, parent.show_life)
+    if max(sizes) > images.MAX_BYTES:
+        raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
+    return _extract_still(files, *arguments)
 
-        if job == "compare stills":
-            return compare_stills(files, arguments[0])
-        if job == "overview":
-            pieces, clock = arguments
-            return overview_of(files, pieces, clock, self.show_life)
-        pieces, alignment, span = arguments
-        return compare_span(files, pieces, alignment, span, self.show_life)
+
+def _compare(job: str, files: list[IO[bytes]], arguments: Sequence[Any], on_frame: Callable[[], None]) -> Any:
+    """Do one of the jobs that compare two files."""
+    # Their libraries take long to load, and most decoders never compare.
+    from flobject_scale.media.comparison.pictures import compare_stills
+    from flobject_scale.media.comparison.videos import compare_span, overview_of
+
+    if job == "compare stills":
+        return compare_stills(files, arguments[0])
+    if job == "overview":
+        pieces, clock = arguments
+        return overview_of(files, pieces, clock, on_frame)
+    pieces, alignment, span = arguments
+    return compare_span(files, pieces, alignment, span, on_frame)
 
 
 def _extract_still(files: list[IO[bytes]], settings: Extract) -> Extracted:
-    def decoded(file: IO[bytes]) -> Any:
+    """Make the row of one image, or of a pair. If a pair's second image is unusable, the first is kept as a still."""
+
+    def decoded(file: IO[bytes]) -> np.ndarray:
         return images.decode_image(file.read(), at_least=2 * settings.size)
 
     first = decoded(files[0])
     picture, view = working_still(first, settings)
-    partner, flaw = None, ""
-    if files[1:]:
+    partner = None
+    flaw = ""
+    if len(files) > 1:
         try:
             second = decoded(files[1])
-            if abs(first.shape[0] * second.shape[1] / (first.shape[1] * second.shape[0]) - 1) > 0.02:
+            aspects_ratio = first.shape[0] * second.shape[1] / (first.shape[1] * second.shape[0])
+            if abs(aspects_ratio - 1) > _SAME_ASPECT:
                 raise BadInputError("it has another shape")
             partner = view.of(still_render(second))
         except BadInputError as error:
@@ -124,10 +138,11 @@ def _load_kernels() -> None:
     noise = np.random.default_rng(0).integers(256, size=(144, 96), dtype=np.uint8)
     first = cv2.resize(noise[:36, :24], (96, 144))
     second = first.copy()
-    second[24:64, 26:66] = first[24:64, 22:62]
-    frames = [av.VideoFrame.from_ndarray(each, "yuv420p") for each in (first, second)]
-    thumbnails, timelapse = [thumbnail_of(frame) for frame in frames], Timelapse()
+    second[24:64, 26:66] = first[24:64, 22:62]  # something must move, for the kernels of motion to run
+    frames = [av.VideoFrame.from_ndarray(planes, "yuv420p") for planes in (first, second)]
+    thumbnails = [thumbnail_of(frame) for frame in frames]
     mismatch(*thumbnails)
+    timelapse = Timelapse()
     timelapse.add(0, thumbnails[0])
     timelapse.features()
     picture, partner = (Renderer().luma(frame, 88, 88) for frame in frames)
@@ -135,11 +150,13 @@ def _load_kernels() -> None:
 
 
 def _die_with_parent() -> None:
+    """Wait for the parent to close this process's stdin, as it does by dying, and then exit at once."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(0)
 
 
 def main() -> None:
+    """Do the parent's jobs, one at a time, until it hangs up. A job's failure is sent back, and ends nothing."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's business
     threading.Thread(target=_die_with_parent, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
@@ -150,9 +167,9 @@ def main() -> None:
             request = connection.recv()
             try:
                 try:
-                    connection.send(("done", parent.do(*request)))
+                    connection.send(("done", _do(parent, *request)))
                 except BadInputError:
-                    require_room()
+                    require_room()  # the input is not to blame if memory is short
                     raise
             except FlobjectError as error:
                 connection.send(("failed", error))

@@ -9,6 +9,7 @@ from av.stream import Disposition
 
 _LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1"}
 _SURROUND = (["FL", "FR", "FC", "LFE", "BL", "BR"], ["FL", "FR", "FC", "LFE", "SL", "SR"])
+# A mono stream of these kinds is a track by itself, and no channel of another.
 _STANDS_ALONE = Disposition.comment | Disposition.hearing_impaired | Disposition.visual_impaired
 
 
@@ -16,7 +17,7 @@ class SoundTrack(NamedTuple):
     """A track of a clip."""
 
     streams: list[av.AudioStream]  # of the source
-    channels: range  # among those of the streams, as `decoded_layout` has them, one stream after another
+    channels: range  # numbered through the streams in turn, each in its `decoded_layout`
 
     @property
     def layout(self) -> str:
@@ -47,7 +48,7 @@ def decoded_layout(stream: av.AudioStream) -> av.AudioLayout:
 
 
 def _joined(streams: list[av.AudioStream]) -> Iterator[SoundTrack]:
-    """Yield mono streams in pairs, or by six where they are named as the channels of 5.1."""
+    """Join mono streams into tracks: in pairs, or by six where they are named as the channels of 5.1."""
     while streams:
         is_surround = [_channel_names(stream)[0] for stream in streams[:6]] in _SURROUND
         group = streams[: 6 if is_surround else 2]
@@ -56,6 +57,7 @@ def _joined(streams: list[av.AudioStream]) -> Iterator[SoundTrack]:
 
 
 def _split(stream: av.AudioStream) -> list[SoundTrack]:
+    """Return a stream as one track if it is mono, stereo or 5.1, and otherwise as pairs of its channels."""
     channels = range(decoded_layout(stream).nb_channels)
     if len(channels) in _LAYOUTS:
         return [SoundTrack([stream], channels)]
@@ -63,10 +65,12 @@ def _split(stream: av.AudioStream) -> list[SoundTrack]:
 
 
 def _channel_names(stream: av.AudioStream) -> list[str]:
+    """Return names such as "FL", with "" for a channel that has none."""
     return ["" if channel.name == "NONE" else channel.name for channel in stream.layout.channels]
 
 
 def _is_channel(stream: av.AudioStream) -> bool:
+    """Tell whether a stream is mono, and may be one channel of a larger track."""
     return stream.channels == 1 and not stream.disposition & _STANDS_ALONE
 
 

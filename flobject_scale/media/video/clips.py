@@ -34,15 +34,18 @@ from flobject_scale.media.video.track import Timed, Track
 from flobject_scale.settings import Clips
 
 _TICK = Fraction(1, 90_000)
-_MOST_REORDERED = 16
+_MOST_REORDERED = 16  # packets that H.264 may decode before one and show after it
 _MAX_TIMECODE_BASE = 255  # a timecode track has one byte for it
-_IDR, _PARAMETER_SETS = 5, (7, 8)  # types of H.264's units; nothing refers across the first
+# Types of H.264's NAL units.
+_IDR = 5  # a key frame that nothing refers across
+_PARAMETER_SETS = (7, 8)
 
-Pictures = Callable[[OutputContainer], Iterator[av.Packet]]  # adds its track at once, and gives the packets in turn
+# Adds a picture track to the output at once, and returns an iterator that makes its packets.
+Pictures = Callable[[OutputContainer], Iterator[av.Packet]]
 
 
 class _CannotCopyError(Exception):
-    """The packets of that span do not stand alone."""
+    """The span's packets do not stand alone, so it must be encoded again."""
 
 
 class _ShapedTrack(Track):
@@ -53,6 +56,7 @@ class _ShapedTrack(Track):
         self._shapes = [(-math.inf, _as_fraction(self.stream.sample_aspect_ratio))]  # each with its first time
 
     def pixel_shape_at(self, time: float) -> Fraction:
+        """Return a pixel's width over its height at a time that decoding has reached."""
         return next(shape for since, shape in reversed(self._shapes) if since <= time)
 
     def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
@@ -66,16 +70,22 @@ class _ShapedTrack(Track):
 
 
 def _as_fraction(ratio: Fraction | None) -> Fraction:
+    """Return PyAV's ratio as a `Fraction`, or 1 if it is missing."""
     return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(1)
 
 
 def write_clip(
     files: list[IO[bytes]], piece: Piece, clip: Clip, settings: Clips, on_frame: Callable[[], None]
 ) -> ClipFacts:
-    """Write the frames from `clip.start` up to `clip.end`. `files` are three handles of the video."""
-    reader = PieceReader(files[0], piece, on_frame, span=(clip.start, clip.end), track_of=_ShapedTrack)
+    """Write the frames from `clip.start` up to `clip.end`, by copying packets if possible, or else by encoding.
+
+    `files` are three handles of the video, for decoding its picture, reading its sound, and copying its packets.
+    """
+    picture_file, sound_file, packet_file = files
+    reader = PieceReader(picture_file, piece, on_frame, span=(clip.start, clip.end), track_of=_ShapedTrack)
     frames = iter(reader)
-    if not (first := next(frames, None)):
+    first = next(frames, None)
+    if not first:
         raise BadInputError(f"it has no frame at {clip.start:.2f} s")
     tags = _tags(reader, first.time)
     span = first.time, clip.end
@@ -83,20 +93,20 @@ def write_clip(
     def write(pictures: Pictures) -> None:
         with writing_to(clip.path), av.open(clip.path, "w", "mp4", container_options={"movflags": "faststart"}) as out:
             out.metadata.update(tags)
-            tracks = pictures(out), sound_packets(replace(reader, file=files[1], span=span), out)
+            tracks = pictures(out), sound_packets(replace(reader, file=sound_file, span=span), out)
             for packet in heapq.merge(*tracks, key=lambda packet: (packet.dts or 0) * (packet.time_base or 0)):
                 on_frame()
                 out.mux(packet)
 
     shape = _pixel_shape(reader, first.time)
-    with suppress(_CannotCopyError):
-        if not (settings.copy_packets and piece.codec == "h264" and _is_as_shown(first.frame)):
-            raise _CannotCopyError
-        write(partial(_copied, replace(reader, file=files[2], span=span), shape))
-        return _facts_at(clip.path)
+    if settings.copy_packets and piece.codec == "h264" and _is_as_shown(first.frame):
+        with suppress(_CannotCopyError):
+            write(partial(_copied, replace(reader, file=packet_file, span=span), shape))
+            return _facts_at(clip.path)
     write(partial(_encoded, chain([first], frames), piece, shape, clip, settings))
     # An MP4 has one shape. A broadcast often changes its own a few frames after a cut, which is known only now.
-    if (middle_shape := _pixel_shape(reader, sum(span) / 2)) != shape:
+    middle_shape = _pixel_shape(reader, sum(span) / 2)
+    if middle_shape != shape:
         write(partial(_encoded, iter(reader), piece, middle_shape, clip, settings))
     return _facts_at(clip.path)
 
@@ -114,7 +124,8 @@ def _tags(reader: PieceReader, time: float) -> dict[str, str]:
         timecode = Timecode.of(piece.declared_rate, piece.timecode, piece.first_time)
         if timecode.base <= _MAX_TIMECODE_BASE:
             tags["timecode"] = timecode.at(time)
-    if date := reader.track and recording_date(reader.track):
+    date = recording_date(reader.track) if reader.track else None
+    if date:
         with suppress(OverflowError):
             tags["creation_time"] = f"{date.astimezone(UTC) + timedelta(seconds=time):%Y-%m-%dT%H:%M:%SZ}"
     return tags
@@ -127,20 +138,26 @@ def _nominal_rate(piece: Piece) -> Fraction:
 
 
 def _facts_at(path: str) -> ClipFacts:
+    """Read back from a written clip its number of frames, its size, and whether it has sound."""
     with open(path, "rb") as file, open_video(file) as (container, stream):
         context = stream.codec_context
         return ClipFacts(stream.frames, context.width, context.height, bool(container.streams.audio))
 
 
 def _is_as_shown(frame: av.VideoFrame) -> bool:
+    """Tell whether any player shows a frame as it is coded: 8-bit 4:2:0, and not HDR, interlaced or turned."""
     is_ordinary = frame.format.name in ("yuv420p", "yuvj420p") and frame.color_trc not in HDR
     return is_ordinary and not frame.interlaced_frame and not any(orientation(frame))
 
 
 def _copied(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) -> Iterator[av.Packet]:
+    """Add a picture track to `out`, and return the span's own H.264 packets for it.
+
+    The span must start exactly on an IDR frame. This, or the iterator later on, may raise `_CannotCopyError`.
+    """
     start, end = reader.bounds
-    tracks = reader.tracks()
-    track, _ = next(tracks)
+    attempts = reader.tracks()
+    track, _ = next(attempts)
     header = track.stream.codec_context.extradata or b""
     if track.is_bare or track.is_avi or track.jumps or track.crop or len(header) < 5:
         raise _CannotCopyError
@@ -153,36 +170,52 @@ def _copied(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) ->
     stream.codec_context.sample_aspect_ratio = pixel_shape  # the template has only the bitstream's
     stream.codec_context.framerate = _nominal_rate(reader.piece)
 
-    def retimed(origin: int) -> Iterator[av.Packet]:
-        # Matroska has no decoding times. They are the display times in order, late by the depth of reordering.
-        depth = track.stream.codec_context.reorder_depth
-        shown = [step * track.usual_step for step in range(-depth, 0)]
-        for packet in _up_to(chain([first], packets), track, start, end):
+    def copied(origin: int) -> Iterator[av.Packet]:
+        for packet in _retimed(_up_to(chain([first], packets), track, start, end), track, origin):
             if packet.is_keyframe and _changes_parameters(packet, header):
                 raise _CannotCopyError
-            packet.pts = pts = cast(int, packet.pts) - origin
-            packet.dts, packet.stream = heapq.heappushpop(shown, pts), stream
-            if packet.dts <= last[0]:
-                raise _CannotCopyError
-            last[0] = packet.dts
-            packet.duration = packet.duration or track.usual_step
+            packet.stream = stream
             yield packet
-        tracks.close()
+        attempts.close()  # it has kept the video open
 
-    last = [-math.inf]
-    return retimed(first.pts)
+    return copied(first.pts)
+
+
+def _retimed(packets: Iterable[av.Packet], track: Track, origin: int) -> Iterator[av.Packet]:
+    """Yield packets with display times that count from `origin`, and with new decoding times.
+
+    Matroska has no decoding times. They are the display times in order, late by the depth of reordering.
+    """
+    depth = track.stream.codec_context.reorder_depth
+    unused_times = [step * track.usual_step for step in range(-depth, 0)]  # a heap
+    last_dts = -math.inf
+    for packet in packets:
+        pts = cast(int, packet.pts) - origin
+        dts = heapq.heappushpop(unused_times, pts)
+        if dts <= last_dts:
+            raise _CannotCopyError
+        last_dts = dts
+        packet.pts = pts
+        packet.dts = dts
+        packet.duration = packet.duration or track.usual_step
+        yield packet
 
 
 def _up_to(packets: Iterable[av.Packet], track: Track, start: float, end: float) -> Iterator[av.Packet]:
-    """Yield the packets that are shown before `end`, if none of them comes after one that is not."""
-    later = 0
+    """Yield the packets that are shown before `end`. Raise `_CannotCopyError` if they may not decode by themselves.
+
+    That is so if one is flawed, is shown before `start`, or comes after a packet that is shown past `end`.
+    """
+    past_end = 0
     for packet in packets:
         if packet.pts is None or packet.is_corrupt or packet.is_discard or packet.has_sidedata("new_extradata"):
             raise _CannotCopyError
-        if (time := track.seconds(packet.pts)) >= end:
-            if (later := later + 1) > _MOST_REORDERED:
+        time = track.seconds(packet.pts)
+        if time >= end:
+            past_end += 1
+            if past_end > _MOST_REORDERED:
                 return
-        elif later or time < start:
+        elif past_end or time < start:
             raise _CannotCopyError
         else:
             yield packet
@@ -191,24 +224,33 @@ def _up_to(packets: Iterable[av.Packet], track: Track, start: float, end: float)
 def _changes_parameters(packet: av.Packet, header: bytes) -> bool:
     """Tell whether a packet of a stream has other parameter sets than its header, such as another shape."""
     units = _units_after_start_codes(packet) if _has_start_codes(header) else []
-    return any(unit not in header for unit in units if unit[0] % 32 in _PARAMETER_SETS)
+    return any(unit not in header for unit in units if _unit_type(unit[0]) in _PARAMETER_SETS)
 
 
 def _has_start_codes(header: bytes) -> bool:
+    """Tell from a track's header whether its NAL units follow start codes (Annex B), and not lengths as in MP4."""
     return not header.startswith(b"\1")
 
 
 def _units_after_start_codes(packet: av.Packet) -> list[bytes]:
+    """Split an Annex B packet into its NAL units."""
     units = (unit.rstrip(b"\0") for unit in bytes(packet).split(b"\0\0\1")[1:])
     return [unit for unit in units if unit]
 
 
+def _unit_type(first_byte: int) -> int:
+    return first_byte & 0b11111
+
+
 def _is_idr(packet: av.Packet, header: bytes) -> bool:
+    """Tell whether an H.264 packet holds an IDR frame. The track's header says how its NAL units are delimited."""
     if _has_start_codes(header):
-        return any(unit[0] % 32 == _IDR for unit in _units_after_start_codes(packet))
-    data, position, length_bytes = bytes(packet), 0, header[4] % 4 + 1
+        return any(_unit_type(unit[0]) == _IDR for unit in _units_after_start_codes(packet))
+    data = bytes(packet)
+    length_bytes = header[4] % 4 + 1  # before each unit
+    position = 0
     while position + length_bytes < len(data):
-        if data[position + length_bytes] % 32 == _IDR:
+        if _unit_type(data[position + length_bytes]) == _IDR:
             return True
         position += length_bytes + int.from_bytes(data[position : position + length_bytes])
     return False
@@ -217,65 +259,105 @@ def _is_idr(packet: av.Packet, header: bytes) -> bool:
 def _encoded(
     frames: Iterator[Timed], piece: Piece, pixel_shape: Fraction, clip: Clip, settings: Clips, out: OutputContainer
 ) -> Iterator[av.Packet]:
+    """Add a picture track to `out`, and return the packets that x264 makes of the frames."""
     first = next(frames)
-    frame, is_turned, ends = first.frame, orientation(first.frame)[0], dict[int, int]()
-    width, height = (frame.height, frame.width) if is_turned else (frame.width, frame.height)
-    is_rendered = not frame.format.name.startswith("yuv") or has_alpha(frame) or frame.color_trc in HDR
-    settle_matrix(frame)
     # With its AVX-512 code for rate control, x264 gives other bytes from one run to the next.
     options = {"crf": str(settings.crf), "preset": settings.preset, "x264-params": "cpu-independent=1"}
     stream = out.add_stream("libx264", _nominal_rate(piece), options)
-    context = stream.codec_context
-    context.width, context.height, context.time_base = width, height, _TICK
-    context.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"  # the only way to keep an odd size
-    context.sample_aspect_ratio = 1 / pixel_shape if is_turned else pixel_shape
-    context.colorspace, context.color_primaries, context.color_trc = (
-        (BT709,) * 3 if is_rendered else (frame.colorspace, frame.color_primaries, frame.color_trc)
-    )
-    context.color_range, context.thread_count, context.thread_type = ColorRange.MPEG, clip.threads, "FRAME"
+    stream.codec_context.thread_count = clip.threads
+    stream.codec_context.thread_type = "FRAME"
+    encoder = _PictureEncoder(stream, first, pixel_shape, clip.end)
+    return encoder.packets(chain([first], frames))
 
-    def stamped() -> Iterator[av.VideoFrame]:
-        renderer, before = Renderer(), None
-        for each, time, duration in chain([first], frames):
-            each = av.VideoFrame.from_ndarray(renderer.render(each, width, height), "rgb24") if is_rendered else each
-            each.pts, each.time_base = round((time - first.time) / _TICK), _TICK
-            ends[each.pts] = round((min(time + duration, clip.end) - first.time) / _TICK)
-            if before is not None and before in ends:
-                ends[before] = each.pts
-            before = each.pts
-            yield each
 
-    def packets() -> Iterator[av.Packet]:
-        scaler, matrix = VideoReformatter(), Colorspace.ITU709 if is_rendered else None
-        for each in chain(_upright(stamped()), [None]):
-            if each is not None:
-                each = scaler.reformat(
-                    each, width, height, context.pix_fmt, dst_colorspace=matrix, dst_color_range="MPEG", threads=1
-                )
-                each.pict_type = PictureType.NONE
-            for packet in stream.encode(each):
-                packet.duration = max(ends.pop(packet.pts or 0, 0) - (packet.pts or 0), 1)
-                yield packet
+class _PictureEncoder:
+    """Encodes frames upright, at their own times, and all at the size and in the colours of the first."""
 
-    return packets()
+    def __init__(self, stream: av.VideoStream, first: Timed, pixel_shape: Fraction, end: float) -> None:
+        frame = first.frame
+        is_turned = orientation(frame)[0]
+        self._stream = stream
+        self._start = first.time
+        self._end = end
+        self._size = (frame.height, frame.width) if is_turned else (frame.width, frame.height)
+        self._needs_rgb = not frame.format.name.startswith("yuv") or has_alpha(frame) or frame.color_trc in HDR
+        self._ends: dict[int, int] = {}  # when each frame in the encoder ends, by its timestamp
+        settle_matrix(frame)
+
+        context = stream.codec_context
+        context.width, context.height = self._size
+        context.time_base = _TICK
+        is_odd = any(side % 2 for side in self._size)
+        context.pix_fmt = "yuv444p" if is_odd else "yuv420p"  # the only way to keep an odd size
+        context.sample_aspect_ratio = 1 / pixel_shape if is_turned else pixel_shape
+        context.colorspace = BT709 if self._needs_rgb else frame.colorspace
+        context.color_primaries = BT709 if self._needs_rgb else frame.color_primaries
+        context.color_trc = BT709 if self._needs_rgb else frame.color_trc
+        context.color_range = ColorRange.MPEG
+
+    def packets(self, frames: Iterable[Timed]) -> Iterator[av.Packet]:
+        """Convert the frames to the track's size and format, and yield their packets."""
+        scaler = VideoReformatter()
+        pixel_format = self._stream.codec_context.pix_fmt
+        matrix = Colorspace.ITU709 if self._needs_rgb else None
+        for frame in _upright(self._stamped(frames)):
+            converted = scaler.reformat(
+                frame, *self._size, pixel_format, dst_colorspace=matrix, dst_color_range="MPEG", threads=1
+            )
+            converted.pict_type = PictureType.NONE  # x264 would otherwise copy the source's frame types
+            yield from self._encode(converted)
+        yield from self._encode(None)
+
+    def _stamped(self, frames: Iterable[Timed]) -> Iterator[av.VideoFrame]:
+        """Yield the frames with timestamps from the clip's start, as RGB if need be, and note when each ends."""
+        renderer = Renderer()
+        previous_pts = None
+        for frame, time, duration in frames:
+            if self._needs_rgb:
+                frame = av.VideoFrame.from_ndarray(renderer.render(frame, *self._size), "rgb24")
+            pts = round((time - self._start) / _TICK)
+            frame.pts = pts
+            frame.time_base = _TICK
+            self._ends[pts] = round((min(time + duration, self._end) - self._start) / _TICK)
+            if previous_pts is not None and previous_pts in self._ends:  # a frame lasts until the next
+                self._ends[previous_pts] = pts
+            previous_pts = pts
+            yield frame
+
+    def _encode(self, frame: av.VideoFrame | None) -> Iterator[av.Packet]:
+        """Yield the packets that a frame releases, or with none, those that are left, each with its duration."""
+        for packet in self._stream.encode(frame):
+            pts = packet.pts or 0
+            packet.duration = max(self._ends.pop(pts, 0) - pts, 1)
+            yield packet
 
 
 def _upright(frames: Iterable[av.VideoFrame]) -> Iterator[av.VideoFrame]:
-    """Yield the frames deinterlaced, turned and mirrored."""
+    """Yield the frames deinterlaced, turned and mirrored. Each run of frames of one kind gets a filter graph."""
 
     def kind(frame: av.VideoFrame) -> tuple:
-        return frame.width, frame.height, frame.format.name, frame.interlaced_frame, orientation(frame)
+        return frame.width, frame.height, frame.format.name, _upright_filters(frame)
 
-    for (*_, is_interlaced, turns), alike in groupby(frames, kind):
-        steps = zip(
-            ("bwdif=send_frame", "transpose=cclock_flip", "hflip", "vflip"), (is_interlaced, *turns), strict=True
-        )
-        if not (filters := [name for name, is_needed in steps if is_needed]):
-            yield from alike
+    for (*_, filters), run in groupby(frames, kind):
+        if not filters:
+            yield from run
             continue
-        graph = chain_for(first := next(alike), *filters)
-        for frame in chain([first], alike, [None]):
+        first = next(run)
+        graph = chain_for(first, *filters)
+        for frame in chain([first], run, [None]):
             graph.vpush(frame)
-            with suppress(BlockingIOError, EOFError):
+            with suppress(BlockingIOError, EOFError):  # it needs another frame, or has given its last
                 while True:
                     yield graph.vpull()
+
+
+def _upright_filters(frame: av.VideoFrame) -> list[str]:
+    """Return the FFmpeg filters that deinterlace, turn and mirror a frame, as far as it needs them."""
+    swap, flip_x, flip_y = orientation(frame)
+    needs = {
+        "bwdif=send_frame": frame.interlaced_frame,
+        "transpose=cclock_flip": swap,
+        "hflip": flip_x,
+        "vflip": flip_y,
+    }
+    return [name for name, is_needed in needs.items() if is_needed]

@@ -23,6 +23,7 @@ _CONTAINERS = "mov,matroska,avi,flv,asf,ogg,mxf,dv,rm,ivf,nut,gif,yuv4mpegpipe"
 # A tag that is not UTF-8 makes av 18 raise unless it is told otherwise. Later releases take it, and no such argument.
 LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
+_CROPPING = re.compile(r"^ {6}Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.MULTILINE | re.IGNORECASE)
 _OPTIONS = {
     "format_whitelist": ",".join((_CONTAINERS, *TIMED_STREAMS, *BARE_STREAMS)),
     "protocol_whitelist": "none",
@@ -34,6 +35,7 @@ _OPTIONS = {
 def open_video(
     file: IO[bytes], buffer_bytes: int = BUFFER_BYTES
 ) -> Iterator[tuple[av.container.InputContainer, av.VideoStream]]:
+    """Open a video, and yield its container and its picture track. Other tracks are not read unless asked for."""
     with _open(file, buffer_bytes) as container:
         stream = _picture_track(container)
         if not all(frame_shape(stream)):  # a decoder that refuses a size also erases it, so look with none at work
@@ -49,13 +51,14 @@ def open_video(
 
 @contextmanager
 def position_kept(file: IO[bytes]) -> Iterator[None]:
-    """Let others read a file that a demuxer is in the middle of."""
+    """Restore a file's position after the block, so that others can read one that a demuxer is in the middle of."""
     position = file.tell()
     yield
     file.seek(position)
 
 
 def _open(file: IO[bytes], buffer_bytes: int, **options: str) -> av.container.InputContainer:
+    """Open a container from its start, if it is of an allowed format. `options` are further ones of FFmpeg's."""
     file.seek(0)
     try:
         return av.open(file, "r", options=_OPTIONS | options, buffer_size=buffer_bytes, **LENIENT_TAGS)
@@ -66,6 +69,7 @@ def _open(file: IO[bytes], buffer_bytes: int, **options: str) -> av.container.In
 
 
 def frame_shape(stream: av.VideoStream) -> tuple[int, int]:
+    """Return the width and height as coded."""
     return stream.codec_context.width, stream.codec_context.height
 
 
@@ -75,17 +79,23 @@ def decoder_of(stream: av.VideoStream) -> av.VideoCodecContext:
     if not name or "1" not in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE")):
         return stream.codec_context
     decoder = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
-    decoder.thread_count, decoder.options = 1, {"max_pixels": str(MAX_PIXELS)}
+    decoder.thread_count = 1
+    decoder.options = {"max_pixels": str(MAX_PIXELS)}
     return decoder
 
 
 def crop_of(stream: av.VideoStream) -> str | None:
-    """Return the filter that hides what the container says to, if anything. PyAV shows that only in FFmpeg's dump."""
-    dump = _dump_of(stream)
-    own = next((part for part in dump.split("\n  Stream #0:")[1:] if re.match(rf"{stream.index}\D", part)), "")
-    if not (found := re.search(r"^ {6}Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", own, re.MULTILINE | re.IGNORECASE)):
+    """Return a crop filter for the edges that the container says to hide, or None if there are none.
+
+    PyAV does not expose them, so they are read from FFmpeg's description of the file.
+    """
+    descriptions = _dump_of(stream).split("\n  Stream #0:")[1:]
+    description = next((text for text in descriptions if re.match(rf"{stream.index}\D", text)), "")
+    cropping = _CROPPING.search(description)
+    if not cropping:
         return None
-    (left, right, top, bottom), (width, height) = map(int, found.groups()), frame_shape(stream)
+    left, right, top, bottom = map(int, cropping.groups())
+    width, height = frame_shape(stream)
     is_usable = any((left, right, top, bottom)) and left + right < width and top + bottom < height
     return f"crop=max(iw-{left + right}\\,1):max(ih-{top + bottom}\\,1):{left}:{top}:exact=1" if is_usable else None
 
@@ -119,6 +129,7 @@ def frame_bytes(stream: av.VideoStream) -> int:
 
 
 def _picture_track(container: av.container.InputContainer) -> av.VideoStream:
+    """Choose the main video track: one with frames, then the default, then the largest. Cover art never counts."""
     covers = Disposition.attached_pic | Disposition.timed_thumbnails
     tracks = [stream for stream in container.streams.video if not stream.disposition & covers]
     if not tracks:

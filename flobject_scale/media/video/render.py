@@ -13,11 +13,14 @@ from flobject_scale.media.video.shrinking import shrunk
 from flobject_scale.vision.picture import grey
 
 _PLANAR = {f"yuv{full}{chroma}p" for full in ("", "j") for chroma in (420, 422, 444)}
-_BT601, _BT709 = (0.299, 0.114), (0.2126, 0.0722)  # the shares of red and blue in luma
-# Matrices by their numbers in H.273.
-_MATRICES = {1: _BT709, 5: _BT601, 6: _BT601}
+# YUV matrices go by their numbers in H.273.
+_BT709 = 1
+_BT601 = 6
+_BT2020 = 9
+_RED_AND_BLUE = {1: (0.2126, 0.0722), 5: (0.299, 0.114), 6: (0.299, 0.114)}  # their shares in luma, by matrix
 _SCALED = {1: 1, 4: 4, 5: 5, 6: 6, 7: 7, 9: 9, 10: 9, 14: 9}  # the nearest that FFmpeg's scaler takes
-_LEAST_HD = (1280, 577)
+_LEAST_HD_WIDTH = 1280
+_LEAST_HD_HEIGHT = 577
 
 
 class Renderer:
@@ -33,10 +36,11 @@ class Renderer:
         return self._upright(frame, width, height, is_grey=False)
 
     def luma(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
-        """Return that picture in grey, at less cost."""
+        """Return what `render` does, but in grey, which costs less."""
         return self._upright(frame, width, height, is_grey=True)
 
     def _upright(self, frame: av.VideoFrame, width: int, height: int, *, is_grey: bool) -> np.ndarray:
+        """Scale a frame, and then turn and mirror it as its tags say. The width and height are the result's."""
         swap, flip_x, flip_y = orientation(frame)
         settle_matrix(frame)
         if swap:
@@ -51,54 +55,72 @@ class Renderer:
         return np.ascontiguousarray(picture[:: -1 if flip_y else 1, :: -1 if flip_x else 1])
 
     def _from_planes(self, frame: av.VideoFrame, width: int, height: int, is_grey: bool) -> np.ndarray:
+        """The fast way, for an ordinary frame: shrink the YUV planes, and only then convert them to RGB or grey."""
         is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
-        matrix = _to_rgb(*_MATRICES[frame.colorspace], is_full_range)
+        matrix = _to_rgb(*_RED_AND_BLUE[frame.colorspace], is_full_range)
         luma, *chroma = (self._shrunk(frame, plane, width, height) for plane in range(1 if is_grey else 3))
         if is_grey:
-            return cv2.addWeighted(luma, matrix[0, 0], luma, 0, 0 if is_full_range else -16 * matrix[0, 0])
+            gain = matrix[0, 0]
+            return cv2.addWeighted(luma, gain, luma, 0, 0 if is_full_range else -16 * gain)
         return cv2.transform(cv2.merge([luma, *chroma]), matrix)
 
     def _scaled(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
-        is_hdr, is_clear = frame.color_trc in HDR, has_alpha(frame)
+        """The general way to RGB, by FFmpeg's scaler. It also handles interlacing, HDR and transparency."""
+        is_hdr = frame.color_trc in HDR
+        is_transparent = has_alpha(frame)
+        sdr_format = "rgba" if is_transparent else "rgb24"
         picture = self._scaler.reformat(
             _deinterlaced(frame) if frame.interlaced_frame and not self._keeps_both_fields else frame,
             width,
             height,
-            "rgb48le" if is_hdr else "rgba" if is_clear else "rgb24",
+            "rgb48le" if is_hdr else sdr_format,
             interpolation=Interpolation.AREA if width < frame.width else Interpolation.BICUBIC,
             dst_color_range=ColorRange.JPEG,
             threads=1,
         ).to_ndarray()
         if is_hdr:
             return tone_mapped(picture, frame.color_trc, frame.color_primaries)
-        return _on_white(picture) if is_clear else picture
+        return _on_white(picture) if is_transparent else picture
 
 
 def settle_matrix(frame: av.VideoFrame) -> None:
-    """Tag a YUV frame with a matrix that can be used. Where it has none, or one that is seldom meant, players guess."""
-    if not (frame.format.is_rgb or frame.format.has_palette):
-        is_hd = frame.width >= _LEAST_HD[0] or frame.height >= _LEAST_HD[1]
-        frame.colorspace = _SCALED.get(frame.colorspace, 9 if frame.color_trc in HDR else 1 if is_hd else 6)
+    """Tag a YUV frame with a matrix that the scaler takes. If its own is missing or odd, guess as players do."""
+    if frame.format.is_rgb or frame.format.has_palette:
+        return
+    if frame.colorspace in _SCALED:
+        frame.colorspace = _SCALED[frame.colorspace]
+    elif frame.color_trc in HDR:
+        frame.colorspace = _BT2020
+    elif frame.width >= _LEAST_HD_WIDTH or frame.height >= _LEAST_HD_HEIGHT:
+        frame.colorspace = _BT709
+    else:
+        frame.colorspace = _BT601
 
 
 def has_alpha(frame: av.VideoFrame) -> bool:
+    """Tell whether a frame's format can hold transparency, as a palette can."""
     return frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
 
 
 def _on_white(picture: np.ndarray) -> np.ndarray:
-    colours, alpha = picture[..., :3], picture[..., 3:]
+    """Composite an RGBA picture over white, and return RGB."""
+    colours = picture[..., :3]
+    alpha = picture[..., 3:]
     # Screen recorders leave the fourth byte at zero, and mean nothing by it.
-    return 255 - ((255 - colours) * (alpha / 255) + 0.5).astype(np.uint8) if 0 < alpha.mean() < 255 else colours.copy()
+    if not 0 < alpha.mean() < 255:
+        return colours.copy()
+    return 255 - ((255 - colours) * (alpha / 255) + 0.5).astype(np.uint8)
 
 
 def _is_ordinary(frame: av.VideoFrame) -> bool:
+    """Tell whether a frame can go the fast way: progressive 8-bit planar YUV, in BT.601 or BT.709, and not HDR."""
     is_plain = frame.format.name in _PLANAR and frame.planes[0].line_size > 0 and not frame.interlaced_frame
-    return is_plain and frame.colorspace in _MATRICES and frame.color_trc not in HDR
+    return is_plain and frame.colorspace in _RED_AND_BLUE and frame.color_trc not in HDR
 
 
 @cache
 def _to_rgb(red: float, blue: float, is_full_range: bool) -> np.ndarray:
-    """Return the 3 x 4 affine map from Y, Cb and Cr."""
+    """Return the 3 x 4 affine map from Y, Cb and Cr to RGB. `red` and `blue` are their shares in luma."""
     to_green = np.array([blue * (1 - blue), red * (1 - red)]) * -2 / (1 - red - blue)
     matrix = np.array([[1, 0, 2 * (1 - red)], [1, *to_green], [1, 2 * (1 - blue), 0]])
     matrix *= 1 if is_full_range else 255 / np.array([219, 224, 224])
@@ -106,13 +128,13 @@ def _to_rgb(red: float, blue: float, is_full_range: bool) -> np.ndarray:
 
 
 def display_shape(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:
-    """Return a frame's width and height as a player shows it."""
+    """Return a frame's width and height as a player shows it. `pixel_shape` is a pixel's width over its height."""
     shape = frame.width * pixel_shape, float(frame.height)
     return shape[::-1] if orientation(frame)[0] else shape
 
 
 def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
-    """Return whether to swap the axes, and then whether to mirror x and y."""
+    """Read from a frame's display matrix whether to swap its axes, and then whether to mirror x, and y."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return False, False, False
@@ -121,5 +143,5 @@ def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
 
 
 def _deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
-    """Return the earlier field, which is the moment that the frame's time names. It has about enough lines."""
+    """Return an interlaced frame's earlier field, which is the moment that its time names, at half the height."""
     return filtered(frame, "crop=iw:trunc(ih/2)*2:0:0", "separatefields")

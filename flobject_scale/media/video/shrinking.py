@@ -1,5 +1,6 @@
 """Shrinking the planes of a frame by area, several times as fast as FFmpeg's scaler or OpenCV's."""
 
+import math
 from functools import lru_cache
 
 import av
@@ -13,12 +14,15 @@ _WHOLE = 256  # the sum of a row's weights, so that sums fit 16 bits
 
 
 def values_of(plane: VideoPlane, dtype: type = np.uint8) -> np.ndarray:
-    """Return a view of a plane's rows, with the padding after each."""
+    """Return a view of a plane as (height, stride). Each row ends with FFmpeg's padding."""
     return np.frombuffer(plane, dtype).reshape(plane.height, -1)  # type: ignore[call-overload]
 
 
 def shrunk(frame: av.VideoFrame, number: int, width: int, height: int) -> np.ndarray:
-    """Return an 8-bit plane at that size. Only whole rows can be mixed quickly, so it is turned in between."""
+    """Resize a frame's 8-bit plane of that number by area averaging, and return it as (height, width).
+
+    Only whole rows can be mixed quickly, so the plane is shrunk vertically, transposed, and shrunk again.
+    """
     plane = frame.planes[number]
     lower = _mixed_rows(values_of(plane), plane.width, *_weights(plane.height, height))
     return cv2.transpose(_mixed_rows(cv2.transpose(lower), height, *_weights(plane.width, width)))
@@ -26,19 +30,27 @@ def shrunk(frame: av.VideoFrame, number: int, width: int, height: int) -> np.nda
 
 @lru_cache(maxsize=16)
 def _weights(given: int, wanted: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the first given row that each wanted one covers, and its share of that row and the next few."""
-    edges = np.arange(wanted) * given / wanted
-    firsts = edges.astype(np.intp)
-    covered = (firsts[:, None] + np.arange(-(-given // wanted) + 2) - edges[:, None]) * wanted / given
+    """Return the filter that averages `given` rows into `wanted` rows.
+
+    For each new row, it has the first old row that this covers, and the (wanted, taps) weights of the old rows from
+    there on. A new row's weights add up to `_WHOLE`.
+    """
+    starts = np.arange(wanted) * given / wanted  # of the new rows, in old rows
+    firsts = starts.astype(np.intp)
+    taps = math.ceil(given / wanted) + 1
+    # The share of each new row that lies above each border between old rows.
+    covered = (firsts[:, None] + np.arange(taps + 1) - starts[:, None]) * wanted / given
     return firsts, np.diff(np.rint(_WHOLE * covered.clip(0, 1))).astype(np.uint16)
 
 
 @kernel
 def _mixed_rows(plane: np.ndarray, width: int, firsts: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    mixed, sums = np.empty((len(firsts), width), np.uint8), np.empty(width, np.uint16)
+    """Apply the filter from `_weights` to a plane: each new row is a weighted mean of a few old ones."""
+    mixed = np.empty((len(firsts), width), np.uint8)
+    sums = np.empty(width, np.uint16)
     for row in range(len(firsts)):
         for x in range(width):
-            sums[x] = _WHOLE // 2
+            sums[x] = _WHOLE // 2  # so that the division rounds
         for tap in range(weights.shape[1]):
             weight = weights[row, tap]
             if weight:

@@ -22,39 +22,43 @@ from flobject_scale.media.video.track import Track
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 _BITS_A_CHANNEL = 80_000
 _WARM_UP = 0.3  # seconds that are decoded first, since each packet builds on the last
-_LONGEST_PACKET = 1
+_LONGEST_PACKET = 1  # seconds
 _MOST_APART = 5  # seconds by which sound may lie after its picture in a file
 _MOST_WAITING = 30  # seconds that one channel waits for another of its track, before that one counts as silent
 _DRIFT = 0.015  # seconds by which a frame's time may be off before silence is added or sound dropped
 
 
-class _SoundingTrack(Track):
-    """A picture track that sets aside the packets of its sound streams, each with its time."""
+class _TrackWithSound(Track):
+    """A picture track that queues the packets of the file's sound streams as it reads past them."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.sounds = sound_streams(self.stream)
-        self.heard = deque[tuple[av.Packet, float]]()  # with what to add to its timestamps, in seconds
+        self.sound_queue = deque[tuple[av.Packet, float]]()  # each with what to add to its timestamps, in seconds
         for sound in self.sounds:
             sound.discard = Discard.default
             self.demuxed_streams.append(sound)
 
     def _demuxed(self) -> Iterator[av.Packet]:
+        """Yield the picture's packets, and put the others in `sound_queue`."""
         for packet in super()._demuxed():
             if packet.stream is self.stream:
                 yield packet
             elif (packet.pos or math.inf) >= self.first_position:
-                self.heard.append((packet, (self.offset - self.origin) * self.tick))
+                self.sound_queue.append((packet, (self.offset - self.origin) * self.tick))
 
 
 def sound_packets(reader: PieceReader, out: OutputContainer) -> Iterator[av.Packet]:
-    """Add AAC tracks for all of the video's sound, and return their packets for the reader's span."""
+    """Add AAC tracks to `out` for all of a video's sound, and return their packets for the reader's span.
+
+    The tracks are added at once. The sound is decoded and encoded as the packets are taken.
+    """
     start, end = reader.bounds
     if reader.piece.codec in animation.CODECS:
         return iter(())
-    attempts = replace(reader, track_of=_SoundingTrack).tracks()
+    attempts = replace(reader, track_of=_TrackWithSound).tracks()
     for attempt, has_sought in attempts:
-        track = cast(_SoundingTrack, attempt)
+        track = cast(_TrackWithSound, attempt)
         if not track.sounds:
             break
         pictures = track.packets()
@@ -68,19 +72,23 @@ def sound_packets(reader: PieceReader, out: OutputContainer) -> Iterator[av.Pack
 
 
 def _decoded(
-    track: _SoundingTrack, pictures: Iterator[av.Packet], start: float, end: float, reader: PieceReader
+    track: _TrackWithSound, pictures: Iterator[av.Packet], start: float, end: float, reader: PieceReader
 ) -> Iterator[tuple[int, av.AudioFrame, float | None]]:
-    """Yield the frames of all sound streams in the order of the file, each with its stream's index and its time."""
+    """Yield the span's frames of all sound streams in the order of the file, each with its stream's index and time.
+
+    Reading `pictures` is what fills the track's queue of sound. It stops once all streams are past `end`.
+    """
     unfinished = {sound.index for sound in track.sounds}
     for picture in chain(pictures, [None]):
         reader.on_frame()
-        while track.heard:
-            packet, shift = track.heard.popleft()
+        while track.sound_queue:
+            packet, shift = track.sound_queue.popleft()
             index = packet.stream.index
             time = None if packet.pts is None else float(packet.pts * (packet.time_base or 0)) + shift
             if time is not None and end <= time < end + _MOST_APART:
                 unfinished.discard(index)
-            if index in unfinished and (time is None or start - _WARM_UP - _LONGEST_PACKET <= time < end):
+            is_wanted = time is None or start - _WARM_UP - _LONGEST_PACKET <= time < end
+            if is_wanted and index in unfinished:
                 for frame in _frames_of(packet, track):
                     yield index, frame, None if frame.time is None else frame.time + shift
         is_past = picture and picture.pts is not None and track.seconds(picture.pts) > end + _MOST_APART
@@ -98,18 +106,19 @@ def _frames_of(packet: av.Packet, track: Track) -> list[av.AudioFrame]:
 
 
 def _encoded(
-    frames: Iterator[tuple[int, av.AudioFrame, float | None]], encoders: list["_Encoder"], source: Generator
+    frames: Iterator[tuple[int, av.AudioFrame, float | None]], encoders: list["_Encoder"], attempts: Generator
 ) -> Iterator[av.Packet]:
+    """Offer each frame to every encoder, and yield their packets. `attempts` keeps the video open until the end."""
     for index, frame, time in frames:
         for encoder in encoders:
             yield from encoder.add(index, frame, time)
     for encoder in encoders:
         yield from encoder.finish()
-    source.close()
+    attempts.close()
 
 
 class _Samples:
-    """A queue of one stream's samples from the start of a span, with silence where the stream has none."""
+    """A queue of one stream's samples. Positions count samples from the span's start, and gaps are silence."""
 
     def __init__(self, stream: av.AudioStream, rate: int, start: float) -> None:
         self._layout = decoded_layout(stream)
@@ -121,6 +130,7 @@ class _Samples:
         self.end = 0  # the position up to which the samples are known
 
     def add(self, frame: av.AudioFrame, time: float | None) -> None:
+        """Resample a frame and queue it right after the last, unless its time is clearly another."""
         if time is not None:
             position = round((time - self._start) * self._rate)
             if self._position is None or abs(position - self._position) > _DRIFT * self._rate:
@@ -137,7 +147,7 @@ class _Samples:
             self.end = max(self.end, self._position)
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        """Return the samples between two positions, by channels, and forget all before the second."""
+        """Return the (stop - start, channels) samples between two positions, and forget all before `stop`."""
         taken = np.zeros((stop - start, self._layout.nb_channels), np.float32)
         while self._blocks and self._blocks[0][0] < stop:
             position, samples = self._blocks[0]
@@ -170,13 +180,16 @@ class _Encoder:
         if index in self._sources:
             self._sources[index].add(frame, time)
             ends = [source.end for source in self._sources.values()]
-            yield from self._encode_up_to(max(min(ends), max(ends) - _MOST_WAITING * self.stream.rate))
+            given_up_until = max(ends) - _MOST_WAITING * self.stream.rate  # on a stream that lags so far
+            yield from self._encode_up_to(max(min(ends), given_up_until))
 
     def finish(self) -> Iterator[av.Packet]:
+        """Pad the track with silence to the end of the span, and yield the remaining packets."""
         yield from self._encode_up_to(self._total)
         yield from self.stream.encode(None)
 
     def _encode_up_to(self, end: int) -> Iterator[av.Packet]:
+        """Encode the samples up to that position, a second at a time, and yield their packets."""
         rate = self.stream.rate
         while self._position < min(end, self._total):
             stop = min(end, self._total, self._position + rate)

@@ -59,7 +59,10 @@ def _at_constant_rate(reader: PieceReader) -> Iterator[np.ndarray]:
 
 
 def proxy(reader: PieceReader, keys_every: float, key_size: int) -> Proxy:
-    """Return the span's frames small and grey, and one every `keys_every` seconds in colour at `key_size`."""
+    """Return the span's frames small and grey, about 30 a second at most.
+
+    One every `keys_every` seconds also comes in colour, at the working size `key_size`.
+    """
     renderer = Renderer()
     times: list[float] = []
     lumas: list[np.ndarray] = []

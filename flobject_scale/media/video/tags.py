@@ -34,14 +34,16 @@ def first_timecode(track: Track, file: IO[bytes]) -> str | None:
 
 def recording_date(track: Track) -> datetime | None:
     """Return when the video was made. A date without a zone is taken as UTC."""
-    for text in (text for name in _DATE_TAGS for text in _tags_named(track, name)):
-        with suppress(ValueError):
-            date = datetime.fromisoformat(text)
-            return date.replace(tzinfo=date.tzinfo or UTC)
+    for name in _DATE_TAGS:
+        for text in _tags_named(track, name):
+            with suppress(ValueError):
+                date = datetime.fromisoformat(text)
+                return date.replace(tzinfo=date.tzinfo or UTC)
     return None
 
 
 def _tags_named(track: Track, name: str) -> Iterator[str]:
+    """Yield the values of a tag, in any case: from the picture track, the container, and then any data tracks."""
     of_data_tracks = [stream.metadata for stream in track.container.streams.data]
     for tags in (track.stream.metadata, track.container.metadata, *of_data_tracks):
         yield from (value for key, value in tags.items() if key.lower() == name)
@@ -59,7 +61,11 @@ def _timecode_track_rate(file: IO[bytes]) -> float | None:
 
 
 def _contents_of(file: IO[bytes], path: Sequence[bytes], start: int = 0, stop: int | None = None) -> Iterator[int]:
-    """Yield where the contents of each MP4 box at a path of nested types begin."""
+    """Yield the file position of the contents of each MP4 box at a path of nested types, such as moov/trak."""
     for box in mp4_boxes(file, start, stop):
-        if box.kind == path[0]:
-            yield from _contents_of(file, path[1:], box.start, box.end) if path[1:] else [box.start]
+        if box.kind != path[0]:
+            continue
+        if len(path) > 1:
+            yield from _contents_of(file, path[1:], box.start, box.end)
+        else:
+            yield box.start

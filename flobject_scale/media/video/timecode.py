@@ -16,7 +16,7 @@ class Timecode(NamedTuple):
 
     rate: float
     origin: int = 0  # the count of the first frame
-    drops: bool = False  # whether labels are left out, so that an NTSC rate keeps to the clock
+    drops: bool = False  # drop-frame: some labels are left out, so that an NTSC rate keeps to the clock
     first_time: float = 0.0  # the seconds at which the first frame is shown
 
     @classmethod
@@ -27,15 +27,17 @@ class Timecode(NamedTuple):
         """
         if not (_is_whole(rate) or _is_whole(rate / _NTSC)):
             rate = standard_rate(rate)
-        if not (found := LABEL.fullmatch(label or "")):
+        fields = LABEL.fullmatch(label or "")
+        if not fields:
             return cls(rate, first_time=first_time)
-        hours, minutes, seconds, frames = map(int, found.group(1, 2, 3, 5))
-        timecode = cls(rate, drops=found[4] != ":" and round(rate) % 30 == 0, first_time=first_time)
+        hours, minutes, seconds, frames = map(int, fields.group(1, 2, 3, 5))
+        separator = fields[4]
+        timecode = cls(rate, drops=separator != ":" and round(rate) % 30 == 0, first_time=first_time)
         return timecode._replace(origin=timecode._count_of(3600 * hours + 60 * minutes + seconds, frames))
 
     @property
     def base(self) -> int:
-        """The labels in a second."""
+        """The number of labels in a second, such as 30 at 29.97 frames a second."""
         return round(self.rate)
 
     @property
@@ -47,6 +49,7 @@ class Timecode(NamedTuple):
         return self.origin + max(round((seconds - self.first_time) * self.rate), 0)
 
     def at(self, seconds: float) -> str:
+        """Return the label of the frame that starts at a time of playback."""
         return self.label(self.count(seconds))
 
     def label(self, count: int) -> str:
@@ -57,32 +60,37 @@ class Timecode(NamedTuple):
         return f"{seconds // 3600 % 24:02d}:{seconds // 60 % 60:02d}:{seconds % 60:02d}{separator}{frames:0{digits}d}"
 
     def recounted(self, rate: float) -> Self:
-        """Return it at another rate, with the same hours, minutes and seconds."""
+        """Return the timecode at another rate whose first frame has the same hours, minutes and seconds."""
         other = self._replace(rate=rate, drops=self.drops and round(rate) % 30 == 0)
         return other._replace(origin=math.floor(self.count_in(other, self.origin)))
 
     def count_in(self, other: "Timecode", count: int) -> Fraction:
-        """Return the count in another timecode that is as far into the second of the same label."""
+        """Convert a count to another timecode's, keeping its label's time down to the fraction of a second."""
         seconds, frames = self._seconds_and_frames(count)
         return other._count_of(seconds, 0) + Fraction(frames * other.base, self.base)
 
     @property
     def _dropped_a_minute(self) -> int:
+        """The labels that drop-frame leaves out at the start of each minute but every tenth: 2 at 29.97."""
         return self.base // 15 if self.drops else 0
 
     def _seconds_and_frames(self, count: int) -> tuple[int, int]:
-        if dropped := self._dropped_a_minute:
+        """Return a count's label as seconds since midnight, and frames. It is the inverse of `_count_of`."""
+        dropped = self._dropped_a_minute
+        if dropped:
             ten_minutes, rest = divmod(count, 600 * self.base - 9 * dropped)
-            count += dropped * (9 * ten_minutes + max(rest - dropped, 0) // (60 * self.base - dropped))
+            further_minutes = max(rest - dropped, 0) // (60 * self.base - dropped)
+            count += dropped * (9 * ten_minutes + further_minutes)
         return divmod(count, self.base)
 
     def _count_of(self, seconds: int, frames: int) -> int:
+        """Return the count of the label with those seconds since midnight, and frames."""
         minutes = seconds // 60
         return seconds * self.base + frames - self._dropped_a_minute * (minutes - minutes // 10)
 
 
 def standard_rate(rate: float) -> float:
-    """Return the nearest rate of film or television, and if possible one that is a multiple or divisor of this one."""
+    """Return the nearest rate of film or television, preferring one that is a multiple or divisor of `rate`."""
 
     def unfitness(standard: float) -> tuple[bool, float]:
         ratio = max(rate / standard, standard / rate)

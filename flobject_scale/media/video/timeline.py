@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice, pairwise, takewhile
-from typing import IO
+from typing import IO, NamedTuple
 
 import av
 
@@ -19,6 +19,7 @@ from flobject_scale.media.video.truncation import is_cut_short, mp4_boxes
 
 MAX_HOURS = 1000
 _LEAD_INS = (1, 10, 60)  # seconds before a piece to seek to, tried in turn; then the start of the file
+_STARTS_AT_ZERO = 0.05  # seconds; browsers may disagree with us on a clock that starts later
 _PROBED_BYTES = 5_000_000  # FFmpeg may read so many on opening, and indexes them as if the clock never jumped
 
 
@@ -26,12 +27,19 @@ class _StepBackError(Exception):
     """The clock of a file that is no stream runs backwards, so its index cannot be trusted."""
 
 
+class _Scan(NamedTuple):
+    """What reading a video's packets to the end finds."""
+
+    entries: dict[int, Entry]  # where to enter each piece, by its number, if no index tells
+    last_time: float | None  # of the last frame; None if there was no packet
+
+
 def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list[Piece]:
     """Return a video's pieces, found without decoding. The end is measured, as declared durations can be anything."""
     if pieces := animation.survey_animation(file, on_frame):
         return pieces
     is_fragmented = any(box.kind == b"moof" for box in mp4_boxes(file))
-    entries: dict[int, Entry] = {}
+    scan = _Scan({}, None)
     jumps: tuple[Entry, ...] = ()
     try:
         with open_video(file) as (container, stream):
@@ -39,27 +47,32 @@ def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list
             may_jump = is_fragmented or format_name.startswith(("flv", "matroska"))
             track = Track(container, stream)
             header = _header_of(track, file)
-            end = None
+            # A stream is read whole. Of any other file, only the tail is, if its index leads there.
             if track.is_stream or _seek_last_keyframe(track, may_jump):
-                entries, end = _scan(track, may_jump)
-        if end is None:  # as in a file that was cut short
+                scan = _scan(track, may_jump)
+        if scan.last_time is None:  # as in a file that was cut short
             with open_video(file) as (container, stream):
-                entries, end = _scan(Track(container, stream), may_jump)
+                scan = _scan(Track(container, stream), may_jump)
     except _StepBackError:
         with open_video(file) as (container, stream):
             jumps = tuple(_jumps(Track(container, stream)))
         with open_video(file) as (container, stream):
-            entries, end = _scan(Track(container, stream, jumps), may_jump=False)
-    if end is None:
+            scan = _scan(Track(container, stream, jumps), may_jump=False)
+    if scan.last_time is None:
         raise BadInputError("its video track is empty")
-    count = int(max(end, 0) // PIECE_SECONDS) + 1
-    cut_short = is_cut_short(file, format_name)
-    whole = header._replace(total=count, last_time=end, jumps=jumps, suits_browsers=header.suits_browsers and not jumps)
+    whole = header._replace(last_time=scan.last_time, jumps=jumps, suits_browsers=header.suits_browsers and not jumps)
+    return _divided(whole, scan.entries, is_cut_short(file, format_name))
+
+
+def _divided(whole: Piece, entries: dict[int, Entry], cut_short: bool) -> list[Piece]:
+    """Divide a whole video into its pieces. `entries` are by piece number, and `cut_short` goes to the last piece."""
+    total = int(max(whole.last_time, 0) // PIECE_SECONDS) + 1
+    pieces = []
     entry = None
-    for number in range(count):
+    for number in range(total):
         entry = entries.get(number, entry)  # a pause can be longer than a piece
-        is_cut = cut_short and number == count - 1
-        pieces.append(whole._replace(number=number, entry=entry, cut_short=is_cut))
+        is_last = number == total - 1
+        pieces.append(whole._replace(number=number, total=total, entry=entry, cut_short=cut_short and is_last))
     return pieces
 
 
@@ -72,24 +85,29 @@ def _header_of(track: Track, file: IO[bytes]) -> Piece:
         codec=track.stream.codec_context.codec.canonical_name,
         rate=track.rate,
         timecode=first_timecode(track, file),
-        suits_browsers=is_for_browsers and abs(track.origin * track.tick) < 0.05,
+        suits_browsers=is_for_browsers and abs(track.origin * track.tick) < _STARTS_AT_ZERO,
         declared_rate=track.declared_rate,
         first_time=track.start_time,
     )
 
 
 def _seek_last_keyframe(track: Track, may_jump: bool) -> bool:
-    """Whether that worked. Where the clock may jump, it is the last in the file's own index: the rest must be read."""
+    """Seek to the last key frame, so that only the tail need be scanned. Return False if the whole file must be.
+
+    Where the clock may jump, that is the last key frame in the file's own index, and only if the index is in order.
+    """
     target = track.origin + round(MAX_HOURS * 3600 / track.tick)
     try:
         if may_jump:
             track.container.seek(track.origin, stream=track.stream)  # Matroska loads its index at the first seek
             keys = [(entry.pos, entry.timestamp) for entry in track.stream.index_entries if entry.is_keyframe]
-            if any(later < earlier for (_, earlier), (_, later) in pairwise(sorted(keys))):
+            if not keys or any(later < earlier for (_, earlier), (_, later) in pairwise(sorted(keys))):
                 return False
-            if not keys or keys[-1][0] < _PROBED_BYTES:
+            last_position, last_timestamp = keys[-1]
+            if last_position < _PROBED_BYTES:
                 return False
-            target = target if track.is_mp4 else keys[-1][1]
+            if not track.is_mp4:
+                target = last_timestamp
         track.container.seek(target, stream=track.stream)
     except av.FFmpegError as error:
         track.rule_out_memory(error)
@@ -97,28 +115,34 @@ def _seek_last_keyframe(track: Track, may_jump: bool) -> bool:
     return True
 
 
-def _scan(track: Track, may_jump: bool) -> tuple[dict[int, Entry], float | None]:
-    """Read to the end. Returns where each piece is entered if no index tells, and the last frame's time."""
+def _scan(track: Track, may_jump: bool) -> _Scan:
+    """Read a track's remaining packets, without decoding them. With `may_jump`, raise if the clock steps back."""
     entries: dict[int, Entry] = {}
-    end, clock = None, Clock()
+    last_time = None
+    clock = Clock()
+    needs_entries = track.is_stream or bool(track.jumps)
     for packet in track.packets():
-        ticks = track.offset if track.is_bare else packet.dts if packet.pts is None else packet.pts
+        stamp = packet.dts if packet.pts is None else packet.pts
+        ticks = track.offset if track.is_bare else stamp
         if may_jump and ticks is not None:
             if clock.steps_back(track.seconds(ticks), packet.is_keyframe):
                 raise _StepBackError
             clock.advance(track.seconds(ticks))
-        time = (end or 0.0) if ticks is None or track.is_hidden(packet) else track.seconds(ticks)
-        end = max(time, end or 0.0)
-        if (track.is_stream or track.jumps) and packet.is_keyframe and ticks is not None and packet.pos is not None:
-            entries[int((time + MARGIN_SECONDS + _LEAD_INS[0]) // PIECE_SECONDS) + 1] = Entry(packet.pos, track.offset)
-    if end and end > MAX_HOURS * 3600:
+        time = (last_time or 0.0) if ticks is None or track.is_hidden(packet) else track.seconds(ticks)
+        last_time = max(time, last_time or 0.0)
+        if needs_entries and packet.is_keyframe and ticks is not None and packet.pos is not None:
+            # Each piece ends up with the last key frame before its margin and lead-in.
+            next_piece = int((time + MARGIN_SECONDS + _LEAD_INS[0]) // PIECE_SECONDS) + 1
+            entries[next_piece] = Entry(packet.pos, track.offset)
+    if last_time and last_time > MAX_HOURS * 3600:
         raise BadInputError(f"its timestamps run past the limit of {MAX_HOURS:,} hours")
-    return entries, end
+    return _Scan(entries, last_time)
 
 
 def _jumps(track: Track) -> Iterator[Entry]:
-    """The packets at which the clock jumps, each with the offset that makes it run on."""
-    clock, offset = Clock(), 0
+    """Read a whole track, and yield each place where its clock jumps, with the offset that makes it run on."""
+    clock = Clock()
+    offset = 0
     for packet in track.packets():
         if packet.pts is not None and packet.pos is not None:
             if clock.latest is not None and clock.jumps((packet.pts + offset) * track.tick, packet.is_keyframe):
@@ -133,15 +157,15 @@ class PieceReader:
 
     file: IO[bytes]
     piece: Piece
-    on_frame: Callable[[], None] = lambda: None
-    seek: bool = True
-    span: tuple[float, float] | None = None  # a part of the piece, if not all
-    track_of: Callable[..., Track] = Track
+    on_frame: Callable[[], None] = lambda: None  # called for each frame, as a sign of life
+    seek: bool = True  # False decodes from the start of the file
+    span: tuple[float, float] | None = None  # seconds to read in place of the piece's own. They start in it
+    track_of: Callable[..., Track] = Track  # takes the container, the stream and the jumps
     buffer_bytes: int = BUFFER_BYTES
     margin: float = 0  # seconds more on each side; the last frame before those comes too
     pixel_shape: float = 1.0  # width over height
-    end: float = 0.0
-    errors: int = 0
+    end: float = 0.0  # of the last frame in the span
+    errors: int = 0  # damaged frames and packets in the span
     is_mistimed: bool = False  # whether frames were dropped for their times
     track: Track | None = field(default=None, init=False)  # the one being read; an animation has none
 
@@ -151,80 +175,98 @@ class PieceReader:
         return self.span or self.piece.span
 
     def __iter__(self) -> Iterator[Timed]:
-        start, stop = self.bounds
+        """Yield the frames of the span and its margins. If a seek lands too late, it is tried again further back."""
         if self.piece.codec in animation.CODECS:
-            yield from self._within(animation.animation_frames(self.file), None, start, stop)
+            yield from self._within(animation.animation_frames(self.file), None)
             return
+        start = self.bounds[0] - self.margin
         for track, has_sought in self.tracks():
             frames = track.frames(from_keyframe=has_sought)
             first = list(islice(frames, 1))
-            if not has_sought or (first and first[0].time <= start - self.margin):  # or else the seek overshot
-                yield from self._within(chain(first, frames), track, start, stop)
+            if not has_sought or (first and first[0].time <= start):
+                yield from self._within(chain(first, frames), track)
                 return
 
     def tracks(self) -> Generator[tuple[Track, bool], None, None]:
-        """Yield the track entered ever further before the span, and whether that took a seek. The last is whole."""
+        """Yield attempts at entering the video before the span: a newly opened track, and whether it took a seek.
+
+        Each starts further back, and the last at the start of the file. A caller takes the first that is in time.
+        """
         start = self.bounds[0] - self.margin
-        for lead_in in (*(_LEAD_INS if start > 0 and self.seek else ()), None):
+        lead_ins = _LEAD_INS if start > 0 and self.seek else ()
+        for lead_in in (*lead_ins, None):
             with open_video(self.file, self.buffer_bytes) as (container, stream):
-                track = self.track = self.track_of(container, stream, self.piece.jumps)
-                self.pixel_shape = float(stream.sample_aspect_ratio or 1)
+                track = self.track_of(container, stream, self.piece.jumps)
                 track.first_time = start if lead_in == _LEAD_INS[0] else -math.inf
+                self.track = track
+                self.pixel_shape = float(stream.sample_aspect_ratio or 1)
                 if lead_in is None or self._enter(track, start, lead_in):
                     yield track, lead_in is not None
 
-    def _within(self, frames: Iterator[Timed], track: Track | None, start: float, stop: float) -> Iterator[Timed]:
-        """Yield the span's frames and those of its margins, and count only its own flaws."""
-        earlier, latest, errors = None, None, 0
+    def _within(self, frames: Iterator[Timed], track: Track | None) -> Iterator[Timed]:
+        """Yield the frames of the span and its margins, and record the end and the flaws of the span alone."""
+        start, stop = self.bounds
+        before_margin = None  # the last frame before the margin. A slide may have been up for any time
+        latest = None  # the time of the last frame so far in the span itself
+        known_errors = 0  # the track's count at the last frame
         for timed in frames:
             self.on_frame()
             if track:
-                self.is_mistimed |= latest is not None and track.mistimed > 0
-                self.errors += 0 if latest is None or timed.time >= stop else track.errors - errors
-                track.mistimed, errors = 0, track.errors
+                if latest is not None:
+                    self.is_mistimed |= track.mistimed > 0
+                    if timed.time < stop:
+                        self.errors += track.errors - known_errors
+                track.mistimed = 0
+                known_errors = track.errors
             if timed.time < start - self.margin:
-                earlier = timed if self.margin else None  # a slide may have been up for any time
+                before_margin = timed if self.margin else None
                 continue
-            if earlier:
-                yield earlier
-                earlier = None
+            if before_margin:
+                yield before_margin
+                before_margin = None
             if timed.time >= stop:
                 self.end = timed.time
                 if track and latest is not None and timed.time - latest > LEAP_SECONDS:
+                    # A leap out of the span may be a false time, with more of the span's frames behind it.
                     self.is_mistimed |= track.returns_before(stop, timed.time + PIECE_SECONDS)
                 elif self.margin:
-                    for later in takewhile(lambda later: later.time < stop + self.margin, chain([timed], frames)):
-                        self.on_frame()
-                        yield later
+                    yield from self._until(stop + self.margin, chain([timed], frames))
                 return
             if timed.time >= start:
                 self.errors += timed.frame.is_corrupt
-                self.end, latest = round(timed.time + timed.duration, 6), timed.time
+                self.end = round(timed.time + timed.duration, 6)
+                latest = timed.time
             yield timed
-        if track:
-            self.errors += track.errors - (0 if latest is None else errors)
+        if track:  # the file ended in the span. If it gave no frame there, any of its errors may be why
+            self.errors += track.errors if latest is None else track.errors - known_errors
             self.is_mistimed |= track.mistimed > 0
 
+    def _until(self, stop: float, frames: Iterator[Timed]) -> Iterator[Timed]:
+        """Yield the frames before a time."""
+        for timed in takewhile(lambda timed: timed.time < stop, frames):
+            self.on_frame()
+            yield timed
+
     def _enter(self, track: Track, start: float, lead_in: int) -> bool:
-        if (track.jumps or track.is_stream) and not self.piece.entry:
-            return lead_in == _LEAD_INS[0]  # the packets before it are read, and not decoded
+        """Move a new track to about `lead_in` seconds before `start`. Return False if this attempt is of no use."""
+        entry = self.piece.entry
+        is_first_attempt = lead_in == _LEAD_INS[0]
+        target = track.origin + round((start - lead_in) / track.tick)
         try:
-            if track.jumps and self.piece.entry:
-                if lead_in == _LEAD_INS[-1]:
-                    return False
-                track.first_position = self.piece.entry.position
-                if lead_in == _LEAD_INS[0]:  # that time may occur twice; the next try reads up to the entry instead
-                    target = track.origin + round((start - lead_in) / track.tick) - self.piece.entry.offset
-                    track.container.seek(target, stream=track.stream)
-            elif not track.is_stream:
-                target = track.origin + round((start - lead_in) / track.tick)
+            if not (track.jumps or track.is_stream):  # the file's index can be trusted
                 track.container.seek(target, stream=track.stream)
-            elif self.piece.entry and lead_in == _LEAD_INS[0]:
-                track.container.seek(self.piece.entry.position, unsupported_byte_offset=True)
-                track.offset = self.piece.entry.offset
-            else:
-                return False
+                return True
+            if not entry:  # the packets before the span are read, and not decoded
+                return is_first_attempt
+            if track.jumps:
+                track.first_position = entry.position
+                if is_first_attempt:  # that time may occur twice; the next attempt reads up to the entry instead
+                    track.container.seek(target - entry.offset, stream=track.stream)
+                return lead_in != _LEAD_INS[-1]
+            if is_first_attempt:  # a stream is entered by byte position
+                track.container.seek(entry.position, unsupported_byte_offset=True)
+                track.offset = entry.offset
+            return is_first_attempt
         except av.FFmpegError as error:
             track.rule_out_memory(error)
             return False
-        return True

@@ -8,8 +8,15 @@ import os
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+_OGG_HEADER_BYTES = 27
+_OGG_END_OF_STREAM = 4
+_FLV_HEADER_BYTES = 11
+
 
 class Mp4Box(NamedTuple):
+    """A box, or atom, of an MP4 file. Positions are in bytes."""
+
     kind: bytes
     start: int  # of its contents
     end: int  # as it declares, which may be past the end of the file
@@ -22,7 +29,7 @@ def mp4_boxes(file: IO[bytes], start: int = 0, stop: int | None = None) -> Itera
     while position + 8 <= min(stop or size, size):
         file.seek(position)
         header = file.read(16)
-        is_long = header[:4] == b"\0\0\0\1"
+        is_long = header[:4] == b"\0\0\0\1"  # a length of 64 bits then follows the type
         length = int.from_bytes(header[8:] if is_long else header[:4])
         if length < 8:  # this box runs to the end, or a maker's trailer begins
             return
@@ -31,42 +38,91 @@ def mp4_boxes(file: IO[bytes], start: int = 0, stop: int | None = None) -> Itera
 
 
 def is_cut_short(file: IO[bytes], format_name: str) -> bool:
-    size = file.seek(0, os.SEEK_END)
+    """Tell whether a file lacks its end. `format_name` is FFmpeg's. A format that cannot tell counts as whole."""
+    check = _CHECKS.get(format_name.split(",")[0])
+    return check is not None and check(file, file.seek(0, os.SEEK_END))
 
-    def at(position: int, length: int) -> bytes:
-        file.seek(position)
-        return file.read(length)
 
-    match format_name.split(",")[0]:
-        case "mov":
-            return any(box.end > size and box.kind in (b"mdat", b"moof", b"moov") for box in mp4_boxes(file))
-        case "matroska":
-            head = at(0, 1024)
-            start = head.find(b"\x18\x53\x80\x67") + 4  # the segment, which is followed by its length
-            width = 9 - head[start].bit_length()
-            unknown = (1 << 7 * width) - 1
-            length = int.from_bytes(head[start : start + width]) & unknown
-            return start > 3 and length != unknown and start + width + length > size
-        case "avi":
-            position = 0
-            while (header := at(position, 8)).startswith(b"RIFF"):
-                length = int.from_bytes(header[4:], "little")
-                if length != 0xFFFFFFFF and position + 8 + length > size:
-                    return True
-                position += 8 + length + length % 2
-        case "mpegts":
-            tail = at(max(size - 408, 0), 408)
-            layouts = ((188, 188), (192, 188), (204, 204))  # a packet's size, and its length from the sync byte on
-            return not any(tail[-last::-packet][:2] == b"GG" for packet, last in layouts)
-        case "ogg":
-            tail = at(max(size - 2**16, 0), 2**16)
-            page = tail[tail.rfind(b"OggS") :]  # its header, then the lengths of its segments, then those
-            return len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
-        case "asf":  # a copy may take its whole size first; packets are padded with zeros, but are shorter than this
-            return not any(at(max(size - 2**16, 0), 2**16))
-        case "gif":  # the last block's end, and the trailer
-            return not at(max(size - 512, 0), 512).rstrip(b"\0").endswith(b"\0;")
-        case "flv":
-            length = int.from_bytes(at(size - 4, 4))  # each tag is followed by its own length
-            return length + 4 > size or int.from_bytes(at(size - 3 - length, 3)) + 11 != length
+def _is_mp4_cut(file: IO[bytes], size: int) -> bool:
+    """Tell whether a box of media or of its index runs past the end of the file."""
+    return any(box.end > size and box.kind in (b"mdat", b"moof", b"moov") for box in mp4_boxes(file))
+
+
+def _is_matroska_cut(file: IO[bytes], size: int) -> bool:
+    """Tell whether the segment, which holds all of the media, declares a length past the end of the file."""
+    head = _read(file, 0, 1024)
+    start = head.find(_MATROSKA_SEGMENT) + 4  # of its length, which is an EBML integer
+    width = 9 - head[start].bit_length()  # leading zeros give the integer's bytes
+    unknown = (1 << 7 * width) - 1  # as in a live recording
+    length = int.from_bytes(head[start : start + width]) & unknown
+    has_segment = start > 3
+    return has_segment and length != unknown and start + width + length > size
+
+
+def _is_avi_cut(file: IO[bytes], size: int) -> bool:
+    """Tell whether a RIFF chunk declares a length past the end of the file. A large AVI has several."""
+    position = 0
+    while (header := _read(file, position, 8)).startswith(b"RIFF"):
+        length = int.from_bytes(header[4:], "little")
+        if length != 0xFFFFFFFF and position + 8 + length > size:
+            return True
+        position += 8 + length + length % 2
     return False
+
+
+def _is_mpegts_cut(file: IO[bytes], size: int) -> bool:
+    """Tell whether the file ends inside a packet. In a whole one, the last two sync bytes, "G", are at known places."""
+    tail = _tail(file, size, 2 * 204)
+    layouts = ((188, 188), (192, 188), (204, 204))  # a packet's size, and its length from the sync byte on
+    return not any(tail[-from_sync::-packet][:2] == b"GG" for packet, from_sync in layouts)
+
+
+def _is_ogg_cut(file: IO[bytes], size: int) -> bool:
+    """Tell whether the last page is incomplete, or is not marked as the end of its stream."""
+    tail = _tail(file, size, 2**16)
+    page = tail[tail.rfind(b"OggS") :]  # its header, then the lengths of its segments, then those
+    if len(page) < _OGG_HEADER_BYTES or not page[5] & _OGG_END_OF_STREAM:
+        return True
+    segments_start = _OGG_HEADER_BYTES + page[26]
+    return len(page) < segments_start + sum(page[_OGG_HEADER_BYTES:segments_start])
+
+
+def _is_asf_cut(file: IO[bytes], size: int) -> bool:
+    """Tell whether the file ends in more zeros than a packet's padding, as an unfinished copy of full size does."""
+    return not any(_tail(file, size, 2**16))
+
+
+def _is_gif_cut(file: IO[bytes], size: int) -> bool:
+    """Tell whether the file lacks the end of its last block, and the trailer."""
+    return not _tail(file, size, 512).rstrip(b"\0").endswith(b"\0;")
+
+
+def _is_flv_cut(file: IO[bytes], size: int) -> bool:
+    """Tell whether the last four bytes, which should repeat the last tag's length, disagree with that tag's header."""
+    length = int.from_bytes(_read(file, size - 4, 4))
+    if length + 4 > size:
+        return True
+    data_length = int.from_bytes(_read(file, size - 3 - length, 3))
+    return data_length + _FLV_HEADER_BYTES != length
+
+
+def _read(file: IO[bytes], position: int, length: int) -> bytes:
+    file.seek(position)
+    return file.read(length)
+
+
+def _tail(file: IO[bytes], size: int, length: int) -> bytes:
+    """Return the last `length` bytes of a file of that size."""
+    return _read(file, max(size - length, 0), length)
+
+
+_CHECKS = {
+    "mov": _is_mp4_cut,
+    "matroska": _is_matroska_cut,
+    "avi": _is_avi_cut,
+    "mpegts": _is_mpegts_cut,
+    "ogg": _is_ogg_cut,
+    "asf": _is_asf_cut,
+    "gif": _is_gif_cut,
+    "flv": _is_flv_cut,
+}
