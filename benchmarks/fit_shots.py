@@ -67,9 +67,10 @@ def step_examples(film):
 
 def steps_of(film, random):
     timelapse = Timelapse()
-    skipped = random.random(len(film.times)) < random.choice([0, 0, 0.4]) * (film.times[1] < 0.05)
-    for time, thumbnail, is_skipped in zip(film.times, film.thumbnails, skipped, strict=True):
-        if not is_skipped:
+    # Some films lose frames, as in a recording that could not keep up.
+    dropped = random.random(len(film.times)) < random.choice([0, 0, 0.4]) * (film.times[1] < 0.05)
+    for time, thumbnail, is_dropped in zip(film.times, film.thumbnails, dropped, strict=True):
+        if not is_dropped:
             timelapse.add(time, thumbnail)
     nearest = np.searchsorted(film.times, timelapse.times - 1e-3).clip(max=len(film.times) - 1)
     # A transition of a step or two is seen from the steps beside it, so they count as part of it.
@@ -169,7 +170,7 @@ def main():
         held_out = list(workers.map(examples_from, range(max(films // 4, 2)), [sized((3,), (0, 1, 2, 3))] * films))
     rounds = sized(22_000, 10)
     table(["network", "true", "precision", "recall"], scores(fit(known, rounds), held_out))
-    np.savez(networks.WEIGHTS.name, **fit(known + held_out, rounds))
+    np.savez(networks.WEIGHTS_FILE.name, **fit(known + held_out, rounds))
 
 
 if __name__ == "__main__":

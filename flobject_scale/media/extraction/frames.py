@@ -1,116 +1,95 @@
-"""A frame among its neighbours. Its picture is looked at only when asked, so most skipped frames are never needed."""
+"""A decoded frame that is linked to its neighbours, so that judging it can look back and ahead."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import islice
 
-import av
 import cv2
 
-from flobject_scale.media.shot_detection.thumbnails import Thumbnail, difference, thumbnail_of
-from flobject_scale.media.video.track import Skipped, Timed
+from flobject_scale.media.shot_detection.thumbnails import difference, thumbnail_of
+from flobject_scale.media.video.track import Timed
 
-_LONGEST_REPEAT = 4
-_REPEAT_SHARE = 0.15  # of the change nearby
+_LONGEST_REPEAT = 4  # frames on each side in which real change is looked for
+_REPEAT_SHARE = 0.15  # of that change, which a repeat stays below
 _REPEAT_NOISE = 24  # grey levels by which encoding the same picture again may move a pixel
 _REMEMBERED = 40  # frames that have passed, whose thumbnails are kept
 
 
-def frames_in_context(frames: Iterable[Timed], may_skip: Callable[[], bool] = lambda: False) -> Iterator["Frame"]:
-    """Yield each frame, linked to its neighbours. The pictures of those that have passed are let go.
-
-    `may_skip` is asked once the first frame has come. Without that, fewer are held, and decoding is faster.
-    """
-    rest, passed = iter(frames), deque[Frame]()
-    frame = Frame(first, None, rest, may_skip()) if (first := next(rest, None)) else None
+def frames_in_context(frames: Iterable[Timed]) -> Iterator["Frame"]:
+    """Yield each frame, linked to its neighbours. Once it has passed, only its thumbnail is kept, and not for long."""
+    rest = iter(frames)
+    first = next(rest, None)
+    frame = Frame(first, None, rest) if first else None
+    passed = deque[Frame]()
     while frame:
         yield frame
-        frame.release()
+        del frame.picture
         passed.append(frame)
         if len(passed) > _REMEMBERED:
-            passed.popleft().next = passed[0].previous = None
+            passed.popleft().next = None
+            passed[0].previous = None
         frame = frame.next
 
 
 class Frame:
-    """`next` decodes as far ahead as a judgement needs."""
+    """A frame in a doubly linked list, which grows from `rest` as far ahead as anyone looks."""
 
-    def __init__(self, timed: Timed, previous: "Frame | None", rest: Iterator[Timed], may_skip: bool) -> None:
-        self._may_skip = may_skip
-        self._picture, self.time, self.previous, self._rest = timed.frame, timed.time, previous, rest
-        self.is_first, self.is_skipped = previous is None, isinstance(timed.frame, Skipped)
+    def __init__(self, timed: Timed, previous: "Frame | None", rest: Iterator[Timed]) -> None:
+        self.picture = timed.frame
+        self.time = timed.time
+        self.thumbnail = thumbnail_of(timed.frame)  # now, while the picture is in the processor's cache
+        self.previous = previous
+        self.is_first = previous is None
         self.is_spoilt = False  # by a flash, or by a cut that blends two shots in it
-        self.since_skipped: int = 0 if self.is_skipped else previous.since_skipped + 1 if previous else _REMEMBERED
-        self._thumbnail = None if self.is_skipped else thumbnail_of(timed.frame)  # while the picture is in the cache
+        self._rest = rest
 
     @cached_property
     def next(self) -> "Frame | None":
-        return Frame(timed, self, self._rest, self._may_skip) if (timed := next(self._rest, None)) else None
-
-    @property
-    def picture(self) -> av.VideoFrame:
-        return self._picture.decoded() if isinstance(self._picture, Skipped) else self._picture
-
-    @property
-    def thumbnail(self) -> Thumbnail:
-        self._thumbnail = self._thumbnail or thumbnail_of(self.picture)
-        return self._thumbnail
-
-    def release(self) -> None:
-        if not isinstance(self._picture, Skipped):
-            del self._picture
-        elif self._picture.frame:
-            self._thumbnail, self._picture.frame = self.thumbnail, None
+        """The following frame, which is decoded when it is first asked for."""
+        timed = next(self._rest, None)
+        return Frame(timed, self, self._rest) if timed else None
 
     @cached_property
     def change(self) -> float:
-        """The coarse change since the frame before, in grey levels."""
+        """The mean change of the coarse thumbnail since the frame before, in grey levels."""
         return difference(self.previous.thumbnail.coarse, self.thumbnail.coarse) if self.previous else 0.0
 
     @cached_property
-    def is_slight(self) -> bool:
-        """Whether no pixel has changed more than it could in a repeat."""
-        earlier = self.previous
-        return bool(earlier and cv2.norm(earlier.thumbnail.fine, self.thumbnail.fine, cv2.NORM_INF) <= _REPEAT_NOISE)
-
-    @cached_property
     def is_repeat(self) -> bool:
-        """Whether it barely changes while the frames around it do. A scene that is simply still has no repeats."""
-        if not self.is_slight:
-            return False
-        sides: Iterable[list[Frame]] = (
-            side
-            for way in (self.earlier, self.later)
-            if len(side := [*islice(way(), _LONGEST_REPEAT)]) == _LONGEST_REPEAT and not side[-1].is_first
-        )
-        if self._may_skip:  # the frames at hand may settle it
-            sides = [sorted(side, key=Frame._needs_skipped) for side in sides]
-            sides = sorted(sides, key=lambda side: sum(map(Frame._needs_skipped, side)))
-        verdicts = (any(self._step < _REPEAT_SHARE * other._step for other in side) for side in sides)
-        return next(verdicts, False) and all(verdicts)
+        """Whether it only repeats the frame before: it barely changes, while some frame on each side does.
 
-    def is_near_skipped(self, reach: int) -> bool:
-        if not self._may_skip:
+        A scene that is simply still therefore has no repeats. At an end of the video, one side is enough.
+        """
+        if not self.previous:
             return False
-        *_, ahead = self, *islice(self.later(), reach)
-        return ahead.since_skipped <= 2 * reach + 2
+        if cv2.norm(self.previous.thumbnail.fine, self.thumbnail.fine, cv2.NORM_INF) > _REPEAT_NOISE:
+            return False
+        has_a_side = False
+        for direction in (self.earlier(), self.later()):
+            side = list(islice(direction, _LONGEST_REPEAT))
+            if len(side) < _LONGEST_REPEAT or side[-1].is_first:
+                continue
+            if not any(self._fine_change < _REPEAT_SHARE * other._fine_change for other in side):
+                return False
+            has_a_side = True
+        return has_a_side
 
     def earlier(self) -> Iterator["Frame"]:
+        """Yield the frames before this one, nearest first, as far back as they are remembered."""
         frame = self.previous
         while frame:
             yield frame
             frame = frame.previous
 
     def later(self) -> Iterator["Frame"]:
+        """Yield the frames after this one, decoding them as they are taken."""
         frame = self.next
         while frame:
             yield frame
             frame = frame.next
 
     @cached_property
-    def _step(self) -> float:
+    def _fine_change(self) -> float:
+        """As `change`, but of the fine thumbnail, in which small movements show."""
         return difference(self.previous.thumbnail.fine, self.thumbnail.fine) if self.previous else 0.0
-
-    def _needs_skipped(self) -> bool:
-        return self.since_skipped <= 1

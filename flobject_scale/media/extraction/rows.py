@@ -18,31 +18,38 @@ Render = Callable[[int, int], np.ndarray]  # draws a picture at a given width an
 
 
 class View(NamedTuple):
-    """How to get the working picture: draw the whole at one size, then take a box of it at another."""
+    """How to make a working picture: render the whole frame at one size, crop a box, and resize that."""
 
-    whole: tuple[int, int]
+    whole: tuple[int, int]  # the width and height to render at
     box: Box
-    shape: tuple[int, int]
+    shape: tuple[int, int]  # the result's width and height
 
     @classmethod
     def within(cls, box: Box, width: float, height: float, size: int) -> "View":
-        """Return the view of a box in a picture of that width and height."""
-        across, down = box.right - box.left, box.bottom - box.top
+        """Return the view of a box in a picture of that width and height, at the working size `size`."""
+        across = box.right - box.left
+        down = box.bottom - box.top
         shape = working_shape(width * across, height * down, size)
         return cls((round(shape[0] / across), round(shape[1] / down)), box, shape)
 
     def of(self, render: Render) -> np.ndarray:
+        """Make the working picture, from a function that renders the whole frame."""
         return resized(self.box.of(render(*self.whole)), *self.shape)
 
 
 def working_still(picture: np.ndarray, settings: Extract) -> tuple[np.ndarray, View]:
-    render, (height, width) = still_render(picture), picture.shape[:2]
-    whole = View.within(Box(), width, height, settings.size).of(render)
-    view = View.within(content_box(whole) if settings.crop_bars else Box(), width, height, settings.size)
-    return whole if view.box == Box() else view.of(render), view
+    """Crop an image's black bars, and resize it to the working size. Return the result, and the view that made it."""
+    render = still_render(picture)
+    height, width = picture.shape[:2]
+    uncropped = View.within(Box(), width, height, settings.size).of(render)
+    box = content_box(uncropped) if settings.crop_bars else Box()
+    view = View.within(box, width, height, settings.size)
+    working = uncropped if box == Box() else view.of(render)
+    return working, view
 
 
 def still_render(picture: np.ndarray) -> Render:
+    """Return a function that resizes this picture to a given width and height."""
     return lambda width, height: resized(picture, width, height)
 
 
@@ -54,22 +61,33 @@ def row_of(
     settings: Extract,
     luma: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """Return the row. The partner may be grey unless it is to be kept; `luma` is the picture drawn in the same way."""
-    image, luma = jpeg.encode(picture, settings.quality), grey(picture) if luma is None else luma
-    blank = is_blank(luma)
-    row = {"image": image, "width": picture.shape[1], "height": picture.shape[0], "crop": list(box)}
-    row |= {"blank": blank, "moving": False}
-    if partner is not None:
-        row |= _motion_columns(luma, grey(partner), gap, settings)
-        row["moving"] &= not blank
-        if settings.keep_pairs:
-            row["next_image"] = jpeg.encode(partner, settings.quality)
-    fields = () if partner is None else (row["flow"], row["motion"])
-    return row | {"content_hash": content_hash(image, *fields)}
+    """Make a row of the frames table from an RGB working picture that was cropped from `box`.
+
+    With a `partner`, the picture `gap` seconds later, the row also has flow and motion. The partner may be grey unless
+    pairs are kept. `luma` is the first picture in grey, if that must be rendered just as the partner was.
+    """
+    image = jpeg.encode(picture, settings.quality)
+    if luma is None:
+        luma = grey(picture)
+    row: dict[str, Any] = {
+        "image": image,
+        "width": picture.shape[1],
+        "height": picture.shape[0],
+        "crop": list(box),
+        "blank": is_blank(luma),
+        "moving": False,
+    }
+    if partner is None:
+        return row | {"content_hash": content_hash(image)}
+    row |= _motion_columns(luma, grey(partner), gap, settings)
+    row["moving"] &= not row["blank"]
+    if settings.keep_pairs:
+        row["next_image"] = jpeg.encode(partner, settings.quality)
+    return row | {"content_hash": content_hash(image, row["flow"], row["motion"])}
 
 
 def content_hash(image: bytes, *fields: np.ndarray) -> int:
-    """Return the hash of a picture with its flow and motion, if it has any: one picture can be in two pairs."""
+    """Return a 64-bit hash of a JPEG with its flow and motion, if it has any: one picture can be in two pairs."""
     content = hashlib.blake2b(image, digest_size=8)
     for field in fields:
         content.update(field.tobytes())
@@ -77,6 +95,7 @@ def content_hash(image: bytes, *fields: np.ndarray) -> int:
 
 
 def _motion_columns(first: np.ndarray, second: np.ndarray, gap: float | None, settings: Extract) -> dict[str, Any]:
+    """Return the columns of a pair of grey pictures: their flow, the camera's motion, and what moves on its own."""
     # A search frames its query with this module, and should not wait for numba.
     from flobject_scale.vision.fitting import camera_motion
     from flobject_scale.vision.motion import independent_motion, is_moving
@@ -85,7 +104,8 @@ def _motion_columns(first: np.ndarray, second: np.ndarray, gap: float | None, se
     columns: dict[str, Any] = {"gap": gap}
     if settings.keep_pairs or settings.flow == "accurate":
         dense = flows.dense_flow(first, second, accurate=settings.flow == "accurate")
-        columns |= {"dense_flow": _rounded(dense)} if settings.keep_pairs else {}
+        if settings.keep_pairs:
+            columns["dense_flow"] = _rounded(dense)
         flow = _rounded(flows.on_grid(dense))
     else:
         flow = _rounded(grid_flow(first, second))

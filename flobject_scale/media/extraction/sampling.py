@@ -1,4 +1,4 @@
-"""Which frames of a piece are kept, with which partner, and where its shots change."""
+"""Choosing the frames of a piece that are stored, and each one's partner: the later frame that its flow leads to."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import av
 
-from flobject_scale.media.extraction.forecast import Forecast
 from flobject_scale.media.extraction.frames import Frame
 from flobject_scale.media.shot_detection.cuts import look_unrelated, starts_shot
 from flobject_scale.media.shot_detection.dividing import SLACK, Transition, merged
@@ -21,49 +20,60 @@ MAX_GAP_SECONDS = 0.5  # flow over a longer gap is not to be trusted
 
 
 class Shown(NamedTuple):
+    """A frame, and the seconds at which a player shows it."""
+
     frame: av.VideoFrame
     time: float
 
 
 class Sample(NamedTuple):
+    """A frame to store, with its partner if it has one."""
+
     first: Shown
     follows_cut: bool
     partner: Shown | None = None
 
 
 @dataclass
-class Seen:
-    """What sampling sees of a piece and its margins on the way."""
+class ShotEvidence:
+    """What sampling collects about a piece and its margins, from which the shots are worked out afterwards."""
 
     timelapse: Timelapse = field(default_factory=Timelapse)
     times: list[float] = field(default_factory=list)  # of all frames
     cuts: list[Transition] = field(default_factory=list)
 
     def transitions(self) -> list[Transition]:
-        gradual = (Transition(*span, is_gradual=True) for span in self.timelapse.transitions())
-        ends = [Transition(time, time) for time in (self.times[0], self.times[-1] + SLACK)]  # for a fade to join
-        return [each for each in merged([*ends, *self.cuts, *gradual], self.timelapse.is_plain) if each not in ends]
+        """Find the gradual transitions, and return them merged with the cuts, in order."""
+        gradual = [Transition(start, end, is_gradual=True) for start, end in self.timelapse.transitions()]
+        # The two ends count as cuts for the moment, so that a fade near one is extended to it.
+        ends = [Transition(time, time) for time in (self.times[0], self.times[-1] + SLACK)]
+        transitions = merged([*ends, *self.cuts, *gradual], self.timelapse.is_plain)
+        return [transition for transition in transitions if transition not in ends]
 
 
 def samples(
-    frames: Iterable[Frame], span: tuple[float, float], every: float, forecast: Forecast, seen: Seen
+    frames: Iterable[Frame], span: tuple[float, float], every: float, evidence: ShotEvidence
 ) -> Iterator[Sample]:
-    """Yield the first frame after each cut and one every so often, each with the frame nearest the nominal gap."""
-    waiting: list[Sample] = []
-    origin, due = None, math.inf
+    """Yield the span's first frame, the first after each cut, and one every `every` seconds from there.
+
+    Each gets as its partner the frame of its shot that is nearest to `NOMINAL_GAP` later. Flashes, blends and repeated
+    frames are passed over. All frames, those in the margins too, are recorded in `evidence`.
+    """
+    waiting: list[Sample] = []  # those that may still find a better partner
+    origin = None  # the time from which samples are counted; None before the span
+    due = math.inf
     for frame in frames:
-        time, is_cut = frame.time, starts_shot(frame)
-        seen.times.append(time)
-        if not frame.is_skipped:
-            seen.timelapse.add(time, frame.thumbnail)
+        time = frame.time
+        is_cut = starts_shot(frame)
+        evidence.times.append(time)
+        evidence.timelapse.add(time, frame.thumbnail)
         if is_cut and not frame.is_first:
-            *_, first_spoilt = frame, *takewhile(lambda earlier: earlier.is_spoilt, frame.earlier())
-            seen.cuts.append(Transition(first_spoilt.time, time, (time,)))
+            evidence.cuts.append(_cut_before(frame))
         restarts = span[0] <= time and (is_cut or origin is None)
-        forecast.observe(frame, is_cut or restarts)
         if restarts:
             yield from waiting
-            waiting, origin, due = [], time, time
+            waiting = []
+            origin = due = time
         if frame.is_spoilt:
             continue
         for number, sample in enumerate(waiting):
@@ -77,28 +87,45 @@ def samples(
     yield from waiting
 
 
-def key_samples(frames: Iterable[Timed], spacing: float, seen: Seen) -> Iterator[Sample]:
-    """Yield key frames that far apart, each with the next frame. One that is unlike the last starts a shot."""
-    due, last = -math.inf, None
+def _cut_before(frame: Frame) -> Transition:
+    """Return the cut that leads to a shot's first frame. It takes in any flash or blend just before that frame."""
+    spoilt = list(takewhile(lambda earlier: earlier.is_spoilt, frame.earlier()))
+    start = spoilt[-1].time if spoilt else frame.time
+    return Transition(start, frame.time, cuts=(frame.time,))
+
+
+def key_samples(frames: Iterable[Timed], spacing: float, evidence: ShotEvidence) -> Iterator[Sample]:
+    """Yield key frames that are at least `spacing` seconds apart, each with the next frame as its partner.
+
+    One that is unlike the last sample is recorded as a cut, and a next frame that is unlike it is no partner.
+    """
+    due = -math.inf
+    last_thumbnail = None
     for timed, following in pairwise(chain(frames, [None])):
-        if timed and timed.frame.key_frame and timed.time >= due:
-            own = thumbnail_of(timed.frame)
-            sample = Sample(Shown(timed.frame, timed.time), last is not None and look_unrelated(last, own))
-            seen.times.append(timed.time)
-            seen.cuts += [Transition(timed.time, timed.time, (timed.time,))] * sample.follows_cut
-            is_near = following and _is_better_partner(sample, following.time)
-            if following and is_near and not look_unrelated(own, thumbnail_of(following.frame)):
-                sample = sample._replace(partner=Shown(following.frame, following.time))
-            yield sample
-            due, last = timed.time + spacing, own
+        if not (timed and timed.frame.key_frame and timed.time >= due):
+            continue
+        thumbnail = thumbnail_of(timed.frame)
+        is_cut = last_thumbnail is not None and look_unrelated(last_thumbnail, thumbnail)
+        evidence.times.append(timed.time)
+        if is_cut:
+            evidence.cuts.append(Transition(timed.time, timed.time, cuts=(timed.time,)))
+        sample = Sample(Shown(timed.frame, timed.time), is_cut)
+        is_near = following and _is_better_partner(sample, following.time)
+        if following and is_near and not look_unrelated(thumbnail, thumbnail_of(following.frame)):
+            sample = sample._replace(partner=Shown(following.frame, following.time))
+        yield sample
+        due = timed.time + spacing
+        last_thumbnail = thumbnail
 
 
 def _is_better_partner(sample: Sample, time: float) -> bool:
-    def miss(other: float) -> float:
-        return abs(other - sample.first.time - NOMINAL_GAP)
-
-    fits = 0 < time - sample.first.time <= MAX_GAP_SECONDS + SLACK
-    return fits and (sample.partner is None or miss(time) < miss(sample.partner.time))
+    """Tell whether a frame at that time may be the sample's partner, and is nearer `NOMINAL_GAP` than any so far."""
+    gap = time - sample.first.time
+    if not 0 < gap <= MAX_GAP_SECONDS + SLACK:
+        return False
+    if sample.partner is None:
+        return True
+    return abs(gap - NOMINAL_GAP) < abs(sample.partner.time - sample.first.time - NOMINAL_GAP)
 
 
 def _is_settled(sample: Sample, time: float) -> bool:

@@ -12,36 +12,48 @@ from flobject_scale.media.shot_detection.networks import chance_of
 from flobject_scale.media.shot_detection.thumbnails import LEAST_CONTRAST, Thumbnail, difference, inside_bars
 
 _REACH = 2  # changes on each side that a cut is compared with
-_NEAR = 6  # frames on each side that this may look at, with repeats among them
 _MIN_CHANGE = 0.25  # grey levels
-_STANDS_OUT = 1.25
+_STANDS_OUT = 1.25  # times the least change on each side
 _OUTRIGHT = 0.7  # a change of this much contrast is looked at even if its neighbours are as large
-_MIN_UNEXPLAINED, _MIN_LOST = 0.02, 0.12
-_PLAIN, _WELL_LIT = 2, 40  # contrasts
-_LIKELY = 0.7
-
+# What any cut has at least, in a `Mismatch`.
+_MIN_UNEXPLAINED = 0.02
+_MIN_LOST = 0.12
+# Contrasts, in grey levels.
+_PLAIN = 2
+_WELL_LIT = 40
+_LIKELY = 0.7  # the network's probability above which a change is a cut
 _ANOTHER_SCENE = 0.3  # unexplained, between frames that have no neighbours to be compared with
-_DOUBTFUL = 0.9  # the share of a cut's least change at which skipped frames are looked at
-_RESTLESS = 0.6  # and that at which it is better not to skip
 
-_SLIDE_CHANGE, _INK, _LEAST_INK = 0.03, 24, 24  # grey levels of a whole frame, and of a stroke; and pixels
-_STILL = 0.2  # of that change
+_SLIDE_CHANGE = 0.03  # grey levels, over the whole frame
+_STILL = 0.2  # of a slide's change, which the frames around it stay below
+_STILL_BEFORE = 20  # frames that are checked for that, at most
+_STILL_AFTER = 2
+_INK = 24  # grey levels by which writing differs from its ground
+_LEAST_INK = 24  # pixels
 
-_FLASH_LEVELS = 5
-_FLASH_SECONDS, _FLASH_FRAMES, _DARK_FRAMES = 0.45, 12, 3
+_FLASH_LEVELS = 5  # by which it changes the mean brightness, at least
+_FLASH_SECONDS = 0.45
+_FLASH_FRAMES = 12
+_DARK_FRAMES = 3  # of a blackout
+_SAME_PICTURE = 0.5  # the correlation of a picture with itself in other light
+
 _BLENDED_FRAMES = 2
-_BLEND_STANDS_OUT = 3
+_BLEND_STANDS_OUT = 3  # times the changes before and after it
 _LEAST_BLEND = 1 / 16  # of the contrast
 
 
 def starts_shot(frame: Frame) -> bool:
-    """Judge a frame, after all before it. One that begins a flash or a blend marks those frames as spoilt."""
-    if frame.is_first or frame.is_spoilt:
-        return frame.is_first
+    """Tell whether a frame is the first of all, or the first after a hard cut. Call it for every frame, in order.
+
+    If the frame begins a flash or a blend, those frames are marked as spoilt. The first good one after them is then
+    compared with the last good one before.
+    """
+    if frame.is_first:
+        return True
+    if frame.is_spoilt:
+        return False
     before = next(earlier for earlier in frame.earlier() if not earlier.is_spoilt)
     if before is frame.previous:
-        if frame.is_near_skipped(_NEAR) and not _may_hide_a_change(frame):
-            return False
         if _changes_slide(before, frame):
             return True
         if not _stands_out(before, frame):
@@ -52,42 +64,38 @@ def starts_shot(frame: Frame) -> bool:
             return False
     if _is_to_or_from_plain(before, frame):
         return True
-    return _differ(before.thumbnail, frame.thumbnail) and is_cut(cut_features(before, frame))
+    return _may_be_cut(before.thumbnail, frame.thumbnail) and is_cut(cut_features(before, frame))
 
 
 def is_cut(features: np.ndarray) -> bool:
+    """Have the network judge the `cut_features` of one change."""
     return chance_of("cut", features[None])[0, 0] > _LIKELY
 
 
 def cut_features(before: Frame, after: Frame) -> np.ndarray:
-    """Describe the change between two frames, and the least change nearby on each side, which may have other cuts.
+    """Return the network's input for the change between two frames.
 
-    Differences are in units of the pictures' contrast, so a dim scene measures the same as a bright one.
+    It describes that change, and the least change nearby on each side, which may have other cuts. Differences are in
+    units of the pictures' contrast, so a dim scene measures the same as a bright one.
     """
     first, second = inside_bars([before.thumbnail, after.thumbnail])
-    own = _link(first, second)
-    sides = [_distinct(chain([before], before.earlier()))[::-1], _distinct(chain([after], after.later()))]
-    links = [[_link(*inside_bars([a.thumbnail, b.thumbnail])) for a, b in pairwise(side)] for side in sides]
-    calmest = [np.min(side, axis=0)[:3] for side in links if side] or [own[:3]]
-    levels = [np.sort(each.coarse, axis=None).astype(np.float32) for each in (first, second)]
-    colours = [each.chroma.mean(axis=(1, 2)) for each in (first, second)]
+    change = _change_features(first, second)
+    earlier = _distinct(chain([before], before.earlier()))[::-1]
+    later = _distinct(chain([after], after.later()))
+    calmest = [_least_change(side) for side in (earlier, later) if len(side) > 1] or [change[:3]]
+    levels = [np.sort(thumbnail.coarse, axis=None).astype(np.float32) for thumbnail in (first, second)]
+    colours = [thumbnail.chroma.mean(axis=(1, 2)) for thumbnail in (first, second)]
     contrast = _mean_contrast(first, second)
     sizes = (
         difference(first.chroma, second.chroma) / contrast + 0.02,
         np.abs(colours[0] - colours[1]).mean() / contrast + 0.02,
-        difference(*levels) / contrast + 0.02,
+        difference(*levels) / contrast + 0.02,  # of the histograms
         min(first.contrast, second.contrast) + 1,
         min(max(after.time - before.time, 0.04), 2),
     )
     return np.concatenate(
-        [own, np.min(calmest, axis=0), np.max(calmest, axis=0), np.log(sizes), [_correlation(first, second)]]
+        [change, np.min(calmest, axis=0), np.max(calmest, axis=0), np.log(sizes), [_correlation(first, second)]]
     )
-
-
-def is_calm(frame: Frame) -> bool:
-    """Whether, with the frame before it skipped, there would be no need to look at that one."""
-    earlier = [each for each in islice(frame.earlier(), 1, 4) if not each.is_skipped]
-    return bool(earlier) and not _differ(earlier[0].thumbnail, frame.thumbnail, _RESTLESS)
 
 
 def look_unrelated(first: Thumbnail, second: Thumbnail) -> bool:
@@ -96,13 +104,21 @@ def look_unrelated(first: Thumbnail, second: Thumbnail) -> bool:
     return min(unexplained_by_brightness(first, second), mismatch(first, second).unexplained) > _ANOTHER_SCENE
 
 
-def _link(first: Thumbnail, second: Thumbnail) -> np.ndarray:
+def _change_features(first: Thumbnail, second: Thumbnail) -> np.ndarray:
+    """Return the plain difference of two thumbnails, followed by the fields of their `Mismatch`. Sizes are logs."""
     unexplained, *shares, roughness = mismatch(first, second)
     change = difference(first.coarse, second.coarse) / _mean_contrast(first, second)
     return np.array([np.log(change + 0.01), np.log(unexplained + 0.01), *shares, np.log(roughness + 0.05)])
 
 
+def _least_change(frames: list[Frame]) -> np.ndarray:
+    """Return the minima of the first three `_change_features`, over the steps from each frame to the next."""
+    changes = [_change_features(*inside_bars([one.thumbnail, other.thumbnail])) for one, other in pairwise(frames)]
+    return np.min(changes, axis=0)[:3]
+
+
 def _mean_contrast(first: Thumbnail, second: Thumbnail) -> float:
+    """Return the mean of two thumbnails' contrasts, plus 1, so that it is safe to divide by."""
     return (first.contrast + second.contrast) / 2 + 1
 
 
@@ -112,133 +128,144 @@ def _bounded_contrast(frame: Frame) -> float:
 
 
 def _distinct(frames: Iterable[Frame], count: int = _REACH + 1) -> list[Frame]:
+    """Return the first `count` frames that are neither spoilt nor repeats."""
     return list(islice((frame for frame in frames if not (frame.is_spoilt or frame.is_repeat)), count))
 
 
 def _stands_out(before: Frame, frame: Frame) -> bool:
+    """Tell whether a frame's change is worth a closer look: it is large, follows a pause, or exceeds those nearby."""
     if frame.change < _MIN_CHANGE or frame.is_repeat:
         return False
     if frame.time - before.time > _FLASH_SECONDS or frame.change > _OUTRIGHT * _bounded_contrast(before):
         return True
-    sides = (_distinct(way(), _REACH) for way in (frame.earlier, frame.later))  # the later need not be decoded yet
-    return all(frame.change >= _STANDS_OUT * min((each.change for each in side), default=0) for side in sides)
+    for direction in (frame.earlier(), frame.later()):  # the later ones are decoded only if need be
+        least_nearby = min((other.change for other in _distinct(direction, _REACH)), default=0)
+        if frame.change < _STANDS_OUT * least_nearby:
+            return False
+    return True
 
 
 def _changes_slide(before: Frame, frame: Frame) -> bool:
-    """Whether it is a new slide between stills, which last longer than a cartoon holds a drawing."""
-    if (
-        frame.change < _SLIDE_CHANGE
-        or before.change > _STILL * frame.change
-        or not _is_new_slide(before.thumbnail, frame.thumbnail)
-    ):
+    """Tell whether a frame is a new slide. It must follow a still that lasts longer than a cartoon holds a drawing."""
+    if frame.change < _SLIDE_CHANGE or before.change > _STILL * frame.change:
         return False
-    earlier = takewhile(lambda each: each.time > before.time - _FLASH_SECONDS, before.earlier())
-    return all(
-        each.change < _STILL * frame.change
-        for each in chain(islice(earlier, 20), islice(frame.later(), 2))
-        if not each.is_skipped
-    )
+    if not _is_new_slide(before.thumbnail, frame.thumbnail):
+        return False
+    recent = takewhile(lambda earlier: earlier.time > before.time - _FLASH_SECONDS, before.earlier())
+    around = chain(islice(recent, _STILL_BEFORE), islice(frame.later(), _STILL_AFTER))
+    return all(other.change < _STILL * frame.change for other in around)
 
 
 def _is_new_slide(first: Thumbnail, second: Thumbnail) -> bool:
-    """Whether most of the writing on a plain ground has given way to other writing, however little there is."""
+    """Tell whether most of the writing on a plain ground has given way to other writing, however little there is."""
     is_changed = cv2.absdiff(first.fine, second.fine) > _INK
     if not _LEAST_INK <= np.count_nonzero(is_changed) < 0.1 * is_changed.size:
         return False
-    marks = [cv2.absdiff(each.fine, cv2.medianBlur(each.fine, 5)) for each in (first, second)]
-    is_plain = all(np.count_nonzero(each > 3) < 0.15 * each.size for each in marks)
-    inks = [is_changed[each > _INK] for each in marks]
-    return is_plain and all(len(ink) > _LEAST_INK / 2 and ink.mean() > 0.5 for ink in inks)
+    for thumbnail in (first, second):
+        marks = cv2.absdiff(thumbnail.fine, cv2.medianBlur(thumbnail.fine, 5))  # thin strokes, without their ground
+        has_plain_ground = np.count_nonzero(marks > 3) < 0.15 * marks.size
+        ink_changed = is_changed[marks > _INK]  # a flag for each pixel of writing
+        if not (has_plain_ground and len(ink_changed) > _LEAST_INK / 2 and ink_changed.mean() > 0.5):
+            return False
+    return True
 
 
 def _is_to_or_from_plain(before: Frame, frame: Frame) -> bool:
-    """Whether one is of a single colour, and the other so unlike it that no fade leads there in a frame."""
-    low, high = sorted(each.thumbnail.contrast for each in (before, frame))
+    """Tell whether one frame is of a single colour, and the other too unlike it to be one step of a fade."""
+    low, high = sorted([before.thumbnail.contrast, frame.thumbnail.contrast])
     return low < _PLAIN and max(high, difference(before.thumbnail.coarse, frame.thumbnail.coarse)) > 6 * _PLAIN
 
 
-def _may_hide_a_change(frame: Frame) -> bool:
-    """Whether the decoded frames on each side differ as they would with a cut or a flash between them."""
-    ways = (frame.earlier(), chain([frame], frame.later()))
-    before, after = (next((each.thumbnail for each in way if not each.is_skipped), None) for way in ways)
-    if not (before and after):
-        return True
-    is_relit = abs(before.mean - after.mean) > _DOUBTFUL * _FLASH_LEVELS
-    return is_relit or _differ(before, after, _DOUBTFUL) or _is_new_slide(before, after)
-
-
-def _differ(first: Thumbnail, second: Thumbnail, share: float = 1) -> bool:
-    """Whether two frames differ by that share of what any cut does. The cheapest measures come first."""
-    if difference(first.coarse, second.coarse) < share * _MIN_CHANGE:
+def _may_be_cut(first: Thumbnail, second: Thumbnail) -> bool:
+    """Tell whether two frames differ by as much as any cut does. The cheapest measures come first."""
+    if difference(first.coarse, second.coarse) < _MIN_CHANGE:
         return False
     first, second = inside_bars([first, second])
     if min(first.contrast, second.contrast) < _PLAIN:  # it has no texture to lose
-        return (
-            difference(first.coarse, second.coarse) > share * _FLASH_LEVELS
-            or max(first.contrast, second.contrast) > 2 * _PLAIN
-        )
-    if unexplained_by_brightness(first, second) < share * _MIN_UNEXPLAINED:
+        has_other_level = difference(first.coarse, second.coarse) > _FLASH_LEVELS
+        return has_other_level or max(first.contrast, second.contrast) > 2 * _PLAIN
+    if unexplained_by_brightness(first, second) < _MIN_UNEXPLAINED:
         return False
-    found = mismatch(first, second)
-    return found.unexplained > share * _MIN_UNEXPLAINED and found.gained > share * _MIN_LOST
+    after_motion = mismatch(first, second)
+    return after_motion.unexplained > _MIN_UNEXPLAINED and after_motion.gained > _MIN_LOST
 
 
 def _flash(before: Frame, frame: Frame) -> list[Frame]:
-    """Return the frames from this one on that are the picture before, lit up or blacked out for a moment."""
-    usual, run, peak = before.thumbnail, list[Frame](), 0.0
+    """Return the frames of a flash or a brief blackout that starts at this frame, or an empty list.
+
+    They show the picture before in other light, and the brightness must then fall back from its peak.
+    """
+    usual = before.thumbnail
     sign = 1 if frame.thumbnail.mean > usual.mean else -1
     if sign * (frame.thumbnail.mean - usual.mean) < _FLASH_LEVELS:
         return []
-    for later in islice(chain([frame], frame.later()), 1 + (_FLASH_FRAMES if sign > 0 else _DARK_FRAMES)):
-        excess = sign * (later.thumbnail.mean - usual.mean)
+    longest = _FLASH_FRAMES if sign > 0 else _DARK_FRAMES
+    flashed: list[Frame] = []
+    peak = 0.0
+    for later in islice(chain([frame], frame.later()), longest + 1):
         if later.time - before.time > _FLASH_SECONDS:
             break
-        if excess < 0.12 * peak or not _is_relit(usual, later.thumbnail, sign):
-            return run if excess < 0.8 * peak else []
-        run.append(later)
+        excess = sign * (later.thumbnail.mean - usual.mean)
+        has_faded = excess < 0.12 * peak
+        if has_faded or not _is_relit(usual, later.thumbnail, sign):
+            return flashed if excess < 0.8 * peak else []
+        flashed.append(later)
         peak = max(peak, excess)
-    return []
+    return []  # it lasts too long
 
 
 def _is_relit(usual: Thumbnail, other: Thumbnail, sign: int) -> bool:
-    """Whether light has only been added, or only taken away, to the same picture or until little is left of it."""
+    """Tell whether `other` is the usual picture with light added (`sign` 1) or taken away (-1).
+
+    It must still resemble that picture, unless it is so bright or so dark that little is left.
+    """
     usual, other = inside_bars([usual, other])
-    if sign * (other.mean - usual.mean) < 0.7 * difference(usual.coarse, other.coarse):
+    goes_one_way = sign * (other.mean - usual.mean) >= 0.7 * difference(usual.coarse, other.coarse)
+    if not goes_one_way:
         return False
     if sign < 0:
-        return other.contrast < 2 * _PLAIN or _correlation(usual, other) > 0.5
+        return other.contrast < 2 * _PLAIN or _correlation(usual, other) > _SAME_PICTURE
     is_washed_out = np.mean(other.coarse > other.coarse.max() - 12.0) > 0.4
-    is_in_part = np.mean(cv2.absdiff(usual.coarse, other.coarse) < 5) > 0.4  # as under a rolling shutter
-    return bool(is_washed_out or is_in_part) or _correlation(usual, other) > 0.5
+    is_lit_in_part = np.mean(cv2.absdiff(usual.coarse, other.coarse) < 5) > 0.4  # as under a rolling shutter
+    return bool(is_washed_out or is_lit_in_part) or _correlation(usual, other) > _SAME_PICTURE
 
 
 def _blend(before: Frame, frame: Frame) -> list[Frame]:
-    """Return the frames from this one on that mix the picture before with another, as a change of frame rate does."""
+    """Return the one or two frames from this one on that mix two shots, with their repeats, or an empty list.
+
+    A conversion of the frame rate leaves such frames at a cut.
+    """
     if frame.change < _LEAST_BLEND * _bounded_contrast(before):
         return []
     ahead = _distinct(chain([frame], frame.later()), _BLENDED_FRAMES + 2)
     for count in range(1, len(ahead) - 1):
-        first, last = before.thumbnail, ahead[count].thumbnail
+        after = ahead[count]
+        first = before.thumbnail
+        last = after.thumbnail
         if (
             difference(first.coarse, last.coarse) > _BLEND_STANDS_OUT * max(before.change, ahead[count + 1].change)
-            and all(_is_between(first, each.thumbnail, last) for each in ahead[:count])
+            and all(_is_between(first, mixed.thumbnail, last) for mixed in ahead[:count])
             and look_unrelated(first, last)
         ):
-            return list(islice(chain([frame], frame.later()), _frames_between(frame, ahead[count])))
+            return _frames_up_to(frame, after)
     return []
 
 
-def _frames_between(frame: Frame, later: Frame) -> int:
-    return next(count for count, each in enumerate(frame.later(), 1) if each is later)
+def _frames_up_to(first: Frame, stop: Frame) -> list[Frame]:
+    """Return the frames from `first` up to, but not including, `stop`."""
+    return list(takewhile(lambda frame: frame is not stop, chain([first], first.later())))
 
 
 def _is_between(first: Thumbnail, middle: Thumbnail, last: Thumbnail) -> bool:
-    """Whether the step to it and the step from it go one way, and neither is slight."""
-    there, on = (b.coarse.ravel().astype(np.float32) - a.coarse.ravel() for a, b in ((first, middle), (middle, last)))
-    lengths = np.linalg.norm(there), np.linalg.norm(on)
-    return bool(there @ on > 0.6 * lengths[0] * lengths[1] and min(lengths) > 0.08 * sum(lengths))
+    """Tell whether the middle is a mix of the others: the steps to it and from it go one way, and neither is tiny."""
+    step_in = middle.coarse.ravel().astype(np.float32) - first.coarse.ravel()
+    step_out = last.coarse.ravel().astype(np.float32) - middle.coarse.ravel()
+    lengths = np.linalg.norm(step_in), np.linalg.norm(step_out)
+    go_one_way = step_in @ step_out > 0.6 * lengths[0] * lengths[1]
+    return bool(go_one_way and min(lengths) > 0.08 * sum(lengths))
 
 
 def _correlation(first: Thumbnail, second: Thumbnail) -> float:
+    """Return the correlation of two coarse thumbnails. It is near 0 if either is plain."""
     product = cv2.mean(first.coarse.astype(np.float32) * second.coarse)[0]
     return (product - first.mean * second.mean) / (first.contrast * second.contrast + 1)

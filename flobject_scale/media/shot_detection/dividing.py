@@ -11,7 +11,7 @@ from flobject_scale.names import Begins
 MAX_PART_SECONDS = 30
 SLACK = 0.002  # some containers round times to milliseconds
 _LEAST_BETWEEN = 0.15  # seconds from a gradual transition to a cut, or else they are one
-_LONGEST_HOLD = 1.0  # on black or white in the middle of a fade, beyond which it is a shot
+_LONGEST_HOLD = 1.0  # seconds on black or white in the middle of a fade, beyond which it is a shot
 
 
 class Transition(NamedTuple):
@@ -19,7 +19,7 @@ class Transition(NamedTuple):
 
     start: float
     end: float
-    cuts: tuple[float, ...] = ()
+    cuts: tuple[float, ...] = ()  # the times of the hard cuts in it
     is_gradual: bool = False
 
 
@@ -33,7 +33,7 @@ class Section(NamedTuple):
     clean_end: float
 
     def part_at(self, time: float) -> dict[str, float]:
-        """Return the bounds of a hit at that time. A long shot is divided into equal parts, so that each can be one."""
+        """Return the bounds of the part that holds a time. A section is divided into equal parts of 30 s at most."""
         parts = max(math.ceil((self.end - self.start - SLACK) / MAX_PART_SECONDS), 1)
         edges = [round(self.start + (self.end - self.start) * part / parts, 6) for part in range(parts + 1)]
         part = sum(edge <= time for edge in edges[1:-1])
@@ -41,43 +41,66 @@ class Section(NamedTuple):
 
 
 def merged(transitions: Iterable[Transition], is_plain: Callable[[float, float], bool]) -> list[Transition]:
-    """Join each gradual transition to those that it touches, or that only a moment of one colour parts it from."""
+    """Sort transitions, and merge each gradual one with those that it runs into.
+
+    `is_plain(start, end)` tells whether the picture is of one colour between two times.
+    """
     result: list[Transition] = []
     for new in sorted(transitions):
-        while result and (new.is_gradual or result[-1].is_gradual):
-            old = result[-1]
-            gap = new.start - old.end
-            least_gap = 0 if old.is_gradual and new.is_gradual else _LEAST_BETWEEN
-            if gap > least_gap and (gap > _LONGEST_HOLD or not is_plain(old.end, new.start)):
-                break
-            new = Transition(result.pop().start, max(old.end, new.end), old.cuts + new.cuts, True)
+        while result and _are_one(result[-1], new, is_plain):
+            old = result.pop()
+            new = Transition(old.start, max(old.end, new.end), old.cuts + new.cuts, is_gradual=True)
         result.append(new)
     return result
+
+
+def _are_one(earlier: Transition, later: Transition, is_plain: Callable[[float, float], bool]) -> bool:
+    """Tell whether two transitions touch, or have only a short hold on one colour between them. Two cuts never do."""
+    if not (earlier.is_gradual or later.is_gradual):
+        return False
+    gap = later.start - earlier.end
+    least_gap = 0 if earlier.is_gradual and later.is_gradual else _LEAST_BETWEEN
+    return gap <= least_gap or (gap <= _LONGEST_HOLD and is_plain(earlier.end, later.start))
 
 
 def sections(
     transitions: Sequence[Transition], times: Sequence[float], span: tuple[float, float], end: float
 ) -> list[Section]:
-    """Return the shots of a piece. `times` are its frames' and its margins', and its last frame ends at `end`."""
+    """Divide a piece into sections at its transitions. Each starts on a frame.
+
+    `span` is the piece's, `times` are those of its frames and its margins', and its last frame ends at `end`.
+    """
 
     def frame_from(time: float) -> float:
+        """Return the time of the first frame from that time on."""
         place = bisect_left(times, time)
         return times[place] if place < len(times) else max(time, end)
 
-    if (start := frame_from(span[0])) >= end:
+    start = frame_from(span[0])
+    if start >= end:
         return []
     begins: dict[float, Begins | None] = {start: "start" if start == times[0] else None}
-    for each in transitions:
-        if each.is_gradual and (each.start <= times[0] or each.end > times[-1]):
+    for transition in transitions:
+        if transition.is_gradual and (transition.start <= times[0] or transition.end > times[-1]):
             continue  # the film fades in or out
-        # Two pieces agree on their own border more surely than on the middle of a transition.
-        borders = [border for border in span if each.is_gradual and each.start <= border <= each.end]
-        time = frame_from((borders or (each.cuts if len(each.cuts) == 1 else [(each.start + each.end) / 2]))[0])
+        time = frame_from(_dividing_time(transition, span))
         if start <= time < end:
-            begins[time] = "gradual" if each.is_gradual else "cut"
+            begins[time] = "gradual" if transition.is_gradual else "cut"
     result = []
     for first, last in pairwise([*sorted(begins), end]):
-        clean_start = max([first, *(frame_from(each.end) for each in transitions if each.start <= first)])
-        clean_end = min([last, *(frame_from(each.start) for each in transitions if each.start > first)])
-        result.append(Section(begins[first], first, last, min(clean_start, last), clean_end))
+        earlier_ends = [frame_from(transition.end) for transition in transitions if transition.start <= first]
+        later_starts = [frame_from(transition.start) for transition in transitions if transition.start > first]
+        clean_start = min(max([first, *earlier_ends]), last)
+        clean_end = min([last, *later_starts])
+        result.append(Section(begins[first], first, last, clean_start, clean_end))
     return result
+
+
+def _dividing_time(transition: Transition, span: tuple[float, float]) -> float:
+    """Return when the next shot starts: at a border of the piece within the transition, its one cut, or its middle."""
+    if transition.is_gradual:
+        # Two pieces agree on their own border more surely than on the middle of a transition.
+        for border in span:
+            if transition.start <= border <= transition.end:
+                return border
+    return transition.cuts[0] if len(transition.cuts) == 1 else (transition.start + transition.end) / 2

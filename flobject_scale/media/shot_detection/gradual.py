@@ -26,12 +26,13 @@ _LEAST_CERTAIN = 3
 _LONGEST_LAPSE = 2  # steps that are not possible, within one run
 _MIDDLE = 0.5  # two middles in one run are two transitions,
 _BETWEEN_MIDDLES = 0.1  # if the probability sinks this low between them
-_BEYOND, _LEAST_LOST = 0.2, 0.2  # seconds on each side, and the share of texture that must differ there
+_BEYOND = 0.2  # seconds on each side of a transition at which the two scenes are compared
+_LEAST_LOST = 0.2  # the share of their texture that must differ
 _PLAIN = 3  # the contrast of a picture in the middle of a fade
 
 
 class Timelapse:
-    """The first thumbnail of each step, from `start` on."""
+    """A piece's thumbnails at `RATE` steps a second, from `start` seconds on. A step keeps its first frame's."""
 
     def __init__(self, start: float = 0) -> None:
         self._first = max(math.floor(start * RATE), 0)
@@ -39,6 +40,7 @@ class Timelapse:
         self._thumbnails: list[Thumbnail] = []
 
     def add(self, time: float, thumbnail: Thumbnail) -> None:
+        """Keep the next frame's thumbnail, unless its step already has one."""
         step = max(math.floor(time * RATE + 0.01), self._first)
         if not self._steps or step > self._steps[-1]:
             self._steps.append(step)
@@ -46,15 +48,16 @@ class Timelapse:
 
     @property
     def times(self) -> np.ndarray:
+        """The seconds of every step from the first to the last, with those that have no frame of their own."""
         return np.arange(self._steps[0], self._steps[-1] + 1) / RATE
 
     def features(self) -> np.ndarray:
-        """Return a row for each of `times`."""
+        """Return the network's input, with a row for each of `times`. A step without a frame repeats the last."""
         shown = np.searchsorted(self._steps, np.arange(self._steps[0], self._steps[-1] + 1), "right") - 1
         return features_of(inside_bars(self._thumbnails), shown)
 
     def transitions(self) -> list[tuple[float, float]]:
-        """Return when each begins and ends."""
+        """Find the gradual transitions, and return each one's start and end in seconds."""
         if len(self._steps) < RATE // 3:
             return []
         inside, middle = chance_of("gradual", self.features()).T
@@ -68,13 +71,16 @@ class Timelapse:
         return all(thumbnail.contrast < _PLAIN for thumbnail in self._thumbnails[first : max(stop, first + 1)])
 
     def _changes_scene(self, start: float, end: float) -> bool:
-        """Whether the picture is lost on the way, and does not merely grow lighter, or gain a caption or an object."""
+        """Tell whether the scene is lost over a span, and does not merely grow lighter, or gain a caption."""
         first, stop = np.searchsorted(self._steps, ((start - _BEYOND) * RATE, (end + _BEYOND) * RATE))
         if first == stop:
             return False
         pictures = inside_bars(self._thumbnails[first:stop])
-        ways = ((0, -1), (0, len(pictures) // 2), (len(pictures) // 2, -1))
-        return any(mismatch(pictures[one], pictures[other]).lost > _LEAST_LOST for one, other in ways)
+        before = pictures[0]
+        middle = pictures[len(pictures) // 2]
+        after = pictures[-1]
+        pairs = ((before, after), (before, middle), (middle, after))
+        return any(mismatch(*pair).lost > _LEAST_LOST for pair in pairs)
 
 
 def transition_steps(inside: np.ndarray, middle: np.ndarray) -> Iterator[tuple[float, float]]:
@@ -91,14 +97,14 @@ def transition_steps(inside: np.ndarray, middle: np.ndarray) -> Iterator[tuple[f
 
 
 def _pauses(middle: np.ndarray) -> Iterator[int]:
-    """Yield the step at which one transition gives way to the next, between each two middles that are clearly apart."""
+    """Yield the step that parts each two transitions in a run: where the probability of a middle dips lowest."""
     for (_, start), (stop, _) in pairwise(_runs(middle > _MIDDLE)):
         if middle[start:stop].min() < _BETWEEN_MIDDLES:
             yield start + int(middle[start:stop].argmin())
 
 
 def _runs(is_set: np.ndarray, longest_lapse: int = 0) -> list[tuple[int, int]]:
-    """Return the start and stop of each run of true values, which may have lapses of so many false ones."""
+    """Return the start and stop of each run of true values. Up to `longest_lapse` false ones do not end a run."""
     places = np.flatnonzero(is_set)
     runs = np.split(places, np.flatnonzero(np.diff(places) > longest_lapse + 1) + 1)
     return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]

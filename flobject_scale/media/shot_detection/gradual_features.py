@@ -11,7 +11,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.jit import kernel
+from flobject_scale.jit import inlined, kernel
 from flobject_scale.media.shot_detection.thumbnails import Thumbnail
 
 _REACHES = (1, 2, 4, 8, 16)  # steps on each side
@@ -21,12 +21,19 @@ _CHANGED = 0.3  # of the contrast
 _BLOCK = (6, 8)  # rows and columns
 _RESIDUAL_SCALE = 3  # residuals are integers in these parts of a grey level; with more, their products could overflow
 _LOG_SCALE = 32  # and logarithms in these parts of 1
+_RIDGE = 30  # keeps a plain block's shift near zero
 
-Trio = tuple[np.ndarray, np.ndarray, np.ndarray]  # for each step, the numbers of the pictures before, at and after it
+
+class _Trio(NamedTuple):
+    """For each step, the number of the picture some steps before it, of its own, and of that as many steps after."""
+
+    before: np.ndarray
+    middle: np.ndarray
+    after: np.ndarray
 
 
 class _Comparison(NamedTuple):
-    """Means over the items of three rows, for each step."""
+    """How a vector, such as a picture's pixels, moves over each step's trio. Each is a mean over its items."""
 
     across: np.ndarray  # the distance between the ends
     way: np.ndarray  # that by way of the middle
@@ -39,55 +46,68 @@ class _Comparison(NamedTuple):
 
     @property
     def detour(self) -> np.ndarray:
+        """The log of how much longer the way through the middle is than the direct one. It is 0 in a dissolve."""
         return np.log((self.way + 0.2) / (self.across + 0.2))
 
     @property
     def cosine(self) -> np.ndarray:
+        """The cosine between the move to the middle and the move on from it."""
         return self.onward / (np.sqrt(self.early * self.late) + 0.05)
 
 
 class _Pictures:
-    """Thumbnails as arrays, with one row of int16 or one number for each."""
+    """A run of thumbnails, and what is derived from them. Each array has a plane, a row or a number for each."""
 
     def __init__(self, thumbnails: list[Thumbnail]) -> None:
-        self.half = _resized([thumbnail.fine for thumbnail in thumbnails], 0.5)
+        self.half = _resized([thumbnail.fine for thumbnail in thumbnails], 0.5)  # (pictures, 36, 64)
         self.coarse = np.array([thumbnail.coarse for thumbnail in thumbnails])
         self.mean = np.array([thumbnail.mean for thumbnail in thumbnails], np.float32)
         self.contrast = np.array([thumbnail.contrast for thumbnail in thumbnails], np.float32)
         self.luma = _rows(self.coarse)
-        self.shapes = self.luma - np.rint(self.mean[:, None]).astype(np.int16)
-        self.levels = np.sort(self.luma[:, ::5], axis=1)
+        self.shapes = self.luma - np.rint(self.mean[:, None]).astype(np.int16)  # luma less its mean
+        self.levels = np.sort(self.luma[:, ::5], axis=1)  # quantiles, which ignore where things are
         self.colour = _rows(np.array([thumbnail.chroma for thumbnail in thumbnails]))
         self.layout = _rows(_pooled(self.coarse, 6, 4))  # so coarse that motion hardly changes it
         blurred = _resized([thumbnail.coarse for thumbnail in thumbnails], 2)
-        detail = np.subtract(self.half, blurred, dtype=np.int16)
+        detail = np.subtract(self.half, blurred, dtype=np.int16)  # a high-pass filter
         self.detail = _rows(detail)
         self.detail_by_block = _by_block(detail)
         block_detail = _mean_magnitudes(self.detail_by_block).reshape(len(detail), -1)
         self.log_block_detail = _rows(_LOG_SCALE * np.log(block_detail + 0.3))
+        # The small constants keep ratios and logarithms finite on a plain picture.
         self.shape_size = _root_mean_square(self.shapes) + 0.3
         self.block_sizes = _root_mean_square(self.detail_by_block) + 0.1
         self.detail_size = _root_mean_square(self.detail) + 0.3
         # Edges are sparse, and two pictures' edges together are less so, however they move.
         self.evenness = np.log((block_detail.mean(axis=1) + 0.2) / self.detail_size)
 
-    def compared(self, rows: np.ndarray, trio: Trio) -> _Comparison:
+    def compared(self, rows: np.ndarray, trio: _Trio) -> _Comparison:
+        """Measure how one of the arrays of rows, such as `luma`, moves over each step's trio."""
         limits = (_CHANGED * self.scale(trio)).astype(np.int32) + 1
         return _Comparison(*_compared(rows, *trio, limits))
 
-    def scale(self, trio: Trio) -> np.ndarray:
-        return np.maximum(self.contrast[trio[0]], self.contrast[trio[2]]) + 1
+    def scale(self, trio: _Trio) -> np.ndarray:
+        """Return, for each step, the larger contrast of its trio's two ends, plus 1."""
+        return np.maximum(self.contrast[trio.before], self.contrast[trio.after]) + 1
 
 
 def features_of(thumbnails: list[Thumbnail], shown: np.ndarray) -> np.ndarray:
-    """Return a row for each step. `shown` has the number of the thumbnail that each step shows."""
+    """Return the network's input, as (steps, features). `shown` has the number of each step's thumbnail.
+
+    Some features are of the step's own picture. The rest compare it with those 1, 2, 4, 8 and 16 steps on each side.
+    """
     pictures = _Pictures(thumbnails)
-    own = [np.log(pictures.contrast + 1), pictures.mean / 128, np.log(pictures.detail_size / pictures.shape_size)]
-    own += [pictures.evenness, *_motion_features(pictures)]
-    columns = [column[shown] for column in own]
+    of_each_picture = [
+        np.log(pictures.contrast + 1),
+        pictures.mean / 128,
+        np.log(pictures.detail_size / pictures.shape_size),
+        pictures.evenness,
+        *_motion_features(pictures),
+    ]
+    columns = [column[shown] for column in of_each_picture]
     steps = np.arange(len(shown))
     for reach in _REACHES:
-        trio = shown[np.maximum(steps - reach, 0)], shown, shown[np.minimum(steps + reach, steps[-1])]
+        trio = _Trio(shown[np.maximum(steps - reach, 0)], shown, shown[np.minimum(steps + reach, steps[-1])])
         columns += _path_features(pictures, trio)
         columns += _mixture_features(pictures.compared(pictures.shapes, trio), pictures.shape_size, trio)
         columns += _mixture_features(pictures.compared(pictures.detail, trio), pictures.detail_size, trio)
@@ -97,12 +117,12 @@ def features_of(thumbnails: list[Thumbnail], shown: np.ndarray) -> np.ndarray:
     return np.array(columns, np.float32).T
 
 
-def _path_features(pictures: _Pictures, trio: Trio) -> Iterator[np.ndarray]:
-    """Yield how far the picture changes between the ends, and how straight a path it takes."""
+def _path_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
+    """Yield features of how far the picture changes between a trio's ends, and how straight a path it takes."""
     before, _, after = trio
     scale = pictures.scale(trio)
     luma = pictures.compared(pictures.luma, trio)
-    distance = np.sqrt(np.maximum(luma.early + luma.late + 2 * luma.onward, 0))
+    distance = np.sqrt(np.maximum(luma.early + luma.late + 2 * luma.onward, 0))  # RMS, from end to end
     yield luma.changed
     yield luma.nearer / (luma.across + 0.2)
     yield np.log((distance + 0.2) / (luma.across + 0.2))
@@ -114,13 +134,17 @@ def _path_features(pictures: _Pictures, trio: Trio) -> Iterator[np.ndarray]:
         yield comparison.cosine
 
 
-def _mixture_features(comparison: _Comparison, sizes: np.ndarray, trio: Trio) -> Iterator[np.ndarray]:
-    """Yield how well the middle is a weighted sum of the ends. Any weights will do, as a dissolve may be eased."""
+def _mixture_features(comparison: _Comparison, sizes: np.ndarray, trio: _Trio) -> Iterator[np.ndarray]:
+    """Yield features of how well a trio's middle is a weighted sum of its ends, by least squares.
+
+    Any weights will do, as a dissolve may be eased. `sizes` has the RMS of each picture's compared row.
+    """
     first, middle, last = (sizes[numbers] for numbers in trio)
+    # The correlations of the two ends, and of the middle with each.
     ends = comparison.product / (first * last)
     with_first = np.clip((first**2 + middle**2 - comparison.early) / (2 * first * middle), -1, 1)
     with_last = np.clip((last**2 + middle**2 - comparison.late) / (2 * last * middle), -1, 1)
-    determinant = 1.02 - ends**2
+    determinant = 1.02 - ends**2  # a little over 1, so that equal ends still have a solution
     first_weight = (with_first - ends * with_last) / determinant
     last_weight = (with_last - ends * with_first) / determinant
     explained = np.clip(first_weight * with_first + last_weight * with_last, 0, 1)
@@ -132,26 +156,31 @@ def _mixture_features(comparison: _Comparison, sizes: np.ndarray, trio: Trio) ->
     yield np.log(1.02 - np.maximum(with_first, with_last) ** 2)
 
 
-def _detail_features(pictures: _Pictures, trio: Trio) -> Iterator[np.ndarray]:
-    """Yield how the amount of detail changes in each block, which holds when the detail itself moves."""
+def _detail_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
+    """Yield features of how each block's amount of detail changes over a trio. Motion hardly affects that."""
     before, middle, after = trio
     blocks = pictures.compared(pictures.log_block_detail, trio)
-    first, own, last = (pictures.log_block_detail[numbers] for numbers in trio)
+    at_first, at_middle, at_last = (pictures.log_block_detail[numbers] for numbers in trio)
     yield np.log(blocks.across / _LOG_SCALE + 0.02)
     yield blocks.detour
-    yield np.tanh((2 * own - first - last) / np.float32(_LOG_SCALE / 4)).mean(axis=1)
+    yield np.tanh((2 * at_middle - at_first - at_last) / np.float32(_LOG_SCALE / 4)).mean(axis=1)
     yield 2 * pictures.evenness[middle] - pictures.evenness[before] - pictures.evenness[after]
 
 
-def _lasting_features(pictures: _Pictures, trio: Trio) -> Iterator[np.ndarray]:
-    """Yield how many blocks keep their detail from end to end, as most do under a title or a change of light."""
+def _lasting_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
+    """Yield the share of blocks that have the same detail at both ends of a trio: plain, weighted, and in the middle.
+
+    Most do under a title or a change of light, and few do across a transition.
+    """
     blocks = pictures.detail_by_block
-    count = len(blocks) // len(pictures.detail)
-    before, after = ((count * numbers[:, None] + np.arange(count)).ravel() for numbers in (trio[0], trio[2]))
-    first, last = (pictures.block_sizes[numbers].reshape(-1, count) for numbers in (before, after))
-    correlations = _products(blocks, before, blocks, after).reshape(-1, count) / (first * last)
+    count = len(blocks) // len(pictures.detail)  # of each picture
+    before = (count * trio.before[:, None] + np.arange(count)).ravel()  # rows of `blocks`
+    after = (count * trio.after[:, None] + np.arange(count)).ravel()
+    sizes_before = pictures.block_sizes[before].reshape(-1, count)
+    sizes_after = pictures.block_sizes[after].reshape(-1, count)
+    correlations = _products(blocks, before, blocks, after).reshape(-1, count) / (sizes_before * sizes_after)
     is_same = correlations > _SAME_DETAIL
-    weights = np.minimum(first, last)
+    weights = np.minimum(sizes_before, sizes_after)
     yield is_same.mean(axis=1)
     yield (is_same * weights).sum(axis=1) / weights.sum(axis=1)
     grid = is_same.reshape(len(is_same), -1, pictures.half.shape[2] // _BLOCK[1])
@@ -159,10 +188,11 @@ def _lasting_features(pictures: _Pictures, trio: Trio) -> Iterator[np.ndarray]:
 
 
 def _motion_features(pictures: _Pictures) -> Iterator[np.ndarray]:
-    """Yield, for each picture, the size and the course of the change that motion does not explain."""
+    """Yield features of each picture's residual: the change near it that motion does not explain, at three scales."""
     numbers = np.arange(len(pictures.luma))
 
     def shifted(count: int) -> np.ndarray:
+        """Return the number of the picture that is `count` after each, stopping at the ends."""
         return np.clip(numbers + count, 0, numbers[-1])
 
     for planes, content, content_size, reach in (
@@ -172,27 +202,28 @@ def _motion_features(pictures: _Pictures) -> Iterator[np.ndarray]:
     ):
         before = shifted(-reach)
         after = shifted(reach - 1)
-        (total, left, in_column, in_row), residuals = _not_motion(planes, before, after)
+        (change, residual, in_column, in_row), residuals = _motion_residuals(planes, before, after)
         size = _root_mean_square(residuals) + 0.3
-        yield np.log(left / (pictures.contrast + 1) + 0.01)
-        yield (left + 0.05) / (total + 0.15)
-        yield np.log((np.maximum(in_column, in_row) + 0.2) / (left + 0.2))
-        yield _RESIDUAL_SCALE * left / size
+        yield np.log(residual / (pictures.contrast + 1) + 0.01)
+        yield (residual + 0.05) / (change + 0.15)
+        yield np.log((np.maximum(in_column, in_row) + 0.2) / (residual + 0.2))
+        yield _RESIDUAL_SCALE * residual / size
         for count in (reach, reach + 1):  # motion leaves another residual each time, and a dissolve the same
             earlier = shifted(1 - count)
             later = shifted(count)
             yield _products(residuals, earlier, residuals, later) / (size[earlier] * size[later])
         # A change of light leaves the picture itself; a dissolve takes one picture away, and adds another.
-        for first, last in ((before, after), (shifted(-reach - 3), shifted(reach + 2))):
-            for shown in (first, last):
-                yield _products(residuals, numbers, content, shown) / (size * content_size[shown])
+        for nearby in (before, after, shifted(-reach - 3), shifted(reach + 2)):
+            yield _products(residuals, numbers, content, nearby) / (size * content_size[nearby])
 
 
 def _rows(planes: np.ndarray) -> np.ndarray:
+    """Flatten each plane into one row of int16."""
     return planes.reshape(len(planes), -1).astype(np.int16, copy=False)
 
 
 def _resized(planes: list[np.ndarray], factor: float) -> np.ndarray:
+    """Resize uint8 planes of one size by a factor, and return them as (planes, height, width)."""
     height, width = (round(factor * side) for side in planes[0].shape)
     result = np.empty((len(planes), height, width), np.uint8)
     for plane, target in zip(planes, result, strict=True):
@@ -201,28 +232,30 @@ def _resized(planes: list[np.ndarray], factor: float) -> np.ndarray:
 
 
 def _by_block(planes: np.ndarray) -> np.ndarray:
-    """Return a row for each block of each plane."""
+    """Cut (planes, height, width) into blocks, and return each block's pixels as a row, plane after plane."""
     rows, columns = _BLOCK
     return planes.reshape(-1, rows, planes.shape[2] // columns, columns).swapaxes(1, 2).reshape(-1, rows * columns)
 
 
 def _pooled(planes: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Return the means of blocks of that size, which must divide the planes' own."""
+    """Average (planes, height, width) over blocks of `rows` x `columns`, which must divide the planes evenly."""
     count, height, width = planes.shape
     size = width // columns, count * height // rows
     return cv2.resize(planes.reshape(-1, width), size, interpolation=cv2.INTER_AREA).reshape(count, -1, size[0])
 
 
 def _root_mean_square(rows: np.ndarray) -> np.ndarray:
+    """Return the root mean square of each row."""
     numbers = np.arange(len(rows))
     return np.sqrt(_products(rows, numbers, rows, numbers))
 
 
 @kernel
 def _mean_magnitudes(rows: np.ndarray) -> np.ndarray:
+    """Return the mean absolute value of each row."""
     result = np.empty(len(rows), np.float32)
     for row in range(len(rows)):
-        total = np.int32(0)
+        total = np.int32(0)  # numba would widen sums to 64 bits, which is slower
         for item in range(rows.shape[1]):
             total = np.int32(total + abs(rows[row, item]))
         result[row] = total / rows.shape[1]
@@ -231,10 +264,11 @@ def _mean_magnitudes(rows: np.ndarray) -> np.ndarray:
 
 @kernel
 def _products(first: np.ndarray, in_first: np.ndarray, second: np.ndarray, in_second: np.ndarray) -> np.ndarray:
-    """Return the mean product of each chosen pair of rows."""
+    """Return the mean product of rows `first[in_first[i]]` and `second[in_second[i]]`, for each i."""
     result = np.empty(len(in_first), np.float32)
     for pair in range(len(result)):
-        a, b = first[in_first[pair]], second[in_second[pair]]
+        a = first[in_first[pair]]
+        b = second[in_second[pair]]
         total = np.int32(0)
         for item in range(len(a)):
             total = np.int32(total + np.int32(a[item]) * np.int32(b[item]))
@@ -246,74 +280,96 @@ def _products(first: np.ndarray, in_first: np.ndarray, second: np.ndarray, in_se
 def _compared(
     rows: np.ndarray, before: np.ndarray, middle: np.ndarray, after: np.ndarray, limits: np.ndarray
 ) -> np.ndarray:
-    """Return the fields of a `_Comparison`. An item has changed if it differs by more than the step's limit."""
+    """Return the fields of a `_Comparison`, as (8, steps), given the numbers of each step's three rows.
+
+    An item has changed if it differs between the ends by more than the step's limit.
+    """
     result = np.empty((8, len(middle)), np.float32)
     for step in range(len(middle)):
-        first, own, last = rows[before[step]], rows[middle[step]], rows[after[step]]
+        first_row = rows[before[step]]
+        middle_row = rows[middle[step]]
+        last_row = rows[after[step]]
         limit = limits[step]
         across = way = nearer = product = changed = early = late = onward = np.int32(0)
-        for item in range(len(own)):
-            a, m, b = np.int32(first[item]), np.int32(own[item]), np.int32(last[item])
-            there = np.int32(m - a)
-            on = np.int32(b - m)
-            whole = np.int32(abs(b - a))
+        for item in range(len(middle_row)):
+            at_first = np.int32(first_row[item])
+            at_middle = np.int32(middle_row[item])
+            at_last = np.int32(last_row[item])
+            move_in = np.int32(at_middle - at_first)
+            move_out = np.int32(at_last - at_middle)
+            whole = np.int32(abs(at_last - at_first))
             across = np.int32(across + whole)
-            way = np.int32(way + abs(there) + abs(on))
-            nearer = np.int32(nearer + min(abs(there), abs(on)))
-            product = np.int32(product + a * b)
+            way = np.int32(way + abs(move_in) + abs(move_out))
+            nearer = np.int32(nearer + min(abs(move_in), abs(move_out)))
+            product = np.int32(product + at_first * at_last)
             changed = np.int32(changed + (whole > limit))
-            early = np.int32(early + there * there)
-            late = np.int32(late + on * on)
-            onward = np.int32(onward + there * on)
+            early = np.int32(early + move_in * move_in)
+            late = np.int32(late + move_out * move_out)
+            onward = np.int32(onward + move_in * move_out)
         for field, total in enumerate((across, way, nearer, product, changed, early, late, onward)):
-            result[field, step] = total / len(own)
+            result[field, step] = total / len(middle_row)
     return result
 
 
 @kernel
-def _not_motion(pictures: np.ndarray, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Take a Lucas-Kanade step in each block of each pair, and return four sizes, and the residuals as rows.
+def _motion_residuals(pictures: np.ndarray, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Explain the change in each pair of pictures by one Lucas-Kanade shift for each block, and return what is left.
 
-    The sizes are the mean difference, the mean residual, and the most of that in a column and in a row. The edge of a
-    wipe is such a line.
+    `before` and `after` number the pairs' pictures. The results are (4, pairs) sizes and (pairs, pixels) residuals.
+    The sizes are the mean absolute change and residual, and the residual's largest mean in a column and in a row. The
+    edge of a wipe is such a line.
     """
     height, width = pictures.shape[1:]
     sizes = np.zeros((4, len(before)), np.float32)
     residuals = np.zeros((len(before), height, width), np.int16)
-    across, down, change = np.zeros((3, height, width), np.float32)
-    columns = np.empty(width, np.float32)
-    rows = np.empty(height, np.float32)
-    for step in range(len(before)):
-        a, b = pictures[before[step]], pictures[after[step]]
-        residual = residuals[step]
+    across, down, change = np.zeros((3, height, width), np.float32)  # gradients in x, in y and in time
+    column_sums = np.empty(width, np.float32)
+    row_sums = np.empty(height, np.float32)
+    for pair in range(len(before)):
+        a = pictures[before[pair]]
+        b = pictures[after[pair]]
+        residual = residuals[pair]
         for y in range(1, height - 1):
             for x in range(1, width - 1):
                 across[y, x] = np.int32(a[y, x + 1]) + b[y, x + 1] - a[y, x - 1] - b[y, x - 1]
                 down[y, x] = np.int32(a[y + 1, x]) + b[y + 1, x] - a[y - 1, x] - b[y - 1, x]
                 change[y, x] = np.int32(b[y, x]) - a[y, x]
-        columns[:] = 0
-        rows[:] = 0
-        total = np.float32(0)
+        column_sums[:] = 0
+        row_sums[:] = 0
+        total_change = np.float32(0)
         for top in range(0, height, _BLOCK[0]):
             for left in range(0, width, _BLOCK[1]):
-                xx = yy = np.float32(30)
-                xy = xt = yt = np.float32(0)
-                for y in range(np.uintp(top), np.uintp(top + _BLOCK[0])):
-                    for x in range(np.uintp(left), np.uintp(left + _BLOCK[1])):
-                        dx, dy, dt = across[y, x], down[y, x], change[y, x]
-                        xx, yy, xy, xt, yt = xx + dx * dx, yy + dy * dy, xy + dx * dy, xt + dx * dt, yt + dy * dt
-                determinant = xx * yy - xy * xy
-                u = (yy * xt - xy * yt) / determinant
-                v = (xx * yt - xy * xt) / determinant
+                u, v = _block_shift(across, down, change, top, left)
                 for y in range(np.uintp(top), np.uintp(top + _BLOCK[0])):
                     for x in range(np.uintp(left), np.uintp(left + _BLOCK[1])):
                         rest = change[y, x] - u * across[y, x] - v * down[y, x]
                         residual[y, x] = np.int16(np.float32(_RESIDUAL_SCALE) * rest)
-                        columns[x] += abs(rest)
-                        rows[y] += abs(rest)
-                        total += abs(change[y, x])
-        sizes[0, step] = total / a.size
-        sizes[1, step] = rows.sum() / a.size
-        sizes[2, step] = columns.max() / height
-        sizes[3, step] = rows.max() / width
+                        column_sums[x] += abs(rest)
+                        row_sums[y] += abs(rest)
+                        total_change += abs(change[y, x])
+        sizes[0, pair] = total_change / a.size
+        sizes[1, pair] = row_sums.sum() / a.size
+        sizes[2, pair] = column_sums.max() / height
+        sizes[3, pair] = row_sums.max() / width
     return sizes, residuals.reshape(len(before), height * width)
+
+
+@inlined
+def _block_shift(
+    across: np.ndarray, down: np.ndarray, change: np.ndarray, top: int, left: int
+) -> tuple[np.float32, np.float32]:
+    """Return the (u, v) for which `u * across + v * down` best fits `change` in one block, by ridge regression."""
+    xx = yy = np.float32(_RIDGE)
+    xy = xt = yt = np.float32(0)
+    for y in range(np.uintp(top), np.uintp(top + _BLOCK[0])):
+        for x in range(np.uintp(left), np.uintp(left + _BLOCK[1])):
+            dx = across[y, x]
+            dy = down[y, x]
+            dt = change[y, x]
+            xx += dx * dx
+            yy += dy * dy
+            xy += dx * dy
+            xt += dx * dt
+            yt += dy * dt
+    determinant = xx * yy - xy * xy
+    return (yy * xt - xy * yt) / determinant, (xx * yt - xy * xt) / determinant

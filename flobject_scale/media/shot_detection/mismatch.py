@@ -6,13 +6,18 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.jit import kernel
+from flobject_scale.jit import inlined, kernel
 from flobject_scale.media.shot_detection.thumbnails import CONTRAST, Thumbnail, difference
 from flobject_scale.vision.flow import pixel_grid
 
 _BLOCK = 8
-_FLAT, _TEXTURED = 2.0, 10.0  # a block's deviation, after standardising, between which it comes to count fully
-_MATCHED, _STILL = 0.75, 0.9  # correlations of two blocks
+# A block's standard deviation, after standardising, at which it counts for nothing, and at which it counts fully.
+_FLAT = 2.0
+_TEXTURED = 10.0
+# The correlation at which two blocks match, and at which they are the same without moving.
+_MATCHED = 0.75
+_STILL = 0.9
+_MUCH_OF_A_ROW = 0.15
 
 
 class Mismatch(NamedTuple):
@@ -29,15 +34,19 @@ class Mismatch(NamedTuple):
 
 
 def mismatch(first: Thumbnail, second: Thumbnail) -> Mismatch:
-    a, b = first.standardised, second.standardised
-    flow = _coarse_flow().calc(a, b, None)
-    moved = cv2.remap(b, flow + pixel_grid(*a.shape), None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    """Warp the second thumbnail onto the first by optical flow, and measure what still differs."""
+    before = first.standardised
+    after = second.standardised
+    flow = _coarse_flow().calc(before, after, None)
+    positions = flow + pixel_grid(*before.shape)
+    warped = cv2.remap(after, positions, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+    # How much the flow differs from each block to the next on its right.
     roughness = difference(flow[::_BLOCK, _BLOCK::_BLOCK].copy(), flow[::_BLOCK, :-_BLOCK:_BLOCK].copy())
-    return Mismatch(difference(a, moved) / CONTRAST, *_by_blocks(a, b, moved), roughness)
+    return Mismatch(difference(before, warped) / CONTRAST, *_block_shares(before, after, warped), roughness)
 
 
 def unexplained_by_brightness(first: Thumbnail, second: Thumbnail) -> float:
-    """Return `unexplained` with no motion allowed for, which is far cheaper and seldom less."""
+    """Return `Mismatch.unexplained` with no motion allowed for, which is far cheaper and seldom less."""
     return difference(first.standardised, second.standardised) / CONTRAST
 
 
@@ -49,34 +58,79 @@ def _coarse_flow() -> cv2.DISOpticalFlow:
 
 
 @kernel
-def _by_blocks(
-    first: np.ndarray, second: np.ndarray, moved: np.ndarray
+def _block_shares(
+    first: np.ndarray, second: np.ndarray, warped: np.ndarray
 ) -> tuple[float, float, float, float, float, float]:
-    rows, columns = first.shape[0] // _BLOCK, first.shape[1] // _BLOCK
-    own = other = lost = gained = still = either = spread = middle = lost_in_middle = 0.0
+    """Return the fields of a `Mismatch` from `lost` to `textured`. Each block counts by how much texture it has."""
+    rows = first.shape[0] // _BLOCK
+    columns = first.shape[1] // _BLOCK
+    in_first = in_second = in_either = in_middle = 0.0  # the sums of all blocks' weights
+    lost_of_first = lost_of_second = lost_in_middle = still = 0.0
+    rows_with_loss = 0.0
     for row in range(rows):
-        in_row = 0.0
+        lost_in_row = 0.0
         for column in range(columns):
-            a = b = m = aa = bb = mm = ab = am = np.int64(0)
-            for y in range(row * _BLOCK, (row + 1) * _BLOCK):
-                for x in range(column * _BLOCK, (column + 1) * _BLOCK):
-                    p, q, r = np.int64(first[y, x]), np.int64(second[y, x]), np.int64(moved[y, x])
-                    a, b, m, aa, bb, mm = a + p, b + q, m + r, aa + p * p, bb + q * q, mm + r * r
-                    ab, am = ab + p * q, am + p * r
-            count = _BLOCK**2
-            da, db, dm = (aa - a * a / count) ** 0.5, (bb - b * b / count) ** 0.5, (mm - m * m / count) ** 0.5
-            weight = min(max((da / _BLOCK - _FLAT) / (_TEXTURED - _FLAT), 0.0), 1.0)
-            its_weight = min(max((db / _BLOCK - _FLAT) / (_TEXTURED - _FLAT), 0.0), 1.0)
-            in_place = 2 * (ab - a * b / count) / (da * da + db * db + 1)
-            is_lost = max(in_place, (am - a * m / count) / (da * dm + 1)) < _MATCHED
-            own, other, either = own + weight, other + its_weight, either + max(weight, its_weight)
-            lost, gained = lost + weight * is_lost, gained + its_weight * is_lost
-            still += max(weight, its_weight) * (in_place > _STILL)
-            if 1 <= row < rows - 3 and 3 <= column < columns - 3:
-                middle += max(weight, its_weight)
-                lost_in_middle += max(weight, its_weight) * is_lost
-            in_row += max(weight, its_weight) * is_lost
-        spread += in_row > 0.15 * columns
-    lost, gained = (lost + 0.5) / (own + 1), (gained + 0.5) / (other + 1)
-    central = (lost_in_middle + 0.5) / (middle + 1)
-    return min(lost, gained), max(lost, gained), central, still / (either + 1), spread / rows, either / (rows * columns)
+            first_weight, second_weight, in_place, after_warp = _compare_block(first, second, warped, row, column)
+            weight = max(first_weight, second_weight)
+            is_in_middle = 1 <= row < rows - 3 and 3 <= column < columns - 3
+            in_first += first_weight
+            in_second += second_weight
+            in_either += weight
+            if is_in_middle:
+                in_middle += weight
+            if in_place > _STILL:
+                still += weight
+            if max(in_place, after_warp) < _MATCHED:
+                lost_of_first += first_weight
+                lost_of_second += second_weight
+                lost_in_row += weight
+                if is_in_middle:
+                    lost_in_middle += weight
+        if lost_in_row > _MUCH_OF_A_ROW * columns:
+            rows_with_loss += 1
+    # With no texture at all, these shares come to a half.
+    first_share = (lost_of_first + 0.5) / (in_first + 1)
+    second_share = (lost_of_second + 0.5) / (in_second + 1)
+    return (
+        min(first_share, second_share),
+        max(first_share, second_share),
+        (lost_in_middle + 0.5) / (in_middle + 1),
+        still / (in_either + 1),
+        rows_with_loss / rows,
+        in_either / (rows * columns),
+    )
+
+
+@inlined
+def _compare_block(
+    first: np.ndarray, second: np.ndarray, warped: np.ndarray, row: int, column: int
+) -> tuple[float, float, float, float]:
+    """Return a block's texture weight in the first and second picture, and its correlation in place and once warped."""
+    # Sums of the values (a, b and w for the three pictures), and of their products.
+    a = b = w = aa = bb = ww = ab = aw = np.int64(0)
+    for y in range(row * _BLOCK, (row + 1) * _BLOCK):
+        for x in range(column * _BLOCK, (column + 1) * _BLOCK):
+            first_value = np.int64(first[y, x])
+            second_value = np.int64(second[y, x])
+            warped_value = np.int64(warped[y, x])
+            a += first_value
+            b += second_value
+            w += warped_value
+            aa += first_value * first_value
+            bb += second_value * second_value
+            ww += warped_value * warped_value
+            ab += first_value * second_value
+            aw += first_value * warped_value
+    count = _BLOCK**2
+    first_norm = (aa - a * a / count) ** 0.5
+    second_norm = (bb - b * b / count) ** 0.5
+    warped_norm = (ww - w * w / count) ** 0.5
+    in_place = 2 * (ab - a * b / count) / (first_norm * first_norm + second_norm * second_norm + 1)
+    after_warp = (aw - a * w / count) / (first_norm * warped_norm + 1)
+    return _texture_weight(first_norm / _BLOCK), _texture_weight(second_norm / _BLOCK), in_place, after_warp
+
+
+@inlined
+def _texture_weight(deviation: float) -> float:
+    """Return how much a block with that standard deviation counts, from 0 if it is flat to 1."""
+    return min(max((deviation - _FLAT) / (_TEXTURED - _FLAT), 0.0), 1.0)

@@ -11,10 +11,13 @@ from av.video.reformatter import VideoReformatter
 from flobject_scale.jit import kernel
 from flobject_scale.media.video.shrinking import values_of
 
-_WIDTH, _HEIGHT = 128, 72
-_COARSER = 4
-_CHROMA_WIDTH, _CHROMA_HEIGHT = 20, 10
+_WIDTH = 128
+_HEIGHT = 72
+_COARSER = 4  # fine pixels along the side of a coarse one
+_CHROMA_WIDTH = 20
+_CHROMA_HEIGHT = 10
 _BLACK = 21  # with video's black at 16
+_BAR_EDGE = 0.75  # of a coarse line, which is cropped beyond a bar, as it may be partly black
 CONTRAST = 48  # of a standardised thumbnail
 LEAST_CONTRAST = 5  # a picture with less is not amplified further, as that would show mostly noise
 
@@ -23,9 +26,9 @@ LEAST_CONTRAST = 5  # a picture with less is not amplified further, as that woul
 class Thumbnail:
     """A frame's luma at two small sizes, and its chroma."""
 
-    fine: np.ndarray
-    coarse: np.ndarray
-    chroma: np.ndarray
+    fine: np.ndarray  # (72, 128) uint8, sampled at points
+    coarse: np.ndarray  # (18, 32), the means of its blocks
+    chroma: np.ndarray  # (2, 10, 20), Cb and Cr
 
     @cached_property
     def mean(self) -> float:
@@ -33,17 +36,22 @@ class Thumbnail:
 
     @cached_property
     def contrast(self) -> float:
+        """The standard deviation of the coarse luma, in grey levels."""
         return float(cv2.meanStdDev(self.coarse)[1][0, 0])
 
     @cached_property
     def margins(self) -> tuple[int, ...]:
-        """The coarse rows above and below, and then the columns left and right, that are mostly black."""
+        """The numbers of mostly black coarse lines at the top, the bottom, the left and the right."""
         is_lit = self.coarse > _BLACK
-        lines = (4 * is_lit.sum(axis) > is_lit.shape[axis] for axis in (1, 0))
-        return tuple(int(np.argmax(way)) if way.any() else len(way) for each in lines for way in (each, each[::-1]))
+        height, width = is_lit.shape
+        lit_rows = 4 * is_lit.sum(axis=1) > width
+        lit_columns = 4 * is_lit.sum(axis=0) > height
+        from_each_edge = lit_rows, lit_rows[::-1], lit_columns, lit_columns[::-1]
+        return tuple(int(np.argmax(lit)) if lit.any() else len(lit) for lit in from_each_edge)
 
     @cached_property
     def standardised(self) -> np.ndarray:
+        """The fine luma, smoothed, and scaled to a mean of 128 and a standard deviation of `CONTRAST`."""
         smooth = cv2.GaussianBlur(self.fine.astype(np.float32), (5, 5), 1.0)  # rounding would band a dim picture
         mean, deviation = (float(value[0, 0]) for value in cv2.meanStdDev(smooth))
         gain = CONTRAST / max(deviation, LEAST_CONTRAST)
@@ -51,42 +59,52 @@ class Thumbnail:
 
 
 def thumbnail_of(frame: av.VideoFrame) -> Thumbnail:
-    if not (depth := _depth(frame.format.name)):
-        frame, depth = _scaler().reformat(frame, _WIDTH, _HEIGHT, "yuv420p", interpolation="POINT", threads=1), 8
+    """Sample a frame's planes at a grid of points. A frame that is not planar YUV is converted first."""
+    depth = _depth(frame.format.name)
+    if not depth:
+        frame = _scaler().reformat(frame, _WIDTH, _HEIGHT, "yuv420p", interpolation="POINT", threads=1)
+        depth = 8
     planes = frame.planes
     luma, blue, red = (values_of(plane, np.uint8 if depth == 8 else np.uint16) for plane in planes[:3])
-    chroma = _points(planes[1].width, _CHROMA_WIDTH, 0.5), _points(planes[1].height, _CHROMA_HEIGHT, 0.5)
-    return Thumbnail(
-        *_sampled(luma, _points(frame.width, _WIDTH), _points(frame.height, _HEIGHT), depth - 8),
-        _colours(blue, red, *chroma, depth - 8),
-    )
+    fine, coarse = _sampled_luma(luma, _points(frame.width, _WIDTH), _points(frame.height, _HEIGHT), depth - 8)
+    chroma_columns = _points(planes[1].width, _CHROMA_WIDTH, 0.5)
+    chroma_rows = _points(planes[1].height, _CHROMA_HEIGHT, 0.5)
+    return Thumbnail(fine, coarse, _sampled_chroma(blue, red, chroma_columns, chroma_rows, depth - 8))
 
 
 def inside_bars(thumbnails: list[Thumbnail]) -> list[Thumbnail]:
-    """Return them without the black bars that all have, whose edges would make any two look alike."""
+    """Crop the black bars that all of the thumbnails have, whose edges would make any two look alike.
+
+    Only bars on two opposite sides count. The thumbnails keep their size.
+    """
     rows, columns = thumbnails[0].coarse.shape
-    down, across = rows, columns
-    for each in thumbnails:
-        down, across = min(down, *each.margins[:2]), min(across, *each.margins[2:])
-        if not (down or across):
+    bar_rows = rows
+    bar_columns = columns
+    for thumbnail in thumbnails:
+        top, bottom, left, right = thumbnail.margins
+        bar_rows = min(bar_rows, top, bottom)
+        bar_columns = min(bar_columns, left, right)
+        if not (bar_rows or bar_columns):
             return thumbnails
-    if 2 * down > rows - 4 or 2 * across > columns - 6:
+    if 2 * bar_rows > rows - 4 or 2 * bar_columns > columns - 6:
         return thumbnails  # they are simply dark
 
     def cropped(plane: np.ndarray) -> np.ndarray:
         height, width = plane.shape
-        y, x = (
-            round((bar + 0.75) * side / cells) * bool(bar)
-            for bar, side, cells in ((down, height, rows), (across, width, columns))
-        )
+        y = round((bar_rows + _BAR_EDGE) * height / rows) if bar_rows else 0
+        x = round((bar_columns + _BAR_EDGE) * width / columns) if bar_columns else 0
         return cv2.resize(plane[y : height - y, x : width - x], (width, height))
 
-    fines = [cropped(each.fine) for each in thumbnails]
-    coarse = (cv2.resize(fine, (columns, rows), interpolation=cv2.INTER_AREA) for fine in fines)
-    return list(map(Thumbnail, fines, coarse, (np.array(list(map(cropped, each.chroma))) for each in thumbnails)))
+    result = []
+    for thumbnail in thumbnails:
+        fine = cropped(thumbnail.fine)
+        coarse = cv2.resize(fine, (columns, rows), interpolation=cv2.INTER_AREA)
+        result.append(Thumbnail(fine, coarse, np.array([cropped(plane) for plane in thumbnail.chroma])))
+    return result
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the mean absolute difference of two arrays."""
     return cv2.norm(first, second, cv2.NORM_L1) / first.size
 
 
@@ -104,11 +122,13 @@ def _depth(format_name: str) -> int:
 
 @lru_cache(maxsize=8)
 def _points(side: int, count: int, offset: float = 0) -> np.ndarray:
+    """Return `count` evenly spaced positions along a side of that length, shifted by `offset` spacings."""
     return ((np.arange(count) + offset) * (side / count)).astype(np.uint32)
 
 
 @kernel
-def _sampled(luma: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray]:
+def _sampled_luma(luma: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return a thumbnail's fine and coarse luma, from those rows and columns. `shift` bits are dropped."""
     fine = np.empty((_HEIGHT, _WIDTH), np.uint8)
     coarse = np.empty((_HEIGHT // _COARSER, _WIDTH // _COARSER), np.uint8)
     for y in range(_HEIGHT):
@@ -126,8 +146,10 @@ def _sampled(luma: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int
 
 
 @kernel
-def _colours(blue: np.ndarray, red: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int) -> np.ndarray:
+def _sampled_chroma(blue: np.ndarray, red: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int) -> np.ndarray:
+    """Return (2, rows, columns) samples of the two chroma planes. `shift` bits are dropped."""
     chroma = np.empty((2, len(rows), len(columns)), np.uint8)
     for y, x in np.ndindex(len(rows), len(columns)):
-        chroma[0, y, x], chroma[1, y, x] = blue[rows[y], columns[x]] >> shift, red[rows[y], columns[x]] >> shift
+        chroma[0, y, x] = blue[rows[y], columns[x]] >> shift
+        chroma[1, y, x] = red[rows[y], columns[x]] >> shift
     return chroma

@@ -2,8 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import dropwhile, takewhile
 from operator import attrgetter
 from typing import NamedTuple
@@ -20,55 +19,48 @@ from flobject_scale.media.video.filtering import filtered
 LEAP_SECONDS = 1  # a step this long may be a false timestamp
 _MAX_RATE = 1000  # this is the tick of a clock in milliseconds, and not a frame rate
 _MAX_READ_ERRORS = 100
-_MOST_HELD = 1000  # packets
+_MOST_HELD = 1000  # packets that are kept while looking for a later key frame
+_DEFAULT_RATE = 25
 _FILLER_BYTES = 8
 
 
-@dataclass(eq=False)
-class Skipped:
-    """Stands in for a frame that was not decoded."""
-
-    pts: int
-    duration: int
-    fill: Callable[[], None]  # sets `frame`
-    frame: av.VideoFrame | None = None
-    dts, is_corrupt = None, False
-
-    def decoded(self) -> av.VideoFrame:
-        if self.frame is None:
-            self.fill()
-        assert self.frame is not None
-        return self.frame
-
-
 class Timed(NamedTuple):
-    frame: av.VideoFrame  # or, from a track that skips, `Skipped`
+    """A frame, with the seconds at which a player shows it, and for how long."""
+
+    frame: av.VideoFrame
     time: float
     duration: float
 
 
 class Track:
-    """The packets of the picture track, with the clock's jumps and gaps mended. Times here are in its ticks."""
+    """Reads and decodes the picture track, and mends its clock's jumps and gaps.
+
+    A "stream" is a format without an index, such as MPEG-TS. A "bare" one has no timestamps either, such as raw H.264.
+    """
 
     def __init__(self, container: InputContainer, stream: av.VideoStream, jumps: tuple[Entry, ...] = ()) -> None:
-        self.container, self.stream, self.jumps = container, stream, jumps
-        self.decoder, self.crop = decoder_of(stream), crop_of(stream)
+        self.container = container
+        self.stream = stream
+        self.jumps = jumps
+        self.decoder = decoder_of(stream)
+        self.crop = crop_of(stream)
         self.is_mp4 = container.format.name.startswith("mov")
         self.is_avi = container.format.name == "avi"
         self.is_bare = container.format.name in BARE_STREAMS
         self.is_stream = self.is_bare or container.format.name in TIMED_STREAMS
-        self.tick = float(stream.time_base or 1)
+        self.tick = float(stream.time_base or 1)  # seconds. Timestamps count these
+        # The timestamp that a player shows as 0.
         self.origin = 0 if self.is_bare else round((container.start_time or 0) / av.time_base / self.tick)
         rate = stream.codec_context.framerate if self.is_bare else stream.guessed_rate
-        self.rate = float(rate if rate and rate < _MAX_RATE else 25)
+        self.rate = float(rate if rate and rate < _MAX_RATE else _DEFAULT_RATE)
         rates = [rate] if self.is_bare else [rate, stream.average_rate]
         self.declared_rate = next((float(rate) for rate in rates if rate and rate < _MAX_RATE), None)
-        self.usual_step = max(round(1 / self.rate / self.tick), 1)
+        self.usual_step = max(round(1 / self.rate / self.tick), 1)  # ticks from frame to frame
         self.offset = 0  # added to the file's timestamps; in a bare stream, the clock itself
         self.demuxed_streams: list[av.stream.Stream] = [stream]
-        self.first_position = 0  # packets before it are passed over
+        self.first_position = 0  # in bytes; packets before it are passed over
         self.first_time = -math.inf  # decoding starts at the last key frame up to this many seconds
-        self.errors = 0
+        self.errors = 0  # packets that could not be read or decoded
         self.mistimed = 0  # frames that were dropped for a time far out of order
 
     @property
@@ -80,38 +72,26 @@ class Track:
         return max(self.seconds(self.stream.start_time + delay), 0.0)
 
     def seconds(self, ticks: int) -> float:
+        """Convert a timestamp to the seconds that a player shows."""
         return round((ticks - self.origin) * self.tick, 6)
 
     def packets(self) -> Iterator[av.Packet]:
-        previous = None
-        packets = self._demuxed()
-        for packet in dropwhile(lambda packet: (packet.pos or 0) < self.first_position, packets):
-            if self.is_bare:
-                # Display order is unknown until decoding, so only key frames get a time. The rest follow on.
-                packet.pts, packet.dts = self.offset if packet.is_keyframe else None, None
-            elif self.is_stream:
-                if packet.dts is not None:
-                    step = 0 if previous is None else packet.dts - previous
-                    if not -MAX_STEP_BACK <= step * self.tick <= MAX_STEP_FORWARD:
-                        self.offset += self.usual_step - step
-                    previous = packet.dts
-                    packet.dts += self.offset
-                if packet.pts is not None:
-                    packet.pts += self.offset
-            elif self.jumps:
-                if packet.pos is not None:
-                    passed = bisect_right(self.jumps, packet.pos, key=attrgetter("position"))
-                    self.offset = self.jumps[passed - 1].offset if passed else 0
-                packet.pts, packet.dts = (None if at is None else at + self.offset for at in (packet.pts, packet.dts))
-            yield packet
-            self.offset += self.usual_step if self.is_bare else 0
+        """Yield the packets from the current position on, with their timestamps mended to run forwards."""
+        packets = dropwhile(lambda packet: (packet.pos or 0) < self.first_position, self._demuxed())
+        if self.is_bare:
+            return self._timed_by_counting(packets)
+        if self.is_stream:
+            return self._mended_by_steps(packets)
+        return self._mended_by_jumps(packets) if self.jumps else packets
 
     def packets_from_keyframe(self) -> Iterator[av.Packet]:
-        """Yield the packets from the last key frame up to `first_time`, or else from the first."""
-        packets, held = dropwhile(lambda packet: not _is_entry(packet), self.packets()), list[av.Packet]()
+        """Yield the packets, starting at the last key frame up to `first_time`, or else at the first key frame."""
+        packets = dropwhile(lambda packet: not _is_entry(packet), self.packets())
+        held: list[av.Packet] = []  # since the latest key frame
         for packet in packets:
             is_past = packet.pts is not None and self.seconds(packet.pts) > self.first_time
-            held = [] if _is_entry(packet) and packet.pts is not None and not is_past else held
+            if _is_entry(packet) and packet.pts is not None and not is_past:
+                held = []
             held.append(packet)
             if is_past or len(held) > _MOST_HELD:
                 break
@@ -119,6 +99,10 @@ class Track:
         yield from packets
 
     def frames(self, *, from_keyframe: bool) -> Iterator[Timed]:
+        """Decode the track, and yield frames whose times rise. One that has no timestamp follows on from the last.
+
+        `from_keyframe` is for a track that was entered by a seek; see `packets_from_keyframe`.
+        """
         ticks = None
         for frame, stamp in self._stamped(self._decoded(from_keyframe)):
             if ticks is None:
@@ -138,7 +122,7 @@ class Track:
         return packet.is_discard and not self.jumps
 
     def returns_before(self, time: float, horizon: float) -> bool:
-        """Whether the packets still to come go back before a time, sooner than they reach the horizon."""
+        """Read on, and tell whether any packet is from before `time`. It gives up at the first from `horizon` on."""
         if self.is_bare or self.is_avi:
             return False
         stamps = (packet.pts for packet in self.packets() if packet.pts is not None and not self.is_hidden(packet))
@@ -150,27 +134,65 @@ class Track:
             raise error
         require_room(math.prod(frame_shape(self.stream)))
 
+    def _timed_by_counting(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
+        """Give a bare stream's key frames times by counting packets. The others' order is unknown until decoding."""
+        for packet in packets:
+            packet.pts = self.offset if packet.is_keyframe else None
+            packet.dts = None
+            yield packet
+            self.offset += self.usual_step
+
+    def _mended_by_steps(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
+        """Shift a stream's timestamps so that each jump of its decoding times becomes the step of one frame."""
+        previous = None
+        for packet in packets:
+            if packet.dts is not None:
+                step = 0 if previous is None else packet.dts - previous
+                if not -MAX_STEP_BACK <= step * self.tick <= MAX_STEP_FORWARD:
+                    self.offset += self.usual_step - step
+                previous = packet.dts
+            self._add_offset(packet)
+            yield packet
+
+    def _mended_by_jumps(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
+        """Shift each packet's timestamps by the offset of the last jump before it in the file."""
+        for packet in packets:
+            if packet.pos is not None:
+                passed = bisect_right(self.jumps, packet.pos, key=attrgetter("position"))
+                self.offset = self.jumps[passed - 1].offset if passed else 0
+            self._add_offset(packet)
+            yield packet
+
+    def _add_offset(self, packet: av.Packet) -> None:
+        if packet.pts is not None:
+            packet.pts += self.offset
+        if packet.dts is not None:
+            packet.dts += self.offset
+
     def _stamped(self, frames: Iterator[av.VideoFrame]) -> Iterator[tuple[av.VideoFrame, int | None]]:
         """Yield each frame with its timestamp. A lone one far ahead is dropped, or all that follow would be late."""
-        previous, doubtful = None, None
+        previous = None  # the last timestamp that was yielded
+        leap = None  # a frame far ahead, with its timestamp. It is held until the next frame confirms or refutes it
         for frame in frames:
             # AVI records no display times: they are those of the packets that release the frames.
-            stamps = (frame.dts,) if self.is_avi else (frame.pts, frame.dts)
-            stamp = next((stamp for stamp in stamps if stamp is not None), None)
-            if doubtful and stamp is not None and (doubtful[1] - stamp) * self.tick > MAX_STEP_BACK:
-                self.mistimed += 1
-            elif doubtful:
-                previous = doubtful[1]
-                yield doubtful
+            stamp = frame.dts if self.is_avi or frame.pts is None else frame.pts
+            if leap:
+                if stamp is not None and (leap[1] - stamp) * self.tick > MAX_STEP_BACK:
+                    self.mistimed += 1
+                else:
+                    previous = leap[1]
+                    yield leap
+                leap = None
             if stamp is not None and previous is not None and (stamp - previous) * self.tick > LEAP_SECONDS:
-                doubtful = frame, stamp
+                leap = frame, stamp
             else:
-                previous, doubtful = stamp, None
+                previous = stamp
                 yield frame, stamp
-        if doubtful:
-            yield doubtful
+        if leap:
+            yield leap
 
     def _demuxed(self) -> Iterator[av.Packet]:
+        """Yield the packets that hold data. After an error in reading, count it and read on, up to a limit."""
         for _ in range(_MAX_READ_ERRORS):
             try:
                 yield from (packet for packet in self.container.demux(self.demuxed_streams) if packet.size)
@@ -180,6 +202,7 @@ class Track:
                 self.errors += 1
 
     def _decoded(self, from_keyframe: bool) -> Iterator[av.VideoFrame]:
+        """Yield the decoder's frames in display order, and at the end those that it still holds."""
         for packet in self.packets_from_keyframe() if from_keyframe else self.packets():
             yield from self._frames_of(packet)
         yield from self._frames_of(None)
@@ -187,16 +210,19 @@ class Track:
     def _frames_of(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         """Return the frames that a packet releases, or with none, those that are left. A failure is counted."""
         try:
-            return self._decode(_unmarked(packet) if self.jumps and packet and packet.is_discard else packet)
+            if self.jumps and packet and packet.is_discard:  # see `is_hidden`
+                packet = _unmarked(packet)
+            return self._decode(packet)
         except av.FFmpegError as error:
             self.rule_out_memory(error)
-            self.errors += packet is not None
+            if packet is not None:
+                self.errors += 1
             return []
 
     def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
-        frames = (
-            self.stream.decode(packet) if self.decoder is self.stream.codec_context else self.decoder.decode(packet)
-        )
+        """Decode a packet, and crop its frames as the container says."""
+        is_own_decoder = self.decoder is self.stream.codec_context
+        frames = self.stream.decode(packet) if is_own_decoder else self.decoder.decode(packet)
         if any(frame.is_corrupt for frame in frames):
             self.rule_out_memory()
         return [filtered(frame, self.crop) for frame in frames] if self.crop else frames
