@@ -9,8 +9,7 @@ from typing import cast
 import numpy as np
 
 from flobject_scale.arguments import Filters, SearchOptions, checked_filters, has_shot_limits, limits_whole_shots
-from flobject_scale.copies.matching.match import sightings_of
-from flobject_scale.copies.matching.sightings import Sighting
+from flobject_scale.copies.matching.sightings import Sighting, sightings_of
 from flobject_scale.errors import UsageError
 from flobject_scale.media.framing import Query, Seen, blank_query, read_query, ways_to_see
 from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST

@@ -1,1 +1,1 @@
-"""Copies: where a clip or a picture is from, and the stretches that sources share."""
+"""Copies: where a clip or a picture is from, and the footage that sources share."""

@@ -1,4 +1,4 @@
-"""The stretches that sources share, and leaving repeats out."""
+"""The spans that sources share, and leaving repeats out."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ from flobject_scale.copies.duplicates import evidence, finding, pairs
 from flobject_scale.copies.duplicates.evidence import Evidence, Link
 from flobject_scale.copies.duplicates.listing import listed_pairs
 from flobject_scale.copies.duplicates.merit import Merit
-from flobject_scale.copies.duplicates.stretches import Span
+from flobject_scale.copies.duplicates.spans import SharedSpan
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
 from flobject_scale.media.comparison.alignment import TimeMap
@@ -239,7 +239,7 @@ def chained(number):
         key: Source(source_id=key, source=key, names=(key,), kind="video", duration=60)
         for key in map(str, range(number))
     }
-    links = [Link(str(n), Span(0, 10, str(n + 1), TimeMap(), 1), np.eye(3)) for n in range(number - 1)]
+    links = [Link(str(n), SharedSpan(0, 10, str(n + 1), TimeMap(), 1), np.eye(3)) for n in range(number - 1)]
     return pairs.pairs_of(Evidence(links, sources, dict.fromkeys(sources, Merit())))
 
 

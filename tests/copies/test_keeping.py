@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 
 from benchmarks.degradations import degraded_encodings, write_tune, x264
 from flobject_scale.copies.duplicates.evidence import Comparison, Evidence, Link
-from flobject_scale.copies.duplicates.keeping import Groups
+from flobject_scale.copies.duplicates.keeping import CopyGroups
 from flobject_scale.copies.duplicates.listing import listed_pairs
 from flobject_scale.copies.duplicates.losses import Verdict
 from flobject_scale.copies.duplicates.merit import Merit
-from flobject_scale.copies.duplicates.stretches import Span
+from flobject_scale.copies.duplicates.spans import SharedSpan
 from flobject_scale.errors import StorageError
 from flobject_scale.files.disk import Disk
 from flobject_scale.media import jpeg
@@ -314,15 +314,17 @@ def test_a_file_is_kept_exactly_if_it_is_best_in_everything(files):
     """Each file has a level of detail, a level of sound, and a size that says nothing of either."""
     levels = {f"{number:02d}": file for number, file in enumerate(files)}
     sources = {key: Source(source_id=key, source=key, names=(key,), kind="video", duration=9) for key in levels}
-    links = [Link(a, Span(0, 9, b, TimeMap(), 1), np.eye(3)) for a, b in combinations(levels, 2) if int(b) < int(a) + 3]
+    links = [
+        Link(a, SharedSpan(0, 9, b, TimeMap(), 1), np.eye(3)) for a, b in combinations(levels, 2) if int(b) < int(a) + 3
+    ]
     evidence = Evidence(links, sources, {key: Merit(size=size) for key, (_, _, size) in levels.items()})
 
     def lacks(own, other):
         return [name for name, ours, theirs in zip("ds", levels[own], levels[other], strict=False) if ours < theirs]
 
-    while due := Groups(evidence).due(()):
+    while due := CopyGroups(evidence).due(()):
         for (a, b), alignment in due.items():
             evidence.comparisons[a, b] = Comparison(alignment, Verdict((lacks(a, b), lacks(b, a))))
-    [advice] = Groups(evidence).advice()
+    [advice] = CopyGroups(evidence).advice()
     best = {key for key in levels if not any(lacks(key, other) for other in levels)}
     assert advice.keep in (best or {None})

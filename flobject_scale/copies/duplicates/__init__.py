@@ -1,1 +1,7 @@
-"""The stretches that sources share, and which of several whole copies to keep."""
+"""Find the spans that sources share, and choose which of several whole copies to keep.
+
+1. `finding` and `linking` match each piece of a source against the corpus. Each verified shared span is a link.
+2. `comparing` decodes likely whole copies side by side, and `losses` says what each file lacks.
+3. `keeping` groups the whole copies, and picks the file of each group that lacks nothing.
+4. `spans` and `pairs` turn links and comparisons into the table of pairs, which `updating` saves and `listing` reads.
+"""

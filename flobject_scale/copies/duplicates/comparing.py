@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from flobject_scale.copies.duplicates.evidence import Comparison, Evidence, Pair
-from flobject_scale.copies.duplicates.keeping import Groups
+from flobject_scale.copies.duplicates.evidence import Comparison, Evidence
+from flobject_scale.copies.duplicates.keeping import CopyGroups
 from flobject_scale.copies.duplicates.losses import Verdict, still_verdict, video_verdict
+from flobject_scale.copies.duplicates.spans import Pair
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.media.comparison.alignment import Alignment
@@ -29,107 +30,130 @@ _SPAN_SECONDS = 30  # of video, in one task
 _PIXELS_A_SECOND = 100e6  # that one core compares, roughly, to judge whether workers are worth starting
 _PAIRS_A_COMMIT = 256
 _SPANS_A_COMMIT = 20
-_SAME_SPEED = 0.005
+_SAME_SPEED = 0.005  # by which a speed may differ from 1
+_UPRIGHT = 0.1  # the least scale on a view's diagonal; mirroring makes one negative, and a quarter turn makes both 0
+_FRAMES_A_STILL = 10  # that cost as much to compare as one still
 
 
 class _Task(NamedTuple):
-    """A pair of stills, or the overview of two videos, or with that at hand, a span of them."""
+    """One step in comparing a pair. Two stills take one task, and two videos take an overview and then one a span."""
 
     pair: Pair
     files: tuple[Info, ...]
     alignment: Alignment
     settings: Settings
-    length: float | None  # of the first video
-    overview: Overview | None = None
+    spans: list[Interval] | None  # that cover the first video; None for stills
+    overview: Overview | None = None  # only in the task of a span
     span: Interval = (0, 0)
 
 
 def compare_copies(work: Work, evidence: Evidence) -> bool:
     """Make the comparisons that groups of whole copies need, and return whether all the files could be read.
 
-    They go into the store and into the evidence.
+    The results go into the store and into `evidence`. Each round's results decide what the next round compares.
     """
     failed: dict[Pair, str] = {}
-    while due := Groups(evidence).due(failed):
+    while due := CopyGroups(evidence).due(failed):
         tasks = []
         for pair, alignment in due.items():
-            sources = [evidence.sources[key] for key in pair]
-            files = tuple(filter(None, (work.catalogue.unchanged_file(one, work.settings.source) for one in sources)))
-            if len(files) < 2:
-                failed[pair] = "a file has just gone or changed"
+            if task := _first_task(work, evidence, pair, alignment):
+                tasks.append(task)
             else:
-                length = evidence.lengths[pair[0]] if sources[0].kind == "video" else None
-                tasks.append(_Task(pair, files, alignment, work.settings, length))
-        work.pool.expect(sum(_pixels(evidence.sources[key]) for pair in due for key in pair) / _PIXELS_A_SECOND)
-        _run(work, tasks, evidence, failed)
+                failed[pair] = "a file has just gone or changed"
+        pixels = sum(_pixels(evidence.sources[source_id]) for pair in due for source_id in pair)
+        work.pool.expect(pixels / _PIXELS_A_SECOND)
+        failed |= _run(work, tasks, evidence)
         merge_small_files(work, "comparisons")
     if failed:
         pair, reason = min(failed.items())
-        names = " and ".join(evidence.sources[key].source for key in pair)
+        names = " and ".join(evidence.sources[source_id].source for source_id in pair)
         work.progress.note(f"pairs that could not be compared: {len(failed):,}, such as {names}: {reason}")
     return not failed and all(merit.is_readable or merit.is_gone for merit in evidence.merits.values())
 
 
-def _run(work: Work, tasks: list[_Task], evidence: Evidence, failed: dict[Pair, str]) -> None:
-    finished: dict[Pair, Comparison] = {}
-    spans = 0
+def _first_task(work: Work, evidence: Evidence, pair: Pair, alignment: Alignment) -> _Task | None:
+    """Return the task that starts a pair's comparison, or None if either file is missing or has changed."""
+    first, second = (evidence.sources[source_id] for source_id in pair)
+    first_file = work.catalogue.unchanged_file(first, work.settings.source)
+    second_file = work.catalogue.unchanged_file(second, work.settings.source)
+    if not (first_file and second_file):
+        return None
+    spans = _equal_spans(evidence.lengths[first.source_id]) if first.kind == "video" else None
+    return _Task(pair, (first_file, second_file), alignment, work.settings, spans)
+
+
+def _equal_spans(length: float) -> list[Interval]:
+    """Divide a video of that many seconds into equal spans, each short enough for one task."""
+    bounds = np.linspace(0, length, math.ceil(length / _SPAN_SECONDS) + 1).tolist()
+    return list(pairwise(bounds))
+
+
+def _run(work: Work, tasks: list[_Task], evidence: Evidence) -> dict[Pair, str]:
+    """Compare the tasks' pairs, committing the results in batches. Return the pairs that failed, with the reasons."""
+    failed = {}
+    uncommitted: dict[Pair, Comparison] = {}
+    uncommitted_spans = 0
     with work.progress.task("comparing copies", len(tasks), "pairs") as advance:
         for task, outcome in _outcomes(work, deque(tasks)):
             advance(1)
             if isinstance(outcome, str):
                 failed[task.pair] = outcome
                 continue
-            is_turned = min(np.diag(task.alignment.view)) < 0.1
-            is_retimed = abs(task.alignment.clock.speed - 1) > _SAME_SPEED
-            verdict = outcome._replace(is_altered=outcome.is_altered or bool(is_turned) or is_retimed)
-            finished[task.pair] = Comparison(task.alignment, verdict)
-            spans += len(_spans(task.length)) if task.length else 0
-            if len(finished) >= _PAIRS_A_COMMIT or spans >= _SPANS_A_COMMIT:
-                _commit(work, evidence, finished)
-                finished = {}
-                spans = 0
-    _commit(work, evidence, finished)
+            is_altered = outcome.is_altered or _is_turned_or_retimed(task.alignment)
+            uncommitted[task.pair] = Comparison(task.alignment, outcome._replace(is_altered=is_altered))
+            uncommitted_spans += len(task.spans or ())
+            if len(uncommitted) >= _PAIRS_A_COMMIT or uncommitted_spans >= _SPANS_A_COMMIT:
+                _commit(work, evidence, uncommitted)
+                uncommitted = {}
+                uncommitted_spans = 0
+    _commit(work, evidence, uncommitted)
+    return failed
+
+
+def _is_turned_or_retimed(alignment: Alignment) -> bool:
+    """Tell whether one file is the other mirrored, rotated, or played at another speed."""
+    return bool(min(np.diag(alignment.view)) < _UPRIGHT) or abs(alignment.clock.speed - 1) > _SAME_SPEED
 
 
 def _outcomes(work: Work, queue: deque[_Task]) -> Iterator[tuple[_Task, Verdict | str]]:
-    """Yield each pair's verdict, or why there is none. All workers share the spans of a long pair."""
-    measured = defaultdict[Pair, dict[Interval, Frames | str]](dict)
+    """Run the tasks on the workers, and yield each pair's verdict, or the reason why it has none.
+
+    Once two videos' overview is in, their spans go to the front of the queue, so that all workers share a long pair.
+    """
+    span_results = defaultdict[Pair, dict[Interval, Frames | str]](dict)
     for wave in work.pool.waves(_measure, queue):
         for task, result in wave:
+            spans = task.spans or []
             if isinstance(result, Overview):
-                queue.extendleft(_span_tasks(task, result))
-            elif isinstance(result, Verdict) or (isinstance(result, str) and not task.overview):
+                queue.extendleft(task._replace(overview=result, span=span) for span in reversed(spans))
+            elif task.overview is None:  # two stills, or two videos whose overview failed
+                assert not isinstance(result, Frames)
                 yield task, result
             else:
-                assert task.length is not None
-                assert task.overview is not None
-                measured[task.pair][task.span] = result
-                if len(measured[task.pair]) == len(_spans(task.length)):
-                    results = [result for _, result in sorted(measured.pop(task.pair).items())]
-                    errors = [result for result in results if isinstance(result, str)]
-                    frames = [result for result in results if isinstance(result, Frames)]
-                    yield task, errors[0] if errors else video_verdict(frames, task.overview)
+                assert not isinstance(result, Verdict)
+                span_results[task.pair][task.span] = result
+                if len(span_results[task.pair]) == len(spans):
+                    yield task, _combine_spans(span_results.pop(task.pair), task.overview)
 
 
-def _spans(length: float) -> list[Interval]:
-    """Return equal spans of the first video."""
-    bounds = np.linspace(0, length, math.ceil(length / _SPAN_SECONDS) + 1).tolist()
-    return list(pairwise(bounds))
-
-
-def _span_tasks(task: _Task, overview: Overview) -> list[_Task]:
-    assert task.length is not None
-    return [task._replace(overview=overview, span=span) for span in reversed(_spans(task.length))]
+def _combine_spans(results: Mapping[Interval, Frames | str], overview: Overview) -> Verdict | str:
+    """Return two videos' verdict from the measures of all their spans, or the first span's error if any failed."""
+    measures = []
+    for _, result in sorted(results.items()):
+        if isinstance(result, str):
+            return result
+        measures.append(result)
+    return video_verdict(measures, overview)
 
 
 def _measure(task: _Task) -> tuple[_Task, Verdict | Overview | Frames | str]:
-    """Return the task with its result, or with the reason why the files could not be compared."""
+    """Run one task on a worker. Return it with its result, or with the reason why the files could not be compared."""
     access = task.settings.source
     decoder = shared_decoder(task.settings.faults.stall_seconds)
     files = [Readable(file.size, Blocks(file, access).read) for file in task.files]
     result: Verdict | Overview | Frames
     try:
-        if task.length is None:
+        if task.spans is None:
             result = still_verdict(*decoder.compare_stills(files, task.alignment.view))
         elif task.overview is None:
             first, second = (Video(file, decoder) for file in files)
@@ -146,6 +170,7 @@ def _measure(task: _Task) -> tuple[_Task, Verdict | Overview | Frames | str]:
 
 
 def _commit(work: Work, evidence: Evidence, finished: Mapping[Pair, Comparison]) -> None:
+    """Write finished comparisons to the store, and add them to the evidence."""
     if finished:
         rows = [comparison.as_row(pair) for pair, comparison in finished.items()]
         data = tables.encoded(pa.Table.from_pylist(rows, COMPARISONS), row_group=None)
@@ -154,5 +179,6 @@ def _commit(work: Work, evidence: Evidence, finished: Mapping[Pair, Comparison])
 
 
 def _pixels(source: Source) -> float:
-    frames = (source.duration or 0) * (source.rate or 0) if source.kind == "video" else 10  # a still is costlier
+    """Estimate the cost of comparing a source, as the number of pixels in all of its frames."""
+    frames = (source.duration or 0) * (source.rate or 0) if source.kind == "video" else _FRAMES_A_STILL
     return (source.width or 0) * (source.height or 0) * frames

@@ -1,20 +1,21 @@
-"""The stretches that one piece of a source shares with the corpus.
+"""Find the spans that one piece of a source shares with the corpus.
 
-Two copies' stored frames are of the same moments from any cut on, and those alone settle most pairs. Where they are out
-of phase, or play at another speed, the piece's own video is decoded.
+From any cut on, two copies' stored frames are of the same moments, and those alone settle most pairs. Where the stored
+frames are out of phase, or one copy plays at another speed, the piece's own video is decoded.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, partial
-from typing import Any
 
 import numpy as np
 
+from flobject_scale.copies.duplicates.evidence import Row
+from flobject_scale.copies.matching.embeddings import Pictures, QueryEmbedding, query_embeddings
 from flobject_scale.copies.matching.footage import Footage, source_video
-from flobject_scale.copies.matching.match import joined, placed, query_embeddings
-from flobject_scale.copies.matching.placing import Placement
-from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes, QueryEmbedding
+from flobject_scale.copies.matching.placements import Placement, merge_placements, strongest
+from flobject_scale.copies.matching.placing import MARGIN, WIDE_MARGIN, place_near_anchor
+from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes
 from flobject_scale.copies.matching.turns import turns_with_a_match
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.errors import BadInputError, UnavailableError
@@ -28,158 +29,200 @@ from flobject_scale.vision.difference import SOME_TEXTURE, textured_share_outsid
 from flobject_scale.vision.picture import Box, turned
 from flobject_scale.vision.registration import TURN_BACK, GreyImage, mapped_box
 
-TRIES = 6  # candidates that may come to nothing, and a few more in a long piece
-
+# A piece's budget of candidates to verify
+_TRIES = 6
 _TRIES_A_FRAME = 0.05
-_COST_OF_SUCCESS = 0.7  # in tries; a few links join a thousand sources that share an intro
-_REVIEWED = 4  # one frame in so many is also looked at mirrored, and for a picture within it
-_TURNED = 30  # and one in so many is looked at turned
-_CROWD, _STANDS_OUT = 24, 1.15  # with so many sources as like it, a view is a camera's, and is not decoded
-_PROBE_SECONDS = 2.5  # on each side of an anchor
-_BEYOND_VOTES = 4
-_LEAST_SECONDS = 0.9
-_SAME_STILL = 0.8
-_INSET_AREA = 0.4  # of a frame, at most
+_COST_OF_SUCCESS = 0.7  # a success costs too, as a few links are enough to join a thousand sources with one intro
 
-Row = dict[str, Any]
+_FRAMES_A_VARIANT_TEST = 4  # one frame in so many is also embedded mirrored, and searched for an inset
+_FRAMES_A_TURN_TEST = 30  # one frame in so many is also tried rotated
+
+# If this many sources get about as much support as a candidate, they are one fixed camera's, and it is not decoded.
+_CROWD = 24
+_STANDS_OUT = 1.15
+
+# Seconds
+_TRIAL_SECONDS = 2.5  # that are decoded on each side of an anchor, before any more
+_MIN_LINK_SECONDS = 0.9
+_ANCHOR_ERROR = 1.2  # by which an anchor's two frames can be apart
+_FRAME_SLACK = 0.05  # a little over one frame
+_EPSILON = 0.01  # well under one frame
+
+_MIN_LINK_SHARE = 0.9  # of a source that is too short for `_MIN_LINK_SECONDS`
+_SAME_STILL = 0.8  # an agreement
+_MAX_INSET_AREA = 0.4  # of a frame
 
 
 def links_of(searcher: Searcher, source: Source, rows: list[Row]) -> Iterator[Row]:
-    """Yield a piece's links, and then the row that says that it is done. Its rows have their index's `vector`."""
-    upright = _Piece(searcher, source, rows, quarters=0)
-    pieces = [upright]
-    probes = [row for row in rows if not row["blank"]][::_TURNED]
-    for quarters in turns_with_a_match(searcher, _pictures(probes), upright.others):
-        pieces.append(_Piece(searcher, source, _turned_rows(searcher, rows, quarters), quarters))
-    for piece in pieces:
-        yield from piece.links()
-    yield {"filled": upright.filled, "lacked_video": any(piece.has_lacked_video for piece in pieces)}
+    """Yield the rows of one piece for the table of links: each link, and then one that marks the piece as done.
+
+    `rows` are the piece's stored frames, each with its `vector` in the index.
+    """
+    upright = _PieceLinker(searcher, source, rows, quarters=0)
+    linkers = [upright]
+    test_rows = [row for row in rows if not row["blank"]][::_FRAMES_A_TURN_TEST]
+    for quarters in turns_with_a_match(searcher, _pictures(test_rows), _other_sources(source)):
+        linkers.append(_PieceLinker(searcher, source, _turned_rows(searcher, rows, quarters), quarters))
+    for linker in linkers:
+        yield from linker.links()
+    yield {"filled": upright.filled_share(), "lacked_video": any(linker.has_lacked_video for linker in linkers)}
 
 
-class _Piece:
-    """A piece's stored frames, which have been turned anticlockwise by `quarters`."""
+class _PieceLinker:
+    """Matches one piece against the corpus. Its stored frames come rotated anticlockwise by `quarters` turns."""
 
     def __init__(self, searcher: Searcher, source: Source, rows: list[Row], quarters: int) -> None:
         self._searcher = searcher
         self._catalogue = searcher.catalogue
+        self._encoder, self._index = searcher.opened(searcher.default_by)
         self._source = source
         self._rows = rows
         self._quarters = quarters
-        self._decoded: list[Footage] = []
-        self.others = FrameFilter(without=[source.source_id], start=0 if source.kind == "video" else None)
-        self.filled = 1.0  # the share of its frame that the picture has
-        self.has_lacked_video = False
+        self._usable_rows = [row for row in rows if not row["blank"]]
+        self._sampled_rows = self._usable_rows[min(1, len(self._usable_rows) - 1) :: _FRAMES_A_VARIANT_TEST]
+        self._recently_decoded: list[Footage] = []
+        self.has_lacked_video = False  # whether the source's file was needed, and could not be read
 
     def links(self) -> Iterator[Row]:
-        shortest = min(_LEAST_SECONDS, 0.9 * (self._source.duration or 1))
-        turn_back = np.linalg.matrix_power(TURN_BACK, self._quarters)
-        for other, places in self._placements():
-            for place in joined(places):
-                if place.query_end - place.query_start >= shortest:
+        """Yield a row for each span of about a second or more that the piece shares with another source."""
+        min_length = min(_MIN_LINK_SECONDS, _MIN_LINK_SHARE * (self._source.duration or 1))
+        to_upright = np.linalg.matrix_power(TURN_BACK, self._quarters)
+        for other, placements in self._verify_candidates():
+            for placement in merge_placements(placements):
+                if placement.length >= min_length:
                     yield {
                         "b_id": other.source_id,
-                        "a_start": place.query_start,
-                        "a_end": place.query_end,
-                        "offset": place.clock.offset,
-                        "speed": place.clock.speed,
-                        "score": place.score,
-                        "view": (turn_back @ place.view)[:2].ravel().tolist(),
-                        "is_inset": self._is_inset(other, place),
+                        "a_start": placement.query_start,
+                        "a_end": placement.query_end,
+                        "offset": placement.clock.offset,
+                        "speed": placement.clock.speed,
+                        "score": placement.score,
+                        "view": (to_upright @ placement.view)[:2].ravel().tolist(),
+                        "is_inset": self._is_inset(other, placement),
                     }
 
-    def _placements(self) -> list[tuple[Source, list[Placement]]]:
-        """Verify the best candidates, and return where the piece lies in each source."""
-        _, index = self._searcher.opened(self._searcher.default_by)
-        voting = HoughVotes(self._keys(), index, self.others)
-        crowd = next(iter(voting.supports()[_CROWD:]), 0)
-        tries = TRIES + _TRIES_A_FRAME * len(self._rows)
-        found = defaultdict[str, list[Placement]](list)
+    def filled_share(self) -> float:
+        """Return the share of the frame that the picture fills, without borders or a page: the median of a sample."""
+        boxes = {_time_of(row): Box(*row["crop"]) for row in self._sampled_rows}
+        boxes |= {variant.time: variant.grey_image().box for variant in self._sampled_variants if variant.is_inset}
+        return float(np.median([box.area for box in boxes.values()] or [1]))
+
+    def _verify_candidates(self) -> list[tuple[Source, list[Placement]]]:
+        """Verify the best-voted candidates until the budget is spent, and return the placements in each source."""
+        voting = HoughVotes(self._embeddings(), self._index, _other_sources(self._source))
+        supports = voting.supports()
+        crowd_support = supports[_CROWD] if len(supports) > _CROWD else 0
+        budget = _TRIES + _TRIES_A_FRAME * len(self._rows)
+        by_source = defaultdict[str, list[Placement]](list)
         for number, candidate in enumerate(voting.candidates()):
             other = self._catalogue.sources.get(candidate.source_id)
-            anchors = voting.verified_pairs(self._catalogue, candidate, 1 if number else 3)
-            places = []
-            if other and other.kind == self._source.kind and (anchor := next(anchors, None)):
-                fit = anchor.registration
-                if other.kind == "video":
-                    moments = [voting.keys[vote.key].time for vote in candidate.votes]
-                    places = self._placed(other, anchor, moments, candidate.support > _STANDS_OUT * crowd)
-                elif fit.agreement >= _SAME_STILL:
-                    places = [Placement(0, 1, TimeMap(), fit.agreement, False, 1, fit.view)]
-            for place in places:
-                found[candidate.source_id].append(place)
-                voting.explain(candidate.source_id, place.query_start, place.query_end)
-            tries -= _COST_OF_SUCCESS if places else 1
-            if tries <= 0:
+            anchors = voting.verified_pairs(self._catalogue, candidate, max_pairs=3 if number == 0 else 1)
+            anchor = next(anchors, None) if other and other.kind == self._source.kind else None
+            if not (other and anchor):
+                placements = []
+            elif other.kind == "video":
+                may_decode = candidate.support > _STANDS_OUT * crowd_support
+                placements = self._place_in_video(other, anchor, voting.query_times(candidate), may_decode)
+            else:
+                placements = _place_in_still(anchor)
+            for placement in placements:
+                by_source[candidate.source_id].append(placement)
+                voting.mark_matched(candidate.source_id, placement.query_start, placement.query_end)
+            budget -= _COST_OF_SUCCESS if placements else 1
+            if budget <= 0:
                 break
-        sources = self._catalogue.sources.get_many(found)
-        return [(sources[key], places) for key, places in found.items()]
+        sources = self._catalogue.sources.get_many(by_source)
+        return [(sources[source_id], placements) for source_id, placements in by_source.items()]
 
-    def _keys(self) -> list[QueryEmbedding]:
-        encoder, _ = self._searcher.opened(self._searcher.default_by)
-        rows = [row for row in self._rows if not row["blank"]]
-        keys = [QueryEmbedding(row["time"] or 0, row["vector"], cache(partial(_grey_image, row))) for row in rows]
-        review = partial(query_embeddings, encoder, self._searcher.settings, are_stored=True)
-        some = rows[min(1, len(rows) - 1) :: _REVIEWED]
-        more = review(_pictures(some))
-        boxes = {row["time"] or 0: Box(*row["crop"]) for row in some}
-        boxes |= {key.time: key.grey_image().box for key in more if key.is_inset}
-        self.filled = float(np.median([box.area for box in boxes.values()] or [1]))
-        if any(key.is_inset for key in more):  # or the frames around the picture would outvote it
-            more += review(_pictures([row for row in rows if (row["time"] or 0) not in boxes]))
-        return keys + more
+    def _embeddings(self) -> list[QueryEmbedding]:
+        """Return the stored vector of each frame, and the variants of a sample. If that has an inset, of all frames."""
+        embeddings = [
+            QueryEmbedding(_time_of(row), row["vector"], cache(partial(_grey_image, row))) for row in self._usable_rows
+        ]
+        embeddings += self._sampled_variants
+        if any(variant.is_inset for variant in self._sampled_variants):  # or what surrounds the inset would outvote it
+            sampled_times = set(map(_time_of, self._sampled_rows))
+            embeddings += self._variants([row for row in self._usable_rows if _time_of(row) not in sampled_times])
+        return embeddings
 
-    def _placed(self, other: Source, anchor: Anchor, moments: Sequence[float], may_decode: bool) -> list[Placement]:
-        """Return the sure places of the frames around some moments, decoding them if the stored ones do not suffice."""
+    @cached_property
+    def _sampled_variants(self) -> list[QueryEmbedding]:
+        return self._variants(self._sampled_rows)
 
-        def sure(query: Footage | None, anchor: Anchor, speed: float = 1) -> list[Placement]:
-            if query is None or not len(query.times):
-                return []
-            places = placed(self._catalogue, other, query, anchor, is_wide=query.is_dense, speed=speed)
-            return [place for place in places if not place.is_ambiguous]
+    def _variants(self, rows: list[Row]) -> list[QueryEmbedding]:
+        """Embed the variants of some stored frames that the index lacks: their mirror images and insets."""
+        return query_embeddings(self._encoder, self._searcher.settings, _pictures(rows), are_stored=True)
 
-        part = self._stored.between(min(moments) - _BEYOND_VOTES, max(moments) + _BEYOND_VOTES)
-        places = sure(part, anchor)
-        if places and not self._may_go_on(other, places, moments):
-            return places
-        if not places and may_decode:
-            start = max(anchor.query_time - _PROBE_SECONDS, part.times[0])
-            end = min(anchor.query_time + _PROBE_SECONDS, part.end)
-            places = sure(self._dense(start, end), anchor)
-        if not places:
+    def _place_in_video(
+        self, other: Source, anchor: Anchor, voted_times: Sequence[float], may_decode: bool
+    ) -> list[Placement]:
+        """Align the part of the piece that voted for another video, at the least cost that settles it.
+
+        The stored frames are tried first, and then a few decoded seconds. If either finds a match that may be longer,
+        the whole part is decoded.
+        """
+        part = self._stored.between(min(voted_times) - MARGIN, max(voted_times) + MARGIN)
+        placements = self._sure_placements(other, part, anchor)
+        if placements and not any(self._may_continue(other, placement, voted_times) for placement in placements):
+            return placements
+        if not placements and may_decode:
+            start = max(anchor.query_time - _TRIAL_SECONDS, part.times[0])
+            end = min(anchor.query_time + _TRIAL_SECONDS, part.end)
+            placements = self._sure_placements(other, self._decode(start, end), anchor)
+        if not placements:
             return []
+        return self._place_decoded(other, part, anchor, strongest(placements).clock) or placements
 
-        clock = max(places, key=lambda place: place.evidence).clock
-        back = clock.inverse()
-        if abs(anchor.time - clock(anchor.query_time)) < 1.2:
-            anchor = anchor._replace(query_time=back(anchor.time))
-        if clock.speed != 1:  # the votes for one offset are then of only a part of the stretch
+    def _place_decoded(self, other: Source, part: Footage, anchor: Anchor, clock: TimeMap) -> list[Placement]:
+        """Decode as much of a part as the other video can have, given a first estimate of the clock, and align it."""
+        from_other = clock.inverse()
+        if abs(anchor.time - clock(anchor.query_time)) < _ANCHOR_ERROR:
+            anchor = anchor._replace(query_time=from_other(anchor.time))
+        if clock.speed != 1:  # only some of the copy has then voted for this offset
             part = self._stored
-        start = max(part.times[0], back(-1.0))
-        end = min(part.end, back((other.duration or np.inf) + 1))
-        return sure(self._dense(start, end), anchor, clock.speed) or places
+        start = max(part.times[0], from_other(-1.0))
+        end = min(part.end, from_other((other.duration or np.inf) + 1))
+        return self._sure_placements(other, self._decode(start, end), anchor, clock.speed)
 
-    def _may_go_on(self, other: Source, places: list[Placement], moments: Sequence[float]) -> bool:
-        """Whether a frame just outside a span looks like the other source, and has no frame of its moment there."""
+    def _sure_placements(
+        self, other: Source, query: Footage | None, anchor: Anchor, speed: float = 1
+    ) -> list[Placement]:
+        """Align some of the piece's frames with another video, and return the placements that are not ambiguous."""
+        if query is None or not len(query.times):
+            return []
+        margin = WIDE_MARGIN if query.is_dense else MARGIN
+        placements = place_near_anchor(self._catalogue, other, query, anchor, margin, speed)
+        return [placement for placement in placements if not placement.is_ambiguous]
+
+    def _may_continue(self, other: Source, placement: Placement, voted_times: Sequence[float]) -> bool:
+        """Tell whether a placement may have ended only because the two sources' stored frames are out of phase.
+
+        That is so if a frame just outside it voted for the other source, which has no stored frame at that moment.
+        """
         times = self._stored.times
-        for place in places:
-            beside = [*times[times < place.query_start - 0.01][-1:], *times[times >= place.query_end - 0.01][:1]]
-            for there in (place.clock(time) for time in beside if time in moments):
-                is_inside = -1 < there < (other.duration or 0)
-                if is_inside and not self._catalogue.frames_between(other, there - 0.05, there + 0.05, ("time",)):
+        before = times[times < placement.query_start - _EPSILON][-1:]
+        after = times[times >= placement.query_end - _EPSILON][:1]
+        for time in (*before, *after):
+            other_time = placement.clock(time)
+            if time in voted_times and -1 < other_time < (other.duration or 0):
+                span = (other_time - _FRAME_SLACK, other_time + _FRAME_SLACK)
+                if not self._catalogue.frames_between(other, *span, ("time",)):
                     return True
         return False
 
-    def _is_inset(self, other: Source, place: Placement) -> bool:
-        """Tell whether one side shows the other small, among footage of its own."""
-        middle = (place.query_start + place.query_end) / 2
-        if _hosts(self._rows[int(self._stored.nearest(middle))], mapped_box(place.view, Box())):
+    def _is_inset(self, other: Source, placement: Placement) -> bool:
+        """Tell whether either side shows the other small, among footage of its own, at the placement's middle."""
+        middle = (placement.query_start + placement.query_end) / 2
+        row = self._rows[int(self._stored.nearest(middle))]
+        if _has_inset_at(row, mapped_box(placement.view, Box())):
             return True
-        box = mapped_box(np.linalg.inv(place.view), Box())
-        if box.area >= _INSET_AREA:
+        box_in_other = mapped_box(np.linalg.inv(placement.view), Box())
+        if box_in_other.area >= _MAX_INSET_AREA:
             return False
-        start, end = place.clock(place.query_start), place.clock(place.query_end)
-        rows = self._catalogue.frames_between(other, start - 0.05, end, ("crop", "image"))
-        return bool(rows) and _hosts(rows[len(rows) // 2], box)
+        start = placement.clock(placement.query_start)
+        end = placement.clock(placement.query_end)
+        other_rows = self._catalogue.frames_between(other, start - _FRAME_SLACK, end, ("crop", "image"))
+        return bool(other_rows) and _has_inset_at(other_rows[len(other_rows) // 2], box_in_other)
 
     @cached_property
     def _stored(self) -> Footage:
@@ -189,10 +232,10 @@ class _Piece:
     def _video(self) -> Video | None:
         return source_video(self._catalogue, self._source, self._searcher.settings)
 
-    def _dense(self, start: float, end: float) -> Footage | None:
-        """Return all frames of a span, if the source is at hand. Copies of one stretch share its decoding."""
-        for footage in self._decoded:
-            if footage.times[0] <= start + 0.05 and end <= footage.end + 0.05:
+    def _decode(self, start: float, end: float) -> Footage | None:
+        """Decode a span of the source, or return None if that fails. The last two spans are cached for other copies."""
+        for footage in self._recently_decoded:
+            if footage.times[0] <= start + _FRAME_SLACK and end <= footage.end + _FRAME_SLACK:
                 return footage.between(start, end)
         try:
             proxy = self._video.proxy(start, end) if self._video else None
@@ -200,22 +243,39 @@ class _Piece:
             return None
         except UnavailableError:
             proxy = None
-        if proxy is None or not proxy.lumas:
-            self.has_lacked_video |= proxy is None
+        if proxy is None:
+            self.has_lacked_video = True
             return None
-        self._decoded = [Footage.of_proxy(proxy).turned(self._quarters), *self._decoded[:1]]
-        return self._decoded[0]
+        if not proxy.lumas:
+            return None
+        footage = Footage.of_proxy(proxy).turned(self._quarters)
+        self._recently_decoded = [footage, *self._recently_decoded[:1]]
+        return footage
 
 
-def _hosts(row: Row, box: Box) -> bool:
+def _other_sources(source: Source) -> FrameFilter:
+    """Return a filter for the frames of all other sources. For a video, it leaves out stills, which have no time."""
+    return FrameFilter(without=[source.source_id], start=0 if source.kind == "video" else None)
+
+
+def _place_in_still(anchor: Anchor) -> list[Placement]:
+    """Return one placement if two registered stills agree well enough, or else none. A still lasts from 0 to 1."""
+    fit = anchor.registration
+    if fit.agreement < _SAME_STILL:
+        return []
+    return [Placement(0, 1, TimeMap(), fit.agreement, is_ambiguous=False, evidence=1, view=fit.view)]
+
+
+def _has_inset_at(row: Row, box: Box) -> bool:
     """Tell whether a box of a stored frame is small, and has other footage around it, not borders or a blurred fill."""
-    if box.area >= _INSET_AREA:
+    if box.area >= _MAX_INSET_AREA:
         return False
     grey_image = _grey_image(row)
     return textured_share_outside(grey_image.luma, grey_image.box.relative(box)) > SOME_TEXTURE
 
 
 def _turned_rows(searcher: Searcher, rows: list[Row], quarters: int) -> list[Row]:
+    """Return stored frames' rows as if the source had been rotated anticlockwise: new images, crops and vectors."""
     encoder, _ = searcher.opened(searcher.default_by)
     pictures = [turned(jpeg.decode(row["image"]), quarters) for row in rows]
     vectors = encoder.vectors([array.ravel() for array in encoder.encode(Batch(pictures))])
@@ -226,9 +286,16 @@ def _turned_rows(searcher: Searcher, rows: list[Row], quarters: int) -> list[Row
     ]
 
 
+def _time_of(row: Row) -> float:
+    """Return a stored frame's time, which is 0 for a still."""
+    return row["time"] or 0
+
+
 def _grey_image(row: Row) -> GreyImage:
+    """Decode a stored frame for registration."""
     return GreyImage(jpeg.decode(row["image"]), Box(*row["crop"]))
 
 
-def _pictures(rows: list[Row]) -> dict[float, tuple[np.ndarray, Box]]:
-    return {row["time"] or 0: (jpeg.decode(row["image"]), Box(*row["crop"])) for row in rows}
+def _pictures(rows: list[Row]) -> Pictures:
+    """Decode stored frames, and return each with its crop, by time."""
+    return {_time_of(row): (jpeg.decode(row["image"]), Box(*row["crop"])) for row in rows}

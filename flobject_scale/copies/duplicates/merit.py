@@ -13,15 +13,20 @@ from flobject_scale.store.originals import FileState
 
 
 class Merit(NamedTuple):
-    is_gone: bool = False  # a file that is only out of reach is not
+    """The facts about one source that rank it among its copies."""
+
+    is_gone: bool = False  # deleted or changed; a file that is only out of reach is not gone
     is_readable: bool = True
     is_damaged: bool = False
     is_preferred: bool = False
     pixels: float = 1  # inside any borders
-    size: int = 1
+    size: int = 1  # bytes
 
     def rank(self, length: float) -> tuple[bool, bool, int, float]:
-        """Return a key that sorts the source to take a stretch from first. Only a far larger picture beats length."""
+        """Return a key that sorts the best source of a shared span first.
+
+        That is one that exists, is undamaged, has clearly more pixels, or else is longer.
+        """
         return self.is_gone, self.is_damaged, -round(math.log2(1 + self.pixels)), -length
 
 
@@ -32,18 +37,22 @@ def merits_of(
     preferred: Collection[str],
     access: Access,
 ) -> dict[str, Merit]:
-    """Return each source's, given the share of its frame that its picture fills and the names that are preferred."""
+    """Look at the sources' files, several at a time, and return each source's merit by its id.
+
+    `filled` has the share of each source's frame that lies inside any borders, and `preferred` has file names.
+    """
 
     def merit_of(source: Source) -> Merit:
-        there = [original for original in catalogue.originals(source, access) if not original.is_gone]
+        existing = [original for original in catalogue.originals(source, access) if not original.is_gone]
         return Merit(
-            is_gone=not there,
-            is_readable=any(original.state is FileState.SAME for original in there),
+            is_gone=not existing,
+            is_readable=any(original.state is FileState.SAME for original in existing),
             is_damaged=source.outcome != "done",
-            is_preferred=any(original.name in preferred for original in there),
+            is_preferred=any(original.name in preferred for original in existing),
             pixels=(source.width or 0) * (source.height or 0) * filled.get(source.source_id, 1),
             size=source.size,
         )
 
     with ThreadPoolExecutor(LOOKUPS) as threads:
-        return dict(zip((source.source_id for source in sources), threads.map(merit_of, sources), strict=True))
+        merits = threads.map(merit_of, sources)
+        return {source.source_id: merit for source, merit in zip(sources, merits, strict=True)}

@@ -1,87 +1,166 @@
-"""From links and comparisons to the table of every stretch that two sources share."""
+"""Turn links and comparisons into the table of pairs, which has a row for each span that two sources share."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
-from flobject_scale.copies.duplicates.evidence import Evidence, Pair, is_within
-from flobject_scale.copies.duplicates.keeping import Groups
+from flobject_scale.copies.duplicates.evidence import Evidence, Row, any_covers
+from flobject_scale.copies.duplicates.keeping import Advice, CopyGroups
 from flobject_scale.copies.duplicates.losses import DIFFERS
-from flobject_scale.copies.duplicates.stretches import Span, shared_spans, spans_by_pair, spans_by_source
+from flobject_scale.copies.duplicates.spans import Pair, SharedSpan, all_shared_spans, spans_by_pair, spans_by_source
 
 _PART_OF_THE_PICTURE = "shares only a part of the picture"
 _UNCHECKED = "looks alike, and has not been compared in full"
 
-Row = dict[str, Any]
+
+class _Sharing(NamedTuple):
+    """What two sources, given by id, have in common."""
+
+    a: str
+    b: str
+    spans: list[SharedSpan]  # in the time of `a`
+    doubt: str | None  # why neither can replace the other there, if that is so
+
+    def swapped(self) -> "_Sharing":
+        """Return the same with `a` and `b` exchanged."""
+        return _Sharing(self.b, self.a, [span.reversed(self.a) for span in self.spans], self.doubt)
 
 
 def pairs_of(evidence: Evidence) -> list[Row]:
-    """Return the rows of the table."""
-    advice = {key: group for group in Groups(evidence).advice() for key in group.order}
-    ranks = {key: (*evidence.merits[key].rank(evidence.lengths[key]), key) for key in evidence.sources}
-    # One order for all pairs, so that some source always keeps a stretch.
-    places = {key: place for group in advice.values() for place, key in enumerate(group.order)}
-    order = {key: (ranks[group.order[0]], places[key]) for key, group in advice.items()}
+    """Return the rows of the table: whole copies group by group, and then the rest. `a` is the better source."""
+    groups = list(CopyGroups(evidence).advice())
+    advice = {source_id: group for group in groups for source_id in group.best_first}
+    best_first = _rank_sources(evidence, groups)
+    positions = {source_id: position for position, source_id in enumerate(best_first)}
 
-    rows: list[tuple[tuple[bool, str | None], Row]] = []  # each with the place of its group
-    for (a, b), spans, doubt in _stretches(evidence, sorted(order, key=order.__getitem__)):
-        comparison = evidence.comparisons.get((a, b))
-        is_whole = advice[a] is advice[b] and (comparison is None or comparison.is_same_footage)
-        if order[a] > order[b]:
-            spans = [span.reversed(a) for span in spans]
-            a, b = b, a
-        row: Row = {"a_id": a, "b_id": b, "is_repeat": not doubt, "a_reason": doubt, "b_reason": doubt}
+    whole_copies: list[tuple[str, Row]] = []  # each after the name of its group's best source
+    others: list[Row] = []
+    for sharing in _sharings(evidence, best_first):
+        group = advice[sharing.a]
+        comparison = evidence.comparisons.get((sharing.a, sharing.b))
+        is_whole = group is advice[sharing.b] and (comparison is None or comparison.is_same_footage)
+        if positions[sharing.a] > positions[sharing.b]:
+            sharing = sharing.swapped()
         if is_whole:
-            keep = advice[a].keep
-            row["is_repeat"] = bool(keep) or not any(DIFFERS in advice[a].reasons[key] for key in (a, b))
-            row |= {"kind": "whole", "keep_id": keep, "keep": keep and evidence.sources[keep].source}
-            row |= {"a_reason": advice[a].reasons[a], "b_reason": advice[a].reasons[b]}
-            spans = [max(spans, key=lambda span: span.length)._replace(start=0, end=evidence.lengths[a])]
+            group_name = evidence.sources[group.best_first[0]].source
+            whole_copies.append((group_name, _whole_copy_row(evidence, sharing, group)))
         else:
-            is_contained = is_within(evidence.lengths[a], spans)
-            is_contained |= is_within(evidence.lengths[b], [span.reversed(a) for span in spans])
-            row["kind"] = "contained" if is_contained and not doubt else "partial"
-        group = evidence.sources[advice[a].order[0]].source if is_whole else None
-        rows += (((group is None, group), row | _stretch_fields(evidence, a, span)) for span in spans)
-    rows.sort(key=lambda item: (item[0], item[1]["a"], item[1]["b"], item[1]["a_start"]))
-    return [row for _, row in rows]
+            others += _partial_copy_rows(evidence, sharing)
+    whole_copies.sort(key=lambda named_row: (named_row[0], _row_order(named_row[1])))
+    return [row for _, row in whole_copies] + sorted(others, key=_row_order)
 
 
-def _stretches(evidence: Evidence, order: list[str]) -> Iterator[tuple[Pair, list[Span], str | None]]:
-    """Yield each pair with its stretches and, if neither side can stand for the other there, the reason."""
-    direct = spans_by_pair((link.source_id, link.span) for link in evidence.links)
-    doubts = {pair: _UNCHECKED for pair in direct if evidence.sources[pair[0]].kind == "image"}
-    doubts |= {link.pair: _PART_OF_THE_PICTURE for link in evidence.links if link.is_inset}
-    compared: dict[Pair, list[Span]] = {}
-    for (a, b), (alignment, verdict) in evidence.comparisons.items():
-        shared = [(0, evidence.lengths[a])] if verdict.shared is None else verdict.shared
-        score = max((span.score for span in direct.get((a, b), ())), default=None)
-        if shared:
-            doubts.pop((a, b), None)
-            compared[a, b] = [Span(start, end, b, alignment.clock, score or 1) for start, end in shared]
-        elif score:
-            doubts[a, b] = DIFFERS
+def _row_order(row: Row) -> tuple:
+    """Return a key that sorts rows by their sources' names, and then by time."""
+    return row["a"], row["b"], row["a_start"]
+
+
+def _rank_sources(evidence: Evidence, groups: list[Advice]) -> list[str]:
+    """Return all source ids, best first: the groups by the merit of their best source, each in its own order.
+
+    All pairs follow this one order, so every span has one source in which it is not a repeat.
+    """
+
+    def rank(group: Advice) -> tuple:
+        best = group.best_first[0]
+        return *evidence.merits[best].rank(evidence.lengths[best]), best
+
+    return [source_id for group in sorted(groups, key=rank) for source_id in group.best_first]
+
+
+def _sharings(evidence: Evidence, best_first: list[str]) -> Iterator[_Sharing]:
+    """Yield what each pair of sources shares, with the lower id as `a`. Nothing is inferred through a doubtful pair."""
+    linked = spans_by_pair((link.source_id, link.span) for link in evidence.links)
+    compared = _compared_spans(evidence, linked)
+    doubts = _doubts(evidence, linked, compared)
 
     # A comparison sees every frame, and so overrules the links of its pair.
-    sure = {pair: spans for pair, spans in (direct | compared).items() if pair not in doubts}
-    linked = spans_by_source((a, span) for (a, _), spans in sure.items() for span in spans)
-    found = shared_spans(linked, evidence.lengths, [key for key in order if key in linked])
-    found |= {pair: spans for pair, spans in compared.items() if not evidence.comparisons[pair].is_same_footage}
+    trusted = {pair: spans for pair, spans in (linked | compared).items() if pair not in doubts}
+    links = spans_by_source((a, span) for (a, _), spans in trusted.items() for span in spans)
+    shared = all_shared_spans(links, evidence.lengths, [source_id for source_id in best_first if source_id in links])
+    shared |= {pair: spans for pair, spans in compared.items() if not evidence.comparisons[pair].is_same_footage}
+
     for pair, doubt in doubts.items():
-        if pair not in found or doubt != _UNCHECKED:
-            found.pop(pair, None)
-            yield pair, direct[pair], doubt
-    yield from ((pair, spans, None) for pair, spans in found.items())
+        is_confirmed_through_others = doubt == _UNCHECKED and pair in shared
+        if not is_confirmed_through_others:
+            shared.pop(pair, None)
+            yield _Sharing(*pair, linked[pair], doubt)
+    for pair, spans in shared.items():
+        yield _Sharing(*pair, spans, doubt=None)
 
 
-def _stretch_fields(evidence: Evidence, key: str, span: Span) -> Row:
-    a = evidence.sources[key]
-    back = span.clock.inverse()
-    start = max(span.start, 0.0, back(0.0))
-    end = min(span.end, evidence.lengths[key], back(evidence.lengths[span.source_id]))
-    times = {"a_start": start, "a_end": end, "b_start": span.clock(start), "b_end": span.clock(end)}
-    return {name: round(time, 3) + 0.0 if a.kind == "video" else None for name, time in times.items()} | {
-        "a": a.source,
-        "b": evidence.sources[span.source_id].source,
-        "score": round(span.score, 3),
-        "shared_by": span.sharers,
+def _compared_spans(evidence: Evidence, linked: dict[Pair, list[SharedSpan]]) -> dict[Pair, list[SharedSpan]]:
+    """Return the spans that each comparison found its pair to share, if any, with the score of the pair's best link."""
+    spans = {}
+    for (a, b), (alignment, verdict) in evidence.comparisons.items():
+        intervals = [(0, evidence.lengths[a])] if verdict.shared is None else verdict.shared
+        if intervals:
+            score = max((span.score for span in linked.get((a, b), ())), default=1)
+            spans[a, b] = [SharedSpan(start, end, b, alignment.clock, score) for start, end in intervals]
+    return spans
+
+
+def _doubts(
+    evidence: Evidence, linked: dict[Pair, list[SharedSpan]], compared: dict[Pair, list[SharedSpan]]
+) -> dict[Pair, str]:
+    """Return the linked pairs in which neither side can replace the other, each with the reason.
+
+    Those are stills and insets that no comparison has confirmed, and pairs in which a comparison found nothing shared.
+    """
+    doubts = {(a, b): _UNCHECKED for a, b in linked if evidence.sources[a].kind == "image"}
+    doubts |= {link.pair: _PART_OF_THE_PICTURE for link in evidence.links if link.is_inset}
+    for pair in evidence.comparisons:
+        if pair in compared:
+            doubts.pop(pair, None)
+        elif pair in linked:
+            doubts[pair] = DIFFERS
+    return doubts
+
+
+def _whole_copy_row(evidence: Evidence, sharing: _Sharing, group: Advice) -> Row:
+    """Return the one row of two whole copies, with their group's advice."""
+    a_reason = group.reasons[sharing.a]
+    b_reason = group.reasons[sharing.b]
+    longest = max(sharing.spans, key=lambda span: span.length)
+    whole = longest._replace(start=0, end=evidence.lengths[sharing.a])
+    return _span_columns(evidence, sharing.a, whole) | {
+        "kind": "whole",
+        "keep_id": group.keep,
+        "keep": evidence.sources[group.keep].source if group.keep else None,
+        "a_reason": a_reason,
+        "b_reason": b_reason,
+        "is_repeat": bool(group.keep) or (DIFFERS not in a_reason and DIFFERS not in b_reason),
     }
+
+
+def _partial_copy_rows(evidence: Evidence, sharing: _Sharing) -> list[Row]:
+    """Return a row for each span of two sources that are not whole copies. One may still contain all of the other."""
+    is_a_covered = any_covers(sharing.spans, evidence.lengths[sharing.a])
+    is_b_covered = any_covers(sharing.swapped().spans, evidence.lengths[sharing.b])
+    is_contained = (is_a_covered or is_b_covered) and not sharing.doubt
+    columns = {
+        "kind": "contained" if is_contained else "partial",
+        "a_reason": sharing.doubt,
+        "b_reason": sharing.doubt,
+        "is_repeat": not sharing.doubt,
+    }
+    return [_span_columns(evidence, sharing.a, span) | columns for span in sharing.spans]
+
+
+def _span_columns(evidence: Evidence, source_id: str, span: SharedSpan) -> Row:
+    """Return the columns that say where a span is: both sources, and its times clipped to both. Stills have none."""
+    source = evidence.sources[source_id]
+    from_other = span.clock.inverse()
+    start = max(span.start, 0.0, from_other(0.0))
+    end = min(span.end, evidence.lengths[source_id], from_other(evidence.lengths[span.other_id]))
+    times = {"a_start": start, "a_end": end, "b_start": span.clock(start), "b_end": span.clock(end)}
+    columns: Row = {
+        "a_id": source_id,
+        "b_id": span.other_id,
+        "a": source.source,
+        "b": evidence.sources[span.other_id].source,
+        "score": round(span.score, 3),
+        "shared_by": span.shared_by,
+    }
+    for name, time in times.items():
+        columns[name] = round(time, 3) + 0.0 if source.kind == "video" else None  # adding 0.0 turns -0.0 into 0.0
+    return columns

@@ -1,4 +1,4 @@
-"""Keeping the table of pairs current. A new or removed source costs only the pairs of those that it is related to."""
+"""Keep the table of pairs current. Adding or removing a source redoes only the pairs of those connected to it."""
 
 import hashlib
 import json
@@ -23,99 +23,116 @@ _SIDES = ["a_id", "b_id"]
 
 
 def update_all_pairs(work: Work, prefer: Sequence[str]) -> None:
-    """Look at every linked file again, compare what is due, and write the pairs if anything has changed."""
+    """Check every linked file again, make the comparisons that are due, and write the pairs if they have changed."""
     evidence = Evidence.read(work.catalogue, prefer, work.settings.source)
     is_settled = compare_copies(work, evidence)
     _save(work, pa.Table.from_pylist(pairs_of(evidence), DUPLICATES), prefer, is_settled=is_settled)
 
 
 def update_new_pairs(work: Work) -> None:
-    """Do the same around fresh links and kept files that have gone, unless earlier work has been left undone."""
+    """Redo the pairs around fresh links and around kept files that have gone. If earlier work is undone, redo all."""
     prefer = remembered_preference(work.catalogue)
     if not _is_settled(work):
         update_all_pairs(work, prefer)
         return
-    fresh = _sides_in(work, _fresh_links(work))
+    fresh = _linked_ids(work, _fresh_link_files(work))
     gone = pa.array([name.source_id for name in work.catalogue.troubles.where(pc.field("gone"))], pa.string())
     if not (len(fresh) or len(gone)):
         return
     pairs = stored_pairs(work.catalogue)
-    changed = [*fresh["a_id"].to_pylist(), *pairs.filter(pc.field("keep_id").isin(gone))["keep_id"].to_pylist()]
-    related = _related(pa.concat_tables([pairs.select(_SIDES), fresh]), pa.array(changed, pa.string()))
-    evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=related)
+    gone_but_kept = pairs.filter(pc.field("keep_id").isin(gone))["keep_id"]
+    changed = pa.array([*fresh["a_id"].to_pylist(), *gone_but_kept.to_pylist()], pa.string())
+    connected = _connected_ids(pa.concat_tables([pairs.select(_SIDES), fresh]), changed)
+    evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=connected)
     is_settled = compare_copies(work, evidence)
-    _save(work, _with_pairs_of(pairs, related, evidence), prefer, is_settled=is_settled)
+    _save(work, _with_pairs_redone(pairs, connected, evidence), prefer, is_settled=is_settled)
 
 
 def forget_links(work: Work, sources: Sequence[Source]) -> None:
-    """Drop the sources' links. Those that linked to them are due again, as they may have met only through them."""
-    ids = pa.array([source.source_id for source in sources], pa.string())
+    """Delete the links, comparisons and pairs of sources that are being removed, and redo the pairs around them."""
+    removed = pa.array([source.source_id for source in sources], pa.string())
     pairs = stored_pairs(work.catalogue)
-    related = _related(pa.concat_tables([pairs.select(_SIDES), _sides_in(work, _fresh_links(work))]), ids)
-    links = _sides_in(work, link_files(work.catalogue, related))
-    linking = pc.unique(links.filter(pc.field("b_id").isin(ids) & ~pc.field("a_id").isin(ids))["a_id"])
-    says_done = pc.field("b_id").is_null() & pc.field("a_id").isin(linking)
-    delete_rows(work, link_files(work.catalogue, linking), says_done, reopens=True)
-    delete_rows(work, link_files(work.catalogue, related), _touches(ids), reopens=False)
-    if len(related) > len(ids) or len(pairs.filter(_touches(ids))):
-        delete_rows(work, work.state.of_kind("comparisons"), _touches(ids), reopens=False)
-    if len(pairs.filter(_touches(ids))):
+    fresh = _linked_ids(work, _fresh_link_files(work))
+    connected = _connected_ids(pa.concat_tables([pairs.select(_SIDES), fresh]), removed)
+    _reopen_sources_linked_to(work, removed, connected)
+    delete_rows(work, link_files(work.catalogue, connected), _involves(removed), reopens=False)
+    were_paired = len(pairs.filter(_involves(removed))) > 0
+    if were_paired or len(connected) > len(removed):
+        delete_rows(work, work.state.of_kind("comparisons"), _involves(removed), reopens=False)
+    if were_paired:
         prefer = remembered_preference(work.catalogue)
-        evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=related)
+        evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=connected)
         # Another file of a group may now have to be compared with the rest.
-        _save(work, _with_pairs_of(pairs, related, evidence), prefer, is_settled=False)
+        _save(work, _with_pairs_redone(pairs, connected, evidence), prefer, is_settled=False)
+
+
+def _reopen_sources_linked_to(work: Work, removed: pa.Array, connected: pa.Array) -> None:
+    """Make the sources that link to removed ones due again, since they may have met each other only through those."""
+    links = _linked_ids(work, link_files(work.catalogue, connected))
+    linking = pc.unique(links.filter(pc.field("b_id").isin(removed) & ~pc.field("a_id").isin(removed))["a_id"])
+    marks_a_piece_done = pc.field("b_id").is_null() & pc.field("a_id").isin(linking)
+    delete_rows(work, link_files(work.catalogue, linking), marks_a_piece_done, reopens=True)
 
 
 def _is_settled(work: Work) -> bool:
-    """Tell whether the stored pairs rest on all the comparisons that they call for."""
+    """Tell whether the stored pairs are from today's code, with none of their comparisons still to be made."""
     file = work.state.newest("duplicates")
     return bool(file and file.recipe == RECIPE and file.notes.get("settled"))
 
 
-def _fresh_links(work: Work) -> list[File]:
+def _fresh_link_files(work: Work) -> list[File]:
+    """Return the files of links that the table of pairs has not taken in yet."""
     return [file for file in work.state.of_kind("links") if FRESH in file.counts]
 
 
-def _sides_in(work: Work, files: Iterable[File]) -> pa.Table:
-    """Return `a_id` and `b_id` of the files' links."""
+def _linked_ids(work: Work, files: Iterable[File]) -> pa.Table:
+    """Return the columns `a_id` and `b_id` of the links in these files."""
     parts = [DUPLICATES.empty_table().select(_SIDES), *(links.select(_SIDES) for links in links_in(work.folder, files))]
     return pa.concat_tables(parts).drop_null()
 
 
-def _touches(ids: pa.Array) -> pc.Expression:
-    return pc.field("a_id").isin(ids) | pc.field("b_id").isin(ids)
+def _involves(source_ids: pa.Array) -> pc.Expression:
+    """Return a filter for the rows that have one of these sources on either side."""
+    return pc.field("a_id").isin(source_ids) | pc.field("b_id").isin(source_ids)
 
 
-def _related(sides: pa.Table, ids: pa.Array) -> pa.Array:
-    """Return these source ids with all that some pairs join to them, through any number of others."""
-    related = pc.unique(ids)
+def _connected_ids(edges: pa.Table, source_ids: pa.Array) -> pa.Array:
+    """Return all ids in these sources' connected components, in the graph whose edges go from `a_id` to `b_id`."""
+    connected = pc.unique(source_ids)
     while True:
-        touched = sides.filter(_touches(related))
-        reached = pc.unique(pa.chunked_array([related, *touched["a_id"].chunks, *touched["b_id"].chunks]))
-        if len(reached) == len(related):
+        adjacent = edges.filter(_involves(connected))
+        reached = pc.unique(pa.chunked_array([connected, *adjacent["a_id"].chunks, *adjacent["b_id"].chunks]))
+        if len(reached) == len(connected):
             return reached
-        related = reached
+        connected = reached
 
 
-def _with_pairs_of(pairs: pa.Table, related: pa.Array, evidence: Evidence) -> pa.Table:
-    """Return the table with the pairs of some related sources worked out again."""
-    return pa.concat_tables([pairs.filter(~_touches(related)), pa.Table.from_pylist(pairs_of(evidence), DUPLICATES)])
+def _with_pairs_redone(pairs: pa.Table, source_ids: pa.Array, evidence: Evidence) -> pa.Table:
+    """Return the table of pairs with these sources' rows replaced by the rows that follow from the evidence."""
+    redone = pa.Table.from_pylist(pairs_of(evidence), DUPLICATES)
+    return pa.concat_tables([pairs.filter(~_involves(source_ids)), redone])
 
 
 def _save(work: Work, pairs: pa.Table, prefer: Sequence[str], *, is_settled: bool) -> None:
-    # Training follows this digest, so it must not change with names, or with how links lie in files.
-    repeats = pairs.filter(pc.field("is_repeat")).select(["b_id", "b_start", "b_end"])
-    repeats = repeats.sort_by([(name, "ascending") for name in repeats.column_names]).combine_chunks()
-    notes = {
-        "repeats": hashlib.sha256(tables.encoded(repeats, row_group=None)).hexdigest()[:16] if len(repeats) else "",
-        "prefer": json.dumps(list(prefer)),
-        "settled": int(is_settled),
-    }
+    """Commit the table of pairs unless it is unchanged, and mark the fresh links as taken in."""
+    notes = {"repeats": _digest_of_repeats(pairs), "prefer": json.dumps(list(prefer)), "settled": int(is_settled)}
     old = work.state.newest("duplicates")
-    is_same = old and old.recipe == RECIPE and old.notes == notes and stored_pairs(work.catalogue).equals(pairs)
-    taken_in = [file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in _fresh_links(work)]
-    if not is_same:
+    is_unchanged = old and old.recipe == RECIPE and old.notes == notes and stored_pairs(work.catalogue).equals(pairs)
+    taken_in = [file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in _fresh_link_files(work)]
+    if not is_unchanged:
         new = put_rows(work.outbox, "duplicates", pairs, RECIPE, None).model_copy(update={"notes": notes})
         work.commit([new, *taken_in], [old] if old else [])
     elif taken_in:
         work.commit(taken_in)
+
+
+def _digest_of_repeats(pairs: pa.Table) -> str:
+    """Return a digest of the spans that count as repeats, or "" if there are none.
+
+    Training is redone when it changes, so it does not depend on names, or on the order of the rows.
+    """
+    repeats = pairs.filter(pc.field("is_repeat")).select(["b_id", "b_start", "b_end"])
+    if not len(repeats):
+        return ""
+    repeats = repeats.sort_by([(name, "ascending") for name in repeats.column_names]).combine_chunks()
+    return hashlib.sha256(tables.encoded(repeats, row_group=None)).hexdigest()[:16]

@@ -1,31 +1,27 @@
-"""Where in the corpus a clip or a picture is from."""
+"""The `match` command: find where in the corpus a clip or a picture is from."""
 
 import io
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
 from itertools import islice
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from flobject_scale.copies.matching.embeddings import Pictures, query_embeddings
 from flobject_scale.copies.matching.footage import Footage
-from flobject_scale.copies.matching.placing import Comparison, Placement
-from flobject_scale.copies.matching.runs import continued_clock, joined_runs
-from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes, QueryEmbedding
-from flobject_scale.copies.matching.sightings import Sighting, sightings_among
+from flobject_scale.copies.matching.placements import Placement, merge_placements, strongest
+from flobject_scale.copies.matching.placing import MARGIN, WIDE_MARGIN, place_near_anchor
+from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes
+from flobject_scale.copies.matching.sightings import sightings_of
 from flobject_scale.copies.matching.trials import Trials
 from flobject_scale.copies.matching.turns import turns_with_a_match
-from flobject_scale.copies.matching.views import fitted_view
-from flobject_scale.encoders.base import Encoder
-from flobject_scale.encoders.batches import Batch
 from flobject_scale.errors import BadInputError, MissingError, MissingInputError
 from flobject_scale.files.storage import Blocks, absolute, storage_for
 from flobject_scale.media import images
-from flobject_scale.media.comparison.alignment import TimeMap
 from flobject_scale.media.framing import Query, name_of, read_query, ways_to_see
 from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.media.video.handle import Video
@@ -35,20 +31,23 @@ from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
 from flobject_scale.vision.picture import Box, turned
-from flobject_scale.vision.registration import GreyImage
 
 MAX_HOURS = 4
 
-_KEYS, _KEY_SECONDS = 10, (0.25, 1.0)  # that a clip is to have, and the least and most between them
-_TRIES, _TRIES_A_KEY = 8, 0.3  # candidates in a row that may come to nothing
-_KEYS_A_PROBE = 6  # one in so many is also looked at turned
-_AROUND = 60  # seconds on each side, in which a still view may have been the same
-_BEYOND_VOTES = 4
+# A clip's samples are the frames that are looked up in the index.
+_SAMPLES = 10  # that a clip gets, as far as the next line allows
+_SAMPLE_INTERVAL = (0.25, 1.0)  # seconds, at least and at most
+_SAMPLE_SCALE = 1.5  # times the stored frames' size, so that an inset has enough pixels
+_SAMPLES_A_TURN_TEST = 6  # one sample in so many is also tried rotated
+
+_PATIENCE = 8  # candidates in a row that may fail
+_PATIENCE_A_SAMPLE = 0.3  # and more for a longer clip
+_FRAME_SLACK = 0.05  # seconds
 
 
 @dataclass(frozen=True)
 class Match:
-    """A stretch of a source that a query shows. A picture has one moment, and a stored still has no times."""
+    """A span of a source that a query shows. A picture has one moment, and a stored still has no times."""
 
     source: str
     start: Annotated[float | None, Field(description="Seconds into the source; null for a still.")]
@@ -61,101 +60,33 @@ class Match:
 
 
 def match(searcher: Searcher, query: Query, allowed: FrameFilter) -> list[Match]:
-    """Return the matches, best first."""
+    """Return the places in the corpus that a clip or a picture is from, best first."""
     try:
-        video = None if isinstance(query, np.ndarray) else _as_video(query, searcher.settings)
-        found = list(_of_clip(searcher, video, allowed)) if video else None
+        video = None if isinstance(query, np.ndarray) else _open_if_video(query, searcher.settings)
+        if video:
+            return sorted(_match_clip(searcher, video, allowed), key=_rank)
     except BadInputError as error:
         raise BadInputError(f"{name_of(query)}: {error}") from None
-    if found is None:
-        picture = read_query(query, searcher.settings)
-        found = list(_of_picture(searcher, picture, allowed))
-    return sorted(
-        found, key=lambda each: (each.ambiguous, -each.score * (1 + each.query_end - each.query_start), each.source)
-    )
+    picture = read_query(query, searcher.settings)
+    return sorted(_match_picture(searcher, picture, allowed), key=_rank)
 
 
-def sightings_of(
-    searcher: Searcher, picture: np.ndarray, by: str, allowed: FrameFilter, *, is_quick: bool = False
-) -> Iterator[Sighting]:
-    """Yield the sources that show a picture, of those that the index `by` suggests."""
-    encoder, index = searcher.opened(by)
-    voting = HoughVotes(query_embeddings(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed)
-    return sightings_among(searcher, picture, voting, by, allowed, is_quick=is_quick)
+def _rank(match: Match) -> tuple[bool, float, str]:
+    """Return a key that sorts unambiguous matches first, and then those that are long and agree well."""
+    return match.ambiguous, -match.score * (1 + match.query_end - match.query_start), match.source
 
 
-def query_embeddings(
-    encoder: Encoder, settings: Settings, pictures: Mapping[float, tuple[np.ndarray, Box]], *, are_stored: bool = False
-) -> list[QueryEmbedding]:
-    """Embed each picture, its mirror image and any inset. Each picture comes by its time, with its box in its frame.
-
-    With `are_stored`, the pictures' own embeddings are left out, as the index has them. The mirror image is left out
-    for learned features, which are much the same for it.
-    """
-    embeddings = []
-    for time, (picture, crop) in pictures.items():
-        for view in ways_to_see(picture, settings):
-            grey_image = cache(partial(GreyImage, view.working, crop.inner(view.box)))
-            versions = [] if are_stored and not view.is_inset else [view.working]
-            if not encoder.runs_a_model:
-                versions.append(view.working[:, ::-1])
-            for array in encoder.encode(Batch(map(np.ascontiguousarray, versions))):
-                [vector] = encoder.vectors([array.ravel()])
-                embeddings.append(QueryEmbedding(time, vector, grey_image, view.is_inset))
-    return embeddings
-
-
-def placed(
-    catalogue: Catalogue, source: Source, query: Footage, anchor: Anchor, is_wide: bool, speed: float = 1
-) -> list[Placement]:
-    """Return the places of a query's spans in a source, around an anchor or, if `is_wide`, a minute further too.
-
-    `speed` is a guess at the source's seconds for each of the query's.
-    """
-    reach = _AROUND if is_wide else _BEYOND_VOTES
-    clock = TimeMap(anchor.time - speed * anchor.query_time, speed)
-    stored = Footage.stored(catalogue, source, clock(query.times[0]) - reach, clock(query.end) + reach)
-    fitted = fitted_view(query.retimed(speed), stored, anchor._replace(query_time=speed * anchor.query_time))
-    return Comparison(query, stored, fitted.view, fitted.shared).placements() if fitted else []
-
-
-def joined(placements: Iterable[Placement]) -> Iterator[Placement]:
-    """Yield one source's, with those that go on from each other at one offset as one."""
-    runs = joined_runs(
-        sorted(placements, key=lambda place: (place.query_start, place.query_end, place.clock)), _extended
-    )
-    for each in runs:  # one moment has one place in a source, if any is sure
-        rivals = (other for other in runs if _sureness(other) > _sureness(each))
-        shared = sum(
-            max(min(each.query_end, other.query_end) - max(each.query_start, other.query_start), 0) for other in rivals
-        )
-        if shared < (each.query_end - each.query_start) / 2:
-            yield each
-
-
-def _extended(old: Placement, new: Placement) -> Placement | None:
-    clock = continued_clock((old.query_start, old.query_end), old.clock, (new.query_start, new.query_end), new.clock)
-    if clock is None:
-        return None
-    surer = max(old, new, key=lambda each: each.evidence)
-    return surer._replace(query_start=old.query_start, query_end=max(old.query_end, new.query_end), clock=clock)
-
-
-def _sureness(place: Placement) -> tuple[bool, float, float]:
-    """Rank a placement. In a still view several have equal evidence, and the earliest is taken."""
-    return not place.is_ambiguous, place.evidence, -place.clock.offset
-
-
-def _as_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Video | None:
+def _open_if_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Video | None:
+    """Open a query's path or bytes as a video. Return None if it is a still image."""
     if isinstance(query, bytes):
-        file, opened = Readable.of(query), io.BytesIO(query)
+        file = Readable.of(query)
+        stream = io.BytesIO(query)
     else:
-        try:
-            blocks = Blocks(storage_for(uri := absolute(query), settings.source).stat(uri), settings.source)
-        except MissingError as error:
-            raise MissingInputError(f"{error}; name a video or an image") from None
-        file, opened = Readable(blocks.file.size, blocks.read), blocks.open()  # type: ignore[assignment]
-    if (header := images.header_of(opened)) and not header.is_animated:
+        blocks = _open_file(query, settings)
+        file = Readable(blocks.file.size, blocks.read)
+        stream = blocks.open()  # type: ignore[assignment]
+    header = images.header_of(stream)
+    if header and not header.is_animated:
         return None
     video = Video(file, shared_decoder(settings.faults.stall_seconds))
     if video.pieces[0].last_time > MAX_HOURS * 3600:
@@ -165,89 +96,123 @@ def _as_video(query: str | os.PathLike[str] | bytes, settings: Settings) -> Vide
     return video
 
 
-def _of_clip(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator[Match]:
-    catalogue = searcher.catalogue
-    every = float(np.clip(video.pieces[0].last_time / _KEYS, *_KEY_SECONDS))
-    found = defaultdict[str, list[Placement]](list)
-    key_size = round(1.5 * searcher.settings.extract.size)  # for a picture that is inset
-    for piece in video.pieces:
-        proxy = video.proxy(*piece.span, keys_every=every, key_size=key_size)
-        upright = Footage.of_proxy(proxy)
-        pictures = {float(proxy.times[number]): picture for number, picture in proxy.keys.items()}
-        probes = dict(list(pictures.items())[len(pictures) // 4 :: _KEYS_A_PROBE])
-        for quarters in _turns(searcher, probes, allowed):
-            keys = {time: (turned(picture, quarters), Box()) for time, picture in pictures.items()}
-            for source_id, place in _placements(searcher, upright.turned(quarters), keys, allowed):
-                found[source_id].append(place)
-    for key, source in catalogue.sources.get_many(found).items():
-        for place in joined(found[key]):
-            start = place.clock(place.query_start)
-            end = place.clock(place.query_end)
-            rows = catalogue.frames_between(source, start - 0.05, end + 0.05, ("time",))
+def _open_file(path: str | os.PathLike[str], settings: Settings) -> Blocks:
+    """Open a query's file, on disk or S3, to be read by blocks."""
+    try:
+        uri = absolute(path)
+        return Blocks(storage_for(uri, settings.source).stat(uri), settings.source)
+    except MissingError as error:
+        raise MissingInputError(f"{error}; name a video or an image") from None
+
+
+def _match_picture(searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Match]:
+    """Yield one match for each source that shows a picture, upright or rotated."""
+    matched_sources = set()
+    for quarters in _turns_to_try(searcher, {0.0: picture}, allowed):
+        for sighting in sightings_of(searcher, turned(picture, quarters), searcher.default_by, allowed):
+            if sighting.source.source_id in matched_sources:
+                continue
+            matched_sources.add(sighting.source.source_id)
+            time = None if sighting.time is None else round(sighting.time, 3)
             yield Match(
-                source=source.source,
-                start=round(max(start, 0.0), 3),
-                end=round(max(end, 0.0), 3),
-                query_start=round(max(place.query_start, 0.0), 3),
-                query_end=round(place.query_end, 3),
-                score=round(place.score, 3),
-                ambiguous=place.is_ambiguous,
-                frame_id=rows[len(rows) // 2]["frame_id"],
+                source=sighting.source.source,
+                start=time,
+                end=time,
+                query_start=0,
+                query_end=0,
+                score=round(sighting.score, 3),
+                ambiguous=sighting.is_ambiguous,
+                frame_id=sighting.frame_id,
             )
 
 
-def _turns(searcher: Searcher, probes: Mapping[float, np.ndarray], allowed: FrameFilter) -> list[int]:
-    """Return the quarter turns at which to look for a query, given a few of its frames by their times."""
-    views = {time: ways_to_see(picture, searcher.settings) for time, picture in probes.items()}
-    pictures = {time: (ways[0].working, ways[0].box) for time, ways in views.items() if ways}
+def _match_clip(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator[Match]:
+    """Yield a match for each span of a clip that a source has."""
+    placements = defaultdict[str, list[Placement]](list)
+    for source_id, placement in _place_pieces(searcher, video, allowed):
+        placements[source_id].append(placement)
+    for source_id, source in searcher.catalogue.sources.get_many(placements).items():
+        for placement in merge_placements(placements[source_id]):
+            yield _as_match(searcher.catalogue, source, placement)
+
+
+def _as_match(catalogue: Catalogue, source: Source, placement: Placement) -> Match:
+    """Turn a placement into a match, with rounded times and the stored frame at its middle."""
+    start = placement.clock(placement.query_start)
+    end = placement.clock(placement.query_end)
+    rows = catalogue.frames_between(source, start - _FRAME_SLACK, end + _FRAME_SLACK, ("time",))
+    return Match(
+        source=source.source,
+        start=round(max(start, 0.0), 3),
+        end=round(max(end, 0.0), 3),
+        query_start=round(max(placement.query_start, 0.0), 3),
+        query_end=round(placement.query_end, 3),
+        score=round(placement.score, 3),
+        ambiguous=placement.is_ambiguous,
+        frame_id=rows[len(rows) // 2]["frame_id"],
+    )
+
+
+def _place_pieces(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator[tuple[str, Placement]]:
+    """Decode a clip piece by piece, and yield each piece's placements, upright or rotated, with their source ids."""
+    sample_interval = float(np.clip(video.pieces[0].last_time / _SAMPLES, *_SAMPLE_INTERVAL))
+    sample_size = round(_SAMPLE_SCALE * searcher.settings.extract.size)
+    for piece in video.pieces:
+        proxy = video.proxy(*piece.span, keys_every=sample_interval, key_size=sample_size)
+        upright = Footage.of_proxy(proxy)
+        samples = {float(proxy.times[number]): picture for number, picture in proxy.keys.items()}
+        test_times = list(samples)[len(samples) // 4 :: _SAMPLES_A_TURN_TEST]
+        for quarters in _turns_to_try(searcher, {time: samples[time] for time in test_times}, allowed):
+            turned_samples = {time: (turned(picture, quarters), Box()) for time, picture in samples.items()}
+            yield from _place_footage(searcher, upright.turned(quarters), turned_samples, allowed)
+
+
+def _turns_to_try(searcher: Searcher, frames: Mapping[float, np.ndarray], allowed: FrameFilter) -> list[int]:
+    """Return the quarter turns at which to look for a query: 0, and any at which one of these frames has a match."""
+    pictures = {}
+    for time, frame in frames.items():
+        if parts := ways_to_see(frame, searcher.settings):
+            pictures[time] = (parts[0].working, parts[0].box)
     return [0, *turns_with_a_match(searcher, pictures, allowed)]
 
 
-def _placements(
-    searcher: Searcher, query: Footage, pictures: Mapping[float, tuple[np.ndarray, Box]], allowed: FrameFilter
+def _place_footage(
+    searcher: Searcher, query: Footage, samples: Pictures, allowed: FrameFilter
 ) -> Iterator[tuple[str, Placement]]:
-    """Yield a query's places with their source ids. `pictures` are some of its frames, to look up in the index."""
+    """Look up a query's samples in the index, align it with each candidate, and yield source ids with placements."""
     catalogue = searcher.catalogue
     encoder, index = searcher.opened(searcher.default_by)
-    voting = HoughVotes(query_embeddings(encoder, searcher.settings, pictures), index, allowed)
-    trials = Trials(voting, _TRIES + _TRIES_A_KEY * len(pictures))
+    voting = HoughVotes(query_embeddings(encoder, searcher.settings, samples), index, allowed)
+    trials = Trials(voting, _PATIENCE + _PATIENCE_A_SAMPLE * len(samples))
     for candidate in trials:
         source = catalogue.sources.get(candidate.source_id)
-        places = []
+        placements = []
         if source and source.kind == "video":
-            moments = [voting.keys[vote.key].time for vote in candidate.votes]
-            anchors = voting.verified_pairs(catalogue, candidate, or_plain=not trials.misses)
-            places = _placed_around(catalogue, source, query, moments, islice(anchors, 2 if trials.misses < 2 else 1))
-        for place in places:
-            if not place.is_ambiguous:
-                voting.explain(candidate.source_id, place.query_start, place.query_end)
-            yield candidate.source_id, place
-        is_sure = any(not place.is_ambiguous for place in places)
-        trials.record(candidate.source_id, is_found=bool(places), is_sure=is_sure)
+            # Candidates get less effort as the misses add up.
+            anchors = voting.verified_pairs(catalogue, candidate, or_guess=trials.misses == 0)
+            anchors = islice(anchors, 2 if trials.misses < 2 else 1)
+            placements = _place_by_first_anchor(catalogue, source, query, voting.query_times(candidate), anchors)
+        for placement in placements:
+            if not placement.is_ambiguous:
+                voting.mark_matched(candidate.source_id, placement.query_start, placement.query_end)
+            yield candidate.source_id, placement
+        is_sure = any(not placement.is_ambiguous for placement in placements)
+        trials.record(candidate.source_id, is_found=bool(placements), is_sure=is_sure)
 
 
-def _placed_around(
-    catalogue: Catalogue, source: Source, query: Footage, moments: Sequence[float], anchors: Iterable[Anchor]
+def _place_by_first_anchor(
+    catalogue: Catalogue, source: Source, query: Footage, voted_times: Sequence[float], anchors: Iterable[Anchor]
 ) -> list[Placement]:
-    """Return the places of the query around some of its moments, by the first anchor that gives any."""
-    part = query.between(min(moments) - _BEYOND_VOTES, max(moments) + _BEYOND_VOTES)
+    """Align the part of a query that voted for a source, and return the placements of the first anchor that has any."""
+    part = query.between(min(voted_times) - MARGIN, max(voted_times) + MARGIN)
     for anchor in anchors:
-        if places := placed(catalogue, source, part, anchor, is_wide=True):
-            clock = max(places, key=lambda place: place.evidence).clock
-            if clock.speed == 1:
-                return places
-            # At another speed, the votes for one offset are of only a part of the stretch.
-            exact = anchor._replace(query_time=clock.inverse()(anchor.time))
-            return placed(catalogue, source, query, exact, is_wide=True, speed=clock.speed) or places
+        placements = place_near_anchor(catalogue, source, part, anchor, WIDE_MARGIN)
+        if not placements:
+            continue
+        clock = strongest(placements).clock
+        if clock.speed == 1:
+            return placements
+        # At another speed, only a part of the copy votes for one offset. So the whole query is aligned again.
+        exact_anchor = anchor._replace(query_time=clock.inverse()(anchor.time))
+        return place_near_anchor(catalogue, source, query, exact_anchor, WIDE_MARGIN, clock.speed) or placements
     return []
-
-
-def _of_picture(searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Match]:
-    seen = set()
-    for quarters in _turns(searcher, {0.0: picture}, allowed):
-        for found in sightings_of(searcher, turned(picture, quarters), searcher.default_by, allowed):
-            if found.source.source_id not in seen:
-                seen.add(found.source.source_id)
-                time = None if found.time is None else round(found.time, 3)
-                score = round(found.score, 3)
-                yield Match(found.source.source, time, time, 0, 0, score, found.is_ambiguous, found.frame_id)

@@ -1,7 +1,7 @@
-"""The offset in time at which a query shows a source's stored frames.
+"""Temporal alignment: find the offset in time at which a query shows a source's stored frames.
 
-Detail says that a view is the same, and a fixed camera's is at all times. What changes from one stored frame to the
-next says that a moment is: the background, a logo and a border all cancel out of that difference.
+Equal detail proves only that the scene is the same, and a fixed camera's scene is the same at all times. An offset is
+judged by the difference between one stored frame and the next, in which the background, a logo and a border all cancel.
 """
 
 import copy
@@ -12,263 +12,463 @@ from typing import NamedTuple
 import numpy as np
 
 from flobject_scale.copies.matching.footage import Footage
+from flobject_scale.copies.matching.placements import Placement
+from flobject_scale.copies.matching.shortlist import Anchor
 from flobject_scale.copies.matching.speeds import other_speed
+from flobject_scale.copies.matching.views import fit_clip_view
 from flobject_scale.media.comparison.alignment import TimeMap
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.entries import Source
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import agreement, blocks_of, from_box, is_on_paper, unit
 
+# Seconds
+MARGIN = 4  # on each side of the frames that voted, over which a match may go on
+WIDE_MARGIN = 60  # the same in a static scene, where the votes say little about the time
 _OFFSET_STEP = 0.02
-_PEAKS, _APART = 4, 0.3  # offsets that are looked at closely, and the seconds between them
+_PEAK_RADIUS = 0.3  # between two offsets that are both verified
+_FRAME_SLACK = 0.05  # a little over one frame
+_EPSILON = 0.01  # well under one frame
+
+_MAX_PEAKS = 4  # offsets that are verified at a time
+
+# Agreements
+SAME_SLIDE = 0.95  # the slides of one template differ in little
+_SAME_STATIC_SCENE = 0.75
 _AGREES = 0.5
-_MOVES, _STIRS = 0.12, 0.03  # the mean square change of the block that changes most
-# The cosine that two changes must exceed. In a fixed view, one frame that is alike by chance gives a half. Stored
-# frames of two moments that are merely near give more.
-_SAME_CHANGE, _SAME_IN_FIXED_VIEW, _SAME_IF_STORED = 0.35, 0.55, 0.8
-_FIXED = 0.6  # the correlation of neighbouring stored frames
-_SAME_VIEW, SAME_SLIDE = 0.75, 0.95  # agreements, where nothing moves; the slides of one template differ in little
-_LONE = 0.6  # the correlation at which one frame is proof enough
-_SOME, _ENOUGH = 0.35, 1  # evidence, of which one change that agrees gives up to 1
-_ENOUGH_AT_ANOTHER_SPEED = 1.5  # since a free speed fits more by chance
-_AS_MUCH = 0.8  # of the seconds that another speed places
-_SAME_SCORE = 0.02
-_OTHER_CHANGE = 0.2  # the cosine below which two large changes are of different footage
-_CUT = 0.5  # one less the correlation of the frames on either side, at least
-_RIVAL = 0.9
+_SCORE_TOLERANCE = 0.02
+
+# Correlations of two frames' details
+_RELATED = 0.25
+_ACROSS_A_CUT = 0.3  # below this, a pair may have one frame on each side of a cut
+_FIXED_CAMERA = 0.6  # between neighbouring stored frames
+_DISTINCTIVE = 0.6  # above this, one frame can place a query
+
+# Steps, which are 1 minus the correlation of consecutive frames
+_CUT_STEP = 0.5
+_CERTAIN_CUT_STEP = 0.8
+_NEAR_LARGEST_STEP = 0.85  # a share of the largest step
+
+# Sizes of a change between two frames: its mean square in the block that changes most
+_FAINT_MOTION = 0.03
+_CLEAR_MOTION = 0.12
+_STRONG_MOTION = 2 * _CLEAR_MOTION
+
+# Cosines between the query's change and the source's
+_SAME_CHANGE = 0.35
+_SAME_CHANGE_IF_FIXED = 0.55  # on a fixed camera, one frame that is alike by chance already gives 0.5
+_SAME_CHANGE_IF_SPARSE = 0.8  # stored frames of two moments that are merely near give more still
+_UNRELATED_CHANGE = 0.2
+
+# Evidence, of which one shared change gives up to 1
+_AGREEMENT_GAIN = 0.2
+_DISAGREEMENT_GAIN = -2
+_SOME_EVIDENCE = 0.35
+_ENOUGH_EVIDENCE = 1
+_ENOUGH_AT_ANOTHER_SPEED = 1.5  # a free speed fits more by chance
+_DISTINCTIVE_FRAME_WEIGHT = 0.1
+_STATIC_FRAME_WEIGHT = 0.01
+_RIVAL_SHARE = 0.9  # of the best offset's evidence, above which another offset makes it ambiguous
+
+_SIMILAR_LENGTH = 0.8  # a share of the seconds that another speed places
 
 
-class Placement(NamedTuple):
-    query_start: float
-    query_end: float
-    clock: TimeMap  # from the query's time to the source's
-    score: float
-    is_ambiguous: bool
-    evidence: float
-    view: np.ndarray  # from fractions of the source's frame to fractions of the query's
+class _FramePair(NamedTuple):
+    """The numbers of a stored frame and of the query's frame at the same moment."""
+
+    stored: int
+    query: int
 
 
 class _Change(NamedTuple):
-    """How the query and the source change from one stored frame to the next."""
+    """How alike the query's and the source's changes are, from one pair of frames to the next."""
 
-    margin: float  # by which the two changes are more alike than chance, from -1 to 1
-    size: float  # of the larger
-    is_contradicted: bool  # both change much, and in unrelated ways
+    margin: float  # by which they are more alike than chance, from -1 to 1
+    size: float  # of the larger change
+    is_contradicted: bool  # both sides change much, in unrelated ways
+
+    @property
+    def evidence(self) -> float:
+        """The margin, scaled down where little moves."""
+        if self.size <= _FAINT_MOTION:
+            return 0
+        return self.margin * min(self.size / _CLEAR_MOTION, 1)
 
 
-class Comparison:
-    """All frames of a query against a source's stored ones, in one view."""
+def place_near_anchor(
+    catalogue: Catalogue, source: Source, query: Footage, anchor: Anchor, margin: float, speed: float = 1
+) -> list[Placement]:
+    """Align a query with a source's stored frames, within `margin` seconds of where an anchor puts it.
+
+    `speed` is a guess at the source's seconds for each second of the query.
+    """
+    clock = TimeMap(anchor.time - speed * anchor.query_time, speed)
+    stored = Footage.stored(catalogue, source, clock(query.times[0]) - margin, clock(query.end) + margin)
+    fit = fit_clip_view(query.retimed(speed), stored, anchor._replace(query_time=speed * anchor.query_time))
+    if not fit:
+        return []
+    return TemporalAligner(query, stored, fit.view, fit.shared).placements()
+
+
+class TemporalAligner:
+    """Aligns a query's frames in time with a source's stored frames. An offset is source time minus query time."""
 
     def __init__(self, query: Footage, stored: Footage, view: np.ndarray, shared: Box) -> None:
+        """`view` maps the source's frame into the query's. Only the box `shared` of the source's frame is compared."""
         self._query = query
         self._stored = stored
         self._view = view
-        self._theirs, self._ours = query.details(view @ from_box(shared)), stored.details(from_box(shared))
-        self._theirs_unit, self._ours_unit = unit(self._theirs), unit(self._ours)
-        self._correlations = self._ours_unit @ self._theirs_unit.T
-        self._query_steps = 1 - np.einsum("ij,ij->i", self._theirs_unit[1:], self._theirs_unit[:-1])
+        self._query_details = query.details(view @ from_box(shared))
+        self._stored_details = stored.details(from_box(shared))
+        self._query_vectors = unit(self._query_details)
+        self._stored_vectors = unit(self._stored_details)
+        self._correlations = self._stored_vectors @ self._query_vectors.T  # (stored frames, query frames)
+        # From each frame of the query to the next: 1 minus their correlation.
+        self._query_steps = 1 - np.einsum("ij,ij->i", self._query_vectors[1:], self._query_vectors[:-1])
+        self._is_unplaced = np.ones(len(query.times), bool)
 
     def placements(self) -> list[Placement]:
-        """Return the places of the query's spans, at the usual speed unless another has more evidence."""
-        usual = list(self._placements())
+        """Return where the query's spans lie in the source: at normal speed, unless another speed fits better."""
+        normal = list(self._place_greedily())
         if not self._query.is_dense:
-            return usual
-        speed = other_speed(self._query, self._theirs_unit, self._stored, self._ours_unit)
+            return normal
+        speed = other_speed(self._query, self._query_vectors, self._stored, self._stored_vectors)
         if speed is None:
-            return usual
-        retimed = copy.copy(self)
-        retimed._query = self._query.retimed(speed)
-        others = [
-            place._replace(
-                query_start=place.query_start / speed,
-                query_end=place.query_end / speed,
-                clock=TimeMap(place.clock.offset, speed),
+            return normal
+        retimed = self._placements_at_speed(speed)
+        return retimed if _is_better_speed(retimed, normal) else normal
+
+    def _placements_at_speed(self, speed: float) -> list[Placement]:
+        """Align the query with its times multiplied by `speed`, and return the result in its own times."""
+        aligner = copy.copy(self)  # it shares the details and the correlations
+        aligner._query = self._query.retimed(speed)
+        return [
+            placement._replace(
+                query_start=placement.query_start / speed,
+                query_end=placement.query_end / speed,
+                clock=TimeMap(placement.clock.offset, speed),
             )
-            for place in retimed._placements()
+            for placement in aligner._place_greedily()
         ]
-        return others if _is_better_speed(others, usual) else usual
 
-    def _placements(self) -> Iterator[Placement]:
-        """Yield the best place for a span of the query, and then for what is left of it."""
-        self._is_free = np.ones(len(self._query.times) + 1, bool)
-        self._is_free[-1] = False  # it stands for no frame
-        while found := [each for offset in self._likely_offsets() if (each := self._placed(offset))]:
-            best = max(found, key=lambda each: (not each.is_ambiguous, each.evidence))
-            rivals = (
-                each
-                for each in found
-                if each is not best and each.query_start < best.query_end and best.query_start < each.query_end
-            )
-            yield best._replace(
-                is_ambiguous=best.is_ambiguous or any(each.evidence > _RIVAL * best.evidence for each in rivals)
-            )
-            times = self._query.times
-            is_taken = self._is_free[:-1] & (times >= best.query_start - 0.05) & (times <= best.query_end + 0.05)
-            if not is_taken.any():
+    def _place_greedily(self) -> Iterator[Placement]:
+        """Yield the best placement, set its frames aside, and repeat for the rest of the query."""
+        times = self._query.times
+        self._is_unplaced = np.ones(len(times), bool)
+        while best := self._best_placement():
+            yield best
+            is_covered = (times >= best.query_start - _FRAME_SLACK) & (times <= best.query_end + _FRAME_SLACK)
+            if not (is_covered & self._is_unplaced).any():
                 return
-            self._is_free[:-1] &= ~is_taken
+            self._is_unplaced &= ~is_covered
 
-    def _shown(self, offsets: np.ndarray | float) -> np.ndarray:
-        shown = self._query.shown_at(self._stored.times - offsets)
-        return np.where(self._is_free[shown], shown, -1)
-
-    def _likely_offsets(self) -> list[float]:
-        """Return the few at which the stored frames and their changes are best seen in the query."""
-        stored, matrix = self._stored.times, self._correlations
-        offsets = np.arange(stored[0] - self._query.end, stored[-1] - self._query.times[0] + _OFFSET_STEP, _OFFSET_STEP)
-        shown, rows = self._shown(offsets[:, None]), np.arange(len(stored))
-        own, earlier, later = np.where(shown >= 0, matrix[rows, shown], 0), shown[:, :-1], shown[:, 1:]
-        steps = np.square(np.diff(self._ours_unit, axis=0)).sum(axis=1) + 0.01
-        seen = (own[:, 1:] + own[:, :-1] - matrix[rows[1:], earlier] - matrix[rows[:-1], later]) / steps
-        seen *= np.minimum(own[:, 1:], own[:, :-1]) > 0.25
-        peaks = (own - np.median(matrix, axis=1)).clip(0) * (own > 0.25)
-        scores = np.square(seen.clip(0, 1.2)).sum(axis=1) + peaks.sum(axis=1) + 0.01 * own.clip(0).sum(axis=1)
-        best: list[float] = []
-        while len(best) < _PEAKS and scores.max(initial=0) > 0:
-            tied = np.flatnonzero(scores == scores.max())  # those that pair the same frames
-            best.append(self._exact(float(offsets[tied[len(tied) // 2]])))
-            scores[np.abs(offsets - offsets[tied[len(tied) // 2]]) < _APART] = 0
+    def _best_placement(self) -> Placement | None:
+        """Verify the likely offsets, and return the best. It is ambiguous if an overlapping one is nearly as good."""
+        verified = list(filter(None, map(self._verify, self._likely_offsets())))
+        if not verified:
+            return None
+        best = max(verified, key=lambda placement: (not placement.is_ambiguous, placement.evidence))
+        rivals = [
+            other
+            for other in verified
+            if other is not best and other.query_start < best.query_end and best.query_start < other.query_end
+        ]
+        if any(rival.evidence > _RIVAL_SHARE * best.evidence for rival in rivals):
+            return best._replace(is_ambiguous=True)
         return best
 
-    def _exact(self, offset: float) -> float:
-        shown = self._shown(offset)
-        exact = float(np.median((self._stored.times - self._query.times[shown])[shown >= 0]))
-        return exact if abs(exact - offset) < 0.05 and np.array_equal(self._shown(exact), shown) else offset
+    def _query_frames_at(self, offsets: np.ndarray | float) -> np.ndarray:
+        """Return the query's frame for each stored frame at an offset, or -1 if it has none or that one is placed.
 
-    def _placed(self, offset: float) -> Placement | None:
-        shown = self._shown(offset)
-        frames = [self._closest(number, shown[number]) for number in np.flatnonzero(shown >= 0).tolist()]
-        agreements = [agreement(self._theirs[theirs], self._ours[ours]) for ours, theirs in frames]
-        changes = [self._change(*pair) for pair in pairwise(frames)]
-        gains = np.zeros(max(2 * len(frames) - 1, 0))
-        gains[::2] = [0 if each is None else 0.2 if each > _AGREES else -2 for each in agreements]
-        gains[1::2] = [margin * min(size / _MOVES, 1) * (size > _STIRS) for margin, size, _ in changes]
-        # However much agrees on both sides of other footage, a run must not reach across it.
-        gains[::2][self._are_of_other_footage(frames, agreements)] = -np.inf
-        for number, change in enumerate(changes):
-            if change.is_contradicted or self._may_differ_between(frames[number], frames[number + 1]):
-                gains[2 * number + 1] = -np.inf
-        first, last = _best_run(gains)
-        scores = [each for each in agreements[(first + 1) // 2 : last // 2 + 1] if each is not None]
+        For offsets of shape (n, 1), the result is (n, stored frames).
+        """
+        numbers = self._query.shown_at(self._stored.times - offsets)
+        return np.where(self._is_unplaced[numbers], numbers, -1)
+
+    def _likely_offsets(self) -> list[float]:
+        """Score every offset at which the two sides overlap, and return the few best by non-maximum suppression."""
+        lowest = self._stored.times[0] - self._query.end
+        highest = self._stored.times[-1] - self._query.times[0]
+        offsets = np.arange(lowest, highest + _OFFSET_STEP, _OFFSET_STEP)
+        scores = self._offset_scores(offsets)
+        peaks: list[float] = []
+        while len(peaks) < _MAX_PEAKS and scores.max(initial=0) > 0:
+            tied = np.flatnonzero(scores == scores.max())  # these offsets pair the same frames
+            peak = offsets[tied[len(tied) // 2]]
+            peaks.append(self._snap_to_frames(float(peak)))
+            scores[np.abs(offsets - peak) < _PEAK_RADIUS] = 0
+        return peaks
+
+    def _offset_scores(self, offsets: np.ndarray) -> np.ndarray:
+        """Return a cheap score for each offset, from how well the stored frames and their changes show in the query."""
+        correlations = self._correlations
+        stored_frames = np.arange(len(self._stored.times))
+        query_frames = self._query_frames_at(offsets[:, None])
+        paired = np.where(query_frames >= 0, correlations[stored_frames, query_frames], 0)  # (offsets, stored frames)
+
+        # Project the query's change onto the source's: (s1 - s0) . (q1 - q0) / |s1 - s0|^2 is 1 if they are equal.
+        later_with_earlier = correlations[stored_frames[1:], query_frames[:, :-1]]
+        earlier_with_later = correlations[stored_frames[:-1], query_frames[:, 1:]]
+        squared_changes = np.square(np.diff(self._stored_vectors, axis=0)).sum(axis=1) + 0.01
+        projections = (paired[:, 1:] + paired[:, :-1] - later_with_earlier - earlier_with_later) / squared_changes
+        projections *= np.minimum(paired[:, 1:], paired[:, :-1]) > _RELATED
+        change_scores = np.square(projections.clip(0, 1.2)).sum(axis=1)
+
+        # A stored frame also counts if it is more like this frame of the query than like a typical one.
+        above_typical = (paired - np.median(correlations, axis=1)).clip(0) * (paired > _RELATED)
+        tie_breakers = 0.01 * paired.clip(0).sum(axis=1)
+        return change_scores + above_typical.sum(axis=1) + tie_breakers
+
+    def _snap_to_frames(self, offset: float) -> float:
+        """Refine an offset to the median time between its paired frames, as long as that pairs the same frames."""
+        query_frames = self._query_frames_at(offset)
+        differences = self._stored.times - self._query.times[query_frames]
+        refined = float(np.median(differences[query_frames >= 0]))
+        if abs(refined - offset) < _FRAME_SLACK and np.array_equal(self._query_frames_at(refined), query_frames):
+            return refined
+        return offset
+
+    def _verify(self, offset: float) -> Placement | None:
+        """Return the best run of matching frames at an offset as a placement, or None if no run is convincing."""
+        pairs = self._pairs_at(offset)
+        agreements = [agreement(self._query_details[pair.query], self._stored_details[pair.stored]) for pair in pairs]
+        changes = [self._compare_change(earlier, later) for earlier, later in pairwise(pairs)]
+        first, last, evidence = _best_run(self._pair_gains(pairs, agreements), self._change_gains(pairs, changes))
+        scores = [score for score in agreements[first : last + 1] if score is not None]
         if not scores or np.mean(scores) <= _AGREES:
             return None
-        first, last = (first + 1) // 2, last // 2
-        evidence, is_ambiguous = float(gains[2 * first + 1 : 2 * last : 2].sum()), False
-        if evidence < _SOME:
-            least = SAME_SLIDE if is_on_paper(self._ours[frames[first][0]]) else _SAME_VIEW
-            if self._query.is_dense and (lone := self._lone(frames[first : last + 1])):
-                evidence = lone
-            elif (
-                any(size > 2 * _MOVES for _, size, _ in changes[max(first - 1, 0) : last + 1])
-                or np.mean(scores) < least
-            ):
-                return None  # something moves, and not as it did
-            else:
-                evidence, is_ambiguous = 0.01 * sum(scores), True
-        start, end, is_bounded = self._extent(frames[first], frames[last], offset)
-        if evidence < _ENOUGH and not is_bounded:
+
+        is_ambiguous = False
+        if evidence < _SOME_EVIDENCE:
+            evidence = self._distinctive_frame_evidence(pairs[first : last + 1]) if self._query.is_dense else 0
+            if not evidence:
+                nearby_changes = changes[max(first - 1, 0) : last + 1]
+                if not self._is_same_static_scene(pairs[first], scores, nearby_changes):
+                    return None
+                evidence = _STATIC_FRAME_WEIGHT * sum(scores)
+                is_ambiguous = True
+
+        start, is_start_definite = self._start_of_run(pairs[first], offset)
+        end, is_end_definite = self._end_of_run(pairs[last], offset)
+        if evidence < _ENOUGH_EVIDENCE and not (is_start_definite and is_end_definite):
             return None  # the query goes on without a cut, and no longer agrees
         return Placement(start, end, TimeMap(offset), float(np.mean(scores)), is_ambiguous, evidence, self._view)
 
-    def _are_of_other_footage(self, frames: list[tuple[int, int]], agreements: list[float | None]) -> np.ndarray:
-        """Tell which pairs disagree, other than a lone one within a shot, which fast motion or a flash can explain."""
-        disagrees = np.array([score is not None and score <= _AGREES for score in agreements], bool)
-        if not self._query.is_dense:
-            return disagrees
-        shots = np.array([self._stored.shot_ends[ours] for ours, _ in frames])
-        is_one_shot = shots[1:] == shots[:-1]
-        is_lone = np.zeros(len(frames), bool)
-        is_lone[1:-1] = ~disagrees[:-2] & ~disagrees[2:] & (is_one_shot[:-1] | is_one_shot[1:])
-        return disagrees & ~is_lone
+    def _pairs_at(self, offset: float) -> list[_FramePair]:
+        """Pair each stored frame with the query's frame at an offset, if the query has one there."""
+        query_frames = self._query_frames_at(offset)
+        stored_frames = np.flatnonzero(query_frames >= 0).tolist()
+        return [self._pair_frames(stored, query_frames[stored]) for stored in stored_frames]
 
-    def _may_differ_between(self, earlier: tuple[int, int], later: tuple[int, int]) -> bool:
-        """Tell whether a side has something between two pairs of frames that the other may lack."""
-        if later[0] > earlier[0] + 1:
+    def _pair_frames(self, stored: int, query: int) -> _FramePair:
+        """Pair two frames. If they are unrelated, a neighbour of the query's frame is taken if it fits better.
+
+        At another frame rate, a cut can fall one frame earlier or later.
+        """
+        if self._query.is_dense and self._correlations[stored, query] < _ACROSS_A_CUT:
+            previous = max(query - 1, 0)
+            query = previous + int(np.argmax(self._correlations[stored, previous : query + 2]))
+        return _FramePair(stored, query)
+
+    def _compare_change(self, earlier: _FramePair, later: _FramePair) -> _Change:
+        """Compare the source's frame difference with the query's, by a cosine that is weighted to the moving blocks."""
+        stored_change = self._stored_details[later.stored] - self._stored_details[earlier.stored]
+        query_change = self._query_details[later.query] - self._query_details[earlier.query]
+        stored_energy = blocks_of(stored_change * stored_change)
+        query_energy = blocks_of(query_change * query_change)
+        product = blocks_of(stored_change * query_change)
+        motion = np.maximum(stored_energy, query_energy / 2)  # what only the query has may be a caption
+        weights = np.minimum(motion / _CLEAR_MOTION, 1) ** 2
+        norms = np.sqrt((weights * stored_energy).sum() * (weights * query_energy).sum() + 1e-9)
+        cosine = (weights * product).sum() / norms
+
+        threshold = self._cosine_threshold(earlier, later)
+        do_both_move = min(stored_energy.max(), query_energy.max()) > _STRONG_MOTION
+        return _Change(
+            margin=max(float(cosine - threshold) / (1 - threshold), -1),
+            size=float(motion.max()),
+            is_contradicted=bool(do_both_move and cosine < _UNRELATED_CHANGE),
+        )
+
+    def _cosine_threshold(self, earlier: _FramePair, later: _FramePair) -> float:
+        """Return the cosine that the two sides' changes must exceed to be more alike than chance."""
+        if not self._query.is_dense:
+            return _SAME_CHANGE_IF_SPARSE
+        is_fixed = self._stored_vectors[earlier.stored] @ self._stored_vectors[later.stored] > _FIXED_CAMERA
+        return _SAME_CHANGE_IF_FIXED if is_fixed else _SAME_CHANGE
+
+    def _pair_gains(self, pairs: list[_FramePair], agreements: list[float | None]) -> np.ndarray:
+        """Return what each pair adds to a run that includes it. Minus infinity keeps a run from crossing it."""
+        gains = np.zeros(len(pairs))
+        for number, score in enumerate(agreements):
+            if score is not None:  # two plain frames say nothing
+                gains[number] = _AGREEMENT_GAIN if score > _AGREES else _DISAGREEMENT_GAIN
+        disagrees = gains < 0
+        gains[disagrees & ~self._are_glitches(pairs, disagrees)] = -np.inf
+        return gains
+
+    def _are_glitches(self, pairs: list[_FramePair], disagrees: np.ndarray) -> np.ndarray:
+        """Tell for each pair whether fast motion or a flash could excuse its disagreeing.
+
+        That takes a dense query, neighbours that do not disagree, and one of them in the pair's own shot.
+        """
+        is_glitch = np.zeros(len(pairs), bool)
+        if self._query.is_dense:
+            shots = np.array([self._stored.shot_ends[pair.stored] for pair in pairs])
+            is_in_shot_of_next = shots[1:] == shots[:-1]
+            is_glitch[1:-1] = ~disagrees[:-2] & ~disagrees[2:] & (is_in_shot_of_next[:-1] | is_in_shot_of_next[1:])
+        return is_glitch
+
+    def _change_gains(self, pairs: list[_FramePair], changes: list[_Change]) -> list[float]:
+        """Return what each step from one pair to the next adds to a run. Minus infinity keeps a run from taking it."""
+        return [
+            -np.inf if change.is_contradicted or self._may_differ_between(earlier, later) else change.evidence
+            for change, (earlier, later) in zip(changes, pairwise(pairs), strict=True)
+        ]
+
+    def _may_differ_between(self, earlier: _FramePair, later: _FramePair) -> bool:
+        """Tell whether one side has something between two pairs that the other may lack: a frame, or another shot."""
+        if later.stored > earlier.stored + 1:
             return True
         if not self._query.is_dense:
-            return later[1] > earlier[1] + 1
-        steps = self._query_steps[earlier[1] : later[1]]
-        cuts = np.flatnonzero(steps > max(_CUT, 0.15 + 3 * np.median(steps))) if len(steps) else steps
-        if self._stored.shot_ends[earlier[0]] != self._stored.shot_ends[later[0]]:
-            cuts = cuts[cuts < len(steps) - 2]  # the later frame starts a shot
+            return later.query > earlier.query + 1
+        steps = self._query_steps[earlier.query : later.query]
+        if not len(steps):
+            return False
+        cuts = np.flatnonzero(steps > max(_CUT_STEP, _unusual_step(steps)))
+        if self._stored.shot_ends[earlier.stored] != self._stored.shot_ends[later.stored]:
+            cuts = cuts[cuts < len(steps) - 2]  # the source has this last cut too: its later frame starts a shot
         if not len(cuts):
             return False
-        # After a flash or a caption the picture is still the same.
-        inside = earlier[1] + (cuts[0] + 1 + (cuts[1] if len(cuts) > 1 else len(steps))) // 2
-        return bool(self._correlations[[earlier[0], later[0]], inside].max() < 1 - _CUT)
+        # Look halfway from the first cut to the next. After a flash or a caption, the picture there is still the same.
+        next_cut = cuts[1] if len(cuts) > 1 else len(steps)
+        halfway = earlier.query + (cuts[0] + 1 + next_cut) // 2
+        return bool(self._correlations[[earlier.stored, later.stored], halfway].max() < 1 - _CUT_STEP)
 
-    def _closest(self, ours: int, theirs: int) -> tuple[int, int]:
-        """Return the pair, or one a frame further where another rate has put a cut between them."""
-        if self._query.is_dense and self._correlations[ours, theirs] < 0.3:
-            theirs = max(theirs - 1, 0) + int(np.argmax(self._correlations[ours, max(theirs - 1, 0) : theirs + 2]))
-        return ours, theirs
+    def _distinctive_frame_evidence(self, pairs: list[_FramePair]) -> float:
+        """Return a little evidence if a stored frame is far more like its query frame than like its own neighbours.
 
-    def _change(self, earlier: tuple[int, int], later: tuple[int, int]) -> _Change:
-        ours, theirs = self._ours[later[0]] - self._ours[earlier[0]], self._theirs[later[1]] - self._theirs[earlier[1]]
-        first, second, both = blocks_of(ours * ours), blocks_of(theirs * theirs), blocks_of(ours * theirs)
-        weights = np.minimum(np.maximum(first, second / 2) / _MOVES, 1) ** 2
-        cosine = (weights * both).sum() / np.sqrt((weights * first).sum() * (weights * second).sum() + 1e-9)
-        is_fixed = self._ours_unit[earlier[0]] @ self._ours_unit[later[0]] > _FIXED
-        least = (_SAME_IN_FIXED_VIEW if is_fixed else _SAME_CHANGE) if self._query.is_dense else _SAME_IF_STORED
-        margin = max(float(cosine - least) / (1 - least), -1)
-        is_contradicted = cosine < _OTHER_CHANGE and min(first.max(), second.max()) > 2 * _MOVES
-        return _Change(margin, float(max(first.max(), second.max() / 2)), bool(is_contradicted))
+        Such a frame fixes the time by itself. Without one, return 0.
+        """
+        evidence = 0.0
+        for pair in pairs:
+            with_query = float(self._correlations[pair.stored, pair.query])
+            neighbours = self._stored_vectors[self._stored.neighbours(pair.stored)]
+            with_neighbours = float((neighbours @ self._stored_vectors[pair.stored]).max(initial=0))
+            if with_query > _DISTINCTIVE and with_neighbours < _FIXED_CAMERA * with_query:
+                evidence = max(evidence, _DISTINCTIVE_FRAME_WEIGHT * with_query)
+        return evidence
 
-    def _lone(self, frames: list[tuple[int, int]]) -> float:
-        """Return a little evidence if some frame is far more like the query's than like its own neighbours."""
-        margins = []
-        for ours, theirs in frames:
-            others = [each for each in (ours - 1, ours + 1) if 0 <= each < len(self._ours)]
-            rival = float((self._ours_unit[others] @ self._ours_unit[ours]).max(initial=0))
-            if (own := float(self._correlations[ours, theirs])) > _LONE and rival < _FIXED * own:
-                margins.append(0.1 * own)
-        return max(margins, default=0)
+    def _is_same_static_scene(self, first: _FramePair, agreements: list[float], changes: list[_Change]) -> bool:
+        """Tell whether a run without shared motion still shows one scene: little moves, and its frames agree well."""
+        if any(change.size > _STRONG_MOTION for change in changes):
+            return False
+        threshold = SAME_SLIDE if is_on_paper(self._stored_details[first.stored]) else _SAME_STATIC_SCENE
+        return bool(np.mean(agreements) >= threshold)
 
-    def _extent(self, first: tuple[int, int], last: tuple[int, int], offset: float) -> tuple[float, float, bool]:
-        """Return the query's times around a run of pairs, and whether a cut or either side's end bounds each."""
-        stored, query = self._stored, self._query
-        before = stored.times[first[0] - 1] if first[0] else stored.times[0]
-        after = stored.times[last[0] + 1] if last[0] + 1 < len(stored.times) else stored.end
-        start, end = max(before - offset, query.times[0]), min(after - offset, query.end)
-        if not query.is_dense:  # a cut has a stored frame on both sides, so the next that either has is the end
-            following = query.times[last[1] + 1] if last[1] + 1 < len(query.times) else query.end
-            return float(query.times[first[1]]), float(min(end, following)), True
-        earliest, latest = np.searchsorted(query.times, (start - 0.01, end + 0.01)).tolist()
-        opening = max(self._cuts_among(max(earliest - 1, 0), first[1]), default=None)
-        closing = min(self._cuts_among(last[1], min(latest, len(query.times) - 1)), default=None)
-        opening = opening if opening is not None or (first[0] and start > query.times[0] + 0.01) else start
-        closing = closing if closing is not None or (after < stored.end and end < query.end - 0.01) else end
-        inner = query.times[first[1]], query.times[last[1]]
-        start = (start + inner[0]) / 2 if opening is None else opening
-        end = (end + inner[1]) / 2 if closing is None else closing
-        return float(min(start, inner[0])), float(max(end, inner[1] + 0.01)), None not in (opening, closing)
+    def _start_of_run(self, first: _FramePair, offset: float) -> tuple[float, bool]:
+        """Return the query's time at which a run starts, and whether a cut or the start of either side fixes that.
 
-    def _cuts_among(self, first: int, last: int) -> list[float]:
-        """Return the times at which the query's picture breaks most between two of its frames, if it does."""
+        The start lies between the run's first pair and the stored frame before it. If nothing fixes it, it is halfway.
+        """
+        times = self._query.times
+        latest = times[first.query]
+        if not self._query.is_dense:
+            return float(latest), True
+        earliest = max(self._stored.times[max(first.stored - 1, 0)] - offset, times[0])
+        earliest_frame = int(np.searchsorted(times, earliest - _EPSILON))
+        if cuts := self._cuts_between(max(earliest_frame - 1, 0), first.query):
+            return float(min(cuts[-1], latest)), True
+        if first.stored == 0 or earliest <= times[0] + _EPSILON:
+            return float(min(earliest, latest)), True
+        return float(min((earliest + latest) / 2, latest)), False
+
+    def _end_of_run(self, last: _FramePair, offset: float) -> tuple[float, bool]:
+        """Return the query's time at which a run ends, and whether a cut or the end of either side fixes that.
+
+        The end lies between the run's last pair and the stored frame after it. If nothing fixes it, it is halfway.
+        """
+        query = self._query
+        next_stored_time = _time_after(self._stored, last.stored)
+        latest = min(next_stored_time - offset, query.end)
+        if not query.is_dense:  # a cut has a stored frame on each side, so the next frame of either side is the end
+            return float(min(latest, _time_after(query, last.query))), True
+        last_time = query.times[last.query]
+        earliest = last_time + _EPSILON
+        latest_frame = int(np.searchsorted(query.times, latest + _EPSILON))
+        if cuts := self._cuts_between(last.query, min(latest_frame, len(query.times) - 1)):
+            return float(max(cuts[0], earliest)), True
+        if next_stored_time >= self._stored.end or latest >= query.end - _EPSILON:
+            return float(max(latest, earliest)), True
+        return float(max((latest + last_time) / 2, earliest)), False
+
+    def _cuts_between(self, first: int, last: int) -> list[float]:
+        """Return the times of the strongest cuts between two frames of the query, in order. There may be none."""
         steps = self._query_steps[first:last]
         if not len(steps):
             return []
-        least = max(min(0.15 + 3 * np.median(steps), 0.8), 0.85 * steps.max())
-        return self._query.times[first + 1 + np.flatnonzero(steps >= least)].tolist()
+        threshold = max(min(_unusual_step(steps), _CERTAIN_CUT_STEP), _NEAR_LARGEST_STEP * steps.max())
+        return self._query.times[first + 1 + np.flatnonzero(steps >= threshold)].tolist()
 
 
-def _is_better_speed(retimed: list[Placement], usual: list[Placement]) -> bool:
-    """Tell whether the placements at another speed beat those at the usual one."""
-    if not any(place.evidence >= _ENOUGH_AT_ANOTHER_SPEED for place in retimed):
+def _time_after(footage: Footage, number: int) -> float:
+    """Return the time of the next frame, or the footage's end after its last frame."""
+    return footage.times[number + 1] if number + 1 < len(footage.times) else footage.end
+
+
+def _unusual_step(steps: np.ndarray) -> float:
+    """Return the size at which a step from one frame to the next stands out from these."""
+    return 0.15 + 3 * np.median(steps)
+
+
+def _best_run(pair_gains: np.ndarray, change_gains: list[float]) -> tuple[int, int, float]:
+    """Return the first and last pair of the run with the greatest total gain, and the gain from its changes alone.
+
+    Change n lies between pair n and pair n + 1.
+    """
+    interleaved = np.zeros(len(pair_gains) + len(change_gains))
+    interleaved[::2] = pair_gains
+    interleaved[1::2] = change_gains
+    start, end = _maximum_subarray(interleaved)
+    first = (start + 1) // 2
+    last = end // 2
+    return first, last, float(interleaved[2 * first + 1 : 2 * last : 2].sum())
+
+
+def _maximum_subarray(values: np.ndarray) -> tuple[int, int]:
+    """Return the first and last index of the subarray with the greatest sum (Kadane). Of equals, the last to end."""
+    best_range = (0, -1)
+    best_total = -np.inf
+    start = 0
+    total = 0.0
+    for index, value in enumerate(values.tolist()):
+        if total < 0:
+            start = index
+            total = 0.0
+        total += value
+        if total >= best_total:
+            best_total = total
+            best_range = (start, index)
+    return best_range
+
+
+def _is_better_speed(retimed: list[Placement], normal: list[Placement]) -> bool:
+    """Tell whether the placements at another speed beat those at normal speed."""
+    if not any(placement.evidence >= _ENOUGH_AT_ANOTHER_SPEED for placement in retimed):
         return False
-    if sum(place.evidence for place in retimed) <= sum(place.evidence for place in usual):
+    if sum(placement.evidence for placement in retimed) <= sum(placement.evidence for placement in normal):
         return False
-    # A short span that is stretched takes in more stored frames, and so more evidence, though each fits less well.
-    lengths = [[place.query_end - place.query_start for place in places] for places in (retimed, usual)]
-    if sum(lengths[1]) < _AS_MUCH * sum(lengths[0]):
+    if _total_length(normal) < _SIMILAR_LENGTH * _total_length(retimed):
         return True
-    retimed_score = np.average([place.score for place in retimed], weights=lengths[0])
-    usual_score = np.average([place.score for place in usual], weights=lengths[1])
-    return bool(retimed_score > usual_score - _SAME_SCORE)
+    # Slowed down, a short span takes in more stored frames, and so more evidence, although each fits less well.
+    return _mean_score(retimed) > _mean_score(normal) - _SCORE_TOLERANCE
 
 
-def _best_run(gains: np.ndarray) -> tuple[int, int]:
-    """Return the first and last places of the run with the greatest sum; of equals, the longest."""
-    best, start, total = (-np.inf, 0, -1), 0, 0.0
-    for place, gain in enumerate(gains.tolist()):
-        start, total = (place, gain) if total < 0 else (start, total + gain)
-        best = (total, start, place) if total >= best[0] else best
-    return best[1:]
+def _total_length(placements: list[Placement]) -> float:
+    return sum(placement.length for placement in placements)
+
+
+def _mean_score(placements: list[Placement]) -> float:
+    """Return the placements' mean score, weighted by their lengths."""
+    lengths = [placement.length for placement in placements]
+    return float(np.average([placement.score for placement in placements], weights=lengths))

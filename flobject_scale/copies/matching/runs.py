@@ -1,41 +1,45 @@
-"""Joining pieces of one alignment."""
+"""Join spans that continue one another at the same offset in time."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from flobject_scale.media.comparison.alignment import TimeMap
 
-Piece = TypeVar("Piece")
+Item = TypeVar("Item")
 
-_GAP = 0.15  # seconds; a longer one may hold other footage
-_SAME_MOMENT = 0.25  # seconds by which two clocks may disagree where they meet
-_SHOWS_DRIFT = 30  # seconds that a piece must add to a run, for their offsets' difference to be a matter of speed
+_MAX_GAP = 0.15  # seconds; a longer gap may hold other footage
+_MAX_DISAGREEMENT = 0.25  # seconds by which two clocks may differ where they meet
+_MIN_SECONDS_FOR_DRIFT = 30  # that a span must add to a run, for a change of offset to count as a change of speed
 
 
-def joined_runs(pieces: Iterable[Piece], join: Callable[[Piece, Piece], Piece | None]) -> list[Piece]:
-    """Return the runs of pieces, given in order of time. `join` extends a run by a piece that goes on from it."""
-    runs: list[Piece] = []
-    for piece in pieces:
+def joined_runs(items: Iterable[Item], join: Callable[[Item, Item], Item | None]) -> list[Item]:
+    """Merge items, given in order of time, into runs. Each extends the first run that it can, or starts a new one.
+
+    `join(run, item)` returns the extended run, or None if the item does not continue it.
+    """
+    runs: list[Item] = []
+    for item in items:
         for number, run in enumerate(runs):
-            if longer := join(run, piece):
-                runs[number] = longer
+            if extended := join(run, item):
+                runs[number] = extended
                 break
         else:
-            runs.append(piece)
+            runs.append(item)
     return runs
 
 
 def continued_clock(
-    run: tuple[float, float], run_clock: TimeMap, piece: tuple[float, float], piece_clock: TimeMap
+    run: tuple[float, float], run_clock: TimeMap, span: tuple[float, float], span_clock: TimeMap
 ) -> TimeMap | None:
-    """Return the clock of a run and a later piece together, or None if the piece does not go on from the run.
-
-    Each is a start and an end.
-    """
-    meeting = (piece[0] + min(run[1], piece[1])) / 2
-    if piece[0] > run[1] + _GAP or abs(run_clock(meeting) - piece_clock(meeting)) > _SAME_MOMENT:
+    """Return one time map for a run and a later span, or None if there is a gap or a jump between the two."""
+    run_start, run_end = run
+    span_start, span_end = span
+    meeting = (span_start + min(run_end, span_end)) / 2
+    if span_start > run_end + _MAX_GAP or abs(run_clock(meeting) - span_clock(meeting)) > _MAX_DISAGREEMENT:
         return None
-    if piece[1] - run[1] < _SHOWS_DRIFT or run_clock == piece_clock:
-        return run_clock if run[1] - run[0] >= piece[1] - piece[0] else piece_clock
-    speed = (piece_clock(piece[1]) - run_clock(run[0])) / (piece[1] - run[0])
-    return TimeMap(run_clock(run[0]) - speed * run[0], speed)
+    if span_end - run_end < _MIN_SECONDS_FOR_DRIFT or run_clock == span_clock:
+        is_run_longer = run_end - run_start >= span_end - span_start
+        return run_clock if is_run_longer else span_clock
+    # Over a long time the two drift apart, so take the line from the run's start to the span's end.
+    speed = (span_clock(span_end) - run_clock(run_start)) / (span_end - run_start)
+    return TimeMap(run_clock(run_start) - speed * run_start, speed)

@@ -1,12 +1,14 @@
-"""Where a query may be from: its frames' neighbours in the index vote for a source and an offset in time."""
+"""Hough voting: the nearest stored frames of a query's frames vote for a source and an offset in time."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from heapq import heappop, heappush
 from typing import NamedTuple
 
 import numpy as np
 
+from flobject_scale.copies.matching.embeddings import QueryEmbedding
 from flobject_scale.media import jpeg
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.nearest import Index
@@ -15,189 +17,235 @@ from flobject_scale.store.entries import frame_id
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import GreyImage, Registration, from_box, register
 
-_NEIGHBOURS, _LEAST_SOURCES, _MOST_WIDENINGS = 32, 4, 3
-_WIDER = 4
+# For each embedding, at a breadth of 1
+_NEIGHBOURS = 32
+_MIN_SOURCES = 4
+
+_MAX_SEARCHES = 3  # of the index, for one embedding to reach enough sources
+_WIDENING = 4  # the factor by which each further search takes more neighbours
+
 _BIN_SECONDS = 1.5
-_SHARPNESS = 4  # of a vote's fall with its distance
-_EXPLAINED = 0.5  # the weight of a moment that has a match already; it may have others
-_TRIED_A_SOURCE = 0.6  # and that of each further offset in a source
-_SURE = 0.7  # an agreement
-_PAIRS = 3  # of frames, that a candidate gets to show its geometry in
+_FALLOFF = 4  # the power by which a vote's weight falls with its distance
+_DISTANCE_FLOOR = 0.05  # keeps the ratio of two tiny distances near 1
+_MATCHED_WEIGHT = 0.5  # for the votes of a frame that has a match already; it may have others
+_RETRY_WEIGHT = 0.6  # for each further offset in one source
+_SPAN_SLACK = 0.1  # seconds
 
-
-class QueryEmbedding(NamedTuple):
-    """The vector of one frame of a query, or of its mirror image or an inset. `HoughVotes` calls these its keys."""
-
-    time: float
-    vector: np.ndarray
-    grey_image: Callable[[], GreyImage]
-    is_inset: bool = False
+_SURE_AGREEMENT = 0.7
+_MAX_PAIRS = 3  # of frames, that are registered for one candidate
 
 
 class Vote(NamedTuple):
+    """A stored frame that is near one of the query's embeddings. Votes sort by weight."""
+
     weight: float
-    key: int
+    embedding: int  # its number in `HoughVotes.embeddings`
     time: float  # of the stored frame; NaN for a still
     distance: float = 0
 
 
 class Candidate(NamedTuple):
+    """A source, with the votes that agree on one offset in it."""
+
     source_id: str
-    votes: list[Vote]  # the best of each moment, best first
-    support: float
+    votes: list[Vote]  # the best one from each frame of the query, heaviest first
+    support: float  # their total weight
 
 
 class Anchor(NamedTuple):
-    """A moment of the query and a stored frame that show one view."""
+    """A frame of the query and a stored frame that have been registered: the starting point for an alignment."""
 
     query_time: float
-    time: float
+    time: float  # of the stored frame
     box: Box  # the part of the query's frame that was compared
     registration: Registration
 
+    @property
+    def is_registered(self) -> bool:
+        """False for a mere guess, whose two frames could not be registered."""
+        return bool(self.registration.agreement)
+
 
 class _Neighbours(NamedTuple):
-    """The stored frames that are nearest to one key."""
+    """The stored frames that are nearest to one embedding."""
 
     distances: np.ndarray
     frames: np.ndarray
     has_all_sources: bool
 
     def are_crowded_by(self, matched: Set[str]) -> bool:
-        """Whether the index has further sources, and most of those here are among the matched."""
+        """Tell whether most of the sources here are matched already, while the index has further sources."""
         sources = set(self.frames["source_id"].astype(str).tolist())
         return not self.has_all_sources and len(sources & matched) > len(sources) / 2
 
 
 class HoughVotes:
-    """The votes of a query's keys for a source and an offset in time, from each key's nearest stored frames."""
+    """The votes of a query's frames for a source and an offset in time, from each frame's nearest stored frames."""
 
-    def __init__(self, keys: Sequence[QueryEmbedding], index: Index, allowed: FrameFilter) -> None:
-        self.keys = keys
-        self._weights = np.ones(len(keys))  # lower for a key that has a match already
+    def __init__(self, embeddings: Sequence[QueryEmbedding], index: Index, allowed: FrameFilter) -> None:
+        self.embeddings = embeddings
         self._index = index
         self._allowed = allowed
-        self._breadth = 1
-        self._explained = defaultdict[str, set[int]](set)  # the keys that each source has been found to have
+        self._breadth = 1  # multiplies the number of neighbours
+        self._embedding_weights = np.ones(len(embeddings))
+        self._matched_embeddings = defaultdict[str, set[int]](set)  # by the id of the source that they were found in
         self._collect_votes()
 
     def _collect_votes(self) -> None:
-        keys = self.keys
-        self._votes = defaultdict[str, list[Vote]](list)
-        self._neighbours = [_neighbours(self._index, key.vector, self._allowed, self._breadth) for key in keys]
-        least = defaultdict[float, float](lambda: np.inf)
-        for key, neighbours in zip(keys, self._neighbours, strict=True):
-            least[key.time] = min(least[key.time], neighbours.distances.min(initial=np.inf))
+        """Search the index for each embedding, and make each neighbour a vote for its source.
+
+        A vote is heavier the closer it is, both outright and relative to the best neighbour of that query frame.
+        """
+        self._neighbours = [
+            _find_neighbours(self._index, embedding.vector, self._allowed, self._breadth)
+            for embedding in self.embeddings
+        ]
+        nearest_by_time = defaultdict[float, float](lambda: np.inf)
+        for embedding, neighbours in zip(self.embeddings, self._neighbours, strict=True):
+            nearest = neighbours.distances.min(initial=np.inf)
+            nearest_by_time[embedding.time] = min(nearest_by_time[embedding.time], nearest)
+
+        self._votes = defaultdict[str, list[Vote]](list)  # by source id
         for number, (distances, frames, _) in enumerate(self._neighbours):
-            weights = ((least[keys[number].time] + 0.05) / (distances + 0.05)) ** _SHARPNESS / (1 + distances)
+            nearest = nearest_by_time[self.embeddings[number].time]
+            weights = ((nearest + _DISTANCE_FLOOR) / (distances + _DISTANCE_FLOOR)) ** _FALLOFF / (1 + distances)
             places = frames[["source_id", "time"]].tolist()
-            for weight, distance, (source_id, time) in zip(weights.tolist(), distances.tolist(), places, strict=True):
-                if number not in self._explained[source_id.decode()]:
-                    self._votes[source_id.decode()].append(Vote(weight, number, time, distance))
+            for weight, distance, (encoded_id, time) in zip(weights.tolist(), distances.tolist(), places, strict=True):
+                source_id = encoded_id.decode()
+                if number not in self._matched_embeddings[source_id]:
+                    self._votes[source_id].append(Vote(weight, number, time, distance))
 
     def candidates(self) -> Iterator[Candidate]:
-        """Yield the offset with most support, and then the next without its votes. `explain` may be called between."""
-        tried = Counter[str]()
+        """Yield the best-supported source and offset, remove its votes, and repeat until no votes are left.
 
-        def entry(candidate: Candidate) -> tuple[float, Candidate]:
-            return -self._support(candidate.votes) * _TRIED_A_SOURCE ** tried[candidate.source_id], candidate
+        A source that has been tried counts for less. The caller may call `mark_matched` between two candidates.
+        """
+        tries = Counter[str]()
 
-        queue = sorted(entry(self._best(source_id)) for source_id in self._votes)
+        def queue_entry(candidate: Candidate) -> tuple[float, Candidate]:
+            """Pair a candidate with its priority in the heap, where the lowest comes first."""
+            return -self._support(candidate.votes) * _RETRY_WEIGHT ** tries[candidate.source_id], candidate
+
+        queue = sorted(queue_entry(self._best_offset(source_id)) for source_id in self._votes)
         while queue:
-            priority, candidate = heappop(queue)
-            if (current := entry(candidate))[0] > priority:  # `explain` has lowered its support since
-                heappush(queue, current)
+            queued_priority, candidate = heappop(queue)
+            priority, _ = queue_entry(candidate)
+            if priority > queued_priority:  # `mark_matched` has lowered its support since
+                heappush(queue, (priority, candidate))
                 continue
             yield candidate
-            tried[candidate.source_id] += 1
-            offset = self._offset(candidate.votes[0])
-            votes = self._votes[candidate.source_id]
-            votes[:] = (vote for vote in votes if abs(self._offset(vote) - offset) > _BIN_SECONDS)
-            if votes:
-                heappush(queue, entry(self._best(candidate.source_id)))
+            source_id = candidate.source_id
+            tries[source_id] += 1
+            self._remove_votes_near(source_id, self._offset(candidate.votes[0]))
+            if self._votes[source_id]:
+                heappush(queue, queue_entry(self._best_offset(source_id)))
 
-    def explain(self, source_id: str, start: float, end: float) -> None:
-        """Take note that a span of the query has been looked for in a source, and found."""
-        is_within = np.array([start - 0.1 <= key.time < end for key in self.keys])
-        self._weights[is_within] = _EXPLAINED
-        self._explained[source_id].update(np.flatnonzero(is_within).tolist())
-        self._votes[source_id][:] = (vote for vote in self._votes[source_id] if not is_within[vote.key])
+    def mark_matched(self, source_id: str, start: float, end: float) -> None:
+        """Record that a span of the query is in a source. Its frames stop voting for that one, and count for less."""
+        is_in_span = np.array([start - _SPAN_SLACK <= embedding.time < end for embedding in self.embeddings])
+        self._embedding_weights[is_in_span] = _MATCHED_WEIGHT
+        self._matched_embeddings[source_id].update(np.flatnonzero(is_in_span).tolist())
+        self._votes[source_id] = [vote for vote in self._votes[source_id] if not is_in_span[vote.embedding]]
 
     def widen(self, matched: Set[str]) -> bool:
-        """Vote again with more neighbours while these sources may crowd out others. Return whether it did."""
-        breadth = self._breadth
+        """Vote again with more neighbours, until the matched sources crowd out no others. Return whether it did."""
+        old_breadth = self._breadth
         while any(neighbours.are_crowded_by(matched) for neighbours in self._neighbours):
-            self._breadth *= _WIDER
+            self._breadth *= _WIDENING
             self._collect_votes()
-        return self._breadth > breadth
+        return self._breadth > old_breadth
 
-    def distance_range(self, key: int) -> tuple[float, float]:
-        """Return the distances from a key to its nearest neighbour and to its farthest."""
-        distances = self._neighbours[key].distances
+    def query_times(self, candidate: Candidate) -> list[float]:
+        """Return the times of the query's frames that voted for a candidate."""
+        return [self.embeddings[vote.embedding].time for vote in candidate.votes]
+
+    def distance_range(self, embedding: int) -> tuple[float, float]:
+        """Return the distances from an embedding to its nearest neighbour and to its farthest."""
+        distances = self._neighbours[embedding].distances
         return float(distances.min()), float(distances.max())
 
     def votes_for(self, source_id: str) -> list[Vote]:
-        """Return the votes that a source has left, best first."""
+        """Return the votes that a source has left, heaviest first."""
         return sorted(self._votes[source_id], reverse=True)
 
     def supports(self) -> list[float]:
-        """Return each source's, greatest first."""
-        return sorted((self._best(key).support for key, votes in self._votes.items() if votes), reverse=True)
+        """Return the support for each source's best offset, greatest first."""
+        source_ids = (source_id for source_id, votes in self._votes.items() if votes)
+        return sorted((self._best_offset(source_id).support for source_id in source_ids), reverse=True)
 
     def verified_pairs(
-        self, catalogue: Catalogue, candidate: Candidate, pairs: int = _PAIRS, *, or_plain: bool = False
+        self, catalogue: Catalogue, candidate: Candidate, max_pairs: int = _MAX_PAIRS, *, or_guess: bool = False
     ) -> Iterator[Anchor]:
         """Register a candidate's best-voted frame pairs, and yield those that pass, the surest first.
 
-        With `or_plain`, the best pair that fails comes last, unregistered. It is for footage that changes too fast.
+        With `or_guess`, the best pair that fails comes last, unregistered. It is for footage that changes too fast.
         """
-        best, *rest = candidate.votes
-        of_other_frames = {vote.time: vote for vote in reversed(rest) if vote.time != best.time}
-        votes = [best, *sorted(of_other_frames.values(), reverse=True), *rest[:1]]
         doubtful: list[Anchor] = []
-        unregistered: list[Anchor] = []
-        for vote in votes[:pairs]:
-            key = self.keys[vote.key]
+        guess = None
+        for vote in _votes_to_verify(candidate)[:max_pairs]:
+            embedding = self.embeddings[vote.embedding]
             time = float(np.nan_to_num(vote.time))
             [row] = catalogue.frames([frame_id(candidate.source_id, time)], ("crop", "image"))
-            query = key.grey_image()
+            query = embedding.grey_image()
             stored = GreyImage(jpeg.decode(row["image"]), Box(*row["crop"]))
             registration = register(query, stored)
-            if registration and registration.agreement > _SURE:
-                yield Anchor(key.time, time, query.box, registration)
+            if registration and registration.agreement > _SURE_AGREEMENT:
+                yield Anchor(embedding.time, time, query.box, registration)
             elif registration:
-                doubtful.append(Anchor(key.time, time, query.box, registration))
-            elif or_plain and not unregistered:
-                view = from_box(query.box) @ np.linalg.inv(from_box(stored.box))
-                unregistered.append(Anchor(key.time, time, query.box, Registration(view, 0, 0)))
+                doubtful.append(Anchor(embedding.time, time, query.box, registration))
+            elif or_guess and not guess:
+                box_onto_box = from_box(query.box) @ np.linalg.inv(from_box(stored.box))
+                guess = Anchor(embedding.time, time, query.box, Registration(box_onto_box, 0, 0))
         yield from sorted(doubtful, key=lambda anchor: -anchor.registration.agreement)
-        yield from unregistered
+        if guess:
+            yield guess
 
-    def _best(self, source_id: str) -> Candidate:
+    def _best_offset(self, source_id: str) -> Candidate:
         """Return the bin of offsets with most support in a source. A vote counts in the two bins nearest to it."""
-        bins = defaultdict[int, dict[float, Vote]](dict)
-        for vote in sorted(self._votes[source_id]):
-            place = self._offset(vote) / _BIN_SECONDS
-            for number in (round(place - 0.5), round(place + 0.5)):
-                bins[number][self.keys[vote.key].time] = vote
-        votes = max((sorted(own.values(), reverse=True) for own in bins.values()), key=self._support)
-        return Candidate(source_id, votes, self._support(votes))
+        bins = defaultdict[int, dict[float, Vote]](dict)  # each has one vote for a time in the query
+        for vote in sorted(self._votes[source_id]):  # a heavier vote comes later, and replaces a lighter one
+            position = self._offset(vote) / _BIN_SECONDS
+            for number in (round(position - 0.5), round(position + 0.5)):
+                bins[number][self.embeddings[vote.embedding].time] = vote
+        votes_of_bins = (sorted(votes.values(), reverse=True) for votes in bins.values())
+        best_votes = max(votes_of_bins, key=self._support)
+        return Candidate(source_id, best_votes, self._support(best_votes))
+
+    def _remove_votes_near(self, source_id: str, offset: float) -> None:
+        """Remove a source's votes that are within one bin of an offset."""
+        votes = self._votes[source_id]
+        self._votes[source_id] = [vote for vote in votes if abs(self._offset(vote) - offset) > _BIN_SECONDS]
 
     def _support(self, votes: list[Vote]) -> float:
-        return sum(vote.weight * self._weights[vote.key] for vote in votes)
+        """Return the votes' total weight, in which frames that have a match already count for less."""
+        return sum(vote.weight * self._embedding_weights[vote.embedding] for vote in votes)
 
     def _offset(self, vote: Vote) -> float:
-        return (vote.time if vote.time == vote.time else 0) - self.keys[vote.key].time
+        """Return the stored frame's time minus the query frame's. A still is at time 0."""
+        stored_time = 0 if math.isnan(vote.time) else vote.time
+        return stored_time - self.embeddings[vote.embedding].time
 
 
-def _neighbours(index: Index, vector: np.ndarray, allowed: FrameFilter, breadth: int) -> _Neighbours:
-    """Return the nearest frames and their distances. One still camera's must not crowd out all other sources."""
-    for step in range(_MOST_WIDENINGS):
-        wider = breadth * _WIDER**step
-        found, are_all = index.nearest(vector.astype(np.float32), _NEIGHBOURS * wider, allowed, wider)
-        _, firsts = np.unique(found.frames["source_id"], return_index=True)
-        if are_all or len(firsts) >= _LEAST_SOURCES * breadth:
+def _votes_to_verify(candidate: Candidate) -> list[Vote]:
+    """Order a candidate's votes for registration: the best for each stored frame, and then the second best of all."""
+    best, *rest = candidate.votes
+    best_by_stored_time = {vote.time: vote for vote in reversed(rest) if vote.time != best.time}
+    return [best, *sorted(best_by_stored_time.values(), reverse=True), *rest[:1]]
+
+
+def _find_neighbours(index: Index, vector: np.ndarray, allowed: FrameFilter, breadth: int) -> _Neighbours:
+    """Return a vector's nearest stored frames, and the nearest frame of each further source that the search reached.
+
+    The search is widened until it reaches a few sources, so that one fixed camera cannot crowd out all others.
+    """
+    for attempt in range(_MAX_SEARCHES):
+        factor = breadth * _WIDENING**attempt
+        nearest, is_exhaustive = index.nearest(vector.astype(np.float32), _NEIGHBOURS * factor, allowed, factor)
+        _, first_of_each_source = np.unique(nearest.frames["source_id"], return_index=True)
+        if is_exhaustive or len(first_of_each_source) >= _MIN_SOURCES * breadth:
             break
     count = _NEIGHBOURS * breadth
-    kept = np.union1d(np.arange(min(len(found.frames), count)), np.sort(firsts)[:count]).astype(int)
-    return _Neighbours(found.distances[kept], found.frames[kept], are_all and len(firsts) <= count)
+    top = np.arange(min(len(nearest.frames), count))
+    kept = np.union1d(top, np.sort(first_of_each_source)[:count]).astype(int)
+    has_all_sources = is_exhaustive and len(first_of_each_source) <= count
+    return _Neighbours(nearest.distances[kept], nearest.frames[kept], has_all_sources)

@@ -1,11 +1,13 @@
-"""The sources that show a picture, and when. `match` and `search` both take their verdict from here."""
+"""Find the sources that show a picture, and when. `match` and `search` both take their answer from here."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.copies.matching.moments import Decoding, Moment, moment_of
+from flobject_scale.copies.matching.embeddings import query_embeddings
+from flobject_scale.copies.matching.exact_frame import Decoding
+from flobject_scale.copies.matching.moments import Moment, moment_of
 from flobject_scale.copies.matching.shortlist import Anchor, HoughVotes, Vote
 from flobject_scale.copies.matching.trials import Trials
 from flobject_scale.search.filters import FrameFilter
@@ -13,100 +15,126 @@ from flobject_scale.search.index.blocks import FRAME
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, frame_id
+from flobject_scale.vision.picture import Box
 
-_PATIENCE = 8  # candidates in a row that may come to nothing
+# Candidates in a row that may fail
+_PATIENCE = 8
 _QUICK_PATIENCE = 2  # in a quick look, where their descriptors are not close
-_MOST_UNREGISTERED = 3  # misses, after which a source is decoded only if one of its stored frames fits
-_CLOSE = {"learned": 0.65, "gist": 0.55}  # distances within which frames of one shot lie
-_STANDS_OUT = 0.65  # or such a share of the distance to the key's farthest neighbour
-_IDENTICAL = 1e-3  # a distance
-_NEAR_SECONDS = 30  # the longest part of a shot
+_DECODING_PATIENCE = 3  # after these, a source is decoded only if one of its stored frames registers
+
+_SAME_SHOT_DISTANCE = {"learned": 0.65, "gist": 0.55}  # by index
+_STANDS_OUT = 0.65  # a share of the distance to the farthest neighbour, which also counts as close
+_IDENTICAL_DISTANCE = 1e-3
+_LONGEST_PART = 30  # seconds; each part of a shot has a stored frame
 
 
 class Sighting(NamedTuple):
+    """A source that shows a query picture, with the moment."""
+
     source: Source
-    frame: np.ndarray  # one `FRAME` with the moment's own time, and its shot
+    frame: np.ndarray  # one `FRAME` record, with the moment's own time and its shot
     frame_id: str  # of the nearest stored frame in that shot
     score: float
     is_ambiguous: bool
 
     @property
     def time(self) -> float | None:
+        """Seconds into the source, or None for a still."""
         return float(self.frame["time"][0]) if self.source.kind == "video" else None
 
     def passes(self, allowed: FrameFilter) -> bool:
+        """Tell whether the filter allows this moment."""
         return bool(allowed.allows(self.frame).all())
 
 
-def sightings_among(
-    searcher: Searcher, picture: np.ndarray, voting: HoughVotes, by: str, allowed: FrameFilter, *, is_quick: bool
+def sightings_of(
+    searcher: Searcher, picture: np.ndarray, by: str, allowed: FrameFilter, *, is_quick: bool = False
 ) -> Iterator[Sighting]:
-    """Yield one for each source that has the picture, likeliest first. The votes are from the index `by`.
+    """Return the sources that show a picture, likeliest first, among those that the index `by` suggests.
 
     A quick look gives up sooner where no descriptor is close, and then decodes no video.
     """
+    encoder, index = searcher.opened(by)
+    voting = HoughVotes(query_embeddings(encoder, searcher.settings, {0.0: (picture, Box())}), index, allowed)
+    verified = _verify_candidates(searcher, picture, voting, by, is_quick=is_quick)
+    return _allowed_sightings(searcher.catalogue, verified, allowed)
+
+
+def _verify_candidates(
+    searcher: Searcher, picture: np.ndarray, voting: HoughVotes, by: str, *, is_quick: bool
+) -> Iterator[tuple[Source, Moment, Anchor]]:
+    """Go down the shortlist, and yield each source that really shows the picture, with the moment and its anchor."""
     catalogue = searcher.catalogue
     decoding = Decoding(catalogue, searcher.settings)
     trials = Trials(voting, _PATIENCE)
-    decoded = set[str]()  # the sources whose video has been searched without an anchor
+    guessed = set[str]()  # the sources whose video has been searched although no stored frame registered
     for candidate in trials:
         is_close = _is_close(voting, candidate.votes[0], by)
         if is_quick and not is_close and trials.misses >= _QUICK_PATIENCE:
             return
-        # Fast footage changes too much between stored frames for geometry, so only its video can tell.
-        is_first_of_a_long_look = not is_quick and trials.misses == 0
-        is_worth_decoding = is_first_of_a_long_look or (is_close and trials.misses < _MOST_UNREGISTERED)
-        or_plain = is_worth_decoding and candidate.source_id not in decoded
+        # Fast footage changes too much between stored frames for any to register, so only its video can tell.
+        is_promising = (not is_quick and trials.misses == 0) or (is_close and trials.misses < _DECODING_PATIENCE)
+        may_guess = is_promising and candidate.source_id not in guessed
         source = catalogue.sources.get(candidate.source_id)
-        anchor = next(voting.verified_pairs(catalogue, candidate, or_plain=or_plain), None)
-        if anchor and not anchor.registration.agreement:
-            decoded.add(candidate.source_id)
-        if not (source and anchor and (moment := _moment(decoding, source, picture, anchor, voting))):
+        anchor = next(voting.verified_pairs(catalogue, candidate, or_guess=may_guess), None)
+        if anchor and not anchor.is_registered:
+            guessed.add(candidate.source_id)
+        if source and anchor and (moment := _find_moment(decoding, source, picture, anchor, voting)):
+            voting.mark_matched(source.source_id, 0, 1)  # the picture is at time 0
+            trials.record(source.source_id, is_found=True, is_sure=True)
+            yield source, moment, anchor
+        else:
             trials.record(candidate.source_id, is_found=False, is_sure=False)
-            continue
-        voting.explain(source.source_id, 0, 1)
-        trials.record(source.source_id, is_found=True, is_sure=True)
-        sighting = _sighting(catalogue, source, moment, allowed)
-        if moment.is_ambiguous and not sighting.passes(allowed):  # the anchor is as good a guess
-            sighting = _sighting(catalogue, source, moment._replace(time=anchor.time), allowed)
+
+
+def _allowed_sightings(
+    catalogue: Catalogue, verified: Iterator[tuple[Source, Moment, Anchor]], allowed: FrameFilter
+) -> Iterator[Sighting]:
+    """Yield a sighting for each moment that passes the filter. An ambiguous one may use its anchor's time instead."""
+    for source, moment, anchor in verified:
+        sighting = _as_sighting(catalogue, source, moment, allowed)
+        if moment.is_ambiguous and not sighting.passes(allowed):
+            sighting = _as_sighting(catalogue, source, moment._replace(time=anchor.time), allowed)
         if sighting.passes(allowed):
             yield sighting
 
 
 def _is_close(voting: HoughVotes, vote: Vote, by: str) -> bool:
-    """Tell whether a stored frame's descriptor is about as close as that of a neighbouring frame would be."""
-    nearest, farthest = voting.distance_range(vote.key)
-    return vote.distance < min(max(_CLOSE.get(by, 0), _STANDS_OUT * farthest), _about_as_near(nearest))
+    """Tell whether a vote's stored frame is near enough to be of the picture's shot, and about as near as the best."""
+    nearest, farthest = voting.distance_range(vote.embedding)
+    same_shot_distance = max(_SAME_SHOT_DISTANCE.get(by, 0), _STANDS_OUT * farthest)
+    return vote.distance < min(same_shot_distance, _about_as_near(nearest))
 
 
 def _about_as_near(distance: float) -> float:
+    """Return the distance up to which a neighbour counts as about as near as one at this distance."""
     return 1.5 * distance + 0.1
 
 
-def _moment(
+def _find_moment(
     decoding: Decoding, source: Source, picture: np.ndarray, anchor: Anchor, voting: HoughVotes
 ) -> Moment | None:
-    """Return the picture's moment in a source. If it is one of the stored frames, no video is needed for that."""
+    """Return when a source shows the picture, if it does. A picture that is itself a stored frame needs no video."""
     votes = voting.votes_for(source.source_id)
-    identical = {vote.time for vote in votes if vote.distance < _IDENTICAL}
-    if anchor.time in identical and anchor.registration.agreement:
-        return Moment(anchor.time, anchor.registration.agreement, len(identical) > 1)
-    limit = _about_as_near(votes[0].distance)
-    return moment_of(decoding, source, picture, anchor, [vote.time for vote in votes if vote.distance < limit])
+    identical_times = {vote.time for vote in votes if vote.distance < _IDENTICAL_DISTANCE}
+    if anchor.time in identical_times and anchor.is_registered:
+        return Moment(anchor.time, anchor.registration.agreement, is_ambiguous=len(identical_times) > 1)
+    max_distance = _about_as_near(votes[0].distance)
+    return moment_of(decoding, source, picture, anchor, [vote.time for vote in votes if vote.distance < max_distance])
 
 
-def _sighting(catalogue: Catalogue, source: Source, moment: Moment, allowed: FrameFilter) -> Sighting:
-    """Give a moment its shot, and the nearest stored frame of that shot. One that passes the filter comes first."""
+def _as_sighting(catalogue: Catalogue, source: Source, moment: Moment, allowed: FrameFilter) -> Sighting:
+    """Give a moment its shot and the nearest stored frame there, preferring one that is allowed and not blank."""
     if source.kind != "video":
         frame = np.array([(source.source_id, np.nan, np.nan, np.nan, False)], FRAME)
         return Sighting(source, frame, frame_id(source.source_id, None), moment.score, moment.is_ambiguous)
     columns = ("time", "shot_start", "shot_end", "moving")
     time = moment.time
-    rows = catalogue.frames_between(source, time - _NEAR_SECONDS, time + _NEAR_SECONDS, (*columns, "blank"))
+    rows = catalogue.frames_between(source, time - _LONGEST_PART, time + _LONGEST_PART, (*columns, "blank"))
     frames = np.array([(source.source_id, *(row[name] for name in columns)) for row in rows], FRAME)
     is_in_shot = (frames["shot_start"] <= time) & (time < frames["shot_end"])
     is_usable = allowed.allows(frames) & [not row["blank"] for row in rows]
-    nearest = np.lexsort((np.abs(frames["time"] - time), ~is_usable, ~is_in_shot))[0]
-    frame = frames[[nearest]]
+    best = np.lexsort((np.abs(frames["time"] - time), ~is_usable, ~is_in_shot))[0]  # the last key matters most
+    frame = frames[[best]]
     frame["time"] = time
-    return Sighting(source, frame, rows[nearest]["frame_id"], moment.score, moment.is_ambiguous)
+    return Sighting(source, frame, rows[best]["frame_id"], moment.score, moment.is_ambiguous)

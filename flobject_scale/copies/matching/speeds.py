@@ -1,63 +1,77 @@
-"""The speed at which a query plays a source's footage, from a line through the matrix of their frames' likeness."""
+"""Estimate the speed at which a query plays a source, from a line through their frames' similarity matrix."""
 
 import numpy as np
 
 from flobject_scale.copies.matching.footage import Footage
 
-_SPEEDS = (0.3, 3.4)  # the least and the most
-_LEAST_PEAK = 0.35  # a correlation
-_LEAST_PEAKS = 3
-_MOST_PEAKS = 24
-_BETTER = 1.1  # times the support of the best line at the usual speed
-_NEAR = 0.12  # seconds around a line, in which a stored frame's peak counts as on it
-_LEAST_DRIFT = 0.07  # seconds that the speed must make up over the stretch
+_MIN_SPEED = 0.3
+_MAX_SPEED = 3.4
+_MIN_PEAK_SIMILARITY = 0.35
+_MIN_PEAKS = 3
+_MAX_PEAKS = 24
+_MIN_ADVANTAGE = 1.1  # times the support of the best line at normal speed
+_ON_LINE = 0.12  # seconds from a line, within which a peak counts as on it
+_MIN_DRIFT = 0.07  # seconds by which the speed must shift the last frame against the first
+_NOISE = 0.005  # the squared length of a deviation that is only noise
 
 
 def other_speed(query: Footage, query_details: np.ndarray, stored: Footage, stored_details: np.ndarray) -> float | None:
-    """Return the source's seconds for each of the query's, if some speed explains the frames better than 1 does.
+    """Return the source's seconds for each second of the query, or None if no speed fits clearly better than 1.
 
-    The details are (frames, values). The query has nearly all of its frames.
+    The details are (frames, values), and the query is dense.
     """
     # Without their means, a fixed camera's frames are alike only where the same things are in the same places.
-    likeness = _centred(stored_details) @ _centred(query_details).T
-    peaks = likeness.max(axis=1)
-    clear = np.flatnonzero(peaks > _LEAST_PEAK)
-    if len(clear) < _LEAST_PEAKS:
+    similarity = _centred(stored_details) @ _centred(query_details).T
+    peaks = similarity.max(axis=1)
+    clear = np.flatnonzero(peaks > _MIN_PEAK_SIMILARITY)
+    if len(clear) < _MIN_PEAKS:
         return None
-    chosen = np.sort(clear[np.argsort(-peaks[clear], kind="stable")[:_MOST_PEAKS]])
-    source_times = stored.times[chosen]
-    query_times = query.times[likeness[chosen].argmax(axis=1)]
+    highest = np.sort(clear[np.argsort(-peaks[clear], kind="stable")[:_MAX_PEAKS]])
+    peak_query_times = query.times[similarity[highest].argmax(axis=1)]
+    lines = _lines_through(stored.times[highest], peak_query_times, stored.times)
 
-    # Each line passes through one peak, at the usual speed or toward a later peak.
-    first, second = np.triu_indices(len(chosen), 1)
-    slopes = (query_times[second] - query_times[first]) / (source_times[second] - source_times[first])
-    is_plausible = (slopes > 1 / _SPEEDS[1]) & (slopes < 1 / _SPEEDS[0])
-    through = np.concatenate([np.arange(len(chosen)), first[is_plausible]])
-    slopes = np.concatenate([np.ones(len(chosen)), slopes[is_plausible]])
-    lines = query_times[through, None] + slopes[:, None] * (stored.times - source_times[through, None])
-
-    is_inside = (lines >= query.times[0] - _NEAR) & (lines < query.end)
-    along = likeness[np.arange(len(stored.times)), query.nearest(lines)]
-    supports = np.square(along.clip(0) * is_inside).sum(axis=1)
+    is_inside = (lines >= query.times[0] - _ON_LINE) & (lines < query.end)
+    along_lines = similarity[np.arange(len(stored.times)), query.nearest(lines)]
+    supports = np.square(along_lines.clip(0) * is_inside).sum(axis=1)
     best = int(supports.argmax())
-    if supports[best] <= _BETTER * supports[: len(chosen)].max():
+    support_at_normal_speed = supports[: len(highest)].max()
+    if supports[best] <= _MIN_ADVANTAGE * support_at_normal_speed:
         return None
-    return _fitted_speed(likeness, query.times, stored.times, lines[best])
+    return _fitted_speed(similarity, query.times, stored.times, lines[best])
 
 
-def _fitted_speed(likeness: np.ndarray, query: np.ndarray, stored: np.ndarray, line: np.ndarray) -> float | None:
-    """Fit the speed by least squares to the peaks beside a line, which has a query time for each stored frame."""
-    near = likeness * (np.abs(query - line[:, None]) < _NEAR)
-    weights = near.max(axis=1)
-    on_line = np.flatnonzero(weights > _LEAST_PEAK)
-    if len(on_line) < _LEAST_PEAKS:
+def _lines_through(source_times: np.ndarray, query_times: np.ndarray, stored_times: np.ndarray) -> np.ndarray:
+    """Return candidate lines through some (source time, query time) points, as (lines, stored frames) query times.
+
+    First comes one line through each point at normal speed, and then one through each two points at a plausible speed.
+    """
+    first, second = np.triu_indices(len(source_times), 1)
+    pair_slopes = (query_times[second] - query_times[first]) / (source_times[second] - source_times[first])
+    is_plausible = (pair_slopes > 1 / _MAX_SPEED) & (pair_slopes < 1 / _MIN_SPEED)
+    points = np.concatenate([np.arange(len(source_times)), first[is_plausible]])
+    slopes = np.concatenate([np.ones(len(source_times)), pair_slopes[is_plausible]])
+    return query_times[points, None] + slopes[:, None] * (stored_times - source_times[points, None])
+
+
+def _fitted_speed(
+    similarity: np.ndarray, query_times: np.ndarray, stored_times: np.ndarray, line: np.ndarray
+) -> float | None:
+    """Fit the speed by least squares to the peaks near a line. Return None for too few peaks, or a speed of about 1.
+
+    `similarity` is (stored frames, query frames), and `line` has a query time for each stored frame.
+    """
+    near_line = similarity * (np.abs(query_times - line[:, None]) < _ON_LINE)
+    peaks = near_line.max(axis=1)
+    inliers = np.flatnonzero(peaks > _MIN_PEAK_SIMILARITY)
+    if len(inliers) < _MIN_PEAKS:
         return None
-    slope, _ = np.polyfit(stored[on_line], query[near[on_line].argmax(axis=1)], 1, w=weights[on_line])
-    drift = abs(slope - 1) * np.ptp(stored[on_line])
-    return float(1 / slope) if drift > _LEAST_DRIFT else None
+    peak_times = query_times[near_line[inliers].argmax(axis=1)]
+    slope, _ = np.polyfit(stored_times[inliers], peak_times, 1, w=peaks[inliers])
+    drift = abs(slope - 1) * np.ptp(stored_times[inliers])
+    return float(1 / slope) if drift > _MIN_DRIFT else None
 
 
 def _centred(details: np.ndarray) -> np.ndarray:
-    """Return what sets each frame apart from their mean, at unit length. If that is only noise, it stays short."""
+    """Subtract the mean frame from each frame, and scale the rest to unit length. Mere noise stays short."""
     deviations = details - details.mean(axis=0)
-    return deviations / np.sqrt(np.einsum("ij,ij->i", deviations, deviations) + 0.005)[:, None]
+    return deviations / np.sqrt(np.einsum("ij,ij->i", deviations, deviations) + _NOISE)[:, None]

@@ -1,8 +1,10 @@
-"""How one picture lies in another's frame at the same moment.
+"""Spatial alignment: refine an anchor's view, which is the affine transform between its two frames.
 
-An anchor's two pictures are up to a second apart, so its view includes how the camera moved meanwhile.
+An anchor's frames can be a second apart, so its view includes how the camera moved meanwhile. Here the frame of the
+very same moment is found, and the view is fitted to that.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,103 +17,169 @@ from flobject_scale.copies.matching.shortlist import Anchor
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import GRID, MIRROR, from_box, overlap, unit
 
-_NEAR = 1.2  # seconds around an anchor in which its frame's true moment lies
-_ALIGNED = 0.85  # a correlation
-_PLAIN_BONUS = 0.03  # most copies are not cropped
-_MOST_REFITTED = 40
-_ECC = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 1e-3)
+_SEARCH_SECONDS = 1.2  # on each side of an anchor, within which its frame's true moment lies
+_CHEAP_FITS = 3  # that come before any refinement
+_GOOD_ENOUGH = 0.85  # the score of a cheap fit that makes refinement needless
+_UNCROPPED_BONUS = 0.03  # most copies are not cropped
+_UNCONFIRMED_PENALTY = 0.6  # for a fit that no second pair of frames can confirm
+
+_ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 10, 1e-3)
+_TRACKED_FRAMES = 40  # in each direction, at most
+_TRACKED_SECONDS = 1  # in each direction, at most
+_LOST = 0.25  # the correlation at which tracking stops
+_GRID_PIXELS = np.array([[GRID[0], 0, -0.5], [0, GRID[1], -0.5], [0, 0, 1]])  # from fractions of the detail's grid
 
 
-class Fit(NamedTuple):
+class ViewFit(NamedTuple):
+    """How a single picture lies in one frame of some footage."""
+
     correlation: float
-    view: np.ndarray  # from fractions of the picture's frame to fractions of the footage's
-    shared: Box  # of the picture's frame
-    time: float  # in the footage
+    view: np.ndarray  # 3 x 3, from fractions of the picture's frame to fractions of the footage's
+    shared: Box  # the part of the picture's frame that both show
+    time: float  # of the footage's frame
 
 
-def fitted_view(query: Footage, stored: Footage, anchor: Anchor) -> Fit | None:
-    """Return the view that a stored frame and its neighbours bear out best. In a pan, any moment fits one alone."""
-    number, moments = int(stored.nearest(anchor.time)), stored.times - anchor.time + anchor.query_time
-    room = np.minimum(moments - query.times[0], query.end - moments)
-    # Near an end of the query, the anchor's own frame may be of a moment that the query lacks.
-    inner = max(range(max(number - 1, 0), min(number + 2, len(room))), key=room.__getitem__)
-    numbers = dict.fromkeys((inner, number) if room[number] < _NEAR / 2 else (number,))
-    return _best(each for n in numbers for each in _borne_out(query, stored, anchor, n, float(moments[n])))
+ScoredFit = tuple[float, ViewFit]
 
 
-def _borne_out(
-    query: Footage, stored: Footage, anchor: Anchor, number: int, moment: float
-) -> Iterator[tuple[float, Fit]]:
-    time, others = stored.times[number], (number - 1, number + 1, number - 2, number + 2)
-    beside = np.array([each for each in others if 0 <= each < len(stored.times)], int)
-    near, single = query.between(moment - _NEAR, moment + _NEAR), stored.between(time, time + 1e-6)
-    for fit, bonus in _fits(near, anchor.box, single, single.boxes[0], anchor.registration.view, moment):
-        shown, wanted = query.shown_at(stored.times[beside] - time + fit.time), from_box(fit.shared)
-        rest = fit.correlation - 0.6
-        if len(ours := beside[shown >= 0][:2]):
-            theirs = unit(query.details(fit.view @ wanted, shown[shown >= 0][:2]))
-            rest = float((theirs * unit(stored.details(wanted, ours))).sum(axis=1).mean())
-        yield (fit.correlation + rest) / 2 + bonus, fit
+def fit_clip_view(query: Footage, stored: Footage, anchor: Anchor) -> ViewFit | None:
+    """Return how the stored frame at an anchor lies in a query clip, judged by that frame and its neighbours.
 
-
-def closest_view(frames: Footage, box: Box, picture: Footage, anchor: Anchor) -> Fit | None:
-    """Return the view in which a picture best fits one of some frames, whose content is in a box."""
-    fits = _fits(frames, box, picture, anchor.box, np.linalg.inv(anchor.registration.view), anchor.time)
-    if not (fit := _best((fit.correlation + bonus, fit) for fit, bonus in fits)):
-        return None
-    own, [target] = frames.between(fit.time, fit.time + 1e-6), picture.details(from_box(fit.shared))
-    polished = (
-        Fit(each, view, fit.shared, fit.time)
-        for each, view, _ in _refitted(own, target, fit.view, fit.shared, fit.time)
+    One frame is not enough: in a pan, a shifted view fits it to any nearby moment.
+    """
+    query_times = stored.times - anchor.time + anchor.query_time  # of each stored frame, going by the anchor
+    seconds_to_edge = np.minimum(query_times - query.times[0], query.end - query_times)
+    anchor_frame = int(stored.nearest(anchor.time))
+    numbers = [anchor_frame]
+    if seconds_to_edge[anchor_frame] < _SEARCH_SECONDS / 2:
+        # The query may lack this frame's moment, so a neighbour that lies further inside is tried first.
+        nearby = sorted([anchor_frame, *stored.neighbours(anchor_frame)])
+        innermost = max(nearby, key=lambda number: seconds_to_edge[number])
+        if innermost != anchor_frame:
+            numbers.insert(0, innermost)
+    return _best_fit(
+        scored_fit
+        for number in numbers
+        for scored_fit in _fits_of_stored_frame(query, stored, anchor, number, float(query_times[number]))
     )
-    return max((fit, *polished), key=lambda each: each.correlation)
 
 
-def _best(fits: Iterator[tuple[float, Fit]]) -> Fit | None:
-    """Return the one of most merit. The first are cheap, and may be good enough."""
-    best: tuple[float, Fit | None] = (-np.inf, None)
-    for number, each in enumerate(fits):
-        best = each if each[0] > best[0] else best
-        if number < 3 and best[0] > _ALIGNED:
+def fit_picture_view(frames: Footage, frames_box: Box, picture: Footage, anchor: Anchor) -> ViewFit | None:
+    """Return how a query picture lies in the decoded frame that it fits best.
+
+    `frames_box` is the part of those frames inside any borders.
+    """
+    view = np.linalg.inv(anchor.registration.view)
+    fits = _candidate_fits(frames, frames_box, picture, anchor.box, view, anchor.time)
+    best = _best_fit((fit.correlation + bonus, fit) for fit, bonus in fits)
+    if not best:
+        return None
+    [template] = picture.details(from_box(best.shared))
+    refined = _track(frames.only_at(best.time), template, best.view, best.shared, best.time)
+    return max((best, *refined), key=lambda fit: fit.correlation)
+
+
+def _best_fit(scored_fits: Iterator[ScoredFit]) -> ViewFit | None:
+    """Return the fit with the highest score. If one of the cheap first ones is good enough, no more are computed."""
+    best = None
+    best_score = -np.inf
+    for number, (score, fit) in enumerate(scored_fits):
+        if score > best_score:
+            best = fit
+            best_score = score
+        if number < _CHEAP_FITS and best_score > _GOOD_ENOUGH:
             break
-    return best[1]
+    return best
 
 
-def _fits(
-    frames: Footage, box: Box, single: Footage, own: Box, view: np.ndarray, time: float
-) -> Iterator[tuple[Fit, float]]:
-    """Yield ways in which a box of one picture fits a box of some frame, each with a bonus for being likely."""
-    mirror = MIRROR if view[0, 0] < 0 else np.eye(3)
-    plain = from_box(box) @ mirror @ np.linalg.inv(from_box(own))
-    for each, bonus in (
-        (plain, _PLAIN_BONUS),
-        *([] if np.allclose(plain, mirror) else [(mirror, _PLAIN_BONUS)]),
-        (view, 0),
-    ):
-        if len(frames.times) and (shared := overlap(each, box, own)):
-            correlations = unit(frames.details(each @ from_box(shared))) @ unit(single.details(from_box(shared)))[0]
-            yield Fit(float(correlations.max()), each, shared, frames.times[correlations.argmax()]), bonus
-    if len(frames.times) and (shared := overlap(view, box, own)):
-        for correlation, refitted, moment in _refitted(frames, single.details(from_box(shared))[0], view, shared, time):
-            if its_own := overlap(refitted, box, own):
-                yield Fit(correlation, refitted, its_own, moment), 0
+def _fits_of_stored_frame(
+    query: Footage, stored: Footage, anchor: Anchor, number: int, query_time: float
+) -> Iterator[ScoredFit]:
+    """Fit one stored frame to the query around a time. Half of each fit's score is how well it suits the neighbours."""
+    frames = query.between(query_time - _SEARCH_SECONDS, query_time + _SEARCH_SECONDS)
+    picture = stored.only_at(stored.times[number])
+    view = anchor.registration.view
+    for fit, bonus in _candidate_fits(frames, anchor.box, picture, picture.boxes[0], view, query_time):
+        confirmation = _correlation_of_neighbours(query, stored, number, fit)
+        if confirmation is None:
+            confirmation = fit.correlation - _UNCONFIRMED_PENALTY
+        yield (fit.correlation + confirmation) / 2 + bonus, fit
 
 
-def _refitted(
-    frames: Footage, target: np.ndarray, view: np.ndarray, shared: Box, time: float
-) -> Iterator[tuple[float, np.ndarray, float]]:
-    """Align the target with each frame in turn, outward from a time, starting from the last frame's view."""
-    to_pixels, middle = np.array([[GRID[0], 0, -0.5], [0, GRID[1], -0.5], [0, 0, 1]]), int(frames.nearest(time))
-    step = -(-len(frames.times) // (2 * _MOST_REFITTED))
-    for numbers in (range(middle, len(frames.times), step), range(middle - step, -1, -step)):
-        wanted = view @ from_box(shared)
+def _correlation_of_neighbours(query: Footage, stored: Footage, number: int, fit: ViewFit) -> float | None:
+    """Apply a stored frame's fit to up to two frames beside it, and return their mean correlation with the query's.
+
+    Return None if the query has no frame at their times.
+    """
+    nearby = (number - 1, number + 1, number - 2, number + 2)
+    neighbours = np.array([other for other in nearby if 0 <= other < len(stored.times)], int)
+    query_frames = query.shown_at(stored.times[neighbours] - stored.times[number] + fit.time)
+    paired = np.flatnonzero(query_frames >= 0)[:2]
+    if not len(paired):
+        return None
+    region = from_box(fit.shared)
+    query_vectors = unit(query.details(fit.view @ region, query_frames[paired]))
+    stored_vectors = unit(stored.details(region, neighbours[paired]))
+    return float((query_vectors * stored_vectors).sum(axis=1).mean())
+
+
+def _candidate_fits(
+    frames: Footage, frames_box: Box, picture: Footage, picture_box: Box, view: np.ndarray, time: float
+) -> Iterator[tuple[ViewFit, float]]:
+    """Yield ways in which a picture may lie in one of the frames, cheapest first, each with a bonus for being likely.
+
+    The boxes are the two sides' content. `view` and `time` are the first guess.
+    """
+    if not len(frames.times):
+        return
+    for guess, bonus in _guessed_views(frames_box, picture_box, view):
+        if shared := overlap(guess, frames_box, picture_box):
+            [picture_vector] = unit(picture.details(from_box(shared)))
+            correlations = unit(frames.details(guess @ from_box(shared))) @ picture_vector
+            yield ViewFit(float(correlations.max()), guess, shared, frames.times[correlations.argmax()]), bonus
+    if shared := overlap(view, frames_box, picture_box):
+        [template] = picture.details(from_box(shared))
+        for fit in _track(frames, template, view, shared, time):
+            if refined_shared := overlap(fit.view, frames_box, picture_box):
+                yield fit._replace(shared=refined_shared), 0
+
+
+def _guessed_views(frames_box: Box, picture_box: Box, view: np.ndarray) -> list[tuple[np.ndarray, float]]:
+    """Return the views to try unrefined, with their bonuses: box onto box, frame onto frame, and the given view."""
+    frame_onto_frame = MIRROR if view[0, 0] < 0 else np.eye(3)
+    box_onto_box = from_box(frames_box) @ frame_onto_frame @ np.linalg.inv(from_box(picture_box))
+    guesses = [(box_onto_box, _UNCROPPED_BONUS)]
+    if not np.allclose(box_onto_box, frame_onto_frame):
+        guesses.append((frame_onto_frame, _UNCROPPED_BONUS))
+    return [*guesses, (view, 0)]
+
+
+def _track(frames: Footage, template: np.ndarray, view: np.ndarray, shared: Box, time: float) -> Iterator[ViewFit]:
+    """Track a picture through the frames, forward from a time and then backward, and yield its fit to each frame.
+
+    `template` is the detail of the picture's box `shared`. Each frame's alignment starts from the previous frame's.
+    """
+    middle = int(frames.nearest(time))
+    step = math.ceil(len(frames.times) / (2 * _TRACKED_FRAMES))
+    forward = range(middle, len(frames.times), step)
+    backward = range(middle - step, -1, -step)
+    for numbers in (forward, backward):
+        region = view @ from_box(shared)
         for number in numbers:
-            fit, seen = 0.0, frames.details(wanted, [number])[0]
-            with suppress(cv2.error):  # it does not converge
-                fit, warp = cv2.findTransformECC(
-                    target, seen, np.eye(2, 3, dtype=np.float32), cv2.MOTION_AFFINE, _ECC, None, 1
-                )
-                wanted = wanted @ np.linalg.inv(to_pixels) @ np.vstack([warp, (0, 0, 1)]) @ to_pixels
-            if fit < 0.25 or abs(frames.times[number] - time) > 1:
+            correlation, region = _align_by_ecc(frames, number, template, region)
+            if correlation < _LOST or abs(frames.times[number] - time) > _TRACKED_SECONDS:
                 break
-            yield fit, wanted @ np.linalg.inv(from_box(shared)), float(frames.times[number])
+            yield ViewFit(correlation, region @ np.linalg.inv(from_box(shared)), shared, float(frames.times[number]))
+
+
+def _align_by_ecc(frames: Footage, number: int, template: np.ndarray, region: np.ndarray) -> tuple[float, np.ndarray]:
+    """Move a region of one frame to fit a template, by maximising the enhanced correlation coefficient (ECC).
+
+    Return the correlation and the new region, or 0 and the old region if that does not converge.
+    """
+    [detail] = frames.details(region, [number])
+    identity = np.eye(2, 3, dtype=np.float32)
+    with suppress(cv2.error):
+        correlation, warp = cv2.findTransformECC(template, detail, identity, cv2.MOTION_AFFINE, _ECC_CRITERIA, None, 1)
+        return correlation, region @ np.linalg.inv(_GRID_PIXELS) @ np.vstack([warp, (0, 0, 1)]) @ _GRID_PIXELS
+    return 0.0, region

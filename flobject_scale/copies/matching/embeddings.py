@@ -1,0 +1,48 @@
+"""The vectors by which a query's frames are looked up in the index."""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from flobject_scale.encoders.base import Encoder
+from flobject_scale.encoders.batches import Batch
+from flobject_scale.media.framing import ways_to_see
+from flobject_scale.settings import Settings
+from flobject_scale.vision.picture import Box
+from flobject_scale.vision.registration import GreyImage
+
+Pictures = Mapping[float, tuple[np.ndarray, Box]]  # by time: an RGB picture, and the part of its frame that it shows
+
+
+class QueryEmbedding(NamedTuple):
+    """The vector of one frame of a query, of its mirror image, or of an inset (a picture within the picture)."""
+
+    time: float
+    vector: np.ndarray
+    grey_image: Callable[[], GreyImage]  # made only if this frame is to be registered
+    is_inset: bool = False
+
+
+def query_embeddings(
+    encoder: Encoder, settings: Settings, pictures: Pictures, *, are_stored: bool = False
+) -> list[QueryEmbedding]:
+    """Embed each picture, its mirror image and any inset.
+
+    With `are_stored`, the pictures' own embeddings are left out, as the index has them. The mirror image is left out
+    for learned features, which are much the same for it.
+    """
+    embeddings = []
+    for time, (picture, crop) in pictures.items():
+        for part in ways_to_see(picture, settings):
+            versions = []
+            if part.is_inset or not are_stored:
+                versions.append(part.working)
+            if not encoder.runs_a_model:
+                versions.append(part.working[:, ::-1])
+            grey_image = cache(partial(GreyImage, part.working, crop.inner(part.box)))
+            for array in encoder.encode(Batch(map(np.ascontiguousarray, versions))):
+                [vector] = encoder.vectors([array.ravel()])
+                embeddings.append(QueryEmbedding(time, vector, grey_image, part.is_inset))
+    return embeddings
