@@ -19,6 +19,7 @@ Result = TypeVar("Result")
 LONG_SIDE = 256
 _COLOUR_WEIGHT = 0.002  # for each level of mean difference in Lab
 _CHANCE_SAMPLES = 1024
+_ENOUGH_SIDE = 32  # pixels; a narrower picture's score is scaled down
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,10 @@ class Matcher:
         with self._lock:
             if query.shape not in self._pyramids:
                 self._pyramids[query.shape] = Pyramid(query)
-        ours = self._pyramids[query.shape]
-        theirs = Pyramid(neighbour)
-        alignment = sift_flow(ours, theirs) if self._aligned else unaligned(ours[0], theirs[0])
-        score = _score(query, neighbour, alignment, chance_distance(ours[0], theirs[0]))
+        first = self._pyramids[query.shape]
+        second = Pyramid(neighbour)
+        alignment = sift_flow(first, second) if self._aligned else unaligned(first[0], second[0])
+        score = _score(query, neighbour, alignment, chance_distance(first[0], second[0]))
         return AlignedPair(query, neighbour, alignment, score)
 
 
@@ -67,28 +68,34 @@ def _fitted(picture: np.ndarray, width: int, height: int) -> np.ndarray:
     return scaled(picture, min(width / picture.shape[1], height / picture.shape[0]))
 
 
-def unaligned(ours: np.ndarray, theirs: np.ndarray) -> Alignment:
-    """Return the alignment that merely stretches one descriptor image over the other."""
-    flow = proportional_flow(ours.shape, theirs.shape)
-    residual = residuals(ours, theirs, flow)
-    return Alignment(flow.astype(np.float32), residual, float(np.nansum(residual)), 0.0, 0.0, theirs.shape[:2])
+def unaligned(first: np.ndarray, second: np.ndarray) -> Alignment:
+    """Return the alignment that merely stretches one (height, width, depth) descriptor image over the other."""
+    flow = proportional_flow(first.shape, second.shape)
+    residual = residuals(first, second, flow)
+    return Alignment(flow.astype(np.float32), residual, float(np.nansum(residual)), 0.0, 0.0, second.shape[:2])
 
 
-def chance_distance(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """Return the mean distance between descriptors at unrelated places of two images (height, width, depth)."""
+def chance_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Return the mean L1 distance between descriptors at random places of two (height, width, depth) images."""
     random = np.random.default_rng(0)
-    first, second = (random.choice(image.reshape(-1, image.shape[2]), _CHANCE_SAMPLES) for image in (ours, theirs))
-    return max(cv2.norm(first, second, cv2.NORM_L1) / _CHANCE_SAMPLES, 1.0)
+    first_samples = random.choice(first.reshape(-1, first.shape[2]), _CHANCE_SAMPLES)
+    second_samples = random.choice(second.reshape(-1, second.shape[2]), _CHANCE_SAMPLES)
+    return max(cv2.norm(first_samples, second_samples, cv2.NORM_L1) / _CHANCE_SAMPLES, 1.0)
 
 
 def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chance: float) -> float:
-    """Score a fit by its residual as a share of chance. Raw energy favours plain pictures, which match anything."""
+    """Score an alignment from 1, for equal pictures, to about 0, by its residual as a share of chance and by colour.
+
+    SIFT Flow's own energy would favour plain pictures, which match anything.
+    """
     inside = ~np.isnan(alignment.residual)
     if not inside.any():
         return 0.0
-    ours, theirs = (cv2.cvtColor(picture, cv2.COLOR_RGB2Lab) for picture in (query, alignment.warp(neighbour)))
-    mismatch = alignment.residual[inside].mean() / chance + _COLOUR_WEIGHT * cv2.absdiff(ours, theirs)[inside].mean()
+    query_lab = cv2.cvtColor(query, cv2.COLOR_RGB2Lab)
+    warped_lab = cv2.cvtColor(alignment.warp(neighbour), cv2.COLOR_RGB2Lab)
+    colour_difference = cv2.absdiff(query_lab, warped_lab)[inside].mean()
+    mismatch = alignment.residual[inside].mean() / chance + _COLOUR_WEIGHT * colour_difference
     # A sliver of overlap, or a strip a few pixels high, can be matched anywhere.
     overlap_weight = min(2 * inside.mean(), 1)
-    size_weight = min(min(inside.shape) / 32, 1)
+    size_weight = min(min(inside.shape) / _ENOUGH_SIDE, 1)
     return float((1 - mismatch) * overlap_weight * size_weight)

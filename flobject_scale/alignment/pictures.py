@@ -14,6 +14,7 @@ from flobject_scale.vision.siftflow.align import Alignment, Pyramid, sift_flow
 _LARGER = 1.1  # the ratio of long sides from which one picture may be a resized copy of the other
 _FAR_LARGER = 1.6
 _CROP_CORRELATION = 0.9  # above which a smaller picture is taken for a part of the larger
+_MAX_CROP_AREA = 0.8  # of the larger picture
 _WHOLE = (slice(0, None), slice(0, None))
 
 
@@ -62,6 +63,7 @@ def _at_full_size(
     grow = np.divide(second_shape[1::-1], small_second_shape[1::-1], dtype=np.float32)
     flow = resized(alignment.flow, width, height, cv2.INTER_NEAREST_EXACT)
     residual = resized(alignment.residual, width, height, cv2.INTER_NEAREST_EXACT)
+    # A pixel at p is at p * shrink in the small copy, and so matches (p * shrink + flow) * grow in the second picture.
     flow = flow * grow + (pixel_grid(height, width) + 0.5) * (shrink * grow - 1)
     return replace(alignment, flow=flow, residual=residual, second_shape=(second_shape[0], second_shape[1]))
 
@@ -93,7 +95,7 @@ def _locate_crop(part: np.ndarray, picture: np.ndarray) -> tuple[slice, slice] |
     This is template matching, since SIFT Flow cannot reach that far.
     """
     height, width = part.shape[:2]
-    if height > picture.shape[0] or width > picture.shape[1] or part.size > 0.8 * picture.size:
+    if height > picture.shape[0] or width > picture.shape[1] or part.size > _MAX_CROP_AREA * picture.size:
         return None
     _, correlation, _, (x, y) = cv2.minMaxLoc(cv2.matchTemplate(grey(picture), grey(part), cv2.TM_CCOEFF_NORMED))
     return (slice(y, y + height), slice(x, x + width)) if correlation > _CROP_CORRELATION else None

@@ -1,4 +1,4 @@
-"""An analysis as files."""
+"""Write the analysis of a picture as files."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ from flobject_scale.store.tables import packed
 
 
 def protect_model(folder: Folder, stems: Iterable[str], analyzer: Analyzer) -> None:
-    """Refuse a folder in which a result would replace the model's own file."""
+    """Raise if the result of any of these names, STEM.npz in the folder, would overwrite the model's own file."""
     if any(analyzer.file == f"{folder.uri}/{stem}.npz" for stem in stems):
         raise UsageError(f"a result would overwrite the model {analyzer.file}; give --out another folder")
 

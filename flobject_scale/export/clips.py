@@ -1,4 +1,4 @@
-"""Shots or hits as clips, on the workers. A clip that is already right is kept, so an export resumes."""
+"""Export shots or hits as clips, on the workers. A clip that is already right is kept, so an export resumes."""
 
 import hashlib
 import os
@@ -28,9 +28,11 @@ from flobject_scale.store.folder import Folder, versioned
 MANIFEST = CLIPS.index
 _VERSION = 2  # raise it when what is inside a clip changes, and folders get their clips anew
 _SECONDS_A_TASK = 30  # of video
-# Pixels by one core, and the cores that one encoder keeps busy. They only decide whether workers are worth starting.
-_ENCODED_A_SECOND, _ENCODER_THREADS = 100e6, 4
+# These two only decide whether workers are worth starting.
+_PIXELS_A_SECOND = 100e6  # that one core encodes
+_ENCODER_THREADS = 4  # that one encoder keeps busy
 _CHECKPOINT_SHARE = 0.05  # of the time, at most, goes to rewriting the manifest on the way
+_PROBED_FILES = 4  # sources that each node must be able to read
 _GIVEN = "given"  # the selection of all spans that callers list themselves; it only grows
 
 PoolFor = Callable[[list[Info]], AbstractContextManager[Pool]]
@@ -39,6 +41,8 @@ Failed = list[tuple[Row, str]]  # clips, each with the reason
 
 @dataclass(frozen=True)
 class Failure:
+    """How many clips of one source failed for one reason."""
+
     source: str
     reason: str
     clips: int
@@ -46,6 +50,8 @@ class Failure:
 
 @dataclass
 class ExportedClips:
+    """What an export did, in numbers of clips."""
+
     written: int = 0
     kept: int = 0  # that were there already
     failed: list[Failure] = field(default_factory=list)
@@ -54,6 +60,8 @@ class ExportedClips:
 
 
 class _Task(NamedTuple):
+    """Some clips to cut from one source's file."""
+
     out: Folder
     settings: Settings
     file: Info
@@ -63,9 +71,11 @@ class _Task(NamedTuple):
 
 
 class _Done(NamedTuple):
-    written: dict[str, Entry]
+    """What a task returns."""
+
+    written: dict[str, Entry]  # by name
     failed: Failed
-    deferred: list[_Task]
+    deferred: list[_Task]  # smaller tasks to run in its place
 
 
 def export_clips(
@@ -80,20 +90,20 @@ def export_clips(
 ) -> ExportedClips:
     """Write the clips that the folder lacks, delete the store's stale ones, and list all in the manifest.
 
-    A `Selection` replaces what the same request chose before. Other spans are only added.
+    A `Selection` replaces what the same options chose before. Other spans are only added.
     """
     selection = spans if isinstance(spans, Selection) else Selection(_GIVEN, spans, is_complete=False)
     with export_folder(catalogue.folder, out, CLIPS, progress) as folder:
         clips = ClipFolder(folder)
-        wanted, failed = _possible(folder.catalogue, clips, clips.rows_for(selection, clean))
+        wanted, failed = _exportable(folder.catalogue, clips, clips.rows_for(selection, clean))
         clips.add(selection.key, wanted)
         due = clips.due(wanted, _recipe(settings))
         tasks, pixels, unreachable = _plan(folder.catalogue, settings, out, due)
         failed += unreachable
         clips.begin_writing(row["file"] for task in tasks for row in task.rows)
         try:
-            with pool_for([task.file for task in tasks[:4]]) as pool:
-                pool.expect(pixels / _ENCODED_A_SECOND, _ENCODER_THREADS)
+            with pool_for([task.file for task in tasks[:_PROBED_FILES]]) as pool:
+                pool.expect(pixels / _PIXELS_A_SECOND, _ENCODER_THREADS)
                 written, unreadable = _run(pool, tasks, clips, progress)
             failed += unreadable
             if selection.is_complete:
@@ -111,14 +121,15 @@ def export_clips(
 
 
 def _recipe(settings: Settings) -> str:
+    """Return the settings and the version of the code that a clip's contents depend on, as text."""
     return versioned(settings.clips.model_dump_json(), _VERSION)
 
 
-def _possible(catalogue: Catalogue, clips: ClipFolder, rows: dict[str, Row]) -> tuple[dict[str, Row], Failed]:
-    """Split the clips into those that the folder may have, and those that it may not."""
+def _exportable(catalogue: Catalogue, clips: ClipFolder, rows: dict[str, Row]) -> tuple[dict[str, Row], Failed]:
+    """Split the clips into those that can be exported, and those whose source has gone or whose name is taken."""
     sources = catalogue.current_names(row["source_id"] for row in rows.values())
     blocked = clips.in_the_way(rows)
-    possible = {}
+    exportable = {}
     failed = []
     for name, row in rows.items():
         if row["source_id"] not in sources:
@@ -126,14 +137,14 @@ def _possible(catalogue: Catalogue, clips: ClipFolder, rows: dict[str, Row]) -> 
         elif name in blocked:
             failed.append((row, f"{name} is in the way, and is not as an export wrote it; move it"))
         else:
-            possible[name] = row
-    return possible, failed
+            exportable[name] = row
+    return exportable, failed
 
 
 def _plan(
     catalogue: Catalogue, settings: Settings, out: Folder, due: dict[str, Row]
 ) -> tuple[list[_Task], float, Failed]:
-    """Return a task for each source that is at hand, the pixels in those tasks, and the other sources' clips."""
+    """Return a task for each source whose file is readable, the pixels to encode, and the clips of the others."""
     by_source = defaultdict[str, list[Row]](list)
     for name, row in sorted(due.items()):
         by_source[row["source_id"]].append(row | {"file": name})
@@ -141,10 +152,10 @@ def _plan(
     tasks = []
     pixels = 0.0
     failed = []
-    for key, rows in by_source.items():
-        if file := catalogue.unchanged_file(sources[key], settings.source):
+    for source_id, rows in by_source.items():
+        if file := catalogue.unchanged_file(sources[source_id], settings.source):
             tasks.append(_Task(out, settings, file, rows, os.getpid()))
-            pixels += _pixels_a_second(sources[key]) * _seconds(rows)
+            pixels += _pixels_a_second(sources[source_id]) * _seconds(rows)
         else:
             reason = "it is missing, changed or out of reach; `flobject relocate` follows a move"
             failed += [(row, reason) for row in rows]
@@ -152,7 +163,7 @@ def _plan(
 
 
 def _run(pool: Pool, tasks: list[_Task], clips: ClipFolder, progress: Progress) -> tuple[int, Failed]:
-    """Have the workers write the clips. Returns how many they wrote, and those that failed."""
+    """Have the workers write the clips, saving the manifest now and then. Return the count, and the failures."""
     queue = deque(tasks)
     written = 0
     failed = []
@@ -166,29 +177,34 @@ def _run(pool: Pool, tasks: list[_Task], clips: ClipFolder, progress: Progress) 
                 written += len(done.written)
                 failed += done.failed
                 advance(len(done.written) + len(done.failed))
-            if (started := time.monotonic()) >= next_checkpoint:
+            now = time.monotonic()
+            if now >= next_checkpoint:
                 clips.publish()
-                next_checkpoint = started + (time.monotonic() - started) / _CHECKPOINT_SHARE
+                seconds_taken = time.monotonic() - now
+                next_checkpoint = now + seconds_taken / _CHECKPOINT_SHARE
     return written, failed
 
 
 def _pixels_a_second(source: Source) -> float:
+    """Return the pixels in one second of a source, assuming 720p at 25 fps for what is unknown."""
     return (source.width or 1280) * (source.height or 720) * (source.rate or 25)
 
 
 def _seconds(rows: Iterable[Row]) -> float:
+    """Return the clips' total length."""
     return sum(row["end"] - row["start"] for row in rows)
 
 
 def _export(task: _Task) -> _Done:
+    """Write a task's clips, on a worker. A source's first task is split up instead if it has much to write."""
     done = _Done({}, [], [])
     try:
         video = Video.open(task.file, task.settings, task.pieces)
     except (BadInputError, UnavailableError) as error:
         return done._replace(failed=[(row, str(error)) for row in task.rows])
-    own, *others = runs_of(task.rows, lambda row: _seconds([row]), _SECONDS_A_TASK)
-    if others and not task.pieces:  # so that all workers can start on a long film
-        parts = [task._replace(rows=rows, pieces=_pieces_for(video, rows)) for rows in (own, *others)]
+    batches = list(runs_of(task.rows, lambda row: _seconds([row]), _SECONDS_A_TASK))
+    if len(batches) > 1 and not task.pieces:  # so that all workers can start on a long film
+        parts = [task._replace(rows=rows, pieces=_pieces_for(video, rows)) for rows in batches]
         return done._replace(deferred=parts)
     for row in task.rows:
         try:
@@ -205,8 +221,9 @@ def _pieces_for(video: Video, rows: list[Row]) -> tuple[Piece, ...]:
 
 
 def _write_clip(task: _Task, row: Row, video: Video) -> Entry:
+    """Encode one clip into the folder, and return its entry for the ledger. Raise if the source changed meanwhile."""
     settings = task.settings
-    threads = 0 if os.getpid() == task.driver else 1  # 0 is as many as there are cores
+    threads = 0 if os.getpid() == task.driver else 1  # the driver works alone, and 0 lets it use every core
     uri = f"{task.out.uri}/{row['file']}"
     with task.out.storage.writing(uri) as path:
         clip = Clip(row["start"], row["end"], path, threads)

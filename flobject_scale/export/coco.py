@@ -1,4 +1,4 @@
-"""Discovered objects as pictures and COCO instances, to train a detector on."""
+"""Export discovered objects as pictures and COCO instances, to train a detector on."""
 
 import json
 import re
@@ -27,22 +27,23 @@ from flobject_scale.vision.picture import Box, resized
 
 _QUALITY = 95
 _FRAMES_AT_ONCE = 8  # at full size
+_FRAME_COLUMNS = ("frame_id", "time", "width", "height", "crop", "image")
 _UNGROUPED = "object"
 _INFO = {"description": "Model-labelled objects, found by Flobject Scale"}
 _END_OF_JPEG = b"\xff\xd9"
 
 
 def _read_instances(data: bytes) -> dict[str, Row] | None:
+    """Return the source of each picture in an instances.json, by path. None if no export wrote these bytes."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         dataset = json.loads(data)
-        if dataset["info"] == _INFO:
-            return {
-                f"images/{image['file_name']}": {
-                    "source": str(image["source"]),
-                    "source_id": source_id_of(image["file_name"]),
-                }
-                for image in dataset["images"]
-            }
+        if dataset["info"] != _INFO:
+            return None
+        sources = {}
+        for image in dataset["images"]:
+            name = image["file_name"]
+            sources[f"images/{name}"] = {"source": str(image["source"]), "source_id": source_id_of(name)}
+        return sources
     return None
 
 
@@ -51,9 +52,11 @@ _OBJECTS = Layout("objects", "instances.json", re.compile(r"images/(?P<id>[0-9a-
 
 @dataclass(frozen=True)
 class Exported:
+    """What an export of objects wrote."""
+
     images: int
     objects: int
-    at_stored_size: int  # pictures for which full size was asked, but whose source is not at hand
+    at_stored_size: int  # pictures for which full size was asked, but whose source could not be read
 
 
 def export_objects(
@@ -69,41 +72,66 @@ def export_objects(
 ) -> Exported:
     """Write images/FRAME_ID.jpg and instances.json, in place of the folder's last export of objects.
 
-    A category is a name of groups, or one group without.
+    Groups that have the same name are one category, and each unnamed group is a category of its own.
     """
-    by_source = _chosen(catalogue, sources, labels, min_score)
-    chosen_sources = catalogue.sources.get_many(by_source)
-    category_ids = _category_ids(catalogue)
+    objects = _chosen_objects(catalogue, sources, labels, min_score)
+    chosen_sources = catalogue.sources.get_many(objects)
     files = {
-        _path_of(frame_id): {"source": source.source, "source_id": key}
-        for key, source in chosen_sources.items()
-        for frame_id in by_source[key]
+        _path_of(frame_id): {"source": source.source, "source_id": source_id}
+        for source_id, source in chosen_sources.items()
+        for frame_id in objects[source_id]
     }
-    images: list[Row] = []
-    annotations: list[Row] = []
+    dataset = _Dataset(_category_ids(catalogue))
     at_stored_size = 0
     with export_folder(catalogue.folder, out, _OBJECTS, progress) as folder:
         begin_replacing(folder, files)
         with progress.task("export", len(files), "pictures") as advance:
-            for key, source in sorted(chosen_sources.items()):
-                frames = by_source[key]
-                for frame, original in _frames(catalogue, settings, source, sorted(frames), full_size, progress):
-                    larger = _earlier_full_size(out, frame) if full_size and original is None else None
-                    size = larger or _write_picture(out, frame, original)
-                    if full_size and original is None and not larger:
-                        at_stored_size += 1
-                    image = {"id": len(images) + 1, "file_name": f"{frame['frame_id']}.jpg"}
-                    images.append(image | size | {"source": source.source, "time": frame["time"]})
-                    for row in frames[frame["frame_id"]]:
-                        ids = {"id": len(annotations) + 1, "image_id": image["id"]}
-                        ids["category_id"] = category_ids[row["category"]]
-                        annotations.append(ids | _instance(row, **size))
+            for source_id, source in sorted(chosen_sources.items()):
+                by_frame = objects[source_id]
+                for frame, original in _frames(catalogue, settings, source, sorted(by_frame), full_size, progress):
+                    size = None
+                    if full_size and original is None:  # an earlier export's full-size picture is better than none
+                        size = _earlier_full_size(out, frame)
+                        if not size:
+                            at_stored_size += 1
+                    size = size or _write_picture(out, frame, original)
+                    dataset.add(source, frame, size, by_frame[frame["frame_id"]])
                     advance(1)
-        folder.publish(_encode_instances(category_ids, images, annotations))
-    return Exported(len(images), len(annotations), at_stored_size)
+        folder.publish(dataset.encode())
+    return Exported(len(dataset.images), len(dataset.annotations), at_stored_size)
+
+
+class _Dataset:
+    """The contents of instances.json, built up picture by picture."""
+
+    def __init__(self, category_ids: dict[str, int]) -> None:
+        self._category_ids = category_ids
+        self.images: list[Row] = []
+        self.annotations: list[Row] = []
+
+    def add(self, source: Source, frame: Row, size: dict[str, int], objects: list[Row]) -> None:
+        """Add a picture and its objects. `size` has the `width` and `height` at which the picture was written."""
+        image = {"id": len(self.images) + 1, "file_name": f"{frame['frame_id']}.jpg"}
+        self.images.append(image | size | {"source": source.source, "time": frame["time"]})
+        for row in objects:
+            category_id = self._category_ids[row["category"]]
+            ids = {"id": len(self.annotations) + 1, "image_id": image["id"], "category_id": category_id}
+            self.annotations.append(ids | _annotation(row, **size))
+
+    def encode(self) -> bytes:
+        """Return the JSON, which lists only the categories that are used."""
+        used = {annotation["category_id"] for annotation in self.annotations}
+        categories = [
+            {"id": category_id, "name": name, "supercategory": _UNGROUPED}
+            for name, category_id in self._category_ids.items()
+            if category_id in used
+        ]
+        header = {"info": _INFO, "licenses": [], "categories": categories}
+        return json.dumps(header | {"images": self.images, "annotations": self.annotations}).encode()
 
 
 def _path_of(frame_id: str) -> str:
+    """Return the path of a frame's picture within the export's folder."""
     return f"images/{frame_id}.jpg"
 
 
@@ -119,18 +147,8 @@ def _category_ids(catalogue: Catalogue) -> dict[str, int]:
 
 
 def _unnamed(group: int) -> str:
+    """Return the category of a group that has no name."""
     return f"group {group}"
-
-
-def _encode_instances(category_ids: dict[str, int], images: list[Row], annotations: list[Row]) -> bytes:
-    used = {annotation["category_id"] for annotation in annotations}
-    categories = [
-        {"id": number, "name": name, "supercategory": _UNGROUPED}
-        for name, number in category_ids.items()
-        if number in used
-    ]
-    dataset = {"info": _INFO, "licenses": [], "categories": categories, "images": images, "annotations": annotations}
-    return json.dumps(dataset).encode()
 
 
 def _write_picture(out: Folder, frame: Row, original: np.ndarray | None) -> dict[str, int]:
@@ -143,43 +161,48 @@ def _write_picture(out: Folder, frame: Row, original: np.ndarray | None) -> dict
 
 
 def _earlier_full_size(out: Folder, frame: Row) -> dict[str, int] | None:
-    """Return the width and height of the frame's picture in the folder, if it is whole and larger than the stored."""
+    """Return the size of a frame's picture that is already in the folder, if it is whole and above the stored size."""
     with suppress(MissingError):
         data = out.read(_path_of(frame["frame_id"]))
-        shape = jpeg.decode(data).shape if data.endswith(_END_OF_JPEG) else ()
-        if shape and shape[0] > frame["height"]:
-            return {"width": shape[1], "height": shape[0]}
+        if data.endswith(_END_OF_JPEG):
+            height, width = jpeg.decode(data).shape[:2]
+            if height > frame["height"]:
+                return {"width": width, "height": height}
     return None
 
 
-def _chosen(
+def _chosen_objects(
     catalogue: Catalogue, sources: Sequence[str], labels: Sequence[str], min_score: float
 ) -> dict[str, dict[str, list[Row]]]:
-    """Return the objects' rows, each with its category, by source and frame."""
+    """Return the rows of the objects to export, each with its `category`, by source id and then by frame id."""
     if not catalogue.state.newest("objects"):
         raise FlobjectError(
             f"this store has no objects; find them with `flobject discover --store {catalogue.folder.uri}`"
         )
-    names, wanted = group_names(catalogue), set(map(normal_name, labels))
-    names = {number: _unnamed(number) for number in stored_groups(catalogue)["group"].to_pylist()} | names
-    for unknown in wanted - {*names.values()}:
-        raise UsageError(f"no group is named {unknown!r}; `flobject groups` lists them, and names them")
-    hidden = {row["group"] for row in stored_groups(catalogue).select(["group", "hidden"]).to_pylist() if row["hidden"]}
-    ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
+    groups = stored_groups(catalogue).select(["group", "hidden"]).to_pylist()
+    categories = {row["group"]: _unnamed(row["group"]) for row in groups} | group_names(catalogue)
+    hidden = {row["group"] for row in groups if row["hidden"]}
+    wanted = set(map(normal_name, labels))
+    if unknown := wanted - set(categories.values()):
+        raise UsageError(f"no group is named {min(unknown)!r}; `flobject groups` lists them, and names them")
+    source_ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
+
     chosen = defaultdict[str, dict[str, list[Row]]](lambda: defaultdict(list))
     for table in objects_in(catalogue, ["frame_id", "width", "height", "moved", "mask"], min_score):
         for row in table.append_column("object_id", [object_ids(table)]).to_pylist():
-            key = source_id_of(row["frame_id"])
-            category = names.get(row["group"], _UNGROUPED)
-            if row["group"] not in hidden and (ids is None or key in ids) and (not wanted or category in wanted):
-                chosen[key][row["frame_id"]].append(row | {"category": category})
+            source_id = source_id_of(row["frame_id"])
+            category = categories.get(row["group"], _UNGROUPED)
+            is_source_wanted = source_ids is None or source_id in source_ids
+            is_category_wanted = not wanted or category in wanted
+            if is_source_wanted and is_category_wanted and row["group"] not in hidden:
+                chosen[source_id][row["frame_id"]].append(row | {"category": category})
     return chosen
 
 
 def _frames(
     catalogue: Catalogue, settings: Settings, source: Source, frame_ids: list[str], full_size: bool, progress: Progress
 ) -> Iterator[tuple[Row, np.ndarray | None]]:
-    """Yield each frame's row, and the same picture at the source's size if that is asked for and can be had."""
+    """Yield each frame's row with its picture at the source's size, or with None if that is not wanted or fails."""
     file = catalogue.unchanged_file(source, settings.source) if full_size else None
     if full_size and not file:
         progress.note(
@@ -196,27 +219,33 @@ def _frames(
         except (BadInputError, UnavailableError) as error:
             note_failure(error)
     for start in range(0, len(frame_ids), _FRAMES_AT_ONCE):
-        rows = catalogue.frames(
-            frame_ids[start : start + _FRAMES_AT_ONCE], ["frame_id", "time", "width", "height", "crop", "image"]
-        )
-        wholes: Sequence[np.ndarray | None] = [None] * len(rows)
+        rows = catalogue.frames(frame_ids[start : start + _FRAMES_AT_ONCE], _FRAME_COLUMNS)
+        originals: Sequence[np.ndarray | None] = [None] * len(rows)
         try:
             if file and source.kind == "image":
-                wholes = [read_picture(file.uri, settings)]
+                originals = [read_picture(file.uri, settings)]
             elif video:
-                wholes = [video.frame_at(row["time"]) for row in rows]
+                originals = [video.frame_at(row["time"]) for row in rows]
         except (BadInputError, UnavailableError) as error:
             note_failure(error)
-        for row, whole in zip(rows, wholes, strict=True):
-            yield row, None if whole is None else Box(*row["crop"]).of(whole)
+        for row, original in zip(rows, originals, strict=True):
+            yield row, None if original is None else Box(*row["crop"]).of(original)
 
 
-def _instance(row: Row, width: int, height: int) -> Row:
-    encoded = {"size": [row["height"], row["width"]], "counts": row["mask"]}
+def _annotation(row: Row, width: int, height: int) -> Row:
+    """Return an object as a COCO annotation without its ids, with its run-length mask resized to the picture's size."""
+    mask = {"size": [row["height"], row["width"]], "counts": row["mask"]}
     if (width, height) != (row["width"], row["height"]):
-        soft = resized(255 * rle.decode(encoded), width, height, cv2.INTER_LINEAR)
-        counts = rle.encode(np.asfortranarray(soft >= min(128, soft.max())))["counts"]
-        encoded = {"size": [height, width], "counts": counts.decode()}
-    figures = {"bbox": rle.toBbox(encoded).tolist(), "area": int(rle.area(encoded)), "iscrowd": 0}
-    extras = {"score": round(row["score"], 4), "moved": row["moved"], "object_id": row["object_id"]}
-    return figures | {"segmentation": encoded} | extras
+        soft = resized(255 * rle.decode(mask), width, height, cv2.INTER_LINEAR)
+        threshold = min(128, soft.max())  # so that a thin mask does not vanish
+        counts = rle.encode(np.asfortranarray(soft >= threshold))["counts"]
+        mask = {"size": [height, width], "counts": counts.decode()}
+    return {
+        "bbox": rle.toBbox(mask).tolist(),
+        "area": int(rle.area(mask)),
+        "iscrowd": 0,
+        "segmentation": mask,
+        "score": round(row["score"], 4),
+        "moved": row["moved"],
+        "object_id": row["object_id"],
+    }

@@ -13,7 +13,7 @@ MOST_EVENTS = 999
 
 
 class Event(NamedTuple):
-    """A stretch of a source, in seconds of its playback."""
+    """A span of a source, in seconds of its playback."""
 
     source: str
     timecode: Timecode
@@ -22,28 +22,28 @@ class Event(NamedTuple):
 
 
 class EditList:
-    """Events that play in turn, at the standard rate that suits the first one's source."""
+    """One EDL. Its events play one after another, at the standard frame rate that suits the first one's source."""
 
     def __init__(self, first: Timecode) -> None:
-        self._record = first.recounted(standard_rate(first.rate))._replace(origin=0)
+        self._record = first.recounted(standard_rate(first.rate))._replace(origin=0)  # the edited timeline's clock
         self._lines: list[str] = []
-        self._events = 0
+        self._event_count = 0
         self._position = 0  # of the next event, in frames
-        self._drops: bool | None = None
+        self._drops: bool | None = None  # whether the last event had drop-frame timecode
 
     def add(self, event: Event) -> bool:
         """Append an event if there is room, and tell whether there was."""
         timecode, first, length = self._frames_of(event)
-        if self._events == MOST_EVENTS or self._position + length >= self._record.frames_a_day:
+        if self._event_count == MOST_EVENTS or self._position + length >= self._record.frames_a_day:
             return False
-        self._events += 1
+        self._event_count += 1
         if timecode.drops != self._drops:
             self._lines.append("FCM: DROP FRAME" if timecode.drops else "FCM: NON-DROP FRAME")
             self._drops = timecode.drops
         source_in = timecode.label(first)
         source_out = timecode.label(first + length)
         record = f"{self._record.label(self._position)} {self._record.label(self._position + length)}"
-        self._lines += ["", f"{self._events:03d}  AX       AA/V  C        {source_in} {source_out} {record}"]
+        self._lines += ["", f"{self._event_count:03d}  AX       AA/V  C        {source_in} {source_out} {record}"]
         if source_out < source_in:
             # It runs past midnight. Given a speed, here the normal one, readers take its length from the record times.
             self._lines.append(f"M2   AX       {self._record.rate:05.1f}                {source_in.replace(';', ':')}")
@@ -57,19 +57,18 @@ class EditList:
 
     def text(self, title: str) -> str:
         """Return the file. The format has no field for the rate, so the title gives it."""
-        return "".join(
-            f"{line}\n" for line in (f"TITLE: {printable(title)}, {self._record.rate:.5g} fps", *self._lines)
-        )
+        lines = [f"TITLE: {printable(title)}, {self._record.rate:.5g} fps", *self._lines]
+        return "".join(f"{line}\n" for line in lines)
 
     def _frames_of(self, event: Event) -> tuple[Timecode, int, int]:
-        """Return an event's timecode at the list's rate, with its first count and its length.
+        """Return an event's timecode at the list's rate, the number of its first frame, and its length in frames.
 
         Where the rates differ, it is rounded inward, so that it shows nothing of the shots beside it.
         """
-        own = event.timecode
-        timecode = own.recounted(self._record.rate)
-        first = math.ceil(own.count_in(timecode, own.count(event.start)))
-        stop = math.floor(own.count_in(timecode, own.count(event.end)))
+        native = event.timecode
+        timecode = native.recounted(self._record.rate)
+        first = math.ceil(native.count_in(timecode, native.count(event.start)))
+        stop = math.floor(native.count_in(timecode, native.count(event.end)))
         length = max(stop - first, 1)
         if max(first - timecode.origin, length) >= min(timecode.frames_a_day, self._record.frames_a_day):
             raise UsageError(
@@ -82,11 +81,11 @@ class EditList:
 def edit_lists(events: Iterable[Event], *, by_rate: bool) -> list[EditList]:
     """Return as many lists as the events need. With `by_rate`, sources of different rates go in different lists."""
     lists: list[EditList] = []
-    latest: dict[int | None, EditList] = {}
+    latest: dict[int | None, EditList] = {}  # the list that is being filled, for each rate
     for event in events:
-        key = round(standard_rate(event.timecode.rate)) if by_rate else None
-        if key not in latest or not latest[key].add(event):
-            latest[key] = EditList(event.timecode)
-            latest[key].add(event)
-            lists.append(latest[key])
+        rate = round(standard_rate(event.timecode.rate)) if by_rate else None
+        if rate not in latest or not latest[rate].add(event):
+            latest[rate] = EditList(event.timecode)
+            latest[rate].add(event)
+            lists.append(latest[rate])
     return lists

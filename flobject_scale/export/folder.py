@@ -3,6 +3,8 @@
 A hidden ledger lists the files that exports have put there, and which stores want each of them. A file is listed before
 it is written and until it has been deleted, so a killed export leaves nothing unaccounted for. A file that is not
 listed is never overwritten or deleted, and a listed one is deleted only when no store wants it any more.
+
+The folder's index is the list that users read, such as manifest.parquet or instances.json.
 """
 
 import gzip
@@ -30,7 +32,7 @@ BOOKKEEPING = ".flobject"  # the folder of the ledgers and the lock
 
 Row = dict[str, Any]
 
-_STAGED = re.compile(r"\.(.+)\.[0-9a-f]+\.tmp")  # a file on its way to a disk
+_STAGED = re.compile(r"\.(?P<target>.+)\.[0-9a-f]+\.tmp")  # a file's name on a disk until it is whole
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,10 @@ class Owner(NamedTuple):
 
 
 class Use(NamedTuple):
-    """One reason for a file to be in the folder."""
+    """One reason for a file to be in the folder: a store's selection wants it."""
 
     owner: Owner | None  # None if only an index lists the file
-    selection: str
+    selection: str  # its key, or "" for an export that has no selections
     row: Row  # has `source` and `source_id`
 
 
@@ -72,12 +74,14 @@ class Entry:
 
 
 class _Ledger(BaseModel):
+    """The ledger as it is stored: the files by path, and the digest of the index that an export last wrote."""
+
     entries: dict[str, Entry] = {}
     index_digests: list[str] = []  # two while the index is being replaced
 
 
 class ExportFolder:
-    """A locked folder and its ledger. `owner` stands for the exporting store in all uses that are that store's."""
+    """A locked export folder and its ledger. `owner` is the exporting store."""
 
     def __init__(self, store: Folder, out: Folder, layout: Layout, check_lock: Callable[[], None]) -> None:
         self.out = out
@@ -93,38 +97,42 @@ class ExportFolder:
         for name, row in rows.items():
             if name not in self.entries:
                 self.entries[name] = Entry([Use(None, "", row)])
-        # Neither file is trusted to name a path.
+        # Both lists can be edited, so a path that no export would write is ignored.
         self._ledger.entries = {name: entry for name, entry in self.entries.items() if layout.names.fullmatch(name)}
-        self._recognise_own_uses()
+        self._adopt_uses()
 
     @property
     def entries(self) -> dict[str, Entry]:
+        """The files in the ledger, by their paths in the folder."""
         return self._ledger.entries
 
     @property
     def is_index_edited(self) -> bool:
+        """Whether the index has changed since an export wrote it."""
         digests = self._ledger.index_digests
         return self._index is not None and bool(digests) and _digest(self._index) not in digests
 
     def uri_of(self, name: str) -> str:
+        """Return the full URI of a path in the folder."""
         return f"{self.out.uri}/{name}"
 
     def find(self, names: Iterable[str]) -> dict[str, Info]:
         """Return those of the files that exist, by their paths in the folder."""
-        found = self.out.storage.find(map(self.uri_of, names))
-        return {uri.removeprefix(f"{self.out.uri}/"): file for uri, file in found.items()}
+        files = self.out.storage.find(map(self.uri_of, names))
+        return {uri.removeprefix(f"{self.out.uri}/"): file for uri, file in files.items()}
 
     def find_unlisted(self, names: Iterable[str]) -> dict[str, Info]:
         """Return those of the files that exist, and are not in the ledger."""
         return self.find(name for name in names if name not in self.entries)
 
     def save_ledger(self) -> None:
+        """Write the ledger. Raise if another export has taken the lock."""
         self._check_lock()
         text = self._ledger.model_dump_json(exclude_defaults=True)
         self.out.write(self._ledger_path, gzip.compress(text.encode(), compresslevel=1, mtime=0))
 
     def publish(self, index: bytes) -> None:
-        """Write the ledger and the index, and then delete the files that have no use."""
+        """Replace the index, and then delete the files that have no use. The ledger is saved before and after."""
         earlier = [] if self._index is None else [_digest(self._index)]
         self._ledger.index_digests = [*earlier, _digest(index)]
         self.save_ledger()
@@ -139,24 +147,29 @@ class ExportFolder:
         self.save_ledger()
 
     def delete_staged_files(self) -> None:
-        """Delete the unfinished files of exports that were killed."""
+        """Delete the temporary files that killed exports have left."""
         if self.out.uri.startswith(S3_SCHEME):  # an upload has no name until it is whole
             return
-        lists = (self.layout.index, self._ledger_path)
-        for folder in {posixpath.dirname(name) for name in (*lists, *self.entries)}:
+        for folder in {posixpath.dirname(name) for name in (self.layout.index, self._ledger_path, *self.entries)}:
             with suppress(FileNotFoundError, NotADirectoryError):
-                for staged in filter(None, map(_STAGED.fullmatch, os.listdir(self.uri_of(folder)))):
-                    target = posixpath.join(folder, staged[1])
-                    if target in lists or self.layout.names.fullmatch(target):
-                        self.out.delete(posixpath.join(folder, staged[0]))
+                for name in os.listdir(self.uri_of(folder)):
+                    staged = _STAGED.fullmatch(name)
+                    if staged and self._is_export_path(posixpath.join(folder, staged["target"])):
+                        self.out.delete(posixpath.join(folder, name))
+
+    def _is_export_path(self, path: str) -> bool:
+        """Tell whether a path is one that this kind of export writes."""
+        return path in (self.layout.index, self._ledger_path) or bool(self.layout.names.fullmatch(path))
 
     def _remove_empty_folders(self, folders: Iterable[str]) -> None:
+        """Remove those of the subfolders that are empty. S3 has no folders to remove."""
         if not self.out.uri.startswith(S3_SCHEME):
             for folder in folders:
                 with suppress(OSError):  # it has other files
                     os.rmdir(self.uri_of(folder))
 
     def _read_ledger(self) -> _Ledger:
+        """Read the ledger, or return an empty one if there is none. Raise if it is damaged."""
         try:
             return _Ledger.model_validate_json(gzip.decompress(self.out.read(self._ledger_path)))
         except MissingError:
@@ -166,27 +179,35 @@ class ExportFolder:
                 f"{self.uri_of(self._ledger_path)} is damaged; delete it, and {self.layout.index} is taken for the list"
             ) from None
 
-    def _recognise_own_uses(self) -> None:
-        """Put `owner` in the uses that this store left from another place, or left no record of."""
+    def _adopt_uses(self) -> None:
+        """Make this store the owner of the uses that are really its own.
+
+        Those are from before it was moved or made anew, or come from an index alone and so have no owner.
+        """
         uses = [use for entry in self.entries.values() for use in entry.uses if use.owner != self.owner]
-        held = self.catalogue.current_names(use.row["source_id"] for use in uses)
+        known_ids = self.catalogue.current_names(use.row["source_id"] for use in uses)
         known_paths = self.catalogue.names.get_many(use.row["source"] for use in uses if use.owner is None)
         owners = {use.owner for use in uses if use.owner}
         # A store that is still at its old place has been copied, and the two are different stores from then on.
-        vacated = {owner for owner in owners if owner.created in (None, self.owner.created) and self._has_left(owner)}
+        moved = {owner for owner in owners if self._may_be_this_store(owner) and self._has_left(owner)}
 
         def is_own(use: Use) -> bool:
-            is_held = use.row["source_id"] in held
+            has_source = use.row["source_id"] in known_ids
             if use.owner is None:
-                return is_held or use.row["source"] in known_paths  # a path outlasts its replaced or removed source
+                return has_source or use.row["source"] in known_paths  # a path outlasts a replaced or removed source
             if use.owner.uri == self.owner.uri:  # a store that was made anew inherits only what it has too
-                return is_held or use.owner.created in (None, self.owner.created)
-            return use.owner in vacated and (is_held or use.owner.created is not None)
+                return has_source or self._may_be_this_store(use.owner)
+            return use.owner in moved and (has_source or use.owner.created is not None)
 
         for entry in self.entries.values():
             entry.uses = [use._replace(owner=self.owner) if is_own(use) else use for use in entry.uses]
 
+    def _may_be_this_store(self, owner: Owner) -> bool:
+        """Tell whether an owner was created at the same time as this store, or at an unknown time."""
+        return owner.created in (None, self.owner.created)
+
     def _has_left(self, owner: Owner) -> bool:
+        """Tell whether there is no longer a store at an owner's URI. If that is out of reach, say no."""
         with suppress(StorageError):
             place = replace(self.out, uri=owner.uri)
             return not place.storage.is_folder(f"{place.uri}/log")
@@ -195,7 +216,7 @@ class ExportFolder:
 
 @contextmanager
 def export_folder(store: Folder, out: Folder, layout: Layout, progress: Progress) -> Iterator[ExportFolder]:
-    """Open a folder for the block, after any other export into it has ended."""
+    """Lock and open an export folder for the block, waiting for any other export into it to end."""
     check_outside_stores(out, store)
     if out.storage.find([out.uri]):
         raise UsageError(f"{out.uri} is a file; --out takes a folder")
@@ -205,7 +226,7 @@ def export_folder(store: Folder, out: Folder, layout: Layout, progress: Progress
 
 
 def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
-    """Start an export that takes the place of the folder's last. `publish` ends it.
+    """Start an export that replaces the folder's last one, or raise if that is unsafe. `publish` ends it.
 
     `sources` has the `source` and `source_id` of each file that it will write, by path.
     """
@@ -216,10 +237,13 @@ def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
     if folder.is_index_edited:
         raise UsageError(f"{index} has been changed since it was exported; move it, or choose another folder")
     _check_subfolders(folder, sources)
-    for name in [*folder.entries, *(_files_named_by_store(folder) if folder.has_only_index else ())]:
-        folder.entries[name] = Entry()
-    if strangers := folder.find_unlisted(sources):
-        raise UsageError(f"{folder.uri_of(min(strangers))} is in the way, and no export wrote it; move it")
+    earlier_files = list(folder.entries)
+    if folder.has_only_index:
+        earlier_files += _files_named_by_store(folder)
+    for name in earlier_files:
+        folder.entries[name] = Entry()  # it has no use, so `publish` deletes it unless it is written again
+    if unlisted := folder.find_unlisted(sources):
+        raise UsageError(f"{folder.uri_of(min(unlisted))} is in the way, and no export wrote it; move it")
     for name, row in sources.items():
         folder.entries[name] = Entry([Use(folder.owner, "", row)])
     folder.save_ledger()
@@ -227,17 +251,18 @@ def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
 
 
 def _files_named_by_store(folder: ExportFolder) -> list[str]:
-    """Return the files whose paths are in the layout's form, and have the id of one of the store's sources."""
-    matches = [match for path in folder.out.paths() if (match := folder.layout.names.fullmatch(path))]
+    """Return the paths that look like this store's exports: in the layout's form, with one of its sources' ids."""
+    matches = list(filter(None, map(folder.layout.names.fullmatch, folder.out.paths())))
     if not matches:
         return []
+    prefix_length = len(matches[0]["id"])
     sources = folder.catalogue.sources.starting_with({match["id"] for match in matches})
-    held = {source.source_id[: len(matches[0]["id"])] for source in sources}
-    return [match[0] for match in matches if match["id"] in held]
+    known_prefixes = {source.source_id[:prefix_length] for source in sources}
+    return [match.string for match in matches if match["id"] in known_prefixes]
 
 
 def _check_subfolders(folder: ExportFolder, names: Collection[str]) -> None:
-    """Refuse a subfolder that is the store, or a link into it."""
+    """Raise if any of these files would go in a subfolder that is the store, or a symlink into it."""
     store = folder.catalogue.folder.uri
     for subfolder in {posixpath.dirname(name) for name in names}:
         if f"{absolute(folder.uri_of(subfolder))}/".startswith(f"{store}/"):
@@ -245,7 +270,7 @@ def _check_subfolders(folder: ExportFolder, names: Collection[str]) -> None:
 
 
 def _read_index(out: Folder, layout: Layout) -> tuple[bytes | None, dict[str, Row]]:
-    """Return the index's bytes and rows. Somebody else's file of that name is refused."""
+    """Return the index's bytes, or None if it is missing, and its rows by path. Raise if no export wrote it."""
     try:
         data = out.read(layout.index)
     except MissingError:

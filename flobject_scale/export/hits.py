@@ -1,4 +1,4 @@
-"""Hits and alignments as files."""
+"""Write hits and alignments as files."""
 
 from collections.abc import Iterable
 from dataclasses import fields
@@ -21,12 +21,17 @@ def save_hits(folder: Folder, name: str, answers: Iterable[tuple[str, list["Hit"
     """Write each query's hits as rows of one CSV file, and return how many there are."""
     from flobject_scale.search.searcher import Hit  # it loads FAISS, which `align` can do without
 
-    columns, rows = ["query", "rank", *(field.name for field in fields(Hit))], []
+    hit_columns = [field.name for field in fields(Hit)]
+    rows = []
     for query, hits in answers:
         for rank, hit in enumerate(hits, 1):
-            box = dict(zip(_BOX, getattr(hit, "box", ()), strict=False))
-            rows.append({"query": query, "rank": rank} | {key: getattr(hit, key) for key in columns[2:]} | box)
-    folder.write(name, encode_csv(rows, columns + _BOX * any(_BOX[0] in row for row in rows)))
+            row = {"query": query, "rank": rank} | {column: getattr(hit, column) for column in hit_columns}
+            box = getattr(hit, "box", ())  # only the hit of an object has one
+            rows.append(row | dict(zip(_BOX, box, strict=False)))
+    columns = ["query", "rank", *hit_columns]
+    if any(_BOX[0] in row for row in rows):
+        columns += _BOX
+    folder.write(name, encode_csv(rows, columns))
     return len(rows)
 
 

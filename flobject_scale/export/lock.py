@@ -1,4 +1,4 @@
-"""One export at a time in a folder. The lock is a numbered claim, which lapses as a store's lease does."""
+"""One export at a time in a folder. The lock is a numbered claim file, which lapses unless its heartbeat goes on."""
 
 import random
 import re
@@ -37,9 +37,10 @@ def locked(folder: Folder, progress: Progress) -> Iterator[Callable[[], None]]:
 
 
 def _acquire(folder: Folder, progress: Progress) -> Claim:
+    """Wait until no live export has a claim on the folder, and return a new claim. Say once who is waited for."""
     announced = None
     while True:
-        numbers = _numbers(folder)
+        numbers = _claim_numbers(folder)
         if holder := _live_claim(folder, numbers):
             if holder != announced:
                 progress.note(f"export: waiting for process {holder.pid} on {holder.host}, which has this folder")
@@ -50,39 +51,47 @@ def _acquire(folder: Folder, progress: Progress) -> Claim:
 
 
 def _try_claim(folder: Folder, number: int) -> Claim | None:
+    """Create the claim of that number, and clear away dead ones. Return None if another export got in first."""
     claim = lease.new_claim(number)
     if not folder.create(_path(number), claim.model_dump_json().encode()):
         return None
     # Numbers are used again after a release, so a rival with an older listing may have taken another.
-    others = [other for other in _numbers(folder) if other != number]
+    others = [other for other in _claim_numbers(folder) if other != number]
     if _live_claim(folder, others):
         _delete(folder, claim)
         return None
     for other in others:
-        if (dead := _read(folder, other)) and not lease.is_alive(folder, dead):
-            _delete(folder, dead)
+        other_claim = _read(folder, other)
+        if other_claim and not lease.is_alive(folder, other_claim):
+            _delete(folder, other_claim)
     return claim
 
 
 def _live_claim(folder: Folder, numbers: list[int]) -> Claim | None:
+    """Return the first of the numbered claims whose export is still running, if any is."""
     claims = (_read(folder, number) for number in numbers)
     return next((claim for claim in claims if claim and lease.is_alive(folder, claim)), None)
 
 
-def _numbers(folder: Folder) -> list[int]:
-    return [int(name[1]) for path in folder.paths("lease") if (name := _CLAIM.fullmatch(path))]
+def _claim_numbers(folder: Folder) -> list[int]:
+    """Return the numbers of the claim files in the folder."""
+    matches = map(_CLAIM.fullmatch, folder.paths("lease"))
+    return [int(match[1]) for match in matches if match]
 
 
 def _read(folder: Folder, number: int) -> Claim | None:
+    """Read a claim, or return None if its file is missing or damaged."""
     with suppress(MissingError, ValidationError):
         return Claim.model_validate_json(folder.read(_path(number)))
     return None
 
 
 def _delete(folder: Folder, claim: Claim) -> None:
+    """Delete a claim's heartbeat and its file."""
     folder.delete(lease.beat_path(claim))  # first, or the next claim of this number would have a stale beat
     folder.delete(_path(claim.number))
 
 
 def _path(number: int) -> str:
+    """Return the path of a claim's file."""
     return f"lease/{number}.json"

@@ -1,4 +1,4 @@
-"""Predicted motion as files."""
+"""Write predicted motion as files."""
 
 from flobject_scale.media import jpeg
 from flobject_scale.media.drawing import arrows

@@ -1,4 +1,4 @@
-"""Stored pairs as ordinary files."""
+"""Export stored frame pairs and their flow as ordinary files."""
 
 import csv
 import io
@@ -25,6 +25,7 @@ _SUFFIXES = {"image": ".a.jpg", "next_image": ".b.jpg", "flow": ".flo", "flow_pi
 
 
 def _read_list(data: bytes) -> dict[str, Row] | None:
+    """Return the source of each file in a pairs.csv, by path. None if no export wrote these bytes."""
     with suppress(UnicodeDecodeError, csv.Error):
         lines = csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline=""), restval="")
         if lines.fieldnames == [*_SUFFIXES, *_LISTED]:
@@ -36,7 +37,8 @@ def _read_list(data: bytes) -> dict[str, Row] | None:
     return None
 
 
-_NAMES = re.compile(rf"[\w-]+-(?P<id>[0-9a-f]{{12}})/\d{{13}}(?:{'|'.join(map(re.escape, _SUFFIXES.values()))})")
+_ANY_SUFFIX = "|".join(map(re.escape, _SUFFIXES.values()))
+_NAMES = re.compile(rf"[\w-]+-(?P<id>[0-9a-f]{{12}})/\d{{13}}(?:{_ANY_SUFFIX})")  # as `_paths` makes them
 _PAIRS = Layout("pairs", "pairs.csv", _NAMES, _read_list)
 
 
@@ -53,12 +55,12 @@ def export_pairs(catalogue: Catalogue, sources: Sequence[str], out: Folder, prog
     wanted = {source.source_id: source for source in catalogue.chosen_sources(sources) if source.pairs}
     if not wanted:
         raise FlobjectError("there is no frame pair to export; name sources that are videos or listed pairs")
-    places, files = _locate(catalogue, wanted)
+    shard_rows, files = _locate(catalogue, wanted)
     lines = []
     with export_folder(catalogue.folder, out, _PAIRS, progress) as folder:
         begin_replacing(folder, files)
-        with progress.task("export", sum(len(rows) for _, rows in places), "pairs") as advance:
-            for row, flow in _pairs(catalogue, places):
+        with progress.task("export", sum(len(rows) for _, rows in shard_rows), "pairs") as advance:
+            for row, flow in _read_pairs(catalogue, shard_rows):
                 source = wanted[source_id_of(row["frame_id"])]
                 paths = _paths(source, row["frame_id"])
                 out.write(paths["image"], row["image"])
@@ -74,21 +76,23 @@ def export_pairs(catalogue: Catalogue, sources: Sequence[str], out: Folder, prog
 def _locate(
     catalogue: Catalogue, sources: Mapping[str, Source]
 ) -> tuple[list[tuple[Shard, np.ndarray]], dict[str, Row]]:
-    """Return each shard with its rows that are pairs, and the source of each file that they will give."""
-    origins = {key: {"source": source.source, "source_id": key} for key, source in sources.items()}
-    places = []
+    """Return each shard with the numbers of its rows that are pairs, and the source of each file to write, by path."""
+    origins = {source_id: {"source": source.source, "source_id": source_id} for source_id, source in sources.items()}
+    shard_rows = []
     files = {}
     for shard, table in catalogue.rows_of(sources.values(), ["camera"]):
-        pairs = table.filter(table["camera"].is_valid())
-        places.append((shard, pairs["row"].to_numpy()))
+        pairs = table.filter(table["camera"].is_valid())  # only a pair has camera motion
+        shard_rows.append((shard, pairs["row"].to_numpy()))
         for frame_id in pairs["frame_id"].to_pylist():
-            key = source_id_of(frame_id)
-            files.update(dict.fromkeys(_paths(sources[key], frame_id).values(), origins[key]))
-    return places, files
+            source_id = source_id_of(frame_id)
+            for path in _paths(sources[source_id], frame_id).values():
+                files[path] = origins[source_id]
+    return shard_rows, files
 
 
-def _pairs(catalogue: Catalogue, places: list[tuple[Shard, np.ndarray]]) -> Iterator[tuple[Row, np.ndarray]]:
-    for shard, rows in places:
+def _read_pairs(catalogue: Catalogue, shard_rows: list[tuple[Shard, np.ndarray]]) -> Iterator[tuple[Row, np.ndarray]]:
+    """Yield each pair's row with its dense flow, which is (height, width, 2) in pixels."""
+    for shard, rows in shard_rows:
         for group in tables.read_rows(catalogue.folder, shard.file, _COLUMNS, rows):
             flows = tables.arrays_in(group["dense_flow"])
             for row, flow in zip(group.drop_columns("dense_flow").to_pylist(), flows, strict=True):
@@ -96,7 +100,8 @@ def _pairs(catalogue: Catalogue, places: list[tuple[Shard, np.ndarray]]) -> Iter
 
 
 def _paths(source: Source, frame_id: str) -> dict[str, str]:
-    """Return a pair's paths by column: a folder that only its source has, and the time in microseconds."""
-    name = re.sub(r"\W+", "-", posixpath.splitext(posixpath.basename(source.source))[0]).strip("-")[:50]
-    identity, time = frame_id.split("-")
-    return {column: f"{name or 'source'}-{identity[:12]}/{time}{suffix}" for column, suffix in _SUFFIXES.items()}
+    """Return the paths of a pair's four files, by column. Each is STEM-ID/MICROSECONDS with a suffix."""
+    stem = posixpath.splitext(posixpath.basename(source.source))[0]
+    safe_stem = re.sub(r"\W+", "-", stem).strip("-")[:50] or "source"
+    source_id, time = frame_id.split("-")
+    return {column: f"{safe_stem}-{source_id[:12]}/{time}{suffix}" for column, suffix in _SUFFIXES.items()}

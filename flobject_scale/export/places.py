@@ -11,16 +11,16 @@ _HEAD_BYTES = 2**15  # a signature may hold a source's whole path
 
 
 def check_outside_stores(out: Folder, store: Folder) -> None:
-    """Refuse a folder that lies in the exporting store, or in any other."""
+    """Raise if a folder, or any folder above it, is the exporting store or another store."""
     uri = out.uri
-    while uri.removeprefix(S3_SCHEME).strip("/") and uri != S3_SCHEME.rstrip("/"):
+    while not _is_root(uri):
         if uri == store.uri or _is_store(Folder(uri, out.access)):
             raise UsageError(f"{out.uri} is in the store {uri}, which holds only its own files; choose another folder")
         uri = posixpath.dirname(uri)
 
 
 def check_file(out: Folder, name: str, store: Folder, signature: bytes) -> None:
-    """Refuse a single file's place unless it is free, empty, or has an earlier export of the same kind.
+    """Raise unless a file may be written: it is in no store, and is missing, empty, or an export of the same kind.
 
     `signature` is a regular expression for how such an export starts.
     """
@@ -31,5 +31,11 @@ def check_file(out: Folder, name: str, store: Folder, signature: bytes) -> None:
         raise UsageError(f"{uri} exists, and this command did not write it; move it, or choose another name")
 
 
+def _is_root(uri: str) -> bool:
+    """Tell whether a URI is the root of the file system, or what is left of an S3 URI above its bucket."""
+    return not uri.removeprefix(S3_SCHEME).strip("/") or uri == S3_SCHEME.rstrip("/")
+
+
 def _is_store(folder: Folder) -> bool:
+    """Tell whether a folder has a store's log."""
     return bool(folder.storage.find([f"{folder.uri}/{LENGTH}"])) and folder.storage.is_folder(f"{folder.uri}/log")

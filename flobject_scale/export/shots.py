@@ -1,4 +1,4 @@
-"""Shots as a table, JSON lines, a spreadsheet or an edit decision list."""
+"""Write shots as a table, JSON lines, a spreadsheet or an edit decision list."""
 
 import json
 import posixpath
@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import fields
-from functools import partial
-from itertools import count, takewhile
 
 from flobject_scale.errors import MissingError, NotFoundError, UsageError
 from flobject_scale.export.edit_list import MOST_EVENTS, EditList, Event, edit_lists
@@ -28,17 +26,18 @@ _PART_TITLE = rb"TITLE: Shots \d+ of \d+, "
 
 
 def encoded_shots(catalogue: Catalogue, shots: Iterable[Shot], kind: ShotFormat) -> Iterator[bytes]:
-    """Yield the parts of a file in that format."""
+    """Return a file of shots in one of the formats, as chunks of bytes."""
     if kind == "csv":
         rows = (vars(shot) | {"flags": " ".join(shot.flags)} for shot in shots)
         return iter([encode_csv(rows, [field.name for field in fields(Shot)])])
     if kind == "edl":
         return encoded_edit_list(catalogue, shots, _TITLE)
-    return _encoded(_table(shots) if kind == "table" else map(json.dumps, map(vars, shots)))
+    lines = _table_lines(shots) if kind == "table" else (json.dumps(vars(shot)) for shot in shots)
+    return (f"{line}\n".encode(errors="replace") for line in lines)
 
 
 def encoded_edit_list(catalogue: Catalogue, spans: Iterable[Span], title: str) -> Iterator[bytes]:
-    """Return the parts of one EDL of shots or hits, at the first one's rate."""
+    """Return one EDL of shots or hits, at the first one's frame rate, as chunks. Raise if they do not fit in one."""
     lists = edit_lists(_events(catalogue, spans), by_rate=False)
     if len(lists) > 1:
         raise UsageError(
@@ -53,29 +52,43 @@ def write_shots(catalogue: Catalogue, shots: Iterable[Shot], kind: ShotFormat, f
     if kind != "edl":
         folder.write(name, b"".join(encoded_shots(catalogue, shots, kind)))
         return [name]
-    lists = edit_lists(_events(catalogue, shots), by_rate=True)
-    titles = [f"{_TITLE} {number} of {len(lists)}" for number in range(1, len(lists) + 1)] if lists[1:] else [_TITLE]
-    texts = list(map(EditList.text, lists, titles)) or [f"TITLE: {_TITLE}\n"]
-    stem, suffix = posixpath.splitext(name)
-    names = [name, *(f"{stem}.part{number}{suffix}" for number in range(2, len(texts) + 1))]
+    texts = _titled_texts(edit_lists(_events(catalogue, shots), by_rate=True))
+    names = [name, *(_part_name(name, number) for number in range(2, len(texts) + 1))]
     for part in names[1:]:
         check_file(folder, part, catalogue.folder, _PART_TITLE)
     for part, text in zip(names, texts, strict=True):
         folder.write(part, text.encode(errors="replace"))
-    later = (f"{stem}.part{number}{suffix}" for number in count(len(texts) + 1))
-    for stale in takewhile(partial(_is_a_part, folder), later):  # of an earlier, longer list
-        folder.delete(stale)
+    stale = len(texts) + 1  # an earlier, longer list may have left further parts
+    while _is_a_part(folder, _part_name(name, stale)):
+        folder.delete(_part_name(name, stale))
+        stale += 1
     return names
 
 
+def _titled_texts(lists: list[EditList]) -> list[str]:
+    """Return each EDL's text, numbered in its title if there are several. With none, return one empty EDL."""
+    if not lists:
+        return [f"TITLE: {_TITLE}\n"]
+    if len(lists) == 1:
+        return [lists[0].text(_TITLE)]
+    return [edit_list.text(f"{_TITLE} {number} of {len(lists)}") for number, edit_list in enumerate(lists, 1)]
+
+
+def _part_name(name: str, number: int) -> str:
+    """Return the name of a further file of an EDL, such as shots.part2.edl."""
+    stem, suffix = posixpath.splitext(name)
+    return f"{stem}.part{number}{suffix}"
+
+
 def _is_a_part(folder: Folder, name: str) -> bool:
+    """Tell whether a file exists, and has the title of one of several EDLs that an export wrote."""
     with suppress(MissingError):
         return bool(re.match(_PART_TITLE, folder.read(name)))
     return False
 
 
 def _events(catalogue: Catalogue, spans: Iterable[Span]) -> Iterator[Event]:
-    """Yield an event for each span that is no still."""
+    """Yield an EDL event for each shot or hit, skipping stills. Raise if its source is gone or has no timecode."""
     for batch in runs_of(spans, lambda _: 1, _AT_ONCE):
         sources = catalogue.sources.get_many(span.source_id for span in batch)
         timecodes = timecodes_of(catalogue, sources.values())
@@ -90,6 +103,7 @@ def _events(catalogue: Catalogue, spans: Iterable[Span]) -> Iterator[Event]:
 
 
 def _no_timecode(source: Source) -> UsageError:
+    """Return the error that explains why a source has no timecode."""
     if source.first_time is None:
         return UsageError(
             f"an earlier release did not record the frame rate or timecode of {source.source}, which an EDL needs; "
@@ -100,15 +114,19 @@ def _no_timecode(source: Source) -> UsageError:
     )
 
 
-def _encoded(lines: Iterable[str]) -> Iterator[bytes]:
-    return (f"{line}\n".encode(errors="replace") for line in lines)
-
-
-def _table(shots: Iterable[Shot]) -> Iterator[str]:
+def _table_lines(shots: Iterable[Shot]) -> Iterator[str]:
+    """Yield a header, and a line for each shot, in aligned columns. A "~" marks an approximate start."""
     layout = "{:<12}{:>9}  {:<13}{:<9}{:>7}{:>8}{:>9}  {:<14}{}"
     yield layout.format("start", "seconds", "timecode", "begins", "motion", "camera", "objects", "flags", "source")
     for shot in shots:
-        figures = (f"{each:.2f}" for each in (shot.motion, shot.camera_motion, shot.object_motion))
-        times = "~" * shot.approximate + clock(shot.start), f"{shot.end - shot.start:.2f}"
-        timecode = shot.start_timecode or "unknown"
-        yield layout.format(*times, timecode, shot.begins, *figures, " ".join(shot.flags), printable(shot.source))
+        yield layout.format(
+            f"~{clock(shot.start)}" if shot.approximate else clock(shot.start),
+            f"{shot.end - shot.start:.2f}",
+            shot.start_timecode or "unknown",
+            shot.begins,
+            f"{shot.motion:.2f}",
+            f"{shot.camera_motion:.2f}",
+            f"{shot.object_motion:.2f}",
+            " ".join(shot.flags),
+            printable(shot.source),
+        )

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from flobject_scale.alignment.labels import LabelWarper, Vote
+from flobject_scale.alignment.labels import LabelVote, LabelWarper
 from flobject_scale.alignment.matcher import on_all_cores
 from flobject_scale.labels.kinds import is_background
 from flobject_scale.labels.labelled_images import LabelledImages
@@ -121,13 +121,13 @@ def _costs_from_patches(labelled: LabelledImages, picture: np.ndarray, without: 
 
 def _votes(
     labelled: LabelledImages, picture: np.ndarray, k: int, without: Collection[str] = (), *, aligned: bool = True
-) -> tuple[np.ndarray, list[Hit], list[Vote]]:
+) -> tuple[np.ndarray, list[Hit], list[LabelVote]]:
     """Return the query at the size of the votes, its neighbours, and their votes. A neighbour may be a mirror image."""
     neighbours, steps = labelled.neighbours_either_way(picture, k, without)
     warper = LabelWarper(picture, aligned=aligned)
     positions = labelled.positions
 
-    def vote(given: tuple[Hit, dict[str, Any], int]) -> Vote:
+    def vote(given: tuple[Hit, dict[str, Any], int]) -> LabelVote:
         hit, frame, step = given
         classes = positions.of(labelled.row(hit))
         return warper.vote(jpeg.decode(frame["image"])[:, ::step].copy(), classes[:, ::step])

@@ -1,1 +1,1 @@
-"""Motion for still pictures, and stored pairs as files."""
+"""Predict how a still picture might move, from the flow of similar frames of video."""

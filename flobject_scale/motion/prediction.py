@@ -21,7 +21,7 @@ from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, pixel_grid
 from flobject_scale.vision.picture import resized
 
-_FINEST = 1024  # pixels a side at which flow is transferred: four for each that was aligned
+_MAX_SIDE = 1024  # pixels a side at which flow is transferred: four for each that was aligned
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,29 @@ class Donor:
 
     hit: Hit
     picture: np.ndarray
-    flow: np.ndarray  # its grid, in fractions of its width and height per 1/25 s
-    motion: np.ndarray  # its grid of independent motion
-    matches: np.ndarray  # for each place of the aligned picture, where it is in this one, in the same fractions
+    flow: np.ndarray  # (rows, columns, 2) on its grid of cells, in fractions of its width and height per 1/25 s
+    motion: np.ndarray  # (rows, columns, 2): its motion apart from the camera's
+    matches: np.ndarray  # (height, width, 2): each query pixel's (x, y) in this frame, in the same fractions
 
     def flow_at(self, width: int, height: int) -> np.ndarray:
         """Transfer the flow to the query at that size, in pixels per 1/25 s. Each pixel takes the flow at its match."""
-        scale = min(_FINEST / max(width, height), 1)
-        cells = self._places(max(round(width * scale), 1), max(round(height * scale), 1)) / CELL + (0.5 / CELL - 0.5)
-        carried = cv2.remap(self.flow, cells, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        return resized(carried * np.array([width, height], np.float32), width, height, cv2.INTER_LINEAR)
+        scale = min(_MAX_SIDE / max(width, height), 1)
+        in_pixels = self._matches_in_pixels(max(round(width * scale), 1), max(round(height * scale), 1))
+        in_cells = in_pixels / CELL + (0.5 / CELL - 0.5)  # whole numbers are at the centres, of pixels and of cells
+        transferred = cv2.remap(self.flow, in_cells, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+        return resized(transferred * np.array([width, height], np.float32), width, height, cv2.INTER_LINEAR)
 
     @cached_property
     def sprites(self) -> list[Sprite]:
+        """The moving things, cut out of this frame."""
         return sprites_of(self.picture, self.motion)
 
     def clip(self, still: np.ndarray) -> Iterator[np.ndarray]:
-        """Frames in which this one's moving things move across the aligned picture, given at any size."""
-        return animate(still, self.picture, self.sprites, self._places(still.shape[1], still.shape[0]))
+        """Return frames in which this frame's moving things move across the query picture, given at any size."""
+        return animate(still, self.picture, self.sprites, self._matches_in_pixels(still.shape[1], still.shape[0]))
 
-    def _places(self, width: int, height: int) -> np.ndarray:
+    def _matches_in_pixels(self, width: int, height: int) -> np.ndarray:
+        """Return (height, width, 2): for each pixel of the query at that size, its (x, y) in this frame's pixels."""
         size = np.array(self.picture.shape[1::-1], np.float32)
         return resized(self.matches, width, height, cv2.INTER_LINEAR) * size - 0.5
 
@@ -63,31 +66,40 @@ def find_donors(
     without: Collection[str] = (),
     aligned: bool = True,
 ) -> list[Donor]:
-    """Return the best aligned frames, each of another video; without `aligned`, the nearest, merely stretched."""
+    """Return the k moving frames that SIFT Flow aligns best with a picture, each from a different video.
+
+    Without `aligned`, return the k nearest frames, merely resized onto the picture. That is the evaluation's control.
+    """
     count = max(k, SHORTLIST) if aligned and k > 0 else k
     shortlist = searcher.nearest(picture, count, by, FrameFilter(without=without, moving=True), by_video)
     if not shortlist:
         raise FlobjectError("this store has no other video with motion to carry over; add some with `flobject run`")
     matcher = Matcher(picture, aligned=aligned)
-
-    def donor(pair: tuple[Hit, dict[str, Any]]) -> Donor:
-        hit, row = pair
-        frame = jpeg.decode(row["image"])
-        match = matcher.match(frame)
-        targets = match.alignment.flow + pixel_grid(*match.query.shape[:2]) + 0.5
-        matches = targets / np.array(match.neighbour.shape[1::-1], np.float32)
-        motion = np.array(row["motion"], np.float32).reshape(len(frame) // CELL, -1, 2)
-        return Donor(replace(hit, score=round(match.score, 6)), frame, nominal_flow(row, frame), motion, matches)
-
     rows = searcher.frames(shortlist, ["gap", "flow", "motion", "image"])
-    donors = on_all_cores(donor, zip(shortlist, rows, strict=True))
-    return sorted(donors, key=lambda each: -each.hit.score)[:k] if aligned else donors
+    donors = on_all_cores(lambda hit_and_row: _donor(matcher, *hit_and_row), zip(shortlist, rows, strict=True))
+    return sorted(donors, key=lambda donor: -donor.hit.score)[:k] if aligned else donors
+
+
+def _donor(matcher: Matcher, hit: Hit, row: dict[str, Any]) -> Donor:
+    """Align a stored frame with the matcher's query. The hit's score becomes that of the alignment."""
+    frame = jpeg.decode(row["image"])
+    pair = matcher.match(frame)
+    matches_in_pixels = pair.alignment.flow + pixel_grid(*pair.query.shape[:2]) + 0.5
+    return Donor(
+        hit=replace(hit, score=round(pair.score, 6)),
+        picture=frame,
+        flow=nominal_flow(row, frame),
+        motion=np.array(row["motion"], np.float32).reshape(len(frame) // CELL, -1, 2),
+        matches=matches_in_pixels / np.array(pair.neighbour.shape[1::-1], np.float32),
+    )
 
 
 def nominal_flow(row: dict[str, Any], frame: np.ndarray) -> np.ndarray:
     """Return a stored frame's flow grid, in fractions of its width and height per 1/25 s."""
     flow = np.array(row["flow"], np.float32).reshape(len(frame) // CELL, -1, 2)
-    return flow * (NOMINAL_GAP / (row["gap"] or NOMINAL_GAP) / np.array(frame.shape[1::-1])).astype(np.float32)
+    time_scale = NOMINAL_GAP / (row["gap"] or NOMINAL_GAP)
+    width_and_height = np.array(frame.shape[1::-1])
+    return flow * (time_scale / width_and_height).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -109,19 +121,23 @@ class Prediction:
         return self.framing.restore(self.donors[number].flow_at(width, height))
 
     def liveliest(self) -> int | None:
-        """Choose the motion for a clip: the first with a whole moving thing, else with any. None if nothing moves."""
-        for wanted in (True, False):
+        """Return the number of the best motion for a clip, or None if nothing moves in any.
+
+        That is the first with a moving thing wholly inside its frame, or else the first with any moving thing.
+        """
+        for is_whole in (True, False):
             for number, donor in enumerate(self.donors):
-                if any(sprite.is_whole == wanted for sprite in donor.sprites):
+                if any(sprite.is_whole == is_whole for sprite in donor.sprites):
                     return number
         return None
 
     def clip(self, number: int) -> Iterator[np.ndarray]:
-        """RGB frames at 25 a second, in which that neighbour's moving things move across the image."""
+        """Return RGB frames at 25 a second, in which that neighbour's moving things move across the image."""
         return self.donors[number].clip(at_viewing_size(self.framing.box.of(self.image)))
 
 
 def predict_motion(searcher: Searcher, image: Query, k: int, by: str | None) -> Prediction:
+    """Return k plausible motions of an image, from its neighbours in the index `by`."""
     whole = read_picture(image, searcher.settings)
     picture, framing = as_scene(whole, image, searcher.settings)
     return Prediction(whole, framing, find_donors(searcher, picture, k, by))

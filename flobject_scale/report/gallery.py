@@ -1,5 +1,7 @@
 """The report's pictures."""
 
+import math
+from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import cv2
@@ -15,123 +17,167 @@ from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import source_id_of, time_of
+from flobject_scale.store.entries import Shard, source_id_of, time_of
 from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import Box, resized, scaled
 from flobject_scale.vision.tokens import Tokens
 
-_CANDIDATE_SHARDS, _GROUPS, _FRAMES = 32, 24, 96  # read from a store of any size
-_PATCHES, _PATCH_SIDE = 12, 48
-_PANEL_SIDE = 400
+# What is read from a store of any size, at most
+_CANDIDATE_SHARDS = 32
+_ROW_GROUPS = 24
+_TOKEN_FILES = 24
+_FRAMES = 96
+
+_PATCHES = 12  # in a topic's strip
+_PATCH_SIDE = 48  # pixels
+_PATCH_GAP = 2  # pixels
+_REUSE_PENALTY = 0.5  # for each patch in a strip that has the same word, or is from the same source
+_PANEL_SIDE = 400  # pixels
 _COLUMNS = ("frame_id", "time", "blank", "moving", "flow", "motion", "image")
 
 
-class Frame(NamedTuple):
+class SampledFrame(NamedTuple):
+    """A stored frame that the report may show. Its arrays are on its grid of cells."""
+
     source: str
     time: float | None
     picture: np.ndarray
-    flow: np.ndarray | None  # like the next two, on the grid
-    motion: np.ndarray | None
-    words: np.ndarray | None  # None unless they are the model's
+    flow: np.ndarray | None  # (rows, columns, 2)
+    motion: np.ndarray | None  # (rows, columns, 2), apart from the camera's
+    words: np.ndarray | None  # (rows, columns); None unless they are from the model's vocabulary
     tokens: Tokens | None = None
 
 
-def some_frames(catalogue: Catalogue, words_key: str) -> list[Frame]:
-    """Return frames from all over the store, with independent motion wherever there is some."""
-    folder, step = catalogue.folder, max((catalogue.state.serial or 0) // _CANDIDATE_SHARDS, 1)
-    shards = [shard for shard in catalogue.shards_at(range(0, catalogue.state.serial or 0, step)) if shard.usable]
-    shards = spread([shard for shard in shards if shard.moving] or shards, _GROUPS)
-    groups = spread([(s, group) for s in shards for group in range(-(-s.frames // tables.ROW_GROUP))], _GROUPS)
+def sample_frames(catalogue: Catalogue, words_key: str) -> list[SampledFrame]:
+    """Return frames from all over the store, preferring those with independent motion.
+
+    They have their words if their shard has features under `words_key`.
+    """
+    row_groups = _sample_row_groups(catalogue)
     rows = []
-    for shard, group in groups:
-        table = tables.read_group(folder, shard.file, group, _COLUMNS)
-        moving, usable = (np.flatnonzero(each) for each in (table["moving"].to_numpy(), ~table["blank"].to_numpy()))
-        if features := shard.features.get(words_key):
-            table = table.append_column("words", tables.read_group(folder, features, group, ["words"])[0])
-        rows += table.take(
-            np.array(spread((moving if len(moving) else usable).tolist(), _FRAMES // len(groups)), int)
-        ).to_pylist()
-    return _frames(catalogue, rows)
+    for shard, group in row_groups:
+        table = tables.read_group(catalogue.folder, shard.file, group, _COLUMNS)
+        if words_file := shard.features.get(words_key):
+            table = table.append_column("words", tables.read_group(catalogue.folder, words_file, group, ["words"])[0])
+        moving = np.flatnonzero(table["moving"].to_numpy()).tolist()
+        usable = np.flatnonzero(~table["blank"].to_numpy()).tolist()
+        chosen = evenly_spaced(moving or usable, _FRAMES // len(row_groups))
+        rows += table.take(np.array(chosen, int)).to_pylist()
+    return _decode_frames(catalogue, rows)
 
 
-def trained_frames(catalogue: Catalogue, analyzer: Analyzer) -> list[Frame]:
-    """Return frames whose tokens the store has kept, so that the report need not run the model."""
-    files = spread(token_files(catalogue.state, analyzer.settings.features, SAMPLED), _GROUPS)
+def _sample_row_groups(catalogue: Catalogue) -> list[tuple[Shard, int]]:
+    """Return a few (shard, row group) pairs from all over the store, from shards with motion if there are any."""
+    serials = catalogue.state.serial or 0
+    step = max(serials // _CANDIDATE_SHARDS, 1)
+    usable = [shard for shard in catalogue.shards_at(range(0, serials, step)) if shard.usable]
+    moving = [shard for shard in usable if shard.moving]
+    row_groups = []
+    for shard in evenly_spaced(moving or usable, _ROW_GROUPS):
+        row_groups += [(shard, group) for group in range(math.ceil(shard.frames / tables.ROW_GROUP))]
+    return evenly_spaced(row_groups, _ROW_GROUPS)
+
+
+def sample_cached_frames(catalogue: Catalogue, analyzer: Analyzer) -> list[SampledFrame]:
+    """Return frames whose tokens the store kept in training, so that the report need not run the transformer."""
+    files = evenly_spaced(token_files(catalogue.state, analyzer.settings.features, SAMPLED), _TOKEN_FILES)
     cache = TokenCache(catalogue.folder, files)
-    hashes = dict(
-        spread(sorted((place.frame_id, key) for key, place in cache.places.items() if place.frame_id), _FRAMES // 2)
-    )
-    known = catalogue.sources.get_many(map(source_id_of, hashes))
-    ids = [key for key in hashes if (source := known.get(source_id_of(key))) and source.serial_at(time_of(key)) >= 0]
-    rows = catalogue.frames(ids, _COLUMNS)
+    cached = sorted((place.frame_id, content_hash) for content_hash, place in cache.places.items() if place.frame_id)
+    hashes = dict(evenly_spaced(cached, _FRAMES // 2))  # by frame id
+    rows = catalogue.frames(_still_stored(catalogue, list(hashes)), _COLUMNS)
     rows = [row for row in rows if row["moving"]] or rows
-    return [
-        frame._replace(
-            words=analyzer.vocabulary.words(learned_patches(tokens, *frame.picture.shape[:2])), tokens=tokens
-        )
-        for frame, tokens in zip(
-            _frames(catalogue, rows), (cache[hashes[row["frame_id"]]] for row in rows), strict=True
-        )
-    ]
-
-
-def _frames(catalogue: Catalogue, rows: list[dict[str, Any]]) -> list[Frame]:
-    names, frames = catalogue.current_names(source_id_of(row["frame_id"]) for row in rows), []
-    for row in rows:
-        picture = jpeg.decode(row["image"])
-        grid = len(picture) // CELL, picture.shape[1] // CELL
-        flow, motion = (np.float32(row[name]).reshape(*grid, 2) if row[name] else None for name in ("flow", "motion"))
-        words = np.reshape(row["words"], grid) if "words" in row else None
-        frames.append(Frame(names[source_id_of(row["frame_id"])], row["time"], picture, flow, motion, words))
+    frames = []
+    for row, frame in zip(rows, _decode_frames(catalogue, rows), strict=True):
+        tokens = cache[hashes[row["frame_id"]]]
+        words = analyzer.vocabulary.words(learned_patches(tokens, *frame.picture.shape[:2]))
+        frames.append(frame._replace(words=words, tokens=tokens))
     return frames
 
 
-def typical_patches(frames: list[Frame], model: Model) -> list[np.ndarray]:
-    """Return for each topic a strip of patches, one from a frame, whose words are common in it and rare elsewhere."""
-    merits = responsibilities(model.word_counts.sum(axis=0) + model.priors.alpha, model.topics) ** 4 * model.topics**0.5
-    margin, strips = _PATCH_SIDE // CELL // 2, []
-    described = [(frame, frame.words[margin:-margin, margin:-margin]) for frame in frames if frame.words is not None]
-    for merit in merits:
-        patches, merit = list[np.ndarray](), merit.copy()
-        left = [(frame, words) for frame, words in described if words.size]
-        uses = dict.fromkeys((frame.source for frame, _ in left), 0)
-        while left and len(patches) < _PATCHES:
-            frame, words = left.pop(int(np.argmax([merit[w].max() * 0.5 ** uses[f.source] for f, w in left])))
-            row, column = np.unravel_index(merit[words].argmax(), words.shape)
-            top, start = (CELL * int(place) + CELL // 2 for place in (row, column))
-            patches.append(
-                np.pad(frame.picture[top : top + _PATCH_SIDE, start : start + _PATCH_SIDE], ((0, 0), (0, 2), (0, 0)))
-            )
-            merit[words[row, column]] *= 0.5
-            uses[frame.source] += 1
-        strips += [np.hstack(patches)[:, :-2]] if patches else []
-    return strips
+def _still_stored(catalogue: Catalogue, frame_ids: list[str]) -> list[str]:
+    """Return those of the frame ids that have not been removed from the store."""
+    sources = catalogue.sources.get_many(map(source_id_of, frame_ids))
+    stored = []
+    for frame_id in frame_ids:
+        source = sources.get(source_id_of(frame_id))
+        if source and source.serial_at(time_of(frame_id)) >= 0:
+            stored.append(frame_id)
+    return stored
 
 
-def panels(frame: Frame, analyzer: Analyzer | None) -> dict[str, np.ndarray]:
+def _decode_frames(catalogue: Catalogue, rows: list[dict[str, Any]]) -> list[SampledFrame]:
+    """Decode the rows' pictures, and give their flat arrays the shape of the grid."""
+    names = catalogue.current_names(source_id_of(row["frame_id"]) for row in rows)
+    frames = []
+    for row in rows:
+        picture = jpeg.decode(row["image"])
+        grid = picture.shape[0] // CELL, picture.shape[1] // CELL
+        flow = np.float32(row["flow"]).reshape(*grid, 2) if row["flow"] else None
+        motion = np.float32(row["motion"]).reshape(*grid, 2) if row["motion"] else None
+        words = np.reshape(row["words"], grid) if "words" in row else None
+        frames.append(SampledFrame(names[source_id_of(row["frame_id"])], row["time"], picture, flow, motion, words))
+    return frames
+
+
+def typical_patches(frames: list[SampledFrame], model: Model) -> list[np.ndarray]:
+    """Return a strip of patches for each topic, whose words are common in that topic and rare in the others."""
+    topic_given_word = responsibilities(model.word_counts.sum(axis=0) + model.priors.alpha, model.topics)
+    word_scores = topic_given_word**4 * model.topics**0.5  # (topics, words); being specific matters most
+    margin = _PATCH_SIDE // CELL // 2  # cells at the edge, around which no whole patch fits
+    inner_words = [(frame, frame.words[margin:-margin, margin:-margin]) for frame in frames if frame.words is not None]
+    candidates = [(frame, words) for frame, words in inner_words if words.size]
+    return [_strip_of(candidates, scores) for scores in word_scores] if candidates else []
+
+
+def _strip_of(candidates: list[tuple[SampledFrame, np.ndarray]], word_scores: np.ndarray) -> np.ndarray:
+    """Greedily pick the best-scoring patches, at most one from a frame, and return them side by side.
+
+    Each candidate is a frame with its grid of words, less a margin. Words and sources count for less once used.
+    """
+    remaining = list(candidates)
+    word_scores = word_scores.copy()
+    source_uses = Counter[str]()
+    patches: list[np.ndarray] = []
+    while remaining and len(patches) < _PATCHES:
+        scores = [word_scores[words].max() * _REUSE_PENALTY ** source_uses[frame.source] for frame, words in remaining]
+        frame, words = remaining.pop(int(np.argmax(scores)))
+        row, column = np.unravel_index(word_scores[words].argmax(), words.shape)
+        # The margin is half a patch, so a patch that starts here is centred on the cell.
+        top = CELL * int(row) + CELL // 2
+        left = CELL * int(column) + CELL // 2
+        patch = frame.picture[top : top + _PATCH_SIDE, left : left + _PATCH_SIDE]
+        patches.append(np.pad(patch, ((0, 0), (0, _PATCH_GAP), (0, 0))))
+        word_scores[words[row, column]] *= _REUSE_PENALTY
+        source_uses[frame.source] += 1
+    return np.hstack(patches)[:, :-_PATCH_GAP]
+
+
+def panels(frame: SampledFrame, analyzer: Analyzer | None) -> dict[str, np.ndarray]:
+    """Return a frame's pictures by caption: itself and, where known, its flow, independent motion and objects."""
     picture = scaled(frame.picture, min(_PANEL_SIDE / max(frame.picture.shape[:2]), 1))
-    found = {"frame": picture}
-    for name, field in (("flow", frame.flow), ("independent motion", frame.motion)):
+    height, width = picture.shape[:2]
+    pictures = {"frame": picture}
+    for caption, field in (("flow", frame.flow), ("independent motion", frame.motion)):
         if field is not None:
-            found[name] = flow_colours(resized(field, picture.shape[1], len(picture), cv2.INTER_LINEAR))
+            pictures[caption] = flow_colours(resized(field, width, height, cv2.INTER_LINEAR))
     if analyzer and frame.words is not None:
-        analysis = analyzer.interpret(
-            analyzer.describe(frame.picture, frame.tokens), Framing(frame.picture.shape, Box())
-        )
-        found["objects"] = resized(objects_overlay(frame.picture, analysis), picture.shape[1], len(picture))
-    return found
+        description = analyzer.describe(frame.picture, frame.tokens)
+        analysis = analyzer.interpret(description, Framing(frame.picture.shape, Box()))
+        pictures["objects"] = resized(objects_overlay(frame.picture, analysis), width, height)
+    return pictures
 
 
-def showcase(frames: list[Frame], count: int) -> list[Frame]:
-    """Return some of the frames, from as many sources as possible."""
-    by_source: dict[str, list[Frame]] = {}
+def varied_frames(frames: list[SampledFrame], count: int) -> list[SampledFrame]:
+    """Return up to `count` of the frames, from as many sources as possible."""
+    by_source = defaultdict[str, list[SampledFrame]](list)
     for frame in frames:
-        by_source.setdefault(frame.source, []).append(frame)
-    each = -(-count // max(len(by_source), 1))
-    return spread([frame for _, own in sorted(by_source.items()) for frame in spread(own, each)], count)
+        by_source[frame.source].append(frame)
+    count_a_source = math.ceil(count / max(len(by_source), 1))
+    chosen = [frame for source in sorted(by_source) for frame in evenly_spaced(by_source[source], count_a_source)]
+    return evenly_spaced(chosen, count)
 
 
-def spread(items: list, count: int) -> list:
-    """Return that many of the items, evenly spaced."""
+def evenly_spaced(items: list, count: int) -> list:
+    """Return up to `count` of the items: the middle one of each of that many equal parts."""
     count = min(count, len(items))
     return [items[(2 * number + 1) * len(items) // (2 * count)] for number in range(count)]

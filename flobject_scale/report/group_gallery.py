@@ -10,7 +10,7 @@ import numpy as np
 from flobject_scale.errors import NotFoundError
 from flobject_scale.objects.groups import Group, list_groups
 from flobject_scale.objects.stored import object_by_id
-from flobject_scale.report.gallery import spread
+from flobject_scale.report.gallery import evenly_spaced
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File
 
@@ -41,7 +41,7 @@ def sampled_files(files: Sequence[File]) -> list[File]:
     if size <= _MOST_BYTES:
         return list(files)
     in_order = sorted(files, key=lambda file: file.span or (0, 0))
-    return spread(in_order, math.ceil(len(files) * _MOST_BYTES / size))
+    return evenly_spaced(in_order, math.ceil(len(files) * _MOST_BYTES / size))
 
 
 def _tiles(catalogue: Catalogue, group: Group) -> Iterator[np.ndarray]:

@@ -1,28 +1,36 @@
-"""The report's text, and keeping the store's own copy current."""
+"""Render the report, and keep the store's own copy up to date."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flobject_scale.errors import DamagedStoreError, FlobjectError, UnavailableError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
 from flobject_scale.progress import Progress, clock
-from flobject_scale.settings import Choices, Settings
+from flobject_scale.settings import Choices, Features, Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import REPORT, Folder
 from flobject_scale.store.log import State
 from flobject_scale.store.reader import Reader
 from flobject_scale.upkeep.status import Status, ending_of, status_of
 
+if TYPE_CHECKING:
+    from flobject_scale.objects.analyzer import Analyzer
+    from flobject_scale.report.gallery import SampledFrame
+
 _SHOWN_FRAMES = 8
-_PLOT_WIDTH, _PLOT_HEIGHT = 400, 150
+_PLOT_WIDTH = 400
+_PLOT_HEIGHT = 150
+_JPEG_QUALITY = 85
 
 
 def is_current(folder: Folder, state: State) -> bool:
+    """Tell whether the store has a full report that was made at its latest commit."""
+    head = _head(state).encode()
     with suppress(UnavailableError):
-        return folder.storage.read(f"{folder.uri}/{REPORT}", 0, len(_head(state))) == _head(state).encode()
+        return folder.storage.read(f"{folder.uri}/{REPORT}", 0, len(head)) == head
     return False
 
 
@@ -49,7 +57,7 @@ def write_report(store: Reader, folder: Folder, out: str | None, choices: Choice
 def keeping_current(
     store: Reader, folder: Folder, choices: Choices, progress: Progress, command: str
 ) -> Iterator[Callable[[], None]]:
-    """Keep the store's report true while a batch command works. The block calls what it gets before it first writes.
+    """Keep the store's report true during a batch command, which must call the yielded function before any write.
 
     A killed command cannot correct the page, so the page says that it has not finished until it has.
     Only `run` makes a report for a store that has none.
@@ -57,12 +65,14 @@ def keeping_current(
     has_begun = False
 
     def begin() -> None:
+        """Replace the report by one that says that a command has not finished."""
         nonlocal has_begun
         if command == "run" or (command and folder.storage.find([f"{folder.uri}/{REPORT}"])):
             has_begun = True
             folder.write(REPORT, store.consistently(lambda catalogue: _brief_page(catalogue, is_beginning=True)))
 
     def end_briefly() -> None:
+        """If no full report could be written, write the verdict without pictures."""
         with suppress(FlobjectError, OSError):  # the command's own result matters more
             if has_begun and not is_current(folder, store.state()):
                 folder.write(REPORT, store.consistently(_brief_page))
@@ -77,36 +87,55 @@ def keeping_current(
 
 
 def render(catalogue: Catalogue, choices: Choices) -> bytes:
-    from flobject_scale.encoders.builtin import Words, model_file
+    """Return the full report as HTML, with training curves, topics, groups of objects and sample frames."""
+    from flobject_scale.encoders.builtin import model_file
     from flobject_scale.objects.analyzer import stored_analyzer
     from flobject_scale.report import gallery
     from flobject_scale.report.group_gallery import cut_outs
 
-    state, features = catalogue.state, Settings.in_force(catalogue.state.settings, choices).features
-    file, words = model_file(state, features), Words.current_recipe(state, features)
-    analyzer = stored_analyzer(catalogue, choices) if file else None
-    words_key = words.key if file and words and words.files[0].path in file.inputs else ""
+    features = Settings.in_force(catalogue.state.settings, choices).features
+    analyzer = stored_analyzer(catalogue, choices) if model_file(catalogue.state, features) else None
     frames = []
     if analyzer and analyzer.settings.features.feature_set.has_tokens:
-        frames = gallery.trained_frames(catalogue, analyzer)
-    frames = frames or gallery.some_frames(catalogue, words_key)
-    plots, topics = [], []
-    if analyzer:
-        model, tokens = analyzer.model, analyzer.model.word_counts.sum(axis=0)
-        traces = {
-            "log joint, nats a token": [v / tokens.sum() for v in model.log_joint],
-            "held-out perplexity": model.perplexity,
-        }
-        plots = [_plot(title, values) for title, values in traces.items() if values]
-        topics = list(zip(model.is_object, tokens / tokens.sum(), gallery.typical_patches(frames, model), strict=False))
-
+        frames = gallery.sample_cached_frames(catalogue, analyzer)
+    if not frames:
+        frames = gallery.sample_frames(catalogue, _key_of_model_words(catalogue.state, features))
     pictures = {
-        "plots": plots,
-        "topics": topics,
+        "plots": _training_plots(analyzer) if analyzer else [],
+        "topics": _topic_rows(analyzer, frames) if analyzer else [],
         "groups": cut_outs(catalogue),
-        "frames": [(frame, gallery.panels(frame, analyzer)) for frame in gallery.showcase(frames, _SHOWN_FRAMES)],
+        "frames": [(frame, gallery.panels(frame, analyzer)) for frame in gallery.varied_frames(frames, _SHOWN_FRAMES)],
     }
-    return _page(catalogue, _head(state), pictures)
+    return _page(catalogue, _head(catalogue.state), pictures)
+
+
+def _key_of_model_words(state: State, features: Features) -> str:
+    """Return the key of the shards' stored words, or "" unless the model was trained on that same vocabulary."""
+    from flobject_scale.encoders.builtin import Words, model_file
+
+    model = model_file(state, features)
+    words = Words.current_recipe(state, features)
+    return words.key if model and words and words.files[0].path in model.inputs else ""
+
+
+def _training_plots(analyzer: "Analyzer") -> list[dict[str, Any]]:
+    """Return the plots of the log joint and of the held-out perplexity, where the model has recorded them."""
+    model = analyzer.model
+    tokens = model.word_counts.sum(axis=0).sum()
+    curves = {
+        "log joint, nats a token": [log_joint / tokens for log_joint in model.log_joint],
+        "held-out perplexity": model.perplexity,
+    }
+    return [_plot(title, values) for title, values in curves.items() if values]
+
+
+def _topic_rows(analyzer: "Analyzer", frames: list["SampledFrame"]) -> list[tuple]:
+    """Return for each topic whether it is an object's, its share of all tokens, and a strip of its typical patches."""
+    from flobject_scale.report.gallery import typical_patches
+
+    model = analyzer.model
+    tokens = model.word_counts.sum(axis=0)
+    return list(zip(model.is_object, tokens / tokens.sum(), typical_patches(frames, model), strict=False))
 
 
 def _brief_page(catalogue: Catalogue, *, is_beginning: bool = False) -> bytes:
@@ -115,19 +144,20 @@ def _brief_page(catalogue: Catalogue, *, is_beginning: bool = False) -> bytes:
 
 
 def _page(catalogue: Catalogue, head: str, pictures: dict[str, Any], *, is_beginning: bool = False) -> bytes:
+    """Fill in report.html with the store's status and any pictures. `head` is the text that the file starts with."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     from flobject_scale.media import jpeg
     from flobject_scale.media.encode import data_url
 
-    pages = Environment(
+    templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    pages.filters |= {
+    templates.filters |= {
         "clock": clock,
         "count": "{:,}".format,
         "date": lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M UTC"),
-        "jpeg": lambda picture: data_url(jpeg.encode(picture, 85), "image/jpeg"),
+        "jpeg": lambda picture: data_url(jpeg.encode(picture, _JPEG_QUALITY), "image/jpeg"),
     }
     status = status_of(catalogue)
     facts = {
@@ -137,11 +167,11 @@ def _page(catalogue: Catalogue, head: str, pictures: dict[str, Any], *, is_begin
         "has_pictures": bool(pictures),
         "now": time.time(),
     }
-    return (head + pages.get_template("report.html").render(facts | pictures)).encode(errors="replace")
+    return (head + templates.get_template("report.html").render(facts | pictures)).encode(errors="replace")
 
 
 def _problems(status: Status, is_beginning: bool) -> list[str]:
-    """Return a sentence for each reason why the verdict cannot be that the last run finished."""
+    """Return a sentence for each thing that is unfinished or damaged. With none, the last run finished."""
     if is_beginning or status.writer:
         return ["A command began, and has not finished. If it is no longer at work, the same command resumes it."]
     problems = [ending_of(run) for run in status.unfinished_runs]
@@ -153,10 +183,18 @@ def _problems(status: Status, is_beginning: bool) -> list[str]:
 
 
 def _head(state: State) -> str:
+    """Return the start of a full report. It names the commit, so that `is_current` need read no more."""
     return f"<!doctype html>\n<!-- as of commit {state.length} -->\n"
 
 
 def _plot(title: str, values: Sequence[float]) -> dict[str, Any]:
-    low, high, steps = min(values), max(values), max(len(values) - 1, 1)
-    points = [(_PLOT_WIDTH * n / steps, _PLOT_HEIGHT * (high - v) / (high - low or 1)) for n, v in enumerate(values)]
-    return {"title": title, "low": low, "high": high, "points": [(round(x, 1), round(y, 1)) for x, y in points]}
+    """Return a curve for the template: its title, its range, and its points in SVG coordinates, where y points down."""
+    low = min(values)
+    high = max(values)
+    steps = max(len(values) - 1, 1)
+    points = []
+    for number, value in enumerate(values):
+        x = _PLOT_WIDTH * number / steps
+        y = _PLOT_HEIGHT * (high - value) / (high - low or 1)
+        points.append((round(x, 1), round(y, 1)))
+    return {"title": title, "low": low, "high": high, "points": points}

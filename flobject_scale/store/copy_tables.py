@@ -36,7 +36,7 @@ LINKS = pa.schema(
     ]
 )
 
-# The last five columns are a `copies.losses.Verdict`.
+# The last five columns are a `copies.duplicates.losses.Verdict`.
 COMPARISONS = pa.schema(
     [
         *((name, pa.string()) for name in ("a_id", "b_id")),

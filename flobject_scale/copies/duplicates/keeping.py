@@ -155,8 +155,8 @@ class CopyGroups:
 
         A source is spared if it has beaten any other, or if it has been compared with a damaged one.
         """
-        tied = set()
-        spared = set()
+        tied = set[str]()
+        spared = set[str]()
         for loser in beaten:
             tied |= {other for other, lacks in self._lacks[loser].items() if not lacks}
             if self._merits[loser].is_damaged:

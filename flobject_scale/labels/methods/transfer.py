@@ -6,7 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.alignment.labels import Vote
+from flobject_scale.alignment.labels import LabelVote
 from flobject_scale.jit import kernel
 from flobject_scale.simd import LANES, load, store, where
 
@@ -23,16 +23,16 @@ class TransferParameters(NamedTuple):
     smoothness: float = 4.0
 
 
-def mismatch(vote: Vote, parameters: TransferParameters) -> np.ndarray:
+def mismatch(vote: LabelVote, parameters: TransferParameters) -> np.ndarray:
     """Return a vote's (height, width) matching error, of shape and colour together."""
     return vote.shape_error + parameters.colour * vote.colour_error
 
 
-def class_costs(votes: Sequence[Vote], prior: np.ndarray, parameters: TransferParameters) -> np.ndarray:
+def class_costs(votes: Sequence[LabelVote], prior: np.ndarray, parameters: TransferParameters) -> np.ndarray:
     """Return (height, width, classes) unary costs: minus the log of each class's vote share. `prior` has that shape."""
     sigma = parameters.reach * max(prior.shape[:2])
 
-    def log_strength(vote: Vote) -> np.ndarray:
+    def log_strength(vote: LabelVote) -> np.ndarray:
         error = mismatch(vote, parameters)
         return -parameters.local * cv2.GaussianBlur(error, (0, 0), sigma) - parameters.overall * error.mean()
 
