@@ -242,7 +242,8 @@ def steps(uri, query):
             "first /api/sources": "sources",
             "filtered /api/sources": "sources?contains=000069",
             "another filter": "sources?contains=000068",
-            "a page of shots": "shots?limit=50",
+            "first page of shots": "shots?limit=50",
+            "the next page": "shots?limit=50&offset=50",
         }.items():
             assert json.load(urlopen(f"{server.url}/api/{path}"))
             yield name, time.perf_counter() - started, memory().rss / 1e6

@@ -3,6 +3,7 @@
 The driver plans by shard, from the catalogue alone. Workers choose each shard's frames, and then compute their rows.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
@@ -75,6 +76,8 @@ def due_shards(work: Work, table: DerivedTable, coverage: Coverage) -> list[DueS
 
 
 class _Filling:
+    """One call of `fill`: the shards that are due, and how far they have come."""
+
     def __init__(self, work: Work, table: DerivedTable, coverage: Coverage, sources: Collection[Source] | None) -> None:
         self._work = work
         self._table = table
@@ -87,6 +90,7 @@ class _Filling:
         self.frames_done = 0
 
     def _due_shards(self) -> list[DueShard]:
+        """Return the shards that are not known to be complete: all of them, or those of the chosen sources."""
         if self._ids_by_serial is None:
             return due_shards(self._work, self._table, self._coverage)
         covered = Covered(filter(self._table.is_current, self._table.files(self._work.state)), self._coverage)
@@ -95,7 +99,7 @@ class _Filling:
 
     def estimate(self) -> tuple[int, float]:
         """Return how many frames are due, and one core's seconds for each. It looks at a few shards, and no worker."""
-        step = -(-len(self._due) // _SAMPLED_SHARDS) or 1
+        step = max(math.ceil(len(self._due) / _SAMPLED_SHARDS), 1)
         sample = [due.shard for due in self._due[::step]]
         self._choices = dict(_choose(self._table, self._context, request) for request in self._requests(sample))
         frames = sum(choice.frames for choice in self._choices.values())
@@ -108,6 +112,7 @@ class _Filling:
         return frames, self._table.time_a_frame(self._context, shard, self._choices[shard.key].groups[0])
 
     def run(self, runner: Runner, seconds_a_frame: float) -> None:
+        """Work through the due shards in rounds, and then drop the emptied files of other recipes."""
         is_large = len(self._due) > _SHARDS_A_ROUND
         size = max(_SHARDS_A_ROUND, _TASKS_A_WORKER * self._work.pool.size) if is_large else _SHARDS_A_ROUND
         for first in range(0, len(self._due), size):
@@ -118,6 +123,7 @@ class _Filling:
             self._work.commit(drop=spent)
 
     def _run_round(self, runner: Runner, due: Sequence[DueShard], seconds_a_frame: float) -> None:
+        """Have workers choose these shards' frames and compute their rows, and commit the files as they come."""
         shards = [shard for shard, _ in due]
         if requests := self._requests([shard for shard in shards if shard.key not in self._choices]):
             self._choices.update(self._work.pool.map(partial(_choose, self._table, self._context), requests))
@@ -166,6 +172,7 @@ class _Filling:
         return True
 
     def _requests(self, shards: Sequence[Shard]) -> list[Request]:
+        """Return a request for each of some shards, in order, with the table's files that overlap it."""
         if not shards:
             return []
         nearby = [
@@ -182,6 +189,7 @@ class _Filling:
         return requests
 
     def _source_ids(self, shard: Shard) -> set[str] | None:
+        """Return the chosen sources that have frames in a shard, or None if all are wanted."""
         if self._ids_by_serial is None:
             return None
         return {source_id for serial in range(*shard.span) for source_id in self._ids_by_serial.get(serial, ())}
@@ -189,8 +197,11 @@ class _Filling:
     def _tasks(self, shards: Sequence[Shard], choices: dict[str, Choice], seconds_a_frame: float) -> Iterator[_Task]:
         """Yield tasks that are few and long, unless that would leave workers idle."""
         frames = sum(choice.frames for choice in choices.values())
-        least, most = (seconds / max(seconds_a_frame, 1e-6) for seconds in _TASK_SECONDS)
-        limit = least if frames <= least else min(max(frames / (_TASKS_A_WORKER * self._work.pool.size), least), most)
+        least, most = (seconds / max(seconds_a_frame, 1e-6) for seconds in _TASK_SECONDS)  # in frames
+        limit = least
+        if frames > least:  # only then is it worth asking the pool for its size
+            even_share = frames / (_TASKS_A_WORKER * self._work.pool.size)
+            limit = min(max(even_share, least), most)
         for shard in shards:
             for groups in runs_of(choices[shard.key].groups, len, limit):
                 yield _Task(shard, [row for group in groups for row in group])
@@ -219,6 +230,7 @@ def _choose(table: DerivedTable, context: Context, request: Request) -> tuple[st
 
 
 def _compute(table: DerivedTable, context: Context, outbox: Outbox, task: _Task) -> _Output:
+    """Compute a task's rows on a worker, and write them as a file that claims no coverage."""
     rows, is_complete, notes, failure = table.compute(context, task.shard, task.rows)
     file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows), notes)
     if failure:

@@ -18,7 +18,10 @@ _FRAMING = ("width", "height", "crop")
 
 
 def hand_on_rows(work: Work, successors: Mapping[str, Source], *, place: str) -> None:
-    """Copy the rows of the frames that are the same to their successors, which come by the earlier sources' ids."""
+    """Copy a table's rows from re-extracted sources to the identical frames of their new versions.
+
+    `successors` maps each old source's id to its new version.
+    """
     earlier = work.catalogue.sources.get_many(successors)
     renewed = [old for key, old in earlier.items() if old.content == successors[key].content]
     old_serials = serials_of(renewed)
@@ -40,12 +43,13 @@ def hand_on_rows(work: Work, successors: Mapping[str, Source], *, place: str) ->
 
 
 def _frames_done(work: Work, folder: str, serials: Sequence[int]) -> set[str]:
+    """Return the ids of the frames that a table's files for these shards have rows for."""
     files = (file for file in work.state.of_kind(folder) if file.covers_any(serials))
     return {key for file in files for key in tables.read_columns(work.folder, file, ["frame_id"])[0].to_pylist()}
 
 
 def _same_frames(work: Work, sources: Sequence[Source], successors: Mapping[str, Source]) -> Iterator[tuple[str, Row]]:
-    """Yield the id of each frame that a successor has at the same time and in the same framing, and its place there."""
+    """Yield each old frame's id with the new frame's id, name and times, if its time and framing are unchanged."""
     heirs = {source.source_id: successors[source.source_id] for source in sources}
     parts = work.catalogue.rows_of([*sources, *heirs.values()], [*_PLACE[1:], *_FRAMING])
     frames = {row["frame_id"]: row for _, table in parts for row in table.to_pylist()}

@@ -29,6 +29,7 @@ def put_rows(
     counts: Mapping[str, int] = {},
     notes: Mapping[str, Any] = {},
 ) -> File:
+    """Write rows as a file of one row group, for the caller to commit."""
     data = tables.encoded(rows, row_group=None)
     counts = {**counts, "rows": len(rows)}
     return outbox.put(place, "parquet", data, recipe=recipe, span=span, counts=counts, notes=notes)
@@ -101,24 +102,29 @@ def merge_files(work: Work, *, place: str, among: Sequence[File] | None = None) 
 
 
 def _by_coverage(files: Sequence[File], table: Sequence[File]) -> list[list[File]]:
-    """Group some of a table's files so that each group's whole span has one coverage, which its files then state."""
+    """Divide some of a table's files into groups that can be merged, and note each group's coverage on its files.
+
+    A merged file claims its coverage from its first serial to its last, so a group must not span an incomplete gap.
+    """
     complete = {level: Covered(table, level) for level in (Coverage.EVERY_FRAME, Coverage.EVERY_SHOT)}
     groups = defaultdict[tuple[Coverage, bool], list[list[File]]](lambda: [[]])
     for file in sorted(files, key=lambda file: file.span or (0, 0)):
         level = next((level for level, spans in complete.items() if file.span and file.span in spans), Coverage.SOME)
-        own = groups[level, file.span is None]
-        if level and own[-1] and _hull([own[-1][0], file]) not in complete[level]:
-            own.append([])
-        own[-1].append(with_coverage(file, level, file.span))
-    return [group for own in groups.values() for group in own]
+        alike = groups[level, file.span is None]
+        if level and alike[-1] and _hull([alike[-1][0], file]) not in complete[level]:
+            alike.append([])
+        alike[-1].append(with_coverage(file, level, file.span))
+    return [group for alike in groups.values() for group in alike]
 
 
 def _hull(files: Sequence[File]) -> Span:
+    """Return the smallest span that contains those of the files."""
     spans = [file.span for file in files if file.span]
     return min(start for start, _ in spans), max(stop for _, stop in spans)
 
 
 def _merged(outbox: Outbox, files: list[File]) -> tuple[list[File], File]:
+    """Write the files' rows as one file. Return the old files, and the new one."""
     rows = pa.concat_tables([tables.read(outbox.folder, file) for file in files], promote_options="default")
     counts = {name: count for file in files for name, count in file.counts.items()}
     notes = {name: note for file in files for name, note in file.notes.items()}

@@ -23,6 +23,8 @@ Item = TypeVar("Item")
 
 @dataclass
 class Work:
+    """A batch command's open store, with its workers and settings."""
+
     writer: Writer
     pool: Pool
     settings: Settings
@@ -50,7 +52,7 @@ class Work:
 
     @property
     def serial(self) -> int:
-        """The next shard's."""
+        """The serial that the next shard will get."""
         return self.state.serial or 0
 
     @property
@@ -70,15 +72,22 @@ class Work:
         return f"{self.catalogue.total('checksum'):016x}"
 
     def has_outgrown(self, learnt_from: int, available: int) -> bool:
-        """Tell whether to learn again. A pilot's model should not last for ever, nor should each video replace it."""
-        cap = self.settings.train.most_pairs(CLASSIC)  # a smaller sample is no reason to stop following the corpus
+        """Tell whether the corpus has doubled since a model or vocabulary was learnt from that many frames.
+
+        A pilot's model should not last for ever, nor should each new video replace it. One that was learnt from a
+        corpus as large as the largest training sample is kept.
+        """
+        cap = self.settings.train.most_pairs(CLASSIC)
         return available >= 2 * learnt_from and (not cap or learnt_from < cap)
 
 
 def timed(
     stage: str,
 ) -> Callable[[Callable[Concatenate[Work, Options], Result]], Callable[Concatenate[Work, Options], Result]]:
-    """Time a stage. It counts only if it commits something, and one inside another counts toward the outer."""
+    """Decorate a stage to add its seconds to `work.seconds`.
+
+    It counts only if it commits something, and one inside another counts toward the outer.
+    """
 
     def decorate(
         function: Callable[Concatenate[Work, Options], Result],
@@ -87,7 +96,9 @@ def timed(
         def wrapper(work: Work, /, *arguments: Options.args, **options: Options.kwargs) -> Result:
             if work.stage:
                 return function(work, *arguments, **options)
-            work.stage, started, commits = stage, time.monotonic(), work.state.length
+            work.stage = stage
+            started = time.monotonic()
+            commits = work.state.length
             try:
                 return function(work, *arguments, **options)
             finally:
@@ -106,13 +117,17 @@ def runs_of(
     limit: float,
     can_follow: Callable[[Item, Item], bool] = lambda *_: True,
 ) -> Iterator[list[Item]]:
-    """Yield runs of neighbours whose weights add up to the limit at most, or else single items."""
+    """Divide items, in order, into batches whose weights add up to `limit` at most. A heavier item is alone.
+
+    A batch also ends where `can_follow(previous, item)` is false.
+    """
     run: list[Item] = []
     total = 0.0
     for item in items:
         if run and (total + weight(item) > limit or not can_follow(run[-1], item)):
             yield run
-            run, total = [], 0
+            run = []
+            total = 0
         run.append(item)
         total += weight(item)
     if run:
