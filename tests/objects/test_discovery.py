@@ -158,7 +158,8 @@ def test_an_export_says_which_sources_are_not_at_hand(store, tmp_path):
 
 def test_an_export_of_many_frames_surveys_a_stream_once(store, tmp_path, decoded):
     pictures = [picture for seed in range(20, 32) for picture in shot(seed, 15, speed=4)]
-    film = write_video(tmp_path / "broadcast.ts", pictures)
+    times = [25 * (number // 15) + number % 15 / 25 for number in range(len(pictures))]  # over three pieces
+    film = write_video(tmp_path / "broadcast.ts", pictures, times=times)
     store.run(film)
     store.discover(film)
     decoded.clear()
