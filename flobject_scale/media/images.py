@@ -198,6 +198,7 @@ def _opened(file: IO[bytes]) -> Iterator[ImageFile.ImageFile]:
 
 
 def _loaded_mask(data: bytes) -> Image.Image:
+    """Decode a mask as it is stored, with no conversion of its values and no rotation."""
     try:
         with _opened(io.BytesIO(data)) as mask:
             mask.load()

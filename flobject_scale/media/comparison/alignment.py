@@ -14,6 +14,7 @@ class TimeMap(NamedTuple):
     speed: float = 1.0  # the other clock's seconds for each of this one's
 
     def __call__(self, time: Time) -> Time:
+        """Convert seconds on this clock to the other's."""
         return self.offset + self.speed * time
 
     def inverse(self) -> "TimeMap":

@@ -8,7 +8,9 @@ from flobject_scale.media.comparison.measures import Spectra
 from flobject_scale.vision.picture import Box
 
 _BLOCK = 8
-_MOST_ROWS, _MOST_COLUMNS = 1088, 1920  # of the smaller picture; beyond that, only its middle is measured
+# If the smaller picture is larger than this, only its middle is measured.
+_MOST_ROWS = 1088
+_MOST_COLUMNS = 1920
 # For each of a block's 64 coefficients, the higher of its two frequencies; and a (3, 64) mask of the bands.
 _FREQUENCIES = np.maximum(*np.mgrid[:_BLOCK, :_BLOCK]).ravel()
 _BANDS = np.array([(low <= _FREQUENCIES) & (high > _FREQUENCIES) for low, high in ((1, 3), (3, 6), (6, 8))], np.float32)

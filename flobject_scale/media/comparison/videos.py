@@ -77,6 +77,7 @@ class _Side:
         self.error_times: list[float] = []
 
     def __iter__(self) -> Iterator[_Frame]:
+        """Decode the video, and yield each frame with its thumbnail and its time on the first video's clock."""
         errors = 0
         shape = None
         for frame, time, _ in self._reader:

@@ -29,7 +29,8 @@ class KeyTrack(Track):
         self._can_seek = container.format.name.startswith(_INDEXED) and not jumps
 
     def returns_before(self, time: float, horizon: float) -> bool:
-        return False  # leaps are the rule here
+        """Return False without looking: this track leaps on purpose, so a leap is no sign of a false time."""
+        return False
 
     def _decoded(self, from_keyframe: bool) -> Iterator[av.VideoFrame]:
         """Decode from each key frame that is due until the frame after it has come out, and then leap to the next."""

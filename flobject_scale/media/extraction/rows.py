@@ -115,4 +115,5 @@ def _motion_columns(first: np.ndarray, second: np.ndarray, gap: float | None, se
 
 
 def _rounded(flow: np.ndarray) -> np.ndarray:
+    """Round a flow to multiples of `_FLOW_STEP`, so that it compresses better."""
     return np.rint(flow / _FLOW_STEP) * _FLOW_STEP

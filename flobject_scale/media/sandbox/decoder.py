@@ -44,10 +44,12 @@ class Readable(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes) -> "Readable":
+        """Wrap bytes that are in memory."""
         return cls(len(data), lambda start, stop: data[start:stop])
 
     @classmethod
     def from_storage(cls, file: Info, access: Access) -> "Readable":
+        """Wrap a file on disk or S3."""
         return cls(file.size, Blocks(file, access).read)
 
 

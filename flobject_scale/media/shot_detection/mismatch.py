@@ -52,6 +52,7 @@ def unexplained_by_brightness(first: Thumbnail, second: Thumbnail) -> float:
 
 @cache
 def _coarse_flow() -> cv2.DISOpticalFlow:
+    """Return this process's DIS optical flow solver: the fastest preset, stopping at half the resolution."""
     solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_ULTRAFAST)
     solver.setFinestScale(1)
     return solver

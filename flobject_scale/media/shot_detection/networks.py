@@ -28,5 +28,6 @@ def chance_of(name: str, features: np.ndarray) -> np.ndarray:
 
 @cache
 def _weights() -> Mapping[str, np.ndarray]:
+    """Load both networks' arrays, by names such as "cut.in.bias"."""
     with np.load(WEIGHTS_FILE) as arrays:
         return dict(arrays)

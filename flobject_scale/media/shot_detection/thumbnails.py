@@ -32,6 +32,7 @@ class Thumbnail:
 
     @cached_property
     def mean(self) -> float:
+        """The mean luma, in grey levels."""
         return cv2.mean(self.coarse)[0]
 
     @cached_property
@@ -90,6 +91,7 @@ def inside_bars(thumbnails: list[Thumbnail]) -> list[Thumbnail]:
         return thumbnails  # they are simply dark
 
     def cropped(plane: np.ndarray) -> np.ndarray:
+        """Cut the bars off a plane, and resize the rest to the plane's own size."""
         height, width = plane.shape
         y = round((bar_rows + _BAR_EDGE) * height / rows) if bar_rows else 0
         x = round((bar_columns + _BAR_EDGE) * width / columns) if bar_columns else 0

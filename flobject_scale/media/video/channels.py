@@ -21,6 +21,7 @@ class SoundTrack(NamedTuple):
 
     @property
     def layout(self) -> str:
+        """FFmpeg's name for its channel layout."""
         return _LAYOUTS[len(self.channels)]
 
 
@@ -75,4 +76,5 @@ def _is_channel(stream: av.AudioStream) -> bool:
 
 
 def _is_default(stream: av.AudioStream) -> bool:
+    """Tell whether the file marks a stream as the one to play."""
     return bool(stream.disposition & Disposition.default)

@@ -60,6 +60,7 @@ class _ShapedTrack(Track):
         return next(shape for since, shape in reversed(self._shapes) if since <= time)
 
     def _decode(self, packet: av.Packet | None) -> list[av.VideoFrame]:
+        """Decode a packet, and note its time if the shape of the pixels changes with it."""
         frames = super()._decode(packet)
         # Only streams leave the shape to the codec. Other containers have one of their own, which overrules it.
         if self.is_stream and packet and packet.pts is not None:
@@ -91,6 +92,7 @@ def write_clip(
     span = first.time, clip.end
 
     def write(pictures: Pictures) -> None:
+        """Write the whole file anew, with that picture track and the sound interleaved by time."""
         with writing_to(clip.path), av.open(clip.path, "w", "mp4", container_options={"movflags": "faststart"}) as out:
             out.metadata.update(tags)
             tracks = pictures(out), sound_packets(replace(reader, file=sound_file, span=span), out)
@@ -171,6 +173,7 @@ def _copied(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) ->
     stream.codec_context.framerate = _nominal_rate(reader.piece)
 
     def copied(origin: int) -> Iterator[av.Packet]:
+        """Yield the span's packets for the new track, with times that count from `origin`."""
         for packet in _retimed(_up_to(chain([first], packets), track, start, end), track, origin):
             if packet.is_keyframe and _changes_parameters(packet, header):
                 raise _CannotCopyError
@@ -239,6 +242,7 @@ def _units_after_start_codes(packet: av.Packet) -> list[bytes]:
 
 
 def _unit_type(first_byte: int) -> int:
+    """Return the type of an H.264 NAL unit that starts with that byte."""
     return first_byte & 0b11111
 
 

@@ -42,6 +42,7 @@ class Timecode(NamedTuple):
 
     @property
     def frames_a_day(self) -> int:
+        """The count at which labels start again from 00:00:00:00."""
         return self._count_of(24 * 3600, 0)
 
     def count(self, seconds: float) -> int:
@@ -93,6 +94,7 @@ def standard_rate(rate: float) -> float:
     """Return the nearest rate of film or television, preferring one that is a multiple or divisor of `rate`."""
 
     def unfitness(standard: float) -> tuple[bool, float]:
+        """Return a key that sorts whole ratios first, and then small ones."""
         ratio = max(rate / standard, standard / rate)
         return not _is_whole(ratio), ratio
 

@@ -164,6 +164,7 @@ class Track:
             yield packet
 
     def _add_offset(self, packet: av.Packet) -> None:
+        """Shift a packet's timestamps by the clock's current correction."""
         if packet.pts is not None:
             packet.pts += self.offset
         if packet.dts is not None:
