@@ -7,22 +7,26 @@ from typing import NamedTuple
 
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.files.naming import exclusion
-from flobject_scale.ingest.dispatch import TASKS_A_WORKER, Dispatcher, batches, megabytes
+from flobject_scale.files.storage import Info
+from flobject_scale.ingest.dispatch import TASKS_A_WORKER, Dispatcher, Wave, batches, megabytes
 from flobject_scale.ingest.extract_task import Job
-from flobject_scale.ingest.identity.identifying import identified, learn_digests, learn_removed
-from flobject_scale.ingest.identity.linking import Claim, Replace, add_sources, link_copies, reassign
-from flobject_scale.ingest.identity.versions import refusal
+from flobject_scale.ingest.identity.identifying import identify, learn_digests, learn_removed
+from flobject_scale.ingest.identity.linking import NameUpdate, Replace, add_sources, link_copies, reassign
+from flobject_scale.ingest.identity.versions import refused_name
 from flobject_scale.ingest.listing.gone import note_gone
 from flobject_scale.ingest.listing.inputs import Input, Listing, list_inputs
-from flobject_scale.ingest.listing.planning import Plan, lost_inputs, plan_inputs, undigested, unfinished
+from flobject_scale.ingest.listing.planning import Plan, lost_inputs, plan_inputs, resume_jobs, undigested_sources
 from flobject_scale.ingest.rewriting import merge_shards
-from flobject_scale.ingest.upgrading import outdated_inputs, upgrade, upgrades
+from flobject_scale.ingest.upgrading import outdated_inputs, upgrade, upgrade_jobs
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.digests import first_file, second_file
 from flobject_scale.store.entries import Name
 
-_MAX_NOTES = 20
-_PROBED_INPUTS = 4
+_MAX_NOTES = 20  # failures that are reported one by one
+_CHECKED_INPUTS = 4  # that each node of a cluster tries to read before it takes work
+# A run is stopped if most inputs fail, once it has tried a tenth of them, within these bounds.
+_LEAST_TRIED = 50
+_MOST_TRIED = 5000
 
 CatchUp = Callable[[Work], None] | None  # makes use of the frames so far, while a long extraction pauses
 
@@ -48,6 +52,8 @@ class Intake:
 
 
 class Request(NamedTuple):
+    """The arguments of `run` and `extract` that say what to extract."""
+
     sources: Sequence[str]
     exclude: Sequence[str] = ()
     retry_failed: bool = False
@@ -56,29 +62,41 @@ class Request(NamedTuple):
 
 @timed("extract")
 def extract_frames(work: Work, request: Request, replace: Replace, catch_up: CatchUp = None) -> Intake:
-    sources, exclude, retry_failed, refresh = request
-    if refresh and work.settings.extract.frames == "key":
-        raise UsageError("--refresh extracts in full; leave out extract.frames=key")
-    if refresh and not sources:
-        is_excluded = exclusion(exclude, "")
-        listing = Listing({each.file.uri: each for each in outdated_inputs(work) if not is_excluded(each.file.uri)})
-    else:
-        listing = list_inputs(sources, work.settings.source, store=work.folder.uri, exclude=exclude)
-    if not listing.inputs and not work.state.length:
-        raise FlobjectError("--exclude leaves no input; narrow it")
+    """List the request's inputs, extract those that are new or changed, and mark the files that have gone.
+
+    Raises `FlobjectError` if no input is usable, unless an earlier run has reported that already.
+    """
+    listing = _list_request(work, request)
     inputs = [*listing.inputs.values(), *lost_inputs(work, listing.inputs)]
-    names, intake = extract_inputs(work, inputs, replace, retry_failed, catch_up, refresh)
+    names, intake = extract_inputs(work, inputs, replace, request.retry_failed, catch_up, request.refresh)
     note_gone(work, listing)
-    if removed := sum(row.outcome == "removed" for row in names.values()):
+
+    removed = sum(row.outcome == "removed" for row in names.values())
+    if removed:
         work.progress.note(f"leaving out {removed:,} removed sources; `flobject remove --undo` lets them back in")
-    intake.listed, intake.excluded = len(listing.inputs) - removed, len(listing.excluded) + removed
+    intake.listed = len(listing.inputs) - removed
+    intake.excluded = len(listing.excluded) + removed
     intake.usable = sum(bool(row.frames) for name, row in names.items() if name in listing.inputs)
     intake.passed_over = listing.passed_over.total()
-    is_old_news = not intake.processed and work.catalogue.total("frames")  # an earlier run has reported these failures
-    if intake.listed and not intake.usable and not is_old_news:
+    was_reported = not intake.processed and work.catalogue.total("frames")
+    if intake.listed and not intake.usable and not was_reported:
         example = next(row for row in names.values() if row.outcome != "removed")
         raise FlobjectError(f"no input was usable; {example.name}: {example.reason}")
     return intake
+
+
+def _list_request(work: Work, request: Request) -> Listing:
+    """Return the inputs that a request names. `--refresh` alone means all that an older extractor made."""
+    if request.refresh and work.settings.extract.frames == "key":
+        raise UsageError("--refresh extracts in full; leave out extract.frames=key")
+    if request.refresh and not request.sources:
+        is_excluded = exclusion(request.exclude, "")
+        listing = Listing({given.file.uri: given for given in outdated_inputs(work) if not is_excluded(given.file.uri)})
+    else:
+        listing = list_inputs(request.sources, work.settings.source, store=work.folder.uri, exclude=request.exclude)
+    if not listing.inputs and not work.state.length:
+        raise FlobjectError("--exclude leaves no input; narrow it")
+    return listing
 
 
 def extract_inputs(
@@ -89,57 +107,79 @@ def extract_inputs(
     catch_up: CatchUp = None,
     refresh: bool = False,
 ) -> tuple[dict[str, Name], Intake]:
-    """Bring the store up to date with some inputs. Returns their names' rows, and what was done."""
-    readable = [each.file for each in inputs if each.file.version and each.file.size]
-    work.some_inputs = readable[:: max(len(readable) // _PROBED_INPUTS, 1)][:_PROBED_INPUTS]
+    """Bring the store up to date with some inputs. Returns their rows of the names table, and what was done."""
+    work.some_inputs = _sample_of_files(inputs)
     plan = plan_inputs(work, inputs, retry_failed=retry_failed)
-    run = _Run(work, plan, replace, catch_up)
-    if news := [row for row in plan.unreachable if plan.names.get(row.name) != row]:
-        work.commit(put=news)
-    run.enter(plan.unreachable)
-    learn_digests(work, undigested(work, plan))
-    learn_removed(
-        work, [each for each in plan.removed if each.version and not plan.names[each.file.uri].content], plan.names
-    )
-    jobs = _without_removed_partners(work, identified(work, plan.unknown, plan.names))
+    ingestion = _Ingestion(work, plan, replace, catch_up)
+    ingestion.commit_unreachable(plan.unreachable)
+    _learn_missing_keys(work, plan)
+    jobs = _without_removed_partners(work, identify(work, plan.unknown, plan.names))
 
     # New names come first, so that a source that has moved is not lost with the name that it has left.
-    new, copies = _distinct(run.link([job for job in jobs if not job.replaces]))
-    copies += run.add([*plan.resumed, *new])
-    changed, copies = _distinct(run.link([*copies, *(job for job in jobs if job.replaces)]))
-    copies += run.replace_all(changed)
-    run.replace_all(run.link(copies))  # copies of a version that was refused
-    run.add(unfinished(work, (job.input for job in jobs), run.linked(), retry_failed))
-    for superseded in upgrades(work, plan.inputs, plan.names | run.names, refresh):
-        run.upgrade_all(superseded)
-    if run.intake.processed > run.intake.failed:
+    new_names = [job for job in jobs if not job.old_source_id]
+    new, copies = _split_off_copies(ingestion.link_known(new_names))
+    copies += ingestion.extract_new([*plan.resumed, *new])
+
+    changed_names = [job for job in jobs if job.old_source_id]
+    changed, copies = _split_off_copies(ingestion.link_known([*copies, *changed_names]))
+    copies += ingestion.extract_changed(changed)
+    ingestion.extract_changed(ingestion.link_known(copies))  # what is left are copies of a version that was refused
+
+    # A name may have been linked to a source that an earlier run left unfinished.
+    ingestion.extract_new(resume_jobs(work, (job.input for job in jobs), ingestion.linked_names(), retry_failed))
+    for batch in upgrade_jobs(work, plan.inputs, plan.names | ingestion.names, refresh):
+        ingestion.extract_upgrades(batch)
+    if ingestion.intake.processed > ingestion.intake.failed:
         _merge_new_shards(work)
-    listed = {each.file.uri for each in inputs}
-    return {name: row for name, row in plan.names.items() if name in listed} | run.names, run.intake
+
+    listed = {given.file.uri for given in inputs}
+    earlier_rows = {name: row for name, row in plan.names.items() if name in listed}
+    return earlier_rows | ingestion.names, ingestion.intake
+
+
+def _sample_of_files(inputs: list[Input]) -> list[Info]:
+    """Return a few files that exist and are not empty, evenly spread over the inputs."""
+    files = [given.file for given in inputs if given.file.version and given.file.size]
+    step = max(len(files) // _CHECKED_INPUTS, 1)
+    return files[::step][:_CHECKED_INPUTS]
+
+
+def _learn_missing_keys(work: Work, plan: Plan) -> None:
+    """Hash the listed files, stored or removed, whose content keys the store lacks."""
+    learn_digests(work, undigested_sources(work, plan))
+    unhashed = [given for given in plan.removed if given.version and not plan.names[given.file.uri].content]
+    learn_removed(work, unhashed, plan.names)
 
 
 def _merge_new_shards(work: Work) -> None:
-    merge_shards(work, reversed(list(takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards()))))
+    """Merge the small shards at the end of the store that no encoder has seen yet."""
+    newest_first = list(takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards()))
+    merge_shards(work, reversed(newest_first))
 
 
 def _without_removed_partners(work: Work, jobs: list[Job]) -> list[Job]:
-    """Return the jobs with each pair whose second image is a copy of a removed one made a still."""
+    """Return the jobs, with a pair reduced to its first image if the content of its second has been removed."""
     contents = work.catalogue.contents.get_many(second_file(job.content) for job in jobs)
-    removed = {key for key, row in contents.items() if not row.source_id}
-    return [
-        job._replace(content=first_file(job.content), input=job.input._replace(partner=None))
-        if second_file(job.content) in removed
-        else job
-        for job in jobs
-    ]
+    removed_keys = {key for key, row in contents.items() if not row.source_id}
+    result = []
+    for job in jobs:
+        if second_file(job.content) in removed_keys:
+            job = job._replace(content=first_file(job.content), input=job.input._replace(partner=None))
+        result.append(job)
+    return result
 
 
-def _distinct(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
-    """Return the first job of each content, by name, and then the others."""
-    firsts: dict[str, Job] = {}
-    ordered = sorted(jobs, key=lambda job: job.input.file.uri)
-    copies = [job for job in ordered if firsts.setdefault(job.content or job.input.file.uri, job) is not job]
-    return list(firsts.values()), copies
+def _split_off_copies(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
+    """Return one job for each content, which is the first by name, and then the jobs that repeat those contents."""
+    by_content: dict[str, Job] = {}
+    copies = []
+    for job in sorted(jobs, key=lambda job: job.input.file.uri):
+        key = job.content or job.input.file.uri  # one that has not been hashed counts as unique
+        if key in by_content:
+            copies.append(job)
+        else:
+            by_content[key] = job
+    return list(by_content.values()), copies
 
 
 def _is_new(row: Name, earlier: Name | None) -> bool:
@@ -152,124 +192,173 @@ def _is_new(row: Name, earlier: Name | None) -> bool:
     return row.version != earlier.version and not has_same_contents
 
 
-class _Run:
-    """Carries out jobs, reports failures as they come, and notices when most are failing."""
+class _Ingestion:
+    """Carries out one run's jobs and commits their results. It reports failures, and stops if most inputs fail."""
 
     def __init__(self, work: Work, plan: Plan, replace: Replace, catch_up: CatchUp) -> None:
-        self._work, self._replace, self._catch_up, self._notes = work, replace, catch_up, 0
-        self.names: dict[str, Name] = {}
-        self._processed: set[str] = set()
-        self._linked: set[str] = set()
-        self._extracted: set[str] = set()  # sources' ids
-        self._failed: set[str] = set()
-        self._earlier = dict(plan.names)
-        # Known failures are tried on every run. Once the store has frames, they say nothing about this run's health.
-        tried = {each.file.uri for each in plan.unknown} | {job.input.file.uri for job in plan.resumed}
-        tried |= {row.name for row in plan.unreachable}
-        self._fresh = tried - plan.names.keys() if work.catalogue.total("frames") else tried
-        self._fresh_seen: set[str] = set()
-        self._fresh_failed: set[str] = set()
+        self._work = work
+        self._replace = replace
+        self._catch_up = catch_up
+        self._earlier_rows = dict(plan.names)
+        self.names: dict[str, Name] = {}  # the rows that this run has written
+        self._processed_names: set[str] = set()
+        self._failed_names: set[str] = set()
+        self._linked_names: set[str] = set()
+        self._extracted_ids: set[str] = set()
+        self._note_count = 0
+
+        # The failure rate is measured on these names. Once the store has frames, known failures are left out,
+        # since they are tried on every run and say nothing about this one.
+        self._watched = {given.file.uri for given in plan.unknown}
+        self._watched |= {job.input.file.uri for job in plan.resumed}
+        self._watched |= {row.name for row in plan.unreachable}
+        if work.catalogue.total("frames"):
+            self._watched -= plan.names.keys()
+        self._watched_tried: set[str] = set()
+        self._watched_failed: set[str] = set()
 
     @property
     def intake(self) -> Intake:
-        recognised = sum(row.outcome != "removed" for name, row in self.names.items() if name not in self._processed)
-        new = {name for name, row in self.names.items() if _is_new(row, self._earlier.get(name))}
+        """The counts of what this run has done so far."""
+        only_linked = [row for name, row in self.names.items() if name not in self._processed_names]
+        new_names = {name for name, row in self.names.items() if _is_new(row, self._earlier_rows.get(name))}
         return Intake(
-            processed=len(self._processed),
-            failed=len(self._failed),
-            recognised=recognised,
-            new=len(new),
-            new_failed=len(new & self._failed),
+            processed=len(self._processed_names),
+            failed=len(self._failed_names),
+            recognised=sum(row.outcome != "removed" for row in only_linked),
+            new=len(new_names),
+            new_failed=len(new_names & self._failed_names),
         )
 
-    def link(self, jobs: list[Job]) -> list[Job]:
-        """Link the jobs whose contents are known, and return the others."""
-        names, rest = link_copies(self._work, jobs, self._replace)
-        self.names |= {row.name: row for row in names}
-        self._linked |= {row.name for row in names}
-        self.enter(row for row in names if row.refused or row.outcome == "quarantined")
-        return rest
+    def commit_unreachable(self, rows: list[Name]) -> None:
+        """Count the inputs that could not be found as failures, and commit the rows that the store does not have."""
+        changed = [row for row in rows if self._earlier_rows.get(row.name) != row]
+        if changed:
+            self._work.commit(put=changed)
+        self._record(rows)
 
-    def linked(self) -> list[Name]:
-        """Return the rows of the names that were given a source which this run has not worked on."""
-        return [row for name in sorted(self._linked) if (row := self.names[name]).source_id not in self._extracted]
+    def link_known(self, jobs: list[Job]) -> list[Job]:
+        """Point each job's name at the stored source with the same content. Returns the jobs that have none."""
+        rows, unknown = link_copies(self._work, jobs, self._replace)
+        self.names |= {row.name: row for row in rows}
+        self._linked_names |= {row.name for row in rows}
+        self._record(row for row in rows if row.refused or row.outcome == "quarantined")
+        return unknown
 
-    def add(self, jobs: list[Job]) -> list[Job]:
-        """Extract and commit pieces as they come. Returns the jobs that turned out to be copies."""
-        work, copies = self._work, list[Job]()
+    def linked_names(self) -> list[Name]:
+        """Return the rows of the names that were linked to a source which this run has not extracted."""
+        rows = [self.names[name] for name in sorted(self._linked_names)]
+        return [row for row in rows if row.source_id not in self._extracted_ids]
+
+    def extract_new(self, jobs: list[Job]) -> list[Job]:
+        """Extract new or unfinished sources, and commit pieces as they come. Returns the jobs that were copies."""
         if not jobs:
-            return copies
+            return []
+        work = self._work
+        copies: list[Job] = []
         with work.progress.task("extract", megabytes(jobs), "MB") as advance:
             dispatcher = Dispatcher(work, advance)
-            for wave in dispatcher.waves(jobs, self._interlude if self._catch_up else None):
+            for wave in dispatcher.waves(jobs, self._use_frames_so_far if self._catch_up else None):
                 if wave.sources:
-                    self._extracted |= wave.sources.keys()
-                    self.enter(add_sources(work, wave.shards, wave.sources.values()))
-                self._refuse(wave.unread)
+                    self._extracted_ids |= wave.sources.keys()
+                    self._record(add_sources(work, wave.shards, wave.sources.values()))
+                self._commit_unread(wave.unread)
                 copies += wave.copies
-                self._stop_if_hopeless()
-        learn_digests(work, work.catalogue.sources.get_many(dispatcher.digests).values(), dispatcher.digests)
+                self._stop_if_most_fail()
+        self._complete_keys(dispatcher)
         return copies
 
-    def replace_all(self, jobs: list[Job]) -> list[Job]:
-        """Extract in rounds whose rows wait for one commit. Returns the jobs that turned out to be copies."""
-        return self._in_rounds(jobs, "extract again", 2 * TASKS_A_WORKER, reassign) if jobs else []
+    def extract_changed(self, jobs: list[Job]) -> list[Job]:
+        """Extract files that have changed, and replace their old sources. Returns the jobs that were copies."""
+        if not jobs:
+            return []
+        return self._extract_in_rounds(jobs, "extract again", 2 * TASKS_A_WORKER, reassign)
 
-    def upgrade_all(self, jobs: list[Job]) -> None:
+    def extract_upgrades(self, jobs: list[Job]) -> None:
         """Extract in full what is outdated or only key frames. Rounds are short, as a whole corpus may be waiting."""
-        self._in_rounds(jobs, "upgrade", 1, upgrade)
+        self._extract_in_rounds(jobs, "upgrade", 1, upgrade)
 
-    def _in_rounds(
+    def _extract_in_rounds(
         self, jobs: list[Job], stage: str, tasks_a_worker: int, commit: Callable[..., list[Name]]
     ) -> list[Job]:
-        work, copies = self._work, list[Job]()
-        tasks, step = batches(jobs, work.pool.size * TASKS_A_WORKER), work.pool.size * tasks_a_worker
+        """Extract a few tasks at a time, and call `commit` once for each round, so that sources are replaced whole.
+
+        Returns the jobs that turned out to be copies.
+        """
+        work = self._work
+        tasks = batches(jobs, work.pool.size * TASKS_A_WORKER)
+        tasks_a_round = work.pool.size * tasks_a_worker
+        copies: list[Job] = []
         with work.progress.task(stage, megabytes(jobs), "MB") as advance:
-            for start in range(0, len(tasks), step):
+            for start in range(0, len(tasks), tasks_a_round):
+                round_jobs = [job for task in tasks[start : start + tasks_a_round] for job in task]
                 dispatcher = Dispatcher(work, advance)
-                waves = list(dispatcher.waves([job for task in tasks[start : start + step] for job in task]))
-                if sources := {key: pair for wave in waves for key, pair in wave.sources.items()}:
-                    self._extracted |= sources.keys()
-                    shards = [shard for wave in waves for shard in wave.shards]
-                    self.enter(commit(work, shards, [Claim(*pair) for pair in sources.values()], self._replace))
-                self._refuse([each for wave in waves for each in wave.unread])
-                copies += [job for wave in waves for job in wave.copies]
-                learn_digests(work, work.catalogue.sources.get_many(dispatcher.digests).values(), dispatcher.digests)
+                results = Wave()
+                for wave in dispatcher.waves(round_jobs):
+                    results.extend(wave)
+                if results.sources:
+                    self._extracted_ids |= results.sources.keys()
+                    updates = [NameUpdate(job, source) for job, source in results.sources.values()]
+                    self._record(commit(work, results.shards, updates, self._replace))
+                self._commit_unread(results.unread)
+                copies += results.copies
+                self._complete_keys(dispatcher)
         return copies
 
-    def enter(self, rows: Iterable[Name]) -> None:
-        for row in rows:
-            is_news = row.reason and row.reason != getattr(self.names.get(row.name), "reason", "")
-            self.names[row.name] = row
-            self._processed.add(row.name)
-            mark = set.add if row.refused or not row.frames else set.discard
-            mark(self._failed, row.name)
-            if row.name in self._fresh:
-                self._fresh_seen.add(row.name)
-                mark(self._fresh_failed, row.name)
-            if is_news and self._notes <= _MAX_NOTES:
-                self._notes += 1
-                text = f"{row.outcome} {row.name}: {row.reason}"
-                self._work.progress.note(
-                    text if self._notes <= _MAX_NOTES else "`flobject status` lists further failures"
-                )
+    def _complete_keys(self, dispatcher: Dispatcher) -> None:
+        """Hash the blocks that the decoder never read, so that each extracted source has a whole content key."""
+        sources = self._work.catalogue.sources.get_many(dispatcher.digests).values()
+        learn_digests(self._work, sources, dispatcher.digests)
 
-    def _interlude(self, work: Work) -> None:
+    def _record(self, rows: Iterable[Name]) -> None:
+        """Count names as processed, and as failed or not. A reason that is new in this run is reported."""
+        for row in rows:
+            before = self.names.get(row.name)
+            self.names[row.name] = row
+            self._processed_names.add(row.name)
+            is_watched = row.name in self._watched
+            if is_watched:
+                self._watched_tried.add(row.name)
+            if row.refused or not row.frames:
+                self._failed_names.add(row.name)
+                if is_watched:
+                    self._watched_failed.add(row.name)
+            else:  # a later piece may have succeeded where the first did not
+                self._failed_names.discard(row.name)
+                self._watched_failed.discard(row.name)
+            if row.reason and (before is None or row.reason != before.reason):
+                self._report(row)
+
+    def _report(self, row: Name) -> None:
+        """Print why an input failed. After a few, print once where to find the rest."""
+        self._note_count += 1
+        if self._note_count <= _MAX_NOTES:
+            self._work.progress.note(f"{row.outcome} {row.name}: {row.reason}")
+        elif self._note_count == _MAX_NOTES + 1:
+            self._work.progress.note("`flobject status` lists further failures")
+
+    def _use_frames_so_far(self, work: Work) -> None:
+        """While extraction pauses, merge the new shards and let the later stages catch up."""
         if self._catch_up and work.catalogue.total("usable"):
             _merge_new_shards(work)
             self._catch_up(work)
 
-    def _refuse(self, unread: list[tuple[Job, str]]) -> None:
-        earlier = self._work.catalogue.sources.get_many(job.replaces for job, _ in unread)
-        if rows := [refusal(job, earlier.get(job.replaces), "skipped", reason) for job, reason in unread]:
+    def _commit_unread(self, unread: list[tuple[Job, str]]) -> None:
+        """Record as skipped the inputs that could not be read, each for its reason. They keep any source they had."""
+        old_sources = self._work.catalogue.sources.get_many(job.old_source_id for job, _ in unread)
+        rows = [refused_name(job, old_sources.get(job.old_source_id), "skipped", reason) for job, reason in unread]
+        if rows:
             self._work.commit(put=rows)
-            self.enter(rows)
+            self._record(rows)
 
-    def _stop_if_hopeless(self) -> None:
-        seen, failed = len(self._fresh_seen), len(self._fresh_failed)
-        if len(self._fresh) > seen >= min(max(50, len(self._fresh) // 10), 5000) and failed > seen / 2:
-            example = self.names[min(self._fresh_failed)]
+    def _stop_if_most_fail(self) -> None:
+        """Raise if more than half of a fair sample of the inputs has failed, and there are more to come."""
+        tried = len(self._watched_tried)
+        failed = len(self._watched_failed)
+        fair_sample = min(max(_LEAST_TRIED, len(self._watched) // 10), _MOST_TRIED)
+        if fair_sample <= tried < len(self._watched) and failed > tried / 2:
+            example = self.names[min(self._watched_failed)]
             raise FlobjectError(
-                f"stopped, because {failed:,} of the first {seen:,} inputs failed, such as {example.name}: "
+                f"stopped, because {failed:,} of the first {tried:,} inputs failed, such as {example.name}: "
                 f"{example.reason}; mend or --exclude them, and run again to go on"
             )

@@ -14,35 +14,39 @@ from flobject_scale.media.pieces import READER_VERSION, Extracted, Piece
 from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.settings import Access, Extract, Settings
 from flobject_scale.store import tables
-from flobject_scale.store.digests import SMALL_BYTES, Digests, is_whole, new_source_id, read_key, read_spots
+from flobject_scale.store.digests import SMALL_BYTES, Digests, is_whole, new_source_id, read_key, read_sampled_hash
 from flobject_scale.store.entries import Name, Outcome, Receipt, Shard, Source, frame_id
 from flobject_scale.store.folder import Outbox
 from flobject_scale.store.shards import put_frames
 
 MAX_TASK_BYTES = 128 * 2**20
 MAX_TASK_INPUTS = 512
-_FLUSHED_BYTES = 48 * 2**20
+_SHARD_BYTES = 48 * 2**20  # a task writes a shard whenever its rows have reached this size
+_BULKY_COLUMNS = ("image", "flow", "dense_flow")
 
 
 class Job(NamedTuple):
+    """One input to extract, with what the driver knows about it."""
+
     input: Input
     earlier: Name | None = None  # its name's row until now
-    content: str = ""  # its key, if it has been read for that
-    peers: frozenset[str] | None = frozenset()  # stored keys that it may turn out to have; None if it cannot be told
+    content: str = ""  # its content key, if it has been read for that
+    # The stored keys of its size, for the worker to compare with. None if the driver had to read it, and could not.
+    same_size_keys: frozenset[str] | None = frozenset()
     source: Source | None = None  # once it is known to be new, or if an earlier run began it
-    settled: frozenset[int] = frozenset()  # pieces that an earlier run finished
+    settled_pieces: frozenset[int] = frozenset()  # that an earlier run finished
     pieces: tuple[Piece, ...] = ()  # those to extract; none until it has been surveyed
     memory: int = 0  # the bytes that it needs, once that is known
     key_frames_only: bool = False  # if it is new; a stored source goes on as it began
 
     @property
-    def replaces(self) -> str:
-        """The id of the source that its name has had until now."""
+    def old_source_id(self) -> str:
+        """The id of the source that its name has had until now, or "" if the name is new."""
         return self.earlier.source_id if self.earlier else ""
 
     @property
     def may_be_a_copy(self) -> bool:
-        """Whether it is yet to be compared with the run's other files of its size."""
+        """Whether it is a small file that is yet to be compared with the run's other files of its size."""
         return not (self.source or self.content) and self.input.file.size <= SMALL_BYTES
 
 
@@ -50,46 +54,52 @@ class Task(NamedTuple):
     outbox: Outbox
     settings: Settings
     jobs: list[Job]
-    reserved: int  # the worker's memory
+    reserved: int  # the bytes of memory that its worker has
 
 
-class Advance(NamedTuple):
-    """How far a task has brought a source. A receipt's serial is a position among the task's shards."""
+class SourceResult(NamedTuple):
+    """What one task did for one source."""
 
     job: Job
     source: Source
-    receipts: list[Receipt]
-    digests: list[Digests]
+    receipts: list[Receipt]  # their serials are positions among the task's shards
+    digests: list[Digests]  # of the blocks that were read, for each of the source's files
 
 
 @dataclass
 class Output:
+    """What a task sends back to the driver."""
+
     shards: list[Shard] = field(default_factory=list)
-    advances: list[Advance] = field(default_factory=list)
+    results: list[SourceResult] = field(default_factory=list)
     copies: list[Job] = field(default_factory=list)  # of known contents, which were not decoded
     unread: list[tuple[Job, str]] = field(default_factory=list)  # each with the reason
     deferred: list[Job] = field(default_factory=list)  # long videos to share out, and inputs that need more memory
 
 
 def extract_task(task: Task) -> Output:
+    """Extract a task's jobs on a worker, and write their frames as shards."""
     extraction = _Extraction(task)
     for job in task.jobs:
-        extraction.do(job)
-    extraction.flush()
+        extraction.run(job)
+    extraction.write_shard()
     return extraction.output
 
 
-def blocks_of(source: Input, access: Access) -> list[Blocks]:
-    return [Blocks(file, access) for file in source.files]
+def blocks_of(given: Input, access: Access) -> list[Blocks]:
+    """Return a block reader for an input's file, and for its second image if it is a pair."""
+    return [Blocks(file, access) for file in given.files]
 
 
 def readable(blocks: Blocks, key_frames_only: bool = False) -> Readable:
-    return Readable(blocks.file.size, (Sparse(blocks) if key_frames_only else blocks).read)
+    """Wrap a file for the decoder. For key frames alone, it is read in small pages instead of whole blocks."""
+    reader = Sparse(blocks) if key_frames_only else blocks
+    return Readable(blocks.file.size, reader.read)
 
 
-def check_unchanged(source: Input, access: Access) -> None:
-    """Raise if a file is still being copied: it must be neither condemned nor recorded under its earlier version."""
-    for file in source.files:
+def check_unchanged(given: Input, access: Access) -> None:
+    """Raise `UnavailableError` if an input has changed since it was listed, as one does while it is being copied."""
+    for file in given.files:
         if storage_for(file.uri, access).stat(file.uri).version != file.version:
             raise UnavailableError(f"{file.uri} changed while it was read")
 
@@ -113,13 +123,19 @@ def video_facts(piece: Piece) -> dict[str, Any]:
 
 
 class _Extraction:
+    """One task in progress: its output so far, and the rows that wait for the next shard."""
+
     def __init__(self, task: Task) -> None:
-        self._task, self._access, self.output = task, task.settings.source, Output()
+        self.output = Output()
+        self._task = task
+        self._access = task.settings.source
         self._decoder = shared_decoder(task.settings.faults.stall_seconds)
         self._rows: list[dict[str, Any]] = []
-        self._bytes, self._seen = 0, set[str]()
+        self._row_bytes = 0
+        self._seen_keys = set[str]()  # of this task's new sources
 
-    def do(self, job: Job) -> None:
+    def run(self, job: Job) -> None:
+        """Extract one job, and add the result to `output`. A copy is only reported, and a long video is deferred."""
         files = blocks_of(job.input, self._access)
         try:
             source = job.source or self._new_source(job, files)
@@ -130,104 +146,118 @@ class _Extraction:
             return
         receipts: list[Receipt] = []
         readables = [readable(blocks, source.key_frames_only) for blocks in files]
-        try:
-            if not job.pieces:
-                job, source = self._surveyed(job, source, files, readables[0])
-                if len(job.pieces) > 1 or (job.pieces and job.memory > self._task.reserved):
-                    self.output.deferred.append(job._replace(source=source))
-                    job = job._replace(pieces=())
-        except (BadInputError, UnavailableError) as error:
-            receipts = [_failure(n, error) for n in range(max(source.pieces, 1)) if n not in job.settled]
-        receipts += [self._extract(job.input, source, piece, readables) for piece in job.pieces]
-        self.output.advances.append(Advance(job, source, receipts, [blocks.digests for blocks in files]))
+        if not job.pieces:
+            try:
+                job, source = self._survey(job, source, files, readables[0])
+            except (BadInputError, UnavailableError) as error:
+                due_pieces = [number for number in range(max(source.pieces, 1)) if number not in job.settled_pieces]
+                receipts = [_failure_receipt(number, error) for number in due_pieces]
+            if len(job.pieces) > 1 or (job.pieces and job.memory > self._task.reserved):
+                self.output.deferred.append(job._replace(source=source))
+                job = job._replace(pieces=())
+        receipts += [self._extract_piece(job.input, source, piece, readables) for piece in job.pieces]
+        self.output.results.append(SourceResult(job, source, receipts, [blocks.digests for blocks in files]))
 
-    def flush(self) -> None:
+    def write_shard(self) -> None:
+        """Write the rows that wait as one shard, if there are any."""
         if self._rows:
             self.output.shards.append(put_frames(self._task.outbox, tables.table_of(self._rows, tables.FRAMES)))
-            self._rows, self._bytes = [], 0
+            self._rows = []
+            self._row_bytes = 0
 
     def _new_source(self, job: Job, files: list[Blocks]) -> Source | None:
-        """Return the source that an input is to be, unless it is a copy of another."""
-        is_small, name = all(blocks.file.size <= SMALL_BYTES for blocks in files), job.input.file.uri
-        key = job.content or read_key(files, whole=(is_small and not job.key_frames_only) or job.peers is None)
-        if job.peers is None or key in job.peers or (is_whole(key) and key in self._seen):
+        """Hash an input, and return a new source for it. If its content is known, report a copy and return None."""
+        name = job.input.file.uri
+        if job.same_size_keys is None:
+            # Only the driver could have told whether it is a copy. Reading it here brings out the real error, if any.
+            if not job.content:
+                read_key(files, whole=True)
             check_unchanged(job.input, self._access)
-            if job.peers is None:  # it could not be read a moment ago, when all that it might be a copy of was known
-                raise UnavailableError(f"{name} could not be read at first")
+            raise UnavailableError(f"{name} could not be read at first")
+        is_small = all(blocks.file.size <= SMALL_BYTES for blocks in files)
+        key = job.content or read_key(files, whole=is_small and not job.key_frames_only)
+        if key in job.same_size_keys or (is_whole(key) and key in self._seen_keys):
+            check_unchanged(job.input, self._access)
             self.output.copies.append(job._replace(content=key))
             return None
-        self._seen.add(key)
+        self._seen_keys.add(key)
         return Source(
-            source_id=new_source_id(key, name, job.replaces, job.key_frames_only),
+            source_id=new_source_id(key, name, job.old_source_id, job.key_frames_only),
             source=name,
             names=(name,),
             kind=job.input.kind,
             content=key,
             size=job.input.file.size,
-            settings=self._settings(job.key_frames_only).model_dump_json(exclude={"frames"}),
+            settings=self._extract_settings(job.key_frames_only).model_dump_json(exclude={"frames"}),
             key_frames_only=job.key_frames_only,
-            spots=read_spots(files[0]) if job.key_frames_only and not is_whole(key) else "",
+            spots=read_sampled_hash(files[0]) if job.key_frames_only and not is_whole(key) else "",
         )
 
-    def _settings(self, key_frames_only: bool) -> Extract:
+    def _extract_settings(self, key_frames_only: bool) -> Extract:
+        """Return the run's settings, with `frames` as one source needs it."""
         return self._task.settings.extract.model_copy(update={"frames": "key" if key_frames_only else "all"})
 
-    def _surveyed(self, job: Job, source: Source, files: list[Blocks], video: Readable) -> tuple[Job, Source]:
-        if not source.frames:  # it is new, or an earlier release may have taken it for the other kind
+    def _survey(self, job: Job, source: Source, files: list[Blocks], video: Readable) -> tuple[Job, Source]:
+        """Open an input. Return the job with its pieces and memory, and the source with its kind, size and rate."""
+        if not source.frames:  # so far, its kind may only be a guess from its name
             source = source.model_copy(update={"kind": kind_by_content(job.input, files[0].open())})
         if source.kind == "image":
-            (width, height), *_ = sizes = [reservation.image_size(blocks.open()) for blocks in files]
-            need = max(reservation.for_image(blocks.open(), *size) for blocks, size in zip(files, sizes, strict=True))
-            facts = image_facts(width, height) | {"pieces": 1}
-            return job._replace(pieces=(Piece(),), memory=need), source.model_copy(update=facts)
-        with self._unchanged(job.input):
-            first, *_ = every = self._decoder.survey(video)
-        facts = video_facts(first) | {"pieces": len(every)}
-        pieces = tuple(piece for piece in every if piece.number not in job.settled)
-        need = reservation.for_video(first, self._task.settings.extract)
-        return job._replace(pieces=pieces, memory=need), source.model_copy(update=facts)
+            sizes = [reservation.image_size(blocks.open()) for blocks in files]
+            memory = max(reservation.for_image(blocks.open(), *size) for blocks, size in zip(files, sizes, strict=True))
+            facts = image_facts(*sizes[0]) | {"pieces": 1}
+            return job._replace(pieces=(Piece(),), memory=memory), source.model_copy(update=facts)
+        with self._checking_unchanged(job.input):
+            pieces = self._decoder.survey(video)
+        facts = video_facts(pieces[0]) | {"pieces": len(pieces)}
+        due_pieces = tuple(piece for piece in pieces if piece.number not in job.settled_pieces)
+        memory = reservation.for_video(pieces[0], self._task.settings.extract)
+        return job._replace(pieces=due_pieces, memory=memory), source.model_copy(update=facts)
 
-    def _extract(self, given: Input, source: Source, piece: Piece, files: list[Readable]) -> Receipt:
-        settings = self._settings(source.key_frames_only)
+    def _extract_piece(self, given: Input, source: Source, piece: Piece, files: list[Readable]) -> Receipt:
+        """Decode one piece, or an image, and keep its rows for the next shard. A failure goes into the receipt."""
+        settings = self._extract_settings(source.key_frames_only)
         try:
-            with self._unchanged(given):
+            with self._checking_unchanged(given):
                 if source.kind == "video":
                     extracted = self._decoder.piece(files[0], piece, settings)
                 else:
                     extracted = self._decoder.still(files, settings)
         except (BadInputError, UnavailableError) as error:
-            return _failure(piece.number, error)
+            return _failure_receipt(piece.number, error)
         receipt = _receipt(piece, extracted, len(self.output.shards))
         for row in extracted.rows:
             self._rows.append(row | {"source": source.source, "frame_id": frame_id(source.source_id, row.get("time"))})
-            self._bytes += sum(memoryview(row[name]).nbytes for name in ("image", "flow", "dense_flow") if name in row)
-        if self._bytes >= _FLUSHED_BYTES:
-            self.flush()
+            self._row_bytes += sum(memoryview(row[name]).nbytes for name in _BULKY_COLUMNS if name in row)
+        if self._row_bytes >= _SHARD_BYTES:
+            self.write_shard()
         return receipt
 
     @contextmanager
-    def _unchanged(self, source: Input) -> Iterator[None]:
+    def _checking_unchanged(self, given: Input) -> Iterator[None]:
+        """Raise after the block if the input has changed, so that a half-copied file is neither stored nor blamed."""
         try:
             yield
         except BadInputError:
-            check_unchanged(source, self._access)
+            check_unchanged(given, self._access)
             raise
-        check_unchanged(source, self._access)
+        check_unchanged(given, self._access)
 
 
-def _failure(piece: int, error: Exception) -> Receipt:
+def _failure_receipt(piece: int, error: Exception) -> Receipt:
+    """Return the receipt of a piece that failed. Bad data is quarantined; anything else is tried again next run."""
     outcome: Outcome = "quarantined" if isinstance(error, BadInputError) else "skipped"
     return Receipt(piece=piece, outcome=outcome, reason=str(error), extractor=READER_VERSION)
 
 
-def _receipt(piece: Piece, extracted: Extracted, shard: int) -> Receipt:
+def _receipt(piece: Piece, extracted: Extracted, shard_position: int) -> Receipt:
+    """Return the receipt of a decoded piece, whose rows go into the task's shard at that position."""
     rows = extracted.rows
     return Receipt(
         piece=piece.number,
         outcome="partial" if extracted.flaw else "done",
         reason=extracted.flaw,
         extractor=READER_VERSION,
-        serial=shard if rows else -1,
+        serial=shard_position if rows else -1,
         frames=len(rows),
         pairs=sum("flow" in row for row in rows),
         usable=sum(not row["blank"] for row in rows),

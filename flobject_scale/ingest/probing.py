@@ -1,4 +1,4 @@
-"""Filling in a source's size, rate and timecode where an earlier release did not record them."""
+"""Filling in the size, rate and timecode of sources whose rows lack them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -23,22 +23,27 @@ _MOST_FILES_A_TASK = 64
 
 
 class _Probe(NamedTuple):
+    """A source whose file is to be opened."""
+
     source: Source
     names: list[Name]  # that have a file
 
 
 @timed("probe")
 def probe_sources(work: Work) -> None:
-    """Complete the rows of the sources that have no `first_time`. Those that need a file which is away have to wait."""
-    totals = work.catalogue.sources.total
-    if totals("probed") >= totals("video") + totals("image"):
+    """Complete the rows of the sources that have no `first_time`, from their shots or else by opening their files.
+
+    A source whose file is needed and cannot be found is left for a later run.
+    """
+    total = work.catalogue.sources.total
+    if total("probed") >= total("video") + total("image"):
         return
     failed_buckets: set[str] = set()
     for sources in _unprobed(work):
         sources = with_first_times(work.catalogue, sources)
         completed = [source for source in sources if source.first_time is not None]
-        lacking = [source for source in sources if source.first_time is None]
-        completed += _probed(work, _at_hand(work, lacking, failed_buckets))
+        incomplete = [source for source in sources if source.first_time is None]
+        completed += _run_probes(work, _probes_with_files(work, incomplete, failed_buckets))
         if completed:
             work.commit(put=completed)
 
@@ -50,24 +55,34 @@ def _unprobed(work: Work) -> Iterator[list[Source]]:
         yield list(work.catalogue.sources.get_many(rows["source_id"].to_pylist()).values())
 
 
-def _at_hand(work: Work, sources: list[Source], failed_buckets: set[str]) -> list[_Probe]:
-    """Return the sources that have a file. A bucket that fails is not asked again: this run may lack its keys."""
+def _probes_with_files(work: Work, sources: list[Source], failed_buckets: set[str]) -> list[_Probe]:
+    """Return a probe for each source that still has a file.
+
+    A bucket that fails is added to `failed_buckets`, and is not asked again: this run may lack its keys.
+    """
     by_bucket = defaultdict[str, list[str]](list)
-    for name in (name for source in sources for name in source.names):
-        bucket = name.split("/")[2] if name.startswith(S3_SCHEME) else ""
-        by_bucket[bucket].append(name)
-    found: dict[str, Info] = {}
+    for source in sources:
+        for name in source.names:
+            bucket = name.split("/")[2] if name.startswith(S3_SCHEME) else ""
+            by_bucket[bucket].append(name)
+    files: dict[str, Info] = {}
     for bucket in by_bucket.keys() - failed_buckets:
+        names = by_bucket[bucket]
         try:
-            found |= storage_for(by_bucket[bucket][0], work.settings.source).find(by_bucket[bucket])
+            files |= storage_for(names[0], work.settings.source).find(names)
         except StorageError:
             failed_buckets.add(bucket)
-    rows = work.catalogue.names.get_many(found)
-    probes = (_Probe(source, [rows[name] for name in source.names if name in rows]) for source in sources)
-    return [probe for probe in probes if probe.names]
+    rows = work.catalogue.names.get_many(files)
+    probes = []
+    for source in sources:
+        rows_with_files = [rows[name] for name in source.names if name in rows]
+        if rows_with_files:
+            probes.append(_Probe(source, rows_with_files))
+    return probes
 
 
-def _probed(work: Work, probes: list[_Probe]) -> Iterator[Source]:
+def _run_probes(work: Work, probes: list[_Probe]) -> Iterator[Source]:
+    """Have the workers open the files, and yield the sources that they could complete."""
     if not probes:
         return
     least_bytes = MAX_TASK_BYTES / _MOST_FILES_A_TASK
@@ -79,6 +94,7 @@ def _probed(work: Work, probes: list[_Probe]) -> Iterator[Source]:
 
 
 def _probe_task(settings: Settings, probes: Iterable[_Probe]) -> list[Source]:
+    """Return the sources with their facts filled in, each from the first of its files that is unchanged."""
     completed = []
     for source, names in probes:
         originals = (find_original(row, source, settings.source) for row in names)
@@ -90,7 +106,9 @@ def _probe_task(settings: Settings, probes: Iterable[_Probe]) -> list[Source]:
 
 
 def _facts_of(source: Source, file: Info, settings: Settings) -> dict[str, Any]:
+    """Open a file, and return the fields of `Source` that describe it, such as its size and rate."""
     blocks = Blocks(file, settings.source)
     if source.kind == "image":
         return image_facts(*reservation.image_size(blocks.open()))
-    return video_facts(shared_decoder(settings.faults.stall_seconds).survey(readable(blocks))[0])
+    pieces = shared_decoder(settings.faults.stall_seconds).survey(readable(blocks))
+    return video_facts(pieces[0])

@@ -1,8 +1,10 @@
 """Merging small shards, and taking sources' frames out of them. Each new shard is committed as it comes."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from flobject_scale.progress import Advance
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.entries import Shard, Source
 from flobject_scale.store.shards import Rewrite, rewrite
@@ -11,35 +13,48 @@ SHARD_MEMORY = 160 * 2**20  # of a full shard's rows; its file is about 100 MB
 
 
 def merge_shards(work: Work, shards: Iterable[Shard], stage: str = "merge") -> None:
-    """Join neighbours that have the same encoders' output, and lie in the same block of every index."""
-    edges = sorted({serial for file in work.state.of_kind("index") if file.span for serial in file.span})
+    """Merge runs of small neighbouring shards into shards of up to `SHARD_MEMORY`."""
+    block_edges = sorted({serial for file in work.state.of_kind("index") if file.span for serial in file.span})
 
-    def can_follow(earlier: Shard, later: Shard) -> bool:
-        is_one_block = bisect_right(edges, earlier.first) == bisect_right(edges, later.first)
+    def can_merge(earlier: Shard, later: Shard) -> bool:
+        """Tell whether two shards have the same encoders' output, and lie in the same block of every index."""
+        is_one_block = bisect_right(block_edges, earlier.first) == bisect_right(block_edges, later.first)
         return is_one_block and earlier.features.keys() == later.features.keys()
 
-    if runs := [run for run in runs_of(shards, lambda shard: shard.memory, SHARD_MEMORY, can_follow) if len(run) > 1]:
+    runs = [run for run in runs_of(shards, lambda shard: shard.memory, SHARD_MEMORY, can_merge) if len(run) > 1]
+    if runs:
         with work.progress.task(stage, sum(map(len, runs)), "files") as advance:
-            for task in _rewritten(work, [Rewrite(work.outbox, run) for run in runs]):
-                advance(len(task.shards))
+            _rewrite_all(work, [Rewrite(work.outbox, run) for run in runs], advance)
 
 
 def drop_frames(work: Work, sources: Sequence[Source], unpaired: Sequence[Source] = ()) -> None:
-    """Write the shards of some sources again without them, and without the second pictures of others."""
+    """Rewrite shards without the frames of `sources`, and without the second pictures of the pairs in `unpaired`."""
+    dropped_ids = _ids_by_serial(sources)
+    unpaired_ids = _ids_by_serial(unpaired)
     tasks = []
-    by_serial: dict[int, tuple[list[str], list[str]]] = {}
-    for role, group in enumerate((sources, unpaired)):
-        for source in group:
-            for serial in source.serials:
-                by_serial.setdefault(serial, ([], []))[role].append(source.source_id)
-    for shard in work.catalogue.shards_at(by_serial):
-        own = [by_serial[serial] for serial in range(*shard.span) if serial in by_serial]
-        tasks.append(Rewrite(work.outbox, [shard], *([key for ids in own for key in ids[role]] for role in (0, 1))))
-    for _ in _rewritten(work, tasks):
-        pass
+    for shard in work.catalogue.shards_at(dropped_ids.keys() | unpaired_ids.keys()):
+        tasks.append(Rewrite(work.outbox, [shard], _ids_in(shard, dropped_ids), _ids_in(shard, unpaired_ids)))
+    if tasks:
+        _rewrite_all(work, tasks)
 
 
-def _rewritten(work: Work, tasks: list[Rewrite]) -> Iterable[Rewrite]:
-    for task, shard in work.pool.map(rewrite, tasks) if tasks else ():
+def _ids_by_serial(sources: Iterable[Source]) -> dict[int, list[str]]:
+    """Return the sources' ids, by the serial of each shard that has frames of them."""
+    by_serial = defaultdict(list)
+    for source in sources:
+        for serial in source.serials:
+            by_serial[serial].append(source.source_id)
+    return by_serial
+
+
+def _ids_in(shard: Shard, ids_by_serial: dict[int, list[str]]) -> list[str]:
+    """Return the source ids under all of a shard's serials. A merged shard has several."""
+    return [source_id for serial in range(*shard.span) for source_id in ids_by_serial.get(serial, ())]
+
+
+def _rewrite_all(work: Work, tasks: list[Rewrite], advance: Advance | None = None) -> None:
+    """Have the workers rewrite shards, and commit each new shard in place of the old ones as it comes."""
+    for task, shard in work.pool.map(rewrite, tasks):
         work.commit(put=[shard] if shard else [], delete=task.shards)
-        yield task
+        if advance:
+            advance(len(task.shards))

@@ -1,13 +1,14 @@
 """Sources that have only their key frames or an older extractor's rows, and the commit that puts new rows in place."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow.compute as pc
 
 from flobject_scale.ingest.extract_task import Job
-from flobject_scale.ingest.identity.linking import Claim, Replace, commit_sources
-from flobject_scale.ingest.identity.versions import refusal
-from flobject_scale.ingest.listing.inputs import Input, find_again
+from flobject_scale.ingest.identity.linking import NameUpdate, Replace, commit_sources, source_ids_in
+from flobject_scale.ingest.identity.versions import failure_outcome, refused_name
+from flobject_scale.ingest.listing.inputs import Input, current_inputs
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.stages.work import Work
@@ -20,53 +21,80 @@ def outdated_inputs(work: Work) -> list[Input]:
     """Return the files, as they are now, of all sources that an older extractor made."""
     sources = work.catalogue.sources.where((pc.field("extractor") < READER_VERSION) & (pc.field("frames") > 0))
     rows = work.catalogue.names.get_many(name for source in sources for name in source.names).values()
-    return list(find_again(((row.name, row.kind, row.partner) for row in rows), work.settings.source))
+    return current_inputs(rows, work.settings.source)
 
 
-def upgrades(work: Work, inputs: Iterable[Input], names: Mapping[str, Name], refresh: bool) -> Iterator[list[Job]]:
-    """Yield jobs for the inputs' sources that have only key frames, or are outdated. No two in a list can be copies."""
+def upgrade_jobs(work: Work, inputs: Iterable[Input], names: Mapping[str, Name], refresh: bool) -> list[list[Job]]:
+    """Return jobs for the inputs whose sources have only key frames or, with `refresh`, an older extractor's rows.
+
+    They come in batches that are to run one after another. No two jobs of a batch can have the same content.
+    """
     if work.settings.extract.frames == "key" or not (refresh or work.catalogue.sources.total("from key frames")):
-        return
-    labelled = set(labelled_images(work.catalogue)["source_id"].to_pylist()) if refresh else ()
-    rows = ((each, names.get(each.file.uri)) for each in inputs)
-    jobs = {row.source_id: Job(each, row) for each, row in rows if row and not row.refused and each.is_as(row)}
-    lists: list[dict[str, Job]] = []
-    for key, source in sorted(work.catalogue.sources.get_many(jobs).items()):
-        if source.key_frames_only or (refresh and source.frames and source.extractor < READER_VERSION):
-            head = head_of(source.content)
-            if all(head in each for each in lists):
-                lists.append({})
-            free = next(each for each in lists if head not in each)
-            given = jobs[key].input._replace(is_still=key in labelled)  # even if it turns out to be an animation
-            free[head] = jobs[key]._replace(input=given, content=source.content if is_whole(source.content) else "")
-    yield from (list(each.values()) for each in lists)
+        return []
+    labelled_ids = set(labelled_images(work.catalogue)["source_id"].to_pylist()) if refresh else set()
+    jobs = {}
+    for given in inputs:
+        row = names.get(given.file.uri)
+        if row and not row.refused and given.is_unchanged(row):
+            jobs[row.source_id] = Job(given, row)
+
+    batches: list[list[Job]] = []
+    head_counts = Counter[str]()  # files with the same size and first block may be copies
+    for source_id, source in sorted(work.catalogue.sources.get_many(jobs).items()):
+        is_outdated = refresh and source.frames and source.extractor < READER_VERSION
+        if not (source.key_frames_only or is_outdated):
+            continue
+        job = jobs[source_id]
+        given = job.input._replace(is_still=source_id in labelled_ids)  # even if it turns out to be an animation
+        head = head_of(source.content)
+        if head_counts[head] == len(batches):
+            batches.append([])
+        key = source.content if is_whole(source.content) else ""
+        batches[head_counts[head]].append(job._replace(input=given, content=key))
+        head_counts[head] += 1
+    return batches
 
 
-def upgrade(work: Work, shards: list[Shard], claims: Sequence[Claim], replace: Replace) -> list[Name]:
-    """Give all names of each claim's earlier source the new one, in one commit. Returns the claimants' rows."""
-    extracted = [(job, new) for job, new in claims if new]
-    stored = work.catalogue.sources.get_many(key for job, new in extracted for key in (job.replaces, new.source_id))
-    successors, refused, unwanted = {}, [], []
+def upgrade(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], replace: Replace) -> list[Name]:
+    """Replace sources by their new extractions, under all of their names, in one commit. Returns the updates' rows.
+
+    A source is kept if its new extraction is worse. If the new one is stored already, the names join that.
+    """
+    extracted = [(job, new) for job, new in updates if new]
+    stored = work.catalogue.sources.get_many(source_ids_in(updates))
+    successors: dict[str, Source] = {}  # by the old source's id
+    refused = []
+    unwanted = []  # new extractions whose frames are dropped again
     for job, new in extracted:
-        old, twin = stored[job.replaces], stored.get(new.source_id)
-        if _is_fit(new, old):
-            successors[old.source_id] = twin.named((*twin.names, *old.names)) if twin else new.named(old.names)
+        old = stored[job.old_source_id]
+        twin = stored.get(new.source_id)
+        if not _may_replace(new, old):
+            refused.append(refused_name(job, old, failure_outcome(new), new.reason))
+        elif twin:
+            successors[old.source_id] = twin.named((*twin.names, *old.names))
         else:
-            refused.append(refusal(job, old, "skipped" if new.outcome == "skipped" else "quarantined", new.reason))
+            successors[old.source_id] = new.named(old.names)
         if twin or old.source_id not in successors:
             unwanted.append(new)
-    lost = [stored[key] for key in successors]
+    replaced = [stored[source_id] for source_id in successors]
     with work.writer.transaction():
-        since = work.serial
-        work.commit(delete=work.catalogue.content_rows(lost))  # or each successor would be taken for a twin
+        first_new_serial = work.serial
+        work.commit(delete=work.catalogue.content_rows(replaced))  # or each successor would be taken for a twin
         commit_sources(work, shards, list(successors.values()), refused)
         drop_frames(work, unwanted)
-        replace(work, lost, successors, since)
-    return list(work.catalogue.names.get_many(claim.name for claim in claims).values())
+        replace(work, replaced, successors, first_new_serial)
+    return list(work.catalogue.names.get_many(update.name for update in updates).values())
 
 
-def _is_fit(new: Source, old: Source) -> bool:
-    """Damage that is known, or that only full decoding meets, is no reason to keep old rows unless more is lost."""
-    pieces = [{receipt.piece for receipt in each.receipts if receipt.frames} for each in (new, old)]
-    is_as_flawed = new.outcome == old.outcome == "partial" and pieces[0] >= pieces[1] and not old.key_frames_only
-    return new.outcome == "done" or is_as_flawed or (new.outcome != "skipped" and new.frames >= old.frames)
+def _may_replace(new: Source, old: Source) -> bool:
+    """Tell whether a new extraction of the same file is as good as the old. A flaw counts only if more is lost."""
+    if new.outcome == "done":
+        return True
+    are_both_partial = new.outcome == old.outcome == "partial" and not old.key_frames_only
+    if are_both_partial and _pieces_with_frames(new) >= _pieces_with_frames(old):
+        return True
+    return new.outcome != "skipped" and new.frames >= old.frames
+
+
+def _pieces_with_frames(source: Source) -> set[int]:
+    return {receipt.piece for receipt in source.receipts if receipt.frames}

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from flobject_scale.files.storage import BLOCK, CACHED_BLOCKS, Blocks
 
 SMALL_BYTES = BLOCK * CACHED_BLOCKS  # such a file can be hashed and then decoded, and is still fetched only once
-SPOTTED = "~"
+SAMPLED_MARK = "~"
 _SPOTS, _SPOT_BYTES = 8, 4096
 
 Digests = Mapping[int, bytes]  # by block
@@ -34,16 +34,16 @@ def read_key(files: Sequence[Blocks], *, whole: bool) -> str:
     return content_key([blocks.file.size for blocks in files], [blocks.digests for blocks in files])
 
 
-def read_spots(blocks: Blocks) -> str:
+def read_sampled_hash(blocks: Blocks) -> str:
     """Return a digest of a few small parts, spread from the first block to the end of the file."""
     rest = max(blocks.file.size - BLOCK, 0)
     ends = (BLOCK + rest * (number + 1) // _SPOTS for number in range(_SPOTS if rest else 0))
     return hashlib.sha256(b"".join(blocks.fetch(max(end - _SPOT_BYTES, 0), end) for end in ends)).hexdigest()[:32]
 
 
-def spotted_key(key: str, spots: str) -> str:
+def sampled_key(key: str, spots: str) -> str:
     """Return the key that keeps a removed file out when only a key-frame pass has seen it."""
-    return f"{key}{SPOTTED}{spots}"
+    return f"{key}{SAMPLED_MARK}{spots}"
 
 
 def size_prefix(size: int) -> str:

@@ -13,7 +13,7 @@ from cachetools import LRUCache, cached
 from flobject_scale.errors import MissingError, StorageError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.settings import Access
-from flobject_scale.store.digests import first_block_of, first_file, head_of, is_whole, read_key, read_spots
+from flobject_scale.store.digests import first_block_of, first_file, head_of, is_whole, read_key, read_sampled_hash
 from flobject_scale.store.entries import Name, Source
 
 _REMEMBERED_FILES = 100_000
@@ -107,6 +107,6 @@ def _compare_blocks(blocks: Blocks, key: str, spots: str) -> FileState:
         return FileState.DIFFERENT
     if is_whole(key):
         return FileState.SAME if read_key([blocks], whole=True) == key else FileState.DIFFERENT
-    if spots and read_spots(blocks) != spots:
+    if spots and read_sampled_hash(blocks) != spots:
         return FileState.DIFFERENT
     return FileState.UNPROVEN

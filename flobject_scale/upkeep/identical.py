@@ -10,7 +10,7 @@ from flobject_scale.errors import StorageError
 from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.digests import first_file, is_whole, second_file, size_in, size_prefix, spotted_key
+from flobject_scale.store.digests import first_file, is_whole, sampled_key, second_file, size_in, size_prefix
 from flobject_scale.store.entries import Name, Source
 from flobject_scale.store.originals import FileState, compare_content, whole_key
 
@@ -45,7 +45,7 @@ def _source_key(catalogue: Catalogue, source: Source, access: Access) -> str:
     if source.frames and (file := catalogue.unchanged_file(source, access)):
         with suppress(StorageError):
             return whole_key(file, access)
-    return spotted_key(key, source.spots) if source.spots else ""
+    return sampled_key(key, source.spots) if source.spots else ""
 
 
 def _partner_key(row: Name, access: Access) -> str:

@@ -9,109 +9,174 @@ from typing import NamedTuple
 
 from flobject_scale.errors import StorageError, UnavailableError
 from flobject_scale.files.storage import BLOCK
+from flobject_scale.ingest.dispatch import TASKS_A_WORKER
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, blocks_of, check_unchanged
-from flobject_scale.ingest.listing.inputs import Input, find_again
+from flobject_scale.ingest.listing.inputs import Input, current_inputs
 from flobject_scale.settings import Access
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.digests import (
+    SAMPLED_MARK,
     SMALL_BYTES,
-    SPOTTED,
     Digests,
     head_of,
     is_whole,
     read_key,
-    read_spots,
+    read_sampled_hash,
+    sampled_key,
     size_in,
     size_prefix,
-    spotted_key,
 )
 from flobject_scale.store.entries import Content, Name, Source
 
-_MOST_PEERS = 64  # stored contents of one size that a worker is told of
+_MOST_KEYS_A_JOB = 64  # stored keys of one size that a worker is given to compare with
 
 
-class _Reading(NamedTuple):
+class _Hashing(NamedTuple):
+    """An input whose content key a worker is to read."""
+
     input: Input
-    digests: Sequence[Digests] = ()  # that are known already
+    digests: Sequence[Digests] = ()  # of each file's blocks that have been hashed already
 
 
-def identified(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> list[Job]:
-    """Return a job for each new or changed input, with the key of its content wherever that may be a known one.
+class _Sizes:
+    """Judges by size alone which inputs may be copies, of a stored content or of another input."""
 
-    A file whose size no other has is new. A small one is left for its worker to look up, who then has it at hand.
-    """
-    sizes = {size_prefix(file.size) for each in inputs for file in each.files}
-    alike = list(work.catalogue.contents.starting_with(sizes))
-    undigested = _undigested(work, alike)
-    lookalikes = dict(_alike_in_spots(work, inputs, undigested))
-    if suspects := [each for each in undigested if not each.spots or each.content in lookalikes.values()]:
-        learn_digests(work, suspects)
-        alike = list(work.catalogue.contents.starting_with(sizes))
-    stored: dict[int, list[Content]] = defaultdict(list)
-    for row in alike:
-        stored[size_in(row.content)].append(row)
-    crowds, skimmed = Counter(each.file.size for each in inputs), _for_key_frames(work, inputs, names)
+    def __init__(
+        self, inputs: list[Input], contents: list[Content], names: Mapping[str, Name], key_frames_only: set[str]
+    ) -> None:
+        self._names = names
+        self._key_frames_only = key_frames_only
+        self._input_counts = Counter(given.file.size for given in inputs)
+        self._contents = defaultdict[int, list[Content]](list)
+        for row in contents:
+            self._contents[size_in(row.content)].append(row)
 
-    def is_large(each: Input) -> bool:
-        return any(file.size > (BLOCK if each.file.uri in skimmed else SMALL_BYTES) for file in each.files)
+    def is_large(self, given: Input) -> bool:
+        """Tell whether hashing an input whole would cost its worker an extra read."""
+        limit = BLOCK if given.file.uri in self._key_frames_only else SMALL_BYTES
+        return any(file.size > limit for file in given.files)
 
-    def must_be_read_first(each: Input) -> bool:
-        size, is_changed = each.file.size, each.file.uri in names and names[each.file.uri].source_id
-        if any(not row.source_id for file in each.files for row in stored[file.size]):  # it may have been removed
+    def needs_early_hash(self, given: Input) -> bool:
+        """Tell whether an input must be hashed before extraction, since its worker could not tell if it is a copy."""
+        may_be_removed = any(not row.source_id for file in given.files for row in self._contents[file.size])
+        if may_be_removed:
             return True
-        if is_changed or is_large(each):
-            return bool(stored[size]) or crowds[size] > 1
-        return len(stored[size]) > _MOST_PEERS or crowds[size] > min(MAX_TASK_INPUTS, MAX_TASK_BYTES // max(size, 1))
+        size = given.file.size
+        stored_count = len(self._contents[size])
+        earlier = self._names.get(given.file.uri)
+        is_changed = bool(earlier and earlier.source_id)
+        if is_changed or self.is_large(given):
+            return stored_count > 0 or self._input_counts[size] > 1
+        # A worker compares a small file with the stored keys that it is given, and with its task's other files.
+        most_a_task = min(MAX_TASK_INPUTS, MAX_TASK_BYTES // max(size, 1))
+        return stored_count > _MOST_KEYS_A_JOB or self._input_counts[size] > most_a_task
 
-    # With the original out of reach, what is known of it has to do.
-    undigested = _undigested(work, alike)
-    unproven = {each.content for each in undigested}
-    moved = dict(_moved_undigested(work, inputs, [each for each in undigested if not each.spots]))
-    moved |= {name: key for name, key in lookalikes.items() if key in unproven}
-    moved |= _removed_by_spots(work, inputs, {row.content for row in alike if SPOTTED in row.content})
-    doubtful = [each for each in inputs if each.file.uri not in moved and must_be_read_first(each)]
-    heads = _keys(work, (_Reading(each) for each in doubtful if is_large(each) and not each.partner), False)
-    taken = Counter(map(head_of, [*heads.values(), *(row.content for row in alike)]))
-    doubtful = [each for each in doubtful if each.file.uri not in heads or taken[head_of(heads[each.file.uri])] > 1]
-    keys = _keys(work, map(_Reading, doubtful), whole=True) | moved
-    peers = {size: frozenset(row.digests for row in rows) for size, rows in stored.items() if len(rows) <= _MOST_PEERS}
-    unread = {each.file.uri for each in doubtful} - keys.keys()
-    return [
-        Job(
-            each,
-            earlier=names.get(each.file.uri),
-            content=keys.get(each.file.uri, ""),
-            peers=None if each.file.uri in unread else peers.get(each.file.size, frozenset()),
-            key_frames_only=each.file.uri in skimmed,
+    def stored_keys(self) -> dict[int, frozenset[str]]:
+        """Return the stored content keys by size, for the sizes that have few enough to send with a job."""
+        few = {size: rows for size, rows in self._contents.items() if len(rows) <= _MOST_KEYS_A_JOB}
+        return {size: frozenset(row.digests for row in rows) for size, rows in few.items()}
+
+
+def identify(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> list[Job]:
+    """Return a job for each new or changed input, with its content key wherever that may be a known one.
+
+    A file whose size no other has is new, and is not read. A small one is left for its worker, who reads it anyway.
+    """
+    contents, assumed_keys = _contents_to_compare_with(work, inputs)
+    key_frames_only = _for_key_frames(work, inputs, names)
+    sizes = _Sizes(inputs, contents, names, key_frames_only)
+    doubtful = [given for given in inputs if given.file.uri not in assumed_keys and sizes.needs_early_hash(given)]
+    doubtful = _without_unique_first_blocks(work, doubtful, contents, sizes)
+    keys = _content_keys(work, doubtful, whole=True) | assumed_keys
+    unreadable = {given.file.uri for given in doubtful} - keys.keys()
+
+    stored_keys = sizes.stored_keys()
+    jobs = []
+    for given in inputs:
+        name = given.file.uri
+        job = Job(
+            given,
+            earlier=names.get(name),
+            content=keys.get(name, ""),
+            same_size_keys=None if name in unreadable else stored_keys.get(given.file.size, frozenset()),
+            key_frames_only=name in key_frames_only,
         )
-        for each in inputs
-    ]
+        jobs.append(job)
+    return jobs
+
+
+def _contents_to_compare_with(work: Work, inputs: list[Input]) -> tuple[list[Content], dict[str, str]]:
+    """Return the stored contents that have an input's size, after completing those of their keys that may matter.
+
+    A key cannot be completed if its file is out of reach. An input that agrees with all that is known of such a content
+    is assumed to have it. Those inputs' keys are returned too, by name.
+    """
+    size_prefixes = {size_prefix(file.size) for given in inputs for file in given.files}
+    contents = list(work.catalogue.contents.starting_with(size_prefixes))
+    undigested = _undigested(work, contents)
+    sample_matches = _match_sampled_hashes(work, inputs, undigested)
+    # A source whose sampled hash matches no input cannot be one of them, and is not worth reading.
+    worth_hashing = [source for source in undigested if not source.spots or source.content in sample_matches.values()]
+    if worth_hashing:
+        learn_digests(work, worth_hashing)
+        contents = list(work.catalogue.contents.starting_with(size_prefixes))
+        undigested = _undigested(work, contents)
+
+    partial_keys = {source.content for source in undigested}
+    assumed = _match_moved_files(work, inputs, [source for source in undigested if not source.spots])
+    assumed |= {name: key for name, key in sample_matches.items() if key in partial_keys}
+    assumed |= _match_removed_samples(work, inputs, {row.content for row in contents if SAMPLED_MARK in row.content})
+    return contents, assumed
+
+
+def _without_unique_first_blocks(
+    work: Work, inputs: list[Input], contents: list[Content], sizes: _Sizes
+) -> list[Input]:
+    """Hash the first block of each large input, and leave out those whose size and first block no other file has."""
+    large = [given for given in inputs if sizes.is_large(given) and not given.partner]
+    partial_keys = _content_keys(work, large, whole=False)
+    head_counts = Counter(head_of(key) for key in partial_keys.values())
+    head_counts.update(head_of(row.content) for row in contents)
+    unique = {name for name, key in partial_keys.items() if head_counts[head_of(key)] == 1}
+    return [given for given in inputs if given.file.uri not in unique]
 
 
 def learn_digests(work: Work, sources: Iterable[Source], known: Mapping[str, Sequence[Digests]] = {}) -> None:
-    """Complete the keys of sources that still have an unchanged file. `known` has the blocks that were read, by id."""
+    """Hash the files of sources whose content keys are partial, and commit the whole keys.
+
+    A source with no unchanged file is left as it is. `known` has the blocks that were hashed already, by source id.
+    """
     lacking = {source.source_id: source for source in sources if source.frames and not is_whole(source.content)}
-    rows = work.catalogue.names.get_many(name for source in lacking.values() for name in source.names)
-    rows = {name: row for name, row in rows.items() if not row.refused}
-    unchanged = {
-        rows[each.file.uri].source_id: each for each in _found(work, rows.values()) if each.is_as(rows[each.file.uri])
-    }
-    for keys in _key_waves(work, [_Reading(each, known.get(key, ())) for key, each in unchanged.items()], whole=True):
-        learnt = [lacking[rows[name].source_id].model_copy(update={"content": key}) for name, key in keys.items()]
-        seen = [rows[name].model_copy(update={"ctime": unchanged[rows[name].source_id].ctime}) for name in keys]
-        contents, outdated = work.catalogue.contents_of(learnt)
-        work.commit(put=[*work.catalogue.with_names(learnt, seen), *contents], delete=outdated)
+    rows = _unrefused_names(work, lacking.values())
+    unchanged = {}  # one input for each source id
+    for given in _current_inputs_if_reachable(work, rows.values()):
+        row = rows[given.file.uri]
+        if given.is_unchanged(row):
+            unchanged[row.source_id] = given
+
+    hashings = [_Hashing(given, known.get(source_id, ())) for source_id, given in unchanged.items()]
+    for keys in _hash_on_workers(work, hashings, whole=True):
+        new_sources = []
+        new_rows = []
+        for name, key in keys.items():
+            source_id = rows[name].source_id
+            new_sources.append(lacking[source_id].model_copy(update={"content": key}))
+            new_rows.append(rows[name].model_copy(update={"ctime": unchanged[source_id].ctime}))
+        contents, outdated = work.catalogue.contents_of(new_sources)
+        work.commit(put=[*work.catalogue.with_names(new_sources, new_rows), *contents], delete=outdated)
 
 
 def learn_removed(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> None:
-    """Learn the contents of files that were removed by name alone, so that they stay out wherever they go."""
-    for keys in _key_waves(work, [_Reading(each._replace(partner=None)) for each in inputs], whole=True):
-        new = set(keys.values()) - work.catalogue.contents.get_many(keys.values()).keys()
+    """Hash files that were removed by name alone, and commit their keys, so that they stay out under any name."""
+    hashings = [_Hashing(given._replace(partner=None)) for given in inputs]
+    for keys in _hash_on_workers(work, hashings, whole=True):
+        new_keys = set(keys.values()) - work.catalogue.contents.get_many(keys.values()).keys()
         rows = [names[name].model_copy(update={"content": key}) for name, key in keys.items()]
-        work.commit(put=[*rows, *(Content(content=key) for key in new)])
+        work.commit(put=[*rows, *(Content(content=key) for key in new_keys)])
 
 
 def _undigested(work: Work, rows: Iterable[Content]) -> list[Source]:
+    """Return the sources of those contents whose keys are not whole."""
     return list(work.catalogue.sources.get_many(row.source_id for row in rows if not is_whole(row.content)).values())
 
 
@@ -119,82 +184,116 @@ def _for_key_frames(work: Work, inputs: list[Input], names: Mapping[str, Name]) 
     """Return the names of the videos to take only key frames from. One that was extracted in full stays so."""
     if work.settings.extract.frames != "key":
         return set()
-    videos = {each.file.uri for each in inputs if each.kind == "video"}
-    earlier = work.catalogue.sources.get_many(names[name].source_id for name in videos if name in names).values()
-    return videos.difference(*(source.names for source in earlier if source.frames and not source.key_frames_only))
+    videos = {given.file.uri for given in inputs if given.kind == "video"}
+    earlier = work.catalogue.sources.get_many(names[name].source_id for name in videos if name in names)
+    for source in earlier.values():
+        if source.frames and not source.key_frames_only:
+            videos -= set(source.names)
+    return videos
 
 
-def _alike_in_spots(work: Work, inputs: list[Input], sources: Iterable[Source]) -> Iterator[tuple[str, str]]:
-    """Yield the names and keys of files that have, under other names, what a key-frame pass saw of these sources."""
-    known = {(source.content, source.spots): source for source in sources if source.spots}
-    for name, key, spots in _spots_of(work, inputs, {source.size for source in known.values()}):
-        if (source := known.get((key, spots))) and name not in source.names:
-            yield name, key
+def _match_sampled_hashes(work: Work, inputs: list[Input], sources: Iterable[Source]) -> dict[str, str]:
+    """Return the partial key, by name, of each input that has the sampled hash of a source with other names."""
+    by_hashes = {(source.content, source.spots): source for source in sources if source.spots}
+    matches = {}
+    for name, key, sampled_hash in _sampled_hashes(work, inputs, {source.size for source in by_hashes.values()}):
+        source = by_hashes.get((key, sampled_hash))
+        if source and name not in source.names:
+            matches[name] = key
+    return matches
 
 
-def _removed_by_spots(work: Work, inputs: list[Input], removed: set[str]) -> dict[str, str]:
-    seen = _spots_of(work, inputs, set(map(size_in, removed)))
-    return {name: own for name, key, spots in seen if (own := spotted_key(key, spots)) in removed}
+def _match_removed_samples(work: Work, inputs: list[Input], removed_keys: set[str]) -> dict[str, str]:
+    """Return the key, by name, of each input that matches a removed content of which only a sampled hash is known."""
+    hashes = _sampled_hashes(work, inputs, {size_in(key) for key in removed_keys})
+    keys = {name: sampled_key(key, sampled_hash) for name, key, sampled_hash in hashes}
+    return {name: key for name, key in keys.items() if key in removed_keys}
 
 
-def _spots_of(work: Work, inputs: list[Input], sizes: set[int]) -> Iterable[tuple[str, str, str]]:
-    candidates = [each for each in inputs if each.file.size in sizes and not each.partner]
-    return work.pool.map(partial(_read_spots, work.settings.source), candidates) if candidates else ()
+def _sampled_hashes(work: Work, inputs: list[Input], sizes: set[int]) -> Iterable[tuple[str, str, str]]:
+    """Have the workers read the name, partial key and sampled hash of each single file that has one of the sizes."""
+    candidates = [given for given in inputs if given.file.size in sizes and not given.partner]
+    if not candidates:
+        return ()
+    return work.pool.map(partial(_sampled_hash_task, work.settings.source), candidates)
 
 
-def _read_spots(access: Access, given: Input) -> tuple[str, str, str]:
-    with suppress(UnavailableError):
+def _sampled_hash_task(access: Access, given: Input) -> tuple[str, str, str]:
+    """Return an input's name, partial key and sampled hash. The last two are empty if it cannot be read."""
+    try:
         files = blocks_of(given, access)
-        found = given.file.uri, read_key(files, whole=False), read_spots(files[0])
+        key = read_key(files, whole=False)
+        sampled_hash = read_sampled_hash(files[0])
         check_unchanged(given, access)
-        return found
-    return given.file.uri, "", ""
+    except UnavailableError:
+        return given.file.uri, "", ""
+    return given.file.uri, key, sampled_hash
 
 
-def _moved_undigested(work: Work, inputs: list[Input], sources: Iterable[Source]) -> Iterator[tuple[str, str]]:
-    """Yield the names and keys of files that moved before their digests were learnt, going by what a move keeps."""
-    names = (name for source in sources for name in source.names)
-    rows = {name: row for name, row in work.catalogue.names.get_many(names).items() if not row.refused}
-    gone = [rows[each.file.uri] for each in _found(work, rows.values()) if not each.file.version]
-    keys = defaultdict(list)
-    for row in gone:
-        keys[posixpath.basename(row.name), row.version].append(row.content)
-    for each in inputs:
-        if len(found := keys.pop((posixpath.basename(each.file.uri), each.version), [])) == 1:
-            yield each.file.uri, found[0]
+def _match_moved_files(work: Work, inputs: list[Input], sources: Iterable[Source]) -> dict[str, str]:
+    """Return the key, by name, of each input that seems to be one of these sources, moved before it was hashed.
+
+    It must have the file name and version of exactly one name whose file has gone, since a move keeps those.
+    """
+    rows = _unrefused_names(work, sources)
+    gone_keys = defaultdict(list)  # by file name and version
+    for given in _current_inputs_if_reachable(work, rows.values()):
+        if not given.file.version:
+            row = rows[given.file.uri]
+            gone_keys[posixpath.basename(row.name), row.version].append(row.content)
+    matches = {}
+    for given in inputs:
+        keys = gone_keys.pop((posixpath.basename(given.file.uri), given.version), [])
+        if len(keys) == 1:
+            matches[given.file.uri] = keys[0]
+    return matches
 
 
-def _found(work: Work, rows: Iterable[Name]) -> list[Input]:
+def _unrefused_names(work: Work, sources: Iterable[Source]) -> dict[str, Name]:
+    """Return the rows of the sources' names, except those whose file has since become a version that was refused."""
+    rows = work.catalogue.names.get_many(name for source in sources for name in source.names)
+    return {name: row for name, row in rows.items() if not row.refused}
+
+
+def _current_inputs_if_reachable(work: Work, rows: Iterable[Name]) -> list[Input]:
+    """Return the names' files as they are now, or none if the storage cannot be asked."""
     with suppress(StorageError):  # they may be in a bucket that this run was not set up for
-        return list(find_again(((row.name, row.kind, row.partner) for row in rows), work.settings.source))
+        return current_inputs(rows, work.settings.source)
     return []
 
 
-def _keys(work: Work, readings: Iterable[_Reading], whole: bool) -> dict[str, str]:
-    return {name: key for keys in _key_waves(work, list(readings), whole) for name, key in keys.items()}
+def _content_keys(work: Work, inputs: list[Input], *, whole: bool) -> dict[str, str]:
+    """Return the inputs' keys by name, from all blocks or only the first. A file that cannot be read is left out."""
+    keys: dict[str, str] = {}
+    for more in _hash_on_workers(work, [_Hashing(given) for given in inputs], whole=whole):
+        keys |= more
+    return keys
 
 
-def _key_waves(work: Work, readings: list[_Reading], whole: bool) -> Iterator[dict[str, str]]:
-    """Yield keys by name. A file that cannot be read is left out."""
-    if not readings:
+def _hash_on_workers(work: Work, hashings: list[_Hashing], *, whole: bool) -> Iterator[dict[str, str]]:
+    """Yield content keys by name, one task's at a time. A file that cannot be read is left out."""
+    if not hashings:
         return
-    limit = min(sum(each.input.file.size for each in readings) / (4 * work.pool.size), MAX_TASK_BYTES)
-    tasks = runs_of(readings, lambda each: max(each.input.file.size, MAX_TASK_BYTES / MAX_TASK_INPUTS), limit)
-    with work.progress.task("identify", len(readings), "files") as advance:
-        for keys in work.pool.map(partial(_read_keys, work.settings.source, whole), tasks):
+    total_bytes = sum(hashing.input.file.size for hashing in hashings)
+    task_bytes = min(total_bytes / (TASKS_A_WORKER * work.pool.size), MAX_TASK_BYTES)
+    least_bytes = MAX_TASK_BYTES / MAX_TASK_INPUTS  # a smaller file counts as this much
+    tasks = runs_of(hashings, lambda hashing: max(hashing.input.file.size, least_bytes), task_bytes)
+    with work.progress.task("identify", len(hashings), "files") as advance:
+        for keys in work.pool.map(partial(_hash_task, work.settings.source, whole), tasks):
             advance(len(keys))
             if keys:
                 yield keys
 
 
-def _read_keys(access: Access, whole: bool, readings: list[_Reading]) -> dict[str, str]:
+def _hash_task(access: Access, whole: bool, hashings: list[_Hashing]) -> dict[str, str]:
+    """Return the content keys of some inputs by name, without reading the blocks whose digests are known."""
     keys = {}
-    for each, digests in readings:
-        files = blocks_of(each, access)
+    for given, digests in hashings:
+        files = blocks_of(given, access)
         for blocks, known in zip(files, digests, strict=False):
             blocks.digests |= known
-        with suppress(UnavailableError):  # extraction says why
+        with suppress(UnavailableError):  # extraction will report why
             key = read_key(files, whole=whole)
-            check_unchanged(each, access)
-            keys[each.file.uri] = key
+            check_unchanged(given, access)
+            keys[given.file.uri] = key
     return keys

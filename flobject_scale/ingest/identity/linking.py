@@ -1,26 +1,27 @@
-"""Which source each name has. A source that loses its last name goes in the commit that gives the name another."""
+"""Which source each name has. A source that loses its last name is deleted in the same commit."""
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from flobject_scale.errors import StorageError
 from flobject_scale.ingest.extract_task import Job
-from flobject_scale.ingest.identity.versions import refusal, why_unfit
+from flobject_scale.ingest.identity.versions import failure_outcome, reason_to_keep_old, refused_name
 from flobject_scale.ingest.listing.gone import absent
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.stages.work import Work
 from flobject_scale.store.digests import first_file
-from flobject_scale.store.entries import Name, Outcome, Shard, Source
+from flobject_scale.store.entries import Name, Shard, Source
 
-# Given the sources that go, the one that succeeds each by id, and the first serial of the shards that come.
+# Updates all derived data for a replacement. It gets the sources that are deleted, each old source's successor by the
+# old id, and the first serial of the new shards.
 Replace = Callable[[Work, Sequence[Source], Mapping[str, Source], int], None]
 
 
-class Claim(NamedTuple):
-    """A name's file has this source's content now."""
+class NameUpdate(NamedTuple):
+    """A proposal to point a job's name at the source whose content its file now has."""
 
     job: Job
     new: Source | None  # None if that content was removed
@@ -29,107 +30,161 @@ class Claim(NamedTuple):
     def name(self) -> str:
         return self.job.input.file.uri
 
+    @property
+    def new_source_id(self) -> str:
+        """The new source's id, or "" if the content was removed."""
+        return self.new.source_id if self.new else ""
+
     def as_name(self) -> Name:
-        row, removed = self.job.input.as_name(), {"outcome": "removed", "content": first_file(self.job.content)}
-        return row.of(self.new) if self.new else row.model_copy(update=removed)
+        """Return the row that the name gets if the update is accepted."""
+        row = self.job.input.as_name()
+        if self.new:
+            return row.of(self.new)
+        return row.model_copy(update={"outcome": "removed", "content": first_file(self.job.content)})
+
+
+def source_ids_in(updates: Iterable[NameUpdate]) -> Iterator[str]:
+    """Yield the ids of the old and the new source of each update."""
+    for update in updates:
+        yield update.job.old_source_id
+        yield update.new_source_id
 
 
 def add_sources(work: Work, shards: list[Shard], extracted: Iterable[tuple[Job, Source]]) -> list[Name]:
-    """Commit new sources, or more pieces of stored ones. Returns their names."""
-    jobs, sources = zip(*extracted, strict=True)
-    names = [job.input.as_name().of(source) for job, source in zip(jobs, sources, strict=True)]
-    commit_sources(work, shards, sources, names)
-    return names
+    """Commit new sources, or more pieces of stored ones. Returns their names' rows."""
+    sources = []
+    rows = []
+    for job, source in extracted:
+        sources.append(source)
+        rows.append(job.input.as_name().of(source))
+    commit_sources(work, shards, sources, rows)
+    return rows
 
 
 def link_copies(work: Work, jobs: Sequence[Job], replace: Replace) -> tuple[list[Name], list[Job]]:
-    """Give each input whose content is known the source that has it. Returns their names, and the other jobs."""
-    holders = work.catalogue.source_ids_by_content(
-        key for job in jobs for key in (job.content, first_file(job.content))
-    )
-    sources = work.catalogue.sources.get_many(key for ids in holders.values() for key in ids)
-    claims, rest = [], []
+    """Point each job whose content is stored at that source, and mark each whose content was removed.
+
+    Returns those names' rows, and the jobs whose contents are unknown.
+    """
+    keys = {job.content for job in jobs} | {first_file(job.content) for job in jobs}
+    ids_by_content = work.catalogue.source_ids_by_content(keys)  # the id of a removed content is ""
+    sources = work.catalogue.sources.get_many(source_id for ids in ids_by_content.values() for source_id in ids)
+    updates = []
+    unknown = []
     for job in jobs:
-        # A source that was stored without a digest can turn out to have a removed content. It was not meant.
-        if twins := [sources[key] for key in holders.get(job.content, ()) if key]:
-            claims.append(Claim(job, _likeliest(twins, job)))
-        elif "" in holders.get(first_file(job.content), ()):
-            claims.append(Claim(job, None))
+        # A stored source comes first. If it was stored without a digest, its content may also have been removed.
+        twins = [sources[source_id] for source_id in ids_by_content.get(job.content, ()) if source_id]
+        if twins:
+            updates.append(NameUpdate(job, _best_twin(twins, job)))
+        elif "" in ids_by_content.get(first_file(job.content), ()):
+            updates.append(NameUpdate(job, None))
         else:
-            rest.append(job)
-    return reassign(work, [], claims, replace) if claims else [], rest
+            unknown.append(job)
+    rows = reassign(work, [], updates, replace) if updates else []
+    return rows, unknown
 
 
-def reassign(work: Work, shards: list[Shard], claims: Sequence[Claim], replace: Replace) -> list[Name]:
-    """Give names other sources, which are stored or in these shards. Returns the names' rows."""
-    stored = work.catalogue.sources.get_many(
-        key for job, new in claims for key in (job.replaces, new.source_id if new else "")
-    )
-    arriving = {new.source_id: new for _, new in claims if new and new.source_id not in stored}
-    granted, refused = _judged(work, claims, stored)
-    members = _members(stored | arriving, stored, granted)
-    names = [*(claim.as_name() for claim in granted), *refused]
-    successors = {job.replaces: new for job, new in granted if new and job.replaces not in ("", new.source_id)}
+def reassign(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], replace: Replace) -> list[Name]:
+    """Point names at other sources, in one commit, and delete the sources that are left with no name.
+
+    The new sources are stored already, or their frames are in `shards`. Returns the rows of the updates' names.
+    """
+    stored = work.catalogue.sources.get_many(source_ids_in(updates))
+    arriving = {new.source_id: new for _, new in updates if new and new.source_id not in stored}
+    accepted, refused_rows = _split_updates(work, updates, stored)
+    names_by_id = _names_after(accepted, stored, arriving)
+    rows = [update.as_name() for update in accepted] + refused_rows
 
     # A source with a new name may have moved, and then its other names are stale.
-    others = {name for key, each in stored.items() if members[key].keys() - each.names for name in members[key]}
-    vanished = _vanished(work, others - {row.name for row in names})
-    kept = [
-        source.named(name for name in members[key] if name not in vanished)
-        for key, source in (stored | arriving).items()
-        if members[key]
-    ]
+    perhaps_stale = set[str]()
+    for source_id, source in stored.items():
+        if not set(names_by_id[source_id]) <= set(source.names):
+            perhaps_stale.update(names_by_id[source_id])
+    stale = _names_without_files(work, perhaps_stale - {row.name for row in rows})
+
+    kept = []
+    for source_id, source in (stored | arriving).items():
+        if names_by_id[source_id]:
+            kept.append(source.named(name for name in names_by_id[source_id] if name not in stale))
+    deleted = [source for source_id, source in stored.items() if not names_by_id[source_id]]
+    unwanted = [source for source_id, source in arriving.items() if not names_by_id[source_id]]
+    successors = {
+        job.old_source_id: new for job, new in accepted if new and job.old_source_id not in ("", new.source_id)
+    }
     with work.writer.transaction():
-        since = work.serial
-        commit_sources(work, shards, kept, names)
-        work.commit(delete=[Name(name=name) for name in vanished])
-        drop_frames(work, [source for key, source in arriving.items() if not members[key]])
-        if (lost := [source for key, source in stored.items() if not members[key]]) or successors:
-            replace(work, lost, successors, since)
-    return names
-
-
-def _judged(work: Work, claims: Sequence[Claim], stored: Mapping[str, Source]) -> tuple[list[Claim], list[Name]]:
-    """Return the claims to grant, and the rows of those that would give up a source for an unfit version of it."""
-    granted, refused = {claim.name: claim for claim in claims}, list[Name]()
-    while True:  # a refusal can take the last name from the source that it had claimed
-        holders = Counter(new.source_id for _, new in granted.values() if new)
-        holders.subtract(job.replaces for job, _ in granted.values())
-        orphans, count = {key for key, old in stored.items() if len(old.names) + holders[key] == 0}, len(refused)
-        for job, new in [claim for claim in granted.values() if claim.job.replaces in orphans]:
-            if new and (reason := why_unfit(new, stored[job.replaces], job.input.file, work.settings.source)):
-                outcome: Outcome = "skipped" if new.outcome == "skipped" else "quarantined"
-                refused.append(refusal(job, stored[job.replaces], outcome, reason))
-                del granted[job.input.file.uri]
-        if len(refused) == count:
-            return list(granted.values()), refused
-
-
-def _members(ids: Iterable[str], stored: Mapping[str, Source], granted: Iterable[Claim]) -> dict[str, dict[str, None]]:
-    """Return each source's names after the claims, oldest first."""
-    members = {key: dict.fromkeys(stored[key].names if key in stored else ()) for key in ids}
-    for claim in granted:
-        old, new = claim.job.replaces, claim.new.source_id if claim.new else ""
-        if old and old != new:
-            del members[old][claim.name]
-        if new:
-            members[new][claim.name] = None
-    return members
-
-
-def _likeliest(twins: list[Source], job: Job) -> Source:
-    """Return, among sources of one content, the one that the name has had, or else one of the same file name."""
-    name = posixpath.basename(job.input.file.uri)
-    return max(twins, key=lambda each: (each.source_id == job.replaces, posixpath.basename(each.source) == name))
-
-
-def _vanished(work: Work, names: set[str]) -> set[str]:
-    with suppress(StorageError):  # they may be in a bucket that this run was not set up for
-        return absent(names, work.settings.source)
-    return set()
+        first_new_serial = work.serial
+        commit_sources(work, shards, kept, rows)
+        work.commit(delete=[Name(name=name) for name in stale])
+        drop_frames(work, unwanted)
+        if deleted or successors:
+            replace(work, deleted, successors, first_new_serial)
+    return rows
 
 
 def commit_sources(work: Work, shards: list[Shard], sources: Sequence[Source], names: list[Name]) -> None:
-    catalogue, serial = work.catalogue, max((shard.span[1] for shard in shards), default=work.serial)
-    contents, outdated = catalogue.contents_of(sources)
-    work.commit(put=[*shards, *names, *catalogue.with_names(sources, names), *contents], delete=outdated, serial=serial)
+    """Commit new shards and sources, with the rows of the sources' names and contents."""
+    next_serial = max((shard.span[1] for shard in shards), default=work.serial)
+    contents, outdated = work.catalogue.contents_of(sources)
+    rows = [*shards, *names, *work.catalogue.with_names(sources, names), *contents]
+    work.commit(put=rows, delete=outdated, serial=next_serial)
+
+
+def _split_updates(
+    work: Work, updates: Sequence[NameUpdate], stored: Mapping[str, Source]
+) -> tuple[list[NameUpdate], list[Name]]:
+    """Split updates into accepted and rejected. Reject one that would replace good frames with a broken file's.
+
+    That happens only if the old source would lose its last name. The rejected are returned as their names' rows.
+    """
+    accepted = {update.name: update for update in updates}
+    rejected: list[Name] = []
+    while True:  # a rejection can leave another source without a name, so repeat until there is none
+        rejected_before = len(rejected)
+        nameless_ids = _ids_left_without_names(accepted.values(), stored)
+        for job, new in list(accepted.values()):
+            if new and job.old_source_id in nameless_ids:
+                old = stored[job.old_source_id]
+                if reason := reason_to_keep_old(new, old, job.input.file, work.settings.source):
+                    rejected.append(refused_name(job, old, failure_outcome(new), reason))
+                    del accepted[job.input.file.uri]
+        if len(rejected) == rejected_before:
+            return list(accepted.values()), rejected
+
+
+def _ids_left_without_names(updates: Iterable[NameUpdate], stored: Mapping[str, Source]) -> set[str]:
+    """Return the ids of the stored sources that would have no name after the updates."""
+    name_counts = Counter({source_id: len(source.names) for source_id, source in stored.items()})
+    for update in updates:
+        name_counts[update.new_source_id] += 1
+        name_counts[update.job.old_source_id] -= 1
+    return {source_id for source_id in stored if name_counts[source_id] == 0}
+
+
+def _names_after(
+    updates: Iterable[NameUpdate], stored: Mapping[str, Source], arriving: Iterable[str]
+) -> dict[str, dict[str, None]]:
+    """Return the names that each stored or arriving source has after the updates, as an ordered set, oldest first."""
+    names = {source_id: dict.fromkeys(source.names) for source_id, source in stored.items()}
+    names |= {source_id: {} for source_id in arriving}
+    for update in updates:
+        old_id = update.job.old_source_id
+        if old_id and old_id != update.new_source_id:
+            del names[old_id][update.name]
+        if update.new_source_id:
+            names[update.new_source_id][update.name] = None
+    return names
+
+
+def _best_twin(twins: list[Source], job: Job) -> Source:
+    """Choose among sources of one content: the one that the job's name has had, or else one of the same file name."""
+    file_name = posixpath.basename(job.input.file.uri)
+    return max(
+        twins, key=lambda twin: (twin.source_id == job.old_source_id, posixpath.basename(twin.source) == file_name)
+    )
+
+
+def _names_without_files(work: Work, names: set[str]) -> set[str]:
+    """Return the names that are known to have no file, or none if the storage cannot be asked."""
+    with suppress(StorageError):  # they may be in a bucket that this run was not set up for
+        return absent(names, work.settings.source)
+    return set()

@@ -1,6 +1,6 @@
-"""Whether a file's new version is fit to take the place of the last, whose rows would then be lost."""
+"""Whether a changed file may replace its stored version. A broken or half-copied one must not cost good frames."""
 
-from contextlib import suppress
+import math
 
 from flobject_scale.errors import UnavailableError
 from flobject_scale.files.storage import Info, storage_for
@@ -13,8 +13,8 @@ from flobject_scale.store.entries import Name, Outcome, Source
 _TAIL_BYTES = 4096
 
 
-def why_unfit(new: Source, old: Source, file: Info, access: Access) -> str:
-    """Return the reason to keep the old version, or nothing."""
+def reason_to_keep_old(new: Source, old: Source, file: Info, access: Access) -> str:
+    """Return why a file's new version must not replace the stored one, or "" if it may."""
     if new == old or not old.frames:
         return ""
     if new.outcome != "done":
@@ -29,18 +29,26 @@ def why_unfit(new: Source, old: Source, file: Info, access: Access) -> str:
     return ""
 
 
-def refusal(job: Job, old: Source | None, outcome: Outcome, reason: str) -> Name:
-    """Return the row of a name whose file gave nothing. It keeps the source that it had, and that one's partner."""
+def failure_outcome(source: Source) -> Outcome:
+    """Return the outcome for a name whose new source is refused. Only a skipped one is tried again unasked."""
+    return "skipped" if source.outcome == "skipped" else "quarantined"
+
+
+def refused_name(job: Job, old: Source | None, outcome: Outcome, reason: str) -> Name:
+    """Return the row of a name whose file is unusable. If it had a source, it keeps that, and that one's partner."""
     if old and old.frames:
         reason = f"it keeps the frames of its earlier version, as the new one is unusable: {reason}"
-    verdict = {"outcome": outcome, "reason": reason, "extractor": READER_VERSION}
-    name = job.input.as_name().model_copy(update=verdict)
+    row = job.input.as_name().model_copy(update={"outcome": outcome, "reason": reason, "extractor": READER_VERSION})
     if not (old and job.earlier):
-        return name
-    return name.model_copy(update={"refused": True, "partner": job.earlier.partner}).of(old)
+        return row
+    return row.model_copy(update={"refused": True, "partner": job.earlier.partner}).of(old)
 
 
 def _ends_in_zeros(file: Info, access: Access) -> bool:
-    with suppress(UnavailableError):
-        return not any(storage_for(file.uri, access).read(file.uri, file.size - min(_TAIL_BYTES, -(-file.size // 4))))
-    return True
+    """Tell whether a file's tail is all zeros, as a preallocated copy's is. A file that cannot be read counts too."""
+    tail_bytes = min(_TAIL_BYTES, math.ceil(file.size / 4))
+    try:
+        tail = storage_for(file.uri, access).read(file.uri, file.size - tail_bytes)
+    except UnavailableError:
+        return True
+    return not any(tail)

@@ -22,23 +22,33 @@ def absent(names: Iterable[str], access: Access) -> set[str]:
 
 
 def missing(catalogue: Catalogue, names: Iterable[str], access: Access) -> list[Name]:
-    """Return the rows of those of the names that have no file now. Removed ones are left out."""
+    """Return the rows of those names that have no file now. Removed names are left out."""
     return [row for row in catalogue.names.get_many(absent(names, access)).values() if row.outcome != "removed"]
 
 
 def note_gone(work: Work, listing: Listing) -> None:
-    """Mark the names that a listing should have found and did not, and unmark those that are back."""
-    catalogue, present = work.catalogue, {uri for uri, each in listing.inputs.items() if each.file.version}
-    expected = {name for folder in listing.folders for name in catalogue.names_below(f"{folder}/")} | {*listing.inputs}
+    """Mark the stored names that a listing should have found and did not, and unmark those that are back.
+
+    A source keeps only the names that still have a file. If none has, it keeps its first, marked as gone.
+    """
+    catalogue = work.catalogue
+    present = {name for name, given in listing.inputs.items() if given.file.version}
+    expected = set(listing.inputs)
+    for folder in listing.folders:
+        expected.update(catalogue.names_below(f"{folder}/"))
     marked = {row.name: row for row in catalogue.troubles.where(pc.field("gone"))}
     unseen = expected - present - listing.excluded - marked.keys()
     gone = {row.name: row for row in missing(catalogue, unseen, work.settings.source) if row.source_id}
-    rows = [Name(**dict(marked[name]) | {"gone": False}) for name in marked.keys() & present]
-    sources, dropped = [], []
+
+    changed_rows = [Name(**dict(marked[name]) | {"gone": False}) for name in marked.keys() & present]
+    dropped_rows = []
+    sources = []
     for source in catalogue.sources.get_many(row.source_id for row in gone.values()).values():
-        left = [name for name in source.names if name not in gone] or [source.source]
-        rows += [gone[name].model_copy(update={"gone": True}) for name in left if name in gone]
-        dropped += [gone[name] for name in source.names if name not in left]
-        sources.append(source.named(left))
-    if rows or dropped:
-        work.commit(put=[*sources, *rows], delete=dropped)
+        kept_names = [name for name in source.names if name not in gone]
+        if not kept_names:
+            kept_names = [source.source]
+            changed_rows.append(gone[source.source].model_copy(update={"gone": True}))
+        dropped_rows += [gone[name] for name in source.names if name not in kept_names]
+        sources.append(source.named(kept_names))
+    if changed_rows or dropped_rows:
+        work.commit(put=[*sources, *changed_rows], delete=dropped_rows)

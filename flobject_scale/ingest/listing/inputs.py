@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
@@ -35,9 +35,11 @@ _SIGNATURE_BYTES = 256
 
 
 class Input(NamedTuple):
+    """A video, an image or a pair of images, as it was listed."""
+
     file: Info  # with no version if it could not be found
     kind: Kind  # by its name; extraction goes by its content
-    partner: Info | None = None
+    partner: Info | None = None  # the second image of a pair
     is_still: bool = False  # a list says that it has no partner
     as_listed: str = ""  # the path that a list gives, whose links have not been followed
 
@@ -47,31 +49,39 @@ class Input(NamedTuple):
 
     @property
     def version(self) -> str:
+        """The files' versions joined by "+", or "" if one of the files could not be found."""
         return "+".join(file.version for file in self.files) if all(file.version for file in self.files) else ""
 
     @property
     def ctime(self) -> int:
+        """The latest change time of its files."""
         return max(file.ctime for file in self.files)
 
     def as_name(self) -> Name:
+        """Return a row for the names table that records these files, and has no source yet."""
         partner = self.partner.uri if self.partner else ""
         return Name(name=self.file.uri, kind=self.kind, version=self.version, ctime=self.ctime, partner=partner)
 
-    def is_as(self, row: Name) -> bool:
-        """Tell whether these are the very files that the row was made from."""
-        has_its_partner = row.refused or row.partner == (self.partner.uri if self.partner else "")
-        is_same = row.version == self.version and has_its_partner
-        return bool(self.version) and is_same and row.ctime in (0, self.ctime)
+    def is_unchanged(self, row: Name) -> bool:
+        """Tell whether the files have the version, change time and partner that their row recorded."""
+        if not self.version or row.version != self.version:
+            return False
+        # A refused row keeps the partner of the source that it still has, and not that of the refused version.
+        has_same_partner = row.refused or row.partner == (self.partner.uri if self.partner else "")
+        return has_same_partner and row.ctime in (0, self.ctime)  # 0 if none was recorded
 
 
 @dataclass
 class Listing:
-    inputs: dict[str, Input] = field(default_factory=dict)  # by source
+    """The inputs that a command's arguments mean, and what was left out."""
+
+    inputs: dict[str, Input] = field(default_factory=dict)  # by name
     passed_over: Counter[str] = field(default_factory=Counter)  # files of other kinds, by extension
     excluded: set[str] = field(default_factory=set)
     folders: list[str] = field(default_factory=list)  # that were walked whole
 
     def add(self, new: Input) -> None:
+        """Add an input. If a file is listed both alone and as a pair's first image, the pair wins."""
         old = self.inputs.get(new.file.uri)
         if old and old.partner and new.partner and old.partner.uri != new.partner.uri:
             raise UsageError(f"{new.file.uri} is listed with two different next images; keep one, or copy the image")
@@ -82,86 +92,116 @@ class Listing:
 def list_inputs(
     sources: Sequence[str], access: Access, *, store: str | None = None, exclude: Sequence[str] = ()
 ) -> Listing:
+    """Expand files, folders, globs and CSV lists into inputs. Files inside the `store` or in `exclude` are left out."""
     if not sources:
         raise UsageError("name at least one source: a file, folder, glob, CSV list or s3:// prefix")
     listing = Listing()
     for uri in map(absolute, sources):
         root, candidates = _expand(uri, access, listing.passed_over)
-        found = [candidate for candidate in candidates if not (store and candidate.file.uri.startswith(f"{store}/"))]
-        if not found:
+        inputs = [given for given in candidates if not (store and given.file.uri.startswith(f"{store}/"))]
+        if not inputs:
             raise FlobjectError(f"there are no videos or images in {uri}; check the path")
-        listing.folders += [root] * (root == uri)
+        if root == uri:
+            listing.folders.append(root)
         is_excluded = exclusion(exclude, root)
-        for candidate in found:
-            if any(map(is_excluded, filter(None, (candidate.file.uri, candidate.as_listed)))):
-                listing.excluded.add(candidate.file.uri)
+        for given in inputs:
+            if is_excluded(given.file.uri) or (given.as_listed and is_excluded(given.as_listed)):
+                listing.excluded.add(given.file.uri)
             else:
-                listing.add(candidate)
+                listing.add(given)
     return listing
 
 
 def list_queries(sources: Sequence[str], access: Access, *, videos: bool = False) -> list[str]:
-    """Return the images in folders, globs and lists, and perhaps the videos. Anything else stays as named."""
-    images: list[str] = []
+    """Expand folders, globs and lists into their images, and with `videos` into their videos too.
+
+    A single file, or a name that cannot be found, stays as it was given.
+    """
+    queries: list[str] = []
     for name in sources:
         try:
-            root, found = _expand(absolute(name), access, Counter())
+            root, candidates = _expand(absolute(name), access, Counter())
         except (MissingInputError, UnavailableError):
-            images.append(name)
+            queries.append(name)
             continue
-        uris = {source.file.uri: videos or source.kind == "image" for source in found}
-        if absolute(name) in uris:
-            images.append(name)
-        elif any(uris.values()):
-            images += sorted(uri for uri, is_wanted in uris.items() if is_wanted)
+        kinds = {given.file.uri: given.kind for given in candidates}
+        wanted = sorted(uri for uri, kind in kinds.items() if videos or kind == "image")
+        if absolute(name) in kinds:
+            queries.append(name)
+        elif wanted:
+            queries += wanted
         else:
-            raise FlobjectError(f"there are no {'videos or ' * videos}images in {root}; check the path")
-    return list(dict.fromkeys(images))
+            what = "videos or images" if videos else "images"
+            raise FlobjectError(f"there are no {what} in {root}; check the path")
+    return list(dict.fromkeys(queries))
 
 
-def find_again(receipts: Iterable[tuple[str, Kind, str]], access: Access) -> Iterator[Input]:
-    """Yield the inputs that have these sources, kinds and partners, as they are now."""
-    wanted = list(receipts)
-    uris = {uri for source, _, partner in wanted for uri in (source, partner) if uri}
-    found: dict[str, Info] = {}
-    for storage in {storage_for(uri, access) for uri in uris}:
-        found |= storage.find(uri for uri in uris if storage_for(uri, access) is storage)
-    for source, kind, partner in wanted:
-        first, second = (found.get(uri, Info(uri, 0, "")) for uri in (source, partner))
-        yield Input(first, kind, second if partner else None)
+def current_inputs(rows: Iterable[Name], access: Access) -> list[Input]:
+    """Return an input for each row of the names table, with its files as they are now."""
+    return find_inputs([(row.name, row.kind, row.partner) for row in rows], access)
+
+
+def find_inputs(wanted: Sequence[tuple[str, Kind, str]], access: Access) -> list[Input]:
+    """Look up files in bulk, and return an input for each (name, kind, partner). A missing file has no version."""
+    by_storage = defaultdict(set)
+    for name, _, partner in wanted:
+        for uri in filter(None, (name, partner)):
+            by_storage[storage_for(uri, access)].add(uri)
+    files: dict[str, Info] = {}
+    for storage, uris in by_storage.items():
+        files |= storage.find(uris)
+    inputs = []
+    for name, kind, partner in wanted:
+        first = files.get(name, Info(name, 0, ""))
+        second = files.get(partner, Info(partner, 0, "")) if partner else None
+        inputs.append(Input(first, kind, second))
+    return inputs
 
 
 def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, Iterable[Input]]:
-    """Return the folder that a source starts from, and its inputs. A name that exists is never a pattern."""
+    """Return the folder that a file, folder, glob or list starts from, and the inputs that it means.
+
+    A name that exists is never taken for a glob. Files of other kinds are counted in `passed_over`.
+    """
     storage = storage_for(uri, access)
     try:
         file = storage.stat(uri)
     except UnavailableError as error:
         if storage.is_folder(uri):
-            return uri, _media(storage.walk(uri), passed_over)
+            return uri, _media_among(storage.walk(uri), passed_over)
         if not isinstance(error, MissingError):
             raise
     else:
-        folder = posixpath.dirname(uri)
-        if _extension(uri) not in _LISTS:
-            return folder, [Input(file, kind_of(uri))]
-        rows = read_list(file, access)
-        found = find_again(
-            ((row.path, "image" if row.partner else kind_of(row.path), row.partner) for row in rows), access
-        )
-        return folder, [
-            new._replace(is_still=row.cells.get("next_image") == "", as_listed=row.as_written(folder))
-            for new, row in zip(found, rows, strict=True)
-        ]
+        if _extension(uri) in _LISTS:
+            return posixpath.dirname(uri), _inputs_of_list(file, access)
+        return posixpath.dirname(uri), [Input(file, kind_of(uri))]
 
-    # Brackets in a folder's name are more often its name than a pattern.
-    for magic in ("*?", "*?["):
-        if (start := fixed_folder(uri, magic)) != uri and storage.is_folder(folder := absolute(start or "/")):
-            return folder, _media(storage.glob(folder, uri[len(start) + 1 :]), passed_over)
+    # Brackets in a folder's name are more often its name than a pattern, so try that reading first.
+    for wildcards in ("*?", "*?["):
+        fixed = fixed_folder(uri, wildcards)
+        if fixed == uri:
+            continue
+        folder = absolute(fixed or "/")
+        if storage.is_folder(folder):
+            return folder, _media_among(storage.glob(folder, uri[len(fixed) + 1 :]), passed_over)
     raise MissingInputError(f"{uri} does not exist; check the path")
 
 
-def _media(files: Iterable[Info], passed_over: Counter[str]) -> Iterator[Input]:
+def _inputs_of_list(file: Info, access: Access) -> list[Input]:
+    """Return an input for each line of a CSV list. An empty `next_image` says that an image has no partner."""
+    folder = posixpath.dirname(file.uri)
+    rows = read_list(file, access)
+    inputs = find_inputs(
+        [(row.path, "image" if row.partner else kind_of(row.path), row.partner) for row in rows], access
+    )
+    return [
+        given._replace(is_still=row.cells.get("next_image") == "", as_listed=row.as_written(folder))
+        for given, row in zip(inputs, rows, strict=True)
+    ]
+
+
+def _media_among(files: Iterable[Info], passed_over: Counter[str]) -> Iterator[Input]:
+    """Yield the files that have a video's or an image's extension, and count the others in `passed_over`."""
     for file in files:
         extension = _extension(file.uri)
         # A folder that cannot be listed stays in, to be reported, and so does a link that may have led to one.
@@ -176,11 +216,12 @@ def _extension(uri: str) -> str:
 
 
 def kind_of(uri: str) -> Kind:
+    """Return what a file is by its extension. An unknown one counts as video."""
     return _KINDS.get(_extension(uri), "video")
 
 
 def kind_by_content(given: Input, file: IO[bytes]) -> Kind:
-    """Return what a file is. Its name counts only if it is neither, so that the error is the one that is expected."""
+    """Return what a file is by its first bytes. If it is neither, go by its name, so that the error fits that."""
     from flobject_scale.media.images import header_of
 
     if given.partner or (given.is_still and given.kind == "image"):

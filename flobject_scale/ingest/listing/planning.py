@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 from flobject_scale.errors import UnavailableError
 from flobject_scale.files.storage import as_unicode, storage_for
 from flobject_scale.ingest.extract_task import Job
-from flobject_scale.ingest.identity.versions import refusal
-from flobject_scale.ingest.listing.inputs import Input, find_again
+from flobject_scale.ingest.identity.versions import refused_name
+from flobject_scale.ingest.listing.inputs import Input, current_inputs
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.stages.work import Work
 from flobject_scale.store.digests import is_whole
@@ -18,6 +18,8 @@ from flobject_scale.store.entries import LOST, Name, Source
 
 @dataclass
 class Plan:
+    """A run's inputs, sorted by what has to be done with them."""
+
     names: dict[str, Name]  # the rows that the store has for the inputs
     inputs: list[Input] = field(default_factory=list)  # with the partners that the store remembers
     unknown: list[Input] = field(default_factory=list)  # new or changed
@@ -28,96 +30,111 @@ class Plan:
 
 
 def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> Plan:
-    inputs = list(map(_storable, inputs))
-    uris = [file.uri for each in inputs for file in each.files]
-    plan = Plan(work.catalogue.names.get_many(uris))
+    """Compare each input with its row of the names table, and sort it as removed, unreachable, unchanged or unknown."""
+    inputs = [_with_storable_names(given) for given in inputs]
+    plan = Plan(work.catalogue.names.get_many(file.uri for given in inputs for file in given.files))
     plan.inputs = _with_partners(work, inputs, plan.names)
-    for each in plan.inputs:
-        row = plan.names.get(each.file.uri)
-        if row and (row.banned or (row.outcome == "removed" and each.is_as(row))):
-            plan.removed.append(each)
-        elif not each.version:
+    for given in plan.inputs:
+        row = plan.names.get(given.file.uri)
+        if row and (row.banned or (row.outcome == "removed" and given.is_unchanged(row))):
+            plan.removed.append(given)
+        elif not given.version:
             if not (row and row.source_id):
-                plan.unreachable.append(refusal(Job(each), None, "skipped", _why_unreachable(each, work)))
-        elif row and each.is_as(row) and not _deserves_another_try(row, retry_failed):
+                plan.unreachable.append(refused_name(Job(given), None, "skipped", _why_unreachable(given, work)))
+        elif row and given.is_unchanged(row) and not _deserves_another_try(row, retry_failed):
             plan.unchanged.append(row)
         else:
-            plan.unknown.append(each)
-    plan.resumed = unfinished(work, plan.inputs, plan.unchanged, retry_failed)
+            plan.unknown.append(given)
+    plan.resumed = resume_jobs(work, plan.inputs, plan.unchanged, retry_failed)
     return plan
 
 
-def unfinished(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry_failed: bool) -> list[Job]:
+def resume_jobs(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry_failed: bool) -> list[Job]:
     """Return a job for each of the rows' sources that has pieces left to try."""
-    by_name, jobs = {each.file.uri: each for each in inputs}, []
-    failed = {row.source_id: by_name[row.name] for row in rows if row.outcome != "done" and not row.refused}
-    for key, source in work.catalogue.sources.get_many(failed).items():
+    by_name = {given.file.uri: given for given in inputs}
+    incomplete = {row.source_id: by_name[row.name] for row in rows if row.outcome != "done" and not row.refused}
+    jobs = []
+    for source_id, source in work.catalogue.sources.get_many(incomplete).items():
         if source.key_frames_only and work.settings.extract.frames == "all":
             continue  # it is to be upgraded
-        if (settled := _settled(source, retry_failed)) is not None:
-            jobs.append(Job(failed[key], source=source, settled=settled))
+        settled = _settled_pieces(source, retry_failed)
+        if len(settled) < max(source.pieces, 1):
+            jobs.append(Job(incomplete[source_id], source=source, settled_pieces=settled))
     return jobs
 
 
-def undigested(work: Work, plan: Plan) -> Iterable[Source]:
-    lacking = (row.source_id for row in plan.unchanged if row.frames and not is_whole(row.content))
-    resumed = {job.source.source_id for job in plan.resumed if job.source}
-    return [
-        each for each in work.catalogue.sources.get_many(set(lacking) - resumed).values() if not each.key_frames_only
-    ]
+def undigested_sources(work: Work, plan: Plan) -> list[Source]:
+    """Return the unchanged sources whose content keys are partial, and that only need hashing.
+
+    One that is resumed, or has only key frames, gets its key when it is extracted.
+    """
+    partial_ids = {row.source_id for row in plan.unchanged if row.frames and not is_whole(row.content)}
+    resumed_ids = {job.source.source_id for job in plan.resumed if job.source}
+    sources = work.catalogue.sources.get_many(partial_ids - resumed_ids).values()
+    return [source for source in sources if not source.key_frames_only]
 
 
 def lost_inputs(work: Work, listed: Mapping[str, Input]) -> list[Input]:
-    """Return the sources whose frames were in a damaged file. They come back even if a run does not name them."""
-    rows = (row for row in work.catalogue.troubles.where(pc.field("reason") == LOST) if row.name not in listed)
-    return list(find_again(((row.name, row.kind, row.partner) for row in rows), work.settings.source))
+    """Return the unlisted inputs whose frames were in a damaged shard. Any run extracts them again."""
+    rows = [row for row in work.catalogue.troubles.where(pc.field("reason") == LOST) if row.name not in listed]
+    return current_inputs(rows, work.settings.source)
 
 
 def _with_partners(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> list[Input]:
-    """Return them with the partners that the store remembers, unless a list says otherwise or those were removed."""
-    paired = [
-        (row.name, row.kind, row.partner)
-        for each in inputs
-        if not (each.partner or each.is_still) and (row := names.get(each.file.uri)) and row.partner and row.frames
-    ]
-    again = {each.file.uri: each for each in find_again(paired, work.settings.source)}
+    """Return the inputs with each stored pair's second image put back, unless a list says otherwise or it was removed.
+
+    A pair thus stays a pair when a later run lists only its folder.
+    """
+    stored_pairs = []
+    for given in inputs:
+        row = names.get(given.file.uri)
+        if row and row.partner and row.frames and not (given.partner or given.is_still):
+            stored_pairs.append(row)
+    pairs = {pair.file.uri: pair for pair in current_inputs(stored_pairs, work.settings.source)}
     banned = {name for name, row in names.items() if row.banned}
-    inputs = [again.get(each.file.uri, each) for each in inputs]
-    return [each._replace(partner=None) if each.partner and each.partner.uri in banned else each for each in inputs]
+    result = []
+    for given in inputs:
+        given = pairs.get(given.file.uri, given)
+        if given.partner and given.partner.uri in banned:
+            given = given._replace(partner=None)
+        result.append(given)
+    return result
 
 
 def _deserves_another_try(row: Name, retry_failed: bool) -> bool:
-    """Tell whether a version that has no source of its own is to be taken as new."""
+    """Tell whether an unchanged file that gave no source should be extracted again, as if it were new."""
     has_source = row.source_id and not row.refused
     return not has_source and (row.outcome == "skipped" or retry_failed or row.extractor < READER_VERSION)
 
 
-def _settled(source: Source, retry_failed: bool) -> frozenset[int] | None:
-    """Return the pieces to leave alone, or None if that is all. A later reader gets one try at those that failed."""
-    settled = frozenset(
-        receipt.piece
-        for receipt in source.receipts
-        if receipt.outcome != "skipped"
-        and not (
-            (receipt.outcome == "quarantined" or source.outcome == "quarantined")
-            and (retry_failed or receipt.extractor < READER_VERSION)
-        )
-    )
-    return None if len(settled) >= max(source.pieces, 1) else settled
+def _settled_pieces(source: Source, retry_failed: bool) -> frozenset[int]:
+    """Return the pieces that are not to be tried again.
+
+    A skipped piece always is. A quarantined one is with `retry_failed`, or once by each newer extractor.
+    """
+    settled = set()
+    is_all_quarantined = source.outcome == "quarantined"
+    for receipt in source.receipts:
+        is_quarantined = is_all_quarantined or receipt.outcome == "quarantined"
+        is_retried = is_quarantined and (retry_failed or receipt.extractor < READER_VERSION)
+        if receipt.outcome != "skipped" and not is_retried:
+            settled.add(receipt.piece)
+    return frozenset(settled)
 
 
-def _storable(source: Input) -> Input:
-    """Return it as unreachable, under an escaped spelling, if its name is not UTF-8."""
-    if all(as_unicode(file.uri) == file.uri for file in source.files):
-        return source
-    first, *second = (file._replace(uri=as_unicode(file.uri), version="") for file in source.files)
-    return Input(first, source.kind, next(iter(second), None))
+def _with_storable_names(given: Input) -> Input:
+    """Return an input as it is if its names are UTF-8. Otherwise escape them, and mark it as not found."""
+    if all(as_unicode(file.uri) == file.uri for file in given.files):
+        return given
+    files = [file._replace(uri=as_unicode(file.uri), version="") for file in given.files]
+    return Input(files[0], given.kind, files[1] if given.partner else None)
 
 
-def _why_unreachable(source: Input, work: Work) -> str:
-    if any("\\x" in file.uri for file in source.files):
+def _why_unreachable(given: Input, work: Work) -> str:
+    """Return the reason for an input that could not be found, by trying to read it."""
+    if any("\\x" in file.uri for file in given.files):
         return "its name is not UTF-8; rename it"
-    file = next(file for file in source.files if not file.version)
+    file = next(file for file in given.files if not file.version)
     try:
         storage_for(file.uri, work.settings.source).read(file.uri, 0, 1)
     except UnavailableError as error:
