@@ -1,1 +1,1 @@
-"""The store: paths on disk and S3, the commit log, and the Parquet tables."""
+"""The store: its commit log, its catalogue, and its Parquet tables."""

@@ -32,61 +32,80 @@ from flobject_scale.store.pages import Paged, Row, Table
 
 
 class Catalogue:
+    """The tables of sources, names, contents and shards, as one commit left them."""
+
     def __init__(self, folder: Folder, state: State) -> None:
-        self.folder, self.state = folder, state
-        self.sources, self.names, self.troubles = self.table(Source), self.table(Name), self.table(Trouble)
-        self.contents, self.shards = self.table(Content), self.table(Shard)
+        self.folder = folder
+        self.state = state
+        self.sources = self.table(Source)
+        self.names = self.table(Name)
+        self.troubles = self.table(Trouble)
+        self.contents = self.table(Content)
+        self.shards = self.table(Shard)
 
     def table(self, kind: Any) -> Table:
+        """Return the table whose rows are of that class."""
         return Table(self.folder, kind, self.state.tables.get(kind.place, Paged()))
 
     def record_of(self, put: Iterable[Row], delete: Iterable[Row]) -> tuple[Record, set[str]]:
-        """Return the record of a change to the tables, in which `put` wins, and the paths that it frees."""
-        wanted: dict[type[Row], dict[str, Any]] = defaultdict(dict)
-        for row, is_kept in (*((row, False) for row in delete), *((row, True) for row in put)):
-            wanted[type(row)][row.key] = row if is_kept else None
-            if isinstance(row, Name):
-                is_trouble = is_kept and (row.outcome != "done" or row.gone)
-                wanted[Trouble][row.key] = Trouble(**dict(row)) if is_trouble else None
-        record, freed = Record(), set[str]()
-        for kind, rows in wanted.items():
+        """Return the log record that puts and deletes some rows, and the paths of the shards' files that it frees.
+
+        A key that is both put and deleted is put.
+        """
+        record = Record()
+        freed = set[str]()
+        for kind, rows in _rows_by_table(put, delete).items():
             changes, totals, replaced = self.table(kind).difference(rows)
             if changes:
-                record.rows[kind.place], record.totals[kind.place] = changes, totals
+                record.rows[kind.place] = changes
+                record.totals[kind.place] = totals
             if kind is Shard:
                 freed = {path for shard in replaced for path in shard.files}
                 freed -= {path for shard in rows.values() if shard for path in shard.files}
         return record, freed
 
     def with_names(self, sources: Iterable[Source], new: Iterable[Name] = ()) -> list[Row]:
-        """Return sources along with their names' rows, brought up to date. `new` rows replace stored ones."""
-        sources, given = list(sources), {row.name: row for row in new}
-        names = self.names.get_many(name for source in sources for name in source.names if name not in given) | given
-        return [*sources, *(names[name].of(source) for source in sources for name in source.names)]
+        """Return the rows to put for changed sources: themselves, and their names, which repeat some of their fields.
+
+        A row in `new` is used in place of the stored row of that name.
+        """
+        sources = list(sources)
+        rows = {row.name: row for row in new}
+        rows |= self.names.get_many(name for source in sources for name in source.names if name not in rows)
+        return [*sources, *(rows[name].with_source(source) for source in sources for name in source.names)]
 
     def contents_of(self, sources: Collection[Source]) -> tuple[list[Content], list[Content]]:
-        """Return the rows to put and to delete for the sources that are new, or whose keys have become whole."""
-        before = self.sources.get_many(source.source_id for source in sources)
-        keyed = [s for s in sources if s.source_id not in before or s.content != before[s.source_id].content]
-        taken, new = set(self.contents.get_many(source.content for source in keyed)), []
-        for source in keyed:
-            new.append(Content.of(source, is_twin=source.content in taken))
-            taken.add(source.content)
-        return new, self.content_rows(before[s.source_id] for s in keyed if s.source_id in before)
+        """Return the rows of the contents table to put and to delete, for sources that are new or have new keys."""
+        stored = self.sources.get_many(source.source_id for source in sources)
+        changed = []
+        outdated = []
+        for source in sources:
+            old = stored.get(source.source_id)
+            if old is None or old.content != source.content:
+                changed.append(source)
+                if old:
+                    outdated.append(old)
+        taken_keys = set(self.contents.get_many(source.content for source in changed))
+        new_rows = []
+        for source in changed:
+            new_rows.append(Content.of(source, is_twin=source.content in taken_keys))
+            taken_keys.add(source.content)
+        return new_rows, self.content_rows(outdated)
 
     def content_rows(self, sources: Iterable[Source]) -> list[Content]:
-        """Return the stored rows by which these sources are found."""
+        """Return the rows of the contents table that point at these sources, whether as twins or not."""
         possible = [Content.of(source, is_twin=is_twin) for source in sources for is_twin in (False, True)]
         stored = self.contents.get_many(row.content for row in possible)
         return [row for row in possible if stored.get(row.content) == row]
 
-    def source_ids_by_content(self, keys: Iterable[str]) -> dict[str, list[str]]:
-        """Return the ids of the sources that have each content, by each key that starts with one of these."""
-        holders = defaultdict(list)
-        for _, alike in groupby(sorted(set(keys) - {""}, key=len), len):
-            for row in self.contents.starting_with(list(alike)):
-                holders[row.digests].append(row.source_id)
-        return {key: list(dict.fromkeys(ids)) for key, ids in holders.items()}
+    def source_ids_by_content(self, prefixes: Iterable[str]) -> dict[str, list[str]]:
+        """Return the sources' ids for each content key that starts with one of the prefixes. A removed one has ""."""
+        ids_by_key = defaultdict(list)
+        by_length = sorted(set(prefixes) - {""}, key=len)
+        for _, of_one_length in groupby(by_length, len):
+            for row in self.contents.starting_with(list(of_one_length)):
+                ids_by_key[row.digests].append(row.source_id)
+        return {key: list(dict.fromkeys(ids)) for key, ids in ids_by_key.items()}
 
     def files(self) -> Iterator[Blob]:
         """Yield every file that the store lists."""
@@ -95,19 +114,29 @@ class Catalogue:
             yield from shard.files.values()
 
     def total(self, count: str) -> int:
+        """Return a sum over all shards, such as "frames" or "bytes". `Shard.tally` has the names."""
         return self.shards.total(count)
 
     def current_names(self, source_ids: Iterable[str]) -> dict[str, str]:
-        parts = self.sources.select(source_ids, ["source_id", "source"])
-        return {key: name for part in parts for key, name in zip(*part.to_pydict().values(), strict=True)}
+        """Return the name that results show for each source, by id. An unknown id is left out."""
+        names: dict[str, str] = {}
+        for page in self.sources.select(source_ids, ["source_id", "source"]):
+            names.update(zip(page["source_id"].to_pylist(), page["source"].to_pylist(), strict=True))
+        return names
 
     def with_key_frames_only(self, source_ids: Iterable[str]) -> set[str]:
-        wanted = source_ids if self.sources.total("approximate") else ()
-        parts = self.sources.select(wanted, ["source_id", "key_frames_only"])
-        return {key for part in parts for key in part[0].filter(part[1]).to_pylist()}
+        """Return those of the ids whose sources have only their key frames extracted."""
+        if not self.sources.total("approximate"):
+            return set()
+        chosen = set()
+        for page in self.sources.select(source_ids, ["source_id", "key_frames_only"]):
+            chosen.update(page["source_id"].filter(page["key_frames_only"]).to_pylist())
+        return chosen
 
     def names_below(self, prefix: str) -> Iterator[str]:
-        return (name for part in self.names.scan(prefix, ["name"]) for name in part[0].to_pylist())
+        """Yield the stored names that start with a prefix, in order."""
+        for page in self.names.scan(prefix, ["name"]):
+            yield from page["name"].to_pylist()
 
     def matching(self, patterns: Sequence[str], more: Callable[[str], Iterable[str]] = lambda _: ()) -> set[str]:
         """Return the names that files, folders or globs mean. `more` gives further names that have a prefix."""
@@ -116,15 +145,17 @@ class Catalogue:
         )
 
     def source_ids(self, names: Iterable[str]) -> set[str]:
-        return {each for part in self.names.select(names, ["name", "source_id"]) for each in part[1].to_pylist()} - {""}
+        """Return the ids of the sources that have any of these names."""
+        ids = set()
+        for page in self.names.select(names, ["name", "source_id"]):
+            ids.update(page["source_id"].to_pylist())
+        return ids - {""}
 
     def chosen_sources(self, patterns: Sequence[str]) -> Iterable[Source]:
-        """Return the sources that the patterns mean, or all of them if there are none."""
-        return (
-            self.sources.get_many(self.source_ids(self.matching(patterns))).values()
-            if patterns
-            else self.sources.rows()
-        )
+        """Return the sources that the patterns mean, or all of them if there are no patterns."""
+        if not patterns:
+            return self.sources.rows()
+        return self.sources.get_many(self.source_ids(self.matching(patterns))).values()
 
     def originals(self, source: Source, access: Access) -> Iterator[Original]:
         """Yield what is at each of a source's names now. A file is read only if it was touched since its last run."""
@@ -141,20 +172,27 @@ class Catalogue:
         return all(original.is_gone for original in self.originals(source, access))
 
     def shards_in(self, start: int, stop: int) -> Iterator[Shard]:
+        """Yield the shards that have any serial from `start` up to, but not including, `stop`."""
         return takewhile(lambda shard: shard.first < stop, self.shards.rows(Shard.key_of(start)))
 
     def shards_at(self, serials: Iterable[int]) -> list[Shard]:
-        found: list[Shard] = []
+        """Return the shards that have these serials, in order. A merged shard comes once."""
+        shards: list[Shard] = []
         for serial in sorted(serials):
-            if serial >= (found[-1].span[1] if found else 0):
-                found += self.shards_in(serial, serial + 1)
-        return found
+            covered_until = shards[-1].span[1] if shards else 0
+            if serial >= covered_until:
+                shards += self.shards_in(serial, serial + 1)
+        return shards
 
     def shards_of(self, sources: Iterable[Source]) -> list[Shard]:
+        """Return the shards that have frames of these sources, in order."""
         return self.shards_at(serials_of(sources))
 
     def rows_of(self, sources: Collection[Source], columns: Sequence[str]) -> Iterator[tuple[Shard, pa.Table]]:
-        """Yield each shard with the sources' frames in it: `frame_id`, the columns, and each one's `row` there."""
+        """Yield each shard of the sources with a table of their frames: `frame_id`, the columns, and `row`.
+
+        `row` is the frame's position in the shard.
+        """
         wanted = pa.array([source.source_id for source in sources], pa.string())
         for shard in self.shards_of(sources):
             rows = np.flatnonzero(tables.is_of(tables.read_columns(self.folder, shard.file, ["frame_id"]), wanted))
@@ -162,26 +200,50 @@ class Catalogue:
             yield shard, table.append_column("row", [rows])
 
     def frames(self, frame_ids: Sequence[str], columns: Sequence[str]) -> list[dict[str, Any]]:
-        """Return those frames' rows of the frames table."""
+        """Return some columns of the frames table for each id. Raises `NotFoundError` for an unknown one."""
         sources = self.sources.get_many(map(source_id_of, frame_ids))
-        serials = [(each := sources.get(source_id_of(key))) and each.serial_at(time_of(key)) for key in frame_ids]
-        shards, found = self.shards_at({serial for serial in serials if serial is not None}), []
+        serials = []
+        for key in frame_ids:
+            source = sources.get(source_id_of(key))
+            serials.append(source.serial_at(time_of(key)) if source else -1)
+        shards = self.shards_at(set(serials))
+        rows = []
         for key, serial in zip(frame_ids, serials, strict=True):
             shard = next((shard for shard in shards if serial in range(*shard.span)), None)
-            if not (row := shard and tables.find_frame(self.folder, shard.file, key, tuple(columns))):
+            row = tables.find_frame(self.folder, shard.file, key, tuple(columns)) if shard else None
+            if not row:
                 raise NotFoundError("this store has no such frame; its source may have been changed or removed")
-            found.append(row)
-        return found
+            rows.append(row)
+        return rows
 
     def frames_between(self, source: Source, start: float, end: float, columns: Sequence[str]) -> list[dict[str, Any]]:
-        """Return a source's rows from one time to another, in order."""
-        first, last = (source.piece_at(max(time, 0)) for time in (start, end))
-        shards = self.shards_at({r.serial for r in source.receipts if r.frames and first <= r.piece <= last})
-        low, high = (frame_id(source.source_id, max(time, 0)) for time in (start, end))
-        rows = (
-            row for shard in shards for row in tables.frames_between(self.folder, shard.file, low, high, tuple(columns))
-        )
+        """Return a source's rows of the frames table from one time to another, both included, in order."""
+        start = max(start, 0)
+        end = max(end, 0)
+        pieces = range(source.piece_at(start), source.piece_at(end) + 1)
+        serials = {receipt.serial for receipt in source.receipts if receipt.frames and receipt.piece in pieces}
+        first_id = frame_id(source.source_id, start)
+        last_id = frame_id(source.source_id, end)
+        rows = []
+        for shard in self.shards_at(serials):
+            rows += tables.frames_between(self.folder, shard.file, first_id, last_id, tuple(columns))
         return sorted(rows, key=lambda row: row["frame_id"])
 
     def paired_names(self) -> list[Name]:
+        """Return the rows of the names that are the first image of a pair."""
         return self.names.where(pc.field("partner") != "") if self.names.total("paired") else []
+
+
+def _rows_by_table(put: Iterable[Row], delete: Iterable[Row]) -> dict[type[Row], dict[str, Any]]:
+    """Return the wanted row for each key, or None to delete it, by class of row. The troubles follow the names."""
+    wanted: dict[type[Row], dict[str, Any]] = defaultdict(dict)
+    for row in delete:
+        wanted[type(row)][row.key] = None
+        if isinstance(row, Name):
+            wanted[Trouble][row.key] = None
+    for row in put:
+        wanted[type(row)][row.key] = row
+        if isinstance(row, Name):
+            is_trouble = row.outcome != "done" or row.gone
+            wanted[Trouble][row.key] = Trouble(**dict(row)) if is_trouble else None
+    return wanted

@@ -40,6 +40,7 @@ class StoredFunction:
 
     @property
     def notes(self) -> Notes:
+        """The notes of all its files together. A later file's win."""
         return {key: value for file in self.files for key, value in file.notes.items()}
 
     @property
@@ -48,10 +49,12 @@ class StoredFunction:
 
     @property
     def origin(self) -> str:
+        """Where the function was loaded from, such as "colours.py:greenness"."""
         return str(self.notes.get(ORIGIN_NOTE, ""))
 
     @property
     def code_digests(self) -> set[str]:
+        """The digests of the function's text under which its files were made."""
         return {str(file.notes[CODE_NOTE]) for file in self.files if file.notes.get(CODE_NOTE)}
 
     def missing_frames(self, catalogue: Catalogue) -> int:
@@ -99,6 +102,7 @@ def column_values(catalogue: Catalogue, names: Sequence[str], serials: Sequence[
 
 
 def arrow_type(value_type: str | None) -> pa.DataType:
+    """Return the Arrow type for a value type such as "number" or "vector of 512". None gives the null type."""
     return _ARROW_TYPES[value_type.partition(" ")[0]] if value_type else pa.null()
 
 
@@ -123,6 +127,7 @@ def noted_types(notes: Mapping[str, object]) -> ValueTypes:
 
 
 def _read_values(folder: Folder, files: Sequence[File], types: ValueTypes) -> pa.Table:
+    """Read `frame_id` and the columns in `types` from one function's files, into one table."""
     parts = [schema_of(types).empty_table()]
     for file in files:
         if file.counts["rows"]:

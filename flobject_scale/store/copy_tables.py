@@ -60,8 +60,9 @@ DUPLICATES = pa.schema(
     ]
 )
 
-_STRIDE = 1e7  # seconds, which is more than any video has
-_SLACK = 0.1
+_SOURCE_SECONDS = 1e7  # that each source gets on a shared time axis, which is more than any video has
+_SLACK = 0.1  # seconds by which a repeat starts early. A still's, which has no times, lasts this long
+_FRAME_SECONDS = 0.02  # that one frame counts as
 
 
 def link_files(catalogue: Catalogue, source_ids: pa.Array | None = None) -> list[File]:
@@ -74,19 +75,23 @@ def link_files(catalogue: Catalogue, source_ids: pa.Array | None = None) -> list
 
 
 def links_in(folder: Folder, files: Iterable[File]) -> Iterator[pa.Table]:
+    """Yield the table in each of some files of links."""
     return (with_all_columns(tables.read(folder, file), LINKS) for file in files)
 
 
 def comparisons_in(catalogue: Catalogue) -> Iterator[pa.Table]:
+    """Yield each stored table of comparisons between whole files."""
     return (tables.read(catalogue.folder, file) for file in catalogue.state.of_kind("comparisons"))
 
 
 def stored_pairs(catalogue: Catalogue) -> pa.Table:
+    """Return the pairs that `duplicates` last found, or an empty table if it has not run."""
     file = catalogue.state.newest("duplicates")
-    return _pairs(catalogue.folder, file) if file else DUPLICATES.empty_table()
+    return _read_pairs(catalogue.folder, file) if file else DUPLICATES.empty_table()
 
 
-def _pairs(folder: Folder, file: File) -> pa.Table:
+def _read_pairs(folder: Folder, file: File) -> pa.Table:
+    """Read a file of duplicate pairs, in today's columns."""
     table = tables.read(folder, file)
     if file.recipe != RECIPE:
         table = converted_pairs(table)
@@ -94,58 +99,79 @@ def _pairs(folder: Folder, file: File) -> pa.Table:
 
 
 class Repeats:
-    """The stretches of sources that a better source has too."""
+    """The spans of sources that a better source has too. It tells how much of any given span is repeated.
+
+    All sources lie on one time axis, each at its own offset. The cumulative repeated time along that axis is piecewise
+    linear, so two interpolations give the repeated time within any span.
+    """
 
     def __init__(self, pairs: pa.Table) -> None:
-        ids = pairs["b_id"].to_numpy().astype("S32")
-        self._ids, numbers = np.unique(ids, return_inverse=True)
-        starts, ends = (pairs[name].fill_null(0).to_numpy() + _STRIDE * numbers for name in ("b_start", "b_end"))
-        order = np.argsort(starts)
-        starts, ends = (
-            starts[order] - _SLACK,
-            np.maximum.accumulate(ends[order] + _SLACK * pairs["b_end"].is_null().to_numpy()[order]),
-        )
-        is_first = np.append(True, starts[1:] > ends[:-1])[: len(starts)]
-        edges = np.column_stack([starts[is_first], ends[np.roll(is_first, -1)]])
-        covered = np.cumsum(np.column_stack([np.zeros(len(edges)), np.diff(edges)[:, 0]]).ravel())
-        self._edges, self._covered = np.append(-1, edges.ravel()), np.append(0, covered)  # all on one line of time
+        """Take the repeats from the columns `b_id`, `b_start` and `b_end`."""
+        self._source_ids, numbers = np.unique(pairs["b_id"].to_numpy().astype("S32"), return_inverse=True)
+        offsets = _SOURCE_SECONDS * numbers
+        is_still = pairs["b_end"].is_null().to_numpy()
+        starts = pairs["b_start"].fill_null(0).to_numpy() + offsets - _SLACK
+        ends = pairs["b_end"].fill_null(0).to_numpy() + offsets + np.where(is_still, _SLACK, 0)
+        spans = _union(starts, ends)
+        growth = np.column_stack([np.zeros(len(spans)), spans[:, 1] - spans[:, 0]])  # at each start and end
+        # A point before all spans keeps the arrays from being empty.
+        self._times = np.append(-1, spans.ravel())
+        self._cumulative = np.append(0, np.cumsum(growth.ravel()))
 
     @classmethod
     def of(cls, catalogue: Catalogue, among: Collection[str] | None = None) -> "Repeats":
-        """Return the repeats of any source, or only of some: a stretch must stay in one of those."""
-        return _repeats(catalogue.folder, _pairs_file(catalogue), None if among is None else frozenset(among))
+        """Return a store's repeats. With `among`, a span counts only if the better source is one of those ids."""
+        return _cached_repeats(catalogue.folder, _pairs_file(catalogue), None if among is None else frozenset(among))
 
     @classmethod
     def of_files(cls, catalogue: Catalogue, among: Collection[str] | None, access: Access) -> "Repeats":
-        """Return the same for a use that needs the files. One that has gone since is a repeat of those left."""
+        """Return the repeats for a use that needs the sources' files, such as an export.
+
+        If the better source's file has gone and the other's has not, the two change roles.
+        """
         pairs = _repeating_pairs(catalogue.folder, _pairs_file(catalogue), among)
         if among is not None:
             pairs = pairs.filter(pc.field("b_id").isin(pa.array(among, pa.string())))
         sources = catalogue.sources.get_many(pc.unique(pairs["a_id"]).to_pylist())
         with ThreadPoolExecutor(LOOKUPS) as threads:
             are_gone = threads.map(partial(catalogue.is_gone, access=access), sources.values())
-        gone = pa.array(compress(sources, are_gone), pa.string())
-        is_outlived = pc.field("a_id").isin(gone) & ~pc.field("b_id").isin(gone)
-        sides = ["b_id", "b_start", "b_end"]
-        outlived = pairs.filter(is_outlived).select(["a_id", "a_start", "a_end"]).rename_columns(sides)
-        return cls(pa.concat_tables([pairs.filter(~is_outlived).select(sides), outlived]))
+        gone_ids = pa.array(compress(sources, are_gone), pa.string())
+        is_swapped = pc.field("a_id").isin(gone_ids) & ~pc.field("b_id").isin(gone_ids)
+        columns = ["b_id", "b_start", "b_end"]
+        swapped = pairs.filter(is_swapped).select(["a_id", "a_start", "a_end"]).rename_columns(columns)
+        return cls(pa.concat_tables([pairs.filter(~is_swapped).select(columns), swapped]))
 
     def has(self, source_ids: Sequence[str] | np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Tell for each frame whether it is in a repeat. A still's time is NaN."""
+        """Tell for each of n frames whether it is in a repeat. Times are in seconds, and a still's is NaN."""
         times = np.nan_to_num(times)
-        return self.share(source_ids, times, times + 0.02) > 0.5
+        return self.share(source_ids, times, times + _FRAME_SECONDS) > 0.5
 
     def share(self, source_ids: Sequence[str] | np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Return how much of each span is repeated."""
+        """Return the share, from 0 to 1, of each of n spans that is repeated. Times are in seconds."""
         ids = np.asarray(source_ids).astype("S32")
-        if not len(self._ids):
+        if not len(self._source_ids):
             return np.zeros(len(ids))
-        numbers = np.searchsorted(self._ids, ids).clip(max=len(self._ids) - 1)
-        first, last = (np.interp(each + _STRIDE * numbers, self._edges, self._covered) for each in (starts, ends))
-        return (self._ids[numbers] == ids) * (last - first) / np.maximum(ends - starts, 1e-3)
+        numbers = np.searchsorted(self._source_ids, ids).clip(max=len(self._source_ids) - 1)
+        has_repeats = self._source_ids[numbers] == ids
+        offsets = _SOURCE_SECONDS * numbers
+        until_start = np.interp(starts + offsets, self._times, self._cumulative)
+        until_end = np.interp(ends + offsets, self._times, self._cumulative)
+        return np.where(has_repeats, until_end - until_start, 0) / np.maximum(ends - starts, 1e-3)
+
+
+def _union(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Merge intervals that overlap. Returns the (n, 2) starts and ends of the disjoint ones, in order."""
+    order = np.argsort(starts)
+    starts = starts[order]
+    reach = np.maximum.accumulate(ends[order])  # the latest end so far
+    is_first = np.ones(len(starts), bool)
+    is_first[1:] = starts[1:] > reach[:-1]
+    is_last = np.roll(is_first, -1)
+    return np.column_stack([starts[is_first], reach[is_last]])
 
 
 def _pairs_file(catalogue: Catalogue) -> File:
+    """Return the file of duplicate pairs, or raise with the command that makes it."""
     if not (file := catalogue.state.newest("duplicates")):
         raise FlobjectError(
             f"repeats are not known yet; find them with `flobject duplicates --store {catalogue.folder.uri}`"
@@ -154,10 +180,11 @@ def _pairs_file(catalogue: Catalogue) -> File:
 
 
 def _repeating_pairs(folder: Folder, file: File, among: Collection[str] | None) -> pa.Table:
-    pairs = _pairs(folder, file).filter(pc.field("is_repeat"))
+    """Return the pairs in which `b` repeats `a`. With `among`, `a` must be one of those ids."""
+    pairs = _read_pairs(folder, file).filter(pc.field("is_repeat"))
     return pairs if among is None else pairs.filter(pc.field("a_id").isin(pa.array(among, pa.string())))
 
 
 @lru_cache(maxsize=1)
-def _repeats(folder: Folder, file: File, among: frozenset[str] | None) -> Repeats:
+def _cached_repeats(folder: Folder, file: File, among: frozenset[str] | None) -> Repeats:
     return Repeats(_repeating_pairs(folder, file, among))

@@ -19,6 +19,8 @@ NAME_ONLY = "#name only"  # ends the `content` of a removed name whose content i
 
 
 class Counts(BaseModel, frozen=True):
+    """How many frames there are of each kind."""
+
     frames: int = 0
     pairs: int = 0
     usable: int = 0  # frames that are not blank
@@ -26,6 +28,7 @@ class Counts(BaseModel, frozen=True):
 
 
 def summed(parts: Iterable[Any]) -> dict[str, Any]:
+    """Return the sum of each of the `COUNTS` over some receipts or shards."""
     parts = list(parts)
     return {name: sum(getattr(part, name) for part in parts) for name in COUNTS}
 
@@ -61,7 +64,7 @@ class Source(Row, frozen=True):
     extractor: int = 1  # the oldest among its receipts
     settings: str = ""  # of extraction, as JSON
     key_frames_only: bool = False  # and so its shots are approximate
-    spots: str = ""  # then, a digest of a few parts of the file, since `content` is seldom whole
+    spots: str = ""  # the sampled hash, for a source with only key frames, whose `content` is seldom whole
     frames: int = 0
     pairs: int = 0
     usable: int = 0
@@ -70,28 +73,39 @@ class Source(Row, frozen=True):
     receipts: tuple[Receipt, ...] = ()
 
     def tally(self) -> Mapping[str, int]:
-        counts = {self.kind: int(self.frames > 0), f"extractor {self.extractor}": int(self.frames > 0)}
-        counts["probed"] = int(self.frames > 0 and self.first_time is not None)
+        """Return what this source adds to the table's totals. Most count only sources that have frames."""
+        has_frames = int(self.frames > 0)
+        counts = {
+            self.kind: has_frames,
+            f"extractor {self.extractor}": has_frames,
+            "probed": has_frames if self.first_time is not None else 0,
+        }
         if any(receipt.reason == PARTLY_LOST for receipt in self.receipts):
             counts["salvaged"] = 1
-        return counts | ({"from key frames": 1, "approximate": int(self.frames > 0)} if self.key_frames_only else {})
+        if self.key_frames_only:
+            counts["from key frames"] = 1
+            counts["approximate"] = has_frames
+        return counts
 
     def named(self, names: Iterable[str]) -> Self:
+        """Return a copy that has these names. The first becomes the one that results show."""
         names = tuple(dict.fromkeys(names))
         return self.model_copy(update={"names": names, "source": names[0]})
 
     def with_receipts(self, receipts: Iterable[Receipt]) -> Self:
-        """Return it with these in place of any earlier ones for the same pieces."""
+        """Return a copy with these receipts, in place of any earlier ones for their pieces, and with new counts."""
         by_piece = {receipt.piece: receipt for receipt in (*self.receipts, *receipts)}
-        every = tuple(receipt for _, receipt in sorted(by_piece.items()))
-        oldest = min((receipt.extractor for receipt in every), default=self.extractor)
-        return self.model_copy(update={"receipts": every, "extractor": oldest, **summed(every)})
+        in_order = tuple(by_piece[piece] for piece in sorted(by_piece))
+        oldest_extractor = min((receipt.extractor for receipt in in_order), default=self.extractor)
+        return self.model_copy(update={"receipts": in_order, "extractor": oldest_extractor, **summed(in_order)})
 
     @property
     def serials(self) -> set[int]:
+        """The serials of the shards that have its frames."""
         return {receipt.serial for receipt in self.receipts if receipt.frames}
 
     def piece_at(self, time: float | None) -> int:
+        """Return the number of the piece that has a time, in seconds. A still's time is None."""
         return min(int((time or 0) // PIECE_SECONDS), self.pieces - 1)  # the last can run past its share of time
 
     def serial_at(self, time: float | None) -> int:
@@ -101,6 +115,7 @@ class Source(Row, frozen=True):
 
     @property
     def outcome(self) -> Outcome:
+        """How its extraction went as a whole, going by its receipts."""
         outcomes = {receipt.outcome for receipt in self.receipts}
         if "skipped" in outcomes:
             return "skipped"
@@ -112,9 +127,11 @@ class Source(Row, frozen=True):
 
     @property
     def reason(self) -> str:
-        receipts = sorted(self.receipts, key=lambda receipt: receipt.outcome != "skipped")
-        reasons = (receipt.reason for receipt in receipts if receipt.reason)
-        return next(reasons, "no frame could be decoded" if self.outcome == "quarantined" else "")
+        """Why its extraction failed or is partial, or "". A skipped piece's reason comes before any other."""
+        for receipt in sorted(self.receipts, key=lambda receipt: receipt.outcome != "skipped"):
+            if receipt.reason:
+                return receipt.reason
+        return "no frame could be decoded" if self.outcome == "quarantined" else ""
 
 
 class Name(Row, frozen=True):
@@ -133,15 +150,17 @@ class Name(Row, frozen=True):
     outcome: Outcome = "done"
     reason: str = ""
     extractor: int = 0
-    refused: bool = False  # the version is one that could not replace the source, and the outcome is that version's
-    banned: bool = False  # whatever it may come to hold
-    gone: bool = False
+    refused: bool = False  # the file's new version is unusable: `outcome` is of that, and the source is the old one
+    banned: bool = False  # it was removed, and stays out whatever its file comes to hold
+    gone: bool = False  # a listing did not find its file
 
     def tally(self) -> Mapping[str, int]:
+        """Return what this name adds to the table's totals."""
         return {"with frames": int(self.frames > 0), "paired": int(self.partner != "")}
 
     @property
     def is_removed_by_name_only(self) -> bool:
+        """Whether `remove --only-these` took this name out, and left its content free to stay under others."""
         return self.content.endswith(NAME_ONLY)
 
     @property
@@ -149,14 +168,11 @@ class Name(Row, frozen=True):
         """The key of what a removed name had, if that is known."""
         return self.content.removesuffix(NAME_ONLY) if self.outcome == "removed" else ""
 
-    def of(self, source: Source) -> Self:
-        """Return it with what it repeats of its source."""
-        fields = [
-            "source_id",
-            "content",
-            "frames",
-            *(() if self.refused else ("kind", "outcome", "reason", "extractor")),
-        ]
+    def with_source(self, source: Source) -> Self:
+        """Return a copy that points at a source, and repeats its fields. A refused name keeps its own outcome."""
+        fields = ["source_id", "content", "frames"]
+        if not self.refused:
+            fields += ["kind", "outcome", "reason", "extractor"]
         return self.model_copy(update={field: getattr(source, field) for field in fields})
 
 
@@ -167,7 +183,7 @@ class Trouble(Name, frozen=True):
 
 
 class Content(Row, frozen=True):
-    """The bytes of a source, or bytes that are to be kept out. `store.digests` defines the key."""
+    """A content key, with the source that has it, or with none if it was removed. `store.digests` defines keys."""
 
     place = "catalogue/contents"
 
@@ -176,12 +192,16 @@ class Content(Row, frozen=True):
 
     @classmethod
     def of(cls, source: Source, *, is_twin: bool = False) -> Self:
-        """A twin has the content of an earlier source. A pair that becomes a still can be one."""
+        """Return a source's row. A twin has the same content as an earlier source, so its id is added to its key.
+
+        A pair that becomes a still can be one.
+        """
         key = f"{source.content}#{source.source_id}" if is_twin else source.content
         return cls(content=key, source_id=source.source_id)
 
     @property
     def digests(self) -> str:
+        """The content key, without a twin's id."""
         return self.content.partition("#")[0]
 
 
@@ -206,22 +226,31 @@ class Shard(Row, frozen=True):
 
     @staticmethod
     def key_of(serial: int) -> str:
+        """Return a serial as a key of the table, padded so that keys sort as numbers do."""
         return f"{serial:012d}"
 
     @property
     def span(self) -> tuple[int, int]:
+        """Its first serial, and one more than its last."""
         return self.first, int(self.last) + 1
 
     @property
     def files(self) -> dict[str, Blob]:
+        """Its frames file and its features files, by path."""
         return {file.path: file for file in (self.file, *self.features.values())}
 
     def numbered(self, start: int, stop: int) -> Self:
+        """Return a copy that has the serials from `start` up to, but not including, `stop`."""
         return self.model_copy(update={"first": start, "last": self.key_of(stop - 1)})
 
     def tally(self) -> Mapping[str, int]:
-        sizes = {"files": len(self.files), "bytes": sum(file.size for file in self.files.values())}
-        return summed([self]) | sizes | dict.fromkeys(self.features, 1) | {"checksum": int(self.file.sha256[:10], 16)}
+        """Return what this shard adds to the table's totals: its frames, files and bytes, and 1 for each recipe."""
+        counts = summed([self])
+        counts["files"] = len(self.files)
+        counts["bytes"] = sum(file.size for file in self.files.values())
+        counts |= dict.fromkeys(self.features, 1)
+        counts["checksum"] = int(self.file.sha256[:10], 16)  # summed over all shards, it identifies the corpus
+        return counts
 
 
 def serials_of(sources: Iterable[Source]) -> list[int]:
@@ -230,6 +259,7 @@ def serials_of(sources: Iterable[Source]) -> list[int]:
 
 
 def frame_id(source_id: str, time: float | None) -> str:
+    """Return a frame's id: its source's id, and its time in microseconds, padded so that ids sort by time."""
     return f"{source_id}-{round((time or 0) * 1e6):013d}"
 
 
@@ -238,4 +268,5 @@ def source_id_of(frame_id: str) -> str:
 
 
 def time_of(frame_id: str) -> float:
+    """Return the time in a frame's id, in seconds."""
     return int(frame_id.partition("-")[2]) / 1e6

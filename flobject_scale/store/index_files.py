@@ -12,11 +12,12 @@ from flobject_scale.store.log import State
 
 FLAT_ROWS = 10_000  # fewer frames need no codes: an exact search of them takes about a millisecond
 COMPACT_BYTES = 128  # of a code of the compact type
-_FRAME_BYTES, _ID_BYTES = 57, 8
+_FRAME_BYTES = 57  # of a frame's row in a block, beside its vector
+_ID_BYTES = 8  # beside each code in a segment
 
 
 class IndexFiles(NamedTuple):
-    """Each shard lies within one block, and each block within one segment at most. Both lists are in order."""
+    """The files of one index, in order. A shard lies within one block, and a block within one segment at most."""
 
     place: str
     blocks: list[File]  # of frames and their vectors
@@ -25,6 +26,7 @@ class IndexFiles(NamedTuple):
 
     @classmethod
     def of(cls, state: State, key: str) -> Self:
+        """Return the files of the index that has that recipe key."""
         files = sorted(state.of_kind(f"index/{key}"), key=lambda file: file.span or (-1, -1))
         blocks = [file for file in files if file.path.endswith(".arrow")]
         segments = [file for file in files if file.span and file.path.endswith(".faiss")]
@@ -36,30 +38,40 @@ class IndexFiles(NamedTuple):
 
     @property
     def uncoded(self) -> list[File]:
+        """The blocks that no segment has codes for."""
         return [block for segment, blocks in self.blocks_by_segment() if segment is None for block in blocks]
 
     def blocks_by_segment(self) -> list[tuple[File | None, list[File]]]:
-        """Return the blocks in runs, each with its segment, or with None if it has no codes."""
+        """Return each segment with its blocks, in order. A run of blocks that has no codes comes with None."""
         starts = [span_of(segment)[0] for segment in self.segments]
 
         def segment_of(block: File) -> File | None:
-            before = bisect_right(starts, span_of(block)[0]) if starts else 0
-            return self.segments[before - 1] if before and self.segments[before - 1].overlaps(*span_of(block)) else None
+            """Return the segment that covers a block, if any does."""
+            if not starts:
+                return None
+            position = bisect_right(starts, span_of(block)[0]) - 1
+            if position >= 0 and self.segments[position].overlaps(*span_of(block)):
+                return self.segments[position]
+            return None
 
         return [(segment, list(blocks)) for segment, blocks in groupby(self.blocks, segment_of)]
 
     def gaps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Yield the ranges of serials that no block covers."""
-        for first, end in (*map(span_of, self.blocks), (stop, stop)):
-            if first > start:
-                yield start, first
-            start = max(start, end)
+        """Yield the ranges of serials from `start` to `stop` that no block covers."""
+        covered_until = start
+        for block_start, block_stop in map(span_of, self.blocks):
+            if block_start > covered_until:
+                yield covered_until, block_start
+            covered_until = max(covered_until, block_stop)
+        if stop > covered_until:
+            yield covered_until, stop
 
 
 def span_of(*files: File) -> tuple[int, int]:
-    """Return the range of serials from the first file's to the last's."""
-    first, last = (cast(tuple[int, int], file.span) for file in (files[0], files[-1]))
-    return first[0], last[1]
+    """Return the range of serials from the start of the first file's to the end of the last's. They must have spans."""
+    start, _ = cast(tuple[int, int], files[0].span)
+    _, stop = cast(tuple[int, int], files[-1].span)
+    return start, stop
 
 
 def serving_files(state: State, by: str, key: str | None = None) -> IndexFiles:
@@ -92,7 +104,7 @@ def unindexed_frames(catalogue: Catalogue, by: str) -> int:
 
 
 def bytes_a_frame(frames: int, dimensions: int, kind: str) -> tuple[int, int]:
-    """Return the size of an index of that type, and of the part of it that every query goes through."""
+    """Return the bytes a frame in an index of that type and size: in all, and in what every query scans."""
     block = _FRAME_BYTES + 2 * dimensions
     if kind == "flat" or frames < FLAT_ROWS:
         return block, block

@@ -25,7 +25,7 @@ MAX_CLASS_ID = UNLABELLED - 1
 HOW_TO_LABEL = "add some with `flobject import-labels`, or search by words with `--text`"
 
 _CACHED_BYTES = 2**26
-_PLACE = ("source_id", "time", "shot_start", "shot_end")
+_TIMES = ("time", "shot_start", "shot_end")
 _BOX = ("box", pa.list_(pa.float64()))
 
 LABELS = pa.schema(
@@ -54,34 +54,42 @@ ANNOTATIONS = pa.schema(
 
 
 class Instance(NamedTuple):
+    """One labelled object in an image. `id` is its class's."""
+
     id: int
     box: tuple[float, ...]  # x, y, width and height, in the mask's pixels
     flags: tuple[str, ...]
 
 
 class Labels(NamedTuple):
-    mask: np.ndarray  # uint16 class ids
+    """The labels of one image."""
+
+    mask: np.ndarray  # (height, width) uint16 class ids
     objects: list[Instance]
 
     def row(self, names: dict[int, str]) -> dict[str, Any]:
-        present = {*np.unique(self.mask).tolist(), *(each.id for each in self.objects)} - {UNLABELLED}
+        """Return the columns `labels`, `objects` and `mask` of the labels table. `names` has each class's, by id."""
+        class_ids = {*np.unique(self.mask).tolist(), *(instance.id for instance in self.objects)} - {UNLABELLED}
         objects = [
-            {"label": names[i], "id": i, "box": list(box), "flags": list(flags)} for i, box, flags in self.objects
+            {"label": names[class_id], "id": class_id, "box": list(box), "flags": list(flags)}
+            for class_id, box, flags in self.objects
         ]
-        mask = cv2.imencode(".png", self.mask, (cv2.IMWRITE_PNG_COMPRESSION, 6))[1].tobytes()
-        return {"labels": sorted(names[i] for i in present), "objects": objects, "mask": mask}
+        _, png = cv2.imencode(".png", self.mask, (cv2.IMWRITE_PNG_COMPRESSION, 6))
+        return {"labels": sorted(names[class_id] for class_id in class_ids), "objects": objects, "mask": png.tobytes()}
 
     @classmethod
     def of(cls, row: dict[str, Any]) -> "Labels":
+        """Decode a row of the labels table."""
         return cls(cv2.imdecode(np.frombuffer(row["mask"], np.uint8), cv2.IMREAD_UNCHANGED), objects_of(row))
 
 
 def objects_of(row: dict[str, Any]) -> list[Instance]:
-    return [Instance(each["id"], tuple(each["box"]), tuple(each["flags"])) for each in row["objects"]]
+    """Return the objects in a row of the labels table."""
+    return [Instance(item["id"], tuple(item["box"]), tuple(item["flags"])) for item in row["objects"]]
 
 
 def class_positions(classes: dict[str, int]) -> np.ndarray:
-    """From class id to its position among the ids, and -1 for unlabelled."""
+    """Return a lookup table from a class id to its position among the sorted ids. Any other value gives -1."""
     positions = np.full(UNLABELLED + 1, -1, np.int32)
     positions[sorted(classes.values())] = range(len(classes))
     return positions
@@ -93,69 +101,86 @@ def normal_name(name: str) -> str:
 
 
 def labelled_images(catalogue: Catalogue) -> pa.Table:
+    """Return the table of imported labels, which has a row for each image and may be empty."""
     if not (file := catalogue.state.newest("labels")):
         return LABELS.empty_table()
     return with_source_ids(tables.read(catalogue.folder, file)).select(LABELS.names)
 
 
 def known_classes(state: State, labels: Sequence[str], others: Collection[str] = ()) -> set[str]:
+    """Return the labels in the store's spelling. Raises for one that is neither a class nor among `others`."""
     wanted = {normal_name(label) for label in labels}
-    for unknown in wanted - {*state.classes, *others}:
-        if not (state.classes or others):
-            raise UsageError(f"this store has no labels; {HOW_TO_LABEL}")
-        raise UsageError(f"this store has no class {unknown!r}; `flobject labels` lists its classes")
-    return wanted
+    unknown = wanted - {*state.classes, *others}
+    if not unknown:
+        return wanted
+    if not (state.classes or others):
+        raise UsageError(f"this store has no labels; {HOW_TO_LABEL}")
+    raise UsageError(f"this store has no class {min(unknown)!r}; `flobject labels` lists its classes")
 
 
 def annotated_labels(catalogue: Catalogue) -> pa.Table:
-    """Return a row for each label of each annotated frame, and for each discovered object of a named group."""
-    columns = ["frame_id", *_PLACE[1:], "labels"]
-    files = catalogue.state.of_kind("annotations")
-    parts = [_made_by(tables.read(catalogue.folder, file, columns), file.path.split("/")[1]) for file in files]
-    parts += (_made_by(table, "discover") for table in _named_objects(catalogue, columns[:-1]))
-    table = pa.concat_tables(
-        [_made_by(ANNOTATIONS.empty_table().select(columns), ""), *parts],
-        promote_options="permissive",
-    )
-    return _by_label(table.append_column("source_id", tables.source_ids(table)))
+    """Return a row for each label of each annotated frame, and for each discovered object of a named group.
+
+    It has `source_id`, the frame's times, `label`, and in `by` the task that gave the label.
+    """
+    columns = ["frame_id", *_TIMES, "labels"]
+    parts = [_with_task(ANNOTATIONS.empty_table().select(columns), "")]
+    for file in catalogue.state.of_kind("annotations"):
+        task = file.path.split("/")[1]
+        parts.append(_with_task(tables.read(catalogue.folder, file, columns), task))
+    parts += (_with_task(table, "discover") for table in _named_objects(catalogue, ["frame_id", *_TIMES]))
+    table = pa.concat_tables(parts, promote_options="permissive")
+    return _one_row_a_label(table.append_column("source_id", tables.source_ids(table)))
 
 
 def shots_with(catalogue: Catalogue, labels: Sequence[str]) -> pa.Table:
-    """Return the labelled images and annotated shots with all of the classes. Imported labels overrule guesses."""
-    return _shots_with(catalogue, frozenset(known_classes(catalogue.state, labels, group_names(catalogue).values())))
+    """Return the labelled images and annotated shots that have all of the labels: classes, or names of groups."""
+    wanted = known_classes(catalogue.state, labels, group_names(catalogue).values())
+    return _shots_with(catalogue, frozenset(wanted))
 
 
 def _named_objects(catalogue: Catalogue, columns: list[str]) -> Iterator[pa.Table]:
+    """Yield tables of the likely objects whose groups have names: some columns, and the name in a list, `labels`."""
     names = group_names(catalogue)
-    for table in objects_in(catalogue, columns, LIKELY_SCORE) if names else ():
-        places = pc.index_in(table["group"], pa.array(names, pa.int32()))
-        labels = pa.array([name] for name in names.values()).take(places)
-        yield table.select(columns).append_column("labels", labels).filter(places.is_valid())
+    if not names:
+        return
+    groups = pa.array(names, pa.int32())
+    labels = pa.array([name] for name in names.values())
+    for table in objects_in(catalogue, columns, LIKELY_SCORE):
+        positions = pc.index_in(table["group"], groups)
+        yield table.select(columns).append_column("labels", labels.take(positions)).filter(positions.is_valid())
 
 
-def _made_by(table: pa.Table, task: str) -> pa.Table:
+def _with_task(table: pa.Table, task: str) -> pa.Table:
+    """Add the column `by`, which names the task that gave the labels."""
     return table.append_column("by", pa.repeat(task, len(table)))
 
 
-def _versions(catalogue: Catalogue, wanted: frozenset[str]) -> Hashable:
-    return wanted, tuple(
-        file.sha256 for kind in ("labels", "annotations", "objects", "groups") for file in catalogue.state.of_kind(kind)
-    )
+def _cache_key(catalogue: Catalogue, wanted: frozenset[str]) -> Hashable:
+    """Return the key under which `_shots_with` is cached: the labels, and the digest of each file that it reads."""
+    kinds = ("labels", "annotations", "objects", "groups")
+    return wanted, tuple(file.sha256 for kind in kinds for file in catalogue.state.of_kind(kind))
 
 
-@cached(LRUCache(_CACHED_BYTES, getsizeof=lambda table: table.nbytes + 1000), _versions, threading.Lock())
+@cached(LRUCache(_CACHED_BYTES, getsizeof=lambda table: table.nbytes + 1000), _cache_key, threading.Lock())
 def _shots_with(catalogue: Catalogue, wanted: frozenset[str]) -> pa.Table:
-    known, guessed = labelled_images(catalogue), annotated_labels(catalogue)
-    guessed = guessed.filter(pc.invert(pc.is_in(guessed["source_id"], known["source_id"])))
-    places = pa.concat_tables([guessed, _by_label(_made_by(known, "import"))], promote_options="default")
-    places = places.filter(pc.is_in(places["label"], pa.array(wanted, pa.string())))
-    shots = places.group_by(["source_id", "shot_start", "shot_end"])
+    """Return a row for each shot or image with all of the labels, with their earliest time and their tasks.
+
+    For an image that has imported labels, only those count.
+    """
+    imported = labelled_images(catalogue)
+    guessed = annotated_labels(catalogue)
+    guessed = guessed.filter(pc.invert(pc.is_in(guessed["source_id"], imported["source_id"])))
+    labels = pa.concat_tables([guessed, _one_row_a_label(_with_task(imported, "import"))], promote_options="default")
+    labels = labels.filter(pc.is_in(labels["label"], pa.array(wanted, pa.string())))
+    shots = labels.group_by(["source_id", "shot_start", "shot_end"])
     shots = shots.aggregate([("label", "count_distinct"), ("time", "min"), ("by", "distinct")])
     shots = shots.rename_columns({"time_min": "time", "by_distinct": "by"})
-    return shots.filter(pc.equal(shots["label_count_distinct"], len(wanted))).select([*_PLACE, "by"])
+    return shots.filter(pc.equal(shots["label_count_distinct"], len(wanted))).select(["source_id", *_TIMES, "by"])
 
 
-def _by_label(table: pa.Table) -> pa.Table:
+def _one_row_a_label(table: pa.Table) -> pa.Table:
+    """Explode the list column `labels` into rows with one `label` each, which keep the source, times and task."""
     labels = table["labels"].combine_chunks()
-    places = table.select([name for name in (*_PLACE, "by") if name in table.column_names])
-    return places.take(labels.value_parent_indices()).append_column("label", labels.flatten())
+    kept = table.select([name for name in ("source_id", *_TIMES, "by") if name in table.column_names])
+    return kept.take(labels.value_parent_indices()).append_column("label", labels.flatten())

@@ -15,12 +15,14 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from flobject_scale.errors import DamagedStoreError, FlobjectError, MissingError
 from flobject_scale.names import MOVABLE
 from flobject_scale.store.folder import LENGTH, Blob, File, Folder
-from flobject_scale.store.legacy.records import current_file, current_settings
+from flobject_scale.store.legacy.records import OLD_CATALOGUE_FOLDER, current_file, current_settings
 from flobject_scale.store.pages import Changes, Page, Paged
 
 FORMAT = 2
 _RUNS_KEPT = 20
 _SNAPSHOTS = "log/snapshots"
+_CATALOGUE_FOLDERS = ("catalogue/", OLD_CATALOGUE_FOLDER)
+# The fields of a record that, unless they are None, replace those of the state.
 _REPLACED = ("settings", "recipes", "indexes", "serial", "damaged", "untidy", "classes", "removed")
 
 _LoggedFile = Annotated[File, AfterValidator(current_file)]
@@ -28,7 +30,7 @@ _LoggedSettings = Annotated[dict[str, Any], AfterValidator(current_settings)]
 
 
 class Claim(BaseModel, frozen=True):
-    """Who is writing."""
+    """The record by which a writer takes the store. It says which process that is."""
 
     number: int  # of the record that made the claim; the writer's files carry it in their names
     host: str
@@ -54,6 +56,7 @@ class Run(BaseModel, frozen=True):
     error: str = ""  # the message of one that failed
 
     def is_resumed_by(self, command: str) -> bool:
+        """Tell whether that command carries on this run's work. `run` includes `extract`."""
         return command == self.command or (command == "run" and self.command == "extract")
 
 
@@ -100,6 +103,7 @@ class Recipe(BaseModel, frozen=True):
 
     @cached_property
     def key(self) -> str:
+        """Its name, from a digest of its version, settings and files. Where a model lies on disk does not count."""
         fixed = {name: value for name, value in self.settings.items() if name not in MOVABLE}
         text = json.dumps([self.version, fixed, [file.sha256 for file in self.files]], sort_keys=True)
         return str(RecipeKey(self.encoder, hashlib.sha256(text.encode()).hexdigest()[:12]))
@@ -129,17 +133,14 @@ class Record(BaseModel):
     removed: list[str] | None = None
 
     def then(self, later: "Record") -> "Record":
-        """Return one record that does what the two do in turn."""
+        """Return one record that does what this one and then the later one do."""
         dropped = set(later.drop)
-        return self.model_copy(
-            update={part: getattr(later, part) for part in _REPLACED if getattr(later, part) is not None}
-            | {
-                "add": [file for file in self.add if file.path not in dropped] + later.add,
-                "drop": self.drop + later.drop,
-                "rows": self.rows | {name: self.rows.get(name, {}) | rows for name, rows in later.rows.items()},
-                "totals": self.totals | later.totals,
-            }
-        )
+        fields = {name: getattr(later, name) for name in _REPLACED if getattr(later, name) is not None}
+        fields["add"] = [file for file in self.add if file.path not in dropped] + later.add
+        fields["drop"] = self.drop + later.drop
+        fields["rows"] = self.rows | {table: self.rows.get(table, {}) | rows for table, rows in later.rows.items()}
+        fields["totals"] = self.totals | later.totals
+        return self.model_copy(update=fields)
 
 
 class State(BaseModel):
@@ -157,7 +158,7 @@ class State(BaseModel):
     indexes: dict[str, str] = {}  # by encoder: the key of the recipe whose index answers searches
     serial: int | None = None  # for the next shard
     damaged: list[str] = []
-    untidy: bool = False  # there may be files that nothing lists
+    untidy: bool = False  # it needs garbage collection: there may be files that nothing lists
     classes: dict[str, int] = {}  # ids by name
     runs: list[Run] = []  # the last few, and any older ones that are still to be resumed
     # Only `legacy.format1` uses these two.
@@ -165,31 +166,48 @@ class State(BaseModel):
     is_upgraded_in_memory: bool = Field(False, exclude=True)
 
     def after(self, record: Record) -> "State":
+        """Return the state that follows from one more record. This one is left as it is."""
         state = self.model_copy(update={"files": dict(self.files)})
         state._apply(record)
         return state
 
     def _apply(self, record: Record) -> None:
+        """Change this state by a record. Only `files` is changed in place, so a copy may share the other fields."""
         for path in record.drop:
             self.files.pop(path, None)
         self.files |= {file.path: file for file in record.add}
+        self._apply_to_tables(record)
+        if record.claim:
+            self._apply_claim(record.claim)
+        if record.release:
+            self.claim = None
+        for name in _REPLACED:
+            if getattr(record, name) is not None:
+                setattr(self, name, getattr(record, name))
+        if record.run:
+            self.runs = _runs_to_keep([*self.runs, record.run])
+        self.format = record.format
+        self.length += 1
+
+    def _apply_to_tables(self, record: Record) -> None:
+        """Add a record's rows to each table's pending changes. New pages hold all changes so far, and clear them."""
         for name in record.rows.keys() | record.pages.keys():
             old = self.tables.get(name, Paged())
-            changes = {} if name in record.pages else old.changes | record.rows[name]
-            pages, totals = record.pages.get(name, old.pages), record.totals.get(name, old.totals)
-            self.tables = self.tables | {name: Paged.model_construct(pages=pages, changes=changes, totals=totals)}
-        if record.claim and self.created is None:
-            self.created = record.claim.time
-        if record.claim and self.claim:
-            self.takeovers = [*self.takeovers, record.claim.number]
-            self.runs = _pruned(self.runs_if_abandoned())
-        self.claim = None if record.release else record.claim or self.claim
-        for part in _REPLACED:
-            if getattr(record, part) is not None:
-                setattr(self, part, getattr(record, part))
-        if record.run:
-            self.runs = _pruned([*self.runs, record.run])
-        self.format, self.length = record.format, self.length + 1
+            new = Paged.model_construct(
+                pages=record.pages.get(name, old.pages),
+                changes={} if name in record.pages else old.changes | record.rows[name],
+                totals=record.totals.get(name, old.totals),
+            )
+            self.tables = self.tables | {name: new}
+
+    def _apply_claim(self, claim: Claim) -> None:
+        """Give the store to a new writer. If the last one never let go, its run is recorded as killed."""
+        if self.created is None:
+            self.created = claim.time
+        if self.claim:
+            self.takeovers = [*self.takeovers, claim.number]
+            self.runs = _runs_to_keep(self.runs_if_abandoned())
+        self.claim = claim
 
     def runs_if_abandoned(self) -> list[Run]:
         """Return the runs, on the assumption that the writer who holds the claim is dead."""
@@ -205,16 +223,19 @@ class State(BaseModel):
         return [file for path, file in self.files.items() if path.startswith(f"{kind}/")]
 
     def newest(self, kind: str) -> File | None:
+        """Return the file below one of the store's folders that was added last, if there is any."""
         return next(reversed(self.of_kind(kind)), None)
 
     def pages(self) -> list[Page]:
+        """Return the pages of all tables of the catalogue."""
         return [page for table in self.tables.values() for page in table.pages]
 
     def listed(self) -> dict[str, Blob]:
         """Return all of the store's files but the shards', by path."""
         pages = self.pages()
-        others = (*pages, *(page.spare for page in pages), *(f for each in self.recipes.values() for f in each.files))
-        return {file.path: file for file in others} | self.files
+        spares = [page.spare for page in pages]
+        recipe_files = [file for recipe in self.recipes.values() for file in recipe.files]
+        return {file.path: file for file in (*pages, *spares, *recipe_files)} | self.files
 
 
 class _Versioned(BaseModel):
@@ -223,67 +244,93 @@ class _Versioned(BaseModel):
 
 def load(folder: Folder) -> State:
     """Return the newest state, whose length is 0 where there is no store. A log that has lost records is refused."""
-    listing = None
+    last_listing = None
     while True:
         # Both are read before the records, so that a writer at work cannot seem to be ahead of them.
-        reached, earlier, listing = recorded_length(folder), listing, sorted(folder.paths("log"), reverse=True)
+        noted_length = recorded_length(folder)
+        listing = sorted(folder.paths("log"), reverse=True)
+        listed_length = max(_record_numbers(listing), default=-1) + 1
         state = caught_up(folder, _newest_snapshot(folder, listing))
-        if state.length >= max(reached or 0, max(_numbers(listing), default=-1) + 1):
+        if state.length >= max(noted_length or 0, listed_length):
             break
-        if listing == earlier:  # or else a writer has just pruned it
-            raise _cut_short(folder, state)
-    if reached is None:
+        if listing == last_listing:  # or else a writer may just have pruned the log, so try again
+            raise _missing_record_error(folder, state)
+        last_listing = listing
+    if noted_length is None:
         check_end(folder, state, dict(folder.written()), has_length=False)
     return state
 
 
 def caught_up(folder: Folder, state: State) -> State:
-    """Return the state after the records that follow this one."""
+    """Read the records that follow a state, and return the state after them. The given one is not changed."""
     first = state
     while True:
         path = record_path(state.length)
         try:
-            record = Record.model_validate_json(_checked(folder.read(path), folder))
+            record = Record.model_validate_json(_of_known_format(folder.read(path), folder))
         except MissingError:
             return state
         except ValidationError:
             raise DamagedStoreError(f"{folder.uri}/{path} is damaged; restore it from a copy of the store") from None
         if state is first:
-            state = state.after(record)
+            state = state.after(record)  # one copy, which further records change in place
         else:
             state._apply(record)
 
 
 def append(folder: Folder, state: State, record: Record) -> bool:
-    """Commit a record after a state, unless another writer has taken its number."""
+    """Write the record that follows a state. Returns False if another writer has taken its number."""
     fields = {"format": FORMAT} | record.model_dump(mode="json", exclude_defaults=True)
     return folder.create(record_path(state.length), json.dumps(fields, separators=(",", ":")).encode())
 
 
 def snapshot(folder: Folder, state: State) -> None:
-    """Write the state whole, and prune the log to the snapshot before it, in case this one is ever damaged."""
+    """Write the whole state to one file, and prune the log."""
     path = f"{_SNAPSHOTS}/{state.length:010d}.json.gz"
     text = state.model_copy(update={"format": FORMAT}).model_dump_json()
     folder.write(path, gzip.compress(text.encode(), compresslevel=1))
     record_length(folder, state)
+    _prune(folder, state, path)
+
+
+def _prune(folder: Folder, state: State, newest_snapshot: str) -> None:
+    """Delete what lies before the last snapshot but one, which stays in case the newest is ever damaged.
+
+    The present claim and all takeovers stay too, so that an ousted writer finds their numbers taken.
+    """
     listing = sorted(folder.paths("log"))
-    if older := [other for other in listing if other.startswith(_SNAPSHOTS) and other < path]:
-        kept = {*state.takeovers, state.claim.number if state.claim else -1}
-        covered = (number for number in _numbers(listing) if number < int(re.findall(r"\d+", older[-1])[0]))
-        for obsolete in (*older[:-1], *(record_path(number) for number in covered if number not in kept)):
-            folder.delete(obsolete)
+    older_snapshots = [path for path in listing if path.startswith(_SNAPSHOTS) and path < newest_snapshot]
+    if not older_snapshots:
+        return
+    fallback_length = int(re.findall(r"\d+", older_snapshots[-1])[0])
+    kept_claims = set(state.takeovers)
+    if state.claim:
+        kept_claims.add(state.claim.number)
+    for path in older_snapshots[:-1]:
+        folder.delete(path)
+    for number in _record_numbers(listing):
+        if number < fallback_length and number not in kept_claims:
+            folder.delete(record_path(number))
 
 
 def check_end(folder: Folder, state: State, written: Mapping[str, int], *, has_length: bool = True) -> None:
-    """Refuse a log that ends before the data files do. `written` has each file's claim, and is newer than the state."""
+    """Raise if the data files show that the log has lost its last records, as after an incomplete copy.
+
+    Args:
+        folder: the store.
+        state: what the log says.
+        written: the claim number of each data file that is there, by path. It must be listed after `state` was read.
+        has_length: whether the store has its own note of the log's length.
+    """
     is_behind = any(claim >= state.length for path, claim in written.items() if not path.startswith("lease/"))
-    if state.claim and not has_length:  # only a later commit lets a writer exchange these files for others
-        listed, there = (
-            {p for p in paths if p.startswith(("ledger/", "catalogue/"))} for paths in (state.listed(), written)
-        )
-        is_behind |= bool(listed - there and there - listed)
-    if is_behind and not any(number >= state.length for number in _numbers(folder.paths("log"))):
-        raise _cut_short(folder, state)
+    if state.claim and not has_length:
+        # Only a later commit lets a writer exchange the catalogue's files for others.
+        listed = {path for path in state.listed() if path.startswith(_CATALOGUE_FOLDERS)}
+        present = {path for path in written if path.startswith(_CATALOGUE_FOLDERS)}
+        is_behind |= bool(listed - present and present - listed)
+    # If there are further records by now, a writer is simply at work.
+    if is_behind and not any(number >= state.length for number in _record_numbers(folder.paths("log"))):
+        raise _missing_record_error(folder, state)
 
 
 def record_length(folder: Folder, state: State) -> None:
@@ -292,6 +339,7 @@ def record_length(folder: Folder, state: State) -> None:
 
 
 def recorded_length(folder: Folder) -> int | None:
+    """Return the length that `record_length` noted, or None if there is no such note."""
     with suppress(MissingError, ValueError):
         return int(folder.read(LENGTH))
     return None
@@ -301,30 +349,35 @@ def record_path(number: int) -> str:
     return f"log/{number:010d}.json"
 
 
-def _pruned(runs: list[Run]) -> list[Run]:
+def _runs_to_keep(runs: list[Run]) -> list[Run]:
+    """Return the last few runs, and any older ones that are still to be resumed."""
     unfinished = unfinished_runs(runs)
     return [run for run in runs[:-_RUNS_KEPT] if run in unfinished] + runs[-_RUNS_KEPT:]
 
 
-def _numbers(paths: Iterable[str]) -> list[int]:
+def _record_numbers(paths: Iterable[str]) -> list[int]:
+    """Return the numbers of the records among some paths of the log."""
     return [int(name[1]) for path in paths if (name := re.fullmatch(r"log/(\d{10})\.json", path))]
 
 
 def _newest_snapshot(folder: Folder, listing: Iterable[str]) -> State:
-    for path in (path for path in listing if path.startswith(_SNAPSHOTS)):
-        with suppress(MissingError, ValidationError, EOFError, gzip.BadGzipFile, zlib.error):
-            return State.model_validate_json(_checked(gzip.decompress(folder.read(path)), folder))
+    """Return the first snapshot that can be read in a listing that has the newest first, or else an empty state."""
+    for path in listing:
+        if path.startswith(_SNAPSHOTS):
+            with suppress(MissingError, ValidationError, EOFError, gzip.BadGzipFile, zlib.error):
+                return State.model_validate_json(_of_known_format(gzip.decompress(folder.read(path)), folder))
     return State()
 
 
-def _cut_short(folder: Folder, state: State) -> DamagedStoreError:
+def _missing_record_error(folder: Folder, state: State) -> DamagedStoreError:
     return DamagedStoreError(
         f"{folder.uri}/{record_path(state.length)} is missing, though the store has later work; "
         "nothing was deleted, so restore the log folder from a copy of the store"
     )
 
 
-def _checked(text: bytes, folder: Folder) -> bytes:
+def _of_known_format(text: bytes, folder: Folder) -> bytes:
+    """Return the JSON of a record or snapshot as it is, or raise if a later release wrote it."""
     version = _Versioned.model_validate_json(text).format
     if version > FORMAT:
         raise FlobjectError(f"{folder.uri} has format {version}, and this release reads up to {FORMAT}; upgrade it")

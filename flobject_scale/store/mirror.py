@@ -35,12 +35,13 @@ def drop_unlisted(folder: Folder, listed: Collection[File]) -> None:
 
 
 def check_room(folder: Folder, wanted: Collection[File]) -> int:
-    """Return the bytes that are still to be fetched, if they will fit."""
+    """Return the bytes that copying these files to the cache still needs. Raises if they do not fit."""
     if not (wanted and folder.uri.startswith(S3_SCHEME)):
         return 0
-    cache = _cache(folder)
+    cache = _made_cache(folder)
     needed = sum(file.size for file in wanted if not (cache / file.sha256).exists())
-    if needed > (free := shutil.disk_usage(cache).free):
+    free = shutil.disk_usage(cache).free
+    if needed > free:
         raise StorageError(
             f"a local copy of the index needs {needed / 1e9:.3g} GB more in {cache}, which has {free / 1e9:.3g} GB "
             "free; point XDG_CACHE_HOME at a larger disk"
@@ -60,24 +61,28 @@ def mapped(folder: Folder, file: File, map_path: Callable[[str], Mapped]) -> Map
 
 
 def local_path(folder: Folder, file: File) -> str:
-    """A copy is checked against the log as it is made. A file that is local anyway has only its size checked."""
+    """Return a path on this machine for a store's file, which is first copied to the cache if it is in S3.
+
+    A copy is checked against the log as it is made. A file that is local anyway has only its size checked.
+    """
     try:
         if not folder.uri.startswith(S3_SCHEME):
             info = folder.storage.stat(f"{folder.uri}/{file.path}")
             if info.size != file.size:
                 raise folder.damage(file, "cut short" if info.size < file.size else "altered")
             return info.uri
-        target = _cache(folder) / file.sha256
-        if not _is_whole(target, file):
+        target = _made_cache(folder) / file.sha256
+        if not _is_cached(target, file):
             with _locked(target.parent):  # a node's processes fetch it once between them
-                if not _is_whole(target, file):
+                if not _is_cached(target, file):
                     _copy(folder, file, target)
         return str(target)
     except MissingError:
         raise folder.damage(file, "missing") from None
 
 
-def _is_whole(copy: Path, file: File) -> bool:
+def _is_cached(copy: Path, file: File) -> bool:
+    """Tell whether the cache has a copy of the right size."""
     with suppress(FileNotFoundError):
         return copy.stat().st_size == file.size
     return False
@@ -85,6 +90,7 @@ def _is_whole(copy: Path, file: File) -> bool:
 
 @contextmanager
 def _locked(cache: Path, *, wait: bool = True) -> Iterator[None]:
+    """Hold the lock on a cache folder for the block. Without `wait`, raise `BlockingIOError` if it is taken."""
     descriptor = os.open(cache, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -95,11 +101,13 @@ def _locked(cache: Path, *, wait: bool = True) -> Iterator[None]:
 
 
 def _copy(folder: Folder, file: File, target: Path) -> None:
+    """Download a file to a scratch folder, check its digest, and only then move it to `target`."""
     with (
         writing_in(target.parent, "XDG_CACHE_HOME"),
         tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.") as scratch,
     ):
-        source, digest = folder.open(file), hashlib.sha256()
+        source = folder.open(file)
+        digest = hashlib.sha256()
         with open(f"{scratch}/copy", "wb") as copy:
             while block := source.read(_BLOCK):
                 digest.update(block)
@@ -111,11 +119,13 @@ def _copy(folder: Folder, file: File, target: Path) -> None:
         os.replace(copy.name, target)
 
 
-def _cache(folder: Folder) -> Path:
+def _made_cache(folder: Folder) -> Path:
+    """Return a store's cache folder, after making it if need be. Only this user can read it."""
     cache = _cache_path(folder)
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     return cache
 
 
 def _cache_path(folder: Folder) -> Path:
+    """Return the path of a store's cache folder on this machine, which is named by a hash of its URI."""
     return cache_folder() / hashlib.sha256(folder.uri.encode()).hexdigest()[:16]

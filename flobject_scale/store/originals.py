@@ -20,6 +20,8 @@ _REMEMBERED_FILES = 100_000
 
 
 class FileState(Enum):
+    """How the file at a name compares with the one that was extracted."""
+
     SAME = auto()
     UNPROVEN = auto()  # it was touched, and agrees with all that is known of a source which has no whole digest
     DIFFERENT = auto()
@@ -63,33 +65,34 @@ def _stat(uri: str, access: Access) -> Info | None:
 
 
 def _state_of(file: Info, row: Name, source: Source, access: Access) -> FileState:
+    """Compare a file with a source: by size, then by version and change time, and only then by content."""
     if file.size != source.size:
         return FileState.DIFFERENT
     # A pair's row joins its two files' versions, and has the later of their change times.
-    has_its_version = not row.refused and file.version == row.version.partition("+")[0]
-    has_its_ctime = row.ctime in (0, file.ctime) or (bool(row.partner) and file.ctime < row.ctime)
-    if has_its_version and has_its_ctime:
+    has_same_version = not row.refused and file.version == row.version.partition("+")[0]
+    has_same_ctime = row.ctime in (0, file.ctime) or (bool(row.partner) and file.ctime < row.ctime)
+    if has_same_version and has_same_ctime:
         return FileState.SAME
     state = compare_content(file, first_file(source.content), source.spots, access)
-    if state is FileState.UNPROVEN and has_its_version:  # as after a chmod, or a copy that kept the times
+    if state is FileState.UNPROVEN and has_same_version:  # as after a chmod, or a copy that kept the times
         return FileState.SAME
     return state
 
 
 @cached(LRUCache(_REMEMBERED_FILES), condition=threading.Condition())
-def compare_content(file: Info, key: str, spots: str, access: Access) -> FileState:
-    """Compare a file with a content key of its size, and with `Source.spots` if the key is not whole.
+def compare_content(file: Info, key: str, sampled_hash: str, access: Access) -> FileState:
+    """Compare a file with a content key of its size, and with a sampled hash if the key is not whole.
 
     Raises `StorageError` if the file cannot be read, or changes meanwhile.
     """
-    state = _compare_blocks(Blocks(file, access), key, spots)
+    state = _compare_blocks(Blocks(file, access), key, sampled_hash)
     _check_unchanged(file, access)
     return state
 
 
 @cached(LRUCache(_REMEMBERED_FILES), condition=threading.Condition())
 def whole_key(file: Info, access: Access) -> str:
-    """Return a file's content key. It raises as `compare_content` does."""
+    """Hash a whole file, and return its content key. Raises `StorageError` if it cannot be read, or changes."""
     key = read_key([Blocks(file, access)], whole=True)
     _check_unchanged(file, access)
     return key
@@ -100,13 +103,14 @@ def _check_unchanged(file: Info, access: Access) -> None:
         raise UnavailableError(f"{file.uri} changed while it was read")
 
 
-def _compare_blocks(blocks: Blocks, key: str, spots: str) -> FileState:
+def _compare_blocks(blocks: Blocks, key: str, sampled_hash: str) -> FileState:
+    """Compare a file's first block with a key, and then all of it, or its sampled hash if the key is partial."""
     if not first_block_of(key):  # it was stored without digests
         return FileState.UNPROVEN
     if head_of(read_key([blocks], whole=False)) != head_of(key):
         return FileState.DIFFERENT
     if is_whole(key):
         return FileState.SAME if read_key([blocks], whole=True) == key else FileState.DIFFERENT
-    if spots and read_sampled_hash(blocks) != spots:
+    if sampled_hash and read_sampled_hash(blocks) != sampled_hash:
         return FileState.DIFFERENT
     return FileState.UNPROVEN

@@ -3,6 +3,7 @@
 A table is a run of Parquet pages, plus the changes that the log has recorded since they were written.
 """
 
+import math
 import threading
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
@@ -24,7 +25,8 @@ from flobject_scale.store.parquet import ParquetReader
 
 PAGE_ROWS = 4096
 _CACHED_BYTES = 160 * 2**20
-_LAST_LETTER = "\U0010ffff"
+_BATCH_ROWS = 64  # that become Python objects at a time, since a caller often stops early
+_LAST_LETTER = "\U0010ffff"  # a prefix with this after it sorts behind every key that has the prefix
 _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 Changes = dict[str, dict[str, Any] | None]  # rows by key; None deletes
@@ -37,6 +39,7 @@ class Row(BaseModel, frozen=True):
 
     @property
     def key(self) -> str:
+        """The value of its first field."""
         return next(iter(self.__dict__.values()))
 
     def tally(self) -> Mapping[str, int]:
@@ -45,6 +48,8 @@ class Row(BaseModel, frozen=True):
 
 
 class Page(Blob, frozen=True):
+    """One Parquet file of a table, with a sorted run of its rows."""
+
     first: str  # its lowest key
 
     def __hash__(self) -> int:
@@ -68,130 +73,178 @@ AnyRow = TypeVar("AnyRow", bound=Row)
 
 
 class Table(Generic[AnyRow]):
+    """One table of the catalogue. A lookup reads only the pages that it needs, and applies the log's changes."""
+
     def __init__(self, folder: Folder, kind: type[AnyRow], paged: Paged) -> None:
-        self._folder, self._kind, self._paged = folder, kind, paged
+        self._folder = folder
+        self._kind = kind
+        self._paged = paged
         self._schema = _schema_of(kind)
         self._key = self._schema.names[0]
 
     def total(self, name: str = "rows") -> int:
+        """Return the number of rows, or another running total that the rows' `tally` names. It reads nothing."""
         return self._paged.totals.get(name, 0)
 
     def get(self, key: str) -> AnyRow | None:
         return self.get_many([key]).get(key)
 
     def get_many(self, keys: Iterable[str]) -> dict[str, AnyRow]:
+        """Return the rows that have these keys, by key. An unknown key is left out."""
         return {row.key: row for part in self.select(keys) for row in self.rows_in(part)}
 
     def select(self, keys: Iterable[str], columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """Yield the rows that have these keys, a page at a time."""
-        stored, changed = defaultdict(list), []
+        """Yield the rows that have these keys, a page at a time and in no order. `columns` must include the key."""
+        keys_by_page = defaultdict(list)
+        changed_rows = []
         for key in set(keys):
             if key not in self._paged.changes:
-                stored[self._page_of(key)].append(key)
+                keys_by_page[self._page_of(key)].append(key)
             elif row := self._paged.changes[key]:
-                changed.append(row)
-        if changed:
-            yield self._as_arrow(changed, columns)
-        for number, wanted in stored.items() if self._paged.pages else ():
-            page = self._stored(number, columns)
+                changed_rows.append(row)
+        if changed_rows:
+            yield self._as_arrow(changed_rows, columns)
+        if not self._paged.pages:
+            return
+        for number, wanted in keys_by_page.items():
+            page = self._stored_page(number, columns)
             yield page.filter(pc.is_in(page[self._key], pa.array(wanted)))
 
     def starting_with(self, prefixes: Collection[str]) -> Iterator[AnyRow]:
         """Yield the rows whose keys start with any of these prefixes, which are all of one length."""
         by_page = defaultdict(list)
         for prefix in prefixes:
-            for number in range(self._page_of(prefix), self._page_of(prefix + _LAST_LETTER) + 1):
+            for number in self._pages_with(prefix):
                 by_page[number].append(prefix)
         for number, wanted in by_page.items():
-            page = self._current(number, None)
+            page = self._current_page(number, None)
             starts = pc.utf8_slice_codeunits(page[self._key], 0, len(wanted[0]))
             yield from self.rows_in(page.filter(pc.is_in(starts, pa.array(wanted))))
 
     def scan(self, prefix: str = "", columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Yield the rows whose keys have a prefix, in order and a page at a time. `columns` starts with the key."""
-        for number in range(self._page_of(prefix), self._page_of(prefix + _LAST_LETTER) + 1):
-            page = self._current(number, columns)
+        for number in self._pages_with(prefix):
+            page = self._current_page(number, columns)
             yield page.filter(pc.starts_with(page[self._key], prefix)) if prefix else page
 
     def rows(self, start: str = "") -> Iterator[AnyRow]:
         """Yield the rows from a key on, in order."""
-        for number in range(self._page_of(start), max(len(self._paged.pages), 1)):
-            page = self._current(number, None)
-            for batch in page.filter(pc.greater_equal(page[self._key], start)).to_batches(64):
+        for number in range(self._page_of(start), self._page_count):
+            page = self._current_page(number, None)
+            for batch in page.filter(pc.greater_equal(page[self._key], start)).to_batches(_BATCH_ROWS):
                 yield from self.rows_in(batch)
 
     def where(self, condition: pc.Expression) -> list[AnyRow]:
+        """Return the rows that pass a condition. It reads the whole table."""
         return [row for page in self.scan() for row in self.rows_in(page.filter(condition))]
 
     def backwards(self) -> Iterator[AnyRow]:
-        for number in reversed(range(max(len(self._paged.pages), 1))):
-            for batch in reversed(self._current(number, None).to_batches(64)):
+        """Yield all rows, from the highest key down."""
+        for number in reversed(range(self._page_count)):
+            for batch in reversed(self._current_page(number, None).to_batches(_BATCH_ROWS)):
                 yield from reversed(self.rows_in(batch))
 
     def rows_in(self, part: pa.Table | pa.RecordBatch) -> list[AnyRow]:
+        """Convert Arrow rows that have all of the table's columns to objects of its class."""
         return list(map(self._kind.model_validate, part.to_pylist(maps_as_pydicts="strict")))
 
     def difference(self, new: Mapping[str, AnyRow | None]) -> tuple[Changes, dict[str, int], list[AnyRow]]:
-        """Return the real changes among these, the totals after them, and the rows that they replace."""
-        old, totals, changes = self.get_many(new), Counter(self._paged.totals), Changes()
-        for key, row in new.items():
-            if row != (before := old.get(key)):
-                changes[key] = row.model_dump(mode="json") if row else None
-                totals.update({"rows": 1, **row.tally()} if row else {})
-                totals.subtract({"rows": 1, **before.tally()} if before else {})
-        return changes, {name: count for name, count in totals.items() if count}, [old[k] for k in changes if k in old]
+        """Compare wanted rows, by key, with the stored ones. None stands for a deletion.
 
-    def folded(self, outbox: Outbox) -> tuple[Page, ...]:
-        """Write the pages that have changes again, and return the whole run of pages."""
-        touched, pages = set(map(self._page_of, self._paged.changes)), list[Page]()
-        for number in range(max(len(self._paged.pages), 1)):
-            if number not in touched:
-                pages += self._paged.pages[number : number + 1]
-            elif count := len(rows := self._current(number, None)):
-                step = -(-count // -(-count // PAGE_ROWS))
-                pages += [self._put(outbox, rows.slice(start, step)) for start in range(0, count, step)]
+        Returns the changes that make a difference, the table's totals after them, and the rows that they replace.
+        """
+        stored = self.get_many(new)
+        changes = Changes()
+        totals = Counter(self._paged.totals)
+        replaced = []
+        for key, row in new.items():
+            old = stored.get(key)
+            if row == old:
+                continue
+            changes[key] = row.model_dump(mode="json") if row else None
+            if row:
+                totals.update({"rows": 1, **row.tally()})
+            if old:
+                totals.subtract({"rows": 1, **old.tally()})
+                replaced.append(old)
+        return changes, {name: count for name, count in totals.items() if count}, replaced
+
+    def write_pages(self, outbox: Outbox) -> tuple[Page, ...]:
+        """Rewrite the pages that have pending changes, and return all of the table's pages.
+
+        A page that has grown too long is split evenly, and one that has become empty is dropped.
+        """
+        changed_pages = set(map(self._page_of, self._paged.changes))
+        pages = list[Page]()
+        for number in range(self._page_count):
+            if number not in changed_pages:
+                pages += self._paged.pages[number : number + 1]  # nothing, if the table has no page yet
+                continue
+            rows = self._current_page(number, None)
+            if len(rows):
+                part_count = math.ceil(len(rows) / PAGE_ROWS)
+                step = math.ceil(len(rows) / part_count)
+                pages += [self._write_page(outbox, rows.slice(start, step)) for start in range(0, len(rows), step)]
         return tuple(pages)
 
-    def _put(self, outbox: Outbox, rows: pa.Table) -> Page:
-        file = outbox.put(self._kind.place, "parquet", data := tables.encoded(rows, row_group=None))
+    def _write_page(self, outbox: Outbox, rows: pa.Table) -> Page:
+        """Write sorted rows as one page, and as its spare copy."""
+        data = tables.encoded(rows, row_group=None)
+        file = outbox.put(self._kind.place, "parquet", data)
         page = Page(path=file.path, size=file.size, sha256=file.sha256, first=rows[self._key][0].as_py())
         outbox.folder.write(page.spare.path, data)
         return page
 
+    @property
+    def _page_count(self) -> int:
+        """The number of pages. A table with none counts as one empty page, in which all changes fall."""
+        return max(len(self._paged.pages), 1)
+
     def _page_of(self, key: str) -> int:
-        return max(bisect_right(self._firsts, key) - 1, 0)
+        """Return the number of the page in which a key is, or would be."""
+        return max(bisect_right(self._first_keys, key) - 1, 0)
+
+    def _pages_with(self, prefix: str) -> range:
+        """Return the numbers of the pages that may have keys with a prefix."""
+        return range(self._page_of(prefix), self._page_of(prefix + _LAST_LETTER) + 1)
 
     @cached_property
-    def _firsts(self) -> list[str]:
+    def _first_keys(self) -> list[str]:
         return [page.first for page in self._paged.pages]
 
     @cached_property
     def _changed_keys(self) -> list[str]:
         return sorted(self._paged.changes)
 
-    def _current(self, number: int, columns: Sequence[str] | None) -> pa.Table:
-        """Return a page's rows with the changes that fall within it."""
-        start, stop = (bisect_left(self._changed_keys, at, key=self._page_of) for at in (number, number + 1))
-        page = self._stored(number, columns) if self._paged.pages else self._as_arrow([], columns)
-        if not (keys := self._changed_keys[start:stop]):
+    def _current_page(self, number: int, columns: Sequence[str] | None) -> pa.Table:
+        """Return a page's rows in order, with the pending changes that fall within it applied."""
+        page = self._stored_page(number, columns) if self._paged.pages else self._as_arrow([], columns)
+        start = bisect_left(self._changed_keys, number, key=self._page_of)
+        stop = bisect_left(self._changed_keys, number + 1, key=self._page_of)
+        changed_keys = self._changed_keys[start:stop]
+        if not changed_keys:
             return page
-        new = self._as_arrow([row for key in keys if (row := self._paged.changes[key])], columns)
-        kept = page.filter(pc.invert(pc.is_in(page[self._key], pa.array(keys))))
+        changes = [self._paged.changes[key] for key in changed_keys]
+        new = self._as_arrow([row for row in changes if row], columns)
+        kept = page.filter(pc.invert(pc.is_in(page[self._key], pa.array(changed_keys))))
         return pa.concat_tables([kept, new]).sort_by(self._key)
 
-    def _stored(self, number: int, columns: Sequence[str] | None) -> pa.Table:
+    def _stored_page(self, number: int, columns: Sequence[str] | None) -> pa.Table:
+        """Return a page as its file has it. A column that the file lacks is all null."""
         names = tuple(columns or self._schema.names)
-        page = _read(self._folder, self._paged.pages[number], names)
-        if page.num_columns < len(names):  # it was written before its kind of row had them all
+        page = _read_page(self._folder, self._paged.pages[number], names)
+        if page.num_columns < len(names):
             return pa.concat_tables([self._as_arrow([], names), page], promote_options="default")
         return page
 
     def _as_arrow(self, rows: list[dict[str, Any]], columns: Sequence[str] | None) -> pa.Table:
+        """Convert rows as the log has them to an Arrow table with those columns, or with all."""
         return pa.Table.from_pylist(rows, pa.schema(map(self._schema.field, columns or self._schema.names)))
 
 
 @cached(LRUCache(_CACHED_BYTES, getsizeof=pa.Table.get_total_buffer_size), lock=threading.Lock())
-def _read(folder: Folder, page: Page, columns: tuple[str, ...]) -> pa.Table:
+def _read_page(folder: Folder, page: Page, columns: tuple[str, ...]) -> pa.Table:
+    """Read some columns of a page, from its spare copy if it is damaged."""
     for copy in (page, page.spare):
         with suppress(DamagedStoreError):
             return ParquetReader.of(folder.fetch(copy)).read(columns).replace_schema_metadata()
@@ -200,11 +253,14 @@ def _read(folder: Folder, page: Page, columns: tuple[str, ...]) -> pa.Table:
 
 @cache
 def _schema_of(model: type[BaseModel]) -> pa.Schema:
+    """Return the Arrow schema that has a column for each field of a model."""
     return pa.schema((name, _arrow_type(field.annotation)) for name, field in model.model_fields.items())
 
 
 def _arrow_type(annotation: Any) -> pa.DataType:
-    origin, arguments = get_origin(annotation), [each for each in get_args(annotation) if each is not NoneType]
+    """Return the Arrow type for a field's annotation. An optional field has its inner type, and a model is a struct."""
+    origin = get_origin(annotation)
+    arguments = [argument for argument in get_args(annotation) if argument is not NoneType]
     if origin is UnionType:
         return _arrow_type(arguments[0])
     if origin is tuple:

@@ -23,6 +23,7 @@ class ParquetReader:
 
     @staticmethod
     def of(data: bytes, *, checks_pages: bool = True) -> "ParquetReader":
+        """Return a reader of a file that is in memory."""
         return ParquetReader(pa.BufferReader(data), checks_pages=checks_pages)
 
     @property
@@ -56,6 +57,7 @@ class _Prefetcher:
         self._expected: dict[tuple[int, int], bytes] = {}  # empty until it is fetched
 
     def expect(self, ranges: Iterator[tuple[int, int]]) -> None:
+        """Announce the (start, stop) byte ranges of the coming reads, in order. Close ones are joined into one."""
         joined: list[tuple[int, int]] = []
         for start, stop in ranges:
             if joined and start - joined[-1][1] <= _LARGEST_GAP:
@@ -64,6 +66,7 @@ class _Prefetcher:
         self._expected = dict.fromkeys(joined, b"")
 
     def read(self, start: int, stop: int) -> bytes:
+        """Return a range of bytes. The first read within an expected range fetches all of that range."""
         for first, last in self._expected:
             if first <= start and stop <= last:
                 data = self._expected[first, last] or self._read_range(first, last)

@@ -14,6 +14,8 @@ Result = TypeVar("Result")
 
 
 class _Known(NamedTuple):
+    """What a reader saw at its last call."""
+
     catalogue: Catalogue
     state: log.State  # as the log has it, before any upgrade in memory
     last_record: bytes | None
@@ -27,13 +29,13 @@ class Reader:
         self._known: _Known | None = None
 
     def catalogue(self) -> Catalogue:
-        """Return the newest. It is never changed afterwards."""
+        """Return the catalogue of the newest commit. That object never changes afterwards."""
         known = self._known
-        following = self._record(known.state.length) if known else None
+        next_record = self._record(known.state.length) if known else None
         # The log is pruned from its start, so while the last known record is there, so are the ones after it.
         # It is compared, because the folder may hold another store by now.
         if known and known.last_record and self._record(known.state.length - 1) == known.last_record:
-            if following is None:
+            if next_record is None:
                 return known.catalogue
             state = log.caught_up(self._folder, known.state)
         else:
@@ -41,9 +43,10 @@ class Reader:
         if not state.length:
             uri = self._folder.uri
             raise UsageError(f"there is no store at {uri}; make one with `flobject run SOURCE --store {uri}`")
-        is_unpruned = state.claim and state.claim.number == state.length - 1  # a claim may outlast its successors
         catalogue = Catalogue(self._folder, format1.as_current(self._folder, state))
-        self._known = _Known(catalogue, state, None if is_unpruned else self._record(state.length - 1))
+        # Pruning spares claims, so the presence of one would say nothing about the records after it.
+        ends_with_claim = state.claim and state.claim.number == state.length - 1
+        self._known = _Known(catalogue, state, None if ends_with_claim else self._record(state.length - 1))
         return catalogue
 
     def state(self) -> log.State:
@@ -56,11 +59,13 @@ class Reader:
             try:
                 return read(catalogue)
             except DamagedStoreError:
-                length, catalogue = catalogue.state.length, self.catalogue()
-                if catalogue.state.length == length:
+                newest = self.catalogue()
+                if newest.state.length == catalogue.state.length:
                     raise
+                catalogue = newest
 
     def _record(self, number: int) -> bytes | None:
+        """Return the bytes of a log record, or None if it does not exist."""
         with suppress(MissingError):
             return self._folder.read(log.record_path(number))
         return None

@@ -16,10 +16,12 @@ PARTNER_COLUMNS = ("gap", "camera", "flow", "motion", "next_image", "dense_flow"
 
 
 class Rewrite(NamedTuple):
+    """A task that writes one shard in place of some."""
+
     outbox: Outbox
     shards: Sequence[Shard]  # neighbours, with the same encoders
-    without: Sequence[str] = ()  # source ids, like the next
-    unpaired: Sequence[str] = ()  # whose second pictures go
+    without: Sequence[str] = ()  # the ids of the sources whose frames are left out
+    unpaired: Sequence[str] = ()  # the ids of the pairs whose second pictures are left out
 
 
 def put_frames(outbox: Outbox, frames: pa.Table) -> Shard:
@@ -38,14 +40,16 @@ def put_frames(outbox: Outbox, frames: pa.Table) -> Shard:
 
 
 def with_features(outbox: Outbox, shard: Shard, features: Mapping[str, pa.Table]) -> Shard:
-    """Write encoders' tables, by their recipes' keys, and return the shard that lists them."""
-    files = {key: Blob.of(outbox.put(f"features/{key}", "parquet", tables.encoded(t))) for key, t in features.items()}
-    return shard.model_copy(update={"features": shard.features | files})
+    """Write encoders' tables, by their recipes' keys, and return a copy of the shard that lists them."""
+    files = dict(shard.features)
+    for key, table in features.items():
+        files[key] = Blob.of(outbox.put(f"features/{key}", "parquet", tables.encoded(table)))
+    return shard.model_copy(update={"features": files})
 
 
 def rewrite(task: Rewrite) -> tuple[Rewrite, Shard | None]:
-    """Return the task, and the shard that replaces its shards if any frame is left."""
-    frames = _joined(task.outbox.folder, (shard.file for shard in task.shards))
+    """Carry out a rewrite on a worker. Returns the task with the new shard, or with None if no frame is left."""
+    frames = _read_all(task.outbox.folder, (shard.file for shard in task.shards))
     if task.without:
         frames = frames.filter(~tables.is_of(frames, pa.array(task.without)))
     if task.unpaired:
@@ -54,25 +58,29 @@ def rewrite(task: Rewrite) -> tuple[Rewrite, Shard | None]:
 
 
 def put_in_place_of(outbox: Outbox, shards: Sequence[Shard], frames: pa.Table) -> Shard | None:
-    """Write some of the frames of neighbouring shards, with their features, as one shard. With no frames, none."""
+    """Write one shard that has the serials of some neighbours, with the given frames and their features.
+
+    Returns None if there are no frames.
+    """
     if not len(frames):
         return None
     merged = put_frames(outbox, frames)
     is_kept = pc.field("frame_id").isin(frames["frame_id"].combine_chunks())
     for key in shards[0].features:
         files = (shard.features[key] for shard in shards)
-        table = _joined(outbox.folder, files, ["frame_id", RecipeKey.parse(key).encoder])
+        table = _read_all(outbox.folder, files, ["frame_id", RecipeKey.parse(key).encoder])
         merged = with_features(outbox, merged, {key: table.filter(is_kept).sort_by("frame_id")})
     return merged.numbered(shards[0].first, shards[-1].span[1])
 
 
 def as_stills(frames: pa.Table, chosen: np.ndarray) -> pa.Table:
-    """Return the frames with the chosen rows' second pictures, and all that came from those, taken out."""
+    """Return the frames with the second picture, flow and motion cleared in the rows of a boolean mask."""
     is_still = pa.array(chosen)
     columns = {name: pc.if_else(is_still, None, frames[name]) for name in PARTNER_COLUMNS}
     columns["moving"] = pc.and_not(frames["moving"], is_still)
     return pa.table({name: columns.get(name, frames[name]) for name in frames.column_names}, frames.schema)
 
 
-def _joined(folder: Folder, files: Iterable[Blob], columns: list[str] | None = None) -> pa.Table:
+def _read_all(folder: Folder, files: Iterable[Blob], columns: list[str] | None = None) -> pa.Table:
+    """Read Parquet files into one table. A column that only some of them have is null for the others."""
     return pa.concat_tables([tables.read(folder, file, columns) for file in files], promote_options="default")

@@ -49,15 +49,20 @@ ID_LENGTH = 32  # of a source's id, with which its frames' ids begin
 
 
 def table_of(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
-    """Arrays become flat lists, in row-major order."""
-    columns = {name: [row.get(name) for row in rows] for name in schema.names}
-    flat = {name: [v.ravel() if isinstance(v, np.ndarray) else v for v in values] for name, values in columns.items()}
-    return pa.table(flat, schema)
+    """Build a table from rows. A missing field is null, and a NumPy array becomes a flat list in row-major order."""
+    columns = {}
+    for name in schema.names:
+        values = (row.get(name) for row in rows)
+        columns[name] = [value.ravel() if isinstance(value, np.ndarray) else value for value in values]
+    return pa.table(columns, schema)
 
 
 def encoded(table: pa.Table, order: pa.Array | None = None, row_group: int | None = ROW_GROUP) -> bytes:
-    """Return the finished file. Only that is ever uploaded: a writer that fails midway still closes a valid one."""
-    sink, names = io.BytesIO(), table.schema.names
+    """Return a table as the bytes of a Parquet file. With `order`, the rows at those indices are written.
+
+    It is built in memory, because a Parquet writer that fails midway still closes a valid file.
+    """
+    sink = io.BytesIO()
     with pq.ParquetWriter(
         sink,
         table.schema,
@@ -66,7 +71,7 @@ def encoded(table: pa.Table, order: pa.Array | None = None, row_group: int | Non
         use_byte_stream_split=[
             f"{field.name}.list.element" for field in table.schema if field.type == pa.list_(pa.float32())
         ],
-        write_statistics=[name for name in ("frame_id", "source", "time") if name in names],
+        write_statistics=[name for name in ("frame_id", "source", "time") if name in table.schema.names],
         write_page_checksum=True,
     ) as writer:
         if order is None:
@@ -79,11 +84,12 @@ def encoded(table: pa.Table, order: pa.Array | None = None, row_group: int | Non
 
 
 def read(folder: Folder, file: Blob, columns: list[str] | None = None) -> pa.Table:
-    """Return the whole table, checked against the log."""
+    """Read a whole Parquet file, after checking its size and digest against the log."""
     return ParquetReader.of(folder.fetch(file)).read(columns).replace_schema_metadata()
 
 
 def source_ids(table: pa.Table) -> pa.ChunkedArray:
+    """Return the source id of each row, which is how its `frame_id` begins."""
     return pc.utf8_slice_codeunits(table["frame_id"], 0, ID_LENGTH)
 
 
@@ -98,32 +104,37 @@ def is_of(table: pa.Table, wanted: pa.Array) -> np.ndarray:
 
 
 def find_frame(folder: Folder, file: Blob, frame_id: str, columns: tuple[str, ...]) -> dict[str, Any] | None:
+    """Return some columns of one frame's row in a frames file, or None if the file does not have it."""
     for group, (lowest, highest) in enumerate(_id_ranges(folder, file)):
-        if lowest <= frame_id <= highest and (row := _group_ids(folder, file, group).get(frame_id)) is not None:
-            return _cached_group(folder, file, group, columns).slice(row, 1).to_pylist()[0]
+        if lowest <= frame_id <= highest:
+            row = _rows_by_id(folder, file, group).get(frame_id)
+            if row is not None:
+                return _cached_group(folder, file, group, columns).slice(row, 1).to_pylist()[0]
     return None
 
 
 def frames_between(folder: Folder, file: Blob, first: str, last: str, columns: tuple[str, ...]) -> list[dict[str, Any]]:
-    """Return the rows whose ids are from one to another, with `frame_id`."""
+    """Return `frame_id` and some columns of the rows whose ids are from `first` to `last`, both included."""
     rows: list[dict[str, Any]] = []
     for group, (lowest, highest) in enumerate(_id_ranges(folder, file)):
         if lowest <= last and first <= highest:
-            wanted = {key: row for key, row in _group_ids(folder, file, group).items() if first <= key <= last}
-            found = _cached_group(folder, file, group, columns).take(pa.array(wanted.values(), pa.int32())).to_pylist()
-            rows += (row | {"frame_id": key} for key, row in zip(wanted, found, strict=True))
+            wanted = {key: row for key, row in _rows_by_id(folder, file, group).items() if first <= key <= last}
+            values = _cached_group(folder, file, group, columns).take(pa.array(wanted.values(), pa.int32())).to_pylist()
+            rows += (row | {"frame_id": key} for key, row in zip(wanted, values, strict=True))
     return rows
 
 
 @lru_cache(maxsize=256)
 def _id_ranges(folder: Folder, file: Blob) -> list[tuple[str, str]]:
+    """Return the lowest and highest `frame_id` of each row group, from the file's footer."""
     with _opened(folder, file) as parquet:
         columns = (parquet.metadata.row_group(group).column(0) for group in range(parquet.metadata.num_row_groups))
         return [(column.statistics.min, column.statistics.max) for column in columns]
 
 
 @lru_cache(maxsize=1024)
-def _group_ids(folder: Folder, file: Blob, group: int) -> dict[str, int]:
+def _rows_by_id(folder: Folder, file: Blob, group: int) -> dict[str, int]:
+    """Return the position of each frame in a row group, by `frame_id`."""
     return {key: row for row, key in enumerate(read_group(folder, file, group, ["frame_id"])[0].to_pylist())}
 
 
@@ -135,26 +146,32 @@ def _cached_group(folder: Folder, file: Blob, group: int, columns: tuple[str, ..
 def read_rows(
     folder: Folder, file: Blob, columns: Sequence[str], rows: Sequence[int] | np.ndarray | None = None
 ) -> Iterator[pa.Table]:
-    """Yield some columns, a row group at a time. With ascending `rows`, only those rows' groups are fetched."""
-    wanted = None if rows is None else np.asarray(rows)
+    """Yield some columns, a row group at a time. Given ascending `rows`, only their groups are read, and cut down."""
     with _opened(folder, file) as parquet:
-        for group in range(parquet.metadata.num_row_groups) if wanted is None else np.unique(wanted // ROW_GROUP):
-            table = parquet.read_group(int(group), columns)
-            yield table if wanted is None else table.take(wanted[wanted // ROW_GROUP == group] % ROW_GROUP)
+        if rows is None:
+            for group in range(parquet.metadata.num_row_groups):
+                yield parquet.read_group(group, columns)
+        else:
+            groups, positions = np.divmod(np.asarray(rows), ROW_GROUP)
+            for group in np.unique(groups):
+                yield parquet.read_group(int(group), columns).take(positions[groups == group])
 
 
 def read_group(folder: Folder, file: Blob, group: int, columns: Sequence[str]) -> pa.Table:
+    """Read some columns of one row group."""
     with _opened(folder, file) as parquet:
         return parquet.read_group(group, columns)
 
 
 def footer(folder: Folder, file: Blob) -> dict[bytes, bytes]:
+    """Return the key-value metadata in a Parquet file's footer."""
     with _opened(folder, file) as parquet:
         return parquet.schema.metadata
 
 
 @contextmanager
 def _opened(folder: Folder, file: Blob) -> Iterator[ParquetReader]:
+    """Open a Parquet file for reading parts of it. A failure in the block is reported as damage to the store."""
     try:
         if folder.uri.startswith(S3_SCHEME):
             yield RangeParquetReader(partial(folder.storage.read, f"{folder.uri}/{file.path}"), file.size)
@@ -167,19 +184,22 @@ def _opened(folder: Folder, file: Blob) -> Iterator[ParquetReader]:
 
 
 def read_columns(folder: Folder, file: Blob, columns: Sequence[str]) -> pa.Table:
+    """Read some columns of every row, without fetching the rest of the file."""
     return pa.concat_tables(read_rows(folder, file, columns))
 
 
 def arrays_in(column: pa.ChunkedArray) -> list[np.ndarray]:
-    """Each row's list, as a flat array."""
+    """Return each row of a column of lists as a flat NumPy array."""
     return [cell.values.to_numpy() for cell in column]
 
 
 def packed(arrays: Mapping[str, Any]) -> bytes:
+    """Return named arrays as the bytes of an .npz file."""
     sink = io.BytesIO()
     np.savez(sink, allow_pickle=False, **arrays)
     return sink.getvalue()
 
 
 def unpacked(data: bytes) -> Mapping[str, np.ndarray]:
+    """Return the arrays in the bytes of an .npz file, by name. Pickles are refused."""
     return np.load(io.BytesIO(data), allow_pickle=False)

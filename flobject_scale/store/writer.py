@@ -14,8 +14,10 @@ from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import Claim, Record, Run, State
 from flobject_scale.store.pages import Row
 
-_SNAPSHOT_EVERY = 100
-_LEAST_FOLDED, _FOLDED_SHARE = 10_000, 20  # changes wait in the log until they are this many, and 1 in 20 of all rows
+_SNAPSHOT_EVERY = 100  # records
+# Changed rows wait in the log until they are this many, and also one in so many of all rows. Then they go into pages.
+_LEAST_PENDING_ROWS = 10_000
+_ROWS_A_PENDING_ROW = 20
 _LISTED_ALWAYS = 10_000  # files; a larger store is searched for leftovers only where there is a reason
 _PROBE = "lease/.probe"  # hidden and always the same: one left by a kill is no foreign file, and goes at the next claim
 
@@ -24,41 +26,54 @@ class Writer:
     """A context manager. Nothing is written, not even the claim, until there is something to write."""
 
     def __init__(self, folder: Folder, command: str = "") -> None:
-        self.folder, self.catalogue = folder, Catalogue(folder, log.load(folder))
-        self.run: Run | None = None  # recorded as it lets go
+        """Load the store. Raises if the folder is somebody else's, or another writer is at work."""
+        self.folder = folder
+        self.catalogue = Catalogue(folder, log.load(folder))
+        self.run: Run | None = None  # recorded with the release
         self.when_claimed: Callable[[], None] = lambda: None  # called once, before any of its changes can be seen
         self._command = command
         self._claim: Claim | None = None
-        self._has_claimed = False
-        self._held: Record | None = None
+        self._is_claim_committed = False
+        self._transaction: Record | None = None  # the commits so far of the open transaction
         self._garbage: set[str] = set()  # paths that its commits have dropped
-        self._heart = ExitStack()
+        self._heartbeat = ExitStack()
         state = self.state
         if not state.length:
             self._refuse_foreign_folder()
-        if (other := state.claim) and lease.is_alive(folder, other):
+        if state.claim and lease.is_alive(folder, state.claim):
             raise StoreBusyError(
-                f"process {other.pid} on {other.host} is writing to {folder.uri}; wait for it to finish, "
+                f"process {state.claim.pid} on {state.claim.host} is writing to {folder.uri}; wait for it to finish, "
                 f"or {lease.LAPSE_SECONDS} s after it has stopped"
             )
-        self.needs_garbage_collection = (
-            bool(state.claim) or state.untidy
-        )  # set it to have all folders searched for leftovers
-        is_thorough = self.needs_garbage_collection or self._is_small or format1.needs_upgrade(state)
-        written = dict(folder.written() if is_thorough else folder.written(["sources", "catalogue"]))
-        log.check_end(folder, state, written)
-        is_littered = is_thorough and written.keys() - {file.path for file in self.catalogue.files()}
-        self._has_leftovers = bool(state.length and (self.needs_garbage_collection or is_littered))
+        # Set this to have all folders searched for unlisted files at the end. A dead writer may have left some.
+        self.needs_garbage_collection = bool(state.claim) or state.untidy
+        self._has_leftovers = self._check_files(state)
+
+    def _check_files(self, state: State) -> bool:
+        """Raise if the files are ahead of the log. Returns whether there may be files that no commit lists.
+
+        Of a large store in good order, only the catalogue's folders are looked at.
+        """
+        lists_all = self.needs_garbage_collection or self._is_small or format1.needs_upgrade(state)
+        written = dict(self.folder.written() if lists_all else self.folder.written(["sources", "catalogue"]))
+        log.check_end(self.folder, state, written)
+        has_unlisted = lists_all and bool(written.keys() - self._listed_paths())
+        return state.length > 0 and (self.needs_garbage_collection or has_unlisted)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        """Release the claim, if there is one. After an error, a failure to do so must not hide that error."""
         if error is None and (self._has_leftovers or self.run):
-            self._claimed()  # there may be nothing to do but record a run, or tidy up after a dead writer or a restore
-        with self._heart, suppress(*([FlobjectError] if error else [])):
+            self._ensure_claim()  # there may be nothing to do but record a run, or clean up after a dead writer
+        with self._heartbeat:
             if self._claim:
-                self._finish(self._claim, has_failed=error is not None)
+                try:
+                    self._release(self._claim, has_failed=error is not None)
+                except FlobjectError:
+                    if error is None:
+                        raise
 
     @property
     def state(self) -> State:
@@ -71,14 +86,15 @@ class Writer:
 
     @property
     def outbox(self) -> Outbox:
-        return Outbox(self.folder, self._claimed().number)
+        """Where this writer's new files go. Asking for it claims the store."""
+        return Outbox(self.folder, self._ensure_claim().number)
 
     def upgrade(self) -> None:
         """Bring an older store to the present format, in one commit."""
         if format1.needs_upgrade(self.state):
-            self._claimed()
+            self._ensure_claim()
             self.needs_garbage_collection = True  # for the features that no shard takes over
-            self._append(format1.upgrade(self.folder, self.state), fold=True)
+            self._append(format1.upgrade(self.folder, self.state), write_pages=True)
 
     def commit(
         self,
@@ -89,66 +105,84 @@ class Writer:
         **parts: Any,
     ) -> None:
         """Make all of a change to files and rows visible at once. `parts` are further fields of `Record`."""
-        self._claimed()
+        self._ensure_claim()
         rows, freed = self.catalogue.record_of(put, delete)
         record = Record(add=list(add), drop=[file.path for file in drop], **parts).then(rows)
-        if self._held is None:
+        if self._transaction is None:
             self._append(record, freed)
         else:
-            self._held = self._held.then(record)
+            self._transaction = self._transaction.then(record)
             self._move_to(self.state.after(record), freed)
 
     def mark(self, *, damaged: list[str], untidy: bool) -> None:
-        """Record what the next writer is to mend, and let go without mending or deleting anything."""
-        self._claimed()
+        """Record the damaged paths, and whether garbage is to be collected, for the next writer. Then release."""
+        self._ensure_claim()
         self._append(Record(damaged=damaged, untidy=untidy, release=True))
-        self._claim, self._has_leftovers = None, False
+        self._claim = None
+        self._has_leftovers = False
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Join the commits inside into one. Meanwhile, only this writer sees them."""
-        self._claimed()
-        if self._held is not None:
+        """Join the commits in the block into one. Meanwhile only this writer sees them, and an error discards them."""
+        self._ensure_claim()
+        if self._transaction is not None:  # it is part of an outer one
             yield
             return
-        before, garbage = self.catalogue, self._garbage
-        self._held, self._garbage = Record(), set()
+        catalogue_before = self.catalogue
+        garbage_before = self._garbage
+        self._transaction = Record()
+        self._garbage = set()
         try:
             yield
         finally:
-            record, freed = self._held, self._garbage
-            self.catalogue, self._garbage, self._held = before, garbage, None
+            record = self._transaction
+            freed = self._garbage
+            self.catalogue = catalogue_before
+            self._garbage = garbage_before
+            self._transaction = None
         if record != Record():
             self._append(record, freed)
 
     @property
     def _is_small(self) -> bool:
+        """Whether the store has so few files that listing them all costs little."""
         return self.catalogue.total("files") <= _LISTED_ALWAYS
 
-    def _claimed(self) -> Claim:
+    def _listed_paths(self) -> set[str]:
+        return {file.path for file in self.catalogue.files()}
+
+    def _reload(self) -> None:
+        self.catalogue = Catalogue(self.folder, log.load(self.folder))
+
+    def _ensure_claim(self) -> Claim:
+        """Return this writer's claim. The first call commits it, and starts the heartbeat."""
         if self._claim is None:
             self.folder.storage.check_exclusive(f"{self.folder.uri}/{_PROBE}")
             is_new = not self.state.length
             if not is_new:
                 self.when_claimed()  # first, as a kill may come right after the claim
-            claim = self._claim = lease.new_claim(self.state.length, self._command)
-            self._append(Record(claim=claim, serial=0 if is_new else None))
-            self._has_claimed = True
-            self._heart.enter_context(lease.beating(self.folder, claim))
+            self._claim = lease.new_claim(self.state.length, self._command)
+            self._append(Record(claim=self._claim, serial=0 if is_new else None))
+            self._is_claim_committed = True
+            self._heartbeat.enter_context(lease.beating(self.folder, self._claim))
             if is_new:
                 self.when_claimed()  # only now, as a folder with files and no log is taken for somebody else's
         return self._claim
 
-    def _append(self, record: Record, freed: Iterable[str] = (), *, fold: bool = False) -> None:
+    def _append(self, record: Record, freed: Iterable[str] = (), *, write_pages: bool = False) -> None:
+        """Write a record to the log, and now and then a snapshot. Raises if another writer has taken over.
+
+        `freed` are the shards' files that it drops. With `write_pages`, any pending rows go into pages at once.
+        """
         after = self.state.after(record)
-        waiting = sum(len(table.changes) for table in after.tables.values())
-        stored = sum(table.totals.get("rows", 0) for table in after.tables.values())
-        if not record.claim and waiting >= (1 if fold else max(_LEAST_FOLDED, stored // _FOLDED_SHARE)):
-            record = self._folded(record, after)
+        if not record.claim and _are_pages_due(after, write_pages):
+            record = self._with_pages(record, after)
             after = self.state.after(record)
         is_committed = log.append(self.folder, self.state, record)
         if record.claim and (log.recorded_length(self.folder) or 0) > record.claim.number:
-            is_committed, self._claim = False, None  # that number was free only because the log has been pruned
+            # That number was free only because the log has been pruned.
+            is_committed = False
+            self._claim = None
         if not is_committed:
             raise StoreBusyError(f"another writer has taken over {self.folder.uri}; what was committed is safe")
         self._move_to(after, freed)
@@ -156,59 +190,77 @@ class Writer:
             log.snapshot(self.folder, after)
             self._delete_garbage()
 
-    def _folded(self, record: Record, after: State) -> Record:
-        """Return the record with all changes to rows, its own too, written into pages."""
+    def _with_pages(self, record: Record, after: State) -> Record:
+        """Write all pending rows into pages, and return the record with those pages in place of its own rows."""
         catalogue = Catalogue(self.folder, after)
-        kinds = (Source, Name, Trouble, Content, Shard)
-        changed = (kind for kind in kinds if kind.place in after.tables and after.tables[kind.place].changes)
-        pages = {kind.place: catalogue.table(kind).folded(self.outbox) for kind in changed}
+        pages = {}
+        for kind in (Source, Name, Trouble, Content, Shard):
+            if kind.place in after.tables and after.tables[kind.place].changes:
+                pages[kind.place] = catalogue.table(kind).write_pages(self.outbox)
         return record.model_copy(update={"rows": {}, "pages": pages})
 
     def _move_to(self, state: State, freed: Iterable[str]) -> None:
-        # A shard's files are `freed` by the catalogue alone. In an upgrade they leave the log's own list, and stay.
+        """Make a state the current one, and note the files that it no longer lists as garbage."""
         unlisted = self.state.listed().keys() - state.listed().keys()
-        self._garbage |= {*freed, *(path for path in unlisted if not path.startswith(("frames/", "features/")))}
+        self._garbage.update(freed)
+        # Only `freed` says that a shard's file is garbage. It may leave the log's own list and still be in use.
+        self._garbage.update(path for path in unlisted if not path.startswith(("frames/", "features/")))
         self.catalogue = Catalogue(self.folder, state)
 
     def _delete_garbage(self) -> None:
+        """Delete the files that were noted as garbage, except any that a later commit has listed again."""
         for path in self._garbage - self.state.listed().keys():
             self.folder.delete(path)
         self._garbage = set()
 
-    def _finish(self, claim: Claim, *, has_failed: bool) -> None:
+    def _release(self, claim: Claim, *, has_failed: bool) -> None:
+        """End the writer's work: write pending rows into pages, delete garbage, and commit the release.
+
+        A writer that has been ousted commits nothing, but still deletes its own garbage.
+        """
         if has_failed:  # a commit that seemed to fail may have arrived
-            self.catalogue = Catalogue(self.folder, log.load(self.folder))
-        if not (self._has_claimed or self._owns(claim)):
+            self._reload()
+        if not (self._is_claim_committed or self._is_in_log(claim)):
             return
-        is_ours, is_thorough = (
-            self.state.claim == claim,
-            self._is_small or (self.needs_garbage_collection and not has_failed),
-        )
-        with suppress(*[StorageError] * has_failed):  # on a full disk, deleting must come first
-            if is_ours and any(table.changes for table in self.state.tables.values()):
-                self._append(Record(), fold=True)
-            if is_ours:
+        lists_all = self._is_small or (self.needs_garbage_collection and not has_failed)
+        if self.state.claim == claim:
+            try:
+                if any(table.changes for table in self.state.tables.values()):
+                    self._append(Record(), write_pages=True)
                 log.record_length(self.folder, self.state)
-        self._heart.close()
+            except StorageError:
+                if not has_failed:  # otherwise the disk may be full, and deleting must still happen
+                    raise
+        self._heartbeat.close()
         self._garbage.add(lease.beat_path(claim))
-        if is_thorough:
-            self.catalogue = Catalogue(self.folder, log.load(self.folder))
+        if lists_all:
+            self._reload()
             written = {path for path, number in self.folder.written() if number <= claim.number}
-            self._garbage = written - {file.path for file in self.catalogue.files()}
+            self._garbage = written - self._listed_paths()
         self._delete_garbage()
         if self.state.claim == claim:
-            self._append(Record(release=True, run=self.run, untidy=has_failed and not is_thorough))
+            self._append(Record(release=True, run=self.run, untidy=has_failed and not lists_all))
 
-    def _owns(self, claim: Claim) -> bool:
-        """Tell whether it won the race for the claim's number. If not, the files that carry it are another's."""
+    def _is_in_log(self, claim: Claim) -> bool:
+        """Tell whether a claim won the race for its number. If not, files with that number are another writer's."""
         with suppress(MissingError):
             return Record.model_validate_json(self.folder.read(log.record_path(claim.number))).claim == claim
         return False
 
     def _refuse_foreign_folder(self) -> None:
+        """Raise unless a place that has no log is missing or empty, or has just become a store."""
         if self.folder.storage.find([self.folder.uri]):
             raise UsageError(f"{self.folder.uri} is a file; --store takes a folder")
         if next(self.folder.paths(), None) is not None:
-            self.catalogue = Catalogue(self.folder, log.load(self.folder))
+            self._reload()  # another writer may have started the store meanwhile
             if not self.state.length:
                 raise UsageError(f"{self.folder.uri} holds other files and is not a store; name a new or empty folder")
+
+
+def _are_pages_due(state: State, is_forced: bool) -> bool:
+    """Tell whether enough changed rows wait in the log to be written into pages. If forced, one is enough."""
+    pending = sum(len(table.changes) for table in state.tables.values())
+    if is_forced:
+        return pending > 0
+    stored = sum(table.totals.get("rows", 0) for table in state.tables.values())
+    return pending >= max(_LEAST_PENDING_ROWS, stored // _ROWS_A_PENDING_ROW)

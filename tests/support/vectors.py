@@ -35,7 +35,7 @@ def film_rows(number, receipts, name=None):
         first_time=0.0,
         pieces=len(receipts),
     ).with_receipts(receipts)
-    listed = Name(name=name, version=f"{size}-{digest[32:]}").of(source)
+    listed = Name(name=name, version=f"{size}-{digest[32:]}").with_source(source)
     return source, listed, Content(content=source.content, source_id=source.source_id)
 
 

@@ -39,7 +39,7 @@ class NameUpdate(NamedTuple):
         """Return the row that the name gets if the update is accepted."""
         row = self.job.input.as_name()
         if self.new:
-            return row.of(self.new)
+            return row.with_source(self.new)
         return row.model_copy(update={"outcome": "removed", "content": first_file(self.job.content)})
 
 
@@ -56,7 +56,7 @@ def add_sources(work: Work, shards: list[Shard], extracted: Iterable[tuple[Job, 
     rows = []
     for job, source in extracted:
         sources.append(source)
-        rows.append(job.input.as_name().of(source))
+        rows.append(job.input.as_name().with_source(source))
     commit_sources(work, shards, sources, rows)
     return rows
 

@@ -41,7 +41,7 @@ def refused_name(job: Job, old: Source | None, outcome: Outcome, reason: str) ->
     row = job.input.as_name().model_copy(update={"outcome": outcome, "reason": reason, "extractor": READER_VERSION})
     if not (old and job.earlier):
         return row
-    return row.model_copy(update={"refused": True, "partner": job.earlier.partner}).of(old)
+    return row.model_copy(update={"refused": True, "partner": job.earlier.partner}).with_source(old)
 
 
 def _ends_in_zeros(file: Info, access: Access) -> bool:

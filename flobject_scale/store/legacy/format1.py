@@ -20,6 +20,7 @@ from flobject_scale.store.legacy.indexes import converted_blocks, old_files
 from flobject_scale.store.log import Recipe, Record, State
 from flobject_scale.store.pages import Row
 
+# The folders whose files leave the log's own list.
 _MOVED = ("frames", "features", "ledger", "checkpoints", "tokens/sampled")  # the last two are of an interrupted run
 
 
@@ -104,7 +105,8 @@ def _catalogue_rows(folder: Folder, state: State, serials: dict[str, int], recip
 def _recipes(state: State) -> dict[str, Recipe]:
     """Return today's recipe for each encoder whose files the store has, by the encoder's name."""
 
-    def chosen(*names: str) -> dict[str, Any]:
+    def feature_settings(*names: str) -> dict[str, Any]:
+        """Return some of the store's `features` settings, by their dotted names."""
         return {f"features.{name}": state.settings[f"features.{name}"] for name in names}
 
     recipes = {"gist": Recipe(encoder="gist")}
@@ -113,12 +115,13 @@ def _recipes(state: State) -> dict[str, Recipe]:
     vocabulary = state.newest("vocabulary")
     model = state.newest("models/default")
     if vocabulary and _is_current(vocabulary, state):
-        patches = (
-            chosen("set", "patches") if vocabulary.notes["set"] == "classic" else chosen("set", "weights", "model")
-        )
+        is_classic = vocabulary.notes["set"] == "classic"
+        patches = feature_settings("set", "patches") if is_classic else feature_settings("set", "weights", "model")
         recipes["words"] = Recipe(encoder="words", settings=patches, files=(vocabulary,))
         if vocabulary.notes["set"] == "learned":
-            recipes["learned"] = Recipe(encoder="learned", settings=chosen("weights", "model", "scene_patches"))
+            recipes["learned"] = Recipe(
+                encoder="learned", settings=feature_settings("weights", "model", "scene_patches")
+            )
         if model and model.inputs[0] == vocabulary.path:
             recipes["flda"] = Recipe(encoder="flda", settings=patches, files=(vocabulary, model))
     return recipes
@@ -176,6 +179,7 @@ def _source_rows(receipts: list[dict[str, Any]], serials: dict[str, int], settin
     """Return one source's rows for the catalogue, from its receipts. An unreachable file gets only a name."""
 
     def receipt(row: dict[str, Any]) -> Receipt:
+        """Convert one row of the ledger. If its frames file has been lost, the piece is to be extracted again."""
         if row["shard"] and row["shard"] not in serials:
             return Receipt(piece=row["piece"], outcome="skipped", reason=LOST)
         fields = {name: row[name] for name in ("piece", "outcome", "reason", *COUNTS)}
@@ -197,4 +201,4 @@ def _source_rows(receipts: list[dict[str, Any]], serials: dict[str, int], settin
         settings=settings,
         pieces=max(row["pieces"] for row in receipts),
     ).with_receipts(map(receipt, receipts))
-    return [source, name.of(source), Content(content=source.content, source_id=identity)]
+    return [source, name.with_source(source), Content(content=source.content, source_id=identity)]

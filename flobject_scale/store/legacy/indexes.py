@@ -32,6 +32,7 @@ class ConvertedBlock(File, frozen=True):
         return frames, self._vectors(folder), textons
 
     def _vectors(self, folder: Folder) -> np.ndarray:
+        """Decode the FAISS index to (n, d) float16 vectors, undoing its PCA if it has one."""
         import faiss  # only a search needs it
 
         try:

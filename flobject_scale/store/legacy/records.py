@@ -4,6 +4,7 @@ from typing import Any
 
 from flobject_scale.store.folder import File
 
+OLD_CATALOGUE_FOLDER = "ledger/"  # format 1 kept its receipts there
 _EVERY_FRAME = 2  # the stored value of `stages.coverage.Coverage.EVERY_FRAME`
 
 
