@@ -1,1 +1,1 @@
-"""Whole shots: their table, their filters, and shots as lists, clips and training samples."""
+"""Whole shots: their table, their filters, and the columns and expressions of `--where`."""

@@ -21,8 +21,10 @@ from flobject_scale.store.label_tables import shots_with
 if TYPE_CHECKING:
     from flobject_scale.shots.where import Where
 
-_AT_ONCE = 4096
-_NEW_SHARE, _NEW_SECONDS = 0.25, 0.5  # with either in no better source, a shot is no repeat
+_BATCH_SHOTS = 4096  # that become Python objects at a time
+# A shot is no repeat if more than this share of it, or more than so many seconds, appear in no better source.
+_NEW_SHARE = 0.25
+_NEW_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Shot:
 
 
 class Span(Protocol):
-    """A shot or a hit."""
+    """Anything that is a span of time in a source, such as a shot or a hit."""
 
     @property
     def source_id(self) -> str: ...
@@ -63,7 +65,7 @@ class Span(Protocol):
 
 
 class ShotChooser:
-    """Applies filters to whole shots. It is enough for one to overlap the times, and for a part to have the labels."""
+    """Applies filters to whole shots. A shot passes `time` if it overlaps it, and `labels` if any part has them."""
 
     def __init__(self, catalogue: Catalogue, filters: Filters, access: Access) -> None:
         self._catalogue = catalogue
@@ -79,7 +81,7 @@ class ShotChooser:
         return self.among(self.source_ids)
 
     def among(self, source_ids: Collection[str] | None) -> pa.Table:
-        """Return the same for some of the chosen sources. None means any."""
+        """Return the rows that pass for some of the chosen sources, by id. None means any source."""
         shots = shots_within_limits(self._catalogue, self._filters, source_ids)
         if self._repeats:
             shots = _without_repeats(shots, self._repeats)
@@ -100,33 +102,37 @@ def where_of(catalogue: Catalogue, filters: Filters) -> "Where | None":
 
 
 def chosen_source_ids(catalogue: Catalogue, filters: Filters) -> set[str] | None:
-    """Return the ids that the `sources` of some checked filters mean, or None for any."""
+    """Return the ids of the sources that the `sources` filter names, or None if it names none."""
     names = listed(filters["sources"])
     return catalogue.source_ids(catalogue.matching(names)) if names else None
 
 
 def shots_within_limits(catalogue: Catalogue, filters: Filters, source_ids: Collection[str] | None) -> pa.Table:
-    """Return the shots of some sources, or of any, that pass the bounds and flags among some checked filters."""
+    """Return the shots that pass the filters' numeric bounds and flags, of some sources or, with None, of any."""
     ranges = ranges_in(filters)
     start, end = ranges.pop("time", (-math.inf, math.inf))
     condition = (pc.field("end") > start) & (pc.field("start") <= end)
     for name, (least, most) in ranges.items():
         values = pc.round(pc.field("end") - pc.field("start"), 4) if name == "duration" else pc.field(name)
         condition &= (values >= least) & (values <= most)
-    for flags, is_wanted in ((filters["flags"], True), (filters["without_flags"], False)):
-        for flag in flags:
-            condition &= pc.match_substring(pc.binary_join(pc.field("flags"), " "), flag) == is_wanted
+    flags_as_text = pc.binary_join(pc.field("flags"), " ")
+    for flag in filters["flags"]:
+        condition &= pc.match_substring(flags_as_text, flag)
+    for flag in filters["without_flags"]:
+        condition &= ~pc.match_substring(flags_as_text, flag)
     return stored_shots(catalogue, condition, source_ids)
 
 
 def _without_repeats(shots: pa.Table, repeats: Repeats) -> pa.Table:
-    source_ids, starts, ends = (shots[name].to_numpy() for name in ("source_id", "start", "end"))
-    new_share = 1 - repeats.share(source_ids, starts, ends)
+    """Return the shots of which enough appears in no better source."""
+    starts = shots["start"].to_numpy()
+    ends = shots["end"].to_numpy()
+    new_share = 1 - repeats.share(shots["source_id"].to_numpy(), starts, ends)
     return shots.filter((new_share > _NEW_SHARE) | (new_share * (ends - starts) > _NEW_SECONDS))
 
 
 def shots_with_parts(shots: pa.Table, parts: pa.Table) -> pa.Table:
-    """Return the shots that have any of some parts."""
+    """Return the shots that contain any of the parts, which are given by `source_id` and `shot_start`."""
     return shots.take(pc.unique(parts_among(parts_of(shots), parts)["row"]).sort())
 
 
@@ -146,10 +152,10 @@ def sorted_shots(catalogue: Catalogue, shots: pa.Table) -> pa.Table:
 
 
 def as_shots(catalogue: Catalogue, shots: pa.Table) -> Iterator[Shot]:
-    """Yield the rows that `sorted_shots` gave, each with its timecodes."""
+    """Yield a `Shot`, with its timecodes, for each row of a table from `sorted_shots`."""
     stored = [field.name for field in fields(Shot) if field.name in shots.column_names]
-    for first in range(0, len(shots), _AT_ONCE):
-        rows = shots.slice(first, _AT_ONCE)
+    for first in range(0, len(shots), _BATCH_SHOTS):
+        rows = shots.slice(first, _BATCH_SHOTS)
         sources = catalogue.sources.get_many(rows["source_id"].to_pylist())
         timecodes = timecodes_of(catalogue, sources.values())
         for row in rows.select(stored).to_pylist():

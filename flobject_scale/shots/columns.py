@@ -57,11 +57,11 @@ class Columns:
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
         self.computed = stored_columns(catalogue)
-        of_sources = {name: own_type for name, (_, own_type) in _OF_SOURCES.items()}
+        of_sources = {name: column_type for name, (_, column_type) in _OF_SOURCES.items()}
         self.types: dict[str, pa.DataType] = _OF_SHOTS | _OF_FRAMES | of_sources | _IDS | self.computed
 
     def of_shots(self, shots: pa.Table, names: Sequence[str]) -> pa.Table:
-        """Return some columns for rows of the shots table."""
+        """Return the named columns for rows of the shots table. A frames' column is summarised over each shot."""
         computed = [name for name in names if name in self.computed]
         stored = [name for name in names if name not in self.computed]
         values = {name: shots[name] for name in _IDS}
@@ -75,12 +75,12 @@ class Columns:
                 values[name] = summarised(frames[name], frames["row"], len(shots))
             usable = frames.filter(~pc.field("blank"))  # the others are never computed
             values["blank"] = _has_no_frame(len(shots), usable)
-            for name, own in self._computed_columns(usable, computed, shards).items():
-                values[name] = summarised(own, usable["row"], len(shots))
+            for name, column in self._computed_columns(usable, computed, shards).items():
+                values[name] = summarised(column, usable["row"], len(shots))
         return pa.table({name: values[name] for name in names})
 
     def of_frames(self, chosen: Sequence[ShardRows], names: Sequence[str]) -> pa.Table:
-        """Return some columns for frames. A still has null in those of shots."""
+        """Return the named columns for some frames. A still has null in the columns of shots."""
         computed = [name for name in names if name in self.computed]
         stored = [name for name in names if name not in self.computed]
         of_frames = [name for name in stored if name in _OF_FRAMES or name in BULKY]
@@ -118,7 +118,7 @@ class Columns:
         return frames.append_column("source_id", tables.source_ids(frames))
 
     def _source_columns(self, source_ids: pa.ChunkedArray, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
-        """Return those of the named columns that are of sources, with a row for each id."""
+        """Return those of the named columns that come from the sources table, with a value for each id."""
         wanted = {name: _OF_SOURCES[name] for name in names if name in _OF_SOURCES}
         if not wanted:
             return {}
@@ -150,10 +150,11 @@ def batches_of_shots(shots: pa.Table) -> Iterator[pa.Table]:
 
 def batches_of_frames(chosen: Iterable[ShardRows], most_frames: int = _BATCH_FRAMES) -> Iterator[list[ShardRows]]:
     """Yield the frames in runs whose values fit in memory. A shard is never divided."""
-    return runs_of(chosen, lambda own: len(own.rows), most_frames)
+    return runs_of(chosen, lambda shard_rows: len(shard_rows.rows), most_frames)
 
 
 def _shot_columns(shots: pa.Table) -> dict[str, pa.ChunkedArray]:
+    """Return the columns that come from the shots table itself, with `duration`."""
     return {name: durations_of(shots) if name == "duration" else shots[name] for name in _OF_SHOTS}
 
 
@@ -164,8 +165,10 @@ def _rows_of_shots(frames: pa.Table, shots: pa.Table) -> pa.ChunkedArray:
 
 
 def _part_keys(table: pa.Table) -> pa.ChunkedArray:
+    """Return a text key for each row, which is equal for rows of the same `source_id` and `shot_start`."""
     return pc.binary_join_element_wise(table["source_id"], table["shot_start"].cast(pa.string()), " ")
 
 
 def _has_no_frame(shot_count: int, frames: pa.Table) -> pa.Array:
+    """Tell for each shot whether no frame has it as its `row`."""
     return pa.array(np.bincount(frames["row"].to_numpy(), minlength=shot_count) == 0)

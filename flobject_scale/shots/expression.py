@@ -86,6 +86,7 @@ def normalised(text: str) -> str:
 
 
 def _parsed(text: str) -> ast.expr:
+    """Return the syntax tree of an expression. Raises `UsageError` if it is too long, too deep or not Python."""
     if not isinstance(text, str):
         raise UsageError(f"`where` takes one expression as a string, not {type(text).__name__}")
     if len(text) > MAX_EXPRESSION_LENGTH:
@@ -126,6 +127,7 @@ def _value(node: ast.expr, rows: pa.Table) -> Values:
 
 
 def _value_as(wanted: pa.DataType, node: ast.expr, rows: pa.Table) -> Values:
+    """Evaluate a node, and check that its values have the wanted type."""
     return _checked(wanted, _value(node, rows), node)
 
 
@@ -145,6 +147,7 @@ def _chain_of_comparisons(node: ast.Compare, rows: pa.Table) -> Values:
     known: dict[ast.expr, Values] = {}
 
     def value_of(operand: ast.expr) -> Values:
+        """Return an operand's values, which are computed at the first call."""
         if operand not in known:
             known[operand] = _value(operand, rows)
         return known[operand]
@@ -164,9 +167,9 @@ def _chain_of_comparisons(node: ast.Compare, rows: pa.Table) -> Values:
 
 
 def _compared(compare: Callable, left: ast.expr, right: ast.expr, value_of: Callable[[ast.expr], Values]) -> Values:
-    """Compare two numbers, two flags or two texts."""
+    """Compare two numbers, two flags or two texts. The right side sets the type, unless it has no value yet."""
     types = (value_of(side).type for side in (right, left))
-    shared = next((own for own in types if own in (_NUMBER, _FLAG, _TEXT)), _NUMBER)
+    shared = next((data_type for data_type in types if data_type in (_NUMBER, _FLAG, _TEXT)), _NUMBER)
     return compare(_checked(shared, value_of(left), left), _checked(shared, value_of(right), right))
 
 
@@ -185,6 +188,7 @@ def _is_in(left: ast.expr, right: ast.expr, value_of: Callable[[ast.expr], Value
 
 
 def _element(vector: ast.expr, index: int, rows: pa.Table) -> Values:
+    """Evaluate `vector[index]` for each row. Raises if a vector is too short."""
     vectors = _value_as(_VECTOR, vector, rows)
     length = pc.min(pc.list_value_length(vectors)).as_py()
     if length is not None and index >= length:
@@ -192,8 +196,8 @@ def _element(vector: ast.expr, index: int, rows: pa.Table) -> Values:
     return _as_number(pc.list_element(vectors, index))
 
 
-def _is_number(own: pa.DataType) -> bool:
-    return pa.types.is_integer(own) or pa.types.is_floating(own)
+def _is_number(data_type: pa.DataType) -> bool:
+    return pa.types.is_integer(data_type) or pa.types.is_floating(data_type)
 
 
 def _as_number(values: Values) -> Values:
@@ -205,6 +209,6 @@ def _as_number(values: Values) -> Values:
 def _listing(columns: Mapping[str, pa.DataType]) -> str:
     """Return the columns' names by type, as in "start, end (number); source (text)"."""
     by_type: dict[str, list[str]] = {}
-    for name, own in columns.items():
-        by_type.setdefault(_TYPE_NAMES[_NUMBER if _is_number(own) else own], []).append(name)
+    for name, data_type in columns.items():
+        by_type.setdefault(_TYPE_NAMES[_NUMBER if _is_number(data_type) else data_type], []).append(name)
     return "; ".join(f"{', '.join(names)} ({type_name})" for type_name, names in by_type.items())

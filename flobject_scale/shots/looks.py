@@ -12,57 +12,82 @@ _BLACK = 24  # the brightest cell's level
 _CHANGED = 8  # levels by which a cell differs beyond noise
 _FLAT = 6  # the most that a plain background varies between neighbouring pixels
 _STROKE = 64  # and the least that the edge of a letter does
+
+# What a title looks like. Shares are of the picture unless they say otherwise.
+_LEAST_FLAT_CELLS = 0.25  # a picture with fewer flat cells is not decoded in full
 _LEAST_FLAT = 0.7
+_LEAST_STROKES = 0.3  # of the pixels that are not flat
+_LETTER_GAPS_A_SIDE = 20  # strokes closer than this part of the short side are joined into a line
+_LEAST_LINE_PIXELS = 6  # of a line's height
+_TALLEST_LINE = 0.4
+_LEAST_LINE_ASPECT = 1.8
+_LEAST_LINE_FILL = 0.45  # of its bounding box
+_LEAST_TEXT_AMONG_MARKS = 0.4
+_LEAST_TEXT = 0.003
 
 
 class Look(NamedTuple):
+    """What one stored frame shows."""
+
     speeds: tuple[float, float] | None  # the camera's and the objects', as the picture's mean; None without flow
-    changed: float  # the share of the picture, since the stored frame before
+    changed: float  # the share of the picture that differs from the stored frame before
     is_black: bool
     is_title: bool
 
 
-def look_of(row: dict[str, Any], earlier: np.ndarray | None) -> tuple[Look, np.ndarray]:
-    """Return a row's look, and the means of its cells, which are `earlier` for the next row of its shot."""
-    data = np.frombuffer(row["image"], np.uint8)
-    cells = cv2.imdecode(data, cv2.IMREAD_REDUCED_GRAYSCALE_8)
-    is_comparable = earlier is not None and earlier.shape == cells.shape
-    changed = np.count_nonzero(cv2.absdiff(cells, earlier) > _CHANGED) / cells.size if is_comparable else 0.0
-    may_have_writing = np.ptp(cells) > _FLAT and _flat_share(_edges(cells)) > 0.25
-    is_title = may_have_writing and _is_title(cv2.imdecode(data, cv2.IMREAD_GRAYSCALE))
+def look_of(row: dict[str, Any], previous_cells: np.ndarray | None) -> tuple[Look, np.ndarray]:
+    """Return the look of a row of the frames table, and its cells: the grey picture at an eighth of its size.
+
+    The cells are the `previous_cells` for the next row of the shot.
+    """
+    jpeg = np.frombuffer(row["image"], np.uint8)
+    cells = cv2.imdecode(jpeg, cv2.IMREAD_REDUCED_GRAYSCALE_8)
+    changed = 0.0
+    if previous_cells is not None and previous_cells.shape == cells.shape:
+        changed = np.count_nonzero(cv2.absdiff(cells, previous_cells) > _CHANGED) / cells.size
+    may_be_title = np.ptp(cells) > _FLAT and _flat_share(_edges(cells)) > _LEAST_FLAT_CELLS
+    is_title = may_be_title and _is_title(cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE))
     is_black = int(cells.max()) <= _BLACK and not is_title
     return Look(_speeds(row), changed, is_black, bool(is_title)), cells
 
 
 def _speeds(row: dict[str, Any]) -> tuple[float, float] | None:
+    """Return a frame's mean camera and object speeds, in pixels per 1/25 s at 240 lines, or None if it has no flow."""
     if row["motion"] is None:
         return None
     points = grid_points((row["height"] // CELL, row["width"] // CELL))
-    shifts = cv2.perspectiveTransform(points, row["camera"].reshape(3, 3)) - points
-    scale = NOMINAL_LINES / min(row["height"], row["width"]) * NOMINAL_GAP / (row["gap"] or NOMINAL_GAP)
-    camera, objects = (
-        np.abs(np.ascontiguousarray(each).reshape(-1).view(np.complex64)) for each in (shifts, row["motion"])
-    )
-    return scale * float(np.nan_to_num(camera).clip(max=NOMINAL_LINES).mean()), float(objects.mean())
+    camera_flow = cv2.perspectiveTransform(points, row["camera"].reshape(3, 3)) - points
+    camera_pixels = np.nan_to_num(_lengths(camera_flow)).clip(max=NOMINAL_LINES)  # a bad homography can give anything
+    to_nominal = NOMINAL_LINES / min(row["height"], row["width"]) * NOMINAL_GAP / (row["gap"] or NOMINAL_GAP)
+    return to_nominal * float(camera_pixels.mean()), float(_lengths(row["motion"]).mean())  # `motion` is scaled already
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    """Return the (n,) lengths of float32 (x, y) vectors, in an array of any shape. As complex numbers that is fast."""
+    return np.abs(np.ascontiguousarray(vectors).reshape(-1).view(np.complex64))
 
 
 def _edges(luma: np.ndarray) -> np.ndarray:
+    """Return the morphological gradient of a grey picture: the range of levels in each pixel's 3 x 3 neighbourhood."""
     return cv2.morphologyEx(luma, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
 
 
 def _flat_share(edges: np.ndarray) -> float:
+    """Return the share of the pixels whose gradient is as low as a plain background's."""
     return np.count_nonzero(edges <= _FLAT) / edges.size
 
 
 def _is_title(luma: np.ndarray) -> bool:
-    """Whether it is plain but for sharp marks, many of which lie in rows as letters do."""
+    """Tell whether a grey picture is plain but for sharp marks, many of which lie in rows as letters do."""
     edges = _edges(luma)
-    strokes, flat = (edges >= _STROKE).view(np.uint8), _flat_share(edges)
-    if flat < _LEAST_FLAT or strokes.mean() < 0.3 * (1 - flat):
+    strokes = (edges >= _STROKE).view(np.uint8)
+    flat = _flat_share(edges)
+    if flat < _LEAST_FLAT or strokes.mean() < _LEAST_STROKES * (1 - flat):
         return False
-    lines = cv2.morphologyEx(strokes, cv2.MORPH_CLOSE, np.ones((1, min(luma.shape) // 20), np.uint8))
-    _, _, widths, heights, areas = cv2.connectedComponentsWithStats(lines)[2][1:].T
-    is_text = (
-        (heights >= 6) & (heights < 0.4 * len(luma)) & (widths > 1.8 * heights) & (areas > 0.45 * widths * heights)
-    )
-    return bool(areas[is_text].sum() > max(0.4 * areas.sum(), 0.003 * luma.size))
+    letter_gap = min(luma.shape) // _LETTER_GAPS_A_SIDE
+    marks = cv2.morphologyEx(strokes, cv2.MORPH_CLOSE, np.ones((1, letter_gap), np.uint8))
+    _, _, statistics, _ = cv2.connectedComponentsWithStats(marks)
+    _, _, widths, heights, areas = statistics[1:].T  # the first component is the background
+    is_line = (heights >= _LEAST_LINE_PIXELS) & (heights < _TALLEST_LINE * len(luma))
+    is_line &= (widths > _LEAST_LINE_ASPECT * heights) & (areas > _LEAST_LINE_FILL * widths * heights)
+    return bool(areas[is_line].sum() > max(_LEAST_TEXT_AMONG_MARKS * areas.sum(), _LEAST_TEXT * luma.size))

@@ -17,7 +17,7 @@ _NAMES_A_STEP = (16, 64, 512, 4096)
 
 
 def shots_after(catalogue: Catalogue, filters: Filters, access: Access, frame_id: str | None) -> Iterator[Shot]:
-    """Return the shots that pass, in order, from the start or after the one with a `frame_id`. They are read lazily."""
+    """Return the shots that pass the filters, in order and lazily: all, or those after the one with `frame_id`."""
     chooser = ShotChooser(catalogue, filters, access)
     if frame_id is None:
         return _shots_from(catalogue, chooser, "")
@@ -29,8 +29,11 @@ def shots_after(catalogue: Catalogue, filters: Filters, access: Access, frame_id
 
 
 def _shots_from(catalogue: Catalogue, chooser: ShotChooser, first_name: str) -> Iterator[Shot]:
-    """Yield the shots of the sources from one name on."""
-    is_left = pc.field("source") >= first_name
+    """Yield the chosen shots in order, from the source that has `first_name` on.
+
+    Names are taken in growing steps, so that a first page reads few files. After the last step, all the rest is read.
+    """
+    is_remaining = pc.field("source") >= first_name
     if chooser.source_ids is None:
         names = catalogue.names.rows(first_name)
         for count in _NAMES_A_STEP:
@@ -41,5 +44,5 @@ def _shots_from(catalogue: Catalogue, chooser: ShotChooser, first_name: str) -> 
             yield from as_shots(catalogue, sorted_shots(catalogue, chooser.among(source_ids)))
             if len(step) < count:
                 return
-            is_left = pc.field("source") > step[-1].name
-    yield from as_shots(catalogue, sorted_shots(catalogue, chooser.all()).filter(is_left))
+            is_remaining = pc.field("source") > step[-1].name
+    yield from as_shots(catalogue, sorted_shots(catalogue, chooser.all()).filter(is_remaining))

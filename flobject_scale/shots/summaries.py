@@ -30,8 +30,9 @@ def summarised(values: pa.ChunkedArray, shot_rows: pa.ChunkedArray, shot_count: 
     return _summaries(used, starts).take(positions)
 
 
-def _summary_type(own: pa.DataType) -> pa.DataType:
-    return pa.float64() if pa.types.is_integer(own) else own
+def _summary_type(frame_type: pa.DataType) -> pa.DataType:
+    """Return the type of a shot's summary of frames' values. The mean of integers is a float."""
+    return pa.float64() if pa.types.is_integer(frame_type) else frame_type
 
 
 def _summaries(values: pa.Array, starts: np.ndarray) -> pa.Array:

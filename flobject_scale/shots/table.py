@@ -42,6 +42,8 @@ _recent_lock = threading.Lock()
 
 
 class Shots(DerivedTable):
+    """The derived table of whole shots."""
+
     stage = "shots"
     place = "shots"
     schema = SHOTS
@@ -53,11 +55,12 @@ class Shots(DerivedTable):
         frames = tables.read_columns(context.folder, request.shard.file, ["frame_id", "time"])
         is_video = frames["time"].is_valid().to_numpy()
         videos = context.catalogue.sources.get_many(pc.unique(tables.source_ids(frames.filter(is_video))).to_pylist())
-        ending = [key for key, video in videos.items() if max(video.serials) < request.shard.span[1]]
+        ending = [source_id for source_id, video in videos.items() if max(video.serials) < request.shard.span[1]]
         rows = np.flatnonzero(tables.is_of(frames, pa.array(ending, pa.string()))).tolist()
         return Choice([rows] if rows else [])
 
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
+        """Return all shots of the videos that those rows are of, from their frames in this and earlier shards."""
         source_ids = map(source_id_of, frame_ids_at(context.folder, shard, rows))
         videos = context.catalogue.sources.get_many(source_ids)
         by_video = _work_out_shots(context.catalogue, videos)
@@ -72,6 +75,7 @@ class Shots(DerivedTable):
 
 @timed("shots")
 def update_shots(work: Work) -> None:
+    """Bring the shots table up to date."""
     fill(work, Shots())
 
 
@@ -97,11 +101,12 @@ def stored_shots(
 
     unstored = [source for source in sources if _lacks_shots(source, covered)]
     is_current = ~_is_of([video.source_id for video in unstored])  # a file may have the shots of a video's first pieces
-    parts = [_read(catalogue.folder, file).filter(condition & is_current) for file in files]
+    parts = [_cached_table(catalogue.folder, file).filter(condition & is_current) for file in files]
     return pa.concat_tables([*parts, _unstored_shots(catalogue, unstored).filter(condition)])
 
 
 def durations_of(shots: pa.Table) -> pa.ChunkedArray:
+    """Return each shot's length in seconds, rounded so that a bound such as 2.0 compares as written."""
     return pc.round(pc.subtract(shots["end"], shots["start"]), 4)
 
 
@@ -113,10 +118,12 @@ def parts_of(shots: pa.Table) -> pa.Table:
 
 
 def _is_of(source_ids: Collection[str]) -> pc.Expression:
+    """Return the condition that a row's `source_id` is one of these."""
     return pc.field("source_id").isin(pa.array(source_ids, pa.string()))
 
 
 def _sources_in(catalogue: Catalogue, shards: Iterable[Shard]) -> list[Source]:
+    """Return the sources that have frames in the shards."""
     source_ids = set[str]()
     for shard in shards:
         frames = tables.read_columns(catalogue.folder, shard.file, ["frame_id"])
@@ -133,27 +140,28 @@ def _lacks_shots(source: Source, covered: Covered) -> bool:
 
 
 @cached(LRUCache(_CACHED_BYTES, getsizeof=pa.Table.get_total_buffer_size), lock=threading.Lock())
-def _read(folder: Folder, file: File) -> pa.Table:
+def _cached_table(folder: Folder, file: File) -> pa.Table:
     return tables.read(folder, file)
 
 
 def _unstored_shots(catalogue: Catalogue, videos: Sequence[Source]) -> pa.Table:
-    """Return the shots of videos that no file has. They are kept, so that a server beside a run decodes each once."""
+    """Return the shots of videos that no file has. They are cached, so that a server beside a run decodes each once."""
     with _recent_lock:
-        known = {video.source_id: _recent_shots.get((catalogue.folder, video)) for video in videos}
-    new_videos = {video.source_id: video for video in videos if known[video.source_id] is None}
-    new = _work_out_shots(catalogue, new_videos)
+        rows_by_id = {video.source_id: _recent_shots.get((catalogue.folder, video)) for video in videos}
+    uncached = {video.source_id: video for video in videos if rows_by_id[video.source_id] is None}
+    computed = _work_out_shots(catalogue, uncached)
     with _recent_lock:
-        for key, rows in new.items():
+        for source_id, rows in computed.items():
             if len(rows) < _CACHED_SHOTS:
-                _recent_shots[catalogue.folder, new_videos[key]] = rows
-    return pa.Table.from_pylist([row for rows in (known | new).values() for row in rows or ()], SHOTS)
+                _recent_shots[catalogue.folder, uncached[source_id]] = rows
+    rows_by_id |= computed
+    return pa.Table.from_pylist([row for rows in rows_by_id.values() for row in rows or ()], SHOTS)
 
 
 def _work_out_shots(catalogue: Catalogue, videos: Mapping[str, Source]) -> dict[str, list[Row]]:
     """Return each video's rows of the table, by source id. It decodes all of their stored frames."""
     parts = defaultdict[str, list[Part]](list)
     for shard in catalogue.shards_of(videos.values()):
-        for key, own in parts_in(catalogue.folder, shard, videos).items():
-            parts[key] += own
-    return {key: list(shots_from(parts[key], video)) for key, video in videos.items()}
+        for source_id, shard_parts in parts_in(catalogue.folder, shard, videos).items():
+            parts[source_id] += shard_parts
+    return {source_id: list(shots_from(parts[source_id], video)) for source_id, video in videos.items()}

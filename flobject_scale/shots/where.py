@@ -50,11 +50,14 @@ class Where:
         return passing
 
     def passing_stills(self, stills: Iterable[tuple[Shard, np.ndarray]]) -> pa.Table:
-        """Return a table with the `source_id` of those that pass, given each shard's rows of some stills."""
+        """Return a table with the `source_id` of each still that passes. Stills are given as shards with their rows."""
         return self._columns.of_frames(self.passing_frames(map(ShardRows._make, stills)), ["source_id"])
 
     def _refuse_shots(self, shots: pa.Table, values: pa.Table, ignores_blank: bool) -> None:
-        """Raise for one of some undecided shots. One that is not blank says more about what is wrong."""
+        """Raise for one of the shots that the expression cannot decide, if possible one that is not blank.
+
+        With `ignores_blank`, it returns if they are all blank.
+        """
         first_usable = pc.index(self._columns.are_blank(shots), False).as_py()
         are_all_blank = first_usable < 0
         if are_all_blank and ignores_blank:
@@ -66,6 +69,7 @@ class Where:
         raise self._refusal(described, values.slice(row, 1), is_blank=are_all_blank)
 
     def _refuse_frames(self, values: pa.Table) -> None:
+        """Raise for the first of the frames that the expression cannot decide, given their values."""
         frame_id = values["frame_id"][0].as_py()
         [source] = self._catalogue.sources.get_many([source_id_of(frame_id)]).values()
         if source.kind == "image":

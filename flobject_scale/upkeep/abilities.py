@@ -9,25 +9,29 @@ from flobject_scale.search.searcher import Searcher, index_command
 
 
 def enabling_commands(searcher: Searcher) -> dict[str, str]:
-    """Return a command for each kind of search and each other question that does not work."""
-    catalogue, state, features = searcher.catalogue, searcher.state, searcher.settings.features
+    """Return, for each kind of search or other question that the store cannot answer yet, the command to run next."""
+    catalogue = searcher.catalogue
+    state = searcher.state
+    features = searcher.settings.features
 
-    def command(words: str, *, unless: object = False) -> str | None:
-        return None if unless else f"flobject {words} --store {shlex.quote(searcher.folder.uri)}"
+    def unless(is_done: object, words: str) -> str | None:
+        """Return the command with these words, or None if what it makes is there."""
+        return None if is_done else f"flobject {words} --store {shlex.quote(searcher.folder.uri)}"
 
+    # In each chain of `or`, the first step that is missing gives the command.
+    commands = {by: index_command(catalogue, searcher.settings, by) for by in ENCODERS}
     detector = current_detector(state, features)
-    found = {by: index_command(catalogue, searcher.settings, by) for by in ENCODERS}
-    no_motion = command("run VIDEOS", unless=catalogue.total("moving"))
-    no_labels = command("import-labels ANNOTATIONS --images DIR", unless=state.newest("labels"))
-    untrained = no_labels or found[features.scene_kind] or command("index", unless=detector)
-    found |= {
-        "analyze": None if state.newest(f"models/{DEFAULT_MODEL}") else no_motion or command("train"),
-        "motion": no_motion or found[searcher.default_by],
-        "box": found["learned"],
-        "groups": command("discover", unless=state.newest("groups")),
-        "duplicates": command("duplicates", unless=state.newest("duplicates")),
-        "parse": untrained,
-        "detect": untrained
-        or command("import-labels MORE --images DIR", unless=detector and detector.counts["classes"]),
+    has_model = state.newest(f"models/{DEFAULT_MODEL}")
+    for_motion = unless(catalogue.total("moving"), "run VIDEOS")
+    for_labels = unless(state.newest("labels"), "import-labels ANNOTATIONS --images DIR")
+    for_detector = for_labels or commands[features.scene_kind] or unless(detector, "index")
+    commands |= {
+        "analyze": None if has_model else for_motion or unless(has_model, "train"),
+        "motion": for_motion or commands[searcher.default_by],
+        "box": commands["learned"],
+        "groups": unless(state.newest("groups"), "discover"),
+        "duplicates": unless(state.newest("duplicates"), "duplicates"),
+        "parse": for_detector,
+        "detect": for_detector or unless(detector and detector.counts["classes"], "import-labels MORE --images DIR"),
     }
-    return {name: words for name, words in found.items() if words}
+    return {question: command for question, command in commands.items() if command}

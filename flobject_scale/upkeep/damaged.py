@@ -19,46 +19,66 @@ _IDS = ".sources.txt"  # beside a copy: the ids of the sources whose pictures it
 
 
 def set_aside(folder: Folder, path: str, source_ids: Set[str]) -> None:
+    """Copy a damaged file to `damaged/`, with a list of the sources whose pictures it may hold."""
     copy = f"{_PLACE}/{path.replace('/', '-')}"
-    folder.write(copy + _IDS, "\n".join(sorted(source_ids)).encode())
+    _write_ids(folder, copy, source_ids)
     folder.write(copy, folder.read(path))
 
 
 def scrub(work: Work, removed: Sequence[Source]) -> None:
-    """Cut each copy that may show a source which the store no longer has down to the others' readable rows."""
-    catalogue, folder = work.catalogue, work.folder
-    has_images = any(source.kind == "image" for source in removed)  # which may be second in a pair
-    for copy in [path for path in folder.paths(_PLACE, hidden=True) if not path.endswith(_IDS)]:
-        ids = set()
-        with suppress(MissingError):
-            ids = set(folder.read(copy + _IDS).decode().split())
-        sources = catalogue.sources.get_many(ids)
-        if ids:
-            may_show_one = sources.keys() != ids or any(each.kind == "image" for each in sources.values() if has_images)
-        else:  # labels, or a copy with no list of ids beside it
-            may_show_one = has_images if "labels" in copy else bool(removed)
-        if not may_show_one:
+    """Take removed sources' pictures out of the copies in `damaged/`.
+
+    A copy that may show one is cut down to the readable rows of the sources that stay, or deleted if it has none.
+    """
+    folder = work.folder
+    copies = [path for path in folder.paths(_PLACE, hidden=True) if not path.endswith(_IDS)]
+    for copy in copies:
+        if not _may_show_removed(work.catalogue, copy, removed):
             continue
-        if groups := [group for group in _kept_rows(catalogue, folder.read(copy)) if len(group)]:
+        groups = [group for group in _kept_rows(work.catalogue, folder.read(copy)) if len(group)]
+        if groups:
             table = pa.concat_tables(groups)
             folder.write(copy, tables.encoded(table))
-            folder.write(copy + _IDS, "\n".join(sorted(set(_source_ids(table).to_pylist()))).encode())
+            _write_ids(folder, copy, set(_source_ids(table).to_pylist()))
         else:
             work.progress.note(f"{copy} may have shown what was removed, and none of it was readable, so it is deleted")
             folder.delete(copy)
             folder.delete(copy + _IDS)
 
 
+def _write_ids(folder: Folder, copy: str, source_ids: Set[str]) -> None:
+    """Write the list of a copy's source ids beside it."""
+    folder.write(copy + _IDS, "\n".join(sorted(source_ids)).encode())
+
+
+def _may_show_removed(catalogue: Catalogue, copy: str, removed: Sequence[Source]) -> bool:
+    """Tell whether a copy may hold a picture of a source that the store no longer has."""
+    has_removed_images = any(source.kind == "image" for source in removed)
+    ids = set()
+    with suppress(MissingError):
+        ids = set(catalogue.folder.read(copy + _IDS).decode().split())
+    if not ids:  # labels, or a copy with no list beside it
+        return has_removed_images if "labels" in copy else bool(removed)
+    stored = catalogue.sources.get_many(ids)
+    if stored.keys() != ids:
+        return True
+    # A removed image may be the second picture of a pair that stays.
+    return has_removed_images and any(source.kind == "image" for source in stored.values())
+
+
 def _kept_rows(catalogue: Catalogue, data: bytes) -> Iterator[pa.Table]:
+    """Yield each readable row group of a damaged Parquet file, with only the rows of sources that the store has."""
     with suppress(pa.ArrowException, OSError):
         parquet = ParquetReader.of(data)
         columns = [name for name in parquet.schema.names if name != "next_image"]  # it may be a removed one
         for number in range(parquet.metadata.num_row_groups):
             with suppress(pa.ArrowException, OSError, KeyError):
-                ids = _source_ids(group := parquet.read_group(number, columns).replace_schema_metadata())
-                kept = pa.array(list(catalogue.current_names(ids.to_pylist())), pa.string())
-                yield group.filter(pc.is_in(ids, kept))
+                group = parquet.read_group(number, columns).replace_schema_metadata()
+                ids = _source_ids(group)
+                stored_ids = pa.array(list(catalogue.current_names(ids.to_pylist())), pa.string())
+                yield group.filter(pc.is_in(ids, stored_ids))
 
 
 def _source_ids(table: pa.Table) -> pa.ChunkedArray:
+    """Return the source id of each row, in a table of frames or of labels."""
     return tables.source_ids(table) if "frame_id" in table.column_names else table["source_id"]

@@ -25,20 +25,24 @@ def keys_of(catalogue: Catalogue, names: Collection[str], pairs: Sequence[Name],
     sources = catalogue.sources.get_many(row.source_id for row in rows.values())
     for name, row in rows.items():
         source = sources.get(row.source_id)
-        own_key = _source_key(catalogue, source, access) if source else row.removed_content
-        keys[name] = own_key or keys.get(name, "")
+        stored_key = _source_key(catalogue, source, access) if source else row.removed_content
+        keys[name] = stored_key or keys.get(name, "")
     return {name: key for name, key in keys.items() if key}
 
 
 def names_with(catalogue: Catalogue, keys: set[str], pairs: Sequence[Name], access: Access) -> dict[str, str]:
     """Return the names of sources, and of pairs' second images, that have any of these contents, each with its key."""
-    found = dict(_partners_with(keys, pairs, access))
+    names = dict(_partners_with(keys, pairs, access))
     for source, key in _sources_with(catalogue, keys, access):
-        found |= dict.fromkeys(source.names, key)
-    return found
+        names |= dict.fromkeys(source.names, key)
+    return names
 
 
 def _source_key(catalogue: Catalogue, source: Source, access: Access) -> str:
+    """Return the key of a source's first file. A partial one is completed from the file, if that is unchanged.
+
+    Failing that, it is joined with the sampled hash. Without one, the result is "".
+    """
     key = first_file(source.content)
     if is_whole(key):
         return key
@@ -49,6 +53,7 @@ def _source_key(catalogue: Catalogue, source: Source, access: Access) -> str:
 
 
 def _partner_key(row: Name, access: Access) -> str:
+    """Return the whole key of a pair's second image, from the row or by hashing the unchanged file, or else ""."""
     key = second_file(row.content)
     if is_whole(key):
         return key
@@ -59,10 +64,14 @@ def _partner_key(row: Name, access: Access) -> str:
 
 
 def _sources_with(catalogue: Catalogue, keys: set[str], access: Access) -> Iterator[tuple[Source, str]]:
+    """Yield each source whose first file has one of the keys, with that key. A partial key means reading the file."""
     by_size = _by_size(keys)
-    rows = catalogue.contents.starting_with({size_prefix(size) for size in by_size})
-    candidates = (row for row in rows if first_file(row.digests) in keys or not is_whole(first_file(row.digests)))
-    for source in catalogue.sources.get_many(row.source_id for row in candidates).values():
+    candidate_ids = []
+    for row in catalogue.contents.starting_with({size_prefix(size) for size in by_size}):
+        key = first_file(row.digests)
+        if key in keys or not is_whole(key):
+            candidate_ids.append(row.source_id)
+    for source in catalogue.sources.get_many(candidate_ids).values():
         key = first_file(source.content)
         if not is_whole(key):
             key = _key_among(by_size, catalogue.unchanged_file(source, access), access)
@@ -71,10 +80,11 @@ def _sources_with(catalogue: Catalogue, keys: set[str], access: Access) -> Itera
 
 
 def _partners_with(keys: set[str], pairs: Sequence[Name], access: Access) -> Iterator[tuple[str, str]]:
+    """Yield the name and key of each pair's second image that has one of the keys."""
     by_size = _by_size(keys)
     for row in pairs:
         key = second_file(row.content)
-        size = _partner_version(row).partition("-")[0]
+        size = _partner_version(row).partition("-")[0]  # a version starts with the file's size
         if not is_whole(key) and size and int(size) in by_size:
             key = _key_among(by_size, _unchanged_partner(row, access), access)
         if key in keys:
@@ -82,6 +92,7 @@ def _partners_with(keys: set[str], pairs: Sequence[Name], access: Access) -> Ite
 
 
 def _by_size(keys: set[str]) -> dict[int, list[str]]:
+    """Group content keys by the file size that they give."""
     by_size: dict[int, list[str]] = {}
     for key in keys:
         by_size.setdefault(size_in(key), []).append(key)
@@ -89,7 +100,7 @@ def _by_size(keys: set[str]) -> dict[int, list[str]]:
 
 
 def _key_among(by_size: Mapping[int, list[str]], file: Info | None, access: Access) -> str:
-    """Return the one of some keys that a file has, or nothing."""
+    """Compare a file with the keys of its size, and return the one that it has, or ""."""
     if file is None:
         return ""
     with suppress(StorageError):
@@ -100,10 +111,12 @@ def _key_among(by_size: Mapping[int, list[str]], file: Info | None, access: Acce
 
 
 def _partner_version(row: Name) -> str:
+    """Return the recorded version of a pair's second image, or "" if the row is of a refused version."""
     return "" if row.refused else row.version.partition("+")[2]
 
 
 def _unchanged_partner(row: Name, access: Access) -> Info | None:
+    """Return a pair's second image if it still has the recorded version."""
     with suppress(StorageError):
         file = storage_for(row.partner, access).stat(row.partner)
         if file.version == _partner_version(row):

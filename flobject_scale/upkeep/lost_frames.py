@@ -17,21 +17,20 @@ from flobject_scale.store.shards import put_in_place_of
 from flobject_scale.upkeep.damaged import set_aside
 from flobject_scale.upkeep.salvage import readable_frames
 
-Piece = tuple[str, int]  # a source's id, and the piece's number
+PieceId = tuple[str, int]  # a source's id, and the piece's number
 
 
 def salvage_shard(work: Work, shard: Shard, *, is_missing: bool) -> None:
-    """Replace a shard whose frames file is damaged by the rows that can still be read."""
-    serials = range(*shard.span)
-    sources = [
-        source for source in work.catalogue.sources.rows() if any(serial in serials for serial in source.serials)
-    ]
+    """Replace a shard whose frames file is damaged or missing by the rows that can still be read."""
+    serials = set(range(*shard.span))
+    sources = [source for source in work.catalogue.sources.rows() if source.serials & serials]
     frames = tables.FRAMES.empty_table()
     if not is_missing:
         set_aside(work.folder, shard.file.path, {source.source_id for source in sources})
         frames = readable_frames(work.folder.read(shard.file.path), shard.file.size)
     _keep_frames(work, shard, sources, frames)
-    if lost := shard.frames - len(frames):
+    lost = shard.frames - len(frames)
+    if lost:
         work.progress.note(
             f"repair: {lost:,} of the {shard.frames:,} frames of {shard.file.path} cannot be read; "
             "a run extracts them again if it finds their sources"
@@ -39,55 +38,61 @@ def salvage_shard(work: Work, shard: Shard, *, is_missing: bool) -> None:
 
 
 def drop_salvaged(work: Work) -> None:
-    """Drop the pieces that have lost some of their frames and whose files are at hand, for a run to extract again."""
+    """Drop what is left of partly lost pieces whose files are at hand, so that the run extracts them again."""
     catalogue = work.catalogue
     if not catalogue.sources.total("salvaged"):
         return
-    troubled = catalogue.sources.get_many(row.source_id for row in catalogue.troubles.rows()).values()
-    pieces = {
-        (source.source_id, receipt.piece): receipt.serial
-        for source in troubled
-        for receipt in source.receipts
-        if receipt.reason == PARTLY_LOST and catalogue.unchanged_file(source, work.settings.source)
-    }
-    for shard in catalogue.shards_at(pieces.values()):
+    serials: dict[PieceId, int] = {}  # of the pieces to drop
+    for source in catalogue.sources.get_many(row.source_id for row in catalogue.troubles.rows()).values():
+        for receipt in source.receipts:
+            if receipt.reason == PARTLY_LOST and catalogue.unchanged_file(source, work.settings.source):
+                serials[source.source_id, receipt.piece] = receipt.serial
+    for shard in catalogue.shards_at(serials.values()):
         frames = tables.read(work.folder, shard.file)
         sources = work.catalogue.sources.get_many(tables.source_ids(frames).to_pylist())
-        is_kept = [piece not in pieces for piece in _pieces_of(frames, sources)]
+        is_kept = [piece not in serials for piece in _pieces_of(frames, sources)]
         with work.writer.transaction():
             _keep_frames(work, shard, list(sources.values()), frames.filter(is_kept))
 
 
 def _keep_frames(work: Work, shard: Shard, sources: Sequence[Source], frames: pa.Table) -> None:
-    """Cut a shard down to some of its frames, and have the receipts of all its sources say what is left."""
+    """Cut a shard down to some of its frames, update its sources' receipts, and drop the shots and indexes of it."""
     serials = range(*shard.span)
-    successor = put_in_place_of(work.outbox, [shard], frames)
+    new_shard = put_in_place_of(work.outbox, [shard], frames)
     work.commit(drop=[file for file in work.state.of_kind("shots") if file.covers_any(serials_of(sources))])
+    _clear_spans(work, serials)
+
     counts = _counts_by_piece(frames, {source.source_id: source for source in sources})
-    sources = [
-        source.with_receipts(
-            _receipt_for(receipt, counts.get((source.source_id, receipt.piece)))
-            for receipt in source.receipts
-            if receipt.serial in serials
-        )
-        for source in sources
-    ]
-    # Lost frames will come back in another shard, so what was found in them can no longer say which it is of.
-    files = (file for place in (*FRAME_TABLES, "links", SAMPLED) for file in work.state.of_kind(place))
-    found = [file for file in files if file.covers_any(serials)]
-    work.commit([file.model_copy(update={"span": None}) for file in found])
-    rows = [*work.catalogue.with_names(sources), *([successor] if successor else [])]
+    rows = work.catalogue.with_names(_with_counts(source, serials, counts) for source in sources)
+    if new_shard:
+        rows.append(new_shard)
     work.commit(drop=work.state.of_kind(LABELLED_INDEX), put=rows, delete=[shard])
     drop_spans(work, work.state.recipes, *shard.span)
 
 
-def _pieces_of(frames: pa.Table, sources: Mapping[str, Source]) -> list[Piece]:
-    places = zip(tables.source_ids(frames).to_pylist(), frames["time"].to_pylist(), strict=True)
-    return [(source_id, sources[source_id].piece_at(time)) for source_id, time in places]
+def _clear_spans(work: Work, serials: range) -> None:
+    """Mark the derived files that cover these serials as being about any shard: lost frames come back in another."""
+    files = [file for place in (*FRAME_TABLES, "links", SAMPLED) for file in work.state.of_kind(place)]
+    work.commit([file.model_copy(update={"span": None}) for file in files if file.covers_any(serials)])
 
 
-def _counts_by_piece(frames: pa.Table, sources: Mapping[str, Source]) -> dict[Piece, Counter[str]]:
-    counts = defaultdict[Piece, Counter[str]](Counter)
+def _with_counts(source: Source, serials: range, counts: Mapping[PieceId, Counter[str]]) -> Source:
+    """Return a source whose receipts for those serials say how many rows each piece has left."""
+    receipts = [receipt for receipt in source.receipts if receipt.serial in serials]
+    return source.with_receipts(
+        _receipt_for(receipt, counts.get((source.source_id, receipt.piece))) for receipt in receipts
+    )
+
+
+def _pieces_of(frames: pa.Table, sources: Mapping[str, Source]) -> list[PieceId]:
+    """Return the piece that each frame is from."""
+    rows = zip(tables.source_ids(frames).to_pylist(), frames["time"].to_pylist(), strict=True)
+    return [(source_id, sources[source_id].piece_at(time)) for source_id, time in rows]
+
+
+def _counts_by_piece(frames: pa.Table, sources: Mapping[str, Source]) -> dict[PieceId, Counter[str]]:
+    """Count each piece's frames, and how many of them are pairs, usable and moving."""
+    counts = defaultdict[PieceId, Counter[str]](Counter)
     flags = pa.table(
         {"pairs": frames["flow"].is_valid(), "usable": pc.invert(frames["blank"]), "moving": frames["moving"]}
     )
@@ -97,7 +102,7 @@ def _counts_by_piece(frames: pa.Table, sources: Mapping[str, Source]) -> dict[Pi
 
 
 def _receipt_for(receipt: Receipt, left: Counter[str] | None) -> Receipt:
-    """Return a piece's receipt, given the counts of the rows that it has left."""
+    """Return a piece's receipt as lost, partly lost or unchanged, given the counts of the rows that it has left."""
     if not left:
         return Receipt(piece=receipt.piece, outcome="skipped", reason=LOST)
     if all(left[name] == getattr(receipt, name) for name in COUNTS):

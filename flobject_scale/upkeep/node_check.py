@@ -22,8 +22,8 @@ _KEYS = "give every node the keys or the role, and AWS_ENDPOINT_URL if the serve
 _TRIED_SOURCES = 4
 
 
-class Probe(NamedTuple):
-    """The driver's view."""
+class Expected(NamedTuple):
+    """What the driver has and can reach, for a worker to check its own node against."""
 
     outbox: Outbox
     settings: Settings
@@ -32,12 +32,15 @@ class Probe(NamedTuple):
 
 
 def versions(settings: Settings) -> dict[str, str]:
-    names = (*_LIBRARIES, "openvino") if settings.features.weights or settings.features.text_weights else _LIBRARIES
-    installed = {
-        each.name.lower().replace("_", "-"): each.version.partition("+")[0]
-        for each in reversed([*metadata.distributions()])
-    }
-    return {"python": ".".join(platform.python_version_tuple()[:2])} | {n: installed.get(n, "") for n in names}
+    """Return this machine's versions of Python and of the libraries that results depend on. A missing one has ""."""
+    uses_model = settings.features.weights or settings.features.text_weights
+    libraries = (*_LIBRARIES, "openvino") if uses_model else _LIBRARIES
+    installed: dict[str, str] = {}
+    for distribution in metadata.distributions():  # the first of a name is the one that is imported
+        name = distribution.name.lower().replace("_", "-")
+        installed.setdefault(name, distribution.version.partition("+")[0])
+    python = ".".join(platform.python_version_tuple()[:2])
+    return {"python": python} | {name: installed.get(name, "") for name in libraries}
 
 
 def some_sources(catalogue: Catalogue, access: Access) -> list[Info]:
@@ -51,12 +54,14 @@ def some_sources(catalogue: Catalogue, access: Access) -> list[Info]:
     return readable
 
 
-def check_node(probe: Probe) -> None:
+def check_node(expected: Expected) -> None:
+    """Raise, naming this node, unless it has the driver's libraries and can use the store, sources and models."""
+    features = expected.settings.features
     try:
-        _check_libraries(versions(probe.settings), probe.versions)
-        _check_store(probe.outbox)
-        _check_sources(probe.sources, probe.settings)
-        if (features := probe.settings.features).weights:
+        _check_libraries(versions(expected.settings), expected.versions)
+        _check_store(expected.outbox)
+        _check_sources(expected.sources, expected.settings)
+        if features.weights:
             find_weights(features.model, features.weights)
         if features.text_weights:
             find_weights(features.text_model, features.text_weights, SIGLIP)
@@ -67,16 +72,17 @@ def check_node(probe: Probe) -> None:
 
 
 def check_exporting_node(settings: Settings, manifest: str, sources: list[Info]) -> None:
-    """An export needs only its sources, and the folder in which the driver has just put a manifest."""
+    """Raise, naming this node, unless it can read the sources and see the manifest that the driver has written."""
     try:
         _check_sources(sources, settings)
         if not storage_for(manifest, settings.store).find([manifest]):
-            raise FlobjectError(f"it does not see {manifest}; {_cure(manifest)}")
+            raise FlobjectError(f"it does not see {manifest}; {_advice_for(manifest)}")
     except FlobjectError as error:
         raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
 
 
 def _check_gpu() -> None:
+    """Raise `UnusableGpuError` if torch cannot use this worker's GPU."""
     from flobject_scale.encoders.models.runtimes import can_use_gpu
 
     if not can_use_gpu():
@@ -86,23 +92,26 @@ def _check_gpu() -> None:
         )
 
 
-def _check_libraries(found: dict[str, str], expected: dict[str, str]) -> None:
-    if wrong := {name: version for name, version in found.items() if version != expected[name]}:
+def _check_libraries(installed: dict[str, str], expected: dict[str, str]) -> None:
+    """Raise if any installed version differs from the driver's, and say what to install."""
+    wrong = {name: version for name, version in installed.items() if version != expected[name]}
+    if wrong:
         has = ", ".join(f"{name} {version}" if version else f"no {name}" for name, version in wrong.items())
         pins = " ".join(f"{name}=={expected[name]}" for name in wrong)
         raise FlobjectError(f"it has {has}, unlike the driver; install {pins} there, or use one image for all nodes")
 
 
 def _check_store(outbox: Outbox) -> None:
+    """Raise unless this node can read the driver's claim in the store, and write and delete a file there."""
     try:
         outbox.folder.read(log.record_path(outbox.claim))
         outbox.folder.delete(outbox.put("lease", "txt", b"probe").path)
     except FlobjectError as error:
-        raise FlobjectError(f"it cannot use the store ({error}); {_cure(outbox.folder.uri)}") from None
+        raise FlobjectError(f"it cannot use the store ({error}); {_advice_for(outbox.folder.uri)}") from None
 
 
 def _check_sources(sources: list[Info], settings: Settings) -> None:
-    """One file may have gone, or be forbidden, without the node being to blame."""
+    """Raise if this node can read none of the files. One may have gone without the node being to blame."""
     errors: list[FlobjectError] = []
     for file in sources:
         try:
@@ -110,8 +119,9 @@ def _check_sources(sources: list[Info], settings: Settings) -> None:
         except FlobjectError as error:
             errors.append(error)
     if errors and len(errors) == len(sources):
-        raise FlobjectError(f"it cannot read the sources ({errors[0]}); {_cure(sources[0].uri)}")
+        raise FlobjectError(f"it cannot read the sources ({errors[0]}); {_advice_for(sources[0].uri)}")
 
 
-def _cure(uri: str) -> str:
+def _advice_for(uri: str) -> str:
+    """Return how to give a node access to a URI: keys for S3, or a mount for a path."""
     return _KEYS if uri.startswith("s3://") else "mount it at the same path on every node, or use S3"

@@ -97,6 +97,7 @@ def _compare(row: Name, source: Source | None, target: Input, *, access: Access,
     """Compare the file at the new place, or both files of a pair, with what a name's row was made from."""
     if not target.version:
         return FileState.MISSING
+    # Each file's version starts with its size.
     sizes = [int(version.partition("-")[0]) for version in row.version.split("+") if version]
     if sizes and sizes != [file.size for file in target.files]:
         return FileState.DIFFERENT

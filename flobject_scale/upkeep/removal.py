@@ -36,6 +36,8 @@ class Request(NamedTuple):
 
 @dataclass
 class Removal:
+    """A planned `remove`: what it deletes, and the catalogue's rows to put and to delete."""
+
     names: list[str]  # that leave the store, or that are let back in
     deleted: list[Source] = field(default_factory=list)  # with all their rows
     heirs: dict[str, Source] = field(default_factory=dict)  # by a deleted source's id: an identical one that stays
@@ -47,7 +49,8 @@ class Removal:
     def summary(self, catalogue: Catalogue) -> str:
         """Return a line that says what would be lost."""
         frames = sum(source.frames for source in self.deleted)
-        labelled = _labelled_ids(catalogue) & {source.source_id for source in self.deleted} - self.heirs.keys()
+        deleted_ids = {source.source_id for source in self.deleted}
+        labelled = _labelled_ids(catalogue) & (deleted_ids - self.heirs.keys())
         return (
             f"sources to delete: {len(self.deleted):,}, with {frames:,} frames; labelled pictures among them: "
             f"{len(labelled):,}; pairs to become stills: {len(self.unpaired):,}"
@@ -68,6 +71,10 @@ def plan_removal(catalogue: Catalogue, request: Request, access: Access) -> Remo
 
 
 def _plan_named(catalogue: Catalogue, request: Request, access: Access) -> Removal:
+    """Plan the removal of the names that the patterns mean.
+
+    If other names have the same content, the request must say whether they stay or go too.
+    """
     if not request.patterns:
         raise UsageError("name the sources to remove, or give --gone")
     pairs = catalogue.paired_names()
@@ -76,23 +83,23 @@ def _plan_named(catalogue: Catalogue, request: Request, access: Access) -> Remov
     )
     rows = catalogue.names.get_many(matched)
     # A name that is out already must not now take the content that it left behind, nor let it back in.
-    settled = {name for name, row in rows.items() if row.is_removed_by_name_only and not request.all_names}
-    settled |= {name for name, row in rows.items() if row.banned and request.only_these}
-    given = matched - settled
+    already_out = {name for name, row in rows.items() if row.is_removed_by_name_only and not request.all_names}
+    already_out |= {name for name, row in rows.items() if row.banned and request.only_these}
+    given = matched - already_out
 
     keys = keys_of(catalogue, given, pairs, access)
     others = _other_names(catalogue, given, keys, pairs, access)
     if others and not (request.only_these or request.all_names):
-        raise UsageError(_ambiguity(sorted(others)))
+        raise UsageError(_ambiguity_message(sorted(others)))
 
     if request.only_these:
         removal = _without_names(catalogue, given)
         removal.heirs = _heirs(catalogue, removal.deleted, keys, others)
-        removal.put += [_removed(name, keys.get(name, "") + NAME_ONLY, banned=True) for name in given]
+        removal.put += [_removed_row(name, keys.get(name, "") + NAME_ONLY, banned=True) for name in given]
     else:
         removal = _without_contents(catalogue, given, keys | others)
     _drop_second_images(catalogue, removal, pairs)
-    removal.names = sorted({*removal.names, *settled})
+    removal.names = sorted({*removal.names, *already_out})
     return removal
 
 
@@ -100,15 +107,16 @@ def _other_names(
     catalogue: Catalogue, given: set[str], keys: Mapping[str, str], pairs: Sequence[Name], access: Access
 ) -> dict[str, str]:
     """Return the further names that have the given names' contents, each with its key if that is known."""
-    found: dict[str, str] = {}
+    other_keys: dict[str, str] = {}
     for source in catalogue.sources.get_many(catalogue.source_ids(given)).values():
         given_name = next(name for name in source.names if name in given)
-        found |= dict.fromkeys(source.names, keys.get(given_name, ""))
-    found |= names_with(catalogue, set(keys.values()), pairs, access)
-    return {name: key for name, key in found.items() if name not in given}
+        other_keys |= dict.fromkeys(source.names, keys.get(given_name, ""))
+    other_keys |= names_with(catalogue, set(keys.values()), pairs, access)
+    return {name: key for name, key in other_keys.items() if name not in given}
 
 
-def _ambiguity(others: list[str]) -> str:
+def _ambiguity_message(others: list[str]) -> str:
+    """Return the error for a removal whose content is also stored under these other names."""
     listed = ", ".join(others[:_LISTED_NAMES])
     if len(others) > _LISTED_NAMES:
         listed += f" and {len(others) - _LISTED_NAMES:,} more (--all-names --dry-run lists them)"
@@ -123,69 +131,88 @@ def _without_names(catalogue: Catalogue, names: Collection[str]) -> Removal:
     """Return a removal that takes names from their sources, and deletes the sources that have no other."""
     removal = Removal(sorted(names))
     for source in catalogue.sources.get_many(catalogue.source_ids(names)).values():
-        if left := [name for name in source.names if name not in names]:
-            removal.put.append(source.named(left))
+        kept_names = [name for name in source.names if name not in names]
+        if kept_names:
+            removal.put.append(source.named(kept_names))
         else:
             removal.deleted.append(source)
     return removal
 
 
 def _without_contents(catalogue: Catalogue, given: set[str], keys: Mapping[str, str]) -> Removal:
-    """Return a removal of the given names and of all in `keys`, which also keeps those contents out."""
+    """Return a removal of the given names and of all names in `keys`, which also bans those contents."""
     names = given | keys.keys()
     # A pair's second image may since have been stored on its own with another content, which is not meant.
     rows = catalogue.names.get_many(names - given)
     changed = {name for name, row in rows.items() if _has_other_content(row, keys[name])}
     removal = _without_names(catalogue, names - changed)
     removal.names = sorted(names)
-    removal.put += [_removed(name, keys.get(name, ""), banned=name in given) for name in names - changed]
+    removal.put += [_removed_row(name, keys.get(name, ""), banned=name in given) for name in names - changed]
     removal.put += [Content(content=key) for key in set(keys.values()) if key]
     return removal
 
 
 def _has_other_content(row: Name, key: str) -> bool:
-    own_key = first_file(row.content)
-    return bool(row.source_id and key) and is_whole(own_key) and own_key != key
+    """Tell whether a name has a source whose first file is known to differ from that content key."""
+    stored_key = first_file(row.content)
+    return bool(row.source_id and key) and is_whole(stored_key) and stored_key != key
 
 
-def _removed(name: str, content: str, *, banned: bool) -> Name:
+def _removed_row(name: str, content: str, *, banned: bool) -> Name:
+    """Return the row of a removed name. A banned one stays out even if its file changes."""
     return Name(name=name, outcome="removed", banned=banned, content=content)
 
 
 def _heirs(
     catalogue: Catalogue, deleted: Sequence[Source], keys: Mapping[str, str], others: Mapping[str, str]
 ) -> dict[str, Source]:
-    """Return, by id, an identical source that stays for each deleted one that has any. Twins are stored apart."""
+    """Return, by a deleted source's id, a source with the same content that stays and can take over its labels.
+
+    `keys` has the content keys of the names that go, and `others` those of the names that stay.
+    """
     rows = catalogue.names.get_many(others)
     sources = catalogue.sources.get_many(row.source_id for row in rows.values())
-    by_key = {others[name]: sources[row.source_id] for name, row in sorted(rows.items()) if row.frames}
-    return {source.source_id: by_key[key] for source in deleted if (key := keys.get(source.source)) in by_key}
+    staying = {others[name]: sources[row.source_id] for name, row in sorted(rows.items()) if row.frames}
+    heirs = {}
+    for source in deleted:
+        key = keys.get(source.source)
+        if key is not None and key in staying:
+            heirs[source.source_id] = staying[key]
+    return heirs
 
 
 def _drop_second_images(catalogue: Catalogue, removal: Removal, pairs: Sequence[Name]) -> None:
-    """Add to a removal that the pairs which stay lose the second images that go."""
+    """Extend a removal, so that a pair whose second image goes, and whose first stays, becomes a still."""
     going = set(removal.names)
     staying = [row for row in pairs if row.name not in going]
-    halved = [row for row in staying if row.partner in going]
+    unpaired_rows = [row for row in staying if row.partner in going]
     still_paired = {row.source_id for row in staying if row.partner not in going}
     # With no version, the next run reads such a name again, and gives it a still of its own if it has none.
-    removal.put += [row.model_copy(update={"partner": "", "version": ""}) for row in halved]
-    removal.unpaired = list(catalogue.sources.get_many({row.source_id for row in halved} - still_paired).values())
+    removal.put += [row.model_copy(update={"partner": "", "version": ""}) for row in unpaired_rows]
+    removal.unpaired = list(
+        catalogue.sources.get_many({row.source_id for row in unpaired_rows} - still_paired).values()
+    )
 
 
 def _plan_gone(catalogue: Catalogue, request: Request, access: Access) -> Removal:
+    """Plan to forget the names whose files no longer exist.
+
+    Unless the request says otherwise, it keeps those on a disk that may not be mounted, and pictures that have labels.
+    """
     names = catalogue.matching(request.patterns) if request.patterns else catalogue.names_below("")
     missing = absent(names, access)
     gone = {name: row for name, row in catalogue.names.get_many(missing).items() if row.outcome != "removed"}
     notes = []
-    if not request.patterns and (doubtful := perhaps_unmounted(catalogue, gone.values(), missing)):
+    doubtful = set() if request.patterns else perhaps_unmounted(catalogue, gone.values(), missing)
+    if doubtful:
         folder = shlex.quote(posixpath.dirname(min(doubtful)))
         notes.append(
             f"keeping {len(doubtful):,} missing files that may be on a disk that is not mounted; "
             f"to forget them, name their folder: flobject remove --gone {folder}"
         )
         gone = {name: row for name, row in gone.items() if name not in doubtful}
-    if not request.with_labels and (labelled := _last_names_of_labelled(catalogue, gone)):
+    labelled = set() if request.with_labels else _last_names_of_labelled(catalogue, gone)
+    if labelled:
         notes.append(
             f"keeping {len(labelled):,} missing pictures that have labels, such as {min(labelled)}; if they have "
             "moved, `flobject run` on their new place finds them, and if not, add --with-labels"
@@ -198,27 +225,29 @@ def _plan_gone(catalogue: Catalogue, request: Request, access: Access) -> Remova
 
 
 def _last_names_of_labelled(catalogue: Catalogue, gone: Mapping[str, Name]) -> set[str]:
-    """Return the names of the labelled pictures that have no name but these."""
+    """Return the names of the labelled pictures all of whose names are gone."""
     ids = _labelled_ids(catalogue) & {row.source_id for row in gone.values()}
     sources = catalogue.sources.get_many(ids).values()
     return {name for source in sources if gone.keys() >= set(source.names) for name in source.names}
 
 
 def _labelled_ids(catalogue: Catalogue) -> set[str]:
+    """Return the source ids of the labelled pictures, or none if the labels' file is marked as damaged."""
     if any(file.path in catalogue.state.damaged for file in catalogue.state.of_kind("labels")):
         return set()  # the next writer sets them aside
     return set(labelled_images(catalogue)["source_id"].to_pylist())
 
 
 def _plan_undo(catalogue: Catalogue, patterns: Sequence[str]) -> Removal:
+    """Plan to let removed names back in: delete their rows, the bans on their contents, and their copies' rows."""
     if not patterns:
         raise UsageError("name the sources to let back in; `flobject status --json` lists them")
     removed = {row.name: row for row in catalogue.troubles.where(pc.field("outcome") == "removed")}
-    meant = matching_names(
+    names = matching_names(
         patterns, lambda prefix: (name for name in removed if name.startswith(prefix)), "removed source"
     )
-    keys = {removed[name].removed_content for name in meant} - {""}
+    keys = {removed[name].removed_content for name in names} - {""}
     bans = [row for row in catalogue.contents.get_many(keys).values() if not row.source_id]
-    lifted = {row.content for row in bans}
-    meant |= {name for name, row in removed.items() if row.content in lifted}
-    return Removal(sorted(meant), delete=[*(Name(name=name) for name in meant), *bans])
+    banned_keys = {row.content for row in bans}
+    names |= {name for name, row in removed.items() if row.content in banned_keys}
+    return Removal(sorted(names), delete=[*(Name(name=name) for name in names), *bans])

@@ -29,24 +29,27 @@ def remove(work: Work, removal: Removal) -> None:
 
 
 def _keep_as_stills(work: Work, pair_ids: Iterable[str]) -> None:
-    stills = [
-        pair.model_copy(update={"content": first_file(pair.content)}).with_receipts(
-            receipt.model_copy(update={"pairs": 0, "moving": 0}) for receipt in pair.receipts
-        )
-        for pair in work.catalogue.sources.get_many(pair_ids).values()
-    ]
+    """Change the catalogue's rows of pairs that have lost their second images: each gets its first image's key."""
+    stills = []
+    for pair in work.catalogue.sources.get_many(pair_ids).values():
+        receipts = [receipt.model_copy(update={"pairs": 0, "moving": 0}) for receipt in pair.receipts]
+        stills.append(pair.model_copy(update={"content": first_file(pair.content)}).with_receipts(receipts))
     contents, outdated = work.catalogue.contents_of(stills)
     work.commit(put=[*work.catalogue.with_names(stills), *contents], delete=outdated)
 
 
 def _clear_traces(work: Work, sources: Sequence[Source]) -> None:
-    """Deal with what lies outside the log, and with what was learnt from labels. A repeated command does it again."""
+    """After a removal, clear the sources from damaged copies and the local cache, and learn from labels again.
+
+    What cannot be cleared is noted. This runs even if nothing was removed, so repeating a killed command finishes it.
+    """
     damaged.scrub(work, sources)
     mirror.drop_unlisted(work.folder, work.state.of_kind("index"))
     pipeline.update(work, "detector")
     index_labelled(work)
     serials = serials_of(sources)
-    if any(f.covers_any(serials) for key in work.state.recipes for f in IndexFiles.of(work.state, key).segments):
+    segments = [segment for key in work.state.recipes for segment in IndexFiles.of(work.state, key).segments]
+    if any(segment.covers_any(serials) for segment in segments):
         work.progress.note("the index keeps short codes of the frames, which match nothing, until `flobject compact`")
     if work.folder.uri.startswith(S3_SCHEME):
         work.progress.note(

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from flobject_scale.media.extraction.rows import content_hash
+from flobject_scale.store.legacy.rows import never_written
 from flobject_scale.store.parquet import ParquetReader
 from flobject_scale.store.shards import PARTNER_COLUMNS, as_stills
 from flobject_scale.store.tables import FRAMES
@@ -21,12 +22,16 @@ _UNREADABLE = (pa.ArrowException, OSError, UnicodeError)
 
 
 def readable_frames(data: bytes, size: int) -> pa.Table:
-    """Return the rows that are proved right, from a file that had that size. A row may have lost its flow."""
+    """Return the rows of a damaged frames file that are provably right. A row may have lost its flow.
+
+    `size` is the file's size before the damage.
+    """
     data = data[: size - len(_MAGIC)] + _MAGIC  # its last bytes, and any that were appended, say nothing
     return pa.concat_tables([FRAMES.empty_table(), *_readable_groups(data)])
 
 
 def _readable_groups(data: bytes) -> Iterator[pa.Table]:
+    """Yield the sound rows of each row group. If the footer is unreadable, there are none."""
     try:
         checked = ParquetReader.of(data)
         unchecked = ParquetReader.of(data, checks_pages=False)
@@ -38,30 +43,34 @@ def _readable_groups(data: bytes) -> Iterator[pa.Table]:
 
 
 def _readable_rows(checked: ParquetReader, unchecked: ParquetReader, group: int) -> pa.Table:
+    """Return the rows of one row group that can be trusted. A pair whose flow cannot be trusted becomes a still.
+
+    The two readers are of the same file, with and without checksums.
+    """
     count = checked.metadata.row_group(group).num_rows
     columns = {}
-    suspect = set()
+    damaged = set()
     for field in FRAMES:
         column = _column(checked, group, field, count)
         if column is None:
-            suspect.add(field.name)
-            if field.name in _HASHED:
+            damaged.add(field.name)
+            if field.name in _HASHED:  # each row's hash will tell which values are right
                 column = _column(unchecked, group, field, count)
         columns[field.name] = column
-    if len(checked.schema) < len(FRAMES):  # an older extractor wrote no such column
-        suspect.discard("shot")
-    if suspect - {"image", *PARTNER_COLUMNS} or columns["image"] is None:
+    damaged -= never_written(checked.schema, FRAMES)
+    if damaged - {"image", *PARTNER_COLUMNS} or columns["image"] is None:
         return FRAMES.empty_table()
+
     filled = [pa.nulls(count, field.type) if columns[field.name] is None else columns[field.name] for field in FRAMES]
     table = pa.table(filled, FRAMES)
-    if not suspect:
+    if not damaged:
         return table
     is_proved = _matches_hash(table)
-    if suspect - set(_HASHED):
+    if damaged - set(_HASHED):  # no hash covers that part of a pair
         table = as_stills(table, np.ones(count, bool))
-    elif suspect != {"image"}:
+    elif damaged != {"image"}:
         table = as_stills(table, ~is_proved)
-    return table.filter(is_proved) if "image" in suspect else table
+    return table.filter(is_proved) if "image" in damaged else table
 
 
 def _column(parquet: ParquetReader, group: int, field: pa.Field, count: int) -> pa.ChunkedArray | None:
@@ -75,6 +84,7 @@ def _column(parquet: ParquetReader, group: int, field: pa.Field, count: int) -> 
 
 
 def _matches_hash(table: pa.Table) -> np.ndarray:
+    """Tell for each row whether its picture, flow and motion still give its `content_hash`."""
     matches = []
     for row in table.select(["content_hash", *_HASHED]).to_pylist():
         arrays = [np.array(row[name], np.float32) for name in ("flow", "motion") if row[name] is not None]

@@ -18,11 +18,11 @@ def perhaps_unmounted(catalogue: Catalogue, gone: Iterable[Name], missing: Set[s
     by_folder = defaultdict(list)
     for row in gone:
         by_folder[posixpath.dirname(row.name)].append(row)
-    doubtful = set()
+    unmounted = set()
     for folder, rows in by_folder.items():
         is_mounted = _is_mounted(catalogue, folder, rows, missing)
-        doubtful |= {row.name for row in rows if not is_mounted or os.path.islink(row.name)}
-    return doubtful
+        unmounted |= {row.name for row in rows if not is_mounted or os.path.islink(row.name)}
+    return unmounted
 
 
 def _is_mounted(catalogue: Catalogue, folder: str, gone: Sequence[Name], missing: Set[str]) -> bool:

@@ -115,7 +115,7 @@ def test_the_probe_names_each_fault_and_its_fix(store, tmp_path):
     from flobject_scale.files.storage import Info
     from flobject_scale.store.folder import Folder, Outbox
 
-    fine = node_check.Probe(Outbox(store.folder, 0), store.settings(), node_check.versions(store.settings()), [])
+    fine = node_check.Expected(Outbox(store.folder, 0), store.settings(), node_check.versions(store.settings()), [])
     node_check.check_node(fine)
     assert not sys.modules["ray"].is_initialized()
     for change, message in (

@@ -117,7 +117,7 @@ def test_a_source_waits_until_its_own_file_is_back(store, folder, tmp_path):
 
 def test_a_complete_store_is_not_read(store, monkeypatch):
     with working(store.folder, {}, store.progress, workers=0) as work:
-        monkeypatch.delattr(Table, "_stored")
+        monkeypatch.delattr(Table, "_stored_page")
         probe_sources(work)
         monkeypatch.undo()
 

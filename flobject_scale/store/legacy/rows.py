@@ -24,3 +24,8 @@ def converted_pairs(pairs: pa.Table) -> pa.Table:
     Their `keep` rests on no comparison, so it is dropped. In each of them, side `b` counted as the repeat.
     """
     return pairs.drop_columns(["keep", "keep_id"]).append_column("is_repeat", pa.repeat(True, len(pairs)))
+
+
+def never_written(stored: pa.Schema, frames: pa.Schema) -> set[str]:
+    """Return the columns of today's frames table that a file lacks because an older extractor wrote it."""
+    return {"shot"} if len(stored) < len(frames) else set()

@@ -1,0 +1,115 @@
+"""The settings of a batch command: the store's own and the caller's, checked against what the store was made with."""
+
+from typing import NamedTuple
+
+from flobject_scale.encoders.builtin import Learned
+from flobject_scale.encoders.models.weights import SIGLIP, find_weights
+from flobject_scale.encoders.text import Text
+from flobject_scale.errors import NoWeightsError, UsageError
+from flobject_scale.names import DEFAULT_MODEL, MOVABLE
+from flobject_scale.settings import Choices, Features, Settings
+from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.log import State
+from flobject_scale.store.writer import Writer
+
+# A section of the settings is fixed once the store has this kind of file. The text is the advice for a conflict.
+_FIXED_BY = {
+    "extract": ("frames", "leave it out, or use a new store"),
+    "features": ("vocabulary", "leave it out, or change it with `flobject vocabulary --set {name}={value}`"),
+    "train": (f"models/{DEFAULT_MODEL}", "leave it out, or change it with `flobject train --set {name}={value}`"),
+}
+_NEVER_FIXED = ("features.set", "features.scene_patches", *MOVABLE)
+
+
+class Intent(NamedTuple):
+    """What a command is going to do, as far as its settings depend on that."""
+
+    adds_frames: bool
+    may_change: str  # the section of the settings that it may change, or ""
+    new_indexes: frozenset[str]  # the encoders whose indexes it asks for
+    dropped_index: str | None
+
+
+def batch_settings(writer: Writer, choices: Choices, intent: Intent) -> Settings:
+    """Return the store's settings with the caller's choices, and with the models' weights pinned by their digests.
+
+    Raises `UsageError` for a choice that conflicts with the store, or that would have no effect.
+    """
+    state = writer.state
+    _refuse_conflicts(writer.catalogue, choices, intent.may_change)
+    settings = Settings.of({**writer.settings, **choices})
+    features = settings.features
+    _refuse_unused_patches(features, state)
+
+    indexes = {features.scene_kind, *state.indexes, *intent.new_indexes} - {intent.dropped_index}
+    pins = {"weights": "", "text_weights": ""}
+    if Learned.name in indexes:
+        pins |= _pin_model(features, state, choices, intent)
+    else:
+        _refuse_unused_model(features, state, choices)
+    if Text.name in indexes:
+        pins |= _pin_text_model(features, choices, intent)
+    return settings.model_copy(update={"features": features.model_copy(update=pins)})
+
+
+def _pin_model(features: Features, state: State, choices: Choices, intent: Intent) -> dict[str, str]:
+    """Return `model` and `weights` for learned features. Once they have been used, the weights must stay the same.
+
+    The model's files are looked up only if the store has no weights yet, the caller names one, or frames are added.
+    """
+    is_named = "features.model" in choices
+    has_vectors = any(recipe.encoder == Learned.name for recipe in state.recipes.values())
+    is_pinned = bool(features.weights and (has_vectors or state.newest("vocabulary") or state.newest("tokens")))
+    if is_pinned and not is_named and not intent.adds_frames:
+        return {"model": features.model, "weights": features.weights}
+
+    changes_features = intent.may_change == "features" or features.set != state.settings.get("features.set")
+    may_differ = (not is_pinned or (is_named and changes_features)) and "features.weights" not in choices
+    try:
+        weights = find_weights(features.model, "" if may_differ else features.weights)
+    except NoWeightsError as error:
+        if is_pinned:
+            raise
+        raise NoWeightsError(f"{error}, or do without it: --features classic") from None
+    return {"model": weights.model, "weights": weights.digest}
+
+
+def _pin_text_model(features: Features, choices: Choices, intent: Intent) -> dict[str, str]:
+    """Return `text_model` and `text_weights`. Only a command that asks for the text index may change the weights."""
+    is_named = "features.text_model" in choices
+    if features.text_weights and not is_named and not intent.adds_frames:
+        return {"text_model": features.text_model, "text_weights": features.text_weights}
+    may_differ = is_named and Text.name in intent.new_indexes and "features.text_weights" not in choices
+    weights = find_weights(features.text_model, "" if may_differ else features.text_weights, SIGLIP)
+    return {"text_model": weights.model, "text_weights": weights.digest}
+
+
+def _refuse_unused_model(features: Features, state: State, choices: Choices) -> None:
+    """Refuse a new choice of `features.model` in a store that uses no learned features, and would ignore it."""
+    if "features.model" in choices and features.model not in (Features().model, state.settings.get("features.model")):
+        raise UsageError("features.model is for learned features; add --features learned")
+
+
+def _refuse_unused_patches(features: Features, state: State) -> None:
+    """Refuse a new choice of `features.patches` with learned features, which would ignore it."""
+    is_new = features.patches not in (Features().patches, state.settings.get("features.patches"))
+    if is_new and features.set != "classic":
+        raise UsageError("features.patches is for classic features; add --features classic")
+
+
+def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -> None:
+    """Refuse a choice that differs from the one that the store's files were made with, outside `may_change`."""
+    state = catalogue.state
+    stored = Settings.of(state.settings)
+    # `max_pairs` may be stored as None, and naming the default that this stands for is no conflict.
+    effective = state.settings | {"train.max_pairs": stored.train.most_pairs(stored.features.feature_set)}
+    for name, value in choices.items():
+        section = name.partition(".")[0]
+        if name in _NEVER_FIXED or section not in _FIXED_BY or section == may_change:
+            continue
+        if value in (state.settings.get(name, value), effective.get(name, value)):
+            continue
+        kind, advice = _FIXED_BY[section]
+        if state.of_kind(kind) or catalogue.total(kind):
+            advice = advice.format(name=name, value=value)
+            raise UsageError(f"this store was made with {name}={effective[name]}, not {value}; {advice}")
