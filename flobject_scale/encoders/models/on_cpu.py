@@ -20,11 +20,14 @@ from flobject_scale.files.room import cache_folder
 
 _CONVERTER = "openvino.tools.ovc"  # importing it sends telemetry; OpenVINO does without it if it cannot be imported
 _SIGMAS = 4  # the range that eight bits cover of a normed value
-_LOWEST_SHARE = 0.25  # of its peak, by which a GELU's output may be negative; it is never below -0.17
+_GELU_DIP = 0.17  # a GELU's output is never below minus this
+_LOWEST_SHARE = 0.25  # of its peak, by which a GELU's output may be negative once quantised
+_CHECKSUM_BYTES = 32
 _HINTS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 def _import_without_telemetry() -> Any:
+    """Import and return `openvino`, with its model converter blocked meanwhile."""
     if _CONVERTER in sys.modules:
         return sys.modules["openvino"]
     sys.modules[_CONVERTER] = None  # type: ignore[assignment]
@@ -47,75 +50,99 @@ class CpuRuntime:
     def __init__(self, name: str, load: Callable[[], Transformer], precision: str) -> None:
         """`name` must tell these weights from all others. `load` is called only if the cache lacks them."""
         self.precision = best_precision() if precision == "auto" else precision
-        self._load, self._compiled, self._lock = load, dict[int, Any](), threading.Lock()
-        code = b"".join(Path(__file__).with_name(f"{each}.py").read_bytes() for each in ("on_cpu", "transformer"))
+        self._load = load
+        self._compiled = dict[int, Any]()  # by the number of threads
+        self._lock = threading.Lock()
+        # The cached file is named after all that the compiled model depends on.
+        code = b"".join(Path(__file__).with_name(file).read_bytes() for file in ("on_cpu.py", "transformer.py"))
         setup = repr((name, self.precision, openvino.__version__, sorted(cpu_units()))).encode()
         self._file = cache_folder() / "models" / f"{hashlib.sha256(code + setup).hexdigest()[:32]}.blob"
 
     def __call__(self, tokens: np.ndarray) -> list[np.ndarray]:
+        """Return the final states and the last keys of (batch, tokens, d) embeddings. The first call compiles."""
         threads = cv2.getNumThreads()  # one in batch work, and all cores for a query
         with self._lock:
             if threads not in self._compiled:
                 self._compiled[threads] = self._compile(threads)
         request = self._compiled[threads].create_infer_request()
-        outputs = [request.infer([each[None]]).to_tuple() for each in tokens]
-        return list(map(np.concatenate, zip(*outputs, strict=True)))
+        outputs = [request.infer([sequence[None]]).to_tuple() for sequence in tokens]
+        states, keys = zip(*outputs, strict=True)
+        return [np.concatenate(states), np.concatenate(keys)]
 
     def _compile(self, threads: int) -> Any:
-        floats = _HINTS.get(self.precision, "bf16" if "avx512bf16" in cpu_units() else "f32")
-        options = {"INFERENCE_PRECISION_HINT": floats, "INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        """Return the compiled model for so many threads: from the machine's cache, or else built and cached now."""
+        float_type = _HINTS.get(self.precision, "bf16" if "avx512bf16" in cpu_units() else "f32")
+        options = {
+            "INFERENCE_PRECISION_HINT": float_type,
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,
+        }
         core = openvino.Core()
         with suppress(OSError, RuntimeError):
-            data = self._file.read_bytes()
-            if hashlib.sha256(memoryview(data)[32:]).digest() == data[:32]:
-                return core.import_model(data[32:], "CPU", options)
-        model, sink = self._load(), io.BytesIO()
-        tokens = opset.parameter([1, -1, model.width], np.float32)
-        outputs = model.forward(_Graph(self.precision == "int8"), tokens)
-        graph = openvino.Model(list(map(opset.result, outputs)), [tokens])
-        core.compile_model(graph, "CPU", options).export_model(sink)
+            cached = self._file.read_bytes()  # a checksum, and then the model
+            if hashlib.sha256(memoryview(cached)[_CHECKSUM_BYTES:]).digest() == cached[:_CHECKSUM_BYTES]:
+                return core.import_model(cached[_CHECKSUM_BYTES:], "CPU", options)
+        exported = io.BytesIO()
+        core.compile_model(self._graph(), "CPU", options).export_model(exported)
         with suppress(StorageError):
-            Disk().write(str(self._file), hashlib.sha256(sink.getbuffer()).digest() + sink.getvalue())
-        return core.import_model(sink.getvalue(), "CPU", options)  # the very model that later runs load
+            Disk().write(str(self._file), hashlib.sha256(exported.getbuffer()).digest() + exported.getvalue())
+        return core.import_model(exported.getvalue(), "CPU", options)  # the very model that later runs load
+
+    def _graph(self) -> Any:
+        """Load the transformer, and express it as an OpenVINO model of one sequence of any length."""
+        transformer = self._load()
+        tokens = opset.parameter([1, -1, transformer.width], np.float32)
+        outputs = transformer.forward(_GraphBuilder(quantises=self.precision == "int8"), tokens)
+        return openvino.Model([opset.result(output) for output in outputs], [tokens])
 
 
-class _Graph:
-    """The operations as nodes. OpenVINO multiplies in eight bits wherever both sides of a product are quantised."""
+class _GraphBuilder:
+    """The transformer's `Operations`, each of which adds nodes to an OpenVINO graph."""
 
     def __init__(self, quantises: bool) -> None:
         self._quantises = quantises
 
     def linear(self, values: Tensor, layer: Affine, kind: Values) -> Tensor:
+        """Apply a layer. OpenVINO multiplies in eight bits wherever both the values and the weights are quantised."""
         if kind == "exact" or not self._quantises:
-            return opset.add(opset.matmul(values, _constant(layer.weight), False, True), _constant(layer.bias))
-        steps = np.abs(layer.weight).max(axis=1, keepdims=True) / 127 + 1e-30
-        levels = opset.convert(opset.constant(np.rint(layer.weight / steps).astype(np.int8)), "f32")
-        weight = opset.multiply(levels, _constant(steps))
-        if kind == "gaussian":
-            product = opset.matmul(_quantised(values, -_SIGMAS * 128 / 127, _SIGMAS), weight, False, True)
-            return opset.add(product, _constant(layer.bias))
-        # Other values have no bound, so each token is scaled by its own peak.
-        is_signed = kind == "signed"
-        peaks = opset.reduce_max(opset.absolute(values) if is_signed else values, [-1], True)
-        peaks = opset.maximum(peaks, _constant(1e-6 if is_signed else 0.17 / _LOWEST_SHARE))
-        shares = _quantised(opset.divide(values, peaks), -128 / 127 if is_signed else -_LOWEST_SHARE, 1)
-        return opset.add(opset.multiply(opset.matmul(shares, weight, False, True), peaks), _constant(layer.bias))
+            product = _times_transposed(values, _constant(layer.weight))
+        elif kind == "gaussian":
+            quantised = _quantised(values, -_SIGMAS * 128 / 127, _SIGMAS)
+            product = _times_transposed(quantised, _quantised_weight(layer.weight))
+        else:
+            # Other values have no bound, so each token is divided by its own peak, and multiplied by it afterwards.
+            if kind == "signed":
+                peaks = opset.maximum(opset.reduce_max(opset.absolute(values), [-1], True), _constant(1e-6))
+                lowest = -128 / 127
+            else:
+                peaks = opset.maximum(opset.reduce_max(values, [-1], True), _constant(_GELU_DIP / _LOWEST_SHARE))
+                lowest = -_LOWEST_SHARE
+            quantised = _quantised(opset.divide(values, peaks), lowest, 1)
+            product = opset.multiply(_times_transposed(quantised, _quantised_weight(layer.weight)), peaks)
+        return opset.add(product, _constant(layer.bias))
 
     def add(self, first: Tensor, second: Tensor) -> Tensor:
         return opset.add(first, second)
 
     def norm(self, values: Tensor, epsilon: float) -> Tensor:
+        """Apply a layer norm without gain or shift."""
         return opset.mvn(values, [2], True, epsilon, "inside_sqrt")
 
     def split(self, values: Tensor, parts: int) -> Sequence[Tensor]:
+        """Divide the last axis into equal parts."""
         return opset.split(values, 2, parts).outputs()
 
     def attention(self, parts: Sequence[Tensor], heads: int, width: int) -> Tensor:
-        by_head = (opset.reshape(part, [0, 0, heads, width // heads], True) for part in parts)
-        attended = opset.scaled_dot_product_attention(*(opset.transpose(part, [0, 2, 1, 3]) for part in by_head))
-        return opset.reshape(opset.transpose(attended, [0, 2, 1, 3]), [0, 0, width], True)
+        """Apply multi-head attention to queries, keys and values of (batch, tokens, width)."""
+        swap_tokens_and_heads = [0, 2, 1, 3]
+        # In a new shape, 0 keeps that axis as it is.
+        by_head = [opset.reshape(part, [0, 0, heads, width // heads], True) for part in parts]
+        queries, keys, values = (opset.transpose(part, swap_tokens_and_heads) for part in by_head)
+        attended = opset.scaled_dot_product_attention(queries, keys, values)
+        return opset.reshape(opset.transpose(attended, swap_tokens_and_heads), [0, 0, width], True)
 
     def activation(self, values: Tensor, kind: Activation) -> Tensor:
+        """Apply SwiGLU, which halves the last axis, or one of the two forms of GELU."""
         if kind == "swiglu":
             gate, value = self.split(values, 2)
             return opset.multiply(opset.swish(gate), value)
@@ -123,8 +150,22 @@ class _Graph:
 
 
 def _constant(values: np.ndarray | float) -> Tensor:
+    """Return a node that holds these values as float32."""
     return opset.constant(np.array(values, np.float32, order="C"))
 
 
+def _times_transposed(values: Tensor, weight: Tensor) -> Tensor:
+    """Return a node for `values @ weight.T`."""
+    return opset.matmul(values, weight, transpose_a=False, transpose_b=True)
+
+
 def _quantised(values: Tensor, low: float, high: float) -> Tensor:
+    """Return a node that clips values to a range, and rounds them to 256 levels in it."""
     return opset.fake_quantize(values, *map(_constant, (low, high, low, high)), 256)
+
+
+def _quantised_weight(weight: np.ndarray) -> Tensor:
+    """Return a node for an (outputs, inputs) weight that is stored as int8, with a scale for each output."""
+    scales = np.abs(weight).max(axis=1, keepdims=True) / 127 + 1e-30
+    levels = opset.convert(opset.constant(np.rint(weight / scales).astype(np.int8)), "f32")
+    return opset.multiply(levels, _constant(scales))

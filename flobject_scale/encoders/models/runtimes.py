@@ -13,6 +13,8 @@ from flobject_scale.encoders.models.transformer import Transformer
 
 
 class Runtime(Protocol):
+    """A transformer that is ready to run on some device."""
+
     precision: str
     batch_tokens: int  # how many it takes to keep it busy
 
@@ -21,6 +23,10 @@ class Runtime(Protocol):
 
 
 def runtime_for(name: str, load: Callable[[], Transformer], precision: str) -> Runtime:
+    """Return a runtime on the GPU if there is one, and else on the CPU.
+
+    `load` reads the transformer. `name` identifies its weights, for the CPU's cache of compiled models.
+    """
     if can_use_gpu():
         from flobject_scale.encoders.models.on_gpu import GpuRuntime
 
@@ -31,12 +37,13 @@ def runtime_for(name: str, load: Callable[[], Transformer], precision: str) -> R
 
 
 def best_precision() -> str:
-    """Return the fastest for this processor. Without units of their own, eight bits are slower than float32."""
+    """Return the fastest precision for this processor: int8 if it has VNNI instructions, and else float32."""
     return "int8" if cpu_units() & {"avx512vnni", "avxvnni"} else "float32"
 
 
 @cache
 def cpu_units() -> frozenset[str]:
+    """Return this processor's instruction sets under LLVM's names, such as "avx2"."""
     from llvmlite import binding
 
     return frozenset(name for name, is_there in binding.get_host_cpu_features().items() if is_there)

@@ -14,102 +14,122 @@ from flobject_scale.errors import FlobjectError
 from flobject_scale.media.images import resized_by_pillow
 from flobject_scale.vision.tokens import unit
 
-_HALF = np.full(3, 0.5, np.float32)  # the mean and the spread of colours
+_MEAN = _SPREAD = np.full(3, 0.5, np.float32)  # of colours from 0 to 1
 _VERSION = 1  # of `_transformer`, whose result a runtime may cache
 _MOST_LETTERS = 2000
 
 
 class PictureTower:
+    """SigLIP's image encoder. Its embedding and pooling are done in numpy, and a runtime does the layers between."""
+
     def __init__(self, weights: Weights, precision: str = "auto", on: Callable[..., Runtime] = runtime_for) -> None:
-        _, (heads, self._epsilon) = weights.family.shape(weights.config)
+        """Read the embeddings and the head, and have `on`, which is called like `runtime_for`, make the runtime."""
+        _, (heads, epsilon) = weights.family.hyperparameters(weights.config)
         with weights.blamed():
             tensors = Tensors(weights, "vision_model.")
             convolution = tensors.affine("embeddings.patch_embedding")
-            self._embed, self._patch = convolution.on_pixels(_HALF, _HALF), convolution.weight.shape[-1]
-            self._places = tensors["embeddings.position_embedding.weight"] + self._embed.bias
-            # The pooling attention has one fixed query, so each head's scores are linear in the states.
-            (query, key, self._value), (query_bias, _, value_bias) = (
-                tensors[f"head.attention.in_proj_{part}"].reshape(3, heads, len(self._places.T) // heads, -1)
-                for part in Affine._fields
-            )
-            probe = query @ tensors["head.probe"].reshape(-1, 1) + query_bias
-            self._scorer = (probe * key).sum(axis=1) / probe.shape[1] ** 0.5
-            merge = tensors.affine("head.attention.out_proj")
-            self._merge = Affine(merge.weight, merge(value_bias.ravel()))
-            self._widen = tensors.affine("head.mlp.fc1").after(tensors.affine("head.layernorm"))
-            self._narrow = tensors.affine("head.mlp.fc2")
-        load = partial(_transformer, weights, "vision_model.", "post_layernorm", heads, self._epsilon)
+            self._embedding = convolution.on_pixels(_MEAN, _SPREAD)
+            self._patch_side = convolution.weight.shape[-1]
+            self._positions = tensors["embeddings.position_embedding.weight"] + self._embedding.bias
+            self._pool = _AttentionPooling(tensors, heads, self._positions.shape[1], epsilon)
+        load = partial(_transformer, weights, "vision_model.", "post_layernorm", heads, epsilon)
         self.runtime = on(f"siglip-pictures-{_VERSION}-{weights.digest}", load, precision)
 
     def vectors(self, pictures: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Return a unit vector for each picture, which is squeezed into a square as SigLIP's own processor does."""
-        grid = round(len(self._places) ** 0.5)
-        side = grid * self._patch
+        """Return a (d,) unit vector for each RGB picture, after squeezing it into a square as SigLIP does."""
+        patches_a_side = round(len(self._positions) ** 0.5)
+        side = patches_a_side * self._patch_side
         squares = [resized_by_pillow(picture, side, side) for picture in pictures]
-        step, vectors = max(self.runtime.batch_tokens // grid**2, 1), list[np.ndarray]()
-        for start in range(0, len(squares), step):
-            patches = patches_in(np.stack(squares[start : start + step]), self._patch)
-            vectors += map(self._pooled, self.runtime(patches @ self._embed.weight.T + self._places)[0])
+        batch_size = max(self.runtime.batch_tokens // patches_a_side**2, 1)
+        vectors = list[np.ndarray]()
+        for start in range(0, len(squares), batch_size):
+            patches = patches_in(np.stack(squares[start : start + batch_size]), self._patch_side)
+            batch_states, _ = self.runtime(patches @ self._embedding.weight.T + self._positions)
+            vectors += [_finite(unit(self._pool(states))) for states in batch_states]
         return vectors
 
-    def _pooled(self, states: np.ndarray) -> np.ndarray:
-        scores = self._scorer @ states.T
-        shares = np.exp(scores - scores.max(axis=1, keepdims=True))
-        means = shares @ states / shares.sum(axis=1, keepdims=True)
-        pooled = self._merge((self._value @ means[..., None]).ravel())
-        wide = self._widen((pooled - pooled.mean()) / np.sqrt(pooled.var() + self._epsilon))
-        activated = wide * (1 + np.tanh((2 / np.pi) ** 0.5 * (wide + 0.044715 * wide**3))) / 2
-        return _finite(unit(pooled + self._narrow(activated)))
+
+class _AttentionPooling:
+    """SigLIP's pooling head: attention from one learned query to all of a picture's patches, and then an MLP."""
+
+    def __init__(self, tensors: Tensors, heads: int, width: int, epsilon: float) -> None:
+        """Read the head's weights, and fold its fixed query into them."""
+        by_head = (3, heads, width // heads, -1)
+        query_weight, key_weight, self._value_weight = tensors["head.attention.in_proj_weight"].reshape(by_head)
+        query_bias, _, value_bias = tensors["head.attention.in_proj_bias"].reshape(by_head)
+        # With a fixed query, each head's scores are linear in the states. The keys' bias cancels in the softmax.
+        query = query_weight @ tensors["head.probe"].reshape(-1, 1) + query_bias
+        self._score_weight = (query * key_weight).sum(axis=1) / query.shape[1] ** 0.5  # (heads, d)
+        # A head's attention sums to 1, so the values' bias can move into the output layer.
+        output = tensors.affine("head.attention.out_proj")
+        self._output = Affine(output.weight, output(value_bias.ravel()))
+        self._mlp_input = tensors.affine("head.mlp.fc1").after(tensors.affine("head.layernorm"))
+        self._mlp_output = tensors.affine("head.mlp.fc2")
+        self._epsilon = epsilon
+
+    def __call__(self, states: np.ndarray) -> np.ndarray:
+        """Pool one picture's (patches, d) states into a (d,) vector."""
+        scores = self._score_weight @ states.T
+        attention = np.exp(scores - scores.max(axis=1, keepdims=True))
+        means = attention @ states / attention.sum(axis=1, keepdims=True)  # (heads, d)
+        pooled = self._output((self._value_weight @ means[..., None]).ravel())
+        hidden = self._mlp_input((pooled - pooled.mean()) / np.sqrt(pooled.var() + self._epsilon))
+        gelu = hidden * (1 + np.tanh((2 / np.pi) ** 0.5 * (hidden + 0.044715 * hidden**3))) / 2
+        return pooled + self._mlp_output(gelu)
 
 
 class TextTower:
+    """SigLIP's text encoder, with its tokenizer. `scale` is the model's factor from cosines to logits."""
+
     def __init__(self, weights: Weights, precision: str = "auto", on: Callable[..., Runtime] = runtime_for) -> None:
+        """Load the tokenizer and the head, and have `on`, which is called like `runtime_for`, make the runtime."""
         from tokenizers import Tokenizer
 
-        (heads, epsilon), _ = weights.family.shape(weights.config)
+        (heads, epsilon), _ = weights.family.hyperparameters(weights.config)
         with weights.blamed():
-            self._tensors, (tokenizer, options) = Tensors(weights, "text_model."), weights.files
-            self._tokenizer = Tokenizer.from_buffer(tokenizer.read_bytes())
+            self._tensors = Tensors(weights, "text_model.")
+            tokenizer_file, tokenizer_config = weights.files
+            self._tokenizer = Tokenizer.from_buffer(tokenizer_file.read_bytes())
             self._tokenizer.no_padding()
             self._tokenizer.no_truncation()
             self._tokenizer.encode_special_tokens = True  # "</s>" in a query is just text
-            named = json.loads(options.read_bytes())
             ids = {token.content: number for number, token in self._tokenizer.get_added_tokens_decoder().items()}
-            self._padding = ids[named["pad_token"]]
-            self._places, self._head = (
-                self._tensors["embeddings.position_embedding.weight"],
-                self._tensors.affine("head"),
-            )
+            self._padding_id = ids[json.loads(tokenizer_config.read_bytes())["pad_token"]]
+            self._positions = self._tensors["embeddings.position_embedding.weight"]
+            self._head = self._tensors.affine("head")
             self.scale = float(np.exp(self._tensors["logit_scale"].item()))
         load = partial(_transformer, weights, "text_model.", "final_layer_norm", heads, epsilon)
         self.runtime = on(f"siglip-text-{_VERSION}-{weights.digest}", load, precision)
 
     def tokens(self, text: str) -> list[int]:
-        """Return a text's tokens, and refuse one that the model cannot take in whole."""
-        most = len(self._places)
+        """Return a text's token ids. Raises `BadTextError` if the model cannot take it in whole."""
+        most = len(self._positions)
         ids = self._tokenizer.encode(text.lower()).ids if len(text) <= _MOST_LETTERS else None
         if ids is None or len(ids) > most:
             raise BadTextError.too_long(text, most)
         return ids
 
     def vector(self, text: str) -> np.ndarray:
-        """Return a text's unit vector. As in training, the padding is attended to, and the last place is read."""
+        """Return a text's (d,) unit vector. As in training, padding is attended to, and the last position is read."""
         ids = self.tokens(text)
-        rows = self._tensors.rows("embeddings.token_embedding.weight", [*ids, self._padding])
-        embedded = rows[np.arange(len(self._places)).clip(max=len(ids))] + self._places
-        return _finite(unit(self._head(self.runtime(embedded[None])[0][0, -1])))
+        rows = self._tensors.rows("embeddings.token_embedding.weight", [*ids, self._padding_id])
+        padded = rows[np.arange(len(self._positions)).clip(max=len(ids))]  # the padding's row fills the rest
+        states, _ = self.runtime((padded + self._positions)[None])
+        return _finite(unit(self._head(states[0, -1])))
 
 
 def _transformer(weights: Weights, prefix: str, last_norm: str, heads: int, epsilon: float) -> Transformer:
+    """Read the layers of the tower whose tensors have that prefix, with their norms folded into the weights."""
     tensors = Tensors(weights, prefix)
 
-    def block(own: str) -> Block:
-        parts = (f"{own}.self_attn.{part}_proj" for part in "qkv")
+    def block(layer: str) -> Block:
+        """Read the block whose tensors' names start with `layer`."""
+        qkv = (f"{layer}.self_attn.{part}_proj" for part in "qkv")
         return Block(
-            tensors.affine(*parts).after(tensors.affine(f"{own}.layer_norm1")),
-            tensors.affine(f"{own}.self_attn.out_proj"),
-            tensors.affine(f"{own}.mlp.fc1").after(tensors.affine(f"{own}.layer_norm2")),
-            tensors.affine(f"{own}.mlp.fc2"),
+            tensors.affine(*qkv).after(tensors.affine(f"{layer}.layer_norm1")),
+            tensors.affine(f"{layer}.self_attn.out_proj"),
+            tensors.affine(f"{layer}.mlp.fc1").after(tensors.affine(f"{layer}.layer_norm2")),
+            tensors.affine(f"{layer}.mlp.fc2"),
         )
 
     with weights.blamed():
@@ -119,6 +139,7 @@ def _transformer(weights: Weights, prefix: str, last_norm: str, heads: int, epsi
 
 
 def _finite(vector: np.ndarray) -> np.ndarray:
+    """Return a model's output, or raise if it has NaN or infinity."""
     if not np.isfinite(vector).all():
         raise FlobjectError("the model gives NaN; check its weights, or --set backbone.precision=float32")
     return vector

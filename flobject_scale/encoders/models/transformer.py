@@ -19,6 +19,7 @@ class Affine(NamedTuple):
     bias: np.ndarray
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
+        """Apply the layer to (..., inputs) values in numpy."""
         return values @ self.weight.T + self.bias
 
     def after(self, norm: "Affine") -> "Affine":
@@ -26,32 +27,47 @@ class Affine(NamedTuple):
         return Affine(self.weight * norm.weight, self.bias + self.weight @ norm.bias)
 
     def scaled(self, gains: np.ndarray) -> "Affine":
+        """Return this layer with its outputs multiplied by (outputs,) gains, as LayerScale does."""
         return Affine(self.weight * gains[:, None], self.bias * gains)
 
     def on_pixels(self, mean: np.ndarray, spread: np.ndarray) -> "Affine":
-        """Return this convolution of normalised colours as a layer on `patches_in`."""
+        """Turn a patch embedding, whose weight is (d, 3, side, side), into a linear layer on the rows of `patches_in`.
+
+        The model's normalisation of colours from 0 to 1, by (3,) `mean` and `spread`, is folded in.
+        """
         weight = self.weight.transpose(0, 2, 3, 1) / spread
         return Affine(weight.reshape(len(weight), -1) / 255, self.bias - weight.sum(axis=(1, 2)) @ mean)
 
 
 class Block(NamedTuple):
-    """One layer of attention and one of perceptrons. Their norms have no gain or shift: fold those in."""
+    """One attention layer and one MLP. The gain and shift of their norms must be folded in, by `Affine.after`."""
 
-    attend: Affine  # queries, keys and values together
-    merge: Affine
-    widen: Affine
-    narrow: Affine
+    qkv: Affine  # queries, keys and values together
+    attention_output: Affine
+    mlp_input: Affine
+    mlp_output: Affine
 
 
 class Operations(Protocol):
     """What a runtime provides, on tensors of (batch, tokens, d). They may compute, or build a graph."""
 
-    def linear(self, values: Tensor, layer: Affine, kind: Values) -> Tensor: ...
-    def add(self, first: Tensor, second: Tensor) -> Tensor: ...
-    def norm(self, values: Tensor, epsilon: float) -> Tensor: ...
-    def split(self, values: Tensor, parts: int) -> Sequence[Tensor]: ...
-    def attention(self, parts: Sequence[Tensor], heads: int, width: int) -> Tensor: ...
-    def activation(self, values: Tensor, kind: Activation) -> Tensor: ...
+    def linear(self, values: Tensor, layer: Affine, kind: Values) -> Tensor:
+        """Apply a layer. `kind` says how its input is distributed, and so how it may be quantised."""
+
+    def add(self, first: Tensor, second: Tensor) -> Tensor:
+        """Add two tensors of one shape."""
+
+    def norm(self, values: Tensor, epsilon: float) -> Tensor:
+        """Give each token zero mean and unit variance: a layer norm without gain or shift."""
+
+    def split(self, values: Tensor, parts: int) -> Sequence[Tensor]:
+        """Divide the last axis into equal parts."""
+
+    def attention(self, parts: Sequence[Tensor], heads: int, width: int) -> Tensor:
+        """Apply multi-head attention. `parts` are the queries, keys and values, whose d is `width`."""
+
+    def activation(self, values: Tensor, kind: Activation) -> Tensor:
+        """Apply the MLP's nonlinearity. SwiGLU halves the last axis."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +78,9 @@ class Transformer:
     huge coordinates over all, so normed values are about Gaussian and fit eight bits with no calibration.
     """
 
-    enter: Affine
+    enter: Affine  # rotates the tokens into that basis
     blocks: Sequence[Block]
-    leave: Affine
+    leave: Affine  # rotates them back, and applies the last norm's gain and shift
     heads: int
     epsilon: float
     activation: Activation
@@ -73,36 +89,60 @@ class Transformer:
     def of(
         cls, blocks: Iterable[Block], last_norm: Affine, heads: int, epsilon: float, activation: Activation
     ) -> "Transformer":
+        """Build a transformer from a model's own layers, by folding the rotation into their weights."""
         identity = Affine(np.eye(len(last_norm.bias), dtype=np.float32), np.zeros_like(last_norm.bias))
         rotation = _rotation(len(last_norm.bias))
 
-        def reading(layer: Affine) -> Affine:
+        def with_rotated_input(layer: Affine) -> Affine:
             return Affine(layer.weight @ rotation.T, layer.bias)
 
-        def writing(layer: Affine) -> Affine:
+        def with_rotated_output(layer: Affine) -> Affine:
             return Affine(rotation @ layer.weight, rotation @ layer.bias)
 
-        turned = [Block(reading(b.attend), writing(b.merge), reading(b.widen), writing(b.narrow)) for b in blocks]
-        return cls(writing(identity), turned, reading(identity.after(last_norm)), heads, epsilon, activation)
+        rotated_blocks = [
+            Block(
+                with_rotated_input(block.qkv),
+                with_rotated_output(block.attention_output),
+                with_rotated_input(block.mlp_input),
+                with_rotated_output(block.mlp_output),
+            )
+            for block in blocks
+        ]
+        enter = with_rotated_output(identity)
+        leave = with_rotated_input(identity.after(last_norm))
+        return cls(enter, rotated_blocks, leave, heads, epsilon, activation)
 
     @property
     def width(self) -> int:
+        """The size of a token, d."""
         return len(self.enter.bias)
 
     def forward(self, ops: Operations, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Run the layers with a runtime's operations. Returns the final states and the last attention's keys.
+
+        Those and the embedded `tokens` are all (batch, tokens, d).
+        """
         state = ops.linear(tokens, self.enter, "exact")
-        activated: Values = "signed" if self.activation == "swiglu" else "mostly positive"
+        activated_kind: Values = "signed" if self.activation == "swiglu" else "mostly positive"
         for block in self.blocks:
-            parts = ops.split(ops.linear(ops.norm(state, self.epsilon), block.attend, "gaussian"), 3)
-            state = ops.add(state, ops.linear(ops.attention(parts, self.heads, self.width), block.merge, "signed"))
-            wide = ops.linear(ops.norm(state, self.epsilon), block.widen, "gaussian")
-            state = ops.add(state, ops.linear(ops.activation(wide, self.activation), block.narrow, activated))
-        return ops.linear(ops.norm(state, self.epsilon), self.leave, "exact"), parts[1]
+            queries, keys, values = ops.split(ops.linear(ops.norm(state, self.epsilon), block.qkv, "gaussian"), 3)
+            attended = ops.attention((queries, keys, values), self.heads, self.width)
+            state = ops.add(state, ops.linear(attended, block.attention_output, "signed"))
+
+            hidden = ops.linear(ops.norm(state, self.epsilon), block.mlp_input, "gaussian")
+            activated = ops.activation(hidden, self.activation)
+            state = ops.add(state, ops.linear(activated, block.mlp_output, activated_kind))
+        return ops.linear(ops.norm(state, self.epsilon), self.leave, "exact"), keys
 
 
 def patches_in(pictures: np.ndarray, side: int) -> np.ndarray:
-    """Return (n, patches, side * side * 3) float32 for (n, height, width, 3), whose sides are multiples of that."""
-    count, rows, columns = len(pictures), pictures.shape[1] // side, pictures.shape[2] // side
+    """Cut (n, height, width, 3) pictures into squares, as (n, patches, side * side * 3) float32, row by row.
+
+    The height and the width must be multiples of the side.
+    """
+    count, height, width, _ = pictures.shape
+    rows = height // side
+    columns = width // side
     patches = pictures.reshape(count, rows, side, columns, -1).swapaxes(2, 3)
     return patches.reshape(count, rows * columns, -1).astype(np.float32)
 
@@ -112,6 +152,6 @@ def _rotation(size: int) -> np.ndarray:
     """Return a fixed, dense orthogonal matrix that keeps a vector's mean, and so commutes with a layer norm."""
     # numpy promises a stable stream only for a bit generator's raw output.
     noise = np.random.PCG64(0).random_raw((2, size, size)) / 2.0**64 - 0.5
-    noise[:, :, 0] = 1
+    noise[:, :, 0] = 1  # both bases then start with the all-ones direction, so the product leaves it in place
     first, second = (basis * np.sign(np.diag(triangle)) for basis, triangle in map(np.linalg.qr, noise))
     return (first @ second.T).astype(np.float32)

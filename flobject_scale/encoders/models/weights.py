@@ -1,4 +1,4 @@
-"""Finding a model's files, and knowing them again."""
+"""Finding a model's files, identifying them by a digest, and reading their tensors."""
 
 import hashlib
 import json
@@ -28,45 +28,55 @@ class Family(NamedTuple):
     model_types: tuple[str, ...]
     setting: str  # that names a model of it
     command: str  # that changes a store over to another
-    shape: Callable[[Config], list]  # what the tensors themselves do not say; ValueError if it is of a variant
+    hyperparameters: Callable[[Config], list]  # those that the tensors do not show; ValueError for a variant
     files: tuple[str, ...] = ()  # beside the configuration and the tensors
 
 
-def _dinov2_shape(config: Config) -> list:
+def _dinov2_hyperparameters(config: Config) -> list:
+    """Return the number of heads and the norms' epsilon. Raises ValueError, naming the keys, for a variant."""
     if config.get("hidden_act", "gelu") != "gelu" or not config.get("qkv_bias", True):
         raise ValueError("hidden_act or qkv_bias")
     return [config["num_attention_heads"], config["layer_norm_eps"]]
 
 
-def _siglip_shape(config: Config) -> list:
+def _siglip_hyperparameters(config: Config) -> list:
+    """Return (heads, epsilon) for the text and the vision tower. Raises ValueError, naming the key, for a variant."""
     towers = [config.get(f"{tower}_config") or {} for tower in ("text", "vision")]
     if any(tower.get("hidden_act", "gelu_pytorch_tanh") != "gelu_pytorch_tanh" for tower in towers):
         raise ValueError("hidden_act")
     return [(tower.get("num_attention_heads", 12), tower.get("layer_norm_eps", 1e-6)) for tower in towers]
 
 
-DINOV2 = Family("DINOv2", ("dinov2", "dinov2_with_registers"), "features.model", "vocabulary", _dinov2_shape)
+DINOV2 = Family(
+    "DINOv2",
+    ("dinov2", "dinov2_with_registers"),
+    "features.model",
+    "vocabulary",
+    _dinov2_hyperparameters,
+)
 SIGLIP = Family(
     "SigLIP",
     ("siglip",),
     "features.text_model",
     "index --by text",
-    _siglip_shape,
+    _siglip_hyperparameters,
     ("tokenizer.json", "tokenizer_config.json"),
 )
 
 
 class Weights(NamedTuple):
+    """A model's files on this machine."""
+
     family: Family
     model: str  # its name on the hub, or its folder's absolute path
     tensors: Path
     config: Config
-    digest: str
-    files: Sequence[Path]  # the family's
+    digest: str  # of the tensors, the hyperparameters and `files`
+    files: Sequence[Path]  # those that `Family.files` names
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Report what goes wrong in the block as a fault of these files."""
+        """Turn a missing tensor or a wrong shape within the block into a `UsageError` that names this model."""
         try:
             yield
         except (KeyError, ValueError, TypeError) as error:
@@ -77,6 +87,7 @@ class Tensors(Mapping[str, np.ndarray]):
     """A model's tensors as float32, each read when it is asked for. Their names may have a prefix in the file."""
 
     def __init__(self, weights: Weights, prefix: str) -> None:
+        """Open the file. A tensor whose name has the prefix is known by what follows it."""
         import ml_dtypes  # noqa: F401  # it teaches numpy bfloat16
         from safetensors import safe_open
 
@@ -98,13 +109,15 @@ class Tensors(Mapping[str, np.ndarray]):
         return np.concatenate([table[number : number + 1] for number in numbers]).astype(np.float32, copy=False)
 
     def affine(self, *names: str) -> Affine:
-        """Return a layer, or several on one input as one."""
-        return Affine(*(np.concatenate([self[f"{name}.{part}"] for name in names]) for part in Affine._fields))
+        """Read the named layer's weight and bias. Several layers on one input are joined into one, in that order."""
+        weight = np.concatenate([self[f"{name}.weight"] for name in names])
+        bias = np.concatenate([self[f"{name}.bias"] for name in names])
+        return Affine(weight, bias)
 
 
 def find_weights(model: str, expected: str = "", family: Family = DINOV2) -> Weights:
-    """Find a local folder's model, or one on the Hugging Face hub. With a digest, any other weights are refused."""
-    weights = _found(model, family)
+    """Find a model in a local folder or on the Hugging Face hub. If `expected` is set, its digest must be that."""
+    weights = _located(model, family)
     if expected and weights.digest != expected:
         raise UsageError(
             f"{model} is not the model that these features were made with (weights {weights.digest}, not {expected}); "
@@ -114,30 +127,28 @@ def find_weights(model: str, expected: str = "", family: Family = DINOV2) -> Wei
     return weights
 
 
-def _found(model: str, family: Family) -> Weights:
+def _located(model: str, family: Family) -> Weights:
+    """Find or download a model's files, check that they are of the family, and compute their digest."""
     folder = Path(model).expanduser()
-    if is_local := folder.is_dir():
+    is_local = folder.is_dir()
+    if is_local:
         model = str(folder.resolve())
     elif model.startswith(("/", ".", "~")):
         raise UsageError(f"there is no model folder {model} on this machine; copy it here, or set {family.setting}")
 
     def path_of(name: str) -> Path:
+        """Return where one of the model's files is, after downloading it if need be."""
         return folder / name if is_local else _downloaded(model, name, family)
 
     try:
         config = json.loads(path_of(_CONFIG).read_bytes())
-        if config["model_type"] not in family.model_types:
-            raise UsageError(f"{model} is a {config['model_type']} model; {family.setting} takes a {family.name} model")
-        try:
-            shape = repr(family.shape(config)).encode()
-        except ValueError as error:
-            raise UsageError(
-                f"{model} differs from {family.name} in {error}; choose another {family.setting}"
-            ) from None
-        tensors, *files = map(path_of, (_TENSORS, *family.files))
-        stat, rest = tensors.stat(), b"".join([shape, *(file.read_bytes() for file in files)])
+        hyperparameters = _checked_hyperparameters(model, config, family)
+        tensors = path_of(_TENSORS)
+        files = [path_of(name) for name in family.files]
+        stat = tensors.stat()
         version = stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
-        return Weights(family, model, tensors, config, _digest(tensors, version, rest), files)
+        extra = repr(hyperparameters).encode() + b"".join(file.read_bytes() for file in files)
+        return Weights(family, model, tensors, config, _digest(tensors, version, extra), files)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         names = ", ".join((_CONFIG, *family.files))
         raise UsageError(
@@ -145,30 +156,48 @@ def _found(model: str, family: Family) -> Weights:
         ) from None
 
 
+def _checked_hyperparameters(model: str, config: Config, family: Family) -> list:
+    """Return a model's hyperparameters. Raises `UsageError` if it is of another architecture, or of a variant."""
+    if config["model_type"] not in family.model_types:
+        raise UsageError(f"{model} is a {config['model_type']} model; {family.setting} takes a {family.name} model")
+    try:
+        return family.hyperparameters(config)
+    except ValueError as error:
+        raise UsageError(f"{model} differs from {family.name} in {error}; choose another {family.setting}") from None
+
+
 @lru_cache(maxsize=4)
-def _digest(tensors: Path, version: tuple[int, ...], rest: bytes) -> str:
-    """Hashing a large model takes longer than a search does, so the machine remembers it for this version."""
+def _digest(tensors: Path, version: tuple[int, ...], extra: bytes) -> str:
+    """Return 16 hex digits of the SHA-256 of a safetensors file followed by some extra bytes.
+
+    Hashing a large model takes longer than a search does, so the result is cached on disk for this `version` of the
+    file: its size, inode and times.
+    """
     from safetensors import SafetensorError, safe_open
 
-    key = hashlib.sha256(repr((tensors.resolve(), version)).encode() + rest).hexdigest()[:32]
-    note = cache_folder() / "models" / f"{key}.digest"
+    key = hashlib.sha256(repr((tensors.resolve(), version)).encode() + extra).hexdigest()[:32]
+    cached = cache_folder() / "models" / f"{key}.digest"
     with suppress(OSError):
-        return note.read_text()
+        return cached.read_text()
     try:
-        with safe_open(tensors, "numpy"), tensors.open("rb") as file:
-            whole = hashlib.file_digest(file, "sha256")
+        with safe_open(tensors, "numpy"), tensors.open("rb") as file:  # `safe_open` checks the header and the length
+            sha256 = hashlib.file_digest(file, "sha256")
     except SafetensorError:
         raise UsageError(f"{tensors} is damaged or cut short; fetch it again") from None
-    whole.update(rest)
-    digest = whole.hexdigest()[:16]
-    if version[0] >= _SLOW_TO_HASH:
+    sha256.update(extra)
+    digest = sha256.hexdigest()[:16]
+    size = version[0]
+    if size >= _SLOW_TO_HASH:
         with suppress(StorageError):
-            Disk().write(str(note), digest.encode())
+            Disk().write(str(cached), digest.encode())
     return digest
 
 
 def _downloaded(model: str, name: str, family: Family) -> Path:
-    """The hub's cache has a lock for each file, so a node's workers download it once between them."""
+    """Return the path of a hub model's file in the Hugging Face cache, after downloading it if it is not there.
+
+    The cache has a lock for each file, so a node's workers download it once between them.
+    """
     from huggingface_hub import constants, hf_hub_download
 
     try:
