@@ -1,4 +1,7 @@
-"""The paper's image descriptors, from grids of words. All but H-FLDA's are (images, blocks, W) until `normalised`."""
+"""The paper's image descriptors, from a (rows, columns) grid of word ids for each image.
+
+A descriptor is a few blocks, each a histogram over the W words, until `normalised` joins them. T counts the topics.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, get_args
@@ -15,28 +18,35 @@ _WINDOW = 10  # words a side
 
 
 def normalised(blocks: np.ndarray, norm: Norm) -> np.ndarray:
-    """Normalise each block and join them as (images, d), so that a small object's topic counts as much as any."""
+    """Normalise each block of (images, blocks, W) descriptors, and join the blocks as (images, d) float32.
+
+    A small object's topic then counts as much as any other.
+    """
     if norm not in get_args(Norm):
         raise ValueError(f"norm is one of {get_args(Norm)}, not {norm!r}")
     if norm != "none":
-        blocks = blocks / np.maximum(np.linalg.norm(blocks, {"l1": 1, "l2": 2}[norm], axis=2, keepdims=True), 1e-12)
+        lengths = np.linalg.norm(blocks, ord=1 if norm == "l1" else 2, axis=2, keepdims=True)
+        blocks = blocks / np.maximum(lengths, 1e-12)
     return np.ascontiguousarray(blocks.reshape(len(blocks), -1), np.float32)
 
 
 def word_histogram(words: Sequence[np.ndarray], vocabulary_size: int) -> np.ndarray:
-    """Return the paper's "HOG" descriptor, which is one block: the histogram of words."""
+    """Return the paper's "HOG" descriptor, (images, 1, W): the histogram of words."""
     return histograms(words, vocabulary_size)[:, None]
 
 
 def spatial_pyramid(words: Sequence[np.ndarray], vocabulary_size: int) -> np.ndarray:
-    """Return SPHOG: the word histograms of the whole picture and of its four quarters."""
-    quarters = [part for grid in words for half in np.array_split(grid, 2) for part in np.array_split(half, 2, axis=1)]
+    """Return SPHOG, (images, 5, W): the word histograms of the whole picture and of its four quarters."""
+    quarters = []
+    for grid in words:
+        for half in np.array_split(grid, 2, axis=0):
+            quarters += np.array_split(half, 2, axis=1)
     blocks = histograms(quarters, vocabulary_size).reshape(len(words), 4, vocabulary_size)
     return np.concatenate([blocks.sum(axis=1, keepdims=True), blocks], axis=1)
 
 
 def topic_histograms(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
-    """Return the FLDA or LDA descriptor: the picture's histogram, then the part of it that each topic explains."""
+    """Return the FLDA or LDA descriptor, (images, 1 + T, W): the histogram, then the part that each topic explains."""
     topics = model.topics
     counts = histograms(words, topics.shape[1])
     shares = responsibilities(topic_mixtures(counts, topics, model.priors.alpha), topics)
@@ -44,17 +54,19 @@ def topic_histograms(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
 
 
 def object_histograms(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
-    """Return the picture's histogram, then its objects' part and its scene's, going by each word's objectness."""
+    """Return (images, 3, W): the histogram, then its objects' part and its scene's, by each word's objectness."""
     counts = histograms(words, len(model.word_counts))
     return np.stack([counts, counts * model.objectness, counts * (1 - model.objectness)], axis=1, dtype=np.float32)
 
 
 def window_topics(words: Sequence[np.ndarray], model: Model) -> np.ndarray:
     """Return H-FLDA or H-LDA, (images, 1, T): the share of 10 x 10 windows whose histogram is nearest each topic."""
-    topics, shares = model.topics, []
+    topics = model.topics
+    shares = []
     for grid in words:
-        # |h - phi|^2 is least where h.phi - |phi|^2 / 2 is most, and h.phi is the window's mean of phi.
-        scores = topics[:, grid]
+        # For a histogram h and a topic phi, |h - phi|^2 is least where h.phi - |phi|^2 / 2 is most.
+        # h.phi is the mean of phi over the window's words.
+        scores = topics[:, grid]  # (T, rows, columns)
         for axis in (1, 2):
             scores = sliding_window_view(scores, min(_WINDOW, scores.shape[axis]), axis).mean(axis=-1)
         nearest = np.argmax(scores - np.square(topics).sum(axis=1)[:, None, None] / 2, axis=0)

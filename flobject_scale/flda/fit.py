@@ -43,42 +43,62 @@ def fit_flda(
         seed: fixes every draw.
     """
     priors = priors or (Priors.lda() if flow is None else Priors.anchored())
-    ids = [np.asarray(image) for image in words]
-    unseen = [np.asarray(image) for image in held_out]
-    if not any(image.size for image in ids):
+    images = [np.asarray(image) for image in words]
+    held_out_images = [np.asarray(image) for image in held_out]
+    if not any(image.size for image in images):
         raise ValueError("there are no words to learn from")
-    if flow is not None and len(flow) != len(ids):
-        raise ValueError(f"there are words for {len(ids)} images and flow for {len(flow)}")
+    if flow is not None and len(flow) != len(images):
+        raise ValueError(f"there are words for {len(images)} images and flow for {len(flow)}")
     if min(sweeps, partitions, sync_every) < 1:
         raise ValueError("sweeps, partitions and sync_every must be 1 or more")
-    size = vocabulary_size or max(int(image.max()) for image in ids + unseen if image.size) + 1
-    vectors = [
-        _checked(number, image, None if flow is None else flow[number], size) for number, image in enumerate(ids)
-    ]
+    if not vocabulary_size:
+        vocabulary_size = max(int(image.max()) for image in images + held_out_images if image.size) + 1
 
-    for number, image in enumerate(unseen, len(ids)):
-        _checked(number, image, None, size)
+    # The kernel checks no bounds, so every array is checked here.
+    flows = []
+    for number, image in enumerate(images):
+        _check_words(number, image, vocabulary_size)
+        flows.append(_checked_flow(number, image, None if flow is None else flow[number]))
+    for number, image in enumerate(held_out_images, len(images)):
+        _check_words(number, image, vocabulary_size)
 
-    sizes, parts = np.array([image.size for image in ids]), []
-    for number, run in enumerate(split(len(ids), partitions, max(MAX_TOKENS // sizes.max() - LANES, 1))):
-        parts.append(Partition(sizes[run], priors, seed=seed, number=number))
-        for position in run:
-            parts[-1].fill(position - run.start, ids[position], vectors[position])
-    word_counts, moving_counts = first_counts(parts, size)
-    model, test = Model(word_counts, priors, moving_counts), halves(unseen, size)
-    for numbers in sweep_rounds(sweeps, sync_every):
-        model = model.merged(*sample_round(parts, model.word_counts, priors, numbers))
-        if numbers.stop == sweeps or model.has_settled(tolerance):
+    parts = _filled_partitions(images, flows, priors, partitions, seed)
+    word_counts, moving_counts = first_counts(parts, vocabulary_size)
+    model = Model(word_counts, priors, moving_counts)
+    held_out_halves = halves(held_out_images, vocabulary_size)
+    for round_sweeps in sweep_rounds(sweeps, sync_every):
+        change, image_terms = sample_round(parts, model.word_counts, priors, round_sweeps)
+        model = model.merged(change, image_terms)
+        if round_sweeps.stop == sweeps or model.has_settled(tolerance):
             break
-        model = model.scored(test, is_last=False)
-    return model.scored(test, is_last=True)
+        model = model.scored(held_out_halves, is_last=False)
+    return model.scored(held_out_halves, is_last=True)
 
 
-def _checked(number: int, words: np.ndarray, flow: ArrayLike | None, vocabulary_size: int) -> np.ndarray | None:
-    """Return an image's flow, after checking that its arrays are safe for a kernel that checks no bounds."""
+def _filled_partitions(
+    words: list[np.ndarray], flows: list[np.ndarray | None], priors: Priors, count: int, seed: int
+) -> list[Partition]:
+    """Divide the images into about `count` partitions of consecutive ones, and enter their words and flow."""
+    sizes = np.array([image.size for image in words])
+    most_images = max(MAX_TOKENS // sizes.max() - LANES, 1)  # `split` may round up to a multiple of the lanes
+    partitions = []
+    for number, images in enumerate(split(len(words), count, most_images)):
+        partition = Partition(sizes[images], priors, seed=seed, number=number)
+        for image in images:
+            partition.fill(image - images.start, words[image], flows[image])
+        partitions.append(partition)
+    return partitions
+
+
+def _check_words(number: int, words: np.ndarray, vocabulary_size: int) -> None:
+    """Raise ValueError unless the numbered image's words are integers that fit both the vocabulary and 16 bits."""
     limit = min(vocabulary_size, 2**16)
     if words.size and (words.dtype.kind not in "iu" or words.min() < 0 or words.max() >= limit):
         raise ValueError(f"image {number}: words must be integers from 0 to {limit - 1}")
+
+
+def _checked_flow(number: int, words: np.ndarray, flow: ArrayLike | None) -> np.ndarray | None:
+    """Return the numbered image's flow as an array. Raises ValueError unless it has one sane vector for each word."""
     if flow is None:
         return None
     vectors = np.asarray(flow)

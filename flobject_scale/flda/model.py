@@ -43,12 +43,14 @@ class Model:
         """Which topics are objects, (T,). Where the priors name none, they are the quarter whose words moved most."""
         if self.priors.is_object.any():
             return self.priors.is_object
-        movement = self.topics @ (self.moving_counts / np.maximum(self.word_counts.sum(axis=1), 1))
-        return np.argsort(np.argsort(-movement, kind="stable")) < max(self.priors.topics // 4, 1)
+        moving_share_by_word = self.moving_counts / np.maximum(self.word_counts.sum(axis=1), 1)
+        moving_share_by_topic = self.topics @ moving_share_by_word
+        ranks = np.argsort(np.argsort(-moving_share_by_topic, kind="stable"))
+        return ranks < max(self.priors.topics // 4, 1)
 
     @property
     def objectness(self) -> np.ndarray:
-        """The object topics' summed responsibility for each word, (W,)."""
+        """(W,): for each word, the probability that a token of it belongs to an object topic."""
         mixture = self.word_counts.sum(axis=0) + self.priors.alpha
         return stills.responsibilities(mixture, self.topics)[self.is_object].sum(axis=0)
 
@@ -59,7 +61,11 @@ class Model:
         return float(mixture[self.is_object].sum() / mixture.sum())
 
     def merged(self, change: np.ndarray, image_terms: Iterable[float]) -> Self:
-        """Return the model after one more round. The sum is exact, whichever worker had which term."""
+        """Return the model after one more round of sampling, with its log joint recorded.
+
+        `change` is the round's (W, T) change to the counts, and `image_terms` each partition's part of the log joint.
+        Their sum is exact, so it does not depend on which worker had which partition.
+        """
         from flobject_scale.flda import joint  # it loads scipy, which a query can do without
 
         counts = self.word_counts + change
@@ -67,28 +73,41 @@ class Model:
         return replace(self, word_counts=counts, log_joint=(*self.log_joint, log_joint))
 
     def has_settled(self, tolerance: float) -> bool:
-        """Whether the last ten merges moved the log joint by less than that many nats a token."""
+        """Tell whether the last ten merges moved the log joint by less than that many nats a token."""
         recent = self.log_joint[-_SETTLING_MERGES - 1 :]
         return len(recent) > _SETTLING_MERGES and max(recent) - min(recent) < tolerance * self.word_counts.sum()
 
     def scored(self, held_out: np.ndarray, *, is_last: bool) -> Self:
-        """Return the model with its perplexity on `stills.halves` of some images recorded, if that is due."""
-        if not held_out[1].any() or not (is_last or len(self.log_joint) % _PERPLEXITY_EVERY == 0):
+        """Return the model with its held-out perplexity recorded, after every fifth merge and after the last.
+
+        `held_out` is (2, images, W), from `stills.halves`.
+        """
+        is_due = is_last or len(self.log_joint) % _PERPLEXITY_EVERY == 0
+        if not is_due or not held_out[1].any():
             return self
-        return replace(self, perplexity=(*self.perplexity, stills.perplexity(held_out, self.topics, self.priors.alpha)))
+        perplexity = stills.perplexity(held_out, self.topics, self.priors.alpha)
+        return replace(self, perplexity=(*self.perplexity, perplexity))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        own = ("word_counts", "moving_counts", "log_joint", "perplexity")
-        return {name: np.asarray(getattr(self, name)) for name in own} | self.priors.arrays()
+        """Return its fields and those of its priors as named arrays, for saving."""
+        names = ("word_counts", "moving_counts", "log_joint", "perplexity")
+        return {name: np.asarray(getattr(self, name)) for name in names} | self.priors.arrays()
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Rebuild a model from what `arrays` returned."""
+        # Indexing by () turns an array without axes into a scalar, and leaves any other as it is.
         priors: dict[str, Any] = {field.name: arrays[field.name][()] for field in fields(Priors)}
-        traces = (tuple(arrays[name].tolist()) for name in ("log_joint", "perplexity"))
-        return cls(arrays["word_counts"], Priors(**priors), arrays["moving_counts"], *traces)
+        return cls(
+            word_counts=arrays["word_counts"],
+            priors=Priors(**priors),
+            moving_counts=arrays["moving_counts"],
+            log_joint=tuple(arrays["log_joint"].tolist()),
+            perplexity=tuple(arrays["perplexity"].tolist()),
+        )
 
 
 def sweep_rounds(sweeps: int, sync_every: int) -> Iterator[range]:
-    """Yield the numbers of the sweeps between one merge and the next."""
+    """Divide the sweeps into rounds of `sync_every`, each of which ends in a merge, and yield their ranges."""
     for start in range(0, sweeps, sync_every):
         yield range(start, min(start + sync_every, sweeps))

@@ -1,5 +1,9 @@
-"""A partition: some images, their tokens' assignments, and a random stream of their own."""
+"""A partition: some images, their tokens' assignments, and a random stream of their own.
 
+There are W words and T topics, and N_wt counts the tokens of each word in each topic.
+"""
+
+import math
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 
@@ -14,13 +18,16 @@ from flobject_scale.simd import LANES
 MAX_TOKENS = 2**24  # the kernel counts in float32
 MAX_FLOW = 1e4  # keeps the Student-t's determinants within float32
 _MAX_IMAGES = 256  # images of the largest working size then stay within MAX_TOKENS
-_MOVING_SPEED = 1.5
+_MOVING_SPEED = 1.5  # pixels per 1/25 s at 240 lines
 
 
 def split(images: int, partitions: int, most: int = _MAX_IMAGES) -> list[range]:
-    """Cut a run of images into about that many partitions, each a multiple of the kernel's eight lanes."""
-    groups = -(-images // LANES)
-    parts = min(max(partitions, -(-images // most)), groups)
+    """Divide so many images into about that many ranges, or more if a range would otherwise exceed `most` images.
+
+    The kernel sweeps eight images at once, so every range but the last has a multiple of eight.
+    """
+    groups = math.ceil(images / LANES)
+    parts = min(max(partitions, math.ceil(images / most)), groups)
     bounds = [min(groups * part // parts * LANES, images) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
@@ -29,46 +36,58 @@ class Partition:
     """The sampler's state for images of the given sizes, randomly assigned. `seed` and `number` fix every draw."""
 
     def __init__(self, sizes: np.ndarray, priors: Priors, *, seed: int, number: int) -> None:
+        """Make room for images of (images,) `sizes` tokens, and give each token a random topic and component."""
         total = int(sizes.sum())
         if total > MAX_TOKENS:
             raise ValueError(f"a partition holds at most {MAX_TOKENS:,} tokens; use more partitions")
-        self.priors, self.number = priors, number
-        self._stream = (seed, number)
-        self._bits = (priors.components - 1).bit_length()
-        self._moving = np.zeros(0, np.int64)
+        self.priors = priors
+        self.number = number
+        self._entropy = (seed, number)
+        self._component_bits = (priors.components - 1).bit_length()
+        self._moving_counts = np.zeros(0, np.int64)  # by word; it grows to the largest word that has moved
 
-        random, dtype = np.random.default_rng(self._stream), np.min_scalar_type((priors.topics << self._bits) - 1)
-        state = random.integers(priors.topics, size=total, dtype=dtype) << self._bits
+        random = np.random.default_rng(self._entropy)
+        dtype = np.min_scalar_type((priors.topics << self._component_bits) - 1)
+        state = random.integers(priors.topics, size=total, dtype=dtype) << self._component_bits
         state |= random.integers(priors.components, size=total, dtype=dtype)
         starts = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
         self.tokens = Tokens(starts, np.zeros(total, np.uint16), np.full((total, 2), np.nan, np.float32), state)
 
     def fill(self, image: int, words: np.ndarray, flow: np.ndarray | None) -> None:
-        """Enter one image's words and flow. Call it once for each image, in any order."""
-        span, words = slice(*self.tokens.starts[image : image + 2]), words.ravel()
+        """Enter one image's word ids, and its flow in their shape plus (2,). Call it once an image, in any order."""
+        span = slice(self.tokens.starts[image], self.tokens.starts[image + 1])
+        words = words.ravel()
         if flow is not None:
             flow = flow.reshape(-1, 2).astype(np.float32) + np.float32(0)  # -0 becomes 0
             speeds = np.hypot(*flow.T)
-            moving = np.bincount(words[speeds > _MOVING_SPEED].astype(np.intp), minlength=len(self._moving))
-            moving[: len(self._moving)] += self._moving
-            self._moving = moving
+            self._count_moving(words[speeds > _MOVING_SPEED])
             if self.priors.uses_flow:
                 is_unknown = np.isnan(speeds)
                 flow[is_unknown] = np.nan
-                order = np.lexsort((is_unknown, speeds != 0))  # tokens of one flow share their densities in a sweep
-                words, self.tokens.flow[span] = words[order], flow.take(order, axis=0)
+                # Still tokens go first and those without flow last, since a run of equal flow shares its densities.
+                order = np.lexsort((is_unknown, speeds != 0))
+                words = words[order]
+                self.tokens.flow[span] = flow.take(order, axis=0)
         self.tokens.words[span] = words
 
+    def _count_moving(self, words: np.ndarray) -> None:
+        """Add the word ids of some moving tokens to `moving_counts`."""
+        counts = np.bincount(words.astype(np.intp), minlength=len(self._moving_counts))
+        counts[: len(self._moving_counts)] += self._moving_counts
+        self._moving_counts = counts
+
     def moving_counts(self, vocabulary_size: int) -> np.ndarray:
-        return np.pad(self._moving, (0, vocabulary_size - len(self._moving)))
+        """Return how many of this partition's tokens of each word move, (W,) int64."""
+        return np.pad(self._moving_counts, (0, vocabulary_size - len(self._moving_counts)))
 
     def word_counts(self, vocabulary_size: int) -> np.ndarray:
-        """Return this partition's share of N_wt, (W, T) int64."""
+        """Return how many of this partition's tokens of each word are in each topic, (W, T) int64."""
         topics = self.priors.topics
-        cells = self.tokens.words.astype(np.intp) * topics + (self.tokens.state >> self._bits)
+        cells = self.tokens.words.astype(np.intp) * topics + (self.tokens.state >> self._component_bits)
         return np.bincount(cells, minlength=vocabulary_size * topics).reshape(vocabulary_size, topics)
 
     def new_tally(self, weights: Weights) -> Tally:
+        """Allocate the arrays that a sweep of this partition fills, with no change to the word counts yet."""
         images = len(self.tokens.starts) - 1
         return Tally(
             word_change=np.zeros_like(weights.words),
@@ -77,25 +96,27 @@ class Partition:
         )
 
     def sample(self, weights: Weights, sweeps: range) -> tuple[np.ndarray, float]:
-        """Run the numbered sweeps. Returns the change to N_wt, and the images' terms of the log joint."""
-        tally, topics = self.new_tally(weights), self.priors.topics
+        """Run the numbered Gibbs sweeps. Returns the (W, T) change to N_wt, and its images' part of the log joint."""
+        tally = self.new_tally(weights)
         for number in sweeps:
-            seed = np.random.SeedSequence(self._stream, spawn_key=[number]).generate_state(1, np.uint64)[0]
+            seed = np.random.SeedSequence(self._entropy, spawn_key=[number]).generate_state(1, np.uint64)[0]
             sweep(self.tokens, weights, tally, seed)
-        by_component = tally.counts[:, :-2, :topics].swapaxes(1, 2)
-        terms = joint.image_terms(tally.counts[:, -1, :topics], by_component, tally.moments, self.priors)
-        return tally.word_change[:, :topics].astype(np.int64), terms
+        topics = self.priors.topics  # the tally's topic axes are padded beyond these
+        topic_counts = tally.counts[:, -1, :topics]
+        component_counts = tally.counts[:, :-2, :topics].swapaxes(1, 2)
+        image_terms = joint.image_terms(topic_counts, component_counts, tally.moments, self.priors)
+        return tally.word_change[:, :topics].astype(np.int64), image_terms
 
 
 def first_counts(partitions: Collection[Partition], vocabulary_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the `word_counts` and `moving_counts` that a model starts from."""
-    words = np.sum([partition.word_counts(vocabulary_size) for partition in partitions], axis=0)
-    return words, np.sum([partition.moving_counts(vocabulary_size) for partition in partitions], axis=0)
+    """Sum the partitions' (W, T) `word_counts` and (W,) `moving_counts`, which a model starts from."""
+    word_counts = np.sum([partition.word_counts(vocabulary_size) for partition in partitions], axis=0)
+    moving_counts = np.sum([partition.moving_counts(vocabulary_size) for partition in partitions], axis=0)
+    return word_counts, moving_counts
 
 
 def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
-    """Lay out the merged counts and the priors as the kernel reads them."""
-
+    """Lay out the merged (W, T) counts and the priors as the kernel reads them."""
     return Weights(
         words=_padded(word_counts, 0),
         totals=_padded(np.einsum("wt->t", word_counts), 0),
@@ -112,30 +133,38 @@ def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
 
 
 def _topic_order(topics: int) -> np.ndarray:
-    """Return the order in which the kernel lays out the topics' odds.
+    """Return the topic at each place of the kernel's running sum of odds: lane 0 of every vector, then lane 1, ...
 
     Rounding can put a draw on padding or past the end, so those places repeat the topic before them.
     """
-    order = np.append(np.arange(topics + -topics % LANES).reshape(-1, LANES).T, topics)
-    return order[np.maximum.accumulate(np.where(order < topics, np.arange(len(order)), 0))]
+    padded_topics = topics + -topics % LANES
+    by_lane = np.arange(padded_topics).reshape(-1, LANES).T
+    order = np.append(by_lane, topics)  # with one place past the end
+    last_real_place = np.maximum.accumulate(np.where(order < topics, np.arange(len(order)), 0))
+    return order[last_real_place]
 
 
 def _padded(values: np.ndarray, fill: float) -> np.ndarray:
-    """Return a copy whose last axis is filled up to whole vectors."""
+    """Return a float32 copy whose last axis is padded with `fill` to a multiple of eight."""
     length = values.shape[-1]
-    result = np.empty((*values.shape[:-1], length + -length % LANES), np.float32)
-    result[..., :length], result[..., length:] = values, fill
-    return result
+    padded = np.empty((*values.shape[:-1], length + -length % LANES), np.float32)
+    padded[..., :length] = values
+    padded[..., length:] = fill
+    return padded
 
 
 def sample_round(
     partitions: Iterable[Partition], word_counts: np.ndarray, priors: Priors, sweeps: range
 ) -> tuple[np.ndarray, list[float]]:
-    """Start each partition from the same merged counts. Returns their summed change, and each one's image terms."""
+    """Run the numbered sweeps on each partition, all starting from the same merged (W, T) counts.
+
+    Returns their summed change to those counts, and each partition's part of the log joint.
+    """
     weights = weights_for(word_counts, priors)
-    change, terms = np.zeros_like(word_counts), []
+    total_change = np.zeros_like(word_counts)
+    image_terms = []
     for partition in partitions:
-        own_change, own_terms = partition.sample(weights, sweeps)
-        change += own_change
-        terms.append(own_terms)
-    return change, terms
+        change, terms = partition.sample(weights, sweeps)
+        total_change += change
+        image_terms.append(terms)
+    return total_change, image_terms

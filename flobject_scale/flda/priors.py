@@ -34,6 +34,7 @@ class Priors:
     uses_flow: bool = True
 
     def __post_init__(self) -> None:
+        """Raise ValueError unless the shapes agree and every prior is a proper distribution."""
         topics, components = self.gamma.shape
         shapes = {
             "alpha": (topics,),
@@ -52,13 +53,16 @@ class Priors:
 
     @property
     def topics(self) -> int:
+        """The number of topics, T."""
         return self.gamma.shape[0]
 
     @property
     def components(self) -> int:
+        """The number of flow components in an image, L."""
         return self.gamma.shape[1]
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return its fields as named arrays, for saving."""
         return {field.name: np.asarray(getattr(self, field.name)) for field in fields(self)}
 
     @classmethod
@@ -115,6 +119,7 @@ class Priors:
         gamma = np.ones((len(is_object), components))
         gamma[np.ix_(~is_object, is_anchor)] = _PINNED
         gamma[np.ix_(is_object, ~is_anchor)] = _PINNED / (components - 1)
+        # The anchor's mean and variance are as good as fixed. The other components may lie anywhere.
         nu0 = np.where(is_anchor, _PINNED / 10, 50.0)
         variance = np.where(is_anchor, scene_variance, 4.0)
         return cls(
