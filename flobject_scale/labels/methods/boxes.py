@@ -81,8 +81,7 @@ class FeatureMap:
             planes = (padded[..., start : start + 4] for start in range(0, padded.shape[2], 4))
             cells = np.dstack([cells, *(cv2.resize(plane, cells.shape[1::-1]) for plane in planes)])
         self.channels = cells.shape[2]
-        self._integral = np.zeros((len(cells) + 1, cells.shape[1] + 1, self.channels), np.float32)
-        _integrate(cells, self._integral)
+        self._integral = cv2.integral(cells, sdepth=cv2.CV_32F)
 
     def of(self, boxes: np.ndarray) -> np.ndarray:
         """Return (n, CELLS * channels) features: each channel's root mean in each cell over and around each box."""
@@ -103,7 +102,7 @@ def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
     rows = len(luma) // _STEP
     columns = luma.shape[1] // _STEP
     cells = np.zeros((rows, columns, CHANNELS), np.float32)
-    _add_orientations(magnitude / (cv2.blur(magnitude, (11, 11)) + 6), angle, cells)
+    cells[..., :_ORIENTATIONS] = _orientation_histograms(magnitude / (cv2.blur(magnitude, (11, 11)) + 6), angle)
     cells[..., 10] = cv2.resize(magnitude, (columns, rows), interpolation=cv2.INTER_AREA) / 60
     small = cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_AREA)
     lab = cv2.cvtColor(small, cv2.COLOR_RGB2Lab).astype(np.float32)
@@ -113,6 +112,25 @@ def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
     cells[..., 13] = (-contrast).clip(0)
     cells[..., 14:] = np.square(((lab[..., 1:] - 128) / 60 + 0.5).clip(0))
     return cells
+
+
+def _orientation_histograms(magnitude: np.ndarray, angle: np.ndarray) -> np.ndarray:
+    """Return each cell's mean gradient by orientation, (rows, columns, 10). A pixel is shared between the nearest two.
+
+    The arguments are (height, width), and the angle is from 0 to 2 pi.
+    """
+    rows = magnitude.shape[0] // _STEP
+    columns = magnitude.shape[1] // _STEP
+    histograms = np.zeros(rows * columns * _ORIENTATIONS, np.float32)
+    first_bins = np.arange(rows * columns).reshape(rows, columns) * _ORIENTATIONS
+    for y, x in np.ndindex(_STEP, _STEP):  # one pixel of every cell at a time
+        pixels = np.s_[y : rows * _STEP : _STEP, x : columns * _STEP : _STEP]
+        position = angle[pixels] * np.float32(_ORIENTATIONS / np.pi)
+        lower = position.astype(np.intp)
+        share = magnitude[pixels] / _STEP**2
+        histograms[first_bins + lower % _ORIENTATIONS] += share * (lower + 1 - position)
+        histograms[first_bins + (lower + 1) % _ORIENTATIONS] += share * (position - lower)
+    return histograms.reshape(rows, columns, _ORIENTATIONS)
 
 
 def pooled(plane: np.ndarray, boxes: np.ndarray) -> np.ndarray:
@@ -161,17 +179,6 @@ def nms(boxes: np.ndarray, scores: np.ndarray, most: int, apart: float = 0.25) -
     return kept
 
 
-@kernel
-def _add_orientations(magnitude: np.ndarray, angle: np.ndarray, cells: np.ndarray) -> None:
-    """Add each pixel's gradient to its cell's histogram, shared between the two nearest orientations."""
-    for y, x in np.ndindex(cells.shape[0] * _STEP, cells.shape[1] * _STEP):
-        position = angle[y, x] * np.float32(_ORIENTATIONS / np.pi)
-        lower = int(position)
-        share = magnitude[y, x] / _STEP**2
-        cells[y // _STEP, x // _STEP, lower % _ORIENTATIONS] += share * (lower + 1 - position)
-        cells[y // _STEP, x // _STEP, (lower + 1) % _ORIENTATIONS] += share * (position - lower)
-
-
 @inlined
 def _edges(start: float, length: float, limit: int, edges: np.ndarray) -> None:
     """Fill the (_GRID, 2) `edges` with where a box's cells start and end. One outside the map repeats the border."""
@@ -186,18 +193,6 @@ def _edges(start: float, length: float, limit: int, edges: np.ndarray) -> None:
 def _strip(integral: np.ndarray, row: int, left: int, right: int) -> Vec:
     """Return the sums of some channels between two columns, above a row. All three are flat offsets."""
     return load(integral, row + right) - load(integral, row + left)
-
-
-@kernel
-def _integrate(cells: np.ndarray, integral: np.ndarray) -> None:
-    """Fill the (rows + 1, columns + 1, channels) integral image of `cells`."""
-    running = np.empty(cells.shape[2], np.float32)
-    for y in range(cells.shape[0]):
-        running.fill(0)
-        for x in range(cells.shape[1]):
-            for channel in range(len(running)):
-                running[channel] += cells[y, x, channel]
-                integral[y + 1, x + 1, channel] = integral[y, x + 1, channel] + running[channel]
 
 
 @kernel

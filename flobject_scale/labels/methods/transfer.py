@@ -37,18 +37,19 @@ def class_costs(votes: Sequence[LabelVote], prior: np.ndarray, parameters: Trans
         return -parameters.local * cv2.GaussianBlur(error, (0, 0), sigma) - parameters.overall * error.mean()
 
     log_strengths = np.array([log_strength(vote) for vote in votes])
-    shares = np.zeros(prior.shape, np.float32)
-    _add_votes(np.array([vote.classes for vote in votes]), np.exp(log_strengths - log_strengths.max(axis=0)), shares)
+    strengths = np.exp(log_strengths - log_strengths.max(axis=0))
+    shares = _summed_votes(np.array([vote.classes for vote in votes]), strengths, prior.shape[2])
     shares = shares / (shares.sum(axis=2, keepdims=True) + 1e-9) + parameters.position * prior + 1e-6
     return parameters.rarity * np.log(prior.mean(axis=(0, 1)) + 1e-3) - np.log(shares)
 
 
-@kernel
-def _add_votes(classes: np.ndarray, strengths: np.ndarray, shares: np.ndarray) -> None:
-    """Add (votes, height, width) strengths to the (height, width, C) shares of the classes that they vote for."""
-    for vote, y, x in np.ndindex(classes.shape):
-        if classes[vote, y, x] >= 0:
-            shares[y, x, classes[vote, y, x]] += strengths[vote, y, x]
+def _summed_votes(classes: np.ndarray, strengths: np.ndarray, class_count: int) -> np.ndarray:
+    """Sum (votes, height, width) strengths by the class voted for, as (height, width, classes). Class -1 abstains."""
+    _, height, width = classes.shape
+    bins = np.arange(height * width).reshape(height, width) * class_count + classes.clip(0)
+    sums = np.zeros(height * width * class_count, np.float32)
+    np.add.at(sums, bins.ravel(), (strengths * (classes >= 0)).ravel())
+    return sums.reshape(height, width, class_count)
 
 
 def smoothest_labels(costs: np.ndarray, picture: np.ndarray, smoothness: float, rounds: int = 3) -> np.ndarray:
