@@ -30,58 +30,71 @@ class Tolerance(NamedTuple):
 
 
 def matched_tones(first: np.ndarray, second: np.ndarray) -> tuple[list[np.ndarray], float]:
-    """Return a look-up table for each of two pictures that gives them one histogram, and how far apart theirs are.
+    """Match the histograms of two grey pictures.
 
-    The one that has more of its pixels at one level is left as it is, since clipping cannot be undone.
+    Returns a (256,) uint8 look-up table for each, and the median distance of their quantiles in grey levels.
+    The picture that has more of its pixels at one level is left as it is, since clipping cannot be undone.
     """
     levels = np.arange(256)
     quantiles = [_quantiles(first), _quantiles(second)]
-    distance = float(np.median(np.abs(quantiles[0] - quantiles[1])))
+    gaps = np.abs(quantiles[0] - quantiles[1])
     curves = [levels, levels]
-    if np.quantile(np.abs(quantiles[0] - quantiles[1]), 0.75) > _SAME_TONE:
-        moved = int(np.log(np.diff(quantiles[1]) + 1e-3).sum() > np.log(np.diff(quantiles[0]) + 1e-3).sum())
-        curves[moved] = levels + np.interp(levels, quantiles[moved], quantiles[1 - moved] - quantiles[moved])
-    return [np.rint(curve).clip(0, 255).astype(np.uint8) for curve in curves], distance
+    if np.quantile(gaps, 0.75) > _SAME_TONE:
+        adjusted = 1 if _entropy(quantiles[1]) > _entropy(quantiles[0]) else 0
+        reference = 1 - adjusted
+        curves[adjusted] = levels + np.interp(levels, quantiles[adjusted], quantiles[reference] - quantiles[adjusted])
+    return [np.rint(curve).clip(0, 255).astype(np.uint8) for curve in curves], float(np.median(gaps))
 
 
 def _quantiles(pictures: np.ndarray) -> np.ndarray:
-    shares = np.cumsum(np.bincount(pictures.ravel(), minlength=256) + 1e-6)
-    return np.interp(_QUANTILES, shares / shares[-1], np.arange(256) + 0.5)
+    """Return the grey level at each of the 64 `_QUANTILES` of uint8 pixels, interpolated between whole levels."""
+    cumulative = np.cumsum(np.bincount(pictures.ravel(), minlength=256) + 1e-6)
+    return np.interp(_QUANTILES, cumulative / cumulative[-1], np.arange(256) + 0.5)
+
+
+def _entropy(quantiles: np.ndarray) -> float:
+    """Estimate a histogram's entropy, up to a scale and an offset, from the spacing of its quantiles."""
+    return np.log(np.diff(quantiles) + 1e-3).sum()
 
 
 def shrunk(luma: np.ndarray, side: int) -> np.ndarray:
-    """Return a picture whose short side is at most so long."""
+    """Shrink a grey picture, if need be, so that its short side is at most `side` pixels."""
     height, width = luma.shape
     return resized(luma, *working_shape(width, height, min(width, height, side)))
 
 
 def cell_means(values: np.ndarray) -> np.ndarray:
+    """Average a plane over cells of about 6 px, to (height // 6, width // 6)."""
     rows, columns = (max(side // CELL, 1) for side in values.shape)
     return cv2.resize(values, (columns, rows), interpolation=cv2.INTER_AREA)
 
 
 def differing_cells(first: np.ndarray, second: np.ndarray, tolerance: Tolerance) -> np.ndarray:
-    """Tell which cells' errors are outliers, for their contrast, among those of the whole picture.
+    """Return a (height // 6, width // 6) mask of the cells in which two aligned grey pictures show different things.
 
-    Compression and scaling err everywhere, and more where there is contrast. A thing that only one has errs in a place.
+    Those are the cells whose error, for their contrast, is an outlier in the picture. Compression and scaling err
+    everywhere, and more where there is contrast. A thing that only one picture has errs in one place.
     """
     first, second = (cv2.GaussianBlur(picture.astype(np.float32), (3, 3), 0.8) for picture in (first, second))
     errors = np.sqrt(cell_means(np.square(first - second)))
-    lesser, contrasts = np.sort([_contrasts(first), _contrasts(second)], axis=0)
+    lesser_contrasts, contrasts = np.sort([_cell_contrasts(first), _cell_contrasts(second)], axis=0)
     ratios = errors / (contrasts + _FAINT)
+
     is_textured = contrasts >= np.average(contrasts, weights=contrasts + 1e-6) / 2 - 1e-6
-    least_ratio = max(tolerance.ratio, min(tolerance.outlier * float(np.median(ratios[is_textured])), _UNRELATED))
+    usual_ratio = float(np.median(ratios[is_textured]))
+    least_ratio = max(tolerance.ratio, min(tolerance.outlier * usual_ratio, _UNRELATED))
     least_error = max(tolerance.error, tolerance.noise * float(np.median(errors)))
-    return (errors > least_error) & (ratios > least_ratio) & (lesser >= tolerance.contrast * contrasts)
+    return (errors > least_error) & (ratios > least_ratio) & (lesser_contrasts >= tolerance.contrast * contrasts)
 
 
-def _contrasts(picture: np.ndarray) -> np.ndarray:
-    variances = cell_means(np.square(picture)) - np.square(cell_means(picture))
+def _cell_contrasts(luma: np.ndarray) -> np.ndarray:
+    """Return the standard deviation of a float32 plane within each cell."""
+    variances = cell_means(np.square(luma)) - np.square(cell_means(luma))
     return np.sqrt(variances.clip(0))
 
 
 def outside(box: Box, shape: tuple[int, ...]) -> np.ndarray:
-    """Tell which pixels of a picture are clearly not in a box."""
+    """Return a (height, width) mask of the pixels that lie outside a box by more than a small margin."""
     is_outside = np.ones(shape[:2], bool)
     wider = np.add(box, (-_MARGIN, -_MARGIN, _MARGIN, _MARGIN)).clip(0, 1)
     is_outside[Box(*wider).slices(shape)] = False

@@ -1,4 +1,8 @@
-"""Robust fits of the camera's motion to a grid of flow."""
+"""Robust fits of the camera's motion to a grid of flow.
+
+`matches` is (4, n): the rows are x, y, and the x and y that those points move to.
+`system` is (8, 9): normal equations for a homography's first eight entries, with the right side as the last column.
+"""
 
 import numpy as np
 
@@ -11,40 +15,72 @@ _DRAWS = np.random.PCG64(0).random_raw((_TRIALS, 4)).astype(np.uint32)  # the on
 
 
 def camera_motion(flow: np.ndarray) -> np.ndarray:
-    """Fit the 3 x 3 homography, in pixels, that explains most of a flow grid. It is the identity where none does."""
-    points, steps = grid_points(flow.shape)[::2, ::2].reshape(-1, 2), flow[::2, ::2].reshape(-1, 2)
+    """Fit the 3 x 3 homography, in pixels, that explains most of a (rows, columns, 2) flow; or else the identity."""
+    points = grid_points(flow.shape)[::2, ::2].reshape(-1, 2)
+    steps = flow[::2, ::2].reshape(-1, 2)
     if len(points) < 4:
         return np.eye(3)
-    tolerance, unit = 0.3 + 0.1 * middle(np.abs(steps)), float(points[-1].max())
-    homography = _consensus(np.vstack([points.T, (points + steps).T]) / np.float64(unit), tolerance / unit, _DRAWS)
-    return homography * [[1, 1, unit], [1, 1, unit], [1 / unit, 1 / unit, 1]]
+    tolerance = 0.3 + 0.1 * upper_median(np.abs(steps))  # pixels
+    # The equations are well conditioned only for coordinates of about 1.
+    size = float(points[-1].max())
+    matches = np.vstack([points.T, (points + steps).T]) / np.float64(size)
+    homography = _ransac_homography(matches, tolerance / size, _DRAWS)
+    return homography * [[1, 1, size], [1, 1, size], [1 / size, 1 / size, 1]]
 
 
-def middle(values: np.ndarray) -> float:
-    """Return the upper median, at a fraction of `np.median`'s cost."""
+def upper_median(values: np.ndarray) -> float:
+    """Return the median, or the upper of the two middle values. It costs a fraction of `np.median`."""
     return float(np.partition(values, values.size // 2, axis=None)[values.size // 2])
 
 
+def focus_and_shift(points: np.ndarray, flow: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit the focus of expansion, which most flow streams away from, and a constant shift that is added to that flow.
+
+    `points` and `flow` are (n, 2), and each result is an (x, y). The fit is by iteratively reweighted least squares:
+    the cross product (flow - shift) x (point - focus) = 0 is linear in the focus, the shift and their cross product.
+    """
+    x, y = points.T.astype(np.float64)
+    dx, dy = flow.T.astype(np.float64)
+    terms = np.array([-dy, dx, y, -x, np.ones(len(x))])
+    targets = dx * y - dy * x
+    usual_squared_errors = (0.03 + 0.02 * np.sqrt(dx * dx + dy * dy)) ** 2
+    weights = np.ones(len(x))
+    for _ in range(_REWEIGHTINGS):
+        weighted = terms * weights
+        ridge = 1e-3 * weights.sum() * np.eye(len(terms))
+        solution = np.linalg.solve(weighted @ terms.T + ridge, weighted @ targets)
+        weights = usual_squared_errors / (usual_squared_errors + (solution @ terms - targets) ** 2)  # Cauchy's
+    return solution[0:2], solution[2:4]
+
+
 @inlined
-def _add(system: np.ndarray, equation: tuple[float, ...], weight: float) -> None:
-    """Add an equation, whose last term is its right side, to the upper triangle of the normal equations."""
+def _add_equation(system: np.ndarray, equation: tuple[float, ...]) -> None:
+    """Add a linear equation, whose last term is its right side, to the upper triangle of the normal equations."""
     for row in range(len(equation) - 1):
-        weighted = weight * equation[row]
         for column in range(row, len(equation)):
-            system[row, column] += weighted * equation[column]
+            system[row, column] += equation[row] * equation[column]
 
 
 @inlined
-def _solve(system: np.ndarray, solution: np.ndarray) -> bool:
-    """Solve normal equations by elimination, and clear them. Returns whether they had one solution."""
-    size, is_regular = len(system), True
-    for pivot in range(size):
+def _add_match(system: np.ndarray, matches: np.ndarray, index: int) -> None:
+    """Add one match's two equations of the direct linear transform, which takes (x, y) to (u, v)."""
+    x, y, u, v = matches[0, index], matches[1, index], matches[2, index], matches[3, index]
+    _add_equation(system, (x, y, 1.0, 0.0, 0.0, 0.0, -u * x, -u * y, u))
+    _add_equation(system, (0.0, 0.0, 0.0, x, y, 1.0, -v * x, -v * y, v))
+
+
+@inlined
+def _solve_and_clear(system: np.ndarray, solution: np.ndarray) -> bool:
+    """Solve normal equations into `solution` by Gaussian elimination, and zero them. Returns False if singular."""
+    size = len(system)
+    is_regular = True
+    for pivot in range(size):  # the matrix is symmetric, so only its upper triangle is used
         is_regular &= system[pivot, pivot] > 1e-12
         for row in range(pivot + 1, size):
             factor = system[pivot, row] / system[pivot, pivot]
             for column in range(row, size + 1):
                 system[row, column] -= factor * system[pivot, column]
-    for row in range(size - 1, -1, -1):
+    for row in range(size - 1, -1, -1):  # back substitution
         rest = system[row, size]
         for column in range(row + 1, size):
             rest -= system[row, column] * solution[column]
@@ -55,57 +91,37 @@ def _solve(system: np.ndarray, solution: np.ndarray) -> bool:
 
 
 @inlined
-def _add_match(system: np.ndarray, matches: np.ndarray, at: int) -> None:
-    x, y, u, v = matches[0, at], matches[1, at], matches[2, at], matches[3, at]
-    _add(system, (x, y, 1.0, 0.0, 0.0, 0.0, -u * x, -u * y, u), 1.0)
-    _add(system, (0.0, 0.0, 0.0, x, y, 1.0, -v * x, -v * y, v), 1.0)
-
-
-@inlined
-def _explains(h: np.ndarray, matches: np.ndarray, at: int, tolerance: float) -> bool:
-    x, y = matches[0, at], matches[1, at]
-    depth = h[6] * x + h[7] * y + 1
-    dx, dy = h[0] * x + h[1] * y + h[2] - matches[2, at] * depth, h[3] * x + h[4] * y + h[5] - matches[3, at] * depth
+def _is_inlier(h: np.ndarray, matches: np.ndarray, index: int, tolerance: float) -> bool:
+    """Tell whether the flat (9,) homography `h` takes a match's point to within a distance of its target."""
+    x, y = matches[0, index], matches[1, index]
+    depth = h[6] * x + h[7] * y + 1  # both sides are multiplied by it, which saves a division
+    dx = h[0] * x + h[1] * y + h[2] - matches[2, index] * depth
+    dy = h[3] * x + h[4] * y + h[5] - matches[3, index] * depth
     return dx * dx + dy * dy <= (tolerance * depth) ** 2
 
 
 @kernel
-def _consensus(matches: np.ndarray, tolerance: float, draws: np.ndarray) -> np.ndarray:
-    """Return the homography that RANSAC finds for rows of x, y and where they go, fitted again to what it explains."""
-    count, most, system, trial, best = matches.shape[1], 0, np.zeros((8, 9)), np.ones(9), np.eye(3).ravel()
-    for draw in draws:
-        for drawn in draw:
-            _add_match(system, matches, drawn % count)
-        if _solve(system, trial):
-            explained = 0
-            for at in range(count):
-                explained += _explains(trial, matches, at, tolerance)
-            if explained > most:
-                most, best = explained, trial.copy()
-    for at in range(count):
-        if _explains(best, matches, at, tolerance):
-            _add_match(system, matches, at)
-    return (trial if _solve(system, trial) else best).reshape(3, 3)
+def _ransac_homography(matches: np.ndarray, tolerance: float, draws: np.ndarray) -> np.ndarray:
+    """Find a 3 x 3 homography by RANSAC, and fit it again to its inliers by least squares.
 
-
-@kernel
-def focus_and_shift(points: np.ndarray, flow: np.ndarray) -> np.ndarray:
-    """Return the x and y of the point that most of an (n, 2) flow streams from, and of a shift that is added to it.
-
-    (flow - shift) x (point - focus) = 0 is linear in focus, shift and their cross product.
+    `draws` is (trials, 4) random integers, which choose each trial's matches.
     """
-    system, s = np.zeros((5, 6)), np.zeros(5)
-    for turn in range(_REWEIGHTINGS):
-        total = 0.0
-        for at in range(len(points)):
-            x, y = np.float64(points[at, 0]), np.float64(points[at, 1])
-            dx, dy = np.float64(flow[at, 0]), np.float64(flow[at, 1])
-            miss = s[1] * dx - s[0] * dy + s[2] * y - s[3] * x + s[4] - (dx * y - dy * x)
-            allowed = (0.03 + 0.02 * np.sqrt(dx * dx + dy * dy)) ** 2
-            weight = allowed / (allowed + miss * miss) if turn else 1.0
-            _add(system, (-dy, dx, y, -x, 1.0, dx * y - dy * x), weight)
-            total += weight
-        for row in range(5):
-            system[row, row] += 1e-3 * total
-        _solve(system, s)
-    return s[:4]
+    count = matches.shape[1]
+    system = np.zeros((8, 9))
+    trial = np.ones(9)  # the last entry stays 1
+    best = np.eye(3).ravel()
+    most_inliers = 0
+    for draw in draws:
+        for number in draw:
+            _add_match(system, matches, number % count)
+        if _solve_and_clear(system, trial):
+            inliers = 0
+            for index in range(count):
+                inliers += _is_inlier(trial, matches, index, tolerance)
+            if inliers > most_inliers:
+                most_inliers = inliers
+                best = trial.copy()
+    for index in range(count):
+        if _is_inlier(best, matches, index, tolerance):
+            _add_match(system, matches, index)
+    return (trial if _solve_and_clear(system, trial) else best).reshape(3, 3)

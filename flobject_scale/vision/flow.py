@@ -18,7 +18,10 @@ def dense_flow(first: np.ndarray, second: np.ndarray, *, accurate: bool = False)
 
 @lru_cache(maxsize=4)
 def _solver(shape: tuple[int, ...], accurate: bool) -> cv2.DISOpticalFlow:
-    """Return this shape's own solver: one changes its scales when it meets a small picture, and keeps them."""
+    """Return OpenCV's solver of dense inverse search, for pictures of one shape.
+
+    `shape` is only the cache's key: a solver that meets a small picture changes its scales for good.
+    """
     solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
     solver.setFinestScale(0)
     if not accurate:
@@ -30,14 +33,15 @@ def _solver(shape: tuple[int, ...], accurate: bool) -> cv2.DISOpticalFlow:
 
 
 def on_grid(flow: np.ndarray) -> np.ndarray:
-    """Average a flow over each 8 px cell."""
-    rows, columns = flow.shape[0] // CELL, flow.shape[1] // CELL
+    """Average a (height, width, ...) flow over each 8 px cell, to (height // 8, width // 8, ...)."""
+    rows = flow.shape[0] // CELL
+    columns = flow.shape[1] // CELL
     return cv2.resize(flow[: rows * CELL, : columns * CELL], (columns, rows), interpolation=cv2.INTER_AREA)
 
 
 @lru_cache(maxsize=4)
 def pixel_grid(height: int, width: int) -> np.ndarray:
-    """Return each pixel's own (x, y), float32. The array is shared, and so read-only."""
+    """Return each pixel's (x, y), as (height, width, 2) float32. The array is shared, and so read-only."""
     grid = cv2.merge(np.meshgrid(np.arange(width, dtype=np.float32), np.arange(height, dtype=np.float32)))
     grid.flags.writeable = False
     return grid
@@ -45,7 +49,7 @@ def pixel_grid(height: int, width: int) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def grid_points(shape: tuple[int, ...]) -> np.ndarray:
-    """Return the (x, y) of each cell's middle. The array is shared, and so read-only."""
+    """Return the (x, y) in pixels of each cell's middle, (rows, columns, 2). The array is shared, and so read-only."""
     points = pixel_grid(*shape[:2]) * CELL + (CELL - 1) / 2
     points.flags.writeable = False
     return points

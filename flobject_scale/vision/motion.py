@@ -1,50 +1,65 @@
-"""What moves on its own: the flow that neither the camera nor noise explains."""
+"""What moves on its own: the flow that neither the camera nor noise explains.
+
+Flow and motion are (rows, columns, 2) float32, on the grid of 8 px cells. `before` and `after` are the pair's grey
+pictures at half size, where a cell is 4 px a side: that is cheaper to compare, and less noisy.
+"""
 
 from functools import lru_cache
 
 import cv2
 import numpy as np
 
-from flobject_scale.jit import inlined, kernel
 from flobject_scale.vision import CELL
-from flobject_scale.vision.fitting import focus_and_shift, middle
+from flobject_scale.vision.fitting import focus_and_shift, upper_median
 from flobject_scale.vision.flow import NOMINAL_GAP, NOMINAL_LINES, grid_points
-from flobject_scale.vision.picture import grey
-from flobject_scale.vision.tracking import halved
+from flobject_scale.vision.picture import grey, halved
 
 _USUAL_NOISE = 0.1  # the median speed that a pair's field is scaled down to
 _MOVING_SPEED = 1.0
 _MOVING_CELLS = 6
 _MIN_GAIN = 1.5  # grey levels by which a cell's own flow must match better than the scene's
-_MIN_TEXTURE = 4.0
+_MIN_TEXTURE = 4.0  # a cell's mean gradient, in grey levels
+_LEAST_TEXTURED_CELLS = 50
+_MOST_OFF_CENTRE = 0.3  # of the long side, for a focus of expansion
+_NEAR_FOCUS = 0.1  # of the long side; within this, flow is too slow to judge
 # Traffic moves mostly along the epipolar lines, so only a small part of its motion shows. That part is scaled up.
 _EPIPOLAR_GAIN = 4.0
 _EPIPOLAR_NOISE = 1.5
 _LEAST_SHARE = 0.9  # of a cell's flow that must be its own, as near walls stream by with errors in proportion
-_GROUND_SHARE = 0.9
-_HALF = CELL // 2  # pictures are compared at half size, which is cheaper and less noisy
+_GROUND_SHARE = 0.9  # of the ground's speed, below which a thing lags behind it
+_HALF = CELL // 2
+_SUBPIXELS = 256  # interpolation is in integers, with so many steps to a pixel
 
 
 def independent_motion(
     first: np.ndarray, second: np.ndarray, flow: np.ndarray, camera: np.ndarray, gap: float | None
 ) -> np.ndarray:
-    """A grid of motion relative to the scene, in pixels per 1/25 s at 240 lines. An unknown gap counts as 1/25 s.
+    """Return each cell's motion relative to the scene, in pixels per 1/25 s at 240 lines.
 
-    Most of a picture is scene, so the median speed is the pair's own noise; where that is high, the field is scaled
-    down. A cell is zero unless the pictures themselves bear its motion out: on flat sky or road, any flow fits.
+    A cell is zero unless the pictures themselves confirm its motion: on flat sky or road, any flow fits.
+
+    Args:
+        first, second: the two pictures, in grey or RGB.
+        flow: from the first to the second, in pixels.
+        camera: the 3 x 3 homography that `camera_motion` fits to that flow.
+        gap: the seconds between the pictures. None counts as 1/25 s.
     """
-    height, width = flow.shape[0] * CELL, flow.shape[1] * CELL
+    height = flow.shape[0] * CELL
+    width = flow.shape[1] * CELL
     before, after = (halved(grey(picture)[:height, :width]) for picture in (first, second))
-    points = grid_points(flow.shape)
     scale = NOMINAL_LINES / min(first.shape[:2]) * NOMINAL_GAP / (gap or NOMINAL_GAP)
-    residual, noise = _off_epipolar(flow, before), _EPIPOLAR_NOISE
+    residual = _residual_of_forward_motion(flow, before)
     if residual is None:
-        residual, noise = points + flow - cv2.perspectiveTransform(points, camera.astype(float)), _USUAL_NOISE
+        points = grid_points(flow.shape)
+        residual = points + flow - cv2.perspectiveTransform(points, camera.astype(float))
+        usual_noise = _USUAL_NOISE
     else:
         scale *= _EPIPOLAR_GAIN
+        usual_noise = _EPIPOLAR_NOISE
     residual = np.nan_to_num(residual).clip(-height, height).astype(np.float32)
-    speeds = _speed(residual)
-    scale /= max(scale * middle(speeds) / noise, 1)
+    # Most of a picture is scene, so the median speed is the pair's own noise. If that is high, scale the field down.
+    speeds = _lengths(residual)
+    scale /= max(scale * upper_median(speeds) / usual_noise, 1)
     if scale * speeds.max() < _MOVING_SPEED / 2:
         return np.zeros_like(flow)
     confirmed = _confirmed(before, after, flow, residual)
@@ -52,96 +67,90 @@ def independent_motion(
 
 
 def is_moving(motion: np.ndarray) -> bool:
-    return bool((_speed(motion) > _MOVING_SPEED).sum() >= _MOVING_CELLS)
+    """Tell whether enough cells of an `independent_motion` are fast enough for something to be moving."""
+    return bool((_lengths(motion) > _MOVING_SPEED).sum() >= _MOVING_CELLS)
 
 
-@inlined
-def _mismatch(before: np.ndarray, after: np.ndarray, row: int, column: int, dx: float, dy: float) -> float:
-    """Return a cell's mean difference, in the halved pictures, from where a flow leads."""
-    x = min(max(column * _HALF + dx / 2, 0), after.shape[1] - _HALF - 0.01)
-    y = min(max(row * _HALF + dy / 2, 0), after.shape[0] - _HALF - 0.01)
-    left, top, total = np.uintp(x), np.uintp(y), 0
-    across, down, one = int(256 * (x - left)), int(256 * (y - top)), np.uintp(1)
-    for line in range(np.uintp(_HALF)):
-        for item in range(np.uintp(_HALF)):
-            v, u = top + np.uintp(line), left + np.uintp(item)
-            upper = after[v, u] * (256 - across) + after[v, u + one] * across
-            lower = after[v + one, u] * (256 - across) + after[v + one, u + one] * across
-            own = before[np.uintp(row * _HALF + line), np.uintp(column * _HALF + item)]
-            total += abs(upper * (256 - down) + lower * down - own * 256**2)
-    return total / (256 * _HALF) ** 2
-
-
-@kernel
 def _confirmed(before: np.ndarray, after: np.ndarray, flow: np.ndarray, residual: np.ndarray) -> np.ndarray:
-    """Return the residual in the cells that stay in view, and match much better with it than without."""
-    rows, columns = flow.shape[:2]
-    confirmed = np.zeros_like(residual)
-    for row, column in np.ndindex(rows, columns):
-        dx, dy = flow[row, column, 0], flow[row, column, 1]
-        x, y = column + (dx + (CELL - 1) / 2) / CELL, row + (dy + (CELL - 1) / 2) / CELL
-        if 1 <= x < columns - 1 and 1 <= y < rows - 1:
-            scene = _mismatch(before, after, row, column, dx - residual[row, column, 0], dy - residual[row, column, 1])
-            if scene > _MIN_GAIN:
-                own = _mismatch(before, after, row, column, dx, dy)
-                if scene - own > max(_MIN_GAIN, own / 2):
-                    confirmed[row, column] = residual[row, column]
-    return confirmed
+    """Return the residual flow in the cells that stay in view and match much better with it than without; else 0."""
+    rows, columns, _ = flow.shape
+    x, y = cv2.split((grid_points(flow.shape) + flow.astype(np.float64)) / CELL)  # where each cell's middle lands
+    stays_in_view = (x >= 1) & (x < columns - 1) & (y >= 1) & (y < rows - 1)
+    own_error = _matching_errors(before, after, flow)
+    scene_error = _matching_errors(before, after, flow - residual)
+    matches_better = scene_error - own_error > np.maximum(_MIN_GAIN, own_error / 2)
+    return np.where((stays_in_view & matches_better)[..., None], residual, 0)
 
 
-def _speed(field: np.ndarray) -> np.ndarray:
-    return np.sqrt(field[..., 0] ** 2 + field[..., 1] ** 2)
+def _matching_errors(before: np.ndarray, after: np.ndarray, flow: np.ndarray) -> np.ndarray:
+    """Return each cell's mean absolute difference from the place that its flow leads to, (rows, columns)."""
+    rows, columns, _ = flow.shape
+    height, width = after.shape
+    x = (np.arange(columns) * _HALF + flow[..., 0] / 2).clip(0, width - _HALF - 0.01)
+    y = (np.arange(rows)[:, None] * _HALF + flow[..., 1] / 2).clip(0, height - _HALF - 0.01)
+    left, across = np.divmod((x * _SUBPIXELS).astype(np.int32), _SUBPIXELS)
+    top, down = np.divmod((y * _SUBPIXELS).astype(np.int32), _SUBPIXELS)
+    # Gather 5 x 5 pixels for each cell, as (5, 5, rows, columns), and interpolate bilinearly to 4 x 4.
+    offsets = np.add.outer(np.arange(_HALF + 1) * width, np.arange(_HALF + 1))
+    moved = after.take(np.add.outer(offsets, top * width + left)).astype(np.int32)
+    moved = moved[:, :-1] * (_SUBPIXELS - across) + moved[:, 1:] * across
+    moved = moved[:-1] * (_SUBPIXELS - down) + moved[1:] * down
+    cells = before.reshape(rows, _HALF, columns, _HALF).transpose(1, 3, 0, 2).astype(np.int32, order="C")
+    return np.abs(moved - cells * _SUBPIXELS**2).sum(axis=(0, 1), dtype=np.int32) / (_SUBPIXELS * _HALF) ** 2
+
+
+def _lengths(vectors: np.ndarray) -> np.ndarray:
+    """Return the length of each of (..., 2) vectors."""
+    return np.sqrt(vectors[..., 0] ** 2 + vectors[..., 1] ** 2)
 
 
 @lru_cache(maxsize=4)
 def _centred_points(shape: tuple[int, ...]) -> np.ndarray:
+    """Return each cell's (x, y) from the grid's centre, in units of about the picture's long side."""
     points = grid_points(shape)
     return (points - (points[0, 0] + points[-1, -1]) / 2) / points[-1, -1].max()
 
 
-@kernel
-def _textured(luma: np.ndarray) -> np.ndarray:
-    """Tell for each cell of a halved picture whether its mean gradient is enough to trust its flow."""
-    rows, columns = luma.shape[0] // _HALF, luma.shape[1] // _HALF
-    textured, sums = np.empty((rows, columns), np.bool_), np.zeros(luma.shape[1], np.float32)
-    for row in range(rows):
-        sums.fill(0)
-        for y in range(max(row * _HALF, 1), min((row + 1) * _HALF, len(luma) - 1)):
-            above, line, below = luma[y - 1], luma[y], luma[y + 1]
-            for x in range(len(sums) - 2):
-                dx = np.float32(line[x + 2]) - np.float32(line[x])
-                dy = np.float32(below[x + 1]) - np.float32(above[x + 1])
-                sums[x + 1] += np.sqrt(dx * dx + dy * dy)
-        for column in range(columns):
-            total = 0.0
-            for x in range(_HALF):
-                total += sums[column * _HALF + x]
-            textured[row, column] = total > _MIN_TEXTURE * _HALF**2
-    return textured
+def _is_textured(luma: np.ndarray) -> np.ndarray:
+    """Tell for each cell of a half-size picture whether its mean gradient is enough to trust its flow."""
+    dx = cv2.Sobel(luma, cv2.CV_32F, 1, 0, ksize=1)
+    dy = cv2.Sobel(luma, cv2.CV_32F, 0, 1, ksize=1)
+    magnitudes = np.sqrt(dx * dx + dy * dy)
+    magnitudes[[0, -1]] = 0  # the outermost pixels have no gradient of their own
+    magnitudes[:, [0, -1]] = 0
+    return cv2.resize(magnitudes, None, fx=1 / _HALF, fy=1 / _HALF, interpolation=cv2.INTER_AREA) > _MIN_TEXTURE
 
 
-def _off_epipolar(flow: np.ndarray, luma: np.ndarray) -> np.ndarray | None:
-    """Return the flow off the epipolar lines if the camera moves forward, which no homography cancels; else None.
+def _residual_of_forward_motion(flow: np.ndarray, before: np.ndarray) -> np.ndarray | None:
+    """If the camera moves forward, which no homography cancels, return the flow that this does not explain; else None.
 
     Apart from a shift due to turning, the scene then streams away from one point, each part at its own depth's speed.
     What is left is the flow across those rays, and what lags behind the road, as traffic going the same way does.
     """
-    textured = _textured(luma)
-    if textured.sum() < 50:
+    is_textured = _is_textured(before)
+    if is_textured.sum() < _LEAST_TEXTURED_CELLS:
         return None
-    points, chosen = _centred_points(flow.shape), np.flatnonzero(textured)
-    focus, shift = focus_and_shift(*(each.reshape(-1, 2).take(chosen, 0) for each in (points, flow))).reshape(2, 2)
-    if np.abs(focus).max() > 0.3:
+    points = _centred_points(flow.shape)
+    textured = np.flatnonzero(is_textured)
+    focus, shift = focus_and_shift(points.reshape(-1, 2).take(textured, 0), flow.reshape(-1, 2).take(textured, 0))
+    if np.abs(focus).max() > _MOST_OFF_CENTRE:
         return None
-    offsets, moved = points - focus.astype(np.float32), flow - shift.astype(np.float32)
-    rays = offsets / (_speed(offsets)[..., None] + 1e-3)
-    outward = moved[..., 0] * rays[..., 0] + moved[..., 1] * rays[..., 1]
-    streams = outward > 0.3 + _speed(moved - rays * np.maximum(outward, 0)[..., None])
-    sides = (textured & (side * offsets[..., 0] > 0.1) for side in (-1, 1))
-    if not all(streams[side].sum() > side.sum() / 2 for side in sides):
-        return None
-    # Nothing at rest is farther than the ground behind it, whose flow grows with the depth below the horizon.
-    ground, is_low = _speed(offsets) * offsets[..., 1].clip(0), textured & streams & (offsets[..., 1] > 0.1)
-    pace = float(np.quantile(outward[is_low] / ground[is_low], 0.3)) if is_low.sum() > 10 else 0
-    residual = moved - rays * np.maximum(outward, _GROUND_SHARE * pace * ground)[..., None]
-    return residual * (_speed(residual) > _LEAST_SHARE * _speed(moved))[..., None]
+
+    offsets = points - focus.astype(np.float32)
+    unturned = flow - shift.astype(np.float32)
+    rays = offsets / (_lengths(offsets)[..., None] + 1e-3)
+    outward = unturned[..., 0] * rays[..., 0] + unturned[..., 1] * rays[..., 1]
+    off_ray = _lengths(unturned - rays * np.maximum(outward, 0)[..., None])
+    streams_out = outward > 0.3 + off_ray
+    for side in (offsets[..., 0] < -_NEAR_FOCUS, offsets[..., 0] > _NEAR_FOCUS):  # most of each must stream out
+        cells = is_textured & side
+        if streams_out[cells].sum() <= cells.sum() / 2:
+            return None
+
+    # Nothing at rest is farther than the ground behind it, so nothing at rest streams out more slowly.
+    # The ground's flow is in proportion to the distances from the focus and below the horizon.
+    ground = _lengths(offsets) * offsets[..., 1].clip(0)
+    is_ground = is_textured & streams_out & (offsets[..., 1] > _NEAR_FOCUS)
+    camera_speed = float(np.quantile(outward[is_ground] / ground[is_ground], 0.3)) if is_ground.sum() > 10 else 0
+    residual = unturned - rays * np.maximum(outward, _GROUND_SHARE * camera_speed * ground)[..., None]
+    return residual * (_lengths(residual) > _LEAST_SHARE * _lengths(unturned))[..., None]

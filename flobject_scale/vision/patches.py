@@ -13,13 +13,13 @@ from flobject_scale.jit import inlined, kernel
 from flobject_scale.simd import LANES, Vec, convert, load, splat, store, view, where
 from flobject_scale.vision import CELL
 from flobject_scale.vision.hog import hog
-from flobject_scale.vision.picture import grey
-from flobject_scale.vision.tracking import halved
+from flobject_scale.vision.picture import grey, halved
 
 PatchKind = Literal["contrast", "hog"]
 
 _LAB_WEIGHTS = np.array([1, 2.5, 2.5], np.float32)
 _PEERS = 192  # cells that each cell is compared with, to judge its rarity
+_GOLDEN_RATIO = 0.6180339887
 _RARITY_AXES = 6  # colour, gradient and direction
 # Each cue's weight beside a unit HOG vector, over its usual spread. Chosen by cross-validation over videos.
 _CUE_WEIGHTS = np.array([0.43 / 0.63, 0.43 / 0.87, 0.33 / 0.72, 0.33 / 0.16, 0.33 / 14.3], np.float32)
@@ -35,38 +35,51 @@ def patch_descriptors(picture: np.ndarray, kind: PatchKind) -> np.ndarray:
 
 
 def _cues(picture: np.ndarray) -> np.ndarray:
-    """Corner strength, rarity, colour contrast with the surroundings, coarseness of texture, and greenness."""
-    rows, columns = picture.shape[0] // CELL, picture.shape[1] // CELL
-    picture = picture[: rows * CELL, : columns * CELL]
-    means = _cell_means(cv2.copyMakeBorder(grey(picture), 1, 1, 1, 1, cv2.BORDER_REFLECT_101))
-    gradient = np.log(_blurred(means[0], 0.8) + 2)
-    spread = np.log(_blurred(np.sqrt(np.abs(means[2] - means[1] ** 2)), 0.8) + 1)
-    xx, xy, yy = (_blurred(product, 1.0) for product in means[3:])
+    """Return five cues to how each cell stands out, as (height // 8, width // 8, 5).
+
+    They are corner strength, rarity, colour contrast with the surroundings, coarseness of texture, and greenness.
+    """
+    picture = picture[: picture.shape[0] // CELL * CELL, : picture.shape[1] // CELL * CELL]
+    padded = cv2.copyMakeBorder(grey(picture), 1, 1, 1, 1, cv2.BORDER_REFLECT_101)
+    magnitude, luma, squared_luma, *gradient_products = _cell_means(padded)
+    log_gradient = np.log(_blurred(magnitude, 0.8) + 2)
+    log_deviation = np.log(_blurred(np.sqrt(np.abs(squared_luma - luma**2)), 0.8) + 1)
+    coarseness = log_deviation - log_gradient
+
+    # The structure tensor gives the main direction, at twice its angle, and in its lesser eigenvalue, corner strength.
+    xx, xy, yy = (_blurred(product, 1.0) for product in gradient_products)
     energy = xx + yy + 20
     direction = np.dstack([(xx - yy) / energy, 2 * xy / energy])
     corner = np.log(np.maximum(energy * (1 - _lengths(direction)), 1)) / 2
 
+    lab = _cell_colours(picture)
+    contrast = np.log(_lengths((_blurred(lab, 0.7) - _blurred(lab, 3.0)) * _LAB_WEIGHTS) + 3)
+    greenness = lab[..., 2] - lab[..., 1]
+    rarity = _rarity(np.dstack([lab * _LAB_WEIGHTS, 25 * log_gradient, 25 * direction]) / 20)
+    return np.dstack([corner - corner.mean(), rarity, contrast, coarseness - coarseness.mean(), greenness])
+
+
+def _cell_colours(picture: np.ndarray) -> np.ndarray:
+    """Return each 8 px cell's mean colour in Lab, centred on zero, as (rows, columns, 3) float32."""
     colours = picture if picture.ndim == 3 else cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB)
     for _ in range(CELL.bit_length() - 1):  # OpenCV vectorises halving, and no other factor
         colours = halved(colours)
-    lab = cv2.cvtColor(colours, cv2.COLOR_RGB2Lab).astype(np.float32) - 128
-    contrast = np.log(_lengths((_blurred(lab, 0.7) - _blurred(lab, 3.0)) * _LAB_WEIGHTS) + 3)
-    rarity = _rarity(np.dstack([lab * _LAB_WEIGHTS, 25 * gradient, 25 * direction]) / 20)
-    coarseness = spread - gradient
-    return np.dstack(
-        [corner - corner.mean(), rarity, contrast, coarseness - coarseness.mean(), lab[..., 2] - lab[..., 1]]
-    )
+    return cv2.cvtColor(colours, cv2.COLOR_RGB2Lab).astype(np.float32) - 128
 
 
 @kernel
 def _cell_means(padded: np.ndarray) -> np.ndarray:
-    """Return each cell's mean gradient, luma, squared luma, dx dx, dx dy and dy dy. The luma has a margin of one."""
+    """Return six means over each 8 px cell of a grey picture that has a margin of one pixel, as (6, rows, columns).
+
+    They are of the gradient's magnitude, the luma, its square, and the gradient's dx * dx, dx * dy and dy * dy.
+    """
     width = padded.shape[1] - 2
     means = np.zeros((6, (len(padded) - 2) // CELL, width // CELL), np.float32)
-    values, sums = np.empty((3, width), np.float32), np.empty((6, width), np.float32)
-    luma, dx, dy = values[0], values[1], values[2]
+    line_values = np.empty((3, width), np.float32)
+    luma, dx, dy = line_values[0], line_values[1], line_values[2]
+    column_sums = np.empty((6, width), np.float32)  # down one row of cells
     for row in range(means.shape[1]):
-        sums.fill(0)
+        column_sums.fill(0)
         for y in range(row * CELL, (row + 1) * CELL):
             above, line, below = padded[y], padded[y + 1], padded[y + 2]
             for x in range(width):
@@ -74,57 +87,64 @@ def _cell_means(padded: np.ndarray) -> np.ndarray:
                 dx[x] = np.float32(line[x + 2]) - np.float32(line[x])
                 dy[x] = np.float32(below[x + 1]) - np.float32(above[x + 1])
             for x in range(width):
-                sums[0, x] += np.sqrt(dx[x] * dx[x] + dy[x] * dy[x])
-                sums[1, x] += luma[x]
-            for kind, (one, other) in enumerate(((luma, luma), (dx, dx), (dx, dy), (dy, dy))):
+                column_sums[0, x] += np.sqrt(dx[x] * dx[x] + dy[x] * dy[x])
+                column_sums[1, x] += luma[x]
+            for product, (first, second) in enumerate(((luma, luma), (dx, dx), (dx, dy), (dy, dy))):
                 for x in range(width):
-                    sums[kind + 2, x] += one[x] * other[x]
+                    column_sums[2 + product, x] += first[x] * second[x]
         for kind in range(6):
             for column in range(means.shape[2]):
                 total = np.float32(0)
                 for x in range(CELL):
-                    total += sums[kind, np.uintp(column * CELL + x)]
+                    total += column_sums[kind, np.uintp(column * CELL + x)]
                 means[kind, row, column] = total / CELL**2
     return means
 
 
 def _lengths(vectors: np.ndarray) -> np.ndarray:
+    """Return the length of each of (rows, columns, d) vectors. Over a short axis, a product is faster than `sum`."""
     return np.sqrt(np.square(vectors) @ np.ones(vectors.shape[2], np.float32))
 
 
 def _blurred(cells: np.ndarray, sigma: float) -> np.ndarray:
+    """Blur a grid by a Gaussian, whose sigma is in cells."""
     return cv2.GaussianBlur(cells, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
 
 
 def _rarity(cells: np.ndarray) -> np.ndarray:
-    """Minus the log of each cell's Gaussian kernel density among the picture's cells."""
+    """Return how unusual each of (rows, columns, 6) cells is in its picture: minus the log of its kernel density."""
     points = cells.reshape(-1, cells.shape[2])
     # Steps of the golden ratio cover the picture evenly, whatever its width.
-    peers = points[(np.arange(_PEERS) * 0.6180339887 % 1 * len(points)).astype(int)]
-    planes = np.zeros((points.shape[1], len(points) + -len(points) % LANES), np.float32)
-    planes[:, : len(points)] = points.T
-    return -np.log(_densities(planes, peers)[: len(points)] + 0.003).reshape(cells.shape[:2])
+    peers = points[(np.arange(_PEERS) * _GOLDEN_RATIO % 1 * len(points)).astype(int)]
+    by_axis = np.zeros((points.shape[1], len(points) + -len(points) % LANES), np.float32)
+    by_axis[:, : len(points)] = points.T
+    densities = _densities(by_axis, peers)[: len(points)]
+    return -np.log(densities + 0.003).reshape(cells.shape[:2])
 
 
 @inlined
 def _gaussian(squares: Vec) -> Vec:
-    """Return exp(-squares / 2), as a power of two times a Taylor series."""
-    halvings = where(squares < 40, squares, 40) * 0.7213475204444817
-    whole = convert(halvings + 0.5, np.int32)
-    rest = (convert(whole, np.float32) - halvings) * 0.6931471805599453
+    """Return exp(-squares / 2) in each lane, as a power of two times a Taylor series."""
+    halvings = where(squares < 40, squares, 40) * 0.7213475204444817  # 1 / (2 ln 2)
+    whole_halvings = convert(halvings + 0.5, np.int32)
+    rest = (convert(whole_halvings, np.float32) - halvings) * 0.6931471805599453  # ln 2
     series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120)))))
-    return series * view((127 - whole) << 23, np.float32)
+    return series * view((127 - whole_halvings) << 23, np.float32)  # the float32 that is 2 ** -whole_halvings
 
 
 @kernel
-def _densities(planes: np.ndarray, peers: np.ndarray) -> np.ndarray:
-    count = planes.shape[1]
+def _densities(points: np.ndarray, peers: np.ndarray) -> np.ndarray:
+    """Estimate the density at each point: the mean, over the peers, of exp(-distance ** 2 / 2).
+
+    `points` is (6, n), with n a multiple of eight, and `peers` is (m, 6). The result is (n,).
+    """
+    count = points.shape[1]
     densities = np.zeros(count, np.float32)
     for peer in peers:
         for at in range(0, count, LANES):
             squares = splat(np.float32(0))
             for axis in range(_RARITY_AXES):
-                difference = load(planes, axis * count + at) - peer[axis]
+                difference = load(points, axis * count + at) - peer[axis]
                 squares = squares + difference * difference
             store(densities, at, load(densities, at) + _gaussian(squares))
     return densities / np.float32(len(peers))

@@ -1,4 +1,8 @@
-"""Whether two pictures show one view, and how one lies in the other: by keypoints, and then by all their detail."""
+"""Whether two pictures show one view, and how one lies in the other: by keypoints, and then by all their detail.
+
+A map is a 3 x 3 affine matrix on points (x, y, 1), where x and y are fractions of a width and a height.
+A *view* is the map from a stored frame to a query. *Detail* is a (56, 96) float32 image of local contrast.
+"""
 
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -12,166 +16,215 @@ GRID = (96, 56)  # the width and height at which detail is compared, whatever th
 MIRROR = np.array([[-1.0, 0, 1], [0, 1, 0], [0, 0, 1]])
 TURN_BACK = np.array([[0.0, -1, 1], [1, 0, 0], [0, 0, 1]])  # from a picture turned a quarter anticlockwise
 
-_KEYPOINT_SIDE, _KEYPOINTS = 192, 400
-_RATIO, _INLIER_PIXELS, _LEAST_INLIERS = 0.85, 4.0, 8
-_SCALES = (0.3, 3.3)
+_CORNERS = np.array([[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]])  # of the unit square, as columns
+_KEYPOINT_SIDE = 192  # the short side at which keypoints are found
+_KEYPOINTS = 400
+_RATIO = 0.85  # of Lowe's test: the nearest descriptor's distance over the second nearest's
+_INLIER_PIXELS = 4.0
+_LEAST_INLIERS = 8
+_SAME_PLACE_PIXELS = 6
+_SCALES = (0.3, 3.3)  # the least and the most
+_MOST_TILT = 0.4  # the tangent of the angle
 _LEAST_OVERLAP = 0.2  # of each picture
-_BLOCK = 8
+_BLOCK = 8  # pixels of detail a side
 _FAINT = 5.0  # grey levels of detail that count for half
 _MATCHED, _MATCHED_ON_PAPER = 0.45, 0.8  # the correlation of two blocks; any two lines of writing are much alike
-_PLAIN, _PAPER = 0.001, 0.2  # the mean square of a block that has no detail, and the share of those
+_PLAIN = 0.001  # the mean square of a block that has no detail
+_PAPER = 0.2  # the share of plain blocks from which a picture is like a slide
 _LEAST_TEXTURE = 6  # blocks' worth
 _OUTRIGHT, _ROUGHLY = 0.8, 0.35  # agreements
 
 
 class Registration(NamedTuple):
+    """How a stored frame lies in a query, and how well they agree that way."""
+
     view: np.ndarray  # 3 x 3, from fractions of the stored frame as shown to fractions of the query
     agreement: float
     inliers: int  # of its keypoints; none were needed if it agrees outright
+
+
+class Keypoints(NamedTuple):
+    """A picture's ORB features."""
+
+    points: np.ndarray  # (n, 2): x and y in pixels
+    descriptors: np.ndarray | None  # (n, 32) uint8; None if there are no points
 
 
 class GreyImage:
     """A picture in grey, and the box of its whole frame that it shows."""
 
     def __init__(self, picture: np.ndarray, box: Box = Box()) -> None:  # noqa: B008
-        self.luma, self.box = grey(picture), box
+        self.luma = grey(picture)
+        self.box = box
 
     @cached_property
-    def keypoints(self) -> tuple[np.ndarray, np.ndarray | None]:
-        return _keypoints(self._equalised)
+    def keypoints(self) -> Keypoints:
+        return _orb_keypoints(self._equalised)
 
     @cached_property
-    def mirrored_keypoints(self) -> tuple[np.ndarray, np.ndarray | None]:
-        return _keypoints(cv2.flip(self._equalised, 1))
+    def mirrored_keypoints(self) -> Keypoints:
+        """The keypoints of the picture's mirror image."""
+        return _orb_keypoints(cv2.flip(self._equalised, 1))
 
     @cached_property
     def shape(self) -> tuple[int, int]:
+        """The width and height at which its keypoints are found."""
         return working_shape(self.luma.shape[1], self.luma.shape[0], _KEYPOINT_SIDE)
 
     @cached_property
     def _equalised(self) -> np.ndarray:
-        """Writing has more contrast than any scene, and would take all the keypoints."""
-        return cv2.convertScaleAbs(_normalised(resized(self.luma, *self.shape), 15), alpha=48, beta=128)
+        """The picture at `shape` with even local contrast, as uint8. Writing would otherwise take all keypoints."""
+        return cv2.convertScaleAbs(_local_contrast(resized(self.luma, *self.shape), 15), alpha=48, beta=128)
 
 
 def register(query: GreyImage, stored: GreyImage) -> Registration | None:
     """Return how a stored picture lies in a query, if they roughly agree that way. It may be mirrored."""
-    found = []
+    candidates = []
+    # Most copies show the whole picture, and need no keypoints.
     for mirror in (np.eye(3), MIRROR):
-        found.append(_judged(query, stored, mirror, 0))
-        if found[-1].agreement > _OUTRIGHT:
-            return found[-1]
-    found = [each for each in found if each.agreement > 2 * _ROUGHLY]
+        whole = _scored_registration(query, stored, mirror, inliers=0)
+        if whole.agreement > _OUTRIGHT:
+            return whole
+        if whole.agreement > 2 * _ROUGHLY:
+            candidates.append(whole)
     for mirror, keypoints in ((np.eye(3), query.keypoints), (MIRROR, query.mirrored_keypoints)):
-        matrix, inliers = _similarity(stored.keypoints, keypoints)
+        in_pixels, inliers = _fit_similarity(stored.keypoints, keypoints)
         if inliers >= _LEAST_INLIERS:
-            in_fractions = np.diag([*np.reciprocal(query.shape, dtype=float), 1]) @ matrix @ np.diag([*stored.shape, 1])
-            found.append(_judged(query, stored, mirror @ in_fractions, inliers))
-    return max((each for each in found if each.agreement > _ROUGHLY), key=lambda each: each.agreement, default=None)
+            to_fractions = np.diag([*np.reciprocal(query.shape, dtype=float), 1])
+            in_fractions = to_fractions @ in_pixels @ np.diag([*stored.shape, 1])
+            fitted = _scored_registration(query, stored, mirror @ in_fractions, inliers)
+            if fitted.agreement > _ROUGHLY:
+                candidates.append(fitted)
+    return max(candidates, key=lambda registration: registration.agreement, default=None)
 
 
 def from_box(box: Box) -> np.ndarray:
-    """Return the map from fractions of a box to fractions of the whole."""
+    """Return the 3 x 3 map from fractions of a box to fractions of the whole."""
     return np.array([[box.right - box.left, 0, box.left], [0, box.bottom - box.top, box.top], [0, 0, 1]])
 
 
 def overlap(view: np.ndarray, query: Box, stored: Box) -> Box | None:
-    """Return the part of a stored box that a query's box shows too, unless that is little of either."""
-    corners = np.linalg.solve(view, from_box(query) @ [[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]])
-    (_, left, right, _), (_, top, bottom, _) = np.sort(corners[:2], axis=1)  # the inner two, if it is turned
-    box = Box(max(left, stored.left), max(top, stored.top), min(right, stored.right), min(bottom, stored.bottom))
-    return box if box.area > _LEAST_OVERLAP * max(stored.area, Box(left, top, right, bottom).area) else None
+    """Return the part of a stored box that a query's box shows too, or None if that is little of either."""
+    corners = np.linalg.solve(view, from_box(query) @ _CORNERS)  # the query's, in the stored frame
+    # If the view is tilted, the inner two corners along each axis bound what is surely shown.
+    _, left, right, _ = np.sort(corners[0])
+    _, top, bottom, _ = np.sort(corners[1])
+    shown = Box(left, top, right, bottom)
+    shared = Box(max(left, stored.left), max(top, stored.top), min(right, stored.right), min(bottom, stored.bottom))
+    return shared if shared.area > _LEAST_OVERLAP * max(stored.area, shown.area) else None
 
 
 def mapped_box(view: np.ndarray, box: Box) -> Box:
-    """Return the bounds of where a view puts a box."""
-    corners = view @ from_box(box) @ [[0, 1, 0, 1], [0, 0, 1, 1], [1, 1, 1, 1]]
+    """Return the bounding box of a box's corners under a map."""
+    corners = view @ from_box(box) @ _CORNERS
     return Box(*corners[:2].min(axis=1).tolist(), *corners[:2].max(axis=1).tolist())
 
 
 def detail(luma: np.ndarray, box: Box, wanted: np.ndarray) -> np.ndarray:
-    """Return a picture's local contrast on the grid, which `wanted` maps into the frame that it shows a box of."""
-    (height, width), fine = luma.shape, (2 * GRID[0], 2 * GRID[1])
-    in_pixels = (
-        np.diag([width, height, 1]) @ np.linalg.solve(from_box(box), wanted) @ np.diag([1 / fine[0], 1 / fine[1], 1])
-    )
+    """Resample a part of a frame to the grid, and return its local contrast, (56, 96) float32.
+
+    Args:
+        luma: a grey picture, which shows `box` of the frame.
+        wanted: the map from fractions of the grid to fractions of the frame.
+    """
+    height, width = luma.shape
+    fine = (2 * GRID[0], 2 * GRID[1])  # warping does not filter, so warp at twice the size and then halve
+    in_fractions = np.linalg.solve(from_box(box), wanted)
+    in_pixels = np.diag([width, height, 1]) @ in_fractions @ np.diag([1 / fine[0], 1 / fine[1], 1])
     in_pixels[:2, 2] += in_pixels[:2, :2].sum(axis=1) / 2 - 0.5  # between pixels' middles
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     warped = cv2.warpAffine(luma, in_pixels[:2], fine, flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    return _normalised(cv2.blur(cv2.resize(warped, GRID, interpolation=cv2.INTER_AREA), (2, 2)), 9)
+    return _local_contrast(cv2.blur(cv2.resize(warped, GRID, interpolation=cv2.INTER_AREA), (2, 2)), 9)
 
 
 def agreement(query: np.ndarray, stored: np.ndarray) -> float | None:
-    """Return the share of two details' textured blocks that correlate, or None if both are nearly plain.
+    """Return the share of textured blocks in which two `detail` images correlate, or None if both are nearly plain.
 
-    What only the query has counts for half, as it may be a caption.
+    Texture that only the query has counts for half, as it may be a caption.
     """
-    first, second, both = (blocks_of(a * b) for a, b in ((query, query), (stored, stored), (query, stored)))
-    weights = np.maximum((4 * second).clip(max=1), (4 * first).clip(max=1) / 2) * _centred()
+    query_energy = blocks_of(query * query)
+    stored_energy = blocks_of(stored * stored)
+    weights = np.maximum((4 * stored_energy).clip(max=1), (4 * query_energy).clip(max=1) / 2) * _centre_weights()
     if weights.sum() < _LEAST_TEXTURE:
         return None
-    least = _MATCHED_ON_PAPER if is_on_paper(stored) else _MATCHED
-    return float(weights[both > least * np.sqrt(first * second) + 0.003].sum() / weights.sum())
+    least_correlation = _MATCHED_ON_PAPER if is_on_paper(stored) else _MATCHED
+    is_matched = blocks_of(query * stored) > least_correlation * np.sqrt(query_energy * stored_energy) + 0.003
+    return float(weights[is_matched].sum() / weights.sum())
 
 
 def is_on_paper(detail: np.ndarray) -> bool:
-    """Whether much of a picture is quite plain, as a slide is. Those of one template differ in little."""
+    """Tell whether much of a `detail` image is quite plain, as a slide is. Slides of one template differ in little."""
     return bool(np.mean(blocks_of(detail * detail) < _PLAIN) > _PAPER)
 
 
 def unit(details: np.ndarray) -> np.ndarray:
-    """Return them flat and of unit length. A plain one stays short, and so correlates with nothing."""
+    """Flatten n `detail` images to (n, d) unit vectors. A plain one stays short, and so correlates with nothing."""
     flat = details.reshape(len(details), -1)
     return flat / np.sqrt(np.einsum("ij,ij->i", flat, flat) + 0.002 * flat.shape[1])[:, None]
 
 
 def blocks_of(values: np.ndarray) -> np.ndarray:
+    """Return the (7, 12) means of the 8 x 8 blocks of a (56, 96) image."""
     return cv2.resize(values, (GRID[0] // _BLOCK, GRID[1] // _BLOCK), interpolation=cv2.INTER_AREA)
 
 
 @cache
-def _centred() -> np.ndarray:
-    """Weights for the blocks. Unrelated footage of one channel shares its edges."""
+def _centre_weights() -> np.ndarray:
+    """Return (7, 12) weights for the blocks: half at the edges, which unrelated footage of one channel shares."""
     weights = np.full((GRID[1] // _BLOCK, GRID[0] // _BLOCK), 0.5)
     weights[1:-2, 1:-1] = 1
     return weights
 
 
-def _judged(query: GreyImage, stored: GreyImage, between_boxes: np.ndarray, inliers: int) -> Registration:
+def _scored_registration(query: GreyImage, stored: GreyImage, between_boxes: np.ndarray, inliers: int) -> Registration:
+    """Turn a map from the stored picture's box to the query's into a view, and measure the `agreement` under it."""
     view = from_box(query.box) @ between_boxes @ np.linalg.inv(from_box(stored.box))
-    if not (shared := overlap(view, query.box, stored.box)):
+    shared = overlap(view, query.box, stored.box)
+    if shared is None:
         return Registration(view, 0, inliers)
-    pair = detail(query.luma, query.box, view @ from_box(shared)), detail(stored.luma, stored.box, from_box(shared))
-    return Registration(view, agreement(*pair) or 0, inliers)
+    query_detail = detail(query.luma, query.box, view @ from_box(shared))
+    stored_detail = detail(stored.luma, stored.box, from_box(shared))
+    return Registration(view, agreement(query_detail, stored_detail) or 0, inliers)
 
 
-def _normalised(luma: np.ndarray, reach: int) -> np.ndarray:
+def _local_contrast(luma: np.ndarray, window: int) -> np.ndarray:
+    """Subtract the mean of a square window around each pixel, and divide by the deviation there. Returns float32."""
     values = luma.astype(np.float32)
-    values -= cv2.blur(values, (reach, reach))
-    return values / cv2.sqrt(cv2.blur(values * values, (reach, reach)) + _FAINT**2)
+    values -= cv2.blur(values, (window, window))
+    return values / cv2.sqrt(cv2.blur(values * values, (window, window)) + _FAINT**2)
 
 
-def _keypoints(picture: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+def _orb_keypoints(luma: np.ndarray) -> Keypoints:
+    """Detect and describe ORB keypoints. Their coordinates count from the picture's corner, not a pixel's middle."""
     detector = cv2.ORB.create(_KEYPOINTS, nlevels=5, edgeThreshold=12, patchSize=23, fastThreshold=15)
-    points, descriptors = detector.detectAndCompute(picture, None)
-    return np.reshape(cv2.KeyPoint.convert(points), (-1, 2)) + 0.5, descriptors
+    points, descriptors = detector.detectAndCompute(luma, None)
+    return Keypoints(np.reshape(cv2.KeyPoint.convert(points), (-1, 2)) + 0.5, descriptors)
 
 
-def _similarity(first: tuple, second: tuple) -> tuple[np.ndarray, int]:
-    """Return the similarity that carries most matched keypoints from the first to the second, and how many places."""
-    if min(len(first[0]), len(second[0])) < _LEAST_INLIERS:
-        return np.eye(3), 0
-    distances, nearest = cv2.batchDistance(first[1], second[1], cv2.CV_32S, normType=cv2.NORM_HAMMING, K=2)
+def _fit_similarity(first: Keypoints, second: Keypoints) -> tuple[np.ndarray, int]:
+    """Match keypoints, and fit a shift, scale and rotation from the first to the second by RANSAC.
+
+    Returns the 3 x 3 matrix, in pixels, and the number of distinct places that support it: 0 if there is no sane fit.
+    """
+    no_fit = np.eye(3), 0
+    if min(len(first.points), len(second.points)) < _LEAST_INLIERS:
+        return no_fit
+    distances, nearest = cv2.batchDistance(
+        first.descriptors, second.descriptors, cv2.CV_32S, normType=cv2.NORM_HAMMING, K=2
+    )
     is_clear = distances[:, 0] < _RATIO * distances[:, 1]
-    here, there = first[0][is_clear], second[0][nearest[is_clear, 0]]
-    if len(here) < _LEAST_INLIERS:
-        return np.eye(3), 0
-    matrix, is_inlier = cv2.estimateAffinePartial2D(here, there, ransacReprojThreshold=_INLIER_PIXELS, maxIters=600)
-    if (
-        matrix is None
-        or not _SCALES[0] < np.hypot(*matrix[0, :2]) < _SCALES[1]
-        or abs(matrix[0, 1]) > 0.4 * matrix[0, 0]
-    ):
-        return np.eye(3), 0
-    places = np.unique((there[is_inlier.ravel() > 0] // 6) @ (1, 1000))  # one corner is found at several scales
-    return np.vstack([matrix, (0, 0, 1)]), len(places)
+    sources = first.points[is_clear]
+    targets = second.points[nearest[is_clear, 0]]
+    if len(sources) < _LEAST_INLIERS:
+        return no_fit
+    matrix, is_inlier = cv2.estimateAffinePartial2D(
+        sources, targets, ransacReprojThreshold=_INLIER_PIXELS, maxIters=600
+    )
+    if matrix is None:
+        return no_fit
+    scale = np.hypot(*matrix[0, :2])
+    if not _SCALES[0] < scale < _SCALES[1] or abs(matrix[0, 1]) > _MOST_TILT * matrix[0, 0]:
+        return no_fit
+    # One corner is found at several scales, so count the small squares that have an inlier.
+    squares = (targets[is_inlier.ravel() > 0] // _SAME_PLACE_PIXELS) @ (1, 1000)
+    return np.vstack([matrix, (0, 0, 1)]), len(np.unique(squares))

@@ -6,19 +6,27 @@ import cv2
 import numpy as np
 
 SPREAD = 2  # levels to a standard deviation: a cosine of 0.99 with the original, in three bits once compressed
-_KINSHIP = 9  # how sharply it falls with the cosine
+_SHARPNESS = 9  # how fast two patches' affinity falls with their cosine
 _WHOLE_WEIGHT = 0.3  # the class token says what the main thing is, and the patches what kind of scene
 
 
 class Tokens(NamedTuple):
+    """A transformer's output for one picture."""
+
     whole: np.ndarray  # (d,) int8: the class token
     grid: np.ndarray  # (rows, columns, d) int8: the patches, which cover the picture
     keys: np.ndarray | None = None  # like `grid`: their last keys less the mean, which keep to an object's outline
 
     @classmethod
     def of(cls, whole: np.ndarray, grid: np.ndarray, keys: np.ndarray) -> Self:
-        peak, spread = np.abs(whole).max() + 1e-12, len(whole) ** 0.5
-        scaled = whole * (127 / peak), unit(grid) * (SPREAD * spread), unit(keys - keys.mean(axis=(0, 1))) * spread
+        """Quantise a model's float outputs to int8. Their shapes are those of the fields."""
+        peak = np.abs(whole).max() + 1e-12
+        to_unit_variance = len(whole) ** 0.5  # for the coordinates of a unit vector
+        scaled = (
+            whole * (127 / peak),
+            unit(grid) * (SPREAD * to_unit_variance),
+            unit(keys - keys.mean(axis=(0, 1))) * to_unit_variance,
+        )
         return cls(*(np.rint(part).astype(np.int8) for part in scaled))
 
     def patches(self) -> np.ndarray:
@@ -26,16 +34,16 @@ class Tokens(NamedTuple):
         return unit(self.grid)
 
     def distinct(self, centring: float) -> np.ndarray:
-        """Return `patches`, less that share of their mean."""
+        """Subtract that share of the picture's mean patch from `patches`, and return them as unit vectors again."""
         patches = self.patches()
         return unit(patches - np.float32(centring) * patches.mean(axis=(0, 1)))
 
     def shared(self, values: np.ndarray) -> np.ndarray:
-        """Average a value of each patch over the patches that look alike, which are mostly of one thing."""
+        """Smooth (rows, columns) values over the patches that look alike, by two steps of diffusion."""
         patches = self.distinct(1).reshape(values.size, -1)
-        kinship = np.exp(_KINSHIP * (patches @ patches.T - 1))
-        kinship /= kinship.sum(axis=1, keepdims=True)
-        return (kinship @ (kinship @ values.ravel())).reshape(values.shape)
+        affinity = np.exp(_SHARPNESS * (patches @ patches.T - 1))
+        affinity /= affinity.sum(axis=1, keepdims=True)
+        return (affinity @ (affinity @ values.ravel())).reshape(values.shape)
 
     def scene(self) -> np.ndarray:
         """Return the scene descriptor, (2d,) float32 of unit length: the class token, and the mean patch."""
@@ -43,14 +51,18 @@ class Tokens(NamedTuple):
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
+    """Scale (..., d) vectors to length 1, as float32. A zero vector stays zero."""
     vectors = vectors.astype(np.float32)
     return vectors / np.sqrt(np.einsum("...d,...d->...", vectors, vectors) + np.float32(1e-12))[..., None]
 
 
 def stretched(grid: np.ndarray, rows: int, columns: int) -> np.ndarray:
-    """Resize a grid of any depth by linear interpolation."""
-    down, across = (
-        cv2.resize(np.eye(old, dtype=np.float32), (old, new))
-        for old, new in zip(grid.shape, (rows, columns), strict=False)
-    )
+    """Resize a (height, width, d) grid to (rows, columns, d) by linear interpolation, for any d."""
+    down = _interpolation_matrix(grid.shape[0], rows)
+    across = _interpolation_matrix(grid.shape[1], columns)
     return across @ np.tensordot(down, grid, axes=1)
+
+
+def _interpolation_matrix(old: int, new: int) -> np.ndarray:
+    """Return the (new, old) matrix that resamples an axis linearly."""
+    return cv2.resize(np.eye(old, dtype=np.float32), (old, new))

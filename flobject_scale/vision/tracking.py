@@ -1,15 +1,18 @@
-"""Flow on the grid by inverse search (Kroeger et al., 2016): each cell is one patch, so no dense field is made."""
+"""Flow on the grid by inverse search (Kroeger et al., 2016): each cell is one patch, so no dense field is made.
+
+A patch is aligned by inverse compositional Lucas-Kanade. In the kernel, `first` and `second` are the float32 pictures
+with a margin, and a vector holds one line of a cell. `template` is (3 * 8 * 8,): a cell's pixels, its dx and its dy.
+"""
 
 from typing import Any
 
 import cv2
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 
 from flobject_scale.jit import inlined, kernel
-from flobject_scale.simd import Typed, Vec, load, splat, store
+from flobject_scale.simd import Vec, load, splat, store, total
 from flobject_scale.vision import CELL
+from flobject_scale.vision.picture import halved
 
 _MARGIN = 12  # a patch may leave the picture by a little less than this
 _COARSEST_SIDE = 12  # in pixels
@@ -18,145 +21,156 @@ _STEPS = 3  # of Gauss-Newton, in each of a level's two passes
 _SETTLED = np.float32(0.03**2)  # squared pixels
 _SAME = np.float32(0.25)  # a neighbour's flow that is this near would settle in the same place
 _DAMPING = np.float32(16)  # keeps a flat patch, or one along an edge, from sliding
+_DX, _DY = CELL * CELL, 2 * CELL * CELL  # where the gradients start in a template
 
 Pair = tuple[Any, Any]  # x and y, as float32
 
 
 def grid_flow(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return (height // 8, width // 8, 2) float32 flow between two grey pictures of one size."""
-    levels = [(first, second)]
+    levels = [(first, second)]  # a pyramid, finest first
     while min(levels[-1][0].shape) >= 2 * _COARSEST_SIDE:
         levels.append((halved(levels[-1][0]), halved(levels[-1][1])))
     flow = np.zeros((1, 1, 2), np.float32)
     for before, after in reversed(levels):
         # The median mends the cells that have too little texture, or match in the wrong place.
-        flow = cv2.medianBlur(_tracked(_padded(before), _padded(after), flow), 3)
+        flow = cv2.medianBlur(_level_flow(_padded(before), _padded(after), flow), 3)
     return np.ascontiguousarray(flow[: first.shape[0] // CELL, : first.shape[1] // CELL])
 
 
-def halved(plane: np.ndarray) -> np.ndarray:
-    """Shrink a plane to half size, without any odd row or column."""
-    even = plane[: plane.shape[0] // 2 * 2, : plane.shape[1] // 2 * 2]
-    return cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
-
-
-def _padded(plane: np.ndarray) -> np.ndarray:
-    return cv2.copyMakeBorder(plane, _MARGIN, _MARGIN, _MARGIN, _MARGIN, cv2.BORDER_REPLICATE).astype(np.float32)
-
-
-@intrinsic
-def _total(_: Any, vector: Any) -> Typed:
-    """The sum of the lanes, in an order that is the same on every processor."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, index = args[0], ir.IntType(32)
-        while (half := value.type.count // 2) > 0:
-            masks = (ir.Constant(ir.VectorType(index, half), list(range(at, at + half))) for at in (0, half))
-            value = builder.fadd(*(builder.shuffle_vector(value, value, mask) for mask in masks))
-        return builder.extract_element(value, index(0))
-
-    return vector.dtype(vector), build
+def _padded(luma: np.ndarray) -> np.ndarray:
+    """Return a grey picture as float32, with its border repeated for `_MARGIN` pixels."""
+    return cv2.copyMakeBorder(luma, _MARGIN, _MARGIN, _MARGIN, _MARGIN, cv2.BORDER_REPLICATE).astype(np.float32)
 
 
 @inlined
-def _describe(first: np.ndarray, at: int, patch: np.ndarray) -> tuple[float, float, float]:
-    """Fill `patch` with a cell's pixels and its gradients less their means. Returns the inverse of their Hessian."""
+def _fill_template(first: np.ndarray, at: int, template: np.ndarray) -> tuple[float, float, float]:
+    """Copy the cell that starts at a flat offset into `template`, with its Sobel gradients less their means.
+
+    Returns the xx, xy and yy entries of the inverse of the Gauss-Newton Hessian.
+    """
     stride = first.shape[1]
-    sum_x = sum_y = xx = xy = yy = splat(np.float32(0))
+    sum_x = sum_y = sum_xx = sum_xy = sum_yy = splat(np.float32(0))
     for line in range(CELL):
         here = at + line * stride
+        # Differences along the two diagonals.
         falling = load(first, here + stride + 1) - load(first, here - stride - 1)
         rising = load(first, here - stride + 1) - load(first, here + stride - 1)
         dx = (load(first, here + 1) - load(first, here - 1)) * 0.25 + (falling + rising) * 0.125
         dy = (load(first, here + stride) - load(first, here - stride)) * 0.25 + (falling - rising) * 0.125
-        store(patch, line * CELL, load(first, here))
-        store(patch, (CELL + line) * CELL, dx)
-        store(patch, (2 * CELL + line) * CELL, dy)
-        sum_x, sum_y, xx, xy, yy = sum_x + dx, sum_y + dy, xx + dx * dx, xy + dx * dy, yy + dy * dy
-    mean_x, mean_y = _total(sum_x) / _AREA, _total(sum_y) / _AREA
-    for line in range(CELL, 2 * CELL):
-        store(patch, line * CELL, load(patch, line * CELL) - mean_x)
-        store(patch, (CELL + line) * CELL, load(patch, (CELL + line) * CELL) - mean_y)
-    a = _total(xx) - _AREA * mean_x * mean_x + _DAMPING
-    b = _total(xy) - _AREA * mean_x * mean_y
-    c = _total(yy) - _AREA * mean_y * mean_y + _DAMPING
-    scale = np.float32(1) / (a * c - b * b)
-    return c * scale, -b * scale, a * scale
+        store(template, line * CELL, load(first, here))
+        store(template, _DX + line * CELL, dx)
+        store(template, _DY + line * CELL, dy)
+        sum_x, sum_y = sum_x + dx, sum_y + dy
+        sum_xx, sum_xy, sum_yy = sum_xx + dx * dx, sum_xy + dx * dy, sum_yy + dy * dy
+    # Without their means, the gradients are blind to a change of brightness.
+    mean_x = total(sum_x) / _AREA
+    mean_y = total(sum_y) / _AREA
+    for line in range(CELL):
+        store(template, _DX + line * CELL, load(template, _DX + line * CELL) - mean_x)
+        store(template, _DY + line * CELL, load(template, _DY + line * CELL) - mean_y)
+    xx = total(sum_xx) - _AREA * mean_x * mean_x + _DAMPING
+    xy = total(sum_xy) - _AREA * mean_x * mean_y
+    yy = total(sum_yy) - _AREA * mean_y * mean_y + _DAMPING
+    over_determinant = np.float32(1) / (xx * yy - xy * xy)
+    return yy * over_determinant, -xy * over_determinant, xx * over_determinant
 
 
 @inlined
-def _line(second: np.ndarray, at: int, share: float) -> Vec:
+def _interpolated_line(second: np.ndarray, at: int, fraction: float) -> Vec:
+    """Return eight pixels that start a fraction of a pixel to the right of a flat offset."""
     left = load(second, at)
-    return left + (load(second, at + 1) - left) * share
+    return left + (load(second, at + 1) - left) * fraction
 
 
 @inlined
-def _compared(patch: np.ndarray, second: np.ndarray, corner: Pair, flow: Pair) -> tuple[float, float, float]:
-    """Return the squared difference from the place that a flow leads to, brightness aside, and its gradient."""
+def _error_at(template: np.ndarray, second: np.ndarray, corner: Pair, flow: Pair) -> tuple[float, float, float]:
+    """Compare a cell, whose top left is at `corner`, with the place in the second picture that a flow leads to.
+
+    Returns the sum of squared differences, once their mean is taken off, and half its gradient along x and y.
+    """
     height, stride = second.shape
     x = min(max(corner[0] + flow[0], np.float32(0)), np.float32(stride - CELL - 1))
     y = min(max(corner[1] + flow[1], np.float32(0)), np.float32(height - CELL - 1))
-    across, down, at = x - np.floor(x), y - np.floor(y), int(y) * stride + int(x)
-    upper = _line(second, at, across)
+    across, down = x - np.floor(x), y - np.floor(y)
+    at = int(y) * stride + int(x)
+    upper = _interpolated_line(second, at, across)
     sums = squares = along_x = along_y = splat(np.float32(0))
     for line in range(CELL):
-        lower = _line(second, at + (line + 1) * stride, across)
-        difference = upper - load(patch, line * CELL) + (lower - upper) * down
-        sums, squares, upper = sums + difference, squares + difference * difference, lower
-        along_x = along_x + difference * load(patch, (CELL + line) * CELL)
-        along_y = along_y + difference * load(patch, (2 * CELL + line) * CELL)
-    total = _total(sums)
-    return _total(squares) - total * total / _AREA, _total(along_x), _total(along_y)
+        lower = _interpolated_line(second, at + (line + 1) * stride, across)
+        difference = upper - load(template, line * CELL) + (lower - upper) * down
+        sums = sums + difference
+        squares = squares + difference * difference
+        along_x = along_x + difference * load(template, _DX + line * CELL)
+        along_y = along_y + difference * load(template, _DY + line * CELL)
+        upper = lower
+    offset = total(sums)
+    return total(squares) - offset * offset / _AREA, total(along_x), total(along_y)
 
 
 @inlined
-def _settle(first: np.ndarray, second: np.ndarray, flow: np.ndarray, cell: Any, way: int, patch: np.ndarray) -> None:
-    """Improve a cell's flow: take that of a neighbour whose turn has passed if it fits better, and then descend."""
-    row, column = cell
-    own = best = flow[row, column, 0], flow[row, column, 1]
-    beside, above = min(max(column - way, 0), flow.shape[1] - 1), min(max(row - way, 0), len(flow) - 1)
-    others = (flow[row, beside, 0], flow[row, beside, 1]), (flow[above, column, 0], flow[above, column, 1])
-    if way < 0 and _is_near(own, others[0]) and _is_near(own, others[1]):
-        return
+def _refine_cell(
+    first: np.ndarray, second: np.ndarray, flow: np.ndarray, row: int, column: int, direction: int, template: np.ndarray
+) -> None:
+    """Improve one cell's flow in place: adopt a neighbour's if that fits better, and then take Gauss-Newton steps.
+
+    `direction` is 1 in the pass from the top left and -1 in the pass back. The neighbours are those already passed.
+    """
+    best = flow[row, column, 0], flow[row, column, 1]
+    last_column = min(max(column - direction, 0), flow.shape[1] - 1)
+    last_row = min(max(row - direction, 0), len(flow) - 1)
+    beside = flow[row, last_column, 0], flow[row, last_column, 1]
+    above_or_below = flow[last_row, column, 0], flow[last_row, column, 1]
+    if direction < 0 and _is_near(best, beside) and _is_near(best, above_or_below):
+        return  # it settled in the first pass, and the neighbours offer nothing new
     left, top = _MARGIN + column * CELL, _MARGIN + row * CELL
-    corner, inverse = (np.float32(left), np.float32(top)), _describe(first, top * first.shape[1] + left, patch)
-    fit = _compared(patch, second, corner, own)
-    for other in others:
-        if not _is_near(best, other):
-            its_fit = _compared(patch, second, corner, other)
-            if its_fit[0] < fit[0]:
-                best, fit = other, its_fit
+    corner = np.float32(left), np.float32(top)
+    inverse_xx, inverse_xy, inverse_yy = _fill_template(first, top * first.shape[1] + left, template)
+    fit = _error_at(template, second, corner, best)  # the error, and its gradient
+    for neighbour in (beside, above_or_below):
+        if not _is_near(best, neighbour):
+            trial_fit = _error_at(template, second, corner, neighbour)
+            if trial_fit[0] < fit[0]:
+                best, fit = neighbour, trial_fit
     for _ in range(_STEPS):
-        dx, dy = inverse[0] * fit[1] + inverse[1] * fit[2], inverse[1] * fit[1] + inverse[2] * fit[2]
-        moved = best[0] - dx, best[1] - dy
+        error, along_x, along_y = fit
+        dx = inverse_xx * along_x + inverse_xy * along_y
+        dy = inverse_xy * along_x + inverse_yy * along_y
+        trial = best[0] - dx, best[1] - dy
         if dx * dx + dy * dy < _SETTLED:
-            best = moved
+            best = trial
             break
-        its_fit = _compared(patch, second, corner, moved)
-        if its_fit[0] >= fit[0]:
+        trial_fit = _error_at(template, second, corner, trial)
+        if trial_fit[0] >= error:
             break
-        best, fit = moved, its_fit
+        best, fit = trial, trial_fit
     flow[row, column, 0], flow[row, column, 1] = best
 
 
 @inlined
-def _is_near(one: Pair, other: Pair) -> bool:
-    return abs(one[0] - other[0]) + abs(one[1] - other[1]) < _SAME
+def _is_near(first: Pair, second: Pair) -> bool:
+    """Tell whether two flow vectors are so close that a search from either would end in the same place."""
+    return abs(first[0] - second[0]) + abs(first[1] - second[1]) < _SAME
 
 
 @kernel
-def _tracked(first: np.ndarray, second: np.ndarray, coarser: np.ndarray) -> np.ndarray:
-    """Return the flow of each cell that the padded pictures have even a part of, starting from the level above."""
-    rows, columns = -(-(first.shape[0] - 2 * _MARGIN) // CELL), -(-(first.shape[1] - 2 * _MARGIN) // CELL)
-    flow, patch = np.empty((rows, columns, 2), np.float32), np.empty(3 * CELL * CELL, np.float32)
+def _level_flow(first: np.ndarray, second: np.ndarray, coarser: np.ndarray) -> np.ndarray:
+    """Return the (rows, columns, 2) flow of one level of the pyramid, starting from the flow of the `coarser` level.
+
+    Cells that lie only partly inside the picture are included.
+    """
+    rows = (first.shape[0] - 2 * _MARGIN + CELL - 1) // CELL
+    columns = (first.shape[1] - 2 * _MARGIN + CELL - 1) // CELL
+    flow = np.empty((rows, columns, 2), np.float32)
     for row in range(rows):
         for column in range(columns):
             for axis in range(2):
                 parent = coarser[min(row // 2, len(coarser) - 1), min(column // 2, coarser.shape[1] - 1), axis]
                 flow[row, column, axis] = parent + parent
-    for way in (1, -1):
-        for row in range(rows):
-            for column in range(columns):
-                cell = (row, column) if way > 0 else (rows - 1 - row, columns - 1 - column)
-                _settle(first, second, flow, cell, way, patch)
+    template = np.empty(3 * CELL * CELL, np.float32)
+    for direction in (1, -1):
+        for down in range(rows):
+            for across in range(columns):
+                row, column = (down, across) if direction > 0 else (rows - 1 - down, columns - 1 - across)
+                _refine_cell(first, second, flow, row, column, direction, template)
     return flow

@@ -7,7 +7,8 @@ import numpy as np
 
 _DIRECTIONS = 48  # or a third of the descriptor's size, if that is much more
 _ITERATIONS = 8
-_ROWS = 1024
+_SCATTER_ROWS = 1024
+_SCORED_ROWS = 256  # points whose scores stay in the cache
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,18 @@ class Vocabulary:
 
     @classmethod
     def learn(cls, descriptors: np.ndarray, size: int, *, seed: int = 0) -> Self:
-        """Learn a vocabulary by Lloyd's algorithm, from (n, d) float32 descriptors."""
-        from flobject_scale.vision.nearest import cluster_means
+        """Learn `size` words from (n, d) float32 descriptors: PCA, and then k-means by Lloyd's algorithm."""
+        _, axes = np.linalg.eigh(_scatter(descriptors))  # by rising variance
+        directions = max(len(axes) // 48 * 16, _DIRECTIONS)  # a third, rounded down to a multiple of 16
+        projection = np.ascontiguousarray(axes[:, ::-1][:, :directions], np.float32)
+        points = descriptors @ projection
 
         random = np.random.default_rng(seed)
-        _, axes = np.linalg.eigh(_scatter(descriptors))
-        projection = np.ascontiguousarray(axes[:, ::-1][:, : max(len(axes) // 48 * 16, _DIRECTIONS)], np.float32)
-        points = descriptors @ projection
         centres = points[random.choice(len(points), size, replace=len(points) < size)]
         for _ in range(_ITERATIONS):
-            centres, members = cluster_means(points, _nearest(points, centres), size)
-            centres[members == 0] = points[random.integers(len(points), size=(members == 0).sum())]
+            centres, members = _cluster_means(points, _nearest(points, centres), size)
+            is_empty = members == 0
+            centres[is_empty] = points[random.integers(len(points), size=is_empty.sum())]
         return cls(projection, centres)
 
     def __len__(self) -> int:
@@ -42,19 +44,32 @@ class Vocabulary:
 
 
 def _scatter(descriptors: np.ndarray) -> np.ndarray:
-    """Return a multiple of the covariance, without the copy in doubles that `np.cov` makes."""
+    """Return the (d, d) scatter matrix of (n, d) descriptors, without the copy in doubles that `np.cov` makes."""
     mean = descriptors.mean(axis=0, dtype=np.float64).astype(np.float32)
-    parts = (descriptors[start : start + _ROWS] - mean for start in range(0, len(descriptors), _ROWS))
-    return sum((part.T @ part for part in parts), np.zeros((len(mean), len(mean))))
+    scatter = np.zeros((len(mean), len(mean)))
+    for start in range(0, len(descriptors), _SCATTER_ROWS):
+        centred = descriptors[start : start + _SCATTER_ROWS] - mean
+        scatter += centred.T @ centred
+    return scatter
+
+
+def _cluster_means(points: np.ndarray, clusters: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Average (n, d) points by their (n,) clusters. Returns (count, d) means, zero where empty, and (count,) sizes."""
+    from scipy import sparse  # a query needs only `words`, and should not wait for scipy
+
+    one_a_column = np.arange(len(points) + 1)
+    membership = sparse.csc_array((np.ones(len(points)), clusters, one_a_column), shape=(count, len(points)))
+    sizes = np.bincount(clusters, minlength=count)
+    return (membership @ points / np.maximum(sizes, 1)[:, None]).astype(np.float32), sizes
 
 
 def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    if points.shape[1] > _DIRECTIONS:  # BLAS is then as fast, and a cold query need not load numba
-        scores = (
-            part @ centres.T - np.square(centres).sum(axis=1) / 2
-            for part in np.array_split(points, len(points) // 256 + 1)
-        )
-        return np.concatenate([part.argmax(axis=1) for part in scores]).astype(np.uint16)
-    from flobject_scale.vision.nearest import nearest_centres  # numba takes too long to load for a search by gist
+    """Return the index of the nearest of (k, d) centres to each of (n, d) points, as (n,) uint16."""
+    if points.shape[1] <= _DIRECTIONS:
+        from flobject_scale.vision.nearest import nearest_centres  # numba takes too long to load for a search by gist
 
-    return nearest_centres(points, centres)
+        return nearest_centres(points, centres)
+    # With more directions BLAS is as fast, and a cold query need not load numba.
+    half_squares = np.square(centres).sum(axis=1) / 2
+    batches = np.array_split(points, len(points) // _SCORED_ROWS + 1)
+    return np.concatenate([(batch @ centres.T - half_squares).argmax(axis=1) for batch in batches]).astype(np.uint16)

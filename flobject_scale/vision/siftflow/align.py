@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from flobject_scale.jit import kernel
+from flobject_scale.jit import inlined, kernel
 from flobject_scale.simd import WIDE, byte_distance, load, minimum, store, where
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.siftflow.descriptors import SIZE, dense_sift, halved
@@ -14,10 +14,10 @@ from flobject_scale.vision.siftflow.propagation import MAX_PENALTY, best_labels,
 MAX_PIXELS = 4_200_000  # about 2 GB of descriptors and costs
 
 _TOP_SIDE = 40  # the pyramid ends once the long side is within this
-_TOP_RADIUS = 16
+_TOP_RADIUS = 16  # of the search window, in pixels of the coarsest level
 _RADII = (2, 3, 4)  # from the finest level up
-_TOP_ROUNDS, _ROUNDS = 8, 4
-_OUTSIDE = 2**16 - 1
+_TOP_ROUNDS, _ROUNDS = 8, 4  # of belief propagation
+_OUTSIDE = 2**16 - 1  # marks the cost of a match outside the second picture; no real one is so high
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Alignment:
         residual: (height, width) float32; the L1 distance between matched descriptors. NaN where p + flow(p) is
             outside the second picture.
         data, displacement, smoothness: the terms of the energy.
+        second_shape: the second picture's height and width.
     """
 
     flow: np.ndarray
@@ -40,14 +41,16 @@ class Alignment:
 
     @property
     def energy(self) -> float:
+        """What `sift_flow` minimises: the sum of the three terms."""
         return self.data + self.displacement + self.smoothness
 
     def warp(self, second: np.ndarray) -> np.ndarray:
         """Warp any array on the second picture's pixels onto the first's. What falls outside is 0."""
         if second.shape[:2] != self.second_shape:
             raise ValueError(f"the second picture has shape {self.second_shape}, and this array {second.shape[:2]}")
+        height, width = self.second_shape
         targets = np.rint(self.flow + pixel_grid(*self.flow.shape[:2])).astype(np.int32)
-        x, y, (height, width) = targets[..., 0], targets[..., 1], self.second_shape
+        x, y = targets[..., 0], targets[..., 1]
         warped = second.reshape(height * width, *second.shape[2:]).take(y * width + x, axis=0, mode="clip")
         warped[(x < 0) | (x >= width) | (y < 0) | (y >= height)] = 0
         return warped
@@ -79,37 +82,42 @@ def sift_flow(
         data_cap: t; by default there is none.
         halvings: stop this many levels short of single pixels, for speed. The result is then in that level's pixels.
     """
-    if not (
-        0 <= smoothness <= MAX_PENALTY and 0 <= smoothness_cap <= MAX_PENALTY and displacement >= 0 <= (data_cap or 0)
-    ):
+    is_in_range = 0 <= smoothness <= MAX_PENALTY and 0 <= smoothness_cap <= MAX_PENALTY
+    if not (is_in_range and displacement >= 0 and (data_cap or 0) >= 0):
         raise ValueError(f"smoothness and its cap are from 0 to {MAX_PENALTY}, and no weight is negative")
     if not 0 <= halvings <= 8 or data_cap == 0:
         raise ValueError("halvings is from 0 to 8, and data_cap is positive or None")
-    ours, theirs = (each if isinstance(each, Pyramid) else Pyramid(each) for each in (first, second))
-    top = max(int(np.ceil(np.log2(max(ours[0].shape[:2]) / _TOP_SIDE))), halvings)
-    flow = proportional_flow(ours[top].shape, theirs[top].shape)
+    data_cap = data_cap or _OUTSIDE
+    source = first if isinstance(first, Pyramid) else Pyramid(first)
+    target = second if isinstance(second, Pyramid) else Pyramid(second)
+
+    # From coarse to fine, each level searches a window around the flow of the level above.
+    top = max(int(np.ceil(np.log2(max(source[0].shape[:2]) / _TOP_SIDE))), halvings)
+    flow = proportional_flow(source[top].shape, target[top].shape)
     for level in range(top, halvings - 1, -1):
-        height, width, _ = ours[level].shape
+        height, width, _ = source[level].shape
         if level == top:
             # Pictures of different sizes start out stretched, and need a wider window to undo that.
-            reach = _TOP_RADIUS + min(int(np.abs(flow).max()), _TOP_RADIUS + 4)
-            radius, rounds = min(max(theirs[top].shape[:2]), reach), _TOP_ROUNDS
+            stretch = min(int(np.abs(flow).max()), _TOP_RADIUS + 4)
+            radius = min(max(target[top].shape[:2]), _TOP_RADIUS + stretch)
+            rounds = _TOP_ROUNDS
         else:
-            radius, rounds = _RADII[min(level - halvings, len(_RADII) - 1)], _ROUNDS
             flow = np.rint(2 * cv2.resize(flow.astype(np.float32), None, fx=2, fy=2)[:height, :width]).astype(np.int32)
+            radius = _RADII[min(level - halvings, len(_RADII) - 1)]
+            rounds = _ROUNDS
         costs = np.zeros((padded(height), (2 * radius + 1) ** 2, padded(width)), np.uint16)
-        outside = _fill_costs(ours[level], theirs[level], flow, radius, min(data_cap or _OUTSIDE, _OUTSIDE), costs)
+        outside_cost = _fill_costs(source[level], target[level], flow, radius, min(data_cap, _OUTSIDE), costs)
         flow = best_labels(costs, flow, int(smoothness), int(smoothness_cap), displacement * 2**level, rounds)
 
-    residual = residuals(ours[halvings], theirs[halvings], flow)
+    residual = residuals(source[halvings], target[halvings], flow)
     steps = (np.abs(np.diff(flow, axis=axis)) for axis in (0, 1))
     return Alignment(
         flow=flow.astype(np.float32),
         residual=residual,
-        data=float(np.minimum(np.nan_to_num(residual, nan=outside), data_cap or _OUTSIDE).sum(dtype=float)),
+        data=float(np.minimum(np.nan_to_num(residual, nan=outside_cost), data_cap).sum(dtype=float)),
         displacement=displacement * float(np.abs(flow).sum()),
         smoothness=float(sum(np.minimum(smoothness * step, smoothness_cap).sum() for step in steps)),
-        second_shape=theirs[halvings].shape[:2],
+        second_shape=target[halvings].shape[:2],
     )
 
 
@@ -122,59 +130,86 @@ class Pyramid:
         self._levels = {0: dense_sift(picture)}
 
     def __getitem__(self, level: int) -> np.ndarray:
+        """Return the (height, width, 128) descriptors after so many halvings."""
         if level not in self._levels:
             self._levels[level] = halved(self[level - 1])
         return self._levels[level]
 
 
-def proportional_flow(ours: tuple[int, ...], theirs: tuple[int, ...]) -> np.ndarray:
-    """The flow that takes each pixel to the same relative place in the other picture."""
-    growth = np.array([theirs[1] / ours[1], theirs[0] / ours[0]]) - 1
-    return np.rint((pixel_grid(*ours[:2]) + 0.5) * growth).astype(np.int32)
+def proportional_flow(first_shape: tuple[int, ...], second_shape: tuple[int, ...]) -> np.ndarray:
+    """Return the (height, width, 2) int32 flow that stretches the first picture over the second."""
+    growth = np.array([second_shape[1] / first_shape[1], second_shape[0] / first_shape[0]]) - 1
+    return np.rint((pixel_grid(*first_shape[:2]) + 0.5) * growth).astype(np.int32)
+
+
+def residuals(first: np.ndarray, second: np.ndarray, flow: np.ndarray) -> np.ndarray:
+    """Return the L1 distance of each descriptor from its match, (height, width) float32; NaN where that is outside.
+
+    `first` and `second` are dense SIFT, and `flow` is (height, width, 2) in whole pixels.
+    """
+    height, width, _ = first.shape
+    rows, columns, _ = second.shape
+    x = flow[..., 0] + np.arange(width)
+    y = flow[..., 1] + np.arange(height)[:, None]
+    matches = second.reshape(-1, SIZE).take((y * columns + x).ravel(), axis=0, mode="clip")
+    differences = cv2.absdiff(first.reshape(-1, SIZE), matches, dst=matches)
+    sums = cv2.reduce(differences, 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S)
+    distances = sums.reshape(height, width).astype(np.float32)
+    distances[(x < 0) | (x >= columns) | (y < 0) | (y >= rows)] = np.nan
+    return distances
 
 
 @kernel
 def _fill_costs(
-    ours: np.ndarray, theirs: np.ndarray, centres: np.ndarray, radius: int, cap: int, costs: np.ndarray
+    first: np.ndarray, second: np.ndarray, centres: np.ndarray, radius: int, cap: int, costs: np.ndarray
 ) -> int:
-    """Fill in the data term, and return the cost that was given to matches outside the second picture."""
-    (height, width, _), (rows, columns, _) = ours.shape, theirs.shape
-    side, stride = 2 * radius + 1, costs.shape[2]
-    histogram, seen = np.zeros(2**15, np.int32), 0
+    """Fill `costs` with the data term: the L1 distance from each descriptor to each candidate match, up to a cap.
+
+    A candidate outside the second picture costs the median of the others, which is returned.
+
+    Args:
+        first, second: dense SIFT, each (height, width, 128) at its own size.
+        centres: (height, width, 2) integer flow. The candidates are the square of that radius around it.
+        costs: (padded height, candidates, padded width) uint16, by dy and then dx.
+    """
+    height, width, _ = first.shape
+    rows, columns, _ = second.shape
+    side = 2 * radius + 1
+    stride = costs.shape[2]
+    histogram = np.zeros(2**15, np.int32)  # of a sample of the costs, for their median
+    sample_step = 37 if height > _TOP_SIDE else 7
     for y in range(height):
         for x in range(width):
-            own, at = (y * width + x) * SIZE, y * side * side * stride + x
+            descriptor_at = (y * width + x) * SIZE
+            at = y * side * side * stride + x
             left, top = x + centres[y, x, 0] - radius, y + centres[y, x, 1] - radius
             for row in range(top, top + side):
                 for column in range(left, left + side):
                     is_inside = 0 <= row < rows and 0 <= column < columns
-                    costs.flat[at] = (
-                        byte_distance(ours, own, theirs, (row * columns + column) * SIZE) if is_inside else _OUTSIDE
-                    )
+                    match_at = (row * columns + column) * SIZE
+                    # With a store in each branch of an `if`, LLVM would not use the SAD instruction.
+                    costs.flat[at] = byte_distance(first, descriptor_at, second, match_at) if is_inside else _OUTSIDE
                     at += stride
-        for sample in range(y % 7, side * side * width, 7 + 30 * (height > _TOP_SIDE)):
+        for sample in range(y % 7, side * side * width, sample_step):
             cost = costs[y, sample // width, sample % width]
             if cost != _OUTSIDE:
                 histogram[cost] += 1
-                seen += 1
-    median = 0
-    while seen > 0:
-        seen -= 2 * histogram[median]
-        median += seen > 0
+    median = _median(histogram)
     for at in range(0, costs.size, WIDE):
         values = load(costs, at)
         store(costs, at, minimum(where(values == _OUTSIDE, median, values), cap))
     return median
 
 
-@kernel
-def residuals(ours: np.ndarray, theirs: np.ndarray, flow: np.ndarray) -> np.ndarray:
-    """The L1 distance of each descriptor from its match under an integer flow, and NaN where that is outside."""
-    (height, width, _), (rows, columns, _) = ours.shape, theirs.shape
-    distances = np.empty((height, width), np.float32)
-    for y, x in np.ndindex(height, width):
-        row, column = y + flow[y, x, 1], x + flow[y, x, 0]
-        distances[y, x] = np.nan
-        if 0 <= row < rows and 0 <= column < columns:
-            distances[y, x] = byte_distance(ours, (y * width + x) * SIZE, theirs, (row * columns + column) * SIZE)
-    return distances
+@inlined
+def _median(histogram: np.ndarray) -> int:
+    """Return the first bin by which a histogram has half of its counts, or 0 if it is empty."""
+    total = 0
+    for value in range(len(histogram)):
+        total += histogram[value]
+    median = 0
+    so_far = np.int64(histogram[0])
+    while 2 * so_far < total:
+        median += 1
+        so_far += histogram[median]
+    return median

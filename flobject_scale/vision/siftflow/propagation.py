@@ -1,7 +1,9 @@
 """Min-sum belief propagation on two grids, one for dx and one for dy, which a table of costs joins at each pixel.
 
-Sixteen pixels share a vector of saturating 16-bit lanes. Arrays are (rows, labels, columns), with rows and columns
-padded to multiples of 16. The messages along a column depend on no other column, so a sweep down and up is
+The grids are called layers: 0 is dx and 1 is dy. A label is a place along one side of the pixel's search window.
+
+Sixteen pixels share a vector of saturating 16-bit lanes. Arrays are (rows, labels, columns) uint16, with rows and
+columns padded to multiples of 16. The messages along a column depend on no other column, so a sweep down and up is
 vectorised across them, and the sweep along rows is the same code on the transpose. Only the sum of each pixel's two
 messages along an axis is kept.
 """
@@ -12,19 +14,20 @@ from flobject_scale.jit import inlined, kernel
 from flobject_scale.simd import WIDE, load, minimum, splat, store, transpose, where
 
 MAX_PENALTY = 12_000  # four messages at this cap, and a data cost, still fit 16 bits
-BIAS = 2**15  # window centres are kept unsigned
+_BIAS = 2**15  # added to the windows' centres, to keep them unsigned
 
 _INFINITE = np.uint16(2**16 - 1)
 
 
 def padded(size: int) -> int:
+    """Round a size up to a multiple of 16, the lanes of a vector."""
     return size + -size % WIDE
 
 
 def best_labels(
     costs: np.ndarray, centres: np.ndarray, smoothness: int, cap: int, displacement: float, rounds: int
 ) -> np.ndarray:
-    """The flow that approximately minimises the energy, each pixel within a square window.
+    """Return the (height, width, 2) flow that approximately minimises the energy, each pixel within a square window.
 
     Args:
         costs: (padded height, side * side, padded width) uint16, by dy and then dx.
@@ -33,19 +36,22 @@ def best_labels(
         displacement: the cost of a unit of |dx| + |dy|.
         rounds: each sweeps both grids in all four directions.
     """
-    (height, width, _), side = centres.shape, round(costs.shape[1] ** 0.5)
-    planes = np.full((2, costs.shape[0], 1, costs.shape[2]), BIAS, np.uint16)
-    planes[:, :height, 0, :width] = np.moveaxis(centres, 2, 0) + BIAS
-    prices = np.rint(displacement * np.arange(np.abs(centres).max() + side)).clip(0, MAX_PENALTY).astype(np.uint16)
-    labels = _solve(costs, planes, prices, side, height, width, smoothness, cap, rounds)[:height, :width]
-    return centres + np.dstack([labels % side, labels // side]).astype(centres.dtype) - side // 2
+    height, width, _ = centres.shape
+    side = round(costs.shape[1] ** 0.5)
+    biased_centres = np.full((2, costs.shape[0], 1, costs.shape[2]), _BIAS, np.uint16)
+    biased_centres[:, :height, 0, :width] = np.moveaxis(centres, 2, 0) + _BIAS
+    distances = np.arange(np.abs(centres).max() + side)
+    displacement_costs = np.rint(displacement * distances).clip(0, MAX_PENALTY).astype(np.uint16)
+    labels = _propagate(costs, biased_centres, displacement_costs, side, height, width, smoothness, cap, rounds)
+    dy, dx = np.divmod(labels[:height, :width], side)
+    return centres + np.dstack([dx, dy]).astype(centres.dtype) - side // 2
 
 
 @kernel
-def _solve(
+def _propagate(
     costs: np.ndarray,
     centres: np.ndarray,
-    prices: np.ndarray,
+    displacement_costs: np.ndarray,
     side: int,
     height: int,
     width: int,
@@ -53,88 +59,110 @@ def _solve(
     cap: int,
     rounds: int,
 ) -> np.ndarray:
+    """Run the rounds of belief propagation, and return each pixel's best pair of labels as dy * side + dx.
+
+    `centres` is (2, rows, 1, columns), plus `_BIAS`. `displacement_costs` is indexed by |dx| or |dy|. The result is
+    (rows, columns). The other arguments are as for `best_labels`; `height` and `width` are without the padding.
+    """
     rows, _, columns = costs.shape
-    shape = (2, rows, side, columns)
-    prior, outgoing, horizontal = np.empty(shape, np.uint16), np.empty(shape, np.uint16), np.zeros(shape, np.uint16)
-    unary, given, vertical = (
-        np.empty(shape[1:], np.uint16),
-        np.empty(shape[1:], np.uint16),
-        np.zeros(shape[1:], np.uint16),
-    )
-    turned_given, turned = np.empty((columns, side, rows), np.uint16), np.zeros((columns, side, rows), np.uint16)
-    turned_centres = np.empty((2, columns, 1, rows), np.uint16)
-    carried, scratch = np.empty((side, max(rows, columns)), np.uint16), np.empty((3 * side, WIDE), np.uint16)
+    shape = (rows, side, columns)
+    # Kept for each layer: the cost of displacement, the messages along rows, and the message to the other layer.
+    prior = np.empty((2, *shape), np.uint16)
+    horizontal = np.zeros((2, *shape), np.uint16)
+    outgoing = np.empty((2, *shape), np.uint16)
+    # Working space, for one layer at a time.
+    unary = np.empty(shape, np.uint16)
+    beliefs = np.empty(shape, np.uint16)
+    vertical = np.zeros(shape, np.uint16)
+    transposed_beliefs = np.empty((columns, side, rows), np.uint16)
+    transposed = np.zeros((columns, side, rows), np.uint16)  # the messages along rows
+    transposed_centres = np.empty((2, columns, 1, rows), np.uint16)
+    carried = np.empty((side, max(rows, columns)), np.uint16)
+    scratch = np.empty((3 * side, WIDE), np.uint16)
     for layer in range(2):
-        _turn(centres[layer], turned_centres[layer])
+        _transpose(centres[layer], transposed_centres[layer])
         for y, label in np.ndindex(rows, side):
-            middle, line = centres[layer, y, 0], prior[layer, y, label]
+            line_centres = centres[layer, y, 0]
+            line = prior[layer, y, label]
             for x in range(columns):
-                line[x] = outgoing[layer, y, label, x] = prices[np.uintp(abs(middle[x] - BIAS + label - side // 2))]
+                distance = np.uintp(abs(line_centres[x] - _BIAS + label - side // 2))
+                line[x] = outgoing[layer, y, label, x] = displacement_costs[distance]
 
     for _ in range(rounds):
         for layer in range(2):
-            _across_layers(costs, outgoing[1 - layer], prior[layer], layer, height, scratch, unary)
-            _sum(unary, horizontal[layer], given)
-            _sweep(given, centres[layer], height, smoothness, cap, carried, scratch, vertical)
-            _sum(unary, vertical, given)
-            _turn(given, turned_given)
-            _sweep(turned_given, turned_centres[layer], width, smoothness, cap, carried, scratch, turned)
-            _turn(turned, horizontal[layer])
-            _sum(vertical, horizontal[layer], given)
-            _sum(given, prior[layer], outgoing[layer])
+            _fill_unary(costs, outgoing[1 - layer], prior[layer], layer, height, scratch, unary)
+            # Down and up the columns.
+            _sum(unary, horizontal[layer], beliefs)
+            _sweep(beliefs, centres[layer], height, smoothness, cap, carried, scratch, vertical)
+            # Along the rows and back.
+            _sum(unary, vertical, beliefs)
+            _transpose(beliefs, transposed_beliefs)
+            _sweep(transposed_beliefs, transposed_centres[layer], width, smoothness, cap, carried, scratch, transposed)
+            _transpose(transposed, horizontal[layer])
+            # To the other layer.
+            _sum(vertical, horizontal[layer], beliefs)
+            _sum(beliefs, prior[layer], outgoing[layer])
     labels = np.zeros((rows, columns), np.uint16)
-    _choose(costs, outgoing[0], outgoing[1], height, labels)
+    _choose_labels(costs, outgoing[0], outgoing[1], height, labels)
     return labels
 
 
 @inlined
 def _sum(first: np.ndarray, second: np.ndarray, result: np.ndarray) -> None:
+    """Add two uint16 arrays into a third. A sum that would overflow stays at the highest value."""
     for at in range(0, result.size, WIDE):
         store(result, at, load(first, at) + load(second, at))
 
 
 @inlined
-def _turn(source: np.ndarray, target: np.ndarray) -> None:
+def _transpose(source: np.ndarray, target: np.ndarray) -> None:
+    """Copy (rows, labels, columns) into (columns, labels, rows), in squares of 16 x 16."""
     rows, labels, columns = source.shape
     for y in range(0, rows, WIDE):
         for label in range(labels):
             for x in range(0, columns, WIDE):
-                start, end = (y * labels + label) * columns + x, (x * labels + label) * rows + y
-                transpose(source, start, labels * columns, target, end, labels * rows)
+                source_at = (y * labels + label) * columns + x
+                target_at = (x * labels + label) * rows + y
+                transpose(source, source_at, labels * columns, target, target_at, labels * rows)
 
 
 @inlined
-def _across_layers(
+def _fill_unary(
     costs: np.ndarray,
-    other: np.ndarray,
+    incoming: np.ndarray,
     prior: np.ndarray,
     layer: int,
     height: int,
     scratch: np.ndarray,
     unary: np.ndarray,
 ) -> None:
-    """For each label of one layer: its prior, and the best that the other layer can do with it."""
+    """Fill one layer's `unary` costs: its prior, plus the message from the other layer.
+
+    That message is, for each label, the least over the other layer's labels of the data cost plus `incoming`.
+    """
     _, side, columns = unary.shape
-    own_stride, other_stride = (side * columns, columns) if layer else (columns, side * columns)
+    # `costs` is ordered by dy and then dx.
+    label_stride, other_stride = (side * columns, columns) if layer else (columns, side * columns)
     for y in range(height):
         for x in range(0, columns, WIDE):
-            here, least = y * side * columns + x, splat(_INFINITE)
+            here = y * side * columns + x
+            least = splat(_INFINITE)
             for label in range(side):
-                best, table = splat(_INFINITE), y * side * side * columns + label * own_stride + x
-                for theirs in range(side):
-                    best = minimum(
-                        best, load(costs, table + theirs * other_stride) + load(other, here + theirs * columns)
-                    )
+                best = splat(_INFINITE)
+                costs_at = y * side * side * columns + label * label_stride + x
+                for other in range(side):
+                    cost = load(costs, costs_at + other * other_stride) + load(incoming, here + other * columns)
+                    best = minimum(best, cost)
                 store(scratch, label * WIDE, best)
                 least = minimum(least, best)
-            for label in range(side):
+            for label in range(side):  # taking off the least keeps the message within 16 bits
                 at = here + label * columns
                 store(unary, at, load(scratch, label * WIDE) - least + load(prior, at))
 
 
 @inlined
 def _sweep(
-    given: np.ndarray,
+    beliefs: np.ndarray,
     centres: np.ndarray,
     height: int,
     smoothness: int,
@@ -143,48 +171,62 @@ def _sweep(
     scratch: np.ndarray,
     messages: np.ndarray,
 ) -> None:
-    """Pass messages down each column and then up it, and leave the sum of the two at each pixel."""
-    _, side, columns = given.shape
-    reach, penalties = cap // max(smoothness, 1) + 1, side * WIDE
-    for at in range(0, side * columns, WIDE):
+    """Pass min-sum messages down each column and then up it, and leave the sum of the two at each pixel in `messages`.
+
+    `beliefs` is all that a pixel knows apart from these messages. `carried` holds the latest row's messages.
+    `scratch` holds a vector for each of the sender's labels, and then one for each difference of two labels.
+    """
+    _, side, columns = beliefs.shape
+    capped_distance = cap // max(smoothness, 1) + 1
+    penalties_at = side * WIDE
+    for at in range(0, side * columns, WIDE):  # the first row gets no message from above
         store(messages, at, splat(np.uint16(0)))
     for direction in (1, -1):
         for at in range(0, side * columns, WIDE):
             store(carried, at, splat(np.uint16(0)))
         for step in range(height - 1):
-            y = step if direction > 0 else height - 1 - step
+            y = step if direction > 0 else height - 1 - step  # the sender's row
             for x in range(0, columns, WIDE):
                 least = splat(_INFINITE)
                 for label in range(side):
-                    belief = load(given, (y * side + label) * columns + x) + load(carried, label * columns + x)
+                    belief = load(beliefs, (y * side + label) * columns + x) + load(carried, label * columns + x)
                     store(scratch, label * WIDE, belief)
                     least = minimum(least, belief)
                 # The two windows' centres differ from lane to lane, and so does the penalty for a pair of labels.
                 sender = load(centres, y * columns + x)
                 receiver = load(centres, (y + direction) * columns + x) + (side - 1)
                 for apart in range(2 * side - 1):
+                    # Differences saturate at 0, so this is the absolute one.
                     distance = (sender + apart - receiver) + (receiver - (sender + apart))
-                    store(scratch, penalties + apart * WIDE, minimum(minimum(distance, reach) * smoothness, cap))
-                for label in range(side):
-                    best, first = splat(_INFINITE), penalties + (side - 1 - label) * WIDE
+                    penalty = minimum(minimum(distance, capped_distance) * smoothness, cap)
+                    store(scratch, penalties_at + apart * WIDE, penalty)
+                for label in range(side):  # the receiver's
+                    best = splat(_INFINITE)
+                    first_penalty_at = penalties_at + (side - 1 - label) * WIDE
                     for at in range(0, side * WIDE, WIDE):
-                        best = minimum(best, load(scratch, at) + load(scratch, first + at))
-                    message, at = best - least, ((y + direction) * side + label) * columns + x
+                        best = minimum(best, load(scratch, at) + load(scratch, first_penalty_at + at))
+                    message = best - least
+                    at = ((y + direction) * side + label) * columns + x
                     store(carried, label * columns + x, message)
                     store(messages, at, message if direction > 0 else message + load(messages, at))
 
 
 @inlined
-def _choose(costs: np.ndarray, across: np.ndarray, down: np.ndarray, height: int, labels: np.ndarray) -> None:
-    """Each pixel's best pair of labels. A tie goes to the window's middle."""
-    _, side, columns = across.shape
+def _choose_labels(costs: np.ndarray, for_dx: np.ndarray, for_dy: np.ndarray, height: int, labels: np.ndarray) -> None:
+    """Fill (rows, columns) `labels` with the dy * side + dx of least data cost plus both layers' messages."""
+    _, side, columns = for_dx.shape
+    middle = side * side // 2
     for y in range(height):
         for x in range(0, columns, WIDE):
-            here, best, chosen = y * side * columns + x, splat(_INFINITE), splat(np.uint16(side * side // 2))
+            here = y * side * columns + x
+            best = splat(_INFINITE)
+            chosen = splat(np.uint16(middle))
             for dy in range(side):
                 for dx in range(side):
                     pair = dy * side + dx
-                    total = load(costs, (y * side * side + pair) * columns + x) + (pair != side * side // 2)
-                    total = total + load(across, here + dx * columns) + load(down, here + dy * columns)
-                    chosen, best = where(total < best, splat(np.uint16(pair)), chosen), minimum(best, total)
+                    # All but the window's middle pay 1 more, so that it wins a tie.
+                    total = load(costs, (y * side * side + pair) * columns + x) + (pair != middle)
+                    total = total + load(for_dx, here + dx * columns) + load(for_dy, here + dy * columns)
+                    chosen = where(total < best, splat(np.uint16(pair)), chosen)
+                    best = minimum(best, total)
             store(labels, y * columns + x, chosen)

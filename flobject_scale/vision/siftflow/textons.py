@@ -6,7 +6,8 @@ from flobject_scale.vision.picture import resized
 from flobject_scale.vision.siftflow.descriptors import dense_sift
 
 WORDS = 500
-_SIDE, _STEP = 256, 8
+_SIDE = 256  # of the square that a picture is squeezed into
+_STEP = 8  # pixels between descriptors
 _LEVELS = ((1, 0.25), (2, 0.25), (4, 0.5))  # cells a side, and weight (Lazebnik, Schmid and Ponce, 2006)
 
 
@@ -16,11 +17,15 @@ def texton_descriptors(picture: np.ndarray) -> np.ndarray:
 
 
 def pyramid_histogram(words: np.ndarray) -> np.ndarray:
-    """Return a spatial pyramid of words that sums to 1, so that the intersection of two runs from 0 to 1."""
+    """Turn a (32, 32) grid of words into a spatial pyramid: a histogram for each of 21 cells, end to end.
+
+    It sums to 1, so the intersection of two pyramids runs from 0 to 1.
+    """
     side = _SIDE // _STEP
     levels = []
     for cells, weight in _LEVELS:
-        places = np.arange(side) * cells // side
-        bins = (places[:, None] * cells + places).ravel() * WORDS + words.ravel()
+        along_axis = np.arange(side) * cells // side
+        cell_of_word = along_axis[:, None] * cells + along_axis
+        bins = cell_of_word.ravel() * WORDS + words.ravel()
         levels.append(np.bincount(bins, minlength=cells * cells * WORDS) * (weight / side**2))
     return np.concatenate(levels, dtype=np.float32)
