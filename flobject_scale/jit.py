@@ -21,16 +21,21 @@ _HELPERS = ("jit.py", "simd.py", "flda/lanes.py", "vision/__init__.py")  # what 
 
 
 class _ByContent(caching.UserWideCacheLocator):
+    """Tells numba where to cache a file's kernels: in a folder of the user's cache that is named after the source."""
+
     @classmethod
     def get_suitable_cache_subpath(cls, py_file: str) -> str:
+        """Name the folder by a hash of the file's path in the package, its text, and the text of `_HELPERS`."""
         package = Path(__file__).parent
+        relative_path = os.fsencode(os.path.relpath(py_file, package))  # a cached kernel imports its module by name
         sources = (Path(py_file), *(package / name for name in _HELPERS))
-        place = os.fsencode(os.path.relpath(py_file, package))  # a cached kernel imports its module by name
-        return f"flobject-{hashlib.sha256(place + b''.join(path.read_bytes() for path in sources)).hexdigest()[:16]}"
+        text = b"".join(path.read_bytes() for path in sources)
+        return f"flobject-{hashlib.sha256(relative_path + text).hexdigest()[:16]}"
 
 
 def kernel(function: Function) -> Function:
-    """Compile an entry point."""
+    """Decorate a function that Python calls: numba compiles it on first use, and caches it on disk if it can."""
+    # numba takes its cache locators from a global setting, so that is changed only while decorating.
     usual = numba.config.CACHE_LOCATOR_CLASSES
     numba.config.CACHE_LOCATOR_CLASSES = f"UserProvidedCacheLocator,{__name__}._ByContent,InTreeCacheLocator"
     try:
@@ -42,22 +47,25 @@ def kernel(function: Function) -> Function:
 
 
 def inlined(function: Function) -> Function:
-    """Compile a helper into its callers. It counts no references, so it must not allocate."""
+    """Decorate a helper that is compiled into the kernels that call it. It must not allocate arrays."""
     return cast(Function, numba.njit(forceinline=True, _nrt=False, no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
 class _Announcer(event.Listener):
+    """Explains the wait when numba starts to compile."""
+
     has_spoken = False
 
     def on_start(self, started: event.Event) -> None:
-        if not self.has_spoken and started.data["dispatcher"].py_func.__module__.startswith(__package__):
+        """Print one line to stderr, the first time that a kernel of this package is compiled in this process."""
+        module = started.data["dispatcher"].py_func.__module__
+        if not self.has_spoken and module.startswith(__package__):
             self.has_spoken = True
-            print(
-                "compiling kernels for this processor; later runs load them from a cache", file=sys.stderr, flush=True
-            )
+            message = "compiling kernels for this processor; later runs load them from a cache"
+            print(message, file=sys.stderr, flush=True)
 
     def on_end(self, ended: event.Event) -> None:
-        pass
+        """Do nothing. numba requires the method."""
 
 
 event.register("numba:compile", _Announcer())

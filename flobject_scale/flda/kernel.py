@@ -1,5 +1,6 @@
 """One collapsed Gibbs sweep of FLDA, compiled.
 
+There are W words, T topics and L flow components an image. N counts tokens by word w, topic t, image i and component l.
 With every count leaving out the token at hand (word w, flow v, image i):
 
     P(topic t, component l) ~ (N_wt + beta) / (N_t + W beta) * (N_it + alpha_t)
@@ -7,20 +8,31 @@ With every count leaving out the token at hand (word w, flow v, image i):
 
 A token without flow keeps the first line alone.
 
-Tokens are drawn one after another, each over vectors of eight topics. Three things make that quick.
+Tokens are drawn one after another, each over vectors of eight topics, called blocks. Three things make that quick.
 
 - Each draw first asks whether the token stays as it is. Most do, which changes no count, so the processor runs ahead.
 - All factors but N_wt + beta are kept from one token to the next while flow and component are the same, and most flow
   is exactly zero.
-- Eight images take turns, so that their densities are computed at once. A turn is a run of tokens with the same flow.
-  The order of the scan thus follows from the data alone: if it depended on the draws, the chain would not be exact.
+- Eight images take turns, each in a lane, so that their densities are computed at once. A turn is a run of tokens with
+  the same flow. The order of the scan thus follows from the data alone: if it depended on the draws, the chain would
+  not be exact.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from flobject_scale.flda.lanes import MOMENTS, NO_FLOW, SHAPE, Flow, Motion, density, observe, predict, reshape
+from flobject_scale.flda.lanes import (
+    MOMENTS,
+    NO_FLOW,
+    PARAMETERS,
+    Flow,
+    Motion,
+    density,
+    observe,
+    update_densities,
+    update_parameters,
+)
 from flobject_scale.jit import inlined, kernel
 from flobject_scale.simd import LANES, Vec, count, lane_numbers, load, splat, store, sums_before, total, where
 
@@ -66,25 +78,25 @@ class Tally(NamedTuple):
     moments: np.ndarray  # (images, L, 6) float64, the prior's included
 
 
-class _Space(NamedTuple):
+class _Scratch(NamedTuple):
     """Working space for the topics, and for the eight images that take turns."""
 
     flow_bits: np.ndarray  # (tokens, 1) int64: `Tokens.flow`, so that one comparison covers both axes and NaN
     words: np.ndarray  # (W, T) float32: N_wt as it is now
-    word_change: np.ndarray
+    word_change: np.ndarray  # `Tally.word_change`
     total_change: np.ndarray  # (T,) float32: the column sums of `word_change`
     images: np.ndarray  # (8,) int64: the one in each lane
     next: np.ndarray  # (8,) int64: its next token
     stops: np.ndarray  # (8,) int64: the end of its tokens
     counts: np.ndarray  # (8, L + 2, T) float32: its row of `Tally.counts`
-    factors: np.ndarray  # (3, T) float32
+    factors: np.ndarray  # (3, T) float32: all of a token's odds but the word's factor
     sums: np.ndarray  # float32: running sums of odds
-    alike: np.ndarray  # int32: for each state, how many tokens with an image's first flow have it
+    state_counts: np.ndarray  # int32: for each state, how many tokens with an image's first flow have it
 
 
 @inlined
 def _uniform(seed: np.uint64, number: int) -> np.float32:
-    """Return SplitMix64's output at that step, scaled to [0, 1]. Small values keep float32's full precision."""
+    """Return the numbered random number of a SplitMix64 stream, in [0, 1]. Small ones keep float32's full precision."""
     bits = seed + np.uint64(number + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -92,271 +104,351 @@ def _uniform(seed: np.uint64, number: int) -> np.float32:
 
 
 @inlined
-def _sizes(weights: Weights) -> tuple[int, int]:
-    """Return L and the padded T, as constants that the compiler knows."""
-    return len(weights.nu_offset), len(weights.blocks) * LANES
+def _components(weights: Weights) -> int:
+    """Return the number of flow components, L. As a tuple's length, it is a constant to the compiler."""
+    return len(weights.nu_offset)
 
 
 @inlined
-def _row(weights: Weights, lane: int, number: int) -> int:
-    """Return where a row of a lane's counts starts."""
-    components, width = _sizes(weights)
-    return (lane * (components + 2) + number) * width
+def _width(weights: Weights) -> int:
+    """Return the number of topics, padded to whole vectors. It is a constant to the compiler."""
+    return len(weights.blocks) * LANES
+
+
+@inlined
+def _counts_at(weights: Weights, lane: int, row: int) -> int:
+    """Return the flat offset of `scratch.counts[lane, row]`."""
+    return (lane * (_components(weights) + 2) + row) * _width(weights)
 
 
 @inlined
 def _block_of(weights: Weights, topic: int) -> int:
+    """Return the first topic of the vector of eight that holds a topic."""
     return topic & -LANES if len(weights.blocks) > 1 else 0
 
 
 @inlined
 def _flow(tokens: Tokens, token: int) -> Flow:
+    """Return a token's flow, (dx, dy)."""
     return tokens.flow.flat[2 * token], tokens.flow.flat[2 * token + 1]
 
 
 @inlined
-def _index(array: np.ndarray, at: int) -> int:
-    """Return an item as a full-width integer, as each other type would have the helpers compiled again."""
+def _integer(array: np.ndarray, at: int) -> int:
+    """Return an array's item as a full-width integer, since each narrower type would compile the helpers again."""
     return int(np.intp(array.flat[at]))
 
 
 @inlined
 def _unpack(weights: Weights, state: int) -> tuple[int, int]:
-    """Return a state's topic and component."""
+    """Return the topic and the component that are packed into a token's state."""
     return state >> weights.component_bits, state & ((1 << weights.component_bits) - 1)
 
 
 @inlined
-def _add(weights: Weights, array: np.ndarray, row: int, topic: int, amount: float) -> None:
-    """Add to one topic's count. It changes by a vector, as a vector load would stall behind a scalar store."""
+def _add(weights: Weights, counts: np.ndarray, row_at: int, topic: int, amount: float) -> None:
+    """Add to one topic's count, in the row that starts at a flat offset.
+
+    The whole vector is stored, since a later vector load would stall behind a scalar store.
+    """
     block = _block_of(weights, topic)
     one_hot = where(lane_numbers() == topic - block, splat(np.float32(amount)), 0.0)
-    store(array, row + block, load(array, row + block) + one_hot)
+    store(counts, row_at + block, load(counts, row_at + block) + one_hot)
 
 
 @inlined
-def _count_in_image(weights: Weights, space: _Space, lane: int, topic: int, component: int, amount: float) -> None:
-    components = len(weights.nu_offset)
-    _add(weights, space.counts, _row(weights, lane, components + 1), topic, amount)
+def _count_in_image(weights: Weights, scratch: _Scratch, lane: int, topic: int, component: int, amount: float) -> None:
+    """Add so many tokens to the counts of a lane's image: to its topic's, and if they have flow, to its component's."""
+    components = _components(weights)
+    _add(weights, scratch.counts, _counts_at(weights, lane, components + 1), topic, amount)  # N_it
     if component != NO_FLOW:
-        _add(weights, space.counts, _row(weights, lane, components), topic, amount)
-        _add(weights, space.counts, _row(weights, lane, component), topic, amount)
+        _add(weights, scratch.counts, _counts_at(weights, lane, components), topic, amount)  # the sum of N_itl
+        _add(weights, scratch.counts, _counts_at(weights, lane, component), topic, amount)  # N_itl
 
 
 @inlined
-def _count_word(weights: Weights, space: _Space, row: int, topic: int, amount: float) -> None:
-    _add(weights, space.words, row, topic, amount)
-    _add(weights, space.total_change, 0, topic, amount)
-    space.word_change.flat[row + topic] += np.float32(amount)
+def _count_word(weights: Weights, scratch: _Scratch, word_at: int, topic: int, amount: float) -> None:
+    """Add so many tokens to a word's count in a topic, and record the change. `word_at` is its row's flat offset."""
+    _add(weights, scratch.words, word_at, topic, amount)
+    _add(weights, scratch.total_change, 0, topic, amount)
+    scratch.word_change.flat[word_at + topic] += np.float32(amount)
 
 
 @inlined
-def _factorise(weights: Weights, space: _Space, motion: Motion, lane: int, own: int, block: int) -> None:
-    """Compute a block of `space.factors`, for a token in component `own` whose densities have been predicted."""
-    components, width = _sizes(weights)
-    alpha, in_image = load(weights.alpha, block), load(space.counts, _row(weights, lane, components + 1) + block)
-    in_corpus = load(weights.totals, block) + load(space.total_change, block)
-    above, below = in_image + alpha, in_corpus + weights.empty_total
-    own_above, own_below = in_image - 1.0 + alpha, in_corpus - 1.0 + weights.empty_total
-    if own == NO_FLOW:
-        arrives, shifts, stays = above / below, splat(np.float32(0.0)), own_above / own_below
+def _update_factors(weights: Weights, scratch: _Scratch, motion: Motion, lane: int, current: int, block: int) -> None:
+    """Compute the part of a token's odds that does not depend on its word, for a block of eight topics.
+
+    The token is the lane's next, and is in the `current` component. Each topic gets three `scratch.factors`: for a
+    token that arrives from another topic, for one that keeps the topic and shifts to another component, and for one
+    that stays as it is. In the last two, the token is among the topic's counts, so they are taken less one.
+    """
+    components = _components(weights)
+    width = _width(weights)
+    # (N_it + alpha_t) / (N_t + W beta)
+    alpha = load(weights.alpha, block)
+    in_image = load(scratch.counts, _counts_at(weights, lane, components + 1) + block)
+    in_corpus = load(weights.totals, block) + load(scratch.total_change, block)
+    numerator = in_image + alpha
+    denominator = in_corpus + weights.empty_total
+    numerator_less_one = in_image - 1.0 + alpha
+    denominator_less_one = in_corpus - 1.0 + weights.empty_total
+    if current == NO_FLOW:
+        arrives = numerator / denominator
+        shifts = splat(np.float32(0.0))
+        stays = numerator_less_one / denominator_less_one
     else:
-        others = splat(np.float32(-0.0))
+        # The sum of (N_itl + gamma_tl) * StudentT_il(v) over all components but the current one.
+        other_components = splat(np.float32(-0.0))  # adding to -0 costs no instruction
         for component in range(components):
-            share = load(space.counts, _row(weights, lane, component) + block)
+            share = load(scratch.counts, _counts_at(weights, lane, component) + block)
             share = share + load(weights.gamma, component * width + block)
-            others = others + share * density(motion, lane, component, True)
-        flowing = load(space.counts, _row(weights, lane, components) + block)
-        gammas = load(weights.gamma, components * width + block)
-        scale, own_scale = above / (below * (flowing + gammas)), own_above / (own_below * (flowing - 1.0 + gammas))
-        members, gamma = load(space.counts, _row(weights, lane, own) + block), load(weights.gamma, own * width + block)
-        height = density(motion, lane, own, False)
-        arrives = scale * (others + (members + gamma) * height)
-        shifts, stays = own_scale * others, own_scale * ((members - 1.0 + gamma) * height)
-    store(space.factors, _ARRIVES * width + block, arrives)
-    store(space.factors, _SHIFTS * width + block, shifts)
-    store(space.factors, _STAYS * width + block, stays)
+            other_components = other_components + share * density(motion, lane, component, True)
+        with_flow = load(scratch.counts, _counts_at(weights, lane, components) + block)
+        gamma_sum = load(weights.gamma, components * width + block)
+        scale = numerator / (denominator * (with_flow + gamma_sum))
+        scale_less_one = numerator_less_one / (denominator_less_one * (with_flow - 1.0 + gamma_sum))
+        members = load(scratch.counts, _counts_at(weights, lane, current) + block)
+        gamma = load(weights.gamma, current * width + block)
+        current_density = density(motion, lane, current, False)
+        arrives = scale * (other_components + (members + gamma) * current_density)
+        shifts = scale_less_one * other_components
+        stays = scale_less_one * ((members - 1.0 + gamma) * current_density)
+    store(scratch.factors, _ARRIVES * width + block, arrives)
+    store(scratch.factors, _SHIFTS * width + block, shifts)
+    store(scratch.factors, _STAYS * width + block, stays)
 
 
 @inlined
-def _weigh_other_topics(weights: Weights, space: _Space, row: int, old: int) -> Vec:
-    """Return a token's odds of leaving for each other topic, summed over the blocks. Keeps the running sums."""
-    width, odds = _sizes(weights)[1], splat(np.float32(-0.0))
+def _odds_of_other_topics(weights: Weights, scratch: _Scratch, word_at: int, old_topic: int) -> Vec:
+    """Return a token's odds of leaving its topic for each other one, summed over the blocks into one vector.
+
+    The running sum after each block is left in `scratch.sums`, for `_topic_at`.
+    """
+    width = _width(weights)
+    odds = splat(np.float32(-0.0))
     for block in range(0, width, LANES):
-        factors = where(lane_numbers() + block == old, 0.0, load(space.factors, _ARRIVES * width + block))
-        odds = odds + (load(space.words, row + block) + weights.beta) * factors
-        store(space.sums, block, odds)
+        factors = where(lane_numbers() + block == old_topic, 0.0, load(scratch.factors, _ARRIVES * width + block))
+        odds = odds + (load(scratch.words, word_at + block) + weights.beta) * factors
+        store(scratch.sums, block, odds)
     return odds
 
 
 @inlined
-def _weigh_own_topic(weights: Weights, space: _Space, row: int, old: int) -> tuple[np.float32, np.float32]:
-    """Return a token's odds of changing its component alone, and of staying as it is."""
-    width, word = _sizes(weights)[1], space.words.flat[row + old] - np.float32(1.0) + weights.beta
-    return word * space.factors.flat[_SHIFTS * width + old], word * space.factors.flat[_STAYS * width + old]
+def _odds_of_same_topic(weights: Weights, scratch: _Scratch, word_at: int, topic: int) -> tuple[np.float32, np.float32]:
+    """Return a token's odds of keeping its topic but changing its component, and its odds of keeping both."""
+    width = _width(weights)
+    word_factor = scratch.words.flat[word_at + topic] - np.float32(1.0) + weights.beta
+    shifts = word_factor * scratch.factors.flat[_SHIFTS * width + topic]
+    stays = word_factor * scratch.factors.flat[_STAYS * width + topic]
+    return shifts, stays
 
 
 @inlined
-def _topic_at(weights: Weights, space: _Space, odds: Vec, point: np.float32) -> int:
-    """Return the topic in whose odds a point falls, with those laid end to end in `topic_order`."""
-    within, passed = point - sums_before(odds), 0
-    for block in range(0, _sizes(weights)[1], LANES):
-        passed += count(load(space.sums, block) < within)
-    return weights.topic_order.flat[passed]
+def _topic_at(weights: Weights, scratch: _Scratch, odds: Vec, point: np.float32) -> int:
+    """Return the topic in whose odds a random point falls, when those are laid end to end in `topic_order`.
+
+    `odds` and `scratch.sums` come from `_odds_of_other_topics`.
+    """
+    within_lane = point - sums_before(odds)
+    topics_passed = 0
+    for block in range(0, _width(weights), LANES):
+        topics_passed += count(load(scratch.sums, block) < within_lane)
+    return weights.topic_order.flat[topics_passed]
 
 
 @inlined
 def _draw_component(
-    weights: Weights, space: _Space, motion: Motion, lane: int, topic: int, without_own: bool, uniform: np.float32
+    weights: Weights, scratch: _Scratch, motion: Motion, lane: int, topic: int, without_own: bool, uniform: np.float32
 ) -> int:
-    """Draw a component for a token that moves, given its topic."""
-    components, width = _sizes(weights)
-    odds, chosen = np.float32(-0.0), 0
+    """Draw a flow component for a lane's next token, given its topic. `without_own` rules out the one that it is in."""
+    components = _components(weights)
+    odds = np.float32(-0.0)
     for component in range(components):
-        share = (
-            space.counts.flat[_row(weights, lane, component) + topic] + weights.gamma.flat[component * width + topic]
-        )
-        odds += share * density(motion, lane, component, without_own)
-        space.sums.flat[component] = odds
+        members = scratch.counts.flat[_counts_at(weights, lane, component) + topic]
+        gamma = weights.gamma.flat[component * _width(weights) + topic]
+        odds += (members + gamma) * density(motion, lane, component, without_own)
+        scratch.sums.flat[component] = odds
+    chosen = 0
     for component in range(components - 1):
-        chosen += space.sums.flat[component] < uniform * odds
+        chosen += scratch.sums.flat[component] < uniform * odds
     return chosen
 
 
 @inlined
-def _move(
-    tokens: Tokens, weights: Weights, space: _Space, motion: Motion, lane: int, token: int, topic: int, component: int
+def _reassign(
+    tokens: Tokens,
+    weights: Weights,
+    scratch: _Scratch,
+    motion: Motion,
+    lane: int,
+    token: int,
+    new_topic: int,
+    new_component: int,
 ) -> None:
     """Give a token its new topic and component, in its state, the counts and the moments."""
-    row, own = tokens.words.flat[token] * _sizes(weights)[1], _index(motion.own, lane)
-    for each, amount in ((_unpack(weights, _index(tokens.state, token))[0], -1.0), (topic, 1.0)):
-        _count_word(weights, space, row, each, amount)
-        _count_in_image(weights, space, lane, each, own, amount)
-    if component != own:  # as a branch, which is seldom taken, so that the counts need not wait for that draw
-        for each, amount in ((own, -1.0), (component, 1.0)):
-            _add(weights, space.counts, _row(weights, lane, each), topic, amount)
-            observe(motion, lane, each, _flow(tokens, token), amount)
-    tokens.state.flat[token] = topic << weights.component_bits | max(component, 0)
+    word_at = tokens.words.flat[token] * _width(weights)
+    old_component = _integer(motion.component, lane)
+    old_topic, _ = _unpack(weights, _integer(tokens.state, token))
+    for topic, amount in ((old_topic, -1.0), (new_topic, 1.0)):
+        _count_word(weights, scratch, word_at, topic, amount)
+        _count_in_image(weights, scratch, lane, topic, old_component, amount)
+    if new_component != old_component:  # a branch that is seldom taken, so the counts need not wait for that draw
+        for component, amount in ((old_component, -1.0), (new_component, 1.0)):
+            _add(weights, scratch.counts, _counts_at(weights, lane, component), new_topic, amount)
+            observe(motion, lane, component, _flow(tokens, token), amount)
+    tokens.state.flat[token] = new_topic << weights.component_bits | max(new_component, 0)
 
 
 @inlined
-def _draw_run(tokens: Tokens, weights: Weights, space: _Space, motion: Motion, lane: int, seed: np.uint64) -> bool:
-    """Redraw a lane's next tokens, for as long as the densities hold for them. Returns whether the moments changed."""
-    width, first, own = _sizes(weights)[1], space.next.flat[lane], _index(motion.own, lane)
-    flow_bits = space.flow_bits.flat[first]
+def _draw_run(tokens: Tokens, weights: Weights, scratch: _Scratch, motion: Motion, lane: int, seed: np.uint64) -> bool:
+    """Redraw a lane's next tokens while they have the same flow and component, and so share their densities.
+
+    Returns True, and stops, if a token changes its component: the moments have then changed.
+    """
+    width = _width(weights)
+    first = scratch.next.flat[lane]
+    run_component = _integer(motion.component, lane)
+    run_flow = scratch.flow_bits.flat[first]
     for block in range(0, width, LANES):
-        _factorise(weights, space, motion, lane, own, block)
-    for token in range(first, space.stops.flat[lane]):
-        old, component = _unpack(weights, _index(tokens.state, token))
-        if space.flow_bits.flat[token] != flow_bits or (component != own and own != NO_FLOW):
+        _update_factors(weights, scratch, motion, lane, run_component, block)
+    for token in range(first, scratch.stops.flat[lane]):
+        old_topic, component = _unpack(weights, _integer(tokens.state, token))
+        if scratch.flow_bits.flat[token] != run_flow or (component != run_component and run_component != NO_FLOW):
             break
-        space.next.flat[lane], row = token + 1, tokens.words.flat[token] * width
-        odds = _weigh_other_topics(weights, space, row, old)
-        leaves, (shifts, stays) = total(odds), _weigh_own_topic(weights, space, row, old)
+        scratch.next.flat[lane] = token + 1
+        word_at = tokens.words.flat[token] * width
+        odds = _odds_of_other_topics(weights, scratch, word_at, old_topic)
+        leaves = total(odds)
+        shifts, stays = _odds_of_same_topic(weights, scratch, word_at, old_topic)
         point = (leaves + (shifts + stays)) * _uniform(seed, 2 * token)
-        if point < leaves + shifts:
-            topic, component = _topic_at(weights, space, odds, point) if point < leaves else old, own
-            if own != NO_FLOW:
+        if point < leaves + shifts:  # the token changes its topic, its component or both
+            topic = _topic_at(weights, scratch, odds, point) if point < leaves else old_topic
+            component = run_component
+            if run_component != NO_FLOW:
                 uniform = _uniform(seed, 2 * token + 1)
-                component = _draw_component(weights, space, motion, lane, topic, topic == old, uniform)
-            _move(tokens, weights, space, motion, lane, token, topic, component)
-            if component != own:
+                component = _draw_component(weights, scratch, motion, lane, topic, topic == old_topic, uniform)
+            _reassign(tokens, weights, scratch, motion, lane, token, topic, component)
+            if component != run_component:
                 return True
-            _factorise(weights, space, motion, lane, own, _block_of(weights, topic))
+            _update_factors(weights, scratch, motion, lane, run_component, _block_of(weights, topic))
             if width > LANES:
-                _factorise(weights, space, motion, lane, own, _block_of(weights, old))
+                _update_factors(weights, scratch, motion, lane, run_component, _block_of(weights, old_topic))
     return False
 
 
 @inlined
-def _present(tokens: Tokens, weights: Weights, space: _Space, motion: Motion, lane: int) -> None:
-    """Put a lane's next token where `predict` reads it."""
-    token = space.next.flat[lane]
-    (x, y), own = _flow(tokens, token), _unpack(weights, _index(tokens.state, token))[1]
+def _load_next_token(tokens: Tokens, weights: Weights, scratch: _Scratch, motion: Motion, lane: int) -> None:
+    """Copy the flow and the component of a lane's next token to `motion`, where `update_densities` reads them."""
+    token = scratch.next.flat[lane]
+    x, y = _flow(tokens, token)
+    _, component = _unpack(weights, _integer(tokens.state, token))
     if np.isnan(x):
-        x, y, own = np.float32(0.0), np.float32(0.0), NO_FLOW
-    motion.flow.flat[lane], motion.flow.flat[LANES + lane], motion.own.flat[lane] = x, y, own
+        x = y = np.float32(0.0)
+        component = NO_FLOW
+    motion.flow.flat[lane] = x
+    motion.flow.flat[LANES + lane] = y
+    motion.component.flat[lane] = component
 
 
 @inlined
-def _enter(weights: Weights, space: _Space, motion: Motion, lane: int, state: int, flow: Flow, amount: int) -> None:
-    """Add that many tokens of one state and flow to their image's counts and moments."""
+def _count_tokens(
+    weights: Weights, scratch: _Scratch, motion: Motion, lane: int, state: int, flow: Flow, amount: int
+) -> None:
+    """Add that many tokens of one state and flow to the counts and moments of a lane's image."""
     topic, component = _unpack(weights, state)
     if np.isnan(flow[0]):
         component = NO_FLOW
     else:
         observe(motion, lane, component, flow, amount)
-    _count_in_image(weights, space, lane, topic, component, amount)
+    _count_in_image(weights, scratch, lane, topic, component, amount)
 
 
 @inlined
-def _take_up(tokens: Tokens, weights: Weights, space: _Space, motion: Motion, lane: int, image: int) -> None:
-    """Put an image in a lane, and count its tokens. Those that share the first one's flow are entered together."""
+def _start_image(tokens: Tokens, weights: Weights, scratch: _Scratch, motion: Motion, lane: int, image: int) -> None:
+    """Put an image in a lane, and build its counts and moments from its tokens' states."""
     start, stop = tokens.starts[image], tokens.starts[image + 1]
-    space.images[lane], space.next[lane], space.stops[lane] = image, start, stop
-    for at in range(_row(weights, lane, 0), _row(weights, lane + 1, 0), LANES):
-        store(space.counts, at, splat(np.float32(0.0)))
+    scratch.images[lane] = image
+    scratch.next[lane] = start
+    scratch.stops[lane] = stop
+    # The counts start from zero, and the moments from the prior's.
+    for at in range(_counts_at(weights, lane, 0), _counts_at(weights, lane + 1, 0), LANES):
+        store(scratch.counts, at, splat(np.float32(0.0)))
     for at in range(weights.moments.size):
         motion.moments.flat[at * LANES + lane] = weights.moments.flat[at]
+    # Most tokens have the first one's flow. Those are tallied by state, and then added together.
     for token in range(start, stop):
-        if space.flow_bits.flat[token] == space.flow_bits.flat[start]:
-            space.alike.flat[tokens.state.flat[token]] += 1
+        if scratch.flow_bits.flat[token] == scratch.flow_bits.flat[start]:
+            scratch.state_counts.flat[tokens.state.flat[token]] += 1
         else:
-            _enter(weights, space, motion, lane, _index(tokens.state, token), _flow(tokens, token), 1)
-    for state in range(len(space.alike)):
-        if space.alike.flat[state]:
-            _enter(weights, space, motion, lane, state, _flow(tokens, start), _index(space.alike, state))
-            space.alike.flat[state] = 0
+            _count_tokens(weights, scratch, motion, lane, _integer(tokens.state, token), _flow(tokens, token), 1)
+    for state in range(len(scratch.state_counts)):
+        if scratch.state_counts.flat[state]:
+            amount = _integer(scratch.state_counts, state)
+            _count_tokens(weights, scratch, motion, lane, state, _flow(tokens, start), amount)
+            scratch.state_counts.flat[state] = 0
 
 
 @inlined
-def _put_away(weights: Weights, tally: Tally, space: _Space, motion: Motion, lane: int) -> None:
+def _finish_image(weights: Weights, tally: Tally, scratch: _Scratch, motion: Motion, lane: int) -> None:
     """Copy the counts and moments of a lane's image to the tally, and leave the lane empty."""
-    image, size = space.images[lane], _row(weights, 1, 0)
+    image = scratch.images[lane]
+    size = _counts_at(weights, 1, 0)  # of one image's counts
     for at in range(0, size, LANES):
-        store(tally.counts, image * size + at, load(space.counts, lane * size + at))
+        store(tally.counts, image * size + at, load(scratch.counts, lane * size + at))
     for at in range(weights.moments.size):
         tally.moments.flat[image * weights.moments.size + at] = motion.moments.flat[at * LANES + lane]
-    space.images[lane] = _NO_IMAGE
+    scratch.images[lane] = _NO_IMAGE
 
 
 @inlined
-def _take_turns(tokens: Tokens, weights: Weights, tally: Tally, space: _Space, motion: Motion, seed: np.uint64) -> None:
-    """Give the lanes their turns until all images are swept. A lane that has finished one takes the next."""
+def _take_turns(
+    tokens: Tokens, weights: Weights, tally: Tally, scratch: _Scratch, motion: Motion, seed: np.uint64
+) -> None:
+    """Go round the eight lanes until every image is swept.
+
+    In its turn, a lane redraws a run of tokens with the same flow, hands in a finished image, or starts the next one.
+    Densities are computed for all lanes at once, so usually only once a round.
+    """
     images = len(tokens.starts) - 1
-    lane = taken = finished = int(np.intp(0))  # a literal 0 would have every helper compiled twice
-    is_predicted = is_shaped = False
+    lane = started = finished = int(np.intp(0))  # a literal 0 would have every helper compiled twice
+    densities_are_current = parameters_are_current = False
     while finished < images:
-        token, stop = space.next.flat[lane], space.stops.flat[lane]
+        token = scratch.next.flat[lane]
+        stop = scratch.stops.flat[lane]
         if token < stop:
-            if not is_predicted:
-                if not is_shaped:
-                    reshape(motion)
-                predict(motion)
-                is_predicted = is_shaped = True
-            if _draw_run(tokens, weights, space, motion, lane, seed):
-                is_shaped = False
-        elif space.images.flat[lane] != _NO_IMAGE:
-            _put_away(weights, tally, space, motion, lane)
+            if not densities_are_current:
+                if not parameters_are_current:
+                    update_parameters(motion)
+                update_densities(motion)
+                densities_are_current = parameters_are_current = True
+            if _draw_run(tokens, weights, scratch, motion, lane, seed):
+                parameters_are_current = False
+        elif scratch.images.flat[lane] != _NO_IMAGE:
+            _finish_image(weights, tally, scratch, motion, lane)
             finished += 1
-        elif taken < images:
-            _take_up(tokens, weights, space, motion, lane, taken)
-            taken, is_shaped = taken + 1, False
-        following = space.next.flat[lane]
-        if following < space.stops.flat[lane]:
-            _present(tokens, weights, space, motion, lane)
-            if token < stop and space.flow_bits.flat[following] == space.flow_bits.flat[token]:
-                is_predicted = False  # its turn goes on, with new densities
+        elif started < images:
+            _start_image(tokens, weights, scratch, motion, lane, started)
+            started += 1
+            parameters_are_current = False
+        following = scratch.next.flat[lane]
+        if following < scratch.stops.flat[lane]:
+            _load_next_token(tokens, weights, scratch, motion, lane)
+            if token < stop and scratch.flow_bits.flat[following] == scratch.flow_bits.flat[token]:
+                densities_are_current = False  # its turn goes on, with new densities
                 continue
         lane = (lane + 1) % LANES
-        is_predicted &= lane != 0
+        densities_are_current &= lane != 0  # in a new round, every lane has a new token
 
 
 @kernel
 def sweep(tokens: Tokens, weights: Weights, tally: Tally, seed: np.uint64) -> None:
-    """Redraw every token once, in place. `tally.word_change` accumulates over sweeps; the rest is rewritten."""
-    components, width = _sizes(weights)
-    space = _Space(
+    """Run one Gibbs sweep: redraw every token's topic and flow component once, in `tokens.state`.
+
+    `tally.word_change` accumulates over sweeps. The rest of the tally is rewritten.
+    """
+    components = _components(weights)
+    width = _width(weights)
+    scratch = _Scratch(
         flow_bits=tokens.flow.view(np.int64),
         words=np.empty(weights.words.shape, np.float32),
         word_change=tally.word_change,
@@ -367,19 +459,20 @@ def sweep(tokens: Tokens, weights: Weights, tally: Tally, seed: np.uint64) -> No
         counts=np.zeros((LANES, components + 2, width), np.float32),
         factors=np.zeros((3, width), np.float32),
         sums=np.zeros(max(width, components), np.float32),
-        alike=np.zeros(width << weights.component_bits, np.int32),
+        state_counts=np.zeros(width << weights.component_bits, np.int32),
     )
     motion = Motion(
         flow=np.zeros((2, LANES), np.float32),
-        own=np.zeros(LANES, np.int32),
+        component=np.zeros(LANES, np.int32),
         moments=np.zeros((components, MOMENTS, LANES), np.float64),
-        shapes=np.zeros((components, SHAPE, LANES), np.float32),
+        parameters=np.zeros((components, PARAMETERS, LANES), np.float32),
         densities=np.zeros((2, components, LANES), np.float32),
         nu_offset=weights.nu_offset,
     )
-    for row in range(0, space.words.size, width):
+    # The word counts start as the merged ones, plus what this partition's earlier sweeps have changed.
+    for word_at in range(0, scratch.words.size, width):
         for block in range(0, width, LANES):
-            change = load(tally.word_change, row + block)
-            store(space.words, row + block, load(weights.words, row + block) + change)
-            store(space.total_change, block, load(space.total_change, block) + change)
-    _take_turns(tokens, weights, tally, space, motion, seed)
+            change = load(tally.word_change, word_at + block)
+            store(scratch.words, word_at + block, load(weights.words, word_at + block) + change)
+            store(scratch.total_change, block, load(scratch.total_change, block) + change)
+    _take_turns(tokens, weights, tally, scratch, motion, seed)

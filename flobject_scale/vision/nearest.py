@@ -1,4 +1,8 @@
-"""Each point's nearest centre, in 16-bit arithmetic, which does twice the products of float32 in one instruction."""
+"""Each point's nearest centre, in 16-bit arithmetic, which does twice the products of float32 in one instruction.
+
+The nearest centre c to a point p is the one with the highest *score*, p.c - |c|^2 / 2. In the kernel an int32 holds a
+*pair* of int16 coordinates, a vector holds one pair of each of several centres, and four vectors make a *block*.
+"""
 
 from typing import Any
 
@@ -9,60 +13,49 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from flobject_scale.jit import inlined, kernel
-from flobject_scale.simd import LANES, Typed, Vec, Vector, store, where
+from flobject_scale.simd import LANES, Typed, Vec, Vector, shuffle, store, where
 
 _LONGEST = 30_000  # a vector's length as integers; no sum of products can then leave 32 bits
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _LANES = 2 * LANES if "+avx512bw" in _FEATURES else LANES
 _BLOCK = 4 * _LANES  # centres that are scored together
 _TILE = 64  # points that meet a block while it is in the nearest cache
+_CACHE_LINE = 64  # bytes
 
 
 def nearest_centres(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     """Return the index of each point's nearest centre, (n,) uint16, for (n, d) and (k, d) float32."""
-    longest = np.sqrt(max(np.einsum("nd,nd->n", each, each).max() for each in (points, centres)))
+    longest = np.sqrt(max(np.einsum("nd,nd->n", vectors, vectors).max() for vectors in (points, centres)))
     scale = np.float32(_LONGEST / max(longest, 1e-9))
-    targets = _integers(centres, scale, _BLOCK)
-    # The nearest centre has the largest p.c - |c|^2 / 2.
-    offsets = -(np.einsum("kd,kd->k", targets, targets, dtype=np.int32) // 2)
-    offsets[len(centres) :] = np.iinfo(np.int32).min
-    blocks = np.ascontiguousarray(targets.view(np.int32).reshape(-1, _BLOCK, targets.shape[1] // 2).swapaxes(1, 2))
-    return _search(_integers(points, scale, 2).view(np.int32), _aligned(blocks), offsets)[: len(points)]
+    whole_centres = _as_int16(centres, scale, _BLOCK)
+    biases = -(np.einsum("kd,kd->k", whole_centres, whole_centres, dtype=np.int32) // 2)
+    biases[len(centres) :] = np.iinfo(np.int32).min  # padding never wins
+    centre_pairs = whole_centres.view(np.int32)
+    blocks = centre_pairs.reshape(-1, _BLOCK, centre_pairs.shape[1]).swapaxes(1, 2)
+    point_pairs = _as_int16(points, scale, 2).view(np.int32)
+    return _search(point_pairs, _aligned_copy(blocks), biases)[: len(points)]
 
 
-@kernel
-def cluster_means(points: np.ndarray, nearest: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean of each centre's points, or zeros, and how many it has."""
-    sums, members = np.zeros((size, points.shape[1])), np.zeros(size, np.int64)
-    for point, centre in enumerate(nearest):
-        members[centre] += 1
-        for axis in range(points.shape[1]):
-            sums[centre, axis] += points[point, axis]
-    return (sums / np.maximum(members, 1).reshape(-1, 1)).astype(np.float32), members
-
-
-def _aligned(blocks: np.ndarray) -> np.ndarray:
-    """Return a copy that starts on a cache line, so that no load spans two."""
-    room = np.empty(blocks.size + 16, np.int32)
-    copy = room[-room.ctypes.data % 64 // 4 :][: blocks.size].reshape(blocks.shape)
-    copy[:] = blocks
-    return copy
-
-
-@kernel
-def _integers(vectors: np.ndarray, scale: np.float32, multiple: int) -> np.ndarray:
-    """Scale and round, with zeros up to a multiple of rows and an even number of columns."""
+def _as_int16(vectors: np.ndarray, scale: np.float32, multiple: int) -> np.ndarray:
+    """Scale and round (n, d) vectors to int16. Zeros pad them to a multiple of rows, and to an even d."""
     count, size = vectors.shape
-    result = np.zeros((count + -count % multiple, size + size % 2), np.int16)
-    for row in range(count):
-        for axis in range(size):
-            result[row, axis] = np.int32(np.rint(vectors[row, axis] * scale))
-    return result
+    integers = np.zeros((count + -count % multiple, size + size % 2), np.int16)
+    np.rint(vectors * scale, out=integers[:count, :size], casting="unsafe")
+    return integers
+
+
+def _aligned_copy(values: np.ndarray) -> np.ndarray:
+    """Return a contiguous copy that starts on a cache line, so that no load spans two."""
+    buffer = np.empty(values.nbytes + _CACHE_LINE, np.uint8)
+    start = -buffer.ctypes.data % _CACHE_LINE
+    copy = buffer[start : start + values.nbytes].view(values.dtype).reshape(values.shape)
+    copy[:] = values
+    return copy
 
 
 @intrinsic
 def _load(_: Any, array: Any, offset: Any) -> Typed:
-    """The widest vector of int32 that this processor multiplies."""
+    """Load int32 from a flat offset, like `simd.load`, but sixteen of them on a processor with AVX-512."""
     vector = Vector(types.int32, _LANES)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -73,75 +66,93 @@ def _load(_: Any, array: Any, offset: Any) -> Typed:
 
 
 @intrinsic
-def _products(_: Any, vector: Any, pair: Any) -> Typed:
-    """Each lane holds two int16, and so does the scalar. Returns each lane's sum of products with the scalar's."""
+def _dot_pairs(_: Any, vector: Any, pair: Any) -> Typed:
+    """Return the dot product of each lane's two int16 with the two in a scalar. On x86 this is one `pmaddwd`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def picked(value: Any, lanes: Any) -> Any:
-            return builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(pair_type, len(lanes)), list(lanes)))
-
-        pair_type, count = args[1].type, 2 * vector.lanes
-        halves, wide = ir.VectorType(ir.IntType(16), count), ir.VectorType(pair_type, count)
-        pairs = picked(builder.insert_element(args[0], args[1], pair_type(0)), [0] * vector.lanes)
-        products = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (args[0], pairs)))
-        return builder.add(*(picked(products, range(start, count, 2)) for start in (0, 1)))
+        lanes, scalar = args
+        count = 2 * vector.lanes
+        as_int16 = ir.VectorType(ir.IntType(16), count)
+        as_int32 = ir.VectorType(ir.IntType(32), count)
+        in_first_lane = builder.insert_element(lanes, scalar, scalar.type(0))
+        in_every_lane = shuffle(builder, in_first_lane, in_first_lane, [0] * vector.lanes)
+        left, right = (builder.sext(builder.bitcast(value, as_int16), as_int32) for value in (lanes, in_every_lane))
+        products = builder.mul(left, right)
+        even, odd = (shuffle(builder, products, products, range(start, count, 2)) for start in (0, 1))
+        return builder.add(even, odd)
 
     return vector(vector, types.int32), build
 
 
 @inlined
-def _four(array: np.ndarray, at: int) -> tuple[Vec, Vec, Vec, Vec]:
+def _load_block(array: np.ndarray, at: int) -> tuple[Vec, Vec, Vec, Vec]:
+    """Load four consecutive vectors from a flat offset: one int32 for each centre of a block."""
     return _load(array, at), _load(array, at + _LANES), _load(array, at + 2 * _LANES), _load(array, at + 3 * _LANES)
 
 
 @inlined
-def _added(sums: tuple[Vec, ...], centres: tuple[Vec, ...], pair: int) -> tuple[Vec, Vec, Vec, Vec]:
+def _add_products(scores: tuple[Vec, ...], centres: tuple[Vec, ...], pair: int) -> tuple[Vec, Vec, Vec, Vec]:
+    """Return a block's scores plus the dot products of one pair of a point's coordinates with the centres' pairs."""
     return (
-        sums[0] + _products(centres[0], pair),
-        sums[1] + _products(centres[1], pair),
-        sums[2] + _products(centres[2], pair),
-        sums[3] + _products(centres[3], pair),
+        scores[0] + _dot_pairs(centres[0], pair),
+        scores[1] + _dot_pairs(centres[1], pair),
+        scores[2] + _dot_pairs(centres[2], pair),
+        scores[3] + _dot_pairs(centres[3], pair),
     )
 
 
 @inlined
-def _advance(leaders: np.ndarray, point: int, sums: tuple[Vec, ...], first: int) -> None:
-    """Update each lane's best score for a point, and the first centre of the vector that it was in."""
+def _keep_best(best: np.ndarray, point: int, scores: tuple[Vec, ...], first_centre: int) -> None:
+    """Merge a block's scores into a point's running best, lane by lane.
+
+    `best` is (points, 2, lanes): each lane's highest score so far, and the first centre of the vector that had it.
+    """
     at = 2 * _LANES * point
-    score, number = _load(leaders, at), _load(leaders, at + _LANES)
-    for part in range(4):
-        is_better = sums[part] > score
-        score, number = where(is_better, sums[part], score), where(is_better, first + part * _LANES, number)
-    store(leaders, at, score)
-    store(leaders, at + _LANES, number)
+    best_score = _load(best, at)
+    best_start = _load(best, at + _LANES)
+    for vector in range(4):
+        is_better = scores[vector] > best_score
+        best_score = where(is_better, scores[vector], best_score)
+        best_start = where(is_better, first_centre + vector * _LANES, best_start)
+    store(best, at, best_score)
+    store(best, at + _LANES, best_start)
 
 
 @inlined
-def _winner(leaders: np.ndarray, point: int) -> int:
-    """The centre of a point's best score. A tie goes to the lowest, whatever the number of lanes."""
-    best = -(2**62)
+def _best_centre(best: np.ndarray, point: int) -> int:
+    """Return the centre with a point's highest score, over all lanes of `_keep_best`. A tie goes to the lowest."""
+    highest = -(2**62)
     for lane in range(_LANES):
-        best = max(best, (np.int64(leaders[point, 0, lane]) << 16) - leaders[point, 1, lane] - lane)
-    return -best & 0xFFFF
+        centre = best[point, 1, lane] + lane
+        highest = max(highest, (np.int64(best[point, 0, lane]) << 16) - centre)  # both in one number
+    return -highest & 0xFFFF
 
 
 @kernel
-def _search(points: np.ndarray, blocks: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Find the nearest centres, two points to each load. Each int32 of `points` and `blocks` is two coordinates."""
-    nearest, leaders = np.empty(len(points), np.uint16), np.empty((_TILE, 2, _LANES), np.int32)
+def _search(points: np.ndarray, blocks: np.ndarray, biases: np.ndarray) -> np.ndarray:
+    """Return each point's centre of highest score, (n,) uint16, by comparing it with all of them.
+
+    Args:
+        points: (n, pairs) int32, with n even. Two points share each load of the centres.
+        blocks: (blocks, pairs, _BLOCK) int32, the centres.
+        biases: (blocks * _BLOCK,) int32, each centre's -|c|^2 / 2.
+    """
     pairs = points.shape[1]
+    nearest = np.empty(len(points), np.uint16)
+    best = np.empty((_TILE, 2, _LANES), np.int32)
     for start in range(0, len(points), _TILE):
         tile = points[start : start + _TILE]
-        leaders[:, 0], leaders[:, 1] = -(2**31), 0
+        best[:, 0] = -(2**31)
+        best[:, 1] = 0
         for block in range(len(blocks)):
             for point in range(0, len(tile), 2):
-                ours = theirs = _four(offsets, block * _BLOCK)
+                even_scores = odd_scores = _load_block(biases, block * _BLOCK)
                 for pair in range(pairs):
-                    centres = _four(blocks, (block * pairs + pair) * _BLOCK)
-                    ours = _added(ours, centres, tile[np.uintp(point), pair])
-                    theirs = _added(theirs, centres, tile[np.uintp(point + 1), pair])
-                _advance(leaders, point, ours, block * _BLOCK)
-                _advance(leaders, point + 1, theirs, block * _BLOCK)
+                    centres = _load_block(blocks, (block * pairs + pair) * _BLOCK)
+                    even_scores = _add_products(even_scores, centres, tile[np.uintp(point), pair])
+                    odd_scores = _add_products(odd_scores, centres, tile[np.uintp(point + 1), pair])
+                _keep_best(best, point, even_scores, block * _BLOCK)
+                _keep_best(best, point + 1, odd_scores, block * _BLOCK)
         for point in range(len(tile)):
-            nearest[start + point] = _winner(leaders, point)
+            nearest[start + point] = _best_centre(best, point)
     return nearest
