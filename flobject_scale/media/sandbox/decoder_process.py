@@ -23,7 +23,6 @@ from flobject_scale.media.extraction.rows import row_of, still_render, working_s
 from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Extracted
 from flobject_scale.media.shot_detection.gradual import Timelapse
-from flobject_scale.media.shot_detection.mismatch import mismatch
 from flobject_scale.media.shot_detection.thumbnails import thumbnail_of
 from flobject_scale.media.video import spans
 from flobject_scale.media.video.clips import write_clip
@@ -135,15 +134,9 @@ def _blameless(error: Exception) -> UnavailableError:
 
 def _load_kernels() -> None:
     """Put two small frames through every kernel, so that compiling one is never taken for a hang."""
-    noise = np.random.default_rng(0).integers(256, size=(144, 96), dtype=np.uint8)
-    first = cv2.resize(noise[:36, :24], (96, 144))
-    second = first.copy()
-    second[24:64, 26:66] = first[24:64, 22:62]  # something must move, for the kernels of motion to run
-    frames = [av.VideoFrame.from_ndarray(planes, "yuv420p") for planes in (first, second)]
-    thumbnails = [thumbnail_of(frame) for frame in frames]
-    mismatch(*thumbnails)
+    frames = [av.VideoFrame.from_ndarray(planes, "yuv420p") for planes in np.zeros((2, 144, 96), np.uint8)]
     timelapse = Timelapse()
-    timelapse.add(0, thumbnails[0])
+    timelapse.add(0, thumbnail_of(frames[0]))
     timelapse.features()
     picture, partner = (Renderer().luma(frame, 88, 88) for frame in frames)
     row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())

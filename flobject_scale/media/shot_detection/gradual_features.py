@@ -178,7 +178,7 @@ def _lasting_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
     after = (count * trio.after[:, None] + np.arange(count)).ravel()
     sizes_before = pictures.block_sizes[before].reshape(-1, count)
     sizes_after = pictures.block_sizes[after].reshape(-1, count)
-    correlations = _products(blocks, before, blocks, after).reshape(-1, count) / (sizes_before * sizes_after)
+    correlations = _mean_products(blocks[before], blocks[after]).reshape(-1, count) / (sizes_before * sizes_after)
     is_same = correlations > _SAME_DETAIL
     weights = np.minimum(sizes_before, sizes_after)
     yield is_same.mean(axis=1)
@@ -211,10 +211,10 @@ def _motion_features(pictures: _Pictures) -> Iterator[np.ndarray]:
         for count in (reach, reach + 1):  # motion leaves another residual each time, and a dissolve the same
             earlier = shifted(1 - count)
             later = shifted(count)
-            yield _products(residuals, earlier, residuals, later) / (size[earlier] * size[later])
+            yield _mean_products(residuals[earlier], residuals[later]) / (size[earlier] * size[later])
         # A change of light leaves the picture itself; a dissolve takes one picture away, and adds another.
         for nearby in (before, after, shifted(-reach - 3), shifted(reach + 2)):
-            yield _products(residuals, numbers, content, nearby) / (size * content_size[nearby])
+            yield _mean_products(residuals, content[nearby]) / (size * content_size[nearby])
 
 
 def _rows(planes: np.ndarray) -> np.ndarray:
@@ -246,34 +246,19 @@ def _pooled(planes: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 def _root_mean_square(rows: np.ndarray) -> np.ndarray:
     """Return the root mean square of each row."""
-    numbers = np.arange(len(rows))
-    return np.sqrt(_products(rows, numbers, rows, numbers))
+    return np.sqrt(_mean_products(rows, rows))
 
 
-@kernel
 def _mean_magnitudes(rows: np.ndarray) -> np.ndarray:
-    """Return the mean absolute value of each row."""
-    result = np.empty(len(rows), np.float32)
-    for row in range(len(rows)):
-        total = np.int32(0)  # numba would widen sums to 64 bits, which is slower
-        for item in range(rows.shape[1]):
-            total = np.int32(total + abs(rows[row, item]))
-        result[row] = total / rows.shape[1]
-    return result
+    """Return the mean absolute value of each row of int16, as float32."""
+    totals = np.einsum("ij->i", np.abs(rows), dtype=np.int32)
+    return (totals / rows.shape[1]).astype(np.float32)
 
 
-@kernel
-def _products(first: np.ndarray, in_first: np.ndarray, second: np.ndarray, in_second: np.ndarray) -> np.ndarray:
-    """Return the mean product of rows `first[in_first[i]]` and `second[in_second[i]]`, for each i."""
-    result = np.empty(len(in_first), np.float32)
-    for pair in range(len(result)):
-        a = first[in_first[pair]]
-        b = second[in_second[pair]]
-        total = np.int32(0)
-        for item in range(len(a)):
-            total = np.int32(total + np.int32(a[item]) * np.int32(b[item]))
-        result[pair] = total / len(a)
-    return result
+def _mean_products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the mean product of each pair of rows of two (rows, items) int16 arrays, as (rows,) float32."""
+    totals = np.einsum("ij,ij->i", first, second, dtype=np.int32)
+    return (totals / first.shape[1]).astype(np.float32)
 
 
 @kernel

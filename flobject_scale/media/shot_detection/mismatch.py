@@ -6,7 +6,6 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.jit import inlined, kernel
 from flobject_scale.media.shot_detection.thumbnails import CONTRAST, Thumbnail, difference
 from flobject_scale.vision.flow import pixel_grid
 
@@ -58,80 +57,51 @@ def _coarse_flow() -> cv2.DISOpticalFlow:
     return solver
 
 
-@kernel
 def _block_shares(
     first: np.ndarray, second: np.ndarray, warped: np.ndarray
 ) -> tuple[float, float, float, float, float, float]:
     """Return the fields of a `Mismatch` from `lost` to `textured`. Each block counts by how much texture it has."""
-    rows = first.shape[0] // _BLOCK
-    columns = first.shape[1] // _BLOCK
-    in_first = in_second = in_either = in_middle = 0.0  # the sums of all blocks' weights
-    lost_of_first = lost_of_second = lost_in_middle = still = 0.0
-    rows_with_loss = 0.0
-    for row in range(rows):
-        lost_in_row = 0.0
-        for column in range(columns):
-            first_weight, second_weight, in_place, after_warp = _compare_block(first, second, warped, row, column)
-            weight = max(first_weight, second_weight)
-            is_in_middle = 1 <= row < rows - 3 and 3 <= column < columns - 3
-            in_first += first_weight
-            in_second += second_weight
-            in_either += weight
-            if is_in_middle:
-                in_middle += weight
-            if in_place > _STILL:
-                still += weight
-            if max(in_place, after_warp) < _MATCHED:
-                lost_of_first += first_weight
-                lost_of_second += second_weight
-                lost_in_row += weight
-                if is_in_middle:
-                    lost_in_middle += weight
-        if lost_in_row > _MUCH_OF_A_ROW * columns:
-            rows_with_loss += 1
-    # With no texture at all, these shares come to a half.
-    first_share = (lost_of_first + 0.5) / (in_first + 1)
-    second_share = (lost_of_second + 0.5) / (in_second + 1)
-    return (
-        min(first_share, second_share),
-        max(first_share, second_share),
-        (lost_in_middle + 0.5) / (in_middle + 1),
-        still / (in_either + 1),
-        rows_with_loss / rows,
-        in_either / (rows * columns),
-    )
+    first_scatter, second_scatter, warped_scatter, with_second, with_warped = _block_scatters(first, second, warped)
+    # Each block's correlation: where it is, and once the second picture is warped.
+    in_place = 2 * with_second / (first_scatter + second_scatter + 1)
+    after_warp = with_warped / (np.sqrt(first_scatter * warped_scatter) + 1)
+    is_lost = np.maximum(in_place, after_warp) < _MATCHED
+
+    first_weights = _texture_weights(first_scatter)
+    second_weights = _texture_weights(second_scatter)
+    weights = np.maximum(first_weights, second_weights)
+    lost, gained = sorted([_share(first_weights, is_lost), _share(second_weights, is_lost)])
+    middle = np.s_[1:-3, 3:-3]
+    central = _share(weights[middle], is_lost[middle])
+    still = float(weights[in_place > _STILL].sum() / (weights.sum() + 1))
+    spread = float(np.mean((weights * is_lost).sum(axis=1) > _MUCH_OF_A_ROW * weights.shape[1]))
+    return lost, gained, central, still, spread, float(weights.mean())
 
 
-@inlined
-def _compare_block(
-    first: np.ndarray, second: np.ndarray, warped: np.ndarray, row: int, column: int
-) -> tuple[float, float, float, float]:
-    """Return a block's texture weight in the first and second picture, and its correlation in place and once warped."""
-    # Sums of the values (a, b and w for the three pictures), and of their products.
-    a = b = w = aa = bb = ww = ab = aw = np.int64(0)
-    for y in range(row * _BLOCK, (row + 1) * _BLOCK):
-        for x in range(column * _BLOCK, (column + 1) * _BLOCK):
-            first_value = np.int64(first[y, x])
-            second_value = np.int64(second[y, x])
-            warped_value = np.int64(warped[y, x])
-            a += first_value
-            b += second_value
-            w += warped_value
-            aa += first_value * first_value
-            bb += second_value * second_value
-            ww += warped_value * warped_value
-            ab += first_value * second_value
-            aw += first_value * warped_value
-    count = _BLOCK**2
-    first_norm = (aa - a * a / count) ** 0.5
-    second_norm = (bb - b * b / count) ** 0.5
-    warped_norm = (ww - w * w / count) ** 0.5
-    in_place = 2 * (ab - a * b / count) / (first_norm * first_norm + second_norm * second_norm + 1)
-    after_warp = (aw - a * w / count) / (first_norm * warped_norm + 1)
-    return _texture_weight(first_norm / _BLOCK), _texture_weight(second_norm / _BLOCK), in_place, after_warp
+def _block_scatters(first: np.ndarray, second: np.ndarray, warped: np.ndarray) -> np.ndarray:
+    """Return five sums of products about the mean, in each 8 x 8 block of three pictures, as (5, rows, columns).
+
+    They are of each picture with itself, and then of the first with the second and with the warped one.
+    """
+    left, right = [0, 1, 2, 0, 0], [0, 1, 2, 1, 2]
+    pictures = np.array([first, second, warped], np.float32)
+    means = _block_means(pictures)
+    return _BLOCK**2 * (_block_means(pictures[left] * pictures[right]) - means[left] * means[right])
 
 
-@inlined
-def _texture_weight(deviation: float) -> float:
-    """Return how much a block with that standard deviation counts, from 0 if it is flat to 1."""
-    return min(max((deviation - _FLAT) / (_TEXTURED - _FLAT), 0.0), 1.0)
+def _block_means(planes: np.ndarray) -> np.ndarray:
+    """Average (planes, height, width) over 8 x 8 blocks, to (planes, rows, columns) float64."""
+    stacked = planes.reshape(-1, planes.shape[2])
+    means = cv2.resize(stacked, None, fx=1 / _BLOCK, fy=1 / _BLOCK, interpolation=cv2.INTER_AREA)
+    return means.reshape(len(planes), -1, means.shape[1]).astype(np.float64)
+
+
+def _texture_weights(scatter: np.ndarray) -> np.ndarray:
+    """Return how much each block counts, given its sum of squares about the mean: from 0 if it is flat to 1."""
+    deviation = np.sqrt(scatter) / _BLOCK
+    return ((deviation - _FLAT) / (_TEXTURED - _FLAT)).clip(0, 1)
+
+
+def _share(weights: np.ndarray, is_chosen: np.ndarray) -> float:
+    """Return the chosen blocks' share of the weights. With no weight at all, it comes to a half."""
+    return float((weights[is_chosen].sum() + 0.5) / (weights.sum() + 1))

@@ -8,7 +8,6 @@ import cv2
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
-from flobject_scale.jit import kernel
 from flobject_scale.media.video.shrinking import values_of
 
 _WIDTH = 128
@@ -67,10 +66,12 @@ def thumbnail_of(frame: av.VideoFrame) -> Thumbnail:
         depth = 8
     planes = frame.planes
     luma, blue, red = (values_of(plane, np.uint8 if depth == 8 else np.uint16) for plane in planes[:3])
-    fine, coarse = _sampled_luma(luma, _points(frame.width, _WIDTH), _points(frame.height, _HEIGHT), depth - 8)
-    chroma_columns = _points(planes[1].width, _CHROMA_WIDTH, 0.5)
+    fine = _sampled(luma, _points(frame.height, _HEIGHT), _points(frame.width, _WIDTH), depth)
+    coarse = cv2.resize(fine, (_WIDTH // _COARSER, _HEIGHT // _COARSER), interpolation=cv2.INTER_AREA)
     chroma_rows = _points(planes[1].height, _CHROMA_HEIGHT, 0.5)
-    return Thumbnail(fine, coarse, _sampled_chroma(blue, red, chroma_columns, chroma_rows, depth - 8))
+    chroma_columns = _points(planes[1].width, _CHROMA_WIDTH, 0.5)
+    chroma = np.array([_sampled(plane, chroma_rows, chroma_columns, depth) for plane in (blue, red)])
+    return Thumbnail(fine, coarse, chroma)
 
 
 def inside_bars(thumbnails: list[Thumbnail]) -> list[Thumbnail]:
@@ -125,33 +126,10 @@ def _depth(format_name: str) -> int:
 @lru_cache(maxsize=8)
 def _points(side: int, count: int, offset: float = 0) -> np.ndarray:
     """Return `count` evenly spaced positions along a side of that length, shifted by `offset` spacings."""
-    return ((np.arange(count) + offset) * (side / count)).astype(np.uint32)
+    return ((np.arange(count) + offset) * (side / count)).astype(np.intp)
 
 
-@kernel
-def _sampled_luma(luma: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return a thumbnail's fine and coarse luma, from those rows and columns. `shift` bits are dropped."""
-    fine = np.empty((_HEIGHT, _WIDTH), np.uint8)
-    coarse = np.empty((_HEIGHT // _COARSER, _WIDTH // _COARSER), np.uint8)
-    for y in range(_HEIGHT):
-        line = luma[rows[y]]
-        for x in range(_WIDTH):
-            fine[y, x] = line[columns[x]] >> shift
-    for y in range(coarse.shape[0]):
-        for x in range(coarse.shape[1]):
-            total = 0
-            for down in range(_COARSER):
-                for across in range(_COARSER):
-                    total += fine[y * _COARSER + down, x * _COARSER + across]
-            coarse[y, x] = np.rint(total / _COARSER**2)
-    return fine, coarse
-
-
-@kernel
-def _sampled_chroma(blue: np.ndarray, red: np.ndarray, columns: np.ndarray, rows: np.ndarray, shift: int) -> np.ndarray:
-    """Return (2, rows, columns) samples of the two chroma planes. `shift` bits are dropped."""
-    chroma = np.empty((2, len(rows), len(columns)), np.uint8)
-    for y, x in np.ndindex(len(rows), len(columns)):
-        chroma[0, y, x] = blue[rows[y], columns[x]] >> shift
-        chroma[1, y, x] = red[rows[y], columns[x]] >> shift
-    return chroma
+def _sampled(plane: np.ndarray, rows: np.ndarray, columns: np.ndarray, depth: int) -> np.ndarray:
+    """Return a plane's values at those rows and columns, reduced from that bit depth to uint8."""
+    values = plane[rows].take(columns, axis=1)
+    return values if depth == 8 else (values >> (depth - 8)).astype(np.uint8)
