@@ -22,8 +22,6 @@ from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.extraction.rows import row_of, still_render, working_still
 from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Extracted
-from flobject_scale.media.shot_detection.gradual import Timelapse
-from flobject_scale.media.shot_detection.thumbnails import thumbnail_of
 from flobject_scale.media.video import spans
 from flobject_scale.media.video.clips import write_clip
 from flobject_scale.media.video.render import Renderer
@@ -135,9 +133,6 @@ def _blameless(error: Exception) -> UnavailableError:
 def _load_kernels() -> None:
     """Put two small frames through every kernel, so that compiling one is never taken for a hang."""
     frames = [av.VideoFrame.from_ndarray(planes, "yuv420p") for planes in np.zeros((2, 144, 96), np.uint8)]
-    timelapse = Timelapse()
-    timelapse.add(0, thumbnail_of(frames[0]))
-    timelapse.features()
     picture, partner = (Renderer().luma(frame, 88, 88) for frame in frames)
     row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.jit import inlined, kernel
 from flobject_scale.media.shot_detection.thumbnails import Thumbnail
 
 _REACHES = (1, 2, 4, 8, 16)  # steps on each side
@@ -22,6 +21,7 @@ _BLOCK = (6, 8)  # rows and columns
 _RESIDUAL_SCALE = 3  # residuals are integers in these parts of a grey level; with more, their products could overflow
 _LOG_SCALE = 32  # and logarithms in these parts of 1
 _RIDGE = 30  # keeps a plain block's shift near zero
+_BATCH_ITEMS = 2**16  # so many float32 in each of a few arrays stay in the cache
 
 
 class _Trio(NamedTuple):
@@ -84,7 +84,12 @@ class _Pictures:
     def compared(self, rows: np.ndarray, trio: _Trio) -> _Comparison:
         """Measure how one of the arrays of rows, such as `luma`, moves over each step's trio."""
         limits = (_CHANGED * self.scale(trio)).astype(np.int32) + 1
-        return _Comparison(*_compared(rows, *trio, limits))
+        before, middle, after = trio
+        means = [
+            _compared(rows[before[steps]], rows[middle[steps]], rows[after[steps]], limits[steps])
+            for steps in _batches(len(middle), rows.shape[1])
+        ]
+        return _Comparison(*np.hstack(means))
 
     def scale(self, trio: _Trio) -> np.ndarray:
         """Return, for each step, the larger contrast of its trio's two ends, plus 1."""
@@ -261,42 +266,38 @@ def _mean_products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (totals / first.shape[1]).astype(np.float32)
 
 
-@kernel
-def _compared(
-    rows: np.ndarray, before: np.ndarray, middle: np.ndarray, after: np.ndarray, limits: np.ndarray
-) -> np.ndarray:
-    """Return the fields of a `_Comparison`, as (8, steps), given the numbers of each step's three rows.
+def _batches(count: int, items: int) -> list[slice]:
+    """Divide `count` rows of so many items each into slices that are small enough for the cache."""
+    size = max(_BATCH_ITEMS // items, 1)
+    return [slice(start, start + size) for start in range(0, count, size)]
+
+
+def _compared(first: np.ndarray, middle: np.ndarray, last: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Return the fields of a `_Comparison`, as (8, steps), from the (steps, items) rows of each step's trio.
 
     An item has changed if it differs between the ends by more than the step's limit.
     """
-    result = np.empty((8, len(middle)), np.float32)
-    for step in range(len(middle)):
-        first_row = rows[before[step]]
-        middle_row = rows[middle[step]]
-        last_row = rows[after[step]]
-        limit = limits[step]
-        across = way = nearer = product = changed = early = late = onward = np.int32(0)
-        for item in range(len(middle_row)):
-            at_first = np.int32(first_row[item])
-            at_middle = np.int32(middle_row[item])
-            at_last = np.int32(last_row[item])
-            move_in = np.int32(at_middle - at_first)
-            move_out = np.int32(at_last - at_middle)
-            whole = np.int32(abs(at_last - at_first))
-            across = np.int32(across + whole)
-            way = np.int32(way + abs(move_in) + abs(move_out))
-            nearer = np.int32(nearer + min(abs(move_in), abs(move_out)))
-            product = np.int32(product + at_first * at_last)
-            changed = np.int32(changed + (whole > limit))
-            early = np.int32(early + move_in * move_in)
-            late = np.int32(late + move_out * move_out)
-            onward = np.int32(onward + move_in * move_out)
-        for field, total in enumerate((across, way, nearer, product, changed, early, late, onward)):
-            result[field, step] = total / len(middle_row)
-    return result
+    first, middle, last = (rows.astype(np.float32) for rows in (first, middle, last))
+    move_in = middle - first
+    move_out = last - middle
+    distance_in = np.abs(move_in)
+    distance_out = np.abs(move_out)
+    distance = np.abs(last - first)
+    has_changed = distance > limits[:, None].astype(np.float32)
+    ones = np.ones(first.shape[1], np.float32)  # a product with these is the quickest sum of each row
+    sums = _Comparison(
+        across=distance @ ones,
+        way=(distance_in + distance_out) @ ones,
+        nearer=np.minimum(distance_in, distance_out) @ ones,
+        product=np.vecdot(first, last),
+        changed=has_changed.astype(np.float32) @ ones,
+        early=np.vecdot(move_in, move_in),
+        late=np.vecdot(move_out, move_out),
+        onward=np.vecdot(move_in, move_out),
+    )
+    return np.array(sums) / first.shape[1]
 
 
-@kernel
 def _motion_residuals(pictures: np.ndarray, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Explain the change in each pair of pictures by one Lucas-Kanade shift for each block, and return what is left.
 
@@ -304,57 +305,50 @@ def _motion_residuals(pictures: np.ndarray, before: np.ndarray, after: np.ndarra
     The sizes are the mean absolute change and residual, and the residual's largest mean in a column and in a row. The
     edge of a wipe is such a line.
     """
-    height, width = pictures.shape[1:]
-    sizes = np.zeros((4, len(before)), np.float32)
-    residuals = np.zeros((len(before), height, width), np.int16)
-    across, down, change = np.zeros((3, height, width), np.float32)  # gradients in x, in y and in time
-    column_sums = np.empty(width, np.float32)
-    row_sums = np.empty(height, np.float32)
-    for pair in range(len(before)):
-        a = pictures[before[pair]]
-        b = pictures[after[pair]]
-        residual = residuals[pair]
-        for y in range(1, height - 1):
-            for x in range(1, width - 1):
-                across[y, x] = np.int32(a[y, x + 1]) + b[y, x + 1] - a[y, x - 1] - b[y, x - 1]
-                down[y, x] = np.int32(a[y + 1, x]) + b[y + 1, x] - a[y - 1, x] - b[y - 1, x]
-                change[y, x] = np.int32(b[y, x]) - a[y, x]
-        column_sums[:] = 0
-        row_sums[:] = 0
-        total_change = np.float32(0)
-        for top in range(0, height, _BLOCK[0]):
-            for left in range(0, width, _BLOCK[1]):
-                u, v = _block_shift(across, down, change, top, left)
-                for y in range(np.uintp(top), np.uintp(top + _BLOCK[0])):
-                    for x in range(np.uintp(left), np.uintp(left + _BLOCK[1])):
-                        rest = change[y, x] - u * across[y, x] - v * down[y, x]
-                        residual[y, x] = np.int16(np.float32(_RESIDUAL_SCALE) * rest)
-                        column_sums[x] += abs(rest)
-                        row_sums[y] += abs(rest)
-                        total_change += abs(change[y, x])
-        sizes[0, pair] = total_change / a.size
-        sizes[1, pair] = row_sums.sum() / a.size
-        sizes[2, pair] = column_sums.max() / height
-        sizes[3, pair] = row_sums.max() / width
+    _, height, width = pictures.shape
+    sizes = np.empty((4, len(before)), np.float32)
+    residuals = np.empty((len(before), height, width), np.int16)
+    for pairs in _batches(len(before), height * width):
+        across, down, change = _gradients(pictures[before[pairs]], pictures[after[pairs]])
+        u, v = _block_shifts(across, down, change)
+        residual = change - u * across - v * down
+        residuals[pairs] = _RESIDUAL_SCALE * residual
+        magnitudes = np.abs(residual)
+        row_means = np.einsum("nyx->ny", magnitudes) / width
+        column_means = np.einsum("nyx->nx", magnitudes) / height
+        mean_change = np.abs(change).mean(axis=(1, 2))
+        sizes[:, pairs] = mean_change, row_means.mean(axis=1), column_means.max(axis=1), row_means.max(axis=1)
     return sizes, residuals.reshape(len(before), height * width)
 
 
-@inlined
-def _block_shift(
-    across: np.ndarray, down: np.ndarray, change: np.ndarray, top: int, left: int
-) -> tuple[np.float32, np.float32]:
-    """Return the (u, v) for which `u * across + v * down` best fits `change` in one block, by ridge regression."""
-    xx = yy = np.float32(_RIDGE)
-    xy = xt = yt = np.float32(0)
-    for y in range(np.uintp(top), np.uintp(top + _BLOCK[0])):
-        for x in range(np.uintp(left), np.uintp(left + _BLOCK[1])):
-            dx = across[y, x]
-            dy = down[y, x]
-            dt = change[y, x]
-            xx += dx * dx
-            yy += dy * dy
-            xy += dx * dy
-            xt += dx * dt
-            yt += dy * dt
+def _gradients(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return the gradients in x, in y and in time of pairs of pictures, (3, pairs, height, width). The border is 0."""
+    both = np.add(first, second, dtype=np.float32).reshape(-1, first.shape[2])  # stacked into one tall plane
+    gradients = np.empty((3, *first.shape), np.float32)
+    gradients[0] = cv2.Sobel(both, -1, 1, 0, ksize=1).reshape(first.shape)
+    gradients[1] = cv2.Sobel(both, -1, 0, 1, ksize=1).reshape(first.shape)
+    gradients[2] = np.subtract(second, first, dtype=np.float32)
+    gradients[:, :, [0, -1]] = 0
+    gradients[:, :, :, [0, -1]] = 0
+    return gradients
+
+
+def _block_shifts(across: np.ndarray, down: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the u and v for which `u * across + v * down` best fits `change` in each block, by ridge regression.
+
+    All are (pairs, height, width): each pixel gets its block's shift.
+    """
+    rows, columns = _BLOCK
+
+    def block_sums(values: np.ndarray) -> np.ndarray:
+        return rows * columns * _pooled(values, rows, columns)
+
+    xx = block_sums(across * across) + _RIDGE
+    yy = block_sums(down * down) + _RIDGE
+    xy = block_sums(across * down)
+    xt = block_sums(across * change)
+    yt = block_sums(down * change)
     determinant = xx * yy - xy * xy
-    return (yy * xt - xy * yt) / determinant, (xx * yt - xy * xt) / determinant
+    u = (yy * xt - xy * yt) / determinant
+    v = (xx * yt - xy * xt) / determinant
+    return u.repeat(columns, axis=2).repeat(rows, axis=1), v.repeat(columns, axis=2).repeat(rows, axis=1)
