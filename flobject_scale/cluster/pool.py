@@ -1,12 +1,17 @@
 """What a stage may assume about its workers."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any, Self, TypeVar
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import psutil
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -109,10 +114,20 @@ def one_thread() -> ExitStack:
     """Limit the numerical libraries to one thread, as workers are the parallelism and sums must be reproducible."""
     import cv2
     import scipy.linalg  # noqa: F401  # it brings a BLAS of its own, and only a loaded library can be limited
-    from threadpoolctl import threadpool_limits
 
     restore = ExitStack()
     restore.callback(cv2.setNumThreads, cv2.getNumThreads())
     cv2.setNumThreads(1)
-    restore.enter_context(threadpool_limits(1))
+    restore.enter_context(_thread_pools(len(sys.modules)).limit(limits=1))
     return restore
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(module_count: int) -> "ThreadpoolController":
+    """Find the loaded libraries that have threads, which takes longer than a small task.
+
+    Only an import brings a new one, so the number of imported modules is the cache's key.
+    """
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
