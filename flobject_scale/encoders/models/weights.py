@@ -88,11 +88,12 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def __init__(self, weights: Weights, prefix: str) -> None:
         """Open the file. A tensor whose name has the prefix is known by what follows it."""
-        import ml_dtypes  # noqa: F401  # it teaches numpy bfloat16
         from safetensors import safe_open
 
         self._file = safe_open(weights.tensors, "numpy")
         self._names = {name.partition(prefix)[2] or name: name for name in self._file.keys()}  # noqa: SIM118
+        if any(self._file.get_slice(name).get_dtype() == "BF16" for name in self._names.values()):
+            import ml_dtypes  # noqa: F401  # it teaches numpy bfloat16, and takes half a second to load
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._file.get_tensor(self._names[name]).astype(np.float32, copy=False)
