@@ -276,15 +276,6 @@ def test_run_computes_only_the_columns_that_its_caller_names(store, tmp_path, ca
     assert {name: own["behind"] for name, own in status["columns"].items()} == {"more": 0, "red": 0}
 
 
-def test_values_outlast_a_new_extraction_of_the_same_bytes(store, corpus, monkeypatch):
-    store.compute(each(lambda _: 1))
-    for name, module in list(sys.modules.items()):
-        if name.startswith("flobject_scale.") and hasattr(module, "READER_VERSION"):
-            monkeypatch.setattr(module, "READER_VERSION", module.READER_VERSION + 1)
-    assert store.extract(corpus / "clip0.mp4", refresh=True).processed == 1
-    assert values(store) == {row["frame_id"]: 1 for row in rows(store)}
-
-
 ON_A_GPU = """
 import os, ray, flobject_scale
 

@@ -111,11 +111,6 @@ def test_shots_that_no_file_has_yet_are_worked_out(edited, copy):
     assert copy.shots() == edited.shots()
 
 
-def test_a_removed_source_leaves_the_table(copy):
-    copy.remove(copy.shots()[0].source)
-    assert len(rows(copy, "shots")) == 1
-
-
 def test_each_shot_is_stored_once_as_the_store_grows_and_is_compacted(copy, tmp_path):
     for seed in range(3):
         copy.run(write_video(tmp_path / f"{seed}.mp4", shot(seed, 10)))

@@ -1,5 +1,6 @@
 """The contract of a derived table, for each of them and for one that is new."""
 
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from flobject_scale.columns.table import ColumnTable
 from flobject_scale.copies.duplicates.finding import Links
 from flobject_scale.encoders.builtin import model_file
 from flobject_scale.labels.annotate import Annotations
+from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.objects.discovery import Objects
 from flobject_scale.objects.groups import Centres
 from flobject_scale.progress import Progress
@@ -33,7 +35,7 @@ from flobject_scale.store import tables
 from flobject_scale.upkeep.opening import pool_of, working
 from tests.support.films import shot, write_video
 from tests.support.stores import make_corpus, quick_store, rows
-from tests.support.streets import imported, write_streets
+from tests.support.streets import few_negatives, imported, write_streets
 
 
 class Sizes(FrameTable):
@@ -114,7 +116,8 @@ def finished(tmp_path_factory):
     """A store with every table, and shards of labelled pictures and of two runs' films."""
     folder = tmp_path_factory.mktemp("derived")
     store = quick_store(folder / "store", features__words=20, train__sweeps=2)
-    imported(store, write_streets(folder))
+    with few_negatives():
+        imported(store, write_streets(folder))
     store.extract(make_corpus(folder / "films", range(2)))
     store.run(make_corpus(folder / "films", range(4)))
     for case in CASES:
@@ -203,6 +206,36 @@ def test_a_removed_source_leaves_no_row_and_no_work(store, films, case):
     store.remove(films / "clip1.mp4")
     assert rows_of(store, case) == others
     assert is_complete(store, case)
+
+
+@pytest.fixture(scope="module")
+def refreshed(finished, tmp_path_factory):
+    """A copy of `finished` in which a later extractor has read every source again."""
+    uri = shutil.copytree(finished.folder.uri, tmp_path_factory.mktemp("refreshed") / "store")
+    store = quick_store(uri, features__words=20, train__sweeps=2)
+    with pytest.MonkeyPatch.context() as patch, few_negatives():
+        for name, module in list(sys.modules.items()):
+            if name.startswith("flobject_scale.") and hasattr(module, "READER_VERSION"):
+                patch.setattr(module, "READER_VERSION", READER_VERSION + 1)
+        store.run(refresh=True)
+    return store
+
+
+def rows_by_name(store, case):
+    """The table's rows as text, with each source's name in place of its id, which a refresh changes."""
+    names = {row["source_id"]: row["source"] for row in rows(store, "sources")}
+    any_id = re.compile("|".join(names))
+    return sorted(any_id.sub(lambda match: names[match[0]], repr(row)) for row in rows(store, case.place))
+
+
+def test_a_refresh_gives_the_same_rows_to_the_new_sources(refreshed, finished, case):
+    old_ids, new_ids = ({row["source_id"] for row in rows(store, "sources")} for store in (finished, refreshed))
+    assert old_ids.isdisjoint(new_ids)
+    if case.place != "links":  # `run` keeps those current only in a store that has had `duplicates`
+        assert rows_by_name(refreshed, case) == rows_by_name(finished, case)
+    filled(refreshed, case)
+    assert rows_by_name(refreshed, case) == rows_by_name(finished, case)
+    assert is_complete(refreshed, case)
 
 
 def test_compacting_leaves_one_file_and_no_work(store, finished, case):
