@@ -20,8 +20,9 @@ model: setup
 demo: setup
 	$(BIN)/flobject demo
 
+# One process more than two cores, since many tests wait for Ray, a server or a browser.
 test: model
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 	PYTHONPATH=$(PANDAS) $(BIN)/python -m pytest tests/shots/test_where.py -k ray_data
 
 # Peers for the benchmarks, apart because autofaiss needs an older numpy.

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from flobject_scale.media.sandbox.decoder import Decoder
 from tests.support import s3 as s3_support
 from tests.support.stores import contents, make_corpus, quick_store
+from tests.support.streets import few_negatives
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -31,7 +33,8 @@ def corpus(tmp_path_factory):
 def reference(corpus, tmp_path_factory):
     """A finished store of `corpus`. Tests do not change it."""
     store = quick_store(tmp_path_factory.mktemp("reference"))
-    store.run(corpus)
+    with threadpool_limits(2, "blas"):  # other stores are made with one thread, and must come out the same
+        store.run(corpus)
     return store
 
 
@@ -65,6 +68,18 @@ def bucket(s3):
 def place(request, tmp_path):
     """An empty folder or prefix."""
     return str(tmp_path / "place") if request.param == "disk" else f"s3://{request.getfixturevalue('bucket')}/place"
+
+
+@pytest.fixture
+def default_threads(monkeypatch):
+    """Child processes have as many BLAS and OpenMP threads as a user's would."""
+    monkeypatch.delenv("OMP_NUM_THREADS")
+
+
+@pytest.fixture
+def quick_detectors():
+    with few_negatives():
+        yield
 
 
 @pytest.fixture

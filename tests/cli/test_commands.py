@@ -10,7 +10,7 @@ from PIL import Image
 from flobject_scale.settings import Settings, choices_from
 from tests.support.films import scenery
 from tests.support.s3 import HAS_MINIO, free_port
-from tests.support.stores import FLOBJECT, flobject
+from tests.support.stores import FLOBJECT, flobject, flobject_process
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,7 +23,7 @@ def assert_one_line(result, status, words):
 
 
 def test_the_demo_finds_its_query(tmp_path):
-    result = flobject("demo", "--json", "--workers=0", "--set=train.sweeps=5", cwd=tmp_path)
+    result = flobject_process("demo", "--json", "--workers=0", "--set=train.sweeps=5", cwd=tmp_path)
     status, answer, match, analysis = map(json.loads, result.stdout.splitlines())
     best = answer["hits"][0]
     assert status["videos"] == 3
@@ -68,27 +68,30 @@ def test_several_queries_with_a_bad_one(reference, tmp_path):
 def test_an_expected_error_is_one_line(store, tmp_path, arguments, status, words):
     (tmp_path / "empty").mkdir()
     (tmp_path / "text.jpg").write_text("some words")
-    assert_one_line(flobject(*arguments.split(), cwd=tmp_path), status, words)
+    assert_one_line(flobject_process(*arguments.split(), cwd=tmp_path), status, words)
     assert not (tmp_path / "new").exists()
 
 
 def test_s3_errors_are_one_line(bucket, tmp_path):
-    assert_one_line(flobject("run", "s3://no-such-bucket/films", "--store", tmp_path), 1, "no bucket no-such-bucket")
-    assert_one_line(flobject("status", "--store", "s3://no-such-bucket/store"), 1, "no bucket no-such-bucket")
+    result = flobject_process("run", "s3://no-such-bucket/films", "--store", tmp_path)
+    assert_one_line(result, 1, "no bucket no-such-bucket")
+    assert_one_line(flobject_process("status", "--store", "s3://no-such-bucket/store"), 1, "no bucket no-such-bucket")
     closed = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}
-    assert_one_line(flobject("status", "--store", f"s3://{bucket}", env=closed), 1, "check the endpoint")
+    assert_one_line(flobject_process("status", "--store", f"s3://{bucket}", env=closed), 1, "check the endpoint")
 
 
 @pytest.mark.skipif(not HAS_MINIO, reason="moto accepts any keys")
 def test_wrong_keys_are_one_line(bucket, tmp_path):
-    result = flobject("run", f"s3://{bucket}/films", "--store", tmp_path, env={"AWS_SECRET_ACCESS_KEY": "wrong-secret"})
+    result = flobject_process(
+        "run", f"s3://{bucket}/films", "--store", tmp_path, env={"AWS_SECRET_ACCESS_KEY": "wrong-secret"}
+    )
     assert_one_line(result, 1, "no valid keys")
     assert "wrong-secret" not in result.stderr
 
 
 def test_a_file_name_cannot_steer_the_terminal(tmp_path):
     (tmp_path / "\x1b[2J\n.mp4").touch()
-    result = flobject("run", tmp_path, "--store", tmp_path / "store", "--workers=0")
+    result = flobject_process("run", tmp_path, "--store", tmp_path / "store", "--workers=0")
     assert result.returncode == 1
     assert "\\x1b[2J\\n.mp4: the file is empty" in result.stderr
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.nodes import ray_cluster
-from tests.support.stores import QUICK_OPTIONS, flobject
+from tests.support.stores import QUICK_OPTIONS, flobject_process
 
 TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
 
@@ -34,7 +34,7 @@ def cluster(worker_gb):
 
 def test_training_waits_for_the_nodes_that_it_needs(cluster, worker_gb, store):
     options = ["--address", cluster.address, f"--set=cluster.worker_gb={worker_gb}", *QUICK_OPTIONS]
-    result = flobject("train", "--model=again", "--store", store.folder.uri, *options, env=TOKEN)
+    result = flobject_process("train", "--model=again", "--store", store.folder.uri, *options, env=TOKEN)
     assert result.returncode == 0, result.stderr
     assert store.analyzer("again").to_bytes() == store.analyzer().to_bytes()
 

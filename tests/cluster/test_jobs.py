@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.nodes import ray_cluster
 from tests.support.s3 import KEYS, proxy, upload
-from tests.support.stores import QUICK, contents, flobject, quick_store, rows
+from tests.support.stores import QUICK, contents, flobject_process, quick_store, rows
 
 TOKEN = {"RAY_AUTH_TOKEN": secrets.token_hex(16)}
 
@@ -31,7 +31,7 @@ def cluster(relay):
 
 
 def submit(cluster, *arguments, cwd=None, token=TOKEN):
-    return flobject("submit", "--address", cluster.url, *arguments, env=token, cwd=cwd)
+    return flobject_process("submit", "--address", cluster.url, *arguments, env=token, cwd=cwd)
 
 
 class Outages:

@@ -25,7 +25,7 @@ def test_the_guard_notices_an_outside_host(tmp_path):
     assert "refused 192.0.2.1" in (tmp_path / "notes").read_text()
 
 
-def test_two_workers_give_the_same_store_and_stay_on_loopback(corpus, expected, tmp_path):
+def test_two_workers_give_the_same_store_and_stay_on_loopback(corpus, expected, tmp_path, default_threads):
     notes, store = tmp_path / "notes", quick_store(tmp_path / "store")
     env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     env |= {"HOME": str(tmp_path), "PYTHONPATH": GUARD, "NETWORK_NOTES": str(notes)}

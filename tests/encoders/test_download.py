@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.stores import flobject
+from tests.support.stores import flobject_process
 
 
 class Unhelpful(BaseHTTPRequestHandler):
@@ -31,7 +31,7 @@ def test_without_the_weights_a_run_stops_at_once_and_names_both_cures(corpus, tm
     env = {name: "" for name in os.environ if name.lower().endswith("_proxy")}
     env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": f"https://{address}"}
     env |= {"https_proxy": proxy.format(address)}
-    [line] = flobject("run", corpus, "--store", tmp_path / "store", env=env).stderr.splitlines()
+    [line] = flobject_process("run", corpus, "--store", tmp_path / "store", env=env).stderr.splitlines()
     assert line.startswith("error: facebook/dinov2-small is not on this machine and cannot be downloaded")
     assert "features.model=FOLDER" in line
     assert "--features classic" in line
@@ -40,6 +40,8 @@ def test_without_the_weights_a_run_stops_at_once_and_names_both_cures(corpus, tm
 
 def test_without_the_weights_the_demo_says_so_and_runs_classic(tmp_path):
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    done = flobject("demo", "--out", tmp_path / "demo", "--workers=0", "--set=extract.size=64", "--json", env=env)
+    done = flobject_process(
+        "demo", "--out", tmp_path / "demo", "--workers=0", "--set=extract.size=64", "--json", env=env
+    )
     assert "so the demo uses classic" in done.stderr
     assert json.loads(done.stdout.splitlines()[0])["features"] == "classic"

@@ -17,8 +17,8 @@ from flobject_scale.encoders.models.runtimes import can_use_gpu
 from flobject_scale.errors import UsageError
 from flobject_scale.labels.methods.boxes import overlaps
 from tests.support.films import scenery, write_video
-from tests.support.models import tiny_model
-from tests.support.stores import contents, flobject, make_corpus, quick_store, rows
+from tests.support.models import tiny_model, tiny_siglip
+from tests.support.stores import contents, flobject_process, make_corpus, quick_store, rows
 from tests.support.streets import imported, street, write_streets
 
 
@@ -130,7 +130,7 @@ def test_a_plain_run_is_learned_and_loads_no_torch_telemetry_or_ray(corpus, tmp_
     features, *modules = output.split()
     assert features == "learned"
     assert "openvino" in modules
-    assert not {"torch", "openvino_telemetry", "openvino.tools.ovc", "ray"} & {*modules}
+    assert not {"torch", "openvino_telemetry", "openvino.tools.ovc", "ray", "ml_dtypes"} & {*modules}
 
 
 def test_classic_patches_are_refused_with_learned_features(tmp_path, corpus):
@@ -190,10 +190,13 @@ def test_frames_that_have_not_changed_share_a_pass_however_they_are_shared_out(t
     assert vectors[0] == vectors[1]
 
 
-def test_rows_and_model_do_not_depend_on_workers(corpus, tmp_path):
-    stores = [quick_store(tmp_path / str(n), workers=n, features__set="learned") for n in (0, 2)]
+def test_rows_vectors_and_model_do_not_depend_on_workers(corpus, tmp_path):
+    tiny_siglip(tmp_path / "siglip")
+    settings = {"features__set": "learned", "features__text_model": str(tmp_path / "siglip")}
+    stores = [quick_store(tmp_path / str(workers), workers, **settings) for workers in (0, 2)]
     for store in stores:
-        store.run(corpus)
+        store.run(corpus, by="text")
+    assert any(row.get("text") for row in rows(stores[1], "features"))
     assert contents(stores[0]) == contents(stores[1])
 
 
@@ -222,7 +225,7 @@ Learned.encode = lambda self, pictures: note("features") or encode(self, picture
         "--features=learned",
         f"--set=features.model={tiny}",
     ]
-    result = flobject(*arguments, "--workers=1", env=logical_gpu | {"PYTHONPATH": os.fspath(tmp_path)})
+    result = flobject_process(*arguments, "--workers=1", env=logical_gpu | {"PYTHONPATH": os.fspath(tmp_path)})
     assert result.returncode == 0, result.stderr
     notes = (tmp_path / "notes").read_text().splitlines()
     return {note for note in notes if not note.startswith("lease")}, result.stderr

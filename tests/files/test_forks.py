@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.s3 import upload
 
+pytestmark = pytest.mark.usefixtures("default_threads")
+
 LOADER = """
 import json, sys
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info

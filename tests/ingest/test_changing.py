@@ -96,7 +96,7 @@ def test_a_copy_that_took_its_size_first_keeps_the_old_rows(tmp_path):
 
 @pytest.mark.parametrize("name", ["still.jpg", "still.bmp", "film.gif"])
 def test_a_format_that_cannot_tell_a_half_copy_keeps_the_old_rows_too(tmp_path, name):
-    first, *rest = map(Image.fromarray, shot(7, 60))
+    first, *rest = map(Image.fromarray, shot(7, 60, 96, 64))
     first.save(file := tmp_path / name, **({"append_images": rest, "duration": 100} if "gif" in name else {}))
     store = quick_store(tmp_path / "store")
     store.extract(file)
@@ -148,7 +148,7 @@ def test_an_archived_new_version_keeps_the_old_rows(s3, bucket, films, tmp_path)
     assert store.search(scenery(8))[0].source.endswith("film.mkv")
 
 
-def test_an_unusable_new_version_keeps_its_annotations(tmp_path):
+def test_an_unusable_new_version_keeps_its_annotations(tmp_path, quick_detectors):
     store, film = quick_store(tmp_path / "store"), write_video(tmp_path / "car.mp4", [street(60)[0]] * 12)
     imported(store, write_streets(tmp_path))
     store.run(film)
@@ -158,7 +158,7 @@ def test_an_unusable_new_version_keeps_its_annotations(tmp_path):
     assert str(film) in [each["source"] for each in store.having("car")]
 
 
-def test_labels_outlast_pairing_and_unpairing(tmp_path):
+def test_labels_outlast_pairing_and_unpairing(tmp_path, quick_detectors):
     store = quick_store(tmp_path / "store")
     imported(store, write_streets(tmp_path))
     before = store.labels()

@@ -13,7 +13,7 @@ from flobject_scale import FlobjectError, open_store
 from flobject_scale.errors import UsageError
 from flobject_scale.media.sandbox.decoder import Decoder
 from tests.support.films import scenery, shot, write_video
-from tests.support.stores import contents, flobject, make_corpus, quick_store, rows
+from tests.support.stores import contents, flobject_process, make_corpus, quick_store, rows
 
 
 def files(store, kind):
@@ -35,7 +35,7 @@ def test_nothing_new_opens_no_video_writes_nothing_and_starts_no_ray(store, corp
         return {path: path.stat().st_mtime_ns for path in Path(store.folder.uri).rglob("*")}
 
     before = stamps()
-    result = flobject("run", corpus, "--store", store.folder.uri, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    result = flobject_process("run", corpus, "--store", store.folder.uri, env={"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert "0 processed" in result.stdout

@@ -102,7 +102,7 @@ def test_a_copy_in_s3_is_the_same_source(store, films, s3, bucket, decoded):
     assert best(store, 1) == f"{prefix}/clip1.mp4"
 
 
-def test_labels_and_annotations_follow_a_move(tmp_path):
+def test_labels_and_annotations_follow_a_move(tmp_path, quick_detectors):
     (data := tmp_path / "data").mkdir()
     store = quick_store(tmp_path / "store")
     imported(store, write_streets(data))
@@ -268,7 +268,7 @@ def test_a_removed_copys_path_is_free_for_another_film(store, films):
     assert store.extract(films).usable == 4
 
 
-def test_labels_outlast_an_edit_though_a_copy_keeps_the_old_bytes(tmp_path):
+def test_labels_outlast_an_edit_though_a_copy_keeps_the_old_bytes(tmp_path, quick_detectors):
     (data := tmp_path / "data").mkdir()
     store = quick_store(tmp_path / "store")
     imported(store, write_streets(data))

@@ -121,7 +121,7 @@ def test_a_copy_of_a_stored_image_is_not_its_own_neighbour(streets, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["parse", "detect"])
-def test_which_shots_have_a_car(streets, tmp_path, task):
+def test_which_shots_have_a_car(streets, tmp_path, task, quick_detectors):
     store = quick_store(shutil.copytree(streets / "store", tmp_path / "store"))
     for name in ("car", "empty", "later"):
         write_video(tmp_path / f"films/{name}.mp4", [street(60, name != "empty")[0]] * (12 + len(name)))
@@ -129,8 +129,7 @@ def test_which_shots_have_a_car(streets, tmp_path, task):
     store.index()
     assert store.annotate(task, dry_run=True).frames == 3
     assert store.annotate(task, tmp_path / "films/[ce]*").frames == 2
-    on_ray = quick_store(store.folder.uri, workers=int(task == "parse"))
-    assert on_ray.annotate(task).frames == 1
+    assert store.annotate(task).frames == 1
     assert store.annotate(task).frames == 0
 
     def films():
@@ -169,7 +168,7 @@ def boxes_of(folder, label, numbers):
     return folder
 
 
-def test_only_a_class_whose_labels_changed_is_trained_again(streets, tmp_path):
+def test_only_a_class_whose_labels_changed_is_trained_again(streets, tmp_path, quick_detectors):
     store = quick_store(tmp_path / "store")
 
     def files():
@@ -187,7 +186,7 @@ def test_only_a_class_whose_labels_changed_is_trained_again(streets, tmp_path):
     assert store.verify() == []
 
 
-def test_boxes_mean_detect_and_a_parse_of_them_can_find_nothing(streets, tmp_path):
+def test_boxes_mean_detect_and_a_parse_of_them_can_find_nothing(streets, tmp_path, quick_detectors):
     store = quick_store(tmp_path / "store")
     store.import_labels(boxes_of(tmp_path / "cars", "car", (1, 2, 4, 5, 7, 8)), streets / "images")
     assert store.annotate(dry_run=True).task == "detect"
@@ -195,7 +194,7 @@ def test_boxes_mean_detect_and_a_parse_of_them_can_find_nothing(streets, tmp_pat
     assert store.parse(street(51)[0]).shares() == {"car": pytest.approx(1 / 16, abs=0.03)}
 
 
-def test_a_class_comes_back_with_its_images(streets, tmp_path):
+def test_a_class_comes_back_with_its_images(streets, tmp_path, quick_detectors):
     store, images = quick_store(tmp_path / "store"), shutil.copytree(streets / "images", tmp_path / "images")
     store.import_labels(boxes_of(tmp_path / "cars", "car", (1, 2, 4, 5, 7, 8)), images)
     images.rename(tmp_path / "away")

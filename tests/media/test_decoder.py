@@ -4,6 +4,7 @@ import io
 import random
 import resource
 import signal
+from contextlib import closing
 
 import cv2
 import psutil
@@ -115,8 +116,15 @@ def test_a_lack_of_memory_is_not_blamed_on_the_image(patient, large, kind, optio
         patient.still([starved(file.getvalue(), 16)], Extract())
 
 
+@pytest.fixture(scope="module")
+def lasting():
+    """One decoder for the tests that leave its process alone."""
+    with closing(Decoder(stall_seconds=60)) as decoder:
+        yield decoder
+
+
 @pytest.mark.parametrize("name", ["mp4", "mkv", "avi", "flv", "ts", "jpg", "png", "webp", "tiff"])
-def test_damage_is_blamed_on_the_file(patient, tmp_path, name):
+def test_damage_is_blamed_on_the_file(lasting, tmp_path, name):
     path, chance, refused = tmp_path / f"a.{name}", random.Random(1), 0
     if is_image := name in ("jpg", "png", "webp", "tiff"):
         Image.fromarray(scenery(1, 96, 64)).save(path)
@@ -129,9 +137,9 @@ def test_damage_is_blamed_on_the_file(patient, tmp_path, name):
         file = readable(bytes(data[: chance.choice([100, len(data)])]))
         try:
             if is_image:
-                patient.still([file], Extract(size=64))
+                lasting.still([file], Extract(size=64))
             else:
-                patient.piece(file, patient.survey(file)[0], Extract(size=64))
+                lasting.piece(file, lasting.survey(file)[0], Extract(size=64))
         except BadInputError:
             refused += 1
     assert refused

@@ -80,7 +80,7 @@ def test_a_narrow_band_of_16_bits_is_stretched():
 
 @pytest.mark.parametrize("kind", ["WEBP", "PNG", "AVIF", "GIF"])
 def test_an_animation_is_a_video(kind):
-    first, *rest = map(Image.fromarray, chain.from_iterable(shot(seed, 8) for seed in range(3)))
+    first, *rest = map(Image.fromarray, chain.from_iterable(shot(seed, 8, 160, 90) for seed in range(3)))
     rows = rows_of(saved(first, kind, save_all=True, append_images=rest, duration=100))
     assert [(row["shot_start"], row["gap"]) for row in rows] == [(0, 0.1), (0.8, 0.1), (1.6, 0.1)]
 

@@ -21,7 +21,7 @@ from tests.support.films import handheld, write_video
 from tests.support.models import tiny_siglip
 from tests.support.serving import served
 from tests.support.stores import quick_store, rows
-from tests.support.streets import street, write_streets
+from tests.support.streets import few_negatives, street, write_streets
 
 # Each filter's name in Python, its option, and a value that some shots pass and others fail.
 FILTERS = {
@@ -72,7 +72,10 @@ def world(tmp_path_factory):
     tiny_siglip(folder / "siglip")
     store = quick_store(folder / "store", features__text_model=str(folder / "siglip"), extract__every=0.4)
     store.extract(folder / "films")
-    store.import_labels(folder / "masks", folder / "images", classes=folder / "classes.txt", only=folder / "few.txt")
+    with few_negatives():
+        store.import_labels(
+            folder / "masks", folder / "images", classes=folder / "classes.txt", only=folder / "few.txt"
+        )
     store.annotate("parse")
     store.index("text")
     return SimpleNamespace(

@@ -11,7 +11,7 @@ from flobject_scale.settings import Extract
 from flobject_scale.vision.gist import scene_vectors
 from tests.support.films import scenery
 from tests.support.s3 import proxy, s3_server, upload
-from tests.support.stores import QUICK_OPTIONS, flobject, quick_store, rows
+from tests.support.stores import QUICK_OPTIONS, flobject_process, quick_store, rows
 
 
 def test_hits_are_the_best_frame_of_each_nearest_shot(reference, expected):
@@ -47,7 +47,10 @@ def test_source_and_store_on_different_servers_give_the_same_hits(s3, bucket, co
         other.create_bucket(Bucket="films")
         options = ["--set=source.profile=films", f"--set=source.endpoint_url={watched.url}", *QUICK_OPTIONS]
         arguments = ["run", upload(other, corpus, "films", "a b"), "--store", f"s3://{bucket}", "--workers=0", *options]
-        assert flobject(*arguments, env={"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials")}).returncode == 0
+        assert (
+            flobject_process(*arguments, env={"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials")}).returncode
+            == 0
+        )
     assert all(part for method, path, part, _ in watched.requests if method == "GET" and path.endswith(".mp4"))
 
     def anonymous(hits):

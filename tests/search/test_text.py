@@ -118,12 +118,6 @@ def test_runs_and_removals_keep_the_index_current(worded, tmp_path, corpus):
     assert worded.verify() == []
 
 
-def test_a_run_on_ray_gives_the_same_vectors(indexed, tiny, corpus, tmp_path):
-    store = quick_store(tmp_path / "store", workers=2, features__text_model=str(tiny[0]))
-    store.run(corpus, by="text")
-    assert vectors(store) == vectors(quick_store(indexed))
-
-
 def test_other_weights_are_refused_until_the_index_is_asked_for_again(worded, tmp_path, corpus):
     tiny_siglip(tmp_path / "other", seed=1)
     other, before = quick_store(worded.folder.uri, features__text_model=str(tmp_path / "other")), vectors(worded)

@@ -13,7 +13,7 @@ import pytest
 from flobject_scale.export.clip_folder import clip_name
 from flobject_scale.files import s3 as s3_storage
 from tests.support.films import difference, scenery, shot, transition, write_video
-from tests.support.stores import flobject, quick_store
+from tests.support.stores import flobject, flobject_process, quick_store
 
 LENGTHS, BITS = (33, 41, 26), 7
 BEEPS = "aevalsrc='sin(6000*t)*lt(mod(t+0.5,1),0.1)':d=4"  # at 0.5 s, and then each second
@@ -98,7 +98,8 @@ def test_each_clip_has_exactly_its_shots_frames_at_their_times(exported):
 
 def test_sound_keeps_to_the_picture(exported):
     source, clips = exported
-    times = {number: time - frames_of(source)[0][0] for time, number in frames_of(source)}
+    whole = frames_of(source)
+    times = {number: time - whole[0][0] for time, number in whole}
     heard = np.concatenate([beeps_of(clip) + times[frames_of(clip)[0][1]] for clip in clips])
     np.testing.assert_allclose(heard, beeps_of(source), atol=0.02)
 
@@ -187,7 +188,7 @@ def test_a_missing_source_is_reported_and_the_others_are_exported(tmp_path):
 def test_hits_are_exported_by_workers(reference, tmp_path):
     av.VideoFrame.from_ndarray(scenery(2), "rgb24").to_image().save(tmp_path / "q.png")
     options = ["--like", tmp_path / "q.png", "-k", 1, "--workers", 1]
-    flobject("export", "clips", "--store", reference.folder.uri, "--out", tmp_path / "out", *options)
+    flobject_process("export", "clips", "--store", reference.folder.uri, "--out", tmp_path / "out", *options)
     assert [Path(row["source"]).name for row in manifest(tmp_path / "out")] == ["clip2.mp4"]
 
 

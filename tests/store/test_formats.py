@@ -248,7 +248,7 @@ def without_twins(place):
 
 
 @pytest.mark.parametrize("features", ["classic", "learned"])
-def test_a_refresh_keeps_labels_and_annotations(sample, tmp_path, features):
+def test_a_refresh_keeps_labels_and_annotations(sample, tmp_path, features, quick_detectors):
     store = copied(sample, tmp_path, features)
     before, status = store.having("road"), store.status()
     assert status.outdated == status.videos + status.images

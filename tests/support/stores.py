@@ -1,19 +1,22 @@
 """Running the product, and reading what it made."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
-from flobject_scale import open_store
+from flobject_scale import cli, open_store
 from flobject_scale.search.index.blocks import Block
 from flobject_scale.store import tables
 from flobject_scale.store.entries import frame_id, source_id_of
@@ -45,7 +48,29 @@ def make_corpus(folder, seeds=range(6)):
     return folder
 
 
-def flobject(*arguments, env=None, cwd=None):
+def flobject(*arguments, cwd="."):
+    """Run a command in this process, which saves a second of imports. The result is like `flobject_process`'s."""
+    command = [FLOBJECT, *map(str, arguments)]
+    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        chdir(cwd),
+        patch.object(sys, "argv", command),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        pytest.raises(SystemExit) as ending,
+    ):
+        cli.main()
+    status = ending.value.code or 0
+    if isinstance(status, str):  # as the interpreter does with a message
+        print(status, file=stderr)
+        status = 1
+    for stream in (stdout, stderr):
+        stream.seek(0)
+    return subprocess.CompletedProcess(command, status, stdout.read(), stderr.read())
+
+
+def flobject_process(*arguments, env=None, cwd=None):
+    """Run the installed command, for a test of its environment, its imports, its Ray, or all that it prints."""
     command = [FLOBJECT, *map(str, arguments)]
     return subprocess.run(command, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=300)
 

@@ -1,5 +1,7 @@
 """Drawn streets with their class masks."""
 
+from unittest.mock import patch
+
 import numpy as np
 from PIL import Image
 
@@ -38,3 +40,8 @@ def imported(store, folder):
     return store.import_labels(
         folder / "masks", folder / "images", classes=folder / "classes.txt", only=folder / "train.txt"
     )
+
+
+def few_negatives():
+    """Make classic detectors learn from few random boxes in the block, for tests that do not judge their quality."""
+    return patch("flobject_scale.labels.methods.appearance._RANDOM_NEGATIVES", 300)

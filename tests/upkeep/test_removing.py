@@ -97,7 +97,7 @@ def test_a_refused_partner_is_not_taken_for_the_stored_one(paired, tmp_path):
 
 
 @pytest.mark.parametrize("is_mended", [False, True])
-def test_a_source_whose_frames_were_damaged_takes_its_annotations_along(tmp_path, is_mended):
+def test_a_source_whose_frames_were_damaged_takes_its_annotations_along(tmp_path, is_mended, quick_detectors):
     store, film = quick_store(tmp_path / "store"), write_video(tmp_path / "car.mp4", [street(60)[0]] * 12)
     imported(store, write_streets(tmp_path))
     before = set(Path(store.folder.uri).glob("frames/*"))
@@ -112,7 +112,7 @@ def test_a_source_whose_frames_were_damaged_takes_its_annotations_along(tmp_path
     assert rows(store, "annotations") == []
 
 
-def test_damaged_labels_are_kept_while_no_image_is_removed(tmp_path):
+def test_damaged_labels_are_kept_while_no_image_is_removed(tmp_path, quick_detectors):
     store = quick_store(tmp_path / "store")
     imported(store, write_streets(tmp_path))
     os.truncate(next(Path(store.folder.uri).glob("labels/*")), 99)
@@ -174,7 +174,7 @@ def test_a_link_to_a_disk_that_is_not_mounted_is_not_gone(tmp_path):
     assert store.remove(gone=True) == []
 
 
-def test_labels_outlast_the_removal_of_a_copy_and_a_move_until_they_are_given_up(tmp_path):
+def test_labels_outlast_the_removal_of_a_copy_and_a_move_until_they_are_given_up(tmp_path, quick_detectors):
     store = quick_store(tmp_path / "store")
     imported(store, write_streets(tmp_path))
     before = store.labels()

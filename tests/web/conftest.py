@@ -8,7 +8,7 @@ from PIL import Image
 from tests.support.films import scenery, shot, write_video
 from tests.support.serving import served
 from tests.support.stores import quick_store
-from tests.support.streets import street, write_streets
+from tests.support.streets import few_negatives, street, write_streets
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,10 @@ def site(reference, tmp_path_factory):
     store.run(folder / "films")
     (folder / "classes.txt").write_text("0 sky\n3 <b>car</b>\n7 road\n")
     (folder / "few.txt").write_text("\n".join(map(str, range(9))))
-    store.import_labels(folder / "masks", folder / "images", classes=folder / "classes.txt", only=folder / "few.txt")
+    with few_negatives():
+        store.import_labels(
+            folder / "masks", folder / "images", classes=folder / "classes.txt", only=folder / "few.txt"
+        )
     for name, picture in (("query.jpg", scenery(20)), ("street.png", street(50)[0])):
         Image.fromarray(picture).save(folder / name)
     with served(store.folder.uri, "--set=serve.upload_mb=2") as server:

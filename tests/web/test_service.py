@@ -22,7 +22,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.web import service
 from tests.support.films import scenery, write_video
 from tests.support.serving import served
-from tests.support.stores import flobject, make_corpus, quick_store
+from tests.support.stores import flobject_process, make_corpus, quick_store
 from tests.support.streets import street
 
 
@@ -136,7 +136,7 @@ def test_requests_name_no_files_and_come_from_no_other_site(site):
         ({"Origin": site.url}, 200),
     ):
         assert requests.get(f"{site.url}/api/store", headers=headers).status_code == status
-    refused = flobject("serve", "--store", site.store.folder.uri, "--host=0.0.0.0")
+    refused = flobject_process("serve", "--store", site.store.folder.uri, "--host=0.0.0.0")
     assert refused.returncode == 2
     assert "FLOBJECT_TOKEN" in refused.stderr
 
