@@ -13,6 +13,7 @@ from flobject_scale.settings import Features
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.detector_files import images_learnt_from
 from flobject_scale.store.entries import Source, source_id_of
 from flobject_scale.store.folder import File
 from flobject_scale.store.label_tables import LABELS, Labels, labelled_images
@@ -36,13 +37,13 @@ def current_detector(state: State, features: Features) -> File | None:
 
 
 def is_trained(catalogue: Catalogue, features: Features) -> bool:
-    """Tell whether the detectors have seen every image that can be read. Format 1 does not say, but for learned
-    features its detectors are due to be replaced anyway."""
-    if not (file := current_detector(catalogue.state, features)):
+    """Tell whether there are detectors for the present labels, which have seen every image that can be read."""
+    listing = current_detector(catalogue.state, features)
+    if listing is None:
         return False
-    if (seen := file.counts.get("images")) is None:
-        return not features.feature_set.labels_from_tokens
-    return seen == catalogue.state.of_kind("labels")[0].counts["rows"] or seen >= len(readable_labels(catalogue))
+    seen = images_learnt_from(listing, features)
+    labelled = catalogue.state.of_kind("labels")[0].counts["rows"]
+    return seen >= labelled or seen >= len(readable_labels(catalogue))  # the first test saves reading the labels
 
 
 def readable_labels(catalogue: Catalogue) -> pa.Table:

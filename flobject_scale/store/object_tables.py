@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.legacy.rows import with_all_columns
 
 PLACE = ("frame_id", "source", "time", "shot_start", "shot_end", "width", "height")  # repeated from the frames table
 
@@ -42,8 +43,9 @@ GROUPS = pa.schema(
 
 
 def stored_groups(catalogue: Catalogue) -> pa.Table:
+    """Return the table of groups, which is empty until `discover` has made some."""
     file = catalogue.state.newest("groups")
-    return _groups(catalogue.folder, file) if file else GROUPS.empty_table()
+    return _read_groups(catalogue.folder, file) if file else GROUPS.empty_table()
 
 
 def group_names(catalogue: Catalogue) -> dict[int, str]:
@@ -55,20 +57,27 @@ def group_names(catalogue: Catalogue) -> dict[int, str]:
 def objects_in(
     catalogue: Catalogue, columns: Sequence[str], least_score: float = 0, files: Sequence[File] | None = None
 ) -> Iterator[pa.Table]:
-    """Yield the objects of each file, or of some, with `score` and `group` beside the columns."""
+    """Yield a table for each file of objects, with the rows that score `least_score` or more.
+
+    Each table has `columns`, `score` and `group`. `files` defaults to all of the store's.
+    """
     for file in catalogue.state.of_kind("objects") if files is None else files:
         table = tables.read_columns(catalogue.folder, file, [*columns, "score", "group"])
         yield table.filter(pc.field("score") >= least_score)
 
 
 def object_ids(objects: pa.Table) -> pa.Array:
-    """Return each row's frame id with its number there, from 1. A frame's rows are together, and best first."""
-    frames = objects["frame_id"].combine_chunks()
-    codes = frames.dictionary_encode().indices.to_numpy()
-    numbers = np.arange(len(codes)) - np.searchsorted(codes, codes) + 1
-    return pc.binary_join_element_wise(frames, pa.array(numbers).cast(pa.string()), "-")
+    """Return each row's object id, FRAME_ID-N, where N counts a frame's objects from 1.
+
+    A frame's rows must be consecutive and best first, as they are stored.
+    """
+    frame_ids = objects["frame_id"].combine_chunks()
+    frame_numbers = frame_ids.dictionary_encode().indices.to_numpy()  # ascending
+    first_row_of_frame = np.searchsorted(frame_numbers, frame_numbers)
+    numbers = np.arange(len(frame_numbers)) - first_row_of_frame + 1
+    return pc.binary_join_element_wise(frame_ids, pa.array(numbers).cast(pa.string()), "-")
 
 
 @lru_cache(maxsize=2)
-def _groups(folder: Folder, file: File) -> pa.Table:
-    return pa.concat_tables([GROUPS.empty_table(), tables.read(folder, file)], promote_options="permissive")
+def _read_groups(folder: Folder, file: File) -> pa.Table:
+    return with_all_columns(tables.read(folder, file), GROUPS)

@@ -1,8 +1,8 @@
 """A calibrated linear SVM for each class, on the appearance of boxes."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ MIN_EXAMPLES, _MAX_EXAMPLES = 5, 750
 _RANDOM_NEGATIVES = 12_000
 _MINING_ROUNDS, _MINED_IMAGES, _MINED_BOXES, _HARDEST = 3, 150, 6000, 8
 _CALIBRATION_IMAGES, _PEAKS = 80, 20
-_SHARED = CELLS * CHANNELS  # the features that every class sees
+FEATURES = CELLS * CHANNELS  # of one box
 _CHUNK = 512
 # Small windows far outnumber large ones, and so make most false alarms. A box's size is therefore part of its score.
 _SIZE_WEIGHT, _USUAL_AREA = 0.17, 32**2
@@ -32,28 +32,31 @@ class Appearance:
     """Gives the log odds that a box which beats those around it is an object of each class."""
 
     classes: np.ndarray  # (C,) ids
-    weights: np.ndarray  # (features, C): in a learned store of format 1, the class's own channel follows the others
+    weights: np.ndarray  # (FEATURES, C)
     bias: np.ndarray  # (C,)
     slopes: np.ndarray  # (C,): of the calibration, which `weights` and `bias` already include; 0 while training
+
+    @classmethod
+    def joined(cls, parts: Sequence[Mapping[str, np.ndarray]]) -> Self:
+        """Join the stored arrays of single classes into one model."""
+        arrays = {field.name: np.concatenate([part[field.name] for part in parts], axis=-1) for field in fields(cls)}
+        return cls(**arrays)
 
     def log_odds(self, features: FeatureMap, boxes: np.ndarray) -> np.ndarray:
         """Return each box's calibrated score for each class, (n, C)."""
         parts = (features.of(boxes[start : start + _CHUNK]) for start in range(0, len(boxes), _CHUNK))
         sizes = np.outer(_size_scores(boxes), self.slopes)
-        return np.concatenate(list(map(self._products, parts))) + self.bias + sizes
+        return np.concatenate(list(map(self.products, parts))) + self.bias + sizes
 
-    def _products(self, features: np.ndarray) -> np.ndarray:
-        if len(self.weights) == _SHARED:
-            return features @ self.weights
-        cells = features.reshape(len(features), CELLS, -1)
-        own = np.einsum("nck,ck->nk", cells[..., CHANNELS : CHANNELS + len(self.classes)], self.weights[_SHARED:])
-        return cells[..., :CHANNELS].reshape(-1, _SHARED) @ self.weights[:_SHARED] + own
+    def products(self, features: np.ndarray) -> np.ndarray:
+        """Return the (n, C) dot products of (n, FEATURES) features with each class's weights."""
+        return features @ self.weights
 
 
 def learn_appearance(examples: Sequence[Example], classes: Sequence[int], seed: int = 0) -> Appearance:
     """Train an SVM for each of some classes. None depends on which others are trained with it."""
     random, ids = np.random.default_rng(seed), np.array(classes)
-    weights, bias = np.zeros((_SHARED, len(ids)), np.float32), np.zeros(len(ids), np.float32)
+    weights, bias = np.zeros((FEATURES, len(ids)), np.float32), np.zeros(len(ids), np.float32)
     model = Appearance(ids, weights, bias, np.zeros(len(ids), np.float32))
 
     def some(count: int) -> list[Example]:

@@ -29,3 +29,8 @@ def converted_pairs(pairs: pa.Table) -> pa.Table:
 def never_written(stored: pa.Schema, frames: pa.Schema) -> set[str]:
     """Return the columns of today's frames table that a file lacks because an older extractor wrote it."""
     return {"shot"} if len(stored) < len(frames) else set()
+
+
+def with_frame_ids(hashes: list[int], frame_ids: list[str] | None) -> list[tuple[int, str]]:
+    """Pair a file of tokens' content hashes with their frame ids. Format 1 stored no ids, so those are empty."""
+    return list(zip(hashes, frame_ids or [""] * len(hashes), strict=True))
