@@ -18,6 +18,7 @@ def printable(text: str) -> str:
 
 
 def clock(seconds: float | None) -> str:
+    """Format seconds as H:MM:SS.t. A still image has no time, and gives "still"."""
     if seconds is None:
         return "still"
     minutes, tenths = divmod(round(seconds * 10), 600)
@@ -26,28 +27,36 @@ def clock(seconds: float | None) -> str:
 
 @dataclass(frozen=True)
 class Progress:
+    """Prints notes and progress bars, unless it is quiet."""
+
     quiet: bool = False
 
     def note(self, text: str) -> None:
+        """Print one line to stderr."""
         if not self.quiet:
             print(printable(text), file=sys.stderr, flush=True)
 
     @contextmanager
     def task(self, name: str, total: float, unit: str) -> Iterator[Advance]:
         """Show progress for the block, which gets a function to call with each amount done."""
-        started, done = time.monotonic(), 0.0
+        started = time.monotonic()
+        done = 0.0
 
         def status(finished: bool = False) -> str:
+            """Return the amount done and the rate, with the time that is left, or the time that it took."""
             elapsed = max(time.monotonic() - started, 1e-3)
             rate = done / elapsed
             text = f"{done:,.0f}/{total:,.0f} {unit}, {rate:,.1f}/s"
             if finished:
                 return f"{text}, took {timedelta(seconds=round(elapsed))}"
-            return f"{text}, {timedelta(seconds=round((total - done) / rate)) if done else '?'} left"
+            left = timedelta(seconds=round((total - done) / rate)) if done else "?"
+            return f"{text}, {left} left"
 
-        with (self._bar if sys.stderr.isatty() and not self.quiet else self._lines)(name, total) as show:
+        display = self._bar if sys.stderr.isatty() and not self.quiet else self._lines
+        with display(name, total) as show:
 
             def advance(amount: float) -> None:
+                """Add an amount to what is done, and show that."""
                 nonlocal done
                 done += amount
                 show(done, status())
@@ -57,6 +66,7 @@ class Progress:
 
     @contextmanager
     def _lines(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:
+        """Yield a function that takes the amount done and a status, and prints a line every few seconds."""
         printed = time.monotonic()
 
         def show(done: float, status: str) -> None:
@@ -69,6 +79,7 @@ class Progress:
 
     @contextmanager
     def _bar(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:
+        """Yield a function that takes the amount done and a status, and updates a bar on the terminal."""
         from rich import console, progress
 
         columns = (progress.SpinnerColumn(), name, progress.BarColumn(), "{task.description}")

@@ -27,7 +27,7 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     def fingerprint(self) -> str:
-        """Defaults are left out, so that a release which adds a setting outdates no store's files."""
+        """Return a digest of the values that are not the defaults, so that adding a setting outdates no files."""
         return _digest(self.model_dump(exclude_defaults=True))
 
 
@@ -88,11 +88,11 @@ class Features(Section):
 
     def fingerprint(self) -> str:
         """Return a digest of what the vocabulary depends on. Where the weights lie does not count."""
-        own = self.model_dump(include={"weights", "patches", "words", "seed"}, exclude_defaults=True)
+        values = self.model_dump(include={"weights", "patches", "words", "seed"}, exclude_defaults=True)
         if self.feature_set.has_tokens:
-            return _digest({"set": self.set} | own)
-        own.pop("weights", None)
-        return _digest(own)
+            return _digest({"set": self.set} | values)
+        values.pop("weights", None)
+        return _digest(values)
 
 
 class Train(Section):
@@ -134,15 +134,21 @@ class Train(Section):
     """Seed of the sampler."""
 
     def most_pairs(self, feature_set: FeatureSet) -> int:
+        """Return `max_pairs`, or the feature set's default if it is not set. 0 means no limit."""
         return feature_set.default_max_pairs if self.max_pairs is None else self.max_pairs
 
     def fingerprint_for(self, feature_set: FeatureSet) -> str:
+        """Return a digest of these settings, with `max_pairs` resolved for a feature set.
+
+        The classic default counts as not set, so that it is left out of the digest like any other default.
+        """
         pairs = self.most_pairs(feature_set)
         max_pairs = None if pairs == CLASSIC.default_max_pairs else pairs
         return self.model_copy(update={"max_pairs": max_pairs}).fingerprint()
 
     @property
     def eligible(self) -> Literal["pairs", "moving"]:
+        """The name of the count of frames that may be trained on: all pairs, or only the moving ones."""
         return "pairs" if self.every_pair else "moving"
 
     @property
@@ -169,6 +175,7 @@ class Columns(Section):
     @field_validator("functions", mode="before")
     @classmethod
     def _one_or_several(cls, given: Any) -> Any:
+        """Accept a single string in place of a list."""
         return [given] if isinstance(given, str) else given
 
 
@@ -277,12 +284,16 @@ class Settings(Section):
     faults: Faults = Faults()
 
     def flat(self, sections: Iterable[str] | None = None) -> dict[str, Any]:
-        """Return every setting by its dotted name, or those of some sections that outlast a run."""
+        """Return settings by their dotted names: all, or those of some sections as a store remembers them.
+
+        A store never remembers `extract.frames`.
+        """
         if sections is None:
             return _flattened(self.model_dump())
         return _flattened(self.model_dump(include=set(sections), exclude={"extract": {"frames"}}))
 
     def as_toml(self) -> str:
+        """Return the settings as a TOML file, with each one's description as a comment."""
         lines = []
         for name, section in self:
             lines += ["", f"# {section.__doc__}", f"[{name}]"]
@@ -293,18 +304,19 @@ class Settings(Section):
 
     @classmethod
     def in_force(cls, remembered: Choices, choices: Choices) -> Self:
-        """For questions to a store: its own settings, and the caller's for the rest."""
+        """Return the settings for a query. The store's own win over the caller's, except for where a model lies."""
         return cls.of({**choices, **remembered} | {name: choices[name] for name in MOVABLE if name in choices})
 
     @classmethod
     def of(cls, choices: Choices) -> Self:
+        """Return the defaults with some choices applied. Raises `UsageError` for an unknown name or a bad value."""
         known = cls().flat()
         nested: dict[str, dict[str, Any]] = {}
         for name, value in _flattened(choices).items():
             if name not in known:
                 close = difflib.get_close_matches(name, known, n=1)
-                cure = f"did you mean {close[0]}?" if close else "`flobject settings` lists them"
-                raise UsageError(f"unknown setting {name!r}; {cure}")
+                advice = f"did you mean {close[0]}?" if close else "`flobject settings` lists them"
+                raise UsageError(f"unknown setting {name!r}; {advice}")
             section, key = name.split(".")
             nested.setdefault(section, {})[key] = value
         try:
@@ -316,7 +328,7 @@ class Settings(Section):
 
 
 def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
-    """The settings that a caller chose, checked and typed. Later ones win."""
+    """Merge a TOML file and further choices, of which later ones win. Returns them checked, by dotted name."""
     try:
         chosen = _flattened(tomllib.loads(_config_text(config))) if config else {}
     except OSError as error:
@@ -324,13 +336,13 @@ def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
     except ValueError as error:
         raise UsageError(f"{config} is not a TOML file in UTF-8: {error}") from None
     if config and FUNCTIONS in chosen and os.path.isfile(config):
-        chosen[FUNCTIONS] = _beside(config, Settings.of(chosen).columns.functions)
+        chosen[FUNCTIONS] = _relative_to_config(config, Settings.of(chosen).columns.functions)
     for choices in more:
         chosen |= _flattened(choices)
     return {name: value for name, value in Settings.of(chosen).flat().items() if name in chosen}
 
 
-def _beside(config: str | Path, functions: Iterable[str]) -> list[str]:
+def _relative_to_config(config: str | Path, functions: Iterable[str]) -> list[str]:
     """Return the functions with their files' paths taken from the folder of the settings file."""
     folder = os.path.dirname(os.path.abspath(config))
     return [os.path.join(folder, os.path.expanduser(text)) if ".py:" in text else text for text in functions]
@@ -341,6 +353,7 @@ def _digest(values: dict[str, Any]) -> str:
 
 
 def _config_text(config: str | Path) -> str:
+    """Read a settings file as UTF-8, and refuse one that is too large to be one."""
     with open(config, "rb") as file:  # it may be a pipe, which has no size
         data = file.read(_MAX_CONFIG_BYTES + 1)
     if len(data) > _MAX_CONFIG_BYTES:
@@ -349,6 +362,7 @@ def _config_text(config: str | Path) -> str:
 
 
 def _flattened(choices: Choices, prefix: str = "") -> dict[str, Any]:
+    """Turn nested mappings into one with dotted names: {"train": {"seed": 1}} becomes {"train.seed": 1}."""
     flat: dict[str, Any] = {}
     for name, value in choices.items():
         flat |= _flattened(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}

@@ -16,47 +16,58 @@ from flobject_scale.errors import FlobjectError
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 
-_ATTEMPTS = 5
+_ATTEMPTS = 5  # workers that one task may cost
 _STRAGGLER_SECONDS = 20  # how long the first actor waits for the others before a stage is shared out
 _LOOK_SECONDS = 2.0  # between looks at the cluster's nodes
 _WAITING_SECONDS = 60  # between notes that there is no worker
-_LEAST_HEADROOM = 8
+_LEAST_HEADROOM = 8  # actors that are requested beyond those that fit, so that an autoscaler sees the demand
 _WHOLE_NODE = 0.9  # nodes of one type report slightly different amounts of memory
 
 
 @dataclass(eq=False)
 class _Slot:
+    """The driver's record of one actor."""
+
     actor: Any
-    needs: dict[str, float]
-    starting: Any  # a reference that resolves once the actor runs; None after that
+    needs: dict[str, float]  # the Ray resources that it reserves
+    starting: Any  # a reference that resolves once it has run its health check; None after that
     node: str = ""
-    running: Any = None
+    running: Any = None  # a reference to the result of its task, while it has one
     task: Any = None
     losses: int = 0  # how many workers that task has outlived
     since: float = field(default_factory=time.monotonic)  # its last task began or ended
 
 
 class RayPool(Pool):
+    """Runs tasks on Ray actors, one task to an actor at a time. It starts and ends actors to match the work."""
+
     def __init__(
         self,
         workers: int | None,
         address: str | None,
         settings: Settings,
         progress: Progress,
-        probe: Callable[[], Callable[[], None]],
+        make_check: Callable[[], Callable[[], None]],
     ) -> None:
-        """`probe` makes the health check that each worker of a cluster must pass before its first task."""
+        """`make_check` returns the health check that each worker of a cluster must pass before its first task."""
         super().__init__()
-        self._probe = probe
-        self._most, self._address, self._settings, self._progress = workers, address, settings, progress
+        self._max_workers = workers
+        self._address = address
+        self._settings = settings
+        self._progress = progress
+        self._make_check = make_check
         self._slots: list[_Slot] = []
-        self._scout: _Slot | None = None  # finds out whether the GPUs are of use
+        self._gpu_tester: _Slot | None = None  # finds out whether the GPUs are of use
         self._placeholders: dict[str, Any] = {}  # actors that ask for a kind of node, by the resource that is lacking
         self._wants_gpu = False
         self._user_share: float | None = None  # of a GPU, while a user's code asks for one
         self._gpus_work: bool | None = None  # for our own models
-        self._kept = self._least_memory = self._failed_starts = self._peak = 0
-        self._looked, self._seen = -math.inf, dict[str, dict[str, float]]()
+        self._kept_workers = 0  # inside `keeping`
+        self._least_memory = 0  # inside `reserving`
+        self._failed_starts = 0  # in a row
+        self._peak = 0
+        self._known_nodes: dict[str, dict[str, float]] = {}
+        self._nodes_read_at = -math.inf
 
     @property
     def peak(self) -> int:
@@ -64,13 +75,17 @@ class RayPool(Pool):
 
     @property
     def size(self) -> int:
-        # An autoscaler adds nodes only for tasks that wait, so there must be more of them than the present nodes need.
-        return max(self.ready, min(_LEAST_HEADROOM, self._most or _LEAST_HEADROOM) if self._can_grow else 1)
+        """The ready workers, but on a cluster at least a few: an autoscaler adds nodes only for tasks that wait."""
+        ready = self.ready
+        if not self._can_grow:
+            return ready
+        return max(ready, min(_LEAST_HEADROOM, self._max_workers or _LEAST_HEADROOM))
 
     @property
     def ready(self) -> int:
-        self._retire()
-        if not self._kept and len(self._slots) < self._capacity():
+        """The number of workers that have started, after starting all that fit and waiting a while for them."""
+        self._drop_mismatched()
+        if not self._kept_workers and len(self._slots) < self._capacity():
             self._grow(self._capacity())
             self._collect(timeout=_STRAGGLER_SECONDS, until_all=True)
         return max(sum(slot.starting is None for slot in self._slots), 1)
@@ -79,9 +94,9 @@ class RayPool(Pool):
     def memory(self) -> int:
         """The bytes that the workers can use. Work is shared out evenly, so the most crowded node sets the limit."""
         nodes = self._nodes()
-        crowds = Counter(slot.node for slot in self._slots if slot.node in nodes)
-        least = min((nodes[node].get("memory", 0) / workers for node, workers in crowds.items()), default=0)
-        return int(least * crowds.total())
+        workers_by_node = Counter(slot.node for slot in self._slots if slot.node in nodes)
+        shares = [nodes[node].get("memory", 0) / workers for node, workers in workers_by_node.items()]
+        return int(min(shares, default=0) * workers_by_node.total())
 
     @property
     def reservation(self) -> int:
@@ -89,115 +104,133 @@ class RayPool(Pool):
 
     @contextmanager
     def reserving(self, memory: int) -> Iterator[None]:
-        before, self._least_memory = self._least_memory, max(memory, self._least_memory)
+        before = self._least_memory
+        self._least_memory = max(memory, before)
         try:
             yield
         finally:
             self._least_memory = before
-            self._withdraw()
+            self._end_helpers()
 
     @contextmanager
     def on_gpus(self, share: float | None = None) -> Iterator[None]:
         self._wants_gpu = self._settings.cluster.gpu_share > 0
         self._user_share = share
         try:
-            self._try_gpus(timeout=_STRAGGLER_SECONDS)
+            self._test_gpus(timeout=_STRAGGLER_SECONDS)
             yield
         finally:
             self._wants_gpu = False
             self._user_share = None
-            self._withdraw()
+            self._end_helpers()
 
     @contextmanager
     def keeping(self, count: int, memory: int) -> Iterator[None]:
-        self._kept = min(count, self._most or count)
+        self._kept_workers = min(count, self._max_workers or count)
         try:
-            with self.reserving(math.ceil(memory / self._kept) if self._can_grow else 0):
-                self._wait_for(memory)
+            with self.reserving(math.ceil(memory / self._kept_workers) if self._can_grow else 0):
+                self._wait_for_memory(memory)
                 yield
         finally:
-            self._kept = 0
+            self._kept_workers = 0
 
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
-        again: deque[_Slot] = deque()  # lost workers, whose tasks go first
-        last_worker = time.monotonic()
-        while queue or again or any(slot.running for slot in self._slots):
-            self._try_gpus()
-            self._retire()
-            self._dispatch(function, queue, again)
-            self._follow_demand(len(queue) + len(again))
+        """Hand tasks to idle workers, and yield results until none is left. A lost worker's task runs again first."""
+        retries: deque[_Slot] = deque()  # lost workers, with their tasks
+        waiting_since = time.monotonic()  # without any worker
+        while queue or retries or any(slot.running for slot in self._slots):
+            self._test_gpus()
+            self._drop_mismatched()
+            self._dispatch(function, queue, retries)
+            self._follow_demand(len(queue) + len(retries))
             results, lost = self._collect()
             for slot in lost:
-                if slot.losses + 1 == _ATTEMPTS:
-                    raise FlobjectError(
-                        f"{_ATTEMPTS} workers were lost on one task, perhaps for want of memory; "
-                        "run the same command again, with a larger cluster.worker_gb or fewer --workers if it recurs"
-                    )
-                self._progress.note("a worker was lost; its task will run again")
-                again.appendleft(slot)
+                self._report_loss(slot)
+                retries.appendleft(slot)
             if results:
                 yield results
             if lost or not all(slot.starting for slot in self._slots):
-                last_worker = time.monotonic()
-            elif time.monotonic() > last_worker + _WAITING_SECONDS:
-                last_worker, needs = time.monotonic(), self._needs()
-                gpu = " and a share of a GPU" * ("GPU" in needs)
-                self._progress.note(f"waiting for a node with a free CPU and {needs['memory'] / 1e9:.2g} GB{gpu}")
+                waiting_since = time.monotonic()
+            elif time.monotonic() > waiting_since + _WAITING_SECONDS:
+                waiting_since = time.monotonic()
+                self._report_waiting()
 
-    def _wait_for(self, memory: int) -> None:
-        """Wait until the workers have this much memory, or the cluster stops growing. The first may take any time."""
-        most, grown, noted = 0, time.monotonic(), -math.inf
+    def _report_loss(self, slot: _Slot) -> None:
+        """Say that a worker was lost, or raise if its task has now cost too many."""
+        if slot.losses + 1 == _ATTEMPTS:
+            raise FlobjectError(
+                f"{_ATTEMPTS} workers were lost on one task, perhaps for want of memory; "
+                "run the same command again, with a larger cluster.worker_gb or fewer --workers if it recurs"
+            )
+        self._progress.note("a worker was lost; its task will run again")
+
+    def _report_waiting(self) -> None:
+        """Say what resources the first worker is waiting for."""
+        needs = self._needs()
+        gpu = " and a share of a GPU" if "GPU" in needs else ""
+        self._progress.note(f"waiting for a node with a free CPU and {needs['memory'] / 1e9:.2g} GB{gpu}")
+
+    def _wait_for_memory(self, memory: int) -> None:
+        """Wait until the workers have this many bytes, or the cluster stops growing. The first may take any time."""
+        most = 0
+        grew_at = time.monotonic()
+        noted_at = -math.inf
         patience = self._settings.cluster.growth_seconds if self._can_grow else 0
         while True:
-            self._retire()
-            found, now = self.memory, time.monotonic()
-            if found > most or not found:
-                most, grown = found, now
-            if found and (found >= memory or now >= grown + patience):
+            self._drop_mismatched()
+            available = self.memory
+            now = time.monotonic()
+            if available > most or not available:
+                most = available
+                grew_at = now
+            if available and (available >= memory or now >= grew_at + patience):
                 return
-            if self._can_grow and now > noted + _WAITING_SECONDS:
-                noted = now
-                self._progress.note(f"waiting for nodes: workers have {found / 1e9:.3g} of {memory / 1e9:.3g} GB")
+            if self._can_grow and now > noted_at + _WAITING_SECONDS:
+                noted_at = now
+                self._progress.note(f"waiting for nodes: workers have {available / 1e9:.3g} of {memory / 1e9:.3g} GB")
             self._follow_demand(0)
             self._collect()
 
     @cached_property
     def _can_grow(self) -> bool:
-        """Whether more nodes may join. Asking starts or joins Ray."""
+        """Whether more nodes may join, which is so unless Ray is embedded. The first use starts or joins Ray."""
         self._progress.note("starting workers")
-        is_embedded = self._resources.enter_context(session(self._address, self._most))
+        is_embedded = self._resources.enter_context(session(self._address, self._max_workers))
         self._resources.callback(lambda: self._drop(*self._slots))
-        self._resources.callback(self._withdraw)
+        self._resources.callback(self._end_helpers)
         return not is_embedded
 
     @property
     def _wanted_memory(self) -> int:
+        """The bytes that each worker should reserve now, if any node is that large."""
         return max(self.reservation, self._least_memory)
 
     @property
     def _gpu_share(self) -> float:
+        """The share of a GPU that each worker takes: what a user's code asks for, or else the setting."""
         return self._user_share or self._settings.cluster.gpu_share
 
     @property
     def _can_use_gpus(self) -> bool | None:
-        """None until one has been tried."""
+        """Whether workers can use the GPUs, or None until one has been tested. A user's code needs no test."""
         return True if self._user_share else self._gpus_work
 
     def _nodes(self) -> dict[str, dict[str, float]]:
-        """Return the resources of each node that can work, by its id."""
-        _ = self._can_grow
-        if time.monotonic() > self._looked + _LOOK_SECONDS:
+        """Return the resources of each live node that has a CPU, by its id. The list may be a few seconds old."""
+        _ = self._can_grow  # connects to Ray
+        if time.monotonic() > self._nodes_read_at + _LOOK_SECONDS:
             import ray
 
-            working = (node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
-            self._looked, self._seen = time.monotonic(), {node["NodeID"]: node["Resources"] for node in working}
-        return self._seen
+            nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+            self._known_nodes = {node["NodeID"]: node["Resources"] for node in nodes}
+            self._nodes_read_at = time.monotonic()
+        return self._known_nodes
 
     def _gpu_nodes(self) -> list[dict[str, float]]:
         return [node for node in self._nodes().values() if node.get("GPU")]
 
     def _needs(self) -> dict[str, float]:
-        """Return the resources that a worker reserves now, without waiting for a kind of node that may never come."""
+        """Return the resources that a new worker is to reserve, cut down to what the present nodes can offer."""
         gpu_nodes = self._gpu_nodes() if self._wants_gpu and self._can_use_gpus else []
         sizes = [node.get("memory", 0) for node in gpu_nodes or self._nodes().values()]
         if not sizes:
@@ -209,23 +242,33 @@ class RayPool(Pool):
         return {"CPU": 1, "memory": memory} | ({"GPU": self._gpu_share} if gpu_nodes else {})
 
     def _capacity(self) -> int:
-        needs, nodes = {name: amount for name, amount in self._needs().items() if amount}, self._nodes().values()
-        fits = sum(int(min(node.get(name, 0) / need + 1e-6 for name, need in needs.items())) for node in nodes)
-        return min(fits, self._most or fits)
+        """Return how many workers fit on the present nodes, up to `--workers`."""
+        needs = {name: amount for name, amount in self._needs().items() if amount}
+        total = 0
+        for node in self._nodes().values():
+            fitting = min(node.get(name, 0) / amount for name, amount in needs.items())
+            total += int(fitting + 1e-6)  # a fraction such as 1 / 3 must not round down
+        return min(total, self._max_workers or total)
 
-    def _follow_demand(self, waiting: int) -> None:
+    def _follow_demand(self, waiting_tasks: int) -> None:
         """Start and end actors to match the work. Pending ones make an autoscaler add nodes; idle ones keep them."""
-        demand, capacity = max(waiting + sum(bool(slot.running) for slot in self._slots), self._kept), self._capacity()
+        busy = sum(bool(slot.running) for slot in self._slots)
+        demand = max(waiting_tasks + busy, self._kept_workers)
+        capacity = self._capacity()
         headroom = max(capacity, _LEAST_HEADROOM) if self._can_grow else 0
-        self._grow(min(demand, max(capacity + headroom, 1), self._most or demand))
+        self._grow(min(demand, max(capacity + headroom, 1), self._max_workers or demand))
         if self._can_grow:
-            stale = time.monotonic() - self._settings.cluster.idle_seconds
-            idle = [slot for slot in reversed(self._slots) if not slot.running and slot.since < stale]
-            self._drop(*idle[: max(len(self._slots) - demand, 0)])
+            idle_before = time.monotonic() - self._settings.cluster.idle_seconds
+            idle = [slot for slot in reversed(self._slots) if not slot.running and slot.since < idle_before]
+            surplus = max(len(self._slots) - demand, 0)
+            self._drop(*idle[:surplus])
             self._ask_for_better_nodes()
 
     def _ask_for_better_nodes(self) -> None:
-        """Request a larger node or a GPU while work goes on, since Ray does not say what an autoscaler can add."""
+        """Keep a pending actor for a larger node, or for a GPU, while the work wants one and the cluster has none.
+
+        Work goes on meanwhile, since Ray does not say what an autoscaler can add.
+        """
         import ray
 
         lacking: dict[str, float] = {}
@@ -238,19 +281,23 @@ class RayPool(Pool):
         for name in lacking.keys() - self._placeholders.keys():
             self._placeholders[name] = start_worker({"CPU": 1, name: lacking[name]})
 
-    def _try_gpus(self, timeout: float = 0) -> None:
-        """Probe one GPU before any worker is given up for it."""
+    def _test_gpus(self, timeout: float = 0) -> None:
+        """If GPUs are wanted and untested, run the health check on one, and wait up to `timeout` for the result.
+
+        That happens before any worker is ended in order to move to a GPU.
+        """
         if not (self._wants_gpu and self._can_use_gpus is None and self._gpu_nodes()):
             return
         import ray
 
-        if self._scout is None:
+        if self._gpu_tester is None:
             # It takes no CPU, because workers may hold them all.
-            self._scout = self._start({"GPU": self._settings.cluster.gpu_share}, self._probe())
-        if ray.wait([self._scout.starting], timeout=timeout)[0]:
+            self._gpu_tester = self._start({"GPU": self._settings.cluster.gpu_share}, self._make_check())
+        if ray.wait([self._gpu_tester.starting], timeout=timeout)[0]:
             with suppress(ray.exceptions.RayActorError):  # its node has gone, and the next one is tried
-                self._gpus_work = self._passes(ray.get(self._scout.starting)[1])
-            self._withdraw()
+                _, verdict = ray.get(self._gpu_tester.starting)
+                self._gpus_work = self._passes(verdict)
+            self._end_helpers()
 
     def _passes(self, verdict: Any) -> bool:
         """Whether a worker passed its health check. A failure is raised, unless it only rules out the GPU."""
@@ -262,44 +309,64 @@ class RayPool(Pool):
             raise verdict
         return True
 
-    def _withdraw(self) -> None:
-        """End the actors that are not workers."""
-        for actor in [*self._placeholders.values(), *([self._scout.actor] if self._scout else [])]:
-            import ray
+    def _end_helpers(self) -> None:
+        """End the actors that are not workers: the placeholders, and the one that tests a GPU."""
+        helpers = list(self._placeholders.values())
+        if self._gpu_tester:
+            helpers.append(self._gpu_tester.actor)
+        for actor in helpers:
+            import ray  # only here, since a pool that never started has none
 
             ray.kill(actor)
-        self._placeholders, self._scout = {}, None
+        self._placeholders = {}
+        self._gpu_tester = None
 
     def _grow(self, count: int) -> None:
-        check = self._probe() if self._can_grow and count > len(self._slots) else bool
-        self._slots += [self._start(self._needs(), check) for _ in range(count - len(self._slots))]
+        """Request workers until there are `count`. Those of an embedded Ray are on this machine, and need no check."""
+        missing = count - len(self._slots)
+        check = self._make_check() if self._can_grow and missing > 0 else _no_check
+        self._slots += [self._start(self._needs(), check) for _ in range(missing)]
 
     @staticmethod
     def _start(needs: dict[str, float], check: Callable[[], Any]) -> _Slot:
+        """Request an actor, with the health check as its first call."""
         actor = start_worker(needs)
         return _Slot(actor, needs, actor.check.remote(check))
 
-    def _retire(self) -> None:
-        """Let go of the workers that reserve something other than what is now needed, once they are free."""
+    def _drop_mismatched(self) -> None:
+        """End the idle workers that reserve other resources than are now needed."""
         self._drop(*[slot for slot in self._slots if not slot.running and slot.needs != self._needs()])
 
     def _drop(self, *slots: _Slot) -> None:
+        """Kill workers, and forget them."""
         for slot in slots:
             import ray
 
             ray.kill(slot.actor)
             self._slots.remove(slot)
 
-    def _dispatch(self, function: Callable[[Task], Result], queue: deque[Task], again: deque[_Slot]) -> None:
+    def _dispatch(self, function: Callable[[Task], Result], queue: deque[Task], retries: deque[_Slot]) -> None:
+        """Give each idle worker a task. Those of lost workers go first."""
         for slot in self._slots:
-            if (queue or again) and not (slot.starting or slot.running):
-                lost = again.popleft() if again else None
-                slot.task, slot.losses = (lost.task, lost.losses + 1) if lost else (queue.popleft(), 0)
-                slot.since = time.monotonic()
-                slot.running = slot.actor.call.remote(function, slot.task)
+            if slot.starting or slot.running:
+                continue
+            if retries:
+                lost = retries.popleft()
+                slot.task = lost.task
+                slot.losses = lost.losses + 1
+            elif queue:
+                slot.task = queue.popleft()
+                slot.losses = 0
+            else:
+                return
+            slot.since = time.monotonic()
+            slot.running = slot.actor.call.remote(function, slot.task)
 
     def _collect(self, timeout: float = 1, *, until_all: bool = False) -> tuple[list[Any], list[_Slot]]:
-        """Wait for tasks to end, and return the results and the workers that were lost with their tasks."""
+        """Wait for a task to end or a worker to start, or for all of them, for `timeout` seconds at most.
+
+        Returns the tasks' results, and the workers that were lost with their tasks. One that is overdue counts as lost.
+        """
         import ray
 
         awaited = {slot.starting or slot.running: slot for slot in self._slots if slot.starting or slot.running}
@@ -307,39 +374,50 @@ class RayPool(Pool):
             time.sleep(timeout)
         ray.wait(list(awaited), num_returns=len(awaited) if until_all else 1, timeout=timeout)
         ready = set(ray.wait(list(awaited), num_returns=len(awaited), timeout=0)[0])
-        results, lost, now = [], [], time.monotonic()
+        now = time.monotonic()
+        results = []
+        lost = []
         for reference, slot in awaited.items():
             if slot.starting:
                 if reference in ready:
-                    self._settle(slot)
+                    self._finish_start(slot)
             elif reference in ready or now > slot.since + self._settings.faults.task_seconds:
                 try:
-                    result = ray.get(reference, timeout=0 if reference not in ready else None)
-                except ray.exceptions.RayTaskError:
+                    result = ray.get(reference, timeout=None if reference in ready else 0)
+                except ray.exceptions.RayTaskError:  # the task itself raised, and would again
                     raise
-                except ray.exceptions.RayError:
+                except ray.exceptions.RayError:  # the worker died, or the task is overdue
                     lost.append(slot)
                     self._drop(slot)
                     continue
                 if isinstance(result, FlobjectError):
                     raise result
-                slot.running, slot.since = None, now
+                slot.running = None
+                slot.since = now
                 results.append(result)
         return results, lost
 
-    def _settle(self, slot: _Slot) -> None:
+    def _finish_start(self, slot: _Slot) -> None:
+        """Mark a worker whose health check has returned as ready. Drop one that died, and raise if many do in a row."""
         import ray
 
         try:
             slot.node, verdict = ray.get(slot.starting)
-            self._passes(verdict)
-            if slot.node not in self._seen:
-                self._looked = -math.inf  # a new node may change what a worker should reserve
-            slot.starting, slot.since, self._failed_starts = None, time.monotonic(), 0
-            self._peak = max(self._peak, sum(not each.starting for each in self._slots))
         except ray.exceptions.RayError as error:
             self._failed_starts += 1
             if self._failed_starts > _ATTEMPTS + 2 * len(self._slots):
                 reason = str(error).strip().rpartition("\n")[2]
                 raise FlobjectError(f"workers do not start: {reason}; check the installation on every node") from None
             self._drop(slot)
+            return
+        self._passes(verdict)
+        if slot.node not in self._known_nodes:
+            self._nodes_read_at = -math.inf  # a new node may change what a worker should reserve
+        slot.starting = None
+        slot.since = time.monotonic()
+        self._failed_starts = 0
+        self._peak = max(self._peak, sum(not other.starting for other in self._slots))
+
+
+def _no_check() -> None:
+    """A health check that always passes."""

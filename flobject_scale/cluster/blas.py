@@ -17,8 +17,7 @@ def one_blas_thread() -> Iterator[None]:
     """Keep BLAS to one thread, as batch work does, and leave the other libraries all of their threads.
 
     How BLAS divides a product between threads changes the last bits of its sums, and so the order of close hits.
-    The limit is the whole process's, and only the thread that set it can lift it. So others that come meanwhile share
-    it for as long as it lasts.
+    The limit applies to the whole process. The first thread sets it and lifts it, and others share it meanwhile.
     """
     with ExitStack() as restore:
         if _limiting.acquire(blocking=False):

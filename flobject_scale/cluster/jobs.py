@@ -31,6 +31,8 @@ _UNTIL_AGENT_IS_UP = Retrying(
 
 @dataclass(frozen=True)
 class Job:
+    """One submitted command, as the cluster reports it."""
+
     id: str
     status: str  # pending, running, succeeded, failed or stopped
     exit_code: int | None  # None until it has ended
@@ -50,7 +52,10 @@ class Jobs:
             raise UsageError("--address must hold no secret; put the cluster's token in RAY_AUTH_TOKEN")
         self._address = address.rstrip("/")
         # Ray lets these two variables overrule the address that it is given.
-        with self._asking(), environment({"RAY_API_SERVER_ADDRESS": self._address, "RAY_ADDRESS": self._address}):
+        with (
+            self._request_errors(),
+            environment({"RAY_API_SERVER_ADDRESS": self._address, "RAY_ADDRESS": self._address}),
+        ):
             from ray.job_submission import JobSubmissionClient
 
             self._client = JobSubmissionClient(self._address)
@@ -59,7 +64,7 @@ class Jobs:
 
     def submit(self, arguments: Sequence[str], files: Path) -> str:
         """Start a job and return its id. It gets this package, and runs inside a copy of the folder `files`."""
-        with self._asking():
+        with self._request_errors():
             return _UNTIL_AGENT_IS_UP(
                 self._client.submit_job,
                 submission_id=f"{PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}",
@@ -68,11 +73,14 @@ class Jobs:
             )
 
     def all(self) -> list[Job]:
-        with self._asking():
-            jobs = [_job(each) for each in self._client.list_jobs() if (each.submission_id or "").startswith(PREFIX)]
+        """Return the jobs that `submit` has started on this cluster, oldest first."""
+        with self._request_errors():
+            listed = self._client.list_jobs()
+            jobs = [_job(details) for details in listed if (details.submission_id or "").startswith(PREFIX)]
         return sorted(jobs, key=lambda job: job.started or 0)
 
     def get(self, job_id: str) -> Job:
+        """Return a job, or raise `UsageError` if the cluster does not have it."""
         for job in self.all():
             if job.id == job_id:
                 return job
@@ -82,30 +90,34 @@ class Jobs:
         """Call `write` with each line of a job's log, from the start, and return the job once it has ended."""
 
         async def relay() -> None:
+            """Pass the log to `write` in whole lines, however it arrives."""
             rest = ""
             async for text in self._client.tail_job_logs(job_id):
                 *lines, rest = (rest + text).split("\n")
                 for line in lines:
                     write(line)
 
-        self.get(job_id)
-        with self._asking(f"job {job_id} goes on, and `flobject submit --follow {job_id}` picks it up"):
+        self.get(job_id)  # raises if there is no such job
+        with self._request_errors(f"job {job_id} goes on, and `flobject submit --follow {job_id}` picks it up"):
             asyncio.run(relay())
-        return self._ended(job_id)
+        return self._wait_for_end(job_id)
 
     def stop(self, job_id: str) -> Job:
-        self.get(job_id)
-        with self._asking():
+        """Stop a job, and return it once it has ended."""
+        self.get(job_id)  # raises if there is no such job
+        with self._request_errors():
             self._client.stop_job(job_id)
-        return self._ended(job_id)
+        return self._wait_for_end(job_id)
 
-    def _ended(self, job_id: str) -> Job:
+    def _wait_for_end(self, job_id: str) -> Job:
+        """Poll a job until it has an exit code, and return it."""
         while (job := self.get(job_id)).exit_code is None:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
         return job
 
     @contextmanager
-    def _asking(self, advice: str = "check the address, and that its port is forwarded") -> Iterator[None]:
+    def _request_errors(self, advice: str = "check the address, and that its port is forwarded") -> Iterator[None]:
+        """Turn a failed request to the job server into a `FlobjectError` with that advice."""
         with environment({"RAY_USAGE_STATS_ENABLED": "0"}):
             from aiohttp import ClientError
             from ray.exceptions import AuthenticationError
@@ -122,8 +134,14 @@ class Jobs:
 
 
 def _job(details: Any) -> Job:
+    """Convert Ray's `JobDetails`. A job that failed or was stopped has an exit code of at least 1."""
     status = details.status.value.lower()
-    exit_code = {"succeeded": 0, "stopped": 1, "failed": max(details.driver_exit_code or 1, 1)}.get(status)
-    started = details.start_time and details.start_time / 1000
-    command = details.entrypoint.partition("flobject_scale.job ")[2]
-    return Job(details.submission_id, status, exit_code, started, command, (details.message or "").partition("\n")[0])
+    exit_codes = {"succeeded": 0, "stopped": 1, "failed": max(details.driver_exit_code or 1, 1)}
+    return Job(
+        id=details.submission_id,
+        status=status,
+        exit_code=exit_codes.get(status),
+        started=details.start_time / 1000 if details.start_time else details.start_time,
+        command=details.entrypoint.partition("flobject_scale.job ")[2],
+        message=(details.message or "").partition("\n")[0],
+    )

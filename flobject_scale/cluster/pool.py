@@ -62,7 +62,7 @@ class Pool(ABC):
         """
 
     def expect(self, seconds: float, threads: float = 1) -> None:
-        """Announce about how long one core would take over the tasks to come, and how many one task can keep busy."""
+        """Announce the coming work: about how many seconds it takes one core, and how many threads a task can use."""
         return
 
     def on_gpus(self, share: float | None = None) -> AbstractContextManager[None]:
@@ -85,7 +85,7 @@ class Pool(ABC):
         return nullcontext()
 
     def map(self, function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:
-        """Yield the results in any order."""
+        """Run a function on each task, and yield the results in any order."""
         for wave in self.waves(function, deque(tasks)):
             yield from wave
 
@@ -111,7 +111,10 @@ class LocalPool(Pool):
 
 
 def one_thread() -> ExitStack:
-    """Limit the numerical libraries to one thread, as workers are the parallelism and sums must be reproducible."""
+    """Limit the numerical libraries to one thread, until the returned stack is closed.
+
+    Workers are the parallelism, and sums must be reproducible.
+    """
     import cv2
     import scipy.linalg  # noqa: F401  # it brings a BLAS of its own, and only a loaded library can be limited
 

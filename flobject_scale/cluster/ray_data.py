@@ -24,6 +24,8 @@ def read_parts(schema: pa.Schema, parts: Sequence[Part]) -> Dataset:
 
 
 class _Store(Datasource):
+    """A Ray Data source whose blocks are read by the parts' own functions."""
+
     def __init__(self, schema: pa.Schema, parts: Sequence[Part]) -> None:
         super().__init__()
         self._schema = schema
@@ -35,6 +37,7 @@ class _Store(Datasource):
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
+        """Return one task for each part, whatever parallelism Ray asks for."""
         tasks = []
         for row_count, read in self._parts:
             metadata = BlockMetadata(num_rows=row_count, size_bytes=None, exec_stats=None)
@@ -43,4 +46,5 @@ class _Store(Datasource):
 
 
 def _blocks(read: Callable[[], pa.Table]) -> list[pa.Table]:
+    """Read a part, as the list of blocks that a `ReadTask` must return."""
     return [read()]

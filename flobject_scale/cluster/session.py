@@ -26,39 +26,44 @@ _TOKEN = secrets.token_hex(32)  # one for the process, because Ray keeps the fir
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _LOG_BYTES = 10**7  # with no room for its logs, Ray only says that its start timed out
 _MAX_SOCKET_FOLDER = 35  # Ray adds about 65 characters, and a socket's path may have 103
+_FOLDER_NAME_LENGTH = 11  # a slash, "fl", and the eight characters that `mkdtemp` adds
 
 
 @contextmanager
 def session(address: str | None, cpus: int | None) -> Iterator[bool]:
-    """Connect to the program's own Ray, the cluster at `address` or around this job, or else an embedded one.
+    """Connect to Ray for the block, and yield whether it is an embedded one.
 
-    Yields whether it is the last.
+    The first choice is a Ray that the program has started, and the second the cluster at `address` or around this job.
+    Otherwise a private one is started, with that many CPUs.
     """
     if _is_connected():
         yield False
     elif not would_embed(address):
-        with environment(_ALWAYS), _news_on_stderr(), _joined(address or "auto"):
+        with environment(_ALWAYS), _notices_on_stderr(), _joined(address or "auto"):
             yield False
     else:
-        with environment(_ALWAYS | _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}), _news_on_stderr(), _embedded(cpus):
+        with environment(_ALWAYS | _EMBEDDED | {"RAY_AUTH_TOKEN": _TOKEN}), _notices_on_stderr(), _embedded(cpus):
             yield True
 
 
 def would_embed(address: str | None) -> bool:
+    """Tell whether `session` would start a private Ray, as there is no cluster to use."""
     return not (address or _is_connected() or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ)
 
 
 def _is_connected() -> bool:
+    """Tell whether this process is connected to Ray already, without importing it."""
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
 
 
-def _news_on_stderr() -> AbstractContextManager[Any]:
+def _notices_on_stderr() -> AbstractContextManager[Any]:
     """Send Ray's notices, such as of a lost node, to stderr. On stdout they would spoil the results."""
     return redirect_stdout(sys.stderr)
 
 
 @contextmanager
 def _joined(address: str) -> Iterator[None]:
+    """Join the cluster at an address for the block."""
     if address.lower().startswith(("http:", "https:")):
         raise UsageError(f"that is a dashboard's address; use it with `flobject submit --address {address} -- ...`")
     import ray
@@ -76,19 +81,16 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _embedded(cpus: int | None) -> Iterator[None]:
+    """Run a private Ray for the block. A janitor process ends what is left of it, even if this one is killed."""
     import ray
     from ray._private import ray_constants
 
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    parent = parent if len(parent) + 11 <= _MAX_SOCKET_FOLDER else "/tmp"
-    with writing_in(parent, "RAY_TMPDIR", _LOG_BYTES):
-        folder = tempfile.mkdtemp(prefix="fl", dir=parent)
-        # A head asks three cloud metadata services where it runs, unless it finds this file in its home.
-        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    folder = _make_ray_folder()
     script = str(Path(__file__).with_name("janitor.py"))
     janitor = subprocess.Popen([sys.executable, "-P", script, folder, str(os.getpid())], stdin=subprocess.PIPE)
     real_home = str(Path.home())
-    clusters_allowed, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False  # read at import
+    clusters_allowed = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray reads its variable only at import, which may have been earlier
     try:
         with environment({"HOME": folder}):
             ray.init(
@@ -107,8 +109,21 @@ def _embedded(cpus: int | None) -> Iterator[None]:
         janitor.communicate()
 
 
+def _make_ray_folder() -> str:
+    """Make a temporary folder for an embedded Ray's sockets, logs and home, and return its path."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    if len(parent) + _FOLDER_NAME_LENGTH > _MAX_SOCKET_FOLDER:
+        parent = "/tmp"
+    with writing_in(parent, "RAY_TMPDIR", _LOG_BYTES):
+        folder = tempfile.mkdtemp(prefix="fl", dir=parent)
+        # A head asks three cloud metadata services where it runs, unless it finds this file in its home.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    return folder
+
+
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the block, and then put them back as they were."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from statistics import fmean
 
 import joblib
 
@@ -18,13 +19,17 @@ class ThriftyPool(Pool):
 
     def __init__(self, workers: Pool) -> None:
         super().__init__()
-        self._workers, self._cpus = self._resources.enter_context(workers), joblib.cpu_count()
-        self._pool: Pool = LocalPool()
-        self._is_settled, self._threads = False, 1.0
+        self._workers = self._resources.enter_context(workers)
+        self._pool: Pool = LocalPool()  # the one in use
+        self._cpus = joblib.cpu_count()
+        self._threads = 1.0  # the cores that one task keeps busy in this process
+        self._may_switch = True
 
     def expect(self, seconds: float, threads: float = 1) -> None:
+        """Switch to the workers if they would save more time on the coming work than they take to start."""
         self._threads = max(min(threads, _THREADED_SHARE * self._cpus), 1)
-        if seconds * (1 / self._threads - 1 / self._cpus) > _START_SECONDS and not self._is_settled:
+        seconds_saved = seconds / self._threads - seconds / self._cpus
+        if seconds_saved > _START_SECONDS and self._may_switch:
             self._pool = self._workers
 
     @property
@@ -33,6 +38,7 @@ class ThriftyPool(Pool):
 
     @property
     def size(self) -> int:
+        """The workers' number. Before they start it is the number of cores, so that tasks suit them if they do."""
         return self._workers.size if self._pool is self._workers else self._cpus
 
     @property
@@ -51,29 +57,32 @@ class ThriftyPool(Pool):
         return self._workers.reserving(memory)
 
     def on_gpus(self, share: float | None = None) -> AbstractContextManager[None]:
-        return self._settled(self._pool.on_gpus(share))
+        return self._without_switching(self._pool.on_gpus(share))
 
     def keeping(self, count: int, memory: int) -> AbstractContextManager[None]:
-        return self._settled(self._pool.keeping(count, memory))
+        return self._without_switching(self._pool.keeping(count, memory))
 
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
+        """Run and time tasks in this process, and hand the rest to the workers once that looks worth while."""
         times: list[float] = []
         while queue and self._pool is not self._workers:
             started = time.monotonic()
             [wave] = self._pool.waves(function, deque([queue.popleft()]))
             times.append(time.monotonic() - started)
             yield wave
-            if len(times) > 1 and len(queue) > 1:  # the first task also loads libraries
-                self.expect(self._threads * sum(times[1:]) / len(times[1:]) * len(queue), self._threads)
+            if len(times) > 1 and len(queue) > 1:
+                seconds_a_task = fmean(times[1:])  # the first task also loads libraries
+                self.expect(self._threads * seconds_a_task * len(queue), self._threads)
         if queue:
             yield from self._workers.waves(function, queue)
 
     @contextmanager
-    def _settled(self, block: AbstractContextManager[None]) -> Iterator[None]:
-        """Keep to the present pool in a block that sets it up."""
-        before, self._is_settled = self._is_settled, True
+    def _without_switching(self, block: AbstractContextManager[None]) -> Iterator[None]:
+        """Enter a block that sets the present pool up, and do not switch pools inside it."""
+        before = self._may_switch
+        self._may_switch = False
         try:
             with block:
                 yield
         finally:
-            self._is_settled = before
+            self._may_switch = before

@@ -13,31 +13,33 @@ class UnusableGpuError(FlobjectError):
 
 
 class _Worker:
+    """A worker process. It uses one thread, and sees a GPU only if it has reserved a share of one."""
+
     def __init__(self) -> None:
         if not holds_gpu():
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Ray leaves all in view, and every worker would take the first
         self._limits = one_thread()
 
     def call(self, function: Callable[[Any], Any], task: Any) -> Any:
+        """Run a task. One of this package's errors is returned instead of raised, for the driver to raise."""
         try:
             return function(task)
         except FlobjectError as error:
             return error  # raised here, it would reach the user wrapped in a traceback
 
-    def check(self, probe: Callable[[], Any]) -> tuple[str, Any]:
+    def check(self, health_check: Callable[[], Any]) -> tuple[str, Any]:
         """Run a health check, and return this node's id and the check's result."""
         import ray
 
-        return ray.get_runtime_context().get_node_id(), self.call(lambda _: probe(), None)
+        return ray.get_runtime_context().get_node_id(), self.call(lambda _: health_check(), None)
 
 
 def start_worker(needs: Mapping[str, float]) -> Any:
     """Request an actor and return its handle at once. It starts when some node has these resources free."""
     import ray
 
-    cpus, memory, gpus = (needs.get(name, 0) for name in ("CPU", "memory", "GPU"))
-    kind = ray.remote(num_cpus=cpus, memory=memory, num_gpus=gpus)(_Worker)
-    return kind.remote()
+    as_actor = ray.remote(num_cpus=needs.get("CPU", 0), memory=needs.get("memory", 0), num_gpus=needs.get("GPU", 0))
+    return as_actor(_Worker).remote()
 
 
 def holds_gpu() -> bool:

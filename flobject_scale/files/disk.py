@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from flobject_scale.errors import MissingError, StorageError, UnavailableError
 from flobject_scale.files.globs import Glob
@@ -33,10 +34,13 @@ class Disk(Storage):
         return os.path.isdir(uri)
 
     def glob(self, folder: str, pattern: str, *, hidden: bool = False) -> Iterator[Info]:
-        """A folder that cannot be listed, and a broken link, come with no version: reading them names the cause."""
-        for _, real, is_folder in _entries(folder, Glob(pattern), hidden):
-            if not is_folder:
-                yield self.find([real]).get(real) or Info(real, 0, "")
+        """Yield the files below a folder that match a pattern, by their real paths.
+
+        A folder that cannot be listed, and a broken link, come with no version: reading them names the cause.
+        """
+        for entry in _walk(folder, Glob(pattern), hidden):
+            if not entry.is_folder:
+                yield self.find([entry.real_path]).get(entry.real_path) or Info(entry.real_path, 0, "")
 
     def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes:
         with _reading(uri), open(uri, "rb") as file:
@@ -49,6 +53,7 @@ class Disk(Storage):
 
     @contextmanager
     def writing(self, uri: str) -> Iterator[str]:
+        """Yield the path of a hidden file to fill, and rename it to `uri` once the block has succeeded."""
         with _staged(uri, b"") as (staged, _):
             yield str(staged)
             with open(staged, "rb") as file:
@@ -56,6 +61,7 @@ class Disk(Storage):
             os.replace(staged, uri)
 
     def create(self, uri: str, data: bytes) -> bool:
+        """Write a file only if it does not exist, by a hard link, which is atomic. Returns whether it was written."""
         with _staged(uri, data) as (staged, folder):
             try:
                 os.link(staged, uri)
@@ -81,9 +87,10 @@ def linked_folders(folder: str, pattern: str = "**") -> dict[str, list[str]]:
     Only the links that a match of the pattern could lead through are looked for.
     """
     links = defaultdict(list)
-    for path, real, is_folder in _entries(folder, Glob(pattern), hidden=False, only_links=True):
-        if target := real if is_folder else _target_of(real):
-            links[target].append(path)
+    for entry in _walk(folder, Glob(pattern), hidden=False, only_links=True):
+        target = entry.real_path if entry.is_folder else _target_of(entry.real_path)
+        if target:
+            links[target].append(entry.path)
     return links
 
 
@@ -95,39 +102,58 @@ def _target_of(link: str) -> str | None:
         return None
 
 
-def _entries(root: str, glob: Glob, hidden: bool, only_links: bool = False) -> Iterator[tuple[str, str, bool]]:
-    """Yield each matching file and linked folder: its path from the root, its real path, and whether it is a folder."""
-    waiting, seen = [(root, root, glob.start)], {(root, glob.start)}
+class _Entry(NamedTuple):
+    """A file or a linked folder that a walk has found."""
+
+    path: str  # as it was reached from the root, through any links
+    real_path: str  # with links to folders resolved
+    is_folder: bool
+
+
+def _walk(root: str, glob: Glob, hidden: bool, only_links: bool = False) -> Iterator[_Entry]:
+    """Yield the files below a folder that match a pattern, and the links to folders that were followed on the way.
+
+    A folder that cannot be listed is yielded as a file. With `only_links`, files are left out, except for links that
+    a match could lead through if their targets were there.
+    """
+    waiting = [(root, root, glob.start)]  # each folder's path, its real path, and how far the pattern has got
+    seen = {(root, glob.start)}
     while waiting:
-        path, real, positions = waiting.pop()
+        folder, real_folder, folder_positions = waiting.pop()
         try:
-            entries = [entry for entry in os.scandir(real or "/") if hidden or not is_hidden(entry.name)]
+            entries = [entry for entry in os.scandir(real_folder or "/") if hidden or not is_hidden(entry.name)]
         except OSError as error:
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
-                yield path, real, False
+                yield _Entry(folder, real_folder, is_folder=False)
             continue
         for entry in entries:
-            below, after, is_link = f"{path}/{entry.name}", glob.step(positions, entry.name), entry.is_symlink()
-            if not (entry.is_dir() if not is_link else os.path.isdir(entry)):
-                is_wanted = (is_link and bool(after)) if only_links else glob.accepts(after)
+            path = f"{folder}/{entry.name}"
+            positions = glob.step(folder_positions, entry.name)
+            is_link = entry.is_symlink()
+            is_folder = os.path.isdir(entry) if is_link else entry.is_dir()  # the first never raises
+            if not is_folder:
+                is_wanted = (is_link and bool(positions)) if only_links else glob.accepts(positions)
                 if is_wanted:
-                    yield below, entry.path, False
+                    yield _Entry(path, entry.path, is_folder=False)
                 continue
             target = _target_of(entry.path) if is_link else entry.path
-            if not (after and target):
+            if not (positions and target):
                 continue
             if is_link:
-                if any(Path(folder or "/").is_relative_to(target) for folder in (root, real)):
+                if any(Path(inner or "/").is_relative_to(target) for inner in (root, real_folder)):
                     continue  # a link up the tree would pull in everything beside the folder
-                yield below, target, True
-            if (target, after) not in seen:
-                seen.add((target, after))
-                waiting.append((below, target, after))
+                yield _Entry(path, target, is_folder=True)
+            if (target, positions) not in seen:
+                seen.add((target, positions))
+                waiting.append((path, target, positions))
 
 
 @contextmanager
 def _staged(uri: str, data: bytes) -> Iterator[tuple[Path, int]]:
-    """The data in a hidden file beside its place, and its folder's descriptor. Both survive a power cut."""
+    """Write data to a hidden file beside `uri`, and yield its path and its folder's descriptor.
+
+    The block is to rename or link the file. The file and the folder are both synced, so that they survive a power cut.
+    """
     target = Path(uri)
     staged = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     with writing_to(uri):
@@ -155,13 +181,15 @@ def _locked(folder: int) -> Iterator[None]:
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
-            stack.callback(os.close, root := os.open("/", os.O_RDONLY))
+            root = os.open("/", os.O_RDONLY)
+            stack.callback(os.close, root)
             fcntl.flock(root, fcntl.LOCK_EX)
         yield
 
 
 @contextmanager
 def _reading(uri: str) -> Iterator[None]:
+    """Turn an `OSError` in the block into `MissingError` or `UnavailableError` for that file."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
@@ -172,9 +200,9 @@ def _reading(uri: str) -> Iterator[None]:
 
 @contextmanager
 def writing_to(uri: str) -> Iterator[None]:
-    """Explain a failure to write that file in the block."""
+    """Turn an `OSError` in the block into a `StorageError` that names the file, and says what to do."""
     try:
         yield
     except OSError as error:
-        cure = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check the folder"
-        raise StorageError(f"cannot write {uri}: {error.strerror}; {cure} and run the same command again") from None
+        advice = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check the folder"
+        raise StorageError(f"cannot write {uri}: {error.strerror}; {advice} and run the same command again") from None

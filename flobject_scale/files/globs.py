@@ -8,7 +8,8 @@ import re
 from fnmatch import fnmatchcase
 from functools import reduce
 
-Positions = frozenset[int]  # how many of a pattern's parts a path so far can have used up
+# The states of a match, as in an NFA: each number of the pattern's parts that the path so far can have used up.
+Positions = frozenset[int]
 
 
 class Glob:
@@ -19,26 +20,33 @@ class Glob:
         self.start = self._past_stars({0})
 
     def step(self, positions: Positions, name: str) -> Positions:
-        """Return the positions after one more name. There are none if nothing below it can match."""
-        if self.accepts(positions):
+        """Return the positions after one more name of a path. There are none if nothing below it can match."""
+        if self.accepts(positions):  # all that is below a match matches too
             return frozenset({len(self._parts)})
-        parts = [(at, self._parts[at]) for at in positions]
-        return self._past_stars({at + (part != "**") for at, part in parts if name == part or fnmatchcase(name, part)})
+        reached = set()
+        for position in positions:
+            part = self._parts[position]
+            if name == part or fnmatchcase(name, part):
+                reached.add(position if part == "**" else position + 1)  # `**` may take further names
+        return self._past_stars(reached)
 
     def accepts(self, positions: Positions) -> bool:
+        """Tell whether the path so far matches the whole pattern."""
         return len(self._parts) in positions
 
     def matches(self, path: str) -> bool:
+        """Tell whether a path, or a folder above it, matches the pattern."""
         return self.accepts(reduce(self.step, path.split("/"), self.start))
 
     def _past_stars(self, positions: set[int]) -> Positions:
-        for at, part in enumerate(self._parts):
-            if at in positions and part == "**":
-                positions.add(at + 1)
+        """Return the positions, and also the one after each `**` among them, since that may match no name at all."""
+        for position, part in enumerate(self._parts):
+            if position in positions and part == "**":
+                positions.add(position + 1)
         return frozenset(positions)
 
 
-def fixed_folder(pattern: str, magic: str = "*?[") -> str:
+def fixed_folder(pattern: str, wildcards: str = "*?[") -> str:
     """Return the folder above a pattern's first wildcard, or all of it if it has none."""
-    first = re.search(f"[{re.escape(magic)}]", pattern)
+    first = re.search(f"[{re.escape(wildcards)}]", pattern)
     return pattern[: pattern.rfind("/", 0, first.start())] if first else pattern

@@ -28,6 +28,8 @@ _FRUGAL_ENVIRONMENT = {
 
 
 class MemoryLimit(NamedTuple):
+    """One of this process's limits on memory, in bytes."""
+
     command: str  # that sets it
     size: int
 
@@ -42,7 +44,7 @@ def tight_limits(enough: float = _ENOUGH_FOR_DEFAULTS) -> list[MemoryLimit]:
 
 
 def limit_against_ray() -> MemoryLimit | None:
-    """Return a limit that is too low to start Ray under, if there is one."""
+    """Return a limit on memory that is too low to start Ray under, if there is one."""
     return next(iter(tight_limits(_ENOUGH_FOR_RAY)), None)
 
 
@@ -55,6 +57,7 @@ def fit_libraries_to_limits() -> None:
 
 
 def refuse_hopeless_limits() -> None:
+    """Raise if a limit on memory is so low that the libraries may hang or crash as they load."""
     for limit in tight_limits():
         _, least = _KINDS[limit.command]
         if limit.size < least:

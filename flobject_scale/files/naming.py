@@ -15,29 +15,50 @@ Known = Callable[[str], Iterable[str]]  # gives the known names that have a pref
 
 
 def matching_names(patterns: Sequence[str], known: Known, what: str) -> set[str]:
-    """Return the known names that files, folders or globs mean. The files themselves need not exist any more."""
-    meant: set[str] = set()
+    """Return the known names that files, folders or globs mean. The files themselves need not exist any more.
+
+    Raises for a pattern that means none, and says that it is not a `what`.
+    """
+    names: set[str] = set()
     for pattern in patterns:
         uri = as_unicode(absolute(pattern))
-        found = {name for each in (as_unicode(pattern), uri) if ("/" in each) for name in known(each) if name == each}
-        found = found or set(_Links(uri).known_below(known))
-        if not found and (root := fixed_folder(uri)) != uri:
-            links = _Links(root, uri[len(root) + 1 :])
-            glob = Glob(uri)
-            found = {name for name in links.known_below(known) if any(map(glob.matches, links.paths_of(name)))}
-        if not found:
+        matches = _exact_names({as_unicode(pattern), uri}, known)
+        if not matches:
+            matches = set(_Links(uri).known_below(known))
+        if not matches:
+            matches = _glob_matches(uri, known)
+        if not matches:
             raise UsageError(f"{uri} is not a {what}; name it as `flobject search` does")
-        meant |= found
-    return meant
+        names |= matches
+    return names
+
+
+def _exact_names(spellings: set[str], known: Known) -> set[str]:
+    """Return those spellings of a path that are known names."""
+    return {spelling for spelling in spellings if "/" in spelling and spelling in known(spelling)}
+
+
+def _glob_matches(pattern: str, known: Known) -> set[str]:
+    """Return the known names that match an absolute glob, by their real paths or through a link."""
+    root = fixed_folder(pattern)
+    if root == pattern:  # it has no wildcard
+        return set()
+    links = _Links(root, pattern[len(root) + 1 :])
+    glob = Glob(pattern)
+    return {name for name in links.known_below(known) if any(map(glob.matches, links.paths_of(name)))}
 
 
 def exclusion(patterns: Sequence[str], root: str) -> Callable[[str], bool]:
-    """Return a test of the files found in `root`. A pattern is a whole path, or any run of names below the root."""
+    """Return a function that tells whether `--exclude` leaves out a file that was found in `root`.
+
+    A pattern is a whole path, or any run of names below the root.
+    """
     anywhere = [Glob(f"**/{pattern.rstrip('/')}") for pattern in patterns]
     whole = [Glob(absolute(pattern)) for pattern in patterns if "/" in pattern.rstrip("/")]
     links = _Links(root)
 
     def is_excluded(path: str) -> bool:
+        """Tell whether one of a file's paths matches any pattern."""
         below = path.removeprefix(f"{root}/")
         return any(glob.matches(below) for glob in anywhere) or any(glob.matches(path) for glob in whole)
 
@@ -53,16 +74,21 @@ class _Links:
 
     @cached_property
     def _by_target(self) -> dict[str, list[str]]:
+        """The links' paths, by the folder that they lead to."""
         return {} if self._root.startswith(S3_SCHEME) else linked_folders(self._root, self._pattern)
 
     def known_below(self, known: Known) -> Iterator[str]:
-        return (
-            name for folder in (self._root, *self._by_target) for name in known(f"{as_unicode(folder).rstrip('/')}/")
-        )
+        """Yield the known names below the root, and below the targets of its links."""
+        for folder in (self._root, *self._by_target):
+            yield from known(f"{as_unicode(folder).rstrip('/')}/")
 
     def paths_of(self, uri: str) -> Iterator[str]:
-        """Yield a file's real path, and its paths through the links."""
+        """Yield a file's real path, and its path through each link to a folder above it."""
         yield uri
-        folder = uri if self._by_target else ""
-        while folder := folder.rpartition("/")[0]:
-            yield from (link + uri[len(folder) :] for link in self._by_target.get(folder, ()))
+        if not self._by_target:
+            return
+        folder = uri.rpartition("/")[0]
+        while folder:
+            for link in self._by_target.get(folder, ()):
+                yield link + uri[len(folder) :]
+            folder = folder.rpartition("/")[0]

@@ -1,4 +1,4 @@
-"""The folders that this program writes in unasked, and naming the one that is full, which an error does not."""
+"""The cache and temporary folders, and errors that say which of them is full."""
 
 import errno
 import os
@@ -12,6 +12,7 @@ from flobject_scale.errors import StorageError
 
 
 def cache_folder() -> Path:
+    """Return this program's folder in the user's cache."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flobject"
 
 
@@ -23,9 +24,10 @@ def is_full_disk(error: Exception) -> bool:
 def writing_in(
     folder: str | os.PathLike[str] | None = None, variable: str = "TMPDIR", least: int = 0
 ) -> Iterator[None]:
-    """Report a full disk as that of a folder which `variable` moves. By default it is the temporary folder.
+    """Turn a full disk in the block into a `StorageError` that names the folder, by default the temporary one.
 
-    `least` is the bytes that must be free beforehand, for a program whose failed writes cannot be seen from here.
+    `variable` is the environment variable that moves the folder. `least` is the bytes that must be free beforehand,
+    for a program whose failed writes cannot be seen from here.
     """
     try:
         if least and shutil.disk_usage(folder or tempfile.gettempdir()).free < least:

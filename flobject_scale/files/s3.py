@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from http import HTTPStatus
 from typing import IO, Any, TypeVar
 
 import s3fs
@@ -27,11 +28,17 @@ from flobject_scale.files.storage import S3_SCHEME, Info, Storage, is_hidden
 from flobject_scale.settings import Access
 
 Result = TypeVar("Result")
-Progress = Callable[[], None]  # a request calls it whenever bytes have moved
+OnProgress = Callable[[], None]  # a request calls it whenever bytes have moved
 
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
 _NO_KEYS = aws.NoCredentialsError | aws.CredentialRetrievalError
-_PASSING = {"RequestTimeout", "ConditionalRequestConflict", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch"}
+_TRANSIENT = {
+    "RequestTimeout",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "BadDigest",
+    "XAmzContentSHA256Mismatch",
+}
 _THROTTLED = ThrottledRetryableChecker._THROTTLED_ERROR_CODES
 _FIRST_CONTACT_SECONDS = 3  # a server that never answered is more likely mistyped than busy
 _PROBES = 4  # two would do, but a writer that probes at the same moment may delete the file in between
@@ -40,18 +47,18 @@ _MAX_PARTS = 10_000
 _JOINING_SECONDS = 900  # that a server may take over joining the parts, with nothing to show for it
 _UPLOAD_MARK = "flobject-upload"  # in an object's metadata: which multipart upload made it
 _REASON_LENGTH = 300
-_CHUNK = 2**20
+_CHUNK = 2**20  # bytes of a download, after each of which it counts as moving
 _FEW = 8  # up to this many files of a folder are asked for one by one
 
 
 class _AlreadyThereError(Exception):
-    pass
+    """A conditional write found that the object exists."""
 
 
 class _Upload(io.BytesIO):
     """A request's body, which reports progress as it is read for sending."""
 
-    def __init__(self, data: bytes, progress: Progress) -> None:
+    def __init__(self, data: bytes, progress: OnProgress) -> None:
         super().__init__(data)
         self._progress = progress
 
@@ -62,16 +69,20 @@ class _Upload(io.BytesIO):
 
 class S3(Storage):
     def __init__(self, access: Access) -> None:
-        self._access, self._reached, self._keyless = access, False, False
+        self._access = access
+        self._has_answered = False  # whether the server has ever been reached
+        self._lacks_keys = False  # whether the last request failed for want of credentials
         # A client does not survive a fork. A child keeps its parent's unused, as closing it would harm the parent.
         self._clients: dict[int, s3fs.S3FileSystem] = {}  # by process id
 
     @property
     def _fs(self) -> s3fs.S3FileSystem:
+        """This process's client, which is made on first use."""
         process = os.getpid()
         return self._clients.get(process) or self._clients.setdefault(process, self._new_client())
 
     def _new_client(self) -> s3fs.S3FileSystem:
+        """Make a client with no caching, retries or timeouts of its own."""
         access = self._access
         client = s3fs.S3FileSystem(
             profile=access.profile,
@@ -92,10 +103,12 @@ class S3(Storage):
         return client
 
     def stat(self, uri: str) -> Info:
+        """Return an object's size and version. If HEAD is refused, a GET is made to learn the reason."""
         if not _address(uri)["Key"]:
             raise MissingError(f"{uri} is a bucket, not a file")
 
-        async def headers_of_get(_: Progress) -> Any:
+        async def headers_of_get(_: OnProgress) -> Any:
+            """Start a GET of the object, and return its response without reading the body."""
             response = await self._fs._call_s3("get_object", **_address(uri))
             async with response["Body"]:
                 return response
@@ -103,24 +116,26 @@ class S3(Storage):
         try:
             head = self._call(uri, "head_object", **_address(uri))
         except StorageError as error:
-            if _answer(error)[0] not in (400, 403):
+            if _status_and_code(error)[0] not in (400, 403):
                 raise
             head = self._with_retries(uri, headers_of_get)  # the reason is in a body, and a HEAD's answer has none
         return _info(uri, head["ContentLength"], head["ETag"])
 
     def find(self, uris: Iterable[str]) -> dict[str, Info]:
-        found: dict[str, Info] = {}
+        """Return the `stat` of many objects, by URI. A folder that has many of them is listed instead."""
+        files: dict[str, Info] = {}
         for folder, wanted in _by_folder(uris).items():
             if len(wanted) > _FEW:
                 try:
-                    found |= {info.uri: info for info in self._list(folder, Delimiter="/") if info.uri in wanted}
+                    files |= {info.uri: info for info in self._list(folder, Delimiter="/") if info.uri in wanted}
                     continue
                 except UnavailableError:
                     pass  # the keys may read, and not list
-            found |= super().find(wanted)
-        return found
+            files |= super().find(wanted)
+        return files
 
     def absent(self, uris: Iterable[str]) -> set[str]:
+        """Return the objects that are known not to exist. That takes keys which may list their folder."""
         absent: set[str] = set()
         for folder, wanted in _by_folder(uris).items():
             with suppress(UnavailableError):  # keys that may not list are told the same of any file, there or not
@@ -132,6 +147,7 @@ class S3(Storage):
         return absent
 
     def is_folder(self, uri: str) -> bool:
+        """Tell whether a URI is a bucket, or a prefix that has any object below it."""
         return not _address(uri)["Key"] or next(self._list(uri, MaxKeys=2), None) is not None
 
     def glob(self, folder: str, pattern: str, *, hidden: bool = False) -> Iterator[Info]:
@@ -142,10 +158,15 @@ class S3(Storage):
                 yield info
 
     def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes:
-        part = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
+        byte_range = {}
+        if start or stop:
+            last = "" if stop is None else stop - 1
+            byte_range["Range"] = f"bytes={start}-{last}"
 
-        async def fetch(progress: Progress) -> bytes:
-            response, data = await self._fs._call_s3("get_object", **_address(uri), **part), io.BytesIO()
+        async def fetch(progress: OnProgress) -> bytes:
+            """Download the range once, and report progress after each chunk."""
+            response = await self._fs._call_s3("get_object", **_address(uri), **byte_range)
+            data = io.BytesIO()
             async with response["Body"] as body:
                 progress()
                 async for chunk in body.iter_chunks(_CHUNK):
@@ -160,19 +181,22 @@ class S3(Storage):
 
     @contextmanager
     def writing(self, uri: str) -> Iterator[str]:
+        """Yield the path of a temporary file to fill, and upload it once the block has succeeded."""
         with tempfile.NamedTemporaryFile() as file:
             yield file.name
             self._upload(uri, file, os.path.getsize(file.name))
 
     def create(self, uri: str, data: bytes) -> bool:
+        """Write an object only if it does not exist. Returns whether it now has this data."""
         # Our own first attempt may have arrived, and its answer been lost.
         return self._put_if_absent(uri, data) or self.read(uri) == data
 
     def check_exclusive(self, scratch: str) -> None:
+        """Raise if the server ignores conditional writes: then one object can be created again and again."""
         try:
             exclusive = not all(self._put_if_absent(scratch, b"probe") for _ in range(_PROBES))
         except StorageError as error:
-            if _answer(error)[0] != 501:
+            if _status_and_code(error)[0] != HTTPStatus.NOT_IMPLEMENTED:
                 raise
             exclusive = False
         self.delete(scratch)
@@ -187,9 +211,11 @@ class S3(Storage):
             self._call(uri, "delete_object", **_address(uri))
 
     def _list(self, folder: str, **options: Any) -> Iterator[Info]:
+        """Yield the objects below a folder, through all pages of the listing. `options` go to ListObjectsV2."""
         bucket, key = _address(folder).values()
+        prefix = f"{key}/" if key else ""
         while True:
-            page = self._call(folder, "list_objects_v2", Bucket=bucket, Prefix=key and f"{key}/", **options)
+            page = self._call(folder, "list_objects_v2", Bucket=bucket, Prefix=prefix, **options)
             for item in page.get("Contents", ()):
                 if not item["Key"].endswith("/"):
                     yield _info(f"{S3_SCHEME}{bucket}/{item['Key']}", item["Size"], item["ETag"])
@@ -198,6 +224,7 @@ class S3(Storage):
             options["ContinuationToken"] = page["NextContinuationToken"]
 
     def _upload(self, uri: str, file: IO[bytes], size: int, **condition: str) -> None:
+        """Upload a file in one request, or in parts if it is large. `condition` may be `IfNoneMatch`."""
         with _writing(uri):
             if size <= _PART_BYTES:
                 self._put(uri, file.read(), **condition)
@@ -206,16 +233,19 @@ class S3(Storage):
                 self._put_parts(uri, iter(partial(file.read, part_bytes), b""), **condition)
 
     def _put(self, uri: str, data: bytes, method: str = "put_object", **options: Any) -> Any:
+        """Send data as a whole object or, with the method "upload_part", as one part. Returns the response."""
         # A bucket with Object Lock refuses a body without a checksum. This is the one that all servers know.
         checksum = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
-        def send(progress: Progress) -> Awaitable[Any]:
+        def send(progress: OnProgress) -> Awaitable[Any]:
+            """Make the request once, with a new body, since an earlier attempt has used up its own."""
             body = _Upload(data, progress)
             return self._fs._call_s3(method, **_address(uri), Body=body, ContentMD5=checksum, **options)
 
         return self._with_retries(uri, send)
 
     def _put_parts(self, uri: str, parts: Iterable[bytes], **condition: str) -> None:
+        """Make a multipart upload, and abort it on any failure."""
         mark = secrets.token_hex(16)
         upload = self._call(uri, "create_multipart_upload", **_address(uri), Metadata={_UPLOAD_MARK: mark})["UploadId"]
         try:
@@ -230,7 +260,9 @@ class S3(Storage):
             raise
 
     def _join_parts(self, uri: str, mark: str, **arguments: Any) -> None:
-        def complete(_: Progress) -> Awaitable[Any]:
+        """Complete a multipart upload. `mark` is in its metadata, and shows whether an earlier attempt succeeded."""
+
+        def complete(_: OnProgress) -> Awaitable[Any]:
             return self._fs._call_s3("complete_multipart_upload", **_address(uri), **arguments)
 
         try:
@@ -243,6 +275,7 @@ class S3(Storage):
             raise
 
     def _put_if_absent(self, uri: str, data: bytes) -> bool:
+        """Write an object unless it exists. Returns whether it was written."""
         try:
             self._upload(uri, io.BytesIO(data), len(data), IfNoneMatch="*")
         except _AlreadyThereError:
@@ -250,58 +283,68 @@ class S3(Storage):
         return True
 
     def _call(self, uri: str, method: str, **arguments: Any) -> Any:
+        """Call one method of the S3 API, with retries. `uri` is for the error's message."""
         return self._with_retries(uri, lambda _: self._fs._call_s3(method, **arguments))
 
     def _with_retries(
-        self, uri: str, request: Callable[[Progress], Awaitable[Result]], least_patience: float = 0
+        self, uri: str, request: Callable[[OnProgress], Awaitable[Result]], least_stall_seconds: float = 0
     ) -> Result:
-        """Make a request, and repeat it for `retry_seconds` from its first failure."""
+        """Make a request, and retry transient failures for `retry_seconds`. Any other is raised as one of our errors.
+
+        An attempt times out if no bytes move for `stall_seconds`, or for `least_stall_seconds` if that is longer.
+        """
         failed_at: list[float] = []
-        patience = max(self._access.stall_seconds, least_patience)
+        stall_seconds = max(self._access.stall_seconds, least_stall_seconds)
 
         def attempt() -> Result:
-            nonlocal patience
+            """Make the request once. After a stall, the next attempt may wait twice as long."""
+            nonlocal stall_seconds
             try:
-                return sync(self._fs.loop, self._attempt, request, patience)
+                return sync(self._fs.loop, self._attempt, request, stall_seconds)
             except TimeoutError as error:
-                patience *= 2  # the buffers of a tunnel can hide a slow upload's progress
+                stall_seconds *= 2  # the buffers of a tunnel can hide a slow upload's progress
                 raise TimeoutError("the request stalled") from error
 
         def is_spent(_: RetryCallState) -> bool:
+            """Note a failure, and tell whether the time for retries has run out."""
             failed_at.append(time.monotonic())
             seconds = self._access.retry_seconds
-            return failed_at[-1] - failed_at[0] >= (seconds if self._reached else min(seconds, _FIRST_CONTACT_SECONDS))
+            if not self._has_answered:
+                seconds = min(seconds, _FIRST_CONTACT_SECONDS)
+            return failed_at[-1] - failed_at[0] >= seconds
 
         retrying = Retrying(
-            retry=retry_if_exception(_may_pass), stop=is_spent, wait=wait_random_exponential(0.1, 5), reraise=True
+            retry=retry_if_exception(_is_transient), stop=is_spent, wait=wait_random_exponential(0.1, 5), reraise=True
         )
         try:
             return retrying(attempt)
         except Exception as error:
-            raise _explained(error, uri) from error
+            raise _as_own_error(error, uri) from error
 
-    async def _attempt(self, request: Callable[[Progress], Awaitable[Result]], patience: float) -> Result:
-        """Make a request once. It times out when no bytes have moved for `patience` seconds."""
-        await self._fs.set_session(refresh=self._keyless)  # a client looks for keys only as it is made
-        self._keyless = False
+    async def _attempt(self, request: Callable[[OnProgress], Awaitable[Result]], stall_seconds: float) -> Result:
+        """Make a request once. It times out when no bytes have moved for `stall_seconds`."""
+        await self._fs.set_session(refresh=self._lacks_keys)  # a client looks for keys only as it is made
+        self._lacks_keys = False
 
         def progress() -> None:
+            """Put the deadline off, since bytes have moved."""
             if not deadline.expired():
-                deadline.reschedule(self._fs.loop.time() + patience)
+                deadline.reschedule(self._fs.loop.time() + stall_seconds)
 
         try:
-            async with asyncio.timeout(patience) as deadline:
+            async with asyncio.timeout(stall_seconds) as deadline:
                 result = await request(progress)
         except Exception as error:
-            self._keyless = isinstance(error, aws.NoCredentialsError)
-            self._reached |= deadline.expired() or bool(_answer(error)[0])
+            self._lacks_keys = isinstance(error, aws.NoCredentialsError)
+            self._has_answered |= deadline.expired() or bool(_status_and_code(error)[0])
             raise
-        self._reached = True
+        self._has_answered = True
         return result
 
 
 @contextmanager
 def _writing(uri: str) -> Iterator[None]:
+    """Turn an error about one object into a `StorageError`, since a failed write is the storage's fault."""
     try:
         yield
     except MissingError as error:
@@ -312,21 +355,24 @@ def _writing(uri: str) -> Iterator[None]:
 
 
 def _address(uri: str) -> dict[str, str]:
+    """Return a URI's bucket and key, as arguments for the S3 API."""
     bucket, _, key = uri.removeprefix(S3_SCHEME).partition("/")
     return {"Bucket": bucket, "Key": key}
 
 
 def _info(uri: str, size: int, etag: str) -> Info:
+    """Return an object's `Info`, whose version is its size and ETag."""
     return Info(uri, size, f"{size}-" + etag.strip('"'))
 
 
-def _answer(error: BaseException) -> tuple[int, str]:
+def _status_and_code(error: BaseException) -> tuple[int, str]:
     """Return the HTTP status and error code that S3 gave, or status 0 if it gave none."""
     response = _response(error)
     return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code") or ""
 
 
 def _response(error: BaseException) -> dict[str, Any]:
+    """Return the server's response from an error or from one of its causes, or {} if there was none."""
     if isinstance(error, aws.ClientError):
         return error.response
     return _response(error.__cause__) if error.__cause__ else {}
@@ -334,35 +380,45 @@ def _response(error: BaseException) -> dict[str, Any]:
 
 def _reason(error: BaseException) -> str:
     """Return the server's own status, code and message on one line, or the client's message if it had no answer."""
-    status, code = _answer(error)
+    status, code = _status_and_code(error)
     if not status:
         return " ".join(str(error).split()) or type(error).__name__
+    reason = str(status)
+    if code and code != str(status):
+        reason += f" {code}"
     message = " ".join((_response(error)["Error"].get("Message") or "").split())
-    heading = f"{status} {code}" if code and code != str(status) else str(status)
-    return (f"{heading}: {message}" if message and message != code else heading)[:_REASON_LENGTH]
+    if message and message != code:
+        reason += f": {message}"
+    return reason[:_REASON_LENGTH]
 
 
 def _is_misconfigured(error: BaseException) -> bool:
+    """Tell whether the client itself refused a request, as for a bad profile or address, and not the network."""
     network = aws.ConnectionError | aws.HTTPClientError | aws.IncompleteReadError
     return isinstance(error, aws.BotoCoreError | ValueError) and not isinstance(error, network)
 
 
-def _may_pass(error: BaseException) -> bool:
-    status, code = _answer(error)
+def _is_transient(error: BaseException) -> bool:
+    """Tell whether a retry may help: after a network or server error, throttling, or keys that are yet to arrive."""
+    status, code = _status_and_code(error)
     if not status:
         return isinstance(error, _NO_KEYS) or (isinstance(error, Exception) and not _is_misconfigured(error))
-    return (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING or code in _THROTTLED
+    is_server_error = status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
+    is_busy = status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+    return is_server_error or is_busy or code in _TRANSIENT or code in _THROTTLED
 
 
 def _by_folder(uris: Iterable[str]) -> dict[str, set[str]]:
+    """Group URIs by the folder that they are directly in."""
     by_folder = defaultdict(set)
     for uri in uris:
         by_folder[uri.rpartition("/")[0]].add(uri)
     return by_folder
 
 
-def _explained(error: Exception, uri: str) -> Exception:
-    status, code = _answer(error)
+def _as_own_error(error: Exception, uri: str) -> Exception:
+    """Translate a failed request into this package's error, with advice on what to check."""
+    status, code = _status_and_code(error)
     detail = _reason(error)
     if code == "NoSuchBucket":
         return StorageError(f"there is no bucket {_address(uri)['Bucket']}; check its name and the S3 endpoint")
@@ -371,18 +427,18 @@ def _explained(error: Exception, uri: str) -> Exception:
             f"S3 has no valid keys for {uri} ({detail}); "
             "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the profile"
         )
-    if status == 412:
+    if status == HTTPStatus.PRECONDITION_FAILED:
         return _AlreadyThereError()
-    if status == 404:
+    if status == HTTPStatus.NOT_FOUND:
         return MissingError(f"{uri} does not exist")
     if code == "InvalidObjectState":
         return UnavailableError(f"{uri} is archived ({detail}); restore it")
-    if status == 416:
+    if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
         return UnavailableError(f"{uri} changed while it was read")
-    if status == 403 and code in ("403", "AccessDenied"):
+    if status == HTTPStatus.FORBIDDEN and code in ("403", "AccessDenied"):
         return UnavailableError(f"access to {uri} is denied ({detail}); check the keys and their permissions")
     if _is_misconfigured(error):
         return StorageError(f"cannot use S3 for {uri}: {detail}; check the address and the AWS settings")
-    if 300 <= status < 500 and not _may_pass(error):
+    if 300 <= status < 500 and not _is_transient(error):
         return StorageError(f"S3 refused a request for {uri} ({detail})")
     return StorageError(f"S3 failed on {uri}: {detail}; check the endpoint and the network, then run the command again")

@@ -10,22 +10,33 @@ _AHEAD_SHARE = 4  # a run of reads is extended by its length over this, so that 
 
 
 class Sparse:
-    """Fetches little more than is asked for, unless its `Blocks` has that at hand. It learns no digests."""
+    """Reads a file in small pages, to fetch little more than is asked for. Unlike `Blocks`, it hashes nothing."""
 
     def __init__(self, blocks: Blocks) -> None:
-        self._blocks, self._pages = blocks, LRUCache[int, bytes](CACHED_BLOCKS * _PAGES_A_BLOCK)
-        self._run = range(0)  # the pages of the last fetches that followed on from each other
+        self._blocks = blocks
+        self._pages = LRUCache[int, bytes](CACHED_BLOCKS * _PAGES_A_BLOCK)
+        self._sequential = range(0)  # the pages of the last fetches that followed on from each other
 
     def read(self, start: int, stop: int) -> bytes:
+        """Return a range of bytes, from the cached blocks if they have it, and otherwise by pages."""
         if self._blocks.holds(start, stop):
             return self._blocks.read(start, stop)
         numbers = range(start // PAGE, (stop - 1) // PAGE + 1)
-        return b"".join(self._page(n, numbers.stop)[max(start - n * PAGE, 0) : stop - n * PAGE] for n in numbers)
+        parts = []
+        for number in numbers:
+            if number not in self._pages:
+                self._fetch_pages(number, numbers.stop)
+            offset = number * PAGE
+            parts.append(self._pages[number][max(start - offset, 0) : stop - offset])
+        return b"".join(parts)
 
-    def _page(self, number: int, stop: int) -> bytes:
-        if number not in self._pages:
-            run = self._run if number == self._run.stop else range(number, number)
-            stop = min(stop + len(run) // _AHEAD_SHARE, number + _PAGES_A_BLOCK)
-            data, self._run = self._blocks.fetch(number * PAGE, stop * PAGE), range(run.start, stop)
-            self._pages.update({n: data[(n - number) * PAGE : (n - number + 1) * PAGE] for n in range(number, stop)})
-        return self._pages[number]
+    def _fetch_pages(self, first: int, stop: int) -> None:
+        """Fetch and cache a range of pages, a block's worth at most. Sequential reading also fetches ahead."""
+        if first != self._sequential.stop:
+            self._sequential = range(first, first)
+        stop = min(stop + len(self._sequential) // _AHEAD_SHARE, first + _PAGES_A_BLOCK)
+        data = self._blocks.fetch(first * PAGE, stop * PAGE)
+        self._sequential = range(self._sequential.start, stop)
+        for number in range(first, stop):
+            offset = (number - first) * PAGE
+            self._pages[number] = data[offset : offset + PAGE]

@@ -27,6 +27,8 @@ _SYSTEM_FOLDERS = {
 
 
 class Info(NamedTuple):
+    """What a listing or `stat` says of a file."""
+
     uri: str
     size: int
     version: str  # changes whenever the contents do
@@ -34,19 +36,19 @@ class Info(NamedTuple):
 
 
 class Storage(ABC):
-    """Methods raise `UnavailableError` where one file is at fault, and `StorageError` where the storage is."""
+    """A disk or S3. Methods raise `UnavailableError` if one file is at fault, and `StorageError` if the storage is."""
 
     @abstractmethod
     def stat(self, uri: str) -> Info:
-        """Of a file. A folder counts as missing."""
+        """Return a file's size and version. Raises `MissingError` if there is none, or it is a folder."""
 
     def find(self, uris: Iterable[str]) -> dict[str, Info]:
-        """`stat` for many files at once. Those that are missing or forbidden are left out."""
-        found = {}
+        """Return the `stat` of many files, by URI. Those that are missing or forbidden are left out."""
+        files = {}
         for uri in uris:
             with suppress(UnavailableError):
-                found[uri] = self.stat(uri)
-        return found
+                files[uri] = self.stat(uri)
+        return files
 
     def absent(self, uris: Iterable[str]) -> set[str]:
         """Return those that are known not to exist. A file that is forbidden or unreadable is not among them."""
@@ -54,27 +56,29 @@ class Storage(ABC):
         for uri in uris:
             try:
                 self.stat(uri)
-            except UnavailableError as error:
-                absent |= {uri} if isinstance(error, MissingError) else set()
+            except MissingError:
+                absent.add(uri)
+            except UnavailableError:
+                pass
         return absent
 
     @abstractmethod
     def is_folder(self, uri: str) -> bool: ...
 
     def walk(self, folder: str, *, hidden: bool = False) -> Iterator[Info]:
-        """The files below a folder, and none if it does not exist."""
+        """Yield the files below a folder, and none if it does not exist. Hidden ones come only with `hidden`."""
         return self.glob(folder, "**", hidden=hidden)
 
     @abstractmethod
     def glob(self, folder: str, pattern: str, *, hidden: bool = False) -> Iterator[Info]:
-        """The files that match, and the files below the folders that do."""
+        """Yield the files below a folder that match a pattern, and all files in the folders that match it."""
 
     @abstractmethod
     def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes: ...
 
     @abstractmethod
     def write(self, uri: str, data: bytes) -> None:
-        """Readers see all of it or none."""
+        """Write a file atomically: readers see all of it or none."""
 
     @abstractmethod
     def writing(self, uri: str) -> AbstractContextManager[str]:
@@ -89,16 +93,17 @@ class Storage(ABC):
 
     @abstractmethod
     def delete(self, uri: str) -> None:
-        """A file that is already gone is no error."""
+        """Delete a file. One that is already gone is no error."""
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """The URI of a path. Links among its folders are followed, and the last name is kept as given."""
+    """Return the URI of a user's path or S3 address. Links among its folders are resolved, but not a file's own."""
     text = os.fspath(path)
     if text.lower().startswith(S3_SCHEME):
-        if not text[len(S3_SCHEME) :].split("/")[0]:
+        bucket = text.split("/")[2]
+        if not bucket:
             raise UsageError(f"{text} names no bucket; write s3://bucket/prefix")
-        if "@" in text.split("/")[2] or ":" in text.split("/")[2]:
+        if "@" in bucket or ":" in bucket:
             raise UsageError("an s3:// address holds no keys and no port; use the AWS variables or a profile")
         return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
     if not text or "\0" in text or "://" in text:
@@ -111,11 +116,15 @@ def absolute(path: str | os.PathLike[str]) -> str:
 
 
 def decoded_text(data: bytes, declared: str | None = None) -> str:
-    """Of a file that a person saved: by its byte order mark, else as it declares, as UTF-8, or as Windows-1252."""
+    """Decode a text file that a person saved: by its byte order mark, else as `declared`, UTF-8 or Windows-1252."""
     from bs4 import UnicodeDammit
 
-    encodings = [*filter(None, [declared]), "utf-8", "windows-1252"]
-    return (data and UnicodeDammit(data, user_encodings=encodings).unicode_markup) or ""
+    if not data:
+        return ""
+    encodings = ["utf-8", "windows-1252"]
+    if declared:
+        encodings.insert(0, declared)
+    return UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
 
 
 def as_unicode(path: str) -> str:
@@ -124,15 +133,18 @@ def as_unicode(path: str) -> str:
 
 
 def is_hidden(name: str) -> bool:
+    """Tell whether a file's or folder's name starts with a dot, or is one that a system keeps for itself."""
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
 def storage_for(uri: str, access: Access) -> Storage:
+    """Return the disk or the S3 client that a URI is on. Each is made once."""
     return _storage(access if uri.startswith(S3_SCHEME) else None)
 
 
 @cache
 def _storage(access: Access | None) -> Storage:
+    """Return the S3 client for these settings or, for None, the disk."""
     if access is None:
         from flobject_scale.files.disk import Disk
 
@@ -146,28 +158,37 @@ class Blocks:
     """Reads whole blocks and keeps the last few, so that a demuxer's small steps and seeks are not each a request."""
 
     def __init__(self, file: Info, access: Access) -> None:
-        self.file, self._storage = file, storage_for(file.uri, access)
+        self.file = file
         self.digests: dict[int, bytes] = {}  # of the blocks that were read, by number
+        self._storage = storage_for(file.uri, access)
         self._cache = LRUCache[int, memoryview](CACHED_BLOCKS)
 
     def block(self, number: int) -> memoryview:
+        """Return one block. Unless it is cached, it is fetched and its digest noted."""
         if number not in self._cache:
             data = self.fetch(number * BLOCK, (number + 1) * BLOCK)
-            self._cache[number], self.digests[number] = memoryview(data), hashlib.sha256(data).digest()
+            self._cache[number] = memoryview(data)
+            self.digests[number] = hashlib.sha256(data).digest()
         return self._cache[number]
 
     def read(self, start: int, stop: int) -> bytes:
-        numbers = range(start // BLOCK, (stop - 1) // BLOCK + 1)
-        return b"".join(self.block(n)[max(start - n * BLOCK, 0) : stop - n * BLOCK] for n in numbers)
+        """Return a range of bytes, cut from the blocks that it lies in."""
+        parts = []
+        for number in _block_numbers(start, stop):
+            offset = number * BLOCK
+            parts.append(self.block(number)[max(start - offset, 0) : stop - offset])
+        return b"".join(parts)
 
     def holds(self, start: int, stop: int) -> bool:
-        return all(number in self._cache for number in range(start // BLOCK, (stop - 1) // BLOCK + 1))
+        """Tell whether all blocks of a range of bytes are cached."""
+        return all(number in self._cache for number in _block_numbers(start, stop))
 
     def fetch(self, start: int, stop: int) -> bytes:
         """Return a range straight from the storage. It may run past the end."""
         return self._storage.read(self.file.uri, start, min(stop, self.file.size))
 
     def open(self) -> IO[bytes]:
+        """Return a seekable file object that reads through these blocks."""
         return cast(IO[bytes], RangeFile(self.read, self.file.size))
 
 
@@ -175,7 +196,9 @@ class RangeFile(io.RawIOBase):
     """A seekable file over any function that reads a range of bytes."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
-        self._read_range, self._size, self._position = read_range, size, 0
+        self._read_range = read_range
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -184,7 +207,8 @@ class RangeFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def read(self, size: int = -1) -> bytes:
@@ -197,3 +221,8 @@ class RangeFile(io.RawIOBase):
         data = self.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
+
+
+def _block_numbers(start: int, stop: int) -> range:
+    """Return the numbers of the blocks that a range of bytes lies in."""
+    return range(start // BLOCK, (stop - 1) // BLOCK + 1)

@@ -8,6 +8,8 @@ from flobject_scale.settings import Access
 
 
 class Limit(NamedTuple):
+    """The largest size for one kind of file, with the words for the error."""
+
     kind: str
     megabytes: int
     advice: str
@@ -23,6 +25,7 @@ class TooLargeError(BadInputError):
 
 
 def read_whole(file: Info, limit: Limit, access: Access) -> bytes:
+    """Return all of a file's bytes, or raise `TooLargeError` if it is over the limit."""
     if file.size > limit.megabytes * 10**6:
         raise TooLargeError(f"{file.uri} is over the limit of {limit.megabytes:,} MB for {limit.kind}; {limit.advice}")
     return storage_for(file.uri, access).read(file.uri)
