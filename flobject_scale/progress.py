@@ -70,6 +70,7 @@ class Progress:
         printed = time.monotonic()
 
         def show(done: float, status: str) -> None:
+            """Print the status, unless a line was printed a moment ago or the task is complete."""
             nonlocal printed
             if time.monotonic() - printed >= _SECONDS_BETWEEN_LINES and done < total:
                 printed = time.monotonic()

@@ -100,10 +100,12 @@ class RayPool(Pool):
 
     @property
     def reservation(self) -> int:
+        """The bytes that each worker reserves: `cluster.worker_gb`, or the feature set's default."""
         return int((self._settings.cluster.worker_gb or self._settings.features.feature_set.worker_gb) * 1e9)
 
     @contextmanager
     def reserving(self, memory: int) -> Iterator[None]:
+        """Have workers reserve at least this many bytes in the block. Idle ones with less are replaced."""
         before = self._least_memory
         self._least_memory = max(memory, before)
         try:
@@ -114,6 +116,7 @@ class RayPool(Pool):
 
     @contextmanager
     def on_gpus(self, share: float | None = None) -> Iterator[None]:
+        """Have workers take a share of a GPU in the block, once one has passed its test, unless `gpu_share` is 0."""
         self._wants_gpu = self._settings.cluster.gpu_share > 0
         self._user_share = share
         try:
@@ -126,6 +129,7 @@ class RayPool(Pool):
 
     @contextmanager
     def keeping(self, count: int, memory: int) -> Iterator[None]:
+        """Keep up to `count` workers in the block, after waiting for them to have `memory` bytes between them."""
         self._kept_workers = min(count, self._max_workers or count)
         try:
             with self.reserving(math.ceil(memory / self._kept_workers) if self._can_grow else 0):

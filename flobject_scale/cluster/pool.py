@@ -104,6 +104,7 @@ class LocalPool(Pool):
         return self.memory
 
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
+        """Run the tasks one by one on a single thread, and yield each result as a list of its own."""
         while queue:
             with one_thread():
                 result = function(queue.popleft())

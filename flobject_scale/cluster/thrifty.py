@@ -54,12 +54,15 @@ class ThriftyPool(Pool):
         return self._workers.reservation
 
     def reserving(self, memory: int) -> AbstractContextManager[None]:
+        """Set the workers' reservation for the block, in case they take over. That starts none of them."""
         return self._workers.reserving(memory)
 
     def on_gpus(self, share: float | None = None) -> AbstractContextManager[None]:
+        """Use GPUs if the pool that is now in use has any, and keep to that pool in the block."""
         return self._without_switching(self._pool.on_gpus(share))
 
     def keeping(self, count: int, memory: int) -> AbstractContextManager[None]:
+        """Hold the pool that is now in use at that size, and keep to that pool in the block."""
         return self._without_switching(self._pool.keeping(count, memory))
 
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:

@@ -24,6 +24,7 @@ _UNSUPPORTED = {
 
 class Disk(Storage):
     def stat(self, uri: str) -> Info:
+        """Return a regular file's `Info`, whose version is its size and modification time."""
         with _reading(uri):
             status = os.stat(uri)
         if not stat.S_ISREG(status.st_mode):

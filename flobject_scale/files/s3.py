@@ -151,6 +151,7 @@ class S3(Storage):
         return not _address(uri)["Key"] or next(self._list(uri, MaxKeys=2), None) is not None
 
     def glob(self, folder: str, pattern: str, *, hidden: bool = False) -> Iterator[Info]:
+        """List all objects below a folder, and yield those that match the pattern."""
         glob = Glob(pattern)
         for info in self._list(folder):
             below = info.uri[len(folder) + 1 :]
@@ -158,6 +159,7 @@ class S3(Storage):
                 yield info
 
     def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes:
+        """Download an object, or its bytes from `start` up to `stop`."""
         byte_range = {}
         if start or stop:
             last = "" if stop is None else stop - 1

@@ -52,6 +52,7 @@ def beating(folder: Folder, claim: Claim) -> Iterator[None]:
     stopped = threading.Event()
 
     def beat() -> None:
+        """Write the time every few seconds, until told to stop. A failed write is only a missed beat."""
         while not stopped.wait(BEAT_SECONDS):
             with suppress(StorageError):
                 folder.write(beat_path(claim), repr(time.time()).encode())

@@ -99,6 +99,7 @@ def whole_key(file: Info, access: Access) -> str:
 
 
 def _check_unchanged(file: Info, access: Access) -> None:
+    """Raise `UnavailableError` if a file's size, version or change time is no longer as in `file`."""
     if storage_for(file.uri, access).stat(file.uri) != file:
         raise UnavailableError(f"{file.uri} changed while it was read")
 

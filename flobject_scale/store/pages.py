@@ -214,6 +214,7 @@ class Table(Generic[AnyRow]):
 
     @cached_property
     def _changed_keys(self) -> list[str]:
+        """The keys that have pending changes in the log, in order."""
         return sorted(self._paged.changes)
 
     def _current_page(self, number: int, columns: Sequence[str] | None) -> pa.Table:
