@@ -11,8 +11,6 @@ import pyarrow as pa
 
 from flobject_scale.encoders.descriptors import patches_of, tokens_of
 from flobject_scale.encoders.vocabulary import vocabulary_of
-from flobject_scale.flda.configured import priors_of
-from flobject_scale.flda.fit import fit_flda
 from flobject_scale.ingest.trial import Trial, stored_bytes
 from flobject_scale.media import jpeg
 from flobject_scale.shots.table import Shots
@@ -122,6 +120,9 @@ class Costs:
 
     def _seconds_a_sweep(self) -> float:
         """Return the sampler's time for one sweep over one pair."""
+        from flobject_scale.flda.configured import priors_of  # they load numba, which a run with nothing new must not
+        from flobject_scale.flda.fit import fit_flda
+
         words = self._words.arrays * _TRAINED_COPIES
         flow = [row.get(self._settings.train.flow_column) for row in self._trial.rows] * _TRAINED_COPIES
         priors = priors_of(self._settings.train)
