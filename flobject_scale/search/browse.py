@@ -5,6 +5,7 @@ import re
 from itertools import groupby
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.errors import NotFoundError
@@ -23,23 +24,30 @@ def names_page(catalogue: Catalogue, contains: str, named: str, offset: int, lim
     `contains` is looked for in the whole path, and `named` in the file's own name, both in any letter case.
     """
     total = 0
-    found: list[str] = []
-    for page in catalogue.names.scan(columns=("name", "frames")):
-        chosen = pc.greater(page["frames"], 0)
-        if contains:
-            chosen = pc.and_(chosen, pc.match_substring(page["name"], contains, ignore_case=True))
-        if named:
-            # Each letter is written as its code, so that none has a meaning in the regular expression.
-            pattern = "".join(f"\\x{{{ord(letter):x}}}" for letter in named) + "[^/]*$"
-            chosen = pc.and_(chosen, pc.match_substring_regex(page["name"], pattern, ignore_case=True))
-        if len(found) < limit:
-            found += page["name"].filter(chosen).slice(max(offset - total, 0), limit - len(found)).to_pylist()
-        total += pc.sum(chosen).as_py() or 0
-        if len(found) == limit and not (contains or named):
-            total = catalogue.names.total("with frames")  # known without reading the other pages
+    names: list[str] = []
+    for table in catalogue.names.scan(columns=("name", "frames")):
+        matches = _matching_names(table, contains, named)
+        if len(names) < limit:
+            still_to_skip = max(offset - total, 0)
+            names += table["name"].filter(matches).slice(still_to_skip, limit - len(names)).to_pylist()
+        total += pc.sum(matches).as_py() or 0
+        if len(names) == limit and not (contains or named):
+            total = catalogue.names.total("with frames")  # known without reading the rest
             break
-    rows = catalogue.names.get_many(found)
-    return total, [rows[name] for name in found]
+    rows = catalogue.names.get_many(names)
+    return total, [rows[name] for name in names]
+
+
+def _matching_names(table: pa.Table, contains: str, named: str) -> pa.ChunkedArray:
+    """Return a mask of the rows of a table of names that `names_page` counts."""
+    matches = pc.greater(table["frames"], 0)
+    if contains:
+        matches = pc.and_(matches, pc.match_substring(table["name"], contains, ignore_case=True))
+    if named:
+        # Each letter is written as its code, so that none has a meaning in the regular expression.
+        escaped = "".join(f"\\x{{{ord(letter):x}}}" for letter in named)
+        matches = pc.and_(matches, pc.match_substring_regex(table["name"], f"{escaped}[^/]*$", ignore_case=True))
+    return matches
 
 
 def common_folder(catalogue: Catalogue) -> str:
@@ -67,26 +75,33 @@ def shots_page(catalogue: Catalogue, source_id: str, page: int = 0) -> tuple[lis
     receipts = [receipt for receipt in source.receipts if receipt.frames]
     first = page * _PIECES_PER_PAGE
     stop = first + _PIECES_PER_PAGE
-    part = source.model_copy(update={"receipts": receipts[first:stop]})
-    rows = (row for _, table in catalogue.rows_of([part], _COLUMNS[1:]) for row in table.to_pylist())
-    # A shard may also hold pieces of other pages.
-    on_page = sorted((row for row in rows if part.serial_at(row["time"]) >= 0), key=lambda row: row["frame_id"])
-    shots = []
-    for _, shot in groupby(on_page, lambda row: row["shot_start"]):
+    rows = _rows_of_pieces(catalogue, source.model_copy(update={"receipts": receipts[first:stop]}))
+    hits = []
+    for _, shot in groupby(rows, lambda row: row["shot_start"]):
         frames = list(shot)
         frames = [row for row in frames if not row["blank"]] or frames
-        shots.append(_hit(frames[len(frames) // 2], source))
-    return shots, len(receipts) > stop
+        hits.append(_hit(frames[len(frames) // 2], source))
+    return hits, len(receipts) > stop
+
+
+def _rows_of_pieces(catalogue: Catalogue, source: Source) -> list[dict[str, Any]]:
+    """Return the frames of just those pieces that `source` has receipts for, in order of time."""
+    rows = []
+    for _, table in catalogue.rows_of([source], _COLUMNS[1:]):
+        # A shard may also hold other pieces of the source.
+        rows += [row for row in table.to_pylist() if source.serial_at(row["time"]) >= 0]
+    return sorted(rows, key=lambda row: row["frame_id"])
 
 
 def cover(catalogue: Catalogue, source_id: str, time: float | None) -> bytes:
-    """Return a source's first picture in the seconds after a time, or else that of a middle shot."""
+    """Return a JPEG that stands for a source: its first frame in the seconds after `time`, or that of a middle shot."""
     source = source_by_id(catalogue, source_id)
     if time is not None:
-        for row in catalogue.frames_between(source, time, time + _COVER_SECONDS, ["image"]):
-            return row["image"]
-    found, _ = shots_page(catalogue, source_id)
-    return stored_image(catalogue, found[len(found) // 2].frame_id)
+        rows = catalogue.frames_between(source, time, time + _COVER_SECONDS, ["image"])
+        if rows:
+            return rows[0]["image"]
+    shots, _ = shots_page(catalogue, source_id)
+    return stored_image(catalogue, shots[len(shots) // 2].frame_id)
 
 
 def frame_by_id(catalogue: Catalogue, frame_id: str) -> Hit:
@@ -100,12 +115,14 @@ def stored_image(catalogue: Catalogue, frame_id: str) -> bytes:
 
 
 def _row(catalogue: Catalogue, frame_id: str, columns: tuple[str, ...]) -> dict[str, Any]:
+    """Return some columns of a stored frame. The id comes from a request, and so its form is checked first."""
     if not re.fullmatch(r"[0-9a-f]{32}-[0-9]{13}", frame_id):
         raise NotFoundError("that is not a frame's id; a search gives them")
     return catalogue.frames([frame_id], columns)[0]
 
 
 def _hit(row: dict[str, Any], source: Source) -> Hit:
+    """Return a row of the frames table as a hit with a score of 1."""
     return Hit(
         row["frame_id"], source.source, row["time"], row["shot_start"], row["shot_end"], 1.0, source.key_frames_only
     )

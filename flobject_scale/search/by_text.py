@@ -16,7 +16,7 @@ from flobject_scale.search.index.nearest import BlockIndex, Found, Index
 from flobject_scale.search.searcher import Hit, Searcher, best_first
 from flobject_scale.vision.tokens import unit
 
-_MOST_NEAR_MISSES = 16_384  # frames, behind which no better one is looked for
+_MOST_NEAR_MISSES = 16_384  # a direction is given up once so many of its nearest frames have scored too little
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,22 +44,24 @@ def search_text(searcher: Searcher, text: str, k: int, allowed: FrameFilter, min
     index = index.with_vectors()
     query = unit(description.directions[0])
     found = searcher.nearest_shots(_ScoredIndex(index, description, min_score), query, k, allowed)
-    if hits := searcher.hits(found.frames, (-found.distances).tolist(), allowed):
+    scores = -found.distances
+    if hits := searcher.hits(found.frames, scores.tolist(), allowed):
         return TextHits(best_first(hits))
 
     # Nothing fits, so say what came closest.
     _, frames, vectors = searcher.nearest_shots(index, query, 1, allowed)
     assert vectors is not None
-    for hit in searcher.hits(frames, chance_of(description.margins(vectors)).tolist(), allowed):
-        return TextHits([], Closest(**vars(hit), looks_like=encoder.name_for(vectors[0])))
-    return TextHits([])
+    closest = searcher.hits(frames, chance_of(description.margins(vectors)).tolist(), allowed)
+    if not closest:
+        return TextHits([])
+    return TextHits([], Closest(**vars(closest[0]), looks_like=encoder.name_for(vectors[0])))
 
 
 class _ScoredIndex(Index):
     """A view of the index in which a frame's distance is its score, negated. It has only frames that score enough.
 
-    Each of the description's directions is a query of its own. Rivals only lower a score, so a frame that no query
-    has reached yet scores at most what the last one of some query would without them.
+    This is the threshold algorithm. Each of the description's directions is searched as a query of its own. Rival words
+    only lower a score, so the furthest frame found in a direction bounds the scores of all that are still unseen there.
     """
 
     def __init__(self, index: Index, description: Description, min_score: float) -> None:
@@ -73,7 +75,7 @@ class _ScoredIndex(Index):
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
         """Search each open direction for `count` frames, in place of `query`.
 
-        Return the passing frames that no unseen frame can beat, and whether no direction is left open.
+        Return the passing frames that no unseen frame can beat, and whether every direction is finished.
         """
         still_open = []
         best_unseen = 0.0
@@ -85,9 +87,12 @@ class _ScoredIndex(Index):
             self._passing.append(Found(-scores, found.frames).take(passes))
             # The most that a frame beyond these can score through this direction.
             bound = float(chance_of(found.arrays @ direction).min(initial=1))
-            if not is_last and bound >= self._min_score and np.count_nonzero(~passes) < _MOST_NEAR_MISSES:
-                still_open.append(direction)
-                if len(scores) < _MOST_NEAR_MISSES:
-                    best_unseen = max(best_unseen, bound)
+            near_misses = np.count_nonzero(~passes)
+            may_have_more = not is_last and bound >= self._min_score
+            if not may_have_more or near_misses >= _MOST_NEAR_MISSES:
+                continue
+            still_open.append(direction)
+            if len(scores) < _MOST_NEAR_MISSES:  # past that, the answer no longer waits for this direction
+                best_unseen = max(best_unseen, bound)
         self._open_directions = still_open
-        return Found.best(self._passing, sys.maxsize, -best_unseen), not still_open
+        return Found.best(self._passing, count=sys.maxsize, horizon=-best_unseen), not still_open

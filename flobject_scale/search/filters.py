@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.arguments import Filters, checked_filters, has_shot_limits, listed
-from flobject_scale.search.index.blocks import REPRESENTATIVE, as_ids, frames_in, shot_keys
+from flobject_scale.search.index.blocks import REPRESENTATIVE, as_ids, frames_in, read_frame_columns, shot_keys
 from flobject_scale.shots.choosing import (
     chosen_source_ids,
     parts_among,
@@ -19,7 +19,6 @@ from flobject_scale.shots.choosing import (
     where_of,
 )
 from flobject_scale.shots.table import parts_of
-from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import Repeats
 from flobject_scale.store.entries import Shard, serials_of
@@ -66,7 +65,7 @@ class FrameFilter:
             return allowed
 
         parts = allowed._parts_that_pass(catalogue, filters, where)
-        if where and not has_shot_limits(filters):
+        if where and not has_shot_limits(filters):  # a still can pass `where`, but no limit on shots
             stills = where.passing_stills(allowed._stills(catalogue))
             parts = pa.concat_tables([parts, stills], promote_options="default")
         return replace(allowed, shots=parts)._located(catalogue)
@@ -78,9 +77,9 @@ class FrameFilter:
         """
         source_ids = self.sources
         if self.shots is not None:
-            having = pc.unique(self.shots["source_id"])
-            if len(having) <= _MOST_LOCATED:
-                source_ids = _intersection(source_ids, having.to_pylist())
+            ids_with_shots = pc.unique(self.shots["source_id"])
+            if len(ids_with_shots) <= _MOST_LOCATED:
+                source_ids = _intersection(source_ids, ids_with_shots.to_pylist())
         if source_ids is None or len(source_ids) > _MOST_LOCATED:
             return self
         sources = catalogue.sources.get_many(source_ids).values()
@@ -88,12 +87,17 @@ class FrameFilter:
         return replace(self, sources=source_ids, serials=serials_of(sources), frames=frames)
 
     def _parts_that_pass(self, catalogue: Catalogue, filters: Filters, where: "Where | None") -> pa.Table:
-        """Return the allowed parts of those shots which, as a whole, pass the limits and `where`."""
+        """Apply the limits and `where` to whole shots, and return the parts of those that pass.
+
+        If `self.shots` is set, as it is by labels, only parts that are also in it are returned.
+        """
         shots = shots_within_limits(catalogue, filters, self.sources)
         if where:
-            shots = shots if self.shots is None else shots_with_parts(shots, self.shots)
+            if self.shots is not None:  # first, so that shots which are out anyway need no values
+                shots = shots_with_parts(shots, self.shots)
             shots = where.passing_shots(shots, ignores_blank=True)
-        return parts_of(shots) if self.shots is None else parts_among(parts_of(shots), self.shots)
+        parts = parts_of(shots)
+        return parts if self.shots is None else parts_among(parts, self.shots)
 
     def _stills(self, catalogue: Catalogue) -> Iterator[tuple[Shard, np.ndarray]]:
         """Yield each shard that has allowed stills, with their row numbers."""
@@ -111,9 +115,8 @@ class FrameFilter:
 
     def rows_in(self, catalogue: Catalogue, shard: Shard, *, stills_only: bool = False) -> np.ndarray:
         """Return the ascending numbers of a shard's rows that pass and are not blank."""
-        columns = ["frame_id", "time", "shot_start", "shot_end", "moving", "blank"]
-        table = tables.read_columns(catalogue.folder, shard.file, columns)
-        frames = frames_in(table.append_column("source_id", tables.source_ids(table)))
+        table = read_frame_columns(catalogue.folder, shard)
+        frames = frames_in(table)
         passes = self.allows(frames) & ~table["blank"].to_numpy()
         if stills_only:
             passes &= np.isnan(frames["time"])
@@ -125,7 +128,7 @@ class FrameFilter:
         return self.shots is None or bool(_is_in(key, self._shot_keys)[0])
 
     def allows(self, frames: np.ndarray) -> np.ndarray:
-        """Tell for each of a block's frames whether it passes. A tombstone never does."""
+        """Return an (n,) mask of those of a block's `frames` that pass. A tombstone never does."""
         ids = frames["source_id"]
         passes = ids != b""
         if self.sources is not None:
@@ -136,6 +139,7 @@ class FrameFilter:
             passes &= frames["moving"]
         if self.start is not None or self.end is not None:
             passes &= _is_between(frames, self.start or 0, np.inf if self.end is None else self.end)
+        # The last two tests cost more, and so look only at the frames that still pass.
         if self.repeats is not None:
             passes[passes] = ~self.repeats.has(ids[passes], frames["time"][passes])
         if self.shots is not None:
@@ -148,17 +152,18 @@ class FrameFilter:
 
     @cached_property
     def _shot_keys(self) -> np.ndarray:
+        """The keys of `shots`, sorted for binary search."""
         assert self.shots is not None
-        return np.sort(shot_keys(*(self.shots[name].to_numpy() for name in ("source_id", "shot_start"))))
+        return np.sort(shot_keys(self.shots["source_id"].to_numpy(), self.shots["shot_start"].to_numpy()))
 
 
 def _intersection(source_ids: Collection[str] | None, others: Collection[str]) -> set[str]:
-    """Return the ids that are in both, where None has all."""
+    """Return the ids that are in both. None stands for all ids."""
     return set(others) if source_ids is None else set(source_ids).intersection(others)
 
 
 def _is_between(frames: np.ndarray, start: float, end: float) -> np.ndarray:
-    """Tell whether each frame is, or for a representative whether the span of its frames reaches in."""
+    """Tell for each frame whether its time is in a range. For a representative, any overlap of its span will do."""
     first, last = ("first", "last") if frames.dtype == REPRESENTATIVE else ("time", "time")
     return (frames[last] >= start) & (frames[first] <= end)
 

@@ -19,14 +19,17 @@ class FrameChoice:
         where = where_of(catalogue, filters)
         self._catalogue = catalogue
         self._allowed = FrameFilter.of(catalogue, filters | {"where": None})
-        self._known_rows: dict[str, np.ndarray] = {}
+        self._known_rows: dict[str, np.ndarray] = {}  # that pass `where`, by shard key
         self.shards = self._allowed.shards(catalogue)
-        if where:  # for all frames now, so that a refusal does not come in the middle of an epoch
+        if where:
+            # It is applied to all frames now, so that a refusal does not come in the middle of an epoch.
+            # At this point `self` yields the frames that pass the other filters.
             passing = where.passing_frames(self)
             self.shards = [shard for shard, _ in passing]
             self._known_rows = {shard.key: rows for shard, rows in passing}
 
     def __iter__(self) -> Iterator[ShardRows]:
+        """Yield each shard that has chosen frames, with their row numbers."""
         for shard in self.shards:
             rows = self.rows_in(shard)
             if len(rows):

@@ -34,7 +34,7 @@ from flobject_scale.store.index_files import IndexFiles, indexed_frames, serving
 from flobject_scale.store.log import Recipe, State
 
 ANY_FRAME = FrameFilter()
-_MOST_LOOKED_UP = 256  # representatives
+_MOST_LOOKED_UP = 256  # representatives whose own frames are read, after which a search stops widening
 _FRAMES_PER_SHOT = 8  # a first guess at how many neighbours make one hit
 _RESCORED = 200  # shots whose order an encoder's own similarity refines
 
@@ -70,14 +70,15 @@ def by_shot(catalogue: Catalogue, frames: np.ndarray) -> np.ndarray:
 
 def by_video(catalogue: Catalogue, frames: np.ndarray) -> np.ndarray:
     """Group an index's rows by film: a `Grouping`."""
-    ids = frames["source_id"].astype(str)
-    is_still = np.isnan(frames["time"])
-    names = catalogue.current_names(ids.tolist())
-    return np.array([video_of(names[key], still) for key, still in zip(ids, is_still, strict=True)], str)
+    source_ids = frames["source_id"].astype(str)
+    names = catalogue.current_names(source_ids.tolist())
+    stills = np.isnan(frames["time"])
+    films = [video_of(names[source_id], is_still) for source_id, is_still in zip(source_ids, stills, strict=True)]
+    return np.array(films, str)
 
 
 def video_of(name: str, is_still: bool) -> str:
-    """Return the film that a source is. Listed pairs in one folder are most likely frames of one film."""
+    """Return the name of a source's film: its own, or for a still its folder, which most likely holds one film."""
     return posixpath.dirname(name) if is_still else name
 
 
@@ -92,7 +93,9 @@ class Searcher:
         self.state = catalogue.state
         self.settings = Settings.in_force(self.state.settings, choices)
         self._progress = progress
-        self._earlier: dict[str, tuple[Encoder, Index]] = earlier._earlier | earlier._indexes if earlier else {}
+        self._earlier: dict[str, tuple[Encoder, Index]] = {}  # indexes of earlier commits, until each is reopened
+        if earlier:
+            self._earlier = earlier._earlier | earlier._indexes
         self._indexes: dict[str, tuple[Encoder, Index]] = {}  # by encoder name
         self._others: dict[str, Index] = {}  # by recipe key; see `index_of`
         self._opening = threading.Lock()
@@ -100,16 +103,24 @@ class Searcher:
 
     @property
     def default_by(self) -> str:
+        """The name of the encoder that serves a search which names none."""
         return default_encoder(self.state, self.settings)
 
     def search(
-        self, ways: Sequence[Seen], k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int
+        self, framings: Sequence[Seen], k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int
     ) -> list[Hit]:
-        """Search with each framing of a picture, and return the hits of the one whose first hit is best."""
+        """Search with each framing of a picture, and return the hits of the one whose first hit is best.
+
+        The framings are the whole picture and any insets. With `rerank`, `shortlist` hits are reordered by SIFT Flow.
+        """
         count = max(k, shortlist) if rerank else k
-        answers = ((self.nearest(way.working, count, by, allowed), way.working) for way in ways)
-        hits, working = max(answers, key=lambda answer: answer[0][0].score if answer[0] else 0)
-        return (self.reranked(working, hits) if rerank else hits)[:k]
+        answers = [self.nearest(framing.working, count, by, allowed) for framing in framings]
+        top_scores = [hits[0].score if hits else 0 for hits in answers]
+        best = top_scores.index(max(top_scores))
+        hits = answers[best]
+        if rerank:
+            hits = self.reranked(framings[best].working, hits)
+        return hits[:k]
 
     def nearest(
         self,
@@ -119,8 +130,9 @@ class Searcher:
         allowed: FrameFilter = ANY_FRAME,
         grouping: Grouping = by_shot,
     ) -> list[Hit]:
-        """Return the best frame of each of the `k` nearest shots."""
-        return self.nearest_in(*self.opened(by or self.default_by), picture, k, allowed, grouping)
+        """Return the best frame of each of the `k` shots that are nearest to an RGB picture, by the encoder `by`."""
+        encoder, index = self.opened(by or self.default_by)
+        return self.nearest_in(encoder, index, picture, k, allowed, grouping)
 
     def nearest_in(
         self,
@@ -144,19 +156,24 @@ class Searcher:
     ) -> Found:
         """Return the nearest row of each of the `k` nearest shots. The search widens until it has that many."""
         require_at_least(1, k=k)
-        is_brief = allowed.end is not None and allowed.end - (allowed.start or 0) < 2 * self.settings.extract.every
+        # A brief range of time may fall between the frames that a representative stands for.
+        sampling_interval = self.settings.extract.every
+        is_range_brief = allowed.end is not None and allowed.end - (allowed.start or 0) < 2 * sampling_interval
         for found in index.widening(vector.astype(np.float32), k * _FRAMES_PER_SHOT, allowed):
-            is_last = False
-            if (
-                is_brief and found.frames.dtype == REPRESENTATIVE
-            ):  # the range may fall between the frames that one stands for
-                is_last = len(found.frames) > _MOST_LOOKED_UP
-                has_frame_in_range = [bool(self.hits(row, [0], allowed)) for row in found.frames[:, None]]
-                found = found.take(np.flatnonzero(has_frame_in_range))
+            gives_up = False
+            if is_range_brief and found.frames.dtype == REPRESENTATIVE:
+                gives_up = len(found.frames) > _MOST_LOOKED_UP
+                found = self._with_a_frame_in_range(found, allowed)
             best = _first_of_each(found, grouping(self.catalogue, found.frames))[:k]
-            if len(best) == k or is_last:
+            if len(best) == k or gives_up:
                 break
         return found.take(best)
+
+    def _with_a_frame_in_range(self, representatives: Found, allowed: FrameFilter) -> Found:
+        """Keep the representatives that stand for some stored frame within the filter's times."""
+        one_row_arrays = representatives.frames[:, None]
+        has_frame = [bool(self.hits(row, [0], allowed)) for row in one_row_arrays]
+        return representatives.take(np.flatnonzero(has_frame))
 
     def reranked(self, picture: np.ndarray, shortlist: list[Hit], *, aligned: bool = True) -> list[Hit]:
         """Return the hits scored and ordered by how well SIFT Flow aligns them with the picture."""
@@ -180,21 +197,26 @@ class Searcher:
             return self._indexes[by]
 
     def index_of(self, recipe: Recipe) -> Index | None:
-        """Return the index that is kept under a recipe of no encoder, if it has any rows."""
+        """Return an index that belongs to no encoder, such as that of objects, or None if it has no rows."""
         with self._opening:
-            if recipe.key not in self._others and (files := IndexFiles.of(self.state, recipe.key)).frames:
+            if recipe.key not in self._others:
+                files = IndexFiles.of(self.state, recipe.key)
+                if not files.frames:
+                    return None
                 index = BlockIndex(self.folder, files)
                 mirror.check_room(self.folder, index.files)
                 self._others[recipe.key] = index
-            return self._others.get(recipe.key)
+            return self._others[recipe.key]
 
     def _open(self, by: str) -> tuple[Encoder, Index]:
+        """Open an encoder's index, or raise with the command that builds it. Say if it lacks frames."""
         encoder = serving_encoder(self.folder, self.state, self.settings, by)
         if not (encoder and indexed_frames(self.state, by)):
             command = index_command(self.catalogue, self.settings, by)
             cost = f", which encodes {text_cost(self.catalogue)}" if by == Text.name else ""
             raise FlobjectError(f"this store has no index by {by}; build it with `{command}`{cost}")
-        if (lacking := unindexed_frames(self.catalogue, by)) > 0:
+        lacking = unindexed_frames(self.catalogue, by)
+        if lacking > 0:
             self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
         _, earlier = self._earlier.get(by, (None, None))
         index = BlockIndex(self.folder, serving_files(self.state, by, encoder.recipe.key), earlier)
@@ -203,45 +225,66 @@ class Searcher:
         return encoder, index
 
     def hits(self, frames: np.ndarray, scores: Sequence[float], allowed: FrameFilter = ANY_FRAME) -> list[Hit]:
-        """Return an index's rows as hits, in their order."""
-        ids = frames["source_id"].astype(str).tolist()
-        names = self.catalogue.current_names(ids)
-        approximate = self.catalogue.with_key_frames_only(ids)
-        hits = []
-        for key, times, score in zip(ids, frames[["time", "shot_start", "shot_end"]].tolist(), scores, strict=True):
-            time, start, end = (None, None, None) if math.isnan(times[0]) else times
-            hits.append(Hit(frame_id(key, time), names[key], time, start, end, round(score, 6), key in approximate))
-        if frames.dtype == REPRESENTATIVE:
-            spans = frames[["first", "last"]].tolist()
-            return [kept for hit, span in zip(hits, spans, strict=True) for kept in self._within(hit, span, allowed)]
-        return hits
+        """Return an index's rows as hits, in their order.
 
-    def _within(self, hit: Hit, span: Sequence[float], allowed: FrameFilter) -> list[Hit]:
-        """Return a representative's hit or, if a filter's times leave it out, the nearest frame that it stands for."""
-        start = max(span[0], allowed.start or 0)
-        end = min(span[1], math.inf if allowed.end is None else allowed.end)
+        A representative outside the filter's times gives way to a frame within them, or is left out if it has none.
+        """
+        source_ids = frames["source_id"].astype(str).tolist()
+        names = self.catalogue.current_names(source_ids)
+        approximate_ids = self.catalogue.with_key_frames_only(source_ids)
+        times = frames[["time", "shot_start", "shot_end"]].tolist()
+        hits = []
+        for source_id, (time, start, end), score in zip(source_ids, times, scores, strict=True):
+            if math.isnan(time):  # a still
+                time = start = end = None
+            is_approximate = source_id in approximate_ids
+            hits.append(
+                Hit(frame_id(source_id, time), names[source_id], time, start, end, round(score, 6), is_approximate)
+            )
+        if frames.dtype != REPRESENTATIVE:
+            return hits
+        spans = frames[["first", "last"]].tolist()
+        moved = [self._moved_into_range(hit, span, allowed) for hit, span in zip(hits, spans, strict=True)]
+        return [hit for hit in moved if hit is not None]
+
+    def _moved_into_range(self, hit: Hit, span: Sequence[float], allowed: FrameFilter) -> Hit | None:
+        """Return a representative's hit, moved to the nearest frame within the filter's times if it is outside them.
+
+        `span` is the first and last time that it stands for. Return None if none of those frames will do.
+        """
+        first, last = span
+        start = max(first, allowed.start or 0)
+        end = min(last, math.inf if allowed.end is None else allowed.end)
         if hit.time is None or start <= hit.time <= end:
-            return [hit]
+            return hit
         [source] = self.catalogue.sources.get_many([hit.source_id]).values()
         rows = [row for row in self.catalogue.frames_between(source, start, end, ["time", "blank"]) if not row["blank"]]
-        nearest = rows[:1] if hit.time < start else rows[-1:]
-        return [replace(hit, frame_id=row["frame_id"], time=row["time"]) for row in nearest]
+        if not rows:
+            return None
+        nearest = rows[0] if hit.time < start else rows[-1]
+        return replace(hit, frame_id=nearest["frame_id"], time=nearest["time"])
 
 
 @lru_cache(maxsize=1)
 def searcher_for(context: Context) -> Searcher:
-    """Return a task's searcher, which lasts for its stage."""
+    """Return a searcher for a worker's task. The tasks of one stage share it."""
     return Searcher(context.catalogue, context.settings.flat(), Progress(quiet=True))
 
 
 def default_encoder(state: State, settings: Settings) -> str:
-    """Return the feature set's scene encoder or, while a store changes over and its index is not whole, the other's."""
-    own = settings.features.scene_kind
-    return next((by for by in (own, *SCENE_KINDS) if state.indexes.get(by)), own)
+    """Return the name of the feature set's scene encoder.
+
+    While a store changes over to another feature set, the old encoder serves until the new one's index is whole.
+    """
+    preferred = settings.features.scene_kind
+    for by in (preferred, *SCENE_KINDS):
+        if state.indexes.get(by):
+            return by
+    return preferred
 
 
 def index_command(catalogue: Catalogue, settings: Settings, by: str) -> str | None:
-    """Return the command that would let the store be searched that way, or None if it can be."""
+    """Return the command that builds the index of the encoder `by`, or None if the store has that index."""
     if serving_encoder(catalogue.folder, catalogue.state, settings, by) and indexed_frames(catalogue.state, by):
         return None
     words = f"index --by {by}" if catalogue.total("usable") else "run SOURCE"
@@ -256,4 +299,5 @@ def _first_of_each(found: Found, keys: np.ndarray) -> np.ndarray:
 
 
 def best_first(hits: Iterable[Hit]) -> list[Hit]:
+    """Sort hits by falling score. Ties go by source and time."""
     return sorted(hits, key=lambda hit: (-hit.score, hit.source, hit.time or 0))

@@ -30,10 +30,13 @@ class Block:
     """
 
     def __init__(self, frames: np.ndarray, vectors: np.ndarray, arrays: np.ndarray | None = None) -> None:
-        self.frames, self.vectors, self.arrays = frames, vectors, arrays
+        self.frames = frames
+        self.vectors = vectors
+        self.arrays = arrays
 
     @classmethod
     def open(cls, folder: Folder, file: File) -> Self:
+        """Open a block for searching. A large file is memory-mapped, and a small one is read whole."""
         if isinstance(file, ConvertedBlock):
             table, vectors, arrays = file.columns(folder)
             return cls(frames_in(table), vectors, arrays)
@@ -42,76 +45,105 @@ class Block:
 
     @classmethod
     def read(cls, folder: Folder, file: File) -> Self:
+        """Read a whole block into memory, checked against the log."""
         return cls._decoded(folder, file, folder.fetch(file))
 
     @classmethod
     def _decoded(cls, folder: Folder, file: File, source: pa.NativeFile | bytes) -> Self:
+        """Parse an Arrow file that `put` wrote, without copying its data. `folder` and `file` name it in an error."""
         try:
-            frames, *matrices = pa.ipc.open_file(source).get_batch(0).columns
+            frame_column, *list_columns = pa.ipc.open_file(source).get_batch(0).columns
         except (OSError, pa.ArrowException):
             raise folder.damage(file, "damaged") from None
-        rest = (matrix.values.to_numpy().reshape(-1, matrix.type.list_size) for matrix in matrices)
-        kind = FRAME if frames.type.byte_width == FRAME.itemsize else REPRESENTATIVE
-        return cls(np.frombuffer(frames.buffers()[1] or b"", kind, len(frames)), *rest)
+        dtype = FRAME if frame_column.type.byte_width == FRAME.itemsize else REPRESENTATIVE
+        _, records = frame_column.buffers()
+        frames = np.frombuffer(records or b"", dtype, len(frame_column))
+        matrices = [column.values.to_numpy().reshape(-1, column.type.list_size) for column in list_columns]
+        return cls(frames, *matrices)
 
     @classmethod
     def of_shard(cls, folder: Folder, shard: Shard, encoder: Encoder, source_ids: pa.Array | None = None) -> Self:
-        """Return the block of a shard's frames that are not blank: all of them, or some sources'."""
-        table = tables.read_columns(
-            folder, shard.file, ["frame_id", "time", "shot_start", "shot_end", "moving", "blank"]
-        )
-        kept = ~table["blank"].to_numpy() & (True if source_ids is None else tables.is_of(table, source_ids))
-        frames = frames_in(table.append_column("source_id", tables.source_ids(table)))
-        if encoder.is_sparse:
+        """Build a block from a shard's stored features, without blank frames. `source_ids` keeps only those sources."""
+        table = read_frame_columns(folder, shard)
+        frames = frames_in(table)
+        is_kept = ~table["blank"].to_numpy()
+        if source_ids is not None:
+            is_kept &= tables.is_of(table, source_ids)
+
+        if encoder.is_sparse:  # only representatives have a vector, and the other rows are null
             [column] = tables.read(folder, shard.features[encoder.stored.recipe.key], [encoder.name]).columns
-            representatives = _representatives(frames[kept], column.is_valid().to_numpy()[kept])
-            vectors = column.filter(kept).combine_chunks().flatten().to_numpy().astype(np.float16)
-            return cls(representatives, vectors.reshape(len(representatives), encoder.width))
-        groups = list(stored_arrays(folder, shard, encoder))
-        vectors = np.concatenate([encoder.vectors(group) for group in groups], dtype=np.float16)
-        return cls(frames, vectors, np.concatenate(groups) if encoder.rescores else None).take(kept)
+            has_vector = column.is_valid().to_numpy()
+            representatives = _representatives(frames[is_kept], has_vector[is_kept])
+            values = column.filter(is_kept).combine_chunks().flatten().to_numpy().astype(np.float16)
+            return cls(representatives, values.reshape(len(representatives), encoder.width))
+
+        row_groups = list(stored_arrays(folder, shard, encoder))
+        vectors = np.concatenate([encoder.vectors(group) for group in row_groups], dtype=np.float16)
+        arrays = np.concatenate(row_groups) if encoder.rescores else None
+        return cls(frames, vectors, arrays).take(is_kept)
 
     @classmethod
     def joined(cls, blocks: Iterable["Block"]) -> Self:
-        return cls(*map(np.concatenate, zip(*(block._columns for block in blocks), strict=True)))
+        """Concatenate the rows of several blocks."""
+        parts_by_column = zip(*(block._columns for block in blocks), strict=True)
+        return cls(*map(np.concatenate, parts_by_column))
 
     @property
     def is_live(self) -> np.ndarray:
+        """An (n,) mask of the rows that are not tombstones."""
         return self.frames["source_id"] != b""
 
     def take(self, rows: np.ndarray) -> Self:
+        """Return a block of some rows, given by their numbers or by a mask."""
         return type(self)(*(column[rows] for column in self._columns))
 
     def without(self, source_ids: Sequence[str]) -> Self:
-        """Return it with tombstones for those sources' frames."""
-        is_gone, columns = np.isin(self.frames["source_id"], as_ids(source_ids)), [c.copy() for c in self._columns]
+        """Return a copy in which those sources' rows are tombstones."""
+        is_removed = np.isin(self.frames["source_id"], as_ids(source_ids))
+        columns = [column.copy() for column in self._columns]
         for column in columns:
-            column[is_gone] = np.zeros((), column.dtype)
+            column[is_removed] = np.zeros((), column.dtype)
         return type(self)(*columns)
 
-    def with_stills(self, source_ids: Sequence[str]) -> Self:
+    def without_motion(self, source_ids: Sequence[str]) -> Self:
         """Return a copy in which those sources' frames are not marked as moving."""
         frames = self.frames.copy()
         frames["moving"] &= ~np.isin(frames["source_id"], as_ids(source_ids))
         return type(self)(frames, self.vectors, self.arrays)
 
     def put(self, outbox: Outbox, place: str, span: tuple[int, int] | None, recipe: str = "") -> File:
+        """Write the block as an Arrow file in the store's folder `place`. `span` is its range of shard serials."""
+        counts = {"rows": len(self.frames), "frames": int(self.is_live.sum())}
+        return outbox.put(place, "arrow", self._encoded(), recipe=recipe, span=span, counts=counts)
+
+    def _encoded(self) -> bytes:
+        """Return an Arrow file of one batch. Each frame is its record's raw bytes, and each matrix row is a list."""
         frames, *matrices = self._columns
         columns = [pa.Array.from_buffers(pa.binary(frames.itemsize), len(frames), [None, pa.py_buffer(frames)])]
         columns += [pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1]) for matrix in matrices]
-        batch, sink = pa.record_batch(columns, ["frame", "vector", "array"][: len(columns)]), pa.BufferOutputStream()
+        batch = pa.record_batch(columns, ["frame", "vector", "array"][: len(columns)])
+        sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, batch.schema) as writer:
             writer.write_batch(batch)
-        counts = {"rows": len(frames), "frames": int(self.is_live.sum())}
-        return outbox.put(place, "arrow", sink.getvalue().to_pybytes(), recipe=recipe, span=span, counts=counts)
+        return sink.getvalue().to_pybytes()
 
     @property
     def _columns(self) -> list[np.ndarray]:
-        return [self.frames, self.vectors, *([] if self.arrays is None else [self.arrays])]
+        if self.arrays is None:
+            return [self.frames, self.vectors]
+        return [self.frames, self.vectors, self.arrays]
 
 
 def is_mapped(file: File) -> bool:
+    """Tell whether a block's file is large enough to be memory-mapped, and not read whole."""
     return file.size >= _MAPPED_BYTES
+
+
+def read_frame_columns(folder: Folder, shard: Shard) -> pa.Table:
+    """Read the columns of a shard that `frames_in` needs, along with `frame_id` and `blank`."""
+    columns = ["frame_id", "time", "shot_start", "shot_end", "moving", "blank"]
+    table = tables.read_columns(folder, shard.file, columns)
+    return table.append_column("source_id", tables.source_ids(table))
 
 
 def frames_in(table: pa.Table | Mapping[str, pa.Array]) -> np.ndarray:
@@ -123,28 +155,37 @@ def frames_in(table: pa.Table | Mapping[str, pa.Array]) -> np.ndarray:
 
 
 def _representatives(frames: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
-    """Return the chosen frames, each standing for those of its shot that it is the nearest to in time."""
-    chosen = np.flatnonzero(is_chosen)
-    times = frames["time"]
+    """Return the chosen ones of (n,) `FRAME`s as `REPRESENTATIVE`s.
+
+    Each frame is assigned to the nearest chosen frame of its shot, whose `first` and `last` times then include it.
+    """
+    chosen_rows = np.flatnonzero(is_chosen)
     shots = shot_keys(frames["source_id"], frames["shot_start"])
     rows = np.arange(len(frames))
-    # (2, n): the chosen frames before and after each frame, as positions in `chosen`; and how far away they are.
-    sides = (np.searchsorted(chosen, rows) - np.array([[1], [0]])).clip(0, len(chosen) - 1)
-    gaps = np.where(shots[chosen[sides]] == shots, np.abs(chosen[sides] - rows), len(rows))
-    owners = sides[gaps.argmin(axis=0), rows]
-    representatives = np.zeros(len(chosen), REPRESENTATIVE)
-    representatives[list(FRAME.names or ())] = frames[chosen]
-    representatives["first"] = times[np.searchsorted(owners, np.arange(len(chosen)))]
-    representatives["last"] = times[np.searchsorted(owners, np.arange(len(chosen)), "right") - 1]
+
+    # These three are (2, n), for the chosen frames before and after each frame.
+    following = np.searchsorted(chosen_rows, rows)
+    neighbours = np.stack([following - 1, following]).clip(0, len(chosen_rows) - 1)  # positions in `chosen_rows`
+    neighbour_rows = chosen_rows[neighbours]
+    gaps = np.where(shots[neighbour_rows] == shots, np.abs(neighbour_rows - rows), len(rows))
+    assigned = neighbours[gaps.argmin(axis=0), rows]  # (n,), ascending
+
+    positions = np.arange(len(chosen_rows))
+    representatives = np.zeros(len(chosen_rows), REPRESENTATIVE)
+    representatives[list(FRAME.names or ())] = frames[chosen_rows]
+    representatives["first"] = frames["time"][np.searchsorted(assigned, positions)]
+    representatives["last"] = frames["time"][np.searchsorted(assigned, positions, "right") - 1]
     return representatives
 
 
 def shot_keys(source_ids: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Return bytes that are equal for the frames of one shot."""
+    """Pack (n,) source ids and shot starts into (n,) byte strings, which are equal for the frames of one shot."""
     keys = np.zeros(len(starts), [("source_id", "S32"), ("start", "f8")])
-    keys["source_id"], keys["start"] = source_ids, np.nan_to_num(starts)
+    keys["source_id"] = source_ids
+    keys["start"] = np.nan_to_num(starts)  # a still has NaN
     return keys.view("S40")
 
 
 def as_ids(source_ids: Iterable[str]) -> np.ndarray:
+    """Return source ids as a sorted array of byte strings, to compare with a block's `source_id`."""
     return np.array(sorted(source_ids), FRAME["source_id"])

@@ -21,26 +21,34 @@ _Edit = Callable[[Block, Sequence[str]], Block]  # of the frames of the sources 
 def update_indexes(work: Work) -> None:
     """Bring each index up to date. Where its recipe has changed, a new one takes over once it is whole."""
     for by in work.indexes:
-        if (encoder := index_encoder(work, by)) and _add_blocks(work, encoder):
-            IvfBuilder(work, encoder.recipe.key, encoder.foreign_queries).update()
-            replaced = read_only_files(work.state, by)
-            if replaced or work.state.indexes.get(by) != encoder.recipe.key:
-                work.commit(drop=replaced, indexes=work.state.indexes | {by: encoder.recipe.key})
+        encoder = index_encoder(work, by)
+        if not encoder:
+            continue
+        is_whole = _add_blocks(work, encoder)
+        if not is_whole:
+            continue
+        key = encoder.recipe.key
+        IvfBuilder(work, key, encoder.foreign_queries).update()
+        replaced = read_only_files(work.state, by)
+        if replaced or work.state.indexes.get(by) != key:
+            work.commit(drop=replaced, indexes=work.state.indexes | {by: key})
     retire_recipes(work)
     mirror.drop_unlisted(work.folder, work.state.of_kind("index"))
 
 
 def index_shards(work: Work, since: int) -> None:
-    """Add the shards from a serial on to the indexes that answer searches, and do nothing more."""
+    """Add blocks for the shards from serial `since` on to the indexes in use. They get no short codes yet."""
     for by, key in work.state.indexes.items():
-        if (encoder := index_encoder(work, by)) and encoder.recipe.key == key:
+        encoder = index_encoder(work, by)
+        if encoder and encoder.recipe.key == key:
             _add_blocks(work, encoder, since)
 
 
 @timed("index")
 def compact_indexes(work: Work) -> None:
+    """Join the small files of each index that lacks no shard."""
     for key in work.state.indexes.values():
-        if not any(_lacking(work, key)):
+        if not any(_unindexed_shards(work, key)):
             IvfBuilder(work, key).compact()
 
 
@@ -50,51 +58,70 @@ def forget_sources(work: Work, sources: Sequence[Source]) -> None:
 
 
 def forget_motion(work: Work, sources: Sequence[Source]) -> None:
-    _edit_blocks(work, sources, Block.with_stills)
+    """Mark the sources' frames as not moving, in every index."""
+    _edit_blocks(work, sources, Block.without_motion)
 
 
 def drop_spans(work: Work, keys: Iterable[str], start: int, stop: int) -> None:
-    """Drop the blocks that have any of these serials, and their codes, so that they are built again."""
-    for files in (IndexFiles.of(work.state, key) for key in keys):
-        if stale := [file for file in (*files.blocks, *files.segments) if file.overlaps(start, stop)]:
+    """Drop the blocks and segments that overlap a range of serials, so that they are built again.
+
+    `keys` are the recipe keys of the indexes to drop them from.
+    """
+    for key in keys:
+        files = IndexFiles.of(work.state, key)
+        stale = [file for file in (*files.blocks, *files.segments) if file.overlaps(start, stop)]
+        if stale:
             work.commit(drop=stale)
 
 
-def _lacking(work: Work, key: str, since: int = 0) -> list[list[Shard]]:
-    """Return the shards that an index lacks, in runs that no block interrupts."""
-    return [list(work.catalogue.shards_in(*gap)) for gap in IndexFiles.of(work.state, key).gaps(since, work.serial)]
+def _unindexed_shards(work: Work, key: str, since: int = 0) -> list[list[Shard]]:
+    """Return the shards that an index lacks from serial `since` on, as one list for each gap between its blocks."""
+    gaps = IndexFiles.of(work.state, key).gaps(since, work.serial)
+    return [list(work.catalogue.shards_in(start, stop)) for start, stop in gaps]
 
 
 def _add_blocks(work: Work, encoder: Encoder, since: int = 0) -> bool:
-    """Add the blocks that an index lacks from a serial on. Return False if it is empty, or features are missing."""
-    key, stored = encoder.recipe.key, encoder.stored.recipe.key
-    files, gaps = IndexFiles.of(work.state, key), _lacking(work, key, since)
-    if any(stored not in shard.features for gap in gaps for shard in gap):
+    """Add the blocks that an index lacks from serial `since` on, and return whether that made it whole.
+
+    It is not whole if it is empty, or if some shard has no features yet. Then nothing is added.
+    """
+    key = encoder.recipe.key
+    files = IndexFiles.of(work.state, key)
+    gaps = _unindexed_shards(work, key, since)
+    features_key = encoder.stored.recipe.key
+    if any(features_key not in shard.features for gap in gaps for shard in gap):
         return False
-    runs = [run for gap in gaps for run in runs_of(gap, lambda shard: shard.usable, BLOCK_ROWS)]
-    frames = {run[0].first: sum(shard.usable for shard in run) for run in runs}
+
+    batches: list[list[Shard]] = []  # each becomes one block
+    for gap in gaps:
+        batches += runs_of(gap, lambda shard: shard.usable, BLOCK_ROWS)
+    if not batches:
+        return bool(files.blocks)
+    frames_by_first_serial = {batch[0].first: sum(shard.usable for shard in batch) for batch in batches}
 
     def commit(blocks: list[File]) -> int:
+        """Commit finished blocks, and return how many frames they cover."""
         # A store's first index answers as it grows. A later one waits until it is whole.
         is_first = not any(work.state.indexes.values())
         indexes = work.state.indexes | {encoder.name: key} if is_first else None
         work.commit(blocks, recipes=work.state.recipes | {key: encoder.recipe}, indexes=indexes)
-        return sum(frames[span_of(block)[0]] for block in blocks)
+        return sum(frames_by_first_serial[span_of(block)[0]] for block in blocks)
 
-    if runs:
-        with running(work, Stage(f"index by {encoder.name}", sum(frames.values()))) as runner:
-            runner.run(partial(_build, work.outbox, files.place, encoder), runs, commit)
-    return bool(runs or files.blocks)
+    with running(work, Stage(f"index by {encoder.name}", sum(frames_by_first_serial.values()))) as runner:
+        runner.run(partial(_build, work.outbox, files.place, encoder), batches, commit)
+    return True
 
 
 def _build(outbox: Outbox, place: str, encoder: Encoder, shards: list[Shard]) -> File:
+    """Write one block for some consecutive shards. This runs on a worker."""
     block = Block.joined(Block.of_shard(outbox.folder, shard, encoder) for shard in shards)
     return block.put(outbox, place, (shards[0].first, shards[-1].span[1]))
 
 
 def _edit_blocks(work: Work, sources: Sequence[Source], edit: _Edit) -> None:
     """Rewrite every block, of every index, that has frames of these sources."""
-    serials, ids = serials_of(sources), [source.source_id for source in sources]
+    serials = serials_of(sources)
+    ids = [source.source_id for source in sources]
     for key in work.state.recipes:
         files = IndexFiles.of(work.state, key)
         touched = [block for block in files.blocks if block.covers_any(serials)]
@@ -103,4 +130,6 @@ def _edit_blocks(work: Work, sources: Sequence[Source], edit: _Edit) -> None:
 
 
 def _edited(outbox: Outbox, place: str, edit: _Edit, source_ids: list[str], file: File) -> tuple[File, File]:
-    return file, edit(Block.read(outbox.folder, file), source_ids).put(outbox, place, file.span)
+    """Write an edited copy of a block, and return the old file with the new. This runs on a worker."""
+    block = edit(Block.read(outbox.folder, file), source_ids)
+    return file, block.put(outbox, place, file.span)

@@ -11,11 +11,18 @@ from flobject_scale.store.folder import File, Folder, Notes
 from flobject_scale.store.index_files import COMPACT_BYTES
 
 ROW_BITS = 20  # a vector's id is its block's first serial, and then its row there
-_POINTS_A_LIST, _ITERATIONS = 40, 8
+_POINTS_A_LIST = 40  # training points for each k-means centroid
+_KMEANS_ITERATIONS = 8
 _MOST_LISTS = 2**14
-_TRIALS, _DEPTH = 200, 10
-_CHUNK = 16_384
-_RESCORED = (40, 80, 160, 320, 640)  # candidates, whose exact distances decide
+_LEAST_SAMPLE = 100_000  # vectors
+_CHUNK = 16_384  # vectors that are converted to float32 at once
+
+_TRIALS = 200  # queries that tuning measures recall with
+_DEPTH = 10  # it is recall at this many neighbours
+_TIE = 1.0001  # a squared distance within this factor of another counts as equal
+_RESCORED = (40, 80, 160, 320, 640)  # the numbers of candidates to try, whose exact distances decide
+_LEAST_PROBES = 4
+_PROBE_GROWTH = 1.2
 
 
 class Quantizer(NamedTuple):
@@ -30,37 +37,41 @@ def lists_for(rows: int) -> int:
 
 def sample_size(rows: int) -> int:
     """Return how many of a corpus's vectors the quantizer is trained and tuned on."""
-    return min(max(lists_for(rows) * _POINTS_A_LIST, 100_000), rows)
+    return min(max(lists_for(rows) * _POINTS_A_LIST, _LEAST_SAMPLE), rows)
 
 
 def train(sample: np.ndarray, rows: int, kind: str, recall: float, foreign: np.ndarray | None = None) -> Quantizer:
-    """Return the quantizer for a corpus of so many rows, with the fewest probes that reach the recall on a sample.
+    """Train the IVF quantizer for a corpus of `rows` vectors, and tune its search to reach `recall` on the sample.
 
-    `foreign` are typical queries, if those are unlike the sample. A third of them are held out, for the trials.
+    Args:
+        sample: (n, d) float16 vectors of the corpus.
+        kind: the setting `index.type`. "compact" shortens the vectors before they are coded.
+        foreign: (m, d) typical queries, if they are unlike the corpus, as texts are. A third are held out for tuning.
     """
-    size, random = sample.shape[1], np.random.default_rng(0)
+    random = np.random.default_rng(0)
     lists = min(lists_for(rows), max(len(sample) // _POINTS_A_LIST, 1))
-    points = as_float32(sample[np.sort(random.permutation(len(sample))[: lists * _POINTS_A_LIST])])
-    width = min(size, COMPACT_BYTES) if kind == "compact" else size
-    reduction = f"PCA{width}," if width < size and foreign is None else ""
-    index = faiss.index_factory(size if foreign is None else width, f"{reduction}IVF{lists},SQ8")
-    faiss.extract_index_ivf(index).cp.niter = _ITERATIONS
-    if foreign is not None:
-        index = faiss.IndexPreTransform(faiss.RemapDimensionsTransform(2 * width, width, False), index)
-        index.prepend_transform(_projections(points, np.delete(foreign, np.s_[::3], axis=0), width))
-    index.train(points)
-    if reduction:  # only training needs the full basis, and every segment would load a copy of it
-        faiss.downcast_VectorTransform(index.chain.at(0)).PCAMat.clear()
-    data = faiss.serialize_index(index).tobytes()
+    training_rows = np.sort(random.permutation(len(sample))[: lists * _POINTS_A_LIST])
+    points = as_float32(sample[training_rows])
+    dimensions = sample.shape[1]
+    code_bytes = min(dimensions, COMPACT_BYTES) if kind == "compact" else dimensions
+
+    if foreign is None:
+        index = _trained_index(points, lists, code_bytes)
+        # A stored vector lies among its own neighbours, and would pass with one probe. The mean of two does not.
+        pairs = sample[random.integers(len(sample), size=(_TRIALS, 2))]
+        trials = pairs.astype(np.float32).mean(axis=1)
+    else:
+        held_out = np.s_[::3]
+        index = _trained_index_for_queries(points, np.delete(foreign, held_out, axis=0), lists, code_bytes)
+        trials = np.ascontiguousarray(foreign[held_out], np.float32)
+
+    data = faiss.serialize_index(index).tobytes()  # while it is still empty
     _add(index, sample, np.arange(len(sample)))
-    # A stored vector lies among its own neighbours, and would pass with one probe. A picture from elsewhere does not.
-    blends = sample[random.integers(len(sample), size=(_TRIALS, 2))].astype(np.float32).mean(axis=1)
-    trials = blends if foreign is None else np.ascontiguousarray(foreign[::3], np.float32)
     return Quantizer(data, {"type": kind, "lists": lists, **_tuned(index, sample, trials, recall)})
 
 
 def encoded(quantizer: bytes, parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> bytes:
-    """Return the segment of some vectors and their ids."""
+    """Code vectors with a quantizer, and return the segment's file. Each part is (n, d) vectors and their (n,) ids."""
     index = _loaded(quantizer)
     for vectors, ids in parts:
         _add(index, vectors, ids)
@@ -68,7 +79,7 @@ def encoded(quantizer: bytes, parts: Iterable[tuple[np.ndarray, np.ndarray]]) ->
 
 
 def merged(segments: Iterable[bytes]) -> bytes:
-    """Return one segment for several of the same quantizer."""
+    """Merge the files of several segments of one quantizer into one file."""
     indexes = map(_loaded, segments)
     first = next(indexes)
     for other in indexes:
@@ -82,23 +93,39 @@ class Segments:
     def __init__(self, folder: Folder, files: Sequence[File]) -> None:
         self._indexes = [open_index(folder, file) for file in files]
         self._inverted = [faiss.extract_index_ivf(index) for index in self._indexes]
-        self._lists, self._probes = int(files[0].notes["lists"] or 0), int(files[0].notes["probes"] or 0)
+        self._lists = int(files[0].notes["lists"] or 0)
+        self._probes = int(files[0].notes["probes"] or 0)
 
     def nearest(self, query: np.ndarray, count: int, widening: float = 1) -> np.ndarray:
-        """Return the ids of the nearest codes, in so many times the usual number of lists."""
+        """Return the ids of up to `count` codes that are nearest to a (d,) query, in no order.
+
+        `widening` multiplies the tuned number of inverted lists to probe.
+        """
         point = _reduced(self._indexes[0], query[None])
         probes = min(round(self._probes * widening), self._lists)
-        near, lists = self._inverted[0].quantizer.search(point, probes)
-        distances = np.empty((len(self._inverted), count), np.float32)
-        ids, parameters = np.empty(distances.shape, np.int64), faiss.SearchParametersIVF(nprobe=probes)
+        centroid_distances, lists = self._inverted[0].quantizer.search(point, probes)
+
+        distances = np.empty((len(self._inverted), count), np.float32)  # a row for each segment
+        ids = np.empty(distances.shape, np.int64)
+        parameters = faiss.SearchParametersIVF(nprobe=probes)
         for number, inverted in enumerate(self._inverted):
-            x, *rest = map(faiss.swig_ptr, (point, lists, near, distances[number], ids[number]))
-            inverted.search_preassigned_c(1, x, count, *rest, False, parameters)
+            inverted.search_preassigned_c(
+                1,  # queries
+                faiss.swig_ptr(point),
+                count,
+                faiss.swig_ptr(lists),
+                faiss.swig_ptr(centroid_distances),
+                faiss.swig_ptr(distances[number]),
+                faiss.swig_ptr(ids[number]),
+                False,  # store_pairs
+                parameters,
+            )
         best = ids[0] if len(ids) == 1 else ids.ravel()[np.argpartition(distances.ravel(), count)[:count]]
-        return best[best >= 0]
+        return best[best >= 0]  # FAISS pads with -1
 
 
 def open_index(folder: Folder, file: File) -> faiss.Index:
+    """Memory-map a segment's file as a FAISS index."""
     try:
         return mirror.mapped(folder, file, lambda path: faiss.read_index(path, faiss.IO_FLAG_MMAP_IFC))
     except RuntimeError:
@@ -106,23 +133,57 @@ def open_index(folder: Folder, file: File) -> faiss.Index:
 
 
 def as_float32(vectors: np.ndarray) -> np.ndarray:
-    """Convert from half precision, several times as fast as numpy does."""
+    """Convert (n, d) vectors from half precision, several times as fast as numpy does."""
     halves = np.ascontiguousarray(vectors, np.float16)
     return faiss.ScalarQuantizer(halves.shape[1], faiss.ScalarQuantizer.QT_fp16).decode(halves.view(np.uint8))
 
 
-def _projections(points: np.ndarray, queries: np.ndarray, width: int) -> faiss.LinearTransform:
-    """Return a map to two short vectors, one for a stored point and one for a query, that keep their product best.
+def _trained_index(points: np.ndarray, lists: int, code_bytes: int) -> faiss.Index:
+    """Train an empty IVF index of 8-bit codes on (n, d) points. PCA comes first if a code has fewer than d bytes."""
+    dimensions = points.shape[1]
+    is_reduced = code_bytes < dimensions
+    reduction = f"PCA{code_bytes}," if is_reduced else ""
+    index = faiss.index_factory(dimensions, f"{reduction}IVF{lists},SQ8")
+    faiss.extract_index_ivf(index).cp.niter = _KMEANS_ITERATIONS
+    index.train(points)
+    if is_reduced:  # only training needs the full basis, and every segment would load a copy of it
+        faiss.downcast_VectorTransform(index.chain.at(0)).PCAMat.clear()
+    return index
 
+
+def _trained_index_for_queries(points: np.ndarray, queries: np.ndarray, lists: int, code_bytes: int) -> faiss.Index:
+    """Like `_trained_index`, but with a projection that suits these (m, d) typical queries in place of PCA."""
+    inverted = faiss.index_factory(code_bytes, f"IVF{lists},SQ8")
+    faiss.extract_index_ivf(inverted).cp.niter = _KMEANS_ITERATIONS
+    # The projection has two halves. Stored vectors keep the first, and `_reduced` takes the second for a query.
+    first_half = faiss.RemapDimensionsTransform(2 * code_bytes, code_bytes, False)
+    index = faiss.IndexPreTransform(first_half, inverted)
+    index.prepend_transform(_projections(points, queries, code_bytes))
+    index.train(points)
+    return index
+
+
+def _projections(points: np.ndarray, queries: np.ndarray, width: int) -> faiss.LinearTransform:
+    """Fit two projections to `width` dimensions that best keep the dot products of (n, d) points and (m, d) queries.
+
+    The transform gives both side by side: the one for a stored point, and then the one for a query.
     It is PCA under the metric of the queries' second moments (Tepper et al., 2024). A query comes out hundreds
     of times as long as a point, so the nearest point is the one of the largest product, and the codes stay Euclidean.
     """
-    size = points.shape[1]
-    variances, axes = np.linalg.eigh(queries.T @ queries / len(queries) + np.eye(size) / size)
-    root, inverse_root = (axes * variances**power @ axes.T for power in (0.5, -0.5))
-    basis = np.linalg.eigh(root @ np.cov(points.T) @ root)[1][:, -width:].T
-    of_points, transform = basis @ root, faiss.LinearTransform(size, 2 * width, True)
-    matrix, shift = np.vstack([of_points, basis @ inverse_root]), np.r_[-of_points @ points.mean(axis=0), [0] * width]
+    dimensions = points.shape[1]
+    second_moments = queries.T @ queries / len(queries) + np.eye(dimensions) / dimensions  # with a ridge
+    variances, axes = np.linalg.eigh(second_moments)
+    root = (axes * variances**0.5) @ axes.T
+    inverse_root = (axes * variances**-0.5) @ axes.T
+    _, components = np.linalg.eigh(root @ np.cov(points.T) @ root)
+    basis = components[:, -width:].T  # (width, d), of the largest eigenvalues
+
+    point_projection = basis @ root
+    query_projection = basis @ inverse_root
+    matrix = np.vstack([point_projection, query_projection])
+    shift = np.concatenate([-point_projection @ points.mean(axis=0), np.zeros(width)])  # only points are centred
+
+    transform = faiss.LinearTransform(dimensions, 2 * width, True)
     faiss.copy_array_to_vector(matrix.astype(np.float32).ravel(), transform.A)
     faiss.copy_array_to_vector(shift.astype(np.float32), transform.b)
     transform.is_trained = True
@@ -130,10 +191,12 @@ def _projections(points: np.ndarray, queries: np.ndarray, width: int) -> faiss.L
 
 
 def _reduced(index: faiss.Index, queries: np.ndarray) -> np.ndarray:
-    """Return queries as the index's inverted lists take them."""
+    """Project (n, d) queries into the space of the index's inverted lists."""
     if not isinstance(index, faiss.IndexPreTransform):
         return queries
-    return np.ascontiguousarray(index.chain.at(0).apply(queries)[:, -index.index.d :])
+    projected = index.chain.at(0).apply(queries)
+    # The last columns are all of PCA's output, or the query's half of `_projections`.
+    return np.ascontiguousarray(projected[:, -index.index.d :])
 
 
 def _loaded(data: bytes) -> faiss.Index:
@@ -141,29 +204,50 @@ def _loaded(data: bytes) -> faiss.Index:
 
 
 def _add(index: faiss.Index, vectors: np.ndarray, ids: np.ndarray) -> None:
+    """Add (n, d) float16 vectors to an index, a chunk at a time to bound the memory."""
     for start in range(0, len(ids), _CHUNK):
         index.add_with_ids(as_float32(vectors[start : start + _CHUNK]), ids[start : start + _CHUNK])
 
 
 def _tuned(index: faiss.Index, sample: np.ndarray, trials: np.ndarray, recall: float) -> Notes:
-    """Return the fewest candidates, and then the fewest lists, that find this share of the exact nearest neighbours."""
-    inverted, points = faiss.extract_index_ivf(index), _reduced(index, trials)
-    lists, exact = inverted.nlist, faiss.ResultHeap(len(trials), _DEPTH)
-    for start in range(0, len(sample), _CHUNK):
-        squares, rows = faiss.knn(trials, as_float32(sample[start : start + _CHUNK]), _DEPTH)
-        exact.add_result(squares, rows + start)
-    exact.finalize()
-    limits = exact.D[:, -1:] * 1.0001  # by distance, as a corpus may hold the same picture many times
+    """Choose the fewest candidates to rescore, and then the fewest lists to probe, that reach `recall`.
 
-    def found(probes: int, rescored: int) -> float:
-        rows = inverted.search(points, rescored, params=faiss.SearchParametersIVF(nprobe=probes))[1]
-        squares = [
-            np.square(as_float32(sample[own]) - trial).sum(axis=1) for own, trial in zip(rows, trials, strict=True)
+    The index holds the (n, d) `sample`, by row number. `trials` are the (m, d) queries to measure with.
+    """
+    inverted = faiss.extract_index_ivf(index)
+    lists = inverted.nlist
+    reduced_trials = _reduced(index, trials)
+    # Recall goes by distance and not by row, as a corpus may hold the same picture many times.
+    limits = _last_neighbour_distances(sample, trials) * _TIE
+
+    def recall_with(probes: int, rescored: int) -> float:
+        """Return the share of the trials' true neighbours that are among the candidates of such a search."""
+        _, candidates = inverted.search(reduced_trials, rescored, params=faiss.SearchParametersIVF(nprobe=probes))
+        squared_distances = [
+            np.square(as_float32(sample[rows]) - trial).sum(axis=1)
+            for rows, trial in zip(candidates, trials, strict=True)
         ]
-        return float(np.sum((squares <= limits) & (rows >= 0), axis=1).clip(max=_DEPTH).mean() / _DEPTH)
+        is_neighbour = (squared_distances <= limits) & (candidates >= 0)
+        return float(is_neighbour.sum(axis=1).clip(max=_DEPTH).mean() / _DEPTH)
 
-    rescored = next((count for count in _RESCORED if found(lists, count) >= (3 + recall) / 4), _RESCORED[-1])
-    probes, goal = min(4, lists), min(recall, recall * found(lists, rescored) + 0.005)
-    while (reached := found(probes, rescored)) < goal and probes < lists:
-        probes = min(round(probes * 1.2), lists)
+    # With all lists probed, only the codes lose neighbours. They may take a quarter of the allowed loss.
+    goal_of_codes = (3 + recall) / 4
+    rescored = next((count for count in _RESCORED if recall_with(lists, count) >= goal_of_codes), _RESCORED[-1])
+
+    goal = min(recall, recall * recall_with(lists, rescored) + 0.005)  # lower if the codes cannot reach `recall`
+    probes = min(_LEAST_PROBES, lists)
+    reached = recall_with(probes, rescored)
+    while reached < goal and probes < lists:
+        probes = min(round(probes * _PROBE_GROWTH), lists)
+        reached = recall_with(probes, rescored)
     return {"probes": probes, "rescored": rescored, "recall": round(reached, 4)}
+
+
+def _last_neighbour_distances(sample: np.ndarray, queries: np.ndarray) -> np.ndarray:
+    """Return the (m, 1) squared distances from (m, d) queries to their `_DEPTH`th nearest vector, by exact search."""
+    nearest = faiss.ResultHeap(len(queries), _DEPTH)
+    for start in range(0, len(sample), _CHUNK):
+        squared_distances, rows = faiss.knn(queries, as_float32(sample[start : start + _CHUNK]), _DEPTH)
+        nearest.add_result(squared_distances, rows + start)
+    nearest.finalize()
+    return nearest.D[:, -1:]

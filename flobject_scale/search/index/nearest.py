@@ -17,41 +17,48 @@ from flobject_scale.search.index.codes import ROW_BITS, Segments, as_float32
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.index_files import IndexFiles
 
-_WIDER = 4
-_ALWAYS_EXACT = 30_000  # frames that pass a filter
-_CODES_A_FRAME = 2000  # with a filter, codes are worth using where the corpus is under so many times its size squared
-_MOST_RESCORED = 200_000
-_CHUNK = 4096
-_CONVERTED_BYTES = 2**27
+_WIDER = 4  # the factor by which a search grows each time that it has found too little
+_PROBE_EXPONENT = 0.75  # the lists to probe grow more slowly than the candidates to find
+_ALWAYS_EXACT = 30_000  # if no more frames than this pass a filter, they are all scanned
+_CODES_A_FRAME = 2000  # a search by codes costs as much as scanning so many frames, times the filter's sparseness
+_MOST_RESCORED = 200_000  # candidates
+_CHUNK = 4096  # vectors that are converted to float32 at once
+_CONVERTED_BYTES = 2**27  # of the cache of small blocks' vectors in float32
 
 
 class Found(NamedTuple):
-    """Frames, nearest first."""
+    """Rows of an index with their distances from a query. An `Index` gives them nearest first."""
 
-    distances: np.ndarray
-    frames: np.ndarray
-    arrays: np.ndarray | None = None
+    distances: np.ndarray  # (n,), Euclidean
+    frames: np.ndarray  # (n,), as in a `Block`
+    arrays: np.ndarray | None = None  # (n, m), likewise
 
     def take(self, rows: np.ndarray) -> "Found":
+        """Return some of the rows, given by their numbers or by a mask."""
         return Found(self.distances[rows], self.frames[rows], None if self.arrays is None else self.arrays[rows])
 
     @staticmethod
     def best(parts: "list[Found]", count: int, horizon: float = np.inf) -> "Found":
-        """Return the nearest of all, up to a distance. Ties with the last are kept, so row order decides nothing."""
+        """Merge several results, and return the `count` nearest rows that are no further than `horizon`.
+
+        Rows that tie with the last are kept too, so that their order in the index decides nothing.
+        """
         distances, frames, arrays = zip(*parts, strict=True)
-        whole = Found(
-            np.concatenate(distances), np.concatenate(frames), None if arrays[0] is None else np.concatenate(arrays)
-        )
-        order = nearest_first(whole.distances, count)
-        return whole.take(order[whole.distances[order] <= horizon])
+        merged_arrays = None if arrays[0] is None else np.concatenate(arrays)
+        merged = Found(np.concatenate(distances), np.concatenate(frames), merged_arrays)
+        order = nearest_first(merged.distances, count)
+        return merged.take(order[merged.distances[order] <= horizon])
 
 
 class Index(ABC):
+    """A nearest-neighbour search over frames."""
+
     files: list[File]  # those that must be on this machine
 
     def widening(self, query: np.ndarray, count: int, allowed: FrameFilter) -> Iterator[Found]:
         """Yield the nearest frames that pass a filter: `count` or so, then ever more, and in the end all."""
-        is_last, wider = False, 1
+        is_last = False
+        wider = 1
         while not is_last:
             found, is_last = self.nearest(query, count * wider, allowed, wider)
             yield found
@@ -66,18 +73,24 @@ class BlockIndex(Index):
     """An index in the store's blocks and segments. It opens each when first needed, and threads may share it."""
 
     def __init__(self, folder: Folder, files: IndexFiles, earlier: Index | None = None) -> None:
-        self._folder = folder
-        self._frames = files.frames
-        self._uncoded = files.uncoded
-        self._blocks = {(file.span or (0, 0))[0]: file for file in files.blocks}
-        by_quantizer = groupby(sorted(files.segments, key=lambda file: file.recipe), lambda file: file.recipe)
-        self._groups = [tuple(group) for _, group in by_quantizer]  # two only while a new quantizer takes over
-        self._least_depth = max((int(file.notes["rescored"] or 0) for file in files.segments), default=0)
+        """`earlier` is this index at an earlier commit. What it has open is reused if it is still among `files`."""
         self.files = [*files.segments, *filter(is_mapped, files.blocks)]
-        listed = {*files.blocks, *self._groups}
-        opened = earlier._opened if isinstance(earlier, BlockIndex) else {}
-        self._opened: dict = {key: value for key, value in opened.copy().items() if key in listed}
+        self._folder = folder
+        self._frame_count = files.frames
+        self._uncoded = files.uncoded
+        self._blocks = {(file.span or (0, 0))[0]: file for file in files.blocks}  # by first serial
+        self._least_depth = max((int(file.notes["rescored"] or 0) for file in files.segments), default=0)
         self._gives_vectors = False
+
+        # The segments of each quantizer. There are two groups only while a new quantizer takes over.
+        segments = sorted(files.segments, key=lambda file: file.recipe)
+        self._segment_groups = [tuple(group) for _, group in groupby(segments, lambda file: file.recipe)]
+
+        self._opened: dict = {}  # a `Block` for a file, and `Segments` for a group
+        if isinstance(earlier, BlockIndex):
+            current = {*files.blocks, *self._segment_groups}
+            # A copy, since other threads may still be adding to it.
+            self._opened = {key: value for key, value in earlier._opened.copy().items() if key in current}
 
     def with_vectors(self) -> "BlockIndex":
         """Return a view of it whose `Found.arrays` are the frames' vectors, as (n, d) float32."""
@@ -86,30 +99,43 @@ class BlockIndex(Index):
         return view
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
+        """Search by short codes, or exactly if there are none or a scan is cheaper. See `Index.nearest`."""
         query = query.astype(np.float16).astype(np.float32)  # so that a stored frame is at no distance from itself
-        passing = min(allowed.frames if allowed.frames is not None else self._frames, self._frames)
-        sparseness = self._frames / max(passing, 1)
-        depth = round(max(2 * count, self._least_depth) * sparseness)
-        is_few = allowed.frames is not None and (passing <= _ALWAYS_EXACT or passing < _CODES_A_FRAME * sparseness)
-        is_exact = not self._groups or is_few or depth > min(_MOST_RESCORED, self._frames)
-        scanned = list(self._blocks.values()) if is_exact else self._uncoded
-        if allowed.serials is not None:
-            scanned = [file for file in scanned if file.covers_any(allowed.serials)]
-        if is_exact and not scanned:  # any block will do, to give the empty result its types
-            scanned = list(self._blocks.values())[:1]
-        parts = [self._scan(file, query, count, allowed) for file in scanned]
-        if is_exact:
-            found = Found.best(parts, count)
+        passing = self._frame_count if allowed.frames is None else min(allowed.frames, self._frame_count)
+        sparseness = self._frame_count / max(passing, 1)  # one frame in so many passes the filter
+        depth = round(max(2 * count, self._least_depth) * sparseness)  # candidates that the codes would have to name
+
+        few_pass = allowed.frames is not None and (passing <= _ALWAYS_EXACT or passing < _CODES_A_FRAME * sparseness)
+        is_too_deep = depth > min(_MOST_RESCORED, self._frame_count)
+        if not self._segment_groups or few_pass or is_too_deep:
+            found = self._nearest_exactly(query, count, allowed)
             return found, len(found.frames) < count
-        ids = [self._segments(group).nearest(query, depth, (wider * sparseness) ** 0.75) for group in self._groups]
+        widening = (wider * sparseness) ** _PROBE_EXPONENT
+        return self._nearest_by_codes(query, count, allowed, depth, widening), False
+
+    def _nearest_exactly(self, query: np.ndarray, count: int, allowed: FrameFilter) -> Found:
+        """Scan every block that may have frames which pass the filter."""
+        blocks = list(self._blocks.values())
+        scanned = _that_may_pass(blocks, allowed) or blocks[:1]  # any block will do, to give an empty result its types
+        return Found.best([self._scan(file, query, count, allowed) for file in scanned], count)
+
+    def _nearest_by_codes(
+        self, query: np.ndarray, count: int, allowed: FrameFilter, depth: int, widening: float
+    ) -> Found:
+        """Take `depth` candidates from the short codes, and order them by their exact distances.
+
+        `widening` multiplies the number of lists to probe. Blocks that have no codes yet are scanned.
+        """
+        parts = [self._scan(file, query, count, allowed) for file in _that_may_pass(self._uncoded, allowed)]
+        ids = [self._segments(group).nearest(query, depth, widening) for group in self._segment_groups]
         candidates = self._rescored(np.sort(np.concatenate(ids)), query)
+        parts.append(candidates.take(allowed.allows(candidates.frames)))
         # Beyond the nearer half of the candidates, frames may be missing that the filter would have let through.
         horizon = np.sort(candidates.distances)[: depth // 2].max(initial=0)
-        parts.append(candidates.take(allowed.allows(candidates.frames)))
-        return Found.best(parts, count, horizon), False
+        return Found.best(parts, count, horizon)
 
     def _scan(self, file: File, query: np.ndarray, count: int, allowed: FrameFilter) -> Found:
-        """Search one block exactly."""
+        """Return the `count` nearest frames of one block that pass the filter, by exact search."""
         block = self._block(file)
         rows = np.flatnonzero(allowed.allows(block.frames))
         if is_mapped(file):
@@ -117,26 +143,36 @@ class BlockIndex(Index):
             distances = np.concatenate([_distances(as_float32(block.vectors[chunk]), query) for chunk in chunks])
         else:
             distances = _distances(_converted(block), query)[rows]
-        if residual := file.notes.get("residual"):  # vectors that were restored from codes would seem too near
+        # Vectors that were restored from codes would seem too near, so their mean squared error is added.
+        if residual := file.notes.get("residual"):
             distances = np.sqrt(np.square(distances) + float(residual))
         best = nearest_first(distances, count)
         return self._found(distances[best], block.take(rows[best]))
 
     def _rescored(self, ids: np.ndarray, query: np.ndarray) -> Found:
-        """Return the candidates with these sorted ids, at their exact distances."""
-        serials, rows = ids >> ROW_BITS, ids & (1 << ROW_BITS) - 1
-        edges = [0, *(np.flatnonzero(serials[1:] != serials[:-1]) + 1).tolist(), len(ids)]
-        firsts = serials.tolist() or list(self._blocks)
-        block = Block.joined(self._block(self._blocks[firsts[a]]).take(rows[a:b]) for a, b in pairwise(edges))
-        return self._found(_distances(as_float32(block.vectors), query), block)
+        """Read the vectors that have these sorted ids from their blocks, and return them with exact distances."""
+        serials = ids >> ROW_BITS
+        rows = ids & ((1 << ROW_BITS) - 1)
+        block_changes = np.flatnonzero(serials[1:] != serials[:-1]) + 1
+        edges = [0, *block_changes.tolist(), len(ids)]
+        block_keys = serials.tolist() or list(self._blocks)  # with no ids, any block gives the result its types
+        parts = []
+        for start, stop in pairwise(edges):
+            file = self._blocks[block_keys[start]]
+            parts.append(self._block(file).take(rows[start:stop]))
+        candidates = Block.joined(parts)
+        return self._found(_distances(as_float32(candidates.vectors), query), candidates)
 
     def _found(self, distances: np.ndarray, rows: Block) -> Found:
+        """Pair rows with their distances. A view from `with_vectors` gives their vectors as the arrays."""
         return Found(distances, rows.frames, as_float32(rows.vectors) if self._gives_vectors else rows.arrays)
 
     def _block(self, file: File) -> Block:
+        """Return a file's block, which is opened on first use."""
         return self._opened.get(file) or self._opened.setdefault(file, Block.open(self._folder, file))
 
     def _segments(self, files: tuple[File, ...]) -> Segments:
+        """Return one quantizer's segments, which are opened on first use."""
         return self._opened.get(files) or self._opened.setdefault(files, Segments(self._folder, files))
 
 
@@ -147,12 +183,21 @@ def nearest_first(distances: np.ndarray, count: int) -> np.ndarray:
     return near[np.argsort(distances[near])]
 
 
+def _that_may_pass(blocks: list[File], allowed: FrameFilter) -> list[File]:
+    """Return the blocks that cover any of the shards to which a filter is limited, or all if it names none."""
+    if allowed.serials is None:
+        return blocks
+    return [file for file in blocks if file.covers_any(allowed.serials)]
+
+
 @cached(LRUCache(_CONVERTED_BYTES, getsizeof=lambda vectors: vectors.nbytes), lock=threading.Lock())
 def _converted(block: Block) -> np.ndarray:
+    """Return a small block's vectors as float32, which the cache keeps for later queries."""
     return as_float32(block.vectors)
 
 
 def _distances(vectors: np.ndarray, query: np.ndarray) -> np.ndarray:
+    """Return the (n,) Euclidean distances from (n, d) float32 vectors to a (d,) query."""
     squares = np.empty(len(vectors), np.float32)
     faiss.fvec_L2sqr_ny(*map(faiss.swig_ptr, (squares, query, vectors)), len(query), len(vectors))
     return np.sqrt(squares)

@@ -3,6 +3,7 @@
 All of it assumes that the index lacks no shard, so that blocks which follow each other can share one span.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,14 +14,16 @@ import numpy as np
 from flobject_scale.search.index.blocks import BLOCK_ROWS, Block
 from flobject_scale.settings import Index
 from flobject_scale.stages.work import Work, runs_of
-from flobject_scale.store.folder import File, Outbox
+from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.index_files import FLAT_ROWS, IndexFiles, span_of
 
-_MOST_UNCODED_BLOCKS = 8
-_CODED_A_TASK = 2**20
-_SMALL_SEGMENT, _SEGMENT_ROWS = 2**19, 2**23  # a full one of the compact type is about 1 GB
-_TRAINING_BYTES = 2 * 10**9
-_SAMPLED_BLOCKS = 100
+_MOST_UNCODED_BLOCKS = 8  # small ones, before they are joined
+_CODED_A_TASK = 2**20  # rows
+_SMALL_SEGMENT = 2**19  # rows, up to which a segment is always worth merging with the next
+_SEGMENT_ROWS = 2**23  # a full one of the compact type is about 1 GB
+_TRAINING_BYTES = 2 * 10**9  # of memory, to train a large index's quantizer
+_MERGING_COPIES = 3  # merging needs memory for so many times its files' size
+_SAMPLED_BLOCKS = 100  # at most, for a quantizer's training
 _REQUANTIZED_AT = 4  # times the frames that the quantizer was made for
 _MOST_TOMBSTONES = 0.25  # of a segment
 
@@ -31,10 +34,11 @@ class IvfBuilder:
 
     work: Work
     key: str  # of the index's recipe
-    foreign_queries: Callable[[], np.ndarray | None] = lambda: None
+    foreign_queries: Callable[[], np.ndarray | None] = lambda: None  # see `codes.train`
 
     @property
     def files(self) -> IndexFiles:
+        """The index's files as of the latest commit."""
         return IndexFiles.of(self.work.state, self.key)
 
     def update(self) -> None:
@@ -43,21 +47,18 @@ class IvfBuilder:
         is_flat = self.work.settings.index.type == "flat"
         if is_flat and files.quantizer:
             self.work.commit(drop=[files.quantizer, *files.segments])
+
         uncoded = self.files.uncoded
-        is_due = not is_flat and _frames(uncoded) >= FLAT_ROWS
-        if is_due or sum(_rows(block) < FLAT_ROWS for block in uncoded) > _MOST_UNCODED_BLOCKS:
-            for blocks in [blocks for segment, blocks in self.files.blocks_by_segment() if segment is None]:
-                self._join(blocks)
-        if not (is_due or self.files.segments):
-            return
-        quantizer = self._current_quantizer()
-        for segment, blocks in self.files.blocks_by_segment():
-            if segment and _frames(blocks) < (1 - _MOST_TOMBSTONES) * _rows(segment):
-                self._purge(segment, blocks)
-            elif (segment and segment.recipe != quantizer.sha256) or (not segment and is_due):
-                self._code(blocks, segment)
-        # A large segment is not written again for the sake of a small one, so each code is copied a few times in all.
-        self._merge(lambda earlier, later: _rows(earlier) <= max(2 * _rows(later), _SMALL_SEGMENT))
+        has_enough_to_code = not is_flat and _frames(uncoded) >= FLAT_ROWS
+        small_block_count = sum(_rows(block) < FLAT_ROWS for block in uncoded)
+        if has_enough_to_code or small_block_count > _MOST_UNCODED_BLOCKS:
+            for segment, blocks in self.files.blocks_by_segment():
+                if segment is None:
+                    self._join(blocks)
+
+        if has_enough_to_code or self.files.segments:
+            self._update_segments(codes_new_blocks=has_enough_to_code)
+            self._merge(_is_worth_merging)
 
     def compact(self) -> None:
         """Join small blocks, purge tombstones with their codes, and merge all the segments that fit together."""
@@ -68,13 +69,29 @@ class IvfBuilder:
                 self._purge(segment, blocks)
         self._merge(lambda *_: True)
 
+    def _update_segments(self, *, codes_new_blocks: bool) -> None:
+        """Write segments again that have many tombstones or an old quantizer, and optionally code new blocks."""
+        quantizer = self._current_quantizer()
+        for segment, blocks in self.files.blocks_by_segment():
+            if segment is None:
+                if codes_new_blocks:
+                    self._code(blocks, replaced=None)
+            elif _frames(blocks) < (1 - _MOST_TOMBSTONES) * _rows(segment):
+                self._purge(segment, blocks)
+            elif segment.recipe != quantizer.sha256:
+                self._code(blocks, replaced=segment)
+
     def _current_quantizer(self) -> File:
         """Return the quantizer, after training a new one if the settings or the corpus's size call for that."""
-        work, files, settings = self.work, self.files, self.work.settings.index
+        work = self.work
+        files = self.files
+        settings = work.settings.index
         old = files.quantizer
-        is_outgrown = old and files.frames >= _REQUANTIZED_AT * old.counts["frames"]
-        if old and (files.frames < FLAT_ROWS or (old.recipe == _recipe(settings) and not is_outgrown)):
-            return old
+        if old:
+            is_outgrown = files.frames >= _REQUANTIZED_AT * old.counts["frames"]
+            is_outdated = is_outgrown or old.recipe != _recipe(settings)
+            if not is_outdated or files.frames < FLAT_ROWS:  # so few frames are not worth a new one
+                return old
         work.progress.note(f"index: learning a quantizer for {files.frames:,} frames")
         with work.pool.reserving(_TRAINING_BYTES if files.frames > _CODED_A_TASK else 0):
             [new] = work.pool.map(partial(_train, work.outbox, settings, self.foreign_queries()), [files])
@@ -82,7 +99,7 @@ class IvfBuilder:
         return new
 
     def _code(self, blocks: list[File], replaced: File | None) -> None:
-        """Give blocks their codes. Those that had a segment get their new ones in one commit."""
+        """Write segments for some blocks. If they replace a segment, all are committed at once with its removal."""
         work = self.work
         files = self.files
         new = []
@@ -99,20 +116,23 @@ class IvfBuilder:
             work.commit(new, [replaced])
 
     def _purge(self, segment: File, blocks: list[File]) -> None:
-        """Join a segment's blocks. That renumbers their rows, so their codes change in the same commit."""
+        """Rewrite a segment's blocks without tombstones. That renumbers rows, so the same commit has new codes."""
         with self.work.writer.transaction():
             self._join(blocks)
             self._code(dict(self.files.blocks_by_segment())[segment], segment)
 
     def _join(self, blocks: list[File]) -> None:
+        """Rewrite consecutive blocks as fewer, larger ones without tombstones."""
         if runs := _to_join(blocks):
             for run, block in self.work.pool.map(partial(_joined, self.work.outbox, self.files.place), runs):
                 self.work.commit([block], run)
 
     def _merge(self, is_worthwhile: Callable[[File, File], bool]) -> None:
+        """Merge neighbouring segments for as long as `is_worthwhile(earlier, later)` holds for any that fit in one."""
         work = self.work
         while runs := _to_merge(self.files, is_worthwhile):
-            with work.pool.reserving(3 * max(sum(file.size for file in run) for run in runs)):
+            largest_run_bytes = max(sum(file.size for file in run) for run in runs)
+            with work.pool.reserving(_MERGING_COPIES * largest_run_bytes):
                 for run, segment in work.pool.map(partial(_merged, work.outbox, self.files.place), runs):
                     work.commit([segment], run)
 
@@ -133,15 +153,26 @@ def _to_merge(files: IndexFiles, is_worthwhile: Callable[[File, File], bool]) ->
     return [run for run in runs_of(files.segments, _rows, _SEGMENT_ROWS, can_follow) if len(run) > 1]
 
 
+def _is_worth_merging(earlier: File, later: File) -> bool:
+    """Tell whether to merge two neighbouring segments during a run.
+
+    A large segment is not written again for the sake of a small one, so each code is copied a few times in all.
+    """
+    return _rows(earlier) <= max(2 * _rows(later), _SMALL_SEGMENT)
+
+
 def _rows(file: File) -> int:
+    """Return the number of rows in a block or segment, including those of removed frames."""
     return file.counts["rows"]
 
 
 def _frames(blocks: list[File]) -> int:
+    """Return the number of rows in some blocks, without tombstones."""
     return sum(block.counts["frames"] for block in blocks)
 
 
 def _recipe(settings: Index) -> str:
+    """Return a quantizer's recipe: the settings that it depends on."""
     return f"{settings.type}-{settings.recall}"
 
 
@@ -151,38 +182,49 @@ def _recipe(settings: Index) -> str:
 def _joined(outbox: Outbox, place: str, files: list[File]) -> tuple[list[File], File]:
     """Write some blocks' live rows as one block, and return the old files with the new."""
     blocks = (Block.read(outbox.folder, file) for file in files)
-    return files, Block.joined(block.take(block.is_live) for block in blocks).put(outbox, place, span_of(*files))
+    joined = Block.joined(block.take(block.is_live) for block in blocks)
+    return files, joined.put(outbox, place, span_of(*files))
 
 
 def _train(outbox: Outbox, settings: Index, foreign: np.ndarray | None, files: IndexFiles) -> File:
-    """Train a quantizer on a sample of the index's vectors, and write it."""
+    """Train a quantizer on a sample of the index's vectors, and write it. `foreign` is as for `codes.train`."""
     from flobject_scale.search.index import codes
 
-    chosen = [block for block in files.blocks if block.counts["frames"]]
-    chosen = chosen[:: -(-len(chosen) // _SAMPLED_BLOCKS)]
-    share = codes.sample_size(files.frames) / _frames(chosen)
+    sample = _sample_of(outbox.folder, files.blocks, codes.sample_size(files.frames))
+    data, notes = codes.train(sample, files.frames, settings.type, settings.recall, foreign)
+    counts = {"frames": files.frames}
+    return outbox.put(files.place, "faiss", data, recipe=_recipe(settings), counts=counts, notes=notes)
+
+
+def _sample_of(folder: Folder, blocks: list[File], size: int) -> np.ndarray:
+    """Draw about `size` live vectors at random from evenly spaced blocks, as (n, d) float16."""
+    not_empty = [file for file in blocks if file.counts["frames"]]
+    step = math.ceil(len(not_empty) / _SAMPLED_BLOCKS)
+    sampled = not_empty[::step]
+    share = size / _frames(sampled)
     random = np.random.default_rng(0)
     parts = []
-    for block in (Block.read(outbox.folder, file) for file in chosen):
-        live = np.flatnonzero(block.is_live)
-        parts.append(block.vectors[np.sort(random.permutation(live)[: int(np.ceil(share * len(live)))])])
-    data, notes = codes.train(np.concatenate(parts), files.frames, settings.type, settings.recall, foreign)
-    return outbox.put(
-        files.place, "faiss", data, recipe=_recipe(settings), counts={"frames": files.frames}, notes=notes
-    )
+    for file in sampled:
+        block = Block.read(folder, file)
+        live_rows = np.flatnonzero(block.is_live)
+        drawn_rows = random.permutation(live_rows)[: math.ceil(share * len(live_rows))]
+        parts.append(block.vectors[np.sort(drawn_rows)])
+    return np.concatenate(parts)
 
 
 def _encode(outbox: Outbox, place: str, quantizer: File, blocks: list[File]) -> File:
     """Write the segment that holds the codes of some blocks' live rows."""
     from flobject_scale.search.index import codes
 
-    def live_vectors(file: File) -> tuple[np.ndarray, np.ndarray]:
+    def vectors_and_ids(file: File) -> tuple[np.ndarray, np.ndarray]:
         block = Block.read(outbox.folder, file)
         rows = np.flatnonzero(block.is_live)
-        return block.vectors[rows], span_of(file)[0] << codes.ROW_BITS | rows
+        first_serial, _ = span_of(file)
+        return block.vectors[rows], (first_serial << codes.ROW_BITS) | rows
 
-    data = codes.encoded(outbox.folder.fetch(quantizer), map(live_vectors, blocks))
-    recipe, counts = quantizer.sha256, {"rows": _frames(blocks)}
+    data = codes.encoded(outbox.folder.fetch(quantizer), map(vectors_and_ids, blocks))
+    recipe = quantizer.sha256
+    counts = {"rows": _frames(blocks)}
     return outbox.put(place, "faiss", data, recipe=recipe, span=span_of(*blocks), counts=counts, notes=quantizer.notes)
 
 
@@ -190,6 +232,8 @@ def _merged(outbox: Outbox, place: str, files: list[File]) -> tuple[list[File], 
     """Write several segments as one, and return the old files with the new."""
     from flobject_scale.search.index import codes
 
-    data, first = codes.merged(map(outbox.folder.fetch, files)), files[0]
-    span, counts = span_of(*files), {"rows": sum(map(_rows, files))}
+    data = codes.merged(map(outbox.folder.fetch, files))
+    first = files[0]  # all have the same quantizer, and so the same recipe and notes
+    span = span_of(*files)
+    counts = {"rows": sum(map(_rows, files))}
     return files, outbox.put(place, "faiss", data, recipe=first.recipe, span=span, counts=counts, notes=first.notes)
