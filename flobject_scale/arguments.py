@@ -4,7 +4,6 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_type_hints
 
@@ -97,7 +96,10 @@ class SearchOptions:
 
 
 def search_parameters(reader_for: Callable[[str, SearchOption], object]) -> list[inspect.Parameter]:
-    """Return a keyword parameter for each search option, annotated with the `Option` or `Query` that reads it."""
+    """Return a keyword parameter for each search option, for a signature that Typer or FastAPI reads.
+
+    `reader_for(name, option)` gives the parameter's annotation: Typer's `Option`, or FastAPI's `Query`.
+    """
     parameters = []
     for name, hint in get_type_hints(SearchOptions, include_extras=True).items():
         value_type, declared = get_args(hint)
@@ -110,16 +112,21 @@ def search_parameters(reader_for: Callable[[str, SearchOption], object]) -> list
 
 
 def checked_filters(filters: Mapping[str, Any]) -> Filters:
-    """Return the filters with a list for each that takes several values, since an iterator can be read only once."""
-    for unknown in filters.keys() - FILTERS.keys():
-        raise TypeError(f"{unknown!r} is no filter; there are {', '.join(FILTERS)}")
+    """Check the filters' names, flags and bounds, and return a copy.
+
+    In the copy, each filter that takes several values is a list, since an iterator can be read only once.
+    """
+    for name in filters:
+        if name not in FILTERS:
+            raise TypeError(f"{name!r} is no filter; there are {', '.join(FILTERS)}")
     checked = dict(filters)
     for name, declared in FILTERS.items():
         if declared.kind in _LIST_KINDS:
             checked[name] = listed(filters.get(name) or ())
         if declared.kind == "flags":
-            for unknown in set(checked[name]) - set(FLAGS):
-                raise UsageError(f"there is no flag {unknown!r}; choose from {', '.join(FLAGS)}")
+            for flag in checked[name]:
+                if flag not in FLAGS:
+                    raise UsageError(f"there is no flag {flag!r}; choose from {', '.join(FLAGS)}")
     for quantity, (least, most) in ranges_in(checked).items():
         if not least <= most:
             raise UsageError(f"no {quantity} is at least {least:g} and at most {most:g}")
@@ -134,9 +141,12 @@ def limits_whole_shots(name: str) -> bool:
 
 
 def has_shot_limits(filters: Mapping[str, Any]) -> bool:
-    """Tell whether any of some checked filters goes by a column of the shots table."""
-    values = (value for name, value in filters.items() if limits_whole_shots(name))
-    return any(bool(value) if isinstance(value, list) else value is not None for value in values)
+    """Tell whether any filter that goes by a column of the shots table is set. They must be `checked_filters`."""
+    for name, value in filters.items():
+        is_set = bool(value) if isinstance(value, list) else value is not None
+        if is_set and limits_whole_shots(name):
+            return True
+    return False
 
 
 def ranges_in(filters: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
@@ -154,7 +164,14 @@ def ranges_in(filters: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
 
 def listed(names: Names) -> list[str]:
     """Return one name, or several, as a list of strings."""
-    return [os.fspath(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]
+    if isinstance(names, str | os.PathLike):
+        return [os.fspath(names)]
+    return [os.fspath(name) for name in names]
+
+
+def optional_path(name: Name | None) -> str | None:
+    """Return a path as a string, or None if none was given."""
+    return os.fspath(name) if name else None
 
 
 def require_at_least(least: float, /, **values: float) -> None:
@@ -165,8 +182,9 @@ def require_at_least(least: float, /, **values: float) -> None:
 
 
 def box_in(text: str) -> tuple[float, ...]:
-    """Return the x, y, width and height that a text gives."""
-    with suppress(ValueError):
-        if len(box := tuple(map(float, text.split(",")))) == 4:
-            return box
-    raise UsageError("a box is X,Y,WIDTH,HEIGHT in the picture's pixels, as in 40,30,200,120")
+    """Parse a box that is written as "X,Y,WIDTH,HEIGHT"."""
+    try:
+        x, y, width, height = map(float, text.split(","))
+    except ValueError:
+        raise UsageError("a box is X,Y,WIDTH,HEIGHT in the picture's pixels, as in 40,30,200,120") from None
+    return x, y, width, height

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flobject_scale.api.store import Store, open_store
-from flobject_scale.arguments import Name, Names, listed, require_at_least
+from flobject_scale.arguments import Name, Names, listed, optional_path, require_at_least
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import absolute
 from flobject_scale.progress import Progress
@@ -66,20 +66,21 @@ def classify(
     from flobject_scale.objects.analyzer import Analyzer, load_model
 
     require_at_least(1, repeats=repeats)
-    chosen, progress = Settings.of(choices_from(config, settings or {})), Progress(quiet)
+    in_force = Settings.of(choices_from(config, settings or {}))
+    progress = Progress(quiet)
     if model and learn_from:
         raise UsageError("give --model or --learn-from, not both")
-    if analyzer := model if isinstance(model, Analyzer | None) else load_model(model):
-        chosen = chosen.model_copy(update={"features": analyzer.settings.features})
-    labelled = read_labelled(os.fspath(data), Reading(group, crop, grey, _text(root)), chosen, progress)
-    other, teacher = (
-        read_labelled(os.fspath(name), Reading(group, crop, grey, optional=True), chosen, progress) if name else None
-        for name in (test, learn_from)
-    )
+    analyzer = model if isinstance(model, Analyzer | None) else load_model(model)
+    if analyzer:
+        in_force = in_force.model_copy(update={"features": analyzer.settings.features})
+    labelled = read_labelled(os.fspath(data), Reading(group, crop, grey, optional_path(root)), in_force, progress)
+    lenient = Reading(group, crop, grey, optional=True)  # the other sets may lack the columns for `group` and `crop`
+    other = read_labelled(os.fspath(test), lenient, in_force, progress) if test else None
+    teacher = read_labelled(os.fspath(learn_from), lenient, in_force, progress) if learn_from else None
     tables = evaluate_classify(
-        labelled, chosen, progress, other=other, teacher=teacher, analyzer=analyzer, repeats=repeats, curves=curves
+        labelled, in_force, progress, other=other, teacher=teacher, analyzer=analyzer, repeats=repeats, curves=curves
     )
-    return {table.name: _saved(table, out, chosen) for table in tables}
+    return {table.name: _saved(table, out, in_force) for table in tables}
 
 
 def objectness(
@@ -119,14 +120,14 @@ def objectness(
     require_at_least(1, frames=frames)
     if threshold is not None and not 0 <= threshold <= 1:
         raise UsageError(f"threshold cannot be {threshold}; give a value from 0 to 1")
-    analyzer, threshold = (
-        model if isinstance(model, Analyzer) else load_model(model),
-        THRESHOLD if threshold is None else threshold,
-    )
+    if threshold is None:
+        threshold = THRESHOLD
+    analyzer = model if isinstance(model, Analyzer) else load_model(model)
     analyze = partial(analyzer.analyze, threshold=threshold)
     if annotations and not masks and len(listed(sources)) == 1:
-        given = AnnotatedSet(os.fspath(annotations), listed(sources)[0], only=_text(only))
-        pictures = (each[1:] for each in annotated_pictures(given, {}, analyzer.settings, Progress(quiet)))
+        given = AnnotatedSet(os.fspath(annotations), listed(sources)[0], only=optional_path(only))
+        annotated = annotated_pictures(given, {}, analyzer.settings, Progress(quiet))
+        pictures = ((picture, truth) for _name, picture, truth in annotated)
         return _saved(evaluate_boxes(analyze, pictures), out, analyzer.settings)
     if annotations or only or not masks:
         raise UsageError("give --masks, or else --annotations and one folder of images")
@@ -157,9 +158,9 @@ def retrieval(
     from flobject_scale.evaluation.retrieval import evaluate_retrieval
 
     require_at_least(1, queries=queries)
-    store = _opened(store)
-    options: dict = {"by": by, "queries": queries, "rerank": rerank}
-    table = store.searching(lambda searcher: evaluate_retrieval(searcher, os.fspath(data), store.progress, **options))
+    store = _as_store(store)
+    evaluate = partial(evaluate_retrieval, by=by, queries=queries, rerank=rerank)
+    table = store.searching(lambda searcher: evaluate(searcher, os.fspath(data), store.progress))
     return _saved(table, out, store.settings())
 
 
@@ -175,10 +176,13 @@ def motion(
     from flobject_scale.evaluation.motion import evaluate_motion
 
     require_at_least(1, queries=queries)
-    store = _opened(store)
+    store = _as_store(store)
     settings = store.settings()
-    asked = (Reader(Folder(absolute(test_store), settings.store)) if test_store else store.reader).catalogue()
-    table = store.searching(lambda searcher: evaluate_motion(searcher, asked, store.progress, by=by, queries=queries))
+    query_reader = Reader(Folder(absolute(test_store), settings.store)) if test_store else store.reader
+    query_catalogue = query_reader.catalogue()
+    table = store.searching(
+        lambda searcher: evaluate_motion(searcher, query_catalogue, store.progress, by=by, queries=queries)
+    )
     return _saved(table, out, settings)
 
 
@@ -249,26 +253,24 @@ def detect(
 
 
 def _test_set(
-    store: Store | Name, annotations: Name, images: Name, *lists: Name | None
+    store: Store | Name, annotations: Name, images: Name, classes: Name | None, only: Name | None, synonyms: Name | None
 ) -> tuple[LabelledImages, Iterable[Case]]:
+    """Return a store's labelled images, and the test cases of an annotated set to try them on."""
     from flobject_scale.evaluation.annotated import cases
     from flobject_scale.labels.formats.sets import AnnotatedSet
 
-    store = _opened(store)
+    store = _as_store(store)
     labelled = store.searching(store.labelled)
-    given = AnnotatedSet(os.fspath(annotations), os.fspath(images), *map(_text, lists))
+    given = AnnotatedSet(os.fspath(annotations), os.fspath(images), *map(optional_path, (classes, only, synonyms)))
     return labelled, cases(labelled, given, store.progress)
 
 
-def _opened(store: Store | Name) -> Store:
+def _as_store(store: Store | Name) -> Store:
     return store if isinstance(store, Store) else open_store(store)
 
 
-def _text(name: Name | None) -> str | None:
-    return os.fspath(name) if name else None
-
-
 def _saved(table: Table, out: Name | None, settings: Settings) -> Table:
+    """Return a table, after saving it in the folder `out` if there is one."""
     if out:
         table.save(Folder(absolute(out), settings.store))
     return table

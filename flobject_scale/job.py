@@ -11,10 +11,11 @@ STDOUT_MARK = "result: "  # a job has one log, so this starts each line of resul
 
 
 def unmet(requirements: list[str]) -> list[str]:
+    """Return the pip requirements that this Python lacks, or has in a version that does not fit."""
     lacking = []
     for requirement in map(Requirement, requirements):
-        found = next(iter(metadata.distributions(name=requirement.name)), None)
-        if not (found and requirement.specifier.contains(found.version, prereleases=True)):
+        installed = next(iter(metadata.distributions(name=requirement.name)), None)
+        if not (installed and requirement.specifier.contains(installed.version, prereleases=True)):
             lacking.append(str(requirement))
     return lacking
 
@@ -35,6 +36,7 @@ class _Marked:
 
 
 def main() -> None:
+    """Check that the cluster has what the package needs, and then run the command line with its results marked."""
     if lacking := unmet(Path(NEEDS).read_text().splitlines()):
         sys.exit(
             f"error: the cluster lacks {', '.join(lacking)}; build its image from deploy/Dockerfile, or install those"

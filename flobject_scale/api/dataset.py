@@ -72,24 +72,30 @@ class Dataset:
 def frames_dataset(catalogue: Catalogue, names: Sequence[str] | None, filters: Filters) -> Dataset:
     """Return the frames that pass the filters and are not blank, in the store's order."""
     columns = Columns(catalogue)
-    names = _checked(names, [*_FRAME_COLUMNS, *columns.computed], [*columns.types, *BULKY])
+    names = _chosen_columns(names, [*_FRAME_COLUMNS, *columns.computed], [*columns.types, *BULKY])
     chosen = FrameChoice(catalogue, filters)
     is_bulky = any(name in BULKY for name in names)
     batches = batches_of_frames(chosen, _PICTURES_A_PART) if is_bulky else batches_of_frames(chosen)
-    parts = [Part(sum(len(rows) for _, rows in batch), partial(columns.of_frames, batch, names)) for batch in batches]
-    return Dataset(columns.of_frames([], names).schema, parts)
+    parts = []
+    for batch in batches:
+        row_count = sum(len(rows) for _shard, rows in batch)
+        parts.append(Part(row_count, partial(columns.of_frames, batch, names)))
+    empty = columns.of_frames([], names)
+    return Dataset(empty.schema, parts)
 
 
 def shots_dataset(catalogue: Catalogue, names: Sequence[str] | None, filters: Filters, access: Access) -> Dataset:
     """Return the shots that pass the filters, by source and time."""
     columns = Columns(catalogue)
-    names = _checked(names, [*_SHOT_COLUMNS, *columns.computed], columns.types)
+    names = _chosen_columns(names, [*_SHOT_COLUMNS, *columns.computed], columns.types)
     shots = sorted_shots(catalogue, ShotChooser(catalogue, filters, access).all())
     parts = [Part(len(batch), partial(columns.of_shots, batch, names)) for batch in batches_of_shots(shots)]
-    return Dataset(columns.of_shots(shots.slice(0, 0), names).schema, parts)
+    empty = columns.of_shots(shots.slice(0, 0), names)
+    return Dataset(empty.schema, parts)
 
 
-def _checked(names: Sequence[str] | None, default: Sequence[str], known: Collection[str]) -> Sequence[str]:
+def _chosen_columns(names: Sequence[str] | None, default: Sequence[str], known: Collection[str]) -> Sequence[str]:
+    """Return the columns that a caller named, after checking that they are `known`. None means the `default` ones."""
     if names is None:
         return default
     if not names:

@@ -51,38 +51,40 @@ class Search(SearchOptions):
         In a large store, filters that are costly to apply are first tried on the best hits alone.
         """
         filters = checked_filters(filters)
-        # A costly filter reads the shots table or a column. The index has what the others need.
-        costly = {name for name in filters if name == "where" or limits_whole_shots(name)}
-        has_costly = has_shot_limits(filters) or filters.get("where") is not None
+        has_costly_filter = has_shot_limits(filters) or filters.get("where") is not None
         is_large = searcher.catalogue.total("frames") > _FEW_FRAMES
         # A shortlist must be drawn from the shots that pass, since its length changes the order.
-        if has_costly and is_large and not (self.rerank or self._is_for_an_object):
-            cheap = cast(Filters, {name: value for name, value in filters.items() if name not in costly})
-            if hits := self._best_that_pass(searcher, filters, FrameFilter.of(searcher.catalogue, cheap)):
+        has_shortlist = self.rerank or self._is_for_an_object
+        if has_costly_filter and is_large and not has_shortlist:
+            hits = self._search_then_filter(searcher, filters)
+            if hits:
                 return hits
         return self._hits_among(searcher, FrameFilter.of(searcher.catalogue, filters))
 
-    def _best_that_pass(self, searcher: Searcher, filters: Filters, loose: FrameFilter) -> list[Hit]:
-        """Search with a looser filter, and apply the whole one to the best hits alone. Return none if too few pass."""
+    def _search_then_filter(self, searcher: Searcher, filters: Filters) -> list[Hit]:
+        """Search with the cheap filters only, and apply the rest to the best hits. Return none if too few pass."""
+        # A costly filter reads the shots table or a column. The index has what the others need.
+        cheap = {name: value for name, value in filters.items() if name != "where" and not limits_whole_shots(name)}
+        loosely_allowed = FrameFilter.of(searcher.catalogue, cast(Filters, cheap))
         for factor in _CANDIDATES_PER_HIT:
             count = self.k * factor
-            candidates = replace(self, k=count)._hits_among(searcher, loose)
+            candidates = replace(self, k=count)._hits_among(searcher, loosely_allowed)
             allowed = FrameFilter.of(searcher.catalogue, filters, among={hit.source_id for hit in candidates})
             hits = [hit for hit in candidates if allowed.allows_part(hit.source_id, hit.start)]
-            if len(hits) >= self.k or len(candidates) < count:
+            has_seen_all = len(candidates) < count
+            if len(hits) >= self.k or has_seen_all:
                 return hits[: self.k] if self.text is None else TextHits(hits[: self.k])
         return []
 
     def _hits_among(self, searcher: Searcher, allowed: FrameFilter) -> list[Hit]:
-        """Run this kind of search over the allowed frames."""
-        least = self.min_score or 0
+        """Search the allowed frames by text, object or scene, and leave out the hits that score too little."""
         if self.text is not None:
-            if self.min_score is None:
-                least = FITTING_SCORE
-            return search_text(searcher, self.text, self.k, allowed, least)
+            min_score = FITTING_SCORE if self.min_score is None else self.min_score
+            return search_text(searcher, self.text, self.k, allowed, min_score)
+        min_score = self.min_score or 0
         if self._is_for_an_object:
-            return [hit for hit in self._object_hits(searcher, allowed) if hit.score >= least]
-        return [hit for hit in self._scene_hits(searcher, allowed) if hit.score >= least][: self.k]
+            return [hit for hit in self._object_hits(searcher, allowed) if hit.score >= min_score]
+        return [hit for hit in self._scene_hits(searcher, allowed) if hit.score >= min_score][: self.k]
 
     @property
     def _is_for_an_object(self) -> bool:
@@ -106,13 +108,14 @@ class Search(SearchOptions):
             same.append(
                 replace(hit, frame_id=sighting.frame_id, score=score, same=True, ambiguous=sighting.is_ambiguous)
             )
-        return [*sorted(best_first(same), key=lambda hit: hit.ambiguous), *similar.values()]
+        sure_ones_first = sorted(best_first(same), key=lambda hit: hit.ambiguous)
+        return [*sure_ones_first, *similar.values()]
 
     def _sightings(self, searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Sighting]:
         """Yield where `match` finds the picture, and stop once `k` of those places have a sure time."""
         sure_count = 0
-        found = sightings_of(searcher, picture, self.by or searcher.default_by, allowed, is_quick=True)
-        for sighting in islice(found, max(self.k, _LEAST_SIGHTINGS)):
+        sightings = sightings_of(searcher, picture, self.by or searcher.default_by, allowed, is_quick=True)
+        for sighting in islice(sightings, max(self.k, _LEAST_SIGHTINGS)):
             yield sighting
             if not sighting.is_ambiguous:
                 sure_count += 1
@@ -129,6 +132,7 @@ class Search(SearchOptions):
         return best[0].score if best else 0
 
     def _object_hits(self, searcher: Searcher, allowed: FrameFilter) -> Sequence[Hit]:
+        """Search for the object in the image's `box`, or else for the discovered object `object_id`."""
         from flobject_scale.objects.search import search_box, search_object
 
         shortlist = OBJECT_SHORTLIST if self.shortlist is None else self.shortlist

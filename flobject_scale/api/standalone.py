@@ -37,8 +37,9 @@ def plan(
     from flobject_scale.ingest.trial import try_extraction
 
     require_at_least(1, sample=sample)
-    chosen = Settings.of(choices_from(config, settings or {}, {"features.set": features} if features else {}))
-    return pipeline.plan(try_extraction(listed(sources), listed(exclude), chosen, sample, Progress(quiet)))
+    in_force = Settings.of(choices_from(config, settings or {}, {"features.set": features} if features else {}))
+    trial = try_extraction(listed(sources), listed(exclude), in_force, sample, Progress(quiet))
+    return pipeline.plan(trial)
 
 
 def align(
@@ -58,12 +59,13 @@ def align(
     from flobject_scale.export.hits import save_alignment
     from flobject_scale.media.framing import read_picture
 
-    chosen = Settings.of(choices_from(config, settings or {}))
+    in_force = Settings.of(choices_from(config, settings or {}))
     if out is not None and not str(out).lower().endswith(".flo"):
         raise UsageError(f"--out {out} should name a .flo file")
-    place, name = posixpath.split(absolute(out)) if out else ("", "")
-    ours, theirs = read_picture(first, chosen), read_picture(second, chosen)
-    alignment = align_pictures(ours, theirs, chosen.align)
+    folder_uri, name = posixpath.split(absolute(out)) if out else ("", "")
+    first_picture = read_picture(first, in_force)
+    second_picture = read_picture(second, in_force)
+    alignment = align_pictures(first_picture, second_picture, in_force.align)
     if out:
-        save_alignment(Folder(place, chosen.store), name, alignment, theirs)
+        save_alignment(Folder(folder_uri, in_force.store), name, alignment, second_picture)
     return alignment

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
-from flobject_scale.arguments import Filters, Name, Names, SearchOptions, checked_filters, listed
+from flobject_scale.arguments import Filters, Name, Names, SearchOptions, checked_filters, listed, optional_path
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import Info, absolute
 from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
@@ -169,8 +169,10 @@ class Store:
             with self._working(local=True, dropped_index=by) as work:
                 pipeline.drop_index(work, by)
             return
-        if by == "text" and (cost := self.text_cost()).frames:
-            self.progress.note(f"index by text: {cost}")
+        if by == "text":
+            cost = self.text_cost()
+            if cost.frames:
+                self.progress.note(f"index by text: {cost}")
         with self._working("index", new_index=by) as work:
             pipeline.index(work, by)
 
@@ -193,7 +195,7 @@ class Store:
         from flobject_scale import pipeline
         from flobject_scale.labels.formats.sets import AnnotatedSet
 
-        list_files = (os.fspath(name) if name else None for name in (classes, only, synonyms))
+        list_files = map(optional_path, (classes, only, synonyms))
         with self._working("import-labels", new=True) as work:
             return pipeline.import_labels(work, AnnotatedSet(os.fspath(annotations), os.fspath(images), *list_files))
 
@@ -272,11 +274,11 @@ class Store:
         """Write the discovered objects into a folder as pictures and COCO instances, of any of `labels` if given."""
         from flobject_scale.export.coco import export_objects
 
-        write = partial(
+        export = partial(
             export_objects, sources=listed(sources), labels=listed(labels), min_score=min_score, full_size=full_size
         )
         target = Folder(absolute(out), self.folder.access)
-        return self.reader.consistently(lambda catalogue: write(catalogue, self.settings(), target, self.progress))
+        return self.reader.consistently(lambda catalogue: export(catalogue, self.settings(), target, self.progress))
 
     def compact(self) -> Compacted:
         """Join small files of frames, features, annotations and index into fewer, larger ones."""
@@ -317,9 +319,10 @@ class Store:
         plan = partial(plan_removal, request=request, access=self.settings().source)
         # Opening a store for work can upgrade or repair it, which a dry run or a refusal must not.
         catalogue, removal = self.reader.consistently(lambda catalogue: (catalogue, plan(catalogue)))
-        if dry_run and not undo:
-            removal.notes.append(removal.summary(catalogue))
-        if not dry_run:
+        if dry_run:
+            if not undo:
+                removal.notes.append(removal.summary(catalogue))
+        else:
             with self._editing() as work:
                 if work.state.length != catalogue.state.length:  # the store has changed since the plan
                     removal = plan(work.catalogue)
@@ -355,7 +358,7 @@ class Store:
         """Write the HTML report, by default into the store. Returns where it is."""
         from flobject_scale.report.page import write_report
 
-        return write_report(self.reader, self.folder, os.fspath(out) if out else None, self.choices)
+        return write_report(self.reader, self.folder, optional_path(out), self.choices)
 
     def export_pairs(self, out: Name, sources: Names = ()) -> int:
         """Write frame pairs and their dense flow into a folder. The store needs `extract.keep_pairs`."""
@@ -511,7 +514,7 @@ class Store:
         return self.searching(read)
 
     def duplicates(self, sources: Names = (), *, against: Names = (), prefer: Names = ()) -> list[Duplicate]:
-        """Compare what is new with the rest, and return the stretches that sources share.
+        """Compare what is new with the rest, and return the spans that sources share.
 
         With `sources`, only pairs with a side among them are returned, and with `against`, only if the other is there.
         Among copies that are equally good, the one to keep is from the files, folders or globs of `prefer`.
@@ -582,6 +585,7 @@ class Store:
 
     @cached_property
     def reader(self) -> Reader:
+        """The reader that gives the store's latest commit."""
         return Reader(self.folder)
 
     def searching(self, read: Callable[[Searcher], Result]) -> Result:
@@ -605,7 +609,8 @@ class Store:
 
         labelled = self._labelled  # read once, as another thread may replace it
         if labelled is None or labelled.searcher is not searcher:
-            labelled = self._labelled = LabelledImages(searcher)
+            labelled = LabelledImages(searcher)
+            self._labelled = labelled
         return labelled
 
     def _refresh_report(self) -> None:
@@ -616,7 +621,10 @@ class Store:
             self.progress.note(f"report: {self.report()}")
 
     def _editing(self) -> AbstractContextManager[Work]:
-        """Open the store for a change that encodes nothing, so that a choice of features is not remembered."""
+        """Open the store for a small change in this process, such as a removal.
+
+        Such a change encodes nothing, so the caller's choices of features and models are left out, and not remembered.
+        """
         return self._without("features.set", *MOVABLE)._working(local=True)
 
     def _without(self, *settings: str) -> Store:
@@ -627,7 +635,7 @@ class Store:
     def _working(self, command: str = "", *, local: bool = False, **options: Any) -> Iterator[Work]:
         """Open the store for batch work, and keep its report true to how that work ends.
 
-        `command` is the name that the log records. `local` works in this process, without Ray.
+        `command` is the name that the log records; a dry run has none. `local` works in this process, without Ray.
         The other options are those of `upkeep.opening.working`.
         """
         from flobject_scale.report.page import keeping_current

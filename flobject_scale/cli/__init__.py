@@ -30,7 +30,7 @@ from flobject_scale.progress import printable
 
 _REASON_LENGTH = 200
 
-JOBS = {
+HELP_SECTIONS = {
     "Start": "demo plan run status serve",
     "Find": "search match duplicates shots export",
     "Objects and motion": "analyze discover groups motion align",
@@ -41,19 +41,19 @@ JOBS = {
 }
 
 
-class _ByJob(TyperGroup):
-    """Lists the commands in `--help` under the headings of `JOBS`."""
+class _GroupedHelp(TyperGroup):
+    """Lists the commands in `--help` under the headings of `HELP_SECTIONS`."""
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
-        for job, names in JOBS.items():
+        for heading, names in HELP_SECTIONS.items():
             rows = [(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names.split()]
-            with formatter.section(job):
+            with formatter.section(heading):
                 formatter.write_dl(rows)
 
 
 app = typer.Typer(
-    cls=_ByJob,
+    cls=_GroupedHelp,
     help="Search, cut and deduplicate more video than you can watch, and learn from its motion what objects look like.",
     add_completion=False,
     no_args_is_help=True,
@@ -76,7 +76,8 @@ def main() -> None:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(error.exit_code)
     except Exception as error:
-        if not (message := _explanation(error)):
+        message = _explanation(error)
+        if not message:
             raise
         sys.exit(f"error: {printable(message)}")
 

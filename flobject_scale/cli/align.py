@@ -31,7 +31,9 @@ def align(
     alignment = standalone.align(first, second, out=out, settings=settings.flat())
     terms = {term: getattr(alignment, term) for term in ("energy", "data", "displacement", "smoothness")}
     lines = [f"{term:<14}{value:>16,.0f}" for term, value in terms.items()]
-    show({"flow": out, **terms}, [*lines, f"wrote {out}, {out[:-4]}.warped.png and {out[:-4]}.flow.png"], as_json)
+    stem = out[: -len(".flo")]
+    lines.append(f"wrote {out}, {stem}.warped.png and {stem}.flow.png")
+    show({"flow": out, **terms}, lines, as_json)
 
 
 @app.command()
@@ -57,9 +59,10 @@ def motion(
         fields.append(asdict(hit) | save_field(folder, name, prediction, number))
         lines.append(f"{name}.flo and .arrows.jpg: from {hit.source} at {clock(hit.time)}, score {hit.score:.3f}")
     clip = None
-    if (chosen := prediction.liveliest()) is None:
+    liveliest = prediction.liveliest()
+    if liveliest is None:
         store.progress.note("nothing moves on its own in these neighbours, so there is no clip; try a larger -k")
     else:
-        clip = save_clip(folder, stem, prediction, chosen)
-        lines.append(f"{stem}.motion.mp4: the moving things of {prediction.hits[chosen].source}")
+        clip = save_clip(folder, stem, prediction, liveliest)
+        lines.append(f"{stem}.motion.mp4: the moving things of {prediction.hits[liveliest].source}")
     show({"image": image, "fields": fields, "clip": clip}, lines, as_json)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option, Typer
 
 from flobject_scale.cli.options import AsJson, Images, Threshold, with_analyzer
-from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
+from flobject_scale.cli.show import for_each_input, out_folder, show, stems_of_images
 
 if TYPE_CHECKING:
     from flobject_scale.objects.analyzer import Analyzer
@@ -41,4 +41,4 @@ def analyze(
         noun = "object" if len(analysis.objects) == 1 else "objects"
         show(record, [f"{image}: {len(analysis.objects)} {noun}, in {arrays}"], as_json)
 
-    each_input(list(stems), answer, "image", as_json)
+    for_each_input(list(stems), answer, "image", as_json)

@@ -92,9 +92,10 @@ def index(
         if by != "text" or drop:
             raise UsageError("--dry-run is for building the index --by text")
         cost = store.text_cost()
-        return show(asdict(cost), [f"it would encode {cost}" if cost.frames else "the index is current"], as_json)
+        show(asdict(cost), [f"it would encode {cost}" if cost.frames else "the index is current"], as_json)
+        return
     store.index(by, drop=drop)
-    return show_status(store.status(), as_json)
+    show_status(store.status(), as_json)
 
 
 @app.command()
@@ -120,11 +121,12 @@ def compute(
         if dry_run:
             raise UsageError("--drop has no dry run; `flobject status` shows how many frames a column has")
         frames = store.drop_column(function, sources or ())
-        return show({"dropped": frames}, [f"dropped the values of {frames:,} frames"], as_json)
+        show({"dropped": frames}, [f"dropped the values of {frames:,} frames"], as_json)
+        return
     with redirect_stdout(sys.stderr):  # the function may print
         result = store.compute(function, sources or (), dry_run=dry_run)
-    done = "are due for" if dry_run else "were computed by"
-    return show(asdict(result), [f"{result.frames:,} frames {done} {result.name}"], as_json)
+    verb = "are due for" if dry_run else "were computed by"
+    show(asdict(result), [f"{result.frames:,} frames {verb} {result.name}"], as_json)
 
 
 @app.command()

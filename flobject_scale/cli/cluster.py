@@ -33,21 +33,21 @@ def plan(
     """Estimate a run's core-hours and storage from a sample."""
     from flobject_scale.api import standalone
 
-    found = standalone.plan(
+    estimate = standalone.plan(
         sources, exclude=exclude or (), sample=sample, features=features, settings=assignments(sets), config=config
     )
-    stages = ", ".join(f"{stage} {_duration(hours)}" for stage, hours in found.core_hours.items())
-    frames = f"{found.frames:,}"
-    if found.videos:
-        frames += f", from {_duration(found.video_hours)} of video"
+    stages = ", ".join(f"{stage} {_duration(hours)}" for stage, hours in estimate.core_hours.items())
+    frames = f"{estimate.frames:,}"
+    if estimate.videos:
+        frames += f", from {_duration(estimate.video_hours)} of video"
     lines = {
-        "sources": f"{found.videos:,} videos and {found.images:,} images, {_size(found.source_bytes)}",
-        "sample": f"{found.sampled:,} of them, on this machine; what follows is an estimate",
+        "sources": f"{estimate.videos:,} videos and {estimate.images:,} images, {_size(estimate.source_bytes)}",
+        "sample": f"{estimate.sampled:,} of them, on this machine; what follows is an estimate",
         "frames": frames,
-        "one core": f"{_duration(sum(found.core_hours.values()))}: {stages} at most",
-        "store": f"{_size(found.store_bytes)}, of which the index is {_size(found.index_bytes)}",
+        "one core": f"{_duration(sum(estimate.core_hours.values()))}: {stages} at most",
+        "store": f"{_size(estimate.store_bytes)}, of which the index is {_size(estimate.index_bytes)}",
     }
-    show(asdict(found), (f"{label:<12}{text}" for label, text in lines.items()), as_json)
+    show(asdict(estimate), (f"{label:<12}{text}" for label, text in lines.items()), as_json)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -74,16 +74,13 @@ def submit(
         choices = ", ".join(map(" ".join, commands))
         raise UsageError(f"give one of --list, --follow, --stop, or `--` and a batch command: {choices}")
     if not words:
-        jobs = Jobs(address)
-        if follow:
-            raise Exit(_follow(jobs, follow))
-        listed = [jobs.stop(stop)] if stop else jobs.all()
-        for job in listed:
-            show(asdict(job), [_job_line(job)], as_json)
+        _manage_jobs(Jobs(address), follow, stop, as_json)
         return
+
+    options = ["--json"] if as_json else []
+    command_line = [" ".join(names), *options, *words[len(names) :]]
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--json"] if as_json else []
-        _, *arguments = packed(commands[names], [" ".join(names), *options, *words[len(names) :]], Path(folder))
+        _name, *arguments = packed(commands[names], command_line, Path(folder))
         jobs = Jobs(address)
         job_id = jobs.submit([*names, *arguments], Path(folder))
     if detach:
@@ -93,11 +90,20 @@ def submit(
         raise Exit(_follow(jobs, job_id))
 
 
+def _manage_jobs(jobs: "Jobs", follow: str | None, stop: str | None, as_json: bool) -> None:
+    """Follow the job with the id `follow`, or stop the one with the id `stop`, or else list all."""
+    if follow:
+        raise Exit(_follow(jobs, follow))
+    listed = [jobs.stop(stop)] if stop else jobs.all()
+    for job in listed:
+        show(asdict(job), [_job_line(job)], as_json)
+
+
 def _follow(jobs: "Jobs", job_id: str) -> int:
     """Print a job's results to stdout and the rest of its log to stderr, and return its exit code."""
     from flobject_scale.job import STDOUT_MARK
 
-    has_explained = False
+    has_explained = False  # whether the job's own log has said why it failed
 
     def relay(line: str) -> None:
         nonlocal has_explained

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from flobject_scale.cli.options import AsJson, with_store, with_store_and_workers
-from flobject_scale.cli.show import each_input, show
+from flobject_scale.cli.show import for_each_input, show
 from flobject_scale.progress import clock, printable
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def match(
     def answer(query: str) -> None:
         show_matches(query, store.match(query, sources=source or ()), as_json)
 
-    each_input(list_queries(files, store.settings().source, videos=True), answer, "query", as_json)
+    for_each_input(list_queries(files, store.settings().source, videos=True), answer, "query", as_json)
 
 
 @app.command()
@@ -54,13 +54,13 @@ def duplicates(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Find the stretches that sources share. Run again, it compares only what is new. It deletes nothing."""
-    found = store.duplicates(sources or (), against=against or (), prefer=prefer or ())
+    """Find the spans that sources share. Run again, it compares only what is new. It deletes nothing."""
+    pairs = store.duplicates(sources or (), against=against or (), prefer=prefer or ())
     if as_json:
-        for pair in found:
+        for pair in pairs:
             print(json.dumps(vars(pair)))
     else:
-        for line in _duplicate_lines(found, is_grouped=not against):
+        for line in _duplicate_lines(pairs, is_grouped=not against):
             print(printable(line))
 
 
@@ -68,47 +68,44 @@ def show_matches(query: str, matches: list["Match"], as_json: bool) -> None:
     show({"query": query, "matches": list(map(asdict, matches))}, [query, *_match_lines(matches)], as_json)
 
 
-def _span(start: float | None, end: float | None) -> str:
+def _time_range(start: float | None, end: float | None) -> str:
+    """Format a span's start and end, or one time if they are equal."""
     return clock(start) if start == end else f"{clock(start)} to {clock(end)}"
 
 
 def _match_lines(matches: list["Match"]) -> Iterator[str]:
+    """Yield a table of one query's matches, with a footnote if any time is a guess."""
     yield f"  {'score':<7}{'in the query':<26}{'in the source':<27}source" if matches else "  no match"
-    for found in matches:
-        in_query = _span(found.query_start, found.query_end)
-        in_source = _span(found.start, found.end)
-        if found.ambiguous:
+    for match in matches:
+        in_query = _time_range(match.query_start, match.query_end)
+        in_source = _time_range(match.start, match.end)
+        if match.ambiguous:
             in_source = f"?{in_source}"
-        yield f"  {found.score:<7.2f}{in_query:<26}{in_source:<27}{found.source}"
-    if any(found.ambiguous for found in matches):
+        yield f"  {match.score:<7.2f}{in_query:<26}{in_source:<27}{match.source}"
+    if any(match.ambiguous for match in matches):
         yield "  ? the view is that source's, but the time is a guess"
 
 
 def _duplicate_lines(pairs: Iterable["Duplicate"], is_grouped: bool) -> Iterator[str]:
     """Yield the listing for people: groups of whole copies if `is_grouped`, the other pairs, and then the counts."""
     copies: list[Duplicate] = []
-    stretches: list[Duplicate] = []
+    spans: list[Duplicate] = []
     for pair in pairs:
         if is_grouped and pair.kind in ("identical", "whole"):
             copies.append(pair)
         else:
-            stretches.append(pair)
+            spans.append(pair)
     groups = _groups(copies)
     for keep, reasons in groups:
-        if keep:
-            yield f"keep  {keep}"
-        else:
-            yield "no file has all that the others have, as far as is known:"
-        label = "copy" if keep else "    "
-        yield from (f"{label}  {name}  ({reason})" for name, reason in sorted(reasons.items()) if name != keep)
+        yield from _group_lines(keep, reasons)
         yield ""
-    yield from map(_stretch_line, stretches)
-    count = f"shared stretches: {len(stretches):,}"
+    yield from map(_span_line, spans)
+    count = f"shared spans: {len(spans):,}"
     yield f"groups of whole copies: {len(groups):,}; other {count}" if is_grouped else count
 
 
 def _groups(copies: list["Duplicate"]) -> list[tuple[str | None, dict[str, str | None]]]:
-    """Return each group's file to keep, if it has one, and the reasons of its files."""
+    """Gather pairs of whole copies into groups. Return each one's file to keep, or None, and its files' reasons."""
     from scipy.cluster.hierarchy import DisjointSet
 
     # A group is known by its file to keep. Without one, it is the files that pairs connect.
@@ -116,18 +113,32 @@ def _groups(copies: list["Duplicate"]) -> list[tuple[str | None, dict[str, str |
     for pair in copies:
         if not pair.keep:
             undecided.merge(pair.a, pair.b)
-    groups = defaultdict[tuple[str | None, str], dict[str, str | None]](dict)
+    reasons_by_group: dict[tuple[str | None, str], dict[str, str | None]] = defaultdict(dict)
     for pair in copies:
-        representative = pair.keep or undecided[pair.a]
-        groups[pair.keep, representative] |= {pair.a: pair.a_reason, pair.b: pair.b_reason}
-    return [(keep, reasons) for (keep, _), reasons in groups.items()]
+        group_name = pair.keep or undecided[pair.a]
+        reasons_by_group[pair.keep, group_name] |= {pair.a: pair.a_reason, pair.b: pair.b_reason}
+    return [(keep, reasons) for (keep, _), reasons in reasons_by_group.items()]
 
 
-def _stretch_line(pair: "Duplicate") -> str:
-    a, b = pair.a, pair.b
-    if pair.a_end is not None:
-        a = f"{_span(pair.a_start, pair.a_end)} of {a}"
-        b = f"{_span(pair.b_start, pair.b_end)} of {b}"
+def _group_lines(keep: str | None, reasons: dict[str, str | None]) -> Iterator[str]:
+    """Yield a group of whole copies: the file to keep, and then each other file with the reason against it."""
+    if keep:
+        yield f"keep  {keep}"
+    else:
+        yield "no file has all that the others have, as far as is known:"
+    label = "copy" if keep else "    "
+    for name, reason in sorted(reasons.items()):
+        if name != keep:
+            yield f"{label}  {name}  ({reason})"
+
+
+def _span_line(pair: "Duplicate") -> str:
+    """Describe a span that two sources share, as in "0:05 to 0:09 of B is 1:00 to 1:04 of A"."""
+    a = pair.a
+    b = pair.b
+    if pair.a_end is not None:  # stills have no times
+        a = f"{_time_range(pair.a_start, pair.a_end)} of {a}"
+        b = f"{_time_range(pair.b_start, pair.b_end)} of {b}"
     if pair.kind == "partial" and pair.b_reason:
         return f"{b} is like {a}  ({pair.b_reason})"
     others = f", and in {pair.shared_by - 2:,} more" if pair.shared_by > 2 else ""

@@ -16,13 +16,16 @@ from flobject_scale.cli.status import show_status
 from flobject_scale.errors import FlobjectError, NoWeightsError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from flobject_scale.api.store import Store
 
 app = Typer()
 
 _CLIPS = ("bikes.mp4", "bigbuckbunny.mp4", "carphone_pristine.mp4")
 _QUERY_TIME = 6.1  # in the first clip, between two sampled frames
-_EXCERPT = 1.5, 4.5  # seconds of the second
+_QUERY_QUALITY = 80  # of its JPEG
+_EXCERPT = 1.5, 4.5  # the start and end of the query clip, in the second clip
 
 
 @app.command()
@@ -48,18 +51,23 @@ def demo(
     uri = uri or str(out / "store")
     if workers is None and would_embed(address):
         workers = cpu_count()  # the demo shows the chain on Ray, however short the work
-    opened = partial(open_store, uri, config=config, settings=assignments(sets), workers=workers, address=address)
-    store = opened(features=features)
+    open_with = partial(open_store, uri, config=config, settings=assignments(sets), workers=workers, address=address)
+    store = open_with(features=features)
     try:
         intake = store.run(clips)
     except NoWeightsError:
-        if store.choices.keys() & {"features.set", "features.model"}:
+        if store.choices.keys() & {"features.set", "features.model"}:  # the user asked for these features
             raise
         store.progress.note("the model of learned features cannot be downloaded, so the demo uses classic ones")
-        store = opened(features="classic")
+        store = open_with(features="classic")
         intake = store.run(clips)
     show_status(store.status(), as_json, intake)
     _show_answers(store, clips, out, as_json)
+    _suggest_next_steps(store, uri)
+
+
+def _suggest_next_steps(store: "Store", uri: str) -> None:
+    """Print commands to try, with the program named as it was started, since it may not be on the PATH."""
     program = shlex.quote(sys.argv[0]) if Path(sys.argv[0]).name == "flobject" else "flobject"
     for line in (
         "Try next:",
@@ -84,23 +92,33 @@ def _show_answers(store: "Store", clips: list[Path], out: Path, as_json: bool) -
     """Make queries from the clips, and show a search, a match and a still's objects."""
     from flobject_scale.files.disk import Disk
     from flobject_scale.media import jpeg
-    from flobject_scale.media.drawing import objects_overlay
     from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
     from flobject_scale.media.video.handle import Video
 
-    query, clip, outlined = (str(out / name) for name in ("query.jpg", "query.mp4", "objects.jpg"))
     decoder = shared_decoder(store.settings().faults.stall_seconds)
     street, cartoon = (Video(Readable.of(path.read_bytes()), decoder) for path in clips[:2])
-    Disk().write(query, jpeg.encode(street.frame_at(_QUERY_TIME), 80))
-    Disk().write(clip, cartoon.excerpt(*_EXCERPT))
-    still = cartoon.frame_at(_EXCERPT[1])
-    note = store.progress.note
-    note(f"search: a frame from {_QUERY_TIME} s into {clips[0].name}, which is not in the store")
-    show_hits(query, store.search(query, k=5), "picture", as_json)
-    note("match: {} to {} s of {}, shrunk and encoded again".format(*_EXCERPT, clips[1].name))
-    show_matches(clip, store.match(clip), as_json)
-    note("objects: in a still, by what the model has learnt from the clips' motion alone")
+    start, end = _EXCERPT
+    query_picture = str(out / "query.jpg")
+    query_clip = str(out / "query.mp4")
+    Disk().write(query_picture, jpeg.encode(street.frame_at(_QUERY_TIME), _QUERY_QUALITY))
+    Disk().write(query_clip, cartoon.excerpt(start, end))
+    still = cartoon.frame_at(end)
+
+    store.progress.note(f"search: a frame from {_QUERY_TIME} s into {clips[0].name}, which is not in the store")
+    show_hits(query_picture, store.search(query_picture, k=5), "picture", as_json)
+    store.progress.note(f"match: {start} to {end} s of {clips[1].name}, shrunk and encoded again")
+    show_matches(query_clip, store.match(query_clip), as_json)
+    store.progress.note("objects: in a still, by what the model has learnt from the clips' motion alone")
+    _show_objects(store, still, str(out / "objects.jpg"), as_json)
+
+
+def _show_objects(store: "Store", still: "np.ndarray", file: str, as_json: bool) -> None:
+    """List the objects of an RGB picture, and write it to `file` with their outlines."""
+    from flobject_scale.files.disk import Disk
+    from flobject_scale.media import jpeg
+    from flobject_scale.media.drawing import objects_overlay
+
     analysis = store.analyze(still)
-    Disk().write(outlined, jpeg.encode(objects_overlay(still, analysis), jpeg.OVERLAY_QUALITY))
-    lines = ["  {:.2f}   {}, {}, {} x {}".format(found.score, *found.box) for found in analysis.objects]
-    show({"image": outlined, "objects": list(map(vars, analysis.objects))}, [outlined, *lines], as_json)
+    Disk().write(file, jpeg.encode(objects_overlay(still, analysis), jpeg.OVERLAY_QUALITY))
+    lines = ["  {:.2f}   {}, {}, {} x {}".format(thing.score, *thing.box) for thing in analysis.objects]
+    show({"image": file, "objects": list(map(vars, analysis.objects))}, [file, *lines], as_json)

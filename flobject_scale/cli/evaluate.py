@@ -18,9 +18,9 @@ from flobject_scale.cli.options import (
     Synonyms,
     Threshold,
     Uri,
-    for_queries,
-    opening_with,
+    open_for_queries,
     with_analyzer,
+    with_options_of,
     with_settings,
     with_store,
 )
@@ -160,13 +160,13 @@ def _test_set(
     config: Config = None,
     sets: Sets = None,
 ) -> dict[str, Any]:
-    """Return the arguments that `presence`, `parse` and `detect` share."""
+    """Open the store, and return the keyword arguments that `presence`, `parse` and `detect` share."""
     lists = {"classes": classes, "only": only, "synonyms": synonyms}
-    return {"store": for_queries(store, config, sets), "annotations": annotations, "images": images, **lists}
+    return {"store": open_for_queries(store, config, sets), "annotations": annotations, "images": images, **lists}
 
 
 @app.command()
-@opening_with(_test_set)
+@with_options_of(_test_set)
 def presence(
     test: dict[str, Any],
     least: Annotated[int, Option(min=1, help="Test images that a class must be in to count.")] = 10,
@@ -176,11 +176,12 @@ def presence(
     """Predict which classes are in a picture, by neighbours' votes and by an SVM."""
     from flobject_scale import evaluate
 
-    _report([evaluate.presence(**test, least=least)], out, test["store"].settings(), as_json)
+    table = evaluate.presence(**test, least=least)
+    _report([table], out, test["store"].settings(), as_json)
 
 
 @app.command()
-@opening_with(_test_set)
+@with_options_of(_test_set)
 def parse(
     test: dict[str, Any],
     unaligned: Annotated[bool, Option(help="With classic features, also run with alignment off.")] = True,
@@ -190,11 +191,12 @@ def parse(
     """Score `parse` by pixels, and by class."""
     from flobject_scale import evaluate
 
-    _report([evaluate.parse(**test, unaligned=unaligned)], out, test["store"].settings(), as_json)
+    table = evaluate.parse(**test, unaligned=unaligned)
+    _report([table], out, test["store"].settings(), as_json)
 
 
 @app.command()
-@opening_with(_test_set)
+@with_options_of(_test_set)
 def detect(
     test: dict[str, Any],
     label: Labels = None,
@@ -205,10 +207,12 @@ def detect(
     """Score `detect` by average precision, with each kind of context."""
     from flobject_scale import evaluate
 
-    _report([evaluate.detect(**test, labels=label or (), min_side=min_side)], out, test["store"].settings(), as_json)
+    table = evaluate.detect(**test, labels=label or (), min_side=min_side)
+    _report([table], out, test["store"].settings(), as_json)
 
 
 def _numbers(text: str) -> list[int]:
+    """Parse mask values that are separated by commas or spaces."""
     try:
         return [int(part) for part in text.replace(",", " ").split()]
     except ValueError:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option, Typer
 
 from flobject_scale.cli.options import AsJson, Labels, ModelName, SomeSources, with_store
-from flobject_scale.cli.search import Queries, Search, with_search
+from flobject_scale.cli.search import Queries, Searches, with_searches
 from flobject_scale.cli.show import out_file, show
 from flobject_scale.names import LIKELY_SCORE
 
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 
 app = Typer(help="Write parts of a store as ordinary files.", no_args_is_help=True)
 
-# How the files that these commands write begin.
+# How the files that these commands write begin. Only such a file is overwritten.
 _HITS_SIGNATURE = rb"\xef\xbb\xbfquery,rank,frame_id,"
 _MODEL_SIGNATURE = rb"PK\x03\x04.{26}format\.npy"
 
 
 @app.command()
-@with_search
+@with_searches
 def hits(
-    searching: Search,
+    searches: Searches,
     out: Annotated[str, Option(metavar="FILE.csv", help="The file to write.")],
     images: Queries = None,
     as_json: AsJson = False,
@@ -33,10 +33,10 @@ def hits(
     from flobject_scale.export.hits import save_hits
     from flobject_scale.export.places import check_file
 
-    folder, name = out_file(out, ".csv", searching.store.settings())
-    check_file(folder, name, searching.store.folder, _HITS_SIGNATURE)
+    folder, name = out_file(out, ".csv", searches.store.settings())
+    check_file(folder, name, searches.store.folder, _HITS_SIGNATURE)
     answers: list[tuple[str, list[Hit]]] = []
-    searching.run(images, lambda query, found, _: answers.append((query, found)), as_json)
+    searches.run(images, lambda query, query_hits, _column: answers.append((query, query_hits)), as_json)
     count = save_hits(folder, name, answers)
     show({"hits": count, "file": out}, [f"wrote {count:,} hits to {out}"], as_json)
 
@@ -66,12 +66,9 @@ def objects(
     as_json: AsJson = False,
 ) -> None:
     """Save the discovered objects as pictures and COCO instances."""
-    done = store.export_objects(out, sources or (), labels=label or (), min_score=min_score, full_size=full_size)
-    show(
-        asdict(done) | {"folder": out},
-        [f"wrote {done.objects:,} objects in {done.images:,} pictures to {out}"],
-        as_json,
-    )
+    exported = store.export_objects(out, sources or (), labels=label or (), min_score=min_score, full_size=full_size)
+    line = f"wrote {exported.objects:,} objects in {exported.images:,} pictures to {out}"
+    show(asdict(exported) | {"folder": out}, [line], as_json)
 
 
 @app.command()

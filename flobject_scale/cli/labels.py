@@ -20,7 +20,7 @@ from flobject_scale.cli.options import (
     with_store,
     with_store_and_workers,
 )
-from flobject_scale.cli.show import each_input, out_folder, show, stems_of_images
+from flobject_scale.cli.show import for_each_input, out_folder, show, stems_of_images
 from flobject_scale.errors import UsageError
 from flobject_scale.names import LIKELY_SCORE, Context, Task
 from flobject_scale.progress import clock
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from flobject_scale.api.store import Store
 
 app = Typer()
+
+_LEAST_SHOWN_SHARE = 0.005  # of a picture; less would be printed as 0%
 
 
 @app.command()
@@ -66,10 +68,11 @@ def annotate(
         if task or every_frame or dry_run:
             raise UsageError("--drop deletes the results of either task, and takes only sources")
         frames = store.drop_annotations(sources or ())
-        return show({"dropped": frames}, [f"dropped the results of {frames:,} frames"], as_json)
+        show({"dropped": frames}, [f"dropped the results of {frames:,} frames"], as_json)
+        return
     result = store.annotate(task, sources or (), every_frame=every_frame, dry_run=dry_run)
-    done = "are due for" if dry_run else "were annotated by"
-    return show(asdict(result), [f"{result.frames:,} frames {done} `{result.task}`"], as_json)
+    verb = "are due for" if dry_run else "were annotated by"
+    show(asdict(result), [f"{result.frames:,} frames {verb} `{result.task}`"], as_json)
 
 
 @app.command()
@@ -81,10 +84,11 @@ def labels(
     as_json: AsJson = False,
 ) -> None:
     """Count the classes, or list the images and shots that have some."""
-    if wanted := [*(classes or ()), *(label or ())]:
-        found = store.having(wanted)
-        lines = [_place_line(place) for place in found]
-        show({"labels": wanted, "found": found}, lines or ["nothing has all of those"], as_json)
+    wanted = [*(classes or ()), *(label or ())]
+    if wanted:
+        places = store.having(wanted)
+        lines = [_place_line(place) for place in places]
+        show({"labels": wanted, "found": places}, lines or ["nothing has all of those"], as_json)
         return
     counts = store.labels()
     cells: list[tuple[object, ...]] = [("id", "images", "objects", "shots", "class")]
@@ -116,10 +120,10 @@ def parse(
         shares = result.shares()
         record = {"image": image, "mask": mask, "classes": shares, "voters": list(map(asdict, result.voters))}
         parts = (*shares.items(), ("none of these", 1 - sum(shares.values())))
-        listed = ", ".join(f"{name} {share:.0%}" for name, share in parts if share >= 0.005)
+        listed = ", ".join(f"{name} {share:.0%}" for name, share in parts if share >= _LEAST_SHOWN_SHARE)
         show(record, [f"{image}: {listed}"], as_json)
 
-    each_input(list(stems), answer, "image", as_json)
+    for_each_input(list(stems), answer, "image", as_json)
 
 
 @app.command()
@@ -146,17 +150,18 @@ def detect(
     stems = stems_of_images(images, settings)
 
     def answer(image: str) -> None:
-        found = store.detect(image, context=context, labels=label or (), min_score=min_score or 0)
-        shown = worth_showing(found, min_score)
+        detections = store.detect(image, context=context, labels=label or (), min_score=min_score or 0)
+        shown = worth_showing(detections, min_score)
         lines = [
             "  {:.2f}  {}  {:.0f}, {:.0f}, {:.0f} x {:.0f}".format(detection.score, detection.label, *detection.box)
             for detection in shown
         ]
-        show({"image": image, "detections": list(map(asdict, found))}, [image, *(lines or ["  nothing"])], as_json)
+        record = {"image": image, "detections": list(map(asdict, detections))}
+        show(record, [image, *(lines or ["  nothing"])], as_json)
         if writer:
-            writer.add(stems[image], read_picture(image, settings), found, shown)
+            writer.add(stems[image], read_picture(image, settings), detections, shown)
 
-    each_input(list(stems), answer, "image", as_json)
+    for_each_input(list(stems), answer, "image", as_json)
     if writer:
         writer.finish()
 

@@ -27,8 +27,8 @@ def discover(
 ) -> None:
     """Find the objects of each shot, and group them by kind."""
     result = store.discover(sources or (), every_frame=every_frame, dry_run=dry_run)
-    done = "are due" if dry_run else "were searched for objects; `flobject groups` lists their kinds"
-    show(asdict(result), [f"{result.frames:,} frames {done}"], as_json)
+    outcome = "are due" if dry_run else "were searched for objects; `flobject groups` lists their kinds"
+    show(asdict(result), [f"{result.frames:,} frames {outcome}"], as_json)
 
 
 @app.command()
@@ -47,17 +47,23 @@ def groups(
         if not ids:
             raise UsageError("say which groups, as in `flobject groups 3 7 --name car`")
         store.edit_groups(ids, name=name, hidden=hide)
-    found = [group for group in store.groups() if not ids or group.id in ids]
+    shown = [group for group in store.groups() if not ids or group.id in ids]
+    lines = _group_lines(shown, ids or []) or ["none; `flobject discover` finds them"]
+    show({"groups": list(map(asdict, shown))}, lines, as_json)
+
+
+def _group_lines(groups: list["Group"], asked_ids: list[int]) -> list[str]:
+    """Return a table of groups. For each one that was asked for, add its best object, or say that it has none."""
     cells: list[tuple[object, ...]] = [("group", "objects", "sources", "name")]
-    cells += ((group.id, group.objects, group.sources, _title(group)) for group in found)
-    lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if found else []
-    empty = set(ids or ()) - {group.id for group in found}
-    lines += (f"group {number} has no objects" for number in sorted(empty))
-    if any(group.guess and not group.name for group in found):
+    cells += ((group.id, group.objects, group.sources, _title(group)) for group in groups)
+    lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if groups else []
+    empty_ids = set(asked_ids) - {group.id for group in groups}
+    lines += (f"group {number} has no objects" for number in sorted(empty_ids))
+    if any(group.guess and not group.name for group in groups):
         lines.append("? the model's guess, which is no label until you give it with --name")
-    if ids:
-        lines += (f"group {group.id}'s best object, for `search --object`: {group.examples[0]}" for group in found)
-    show({"groups": list(map(asdict, found))}, lines or ["none; `flobject discover` finds them"], as_json)
+    if asked_ids:
+        lines += (f"group {group.id}'s best object, for `search --object`: {group.examples[0]}" for group in groups)
+    return lines
 
 
 def _title(group: "Group") -> str:

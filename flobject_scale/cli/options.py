@@ -70,12 +70,12 @@ def assignments(sets: list[str] | None) -> dict[str, str]:
     return chosen
 
 
-def for_queries(store: Uri, config: Config = None, sets: Sets = None) -> "Store":
+def open_for_queries(store: Uri, config: Config = None, sets: Sets = None) -> "Store":
     """Open the store for a command that needs no workers."""
-    return _for_batches(store, config, sets)
+    return _open_for_batches(store, config, sets)
 
 
-def _for_batches(
+def _open_for_batches(
     store: Uri,
     config: Config = None,
     sets: Sets = None,
@@ -91,14 +91,14 @@ def _for_batches(
     )
 
 
-def _for_methods(config: Config = None, sets: Sets = None) -> "Settings":
+def _read_settings(config: Config = None, sets: Sets = None) -> "Settings":
     """Return the settings for a command that has no store."""
     from flobject_scale.settings import Settings, choices_from
 
     return Settings.of(choices_from(config, assignments(sets)))
 
 
-def _for_analysis(
+def _load_analyzer(
     store: Annotated[str | None, Option(metavar="STORE", help="The store that holds the model.")] = None,
     model: Annotated[str | None, Option(metavar="NAME|FILE.npz", help="One of its models, or a model file.")] = None,
     config: Config = None,
@@ -111,8 +111,9 @@ def _for_analysis(
     for name in assignments(sets):
         if name.startswith(REMEMBERED) and name not in MOVABLE:
             raise UsageError(f"a trained model fixes {name}; leave it out")
-    if store and not (model and model.lower().endswith(".npz")):
-        return for_queries(store, config, sets).analyzer(model or "default")
+    is_model_file = model is not None and model.lower().endswith(".npz")
+    if store and not is_model_file:
+        return open_for_queries(store, config, sets).analyzer(model or "default")
     if not model:
         raise UsageError("name a model: --store STORE, or --model FILE.npz")
     return load_model(model, choices_from(config, assignments(sets)))
@@ -161,25 +162,30 @@ def _collector(parameters: Iterable[inspect.Parameter]) -> Callable[..., dict[st
     return collect
 
 
-def opening_with(opener: Callable[..., Any], name: str = "") -> Callable[[Command], Command]:
-    """Return a decorator that puts the opener's options in place of a parameter, by default the command's first.
+def with_options_of(provider: Callable[..., Any], name: str = "") -> Callable[[Command], Command]:
+    """Return a decorator that lets commands share options, by dependency injection.
 
-    That parameter gets the opener's result.
+    In the signature that Typer reads, the command's parameter `name`, by default its first, gives way to the
+    parameters of `provider`. When the command runs, those options go to `provider`, whose result is passed as `name`.
     """
-    shared = inspect.signature(opener).parameters
+    shared_parameters = inspect.signature(provider).parameters
 
     def decorate(command: Command) -> Command:
-        own = inspect.signature(command).parameters
-        replaced = name or next(iter(own))
+        command_parameters = inspect.signature(command).parameters
+        replaced = name or next(iter(command_parameters))
 
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> Any:
-            opened = opener(**{option: arguments.pop(option) for option in shared})
-            return command(**{replaced: opened}, **arguments)
+            shared_arguments = {option: arguments.pop(option) for option in shared_parameters}
+            arguments[replaced] = provider(**shared_arguments)
+            return command(**arguments)
 
         parameters: list[inspect.Parameter] = []
-        for parameter in own.values():
-            parameters += shared.values() if parameter.name == replaced else [parameter]
+        for parameter in command_parameters.values():
+            if parameter.name == replaced:
+                parameters += shared_parameters.values()
+            else:
+                parameters.append(parameter)
         # As keywords, those with defaults may come before those without.
         signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters])
         wrapper.__signature__ = signature  # type: ignore[attr-defined]
@@ -192,13 +198,13 @@ def opening_with(opener: Callable[..., Any], name: str = "") -> Callable[[Comman
 def with_search_options(*names: str) -> Callable[[Command], Command]:
     """Return a decorator that adds these search options, or all, and passes them as the dict `options`."""
     parameters = [parameter for parameter in search_parameters(_search_option) if not names or parameter.name in names]
-    return opening_with(_collector(parameters), "options")
+    return with_options_of(_collector(parameters), "options")
 
 
-with_store = opening_with(for_queries)
-with_store_and_workers = opening_with(_for_batches)
-with_filters = opening_with(
+with_store = with_options_of(open_for_queries)
+with_store_and_workers = with_options_of(_open_for_batches)
+with_filters = with_options_of(
     _collector(_filter_parameter(name, declared) for name, declared in FILTERS.items()), "filters"
 )
-with_settings = opening_with(_for_methods)
-with_analyzer = opening_with(_for_analysis)
+with_settings = with_options_of(_read_settings)
+with_analyzer = with_options_of(_load_analyzer)

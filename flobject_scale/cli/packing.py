@@ -30,40 +30,45 @@ _SMALL_FILES = {"classes": CLASS_NAMES, "only": LIST, "synonyms": CLASS_NAMES}
 
 
 def batch_commands(group: Any) -> dict[tuple[str, ...], Any]:
-    """Return the commands that work on a store with a pool of workers, by the words that name them."""
-    found: dict[tuple[str, ...], Any] = {}
+    """Return the commands of a Click group that take a store and workers, by words such as ("export", "clips")."""
+    commands: dict[tuple[str, ...], Any] = {}
     for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            found |= {(name, *names): inner for names, inner in batch_commands(command).items()}
+        if hasattr(command, "commands"):  # a nested group
+            for inner_names, inner_command in batch_commands(command).items():
+                commands[(name, *inner_names)] = inner_command
         elif {"store", "address"} <= {parameter.name for parameter in command.params}:
-            found[name,] = command
-    return found
+            commands[(name,)] = command
+    return commands
 
 
 @writing_in()
 def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
-    """Return a job's words, and put its local settings, small files and requirements in `folder`, which goes along.
+    """Rewrite a Click command's line so that it runs on another machine. The first of the words is the command's name.
 
-    The first of the words is the command's name.
+    Paths become absolute, and a settings file becomes `--set` options. Small local files and the package's
+    requirements are put in `folder`, which is sent with the job.
     """
-    given = command.make_context(f"flobject {words[0]}", list(words[1:])).params
+    name, *arguments = words
+    given = command.make_context(f"flobject {name}", arguments).params
     if given.pop("address"):
         raise UsageError("a job runs on the cluster that it is submitted to; give --address before the `--` only")
+
     choices = choices_from(given.pop("config"), assignments(given["sets"]))
     functions = choices.pop(FUNCTIONS, ())
     if "columns" in given:  # as options, so that their files go along
         given["columns"] = [*functions, *(given["columns"] or ())]
     given["sets"] = list(_settings(choices))
+
     needs = [need for need in metadata.requires("flobject-scale") or () if "extra ==" not in need]
     (folder / NEEDS).write_text("\n".join(needs))
 
-    if "exclude" in given:
+    if "exclude" in given:  # the command takes in new sources
         given["sources"], given["exclude"] = _inputs(given["sources"] or (), given["exclude"] or (), folder)
-    return [_sendable(word) for word in (words[0], *_command_line(command, given, folder))]
+    return [_sendable(word) for word in (name, *_command_line(command, given, folder))]
 
 
 def _command_line(command: Any, given: dict[str, Any], folder: Path) -> list[str]:
-    """Write parsed parameters out again: the options, `--`, and the arguments."""
+    """Turn a command's parsed parameters back into words: the options, `--`, and the arguments."""
     options = []
     arguments = []
     for parameter in command.params:
@@ -71,12 +76,12 @@ def _command_line(command: Any, given: dict[str, Any], folder: Path) -> list[str
         if value is True:
             options.append(parameter.opts[0])
         elif value is False:
-            options += parameter.secondary_opts[:1]
+            options += parameter.secondary_opts[:1]  # such as --no-curves, if the switch has that form
         elif value is not None:
             is_resolved = parameter.name == "sources" and "exclude" in given  # by `_inputs`
             items = value if isinstance(value, list | tuple) else [value]
             for item in items:
-                text = item if is_resolved else _carried(parameter, item, folder)
+                text = item if is_resolved else _value_for_job(parameter, item, folder)
                 if parameter.param_type_name == "argument":
                     arguments.append(text)
                 else:
@@ -87,23 +92,24 @@ def _command_line(command: Any, given: dict[str, Any], folder: Path) -> list[str
 def _settings(choices: Choices) -> Iterator[str]:
     """Yield each setting as a value for `--set`, with a model's folder made absolute."""
     for name, value in choices.items():
-        if name.endswith("endpoint_url") and {"@", "?"} & {*value}:
+        if name.endswith("endpoint_url") and ("@" in value or "?" in value):
             raise UsageError(f"{name} holds a secret, which anyone who lists jobs would see; give the nodes the keys")
         is_model_folder = name in MOVABLE and os.path.isdir(value)
         yield f"{name}={absolute(value) if is_model_folder else value}"
 
 
 def _option(flag: str, text: str) -> list[str]:
+    """Return an option's words. A long one is joined to its value, which may start with a dash."""
     return [f"{flag}={text}"] if flag.startswith("--") else [flag, text]
 
 
-def _carried(parameter: Any, value: Any, folder: Path) -> str:
-    """Return a value as the job must be given it. A small local file is copied into the job's folder."""
+def _value_for_job(parameter: Any, value: Any, folder: Path) -> str:
+    """Return a parameter's value as text for the job. A path becomes absolute, or its small local file is copied."""
     if isinstance(value, float):
         return f"{Decimal(repr(value)):f}"  # a time may have no exponent
     text = str(value)
     if parameter.metavar == METAVAR:
-        return _carried_function(text, folder)
+        return _function_for_job(text, folder)
     metavar = (parameter.metavar or parameter.name).upper().strip("[].")
     if metavar not in _PATH_METAVARS:
         return text
@@ -114,7 +120,7 @@ def _carried(parameter: Any, value: Any, folder: Path) -> str:
     return _copied(text, limit, folder, parameter.name, name)
 
 
-def _carried_function(text: str, folder: Path) -> str:
+def _function_for_job(text: str, folder: Path) -> str:
     """Copy the file of FILE.py:NAME into the job's folder, without running it. A module must be on the cluster."""
     if ":" not in text:  # a column to drop
         return text
@@ -130,11 +136,11 @@ def _carried_function(text: str, folder: Path) -> str:
 def _copied(path: str, limit: Limit, folder: Path, prefix: str, name: str) -> str:
     """Copy a file into a new folder below the job's, and return the copy's path from there."""
     copy = Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=folder), name)
-    copy.write_bytes(read_whole(_local(path), limit, Access()))
+    copy.write_bytes(read_whole(_file_info(path), limit, Access()))
     return str(copy.relative_to(folder))
 
 
-def _local(path: str) -> Info:
+def _file_info(path: str) -> Info:
     return storage_for(absolute(path), Access()).stat(absolute(path))
 
 
@@ -152,21 +158,32 @@ def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tup
     start from a folder that stays behind.
     """
     uris = [absolute(source) for source in sources]
-    lists = {
-        uri: f"list-{n}.csv"
-        for n, uri in enumerate(uris)
-        if uri.lower().endswith((".csv", ".tsv")) and os.path.isfile(uri)
-    }
-    if exclude and lists and len(lists) < len(set(uris)):
+    list_copies = {uri: f"list-{number}.csv" for number, uri in enumerate(uris) if _is_local_list(uri)}
+    if not list_copies:
+        # A pattern with a slash may be a path from this folder, and so is also sent in its absolute form.
+        as_paths = [absolute(pattern) for pattern in exclude if "/" in pattern.rstrip("/")]
+        return uris, list(dict.fromkeys([*exclude, *as_paths]))
+
+    has_other_sources = len(list_copies) < len(set(uris))
+    if exclude and has_other_sources:
         raise UsageError("a job cannot apply --exclude to both a local list and other sources; submit them apart")
-    for uri, name in lists.items():
-        rows = read_list(_local(uri), Access())
-        header = "path", "next_image" if any("next_image" in row.cells for row in rows) else "note"
-        is_excluded = exclusion(exclude, os.path.dirname(uri))
-        kept = (row for row in rows if not is_excluded(row.path))
-        with (folder / name).open("w", newline="", encoding="utf-8-sig") as file:
-            csv.writer(file).writerows([header, *(map(_sendable, (row.path, row.partner)) for row in kept)])
-    if lists:
-        return [lists.get(uri, uri) for uri in uris], []
-    as_paths = [absolute(pattern) for pattern in exclude if "/" in pattern.rstrip("/")]
-    return uris, list(dict.fromkeys([*exclude, *as_paths]))
+    for uri, name in list_copies.items():
+        _copy_list(uri, exclude, folder / name)
+    return [list_copies.get(uri, uri) for uri in uris], []
+
+
+def _is_local_list(uri: str) -> bool:
+    return uri.lower().endswith((".csv", ".tsv")) and os.path.isfile(uri)
+
+
+def _copy_list(uri: str, exclude: Sequence[str], copy: Path) -> None:
+    """Write a copy of a CSV list of sources, with absolute paths and without the excluded rows."""
+    rows = read_list(_file_info(uri), Access())
+    has_pairs = any("next_image" in row.cells for row in rows)
+    is_excluded = exclusion(exclude, os.path.dirname(uri))
+    with copy.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerow(["path", "next_image" if has_pairs else "note"])
+        for row in rows:
+            if not is_excluded(row.path):
+                writer.writerow([_sendable(row.path), _sendable(row.partner)])

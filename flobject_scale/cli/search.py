@@ -14,12 +14,12 @@ from flobject_scale.cli.options import (
     Config,
     Sets,
     Uri,
-    for_queries,
-    opening_with,
+    open_for_queries,
     with_filters,
+    with_options_of,
     with_search_options,
 )
-from flobject_scale.cli.show import each_input, show_hits
+from flobject_scale.cli.show import for_each_input, show_hits
 from flobject_scale.errors import UsageError
 
 if TYPE_CHECKING:
@@ -37,15 +37,15 @@ ObjectIds = Annotated[
 
 
 class _Query(NamedTuple):
-    name: str
-    column: str  # that its kind adds to a table of hits
+    name: str  # the text, the object's id, or the picture's path
+    column: str  # that its kind adds to a table of hits; see `show_hits`
     arguments: dict[str, Any]  # of `Store.search`
 
     def __str__(self) -> str:
         return self.name
 
 
-class Search(NamedTuple):
+class Searches(NamedTuple):
     """A command's queries other than pictures, with the store and the options that all of them share."""
 
     store: "Store"
@@ -54,8 +54,17 @@ class Search(NamedTuple):
     object_ids: list[str]
     options: dict[str, Any]
 
-    def run(self, images: list[str] | None, take: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
-        """Search for each query, and call `take` with its name, its hits and the extra column of its kind."""
+    def run(self, images: list[str] | None, on_hits: Callable[[str, list["Hit"], str], None], as_json: bool) -> None:
+        """Search for each query, and call `on_hits` with its name, its hits and the extra column of its kind."""
+
+        def answer(query: _Query) -> None:
+            hits = self.store.search(**query.arguments, **self.options)
+            on_hits(query.name, hits, query.column)
+
+        for_each_input(self._queries(images), answer, "query", as_json)
+
+    def _queries(self, images: list[str] | None) -> list[_Query]:
+        """Return a query for each text, object and picture, after checking that the options go together."""
         from flobject_scale.ingest.listing.inputs import list_queries
 
         box = None if self.box is None else box_in(self.box)
@@ -67,13 +76,9 @@ class Search(NamedTuple):
         if not (pictures or self.texts or self.object_ids):
             raise UsageError("give a picture to search for, or --text WORDS")
         queries = [_Query(text, "", {"text": text}) for text in self.texts]
-        queries += [_Query(key, "box", {"object_id": key}) for key in self.object_ids]
+        queries += [_Query(object_id, "box", {"object_id": object_id}) for object_id in self.object_ids]
         queries += [_Query(name, "box" if box else "picture", {"image": name, "box": box}) for name in pictures]
-
-        def answer(query: _Query) -> None:
-            take(query.name, self.store.search(**query.arguments, **self.options), query.column)
-
-        each_input(queries, answer, "query", as_json)
+        return queries
 
 
 def _may_be_path(text: str) -> bool:
@@ -83,7 +88,7 @@ def _may_be_path(text: str) -> bool:
 
 @with_filters
 @with_search_options()
-def _for_searches(
+def _prepare_searches(
     store: Uri,
     filters: dict[str, Any],
     options: dict[str, Any],
@@ -92,15 +97,16 @@ def _for_searches(
     objects: ObjectIds = None,
     config: Config = None,
     sets: Sets = None,
-) -> Search:
-    return Search(for_queries(store, config, sets), text or [], box, objects or [], options | filters)
+) -> Searches:
+    """Open the store, and gather the options that `search` and `export hits` share."""
+    return Searches(open_for_queries(store, config, sets), text or [], box, objects or [], options | filters)
 
 
-with_search = opening_with(_for_searches)
+with_searches = with_options_of(_prepare_searches)
 
 
 @app.command()
-@with_search
-def search(searching: Search, images: Queries = None, as_json: AsJson = False) -> None:
+@with_searches
+def search(searches: Searches, images: Queries = None, as_json: AsJson = False) -> None:
     """Find shots by a picture, by words or by an object: one hit a shot, best first."""
-    searching.run(images, lambda query, hits, column: show_hits(query, hits, column, as_json), as_json)
+    searches.run(images, lambda query, hits, column: show_hits(query, hits, column, as_json), as_json)

@@ -9,7 +9,7 @@ from typer import Exit, Option, Typer
 
 from flobject_scale.arguments import Filters
 from flobject_scale.cli.options import AsJson, with_filters, with_search_options, with_store, with_store_and_workers
-from flobject_scale.cli.search import BoxOption, ObjectIds, Search, Texts
+from flobject_scale.cli.search import BoxOption, ObjectIds, Searches, Texts
 from flobject_scale.cli.show import out_file, show
 from flobject_scale.errors import UsageError
 from flobject_scale.names import ShotFormat
@@ -54,7 +54,8 @@ def shots(
     if out:
         folder, name = out_file(out, suffix, store.settings())
         check_file(folder, name, store.folder, _SIGNATURE)
-        files = [out.removesuffix(name) + written for written in write_shots(catalogue, chosen, kind, folder, name)]
+        written_names = write_shots(catalogue, chosen, kind, folder, name)
+        files = [out.removesuffix(name) + written for written in written_names]  # in the folder as the user wrote it
         show({"file": out, "files": files}, [f"wrote {file}" for file in files], as_json)
     else:
         sys.stdout.buffer.writelines(encoded_shots(catalogue, chosen, kind))
@@ -86,35 +87,39 @@ def clips(
         if clean:
             raise UsageError("--clean is for whole shots, and not for a search's hits")
         videos_only = filters | {"start": filters["start"] or 0}  # a still has no time
-        selection = _search_hits(Search(store, text or [], box, objects or [], videos_only | options), like or [])
+        searches = Searches(store, text or [], box, objects or [], videos_only | options)
+        selection = _search_hits(searches, like or [])
     else:
         selection = select_shots(store.iter_shots, cast(Filters, filters), clean=clean)
-    done = store.export_clips(out, selection, clean=clean)
-    show(asdict(done) | {"folder": out}, _summary(done, out), as_json)
-    if done.failed:
+    exported = store.export_clips(out, selection, clean=clean)
+    show(asdict(exported) | {"folder": out}, _summary(exported, out), as_json)
+    if exported.failed:
         raise Exit(1)
 
 
-def _search_hits(search: Search, images: list[str]) -> "Selection[Hit]":
+def _search_hits(searches: Searches, images: list[str]) -> "Selection[Hit]":
     """Run the searches, and return their hits as an export's selection, which is incomplete if a query failed."""
     from flobject_scale.export.selection import select_hits
     from flobject_scale.ingest.listing.inputs import list_queries
 
     answers: list[list[Hit]] = []
-    search.run(images, lambda _query, hits, _column: answers.append(hits), False)
-    queries = [*list_queries(images, search.store.settings().source), *search.texts, *search.object_ids]
-    request = search.options | {"like": images, "text": search.texts, "box": search.box, "objects": search.object_ids}
-    return select_hits((hit for hits in answers for hit in hits), request, is_complete=len(answers) == len(queries))
+    searches.run(images, lambda _query, hits, _column: answers.append(hits), as_json=False)
+    pictures = list_queries(images, searches.store.settings().source)
+    query_count = len(pictures) + len(searches.texts) + len(searches.object_ids)
+    queries = {"like": images, "text": searches.texts, "box": searches.box, "objects": searches.object_ids}
+    all_hits = (hit for hits in answers for hit in hits)
+    return select_hits(all_hits, searches.options | queries, is_complete=len(answers) == query_count)
 
 
-def _summary(done: "ExportedClips", out: str) -> Iterator[str]:
-    parts = [f"wrote {done.written:,} clips to {out}"]
-    if done.kept:
-        parts.append(f"{done.kept:,} were there already")
-    if done.removed:
-        parts.append(f"deleted {done.removed:,} stale ones")
-    if done.others:
-        parts.append(f"the folder also has {done.others:,} from other exports")
+def _summary(exported: "ExportedClips", out: str) -> Iterator[str]:
+    """Yield a line about what an export of clips did, and one for each source that failed."""
+    parts = [f"wrote {exported.written:,} clips to {out}"]
+    if exported.kept:
+        parts.append(f"{exported.kept:,} were there already")
+    if exported.removed:
+        parts.append(f"deleted {exported.removed:,} stale ones")
+    if exported.others:
+        parts.append(f"the folder also has {exported.others:,} from other exports")
     yield "; ".join(parts)
-    for failure in done.failed:
+    for failure in exported.failed:
         yield f"failed: {failure.clips:,} clips of {failure.source}: {failure.reason}"

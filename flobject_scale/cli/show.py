@@ -5,7 +5,7 @@ import os
 import posixpath
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -39,7 +39,7 @@ def show(record: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
     print(json.dumps(record) if as_json else "\n".join(map(printable, lines)), flush=True)
 
 
-def each_input(names: Sequence[Input], answer: Callable[[Input], None], key: str, as_json: bool) -> None:
+def for_each_input(names: Sequence[Input], answer: Callable[[Input], None], key: str, as_json: bool) -> None:
     """Call `answer` for each input. A bad one is reported, and the command fails only if all are bad.
 
     `key` names the input in an error's JSON.
@@ -58,6 +58,7 @@ def each_input(names: Sequence[Input], answer: Callable[[Input], None], key: str
 
 
 def out_folder(name: str, settings: "Settings") -> "Folder":
+    """Return the folder on disk or in S3 that an `--out` option names."""
     from flobject_scale.files.storage import absolute
     from flobject_scale.store.folder import Folder
 
@@ -75,10 +76,14 @@ def out_file(name: str, suffix: str, settings: "Settings") -> tuple["Folder", st
 
 
 def stems_of_images(names: Sequence[str], settings: "Settings") -> dict[str, str]:
-    """Map each image that the names mean to the stem of its results. Earlier results in a folder are skipped."""
+    """List the images in some files or folders, and map each to the stem of its result files.
+
+    Results of an earlier command are skipped, unless they are named themselves.
+    """
     from flobject_scale.ingest.listing.inputs import list_queries
 
-    images = [uri for uri in list_queries(names, settings.source) if uri in names or not uri.endswith(_RESULT_SUFFIXES)]
+    uris = list_queries(names, settings.source)
+    images = [uri for uri in uris if uri in names or not uri.endswith(_RESULT_SUFFIXES)]
     stems = distinct_stems(images)
     if not stems:
         raise UsageError("those folders hold only earlier results; name the original images")
@@ -86,43 +91,62 @@ def stems_of_images(names: Sequence[str], settings: "Settings") -> dict[str, str
 
 
 def distinct_stems(images: Sequence[str]) -> dict[str, str]:
-    """Map each image to the stem of its results. Images that share a stem keep their folders and extensions too."""
+    """Map each image to the stem of its result files.
+
+    Images whose stems clash get their paths below their common folder instead, with the extensions.
+    """
     stems = {image: PurePosixPath(image).stem for image in images}
     uses = Counter(stem.casefold() for stem in stems.values())
-    shared = {image: os.path.abspath(image) for image, stem in stems.items() if uses[stem.casefold()] > 1}
-    common = os.path.commonpath(list(map(os.path.dirname, shared.values())) or ["/"])
-    return stems | {image: os.path.relpath(path, common) for image, path in shared.items()}
+    clashing = {image: os.path.abspath(image) for image, stem in stems.items() if uses[stem.casefold()] > 1}
+    if not clashing:
+        return stems
+    common_folder = os.path.commonpath([os.path.dirname(path) for path in clashing.values()])
+    return stems | {image: os.path.relpath(path, common_folder) for image, path in clashing.items()}
 
 
 def show_hits(query: str, hits: list["Hit"], column: str, as_json: bool) -> None:
-    """Show a table with a column for the kind of query: whether each hit is the same picture, or its box."""
+    """Print one query's hits, and for a text that nothing fits, what came closest.
 
-    def remark(hit: "Hit") -> str:
-        if column == "picture":
-            return "same" if hit.same else "similar"
-        if column == "box":
-            return ",".join(f"{number:.0f}" for number in getattr(hit, "box", ()))
-        return ""
-
-    width = max(map(len, (column, *map(remark, hits)))) + 2 if column else 0
-    lines = [query, f"  {'score':<7}{column:<{width}}{'time':<12}{'shot':<26}source" if hits else "  nothing fits"]
-    for hit in hits:
-        mark = "~" if hit.approximate else ""
-        shot = "" if hit.time is None else f"{mark}{clock(hit.start)} to {clock(hit.end)}"
-        time = f"?{clock(hit.time)}" if hit.ambiguous else clock(hit.time)
-        lines.append(f"  {hit.score:<7.3f}{remark(hit):<{width}}{time:<12}{shot:<26}{hit.source}")
-    if any(hit.ambiguous for hit in hits):
-        lines.append("  ? the view is that source's, but the time is a guess")
-    if any(hit.approximate for hit in hits):
-        lines.append("  ~ approximate, from key frames only")
+    `column` adds one to the table: "picture" says whether each hit is the same picture, and "box" gives its box.
+    """
     record: dict[str, Any] = {"query": query, "hits": list(map(asdict, hits))}
+    lines = [query, *_hit_lines(hits, column)]
     if closest := getattr(hits, "closest", None):
         record["closest"] = asdict(closest)
         lines.append(f"  closest: {_closest_in_words(closest)}")
     show(record, lines, as_json)
 
 
+def _hit_lines(hits: list["Hit"], column: str) -> Iterator[str]:
+    """Yield a table of hits, with footnotes for the marks on its times. `column` is as for `show_hits`."""
+    if not hits:
+        yield "  nothing fits"
+        return
+    cells = [_extra_cell(hit, column) for hit in hits]
+    width = max(map(len, (column, *cells))) + 2 if column else 0
+    yield f"  {'score':<7}{column:<{width}}{'time':<12}{'shot':<26}source"
+    for hit, cell in zip(hits, cells, strict=True):
+        mark = "~" if hit.approximate else ""
+        shot = "" if hit.time is None else f"{mark}{clock(hit.start)} to {clock(hit.end)}"
+        time = f"?{clock(hit.time)}" if hit.ambiguous else clock(hit.time)
+        yield f"  {hit.score:<7.3f}{cell:<{width}}{time:<12}{shot:<26}{hit.source}"
+    if any(hit.ambiguous for hit in hits):
+        yield "  ? the view is that source's, but the time is a guess"
+    if any(hit.approximate for hit in hits):
+        yield "  ~ approximate, from key frames only"
+
+
+def _extra_cell(hit: "Hit", column: str) -> str:
+    """Return a hit's text in the column that `show_hits` adds for its kind of query."""
+    if column == "picture":
+        return "same" if hit.same else "similar"
+    if column == "box":
+        return ",".join(f"{number:.0f}" for number in getattr(hit, "box", ()))
+    return ""
+
+
 def _closest_in_words(closest: "Closest") -> str:
+    """Describe the frame that came closest to a text: where it is, its score, and what it looks like."""
     parts = [closest.source if closest.time is None else f"{closest.source} at {clock(closest.time)}"]
     parts.append(f"score {closest.score:.3f}")
     if closest.looks_like:

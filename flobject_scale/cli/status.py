@@ -26,6 +26,7 @@ def show_status(status: "Status", as_json: bool, intake: "Intake | None" = None,
 
 
 def _intake_row(intake: "Intake") -> Row:
+    """Count the inputs that a run listed and processed, and any that it left out."""
     counts = {
         "failed": intake.failed,
         "known by their contents": intake.recognised,
@@ -42,6 +43,14 @@ def _content_rows(status: "Status") -> Iterator[Row]:
     yield "frames", f"{status.frames:,}; {status.pairs:,} pairs, {status.moving_pairs:,} with independent motion"
     if status.features == "learned":
         yield "features", f"learned, from {status.settings['features.model']}"
+    yield from _model_rows(status)
+    yield from _index_rows(status)
+    yield from _table_rows(status)
+    yield "size", f"{status.bytes / 1e6:,.1f} MB"
+
+
+def _model_rows(status: "Status") -> Iterator[Row]:
+    """Describe the vocabulary and the trained models."""
     words = status.vocabulary
     yield "vocabulary", "{words:,} words, from {sampled:,} of {frames:,} frames".format(**words) if words else "none"
     for name, model in status.models.items():
@@ -53,10 +62,19 @@ def _content_rows(status: "Status") -> Iterator[Row]:
             yield "", "it is of an earlier vocabulary, and `flobject train` replaces it"
     if not status.models:
         yield "model", "none"
+
+
+def _index_rows(status: "Status") -> Iterator[Row]:
+    """Describe the scene index, and the index by text if there is one."""
     lacks = f"; it lacks {status.unindexed:,}, which `flobject index` adds" if status.unindexed else ""
     yield "index", f"{status.indexed:,} frames{lacks}"
-    if encoded := sum(part["frames"] for part in status.indexes.get("text", ())):
+    encoded = sum(part["frames"] for part in status.indexes.get("text", ()))
+    if encoded:
         yield "text", f"{encoded:,} frames stand for their shots, by {status.settings['features.text_model']}"
+
+
+def _table_rows(status: "Status") -> Iterator[Row]:
+    """Describe users' columns and the other derived tables, with the command that completes each."""
     for name, column in status.columns.items():
         types = ", ".join(f"{key} ({value_type or 'no value'})" for key, value_type in column.columns.items())
         yield "column", f"{name}, version {column.version}: {types or 'no value'}; {column.frames:,} frames"
@@ -66,7 +84,6 @@ def _content_rows(status: "Status") -> Iterator[Row]:
         if place != "columns":  # which have their own lines
             lacks = "" if table.is_complete else f"; some shots may lack theirs, which `flobject {table.command}` adds"
             yield place, f"{table.rows:,} rows{lacks}"
-    yield "size", f"{status.bytes / 1e6:,.1f} MB"
 
 
 def _run_rows(status: "Status") -> Iterator[Row]:

@@ -52,9 +52,11 @@ def serve(
     from flobject_scale.web import app as web
 
     token = os.environ.get("FLOBJECT_TOKEN", "").strip()
-    web.serve(
-        store, host, port, token, lambda url: show({"url": url}, [f"serving {store.folder.uri} at {url}"], as_json)
-    )
+
+    def announce(url: str) -> None:
+        show({"url": url}, [f"serving {store.folder.uri} at {url}"], as_json)
+
+    web.serve(store, host, port, token, announce)
 
 
 @app.command()
@@ -62,7 +64,7 @@ def serve(
 def verify(store: "Store", as_json: AsJson = False) -> None:
     """Check every file, and mark damaged ones for `run` to rebuild."""
     damage = store.verify()
-    lines = [f"{found.path} is {found.problem}" for found in damage]
+    lines = [f"{file.path} is {file.problem}" for file in damage]
     verdict = "`flobject run` with the same sources rebuilds or clears those" if damage else "the store is whole"
     show({"ok": not damage, "damaged": list(map(asdict, damage))}, [*lines, verdict], as_json)
     raise Exit(1 if damage else 0)
@@ -98,7 +100,8 @@ def remove(
     verb = "allowed" if undo else "removed"
     if dry_run:
         verb = "would allow" if undo else "would remove"
-    show({verb.replace(" ", "_"): names}, [f"{verb} {name}" for name in names] or ["nothing to remove"], as_json)
+    lines = [f"{verb} {name}" for name in names] or ["nothing to remove"]
+    show({verb.replace(" ", "_"): names}, lines, as_json)
 
 
 @app.command()

@@ -16,6 +16,8 @@ from flobject_scale.store.column_tables import PLACE, StoredFunction, ValueTypes
 
 @dataclass(frozen=True)
 class Computed:
+    """What `compute` did, or in a dry run would do."""
+
     frames: int  # that were due
     core_seconds: float | None  # the estimate for them; None for a function that asks for a GPU
     name: str  # the function's
@@ -70,7 +72,8 @@ def drop_column(work: Work, given: str, sources: Sequence[str]) -> int:
             forget_sources(work, wanted, place=place, reopens=True)
     else:
         work.commit(drop=work.state.of_kind(place))
-    return functions[name].frames - sum(file.counts["rows"] for file in work.state.of_kind(place))
+    remaining = sum(file.counts["rows"] for file in work.state.of_kind(place))
+    return functions[name].frames - remaining
 
 
 def _stored_name(functions: Mapping[str, StoredFunction], given: str) -> str:
@@ -94,7 +97,9 @@ def _compare_with_stored(work: Work, function: UserFunction, stored: StoredFunct
             f"{function.name}: version {function.options.version} starts again. The values of version "
             f"{stored.version}, for {stored.frames:,} frames, are deleted when its first are stored"
         )
-    elif function.code_digest and stored.code_digests and function.code_digest not in stored.code_digests:
+        return
+    is_code_known = function.code_digest and stored.code_digests
+    if is_code_known and function.code_digest not in stored.code_digests:
         if _short_module_name(function.origin) != _short_module_name(stored.origin):
             raise UsageError(
                 f"the name {function.name} is taken by {stored.origin}, which has other code; rename this function, "

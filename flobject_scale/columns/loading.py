@@ -41,10 +41,11 @@ class UserFunction:
         self._key = secrets.token_hex(8)  # shared by its copies on workers
 
     def __getstate__(self) -> dict[str, Any]:
+        """Pickle the means to load the target, and not the target, which a worker may be unable to import."""
         if self._reload is None:
             from flobject_scale.cluster.pickling import pickled_by_value
 
-            with _blaming(f"{self.name} cannot be sent to workers; give it as FILE.py:NAME, or use workers=0"):
+            with _as_column_error(f"{self.name} cannot be sent to workers; give it as FILE.py:NAME, or use workers=0"):
                 self._reload = partial(pickle.loads, pickled_by_value(self._target))
         return vars(self) | {"_target": None}
 
@@ -59,14 +60,14 @@ class UserFunction:
         """Return what to call with each batch: the function, or this process's instance of the class."""
         target: Any = self._target
         if target is None and self._reload:
-            with _blaming(f"a worker cannot load {self.origin}"):
+            with _as_column_error(f"a worker cannot load {self.origin}"):
                 target = self._reload()
-        with _blaming(f"{self.name} cannot start"):
+        with _as_column_error(f"{self.name} cannot start"):
             return target() if isinstance(target, type) else target
 
     @classmethod
     def release(cls) -> None:
-        """Let go of the instance that this process has started."""
+        """Free the instance that `started` has cached in this process, along with any model that it holds."""
         cls.started.cache_clear()
 
 
@@ -81,11 +82,11 @@ def load_function(given: str | Callable[..., Any]) -> UserFunction:
         path = os.path.abspath(os.path.expanduser(reference.location))
         if not os.path.isfile(path):
             raise MissingInputError(f"there is no file {path}")
-        with _blaming(f"cannot read {path}"):
+        with _as_column_error(f"cannot read {path}"):
             load = partial(_from_source, Path(path).read_bytes(), path, reference.name)
     else:
         load = partial(_from_module, reference.location, os.getcwd(), reference.name)
-    with _blaming(f"cannot load {reference}"):
+    with _as_column_error(f"cannot load {reference}"):
         target = load()
     return UserFunction(target, reference.name, os.path.basename(str(reference)), load)
 
@@ -94,16 +95,17 @@ def describe_fault(error: BaseException) -> str:
     """Return an exception of a user's code in one line, with the last line that it reached in the user's file."""
     text = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
     calls = traceback.extract_tb(error.__traceback__)
-    foreign = [call for call in calls if not call.filename.startswith(_OWN_FILES)]
-    if not foreign:
+    outside_calls = [call for call in calls if not call.filename.startswith(_OWN_FILES)]
+    if not outside_calls:
         return text
-    last = [call for call in foreign if call.filename == foreign[0].filename][-1]
+    user_file = outside_calls[0].filename  # later files are libraries that it called
+    last = [call for call in outside_calls if call.filename == user_file][-1]
     return f"{text} ({os.path.basename(last.filename)}, line {last.lineno})"
 
 
 @contextlib.contextmanager
-def _blaming(context: str) -> Iterator[None]:
-    """Turn any exception of a user's code into an expected failure."""
+def _as_column_error(context: str) -> Iterator[None]:
+    """Turn any exception of a user's code into a `ColumnError` whose message starts with `context`."""
     try:
         yield
     except USER_FAULTS as error:
@@ -121,6 +123,7 @@ def _from_source(source: bytes, path: str, name: str) -> Any:
 
 
 def _from_module(module_name: str, working_folder: str, name: str) -> Any:
+    """Import a module, which may be in the caller's working folder, and return one of its names."""
     _allow_imports_from(working_folder)
     return _attribute(importlib.import_module(module_name), name)
 

@@ -13,7 +13,7 @@ _WORKED_OUT = ("duration", "labels", "start_timecode", "end_timecode", "approxim
 
 
 def taken_names(other_functions: Iterable[StoredFunction]) -> dict[str, str]:
-    """Return what has each name, by the name in lower case."""
+    """Return the names that a new column cannot have, in lower case, each with words for what has it."""
     taken = dict.fromkeys(FRAMES.names, "a column of frames")
     taken |= dict.fromkeys([*SHOTS.names, *_WORKED_OUT], "a column of shots")
     for function in other_functions:

@@ -13,6 +13,7 @@ class Reference(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Reference":
+        """Parse FILE.py:NAME or MODULE:NAME, or raise `UsageError`."""
         location, _, name = text.rpartition(":")
         reference = cls(location, name)
         is_module = all(part.isidentifier() for part in location.split("."))

@@ -65,17 +65,19 @@ class ColumnTable(FrameTable):
         return Result(tables.table_of(done, self.schema), notes=notes, failure=failure)
 
     def rows_for(self, context: Context, frames: pa.Table) -> Iterator[Row]:
-        for batch in runs_of(_with_sources(context, frames), lambda _: 1, self._function.options.batch_size):
+        """Call the function on batches of the frames, and yield a row for each frame, with its types checked."""
+        batch_size = self._function.options.batch_size
+        for batch in runs_of(_with_sources(context, frames), weight=lambda _: 1, limit=batch_size):
             for frame, result in zip(batch, self._results(batch), strict=True):
                 try:
                     values, types = typed_values(result, self._function.name)
-                    self._adopt(types)
+                    self._merge_types(types)
                 except BadValueError as error:
-                    raise self._refusal(f"at {_describe(frame)}", error) from None
+                    raise self._bad_value(f"at {_describe(frame)}", error) from None
                 yield {"frame_id": frame["frame_id"], **values}
 
     def time_a_frame(self, context: Context, shard: Shard, rows: list[int]) -> float:
-        """Time the function on the clock, since it may wait for a service. A failure here is raised at once."""
+        """Return the seconds that one frame takes, by wall time, since the function may wait for a service."""
         [frames] = tables.read_rows(context.folder, shard.file, self.reads, rows[:1])
         with one_thread():
             list(self.rows_for(context, frames))  # the first time loads models
@@ -84,15 +86,16 @@ class ColumnTable(FrameTable):
         return time.perf_counter() - started
 
     def accept(self, file: File, frame_ids: Sequence[str]) -> None:
-        """Refuse types that another worker's contradict. Tasks that start later are told the types."""
+        """Check on the driver that a worker's file has the same types as the others. Later tasks are told them."""
         try:
-            self._adopt(column_tables.noted_types(file.notes))
+            self._merge_types(column_tables.noted_types(file.notes))
         except BadValueError as error:
-            raise self._refusal(f"in the frames from {frame_ids[0]}", error) from None
+            raise self._bad_value(f"in the frames from {frame_ids[0]}", error) from None
 
     def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
         """Drop all of an earlier version along with the first new values, so that no reader can mix the two."""
-        if outdated := [file for file in self.files(work.state) if not self.is_current(file)]:
+        outdated = [file for file in self.files(work.state) if not self.is_current(file)]
+        if outdated:
             work.commit(drop=outdated)
 
     def _results(self, batch: list[Row]) -> Iterator[Any]:
@@ -101,17 +104,17 @@ class ColumnTable(FrameTable):
         try:
             results = results_by_frame(function(_decoded(batch)), len(batch))
         except BadValueError as error:
-            raise self._refusal(f"in the batch from {_describe(batch[0])}", error) from None
+            raise self._bad_value(f"in the batch from {_describe(batch[0])}", error) from None
         except USER_FAULTS as error:
             where = _describe(batch[0])
             if len(batch) > 1:
-                for frame in batch:
+                for frame in batch:  # this raises at the bad frame, if there is one
                     yield from self._results([frame])
                 where = f"a batch of {len(batch)}, though on none of its frames alone. It starts with {where}"
             raise ColumnError(f"{self.stage} failed on {where}: {describe_fault(error)}; {_RESUMING}") from error
         yield from results
 
-    def _adopt(self, types: ValueTypes) -> None:
+    def _merge_types(self, types: ValueTypes) -> None:
         """Check some values' types against the table's, and fill in what the table did not know yet."""
         if types != self.types:
             if not self.types:
@@ -119,7 +122,8 @@ class ColumnTable(FrameTable):
             self.types = united_types(self.types, types)
             self.schema = column_tables.schema_of(self.types)
 
-    def _refusal(self, where: str, error: BadValueError) -> ColumnError:
+    def _bad_value(self, where: str, error: BadValueError) -> ColumnError:
+        """Return the error for a value that cannot be stored. `where` names the frames."""
         return ColumnError(f"{where}, {self.stage} gave {error}")
 
 
@@ -131,6 +135,7 @@ def _with_sources(context: Context, frames: pa.Table) -> list[Row]:
 
 
 def _decoded(batch: list[Row]) -> Frames:
+    """Decode stored frames into the batch that a user's function is given."""
     return Frames(
         images=[jpeg.decode(frame["image"]) for frame in batch],
         frame_ids=[frame["frame_id"] for frame in batch],
@@ -140,5 +145,6 @@ def _decoded(batch: list[Row]) -> Frames:
 
 
 def _describe(frame: Row) -> str:
+    """Name a frame for an error message, with its source and time."""
     moment = "" if frame["time"] is None else f" at {clock(frame['time'])}"
     return f"frame {frame['frame_id']} ({frame['source']}{moment})"

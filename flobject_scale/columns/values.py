@@ -29,13 +29,14 @@ def typed_values(result: Any, function_name: str) -> tuple[dict[str, Any], Value
         return {}, {}
     values: dict[str, Any] = {}
     types: ValueTypes = {}
-    for name, value in result.items() if isinstance(result, Mapping) else [(function_name, result)]:
+    by_column = result if isinstance(result, Mapping) else {function_name: result}
+    for name, value in by_column.items():
         values[name], types[name] = _typed_value(value)
     return values, types
 
 
 def united_types(earlier: ValueTypes, new: ValueTypes) -> ValueTypes:
-    """Return the types that both agree on. Either may be empty, or have None for a type that is not known yet."""
+    """Merge two sets of column types, or raise if they disagree. Either may be empty, and None is an unknown type."""
     if not (earlier and new):
         return earlier or new
     if earlier.keys() != new.keys():
@@ -53,6 +54,7 @@ def united_types(earlier: ValueTypes, new: ValueTypes) -> ValueTypes:
 
 
 def _as_list(values: Any, frames: int) -> list[Any]:
+    """Return what a function gave for a batch as a list, after checking that it has one item for each frame."""
     if hasattr(values, "tolist"):  # an array of NumPy, torch or Arrow
         values = values.tolist()
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Set | Mapping):
@@ -65,6 +67,7 @@ def _as_list(values: Any, frames: int) -> list[Any]:
 
 
 def _typed_value(value: Any) -> tuple[Any, str | None]:
+    """Return one value in the form that is stored, with the name of its type. None has no type."""
     if hasattr(value, "tolist"):  # a scalar or array of NumPy or torch
         value = value.tolist()
     if value is None:
@@ -88,6 +91,7 @@ def _number(value: float) -> float | None:
 
 
 def _vector(values: list[Any] | tuple[Any, ...]) -> np.ndarray:
+    """Convert a flat list of numbers to (n,) float32."""
     if not all(isinstance(value, int | float | np.number | np.bool_) for value in values):
         raise BadValueError("a list that is not flat, or not all numbers; flatten an array, or join texts into one")
     return np.array(values, np.float32)

@@ -70,6 +70,7 @@ class Hit(searcher.Hit):
 
     @classmethod
     def of(cls, hit: searcher.Hit) -> Self:
+        """Return a search's hit with the address of its picture added."""
         return cls(**vars(hit), thumbnail=f"/api/frames/{hit.frame_id}/image")
 
 
@@ -119,6 +120,7 @@ class Source(Answer):
 
     @classmethod
     def of(cls, row: entries.Name | entries.Source, name: str) -> Self:
+        """Return a row of the catalogue as JSON, under the name to show it by."""
         thumbnail = f"/api/sources/{row.source_id}/image"
         return cls(id=row.source_id, source=name, kind=row.kind, frames=row.frames, thumbnail=thumbnail)
 
@@ -145,7 +147,7 @@ class Groups(Answer):
 
 @dataclass(frozen=True)
 class Duplicate(listing.Duplicate):
-    """A stretch that two sources share. `a` is the one to take it from; of whole copies, `keep` is the group's best."""
+    """A span that two sources share. `a` is the one to take it from; of whole copies, `keep` is the group's best."""
 
     a_id: str
     b_id: str
@@ -164,7 +166,7 @@ class Playback(Answer):
     video: str | None
     """The address of the source itself, if browsers know its container and its clock starts at 0."""
     clip: str
-    """The address of any stretch of it, given `start` and `end`."""
+    """The address of any span of it, given `start` and `end`."""
 
 
 class Sized(Answer):
@@ -248,8 +250,8 @@ def as_jpeg(picture: np.ndarray) -> str:
 
 def as_png(plane: np.ndarray) -> str:
     """Encode a map as a PNG data URL: floats from 0 to 1 in 8 bits, and integers in 16."""
-    whole = np.rint(255 * plane).astype(np.uint8) if plane.dtype.kind == "f" else plane.astype(np.uint16)
-    return data_url(encode_png(whole), "image/png")
+    pixels = np.rint(255 * plane).astype(np.uint8) if plane.dtype.kind == "f" else plane.astype(np.uint16)
+    return data_url(encode_png(pixels), "image/png")
 
 
 def as_flo(flow: np.ndarray) -> str:

@@ -63,13 +63,15 @@ async def health(service: Served, request: Request) -> answers.Health:
 async def session(service: Served, request: Request, response: Response) -> None:
     """Trade the token for a cookie, which a browser also sends with pictures and video."""
     secure = request.headers.get("origin", "").startswith("https:")
-    response.set_cookie(*cookie_of(service.token), httponly=True, samesite="strict", secure=secure)
+    name, value = cookie_of(service.token)
+    response.set_cookie(name, value, httponly=True, samesite="strict", secure=secure)
 
 
 @_access.delete("/session", status_code=204)
 async def sign_out(service: Served, response: Response) -> None:
     """Have the browser forget that cookie."""
-    response.delete_cookie(cookie_of(service.token)[0], httponly=True, samesite="strict")
+    name, _ = cookie_of(service.token)
+    response.delete_cookie(name, httponly=True, samesite="strict")
 
 
 def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> FastAPI:
@@ -80,7 +82,8 @@ def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> Fas
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
     )
-    service = app.state.service = Service(store, token)
+    service = Service(store, token)
+    app.state.service = service
     dependencies = [Depends(_no_unknown_parameters)]
     if token:
         dependencies.append(Depends(HTTPBearer(auto_error=False)))  # for the OpenAPI page; the guard does the checking
@@ -116,6 +119,7 @@ def serve(store: Store, host: str, port: int, token: str, announce: Callable[[st
     if not (token or ipaddress.ip_address(address[0]).is_loopback):
         raise errors.UsageError(f"other machines could reach {host}, so it needs a token; put one in FLOBJECT_TOKEN")
     store.reader.state()  # fail now if there is no store
+
     try:
         listener = socket.create_server(address, family=family)
     except OSError as error:
@@ -147,8 +151,10 @@ def _warm_up(store: Store) -> None:
 
 async def _no_unknown_parameters(request: Request) -> None:
     """Refuse unknown query parameters, or a mistyped filter would give unfiltered hits."""
-    for name in request.query_params.keys() - _query_names(request.scope["route"].dependant):
-        raise errors.UsageError(f"there is no parameter {name!r} here; /docs lists them")
+    known = _query_names(request.scope["route"].dependant)
+    for name in request.query_params:
+        if name not in known:
+            raise errors.UsageError(f"there is no parameter {name!r} here; /docs lists them")
 
 
 def _query_names(dependant: Any) -> set[str]:

@@ -20,19 +20,20 @@ async def match_upload(
 ) -> answers.Matches:
     """Where in the corpus a clip or a picture is from, if anywhere."""
     data = await service.quick.run(file.file.read)
-    await service.examined(data)
+    await service.check_upload(data)
     return await _matches(service, data, source_id)
 
 
 @router.get("/match")
 async def match(service: Served, source_id: SourceIds, frame_id: Frame) -> answers.Matches:
     """The same for a kept upload, or for a stored frame."""
-    return await _matches(service, await service.quick.run(lambda: service.data_of(frame_id)), source_id)
+    data = await service.quick.run(lambda: service.data_of(frame_id))
+    return await _matches(service, data, source_id)
 
 
 @router.get("/duplicates")
 async def duplicates(service: Served, offset: Offset = 0, limit: Limit = 100) -> answers.Duplicates:
-    """The stretches that `flobject duplicates` last found sources to share. A group's pairs are together."""
+    """The spans that `flobject duplicates` last found sources to share. A group's pairs are together."""
 
     def read(catalogue: Catalogue) -> answers.Duplicates:
         if not catalogue.state.newest("duplicates"):
@@ -45,10 +46,11 @@ async def duplicates(service: Served, offset: Offset = 0, limit: Limit = 100) ->
         ]
         return answers.Duplicates(pairs=listed, more=more)
 
-    return await service.heavy.run(lambda: service.browse(read))
+    return await service.heavy.run(lambda: service.read_catalogue(read))
 
 
 async def _matches(service: Service, data: bytes, source_ids: list[str]) -> answers.Matches:
+    """Match a clip's or a picture's bytes against some sources, or all, in the heavy queue."""
     sources = await service.names_of(source_ids)
-    found = await service.heavy.run(lambda: service.store.match(data, sources=sources))
-    return answers.Matches(matches=found)
+    matches = await service.heavy.run(lambda: service.store.match(data, sources=sources))
+    return answers.Matches(matches=matches)

@@ -36,6 +36,7 @@ router = APIRouter(tags=["the corpus"])
 
 KnownETag = Annotated[str, Header(alias="If-None-Match", include_in_schema=False)]
 _JPEG: dict[int | str, dict] = {200: {"content": {"image/jpeg": {}}}}
+_JPEG_QUALITY = 90
 _CUT_OUT_SIDE = 160
 
 
@@ -92,9 +93,9 @@ async def parts(
     """The middle frame of each shot, in parts of 30 s at most, as hits have them."""
 
     def read(catalogue: Catalogue) -> answers.Parts:
-        found, more = browse.shots_page(catalogue, source_id, page)
+        hits, more = browse.shots_page(catalogue, source_id, page)
         name = browse.source_by_id(catalogue, source_id).source
-        return answers.Parts(source=name, shots=list(map(answers.Hit.of, found)), more=more)
+        return answers.Parts(source=name, shots=list(map(answers.Hit.of, hits)), more=more)
 
     return await service.look_up(read)
 
@@ -113,11 +114,11 @@ async def shots(
 
     def read(catalogue: Catalogue) -> answers.Shots:
         following = shots_after(catalogue, cast(arguments.Filters, filters), service.settings.source, after)
-        found = list(islice(following, offset, offset + limit + 1))
-        return answers.Shots(shots=found[:limit], more=len(found) > limit)
+        page = list(islice(following, offset, offset + limit + 1))  # one extra tells whether more follow
+        return answers.Shots(shots=page[:limit], more=len(page) > limit)
 
     lane = service.quick if filters["sources"] else service.heavy
-    return await lane.run(lambda: service.browse(read))
+    return await lane.run(lambda: service.read_catalogue(read))
 
 
 @router.get("/sources/{source_id}/image", response_class=Response, responses=_JPEG)
@@ -128,7 +129,8 @@ async def cover(
     etag: KnownETag = "",
 ) -> Response:
     """A frame that stands for a source, as a JPEG."""
-    return _jpeg_response(await service.look_up(lambda catalogue: browse.cover(catalogue, source_id, time)), etag)
+    image = await service.look_up(lambda catalogue: browse.cover(catalogue, source_id, time))
+    return _jpeg_response(image, etag)
 
 
 @router.get("/frames/{frame_id}")
@@ -152,13 +154,14 @@ async def thumbnail(service: Served, frame_id: FrameId, etag: KnownETag = "") ->
     picture = await service.quick.run(lambda: service.picture(frame_id))
     if not picture.is_upload:
         return _jpeg_response(picture.data, etag)
-    return _jpeg_response(await service.lane_for(picture).run(lambda: jpeg.encode(picture.shown, 90)), etag)
+    image = await service.lane_for(picture).run(lambda: jpeg.encode(picture.shown, _JPEG_QUALITY))
+    return _jpeg_response(image, etag)
 
 
 @router.get("/groups")
 async def groups(service: Served) -> answers.Groups:
     """The groups of discovered objects, largest first. This is heavy."""
-    return answers.Groups(groups=await service.heavy.run(lambda: service.browse(list_groups)))
+    return answers.Groups(groups=await service.heavy.run(lambda: service.read_catalogue(list_groups)))
 
 
 @router.get("/objects/{object_id}/image", response_class=Response, responses=_JPEG)
@@ -166,7 +169,7 @@ async def cut_out(service: Served, object_id: ObjectId, etag: KnownETag = "") ->
     """A discovered object alone, on white."""
 
     def read(catalogue: Catalogue) -> bytes:
-        return jpeg.encode(object_by_id(catalogue, object_id).cut_out(_CUT_OUT_SIDE), 90)
+        return jpeg.encode(object_by_id(catalogue, object_id).cut_out(_CUT_OUT_SIDE), _JPEG_QUALITY)
 
     return _jpeg_response(await service.look_up(read), etag)
 
@@ -178,17 +181,19 @@ async def upload(
 ) -> answers.Upload:
     """Keep a picture or a clip in memory, to ask several questions about it."""
     data = await service.quick.run(file.file.read)
-    found = await service.examined(data)
-    if isinstance(found, Picture):
-        await service.lane_for(found).run(lambda: found.shown)  # a damaged one is refused now
-        return answers.Upload(frame_id=service.keep(data), kind="picture", width=found.width, height=found.height)
-    return answers.Upload(frame_id=service.keep(data), kind="clip", width=found.shape[0], height=found.shape[1])
+    media = await service.check_upload(data)
+    if isinstance(media, Picture):
+        await service.decode(media)  # a damaged one is refused now
+        frame_id = service.keep_upload(data)
+        return answers.Upload(frame_id=frame_id, kind="picture", width=media.width, height=media.height)
+    frame_id = service.keep_upload(data)
+    return answers.Upload(frame_id=frame_id, kind="clip", width=media.shape[0], height=media.shape[1])
 
 
 @router.get("/uploads/{frame_id}")
 async def kept(service: Served, frame_id: FrameId) -> answers.Sized:
     """The size of an uploaded picture, if the server still has it."""
-    picture = await service.quick.run(lambda: service.checked(service.upload(frame_id)))
+    picture = await service.quick.run(lambda: service.checked_picture(service.kept_upload(frame_id)))
     return answers.Sized(width=picture.width, height=picture.height)
 
 

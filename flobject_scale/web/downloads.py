@@ -21,6 +21,7 @@ router = APIRouter(tags=["downloads"])
 
 _FILES = {"csv": ("hits.csv", "text/csv"), "edl": ("hits.edl", "text/plain"), "clips": ("clips.zip", "application/zip")}
 _COLUMNS = ("frame_id", "source", "time", "start", "end")
+_CHUNK_BYTES = 2**20
 
 
 @router.get("/export", response_class=Response, responses={200: {"content": {kind: {} for _, kind in _FILES.values()}}})
@@ -46,14 +47,19 @@ async def export(
         data = await service.look_up(lambda catalogue: b"".join(encoded_edit_list(catalogue, shots, "Hits")))
         return Response(data, 200, headers, media_type)
     archive = await service.exports.run(lambda: _zipped(service.store, shots))
-    return StreamingResponse(_chunks(archive), 200, headers | {"Content-Length": str(archive.tell())}, media_type)
+    headers["Content-Length"] = str(archive.tell())
+    return StreamingResponse(_chunks(archive), 200, headers, media_type)
 
 
 def _zipped(store: Store, shots: list[Hit]) -> IO[bytes]:
-    """Export clips into a ZIP file. It has no name, so that nothing is left behind if the client goes."""
+    """Export clips into a temporary ZIP file, and return it open at its end.
+
+    The file has no name, so that nothing is left behind if the client goes.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        for failure in store.export_clips(folder, shots).failed:
-            raise NotFoundError(f"{failure.source}: {failure.reason}")
+        failures = store.export_clips(folder, shots).failed
+        if failures:
+            raise NotFoundError(f"{failures[0].source}: {failures[0].reason}")
         file = tempfile.TemporaryFile()  # noqa: SIM115
         with zipfile.ZipFile(file, "w") as archive:
             for path in sorted(Path(folder).iterdir()):
@@ -66,4 +72,5 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
     """Yield a file from its start, and then close it."""
     with file:
         file.seek(0)
-        yield from iter(lambda: file.read(2**20), b"")
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk

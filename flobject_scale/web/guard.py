@@ -50,6 +50,7 @@ class Guard:
         self._max_bytes = max_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer a request with its refusal, or pass it on while counting the bytes of its body."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         received = 0

@@ -33,43 +33,43 @@ async def uploaded(
     service: Served, file: Annotated[UploadFile, File(description="JPEG, PNG, WebP, HEIC...")]
 ) -> Picture:
     """Return the picture of a POST."""
-    return await service.quick.run(lambda: service.checked(file.file.read()))
+    return await service.quick.run(lambda: service.checked_picture(file.file.read()))
 
 
-def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
-    """Return the questions' routes for one HTTP method. `source` gets the picture from a request."""
+def routes(method: str, get_picture: Callable[..., Awaitable[Picture]]) -> APIRouter:
+    """Return the questions' routes for one HTTP method. `get_picture` gets the picture from a request."""
     router = APIRouter(tags=[f"questions by {method}"])
-    given = Depends(source)
+    picture_dependency = Depends(get_picture)
 
     @router.api_route("/analyze", methods=[method])
     async def analyze(
         service: Served,
         model: Model = DEFAULT_MODEL,
         threshold: Threshold = THRESHOLD,
-        picture: Picture = given,
+        picture: Picture = picture_dependency,
     ) -> answers.Analysis:
         """What looks like the things that moved on their own in the store's videos."""
-        return await service.in_turn(picture, lambda: _analysis(service.store, picture, model, threshold))
+        return await service.run_heavy(picture, lambda: _analysis(service.store, picture, model, threshold))
 
     @router.api_route("/align", methods=[method])
-    async def align(service: Served, other: Frame, picture: Picture = given) -> answers.Alignment:
+    async def align(service: Served, other: Frame, picture: Picture = picture_dependency) -> answers.Alignment:
         """SIFT Flow to another picture: this(p) ~ other(p + flow(p))."""
-        return await service.in_turn(picture, lambda: _alignment(service.store, picture, service.picture(other)))
+        return await service.run_heavy(picture, lambda: _alignment(service.store, picture, service.picture(other)))
 
     @router.api_route("/motion", methods=[method])
     async def motion(
         service: Served,
         k: Annotated[int, Query(ge=1, le=10, description="The most fields.")] = 5,
         by: By = None,
-        picture: Picture = given,
+        picture: Picture = picture_dependency,
     ) -> answers.Motion:
         """Plausible motion fields, each carried over from another video."""
-        return await service.in_turn(picture, lambda: _motion(service.store, picture, k, by))
+        return await service.run_heavy(picture, lambda: _motion(service.store, picture, k, by))
 
     @router.api_route("/parse", methods=[method])
-    async def parse(service: Served, picture: Picture = given) -> answers.Parse:
+    async def parse(service: Served, picture: Picture = picture_dependency) -> answers.Parse:
         """A class for every pixel, from similar labelled scenes."""
-        return await service.in_turn(picture, lambda: _parse(service.store, picture))
+        return await service.run_heavy(picture, lambda: _parse(service.store, picture))
 
     @router.api_route("/detect", methods=[method])
     async def detect(
@@ -77,16 +77,17 @@ def routes(method: str, source: Callable[..., Awaitable[Picture]]) -> APIRouter:
         label: Labels,
         context: Annotated[Context | None, Query(description="What says which objects to expect where.")] = None,
         min_score: Annotated[float, Query(ge=0, le=1, description="Leave out boxes that score less.")] = 0.0,
-        picture: Picture = given,
+        picture: Picture = picture_dependency,
     ) -> answers.Detections:
         """Scored boxes, best first."""
 
         def work() -> answers.Detections:
-            found = service.store.detect(picture.shown, context=context, labels=label, min_score=min_score)
-            boxes = [replace(detection, box=tuple(picture.in_own_pixels(detection.box))) for detection in found]
-            return answers.Detections(width=picture.width, height=picture.height, detections=boxes)
+            detections = []
+            for detection in service.store.detect(picture.shown, context=context, labels=label, min_score=min_score):
+                detections.append(replace(detection, box=tuple(picture.in_original_pixels(detection.box))))
+            return answers.Detections(width=picture.width, height=picture.height, detections=detections)
 
-        return await service.in_turn(picture, work)
+        return await service.run_heavy(picture, work)
 
     return router
 
@@ -96,10 +97,10 @@ def _analysis(store: Store, picture: Picture, model: str, threshold: float) -> a
     analyzer = store.analyzer(model)
     analysis = analyzer.analyze(picture.shown, threshold=threshold)
     objects = []
-    for number, found in enumerate(analysis.objects, 1):
-        box = tuple(picture.in_own_pixels(found.box))
-        outline = [picture.in_own_pixels(polygon) for polygon in drawing.outlines(analysis.instances == number)]
-        objects.append(answers.Object(label="object", score=found.score, box=box, topic=found.topic, outline=outline))
+    for number, thing in enumerate(analysis.objects, 1):
+        box = tuple(picture.in_original_pixels(thing.box))
+        outline = [picture.in_original_pixels(polygon) for polygon in drawing.outlines(analysis.instances == number)]
+        objects.append(answers.Object(label="object", score=thing.score, box=box, topic=thing.topic, outline=outline))
     return answers.Analysis(
         width=picture.width,
         height=picture.height,
@@ -114,11 +115,12 @@ def _analysis(store: Store, picture: Picture, model: str, threshold: float) -> a
 
 
 def _alignment(store: Store, first: Picture, second: Picture) -> answers.Alignment:
-    """Align two pictures as they are shown, and give the flow in their own pixels."""
+    """Align two pictures at their reduced size, and give the flow in their original pixels."""
     settings = store.settings().align.model_copy(update={"long_side": _ALIGNED_SIDE})
     alignment = align_pictures(first.shown, second.shown, settings)
     first_scale = np.float32(first.width / first.shown.shape[1])
     second_scale = np.float32(second.width / second.shown.shape[1])
+    # Scale both ends of each vector to its own picture's size, and subtract them again.
     centres = pixel_grid(*alignment.flow.shape[:2]) + 0.5
     flow = (centres + alignment.flow) * second_scale - centres * first_scale
     warped = as_jpeg(alignment.warp(second.shown))
@@ -128,14 +130,14 @@ def _alignment(store: Store, first: Picture, second: Picture) -> answers.Alignme
 
 
 def _motion(store: Store, picture: Picture, k: int, by: str | None) -> answers.Motion:
-    """Predict motion fields for a picture, and give each in its own pixels, with an overlay of arrows."""
+    """Predict motion fields for a picture, and give each in its original pixels, with an overlay of arrows."""
     prediction = store.motion(picture.shown, k, by=by)
     fields = []
     for number, hit in enumerate(prediction.hits):
         flow = prediction.flow(number)
-        in_own_pixels = flow * np.float32(picture.width / flow.shape[1])
+        rescaled = flow * np.float32(picture.width / flow.shape[1])
         overlay = drawing.arrows(picture.shown, flow)
-        fields.append(answers.MotionField(donor=Hit.of(hit), flow=as_flo(in_own_pixels), overlay=as_jpeg(overlay)))
+        fields.append(answers.MotionField(donor=Hit.of(hit), flow=as_flo(rescaled), overlay=as_jpeg(overlay)))
     return answers.Motion(width=picture.width, height=picture.height, fields=fields)
 
 

@@ -38,7 +38,7 @@ async def search(
 ) -> answers.Hits:
     """The best shots for one of `text`, `frame_id` and `object_id`: one hit a shot, best first."""
     picture = None if frame_id is None else await service.quick.run(lambda: service.picture(frame_id))
-    return await _answered(service, picture, options | {"text": text, "object_id": object_id})
+    return await _run_search(service, picture, options | {"text": text, "object_id": object_id})
 
 
 @router.post("/search")
@@ -46,17 +46,17 @@ async def search_upload(
     service: Served, options: Options, picture: Annotated[Picture, Depends(uploaded)]
 ) -> answers.Hits:
     """The best shots for a picture, or for the object in its `box`."""
-    return await _answered(service, picture, options)
+    return await _run_search(service, picture, options)
 
 
-async def _answered(service: Service, picture: Picture | None, options: dict[str, Any]) -> answers.Hits:
+async def _run_search(service: Service, picture: Picture | None, options: dict[str, Any]) -> answers.Hits:
     """Run a search in the queue that suits its cost."""
 
     def work() -> answers.Hits:
         hits = service.store.search(picture.data if picture else None, **options)
         closest = getattr(hits, "closest", None)
         return answers.Hits(
-            hits=[(answers.ObjectHit if hasattr(hit, "box") else answers.Hit).of(hit) for hit in hits],
+            hits=[answers.ObjectHit.of(hit) if hasattr(hit, "box") else answers.Hit.of(hit) for hit in hits],
             closest=answers.Closest.of(closest) if closest else None,
         )
 
@@ -65,5 +65,5 @@ async def _answered(service: Service, picture: Picture | None, options: dict[str
         lane = service.heavy if is_heavy else service.quick
         return await lane.run(work)
     if is_heavy:
-        return await service.in_turn(picture, work)
+        return await service.run_heavy(picture, work)
     return await service.search_lane_for(picture).run(work)

@@ -27,8 +27,10 @@ Result = TypeVar("Result")
 
 MAP_SIDE = 1280  # pictures and maps in answers are no larger
 _QUICK_PIXELS = 4_000_000  # a larger picture is slow to decode, unless it is a JPEG, which is decoded reduced
-_PIXELS_A_SECOND = 4096 * 2160 * 60
-_RETRY_SECONDS = 3  # for S3: a client that waits is better told
+_PIXELS_A_SECOND = 4096 * 2160 * 60  # of the largest clip: 4K at 60 Hz
+_JPEG_START = b"\xff\xd8"
+_RETRY_SECONDS = 3  # for S3, as a waiting client would rather get an error soon
+_WAIT_SETTINGS = ("store.retry_seconds", "store.stall_seconds", "source.retry_seconds", "source.stall_seconds")
 _FEW_WAITING = 8
 _QUICK_WAITING = 1024  # a page asks for all of its thumbnails at once
 _UPLOAD = "upload-"
@@ -56,9 +58,10 @@ class Picture:
             self._shown = scaled(picture, min(MAP_SIDE / max(picture.shape[:2]), 1))
         return self._shown
 
-    def in_own_pixels(self, coordinates: np.ndarray | tuple[float, ...]) -> list[float]:
-        """Return a box, or points, from the pixels of `shown` as a flat list in the picture's own."""
-        scale = np.divide((self.width, self.height), self.shown.shape[1::-1])
+    def in_original_pixels(self, coordinates: np.ndarray | tuple[float, ...]) -> list[float]:
+        """Scale x, y pairs from the pixels of `shown` to those of the original, and return them as a flat list."""
+        shown_height, shown_width = self.shown.shape[:2]
+        scale = np.array([self.width / shown_width, self.height / shown_height])
         return (np.reshape(coordinates, (-1, 2)) * scale).round(1).ravel().tolist()
 
 
@@ -66,29 +69,32 @@ class Service:
     """One server's store, queues of work, decoders and kept uploads."""
 
     def __init__(self, store: Store, token: str) -> None:
-        waits = (f"{place}.{wait}_seconds" for place in ("store", "source") for wait in ("retry", "stall"))
-        choices = {**dict.fromkeys(waits, _RETRY_SECONDS), **store.choices}
+        choices = {**dict.fromkeys(_WAIT_SETTINGS, _RETRY_SECONDS), **store.choices}
         self.store = open_store(store.folder.uri, settings=choices, workers=0, quiet=True)
         self.token = token
         self.settings = Settings.of(choices)  # for what a store does not remember
         self.limits = self.settings.serve
+
         cores = joblib.cpu_count()
         self.quick = Lane(max(cores, 4), _QUICK_WAITING)
         self.heavy = Lane(max(cores // 2, 1), self.limits.queue)
         self._searches = Lane(max(cores, 4), _QUICK_WAITING)  # they may wait for a decoder, and thumbnails must not
-        self._large = Lane(max(cores // 4, 1), _FEW_WAITING)
+        self._large = Lane(max(cores // 4, 1), _FEW_WAITING)  # for decoding large pictures
+
         # A decoder does one thing at a time, and neither a refusal nor playback should wait for a match or an export.
         self.surveys = Lane(1, _FEW_WAITING)
         self.conversions = Lane(1, _FEW_WAITING)
         self.exports = Lane(1, _FEW_WAITING)
         self.surveyor = Decoder(self.settings.faults.stall_seconds)
         self.converter = Decoder(self.settings.faults.stall_seconds)
-        self._uploads = LRUCache[str, bytes](max(4 * self.limits.upload_mb, 128) * 10**6, getsizeof=len)
+
+        cache_megabytes = max(4 * self.limits.upload_mb, 128)
+        self._uploads = LRUCache[str, bytes](cache_megabytes * 10**6, getsizeof=len)
         self._lock = threading.Lock()
 
     def lane_for(self, picture: Picture) -> Lane:
         """Return the queue in which to decode a picture. Slow ones have their own."""
-        is_quick = picture.width * picture.height <= _QUICK_PIXELS or picture.data.startswith(b"\xff\xd8")
+        is_quick = picture.width * picture.height <= _QUICK_PIXELS or picture.data.startswith(_JPEG_START)
         return self.quick if is_quick else self._large
 
     def search_lane_for(self, picture: Picture) -> Lane:
@@ -96,36 +102,41 @@ class Service:
         lane = self.lane_for(picture)
         return self._searches if lane is self.quick else lane
 
-    async def in_turn(self, picture: Picture, work: Callable[[], Result]) -> Result:
-        """Decode a picture, and then run `work` in the heavy queue. A damaged picture is refused before it waits."""
+    async def decode(self, picture: Picture) -> None:
+        """Decode a picture in the queue that suits its size. It keeps the result as `shown`."""
         await self.lane_for(picture).run(lambda: picture.shown)
+
+    async def run_heavy(self, picture: Picture, work: Callable[[], Result]) -> Result:
+        """Decode a picture, and then run `work` in the heavy queue. A damaged picture is refused before it waits."""
+        await self.decode(picture)
         return await self.heavy.run(work)
 
     async def look_up(self, read: Callable[[Catalogue], Result]) -> Result:
         """Call `read` with the current catalogue, in the quick queue."""
-        return await self.quick.run(lambda: self.browse(read))
+        return await self.quick.run(lambda: self.read_catalogue(read))
 
     async def names_of(self, source_ids: list[str]) -> list[str]:
+        """Return the paths of the sources with these ids."""
         if not source_ids:
             return []
         return await self.look_up(lambda catalogue: [source_by_id(catalogue, key).source for key in source_ids])
 
-    def browse(self, read: Callable[[Catalogue], Result]) -> Result:
+    def read_catalogue(self, read: Callable[[Catalogue], Result]) -> Result:
         """Call `read` with the current catalogue, on this thread."""
         return self.store.reader.consistently(read)
 
-    def checked(self, data: bytes) -> Picture:
+    def checked_picture(self, data: bytes) -> Picture:
         """Return an upload as a picture, unless its header says that it has too many pixels."""
         width, height, _ = upright_size(io.BytesIO(data))
         if width * height > self.limits.upload_megapixels * 10**6:
             raise HTTPException(413, f"the picture is over the limit of {self.limits.upload_megapixels} megapixels")
         return Picture(data, width, height)
 
-    async def examined(self, data: bytes) -> Picture | Piece:
-        """Return a picture, or a clip's first piece, unless it is neither or past a limit. It is not decoded."""
+    async def check_upload(self, data: bytes) -> Picture | Piece:
+        """Check an upload against the limits without decoding it. Return it as a picture, or a clip's first piece."""
         header = await self.quick.run(lambda: header_of(io.BytesIO(data)))
         if header and not header.is_animated:
-            return await self.quick.run(lambda: self.checked(data))
+            return await self.quick.run(lambda: self.checked_picture(data))
         try:
             piece, *_ = await self.surveys.run(lambda: self.surveyor.survey(Readable.of(data)))
         except BadInputError as error:
@@ -136,14 +147,14 @@ class Service:
             raise HTTPException(413, f"the clip is over the limit of {max_seconds} s, at up to 4K and 60 Hz")
         return piece
 
-    def keep(self, data: bytes) -> str:
+    def keep_upload(self, data: bytes) -> str:
         """Keep an upload in memory, and return an id that serves like a frame's until newer uploads crowd it out."""
         name = _UPLOAD + hashlib.sha256(data).hexdigest()[:32]
         with self._lock:
             self._uploads[name] = data
         return name
 
-    def upload(self, name: str) -> bytes:
+    def kept_upload(self, name: str) -> bytes:
         """Return the bytes of a kept upload."""
         with self._lock:
             data = self._uploads.get(name)
@@ -153,15 +164,21 @@ class Service:
 
     def data_of(self, name: str) -> bytes:
         """Return an upload, or a stored frame's JPEG."""
-        return self.upload(name) if is_upload(name) else self.browse(lambda catalogue: stored_image(catalogue, name))
+        return (
+            self.kept_upload(name)
+            if is_upload(name)
+            else self.read_catalogue(lambda catalogue: stored_image(catalogue, name))
+        )
 
     def picture(self, name: str) -> Picture:
         """Return a kept upload or a stored frame, by its id."""
         data = self.data_of(name)
-        return Picture(data, *upright_size(io.BytesIO(data))[:2], is_upload=is_upload(name))
+        width, height, _ = upright_size(io.BytesIO(data))
+        return Picture(data, width, height, is_upload=is_upload(name))
 
 
 def is_upload(name: str) -> bool:
+    """Tell whether an id is a kept upload's, and not a stored frame's or a source's."""
     return name.startswith(_UPLOAD)
 
 
@@ -169,4 +186,4 @@ async def _service(request: Request) -> Service:
     return request.app.state.service
 
 
-Served = Annotated[Service, Depends(_service)]
+Served = Annotated[Service, Depends(_service)]  # a route's parameter of this type gets the server's `Service`

@@ -80,4 +80,4 @@ def test_a_run_whose_every_input_fails_leaves_a_report_of_them(tmp_path):
 
 
 def test_help_lists_every_command_under_one_job():
-    assert sorted(" ".join(cli.JOBS.values()).split()) == sorted(get_command(cli.app).commands)
+    assert sorted(" ".join(cli.HELP_SECTIONS.values()).split()) == sorted(get_command(cli.app).commands)
