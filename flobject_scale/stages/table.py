@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import pyarrow as pa
@@ -30,29 +31,29 @@ class Context:
     def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
         self.folder = catalogue.folder
         self.settings = settings
-        self.commit = catalogue.state.length  # it tells one stage's context from another's
+        self._id = uuid4()  # a commit's number would not do, as a store can be deleted and made again
         self._catalogue: Catalogue | None = catalogue
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_catalogue": None}
 
     def __hash__(self) -> int:
-        return hash((self.folder, self.commit))
+        return hash(self._id)
 
     def __eq__(self, other: object) -> bool:
         """Two are equal within one stage, so a context can be the key under which a worker keeps a model."""
         if not isinstance(other, Context):
             return NotImplemented
-        return (self.folder, self.commit, self.settings) == (other.folder, other.commit, other.settings)
+        return self._id == other._id
 
     @property
     def catalogue(self) -> Catalogue:
-        return self._catalogue or _loaded_catalogue(self.folder, self.commit)
+        return self._catalogue or _loaded_catalogue(self)
 
 
 @lru_cache(maxsize=1)
-def _loaded_catalogue(folder: Folder, commit: int) -> Catalogue:
-    return Catalogue(folder, log.load(folder))
+def _loaded_catalogue(context: Context) -> Catalogue:
+    return Catalogue(context.folder, log.load(context.folder))
 
 
 @dataclass(frozen=True)
