@@ -328,3 +328,25 @@ def test_a_file_is_kept_exactly_if_it_is_best_in_everything(files):
     [advice] = CopyGroups(evidence).advice()
     best = {key for key in levels if not any(lacks(key, other) for other in levels)}
     assert advice.keep in (best or {None})
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("msvd/videos/7NNg0_n-bS8_21_30.mp4", x264(28)),
+        ("msvd/videos/sZf3VDsdDPM_107_114.mp4", ["-vf", "scale=800:360:flags=lanczos", *x264(14)]),
+        ("motion-masks/videos/cdnet-highway.mp4", ["-vf", "select='mod(n,14)-5'", "-vsync", "vfr", *x264(12)]),
+    ],
+    ids=["noise in repeated frames", "a soft picture enlarged", "frames dropped where little moves"],
+)
+def test_a_copy_whose_flaws_pass_for_content_is_not_kept(real_data, tmp_path, source, options):
+    master = ffmpeg("-i", real_data / source, "-t", 5, "-c", "copy", tmp_path / "master.mp4")
+    ffmpeg("-i", master, *options, tmp_path / "copy.mp4")
+    assert kept(pairs_in(tmp_path)) in ({"master.mp4"}, {None})
+
+
+def test_a_store_that_is_made_again_in_one_process_finds_its_own_duplicates(films, tmp_path):
+    pairs_in(films)
+    shutil.rmtree(films)
+    ffmpeg("-i", master_in(films, 31), "-vf", "scale=240:136", *x264(26), "-c:a", "copy", films / "other.mp4")
+    assert kept(pairs_in(films)) == {"master.mp4"}

@@ -122,7 +122,9 @@ def _is_no_sharper(spectra: Spectra, larger: int) -> bool:
     smaller = 1 - larger
     energies = _upper_energies(spectra)
     is_smaller_as_fine = spectra.bits[smaller, _HIGH] > _AS_FINE * spectra.bits[larger, _HIGH]
-    has_nothing_more = is_smaller_as_fine or _gains(spectra)[larger, _HIGH] > _NOTHING_EXTRA
+    # Shrinking a picture costs energy in the middle band too, so a lead in the high band alone is noise.
+    leads_in_high_band_alone = spectra.energy[larger, _MIDDLE] <= spectra.energy[smaller, _MIDDLE]
+    has_nothing_more = is_smaller_as_fine or leads_in_high_band_alone or _gains(spectra)[larger, _HIGH] > _NOTHING_EXTRA
     return bool(energies[larger] < _AS_SHARP * energies[smaller] and has_nothing_more)
 
 

@@ -45,6 +45,8 @@ _GREY_GAIN = 1.05  # the factor by which making a picture grey raises its bits
 
 _SAME_FRAMING = 0.02  # of a frame's area
 _AS_MANY_FRAMES = 0.9  # of the other's frames
+_SAME_RATE = 0.995
+_FRAMES_AT_THE_ENDS = 3
 _MIN_MOVING = 12  # frames amid motion, that are needed to tell how many repeat
 
 
@@ -90,7 +92,9 @@ def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
     differs = _content_differs(spans, are_samples_comparable=not (is_one_grey or is_one_interlaced))
     for side in _SIDES:
         verdict.lacks[side].extend(_video_losses(spans, side, differs) + _sound_losses(overview.sound_losses[side]))
-    return verdict._replace(is_altered=verdict.is_altered or any(span.has_other_aspect for span in spans))
+    # Where little moves, dropped frames show only in the count.
+    is_altered = verdict.is_altered or _has_other_rate(spans) or any(span.has_other_aspect for span in spans)
+    return verdict._replace(is_altered=is_altered)
 
 
 def _extents(spans: Sequence[Frames]) -> tuple[np.ndarray, np.ndarray]:
@@ -119,18 +123,38 @@ def _video_losses(spans: Sequence[Frames], side: int, differs: bool) -> list[str
         losses.append("has an overlay")
     if differs:
         losses.append(DIFFERS)
-    frames = _distinct_frames(spans)
-    if frames[side] < _AS_MANY_FRAMES * frames[1 - side] or any(span.missing[side] for span in spans):
-        losses.append("has fewer frames")
+    losses += _frame_losses(spans, side)
     if _is_shorter(spans, side):
         losses.append("is shorter")
     return losses
 
 
-def _distinct_frames(spans: Sequence[Frames]) -> np.ndarray:
-    """Return each video's number of frames, less the share that only repeats a frame, if enough moves to tell."""
-    counts, moving, repeated = np.sum([(span.counts, span.moving, span.repeated) for span in spans], axis=0)
-    return counts * (1 - repeated / moving) if moving.min() >= _MIN_MOVING else counts
+def _frame_losses(spans: Sequence[Frames], side: int) -> list[str]:
+    """Return a phrase if a video has fewer distinct frames than the other, or if its lead in those is doubtful."""
+    other = 1 - side
+    distinct = _distinct_frames(spans, [span.repeated for span in spans])
+    if distinct[side] < _AS_MANY_FRAMES * distinct[other] or any(span.missing[side] for span in spans):
+        return ["has fewer frames"]
+    # Where the original repeats a frame, a re-encoding's noise can pass for a new one.
+    surely_distinct = _distinct_frames(spans, [span.nearly_repeated for span in spans])
+    if _AS_MANY_FRAMES * surely_distinct[side] <= distinct[other] < _AS_MANY_FRAMES * distinct[side]:
+        return ["may only have noisier repeats of frames"]
+    return []
+
+
+def _distinct_frames(spans: Sequence[Frames], repeats: Sequence[np.ndarray]) -> np.ndarray:
+    """Return each video's number of frames, less the share that are repeats, if enough moves to tell.
+
+    `repeats` has each span's count for both videos.
+    """
+    counts, moving = np.sum([(span.counts, span.moving) for span in spans], axis=0)
+    return counts * (1 - np.sum(repeats, axis=0) / moving) if moving.min() >= _MIN_MOVING else counts
+
+
+def _has_other_rate(spans: Sequence[Frames]) -> bool:
+    """Tell whether two videos' numbers of frames differ by more than their ends can explain."""
+    fewer, more = np.sort(np.sum([span.counts for span in spans], axis=0))
+    return bool(fewer + _FRAMES_AT_THE_ENDS < _SAME_RATE * more)
 
 
 def _is_shorter(spans: Sequence[Frames], side: int) -> bool:

@@ -44,6 +44,7 @@ class Frames(NamedTuple):
     counts: np.ndarray  # of frames
     moving: np.ndarray  # how many frames have motion just before and after them
     repeated: np.ndarray  # how many of those only repeat the frame before
+    nearly_repeated: np.ndarray  # how many repeat it, or change far less than their neighbours do
     missing: np.ndarray  # how many of the other's frames each lacks
     has_errors: np.ndarray  # whether the decoder reported damage
     unshared: list[Interval]  # where they show different footage

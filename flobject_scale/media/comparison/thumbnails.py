@@ -30,6 +30,7 @@ _STEADY = 0.6  # the share of a cell's squared difference that its mean over tim
 _LARGEST_OVERLAY = 0.3  # of the cells
 _MOVES = 4.0  # grey levels, in the cell that changes most
 _REPEATS = 0.3  # a repeated frame changes by less than this share of what the frames around it do
+_NEARLY_REPEATS = 0.6  # coarse coding can raise a repeated frame's change to this share
 _AS_FAR = 0.6  # of the step to a neighbour
 _BEYOND_NOISE = 2.5  # times the usual distance between the frames of a pair
 _AROUND = 3  # frames on each side in which motion is looked for
@@ -235,8 +236,8 @@ def changes_outside(video: Thumbnails, other: Thumbnails) -> bool:
     return any(cell_means(np.ptp(run, axis=0).astype(np.float32)).max() > _MOVES for run in (before, after) if len(run))
 
 
-def motion_and_repeats(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return two flags for each frame: whether it lies amid motion, and whether it then only repeats the last one.
+def motion_and_repeats(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return three flags for each frame: whether it lies amid motion, and then repeats the last one, or nearly does.
 
     Amid motion means that something moves both in the few frames before it and in the few after.
     """
@@ -249,4 +250,7 @@ def motion_and_repeats(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     motion_after = greatest[_AROUND + 1 :]
     motion_around = np.minimum(motion_before, motion_after)
     is_moving = motion_around > _MOVES
-    return is_moving, is_moving & (steps[_AROUND:-_AROUND] < _REPEATS * motion_around)
+    change = steps[_AROUND:-_AROUND]
+    is_repeat = is_moving & (change < _REPEATS * motion_around)
+    is_near_repeat = is_moving & (change < _NEARLY_REPEATS * motion_around)
+    return is_moving, is_repeat, is_near_repeat

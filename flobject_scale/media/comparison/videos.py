@@ -189,6 +189,7 @@ def _nothing_shared(sides: list[_Side], span: Interval) -> Frames:
         counts=zeros,
         moving=zeros,
         repeated=zeros,
+        nearly_repeated=zeros,
         missing=zeros,
         has_errors=np.array([bool(side.error_times) for side in sides]),
         unshared=[span],
@@ -210,7 +211,7 @@ def _summary(sides: list[_Side], span: Interval, overlap: Overlap, samples: list
         is_in_span = start < span[1] and end >= span[0]
         return is_in_span and not any(start <= last and end >= first for first, last in damaged)
 
-    counts, moving, repeated = np.array([_frame_counts(video, span) for video in thumbnails]).T
+    counts, moving, repeated, nearly_repeated = np.array([_frame_counts(video, span) for video in thumbnails]).T
     return Frames(
         samples=[_apart_from(differences.fixed, timed) for timed in samples if matters(timed.time, timed.time)],
         extents=[(side.times[0], side.end) for side in sides],
@@ -218,6 +219,7 @@ def _summary(sides: list[_Side], span: Interval, overlap: Overlap, samples: list
         counts=counts,
         moving=moving,
         repeated=repeated,
+        nearly_repeated=nearly_repeated,
         missing=np.array([sum(matters(time, time) for time in times) for times in differences.missing]),
         has_errors=np.array([bool(side.error_times) for side in sides]),
         unshared=[interval for interval in differences.unshared if matters(*interval)],
@@ -244,11 +246,10 @@ def _apart_from(fixed: np.ndarray, timed: _TimedSample) -> Sample:
     return timed.sample._replace(differs=bool((timed.differing & ~is_fixed).any()))
 
 
-def _frame_counts(video: Thumbnails, span: Interval) -> tuple[int, int, int]:
-    """Count a video's frames in the span: all of them, those amid motion, and the repeats among those."""
+def _frame_counts(video: Thumbnails, span: Interval) -> list[int]:
+    """Count a video's frames in the span: all, those amid motion, and the repeats and near repeats among those."""
     is_in_span = (video.times >= span[0]) & (video.times < span[1])
-    is_moving, is_repeat = motion_and_repeats(video.pictures)
-    return is_in_span.sum(), is_moving[is_in_span].sum(), is_repeat[is_in_span].sum()
+    return [is_in_span.sum(), *(flags[is_in_span].sum() for flags in motion_and_repeats(video.pictures))]
 
 
 def _has_other_aspect(sides: list[_Side], overlap: Overlap) -> bool:
