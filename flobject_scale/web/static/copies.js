@@ -1,4 +1,4 @@
-// A clip's matches, and the stretches that the corpus repeats.
+// A clip's matches, and the spans that the corpus repeats.
 
 import { address, counted, cure, element, imageOf, link, nameOf, report, soft, sourceIdOf, spanOf } from "./common.js";
 import { card, playButton } from "./cards.js";
@@ -15,14 +15,14 @@ export async function matchesPage({ clip, source_id }, _, signal) {
   const items = matches.map((match) => {
     const { source, start, end, query_start: first, query_end: last } = match;
     const id = sourceIdOf(match.frame_id);
-    const stretches = [{ id, start, end, caption: nameOf(source) }, { id: clip, start: first, end: last, caption: "Your clip" }];
+    const spans = [{ id, start, end, caption: nameOf(source) }, { id: clip, start: first, end: last, caption: "Your clip" }];
     return card({
       place: { source: id, at: start },
       thumbnail: imageOf(match.frame_id),
       source,
       badge: match.ambiguous ? "same view, time unsure" : percent(match.score),
       facts: [spanOf(start, end), `your ${spanOf(first, last)}`],
-      actions: [playButton([id], () => playTogether(`Your clip in ${nameOf(source)}`, stretches), "Play beside your clip")],
+      actions: [playButton([id], () => playTogether(`Your clip in ${nameOf(source)}`, spans), "Play beside your clip")],
     });
   });
   const lead = matches.length ? [] : [source_id ? soft("Your clip is not from this video. ", link("Look in all of them", { clip })) : soft("Your clip is from none of this store's videos.")];
@@ -51,7 +51,7 @@ function grouped(pairs) {
   return [...Map.groupBy(pairs, keyOf).values()];
 }
 
-// The copies of one source, or one stretch that two share.
+// The copies of one source, or one span that two share.
 function groupOf(pairs) {
   const [{ keep, score, shared_by: sharers }] = pairs;
   const sides = pairs.flatMap((pair) => ["a", "b"].map((side, number) => sideOf(pair, side, "ba"[number])));
@@ -69,7 +69,7 @@ function groupOf(pairs) {
         actions: own.start === null ? [] : [play],
       });
     });
-  let title = `A stretch in ${counted(sharers, "source")}, ${percent(score)}`;
+  let title = `A span in ${counted(sharers, "source")}, ${percent(score)}`;
   if (keep) title = `${nameOf(keep)} and ${distinct.length === 2 ? "its copy" : `${distinct.length - 1} copies`}`;
   else if (areCopies(pairs[0])) title = `${distinct.length} copies, of which none is known to have all that the others have`;
   else if (pairs[0].b_reason) title = "Alike, but no copies";

@@ -32,12 +32,12 @@ $("dialog").addEventListener("click", ({ clientX: x, clientY: y, target }) => {
 });
 
 export function play({ frame_id: frameId, source, time, start, end }) {
-  const stretch = { id: sourceIdOf(frameId), start, end, caption: source };
-  open(`${nameOf(source)}, ${spanOf(start, end)}`, "Opening the video…", (signal) => player([stretch], time - start, signal));
+  const span = { id: sourceIdOf(frameId), start, end, caption: source };
+  open(`${nameOf(source)}, ${spanOf(start, end)}`, "Opening the video…", (signal) => player([span], time - start, signal));
 }
 
-export function playTogether(title, stretches) {
-  open(title, "Opening the videos…", (signal) => player(stretches, 0, signal));
+export function playTogether(title, spans) {
+  open(title, "Opening the videos…", (signal) => player(spans, 0, signal));
 }
 
 export function compare(frameId, hit) {

@@ -1,15 +1,15 @@
-// Plays stretches of sources in step. The controls are its own, since a converted clip's clock is not its source's.
+// Plays spans of sources in step. The controls are its own, since a converted clip's clock is not its source's.
 
 import { button, clock, element } from "./common.js";
 import { request } from "./server.js";
 
 const LONGEST = 30; // seconds that the server converts at once
-const LAST_FRAME = 0.03; // how far before a stretch's end to rest
+const LAST_FRAME = 0.03; // how far before a span's end to rest
 const AHEAD = 0.06; // and to pause, so that the next shot never shows
 
-// Each stretch has an `id` of a source or an upload, `start`, `end` and a `caption`. It plays from `from` into them.
-export async function player(stretches, from, signal) {
-  const screens = await Promise.all(stretches.map((stretch) => screenOf(stretch, signal)));
+// Each span has an `id` of a source or an upload, `start`, `end` and a `caption`. It plays from `from` into them.
+export async function player(spans, from, signal) {
+  const screens = await Promise.all(spans.map((span) => screenOf(span, signal)));
   const length = Math.min(...screens.map((screen) => screen.length));
   const [first] = screens;
   const last = Math.max(length - LAST_FRAME, 0);
@@ -32,7 +32,7 @@ export async function player(stretches, from, signal) {
     }
     toggle.textContent = first.video.paused ? (isOver() ? "Replay" : "Resume") : "Pause";
     slider.value = position();
-    screens.forEach(({ time, video, start }, number) => (time.textContent = clock(stretches[number].start + video.currentTime - start)));
+    screens.forEach(({ time, video, start }, number) => (time.textContent = clock(spans[number].start + video.currentTime - start)));
   }
   const animate = () => signal.aborted || (follow(), requestAnimationFrame(animate));
   first.video.ontimeupdate = follow; // a hidden tab draws no frames
