@@ -65,6 +65,7 @@ class Encoder(ABC):
 
     @property
     def runs_a_model(self) -> bool:
+        """Whether it uses a neural network, which its recipe shows by naming the digest of some weights."""
         return any(digest in self.recipe.settings for digest in MOVABLE.values())
 
 
@@ -85,17 +86,22 @@ def encoder_kind(name: str) -> type[Encoder]:
 
 
 def encoder_of(folder: Folder, recipe: Recipe | None, settings: Settings) -> Encoder | None:
-    """Return the encoder that follows a recipe, unless this program has other code for it or none."""
-    if not (recipe and (kind := ENCODERS.get(recipe.encoder))):
+    """Return the encoder that follows a recipe, or None if this program lacks that encoder or that version of it."""
+    if recipe is None or recipe.encoder not in ENCODERS:
         return None
+    kind = ENCODERS[recipe.encoder]
     if recipe.version not in (kind.version, *kind.usable_versions):
         return None
-    own = dict(recipe.settings)
-    for model, digest in MOVABLE.items():
-        if own.get(digest) == getattr(settings.features, digest.partition(".")[2]):
-            own.pop(model, None)  # it may have moved since
-    features = settings.features.model_copy(update={name.partition(".")[2]: value for name, value in own.items()})
-    return kind(folder, recipe, settings.model_copy(update={"features": features}))
+    return kind(folder, recipe, _with_settings_of(recipe, settings))
+
+
+def _with_settings_of(recipe: Recipe, settings: Settings) -> Settings:
+    """Return `settings` with a recipe's in force, but for the location of weights that both agree on."""
+    overrides = {name.removeprefix("features."): value for name, value in recipe.settings.items()}
+    for location, digest in MOVABLE.items():
+        if recipe.settings.get(digest) == getattr(settings.features, digest.removeprefix("features.")):
+            overrides.pop(location.removeprefix("features."), None)  # the weights may have moved since
+    return settings.model_copy(update={"features": settings.features.model_copy(update=overrides)})
 
 
 def current_encoder(folder: Folder, state: State, settings: Settings, name: str) -> Encoder | None:

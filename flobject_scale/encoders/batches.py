@@ -26,22 +26,25 @@ class Batch(list[np.ndarray]):
         self, pictures: Iterable[np.ndarray], hashes: Sequence[int] = (), cached: Mapping[int, Tokens] = {}
     ) -> None:
         super().__init__(pictures)
-        self.hashes, self._cached = hashes, cached
+        self.hashes = hashes
+        self._cached = cached
 
     def tokens(self, settings: Settings, most_patches: int = 0) -> list[Tokens]:
         """Return each picture's tokens, from the cache where it has them. `most_patches` shrinks pictures first."""
         if not self.hashes:
             return [tokens_of(picture, settings, most_patches) for picture in self]
-        cached = {} if most_patches else self._cached
-        new = {key: picture for key, picture in zip(self.hashes, self, strict=True) if key not in cached}
-        fresh = dict(zip(new, tokens_of_each(list(new.values()), settings, most_patches), strict=True)) if new else {}
-        return [fresh.get(key) or cached[key] for key in self.hashes]
+        cached = {} if most_patches else self._cached  # cached tokens are of whole pictures
+        missing = {key: picture for key, picture in zip(self.hashes, self, strict=True) if key not in cached}
+        tokens = tokens_of_each(list(missing.values()), settings, most_patches) if missing else []
+        computed = dict(zip(missing, tokens, strict=True))
+        return [computed[key] if key in computed else cached[key] for key in self.hashes]
 
     def tokens_if_used(self, settings: Settings) -> Sequence[Tokens | None]:
         """Return `tokens`, or None for each picture if the feature set has none."""
         return self.tokens(settings) if settings.features.feature_set.has_tokens else [None] * len(self)
 
     def only(self, is_kept: Sequence[bool]) -> "Batch":
+        """Return a batch of the pictures whose flag is set, with their hashes and the same cache."""
         return Batch(compress(self, is_kept), list(compress(self.hashes, is_kept)), self._cached)
 
 
@@ -54,7 +57,7 @@ class StoredBatch(NamedTuple):
 def stored_batches(
     folder: Folder, shard: Shard, rows: Sequence[int] | np.ndarray, cached: Mapping[int, Tokens] = {}
 ) -> Iterator[StoredBatch]:
-    """Yield some of a shard's frames, a row group at a time."""
+    """Yield some rows of a shard as decoded batches, one for each row group. A thread reads one batch ahead."""
 
     def batch_of(group: pa.Table) -> StoredBatch:
         frame_ids, _, hashes, images = group.to_pydict().values()

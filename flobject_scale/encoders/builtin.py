@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
 
 TEXTONS = "index/textons"  # the folder of the dense SIFT words
-_SKETCH = 512
+_SKETCH = 512  # dimensions, to which histograms are reduced
 
 
 @register
@@ -48,7 +48,7 @@ class Learned(Encoder):
 
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
-        settings = _chosen(features, "weights", "model", "scene_patches")
+        settings = _recipe_settings(features, "weights", "model", "scene_patches")
         return Recipe(encoder=cls.name, version=cls.version, settings=settings) if features.weights else None
 
     def encode(self, pictures: Batch) -> list[np.ndarray]:
@@ -66,20 +66,23 @@ class Words(Encoder):
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
         if not (vocabulary := current_vocabulary(state, features)):
             return None
-        settings = _chosen(features, "set", *features.feature_set.descriptor_settings)
+        settings = _recipe_settings(features, "set", *features.feature_set.descriptor_settings)
         return Recipe(encoder=cls.name, version=cls.version, settings=settings, files=(vocabulary,))
 
     def encode(self, pictures: Batch) -> list[np.ndarray]:
+        """Return a grid of word numbers for each picture."""
         vocabulary = load_vocabulary(self.folder, self.recipe.files[0])
-        tokens = pictures.tokens_if_used(self.settings)
-        return [vocabulary.words(patches_of(p, self.settings, own)) for p, own in zip(pictures, tokens, strict=True)]
+        with_tokens = zip(pictures, pictures.tokens_if_used(self.settings), strict=True)
+        return [vocabulary.words(patches_of(picture, self.settings, tokens)) for picture, tokens in with_tokens]
 
     def vectors(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Return (n, 512) vectors of word grids: their histograms, each normalised, joined and then sketched."""
         blocks = self._histograms(arrays)
         # A topic that is absent still has a few tokens' worth of noise, which must not be scaled up to a whole block.
         return _count_sketch((blocks / (blocks.sum(axis=2, keepdims=True) + 10)).reshape(len(arrays), -1))
 
     def _histograms(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Return the (n, 1, words) counts of each picture's words."""
         from flobject_scale.flda.descriptors import word_histogram
 
         return word_histogram(arrays, self.recipe.files[0].counts["words"])
@@ -94,6 +97,7 @@ class Topics(Words):
 
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
+        """Return the words' recipe with the default model added, or None unless that was trained on those words."""
         words = super().current_recipe(state, features)
         model = model_file(state, features)
         if not (words and model and ModelRecipe.of(model).uses(words.files[0])):
@@ -102,11 +106,13 @@ class Topics(Words):
 
     @property
     def stored(self) -> Encoder:
-        own = self.recipe
-        recipe = Recipe(encoder=Words.name, version=Words.version, settings=own.settings, files=own.files[:1])
+        """The encoder of words. Topics are inferred from its files, and have none of their own."""
+        vocabulary = self.recipe.files[0]
+        recipe = Recipe(encoder=Words.name, version=Words.version, settings=self.recipe.settings, files=(vocabulary,))
         return Words(self.folder, recipe, self.settings)
 
     def _histograms(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Return (n, topics + 1, words): each picture's counts of words, and then each topic's part of them."""
         from flobject_scale.flda.descriptors import topic_histograms
 
         return topic_histograms(arrays, _load_model(self.folder, self.recipe.files[1]))
@@ -137,6 +143,7 @@ class SiftPyramid(Encoder):
         return _count_sketch(np.array([pyramid_histogram(words) for words in arrays]))
 
     def similarity(self, query: np.ndarray, arrays: Sequence[np.ndarray]) -> list[float]:
+        """Return the histogram intersection of the query's spatial pyramid with that of each grid of words."""
         from flobject_scale.vision.siftflow.textons import pyramid_histogram
 
         wanted = pyramid_histogram(query)
@@ -167,7 +174,8 @@ def _load_model(folder: Folder, file: File) -> "Model":
     return Model.from_arrays(tables.unpacked(folder.fetch(file)))
 
 
-def _chosen(features: Features, *names: str) -> dict[str, Any]:
+def _recipe_settings(features: Features, *names: str) -> dict[str, Any]:
+    """Return some of the feature settings by their full names, as a recipe records them."""
     return {f"features.{name}": getattr(features, name) for name in names}
 
 

@@ -15,7 +15,9 @@ _RELATED = 0.5
 _RIVAL_SLACK = 1.0
 _RIVAL_WEIGHT = 2.0
 _LEAST_RIVAL = 6.0  # the margin from which a rival counts: below it, the best of dozens is ahead by chance
-_SLOPE, _EVEN = 0.7, 7.25  # of the log odds that a frame shows what is named, fitted to Pascal VOC
+# A logistic curve from a margin to the chance that a frame shows what is named, fitted to Pascal VOC.
+_SLOPE = 0.7
+_EVEN = 7.25  # the margin at which the chance is one half
 
 
 class Description(NamedTuple):
@@ -27,26 +29,36 @@ class Description(NamedTuple):
 
     @classmethod
     def of(cls, text: str, vector: np.ndarray, lexicon: Lexicon) -> Self:
+        """Find a text's directions, subjects and rivals in the lexicon. `vector` is the model's for the text.
+
+        There are three cases: the text means one word of the lexicon, it mentions some, or it has none of them.
+        """
         lists = word_lists()
         direction = lexicon.direction(vector)
         cosines = unit(lexicon.direction(lexicon.vectors[: len(lexicon.words)])) @ unit(direction)
         nearest = str(lexicon.words[cosines.argmax()])
 
+        # The text is a word, or a synonym of one.
         meant = _word_that_is(text) or (nearest if cosines.max() >= _SYNONYM else "")
         directions = np.vstack([direction, lexicon.directions_of(lists.covered_by(meant))])
         if meant and meant not in lists.scenes:
             return cls(directions, directions, lexicon.directions_of(_family_of({meant}) - _with_members({meant})))
 
+        # The text mentions families, or their members.
         named = _with_members({word for word in _words_in(text) if _family_of({word}) or word in lists.families})
-        if len(subjects := lexicon.directions_of(named)):
+        subjects = lexicon.directions_of(named)
+        if len(subjects):
             return cls(directions, subjects, lexicon.directions_of(_family_of(named) - named))
 
-        # The nearest word may itself be a rival, as a heron is of a pelican. Its members never are.
+        # The text is unknown. Its nearest word may be a rival, as a heron is of a pelican. That word's members are not.
         rivals = _family_of({nearest}) - lists.covered_by(nearest) if cosines.max() >= _RELATED else set()
         return cls(directions, directions, lexicon.directions_of(rivals))
 
     def margins(self, pictures: np.ndarray) -> np.ndarray:
-        """Return the margins of (n, d) pictures' vectors: the best direction's, less what a rival takes off."""
+        """Return how well each of (n, d) pictures' vectors fits the text, in logits.
+
+        That is its score in the best direction, less a penalty if a rival word fits clearly better than the subject.
+        """
         allowed = np.maximum(_best(pictures, self.subjects) + _RIVAL_SLACK, _LEAST_RIVAL)
         excess = (_best(pictures, self.rivals) - allowed).clip(0)
         return _best(pictures, self.directions) - _RIVAL_WEIGHT * excess
@@ -58,28 +70,33 @@ def chance_of(margins: np.ndarray) -> np.ndarray:
 
 
 def _best(pictures: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """Return each of (n, d) pictures' highest product with any of (m, d) directions, or -inf if there are none."""
     return (pictures @ directions.T).max(axis=1, initial=-np.inf)
 
 
 def _family_of(words: set[str]) -> set[str]:
     """Return all members of the families that any of the words belongs to."""
     lists = word_lists()
-    return set().union(*(family for family in map(lists.covered_by, lists.families) if family & words))
+    families = [lists.covered_by(name) for name in lists.families]
+    return set().union(*(members for members in families if members & words))
 
 
 def _with_members(words: set[str]) -> set[str]:
+    """Return the words together with all that they cover, as "bird" covers "heron"."""
     return words.union(*map(word_lists().covered_by, words))
 
 
 def _words_in(text: str) -> set[str]:
     """Return the lexicon's words that a text has, in the singular or the plural, but not the "bear" of "teddy bear"."""
     text = text.lower()
-    found = {word for word in word_lists().words() if word in text and re.search(rf"\b{word}(e?s)?\b", text)}
-    return found - {part for word in found if " " in word and word in word_lists().things for part in word.split()}
+    lists = word_lists()
+    mentioned = {word for word in lists.words() if word in text and re.search(rf"\b{word}(e?s)?\b", text)}
+    compounds = [word for word in mentioned if " " in word and word in lists.things]
+    return mentioned - {part for compound in compounds for part in compound.split()}
 
 
 def _word_that_is(text: str) -> str:
-    """Return the lexicon's word that a text is but for an article or a plural, or else ""."""
+    """Return the lexicon's word that equals the whole text, ignoring an article or a plural, or "" if none does."""
     bare = re.sub(r"^(an?|the|some) ", "", " ".join(text.lower().split()))
     words = word_lists().words()
     return next((form for form in (bare, bare.removesuffix("s"), bare.removesuffix("es")) if form in words), "")

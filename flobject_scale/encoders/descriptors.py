@@ -15,8 +15,11 @@ from flobject_scale.vision.tokens import Tokens, stretched
 if TYPE_CHECKING:
     from flobject_scale.encoders.models.dinov2 import Dinov2
 
-SECONDS_A_SCENE, SECONDS_A_GRID = 0.025, 0.1  # roughly, on one core, to judge whether workers are worth starting
-_ZOOM, _ZOOMED_PIXELS = 1.75, 1400 * 14**2
+# Rough times on one core, to judge whether workers are worth starting.
+SECONDS_A_SCENE = 0.025
+SECONDS_A_GRID = 0.1
+_ZOOM = 1.75  # at most
+_ZOOMED_PIXELS = 1400 * 14**2  # at most, which makes 1,400 patches
 _CENTRING = 0.7  # words then say more about a thing than about the video that it is in
 
 
@@ -42,7 +45,9 @@ def tokens_of(picture: np.ndarray, settings: Settings, most_patches: int = 0) ->
 
 def zoomed(picture: np.ndarray) -> np.ndarray:
     """Return a picture enlarged for labels, whose small objects and outlines need finer patches."""
-    return scaled(picture, max(min(_ZOOM, (_ZOOMED_PIXELS / picture[..., 0].size) ** 0.5), 1))
+    height, width = picture.shape[:2]
+    zoom = min(_ZOOM, (_ZOOMED_PIXELS / (height * width)) ** 0.5)
+    return scaled(picture, max(zoom, 1))
 
 
 def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings, most_patches: int = 0) -> list[Tokens]:
@@ -53,11 +58,13 @@ def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings, most_patc
 
 @lru_cache(maxsize=8)
 def _remembered(pixels: bytes, shape: tuple[int, ...], most_patches: int, *model: str) -> Tokens:
+    """Compute a picture's tokens from arguments that can be a cache's key. `model` is `_backbone`'s arguments."""
     return _backbone(*model).tokens([np.frombuffer(pixels, np.uint8).reshape(shape)], most_patches)[0]
 
 
 @lru_cache(maxsize=1)
 def _backbone(model: str, digest: str, precision: str) -> "Dinov2":
+    """Load DINOv2, once in each process. `model` says where its weights are, and `digest` which they must be."""
     weights = find_weights(model, digest)
     from flobject_scale.encoders.models.dinov2 import Dinov2
 

@@ -36,6 +36,14 @@ class _Task(NamedTuple):
     tokens: list[File]
 
 
+class _Result(NamedTuple):
+    """What came of a task."""
+
+    shard: Shard
+    rows: range
+    output: Shard | dict[str, pa.Table]  # a whole shard with its new files, or else a table for each recipe
+
+
 def index_encoder(work: Work, name: str) -> Encoder | None:
     """Return the encoder whose index should be kept current: the present one or, while there is none, the last."""
     arguments = work.folder, work.state, work.settings, name
@@ -43,14 +51,17 @@ def index_encoder(work: Work, name: str) -> Encoder | None:
 
 
 def stores_words(work: Work) -> bool:
-    """Tell whether every frame gets words. Learned ones cost a fine grid of tokens, so only an index asks for that."""
+    """Tell whether every frame's visual words are stored: always with classic features, and else for an index.
+
+    Learned words cost a fine grid of tokens, so they are stored only if an index by words or topics needs them.
+    """
     by_words = any(issubclass(ENCODERS[name], Words) for name in work.indexes if name in ENCODERS)
     return by_words or work.settings.features.feature_set.always_stores_words
 
 
 @timed("features")
 def encode_frames(work: Work, since: int = 0) -> None:
-    """Give the shards from a serial on the output of every encoder that training or an index needs."""
+    """Run each encoder that training or an index needs on the shards that lack its output, from serial `since` on."""
     wanted = (encoder.stored for encoder in _wanted(work) if stores_words(work) or not isinstance(encoder, Words))
     encoders = {encoder.recipe.key: encoder for encoder in wanted}
     shards = list(_lacking(work, encoders, since))
@@ -58,7 +69,7 @@ def encode_frames(work: Work, since: int = 0) -> None:
         return
     work.commit(recipes=work.state.recipes | {key: encoder.recipe for key, encoder in encoders.items()})
     frames = sum(shard.frames for shard in shards)
-    due = [encoders[key] for key in {key for shard in shards for key in encoders.keys() - shard.features}]
+    due = [encoder for key, encoder in encoders.items() if any(key not in shard.features for shard in shards)]
     runs_a_model = any(encoder.runs_a_model for encoder in due)
     stage = Stage(
         "features",
@@ -67,17 +78,19 @@ def encode_frames(work: Work, since: int = 0) -> None:
         uses_gpus=runs_a_model,
         memory=max(encoder.memory for encoder in due),
     )
-    parts = defaultdict[str, list[tuple]](list)  # of each shard that is under way
+    parts = defaultdict[str, list[_Result]](list)  # of each shard that is under way
 
-    def commit(results: list[tuple[Shard, range, Shard | dict[str, pa.Table]]]) -> int:
+    def commit(results: list[_Result]) -> int:
+        """Commit the shards whose last part has arrived, and return the number of frames in these results."""
         whole = []
-        for shard, rows, output in results:
-            parts[shard.key].append((rows, output))
-            if sum(len(rows) for rows, _ in parts[shard.key]) == shard.frames:
+        for result in results:
+            shard = result.shard
+            parts[shard.key].append(result)
+            if sum(len(part.rows) for part in parts[shard.key]) == shard.frames:
                 whole.append(_joined(work.outbox, shard, parts.pop(shard.key)))
         if whole:
             work.commit(put=whole)
-        return sum(len(rows) for _, rows, _ in results)
+        return sum(len(result.rows) for result in results)
 
     with running(work, stage) as runner:
         runner.run(_encode, _tasks(work, encoders, shards), commit)
@@ -86,7 +99,8 @@ def encode_frames(work: Work, since: int = 0) -> None:
 def _tasks(work: Work, encoders: Mapping[str, Encoder], shards: Sequence[Shard]) -> Iterator[_Task]:
     """Yield a task for each shard, or several if the shards are too few to keep the workers busy."""
     frames = sum(shard.frames for shard in shards)
-    step = math.ceil(frames / (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP)) * tables.ROW_GROUP
+    groups_a_task = math.ceil(frames / (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP))
+    step = groups_a_task * tables.ROW_GROUP
     token_cache = token_files(work.state, work.settings.features, SAMPLED) if stores_words(work) else []
     for shard in shards:
         lacking = [encoder for key, encoder in encoders.items() if key not in shard.features]
@@ -97,7 +111,8 @@ def _tasks(work: Work, encoders: Mapping[str, Encoder], shards: Sequence[Shard])
 
 def stored_arrays(folder: Folder, shard: Shard, encoder: Encoder, rows: np.ndarray | None = None) -> Iterator[list]:
     """Yield the flat arrays that an encoder has for a shard's frames, a row group at a time."""
-    file, column = shard.features[encoder.stored.recipe.key], encoder.stored.name
+    file = shard.features[encoder.stored.recipe.key]
+    column = encoder.stored.name
     return (tables.arrays_in(group[0]) for group in tables.read_rows(folder, file, [column], rows))
 
 
@@ -105,33 +120,38 @@ def retire_recipes(work: Work) -> None:
     """Drop the output of each recipe that another has replaced, once no index is searched by it."""
     wanted = _wanted(work)
     serving = [serving_encoder(work.folder, work.state, work.settings, by) for by in work.indexes]
-    needed = {
-        key for encoder in (*wanted, *serving) if encoder for key in (encoder.recipe.key, encoder.stored.recipe.key)
-    }
-    replaced = {_role(encoder.recipe) for encoder in wanted}
-    unused = work.state.recipes.keys() - needed - {*work.state.indexes.values()}
-    drop_recipes(work, {key for key in unused if _role(work.state.recipes[key]) in replaced})
+    needed = set(work.state.indexes.values())
+    for encoder in (*wanted, *serving):
+        if encoder:
+            needed |= {encoder.recipe.key, encoder.stored.recipe.key}
+    filled_roles = {_role(encoder.recipe) for encoder in wanted}
+    unused = work.state.recipes.keys() - needed
+    drop_recipes(work, {key for key in unused if _role(work.state.recipes[key]) in filled_roles})
 
 
 def drop_recipes(work: Work, keys: set[str]) -> None:
-    """Drop recipes with their features and indexes."""
-    having = (shard for shard in work.catalogue.shards.rows() if keys & shard.features.keys())
-    for shards in runs_of(having if any(map(work.catalogue.total, keys)) else (), lambda _: 1, _SHARDS_A_COMMIT):
-        work.commit(put=[shard.model_copy(update={"features": _without(shard.features, keys)}) for shard in shards])
-    if keys:
-        files = [file for key in keys for file in work.state.of_kind(f"index/{key}")]
-        work.commit(drop=files, recipes=_without(work.state.recipes, keys))
+    """Drop the recipes with these keys, along with their features and indexes."""
+    if not keys:
+        return
+    if any(work.catalogue.total(key) for key in keys):  # the totals say whether any shard has such features
+        having = (shard for shard in work.catalogue.shards.rows() if keys & shard.features.keys())
+        for shards in runs_of(having, lambda _: 1, _SHARDS_A_COMMIT):
+            work.commit(put=[shard.model_copy(update={"features": _without(shard.features, keys)}) for shard in shards])
+    files = [file for key in keys for file in work.state.of_kind(f"index/{key}")]
+    work.commit(drop=files, recipes=_without(work.state.recipes, keys))
 
 
 def _wanted(work: Work) -> list[Encoder]:
     """Return the encoders of the store's indexes, and that of its words."""
     words = current_encoder(work.folder, work.state, work.settings, Words.name)
-    return [encoder for encoder in (*(index_encoder(work, name) for name in work.indexes), words) if encoder]
+    of_indexes = [index_encoder(work, name) for name in work.indexes]
+    return [encoder for encoder in (*of_indexes, words) if encoder]
 
 
 def _role(recipe: Recipe) -> tuple[str, str | None]:
     """Return what two recipes share if one replaces the other. Each feature set keeps its own words."""
-    return recipe.encoder, recipe.settings.get("features.set") if recipe.encoder == Words.name else None
+    feature_set = recipe.settings.get("features.set") if recipe.encoder == Words.name else None
+    return recipe.encoder, feature_set
 
 
 def _without(mapping: Mapping, keys: set[str]) -> dict:
@@ -139,64 +159,93 @@ def _without(mapping: Mapping, keys: set[str]) -> dict:
 
 
 def _lacking(work: Work, keys: Iterable[str], since: int) -> Iterator[Shard]:
-    """Yield the shards that lack any of these recipes' output, newest first. The totals tell when to stop."""
+    """Yield the shards from serial `since` on that lack any of these recipes' output, newest first.
+
+    The catalogue's totals say how many outputs are missing, so the walk stops once it has met them all.
+    """
     shards = work.catalogue.shards
     wanted = set(keys)
     missing = sum(shards.total() - shards.total(key) for key in wanted)
-    older = shards.backwards()
-    while missing and (shard := next(older)).first >= since:
-        if lacks := len(wanted - shard.features.keys()):
-            missing -= lacks
+    newest_first = shards.backwards()
+    while missing:
+        shard = next(newest_first)
+        if shard.first < since:
+            return
+        if lacking_keys := wanted - shard.features.keys():
+            missing -= len(lacking_keys)
             yield shard
 
 
-def _encode(task: _Task) -> tuple[Shard, range, Shard | dict[str, pa.Table]]:
-    """Encode a task's rows. For a whole shard, write the files and return it; for a part, return the tables."""
-    folder = task.outbox.folder
-    skips = any(encoder.skips_unchanged for encoder in task.encoders)
-    is_sparse = any(encoder.is_sparse for encoder in task.encoders)
-    rows = whole_shots(folder, task.shard, task.rows) if skips or is_sparse else task.rows
-    is_representative = np.isin(rows, chosen_rows(folder, task.shard, rows) if is_sparse else ()).tolist()
-    changes = Changes()
-    frame_ids = list[str]()
-    arrays = defaultdict[str, list](list)  # by recipe
-    for batch in stored_batches(folder, task.shard, rows, _token_cache(task)):
-        is_chosen = is_representative[len(frame_ids) : len(frame_ids) + len(batch.frame_ids)]
-        frame_ids += batch.frame_ids
-        changed = list(map(changes.has_changed, batch.shots, batch.pictures)) if skips else []
-        for encoder in task.encoders:
-            _extend(arrays[encoder.recipe.key], encoder, batch.pictures, is_chosen if encoder.is_sparse else changed)
+def _encode(task: _Task) -> _Result:
+    """Encode a task's rows. If they are a whole shard, write its files too."""
+    frame_ids, arrays = _encoded_arrays(task)
     output = {}
     for encoder in task.encoders:
+        # A sparse encoder's arrays may all be None, from which Arrow could infer no type.
         column = pa.array(arrays[encoder.recipe.key], pa.list_(pa.float32()) if encoder.is_sparse else None)
         output[encoder.recipe.key] = pa.table({"frame_id": frame_ids, encoder.name: column})
-    is_whole = len(task.rows) == task.shard.frames
-    return task.shard, task.rows, with_features(task.outbox, task.shard, output) if is_whole else output
+    if len(task.rows) == task.shard.frames:
+        return _Result(task.shard, task.rows, with_features(task.outbox, task.shard, output))
+    return _Result(task.shard, task.rows, output)
+
+
+def _encoded_arrays(task: _Task) -> tuple[list[str], dict[str, list]]:
+    """Return the ids of a task's frames and, by recipe key, each encoder's flat array for each frame.
+
+    An encoder that leaves frames out must see whole shots, so the rows are then those of the shots that start here.
+    """
+    folder = task.outbox.folder
+    any_skips = any(encoder.skips_unchanged for encoder in task.encoders)
+    any_sparse = any(encoder.is_sparse for encoder in task.encoders)
+    rows = whole_shots(folder, task.shard, task.rows) if any_skips or any_sparse else task.rows
+    representatives = chosen_rows(folder, task.shard, rows) if any_sparse else []
+    row_is_representative = np.isin(rows, representatives).tolist()
+    changes = Changes()
+    frame_ids = list[str]()
+    arrays = defaultdict[str, list](list)
+    for batch in stored_batches(folder, task.shard, rows, _token_cache(task)):
+        start = len(frame_ids)
+        frame_ids += batch.frame_ids
+        is_representative = row_is_representative[start : len(frame_ids)]
+        has_changed = list(map(changes.has_changed, batch.shots, batch.pictures)) if any_skips else []
+        for encoder in task.encoders:
+            if encoder.is_sparse:
+                is_due = is_representative
+            elif encoder.skips_unchanged:
+                is_due = has_changed
+            else:
+                is_due = [True] * len(batch.pictures)
+            _append_arrays(arrays[encoder.recipe.key], encoder, batch.pictures, is_due)
+    return frame_ids, arrays
 
 
 def _token_cache(task: _Task) -> TokenCache:
-    """Return the cached tokens, provided that all of the task's encoders that use tokens have their weights."""
+    """Return the task's cached tokens if they are of the weights that all its DINOv2 encoders use, and else none."""
     users = (encoder for encoder in task.encoders if encoder.runs_a_model and not encoder.is_sparse)
     weights = {encoder.settings.features.weights for encoder in users}
     return TokenCache(task.outbox.folder, (file for file in task.tokens if weights == {file.recipe}))
 
 
-def _extend(arrays: list, encoder: Encoder, pictures: Batch, is_new: Sequence[bool]) -> None:
-    """Add each picture's array. Where the encoder skips one that is not new, that is none, or the one before."""
-    if not (encoder.is_sparse or encoder.skips_unchanged):
-        is_new = [True] * len(pictures)
-    new = iter(encoder.encode(pictures.only(is_new)))
-    for is_encoded in is_new:
+def _append_arrays(arrays: list, encoder: Encoder, pictures: Batch, is_due: Sequence[bool]) -> None:
+    """Encode the pictures that are due, and append an entry to `arrays` for every picture.
+
+    One that is not due gets None from a sparse encoder, and else the array of the frame before it.
+    """
+    encoded = iter(encoder.encode(pictures.only(is_due)))
+    for is_encoded in is_due:
         if is_encoded:
-            arrays.append(next(new).ravel())
+            arrays.append(next(encoded).ravel())
         else:
             arrays.append(None if encoder.is_sparse else arrays[-1])
 
 
-def _joined(outbox: Outbox, shard: Shard, parts: Sequence[tuple]) -> Shard:
+def _joined(outbox: Outbox, shard: Shard, parts: Sequence[_Result]) -> Shard:
     """Join the results of a shard's tasks, and return the shard with its new files."""
-    outputs = [output for _, output in sorted(parts, key=lambda part: part[0].start)]
-    if isinstance(outputs[0], Shard):
-        return outputs[0]
-    joined = {key: pa.concat_tables(output[key] for output in outputs if len(output[key])) for key in outputs[0]}
-    return with_features(outbox, shard, joined)
+    tables_by_key = defaultdict[str, list[pa.Table]](list)
+    for part in sorted(parts, key=lambda part: part.rows.start):
+        if isinstance(part.output, Shard):  # one task did it all, and has written the files
+            return part.output
+        for key, table in part.output.items():
+            if len(table):  # it is empty if no shot starts in the part
+                tables_by_key[key].append(table)
+    return with_features(outbox, shard, {key: pa.concat_tables(pieces) for key, pieces in tables_by_key.items()})

@@ -17,32 +17,44 @@ _ALIKE = 0.05  # their root mean square difference in Lab, as a share of its ran
 
 
 def chosen_rows(folder: Folder, shard: Shard, rows: Sequence[int]) -> list[int]:
-    """Return the rows that stand for these, which are of whole shots. Blank frames need none."""
+    """Choose each shot's representatives among a shard's `rows`, which must be whole shots. None is blank."""
     is_blank = tables.read_columns(folder, shard.file, ["blank"])[0].to_numpy()
     usable = [row for row in rows if not is_blank[row]]
+    if not usable:
+        return []
 
     def thumbnails() -> Iterator[tuple[object, np.ndarray]]:
-        for batch in stored_batches(folder, shard, usable) if usable else ():
+        """Yield each usable frame's shot and thumbnail."""
+        for batch in stored_batches(folder, shard, usable):
             yield from zip(batch.shots, map(_thumbnail, batch.pictures), strict=True)
 
-    chosen, start = list[int](), 0
+    chosen = []
+    start = 0  # of the shot, in `usable`
     for _, frames in groupby(thumbnails(), lambda pair: pair[0]):
-        own = np.array([thumbnail for _, thumbnail in frames])
-        chosen += sorted(usable[start + number] for number in medoids(own))
-        start += len(own)
+        of_shot = np.array([thumbnail for _, thumbnail in frames])
+        chosen += sorted(usable[start + number] for number in medoids(of_shot))
+        start += len(of_shot)
     return chosen
 
 
 def medoids(points: np.ndarray) -> list[int]:
-    """Return the most central point, and greedily those that bring the others nearest to a chosen one."""
+    """Return the indices of a few of (n, d) points that stand for all, by greedy k-medoids from the most central.
+
+    It stops when every point is close to a chosen one, or when one in `ONE_IN` has been chosen.
+    """
     gram = points @ points.T
-    squares = (gram.diagonal() + gram.diagonal()[:, None] - 2 * gram).clip(0)
-    chosen = [int(np.sqrt(squares).sum(axis=1).argmin())]
-    while len(chosen) < round(len(points) / ONE_IN) and (nearest := squares[chosen].min(axis=0)).max() > _ALIKE**2:
-        chosen.append(int(np.minimum(squares, nearest).sum(axis=1).argmin()))
+    squared_distances = (gram.diagonal() + gram.diagonal()[:, None] - 2 * gram).clip(0)
+    chosen = [int(np.sqrt(squared_distances).sum(axis=1).argmin())]
+    while len(chosen) < round(len(points) / ONE_IN):
+        to_nearest_chosen = squared_distances[chosen].min(axis=0)
+        if to_nearest_chosen.max() <= _ALIKE**2:
+            break
+        cost_if_added = np.minimum(squared_distances, to_nearest_chosen).sum(axis=1)
+        chosen.append(int(cost_if_added.argmin()))
     return chosen
 
 
 def _thumbnail(picture: np.ndarray) -> np.ndarray:
+    """Return a flat 16 x 16 Lab thumbnail, scaled so that distances are root mean square shares of Lab's range."""
     small = cv2.resize(picture, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
     return cv2.cvtColor(small, cv2.COLOR_RGB2Lab).ravel() / (255 * _SIDE)

@@ -3,6 +3,7 @@
 import tomllib
 from functools import cache
 from importlib import resources
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ class WordLists(NamedTuple):
 
     def words(self) -> list[str]:
         """Return each entry once, with the things first."""
-        members = [member for own in self.members.values() for member in own]
+        members = chain.from_iterable(self.members.values())
         return list(dict.fromkeys([*self.things, *self.members, *members, *self.scenes]))
 
     def covered_by(self, word: str) -> set[str]:
@@ -35,15 +36,17 @@ class Lexicon(NamedTuple):
     scale: np.ndarray  # from the model's cosines to its logits
 
     def direction(self, vectors: np.ndarray) -> np.ndarray:
-        """Return what a picture's vector is multiplied by for its margin: its logit, less its mean logit for these.
+        """Centre and scale texts' vectors, so that a picture's product with one is its margin for that text.
 
-        Some pictures suit any text a little. Without that mean, no one threshold would tell whether something is there.
+        A margin is the model's logit, less the picture's mean logit over the lexicon. Some pictures suit any text a
+        little, and without that mean no one threshold would tell whether something is there.
         """
         return (vectors - self.vectors.mean(axis=0)) * self.scale
 
     def directions_of(self, words: set[str]) -> np.ndarray:
-        """Return the directions of those of some words that it has, as (n, d), in its own order."""
-        return self.direction(self.vectors[np.flatnonzero([word in words for word in self.words.tolist()])])
+        """Return the (n, d) directions of some words, in the lexicon's order. Words that it lacks are left out."""
+        rows = np.flatnonzero([word in words for word in self.words.tolist()])
+        return self.direction(self.vectors[rows])
 
     def best_thing(self, picture: np.ndarray) -> tuple[str, float]:
         """Return the thing that fits a picture's vector best, and its margin."""
@@ -55,6 +58,7 @@ class Lexicon(NamedTuple):
 
 @cache
 def word_lists() -> WordLists:
+    """Read the package's `lexicon.toml`, once in each process."""
     lists = tomllib.loads(resources.files(__package__).joinpath("lexicon.toml").read_text())
     members = {word: _items(text) for word, text in lists["members"].items()}
     return WordLists(_items(lists["things"]), _items(lists["scenes"]), _items(lists["families"]), members)

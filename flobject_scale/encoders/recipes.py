@@ -23,6 +23,7 @@ class VocabularyRecipe(NamedTuple):
 
     @classmethod
     def of(cls, file: File) -> Self:
+        """Read the recipe of a stored vocabulary."""
         return cls(*_fields(file.recipe))
 
     def has_setup_of(self, other: Self) -> bool:
@@ -51,6 +52,7 @@ class ModelRecipe(NamedTuple):
 
     @classmethod
     def of(cls, file: File) -> Self:
+        """Read the recipe of a stored model."""
         version, setup, corpus = _fields(file.recipe)
         feature_set, vocabulary, settings = setup.split("-")
         return cls(version, feature_set, vocabulary, settings, corpus)
@@ -60,6 +62,7 @@ class ModelRecipe(NamedTuple):
         return self._replace(corpus=other.corpus) == other
 
     def uses(self, vocabulary: File) -> bool:
+        """Tell whether the model was trained on this vocabulary's words."""
         return self.vocabulary == _short_digest(vocabulary)
 
     def __str__(self) -> str:

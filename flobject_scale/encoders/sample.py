@@ -35,13 +35,14 @@ class Sample(NamedTuple):
         """Yield each shard's number, and the positions of its frames in the sample, in row order."""
         positions = np.arange(len(self.row)) if chosen is None else chosen
         positions = positions[np.lexsort((self.row[positions], self.shard[positions]))]
-        for run in np.split(positions, np.flatnonzero(np.diff(self.shard[positions], prepend=-1)))[1:]:
+        shard_starts = np.flatnonzero(np.diff(self.shard[positions], prepend=-1))
+        for run in np.split(positions, shard_starts)[1:]:  # the part before the first start is empty
             yield int(self.shard[run[0]]), run
 
     def frames(self) -> Iterator[StoredFrame]:
-        return map(
-            StoredFrame, (self.shards[each] for each in self.shard), self.row.tolist(), self.content_hash.tolist()
-        )
+        """Yield the shard, row and content hash of each frame."""
+        for number, row, content_hash in zip(self.shard, self.row.tolist(), self.content_hash.tolist(), strict=True):
+            yield StoredFrame(self.shards[number], row, content_hash)
 
 
 class _Scan(NamedTuple):
@@ -53,24 +54,33 @@ class _Scan(NamedTuple):
 
 
 def spread_sample(work: Work, eligible: Eligible, limit: int, repeats: Repeats | None = None) -> Sample:
-    """Return each source's frame of lowest hash, then its next lowest, and so on until the limit (0 for none)."""
-    supply = np.concatenate([part[1].to_numpy() for part in work.catalogue.sources.scan("", ["source_id", eligible])])
+    """Sample up to `limit` eligible frames evenly over the sources, or all of them if it is 0.
+
+    It takes each source's frame of lowest content hash, then its next lowest, and so on. `repeats` are left out.
+    """
+    pages = work.catalogue.sources.scan("", ["source_id", eligible])
+    supply = np.concatenate([page[1].to_numpy() for page in pages])  # each source's eligible frames
     limit = min(limit or supply.sum(), supply.sum())
-    quota = bisect_left(range(supply.max() + 1), limit, key=lambda each: np.minimum(supply, each).sum())
+    # The fewest frames a source that add up to the limit.
+    quota = bisect_left(range(supply.max() + 1), limit, key=lambda most: np.minimum(supply, most).sum())
 
     shards = [shard for shard in work.catalogue.shards.rows() if getattr(shard, eligible)]
     runs = runs_of(enumerate(shards), lambda pair: pair[1].frames, _ROWS_A_TASK)
     scans = (_Scan(work.folder, run, eligible, quota, repeats) for run in runs)
     candidates = pa.concat_tables(work.pool.map(_scan, scans))
+
     hashes = candidates["content_hash"].to_numpy()
-    candidates = candidates.append_column("rank", [_ranks(candidates)])
-    chosen = np.lexsort((hashes, candidates["rank"].to_numpy()))[:limit]
+    ranks = _ranks(candidates)
+    chosen = np.lexsort((hashes, ranks))[:limit]
     chosen = chosen[np.argsort(hashes[chosen])]
-    used, shard = np.unique(candidates["shard"].to_numpy()[chosen], return_inverse=True)
+    used_shards, shard_positions = np.unique(candidates["shard"].to_numpy()[chosen], return_inverse=True)
     return Sample(
-        [shards[number] for number in used],
-        shard,
-        *(candidates[name].to_numpy()[chosen] for name in ("row", "tokens", "content_hash", "rank")),
+        shards=[shards[number] for number in used_shards],
+        shard=shard_positions,
+        row=candidates["row"].to_numpy()[chosen],
+        tokens=candidates["tokens"].to_numpy()[chosen],
+        content_hash=hashes[chosen],
+        rank=ranks[chosen],
     )
 
 
@@ -104,9 +114,10 @@ def _scan(task: _Scan) -> pa.Table:
 
 
 def _ranks(candidates: pa.Table) -> np.ndarray:
-    """Return each frame's place among those of its source, by hash."""
+    """Return each frame's rank among the frames of its source, from 0 for the lowest content hash."""
     sources = candidates["source"].combine_chunks().dictionary_encode().indices.to_numpy()
     order = np.lexsort((candidates["content_hash"].to_numpy(), sources))
     ranks = np.empty(len(order), int)
-    ranks[order] = np.arange(len(order)) - np.searchsorted(sources[order], sources[order])
+    first_of_source = np.searchsorted(sources[order], sources[order])
+    ranks[order] = np.arange(len(order)) - first_of_source
     return ranks

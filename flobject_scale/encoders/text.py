@@ -26,6 +26,8 @@ LEXICON = "index/lexicon"
 
 @register
 class Text(Encoder):
+    """SigLIP's vector of a picture, which a description's vector can be compared with."""
+
     name = "text"
     needs = ("lexicon",)
     is_sparse = True
@@ -35,12 +37,14 @@ class Text(Encoder):
 
     @classmethod
     def current_recipe(cls, state: State, features: Features) -> Recipe | None:
+        """Return the recipe for the store's text model, or None until its lexicon has been encoded."""
         settings = {"features.text_weights": features.text_weights, "features.text_model": features.text_model}
         lexicon = tuple(file for file in state.of_kind(LEXICON) if file.recipe == lexicon_recipe(features))
         return Recipe(encoder=cls.name, version=cls.version, settings=settings, files=lexicon) if lexicon else None
 
     @property
     def stored(self) -> Encoder:
+        """The same encoder without its lexicon, on which the frames' vectors do not depend."""
         recipe = Recipe(encoder=self.name, version=self.recipe.version, settings=self.recipe.settings)
         return Text(self.folder, recipe, self.settings)
 
@@ -56,9 +60,11 @@ class Text(Encoder):
         return _picture_tower(*_model(self.settings)).vectors(pictures) if pictures else []
 
     def foreign_queries(self) -> np.ndarray:
+        """Return the directions of the lexicon's words, as typical queries by text."""
         return unit(self.lexicon.direction(self.lexicon.vectors))
 
     def description(self, text: str) -> Description:
+        """Run the model on a user's text, and return what pictures are scored against."""
         return Description.of(text, text_tower(self.settings).vector(prompt_for(text)), self.lexicon)
 
     def name_for(self, vector: np.ndarray) -> str:
@@ -68,6 +74,7 @@ class Text(Encoder):
 
 
 def lexicon_recipe(features: Features) -> str:
+    """Return the recipe of the lexicon's file, which changes with the weights and the encoder's version."""
     return f"{features.text_weights}-{Text.version}"
 
 
@@ -76,6 +83,7 @@ def text_tower(settings: Settings) -> "TextTower":
 
 
 def _model(settings: Settings) -> tuple[str, str, str]:
+    """Return a tower's arguments: where the weights are, their digest, and the precision."""
     return settings.features.text_model, settings.features.text_weights, settings.backbone.precision
 
 

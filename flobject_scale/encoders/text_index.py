@@ -33,14 +33,17 @@ class TextCost:
 
 
 def text_cost(catalogue: Catalogue, model: str | None = None) -> TextCost:
-    """Return what it would take to make the index whole, at the default model's speed on processors like this one."""
+    """Estimate the work and space that would bring the index by text up to date, or build it for another `model`.
+
+    The time is that of the default model, on processors like this one.
+    """
     serving = catalogue.state.recipes.get(catalogue.state.indexes.get(Text.name, ""))
     is_outdated = serving is not None and serving.version != Text.version
-    is_anew = is_outdated or model not in (None, catalogue.state.settings.get("features.text_model"))
-    frames = catalogue.total("usable") if is_anew else unindexed_frames(catalogue, Text.name)
+    starts_over = is_outdated or model not in (None, catalogue.state.settings.get("features.text_model"))
+    frames = catalogue.total("usable") if starts_over else unindexed_frames(catalogue, Text.name)
     stills = catalogue.sources.total("image")
     stills_share = min(stills / max(catalogue.total("usable"), 1), 1)
-    encoded = round(frames * (stills_share + (1 - stills_share) / ONE_IN))
+    encoded = round(frames * (stills_share + (1 - stills_share) / ONE_IN))  # every still, and some frames of videos
     seconds = round(encoded * _SECONDS_A_PICTURE[best_precision()], 1)
     return TextCost(frames, encoded, seconds, encoded * _BYTES_A_PICTURE)
 
@@ -58,5 +61,6 @@ def encode_lexicon(work: Work) -> None:
         for word in words:
             vectors.append(tower.vector(prompt_for(word)))
             advance(1)
-    data = tables.packed(Lexicon(np.array(words), np.array(vectors), np.array(tower.scale, np.float32))._asdict())
+    lexicon = Lexicon(np.array(words), np.array(vectors), np.array(tower.scale, np.float32))
+    data = tables.packed(lexicon._asdict())
     work.commit([work.outbox.put(LEXICON, "npz", data, recipe=lexicon_recipe(features))], work.state.of_kind(LEXICON))

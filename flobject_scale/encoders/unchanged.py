@@ -1,5 +1,6 @@
 """Frames that show what an earlier frame of their shot did, and so need no pass through a model."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 
 import cv2
@@ -14,28 +15,28 @@ _NOISE = 8  # levels by which sensors and compression move the mean of a cell
 
 
 class Changes:
-    """Follows frames in the store's order. Each is compared with the last that had changed, so nothing drifts by."""
+    """Finds the frames that differ from their shot's last changed frame, so that slow drift counts in the end."""
 
     def __init__(self) -> None:
         self._shot: Hashable = None
         self._cells = np.empty(0, np.uint8)
 
     def has_changed(self, shot: Hashable, picture: np.ndarray) -> bool:
+        """Take the next frame, and tell whether it starts a shot or any 8 px cell has changed by more than noise."""
         cells = cv2.resize(picture, (picture.shape[1] // CELL, len(picture) // CELL), interpolation=cv2.INTER_AREA)
-        if (
-            shot == self._shot
-            and cells.shape == self._cells.shape
-            and cv2.norm(cells, self._cells, cv2.NORM_INF) <= _NOISE
-        ):
+        is_comparable = shot == self._shot and cells.shape == self._cells.shape
+        if is_comparable and cv2.norm(cells, self._cells, cv2.NORM_INF) <= _NOISE:
             return False
-        self._shot, self._cells = shot, cells
+        self._shot = shot
+        self._cells = cells
         return True
 
 
 def whole_shots(folder: Folder, shard: Shard, rows: range) -> Sequence[int]:
-    """Return the rows of the shots that start among these. No result then depends on how a shard is shared out."""
+    """Return all rows of the shots that start within `rows`, so that no shot is split between two tasks."""
     if len(rows) == shard.frames:
         return rows
     shots = tables.shot_keys(tables.read_columns(folder, shard.file, ["frame_id", "shot_start"]))
-    starts = [row for row, shot in enumerate(shots) if not row or shot != shots[row - 1]] + [len(shots)]
-    return range(*(starts[place] for place in np.searchsorted(starts, (rows.start, rows.stop))))
+    starts = [row for row, shot in enumerate(shots) if row == 0 or shot != shots[row - 1]]
+    starts.append(len(shots))
+    return range(starts[bisect_left(starts, rows.start)], starts[bisect_left(starts, rows.stop)])

@@ -76,7 +76,10 @@ def learn_textons(work: Work) -> None:
 
 
 def vocabulary_of(pictures: Iterable[tuple[int, np.ndarray]], count: int, settings: Features) -> Vocabulary:
-    """Return the words of `count` numbered grids of patch descriptors, which may come in any order."""
+    """Learn a vocabulary by clustering an equal random sample of each picture's patch descriptors.
+
+    `pictures` gives `count` pairs of a number and a (rows, columns, d) grid. Their order does not matter.
+    """
     patches_a_picture = math.ceil(settings.words * _PATCHES_A_WORD / count)
     patches = {}
     for number, grid in pictures:
@@ -91,10 +94,13 @@ def _learn(task: _Task) -> File:
     """Describe the sample's frames, cluster the descriptors into words, and write the vocabulary."""
     from flobject_scale.vision.siftflow.textons import texton_descriptors
 
-    sample, settings, folder = task.sample, task.settings, task.outbox.folder
+    sample = task.sample
+    settings = task.settings
+    folder = task.outbox.folder
     cached = TokenCache(folder, task.tokens)
 
     def described() -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each sampled frame's position in the sample, and its grid of descriptors."""
         for number, positions in sample.by_shard():
             batches = stored_batches(folder, sample.shards[number], sample.row[positions])
             pictures = (picture for batch in batches for picture in batch.pictures)
@@ -104,7 +110,8 @@ def _learn(task: _Task) -> File:
                 else:
                     yield position, patches_of(picture, settings, cached.get(int(sample.content_hash[position])))
 
-    data = tables.packed(vars(vocabulary_of(described(), len(sample.row), settings.features)))
+    vocabulary = vocabulary_of(described(), len(sample.row), settings.features)
+    data = tables.packed(vars(vocabulary))
     counts = {"words": settings.features.words, "frames": task.corpus_frames, "sampled": len(sample.row)}
     notes = {"set": settings.features.set}
     return task.outbox.put(task.place, "npz", data, recipe=task.recipe, counts=counts, notes=notes)

@@ -30,15 +30,19 @@ class Case(NamedTuple):
 
 
 def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> Iterator[Case]:
-    """Yield each usable image of an annotated set as a test case for a store's labels."""
+    """Yield each usable image of an annotated set as a test case for a store's labels.
+
+    An image that is itself labelled in the store is recognised by name or content hash, so that it cannot vote.
+    """
     settings = labelled.settings
     for image, whole, truth in annotated_pictures(given, labelled.state.classes, settings, progress):
         try:
-            content = row_of(query_picture(image, settings), Box(), None, None, settings.extract)["content_hash"]
+            as_stored = row_of(query_picture(image, settings), Box(), None, None, settings.extract)
         except BadInputError as error:
             progress.note(f"skipped {error}")
         else:
-            yield Case(*framed(whole, settings), truth, labelled.twins(image, content))
+            picture, framing = framed(whole, settings)
+            yield Case(picture, framing, truth, labelled.twins(image, as_stored["content_hash"]))
 
 
 def annotated_pictures(

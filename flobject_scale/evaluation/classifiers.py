@@ -13,19 +13,21 @@ _C = 10.0  # on kernels whose diagonal is about 1
 def predictions(
     train: np.ndarray, labels: np.ndarray, test: np.ndarray, names: tuple[str, ...]
 ) -> dict[str, np.ndarray]:
-    """Fit the named classifiers to (n, d) descriptors, and return each one's labels for the (m, d) test ones."""
+    """Fit some of `CLASSIFIERS` to (n, d) descriptors, and return each one's labels for the (m, d) test ones."""
     predicted = {}
     count = len(train)
+    # An SVM also needs the similarities among the training rows, which then come first.
     queries = np.concatenate([train, test]) if any("SVM" in name for name in names) else test
-    for family in {name.split()[0] for name in names}:
-        similarity = intersections(queries, train) if family == "IK" else -_squared_distances(queries, train)
-        predicted[f"{family} NN"] = labels[similarity[-len(test) :].argmax(axis=1)]
-        if f"{family} SVM" in names:
-            if family == "IK":
+    for metric in {name.split()[0] for name in names}:  # "L2", or "IK" for the intersection kernel
+        similarity = intersections(queries, train) if metric == "IK" else -_squared_distances(queries, train)
+        predicted[f"{metric} NN"] = labels[similarity[-len(test) :].argmax(axis=1)]
+        if f"{metric} SVM" in names:
+            if metric == "IK":
                 gram = similarity / max(similarity[:count].diagonal().mean(), 1e-12)
-            else:
+            else:  # a Gaussian kernel, as wide as the mean squared distance
                 gram = np.exp(similarity / max(-similarity[:count].mean(), 1e-12))
-            predicted[f"{family} SVM"] = SVC(C=_C, kernel="precomputed").fit(gram[:count], labels).predict(gram[count:])
+            svm = SVC(C=_C, kernel="precomputed").fit(gram[:count], labels)
+            predicted[f"{metric} SVM"] = svm.predict(gram[count:])
     return {name: predicted[name] for name in names}
 
 
@@ -41,14 +43,17 @@ def intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 @kernel
 def _intersections(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Sum the minima, skipping the zeros that make up most of a histogram of words."""
+    """Return the (n, m) sums of minima of (n, d) `rows` and (d, m) `columns`, where m is a multiple of `LANES`.
+
+    It skips the zeros of `rows`, which make up most of a histogram of words.
+    """
     width = columns.shape[1]
     sums = np.zeros((len(rows), width), np.float32)
     for k in range(len(columns)):
         for i in range(len(rows)):
             if rows[i, k]:
-                own = splat(rows[i, k])
+                value = splat(rows[i, k])
                 for j in range(0, width, LANES):
                     other = load(columns, k * width + j)
-                    store(sums, i * width + j, load(sums, i * width + j) + where(other < own, other, own))
+                    store(sums, i * width + j, load(sums, i * width + j) + where(other < value, other, value))
     return sums

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product, zip_longest
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import joblib
 import numpy as np
@@ -26,9 +26,10 @@ from flobject_scale.flda.fit import fit_flda
 from flobject_scale.flda.model import Model
 from flobject_scale.objects.analyzer import Analyzer, Described
 from flobject_scale.progress import Progress
-from flobject_scale.settings import Settings
+from flobject_scale.settings import Settings, Train
 from flobject_scale.vision.gist import gist
 from flobject_scale.vision.tokens import Tokens, unit
+from flobject_scale.vision.words import Vocabulary
 
 NORMS: tuple[Norm, ...] = get_args(Norm)
 _METHODS = {"LDA": "lda", "FLDA": "symmetric", "anchored FLDA": "anchored"}
@@ -48,12 +49,14 @@ class _Dataset:
 
     @cached_property
     def tokens(self) -> list[Tokens]:
+        """Each picture's tokens, or none at all with classic features."""
         if not self.settings.features.feature_set.has_tokens:
             return []
         return tokens_of_each(self.data.pictures, self.settings)
 
     @cached_property
     def patches(self) -> list[np.ndarray]:
+        """Each picture's (rows, columns, d) patch descriptors, in half precision to save memory."""
         pairs = zip_longest(self.data.pictures, self.tokens)
         return [patches_of(picture, self.settings, tokens).astype(np.float16) for picture, tokens in pairs]
 
@@ -78,13 +81,21 @@ class _Dataset:
 
     @cached_property
     def gists(self) -> dict[str, np.ndarray]:
-        kinds = {"gist": False, "colour gist": True}
+        """The pictures' grey and colour gists, each (pictures, 1, d)."""
         return {
-            name: np.array([[gist(picture, colour=kinds[name])] for picture in self.data.pictures]) for name in kinds
+            "gist": np.array([[gist(picture, colour=False)] for picture in self.data.pictures]),
+            "colour gist": np.array([[gist(picture, colour=True)] for picture in self.data.pictures]),
         }
 
+    def prepare(self) -> None:
+        """Compute the cached properties now, so that the repeats' threads do not each do it."""
+        _ = self.patches, self.gists
+
     def split(self, repeat: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return train and test indices. Half of each class is tested; with groups, one of up to five folds of them."""
+        """Return the train and test indices of one repeat.
+
+        Without groups, a random half of each class is tested. With them, it is one of up to five folds of whole groups.
+        """
         labels = self.data.labels
         groups = self.data.groups
         if groups is None:
@@ -113,8 +124,10 @@ def evaluate_classify(
     repeats: int = 20,
     curves: bool = True,
 ) -> list[Table]:
-    """Return the tables of accuracy, with cross-dataset tests on `other`. Words and topics may be learnt from
-    `teacher`, or be those of `analyzer`.
+    """Run the experiments on random splits of a labelled set, and return tables of mean accuracy.
+
+    `other` is a second set, for tests across sets. Words and topics are learnt from each split's training half, unless
+    they are learnt from `teacher` or taken from `analyzer`. `curves` adds training size and flow noise.
     """
     if other and set(other.labels) != set(data.labels):
         raise UsageError(f"{other.name} and {data.name} have different classes; give them the same labels")
@@ -128,121 +141,173 @@ def evaluate_classify(
 
     scores: dict[tuple[Any, ...], list[float]] = defaultdict(list)
     with one_thread(), ThreadPoolExecutor(min(joblib.cpu_count(), 8)) as threads:
-        list(
-            threads.map(lambda dataset: (dataset.patches, dataset.gists), sets)
-        )  # fill the caches, which the repeats share
+        list(threads.map(_Dataset.prepare, sets))
+        run_repeat = partial(_repeat, sets, source, analyzer, curves=curves)
         with progress.task("classify", repeats, "repeats") as advance:
-            for found in threads.map(lambda repeat: _repeat(sets, source, analyzer, repeat, curves), range(repeats)):
-                for key, value in found.items():
-                    scores[key].append(value)
+            for repeat_scores in threads.map(run_repeat, range(repeats)):
+                for key, accuracy in repeat_scores.items():
+                    scores[key].append(accuracy)
                 advance(1)
     return list(_tables(scores))
 
 
-def _repeat(sets: list[_Dataset], source: _Dataset, analyzer: Analyzer | None, repeat: int, curves: bool) -> Scores:
+@dataclass
+class _TopicLearner:
+    """Fits topic models to the words and flow of one repeat's training pictures."""
+
+    words: list[np.ndarray]
+    motion: list[np.ndarray | None]  # None for a still
+    vocabulary_size: int
+    settings: Train
+    repeat: int
+    random: np.random.Generator
+
+    def fit(self, method: str, noise: float = 0.0) -> Model:
+        """Fit a model by one of `train.method`'s values, after adding Gaussian noise of that deviation to the flow."""
+        flow = [
+            None if field is None else field + noise * self.random.standard_normal(field.shape) for field in self.motion
+        ]
+        train = self.settings.model_copy(update={"method": method})
+        # A still has no say in which topics move, and would only let the object topics take up scenery.
+        used = [i for i, field in enumerate(flow) if field is not None or method != "anchored"]
+        return fit_flda(
+            [self.words[i] for i in used],
+            [flow[i] for i in used],
+            priors_of(train),
+            vocabulary_size=self.vocabulary_size,
+            sweeps=train.sweeps,
+            tolerance=train.tolerance,
+            seed=train.seed + self.repeat,
+        )
+
+
+class _Split(NamedTuple):
+    """One set's labels, with the indices of the pictures to train on and to test."""
+
+    labels: np.ndarray
+    train: np.ndarray
+    test: np.ndarray
+
+    def accuracies(self, vectors: np.ndarray, classifiers: tuple[str, ...] = (_MAIN,)) -> dict[str, float]:
+        """Return each classifier's accuracy in per cent, on the (pictures, d) descriptors of the whole set."""
+        guesses = predictions(vectors[self.train], self.labels[self.train], vectors[self.test], classifiers)
+        return {name: 100 * float(np.mean(guess == self.labels[self.test])) for name, guess in guesses.items()}
+
+
+def _repeat(sets: list[_Dataset], source: _Dataset, analyzer: Analyzer | None, repeat: int, *, curves: bool) -> Scores:
     """Run every experiment on one random split: learn words and topics, describe the pictures, and classify them.
 
     `sets` is the main data set, and perhaps another to test across sets. Words and topics are learnt from `source`.
     """
-    settings = source.settings
-    splits = [dataset.split(repeat) for dataset in sets]
-    source_rows = splits[0][0] if source is sets[0] else np.arange(len(source.patches))
-    features = settings.features.model_copy(update={"seed": settings.features.seed + repeat})
-    vocabulary = (
-        analyzer.vocabulary
-        if analyzer
-        else vocabulary_of(
-            enumerate(source.patches[i].astype(np.float32) for i in source_rows), len(source_rows), features
-        )
-    )
-    words = [[vocabulary.words(grid) for grid in dataset.patches] for dataset in sets]
-    source_words = [words[0][i] if source is sets[0] else vocabulary.words(source.patches[i]) for i in source_rows]
-    motion = [source.data.motion[i] for i in source_rows]
+    splits = [_Split(dataset.data.labels, *dataset.split(repeat)) for dataset in sets]
+    main_split = splits[0]
     random = np.random.default_rng(repeat)
 
-    def fit(method: str, noise: float = 0.0) -> Model:
-        flow = [None if field is None else field + noise * random.standard_normal(field.shape) for field in motion]
-        train = settings.train.model_copy(update={"method": method})
-        # A still has no say in which topics move, and would only let the object topics take up scenery.
-        used = [i for i, field in enumerate(flow) if field is not None or method != "anchored"]
-        options: dict[str, Any] = {"sweeps": train.sweeps, "tolerance": train.tolerance, "seed": train.seed + repeat}
-        return fit_flda(
-            [source_words[i] for i in used],
-            [flow[i] for i in used],
-            priors_of(train),
-            vocabulary_size=len(vocabulary),
-            **options,
-        )
+    # Words.
+    source_rows = main_split.train if source is sets[0] else np.arange(len(source.patches))
+    vocabulary = analyzer.vocabulary if analyzer else _learn_words(source, source_rows, repeat)
+    words = [[vocabulary.words(grid) for grid in dataset.patches] for dataset in sets]
 
+    # Topics.
+    source_words = [words[0][i] if source is sets[0] else vocabulary.words(source.patches[i]) for i in source_rows]
+    motion = [source.data.motion[i] for i in source_rows]
+    learner = _TopicLearner(source_words, motion, len(vocabulary), source.settings.train, repeat, random)
     has_flow = not analyzer and any(field is not None for field in motion)
-    models = {name: fit(method) for name, method in _METHODS.items() if has_flow or method == "lda"}
+    models = {name: learner.fit(method) for name, method in _METHODS.items() if has_flow or method == "lda"}
     if analyzer:
         models["anchored FLDA" if analyzer.model.priors.is_object.any() else "FLDA"] = analyzer.model
     elif has_flow:
-        analyzer = Analyzer(models["anchored FLDA"], vocabulary, settings)
+        analyzer = Analyzer(models["anchored FLDA"], vocabulary, source.settings)
+
+    # Each set's descriptors, by name.
     blocks = [
         _blocks(grids, len(vocabulary), models) | dataset.gists | dataset.token_blocks(grids, analyzer)
         for grids, dataset in zip(words, sets, strict=True)
     ]
-    labels = sets[0].data.labels
-    train, test = splits[0]
-
-    def accuracies(
-        vectors: np.ndarray, rows: np.ndarray = train, names: tuple[str, ...] = (_MAIN,)
-    ) -> dict[str, float]:
-        guesses = predictions(vectors[rows], labels[rows], vectors[test], names)
-        return {name: 100 * float(np.mean(guess == labels[test])) for name, guess in guesses.items()}
-
-    scores: Scores = {}
-    for name, norm in product(blocks[0], NORMS):
-        found = accuracies(normalised(blocks[0][name], norm), names=CLASSIFIERS)
-        scores |= {(classifier, name, norm): accuracy for classifier, accuracy in found.items()}
-
     compared = [name for name in ("HOG", "SPHOG", *_METHODS) if name in blocks[0]]
     vectors = [{name: normalised(by_name[name], "l1") for name in compared} for by_name in blocks]
+
+    scores = _classifier_scores(main_split, blocks[0])
     if len(sets) > 1:
-        scores |= _cross_dataset_scores(sets, splits, vectors)
+        scores |= _cross_dataset_scores(splits, vectors)
     if curves:
-        shuffled = random.permutation(train)
-        for share, name in product(_SHARES, compared):
-            some = shuffled[: max(round(share * len(train)), 1)]
-            scores["training-size", share, name] = accuracies(vectors[0][name], some)[_MAIN]
-        for noise, name in product(_NOISES if has_flow else (), ("SPHOG", "FLDA", "anchored FLDA")):
-            noisy = vectors[0][name]
-            if noise and name in _METHODS:
-                noisy = normalised(descriptors.topic_histograms(words[0], fit(_METHODS[name], noise)), "l1")
-            scores["flow-noise", noise, name] = accuracies(noisy)[_MAIN]
+        scores |= _training_size_scores(main_split, vectors[0], random)
+    if curves and has_flow:
+        scores |= _flow_noise_scores(main_split, vectors[0], words[0], learner)
     return scores
 
 
-def _cross_dataset_scores(
-    sets: list[_Dataset], splits: list[tuple[np.ndarray, np.ndarray]], vectors: list[dict[str, np.ndarray]]
+def _learn_words(source: _Dataset, rows: np.ndarray, repeat: int) -> Vocabulary:
+    """Learn a vocabulary from some of a set's pictures, with a different seed in each repeat."""
+    features = source.settings.features
+    features = features.model_copy(update={"seed": features.seed + repeat})
+    grids = (source.patches[i].astype(np.float32) for i in rows)
+    return vocabulary_of(enumerate(grids), len(rows), features)
+
+
+def _classifier_scores(split: _Split, blocks: dict[str, np.ndarray]) -> Scores:
+    """Test every classifier on every descriptor, under each normalisation."""
+    scores: Scores = {}
+    for name, norm in product(blocks, NORMS):
+        for classifier, accuracy in split.accuracies(normalised(blocks[name], norm), CLASSIFIERS).items():
+            scores[classifier, name, norm] = accuracy
+    return scores
+
+
+def _training_size_scores(split: _Split, vectors: dict[str, np.ndarray], random: np.random.Generator) -> Scores:
+    """Test each descriptor with growing random shares of the training pictures."""
+    scores: Scores = {}
+    shuffled = random.permutation(split.train)
+    for share, name in product(_SHARES, vectors):
+        count = max(round(share * len(shuffled)), 1)
+        scores["training-size", share, name] = split._replace(train=shuffled[:count]).accuracies(vectors[name])[_MAIN]
+    return scores
+
+
+def _flow_noise_scores(
+    split: _Split, vectors: dict[str, np.ndarray], words: list[np.ndarray], learner: _TopicLearner
 ) -> Scores:
+    """Test FLDA's descriptors with models that learnt from ever noisier flow. SPHOG uses no flow, and is a baseline."""
+    scores: Scores = {}
+    for noise, name in product(_NOISES, ("SPHOG", "FLDA", "anchored FLDA")):
+        described = vectors[name]
+        if noise and name in _METHODS:
+            described = normalised(descriptors.topic_histograms(words, learner.fit(_METHODS[name], noise)), "l1")
+        scores["flow-noise", noise, name] = split.accuracies(described)[_MAIN]
+    return scores
+
+
+def _cross_dataset_scores(splits: list[_Split], vectors: list[dict[str, np.ndarray]]) -> Scores:
     """Train on each of two sets and test on each, for every descriptor. `vectors` has each set's, by name."""
     scores: Scores = {}
-    for name, a, b in product(vectors[0], (0, 1), (0, 1)):
-        train, _ = splits[a]
-        _, test = splits[b]
-        predicted = predictions(vectors[a][name][train], sets[a].data.labels[train], vectors[b][name][test], (_MAIN,))
-        is_right = predicted[_MAIN] == sets[b].data.labels[test]
-        scores["cross-dataset", name, f"{'AB'[a]} on {'AB'[b]}"] = 100 * float(np.mean(is_right))
+    for name, trained_on, tested_on in product(vectors[0], (0, 1), (0, 1)):
+        train_labels, train, _ = splits[trained_on]
+        test_labels, _, test = splits[tested_on]
+        predicted = predictions(
+            vectors[trained_on][name][train], train_labels[train], vectors[tested_on][name][test], (_MAIN,)
+        )
+        column = f"{'AB'[trained_on]} on {'AB'[tested_on]}"
+        scores["cross-dataset", name, column] = 100 * float(np.mean(predicted[_MAIN] == test_labels[test]))
     return scores
 
 
 def _blocks(words: list[np.ndarray], size: int, models: dict[str, Model]) -> dict[str, np.ndarray]:
-    """Return the pictures' descriptors from words and topics, by the paper's names. `size` is the vocabulary's."""
-    return {
-        "HOG": descriptors.word_histogram(words, size),
-        "SPHOG": descriptors.spatial_pyramid(words, size),
-        **{name: descriptors.topic_histograms(words, model) for name, model in models.items()},
-        **{re.sub("F?LDA", r"H-\g<0>", name): descriptors.window_topics(words, models[name]) for name in models},
-        "HOG, roots": np.sqrt(descriptors.word_histogram(words, size)),
-        "LDA, roots": np.sqrt(descriptors.topic_histograms(words, models["LDA"])),
-        **{
-            f"{name}, object and scene roots": np.sqrt(descriptors.object_histograms(words, models[name]))
-            for name in models.keys() & {"anchored FLDA"}
-        },
-    }
+    """Return the pictures' descriptors from words and topics, by the paper's names. `size` is the vocabulary's.
+
+    Each is (pictures, histograms, bins), before normalisation.
+    """
+    blocks = {"HOG": descriptors.word_histogram(words, size), "SPHOG": descriptors.spatial_pyramid(words, size)}
+    for name, model in models.items():
+        blocks[name] = descriptors.topic_histograms(words, model)
+    for name, model in models.items():
+        hierarchical_name = re.sub("F?LDA", r"H-\g<0>", name)  # as in "anchored H-FLDA"
+        blocks[hierarchical_name] = descriptors.window_topics(words, model)
+    blocks["HOG, roots"] = np.sqrt(blocks["HOG"])
+    blocks["LDA, roots"] = np.sqrt(blocks["LDA"])
+    if "anchored FLDA" in models:
+        histograms = descriptors.object_histograms(words, models["anchored FLDA"])
+        blocks["anchored FLDA, object and scene roots"] = np.sqrt(histograms)
+    return blocks
 
 
 def _tables(scores: dict[tuple[Any, ...], list[float]]) -> Iterator[Table]:
@@ -260,7 +325,8 @@ def _tables(scores: dict[tuple[Any, ...], list[float]]) -> Iterator[Table]:
         rows: dict[Any, dict[str, Any]] = {}
         for (name, row, column), values in scores.items():
             if name == table:
-                cells = {column: float(np.mean(values)), f"{column} sd": float(np.std(values, ddof=len(values) > 1))}
+                deviation = float(np.std(values, ddof=1)) if len(values) > 1 else 0.0
+                cells = {column: float(np.mean(values)), f"{column} sd": deviation}
                 rows.setdefault(row, {first_column: row}).update(cells)
         if rows:
             name = table.lower().replace(" ", "-")

@@ -20,7 +20,10 @@ _PRUNED = "clusters, pruned"  # only sliding windows are many enough for that
 def evaluate_detect(
     labelled: LabelledImages, cases: Iterable[Case], labels: Sequence[str] = (), *, min_side: float = 16
 ) -> Table:
-    """Tabulate average precision at an IoU of 0.5. Crowds, difficult objects and smaller boxes are ignored."""
+    """Tabulate each class's average precision at an IoU of 0.5, under each kind of context.
+
+    Crowds, difficult objects and boxes with a side under `min_side` pixels are ignored.
+    """
     ids = labelled.state.classes
     wanted = answers.known_classes(labelled.state, labels) or ids
     modes = CONTEXTS if labelled.settings.features.feature_set.labels_from_tokens else (*CONTEXTS, _PRUNED)
@@ -34,10 +37,10 @@ def evaluate_detect(
             truths.append(record | {"iscrowd": "crowd" in instance.flags})
         for mode, records in detections.items():
             context = "clusters" if mode == _PRUNED else mode
-            found, share = answers.detect(labelled, picture, framing, context, twins, prune=mode == _PRUNED)
+            detected, share = answers.detect(labelled, picture, framing, context, twins, prune=mode == _PRUNED)
             records += [
                 box_record(image, ids[detection.label], detection.box) | {"score": detection.score}
-                for detection in found
+                for detection in detected
                 if detection.label in wanted
             ]
             scored_shares[mode].append(share)

@@ -44,49 +44,62 @@ class Labelled:
 def read_labelled(source: str, reading: Reading, settings: Settings, progress: Progress) -> Labelled:
     """Load a CSV list or a folder of class folders. Pictures that cannot be read are skipped with a note."""
     if reading.optional:
-        columns = labelled_rows(source, Reading(), settings)[0].cells
-        fitting = Reading(
-            reading.group if heading(reading.group or "") in columns else None,
-            reading.crop and "x" in columns,
-            reading.grey,
-        )
-        if fitting[:2] != reading[:2]:
-            progress.note(f"{source} lacks the columns for --group or --crop, and is taken without")
-        reading = fitting
+        reading = _supported_reading(source, reading, settings, progress)
     uri = absolute(source)
     rows = labelled_rows(source, reading, settings)
     if len(rows) > MAX_PICTURES:
         raise UsageError(f"{uri} has {len(rows):,} pictures, and the limit is {MAX_PICTURES:,}; take a sample")
-    kept = []
-    with progress.task("read", len(rows), "pictures") as advance:
-        for row in rows:
-            try:
-                kept.append((row, *_load(row, reading, settings)))
-            except (BadInputError, MissingInputError) as error:
-                if not kept and isinstance(error, MissingInputError):
-                    raise UsageError(f"{row.where}: {row.path} does not exist; --root says where paths start") from None
-                progress.note(f"skipped {error}")
-            advance(1)
-    labels = np.array([row.cells["label"].casefold() for row, *_ in kept])
+    loaded = _load_all(rows, reading, settings, progress)
+    labels = np.array([row.cells["label"].casefold() for row, _, _ in loaded])
     _, sizes = np.unique(labels, return_counts=True)
     if len(sizes) < 2 or sizes.min() < 2:
         raise UsageError(f"{uri} needs two classes or more, each with two pictures or more")
-    groups = np.array([row.cells[heading(reading.group)].casefold() for row, *_ in kept]) if reading.group else None
-    if groups is not None and len(set(groups)) < 2:
-        raise UsageError(f"the column {reading.group} of {uri} has one value, and a split needs two")
+    groups = None
+    if reading.group:
+        groups = np.array([row.cells[heading(reading.group)].casefold() for row, _, _ in loaded])
+        if len(set(groups)) < 2:
+            raise UsageError(f"the column {reading.group} of {uri} has one value, and a split needs two")
     paths = {path for row in rows for path in (row.path, row.partner) if path}
     stem = posixpath.splitext(uri)[0].removesuffix("/labels")
-    pictures = [picture for _, picture, _ in kept]
-    motion = [flow for _, _, flow in kept]
+    pictures = [picture for _, picture, _ in loaded]
+    motion = [flow for _, _, flow in loaded]
     return Labelled(posixpath.basename(stem), pictures, motion, labels, groups, paths)
+
+
+def _supported_reading(source: str, reading: Reading, settings: Settings, progress: Progress) -> Reading:
+    """Return `reading` without the grouping or cropping that a set has no columns for, and tell the user."""
+    columns = labelled_rows(source, Reading(), settings)[0].cells
+    group = reading.group if heading(reading.group or "") in columns else None
+    crop = reading.crop and "x" in columns
+    if group != reading.group or crop != reading.crop:
+        progress.note(f"{source} lacks the columns for --group or --crop, and is taken without")
+    return Reading(group, crop, reading.grey)
+
+
+def _load_all(
+    rows: list[Row], reading: Reading, settings: Settings, progress: Progress
+) -> list[tuple[Row, np.ndarray, np.ndarray | None]]:
+    """Return each readable row with its picture and flow. A missing file before any good one is an error."""
+    loaded: list[tuple[Row, np.ndarray, np.ndarray | None]] = []
+    with progress.task("read", len(rows), "pictures") as advance:
+        for row in rows:
+            try:
+                loaded.append((row, *_load(row, reading, settings)))
+            except (BadInputError, MissingInputError) as error:
+                if not loaded and isinstance(error, MissingInputError):
+                    raise UsageError(f"{row.where}: {row.path} does not exist; --root says where paths start") from None
+                progress.note(f"skipped {error}")
+            advance(1)
+    return loaded
 
 
 def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: bool = False) -> list[Row]:
     """List a set's paths and labels. Videos in class folders are left out, unless `videos` is set."""
     uri = absolute(source)
-    list_rows = _listed if uri.lower().endswith((".csv", ".tsv")) else _in_folders
-    rows = list_rows(uri, reading, settings)
-    rows = [row for row in rows if videos or kind_of(row.path) == "image" or row.where != row.path]
+    if uri.lower().endswith((".csv", ".tsv")):
+        rows = _listed(uri, reading, settings)
+    else:
+        rows = [row for row in _in_folders(uri, reading, settings) if videos or kind_of(row.path) == "image"]
     if not rows:
         raise UsageError(f"{uri} has no labelled pictures; give a CSV list, or a folder with one folder for each class")
     return rows
@@ -94,9 +107,10 @@ def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: 
 
 def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
     """Read a CSV list, and check that every row has the cells that are needed."""
-    if not (found := storage_for(uri, settings.source).find([uri])):
+    file = storage_for(uri, settings.source).find([uri]).get(uri)
+    if file is None:
         raise UsageError(f"{uri} does not exist; check the path")
-    rows = read_list(found[uri], settings.source, reading.root and absolute(reading.root))
+    rows = read_list(file, settings.source, reading.root and absolute(reading.root))
     needed = ["label"]
     if reading.group:
         needed.append(heading(reading.group))
@@ -114,10 +128,12 @@ def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[Row]:
     """List the files under a folder, each labelled with the name of its top subfolder."""
     if reading.group or reading.crop:
         raise UsageError("--group and --crop read columns, and so need a CSV list in place of class folders")
-    names = {
-        path: path.removeprefix(f"{uri}/").split("/") for path in sorted(list_inputs([uri], settings.source).inputs)
-    }
-    return [Row(path, path, "", {"label": parts[0]}) for path, parts in names.items() if len(parts) > 1]
+    rows = []
+    for path in sorted(list_inputs([uri], settings.source).inputs):
+        subfolder, *rest = path.removeprefix(f"{uri}/").split("/")
+        if rest:
+            rows.append(Row(path, path, "", {"label": subfolder}))
+    return rows
 
 
 def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, np.ndarray | None]:
@@ -131,7 +147,8 @@ def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, n
     picture, view = working_still(load(row.path), settings.extract)
     if not row.partner:
         return picture, None
-    pair = row_of(picture, view.box, view.of(still_render(load(row.partner))), None, settings.extract)
+    next_picture = view.of(still_render(load(row.partner)))
+    pair = row_of(picture, view.box, next_picture, None, settings.extract)
     return picture, pair[settings.train.flow_column]
 
 

@@ -24,7 +24,10 @@ class Boxes(NamedTuple):
 
 
 def evaluate_boxes(analyze: Callable[[np.ndarray], Analysis], pictures: Iterable[tuple[np.ndarray, Labels]]) -> Table:
-    """Tabulate the model beside one fixed box in the middle. Pictures without a true box count only against AP50."""
+    """Tabulate CorLoc and AP50 of the model's objects, beside a baseline of one fixed box in the middle.
+
+    A picture without a true box counts only for AP50.
+    """
     model = []
     baseline = []
     for picture, truth in pictures:
@@ -40,6 +43,7 @@ def evaluate_boxes(analyze: Callable[[np.ndarray], Analysis], pictures: Iterable
 
 
 def _central_box(picture: np.ndarray) -> Region:
+    """Return the baseline's one object: a box in the middle, with 70% of the picture's width and height."""
     size = np.array(picture.shape[1::-1])
     corner = size * (1 - _CENTRAL_SHARE) / 2
     x, y, width, height = np.rint([*corner, *(size * _CENTRAL_SHARE)]).astype(int).tolist()
@@ -47,7 +51,7 @@ def _central_box(picture: np.ndarray) -> Region:
 
 
 def box_scores(pictures: Sequence[Boxes]) -> dict[str, float]:
-    """Return the share of pictures whose best box fits a true one, and the average precision of all, from 0 to 1."""
+    """Return CorLoc, the share of pictures whose best box fits a true one, and AP50. Both are from 0 to 1."""
     is_right = []
     truths = []
     detections = []

@@ -18,13 +18,18 @@ from flobject_scale.store.entries import Source
 from flobject_scale.vision.flow import on_grid
 
 _ALTERNATIVES = 5
+_NOMINAL_LINES = 240  # errors are given as if the picture's short side had so many pixels
 _MOVING_SPEED = 0.5
 
 
 def evaluate_motion(
     searcher: Searcher, asked: Catalogue, progress: Progress, *, by: str | None = None, queries: int = 100
 ) -> Table:
-    """Tabulate errors on the moving pairs of the `asked` store, which may be the searched one. Sources count alike."""
+    """Predict the motion of stored frames from their neighbours, and tabulate the error against their measured flow.
+
+    The frames are moving pairs of the `asked` store, which may be the searched one. No frame's own video is among its
+    neighbours, and each source has the same weight in the mean.
+    """
     sources = sorted((source for source in asked.sources.rows() if source.moving), key=lambda source: source.source)
     if not sources:
         raise FlobjectError(f"{asked.folder.uri} has no pairs with motion to test on")
@@ -46,7 +51,8 @@ def evaluate_motion(
             advance(1)
     rows = []
     for method, by_source in scores.items():
-        error, cosine = np.mean([np.mean(found, axis=0) for found in by_source.values()], axis=0).tolist()
+        source_means = [np.mean(source_scores, axis=0) for source_scores in by_source.values()]
+        error, cosine = np.mean(source_means, axis=0).tolist()
         rows.append({"prediction": method, "end-point error": error, "cosine where it moves": cosine})
     return Table("motion", f"against measured flow on {len(sources)} sources, in pixels per 1/25 s at 240 lines", rows)
 
@@ -69,7 +75,9 @@ def _method_scores(
 
 def _score(predicted: np.ndarray, truth: np.ndarray, picture: np.ndarray) -> tuple[float, float]:
     """Return the mean end-point error, and the mean cosine of the angle between the two where the truth moves."""
-    predicted, truth = (field * 240 / min(picture.shape[:2]) for field in (predicted, truth))
+    lines = min(picture.shape[:2])
+    predicted = predicted * _NOMINAL_LINES / lines
+    truth = truth * _NOMINAL_LINES / lines
     moves = np.linalg.norm(truth, axis=2) > _MOVING_SPEED
     lengths = np.linalg.norm(predicted, axis=2) * np.linalg.norm(truth, axis=2)
     cosines = np.sum(predicted * truth, axis=2) / np.maximum(lengths, 1e-9)

@@ -3,7 +3,7 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -35,7 +35,10 @@ class MaskedPicture(NamedTuple):
 def masked_pictures(
     sources: Sequence[str], masks: str, settings: Settings, progress: Progress, *, frames: int = 20
 ) -> Iterator[MaskedPicture]:
-    """Yield images with the mask of their stem, and video frames with the masks STEM/NUMBER, counted from 0."""
+    """Pair pictures with their masks in the folder `masks`, and yield them. Those without one are skipped.
+
+    An image's mask has its stem. A video's are STEM/NUMBER, counted from 0, and up to `frames` of them are used.
+    """
     root = absolute(masks)
     by_stem: dict[str, list[str]] = defaultdict(list)
     by_folder: dict[str, dict[int, str]] = defaultdict(dict)
@@ -69,29 +72,27 @@ def evaluate_objectness(
 
     A frame counts if it has both object and background.
     """
-    scores = defaultdict(list)
+    scores = defaultdict(list)  # each frame's AUC and IoU, by group
     boxes = defaultdict(list)
     for group, picture, mask in pictures:
         counted = ~np.isin(mask, list(ignore))
         is_object = np.isin(mask, list(foreground))
-        if (truth := is_object[counted]).any() and not truth.all():
-            analysis = analyze(picture)
-            values = resized(analysis.objectness, mask.shape[1], mask.shape[0], cv2.INTER_LINEAR)[counted]
-            above = values > threshold
-            iou = (above & truth).sum() / (above | truth).sum()
-            scores[group].append((roc_auc(values, truth), iou))
-            boxes[group].append(Boxes(analysis.objects, _regions(is_object) * picture.shape[1] / mask.shape[1]))
+        truth = is_object[counted]
+        if truth.all() or not truth.any():
+            continue
+        analysis = analyze(picture)
+        values = resized(analysis.objectness, mask.shape[1], mask.shape[0], cv2.INTER_LINEAR)[counted]
+        above = values > threshold
+        iou = (above & truth).sum() / (above | truth).sum()
+        scores[group].append((roc_auc(values, truth), iou))
+        boxes[group].append(Boxes(analysis.objects, _regions(is_object) * picture.shape[1] / mask.shape[1]))
     if not scores:
         raise FlobjectError("no picture has a mask with both object and background; check --masks and --foreground")
-    figures = {
-        group: dict(zip(("AUC", "IoU"), np.mean(found, axis=0).tolist(), strict=True)) | box_scores(boxes[group])
-        for group, found in scores.items()
-    }
-    rows = [{"group": group, "frames": len(scores[group]), **group_figures} for group, group_figures in figures.items()]
-    means = {
-        name: float(np.mean([group_figures[name] for group_figures in figures.values()]))
-        for name in next(iter(figures.values()))
-    }
+    rows: list[dict[str, Any]] = []
+    for group, frame_scores in scores.items():
+        auc, iou = np.mean(frame_scores, axis=0).tolist()
+        rows.append({"group": group, "frames": len(frame_scores), "AUC": auc, "IoU": iou, **box_scores(boxes[group])})
+    means = {name: float(np.mean([row[name] for row in rows])) for name in ("AUC", "IoU", "CorLoc", "AP50")}
     mean = {"group": "mean", "frames": sum(map(len, scores.values())), **means}
     return Table("objectness", f"objectness against masks (IoU at {threshold:g})", [*rows, mean])
 
@@ -99,16 +100,17 @@ def evaluate_objectness(
 def roc_auc(values: np.ndarray, is_object: np.ndarray) -> float:
     """Return the area under the ROC curve of values from 0 to 1. A tie counts half."""
     levels = np.rint(values * (_LEVELS - 1)).astype(np.intp)
-    objects, others = (
-        np.bincount(levels[chosen], minlength=_LEVELS) / chosen.sum() for chosen in (is_object, ~is_object)
-    )
-    return float(objects @ (np.cumsum(others) - others / 2))
+    objects = np.bincount(levels[is_object], minlength=_LEVELS) / is_object.sum()
+    others = np.bincount(levels[~is_object], minlength=_LEVELS) / (~is_object).sum()
+    others_below = np.cumsum(others) - others / 2  # at each level
+    return float(objects @ others_below)
 
 
 def _regions(is_object: np.ndarray) -> np.ndarray:
-    """Return the boxes of a mask's connected regions, but for specks beside its largest."""
-    stats = cv2.connectedComponentsWithStats(is_object.view(np.uint8))[2][1:]
-    return stats[stats[:, cv2.CC_STAT_AREA] >= _SPECK * stats[:, cv2.CC_STAT_AREA].max(), :4]
+    """Return the (n, 4) boxes of a mask's connected regions, without those that are specks beside its largest."""
+    _, _, stats, _ = cv2.connectedComponentsWithStats(is_object.view(np.uint8))
+    areas = stats[1:, cv2.CC_STAT_AREA]  # row 0 is the background
+    return stats[1:, :4][areas >= _SPECK * areas.max()]
 
 
 def _stem(uri: str) -> str:
@@ -132,6 +134,7 @@ def _read_mask(uri: str, settings: Settings) -> np.ndarray:
 
 
 def _checked_aspect(masked: MaskedPicture) -> MaskedPicture:
+    """Return a masked picture as it is, or raise if the aspect ratios of picture and mask differ by over 3%."""
     height, width = masked.picture.shape[:2]
     rows, columns = masked.mask.shape
     if abs(height * columns / (width * rows) - 1) > 0.03:

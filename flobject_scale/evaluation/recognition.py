@@ -13,6 +13,7 @@ from flobject_scale.evaluation.results import Plot, Table
 from flobject_scale.labels import answers
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.media import jpeg
+from flobject_scale.search.searcher import Hit
 from flobject_scale.store.label_tables import UNLABELLED
 from flobject_scale.vision.gist import gist, scene_vectors
 
@@ -23,26 +24,26 @@ _SVM_IMAGES = 5000
 
 
 def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least: int = 10) -> Table:
-    """Tabulate ROC AUC of k neighbours' votes and of an SVM, for classes that are in `least` test images."""
+    """Tabulate how well each class's presence in a test image is predicted, as ROC AUC.
+
+    The predictors are votes of the k nearest labelled images, and an SVM on gist. A class counts if it is in `least`
+    test images or more, and not in all.
+    """
     ids = list(labelled.names)
-    sources = labelled.table["source_id"].to_pylist()
-    classes_in = {
-        source_id: np.isin(list(labelled.names.values()), names)
-        for source_id, names in zip(sources, labelled.table["labels"].to_pylist(), strict=True)
-    }
+    names = list(labelled.names.values())
+    rows = labelled.table.select(["source_id", "labels"]).to_pylist()
+    classes_in = {row["source_id"]: np.isin(names, row["labels"]) for row in rows}  # (C,) bool for each image
     truths = []
     gists = []
-    tested = set[str]()
+    tested = set[str]()  # the labelled images that are test images too
     any_picture = None
     votes: dict[int, list[np.ndarray]] = {k: [] for k in _NEIGHBOURS}
     for case in cases:
         nearest, _ = labelled.neighbours_either_way(case.picture, _NEIGHBOURS[-1], case.twins)
         for k, shares in votes.items():
-            neighbour_classes = [classes_in[neighbour.source_id] for neighbour in nearest[:k]]
-            shares.append(
-                np.average(neighbour_classes, axis=0, weights=1 / (_RANK_OFFSET + np.arange(len(neighbour_classes))))
-            )
-        truths.append(np.isin(ids, [*np.unique(case.truth.mask), *(hit.id for hit in case.truth.objects)]))
+            shares.append(_vote([classes_in[neighbour.source_id] for neighbour in nearest[:k]]))
+        true_ids = [*np.unique(case.truth.mask), *(instance.id for instance in case.truth.objects)]
+        truths.append(np.isin(ids, true_ids))
         gists.append(gist(case.picture))
         tested.update(case.twins)
         any_picture = case.picture
@@ -54,26 +55,41 @@ def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least:
         )
 
     scores = {f"k={k}": np.array(shares) for k, shares in votes.items()}
-    if len(tested.intersection(sources)) < len(sources):
-        # A search for as many neighbours as there are images lists all that were not tested.
-        training = labelled.neighbours(any_picture, len(sources), tested)
-        training = sorted(training, key=lambda hit: labelled.row(hit)["content_hash"])[:_SVM_IMAGES]
-        frames = labelled.searcher.frames(training, ["image"])
-        train = scene_vectors(np.array([gist(jpeg.decode(frame["image"])) for frame in frames]))
+    if classes_in.keys() - tested:
+        training, train_vectors = _svm_training_set(labelled, any_picture, tested)
         present = np.array([classes_in[hit.source_id] for hit in training])
-        scores["SVM"] = _svm_scores(train, present, scene_vectors(np.array(gists)), counted)
+        scores["SVM"] = _svm_scores(train_vectors, present, scene_vectors(np.array(gists)), counted)
+    return _presence_table(names, truth, scores, counted)
+
+
+def _vote(neighbour_classes: list[np.ndarray]) -> np.ndarray:
+    """Return each class's share of the votes, from neighbours' (C,) flags of presence. The first count most."""
+    weights = 1 / (_RANK_OFFSET + np.arange(len(neighbour_classes)))
+    return np.average(neighbour_classes, axis=0, weights=weights)
+
+
+def _svm_training_set(
+    labelled: LabelledImages, any_picture: np.ndarray, tested: set[str]
+) -> tuple[list[Hit], np.ndarray]:
+    """Return a sample of the labelled images that were not `tested`, with their (n, d) gist vectors."""
+    # A search for as many neighbours as there are images lists them all, whatever the query.
+    untested = labelled.neighbours(any_picture, len(labelled.table), tested)
+    sample = sorted(untested, key=lambda hit: labelled.row(hit)["content_hash"])[:_SVM_IMAGES]
+    frames = labelled.searcher.frames(sample, ["image"])
+    return sample, scene_vectors(np.array([gist(jpeg.decode(frame["image"])) for frame in frames]))
+
+
+def _presence_table(names: list[str], truth: np.ndarray, scores: dict[str, np.ndarray], counted: np.ndarray) -> Table:
+    """Lay out each method's AUC and ROC curves, for the `counted` columns of (images, C) truth and scores."""
     rows: list[dict[str, object]] = []
     plots = []
     for column in counted:
-        name = labelled.names[ids[column]]
-        aucs = {method: float(roc_auc_score(truth[:, column], values[:, column])) for method, values in scores.items()}
-        rows.append({"class": name, "images": int(truth[:, column].sum()), **aucs})
-        curves = {
-            method: roc_curve(truth[:, column], scores[method][:, column])[:2]
-            for method in (f"k={_PLOTTED}", "SVM")
-            if method in scores
-        }
-        plots.append(Plot(name, "false positive rate", "true positive rate", curves))
+        is_present = truth[:, column]
+        aucs = {method: float(roc_auc_score(is_present, values[:, column])) for method, values in scores.items()}
+        rows.append({"class": names[column], "images": int(is_present.sum()), **aucs})
+        plotted = [method for method in (f"k={_PLOTTED}", "SVM") if method in scores]
+        curves = {method: roc_curve(is_present, scores[method][:, column])[:2] for method in plotted}
+        plots.append(Plot(names[column], "false positive rate", "true positive rate", curves))
     means = {method: float(np.mean(np.array([row[method] for row in rows]))) for method in scores}
     rows.append({"class": "mean", "images": len(truth), **means})
     return Table("presence", "object presence: ROC AUC", rows, plots=plots)
@@ -88,7 +104,9 @@ def _svm_scores(train: np.ndarray, present: np.ndarray, test: np.ndarray, counte
     distances = np.square(both).sum(axis=1)[:, None] + np.square(train).sum(axis=1) - 2 * both @ train.T
     kernel = np.exp(-2 * distances.astype(float) / max(distances.mean(), 1e-9))
     scores = np.zeros((len(test), present.shape[1]))
-    for column in (column for column in counted if 0 < present[:, column].sum() < len(train)):
+    for column in counted:
+        if present[:, column].all() or not present[:, column].any():
+            continue
         svm = SVC(kernel="precomputed", class_weight="balanced").fit(kernel[: len(train)], present[:, column])
         scores[:, column] = svm.decision_function(kernel[len(train) :])
     return scores
@@ -96,9 +114,13 @@ def _svm_scores(train: np.ndarray, present: np.ndarray, test: np.ndarray, counte
 
 def evaluate_parse(labelled: LabelledImages, cases: Iterable[Case], *, unaligned: bool = True) -> Table:
     """Tabulate the share of labelled pixels that get their class, overall and by class."""
-    methods = {"aligned": True, **({"unaligned": False} if unaligned else {})}
+    # Each column's name, and whether its voters are aligned.
     if labelled.settings.features.feature_set.labels_from_tokens:
         methods = {"learned": True}
+    elif unaligned:
+        methods = {"aligned": True, "unaligned": False}
+    else:
+        methods = {"aligned": True}
     right = {method: Counter[int]() for method in methods}
     pixels = Counter[int]()
 
@@ -117,11 +139,9 @@ def evaluate_parse(labelled: LabelledImages, cases: Iterable[Case], *, unaligned
     def row(name: str, ids: list[int], by_class: bool = False) -> dict[str, object]:
         """Return the accuracy over some classes' pixels or, `by_class`, the mean of the classes' accuracies."""
         total = sum(pixels[i] for i in ids)
-        shares = {
-            method: sum(hits[i] / (pixels[i] * len(ids) if by_class else total) for i in ids)
-            for method, hits in right.items()
-        }
-        return {"class": name, "pixels": total, **{method: 100 * share for method, share in shares.items()}}
+        divisors = {i: pixels[i] * len(ids) if by_class else total for i in ids}
+        accuracies = {method: 100 * sum(hits[i] / divisors[i] for i in ids) for method, hits in right.items()}
+        return {"class": name, "pixels": total, **accuracies}
 
     ids = sorted(pixels, key=lambda i: -pixels[i])
     rows = [row(labelled.names.get(i, f"id {i}, not in the store"), [i]) for i in ids]

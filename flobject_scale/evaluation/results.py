@@ -1,6 +1,7 @@
 """Tables of results, to print and to save."""
 
 import io
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,13 +35,16 @@ class Table:
     def lines(self) -> Iterator[str]:
         """Yield the title and the aligned rows. A column `x` shares its cells with a column `x sd`."""
         columns = [name for name in self.rows[0] if not name.endswith(" sd")]
-        cells = [columns, *([_cell(row, name) for name in columns] for row in self.rows)]
+        cells = [columns]
+        for row in self.rows:
+            cells.append([_cell(row, name) for name in columns])
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         yield self.title
         for line in cells:
             yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
 
     def save(self, out: Folder) -> None:
+        """Write the table as NAME.csv, and any plots as NAME.png."""
         out.write(f"{self.name}.csv", encode_csv(self.rows))
         if self.plots:
             _save_plots(self.plots, out, self.name)
@@ -52,8 +56,9 @@ def _save_plots(plots: Sequence[Plot], out: Folder, name: str) -> None:
     """Draw the plots side by side in one PNG."""
     from matplotlib.figure import Figure
 
-    plots, columns = plots[:_MOST_PLOTS], min(len(plots), 4)
-    rows = -(-len(plots) // columns)
+    plots = plots[:_MOST_PLOTS]
+    columns = min(len(plots), 4)
+    rows = math.ceil(len(plots) / columns)
     figure = Figure(figsize=(3 * columns, 2.8 * rows), layout="constrained")
     for number, plot in enumerate(plots, 1):
         axes = figure.add_subplot(
@@ -74,7 +79,9 @@ def _save_curves(table: Table, out: Folder, y_label: str) -> None:
     figure = Figure(figsize=(6.4, 4.2), layout="constrained")
     axes = figure.subplots()
     for name in names:
-        x, y, deviation = ([row.get(key, 0) for row in table.rows] for key in (x_label, name, f"{name} sd"))
+        x = [row.get(x_label, 0) for row in table.rows]
+        y = [row.get(name, 0) for row in table.rows]
+        deviation = [row.get(f"{name} sd", 0) for row in table.rows]
         axes.errorbar(x, y, deviation, label=name, marker="o", capsize=3, elinewidth=0.6)
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.grid(alpha=0.3)
@@ -89,6 +96,7 @@ def _save(figure: Any, out: Folder, name: str) -> None:
 
 
 def _cell(row: dict[str, Any], name: str) -> str:
+    """Format one value of a row, with its standard deviation in brackets if the row has one."""
     if f"{name} sd" in row:
         return f"{row[name]:.1f} ({row[f'{name} sd']:.1f})"
     return f"{row[name]:.3f}" if isinstance(row[name], float) else str(row[name])

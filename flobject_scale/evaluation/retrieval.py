@@ -18,6 +18,7 @@ from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Searcher
 
 _DEPTHS = (1, 5, 10)
+_MOST_FRAMES_A_VIDEO = 5  # as queries
 
 
 def evaluate_retrieval(
@@ -35,15 +36,13 @@ def evaluate_retrieval(
     labels = {row.path: row.cells["label"].casefold() for row in rows}
     names = searcher.catalogue.names
     source_labels = {row.source_id: labels[name] for name, row in names.get_many(labels).items()}
-    query_rows = [row for row in rows if row.cells.get("split", "").casefold() == "test"] or rows
-    query_rows = [
-        query_rows[number] for number in sorted(np.random.default_rng(0).permutation(len(query_rows))[:queries])
-    ]
-    precisions: dict[str, list[list[float]]] = {}
+    query_rows = _query_rows(rows, queries)
+    frames_a_video = min(queries // len(query_rows), _MOST_FRAMES_A_VIDEO) if query_rows else 0
+    precisions: dict[str, list[list[float]]] = {}  # for each order of hits and each query, at each depth
     has_labels = False
     with progress.task("retrieval", len(query_rows), "sources") as advance:
         for row in query_rows:
-            for picture in _pictures(searcher, row, min(queries // len(query_rows), 5), progress):
+            for picture in _pictures(searcher, row, frames_a_video, progress):
                 other_sources = FrameFilter(without=searcher.catalogue.source_ids([row.path]))
                 orders = {by: searcher.nearest(picture, SHORTLIST, by, other_sources)}
                 if rerank:
@@ -51,8 +50,8 @@ def evaluate_retrieval(
                     orders["reranked with SIFT Flow"] = searcher.reranked(picture, orders[by])
                 has_labels |= any(hit.source_id in source_labels for hit in orders[by])
                 for name, order in orders.items():
-                    hits = [source_labels.get(hit.source_id) == labels[row.path] for hit in order]
-                    precisions.setdefault(name, []).append([sum(hits[:depth]) / depth for depth in _DEPTHS])
+                    is_right = [source_labels.get(hit.source_id) == labels[row.path] for hit in order]
+                    precisions.setdefault(name, []).append([sum(is_right[:depth]) / depth for depth in _DEPTHS])
             advance(1)
     if not has_labels:
         raise FlobjectError(f"{data} labels none of the hits; list the store's sources in it, as well as the queries")
@@ -61,6 +60,13 @@ def evaluate_retrieval(
         means = zip(_DEPTHS, np.mean(by_query, 0).tolist(), strict=True)
         table.append({"order": name, "queries": len(by_query), **{f"at {depth}": mean for depth, mean in means}})
     return Table("retrieval", "precision", table)
+
+
+def _query_rows(rows: list[Row], count: int) -> list[Row]:
+    """Draw a fixed random sample from the rows whose `split` is "test", or from all if there are none."""
+    candidates = [row for row in rows if row.cells.get("split", "").casefold() == "test"] or rows
+    chosen = np.random.default_rng(0).permutation(len(candidates))[:count]
+    return [candidates[number] for number in sorted(chosen)]
 
 
 def _pictures(searcher: Searcher, row: Row, count: int, progress: Progress) -> Iterator[np.ndarray]:

@@ -9,8 +9,13 @@ from flobject_scale.store.entries import Source
 
 
 def stored_frames(catalogue: Catalogue, source: Source, count: int, *, moving: bool = False) -> list[dict[str, Any]]:
-    """Return up to that many of a source's frames, spread over its length."""
-    rows = (row for _, table in catalogue.rows_of([source], ["blank", "moving"]) for row in table.to_pylist())
-    ids = sorted(row["frame_id"] for row in rows if (row["moving"] if moving else not row["blank"]))
-    parts = np.array_split(ids, min(count, len(ids))) if ids else []
-    return catalogue.frames([part[len(part) // 2] for part in parts], ["gap", "flow", "image"])
+    """Return up to `count` of a source's frames, evenly spread in time, with their pictures and flow.
+
+    They are chosen among the frames that are not blank or, with `moving`, among those that show motion.
+    """
+    ids = []
+    for _, table in catalogue.rows_of([source], ["blank", "moving"]):
+        ids += [row["frame_id"] for row in table.to_pylist() if (row["moving"] if moving else not row["blank"])]
+    parts = np.array_split(sorted(ids), min(count, len(ids))) if ids else []
+    middles = [part[len(part) // 2] for part in parts]
+    return catalogue.frames(middles, ["gap", "flow", "image"])

@@ -28,7 +28,7 @@ from flobject_scale.store.log import State
 from flobject_scale.vision.picture import Box
 
 MIN_SHARE = 0.01  # of a frame, for `parse` to say that a class is there
-_KEPT_SCORE = 0.05
+_KEPT_SCORE = 0.05  # weaker detections are not stored
 _PLACE = ANNOTATIONS.names[:5]
 
 
@@ -53,7 +53,7 @@ class Annotations(FrameTable):
         self.uses_gpus = work.settings.features.feature_set.uses_gpus
 
     def files(self, state: State) -> list[File]:
-        """Return those of both tasks, since one's results replace the other's."""
+        """Return the files of both tasks, since one task's results replace the other's."""
         return state.of_kind("annotations")
 
     def left_out(self, context: Context) -> set[str]:
@@ -61,13 +61,14 @@ class Annotations(FrameTable):
         return set(_labelled(context).table["source_id"].to_pylist())
 
     def rows_for(self, context: Context, frames: pa.Table) -> Iterator[Row]:
+        """Yield a row for each frame, with all that was `found`, and the `labels` that score enough to filter by."""
         least_score = MIN_SHARE if self._task == "parse" else LIKELY_SCORE
         for row in frames.to_pylist():
-            found = self._found(_labelled(context), jpeg.decode(row.pop("image")))
-            labels = sorted({finding["label"] for finding in found if finding["score"] >= least_score})
-            yield row | {"labels": labels, "found": found}
+            findings = self._findings(_labelled(context), jpeg.decode(row.pop("image")))
+            labels = sorted({finding["label"] for finding in findings if finding["score"] >= least_score})
+            yield row | {"labels": labels, "found": findings}
 
-    def _found(self, labelled: LabelledImages, picture: np.ndarray) -> list[dict[str, Any]]:
+    def _findings(self, labelled: LabelledImages, picture: np.ndarray) -> list[dict[str, Any]]:
         """Return a picture's detections or, for `parse`, each class with its share of the pixels as the score."""
         framing = Framing(picture.shape, Box())
         if self._task == "parse":
@@ -81,7 +82,10 @@ class Annotations(FrameTable):
 def annotate(
     work: Work, task: str | None, sources: Sequence[str] = (), *, every_frame: bool = False, dry_run: bool = False
 ) -> Annotated:
-    """Annotate the frames that are due. Those that are done are kept, unless by other labels or the other task."""
+    """Run `parse` or `detect` on the stored frames that lack results, in some sources or all.
+
+    Results from earlier labels, or from the other task, are replaced. Without a `task`, the labels decide.
+    """
     if task not in (*TASKS, None):
         raise UsageError(f"cannot annotate by {task!r}; choose from {', '.join(TASKS)}")
     labelled = _labelled(Context(work.catalogue, work.settings))  # it refuses a store without labels
@@ -93,21 +97,24 @@ def annotate(
 
 
 def drop_annotations(work: Work, sources: Sequence[str]) -> int:
-    """Delete the results of some sources, or all, and return how many frames had some."""
+    """Delete the annotations of some sources, or of all if none is named. Return how many frames lost theirs."""
 
-    def total() -> int:
+    def annotated_frames() -> int:
         return sum(file.counts["rows"] for file in work.state.of_kind("annotations"))
 
-    before = total()
+    before = annotated_frames()
     wanted = list(work.catalogue.chosen_sources(sources)) if sources else None
-    if before and wanted is None:
+    if not before:
+        return 0
+    if wanted is None:
         work.commit(drop=work.state.of_kind("annotations"))
-    elif before and wanted:
+    elif wanted:
         with work.writer.transaction():
             forget_sources(work, wanted, place="annotations", reopens=True)
-    return before - total()
+    return before - annotated_frames()
 
 
 @lru_cache(maxsize=1)
 def _labelled(context: Context) -> LabelledImages:
+    """Open the store's labelled images, once in each process."""
     return LabelledImages(searcher_for(context))

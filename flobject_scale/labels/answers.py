@@ -21,13 +21,13 @@ from flobject_scale.store.object_tables import group_names
 
 @dataclass(frozen=True)
 class Parse:
-    """At the image's upright size.
+    """A class for each pixel of an image, at its upright size.
 
     Attributes:
         classes: uint16 class ids, and 65535 for none of them. Black bars have that, with a confidence of 0.
         confidence: float32; the chosen class's share of the votes.
         names: of the store's classes, by id.
-        voters: the labelled images that counted most; each one's score is its share of the say.
+        voters: the labelled images that counted most; each one's score is its share of the votes.
     """
 
     classes: np.ndarray
@@ -36,12 +36,11 @@ class Parse:
     voters: list[Hit]
 
     def shares(self) -> dict[str, float]:
-        """Return each class's share of the picture, largest first. What they leave is none of these."""
+        """Return each class's share of the picture's pixels, largest first. The remainder is of no class."""
         counts = np.bincount(self.classes[self.confidence > 0])
-        return {
-            self.names[i]: round(float(counts[i] / counts.sum()), 4)
-            for i in sorted(np.flatnonzero(counts[:UNLABELLED]).tolist(), key=lambda i: -counts[i])
-        }
+        present = np.flatnonzero(counts[:UNLABELLED]).tolist()
+        largest_first = sorted(present, key=lambda class_id: -counts[class_id])
+        return {self.names[class_id]: round(float(counts[class_id] / counts.sum()), 4) for class_id in largest_first}
 
 
 @dataclass(frozen=True)
@@ -76,12 +75,19 @@ def detect(
     *,
     prune: bool = False,
 ) -> tuple[list[Detected], float]:
-    """Return boxes, best first, and the share of the candidate boxes that were scored."""
+    """Detect objects in a working picture, and map their boxes back onto its image.
+
+    Return them best first, with the share of the candidate boxes that were scored, which `prune` makes less than 1.
+    The labelled sources in `without` are not used as context.
+    """
     if context not in (*CONTEXTS, None):
         raise UsageError(f"there is no context {context!r}; choose from {', '.join(CONTEXTS)}")
-    found, share = labelled.detect(picture, context, without, prune=prune)
+    detections, scored_share = labelled.detect(picture, context, without, prune=prune)
     names = [labelled.names[class_id] for class_id in labelled.trained.classes]
-    return [Detected(names[k], score, framing.restore_box(box, picture.shape)) for k, score, box in found], share
+    detected = [
+        Detected(names[position], score, framing.restore_box(box, picture.shape)) for position, score, box in detections
+    ]
+    return detected, scored_share
 
 
 @dataclass(frozen=True)
@@ -99,28 +105,38 @@ def class_counts(catalogue: Catalogue) -> list[ClassCount]:
     images = Counter(pc.list_flatten(table["labels"]).to_pylist())
     objects = Counter(pc.struct_field(pc.list_flatten(table["objects"]), "label").to_pylist())
     is_labelled = pc.field("source_id").isin(table["source_id"].combine_chunks())
-    found = annotated_labels(catalogue).filter(~is_labelled)  # labels overrule earlier results
-    found = found.group_by(["source_id", "shot_start", "label"]).aggregate([])
-    shots = Counter(found["label"].to_pylist())
-    classes = dict.fromkeys(group_names(catalogue).values()) | catalogue.state.classes
-    counts = [ClassCount(name, i, images[name], objects[name], shots[name]) for name, i in classes.items()]
+    annotated = annotated_labels(catalogue).filter(~is_labelled)  # labels overrule earlier results
+    once_a_shot = annotated.group_by(["source_id", "shot_start", "label"]).aggregate([])
+    shots = Counter(once_a_shot["label"].to_pylist())
+    ids = dict.fromkeys(group_names(catalogue).values()) | catalogue.state.classes  # a group's name has no id
+    counts = [ClassCount(name, class_id, images[name], objects[name], shots[name]) for name, class_id in ids.items()]
     return sorted(counts, key=lambda count: (-count.images, count.label))
 
 
 def places_with(catalogue: Catalogue, labels: Sequence[str]) -> list[dict[str, Any]]:
-    """Return the labelled images and annotated shots that have all of the classes, and what says so."""
+    """Return the labelled images and annotated shots that have all of the classes, in order of source and time.
+
+    Each one's `by` lists where its labels came from: "import", "parse", "detect" or "discover".
+    """
     shots = shots_with(catalogue, labels).to_pylist()
     names = catalogue.current_names(shot["source_id"] for shot in shots)
     places = [
-        {"source": names[shot["source_id"]], "time": shot["time"], "start": shot["shot_start"], "end": shot["shot_end"]}
-        | {"by": sorted(shot["by"])}
+        {
+            "source": names[shot["source_id"]],
+            "time": shot["time"],
+            "start": shot["shot_start"],
+            "end": shot["shot_end"],
+            "by": sorted(shot["by"]),
+        }
         for shot in shots
     ]
     return sorted(places, key=lambda place: (place["source"], place["start"] or 0))
 
 
 def parse_image(labelled: LabelledImages, image: Query) -> Parse:
-    return parse(labelled, *framed(read_picture(image, labelled.settings), labelled.settings))
+    """Read an image, and label each of its pixels."""
+    picture, framing = framed(read_picture(image, labelled.settings), labelled.settings)
+    return parse(labelled, picture, framing)
 
 
 def detect_image(
@@ -128,7 +144,10 @@ def detect_image(
 ) -> list[Detected]:
     """Read an image, and return its detections of `labels`, or of any class if there are none."""
     wanted = known_classes(labelled.state, labels) or labelled.state.classes
-    if labels and (untrained := {*wanted} - {labelled.names[class_id] for class_id in labelled.trained.classes}):
-        raise FlobjectError(f"{min(untrained)} has no detector, for lack of clear boxes; import more of them")
-    found, _ = detect(labelled, *framed(read_picture(image, labelled.settings), labelled.settings), context)
-    return [detection for detection in found if detection.label in wanted and detection.score >= min_score]
+    if labels:
+        trained = {labelled.names[class_id] for class_id in labelled.trained.classes}
+        if untrained := set(wanted) - trained:
+            raise FlobjectError(f"{min(untrained)} has no detector, for lack of clear boxes; import more of them")
+    picture, framing = framed(read_picture(image, labelled.settings), labelled.settings)
+    detections, _ = detect(labelled, picture, framing, context)
+    return [detection for detection in detections if detection.label in wanted and detection.score >= min_score]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flobject_scale.encoders.token_cache import LABELLED, TokenCache, token_files
-from flobject_scale.labels.label_rows import is_trained, readable_labels
+from flobject_scale.labels.label_rows import frames_of, is_trained, readable_labels
 from flobject_scale.labels.lookups import forget_lookups
 from flobject_scale.labels.recipes import ClassRecipe, LabelsRecipe, feature_space
 from flobject_scale.media import jpeg
@@ -21,7 +21,6 @@ from flobject_scale.settings import Features
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import log, tables
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import source_id_of
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.label_tables import Labels, objects_of
 
@@ -38,43 +37,50 @@ _SECONDS_AN_IMAGE = 0.01  # for each class
 class _Task(NamedTuple):
     outbox: Outbox
     features: Features
-    labels: str  # a name for the readable labels, by which a worker remembers them
+    labels_key: str  # changes with the readable labels, so that a worker can cache them
     recipes: dict[int, str]  # by class id
 
 
 @timed("detector")
 def train_detector(work: Work) -> None:
-    """Train the classes whose labels have changed, or whose images can be read again."""
+    """Bring the detectors up to date with the labels, and drop the files that are no longer needed.
+
+    Only the classes whose labels have changed, or whose images can be read again, are trained.
+    """
     features = work.settings.features
     if is_trained(work.catalogue, features):
         return
     earlier = work.state.of_kind("detector")
     recipe = LabelsRecipe.of(work.state, features)
     class_files: list[File] = []
-    new: list[File] = []
+    new_listing: list[File] = []
     if rows := readable_labels(work.catalogue).to_pylist():
         forget_lookups(work)
-        task = _Task(work.outbox, features, f"{recipe.labels_version}-{len(rows)}", {})
+        task = _Task(work.outbox, features, labels_key=f"{recipe.labels_version}-{len(rows)}", recipes={})
         class_files = _train_classes(work, task, rows, earlier)
-        new = list(work.pool.map(partial(_learn_probe, class_files), [task]))
+        new_listing = list(work.pool.map(partial(_write_listing, class_files), [task]))
+
     # Another feature set's detectors of the same labels stay, with the class files that they list.
-    others = [file for file in earlier if recipe.differs_only_in_features(file.recipe)]
-    needed = {file.path for file in (*class_files, *others)} | {path for file in others for path in file.inputs}
+    other_listings = [file for file in earlier if recipe.differs_only_in_features(file.recipe)]
+    needed = {file.path for file in class_files}
+    for listing in other_listings:
+        needed |= {listing.path, *listing.inputs}
     stale = [file for file in earlier if file.path not in needed]
-    if new or stale:
-        work.commit(new, stale)
+    if new_listing or stale:
+        work.commit(new_listing, stale)
 
 
 def _train_classes(work: Work, task: _Task, rows: list[Row], earlier: list[File]) -> list[File]:
     """Return a file for each trainable class, in order of id. Those that are not among `earlier` are trained."""
-    recipes = {number: recipe.key for number, recipe in _class_recipes(rows, work.state.classes, task.features)}
+    recipes = {class_id: recipe.key for class_id, recipe in _class_recipes(rows, work.state.classes, task.features)}
     by_recipe = {file.recipe: file for file in earlier}
     files = [by_recipe[recipe] for recipe in recipes.values() if recipe in by_recipe]
-    due = [(number, recipe) for number, recipe in recipes.items() if recipe not in by_recipe]
-    runs = runs_of(due, lambda _: 1, 1 if task.features.feature_set.labels_from_tokens else _CLASSES_A_TASK)
+    due = [(class_id, recipe) for class_id, recipe in recipes.items() if recipe not in by_recipe]
+    classes_a_task = 1 if task.features.feature_set.labels_from_tokens else _CLASSES_A_TASK
+    tasks = [task._replace(recipes=dict(run)) for run in runs_of(due, lambda _: 1, classes_a_task)]
     work.pool.expect(len(due) * (_SECONDS_A_CLASS + _SECONDS_AN_IMAGE * min(len(rows), _MOST_WITH)))
     with work.progress.task("detector", len(due), "classes") as advance:
-        for trained in work.pool.map(_learn_classes, [task._replace(recipes=dict(run)) for run in runs]):
+        for trained in work.pool.map(_learn_classes, tasks):
             work.commit(trained)
             files += trained
             advance(len(trained))
@@ -90,82 +96,91 @@ def _class_recipes(rows: list[Row], classes: dict[str, int], features: Features)
         for instance in objects_of(row):
             digests[instance.id].update(repr((row["content_hash"], instance)).encode())
     counts = typical_counts(rows)
-    for name, number in classes.items():
-        if counts[number] >= least_boxes(features) and not is_background(name):
-            yield number, ClassRecipe(feature_space(features), len(rows).bit_length(), digests[number].hexdigest()[:16])
+    for name, class_id in classes.items():
+        if counts[class_id] >= least_boxes(features) and not is_background(name):
+            boxes_digest = digests[class_id].hexdigest()[:16]
+            yield class_id, ClassRecipe(feature_space(features), len(rows).bit_length(), boxes_digest)
 
 
 @lru_cache(maxsize=1)
-def _labels(folder: Folder, claim: int, labels: str) -> tuple[Catalogue, list[Row]]:
-    """Read the labels once in each worker. `claim` and `labels` are only the cache's key."""
+def _cached_labels(folder: Folder, claim: int, labels_key: str) -> tuple[Catalogue, list[Row]]:
+    """Read the labels once in each worker. `claim` and `labels_key` are only the cache's key."""
     catalogue = Catalogue(folder, log.load(folder))
     return catalogue, readable_labels(catalogue).to_pylist()
 
 
 def _learn_classes(task: _Task) -> list[File]:
     """Train a task's classes, and write a file for each."""
-    catalogue, rows = _labels(task.outbox.folder, task.outbox.claim, task.labels)
-    learn = _on_patches if task.features.feature_set.labels_from_tokens else _on_gradients
+    catalogue, rows = _cached_labels(task.outbox.folder, task.outbox.claim, task.labels_key)
+    learn = _train_on_patches if task.features.feature_set.labels_from_tokens else _train_on_gradients
     return [
-        task.outbox.put("detector", "npz", tables.packed(arrays), recipe=task.recipes[number], counts={"class": number})
-        for number, arrays in learn(task, catalogue, rows)
+        task.outbox.put(
+            "detector", "npz", tables.packed(arrays), recipe=task.recipes[class_id], counts={"class": class_id}
+        )
+        for class_id, arrays in learn(task, catalogue, rows)
     ]
 
 
-def _on_patches(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
+def _train_on_patches(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Train the task's one class on patch tokens, and yield its id and arrays."""
     from flobject_scale.labels.kinds import is_typical
     from flobject_scale.labels.methods.patch_detector import Example, PatchDetector
 
-    [number] = task.recipes
-    grid_of = _grids(task, catalogue)
+    [class_id] = task.recipes
+    grid_of = _grid_loader(task, catalogue)
+
+    def mask_of(row: Row) -> np.ndarray:
+        return Labels.of(row).mask == class_id
+
     examples = []
-    for row in _with_and_without(rows, number):
-        instances = [instance for instance in objects_of(row) if instance.id == number]
+    for row in _training_rows(rows, class_id):
+        instances = [instance for instance in objects_of(row) if instance.id == class_id]
         boxes = np.array([instance.box for instance in instances], np.float32)
         typical = np.array([is_typical(instance) for instance in instances], bool)
-        mask = cache(partial(lambda row: Labels.of(row).mask == number, row))
-        examples.append(Example(cache(partial(grid_of, row)), mask, boxes.reshape(-1, 4), typical))
-    yield number, PatchDetector.learn(examples, len(rows)).arrays()
+        load_grid = cache(partial(grid_of, row))
+        load_mask = cache(partial(mask_of, row))
+        examples.append(Example(load_grid, load_mask, boxes.reshape(-1, 4), typical))
+    yield class_id, PatchDetector.learn(examples, len(rows)).arrays()
 
 
-def _on_gradients(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
+def _train_on_gradients(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Train an SVM on gradients and colour for each of the task's classes, and yield their ids and arrays."""
     from flobject_scale.labels.kinds import is_typical
     from flobject_scale.labels.methods.appearance import Example, learn_appearance
     from flobject_scale.labels.methods.boxes import FeatureMap
 
-    # A rare class may have no example among the first images.
-    rare = (row for number in task.recipes for row in _with_and_without(rows, number))
-    chosen = {row["source_id"]: row for row in (*rows[:_MOST_IMAGES], *rare)}
-    images = dict[str, bytes]()
-    for _, table in catalogue.rows_of(catalogue.sources.get_many(chosen).values(), ["image"]):
-        images |= zip(map(source_id_of, table["frame_id"].to_pylist()), table["image"].to_pylist(), strict=True)
+    def feature_map(image: bytes) -> FeatureMap:
+        return FeatureMap(jpeg.decode(image))
+
+    chosen = {row["source_id"]: row for row in rows[:_MOST_IMAGES]}
+    for class_id in task.recipes:  # a rare class may have no example among those
+        chosen |= {row["source_id"]: row for row in _training_rows(rows, class_id)}
+    frames = frames_of(catalogue, catalogue.sources.get_many(chosen).values(), ["image"])
+    images = {frame["source_id"]: frame["image"] for frame in frames}
     examples = []
     for source_id, row in chosen.items():
         instances = objects_of(row)
         classes = np.array([instance.id for instance in instances], int)
         boxes = np.array([instance.box for instance in instances], np.float32).reshape(-1, 4)
         typical = np.array([is_typical(instance) for instance in instances], bool)
-        features = partial(lambda image: FeatureMap(jpeg.decode(image)), images[source_id])
-        examples.append(Example(features, classes, boxes, typical))
+        examples.append(Example(partial(feature_map, images[source_id]), classes, boxes, typical))
     model = learn_appearance(examples, list(task.recipes))
-    for position, number in enumerate(task.recipes):
-        yield number, {name: values[..., [position]] for name, values in vars(model).items()}
+    for position, class_id in enumerate(task.recipes):
+        yield class_id, {name: values[..., [position]] for name, values in vars(model).items()}
 
 
-def _learn_probe(classes: Sequence[File], task: _Task) -> File:
+def _write_listing(classes: Sequence[File], task: _Task) -> File:
     """Write the file that lists the classes' files. With learned features it also holds a newly trained probe."""
     from flobject_scale.labels.kinds import Positions, task_for
     from flobject_scale.labels.methods.patch_labels import Probe
 
-    catalogue, rows = _labels(task.outbox.folder, task.outbox.claim, task.labels)
+    catalogue, rows = _cached_labels(task.outbox.folder, task.outbox.claim, task.labels_key)
     arrays = {}
     state = catalogue.state
     sample = rows[:_MOST_IMAGES]
     if task.features.feature_set.labels_from_tokens:
         positions = Positions(state.classes, task_for(readable_labels(catalogue), state.classes))
-        grid_of = _grids(task, catalogue)
+        grid_of = _grid_loader(task, catalogue)
         masks = [partial(positions.of, row) for row in sample]
         arrays = vars(Probe.learn([partial(grid_of, row) for row in sample], masks, len(state.classes) + 1))
     recipe = LabelsRecipe.of(state, task.features).key
@@ -173,19 +188,19 @@ def _learn_probe(classes: Sequence[File], task: _Task) -> File:
     return task.outbox.put("detector", "npz", tables.packed(arrays), recipe=recipe, inputs=classes, counts=counts)
 
 
-def _with_and_without(rows: list[Row], number: int) -> list[Row]:
+def _training_rows(rows: list[Row], class_id: int) -> list[Row]:
     """Return the images that a class's detector learns from: some that have the class, and then some that do not."""
     having = []
     others = []
     for row in rows:
-        if any(instance["id"] == number for instance in row["objects"]):
+        if any(instance["id"] == class_id for instance in row["objects"]):
             having.append(row)
         else:
             others.append(row)
     return having[:_MOST_WITH] + others[:_MOST_WITHOUT]
 
 
-def _grids(task: _Task, catalogue: Catalogue) -> Callable[[Row], np.ndarray]:
+def _grid_loader(task: _Task, catalogue: Catalogue) -> Callable[[Row], np.ndarray]:
     """Return a function that gives a labelled image's stored `Tokens.grid`."""
     tokens = TokenCache(catalogue.folder, token_files(catalogue.state, task.features, LABELLED))
     return lambda row: tokens[row["content_hash"]].grid

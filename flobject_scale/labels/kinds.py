@@ -15,6 +15,7 @@ from flobject_scale.store.label_tables import UNLABELLED, Instance, Labels, clas
 
 _LOOKED_AT = 10  # images of each class, in choosing the task
 _LEAST_IMAGES = 3  # a rarer class does not count in that choice
+_SCENE_SHARE = 0.4  # of a class's images, above which it counts as labelled in whole scenes
 
 
 def is_background(name: str) -> bool:
@@ -22,42 +23,42 @@ def is_background(name: str) -> bool:
 
 
 def is_typical(instance: Instance) -> bool:
-    """Tell whether a detector should learn from an object."""
+    """Tell whether a detector should learn from an object: it is not tiny, a crowd, or marked as difficult."""
     return min(instance.box[2:]) >= MIN_SIDE and not {"crowd", "difficult"} & {*instance.flags}
 
 
 def is_scene(labels: Labels, classes: Mapping[str, int]) -> bool:
     """Tell whether half of a picture or more is labelled, and not merely by boxes."""
-    nothing = [UNLABELLED, *(number for name, number in classes.items() if is_background(name))]
-    is_labelled = ~np.isin(labels.mask, nothing)
+    ignored = [UNLABELLED, *(class_id for name, class_id in classes.items() if is_background(name))]
+    is_labelled = ~np.isin(labels.mask, ignored)
     in_boxes = np.zeros(labels.mask.shape, bool)
-    for x, y, width, height in (instance.box for instance in labels.objects if instance.id not in nothing):
+    for x, y, width, height in (instance.box for instance in labels.objects if instance.id not in ignored):
         in_boxes[round(y) : round(y + height), round(x) : round(x + width)] = True
+    # The mask is just the filled boxes. One that covers all of the picture is a scene even so.
     is_boxed = (in_boxes != is_labelled).mean() < 0.01 and is_labelled.mean() < 0.99
     return bool(is_labelled.mean() >= 0.5 and not is_boxed)
 
 
 def task_for(table: pa.Table, classes: Mapping[str, int]) -> Task:
-    """Return "parse" if every class is labelled in whole scenes, where no object is left out, and else "detect"."""
-    rows = defaultdict[str, list[int]](list)
+    """Return "parse" if every common class is labelled in whole scenes, and "detect" if any is in single objects."""
+    rows_by_class = defaultdict[str, list[int]](list)
     for number, names in enumerate(table["labels"].to_pylist()):
         for name in names:
-            rows[name].append(number)
+            rows_by_class[name].append(number)
 
     @cache
-    def scene_at(number: int) -> bool:
+    def row_is_scene(number: int) -> bool:
         return is_scene(Labels.of(table.slice(number, 1).to_pylist()[0]), classes)
 
-    common = [class_rows for class_rows in rows.values() if len(class_rows) >= _LEAST_IMAGES] or list(rows.values())
-    return (
-        "parse"
-        if all(np.mean(list(map(scene_at, class_rows[:_LOOKED_AT]))) > 0.4 for class_rows in common)
-        else "detect"
-    )
+    common = [rows for rows in rows_by_class.values() if len(rows) >= _LEAST_IMAGES]
+    for rows in common or rows_by_class.values():
+        if np.mean([row_is_scene(number) for number in rows[:_LOOKED_AT]]) <= _SCENE_SHARE:
+            return "detect"
+    return "parse"
 
 
 class Positions:
-    """Turns masks into positions among the classes. "None of these" comes after them, and -1 is unknown."""
+    """Renumbers masks from class ids to positions 0 to C - 1. Position C is "none of these", and -1 is unknown."""
 
     def __init__(self, classes: dict[str, int], task: Task) -> None:
         self._classes = classes
@@ -91,6 +92,7 @@ def scarcities(rows: list[dict[str, Any]], classes: Mapping[str, int], features:
     counts = typical_counts(rows)
     present = {name for row in rows for name in row["labels"]}
     for name in sorted(present):
-        if (count := counts[classes[name]]) < MIN_EXAMPLES and not is_background(name):
+        count = counts[classes[name]]
+        if count < MIN_EXAMPLES and not is_background(name):
             effect = "will miss many" if count >= least_boxes(features) else "cannot find it"
             yield f"{name} has {count} clear boxes of {MIN_SIDE} px, and needs {MIN_EXAMPLES}; `detect` {effect}"

@@ -21,7 +21,10 @@ from flobject_scale.store.log import State
 
 
 def commit_labels(work: Work, rows: list[dict[str, Any]], **parts: Any) -> None:
-    """Replace the table. Its recipe covers what the labels say of which pictures, and not what those are called."""
+    """Replace the labels table with these rows. `parts` are further fields of the commit, such as `classes`.
+
+    The file's recipe is a digest of the rows without their sources' names and ids, so a move retrains nothing.
+    """
     table = pa.Table.from_pylist(sorted(rows, key=lambda row: (row["content_hash"], row["source"])), LABELS)
     recipe = hashlib.sha256(tables.encoded(table.drop_columns(["source_id", "source"]))).hexdigest()[:16]
     counts = {"rows": len(rows)}
@@ -32,8 +35,10 @@ def commit_labels(work: Work, rows: list[dict[str, Any]], **parts: Any) -> None:
 def current_detector(state: State, features: Features) -> File | None:
     """Return the file that lists the detectors of the present labels. Each feature set keeps its own."""
     recipe = LabelsRecipe.of(state, features)
-    files = (file for file in state.of_kind("detector") if file.recipe == recipe.key)
-    return next((file for file in files if state.files.keys() >= {*file.inputs}), None)
+    for file in state.of_kind("detector"):
+        if file.recipe == recipe.key and all(path in state.files for path in file.inputs):
+            return file
+    return None
 
 
 def is_trained(catalogue: Catalogue, features: Features) -> bool:
@@ -68,14 +73,15 @@ def forget_labels(work: Work, sources: Collection[Source]) -> None:
 def hand_on_labels(work: Work, successors: Mapping[str, Source], lost: Collection[Source]) -> None:
     """Copy each labelled image's labels to its file's new version, if that is the same picture.
 
-    `successors` has the new versions, by the old ones' ids. If one of `lost` cannot pass its labels on, a note says so.
+    `successors` has the new versions, by the old ones' ids. `lost` are old versions that leave the store: the user is
+    told of each whose labels cannot be copied.
     """
     table = labelled_images(work.catalogue)
     earlier = work.catalogue.sources.get_many(successors.keys() & table["source_id"].to_pylist())
     if not earlier:
         return
     old_and_new = [*earlier.values(), *(successors[source_id] for source_id in earlier)]
-    frames: dict[str, dict[str, Any]] = {
+    frames: dict[str, dict[str, Any]] = {  # with a digest for each picture, which takes less memory
         frame["source_id"]: frame | {"image": hashlib.sha256(frame["image"]).digest()}
         for frame in frames_of(work.catalogue, old_and_new, ["image", "width", "height", "crop"])
     }
@@ -86,15 +92,23 @@ def hand_on_labels(work: Work, successors: Mapping[str, Source], lost: Collectio
         old = frames.get(source_id)
         new = frames.get(successor.source_id)
         if old and new and (old["image"] == new["image"] or source.content == successor.content):
-            row = rows[source_id] | {name: new[name] for name in ("source_id", "content_hash", "width", "height")}
-            if old["image"] != new["image"]:  # it was extracted again, and its bars may have been found anew
-                labels = reframed(Labels.of(row), old["crop"], new["crop"], (new["height"], new["width"]))
-                row |= labels.row({number: name for name, number in work.state.classes.items()})
-            rows.setdefault(new["source_id"], row)
+            rows.setdefault(new["source_id"], _moved_row(rows[source_id], old, new, work.state.classes))
         elif source_id in lost_ids:
             work.progress.note(f"{source.source} is now another picture and has lost its labels; import them again")
     if len(rows) > len(table):
         commit_labels(work, list(rows.values()))
+
+
+def _moved_row(
+    row: dict[str, Any], old: dict[str, Any], new: dict[str, Any], classes: Mapping[str, int]
+) -> dict[str, Any]:
+    """Return a row of labels for the `new` frame of an image, from the row for its `old` frame."""
+    row = row | {name: new[name] for name in ("source_id", "content_hash", "width", "height")}
+    if old["image"] == new["image"]:
+        return row
+    # It was extracted again, and may be cropped or scaled differently.
+    labels = reframed(Labels.of(row), old["crop"], new["crop"], (new["height"], new["width"]))
+    return row | labels.row({class_id: name for name, class_id in classes.items()})
 
 
 def frames_of(catalogue: Catalogue, images: Collection[Source], more: Sequence[str]) -> Iterator[dict[str, Any]]:

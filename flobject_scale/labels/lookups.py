@@ -36,14 +36,16 @@ def index_labelled(work: Work) -> None:
         return
     old = labelled_index(work.state, encoder)
     if old and old.counts["frames"] == labels.counts["rows"]:
-        return
+        return  # it has every labelled image
     sources = labelled_sources(work.catalogue)
     shards = work.catalogue.shards_of(sources)
-    is_ready = shards and all(encoder.recipe.key in shard.features for shard in shards)
-    if is_ready and not (old and old.counts["frames"] == sum(source.usable for source in sources)):
-        recipe = LabelledIndexRecipe.of(labels, encoder.recipe.key)
-        build = partial(_write_index, work.outbox, encoder, recipe.key, [source.source_id for source in sources])
-        work.commit(list(work.pool.map(build, [shards])), work.state.of_kind(LABELLED_INDEX))
+    if not shards or any(encoder.recipe.key not in shard.features for shard in shards):
+        return  # the images have yet to be encoded
+    if old and old.counts["frames"] == sum(source.usable for source in sources):
+        return  # it has every image that can be indexed
+    recipe = LabelledIndexRecipe.of(labels, encoder.recipe.key)
+    build = partial(_write_index, work.outbox, encoder, recipe.key, [source.source_id for source in sources])
+    work.commit(list(work.pool.map(build, [shards])), work.state.of_kind(LABELLED_INDEX))
 
 
 def cache_labelled_tokens(work: Work) -> None:
@@ -76,6 +78,7 @@ def forget_lookups(work: Work) -> None:
 
 
 def _write_index(outbox: Outbox, encoder: Encoder, recipe: str, source_ids: list[str], shards: list[Shard]) -> File:
+    """Write one block with these sources' vectors, which are read from the shards' features."""
     wanted = pa.array(source_ids)
     block = Block.joined(Block.of_shard(outbox.folder, shard, encoder, wanted) for shard in shards)
     return block.put(outbox, LABELLED_INDEX, None, recipe)

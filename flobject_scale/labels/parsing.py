@@ -24,7 +24,7 @@ PARSE_NEIGHBOURS = 85
 PATCH_NEIGHBOURS = 12
 _PATCH_PARSE_SIDE = 256
 _VOTERS_SHOWN = 9
-_NEVER = 50  # a cost
+_NEVER = 50  # a cost that rules a class out
 
 
 class Parsed(NamedTuple):
@@ -32,7 +32,7 @@ class Parsed(NamedTuple):
 
     classes: np.ndarray  # uint16 ids, and `UNLABELLED` for none of them
     confidence: np.ndarray  # float32: the chosen class's share of the votes
-    voters: list[Hit]  # the neighbours that counted most; each one's score is its share of the say
+    voters: list[Hit]  # the neighbours that counted most; each one's score is its share of the votes
 
 
 class _PixelCosts(NamedTuple):
@@ -48,22 +48,24 @@ class _PixelCosts(NamedTuple):
 def label_pixels(
     labelled: LabelledImages, picture: np.ndarray, without: Collection[str] = (), *, aligned: bool = True
 ) -> Parsed:
-    """Return each pixel's class. `aligned` matters only for classic features."""
+    """Label each pixel of a working picture: labelled images vote, and a Markov random field smooths the result.
+
+    The sources in `without` do not vote. With classic features, `aligned` warps each voter by SIFT Flow first.
+    """
     absent = _undetected(labelled, picture, without)
     picture = labelled.as_stored(picture)
     if labelled.settings.features.feature_set.labels_from_tokens:
         small, costs, smoothness, neighbours, influence = _costs_from_patches(labelled, picture, without)
     else:
         small, costs, smoothness, neighbours, influence = _costs_from_alignments(labelled, picture, without, aligned)
-    if absent:  # their probability goes to "none of these"
+    if absent:  # costs are minus log probabilities, so this adds the absent classes' to that of "none of these"
         costs[..., -1] = -logsumexp(-costs[..., [*absent, -1]], axis=2)
         costs[..., absent] = _NEVER
     chosen = smoothest_labels(costs, small, smoothness)
     shares = np.exp(-costs)
     confidence = np.take_along_axis(shares, chosen[..., None], axis=2)[..., 0] / shares.sum(axis=2)
-    voters = [
-        replace(neighbours[n], score=round(float(influence[n]), 4)) for n in np.argsort(-influence)[:_VOTERS_SHOWN]
-    ]
+    strongest = np.argsort(-influence)[:_VOTERS_SHOWN]
+    voters = [replace(neighbours[number], score=round(float(influence[number]), 4)) for number in strongest]
     ids = np.array([*labelled.names, UNLABELLED], np.uint16)
     height, width = picture.shape[:2]
     return Parsed(
@@ -81,10 +83,12 @@ def _undetected(labelled: LabelledImages, picture: np.ndarray, without: Collecti
     if labelled.task == "parse":
         return []
     classes = labelled.trained.classes
-    found = labelled.detect(picture, None, without).found if classes else []
-    detected = {classes[detection.position] for detection in found if detection.score >= LIKELY_SCORE}
+    detections = labelled.detect(picture, None, without).found if classes else []
+    detected = {classes[detection.position] for detection in detections if detection.score >= LIKELY_SCORE}
     return [
-        k for k, (number, name) in enumerate(labelled.names.items()) if not (number in detected or is_background(name))
+        position
+        for position, (class_id, name) in enumerate(labelled.names.items())
+        if class_id not in detected and not is_background(name)
     ]
 
 
@@ -112,22 +116,26 @@ def _costs_from_patches(labelled: LabelledImages, picture: np.ndarray, without: 
         patches.append(grid.reshape(-1, grid.shape[2]))
         shares.append(label_shares(labelled.positions.of(row), grid.shape, len(labelled.names) + 1))
     votes = patch_votes(query, np.concatenate(patches), np.concatenate(shares))
-    influence = np.add.reduceat(votes.influence, np.cumsum([0, *map(len, patches[:-1])]))
+    first_patches = np.cumsum([0, *map(len, patches[:-1])])
+    influence = np.add.reduceat(votes.influence, first_patches)  # summed over each neighbour's patches
     small = scaled(picture, min(_PATCH_PARSE_SIDE / min(picture.shape[:2]), 1))
-    return _PixelCosts(
-        small, patch_costs(votes, labelled.trained.probed(query), small.shape), SMOOTHNESS, neighbours, influence
-    )
+    costs = patch_costs(votes, labelled.trained.probed(query), small.shape)
+    return _PixelCosts(small, costs, SMOOTHNESS, neighbours, influence)
 
 
 def _votes(
     labelled: LabelledImages, picture: np.ndarray, k: int, without: Collection[str] = (), *, aligned: bool = True
 ) -> tuple[np.ndarray, list[Hit], list[LabelVote]]:
-    """Return the query at the size of the votes, its neighbours, and their votes. A neighbour may be a mirror image."""
+    """Warp the masks of a picture's `k` nearest labelled images onto it, mirroring those that fit better so.
+
+    Return the picture at the size of the votes, the neighbours, and a vote for each.
+    """
     neighbours, steps = labelled.neighbours_either_way(picture, k, without)
     warper = LabelWarper(picture, aligned=aligned)
     positions = labelled.positions
 
     def vote(given: tuple[Hit, dict[str, Any], int]) -> LabelVote:
+        """Warp one neighbour, given as its hit, its stored frame, and a column step of -1 if it is mirrored."""
         hit, frame, step = given
         classes = positions.of(labelled.row(hit))
         return warper.vote(jpeg.decode(frame["image"])[:, ::step].copy(), classes[:, ::step])

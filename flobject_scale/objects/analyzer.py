@@ -31,7 +31,7 @@ from flobject_scale.vision.words import Vocabulary
 
 _FORMAT = 1  # of a model's file
 _EVEN_ODDS = 2.5  # a word scores 0.5 where its odds of an object are this many times the training set's
-_CLASSIC_GAIN = 2.5
+_CLASSIC_GAIN = 2.5  # restores the scale of classic scores, after they are squared
 NO_TOPIC = -1
 
 
@@ -129,11 +129,15 @@ class Analyzer:
         )
 
     def patch_scores(self, described: Described) -> np.ndarray:
-        """Return a (rows, columns) grid that is about 1 on what looks like an object, and 0 elsewhere."""
+        """Return a (rows, columns) grid that is about 1 on what looks like an object, and 0 elsewhere.
+
+        The segmentation head gives it if there is one. Otherwise it comes from each word's share in the object topics.
+        """
         _, words, tokens = described
         if tokens and self.head:
             return self.head.scores(tokens)
         share = self.model.objectness[words].astype(np.float32)
+        # Smooth it: over similar patches if there are tokens, and else over neighbouring ones.
         share = tokens.shared(on_patches(share, tokens)) if tokens else cv2.GaussianBlur(share, (0, 0), 1.5)
         # Few tokens move, so responsibilities are all small. Rescaling their odds lets one threshold suit any corpus.
         usual_share = self.model.object_share
@@ -143,13 +147,13 @@ class Analyzer:
 
     def with_weights_of(self, store: Settings) -> Self:
         """Return a copy that looks for its encoder's weights where the store does, if they are the same weights."""
-        own = self.settings.features
-        if own.weights != store.features.weights:
+        if self.settings.features.weights != store.features.weights:
             return self
-        features = own.model_copy(update={"model": store.features.model})
+        features = self.settings.features.model_copy(update={"model": store.features.model})
         return replace(self, settings=self.settings.model_copy(update={"features": features}))
 
     def to_bytes(self) -> bytes:
+        """Return a model file: an .npz of the settings, the topic model, the vocabulary and any head."""
         settings = np.array(json.dumps(self.settings.flat(REMEMBERED)))
         head = {"head": self.head.weights} if self.head else {}
         return packed({"format": _FORMAT, "settings": settings, **self.model.arrays(), **vars(self.vocabulary), **head})
@@ -212,12 +216,13 @@ def _restored_instances(
         # The image may be large, so look only in a window around the instance's rough box.
         small_box = np.array(cv2.boundingRect((grown == number).view(np.uint8)))
         rough_x, rough_y, rough_width, rough_height = map(int, framing.restore_box(small_box, grown.shape))
-        left, top = max(rough_x - 1, 0), max(rough_y - 1, 0)
+        left = max(rough_x - 1, 0)
+        top = max(rough_y - 1, 0)
         window = instances[top : top + rough_height + 4, left : left + rough_width + 4]
-        is_own = window == number
-        x, y, width, height = cv2.boundingRect(is_own.view(np.uint8))
+        is_instance = window == number
+        x, y, width, height = cv2.boundingRect(is_instance.view(np.uint8))
         if width:
             boxes[number] = left + x, top + y, width, height
             if len(boxes) < number:
-                window[is_own] = len(boxes)
+                window[is_instance] = len(boxes)
     return instances, boxes

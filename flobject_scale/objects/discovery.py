@@ -33,7 +33,8 @@ from flobject_scale.vision.picture import Box, resized
 from flobject_scale.vision.tokens import unit
 
 _VERSION = 1
-_MOVING_SPEED, _MOVING_SHARE = 0.75, 0.15  # an object has moved if that share of it has that speed
+_MOVING_SPEED = 0.75  # from which a cell of the motion grid moves
+_MOVING_SHARE = 0.15  # of an object, that must lie in such cells for it to have moved
 _EMBEDDING_STEP = 2**-11  # far below its noise, and it halves the stored size
 
 
@@ -58,6 +59,7 @@ class Objects(FrameTable):
         self.uses_gpus = uses_gpus
 
     def rows_for(self, context: Context, frames: pa.Table) -> Iterator[Row]:
+        """Yield a row for each object in each frame, with the existing group that it fits, if any."""
         analyzer = _analyzer(context.folder, self._model, context.settings)
         pictures = Batch(map(jpeg.decode, frames["image"].to_pylist()), frames["content_hash"].to_pylist())
         all_tokens = pictures.tokens_if_used(analyzer.settings)
@@ -84,7 +86,10 @@ class Objects(FrameTable):
 def discover(
     work: Work, sources: Sequence[str] = (), *, every_frame: bool = False, dry_run: bool = False
 ) -> Discovered:
-    """Find the objects of the frames that are due. Those that are done are kept, unless the model has changed since."""
+    """Find the objects in one stored frame of each shot, or in every frame, and sort them into groups.
+
+    Frames that have results from the present model are left as they are.
+    """
     analyzer = stored_analyzer(work.catalogue, work.settings.flat())
     features = analyzer.settings.features
     model = model_file(work.state, work.settings.features)
@@ -125,6 +130,7 @@ def _object_fields(analyzer: Analyzer, described: Described, motion: list[float]
 
 
 def _has_moved(mask: np.ndarray, speeds: np.ndarray) -> bool:
+    """Tell whether enough of an object's (height, width) mask lies on moving cells of (rows, columns) speeds."""
     cover = _cover(mask, speeds.shape)
     return bool(cover[speeds > _MOVING_SPEED].sum() >= _MOVING_SHARE * cover.sum())
 

@@ -43,6 +43,7 @@ class ExemplarLda:
     """
 
     def __init__(self, exemplar: Exemplar, pictures: Sequence[Tokens]) -> None:
+        """Fit the discriminant between the exemplar and the pictures' patches, and score each picture."""
         self._exemplar = exemplar
         self._pictures = pictures
         by_picture = [_flat_patches(tokens) for tokens in pictures]

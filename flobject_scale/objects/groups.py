@@ -64,7 +64,10 @@ class Centres(NamedTuple):
 
 
 def update_groups(work: Work, features: Features, recipe: str) -> None:
-    """Make groups of the objects that fit none, and put those objects in them, in one commit."""
+    """Cluster the objects that fit no group into new groups, and assign objects to those, in one commit.
+
+    `recipe` is that of the current files of objects.
+    """
     files = [file for file in work.state.of_kind("objects") if file.recipe == recipe and file.counts["rows"]]
     fresh = [file for file in files if FRESH in file.counts]
     older = [file for file in files if FRESH not in file.counts]
@@ -77,15 +80,17 @@ def update_groups(work: Work, features: Features, recipe: str) -> None:
         for number, cluster in enumerate(clusters, len(rows) + 1)
     ]
     with work.writer.transaction():
-        # List the fresh files again, without their mark.
+        # Commit the fresh files' entries again, without their `FRESH` count.
         marked = (file for file in work.state.of_kind("objects") if FRESH in file.counts)
         work.commit([file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in marked])
         if new_rows:
             save_groups(work, rows + new_rows)
             centres = Centres([row["group"] for row in new_rows], np.array([row["centre"] for row in new_rows]))
             regroup = partial(_regrouped, work.outbox, centres)
-            for old, new in filter(None, work.pool.map(regroup, files)):
-                work.commit([new], [old])
+            for change in work.pool.map(regroup, files):
+                if change:
+                    old, new = change
+                    work.commit([new], [old])
 
 
 def _note_names_left_behind(work: Work, groups: list[dict[str, Any]], space: str) -> None:
@@ -97,14 +102,16 @@ def _note_names_left_behind(work: Work, groups: list[dict[str, Any]], space: str
 
 
 def forget_groups(work: Work, sources: Sequence[Source]) -> None:
-    """Clear the names and centres of the groups that end with these sources, whose rows must still be in the store.
+    """Blank the groups that lose all support when these sources are removed. Their rows must still be in the store.
 
-    A group lasts while it has a likely object, or a source that its centre came from: objects are dropped for a new
-    model or extraction, and its name should be there when they return. Its id is not used again.
+    A group lasts while it has a likely object, or a founder: a source that its centre came from. Founders count
+    because objects are dropped for a new model or extraction, and a group's name should be there when they return.
+    A blanked group keeps its row, so that its id is not used again.
     """
     rows = stored_groups(work.catalogue).to_pylist() if sources else []
     founders = {row["group"]: set(row["founders"] or ()) for row in rows if row["centre"]}
-    if founders and (ended := _ending_groups(work.catalogue, founders, sources)):
+    ended = _ending_groups(work.catalogue, founders, sources) if founders else set()
+    if ended:
         blank = {"name": "", "space": "", "centre": [], "guess": "", "founders": []}
         save_groups(work, [row | blank if row["group"] in ended else row for row in rows])
 
@@ -121,13 +128,17 @@ def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources:
     staying = _heads_held_by_others(catalogue, heads.union(*founders.values()), ids)
     # A source that was only extracted again has a successor with the same head.
     leaving = [source for source in sources if head_of(source.content) not in staying]
-    touched = _groups_of(catalogue, leaving) | {group for group, own in founders.items() if own & heads}
-    unfounded = {group for group, own in founders.items() if own.isdisjoint(staying)}
-    return _without_members(catalogue, touched & unfounded, ids)
+    losing_objects = _groups_of(catalogue, leaving)
+    losing_founders = {group for group, founder_heads in founders.items() if founder_heads & heads}
+    no_founder_left = {group for group, founder_heads in founders.items() if founder_heads.isdisjoint(staying)}
+    return _without_members(catalogue, (losing_objects | losing_founders) & no_founder_left, ids)
 
 
 def _heads_held_by_others(catalogue: Catalogue, heads: set[str], source_ids: set[str]) -> set[str]:
-    """Return those of some heads of content keys that belong to any source outside `source_ids`."""
+    """Return those `heads` whose content some source outside `source_ids` has too.
+
+    A head is the start of a content key, from `digests.head_of`. It outlasts a new extraction of the same file.
+    """
     holders = catalogue.source_ids_by_content(heads)
     return {head_of(key) for key, ids in holders.items() if set(ids) - source_ids - {""}}
 
@@ -137,15 +148,21 @@ def _groups_of(catalogue: Catalogue, sources: Sequence[Source]) -> set[int]:
     ids = pa.array([source.source_id for source in sources], pa.string())
     serials = serials_of(sources)
     files = [file for file in catalogue.state.of_kind("objects") if file.covers_any(serials)]
-    own = (table.filter(tables.is_of(table, ids)) for table in objects_in(catalogue, ["frame_id"], files=files))
-    return {group for table in own for group in table["group"].drop_null().unique().to_pylist()}
+    groups = set[int]()
+    for table in objects_in(catalogue, ["frame_id"], files=files):
+        of_sources = table.filter(tables.is_of(table, ids))
+        groups.update(of_sources["group"].drop_null().unique().to_pylist())
+    return groups
 
 
 def _without_members(catalogue: Catalogue, groups: set[int], source_ids: set[str]) -> set[int]:
     """Return those groups that have no likely object in any other source than these."""
+    if not groups:
+        return groups
     ids = pa.array(source_ids, pa.string())
-    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE) if groups else ():
-        groups = groups - set(table.filter(~tables.is_of(table, ids))["group"].unique().to_pylist())
+    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE):
+        of_others = table.filter(~tables.is_of(table, ids))
+        groups = groups - set(of_others["group"].unique().to_pylist())
         if not groups:
             break
     return groups
@@ -160,13 +177,13 @@ def list_groups(catalogue: Catalogue, files: Sequence[File] | None = None) -> li
             id=row["group"],
             name=row["name"],
             hidden=row["hidden"],
-            objects=by_source.total(),
-            sources=len(by_source),
+            objects=members[row["group"]].total(),
+            sources=len(members[row["group"]]),
             guess=row["guess"] or "",
             examples=examples[row["group"]],
         )
         for row in stored_groups(catalogue).drop_columns("centre").to_pylist()
-        if (by_source := members.get(row["group"]))
+        if row["group"] in members
     ]
     return sorted(groups, key=lambda group: -group.objects)
 
@@ -174,7 +191,8 @@ def list_groups(catalogue: Catalogue, files: Sequence[File] | None = None) -> li
 def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | None) -> None:
     """Name, hide or show some groups. None leaves a field as it is."""
     rows = stored_groups(work.catalogue).to_pylist()
-    for unknown in set(ids) - {row["group"] for row in rows if row["centre"]}:
+    existing = {row["group"] for row in rows if row["centre"]}
+    for unknown in set(ids) - existing:
         raise UsageError(f"this store has no group {unknown}; `flobject groups` lists them, after `flobject discover`")
     if name and not (len(name) <= _MAX_NAME and normal_name(name).isprintable()):
         raise UsageError(f"a group's name is plain text of {_MAX_NAME} letters at most")
@@ -187,7 +205,10 @@ def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | Non
 
 
 def _ungrouped_sample(catalogue: Catalogue, files: list[File]) -> pa.Table:
-    """Return `embedding` and `frame_id` for a sample of the likely objects without a group, chosen by content."""
+    """Return `embedding` and `frame_id` for a sample of the likely objects that have no group.
+
+    It takes those whose embeddings have the lowest checksums, and so does not depend on the order of the files.
+    """
     columns = ["embedding", "frame_id"]
     sample = OBJECTS.empty_table().select(columns).append_column("order", pa.array([], pa.uint32()))
     for table in objects_in(catalogue, columns, LIKELY_SCORE, files):
@@ -199,7 +220,10 @@ def _ungrouped_sample(catalogue: Catalogue, files: list[File]) -> pa.Table:
 
 
 def _new_groups(catalogue: Catalogue, objects: pa.Table) -> list[dict[str, Any]]:
-    """Return the `centre` and `founders` of each cluster of some objects, largest first."""
+    """Cluster objects, and return each cluster's `centre` and `founders`, largest first.
+
+    The founders are the sources of its members, each named by the head of its content key.
+    """
     embeddings = np.array(tables.arrays_in(objects["embedding"]))
     ids = tables.source_ids(objects).to_numpy()
     heads = {key: head_of(source.content) for key, source in catalogue.sources.get_many(ids).items()}
@@ -223,14 +247,15 @@ def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File
     """Put a file's ungrouped objects into these groups. Return the old file and the new, or None if none fits."""
     table = tables.read(outbox.folder, file)
     before = table["group"].to_pylist()
-    after = [
-        group or (centres.group_of(cell.values.to_numpy()) if cell.is_valid else None)
-        for group, cell in zip(before, table["embedding"], strict=True)
-    ]
+    after = before.copy()
+    for row, embedding in enumerate(table["embedding"]):
+        if before[row] is None and embedding.is_valid:  # a frame without objects has a row without an embedding
+            after[row] = centres.group_of(embedding.values.to_numpy())
     if after == before:
         return None
     table = table.set_column(OBJECTS.names.index("group"), "group", pa.array(after, pa.int32()))
-    return file, put_successor(outbox, file.model_copy(update={"counts": {}}), table)
+    without_fresh_count = file.model_copy(update={"counts": {}})
+    return file, put_successor(outbox, without_fresh_count, table)
 
 
 def _members(catalogue: Catalogue, files: Sequence[File] | None) -> dict[int, Counter[str]]:

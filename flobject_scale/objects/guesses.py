@@ -21,10 +21,14 @@ _GROUPS_AT_ONCE = 256
 
 @timed("names")
 def guess_names(work: Work) -> None:
-    """Give each group that has yet to be looked at the best word of the lexicon, or none if that fits badly."""
+    """Suggest a name for each group that has not had a guess: the lexicon's word that best fits its objects.
+
+    The guess is empty if no word fits well. Nothing is done unless the store has an index by text.
+    """
     encoder = serving_encoder(work.folder, work.state, work.settings, Text.name)
     rows = stored_groups(work.catalogue).to_pylist() if encoder else []
-    if not (due := [row["group"] for row in rows if row["guess"] is None and row["centre"]]):
+    due = [row["group"] for row in rows if row["guess"] is None and row["centre"]]
+    if not due:
         return
     assert isinstance(encoder, Text)
     examples = best_objects(work.catalogue, _EXAMPLES, due)
@@ -35,7 +39,8 @@ def guess_names(work: Work) -> None:
         work.progress.task("names", len(examples), "groups") as advance,
     ):
         for groups in runs_of(examples, lambda _: 1, _GROUPS_AT_ONCE):
-            tasks = [(group, crops) for group in groups if (crops := _crops(work, examples[group]))]
+            crops = {group: _crops(work, examples[group]) for group in groups}
+            tasks = [(group, crops[group]) for group in groups if crops[group]]
             for group, guess in work.pool.map(partial(_guess, encoder), tasks):
                 guesses[group] = guess
                 advance(1)

@@ -50,7 +50,8 @@ class Head:
         gram = np.sum([part.gram for part in statistics], axis=0, dtype=float)
         moments = np.sum([part.moments for part in statistics], axis=0, dtype=float)
         # The last feature is 1, so its entries are the total weight of all patches, and of the objects' patches.
-        total_weight, object_weight = gram[-1, -1], moments[-1]
+        total_weight = gram[-1, -1]
+        object_weight = moments[-1]
         weights = np.linalg.solve(gram + _RIDGE * total_weight * np.eye(len(gram)), moments)
         return cls((weights * object_weight / max(weights @ moments, 1e-12)).astype(np.float32))
 

@@ -39,7 +39,10 @@ class HiddenObjects:
         return np.array([key in self._keys for key in _object_keys(found.frames, found.arrays)], bool)
 
     def at_discovered_frame(self, hit: Hit, allowed: FrameFilter) -> Hit:
-        """Move a hit to its shot's nearest frame with hidden objects, if any. Only there are their places known."""
+        """If a hit's shot has hidden objects, move the hit to the nearest frame in which they were found.
+
+        Only in such a frame can `is_in_box` tell whether the hit is one of them.
+        """
         frames = self._frames[self._rows_of_shot(hit)]
         times = frames["time"][allowed.allows(frames)]
         if hit.time is None or not len(times):
@@ -58,6 +61,7 @@ class HiddenObjects:
         return bool(overlaps.max() >= _SAME_OBJECT and self._is_hidden[rows[overlaps.argmax()]])
 
     def _rows_of_shot(self, hit: Hit) -> np.ndarray:
+        """Return the indices of the objects in a hit's shot."""
         return np.flatnonzero(self._shots == shot_keys(np.array([hit.source_id]), np.array([hit.start], float)))
 
 
@@ -70,6 +74,7 @@ class WithoutHidden(Index):
         self.files = index.files
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
+        """Search the index as usual, and drop the hidden objects from its answer."""
         found, is_last = self._index.nearest(query, count, allowed, wider)
         return found.take(~self._hidden.among(found)), is_last
 
@@ -83,15 +88,17 @@ def _versions(catalogue: Catalogue) -> Hashable:
 def hidden_objects(catalogue: Catalogue) -> HiddenObjects | None:
     """Return a store's hidden objects, or None if it has none."""
     groups = stored_groups(catalogue).filter(pc.field("hidden"))["group"]
-    is_hidden = pc.field("group").isin(groups)
-    parts = [
-        table.filter(pc.field("frame_id").isin(table.filter(is_hidden)["frame_id"]))
-        for table in (objects_in(catalogue, ROW_COLUMNS) if len(groups) else ())
-    ]
+    if not len(groups):
+        return None
+    parts = []  # all objects of the frames that have a hidden one
+    for table in objects_in(catalogue, ROW_COLUMNS):
+        frame_ids = table.filter(pc.field("group").isin(groups))["frame_id"]
+        parts.append(table.filter(pc.field("frame_id").isin(frame_ids)))
     if not any(map(len, parts)):
         return None
     objects = pa.concat_tables(parts, promote_options="permissive")
-    return HiddenObjects(*index_rows(objects), pc.is_in(objects["group"], groups).to_numpy())
+    frames, boxes = index_rows(objects)
+    return HiddenObjects(frames, boxes, pc.is_in(objects["group"], groups).to_numpy())
 
 
 def _object_keys(frames: np.ndarray, boxes: np.ndarray) -> list[tuple]:

@@ -33,7 +33,8 @@ def start_index(work: Work, found_by: str, weights: str, width: int) -> Recipe:
     `found_by` is the recipe of the table of objects, and `width` the length of their embeddings.
     """
     recipe = Recipe(encoder=_NAME, settings={"found by": found_by, "weights": weights, "width": width})
-    if (old := object_index(work.state)) != recipe:
+    old = object_index(work.state)
+    if old != recipe:
         drop_recipes(work, {old.key} if old else set())
         work.commit(recipes=work.state.recipes | {recipe.key: recipe})
     return recipe
@@ -56,14 +57,13 @@ def index_objects(work: Work) -> None:
         return
     index = IndexFiles.of(work.state, recipe.key)
     end = max(file.span[1] if file.span else work.serial for file in files)
-    gaps = (work.catalogue.shards_in(*gap) for gap in index.gaps(0, end))
-    tasks = [
-        (run, [file for file in files if file.overlaps(run[0].first, run[-1].span[1])])
-        for gap in gaps
-        for run in runs_of(gap, lambda shard: shard.usable, _FRAMES_A_BLOCK)
-    ]
-    for block in work.pool.map(partial(_build_block, work.outbox, recipe), tasks) if tasks else ():
-        work.commit([block])
+    tasks = []  # a run of unindexed shards for each new block, with the files that have their objects
+    for gap in index.gaps(0, end):
+        for shards in runs_of(work.catalogue.shards_in(*gap), lambda shard: shard.usable, _FRAMES_A_BLOCK):
+            tasks.append((shards, [file for file in files if file.overlaps(shards[0].first, shards[-1].span[1])]))
+    if tasks:
+        for block in work.pool.map(partial(_build_block, work.outbox, recipe), tasks):
+            work.commit([block])
     IvfBuilder(work, recipe.key).update()
 
 

@@ -8,7 +8,8 @@ import numpy as np
 _SHARPNESS = 6.0  # with which two patches' affinity falls with their cosine
 _REACH = 0.1  # the distance over which it falls, as a share of the region's side
 _MOST_COST = 0.05  # of a cut that is made
-_LEAST_SHARE, _LEAST_PATCHES = 0.1, 4  # on either side of a cut
+_LEAST_SHARE = 0.1  # of the patches, on either side of a cut
+_LEAST_PATCHES = 4
 _ITERATIONS = 6
 
 

@@ -51,7 +51,10 @@ class ObjectHit(Hit):
 def search_box(
     searcher: Searcher, image: Query, box: Sequence[float], k: int, allowed: FrameFilter, rerank: bool, shortlist: int
 ) -> list[ObjectHit]:
-    """Return the best shots for the object in a box of a picture."""
+    """Return the best `k` shots for the object in a box of a picture. `box` is x, y, width and height in pixels.
+
+    The model sees only a window around the box, so that a small object covers enough patches.
+    """
     settings = searcher.opened(Learned.name)[0].settings
     picture = read_picture(image, settings)
     part = _checked_box(box, picture.shape)
@@ -70,12 +73,12 @@ def search_object(
     searcher: Searcher, object_id: str, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
 ) -> list[ObjectHit]:
     """Return the best shots for a discovered object, other than its own."""
-    found = object_by_id(searcher.catalogue, object_id)
+    stored = object_by_id(searcher.catalogue, object_id)
     settings = searcher.opened(Learned.name)[0].settings
-    tokens = tokens_of(found.picture, settings)
-    cover = resized(found.mask.astype(np.float32), *tokens.grid.shape[1::-1])
+    tokens = tokens_of(stored.picture, settings)
+    cover = resized(stored.mask.astype(np.float32), *tokens.grid.shape[1::-1])
     hits = _search(searcher, tokens, cover, k + 1, allowed, rerank, shortlist)
-    return [hit for hit in hits if _shot(hit) != found.shot][:k]
+    return [hit for hit in hits if _shot(hit) != stored.shot][:k]
 
 
 def _search(
@@ -98,8 +101,9 @@ def _search(
     if len(sure) >= k:
         doubtful = _undiscovered(searcher, scenes)
     else:  # `discover` misses small things, and those that never move
-        doubtful = [hit for pair in zip_longest(stored, scenes) for hit in pair if hit]
-    others = _first_of_each_shot([*sure, *doubtful])[len(sure) :][:count]
+        doubtful = [hit for pair in zip_longest(stored, scenes) for hit in pair if hit]  # from each list in turn
+    one_a_shot = _first_of_each_shot([*sure, *doubtful])
+    others = one_a_shot[len(sure) : len(sure) + count]
 
     if hidden := hidden_objects(searcher.catalogue):
         others = [hidden.at_discovered_frame(hit, allowed) for hit in others]
@@ -120,11 +124,11 @@ def _stored_hits(
         return {}
     if hidden := hidden_objects(searcher.catalogue):
         index = WithoutHidden(index, hidden)
-    found = searcher.nearest_shots(index, exemplar.embedding, count, allowed)
-    assert found.arrays is not None
-    cosines = (1 - found.distances**2 / 2).clip(0, 1)
-    hits = searcher.hits(found.frames, cosines.tolist())
-    return {hit: Box(*corners) for hit, corners in zip(hits, found.arrays.tolist(), strict=True)}
+    nearest = searcher.nearest_shots(index, exemplar.embedding, count, allowed)
+    assert nearest.arrays is not None
+    cosines = (1 - nearest.distances**2 / 2).clip(0, 1)  # as the vectors have unit length
+    hits = searcher.hits(nearest.frames, cosines.tolist())
+    return {hit: Box(*corners) for hit, corners in zip(hits, nearest.arrays.tolist(), strict=True)}
 
 
 def _undiscovered(searcher: Searcher, hits: list[Hit]) -> list[Hit]:
@@ -134,9 +138,10 @@ def _undiscovered(searcher: Searcher, hits: list[Hit]) -> list[Hit]:
     files = indexed_files(searcher.state, recipe) if recipe else []
 
     def is_done(hit: Hit) -> bool:
-        key = shot_keys(np.array([hit.source_id]), np.array([hit.start], float))
-        own = (file for file in files if file.covers_any([sources[hit.source_id].serial_at(hit.time)]))
-        return any(key[0] in _shots_in(searcher.folder, file) for file in own)
+        """Tell whether a file of objects has rows for the hit's shot."""
+        [key] = shot_keys(np.array([hit.source_id]), np.array([hit.start], float))
+        serial = sources[hit.source_id].serial_at(hit.time)
+        return any(key in _shots_in(searcher.folder, file) for file in files if file.covers_any([serial]))
 
     return [hit for hit in hits if not is_done(hit)]
 
@@ -220,6 +225,7 @@ def _window_around(part: Box, inside: Box, shape: tuple[int, ...]) -> Box:
 
 
 def _first_of_each_shot(hits: list[Hit]) -> list[Hit]:
+    """Keep only the first hit of each shot, in the given order."""
     firsts: dict[tuple, Hit] = {}
     for hit in hits:
         firsts.setdefault(_shot(hit), hit)

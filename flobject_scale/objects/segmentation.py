@@ -16,7 +16,8 @@ _SURE_SCORE = 0.9  # or this high
 _LEAST_AREA = 0.002  # of the picture
 _LEAST_STRENGTH = 0.5  # of an object's mean score, as a share of the picture's best object's
 _LARGEST_HOLE = 0.02  # of the figure's area, that is filled
-_USUAL_AREA, _AREA_POWER = 0.2, 0.17  # small regions are less often whole objects
+_USUAL_AREA = 0.2  # of the picture
+_AREA_POWER = 0.17  # by which a score grows with area, as small regions are less often whole objects
 
 
 class Segmentation(NamedTuple):
@@ -51,6 +52,7 @@ def segmented(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None, th
 
 
 def _has_an_object(scores: np.ndarray) -> bool:
+    """Tell whether (rows, columns) scores have a peak that is high, or stands well above their lower quartile."""
     peak = cv2.GaussianBlur(scores, (0, 0), 1).max()
     return bool(peak - np.quantile(scores, 0.25) > _LEAST_CONTRAST or peak > _SURE_SCORE)
 
@@ -58,7 +60,8 @@ def _has_an_object(scores: np.ndarray) -> bool:
 def _without_holes(figure: np.ndarray) -> np.ndarray:
     """Fill the small holes of a mask."""
     _, gaps, stats, _ = cv2.connectedComponentsWithStats((~figure).view(np.uint8), connectivity=4)
-    return figure | (stats[:, cv2.CC_STAT_AREA] < _LARGEST_HOLE * figure.sum())[gaps]
+    is_small = stats[:, cv2.CC_STAT_AREA] < _LARGEST_HOLE * figure.sum()
+    return figure | is_small[gaps]
 
 
 def _object_masks(figure: np.ndarray, tokens: Tokens | None) -> list[np.ndarray]:

@@ -26,16 +26,19 @@ class StoredObject(NamedTuple):
     box: list[int]  # x, y, width and height, in the stored picture's pixels
 
     def crop(self, margin: float) -> np.ndarray:
-        """Return its box of the picture, with that share of its size around it."""
+        """Return the part of the picture in the object's box, with a margin of that share of its size on each side."""
         x, y, width, height = self.box
-        across, down = round(margin * width), round(margin * height)
+        across = round(margin * width)
+        down = round(margin * height)
         return self.picture[max(y - down, 0) : y + height + down, max(x - across, 0) : x + width + across]
 
     def cut_out(self, side: int) -> np.ndarray:
-        """Return it alone, on a white square."""
-        alone = self._replace(picture=np.where(self.mask[..., None], self.picture, np.uint8(255))).crop(0)
+        """Return the object alone, scaled to fit in the middle of a white square of `side` pixels."""
+        on_white = np.where(self.mask[..., None], self.picture, np.uint8(255))
+        alone = self._replace(picture=on_white).crop(0)
         fitted = scaled(alone, 0.96 * side / max(alone.shape[:2]))
-        down, across = side - fitted.shape[0], side - fitted.shape[1]
+        down = side - fitted.shape[0]
+        across = side - fitted.shape[1]
         padding = [(down // 2, down - down // 2), (across // 2, across - across // 2), (0, 0)]
         return np.pad(fitted, padding, constant_values=255)
 
@@ -44,7 +47,8 @@ def object_by_id(catalogue: Catalogue, object_id: str) -> StoredObject:
     """Read an object, with its frame's picture. Its id is the frame's, and then its number there from 1."""
     if not (parts := re.fullmatch(r"([0-9a-f]{32}-[0-9]{13})-([1-9][0-9]{0,3})", object_id)):
         raise NotFoundError("that is not an object's id; `flobject groups` and `export objects` give them")
-    frame_id, number = parts[1], int(parts[2])
+    frame_id = parts[1]
+    number = int(parts[2])
     [frame] = catalogue.frames([frame_id], ["image"])
     source_id = source_id_of(frame_id)
     serial = catalogue.sources.get_many([source_id])[source_id].serial_at(time_of(frame_id))

@@ -30,7 +30,7 @@ class ClassList:
     names: dict[int, str] = field(default_factory=dict)
     colours: dict[int, int] = field(default_factory=dict)  # ids, by red, green and blue as one number
     has_key_points: bool = False  # YOLO's, which follow each box
-    has_ids: bool = True  # or else the names were counted
+    has_ids: bool = True  # False if the file gave none, and its names were numbered in order
 
 
 class _Entry(NamedTuple):
@@ -48,56 +48,66 @@ def read_class_list(text: str, uri: str) -> ClassList:
     if re.search(r"^names\s*:", text, re.MULTILINE):
         return _from_yaml(text, uri)
     lines = list(_lines(text))
-    if (entries := _below_headings(lines, uri)) is None:
+    entries = _below_headings(lines, uri)
+    if entries is None:
         entries = _without_headings(lines, uri)
     if entries and entries[0].id is None and normal_name(entries[0].name) == "__ignore__":  # labelme's -1
         del entries[0]
     if not entries:
         raise UsageError(f"{uri} names no class; write an id and a name on each line, like `3 car`")
+    return _checked_list(entries, uri)
+
+
+def _checked_list(entries: list[_Entry], uri: str) -> ClassList:
+    """Build a class list from a file's entries, and raise at the first that is malformed or contradicts another."""
     class_list = ClassList(has_ids=entries[-1].id is not None)
-    text_after = dict[str, str]()
-    for position, (line, given, name, colour, more) in enumerate(entries):
-        number = position if given is None else given
-        if not normal_name(name) or (given is None) != (entries[-1].id is None):
-            raise UsageError(f"{uri}, line {line}: expected an id and a name, like `3 car`")
-        if number > MAX_CLASS_ID or class_list.names.setdefault(number, normal_name(name)) != normal_name(name):
-            raise UsageError(f"{uri}, line {line}: id {number} is given twice, or is over {MAX_CLASS_ID}")
-        if text_after.setdefault(normal_name(name), more) != more:
-            raise UsageError(f'{uri}, line {line}: two classes start with {name}; quote each whole name, as "a, b"')
-        if len(colour) == 3 and max(colour) < 256:
-            class_list.colours.setdefault(int.from_bytes(colour), number)
+    text_after = dict[str, str]()  # by name. If it differs, a comma has cut two names down to the same start
+    for position, entry in enumerate(entries):
+        where = f"{uri}, line {entry.line}"
+        name = normal_name(entry.name)
+        class_id = position if entry.id is None else entry.id
+        if not name or (entry.id is not None) != class_list.has_ids:
+            raise UsageError(f"{where}: expected an id and a name, like `3 car`")
+        if class_id > MAX_CLASS_ID or class_list.names.setdefault(class_id, name) != name:
+            raise UsageError(f"{where}: id {class_id} is given twice, or is over {MAX_CLASS_ID}")
+        if text_after.setdefault(name, entry.more) != entry.more:
+            raise UsageError(f'{where}: two classes start with {entry.name}; quote each whole name, as "a, b"')
+        if len(entry.colour) == 3 and max(entry.colour) < 256:
+            class_list.colours.setdefault(int.from_bytes(entry.colour), class_id)
     return class_list
 
 
 def read_yolo_names(text: str, uri: str) -> ClassList:
-    """Parse a list of YOLO's tools. Each line is a name, whatever it looks like, unless they are numbered from 0."""
+    """Parse the class list beside YOLO's labels. Each whole line is a name, unless it is YAML or numbered from 0."""
     names = dict(enumerate(map(normal_name, text.strip().splitlines())))
-    if uri.lower().endswith((".yaml", ".yml")) or all(re.match(rf"{n}\W+\w", name) for n, name in names.items()):
+    is_numbered = all(re.match(rf"{number}\W+\w", name) for number, name in names.items())
+    if is_numbered or uri.lower().endswith((".yaml", ".yml")):
         return read_class_list(text, uri)
     return ClassList({number: name for number, name in names.items() if name})
 
 
 def read_synonyms(text: str, uri: str) -> dict[str, str]:
-    """Parse lines that each give a class and then its other names."""
-    merged: dict[str, str] = {}
+    """Parse lines like `car, auto, van`, and return each name's class, which is the first name on its line."""
+    class_of: dict[str, str] = {}
     for number, line in _lines(text):
-        names = [normal_name(quoted or plain) for quoted, plain in re.findall(r'\s*"([^"]*)"|([^,;:=\t|]+)', line)]
-        names = list(filter(None, names))
-        if len(names) < 2 and re.search(r"\W", "".join(names)):
-            raise UsageError(f"{uri}, line {number}: expected a class and its other names, like `car, auto, van`")
+        where = f"{uri}, line {number}"
+        cells = (quoted or plain for quoted, plain in re.findall(r'\s*"([^"]*)"|([^,;:=\t|]+)', line))
+        names = [name for name in map(normal_name, cells) if name]
+        if len(names) == 1 and re.search(r"\W", names[0]):  # several words, with an unknown separator
+            raise UsageError(f"{where}: expected a class and its other names, like `car, auto, van`")
         for name in names:
-            if name.startswith(">") or merged.setdefault(name, names[0]) != names[0]:
-                problem = (
-                    f"{name} already means {merged[name]}" if name in merged else "put the class first, then a comma"
-                )
-                raise UsageError(f"{uri}, line {number}: {problem}")
-    return merged
+            if name.startswith(">"):  # from an arrow, as in `auto => car`
+                raise UsageError(f"{where}: put the class first, then a comma")
+            if class_of.setdefault(name, names[0]) != names[0]:
+                raise UsageError(f"{where}: {name} already means {class_of[name]}")
+    return class_of
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield the number and text of each line that is not empty, a comment, or Excel's `sep=`."""
-    stripped = enumerate((line.strip() for line in text.splitlines()), 1)
-    return ((n, line) for n, line in stripped if line.strip(f' "{_SEPARATORS}') and not line.startswith(("#", "sep=")))
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        if line.strip(f' "{_SEPARATORS}') and not line.startswith(("#", "sep=")):
+            yield number, line
 
 
 def _cells(line: str) -> list[str]:
@@ -113,16 +123,21 @@ def _cells(line: str) -> list[str]:
 
 
 def _separator_of(line: str) -> str:
+    """Return the first of `_SEPARATORS` that a line has outside quotes, or else a comma."""
     unquoted = re.sub(r'"[^"]*"', "", line)
     return next((separator for separator in _SEPARATORS if separator in unquoted), ",")
 
 
 def _split(line: str, separator: str) -> list[str]:
+    """Split one line of CSV into cells without their quotes and outer spaces."""
     return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
 def _below_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry] | None:
-    """Return the entries by the columns that a line of headings names, or None if there is no such line."""
+    """Find a line of headings among the first ten, and read the lines below it by its columns.
+
+    Return None if there is no such line. `lines` are pairs of line number and text.
+    """
     for position, (heading_number, heading) in enumerate(lines[:10]):
         words = [normal_name(cell) for cell in _cells(heading)]
         rows = lines[position + 1 :]
@@ -133,8 +148,9 @@ def _below_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry] | No
                 raise UsageError(
                     f"{uri}, line {heading_number}: `label` may be a heading or a class; delete it, or give ids"
                 )
-            return [_Entry(number, None, row.strip('"'), []) for number, row in rows]
-        if len(columns) > 1 and not any(map(_NUMBER.fullmatch, words)):
+            return [_Entry(number, None, row.strip('"'), []) for number, row in rows]  # one column, of names
+        has_numbers = any(map(_NUMBER.fullmatch, words))  # as a class's line does, and no heading
+        if len(columns) > 1 and not has_numbers:
             if "name" not in columns:
                 raise UsageError(f"{uri}, line {heading_number}: no column is headed `name`")
             separator = _separator_of(heading)
@@ -147,7 +163,7 @@ def _below_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry] | No
 
 
 def _named_columns(words: list[str]) -> dict[str, int]:
-    """Return the first column that each of `_HEADINGS` fits, if any does."""
+    """Return the column numbers of "id", "name", "r", "g" and "b", for those that a line of headings has."""
     columns: dict[str, int] = {}
     for key, pattern in _HEADINGS.items():
         for column, word in enumerate(words):
@@ -157,30 +173,35 @@ def _named_columns(words: list[str]) -> dict[str, int]:
 
 
 def _in_columns(line: int, cells: list[str], columns: dict[str, int], width: int, uri: str) -> _Entry:
-    """Read a line's cells by their headings, of which there are `width`."""
-    named_cells = {key: "".join(cells[column : column + 1]) for key, column in columns.items()}
+    """Read one line's cells as an entry. `columns` is from `_named_columns`, and `width` counts all headings."""
+    named_cells = {key: cells[column] if column < len(cells) else "" for key, column in columns.items()}
     name = named_cells.pop("name")
     for key, cell in named_cells.items():
         if not _WHOLE.fullmatch(cell):
             raise UsageError(f"{uri}, line {line}: {key} should be a whole number, and is {cell!r}")
     numbers = {key: int(float(cell)) for key, cell in named_cells.items()}
-    return _Entry(
-        line, numbers.get("id"), name, [numbers[key] for key in "rgb" if key in named_cells], ", ".join(cells[width:])
-    )
+    colour = [numbers[channel] for channel in "rgb" if channel in numbers]
+    return _Entry(line, numbers.get("id"), name, colour, more=", ".join(cells[width:]))
 
 
 def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
-    """Return the entries by what each line looks like. Lines above the first with an id or a colour are a title."""
+    """Read a list that has no headings: as lines with ids or colours, or else as `car 3`, or else as bare names."""
     entries = [_entry(*line) for line in lines]
     has_id_or_colour = [entry.id is not None or bool(entry.colour) for entry in entries]
     if any(has_id_or_colour):
-        first = has_id_or_colour.index(True)
+        first = has_id_or_colour.index(True)  # any lines above it are a title
         if sum(has_id_or_colour) * 2 >= len(entries) or all(has_id_or_colour[first:]):
             return entries[first:]
-    trailing = [re.fullmatch(r"(\D+?)[\s:=]+(\d{1,5})", line) for _, line in lines]
-    if all(trailing) and len({parts[1] for parts in trailing if parts}) == len(lines):  # `car 3`, but not `zone 3`
-        return [_Entry(n, int(parts[2]), parts[1], []) for (n, _), parts in zip(lines, trailing, strict=True) if parts]
-    if len(lines) > 1 and any(later - earlier > 1 for (earlier, _), (later, _) in pairwise(lines)):
+
+    ids_last = []
+    for number, line in lines:
+        if parts := re.fullmatch(r"(\D+?)[\s:=]+(\d{1,5})", line):
+            ids_last.append(_Entry(number, int(parts[2]), parts[1], []))
+    # Each line must have a name of its own. In `zone 1` and `zone 2`, the numbers are part of the names.
+    if len({entry.name for entry in ids_last}) == len(lines):
+        return ids_last
+
+    if any(later - earlier > 1 for (earlier, _), (later, _) in pairwise(lines)):
         raise UsageError(
             f"{uri} has names without ids, and a gap between them; delete the gap and any title, or give ids"
         )
@@ -188,7 +209,10 @@ def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
 
 
 def _entry(number: int, line: str) -> _Entry:
-    """Read a line that has no headings. Three whole numbers are a colour; otherwise the first is the id."""
+    """Read one line of a list without headings. Its first cell of text is the name.
+
+    If it has exactly three whole numbers, they are a colour. Otherwise the first is the id, and a colour may follow.
+    """
     cells = [cell for cell in _cells(line) if cell]
     texts = [cell for cell in cells if not _NUMBER.fullmatch(cell) and not re.fullmatch(r"#[0-9a-fA-F]{6}", cell)]
     if not texts and len(cells) > 1:  # a class whose name is a number
@@ -201,6 +225,7 @@ def _entry(number: int, line: str) -> _Entry:
 
 
 def _from_yaml(text: str, uri: str) -> ClassList:
+    """Parse YOLO's data.yaml, whose `names` are a list or a mapping from ids."""
     try:
         document = yaml.load(text, yaml.BaseLoader)  # every value stays text, a class named "no" too
         given = document["names"]

@@ -22,36 +22,55 @@ class Classes:
     renamed: dict[int, str | None] = field(default_factory=dict, init=False)  # by id; None if it is now ignored
 
     def __post_init__(self) -> None:
+        """Check the synonyms against the store's classes, and add the classes of the list."""
         for stored in self.ids:
-            if (merged := self.name_of(stored)) != stored:
+            merged = self.name_of(stored)
+            if merged != stored:
                 raise UsageError(f"{stored} is a class of this store, and cannot become {merged}; use a new store")
         names = self.listed.names
-        for number, given in names.items():
-            self._adopt(number, self.name_of(given))
-        if self.are_masks_binary and names and VOID not in names:  # white is the list's last class
-            *ground, (_, white) = sorted(names.items())
-            self.listed = ClassList({**dict(ground), VOID: white})
-            self._adopt(VOID, self.name_of(white))
+        for listed_id, given in names.items():
+            self._add_listed(listed_id, self.name_of(given))
+        if self.are_masks_binary and names and VOID not in names:  # white, which is 255, is the list's last class
+            *others, (_, white_name) = sorted(names.items())
+            self.listed = ClassList(dict(others) | {VOID: white_name})
+            self._add_listed(VOID, self.name_of(white_name))
 
-    def _adopt(self, number: int, name: str | None) -> None:
-        """Give a listed class its id, or raise if the store's ids disagree. `name` is None for an ignored class."""
-        # A class that had only its mask value for a name is now this one.
-        is_mask_value = number == VOID or not self.are_masks_binary
-        if is_mask_value and self.ids.get(str(number)) == number and name != str(number):
-            self.renamed[self.ids.pop(str(number))] = name
+    def names_by_id(self) -> dict[int, str]:
+        return {class_id: name for name, class_id in self.ids.items()}
+
+    def _add_listed(self, listed_id: int, name: str | None) -> None:
+        """Add a class with the id that the list gives it, or raise if the store's ids disagree.
+
+        `name` is None for a class that is ignored.
+        """
+        # Masks that were imported without a list made classes named like "3". The list now says what those are.
+        is_mask_value = listed_id == VOID or not self.are_masks_binary
+        number_name = str(listed_id)
+        if is_mask_value and self.ids.get(number_name) == listed_id and name != number_name:
+            del self.ids[number_name]
+            self.renamed[listed_id] = name
         if name is None:
             return
         if name in self.ids and self.name_of(self.listed.names.get(self.ids[name], "")) == name:
-            return  # the store and the list agree on an id for it
-        # Where no pixel holds the list's id, the store's ids can take precedence.
+            return  # the list also gives this class the id that it has in the store
+
+        # Masks in colours, or in black and white, do not hold the list's ids. The store's can then take precedence.
         is_id_arbitrary = self.are_masks_binary or (self.listed.colours and not self.listed.has_ids)
-        if is_id_arbitrary and (name in self.ids or number in self.ids.values()):
-            self.id_of(name)
+        if is_id_arbitrary and (name in self.ids or listed_id in self.ids.values()):
+            self.id_of(name)  # adds it with a free id, if it is new
             return
-        holder = next((other for other, taken in self.ids.items() if taken == number), name)
-        if self.ids.setdefault(name, number) != number or holder != name:
-            known = f"{holder} has id {number}" if holder != name else f"{name} has id {self.ids[name]}"
-            raise UsageError(f"the class list gives {name} id {number}, but in this store {known}; use the store's ids")
+
+        holder = next((other for other, class_id in self.ids.items() if class_id == listed_id), name)
+        if holder != name:
+            conflict = f"{holder} has id {listed_id}"
+        elif self.ids.get(name, listed_id) != listed_id:
+            conflict = f"{name} has id {self.ids[name]}"
+        else:
+            self.ids[name] = listed_id
+            return
+        raise UsageError(
+            f"the class list gives {name} id {listed_id}, but in this store {conflict}; use the store's ids"
+        )
 
     def name_of(self, given: str) -> str | None:
         """Return the class that a given name means, or None if it is ignored."""
@@ -72,19 +91,22 @@ class Classes:
         return self.ids[name]
 
     def id_of_value(self, value: int) -> int | None:
-        """Return the class id of a mask's value. Without a list it is the value itself."""
-        nothing = VOID
+        """Return the class id of a value in a mask, or None if it means no class.
+
+        The class list says what a value means. Without a list, the value is both a class's id and its name.
+        """
+        empty_value = VOID
         if self.are_masks_binary:
-            nothing = 0
+            empty_value = 0
             value = VOID if value > VOID // 2 else 0
         if names := self.listed.names:
-            if value not in names and value != nothing:
+            if value not in names and value != empty_value:
                 raise BadInputError(f"it has the value {value}, which the class list lacks")
             return self.id_of(names.get(value, "void"))
-        if value == nothing or not 0 <= value <= MAX_CLASS_ID:
+        if value == empty_value or not 0 <= value <= MAX_CLASS_ID:
             return None
-        for name, taken in self.ids.items():
-            if taken == value and name != self.name_of(str(value)):
+        for name, class_id in self.ids.items():
+            if class_id == value and name != self.name_of(str(value)):
                 raise UsageError(
                     f"a mask has the value {value}, which in this store is {name}; say what it means with --classes"
                 )

@@ -25,7 +25,8 @@ def read_cvat(root: Element, uri: str, complain: Complain) -> Iterator[Annotatio
     if root.find("track") is not None and root.find("image") is None:
         raise BadInputError('it has the tracks of a video; export the task as "CVAT for images", with its images')
     for place, image in enumerate(root.findall("image"), 1):
-        with skipping(complain, origin := f"{uri}, image {image.get('name', place)}"):
+        origin = f"{uri}, image {image.get('name', place)}"
+        with skipping(complain, origin):
             width, height = numbers_in([image.get("width", 0), image.get("height", 0)], "size").astype(int).tolist()
             size = (width, height) if width > 0 and height > 0 else None
             annotation = Annotation(origin, [image.attrib["name"]], size)
@@ -37,6 +38,8 @@ def read_cvat(root: Element, uri: str, complain: Complain) -> Iterator[Annotatio
 
 
 def _shape(element: Element) -> Shape:
+    """Read one of CVAT's objects: a box, polygon, ellipse or mask, with any rotation."""
+
     def numbers(*names: str) -> list[float]:
         return numbers_in([element.attrib[name] for name in names], element.tag).tolist()
 
@@ -57,4 +60,5 @@ def _shape(element: Element) -> Shape:
 
 
 def _patch(runs: str, left: int, top: int, width: int, height: int) -> MaskCrop:
+    """Decode one of CVAT's masks, whose run lengths go along the rows of its box."""
     return MaskCrop(left, top, mask_of_runs(runs.split(","), height, width))

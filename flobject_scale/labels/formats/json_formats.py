@@ -44,20 +44,24 @@ def read_json(text: str, uri: str, complain: Complain) -> list[Annotation]:
 
 
 def _size(width: Any, height: Any) -> tuple[int, int] | None:
+    """Return an image's stated width and height, or None if either is missing or not positive."""
     sides = numbers_in((width or 0, height or 0), "size").astype(int).tolist()
     return (sides[0], sides[1]) if min(sides) > 0 else None
 
 
 def _labelme(document: Record, uri: str, complain: Complain) -> Annotation:
+    """Read a labelme document, which describes one image."""
     shapes: dict[Any, Shape] = {}
     for number, record in enumerate(document["shapes"], 1):
         with skipping(complain, f"{uri}, shape {number}"):
             shape = _labelme_shape(record)
             # Polygons with one label and one group are the pieces of one object.
             is_piece = record.get("group_id") is not None and shape.polygons
-            first = shapes.setdefault((shape.name, str(record["group_id"])) if is_piece else number, shape)
-            if first is not shape:
-                first.polygons += shape.polygons
+            key = (shape.name, str(record["group_id"])) if is_piece else number
+            if key in shapes:
+                shapes[key].polygons += shape.polygons
+            else:
+                shapes[key] = shape
     size = _size(document.get("imagewidth"), document.get("imageheight"))
     return Annotation(
         uri,
@@ -69,6 +73,7 @@ def _labelme(document: Record, uri: str, complain: Complain) -> Annotation:
 
 
 def _labelme_shape(record: Record) -> Shape:
+    """Read one of labelme's shapes: a polygon, rectangle, mask or circle."""
     flags = {flag.lower() for flag, is_set in (record.get("flags") or {}).items() if is_set}
     shape = Shape(str(record["label"] or ""), flags=frozenset(flags & {"occluded", "crop", "difficult"}))
     match kind := (record.get("shape_type") or "polygon").lower():
@@ -99,9 +104,10 @@ def _coco(document: Record, uri: str, complain: Complain) -> Iterator[Annotation
             origin = f"{uri}, image {image['id']}"
             images[_id_text(image["id"])] = Annotation(origin, [str(image["file_name"])], size, ids=ids)
     for number, record in enumerate(document["annotations"], 1):
-        with skipping(complain, origin := f"{uri}, annotation {number} of the list"):
+        origin = f"{uri}, annotation {number} of the list"
+        with skipping(complain, origin):
             if owner := images.get(_id_text(record["image_id"])):
-                owner.has_objects = True
+                owner.has_objects = True  # even if this one turns out to be unreadable
             for field, known in (("image_id", images), ("category_id", names)):
                 if _id_text(record[field]) not in known:
                     raise BadInputError(f"its {field}, {record[field]}, is not in the file's lists")
@@ -113,7 +119,7 @@ def _coco(document: Record, uri: str, complain: Complain) -> Iterator[Annotation
 
 
 def _id_text(identifier: Any) -> str:
-    """Return an id in one spelling. A table's library may have made it a float."""
+    """Return an id as text, so that 7, "7" and 7.0 are equal. Tools such as pandas turn ids into floats."""
     return str(identifier).removesuffix(".0")
 
 
@@ -121,31 +127,40 @@ def _add_geometry(
     shape: Shape, record: Record, size: tuple[int, int] | None, skip_bad_outline: AbstractContextManager
 ) -> None:
     """Read a COCO annotation's box and outline into a shape. A bad outline is skipped if there is a good box."""
-    shape.flags = frozenset(["crowd"] if numbers_in([record.get("iscrowd") or 0], "iscrowd").any() else [])
-    if (box := numbers_in(record.get("bbox") or (), "bbox"))[2:].any():
+    if numbers_in([record.get("iscrowd") or 0], "iscrowd").any():
+        shape.flags = frozenset(["crowd"])
+    box = numbers_in(record.get("bbox") or (), "bbox")  # x, y, width and height
+    if box[2:].any():
         with reading("bbox"):
             shape.box = box_around(box.reshape(2, 2).cumsum(axis=0))
     with skip_bad_outline if shape.box else reading("outline"):
-        outline = record.get("segmentation") or []
-        if isinstance(outline, dict):
-            height, width = map(int, outline["size"])
-            if size and (width, height) != size:
-                raise BadInputError("its mask is not of its image's size")
-            shape.patch = partial(_run_lengths, outline["counts"], height, width)
-        else:
-            polygons = outline if outline and isinstance(outline[0], list) else [outline]
-            if {len(polygon) for polygon in polygons} == {2}:  # one polygon, as pairs of x and y
-                polygons = [outline]
-            shape.polygons = [points_of(polygon) for polygon in polygons if np.size(polygon) >= 6]
-    if not (shape.box or shape.polygons or shape.patch):
+        _add_outline(shape, record.get("segmentation") or [], size)
+    has_outline = shape.polygons or shape.patch
+    if not (shape.box or has_outline):
         raise BadInputError("it has neither a box nor a segmentation")
-    if isinstance(attributes := record.get("attributes"), dict) and not (shape.polygons or shape.patch):
+    attributes = record.get("attributes")
+    if isinstance(attributes, dict) and not has_outline:
         shape.turn(*numbers_in([attributes.get("rotation") or 0], "rotation"))  # as CVAT writes it
+
+
+def _add_outline(shape: Shape, segmentation: Any, size: tuple[int, int] | None) -> None:
+    """Read COCO's `segmentation` into a shape: a run-length mask, a list of polygons, or one polygon."""
+    if isinstance(segmentation, dict):
+        height, width = map(int, segmentation["size"])
+        if size and (width, height) != size:
+            raise BadInputError("its mask is not of its image's size")
+        shape.patch = partial(_run_lengths, segmentation["counts"], height, width)
+        return
+    polygons = segmentation if segmentation and isinstance(segmentation[0], list) else [segmentation]
+    if {len(polygon) for polygon in polygons} == {2}:  # one polygon, as pairs of x and y
+        polygons = [segmentation]
+    shape.polygons = [points_of(polygon) for polygon in polygons if np.size(polygon) >= 6]  # three points or more
 
 
 def _run_lengths(counts: str | list[int], height: int, width: int) -> MaskCrop:
     """Decode a run-length mask, whose runs go down the columns."""
-    return MaskCrop(0, 0, mask_of_runs(_unpacked(counts) if isinstance(counts, str) else counts, width, height).T)
+    runs = _unpacked(counts) if isinstance(counts, str) else counts
+    return MaskCrop(0, 0, mask_of_runs(runs, width, height).T)
 
 
 def _unpacked(text: str) -> list[int]:

@@ -62,15 +62,18 @@ class ImageFinder:
         return {mask: image for mask, image in paired.items() if isinstance(image, str) or mask not in images}
 
     def _pair_by_suffix(self, paired: dict[str, str | BadInputError]) -> dict[str, str | BadInputError]:
-        """Return new answers for the masks that have no image yet, and are named like a free one plus a suffix."""
+        """Pair the masks that have no image yet, where a mask is named like a free image plus a suffix.
+
+        `paired` has each mask's image so far, or why it has none. Only the masks whose answer changes are returned.
+        """
         unpaired = [mask for mask, image in paired.items() if not isinstance(image, str)]
         taken = {stem_of(image) for image in paired.values() if isinstance(image, str)}
         # A mask's name may start with an image's whole stem, or with that stem less a suffix of the images' own.
         full_stems = {stem: stem for stem in self._by_stem}
-        not_masks = {stem for stem, images in self._by_stem.items() if any(image not in paired for image in images)}
-        full_stems |= {short: stem for stem, short in without_shared_suffix(not_masks).items()}
+        image_stems = {stem for stem, files in self._by_stem.items() if any(file not in paired for file in files)}
+        full_stems |= {short: stem for stem, short in without_shared_suffix(image_stems).items()}
         splits = split_suffixes({stem_of(mask) for mask in unpaired}, full_stems)
-        suffixes = defaultdict(set)
+        suffixes = defaultdict(set)  # of its masks, by each image's stem
         for start, suffix in splits.values():
             suffixes[full_stems[start]].add(suffix)
 
@@ -96,18 +99,21 @@ class ImageFinder:
             return error
 
     def _best(self, named_stems: Iterable[tuple[str, str]], but: str) -> str:
-        """Return the image of the first stem that has one clear best match."""
+        """Try pairs of a name and a stem in turn, and return the image with that stem whose path best fits the name.
+
+        A tie passes on to the next pair. The file `but` is never chosen. It is an error if no pair gives an image.
+        """
         problem = "no image has its name"
         for name, stem in named_stems:
-            candidates = sorted(
-                (_path_similarity(name, image, is_own_path=name == but), image)
-                for image in self._by_stem.get(stem, ())
-                if image != but
-            )
-            if len(candidates) == 1 or (candidates and candidates[-1][0] > candidates[-2][0]):
-                return candidates[-1][1]
-            if candidates:
-                problem = f"both {candidates[-2][1]} and {candidates[-1][1]} have its name"
+            images = [image for image in self._by_stem.get(stem, ()) if image != but]
+            if len(images) == 1:
+                return images[0]
+            if images:
+                ranked = sorted((_path_similarity(name, image, is_own_path=name == but), image) for image in images)
+                (second_score, second), (best_score, best) = ranked[-2:]
+                if best_score > second_score:
+                    return best
+                problem = f"both {second} and {best} have its name"
         raise BadInputError(problem)
 
 

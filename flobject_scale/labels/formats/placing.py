@@ -19,6 +19,7 @@ _TURNS = {
     7: [[0, -1, 1], [-1, 0, 1]],
     8: [[0, 1, 0], [-1, 0, 1]],
 }
+_ASPECT_TOLERANCE = 0.03  # by which an annotation's aspect ratio may differ from its image's
 _MIN_REGION = 16  # pixels of a class mask, below which a region gets no box
 
 
@@ -51,13 +52,7 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
         origin = f"{annotation.origin}, object {number} ({shape.name})"
         try:
             _check_name(shape.name)
-            try:
-                pixels, box = _rasterised(shape, matrix, canvas.shape)
-            except BadInputError as error:
-                if not (shape.box and shape.patch):
-                    raise
-                pixels, box = _rasterised(replace(shape, patch=None), matrix, canvas.shape)  # its box is still good
-                complain(f"the outline in {origin}: {error}")
+            pixels, box = _rasterised_or_boxed(shape, matrix, canvas.shape, origin, complain)
         except BadInputError as error:
             complain(f"{origin}: {error}")
         else:
@@ -66,6 +61,20 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
     if annotation.has_objects and not placed:  # or the image would lose its labels, and count as showing nothing
         raise BadInputError("none of its objects is usable")
     return _painted(placed, canvas.shape)
+
+
+def _rasterised_or_boxed(
+    shape: Shape, matrix: np.ndarray, size: tuple[int, int], origin: str, complain: Complain
+) -> tuple[np.ndarray, tuple[float, ...]]:
+    """Rasterise a shape. If its mask is bad and it has a box, complain and rasterise it without the mask."""
+    try:
+        return _rasterised(shape, matrix, size)
+    except BadInputError as error:
+        if not (shape.box and shape.patch):
+            raise
+        without_mask = _rasterised(replace(shape, patch=None), matrix, size)
+        complain(f"the outline in {origin}: {error}")
+        return without_mask
 
 
 def _check_name(name: str) -> None:
@@ -89,16 +98,21 @@ def _painted(shapes: Sequence[_PlacedShape], size: tuple[int, int]) -> Labels:
 
 
 def reframed(labels: Labels, old: Sequence[float], new: Sequence[float], shape: tuple[int, int]) -> Labels:
-    """Move labels from one crop of an image onto another, of that shape. What then lies outside is dropped."""
+    """Move labels from the `old` crop of an image onto the `new` one, which has that shape in pixels.
+
+    A crop is left, top, right and bottom, as fractions. What lies outside the new one is dropped.
+    """
     onto_old = _from_fractions(old, labels.mask.shape)
     onto_new = _from_fractions(new, shape)
     matrix = onto_new @ np.vstack([cv2.invertAffineTransform(onto_old), (0, 0, 1)])
     objects = []
     for instance in labels.objects:
         corners = np.cumsum(np.reshape(instance.box, (2, 2)), 0)
-        near, far = (corners @ matrix[:, :2].T + matrix[:, 2]).clip(0, shape[::-1])
-        if (far > near).all():
-            objects.append(instance._replace(box=tuple(np.concatenate([near, far - near]).round(2).tolist())))
+        top_left, bottom_right = (corners @ matrix[:, :2].T + matrix[:, 2]).clip(0, shape[::-1])
+        if (bottom_right > top_left).all():
+            objects.append(
+                instance._replace(box=tuple(np.concatenate([top_left, bottom_right - top_left]).round(2).tolist()))
+            )
     return Labels(_warped(labels.mask, matrix, shape, UNLABELLED), objects)
 
 
@@ -117,7 +131,7 @@ def _transform(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
     """
 
     def fits(width: int, height: int) -> bool:
-        return abs(size[0] * height / (size[1] * width) - 1) < 0.03
+        return abs(size[0] * height / (size[1] * width) - 1) < _ASPECT_TOLERANCE
 
     turn = np.eye(3)
     if not fits(canvas.width, canvas.height):
@@ -136,13 +150,16 @@ def _warped(values: np.ndarray, matrix: np.ndarray, shape: tuple[int, int], fill
 
 
 def _rasterised(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, tuple[float, ...]]:
-    """Return the pixels that a shape covers, and its box as x, y, width and height."""
+    """Return a mask of the pixels that a shape covers on the canvas, and its box as x, y, width and height.
+
+    `matrix` is the 2 x 3 map from the annotation's coordinates, and `size` the canvas's rows and columns.
+    """
 
     def moved(points: np.ndarray) -> np.ndarray:
         return (points @ matrix[:, :2].T + matrix[:, 2]).clip(-1e6, 1e6)
 
     covered = np.zeros(size, np.uint8)
-    extent = shape.polygons
+    extent = shape.polygons  # points that span it, in case it has no box
     if shape.patch:
         left, top, mask = shape.patch()
         mask = np.ascontiguousarray(mask).view(np.uint8)
@@ -151,14 +168,15 @@ def _rasterised(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tupl
         extent = [np.array([[x, y], [x + width, y + height]]) + np.array([left, top])]
     for polygon in shape.polygons:  # in sixteenths of a pixel
         cv2.fillPoly(covered, [np.rint(16 * (moved(polygon) - 0.5)).astype(np.int32)], 1, shift=4)
-    corners = moved(np.reshape(shape.box, (2, 2)) if shape.box else np.concatenate(extent)).clip(0, size[::-1])
-    near = corners.min(axis=0)
-    far = corners.max(axis=0)
-    if not (far > near).all():
+    points = np.reshape(shape.box, (2, 2)) if shape.box else np.concatenate(extent)
+    corners = moved(points).clip(0, size[::-1])
+    top_left = corners.min(axis=0)
+    bottom_right = corners.max(axis=0)
+    if not (bottom_right > top_left).all():
         raise BadInputError("it has no area inside the picture")
     if not (shape.patch or shape.polygons):
-        covered[round(near[1]) : round(far[1]), round(near[0]) : round(far[0])] = 1
-    return covered.view(bool), tuple(np.concatenate([near, far - near]).round(2).tolist())
+        covered[round(top_left[1]) : round(bottom_right[1]), round(top_left[0]) : round(bottom_right[0])] = 1
+    return covered.view(bool), tuple(np.concatenate([top_left, bottom_right - top_left]).round(2).tolist())
 
 
 def _from_class_mask(values: np.ndarray, canvas: Canvas, classes: Classes) -> Labels:
@@ -172,6 +190,7 @@ def _from_class_mask(values: np.ndarray, canvas: Canvas, classes: Classes) -> La
     mask = _warped(lookup[values.clip(0, UNLABELLED)], matrix, canvas.shape, UNLABELLED)
     instances = []
     for class_id in sorted(set(lookup[present].tolist()) - {UNLABELLED}):
-        regions = cv2.connectedComponentsWithStats((mask == class_id).view(np.uint8))[2][1:].tolist()
+        _, _, stats, _ = cv2.connectedComponentsWithStats((mask == class_id).view(np.uint8))
+        regions = stats[1:].tolist()  # the first is the background
         instances += [Instance(class_id, tuple(map(float, box)), ()) for *box, area in regions if area >= _MIN_REGION]
     return Labels(mask, instances)

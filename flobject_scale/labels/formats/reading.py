@@ -26,7 +26,11 @@ _LEVELS_UP = 2  # from labels/train to data.yaml
 def read_annotations(
     uri: str, access: Access, complain: Complain, listed: ClassList | None = None
 ) -> Iterator[Annotation]:
-    """Yield the annotations in a file or a folder: XML and JSON files, or else YOLO's text files, or else masks."""
+    """Yield the annotations in a file or a folder, in whichever format it turns out to have.
+
+    XML and JSON files come first. If none of those can be read, YOLO's text files are tried, and then class masks.
+    `listed` names YOLO's classes, in place of any list beside the labels.
+    """
     storage = storage_for(uri, access)
     files = list(storage.find([uri]).values()) or sorted(storage.walk(uri))
     documents = _ending_in(files, (".xml", ".json"))
@@ -50,7 +54,7 @@ def read_annotations(
         for path, text in yolo_texts.items():
             class_list = listed if listed and listed.names else list_near(posixpath.dirname(path))
             yield read_yolo(text, path, class_list, complain)
-    # Beside many masks, a stray document is no reason to pass them over. Beside one each, they are the images.
+    # With an unreadable document for each picture, the pictures are images. With fewer, they are taken for masks.
     elif not understood and len(documents) < len(masks):
         yield from _mask_annotations(masks, access)
     elif not documents:
@@ -82,17 +86,20 @@ def _mask_annotations(files: Sequence[Info], access: Access) -> Iterator[Annotat
 
 
 def _yolo_texts(files: Sequence[Info], access: Access, complain: Complain) -> dict[str, str]:
-    """Return the texts that are YOLO's, by their paths, unless all are empty. Others may be lists or notes."""
+    """Read the text files that hold YOLO's labels, by path. Return nothing if all of those are empty."""
     texts = {}
     for file in files:
         with skipping(complain, file.uri):
             texts[file.uri] = decoded_text(read_whole(file, ANNOTATIONS, access))
-    own = {uri: text for uri, text in texts.items() if is_yolo(text) and not uri.lower().endswith(_CLASS_LISTS)}
-    return own if any(map(str.strip, own.values())) else {}
+    labels = {uri: text for uri, text in texts.items() if is_yolo(text) and not uri.lower().endswith(_CLASS_LISTS)}
+    return labels if any(map(str.strip, labels.values())) else {}
 
 
 def _class_list_near(uri: str, files: Sequence[Info], access: Access, folder: str) -> ClassList:
-    """Return the nearest list in or above a folder of labels, or else the only one elsewhere among the files."""
+    """Read the class list for a `folder` of YOLO's labels: the nearest in or above it, or else the only one anywhere.
+
+    `uri` is the path that the user gave, and `files` are all that lie under it.
+    """
     places = []
     levels = _LEVELS_UP + max(folder.count("/") - uri.count("/"), 0)
     for _ in range(levels + 1):
@@ -103,8 +110,10 @@ def _class_list_near(uri: str, files: Sequence[Info], access: Access, folder: st
         places += elsewhere
     for place in places:
         is_above_bucket = place.startswith("s3:") and place.count("/") <= 2
-        if "/" in place and not is_above_bucket and (found := storage_for(uri, access).find([place])):
-            return read_yolo_names(decoded_text(read_whole(found[place], CLASS_NAMES, access)), place)
+        if "/" not in place or is_above_bucket:
+            continue
+        if file := storage_for(uri, access).find([place]).get(place):
+            return read_yolo_names(decoded_text(read_whole(file, CLASS_NAMES, access)), place)
     raise UsageError(f"YOLO's labels in {uri} have no data.yaml or classes.txt beside them; name it with --classes")
 
 
@@ -114,10 +123,10 @@ def _class_mask(access: Access, file: Info, colours: Mapping[int, int]) -> np.nd
 
 def _labelme_mask(access: Access, document: str, name: str) -> bytes:
     """Read a LabelMe mask from Masks/FOLDER, as the web tool keeps it, or from Masks beside the XML, as exports do."""
-    *above, parent, folder = ("//" + posixpath.dirname(document)).split("/")
-    here = posixpath.dirname(document)
+    here = posixpath.dirname(document)  # in the web tool's layout, ROOT/Annotations/FOLDER
+    above, _, folder = here.rpartition("/")
+    root, _, parent = above.rpartition("/")
     name = posixpath.basename(name)
-    root = "/".join(above)[2:]
     places = [
         f"{here}/Masks/{name}",
         f"{root}/Masks/{folder}/{name}",
@@ -125,6 +134,6 @@ def _labelme_mask(access: Access, document: str, name: str) -> bytes:
         f"{here}/{name}",
     ]
     for place in places:
-        if found := storage_for(document, access).find([place]):
-            return read_whole(found[place], ANNOTATIONS, access)
+        if file := storage_for(document, access).find([place]).get(place):
+            return read_whole(file, ANNOTATIONS, access)
     raise BadInputError(f"its mask {name} is not in a Masks folder beside the annotations")

@@ -34,14 +34,21 @@ class Shape:
     flags: frozenset[str] = frozenset()
 
     def turn(self, degrees: float) -> None:
-        """Rotate it clockwise about its middle. A box becomes a polygon."""
-        if degrees % 360 and (self.box or self.polygons):
-            outline = self.polygons[0] if self.polygons else np.take(self.box or (), [[0, 1], [2, 1], [2, 3], [0, 3]])
-            middle = (outline.min(axis=0) + outline.max(axis=0)) / 2
-            angle = np.radians(degrees)
-            rotation = [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
-            self.polygons = [(outline - middle) @ rotation + middle]
-            self.box = None
+        """Rotate the shape clockwise about its middle. A box becomes a polygon."""
+        if degrees % 360 == 0:
+            return
+        if self.polygons:
+            outline = self.polygons[0]
+        elif self.box:
+            left, top, right, bottom = self.box
+            outline = np.array([[left, top], [right, top], [right, bottom], [left, bottom]])
+        else:
+            return
+        middle = (outline.min(axis=0) + outline.max(axis=0)) / 2
+        angle = np.radians(degrees)
+        rotation = [[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]]
+        self.polygons = [(outline - middle) @ rotation + middle]
+        self.box = None
 
 
 @dataclass
@@ -60,7 +67,7 @@ class Annotation:
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """Blame a part of a record for whatever goes wrong in the block, in words that its author would understand."""
+    """Turn a parsing error in the block into a `BadInputError` that names `what`, the part of the record at fault."""
     try:
         yield
     except KeyError as error:
@@ -85,7 +92,7 @@ def is_unicode(text: str) -> bool:
 
 
 def numbers_in(values: Iterable[Any], what: str) -> np.ndarray:
-    """Return finite numbers, from themselves or their texts."""
+    """Convert numbers or their texts to an array of finite floats. A decimal comma is allowed. Errors name `what`."""
     with reading(what):
         numbers = np.array([value.replace(",", ".") if isinstance(value, str) else value for value in values], float)
     if not np.isfinite(numbers).all():

@@ -24,6 +24,8 @@ MAX_IMAGES = 200_000
 
 @dataclass(frozen=True)
 class AnnotatedSet:
+    """The paths that a user gives for one set: its annotations and images, and up to three optional lists."""
+
     annotations: str
     images: str
     classes: str | None = None
@@ -33,13 +35,13 @@ class AnnotatedSet:
     def read(
         self, images: list[str], known: dict[str, int], access: Access, complain: Complain
     ) -> tuple[dict[str, Annotation], Classes]:
-        """Return each image's annotation, and the known classes along with those that the set's own files name."""
-        synonyms = read_synonyms(_read_text(self.synonyms, CLASS_NAMES, access), self.synonyms) if self.synonyms else {}
-        listed = (
-            read_class_list(_read_text(self.classes, CLASS_NAMES, access), self.classes)
-            if self.classes
-            else ClassList()
-        )
+        """Return the set's annotations by image, and its classes: the store's `known` ones and those that it lists."""
+        synonyms = {}
+        if self.synonyms:
+            synonyms = read_synonyms(_read_text(self.synonyms, CLASS_NAMES, access), self.synonyms)
+        listed = ClassList()
+        if self.classes:
+            listed = read_class_list(_read_text(self.classes, CLASS_NAMES, access), self.classes)
         annotations = self._by_image(images, listed, access, complain)
         # YOLO's ids give way to the store's, as COCO's do.
         if any(annotation.is_relative for annotation in annotations.values()):
@@ -51,41 +53,49 @@ class AnnotatedSet:
     ) -> dict[str, Annotation]:
         """Return the annotation of each wanted image. Where two files describe one image, the first is taken."""
         finder = ImageFinder(images)
-        found = dict[str, Annotation]()
+        by_image = dict[str, Annotation]()
         wanted = set(self._wanted(finder, access, complain)) if self.only else None
         annotations = read_annotations(absolute(self.annotations), access, complain, listed)
         for annotation, image in _with_images(annotations, finder):
             if isinstance(image, BadInputError):
                 if wanted is None:
                     complain(f"{annotation.origin}: {image}")
-                continue
-            if (wanted is None or image in wanted) and found.setdefault(image, annotation) is not annotation:
-                complain(f"{annotation.origin}: {found[image].origin} already describes {image}")
-        for image in sorted((wanted or set()) - found.keys()):
+            elif image in by_image:
+                complain(f"{annotation.origin}: {by_image[image].origin} already describes {image}")
+            elif wanted is None or image in wanted:
+                by_image[image] = annotation
+        for image in sorted((wanted or set()) - by_image.keys()):
             complain(f"{image}: it has no annotation")
-        if len(found) > MAX_IMAGES:
+        if len(by_image) > MAX_IMAGES:
             raise UsageError(
-                f"{len(found):,} images are annotated, and the limit is {MAX_IMAGES:,}; choose with --only"
+                f"{len(by_image):,} images are annotated, and the limit is {MAX_IMAGES:,}; choose with --only"
             )
-        for image in [image for image in found if not is_unicode(image)]:
-            del found[image]
-            problem = f"{os.fsencode(image).decode(errors='backslashreplace')}: its name is not UTF-8; rename it"
-            if not found:
-                raise BadInputError(f"no annotation was usable; {problem}")
-            complain(problem)
-        return dict(sorted(found.items()))
+        _drop_bad_names(by_image, complain)
+        return dict(sorted(by_image.items()))
 
     def _wanted(self, finder: ImageFinder, access: Access, complain: Complain) -> Iterator[str]:
         """Yield the images that the `only` list names. A line is an image's name, or starts with one."""
         for number, line in enumerate(_read_text(self.only or "", LIST, access).splitlines(), 1):
             if name := line.strip(' \t,;"'):
-                names = [name, re.split(r'[,;\t"]', name)[0], name.split()[0]]
+                first_cell = re.split(r'[,;\t"]', name)[0]
+                first_word = name.split()[0]
+                names = [name, first_cell, first_word]
                 if "/" in name:  # the line may go on with another path, whose stem the whole line would have
                     names.reverse()
                 try:
                     yield finder.find(names)
                 except BadInputError as error:
                     complain(f"{self.only}, line {number} ({name}): {error}")
+
+
+def _drop_bad_names(by_image: dict[str, Annotation], complain: Complain) -> None:
+    """Remove the images whose names are not UTF-8. It is an error if that leaves none."""
+    for image in [image for image in by_image if not is_unicode(image)]:
+        del by_image[image]
+        problem = f"{os.fsencode(image).decode(errors='backslashreplace')}: its name is not UTF-8; rename it"
+        if not by_image:
+            raise BadInputError(f"no annotation was usable; {problem}")
+        complain(problem)
 
 
 def _with_images(
@@ -106,13 +116,14 @@ def _with_images(
 
 
 def _are_binary(annotations: Iterable[Annotation], listed: ClassList) -> bool:
-    """Tell whether they are masks in black and white. White is then an object, and not the void that it usually is."""
+    """Tell whether all annotations are black and white masks. White then means an object, and not "void"."""
     has_white = False
     for annotation in annotations:
         if not annotation.class_mask:
             return False
         with suppress(BadInputError, UnavailableError):
-            if not _is_black_and_white(values := annotation.class_mask(listed.colours)):
+            values = annotation.class_mask(listed.colours)
+            if not _is_black_and_white(values):
                 return False
             has_white |= bool((values == VOID).any())
     if not has_white or listed.colours:
@@ -134,7 +145,8 @@ def _is_black_and_white(values: np.ndarray) -> bool:
         return True
     if values.max() != VOID or not values[is_grey].min() < VOID // 2 < values[is_grey].max():
         return False
-    return bool(cv2.morphologyEx(values.astype(np.uint8), cv2.MORPH_GRADIENT, np.ones((5, 5)))[is_grey].all())
+    local_range = cv2.morphologyEx(values.astype(np.uint8), cv2.MORPH_GRADIENT, np.ones((5, 5)))  # 0 where it is flat
+    return bool(local_range[is_grey].all())
 
 
 def _read_text(name: str, limit: Limit, access: Access) -> str:

@@ -8,25 +8,27 @@ _LAST_WORD = re.compile(r"[\W_]+[^\W\d_][^\W_]*$")
 
 
 def split_suffixes(masks: Collection[str], images: Collection[str]) -> dict[str, tuple[str, str]]:
-    """Return the image's stem and the suffix for each mask's stem that has them.
+    """Split masks' stems into an image's stem and a suffix, as `a_seg` into `a` and `_seg`. Others are left out.
 
-    A suffix counts if it pairs two masks with images, or the only mask that there is. A mask that ends in several
-    takes the commonest, so that `a_1_seg` is not given to `a` just because `a_1` is missing.
+    A suffix counts if it pairs two masks or more with images, or if it is a word and gives the only pairing. A mask
+    that ends in several takes the commonest, so that `a_1_seg` is not given to `a` just because `a_1` is missing.
     """
-    uses = Counter(suffix for mask in masks for stem, suffix in _splits(mask) if stem in images)
-    is_alone = uses.total() == 1
-    found = {}
+    uses = Counter[str]()  # for each suffix, the masks that it pairs with an image
     for mask in masks:
-        shared = [
-            (stem, suffix)
-            for stem, suffix in _splits(mask)
-            if uses[suffix] > 1 or (is_alone and uses[suffix] and _LAST_WORD.search(suffix))
-        ]
-        if shared:
-            stem, suffix = max(shared, key=lambda split: (uses[split[1]], len(split[0])))
+        uses.update(suffix for stem, suffix in _splits(mask) if stem in images)
+    if uses.total() == 1:
+        accepted = {suffix for suffix in uses if _LAST_WORD.search(suffix)}
+    else:
+        accepted = {suffix for suffix, count in uses.items() if count > 1}
+
+    splits = {}
+    for mask in masks:
+        candidates = [(stem, suffix) for stem, suffix in _splits(mask) if suffix in accepted]
+        if candidates:
+            stem, suffix = max(candidates, key=lambda split: (uses[split[1]], len(split[0])))
             if stem in images:
-                found[mask] = stem, suffix
-    return found
+                splits[mask] = stem, suffix
+    return splits
 
 
 def without_shared_suffix(images: Collection[str]) -> dict[str, str]:

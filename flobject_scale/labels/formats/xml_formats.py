@@ -43,7 +43,7 @@ def read_xml(data: bytes, uri: str, find_mask: Callable[[str], bytes], complain:
     except ParseError as error:
         raise BadInputError("it is not well-formed XML at line {}, column {}".format(*error.position)) from None
     for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
+        element.tag = element.tag.rpartition("}")[2].lower()  # without its namespace
     if root.tag not in ("annotation", "annotations"):
         raise BadInputError("it is not the XML of LabelMe, Pascal VOC or CVAT")
     if root.tag == "annotations":
@@ -56,7 +56,8 @@ def _annotation(root: Element, uri: str, find_mask: Callable[[str], bytes], comp
     shapes = []
     objects = [(n, element) for n, element in enumerate(root.findall("object"), 1) if not _is_set(element, "deleted")]
     for number, element in objects:
-        with skipping(complain, origin := f"{uri}, object {number} ({_text(element, 'name')})"):
+        origin = f"{uri}, object {number} ({_text(element, 'name')})"
+        with skipping(complain, origin):
             shapes.append(_shape(element, find_mask, skipping(complain, f"the outline in {origin}")))
     size = _size(root, "imagesize/ncols", "imagesize/nrows") or _size(root, "size/width", "size/height")
     # Files are often renamed together with their images, and the tag inside then goes stale.
@@ -65,7 +66,7 @@ def _annotation(root: Element, uri: str, find_mask: Callable[[str], bytes], comp
 
 
 def _shape(element: Element, find_mask: Callable[[str], bytes], skip_bad_outline: AbstractContextManager) -> Shape:
-    """Read an object. A bad polygon is skipped if there is a good box."""
+    """Read a LabelMe or VOC object: a mask, a box or a polygon. A bad polygon is skipped if there is a good box."""
     name, flags = _name_and_flags(element)
     shape = Shape(name, flags=flags)
     if element.find("segm") is not None:
@@ -128,10 +129,12 @@ def _size(root: Element, *paths: str) -> tuple[int, int] | None:
 
 
 def _corners(element: Element, path: str) -> np.ndarray:
+    """Read the box under a path, as [[xmin, ymin], [xmax, ymax]]."""
     return _numbers(element, path, "xmin", "ymin", "xmax", "ymax").reshape(2, 2)
 
 
 def _numbers(element: Element, path: str, *names: str) -> np.ndarray:
+    """Read the numbers in the named children of the box under a path."""
     return numbers_in((_text(element, f"{path}/{name}") for name in names), "box")
 
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+import numpy as np
+
 from flobject_scale.errors import BadInputError
 from flobject_scale.labels.formats.class_lists import ClassList
 from flobject_scale.labels.formats.records import (
@@ -24,6 +26,7 @@ def is_yolo(text: str) -> bool:
 
 
 def read_yolo(text: str, uri: str, listed: ClassList, complain: Complain) -> Annotation:
+    """Read one image's text file, which has a line for each object. `listed` names the class ids."""
     annotation = Annotation(uri, [uri], ids={name: number for number, name in listed.names.items()}, is_relative=True)
     for number, line in enumerate(text.splitlines(), 1):
         if line.strip(" \t,;") and not line.lstrip().startswith("#"):
@@ -42,9 +45,11 @@ def _shape(line: str, names: Mapping[int, str], has_key_points: bool) -> Shape:
     if class_id not in names:
         raise BadInputError(f"its class is {cells[0]}, which the class list lacks")
     is_box = has_key_points or len(values) in (4, 5)  # a detector adds its score
-    points = points_of(values[:4] if is_box else values[: len(values) // 2 * 2], 2 if is_box else 3)
+    whole_points = values[: len(values) // 2 * 2]
+    points = points_of(values[:4], least=2) if is_box else points_of(whole_points)
     if abs(points - 0.5).max() > 0.5 + _SLACK:
         raise BadInputError("its coordinates should be fractions of the image, from 0 to 1")
     if is_box:
-        return Shape(names[class_id], box=box_around(points[0] + [[-0.5], [0.5]] * points[1]))
+        middle, size = points
+        return Shape(names[class_id], box=box_around(np.array([middle - size / 2, middle + size / 2])))
     return Shape(names[class_id], [points])

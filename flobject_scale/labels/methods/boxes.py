@@ -21,7 +21,10 @@ _SMALLEST = 16  # pixels, of a window's side
 _GROWTH = 2**0.5  # from one length of side to the next
 _MAX_ASPECT = 4.1
 _STRIDE = 0.25  # between windows, as a share of their side
+_NMS_CANDIDATES = 300  # the best boxes, among which non-maximum suppression chooses
+_VOTING_IOU = 0.4  # from which a box is averaged into a better one
 _AXES = ((1, 0), (-1, 0), (0, 1), (0, -1))
+# The eight steps from a window to its neighbours, each as a shift and a growth along x and y.
 _MOVES = [(step, (0, 0)) for step in _AXES] + [((0, 0), step) for step in _AXES]
 
 
@@ -56,7 +59,9 @@ def adjacent(height: int, width: int) -> np.ndarray:
     neighbours = []
     for shift, growth in _MOVES:
         wanted = np.log(sizes * _GROWTH ** np.array(growth))
-        size = np.abs(wanted[:, None] - np.log(sizes)).sum(axis=2).argmin(axis=1)[size_of_box]  # the nearest to that
+        nearest_size = np.abs(wanted[:, None] - np.log(sizes)).sum(axis=2).argmin(axis=1)
+        size = nearest_size[size_of_box]  # of each box's neighbour
+        # In the grid of windows of that size, find the column and row with the box's middle, and shift from there.
         same_middle = np.rint((middles - sizes[size] / 2) / room[size] * last_step[size])
         steps = (same_middle + shift).clip(0, last_step[size])
         neighbours.append(first_of_size[size] + steps[:, 1] * (last_step[size, 0] + 1) + steps[:, 0])
@@ -73,7 +78,10 @@ class FeatureMap:
     """An integral image, from which the features of any box follow."""
 
     def __init__(self, picture: np.ndarray, further: np.ndarray | None = None) -> None:
-        """`further` has more channels, on any grid that covers the picture."""
+        """Compute an RGB picture's channels, and integrate them.
+
+        `further` is (rows, columns, n) more channels, on any grid that covers the picture.
+        """
         self.shape: tuple[int, int] = picture.shape[:2]
         cells = _gradients_and_colour(picture)
         if further is not None:
@@ -96,9 +104,15 @@ class FeatureMap:
 
 
 def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
-    """Return the channels: locally normalised gradient in 10 orientations, its strength, contrast and colour."""
+    """Return (height // 2, width // 2, 16) channels of an RGB picture.
+
+    0 to 9 are locally normalised gradients by orientation, and 10 is their strength. 11 is lightness, 12 and 13 are
+    how much lighter or darker a cell is than its surroundings, and 14 and 15 are Lab's colour axes.
+    """
     luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
-    magnitude, angle = cv2.cartToPolar(*(cv2.Sobel(luma, cv2.CV_32F, *axis, ksize=1) for axis in ((1, 0), (0, 1))))
+    gradient_x = cv2.Sobel(luma, cv2.CV_32F, 1, 0, ksize=1)
+    gradient_y = cv2.Sobel(luma, cv2.CV_32F, 0, 1, ksize=1)
+    magnitude, angle = cv2.cartToPolar(gradient_x, gradient_y)
     rows = len(luma) // _STEP
     columns = luma.shape[1] // _STEP
     cells = np.zeros((rows, columns, CHANNELS), np.float32)
@@ -164,7 +178,9 @@ def nms(boxes: np.ndarray, scores: np.ndarray, most: int, apart: float = 0.25) -
 
     Each kept box is the weighted mean of those that nearly coincide with it (box voting).
     """
-    best = np.argpartition(-scores, 300)[:300] if len(scores) > 300 else np.arange(len(scores))
+    best = np.arange(len(scores))
+    if len(scores) > _NMS_CANDIDATES:
+        best = np.argpartition(-scores, _NMS_CANDIDATES)[:_NMS_CANDIDATES]
     best = best[np.argsort(-scores[best], kind="stable")]
     boxes = boxes[best]
     scores = scores[best]
@@ -173,7 +189,7 @@ def nms(boxes: np.ndarray, scores: np.ndarray, most: int, apart: float = 0.25) -
     kept = list[tuple[np.ndarray, float]]()
     while is_remaining.any() and len(kept) < most:
         first = is_remaining.argmax()
-        weights = (is_remaining & (overlap[first] > 0.4)) * np.exp(np.minimum(scores - scores[first], 0))
+        weights = (is_remaining & (overlap[first] > _VOTING_IOU)) * np.exp(np.minimum(scores - scores[first], 0))
         kept.append((weights @ boxes / weights.sum(), float(scores[first])))
         is_remaining &= overlap[first] < apart
     return kept

@@ -102,8 +102,10 @@ def detect_on_patches(
 
 def _detections(by_class: Iterable[list[tuple[np.ndarray, float]]], scored_share: float) -> Detections:
     """Merge each class's boxes and log odds into one list of probabilities, best first."""
-    found = [Detection(k, float(expit(odds)), box) for k, own in enumerate(by_class) for box, odds in own]
-    return Detections(sorted(found, key=lambda detection: -detection.score), scored_share)
+    detections = []
+    for position, scored_boxes in enumerate(by_class):
+        detections += [Detection(position, float(expit(odds)), box) for box, odds in scored_boxes]
+    return Detections(sorted(detections, key=lambda detection: -detection.score), scored_share)
 
 
 def _pruned(
@@ -122,7 +124,7 @@ def _pruned(
     appearance_odds = score(boxes[kept])
     for steps_left in range(_CLIMB_STEPS, 0, -1):
         odds = appearance_odds + _CONTEXT_WEIGHT * prior[kept]
-        # Without this, sky and road, which are easy, would be all the leads.
+        # Level the classes, or the climb would follow only the easy ones, such as sky and road.
         levelled = (odds - _LEVELLING * odds.max(axis=0)).max(axis=1)
         # A window that is not scored yet has the priority of its best scored neighbour.
         priority = np.full(len(boxes), -np.inf, np.float32)

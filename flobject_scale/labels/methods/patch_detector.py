@@ -97,12 +97,12 @@ class PatchDetector:
         self, similarity: np.ndarray, shape: tuple[int, ...], objects: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return a box and log odds for each peak of the (rows, columns) similarity to the template."""
-        found = list(islice(peaks(similarity), _MOST_PEAKS))
-        boxes = np.array([box.pixels(shape[1], shape[0]) for box, _ in found], np.float32)
+        strongest = list(islice(peaks(similarity), _MOST_PEAKS))
+        boxes = np.array([box.pixels(shape[1], shape[0]) for box, _ in strongest], np.float32)
         for box, ious in zip(boxes, overlaps(boxes, objects), strict=True):
             if ious.max(initial=0) > _SAME_OBJECT:  # a discovered object's outline follows the picture's edges
                 box[:] = objects[ious.argmax()]
-        return boxes, np.array([self._log_odds(remaining) for _, remaining in found])
+        return boxes, np.array([self._log_odds(remaining) for _, remaining in strongest])
 
     def _log_odds(self, similarity: np.ndarray) -> float:
         """Return the log odds that the class is present, from its patches' similarity to the template."""
@@ -121,6 +121,7 @@ class PatchDetector:
         random = np.random.default_rng(0)
         ordered = sorted(examples, key=lambda example: not len(example.boxes))
         heads = [_learn_segmentation_head(ordered[half::2], random) for half in (0, 1)]
+        # The more images the networks have met, the less the template may overrule them.
         trust = np.log(labelled_images / _MANY_IMAGES) / np.log(_SAFE_IMAGES / _MANY_IMAGES)
         return cls(template, _LIKELY_SIMILARITY * max(1 - trust, 0), heads, _learn_box_head(ordered, heads, random))
 
@@ -167,7 +168,10 @@ def _exemplar_lda(positives: Sequence[Example], negatives: Sequence[Example]) ->
         return np.zeros(patches.shape[1], np.float32)
     whitened = np.linalg.solve(scatter / count + _RIDGE * np.eye(len(means[0])), np.transpose(means)).T
     total = whitened.sum(axis=0)
-    held_out = [_mean_of_best(inside @ unit(total - own)) for inside, own in zip(object_patches, whitened, strict=True)]
+    held_out = [
+        _mean_of_best(inside @ unit(total - left_out))
+        for inside, left_out in zip(object_patches, whitened, strict=True)
+    ]
     level = float(np.mean(held_out)) if len(means) > 1 else _USUAL_LEVEL
     return unit(total) / np.float32(max(level, 0.25) ** 0.5)
 
@@ -201,7 +205,10 @@ def _learn_segmentation_head(examples: Sequence[Example], random: np.random.Gene
 def _learn_box_head(
     examples: Sequence[Example], segmentation_heads: Sequence[Perceptron], random: np.random.Generator
 ) -> Perceptron | None:
-    """Train a network to score a proposal and regress its corners. Return None if no proposal fits a true box."""
+    """Train a network to score a proposal and regress its corners. Return None if no proposal fits a true box.
+
+    One segmentation head learnt from the even examples, and one from the odd. Each example is given to the other.
+    """
     samples = [
         _box_samples(example, segmentation_heads[1 - number % 2], random) for number, example in enumerate(examples)
     ]
@@ -258,8 +265,9 @@ def _proposals(probabilities: np.ndarray) -> np.ndarray:
         areas = stats[1:, cv2.CC_STAT_AREA]
         strengths = np.bincount(labels.ravel(), probabilities.ravel())[1:] / areas**0.8
         rows.append(np.column_stack([stats[1:, :4], np.full(len(areas), number), strengths])[areas > _LEAST_PIXELS])
-    every = np.concatenate(rows, dtype=np.float32)
-    return every[np.argsort(-every[:, 5])[:_MOST_PROPOSALS], :5]
+    regions = np.concatenate(rows, dtype=np.float32)  # each has a box, a level and a strength
+    strongest = np.argsort(-regions[:, 5])[:_MOST_PROPOSALS]
+    return regions[strongest, :5]
 
 
 def _box_features(boxes: np.ndarray, proposals: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
@@ -283,4 +291,5 @@ def _corners(boxes: np.ndarray) -> np.ndarray:
 
 
 def _mean_of_best(values: np.ndarray) -> float:
+    """Return the mean of the `_BEST_PATCHES` highest values."""
     return float(np.sort(values, axis=None)[-_BEST_PATCHES:].mean())

@@ -44,9 +44,9 @@ def log_densities(scenes: Sequence[Scene], classes: int, boxes: np.ndarray) -> n
     densities = np.empty((classes, len(boxes)), np.float32)
     for k in range(classes):
         # Student's t, whose mean and covariance are shrunk toward those of a usual box.
-        own = labelled[labels == k]
-        mean = (own.sum(axis=0) + 0.5 * _USUAL_BOX) / (len(own) + 0.5)
-        covariance = ((own - mean).T @ (own - mean) + 2 * np.diag(_USUAL_VARIANCE)) / (len(own) + 2)
+        of_class = labelled[labels == k]
+        mean = (of_class.sum(axis=0) + 0.5 * _USUAL_BOX) / (len(of_class) + 0.5)
+        covariance = ((of_class - mean).T @ (of_class - mean) + 2 * np.diag(_USUAL_VARIANCE)) / (len(of_class) + 2)
         whiten = np.linalg.inv(np.linalg.cholesky(covariance + np.diag(_LEAST_VARIANCE))).astype(np.float32)
         offsets = whiten @ (queries - mean.astype(np.float32)[:, None])
         peak = np.log(np.linalg.det(whiten) * (_TAILS + 2) / (_TAILS * 4 * np.pi**2))
@@ -55,6 +55,7 @@ def log_densities(scenes: Sequence[Scene], classes: int, boxes: np.ndarray) -> n
 
 
 def _with_log_sides(boxes: np.ndarray) -> np.ndarray:
+    """Replace the width and height of (n, 4) boxes by their logarithms."""
     return np.column_stack([boxes[:, :2], np.log(boxes[:, 2:])]).astype(np.float32)
 
 
@@ -87,19 +88,25 @@ def _log_predictive(
     """
     total = 0.0
     for number in range(len(labels)):
-        own = sums[labels[number]]
+        class_sums = sums[labels[number]]
         box = boxes[number]
-        kappa = _KAPPA + own[0]
+        kappa = _KAPPA + class_sums[0]
         volume = 1.0
         product = 1.0
         for axis in range(4):
-            mean = (_KAPPA * _MEAN + own[1 + axis]) / kappa
-            spread = (_NU * _SCALES[axis] + own[5 + axis] + _KAPPA * _MEAN**2 - kappa * mean**2) * (kappa + 1) / kappa
+            mean = (_KAPPA * _MEAN + class_sums[1 + axis]) / kappa
+            spread = (
+                (_NU * _SCALES[axis] + class_sums[5 + axis] + _KAPPA * _MEAN**2 - kappa * mean**2) * (kappa + 1) / kappa
+            )
             volume *= np.pi * spread
             product *= 1 + (box[axis] - mean) ** 2 / spread
-        share = (own[0] + _BETA) / (objects + number + len(sums) * _BETA)
-        total += gammas[int(own[0])] + np.log(share / np.sqrt(volume)) - (_NU + own[0] + 1) / 2 * np.log(product)
-        _add_box(own, box, 1.0)
+        share = (class_sums[0] + _BETA) / (objects + number + len(sums) * _BETA)
+        total += (
+            gammas[int(class_sums[0])]
+            + np.log(share / np.sqrt(volume))
+            - (_NU + class_sums[0] + 1) / 2 * np.log(product)
+        )
+        _add_box(class_sums, box, 1.0)
     for number in range(len(labels)):
         _add_box(sums[labels[number]], boxes[number], -1.0)
     return total
@@ -123,21 +130,21 @@ def _gibbs(
     for count in range(len(gammas)):
         gammas[count] = 4 * (math.lgamma((_NU + count + 1) / 2) - math.lgamma((_NU + count) / 2))
     for sweep, scene in np.ndindex(sweeps, scenes):
-        own_labels = labels[starts[scene] : starts[scene + 1]]
-        own_boxes = boxes[starts[scene] : starts[scene + 1]]
+        scene_labels = labels[starts[scene] : starts[scene + 1]]
+        scene_boxes = boxes[starts[scene] : starts[scene + 1]]
         if sweep:  # take the scene out of its cluster
             cluster = history[sweep - 1, scene]
             members[cluster] -= 1
-            objects[cluster] -= len(own_labels)
-            for number in range(len(own_labels)):
-                _add_box(sums[cluster, own_labels[number]], own_boxes[number], -1.0)
+            objects[cluster] -= len(scene_labels)
+            for number in range(len(scene_labels)):
+                _add_box(sums[cluster, scene_labels[number]], scene_boxes[number], -1.0)
         # Weigh each cluster that has members, and one empty one.
         fresh = members.argmin()
         peak = -np.inf
         for cluster in range(scenes):
             odds[cluster] = -np.inf
             if members[cluster] or cluster == fresh:
-                fit = _log_predictive(sums[cluster], objects[cluster], own_labels, own_boxes, gammas)
+                fit = _log_predictive(sums[cluster], objects[cluster], scene_labels, scene_boxes, gammas)
                 odds[cluster] = np.log(members[cluster] if members[cluster] else alpha) + fit
                 peak = max(peak, odds[cluster])
         # Draw one of them, by cumulative odds.
@@ -150,7 +157,7 @@ def _gibbs(
             cluster += 1
         history[sweep, scene] = cluster
         members[cluster] += 1
-        objects[cluster] += len(own_labels)
-        for number in range(len(own_labels)):
-            _add_box(sums[cluster, own_labels[number]], own_boxes[number], 1.0)
+        objects[cluster] += len(scene_labels)
+        for number in range(len(scene_labels)):
+            _add_box(sums[cluster, scene_labels[number]], scene_boxes[number], 1.0)
     return history

@@ -30,23 +30,26 @@ def fit_svm(positives: np.ndarray, negatives: np.ndarray, start: LinearSvm | Non
     centre = negatives[:500].sum(axis=0) / max(len(negatives[:500]), 1)
     balance = np.clip(2000 / len(positives), 1, 10)
 
-    def least_squares(*inside: np.ndarray) -> LinearSvm:
-        signs = np.repeat(np.array([balance**0.5, -1], np.float32), list(map(len, inside)))
-        terms = np.column_stack([np.concatenate(inside) - centre, np.full(len(signs), _BIAS_SCALE, np.float32)])
+    def least_squares(plus: np.ndarray, minus: np.ndarray) -> LinearSvm:
+        """Fit a ridge regression that scores some rows +1 and others -1. The former weigh `balance` times as much."""
+        signs = np.repeat(np.array([balance**0.5, -1], np.float32), [len(plus), len(minus)])
+        centred = np.concatenate([plus, minus]) - centre
+        terms = np.column_stack([centred, np.full(len(signs), _BIAS_SCALE, np.float32)])
         terms *= np.abs(signs)[:, None]
         normal = (terms.T @ terms).astype(float) + _PENALTY * np.eye(terms.shape[1])
         solution = linalg.cho_solve(linalg.cho_factor(normal, check_finite=False), terms.T @ signs).astype(np.float32)
         return LinearSvm(solution[:-1], float(_BIAS_SCALE * solution[-1] - centre @ solution[:-1]))
 
     svm = start or least_squares(positives, negatives[:_FIRST_NEGATIVES])
-    for _ in range(_NEWTON_STEPS - (start is None)):
+    steps_left = _NEWTON_STEPS if start else _NEWTON_STEPS - 1
+    for _ in range(steps_left):
         svm = least_squares(positives[svm.scores(positives) < 1.1], negatives[svm.scores(negatives) > -1.1])
     return svm
 
 
 def held_out_scores(positives: np.ndarray, negatives: np.ndarray, svm: LinearSvm) -> np.ndarray:
     """Score each positive by cross-validation. An SVM that has seen it is far too sure, most of all with few."""
-    negatives = negatives[svm.scores(negatives) > -1.4]
+    negatives = negatives[svm.scores(negatives) > -1.4]  # the others are too far from the margin to matter
     folds = np.array_split(np.arange(len(positives)), _FOLDS)
     return np.concatenate(
         [fit_svm(np.delete(positives, fold, axis=0), negatives, svm).scores(positives[fold]) for fold in folds]

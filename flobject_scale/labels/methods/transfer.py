@@ -58,16 +58,31 @@ def smoothest_labels(costs: np.ndarray, picture: np.ndarray, smoothness: float, 
     Neighbours of different classes pay a Potts penalty, which is lower across the picture's edges.
     """
     used_classes = np.flatnonzero(np.bincount(costs.argmin(axis=2).ravel()))
+    # Keep the classes that win somewhere, and pad them to whole vectors with classes that cannot win.
     unary = np.pad(costs[..., used_classes], ((0, 0), (0, 0), (0, -len(used_classes) % LANES)), constant_values=1e4)
-    down, across = (np.square(np.diff(picture.astype(np.float32), axis=axis)).sum(axis=2) for axis in (0, 1))
-    usual = 2 * (down.sum() + across.sum()) / max(down.size + across.size, 1) + 1e-6
-    down, across = (np.float32(smoothness) * (0.1 + np.exp(-step / usual)) / 1.1 for step in (down, across))
-    horizontal = vertical = np.zeros(unary.shape, np.float32)
+    down, across = _potts_penalties(picture, smoothness)
+    horizontal = vertical = np.zeros(unary.shape, np.float32)  # the messages that reach each pixel
     for _ in range(rounds):  # along the columns, and then along the rows of the transposed picture
         vertical = _messages(np.ascontiguousarray(unary + horizontal, np.float32), down)
         turned = np.ascontiguousarray((unary + vertical).swapaxes(0, 1), np.float32)
         horizontal = _messages(turned, np.ascontiguousarray(across.T)).swapaxes(0, 1)
     return used_classes[(unary + horizontal + vertical).argmin(axis=2)]
+
+
+def _potts_penalties(picture: np.ndarray, smoothness: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the cost of a change of class between rows, (height - 1, width), and columns, (height, width - 1).
+
+    It is `smoothness` between equal colours, and falls to a tenth of that with contrast, as in GrabCut.
+    """
+    colours = picture.astype(np.float32)
+    down = np.square(np.diff(colours, axis=0)).sum(axis=2)
+    across = np.square(np.diff(colours, axis=1)).sum(axis=2)
+    usual = 2 * (down.sum() + across.sum()) / max(down.size + across.size, 1) + 1e-6
+
+    def penalty(contrast: np.ndarray) -> np.ndarray:
+        return np.float32(smoothness) * (0.1 + np.exp(-contrast / usual)) / 1.1
+
+    return penalty(down), penalty(across)
 
 
 @kernel

@@ -20,6 +20,7 @@ from flobject_scale.store.folder import File
 
 if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
+    from flobject_scale.objects.head import Head
 
 
 @timed("train")
@@ -38,29 +39,35 @@ def train_model(
     """
     settings = settings or work.settings.train
     features = work.settings.features
-    if moving := work.catalogue.total(settings.eligible):
+    pairs = work.catalogue.total(settings.eligible)
+    if pairs:
         learn_vocabulary(work)
     vocabulary = current_vocabulary(work.state, features)
     old = model_file(work.state, features, name)
     checkpoints = work.state.of_kind(f"checkpoints/{name}")
-    if not (moving and vocabulary):
+    if pairs and vocabulary:
+        duplicates = work.state.newest("duplicates")
+        repeats_digest = str(duplicates.notes["repeats"]) if duplicates else ""
+        recipe = ModelRecipe.current(features, settings, vocabulary, work.corpus_digest + repeats_digest)
+        if _is_due(work, old, recipe, pairs, after_any_change=on_request or bool(checkpoints)):
+            _train(work, name, settings, vocabulary, str(recipe))
+            return
+    else:
         message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
         if on_request or (is_needed and not old):
             raise FlobjectError(message)
         work.progress.note(message)
-    else:
-        duplicates = work.state.newest("duplicates")
-        repeats_digest = str(duplicates.notes["repeats"]) if duplicates else ""
-        recipe = ModelRecipe.current(features, settings, vocabulary, work.corpus_digest + repeats_digest)
-        is_current = old and ModelRecipe.of(old) == recipe
-        is_good_enough = (
-            old and ModelRecipe.of(old).has_setup_of(recipe) and not work.has_outgrown(old.counts["available"], moving)
-        )
-        if not is_current and (on_request or checkpoints or not is_good_enough):
-            _train(work, name, settings, vocabulary, str(recipe))
-            return
-    if checkpoints:
+    if checkpoints:  # of an interrupted run that is no longer needed
         work.commit(drop=checkpoints)
+
+
+def _is_due(work: Work, old: File | None, recipe: ModelRecipe, pairs: int, *, after_any_change: bool) -> bool:
+    """Tell whether to train a model by `recipe` in place of `old`. The corpus now has `pairs` to train on."""
+    if old is None or not ModelRecipe.of(old).has_setup_of(recipe):
+        return True
+    if ModelRecipe.of(old) == recipe:
+        return False
+    return after_any_change or work.has_outgrown(old.counts["available"], pairs)
 
 
 def settings_for(work: Work, name: str, chosen: Choices) -> Train:
@@ -87,7 +94,6 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     from flobject_scale.encoders.sample import spread_sample
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.fit import fit_flda
-    from flobject_scale.objects.analyzer import Analyzer
     from flobject_scale.objects.training.head_fitting import learn_head
     from flobject_scale.objects.training.plan import Plan, put_plan, workers_for
 
@@ -96,7 +102,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     plan = work.state.newest(f"{place}/plan")
     if plan is None or plan.recipe != recipe:
         repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
-        plan = None
+        plan = None  # a new one is written below, once the workers are known to have enough memory
         sample = spread_sample(work, settings.eligible, settings.most_pairs(feature_set), repeats)
         if feature_set.has_tokens:
             cache_tokens(work, SAMPLED, sample.frames())
@@ -108,12 +114,27 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
             assert words
             plan = put_plan(work, sample, words, f"{place}/plan", recipe)
             work.commit([plan], work.state.of_kind(place))
-        # Compiled here, the kernel is cached for every worker on this machine, and the user hears about the wait.
+        # A trivial fit compiles the kernel here: the user hears of the wait, and this machine's workers find it cached.
         fit_flda([[0]], None, priors_of(settings), sweeps=1)
         model = _run_sampler(work, settings, plan, place)
         head = None
         if feature_set.trains_head:
             head = learn_head(work, plan, model.objectness, uses_motion=settings.method == "anchored")
+
+    file = _put_model(work, name, settings, vocabulary, plan, model, head)
+    replaced = [
+        old for old in work.state.of_kind(f"models/{name}") if ModelRecipe.of(old).feature_set == feature_set.name
+    ]
+    work.commit([file], replaced + work.state.of_kind(place))
+    if feature_set.has_tokens and not work.state.of_kind("checkpoints"):  # another model's plan may need the tokens
+        prune_sampled(work, set(sample.content_hash.tolist()))
+
+
+def _put_model(
+    work: Work, name: str, settings: Train, vocabulary: File, plan: File, model: "Model", head: "Head | None"
+) -> File:
+    """Write a trained model's file, with its plan's recipe and the figures of its training."""
+    from flobject_scale.objects.analyzer import Analyzer
 
     trained_with = work.settings.model_copy(update={"train": settings})
     data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with, head).to_bytes()
@@ -124,15 +145,9 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
         "sweeps": min(len(model.log_joint) * settings.sync_every, settings.sweeps),
     }
     notes = {"method": settings.method, "perplexity": model.perplexity[-1] if model.perplexity else None}
-    file = work.outbox.put(
-        f"models/{name}", "npz", data, recipe=recipe, inputs=[vocabulary], counts=counts, notes=notes
+    return work.outbox.put(
+        f"models/{name}", "npz", data, recipe=plan.recipe, inputs=[vocabulary], counts=counts, notes=notes
     )
-    replaced = [
-        old for old in work.state.of_kind(f"models/{name}") if ModelRecipe.of(old).feature_set == feature_set.name
-    ]
-    work.commit([file], replaced + work.state.of_kind(place))
-    if feature_set.has_tokens and not work.state.of_kind("checkpoints"):  # another's plan names the files
-        prune_sampled(work, set(sample.content_hash.tolist()))
 
 
 def _run_sampler(work: Work, settings: Train, plan: File, place: str) -> "Model":
@@ -161,7 +176,8 @@ def _run_sampler(work: Work, settings: Train, plan: File, place: str) -> "Model"
         word_counts, moving_counts = zip(*work.pool.map(count_words, tasks(0, [])), strict=True)
         model = Model(np.sum(word_counts, axis=0), priors_of(settings), np.sum(moving_counts, axis=0))
 
-    rounds = list(sweep_rounds(settings.sweeps, settings.sync_every))[len(model.log_joint) :]
+    rounds_done = len(model.log_joint)  # it has an entry for each
+    rounds = list(sweep_rounds(settings.sweeps, settings.sync_every))[rounds_done:]
     history: list[np.ndarray] = []  # the merged counts since the last checkpoint, from which a worker can replay
     with work.progress.task("train", sum(map(len, rounds)), "sweeps") as advance:
         for sweeps in rounds:

@@ -27,7 +27,8 @@ _SAMPLE_ARRAYS = Sample._fields[1:]  # all but its shards
 _BYTES_A_TOKEN = 12
 _TOKENS_A_SECOND = 4e7  # roughly, on one core, and allowing for a chain that settles early
 _PAIRS_A_WORKER = 2000  # with fewer, a round is too short to be worth another node
-_HELD_OUT_SHARE, _MAX_HELD_OUT = 20, 64  # one pair in twenty, up to this many
+_HELD_OUT_ONE_IN = 20  # pairs
+_MAX_HELD_OUT = 64
 
 
 class Plan(NamedTuple):
@@ -40,12 +41,16 @@ class Plan(NamedTuple):
 
     @classmethod
     def load(cls, folder: Folder, file: File) -> Self:
+        """Read the file that `put_plan` wrote."""
         arrays = tables.unpacked(folder.fetch(file))
         shards, words, tokens = _FILES.validate_json(arrays["files"].tobytes())
         return cls(Sample(shards, *(arrays[name] for name in _SAMPLE_ARRAYS)), words, tokens, arrays["held_out"])
 
     def words_of(self, folder: Folder, chosen: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield the flat words of the pairs at these positions, in the order of `Sample.by_shard`."""
+        """Yield the flat words of the pairs at the `chosen` positions, in the order of `Sample.by_shard`.
+
+        Learned words are computed from cached tokens. Classic words are read from the shards' features.
+        """
         cache = TokenCache(folder, self.tokens)
         for number, positions in self.sample.by_shard(chosen):
             shard = self.sample.shards[number]
@@ -65,7 +70,7 @@ def put_plan(work: Work, sample: Sample, words: Recipe, place: str, recipe: str)
     features = work.settings.features
     vocabulary_size = words.files[0].counts["words"]
     tokens = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
-    pairs = len(sample.row) - min(len(sample.row) // _HELD_OUT_SHARE, _MAX_HELD_OUT)
+    pairs = len(sample.row) - min(len(sample.row) // _HELD_OUT_ONE_IN, _MAX_HELD_OUT)
 
     held_out_positions = np.arange(pairs, len(sample.row))
     reading_order = (position for _, positions in sample.by_shard(held_out_positions) for position in positions)
@@ -92,6 +97,7 @@ def workers_for(sample: Sample, pool: Pool, settings: Train) -> Iterator[None]:
 
 
 def _check_memory(sample: Sample, needed: int, memory: int) -> None:
+    """Raise if training needs more bytes than the workers have, and say how many pairs would fit."""
     if needed > memory:
         fitting = max(int(0.9 * len(sample.row) * memory / needed), 1)
         raise FlobjectError(

@@ -87,6 +87,7 @@ def release_partitions() -> None:
 
 @lru_cache(maxsize=1)
 def _held(folder: Folder, plan: File) -> _Held:
+    """Return this worker's state for a plan. It lasts until another plan is asked for, or it is released."""
     return _Held(Plan.load(folder, plan))
 
 
@@ -117,7 +118,8 @@ def _load_partitions(task: Round, priors: Priors, now: int) -> _Held:
         number = partition_of_pair[position]
         new[number].fill(position - runs[number].start, words, motion)
     for file in task.saved:
-        if wanted := [number for number in new if file.counts["first"] <= number < file.counts["stop"]]:
+        wanted = [number for number in new if file.counts["first"] <= number < file.counts["stop"]]
+        if wanted:
             states = tables.unpacked(folder.fetch(file))
             for number in wanted:
                 new[number].tokens.state[:] = states[str(number)]
@@ -135,5 +137,6 @@ def _read_pairs(
         rows = plan.sample.row[positions]
         order = iter(positions.tolist())
         frames = tables.read_rows(folder, plan.sample.shards[number].file, [settings.flow_column], rows)
-        for flow in (flow for group in frames for flow in tables.arrays_in(group[0])):
-            yield next(order), next(words), flow
+        for group in frames:
+            for flow in tables.arrays_in(group[0]):
+                yield next(order), next(words), flow
