@@ -21,6 +21,9 @@ _ALWAYS = {
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes the node's address 127.0.0.1
     "RAY_AUTH_MODE": "token",
+    # Ray would start an idle process for each core, which our workers cannot use, as they have a runtime environment.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
 }
 _TOKEN = secrets.token_hex(32)  # one for the process, because Ray keeps the first that it sees
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
