@@ -64,8 +64,7 @@ def test_nodes_lost_in_extract_and_train_change_nothing(cluster, relay, s3, buck
     alone.run(source)
     (tmp_path / "list.csv").write_text("path\n" + "".join(f"{source}/clip{n}.mp4\n" for n in range(6)))
     (tmp_path / "my.toml").write_text("".join(f"{name} = {value!r}\n" for name, value in QUICK.items()))
-    for _ in range(2):
-        cluster.tell("add")
+    cluster.tell("have 2")
     relay.fault = outages = Outages(cluster, "/frames/", "/checkpoints/default/state/")
 
     result = submit(
@@ -83,63 +82,6 @@ def test_nodes_lost_in_extract_and_train_change_nothing(cluster, relay, s3, buck
     assert "py_modules" in jobs
     for secret in (KEYS["AWS_SECRET_ACCESS_KEY"], TOKEN["RAY_AUTH_TOKEN"]):
         assert secret not in jobs + log + result.stderr
-
-
-def test_a_node_without_keys_is_named_and_a_waiting_job_can_be_stopped(cluster, s3, bucket, corpus):
-    command = ["--", "extract", upload(s3, corpus, bucket, "films"), "--store", f"s3://{bucket}/store"]
-    cluster.tell("remove all")
-    job = submit(cluster, "--detach", *command).stdout.strip()
-    cluster.tell("add AWS_SECRET_ACCESS_KEY=wrong")
-    refused = submit(cluster, "--follow", job)
-    assert refused.returncode == 1
-    assert "cannot use the store" in refused.stderr
-    assert "Traceback" not in refused.stderr
-
-    cluster.tell("remove all")
-    waiting = submit(cluster, "--detach", *command).stdout.strip()
-    assert json.loads(submit(cluster, "--stop", waiting, "--json").stdout)["status"] == "stopped"
-    assert [line.split()[:2] for line in submit(cluster, "--list").stdout.splitlines()][-2:] == [
-        [job, "failed"],
-        [waiting, "stopped"],
-    ]
-
-
-def test_duplicates_clips_and_the_exit_status_come_through_a_job(cluster, s3, bucket, corpus, tmp_path):
-    (tmp_path / "films").mkdir()
-    for name in ("clip0.mp4", "clip1.mp4"):
-        shutil.copy(corpus / name, tmp_path / "films")
-    shutil.copy(corpus / "clip0.mp4", tmp_path / "films/twin.mp4")
-    films = upload(s3, tmp_path / "films", bucket, "films")
-    store = quick_store(tmp_path / "store")
-    store.extract(films)
-    for order in ("remove all", "add"):
-        cluster.tell(order)
-
-    def job(*words):
-        return submit(cluster, "--json", "--", *words, "--store=store", cwd=tmp_path)
-
-    found = job("duplicates")
-    assert found.returncode == 0, found.stderr
-    assert f"{films}/twin.mp4" in found.stdout
-
-    exported = job("export", "clips", "--out=clips", f"--source={films}/clip1.mp4")
-    assert exported.returncode == 0, exported.stderr
-    assert json.loads(exported.stdout)["written"] == len(list(tmp_path.glob("clips/**/*.mp4"))) == 1
-
-    s3.put_object(Bucket=bucket, Key="films/bad.mp4", Body=b"no video")
-    failed = job("extract", films)
-    assert failed.returncode == 1
-    assert json.loads(failed.stdout)["inputs"]["new_failed"] == 1
-
-
-def test_a_users_file_goes_with_its_job(cluster, store, tmp_path):
-    (tmp_path / "mine.py").write_text("def folder(frames): return [__file__] * len(frames)")
-    for order in ("remove all", "add"):
-        cluster.tell(order)
-    result = submit(cluster, "--json", "--", "compute", "mine.py:folder", "--store=store", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["frames"] == store.status().frames
-    assert str(tmp_path / "mine.py") not in {row["folder"] for row in rows(store, "columns")}
 
 
 POOL = """
@@ -162,14 +104,68 @@ with RayPool(None, "auto", Settings.of({"cluster.idle_seconds": 0.5}), Progress(
 
 
 def test_the_pool_asks_for_more_than_fits_lets_idle_workers_go_and_waits_for_no_gpu(cluster):
-    for order in ("remove all", "add", "add"):
-        cluster.tell(order)
+    cluster.tell("have 2")
     env = os.environ | TOKEN | {"RAY_ADDRESS": cluster.address}
     counts = json.loads(
         subprocess.run([sys.executable, "-c", POOL], env=env, stdout=subprocess.PIPE, check=True, timeout=120).stdout
     )
     assert counts[0] == 6
     assert counts[-1] == 1
+
+
+def test_duplicates_clips_and_the_exit_status_come_through_a_job(cluster, s3, bucket, corpus, tmp_path):
+    (tmp_path / "films").mkdir()
+    for name in ("clip0.mp4", "clip1.mp4"):
+        shutil.copy(corpus / name, tmp_path / "films")
+    shutil.copy(corpus / "clip0.mp4", tmp_path / "films/twin.mp4")
+    films = upload(s3, tmp_path / "films", bucket, "films")
+    store = quick_store(tmp_path / "store")
+    store.extract(films)
+    cluster.tell("have 1")
+
+    def job(*words):
+        return submit(cluster, "--json", "--", *words, "--store=store", cwd=tmp_path)
+
+    found = job("duplicates")
+    assert found.returncode == 0, found.stderr
+    assert f"{films}/twin.mp4" in found.stdout
+
+    exported = job("export", "clips", "--out=clips", f"--source={films}/clip1.mp4")
+    assert exported.returncode == 0, exported.stderr
+    assert json.loads(exported.stdout)["written"] == len(list(tmp_path.glob("clips/**/*.mp4"))) == 1
+
+    s3.put_object(Bucket=bucket, Key="films/bad.mp4", Body=b"no video")
+    failed = job("extract", films)
+    assert failed.returncode == 1
+    assert json.loads(failed.stdout)["inputs"]["new_failed"] == 1
+
+
+def test_a_users_file_goes_with_its_job(cluster, store, tmp_path):
+    (tmp_path / "mine.py").write_text("def folder(frames): return [__file__] * len(frames)")
+    cluster.tell("have 1")
+    result = submit(cluster, "--json", "--", "compute", "mine.py:folder", "--store=store", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["frames"] == store.status().frames
+    assert str(tmp_path / "mine.py") not in {row["folder"] for row in rows(store, "columns")}
+
+
+def test_a_node_without_keys_is_named_and_a_waiting_job_can_be_stopped(cluster, s3, bucket, corpus):
+    command = ["--", "extract", upload(s3, corpus, bucket, "films"), "--store", f"s3://{bucket}/store"]
+    cluster.tell("have 0")
+    job = submit(cluster, "--detach", *command).stdout.strip()
+    cluster.tell("add AWS_SECRET_ACCESS_KEY=wrong")
+    refused = submit(cluster, "--follow", job)
+    assert refused.returncode == 1
+    assert "cannot use the store" in refused.stderr
+    assert "Traceback" not in refused.stderr
+
+    cluster.tell("have 0")
+    waiting = submit(cluster, "--detach", *command).stdout.strip()
+    assert json.loads(submit(cluster, "--stop", waiting, "--json").stdout)["status"] == "stopped"
+    assert [line.split()[:2] for line in submit(cluster, "--list").stdout.splitlines()][-2:] == [
+        [job, "failed"],
+        [waiting, "stopped"],
+    ]
 
 
 def test_a_wrong_token_is_refused(cluster):

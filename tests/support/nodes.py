@@ -16,12 +16,16 @@ from tests.support.s3 import free_port
 
 @contextmanager
 def ray_cluster(environment, groups=None):
-    """A head that takes no tasks. `tell` takes "add [NAME=VALUE]", "remove" for the oldest, or "remove all".
+    """A head that takes no tasks. `tell` takes "add [NAME=VALUE]", "remove" for the oldest, or "have COUNT".
 
     With `groups`, {name: (resources of a node, most nodes)}, Ray's autoscaler adds the nodes, starting from none.
     """
     gcs_port, port, path = free_port(), free_port(), f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | environment | {"PATH": path, "RAY_worker_niceness": "0"}
+    env = (
+        os.environ
+        | environment
+        | {"PATH": path, "RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(
         [sys.executable, "-m", __name__, str(port), str(gcs_port), json.dumps(groups)],
@@ -50,19 +54,27 @@ def main():
     head = {"num_cpus": 0, "include_dashboard": True, "dashboard_port": int(sys.argv[1]), "_system_config": quick}
     if groups := json.loads(sys.argv[3]):
         head |= autoscaled_head(groups, sys.argv[2])
-    cluster, nodes = (
-        Cluster(initialize_head=True, head_node_args=head | small | {"gcs_server_port": int(sys.argv[2])}),
-        [],
-    )
-    for order, *variables in map(str.split, sys.stdin):
+    cluster = Cluster(initialize_head=True, head_node_args=head | small | {"gcs_server_port": int(sys.argv[2])})
+    nodes = []
+
+    def add(variables):
+        with environment(dict(variable.split("=") for variable in variables)):
+            folder = tempfile.mkdtemp(dir=os.environ.get("RAY_TMPDIR"))
+            nodes.append(cluster.add_node(num_cpus=1, temp_dir=folder, **small))
+
+    def remove():
+        cluster.remove_node(nodes.pop(0), allow_graceful=False)
+
+    for order, *words in map(str.split, sys.stdin):
         if order == "add":
-            with environment(dict(each.split("=") for each in variables)):
-                nodes.append(
-                    cluster.add_node(num_cpus=1, temp_dir=tempfile.mkdtemp(dir=os.environ.get("RAY_TMPDIR")), **small)
-                )
+            add(words)
         elif order == "remove":
-            for _ in range(len(nodes) if variables else 1):
-                cluster.remove_node(nodes.pop(0), allow_graceful=False)
+            remove()
+        elif order == "have":  # nodes that are there stay, since each takes seconds to start
+            while len(nodes) > int(words[0]):
+                remove()
+            while len(nodes) < int(words[0]):
+                add([])
         print("done", flush=True)
     family = psutil.Process().children(recursive=True)  # the autoscaler's nodes would outlive it
     cluster.shutdown()

@@ -33,20 +33,26 @@ def site(reference, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def window():
+    """One browser window for a module's tests. Opening one costs far more than a tab does."""
     from playwright.sync_api import expect, sync_playwright
 
     if not shutil.which("chromium"):
         pytest.skip("chromium is not installed")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        context = browser.new_context(ignore_https_errors=True)
+        context.new_page()  # the window would close with its last tab
+        yield context
 
 
 @pytest.fixture
-def page(browser):
+def page(window):
     """It fails a test that leaves a fault. `page.expected` takes the HTTP statuses that the test provokes."""
-    page, faults = browser.new_page(ignore_https_errors=True), []
+    window.clear_cookies()
+    page = window.new_page()
+    faults = []
     page.expected = []
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(str(error)))
