@@ -60,7 +60,7 @@ def _on_request(work: Work) -> None:
 
 def _frame_table(place: str) -> Derived:
     """Describe a table of single frames, which its own command fills."""
-    return Derived(place, (), _on_request, partial(table_files.forget_sources, place=place))
+    return Derived(place, (), _on_request, partial(table_files.delete_source_rows, place=place))
 
 
 def _drop_checkpoints(work: Work, _: Sequence[Source]) -> None:
@@ -89,7 +89,7 @@ DERIVED = (
     Derived("lexicon", (), encode_lexicon),
     Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames, cost=Costs.features),
     Derived("indexes", ("features",), update_indexes, forget_sources, Costs.index),
-    Derived("shots", (), update_shots, partial(table_files.forget_sources, place="shots"), Costs.shots),
+    Derived("shots", (), update_shots, partial(table_files.delete_source_rows, place="shots"), Costs.shots),
     Derived("probes", ("shots",), probe_sources),  # of sources that an earlier release stored
     # Training leaves repeats out.
     Derived("links", ("indexes", "probes"), _keep_duplicates_current, _forget_links),

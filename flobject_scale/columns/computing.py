@@ -9,7 +9,7 @@ from flobject_scale.columns.loading import UserFunction, load_function
 from flobject_scale.columns.table import ColumnTable
 from flobject_scale.errors import UsageError
 from flobject_scale.stages.filling import fill
-from flobject_scale.stages.table_files import forget_sources
+from flobject_scale.stages.table_files import delete_source_rows
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.column_tables import PLACE, StoredFunction, ValueTypes, stored_functions
 
@@ -69,7 +69,7 @@ def drop_column(work: Work, given: str, sources: Sequence[str]) -> int:
     if sources:
         wanted = list(work.catalogue.chosen_sources(sources))
         with work.writer.transaction():
-            forget_sources(work, wanted, place=place, reopens=True)
+            delete_source_rows(work, wanted, place=place, due_again=True)
     else:
         work.commit(drop=work.state.of_kind(place))
     remaining = sum(file.counts["rows"] for file in work.state.of_kind(place))

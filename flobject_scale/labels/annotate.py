@@ -20,7 +20,7 @@ from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import fill
 from flobject_scale.stages.frame_table import FrameTable
 from flobject_scale.stages.table import Context, Row
-from flobject_scale.stages.table_files import forget_sources
+from flobject_scale.stages.table_files import delete_source_rows
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.folder import File
 from flobject_scale.store.label_tables import ANNOTATIONS
@@ -110,7 +110,7 @@ def drop_annotations(work: Work, sources: Sequence[str]) -> int:
         work.commit(drop=work.state.of_kind("annotations"))
     elif wanted:
         with work.writer.transaction():
-            forget_sources(work, wanted, place="annotations", reopens=True)
+            delete_source_rows(work, wanted, place="annotations", due_again=True)
     return before - annotated_frames()
 
 

@@ -13,7 +13,7 @@ from flobject_scale.shots.joining import Part, parts_in, shots_from
 from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.stages.filling import fill
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, Row, frame_ids_at
-from flobject_scale.stages.table_files import forget_sources
+from flobject_scale.stages.table_files import delete_source_rows
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
@@ -70,7 +70,7 @@ class Shots(DerivedTable):
         """Drop the shots that these videos had before they were whole, or before their shard was merged."""
         if work.state.of_kind(self.place):
             videos = work.catalogue.sources.get_many(map(source_id_of, frame_ids))
-            forget_sources(work, videos.values(), place=self.place)
+            delete_source_rows(work, videos.values(), place=self.place)
 
 
 @timed("shots")

@@ -59,7 +59,7 @@ class FrameTable(DerivedTable):
 
     def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
         outdated = [file for file in self.files(work.state) if not self.is_current(file) and file.overlaps(*shard.span)]
-        delete_rows(work, outdated, pc.field("frame_id").isin(pa.array(frame_ids, pa.string())), reopens=True)
+        delete_rows(work, outdated, pc.field("frame_id").isin(pa.array(frame_ids, pa.string())), due_again=True)
 
 
 def _typical_frame(shot: list[Row]) -> Row:

@@ -46,24 +46,24 @@ def is_of_sources(sources: Collection[Source]) -> pc.Expression:
     return pc.utf8_slice_codeunits(pc.field("frame_id"), 0, tables.ID_LENGTH).isin(source_ids)
 
 
-def forget_sources(work: Work, sources: Collection[Source], *, place: str, reopens: bool = False) -> None:
+def delete_source_rows(work: Work, sources: Collection[Source], *, place: str, due_again: bool = False) -> None:
     """Delete the sources' rows from the files below a folder."""
     serials = serials_of(sources)
     files = [file for file in work.state.of_kind(place) if file.covers_any(serials)]
-    delete_rows(work, files, is_of_sources(sources), reopens=reopens)
+    delete_rows(work, files, is_of_sources(sources), due_again=due_again)
 
 
-def delete_rows(work: Work, files: Iterable[File], condition: pc.Expression, *, reopens: bool) -> None:
-    """Delete some rows. With `reopens`, their frames are due again; otherwise those are leaving the store."""
+def delete_rows(work: Work, files: Iterable[File], condition: pc.Expression, *, due_again: bool) -> None:
+    """Delete some rows. With `due_again`, their frames are due again; otherwise those are leaving the store."""
     changed = []
     for file in files:
         rows = tables.read(work.folder, file)
         kept = rows.filter(~condition)
         if len(kept) < len(rows):
-            is_needed = len(kept) or (coverage_of(file) and not reopens)  # an empty one still says what is complete
+            is_needed = len(kept) or (coverage_of(file) and not due_again)  # an empty one still says what is complete
             work.commit([put_successor(work.outbox, file, kept)] if is_needed else [], [file])
             changed.append(file)
-    if reopens:
+    if due_again:
         reopen(work, changed)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.names import LIKELY_SCORE
-from flobject_scale.stages.table_files import forget_sources
+from flobject_scale.stages.table_files import delete_source_rows
 from flobject_scale.store import tables
 from tests.support.films import shot, write_video
 from tests.support.stores import make_corpus, quick_store, rows
@@ -41,7 +41,7 @@ def names(store):
 def drop_objects(store):
     """Do as a new model does before it finds the objects again."""
     with store._editing() as work:
-        forget_sources(work, list(work.catalogue.sources.rows()), place="objects", reopens=True)
+        delete_source_rows(work, list(work.catalogue.sources.rows()), place="objects", due_again=True)
 
 
 def test_a_group_goes_with_videos_that_are_gone(store, tmp_path):

@@ -55,10 +55,10 @@ def forget_links(work: Work, sources: Sequence[Source]) -> None:
     fresh = _linked_ids(work, _fresh_link_files(work))
     connected = _connected_ids(pa.concat_tables([pairs.select(_SIDES), fresh]), removed)
     _reopen_sources_linked_to(work, removed, connected)
-    delete_rows(work, link_files(work.catalogue, connected), _involves(removed), reopens=False)
+    delete_rows(work, link_files(work.catalogue, connected), _involves(removed), due_again=False)
     were_paired = len(pairs.filter(_involves(removed))) > 0
     if were_paired or len(connected) > len(removed):
-        delete_rows(work, work.state.of_kind("comparisons"), _involves(removed), reopens=False)
+        delete_rows(work, work.state.of_kind("comparisons"), _involves(removed), due_again=False)
     if were_paired:
         prefer = remembered_preference(work.catalogue)
         evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=connected)
@@ -71,7 +71,7 @@ def _reopen_sources_linked_to(work: Work, removed: pa.Array, connected: pa.Array
     links = _linked_ids(work, link_files(work.catalogue, connected))
     linking = pc.unique(links.filter(pc.field("b_id").isin(removed) & ~pc.field("a_id").isin(removed))["a_id"])
     marks_a_piece_done = pc.field("b_id").is_null() & pc.field("a_id").isin(linking)
-    delete_rows(work, link_files(work.catalogue, linking), marks_a_piece_done, reopens=True)
+    delete_rows(work, link_files(work.catalogue, linking), marks_a_piece_done, due_again=True)
 
 
 def _is_settled(work: Work) -> bool:
