@@ -27,6 +27,7 @@ def main():
         settings = {"extract.every": sized(0.04, 1)}
         store = open_store(folder, features="classic", settings=settings, workers=0, quiet=True)
         store.extract(clips())
+        store.report()  # which every later command keeps current
         versions = count()
 
         def compute():

@@ -33,6 +33,12 @@ class ColumnError(FlobjectError):
     """A user's function has failed, or has given what cannot be stored."""
 
 
+class LostTaskError(FlobjectError):
+    """Every worker that tried one task has died."""
+
+    task: object = None
+
+
 class StorageError(FlobjectError):
     """A disk or S3 service failed. No input is to blame."""
 

@@ -236,8 +236,9 @@ def duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
 def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:
     """Forget sources, and make the shards that take their place as searchable as they were."""
     hand_on_labels(work, successors, lost)
-    for place in FRAME_TABLES:
-        hand_on_rows(work, successors, place=place)
+    for table in DERIVED_TABLES:
+        if table.is_by_frame:
+            hand_on_rows(work, successors, table)
     forget(work, lost)
     if since and work.serial > since:
         encode_frames(work, since)

@@ -12,7 +12,7 @@ from typing import Any
 from flobject_scale.cluster.pool import Pool, Result, Task
 from flobject_scale.cluster.session import session
 from flobject_scale.cluster.worker import UnusableGpuError, start_worker
-from flobject_scale.errors import FlobjectError
+from flobject_scale.errors import FlobjectError, LostTaskError
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 
@@ -162,10 +162,12 @@ class RayPool(Pool):
     def _report_loss(self, slot: _Slot) -> None:
         """Say that a worker was lost, or raise if its task has now cost too many."""
         if slot.losses + 1 == _ATTEMPTS:
-            raise FlobjectError(
-                f"{_ATTEMPTS} workers were lost on one task, perhaps for want of memory; "
+            error = LostTaskError(
+                f"{_ATTEMPTS} workers were lost on one task, from a crash in its code or for want of memory; "
                 "run the same command again, with a larger cluster.worker_gb or fewer --workers if it recurs"
             )
+            error.task = slot.task
+            raise error
         self._progress.note("a worker was lost; its task will run again")
 
     def _report_waiting(self) -> None:

@@ -91,22 +91,29 @@ def _stored_name(functions: Mapping[str, StoredFunction], given: str) -> str:
 
 
 def _compare_with_stored(work: Work, function: UserFunction, stored: StoredFunction) -> None:
-    """Say if the stored values are from another version or other code, and refuse those of another function."""
-    if stored.version != function.options.version:
+    """Say if the stored values are from another version or other code. Refuse to replace or add to a stranger's."""
+    version = function.options.version
+    dropping = f"`flobject compute {stored.name} --drop` deletes the stored values"
+    are_digests_known = bool(function.code_digest and stored.code_digests)
+    is_new_code = are_digests_known and function.code_digest not in stored.code_digests
+    if is_new_code and _short_module_name(function.origin) != _short_module_name(stored.origin):
+        raise UsageError(
+            f"the name {function.name} is taken by {stored.origin}, which has other code; "
+            f"rename this function, or else {dropping}"
+        )
+    if version.isdecimal() and stored.version.isdecimal() and int(version) < int(stored.version):
+        raise UsageError(
+            f"this is version {version} of {function.name}, and the store has version {stored.version}; "
+            f"use the newer code, or else {dropping}"
+        )
+    if version != stored.version:
         work.progress.note(
-            f"{function.name}: version {function.options.version} starts again. The values of version "
+            f"{function.name}: version {version} starts again. The values of version "
             f"{stored.version}, for {stored.frames:,} frames, are deleted when its first are stored"
         )
-        return
-    is_code_known = function.code_digest and stored.code_digests
-    if is_code_known and function.code_digest not in stored.code_digests:
-        if _short_module_name(function.origin) != _short_module_name(stored.origin):
-            raise UsageError(
-                f"the name {function.name} is taken by {stored.origin}, which has other code; rename this function, "
-                "or change its version to replace that one's values"
-            )
+    elif are_digests_known and stored.code_digests != {function.code_digest}:
         work.progress.note(
-            f"{function.name}: its code has changed, but not its version, so the values of {stored.frames:,} frames "
+            f"{function.name}: its code has changed, but not its version, so the values that the earlier code gave "
             "are kept; change the version to compute them again"
         )
 

@@ -1,5 +1,6 @@
 """Which names a user's column may have. Case does not tell names apart, as in SQL and on some disks."""
 
+import keyword
 import re
 from collections.abc import Iterable
 
@@ -31,6 +32,8 @@ def check_names(names: Iterable[object], taken: dict[str, str]) -> None:
                 f"a column cannot be named {name!r}; start with a letter, and use up to 64 letters, digits and "
                 "underscores. `column(name=...)` gives a function another name"
             )
+        if keyword.iskeyword(name):
+            raise UsageError(f"a column cannot be named {name}, which is a keyword in expressions; choose another")
         if name.lower() in taken:
             raise UsageError(f"the name {name} is taken by {taken[name.lower()]}; choose another")
         taken[name.lower()] = f"the column {name}"

@@ -61,7 +61,8 @@ class ColumnTable(FrameTable):
             failure = error
         notes = column_tables.type_notes(self.types)
         notes[column_tables.ORIGIN_NOTE] = self._function.origin
-        notes[column_tables.CODE_NOTE] = self._function.code_digest
+        if self._function.code_digest:
+            notes[column_tables.CODE_NOTE + self._function.code_digest] = 1
         return Result(tables.table_of(done, self.schema), notes=notes, failure=failure)
 
     def rows_for(self, context: Context, frames: pa.Table) -> Iterator[Row]:

@@ -92,6 +92,8 @@ def _number(value: float) -> float | None:
 
 def _vector(values: list[Any] | tuple[Any, ...]) -> np.ndarray:
     """Convert a flat list of numbers to (n,) float32."""
+    if not values:
+        raise BadValueError("an empty list; return None for no value")
     if not all(isinstance(value, int | float | np.number | np.bool_) for value in values):
         raise BadValueError("a list that is not flat, or not all numbers; flatten an array, or join texts into one")
     return np.array(values, np.float32)

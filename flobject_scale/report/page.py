@@ -1,5 +1,6 @@
 """Render the report, and keep the store's own copy up to date."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,6 +25,8 @@ _SHOWN_FRAMES = 8
 _PLOT_WIDTH = 400
 _PLOT_HEIGHT = 150
 _JPEG_QUALITY = 85
+_PICTURES = re.compile("<!-- pictures -->.*<!-- end of pictures -->", re.DOTALL)
+_KEEPING_PICTURES = ("compute",)  # commands that change nothing that the pictures show, and may take less time
 
 
 def is_current(folder: Folder, state: State) -> bool:
@@ -34,15 +37,15 @@ def is_current(folder: Folder, state: State) -> bool:
     return False
 
 
-def write_report(store: Reader, folder: Folder, out: str | None, choices: Choices) -> str:
-    """Write the report, by default into the store, and return where it is."""
+def write_report(store: Reader, folder: Folder, out: str | None, choices: Choices, kept_pictures: str = "") -> str:
+    """Write the report, by default into the store, and return where it is. `kept_pictures` is HTML to use again."""
     uri = absolute(out) if out else f"{folder.uri}/{REPORT}"
     if not uri.lower().endswith((".html", ".htm")):
         raise UsageError(f"{out} should name an .html file")
     storage = storage_for(uri, folder.access)
     before = store.state()
     try:
-        page = store.consistently(lambda catalogue: render(catalogue, choices))
+        page = store.consistently(lambda catalogue: render(catalogue, choices, kept_pictures))
     except DamagedStoreError:
         storage.write(uri, store.consistently(_brief_page))  # the verdict needs only the log
         raise
@@ -63,6 +66,7 @@ def keeping_current(
     Only `run` makes a report for a store that has none.
     """
     has_begun = False
+    kept_pictures = _current_pictures(store, folder) if command in _KEEPING_PICTURES else ""
 
     def begin() -> None:
         """Replace the report by one that says that a command has not finished."""
@@ -81,13 +85,24 @@ def keeping_current(
         yield begin
         if has_begun:
             with suppress(FlobjectError):  # its pictures may need weights that this command did not
-                progress.note(f"report: {write_report(store, folder, None, choices)}")
+                progress.note(f"report: {write_report(store, folder, None, choices, kept_pictures)}")
     finally:
         end_briefly()
 
 
-def render(catalogue: Catalogue, choices: Choices) -> bytes:
+def _current_pictures(store: Reader, folder: Folder) -> str:
+    """Return the HTML of the stored report's pictures, or "" unless that report is current."""
+    if not is_current(folder, store.state()):
+        return ""
+    pictures = _PICTURES.search(folder.read(REPORT).decode(errors="replace"))
+    return pictures[0] if pictures else ""
+
+
+def render(catalogue: Catalogue, choices: Choices, kept_pictures: str = "") -> bytes:
     """Return the full report as HTML, with training curves, topics, groups of objects and sample frames."""
+    if kept_pictures:
+        return _page(catalogue, _head(catalogue.state), {"kept_pictures": kept_pictures})
+
     from flobject_scale.encoders.builtin import model_file
     from flobject_scale.objects.analyzer import stored_analyzer
     from flobject_scale.report import gallery
@@ -165,6 +180,7 @@ def _page(catalogue: Catalogue, head: str, pictures: dict[str, Any], *, is_begin
         "status": status,
         "problems": _problems(status, is_beginning),
         "has_pictures": bool(pictures),
+        "kept_pictures": "",
         "now": time.time(),
     }
     return (head + templates.get_template("report.html").render(facts | pictures)).encode(errors="replace")

@@ -27,6 +27,7 @@ from flobject_scale.store.label_tables import shots_with
 if TYPE_CHECKING:
     from flobject_scale.shots.where import Where
 
+_WHOLLY_REPEATED = 0.99  # of a shot; what is left is only the rounding of its ends
 _MOST_LOCATED = 20_000  # sources; for more, it costs less to search everything and then discard
 
 
@@ -93,8 +94,12 @@ class FrameFilter:
         """
         shots = shots_within_limits(catalogue, filters, self.sources)
         if where:
-            if self.shots is not None:  # first, so that shots which are out anyway need no values
+            # Shots that are out anyway go first, so that they need no values.
+            if self.shots is not None:
                 shots = shots_with_parts(shots, self.shots)
+            if self.repeats:
+                repeated = self.repeats.share(*(shots[name].to_numpy() for name in ("source_id", "start", "end")))
+                shots = shots.filter(repeated < _WHOLLY_REPEATED)
             shots = where.passing_shots(shots, ignores_blank=True)
         parts = parts_of(shots)
         return parts if self.shots is None else parts_among(parts, self.shots)

@@ -95,6 +95,21 @@ class Columns:
         values |= self._computed_columns(frames, computed, [shard for shard, _ in chosen])
         return pa.table({name: values[name] for name in names})
 
+    def pending_shots(self, shots: pa.Table, name: str) -> pa.Array:
+        """Tell for each shot whether a user's column has yet to be computed for any of its frames."""
+        shards, frames = self._frames_in(shots, [])
+        pending = frames.filter(self._are_pending(frames, name, shards))
+        return pc.invert(_has_no_frame(len(shots), pending))
+
+    def pending_frames(self, chosen: Sequence[ShardRows], name: str) -> pa.ChunkedArray:
+        """Tell for each frame whether a user's column has yet to be computed for it."""
+        return self._are_pending(self._read_frames(chosen, []), name, [shard for shard, _ in chosen])
+
+    def _are_pending(self, frames: pa.Table, name: str, shards: Sequence[Shard]) -> pa.ChunkedArray:
+        """Flag the frames of those shards that are not blank, and that a column has no row for."""
+        done = column_values(self.catalogue, [name], _serials_of(shards))["frame_id"]
+        return pc.invert(pc.or_(frames["blank"], pc.is_in(frames["frame_id"], done.combine_chunks())))
+
     def are_blank(self, shots: pa.Table) -> pa.Array:
         """Tell for each shot whether all of its frames are blank."""
         _, frames = self._frames_in(shots, [])
@@ -134,8 +149,7 @@ class Columns:
         """Return users' columns for frames of those shards, with null where one has not been computed."""
         if not names:
             return {}
-        serials = sorted(serial for shard in shards for serial in range(*shard.span))
-        values = column_values(self.catalogue, names, serials)
+        values = column_values(self.catalogue, names, _serials_of(shards))
         rows = pc.index_in(frames["frame_id"], values["frame_id"])
         return {name: values[name].take(rows) for name in names}
 
@@ -151,6 +165,10 @@ def batches_of_shots(shots: pa.Table) -> Iterator[pa.Table]:
 def batches_of_frames(chosen: Iterable[ShardRows], most_frames: int = _BATCH_FRAMES) -> Iterator[list[ShardRows]]:
     """Yield the frames in runs whose values fit in memory. A shard is never divided."""
     return runs_of(chosen, lambda shard_rows: len(shard_rows.rows), most_frames)
+
+
+def _serials_of(shards: Sequence[Shard]) -> list[int]:
+    return sorted(serial for shard in shards for serial in range(*shard.span))
 
 
 def _shot_columns(shots: pa.Table) -> dict[str, pa.ChunkedArray]:

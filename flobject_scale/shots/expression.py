@@ -57,7 +57,7 @@ class Expression:
     def __init__(self, text: str, columns: Mapping[str, pa.DataType]) -> None:
         self._tree = _parsed(text)
         self.text = text.strip()
-        self.names = sorted({node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)})
+        self.names = _names_in(self._tree)
         known_names = [name for name in self.names if name in columns]
         no_rows = pa.schema([(name, columns[name]) for name in known_names]).empty_table()
         try:
@@ -75,6 +75,11 @@ class Expression:
             raise UsageError(_TOO_DEEP) from None
         except (OverflowError, UnicodeError):
             raise UsageError("the expression has a number that is too large, or text that is not Unicode") from None
+
+
+def pending_column(name: str) -> str:
+    """Return the name of the optional column of flags that marks the rows for which `name` is not computed yet."""
+    return f"{name} is pending"
 
 
 def normalised(text: str) -> str:
@@ -157,13 +162,26 @@ def _chain_of_comparisons(node: ast.Compare, rows: pa.Table) -> Values:
         if isinstance(operator, ast.Is | ast.IsNot):
             if not (isinstance(right, ast.Constant) and right.value is None):
                 raise UsageError("`is` is only for `is None` and `is not None`; compare values with ==")
-            step = pc.is_null(value_of(left))
+            step = _is_none(left, value_of(left), rows)
         elif isinstance(operator, ast.In | ast.NotIn):
             step = _is_in(left, right, value_of)
         else:
             step = _compared(_COMPARISONS[type(operator)], left, right, value_of)
         steps.append(pc.invert(step) if isinstance(operator, ast.IsNot | ast.NotIn) else step)
     return reduce(pc.and_kleene, steps)
+
+
+def _is_none(operand: ast.expr, values: Values, rows: pa.Table) -> Values:
+    """Tell for each row whether a value is lacking. That is unknown while a column that it uses is not computed."""
+    is_none = pc.is_null(values)
+    for name in _names_in(operand):
+        if pending_column(name) in rows.column_names:
+            is_none = pc.if_else(rows[pending_column(name)], pa.scalar(None, _FLAG), is_none)
+    return is_none
+
+
+def _names_in(tree: ast.expr) -> list[str]:
+    return sorted({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)})
 
 
 def _compared(compare: Callable, left: ast.expr, right: ast.expr, value_of: Callable[[ast.expr], Values]) -> Values:
@@ -193,7 +211,7 @@ def _element(vector: ast.expr, index: int, rows: pa.Table) -> Values:
     length = pc.min(pc.list_value_length(vectors)).as_py()
     if length is not None and index >= length:
         raise UsageError(f"`{ast.unparse(vector)}` has {length} numbers, counted from 0, and so no [{index}]")
-    return _as_number(pc.list_element(vectors, index))
+    return _as_number(pc.list_element(vectors, pa.scalar(index, pa.int64())))
 
 
 def _is_number(data_type: pa.DataType) -> bool:

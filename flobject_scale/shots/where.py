@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 
 from flobject_scale.errors import FlobjectError
 from flobject_scale.shots.columns import Columns, ShardRows, batches_of_frames, batches_of_shots
-from flobject_scale.shots.expression import Expression
+from flobject_scale.shots.expression import Expression, pending_column
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.store.column_tables import stored_functions
 from flobject_scale.store.entries import Shard, source_id_of, time_of
 
 
@@ -20,6 +21,9 @@ class Where:
         self._catalogue = catalogue
         self._columns = Columns(catalogue)
         self._expression = Expression(text, self._columns.types)
+        functions = stored_functions(catalogue.state).values()
+        behind = {name for function in functions if function.missing_frames(catalogue) for name in function.types}
+        self._behind = [name for name in self._expression.names if name in behind]  # columns that lack some frames
 
     def passing_shots(self, shots: pa.Table, *, ignores_blank: bool = False) -> pa.Table:
         """Return the rows of the shots table that pass.
@@ -29,6 +33,8 @@ class Where:
         passing = []
         for batch in batches_of_shots(shots):
             values = self._columns.of_shots(batch, self._expression.names)
+            for name in self._behind:
+                values = values.append_column(pending_column(name), self._columns.pending_shots(batch, name))
             passes = self._expression.evaluate(values)
             if passes.null_count:
                 self._refuse_shots(batch.filter(passes.is_null()), values.filter(passes.is_null()), ignores_blank)
@@ -40,6 +46,8 @@ class Where:
         passing = []
         for batch in batches_of_frames(chosen):
             values = self._columns.of_frames(batch, [*self._expression.names, "frame_id"])
+            for name in self._behind:
+                values = values.append_column(pending_column(name), self._columns.pending_frames(batch, name))
             passes = self._expression.evaluate(values)
             if passes.null_count:
                 self._refuse_frames(values.filter(passes.is_null()))
@@ -79,18 +87,18 @@ class Where:
     def _refusal(self, described: str, row: pa.Table, *, is_blank: bool = False) -> FlobjectError:
         """Return the error for an undecided row, which says why it is and how to go on."""
         problem = f"cannot decide `{self._expression.text}` for {described}"
+        for name in self._behind:
+            if row[pending_column(name)][0].as_py():
+                return FlobjectError(f"{problem}, for which {name} has not been computed yet; run `flobject compute`")
         lacking = [name for name in self._expression.names if pc.is_null(row[name], nan_is_null=True)[0].as_py()]
         if not lacking:
             return FlobjectError(f"{problem}: part of it is no number there, such as 0 / 0; test that with `is None`")
 
         name = lacking[0]
-        is_computed = name in self._columns.computed
-        if is_computed and is_blank:
+        if name in self._columns.computed and is_blank:
             cause = f"which is blank and so has no {name}"
             cure = "write `not blank and (...)` to leave blank shots out, or `blank or (...)` to keep them"
         else:
             cause = f"which has no {name}"
             cure = f"write `{name} is not None and (...)` to drop such rows, or `{name} is None or (...)` to keep them"
-            if is_computed:
-                cure = f"if the column is behind, run `flobject compute`; otherwise {cure}"
         return FlobjectError(f"{problem}, {cause}; {cure}")

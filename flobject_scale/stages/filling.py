@@ -8,17 +8,18 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from flobject_scale.errors import FlobjectError
+from flobject_scale.errors import FlobjectError, LostTaskError
 from flobject_scale.stages.coverage import Coverage, Covered, DueShard, Span, joined_spans, with_coverage
 from flobject_scale.stages.runner import Runner, Stage, running
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, frame_ids_at
 from flobject_scale.stages.table_files import merge_small_files, put_rows
 from flobject_scale.stages.work import Work, runs_of
-from flobject_scale.store.entries import Shard, Source
+from flobject_scale.store.entries import Shard, Source, source_id_of
 from flobject_scale.store.folder import File, Outbox
 
+_NAMED_SOURCES = 5  # in an error
 _SAMPLED_SHARDS = 8  # with no more than these, the count of due frames is exact
 _SHARDS_A_ROUND = 256  # at least; small files are merged between rounds
 _TASKS_A_WORKER = 4  # in a round, so that the workers end at about one time
@@ -154,9 +155,20 @@ class _Filling:
             return frames
 
         compute = partial(_compute, self._table, self._context, self._work.outbox)
-        runner.run(compute, tasks, commit, should_stop=lambda: bool(self._failures))
+        try:
+            runner.run(compute, tasks, commit, should_stop=lambda: bool(self._failures))
+        except LostTaskError as error:
+            names = self._source_names(cast(_Task, error.task))
+            raise FlobjectError(f"{self._table.stage}, on frames of {names}: {error}") from error
         if self._failures:
             raise self._failures[0]
+
+    def _source_names(self, task: _Task) -> str:
+        """Name the first few sources that a task has frames of."""
+        frame_ids = frame_ids_at(self._work.folder, task.shard, task.rows)
+        names = sorted(self._work.catalogue.current_names(set(map(source_id_of, frame_ids))).values())
+        rest = f" and {len(names) - _NAMED_SOURCES:,} more" if len(names) > _NAMED_SOURCES else ""
+        return ", ".join(names[:_NAMED_SOURCES]) + rest
 
     def _is_accepted(self, output: _Output) -> bool:
         """Tell whether a task's file is to be committed, and record any failure for the end of the round."""

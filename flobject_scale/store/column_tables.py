@@ -15,7 +15,7 @@ from flobject_scale.store.log import State
 
 PLACE = "columns"
 ORIGIN_NOTE = "function"  # such as "colours.py:greenness". It is for people to read, and is never loaded
-CODE_NOTE = "code"  # a digest of the function's text
+CODE_NOTE = "code "  # and then a digest of the function's text. It is in the key, so that merged files keep them all
 
 # By column: "number", "flag", "text" or "vector of 512". It is None while the function has given only None.
 ValueTypes = dict[str, str | None]
@@ -55,7 +55,7 @@ class StoredFunction:
     @property
     def code_digests(self) -> set[str]:
         """The digests of the function's text under which its files were made."""
-        return {str(file.notes[CODE_NOTE]) for file in self.files if file.notes.get(CODE_NOTE)}
+        return {key.removeprefix(CODE_NOTE) for key in self.notes if key.startswith(CODE_NOTE)}
 
     def missing_frames(self, catalogue: Catalogue) -> int:
         """Return how many of the store's frames it has yet to see. Blank ones are never computed."""

@@ -9,6 +9,7 @@ class TableFolder(NamedTuple):
     place: str
     command: str  # the one that brings it up to date
     is_by_frame: bool = False  # whether its rows have a `frame_id`, and hold for any extraction with that frame
+    needs_same_pixels: bool = False  # whether they hold only if that frame's picture is also exactly the same
     has_subfolders: bool = False  # whether it has a table in each of them
 
 
@@ -17,7 +18,7 @@ DERIVED_TABLES = (
     TableFolder("links", "duplicates"),
     TableFolder("objects", "discover", is_by_frame=True),
     TableFolder("annotations", "annotate", is_by_frame=True, has_subfolders=True),
-    TableFolder("columns", "compute", is_by_frame=True, has_subfolders=True),
+    TableFolder("columns", "compute", is_by_frame=True, needs_same_pixels=True, has_subfolders=True),
 )
 
 # The tables whose small files are merged. Comparisons are of pairs of files, and so are not derived by shard.

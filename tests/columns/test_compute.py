@@ -19,8 +19,11 @@ from flobject_scale import column, open_store
 from flobject_scale.cli import app
 from flobject_scale.columns.loading import load_function
 from flobject_scale.columns.table import ColumnTable
-from flobject_scale.errors import ColumnError, UsageError
+from flobject_scale.errors import ColumnError, FlobjectError, LostTaskError, UsageError
 from flobject_scale.media import jpeg
+from flobject_scale.media.extraction.rows import content_hash
+from flobject_scale.media.sandbox.decoder import Decoder
+from flobject_scale.report.page import is_current
 from flobject_scale.stages import filling
 from flobject_scale.store.column_tables import column_values, stored_columns, type_notes
 from flobject_scale.store.folder import File
@@ -191,6 +194,7 @@ def test_a_new_version_replaces_the_old_with_its_first_value_and_not_before(stor
         (each(lambda _: {"a": 1}), "taken by the function first"),
         (each(str, "First"), "taken by the function first"),
         (each(lambda _: {"b": 1, "B": 2}), "taken by the column b"),
+        (each(lambda _: {"class": 1}), "is a keyword"),
         (each(str, "../frames"), "cannot be named"),
         (each(lambda _: {1: 1}), "cannot be named 1"),
         (lambda frames: frames.times, "cannot be named '<lambda>'"),
@@ -215,6 +219,72 @@ def test_other_code_under_one_name_and_version_is_not_mixed_in_silence(store, ca
     shutil.copy("other.py", "one.py")
     open_store(store.folder.uri, workers=0).compute("one.py:red")
     assert "its code has changed, but not its version" in capsys.readouterr().err
+
+
+def test_the_note_of_changed_code_stays_once_the_values_are_mixed(store, corpus, capsys):
+    Path("one.py").write_text(RED)
+    store.compute("one.py:red", corpus / "clip0.mp4")
+    Path("one.py").write_text(RED.replace("mean", "max"))
+    store.compute("one.py:red")
+    store.compact()
+    open_store(store.folder.uri, workers=0).compute("one.py:red")
+    assert "its code has changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("file", "version", "message"), [("other.py", 3, "is taken by one"), ("one.py", 1, "the store has version 2")]
+)
+def test_neither_a_stranger_nor_an_older_version_replaces_a_column(store, frame_ids, file, version, message):
+    code = "import flobject_scale\n@flobject_scale.column(version={})\ndef score(frames): return frames.times"
+    Path("one.py").write_text(code.format(2))
+    store.compute("one.py:score")
+    Path(file).write_text(code.format(version))
+    with pytest.raises(UsageError, match=message):
+        store.compute(f"{file}:score")
+    assert store.status().columns["score"].frames == len(frame_ids)
+
+
+def test_an_empty_vector_is_refused(store):
+    with pytest.raises(ColumnError, match="gave an empty list"):
+        store.compute(each(lambda _: []))
+
+
+def test_a_task_that_kills_its_workers_is_named_by_its_source(store, corpus, monkeypatch):
+    def lose(table, context, outbox, task):
+        error = LostTaskError("5 workers were lost")
+        error.task = task
+        raise error
+
+    monkeypatch.setattr(filling, "_compute", lose)
+    with pytest.raises(FlobjectError, match=r"mine, on frames of \S*clip2.mp4: 5 workers"):
+        store.compute(each(str), corpus / "clip2.mp4")
+
+
+def test_the_report_stays_current_without_drawing_its_pictures_again(store, monkeypatch):
+    pictures = Path(store.report()).read_text().count("<img")
+    monkeypatch.delattr("flobject_scale.report.gallery.panels")
+    store.compute(each(str))
+    assert is_current(store.folder, store.reader.state())
+    assert store.folder.read("report.html").decode().count("<img") == pictures > 0
+
+
+def test_a_refresh_that_changes_the_pictures_leaves_the_column_behind(store, frame_ids, monkeypatch):
+    store.compute(each(str))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("flobject_scale.") and hasattr(module, "READER_VERSION"):
+            monkeypatch.setattr(module, "READER_VERSION", 99)
+    extract = Decoder.piece
+
+    def darker(*arguments, **options):
+        extracted = extract(*arguments, **options)
+        for row in extracted.rows:
+            row["image"] = jpeg.encode(jpeg.decode(row["image"]) // 2, 90)
+            row["content_hash"] = content_hash(row["image"])
+        return extracted
+
+    monkeypatch.setattr(Decoder, "piece", darker)
+    store.extract(refresh=True)
+    assert store.compute(each(str), dry_run=True).frames == len(frame_ids)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.shots import columns, table
 from flobject_scale.shots.summaries import summarised
 from flobject_scale.upkeep.opening import working
-from tests.support.films import scenery, write_video
+from tests.support.films import handheld, scenery, write_video
 from tests.support.stores import quick_store, rows
 
 
@@ -123,14 +123,30 @@ def test_a_row_that_another_filter_drops_may_lack_a_value(measured):
     assert places(measured.shots(where="late > 1", without_flags="black")) == [("a.mp4", 0.8)]
 
 
-def test_a_column_that_is_behind_is_refused_until_the_expression_or_compute_settles_it(behind):
+@pytest.mark.parametrize("expression", ["late > 1", "late is not None and late > 1", "pair[0] is None or late > 1"])
+def test_a_column_that_is_behind_is_refused_until_it_is_computed(behind, expression):
     for ask in (behind.shots, behind.samples, behind.dataset, lambda where: behind.search(scenery(9), where=where)):
-        with pytest.raises(FlobjectError, match=r"new.mp4, which has no late; if the column is behind, run `flobject"):
-            ask(where="late > 1")
-    assert len(behind.shots(where="late is not None and late > 1")) == 1
-    assert len(behind.shots(where="late is None or late > 1")) == 3
+        with pytest.raises(FlobjectError, match=r"new.mp4, for which late has not been computed yet; run `flobject"):
+            ask(where=f"not blank and ({expression})")
+    assert len(behind.shots(where="'new' not in source and late is not None and late > 1")) == 1
     behind.compute(measures)
     assert len(behind.shots(where="not blank and late > 1")) == 1
+
+
+def test_a_repeat_that_a_search_leaves_out_may_lack_a_value(tmp_path):
+    write_video(tmp_path / "in/film.mp4", handheld(1, 70))
+    write_video(tmp_path / "in/small.mp4", (picture[::2, ::2] for picture in handheld(1, 70)))
+    store = quick_store(tmp_path / "store", extract__size=180)
+    store.extract(tmp_path / "in")
+    store.duplicates()
+    store.compute(measures, tmp_path / "in/film.mp4")
+    hits = store.search(scenery(9), where="late >= 0", without_repeats=True)
+    assert {hit.source for hit in hits} == {str(tmp_path / "in/film.mp4")}
+
+
+def test_an_index_beyond_any_integer_is_refused(measured):
+    with pytest.raises(UsageError, match="too large"):
+        measured.shots(where=f"pair[{10**20}] > 0")
 
 
 def test_an_unknown_name_gets_the_computed_columns_too(measured):
