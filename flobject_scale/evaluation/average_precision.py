@@ -38,6 +38,7 @@ def precisions(
         evaluation.params.areaRngLbl = ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
+    # The axes are IoU threshold, recall, class, range of areas and limit on detections.
     by_class = evaluation.eval["precision"][0, :, :, 0, 0].T
     sorted_ids = list(evaluation.params.catIds)
     return by_class[[sorted_ids.index(class_id) for class_id in ids]]

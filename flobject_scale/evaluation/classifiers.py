@@ -15,7 +15,7 @@ def predictions(
 ) -> dict[str, np.ndarray]:
     """Fit some of `CLASSIFIERS` to (n, d) descriptors, and return each one's labels for the (m, d) test ones."""
     predicted = {}
-    count = len(train)
+    train_count = len(train)
     # An SVM also needs the similarities among the training rows, which then come first.
     queries = np.concatenate([train, test]) if any("SVM" in name for name in names) else test
     for metric in {name.split()[0] for name in names}:  # "L2", or "IK" for the intersection kernel
@@ -23,11 +23,11 @@ def predictions(
         predicted[f"{metric} NN"] = labels[similarity[-len(test) :].argmax(axis=1)]
         if f"{metric} SVM" in names:
             if metric == "IK":
-                gram = similarity / max(similarity[:count].diagonal().mean(), 1e-12)
+                gram = similarity / max(similarity[:train_count].diagonal().mean(), 1e-12)
             else:  # a Gaussian kernel, as wide as the mean squared distance
-                gram = np.exp(similarity / max(-similarity[:count].mean(), 1e-12))
-            svm = SVC(C=_C, kernel="precomputed").fit(gram[:count], labels)
-            predicted[f"{metric} SVM"] = svm.predict(gram[count:])
+                gram = np.exp(similarity / max(-similarity[:train_count].mean(), 1e-12))
+            svm = SVC(C=_C, kernel="precomputed").fit(gram[:train_count], labels)
+            predicted[f"{metric} SVM"] = svm.predict(gram[train_count:])
     return {name: predicted[name] for name in names}
 
 

@@ -60,7 +60,7 @@ class _Dataset:
         pairs = zip_longest(self.data.pictures, self.tokens)
         return [patches_of(picture, self.settings, tokens).astype(np.float16) for picture, tokens in pairs]
 
-    def token_blocks(self, words: list[np.ndarray], analyzer: Analyzer | None) -> dict[str, np.ndarray]:
+    def token_descriptors(self, words: list[np.ndarray], analyzer: Analyzer | None) -> dict[str, np.ndarray]:
         """Return each picture's mean token and, with a model, that mean weighted by the square of each patch's score.
 
         Both are (pictures, 1, 2d).
@@ -71,13 +71,13 @@ class _Dataset:
         if analyzer:
             scores = map(analyzer.patch_scores, map(Described, self.data.pictures, words, self.tokens))
             weights["object-weighted token"] = [np.square(grid.clip(0)) + 1e-9 for grid in scores]
-        blocks = {}
+        by_name = {}
         for name, grids in weights.items():
             pairs = zip(grids, self.tokens, strict=True)
             means = np.array([unit(np.tensordot(grid, tokens.patches())) for grid, tokens in pairs])
             # The intersection kernel takes no negative value, so each sign has its own half.
-            blocks[name] = np.hstack([means, -means]).clip(0)[:, None]
-        return blocks
+            by_name[name] = np.hstack([means, -means]).clip(0)[:, None]
+        return by_name
 
     @cached_property
     def gists(self) -> dict[str, np.ndarray]:
@@ -132,17 +132,18 @@ def evaluate_classify(
     if other and set(other.labels) != set(data.labels):
         raise UsageError(f"{other.name} and {data.name} have different classes; give them the same labels")
     tested_paths = data.paths | (other.paths if other else set())
-    if teacher and (shared := teacher.paths & tested_paths):
+    shared = teacher.paths & tested_paths if teacher else set()
+    if shared:
         raise UsageError(f"{min(shared)} would be both learnt from and tested on; give --learn-from other pictures")
     sets = [_Dataset(dataset, settings) for dataset in (data, other) if dataset]
-    source = _Dataset(teacher, settings) if teacher else sets[0]
-    if not analyzer and all(motion is None for motion in source.data.motion):
+    learnt_from = _Dataset(teacher, settings) if teacher else sets[0]
+    if not analyzer and all(motion is None for motion in learnt_from.data.motion):
         progress.note("no picture has a next_image, so the FLDA rows are left out; give --learn-from or --model")
 
     scores: dict[tuple[Any, ...], list[float]] = defaultdict(list)
     with one_thread(), ThreadPoolExecutor(min(joblib.cpu_count(), 8)) as threads:
         list(threads.map(_Dataset.prepare, sets))
-        run_repeat = partial(_repeat, sets, source, analyzer, curves=curves)
+        run_repeat = partial(_repeat, sets, learnt_from, analyzer, curves=curves)
         with progress.task("classify", repeats, "repeats") as advance:
             for repeat_scores in threads.map(run_repeat, range(repeats)):
                 for key, accuracy in repeat_scores.items():
@@ -168,7 +169,7 @@ class _TopicLearner:
             None if field is None else field + noise * self.random.standard_normal(field.shape) for field in self.motion
         ]
         train = self.settings.model_copy(update={"method": method})
-        # A still has no say in which topics move, and would only let the object topics take up scenery.
+        # Anchored FLDA leaves out pictures without flow. Nothing in them would keep scenery out of the object topics.
         used = [i for i, field in enumerate(flow) if field is not None or method != "anchored"]
         return fit_flda(
             [self.words[i] for i in used],
@@ -194,40 +195,42 @@ class _Split(NamedTuple):
         return {name: 100 * float(np.mean(guess == self.labels[self.test])) for name, guess in guesses.items()}
 
 
-def _repeat(sets: list[_Dataset], source: _Dataset, analyzer: Analyzer | None, repeat: int, *, curves: bool) -> Scores:
+def _repeat(sets: list[_Dataset], teacher: _Dataset, analyzer: Analyzer | None, repeat: int, *, curves: bool) -> Scores:
     """Run every experiment on one random split: learn words and topics, describe the pictures, and classify them.
 
-    `sets` is the main data set, and perhaps another to test across sets. Words and topics are learnt from `source`.
+    `sets` is the main data set, and perhaps another to test across sets. Words and topics are learnt from `teacher`.
+    That is the main set itself, of which only the training pictures are then used, or a separate one. A given
+    `analyzer` supplies the words and the FLDA model instead.
     """
     splits = [_Split(dataset.data.labels, *dataset.split(repeat)) for dataset in sets]
     main_split = splits[0]
     random = np.random.default_rng(repeat)
 
     # Words.
-    source_rows = main_split.train if source is sets[0] else np.arange(len(source.patches))
-    vocabulary = analyzer.vocabulary if analyzer else _learn_words(source, source_rows, repeat)
+    teacher_rows = main_split.train if teacher is sets[0] else np.arange(len(teacher.patches))
+    vocabulary = analyzer.vocabulary if analyzer else _learn_words(teacher, teacher_rows, repeat)
     words = [[vocabulary.words(grid) for grid in dataset.patches] for dataset in sets]
 
     # Topics.
-    source_words = [words[0][i] if source is sets[0] else vocabulary.words(source.patches[i]) for i in source_rows]
-    motion = [source.data.motion[i] for i in source_rows]
-    learner = _TopicLearner(source_words, motion, len(vocabulary), source.settings.train, repeat, random)
+    teacher_words = [words[0][i] if teacher is sets[0] else vocabulary.words(teacher.patches[i]) for i in teacher_rows]
+    motion = [teacher.data.motion[i] for i in teacher_rows]
+    learner = _TopicLearner(teacher_words, motion, len(vocabulary), teacher.settings.train, repeat, random)
     has_flow = not analyzer and any(field is not None for field in motion)
     models = {name: learner.fit(method) for name, method in _METHODS.items() if has_flow or method == "lda"}
     if analyzer:
         models["anchored FLDA" if analyzer.model.priors.is_object.any() else "FLDA"] = analyzer.model
     elif has_flow:
-        analyzer = Analyzer(models["anchored FLDA"], vocabulary, source.settings)
+        analyzer = Analyzer(models["anchored FLDA"], vocabulary, teacher.settings)
 
     # Each set's descriptors, by name.
-    blocks = [
-        _blocks(grids, len(vocabulary), models) | dataset.gists | dataset.token_blocks(grids, analyzer)
+    descriptors_by_set = [
+        _word_descriptors(grids, len(vocabulary), models) | dataset.gists | dataset.token_descriptors(grids, analyzer)
         for grids, dataset in zip(words, sets, strict=True)
     ]
-    compared = [name for name in ("HOG", "SPHOG", *_METHODS) if name in blocks[0]]
-    vectors = [{name: normalised(by_name[name], "l1") for name in compared} for by_name in blocks]
+    compared = [name for name in ("HOG", "SPHOG", *_METHODS) if name in descriptors_by_set[0]]
+    vectors = [{name: normalised(by_name[name], "l1") for name in compared} for by_name in descriptors_by_set]
 
-    scores = _classifier_scores(main_split, blocks[0])
+    scores = _classifier_scores(main_split, descriptors_by_set[0])
     if len(sets) > 1:
         scores |= _cross_dataset_scores(splits, vectors)
     if curves:
@@ -245,11 +248,11 @@ def _learn_words(source: _Dataset, rows: np.ndarray, repeat: int) -> Vocabulary:
     return vocabulary_of(enumerate(grids), len(rows), features)
 
 
-def _classifier_scores(split: _Split, blocks: dict[str, np.ndarray]) -> Scores:
+def _classifier_scores(split: _Split, by_name: dict[str, np.ndarray]) -> Scores:
     """Test every classifier on every descriptor, under each normalisation."""
     scores: Scores = {}
-    for name, norm in product(blocks, NORMS):
-        for classifier, accuracy in split.accuracies(normalised(blocks[name], norm), CLASSIFIERS).items():
+    for name, norm in product(by_name, NORMS):
+        for classifier, accuracy in split.accuracies(normalised(by_name[name], norm), CLASSIFIERS).items():
             scores[classifier, name, norm] = accuracy
     return scores
 
@@ -291,27 +294,33 @@ def _cross_dataset_scores(splits: list[_Split], vectors: list[dict[str, np.ndarr
     return scores
 
 
-def _blocks(words: list[np.ndarray], size: int, models: dict[str, Model]) -> dict[str, np.ndarray]:
-    """Return the pictures' descriptors from words and topics, by the paper's names. `size` is the vocabulary's.
+def _word_descriptors(words: list[np.ndarray], vocabulary_size: int, models: dict[str, Model]) -> dict[str, np.ndarray]:
+    """Return the pictures' descriptors from words and topics, by the paper's names.
 
     Each is (pictures, histograms, bins), before normalisation.
     """
-    blocks = {"HOG": descriptors.word_histogram(words, size), "SPHOG": descriptors.spatial_pyramid(words, size)}
+    by_name = {
+        "HOG": descriptors.word_histogram(words, vocabulary_size),
+        "SPHOG": descriptors.spatial_pyramid(words, vocabulary_size),
+    }
     for name, model in models.items():
-        blocks[name] = descriptors.topic_histograms(words, model)
+        by_name[name] = descriptors.topic_histograms(words, model)
     for name, model in models.items():
         hierarchical_name = re.sub("F?LDA", r"H-\g<0>", name)  # as in "anchored H-FLDA"
-        blocks[hierarchical_name] = descriptors.window_topics(words, model)
-    blocks["HOG, roots"] = np.sqrt(blocks["HOG"])
-    blocks["LDA, roots"] = np.sqrt(blocks["LDA"])
+        by_name[hierarchical_name] = descriptors.window_topics(words, model)
+    by_name["HOG, roots"] = np.sqrt(by_name["HOG"])
+    by_name["LDA, roots"] = np.sqrt(by_name["LDA"])
     if "anchored FLDA" in models:
         histograms = descriptors.object_histograms(words, models["anchored FLDA"])
-        blocks["anchored FLDA, object and scene roots"] = np.sqrt(histograms)
-    return blocks
+        by_name["anchored FLDA, object and scene roots"] = np.sqrt(histograms)
+    return by_name
 
 
 def _tables(scores: dict[tuple[Any, ...], list[float]]) -> Iterator[Table]:
-    """Yield a table for each experiment, with the mean and standard deviation of each cell's repeats."""
+    """Yield a table for each experiment, with the mean and standard deviation of each cell's repeats.
+
+    `scores` has the repeats' accuracies by experiment, row and column.
+    """
     headings = {
         **{name: ("descriptor", f"{name}, by normalisation") for name in CLASSIFIERS},
         "cross-dataset": (

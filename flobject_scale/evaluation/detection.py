@@ -30,14 +30,16 @@ def evaluate_detect(
     truths: list[dict[str, Any]] = []
     detections: dict[str, list[dict[str, Any]]] = {mode: [] for mode in modes}
     scored_shares: dict[str, list[float]] = {mode: [] for mode in modes}
-    for image, (picture, framing, truth, twins) in enumerate(cases):
+    for image, (picture, framing, truth, own_sources) in enumerate(cases):
         for instance in truth.objects:
             ignored = min(instance.box[2:]) < min_side or "difficult" in instance.flags
             record = box_record(image, instance.id, instance.box, ignored)
             truths.append(record | {"iscrowd": "crowd" in instance.flags})
         for mode, records in detections.items():
             context = "clusters" if mode == _PRUNED else mode
-            detected, share = answers.detect(labelled, picture, framing, context, twins, prune=mode == _PRUNED)
+            detected, share = answers.detect(
+                labelled, picture, framing, context, without=own_sources, prune=mode == _PRUNED
+            )
             records += [
                 box_record(image, ids[detection.label], detection.box) | {"score": detection.score}
                 for detection in detected
@@ -45,6 +47,7 @@ def evaluate_detect(
             ]
             scored_shares[mode].append(share)
 
+    # An ignored box has a negative area in its record.
     boxes_by_id = Counter(record["category_id"] for record in truths if record["area"] > 0 and not record["iscrowd"])
     counts = {name: boxes_by_id[ids[name]] for name in sorted(ids) if boxes_by_id[ids[name]] and name in wanted}
     if not counts:

@@ -140,6 +140,7 @@ def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, n
     """Return a row's working picture, and its flow to the next image if it has one."""
 
     def load(path: str) -> np.ndarray:
+        # A window to crop is given in the file's own pixels, so the file is then decoded at full size.
         picture = read_picture(path, settings, at_least=None if reading.crop else 2 * settings.extract.size)
         picture = _window(picture, row) if reading.crop else picture
         return grey(picture)[..., None].repeat(3, axis=2) if reading.grey else picture
@@ -147,6 +148,7 @@ def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, n
     picture, view = working_still(load(row.path), settings.extract)
     if not row.partner:
         return picture, None
+    # Crop and scale the next image as the first was, and compute the flow as extraction does.
     next_picture = view.of(still_render(load(row.partner)))
     pair = row_of(picture, view.box, next_picture, None, settings.extract)
     return picture, pair[settings.train.flow_column]

@@ -23,16 +23,18 @@ _MOVING_SPEED = 0.5
 
 
 def evaluate_motion(
-    searcher: Searcher, asked: Catalogue, progress: Progress, *, by: str | None = None, queries: int = 100
+    searcher: Searcher, test_store: Catalogue, progress: Progress, *, by: str | None = None, queries: int = 100
 ) -> Table:
     """Predict the motion of stored frames from their neighbours, and tabulate the error against their measured flow.
 
-    The frames are moving pairs of the `asked` store, which may be the searched one. No frame's own video is among its
+    The frames are moving pairs of `test_store`, which may be the searched one. No frame's own video is among its
     neighbours, and each source has the same weight in the mean.
     """
-    sources = sorted((source for source in asked.sources.rows() if source.moving), key=lambda source: source.source)
+    sources = sorted(
+        (source for source in test_store.sources.rows() if source.moving), key=lambda source: source.source
+    )
     if not sources:
-        raise FlobjectError(f"{asked.folder.uri} has no pairs with motion to test on")
+        raise FlobjectError(f"{test_store.folder.uri} has no pairs with motion to test on")
     sources = [sources[number] for number in np.random.default_rng(0).permutation(len(sources))[:queries]]
 
     def video(source: Source) -> str:
@@ -44,7 +46,7 @@ def evaluate_motion(
     scores: dict[str, dict[str, list[tuple[float, float]]]] = {}
     with progress.task("motion", len(sources), "sources") as advance:
         for source in sources:
-            for row in stored_frames(asked, source, queries // len(sources), moving=True):
+            for row in stored_frames(test_store, source, queries // len(sources), moving=True):
                 without = [source.source_id, *same_video[video(source)]]
                 for method, score in _method_scores(searcher, row, by, without):
                     scores.setdefault(method, {}).setdefault(source.source_id, []).append(score)
@@ -60,7 +62,10 @@ def evaluate_motion(
 def _method_scores(
     searcher: Searcher, frame: dict[str, Any], by: str | None, without: list[str]
 ) -> Iterator[tuple[str, tuple[float, float]]]:
-    """Predict a stored frame's motion in each way from sources other than `without`, and yield the names and scores."""
+    """Predict a stored frame's motion in each way from sources other than `without`, and yield the names and scores.
+
+    A score is the end-point error and the cosine with the measured flow. `by` is the encoder that finds the donors.
+    """
     picture = jpeg.decode(frame["image"])
     height, width = picture.shape[:2]
     truth = nominal_flow(frame, picture) * (width, height)

@@ -70,7 +70,8 @@ def evaluate_objectness(
 ) -> Table:
     """Tabulate ROC AUC and IoU by frame, and boxes against the masks' connected regions, by group and over groups.
 
-    A frame counts if it has both object and background.
+    A frame counts if it has both object and background. `foreground` has the mask values that mean an object, and
+    `ignore` those that count as neither. A group is one video or one folder of images.
     """
     scores = defaultdict(list)  # each frame's AUC and IoU, by group
     boxes = defaultdict(list)
@@ -85,7 +86,8 @@ def evaluate_objectness(
         above = values > threshold
         iou = (above & truth).sum() / (above | truth).sum()
         scores[group].append((roc_auc(values, truth), iou))
-        boxes[group].append(Boxes(analysis.objects, _regions(is_object) * picture.shape[1] / mask.shape[1]))
+        true_boxes = _regions(is_object) * picture.shape[1] / mask.shape[1]  # in the picture's pixels
+        boxes[group].append(Boxes(analysis.objects, true_boxes))
     if not scores:
         raise FlobjectError("no picture has a mask with both object and background; check --masks and --foreground")
     rows: list[dict[str, Any]] = []

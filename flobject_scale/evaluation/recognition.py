@@ -45,11 +45,11 @@ def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least:
         true_ids = [*np.unique(case.truth.mask), *(instance.id for instance in case.truth.objects)]
         truths.append(np.isin(ids, true_ids))
         gists.append(gist(case.picture))
-        tested.update(case.twins)
+        tested.update(case.twins)  # the test image's own sources in the store
         any_picture = case.picture
     truth = np.array(truths)
-    counted = np.flatnonzero((truth.sum(axis=0) >= least) & ~truth.all(axis=0))
-    if any_picture is None or not len(counted):
+    counted_classes = np.flatnonzero((truth.sum(axis=0) >= least) & ~truth.all(axis=0))
+    if any_picture is None or not len(counted_classes):
         raise FlobjectError(
             f"no class is in {least} test images and missing from another; lower --least, or add images"
         )
@@ -58,8 +58,8 @@ def evaluate_presence(labelled: LabelledImages, cases: Iterable[Case], *, least:
     if classes_in.keys() - tested:
         training, train_vectors = _svm_training_set(labelled, any_picture, tested)
         present = np.array([classes_in[hit.source_id] for hit in training])
-        scores["SVM"] = _svm_scores(train_vectors, present, scene_vectors(np.array(gists)), counted)
-    return _presence_table(names, truth, scores, counted)
+        scores["SVM"] = _svm_scores(train_vectors, present, scene_vectors(np.array(gists)), counted_classes)
+    return _presence_table(names, truth, scores, counted_classes)
 
 
 def _vote(neighbour_classes: list[np.ndarray]) -> np.ndarray:
@@ -113,7 +113,10 @@ def _svm_scores(train: np.ndarray, present: np.ndarray, test: np.ndarray, counte
 
 
 def evaluate_parse(labelled: LabelledImages, cases: Iterable[Case], *, unaligned: bool = True) -> Table:
-    """Tabulate the share of labelled pixels that get their class, overall and by class."""
+    """Tabulate the share of labelled pixels that get their class, overall and by class.
+
+    With classic features, `unaligned` adds a column for voting without SIFT Flow.
+    """
     # Each column's name, and whether its voters are aligned.
     if labelled.settings.features.feature_set.labels_from_tokens:
         methods = {"learned": True}
@@ -121,28 +124,31 @@ def evaluate_parse(labelled: LabelledImages, cases: Iterable[Case], *, unaligned
         methods = {"aligned": True, "unaligned": False}
     else:
         methods = {"aligned": True}
-    right = {method: Counter[int]() for method in methods}
-    pixels = Counter[int]()
+    right_pixels = {method: Counter[int]() for method in methods}
+    true_pixels = Counter[int]()
 
     def pixel_counts(ids: np.ndarray) -> dict[int, int]:
         classes, counts = np.unique(ids[ids != UNLABELLED], return_counts=True)
         return dict(zip(classes.tolist(), counts.tolist(), strict=True))
 
     for picture, framing, truth, twins in cases:
-        pixels.update(pixel_counts(truth.mask))
+        true_pixels.update(pixel_counts(truth.mask))
         for method, aligned in methods.items():
             guess = answers.parse(labelled, picture, framing, twins, aligned=aligned).classes
-            right[method].update(pixel_counts(truth.mask[guess == truth.mask]))
-    if not pixels:
+            right_pixels[method].update(pixel_counts(truth.mask[guess == truth.mask]))
+    if not true_pixels:
         raise FlobjectError("the test images have no labelled pixel; check the annotations and --classes")
 
     def row(name: str, ids: list[int], by_class: bool = False) -> dict[str, object]:
         """Return the accuracy over some classes' pixels or, `by_class`, the mean of the classes' accuracies."""
-        total = sum(pixels[i] for i in ids)
-        divisors = {i: pixels[i] * len(ids) if by_class else total for i in ids}
-        accuracies = {method: 100 * sum(hits[i] / divisors[i] for i in ids) for method, hits in right.items()}
+        total = sum(true_pixels[class_id] for class_id in ids)
+        divisors = {class_id: true_pixels[class_id] * len(ids) if by_class else total for class_id in ids}
+        accuracies = {
+            method: 100 * sum(right[class_id] / divisors[class_id] for class_id in ids)
+            for method, right in right_pixels.items()
+        }
         return {"class": name, "pixels": total, **accuracies}
 
-    ids = sorted(pixels, key=lambda i: -pixels[i])
-    rows = [row(labelled.names.get(i, f"id {i}, not in the store"), [i]) for i in ids]
+    ids = sorted(true_pixels, key=lambda class_id: -true_pixels[class_id])
+    rows = [row(labelled.names.get(class_id, f"id {class_id}, not in the store"), [class_id]) for class_id in ids]
     return Table("parse", "pixels right, %", [*rows, row("class mean", ids, by_class=True), row("all pixels", ids)])

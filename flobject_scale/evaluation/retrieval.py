@@ -30,7 +30,11 @@ def evaluate_retrieval(
     queries: int = 200,
     rerank: bool = True,
 ) -> Table:
-    """Tabulate precision at 1, 5 and 10. A query's own source is left out, and an unlabelled hit counts as wrong."""
+    """Tabulate precision at 1, 5 and 10. A query's own source is left out, and an unlabelled hit counts as wrong.
+
+    `data` is the path of a CSV list or of class folders, which label the queries and the store's sources. `by` names
+    the encoder to search by. `rerank` adds rows for the same hits after reranking.
+    """
     by = by or searcher.default_by
     rows = labelled_rows(data, Reading(), searcher.settings, videos=True)
     labels = {row.path: row.cells["label"].casefold() for row in rows}
@@ -39,21 +43,23 @@ def evaluate_retrieval(
     query_rows = _query_rows(rows, queries)
     frames_a_video = min(queries // len(query_rows), _MOST_FRAMES_A_VIDEO) if query_rows else 0
     precisions: dict[str, list[list[float]]] = {}  # for each order of hits and each query, at each depth
-    has_labels = False
+    has_labelled_hit = False
     with progress.task("retrieval", len(query_rows), "sources") as advance:
         for row in query_rows:
             for picture in _pictures(searcher, row, frames_a_video, progress):
                 other_sources = FrameFilter(without=searcher.catalogue.source_ids([row.path]))
-                orders = {by: searcher.nearest(picture, SHORTLIST, by, other_sources)}
+                hits_by_method = {by: searcher.nearest(picture, SHORTLIST, by, other_sources)}
                 if rerank:
-                    orders["reranked with zero flow"] = searcher.reranked(picture, orders[by], aligned=False)
-                    orders["reranked with SIFT Flow"] = searcher.reranked(picture, orders[by])
-                has_labels |= any(hit.source_id in source_labels for hit in orders[by])
-                for name, order in orders.items():
-                    is_right = [source_labels.get(hit.source_id) == labels[row.path] for hit in order]
+                    hits_by_method["reranked with zero flow"] = searcher.reranked(
+                        picture, hits_by_method[by], aligned=False
+                    )
+                    hits_by_method["reranked with SIFT Flow"] = searcher.reranked(picture, hits_by_method[by])
+                has_labelled_hit |= any(hit.source_id in source_labels for hit in hits_by_method[by])
+                for name, hits in hits_by_method.items():
+                    is_right = [source_labels.get(hit.source_id) == labels[row.path] for hit in hits]
                     precisions.setdefault(name, []).append([sum(is_right[:depth]) / depth for depth in _DEPTHS])
             advance(1)
-    if not has_labels:
+    if not has_labelled_hit:
         raise FlobjectError(f"{data} labels none of the hits; list the store's sources in it, as well as the queries")
     table = []
     for name, by_query in precisions.items():

@@ -45,7 +45,8 @@ class _Task(NamedTuple):
 def train_detector(work: Work) -> None:
     """Bring the detectors up to date with the labels, and drop the files that are no longer needed.
 
-    Only the classes whose labels have changed, or whose images can be read again, are trained.
+    Only the classes whose labels have changed, or whose images can be read again, are trained. Each has a file, and one
+    more file, the listing, names those that are in force.
     """
     features = work.settings.features
     if is_trained(work.catalogue, features):
@@ -54,8 +55,9 @@ def train_detector(work: Work) -> None:
     recipe = LabelsRecipe.of(work.state, features)
     class_files: list[File] = []
     new_listing: list[File] = []
-    if rows := readable_labels(work.catalogue).to_pylist():
-        forget_lookups(work)
+    rows = readable_labels(work.catalogue).to_pylist()
+    if rows:
+        forget_lookups(work)  # the index and cached tokens of earlier labels
         task = _Task(work.outbox, features, labels_key=f"{recipe.labels_version}-{len(rows)}", recipes={})
         class_files = _train_classes(work, task, rows, earlier)
         new_listing = list(work.pool.map(partial(_write_listing, class_files), [task]))
@@ -170,7 +172,10 @@ def _train_on_gradients(task: _Task, catalogue: Catalogue, rows: list[Row]) -> I
 
 
 def _write_listing(classes: Sequence[File], task: _Task) -> File:
-    """Write the file that lists the classes' files. With learned features it also holds a newly trained probe."""
+    """Write the file that lists the classes' detector files.
+
+    With learned features it also holds the probe, a classifier of patches for `parse`, which is trained here.
+    """
     from flobject_scale.labels.kinds import Positions, task_for
     from flobject_scale.labels.methods.patch_labels import Probe
 

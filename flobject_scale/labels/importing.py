@@ -48,9 +48,12 @@ class Imported:
 
 @timed("labels")
 def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported:
-    """Add a set's annotated images to the store, and give them its labels in place of any that they had."""
-    result = Imported()
-    complain = partial(result.complain, work.progress)
+    """Add a set's annotated images to the store, and give them its labels in place of any that they had.
+
+    A bad record is skipped, and listed in the result. Extraction calls `replace` for files that have changed.
+    """
+    imported = Imported()
+    complain = partial(imported.complain, work.progress)
     listing = list_inputs([given.images], work.settings.source, store=work.folder.uri).inputs
     removed = {row.name for row in work.catalogue.troubles.rows() if row.banned}
     images = [uri for uri, source in listing.items() if source.kind == "image" and uri not in removed]
@@ -67,31 +70,35 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
     for row in _new_rows(work, uris, listing, annotations, classes, complain):
         old_row = rows.get(row["source_id"], {})
         rows[row["source_id"]] = row
-        result.images += 1
-        result.objects += len(row["objects"])
-        if old_row | {"source": row["source"]} != row:  # another name alone is no change
-            result.changed += 1
+        imported.images += 1
+        imported.objects += len(row["objects"])
+        old_under_new_name = old_row | {"source": row["source"]}  # another name alone is no change
+        if old_under_new_name != row:
+            imported.changed += 1
         lost.update(set(old_row.get("labels", ())) - set(row["labels"]))
-    if not result.images:
-        reason = result.skipped[-1] if result.skipped else "see `flobject status`"
+    if not imported.images:
+        reason = imported.skipped[-1] if imported.skipped else "see `flobject status`"
         raise FlobjectError(f"no annotation was usable; {reason}")
     if not any(row["labels"] for row in rows.values()):
         raise FlobjectError(f"nothing in {given.annotations} has a class; check the annotations and --classes")
 
-    if result.changed or classes.ids != work.state.classes:
+    if imported.changed or classes.ids != work.state.classes:
         with work.writer.transaction():
             commit_labels(work, list(rows.values()), classes=classes.ids)
-            if classes.renamed and (outdated := work.state.of_kind("annotations")):
+            outdated = work.state.of_kind("annotations")
+            if classes.renamed and outdated:
                 work.commit(drop=outdated)
-                result.notes.append("the corpus was annotated with the old names; run `flobject annotate` again")
+                imported.notes.append("the corpus was annotated with the old names; run `flobject annotate` again")
 
     if not given.classes and any(annotation.class_mask for annotation in annotations.values()):
-        result.notes.append("the masks' classes have their values for names; import again with --classes to name them")
-    result.notes += (f"{name} is gone from {n:,} images, as new labels replace old ones" for name, n in lost.items())
-    result.notes += scarcities(list(rows.values()), classes.ids, work.settings.features)
-    for note in result.notes[:_MAX_NOTES]:
+        imported.notes.append(
+            "the masks' classes have their values for names; import again with --classes to name them"
+        )
+    imported.notes += (f"{name} is gone from {n:,} images, as new labels replace old ones" for name, n in lost.items())
+    imported.notes += scarcities(list(rows.values()), classes.ids, work.settings.features)
+    for note in imported.notes[:_MAX_NOTES]:
         work.progress.note(note)
-    return result
+    return imported
 
 
 def _stored_images(

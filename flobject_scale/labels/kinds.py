@@ -16,6 +16,9 @@ from flobject_scale.store.label_tables import UNLABELLED, Instance, Labels, clas
 _LOOKED_AT = 10  # images of each class, in choosing the task
 _LEAST_IMAGES = 3  # a rarer class does not count in that choice
 _SCENE_SHARE = 0.4  # of a class's images, above which it counts as labelled in whole scenes
+_LEAST_LABELLED = 0.5  # of a picture, for it to be a labelled scene
+_BOX_TOLERANCE = 0.01  # of a picture, by which a mask may differ from its filled boxes
+_WHOLE_PICTURE = 0.99
 
 
 def is_background(name: str) -> bool:
@@ -34,9 +37,11 @@ def is_scene(labels: Labels, classes: Mapping[str, int]) -> bool:
     in_boxes = np.zeros(labels.mask.shape, bool)
     for x, y, width, height in (instance.box for instance in labels.objects if instance.id not in ignored):
         in_boxes[round(y) : round(y + height), round(x) : round(x + width)] = True
-    # The mask is just the filled boxes. One that covers all of the picture is a scene even so.
-    is_boxed = (in_boxes != is_labelled).mean() < 0.01 and is_labelled.mean() < 0.99
-    return bool(is_labelled.mean() >= 0.5 and not is_boxed)
+    labelled_share = is_labelled.mean()
+    if labelled_share >= _WHOLE_PICTURE:
+        return True  # a mask that covers everything always matches its boxes, so they prove nothing
+    is_only_boxes = (in_boxes != is_labelled).mean() < _BOX_TOLERANCE
+    return bool(labelled_share >= _LEAST_LABELLED and not is_only_boxes)
 
 
 def task_for(table: pa.Table, classes: Mapping[str, int]) -> Task:

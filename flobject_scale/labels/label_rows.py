@@ -43,12 +43,14 @@ def current_detector(state: State, features: Features) -> File | None:
 
 def is_trained(catalogue: Catalogue, features: Features) -> bool:
     """Tell whether there are detectors for the present labels, which have seen every image that can be read."""
-    listing = current_detector(catalogue.state, features)
-    if listing is None:
+    detector_list = current_detector(catalogue.state, features)
+    if detector_list is None:
         return False
-    seen = images_learnt_from(listing, features)
-    labelled = catalogue.state.of_kind("labels")[0].counts["rows"]
-    return seen >= labelled or seen >= len(readable_labels(catalogue))  # the first test saves reading the labels
+    images_seen = images_learnt_from(detector_list, features)
+    images_labelled = catalogue.state.of_kind("labels")[0].counts["rows"]
+    return images_seen >= images_labelled or images_seen >= len(
+        readable_labels(catalogue)
+    )  # the first test saves reading the labels
 
 
 def readable_labels(catalogue: Catalogue) -> pa.Table:
@@ -77,21 +79,22 @@ def hand_on_labels(work: Work, successors: Mapping[str, Source], lost: Collectio
     told of each whose labels cannot be copied.
     """
     table = labelled_images(work.catalogue)
-    earlier = work.catalogue.sources.get_many(successors.keys() & table["source_id"].to_pylist())
-    if not earlier:
+    predecessors = work.catalogue.sources.get_many(successors.keys() & table["source_id"].to_pylist())
+    if not predecessors:
         return
-    old_and_new = [*earlier.values(), *(successors[source_id] for source_id in earlier)]
+    old_and_new = [*predecessors.values(), *(successors[source_id] for source_id in predecessors)]
     frames: dict[str, dict[str, Any]] = {  # with a digest for each picture, which takes less memory
         frame["source_id"]: frame | {"image": hashlib.sha256(frame["image"]).digest()}
         for frame in frames_of(work.catalogue, old_and_new, ["image", "width", "height", "crop"])
     }
     rows = {row["source_id"]: row for row in table.to_pylist()}
     lost_ids = {source.source_id for source in lost}
-    for source_id, source in earlier.items():
+    for source_id, source in predecessors.items():
         successor = successors[source_id]
         old = frames.get(source_id)
         new = frames.get(successor.source_id)
-        if old and new and (old["image"] == new["image"] or source.content == successor.content):
+        is_same_content = source.content == successor.content
+        if old and new and (is_same_content or old["image"] == new["image"]):
             rows.setdefault(new["source_id"], _moved_row(rows[source_id], old, new, work.state.classes))
         elif source_id in lost_ids:
             work.progress.note(f"{source.source} is now another picture and has lost its labels; import them again")

@@ -156,7 +156,7 @@ class LabelledImages:
         sample = np.argsort(self.table["content_hash"].to_numpy())[:_PRIOR_IMAGES]
         for row in self.table.take(sample).to_pylist():
             positions = resized(self.positions.of(row), _PRIOR_SIDE, _PRIOR_SIDE, cv2.INTER_NEAREST_EXACT)
-            counts[positions, ys, xs] += 1
+            counts[positions, ys, xs] += 1  # at each pixel, in the plane of its class
         smooth = np.array([cv2.GaussianBlur(plane, (0, 0), 2) for plane in counts[:-1]]) + 1e-6
         return list(smooth / smooth.sum(axis=0))
 

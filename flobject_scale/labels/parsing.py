@@ -50,63 +50,78 @@ def label_pixels(
 ) -> Parsed:
     """Label each pixel of a working picture: labelled images vote, and a Markov random field smooths the result.
 
-    The sources in `without` do not vote. With classic features, `aligned` warps each voter by SIFT Flow first.
+    The sources in `without` do not vote. With classic features, `aligned` warps each voter by SIFT Flow first. If the
+    labels are of single objects, a class is ruled out unless its detector finds it in the picture.
     """
-    absent = _undetected(labelled, picture, without)
-    picture = labelled.as_stored(picture)
+    undetected = _undetected_classes(labelled, picture, without)
+    picture = labelled.as_stored(picture)  # through JPEG, as the labelled images went
     if labelled.settings.features.feature_set.labels_from_tokens:
-        small, costs, smoothness, neighbours, influence = _costs_from_patches(labelled, picture, without)
+        voted = _costs_from_patches(labelled, picture, without)
     else:
-        small, costs, smoothness, neighbours, influence = _costs_from_alignments(labelled, picture, without, aligned)
-    if absent:  # costs are minus log probabilities, so this adds the absent classes' to that of "none of these"
-        costs[..., -1] = -logsumexp(-costs[..., [*absent, -1]], axis=2)
-        costs[..., absent] = _NEVER
-    chosen = smoothest_labels(costs, small, smoothness)
+        voted = _costs_from_alignments(labelled, picture, without, aligned)
+    costs = voted.costs  # (height, width, classes + 1) minus log probabilities; the last is for "none of these"
+    if undetected:
+        _rule_out(costs, undetected)
+    chosen = smoothest_labels(costs, voted.picture, voted.smoothness)
     shares = np.exp(-costs)
     confidence = np.take_along_axis(shares, chosen[..., None], axis=2)[..., 0] / shares.sum(axis=2)
-    strongest = np.argsort(-influence)[:_VOTERS_SHOWN]
-    voters = [replace(neighbours[number], score=round(float(influence[number]), 4)) for number in strongest]
-    ids = np.array([*labelled.names, UNLABELLED], np.uint16)
+    strongest = np.argsort(-voted.influence)[:_VOTERS_SHOWN]
+    voters = [replace(voted.neighbours[number], score=round(float(voted.influence[number]), 4)) for number in strongest]
+    id_by_position = np.array([*labelled.names.keys(), UNLABELLED], np.uint16)
     height, width = picture.shape[:2]
     return Parsed(
-        resized(ids[chosen], width, height, cv2.INTER_NEAREST_EXACT),
+        resized(id_by_position[chosen], width, height, cv2.INTER_NEAREST_EXACT),
         resized(confidence, width, height, cv2.INTER_LINEAR),
         voters,
     )
 
 
-def _undetected(labelled: LabelledImages, picture: np.ndarray, without: Collection[str]) -> list[int]:
+def _rule_out(costs: np.ndarray, positions: list[int]) -> None:
+    """Give the probability of the classes at some positions to "none of these", in place.
+
+    `costs` are (height, width, C + 1) minus log probabilities, with "none of these" last.
+    """
+    costs[..., -1] = -logsumexp(-costs[..., [*positions, -1]], axis=2)
+    costs[..., positions] = _NEVER
+
+
+def _undetected_classes(labelled: LabelledImages, picture: np.ndarray, without: Collection[str]) -> list[int]:
     """Return the positions of the classes that the detectors do not find in a picture.
 
     This is only for labels of single objects, which say too little about the rest of a picture for the votes to decide.
     """
     if labelled.task == "parse":
         return []
-    classes = labelled.trained.classes
-    detections = labelled.detect(picture, None, without).found if classes else []
-    detected = {classes[detection.position] for detection in detections if detection.score >= LIKELY_SCORE}
+    trained_ids = labelled.trained.classes
+    detections = labelled.detect(picture, context=None, without=without).found if trained_ids else []
+    detected_ids = {trained_ids[detection.position] for detection in detections if detection.score >= LIKELY_SCORE}
     return [
         position
         for position, (class_id, name) in enumerate(labelled.names.items())
-        if class_id not in detected and not is_background(name)
+        if class_id not in detected_ids and not is_background(name)
     ]
 
 
 def _costs_from_alignments(
     labelled: LabelledImages, picture: np.ndarray, without: Collection[str], aligned: bool
 ) -> _PixelCosts:
-    """Transfer labels from the nearest labelled images, by SIFT Flow."""
+    """Return each pixel's class costs, from the nearest labelled images' masks, warped by SIFT Flow if `aligned`."""
     parameters = TransferParameters()
-    small, neighbours, votes = _votes(labelled, picture, PARSE_NEIGHBOURS, without, aligned=aligned)
-    prior = np.dstack([resized(plane, small.shape[1], len(small), cv2.INTER_LINEAR) for plane in labelled.prior])
+    reduced_picture, neighbours, votes = _warped_votes(labelled, picture, PARSE_NEIGHBOURS, without, aligned=aligned)
+    prior = np.dstack(
+        [resized(plane, reduced_picture.shape[1], len(reduced_picture), cv2.INTER_LINEAR) for plane in labelled.prior]
+    )
+    # A neighbour's share of the votes falls with its mean matching error.
     influence = softmax(
         [-(parameters.local + parameters.overall) * mismatch(vote, parameters).mean() for vote in votes]
     )
-    return _PixelCosts(small, class_costs(votes, prior, parameters), parameters.smoothness, neighbours, influence)
+    return _PixelCosts(
+        reduced_picture, class_costs(votes, prior, parameters), parameters.smoothness, neighbours, influence
+    )
 
 
 def _costs_from_patches(labelled: LabelledImages, picture: np.ndarray, without: Collection[str]) -> _PixelCosts:
-    """Combine the vote of the nearest labelled images' patches with the trained probe."""
+    """Return each pixel's class costs, from a vote of the nearest labelled images' patches and a trained classifier."""
     query = labelled.trained.tokens(picture).patches()
     neighbours = labelled.neighbours(picture, PATCH_NEIGHBOURS, without)
     patches = []
@@ -118,12 +133,12 @@ def _costs_from_patches(labelled: LabelledImages, picture: np.ndarray, without: 
     votes = patch_votes(query, np.concatenate(patches), np.concatenate(shares))
     first_patches = np.cumsum([0, *map(len, patches[:-1])])
     influence = np.add.reduceat(votes.influence, first_patches)  # summed over each neighbour's patches
-    small = scaled(picture, min(_PATCH_PARSE_SIDE / min(picture.shape[:2]), 1))
-    costs = patch_costs(votes, labelled.trained.probed(query), small.shape)
-    return _PixelCosts(small, costs, SMOOTHNESS, neighbours, influence)
+    reduced_picture = scaled(picture, min(_PATCH_PARSE_SIDE / min(picture.shape[:2]), 1))
+    costs = patch_costs(votes, labelled.trained.probed(query), reduced_picture.shape)
+    return _PixelCosts(reduced_picture, costs, SMOOTHNESS, neighbours, influence)
 
 
-def _votes(
+def _warped_votes(
     labelled: LabelledImages, picture: np.ndarray, k: int, without: Collection[str] = (), *, aligned: bool = True
 ) -> tuple[np.ndarray, list[Hit], list[LabelVote]]:
     """Warp the masks of a picture's `k` nearest labelled images onto it, mirroring those that fit better so.

@@ -33,6 +33,7 @@ _FORMAT = 1  # of a model's file
 _EVEN_ODDS = 2.5  # a word scores 0.5 where its odds of an object are this many times the training set's
 _CLASSIC_GAIN = 2.5  # restores the scale of classic scores, after they are squared
 NO_TOPIC = -1
+_CLASSIC_BLUR = 1.5  # patches
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ class Analyzer:
         objectness = framing.restore(segmentation.objectness, interpolation=cv2.INTER_LINEAR)
         instances, boxes = _restored_instances(segmentation, framing, objectness, threshold)
 
-        topics = self.model.topics  # (T, W)
+        # Infer this picture's mixture of topics from its words, and so the likeliest topic of each pixel.
+        topics = self.model.topics  # (topics, words)
         vocabulary_size = topics.shape[1]
         [mixture] = stills.topic_mixtures(stills.histograms([words], vocabulary_size), topics, self.model.priors.alpha)
         responsibilities = stills.responsibilities(mixture, topics)  # (T, W): each topic's share of each word here
@@ -118,7 +120,8 @@ class Analyzer:
         regions = []
         for number, box in boxes.items():
             word_counts = np.bincount(pixel_words[segmentation.instances == number], minlength=vocabulary_size)
-            topic = int(np.argmax(responsibilities @ word_counts * self.model.is_object))
+            pixels_by_topic = responsibilities @ word_counts
+            topic = int(np.argmax(pixels_by_topic * self.model.is_object))  # the best of the object topics
             regions.append(Region(box, segmentation.scores[number - 1], topic))
         return Analysis(
             objectness=objectness,
@@ -138,12 +141,16 @@ class Analyzer:
             return self.head.scores(tokens)
         share = self.model.objectness[words].astype(np.float32)
         # Smooth it: over similar patches if there are tokens, and else over neighbouring ones.
-        share = tokens.shared(on_patches(share, tokens)) if tokens else cv2.GaussianBlur(share, (0, 0), 1.5)
-        # Few tokens move, so responsibilities are all small. Rescaling their odds lets one threshold suit any corpus.
+        share = tokens.shared(on_patches(share, tokens)) if tokens else cv2.GaussianBlur(share, (0, 0), _CLASSIC_BLUR)
+        # Little of a corpus moves, so all shares are small. Dividing their odds by a multiple of the training set's own
+        # odds lets one threshold suit any corpus.
         usual_share = self.model.object_share
         even_odds = np.float32(_EVEN_ODDS * usual_share / max(1 - usual_share, 1e-6))
         chance = share / (share + (1 - share) * even_odds + 1e-12)
-        return chance if tokens else _CLASSIC_GAIN * np.square(chance)  # weak classic words are all over a scene
+        if tokens:
+            return chance
+        # Classic words give middling chances all over a scene, which squaring suppresses.
+        return _CLASSIC_GAIN * np.square(chance)
 
     def with_weights_of(self, store: Settings) -> Self:
         """Return a copy that looks for its encoder's weights where the store does, if they are the same weights."""
@@ -207,15 +214,15 @@ def _restored_instances(
     dropped, and the map's later numbers close the gap.
     """
     # Grow them by a pixel, and take their outlines from the enlarged objectness, which has no steps.
-    small = segmentation.instances
-    grown = np.where(small, small, cv2.dilate(small, np.ones((3, 3), np.uint8)))
+    working_instances = segmentation.instances
+    grown = np.where(working_instances, working_instances, cv2.dilate(working_instances, np.ones((3, 3), np.uint8)))
     instances = framing.restore(grown.copy(), interpolation=cv2.INTER_NEAREST_EXACT)
     instances *= objectness > threshold
     boxes = {}
     for number in range(1, len(segmentation.scores) + 1):
         # The image may be large, so look only in a window around the instance's rough box.
-        small_box = np.array(cv2.boundingRect((grown == number).view(np.uint8)))
-        rough_x, rough_y, rough_width, rough_height = map(int, framing.restore_box(small_box, grown.shape))
+        working_box = np.array(cv2.boundingRect((grown == number).view(np.uint8)))
+        rough_x, rough_y, rough_width, rough_height = map(int, framing.restore_box(working_box, grown.shape))
         left = max(rough_x - 1, 0)
         top = max(rough_y - 1, 0)
         window = instances[top : top + rough_height + 4, left : left + rough_width + 4]
@@ -223,6 +230,6 @@ def _restored_instances(
         x, y, width, height = cv2.boundingRect(is_instance.view(np.uint8))
         if width:
             boxes[number] = left + x, top + y, width, height
-            if len(boxes) < number:
+            if len(boxes) < number:  # an earlier instance was dropped, so this one takes a lower number
                 window[is_instance] = len(boxes)
     return instances, boxes

@@ -64,12 +64,12 @@ class Objects(FrameTable):
         pictures = Batch(map(jpeg.decode, frames["image"].to_pylist()), frames["content_hash"].to_pylist())
         all_tokens = pictures.tokens_if_used(analyzer.settings)
         for frame, picture, tokens in zip(frames.drop_columns("image").to_pylist(), pictures, all_tokens, strict=True):
-            place = {name: frame[name] for name in PLACE}
+            frame_columns = {name: frame[name] for name in PLACE}
             objects = list(_object_fields(analyzer, analyzer.describe(picture, tokens), frame["motion"]))
             for fields in objects:
-                yield place | fields | {"group": self._centres.group_of(fields["embedding"])}
+                yield frame_columns | fields | {"group": self._centres.group_of(fields["embedding"])}
             if not objects:
-                yield place  # a row without a box records that the frame is done
+                yield frame_columns  # a row without a box records that the frame is done
 
     def counts(self, rows: pa.Table) -> dict[str, int]:
         """Mark a new file as one that `update_groups` has yet to see."""
@@ -111,14 +111,14 @@ def _analyzer(folder: Folder, model: File, settings: Settings) -> Analyzer:
 
 
 def _object_fields(analyzer: Analyzer, described: Described, motion: list[float] | None) -> Iterator[dict[str, Any]]:
-    """Yield the columns of each object in a stored frame. `motion` is the frame's flat column, if it has one."""
+    """Yield the columns of each object in a stored frame. `motion` is the frame's flattened flow, if it has any."""
     picture, words, tokens = described
     analysis = analyzer.interpret(described, Framing(picture.shape, Box()))
     if tokens:
         descriptors = tokens.patches()
     else:
         descriptors = patches_of(picture, analyzer.settings)
-        descriptors = descriptors - descriptors.mean(axis=(0, 1))
+        descriptors = descriptors - descriptors.mean(axis=(0, 1))  # leaves out what the whole picture has in common
     speeds = np.linalg.norm(np.reshape(motion, (*words.shape, 2)), axis=2) if motion else None
     for number, region in enumerate(analysis.objects, 1):
         mask = analysis.instances == number

@@ -66,7 +66,8 @@ class Centres(NamedTuple):
 def update_groups(work: Work, features: Features, recipe: str) -> None:
     """Cluster the objects that fit no group into new groups, and assign objects to those, in one commit.
 
-    `recipe` is that of the current files of objects.
+    The sample to cluster comes from the fresh files of objects, which no such update has seen, and from a few older
+    ones. `recipe` is that of the current files of objects.
     """
     files = [file for file in work.state.of_kind("objects") if file.recipe == recipe and file.counts["rows"]]
     fresh = [file for file in files if FRESH in file.counts]
@@ -94,7 +95,7 @@ def update_groups(work: Work, features: Features, recipe: str) -> None:
 
 
 def _note_names_left_behind(work: Work, groups: list[dict[str, Any]], space: str) -> None:
-    """Tell the user of names that only the groups of other features have."""
+    """Tell the user which names were given only to groups of other features than those in `space`, the present ones."""
     here = {group["name"] for group in groups if group["space"] == space}
     elsewhere = {group["name"] for group in groups if group["space"] != space}
     if names := ", ".join(sorted(elsewhere - here - {""})):
@@ -102,11 +103,11 @@ def _note_names_left_behind(work: Work, groups: list[dict[str, Any]], space: str
 
 
 def forget_groups(work: Work, sources: Sequence[Source]) -> None:
-    """Blank the groups that lose all support when these sources are removed. Their rows must still be in the store.
+    """Blank the groups that nothing supports once these sources are removed. Call it before their rows are deleted.
 
-    A group lasts while it has a likely object, or a founder: a source that its centre came from. Founders count
-    because objects are dropped for a new model or extraction, and a group's name should be there when they return.
-    A blanked group keeps its row, so that its id is not used again.
+    A group lasts while the store has a high-scoring object of it, or one of its founders: the sources whose objects its
+    centre was computed from. Founders count because a new model or extraction deletes objects for a while, and the
+    group's name should still be there afterwards. A blanked group keeps its row, so that its id is not used again.
     """
     rows = stored_groups(work.catalogue).to_pylist() if sources else []
     founders = {row["group"]: set(row["founders"] or ()) for row in rows if row["centre"]}
@@ -117,29 +118,30 @@ def forget_groups(work: Work, sources: Sequence[Source]) -> None:
 
 
 def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources: Sequence[Source]) -> set[int]:
-    """Return the groups that lose their last founder and their last likely object with these sources.
+    """Return the groups that lose their last founder and their last high-scoring object with these sources.
 
-    `founders` has, for each group, the heads of the content keys of the sources that its centre came from.
+    A group's founders are the sources that its centre came from. `founders` names them by fingerprint: the start of a
+    content key, which stays the same when a file is extracted again.
     """
-    ids = {source.source_id for source in sources}
-    if len(ids) == catalogue.sources.total():
+    source_ids = {source.source_id for source in sources}
+    if len(source_ids) == catalogue.sources.total():
         return set(founders)
-    heads = {head_of(source.content) for source in sources}
-    staying = _heads_held_by_others(catalogue, heads.union(*founders.values()), ids)
-    # A source that was only extracted again has a successor with the same head.
-    leaving = [source for source in sources if head_of(source.content) not in staying]
-    losing_objects = _groups_of(catalogue, leaving)
-    losing_founders = {group for group, founder_heads in founders.items() if founder_heads & heads}
-    no_founder_left = {group for group, founder_heads in founders.items() if founder_heads.isdisjoint(staying)}
-    return _without_members(catalogue, (losing_objects | losing_founders) & no_founder_left, ids)
+    fingerprints = {head_of(source.content) for source in sources}
+    staying_fingerprints = _fingerprints_held_by_others(catalogue, fingerprints.union(*founders.values()), source_ids)
+    # A source that was only extracted again has a successor with the same fingerprint, and is not leaving.
+    leaving_sources = [source for source in sources if head_of(source.content) not in staying_fingerprints]
+    losing_objects = _groups_of(catalogue, leaving_sources)
+    losing_founders = {group for group, of_group in founders.items() if of_group & fingerprints}
+    no_founder_left = {group for group, of_group in founders.items() if of_group.isdisjoint(staying_fingerprints)}
+    return _without_members(catalogue, (losing_objects | losing_founders) & no_founder_left, source_ids)
 
 
-def _heads_held_by_others(catalogue: Catalogue, heads: set[str], source_ids: set[str]) -> set[str]:
-    """Return those `heads` whose content some source outside `source_ids` has too.
+def _fingerprints_held_by_others(catalogue: Catalogue, fingerprints: set[str], source_ids: set[str]) -> set[str]:
+    """Return those `fingerprints` whose content some source outside `source_ids` has too.
 
-    A head is the start of a content key, from `digests.head_of`. It outlasts a new extraction of the same file.
+    A fingerprint is the start of a content key, from `digests.head_of`. It outlasts a new extraction of the same file.
     """
-    holders = catalogue.source_ids_by_content(heads)
+    holders = catalogue.source_ids_by_content(fingerprints)
     return {head_of(key) for key, ids in holders.items() if set(ids) - source_ids - {""}}
 
 
@@ -192,7 +194,8 @@ def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | Non
     """Name, hide or show some groups. None leaves a field as it is."""
     rows = stored_groups(work.catalogue).to_pylist()
     existing = {row["group"] for row in rows if row["centre"]}
-    for unknown in set(ids) - existing:
+    if unknown_ids := set(ids) - existing:
+        unknown = next(iter(unknown_ids))
         raise UsageError(f"this store has no group {unknown}; `flobject groups` lists them, after `flobject discover`")
     if name and not (len(name) <= _MAX_NAME and normal_name(name).isprintable()):
         raise UsageError(f"a group's name is plain text of {_MAX_NAME} letters at most")
@@ -222,13 +225,18 @@ def _ungrouped_sample(catalogue: Catalogue, files: list[File]) -> pa.Table:
 def _new_groups(catalogue: Catalogue, objects: pa.Table) -> list[dict[str, Any]]:
     """Cluster objects, and return each cluster's `centre` and `founders`, largest first.
 
-    The founders are the sources of its members, each named by the head of its content key.
+    The founders are the sources of its members, each named by the start of its content key.
     """
     embeddings = np.array(tables.arrays_in(objects["embedding"]))
-    ids = tables.source_ids(objects).to_numpy()
-    heads = {key: head_of(source.content) for key, source in catalogue.sources.get_many(ids).items()}
+    source_ids = tables.source_ids(objects).to_numpy()
+    fingerprints = {
+        source_id: head_of(source.content) for source_id, source in catalogue.sources.get_many(source_ids).items()
+    }
     return [
-        {"centre": unit(embeddings[members].mean(axis=0)), "founders": sorted({heads[key] for key in ids[members]})}
+        {
+            "centre": unit(embeddings[members].mean(axis=0)),
+            "founders": sorted({fingerprints[source_id] for source_id in source_ids[members]}),
+        }
         for members in _clusters(embeddings)
     ]
 

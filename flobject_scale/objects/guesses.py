@@ -27,6 +27,7 @@ def guess_names(work: Work) -> None:
     """
     encoder = serving_encoder(work.folder, work.state, work.settings, Text.name)
     rows = stored_groups(work.catalogue).to_pylist() if encoder else []
+    # A group that has ended has no centre.
     due = [row["group"] for row in rows if row["guess"] is None and row["centre"]]
     if not due:
         return
@@ -38,7 +39,7 @@ def guess_names(work: Work) -> None:
         work.pool.reserving(Text.memory),
         work.progress.task("names", len(examples), "groups") as advance,
     ):
-        for groups in runs_of(examples, lambda _: 1, _GROUPS_AT_ONCE):
+        for groups in runs_of(examples, lambda _: 1, _GROUPS_AT_ONCE):  # in batches, to limit the crops in memory
             crops = {group: _crops(work, examples[group]) for group in groups}
             tasks = [(group, crops[group]) for group in groups if crops[group]]
             for group, guess in work.pool.map(partial(_guess, encoder), tasks):

@@ -15,6 +15,8 @@ _MOVING_SPEED = 0.75
 _KEY_WEIGHT = 0.7
 _BACKGROUND_STEP = 4  # one background patch in this many is used, with the weight of them all
 _RIDGE = 4e-3
+_LEAST_FIGURE = 0.1  # of a patch, above which it is always used
+_Z_SCORE_DIVISOR = 5  # brings a z-score down to about the range of the other features, which are cosines
 
 
 class RidgeStatistics(NamedTuple):
@@ -25,10 +27,13 @@ class RidgeStatistics(NamedTuple):
 
     @classmethod
     def of(cls, frames: Iterable[tuple[Tokens, np.ndarray, float]]) -> Self:
-        """Sum over frames, each given as its tokens, its (rows, columns) targets and its weight."""
+        """Sum the normal equations over frames, each given as its tokens, its (rows, columns) targets and its weight.
+
+        Background patches are plentiful, so only one in a few is used, with the weight of them all.
+        """
         weighted_rows = []
         for tokens, targets, frame_weight in frames:
-            is_figure = targets.ravel() > 0.1
+            is_figure = targets.ravel() > _LEAST_FIGURE
             is_used = is_figure | (np.arange(targets.size) % _BACKGROUND_STEP == 0)
             patch_weights = np.where(is_figure, 1, _BACKGROUND_STEP) * frame_weight / targets.size
             rows = np.column_stack([_features(tokens), targets.ravel()])
@@ -53,6 +58,7 @@ class Head:
         total_weight = gram[-1, -1]
         object_weight = moments[-1]
         weights = np.linalg.solve(gram + _RIDGE * total_weight * np.eye(len(gram)), moments)
+        # `weights @ moments` is the sum of the objects' patches' scores.
         return cls((weights * object_weight / max(weights @ moments, 1e-12)).astype(np.float32))
 
     def scores(self, tokens: Tokens) -> np.ndarray:
@@ -72,7 +78,11 @@ def targets_for(picture: np.ndarray, tokens: Tokens, objectness: np.ndarray, mot
 
 
 def _features(tokens: Tokens) -> np.ndarray:
-    """Return the head's inputs as (patches, f): how each patch differs from its picture, and not where it is."""
+    """Return the head's inputs as (patches, f), which say how each patch differs from the rest of its picture.
+
+    They are its token less the mean token, its attention key, four measures of its likeness to the whole picture, and a
+    constant 1.
+    """
     assert tokens.keys is not None
     patches = unit(tokens.grid.reshape(-1, tokens.grid.shape[2]))
     keys = unit(tokens.keys.reshape(-1, tokens.keys.shape[2]))
@@ -85,7 +95,7 @@ def _features(tokens: Tokens) -> np.ndarray:
             centred,
             _KEY_WEIGHT * keys,
             class_cosines,
-            (class_cosines - class_cosines.mean()) / (5 * class_cosines.std() + 1e-6),
+            (class_cosines - class_cosines.mean()) / (_Z_SCORE_DIVISOR * class_cosines.std() + 1e-6),
             unit(centred) @ class_token,
             patches @ unit(mean_patch),
             np.ones_like(class_cosines),

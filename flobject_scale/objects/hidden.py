@@ -33,7 +33,7 @@ class HiddenObjects:
         self._shots = shot_keys(frames["source_id"], frames["shot_start"])
         self._keys = set(_object_keys(frames[is_hidden], boxes[is_hidden]))
 
-    def among(self, found: Found) -> np.ndarray:
+    def are_hidden(self, found: Found) -> np.ndarray:
         """Tell for each of some rows of the index of objects whether it is hidden."""
         assert found.arrays is not None
         return np.array([key in self._keys for key in _object_keys(found.frames, found.arrays)], bool)
@@ -57,7 +57,8 @@ class HiddenObjects:
             rows = rows[self._frames["time"][rows] == hit.time]
         if not len(rows):
             return False
-        [overlaps] = iou(_sized(np.array([box])), _sized(self._boxes[rows]), [False] * len(rows))
+        is_crowd = [False] * len(rows)  # which pycocotools asks for
+        [overlaps] = iou(_as_xywh(np.array([box])), _as_xywh(self._boxes[rows]), is_crowd)
         return bool(overlaps.max() >= _SAME_OBJECT and self._is_hidden[rows[overlaps.argmax()]])
 
     def _rows_of_shot(self, hit: Hit) -> np.ndarray:
@@ -76,7 +77,7 @@ class WithoutHidden(Index):
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
         """Search the index as usual, and drop the hidden objects from its answer."""
         found, is_last = self._index.nearest(query, count, allowed, wider)
-        return found.take(~self._hidden.among(found)), is_last
+        return found.take(~self._hidden.are_hidden(found)), is_last
 
 
 def _versions(catalogue: Catalogue) -> Hashable:
@@ -107,6 +108,6 @@ def _object_keys(frames: np.ndarray, boxes: np.ndarray) -> list[tuple]:
     return list(zip(frames["source_id"].tolist(), times.tolist(), map(bytes, boxes), strict=True))
 
 
-def _sized(corners: np.ndarray) -> np.ndarray:
+def _as_xywh(corners: np.ndarray) -> np.ndarray:
     """Convert (n, 4) corners to x, y, width and height."""
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).astype(float)

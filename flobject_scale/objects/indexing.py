@@ -49,16 +49,17 @@ def indexed_files(state: State, recipe: Recipe) -> list[File]:
 def index_objects(work: Work) -> None:
     """Add the objects that the index lacks.
 
-    It stops at the last shard that has objects. `discover` would only drop the blocks of later shards again.
+    It stops at the last shard that has objects. Empty blocks for later shards would be dropped as soon as `discover`
+    reached those.
     """
     recipe = object_index(work.state)
     files = indexed_files(work.state, recipe) if recipe else []
     if not (recipe and files):
         return
     index = IndexFiles.of(work.state, recipe.key)
-    end = max(file.span[1] if file.span else work.serial for file in files)
+    end_serial = max(file.span[1] if file.span else work.serial for file in files)
     tasks = []  # a run of unindexed shards for each new block, with the files that have their objects
-    for gap in index.gaps(0, end):
+    for gap in index.gaps(0, end_serial):
         for shards in runs_of(work.catalogue.shards_in(*gap), lambda shard: shard.usable, _FRAMES_A_BLOCK):
             tasks.append((shards, [file for file in files if file.overlaps(shards[0].first, shards[-1].span[1])]))
     if tasks:

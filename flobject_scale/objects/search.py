@@ -38,6 +38,7 @@ _SURE_COSINE = 0.55  # the cosine from which a stored object needs no look at it
 _COSINE_A_SCORE = 0.72  # which puts `ExemplarLda`'s scores on the scale of stored objects' cosines
 _token_cache = LRUCache[tuple[str, int], Tokens](256)  # about 60 MB, by weights and content hash
 _lock = threading.Lock()
+_LEAST_WINDOW = 1.5  # times a box's longer side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,14 +58,15 @@ def search_box(
     """
     settings = searcher.opened(Learned.name)[0].settings
     picture = read_picture(image, settings)
-    part = _checked_box(box, picture.shape)
+    object_box = _checked_box(box, picture.shape)
     _, framing = framed(picture, settings)
-    window = _window_around(part, framing.box, picture.shape)
-    seen = window.of(picture)
-    if is_blank(seen):
+    window = _window_around(object_box, framing.box, picture.shape)
+    crop = window.of(picture)
+    if is_blank(crop):
         raise blank_query(image)
-    tokens = tokens_of(resized(seen, *working_shape(seen.shape[1], len(seen), settings.extract.size)), settings)
-    if not (cover := cover_of(window.relative(part), tokens.grid.shape)).any():
+    tokens = tokens_of(resized(crop, *working_shape(crop.shape[1], len(crop), settings.extract.size)), settings)
+    cover = cover_of(window.relative(object_box), tokens.grid.shape)  # each patch's share inside the box
+    if not cover.any():
         raise UsageError("that box lies on the picture's black bars; draw it around an object")
     return _search(searcher, tokens, cover, k, allowed, rerank, shortlist)
 
@@ -84,32 +86,36 @@ def search_object(
 def _search(
     searcher: Searcher, tokens: Tokens, cover: np.ndarray, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
 ) -> list[ObjectHit]:
-    """Return the best `k` shots for the object that covers (rows, columns) shares of a query's patches.
+    """Return the best `k` shots for an object. `cover` is its (rows, columns) share of each of the query's patches.
 
-    Candidates come from the index of objects and from the scene index. A stored object that matches closely is taken
-    as it is, unless `rerank` is set. The other candidates are scored and located on their patch tokens.
+    Candidates come from the index of discovered objects and from the scene index. A stored object that matches closely
+    is sure, and is taken as it is unless `rerank` is set. The doubtful ones are scored and located on their patch
+    tokens. Objects of hidden groups are left out.
     """
     encoder, scene_index = searcher.opened(Learned.name)
     exemplar = Exemplar.of(tokens, cover)
     count = max(k, shortlist)
     as_scene = Tokens(tokens.whole, exemplar.embedding[None, None]).scene()  # as if the object filled the picture
-    near = searcher.nearest_shots(scene_index, as_scene, count, allowed)
-    scenes = searcher.hits(near.frames, (-near.distances).tolist())
-    stored = _stored_hits(searcher, encoder.settings, exemplar, count, allowed)
+    nearest = searcher.nearest_shots(scene_index, as_scene, count, allowed)
+    scene_hits = searcher.hits(nearest.frames, (-nearest.distances).tolist())
+    stored_boxes = _stored_hits(searcher, encoder.settings, exemplar, count, allowed)
 
-    sure = {hit: box for hit, box in stored.items() if hit.score >= _SURE_COSINE and not rerank}
-    if len(sure) >= k:
-        doubtful = _undiscovered(searcher, scenes)
-    else:  # `discover` misses small things, and those that never move
-        doubtful = [hit for pair in zip_longest(stored, scenes) for hit in pair if hit]  # from each list in turn
-    one_a_shot = _first_of_each_shot([*sure, *doubtful])
-    others = one_a_shot[len(sure) : len(sure) + count]
+    sure_boxes = {hit: box for hit, box in stored_boxes.items() if hit.score >= _SURE_COSINE and not rerank}
+    if len(sure_boxes) >= k:  # then only a shot that `discover` has not looked at could do better
+        doubtful = _undiscovered(searcher, scene_hits)
+    else:  # check all candidates, as `discover` misses small things, and those that never move
+        doubtful = [
+            hit for pair in zip_longest(stored_boxes, scene_hits) for hit in pair if hit
+        ]  # from each list in turn
+    one_a_shot = _first_of_each_shot([*sure_boxes, *doubtful])
+    to_check = one_a_shot[len(sure_boxes) : len(sure_boxes) + count]
 
-    if hidden := hidden_objects(searcher.catalogue):
-        others = [hidden.at_discovered_frame(hit, allowed) for hit in others]
-    reranked = _reranked(searcher, encoder.settings, exemplar, others)
+    hidden = hidden_objects(searcher.catalogue)
+    if hidden:  # they can be recognised only in the frames that they were found in
+        to_check = [hidden.at_discovered_frame(hit, allowed) for hit in to_check]
+    reranked = _reranked(searcher, encoder.settings, exemplar, to_check)
     shown = ((hit, box) for hit, box in reranked if not (hidden and hidden.is_in_box(hit, box)))
-    boxes = sure | dict(islice(shown, k))
+    boxes = sure_boxes | dict(islice(shown, k))
     return _object_hits(searcher, {hit: boxes[hit] for hit in best_first(boxes)[:k]})
 
 
@@ -120,7 +126,8 @@ def _stored_hits(
     recipe = object_index(searcher.state)
     if not recipe or recipe.settings["weights"] != settings.features.weights:
         return {}
-    if not (index := searcher.index_of(recipe)):
+    index = searcher.index_of(recipe)
+    if not index:
         return {}
     if hidden := hidden_objects(searcher.catalogue):
         index = WithoutHidden(index, hidden)
@@ -171,6 +178,7 @@ def _tokens_of_hits(searcher: Searcher, settings: Settings, hits: list[Hit]) -> 
         known = {key: _token_cache[key] for key in keys if key in _token_cache}
     missing = {key: jpeg.decode(row["image"]) for key, row in zip(keys, rows, strict=True) if key not in known}
     computed = tokens_of_each(list(missing.values()), settings)
+    # The attention keys are dropped to save memory, as only the segmentation head reads them.
     known |= {key: tokens._replace(keys=None) for key, tokens in zip(missing, computed, strict=True)}
     with _lock:
         _token_cache.update(known)
@@ -193,7 +201,11 @@ def _object_hits(searcher: Searcher, boxes: dict[Hit, Box]) -> list[ObjectHit]:
 
 
 def _upright_size(source: Source, width: float, height: float) -> tuple[float, float]:
-    """Return a source's width and height, swapped if that is nearer in shape to its stored picture with its bars."""
+    """Return a source's width and height as it is shown, which are swapped if the file is stored on its side.
+
+    That is judged by the shape of its stored picture with its bars, `width` by `height`. If the source's size is
+    unknown, those are returned.
+    """
     if not (source.width and source.height):
         return width, height
     orientations = (source.width, source.height), (source.height, source.width)
@@ -213,12 +225,15 @@ def _checked_box(box: Sequence[float], shape: tuple[int, ...]) -> Box:
     return Box(*(corners / (width, height)).ravel().tolist())
 
 
-def _window_around(part: Box, inside: Box, shape: tuple[int, ...]) -> Box:
-    """Return the crop that the model sees: a square around `part`, moved and cut to fit into `inside`."""
+def _window_around(box: Box, inside: Box, shape: tuple[int, ...]) -> Box:
+    """Return the crop that the model sees: a square around `box`, moved and cut to fit into `inside`.
+
+    It is a few times as large as the box. All boxes are fractions of a picture of that `shape`.
+    """
     size = np.array(shape[1::-1])  # like the other arrays here, (x, y)
     low, high = np.reshape(inside, (2, 2))
-    start, stop = np.reshape(part, (2, 2))
-    side_in_pixels = max(_WINDOW * (part.area * size.prod()) ** 0.5, 1.5 * ((stop - start) * size).max())
+    start, stop = np.reshape(box, (2, 2))
+    side_in_pixels = max(_WINDOW * (box.area * size.prod()) ** 0.5, _LEAST_WINDOW * ((stop - start) * size).max())
     sides = np.minimum(side_in_pixels / size, high - low)
     corner = np.clip((start + stop - sides) / 2, low, high - sides)
     return Box(*np.clip([*corner, *(corner + sides)], 0, 1).tolist())

@@ -18,6 +18,7 @@ _LEAST_STRENGTH = 0.5  # of an object's mean score, as a share of the picture's 
 _LARGEST_HOLE = 0.02  # of the figure's area, that is filled
 _USUAL_AREA = 0.2  # of the picture
 _AREA_POWER = 0.17  # by which a score grows with area, as small regions are less often whole objects
+_LEAST_LOG_ODDS = 0.01  # by which a pixel is kept on its side of even odds
 
 
 class Segmentation(NamedTuple):
@@ -27,7 +28,11 @@ class Segmentation(NamedTuple):
 
 
 def segmented(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None, threshold: float) -> Segmentation:
-    """Segment a picture into objects, from (rows, columns) scores that are about 1 on objects and 0 elsewhere."""
+    """Segment a picture into objects, from (rows, columns) scores that are about 1 on objects and 0 elsewhere.
+
+    The objects are found first, and each pixel's objectness is then made to be over one half on them alone. With
+    another `threshold` than the usual, they are found again as the regions whose objectness is above it.
+    """
     pixel_scores = resized(scores, picture.shape[1], len(picture), cv2.INTER_LINEAR)
     probability = np.zeros_like(pixel_scores)
     masks = []
@@ -37,11 +42,9 @@ def segmented(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None, th
         masks = _without_weak(_object_masks(figure, tokens), pixel_scores)
         is_kept = np.any([np.zeros_like(figure), *masks], axis=0)
         # Filled holes and dropped masks have changed sides, so the sign must follow `is_kept`.
-        log_odds = np.where(is_kept, np.maximum(log_odds, 0.01), -np.abs(log_odds) - 0.01)
-        probability = 0.5 + 0.5 * np.tanh(log_odds / 4)
-    # The decision sets the side of one half, and the patches' own scores order the pixels on each side.
-    rank = 0.5 + 0.5 * np.tanh(2 * pixel_scores - 1)
-    objectness = (0.5 + (probability - 0.5) * np.where(probability > 0.5, rank, 1 - rank)).astype(np.float32)
+        log_odds = np.where(is_kept, np.maximum(log_odds, _LEAST_LOG_ODDS), -np.abs(log_odds) - _LEAST_LOG_ODDS)
+        probability = 0.5 + 0.5 * np.tanh(log_odds / 4)  # the sigmoid of half the log odds
+    objectness = _graded(probability, pixel_scores)
     if threshold != THRESHOLD:
         masks = _object_masks(objectness > threshold, tokens)
     ranked = sorted(((_object_score(mask, pixel_scores), mask) for mask in masks), key=lambda pair: -pair[0])
@@ -49,6 +52,16 @@ def segmented(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None, th
     for number, (_, mask) in enumerate(ranked, 1):
         instances[mask] = number
     return Segmentation(objectness, instances, [score for score, _ in ranked])
+
+
+def _graded(probability: np.ndarray, pixel_scores: np.ndarray) -> np.ndarray:
+    """Return each pixel's objectness: its probability of being figure, moved toward one half where its score disagrees.
+
+    No pixel crosses one half. The probabilities are mostly near 0 or 1, so this is what ranks the pixels on each side.
+    """
+    squashed_scores = 0.5 + 0.5 * np.tanh(2 * pixel_scores - 1)  # from 0 to 1
+    support = np.where(probability > 0.5, squashed_scores, 1 - squashed_scores)
+    return (0.5 + (probability - 0.5) * support).astype(np.float32)
 
 
 def _has_an_object(scores: np.ndarray) -> bool:

@@ -18,6 +18,8 @@ from flobject_scale.store.folder import File
 from flobject_scale.store.object_tables import object_ids, objects_in
 from flobject_scale.vision.picture import scaled
 
+_CUT_OUT_SHARE = 0.96  # of its square's side, that a cut-out fills
+
 
 class StoredObject(NamedTuple):
     shot: tuple[str, float | None]  # its source's id, and its start
@@ -36,7 +38,7 @@ class StoredObject(NamedTuple):
         """Return the object alone, scaled to fit in the middle of a white square of `side` pixels."""
         on_white = np.where(self.mask[..., None], self.picture, np.uint8(255))
         alone = self._replace(picture=on_white).crop(0)
-        fitted = scaled(alone, 0.96 * side / max(alone.shape[:2]))
+        fitted = scaled(alone, _CUT_OUT_SHARE * side / max(alone.shape[:2]))
         down = side - fitted.shape[0]
         across = side - fitted.shape[1]
         padding = [(down // 2, down - down // 2), (across // 2, across - across // 2), (0, 0)]
@@ -45,7 +47,8 @@ class StoredObject(NamedTuple):
 
 def object_by_id(catalogue: Catalogue, object_id: str) -> StoredObject:
     """Read an object, with its frame's picture. Its id is the frame's, and then its number there from 1."""
-    if not (parts := re.fullmatch(r"([0-9a-f]{32}-[0-9]{13})-([1-9][0-9]{0,3})", object_id)):
+    parts = re.fullmatch(r"([0-9a-f]{32}-[0-9]{13})-([1-9][0-9]{0,3})", object_id)
+    if not parts:
         raise NotFoundError("that is not an object's id; `flobject groups` and `export objects` give them")
     frame_id = parts[1]
     number = int(parts[2])
@@ -66,7 +69,10 @@ def object_by_id(catalogue: Catalogue, object_id: str) -> StoredObject:
 def best_objects(
     catalogue: Catalogue, count: int, groups: Collection[int] | None = None, files: Sequence[File] | None = None
 ) -> dict[int, list[str]]:
-    """Return the ids of each group's best objects: each source's best, then its next best, and so on."""
+    """Return the ids of each group's `count` best objects: each source's best, then its next best, and so on.
+
+    `groups` and `files` limit it to some groups, and to some files of objects.
+    """
     best = defaultdict[int, list[tuple[float, str]]](list)
     for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE, files):
         table = table.append_column("id", [object_ids(table)])

@@ -111,7 +111,7 @@ def test_calibrated_scores_add_up_to_the_true_detections(true_mean):
     """Also where the SVM has learnt nothing, and objects score below its false alarms."""
     random = np.random.default_rng(0)
     true, false = random.normal(true_mean, 0.3, 60), random.normal(-0.5, 0.3, 400)
-    slope, offset = calibration(true, false, expected=10)
+    slope, offset = calibration(true, false, expected_objects=10)
     assert expit(slope * false + offset).sum() < 5
     assert (np.median(expit(slope * true + offset)) > 0.3) == (true_mean > 0)
 

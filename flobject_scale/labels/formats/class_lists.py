@@ -40,7 +40,7 @@ class _Entry(NamedTuple):
     id: int | None
     name: str
     colour: list[int]
-    more: str = ""  # a text that follows the name
+    text_after_name: str = ""  # further cells of text, such as "van" in `3,car,van`
 
 
 def read_class_list(text: str, uri: str) -> ClassList:
@@ -51,7 +51,7 @@ def read_class_list(text: str, uri: str) -> ClassList:
     entries = _below_headings(lines, uri)
     if entries is None:
         entries = _without_headings(lines, uri)
-    if entries and entries[0].id is None and normal_name(entries[0].name) == "__ignore__":  # labelme's -1
+    if entries and entries[0].id is None and normal_name(entries[0].name) == "__ignore__":  # labelme numbers it -1
         del entries[0]
     if not entries:
         raise UsageError(f"{uri} names no class; write an id and a name on each line, like `3 car`")
@@ -61,19 +61,24 @@ def read_class_list(text: str, uri: str) -> ClassList:
 def _checked_list(entries: list[_Entry], uri: str) -> ClassList:
     """Build a class list from a file's entries, and raise at the first that is malformed or contradicts another."""
     class_list = ClassList(has_ids=entries[-1].id is not None)
-    text_after = dict[str, str]()  # by name. If it differs, a comma has cut two names down to the same start
+    # The lines `3,car,red` and `4,car,blue` both give the name `car`. Only the text after it shows that they differ.
+    text_after: dict[str, str] = {}
     for position, entry in enumerate(entries):
         where = f"{uri}, line {entry.line}"
         name = normal_name(entry.name)
         class_id = position if entry.id is None else entry.id
-        if not name or (entry.id is not None) != class_list.has_ids:
+        has_id = entry.id is not None
+        if not name or has_id != class_list.has_ids:  # either all entries have ids, or none has
             raise UsageError(f"{where}: expected an id and a name, like `3 car`")
-        if class_id > MAX_CLASS_ID or class_list.names.setdefault(class_id, name) != name:
+        if class_id > MAX_CLASS_ID or class_list.names.get(class_id, name) != name:
             raise UsageError(f"{where}: id {class_id} is given twice, or is over {MAX_CLASS_ID}")
-        if text_after.setdefault(name, entry.more) != entry.more:
+        if name in text_after and text_after[name] != entry.text_after_name:
             raise UsageError(f'{where}: two classes start with {entry.name}; quote each whole name, as "a, b"')
+        class_list.names[class_id] = name
+        text_after[name] = entry.text_after_name
         if len(entry.colour) == 3 and max(entry.colour) < 256:
-            class_list.colours.setdefault(int.from_bytes(entry.colour), class_id)
+            packed_rgb = int.from_bytes(entry.colour)
+            class_list.colours.setdefault(packed_rgb, class_id)  # the first class with a colour keeps it
     return class_list
 
 
@@ -98,8 +103,9 @@ def read_synonyms(text: str, uri: str) -> dict[str, str]:
         for name in names:
             if name.startswith(">"):  # from an arrow, as in `auto => car`
                 raise UsageError(f"{where}: put the class first, then a comma")
-            if class_of.setdefault(name, names[0]) != names[0]:
+            if name in class_of and class_of[name] != names[0]:
                 raise UsageError(f"{where}: {name} already means {class_of[name]}")
+            class_of[name] = names[0]
     return class_of
 
 
@@ -149,7 +155,7 @@ def _below_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry] | No
                     f"{uri}, line {heading_number}: `label` may be a heading or a class; delete it, or give ids"
                 )
             return [_Entry(number, None, row.strip('"'), []) for number, row in rows]  # one column, of names
-        has_numbers = any(map(_NUMBER.fullmatch, words))  # as a class's line does, and no heading
+        has_numbers = any(map(_NUMBER.fullmatch, words))  # then it is a class's line, as headings have none
         if len(columns) > 1 and not has_numbers:
             if "name" not in columns:
                 raise UsageError(f"{uri}, line {heading_number}: no column is headed `name`")
@@ -172,16 +178,16 @@ def _named_columns(words: list[str]) -> dict[str, int]:
     return columns
 
 
-def _in_columns(line: int, cells: list[str], columns: dict[str, int], width: int, uri: str) -> _Entry:
-    """Read one line's cells as an entry. `columns` is from `_named_columns`, and `width` counts all headings."""
+def _in_columns(line_number: int, cells: list[str], columns: dict[str, int], heading_count: int, uri: str) -> _Entry:
+    """Read one line's cells as an entry. `columns` says which cells hold the "name", and any "id", "r", "g" and "b"."""
     named_cells = {key: cells[column] if column < len(cells) else "" for key, column in columns.items()}
     name = named_cells.pop("name")
     for key, cell in named_cells.items():
         if not _WHOLE.fullmatch(cell):
-            raise UsageError(f"{uri}, line {line}: {key} should be a whole number, and is {cell!r}")
+            raise UsageError(f"{uri}, line {line_number}: {key} should be a whole number, and is {cell!r}")
     numbers = {key: int(float(cell)) for key, cell in named_cells.items()}
     colour = [numbers[channel] for channel in "rgb" if channel in numbers]
-    return _Entry(line, numbers.get("id"), name, colour, more=", ".join(cells[width:]))
+    return _Entry(line_number, numbers.get("id"), name, colour, text_after_name=", ".join(cells[heading_count:]))
 
 
 def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
@@ -190,7 +196,8 @@ def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
     has_id_or_colour = [entry.id is not None or bool(entry.colour) for entry in entries]
     if any(has_id_or_colour):
         first = has_id_or_colour.index(True)  # any lines above it are a title
-        if sum(has_id_or_colour) * 2 >= len(entries) or all(has_id_or_colour[first:]):
+        is_half_or_more = sum(has_id_or_colour) * 2 >= len(entries)
+        if is_half_or_more or all(has_id_or_colour[first:]):
             return entries[first:]
 
     ids_last = []
@@ -201,7 +208,8 @@ def _without_headings(lines: list[tuple[int, str]], uri: str) -> list[_Entry]:
     if len({entry.name for entry in ids_last}) == len(lines):
         return ids_last
 
-    if any(later - earlier > 1 for (earlier, _), (later, _) in pairwise(lines)):
+    has_skipped_line = any(later - earlier > 1 for (earlier, _), (later, _) in pairwise(lines))
+    if has_skipped_line:  # it may or may not stand for an id, so the names cannot be numbered
         raise UsageError(
             f"{uri} has names without ids, and a gap between them; delete the gap and any title, or give ids"
         )
@@ -218,10 +226,10 @@ def _entry(number: int, line: str) -> _Entry:
     if not texts and len(cells) > 1:  # a class whose name is a number
         texts = [cells.pop(1)]
     numbers = [int(float(cell)) for cell in cells if _WHOLE.fullmatch(cell)] if texts else []
-    name, *more = texts or cells
+    name, *text_after_name = texts or cells
     if len(numbers) == 3:
         return _Entry(number, None, name, numbers)
-    return _Entry(number, numbers[0] if numbers else None, name, numbers[1:4], ", ".join(more))
+    return _Entry(number, numbers[0] if numbers else None, name, numbers[1:4], ", ".join(text_after_name))
 
 
 def _from_yaml(text: str, uri: str) -> ClassList:

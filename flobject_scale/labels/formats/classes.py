@@ -22,7 +22,7 @@ class Classes:
     renamed: dict[int, str | None] = field(default_factory=dict, init=False)  # by id; None if it is now ignored
 
     def __post_init__(self) -> None:
-        """Check the synonyms against the store's classes, and add the classes of the list."""
+        """Check that the synonyms rename none of the store's classes, and add the classes of the class list."""
         for stored in self.ids:
             merged = self.name_of(stored)
             if merged != stored:
@@ -30,7 +30,8 @@ class Classes:
         names = self.listed.names
         for listed_id, given in names.items():
             self._add_listed(listed_id, self.name_of(given))
-        if self.are_masks_binary and names and VOID not in names:  # white, which is 255, is the list's last class
+        # In black and white masks, white is `VOID`, 255. Unless the list names that value, it is the list's last class.
+        if self.are_masks_binary and names and VOID not in names:
             *others, (_, white_name) = sorted(names.items())
             self.listed = ClassList(dict(others) | {VOID: white_name})
             self._add_listed(VOID, self.name_of(white_name))
@@ -51,8 +52,10 @@ class Classes:
             self.renamed[listed_id] = name
         if name is None:
             return
-        if name in self.ids and self.name_of(self.listed.names.get(self.ids[name], "")) == name:
-            return  # the list also gives this class the id that it has in the store
+        if name in self.ids:
+            listed_at_stored_id = self.name_of(self.listed.names.get(self.ids[name], ""))
+            if listed_at_stored_id == name:
+                return  # the list agrees with the store, though it may give this class further ids
 
         # Masks in colours, or in black and white, do not hold the list's ids. The store's can then take precedence.
         is_id_arbitrary = self.are_masks_binary or (self.listed.colours and not self.listed.has_ids)
@@ -98,8 +101,9 @@ class Classes:
         empty_value = VOID
         if self.are_masks_binary:
             empty_value = 0
-            value = VOID if value > VOID // 2 else 0
-        if names := self.listed.names:
+            value = VOID if value > VOID // 2 else 0  # a grey goes to white, which is `VOID`, or to black
+        names = self.listed.names
+        if names:
             if value not in names and value != empty_value:
                 raise BadInputError(f"it has the value {value}, which the class list lacks")
             return self.id_of(names.get(value, "void"))
@@ -110,4 +114,4 @@ class Classes:
                 raise UsageError(
                     f"a mask has the value {value}, which in this store is {name}; say what it means with --classes"
                 )
-        return self.id_of(str(value), value)
+        return self.id_of(str(value), preferred=value)

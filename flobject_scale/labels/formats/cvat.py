@@ -24,8 +24,8 @@ def read_cvat(root: Element, uri: str, complain: Complain) -> Iterator[Annotatio
     """Yield an annotation for each image of a document."""
     if root.find("track") is not None and root.find("image") is None:
         raise BadInputError('it has the tracks of a video; export the task as "CVAT for images", with its images')
-    for place, image in enumerate(root.findall("image"), 1):
-        origin = f"{uri}, image {image.get('name', place)}"
+    for image_number, image in enumerate(root.findall("image"), 1):
+        origin = f"{uri}, image {image.get('name', image_number)}"
         with skipping(complain, origin):
             width, height = numbers_in([image.get("width", 0), image.get("height", 0)], "size").astype(int).tolist()
             size = (width, height) if width > 0 and height > 0 else None
@@ -52,13 +52,15 @@ def _shape(element: Element) -> Shape:
         case "ellipse":
             shape.polygons = [ellipse(*points_of(numbers("cx", "cy", "rx", "ry"), 2))]
         case "mask":
-            shape.patch = partial(_patch, element.attrib["rle"], *map(int, numbers("left", "top", "width", "height")))
+            shape.load_mask = partial(
+                _decode_mask, element.attrib["rle"], *map(int, numbers("left", "top", "width", "height"))
+            )
         case kind:
             raise BadInputError(f"CVAT's {kind} has no area")
     shape.turn(*numbers_in([element.get("rotation", 0)], "rotation"))
     return shape
 
 
-def _patch(runs: str, left: int, top: int, width: int, height: int) -> MaskCrop:
+def _decode_mask(runs: str, left: int, top: int, width: int, height: int) -> MaskCrop:
     """Decode one of CVAT's masks, whose run lengths go along the rows of its box."""
     return MaskCrop(left, top, mask_of_runs(runs.split(","), height, width))

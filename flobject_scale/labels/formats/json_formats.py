@@ -26,6 +26,11 @@ from flobject_scale.labels.formats.records import (
 from flobject_scale.media.images import decode_binary_mask
 
 Record = dict[str, Any]
+_DIGIT_OFFSET = ord("0")  # of the letters in COCO's text form of run lengths, each of which holds six bits
+_VALUE_BITS = 0b011111
+_SIGN_BIT = 0b010000
+_CONTINUES_BIT = 0b100000
+_MOST_BITS = 60  # of one number
 
 
 def read_json(text: str, uri: str, complain: Complain) -> list[Annotation]:
@@ -84,7 +89,7 @@ def _labelme_shape(record: Record) -> Shape:
         case "mask":
             left, top = points_of(record["points"], 2).min(axis=0)
             data = base64.b64decode(record["mask"])
-            shape.patch = lambda: MaskCrop(int(left), int(top), decode_binary_mask(data))
+            shape.load_mask = lambda: MaskCrop(int(left), int(top), decode_binary_mask(data))
         case "circle":
             middle, rim = points_of(record["points"], 2)
             shape.polygons = [ellipse(middle, np.hypot(*(rim - middle)))]
@@ -106,7 +111,8 @@ def _coco(document: Record, uri: str, complain: Complain) -> Iterator[Annotation
     for number, record in enumerate(document["annotations"], 1):
         origin = f"{uri}, annotation {number} of the list"
         with skipping(complain, origin):
-            if owner := images.get(_id_text(record["image_id"])):
+            owner = images.get(_id_text(record["image_id"]))
+            if owner:
                 owner.has_objects = True  # even if this one turns out to be unreadable
             for field, known in (("image_id", images), ("category_id", names)):
                 if _id_text(record[field]) not in known:
@@ -126,16 +132,19 @@ def _id_text(identifier: Any) -> str:
 def _add_geometry(
     shape: Shape, record: Record, size: tuple[int, int] | None, skip_bad_outline: AbstractContextManager
 ) -> None:
-    """Read a COCO annotation's box and outline into a shape. A bad outline is skipped if there is a good box."""
+    """Read a COCO annotation's box and outline into a shape. A bad outline is skipped if there is a good box.
+
+    `size` is the image's width and height, if known. `skip_bad_outline` reports an error in its block, and goes on.
+    """
     if numbers_in([record.get("iscrowd") or 0], "iscrowd").any():
         shape.flags = frozenset(["crowd"])
     box = numbers_in(record.get("bbox") or (), "bbox")  # x, y, width and height
-    if box[2:].any():
+    if box[2:].any():  # a box of no size counts as missing
         with reading("bbox"):
             shape.box = box_around(box.reshape(2, 2).cumsum(axis=0))
     with skip_bad_outline if shape.box else reading("outline"):
         _add_outline(shape, record.get("segmentation") or [], size)
-    has_outline = shape.polygons or shape.patch
+    has_outline = shape.polygons or shape.load_mask
     if not (shape.box or has_outline):
         raise BadInputError("it has neither a box nor a segmentation")
     attributes = record.get("attributes")
@@ -149,7 +158,7 @@ def _add_outline(shape: Shape, segmentation: Any, size: tuple[int, int] | None) 
         height, width = map(int, segmentation["size"])
         if size and (width, height) != size:
             raise BadInputError("its mask is not of its image's size")
-        shape.patch = partial(_run_lengths, segmentation["counts"], height, width)
+        shape.load_mask = partial(_run_lengths, segmentation["counts"], height, width)
         return
     polygons = segmentation if segmentation and isinstance(segmentation[0], list) else [segmentation]
     if {len(polygon) for polygon in polygons} == {2}:  # one polygon, as pairs of x and y
@@ -164,20 +173,22 @@ def _run_lengths(counts: str | list[int], height: int, width: int) -> MaskCrop:
 
 
 def _unpacked(text: str) -> list[int]:
-    """Decode COCO's text form: signed numbers in five-bit groups, from the fourth on relative to the one two before.
+    """Decode COCO's text form of a mask's run lengths.
 
-    pycocotools would read it too, but it fills a mask whose runs fall short with whatever its memory held.
+    Each letter holds five bits of a signed number, lowest first. From the fourth run on, the number is the difference
+    from the run two before. pycocotools would read it too, but it fills a mask whose runs fall short with whatever its
+    memory held.
     """
     counts: list[int] = []
     value = shift = 0
     for letter in text:
-        group = ord(letter) - 48
-        value = value | (group & 31) << shift
-        shift = shift + 5
-        if shift > 60:
+        group = ord(letter) - _DIGIT_OFFSET
+        value |= (group & _VALUE_BITS) << shift
+        shift += 5
+        if shift > _MOST_BITS:
             raise BadInputError("a run of its mask is too long")
-        if not group & 32:  # the number's last group
-            if group & 16:  # the sign bit
+        if not group & _CONTINUES_BIT:  # the number's last group
+            if group & _SIGN_BIT:
                 value -= 1 << shift
             if len(counts) > 2:
                 value += counts[-2]

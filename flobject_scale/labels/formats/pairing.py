@@ -52,9 +52,9 @@ class ImageFinder:
         return self._best(_stems_to_try(names), but)
 
     def pair_masks(self, masks: Collection[str]) -> dict[str, str | BadInputError]:
-        """Return each mask's image, or why it has none. Files that turn out to be images are left out.
+        """Return each mask's image, or why it has none. A file that turns out to be another mask's image is left out.
 
-        Masks that no image is named like are tried without a suffix that they share, for the images that are left.
+        A mask is first matched by its own name. The rest are then matched without a suffix such as `_seg`.
         """
         paired = {mask: self._image_or_error(_stems_to_try([mask]), mask) for mask in masks}
         paired |= self._pair_by_suffix(paired)
@@ -67,8 +67,9 @@ class ImageFinder:
         `paired` has each mask's image so far, or why it has none. Only the masks whose answer changes are returned.
         """
         unpaired = [mask for mask, image in paired.items() if not isinstance(image, str)]
-        taken = {stem_of(image) for image in paired.values() if isinstance(image, str)}
-        # A mask's name may start with an image's whole stem, or with that stem less a suffix of the images' own.
+        stems_with_masks = {stem_of(image) for image in paired.values() if isinstance(image, str)}
+        # `full_stems` maps each start that a mask's name may have to an image's stem. If all images end in one suffix,
+        # the start may lack it: the mask `a_gtFine` belongs to the image `a_leftImg8bit`.
         full_stems = {stem: stem for stem in self._by_stem}
         image_stems = {stem for stem, files in self._by_stem.items() if any(file not in paired for file in files)}
         full_stems |= {short: stem for stem, short in without_shared_suffix(image_stems).items()}
@@ -83,7 +84,7 @@ class ImageFinder:
                 continue
             start, _ = splits[stem_of(mask)]
             stem = full_stems[start]
-            if stem in taken:
+            if stem in stems_with_masks:
                 continue
             if len(suffixes[stem]) == 1:
                 answers[mask] = self._image_or_error([(mask, stem)], mask)
@@ -98,18 +99,21 @@ class ImageFinder:
         except BadInputError as error:
             return error
 
-    def _best(self, named_stems: Iterable[tuple[str, str]], but: str) -> str:
-        """Try pairs of a name and a stem in turn, and return the image with that stem whose path best fits the name.
+    def _best(self, named_stems: Iterable[tuple[str, str]], own_path: str) -> str:
+        """Return an image for the first (name, stem) that gives one, or raise why none does.
 
-        A tie passes on to the next pair. The file `but` is never chosen. It is an error if no pair gives an image.
+        Of several images with the stem, it is the one whose path best fits the name. If two fit equally, the next name
+        is tried. The annotation's `own_path` is never chosen.
         """
         problem = "no image has its name"
         for name, stem in named_stems:
-            images = [image for image in self._by_stem.get(stem, ()) if image != but]
+            images = [image for image in self._by_stem.get(stem, ()) if image != own_path]
             if len(images) == 1:
                 return images[0]
             if images:
-                ranked = sorted((_path_similarity(name, image, is_own_path=name == but), image) for image in images)
+                ranked = sorted(
+                    (_path_similarity(name, image, is_own_path=name == own_path), image) for image in images
+                )
                 (second_score, second), (best_score, best) = ranked[-2:]
                 if best_score > second_score:
                     return best
@@ -118,10 +122,10 @@ class ImageFinder:
 
 
 def _path_similarity(name: str, image: str, *, is_own_path: bool) -> tuple[int, int]:
-    """Score how well an image's path fits a name: by the folders that they share from the end, and then a tie-break.
+    """Score how well an image's path fits a name: by the number of innermost folders that they share, then a tie-break.
 
-    For an annotation's own path, that is how much of their start they share. For a name that a file states, it is
-    whether the file names are equal, extension and all.
+    If the name is the annotation's own path, the tie-break is the number of outermost folders that they share. If it is
+    a name that the annotation states, it is whether the two file names are equal, extension and all.
     """
     name_parts = _normalised(name).split("/")
     image_parts = _normalised(image).split("/")

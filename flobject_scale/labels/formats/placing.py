@@ -21,6 +21,7 @@ _TURNS = {
 }
 _ASPECT_TOLERANCE = 0.03  # by which an annotation's aspect ratio may differ from its image's
 _MIN_REGION = 16  # pixels of a class mask, below which a region gets no box
+_SUBPIXEL_BITS = 4  # of the fixed-point coordinates in which OpenCV fills polygons
 
 
 class Canvas(NamedTuple):
@@ -41,10 +42,13 @@ class _PlacedShape(NamedTuple):
 
 
 def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Complain) -> Labels:
-    """Rasterise an annotation. Smaller objects are painted over larger ones, and a part only where nothing else is."""
+    """Draw an annotation on the canvas, and return its mask of class ids and its objects. A bad shape is skipped.
+
+    Smaller objects are painted over larger ones. A part of another object, such as a wheel, lies under them all.
+    """
     if annotation.class_mask:
         return _from_class_mask(annotation.class_mask(classes.listed.colours), canvas, classes)
-    matrix = _transform(annotation.size or (canvas.width, canvas.height), canvas)
+    matrix = _onto_canvas(annotation.size or (canvas.width, canvas.height), canvas)
     if annotation.is_relative:
         matrix = _from_fractions(canvas.crop, canvas.shape)
     placed = []
@@ -58,7 +62,7 @@ def place(annotation: Annotation, canvas: Canvas, classes: Classes, complain: Co
         else:
             class_id = classes.id_of(shape.name, annotation.ids.get(shape.name))
             placed.append(_PlacedShape(class_id, pixels, box, shape.flags))
-    if annotation.has_objects and not placed:  # or the image would lose its labels, and count as showing nothing
+    if annotation.has_objects and not placed:  # empty labels would wrongly say that the image shows nothing
         raise BadInputError("none of its objects is usable")
     return _painted(placed, canvas.shape)
 
@@ -70,9 +74,9 @@ def _rasterised_or_boxed(
     try:
         return _rasterised(shape, matrix, size)
     except BadInputError as error:
-        if not (shape.box and shape.patch):
+        if not (shape.box and shape.load_mask):
             raise
-        without_mask = _rasterised(replace(shape, patch=None), matrix, size)
+        without_mask = _rasterised(replace(shape, load_mask=None), matrix, size)
         complain(f"the outline in {origin}: {error}")
         return without_mask
 
@@ -85,7 +89,7 @@ def _check_name(name: str) -> None:
 
 
 def _painted(shapes: Sequence[_PlacedShape], size: tuple[int, int]) -> Labels:
-    """Paint shapes into one mask: parts first, and then from the largest to the smallest."""
+    """Paint shapes into one mask: those flagged as parts of other objects first, and then the rest, largest first."""
     mask = np.full(size, UNLABELLED, np.uint16)
     for shape in sorted(shapes, key=lambda shape: ("part" not in shape.flags, -shape.pixels.sum())):
         mask[shape.pixels] = UNLABELLED if shape.class_id is None else shape.class_id
@@ -124,7 +128,7 @@ def _from_fractions(crop: Sequence[float], shape: tuple[int, ...]) -> np.ndarray
     return np.array([[across, 0, -left * across], [0, down, -top * down]])
 
 
-def _transform(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
+def _onto_canvas(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
     """Return the 2 x 3 map onto the canvas from an annotation's pixels, of which there are `size` (width, height).
 
     The annotation is taken to be of the upright image, unless only the image before its EXIF rotation has that aspect.
@@ -160,36 +164,39 @@ def _rasterised(shape: Shape, matrix: np.ndarray, size: tuple[int, int]) -> tupl
 
     covered = np.zeros(size, np.uint8)
     extent = shape.polygons  # points that span it, in case it has no box
-    if shape.patch:
-        left, top, mask = shape.patch()
+    if shape.load_mask:
+        left, top, mask = shape.load_mask()
         mask = np.ascontiguousarray(mask).view(np.uint8)
         covered = _warped(mask, matrix @ [[1, 0, left], [0, 1, top], [0, 0, 1]], size, 0)
         x, y, width, height = cv2.boundingRect(mask)
         extent = [np.array([[x, y], [x + width, y + height]]) + np.array([left, top])]
-    for polygon in shape.polygons:  # in sixteenths of a pixel
-        cv2.fillPoly(covered, [np.rint(16 * (moved(polygon) - 0.5)).astype(np.int32)], 1, shift=4)
+    for polygon in shape.polygons:
+        on_centres = moved(polygon) - 0.5  # OpenCV's coordinates are those of pixels' centres
+        fixed_point = np.rint(2**_SUBPIXEL_BITS * on_centres).astype(np.int32)
+        cv2.fillPoly(covered, [fixed_point], 1, shift=_SUBPIXEL_BITS)
     points = np.reshape(shape.box, (2, 2)) if shape.box else np.concatenate(extent)
     corners = moved(points).clip(0, size[::-1])
     top_left = corners.min(axis=0)
     bottom_right = corners.max(axis=0)
     if not (bottom_right > top_left).all():
         raise BadInputError("it has no area inside the picture")
-    if not (shape.patch or shape.polygons):
+    if not (shape.load_mask or shape.polygons):  # it has only a box, which is filled
         covered[round(top_left[1]) : round(bottom_right[1]), round(top_left[0]) : round(bottom_right[0])] = 1
     return covered.view(bool), tuple(np.concatenate([top_left, bottom_right - top_left]).round(2).tolist())
 
 
 def _from_class_mask(values: np.ndarray, canvas: Canvas, classes: Classes) -> Labels:
     """Turn a mask's values into class ids on the canvas, with a box for each connected region."""
-    present = np.flatnonzero(np.bincount(values.clip(0, UNLABELLED).ravel()))
-    lookup = np.full(UNLABELLED + 1, UNLABELLED, np.uint16)
-    for value in present.tolist():
-        if (class_id := classes.id_of_value(value)) is not None:
-            lookup[value] = class_id
-    matrix = _transform((values.shape[1], values.shape[0]), canvas)
-    mask = _warped(lookup[values.clip(0, UNLABELLED)], matrix, canvas.shape, UNLABELLED)
+    present_values = np.flatnonzero(np.bincount(values.clip(0, UNLABELLED).ravel()))
+    id_by_value = np.full(UNLABELLED + 1, UNLABELLED, np.uint16)
+    for value in present_values.tolist():
+        class_id = classes.id_of_value(value)
+        if class_id is not None:
+            id_by_value[value] = class_id
+    matrix = _onto_canvas((values.shape[1], values.shape[0]), canvas)
+    mask = _warped(id_by_value[values.clip(0, UNLABELLED)], matrix, canvas.shape, UNLABELLED)
     instances = []
-    for class_id in sorted(set(lookup[present].tolist()) - {UNLABELLED}):
+    for class_id in sorted(set(id_by_value[present_values].tolist()) - {UNLABELLED}):
         _, _, stats, _ = cv2.connectedComponentsWithStats((mask == class_id).view(np.uint8))
         regions = stats[1:].tolist()  # the first is the background
         instances += [Instance(class_id, tuple(map(float, box)), ()) for *box, area in regions if area >= _MIN_REGION]

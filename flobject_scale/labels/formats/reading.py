@@ -35,27 +35,28 @@ def read_annotations(
     files = list(storage.find([uri]).values()) or sorted(storage.walk(uri))
     documents = _ending_in(files, (".xml", ".json"))
     masks = _ending_in(files, _MASKS)
-    understood = 0
+    documents_read = 0
     problems: list[str] = []
     for file in documents:
         try:
             yield from _read_document(file, access, complain)
-            understood += 1
+            documents_read += 1
         except (BadInputError, UnavailableError) as error:
-            if isinstance(error, TooLargeError) and file.uri == uri:
+            if isinstance(error, TooLargeError) and file.uri == uri:  # the user named this very file
                 raise
             problems.append(f"{file.uri}: {error}")
-    yolo_texts = {} if understood else _yolo_texts(_ending_in(files, (".txt",)), access, problems.append)
+    yolo_texts = {} if documents_read else _yolo_texts(_ending_in(files, (".txt",)), access, problems.append)
     for problem in problems:
-        if not (yolo_texts and "notes.json" in problem):  # Label Studio puts that file in its YOLO exports
+        is_expected = yolo_texts and "notes.json" in problem  # Label Studio puts that file in its YOLO exports
+        if not is_expected:
             complain(problem)
     if yolo_texts:
         list_near = cache(partial(_class_list_near, uri, files, access))
         for path, text in yolo_texts.items():
             class_list = listed if listed and listed.names else list_near(posixpath.dirname(path))
             yield read_yolo(text, path, class_list, complain)
-    # With an unreadable document for each picture, the pictures are images. With fewer, they are taken for masks.
-    elif not understood and len(documents) < len(masks):
+    # A folder with as many unreadable documents as pictures holds images with bad annotations, and not masks.
+    elif not documents_read and len(documents) < len(masks):
         yield from _mask_annotations(masks, access)
     elif not documents:
         raise UsageError(f"there are no annotations at {uri}; name XML, JSON or YOLO's text files, or class masks")

@@ -29,7 +29,7 @@ class Shape:
 
     name: str
     polygons: list[np.ndarray] = field(default_factory=list)
-    patch: Callable[[], MaskCrop] | None = None  # masks are decoded when they are needed, as a file may hold very many
+    load_mask: Callable[[], MaskCrop] | None = None  # a mask is decoded when needed, as a file may hold very many
     box: Corners | None = None  # by default the outline's
     flags: frozenset[str] = frozenset()
 

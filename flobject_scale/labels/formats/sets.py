@@ -43,7 +43,8 @@ class AnnotatedSet:
         if self.classes:
             listed = read_class_list(_read_text(self.classes, CLASS_NAMES, access), self.classes)
         annotations = self._by_image(images, listed, access, complain)
-        # YOLO's ids give way to the store's, as COCO's do.
+        # Only YOLO's coordinates are relative. Its list has named the shapes by now, and must not impose its ids on the
+        # store, so it is dropped.
         if any(annotation.is_relative for annotation in annotations.values()):
             listed = ClassList()
         return annotations, Classes(dict(known), synonyms, listed, _are_binary(annotations.values(), listed))
@@ -80,7 +81,9 @@ class AnnotatedSet:
                 first_cell = re.split(r'[,;\t"]', name)[0]
                 first_word = name.split()[0]
                 names = [name, first_cell, first_word]
-                if "/" in name:  # the line may go on with another path, whose stem the whole line would have
+                if (
+                    "/" in name
+                ):  # in `images/a.jpg masks/b.png`, the whole line has the stem b, so try the first word first
                     names.reverse()
                 try:
                     yield finder.find(names)
@@ -136,9 +139,9 @@ def _are_binary(annotations: Iterable[Annotation], listed: ClassList) -> bool:
 
 
 def _is_black_and_white(values: np.ndarray) -> bool:
-    """Tell whether a mask is binary, but for the greys that resizing leaves.
+    """Tell whether a mask has only 0 and 255 (`VOID`), apart from the greys that resizing leaves along its edges.
 
-    Those are of all levels, lie along the edges, and never form a flat patch.
+    Such greys are both dark and light, and never fill a flat area, as a class's own value would.
     """
     is_grey = (values != 0) & (values != VOID)
     if not is_grey.any():

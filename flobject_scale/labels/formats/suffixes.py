@@ -10,22 +10,24 @@ _LAST_WORD = re.compile(r"[\W_]+[^\W\d_][^\W_]*$")
 def split_suffixes(masks: Collection[str], images: Collection[str]) -> dict[str, tuple[str, str]]:
     """Split masks' stems into an image's stem and a suffix, as `a_seg` into `a` and `_seg`. Others are left out.
 
-    A suffix counts if it pairs two masks or more with images, or if it is a word and gives the only pairing. A mask
-    that ends in several takes the commonest, so that `a_1_seg` is not given to `a` just because `a_1` is missing.
+    A suffix is accepted if it matches two masks or more with images. Where there is only one match in all, it is
+    accepted if it ends in a word. A mask with several accepted suffixes takes the commonest: `a_1_seg` is split as
+    `a_1` and `_seg` even if only the image `a` exists, and is then left out.
     """
-    uses = Counter[str]()  # for each suffix, the masks that it pairs with an image
+    masks_by_suffix = Counter[str]()  # for each suffix, the masks that it pairs with an image
     for mask in masks:
-        uses.update(suffix for stem, suffix in _splits(mask) if stem in images)
-    if uses.total() == 1:
-        accepted = {suffix for suffix in uses if _LAST_WORD.search(suffix)}
+        masks_by_suffix.update(suffix for stem, suffix in _splits(mask) if stem in images)
+    if masks_by_suffix.total() == 1:
+        accepted = {suffix for suffix in masks_by_suffix if _LAST_WORD.search(suffix)}
     else:
-        accepted = {suffix for suffix, count in uses.items() if count > 1}
+        accepted = {suffix for suffix, count in masks_by_suffix.items() if count > 1}
 
     splits = {}
     for mask in masks:
         candidates = [(stem, suffix) for stem, suffix in _splits(mask) if suffix in accepted]
         if candidates:
-            stem, suffix = max(candidates, key=lambda split: (uses[split[1]], len(split[0])))
+            # Of suffixes that are equally common, take the one that leaves the longest stem.
+            stem, suffix = max(candidates, key=lambda split: (masks_by_suffix[split[1]], len(split[0])))
             if stem in images:
                 splits[mask] = stem, suffix
     return splits

@@ -29,11 +29,12 @@ from flobject_scale.media.images import decode_binary_mask
 _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "euc-kr": "cp949"}  # which Windows writes
 _FLAG_WORDS = {"occluded": "occluded", "crop": "crop", "cropped": "crop"}
 _FLAG_TAGS = {"occluded": "occluded", "truncated": "crop", "difficult": "difficult"}
+_MASK_SLACK = 2  # pixels by which a mask of only the box's part may be larger than the box
 
 
 def read_xml(data: bytes, uri: str, find_mask: Callable[[str], bytes], complain: Complain) -> list[Annotation]:
     """Return the annotations in an XML file. `find_mask` reads a LabelMe object's mask file, by its name."""
-    # Expat knows no encoding of several bytes a letter, so it is given text.
+    # The XML parser cannot decode encodings such as Shift JIS, so it is given text, without the declaration.
     declared = EncodingDetector.find_declared_encoding(data.lstrip()) or ""
     text = decoded_text(data, None if declared.startswith("utf") else _SUPERSETS.get(declared, declared))
     try:
@@ -71,7 +72,7 @@ def _shape(element: Element, find_mask: Callable[[str], bytes], skip_bad_outline
     shape = Shape(name, flags=flags)
     if element.find("segm") is not None:
         shape.box = box_around(_corners(element, "segm/box"))
-        shape.patch = partial(_patch, find_mask, _text(element, "segm/mask"), shape.box)
+        shape.load_mask = partial(_load_mask, find_mask, _text(element, "segm/mask"), shape.box)
     elif element.find("robndbox") is not None:  # roLabelImg's
         *centre_and_size, angle = _numbers(element, "robndbox", "cx", "cy", "w", "h", "angle")
         shape.box = box_around(centre_and_size[:2] + np.outer((-0.5, 0.5), centre_and_size[2:]))
@@ -95,9 +96,9 @@ def _name_and_flags(element: Element) -> tuple[str, frozenset[str]]:
     is_voc = element.find("bndbox") is not None
     words = [] if is_voc else [word.strip(",;()") for word in name.split()]
     flags = {_FLAG_WORDS[word] for word in words[1:] if word in _FLAG_WORDS}
-    if "occluded" in words[:-1]:  # the only one that may come first
+    if "occluded" in words[:-1]:  # it alone may also come first: `occluded car` has a flag, and `crop field` has none
         flags.add("occluded")
-    if flags:
+    if flags:  # take their words out of the name
         name = " ".join(word for word in words if _FLAG_WORDS.get(word) not in flags) or words[0]
     flags |= {flag for tag, flag in _FLAG_TAGS.items() if _is_set(element, tag)}
     if _text(element, "parts/ispartof"):
@@ -112,11 +113,13 @@ def _polygon_coordinates(polygon: Element) -> list[str]:
     return [_text(polygon, f"{axis}{number}") for number in range(1, len(polygon) // 2 + 1) for axis in "xy"]
 
 
-def _patch(find_mask: Callable[[str], bytes], name: str, box: tuple[float, ...]) -> MaskCrop:
+def _load_mask(find_mask: Callable[[str], bytes], name: str, box: tuple[float, ...]) -> MaskCrop:
     """Load an object's mask. The web tool saves it at the image's size, and some exporters save only the box's part."""
     mask = decode_binary_mask(find_mask(name))
-    is_whole = mask.shape[1] > box[2] - box[0] + 2 or mask.shape[0] > box[3] - box[1] + 2
-    return MaskCrop(0, 0, mask) if is_whole else MaskCrop(int(box[0]), int(box[1]), mask)
+    left, top, right, bottom = box
+    height, width = mask.shape
+    is_whole_image = width > right - left + _MASK_SLACK or height > bottom - top + _MASK_SLACK
+    return MaskCrop(0, 0, mask) if is_whole_image else MaskCrop(int(left), int(top), mask)
 
 
 def _size(root: Element, *paths: str) -> tuple[int, int] | None:

@@ -45,9 +45,9 @@ def _shape(line: str, names: Mapping[int, str], has_key_points: bool) -> Shape:
     if class_id not in names:
         raise BadInputError(f"its class is {cells[0]}, which the class list lacks")
     is_box = has_key_points or len(values) in (4, 5)  # a detector adds its score
-    whole_points = values[: len(values) // 2 * 2]
+    whole_points = values[: len(values) // 2 * 2]  # without a polygon's score
     points = points_of(values[:4], least=2) if is_box else points_of(whole_points)
-    if abs(points - 0.5).max() > 0.5 + _SLACK:
+    if abs(points - 0.5).max() > 0.5 + _SLACK:  # well outside 0 to 1
         raise BadInputError("its coordinates should be fractions of the image, from 0 to 1")
     if is_box:
         middle, size = points

@@ -26,6 +26,7 @@ _CHUNK = 512  # boxes that are scored at a time
 # Small windows far outnumber large ones, and so make most false alarms. A box's size is therefore part of its score.
 _SIZE_WEIGHT = 0.17
 _USUAL_AREA = 32**2
+_RIGHT_IOU = 0.5  # from which a detection is of an object
 
 
 class Example(NamedTuple):
@@ -77,18 +78,18 @@ def learn_appearance(examples: Sequence[Example], classes: Sequence[int], seed: 
     def random_examples(count: int) -> list[Example]:
         return [examples[number] for number in random.permutation(len(examples))[:count]]
 
-    first = _first_samples(random_examples(len(examples)), ids, random)
+    samples = _first_samples(random_examples(len(examples)), ids, random)
     hard_negatives: list[list[np.ndarray]] = [[] for _ in ids]
     svms: list[LinearSvm | None] = [None] * len(ids)
 
     def negatives(k: int) -> np.ndarray:
         """Return the features of the kth class's negatives: the random ones, and those mined so far."""
-        return np.concatenate([first.background[first.is_negative[:, k]], *hard_negatives[k]])
+        return np.concatenate([samples.background[samples.is_negative[:, k]], *hard_negatives[k]])
 
     def fit_all() -> None:
         """Fit each class's SVM, starting from its last one, and put it into the model."""
         for k in range(len(ids)):
-            svm = fit_svm(first.positives[k], negatives(k), svms[k])
+            svm = fit_svm(samples.positives[k], negatives(k), svms[k])
             svms[k] = svm
             weights[:, k] = svm.weights
             bias[k] = svm.bias
@@ -96,19 +97,20 @@ def learn_appearance(examples: Sequence[Example], classes: Sequence[int], seed: 
     fit_all()
     for _ in range(_MINING_ROUNDS):
         for example in random_examples(_MINED_IMAGES):
-            for k, features in enumerate(_hardest(example, model, random)):
+            for k, features in enumerate(_hardest_negatives(example, model, random)):
                 hard_negatives[k].append(features)
         fit_all()
 
     # Platt scaling, from held-out scores of objects and from the scores of false alarms.
-    model.slopes.fill(1)
+    model.slopes.fill(1)  # the slopes multiply the bonus for a box's size, so this switches it on
     alarms_by_image = [_false_alarms(example, model) for example in random_examples(_CALIBRATION_IMAGES)]
     for k, class_id in enumerate(ids):
-        held_out = held_out_scores(first.positives[k], negatives(k), LinearSvm(weights[:, k], bias[k]))
-        true_scores = held_out[1::2] + _size_scores(first.windows[k])  # every second positive is a window
+        held_out = held_out_scores(samples.positives[k], negatives(k), LinearSvm(weights[:, k], bias[k]))
+        # An object's two positives are its mirror image and its best sliding window. Detection sees only windows.
+        true_scores = held_out[1::2] + _size_scores(samples.windows[k])
         false_scores = np.concatenate([alarms[k] for alarms in alarms_by_image])
-        rate = np.mean([np.sum(example.is_typical & (example.classes == class_id)) for example in examples])
-        model.slopes[k], offset = calibration(true_scores, false_scores, float(rate) * len(alarms_by_image))
+        objects_an_image = np.mean([np.sum(example.is_typical & (example.classes == class_id)) for example in examples])
+        model.slopes[k], offset = calibration(true_scores, false_scores, float(objects_an_image) * len(alarms_by_image))
         weights[:, k] *= model.slopes[k]
         bias[k] = model.slopes[k] * bias[k] + offset
     return model
@@ -147,7 +149,7 @@ def _first_samples(examples: list[Example], ids: np.ndarray, random: np.random.G
                 nearest = windows[overlaps(boxes, windows).argmax(axis=1)]
                 best_windows[k].extend(nearest)
                 positives[k].extend(np.stack([features.mirrored(features.of(boxes)), features.of(nearest)], axis=1))
-        random_boxes = _sample(features, boxes_an_image, random)
+        random_boxes = _random_windows(features, boxes_an_image, random)
         background.append(features.of(random_boxes))
         is_negative.append(_is_negative(example, random_boxes, ids))
     return _Samples(
@@ -158,7 +160,7 @@ def _first_samples(examples: list[Example], ids: np.ndarray, random: np.random.G
     )
 
 
-def _sample(features: FeatureMap, count: int, random: np.random.Generator) -> np.ndarray:
+def _random_windows(features: FeatureMap, count: int, random: np.random.Generator) -> np.ndarray:
     """Draw random windows, favouring large ones, which are so few that no SVM would otherwise meet one."""
     boxes = candidates(*features.shape)
     # The lowest keys are a sample without replacement, weighted by the windows' sides.
@@ -173,10 +175,10 @@ def _is_negative(example: Example, boxes: np.ndarray, ids: np.ndarray) -> np.nda
     return is_on_object.astype(np.float32) @ is_of_class == 0
 
 
-def _hardest(example: Example, model: Appearance, random: np.random.Generator) -> list[np.ndarray]:
+def _hardest_negatives(example: Example, model: Appearance, random: np.random.Generator) -> list[np.ndarray]:
     """Mine hard negatives: for each class, the features of the negatives that it scores highest."""
     features = example.feature_map()
-    boxes = _sample(features, _MINED_BOXES, random)
+    boxes = _random_windows(features, _MINED_BOXES, random)
     scores = np.where(_is_negative(example, boxes, model.classes), model.log_odds(features, boxes), -np.inf)
     highest = np.argpartition(-scores, min(_HARDEST, len(boxes) - 1), axis=0)[:_HARDEST]
     by_class = []
@@ -196,5 +198,5 @@ def _false_alarms(example: Example, model: Appearance) -> list[np.ndarray]:
         boxes = np.array([box for box, _ in detections])
         scores = np.array([score for _, score in detections])
         best_iou = overlaps(boxes, example.boxes[example.classes == class_id]).max(axis=1, initial=0)
-        alarms.append(scores[best_iou < 0.5])
+        alarms.append(scores[best_iou < _RIGHT_IOU])
     return alarms

@@ -26,6 +26,10 @@ _VOTING_IOU = 0.4  # from which a box is averaged into a better one
 _AXES = ((1, 0), (-1, 0), (0, 1), (0, -1))
 # The eight steps from a window to its neighbours, each as a shift and a growth along x and y.
 _MOVES = [(step, (0, 0)) for step in _AXES] + [((0, 0), step) for step in _AXES]
+_LEVELS_A_UNIT = 60  # brings gradients, contrasts and colours from 8-bit levels to about 1
+_GRADIENT_WINDOW = (11, 11)  # pixels, over which gradients are normalised
+_GRADIENT_FLOOR = 6  # keeps the noise of flat areas from being amplified
+_CONTRAST_WINDOW = (15, 15)  # cells
 
 
 @lru_cache(maxsize=8)
@@ -49,22 +53,27 @@ def candidates(height: int, width: int) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def adjacent(height: int, width: int) -> np.ndarray:
-    """Return (n, 8): for each of the `candidates`, the indices of those that are one step away in place or in size."""
+    """Return (n, 8): for each sliding window of a picture of this size, the indices of its neighbours.
+
+    Four are one step to the right, left, down and up. Four are one step wider, narrower, taller and shorter.
+    """
     boxes = candidates(height, width)
     # The windows of one size are consecutive, row by row.
     sizes, first_of_size, size_of_box = np.unique(boxes[:, 2:], axis=0, return_index=True, return_inverse=True)
-    room = np.maximum((width, height) - sizes, 1e-3)
-    last_step = np.rint(room / (_STRIDE * sizes))  # along x and y, for each size
+    free_space = np.maximum((width, height) - sizes, 1e-3)  # how far a window of each size can slide, along x and y
+    last_step = np.rint(free_space / (_STRIDE * sizes))  # the last column and row in the grid of windows of that size
     middles = boxes[:, :2] + boxes[:, 2:] / 2
     neighbours = []
     for shift, growth in _MOVES:
-        wanted = np.log(sizes * _GROWTH ** np.array(growth))
-        nearest_size = np.abs(wanted[:, None] - np.log(sizes)).sum(axis=2).argmin(axis=1)
-        size = nearest_size[size_of_box]  # of each box's neighbour
+        wanted_log_sizes = np.log(sizes * _GROWTH ** np.array(growth))
+        nearest_size = np.abs(wanted_log_sizes[:, None] - np.log(sizes)).sum(axis=2).argmin(axis=1)
+        new_size = nearest_size[size_of_box]  # of each box's neighbour
         # In the grid of windows of that size, find the column and row with the box's middle, and shift from there.
-        same_middle = np.rint((middles - sizes[size] / 2) / room[size] * last_step[size])
-        steps = (same_middle + shift).clip(0, last_step[size])
-        neighbours.append(first_of_size[size] + steps[:, 1] * (last_step[size, 0] + 1) + steps[:, 0])
+        same_middle = np.rint((middles - sizes[new_size] / 2) / free_space[new_size] * last_step[new_size])
+        column_and_row = (same_middle + shift).clip(0, last_step[new_size])
+        neighbours.append(
+            first_of_size[new_size] + column_and_row[:, 1] * (last_step[new_size, 0] + 1) + column_and_row[:, 0]
+        )
     return np.column_stack(neighbours).astype(np.int32)
 
 
@@ -85,6 +94,7 @@ class FeatureMap:
         self.shape: tuple[int, int] = picture.shape[:2]
         cells = _gradients_and_colour(picture)
         if further is not None:
+            # Pooling takes whole SIMD vectors of channels, and OpenCV resizes four channels at a time.
             padded = np.pad(further, ((0, 0), (0, 0), (0, -further.shape[2] % LANES)))
             planes = (padded[..., start : start + 4] for start in range(0, padded.shape[2], 4))
             cells = np.dstack([cells, *(cv2.resize(plane, cells.shape[1::-1]) for plane in planes)])
@@ -116,15 +126,17 @@ def _gradients_and_colour(picture: np.ndarray) -> np.ndarray:
     rows = len(luma) // _STEP
     columns = luma.shape[1] // _STEP
     cells = np.zeros((rows, columns, CHANNELS), np.float32)
-    cells[..., :_ORIENTATIONS] = _orientation_histograms(magnitude / (cv2.blur(magnitude, (11, 11)) + 6), angle)
-    cells[..., 10] = cv2.resize(magnitude, (columns, rows), interpolation=cv2.INTER_AREA) / 60
+    normalised = magnitude / (cv2.blur(magnitude, _GRADIENT_WINDOW) + _GRADIENT_FLOOR)
+    cells[..., :_ORIENTATIONS] = _orientation_histograms(normalised, angle)
+    cells[..., 10] = cv2.resize(magnitude, (columns, rows), interpolation=cv2.INTER_AREA) / _LEVELS_A_UNIT
     small = cv2.resize(picture, (columns, rows), interpolation=cv2.INTER_AREA)
     lab = cv2.cvtColor(small, cv2.COLOR_RGB2Lab).astype(np.float32)
-    contrast = (lab[..., 0] - cv2.blur(lab[..., 0], (15, 15))) / 60
+    contrast = (lab[..., 0] - cv2.blur(lab[..., 0], _CONTRAST_WINDOW)) / _LEVELS_A_UNIT
     cells[..., 11] = lab[..., 0] / 255
     cells[..., 12] = contrast.clip(0)
     cells[..., 13] = (-contrast).clip(0)
-    cells[..., 14:] = np.square(((lab[..., 1:] - 128) / 60 + 0.5).clip(0))
+    # Colours are squared, since a box's features are the roots of these channels' means.
+    cells[..., 14:] = np.square(((lab[..., 1:] - 128) / _LEVELS_A_UNIT + 0.5).clip(0))
     return cells
 
 
@@ -150,6 +162,7 @@ def _orientation_histograms(magnitude: np.ndarray, angle: np.ndarray) -> np.ndar
 def pooled(plane: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     """Return (n, CELLS) means of one plane, in the cells over and around each box."""
     sums = cv2.integral(plane)
+    # The cells' edges, as fractions of a box's side. The first and last cells lie outside the box.
     steps = (np.arange(_GRID + 1) - 1) / (_GRID - 2)
 
     def edges(axis: int) -> tuple[np.ndarray, np.ndarray]:
@@ -173,8 +186,8 @@ def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     return intersection / (np.add.outer(boxes[:, 2] * boxes[:, 3], others[:, 2] * others[:, 3]) - intersection)
 
 
-def nms(boxes: np.ndarray, scores: np.ndarray, most: int, apart: float = 0.25) -> list[tuple[np.ndarray, float]]:
-    """Return up to `most` boxes with their scores, best first, by non-maximum suppression at an IoU of `apart`.
+def nms(boxes: np.ndarray, scores: np.ndarray, max_boxes: int, max_iou: float = 0.25) -> list[tuple[np.ndarray, float]]:
+    """Return up to `max_boxes` boxes with their scores, best first, by non-maximum suppression at an IoU of `max_iou`.
 
     Each kept box is the weighted mean of those that nearly coincide with it (box voting).
     """
@@ -187,17 +200,21 @@ def nms(boxes: np.ndarray, scores: np.ndarray, most: int, apart: float = 0.25) -
     overlap = overlaps(boxes, boxes)
     is_remaining = np.ones(len(best), bool)
     kept = list[tuple[np.ndarray, float]]()
-    while is_remaining.any() and len(kept) < most:
+    while is_remaining.any() and len(kept) < max_boxes:
         first = is_remaining.argmax()
         weights = (is_remaining & (overlap[first] > _VOTING_IOU)) * np.exp(np.minimum(scores - scores[first], 0))
         kept.append((weights @ boxes / weights.sum(), float(scores[first])))
-        is_remaining &= overlap[first] < apart
+        is_remaining &= overlap[first] < max_iou
     return kept
 
 
 @inlined
 def _edges(start: float, length: float, limit: int, edges: np.ndarray) -> None:
-    """Fill the (_GRID, 2) `edges` with where a box's cells start and end. One outside the map repeats the border."""
+    """Fill the (_GRID, 2) `edges` with where the grid's cells start and end along one axis of the feature map.
+
+    The box has that `start` and `length` in pixels, and the first and last cells lie outside it. `limit` is the map's
+    length. A cell beyond the map is moved onto its border.
+    """
     for cell in range(_GRID):
         near = int((start + length * (cell - 1) / (_GRID - 2)) / _STEP + 0.5)
         far = int((start + length * cell / (_GRID - 2)) / _STEP + 0.5)
@@ -213,11 +230,14 @@ def _strip(integral: np.ndarray, row: int, left: int, right: int) -> Vec:
 
 @kernel
 def _pool(integral: np.ndarray, boxes: np.ndarray, means: np.ndarray) -> None:
-    """Fill the (n, CELLS * channels) `means` with each channel's mean in each cell of each box."""
+    """Fill the (n, CELLS * channels) `means` with each channel's mean in each cell of each box.
+
+    `integral` is the feature map's integral image. It is read by flat offsets, `LANES` channels at a time.
+    """
     xs = np.empty((_GRID, 2), np.intp)
     ys = np.empty((_GRID, 2), np.intp)
     channels = integral.shape[2]
-    line = integral.shape[1] * channels
+    row_length = integral.shape[1] * channels
     for box in range(len(boxes)):
         _edges(boxes[box, 0], boxes[box, 2], integral.shape[1] - 1, xs)
         _edges(boxes[box, 1], boxes[box, 3], integral.shape[0] - 1, ys)
@@ -227,8 +247,12 @@ def _pool(integral: np.ndarray, boxes: np.ndarray, means: np.ndarray) -> None:
             for column in range(_GRID):
                 left = xs[column, 0] * channels
                 right = xs[column, 1] * channels
-                scale = np.float32(1) / np.float32((bottom - top) * (xs[column, 1] - xs[column, 0]))
-                at = (box * CELLS + row * _GRID + column) * channels
-                for block in range(0, channels, LANES):
-                    lower = _strip(integral, bottom * line + block, left, right)
-                    store(means, at + block, (lower - _strip(integral, top * line + block, left, right)) * scale)
+                inverse_area = np.float32(1) / np.float32((bottom - top) * (xs[column, 1] - xs[column, 0]))
+                cell_offset = (box * CELLS + row * _GRID + column) * channels
+                for channel in range(0, channels, LANES):
+                    lower = _strip(integral, bottom * row_length + channel, left, right)
+                    store(
+                        means,
+                        cell_offset + channel,
+                        (lower - _strip(integral, top * row_length + channel, left, right)) * inverse_area,
+                    )

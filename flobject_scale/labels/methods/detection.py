@@ -24,6 +24,9 @@ _CLIMB_STEPS = 8
 _LEVELLING = 0.35  # how much of a class's best score is taken off all of its scores in the climb
 _MOST_A_CLASS = 20  # detections
 _EM_BOXES = 1000  # the best boxes, by which a cluster is chosen
+_PATCH_NMS_IOU = 0.3
+_SHIFT_SHARE = 0.5  # how far the classes' priors are levelled in choosing the starting points
+_GOLDEN_RATIO = 0.6180339887  # its multiples, modulo 1, are spread evenly
 
 
 class Detection(NamedTuple):
@@ -51,21 +54,22 @@ def detect_in_windows(
     `context` is "none" for appearance alone, "scene" for priors from all scenes, or "clusters" for one group's.
     `rates` are each class's objects in an average image.
     """
-    boxes = windows = candidates(*features.shape)
-    places = as_fractions(boxes, features.shape)
+    windows = candidates(*features.shape)
+    boxes = windows  # those that are scored
+    box_fractions = as_fractions(boxes, features.shape)
     if context == "none":
         odds = appearance.log_odds(features, boxes)
     else:
-        prior = _log_ratios(scenes, rates, places)
+        prior = _log_ratios(scenes, rates, box_fractions)
         if prune:
             kept, appearance_odds = _pruned(features.shape, prior, rates, partial(appearance.log_odds, features))
             boxes = boxes[kept]
-            places = places[kept]
+            box_fractions = box_fractions[kept]
             prior = prior[kept]
         else:
             appearance_odds = appearance.log_odds(features, boxes)
         if context == "clusters":
-            prior = _best_clusters_prior(scenes, rates, places, prior, appearance_odds)
+            prior = _best_clusters_prior(scenes, rates, box_fractions, prior, appearance_odds)
         odds = appearance_odds + _CONTEXT_WEIGHT * prior
     return _detections((nms(boxes, column, _MOST_A_CLASS) for column in odds.T), len(boxes) / len(windows))
 
@@ -79,25 +83,30 @@ def detect_on_patches(
     rates: np.ndarray,
     context: str,
 ) -> Detections:
-    """Score each class's candidate boxes by its detector and by the objects of retrieved `scenes`.
+    """Score each class's candidate boxes by its detector, and by where similar labelled `scenes` have such objects.
 
-    The arguments are those of `PatchDetector.candidates` and `detect_in_windows`.
+    `patches` are the (rows, columns, d) tokens of a picture of that `shape`, and `objects` the boxes of its discovered
+    objects. `rates` are each class's objects in an average image. `context` is "none" to ignore the scenes, "scene" to
+    use them all, or "clusters" for the cluster of them that fits best.
     """
     by_class = [detector.candidates(patches, shape, objects) for detector in detectors]
     boxes = np.concatenate([class_boxes for class_boxes, _ in by_class])
     odds = np.concatenate([class_odds for _, class_odds in by_class])
     classes = np.arange(len(detectors))
     box_classes = np.repeat(classes, [len(class_odds) for _, class_odds in by_class])
-    # A class without a box head has too few boxes to say where it is expected.
-    has_prior = (box_classes[:, None] == classes) & [detector.box_head is not None for detector in detectors]
+    # A box gets the prior of its own class only, and only if that class had enough boxes to train a box head.
+    has_many_boxes = [detector.box_head is not None for detector in detectors]
+    has_prior = (box_classes[:, None] == classes) & has_many_boxes  # (boxes, classes)
     if context != "none" and has_prior.any():
-        places = as_fractions(boxes, shape)
-        prior = _log_ratios(scenes, rates, places)
+        box_fractions = as_fractions(boxes, shape)
+        prior = _log_ratios(scenes, rates, box_fractions)
         if context == "clusters":
-            prior = _best_clusters_prior(scenes, rates, places, prior, np.where(has_prior, odds[:, None], -np.inf))
+            prior = _best_clusters_prior(
+                scenes, rates, box_fractions, prior, np.where(has_prior, odds[:, None], -np.inf)
+            )
         odds = odds + _PATCH_CONTEXT_WEIGHT * (prior * has_prior).sum(axis=1)
-    kept = (nms(boxes[box_classes == k], odds[box_classes == k], _MOST_A_CLASS, 0.3) for k in classes)
-    return _detections(kept, 1)
+    kept = (nms(boxes[box_classes == k], odds[box_classes == k], _MOST_A_CLASS, _PATCH_NMS_IOU) for k in classes)
+    return _detections(kept, scored_share=1)
 
 
 def _detections(by_class: Iterable[list[tuple[np.ndarray, float]]], scored_share: float) -> Detections:
@@ -117,14 +126,16 @@ def _pruned(
     """
     boxes = candidates(*shape)
     neighbours = adjacent(*shape)
-    # Each class gets its own best boxes, and a likely class only a few more.
-    promise = (prior + 0.5 * (np.log(rates, dtype=np.float32) - prior.max(axis=0))).max(axis=1)
-    spread = np.flatnonzero(np.arange(len(boxes)) * 0.6180339887 % 1 < _THINNING)  # the golden ratio spreads evenly
+    # Rank the windows by their best class's prior. Each class's prior is first lowered by part of its own peak, and
+    # raised with its frequency, so that one class with a sharp prior does not take all of the starting points.
+    class_shifts = _SHIFT_SHARE * (np.log(rates, dtype=np.float32) - prior.max(axis=0))
+    promise = (prior + class_shifts).max(axis=1)
+    spread = np.flatnonzero(np.arange(len(boxes)) * _GOLDEN_RATIO % 1 < _THINNING)  # an even subset of the windows
     kept = spread[np.argsort(-promise[spread])[: max(int(_FIRST_SHARE * len(boxes)), 1)]]
     appearance_odds = score(boxes[kept])
     for steps_left in range(_CLIMB_STEPS, 0, -1):
         odds = appearance_odds + _CONTEXT_WEIGHT * prior[kept]
-        # Level the classes, or the climb would follow only the easy ones, such as sky and road.
+        # Take part of each class's best score off, or the climb would follow only easy classes, such as sky and road.
         levelled = (odds - _LEVELLING * odds.max(axis=0)).max(axis=1)
         # A window that is not scored yet has the priority of its best scored neighbour.
         priority = np.full(len(boxes), -np.inf, np.float32)
@@ -138,28 +149,36 @@ def _pruned(
     return kept, appearance_odds
 
 
-def _log_ratios(scenes: Sequence[Scene], rates: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Return (n, C) log ratios of an object's density at each place in these scenes to its density in any scene."""
+def _log_ratios(scenes: Sequence[Scene], rates: np.ndarray, box_fractions: np.ndarray) -> np.ndarray:
+    """Return (n, C) log ratios: how much likelier each class is at each box in these scenes than in an average image.
+
+    `rates` are each class's objects in an average image, toward which the scenes' own rates are shrunk.
+    """
     counts = np.bincount(np.concatenate([scene.classes for scene in scenes]), minlength=len(rates))
     local_rates = (counts + _CORPUS_WEIGHT * rates) / (len(scenes) + _CORPUS_WEIGHT)
-    return log_densities(scenes, len(counts), places) + np.float32(np.log(local_rates / rates / _USUAL_DENSITY))
+    return log_densities(scenes, len(counts), box_fractions) + np.float32(np.log(local_rates / rates / _USUAL_DENSITY))
 
 
 def _best_clusters_prior(
-    scenes: Sequence[Scene], rates: np.ndarray, places: np.ndarray, prior: np.ndarray, appearance_odds: np.ndarray
+    scenes: Sequence[Scene],
+    rates: np.ndarray,
+    box_fractions: np.ndarray,
+    prior: np.ndarray,
+    appearance_odds: np.ndarray,
 ) -> np.ndarray:
     """Cluster the scenes, and return the (n, C) prior of the cluster that best explains the likely boxes (hard EM).
 
     A cluster has few images, so its prior is mixed with `prior`, that of the whole retrieval set.
     """
-    assignment = cluster_scenes(scenes, len(rates))[-1]
+    assignment = cluster_scenes(scenes, len(rates))[-1]  # each scene's cluster, after the sampler's last sweep
     likely = np.argsort(-(prior + appearance_odds).max(axis=1))[:_EM_BOXES]
 
     def mixed_prior(members: list[Scene], rows: np.ndarray | slice) -> np.ndarray:
-        of_cluster = _log_ratios(members, rates, places[rows]) + np.float32(np.log(1 - _SCENE_WEIGHT))
+        of_cluster = _log_ratios(members, rates, box_fractions[rows]) + np.float32(np.log(1 - _SCENE_WEIGHT))
         return np.logaddexp(of_cluster, prior[rows] + np.float32(np.log(_SCENE_WEIGHT)))
 
     def evidence(members: list[Scene]) -> float:
+        """Return a cluster's log posterior, up to a constant, from its size and its fit to the likely boxes."""
         # Overlapping boxes are one object many times over, so each class counts once, by its best box.
         best_odds = (mixed_prior(members, likely) + appearance_odds[likely]).max(axis=0)
         return float(np.log(len(members)) + np.logaddexp(0, best_odds).sum())

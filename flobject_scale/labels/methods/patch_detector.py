@@ -29,6 +29,7 @@ _MANY_IMAGES = 16
 _RIDGE = 0.01
 _BEST_PATCHES = 16  # a picture's similarity is the mean of its best few patches'
 _USUAL_LEVEL = 0.45  # the held-out similarity that is assumed where there is only one exemplar
+_LEAST_LEVEL = 0.25  # a lower one is raised to this
 _MOST_EXEMPLARS = 30  # images with the class
 _MOST_BACKGROUNDS = 60  # images without it
 _LIKELY_SIMILARITY = 0.6  # from which an object is likely
@@ -40,6 +41,7 @@ _SAME_OBJECT = 0.6  # IoU
 # The segmentation heads.
 _SAMPLES = 50_000
 _HIDDEN = 192
+_BATCH = 256
 _EPOCHS = 8
 _LEAST_STEPS = 300
 
@@ -52,6 +54,17 @@ _JITTER = 0.18  # their standard deviation, as a share of the box's side
 _MOVE = 0.2  # the unit of the box head's corner offsets, likewise
 _BOX_HEAD_HIDDEN = 64
 _BOX_HEAD_STEPS = 1500
+_BOX_HEAD_OUTPUTS = 5  # a score, and offsets for the left, top, right and bottom
+_BOX_HEAD_DROPOUT = 0.05
+_NEAR_IOU = 0.3  # under which two boxes are not of one object
+_IOU_RAMP = 0.4  # the further IoU over which a box's target score rises from 0 to 1
+_OFFSET_WEIGHT = 0.3  # of the offsets' loss, beside the score's
+_LEAST_SPREAD = 0.05  # is added to each input's deviation, as some hardly vary
+_AREA_POWER = (
+    0.8  # a region's summed probability is divided by its area to this power, which favours large ones a little
+)
+_MOST_MOVE = 2  # in units of `_MOVE`
+_LEAST_BOX_SIDE = 2  # pixels
 
 
 class Example(NamedTuple):
@@ -75,7 +88,9 @@ class PatchDetector:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return (n, 4) candidate boxes in a picture, and their (n,) log odds.
 
-        `patches` is its (rows, columns, d) unit vectors, and `objects` the (m, 4) boxes of its discovered objects.
+        `patches` is its (rows, columns, d) unit vectors, and `objects` the (m, 4) boxes of its discovered objects. A
+        class with few examples has no box head, and takes the peaks of its template. Otherwise the segmentation heads
+        propose regions, and the box head moves their corners and then scores them.
         """
         similarity = patches @ self.template
         if self.box_head is None:
@@ -83,8 +98,8 @@ class PatchDetector:
         probabilities = np.mean([_probability_map(head, patches, shape) for head in self.segmentation_heads], axis=0)
         proposals = _proposals(probabilities)
         if not len(proposals):
-            return proposals[:, :4], proposals[:, 4]
-        is_near_proposal = overlaps(objects, proposals).max(axis=1) > 0.3
+            return np.empty((0, 4), np.float32), np.empty(0, np.float32)
+        is_near_proposal = overlaps(objects, proposals).max(axis=1) > _NEAR_IOU
         boxes = np.concatenate([proposals[:, :4], objects[is_near_proposal]])
         offsets = self.box_head(_box_features(boxes, proposals, probabilities))[:, 1:]
         boxes = _moved(boxes, offsets, shape)
@@ -110,7 +125,11 @@ class PatchDetector:
 
     @classmethod
     def learn(cls, examples: Sequence[Example], labelled_images: int) -> Self:
-        """Train on images with and without the class. `labelled_images` is the size of the set they were drawn from."""
+        """Train on images with and without the class. `labelled_images` is the size of the set they were drawn from.
+
+        Every class gets a template. Only one with many boxes also gets the networks that segment it and score its
+        boxes.
+        """
         positives = [example for example in examples if example.is_typical.any()]
         negatives = [example for example in examples if not len(example.boxes)]
         template = _exemplar_lda(positives[:_MOST_EXEMPLARS], negatives[:_MOST_BACKGROUNDS])
@@ -119,7 +138,8 @@ class PatchDetector:
         # Each half of the images is segmented by the other half's head, so that the box head learns from maps
         # like those of unseen pictures.
         random = np.random.default_rng(0)
-        ordered = sorted(examples, key=lambda example: not len(example.boxes))
+        # Those with boxes come first, so that both halves get as many.
+        ordered = sorted(examples, key=lambda example: len(example.boxes) == 0)
         heads = [_learn_segmentation_head(ordered[half::2], random) for half in (0, 1)]
         # The more images the networks have met, the less the template may overrule them.
         trust = np.log(labelled_images / _MANY_IMAGES) / np.log(_SAFE_IMAGES / _MANY_IMAGES)
@@ -137,43 +157,46 @@ class PatchDetector:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Self:
         """Read what `arrays` wrote."""
-        count = len(arrays) // 2 - 1
+        count = (len(arrays) - 2) // 2  # two arrays are the template's, and each network has two layers
         networks = [Perceptron(arrays[f"first {number}"], arrays[f"second {number}"]) for number in range(count)]
         box_head = networks[-1] if networks else None
         return cls(arrays["likeness"], float(arrays["least likeness"]), networks[:-1], box_head)
 
 
 def _exemplar_lda(positives: Sequence[Example], negatives: Sequence[Example]) -> np.ndarray:
-    """Return the (d,) template: the objects' mean patch, whitened by all other patches.
+    """Return a class's (d,) template by linear discriminant analysis: its mean patch, whitened by the background.
 
-    It has no bias, so what is unlike both scores nothing: a handful of pictures cannot show all that the class is not.
-    It is scaled by how each image scores when it is left out, as the objects of some classes are more alike.
+    No background mean is subtracted, so a patch that is unlike both scores about 0: a few pictures cannot show all that
+    the class is not. The template is scaled by how well each image matches the template of the others, since the
+    objects of some classes are more alike than those of others.
     """
-    means = []
+    object_means = []
     object_patches = []
     scatter = 0
-    count = 1
+    background_count = 1
     for example in (*positives, *negatives):
         grid = example.grid()
         patches = unit(grid).reshape(-1, grid.shape[2])
         cover = in_cells(example.mask().astype(np.float32), grid.shape, 1, cv2.INTER_AREA)[:, 0]
         background = patches[cover == 0]
         scatter = scatter + background.T @ background
-        count += len(background)
+        background_count += len(background)
         if len(example.boxes) and cover.any():
             weights = figure_weights(patches, cover)
-            means.append(weights @ patches / weights.sum())
+            object_means.append(weights @ patches / weights.sum())
             object_patches.append(patches[cover > 0])
-    if not means:  # other objects are painted over all of it
+    if not object_means:  # other objects are painted over all of it
         return np.zeros(patches.shape[1], np.float32)
-    whitened = np.linalg.solve(scatter / count + _RIDGE * np.eye(len(means[0])), np.transpose(means)).T
+    whitened = np.linalg.solve(
+        scatter / background_count + _RIDGE * np.eye(len(object_means[0])), np.transpose(object_means)
+    ).T
     total = whitened.sum(axis=0)
     held_out = [
         _mean_of_best(inside @ unit(total - left_out))
         for inside, left_out in zip(object_patches, whitened, strict=True)
     ]
-    level = float(np.mean(held_out)) if len(means) > 1 else _USUAL_LEVEL
-    return unit(total) / np.float32(max(level, 0.25) ** 0.5)
+    usual_similarity = float(np.mean(held_out)) if len(object_means) > 1 else _USUAL_LEVEL
+    return unit(total) / np.float32(max(usual_similarity, _LEAST_LEVEL) ** 0.5)
 
 
 def _learn_segmentation_head(examples: Sequence[Example], random: np.random.Generator) -> Perceptron:
@@ -198,8 +221,8 @@ def _learn_segmentation_head(examples: Sequence[Example], random: np.random.Gene
     def gradient(rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return expit(logits) - truth[rows]
 
-    steps = max(_EPOCHS * len(tokens) // 256, _LEAST_STEPS)
-    return on_unit_vectors(Perceptron.learn(tokens, gradient, (_HIDDEN, CELLS**2), steps, random))
+    steps = max(_EPOCHS * len(tokens) // _BATCH, _LEAST_STEPS)
+    return on_unit_vectors(Perceptron.learn(tokens, gradient, (_HIDDEN, CELLS**2), steps, random, batch=_BATCH))
 
 
 def _learn_box_head(
@@ -214,19 +237,20 @@ def _learn_box_head(
     ]
     inputs = np.concatenate([features for features, _ in samples])
     truth = np.concatenate([targets for _, targets in samples], dtype=np.float32)
-    if not (truth[:, 0] > 0.5).any():
+    if not (truth[:, 0] > 0.5).any():  # column 0 is the score, and the others are the corners' offsets
         return None
 
     def gradient(rows: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """Differentiate the score's cross-entropy and, for boxes near an object, the offsets' Huber loss."""
         targets = truth[rows]
-        offset_gradient = 0.3 * (outputs[:, 1:] - targets[:, 1:]).clip(-1, 1) * (targets[:, :1] > 0)
+        offset_gradient = _OFFSET_WEIGHT * (outputs[:, 1:] - targets[:, 1:]).clip(-1, 1) * (targets[:, :1] > 0)
         return np.hstack([expit(outputs[:, :1]) - targets[:, :1], offset_gradient])
 
     mean = inputs.mean(axis=0)
-    spread = inputs.std(axis=0) + 0.05
+    spread = inputs.std(axis=0) + _LEAST_SPREAD
     standardised = (inputs - mean) / spread
-    network = Perceptron.learn(standardised, gradient, (_BOX_HEAD_HIDDEN, 5), _BOX_HEAD_STEPS, random, dropout=0.05)
+    widths = (_BOX_HEAD_HIDDEN, _BOX_HEAD_OUTPUTS)
+    network = Perceptron.learn(standardised, gradient, widths, _BOX_HEAD_STEPS, random, dropout=_BOX_HEAD_DROPOUT)
     return network.for_raw_inputs(mean, spread)
 
 
@@ -245,8 +269,9 @@ def _box_samples(example: Example, head: Perceptron, random: np.random.Generator
     ious = overlaps(boxes, true_boxes)
     best_iou = ious.max(axis=1)
     nearest = ious.argmax(axis=1)
-    is_used = (best_iou < 0.3) | np.append(example.is_typical, True)[nearest]
-    scores = ((best_iou - 0.3) / 0.4).clip(0, 1)
+    # A box on an untypical object, such as a crowd, is neither right nor wrong, and is left out.
+    is_used = (best_iou < _NEAR_IOU) | np.append(example.is_typical, True)[nearest]
+    scores = ((best_iou - _NEAR_IOU) / _IOU_RAMP).clip(0, 1)
     offsets = (_corners(true_boxes[nearest]) - _corners(boxes)) / np.tile(boxes[:, 2:], 2) / _MOVE
     return _box_features(boxes, proposals, probabilities)[is_used], np.column_stack([scores, offsets])[is_used]
 
@@ -258,12 +283,15 @@ def _probability_map(head: Perceptron, patches: np.ndarray, shape: tuple[int, ..
 
 
 def _proposals(probabilities: np.ndarray) -> np.ndarray:
-    """Return the strongest connected regions above each threshold, as (n, 5): a box and its index in `_LEVELS`."""
+    """Return the strongest connected regions of a probability map, cut at each of several thresholds.
+
+    The result is (n, 5): x, y, width, height, and the index of the region's threshold in `_LEVELS`.
+    """
     rows = [np.empty((0, 6))]
     for number, level in enumerate(level for level in _LEVELS if level < probabilities.max()):
         _, labels, stats, _ = cv2.connectedComponentsWithStats((probabilities > level).view(np.uint8))
         areas = stats[1:, cv2.CC_STAT_AREA]
-        strengths = np.bincount(labels.ravel(), probabilities.ravel())[1:] / areas**0.8
+        strengths = np.bincount(labels.ravel(), probabilities.ravel())[1:] / areas**_AREA_POWER
         rows.append(np.column_stack([stats[1:, :4], np.full(len(areas), number), strengths])[areas > _LEAST_PIXELS])
     regions = np.concatenate(rows, dtype=np.float32)  # each has a box, a level and a strength
     strongest = np.argsort(-regions[:, 5])[:_MOST_PROPOSALS]
@@ -278,11 +306,14 @@ def _box_features(boxes: np.ndarray, proposals: np.ndarray, probabilities: np.nd
 
 
 def _moved(boxes: np.ndarray, moves: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Move boxes' corners by (n, 4) offsets in units of `_MOVE`, and keep them in the picture and 2 px wide."""
-    corners = _corners(boxes) + _MOVE * moves.clip(-2, 2) * np.tile(boxes[:, 2:], 2)
-    near = corners[:, :2].clip(0, np.subtract(shape[1::-1], 2))
-    far = corners[:, 2:].clip(0, shape[1::-1])
-    return np.hstack([near, (far - near).clip(2)]).astype(np.float32)
+    """Move boxes' corners by (n, 4) offsets, and keep the boxes in the picture and from vanishing.
+
+    An offset of 1 is `_MOVE` times the box's side.
+    """
+    corners = _corners(boxes) + _MOVE * moves.clip(-_MOST_MOVE, _MOST_MOVE) * np.tile(boxes[:, 2:], 2)
+    top_left = corners[:, :2].clip(0, np.subtract(shape[1::-1], _LEAST_BOX_SIDE))
+    bottom_right = corners[:, 2:].clip(0, shape[1::-1])
+    return np.hstack([top_left, (bottom_right - top_left).clip(_LEAST_BOX_SIDE)]).astype(np.float32)
 
 
 def _corners(boxes: np.ndarray) -> np.ndarray:

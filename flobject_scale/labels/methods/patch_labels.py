@@ -25,6 +25,9 @@ _BALANCE = 0.6  # a class is sampled at this power of its frequency
 _PROBE_WEIGHT = 0.8  # beside the votes
 _NOVEL_COSINE = 0.3  # a patch whose nearest labelled one has a lower cosine is of no class
 _NOVEL_SOFTNESS = 0.02  # the width of the sigmoid at that threshold
+_LEAST_LABELLED = 0.25  # of a patch, for it to vote
+_SHARE_CELLS = 4  # a side, at which a mask is sampled for a patch's class shares
+_MOST_COPIES = 2  # of a patch of average weight in the sample, on average
 
 
 class Votes(NamedTuple):
@@ -49,11 +52,11 @@ def from_cells(values: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
     return values.reshape(rows, columns, side, side, -1).swapaxes(1, 2).reshape(rows * side, columns * side, -1)
 
 
-def label_shares(classes: np.ndarray, grid: tuple[int, ...], count: int) -> np.ndarray:
-    """Return (patches, count): the share of each patch that each class covers in a mask, where -1 is unknown."""
-    cells = in_cells(classes + 1, grid, 4, cv2.INTER_NEAREST_EXACT)
-    bins = cells + (count + 1) * np.arange(len(cells))[:, None]  # one histogram for each patch
-    counts = np.bincount(bins.ravel(), minlength=len(cells) * (count + 1)).reshape(len(cells), -1)
+def label_shares(classes: np.ndarray, grid: tuple[int, ...], class_count: int) -> np.ndarray:
+    """Return (patches, class_count): the share of each patch that each class covers in a mask, where -1 is unknown."""
+    cells = in_cells(classes + 1, grid, _SHARE_CELLS, cv2.INTER_NEAREST_EXACT)
+    bins = cells + (class_count + 1) * np.arange(len(cells))[:, None]  # one histogram for each patch
+    counts = np.bincount(bins.ravel(), minlength=len(cells) * (class_count + 1)).reshape(len(cells), -1)
     return counts[:, 1:].astype(np.float32) / cells.shape[1]
 
 
@@ -64,7 +67,8 @@ def patch_votes(query: np.ndarray, patches: np.ndarray, shares: np.ndarray) -> V
     """
     cosines = query.reshape(-1, query.shape[2]) @ patches.T
     novelty = expit((_NOVEL_COSINE - cosines.max(axis=1)) / _NOVEL_SOFTNESS).reshape(*query.shape[:2], 1)
-    cosines -= 2 * (shares.sum(axis=1) < 0.25)  # a patch without a label has no vote
+    is_unlabelled = shares.sum(axis=1) < _LEAST_LABELLED
+    cosines -= 2 * is_unlabelled  # puts them below every other cosine, so that they do not vote
     nearest = np.argpartition(cosines, -min(_VOTERS, len(patches)), axis=1)[:, -_VOTERS:]
     weights = softmax(_SHARPNESS * np.take_along_axis(cosines, nearest, axis=1), axis=1)
     votes = np.einsum("qk,qkc->qc", weights, shares[nearest]).reshape(*query.shape[:2], -1)
@@ -73,7 +77,11 @@ def patch_votes(query: np.ndarray, patches: np.ndarray, shares: np.ndarray) -> V
 
 
 def patch_costs(votes: Votes, probed: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Mix the votes with the probe's probabilities, and return minus their logs as (height, width, C + 1) costs."""
+    """Mix the votes with the probe's probabilities, and return minus their logs as (height, width, C + 1) costs.
+
+    `probed` is a grid of C + 1 probabilities from the trained classifier. The more a patch is unlike any labelled one,
+    the more of its probability goes to the last class, "none of these".
+    """
     voted = stretched(votes.shares, *probed.shape[:2])
     novelty = stretched(votes.novelty, *probed.shape[:2])
     shares = ((1 - _PROBE_WEIGHT) * voted + _PROBE_WEIGHT * probed) * (1 - novelty)
@@ -88,31 +96,31 @@ class Probe:
     first: np.ndarray  # their layers, stacked
     second: np.ndarray
 
-    def probabilities(self, patches: np.ndarray, count: int) -> np.ndarray:
-        """Return (rows * CELLS, columns * CELLS, count) class probabilities of (rows, columns, d) unit vectors."""
+    def probabilities(self, patches: np.ndarray, class_count: int) -> np.ndarray:
+        """Return (rows * CELLS, columns * CELLS, class_count) probabilities for (rows, columns, d) unit vectors."""
         flat = patches.reshape(-1, patches.shape[2])
         logits = (
-            Perceptron(*layers)(flat).reshape(len(flat), -1, count)
+            Perceptron(*layers)(flat).reshape(len(flat), -1, class_count)
             for layers in zip(self.first, self.second, strict=True)
         )
         return from_cells(np.mean([softmax(member, axis=2) for member in logits], axis=0), patches.shape)
 
     @classmethod
     def learn(
-        cls, grids: Sequence[Callable[[], np.ndarray]], masks: Sequence[Callable[[], np.ndarray]], count: int
+        cls, grids: Sequence[Callable[[], np.ndarray]], masks: Sequence[Callable[[], np.ndarray]], class_count: int
     ) -> Self:
-        """Train on images' `Tokens.grid`s and their masks, which hold a class below `count`, or -1 for unknown."""
+        """Train on images' `Tokens.grid`s and their masks, which hold a class's position, or -1 for unknown."""
         random = np.random.default_rng(0)
-        inputs, targets = _balanced_sample(grids, masks, count, random)
+        inputs, targets = _balanced_sample(grids, masks, class_count, random)
 
         def gradient(rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
             """Differentiate the cross-entropy of the cells whose class is known."""
-            probabilities = softmax(logits.reshape(len(rows), -1, count), axis=2)
+            probabilities = softmax(logits.reshape(len(rows), -1, class_count), axis=2)
             truth = targets[rows, :, None]
-            return ((probabilities - (truth == np.arange(count))) * (truth >= 0)).reshape(logits.shape)
+            return ((probabilities - (truth == np.arange(class_count))) * (truth >= 0)).reshape(logits.shape)
 
         steps = max(_EPOCHS * len(inputs) // _BATCH, _LEAST_STEPS)
-        network = Perceptron.learn(inputs, gradient, (_HIDDEN, CELLS**2 * count), steps, random, batch=_BATCH)
+        network = Perceptron.learn(inputs, gradient, (_HIDDEN, CELLS**2 * class_count), steps, random, batch=_BATCH)
         first, second = on_unit_vectors(network)
         return cls(first[None], second[None])
 
@@ -120,20 +128,25 @@ class Probe:
 def _balanced_sample(
     grids: Sequence[Callable[[], np.ndarray]],
     masks: Sequence[Callable[[], np.ndarray]],
-    count: int,
+    class_count: int,
     random: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sample patches, favouring rare classes and edges. Return (n, d) tokens and their (n, CELLS**2) classes."""
-    pixels = sum(np.bincount(mask()[::4, ::4].ravel() + 1, minlength=count + 1)[1:] for mask in masks) + np.ones(1)
-    frequencies = pixels / pixels.sum()
-    rates = np.append(frequencies ** (_BALANCE - 1) / np.sum(frequencies**_BALANCE), 0)  # the last is for -1
+    pixels_by_class = sum(
+        np.bincount(mask()[::4, ::4].ravel() + 1, minlength=class_count + 1)[1:] for mask in masks
+    ) + np.ones(1)
+    frequencies = pixels_by_class / pixels_by_class.sum()
+    # These make each class's share of the sample go as its frequency to the power `_BALANCE`.
+    class_weights = frequencies ** (_BALANCE - 1) / np.sum(frequencies**_BALANCE)
+    class_weights = np.append(class_weights, 0)  # for the unknown class, -1
     inputs = []
     targets = []
     for load_grid, load_mask in zip(grids, masks, strict=True):
         grid = load_grid()
         cells = in_cells(load_mask(), grid.shape, CELLS, cv2.INTER_NEAREST_EXACT)
-        weights = rates[cells].mean(axis=1) * (1 + (np.ptp(cells, axis=1) > 0))  # edges are the hard part
-        copies = random.poisson(weights * min(_SAMPLES / len(grids) / len(cells), 2))
+        is_on_edge = np.ptp(cells, axis=1) > 0  # between classes; such patches are hard, and count double
+        weights = class_weights[cells].mean(axis=1) * (1 + is_on_edge)
+        copies = random.poisson(weights * min(_SAMPLES / len(grids) / len(cells), _MOST_COPIES))
         rows = np.repeat(np.arange(len(cells)), copies)
         inputs.append(grid.reshape(len(cells), -1)[rows])
         targets.append(cells[rows])

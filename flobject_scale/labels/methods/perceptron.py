@@ -7,6 +7,8 @@ import numpy as np
 
 _LEARNING_RATE = 2.5e-3  # at the start; it falls linearly to zero
 _WEIGHT_DECAY = 0.08
+_MEAN_RATE = 0.1  # 1 less Adam's beta 1
+_SQUARE_RATE = 0.01  # 1 less its beta 2
 
 
 class Perceptron(NamedTuple):
@@ -73,7 +75,8 @@ class _AdamW:
     def update(self, step: int, inputs: np.ndarray, output_gradient: np.ndarray) -> None:
         """Take a step, counted from 1, from a batch's inputs to the layer and the gradient at its outputs."""
         gradient = np.vstack([inputs.T @ output_gradient, output_gradient.sum(axis=0)])
-        self._mean += 0.1 * (gradient - self._mean)
-        self._mean_square += 0.01 * (gradient * gradient - self._mean_square)
-        direction = self._mean / (np.sqrt(self._mean_square / (1 - 0.99**step)) + 1e-8)
+        self._mean += _MEAN_RATE * (gradient - self._mean)
+        self._mean_square += _SQUARE_RATE * (gradient * gradient - self._mean_square)
+        unbiased_square = self._mean_square / (1 - (1 - _SQUARE_RATE) ** step)
+        direction = self._mean / (np.sqrt(unbiased_square) + 1e-8)
         self._layer -= _LEARNING_RATE * (1 - step / self._steps) * (direction + _WEIGHT_DECAY * self._layer)

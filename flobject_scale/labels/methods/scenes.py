@@ -24,6 +24,8 @@ _USUAL_BOX = np.array([0.5, 0.5, -2, -2])
 _USUAL_VARIANCE = np.array([0.1, 0.05, 0.8, 0.8])
 _LEAST_VARIANCE = np.square([0.2, 0.06, 0.25, 0.25])  # no scene is quite like its neighbours
 _TAILS = 4  # Student's degrees of freedom
+_USUAL_BOX_WEIGHT = 0.5  # in boxes
+_USUAL_VARIANCE_WEIGHT = 2
 
 
 class Scene(NamedTuple):
@@ -33,7 +35,7 @@ class Scene(NamedTuple):
     boxes: np.ndarray  # (n, 4) fractions
 
 
-def log_densities(scenes: Sequence[Scene], classes: int, boxes: np.ndarray) -> np.ndarray:
+def log_densities(scenes: Sequence[Scene], class_count: int, boxes: np.ndarray) -> np.ndarray:
     """Return each box's log density under each class, (n, classes), over middle x and y, log width and log height.
 
     The paper's coordinates are independent. Here they have a full covariance, as size grows toward the foreground.
@@ -41,14 +43,16 @@ def log_densities(scenes: Sequence[Scene], classes: int, boxes: np.ndarray) -> n
     labels = np.concatenate([scene.classes for scene in scenes])
     labelled = _with_log_sides(np.concatenate([scene.boxes for scene in scenes]))
     queries = _with_log_sides(boxes).T.copy()
-    densities = np.empty((classes, len(boxes)), np.float32)
-    for k in range(classes):
+    densities = np.empty((class_count, len(boxes)), np.float32)
+    for k in range(class_count):
         # Student's t, whose mean and covariance are shrunk toward those of a usual box.
         of_class = labelled[labels == k]
-        mean = (of_class.sum(axis=0) + 0.5 * _USUAL_BOX) / (len(of_class) + 0.5)
-        covariance = ((of_class - mean).T @ (of_class - mean) + 2 * np.diag(_USUAL_VARIANCE)) / (len(of_class) + 2)
+        mean = (of_class.sum(axis=0) + _USUAL_BOX_WEIGHT * _USUAL_BOX) / (len(of_class) + _USUAL_BOX_WEIGHT)
+        scatter = (of_class - mean).T @ (of_class - mean) + _USUAL_VARIANCE_WEIGHT * np.diag(_USUAL_VARIANCE)
+        covariance = scatter / (len(of_class) + _USUAL_VARIANCE_WEIGHT)
         whiten = np.linalg.inv(np.linalg.cholesky(covariance + np.diag(_LEAST_VARIANCE))).astype(np.float32)
         offsets = whiten @ (queries - mean.astype(np.float32)[:, None])
+        # The log density of a four-dimensional t distribution with `_TAILS` degrees of freedom.
         peak = np.log(np.linalg.det(whiten) * (_TAILS + 2) / (_TAILS * 4 * np.pi**2))
         densities[k] = peak - (_TAILS + 4) / 2 * np.log1p(np.einsum("dn,dn->n", offsets, offsets) / _TAILS)
     return densities.T
@@ -82,11 +86,13 @@ def _add_box(sums: np.ndarray, box: np.ndarray, sign: float) -> None:
 def _log_predictive(
     sums: np.ndarray, objects: float, labels: np.ndarray, boxes: np.ndarray, gammas: np.ndarray
 ) -> float:
-    """Return a scene's log predictive density under a cluster, which has (classes, 9) `sums` of so many `objects`.
+    """Return a scene's log predictive density under a cluster that holds so many `objects`.
 
-    The scene's boxes are added in turn, and then taken out again. `gammas` has Student's normaliser for each count.
+    Each box has a Dirichlet-multinomial class, and four independent Student's t coordinates. For each class, `sums` has
+    the cluster's count of boxes, four sums of coordinates and four sums of squares. The scene's boxes are added to it
+    in turn, and then taken out again. `gammas` has Student's log normaliser for each count.
     """
-    total = 0.0
+    log_density = 0.0
     for number in range(len(labels)):
         class_sums = sums[labels[number]]
         box = boxes[number]
@@ -100,16 +106,16 @@ def _log_predictive(
             )
             volume *= np.pi * spread
             product *= 1 + (box[axis] - mean) ** 2 / spread
-        share = (class_sums[0] + _BETA) / (objects + number + len(sums) * _BETA)
-        total += (
+        class_probability = (class_sums[0] + _BETA) / (objects + number + len(sums) * _BETA)
+        log_density += (
             gammas[int(class_sums[0])]
-            + np.log(share / np.sqrt(volume))
+            + np.log(class_probability / np.sqrt(volume))
             - (_NU + class_sums[0] + 1) / 2 * np.log(product)
         )
         _add_box(class_sums, box, 1.0)
     for number in range(len(labels)):
         _add_box(sums[labels[number]], boxes[number], -1.0)
-    return total
+    return log_density
 
 
 @kernel
@@ -119,35 +125,36 @@ def _gibbs(
     """Run a collapsed Gibbs sampler, and return each scene's cluster after each sweep, (sweeps, scenes).
 
     Scene i has the `labels` and `boxes` from `starts[i]` to `starts[i + 1]`. `uniforms` has each draw's random number.
+    `alpha` is the Dirichlet process's weight for a new cluster.
     """
     sweeps, scenes = uniforms.shape
     sums = np.zeros((scenes, classes, _SUMS))
-    members = np.zeros(scenes)
-    objects = np.zeros(scenes)
+    scene_counts = np.zeros(scenes)
+    object_counts = np.zeros(scenes)
     gammas = np.zeros(len(labels) + 1)
     odds = np.zeros(scenes)
     history = np.zeros((sweeps, scenes), np.intp)
-    for count in range(len(gammas)):
+    for count in range(len(gammas)):  # the log normaliser of four Student's t densities, after so many boxes
         gammas[count] = 4 * (math.lgamma((_NU + count + 1) / 2) - math.lgamma((_NU + count) / 2))
     for sweep, scene in np.ndindex(sweeps, scenes):
         scene_labels = labels[starts[scene] : starts[scene + 1]]
         scene_boxes = boxes[starts[scene] : starts[scene + 1]]
         if sweep:  # take the scene out of its cluster
             cluster = history[sweep - 1, scene]
-            members[cluster] -= 1
-            objects[cluster] -= len(scene_labels)
+            scene_counts[cluster] -= 1
+            object_counts[cluster] -= len(scene_labels)
             for number in range(len(scene_labels)):
                 _add_box(sums[cluster, scene_labels[number]], scene_boxes[number], -1.0)
         # Weigh each cluster that has members, and one empty one.
-        fresh = members.argmin()
+        empty_cluster = scene_counts.argmin()
         peak = -np.inf
         for cluster in range(scenes):
             odds[cluster] = -np.inf
-            if members[cluster] or cluster == fresh:
-                fit = _log_predictive(sums[cluster], objects[cluster], scene_labels, scene_boxes, gammas)
-                odds[cluster] = np.log(members[cluster] if members[cluster] else alpha) + fit
+            if scene_counts[cluster] or cluster == empty_cluster:
+                fit = _log_predictive(sums[cluster], object_counts[cluster], scene_labels, scene_boxes, gammas)
+                odds[cluster] = np.log(scene_counts[cluster] if scene_counts[cluster] else alpha) + fit
                 peak = max(peak, odds[cluster])
-        # Draw one of them, by cumulative odds.
+        # Turn those log odds into cumulative odds, and draw a cluster by them.
         total = 0.0
         for cluster in range(scenes):
             total += np.exp(odds[cluster] - peak)
@@ -156,8 +163,8 @@ def _gibbs(
         while odds[cluster] <= total * uniforms[sweep, scene]:
             cluster += 1
         history[sweep, scene] = cluster
-        members[cluster] += 1
-        objects[cluster] += len(scene_labels)
+        scene_counts[cluster] += 1
+        object_counts[cluster] += len(scene_labels)
         for number in range(len(scene_labels)):
             _add_box(sums[cluster, scene_labels[number]], scene_boxes[number], 1.0)
     return history

@@ -10,6 +10,9 @@ from flobject_scale.alignment.labels import LabelVote
 from flobject_scale.jit import kernel
 from flobject_scale.simd import LANES, load, store, where
 
+_EDGE_FLOOR = 0.1  # of the Potts penalty, that remains across the strongest edge
+_NEVER = 1e4  # a cost that rules a class out
+
 
 class TransferParameters(NamedTuple):
     """Chosen on 100 training images of the SIFT Flow data set, against the rest of its training images."""
@@ -29,7 +32,12 @@ def mismatch(vote: LabelVote, parameters: TransferParameters) -> np.ndarray:
 
 
 def class_costs(votes: Sequence[LabelVote], prior: np.ndarray, parameters: TransferParameters) -> np.ndarray:
-    """Return (height, width, classes) unary costs: minus the log of each class's vote share. `prior` has that shape."""
+    """Return (height, width, classes) unary costs: minus the log of each class's share of the votes.
+
+    A vote is weaker where its image matches badly around the pixel, and if it matches badly overall. Some of `prior`,
+    each class's usual probability at each pixel, is mixed in. Common classes pay a little extra, so that rare ones can
+    win.
+    """
     sigma = parameters.reach * max(prior.shape[:2])
 
     def log_strength(vote: LabelVote) -> np.ndarray:
@@ -59,7 +67,7 @@ def smoothest_labels(costs: np.ndarray, picture: np.ndarray, smoothness: float, 
     """
     used_classes = np.flatnonzero(np.bincount(costs.argmin(axis=2).ravel()))
     # Keep the classes that win somewhere, and pad them to whole vectors with classes that cannot win.
-    unary = np.pad(costs[..., used_classes], ((0, 0), (0, 0), (0, -len(used_classes) % LANES)), constant_values=1e4)
+    unary = np.pad(costs[..., used_classes], ((0, 0), (0, 0), (0, -len(used_classes) % LANES)), constant_values=_NEVER)
     down, across = _potts_penalties(picture, smoothness)
     horizontal = vertical = np.zeros(unary.shape, np.float32)  # the messages that reach each pixel
     for _ in range(rounds):  # along the columns, and then along the rows of the transposed picture
@@ -80,7 +88,7 @@ def _potts_penalties(picture: np.ndarray, smoothness: float) -> tuple[np.ndarray
     usual = 2 * (down.sum() + across.sum()) / max(down.size + across.size, 1) + 1e-6
 
     def penalty(contrast: np.ndarray) -> np.ndarray:
-        return np.float32(smoothness) * (0.1 + np.exp(-contrast / usual)) / 1.1
+        return np.float32(smoothness) * (_EDGE_FLOOR + np.exp(-contrast / usual)) / (1 + _EDGE_FLOOR)
 
     return penalty(down), penalty(across)
 
@@ -94,18 +102,23 @@ def _messages(unary: np.ndarray, penalties: np.ndarray) -> np.ndarray:
     height, width, classes = unary.shape
     sums = np.zeros_like(unary)
     for direction in (1, -1):
-        carried = np.zeros((width, classes), np.float32)
+        incoming = np.zeros((width, classes), np.float32)
         for step in range(height - 1):
             y = step if direction > 0 else height - 1 - step
             for x in range(width):
-                least = np.float32(np.inf)
+                least_belief = np.float32(np.inf)
                 penalty = penalties[min(y, y + direction), x]
                 for label in range(classes):
-                    least = min(least, unary[y, x, label] + carried[x, label])
+                    least_belief = min(least_belief, unary[y, x, label] + incoming[x, label])
                 for block in range(0, classes, LANES):
-                    belief = load(unary, (y * width + x) * classes + block) + load(carried, x * classes + block) - least
+                    # Under a Potts penalty, the message is the belief above its minimum, capped at the penalty.
+                    belief = (
+                        load(unary, (y * width + x) * classes + block)
+                        + load(incoming, x * classes + block)
+                        - least_belief
+                    )
                     message = where(belief < penalty, belief, penalty)
-                    at = ((y + direction) * width + x) * classes + block
-                    store(carried, x * classes + block, message)
-                    store(sums, at, load(sums, at) + message)
+                    next_offset = ((y + direction) * width + x) * classes + block
+                    store(incoming, x * classes + block, message)
+                    store(sums, next_offset, load(sums, next_offset) + message)
     return sums

@@ -34,27 +34,29 @@ def train_model(
 ) -> None:
     """Train a model if there is none for these words and settings, or if the corpus has outgrown it.
 
-    `on_request` retrains after any change of the corpus, and makes it an error to have nothing to train on.
-    `is_needed` makes that an error only if there is no older model.
+    `on_request` means that the user asked for training: any change of the corpus then retrains, and having nothing to
+    train on is an error. `is_needed` means that a later stage needs a model: having nothing to train on is then an
+    error unless an older model exists. Otherwise it is only noted.
     """
     settings = settings or work.settings.train
     features = work.settings.features
-    pairs = work.catalogue.total(settings.eligible)
-    if pairs:
+    pair_count = work.catalogue.total(settings.eligible)
+    if pair_count:
         learn_vocabulary(work)
     vocabulary = current_vocabulary(work.state, features)
-    old = model_file(work.state, features, name)
+    old_model = model_file(work.state, features, name)
     checkpoints = work.state.of_kind(f"checkpoints/{name}")
-    if pairs and vocabulary:
+    if pair_count and vocabulary:
+        # The sample depends on which footage `duplicates` found to be repeated, so the recipe does too.
         duplicates = work.state.newest("duplicates")
         repeats_digest = str(duplicates.notes["repeats"]) if duplicates else ""
         recipe = ModelRecipe.current(features, settings, vocabulary, work.corpus_digest + repeats_digest)
-        if _is_due(work, old, recipe, pairs, after_any_change=on_request or bool(checkpoints)):
+        if _is_due(work, old_model, recipe, pair_count, after_any_change=on_request or bool(checkpoints)):
             _train(work, name, settings, vocabulary, str(recipe))
             return
     else:
         message = "no frame pair shows independent motion, so there is nothing to train on; add videos of moving things"
-        if on_request or (is_needed and not old):
+        if on_request or (is_needed and not old_model):
             raise FlobjectError(message)
         work.progress.note(message)
     if checkpoints:  # of an interrupted run that is no longer needed
@@ -98,8 +100,8 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     from flobject_scale.objects.training.plan import Plan, put_plan, workers_for
 
     feature_set = work.settings.features.feature_set
-    place = f"checkpoints/{name}"
-    plan = work.state.newest(f"{place}/plan")
+    checkpoint_folder = f"checkpoints/{name}"
+    plan = work.state.newest(f"{checkpoint_folder}/plan")  # an interrupted run's choice of pairs, if there was one
     if plan is None or plan.recipe != recipe:
         repeats = Repeats.of(work.catalogue) if work.state.newest("duplicates") else None
         plan = None  # a new one is written below, once the workers are known to have enough memory
@@ -112,11 +114,11 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
         if plan is None:
             words = Words.current_recipe(work.state, work.settings.features)
             assert words
-            plan = put_plan(work, sample, words, f"{place}/plan", recipe)
-            work.commit([plan], work.state.of_kind(place))
+            plan = put_plan(work, sample, words, f"{checkpoint_folder}/plan", recipe)
+            work.commit([plan], work.state.of_kind(checkpoint_folder))
         # A trivial fit compiles the kernel here: the user hears of the wait, and this machine's workers find it cached.
         fit_flda([[0]], None, priors_of(settings), sweeps=1)
-        model = _run_sampler(work, settings, plan, place)
+        model = _run_sampler(work, settings, plan, checkpoint_folder)
         head = None
         if feature_set.trains_head:
             head = learn_head(work, plan, model.objectness, uses_motion=settings.method == "anchored")
@@ -125,7 +127,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     replaced = [
         old for old in work.state.of_kind(f"models/{name}") if ModelRecipe.of(old).feature_set == feature_set.name
     ]
-    work.commit([file], replaced + work.state.of_kind(place))
+    work.commit([file], replaced + work.state.of_kind(checkpoint_folder))
     if feature_set.has_tokens and not work.state.of_kind("checkpoints"):  # another model's plan may need the tokens
         prune_sampled(work, set(sample.content_hash.tolist()))
 
@@ -150,8 +152,12 @@ def _put_model(
     )
 
 
-def _run_sampler(work: Work, settings: Train, plan: File, place: str) -> "Model":
-    """Run rounds of Gibbs sweeps on the workers, and merge their counts after each. Checkpoints are kept in `place`."""
+def _run_sampler(work: Work, settings: Train, plan: File, checkpoint_folder: str) -> "Model":
+    """Run rounds of Gibbs sweeps on the workers, merge their counts after each, and return the model.
+
+    It resumes from any checkpoint in `checkpoint_folder`, writes one every few rounds, and stops once the model
+    settles.
+    """
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.model import Model, sweep_rounds
     from flobject_scale.flda.partition import split
@@ -163,17 +169,23 @@ def _run_sampler(work: Work, settings: Train, plan: File, place: str) -> "Model"
     partitions = len(split(plan.counts["pairs"], settings.partitions))
 
     def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:
-        """Share the partitions out between the workers that are ready, with one task for each."""
-        workers = min(work.pool.ready, partitions)
-        saved = work.state.of_kind(f"{place}/state")
-        groups = pairwise(partitions * worker // workers for worker in range(workers + 1))
-        return [Round(outbox, settings, plan, range(*group), saved, saved_at, history, save_in) for group in groups]
+        """Share the partitions out between the workers that are ready, with one task for each.
 
-    if counts := work.state.newest(f"{place}/counts"):
-        model = Model.from_arrays(tables.unpacked(work.folder.fetch(counts)))
+        `saved_at` counts the rounds before the last checkpoint. `save_in` is the folder for a new one, if it is due.
+        """
+        workers = min(work.pool.ready, partitions)
+        saved = work.state.of_kind(f"{checkpoint_folder}/state")
+        partition_ranges = pairwise(partitions * worker // workers for worker in range(workers + 1))
+        return [
+            Round(outbox, settings, plan, range(*bounds), saved, saved_at, history, save_in)
+            for bounds in partition_ranges
+        ]
+
+    if saved_counts := work.state.newest(f"{checkpoint_folder}/counts"):
+        model = Model.from_arrays(tables.unpacked(work.folder.fetch(saved_counts)))
         work.progress.note(f"train: resuming at sweep {len(model.log_joint) * settings.sync_every}")
     else:
-        word_counts, moving_counts = zip(*work.pool.map(count_words, tasks(0, [])), strict=True)
+        word_counts, moving_counts = zip(*work.pool.map(count_words, tasks(saved_at=0, history=[])), strict=True)
         model = Model(np.sum(word_counts, axis=0), priors_of(settings), np.sum(moving_counts, axis=0))
 
     rounds_done = len(model.log_joint)  # it has an entry for each
@@ -183,19 +195,20 @@ def _run_sampler(work: Work, settings: Train, plan: File, place: str) -> "Model"
         for sweeps in rounds:
             saved_at = len(model.log_joint) - len(history)
             history = [*history, model.word_counts]
-            save = len(history) >= work.settings.faults.checkpoint_every and sweeps is not rounds[-1]
-            reports = list(work.pool.map(run_round, tasks(saved_at, history, f"{place}/state" if save else "")))
-            terms = [term for report in reports for term in report.image_terms]
-            model = model.merged(np.sum([report.change for report in reports], axis=0), terms)
+            is_checkpoint_due = len(history) >= work.settings.faults.checkpoint_every and sweeps is not rounds[-1]
+            save_in = f"{checkpoint_folder}/state" if is_checkpoint_due else ""
+            reports = list(work.pool.map(run_round, tasks(saved_at, history, save_in)))
+            log_joint_terms = [term for report in reports for term in report.image_terms]
+            model = model.merged(np.sum([report.change for report in reports], axis=0), log_joint_terms)
             is_last = sweeps is rounds[-1] or model.has_settled(settings.tolerance)
             model = model.scored(held_out, is_last=is_last)
             advance(len(sweeps))
             if is_last:
                 break
-            if save:
+            if is_checkpoint_due:
                 new = [file for report in reports for file in report.saved]
-                new.append(outbox.put(f"{place}/counts", "npz", tables.packed(model.arrays())))
-                work.commit(new, [file for file in work.state.of_kind(place) if file != plan])
+                new.append(outbox.put(f"{checkpoint_folder}/counts", "npz", tables.packed(model.arrays())))
+                work.commit(new, [file for file in work.state.of_kind(checkpoint_folder) if file != plan])
                 history = []
     release_partitions()
     return model

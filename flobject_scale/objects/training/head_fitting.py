@@ -31,7 +31,11 @@ class _Task(NamedTuple):
 
 
 def learn_head(work: Work, plan: File, objectness: np.ndarray, *, uses_motion: bool) -> Head:
-    """Fit a head on the plan's frames, taking each source's first frames first. `objectness` is each word's."""
+    """Fit a head on some of the plan's frames: every source's first one, then every source's second, and so on.
+
+    `objectness` has a score for each word of the vocabulary. With `uses_motion`, the frames' flow also guides the
+    targets.
+    """
     ranks = Plan.load(work.folder, plan).sample.rank
     chosen = np.argsort(ranks, kind="stable")[:_MOST_FRAMES]
     groups = np.array_split(chosen, math.ceil(len(chosen) / _FRAMES_A_TASK))
@@ -54,6 +58,7 @@ def _ridge_statistics(task: _Task) -> tuple[int, int, RidgeStatistics]:
     vocabulary = load_vocabulary(task.folder, plan.words.files[0])
 
     def frames() -> Iterator[tuple[Tokens, np.ndarray, float]]:
+        """Yield each frame's tokens, its (rows, columns) share of figure in each patch, and its weight in the fit."""
         for position in task.positions:
             shard = sample.shards[sample.shard[position]]
             [frame] = tables.read_rows(task.folder, shard.file, ["motion", "image"], [sample.row[position]])

@@ -29,6 +29,7 @@ _TOKENS_A_SECOND = 4e7  # roughly, on one core, and allowing for a chain that se
 _PAIRS_A_WORKER = 2000  # with fewer, a round is too short to be worth another node
 _HELD_OUT_ONE_IN = 20  # pairs
 _MAX_HELD_OUT = 64
+_MEMORY_SHARE = 0.9  # of the workers' memory, that a suggested number of pairs would fill
 
 
 class Plan(NamedTuple):
@@ -66,41 +67,53 @@ class Plan(NamedTuple):
 
 
 def put_plan(work: Work, sample: Sample, words: Recipe, place: str, recipe: str) -> File:
-    """Write the plan for a sample. Its last pairs are held out, and their words are stored with it."""
+    """Write the plan for a sample. Its last pairs are held out, and their words are stored with it.
+
+    `words` is the recipe of the encoder of words, `place` the plan's folder, and `recipe` that of the model to come.
+    """
     features = work.settings.features
     vocabulary_size = words.files[0].counts["words"]
-    tokens = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
-    pairs = len(sample.row) - min(len(sample.row) // _HELD_OUT_ONE_IN, _MAX_HELD_OUT)
-
-    held_out_positions = np.arange(pairs, len(sample.row))
+    cached_tokens = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
+    all_pairs = len(sample.row)
+    training_pairs = all_pairs - min(all_pairs // _HELD_OUT_ONE_IN, _MAX_HELD_OUT)
+    held_out_positions = np.arange(training_pairs, all_pairs)
+    # Their words are read shard by shard, and are then put back into the sample's order.
     reading_order = (position for _, positions in sample.by_shard(held_out_positions) for position in positions)
-    unfinished = Plan(sample, words, tokens, held_out=np.empty(0))
+    draft = Plan(sample, words, cached_tokens, held_out=np.empty(0))
     with one_thread():
-        held_out = dict(zip(reading_order, unfinished.words_of(work.folder, held_out_positions), strict=True))
+        held_out = dict(zip(reading_order, draft.words_of(work.folder, held_out_positions), strict=True))
 
     arrays = {name: getattr(sample, name) for name in _SAMPLE_ARRAYS}
-    arrays["files"] = np.frombuffer(_FILES.dump_json((sample.shards, words, tokens)), np.uint8)
+    arrays["files"] = np.frombuffer(_FILES.dump_json((sample.shards, words, cached_tokens)), np.uint8)
     arrays["held_out"] = halves([held_out[position] for position in sorted(held_out)], vocabulary_size)
-    counts = {"pairs": pairs, "held_out": len(held_out), "words": vocabulary_size}
+    counts = {"pairs": training_pairs, "held_out": len(held_out), "words": vocabulary_size}
     return work.outbox.put(place, "npz", tables.packed(arrays), recipe=recipe, counts=counts)
 
 
 @contextmanager
 def workers_for(sample: Sample, pool: Pool, settings: Train) -> Iterator[None]:
-    """Within the block, keep as many workers as the sample is worth, and check that they have the memory for it."""
-    pool.expect(sample.tokens.sum() * settings.sweeps / _TOKENS_A_SECOND)
-    needed = int(sample.tokens.sum()) * _BYTES_A_TOKEN
-    worthwhile = max(pool.ready, len(sample.row) // _PAIRS_A_WORKER, math.ceil(needed / pool.reservation))
-    with pool.keeping(min(worthwhile, settings.partitions), needed):
-        _check_memory(sample, needed, pool.memory)
+    """Within the block, keep as many workers as training on the sample is worth, and at most one for each partition.
+
+    Raise if they do not have enough memory between them to hold the sample.
+    """
+    pair_count = len(sample.row)
+    token_count = int(sample.tokens.sum())
+    pool.expect(seconds=token_count * settings.sweeps / _TOKENS_A_SECOND)
+    needed_bytes = token_count * _BYTES_A_TOKEN
+    bytes_a_worker = pool.reservation
+    workers_for_speed = pair_count // _PAIRS_A_WORKER
+    workers_for_memory = math.ceil(needed_bytes / bytes_a_worker)
+    workers = min(max(pool.ready, workers_for_speed, workers_for_memory), settings.partitions)
+    with pool.keeping(workers, needed_bytes):  # it first gives a cluster time to grow to that much memory
+        _check_memory(pair_count, needed_bytes, pool.memory)
         yield
 
 
-def _check_memory(sample: Sample, needed: int, memory: int) -> None:
+def _check_memory(pair_count: int, needed_bytes: int, available_bytes: int) -> None:
     """Raise if training needs more bytes than the workers have, and say how many pairs would fit."""
-    if needed > memory:
-        fitting = max(int(0.9 * len(sample.row) * memory / needed), 1)
+    if needed_bytes > available_bytes:
+        pairs_that_fit = max(int(_MEMORY_SHARE * pair_count * available_bytes / needed_bytes), 1)
         raise FlobjectError(
-            f"training on {len(sample.row):,} pairs needs {needed / 1e9:.3g} GB, and the workers have "
-            f"{memory / 1e9:.3g} GB; add nodes, or use `flobject train --set train.max_pairs={fitting}`"
+            f"training on {pair_count:,} pairs needs {needed_bytes / 1e9:.3g} GB, and the workers have "
+            f"{available_bytes / 1e9:.3g} GB; add nodes, or use `flobject train --set train.max_pairs={pairs_that_fit}`"
         )

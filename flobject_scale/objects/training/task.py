@@ -16,6 +16,8 @@ from flobject_scale.settings import Train
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder, Outbox
 
+_PARTITIONS_A_FILE = 8  # of a checkpoint
+
 
 class Round(NamedTuple):
     """One worker's task for one round: some sweeps of some partitions, between two merges of the counts."""
@@ -25,7 +27,7 @@ class Round(NamedTuple):
     plan: File
     partitions: range
     saved: list[File]  # the last checkpoint's assignments, if there is one
-    saved_at: int  # merges before that checkpoint
+    saved_at: int  # the rounds before that checkpoint
     history: list[np.ndarray]  # merged counts from the checkpoint on
     save_in: str  # the folder for a new checkpoint, if one is due
 
@@ -42,7 +44,7 @@ class _Held:
 
     plan: Plan
     partitions: dict[int, Partition] = field(default_factory=dict)
-    merges: dict[int, int] = field(default_factory=dict)  # the rounds that each partition has been through
+    rounds_done: dict[int, int] = field(default_factory=dict)  # the rounds that each partition has been through
 
 
 def count_words(task: Round) -> tuple[np.ndarray, np.ndarray]:
@@ -59,12 +61,12 @@ def run_round(task: Round) -> Report:
     partitions = [held.partitions[number] for number in task.partitions]
     rounds = list(sweep_rounds(task.settings.sweeps, task.settings.sync_every))
     for partition in partitions:  # one that is new to this worker replays the rounds since the checkpoint
-        reached = held.merges[partition.number]
-        held.merges[partition.number] = -1  # unknown, should this round be interrupted
+        reached = held.rounds_done[partition.number]
+        held.rounds_done[partition.number] = -1  # unknown, should this round be interrupted
         for past in range(reached, now):
             partition.sample(weights_for(task.history[past - task.saved_at], priors), rounds[past])
     change, terms = sample_round(partitions, task.history[-1], priors, rounds[now])
-    held.merges |= dict.fromkeys(task.partitions, now + 1)
+    held.rounds_done |= dict.fromkeys(task.partitions, now + 1)
     saved = _save_assignments(task, partitions) if task.save_in else []
     return Report(change, terms, saved)
 
@@ -72,10 +74,10 @@ def run_round(task: Round) -> Report:
 def _save_assignments(task: Round, partitions: list[Partition]) -> list[File]:
     """Write the partitions' topic assignments for a checkpoint."""
     files = []
-    for start in range(0, len(partitions), 8):  # a few at a time, as packing copies them
-        some = partitions[start : start + 8]
-        data = tables.packed({str(partition.number): partition.tokens.state for partition in some})
-        counts = {"first": some[0].number, "stop": some[-1].number + 1}
+    for start in range(0, len(partitions), _PARTITIONS_A_FILE):  # a few at a time, as packing copies them
+        batch = partitions[start : start + _PARTITIONS_A_FILE]
+        data = tables.packed({str(partition.number): partition.tokens.state for partition in batch})
+        counts = {"first": batch[0].number, "stop": batch[-1].number + 1}
         files.append(task.outbox.put(task.save_in, "npz", data, counts=counts))
     return files
 
@@ -101,22 +103,22 @@ def _load_partitions(task: Round, priors: Priors, now: int) -> _Held:
     held.partitions = {
         number: partition
         for number, partition in held.partitions.items()
-        if number in task.partitions and task.saved_at <= held.merges[number] <= now
+        if number in task.partitions and task.saved_at <= held.rounds_done[number] <= now
     }
-    sizes = held.plan.sample.tokens
-    runs = split(task.plan.counts["pairs"], task.settings.partitions)  # each partition's positions in the sample
+    tokens_by_pair = held.plan.sample.tokens
+    pairs_by_partition = split(task.plan.counts["pairs"], task.settings.partitions)  # as positions in the sample
     new = {
-        number: Partition(sizes[runs[number]], priors, seed=task.settings.seed, number=number)
+        number: Partition(tokens_by_pair[pairs_by_partition[number]], priors, seed=task.settings.seed, number=number)
         for number in task.partitions
         if number not in held.partitions
     }
     if not new:
         return held
-    partition_of_pair = np.repeat(np.arange(len(runs)), list(map(len, runs)))
+    partition_of_pair = np.repeat(np.arange(len(pairs_by_partition)), list(map(len, pairs_by_partition)))
     positions = np.flatnonzero(np.isin(partition_of_pair, list(new)))
     for position, words, motion in _read_pairs(folder, held.plan, positions, task.settings):
         number = partition_of_pair[position]
-        new[number].fill(position - runs[number].start, words, motion)
+        new[number].fill(position - pairs_by_partition[number].start, words, motion)
     for file in task.saved:
         wanted = [number for number in new if file.counts["first"] <= number < file.counts["stop"]]
         if wanted:
@@ -124,7 +126,7 @@ def _load_partitions(task: Round, priors: Priors, now: int) -> _Held:
             for number in wanted:
                 new[number].tokens.state[:] = states[str(number)]
     held.partitions |= new
-    held.merges |= dict.fromkeys(new, task.saved_at)
+    held.rounds_done |= dict.fromkeys(new, task.saved_at)
     return held
 
 
@@ -133,10 +135,10 @@ def _read_pairs(
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Yield the position in the sample, the flat words and the flat motion of each chosen pair."""
     words = plan.words_of(folder, chosen)
-    for number, positions in plan.sample.by_shard(chosen):
+    for shard_number, positions in plan.sample.by_shard(chosen):
         rows = plan.sample.row[positions]
-        order = iter(positions.tolist())
-        frames = tables.read_rows(folder, plan.sample.shards[number].file, [settings.flow_column], rows)
-        for group in frames:
-            for flow in tables.arrays_in(group[0]):
-                yield next(order), next(words), flow
+        next_positions = iter(positions.tolist())
+        frames = tables.read_rows(folder, plan.sample.shards[shard_number].file, [settings.flow_column], rows)
+        for row_group in frames:
+            for flow in tables.arrays_in(row_group[0]):
+                yield next(next_positions), next(words), flow
