@@ -48,9 +48,8 @@ def is_trained(catalogue: Catalogue, features: Features) -> bool:
         return False
     images_seen = images_learnt_from(detector_list, features)
     images_labelled = catalogue.state.of_kind("labels")[0].counts["rows"]
-    return images_seen >= images_labelled or images_seen >= len(
-        readable_labels(catalogue)
-    )  # the first test saves reading the labels
+    # The first test saves reading the labels.
+    return images_seen >= images_labelled or images_seen >= len(readable_labels(catalogue))
 
 
 def readable_labels(catalogue: Catalogue) -> pa.Table:

@@ -104,9 +104,8 @@ def _search(
     if len(sure_boxes) >= k:  # then only a shot that `discover` has not looked at could do better
         doubtful = _undiscovered(searcher, scene_hits)
     else:  # check all candidates, as `discover` misses small things, and those that never move
-        doubtful = [
-            hit for pair in zip_longest(stored_boxes, scene_hits) for hit in pair if hit
-        ]  # from each list in turn
+        # Take from each list in turn.
+        doubtful = [hit for pair in zip_longest(stored_boxes, scene_hits) for hit in pair if hit]
     one_a_shot = _first_of_each_shot([*sure_boxes, *doubtful])
     to_check = one_a_shot[len(sure_boxes) : len(sure_boxes) + count]
 
