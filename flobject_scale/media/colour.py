@@ -21,6 +21,7 @@ _BT2020_LUMA = np.array([0.2627, 0.6780, 0.0593], np.float32)
 _WHITE_NITS = 203  # HDR's reference white (ITU-R BT.2408)
 _KNEE = 0.6  # brighter than this share of white is rolled off
 _GAMMA = 2.2
+_VIDEO_GAMMA = 2.4  # of ITU-R BT.1886
 
 
 def tone_mapped(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
@@ -28,15 +29,16 @@ def tone_mapped(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray
 
     Mid-tones keep their brightness, and highlights are compressed without changing their hue.
     """
-    light = _linear_light(transfer)[signal >> 4]
+    light = _linear_light(transfer)[signal >> 4]  # the table goes by the top 12 bits
     if transfer == HLG:
         light *= (1000 * (light @ _BT2020_LUMA) ** 0.2)[..., None]  # HLG's system gamma, on a 1,000-nit display
     if primaries != BT709:
         light = np.maximum(light @ TO_BT709.get(primaries, TO_BT709[BT2020]).T, 0)
     light /= _WHITE_NITS
+    # A pixel whose brightest channel is over the knee has all three scaled down, by a curve that approaches white.
     peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), np.maximum(light[..., 2], _KNEE))
     rolled = 1 - (1 - _KNEE) ** 2 / (peak + 1 - 2 * _KNEE)
-    return (255 * (light * (rolled / peak)[..., None]) ** (1 / 2.4) + 0.5).astype(np.uint8)
+    return (255 * (light * (rolled / peak)[..., None]) ** (1 / _VIDEO_GAMMA) + 0.5).astype(np.uint8)
 
 
 def gamut_mapped(picture: np.ndarray, primaries: int) -> np.ndarray:
@@ -47,7 +49,10 @@ def gamut_mapped(picture: np.ndarray, primaries: int) -> np.ndarray:
 
 @cache
 def _linear_light(transfer: int) -> np.ndarray:
-    """Return linear light for each 12-bit signal: nits for PQ, and scene light from 0 to 1 for HLG."""
+    """Return a table of linear light for each 12-bit signal: nits for PQ, and scene light from 0 to 1 for HLG.
+
+    The formulas and their constants are those of ITU-R BT.2100.
+    """
     signal = np.linspace(0, 1, 4096, dtype=np.float32)
     if transfer == PQ:
         root = signal ** (32 / 2523)

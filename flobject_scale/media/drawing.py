@@ -17,6 +17,11 @@ _YELLOW = (255, 230, 40)
 _TINT_OPACITY = 0.55
 _LEAST_NAMED = 0.003  # the share of a picture that a class must cover to have its name written
 _SUBPIXEL_BITS = 4  # of the ends of arrows
+_BRIGHTNESS_UNDER_ARROWS = 0.65
+_ARROWS_ALONG_LONG_SIDE = 32
+_LONGEST_ARROW = 1.2  # times the arrows' spacing
+_TOP_QUANTILE = 0.99  # of a flow's speeds, which is drawn at full strength
+_LEAST_TOP_SPEED = 1.5  # pixels of a picture with 240 lines; arrows of a slower flow stay short
 
 
 class Maps(Protocol):
@@ -70,8 +75,10 @@ def topic_overlay(picture: np.ndarray, maps: Maps, is_object: np.ndarray) -> np.
     hues = np.empty(len(is_object))
     hues[is_object] = np.linspace(0, 26, is_object.sum())  # red to yellow, in OpenCV's half degrees
     hues[~is_object] = np.linspace(55, 135, (~is_object).sum())  # green to violet
-    swatches = np.dstack([hues, np.where(is_object, 255, 170), np.where(is_object, 255, 190)]).astype(np.uint8)
-    palette = np.vstack([cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0], [0, 0, 0]])  # the last is for -1, on bars
+    saturations = np.where(is_object, 255, 170)  # the scene's colours are paler and darker
+    values = np.where(is_object, 255, 190)
+    swatches = np.dstack([hues, saturations, values]).astype(np.uint8)
+    palette = np.vstack([cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0], [0, 0, 0]])  # topic -1, on black bars, is black
     shown = at_viewing_size(picture)
     topics = resized(maps.topics, shown.shape[1], shown.shape[0], cv2.INTER_NEAREST)
     return (0.5 * grey(shown)[..., None] + 0.5 * palette[topics]).astype(np.uint8)
@@ -80,8 +87,8 @@ def topic_overlay(picture: np.ndarray, maps: Maps, is_object: np.ndarray) -> np.
 def flow_colours(flow: np.ndarray) -> np.ndarray:
     """Colour-code a flow. Hue is direction (red to the right, then clockwise through yellow), and white is at rest."""
     speed, angle = cv2.cartToPolar(*cv2.split(flow), angleInDegrees=True)
-    step = max(speed.shape) // _MOST_LONG_SIDE + 1
-    top_speed = max(float(np.quantile(speed[::step, ::step], 0.99)), 1)
+    step = max(speed.shape) // _MOST_LONG_SIDE + 1  # a sample of a large flow is enough to find its top speed
+    top_speed = max(float(np.quantile(speed[::step, ::step], _TOP_QUANTILE)), 1)
     saturation = (speed / top_speed).clip(0, 1)
     colours = cv2.cvtColor(cv2.merge([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB)
     return cv2.convertScaleAbs(colours, alpha=255)
@@ -92,13 +99,13 @@ def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
 
     The fastest arrows are about as long as they are apart, unless nothing moves by much. Very short ones are left out.
     """
-    shown = (0.65 * at_viewing_size(picture)).astype(np.uint8)
-    spacing = max(shown.shape[:2]) // 32
+    shown = (_BRIGHTNESS_UNDER_ARROWS * at_viewing_size(picture)).astype(np.uint8)
+    spacing = max(shown.shape[:2]) // _ARROWS_ALONG_LONG_SIDE
     columns, rows = (max(side // spacing, 1) for side in shown.shape[1::-1])
     # Speeds are first put in the pixels of a picture with 240 lines, so that "slow" means the same at any size.
     vectors = resized(flow, columns, rows, cv2.INTER_AREA) * (240 / min(picture.shape[:2]))
-    top_speed = max(float(np.quantile(np.linalg.norm(vectors, axis=2), 0.99)), 1.5)
-    vectors *= 1.2 * spacing / top_speed
+    top_speed = max(float(np.quantile(np.linalg.norm(vectors, axis=2), _TOP_QUANTILE)), _LEAST_TOP_SPEED)
+    vectors *= _LONGEST_ARROW * spacing / top_speed
     thickness = 1 + spacing // 20
     for row, column in np.ndindex(rows, columns):
         if np.hypot(*vectors[row, column]) >= spacing / 6:
@@ -159,9 +166,10 @@ def _draw_box(shown: np.ndarray, box: Sequence[float], original_width: int, colo
 
 def _colours(count: int) -> np.ndarray:
     """Return (count, 3) distinct RGB colours: strong hues, then the same ones pale, and then dark."""
-    rounds, places = np.divmod(np.arange(count + 1), len(_HUES))  # one extra, as OpenCV refuses an empty picture
-    hues = np.take(_HUES, places) / 2
-    saturations, values = np.take(_SHADES, rounds % len(_SHADES), axis=0).T
+    numbers = np.arange(count + 1)  # one extra, as OpenCV refuses an empty picture
+    shade_numbers, hue_numbers = np.divmod(numbers, len(_HUES))
+    hues = np.take(_HUES, hue_numbers) / 2  # OpenCV counts half degrees
+    saturations, values = np.take(_SHADES, shade_numbers % len(_SHADES), axis=0).T
     swatches = np.dstack([hues, saturations, values]).astype(np.uint8)
     return cv2.cvtColor(swatches, cv2.COLOR_HSV2RGB)[0, :count]
 

@@ -31,7 +31,7 @@ class Framing(NamedTuple):
         """
         rows, columns = self.box.slices(self.shape)
         inside = resized(plane, columns.stop - columns.start, rows.stop - rows.start, interpolation)
-        margins = [(span.start, side - span.stop) for span, side in zip((rows, columns), self.shape, strict=False)]
+        margins = [(kept.start, length - kept.stop) for kept, length in zip((rows, columns), self.shape, strict=False)]
         if not np.any(margins):
             return inside
         margins += [(0, 0)] * (plane.ndim - 2)
@@ -46,7 +46,10 @@ class Framing(NamedTuple):
 
 
 def read_picture(query: Query, settings: Settings, *, at_least: int | None = None) -> np.ndarray:
-    """Return a path, bytes or array as upright RGB, at its own size unless `at_least` allows less."""
+    """Return a path, bytes or array as upright RGB.
+
+    With `at_least`, a large file may be decoded smaller, as long as each side keeps that many pixels.
+    """
     if isinstance(query, np.ndarray):
         picture = checked(query)
         return picture if picture.ndim == 3 else picture[..., None].repeat(3, axis=2)

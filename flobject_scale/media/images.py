@@ -73,7 +73,8 @@ def extras_of(file: IO[bytes]) -> tuple[frozenset[str], frozenset[str]]:
             "transparency": opened.has_transparency_data,
         }
         if opened.format == "TIFF" and getattr(opened, "n_frames", 1) > 1:
-            file.seek(0)  # only the first page is compared, so no other file can be known to have the rest
+            # Only first pages are compared. The checksum makes this phrase one that no different file has.
+            file.seek(0)
             contents[f"the other's further pages ({zlib.crc32(file.read()):08x})"] = True
     return _keys_where_true(contents), _keys_where_true(formats)
 
@@ -83,7 +84,11 @@ def _keys_where_true(flags: Mapping[str, object]) -> frozenset[str]:
 
 
 def decode_image(data: bytes, *, at_least: int | None = None) -> np.ndarray:
-    """Return the upright RGB picture that a viewer shows. It may be reduced, down to `at_least` pixels a side."""
+    """Return the upright RGB picture that a viewer shows.
+
+    With `at_least`, it may be reduced, as long as each side keeps that many pixels. A JPEG that lacks only its end
+    marker is accepted.
+    """
     try:
         image = _loaded(data, at_least)
     except BadInputError:
@@ -124,9 +129,11 @@ def decode_binary_mask(data: bytes) -> np.ndarray:
 
 
 def decode_class_mask(data: bytes, colours: Mapping[int, int] = {}) -> np.ndarray:
-    """Return a mask's class ids, as (height, width). They are its grey levels or palette indices, or come from colours.
+    """Return a mask's class ids, as (height, width).
 
-    `colours` maps 0xRRGGBB to an id. It is used if it has all of the mask's colours.
+    `colours` maps 0xRRGGBB to an id, and is used for a palette or RGB mask if it has all of the mask's colours. Black
+    and Pascal VOC's border colour need no entry, and mean unlabelled. Otherwise the ids are the mask's grey levels or
+    palette indices, and an RGB mask that is not grey is refused.
     """
     mask = _loaded_mask(data)
     if mask.format == "JPEG":
@@ -167,7 +174,8 @@ def upright_size(file: IO[bytes]) -> tuple[int, int, int]:
     """Read the width and height as shown, and the EXIF orientation, from an image's header."""
     with _opened(file) as opened:
         orientation = opened.getexif().get(ExifTags.Base.Orientation, 1)
-        is_turned = orientation in (5, 6, 7, 8) and opened.format != "TIFF"  # Pillow gives a TIFF's size as shown
+        # Orientations 5 to 8 swap the sides. Pillow has already done that for a TIFF.
+        is_turned = orientation in (5, 6, 7, 8) and opened.format != "TIFF"
         width, height = opened.size[::-1] if is_turned else opened.size
     return width, height, orientation
 
@@ -183,14 +191,16 @@ def _opened(file: IO[bytes]) -> Iterator[ImageFile.ImageFile]:
             pixels = opened.width * opened.height
             if pixels > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if opened.format == "PNG":  # its own method decodes it all to look for a late tag, which browsers ignore
+            if opened.format == "PNG":
+                # A PNG's own `getexif` decodes the whole file, to look for EXIF after the pixels. Browsers ignore
+                # that, so the base class's method reads what the header has, and an empty entry stops the search.
                 Image.Image.getexif(opened)
                 opened.info.setdefault("exif", b"")
             yield opened
     except Image.DecompressionBombError:
         raise BadInputError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
-        require_room()
+        require_room()  # raises if a lack of memory may be the true cause
         raise BadInputError("not an image in a supported format, such as JPEG, PNG, WebP, TIFF or HEIC") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error) as error:
         require_room(pixels)
@@ -220,11 +230,16 @@ def _loaded(data: bytes, at_least: int | None = None) -> Image.Image:
         is_deep_colour = _is_deep_colour(opened)
         opened.load()
         ImageOps.exif_transpose(opened, in_place=True)
-    # Pillow keeps only the high bytes of deep colour, which may hold next to nothing. OpenCV keeps both.
-    if is_deep_colour and np.ptp(np.quantile(np.asarray(opened)[::3, ::3, :3], (0.001, 0.999))) < _FEW_LEVELS:
+    # Pillow keeps only the high byte of 16-bit colour. If that holds little contrast, OpenCV decodes all 16 bits.
+    if is_deep_colour and _range_of_levels(opened) < _FEW_LEVELS:
         values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
         return opened if values is None else Image.fromarray(in_eight_bits(values))
     return opened
+
+
+def _range_of_levels(image: Image.Image) -> float:
+    """Return the range of a colour image's values, from a sample of its pixels, and without the outliers."""
+    return float(np.ptp(np.quantile(np.asarray(image)[::3, ::3, :3], (0.001, 0.999))))
 
 
 def _is_deep_colour(opened: ImageFile.ImageFile) -> bool:

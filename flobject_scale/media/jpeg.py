@@ -37,14 +37,16 @@ def end_of_scans(data: bytes) -> int:
     has_scan = False
     unfinished: set[int] = set()  # the colour components of a progressive file that need more scans
     while marker := _MARKER.search(data, position):
-        kind = marker[0][1]
-        if has_scan and not (unfinished and kind in _BETWEEN_SCANS):
+        marker_type = marker[0][1]
+        another_scan_follows = bool(unfinished) and marker_type in _BETWEEN_SCANS
+        if has_scan and not another_scan_follows:
             return 0 if unfinished else marker.start()
+        # A marker's header starts with its own length, in two bytes.
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
         header = data[marker.end() + 2 : position]
-        if kind == _PROGRESSIVE_FRAME:
-            unfinished = set(header[6::3])
-        elif kind == _START_OF_SCAN:
+        if marker_type == _PROGRESSIVE_FRAME:
+            unfinished = set(header[6::3])  # the components' ids
+        elif marker_type == _START_OF_SCAN:
             has_scan = True
             unfinished -= _components_finished_by(header)
     return len(data) if has_scan and not unfinished else 0
@@ -52,5 +54,7 @@ def end_of_scans(data: bytes) -> int:
 
 def _components_finished_by(scan_header: bytes) -> set[int]:
     """Return the ids of a scan's components if it holds the last bit of their last coefficient, and otherwise none."""
+    # The header is a count, two bytes for each component with its id first, the first and the last coefficient, and a
+    # byte whose low half is the lowest bit that the scan holds.
     is_last = scan_header[-2:-1] == _LAST_COEFFICIENT and scan_header[-1] % 16 == 0
     return set(scan_header[1:-3:2]) if is_last else set()

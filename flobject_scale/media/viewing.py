@@ -37,7 +37,11 @@ def as_viewed(image: Image.Image, header: bytes, factor: int = 1) -> np.ndarray:
 
 
 def in_eight_bits(values: np.ndarray) -> np.ndarray:
-    """Scale 16-bit or float pixels to 8 bits by the range that they use, since sensors put 10 to 14 bits into 16."""
+    """Scale 16-bit or float pixels to uint8.
+
+    Sensors put 10 to 14 bits into 16, so white is the top of the smallest usual range that holds the values. A picture
+    that spans only a small part of that, such as a thermal one, is stretched from its darkest to its brightest.
+    """
     values = np.nan_to_num(values.astype(np.float32), copy=False)
     low, high = np.quantile(values.ravel()[:: values.size // _SAMPLES + 1], (0.001, 0.999))  # hot pixels aside
     black = 0
@@ -51,7 +55,8 @@ def in_eight_bits(values: np.ndarray) -> np.ndarray:
 def _in_srgb(image: Image.Image, profile: bytes | None, header: bytes) -> np.ndarray:
     """Convert an opaque image to sRGB by its ICC profile, or else by the colour tags in its file's header."""
     primaries, transfer = _code_points(header)
-    if profile and transfer not in HDR and (transform := _to_srgb(profile, image.mode)):
+    transform = _to_srgb(profile, image.mode) if profile and transfer not in HDR else None
+    if transform:
         return np.asarray(transform.apply(image))
     picture = np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     if transfer in HDR:

@@ -215,5 +215,7 @@ def test_a_playlist_cannot_name_another_file(tmp_path, monkeypatch):
 def test_a_seek_does_not_start_at_an_avis_filler(real_data):
     data = (real_data / "clips/people/lrs-shop.avi").read_bytes()
     [piece] = survey(io.BytesIO(data))
-    sought, whole = (next(iter(PieceReader(io.BytesIO(data), piece, seek=seek, span=(3, 4)))) for seek in (True, False))
+    sought, whole = (
+        next(iter(PieceReader(io.BytesIO(data), piece, may_seek=seek, span=(3, 4)))) for seek in (True, False)
+    )
     assert np.array_equal(sought.frame.to_ndarray(), whole.frame.to_ndarray())

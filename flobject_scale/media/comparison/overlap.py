@@ -14,7 +14,7 @@ _BLEED = 0.025  # of the common part, into which an added border may bleed
 _FITTING_SIDE = 270
 _MOST_CORRECTION = 0.1  # of a frame, by which a refit may move an edge
 _ECC_CRITERIA = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 15, 1e-4)
-_BETTER = 0.7  # times the misfit, which a refit must reach to be believed
+_MOST_MISFIT_RATIO = 0.7  # times the misfit, which a refit must reach to be believed
 
 
 class Overlap(NamedTuple):
@@ -26,12 +26,15 @@ class Overlap(NamedTuple):
 
     @classmethod
     def of(cls, view: np.ndarray) -> Self:
-        """Build it from a 3 x 3 map of the second's fractions to the first's. Any slight tilt is dropped."""
+        """Build it from a 3 x 3 affine map from the second picture to the first, in fractions of their sides.
+
+        Only quarter turns, mirroring, scale and shift are kept. Any slight tilt is dropped.
+        """
         is_transposed = bool(abs(view[0, 1]) > abs(view[0, 0]))
-        across, down = (view[0, 1], view[1, 0]) if is_transposed else (view[0, 0], view[1, 1])
+        x_scale, y_scale = (view[0, 1], view[1, 0]) if is_transposed else (view[0, 0], view[1, 1])
         box = np.array(mapped_box(view, Box()))
         box = np.where(np.abs(box - Box()) < _SAME_EDGE, Box(), box)  # edges snap to those of the first
-        return cls(is_transposed, (bool(across < 0), bool(down < 0)), Box(*box.tolist()))
+        return cls(is_transposed, (bool(x_scale < 0), bool(y_scale < 0)), Box(*box.tolist()))
 
     @property
     def boxes(self) -> tuple[Box, Box]:
@@ -69,13 +72,16 @@ class Overlap(NamedTuple):
         return cut_out(first, boxes[0], shape), cut_out(second, boxes[1], shape)
 
     def refitted(self, first: np.ndarray, second: np.ndarray) -> Self:
-        """Refine `box` by ECC alignment of two grey pictures of one moment, if that fits clearly better."""
+        """Return the overlap with its `box` refined, by aligning two grey pictures of one moment with OpenCV's ECC.
+
+        It stays as it is unless the new box correlates clearly better, and is close to the old one.
+        """
         shape = self.shape(first, second, _FITTING_SIDE)
         first_part, second_part = (cv2.GaussianBlur(part, (5, 5), 1) for part in self.parts(first, second, shape))
         with suppress(cv2.error):  # it does not converge on a plain picture
             old_misfit = 1 - cv2.computeECC(second_part, first_part)
             identity = np.eye(2, 3, dtype=np.float32)
-            fit, warp = cv2.findTransformECC(
+            correlation, warp = cv2.findTransformECC(
                 second_part, first_part, identity, cv2.MOTION_AFFINE, _ECC_CRITERIA, None, 1
             )
             # The warp is in the parts' pixels, and the box in fractions of the whole first picture.
@@ -83,7 +89,9 @@ class Overlap(NamedTuple):
             to_pixels = part_to_pixels @ np.linalg.inv(from_box(self.inner_boxes[0]))
             correction = np.linalg.inv(to_pixels) @ np.vstack([warp, (0, 0, 1)]) @ to_pixels
             box = mapped_box(correction, self.box)
-            if 1 - fit < _BETTER * old_misfit and np.abs(np.subtract(box, self.box)).max() < _MOST_CORRECTION:
+            fits_better = 1 - correlation < _MOST_MISFIT_RATIO * old_misfit
+            is_close = np.abs(np.subtract(box, self.box)).max() < _MOST_CORRECTION
+            if fits_better and is_close:
                 return self._replace(box=box)
         return self
 
@@ -92,11 +100,12 @@ def cut_out(picture: np.ndarray, box: Box, shape: tuple[int, int]) -> np.ndarray
     """Crop a box from a picture, with sub-pixel precision, and resize it to `shape`, which is (width, height)."""
     if box == Box():
         return resized(picture, *shape)
-    across = box.right - box.left
-    down = box.bottom - box.top
-    whole = resized(picture, round(shape[0] / across), round(shape[1] / down))
+    box_width = box.right - box.left
+    box_height = box.bottom - box.top
+    # The whole picture is resized first, so that the warp only shifts it, and does not alias.
+    whole = resized(picture, round(shape[0] / box_width), round(shape[1] / box_height))
     # From the result's pixels to those of `whole`.
     matrix = np.diag([*whole.shape[1::-1], 1]) @ from_box(box) @ np.diag([1 / shape[0], 1 / shape[1], 1])
-    matrix[:2, 2] += matrix[:2, :2].sum(axis=1) / 2 - 0.5  # between pixels' middles
+    matrix[:2, 2] += matrix[:2, :2].sum(axis=1) / 2 - 0.5  # OpenCV counts from the centres of pixels, not their corners
     flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(whole, matrix[:2], shape, flags=flags, borderMode=cv2.BORDER_REPLICATE)

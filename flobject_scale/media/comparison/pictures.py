@@ -29,8 +29,8 @@ _COARSEST_LINES = 48
 _COLOUR_SIDE = 32
 _LUMA_BINS = 48
 _SEAM_SIDE = 256
-_PLAIN = 2.0  # the standard deviation of a plain border, in grey levels
-_SEAM = 2.5  # times the steps of brightness beside it
+_PLAIN_DEVIATION = 2.0  # the standard deviation of a plain border, in grey levels
+_SEAM_RATIO = 2.5  # times the steps of brightness beside it
 _SEAM_REACH = 6  # lines on each side of a box's edge that are looked at
 
 
@@ -57,15 +57,16 @@ def compare_pictures(
     The mask covers the part that both show. Brightness is matched first, so that it does not count as a difference.
     """
     lumas = grey(first), grey(second)
-    parts = overlap.parts(*lumas, overlap.shape(*lumas, _MOST_LINES))
-    curves, tone_error = matched_tones(*parts)
-    toned_parts = cv2.LUT(parts[0], curves[0]), cv2.LUT(parts[1], curves[1])
-    toned_lumas = cv2.LUT(lumas[0], curves[0]), cv2.LUT(lumas[1], curves[1])
-    differing = _differing_at_any_scale(*toned_parts, tolerance)
-    is_left_out = widened(differing | _overlays(*toned_parts, differing.shape))
+    common_lumas = overlap.parts(*lumas, overlap.shape(*lumas, _MOST_LINES))
+    tone_curves, tone_error = matched_tones(*common_lumas)
+    toned_common = cv2.LUT(common_lumas[0], tone_curves[0]), cv2.LUT(common_lumas[1], tone_curves[1])
+    toned_lumas = cv2.LUT(lumas[0], tone_curves[0]), cv2.LUT(lumas[1], tone_curves[1])
+    differing = _differing_at_any_scale(*toned_common, tolerance)
+    # Detail is measured only where both show the same, so that a logo or a caption does not count as sharpness.
+    is_left_out = widened(differing | _overlays(*toned_common, differing.shape))
 
-    small_parts = overlap.parts(first, second, overlap.shape(first, second, _COLOUR_SIDE))
-    colours = [_luma_and_chroma(part) for part in small_parts]
+    small_common = overlap.parts(first, second, overlap.shape(first, second, _COLOUR_SIDE))
+    colours = [_luma_and_chroma(part) for part in small_common]
     lumas_and_boxes = list(zip(lumas, overlap.boxes, strict=True))
     sample = Sample(
         spectra=spectra_of(toned_lumas, overlap.inner_boxes, is_left_out),
@@ -119,6 +120,7 @@ def _colourfulness(pixels: np.ndarray) -> float:
     It is near 0 for a grey or sepia picture, in which each brightness has one tint.
     """
     ordered = pixels[np.argsort(pixels[:, 0], kind="stable")]
+    # Each bin of pixels of like luma has a mean chroma, and a pixel's expected chroma is interpolated between those.
     means = np.array([part.mean(axis=0) for part in np.array_split(ordered, min(_LUMA_BINS, len(pixels)))])
     expected = [np.interp(pixels[:, 0], means[:, 0], means[:, channel]) for channel in (1, 2)]
     return _rms_length(pixels[:, 1:] - np.column_stack(expected))
@@ -132,19 +134,22 @@ def _is_framed(luma: np.ndarray, box: Box) -> bool:
     around = small[outside(box, small.shape)]
     if not len(around):
         return False
-    if around.std() < _PLAIN:
+    if around.std() < _PLAIN_DEVIATION:
         return True
     rows, columns = box.slices(small.shape)
     return _has_seam(small[:, columns], rows) or _has_seam(small[rows].T, columns)
 
 
 def _has_seam(lines: np.ndarray, inside: slice) -> bool:
-    """Tell whether brightness changes from row to row far more at either end of `inside` than in the rows nearby."""
+    """Tell whether a grey picture has a straight horizontal edge at the top or the bottom of the rows `inside`.
+
+    That is so if brightness changes far more from one row to the next there than in the rows nearby.
+    """
     steps = np.abs(np.diff(lines, axis=0)).mean(axis=1)
     for edge in (inside.start, inside.stop):
         if _SEAM_REACH <= edge <= len(steps) - _SEAM_REACH:
             nearby = steps[edge - _SEAM_REACH : edge + _SEAM_REACH - 1]
             at_edge = steps[edge - 2 : edge + 1]
-            if at_edge.max() > _SEAM * np.median(nearby) + 1:
+            if at_edge.max() > _SEAM_RATIO * np.median(nearby) + 1:  # one grey level more, for plain pictures
                 return True
     return False

@@ -33,15 +33,18 @@ _NOTICED = 30  # and below which a codec may add a sound of its own, such as a p
 _LOST_SOUND = 6  # decibels by which a sound must be fainter to count as lost
 _LOST_BAND = 15  # and a whole band
 _USED_BAND = 0.05  # the share of the time for which a band must be audible to be missed
-_STEADY = 4  # the standard deviation, in decibels, of a sound that has no course to compare
+_STEADY_DECIBELS = 4  # the standard deviation, in decibels, of a sound that neither rises nor falls
 _MOST_WAITING = 256  # blocks of samples that are transformed together
 _LOST_SHARE = 0.15  # of a passage's power
 _MOST_LAG = 12  # columns by which two files' sound may be out of step, and still be compared
-_IN_STEP = 5  # columns; encoders delay the sound by less
+_CODEC_DELAY_COLUMNS = 5  # columns; encoders delay the sound by less
 _PASSAGE = 7  # columns
 _LONGEST_GAP = 10  # seconds; a longer step in the timestamps is a jump of the clock
-_STEREO = 1e-3  # the power of the difference between left and right, over that of their sum
-_SAME_COURSE = 0.5  # the correlation of two spectrograms' changes
+_LEAST_STEREO_WIDTH = 1e-3  # a track with less has the same sound on both sides
+_LOST_WIDTH_FACTOR = 10  # a track that is so many times narrower has lost the stereo
+_LOUD_QUANTILE = 0.8  # of the audible cells, above which two tracks' volumes are compared
+_NO_SOUND = -120  # decibels
+_LEAST_CORRELATION = 0.5  # the correlation of two spectrograms' changes
 _MIX, _LEFT, _RIGHT = range(3)
 
 
@@ -51,7 +54,7 @@ class _Sound(NamedTuple):
     start: float  # seconds
     levels: np.ndarray  # (3, columns, bands) of decibels, for the mix of all channels, the left and the right
     channels: int
-    width: float  # as for _STEREO
+    stereo_width: float  # the power of the difference between left and right, over that of their sum
 
 
 class _SpectrogramBuilder:
@@ -69,7 +72,7 @@ class _SpectrogramBuilder:
 
     def add_frame(self, frame: av.AudioFrame) -> None:
         """Resample a frame, and add its mix, left and right channels to the spectrograms."""
-        self._keep_time(None if frame.time is None else frame.time - self._origin)
+        self._fill_gap_before(None if frame.time is None else frame.time - self._origin)
         self._channels = max(self._channels, frame.layout.nb_channels)
         kind = frame.format.name, frame.layout.name, frame.rate
         if kind not in self._resamplers:
@@ -89,10 +92,11 @@ class _SpectrogramBuilder:
         levels = np.concatenate(self._columns, axis=1)
         if levels.max(initial=_SILENCE) <= _SILENCE:
             return None
-        width = self._powers[1] / (self._powers[0] + 1e-12)
-        return _Sound(self._start or 0.0, levels, self._channels, width)
+        sum_power, difference_power = self._powers
+        stereo_width = difference_power / (sum_power + 1e-12)
+        return _Sound(self._start or 0.0, levels, self._channels, stereo_width)
 
-    def _keep_time(self, time: float | None) -> None:
+    def _fill_gap_before(self, time: float | None) -> None:
         """Note the first frame's time. If a later frame comes after a gap, fill that with silence."""
         if self._start is None:
             self._start = time or 0.0
@@ -151,9 +155,10 @@ def _tracks(file: IO[bytes], piece: Piece, on_frame: Callable[[], None]) -> list
 
 
 def _loss(tracks: list[_Sound], wanted: list[_Sound], clock: TimeMap) -> SoundLoss:
-    """Return what one file's `tracks` lack of the `wanted` tracks of another. `clock` maps the wanted's time to theirs.
+    """Return what one file's sound `tracks` lack of the `wanted` tracks of another file.
 
-    Each wanted track is compared with the track that lacks least of it, and the losses are joined.
+    `clock` maps the other file's time to this one's. Each wanted track is compared with the track that has the fewest
+    kinds of loss against it. The result has every kind of loss that any of those comparisons finds.
     """
     if not tracks:
         return SoundLoss(everything=bool(wanted))
@@ -164,30 +169,41 @@ def _loss(tracks: list[_Sound], wanted: list[_Sound], clock: TimeMap) -> SoundLo
 
 
 def _track_loss(track: _Sound, wanted: _Sound, clock: TimeMap) -> SoundLoss:
-    """Return what one track lacks of another, once any small lag is undone. `clock` is as for `_loss`."""
+    """Return what one sound track lacks of the `wanted` track of another file, once any small lag is undone.
+
+    `clock` maps the wanted track's time to this one's.
+    """
     times = clock(wanted.start + _COLUMN_SECONDS * np.arange(wanted.levels.shape[1]))
     columns = np.rint((times - track.start) / _COLUMN_SECONDS).astype(int)
-    lag, likeness = _best_lag(track.levels[_MIX], columns, wanted.levels[_MIX].astype(np.float32))
+    lag, correlation = _best_lag(track.levels[_MIX], columns, wanted.levels[_MIX].astype(np.float32))
 
     # Left and right are compared apart, as a voice on one side may be faint in the mix.
-    is_stereo = track.channels == wanted.channels > 1 and track.width > _STEREO
+    is_stereo = track.channels == wanted.channels > 1 and track.stereo_width > _LEAST_STEREO_WIDTH
     signals = (_MIX, _LEFT, _RIGHT) if is_stereo else (_MIX,)
-    gaps = [_gaps(_columns_at(track.levels[signal], columns + lag), wanted.levels[signal]) for signal in signals]
+    losses = [
+        _missing_sound(_columns_at(track.levels[signal], columns + lag), wanted.levels[signal]) for signal in signals
+    ]
     lacks_surround = wanted.channels > max(track.channels, 2)
-    lacks_stereo = wanted.width > _STEREO and track.width < wanted.width / 10
+    lacks_stereo = (
+        wanted.stereo_width > _LEAST_STEREO_WIDTH and track.stereo_width < wanted.stereo_width / _LOST_WIDTH_FACTOR
+    )
     return SoundLoss(
-        passages=any(gap.passages for gap in gaps) or likeness < _SAME_COURSE,
-        frequencies=gaps[_MIX].frequencies,
+        passages=any(loss.passages for loss in losses) or correlation < _LEAST_CORRELATION,
+        frequencies=losses[_MIX].frequencies,
         channels=bool(lacks_surround or lacks_stereo),
-        timing=abs(lag) > _IN_STEP,
+        timing=abs(lag) > _CODEC_DELAY_COLUMNS,
     )
 
 
 def _best_lag(levels: np.ndarray, columns: np.ndarray, wanted: np.ndarray) -> tuple[int, float]:
-    """Return the shift of `columns` at which a spectrogram is most like `wanted`, and their correlation there."""
+    """Return the lag, in columns, at which a spectrogram correlates best with `wanted`, and that correlation.
+
+    `columns` has, for each column of `wanted`, the column of `levels` that has the same time. Of equally good lags, the
+    smallest is taken.
+    """
     is_audible = _is_audible(wanted)
     lags = range(-_MOST_LAG, _MOST_LAG + 1)
-    likeness = {lag: _course_likeness(_columns_at(levels, columns + lag), wanted, is_audible) for lag in lags}
+    likeness = {lag: _correlation_over_time(_columns_at(levels, columns + lag), wanted, is_audible) for lag in lags}
     best = max(likeness, key=lambda lag: (likeness[lag], -abs(lag)))
     return best, likeness[best]
 
@@ -198,7 +214,9 @@ def _columns_at(levels: np.ndarray, columns: np.ndarray) -> np.ndarray:
     Just outside, the end column is repeated, since encoders trim a little. Further out is silence.
     """
     is_inside = (columns >= -_MOST_LAG) & (columns < len(levels) + _MOST_LAG)
-    return np.where(is_inside[:, None], levels[columns.clip(0, len(levels) - 1)].astype(np.float32), np.float32(-120))
+    return np.where(
+        is_inside[:, None], levels[columns.clip(0, len(levels) - 1)].astype(np.float32), np.float32(_NO_SOUND)
+    )
 
 
 def _loud_level(levels: np.ndarray) -> float:
@@ -211,7 +229,7 @@ def _is_audible(levels: np.ndarray) -> np.ndarray:
     return levels > max(_loud_level(levels) - _AUDIBLE, _SILENCE)
 
 
-def _gaps(levels: np.ndarray, wanted: np.ndarray) -> SoundLoss:
+def _missing_sound(levels: np.ndarray, wanted: np.ndarray) -> SoundLoss:
     """Tell whether a spectrogram lacks `passages` or `frequencies` of an aligned one, whatever their volumes.
 
     Both are (columns, bands) of decibels.
@@ -220,11 +238,12 @@ def _gaps(levels: np.ndarray, wanted: np.ndarray) -> SoundLoss:
     is_audible = _is_audible(wanted)
     if not is_audible.any():
         return SoundLoss()
-    is_loud = wanted >= np.quantile(wanted[is_audible], 0.8)
-    gain = np.median((wanted - levels)[is_loud])
+    is_loud = wanted >= np.quantile(wanted[is_audible], _LOUD_QUANTILE)
+    gain = np.median((wanted - levels)[is_loud])  # the decibels by which `wanted` is louder overall
     if gain > _AUDIBLE:  # it is silent, and not merely quieter
         return SoundLoss(passages=True)
-    shortfall = wanted - gain - cv2.dilate(levels, np.ones((3, 1), np.uint8))  # a sound may be a column off
+    # A sound may be a column early or late, so each cell is compared with the loudest of three.
+    shortfall = wanted - gain - cv2.dilate(levels, np.ones((3, 1), np.uint8))
     return SoundLoss(
         passages=_lacks_a_passage(wanted, is_audible, shortfall), frequencies=_lacks_a_band(is_audible, shortfall)
     )
@@ -236,8 +255,8 @@ def _lacks_a_passage(wanted: np.ndarray, is_audible: np.ndarray, shortfall: np.n
     All are (columns, bands). `shortfall` has the decibels by which the other spectrogram is fainter than `wanted`.
     """
     powers = 10 ** (wanted / 10) * is_audible * _IS_SPEECH
-    powers[:_IN_STEP] = 0  # an encoder fades in and out
-    powers[-_IN_STEP:] = 0
+    powers[:_CODEC_DELAY_COLUMNS] = 0  # an encoder fades in and out
+    powers[-_CODEC_DELAY_COLUMNS:] = 0
     lost = uniform_filter1d((powers * (shortfall > _LOST_SOUND)).sum(axis=1), _PASSAGE)
     total = uniform_filter1d(powers.sum(axis=1), _PASSAGE)
     is_noticed = lost > 10 ** ((_loud_level(wanted) - _NOTICED) / 10)
@@ -251,10 +270,11 @@ def _lacks_a_band(is_audible: np.ndarray, shortfall: np.ndarray) -> bool:
     return bool(np.any(is_used & is_missing))
 
 
-def _course_likeness(first: np.ndarray, second: np.ndarray, is_audible: np.ndarray) -> float:
+def _correlation_over_time(first: np.ndarray, second: np.ndarray, is_audible: np.ndarray) -> float:
     """Return the correlation of two spectrograms over their audible cells, with each band's mean taken out.
 
-    It tells whether they rise and fall together. A steady sound has no such course, and gives 1.
+    It tells whether they rise and fall together. If the second is a steady sound, there is nothing to compare, and the
+    result is 1.
     """
     is_counted = is_audible & (first > _SILENCE)
     counts = is_counted.sum(axis=0).clip(1)
@@ -265,6 +285,6 @@ def _course_likeness(first: np.ndarray, second: np.ndarray, is_audible: np.ndarr
 
     first = centred(first)
     second = centred(second)
-    if not len(second) or second.std() < _STEADY:
+    if not len(second) or second.std() < _STEADY_DECIBELS:
         return 1.0
     return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-9))

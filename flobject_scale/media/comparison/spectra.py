@@ -11,6 +11,8 @@ _BLOCK = 8
 # If the smaller picture is larger than this, only its middle is measured.
 _MOST_ROWS = 1088
 _MOST_COLUMNS = 1920
+_MASK_ZOOM = 8
+_LEAST_FINE_FREQUENCY = 2  # of a block's 0 to 7
 # For each of a block's 64 coefficients, the higher of its two frequencies; and a (3, 64) mask of the bands.
 _FREQUENCIES = np.maximum(*np.mgrid[:_BLOCK, :_BLOCK]).ravel()
 _BANDS = np.array([(low <= _FREQUENCIES) & (high > _FREQUENCIES) for low, high in ((1, 3), (3, 6), (6, 8))], np.float32)
@@ -26,16 +28,18 @@ def spectra_of(pictures: tuple[np.ndarray, np.ndarray], boxes: tuple[Box, Box], 
     areas = [picture.size * box.area for picture, box in zip(pictures, boxes, strict=True)]
     smaller = int(areas[1] < areas[0])
     window = _window(pictures[smaller].shape, boxes[smaller])
-    parts = [box.inner(window).of(picture) for picture, box in zip(pictures, boxes, strict=True)]
-    height = min(part.shape[0] for part in parts)
-    width = min(part.shape[1] for part in parts)
-    first, first_beyond = _low_passed(parts[0], (height, width))
-    second, second_beyond = _low_passed(parts[1], (height, width))
+    crops = [box.inner(window).of(picture) for picture, box in zip(pictures, boxes, strict=True)]
+    height = min(crop.shape[0] for crop in crops)
+    width = min(crop.shape[1] for crop in crops)
+    first, first_beyond = _low_passed(crops[0], (height, width))
+    second, second_beyond = _low_passed(crops[1], (height, width))
 
     blocks = np.stack([_block_transforms(first), _block_transforms(second)])
     grid = width // _BLOCK, height // _BLOCK
     if is_left_out.any() and 0 not in grid:
-        mask = cv2.resize(is_left_out.astype(np.float32), (8 * is_left_out.shape[1], 8 * len(is_left_out)))
+        # The mask is enlarged first, so that the window can be cut from it finely.
+        mask_size = _MASK_ZOOM * is_left_out.shape[1], _MASK_ZOOM * len(is_left_out)
+        mask = cv2.resize(is_left_out.astype(np.float32), mask_size)
         is_measured = cv2.resize(window.of(mask), grid, interpolation=cv2.INTER_AREA).ravel() == 0
         blocks = blocks[:, is_measured]
     squares = np.square(blocks)
@@ -63,8 +67,8 @@ def _middle_on_grid(span: slice, most: int) -> tuple[float, float]:
     """Return the start and stop of the middle `most` pixels of a span, as fractions of it, starting on a block."""
     length = span.stop - span.start
     start = span.start + max(length - most, 0) // 2
-    if length > 4 * _BLOCK:
-        start += -start % _BLOCK
+    if length > 4 * _BLOCK:  # a shorter span has no pixels to spare
+        start += -start % _BLOCK  # up to the next multiple
     stop = min(start + most, span.stop)
     return (start - span.start) / length, (stop - span.start) / length
 
@@ -72,8 +76,9 @@ def _middle_on_grid(span: slice, most: int) -> tuple[float, float]:
 def _low_passed(picture: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, float]:
     """Shrink a picture to (height, width) by cutting off its cosine spectrum. Return it, and the energy cut off."""
     values = picture.astype(np.float32)
-    if np.subtract(picture.shape, shape).max() <= 1:
+    if np.subtract(picture.shape, shape).max() <= 1:  # the sizes differ only by rounding
         return values[: shape[0], : shape[1]], 0.0
+    # The factor keeps the brightness the same at the smaller size.
     spectrum = dctn(values, norm="ortho", overwrite_x=True) * np.float32(np.sqrt(shape[0] * shape[1] / picture.size))
     finer = np.square(spectrum[shape[0] :]).sum() + np.square(spectrum[: shape[0], shape[1] :]).sum()
     return idctn(spectrum[: shape[0], : shape[1]], norm="ortho"), float(finer)
@@ -89,13 +94,14 @@ def _block_transforms(picture: np.ndarray) -> np.ndarray:
 def _plain_and_busy_errors(blocks: np.ndarray, squares: np.ndarray) -> np.ndarray:
     """Return the median RMS difference of two pictures' fine detail in their plain blocks, and in their busy ones.
 
-    `blocks` is (2, blocks, 64) coefficients, and `squares` their squares. Noise differs evenly, and coding does not.
+    `blocks` is (2, blocks, 64) cosine coefficients, and `squares` their squares. Added noise makes the two results
+    alike, while compression errs more in busy blocks.
     """
     quarter = blocks.shape[1] // 4
     if not quarter:
         return np.zeros(2)
-    errors = np.sqrt(np.square(blocks[0] - blocks[1])[:, _FREQUENCIES >= 2].mean(axis=1))
+    errors = np.sqrt(np.square(blocks[0] - blocks[1])[:, _FREQUENCIES >= _LEAST_FINE_FREQUENCY].mean(axis=1))
     by_detail = np.argsort(squares.min(axis=0)[:, 1:].sum(axis=1))
-    plain = by_detail[quarter // 2 :][:quarter]  # the very plainest are bars, or clipped
+    plain = by_detail[quarter // 2 :][:quarter]  # without the plainest eighth, which may be black bars or clipped
     busy = by_detail[-quarter:]
     return np.array([np.median(errors[plain]), np.median(errors[busy])])

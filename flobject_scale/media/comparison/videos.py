@@ -35,6 +35,7 @@ from flobject_scale.vision.picture import Box, grey, working_shape
 _MARGIN = 0.6  # seconds that are read on each side of a span, for its frames' neighbours and for uneven ends
 _LEAST_SAMPLES = 5  # moments of a span that are compared at full size
 _MOST_SECONDS_A_SAMPLE = 3.0
+_FIRST_SAMPLE_AT = 0.37  # of an interval; an odd share keeps samples off key frames, which are better than the rest
 _MOST_CANDIDATES = 8  # frames of each video among which a sample's two are chosen
 _SAMPLE_SECONDS = 0.09  # within which a sample's two frames are chosen
 _SAME_ASPECT = 0.04  # the log of the ratio of two aspect ratios
@@ -136,13 +137,13 @@ def compare_span(
         start = max(clock(span[0] - _MARGIN), 0.0)
         stop = clock(span[1] + _MARGIN)
         piece = next((piece for piece in pieces[number] if start < piece.span[1]), pieces[number][-1])
-        # Any margin also gives the frame that is on show at the start.
+        # A margin, however small, makes the reader also yield the frame that is already on show at `start`.
         reader = PieceReader(files[number], piece, on_frame, span=(start, stop), margin=1e-6)
         sides.append(_Side(number, reader, clock.inverse(), overlap))
 
     samples = []
     fitted_boxes = []
-    for first, second in _sampled_pairs(sides, span, overlap):
+    for first, second in _frames_to_compare(sides, span, overlap):
         pictures = sides[0].picture(first.decoded), sides[1].picture(second.decoded)
         fitted = overlap.refitted(grey(pictures[0]), grey(pictures[1]))
         sample, differing = compare_pictures(*pictures, fitted, IN_FRAMES)
@@ -156,18 +157,21 @@ def compare_span(
     return _summary(sides, span, overlap, samples)
 
 
-def _sampled_pairs(sides: list[_Side], span: Interval, overlap: Overlap) -> Iterator[tuple[_Frame, _Frame]]:
-    """Decode both videos to the end. Every few seconds, yield the most alike pair among their frames at that time."""
-    every = min((span[1] - span[0]) / _LEAST_SAMPLES, _MOST_SECONDS_A_SAMPLE)
-    due = span[0] + 0.37 * every  # off the key frames, which are better than the rest
+def _frames_to_compare(sides: list[_Side], span: Interval, overlap: Overlap) -> Iterator[tuple[_Frame, _Frame]]:
+    """Decode both videos to the end, and every few seconds yield one frame of each to compare at full size.
+
+    The two are the most alike among the frames near that time, since the clocks may be a frame apart.
+    """
+    interval = min((span[1] - span[0]) / _LEAST_SAMPLES, _MOST_SECONDS_A_SAMPLE)
+    sample_time = span[0] + _FIRST_SAMPLE_AT * interval
     candidates: tuple[list[_Frame], list[_Frame]] = [], []  # from each video
     for frame in heapq.merge(*sides, key=lambda frame: frame.time):
-        if frame.time > due + _SAMPLE_SECONDS and all(candidates):
-            if due < span[1]:
+        if frame.time > sample_time + _SAMPLE_SECONDS and all(candidates):
+            if sample_time < span[1]:
                 yield min(product(*candidates), key=lambda pair: _distance(pair[0], pair[1], overlap))
-            due = max(due + every, frame.time)
+            sample_time = max(sample_time + interval, frame.time)
             candidates = candidates[0][-1:], candidates[1][-1:]
-        if frame.time < due:  # only the frame on show at that time is kept
+        if frame.time < sample_time:  # only the frame on show at that time is kept
             candidates[frame.side].clear()
         candidates[frame.side].append(frame)
         del candidates[frame.side][:-_MOST_CANDIDATES]
@@ -201,29 +205,32 @@ def _nothing_shared(sides: list[_Side], span: Interval) -> Frames:
 
 
 def _summary(sides: list[_Side], span: Interval, overlap: Overlap, samples: list[_TimedSample]) -> Frames:
-    """Compare the thumbnails of two decoded videos, and put that together with the samples at full size."""
+    """Return the measures of a span, from the thumbnails of two decoded videos and the `samples` at full size.
+
+    Differences that lie outside the span, or that a decoding error explains, are left out.
+    """
     thumbnails = _aligned_thumbnails(sides, overlap)
     differences = differences_of(*thumbnails)
     damaged = _due_to_damage([*differences.unshared, *differences.marginal], sides)
 
-    def matters(start: float, end: float) -> bool:
+    def is_relevant(start: float, end: float) -> bool:
         """Tell whether a difference is in the span, not just in its margins, and no decoding error explains it."""
         is_in_span = start < span[1] and end >= span[0]
         return is_in_span and not any(start <= last and end >= first for first, last in damaged)
 
     counts, moving, repeated, nearly_repeated = np.array([_frame_counts(video, span) for video in thumbnails]).T
     return Frames(
-        samples=[_apart_from(differences.fixed, timed) for timed in samples if matters(timed.time, timed.time)],
+        samples=[_apart_from(differences.fixed, timed) for timed in samples if is_relevant(timed.time, timed.time)],
         extents=[(side.times[0], side.end) for side in sides],
         changes_outside=np.array([changes_outside(*thumbnails), changes_outside(*thumbnails[::-1])]),
         counts=counts,
         moving=moving,
         repeated=repeated,
         nearly_repeated=nearly_repeated,
-        missing=np.array([sum(matters(time, time) for time in times) for times in differences.missing]),
+        missing=np.array([sum(is_relevant(time, time) for time in times) for times in differences.missing]),
         has_errors=np.array([bool(side.error_times) for side in sides]),
-        unshared=[interval for interval in differences.unshared if matters(*interval)],
-        differs=any(matters(*interval) for interval in differences.marginal),
+        unshared=[interval for interval in differences.unshared if is_relevant(*interval)],
+        differs=any(is_relevant(*interval) for interval in differences.marginal),
         has_fixed_difference=bool(differences.fixed.any()),
         overlaid=differences.overlaid,
         has_other_aspect=_has_other_aspect(sides, overlap),
@@ -265,7 +272,8 @@ def _aligned_thumbnails(sides: list[_Side], overlap: Overlap) -> list[Thumbnails
     parts = []
     for side, box in zip(sides, overlap.inner_boxes, strict=True):
         parts.append(np.array([cut_out(thumbnail, box, shape) for thumbnail in side.thumbnails]))
-    # The tones are matched on like frames of the same times, so that neither another rate nor another shot counts.
+    # Brightness is matched on frames of the same times, and only on those that look alike. Otherwise another frame
+    # rate, or a shot that only one video has, would skew it.
     times = np.linspace(max(side.times[0] for side in sides), min(side.times[-1] for side in sides), _TONE_SAMPLES)
     first = parts[0][shown_at(sides[0].times, times)]
     second = parts[1][shown_at(sides[1].times, times)]
@@ -281,7 +289,7 @@ def _aligned_thumbnails(sides: list[_Side], overlap: Overlap) -> list[Thumbnails
 
 
 def _extras_of(file: IO[bytes], piece: Piece) -> Extras:
-    """Return what a video holds beside its main picture and its sound."""
+    """Return, in words, what a video holds beside its picture and sound, and what its format has beyond the usual."""
     if piece.codec in animation.CODECS:
         return Extras()
     with open_video(file) as (container, stream):
@@ -291,16 +299,17 @@ def _extras_of(file: IO[bytes], piece: Piece) -> Extras:
     if piece.timecode:
         contents.add(f"the timecode {piece.timecode}")
     formats = set()
-    if timed := next(iter(PieceReader(file, piece)), None):
-        pixels = timed.frame.format
+    timed = next(iter(PieceReader(file, piece)), None)
+    if timed:
+        pixel_format = timed.frame.format
         if timed.frame.color_trc in HDR:
             contents.add("HDR")
         if timed.frame.interlaced_frame:
             formats.add(INTERLACED)
-        if pixels.components[0].bits > 8:
+        if pixel_format.components[0].bits > 8:
             formats.add("deep colour")
-        if pixels.is_rgb or pixels.chroma_height(2) == 2:
+        if pixel_format.is_rgb or pixel_format.chroma_height(2) == 2:  # as in 4:2:2 and 4:4:4
             formats.add("colour on every line")
-        if has_alpha(timed.frame) and not pixels.has_palette:
+        if has_alpha(timed.frame) and not pixel_format.has_palette:
             formats.add("transparency")
     return Extras(frozenset(contents), frozenset(formats))

@@ -17,7 +17,11 @@ _REMEMBERED = 40  # frames that have passed, whose thumbnails are kept
 
 
 def frames_in_context(frames: Iterable[Timed]) -> Iterator["Frame"]:
-    """Yield each frame, linked to its neighbours. Once it has passed, only its thumbnail is kept, and not for long."""
+    """Yield each frame as a node of a linked list, so that the caller can look at its neighbours.
+
+    To bound memory, a frame loses its full picture as soon as the caller moves on, and is unlinked a few dozen frames
+    later.
+    """
     rest = iter(frames)
     first = next(rest, None)
     frame = Frame(first, None, rest) if first else None
@@ -65,15 +69,16 @@ class Frame:
             return False
         if cv2.norm(self.previous.thumbnail.fine, self.thumbnail.fine, cv2.NORM_INF) > _REPEAT_NOISE:
             return False
-        has_a_side = False
+        was_compared = False
         for direction in (self.earlier(), self.later()):
             side = list(islice(direction, _LONGEST_REPEAT))
             if len(side) < _LONGEST_REPEAT or side[-1].is_first:
-                continue
-            if not any(self._fine_change < _REPEAT_SHARE * other._fine_change for other in side):
+                continue  # the video ends too soon on this side
+            side_changes_far_more = any(self._fine_change < _REPEAT_SHARE * other._fine_change for other in side)
+            if not side_changes_far_more:
                 return False
-            has_a_side = True
-        return has_a_side
+            was_compared = True
+        return was_compared
 
     def earlier(self) -> Iterator["Frame"]:
         """Yield the frames before this one, nearest first, as far back as they are remembered."""

@@ -11,7 +11,7 @@ from flobject_scale.media.pieces import Entry
 from flobject_scale.media.video.track import Track
 
 _INDEXED = ("mov", "matroska", "avi")  # formats in which a seek finds the next key frame
-_MOST_PACKETS = 40  # that are decoded for one pair, with frames reordered as far as they can be
+_MOST_PACKETS = 40  # that are decoded for one key frame and the next, with frames reordered as far as they can be
 
 
 class KeyTrack(Track):
@@ -33,26 +33,30 @@ class KeyTrack(Track):
         return False
 
     def _decoded(self, from_keyframe: bool) -> Iterator[av.VideoFrame]:
-        """Decode from each key frame that is due until the frame after it has come out, and then leap to the next."""
-        due = -math.inf
-        pair = None
+        """Yield only the wanted key frames, each with the frame after it, and skip the packets in between.
+
+        A burst of decoding starts at a wanted key frame, and lasts until the frame after that has come out, which can
+        take several packets. `from_keyframe` is ignored.
+        """
+        next_key_time = -math.inf
+        burst = None
         for packet in self.packets():
             ticks = packet.dts if packet.pts is None or self.is_avi else packet.pts
-            if packet.is_keyframe and ticks is not None and self.seconds(ticks) >= due:
+            if packet.is_keyframe and ticks is not None and self.seconds(ticks) >= next_key_time:
                 time = self.seconds(ticks)
-                due = self._start if time < self._start else time + self._spacing
-                pair = pair or _Pair()
-                pair.expect_key()
-            if pair:
-                errors = self.errors
-                yield from pair.take(self._frames_of(packet), packet.is_discard)
-                if not packet.is_keyframe and pair.is_before_key:
-                    self.errors = errors  # frames that are shown before a key frame may refer to earlier ones
-                if pair.is_over:
-                    pair = None
-                    self._leap_to(max(due, self.seconds(ticks or 0) + self.tick))
-        if pair:
-            yield from pair.take(self._frames_of(None), is_hidden=False)
+                next_key_time = self._start if time < self._start else time + self._spacing
+                burst = burst or _Burst()
+                burst.expect_key()
+            if burst:
+                errors_before = self.errors
+                yield from burst.take(self._frames_of(packet), packet.is_discard)
+                if not packet.is_keyframe and burst.is_before_key:
+                    self.errors = errors_before  # no damage: this frame may refer to ones that were skipped
+                if burst.is_over:
+                    burst = None
+                    self._leap_to(max(next_key_time, self.seconds(ticks or 0) + self.tick))
+        if burst:
+            yield from burst.take(self._frames_of(None), is_hidden=False)
 
     def _leap_to(self, time: float) -> None:
         """Go to the first key frame from a time on. Where that fails, the packets up to it are read and dropped."""
@@ -64,7 +68,7 @@ class KeyTrack(Track):
             self.rule_out_memory(error)
 
 
-class _Pair:
+class _Burst:
     """Follows the decoder's output until it has given each key frame that went in, and one frame more."""
 
     def __init__(self) -> None:
@@ -80,9 +84,11 @@ class _Pair:
         self._packets = 0
 
     def take(self, frames: list[av.VideoFrame], is_hidden: bool) -> Iterator[av.VideoFrame]:
-        """Yield the frames that one packet released, except any before the key frame, and update `is_over`.
+        """Yield the frames that one packet released, except B-frames that are shown before the first key frame.
 
-        `is_hidden` says whether an edit list leaves that packet out.
+        It sets `is_over` once a frame has followed the last awaited key frame, or too many packets have gone in.
+        `is_hidden` says whether an MP4's edit list leaves that packet out. If one has hidden the key frame, the first
+        frame to come out is marked as the key frame instead.
         """
         if is_hidden:
             self._has_hidden_packet = True
@@ -94,7 +100,7 @@ class _Pair:
                 if frame.pict_type == PictureType.B and not self._has_hidden_packet:
                     continue
                 self.is_before_key = False
-                frame.key_frame = True  # type: ignore[misc]  # an edit list may hide the true one
+                frame.key_frame = True  # type: ignore[misc]
             if not self._awaited_keys:
                 self.is_over = True
             elif frame.key_frame:

@@ -57,11 +57,11 @@ def extract_piece(
     """
     if settings.frames == "key" and piece.codec not in animation.CODECS:
         return _from_key_frames(file, piece, settings, on_frame)
-    reader = PieceReader(file, piece, on_frame, seek, margin=MARGIN_SECONDS)
+    reader = PieceReader(file, piece, on_frame, may_seek=seek, margin=MARGIN_SECONDS)
     evidence = ShotEvidence(Timelapse(piece.span[0] - MARGIN_SECONDS))
-    rows = _RowMaker(reader, settings)
-    rows.draft(samples(frames_in_context(reader), piece.span, settings.every, evidence))
-    return rows.finish(evidence, reader.end)
+    row_maker = _RowMaker(reader, settings)
+    row_maker.draft(samples(frames_in_context(reader), piece.span, settings.every, evidence))
+    return row_maker.finish(evidence, reader.end)
 
 
 def _from_key_frames(file: IO[bytes], piece: Piece, settings: Extract, on_frame: Callable[[], None]) -> Extracted:
@@ -72,11 +72,12 @@ def _from_key_frames(file: IO[bytes], piece: Piece, settings: Extract, on_frame:
     reader = PieceReader(file, piece, on_frame, track_of=track_of, buffer_bytes=_KEY_BUFFER_BYTES)
     evidence = ShotEvidence()
     if start > 0:
-        evidence.times.append(-math.inf)  # a later piece's first shot began in an earlier one
-    rows = _RowMaker(reader, settings)
-    rows.draft(key_samples(reader, spacing, evidence))
+        # This stands for the earlier pieces' frames, so that the first shot here continues theirs.
+        evidence.times.append(-math.inf)
+    row_maker = _RowMaker(reader, settings)
+    row_maker.draft(key_samples(reader, spacing, evidence))
     video_end = round(piece.last_time + 1 / piece.rate, 6)
-    return rows.finish(evidence, end=min(max(reader.end, video_end), stop))
+    return row_maker.finish(evidence, end=min(max(reader.end, video_end), stop))
 
 
 class _RowMaker:
@@ -89,30 +90,35 @@ class _RowMaker:
         self._drafts: list[_Draft] = []
 
     def draft(self, sampled: Iterable[Sample]) -> None:
-        """Make each sample's row, with a guess at its shot's black bars: those of the last sample, while they fit."""
+        """Make a provisional row for each sample, cropped by a guess at its shot's black bars.
+
+        The guess is the last sample's box, unless a cut lies between them or that box does not suit this picture. The
+        uncropped picture is kept too, so that `finish` can settle on one box for the whole shot.
+        """
         box = Box()
         for first, follows_cut, partner in sampled:
             picture = self._picture(first, Box())
             uncropped = None
-            own_box = Box()
+            picture_box = Box()
             if self._settings.crop_bars and may_have_bars(picture):
                 uncropped = grey(picture)
-                own_box = content_box(uncropped)
-                still_fits = box != Box() and not follows_cut and shared_box([uncropped], [Box()], box) == box
+                picture_box = content_box(uncropped)
+                continues_barred_shot = box != Box() and not follows_cut  # `Box()` is the whole frame
+                still_fits = continues_barred_shot and shared_box([uncropped], [Box()], box) == box
                 if not still_fits:
-                    box = shared_box([uncropped], [own_box], box)
+                    box = shared_box([uncropped], [picture_box], box)
             else:
                 box = Box()
             row = self._row(first, partner, box, picture if box == Box() else None)
             spec = _RowSpec(first.time, partner.time if partner else None, box)
-            self._drafts.append(_Draft(spec, row, uncropped, own_box))
+            self._drafts.append(_Draft(spec, row, uncropped, picture_box))
 
     def finish(self, evidence: ShotEvidence, end: float) -> Extracted:
         """Divide the piece into shots, make the rows that they need and no draft gives, and add the shots' columns.
 
         `end` is when the piece's last frame ends.
         """
-        wanted = self._wanted(evidence, end)
+        wanted = self._wanted_rows(evidence, end)
         rows = {draft.spec: draft.row for draft in self._drafts}
         rows |= self._decode_again([spec for spec in wanted if spec not in rows])
         finished = [
@@ -122,10 +128,11 @@ class _RowMaker:
         ]
         return Extracted(finished, _flaw(self._reader, max(end, self._reader.piece.span[0])))
 
-    def _wanted(self, evidence: ShotEvidence, end: float) -> dict[_RowSpec, Section]:
-        """Return the rows that the piece should have, each with its section.
+    def _wanted_rows(self, evidence: ShotEvidence, end: float) -> dict[_RowSpec, Section]:
+        """Return the specification of each row that the piece should have, with the section that it lies in.
 
-        Samples in transitions are dropped, all of a section's get one box, and a section with none gets one.
+        Drafts that lie in a transition are dropped. The rest of a section's drafts get one crop box between them. A
+        section with no draft left gets a row for its middle frame.
         """
         if not evidence.times:
             return {}
@@ -150,15 +157,17 @@ class _RowMaker:
         while queue:
             span = (queue[0].time, math.inf)
             waiting: dict[_RowSpec, Shown] = {}  # the first frames of rows whose partners are yet to come
-            for frame, time, _ in PieceReader(reader.file, reader.piece, reader.on_frame, reader.seek, span):
+            for frame, time, _ in PieceReader(reader.file, reader.piece, reader.on_frame, reader.may_seek, span):
                 shown = Shown(frame, time)
                 while queue and queue[0].time <= time:
                     waiting[queue.popleft()] = shown
                 for spec in list(waiting):
-                    if (spec.partner_time or spec.time) <= time:
-                        yield spec, self._row(waiting.pop(spec), shown if spec.partner_time else None, spec.box)
+                    last_needed_time = spec.partner_time or spec.time
+                    if last_needed_time <= time:
+                        partner = shown if spec.partner_time else None
+                        yield spec, self._row(waiting.pop(spec), partner, spec.box)
                 if not waiting and (not queue or queue[0].time > time + _WORTH_A_SEEK):
-                    break
+                    break  # to seek to the next row, if there is one
             else:
                 return  # the video has ended
 
@@ -171,7 +180,10 @@ class _RowMaker:
         return self._view(shown, box).of(partial(self._renderer.render, shown.frame))
 
     def _row(self, first: Shown, partner: Shown | None, box: Box, picture: np.ndarray | None = None) -> dict[str, Any]:
-        """Make the row of a frame and its partner. `picture` is the frame's working picture, if that is at hand."""
+        """Make the row of a frame, cropped to `box`. Its flow leads to `partner`, a slightly later frame, if given.
+
+        `picture` is the first frame already cropped and resized, if the caller has that.
+        """
         if picture is None:
             picture = self._picture(first, box)
         view = self._view(first, box)
@@ -194,16 +206,17 @@ def _box_for(drafts: list[_Draft], usual: Box) -> Box:
 
 
 def _middle_of(section: Section, times: list[float], box: Box) -> _RowSpec:
-    """Choose the middle frame of a section in which no sample fell. `times` are those of all frames.
+    """Specify a row for the middle frame of a section in which no sample fell. `times` are those of all frames.
 
-    The next frame is its partner, unless the section is all transition.
+    Frames in transitions are left out, unless the section has no others. The row's flow leads to the next frame, if
+    that is near enough and in no transition.
     """
-    is_clean = section.clean_start < section.clean_end
-    first = bisect_left(times, section.clean_start if is_clean else section.start)
-    stop = bisect_left(times, section.clean_end if is_clean else section.end)
-    time, *later = times[(first + stop - 1) // 2 : stop]
-    has_partner = is_clean and later and later[0] - time <= MAX_GAP_SECONDS
-    return _RowSpec(time, later[0] if has_partner else None, box)
+    has_clean_frames = section.clean_start < section.clean_end
+    first = bisect_left(times, section.clean_start if has_clean_frames else section.start)
+    stop = bisect_left(times, section.clean_end if has_clean_frames else section.end)
+    time, *later_times = times[(first + stop - 1) // 2 : stop]
+    has_partner = has_clean_frames and later_times and later_times[0] - time <= MAX_GAP_SECONDS
+    return _RowSpec(time, later_times[0] if has_partner else None, box)
 
 
 def _with_clean_partner(spec: _RowSpec, section: Section, end: float) -> _RowSpec:

@@ -64,7 +64,8 @@ def row_of(
     """Make a row of the frames table from an RGB working picture that was cropped from `box`.
 
     With a `partner`, the picture `gap` seconds later, the row also has flow and motion. The partner may be grey unless
-    pairs are kept. `luma` is the first picture in grey, if that must be rendered just as the partner was.
+    `settings.keep_pairs` stores it. A caller that renders the partner in grey passes the first picture, rendered the
+    same way, as `luma`, so that the flow sees no false change of brightness.
     """
     image = jpeg.encode(picture, settings.quality)
     if luma is None:

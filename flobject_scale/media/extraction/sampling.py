@@ -60,8 +60,8 @@ def samples(
     frames are passed over. All frames, those in the margins too, are recorded in `evidence`.
     """
     waiting: list[Sample] = []  # those that may still find a better partner
-    origin = None  # the time from which samples are counted; None before the span
-    due = math.inf
+    count_start = None  # the time from which samples are counted; None before the span
+    next_sample_time = math.inf
     for frame in frames:
         time = frame.time
         is_cut = starts_shot(frame)
@@ -69,11 +69,12 @@ def samples(
         evidence.timelapse.add(time, frame.thumbnail)
         if is_cut and not frame.is_first:
             evidence.cuts.append(_cut_before(frame))
-        restarts = span[0] <= time and (is_cut or origin is None)
-        if restarts:
+        # The count of intervals starts at the span's first frame, and again at each cut.
+        starts_count = span[0] <= time and (is_cut or count_start is None)
+        if starts_count:
             yield from waiting
             waiting = []
-            origin = due = time
+            count_start = next_sample_time = time
         if frame.is_spoilt:
             continue
         for number, sample in enumerate(waiting):
@@ -81,9 +82,11 @@ def samples(
                 waiting[number] = sample._replace(partner=Shown(frame.picture, time))
         while waiting and _is_settled(waiting[0], time):
             yield waiting.pop(0)
-        if origin is not None and due - SLACK <= time < span[1] and (restarts or not frame.is_repeat):
+        is_due = next_sample_time - SLACK <= time < span[1]
+        if count_start is not None and is_due and (starts_count or not frame.is_repeat):
             waiting.append(Sample(Shown(frame.picture, time), is_cut))
-            due = origin + every * (math.floor((time - origin + 2 * SLACK) / every) + 1)
+            intervals_passed = math.floor((time - count_start + 2 * SLACK) / every)
+            next_sample_time = count_start + every * (intervals_passed + 1)
     yield from waiting
 
 
@@ -95,14 +98,15 @@ def _cut_before(frame: Frame) -> Transition:
 
 
 def key_samples(frames: Iterable[Timed], spacing: float, evidence: ShotEvidence) -> Iterator[Sample]:
-    """Yield key frames that are at least `spacing` seconds apart, each with the next frame as its partner.
+    """Yield key frames that are at least `spacing` seconds apart, each with the next frame as its partner for flow.
 
-    One that is unlike the last sample is recorded as a cut, and a next frame that is unlike it is no partner.
+    There is no partner if the next frame is too far off, or looks like another shot. Each sample's time is recorded in
+    `evidence`, and so is a cut if it looks unrelated to the sample before.
     """
-    due = -math.inf
+    next_sample_time = -math.inf
     last_thumbnail = None
     for timed, following in pairwise(chain(frames, [None])):
-        if not (timed and timed.frame.key_frame and timed.time >= due):
+        if not (timed and timed.frame.key_frame and timed.time >= next_sample_time):
             continue
         thumbnail = thumbnail_of(timed.frame)
         is_cut = last_thumbnail is not None and look_unrelated(last_thumbnail, thumbnail)
@@ -114,7 +118,7 @@ def key_samples(frames: Iterable[Timed], spacing: float, evidence: ShotEvidence)
         if following and is_near and not look_unrelated(thumbnail, thumbnail_of(following.frame)):
             sample = sample._replace(partner=Shown(following.frame, following.time))
         yield sample
-        due = timed.time + spacing
+        next_sample_time = timed.time + spacing
         last_thumbnail = thumbnail
 
 

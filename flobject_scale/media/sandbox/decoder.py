@@ -66,7 +66,7 @@ class Decoder:
     def __init__(self, stall_seconds: float) -> None:
         self._stall_seconds = stall_seconds
         self._has_kernels = False  # whether the child has loaded numba's
-        self._turn = threading.Lock()  # threads that share a store share this too
+        self._lock = threading.Lock()  # threads that share a store share this too
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def survey(self, video: Readable) -> list[Piece]:
@@ -126,11 +126,11 @@ class Decoder:
         deaths: list[FlobjectError] = []
         while len(deaths) < 2:
             try:
-                with self._turn:
+                with self._lock:
                     return self._run(job, files, arguments)
             except _DiedError as died:
                 deaths.append(died.args[0])
-        # Only two faults of the decoder's own condemn an input.
+        # The input is blamed only if both deaths were crashes or hangs. Any other, such as being killed, is raised.
         raise next((death for death in deaths if not isinstance(death, BadInputError)), deaths[-1])
 
     def _run(self, job: str, files: Sequence[Readable], arguments: tuple[Any, ...]) -> Any:
@@ -164,8 +164,9 @@ class Decoder:
     def _serve_reads(self, connection: Connection, files: Sequence[Readable]) -> tuple[str, Any]:
         """Answer the child's requests for bytes until its job ends. Return ("done", result) or ("failed", error)."""
         while True:
-            # A second look, in case it was this process or the whole machine that stood still.
+            # Poll once more after a timeout, in case the whole machine was suspended, and the child has not hung.
             if not (connection.poll(self._stall_seconds) or connection.poll(1)):
+                # The user sees this message only if the second attempt fails too.
                 raise _DiedError(BadInputError(f"the decoder hung for {self._stall_seconds:g} s, twice"))
             kind, *message = connection.recv()
             if kind == "read":

@@ -53,7 +53,7 @@ class _Parent:
         try:
             return self._connection.recv_bytes()
         except MemoryError:
-            os._exit(1)  # the rest of this answer would be taken for the next
+            os._exit(1)  # the unread rest of these bytes would be mistaken for the parent's next message
 
     def show_life(self) -> None:
         """Tell the parent that the job is making progress, a few times a second at most."""
@@ -80,6 +80,7 @@ def _do(parent: _Parent, job: str, sizes: list[int], arguments: tuple[Any, ...])
         return write_clip(files, piece, clip, settings, parent.show_life)
     if job in ("overview", "compare span", "compare stills"):
         return _compare(job, files, arguments, parent.show_life)
+    # The one job left is "still".
     if max(sizes) > images.MAX_BYTES:
         raise BadInputError(f"it is over the limit of {images.MAX_BYTES:,} bytes for an image")
     return _extract_still(files, *arguments)

@@ -68,36 +68,42 @@ def sections(
 ) -> list[Section]:
     """Divide a piece into sections at its transitions. Each starts on a frame.
 
-    `span` is the piece's, `times` are those of its frames and its margins', and its last frame ends at `end`.
+    `span` is the piece's start and stop, `times` are those of its frames, margins included, and its last frame ends at
+    `end`. A section's clean bounds leave out the frames that belong to a transition.
     """
 
     def frame_from(time: float) -> float:
         """Return the time of the first frame from that time on."""
-        place = bisect_left(times, time)
-        return times[place] if place < len(times) else max(time, end)
+        index = bisect_left(times, time)
+        return times[index] if index < len(times) else max(time, end)
 
     start = frame_from(span[0])
     if start >= end:
         return []
+    # How each section begins, by its start. None means that its shot carries on from the piece before.
     begins: dict[float, Begins | None] = {start: "start" if start == times[0] else None}
     for transition in transitions:
         if transition.is_gradual and (transition.start <= times[0] or transition.end > times[-1]):
-            continue  # the film fades in or out
+            continue  # a fade at the very start or end divides nothing
         time = frame_from(_dividing_time(transition, span))
         if start <= time < end:
             begins[time] = "gradual" if transition.is_gradual else "cut"
     result = []
-    for first, last in pairwise([*sorted(begins), end]):
-        earlier_ends = [frame_from(transition.end) for transition in transitions if transition.start <= first]
-        later_starts = [frame_from(transition.start) for transition in transitions if transition.start > first]
-        clean_start = min(max([first, *earlier_ends]), last)
-        clean_end = min([last, *later_starts])
-        result.append(Section(begins[first], first, last, clean_start, clean_end))
+    for section_start, section_end in pairwise([*sorted(begins), end]):
+        earlier_ends = [frame_from(transition.end) for transition in transitions if transition.start <= section_start]
+        later_starts = [frame_from(transition.start) for transition in transitions if transition.start > section_start]
+        clean_start = min(max([section_start, *earlier_ends]), section_end)
+        clean_end = min([section_end, *later_starts])
+        result.append(Section(begins[section_start], section_start, section_end, clean_start, clean_end))
     return result
 
 
 def _dividing_time(transition: Transition, span: tuple[float, float]) -> float:
-    """Return when the next shot starts: at a border of the piece within the transition, its one cut, or its middle."""
+    """Return the time within a transition at which the next shot starts.
+
+    That is a border of the piece's `span`, if a gradual transition crosses one. Otherwise it is the transition's hard
+    cut, if it has exactly one, or else its middle.
+    """
     if transition.is_gradual:
         # Two pieces agree on their own border more surely than on the middle of a transition.
         for border in span:

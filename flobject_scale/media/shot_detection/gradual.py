@@ -18,15 +18,15 @@ from flobject_scale.media.shot_detection.thumbnails import Thumbnail, inside_bar
 RATE = 15  # steps a second
 
 # A transition is a run of steps that are possibly inside one, of which one is surely in the middle.
-_POSSIBLE = 0.2
-_SURE = 0.7
+_POSSIBLY_INSIDE = 0.2
+_SURELY_MIDDLE = 0.7
 # So is a run with a few steps that are certainly inside. A fade at a film's end, for one, has no clear middle.
-_CERTAIN = 0.98
-_LEAST_CERTAIN = 3
+_CERTAINLY_INSIDE = 0.98
+_LEAST_CERTAIN_STEPS = 3
 _LONGEST_LAPSE = 2  # steps that are not possible, within one run
 _MIDDLE = 0.5  # two middles in one run are two transitions,
 _BETWEEN_MIDDLES = 0.1  # if the probability sinks this low between them
-_BEYOND = 0.2  # seconds on each side of a transition at which the two scenes are compared
+_SECONDS_BEYOND = 0.2  # seconds on each side of a transition at which the two scenes are compared
 _LEAST_LOST = 0.2  # the share of their texture that must differ
 _PLAIN = 3  # the contrast of a picture in the middle of a fade
 
@@ -58,7 +58,7 @@ class Timelapse:
 
     def transitions(self) -> list[tuple[float, float]]:
         """Find the gradual transitions, and return each one's start and end in seconds."""
-        if len(self._steps) < RATE // 3:
+        if len(self._steps) < RATE // 3:  # a third of a second is too little to judge
             return []
         inside, middle = chance_of("gradual", self.features()).T
         origin = self._steps[0]
@@ -72,7 +72,7 @@ class Timelapse:
 
     def _changes_scene(self, start: float, end: float) -> bool:
         """Tell whether the scene is lost over a span, and does not merely grow lighter, or gain a caption."""
-        first, stop = np.searchsorted(self._steps, ((start - _BEYOND) * RATE, (end + _BEYOND) * RATE))
+        first, stop = np.searchsorted(self._steps, ((start - _SECONDS_BEYOND) * RATE, (end + _SECONDS_BEYOND) * RATE))
         if first == stop:
             return False
         pictures = inside_bars(self._thumbnails[first:stop])
@@ -84,13 +84,18 @@ class Timelapse:
 
 
 def transition_steps(inside: np.ndarray, middle: np.ndarray) -> Iterator[tuple[float, float]]:
-    """Yield the start and end of each transition, in steps, from the network's two probabilities for each step."""
-    for start, stop in _runs(inside > _POSSIBLE, _LONGEST_LAPSE):
-        is_certain = np.count_nonzero(inside[start:stop] > _CERTAIN) >= _LEAST_CERTAIN
-        if not is_certain and middle[start:stop].max() < _SURE:
+    """Yield the start and end of each gradual transition, in steps of the timelapse.
+
+    For each step, `inside` is the probability that it lies in a transition, and `middle` that it lies in the middle
+    half of one. A run of possible steps counts if either is high enough, and is split where `middle` dips.
+    """
+    for start, stop in _runs(inside > _POSSIBLY_INSIDE, _LONGEST_LAPSE):
+        is_certain = np.count_nonzero(inside[start:stop] > _CERTAINLY_INSIDE) >= _LEAST_CERTAIN_STEPS
+        if not is_certain and middle[start:stop].max() < _SURELY_MIDDLE:
             continue
         pauses = [start + pause for pause in _pauses(middle[start:stop])]
-        # A pause's own step is left to the shot between the two transitions.
+        # The run is widened by half a step at each end. The step of a pause is left to the shot between two
+        # transitions, so the first ends just before it, and the second starts at the next step.
         starts = [start - 0.5, *(pause + 1 for pause in pauses)]
         ends = [*(pause - 0.25 for pause in pauses), stop + 0.5]
         yield from zip(starts, ends, strict=True)
@@ -105,6 +110,6 @@ def _pauses(middle: np.ndarray) -> Iterator[int]:
 
 def _runs(is_set: np.ndarray, longest_lapse: int = 0) -> list[tuple[int, int]]:
     """Return the start and stop of each run of true values. Up to `longest_lapse` false ones do not end a run."""
-    places = np.flatnonzero(is_set)
-    runs = np.split(places, np.flatnonzero(np.diff(places) > longest_lapse + 1) + 1)
+    indices = np.flatnonzero(is_set)
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > longest_lapse + 1) + 1)
     return [(int(run[0]), int(run[-1]) + 1) for run in runs if len(run)]

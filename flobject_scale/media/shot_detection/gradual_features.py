@@ -21,6 +21,7 @@ _BLOCK = (6, 8)  # rows and columns
 _RESIDUAL_SCALE = 3  # residuals are integers in these parts of a grey level; with more, their products could overflow
 _LOG_SCALE = 32  # and logarithms in these parts of 1
 _RIDGE = 30  # keeps a plain block's shift near zero
+_JUST_OVER_ONE = 1.02  # keeps one less a squared correlation above zero, for pictures that are equal
 _BATCH_ITEMS = 2**16  # so many float32 in each of a few arrays stay in the cache
 
 
@@ -35,24 +36,24 @@ class _Trio(NamedTuple):
 class _Comparison(NamedTuple):
     """How a vector, such as a picture's pixels, moves over each step's trio. Each is a mean over its items."""
 
-    across: np.ndarray  # the distance between the ends
-    way: np.ndarray  # that by way of the middle
+    direct: np.ndarray  # the distance between the ends
+    via_middle: np.ndarray  # the distance by way of the middle
     nearer: np.ndarray  # that from the middle to the nearer end
     product: np.ndarray  # of the ends
     changed: np.ndarray  # the share of items that differ between the ends
-    early: np.ndarray  # the squared distance from the first to the middle
-    late: np.ndarray  # and from the middle to the last
-    onward: np.ndarray  # the product of those two moves
+    move_in_squared: np.ndarray  # the squared distance from the first to the middle
+    move_out_squared: np.ndarray  # and from the middle to the last
+    moves_product: np.ndarray  # the product of those two moves
 
     @property
     def detour(self) -> np.ndarray:
         """The log of how much longer the way through the middle is than the direct one. It is 0 in a dissolve."""
-        return np.log((self.way + 0.2) / (self.across + 0.2))
+        return np.log((self.via_middle + 0.2) / (self.direct + 0.2))
 
     @property
     def cosine(self) -> np.ndarray:
         """The cosine between the move to the middle and the move on from it."""
-        return self.onward / (np.sqrt(self.early * self.late) + 0.05)
+        return self.moves_product / (np.sqrt(self.move_in_squared * self.move_out_squared) + 0.05)
 
 
 class _Pictures:
@@ -64,7 +65,7 @@ class _Pictures:
         self.mean = np.array([thumbnail.mean for thumbnail in thumbnails], np.float32)
         self.contrast = np.array([thumbnail.contrast for thumbnail in thumbnails], np.float32)
         self.luma = _rows(self.coarse)
-        self.shapes = self.luma - np.rint(self.mean[:, None]).astype(np.int16)  # luma less its mean
+        self.centred_luma = self.luma - np.rint(self.mean[:, None]).astype(np.int16)  # luma less its mean
         self.levels = np.sort(self.luma[:, ::5], axis=1)  # quantiles, which ignore where things are
         self.colour = _rows(np.array([thumbnail.chroma for thumbnail in thumbnails]))
         self.layout = _rows(_pooled(self.coarse, 6, 4))  # so coarse that motion hardly changes it
@@ -75,14 +76,17 @@ class _Pictures:
         block_detail = _mean_magnitudes(self.detail_by_block).reshape(len(detail), -1)
         self.log_block_detail = _rows(_LOG_SCALE * np.log(block_detail + 0.3))
         # The small constants keep ratios and logarithms finite on a plain picture.
-        self.shape_size = _root_mean_square(self.shapes) + 0.3
-        self.block_sizes = _root_mean_square(self.detail_by_block) + 0.1
-        self.detail_size = _root_mean_square(self.detail) + 0.3
+        self.luma_rms = _root_mean_square(self.centred_luma) + 0.3
+        self.block_rms = _root_mean_square(self.detail_by_block) + 0.1
+        self.detail_rms = _root_mean_square(self.detail) + 0.3
         # Edges are sparse, and two pictures' edges together are less so, however they move.
-        self.evenness = np.log((block_detail.mean(axis=1) + 0.2) / self.detail_size)
+        self.evenness = np.log((block_detail.mean(axis=1) + 0.2) / self.detail_rms)
 
     def compared(self, rows: np.ndarray, trio: _Trio) -> _Comparison:
-        """Measure how one of the arrays of rows, such as `luma`, moves over each step's trio."""
+        """Measure how a picture's vector changes over each step's trio: an earlier picture, its own, and a later.
+
+        `rows` is (pictures, items), such as `self.luma`. Each field of the result has one number for each step.
+        """
         limits = (_CHANGED * self.scale(trio)).astype(np.int32) + 1
         before, middle, after = trio
         means = [
@@ -105,7 +109,7 @@ def features_of(thumbnails: list[Thumbnail], shown: np.ndarray) -> np.ndarray:
     of_each_picture = [
         np.log(pictures.contrast + 1),
         pictures.mean / 128,
-        np.log(pictures.detail_size / pictures.shape_size),
+        np.log(pictures.detail_rms / pictures.luma_rms),
         pictures.evenness,
         *_motion_features(pictures),
     ]
@@ -114,8 +118,8 @@ def features_of(thumbnails: list[Thumbnail], shown: np.ndarray) -> np.ndarray:
     for reach in _REACHES:
         trio = _Trio(shown[np.maximum(steps - reach, 0)], shown, shown[np.minimum(steps + reach, steps[-1])])
         columns += _path_features(pictures, trio)
-        columns += _mixture_features(pictures.compared(pictures.shapes, trio), pictures.shape_size, trio)
-        columns += _mixture_features(pictures.compared(pictures.detail, trio), pictures.detail_size, trio)
+        columns += _mixture_features(pictures.compared(pictures.centred_luma, trio), pictures.luma_rms, trio)
+        columns += _mixture_features(pictures.compared(pictures.detail, trio), pictures.detail_rms, trio)
         columns += _detail_features(pictures, trio)
         if reach >= _LONG_REACH:
             columns += _lasting_features(pictures, trio)
@@ -123,69 +127,87 @@ def features_of(thumbnails: list[Thumbnail], shown: np.ndarray) -> np.ndarray:
 
 
 def _path_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
-    """Yield features of how far the picture changes between a trio's ends, and how straight a path it takes."""
+    """Yield features, with a value for each step, of how far the picture changes and how straight a path it takes.
+
+    A step's trio is its own picture with one some steps before it and one as many after, which are its ends. A dissolve
+    goes straight from one end to the other, and motion does not. The small constants keep ratios and logarithms finite.
+    """
     before, _, after = trio
     scale = pictures.scale(trio)
     luma = pictures.compared(pictures.luma, trio)
-    distance = np.sqrt(np.maximum(luma.early + luma.late + 2 * luma.onward, 0))  # RMS, from end to end
+    # The RMS difference between the ends.
+    distance = np.sqrt(np.maximum(luma.move_in_squared + luma.move_out_squared + 2 * luma.moves_product, 0))
     yield luma.changed
-    yield luma.nearer / (luma.across + 0.2)
-    yield np.log((distance + 0.2) / (luma.across + 0.2))
-    yield np.abs(pictures.mean[before] - pictures.mean[after]) / (luma.across + 0.2)
+    yield luma.nearer / (luma.direct + 0.2)  # near 0 at a cut, where the middle equals one end
+    yield np.log((distance + 0.2) / (luma.direct + 0.2))  # high if few pixels make the change
+    yield np.abs(pictures.mean[before] - pictures.mean[after]) / (luma.direct + 0.2)
     others = [pictures.compared(rows, trio) for rows in (pictures.colour, pictures.levels, pictures.layout)]
     for comparison in (luma, *others):
-        yield np.log(comparison.across / scale + 0.01)
+        yield np.log(comparison.direct / scale + 0.01)
         yield comparison.detour
         yield comparison.cosine
 
 
-def _mixture_features(comparison: _Comparison, sizes: np.ndarray, trio: _Trio) -> Iterator[np.ndarray]:
-    """Yield features of how well a trio's middle is a weighted sum of its ends, by least squares.
+def _mixture_features(comparison: _Comparison, rms: np.ndarray, trio: _Trio) -> Iterator[np.ndarray]:
+    """Yield features, with a value for each step, of how well its picture is a weighted sum of two others.
 
-    Any weights will do, as a dissolve may be eased. `sizes` has the RMS of each picture's compared row.
+    A step's trio is its own picture with one some steps before it and one as many after, which are its ends. The
+    weights are fitted by least squares, and any will do, as a dissolve may be eased. `rms` has the RMS of each
+    picture's compared vector.
     """
-    first, middle, last = (sizes[numbers] for numbers in trio)
-    # The correlations of the two ends, and of the middle with each.
-    ends = comparison.product / (first * last)
-    with_first = np.clip((first**2 + middle**2 - comparison.early) / (2 * first * middle), -1, 1)
-    with_last = np.clip((last**2 + middle**2 - comparison.late) / (2 * last * middle), -1, 1)
-    determinant = 1.02 - ends**2  # a little over 1, so that equal ends still have a solution
-    first_weight = (with_first - ends * with_last) / determinant
-    last_weight = (with_last - ends * with_first) / determinant
+    first_rms, middle_rms, last_rms = (rms[numbers] for numbers in trio)
+    # The correlations of the two ends, and of the middle with each, by the law of cosines.
+    between_ends = comparison.product / (first_rms * last_rms)
+    with_first = np.clip(
+        (first_rms**2 + middle_rms**2 - comparison.move_in_squared) / (2 * first_rms * middle_rms), -1, 1
+    )
+    with_last = np.clip(
+        (last_rms**2 + middle_rms**2 - comparison.move_out_squared) / (2 * last_rms * middle_rms), -1, 1
+    )
+    determinant = _JUST_OVER_ONE - between_ends**2
+    first_weight = (with_first - between_ends * with_last) / determinant
+    last_weight = (with_last - between_ends * with_first) / determinant
     explained = np.clip(first_weight * with_first + last_weight * with_last, 0, 1)
-    yield ends
+    yield between_ends
     yield comparison.cosine
-    yield np.log(2 * middle / (first + last))
-    yield np.abs(np.log(first / last))
-    yield np.log(1.02 - explained)
-    yield np.log(1.02 - np.maximum(with_first, with_last) ** 2)
+    yield np.log(2 * middle_rms / (first_rms + last_rms))
+    yield np.abs(np.log(first_rms / last_rms))
+    yield np.log(_JUST_OVER_ONE - explained)  # the share that a mix of both ends leaves unexplained
+    yield np.log(_JUST_OVER_ONE - np.maximum(with_first, with_last) ** 2)  # and that the better end alone does
 
 
 def _detail_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
-    """Yield features of how each block's amount of detail changes over a trio. Motion hardly affects that."""
+    """Yield features, with a value for each step, of how the amount of detail in each block changes.
+
+    A step's trio is its own picture with one some steps before it and one as many after, which are its ends. Detail
+    dips in the middle of a dissolve, while motion hardly affects it.
+    """
     before, middle, after = trio
     blocks = pictures.compared(pictures.log_block_detail, trio)
     at_first, at_middle, at_last = (pictures.log_block_detail[numbers] for numbers in trio)
-    yield np.log(blocks.across / _LOG_SCALE + 0.02)
+    yield np.log(blocks.direct / _LOG_SCALE + 0.02)
     yield blocks.detour
+    # The last two compare the middle with the mean of the ends: by detail, squashed for each block, and by evenness.
     yield np.tanh((2 * at_middle - at_first - at_last) / np.float32(_LOG_SCALE / 4)).mean(axis=1)
     yield 2 * pictures.evenness[middle] - pictures.evenness[before] - pictures.evenness[after]
 
 
 def _lasting_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
-    """Yield the share of blocks that have the same detail at both ends of a trio: plain, weighted, and in the middle.
+    """Yield, for each step, the share of blocks whose detail is the same in an earlier and a later picture.
 
-    Most do under a title or a change of light, and few do across a transition.
+    It comes three ways: of all blocks, weighted by their amount of detail, and of the central blocks alone. Most blocks
+    keep their detail under a title or a change of light, and few do across a transition.
     """
     blocks = pictures.detail_by_block
-    count = len(blocks) // len(pictures.detail)  # of each picture
-    before = (count * trio.before[:, None] + np.arange(count)).ravel()  # rows of `blocks`
-    after = (count * trio.after[:, None] + np.arange(count)).ravel()
-    sizes_before = pictures.block_sizes[before].reshape(-1, count)
-    sizes_after = pictures.block_sizes[after].reshape(-1, count)
-    correlations = _mean_products(blocks[before], blocks[after]).reshape(-1, count) / (sizes_before * sizes_after)
+    blocks_a_picture = len(blocks) // len(pictures.detail)
+    before = (blocks_a_picture * trio.before[:, None] + np.arange(blocks_a_picture)).ravel()  # rows of `blocks`
+    after = (blocks_a_picture * trio.after[:, None] + np.arange(blocks_a_picture)).ravel()
+    rms_before = pictures.block_rms[before].reshape(-1, blocks_a_picture)
+    rms_after = pictures.block_rms[after].reshape(-1, blocks_a_picture)
+    products = _mean_products(blocks[before], blocks[after]).reshape(-1, blocks_a_picture)
+    correlations = products / (rms_before * rms_after)
     is_same = correlations > _SAME_DETAIL
-    weights = np.minimum(sizes_before, sizes_after)
+    weights = np.minimum(rms_before, rms_after)
     yield is_same.mean(axis=1)
     yield (is_same * weights).sum(axis=1) / weights.sum(axis=1)
     grid = is_same.reshape(len(is_same), -1, pictures.half.shape[2] // _BLOCK[1])
@@ -193,33 +215,40 @@ def _lasting_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
 
 
 def _motion_features(pictures: _Pictures) -> Iterator[np.ndarray]:
-    """Yield features of each picture's residual: the change near it that motion does not explain, at three scales."""
+    """Yield features, with a value for each picture, of its residual: the change that motion does not explain.
+
+    It is measured three times: between neighbouring pictures at half size and at the coarse size, and between coarse
+    ones that are three apart. The small constants keep ratios and logarithms finite.
+    """
     numbers = np.arange(len(pictures.luma))
 
     def shifted(count: int) -> np.ndarray:
         """Return the number of the picture that is `count` after each, stopping at the ends."""
         return np.clip(numbers + count, 0, numbers[-1])
 
-    for planes, content, content_size, reach in (
-        (pictures.half, pictures.detail, pictures.detail_size, 1),
-        (pictures.coarse, pictures.shapes, pictures.shape_size, 1),
-        (pictures.coarse, pictures.shapes, pictures.shape_size, 2),
+    for planes, content, content_rms, reach in (
+        (pictures.half, pictures.detail, pictures.detail_rms, 1),
+        (pictures.coarse, pictures.centred_luma, pictures.luma_rms, 1),
+        (pictures.coarse, pictures.centred_luma, pictures.luma_rms, 2),
     ):
         before = shifted(-reach)
         after = shifted(reach - 1)
-        (change, residual, in_column, in_row), residuals = _motion_residuals(planes, before, after)
-        size = _root_mean_square(residuals) + 0.3
-        yield np.log(residual / (pictures.contrast + 1) + 0.01)
-        yield (residual + 0.05) / (change + 0.15)
-        yield np.log((np.maximum(in_column, in_row) + 0.2) / (residual + 0.2))
-        yield _RESIDUAL_SCALE * residual / size
+        summaries, residuals = _motion_residuals(planes, before, after)
+        mean_change, mean_residual, in_worst_column, in_worst_row = summaries
+        residual_rms = _root_mean_square(residuals) + 0.3
+        yield np.log(mean_residual / (pictures.contrast + 1) + 0.01)
+        yield (mean_residual + 0.05) / (mean_change + 0.15)
+        in_worst_line = np.maximum(in_worst_column, in_worst_row)
+        yield np.log((in_worst_line + 0.2) / (mean_residual + 0.2))  # high at the edge of a wipe
+        yield _RESIDUAL_SCALE * mean_residual / residual_rms
         for count in (reach, reach + 1):  # motion leaves another residual each time, and a dissolve the same
             earlier = shifted(1 - count)
             later = shifted(count)
-            yield _mean_products(residuals[earlier], residuals[later]) / (size[earlier] * size[later])
-        # A change of light leaves the picture itself; a dissolve takes one picture away, and adds another.
+            yield _mean_products(residuals[earlier], residuals[later]) / (residual_rms[earlier] * residual_rms[later])
+        # The residual of a change of light correlates with the picture itself. That of a dissolve correlates
+        # negatively with an earlier picture, and positively with a later one.
         for nearby in (before, after, shifted(-reach - 3), shifted(reach + 2)):
-            yield _mean_products(residuals, content[nearby]) / (size * content_size[nearby])
+            yield _mean_products(residuals, content[nearby]) / (residual_rms * content_rms[nearby])
 
 
 def _rows(planes: np.ndarray) -> np.ndarray:
@@ -273,9 +302,10 @@ def _batches(count: int, items: int) -> list[slice]:
 
 
 def _compared(first: np.ndarray, middle: np.ndarray, last: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """Return the fields of a `_Comparison`, as (8, steps), from the (steps, items) rows of each step's trio.
+    """Return the fields of a `_Comparison`, as (8, steps): mean distances and products among three vectors.
 
-    An item has changed if it differs between the ends by more than the step's limit.
+    `first`, `middle` and `last` are (steps, items), from an earlier picture, the step's own, and a later one. An item
+    has changed if it differs between `first` and `last` by more than the step's limit.
     """
     first, middle, last = (rows.astype(np.float32) for rows in (first, middle, last))
     move_in = middle - first
@@ -286,14 +316,14 @@ def _compared(first: np.ndarray, middle: np.ndarray, last: np.ndarray, limits: n
     has_changed = distance > limits[:, None].astype(np.float32)
     ones = np.ones(first.shape[1], np.float32)  # a product with these is the quickest sum of each row
     sums = _Comparison(
-        across=distance @ ones,
-        way=(distance_in + distance_out) @ ones,
+        direct=distance @ ones,
+        via_middle=(distance_in + distance_out) @ ones,
         nearer=np.minimum(distance_in, distance_out) @ ones,
         product=np.vecdot(first, last),
         changed=has_changed.astype(np.float32) @ ones,
-        early=np.vecdot(move_in, move_in),
-        late=np.vecdot(move_out, move_out),
-        onward=np.vecdot(move_in, move_out),
+        move_in_squared=np.vecdot(move_in, move_in),
+        move_out_squared=np.vecdot(move_out, move_out),
+        moves_product=np.vecdot(move_in, move_out),
     )
     return np.array(sums) / first.shape[1]
 
@@ -301,24 +331,24 @@ def _compared(first: np.ndarray, middle: np.ndarray, last: np.ndarray, limits: n
 def _motion_residuals(pictures: np.ndarray, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Explain the change in each pair of pictures by one Lucas-Kanade shift for each block, and return what is left.
 
-    `before` and `after` number the pairs' pictures. The results are (4, pairs) sizes and (pairs, pixels) residuals.
-    The sizes are the mean absolute change and residual, and the residual's largest mean in a column and in a row. The
-    edge of a wipe is such a line.
+    `before` and `after` are the indices of each pair's two pictures. The first result is (4, pairs): the mean absolute
+    change, the mean absolute residual, and the residual's largest mean in any column and in any row, which shows the
+    edge of a wipe. The second is the (pairs, pixels) residuals, as int16 times `_RESIDUAL_SCALE`.
     """
     _, height, width = pictures.shape
-    sizes = np.empty((4, len(before)), np.float32)
+    summaries = np.empty((4, len(before)), np.float32)
     residuals = np.empty((len(before), height, width), np.int16)
     for pairs in _batches(len(before), height * width):
-        across, down, change = _gradients(pictures[before[pairs]], pictures[after[pairs]])
-        u, v = _block_shifts(across, down, change)
-        residual = change - u * across - v * down
+        x_gradient, y_gradient, change = _gradients(pictures[before[pairs]], pictures[after[pairs]])
+        u, v = _block_shifts(x_gradient, y_gradient, change)
+        residual = change - u * x_gradient - v * y_gradient
         residuals[pairs] = _RESIDUAL_SCALE * residual
         magnitudes = np.abs(residual)
         row_means = np.einsum("nyx->ny", magnitudes) / width
         column_means = np.einsum("nyx->nx", magnitudes) / height
         mean_change = np.abs(change).mean(axis=(1, 2))
-        sizes[:, pairs] = mean_change, row_means.mean(axis=1), column_means.max(axis=1), row_means.max(axis=1)
-    return sizes, residuals.reshape(len(before), height * width)
+        summaries[:, pairs] = mean_change, row_means.mean(axis=1), column_means.max(axis=1), row_means.max(axis=1)
+    return summaries, residuals.reshape(len(before), height * width)
 
 
 def _gradients(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -333,21 +363,22 @@ def _gradients(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return gradients
 
 
-def _block_shifts(across: np.ndarray, down: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the u and v for which `u * across + v * down` best fits `change` in each block, by ridge regression.
+def _block_shifts(x_gradient: np.ndarray, y_gradient: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the u and v for which `u * x_gradient + v * y_gradient` best fits `change` in each block.
 
-    All are (pairs, height, width): each pixel gets its block's shift.
+    It is Lucas and Kanade's least squares, with a ridge. All arrays are (pairs, height, width), and each pixel gets its
+    block's shift.
     """
     rows, columns = _BLOCK
 
     def block_sums(values: np.ndarray) -> np.ndarray:
         return rows * columns * _pooled(values, rows, columns)
 
-    xx = block_sums(across * across) + _RIDGE
-    yy = block_sums(down * down) + _RIDGE
-    xy = block_sums(across * down)
-    xt = block_sums(across * change)
-    yt = block_sums(down * change)
+    xx = block_sums(x_gradient * x_gradient) + _RIDGE
+    yy = block_sums(y_gradient * y_gradient) + _RIDGE
+    xy = block_sums(x_gradient * y_gradient)
+    xt = block_sums(x_gradient * change)
+    yt = block_sums(y_gradient * change)
     determinant = xx * yy - xy * xy
     u = (yy * xt - xy * yt) / determinant
     v = (xx * yt - xy * xt) / determinant

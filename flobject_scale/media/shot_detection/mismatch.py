@@ -60,8 +60,14 @@ def _coarse_flow() -> cv2.DISOpticalFlow:
 def _block_shares(
     first: np.ndarray, second: np.ndarray, warped: np.ndarray
 ) -> tuple[float, float, float, float, float, float]:
-    """Return the fields of a `Mismatch` from `lost` to `textured`. Each block counts by how much texture it has."""
-    first_scatter, second_scatter, warped_scatter, with_second, with_warped = _block_scatters(first, second, warped)
+    """Compare two grey pictures block by block, and return the fields of a `Mismatch` from `lost` to `textured`.
+
+    `warped` is the second picture warped onto the first. A block is lost if it correlates poorly both where it is and
+    after warping. Each block counts by how much texture it has.
+    """
+    scatters = _block_scatters(first, second, warped)
+    first_scatter, second_scatter, warped_scatter = scatters[:3]  # each block's sum of squares about its mean
+    with_second, with_warped = scatters[3:]  # and of products with the first picture
     # Each block's correlation: where it is, and once the second picture is warped.
     in_place = 2 * with_second / (first_scatter + second_scatter + 1)
     after_warp = with_warped / (np.sqrt(first_scatter * warped_scatter) + 1)
@@ -70,8 +76,9 @@ def _block_shares(
     first_weights = _texture_weights(first_scatter)
     second_weights = _texture_weights(second_scatter)
     weights = np.maximum(first_weights, second_weights)
+    # A caption adds texture to one picture and takes none from the other, so it raises only the larger share.
     lost, gained = sorted([_share(first_weights, is_lost), _share(second_weights, is_lost)])
-    middle = np.s_[1:-3, 3:-3]
+    middle = np.s_[1:-3, 3:-3]  # the blocks that a channel's logo and captions leave free
     central = _share(weights[middle], is_lost[middle])
     still = float(weights[in_place > _STILL].sum() / (weights.sum() + 1))
     spread = float(np.mean((weights * is_lost).sum(axis=1) > _MUCH_OF_A_ROW * weights.shape[1]))

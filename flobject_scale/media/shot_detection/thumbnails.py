@@ -17,6 +17,8 @@ _CHROMA_WIDTH = 20
 _CHROMA_HEIGHT = 10
 _BLACK = 21  # with video's black at 16
 _BAR_EDGE = 0.75  # of a coarse line, which is cropped beyond a bar, as it may be partly black
+_LEAST_ROWS_LEFT = 4  # coarse ones, between bars
+_LEAST_COLUMNS_LEFT = 6
 CONTRAST = 48  # of a standardised thumbnail
 LEAST_CONTRAST = 5  # a picture with less is not amplified further, as that would show mostly noise
 
@@ -44,6 +46,7 @@ class Thumbnail:
         """The numbers of mostly black coarse lines at the top, the bottom, the left and the right."""
         is_lit = self.coarse > _BLACK
         height, width = is_lit.shape
+        # A line counts as lit if over a quarter of its pixels are.
         lit_rows = 4 * is_lit.sum(axis=1) > width
         lit_columns = 4 * is_lit.sum(axis=0) > height
         from_each_edge = lit_rows, lit_rows[::-1], lit_columns, lit_columns[::-1]
@@ -60,7 +63,7 @@ class Thumbnail:
 
 def thumbnail_of(frame: av.VideoFrame) -> Thumbnail:
     """Sample a frame's planes at a grid of points. A frame that is not planar YUV is converted first."""
-    depth = _depth(frame.format.name)
+    depth = _planar_yuv_depth(frame.format.name)
     if not depth:
         frame = _scaler().reformat(frame, _WIDTH, _HEIGHT, "yuv420p", interpolation="POINT", threads=1)
         depth = 8
@@ -68,8 +71,8 @@ def thumbnail_of(frame: av.VideoFrame) -> Thumbnail:
     luma, blue, red = (values_of(plane, np.uint8 if depth == 8 else np.uint16) for plane in planes[:3])
     fine = _sampled(luma, _points(frame.height, _HEIGHT), _points(frame.width, _WIDTH), depth)
     coarse = cv2.resize(fine, (_WIDTH // _COARSER, _HEIGHT // _COARSER), interpolation=cv2.INTER_AREA)
-    chroma_rows = _points(planes[1].height, _CHROMA_HEIGHT, 0.5)
-    chroma_columns = _points(planes[1].width, _CHROMA_WIDTH, 0.5)
+    chroma_rows = _points(planes[1].height, _CHROMA_HEIGHT, offset=0.5)
+    chroma_columns = _points(planes[1].width, _CHROMA_WIDTH, offset=0.5)
     chroma = np.array([_sampled(plane, chroma_rows, chroma_columns, depth) for plane in (blue, red)])
     return Thumbnail(fine, coarse, chroma)
 
@@ -88,8 +91,8 @@ def inside_bars(thumbnails: list[Thumbnail]) -> list[Thumbnail]:
         bar_columns = min(bar_columns, left, right)
         if not (bar_rows or bar_columns):
             return thumbnails
-    if 2 * bar_rows > rows - 4 or 2 * bar_columns > columns - 6:
-        return thumbnails  # they are simply dark
+    if rows - 2 * bar_rows < _LEAST_ROWS_LEFT or columns - 2 * bar_columns < _LEAST_COLUMNS_LEFT:
+        return thumbnails  # they have no bars, and are simply dark
 
     def cropped(plane: np.ndarray) -> np.ndarray:
         """Cut the bars off a plane, and resize the rest to the plane's own size."""
@@ -117,7 +120,7 @@ def _scaler() -> VideoReformatter:
 
 
 @cache
-def _depth(format_name: str) -> int:
+def _planar_yuv_depth(format_name: str) -> int:
     """Return the bit depth of a planar YUV format, and 0 for any other."""
     is_plain = format_name.startswith("yuv") and not format_name.endswith("be")
     return av.VideoFormat(format_name).components[0].bits if is_plain else 0

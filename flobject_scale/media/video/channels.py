@@ -7,7 +7,7 @@ from typing import NamedTuple
 import av
 from av.stream import Disposition
 
-_LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1"}
+_LAYOUT_BY_COUNT = {1: "mono", 2: "stereo", 6: "5.1"}
 _SURROUND = (["FL", "FR", "FC", "LFE", "BL", "BR"], ["FL", "FR", "FC", "LFE", "SL", "SR"])
 # A mono stream of these kinds is a track by itself, and no channel of another.
 _STANDS_ALONE = Disposition.comment | Disposition.hearing_impaired | Disposition.visual_impaired
@@ -22,7 +22,7 @@ class SoundTrack(NamedTuple):
     @property
     def layout(self) -> str:
         """FFmpeg's name for its channel layout."""
-        return _LAYOUTS[len(self.channels)]
+        return _LAYOUT_BY_COUNT[len(self.channels)]
 
 
 def sound_tracks(streams: Sequence[av.AudioStream]) -> list[SoundTrack]:
@@ -32,8 +32,9 @@ def sound_tracks(streams: Sequence[av.AudioStream]) -> list[SoundTrack]:
     become stereo pairs, since a player plays only one track.
     """
     tracks: list[SoundTrack] = []
-    for (is_channel, _), neighbours in groupby(streams, lambda stream: (_is_channel(stream), stream.language)):
-        if is_channel:
+    runs = groupby(streams, lambda stream: (_may_be_one_channel(stream), stream.language))
+    for (are_single_channels, _), neighbours in runs:
+        if are_single_channels:
             tracks += _joined(list(neighbours))
         else:
             tracks += (track for stream in neighbours for track in _split(stream))
@@ -42,10 +43,16 @@ def sound_tracks(streams: Sequence[av.AudioStream]) -> list[SoundTrack]:
 
 
 def decoded_layout(stream: av.AudioStream) -> av.AudioLayout:
-    """Return the layout to convert a stream to. Named channels other than mono or 5.1 are mixed down to stereo."""
-    if stream.channels not in _LAYOUTS and not any(_channel_names(stream)):
-        return stream.layout
-    return av.AudioLayout(_LAYOUTS.get(stream.channels, "stereo"))
+    """Return the channel layout to convert a sound stream to.
+
+    A stream of 1, 2 or 6 channels becomes mono, stereo or 5.1. Any other is mixed down to stereo if its channels have
+    names, as in 7.1. If they have none, they may be unrelated microphones, so the stream keeps them all.
+    """
+    if stream.channels in _LAYOUT_BY_COUNT:
+        return av.AudioLayout(_LAYOUT_BY_COUNT[stream.channels])
+    if any(_channel_names(stream)):
+        return av.AudioLayout("stereo")
+    return stream.layout
 
 
 def _joined(streams: list[av.AudioStream]) -> Iterator[SoundTrack]:
@@ -58,9 +65,9 @@ def _joined(streams: list[av.AudioStream]) -> Iterator[SoundTrack]:
 
 
 def _split(stream: av.AudioStream) -> list[SoundTrack]:
-    """Return a stream as one track if it is mono, stereo or 5.1, and otherwise as pairs of its channels."""
+    """Return a stream as one track if it is decoded to mono, stereo or 5.1, and otherwise as pairs of channels."""
     channels = range(decoded_layout(stream).nb_channels)
-    if len(channels) in _LAYOUTS:
+    if len(channels) in _LAYOUT_BY_COUNT:
         return [SoundTrack([stream], channels)]
     return [SoundTrack([stream], channels[first : first + 2]) for first in channels[::2]]
 
@@ -70,7 +77,7 @@ def _channel_names(stream: av.AudioStream) -> list[str]:
     return ["" if channel.name == "NONE" else channel.name for channel in stream.layout.channels]
 
 
-def _is_channel(stream: av.AudioStream) -> bool:
+def _may_be_one_channel(stream: av.AudioStream) -> bool:
     """Tell whether a stream is mono, and may be one channel of a larger track."""
     return stream.channels == 1 and not stream.disposition & _STANDS_ALONE
 

@@ -35,6 +35,7 @@ from flobject_scale.settings import Clips
 
 _TICK = Fraction(1, 90_000)
 _MOST_REORDERED = 16  # packets that H.264 may decode before one and show after it
+_LEAST_HEADER_BYTES = 5  # of an H.264 track's extradata, which says how its NAL units are delimited
 _MAX_TIMECODE_BASE = 255  # a timecode track has one byte for it
 # Types of H.264's NAL units.
 _IDR = 5  # a key frame that nothing refers across
@@ -103,13 +104,14 @@ def write_clip(
     shape = _pixel_shape(reader, first.time)
     if settings.copy_packets and piece.codec == "h264" and _is_as_shown(first.frame):
         with suppress(_CannotCopyError):
-            write(partial(_copied, replace(reader, file=packet_file, span=span), shape))
+            write(partial(_copied_packets, replace(reader, file=packet_file, span=span), shape))
             return _facts_at(clip.path)
-    write(partial(_encoded, chain([first], frames), piece, shape, clip, settings))
-    # An MP4 has one shape. A broadcast often changes its own a few frames after a cut, which is known only now.
+    write(partial(_encoded_packets, chain([first], frames), piece, shape, clip, settings))
+    # An MP4 declares one pixel shape, but a broadcast may switch from 4:3 to 16:9 a few frames after a cut. That shows
+    # only in decoding, so the clip is encoded again if its middle turns out to differ from its first frame.
     middle_shape = _pixel_shape(reader, sum(span) / 2)
     if middle_shape != shape:
-        write(partial(_encoded, iter(reader), piece, middle_shape, clip, settings))
+        write(partial(_encoded_packets, iter(reader), piece, middle_shape, clip, settings))
     return _facts_at(clip.path)
 
 
@@ -152,7 +154,7 @@ def _is_as_shown(frame: av.VideoFrame) -> bool:
     return is_ordinary and not frame.interlaced_frame and not any(orientation(frame))
 
 
-def _copied(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) -> Iterator[av.Packet]:
+def _copied_packets(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) -> Iterator[av.Packet]:
     """Add a picture track to `out`, and return the span's own H.264 packets for it.
 
     The span must start exactly on an IDR frame. This, or the iterator later on, may raise `_CannotCopyError`.
@@ -161,9 +163,10 @@ def _copied(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) ->
     attempts = reader.tracks()
     track, _ = next(attempts)
     header = track.stream.codec_context.extradata or b""
-    if track.is_bare or track.is_avi or track.jumps or track.crop or len(header) < 5:
+    lacks_true_times = track.is_bare or track.is_avi or bool(track.jumps)
+    if lacks_true_times or track.crop or len(header) < _LEAST_HEADER_BYTES:
         raise _CannotCopyError
-    track.first_time = start
+    track.decode_from = start
     packets = track.packets_from_keyframe()
     first = next(packets, None)
     if not first or first.pts is None or track.seconds(first.pts) != start or not _is_idr(first, header):
@@ -174,7 +177,7 @@ def _copied(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) ->
 
     def copied(origin: int) -> Iterator[av.Packet]:
         """Yield the span's packets for the new track, with times that count from `origin`."""
-        for packet in _retimed(_up_to(chain([first], packets), track, start, end), track, origin):
+        for packet in _retimed(_packets_before(chain([first], packets), track, start, end), track, origin):
             if packet.is_keyframe and _changes_parameters(packet, header):
                 raise _CannotCopyError
             packet.stream = stream
@@ -185,9 +188,10 @@ def _copied(reader: PieceReader, pixel_shape: Fraction, out: OutputContainer) ->
 
 
 def _retimed(packets: Iterable[av.Packet], track: Track, origin: int) -> Iterator[av.Packet]:
-    """Yield packets with display times that count from `origin`, and with new decoding times.
+    """Yield packets with display times (pts) that count from the timestamp `origin`, and new decoding times (dts).
 
-    Matroska has no decoding times. They are the display times in order, late by the depth of reordering.
+    Matroska stores no decoding times, so they are made up: the display times are sorted, and handed out as many packets
+    late as the codec reorders frames. Raises `_CannotCopyError` if the result does not rise.
     """
     depth = track.stream.codec_context.reorder_depth
     unused_times = [step * track.usual_step for step in range(-depth, 0)]  # a heap
@@ -204,21 +208,21 @@ def _retimed(packets: Iterable[av.Packet], track: Track, origin: int) -> Iterato
         yield packet
 
 
-def _up_to(packets: Iterable[av.Packet], track: Track, start: float, end: float) -> Iterator[av.Packet]:
+def _packets_before(packets: Iterable[av.Packet], track: Track, start: float, end: float) -> Iterator[av.Packet]:
     """Yield the packets that are shown before `end`. Raise `_CannotCopyError` if they may not decode by themselves.
 
     That is so if one is flawed, is shown before `start`, or comes after a packet that is shown past `end`.
     """
-    past_end = 0
+    packets_past_end = 0
     for packet in packets:
         if packet.pts is None or packet.is_corrupt or packet.is_discard or packet.has_sidedata("new_extradata"):
             raise _CannotCopyError
         time = track.seconds(packet.pts)
         if time >= end:
-            past_end += 1
-            if past_end > _MOST_REORDERED:
+            packets_past_end += 1
+            if packets_past_end > _MOST_REORDERED:
                 return
-        elif past_end or time < start:
+        elif packets_past_end or time < start:
             raise _CannotCopyError
         else:
             yield packet
@@ -251,7 +255,7 @@ def _is_idr(packet: av.Packet, header: bytes) -> bool:
     if _has_start_codes(header):
         return any(_unit_type(unit[0]) == _IDR for unit in _units_after_start_codes(packet))
     data = bytes(packet)
-    length_bytes = header[4] % 4 + 1  # before each unit
+    length_bytes = header[4] % 4 + 1  # each unit follows its length, whose size is in the header's fifth byte
     position = 0
     while position + length_bytes < len(data):
         if _unit_type(data[position + length_bytes]) == _IDR:
@@ -260,7 +264,7 @@ def _is_idr(packet: av.Packet, header: bytes) -> bool:
     return False
 
 
-def _encoded(
+def _encoded_packets(
     frames: Iterator[Timed], piece: Piece, pixel_shape: Fraction, clip: Clip, settings: Clips, out: OutputContainer
 ) -> Iterator[av.Packet]:
     """Add a picture track to `out`, and return the packets that x264 makes of the frames."""
@@ -278,13 +282,14 @@ class _PictureEncoder:
     """Encodes frames upright, at their own times, and all at the size and in the colours of the first."""
 
     def __init__(self, stream: av.VideoStream, first: Timed, pixel_shape: Fraction, end: float) -> None:
+        """Set the stream up from the first frame. `end` is the clip's, in the source's seconds."""
         frame = first.frame
         is_turned = orientation(frame)[0]
         self._stream = stream
         self._start = first.time
         self._end = end
         self._size = (frame.height, frame.width) if is_turned else (frame.width, frame.height)
-        self._needs_rgb = not frame.format.name.startswith("yuv") or has_alpha(frame) or frame.color_trc in HDR
+        self._goes_through_rgb = not frame.format.name.startswith("yuv") or has_alpha(frame) or frame.color_trc in HDR
         self._ends: dict[int, int] = {}  # when each frame in the encoder ends, by its timestamp
         settle_matrix(frame)
 
@@ -294,16 +299,17 @@ class _PictureEncoder:
         is_odd = any(side % 2 for side in self._size)
         context.pix_fmt = "yuv444p" if is_odd else "yuv420p"  # the only way to keep an odd size
         context.sample_aspect_ratio = 1 / pixel_shape if is_turned else pixel_shape
-        context.colorspace = BT709 if self._needs_rgb else frame.colorspace
-        context.color_primaries = BT709 if self._needs_rgb else frame.color_primaries
-        context.color_trc = BT709 if self._needs_rgb else frame.color_trc
+        context.colorspace = BT709 if self._goes_through_rgb else frame.colorspace
+        context.color_primaries = BT709 if self._goes_through_rgb else frame.color_primaries
+        context.color_trc = BT709 if self._goes_through_rgb else frame.color_trc
         context.color_range = ColorRange.MPEG
 
     def packets(self, frames: Iterable[Timed]) -> Iterator[av.Packet]:
         """Convert the frames to the track's size and format, and yield their packets."""
         scaler = VideoReformatter()
         pixel_format = self._stream.codec_context.pix_fmt
-        matrix = Colorspace.ITU709 if self._needs_rgb else None
+        # RGB goes back to YUV by BT.709's matrix. A frame that is YUV already keeps its own.
+        matrix = Colorspace.ITU709 if self._goes_through_rgb else None
         for frame in _upright(self._stamped(frames)):
             converted = scaler.reformat(
                 frame, *self._size, pixel_format, dst_colorspace=matrix, dst_color_range="MPEG", threads=1
@@ -317,7 +323,7 @@ class _PictureEncoder:
         renderer = Renderer()
         previous_pts = None
         for frame, time, duration in frames:
-            if self._needs_rgb:
+            if self._goes_through_rgb:
                 frame = av.VideoFrame.from_ndarray(renderer.render(frame, *self._size), "rgb24")
             pts = round((time - self._start) / _TICK)
             frame.pts = pts
@@ -337,12 +343,12 @@ class _PictureEncoder:
 
 
 def _upright(frames: Iterable[av.VideoFrame]) -> Iterator[av.VideoFrame]:
-    """Yield the frames deinterlaced, turned and mirrored. Each run of frames of one kind gets a filter graph."""
+    """Yield the frames deinterlaced, turned and mirrored. A change of format starts a new filter graph."""
 
-    def kind(frame: av.VideoFrame) -> tuple:
+    def format_and_filters(frame: av.VideoFrame) -> tuple:
         return frame.width, frame.height, frame.format.name, _upright_filters(frame)
 
-    for (*_, filters), run in groupby(frames, kind):
+    for (*_, filters), run in groupby(frames, format_and_filters):
         if not filters:
             yield from run
             continue

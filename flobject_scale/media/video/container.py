@@ -38,7 +38,9 @@ def open_video(
     """Open a video, and yield its container and its picture track. Other tracks are not read unless asked for."""
     with _open(file, buffer_bytes) as container:
         stream = _picture_track(container)
-        if not all(frame_shape(stream)):  # a decoder that refuses a size also erases it, so look with none at work
+        if not all(frame_shape(stream)):
+            # A decoder that refuses an oversized picture reports its size as 0. Opening the file with no decoders
+            # shows the true size, so that `_picture_track` raises the right error.
             with position_kept(file), _open(file, buffer_bytes, codec_whitelist="none") as undecoded:
                 _picture_track(undecoded)
         for other in container.streams:
@@ -74,9 +76,10 @@ def frame_shape(stream: av.VideoStream) -> tuple[int, int]:
 
 
 def decoder_of(stream: av.VideoStream) -> av.VideoCodecContext:
-    """Return a track's decoder. WebM keeps alpha beside the packets, where only libvpx looks."""
+    """Return a track's decoder: FFmpeg's default, or libvpx for a transparent WebM, as only that reads its alpha."""
     name = {"vp8": "libvpx", "vp9": "libvpx-vp9"}.get(stream.codec_context.name)
-    if not name or "1" not in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE")):
+    has_alpha = "1" in (stream.metadata.get("alpha_mode"), stream.metadata.get("ALPHA_MODE"))
+    if not (name and has_alpha):
         return stream.codec_context
     decoder = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
     decoder.thread_count = 1
@@ -124,8 +127,8 @@ def _dump_of(stream: av.VideoStream) -> str:
 
 def frame_bytes(stream: av.VideoStream) -> int:
     """Return the size of one decoded frame, or zero where the header does not tell."""
-    pixels = stream.codec_context.format
-    return math.prod(frame_shape(stream)) * pixels.padded_bits_per_pixel // 8 if pixels else 0
+    pixel_format = stream.codec_context.format
+    return math.prod(frame_shape(stream)) * pixel_format.padded_bits_per_pixel // 8 if pixel_format else 0
 
 
 def _picture_track(container: av.container.InputContainer) -> av.VideoStream:

@@ -18,7 +18,7 @@ _BT709 = 1
 _BT601 = 6
 _BT2020 = 9
 _RED_AND_BLUE = {1: (0.2126, 0.0722), 5: (0.299, 0.114), 6: (0.299, 0.114)}  # their shares in luma, by matrix
-_SCALED = {1: 1, 4: 4, 5: 5, 6: 6, 7: 7, 9: 9, 10: 9, 14: 9}  # the nearest that FFmpeg's scaler takes
+_NEAREST_SUPPORTED_MATRIX = {1: 1, 4: 4, 5: 5, 6: 6, 7: 7, 9: 9, 10: 9, 14: 9}  # the nearest that FFmpeg's scaler takes
 _LEAST_HD_WIDTH = 1280
 _LEAST_HD_HEIGHT = 577
 
@@ -57,10 +57,10 @@ class Renderer:
     def _from_planes(self, frame: av.VideoFrame, width: int, height: int, is_grey: bool) -> np.ndarray:
         """The fast way, for an ordinary frame: shrink the YUV planes, and only then convert them to RGB or grey."""
         is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
-        matrix = _to_rgb(*_RED_AND_BLUE[frame.colorspace], is_full_range)
+        matrix = _yuv_to_rgb_matrix(*_RED_AND_BLUE[frame.colorspace], is_full_range)
         luma, *chroma = (self._shrunk(frame, plane, width, height) for plane in range(1 if is_grey else 3))
         if is_grey:
-            gain = matrix[0, 0]
+            gain = matrix[0, 0]  # limited range has black at 16 and white at 235, and is stretched to 0 to 255
             return cv2.addWeighted(luma, gain, luma, 0, 0 if is_full_range else -16 * gain)
         return cv2.transform(cv2.merge([luma, *chroma]), matrix)
 
@@ -84,11 +84,14 @@ class Renderer:
 
 
 def settle_matrix(frame: av.VideoFrame) -> None:
-    """Tag a YUV frame with a matrix that the scaler takes. If its own is missing or odd, guess as players do."""
+    """Retag a YUV frame in place with a colour matrix that FFmpeg's scaler supports.
+
+    If its own is missing or unknown, guess as players do: BT.2020 for HDR, BT.709 for HD, and otherwise BT.601.
+    """
     if frame.format.is_rgb or frame.format.has_palette:
         return
-    if frame.colorspace in _SCALED:
-        frame.colorspace = _SCALED[frame.colorspace]
+    if frame.colorspace in _NEAREST_SUPPORTED_MATRIX:
+        frame.colorspace = _NEAREST_SUPPORTED_MATRIX[frame.colorspace]
     elif frame.color_trc in HDR:
         frame.colorspace = _BT2020
     elif frame.width >= _LEAST_HD_WIDTH or frame.height >= _LEAST_HD_HEIGHT:
@@ -106,8 +109,8 @@ def _on_white(picture: np.ndarray) -> np.ndarray:
     """Composite an RGBA picture over white, and return RGB."""
     colours = picture[..., :3]
     alpha = picture[..., 3:]
-    # Screen recorders leave the fourth byte at zero, and mean nothing by it.
-    if not 0 < alpha.mean() < 255:
+    # An alpha of 0 everywhere counts as opaque too, since screen recorders leave that byte unused.
+    if alpha.mean() in (0, 255):
         return colours.copy()
     return 255 - ((255 - colours) * (alpha / 255) + 0.5).astype(np.uint8)
 
@@ -119,11 +122,12 @@ def _is_ordinary(frame: av.VideoFrame) -> bool:
 
 
 @cache
-def _to_rgb(red: float, blue: float, is_full_range: bool) -> np.ndarray:
+def _yuv_to_rgb_matrix(red: float, blue: float, is_full_range: bool) -> np.ndarray:
     """Return the 3 x 4 affine map from Y, Cb and Cr to RGB. `red` and `blue` are their shares in luma."""
     to_green = np.array([blue * (1 - blue), red * (1 - red)]) * -2 / (1 - red - blue)
     matrix = np.array([[1, 0, 2 * (1 - red)], [1, *to_green], [1, 2 * (1 - blue), 0]])
-    matrix *= 1 if is_full_range else 255 / np.array([219, 224, 224])
+    matrix *= 1 if is_full_range else 255 / np.array([219, 224, 224])  # limited range has so many steps of Y, Cb, Cr
+    # The last column subtracts the level of black from Y, and that of no colour from Cb and Cr.
     return np.column_stack([matrix, -matrix @ (0 if is_full_range else 16, 128, 128)])
 
 

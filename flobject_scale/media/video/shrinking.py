@@ -10,7 +10,7 @@ from av.video.plane import VideoPlane
 
 from flobject_scale.jit import kernel
 
-_WHOLE = 256  # the sum of a row's weights, so that sums fit 16 bits
+_WEIGHT_SUM = 256  # the sum of a row's weights, so that sums fit 16 bits
 
 
 def values_of(plane: VideoPlane, dtype: type = np.uint8) -> np.ndarray:
@@ -24,33 +24,36 @@ def shrunk(frame: av.VideoFrame, number: int, width: int, height: int) -> np.nda
     Only whole rows can be mixed quickly, so the plane is shrunk vertically, transposed, and shrunk again.
     """
     plane = frame.planes[number]
-    lower = _mixed_rows(values_of(plane), plane.width, *_weights(plane.height, height))
-    return cv2.transpose(_mixed_rows(cv2.transpose(lower), height, *_weights(plane.width, width)))
+    lower = _mixed_rows(values_of(plane), plane.width, *_area_filter(plane.height, height))
+    return cv2.transpose(_mixed_rows(cv2.transpose(lower), height, *_area_filter(plane.width, width)))
 
 
 @lru_cache(maxsize=16)
-def _weights(given: int, wanted: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the filter that averages `given` rows into `wanted` rows.
+def _area_filter(old_rows: int, new_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the filter that shrinks `old_rows` rows to `new_rows` by area averaging, as two arrays.
 
-    For each new row, it has the first old row that this covers, and the (wanted, taps) weights of the old rows from
-    there on. A new row's weights add up to `_WHOLE`.
+    The first has, for each new row, the number of the first old row that it covers. The second is (new_rows, taps): the
+    integer weights of the old rows from there on, which add up to `_WEIGHT_SUM` for each new row.
     """
-    starts = np.arange(wanted) * given / wanted  # of the new rows, in old rows
+    starts = np.arange(new_rows) * old_rows / new_rows  # of the new rows, in old rows
     firsts = starts.astype(np.intp)
-    taps = math.ceil(given / wanted) + 1
+    taps = math.ceil(old_rows / new_rows) + 1
     # The share of each new row that lies above each border between old rows.
-    covered = (firsts[:, None] + np.arange(taps + 1) - starts[:, None]) * wanted / given
-    return firsts, np.diff(np.rint(_WHOLE * covered.clip(0, 1))).astype(np.uint16)
+    covered = (firsts[:, None] + np.arange(taps + 1) - starts[:, None]) * new_rows / old_rows
+    return firsts, np.diff(np.rint(_WEIGHT_SUM * covered.clip(0, 1))).astype(np.uint16)
 
 
 @kernel
 def _mixed_rows(plane: np.ndarray, width: int, firsts: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Apply the filter from `_weights` to a plane: each new row is a weighted mean of a few old ones."""
+    """Shrink a plane vertically, to (len(firsts), width) uint8.
+
+    New row `r` is the mean of the old rows from `firsts[r]` on, weighted by `weights[r]`.
+    """
     mixed = np.empty((len(firsts), width), np.uint8)
     sums = np.empty(width, np.uint16)
     for row in range(len(firsts)):
         for x in range(width):
-            sums[x] = _WHOLE // 2  # so that the division rounds
+            sums[x] = _WEIGHT_SUM // 2  # so that the division rounds
         for tap in range(weights.shape[1]):
             weight = weights[row, tap]
             if weight:
@@ -58,5 +61,5 @@ def _mixed_rows(plane: np.ndarray, width: int, firsts: np.ndarray, weights: np.n
                 for x in range(width):
                     sums[x] += weight * line[x]
         for x in range(width):
-            mixed[row, x] = sums[x] // _WHOLE
+            mixed[row, x] = sums[x] // _WEIGHT_SUM
     return mixed

@@ -21,11 +21,11 @@ from flobject_scale.media.video.track import Track
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 _BITS_A_CHANNEL = 80_000
-_WARM_UP = 0.3  # seconds that are decoded first, since each packet builds on the last
-_LONGEST_PACKET = 1  # seconds
-_MOST_APART = 5  # seconds by which sound may lie after its picture in a file
-_MOST_WAITING = 30  # seconds that one channel waits for another of its track, before that one counts as silent
-_DRIFT = 0.015  # seconds by which a frame's time may be off before silence is added or sound dropped
+_WARM_UP_SECONDS = 0.3  # that are decoded first, since each packet builds on the last
+_MOST_PACKET_SECONDS = 1
+_MOST_SECONDS_APART = 5  # seconds by which sound may lie after its picture in a file
+_MOST_WAITING_SECONDS = 30  # that one channel waits for another of its track, before that one counts as silent
+_MOST_DRIFT_SECONDS = 0.015  # by which a frame's time may be off before silence is added or sound dropped
 
 
 class _TrackWithSound(Track):
@@ -40,7 +40,7 @@ class _TrackWithSound(Track):
             self.demuxed_streams.append(sound)
 
     def _demuxed(self) -> Iterator[av.Packet]:
-        """Yield the picture's packets, and put the others in `sound_queue`."""
+        """Yield the picture's packets. Queue those of sound, each with the seconds to add to get a player's time."""
         for packet in super()._demuxed():
             if packet.stream is self.stream:
                 yield packet
@@ -61,38 +61,39 @@ def sound_packets(reader: PieceReader, out: OutputContainer) -> Iterator[av.Pack
         track = cast(_TrackWithSound, attempt)
         if not track.sounds:
             break
-        pictures = track.packets()
-        first = next((packet.pts for packet in pictures if packet.pts is not None), None)
-        if has_sought and (first is None or track.seconds(first) > start - _WARM_UP):
-            continue  # the seek overshot
-        encoders = [_Encoder(wanted, out, start, end) for wanted in sound_tracks(track.sounds)]
+        picture_packets = track.packets()
+        first_pts = next((packet.pts for packet in picture_packets if packet.pts is not None), None)
+        if has_sought and (first_pts is None or track.seconds(first_pts) > start - _WARM_UP_SECONDS):
+            continue  # the seek landed too late, and the next attempt starts further back
+        encoders = [_Encoder(sound_track, out, start, end) for sound_track in sound_tracks(track.sounds)]
         encoders[0].stream.disposition = Disposition.default
-        return _encoded(_decoded(track, pictures, start, end, reader), encoders, attempts)
+        return _encoded(_decoded(track, picture_packets, start, end, reader), encoders, attempts)
     return iter(())
 
 
 def _decoded(
-    track: _TrackWithSound, pictures: Iterator[av.Packet], start: float, end: float, reader: PieceReader
+    track: _TrackWithSound, picture_packets: Iterator[av.Packet], start: float, end: float, reader: PieceReader
 ) -> Iterator[tuple[int, av.AudioFrame, float | None]]:
     """Yield the span's frames of all sound streams in the order of the file, each with its stream's index and time.
 
-    Reading `pictures` is what fills the track's queue of sound. It stops once all streams are past `end`.
+    Reading `picture_packets` is what fills the track's queue of sound. It stops once all streams are past `end`.
     """
-    unfinished = {sound.index for sound in track.sounds}
-    for picture in chain(pictures, [None]):
+    streams_before_end = {sound.index for sound in track.sounds}
+    for picture in chain(picture_packets, [None]):
         reader.on_frame()
         while track.sound_queue:
             packet, shift = track.sound_queue.popleft()
             index = packet.stream.index
             time = None if packet.pts is None else float(packet.pts * (packet.time_base or 0)) + shift
-            if time is not None and end <= time < end + _MOST_APART:
-                unfinished.discard(index)
-            is_wanted = time is None or start - _WARM_UP - _LONGEST_PACKET <= time < end
-            if is_wanted and index in unfinished:
+            # A time far beyond the end may be false, and so does not end its stream.
+            if time is not None and end <= time < end + _MOST_SECONDS_APART:
+                streams_before_end.discard(index)
+            is_wanted = time is None or start - _WARM_UP_SECONDS - _MOST_PACKET_SECONDS <= time < end
+            if is_wanted and index in streams_before_end:
                 for frame in _frames_of(packet, track):
                     yield index, frame, None if frame.time is None else frame.time + shift
-        is_past = picture and picture.pts is not None and track.seconds(picture.pts) > end + _MOST_APART
-        if is_past or not unfinished:
+        is_past = picture and picture.pts is not None and track.seconds(picture.pts) > end + _MOST_SECONDS_APART
+        if is_past or not streams_before_end:
             return
 
 
@@ -108,7 +109,10 @@ def _frames_of(packet: av.Packet, track: Track) -> list[av.AudioFrame]:
 def _encoded(
     frames: Iterator[tuple[int, av.AudioFrame, float | None]], encoders: list["_Encoder"], attempts: Generator
 ) -> Iterator[av.Packet]:
-    """Offer each frame to every encoder, and yield their packets. `attempts` keeps the video open until the end."""
+    """Offer each (stream index, frame, time) to every encoder, and yield their packets.
+
+    `attempts` is the suspended generator that holds the video open. It is closed after the last packet.
+    """
     for index, frame, time in frames:
         for encoder in encoders:
             yield from encoder.add(index, frame, time)
@@ -130,18 +134,21 @@ class _Samples:
         self.end = 0  # the position up to which the samples are known
 
     def add(self, frame: av.AudioFrame, time: float | None) -> None:
-        """Resample a frame and queue it right after the last, unless its time is clearly another."""
+        """Resample a frame, and queue its samples directly after those of the last frame.
+
+        If its `time`, in seconds, is clearly elsewhere, they go there instead. Frames are dropped until one has a time.
+        """
         if time is not None:
             position = round((time - self._start) * self._rate)
-            if self._position is None or abs(position - self._position) > _DRIFT * self._rate:
+            if self._position is None or abs(position - self._position) > _MOST_DRIFT_SECONDS * self._rate:
                 self._position = position
         if self._position is None:
             return
-        kind = frame.format.name, frame.layout.name, frame.rate
-        if kind not in self._resamplers:
-            self._resamplers[kind] = av.AudioResampler("flt", self._layout, self._rate)
+        input_format = frame.format.name, frame.layout.name, frame.rate
+        if input_format not in self._resamplers:
+            self._resamplers[input_format] = av.AudioResampler("flt", self._layout, self._rate)
         frame.pts = None
-        for converted in self._resamplers[kind].resample(frame):
+        for converted in self._resamplers[input_format].resample(frame):
             self._blocks.append((self._position, converted.to_ndarray().reshape(converted.samples, -1)))
             self._position += converted.samples
             self.end = max(self.end, self._position)
@@ -170,30 +177,31 @@ class _Encoder:
         self.stream.bit_rate = _BITS_A_CHANNEL * len(track.channels)
         if first.language:
             self.stream.metadata["language"] = first.language
-        self._sources = {stream.index: _Samples(stream, rate, start) for stream in track.streams}
+        self._samples_by_stream = {stream.index: _Samples(stream, rate, start) for stream in track.streams}
         self._channels = track.channels
-        self._total = round((end - start) * rate)
+        self._total_samples = round((end - start) * rate)
         self._position = 0
 
     def add(self, index: int, frame: av.AudioFrame, time: float | None) -> Iterator[av.Packet]:
         """Take in a frame if it is from one of the track's streams, and yield the packets that are then complete."""
-        if index in self._sources:
-            self._sources[index].add(frame, time)
-            ends = [source.end for source in self._sources.values()]
-            given_up_until = max(ends) - _MOST_WAITING * self.stream.rate  # on a stream that lags so far
-            yield from self._encode_up_to(max(min(ends), given_up_until))
+        if index in self._samples_by_stream:
+            self._samples_by_stream[index].add(frame, time)
+            ends = [queue.end for queue in self._samples_by_stream.values()]
+            # Encode as far as all of the streams have got. One that lags too far counts as silent meanwhile.
+            least_end = max(ends) - _MOST_WAITING_SECONDS * self.stream.rate
+            yield from self._encode_up_to(max(min(ends), least_end))
 
     def finish(self) -> Iterator[av.Packet]:
         """Pad the track with silence to the end of the span, and yield the remaining packets."""
-        yield from self._encode_up_to(self._total)
+        yield from self._encode_up_to(self._total_samples)
         yield from self.stream.encode(None)
 
     def _encode_up_to(self, end: int) -> Iterator[av.Packet]:
-        """Encode the samples up to that position, a second at a time, and yield their packets."""
+        """Encode the span's samples up to number `end`, a second at a time, and yield their packets."""
         rate = self.stream.rate
-        while self._position < min(end, self._total):
-            stop = min(end, self._total, self._position + rate)
-            samples = np.hstack([source.take(self._position, stop) for source in self._sources.values()])
+        while self._position < min(end, self._total_samples):
+            stop = min(end, self._total_samples, self._position + rate)
+            samples = np.hstack([queue.take(self._position, stop) for queue in self._samples_by_stream.values()])
             planes = np.ascontiguousarray(samples.T[self._channels.start : self._channels.stop])
             frame = av.AudioFrame.from_ndarray(planes, "fltp", self.stream.layout.name)
             frame.rate = rate

@@ -17,6 +17,7 @@ _EXCERPT_LONG_SIDE = 640
 _EXCERPT_RATE = 25
 _PROXY_SHORT_SIDE = 112
 _PROXY_MIN_STEP = 1 / 31  # seconds between its frames
+_ROUNDING_SECONDS = 0.01  # by which a container may have rounded a frame's time
 
 
 def first_frame(reader: PieceReader) -> np.ndarray:
@@ -50,10 +51,10 @@ def _at_constant_rate(reader: PieceReader) -> Iterator[np.ndarray]:
             scale = min(_EXCERPT_LONG_SIDE / max(shape), 1)
             size = [max(round(side * scale), 2) for side in shape]
         shown_until = min(timed.time + timed.duration, end)
-        due = max(round((shown_until - start) * _EXCERPT_RATE), 1)
-        if due > yielded:
-            yield from [renderer.render(timed.frame, *size)] * (due - yielded)
-            yielded = due
+        pictures_needed = max(round((shown_until - start) * _EXCERPT_RATE), 1)
+        if pictures_needed > yielded:
+            yield from [renderer.render(timed.frame, *size)] * (pictures_needed - yielded)
+            yielded = pictures_needed
     if not yielded:
         raise BadInputError("it has no frame at that time")
 
@@ -66,15 +67,15 @@ def proxy(reader: PieceReader, keys_every: float, key_size: int) -> Proxy:
     renderer = Renderer()
     times: list[float] = []
     lumas: list[np.ndarray] = []
-    keys: dict[int, np.ndarray] = {}
+    colour_pictures: dict[int, np.ndarray] = {}
     next_key_time = -math.inf
     for frame, time, _ in reader:
         if times and time < times[-1] + _PROXY_MIN_STEP:
             continue
         shape = display_shape(frame, reader.pixel_shape)
         if time >= next_key_time and math.isfinite(keys_every):
-            keys[len(times)] = renderer.render(frame, *working_shape(*shape, key_size))
-            next_key_time = time + keys_every - 0.01
+            colour_pictures[len(times)] = renderer.render(frame, *working_shape(*shape, key_size))
+            next_key_time = time + keys_every - _ROUNDING_SECONDS
         times.append(time)
         lumas.append(renderer.luma(frame, *working_shape(*shape, _PROXY_SHORT_SIDE)))
-    return Proxy(np.array(times), lumas, keys, min(reader.end, reader.bounds[1]))
+    return Proxy(np.array(times), lumas, colour_pictures, min(reader.end, reader.bounds[1]))

@@ -17,9 +17,10 @@ _TMCD_DESCRIPTION = struct.Struct(">12x4s16xII")  # the first entry's format, ti
 
 
 def first_timecode(track: Track, file: IO[bytes]) -> str | None:
-    """Return the label of the first frame, counted at the picture's rate, if the file has one.
+    """Return the first frame's timecode label, such as 01:00:00:12, or None if the file has none.
 
-    A QuickTime timecode track has a rate of its own. Cameras often count 25 or 30 beside 50 or 60 pictures.
+    An MP4's timecode track has a rate of its own: cameras often count 25 or 30 frames a second beside 50 or 60
+    pictures. The label is then converted to the picture's rate.
     """
     label = next(filter(LABEL.fullmatch, _tags_named(track, "timecode")), None)
     if label is None or track.declared_rate is None or not track.is_mp4:

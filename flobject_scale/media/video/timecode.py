@@ -32,7 +32,8 @@ class Timecode(NamedTuple):
             return cls(rate, first_time=first_time)
         hours, minutes, seconds, frames = map(int, fields.group(1, 2, 3, 5))
         separator = fields[4]
-        timecode = cls(rate, drops=separator != ":" and round(rate) % 30 == 0, first_time=first_time)
+        is_drop_frame = separator != ":" and round(rate) % 30 == 0  # as in 01:00:00;00 at 29.97 or 59.94
+        timecode = cls(rate, drops=is_drop_frame, first_time=first_time)
         return timecode._replace(origin=timecode._count_of(3600 * hours + 60 * minutes + seconds, frames))
 
     @property
@@ -76,11 +77,16 @@ class Timecode(NamedTuple):
         return self.base // 15 if self.drops else 0
 
     def _seconds_and_frames(self, count: int) -> tuple[int, int]:
-        """Return a count's label as seconds since midnight, and frames. It is the inverse of `_count_of`."""
+        """Convert a count of frames since midnight to its label's seconds since midnight, and frames.
+
+        Drop-frame timecode skips a few labels at the start of nine minutes in every ten. Those are added back first.
+        """
         dropped = self._dropped_a_minute
         if dropped:
-            ten_minutes, rest = divmod(count, 600 * self.base - 9 * dropped)
-            further_minutes = max(rest - dropped, 0) // (60 * self.base - dropped)
+            frames_in_ten_minutes = 600 * self.base - 9 * dropped
+            frames_in_short_minute = 60 * self.base - dropped
+            ten_minutes, rest = divmod(count, frames_in_ten_minutes)
+            further_minutes = max(rest - dropped, 0) // frames_in_short_minute
             count += dropped * (9 * ten_minutes + further_minutes)
         return divmod(count, self.base)
 

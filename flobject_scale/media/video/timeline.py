@@ -35,8 +35,13 @@ class _Scan(NamedTuple):
 
 
 def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list[Piece]:
-    """Return a video's pieces, found without decoding. The end is measured, as declared durations can be anything."""
-    if pieces := animation.survey_animation(file, on_frame):
+    """Return a video's pieces, found by reading its packets without decoding them.
+
+    The end is measured, as declared durations can be anything. If the clock turns out to step back, the whole file is
+    read twice more: to list the clock's jumps, and then to scan it with those mended.
+    """
+    pieces = animation.survey_animation(file, on_frame)
+    if pieces:
         return pieces
     is_fragmented = any(box.kind == b"moof" for box in mp4_boxes(file))
     scan = _Scan({}, None)
@@ -47,10 +52,10 @@ def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list
             may_jump = is_fragmented or format_name.startswith(("flv", "matroska"))
             track = Track(container, stream)
             header = _header_of(track, file)
-            # A stream is read whole. Of any other file, only the tail is, if its index leads there.
+            # A format with no index, such as MPEG-TS, is read whole. Of others, the tail is enough, if a seek finds it.
             if track.is_stream or _seek_last_keyframe(track, may_jump):
                 scan = _scan(track, may_jump)
-        if scan.last_time is None:  # as in a file that was cut short
+        if scan.last_time is None:  # the tail had no packets, as in a truncated file, so read from the start
             with open_video(file) as (container, stream):
                 scan = _scan(Track(container, stream), may_jump)
     except _StepBackError:
@@ -65,12 +70,16 @@ def survey(file: IO[bytes], on_frame: Callable[[], None] = lambda: None) -> list
 
 
 def _divided(whole: Piece, entries: dict[int, Entry], cut_short: bool) -> list[Piece]:
-    """Divide a whole video into its pieces. `entries` are by piece number, and `cut_short` goes to the last piece."""
+    """Divide a whole video into its pieces, of which only the last can be `cut_short`.
+
+    `entries` says where to start reading each piece, by its number. A piece that has none, as in a long pause of the
+    recording, takes that of the piece before.
+    """
     total = int(max(whole.last_time, 0) // PIECE_SECONDS) + 1
     pieces = []
     entry = None
     for number in range(total):
-        entry = entries.get(number, entry)  # a pause can be longer than a piece
+        entry = entries.get(number, entry)
         is_last = number == total - 1
         pieces.append(whole._replace(number=number, total=total, entry=entry, cut_short=cut_short and is_last))
     return pieces
@@ -96,15 +105,16 @@ def _seek_last_keyframe(track: Track, may_jump: bool) -> bool:
 
     Where the clock may jump, that is the last key frame in the file's own index, and only if the index is in order.
     """
-    target = track.origin + round(MAX_HOURS * 3600 / track.tick)
+    target = track.origin + round(MAX_HOURS * 3600 / track.tick)  # beyond the end of any video
     try:
         if may_jump:
             track.container.seek(track.origin, stream=track.stream)  # Matroska loads its index at the first seek
-            keys = [(entry.pos, entry.timestamp) for entry in track.stream.index_entries if entry.is_keyframe]
-            if not keys or any(later < earlier for (_, earlier), (_, later) in pairwise(sorted(keys))):
+            keyframes = [(entry.pos, entry.timestamp) for entry in track.stream.index_entries if entry.is_keyframe]
+            steps_back = any(later < earlier for (_, earlier), (_, later) in pairwise(sorted(keyframes)))
+            if not keyframes or steps_back:
                 return False
-            last_position, last_timestamp = keys[-1]
-            if last_position < _PROBED_BYTES:
+            last_position, last_timestamp = keyframes[-1]
+            if last_position < _PROBED_BYTES:  # FFmpeg may have made this index itself, ignoring any jumps
                 return False
             if not track.is_mp4:
                 target = last_timestamp
@@ -116,22 +126,28 @@ def _seek_last_keyframe(track: Track, may_jump: bool) -> bool:
 
 
 def _scan(track: Track, may_jump: bool) -> _Scan:
-    """Read a track's remaining packets, without decoding them. With `may_jump`, raise if the clock steps back."""
+    """Read a track's remaining packets without decoding them, and find its last frame's time.
+
+    If the file has no usable index, also note the key frame at which each piece can be entered. With `may_jump`, raise
+    `_StepBackError` if the clock steps back.
+    """
     entries: dict[int, Entry] = {}
     last_time = None
     clock = Clock()
     needs_entries = track.is_stream or bool(track.jumps)
     for packet in track.packets():
         stamp = packet.dts if packet.pts is None else packet.pts
-        ticks = track.offset if track.is_bare else stamp
+        ticks = track.offset if track.is_bare else stamp  # a bare stream has no timestamps, so its packets are counted
         if may_jump and ticks is not None:
             if clock.steps_back(track.seconds(ticks), packet.is_keyframe):
                 raise _StepBackError
             clock.advance(track.seconds(ticks))
-        time = (last_time or 0.0) if ticks is None or track.is_hidden(packet) else track.seconds(ticks)
+        time = last_time or 0.0  # a packet that has no time, or is not shown, does not move the end
+        if ticks is not None and not track.is_hidden(packet):
+            time = track.seconds(ticks)
         last_time = max(time, last_time or 0.0)
         if needs_entries and packet.is_keyframe and ticks is not None and packet.pos is not None:
-            # Each piece ends up with the last key frame before its margin and lead-in.
+            # Later key frames overwrite earlier ones, so each piece gets the last before its margin and lead-in.
             next_piece = int((time + MARGIN_SECONDS + _LEAD_INS[0]) // PIECE_SECONDS) + 1
             entries[next_piece] = Entry(packet.pos, track.offset)
     if last_time and last_time > MAX_HOURS * 3600:
@@ -158,7 +174,7 @@ class PieceReader:
     file: IO[bytes]
     piece: Piece
     on_frame: Callable[[], None] = lambda: None  # called for each frame, as a sign of life
-    seek: bool = True  # False decodes from the start of the file
+    may_seek: bool = True  # False decodes from the start of the file
     span: tuple[float, float] | None = None  # seconds to read in place of the piece's own. They start in it
     track_of: Callable[..., Track] = Track  # takes the container, the stream and the jumps
     buffer_bytes: int = BUFFER_BYTES
@@ -182,42 +198,51 @@ class PieceReader:
         start = self.bounds[0] - self.margin
         for track, has_sought in self.tracks():
             frames = track.frames(from_keyframe=has_sought)
-            first = list(islice(frames, 1))
-            if not has_sought or (first and first[0].time <= start):
+            first = list(islice(frames, 1))  # empty if there is no frame
+            starts_early_enough = bool(first) and first[0].time <= start
+            if starts_early_enough or not has_sought:
                 yield from self._within(chain(first, frames), track)
                 return
 
     def tracks(self) -> Generator[tuple[Track, bool], None, None]:
-        """Yield attempts at entering the video before the span: a newly opened track, and whether it took a seek.
+        """Yield attempts at reaching the span: a newly opened track, and whether it skips the start of the file.
 
-        Each starts further back, and the last at the start of the file. A caller takes the first that is in time.
+        The first attempt aims a short lead-in before the span, later ones further back, and the last reads from the
+        start of the file. A seek can land too late, so the caller takes the first track that begins early enough. Each
+        attempt sets `self.track` and `self.pixel_shape`, and its video stays open until the next.
         """
         start = self.bounds[0] - self.margin
-        lead_ins = _LEAD_INS if start > 0 and self.seek else ()
+        lead_ins = _LEAD_INS if start > 0 and self.may_seek else ()
         for lead_in in (*lead_ins, None):
             with open_video(self.file, self.buffer_bytes) as (container, stream):
                 track = self.track_of(container, stream, self.piece.jumps)
-                track.first_time = start if lead_in == _LEAD_INS[0] else -math.inf
+                # The first attempt decodes from the last key frame before the span. If that gave no frame early
+                # enough, later ones decode all that they read.
+                track.decode_from = start if lead_in == _LEAD_INS[0] else -math.inf
                 self.track = track
                 self.pixel_shape = float(stream.sample_aspect_ratio or 1)
-                if lead_in is None or self._enter(track, start, lead_in):
+                if lead_in is None or self._seek_before(track, start, lead_in):
                     yield track, lead_in is not None
 
     def _within(self, frames: Iterator[Timed], track: Track | None) -> Iterator[Timed]:
-        """Yield the frames of the span and its margins, and record the end and the flaws of the span alone."""
+        """Yield the frames of the span and its margins, after the last frame before them if there is a margin.
+
+        It sets `self.end`, `self.errors` and `self.is_mistimed`, from the span alone. `track` is where the frames come
+        from, or None for an animation.
+        """
         start, stop = self.bounds
         before_margin = None  # the last frame before the margin. A slide may have been up for any time
-        latest = None  # the time of the last frame so far in the span itself
-        known_errors = 0  # the track's count at the last frame
+        last_time = None  # the time of the last frame so far in the span itself
+        errors_seen = 0  # the track's count at the last frame
         for timed in frames:
             self.on_frame()
             if track:
-                if latest is not None:
+                if last_time is not None:  # the span has begun, so the track's faults since the last frame count
                     self.is_mistimed |= track.mistimed > 0
                     if timed.time < stop:
-                        self.errors += track.errors - known_errors
+                        self.errors += track.errors - errors_seen
                 track.mistimed = 0
-                known_errors = track.errors
+                errors_seen = track.errors
             if timed.time < start - self.margin:
                 before_margin = timed if self.margin else None
                 continue
@@ -226,7 +251,7 @@ class PieceReader:
                 before_margin = None
             if timed.time >= stop:
                 self.end = timed.time
-                if track and latest is not None and timed.time - latest > LEAP_SECONDS:
+                if track and last_time is not None and timed.time - last_time > LEAP_SECONDS:
                     # A leap out of the span may be a false time, with more of the span's frames behind it.
                     self.is_mistimed |= track.returns_before(stop, timed.time + PIECE_SECONDS)
                 elif self.margin:
@@ -235,10 +260,10 @@ class PieceReader:
             if timed.time >= start:
                 self.errors += timed.frame.is_corrupt
                 self.end = round(timed.time + timed.duration, 6)
-                latest = timed.time
+                last_time = timed.time
             yield timed
         if track:  # the file ended in the span. If it gave no frame there, any of its errors may be why
-            self.errors += track.errors if latest is None else track.errors - known_errors
+            self.errors += track.errors if last_time is None else track.errors - errors_seen
             self.is_mistimed |= track.mistimed > 0
 
     def _until(self, stop: float, frames: Iterator[Timed]) -> Iterator[Timed]:
@@ -247,8 +272,12 @@ class PieceReader:
             self.on_frame()
             yield timed
 
-    def _enter(self, track: Track, start: float, lead_in: int) -> bool:
-        """Move a new track to about `lead_in` seconds before `start`. Return False if this attempt is of no use."""
+    def _seek_before(self, track: Track, start: float, lead_in: int) -> bool:
+        """Move a new track to about `lead_in` seconds before `start`. Return False if this attempt is of no use.
+
+        A file with a valid index is sought by time. Any other relies on the piece's entry, the key frame that the
+        survey noted for it. That leaves only one or two ways to try, so the remaining lead-ins return False.
+        """
         entry = self.piece.entry
         is_first_attempt = lead_in == _LEAD_INS[0]
         target = track.origin + round((start - lead_in) / track.tick)
@@ -256,14 +285,16 @@ class PieceReader:
             if not (track.jumps or track.is_stream):  # the file's index can be trusted
                 track.container.seek(target, stream=track.stream)
                 return True
-            if not entry:  # the packets before the span are read, and not decoded
+            if not entry:  # stay at the start; the packets before the span are then read, but not decoded
                 return is_first_attempt
             if track.jumps:
+                # A timestamp may occur twice in this file, so the seek can go wrong. The next attempt makes none, and
+                # reads from the start of the file, passing over the packets before the entry.
                 track.first_position = entry.position
-                if is_first_attempt:  # that time may occur twice; the next attempt reads up to the entry instead
+                if is_first_attempt:
                     track.container.seek(target - entry.offset, stream=track.stream)
                 return lead_in != _LEAD_INS[-1]
-            if is_first_attempt:  # a stream is entered by byte position
+            if is_first_attempt:  # a format with no index, such as MPEG-TS, is entered by byte position
                 track.container.seek(entry.position, unsupported_byte_offset=True)
                 track.offset = entry.offset
             return is_first_attempt

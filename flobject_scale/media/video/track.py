@@ -53,13 +53,14 @@ class Track:
         self.origin = 0 if self.is_bare else round((container.start_time or 0) / av.time_base / self.tick)
         rate = stream.codec_context.framerate if self.is_bare else stream.guessed_rate
         self.rate = float(rate if rate and rate < _MAX_RATE else _DEFAULT_RATE)
+        # `rate` falls back on a default. `declared_rate` is None unless the file itself gives a plausible one.
         rates = [rate] if self.is_bare else [rate, stream.average_rate]
         self.declared_rate = next((float(rate) for rate in rates if rate and rate < _MAX_RATE), None)
         self.usual_step = max(round(1 / self.rate / self.tick), 1)  # ticks from frame to frame
         self.offset = 0  # added to the file's timestamps; in a bare stream, the clock itself
         self.demuxed_streams: list[av.stream.Stream] = [stream]
         self.first_position = 0  # in bytes; packets before it are passed over
-        self.first_time = -math.inf  # decoding starts at the last key frame up to this many seconds
+        self.decode_from = -math.inf  # decoding starts at the last key frame up to this many seconds
         self.errors = 0  # packets that could not be read or decoded
         self.mistimed = 0  # frames that were dropped for a time far out of order
 
@@ -68,7 +69,8 @@ class Track:
         """The seconds at which the first frame is shown, as far as the header tells."""
         if self.is_bare or self.stream.start_time is None:
             return 0.0
-        delay = self.stream.codec_context.reorder_depth * self.usual_step if self.is_avi else 0  # see `_stamped`
+        # AVI stores only decoding times, and frames come out of the decoder as late as it reorders them.
+        delay = self.stream.codec_context.reorder_depth * self.usual_step if self.is_avi else 0
         return max(self.seconds(self.stream.start_time + delay), 0.0)
 
     def seconds(self, ticks: int) -> float:
@@ -85,12 +87,15 @@ class Track:
         return self._mended_by_jumps(packets) if self.jumps else packets
 
     def packets_from_keyframe(self) -> Iterator[av.Packet]:
-        """Yield the packets, starting at the last key frame up to `first_time`, or else at the first key frame."""
-        packets = dropwhile(lambda packet: not _is_entry(packet), self.packets())
+        """Yield the packets, starting at the last key frame up to the time `decode_from`, or else at the first one.
+
+        Packets are held back until that time has passed, and dropped whenever a later key frame turns up.
+        """
+        packets = dropwhile(lambda packet: not _can_start_decoding(packet), self.packets())
         held: list[av.Packet] = []  # since the latest key frame
         for packet in packets:
-            is_past = packet.pts is not None and self.seconds(packet.pts) > self.first_time
-            if _is_entry(packet) and packet.pts is not None and not is_past:
+            is_past = packet.pts is not None and self.seconds(packet.pts) > self.decode_from
+            if _can_start_decoding(packet) and packet.pts is not None and not is_past:
                 held = []
             held.append(packet)
             if is_past or len(held) > _MOST_HELD:
@@ -101,9 +106,10 @@ class Track:
     def frames(self, *, from_keyframe: bool) -> Iterator[Timed]:
         """Decode the track, and yield frames whose times rise. One that has no timestamp follows on from the last.
 
-        `from_keyframe` is for a track that was entered by a seek; see `packets_from_keyframe`.
+        A frame whose time has passed is dropped, and counted in `self.mistimed` if it is far out. `from_keyframe` skips
+        the packets before a key frame, as is needed after a seek.
         """
-        ticks = None
+        ticks = None  # the timestamp of the last frame that was yielded
         for frame, stamp in self._stamped(self._decoded(from_keyframe)):
             if ticks is None:
                 ticks = next(known for known in (stamp, frame.pts, self.origin) if known is not None)
@@ -112,21 +118,30 @@ class Track:
             elif stamp > ticks:
                 ticks = stamp
             else:
-                self.mistimed += (ticks - stamp) * self.tick > MAX_STEP_BACK
+                if (ticks - stamp) * self.tick > MAX_STEP_BACK:
+                    self.mistimed += 1
                 continue  # a player drops a frame whose time has passed
             step = self.usual_step if self.is_bare else frame.duration or self.usual_step
             yield Timed(frame, max(self.seconds(ticks), 0.0), step * self.tick)
 
     def is_hidden(self, packet: av.Packet) -> bool:
-        """Whether an edit list leaves a packet out. FFmpeg marks the fragment after a step back in the same way."""
+        """Tell whether an MP4's edit list leaves a packet out.
+
+        FFmpeg also marks the packets after a step back of the clock as discarded. So in a file with jumps, the mark is
+        ignored.
+        """
         return packet.is_discard and not self.jumps
 
     def returns_before(self, time: float, horizon: float) -> bool:
-        """Read on, and tell whether any packet is from before `time`. It gives up at the first from `horizon` on."""
+        """Read on, and tell whether the clock comes back to before `time` without first reaching `horizon`.
+
+        Both are in seconds. AVI and bare streams have no display times of their own, and give False.
+        """
         if self.is_bare or self.is_avi:
             return False
         stamps = (packet.pts for packet in self.packets() if packet.pts is not None and not self.is_hidden(packet))
-        return any(later < time for later in takewhile(lambda later: later < horizon, map(self.seconds, stamps)))
+        packet_times = takewhile(lambda packet_time: packet_time < horizon, map(self.seconds, stamps))
+        return any(packet_time < time for packet_time in packet_times)
 
     def rule_out_memory(self, error: av.FFmpegError | None = None) -> None:
         """Raise MemoryError if a lack of memory is, or may be, why FFmpeg failed."""
@@ -135,7 +150,10 @@ class Track:
         require_room(math.prod(frame_shape(self.stream)))
 
     def _timed_by_counting(self, packets: Iterator[av.Packet]) -> Iterator[av.Packet]:
-        """Give a bare stream's key frames times by counting packets. The others' order is unknown until decoding."""
+        """Give timestamps to the key frames of a stream that has none, such as raw H.264, by counting its packets.
+
+        Other packets get none, since the order in which they are shown is unknown until they are decoded.
+        """
         for packet in packets:
             packet.pts = self.offset if packet.is_keyframe else None
             packet.dts = None
@@ -171,17 +189,21 @@ class Track:
             packet.dts += self.offset
 
     def _stamped(self, frames: Iterator[av.VideoFrame]) -> Iterator[tuple[av.VideoFrame, int | None]]:
-        """Yield each frame with its timestamp. A lone one far ahead is dropped, or all that follow would be late."""
+        """Yield each frame with its timestamp, but drop a lone frame whose timestamp is far ahead of its neighbours.
+
+        Otherwise all that follow it would seem late. Dropped frames are counted in `self.mistimed`.
+        """
         previous = None  # the last timestamp that was yielded
         leap = None  # a frame far ahead, with its timestamp. It is held until the next frame confirms or refutes it
         for frame in frames:
             # AVI records no display times: they are those of the packets that release the frames.
             stamp = frame.dts if self.is_avi or frame.pts is None else frame.pts
             if leap:
-                if stamp is not None and (leap[1] - stamp) * self.tick > MAX_STEP_BACK:
+                _, leap_stamp = leap
+                if stamp is not None and (leap_stamp - stamp) * self.tick > MAX_STEP_BACK:
                     self.mistimed += 1
                 else:
-                    previous = leap[1]
+                    previous = leap_stamp
                     yield leap
                 leap = None
             if stamp is not None and previous is not None and (stamp - previous) * self.tick > LEAP_SECONDS:
@@ -211,7 +233,8 @@ class Track:
     def _frames_of(self, packet: av.Packet | None) -> list[av.VideoFrame]:
         """Return the frames that a packet releases, or with none, those that are left. A failure is counted."""
         try:
-            if self.jumps and packet and packet.is_discard:  # see `is_hidden`
+            # FFmpeg marks the packets after a step back of the clock as discarded, but they are to be shown.
+            if self.jumps and packet and packet.is_discard:
                 packet = _unmarked(packet)
             return self._decode(packet)
         except av.FFmpegError as error:
@@ -225,11 +248,11 @@ class Track:
         is_own_decoder = self.decoder is self.stream.codec_context
         frames = self.stream.decode(packet) if is_own_decoder else self.decoder.decode(packet)
         if any(frame.is_corrupt for frame in frames):
-            self.rule_out_memory()
+            self.rule_out_memory()  # a decoder may report a failed allocation as a corrupt frame
         return [filtered(frame, self.crop) for frame in frames] if self.crop else frames
 
 
-def _is_entry(packet: av.Packet) -> bool:
+def _can_start_decoding(packet: av.Packet) -> bool:
     """Whether decoding can start there. Xvid pads an AVI with fillers, which its index marks as key frames."""
     return packet.is_keyframe and packet.size > _FILLER_BYTES
 

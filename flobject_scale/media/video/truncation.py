@@ -10,8 +10,11 @@ from typing import IO, NamedTuple
 
 _MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 _OGG_HEADER_BYTES = 27
+_OGG_FLAGS_AT = 5  # positions in a page's header
+_OGG_SEGMENT_COUNT_AT = 26
 _OGG_END_OF_STREAM = 4
 _FLV_HEADER_BYTES = 11
+_RIFF_UNKNOWN_LENGTH = 0xFFFFFFFF
 
 
 class Mp4Box(NamedTuple):
@@ -51,12 +54,14 @@ def _is_mp4_cut(file: IO[bytes], size: int) -> bool:
 def _is_matroska_cut(file: IO[bytes], size: int) -> bool:
     """Tell whether the segment, which holds all of the media, declares a length past the end of the file."""
     head = _read(file, 0, 1024)
-    start = head.find(_MATROSKA_SEGMENT) + 4  # of its length, which is an EBML integer
-    width = 9 - head[start].bit_length()  # leading zeros give the integer's bytes
-    unknown = (1 << 7 * width) - 1  # as in a live recording
-    length = int.from_bytes(head[start : start + width]) & unknown
-    has_segment = start > 3
-    return has_segment and length != unknown and start + width + length > size
+    segment_at = head.find(_MATROSKA_SEGMENT)
+    # The segment's length follows its id, as an EBML integer: the first set bit tells its width in bytes, and the bits
+    # after that are its value. All ones mean that the length is unknown, as in a live recording.
+    start = segment_at + len(_MATROSKA_SEGMENT)
+    width = 9 - head[start].bit_length()
+    all_ones = (1 << 7 * width) - 1
+    length = int.from_bytes(head[start : start + width]) & all_ones
+    return segment_at >= 0 and length != all_ones and start + width + length > size
 
 
 def _is_avi_cut(file: IO[bytes], size: int) -> bool:
@@ -64,26 +69,29 @@ def _is_avi_cut(file: IO[bytes], size: int) -> bool:
     position = 0
     while (header := _read(file, position, 8)).startswith(b"RIFF"):
         length = int.from_bytes(header[4:], "little")
-        if length != 0xFFFFFFFF and position + 8 + length > size:
+        if length != _RIFF_UNKNOWN_LENGTH and position + 8 + length > size:
             return True
-        position += 8 + length + length % 2
+        position += 8 + length + length % 2  # a chunk is padded to an even length
     return False
 
 
 def _is_mpegts_cut(file: IO[bytes], size: int) -> bool:
     """Tell whether the file ends inside a packet. In a whole one, the last two sync bytes, "G", are at known places."""
     tail = _tail(file, size, 2 * 204)
-    layouts = ((188, 188), (192, 188), (204, 204))  # a packet's size, and its length from the sync byte on
-    return not any(tail[-from_sync::-packet][:2] == b"GG" for packet, from_sync in layouts)
+    # The three variants' bytes in a packet, and from its sync byte to its end.
+    for packet_bytes, from_sync in ((188, 188), (192, 188), (204, 204)):
+        if tail[-from_sync::-packet_bytes][:2] == b"GG":
+            return False
+    return True
 
 
 def _is_ogg_cut(file: IO[bytes], size: int) -> bool:
     """Tell whether the last page is incomplete, or is not marked as the end of its stream."""
     tail = _tail(file, size, 2**16)
-    page = tail[tail.rfind(b"OggS") :]  # its header, then the lengths of its segments, then those
-    if len(page) < _OGG_HEADER_BYTES or not page[5] & _OGG_END_OF_STREAM:
+    page = tail[tail.rfind(b"OggS") :]  # its header, then a byte for each segment's length, then the segments
+    if len(page) < _OGG_HEADER_BYTES or not page[_OGG_FLAGS_AT] & _OGG_END_OF_STREAM:
         return True
-    segments_start = _OGG_HEADER_BYTES + page[26]
+    segments_start = _OGG_HEADER_BYTES + page[_OGG_SEGMENT_COUNT_AT]
     return len(page) < segments_start + sum(page[_OGG_HEADER_BYTES:segments_start])
 
 
@@ -102,7 +110,8 @@ def _is_flv_cut(file: IO[bytes], size: int) -> bool:
     length = int.from_bytes(_read(file, size - 4, 4))
     if length + 4 > size:
         return True
-    data_length = int.from_bytes(_read(file, size - 3 - length, 3))
+    tag_start = size - 4 - length
+    data_length = int.from_bytes(_read(file, tag_start + 1, 3))  # it follows the byte of the tag's type
     return data_length + _FLV_HEADER_BYTES != length
 
 
