@@ -30,12 +30,12 @@ class _Slot:
 
     actor: Any
     needs: dict[str, float]  # the Ray resources that it reserves
-    starting: Any  # a reference that resolves once it has run its health check; None after that
+    pending_check: Any  # a reference that resolves once it has run its health check; None after that
     node: str = ""
-    running: Any = None  # a reference to the result of its task, while it has one
+    pending_result: Any = None  # a reference to the result of its task, while it has one
     task: Any = None
     losses: int = 0  # how many workers that task has outlived
-    since: float = field(default_factory=time.monotonic)  # its last task began or ended
+    last_active_at: float = field(default_factory=time.monotonic)  # when its last task began or ended
 
 
 class RayPool(Pool):
@@ -62,8 +62,8 @@ class RayPool(Pool):
         self._wants_gpu = False
         self._user_share: float | None = None  # of a GPU, while a user's code asks for one
         self._gpus_work: bool | None = None  # for our own models
-        self._kept_workers = 0  # inside `keeping`
-        self._least_memory = 0  # inside `reserving`
+        self._workers_to_keep = 0  # inside `keeping`
+        self._least_worker_bytes = 0  # inside `reserving`
         self._failed_starts = 0  # in a row
         self._peak = 0
         self._known_nodes: dict[str, dict[str, float]] = {}
@@ -85,10 +85,10 @@ class RayPool(Pool):
     def ready(self) -> int:
         """The number of workers that have started, after starting all that fit and waiting a while for them."""
         self._drop_mismatched()
-        if not self._kept_workers and len(self._slots) < self._capacity():
-            self._grow(self._capacity())
+        if not self._workers_to_keep and len(self._slots) < self._capacity():
+            self._grow_to(self._capacity())
             self._collect(timeout=_STRAGGLER_SECONDS, until_all=True)
-        return max(sum(slot.starting is None for slot in self._slots), 1)
+        return max(sum(slot.pending_check is None for slot in self._slots), 1)
 
     @property
     def memory(self) -> int:
@@ -106,12 +106,12 @@ class RayPool(Pool):
     @contextmanager
     def reserving(self, memory: int) -> Iterator[None]:
         """Have workers reserve at least this many bytes in the block. Idle ones with less are replaced."""
-        before = self._least_memory
-        self._least_memory = max(memory, before)
+        before = self._least_worker_bytes
+        self._least_worker_bytes = max(memory, before)
         try:
             yield
         finally:
-            self._least_memory = before
+            self._least_worker_bytes = before
             self._end_helpers()
 
     @contextmanager
@@ -129,20 +129,23 @@ class RayPool(Pool):
 
     @contextmanager
     def keeping(self, count: int, memory: int) -> Iterator[None]:
-        """Keep up to `count` workers in the block, after waiting for them to have `memory` bytes between them."""
-        self._kept_workers = min(count, self._max_workers or count)
+        """Keep up to `count` workers in the block, after waiting for them to have `memory` bytes between them.
+
+        On a cluster that can grow, each also reserves its share of those bytes, so that large enough nodes are added.
+        """
+        self._workers_to_keep = min(count, self._max_workers or count)
         try:
-            with self.reserving(math.ceil(memory / self._kept_workers) if self._can_grow else 0):
+            with self.reserving(math.ceil(memory / self._workers_to_keep) if self._can_grow else 0):
                 self._wait_for_memory(memory)
                 yield
         finally:
-            self._kept_workers = 0
+            self._workers_to_keep = 0
 
     def waves(self, function: Callable[[Task], Result], queue: deque[Task]) -> Iterator[list[Result]]:
         """Hand tasks to idle workers, and yield results until none is left. A lost worker's task runs again first."""
         retries: deque[_Slot] = deque()  # lost workers, with their tasks
         waiting_since = time.monotonic()  # without any worker
-        while queue or retries or any(slot.running for slot in self._slots):
+        while queue or retries or any(slot.pending_result for slot in self._slots):
             self._test_gpus()
             self._drop_mismatched()
             self._dispatch(function, queue, retries)
@@ -153,7 +156,8 @@ class RayPool(Pool):
                 retries.appendleft(slot)
             if results:
                 yield results
-            if lost or not all(slot.starting for slot in self._slots):
+            has_ready_worker = any(not slot.pending_check for slot in self._slots)
+            if lost or has_ready_worker:
                 waiting_since = time.monotonic()
             elif time.monotonic() > waiting_since + _WAITING_SECONDS:
                 waiting_since = time.monotonic()
@@ -177,24 +181,27 @@ class RayPool(Pool):
         self._progress.note(f"waiting for a node with a free CPU and {needs['memory'] / 1e9:.2g} GB{gpu}")
 
     def _wait_for_memory(self, memory: int) -> None:
-        """Wait until the workers have this many bytes, or the cluster stops growing. The first may take any time."""
-        most = 0
+        """Wait until the workers have `memory` bytes between them, or the cluster has stopped growing for a while.
+
+        There is no limit on the wait for the first worker.
+        """
+        most_so_far = 0
         grew_at = time.monotonic()
         noted_at = -math.inf
-        patience = self._settings.cluster.growth_seconds if self._can_grow else 0
+        patience_seconds = self._settings.cluster.growth_seconds if self._can_grow else 0
         while True:
             self._drop_mismatched()
             available = self.memory
             now = time.monotonic()
-            if available > most or not available:
-                most = available
+            if available > most_so_far or not available:
+                most_so_far = available
                 grew_at = now
-            if available and (available >= memory or now >= grew_at + patience):
+            if available and (available >= memory or now >= grew_at + patience_seconds):
                 return
             if self._can_grow and now > noted_at + _WAITING_SECONDS:
                 noted_at = now
                 self._progress.note(f"waiting for nodes: workers have {available / 1e9:.3g} of {memory / 1e9:.3g} GB")
-            self._follow_demand(0)
+            self._follow_demand(waiting_tasks=0)
             self._collect()
 
     @cached_property
@@ -209,7 +216,7 @@ class RayPool(Pool):
     @property
     def _wanted_memory(self) -> int:
         """The bytes that each worker should reserve now, if any node is that large."""
-        return max(self.reservation, self._least_memory)
+        return max(self.reservation, self._least_worker_bytes)
 
     @property
     def _gpu_share(self) -> float:
@@ -257,23 +264,30 @@ class RayPool(Pool):
         return min(total, self._max_workers or total)
 
     def _follow_demand(self, waiting_tasks: int) -> None:
-        """Start and end actors to match the work. Pending ones make an autoscaler add nodes; idle ones keep them."""
-        busy = sum(bool(slot.running) for slot in self._slots)
-        demand = max(waiting_tasks + busy, self._kept_workers)
+        """Start and end actors to match the work.
+
+        On a cluster, more actors are requested than fit, since pending ones make an autoscaler add nodes. Surplus
+        actors that have been idle for a while are ended, so that it can remove nodes again.
+        """
+        busy = sum(bool(slot.pending_result) for slot in self._slots)
+        demand = max(waiting_tasks + busy, self._workers_to_keep)
         capacity = self._capacity()
         headroom = max(capacity, _LEAST_HEADROOM) if self._can_grow else 0
-        self._grow(min(demand, max(capacity + headroom, 1), self._max_workers or demand))
+        self._grow_to(min(demand, max(capacity + headroom, 1), self._max_workers or demand))
         if self._can_grow:
             idle_before = time.monotonic() - self._settings.cluster.idle_seconds
-            idle = [slot for slot in reversed(self._slots) if not slot.running and slot.since < idle_before]
+            idle = [
+                slot for slot in reversed(self._slots) if not slot.pending_result and slot.last_active_at < idle_before
+            ]
             surplus = max(len(self._slots) - demand, 0)
             self._drop(*idle[:surplus])
             self._ask_for_better_nodes()
 
     def _ask_for_better_nodes(self) -> None:
-        """Keep a pending actor for a larger node, or for a GPU, while the work wants one and the cluster has none.
+        """Keep a placeholder actor pending while the work wants a larger node, or a GPU, and the cluster has none.
 
-        Work goes on meanwhile, since Ray does not say what an autoscaler can add.
+        That asks an autoscaler for such a node. Ray does not say whether one can be added, so work goes on meanwhile on
+        the present nodes. A placeholder is ended once its resource is no longer lacking.
         """
         import ray
 
@@ -288,9 +302,10 @@ class RayPool(Pool):
             self._placeholders[name] = start_worker({"CPU": 1, name: lacking[name]})
 
     def _test_gpus(self, timeout: float = 0) -> None:
-        """If GPUs are wanted and untested, run the health check on one, and wait up to `timeout` for the result.
+        """If GPUs are wanted and untested, run the health check on one, and wait up to `timeout` seconds for it.
 
-        That happens before any worker is ended in order to move to a GPU.
+        The result goes in `self._gpus_work`. If it is not ready, a later call picks it up. Testing comes first, so that
+        no worker is ended in order to move to a GPU that turns out to be unusable.
         """
         if not (self._wants_gpu and self._can_use_gpus is None and self._gpu_nodes()):
             return
@@ -299,14 +314,18 @@ class RayPool(Pool):
         if self._gpu_tester is None:
             # It takes no CPU, because workers may hold them all.
             self._gpu_tester = self._start({"GPU": self._settings.cluster.gpu_share}, self._make_check())
-        if ray.wait([self._gpu_tester.starting], timeout=timeout)[0]:
+        finished, _ = ray.wait([self._gpu_tester.pending_check], timeout=timeout)
+        if finished:
             with suppress(ray.exceptions.RayActorError):  # its node has gone, and the next one is tried
-                _, verdict = ray.get(self._gpu_tester.starting)
-                self._gpus_work = self._passes(verdict)
+                _, verdict = ray.get(self._gpu_tester.pending_check)
+                self._gpus_work = self._passed_check(verdict)
             self._end_helpers()
 
-    def _passes(self, verdict: Any) -> bool:
-        """Whether a worker passed its health check. A failure is raised, unless it only rules out the GPU."""
+    def _passed_check(self, verdict: Any) -> bool:
+        """Tell whether a worker passed its health check, given the check's result or the error that it returned.
+
+        An unusable GPU gives False, and a note unless the user's own code asked for the GPU. Other errors are raised.
+        """
         if isinstance(verdict, UnusableGpuError):
             if not self._user_share:
                 self._progress.note(str(verdict))
@@ -327,7 +346,7 @@ class RayPool(Pool):
         self._placeholders = {}
         self._gpu_tester = None
 
-    def _grow(self, count: int) -> None:
+    def _grow_to(self, count: int) -> None:
         """Request workers until there are `count`. Those of an embedded Ray are on this machine, and need no check."""
         missing = count - len(self._slots)
         check = self._make_check() if self._can_grow and missing > 0 else _no_check
@@ -341,7 +360,7 @@ class RayPool(Pool):
 
     def _drop_mismatched(self) -> None:
         """End the idle workers that reserve other resources than are now needed."""
-        self._drop(*[slot for slot in self._slots if not slot.running and slot.needs != self._needs()])
+        self._drop(*[slot for slot in self._slots if not slot.pending_result and slot.needs != self._needs()])
 
     def _drop(self, *slots: _Slot) -> None:
         """Kill workers, and forget them."""
@@ -354,7 +373,7 @@ class RayPool(Pool):
     def _dispatch(self, function: Callable[[Task], Result], queue: deque[Task], retries: deque[_Slot]) -> None:
         """Give each idle worker a task. Those of lost workers go first."""
         for slot in self._slots:
-            if slot.starting or slot.running:
+            if slot.pending_check or slot.pending_result:
                 continue
             if retries:
                 lost = retries.popleft()
@@ -365,8 +384,8 @@ class RayPool(Pool):
                 slot.losses = 0
             else:
                 return
-            slot.since = time.monotonic()
-            slot.running = slot.actor.call.remote(function, slot.task)
+            slot.last_active_at = time.monotonic()
+            slot.pending_result = slot.actor.call.remote(function, slot.task)
 
     def _collect(self, timeout: float = 1, *, until_all: bool = False) -> tuple[list[Any], list[_Slot]]:
         """Wait for a task to end or a worker to start, or for all of them, for `timeout` seconds at most.
@@ -375,19 +394,24 @@ class RayPool(Pool):
         """
         import ray
 
-        awaited = {slot.starting or slot.running: slot for slot in self._slots if slot.starting or slot.running}
+        awaited = {
+            slot.pending_check or slot.pending_result: slot
+            for slot in self._slots
+            if slot.pending_check or slot.pending_result
+        }
         if not awaited:
             time.sleep(timeout)
         ray.wait(list(awaited), num_returns=len(awaited) if until_all else 1, timeout=timeout)
+        # A second call, which does not wait, finds all that have finished by now.
         ready = set(ray.wait(list(awaited), num_returns=len(awaited), timeout=0)[0])
         now = time.monotonic()
         results = []
         lost = []
         for reference, slot in awaited.items():
-            if slot.starting:
+            if slot.pending_check:
                 if reference in ready:
                     self._finish_start(slot)
-            elif reference in ready or now > slot.since + self._settings.faults.task_seconds:
+            elif reference in ready or now > slot.last_active_at + self._settings.faults.task_seconds:
                 try:
                     result = ray.get(reference, timeout=None if reference in ready else 0)
                 except ray.exceptions.RayTaskError:  # the task itself raised, and would again
@@ -398,8 +422,8 @@ class RayPool(Pool):
                     continue
                 if isinstance(result, FlobjectError):
                     raise result
-                slot.running = None
-                slot.since = now
+                slot.pending_result = None
+                slot.last_active_at = now
                 results.append(result)
         return results, lost
 
@@ -408,21 +432,22 @@ class RayPool(Pool):
         import ray
 
         try:
-            slot.node, verdict = ray.get(slot.starting)
+            slot.node, verdict = ray.get(slot.pending_check)
         except ray.exceptions.RayError as error:
             self._failed_starts += 1
+            # Losing a node fails all of its starting workers at once, so the limit grows with the pool.
             if self._failed_starts > _ATTEMPTS + 2 * len(self._slots):
                 reason = str(error).strip().rpartition("\n")[2]
                 raise FlobjectError(f"workers do not start: {reason}; check the installation on every node") from None
             self._drop(slot)
             return
-        self._passes(verdict)
+        self._passed_check(verdict)  # raises if the node is unfit
         if slot.node not in self._known_nodes:
             self._nodes_read_at = -math.inf  # a new node may change what a worker should reserve
-        slot.starting = None
-        slot.since = time.monotonic()
+        slot.pending_check = None
+        slot.last_active_at = time.monotonic()
         self._failed_starts = 0
-        self._peak = max(self._peak, sum(not other.starting for other in self._slots))
+        self._peak = max(self._peak, sum(not other.pending_check for other in self._slots))
 
 
 def _no_check() -> None:

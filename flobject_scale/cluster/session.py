@@ -95,6 +95,8 @@ def _embedded(cpus: int | None) -> Iterator[None]:
     clusters_allowed = ray_constants.ENABLE_RAY_CLUSTER
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray reads its variable only at import, which may have been earlier
     try:
+        # Ray starts with the folder as its home, where a file stops it from asking cloud metadata services where it
+        # runs. The workers get the real home back.
         with environment({"HOME": folder}):
             ray.init(
                 "local",
@@ -109,13 +111,13 @@ def _embedded(cpus: int | None) -> Iterator[None]:
     finally:
         ray.shutdown()
         ray_constants.ENABLE_RAY_CLUSTER = clusters_allowed
-        janitor.communicate()
+        janitor.communicate()  # closes its stdin, which tells it to clean up
 
 
 def _make_ray_folder() -> str:
     """Make a temporary folder for an embedded Ray's sockets, logs and home, and return its path."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    if len(parent) + _FOLDER_NAME_LENGTH > _MAX_SOCKET_FOLDER:
+    if len(parent) + _FOLDER_NAME_LENGTH > _MAX_SOCKET_FOLDER:  # Ray's socket paths would be too long
         parent = "/tmp"
     with writing_in(parent, "RAY_TMPDIR", _LOG_BYTES):
         folder = tempfile.mkdtemp(prefix="fl", dir=parent)

@@ -26,7 +26,10 @@ class ThriftyPool(Pool):
         self._may_switch = True
 
     def expect(self, seconds: float, threads: float = 1) -> None:
-        """Switch to the workers if they would save more time on the coming work than they take to start."""
+        """Switch to the workers if they would save more time on the coming work than they take to start.
+
+        `seconds` is the work's time on one core, and `threads` how many cores one task keeps busy in this process.
+        """
         self._threads = max(min(threads, _THREADED_SHARE * self._cpus), 1)
         seconds_saved = seconds / self._threads - seconds / self._cpus
         if seconds_saved > _START_SECONDS and self._may_switch:
@@ -75,7 +78,8 @@ class ThriftyPool(Pool):
             yield wave
             if len(times) > 1 and len(queue) > 1:
                 seconds_a_task = fmean(times[1:])  # the first task also loads libraries
-                self.expect(self._threads * seconds_a_task * len(queue), self._threads)
+                core_seconds_left = self._threads * seconds_a_task * len(queue)
+                self.expect(core_seconds_left, self._threads)  # this may switch to the workers
         if queue:
             yield from self._workers.waves(function, queue)
 

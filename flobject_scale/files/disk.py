@@ -83,9 +83,10 @@ class Disk(Storage):
 
 
 def linked_folders(folder: str, pattern: str = "**") -> dict[str, list[str]]:
-    """Return the paths of the links below a folder, by their targets. A disk that is not mounted counts too.
+    """Return the paths of the symbolic links to folders that lie below a folder, by their targets.
 
-    Only the links that a match of the pattern could lead through are looked for.
+    A broken link counts too, since it may lead to a disk that is not mounted. Only the links that a match of the glob
+    `pattern` could lead through are looked for.
     """
     links = defaultdict(list)
     for entry in _walk(folder, Glob(pattern), hidden=False, only_links=True):
@@ -120,7 +121,7 @@ def _walk(root: str, glob: Glob, hidden: bool, only_links: bool = False) -> Iter
     waiting = [(root, root, glob.start)]  # each folder's path, its real path, and how far the pattern has got
     seen = {(root, glob.start)}
     while waiting:
-        folder, real_folder, folder_positions = waiting.pop()
+        folder, real_folder, folder_glob_state = waiting.pop()
         try:
             entries = [entry for entry in os.scandir(real_folder or "/") if hidden or not is_hidden(entry.name)]
         except OSError as error:
@@ -129,24 +130,25 @@ def _walk(root: str, glob: Glob, hidden: bool, only_links: bool = False) -> Iter
             continue
         for entry in entries:
             path = f"{folder}/{entry.name}"
-            positions = glob.step(folder_positions, entry.name)
+            glob_state = glob.step(folder_glob_state, entry.name)  # empty if nothing from here down can match
             is_link = entry.is_symlink()
-            is_folder = os.path.isdir(entry) if is_link else entry.is_dir()  # the first never raises
+            is_folder = os.path.isdir(entry) if is_link else entry.is_dir()  # `is_dir` can raise on a bad link
             if not is_folder:
-                is_wanted = (is_link and bool(positions)) if only_links else glob.accepts(positions)
+                is_wanted = (is_link and bool(glob_state)) if only_links else glob.accepts(glob_state)
                 if is_wanted:
                     yield _Entry(path, entry.path, is_folder=False)
                 continue
             target = _target_of(entry.path) if is_link else entry.path
-            if not (positions and target):
+            if not (glob_state and target):
                 continue
             if is_link:
-                if any(Path(inner or "/").is_relative_to(target) for inner in (root, real_folder)):
-                    continue  # a link up the tree would pull in everything beside the folder
+                leads_up = any(Path(start or "/").is_relative_to(target) for start in (root, real_folder))
+                if leads_up:
+                    continue  # following it would pull in everything beside the folder
                 yield _Entry(path, target, is_folder=True)
-            if (target, positions) not in seen:
-                seen.add((target, positions))
-                waiting.append((path, target, positions))
+            if (target, glob_state) not in seen:
+                seen.add((target, glob_state))
+                waiting.append((path, target, glob_state))
 
 
 @contextmanager
@@ -175,7 +177,10 @@ def _staged(uri: str, data: bytes) -> Iterator[tuple[Path, int]]:
 
 @contextmanager
 def _locked(folder: int) -> Iterator[None]:
-    """Keep this machine's other writers out of a folder, by the lock of the root folder if it has none itself."""
+    """Lock an open folder, given by its descriptor, against this machine's other writers.
+
+    If its file system has no locks, the folder `/` is locked instead.
+    """
     with ExitStack() as stack:
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)  # held until the folder is closed

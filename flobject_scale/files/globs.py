@@ -20,7 +20,11 @@ class Glob:
         self.start = self._past_stars({0})
 
     def step(self, positions: Positions, name: str) -> Positions:
-        """Return the positions after one more name of a path. There are none if nothing below it can match."""
+        """Advance a match by one more name of a path, and return the new positions.
+
+        A position is a number of the pattern's parts, between slashes, that the path so far can have matched. An empty
+        result means that nothing at or below this name can match.
+        """
         if self.accepts(positions):  # all that is below a match matches too
             return frozenset({len(self._parts)})
         reached = set()

@@ -15,9 +15,10 @@ Known = Callable[[str], Iterable[str]]  # gives the known names that have a pref
 
 
 def matching_names(patterns: Sequence[str], known: Known, what: str) -> set[str]:
-    """Return the known names that files, folders or globs mean. The files themselves need not exist any more.
+    """Return the known names that a user's files, folders or globs mean. The files need not exist any more.
 
-    Raises for a pattern that means none, and says that it is not a `what`.
+    `known(prefix)` gives the names with that prefix. Each pattern is tried as a file, then as a folder, and then as a
+    glob. One that means nothing raises an error, which says that it is not a `what`.
     """
     names: set[str] = set()
     for pattern in patterns:
@@ -53,14 +54,14 @@ def exclusion(patterns: Sequence[str], root: str) -> Callable[[str], bool]:
 
     A pattern is a whole path, or any run of names below the root.
     """
-    anywhere = [Glob(f"**/{pattern.rstrip('/')}") for pattern in patterns]
-    whole = [Glob(absolute(pattern)) for pattern in patterns if "/" in pattern.rstrip("/")]
+    relative_globs = [Glob(f"**/{pattern.rstrip('/')}") for pattern in patterns]
+    absolute_globs = [Glob(absolute(pattern)) for pattern in patterns if "/" in pattern.rstrip("/")]
     links = _Links(root)
 
     def is_excluded(path: str) -> bool:
         """Tell whether one of a file's paths matches any pattern."""
         below = path.removeprefix(f"{root}/")
-        return any(glob.matches(below) for glob in anywhere) or any(glob.matches(path) for glob in whole)
+        return any(glob.matches(below) for glob in relative_globs) or any(glob.matches(path) for glob in absolute_globs)
 
     return lambda uri: bool(patterns) and any(map(is_excluded, links.paths_of(uri)))
 

@@ -22,15 +22,15 @@ def is_full_disk(error: Exception) -> bool:
 
 @contextmanager
 def writing_in(
-    folder: str | os.PathLike[str] | None = None, variable: str = "TMPDIR", least: int = 0
+    folder: str | os.PathLike[str] | None = None, variable: str = "TMPDIR", least_free_bytes: int = 0
 ) -> Iterator[None]:
     """Turn a full disk in the block into a `StorageError` that names the folder, by default the temporary one.
 
-    `variable` is the environment variable that moves the folder. `least` is the bytes that must be free beforehand,
-    for a program whose failed writes cannot be seen from here.
+    `variable` is the environment variable that moves the folder. `least_free_bytes` must be free beforehand, for a
+    program whose failed writes cannot be seen from here.
     """
     try:
-        if least and shutil.disk_usage(folder or tempfile.gettempdir()).free < least:
+        if least_free_bytes and shutil.disk_usage(folder or tempfile.gettempdir()).free < least_free_bytes:
             raise OSError(errno.ENOSPC, "too little room")
         yield
     except OSError as error:

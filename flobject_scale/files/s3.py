@@ -30,8 +30,8 @@ from flobject_scale.settings import Access
 Result = TypeVar("Result")
 OnProgress = Callable[[], None]  # a request calls it whenever bytes have moved
 
-_BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
-_NO_KEYS = aws.NoCredentialsError | aws.CredentialRetrievalError
+_BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken", "InvalidTokenId"}
+_NO_CREDENTIALS = aws.NoCredentialsError | aws.CredentialRetrievalError
 _TRANSIENT = {
     "RequestTimeout",
     "ConditionalRequestConflict",
@@ -48,7 +48,7 @@ _JOINING_SECONDS = 900  # that a server may take over joining the parts, with no
 _UPLOAD_MARK = "flobject-upload"  # in an object's metadata: which multipart upload made it
 _REASON_LENGTH = 300
 _CHUNK = 2**20  # bytes of a download, after each of which it counts as moving
-_FEW = 8  # up to this many files of a folder are asked for one by one
+_MOST_SINGLE_REQUESTS = 8  # up to this many files of a folder are asked for one by one
 
 
 class _AlreadyThereError(Exception):
@@ -71,7 +71,7 @@ class S3(Storage):
     def __init__(self, access: Access) -> None:
         self._access = access
         self._has_answered = False  # whether the server has ever been reached
-        self._lacks_keys = False  # whether the last request failed for want of credentials
+        self._lacks_credentials = False  # whether the last request failed for want of credentials
         # A client does not survive a fork. A child keeps its parent's unused, as closing it would harm the parent.
         self._clients: dict[int, s3fs.S3FileSystem] = {}  # by process id
 
@@ -125,24 +125,28 @@ class S3(Storage):
         """Return the `stat` of many objects, by URI. A folder that has many of them is listed instead."""
         files: dict[str, Info] = {}
         for folder, wanted in _by_folder(uris).items():
-            if len(wanted) > _FEW:
+            if len(wanted) > _MOST_SINGLE_REQUESTS:
                 try:
                     files |= {info.uri: info for info in self._list(folder, Delimiter="/") if info.uri in wanted}
                     continue
                 except UnavailableError:
-                    pass  # the keys may read, and not list
+                    pass  # the credentials may allow reading but not listing
             files |= super().find(wanted)
         return files
 
     def absent(self, uris: Iterable[str]) -> set[str]:
-        """Return the objects that are known not to exist. That takes keys which may list their folder."""
+        """Return the objects that are known not to exist.
+
+        Without permission to list a folder, S3 answers alike for a missing object and a forbidden one. So none of the
+        objects in such a folder is returned.
+        """
         absent: set[str] = set()
         for folder, wanted in _by_folder(uris).items():
-            with suppress(UnavailableError):  # keys that may not list are told the same of any file, there or not
-                if len(wanted) > _FEW:
+            with suppress(UnavailableError):
+                if len(wanted) > _MOST_SINGLE_REQUESTS:
                     absent |= wanted - {info.uri for info in self._list(folder, Delimiter="/")}
                 else:
-                    next(self._list(folder, MaxKeys=2), None)  # only a listing tells that the bucket is missing
+                    next(self._list(folder, MaxKeys=2), None)  # raises if the bucket is missing, or may not be listed
                     absent |= super().absent(wanted)
         return absent
 
@@ -196,6 +200,7 @@ class S3(Storage):
     def check_exclusive(self, scratch: str) -> None:
         """Raise if the server ignores conditional writes: then one object can be created again and again."""
         try:
+            # A server that honours the condition refuses one of these writes, as the first has made the object.
             exclusive = not all(self._put_if_absent(scratch, b"probe") for _ in range(_PROBES))
         except StorageError as error:
             if _status_and_code(error)[0] != HTTPStatus.NOT_IMPLEMENTED:
@@ -262,7 +267,10 @@ class S3(Storage):
             raise
 
     def _join_parts(self, uri: str, mark: str, **arguments: Any) -> None:
-        """Complete a multipart upload. `mark` is in its metadata, and shows whether an earlier attempt succeeded."""
+        """Complete a multipart upload. `arguments` go to CompleteMultipartUpload.
+
+        `mark` is the random token in this upload's metadata. If the object has it, an earlier attempt succeeded.
+        """
 
         def complete(_: OnProgress) -> Awaitable[Any]:
             return self._fs._call_s3("complete_multipart_upload", **_address(uri), **arguments)
@@ -307,16 +315,19 @@ class S3(Storage):
                 stall_seconds *= 2  # the buffers of a tunnel can hide a slow upload's progress
                 raise TimeoutError("the request stalled") from error
 
-        def is_spent(_: RetryCallState) -> bool:
+        def is_out_of_time(_: RetryCallState) -> bool:
             """Note a failure, and tell whether the time for retries has run out."""
             failed_at.append(time.monotonic())
             seconds = self._access.retry_seconds
-            if not self._has_answered:
+            if not self._has_answered:  # the address is more likely mistyped than the server busy
                 seconds = min(seconds, _FIRST_CONTACT_SECONDS)
             return failed_at[-1] - failed_at[0] >= seconds
 
         retrying = Retrying(
-            retry=retry_if_exception(_is_transient), stop=is_spent, wait=wait_random_exponential(0.1, 5), reraise=True
+            retry=retry_if_exception(_is_transient),
+            stop=is_out_of_time,
+            wait=wait_random_exponential(0.1, 5),
+            reraise=True,
         )
         try:
             return retrying(attempt)
@@ -324,9 +335,12 @@ class S3(Storage):
             raise _as_own_error(error, uri) from error
 
     async def _attempt(self, request: Callable[[OnProgress], Awaitable[Result]], stall_seconds: float) -> Result:
-        """Make a request once. It times out when no bytes have moved for `stall_seconds`."""
-        await self._fs.set_session(refresh=self._lacks_keys)  # a client looks for keys only as it is made
-        self._lacks_keys = False
+        """Make a request once. It times out when no bytes have moved for `stall_seconds`.
+
+        It also notes whether the server has ever answered, and whether credentials were missing, for later retries.
+        """
+        await self._fs.set_session(refresh=self._lacks_credentials)  # only a new session looks for credentials
+        self._lacks_credentials = False
 
         def progress() -> None:
             """Put the deadline off, since bytes have moved."""
@@ -337,7 +351,7 @@ class S3(Storage):
             async with asyncio.timeout(stall_seconds) as deadline:
                 result = await request(progress)
         except Exception as error:
-            self._lacks_keys = isinstance(error, aws.NoCredentialsError)
+            self._lacks_credentials = isinstance(error, aws.NoCredentialsError)
             self._has_answered |= deadline.expired() or bool(_status_and_code(error)[0])
             raise
         self._has_answered = True
@@ -401,10 +415,10 @@ def _is_misconfigured(error: BaseException) -> bool:
 
 
 def _is_transient(error: BaseException) -> bool:
-    """Tell whether a retry may help: after a network or server error, throttling, or keys that are yet to arrive."""
+    """Tell whether a retry may help: after a network or server error, throttling, or missing credentials."""
     status, code = _status_and_code(error)
     if not status:
-        return isinstance(error, _NO_KEYS) or (isinstance(error, Exception) and not _is_misconfigured(error))
+        return isinstance(error, _NO_CREDENTIALS) or (isinstance(error, Exception) and not _is_misconfigured(error))
     is_server_error = status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
     is_busy = status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
     return is_server_error or is_busy or code in _TRANSIENT or code in _THROTTLED
@@ -424,7 +438,7 @@ def _as_own_error(error: Exception, uri: str) -> Exception:
     detail = _reason(error)
     if code == "NoSuchBucket":
         return StorageError(f"there is no bucket {_address(uri)['Bucket']}; check its name and the S3 endpoint")
-    if code in _BAD_KEYS or isinstance(error, _NO_KEYS):
+    if code in _BAD_CREDENTIALS or isinstance(error, _NO_CREDENTIALS):
         return StorageError(
             f"S3 has no valid keys for {uri} ({detail}); "
             "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the profile"

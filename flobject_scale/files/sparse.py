@@ -31,7 +31,10 @@ class Sparse:
         return b"".join(parts)
 
     def _fetch_pages(self, first: int, stop: int) -> None:
-        """Fetch and cache a range of pages, a block's worth at most. Sequential reading also fetches ahead."""
+        """Fetch and cache the pages from number `first` up to `stop`, but at most a block's worth.
+
+        If they follow on from the last fetch, further pages are read ahead, in proportion to the length of that run.
+        """
         if first != self._sequential.stop:
             self._sequential = range(first, first)
         stop = min(stop + len(self._sequential) // _AHEAD_SHARE, first + _PAGES_A_BLOCK)
