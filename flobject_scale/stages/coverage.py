@@ -48,13 +48,15 @@ class Covered:
 
     def due_shards(self, catalogue: Catalogue) -> Iterator[DueShard]:
         """Yield the shards that are not covered, in order. It reads only the catalogue's pages that have them."""
-        position = 0
+        next_serial = 0  # the first that has been neither yielded nor found covered
         end = catalogue.state.serial or 0
-        for gap_stop, next_position in (*self._spans, (end, end)):
-            for shard in catalogue.shards_in(position, gap_stop) if position < gap_stop else ():
-                yield DueShard(shard, (min(position, shard.first), shard.span[1]))
-                position = shard.span[1]
-            position = max(position, next_position)
+        # Look in the gap before each covered span. An empty span at the end brings in the gap after the last one.
+        for covered_start, covered_stop in (*self._spans, (end, end)):
+            if next_serial < covered_start:
+                for shard in catalogue.shards_in(next_serial, covered_start):
+                    yield DueShard(shard, (min(next_serial, shard.first), shard.span[1]))
+                    next_serial = shard.span[1]
+            next_serial = max(next_serial, covered_stop)
 
 
 def joined_spans(spans: Iterable[Span]) -> list[Span]:

@@ -52,7 +52,11 @@ def fill(
     sources: Collection[Source] | None = None,
     dry_run: bool = False,
 ) -> Filled:
-    """Compute the rows that a table lacks, for some sources or for all, and replace the outdated ones."""
+    """Compute the rows that a table lacks, for some sources or for all, and replace the outdated ones.
+
+    `coverage` says whether every frame needs rows, or one frame of each shot. Returns the number of frames that were
+    done, and their estimated cost. A dry run only estimates both.
+    """
     filling = _Filling(work, table, coverage, sources)
     frames, seconds_a_frame = filling.estimate()
     seconds = frames * seconds_a_frame
@@ -65,8 +69,9 @@ def fill(
         stage = Stage(table.stage, frames, core_seconds=seconds, uses_gpus=table.uses_gpus, gpu_share=table.gpu_share)
         with running(work, stage) as runner:
             filling.run(runner, seconds_a_frame)
-    else:  # though shards outside the sample may yet have some
-        filling.run(Runner(work, lambda _: None), seconds_a_frame)
+    else:
+        # The estimate saw only a sample of the shards, so others may have due frames. Look, with no progress bar.
+        filling.run(Runner(work, advance=lambda _: None), seconds_a_frame)
     return Filled(filling.frames_done, round(seconds, 1))
 
 
@@ -99,7 +104,11 @@ class _Filling:
         return [DueShard(shard, shard.span) for shard in shards if shard.span not in covered]
 
     def estimate(self) -> tuple[int, float]:
-        """Return how many frames are due, and one core's seconds for each. It looks at a few shards, and no worker."""
+        """Return about how many frames are due, and one core's seconds for each, without starting a worker.
+
+        The count is scaled up from a few evenly spread shards, whose chosen frames are kept for `run` to use. If the
+        table does not declare its time for a frame, the first due frames are computed here to measure it.
+        """
         step = max(math.ceil(len(self._due) / _SAMPLED_SHARDS), 1)
         sample = [due.shard for due in self._due[::step]]
         self._choices = dict(_choose(self._table, self._context, request) for request in self._requests(sample))
@@ -114,41 +123,49 @@ class _Filling:
 
     def run(self, runner: Runner, seconds_a_frame: float) -> None:
         """Work through the due shards in rounds, and then drop the emptied files of other recipes."""
-        is_large = len(self._due) > _SHARDS_A_ROUND
-        size = max(_SHARDS_A_ROUND, _TASKS_A_WORKER * self._work.pool.size) if is_large else _SHARDS_A_ROUND
-        for first in range(0, len(self._due), size):
-            self._run_round(runner, self._due[first : first + size], seconds_a_frame)
+        round_size = _SHARDS_A_ROUND
+        if len(self._due) > round_size:  # asking the pool for its size may start it
+            round_size = max(round_size, _TASKS_A_WORKER * self._work.pool.size)
+        for first in range(0, len(self._due), round_size):
+            self._run_round(runner, self._due[first : first + round_size], seconds_a_frame)
             merge_small_files(self._work, self._table.place)
-        files = self._table.files(self._work.state)
-        if spent := [file for file in files if not (self._table.is_current(file) or file.counts["rows"])]:
-            self._work.commit(drop=spent)
+        outdated = [file for file in self._table.files(self._work.state) if not self._table.is_current(file)]
+        if emptied := [file for file in outdated if not file.counts["rows"]]:
+            self._work.commit(drop=emptied)
 
     def _run_round(self, runner: Runner, due: Sequence[DueShard], seconds_a_frame: float) -> None:
-        """Have workers choose these shards' frames and compute their rows, and commit the files as they come."""
+        """Have workers choose these shards' frames and compute their rows, and commit the files as they come.
+
+        A shard's last file gets the note that the table is complete for the shard. After a failure no task starts, the
+        running ones are committed, and the failure is raised.
+        """
         shards = [shard for shard, _ in due]
         if requests := self._requests([shard for shard in shards if shard.key not in self._choices]):
             self._choices.update(self._work.pool.map(partial(_choose, self._table, self._context), requests))
         choices = {shard.key: self._choices.pop(shard.key) for shard in shards}
 
-        # The spans that will be complete once all of their shard's tasks are done.
+        # By shard, the span to mark as complete after its last task. A run for only some sources completes no shard.
         is_for_all = self._ids_by_serial is None
-        spans = {shard.key: span for shard, span in due if is_for_all and choices[shard.key].is_complete}
-        self._mark_complete([span for key, span in spans.items() if not choices[key].frames])
+        spans_to_mark = {shard.key: span for shard, span in due if is_for_all and choices[shard.key].is_complete}
+        self._mark_complete([span for key, span in spans_to_mark.items() if not choices[key].frames])
         tasks = list(self._tasks(shards, choices, seconds_a_frame))
         if not tasks:
             return
-        unfinished = Counter(task.shard.key for task in tasks)
+        tasks_left = Counter(task.shard.key for task in tasks)
 
         def commit(outputs: list[_Output]) -> int:
+            """Commit tasks' files in place of their frames' outdated rows, and return the number of frames."""
             outputs = [output for output in outputs if self._is_accepted(output)]
             with self._work.writer.transaction():
-                for shard, frame_ids, file, is_complete, _ in outputs:
-                    unfinished[shard.key] -= 1
-                    if not is_complete:
-                        spans.pop(shard.key, None)
-                    if not unfinished[shard.key] and shard.key in spans:
-                        file = with_coverage(file, self._coverage, spans[shard.key])
-                    self._table.supersede(self._work, shard, frame_ids)
+                for output in outputs:
+                    shard = output.shard
+                    file = output.file
+                    tasks_left[shard.key] -= 1
+                    if not output.is_complete:
+                        spans_to_mark.pop(shard.key, None)
+                    if not tasks_left[shard.key] and shard.key in spans_to_mark:  # the shard is now complete
+                        file = with_coverage(file, self._coverage, spans_to_mark[shard.key])
+                    self._table.supersede(self._work, shard, output.frame_ids)
                     self._work.commit([file])
             frames = sum(len(output.frame_ids) for output in outputs)
             self.frames_done += frames
@@ -207,15 +224,15 @@ class _Filling:
         return {source_id for serial in range(*shard.span) for source_id in self._ids_by_serial.get(serial, ())}
 
     def _tasks(self, shards: Sequence[Shard], choices: dict[str, Choice], seconds_a_frame: float) -> Iterator[_Task]:
-        """Yield tasks that are few and long, unless that would leave workers idle."""
+        """Divide each shard's chosen frames into tasks: a few for each worker, within bounds on a task's seconds."""
         frames = sum(choice.frames for choice in choices.values())
-        least, most = (seconds / max(seconds_a_frame, 1e-6) for seconds in _TASK_SECONDS)  # in frames
-        limit = least
-        if frames > least:  # only then is it worth asking the pool for its size
+        least_frames, most_frames = (seconds / max(seconds_a_frame, 1e-6) for seconds in _TASK_SECONDS)
+        frames_a_task = least_frames
+        if frames > least_frames:  # only then is it worth asking the pool for its size
             even_share = frames / (_TASKS_A_WORKER * self._work.pool.size)
-            limit = min(max(even_share, least), most)
+            frames_a_task = min(max(even_share, least_frames), most_frames)
         for shard in shards:
-            for groups in runs_of(choices[shard.key].groups, len, limit):
+            for groups in runs_of(choices[shard.key].groups, len, frames_a_task):
                 yield _Task(shard, [row for group in groups for row in group])
 
     def _mark_complete(self, spans: list[Span]) -> None:
@@ -230,11 +247,12 @@ class _Filling:
 
 
 def _ids_by_serial(sources: Collection[Source]) -> dict[int, list[str]]:
-    found = defaultdict[int, list[str]](list)
+    """Return the sources' ids, by the serial of each shard that has frames of them."""
+    ids = defaultdict[int, list[str]](list)
     for source in sources:
         for serial in source.serials:
-            found[serial].append(source.source_id)
-    return dict(found)
+            ids[serial].append(source.source_id)
+    return dict(ids)
 
 
 def _choose(table: DerivedTable, context: Context, request: Request) -> tuple[str, Choice]:
@@ -242,12 +260,17 @@ def _choose(table: DerivedTable, context: Context, request: Request) -> tuple[st
 
 
 def _compute(table: DerivedTable, context: Context, outbox: Outbox, task: _Task) -> _Output:
-    """Compute a task's rows on a worker, and write them as a file that claims no coverage."""
-    rows, is_complete, notes, failure = table.compute(context, task.shard, task.rows)
-    file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows), notes)
+    """Compute a task's rows on a worker, and write them as a file. The driver adds any note of coverage later.
+
+    If the computation fails part of the way, only the frames that got rows count as done.
+    """
+    result = table.compute(context, task.shard, task.rows)
+    rows = result.rows
+    failure = result.failure
+    file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows), result.notes)
     if failure:
         frame_ids = rows["frame_id"].unique().to_pylist()
     else:
         frame_ids = frame_ids_at(context.folder, task.shard, task.rows)
     file = with_coverage(file, Coverage.SOME, file.span)
-    return _Output(task.shard, frame_ids, file, is_complete and not failure, failure)
+    return _Output(task.shard, frame_ids, file, result.is_complete and not failure, failure)

@@ -30,7 +30,11 @@ class FrameTable(DerivedTable):
         return ()
 
     def choose(self, context: Context, request: Request) -> Choice:
-        """Return the wanted frames that have no current rows. A frame that has outdated rows is always wanted."""
+        """Return the row numbers of a shard's frames that are wanted, and have no current rows.
+
+        Either every frame is wanted, or one for each shot. In the second case, a shot whose frames have rows already,
+        current or outdated, wants those same frames. Any other shot wants one typical frame.
+        """
         columns = ["frame_id", "shot_start", "blank", "moving"]
         frames = tables.read_columns(context.folder, request.shard.file, columns)
         done = _frames_in(context.folder, request.current, frames["frame_id"])
@@ -48,8 +52,9 @@ class FrameTable(DerivedTable):
         for shot in shots.values():
             wanted = shot
             if request.coverage < Coverage.EVERY_FRAME:
-                wanted = [frame for frame in shot if frame["frame_id"] in outdated or frame["frame_id"] in done]
-            due += [frame["number"] for frame in wanted or [_typical_frame(shot)] if frame["frame_id"] not in done]
+                with_rows = [frame for frame in shot if frame["frame_id"] in outdated or frame["frame_id"] in done]
+                wanted = with_rows or [_typical_frame(shot)]
+            due += [frame["number"] for frame in wanted if frame["frame_id"] not in done]
         return Choice([[number] for number in sorted(due)])
 
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
@@ -70,8 +75,8 @@ def _typical_frame(shot: list[Row]) -> Row:
 
 def _frames_in(folder: Folder, files: Iterable[File], frame_ids: pa.ChunkedArray) -> set[str]:
     """Return those of the frame ids that the files have rows for."""
-    found = set[str]()
+    with_rows = set[str]()
     for file in files:
         stored = tables.read_columns(folder, file, ["frame_id"])["frame_id"]
-        found.update(stored.filter(pc.is_in(stored, frame_ids.combine_chunks())).to_pylist())
-    return found
+        with_rows.update(stored.filter(pc.is_in(stored, frame_ids.combine_chunks())).to_pylist())
+    return with_rows

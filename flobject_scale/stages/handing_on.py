@@ -14,32 +14,34 @@ from flobject_scale.store import tables
 from flobject_scale.store.entries import Source, frame_id, serials_of, source_id_of
 from flobject_scale.store.layout import TableFolder
 
-_PLACE = ("frame_id", "source", "time", "shot_start", "shot_end")
+_LOCATION = ("frame_id", "source", "time", "shot_start", "shot_end")
 _FRAMING = ("width", "height", "crop")
 
 
 def hand_on_rows(work: Work, successors: Mapping[str, Source], table_folder: TableFolder) -> None:
     """Copy a table's rows from re-extracted sources to the identical frames of their new versions.
 
-    `successors` maps each old source's id to its new version.
+    `successors` maps each old source's id to its new version. The copied rows get the new frames' ids and times.
+    They are marked as incomplete, since the new version may have further frames.
     """
-    earlier = work.catalogue.sources.get_many(successors)
-    renewed = [old for key, old in earlier.items() if old.content == successors[key].content]
-    old_serials = serials_of(renewed)
+    old_sources = work.catalogue.sources.get_many(successors)
+    same_content = [old for key, old in old_sources.items() if old.content == successors[key].content]
+    old_serials = serials_of(same_content)
     files = [file for file in work.state.of_kind(table_folder.place) if file.covers_any(old_serials)]
     if not files:
         return
     compared = (*_FRAMING, "content_hash") if table_folder.needs_same_pixels else _FRAMING
-    new_places = dict(_same_frames(work, renewed, successors, compared))
-    serials = serials_of(successors.values())
+    new_locations = dict(_same_frames(work, same_content, successors, compared))
+    new_serials = serials_of(successors.values())
     for file in files:
         folder = posixpath.dirname(file.path)
-        done = _frames_done(work, folder, serials)  # a successor may have been a twin, with rows of its own
-        due = pa.array([key for key, new in new_places.items() if new["frame_id"] not in done], pa.string())
-        table = tables.read(work.folder, file).filter(pc.field("frame_id").isin(due))
+        done = _frames_done(work, folder, new_serials)  # a successor that was stored before may have rows already
+        ids_to_copy = [old_id for old_id, new in new_locations.items() if new["frame_id"] not in done]
+        table = tables.read(work.folder, file).filter(pc.field("frame_id").isin(pa.array(ids_to_copy, pa.string())))
         if len(table):
-            rows = pa.Table.from_pylist([row | new_places[row["frame_id"]] for row in table.to_pylist()], table.schema)
-            span = serials[0], serials[-1] + 1
+            moved_rows = [row | new_locations[row["frame_id"]] for row in table.to_pylist()]
+            rows = pa.Table.from_pylist(moved_rows, table.schema)
+            span = new_serials[0], new_serials[-1] + 1
             copy = put_rows(work.outbox, folder, rows, file.recipe, span, file.counts, file.notes)
             work.commit([with_coverage(copy, Coverage.SOME, span)])
 
@@ -54,11 +56,12 @@ def _same_frames(
     work: Work, sources: Sequence[Source], successors: Mapping[str, Source], compared: Sequence[str]
 ) -> Iterator[tuple[str, Row]]:
     """Yield each old frame's id with the new frame's id, name and times, if the `compared` columns are equal."""
-    heirs = {source.source_id: successors[source.source_id] for source in sources}
-    parts = work.catalogue.rows_of([*sources, *heirs.values()], [*_PLACE[1:], *compared])
-    frames = {row["frame_id"]: row for _, table in parts for row in table.to_pylist()}
-    for key, old in frames.items():
-        heir = heirs.get(source_id_of(key))
-        new = frames.get(frame_id(heir.source_id, old["time"])) if heir else None
-        if new and all(old[name] == new[name] for name in compared):
-            yield key, {name: new[name] for name in _PLACE}
+    successor_of = {source.source_id: successors[source.source_id] for source in sources}
+    columns = [*_LOCATION[1:], *compared]  # `frame_id` comes anyway
+    shard_tables = work.catalogue.rows_of([*sources, *successor_of.values()], columns)
+    frames = {row["frame_id"]: row for _, table in shard_tables for row in table.to_pylist()}  # both old and new
+    for old_id, old in frames.items():
+        successor = successor_of.get(source_id_of(old_id))
+        new = frames.get(frame_id(successor.source_id, old["time"])) if successor else None
+        if new and all(old[column] == new[column] for column in compared):
+            yield old_id, {column: new[column] for column in _LOCATION}

@@ -36,7 +36,7 @@ def put_rows(
 
 
 def put_successor(outbox: Outbox, file: File, rows: pa.Table) -> File:
-    """Write other rows as a file that is otherwise like this one."""
+    """Write `rows` as a new file with the folder, recipe, span and notes of `file`, which it is to replace."""
     return put_rows(outbox, posixpath.dirname(file.path), rows, file.recipe, file.span, file.counts, file.notes)
 
 
@@ -47,21 +47,30 @@ def is_of_sources(sources: Collection[Source]) -> pc.Expression:
 
 
 def delete_source_rows(work: Work, sources: Collection[Source], *, place: str, due_again: bool = False) -> None:
-    """Delete the sources' rows from the files below a folder."""
+    """Delete the sources' rows from the derived tables in the store's folder `place`, such as "annotations".
+
+    With `due_again`, the tables are marked as incomplete there, so that the rows will be computed again.
+    """
     serials = serials_of(sources)
     files = [file for file in work.state.of_kind(place) if file.covers_any(serials)]
     delete_rows(work, files, is_of_sources(sources), due_again=due_again)
 
 
 def delete_rows(work: Work, files: Iterable[File], condition: pc.Expression, *, due_again: bool) -> None:
-    """Delete some rows. With `due_again`, their frames are due again; otherwise those are leaving the store."""
+    """Rewrite some files of a derived table without the rows that meet a condition, and commit each.
+
+    Set `due_again` if the rows' frames stay in the store: the table is then marked as incomplete there, so that the
+    rows will be computed again. Without it, the table still counts as complete.
+    """
     changed = []
     for file in files:
         rows = tables.read(work.folder, file)
         kept = rows.filter(~condition)
         if len(kept) < len(rows):
-            is_needed = len(kept) or (coverage_of(file) and not due_again)  # an empty one still says what is complete
-            work.commit([put_successor(work.outbox, file, kept)] if is_needed else [], [file])
+            # Even a file with no rows left is needed if its note says that the table is complete for its span.
+            keeps_coverage = coverage_of(file) > Coverage.SOME and not due_again
+            successors = [put_successor(work.outbox, file, kept)] if len(kept) or keeps_coverage else []
+            work.commit(add=successors, drop=[file])
             changed.append(file)
     if due_again:
         reopen(work, changed)
@@ -69,12 +78,13 @@ def delete_rows(work: Work, files: Iterable[File], condition: pc.Expression, *, 
 
 def reopen(work: Work, lost: Sequence[File]) -> None:
     """Record that a table is no longer complete for the spans of these files, which have lost rows or are gone."""
-    reopened = {
-        other.path: with_coverage(other, Coverage.SOME, other.span)
-        for file in lost
-        for other in work.state.of_kind(posixpath.dirname(file.path))
-        if coverage_of(other) and other.recipe == file.recipe and (not file.span or other.overlaps(*file.span))
-    }
+    reopened = {}
+    for file in lost:
+        for other in work.state.of_kind(posixpath.dirname(file.path)):
+            says_complete = coverage_of(other) > Coverage.SOME
+            overlaps = not file.span or other.overlaps(*file.span)  # a file with no span may be about any shard
+            if says_complete and overlaps and other.recipe == file.recipe:
+                reopened[other.path] = with_coverage(other, Coverage.SOME, other.span)
     if reopened:
         work.commit(reopened.values())
 
@@ -87,34 +97,41 @@ def merge_small_files(work: Work, place: str) -> None:
 
 
 def merge_files(work: Work, *, place: str, among: Sequence[File] | None = None) -> None:
-    """Merge neighbouring files that have one folder, recipe and coverage."""
-    every = work.state.of_kind(place)
-    by_table = defaultdict[tuple[str, str], list[File]](list)
-    for file in every if among is None else among:
-        by_table[posixpath.dirname(file.path), file.recipe].append(file)
-    runs = []
-    for (folder, recipe), files in by_table.items():
-        table = [file for file in every if file.recipe == recipe and file.path.startswith(f"{folder}/")]
-        for alike in _by_coverage(files, table):
-            runs += [run for run in runs_of(alike, lambda file: file.size, _FILE_BYTES) if len(run) > 1]
-    for run, merged in work.pool.map(partial(_merged, work.outbox), runs) if runs else ():
-        work.commit([merged], run)
+    """Merge the files of the derived tables below the folder `place`, or only those `among` them, and commit that.
 
-
-def _by_coverage(files: Sequence[File], table: Sequence[File]) -> list[list[File]]:
-    """Divide some of a table's files into groups that can be merged, and note each group's coverage on its files.
-
-    A merged file claims its coverage from its first serial to its last, so a group must not span an incomplete gap.
+    Files are merged only with neighbours of the same subfolder, recipe and coverage, and up to a few megabytes.
     """
-    complete = {level: Covered(table, level) for level in (Coverage.EVERY_FRAME, Coverage.EVERY_SHOT)}
-    groups = defaultdict[tuple[Coverage, bool], list[list[File]]](lambda: [[]])
+    all_files = work.state.of_kind(place)
+    by_table = defaultdict[tuple[str, str], list[File]](list)
+    for file in all_files if among is None else among:
+        by_table[posixpath.dirname(file.path), file.recipe].append(file)
+    batches = []
+    for (folder, recipe), files in by_table.items():
+        table_files = [file for file in all_files if file.recipe == recipe and file.path.startswith(f"{folder}/")]
+        for group in _mergeable_groups(files, table_files):
+            batches += [batch for batch in runs_of(group, lambda file: file.size, _FILE_BYTES) if len(batch) > 1]
+    if batches:
+        for batch, merged in work.pool.map(partial(_merged, work.outbox), batches):
+            work.commit(add=[merged], drop=batch)
+
+
+def _mergeable_groups(files: Sequence[File], table_files: Sequence[File]) -> list[list[File]]:
+    """Divide `files`, which are some of the `table_files`, into groups that can each be merged into one file.
+
+    Each file is returned with the best coverage that the whole table has for its span, and a group has one coverage.
+    A merged file says that it is complete from its first serial to its last, so a group ends at an incomplete gap.
+    """
+    complete = {level: Covered(table_files, level) for level in (Coverage.EVERY_FRAME, Coverage.EVERY_SHOT)}
+    groups_by_level = defaultdict[tuple[Coverage, bool], list[list[File]]](lambda: [[]])
     for file in sorted(files, key=lambda file: file.span or (0, 0)):
         level = next((level for level, spans in complete.items() if file.span and file.span in spans), Coverage.SOME)
-        alike = groups[level, file.span is None]
-        if level and alike[-1] and _hull([alike[-1][0], file]) not in complete[level]:
-            alike.append([])
-        alike[-1].append(with_coverage(file, level, file.span))
-    return [group for alike in groups.values() for group in alike]
+        groups = groups_by_level[level, file.span is None]  # files with no span are merged only with each other
+        if level > Coverage.SOME and groups[-1]:
+            merged_span = _hull([groups[-1][0], file])
+            if merged_span not in complete[level]:
+                groups.append([])
+        groups[-1].append(with_coverage(file, level, file.span))
+    return [group for groups in groups_by_level.values() for group in groups]
 
 
 def _hull(files: Sequence[File]) -> Span:
@@ -128,5 +145,6 @@ def _merged(outbox: Outbox, files: list[File]) -> tuple[list[File], File]:
     rows = pa.concat_tables([tables.read(outbox.folder, file) for file in files], promote_options="default")
     counts = {name: count for file in files for name, count in file.counts.items()}
     notes = {name: note for file in files for name, note in file.notes.items()}
-    like = files[0].model_copy(update={"span": files[0].span and _hull(files), "counts": counts, "notes": notes})
-    return files, put_successor(outbox, like, rows)
+    span = _hull(files) if files[0].span else None  # either all of them have a span, or none has
+    template = files[0].model_copy(update={"span": span, "counts": counts, "notes": notes})
+    return files, put_successor(outbox, template, rows)

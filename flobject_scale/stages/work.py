@@ -72,10 +72,10 @@ class Work:
         return f"{self.catalogue.total('checksum'):016x}"
 
     def has_outgrown(self, learnt_from: int, available: int) -> bool:
-        """Tell whether the corpus has doubled since a model or vocabulary was learnt from that many frames.
+        """Tell whether a model or vocabulary should be learnt again, because the corpus has doubled since.
 
-        A pilot's model should not last for ever, nor should each new video replace it. One that was learnt from a
-        corpus as large as the largest training sample is kept.
+        `learnt_from` is the number of frames then, and `available` the number now. Once `learnt_from` has reached the
+        size of the largest training sample, more frames would not help, and the answer is always no.
         """
         cap = self.settings.train.most_pairs(CLASSIC)
         return available >= 2 * learnt_from and (not cap or learnt_from < cap)
@@ -84,9 +84,10 @@ class Work:
 def timed(
     stage: str,
 ) -> Callable[[Callable[Concatenate[Work, Options], Result]], Callable[Concatenate[Work, Options], Result]]:
-    """Decorate a stage to add its seconds to `work.seconds`.
+    """Return a decorator that adds a stage's running time to `work.seconds`, under the name `stage`.
 
-    It counts only if it commits something, and one inside another counts toward the outer.
+    The time is added only if the call commits something. A stage that another one calls is not timed separately: its
+    seconds are part of the caller's.
     """
 
     def decorate(

@@ -75,7 +75,10 @@ class Catalogue:
         return [*sources, *(rows[name].with_source(source) for source in sources for name in source.names)]
 
     def contents_of(self, sources: Collection[Source]) -> tuple[list[Content], list[Content]]:
-        """Return the rows of the contents table to put and to delete, for sources that are new or have new keys."""
+        """Return the rows of the contents table to put, and those to delete, when these sources are committed.
+
+        Only a source that is new, or whose content key has changed, needs a row. It is a twin if its key is taken.
+        """
         stored = self.sources.get_many(source.source_id for source in sources)
         changed = []
         outdated = []
@@ -99,10 +102,13 @@ class Catalogue:
         return [row for row in possible if stored.get(row.content) == row]
 
     def source_ids_by_content(self, prefixes: Iterable[str]) -> dict[str, list[str]]:
-        """Return the sources' ids for each content key that starts with one of the prefixes. A removed one has ""."""
+        """Return the source ids under each content key that starts with one of the prefixes.
+
+        Twins share a key, so there may be several. A content that was removed has the id "".
+        """
         ids_by_key = defaultdict(list)
         by_length = sorted(set(prefixes) - {""}, key=len)
-        for _, of_one_length in groupby(by_length, len):
+        for _, of_one_length in groupby(by_length, len):  # `starting_with` takes prefixes of one length
             for row in self.contents.starting_with(list(of_one_length)):
                 ids_by_key[row.digests].append(row.source_id)
         return {key: list(dict.fromkeys(ids)) for key, ids in ids_by_key.items()}
@@ -203,14 +209,14 @@ class Catalogue:
         """Return some columns of the frames table for each id. Raises `NotFoundError` for an unknown one."""
         sources = self.sources.get_many(map(source_id_of, frame_ids))
         serials = []
-        for key in frame_ids:
-            source = sources.get(source_id_of(key))
-            serials.append(source.serial_at(time_of(key)) if source else -1)
+        for wanted_id in frame_ids:
+            source = sources.get(source_id_of(wanted_id))
+            serials.append(source.serial_at(time_of(wanted_id)) if source else -1)
         shards = self.shards_at(set(serials))
         rows = []
-        for key, serial in zip(frame_ids, serials, strict=True):
+        for wanted_id, serial in zip(frame_ids, serials, strict=True):
             shard = next((shard for shard in shards if serial in range(*shard.span)), None)
-            row = tables.find_frame(self.folder, shard.file, key, tuple(columns)) if shard else None
+            row = tables.find_frame(self.folder, shard.file, wanted_id, tuple(columns)) if shard else None
             if not row:
                 raise NotFoundError("this store has no such frame; its source may have been changed or removed")
             rows.append(row)
@@ -235,7 +241,10 @@ class Catalogue:
 
 
 def _rows_by_table(put: Iterable[Row], delete: Iterable[Row]) -> dict[type[Row], dict[str, Any]]:
-    """Return the wanted row for each key, or None to delete it, by class of row. The troubles follow the names."""
+    """Sort rows to put and to delete by their class, and then by key. A row to delete becomes None.
+
+    The troubles table holds a copy of each name that is not simply done, so a change to a name is made there too.
+    """
     wanted: dict[type[Row], dict[str, Any]] = defaultdict(dict)
     for row in delete:
         wanted[type(row)][row.key] = None

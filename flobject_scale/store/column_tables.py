@@ -113,7 +113,10 @@ def schema_of(types: ValueTypes) -> pa.Schema:
 
 
 def type_notes(types: ValueTypes) -> Notes:
-    """Return the notes that record a file's columns. An unknown type is left out, so that notes can be united."""
+    """Return the notes, for the log, that record the names and types of a file's value columns.
+
+    An unknown type gets no note, so that it cannot overwrite a known one when several files' notes are merged.
+    """
     notes: Notes = {_TYPE_NOTE + name: value_type for name, value_type in types.items() if value_type}
     if types:
         notes[_NAMES_NOTE] = " ".join(types)

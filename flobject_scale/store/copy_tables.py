@@ -106,14 +106,19 @@ class Repeats:
     """
 
     def __init__(self, pairs: pa.Table) -> None:
-        """Take the repeats from the columns `b_id`, `b_start` and `b_end`."""
+        """Build the cumulative repeated seconds from pairs of duplicates, in which side `b` is the repeat.
+
+        All sources are laid end to end on one time axis. Each repeat starts a little early there, and a still, which
+        has no times, gets a short span around 0. Overlapping repeats are merged.
+        """
         self._source_ids, numbers = np.unique(pairs["b_id"].to_numpy().astype("S32"), return_inverse=True)
         offsets = _SOURCE_SECONDS * numbers
         is_still = pairs["b_end"].is_null().to_numpy()
         starts = pairs["b_start"].fill_null(0).to_numpy() + offsets - _SLACK
         ends = pairs["b_end"].fill_null(0).to_numpy() + offsets + np.where(is_still, _SLACK, 0)
         spans = _union(starts, ends)
-        growth = np.column_stack([np.zeros(len(spans)), spans[:, 1] - spans[:, 0]])  # at each start and end
+        # The total grows by nothing up to a span's start, and by the span's length up to its end.
+        growth = np.column_stack([np.zeros(len(spans)), spans[:, 1] - spans[:, 0]])
         # A point before all spans keeps the arrays from being empty.
         self._times = np.append(-1, spans.ravel())
         self._cumulative = np.append(0, np.cumsum(growth.ravel()))
@@ -127,7 +132,8 @@ class Repeats:
     def of_files(cls, catalogue: Catalogue, among: Collection[str] | None, access: Access) -> "Repeats":
         """Return the repeats for a use that needs the sources' files, such as an export.
 
-        If the better source's file has gone and the other's has not, the two change roles.
+        In each pair of duplicates, `b` repeats the better source `a`. If the file of `a` has gone and that of `b` has
+        not, the two change roles. With `among`, both must be among those source ids.
         """
         pairs = _repeating_pairs(catalogue.folder, _pairs_file(catalogue), among)
         if among is not None:
@@ -147,7 +153,11 @@ class Repeats:
         return self.share(source_ids, times, times + _FRAME_SECONDS) > 0.5
 
     def share(self, source_ids: Sequence[str] | np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """Return the share, from 0 to 1, of each of n spans that is repeated. Times are in seconds."""
+        """Return the share, from 0 to 1, of each of n spans that is repeated. Times are in seconds.
+
+        A source's times are shifted to its own stretch of the axis that all sources share. The cumulative repeated
+        seconds are then read off at each span's start and end.
+        """
         ids = np.asarray(source_ids).astype("S32")
         if not len(self._source_ids):
             return np.zeros(len(ids))

@@ -13,6 +13,7 @@ class DetectorFiles:
     """The arrays of the detectors that one file lists."""
 
     def __init__(self, folder: Folder, state: State, listing: File) -> None:
+        """Read `listing`, whose inputs are the classes' own files. In format 1, it held all classes' SVMs itself."""
         self._folder = folder
         self._class_files = [state.files[path] for path in listing.inputs]
         self.shared_arrays = self._read(listing)  # the probe's, with learned features
@@ -29,7 +30,10 @@ class DetectorFiles:
 
 
 def images_learnt_from(listing: File, features: Features) -> float:
-    """Return how many labelled images the listed detectors learnt from, by which a writer sees if they are due."""
+    """Return how many labelled images the detectors learnt from, which decides when they are trained again.
+
+    `listing` is the file that lists the detectors. Format 1 did not record the number, so there it is assumed.
+    """
     if "images" in listing.counts:
         return listing.counts["images"]
     return legacy.assumed_image_count(features)

@@ -33,11 +33,14 @@ def _file_key(size: int, digests: Digests) -> str:
 
 
 def read_key(files: Sequence[Blocks], *, whole: bool) -> str:
-    """Return the key of some files, after reading the first block or every block that has yet to be read."""
+    """Return the content key of a file or a pair, reading only the blocks that have no digest yet.
+
+    With `whole`, the key covers every block. Without, only the first is read, and the key may be partial.
+    """
     for blocks in files:
         for number in range(_block_count(blocks.file.size) if whole else 1):
             if number not in blocks.digests:
-                blocks.block(number)
+                blocks.block(number)  # reading a block records its digest
     return content_key([blocks.file.size for blocks in files], [blocks.digests for blocks in files])
 
 
@@ -93,9 +96,14 @@ def is_whole(key: str) -> bool:
 
 
 def new_source_id(key: str, name: str, replaced_id: str, key_frames_only: bool = False) -> str:
-    """Return a new source's id, which is a hash of its content key. It is never that of the source it replaces."""
-    if "+" in key:
-        # A pair that loses its second image keeps its id, so the same pair must get another if it comes back.
+    """Return a new source's id, which is a hash of its content key. It is never that of the source it replaces.
+
+    `replaced_id` is the id of the source that the path `name` has had until now, or "".
+    """
+    is_pair = "+" in key
+    if is_pair:
+        # A pair that loses its second image stays in the store as a still, with its id. If the same pair is added
+        # again, it needs another id, so more than its content is hashed.
         text = f"{key}\0{name}\0{replaced_id}"
     elif key_frames_only:
         text = f"{key}\0key"  # the plain id is left for the full extraction

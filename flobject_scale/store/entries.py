@@ -73,7 +73,12 @@ class Source(Row, frozen=True):
     receipts: tuple[Receipt, ...] = ()
 
     def tally(self) -> Mapping[str, int]:
-        """Return what this source adds to the table's totals. Most count only sources that have frames."""
+        """Return what this source adds to the running totals of the sources table, by the name of each total.
+
+        Most totals count only sources that have frames. "probed" counts those whose size, rate and first time are
+        known, "salvaged" those that lost some frames to damage, and "approximate" those whose shots come from key
+        frames.
+        """
         has_frames = int(self.frames > 0)
         counts = {
             self.kind: has_frames,
@@ -169,7 +174,10 @@ class Name(Row, frozen=True):
         return self.content.removesuffix(NAME_ONLY) if self.outcome == "removed" else ""
 
     def with_source(self, source: Source) -> Self:
-        """Return a copy that points at a source, and repeats its fields. A refused name keeps its own outcome."""
+        """Return a copy that points at a source, and repeats its fields.
+
+        If the name's file was refused, `outcome` and `reason` describe that file and not the source, so they stay.
+        """
         fields = ["source_id", "content", "frames"]
         if not self.refused:
             fields += ["kind", "outcome", "reason", "extractor"]
@@ -192,9 +200,10 @@ class Content(Row, frozen=True):
 
     @classmethod
     def of(cls, source: Source, *, is_twin: bool = False) -> Self:
-        """Return a source's row. A twin has the same content as an earlier source, so its id is added to its key.
+        """Return a source's row of the contents table.
 
-        A pair that becomes a still can be one.
+        A twin has the same content key as an earlier source, so its id is appended to keep the row's key unique. That
+        can happen when a pair loses its second image, and its first is also stored as a still.
         """
         key = f"{source.content}#{source.source_id}" if is_twin else source.content
         return cls(content=key, source_id=source.source_id)
@@ -244,11 +253,11 @@ class Shard(Row, frozen=True):
         return self.model_copy(update={"first": start, "last": self.key_of(stop - 1)})
 
     def tally(self) -> Mapping[str, int]:
-        """Return what this shard adds to the table's totals: its frames, files and bytes, and 1 for each recipe."""
+        """Return what this shard adds to the running totals of the shards table, by the name of each total."""
         counts = summed([self])
         counts["files"] = len(self.files)
         counts["bytes"] = sum(file.size for file in self.files.values())
-        counts |= dict.fromkeys(self.features, 1)
+        counts |= dict.fromkeys(self.features, 1)  # by recipe key, how many shards have that encoder's output
         counts["checksum"] = int(self.file.sha256[:10], 16)  # summed over all shards, it identifies the corpus
         return counts
 

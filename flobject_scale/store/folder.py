@@ -71,11 +71,16 @@ class Folder:
                 yield info.uri[len(self.uri) + 1 :]
 
     def written(self, tops: Iterable[str] = FOLDER_DEPTHS) -> Iterator[tuple[str, int]]:
-        """Yield each data file that is there, finished or not, with the claim that it was written under."""
+        """Yield the path of each data file in some top folders, with the number of the claim that wrote it.
+
+        It lists the storage, so it finds uncommitted and half-written files too. Other people's files are left out.
+        """
         for top in tops:
             for path in list(self.paths(top, hidden=True)):
-                if path.count("/") == FOLDER_DEPTHS[top] + 1 and (name := _WRITTEN.fullmatch(path.rpartition("/")[2])):
-                    yield path, int(name[1])
+                is_at_usual_depth = path.count("/") == FOLDER_DEPTHS[top] + 1
+                parsed_name = _WRITTEN.fullmatch(path.rpartition("/")[2])
+                if is_at_usual_depth and parsed_name:
+                    yield path, int(parsed_name[1])
 
     def read(self, path: str) -> bytes:
         return self.storage.read(f"{self.uri}/{path}")
@@ -90,7 +95,7 @@ class Folder:
         self.storage.delete(f"{self.uri}/{path}")
 
     def fetch(self, file: Blob) -> bytes:
-        """The whole file, checked against the log."""
+        """Read a whole file, and raise `DamagedStoreError` unless it has the size and digest that the log gives."""
         try:
             data = self.read(file.path)
         except MissingError:
@@ -129,6 +134,10 @@ class Outbox:
         counts: Mapping[str, int] = {},
         notes: Mapping[str, Any] = {},
     ) -> File:
+        """Write a data file with a new random name in the store's folder `place`, and return its entry for the log.
+
+        The name has this writer's claim number. The keywords become the fields of `File`.
+        """
         path = f"{place}/c{self.claim:010d}-{secrets.token_hex(8)}.{suffix}"
         self.folder.write(path, data)
         return File(

@@ -26,11 +26,12 @@ class IndexFiles(NamedTuple):
 
     @classmethod
     def of(cls, state: State, key: str) -> Self:
-        """Return the files of the index that has that recipe key."""
+        """Return the files of the index that has that recipe key, with its blocks and segments in order of serials."""
         files = sorted(state.of_kind(f"index/{key}"), key=lambda file: file.span or (-1, -1))
         blocks = [file for file in files if file.path.endswith(".arrow")]
         segments = [file for file in files if file.span and file.path.endswith(".faiss")]
-        return cls(f"index/{key}", blocks, segments, next((file for file in files if not file.span), None))
+        quantizer = next((file for file in files if not file.span), None)
+        return cls(f"index/{key}", blocks, segments, quantizer)
 
     @property
     def frames(self) -> int:
@@ -75,7 +76,10 @@ def span_of(*files: File) -> tuple[int, int]:
 
 
 def serving_files(state: State, by: str, key: str | None = None) -> IndexFiles:
-    """Return the files that answer searches by an encoder. `key` is its recipe's, by default the one in the log."""
+    """Return the index files that answer searches by the encoder named `by`.
+
+    `key` is its recipe's, by default the one in the log. An index of format 1 is used instead while there is one.
+    """
     files = IndexFiles.of(state, key or state.indexes[by])
     if blocks := converted_blocks(state, by):
         return IndexFiles(files.place, list(blocks), [], None)
@@ -97,16 +101,20 @@ def unindexed_frames(catalogue: Catalogue, by: str) -> int:
     state = catalogue.state
     indexed = indexed_frames(state, by)
     lacking = catalogue.total("usable") - indexed
-    if not (indexed and lacking) or read_only_files(state, by):
+    if not indexed or not lacking or read_only_files(state, by):  # the last are of format 1, which has no serials
         return lacking
-    gaps = IndexFiles.of(state, state.indexes[by]).gaps(0, state.serial or 0)  # a sparse index has fewer rows anyway
+    # A sparse encoder skips frames on purpose, so `lacking` may be too many. Count the shards that no block covers.
+    gaps = IndexFiles.of(state, state.indexes[by]).gaps(0, state.serial or 0)
     return sum(shard.usable for gap in gaps for shard in catalogue.shards_in(*gap))
 
 
 def bytes_a_frame(frames: int, dimensions: int, kind: str) -> tuple[int, int]:
-    """Return the bytes a frame in an index of that type and size: in all, and in what every query scans."""
-    block = _FRAME_BYTES + 2 * dimensions
+    """Return an index's bytes for each frame: those on disk, and the part of them that every query scans.
+
+    `kind` is the setting `index.type`. A flat or small index scans its vectors, and any other only their short codes.
+    """
+    block_bytes = _FRAME_BYTES + 2 * dimensions  # a vector is in half precision
     if kind == "flat" or frames < FLAT_ROWS:
-        return block, block
-    code = _ID_BYTES + (min(dimensions, COMPACT_BYTES) if kind == "compact" else dimensions)
-    return block + code, code
+        return block_bytes, block_bytes
+    code_bytes = _ID_BYTES + (min(dimensions, COMPACT_BYTES) if kind == "compact" else dimensions)
+    return block_bytes + code_bytes, code_bytes

@@ -140,14 +140,17 @@ def shots_with(catalogue: Catalogue, labels: Sequence[str]) -> pa.Table:
 
 
 def _named_objects(catalogue: Catalogue, columns: list[str]) -> Iterator[pa.Table]:
-    """Yield tables of the likely objects whose groups have names: some columns, and the name in a list, `labels`."""
+    """Yield tables of the discovered objects that score well and are in a group which the user has named.
+
+    Each table has `columns`, and `labels`, which is a list of that one name.
+    """
     names = group_names(catalogue)
     if not names:
         return
-    groups = pa.array(names, pa.int32())
+    group_ids = pa.array(names, pa.int32())
     labels = pa.array([name] for name in names.values())
     for table in objects_in(catalogue, columns, LIKELY_SCORE):
-        positions = pc.index_in(table["group"], groups)
+        positions = pc.index_in(table["group"], group_ids)
         yield table.select(columns).append_column("labels", labels.take(positions)).filter(positions.is_valid())
 
 
@@ -164,8 +167,9 @@ def _cache_key(catalogue: Catalogue, wanted: frozenset[str]) -> Hashable:
 
 @cached(LRUCache(_CACHED_BYTES, getsizeof=lambda table: table.nbytes + 1000), _cache_key, threading.Lock())
 def _shots_with(catalogue: Catalogue, wanted: frozenset[str]) -> pa.Table:
-    """Return a row for each shot or image with all of the labels, with their earliest time and their tasks.
+    """Return a row for each shot or image that has all of the wanted labels.
 
+    `time` is the earliest at which one is seen, and `by` lists where they came from, such as "import" or "discover".
     For an image that has imported labels, only those count.
     """
     imported = labelled_images(catalogue)

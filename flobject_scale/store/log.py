@@ -201,11 +201,11 @@ class State(BaseModel):
             self.tables = self.tables | {name: new}
 
     def _apply_claim(self, claim: Claim) -> None:
-        """Give the store to a new writer. If the last one never let go, its run is recorded as killed."""
+        """Give the store to a new writer. If the last one never released it, its run is recorded as killed."""
         if self.created is None:
             self.created = claim.time
         if self.claim:
-            self.takeovers = [*self.takeovers, claim.number]
+            self.takeovers = [*self.takeovers, claim.number]  # these records are never pruned
             self.runs = _runs_to_keep(self.runs_if_abandoned())
         self.claim = claim
 
@@ -243,7 +243,11 @@ class _Versioned(BaseModel):
 
 
 def load(folder: Folder) -> State:
-    """Return the newest state, whose length is 0 where there is no store. A log that has lost records is refused."""
+    """Return a store's newest state, from its last snapshot and the records after it. With no store, its length is 0.
+
+    Raises `DamagedStoreError` if the log has lost records: that is, if the length noted in `commits.txt`, the log's own
+    listing or the data files show commits beyond those that can be read.
+    """
     last_listing = None
     while True:
         # Both are read before the records, so that a writer at work cannot seem to be ahead of them.
@@ -263,7 +267,7 @@ def load(folder: Folder) -> State:
 
 def caught_up(folder: Folder, state: State) -> State:
     """Read the records that follow a state, and return the state after them. The given one is not changed."""
-    first = state
+    given = state
     while True:
         path = record_path(state.length)
         try:
@@ -272,7 +276,7 @@ def caught_up(folder: Folder, state: State) -> State:
             return state
         except ValidationError:
             raise DamagedStoreError(f"{folder.uri}/{path} is damaged; restore it from a copy of the store") from None
-        if state is first:
+        if state is given:
             state = state.after(record)  # one copy, which further records change in place
         else:
             state._apply(record)
@@ -294,15 +298,16 @@ def snapshot(folder: Folder, state: State) -> None:
 
 
 def _prune(folder: Folder, state: State, newest_snapshot: str) -> None:
-    """Delete what lies before the last snapshot but one, which stays in case the newest is ever damaged.
+    """Delete the records and snapshots before the second newest snapshot, which stays in case the newest is damaged.
 
-    The present claim and all takeovers stay too, so that an ousted writer finds their numbers taken.
+    The present claim stays too, as does each claim that took the store from another writer. If that writer wakes up and
+    tries to commit, it must find its next record's number taken.
     """
     listing = sorted(folder.paths("log"))
     older_snapshots = [path for path in listing if path.startswith(_SNAPSHOTS) and path < newest_snapshot]
     if not older_snapshots:
         return
-    fallback_length = int(re.findall(r"\d+", older_snapshots[-1])[0])
+    fallback_length = int(re.findall(r"\d+", older_snapshots[-1])[0])  # a snapshot is named by its number of records
     kept_claims = set(state.takeovers)
     if state.claim:
         kept_claims.add(state.claim.number)
@@ -322,9 +327,11 @@ def check_end(folder: Folder, state: State, written: Mapping[str, int], *, has_l
         written: the claim number of each data file that is there, by path. It must be listed after `state` was read.
         has_length: whether the store has its own note of the log's length.
     """
+    # A claim's number is that of its record, so a file with a number beyond the log was written under a lost claim.
     is_behind = any(claim >= state.length for path, claim in written.items() if not path.startswith("lease/"))
     if state.claim and not has_length:
-        # Only a later commit lets a writer exchange the catalogue's files for others.
+        # A writer deletes the catalogue's old files only after it has committed new ones. So if listed files are gone
+        # and unlisted ones are there, that commit has been lost.
         listed = {path for path in state.listed() if path.startswith(_CATALOGUE_FOLDERS)}
         present = {path for path in written if path.startswith(_CATALOGUE_FOLDERS)}
         is_behind |= bool(listed - present and present - listed)

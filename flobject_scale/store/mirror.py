@@ -26,7 +26,7 @@ def drop_unlisted(folder: Folder, listed: Collection[File]) -> None:
     cache = _cache_path(folder)
     names = {file.sha256 for file in listed}
     for path in cache.glob("*"):
-        if path.suffix:
+        if path.suffix:  # a download's scratch folder; a finished copy is named by its digest alone
             # Whoever is copying holds the lock, so a scratch folder is abandoned if the lock can be had.
             with suppress(BlockingIOError, FileNotFoundError), _locked(cache, wait=False):
                 shutil.rmtree(path)
@@ -39,20 +39,20 @@ def check_room(folder: Folder, wanted: Collection[File]) -> int:
     if not (wanted and folder.uri.startswith(S3_SCHEME)):
         return 0
     cache = _made_cache(folder)
-    needed = sum(file.size for file in wanted if not (cache / file.sha256).exists())
-    free = shutil.disk_usage(cache).free
-    if needed > free:
+    needed_bytes = sum(file.size for file in wanted if not (cache / file.sha256).exists())
+    free_bytes = shutil.disk_usage(cache).free
+    if needed_bytes > free_bytes:
         raise StorageError(
-            f"a local copy of the index needs {needed / 1e9:.3g} GB more in {cache}, which has {free / 1e9:.3g} GB "
-            "free; point XDG_CACHE_HOME at a larger disk"
+            f"a local copy of the index needs {needed_bytes / 1e9:.3g} GB more in {cache}, "
+            f"which has {free_bytes / 1e9:.3g} GB free; point XDG_CACHE_HOME at a larger disk"
         )
-    return needed
+    return needed_bytes
 
 
 def mapped(folder: Folder, file: File, map_path: Callable[[str], Mapped]) -> Mapped:
-    """Return what `map_path` makes of a local path of the file.
+    """Memory-map a store's file, by calling `map_path` on a local path of it, and return the result.
 
-    A reader of another commit may delete the copy before it is mapped, and it is then fetched again.
+    Another process may delete the cached copy just before it is mapped, so a failure is tried again a few times.
     """
     for _ in range(_ATTEMPTS - 1):
         with suppress(OSError, RuntimeError):  # what Arrow and FAISS raise

@@ -59,21 +59,27 @@ def _stat(uri: str, access: Access) -> Info | None:
     try:
         return storage.stat(uri)
     except MissingError:
-        if storage.absent([uri]):  # S3 gives the same answer to `stat` for a wrong bucket or endpoint
+        # S3 also says "missing" for a wrong bucket or endpoint, so have the storage confirm that the file is absent.
+        if storage.absent([uri]):
             return None
         raise
 
 
 def _state_of(file: Info, row: Name, source: Source, access: Access) -> FileState:
-    """Compare a file with a source: by size, then by version and change time, and only then by content."""
+    """Tell whether a name's file is still the source's, by size, then by version and change time, then by content.
+
+    `row` is what the store recorded of the name.
+    """
     if file.size != source.size:
         return FileState.DIFFERENT
-    # A pair's row joins its two files' versions, and has the later of their change times.
+    # A pair's row joins its two files' versions with "+", and has the later of their change times. A refused row has
+    # the version of an unusable file, and not of the source. A change time of 0 means that none was recorded.
     has_same_version = not row.refused and file.version == row.version.partition("+")[0]
     has_same_ctime = row.ctime in (0, file.ctime) or (bool(row.partner) and file.ctime < row.ctime)
     if has_same_version and has_same_ctime:
         return FileState.SAME
-    state = compare_content(file, first_file(source.content), source.spots, access)
+    sampled_hash = source.spots
+    state = compare_content(file, first_file(source.content), sampled_hash, access)
     if state is FileState.UNPROVEN and has_same_version:  # as after a chmod, or a copy that kept the times
         return FileState.SAME
     return state
@@ -105,7 +111,10 @@ def _check_unchanged(file: Info, access: Access) -> None:
 
 
 def _compare_blocks(blocks: Blocks, key: str, sampled_hash: str) -> FileState:
-    """Compare a file's first block with a key, and then all of it, or its sampled hash if the key is partial."""
+    """Compare a file's first block with a key, and then all of it, or its sampled hash if the key is partial.
+
+    A file that agrees with a partial key is only `UNPROVEN`, since its other blocks may differ.
+    """
     if not first_block_of(key):  # it was stored without digests
         return FileState.UNPROVEN
     if head_of(read_key([blocks], whole=False)) != head_of(key):

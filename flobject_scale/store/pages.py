@@ -94,13 +94,16 @@ class Table(Generic[AnyRow]):
         return {row.key: row for part in self.select(keys) for row in self.rows_in(part)}
 
     def select(self, keys: Iterable[str], columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """Yield the rows that have these keys, a page at a time and in no order. `columns` must include the key."""
+        """Yield the rows that have these keys, a page at a time and in no order. `columns` must include the key.
+
+        A key with a pending change in the log is answered from that, and not from its page.
+        """
         keys_by_page = defaultdict(list)
         changed_rows = []
         for key in set(keys):
             if key not in self._paged.changes:
                 keys_by_page[self._page_of(key)].append(key)
-            elif row := self._paged.changes[key]:
+            elif row := self._paged.changes[key]:  # None if the row has been deleted
                 changed_rows.append(row)
         if changed_rows:
             yield self._as_arrow(changed_rows, columns)
@@ -188,7 +191,7 @@ class Table(Generic[AnyRow]):
         return tuple(pages)
 
     def _write_page(self, outbox: Outbox, rows: pa.Table) -> Page:
-        """Write sorted rows as one page, and as its spare copy."""
+        """Write sorted rows as one page, with a spare copy from which a damaged page can be restored."""
         data = tables.encoded(rows, row_group=None)
         file = outbox.put(self._kind.place, "parquet", data)
         page = Page(path=file.path, size=file.size, sha256=file.sha256, first=rows[self._key][0].as_py())
@@ -218,7 +221,10 @@ class Table(Generic[AnyRow]):
         return sorted(self._paged.changes)
 
     def _current_page(self, number: int, columns: Sequence[str] | None) -> pa.Table:
-        """Return a page's rows in order, with the pending changes that fall within it applied."""
+        """Return a page's rows in order, with the pending changes that fall within it applied.
+
+        Pending changes are those that the log has recorded since the page was written. None deletes a row.
+        """
         page = self._stored_page(number, columns) if self._paged.pages else self._as_arrow([], columns)
         start = bisect_left(self._changed_keys, number, key=self._page_of)
         stop = bisect_left(self._changed_keys, number + 1, key=self._page_of)

@@ -67,11 +67,11 @@ class _Prefetcher:
 
     def read(self, start: int, stop: int) -> bytes:
         """Return a range of bytes. The first read within an expected range fetches all of that range."""
-        for first, last in self._expected:
-            if first <= start and stop <= last:
-                data = self._expected[first, last] or self._read_range(first, last)
-                self._expected[first, last] = data
-                return data[start - first : stop - first]
+        for range_start, range_stop in self._expected:
+            if range_start <= start and stop <= range_stop:
+                data = self._expected[range_start, range_stop] or self._read_range(range_start, range_stop)
+                self._expected[range_start, range_stop] = data
+                return data[start - range_start : stop - range_start]
         return self._read_range(start, stop)
 
 

@@ -29,7 +29,11 @@ class Reader:
         self._known: _Known | None = None
 
     def catalogue(self) -> Catalogue:
-        """Return the catalogue of the newest commit. That object never changes afterwards."""
+        """Return the catalogue of the newest commit. That object never changes afterwards.
+
+        If the log has not grown since the last call, the same catalogue is returned. If it has, only the new records
+        are read. The log is loaded afresh if the last record seen has been pruned or replaced.
+        """
         known = self._known
         next_record = self._record(known.state.length) if known else None
         # The log is pruned from its start, so while the last known record is there, so are the ones after it.
@@ -44,7 +48,7 @@ class Reader:
             uri = self._folder.uri
             raise UsageError(f"there is no store at {uri}; make one with `flobject run SOURCE --store {uri}`")
         catalogue = Catalogue(self._folder, format1.as_current(self._folder, state))
-        # Pruning spares claims, so the presence of one would say nothing about the records after it.
+        # A claim can outlast the pruning of the records after it, so it cannot serve as the last record in that test.
         ends_with_claim = state.claim and state.claim.number == state.length - 1
         self._known = _Known(catalogue, state, None if ends_with_claim else self._record(state.length - 1))
         return catalogue

@@ -58,9 +58,10 @@ def rewrite(task: Rewrite) -> tuple[Rewrite, Shard | None]:
 
 
 def put_in_place_of(outbox: Outbox, shards: Sequence[Shard], frames: pa.Table) -> Shard | None:
-    """Write one shard that has the serials of some neighbours, with the given frames and their features.
+    """Write the shard that replaces some neighbouring shards, and takes over their serials. The caller commits it.
 
-    Returns None if there are no frames.
+    `frames` are those of their rows that stay, and each encoder's output is cut down to match. Returns None if no frame
+    stays.
     """
     if not len(frames):
         return None

@@ -118,9 +118,11 @@ def frames_between(folder: Folder, file: Blob, first: str, last: str, columns: t
     rows: list[dict[str, Any]] = []
     for group, (lowest, highest) in enumerate(_id_ranges(folder, file)):
         if lowest <= last and first <= highest:
-            wanted = {key: row for key, row in _rows_by_id(folder, file, group).items() if first <= key <= last}
-            values = _cached_group(folder, file, group, columns).take(pa.array(wanted.values(), pa.int32())).to_pylist()
-            rows += (row | {"frame_id": key} for key, row in zip(wanted, values, strict=True))
+            positions = _rows_by_id(folder, file, group)
+            frame_ids = [frame_id for frame_id in positions if first <= frame_id <= last]
+            wanted = pa.array([positions[frame_id] for frame_id in frame_ids], pa.int32())
+            values = _cached_group(folder, file, group, columns).take(wanted).to_pylist()
+            rows += (row | {"frame_id": frame_id} for frame_id, row in zip(frame_ids, values, strict=True))
     return rows
 
 
@@ -146,7 +148,10 @@ def _cached_group(folder: Folder, file: Blob, group: int, columns: tuple[str, ..
 def read_rows(
     folder: Folder, file: Blob, columns: Sequence[str], rows: Sequence[int] | np.ndarray | None = None
 ) -> Iterator[pa.Table]:
-    """Yield some columns, a row group at a time. Given ascending `rows`, only their groups are read, and cut down."""
+    """Yield some columns of a Parquet file, a row group at a time.
+
+    Given ascending row numbers in `rows`, it yields only those rows, and reads only the groups that have them.
+    """
     with _opened(folder, file) as parquet:
         if rows is None:
             for group in range(parquet.metadata.num_row_groups):

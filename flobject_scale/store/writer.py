@@ -50,9 +50,10 @@ class Writer:
         self._has_leftovers = self._check_files(state)
 
     def _check_files(self, state: State) -> bool:
-        """Raise if the files are ahead of the log. Returns whether there may be files that no commit lists.
+        """List the store's files, and return whether there may be leftovers: files that no commit lists.
 
-        Of a large store in good order, only the catalogue's folders are looked at.
+        Raises if the files show that the log has lost records. Unless the store is small, in an old format or known to
+        need garbage collection, only the catalogue's folders are listed.
         """
         lists_all = self.needs_garbage_collection or self._is_small or format1.needs_upgrade(state)
         written = dict(self.folder.written() if lists_all else self.folder.written(["sources", "catalogue"]))
@@ -104,15 +105,18 @@ class Writer:
         delete: Iterable[Row] = (),
         **parts: Any,
     ) -> None:
-        """Make all of a change to files and rows visible at once. `parts` are further fields of `Record`."""
+        """Add and drop files, and put and delete rows of the catalogue, all in one commit.
+
+        `parts` are further fields of `Record`. Inside a transaction, only this writer sees the change until it ends.
+        """
         self._ensure_claim()
-        rows, freed = self.catalogue.record_of(put, delete)
-        record = Record(add=list(add), drop=[file.path for file in drop], **parts).then(rows)
+        row_record, freed_paths = self.catalogue.record_of(put, delete)
+        record = Record(add=list(add), drop=[file.path for file in drop], **parts).then(row_record)
         if self._transaction is None:
-            self._append(record, freed)
+            self._append(record, freed_paths)
         else:
             self._transaction = self._transaction.then(record)
-            self._move_to(self.state.after(record), freed)
+            self._move_to(self.state.after(record), freed_paths)
 
     def mark(self, *, damaged: list[str], untidy: bool) -> None:
         """Record the damaged paths, and whether garbage is to be collected, for the next writer. Then release."""
@@ -157,22 +161,25 @@ class Writer:
     def _ensure_claim(self) -> Claim:
         """Return this writer's claim. The first call commits it, and starts the heartbeat."""
         if self._claim is None:
+            # The log keeps writers apart only if the storage refuses to create a file that exists.
             self.folder.storage.check_exclusive(f"{self.folder.uri}/{_PROBE}")
             is_new = not self.state.length
             if not is_new:
-                self.when_claimed()  # first, as a kill may come right after the claim
+                self.when_claimed()  # the caller's hook runs first, as the process may be killed right after the claim
             self._claim = lease.new_claim(self.state.length, self._command)
             self._append(Record(claim=self._claim, serial=0 if is_new else None))
             self._is_claim_committed = True
             self._heartbeat.enter_context(lease.beating(self.folder, self._claim))
             if is_new:
-                self.when_claimed()  # only now, as a folder with files and no log is taken for somebody else's
+                # The hook may write a file, and a folder with files and no log would be taken for somebody else's.
+                self.when_claimed()
         return self._claim
 
     def _append(self, record: Record, freed: Iterable[str] = (), *, write_pages: bool = False) -> None:
         """Write a record to the log, and now and then a snapshot. Raises if another writer has taken over.
 
-        `freed` are the shards' files that it drops. With `write_pages`, any pending rows go into pages at once.
+        `freed` are the paths of the shards' files that the record drops. Changed rows of the catalogue wait in the log
+        until there are many, and then go into pages. With `write_pages`, they do so at once.
         """
         after = self.state.after(record)
         if not record.claim and _are_pages_due(after, write_pages):
@@ -180,7 +187,7 @@ class Writer:
             after = self.state.after(record)
         is_committed = log.append(self.folder, self.state, record)
         if record.claim and (log.recorded_length(self.folder) or 0) > record.claim.number:
-            # That number was free only because the log has been pruned.
+            # The log is already longer than that. The claim's number was free only because its record was pruned.
             is_committed = False
             self._claim = None
         if not is_committed:
@@ -200,10 +207,13 @@ class Writer:
         return record.model_copy(update={"rows": {}, "pages": pages})
 
     def _move_to(self, state: State, freed: Iterable[str]) -> None:
-        """Make a state the current one, and note the files that it no longer lists as garbage."""
+        """Make a state the current one, and note the files that it no longer lists as garbage.
+
+        `freed` are the paths of the shards' files that are no longer used.
+        """
         unlisted = self.state.listed().keys() - state.listed().keys()
         self._garbage.update(freed)
-        # Only `freed` says that a shard's file is garbage. It may leave the log's own list and still be in use.
+        # The upgrade from format 1 moves shards' files from the log's list to the catalogue, where they are still used.
         self._garbage.update(path for path in unlisted if not path.startswith(("frames/", "features/")))
         self.catalogue = Catalogue(self.folder, state)
 
@@ -216,30 +226,34 @@ class Writer:
     def _release(self, claim: Claim, *, has_failed: bool) -> None:
         """End the writer's work: write pending rows into pages, delete garbage, and commit the release.
 
-        A writer that has been ousted commits nothing, but still deletes its own garbage.
+        If another writer has taken the store over, this one commits nothing, but still deletes its own garbage. A small
+        store, or one that is marked for it, is searched for all files that no commit lists. After a failure, a large
+        store is only marked, for the next writer to search.
         """
         if has_failed:  # a commit that seemed to fail may have arrived
             self._reload()
-        if not (self._is_claim_committed or self._is_in_log(claim)):
+        had_the_store = self._is_claim_committed or self._is_in_log(claim)
+        if not had_the_store:
             return
-        lists_all = self._is_small or (self.needs_garbage_collection and not has_failed)
+        searches_all = self._is_small or (self.needs_garbage_collection and not has_failed)
         if self.state.claim == claim:
             try:
                 if any(table.changes for table in self.state.tables.values()):
                     self._append(Record(), write_pages=True)
                 log.record_length(self.folder, self.state)
             except StorageError:
-                if not has_failed:  # otherwise the disk may be full, and deleting must still happen
+                if not has_failed:  # a failure may be due to a full disk, so go on to delete the garbage
                     raise
         self._heartbeat.close()
         self._garbage.add(lease.beat_path(claim))
-        if lists_all:
+        if searches_all:
             self._reload()
+            # A file with a higher claim number belongs to a later writer, who may yet commit it.
             written = {path for path, number in self.folder.written() if number <= claim.number}
             self._garbage = written - self._listed_paths()
         self._delete_garbage()
         if self.state.claim == claim:
-            self._append(Record(release=True, run=self.run, untidy=has_failed and not lists_all))
+            self._append(Record(release=True, run=self.run, untidy=has_failed and not searches_all))
 
     def _is_in_log(self, claim: Claim) -> bool:
         """Tell whether a claim won the race for its number. If not, files with that number are another writer's."""

@@ -36,19 +36,27 @@ def inferred_sections(parts: Sequence[Bounds]) -> Iterator[Section]:
 
 
 def lacks_only_first_time(source: Source) -> bool:
-    """Tell whether a source with no `first_time` has its size and rate, and a timecode that has only one meaning."""
+    """Tell whether an older release stored all of a source's facts but `first_time`, so its file need not be opened.
+
+    That takes an image's size, or a video's rate and a timecode that can be read in only one way.
+    """
     if source.kind == "image":
         return source.width is not None
     if source.rate is None:
         return False
     timecode = Timecode.of(source.rate, source.timecode)
-    frames = int(timecode.at(0)[len("00:00:00:") :])
-    # Those releases stored a label as the file has it, without the rate that it counts at.
-    return timecode.base <= _MOST_FOR_ONE_LABEL_A_FRAME or not 0 < frames < timecode.base / 2
+    frame_field = int(timecode.at(0)[len("00:00:00:") :])
+    # Those releases did not store the rate at which a timecode counts, which in fast video may be half the frame rate.
+    # At 60 frames a second, ":10" may thus be frame 10 or frame 20, while ":00" and ":40" have only one meaning.
+    is_ambiguous = timecode.base > _MOST_FOR_ONE_LABEL_A_FRAME and 0 < frame_field < timecode.base / 2
+    return not is_ambiguous
 
 
 def _runs_of_one_section(parts: Sequence[Bounds]) -> Iterator[list[Bounds]]:
-    """Group the parts that one long section was divided into. Any other part is a group of its own."""
+    """Group consecutive parts that seem to come from dividing one long section. Any other part is a group of its own.
+
+    Such parts are equally long, and just as many as their total length calls for.
+    """
     runs: list[list[Bounds]] = []
     for part in parts:
         if runs and _may_share_a_section(runs[-1][-1], part):

@@ -43,13 +43,17 @@ def files_before_upgrade(catalogue: Catalogue) -> dict[str, File]:
 
 
 def upgrade(folder: Folder, state: State) -> Record:
-    """Return the record that makes the state one of format 2."""
+    """Return the one log record that turns a store of format 1 into one of format 2. No data file changes.
+
+    It numbers the frames files as shards, moves them and the receipts into the catalogue, names each encoder's recipe,
+    and gives the cached tokens of labelled images the spans of their shards.
+    """
     state = state.model_copy(update={"settings": settings_of(state)})
     serials = {file.path: serial for serial, file in enumerate(state.of_kind("frames"))}
     recipes = _recipes(state)
-    rows, _ = Catalogue(folder, state).record_of(_catalogue_rows(folder, state, serials, recipes), ())
+    row_record, _ = Catalogue(folder, state).record_of(_catalogue_rows(folder, state, serials, recipes), ())
 
-    # An index that was out of date has no recipe here. It keeps its name, so that it is built again.
+    # An outdated index gets "" for its recipe's key. It is still listed, so the next writer builds it again.
     indexes = {by: "" for by in ("gist", "words", "flda", "sift-pyramid") if old_files(state, by)}
     indexes |= {by: recipe.key for by, recipe in recipes.items() if _has_index(state, recipe)}
 
@@ -67,7 +71,7 @@ def upgrade(folder: Folder, state: State) -> Record:
         indexes=indexes,
         settings=state.settings,
     )
-    return record.then(rows)
+    return record.then(row_record)
 
 
 def source_id(name: str, version: str) -> str:
@@ -103,7 +107,10 @@ def _catalogue_rows(folder: Folder, state: State, serials: dict[str, int], recip
 
 
 def _recipes(state: State) -> dict[str, Recipe]:
-    """Return today's recipe for each encoder whose files the store has, by the encoder's name."""
+    """Return today's recipe for each encoder that a format-1 store has files for, by the encoder's name.
+
+    Gist needs no files. The others count only if their vocabulary or model is current.
+    """
 
     def feature_settings(*names: str) -> dict[str, Any]:
         """Return some of the store's `features` settings, by their dotted names."""
@@ -116,14 +123,16 @@ def _recipes(state: State) -> dict[str, Recipe]:
     model = state.newest("models/default")
     if vocabulary and _is_current(vocabulary, state):
         is_classic = vocabulary.notes["set"] == "classic"
-        patches = feature_settings("set", "patches") if is_classic else feature_settings("set", "weights", "model")
-        recipes["words"] = Recipe(encoder="words", settings=patches, files=(vocabulary,))
+        word_settings = (
+            feature_settings("set", "patches") if is_classic else feature_settings("set", "weights", "model")
+        )
+        recipes["words"] = Recipe(encoder="words", settings=word_settings, files=(vocabulary,))
         if vocabulary.notes["set"] == "learned":
             recipes["learned"] = Recipe(
                 encoder="learned", settings=feature_settings("weights", "model", "scene_patches")
             )
         if model and model.inputs[0] == vocabulary.path:
-            recipes["flda"] = Recipe(encoder="flda", settings=patches, files=(vocabulary, model))
+            recipes["flda"] = Recipe(encoder="flda", settings=word_settings, files=(vocabulary, model))
     return recipes
 
 
@@ -135,20 +144,28 @@ def _is_current(vocabulary: File, state: State) -> bool:
 
 
 def _has_index(state: State, recipe: Recipe) -> bool:
-    """Tell whether an encoder has an index, and all of its shards were made as the recipe says."""
-    basis = recipe.files[-1].sha256[:16] if recipe.files else recipe.settings.get("features.weights")
-    expected = f"{recipe.encoder}-{basis}" if basis else recipe.encoder
+    """Tell whether a format-1 store has an index for an encoder, all of which was made as today's recipe says.
+
+    Format 1 marked each index file with the encoder's name and a digest of the vocabulary, model or weights, if any.
+    """
+    digest = recipe.files[-1].sha256[:16] if recipe.files else recipe.settings.get("features.weights")
+    expected = f"{recipe.encoder}-{digest}" if digest else recipe.encoder
     return {block.table.recipe for block in converted_blocks(state, recipe.encoder)} == {expected}
 
 
 def _shard(frames: File, features: File | None, recipes: dict[str, Recipe]) -> Shard:
-    """Return the row of a frames file. Its one features file is listed for each encoder that is current in it."""
-    held = {}
+    """Return the catalogue's row, not yet numbered, for a frames file of format 1 and its features file.
+
+    That one features file has a column for each encoder, and is listed under each of their recipes. If it was made with
+    an older vocabulary, only its gist is used.
+    """
+    files_by_recipe = {}
     if features:
         is_current = "words" in recipes and features.recipe.endswith(recipes["words"].files[0].sha256[:16])
         columns = {"gist", "words", "learned"} if is_current else {"gist"}
-        held = {recipes[name].key: Blob.of(features) for name in columns & recipes.keys()}
-    return Shard(last="", first=0, file=Blob.of(frames), memory=2 * frames.size, features=held, **frames.counts)
+        files_by_recipe = {recipes[name].key: Blob.of(features) for name in columns & recipes.keys()}
+    memory = 2 * frames.size  # a guess at the size of the rows once they are read, which format 1 did not record
+    return Shard(last="", first=0, file=Blob.of(frames), memory=memory, features=files_by_recipe, **frames.counts)
 
 
 def _ledger(folder: Folder, state: State) -> dict[str, dict[int, dict[str, Any]]]:
@@ -160,14 +177,17 @@ def _ledger(folder: Folder, state: State) -> dict[str, dict[int, dict[str, Any]]
 
 
 def _receipts(folder: Folder, state: State) -> Iterator[dict[str, Any]]:
-    """Yield all receipts, oldest first. Where the ledger is damaged, the frames files' footers have their own."""
-    is_whole = True
+    """Yield a format-1 store's receipts, oldest first, from the Parquet files in its folder `ledger`.
+
+    If one of those is damaged, the copies of the receipts in the frames files' footers are yielded too.
+    """
+    is_intact = True
     for file in state.of_kind("ledger"):
         try:
             yield from tables.read(folder, file).to_pylist()
         except DamagedStoreError:
-            is_whole = False
-    if is_whole:
+            is_intact = False
+    if is_intact:
         return
     for file in state.of_kind("frames"):
         with suppress(DamagedStoreError):
@@ -176,7 +196,11 @@ def _receipts(folder: Folder, state: State) -> Iterator[dict[str, Any]]:
 
 
 def _source_rows(receipts: list[dict[str, Any]], serials: dict[str, int], settings: str) -> list[Row]:
-    """Return one source's rows for the catalogue, from its receipts. An unreachable file gets only a name."""
+    """Return the catalogue's rows for one source, its name and its content, from its receipts of format 1.
+
+    `serials` numbers the frames files by path, and `settings` are those of extraction, as JSON. A file that could not
+    be reached has no version, and gets only a name's row.
+    """
 
     def receipt(row: dict[str, Any]) -> Receipt:
         """Convert one row of the ledger. If its frames file has been lost, the piece is to be extracted again."""
@@ -189,16 +213,16 @@ def _source_rows(receipts: list[dict[str, Any]], serials: dict[str, int], settin
     name = Name(name=first["source"], **{field: first[field] for field in ("kind", "version", "partner")})
     if not name.version:
         return [name.model_copy(update={"outcome": "skipped", "reason": first["reason"]})]
-    size = int(name.version.partition("-")[0])
-    identity = source_id(name.name, name.version)
+    size = int(name.version.partition("-")[0])  # a version starts with the file's size
+    new_id = source_id(name.name, name.version)
     source = Source(
-        source_id=identity,
+        source_id=new_id,
         source=name.name,
         names=(name.name,),
         kind=name.kind,
-        content=f"{size:016x}--{identity}",  # its digest is learnt when a run next lists it
+        content=f"{size:016x}--{new_id}",  # a unique key with no hashes, until a run lists the file and reads it
         size=size,
         settings=settings,
         pieces=max(row["pieces"] for row in receipts),
     ).with_receipts(map(receipt, receipts))
-    return [source, name.with_source(source), Content(content=source.content, source_id=identity)]
+    return [source, name.with_source(source), Content(content=source.content, source_id=new_id)]

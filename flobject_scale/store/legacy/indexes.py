@@ -60,12 +60,16 @@ def old_files(state: State, by: str) -> list[File]:
 
 
 def converted_blocks(state: State, by: str) -> list[ConvertedBlock]:
-    """Return a block for each shard of an encoder's index, or none if that index is not in format 1."""
+    """Present each FAISS file of a format-1 index as one of today's blocks. Any other index gives none.
+
+    `by` is the encoder's name. A FAISS file's one input is the table that says which frame each vector is.
+    """
     blocks: list[ConvertedBlock] = []
     for file in old_files(state, by):
         if file.path.endswith(".faiss") and file.inputs[0] in state.files:
             table = state.files[file.inputs[0]]
-            # A shard may have frames of any serial. The starts differ only because a search tells blocks apart by them.
+            # Such a file may have frames of any serial, so its span covers them all. A search tells blocks apart by
+            # the starts of their spans, so those are 0, -1, -2 and so on.
             span = (-len(blocks), state.serial or 0)
             blocks.append(ConvertedBlock(**dict(file) | {"table": table, "counts": table.counts, "span": span}))
     return blocks
