@@ -69,6 +69,7 @@ def _drop_checkpoints(work: Work, _: Sequence[Source]) -> None:
 
 
 def _keep_duplicates_current(work: Work) -> None:
+    """Look for duplicates among the new sources, but only in a store where `duplicates` has been run before."""
     if work.state.newest("duplicates") and work.catalogue.total("usable"):
         duplicates(work)
 
@@ -107,9 +108,9 @@ SEARCHABLE = ("indexes", "shots", "probes", "labelled index", "detector", "objec
 
 
 def update(work: Work, *targets: str) -> None:
-    """Build what is missing of some kinds, and of those that they are made from."""
+    """Build what is missing of some kinds of derived data, such as "indexes", and of the kinds they are made from."""
     wanted = set(targets)
-    for kind in reversed(DERIVED):
+    for kind in reversed(DERIVED):  # inputs come earlier in the list, so this pass finds the inputs' inputs too
         if kind.name in wanted:
             wanted.update(kind.inputs)
     for kind in DERIVED:
@@ -118,8 +119,12 @@ def update(work: Work, *targets: str) -> None:
 
 
 def forget(work: Work, sources: Sequence[Source], unpaired: Sequence[Source] = ()) -> None:
-    """Take sources, and others' second pictures, out of the store as part of the caller's transaction. Names stay."""
-    if any(source.outcome != "quarantined" for source in (*sources, *unpaired)):
+    """Delete sources with their frames and all that was derived from them, as part of the caller's transaction.
+
+    The pairs in `unpaired` stay, but lose their second pictures and motion. The names table is left to the caller.
+    """
+    may_have_data = any(source.outcome != "quarantined" for source in (*sources, *unpaired))
+    if may_have_data:
         work.folder.delete(REPORT)  # it may show them
         forget_labels(work, sources)
         for kind in DERIVED:
@@ -153,7 +158,7 @@ def run(work: Work, request: Request, functions: Sequence[UserFunction] = ()) ->
 
 def index(work: Work, by: str | None = None) -> None:
     """Make every frame searchable. An index `by` topics needs a model, which is trained first."""
-    _need_frames(work)
+    _require_frames(work)
     if by and "model" in encoder_kind(by).needs:
         update(work, "features")
         train_model(work, is_needed=True)
@@ -161,7 +166,7 @@ def index(work: Work, by: str | None = None) -> None:
 
 
 def drop_index(work: Work, by: str | None) -> None:
-    """Drop an index, and its encoder's output unless training needs that."""
+    """Drop the index of the encoder named `by`, and that encoder's stored output. The default index must stay."""
     if not by or by == work.settings.features.scene_kind or by not in work.state.indexes:
         others = ", ".join(sorted(work.state.indexes.keys() - {work.settings.features.scene_kind})) or "none"
         raise UsageError(f"give --by with an index that the store has, other than its default one: {others}")
@@ -170,21 +175,21 @@ def drop_index(work: Work, by: str | None) -> None:
     work.commit(drop=files, indexes={name: key for name, key in work.state.indexes.items() if name != by})
     if by == Text.name:
         work.commit(drop=work.state.of_kind(LEXICON))
-    drop_recipes(work, keys if by != "words" else set())
+    drop_recipes(work, keys if by != "words" else set())  # training needs the words
     if by == "learned" and (tokens := work.state.of_kind(SAMPLED)):
-        work.commit(drop=tokens + work.state.of_kind("checkpoints"))
+        work.commit(drop=tokens + work.state.of_kind("checkpoints"))  # training's cache and state, from that model
 
 
 def vocabulary(work: Work) -> None:
     """Learn new visual words, and describe the frames with them."""
-    _need_frames(work)
+    _require_frames(work)
     learn_vocabulary(work, on_request=True)
     update(work, "features")
 
 
 def train(work: Work, name: str, settings: Train | None) -> None:
     """Train the model of that name, and rebuild the index by topics if it depends on that model."""
-    _need_frames(work)
+    _require_frames(work)
     update(work, "features")
     train_model(work, name, settings, on_request=True)
     if name == DEFAULT_MODEL and "flda" in work.state.indexes:
@@ -192,6 +197,7 @@ def train(work: Work, name: str, settings: Train | None) -> None:
 
 
 def import_labels(work: Work, given: "AnnotatedSet") -> "Imported":
+    """Import a set of annotated images, and then bring the indexes and detectors up to date."""
     from flobject_scale.labels import importing
 
     imported = importing.import_labels(work, given, _replace)
@@ -200,17 +206,19 @@ def import_labels(work: Work, given: "AnnotatedSet") -> "Imported":
 
 
 def annotate(work: Work, task: str | None, sources: Sequence[str], every_frame: bool, dry_run: bool) -> "Annotated":
+    """Label the corpus's frames, after indexing and training on the imported labels if that is still to be done."""
     from flobject_scale.labels.annotate import annotate
 
-    if work.state.newest("labels") and not (dry_run or is_trained(work.catalogue, work.settings.features)):
+    if work.state.newest("labels") and not dry_run and not is_trained(work.catalogue, work.settings.features):
         index(work)
     return annotate(work, task, sources, every_frame=every_frame, dry_run=dry_run)
 
 
 def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: bool) -> "Discovered":
+    """Find the objects in the corpus, after training a model if there is none. Then index them, and guess names."""
     from flobject_scale.objects.discovery import discover
 
-    _need_frames(work)
+    _require_frames(work)
     if not dry_run:
         update(work, "features")
         train_model(work, is_needed=True)
@@ -221,28 +229,34 @@ def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: boo
 
 
 def compute(work: Work, function: UserFunction, sources: Sequence[str], dry_run: bool) -> computing.Computed:
-    _need_frames(work)
+    _require_frames(work)
     return computing.compute(work, function, sources, dry_run=dry_run)
 
 
 def duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
+    """Index the store, and find its duplicates. Of equal copies, one in the paths `prefer` is kept."""
     from flobject_scale.copies.duplicates.finding import find_duplicates
 
-    _need_frames(work)
+    _require_frames(work)
     update(work, "indexes", "probes")
     find_duplicates(work, prefer)
 
 
-def _replace(work: Work, lost: Sequence[Source], successors: Mapping[str, Source], since: int) -> None:
-    """Forget sources, and make the shards that take their place as searchable as they were."""
-    hand_on_labels(work, successors, lost)
+def _replace(work: Work, deleted: Sequence[Source], successors: Mapping[str, Source], first_new_serial: int) -> None:
+    """Update the derived data when changed or upgraded files take the place of stored sources.
+
+    Labels and rows about frames are handed on to the `successors`, which are by the old source's id, and then the
+    `deleted` sources are forgotten. The new shards, from `first_new_serial` on, are encoded and indexed at once, so
+    that no reader misses them.
+    """
+    hand_on_labels(work, successors, deleted)
     for table in DERIVED_TABLES:
         if table.is_by_frame:
             hand_on_rows(work, successors, table)
-    forget(work, lost)
-    if since and work.serial > since:
-        encode_frames(work, since)
-        index_shards(work, since)
+    forget(work, deleted)
+    if 0 < first_new_serial < work.serial:  # there are new shards, in a store that had others before
+        encode_frames(work, first_new_serial)
+        index_shards(work, first_new_serial)
 
 
 def _make_searchable(work: Work) -> None:
@@ -253,6 +267,6 @@ def _make_searchable(work: Work) -> None:
     update_indexes(work)
 
 
-def _need_frames(work: Work) -> None:
+def _require_frames(work: Work) -> None:
     if not work.catalogue.total("usable"):
         raise FlobjectError(f"{work.folder.uri} has no usable frames; add some with `flobject extract`")

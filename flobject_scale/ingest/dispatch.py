@@ -63,13 +63,15 @@ class Dispatcher:
     def waves(self, jobs: list[Job], on_pause: Callable[[Work], None] | None = None) -> Iterator[Wave]:
         """Extract the jobs, and yield the results as they come. Tasks that need the least memory run first.
 
-        With `on_pause`, extraction stops at growing intervals: the running tasks finish, and `on_pause` has the pool.
+        A worker hands back a long video or an input that needs more memory, and that is queued again as further tasks.
+        With `on_pause`, extraction stops at doubling intervals: the running tasks finish, and `on_pause` may use the
+        pool.
         """
         work = self._work
         work.pool.expect(_SECONDS_A_MEGABYTE * megabytes(jobs) + _SECONDS_AN_INPUT * len(jobs))
-        tasks = _TaskMaker(work)
+        task_maker = _TaskMaker(work)
         waiting = defaultdict[int, deque[Task]](deque)  # by the memory that a worker reserves
-        waiting[tasks.usual_memory].extend(tasks.for_inputs(jobs))
+        waiting[task_maker.usual_memory].extend(task_maker.for_inputs(jobs))
         interval = work.settings.cluster.index_seconds if on_pause else math.inf
         pause_at = time.monotonic() + interval
         while waiting:
@@ -77,7 +79,7 @@ class Dispatcher:
             queue = waiting.pop(memory)
             with work.pool.reserving(memory):
                 for outputs in work.pool.waves(extract_task, queue):
-                    for task in tasks.for_deferred(outputs):
+                    for task in task_maker.for_deferred(outputs):
                         if task.reserved == memory:
                             queue.append(task)
                         else:
@@ -85,7 +87,7 @@ class Dispatcher:
                     yield self._combine(outputs)
                     if queue and time.monotonic() > pause_at:
                         waiting[memory] += queue
-                        queue.clear()  # so that the pool only finishes its running tasks
+                        queue.clear()  # the pool takes tasks from this queue, so now it only finishes the running ones
             if on_pause and waiting and time.monotonic() > pause_at:
                 on_pause(work)
                 if interval < _LONGEST_INTERVAL:
@@ -93,7 +95,7 @@ class Dispatcher:
                 pause_at = time.monotonic() + interval
 
     def _combine(self, outputs: list[Output]) -> Wave:
-        """Join tasks' outputs into one wave, giving each new shard its serial."""
+        """Join tasks' outputs into one wave, give each new shard its serial, and advance the progress bar."""
         wave = Wave()
         for output in outputs:
             first_serial = self._next_serial
@@ -108,12 +110,17 @@ class Dispatcher:
                 source = self._updated_source(result, first_serial)
                 if result.receipts:
                     wave.sources[source.source_id] = result.job, source
+                    # Progress is in megabytes, of which each piece that this run extracts has an equal share.
                     due_pieces = max(source.pieces - len(result.job.settled_pieces), 1)
                     self._advance(megabytes([result.job]) * len(result.receipts) / due_pieces)
         return wave
 
     def _updated_source(self, result: SourceResult, first_serial: int) -> Source:
-        """Return a source with a task's receipts and digests added to those of earlier tasks."""
+        """Return a source with a task's receipts and digests added to those of earlier tasks.
+
+        `first_serial` is that of the task's first shard. The source is remembered if more tasks may report on it: that
+        is, if it has several pieces, or was only surveyed and handed back.
+        """
         source = self._unfinished.pop(result.source.source_id, result.source)
         source = self._with_digests(source, result.job, result.digests)
         source = source.with_receipts(_with_serial(receipt, first_serial) for receipt in result.receipts)
@@ -152,12 +159,15 @@ class _TaskMaker:
             yield Task(self._outbox, self._work.settings, batch, self.usual_memory)
 
     def for_deferred(self, outputs: list[Output]) -> Iterator[Task]:
-        """Yield tasks of a few pieces each for the jobs that workers gave back as too long or too large."""
+        """Yield tasks of a few pieces each for the jobs that workers handed back as too long or too large.
+
+        It also tells the pool of the extra work, which may start more workers.
+        """
         deferred = [job for output in outputs for job in output.deferred]
         for job in deferred:
             self._work.pool.expect(_SECONDS_A_VIDEO_SECOND * PIECE_SECONDS * (len(job.pieces) - 1))
             memory = self.usual_memory
-            if job.memory > memory:
+            if job.memory > memory:  # round up, so that similar jobs share workers of one size
                 memory = math.ceil(job.memory / _MEMORY_STEP) * _MEMORY_STEP
             pieces_a_task = min(max(len(job.pieces) // self._task_count, 1), _MAX_TASK_PIECES)
             for start in range(0, len(job.pieces), pieces_a_task):
@@ -185,7 +195,7 @@ def batches(jobs: list[Job], task_count: int) -> list[list[Job]]:
     total_bytes = sum(job.input.file.size for job in jobs)
     max_bytes = max(min(total_bytes / task_count, MAX_TASK_BYTES), 1)
     max_inputs = min(math.ceil(len(jobs) / task_count), MAX_TASK_INPUTS)
-    least_bytes = max_bytes / max_inputs  # a smaller file counts as this much, which keeps to `max_inputs`
+    least_bytes = max_bytes / max_inputs  # a smaller file counts as this much, so `max_inputs` of them fill a batch
 
     def weight(group: list[Job]) -> float:
         """Return the bytes that some jobs count as."""
@@ -195,6 +205,6 @@ def batches(jobs: list[Job], task_count: int) -> list[list[Job]]:
     for job in sorted(jobs, key=lambda job: job.input.file.uri):
         groups[job.input.file.size if job.may_be_a_copy else job.input.file.uri].append(job)
     tasks = [list(chain.from_iterable(run)) for run in runs_of(groups.values(), weight, max_bytes)]
-    random.Random(0).shuffle(tasks)  # to make the early ones a fair sample
+    random.Random(0).shuffle(tasks)  # the run's speed and failure rate are judged from the first ones
     # Files too large to share a task go first: they may be long films, whose pieces then fill the queue.
     return sorted(tasks, key=lambda task: task[0].input.file.size <= max_bytes)

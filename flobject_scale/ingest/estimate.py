@@ -65,7 +65,7 @@ class Costs:
         return Cost("extract", self._trial.totals.core_seconds, self._trial.totals.bytes)
 
     def features(self) -> Cost:
-        """Every frame gets a scene vector and, with classic features, its words."""
+        """Return the cost of encoding all frames. Each gets a scene vector and, with classic features, its words."""
         encoded = [self._scenes] if self._has_tokens else [self._scenes, self._words]
         seconds = sum(part.seconds for part in encoded)
         size = sum(part.bytes for part in encoded)
@@ -80,16 +80,20 @@ class Costs:
         return Cost(Shots.stage, self._frames * Shots.seconds_a_frame)
 
     def training(self) -> Cost:
-        """With learned features, only the pairs that are trained on get words, and their tokens are stored."""
+        """Return the cost of training FLDA on the pairs with motion, up to the largest sample.
+
+        With learned features, that includes finding those pairs' words, and storing their tokens.
+        """
         most_pairs = self._settings.train.most_pairs(self._settings.features.feature_set)
         pairs = min(self._trial.totals.moving_pairs, most_pairs or np.inf)
-        seconds = self._seconds_a_sweep() * self._settings.train.sweeps
+        seconds_a_pair = self._seconds_a_sweep() * self._settings.train.sweeps
         if not self._has_tokens:
-            return Cost("train", pairs * seconds)
-        return Cost("train", pairs * (seconds + self._words.seconds), pairs * self._token_bytes())
+            return Cost("train", pairs * seconds_a_pair)
+        return Cost("train", pairs * (seconds_a_pair + self._words.seconds), pairs * self._token_bytes())
 
     @cached_property
     def _scenes(self) -> _Encoded:
+        """The trial's scene vectors, with their time and size: gist, or the transformer's with learned features."""
         if not self._has_tokens:
             return self._timed(gist)
         patches = self._settings.features.scene_patches
@@ -97,12 +101,16 @@ class Costs:
 
     @cached_property
     def _words(self) -> _Encoded:
-        upside_down = self._pictures[0][::-1].copy()  # a picture that is timed must not be in a cache
+        """The trial's visual words, with their time and size, under a stand-in vocabulary from one picture."""
+        upside_down = self._pictures[0][::-1].copy()  # flipped, so that the pictures to be timed are not cached yet
         vocabulary = vocabulary_of([(0, patches_of(upside_down, self._settings))], 1, self._settings.features)
         return self._timed(lambda picture: vocabulary.words(patches_of(picture, self._settings)))
 
     def _timed(self, encode: Callable[[np.ndarray], np.ndarray]) -> _Encoded:
-        """Encode the pictures, after a mirrored one that loads the kernels and the model."""
+        """Encode the trial's pictures, and return their arrays with the mean seconds and stored bytes for one.
+
+        A mirrored picture goes first, untimed, to load the kernels and the model without caching any of the real ones.
+        """
         encode(self._pictures[0][:, ::-1].copy())
         started = time.perf_counter()
         arrays = [encode(picture) for picture in self._pictures]
@@ -120,7 +128,7 @@ class Costs:
 
     def _seconds_a_sweep(self) -> float:
         """Return the sampler's time for one sweep over one pair."""
-        from flobject_scale.flda.configured import priors_of  # they load numba, which a run with nothing new must not
+        from flobject_scale.flda.configured import priors_of  # imported late, as these load numba, which is slow
         from flobject_scale.flda.fit import fit_flda
 
         words = self._words.arrays * _TRAINED_COPIES
@@ -135,7 +143,7 @@ class Costs:
 def add_up(trial: Trial, costs: Iterable[Cost]) -> Estimate:
     """Return the estimate of a run that has these stages."""
     by_stage = {cost.stage: cost for cost in costs}
-    timed = {stage: cost for stage, cost in by_stage.items() if stage != "index"}  # whose time is negligible
+    timed = {stage: cost for stage, cost in by_stage.items() if stage != "index"}  # indexing takes next to no time
     return Estimate(
         videos=sum(source.kind == "video" for source in trial.inputs),
         images=sum(source.kind == "image" for source in trial.inputs),

@@ -64,7 +64,8 @@ class Request(NamedTuple):
 def extract_frames(work: Work, request: Request, replace: Replace, catch_up: CatchUp = None) -> Intake:
     """List the request's inputs, extract those that are new or changed, and mark the files that have gone.
 
-    Raises `FlobjectError` if no input is usable, unless an earlier run has reported that already.
+    `replace` updates the derived data when a source is replaced, and `catch_up` indexes during a long run's pauses.
+    Raises `FlobjectError` if no input is usable, unless this run tried none and the store has other frames.
     """
     listing = _list_request(work, request)
     inputs = [*listing.inputs.values(), *lost_inputs(work, listing.inputs)]
@@ -78,6 +79,7 @@ def extract_frames(work: Work, request: Request, replace: Replace, catch_up: Cat
     intake.excluded = len(listing.excluded) + removed
     intake.usable = sum(bool(row.frames) for name, row in names.items() if name in listing.inputs)
     intake.passed_over = listing.passed_over.total()
+    # If this run tried no input, any failures are those of an earlier run, which reported them.
     was_reported = not intake.processed and work.catalogue.total("frames")
     if intake.listed and not intake.usable and not was_reported:
         example = next(row for row in names.values() if row.outcome != "removed")
@@ -107,7 +109,11 @@ def extract_inputs(
     catch_up: CatchUp = None,
     refresh: bool = False,
 ) -> tuple[dict[str, Name], Intake]:
-    """Bring the store up to date with some inputs. Returns their rows of the names table, and what was done."""
+    """Bring the store up to date with some inputs. Returns their rows of the names table, and what was done.
+
+    An input whose content is stored is only linked to that source. Of several with one unknown content, one is
+    extracted, and the copies are linked afterwards. New names go first, then changed files, then upgrades.
+    """
     work.some_inputs = _sample_of_files(inputs)
     plan = plan_inputs(work, inputs, retry_failed=retry_failed)
     ingestion = _Ingestion(work, plan, replace, catch_up)
@@ -115,15 +121,17 @@ def extract_inputs(
     _learn_missing_keys(work, plan)
     jobs = _without_removed_partners(work, identify(work, plan.unknown, plan.names))
 
-    # New names come first, so that a source that has moved is not lost with the name that it has left.
-    new_names = [job for job in jobs if not job.old_source_id]
-    new, copies = _split_off_copies(ingestion.link_known(new_names))
+    # New names come first. If a file was moved and another took its path, its source must get the new name before it
+    # loses the old one, or it would be deleted.
+    jobs_of_new_names = [job for job in jobs if not job.old_source_id]
+    new, copies = _split_off_copies(ingestion.link_known(jobs_of_new_names))
     copies += ingestion.extract_new([*plan.resumed, *new])
 
-    changed_names = [job for job in jobs if job.old_source_id]
-    changed, copies = _split_off_copies(ingestion.link_known([*copies, *changed_names]))
+    jobs_of_changed_files = [job for job in jobs if job.old_source_id]
+    changed, copies = _split_off_copies(ingestion.link_known([*copies, *jobs_of_changed_files]))
     copies += ingestion.extract_changed(changed)
-    ingestion.extract_changed(ingestion.link_known(copies))  # what is left are copies of a version that was refused
+    # A copy finds no source to link to if the file that it repeats was refused. It is then extracted itself.
+    ingestion.extract_changed(ingestion.link_known(copies))
 
     # A name may have been linked to a source that an earlier run left unfinished.
     ingestion.extract_new(resume_jobs(work, (job.input for job in jobs), ingestion.linked_names(), retry_failed))
@@ -183,7 +191,10 @@ def _split_off_copies(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
 
 
 def _is_new(row: Name, earlier: Name | None) -> bool:
-    """Tell whether a file is new or changed. One that was only touched, tried again or extracted again is not."""
+    """Tell whether a name's file is new or changed, from its row now and its row before this run.
+
+    A file that was only touched, tried again or extracted again is not. One that has just been refused is.
+    """
     if row.outcome == "removed":
         return False
     if earlier is None or (row.refused and not earlier.refused):
@@ -196,6 +207,7 @@ class _Ingestion:
     """Carries out one run's jobs and commits their results. It reports failures, and stops if most inputs fail."""
 
     def __init__(self, work: Work, plan: Plan, replace: Replace, catch_up: CatchUp) -> None:
+        """Start a run's counts, and choose the names whose failures can stop it early."""
         self._work = work
         self._replace = replace
         self._catch_up = catch_up
@@ -272,18 +284,19 @@ class _Ingestion:
         """Extract files that have changed, and replace their old sources. Returns the jobs that were copies."""
         if not jobs:
             return []
-        return self._extract_in_rounds(jobs, "extract again", 2 * TASKS_A_WORKER, reassign)
+        return self._extract_in_rounds(jobs, "extract again", tasks_a_worker=2 * TASKS_A_WORKER, commit=reassign)
 
     def extract_upgrades(self, jobs: list[Job]) -> None:
         """Extract in full what is outdated or only key frames. Rounds are short, as a whole corpus may be waiting."""
-        self._extract_in_rounds(jobs, "upgrade", 1, upgrade)
+        self._extract_in_rounds(jobs, "upgrade", tasks_a_worker=1, commit=upgrade)
 
     def _extract_in_rounds(
         self, jobs: list[Job], stage: str, tasks_a_worker: int, commit: Callable[..., list[Name]]
     ) -> list[Job]:
-        """Extract a few tasks at a time, and call `commit` once for each round, so that sources are replaced whole.
+        """Extract jobs that replace stored sources, a few tasks at a time, and call `commit` at the end of each round.
 
-        Returns the jobs that turned out to be copies.
+        All of a source's pieces are in one round, so it is replaced in one commit. `stage` names the progress bar, and
+        `tasks_a_worker` sets the length of a round. Returns the jobs that turned out to be copies.
         """
         work = self._work
         tasks = batches(jobs, work.pool.size * TASKS_A_WORKER)
@@ -311,7 +324,10 @@ class _Ingestion:
         learn_digests(self._work, sources, dispatcher.digests)
 
     def _record(self, rows: Iterable[Name]) -> None:
-        """Count names as processed, and as failed or not. A reason that is new in this run is reported."""
+        """Count names as processed, and as failed or not. A reason that is new in this run is reported.
+
+        The watched names are counted separately: their failure rate decides whether the run stops early.
+        """
         for row in rows:
             before = self.names.get(row.name)
             self.names[row.name] = row
@@ -355,7 +371,7 @@ class _Ingestion:
         """Raise if more than half of a fair sample of the inputs has failed, and there are more to come."""
         tried = len(self._watched_tried)
         failed = len(self._watched_failed)
-        fair_sample = min(max(_LEAST_TRIED, len(self._watched) // 10), _MOST_TRIED)
+        fair_sample = min(max(_LEAST_TRIED, len(self._watched) // 10), _MOST_TRIED)  # a tenth, within bounds
         if fair_sample <= tried < len(self._watched) and failed > tried / 2:
             example = self.names[min(self._watched_failed)]
             raise FlobjectError(

@@ -135,14 +135,18 @@ class _Extraction:
         self._seen_keys = set[str]()  # of this task's new sources
 
     def run(self, job: Job) -> None:
-        """Extract one job, and add the result to `output`. A copy is only reported, and a long video is deferred."""
+        """Extract one job, and add the result to `output`.
+
+        A copy of a known content is only reported. A job with no `pieces` is surveyed first. If it then has several, or
+        needs more memory than this worker has, it is handed back as deferred, for the driver to share out.
+        """
         files = blocks_of(job.input, self._access)
         try:
             source = job.source or self._new_source(job, files)
         except UnavailableError as error:
             self.output.unread.append((job, str(error)))
             return
-        if source is None:
+        if source is None:  # a copy
             return
         receipts: list[Receipt] = []
         readables = [readable(blocks, source.key_frames_only) for blocks in files]
@@ -152,7 +156,8 @@ class _Extraction:
             except (BadInputError, UnavailableError) as error:
                 due_pieces = [number for number in range(max(source.pieces, 1)) if number not in job.settled_pieces]
                 receipts = [_failure_receipt(number, error) for number in due_pieces]
-            if len(job.pieces) > 1 or (job.pieces and job.memory > self._task.reserved):
+            needs_more_memory = bool(job.pieces) and job.memory > self._task.reserved
+            if len(job.pieces) > 1 or needs_more_memory:
                 self.output.deferred.append(job._replace(source=source))
                 job = job._replace(pieces=())
         receipts += [self._extract_piece(job.input, source, piece, readables) for piece in job.pieces]
@@ -166,10 +171,15 @@ class _Extraction:
             self._row_bytes = 0
 
     def _new_source(self, job: Job, files: list[Blocks]) -> Source | None:
-        """Hash an input, and return a new source for it. If its content is known, report a copy and return None."""
+        """Hash an input, and return a new source for it. If its content is known, report a copy and return None.
+
+        A small file is hashed whole, and a large one only by its first block. Raises `UnavailableError` if the file
+        cannot be read, or could not be when the driver tried.
+        """
         name = job.input.file.uri
         if job.same_size_keys is None:
-            # Only the driver could have told whether it is a copy. Reading it here brings out the real error, if any.
+            # The driver failed to hash this file, so it is not known whether it is a copy, and it must be skipped.
+            # It is read here only to raise the real error, for the user to see.
             if not job.content:
                 read_key(files, whole=True)
             check_unchanged(job.input, self._access)

@@ -31,9 +31,10 @@ class _Probe(NamedTuple):
 
 @timed("probe")
 def probe_sources(work: Work) -> None:
-    """Complete the rows of the sources that have no `first_time`, from their shots or else by opening their files.
+    """Fill in the size, rate, timecode and `first_time` of the sources that an older release stored without them.
 
-    A source whose file is needed and cannot be found is left for a later run.
+    The stored shots may tell enough. Otherwise a worker opens the file. If that cannot be found, the source is left for
+    a later run.
     """
     total = work.catalogue.sources.total
     if total("probed") >= total("video") + total("image"):
@@ -58,7 +59,7 @@ def _unprobed(work: Work) -> Iterator[list[Source]]:
 def _probes_with_files(work: Work, sources: list[Source], failed_buckets: set[str]) -> list[_Probe]:
     """Return a probe for each source that still has a file.
 
-    A bucket that fails is added to `failed_buckets`, and is not asked again: this run may lack its keys.
+    A bucket that fails is added to `failed_buckets`, and is not asked again: this run may lack its credentials.
     """
     by_bucket = defaultdict[str, list[str]](list)
     for source in sources:
@@ -85,7 +86,7 @@ def _run_probes(work: Work, probes: list[_Probe]) -> Iterator[Source]:
     """Have the workers open the files, and yield the sources that they could complete."""
     if not probes:
         return
-    least_bytes = MAX_TASK_BYTES / _MOST_FILES_A_TASK
+    least_bytes = MAX_TASK_BYTES / _MOST_FILES_A_TASK  # a smaller file counts as this much, to limit a task's files
     tasks = runs_of(probes, lambda probe: max(probe.source.size, least_bytes), MAX_TASK_BYTES)
     with work.progress.task("probe", len(probes), "files") as advance:
         for sources in work.pool.map(partial(_probe_task, work.settings), tasks):

@@ -22,9 +22,10 @@ _PAIR_BYTES = 8.3  # with `keep_pairs`, also two floats of dense flow and anothe
 def for_video(piece: Piece, settings: Extract) -> int:
     """Return the bytes that extracting one piece of a video needs, for decoded frames and for the rows."""
     seconds = min(piece.last_time + 1, PIECE_SECONDS)
-    rows = seconds * min(1 / settings.every + _SHOTS_A_SECOND, _MOST_ROWS_A_SECOND)
+    rows_a_second = 1 / settings.every + _SHOTS_A_SECOND  # one every so many seconds, and one for each shot
+    rows = seconds * min(rows_a_second, _MOST_ROWS_A_SECOND)
     aspect = max(piece.shape) / max(min(piece.shape), 1)
-    pixels = settings.size**2 * min(aspect, _WIDEST_ASPECT)
+    pixels = settings.size**2 * min(aspect, _WIDEST_ASPECT)  # of a stored picture, whose short side is `size`
     bytes_a_pixel = _ROW_BYTES + _PAIR_BYTES if settings.keep_pairs else _ROW_BYTES
     return round(_IDLE_BYTES + _FRAMES_HELD * piece.frame_bytes + _COPIES * rows * pixels * bytes_a_pixel)
 

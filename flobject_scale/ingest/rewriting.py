@@ -13,7 +13,10 @@ SHARD_MEMORY = 160 * 2**20  # of a full shard's rows; its file is about 100 MB
 
 
 def merge_shards(work: Work, shards: Iterable[Shard], stage: str = "merge") -> None:
-    """Merge runs of small neighbouring shards into shards of up to `SHARD_MEMORY`."""
+    """Merge runs of small neighbouring shards into shards of up to `SHARD_MEMORY`. `stage` names the progress bar.
+
+    Shards are not merged across a serial at which a block of any index starts or ends.
+    """
     block_edges = sorted({serial for file in work.state.of_kind("index") if file.span for serial in file.span})
 
     def can_merge(earlier: Shard, later: Shard) -> bool:

@@ -48,28 +48,31 @@ class Trial:
 def try_extraction(
     sources: Sequence[str], exclude: Sequence[str], settings: Settings, count: int, progress: Progress
 ) -> Trial:
-    """Extract the middle piece of `count` videos, and as many images."""
+    """Time the extraction of up to `count` videos and as many images, and scale the totals up to all inputs.
+
+    Only a video's middle piece is decoded. A few frames are kept, with motion if possible, for timing later stages.
+    """
     listed = list_inputs(sources, settings.source, exclude=exclude).inputs.values()
-    inputs = [source for source in listed if source.file.size]
+    inputs = [given for given in listed if given.file.size]
     sample = []
     for kind in ("video", "image"):
-        sample += _weighted_sample([source for source in inputs if source.kind == kind], count)
+        sample += _weighted_sample([given for given in inputs if given.kind == kind], count)
 
     totals = np.zeros(len(Totals._fields))
-    kept: list[Row] = []
+    kept_rows: list[Row] = []
     with progress.task("plan", len(sample), "inputs") as advance:
-        for source, weight in sample:
+        for given, weight in sample:
             try:
-                rows, its_totals = _extract(source, settings, warm_up=not kept)
+                rows, its_totals = _extract(given, settings, warm_up=not kept_rows)
             except (BadInputError, UnavailableError) as error:
-                progress.note(f"{source.file.uri}: {error}")
+                progress.note(f"{given.file.uri}: {error}")
             else:
-                kept += _moving_first(rows)[:_ROWS_AN_INPUT]
+                kept_rows += _moving_first(rows)[:_ROWS_AN_INPUT]
                 totals += weight * np.array(its_totals)
             advance(1)
-    if not kept:
+    if not kept_rows:
         raise FlobjectError("no input of the sample was usable; mend or --exclude them, or raise --sample")
-    shuffled = [kept[number] for number in np.random.default_rng(0).permutation(len(kept))]
+    shuffled = [kept_rows[number] for number in np.random.default_rng(0).permutation(len(kept_rows))]
     return Trial(settings, inputs, len(sample), Totals(*totals.tolist()), _moving_first(shuffled)[:_KEPT_ROWS])
 
 
@@ -87,9 +90,10 @@ def _weighted_sample(inputs: list[Input], count: int) -> list[tuple[Input, float
     if len(inputs) <= count:
         return [(source, 1.0) for source in inputs]
     inputs = sorted(inputs, key=lambda source: (source.file.size, source.file.uri))
-    # Length does not quite follow size, and small files must not be left out, so chances go by its root.
+    # A file's chance goes by the square root of its size: large files cost the most, but small ones must be drawn too.
     chances = np.sqrt([source.file.size for source in inputs])
     step = chances.sum() / count
+    # Lay the chances end to end, and draw the file at the middle of each of `count` equal steps.
     drawn = Counter(np.searchsorted(np.cumsum(chances), (np.arange(count) + 0.5) * step).tolist())
     return [(inputs[number], times * step / chances[number]) for number, times in drawn.items()]
 
@@ -113,7 +117,7 @@ def _extract(source: Input, settings: Settings, *, warm_up: bool) -> tuple[list[
         middle = pieces[(len(pieces) - 1) // 2]
         rows = decoder.piece(files[0], middle, settings.extract).rows
         video_seconds = max((row["shot_end"] for row in rows), default=0) - middle.span[0]
-        scale = max(middle.last_time / PIECE_SECONDS, 1)
+        scale = max(middle.last_time / PIECE_SECONDS, 1)  # `last_time` is the whole video's, and not the piece's
     seconds = time.perf_counter() - started
 
     return rows, Totals(

@@ -27,7 +27,8 @@ def outdated_inputs(work: Work) -> list[Input]:
 def upgrade_jobs(work: Work, inputs: Iterable[Input], names: Mapping[str, Name], refresh: bool) -> list[list[Job]]:
     """Return jobs for the inputs whose sources have only key frames or, with `refresh`, an older extractor's rows.
 
-    They come in batches that are to run one after another. No two jobs of a batch can have the same content.
+    They come in batches that are to run one after another. Files with the same size and first block may be copies, so
+    they go in different batches: the first such file in the first batch, the second in the second, and so on.
     """
     if work.settings.extract.frames == "key" or not (refresh or work.catalogue.sources.total("from key frames")):
         return []
@@ -39,13 +40,14 @@ def upgrade_jobs(work: Work, inputs: Iterable[Input], names: Mapping[str, Name],
             jobs[row.source_id] = Job(given, row)
 
     batches: list[list[Job]] = []
-    head_counts = Counter[str]()  # files with the same size and first block may be copies
+    head_counts = Counter[str]()  # how many jobs so far have each size and first block
     for source_id, source in sorted(work.catalogue.sources.get_many(jobs).items()):
         is_outdated = refresh and source.frames and source.extractor < READER_VERSION
         if not (source.key_frames_only or is_outdated):
             continue
         job = jobs[source_id]
-        given = job.input._replace(is_still=source_id in labelled_ids)  # even if it turns out to be an animation
+        # A labelled image must stay a still, even if today's extractor would read it as an animation.
+        given = job.input._replace(is_still=source_id in labelled_ids)
         head = head_of(source.content)
         if head_counts[head] == len(batches):
             batches.append([])
@@ -58,7 +60,8 @@ def upgrade_jobs(work: Work, inputs: Iterable[Input], names: Mapping[str, Name],
 def upgrade(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], replace: Replace) -> list[Name]:
     """Replace sources by their new extractions, under all of their names, in one commit. Returns the updates' rows.
 
-    A source is kept if its new extraction is worse. If the new one is stored already, the names join that.
+    `shards` have the new frames, and `replace` updates the derived data. A source is kept if its new extraction is
+    worse. If the store has an identical full extraction already, the old source's names are added to that one.
     """
     extracted = [(job, new) for job, new in updates if new]
     stored = work.catalogue.sources.get_many(source_ids_in(updates))
@@ -67,19 +70,20 @@ def upgrade(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], repl
     unwanted = []  # new extractions whose frames are dropped again
     for job, new in extracted:
         old = stored[job.old_source_id]
-        twin = stored.get(new.source_id)
+        already_stored = stored.get(new.source_id)
         if not _may_replace(new, old):
             refused.append(refused_name(job, old, failure_outcome(new), new.reason))
-        elif twin:
-            successors[old.source_id] = twin.named((*twin.names, *old.names))
+        elif already_stored:
+            successors[old.source_id] = already_stored.named((*already_stored.names, *old.names))
         else:
             successors[old.source_id] = new.named(old.names)
-        if twin or old.source_id not in successors:
+        if already_stored or old.source_id not in successors:
             unwanted.append(new)
     replaced = [stored[source_id] for source_id in successors]
     with work.writer.transaction():
         first_new_serial = work.serial
-        work.commit(delete=work.catalogue.content_rows(replaced))  # or each successor would be taken for a twin
+        # A successor may have its old source's content key, which must be free or it would be stored as a twin.
+        work.commit(delete=work.catalogue.content_rows(replaced))
         commit_sources(work, shards, list(successors.values()), refused)
         drop_frames(work, unwanted)
         replace(work, replaced, successors, first_new_serial)
@@ -87,11 +91,15 @@ def upgrade(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], repl
 
 
 def _may_replace(new: Source, old: Source) -> bool:
-    """Tell whether a new extraction of the same file is as good as the old. A flaw counts only if more is lost."""
+    """Tell whether a new extraction of the same file is at least as good as the old one.
+
+    A clean one always is. If both are partial and of all frames, it must have frames in every piece that the old one
+    has. Failing that, it must have no skipped piece, and at least as many frames.
+    """
     if new.outcome == "done":
         return True
     are_both_partial = new.outcome == old.outcome == "partial" and not old.key_frames_only
-    if are_both_partial and _pieces_with_frames(new) >= _pieces_with_frames(old):
+    if are_both_partial and _pieces_with_frames(new).issuperset(_pieces_with_frames(old)):
         return True
     return new.outcome != "skipped" and new.frames >= old.frames
 

@@ -42,20 +42,22 @@ def batch_settings(writer: Writer, choices: Choices, intent: Intent) -> Settings
     _refuse_unused_patches(features, state)
 
     indexes = {features.scene_kind, *state.indexes, *intent.new_indexes} - {intent.dropped_index}
-    pins = {"weights": "", "text_weights": ""}
+    model_settings = {"weights": "", "text_weights": ""}
     if Learned.name in indexes:
-        pins |= _pin_model(features, state, choices, intent)
+        model_settings |= _pin_model(features, state, choices, intent)
     else:
         _refuse_unused_model(features, state, choices)
     if Text.name in indexes:
-        pins |= _pin_text_model(features, choices, intent)
-    return settings.model_copy(update={"features": features.model_copy(update=pins)})
+        model_settings |= _pin_text_model(features, choices, intent)
+    return settings.model_copy(update={"features": features.model_copy(update=model_settings)})
 
 
 def _pin_model(features: Features, state: State, choices: Choices, intent: Intent) -> dict[str, str]:
-    """Return `model` and `weights` for learned features. Once they have been used, the weights must stay the same.
+    """Return the settings `model` and `weights`: the learned features' model, and the digest of its weights.
 
-    The model's files are looked up only if the store has no weights yet, the caller names one, or frames are added.
+    Once the store holds anything made with some weights, they are pinned, and a model with another digest is refused.
+    The exception is a command that names a model and may change the features. The model's files are looked up only if
+    nothing is pinned yet, the caller names a model, or frames are to be added.
     """
     is_named = "features.model" in choices
     has_vectors = any(recipe.encoder == Learned.name for recipe in state.recipes.values())
@@ -65,8 +67,9 @@ def _pin_model(features: Features, state: State, choices: Choices, intent: Inten
 
     changes_features = intent.may_change == "features" or features.set != state.settings.get("features.set")
     may_differ = (not is_pinned or (is_named and changes_features)) and "features.weights" not in choices
+    required_digest = "" if may_differ else features.weights
     try:
-        weights = find_weights(features.model, "" if may_differ else features.weights)
+        weights = find_weights(features.model, required_digest)
     except NoWeightsError as error:
         if is_pinned:
             raise
@@ -75,12 +78,17 @@ def _pin_model(features: Features, state: State, choices: Choices, intent: Inten
 
 
 def _pin_text_model(features: Features, choices: Choices, intent: Intent) -> dict[str, str]:
-    """Return `text_model` and `text_weights`. Only a command that asks for the text index may change the weights."""
+    """Return the settings `text_model` and `text_weights`: the text index's model, and the digest of its weights.
+
+    The digest must stay as stored, unless the command both names a model and asks for the text index. The model's files
+    are looked up only if no digest is stored, the caller names a model, or frames are to be added.
+    """
     is_named = "features.text_model" in choices
     if features.text_weights and not is_named and not intent.adds_frames:
         return {"text_model": features.text_model, "text_weights": features.text_weights}
     may_differ = is_named and Text.name in intent.new_indexes and "features.text_weights" not in choices
-    weights = find_weights(features.text_model, "" if may_differ else features.text_weights, SIGLIP)
+    required_digest = "" if may_differ else features.text_weights
+    weights = find_weights(features.text_model, required_digest, SIGLIP)
     return {"text_model": weights.model, "text_weights": weights.digest}
 
 
@@ -98,7 +106,11 @@ def _refuse_unused_patches(features: Features, state: State) -> None:
 
 
 def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -> None:
-    """Refuse a choice that differs from the one that the store's files were made with, outside `may_change`."""
+    """Raise `UsageError` if the caller chose a setting that differs from the one the store's files were made with.
+
+    A section of the settings, such as "extract", is fixed once the store has files that depend on it. `may_change`
+    names the one section that this command may change anyway.
+    """
     state = catalogue.state
     stored = Settings.of(state.settings)
     # `max_pairs` may be stored as None, and naming the default that this stands for is no conflict.
@@ -107,9 +119,10 @@ def _refuse_conflicts(catalogue: Catalogue, choices: Choices, may_change: str) -
         section = name.partition(".")[0]
         if name in _NEVER_FIXED or section not in _FIXED_BY or section == may_change:
             continue
-        if value in (state.settings.get(name, value), effective.get(name, value)):
+        agrees_or_is_unset = value in (state.settings.get(name, value), effective.get(name, value))
+        if agrees_or_is_unset:
             continue
-        kind, advice = _FIXED_BY[section]
-        if state.of_kind(kind) or catalogue.total(kind):
+        dependent_folder, advice = _FIXED_BY[section]
+        if state.of_kind(dependent_folder) or catalogue.total(dependent_folder):  # the catalogue counts "frames"
             advice = advice.format(name=name, value=value)
             raise UsageError(f"this store was made with {name}={effective[name]}, not {value}; {advice}")

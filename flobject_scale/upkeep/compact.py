@@ -24,7 +24,7 @@ def compact(work: Work) -> Compacted:
     work.writer.needs_garbage_collection = True
     compact_indexes(work)  # first, as shards are not joined across the edge of a block
     merge_shards(work, work.catalogue.shards.rows(), "compact")
-    pipeline.update(work, "shots")  # a shard may now reach across serials that no file covers
+    pipeline.update(work, "shots")  # a merged shard may span unused serials, which must be marked as complete too
     for place in MERGED_TABLES:
         merge_files(work, place=place)
     return Compacted(before, _file_count(work))

@@ -52,12 +52,15 @@ def _write_ids(folder: Folder, copy: str, source_ids: Set[str]) -> None:
 
 
 def _may_show_removed(catalogue: Catalogue, copy: str, removed: Sequence[Source]) -> bool:
-    """Tell whether a copy may hold a picture of a source that the store no longer has."""
+    """Tell whether the copy of a damaged file at the path `copy` may hold a picture that has been removed.
+
+    It goes by the list of source ids beside the copy. `removed` are the sources that this command has just removed.
+    """
     has_removed_images = any(source.kind == "image" for source in removed)
     ids = set()
     with suppress(MissingError):
         ids = set(catalogue.folder.read(copy + _IDS).decode().split())
-    if not ids:  # labels, or a copy with no list beside it
+    if not ids:  # with no list, assume the worst. A file of labels can only be about images
         return has_removed_images if "labels" in copy else bool(removed)
     stored = catalogue.sources.get_many(ids)
     if stored.keys() != ids:
@@ -70,7 +73,8 @@ def _kept_rows(catalogue: Catalogue, data: bytes) -> Iterator[pa.Table]:
     """Yield each readable row group of a damaged Parquet file, with only the rows of sources that the store has."""
     with suppress(pa.ArrowException, OSError):
         parquet = ParquetReader.of(data)
-        columns = [name for name in parquet.schema.names if name != "next_image"]  # it may be a removed one
+        # A pair's second picture may be an image that was removed, so none is kept.
+        columns = [name for name in parquet.schema.names if name != "next_image"]
         for number in range(parquet.metadata.num_row_groups):
             with suppress(pa.ArrowException, OSError, KeyError):
                 group = parquet.read_group(number, columns).replace_schema_metadata()

@@ -39,9 +39,10 @@ def names_with(catalogue: Catalogue, keys: set[str], pairs: Sequence[Name], acce
 
 
 def _source_key(catalogue: Catalogue, source: Source, access: Access) -> str:
-    """Return the key of a source's first file. A partial one is completed from the file, if that is unchanged.
+    """Return the best content key to be had for a source's file, or for a pair's first image, or else "".
 
-    Failing that, it is joined with the sampled hash. Without one, the result is "".
+    That is the stored key if it is whole, or else a hash of the file if that is unchanged. Failing both, it is the
+    partial key joined with the source's sampled hash (`spots`).
     """
     key = first_file(source.content)
     if is_whole(key):
@@ -64,7 +65,10 @@ def _partner_key(row: Name, access: Access) -> str:
 
 
 def _sources_with(catalogue: Catalogue, keys: set[str], access: Access) -> Iterator[tuple[Source, str]]:
-    """Yield each source whose first file has one of the keys, with that key. A partial key means reading the file."""
+    """Yield each source whose file, or first image, has one of the content keys, together with that key.
+
+    A source of the right size whose stored key is partial is judged by reading its file.
+    """
     by_size = _by_size(keys)
     candidate_ids = []
     for row in catalogue.contents.starting_with({size_prefix(size) for size in by_size}):
@@ -80,7 +84,10 @@ def _sources_with(catalogue: Catalogue, keys: set[str], access: Access) -> Itera
 
 
 def _partners_with(keys: set[str], pairs: Sequence[Name], access: Access) -> Iterator[tuple[str, str]]:
-    """Yield the name and key of each pair's second image that has one of the keys."""
+    """Yield the name and key of each pair's second image that has one of the keys.
+
+    If its stored key is not whole, and it has the size of one of the keys, its file is read to compare.
+    """
     by_size = _by_size(keys)
     for row in pairs:
         key = second_file(row.content)

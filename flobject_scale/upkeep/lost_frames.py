@@ -38,25 +38,31 @@ def salvage_shard(work: Work, shard: Shard, *, is_missing: bool) -> None:
 
 
 def drop_salvaged(work: Work) -> None:
-    """Drop what is left of partly lost pieces whose files are at hand, so that the run extracts them again."""
+    """Drop what is left of partly lost pieces whose files are at hand, so that the run extracts them again.
+
+    A piece is partly lost if only some of its frames could be read from a damaged shard.
+    """
     catalogue = work.catalogue
     if not catalogue.sources.total("salvaged"):
         return
-    serials: dict[PieceId, int] = {}  # of the pieces to drop
+    serial_by_piece: dict[PieceId, int] = {}  # for the pieces to drop
     for source in catalogue.sources.get_many(row.source_id for row in catalogue.troubles.rows()).values():
         for receipt in source.receipts:
             if receipt.reason == PARTLY_LOST and catalogue.unchanged_file(source, work.settings.source):
-                serials[source.source_id, receipt.piece] = receipt.serial
-    for shard in catalogue.shards_at(serials.values()):
+                serial_by_piece[source.source_id, receipt.piece] = receipt.serial
+    for shard in catalogue.shards_at(serial_by_piece.values()):
         frames = tables.read(work.folder, shard.file)
         sources = work.catalogue.sources.get_many(tables.source_ids(frames).to_pylist())
-        is_kept = [piece not in serials for piece in _pieces_of(frames, sources)]
+        is_kept = [piece not in serial_by_piece for piece in _pieces_of(frames, sources)]
         with work.writer.transaction():
             _keep_frames(work, shard, list(sources.values()), frames.filter(is_kept))
 
 
 def _keep_frames(work: Work, shard: Shard, sources: Sequence[Source], frames: pa.Table) -> None:
-    """Cut a shard down to some of its frames, update its sources' receipts, and drop the shots and indexes of it."""
+    """Replace a shard by one that has only `frames`, and update the receipts of `sources`, which had frames in it.
+
+    The shots and index blocks that were made from the old shard are dropped, for the stages to build again.
+    """
     serials = range(*shard.span)
     new_shard = put_in_place_of(work.outbox, [shard], frames)
     work.commit(drop=[file for file in work.state.of_kind("shots") if file.covers_any(serials_of(sources))])
@@ -71,7 +77,10 @@ def _keep_frames(work: Work, shard: Shard, sources: Sequence[Source], frames: pa
 
 
 def _clear_spans(work: Work, serials: range) -> None:
-    """Mark the derived files that cover these serials as being about any shard: lost frames come back in another."""
+    """Clear the spans of the derived files that cover these serials, so that they count as being about any shard.
+
+    Lost frames come back under a new serial when they are extracted again, and their rows must still be found.
+    """
     files = [file for place in (*FRAME_TABLES, "links", SAMPLED) for file in work.state.of_kind(place)]
     work.commit([file.model_copy(update={"span": None}) for file in files if file.covers_any(serials)])
 

@@ -73,7 +73,7 @@ def working(
 
         def make_node_check() -> Callable[[], None]:
             """Return the check that each worker of a cluster runs before its first task."""
-            # Of the commands that take no inputs, only this one reads the sources' files.
+            # Nodes must be able to read the inputs. `duplicates` has none, but reads the files of stored sources.
             inputs = some_sources(work.catalogue, settings.source) if command == "duplicates" else work.some_inputs
             return partial(check_node, Expected(writer.outbox, settings, versions(settings), inputs))
 
@@ -89,7 +89,11 @@ def working(
 
 @contextmanager
 def _recording(work: Work, command: str) -> Iterator[None]:
-    """Have the log record how the block ended. A command that did nothing, and resumed nothing, leaves no record."""
+    """Have the log record how the block ended. A command that did nothing, and resumed nothing, leaves no record.
+
+    `command` is the name under which the run is listed. The record is committed later, as the writer releases the
+    store.
+    """
     started = time.time()
     runs = work.state.runs_if_abandoned()
 
@@ -142,7 +146,7 @@ def _check_workers(workers: int | None, address: str | None) -> None:
 
 
 def _rebuild_read_only_indexes(work: Work) -> None:
-    """Rebuild the indexes that can be searched but not changed. Each answers until its successor is whole."""
+    """Rebuild the indexes of format 1, which can be searched but not changed, and only then drop their old files."""
 
     def old_files() -> list[File]:
         """Return the files of all such indexes."""

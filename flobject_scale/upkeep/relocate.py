@@ -43,13 +43,14 @@ def relocate(work: Work, old: str, new: str, *, check: bool) -> Relocated:
     names |= {row.name for row in work.catalogue.paired_names() if renamed(row.partner) != row.partner}
     if not names:
         raise UsageError(f"this store has no source in {old}; name it as `flobject search` does")
-    if check:  # a source may lack its digest, and the old place may still have its file
+    if check:  # first complete any partial content keys from the old files, if those are still there
         sources = work.catalogue.sources.get_many(work.catalogue.source_ids(names)).values()
         learn_digests(work, [source for source in sources if not source.key_frames_only])
 
     rows = list(work.catalogue.names.get_many(names).values())
     targets = find_inputs([(renamed(row.name), row.kind, renamed(row.partner)) for row in rows], work.settings.source)
     states = _compare_all(work, rows, targets, check)
+    # The store may already have a row at a new name. If that is of another source, the move must not overwrite it.
     occupants = work.catalogue.names.get_many(renamed(name) for name in names if renamed(name) not in names)
     moved = {}  # new rows, by the old name
     different = []
@@ -94,7 +95,11 @@ def _compare_all(work: Work, rows: list[Name], targets: list[Input], check: bool
 
 
 def _compare(row: Name, source: Source | None, target: Input, *, access: Access, check: bool) -> FileState:
-    """Compare the file at the new place, or both files of a pair, with what a name's row was made from."""
+    """Compare the file at the new place, or both files of a pair, with what a name's row was made from.
+
+    `target` is what is at the new place. Without `check`, equal sizes are enough. With it, the files are hashed, unless
+    their versions and change times are as recorded.
+    """
     if not target.version:
         return FileState.MISSING
     # Each file's version starts with its size.
@@ -112,7 +117,7 @@ def _compare(row: Name, source: Source | None, target: Input, *, access: Access,
         return FileState.UNREACHABLE
     if FileState.DIFFERENT in states:
         return FileState.DIFFERENT
-    # A matching sampled hash is enough, as it is for a run.
+    # Nothing differs. If the key is only partial, a sampled hash (`spots`) that has matched counts as proof.
     return FileState.SAME if states == {FileState.SAME} or source.spots else FileState.UNPROVEN
 
 

@@ -82,22 +82,23 @@ def _plan_named(catalogue: Catalogue, request: Request, access: Access) -> Remov
         request.patterns, lambda prefix: (row.partner for row in pairs if row.partner.startswith(prefix))
     )
     rows = catalogue.names.get_many(matched)
-    # A name that is out already must not now take the content that it left behind, nor let it back in.
+    # Leave alone a name that was removed before. If its content was kept under other names, that stays unless
+    # --all-names is given. If its content was banned with it, --only-these must not lift that ban.
     already_out = {name for name, row in rows.items() if row.is_removed_by_name_only and not request.all_names}
     already_out |= {name for name, row in rows.items() if row.banned and request.only_these}
     given = matched - already_out
 
     keys = keys_of(catalogue, given, pairs, access)
-    others = _other_names(catalogue, given, keys, pairs, access)
-    if others and not (request.only_these or request.all_names):
-        raise UsageError(_ambiguity_message(sorted(others)))
+    other_keys = _other_names(catalogue, given, keys, pairs, access)
+    if other_keys and not (request.only_these or request.all_names):
+        raise UsageError(_ambiguity_message(sorted(other_keys)))
 
-    if request.only_these:
+    if request.only_these:  # ban the names, but not their contents
         removal = _without_names(catalogue, given)
-        removal.heirs = _heirs(catalogue, removal.deleted, keys, others)
+        removal.heirs = _heirs(catalogue, removal.deleted, keys, other_keys)
         removal.put += [_removed_row(name, keys.get(name, "") + NAME_ONLY, banned=True) for name in given]
     else:
-        removal = _without_contents(catalogue, given, keys | others)
+        removal = _without_contents(catalogue, given, keys | other_keys)
     _drop_second_images(catalogue, removal, pairs)
     removal.names = sorted({*removal.names, *already_out})
     return removal
@@ -140,9 +141,13 @@ def _without_names(catalogue: Catalogue, names: Collection[str]) -> Removal:
 
 
 def _without_contents(catalogue: Catalogue, given: set[str], keys: Mapping[str, str]) -> Removal:
-    """Return a removal of the given names and of all names in `keys`, which also bans those contents."""
+    """Return a removal of the `given` names and of their copies, which also keeps their contents out of later runs.
+
+    `keys` has the content key of each name, given or copy, where that is known. A given name is banned for good, while
+    a copy's name is let in again if its file changes.
+    """
     names = given | keys.keys()
-    # A pair's second image may since have been stored on its own with another content, which is not meant.
+    # A copy may be a pair's second image whose file has since changed, and been stored on its own. That source stays.
     rows = catalogue.names.get_many(names - given)
     changed = {name for name, row in rows.items() if _has_other_content(row, keys[name])}
     removal = _without_names(catalogue, names - changed)
@@ -187,7 +192,8 @@ def _drop_second_images(catalogue: Catalogue, removal: Removal, pairs: Sequence[
     staying = [row for row in pairs if row.name not in going]
     unpaired_rows = [row for row in staying if row.partner in going]
     still_paired = {row.source_id for row in staying if row.partner not in going}
-    # With no version, the next run reads such a name again, and gives it a still of its own if it has none.
+    # Clearing the version makes the next run read the first image again. It needs a source of its own if its old one
+    # stays a pair under another name.
     removal.put += [row.model_copy(update={"partner": "", "version": ""}) for row in unpaired_rows]
     removal.unpaired = list(
         catalogue.sources.get_many({row.source_id for row in unpaired_rows} - still_paired).values()
@@ -239,7 +245,10 @@ def _labelled_ids(catalogue: Catalogue) -> set[str]:
 
 
 def _plan_undo(catalogue: Catalogue, patterns: Sequence[str]) -> Removal:
-    """Plan to let removed names back in: delete their rows, the bans on their contents, and their copies' rows."""
+    """Plan to let the removed names that match the patterns back in, so that the next run extracts them.
+
+    It deletes their rows, the rows that ban their contents, and the rows of other names that were kept out as copies.
+    """
     if not patterns:
         raise UsageError("name the sources to let back in; `flobject status --json` lists them")
     removed = {row.name: row for row in catalogue.troubles.where(pc.field("outcome") == "removed")}

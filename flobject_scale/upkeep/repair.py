@@ -29,21 +29,27 @@ class Damage:
 
 
 def verify(folder: Folder, progress: Progress) -> list[Damage]:
-    """Check every file against the log, and mark what the next writer should mend."""
+    """Check every file against the log, and mark what the next writer should mend.
+
+    Returns the damaged files, and the left-over ones that no commit lists. Those are looked for only if no writer is at
+    work, since a writer's new files are not listed yet either.
+    """
     reader = Reader(folder)
     damage = find_damage(folder, reader.consistently(stored_files).values(), progress)
     written = dict(folder.written())
     state, listed = reader.consistently(lambda catalogue: (catalogue.state, stored_files(catalogue)))
     log.check_end(folder, state, written)
-    damage = [found for found in damage if found.path in listed]  # a writer may have dropped some meanwhile
-    paths = [found.path for found in damage]
+    damage = [item for item in damage if item.path in listed]  # a writer may have dropped some meanwhile
+    damaged_paths = [item.path for item in damage]
     left_over = []
     if not (state.claim and lease.is_alive(folder, state.claim)):
-        left_over = sorted(folder.storage.find(f"{folder.uri}/{path}" for path in written.keys() - listed.keys()))
-    if paths != state.damaged or (left_over and not state.untidy):
+        unlisted = [f"{folder.uri}/{path}" for path in written.keys() - listed.keys()]
+        left_over = sorted(folder.storage.find(unlisted))  # those that are still there
+    has_new_findings = damaged_paths != state.damaged or (left_over and not state.untidy)
+    if has_new_findings:
         try:
             with Writer(folder) as writer:
-                writer.mark(damaged=paths, untidy=bool(left_over))
+                writer.mark(damaged=damaged_paths, untidy=bool(left_over))
         except (StoreBusyError, StorageError) as error:
             progress.note(f"the findings are not recorded, so verify again before a run: {error}")
     return damage + [Damage(uri.removeprefix(f"{folder.uri}/"), LEFT_OVER) for uri in left_over]
@@ -60,7 +66,7 @@ def find_damage(folder: Folder, files: Iterable[Blob], progress: Progress) -> li
         return None
 
     files = list(files)
-    found = []
+    all_damage = []
     with (
         progress.task("verify", sum(file.size for file in files) / 1e6, "MB") as advance,
         ThreadPoolExecutor(_READERS) as readers,
@@ -68,59 +74,67 @@ def find_damage(folder: Folder, files: Iterable[Blob], progress: Progress) -> li
         for file, damage in zip(files, readers.map(check, files), strict=True):
             advance(file.size / 1e6)
             if damage:
-                found.append(damage)
-    return found
+                all_damage.append(damage)
+    return all_damage
 
 
 def drop_damaged(work: Work) -> None:
-    """Drop what `verify` marked, if it is still damaged, along with what cannot stand without it."""
+    """Check again the files that `verify` marked, and restore, salvage or drop those that are still damaged.
+
+    What depends on a dropped file is dropped too, so that the stages will build it again.
+    """
     if not work.state.damaged:
         return
     listed = {file.path: file for file in work.catalogue.files()}
     damage = find_damage(work.folder, (listed[path] for path in work.state.damaged if path in listed), Progress(True))
-    bad = {found.path for found in damage}
-    missing = {found.path for found in damage if found.problem == "missing"}
-    _restore_pages(work, bad)
+    damaged_paths = {item.path for item in damage}
+    missing_paths = {item.path for item in damage if item.problem == "missing"}
+    _restore_pages(work, damaged_paths)
     with work.writer.transaction():
-        _mend_shards(work, bad, missing)
-        _drop_listed(work, bad, missing)
+        _mend_shards(work, damaged_paths, missing_paths)
+        _drop_other_files(work, damaged_paths, missing_paths)
     work.progress.note(f"repair: {len(damage)} damaged files will be rebuilt")
 
 
-def _restore_pages(work: Work, bad: set[str]) -> None:
+def _restore_pages(work: Work, damaged_paths: set[str]) -> None:
     """Overwrite each damaged page of the catalogue with its second copy."""
     for page in work.state.pages():
         for copy, other in ((page, page.spare), (page.spare, page)):
-            if copy.path in bad:
+            if copy.path in damaged_paths:
                 work.folder.write(copy.path, work.folder.fetch(other))
 
 
-def _mend_shards(work: Work, bad: set[str], missing: set[str]) -> None:
+def _mend_shards(work: Work, damaged_paths: set[str], missing_paths: set[str]) -> None:
     """Drop the shards' damaged files of features, and salvage what is readable of damaged frames."""
-    for shard in [shard for shard in work.catalogue.shards.rows() if bad & shard.files.keys()]:
-        features = {key: file for key, file in shard.features.items() if file.path not in bad}
+    for shard in [shard for shard in work.catalogue.shards.rows() if damaged_paths & shard.files.keys()]:
+        features = {key: file for key, file in shard.features.items() if file.path not in damaged_paths}
         cleared = shard.model_copy(update={"features": features})
         work.commit(put=[cleared])
-        if shard.file.path in bad:
-            salvage_shard(work, cleared, is_missing=shard.file.path in missing)
+        if shard.file.path in damaged_paths:
+            salvage_shard(work, cleared, is_missing=shard.file.path in missing_paths)
 
 
-def _drop_listed(work: Work, bad: set[str], missing: set[str]) -> None:
-    """Drop the damaged files that the log lists itself."""
-    files = [file for path, file in work.state.files.items() if path in bad]
+def _drop_other_files(work: Work, damaged_paths: set[str], missing_paths: set[str]) -> None:
+    """Drop the damaged files that are neither shards nor pages, with what was made from them, and clear the marks.
+
+    `missing_paths` are those of the damaged files that are not there at all, so that no copy can be set aside.
+    """
+    files = [file for path, file in work.state.files.items() if path in damaged_paths]
     for file in files:
-        kind, name = file.path.split("/")[:2]
-        if kind == "labels":
+        top_folder = file.path.split("/")[0]
+        if top_folder == "labels":
             work.progress.note("repair: the labels cannot be rebuilt from the store; import them again")
-            if file.path not in missing:
+            if file.path not in missing_paths:
                 set_aside(work.folder, file.path, set())
-        if kind == "groups":
+        if top_folder == "groups":
             work.progress.note("repair: the groups and their names are lost; `flobject discover` finds new ones")
             work.commit(drop=work.state.of_kind("objects"))
-        if kind == "tokens":
-            work.commit(drop=work.state.of_kind("detector"))  # its stage brings the tokens back
-        if kind == "index" and file.span and file.path.endswith(".arrow"):
-            drop_spans(work, [name], *file.span)
-    drop_recipes(work, {key for key, recipe in work.state.recipes.items() if any(f.path in bad for f in recipe.files)})
+        if top_folder == "tokens":
+            work.commit(drop=work.state.of_kind("detector"))  # training it again caches the tokens again
+        if top_folder == "index" and file.span and file.path.endswith(".arrow"):
+            recipe_key = file.path.split("/")[1]
+            drop_spans(work, [recipe_key], *file.span)  # the block, with the codes that were made from it
+    recipes = work.state.recipes
+    drop_recipes(work, {key for key in recipes if any(file.path in damaged_paths for file in recipes[key].files)})
     reopen(work, [file for file in files if file.path.partition("/")[0] in MERGED_TABLES])
     work.commit(drop=[*files, *work.state.of_kind("checkpoints")], damaged=[])

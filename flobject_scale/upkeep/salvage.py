@@ -26,7 +26,8 @@ def readable_frames(data: bytes, size: int) -> pa.Table:
 
     `size` is the file's size before the damage.
     """
-    data = data[: size - len(_MAGIC)] + _MAGIC  # its last bytes, and any that were appended, say nothing
+    # Cut off anything that was appended, and restore the four constant bytes that end every Parquet file.
+    data = data[: size - len(_MAGIC)] + _MAGIC
     return pa.concat_tables([FRAMES.empty_table(), *_readable_groups(data)])
 
 
@@ -45,7 +46,9 @@ def _readable_groups(data: bytes) -> Iterator[pa.Table]:
 def _readable_rows(checked: ParquetReader, unchecked: ParquetReader, group: int) -> pa.Table:
     """Return the rows of one row group that can be trusted. A pair whose flow cannot be trusted becomes a still.
 
-    The two readers are of the same file, with and without checksums.
+    The two readers are of the same file, with and without checksums. A damaged column of pictures, flow or motion is
+    read unchecked, and each row's `content_hash` then shows whether that row is right. Damage to another of a pair's
+    columns makes all rows stills, and damage to any other column loses the whole group.
     """
     count = checked.metadata.row_group(group).num_rows
     columns = {}
@@ -58,7 +61,8 @@ def _readable_rows(checked: ParquetReader, unchecked: ParquetReader, group: int)
                 column = _column(unchecked, group, field, count)
         columns[field.name] = column
     damaged -= never_written(checked.schema, FRAMES)
-    if damaged - {"image", *PARTNER_COLUMNS} or columns["image"] is None:
+    damaged_essentials = damaged - {"image", *PARTNER_COLUMNS}
+    if damaged_essentials or columns["image"] is None:
         return FRAMES.empty_table()
 
     filled = [pa.nulls(count, field.type) if columns[field.name] is None else columns[field.name] for field in FRAMES]
@@ -66,9 +70,9 @@ def _readable_rows(checked: ParquetReader, unchecked: ParquetReader, group: int)
     if not damaged:
         return table
     is_proved = _matches_hash(table)
-    if damaged - set(_HASHED):  # no hash covers that part of a pair
+    if damaged - set(_HASHED):  # a column such as `next_image`, which the hash does not cover
         table = as_stills(table, np.ones(count, bool))
-    elif damaged != {"image"}:
+    elif damaged != {"image"}:  # flow or motion
         table = as_stills(table, ~is_proved)
     return table.filter(is_proved) if "image" in damaged else table
 

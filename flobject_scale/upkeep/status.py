@@ -87,14 +87,18 @@ def ending_of(run: Mapping[str, Any]) -> str:
 
 
 def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
-    """Return the status. With a way to reach the sources, it looks which are gone; otherwise the last run says."""
+    """Return what a store holds, and what needs attention.
+
+    Given the access settings `check_with`, it looks up every source's file to count those that are gone. Otherwise it
+    uses the count from the last run.
+    """
     state = catalogue.state
     total = catalogue.total
     troubles, gone = _troubles(catalogue)
     features = Settings.of(state.settings).features
     vocabulary = current_vocabulary(state, features)
-    names = {file.path.split("/")[1] for file in state.of_kind("models")}
-    models = {name: file for name in sorted(names) if (file := model_file(state, features, name))}
+    model_names = {file.path.split("/")[1] for file in state.of_kind("models")}
+    models = {name: file for name in sorted(model_names) if (file := model_file(state, features, name))}
     indexed = indexed_frames(state, features.scene_kind)
     videos = catalogue.sources.total("video")
     images = catalogue.sources.total("image")
@@ -160,7 +164,10 @@ def _column_status(catalogue: Catalogue, function: StoredFunction) -> ColumnStat
 
 
 def _table_status(catalogue: Catalogue, table: TableFolder) -> TableStatus:
-    """Return the status of a folder, which is complete if each table in it is. It reads one page at most for each."""
+    """Return the status of one kind of derived table, whose folder may have several tables in subfolders.
+
+    It is complete if none of them has a shard that is due.
+    """
     files = catalogue.state.of_kind(table.place)
     places = {posixpath.dirname(file.path) for file in files}
     covered = (Covered(catalogue.state.of_kind(place), Coverage.EVERY_SHOT) for place in places)
@@ -181,6 +188,6 @@ def _gone_now(catalogue: Catalogue, access: Access) -> int:
     """Look at every name's file, and count the sources that have none left."""
     from flobject_scale.ingest.listing.gone import missing
 
-    rows = {row.name: row for row in missing(catalogue, catalogue.names_below(""), access)}
-    sources = catalogue.sources.get_many(row.source_id for row in rows.values()).values()
-    return sum(rows.keys() >= {*source.names} for source in sources)
+    missing_rows = {row.name: row for row in missing(catalogue, catalogue.names_below(""), access)}
+    sources = catalogue.sources.get_many(row.source_id for row in missing_rows.values()).values()
+    return sum(all(name in missing_rows for name in source.names) for source in sources)

@@ -11,9 +11,10 @@ from flobject_scale.store.entries import Name, serials_of
 
 
 def perhaps_unmounted(catalogue: Catalogue, gone: Iterable[Name], missing: Set[str]) -> set[str]:
-    """Return the names among `gone` for which nothing shows that their disk is there.
+    """Return the names among `gone` whose files may only seem deleted, because their disk is not mounted.
 
-    `missing` has every name of the store that has no file. A link to nowhere may lead to such a disk too.
+    `missing` has every name of the store that has no file. A broken symbolic link always counts, since it may point to
+    such a disk.
     """
     by_folder = defaultdict(list)
     for row in gone:
@@ -26,11 +27,11 @@ def perhaps_unmounted(catalogue: Catalogue, gone: Iterable[Name], missing: Set[s
 
 
 def _is_mounted(catalogue: Catalogue, folder: str, gone: Sequence[Name], missing: Set[str]) -> bool:
-    """Tell whether the files that the store knows below a folder show that its disk is there.
+    """Tell whether a folder's disk seems to be mounted, so that the files in `gone` really were deleted.
 
-    Other files show nothing: a mount point often has a marker, or what was written to it while the disk was away.
-    A run may even have taken those in. So the files that are there must be as many as those that are gone, or one of
-    them must have been in the store as early as one that is gone.
+    It is not enough that the folder has some file: one may have been written to the bare mount point, and even
+    extracted by a run. So either as many of the store's files are present there as are gone, or one that is present was
+    stored no later than one that is gone, going by their shards' serials. `missing` has every name that has no file.
     """
     present = []
     for name in catalogue.names_below(f"{folder.rstrip('/')}/"):

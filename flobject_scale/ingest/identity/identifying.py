@@ -44,6 +44,10 @@ class _Sizes:
     def __init__(
         self, inputs: list[Input], contents: list[Content], names: Mapping[str, Name], key_frames_only: set[str]
     ) -> None:
+        """Group inputs and stored contents by file size.
+
+        `names` has the inputs' stored rows, and `key_frames_only` the names of those that are not to be read in full.
+        """
         self._names = names
         self._key_frames_only = key_frames_only
         self._input_counts = Counter(given.file.size for given in inputs)
@@ -57,9 +61,13 @@ class _Sizes:
         return any(file.size > limit for file in given.files)
 
     def needs_early_hash(self, given: Input) -> bool:
-        """Tell whether an input must be hashed before extraction, since its worker could not tell if it is a copy."""
-        may_be_removed = any(not row.source_id for file in given.files for row in self._contents[file.size])
-        if may_be_removed:
+        """Tell whether an input must be hashed before extraction, to find out if it is a copy.
+
+        It must if a removed content has its size. A changed or large file must if any other file has its size. A small
+        new file is left to the worker that extracts it, unless too many files have its size for one task to compare.
+        """
+        has_size_of_removed = any(not row.source_id for file in given.files for row in self._contents[file.size])
+        if has_size_of_removed:
             return True
         size = given.file.size
         stored_count = len(self._contents[size])
@@ -68,8 +76,8 @@ class _Sizes:
         if is_changed or self.is_large(given):
             return stored_count > 0 or self._input_counts[size] > 1
         # A worker compares a small file with the stored keys that it is given, and with its task's other files.
-        most_a_task = min(MAX_TASK_INPUTS, MAX_TASK_BYTES // max(size, 1))
-        return stored_count > _MOST_KEYS_A_JOB or self._input_counts[size] > most_a_task
+        most_inputs_a_task = min(MAX_TASK_INPUTS, MAX_TASK_BYTES // max(size, 1))
+        return stored_count > _MOST_KEYS_A_JOB or self._input_counts[size] > most_inputs_a_task
 
     def stored_keys(self) -> dict[int, frozenset[str]]:
         """Return the stored content keys by size, for the sizes that have few enough to send with a job."""
@@ -78,24 +86,27 @@ class _Sizes:
 
 
 def identify(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> list[Job]:
-    """Return a job for each new or changed input, with its content key wherever that may be a known one.
+    """Return an extraction job for each new or changed input. Those that may be copies are hashed first.
 
-    A file whose size no other has is new, and is not read. A small one is left for its worker, who reads it anyway.
+    A file whose size no other has cannot be a copy, and is not read. A small one is left to its worker, which reads it
+    anyway, and is given the stored keys of that size to compare with. `names` has the inputs' stored rows.
     """
     contents, assumed_keys = _contents_to_compare_with(work, inputs)
-    key_frames_only = _for_key_frames(work, inputs, names)
+    key_frames_only = _names_for_key_frames(work, inputs, names)
     sizes = _Sizes(inputs, contents, names, key_frames_only)
-    doubtful = [given for given in inputs if given.file.uri not in assumed_keys and sizes.needs_early_hash(given)]
-    doubtful = _without_unique_first_blocks(work, doubtful, contents, sizes)
-    keys = _content_keys(work, doubtful, whole=True) | assumed_keys
-    unreadable = {given.file.uri for given in doubtful} - keys.keys()
+    possible_copies = [
+        given for given in inputs if given.file.uri not in assumed_keys and sizes.needs_early_hash(given)
+    ]
+    possible_copies = _without_unique_first_blocks(work, possible_copies, contents, sizes)
+    keys = _content_keys(work, possible_copies, whole=True) | assumed_keys
+    unreadable = {given.file.uri for given in possible_copies} - keys.keys()
 
     stored_keys = sizes.stored_keys()
     jobs = []
     for given in inputs:
         name = given.file.uri
         job = Job(
-            given,
+            input=given,
             earlier=names.get(name),
             content=keys.get(name, ""),
             same_size_keys=None if name in unreadable else stored_keys.get(given.file.size, frozenset()),
@@ -106,24 +117,27 @@ def identify(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> list
 
 
 def _contents_to_compare_with(work: Work, inputs: list[Input]) -> tuple[list[Content], dict[str, str]]:
-    """Return the stored contents that have an input's size, after completing those of their keys that may matter.
+    """Return the stored contents that have an input's size, and the keys assumed for some inputs, by name.
 
-    A key cannot be completed if its file is out of reach. An input that agrees with all that is known of such a content
-    is assumed to have it. Those inputs' keys are returned too, by name.
+    A stored key that is partial cannot prove a copy, so its source's file is hashed now, and the whole key committed.
+    That fails if the file is gone or out of reach. An input is then assumed to have that content if it has the same
+    sampled hash (`spots`), or looks like the same file, moved. Removed contents are matched by sampled hash too.
     """
     size_prefixes = {size_prefix(file.size) for given in inputs for file in given.files}
     contents = list(work.catalogue.contents.starting_with(size_prefixes))
-    undigested = _undigested(work, contents)
-    sample_matches = _match_sampled_hashes(work, inputs, undigested)
+    partly_hashed = _sources_with_partial_keys(work, contents)
+    sample_matches = _match_sampled_hashes(work, inputs, partly_hashed)
     # A source whose sampled hash matches no input cannot be one of them, and is not worth reading.
-    worth_hashing = [source for source in undigested if not source.spots or source.content in sample_matches.values()]
+    worth_hashing = [
+        source for source in partly_hashed if not source.spots or source.content in sample_matches.values()
+    ]
     if worth_hashing:
         learn_digests(work, worth_hashing)
         contents = list(work.catalogue.contents.starting_with(size_prefixes))
-        undigested = _undigested(work, contents)
+        partly_hashed = _sources_with_partial_keys(work, contents)
 
-    partial_keys = {source.content for source in undigested}
-    assumed = _match_moved_files(work, inputs, [source for source in undigested if not source.spots])
+    partial_keys = {source.content for source in partly_hashed}
+    assumed = _match_moved_files(work, inputs, [source for source in partly_hashed if not source.spots])
     assumed |= {name: key for name, key in sample_matches.items() if key in partial_keys}
     assumed |= _match_removed_samples(work, inputs, {row.content for row in contents if SAMPLED_MARK in row.content})
     return contents, assumed
@@ -144,10 +158,11 @@ def _without_unique_first_blocks(
 def learn_digests(work: Work, sources: Iterable[Source], known: Mapping[str, Sequence[Digests]] = {}) -> None:
     """Hash the files of sources whose content keys are partial, and commit the whole keys.
 
-    A source with no unchanged file is left as it is. `known` has the blocks that were hashed already, by source id.
+    A source with no unchanged file is left as it is. `known` has the digests of the blocks that were hashed already, by
+    source id.
     """
-    lacking = {source.source_id: source for source in sources if source.frames and not is_whole(source.content)}
-    rows = _unrefused_names(work, lacking.values())
+    partly_hashed = {source.source_id: source for source in sources if source.frames and not is_whole(source.content)}
+    rows = _unrefused_names(work, partly_hashed.values())
     unchanged = {}  # one input for each source id
     for given in _current_inputs_if_reachable(work, rows.values()):
         row = rows[given.file.uri]
@@ -160,27 +175,31 @@ def learn_digests(work: Work, sources: Iterable[Source], known: Mapping[str, Seq
         new_rows = []
         for name, key in keys.items():
             source_id = rows[name].source_id
-            new_sources.append(lacking[source_id].model_copy(update={"content": key}))
+            new_sources.append(partly_hashed[source_id].model_copy(update={"content": key}))
             new_rows.append(rows[name].model_copy(update={"ctime": unchanged[source_id].ctime}))
         contents, outdated = work.catalogue.contents_of(new_sources)
         work.commit(put=[*work.catalogue.with_names(new_sources, new_rows), *contents], delete=outdated)
 
 
 def learn_removed(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> None:
-    """Hash files that were removed by name alone, and commit their keys, so that they stay out under any name."""
+    """Hash the files of removed names whose contents the store does not know, and mark those contents as removed.
+
+    A copy of such a file then stays out of the store under any name. `names` has the inputs' stored rows.
+    """
     hashings = [_Hashing(given._replace(partner=None)) for given in inputs]
     for keys in _hash_on_workers(work, hashings, whole=True):
         new_keys = set(keys.values()) - work.catalogue.contents.get_many(keys.values()).keys()
         rows = [names[name].model_copy(update={"content": key}) for name, key in keys.items()]
-        work.commit(put=[*rows, *(Content(content=key) for key in new_keys)])
+        removed_contents = [Content(content=key) for key in new_keys]  # a content with no source counts as removed
+        work.commit(put=[*rows, *removed_contents])
 
 
-def _undigested(work: Work, rows: Iterable[Content]) -> list[Source]:
+def _sources_with_partial_keys(work: Work, rows: Iterable[Content]) -> list[Source]:
     """Return the sources of those contents whose keys are not whole."""
     return list(work.catalogue.sources.get_many(row.source_id for row in rows if not is_whole(row.content)).values())
 
 
-def _for_key_frames(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> set[str]:
+def _names_for_key_frames(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> set[str]:
     """Return the names of the videos to take only key frames from. One that was extracted in full stays so."""
     if work.settings.extract.frames != "key":
         return set()
@@ -193,7 +212,10 @@ def _for_key_frames(work: Work, inputs: list[Input], names: Mapping[str, Name]) 
 
 
 def _match_sampled_hashes(work: Work, inputs: list[Input], sources: Iterable[Source]) -> dict[str, str]:
-    """Return the partial key, by name, of each input that has the sampled hash of a source with other names."""
+    """Find the inputs that have the same partial key and sampled hash (`spots`) as one of the sources.
+
+    Returns that key by the input's name. An input that is already one of the source's names is left out.
+    """
     by_hashes = {(source.content, source.spots): source for source in sources if source.spots}
     matches = {}
     for name, key, sampled_hash in _sampled_hashes(work, inputs, {source.size for source in by_hashes.values()}):
@@ -231,14 +253,15 @@ def _sampled_hash_task(access: Access, given: Input) -> tuple[str, str, str]:
 
 
 def _match_moved_files(work: Work, inputs: list[Input], sources: Iterable[Source]) -> dict[str, str]:
-    """Return the key, by name, of each input that seems to be one of these sources, moved before it was hashed.
+    """Find the inputs that seem to be one of these sources, moved before the source was hashed in full.
 
-    It must have the file name and version of exactly one name whose file has gone, since a move keeps those.
+    A move keeps a file's base name and version. So an input matches if exactly one of the sources' names has lost its
+    file, and had that base name and version. Returns the source's content key by the input's name.
     """
     rows = _unrefused_names(work, sources)
     gone_keys = defaultdict(list)  # by file name and version
     for given in _current_inputs_if_reachable(work, rows.values()):
-        if not given.file.version:
+        if not given.file.version:  # the file was not found
             row = rows[given.file.uri]
             gone_keys[posixpath.basename(row.name), row.version].append(row.content)
     matches = {}
@@ -265,8 +288,8 @@ def _current_inputs_if_reachable(work: Work, rows: Iterable[Name]) -> list[Input
 def _content_keys(work: Work, inputs: list[Input], *, whole: bool) -> dict[str, str]:
     """Return the inputs' keys by name, from all blocks or only the first. A file that cannot be read is left out."""
     keys: dict[str, str] = {}
-    for more in _hash_on_workers(work, [_Hashing(given) for given in inputs], whole=whole):
-        keys |= more
+    for task_keys in _hash_on_workers(work, [_Hashing(given) for given in inputs], whole=whole):
+        keys |= task_keys
     return keys
 
 
@@ -276,7 +299,7 @@ def _hash_on_workers(work: Work, hashings: list[_Hashing], *, whole: bool) -> It
         return
     total_bytes = sum(hashing.input.file.size for hashing in hashings)
     task_bytes = min(total_bytes / (TASKS_A_WORKER * work.pool.size), MAX_TASK_BYTES)
-    least_bytes = MAX_TASK_BYTES / MAX_TASK_INPUTS  # a smaller file counts as this much
+    least_bytes = MAX_TASK_BYTES / MAX_TASK_INPUTS  # a smaller file counts as this much, to limit a task's files
     tasks = runs_of(hashings, lambda hashing: max(hashing.input.file.size, least_bytes), task_bytes)
     with work.progress.task("identify", len(hashings), "files") as advance:
         for keys in work.pool.map(partial(_hash_task, work.settings.source, whole), tasks):
@@ -286,7 +309,10 @@ def _hash_on_workers(work: Work, hashings: list[_Hashing], *, whole: bool) -> It
 
 
 def _hash_task(access: Access, whole: bool, hashings: list[_Hashing]) -> dict[str, str]:
-    """Return the content keys of some inputs by name, without reading the blocks whose digests are known."""
+    """Return the content keys of some inputs by name, without reading the blocks whose digests are known.
+
+    With `whole`, a key covers all blocks, and otherwise the first. A file that is unreadable or changes is left out.
+    """
     keys = {}
     for given, digests in hashings:
         files = blocks_of(given, access)

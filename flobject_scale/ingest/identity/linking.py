@@ -62,9 +62,10 @@ def add_sources(work: Work, shards: list[Shard], extracted: Iterable[tuple[Job, 
 
 
 def link_copies(work: Work, jobs: Sequence[Job], replace: Replace) -> tuple[list[Name], list[Job]]:
-    """Point each job whose content is stored at that source, and mark each whose content was removed.
+    """Give each job's name to the stored source that has the job's content, without extracting it, and commit that.
 
-    Returns those names' rows, and the jobs whose contents are unknown.
+    A name whose content was removed is marked as removed. Returns the rows of all those names, and the jobs whose
+    contents are unknown. `replace` updates the derived data if a name leaves an older source.
     """
     keys = {job.content for job in jobs} | {first_file(job.content) for job in jobs}
     ids_by_content = work.catalogue.source_ids_by_content(keys)  # the id of a removed content is ""
@@ -72,7 +73,7 @@ def link_copies(work: Work, jobs: Sequence[Job], replace: Replace) -> tuple[list
     updates = []
     unknown = []
     for job in jobs:
-        # A stored source comes first. If it was stored without a digest, its content may also have been removed.
+        # A content can be both stored and removed, if its source was hashed only after the removal. The source wins.
         twins = [sources[source_id] for source_id in ids_by_content.get(job.content, ()) if source_id]
         if twins:
             updates.append(NameUpdate(job, _best_twin(twins, job)))
@@ -87,7 +88,8 @@ def link_copies(work: Work, jobs: Sequence[Job], replace: Replace) -> tuple[list
 def reassign(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], replace: Replace) -> list[Name]:
     """Point names at other sources, in one commit, and delete the sources that are left with no name.
 
-    The new sources are stored already, or their frames are in `shards`. Returns the rows of the updates' names.
+    The new sources are stored already, or their frames are in `shards`. An update is refused if it would replace good
+    frames with a broken file's. `replace` updates the derived data. Returns the rows of the updates' names.
     """
     stored = work.catalogue.sources.get_many(source_ids_in(updates))
     arriving = {new.source_id: new for _, new in updates if new and new.source_id not in stored}
@@ -95,10 +97,11 @@ def reassign(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], rep
     names_by_id = _names_after(accepted, stored, arriving)
     rows = [update.as_name() for update in accepted] + refused_rows
 
-    # A source with a new name may have moved, and then its other names are stale.
+    # A source that gains a name may have been moved. Those of its other names that have no file now are dropped.
     perhaps_stale = set[str]()
     for source_id, source in stored.items():
-        if not set(names_by_id[source_id]) <= set(source.names):
+        gained_names = set(names_by_id[source_id]) - set(source.names)
+        if gained_names:
             perhaps_stale.update(names_by_id[source_id])
     stale = _names_without_files(work, perhaps_stale - {row.name for row in rows})
 
@@ -107,15 +110,16 @@ def reassign(work: Work, shards: list[Shard], updates: Sequence[NameUpdate], rep
         if names_by_id[source_id]:
             kept.append(source.named(name for name in names_by_id[source_id] if name not in stale))
     deleted = [source for source_id, source in stored.items() if not names_by_id[source_id]]
-    unwanted = [source for source_id, source in arriving.items() if not names_by_id[source_id]]
-    successors = {
-        job.old_source_id: new for job, new in accepted if new and job.old_source_id not in ("", new.source_id)
-    }
+    unused_arrivals = [source for source_id, source in arriving.items() if not names_by_id[source_id]]
+    successors = {}  # by the old source's id
+    for job, new in accepted:
+        if new and job.old_source_id and job.old_source_id != new.source_id:
+            successors[job.old_source_id] = new
     with work.writer.transaction():
         first_new_serial = work.serial
         commit_sources(work, shards, kept, rows)
         work.commit(delete=[Name(name=name) for name in stale])
-        drop_frames(work, unwanted)
+        drop_frames(work, unused_arrivals)
         if deleted or successors:
             replace(work, deleted, successors, first_new_serial)
     return rows

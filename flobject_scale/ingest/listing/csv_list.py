@@ -51,13 +51,13 @@ def read_rows(data: bytes, uri: str, root: str | None = None) -> list[Row]:
     try:
         for values in reader:
             cells = _cells_by_heading(values, header, separator)
-            path = cells[path_column].rstrip(",;")
+            path = cells[path_column].rstrip(",;")  # a list of one column may have stray separators after its paths
             partner = cells.get("next_image", "")
             if partner and not path:
                 raise UsageError("a next_image without an image")
-            if path and heading(path) != path_column:  # lists that were joined repeat the header
+            if path and heading(path) != path_column:  # concatenated lists repeat the header line
                 rows.append(Row(where, _resolved(path, folder), _resolved(partner, folder) if partner else "", cells))
-            where = f"{uri}, line {first_line + reader.line_num}"
+            where = f"{uri}, line {first_line + reader.line_num}"  # of the next row
     except csv.Error as error:
         raise UsageError(f"{where}: {error}; check its quotes") from None
     except UsageError as error:

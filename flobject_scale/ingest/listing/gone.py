@@ -27,28 +27,30 @@ def missing(catalogue: Catalogue, names: Iterable[str], access: Access) -> list[
 
 
 def note_gone(work: Work, listing: Listing) -> None:
-    """Mark the stored names that a listing should have found and did not, and unmark those that are back.
+    """Update the stored names whose files a listing should have found and did not, and those whose files are back.
 
-    A source keeps only the names that still have a file. If none has, it keeps its first, marked as gone.
+    A name with no file is deleted if its source has another name that is left. Otherwise the source keeps its first
+    name, marked as gone. The mark is cleared when the file is back.
     """
     catalogue = work.catalogue
     present = {name for name, given in listing.inputs.items() if given.file.version}
     expected = set(listing.inputs)
     for folder in listing.folders:
         expected.update(catalogue.names_below(f"{folder}/"))
-    marked = {row.name: row for row in catalogue.troubles.where(pc.field("gone"))}
-    unseen = expected - present - listing.excluded - marked.keys()
-    gone = {row.name: row for row in missing(catalogue, unseen, work.settings.source) if row.source_id}
+    marked_gone = {row.name: row for row in catalogue.troubles.where(pc.field("gone"))}
+    unseen = expected - present - listing.excluded - marked_gone.keys()
+    newly_gone = {row.name: row for row in missing(catalogue, unseen, work.settings.source) if row.source_id}
 
-    changed_rows = [Name(**dict(marked[name]) | {"gone": False}) for name in marked.keys() & present]
+    returned = marked_gone.keys() & present
+    changed_rows = [Name(**dict(marked_gone[name]) | {"gone": False}) for name in returned]
     dropped_rows = []
     sources = []
-    for source in catalogue.sources.get_many(row.source_id for row in gone.values()).values():
-        kept_names = [name for name in source.names if name not in gone]
+    for source in catalogue.sources.get_many(row.source_id for row in newly_gone.values()).values():
+        kept_names = [name for name in source.names if name not in newly_gone]
         if not kept_names:
             kept_names = [source.source]
-            changed_rows.append(gone[source.source].model_copy(update={"gone": True}))
-        dropped_rows += [gone[name] for name in source.names if name not in kept_names]
+            changed_rows.append(newly_gone[source.source].model_copy(update={"gone": True}))
+        dropped_rows += [newly_gone[name] for name in source.names if name not in kept_names]
         sources.append(source.named(kept_names))
     if changed_rows or dropped_rows:
         work.commit(put=[*sources, *changed_rows], delete=dropped_rows)

@@ -101,7 +101,7 @@ def list_inputs(
         inputs = [given for given in candidates if not (store and given.file.uri.startswith(f"{store}/"))]
         if not inputs:
             raise FlobjectError(f"there are no videos or images in {uri}; check the path")
-        if root == uri:
+        if root == uri:  # it is a folder, and not a file, list or glob
             listing.folders.append(root)
         is_excluded = exclusion(exclude, root)
         for given in inputs:
@@ -126,7 +126,7 @@ def list_queries(sources: Sequence[str], access: Access, *, videos: bool = False
             continue
         kinds = {given.file.uri: given.kind for given in candidates}
         wanted = sorted(uri for uri, kind in kinds.items() if videos or kind == "image")
-        if absolute(name) in kinds:
+        if absolute(name) in kinds:  # it is a single file
             queries.append(name)
         elif wanted:
             queries += wanted
@@ -176,7 +176,7 @@ def _expand(uri: str, access: Access, passed_over: Counter[str]) -> tuple[str, I
             return posixpath.dirname(uri), _inputs_of_list(file, access)
         return posixpath.dirname(uri), [Input(file, kind_of(uri))]
 
-    # Brackets in a folder's name are more often its name than a pattern, so try that reading first.
+    # Nothing has that name, so try it as a glob. Brackets, as in "trip [2020]/*.mp4", are first taken literally.
     for wildcards in ("*?", "*?["):
         fixed = fixed_folder(uri, wildcards)
         if fixed == uri:
@@ -204,7 +204,7 @@ def _media_among(files: Iterable[Info], passed_over: Counter[str]) -> Iterator[I
     """Yield the files that have a video's or an image's extension, and count the others in `passed_over`."""
     for file in files:
         extension = _extension(file.uri)
-        # A folder that cannot be listed stays in, to be reported, and so does a link that may have led to one.
+        # An entry with no version is a folder that cannot be listed, or a broken link. It stays in, to be reported.
         if extension in _KINDS or not file.version:
             yield Input(file, kind_of(file.uri))
         else:
@@ -221,7 +221,11 @@ def kind_of(uri: str) -> Kind:
 
 
 def kind_by_content(given: Input, file: IO[bytes]) -> Kind:
-    """Return what a file is by its first bytes. If it is neither, go by its name, so that the error fits that."""
+    """Return "video" or "image", going by a file's first bytes. An animated image counts as a video.
+
+    What a list gives as a pair or a still is always an image. A file that looks like neither keeps the kind that its
+    extension suggests, so that the decoder's error is about that.
+    """
     from flobject_scale.media.images import header_of
 
     if given.partner or (given.is_still and given.kind == "image"):

@@ -30,15 +30,20 @@ class Plan:
 
 
 def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> Plan:
-    """Compare each input with its row of the names table, and sort it as removed, unreachable, unchanged or unknown."""
+    """Compare each input with its row of the names table, and sort it as removed, unreachable, unchanged or unknown.
+
+    Unknown ones are new, changed, or failures to be tried again. An input that is not found but has a stored source is
+    in no list, and keeps that source. The plan also gets jobs that resume unfinished sources.
+    """
     inputs = [_with_storable_names(given) for given in inputs]
     plan = Plan(work.catalogue.names.get_many(file.uri for given in inputs for file in given.files))
     plan.inputs = _with_partners(work, inputs, plan.names)
     for given in plan.inputs:
         row = plan.names.get(given.file.uri)
+        # A banned name stays out whatever its file holds. Any other removed name stays out until its file changes.
         if row and (row.banned or (row.outcome == "removed" and given.is_unchanged(row))):
             plan.removed.append(given)
-        elif not given.version:
+        elif not given.version:  # its file was not found
             if not (row and row.source_id):
                 plan.unreachable.append(refused_name(Job(given), None, "skipped", _why_unreachable(given, work)))
         elif row and given.is_unchanged(row) and not _deserves_another_try(row, retry_failed):
@@ -50,15 +55,18 @@ def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> P
 
 
 def resume_jobs(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry_failed: bool) -> list[Job]:
-    """Return a job for each of the rows' sources that has pieces left to try."""
+    """Return a job for each of the rows' sources that has pieces left to try.
+
+    `rows` are of the names table, and `inputs` has the listed file of each of them.
+    """
     by_name = {given.file.uri: given for given in inputs}
     incomplete = {row.source_id: by_name[row.name] for row in rows if row.outcome != "done" and not row.refused}
     jobs = []
     for source_id, source in work.catalogue.sources.get_many(incomplete).items():
         if source.key_frames_only and work.settings.extract.frames == "all":
-            continue  # it is to be upgraded
+            continue  # it has only key frames, and this run will extract all of it anew
         settled = _settled_pieces(source, retry_failed)
-        if len(settled) < max(source.pieces, 1):
+        if len(settled) < max(source.pieces, 1):  # a file that could not be opened has 0 pieces
             jobs.append(Job(incomplete[source_id], source=source, settled_pieces=settled))
     return jobs
 
@@ -81,9 +89,10 @@ def lost_inputs(work: Work, listed: Mapping[str, Input]) -> list[Input]:
 
 
 def _with_partners(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> list[Input]:
-    """Return the inputs with each stored pair's second image put back, unless a list says otherwise or it was removed.
+    """Return the inputs, with the second image put back on each that the store has as the first of a pair.
 
-    A pair thus stays a pair when a later run lists only its folder.
+    A pair thus stays a pair when a later run lists only its folder. A CSV list that gives another partner, or none,
+    overrides that. A second image that was removed by name is taken off any pair.
     """
     stored_pairs = []
     for given in inputs:
@@ -108,9 +117,10 @@ def _deserves_another_try(row: Name, retry_failed: bool) -> bool:
 
 
 def _settled_pieces(source: Source, retry_failed: bool) -> frozenset[int]:
-    """Return the pieces that are not to be tried again.
+    """Return the numbers of a source's pieces that need no further attempt at extraction.
 
-    A skipped piece always is. A quarantined one is with `retry_failed`, or once by each newer extractor.
+    A skipped piece is always tried again. A quarantined one is tried again with `retry_failed`, or if an older
+    extractor quarantined it. Any other piece with a receipt is settled.
     """
     settled = set()
     is_all_quarantined = source.outcome == "quarantined"
@@ -132,7 +142,7 @@ def _with_storable_names(given: Input) -> Input:
 
 def _why_unreachable(given: Input, work: Work) -> str:
     """Return the reason for an input that could not be found, by trying to read it."""
-    if any("\\x" in file.uri for file in given.files):
+    if any("\\x" in file.uri for file in given.files):  # `_with_storable_names` has escaped its invalid bytes
         return "its name is not UTF-8; rename it"
     file = next(file for file in given.files if not file.version)
     try:
