@@ -89,7 +89,7 @@ class Features(Section):
     def fingerprint(self) -> str:
         """Return a digest of what the vocabulary depends on. Where the weights lie does not count."""
         values = self.model_dump(include={"weights", "patches", "words", "seed"}, exclude_defaults=True)
-        if self.feature_set.has_tokens:
+        if self.feature_set.has_tokens:  # only learned features use the model's weights
             return _digest({"set": self.set} | values)
         values.pop("weights", None)
         return _digest(values)
@@ -314,20 +314,22 @@ class Settings(Section):
         nested: dict[str, dict[str, Any]] = {}
         for name, value in _flattened(choices).items():
             if name not in known:
-                close = difflib.get_close_matches(name, known, n=1)
-                advice = f"did you mean {close[0]}?" if close else "`flobject settings` lists them"
+                similar_names = difflib.get_close_matches(name, known, n=1)
+                advice = f"did you mean {similar_names[0]}?" if similar_names else "`flobject settings` lists them"
                 raise UsageError(f"unknown setting {name!r}; {advice}")
             section, key = name.split(".")
             nested.setdefault(section, {})[key] = value
         try:
             return cls.model_validate(nested)
         except ValidationError as error:
-            first = error.errors()[0]
-            name = ".".join(map(str, first["loc"]))
-            raise UsageError(f"setting {name} cannot be {first['input']!r}: {first['msg'].lower()}") from None
+            first_error = error.errors()[0]
+            name = ".".join(map(str, first_error["loc"]))
+            raise UsageError(
+                f"setting {name} cannot be {first_error['input']!r}: {first_error['msg'].lower()}"
+            ) from None
 
 
-def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
+def choices_from(config: str | Path | None, *overrides: Choices) -> dict[str, Any]:
     """Merge a TOML file and further choices, of which later ones win. Returns them checked, by dotted name."""
     try:
         chosen = _flattened(tomllib.loads(_config_text(config))) if config else {}
@@ -337,7 +339,7 @@ def choices_from(config: str | Path | None, *more: Choices) -> dict[str, Any]:
         raise UsageError(f"{config} is not a TOML file in UTF-8: {error}") from None
     if config and FUNCTIONS in chosen and os.path.isfile(config):
         chosen[FUNCTIONS] = _relative_to_config(config, Settings.of(chosen).columns.functions)
-    for choices in more:
+    for choices in overrides:
         chosen |= _flattened(choices)
     return {name: value for name, value in Settings.of(chosen).flat().items() if name in chosen}
 

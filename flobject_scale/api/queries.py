@@ -53,7 +53,7 @@ class Search(SearchOptions):
         filters = checked_filters(filters)
         has_costly_filter = has_shot_limits(filters) or filters.get("where") is not None
         is_large = searcher.catalogue.total("frames") > _FEW_FRAMES
-        # A shortlist must be drawn from the shots that pass, since its length changes the order.
+        # Searching first asks for more hits, which would lengthen a reranked shortlist and so change the answer.
         has_shortlist = self.rerank or self._is_for_an_object
         if has_costly_filter and is_large and not has_shortlist:
             hits = self._search_then_filter(searcher, filters)
@@ -64,8 +64,10 @@ class Search(SearchOptions):
     def _search_then_filter(self, searcher: Searcher, filters: Filters) -> list[Hit]:
         """Search with the cheap filters only, and apply the rest to the best hits. Return none if too few pass."""
         # A costly filter reads the shots table or a column. The index has what the others need.
-        cheap = {name: value for name, value in filters.items() if name != "where" and not limits_whole_shots(name)}
-        loosely_allowed = FrameFilter.of(searcher.catalogue, cast(Filters, cheap))
+        cheap_filters = {
+            name: value for name, value in filters.items() if name != "where" and not limits_whole_shots(name)
+        }
+        loosely_allowed = FrameFilter.of(searcher.catalogue, cast(Filters, cheap_filters))
         for factor in _CANDIDATES_PER_HIT:
             count = self.k * factor
             candidates = replace(self, k=count)._hits_among(searcher, loosely_allowed)
@@ -91,7 +93,11 @@ class Search(SearchOptions):
         return self.box is not None or self.object_id is not None
 
     def _scene_hits(self, searcher: Searcher, allowed: FrameFilter) -> list[Hit]:
-        """Return the shots that show the picture itself, those with a sure time first, and then the similar ones."""
+        """Return the shots that show the query picture itself, and then those that are only similar.
+
+        Among the former, those whose time is sure come first. Each keeps the score that the search by similarity gives
+        its shot. `framings` are the whole picture and any picture inside it, such as the video in a screenshot.
+        """
         assert self.image is not None
         picture = read_query(self.image, searcher.settings)
         framings = ways_to_see(picture, searcher.settings)
@@ -99,20 +105,24 @@ class Search(SearchOptions):
             raise blank_query(self.image)
         shortlist = SHORTLIST if self.shortlist is None else self.shortlist
         nearest = searcher.search(framings, self.k, self.by, allowed, self.rerank, shortlist)
-        similar = {(hit.source_id, hit.start): hit for hit in nearest}
-        same = []
+        similar_by_shot = {(hit.source_id, hit.start): hit for hit in nearest}
+        same_picture_hits = []
         for sighting in self._sightings(searcher, picture, allowed):
             [hit] = searcher.hits(sighting.frame, [0])
-            similar_hit = similar.pop((hit.source_id, hit.start), None)  # a shot is listed only once
+            similar_hit = similar_by_shot.pop((hit.source_id, hit.start), None)  # a shot is listed only once
             score = similar_hit.score if similar_hit else self._score_of_shot(searcher, framings, sighting.source, hit)
-            same.append(
+            same_picture_hits.append(
                 replace(hit, frame_id=sighting.frame_id, score=score, same=True, ambiguous=sighting.is_ambiguous)
             )
-        sure_ones_first = sorted(best_first(same), key=lambda hit: hit.ambiguous)
-        return [*sure_ones_first, *similar.values()]
+        sure_ones_first = sorted(best_first(same_picture_hits), key=lambda hit: hit.ambiguous)
+        return [*sure_ones_first, *similar_by_shot.values()]
 
     def _sightings(self, searcher: Searcher, picture: np.ndarray, allowed: FrameFilter) -> Iterator[Sighting]:
-        """Yield where `match` finds the picture, and stop once `k` of those places have a sure time."""
+        """Yield where `match` finds the picture, and stop once `k` of those places have a sure time.
+
+        A sighting is a source that shows the picture, with the moment. Its time is ambiguous if other moments look the
+        same, as on a fixed camera.
+        """
         sure_count = 0
         sightings = sightings_of(searcher, picture, self.by or searcher.default_by, allowed, is_quick=True)
         for sighting in islice(sightings, max(self.k, _LEAST_SIGHTINGS)):

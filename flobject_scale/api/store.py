@@ -195,9 +195,11 @@ class Store:
         from flobject_scale import pipeline
         from flobject_scale.labels.formats.sets import AnnotatedSet
 
-        list_files = map(optional_path, (classes, only, synonyms))
+        optional_files = map(optional_path, (classes, only, synonyms))
         with self._working("import-labels", new=True) as work:
-            return pipeline.import_labels(work, AnnotatedSet(os.fspath(annotations), os.fspath(images), *list_files))
+            return pipeline.import_labels(
+                work, AnnotatedSet(os.fspath(annotations), os.fspath(images), *optional_files)
+            )
 
     def annotate(
         self, task: str | None = None, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False
@@ -596,7 +598,8 @@ class Store:
         def through_searcher(catalogue: Catalogue) -> Result:
             with self._lock:
                 if self._searcher is None or self._searcher.catalogue is not catalogue:
-                    self._searcher = Searcher(catalogue, self.choices, self.progress, self._searcher)
+                    previous = self._searcher  # the new one takes over what it has loaded
+                    self._searcher = Searcher(catalogue, self.choices, self.progress, previous)
                 searcher = self._searcher
             with one_blas_thread():
                 return read(searcher)
@@ -643,7 +646,9 @@ class Store:
 
         options |= {"workers": 0} if local else {"workers": self.workers, "address": self.address}
         with (
-            keeping_current(self.reader, self.folder, self.choices, self.progress, command) as begin,
-            working(self.folder, self.choices, self.progress, command=command, when_claimed=begin, **options) as work,
+            keeping_current(self.reader, self.folder, self.choices, self.progress, command) as on_claim,
+            working(
+                self.folder, self.choices, self.progress, command=command, when_claimed=on_claim, **options
+            ) as work,
         ):
             yield work

@@ -83,7 +83,10 @@ def main() -> None:
 
 
 def _explanation(error: Exception) -> str:
-    """Return one line about a failure that the machine caused, or nothing for a fault of this program."""
+    """Return one line about a failure that the machine caused, or nothing for a fault of this program.
+
+    Under a tight limit on memory, almost any exception is put down to that limit.
+    """
     limits = "".join(f"{limit}; " for limit in tight_limits())
     if isinstance(error, MemoryError):
         return f"out of memory; {limits}allow this command more, or give it a smaller input"

@@ -66,11 +66,11 @@ def submit(
     from flobject_scale.cluster.jobs import Jobs
 
     commands = batch_commands(context.find_root().command)
-    names: tuple[str, ...] = ()  # the words that name the command, such as ("export", "clips")
+    command_words: tuple[str, ...] = ()  # the words that name the command, such as ("export", "clips")
     if words:
-        names = next((command for command in commands if tuple(words[: len(command)]) == command), ())
-    requests = [request for request in (words, listing, follow, stop) if request]
-    if len(requests) != 1 or (words and not names):
+        command_words = next((command for command in commands if tuple(words[: len(command)]) == command), ())
+    given_actions = [request for request in (words, listing, follow, stop) if request]
+    if len(given_actions) != 1 or (words and not command_words):
         choices = ", ".join(map(" ".join, commands))
         raise UsageError(f"give one of --list, --follow, --stop, or `--` and a batch command: {choices}")
     if not words:
@@ -78,11 +78,11 @@ def submit(
         return
 
     options = ["--json"] if as_json else []
-    command_line = [" ".join(names), *options, *words[len(names) :]]
+    command_line = [" ".join(command_words), *options, *words[len(command_words) :]]
     with tempfile.TemporaryDirectory() as folder:
-        _name, *arguments = packed(commands[names], command_line, Path(folder))
+        _name, *arguments = packed(commands[command_words], command_line, Path(folder))
         jobs = Jobs(address)
-        job_id = jobs.submit([*names, *arguments], Path(folder))
+        job_id = jobs.submit([*command_words, *arguments], Path(folder))
     if detach:
         show({"id": job_id}, [job_id], as_json)
     else:
@@ -94,13 +94,16 @@ def _manage_jobs(jobs: "Jobs", follow: str | None, stop: str | None, as_json: bo
     """Follow the job with the id `follow`, or stop the one with the id `stop`, or else list all."""
     if follow:
         raise Exit(_follow(jobs, follow))
-    listed = [jobs.stop(stop)] if stop else jobs.all()
-    for job in listed:
+    shown_jobs = [jobs.stop(stop)] if stop else jobs.all()
+    for job in shown_jobs:
         show(asdict(job), [_job_line(job)], as_json)
 
 
 def _follow(jobs: "Jobs", job_id: str) -> int:
-    """Print a job's results to stdout and the rest of its log to stderr, and return its exit code."""
+    """Print a job's results to stdout and the rest of its log to stderr, and return its exit code.
+
+    A job has one log, in which the lines of its own stdout start with `STDOUT_MARK`.
+    """
     from flobject_scale.job import STDOUT_MARK
 
     has_explained = False  # whether the job's own log has said why it failed

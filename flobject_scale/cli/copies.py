@@ -105,7 +105,10 @@ def _duplicate_lines(pairs: Iterable["Duplicate"], is_grouped: bool) -> Iterator
 
 
 def _groups(copies: list["Duplicate"]) -> list[tuple[str | None, dict[str, str | None]]]:
-    """Gather pairs of whole copies into groups. Return each one's file to keep, or None, and its files' reasons."""
+    """Gather pairs of whole copies into groups, and return each as (file to keep, reasons by file).
+
+    The file to keep is None if no copy is known to be the best. A reason says why that file is not the one to keep.
+    """
     from scipy.cluster.hierarchy import DisjointSet
 
     # A group is known by its file to keep. Without one, it is the files that pairs connect.
@@ -115,7 +118,7 @@ def _groups(copies: list["Duplicate"]) -> list[tuple[str | None, dict[str, str |
             undecided.merge(pair.a, pair.b)
     reasons_by_group: dict[tuple[str | None, str], dict[str, str | None]] = defaultdict(dict)
     for pair in copies:
-        group_name = pair.keep or undecided[pair.a]
+        group_name = pair.keep or undecided[pair.a]  # the latter is one fixed member of the connected files
         reasons_by_group[pair.keep, group_name] |= {pair.a: pair.a_reason, pair.b: pair.b_reason}
     return [(keep, reasons) for (keep, _), reasons in reasons_by_group.items()]
 

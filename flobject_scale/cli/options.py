@@ -56,7 +56,7 @@ def seconds(text: str) -> float:
     """Parse a time such as 90.5, 1:30 or 0:01:30."""
     if not re.fullmatch(r"(\d+:){0,2}\d+(\.\d+)?", text):
         raise BadParameter("write seconds, as in 90.5, or 1:30, or 0:01:30")
-    return sum(float(part) * 60**place for place, part in enumerate(reversed(text.split(":"))))
+    return sum(float(field) * 60**position for position, field in enumerate(reversed(text.split(":"))))
 
 
 def assignments(sets: list[str] | None) -> dict[str, str]:
@@ -109,6 +109,7 @@ def _load_analyzer(
     from flobject_scale.settings import REMEMBERED, choices_from
 
     for name in assignments(sets):
+        # A model brings the settings that it was trained with. Only the location of its weights may change.
         if name.startswith(REMEMBERED) and name not in MOVABLE:
             raise UsageError(f"a trained model fixes {name}; leave it out")
     is_model_file = model is not None and model.lower().endswith(".npz")

@@ -49,47 +49,52 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     requirements are put in `folder`, which is sent with the job.
     """
     name, *arguments = words
-    given = command.make_context(f"flobject {name}", arguments).params
-    if given.pop("address"):
+    parsed = command.make_context(f"flobject {name}", arguments).params
+    if parsed.pop("address"):
         raise UsageError("a job runs on the cluster that it is submitted to; give --address before the `--` only")
 
-    choices = choices_from(given.pop("config"), assignments(given["sets"]))
+    choices = choices_from(parsed.pop("config"), assignments(parsed["sets"]))
     functions = choices.pop(FUNCTIONS, ())
-    if "columns" in given:  # as options, so that their files go along
-        given["columns"] = [*functions, *(given["columns"] or ())]
-    given["sets"] = list(_settings(choices))
+    if "columns" in parsed:  # the setting's functions become --column options, whose files are sent along
+        parsed["columns"] = [*functions, *(parsed["columns"] or ())]
+    parsed["sets"] = list(_setting_assignments(choices))
 
-    needs = [need for need in metadata.requires("flobject-scale") or () if "extra ==" not in need]
-    (folder / NEEDS).write_text("\n".join(needs))
+    requirements = [
+        requirement for requirement in metadata.requires("flobject-scale") or () if "extra ==" not in requirement
+    ]
+    (folder / NEEDS).write_text("\n".join(requirements))
 
-    if "exclude" in given:  # the command takes in new sources
-        given["sources"], given["exclude"] = _inputs(given["sources"] or (), given["exclude"] or (), folder)
-    return [_sendable(word) for word in (name, *_command_line(command, given, folder))]
+    if "exclude" in parsed:  # only the commands that take in new sources have this option
+        parsed["sources"], parsed["exclude"] = _sources_for_job(
+            parsed["sources"] or (), parsed["exclude"] or (), folder
+        )
+    return [_sendable(word) for word in (name, *_command_line(command, parsed, folder))]
 
 
-def _command_line(command: Any, given: dict[str, Any], folder: Path) -> list[str]:
+def _command_line(command: Any, parsed: dict[str, Any], folder: Path) -> list[str]:
     """Turn a command's parsed parameters back into words: the options, `--`, and the arguments."""
     options = []
     arguments = []
     for parameter in command.params:
-        value = given.get(parameter.name)
+        value = parsed.get(parameter.name)
         if value is True:
             options.append(parameter.opts[0])
         elif value is False:
             options += parameter.secondary_opts[:1]  # such as --no-curves, if the switch has that form
         elif value is not None:
-            is_resolved = parameter.name == "sources" and "exclude" in given  # by `_inputs`
+            # `_sources_for_job` has already rewritten the sources of a command that takes in new ones.
+            is_resolved = parameter.name == "sources" and "exclude" in parsed
             items = value if isinstance(value, list | tuple) else [value]
             for item in items:
                 text = item if is_resolved else _value_for_job(parameter, item, folder)
                 if parameter.param_type_name == "argument":
                     arguments.append(text)
                 else:
-                    options += _option(parameter.opts[0], text)
+                    options += _option_words(parameter.opts[0], text)
     return [*options, "--", *arguments]
 
 
-def _settings(choices: Choices) -> Iterator[str]:
+def _setting_assignments(choices: Choices) -> Iterator[str]:
     """Yield each setting as a value for `--set`, with a model's folder made absolute."""
     for name, value in choices.items():
         if name.endswith("endpoint_url") and ("@" in value or "?" in value):
@@ -98,7 +103,7 @@ def _settings(choices: Choices) -> Iterator[str]:
         yield f"{name}={absolute(value) if is_model_folder else value}"
 
 
-def _option(flag: str, text: str) -> list[str]:
+def _option_words(flag: str, text: str) -> list[str]:
     """Return an option's words. A long one is joined to its value, which may start with a dash."""
     return [f"{flag}={text}"] if flag.startswith("--") else [flag, text]
 
@@ -106,18 +111,20 @@ def _option(flag: str, text: str) -> list[str]:
 def _value_for_job(parameter: Any, value: Any, folder: Path) -> str:
     """Return a parameter's value as text for the job. A path becomes absolute, or its small local file is copied."""
     if isinstance(value, float):
-        return f"{Decimal(repr(value)):f}"  # a time may have no exponent
+        return f"{Decimal(repr(value)):f}"  # 0.00001 and not 1e-05, which an option for a time would refuse
     text = str(value)
     if parameter.metavar == METAVAR:
         return _function_for_job(text, folder)
+    # A parameter's placeholder in the help, such as "[SOURCE...]" or "DIR", tells whether it holds paths.
     metavar = (parameter.metavar or parameter.name).upper().strip("[].")
     if metavar not in _PATH_METAVARS:
         return text
-    limit = _QUERY_PICTURE if metavar == "IMAGE" else _SMALL_FILES.get(parameter.name)
-    if not (limit and os.path.isfile(absolute(text))):
+    size_limit = _QUERY_PICTURE if metavar == "IMAGE" else _SMALL_FILES.get(parameter.name)
+    # Only the kinds of file that have a size limit are sent along. The cluster must reach all others itself.
+    if not (size_limit and os.path.isfile(absolute(text))):
         return absolute(text)
     name = os.path.basename(text) if metavar == "IMAGE" else f"{parameter.name}.txt"
-    return _copied(text, limit, folder, parameter.name, name)
+    return _copy_into_job(text, size_limit, folder, parameter.name, name)
 
 
 def _function_for_job(text: str, folder: Path) -> str:
@@ -129,11 +136,11 @@ def _function_for_job(text: str, folder: Path) -> str:
         return text
     path = os.path.abspath(os.path.expanduser(reference.location))
     if os.path.isfile(path):
-        path = _copied(path, _CODE, folder, "column", os.path.basename(path))
+        path = _copy_into_job(path, _CODE, folder, "column", os.path.basename(path))
     return str(Reference(path, reference.name))
 
 
-def _copied(path: str, limit: Limit, folder: Path, prefix: str, name: str) -> str:
+def _copy_into_job(path: str, limit: Limit, folder: Path, prefix: str, name: str) -> str:
     """Copy a file into a new folder below the job's, and return the copy's path from there."""
     copy = Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=folder), name)
     copy.write_bytes(read_whole(_file_info(path), limit, Access()))
@@ -151,7 +158,7 @@ def _sendable(text: str) -> str:
     return text
 
 
-def _inputs(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tuple[list[str], list[str]]:
+def _sources_for_job(sources: Sequence[str], exclude: Sequence[str], folder: Path) -> tuple[list[str], list[str]]:
     """Return a job's sources and exclusions, with absolute paths.
 
     A local CSV list is copied into the job's folder with its paths resolved and its exclusions applied, because they
@@ -183,6 +190,7 @@ def _copy_list(uri: str, exclude: Sequence[str], copy: Path) -> None:
     is_excluded = exclusion(exclude, os.path.dirname(uri))
     with copy.open("w", newline="", encoding="utf-8-sig") as file:
         writer = csv.writer(file)
+        # A list without pairs gets an empty second column, which readers ignore.
         writer.writerow(["path", "next_image" if has_pairs else "note"])
         for row in rows:
             if not is_excluded(row.path):

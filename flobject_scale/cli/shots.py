@@ -86,7 +86,7 @@ def clips(
     if like or text or box or objects:
         if clean:
             raise UsageError("--clean is for whole shots, and not for a search's hits")
-        videos_only = filters | {"start": filters["start"] or 0}  # a still has no time
+        videos_only = filters | {"start": filters["start"] or 0}  # any bound on time leaves out stills
         searches = Searches(store, text or [], box, objects or [], videos_only | options)
         selection = _search_hits(searches, like or [])
     else:

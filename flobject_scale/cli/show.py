@@ -39,21 +39,21 @@ def show(record: dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
     print(json.dumps(record) if as_json else "\n".join(map(printable, lines)), flush=True)
 
 
-def for_each_input(names: Sequence[Input], answer: Callable[[Input], None], key: str, as_json: bool) -> None:
+def for_each_input(inputs: Sequence[Input], answer: Callable[[Input], None], json_key: str, as_json: bool) -> None:
     """Call `answer` for each input. A bad one is reported, and the command fails only if all are bad.
 
-    `key` names the input in an error's JSON.
+    `json_key` names the input in an error's JSON.
     """
     failures = []
-    for name in names:
+    for item in inputs:
         try:
-            answer(name)
+            answer(item)
         except (BadInputError, MissingInputError, NotFoundError, UnavailableError) as error:
             failures.append(error)
             print(f"error: {printable(str(error))}", file=sys.stderr)
-            if as_json and len(names) > 1:
-                show({key: str(name), "error": str(error)}, (), as_json)
-    if len(failures) == len(names):
+            if as_json and len(inputs) > 1:
+                show({json_key: str(item), "error": str(error)}, (), as_json)
+    if len(failures) == len(inputs):
         raise Exit(failures[0].exit_code)
 
 
@@ -71,8 +71,8 @@ def out_file(name: str, suffix: str, settings: "Settings") -> tuple["Folder", st
 
     if not name.lower().endswith(suffix):
         raise UsageError(f"--out {name} should name a {suffix} file")
-    place, file = posixpath.split(absolute(name))
-    return out_folder(place, settings), file
+    folder_name, file = posixpath.split(absolute(name))
+    return out_folder(folder_name, settings), file
 
 
 def stems_of_images(names: Sequence[str], settings: "Settings") -> dict[str, str]:
@@ -104,27 +104,27 @@ def distinct_stems(images: Sequence[str]) -> dict[str, str]:
     return stems | {image: os.path.relpath(path, common_folder) for image, path in clashing.items()}
 
 
-def show_hits(query: str, hits: list["Hit"], column: str, as_json: bool) -> None:
+def show_hits(query: str, hits: list["Hit"], extra_column: str, as_json: bool) -> None:
     """Print one query's hits, and for a text that nothing fits, what came closest.
 
-    `column` adds one to the table: "picture" says whether each hit is the same picture, and "box" gives its box.
+    `extra_column` is "picture" to say whether each hit is the same picture, "box" to give its box, or "" for neither.
     """
     record: dict[str, Any] = {"query": query, "hits": list(map(asdict, hits))}
-    lines = [query, *_hit_lines(hits, column)]
+    lines = [query, *_hit_lines(hits, extra_column)]
     if closest := getattr(hits, "closest", None):
         record["closest"] = asdict(closest)
         lines.append(f"  closest: {_closest_in_words(closest)}")
     show(record, lines, as_json)
 
 
-def _hit_lines(hits: list["Hit"], column: str) -> Iterator[str]:
-    """Yield a table of hits, with footnotes for the marks on its times. `column` is as for `show_hits`."""
+def _hit_lines(hits: list["Hit"], extra_column: str) -> Iterator[str]:
+    """Yield a table of hits, with footnotes for the marks on its times. `extra_column` is as for `show_hits`."""
     if not hits:
         yield "  nothing fits"
         return
-    cells = [_extra_cell(hit, column) for hit in hits]
-    width = max(map(len, (column, *cells))) + 2 if column else 0
-    yield f"  {'score':<7}{column:<{width}}{'time':<12}{'shot':<26}source"
+    cells = [_extra_cell(hit, extra_column) for hit in hits]
+    width = max(map(len, (extra_column, *cells))) + 2 if extra_column else 0
+    yield f"  {'score':<7}{extra_column:<{width}}{'time':<12}{'shot':<26}source"
     for hit, cell in zip(hits, cells, strict=True):
         mark = "~" if hit.approximate else ""
         shot = "" if hit.time is None else f"{mark}{clock(hit.start)} to {clock(hit.end)}"
@@ -136,11 +136,11 @@ def _hit_lines(hits: list["Hit"], column: str) -> Iterator[str]:
         yield "  ~ approximate, from key frames only"
 
 
-def _extra_cell(hit: "Hit", column: str) -> str:
+def _extra_cell(hit: "Hit", extra_column: str) -> str:
     """Return a hit's text in the column that `show_hits` adds for its kind of query."""
-    if column == "picture":
+    if extra_column == "picture":
         return "same" if hit.same else "similar"
-    if column == "box":
+    if extra_column == "box":
         return ",".join(f"{number:.0f}" for number in getattr(hit, "box", ()))
     return ""
 

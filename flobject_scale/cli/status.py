@@ -80,10 +80,10 @@ def _table_rows(status: "Status") -> Iterator[Row]:
         yield "column", f"{name}, version {column.version}: {types or 'no value'}; {column.frames:,} frames"
         if column.behind:
             yield "", f"it is behind by {column.behind:,} frames, which `flobject compute {column.function}` adds"
-    for place, table in status.tables.items():
-        if place != "columns":  # which have their own lines
+    for table_name, table in status.tables.items():
+        if table_name != "columns":  # users' columns are listed above
             lacks = "" if table.is_complete else f"; some shots may lack theirs, which `flobject {table.command}` adds"
-            yield place, f"{table.rows:,} rows{lacks}"
+            yield table_name, f"{table.rows:,} rows{lacks}"
 
 
 def _run_rows(status: "Status") -> Iterator[Row]:
@@ -101,8 +101,8 @@ def _run_rows(status: "Status") -> Iterator[Row]:
         yield "writer", status.writer
 
 
-def _trouble_rows(status: "Status", most: int | None) -> Iterator[Row]:
-    """Describe what needs attention, with `most` failed inputs of each kind, or all."""
+def _trouble_rows(status: "Status", most_listed: int | None) -> Iterator[Row]:
+    """Describe what needs attention. It names up to `most_listed` failed inputs of each kind, or with None all."""
     if status.unfinished:
         yield "unfinished", f"{status.unfinished:,} videos, which the next run completes"
     if status.key_frames_only:
@@ -124,7 +124,7 @@ def _trouble_rows(status: "Status", most: int | None) -> Iterator[Row]:
         ("partial", status.partial),
         ("skipped", status.skipped),
     ):
-        for trouble in troubles[:most]:
+        for trouble in troubles[:most_listed]:
             yield label, f"{trouble.source}: {trouble.reason}"
-        if most and len(troubles) > most:
-            yield label, f"and {len(troubles) - most:,} more, which `flobject status` lists"
+        if most_listed and len(troubles) > most_listed:
+            yield label, f"and {len(troubles) - most_listed:,} more, which `flobject status` lists"

@@ -43,9 +43,11 @@ def load_functions(given: Iterable[str | Callable[..., Any]]) -> list[UserFuncti
     """Load the functions that one run is to keep current. One that is named twice counts once."""
     by_name: dict[str, UserFunction] = {}
     for function in map(load_function, given):
-        first = by_name.setdefault(function.name, function)
-        if (first.code_digest, first.options) != (function.code_digest, function.options):
-            raise UsageError(f"{first.origin} and {function.origin} are both named {function.name}; rename one")
+        first_of_that_name = by_name.setdefault(function.name, function)
+        if (first_of_that_name.code_digest, first_of_that_name.options) != (function.code_digest, function.options):
+            raise UsageError(
+                f"{first_of_that_name.origin} and {function.origin} are both named {function.name}; rename one"
+            )
     return list(by_name.values())
 
 
@@ -54,9 +56,9 @@ def keep_current(work: Work, functions: Sequence[UserFunction]) -> None:
     for function in functions:
         compute(work, function)
     for stored in stored_functions(work.state).values():
-        if missing := stored.missing_frames(work.catalogue):
+        if missing_frames := stored.missing_frames(work.catalogue):
             work.progress.note(
-                f"column {stored.name} is behind by {missing:,} frames; `flobject compute` adds them, "
+                f"column {stored.name} is behind by {missing_frames:,} frames; `flobject compute` adds them, "
                 "and so does a run whose --column or columns.functions names the function"
             )
 

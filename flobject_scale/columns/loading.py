@@ -29,7 +29,10 @@ class UserFunction:
     """A user's function or class. It travels to workers as the means to load it, and each of them does so once."""
 
     def __init__(self, target: Any, name: str, origin: str, reload: Callable[[], Any] | None) -> None:
-        """`reload` returns the target in another process. Without it, the target is pickled."""
+        """Wrap a function or class. `name` is used unless it declares its own, and `origin` is for messages.
+
+        `reload` returns the target in another process. Without it, the target is pickled.
+        """
         if not callable(target):
             raise UsageError(f"{origin} is not a function or a class")
         self.options = options_of(target)

@@ -33,9 +33,9 @@ class ColumnTable(FrameTable):
     reads = ("frame_id", "time", "image")
 
     def __init__(self, function: UserFunction, state: State) -> None:
-        others = column_tables.stored_functions(state)
-        stored = others.pop(function.name, None)
-        self._taken = taken_names(others.values())
+        other_functions = column_tables.stored_functions(state)
+        stored = other_functions.pop(function.name, None)
+        self._taken = taken_names(other_functions.values())
         check_names([function.name], self._taken)
 
         self._function = function
@@ -55,7 +55,7 @@ class ColumnTable(FrameTable):
         failure = None
         try:
             for frames in tables.read_rows(context.folder, shard.file, self.reads, rows):
-                for row in self.rows_for(context, frames):
+                for row in self.rows_for(context, frames):  # one by one, so that a failure keeps the earlier rows
                     done.append(row)
         except ColumnError as error:
             failure = error
@@ -100,7 +100,10 @@ class ColumnTable(FrameTable):
             work.commit(drop=outdated)
 
     def _results(self, batch: list[Row]) -> Iterator[Any]:
-        """Yield the function's result for each frame. If it raises, try the frames singly to find the bad one."""
+        """Yield the function's result for each frame. If it raises, try the frames singly to find the bad one.
+
+        If every frame works alone, their results are yielded, and the batch's failure is still raised afterwards.
+        """
         function = self._function.started()
         try:
             results = results_by_frame(function(_decoded(batch)), len(batch))

@@ -96,11 +96,14 @@ def encoder_of(folder: Folder, recipe: Recipe | None, settings: Settings) -> Enc
 
 
 def _with_settings_of(recipe: Recipe, settings: Settings) -> Settings:
-    """Return `settings` with a recipe's in force, but for the location of weights that both agree on."""
+    """Return `settings` with the feature settings that a recipe records put in force.
+
+    The exception is a model's location. If both name the same weights by digest, the present location is kept.
+    """
     overrides = {name.removeprefix("features."): value for name, value in recipe.settings.items()}
-    for location, digest in MOVABLE.items():
-        if recipe.settings.get(digest) == getattr(settings.features, digest.removeprefix("features.")):
-            overrides.pop(location.removeprefix("features."), None)  # the weights may have moved since
+    for location_setting, digest_setting in MOVABLE.items():
+        if recipe.settings.get(digest_setting) == getattr(settings.features, digest_setting.removeprefix("features.")):
+            overrides.pop(location_setting.removeprefix("features."), None)  # the weights may have moved since
     return settings.model_copy(update={"features": settings.features.model_copy(update=overrides)})
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 TEXTONS = "index/textons"  # the folder of the dense SIFT words
 _SKETCH = 512  # dimensions, to which histograms are reduced
+_NOISE_TOKENS = 10  # added to a histogram's total before it is normalised
 
 
 @register
@@ -79,7 +80,7 @@ class Words(Encoder):
         """Return (n, 512) vectors of word grids: their histograms, each normalised, joined and then sketched."""
         blocks = self._histograms(arrays)
         # A topic that is absent still has a few tokens' worth of noise, which must not be scaled up to a whole block.
-        return _count_sketch((blocks / (blocks.sum(axis=2, keepdims=True) + 10)).reshape(len(arrays), -1))
+        return _count_sketch((blocks / (blocks.sum(axis=2, keepdims=True) + _NOISE_TOKENS)).reshape(len(arrays), -1))
 
     def _histograms(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """Return the (n, 1, words) counts of each picture's words."""
@@ -184,9 +185,9 @@ def _count_sketch(histograms: np.ndarray) -> np.ndarray:
 
     Each bin's square root is added, with a fixed sign, to a fixed coordinate.
     """
-    places, signs = _hashes(histograms.shape[1])
+    coordinates, signs = _hashes(histograms.shape[1])
     roots = np.sqrt(histograms / histograms.sum(axis=1, keepdims=True))
-    return np.array([np.bincount(places, root * signs, _SKETCH) for root in roots], np.float32)
+    return np.array([np.bincount(coordinates, root * signs, _SKETCH) for root in roots], np.float32)
 
 
 @cache

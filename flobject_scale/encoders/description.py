@@ -31,6 +31,8 @@ class Description(NamedTuple):
     def of(cls, text: str, vector: np.ndarray, lexicon: Lexicon) -> Self:
         """Find a text's directions, subjects and rivals in the lexicon. `vector` is the model's for the text.
 
+        A family is a set of words that are easily confused, such as the animals. The subjects are what the text names,
+        and their rivals are the rest of their families, which a picture must not fit much better.
         There are three cases: the text means one word of the lexicon, it mentions some, or it has none of them.
         """
         lists = word_lists()
@@ -50,7 +52,8 @@ class Description(NamedTuple):
         if len(subjects):
             return cls(directions, subjects, lexicon.directions_of(_family_of(named) - named))
 
-        # The text is unknown. Its nearest word may be a rival, as a heron is of a pelican. That word's members are not.
+        # The text names no family's word, so the rivals are the family of its nearest word, if that is related.
+        # They include that word itself ("heron" for "a pelican"), but not the words that it covers.
         rivals = _family_of({nearest}) - lists.covered_by(nearest) if cosines.max() >= _RELATED else set()
         return cls(directions, directions, lexicon.directions_of(rivals))
 
@@ -59,8 +62,8 @@ class Description(NamedTuple):
 
         That is its score in the best direction, less a penalty if a rival word fits clearly better than the subject.
         """
-        allowed = np.maximum(_best(pictures, self.subjects) + _RIVAL_SLACK, _LEAST_RIVAL)
-        excess = (_best(pictures, self.rivals) - allowed).clip(0)
+        tolerated_rival_score = np.maximum(_best(pictures, self.subjects) + _RIVAL_SLACK, _LEAST_RIVAL)
+        excess = (_best(pictures, self.rivals) - tolerated_rival_score).clip(0)
         return _best(pictures, self.directions) - _RIVAL_WEIGHT * excess
 
 

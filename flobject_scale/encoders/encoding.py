@@ -62,34 +62,37 @@ def stores_words(work: Work) -> bool:
 @timed("features")
 def encode_frames(work: Work, since: int = 0) -> None:
     """Run each encoder that training or an index needs on the shards that lack its output, from serial `since` on."""
-    wanted = (encoder.stored for encoder in _wanted(work) if stores_words(work) or not isinstance(encoder, Words))
+    # `stored` is the encoder whose files hold the arrays: an index by topics, say, reads those of the words.
+    wanted = (
+        encoder.stored for encoder in _wanted_encoders(work) if stores_words(work) or not isinstance(encoder, Words)
+    )
     encoders = {encoder.recipe.key: encoder for encoder in wanted}
-    shards = list(_lacking(work, encoders, since))
+    shards = list(_shards_lacking(work, encoders, since))
     if not shards:
         return
     work.commit(recipes=work.state.recipes | {key: encoder.recipe for key, encoder in encoders.items()})
     frames = sum(shard.frames for shard in shards)
-    due = [encoder for key, encoder in encoders.items() if any(key not in shard.features for shard in shards)]
-    runs_a_model = any(encoder.runs_a_model for encoder in due)
+    due_encoders = [encoder for key, encoder in encoders.items() if any(key not in shard.features for shard in shards)]
+    runs_a_model = any(encoder.runs_a_model for encoder in due_encoders)
     stage = Stage(
         "features",
         frames,
         core_seconds=frames * (SECONDS_A_SCENE if runs_a_model else _SECONDS_A_FRAME),
         uses_gpus=runs_a_model,
-        memory=max(encoder.memory for encoder in due),
+        memory=max(encoder.memory for encoder in due_encoders),
     )
-    parts = defaultdict[str, list[_Result]](list)  # of each shard that is under way
+    results_by_shard = defaultdict[str, list[_Result]](list)  # of each shard that is under way
 
     def commit(results: list[_Result]) -> int:
-        """Commit the shards whose last part has arrived, and return the number of frames in these results."""
-        whole = []
+        """Commit the shards whose last result has arrived, and return the number of frames in these results."""
+        finished_shards = []
         for result in results:
             shard = result.shard
-            parts[shard.key].append(result)
-            if sum(len(part.rows) for part in parts[shard.key]) == shard.frames:
-                whole.append(_joined(work.outbox, shard, parts.pop(shard.key)))
-        if whole:
-            work.commit(put=whole)
+            results_by_shard[shard.key].append(result)
+            if sum(len(arrived.rows) for arrived in results_by_shard[shard.key]) == shard.frames:
+                finished_shards.append(_joined(work.outbox, shard, results_by_shard.pop(shard.key)))
+        if finished_shards:
+            work.commit(put=finished_shards)
         return sum(len(result.rows) for result in results)
 
     with running(work, stage) as runner:
@@ -99,14 +102,14 @@ def encode_frames(work: Work, since: int = 0) -> None:
 def _tasks(work: Work, encoders: Mapping[str, Encoder], shards: Sequence[Shard]) -> Iterator[_Task]:
     """Yield a task for each shard, or several if the shards are too few to keep the workers busy."""
     frames = sum(shard.frames for shard in shards)
-    groups_a_task = math.ceil(frames / (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP))
-    step = groups_a_task * tables.ROW_GROUP
+    row_groups_a_task = math.ceil(frames / (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP))
+    rows_a_task = row_groups_a_task * tables.ROW_GROUP
     token_cache = token_files(work.state, work.settings.features, SAMPLED) if stores_words(work) else []
     for shard in shards:
         lacking = [encoder for key, encoder in encoders.items() if key not in shard.features]
         tokens = [file for file in token_cache if file.overlaps(*shard.span)]
-        for start in range(0, shard.frames, step):
-            yield _Task(work.outbox, lacking, shard, range(start, min(start + step, shard.frames)), tokens)
+        for start in range(0, shard.frames, rows_a_task):
+            yield _Task(work.outbox, lacking, shard, range(start, min(start + rows_a_task, shard.frames)), tokens)
 
 
 def stored_arrays(folder: Folder, shard: Shard, encoder: Encoder, rows: np.ndarray | None = None) -> Iterator[list]:
@@ -117,8 +120,11 @@ def stored_arrays(folder: Folder, shard: Shard, encoder: Encoder, rows: np.ndarr
 
 
 def retire_recipes(work: Work) -> None:
-    """Drop the output of each recipe that another has replaced, once no index is searched by it."""
-    wanted = _wanted(work)
+    """Drop the output of each recipe that another has replaced, once no index is searched by it.
+
+    A recipe is replaced if a wanted encoder has its role: the same encoder and, for words, the same feature set.
+    """
+    wanted = _wanted_encoders(work)
     serving = [serving_encoder(work.folder, work.state, work.settings, by) for by in work.indexes]
     needed = set(work.state.indexes.values())
     for encoder in (*wanted, *serving):
@@ -141,7 +147,7 @@ def drop_recipes(work: Work, keys: set[str]) -> None:
     work.commit(drop=files, recipes=_without(work.state.recipes, keys))
 
 
-def _wanted(work: Work) -> list[Encoder]:
+def _wanted_encoders(work: Work) -> list[Encoder]:
     """Return the encoders of the store's indexes, and that of its words."""
     words = current_encoder(work.folder, work.state, work.settings, Words.name)
     of_indexes = [index_encoder(work, name) for name in work.indexes]
@@ -158,21 +164,21 @@ def _without(mapping: Mapping, keys: set[str]) -> dict:
     return {key: value for key, value in mapping.items() if key not in keys}
 
 
-def _lacking(work: Work, keys: Iterable[str], since: int) -> Iterator[Shard]:
+def _shards_lacking(work: Work, recipe_keys: Iterable[str], since: int) -> Iterator[Shard]:
     """Yield the shards from serial `since` on that lack any of these recipes' output, newest first.
 
     The catalogue's totals say how many outputs are missing, so the walk stops once it has met them all.
     """
     shards = work.catalogue.shards
-    wanted = set(keys)
-    missing = sum(shards.total() - shards.total(key) for key in wanted)
+    wanted = set(recipe_keys)
+    missing_outputs = sum(shards.total() - shards.total(key) for key in wanted)
     newest_first = shards.backwards()
-    while missing:
+    while missing_outputs:
         shard = next(newest_first)
         if shard.first < since:
             return
         if lacking_keys := wanted - shard.features.keys():
-            missing -= len(lacking_keys)
+            missing_outputs -= len(lacking_keys)
             yield shard
 
 
@@ -193,6 +199,9 @@ def _encoded_arrays(task: _Task) -> tuple[list[str], dict[str, list]]:
     """Return the ids of a task's frames and, by recipe key, each encoder's flat array for each frame.
 
     An encoder that leaves frames out must see whole shots, so the rows are then those of the shots that start here.
+
+    A sparse encoder encodes only each shot's representatives, and one that skips unchanged frames only those that
+    differ from the last that it encoded.
     """
     folder = task.outbox.folder
     any_skips = any(encoder.skips_unchanged for encoder in task.encoders)
@@ -221,9 +230,9 @@ def _encoded_arrays(task: _Task) -> tuple[list[str], dict[str, list]]:
 
 def _token_cache(task: _Task) -> TokenCache:
     """Return the task's cached tokens if they are of the weights that all its DINOv2 encoders use, and else none."""
-    users = (encoder for encoder in task.encoders if encoder.runs_a_model and not encoder.is_sparse)
-    weights = {encoder.settings.features.weights for encoder in users}
-    return TokenCache(task.outbox.folder, (file for file in task.tokens if weights == {file.recipe}))
+    dinov2_encoders = (encoder for encoder in task.encoders if encoder.runs_a_model and not encoder.is_sparse)
+    weight_digests = {encoder.settings.features.weights for encoder in dinov2_encoders}
+    return TokenCache(task.outbox.folder, (file for file in task.tokens if weight_digests == {file.recipe}))
 
 
 def _append_arrays(arrays: list, encoder: Encoder, pictures: Batch, is_due: Sequence[bool]) -> None:
@@ -239,13 +248,15 @@ def _append_arrays(arrays: list, encoder: Encoder, pictures: Batch, is_due: Sequ
             arrays.append(None if encoder.is_sparse else arrays[-1])
 
 
-def _joined(outbox: Outbox, shard: Shard, parts: Sequence[_Result]) -> Shard:
+def _joined(outbox: Outbox, shard: Shard, results: Sequence[_Result]) -> Shard:
     """Join the results of a shard's tasks, and return the shard with its new files."""
     tables_by_key = defaultdict[str, list[pa.Table]](list)
-    for part in sorted(parts, key=lambda part: part.rows.start):
-        if isinstance(part.output, Shard):  # one task did it all, and has written the files
-            return part.output
-        for key, table in part.output.items():
-            if len(table):  # it is empty if no shot starts in the part
+    for result in sorted(results, key=lambda result: result.rows.start):
+        if isinstance(result.output, Shard):  # one task did it all, and has written the files
+            return result.output
+        for key, table in result.output.items():
+            if len(table):  # it is empty if no shot starts in the task's rows
                 tables_by_key[key].append(table)
-    return with_features(outbox, shard, {key: pa.concat_tables(pieces) for key, pieces in tables_by_key.items()})
+    return with_features(
+        outbox, shard, {key: pa.concat_tables(recipe_tables) for key, recipe_tables in tables_by_key.items()}
+    )

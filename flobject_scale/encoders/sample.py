@@ -31,9 +31,9 @@ class Sample(NamedTuple):
     content_hash: np.ndarray
     rank: np.ndarray  # its place among the sampled frames of its source
 
-    def by_shard(self, chosen: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
+    def by_shard(self, only_positions: np.ndarray | None = None) -> Iterator[tuple[int, np.ndarray]]:
         """Yield each shard's number, and the positions of its frames in the sample, in row order."""
-        positions = np.arange(len(self.row)) if chosen is None else chosen
+        positions = np.arange(len(self.row)) if only_positions is None else only_positions
         positions = positions[np.lexsort((self.row[positions], self.shard[positions]))]
         shard_starts = np.flatnonzero(np.diff(self.shard[positions], prepend=-1))
         for run in np.split(positions, shard_starts)[1:]:  # the part before the first start is empty
@@ -56,13 +56,17 @@ class _Scan(NamedTuple):
 def spread_sample(work: Work, eligible: Eligible, limit: int, repeats: Repeats | None = None) -> Sample:
     """Sample up to `limit` eligible frames evenly over the sources, or all of them if it is 0.
 
-    It takes each source's frame of lowest content hash, then its next lowest, and so on. `repeats` are left out.
+    It takes each source's frame of lowest content hash, then its next lowest, and so on.
+    Frames in `repeats`, the footage that other sources also have, are left out. `eligible` is "usable" for frames that
+    are not blank, "pairs" for those with flow, or "moving" for those in which something moves.
     """
     pages = work.catalogue.sources.scan("", ["source_id", eligible])
-    supply = np.concatenate([page[1].to_numpy() for page in pages])  # each source's eligible frames
-    limit = min(limit or supply.sum(), supply.sum())
-    # The fewest frames a source that add up to the limit.
-    quota = bisect_left(range(supply.max() + 1), limit, key=lambda most: np.minimum(supply, most).sum())
+    frames_by_source = np.concatenate([page[1].to_numpy() for page in pages])  # each source's eligible frames
+    limit = min(limit or frames_by_source.sum(), frames_by_source.sum())
+    # The quota is the smallest cap on each source's frames under which all sources together still reach the limit.
+    quota = bisect_left(
+        range(frames_by_source.max() + 1), limit, key=lambda most: np.minimum(frames_by_source, most).sum()
+    )
 
     shards = [shard for shard in work.catalogue.shards.rows() if getattr(shard, eligible)]
     runs = runs_of(enumerate(shards), lambda pair: pair[1].frames, _ROWS_A_TASK)
@@ -85,7 +89,10 @@ def spread_sample(work: Work, eligible: Eligible, limit: int, repeats: Repeats |
 
 
 def _scan(task: _Scan) -> pa.Table:
-    """Return each source's `quota` eligible frames of lowest hash in some shards, with their shard and row."""
+    """Return each source's `quota` eligible frames of lowest hash in some shards, with their shard and row.
+
+    The column `tokens` has the number of 8 px cells in each frame, which is what it costs to train on.
+    """
     parts = []
     for number, shard in task.shards:
         table = tables.read_columns(
@@ -95,7 +102,7 @@ def _scan(task: _Scan) -> pa.Table:
         )
         is_eligible = {
             "usable": pc.invert(table["blank"]),
-            "pairs": table["camera"].is_valid(),
+            "pairs": table["camera"].is_valid(),  # only a frame with flow has a camera motion
             "moving": table["moving"],
         }
         is_wanted = is_eligible[task.eligible].to_numpy()

@@ -29,7 +29,7 @@ _PICTURES_A_FILE = 64
 _LEAST_PRUNED = 1000  # pictures; a smaller cache is not worth rewriting
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a picture's tokens are."""
 
     file: File
@@ -49,7 +49,9 @@ class TokenCache(Mapping[int, Tokens]):
     def __init__(self, folder: Folder, files: Iterable[File]) -> None:
         self._folder = folder
         self._get = lru_cache(_IN_MEMORY)(self._read)
-        self.places = {key: place for file in files for key, place in _places_in(folder, file).items()}
+        self.places = dict[int, Location]()
+        for file in files:
+            self.places |= _locations_in(folder, file)
 
     def __getitem__(self, content_hash: int) -> Tokens:
         return self._get(content_hash)
@@ -112,12 +114,15 @@ def retain_tokens(work: Work, files: Iterable[File], is_kept: Callable[[int, str
     """Rewrite files of tokens with only the pictures for which `is_kept(content_hash, frame_id)` holds."""
     for file in files:
         cache = TokenCache(work.folder, [file])
-        kept = {key: place.frame_id for key, place in cache.places.items() if is_kept(key, place.frame_id)}
+        kept = {}  # frame ids, by content hash
+        for content_hash, location in cache.places.items():
+            if is_kept(content_hash, location.frame_id):
+                kept[content_hash] = location.frame_id
         if len(kept) == len(cache):
             continue
-        pictures = [(key, frame_id, cache[key]) for key, frame_id in kept.items()]
-        new = [_put(work.outbox, posixpath.dirname(file.path), file.recipe, pictures, file.span)] if kept else []
-        work.commit(new, [file])
+        pictures = [(content_hash, frame_id, cache[content_hash]) for content_hash, frame_id in kept.items()]
+        rewritten = [_put(work.outbox, posixpath.dirname(file.path), file.recipe, pictures, file.span)] if kept else []
+        work.commit(rewritten, drop=[file])
 
 
 def forget_sampled(work: Work, sources: Sequence[Source]) -> None:
@@ -134,21 +139,24 @@ def prune_sampled(work: Work, wanted: Set[int]) -> None:
     Tokens of other weights always go. Those of frames that left the sample go once they are over half of the cache.
     """
     files = token_files(work.state, work.settings.features, SAMPLED)
-    if others := [file for file in work.state.of_kind(SAMPLED) if file not in files]:
-        work.commit(drop=others)
+    if of_other_weights := [file for file in work.state.of_kind(SAMPLED) if file not in files]:
+        work.commit(drop=of_other_weights)
     if sum(file.counts["rows"] for file in files) > max(2 * len(wanted), _LEAST_PRUNED):
-        retain_tokens(work, files, lambda key, _: key in wanted)
+        retain_tokens(work, files, lambda content_hash, _: content_hash in wanted)
 
 
 @lru_cache(maxsize=1024)
-def _places_in(folder: Folder, file: File) -> dict[int, Place]:
+def _locations_in(folder: Folder, file: File) -> dict[int, Location]:
     """Return where each picture's tokens are in a file, by content hash."""
     pictures = enumerate(pictures_in(folder, file))
-    return {content_hash: Place(file, group, frame_id) for group, (content_hash, frame_id) in pictures}
+    return {content_hash: Location(file, group, frame_id) for group, (content_hash, frame_id) in pictures}
 
 
 def _compute_file(task: _Task) -> File:
-    """Compute the tokens of a task's frames, and write them as one file."""
+    """Compute the tokens of a task's frames, and write them as one file.
+
+    Labelled images are enlarged first, since their small objects and outlines need finer patches.
+    """
     pictures: list[tuple[int, str, Tokens]] = []
     for shard, frames in groupby(task.frames, lambda frame: frame.shard):
         for batch in stored_batches(task.outbox.folder, shard, [frame.row for frame in frames]):
@@ -157,7 +165,7 @@ def _compute_file(task: _Task) -> File:
                 inputs = Batch(map(zoomed, inputs), inputs.hashes)
             pictures += zip(inputs.hashes, batch.frame_ids, inputs.tokens(task.settings), strict=True)
     if task.place == LABELLED:  # attention keys serve only the segmentation of objects
-        pictures = [(key, frame_id, tokens._replace(keys=None)) for key, frame_id, tokens in pictures]
+        pictures = [(content_hash, frame_id, tokens._replace(keys=None)) for content_hash, frame_id, tokens in pictures]
     span = task.frames[0].shard.first, task.frames[-1].shard.span[1]
     return _put(task.outbox, task.place, _recipe(task.settings.features, task.place), pictures, span)
 
@@ -165,13 +173,14 @@ def _compute_file(task: _Task) -> File:
 def _put(outbox: Outbox, place: str, recipe: str, pictures: list[tuple[int, str, Tokens]], span: tuple | None) -> File:
     """Write pictures' content hashes, frame ids and tokens as one file.
 
-    Each picture has a row group, so that a query fetches only its neighbours.
+    Each picture has a row group, so that a query can fetch just the pictures that it needs. `place` is the file's
+    folder, and `span` the range of serials that the frames come from.
     """
     hashes, frame_ids, _ = zip(*pictures, strict=True)
     rows = [
-        {"content_hash": key, "rows": len(tokens.grid)}
-        | {name: part.tobytes() for name, part in tokens._asdict().items() if part is not None}
-        for key, _, tokens in pictures
+        {"content_hash": content_hash, "rows": len(tokens.grid)}
+        | {name: array.tobytes() for name, array in tokens._asdict().items() if array is not None}
+        for content_hash, _, tokens in pictures
     ]
     schema = _SCHEMA.with_metadata(footer_for(hashes, frame_ids))
     data = tables.encoded(pa.Table.from_pylist(rows, schema), row_group=1)

@@ -37,19 +37,19 @@ class _Task(NamedTuple):
 def learn_vocabulary(work: Work, *, on_request: bool = False) -> None:
     """Learn the feature set's words. Unless asked, only when there are none or the corpus has outgrown them."""
     features = work.settings.features
-    usable = work.catalogue.total("usable")
+    usable_frames = work.catalogue.total("usable")
     old = current_vocabulary(work.state, features)
     recipe = str(VocabularyRecipe.current(features, work.corpus_digest))
-    if not usable or (old and old.recipe == recipe):
+    if not usable_frames or (old and old.recipe == recipe):
         return
-    if old and not on_request and not work.has_outgrown(old.counts["frames"], usable):
+    if old and not on_request and not work.has_outgrown(old.counts["frames"], usable_frames):
         return
     sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
     if features.feature_set.has_tokens:
         cache_tokens(work, SAMPLED, sample.frames())
     work.progress.note(f"vocabulary: learning {features.words:,} words from {len(sample.row):,} frames")
-    tokens = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
-    task = _Task(work.outbox, work.settings, "vocabulary", recipe, sample, usable, tokens)
+    cached_token_files = token_files(work.state, features, SAMPLED) if features.feature_set.has_tokens else []
+    task = _Task(work.outbox, work.settings, "vocabulary", recipe, sample, usable_frames, cached_token_files)
     replaced = [file for file in work.state.of_kind("vocabulary") if file.notes["set"] == features.set]
     work.commit(list(work.pool.map(_learn, [task])), replaced)
 
@@ -63,26 +63,28 @@ def learn_stored_words(work: Work) -> None:
 @timed("vocabulary")
 def learn_textons(work: Work) -> None:
     """Learn the dense SIFT words of an index by `sift-pyramid`. They are kept until the corpus outgrows them."""
-    usable = work.catalogue.total("usable")
+    usable_frames = work.catalogue.total("usable")
     old = work.state.newest(TEXTONS)
-    if SiftPyramid.name in work.indexes and usable and (not old or work.has_outgrown(old.counts["frames"], usable)):
+    if SiftPyramid.name not in work.indexes or not usable_frames:
+        return
+    if not old or work.has_outgrown(old.counts["frames"], usable_frames):
         from flobject_scale.vision.siftflow.textons import WORDS
 
         sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
         settings = Settings(features=Features(words=WORDS))
         work.progress.note(f"index: learning {WORDS} words of dense SIFT from {len(sample.row):,} frames")
-        task = _Task(work.outbox, settings, TEXTONS, "", sample, usable, [])
-        work.commit(list(work.pool.map(_learn, [task])), work.state.of_kind(TEXTONS))
+        task = _Task(work.outbox, settings, TEXTONS, recipe="", sample=sample, corpus_frames=usable_frames, tokens=[])
+        work.commit(list(work.pool.map(_learn, [task])), drop=work.state.of_kind(TEXTONS))
 
 
-def vocabulary_of(pictures: Iterable[tuple[int, np.ndarray]], count: int, settings: Features) -> Vocabulary:
+def vocabulary_of(numbered_grids: Iterable[tuple[int, np.ndarray]], count: int, settings: Features) -> Vocabulary:
     """Learn a vocabulary by clustering an equal random sample of each picture's patch descriptors.
 
-    `pictures` gives `count` pairs of a number and a (rows, columns, d) grid. Their order does not matter.
+    `numbered_grids` gives `count` pairs of a number and a (rows, columns, d) grid. Their order does not matter.
     """
     patches_a_picture = math.ceil(settings.words * _PATCHES_A_WORD / count)
     patches = {}
-    for number, grid in pictures:
+    for number, grid in numbered_grids:
         descriptors = grid.reshape(-1, grid.shape[-1])
         order = np.random.default_rng([settings.seed, number]).permutation(len(descriptors))
         patches[number] = descriptors[order[:patches_a_picture]]

@@ -51,7 +51,7 @@ class Tokens(NamedTuple):
     state: np.ndarray  # (tokens,) unsigned: topic << component_bits | component
 
 
-class Weights(NamedTuple):
+class SweepConstants(NamedTuple):
     """What stays fixed during a sweep. Topic axes are padded to whole vectors, and a padding topic has alpha 0.
 
     A tuple's length is part of its type. So the kernel is compiled for each T and L, with short loops unrolled.
@@ -104,27 +104,27 @@ def _uniform(seed: np.uint64, number: int) -> np.float32:
 
 
 @inlined
-def _components(weights: Weights) -> int:
+def _components(constants: SweepConstants) -> int:
     """Return the number of flow components, L. As a tuple's length, it is a constant to the compiler."""
-    return len(weights.nu_offset)
+    return len(constants.nu_offset)
 
 
 @inlined
-def _width(weights: Weights) -> int:
+def _width(constants: SweepConstants) -> int:
     """Return the number of topics, padded to whole vectors. It is a constant to the compiler."""
-    return len(weights.blocks) * LANES
+    return len(constants.blocks) * LANES
 
 
 @inlined
-def _counts_at(weights: Weights, lane: int, row: int) -> int:
+def _counts_at(constants: SweepConstants, lane: int, row: int) -> int:
     """Return the flat offset of `scratch.counts[lane, row]`."""
-    return (lane * (_components(weights) + 2) + row) * _width(weights)
+    return (lane * (_components(constants) + 2) + row) * _width(constants)
 
 
 @inlined
-def _block_of(weights: Weights, topic: int) -> int:
+def _block_of(constants: SweepConstants, topic: int) -> int:
     """Return the first topic of the vector of eight that holds a topic."""
-    return topic & -LANES if len(weights.blocks) > 1 else 0
+    return topic & -LANES if len(constants.blocks) > 1 else 0
 
 
 @inlined
@@ -140,58 +140,64 @@ def _integer(array: np.ndarray, at: int) -> int:
 
 
 @inlined
-def _unpack(weights: Weights, state: int) -> tuple[int, int]:
+def _unpack(constants: SweepConstants, state: int) -> tuple[int, int]:
     """Return the topic and the component that are packed into a token's state."""
-    return state >> weights.component_bits, state & ((1 << weights.component_bits) - 1)
+    return state >> constants.component_bits, state & ((1 << constants.component_bits) - 1)
 
 
 @inlined
-def _add(weights: Weights, counts: np.ndarray, row_at: int, topic: int, amount: float) -> None:
+def _add_to_count(constants: SweepConstants, counts: np.ndarray, row_at: int, topic: int, amount: float) -> None:
     """Add to one topic's count, in the row that starts at a flat offset.
 
     The whole vector is stored, since a later vector load would stall behind a scalar store.
     """
-    block = _block_of(weights, topic)
+    block = _block_of(constants, topic)
     one_hot = where(lane_numbers() == topic - block, splat(np.float32(amount)), 0.0)
     store(counts, row_at + block, load(counts, row_at + block) + one_hot)
 
 
 @inlined
-def _count_in_image(weights: Weights, scratch: _Scratch, lane: int, topic: int, component: int, amount: float) -> None:
+def _count_in_image(
+    constants: SweepConstants, scratch: _Scratch, lane: int, topic: int, component: int, amount: float
+) -> None:
     """Add so many tokens to the counts of a lane's image: to its topic's, and if they have flow, to its component's."""
-    components = _components(weights)
-    _add(weights, scratch.counts, _counts_at(weights, lane, components + 1), topic, amount)  # N_it
+    components = _components(constants)
+    _add_to_count(constants, scratch.counts, _counts_at(constants, lane, components + 1), topic, amount)  # N_it
     if component != NO_FLOW:
-        _add(weights, scratch.counts, _counts_at(weights, lane, components), topic, amount)  # the sum of N_itl
-        _add(weights, scratch.counts, _counts_at(weights, lane, component), topic, amount)  # N_itl
+        _add_to_count(
+            constants, scratch.counts, _counts_at(constants, lane, components), topic, amount
+        )  # the sum of N_itl
+        _add_to_count(constants, scratch.counts, _counts_at(constants, lane, component), topic, amount)  # N_itl
 
 
 @inlined
-def _count_word(weights: Weights, scratch: _Scratch, word_at: int, topic: int, amount: float) -> None:
+def _count_word(constants: SweepConstants, scratch: _Scratch, word_at: int, topic: int, amount: float) -> None:
     """Add so many tokens to a word's count in a topic, and record the change. `word_at` is its row's flat offset."""
-    _add(weights, scratch.words, word_at, topic, amount)
-    _add(weights, scratch.total_change, 0, topic, amount)
+    _add_to_count(constants, scratch.words, word_at, topic, amount)
+    _add_to_count(constants, scratch.total_change, 0, topic, amount)
     scratch.word_change.flat[word_at + topic] += np.float32(amount)
 
 
 @inlined
-def _update_factors(weights: Weights, scratch: _Scratch, motion: Motion, lane: int, current: int, block: int) -> None:
+def _update_factors(
+    constants: SweepConstants, scratch: _Scratch, motion: Motion, lane: int, current: int, block: int
+) -> None:
     """Compute the part of a token's odds that does not depend on its word, for a block of eight topics.
 
     The token is the lane's next, and is in the `current` component. Each topic gets three `scratch.factors`: for a
     token that arrives from another topic, for one that keeps the topic and shifts to another component, and for one
     that stays as it is. In the last two, the token is among the topic's counts, so they are taken less one.
     """
-    components = _components(weights)
-    width = _width(weights)
+    components = _components(constants)
+    width = _width(constants)
     # (N_it + alpha_t) / (N_t + W beta)
-    alpha = load(weights.alpha, block)
-    in_image = load(scratch.counts, _counts_at(weights, lane, components + 1) + block)
-    in_corpus = load(weights.totals, block) + load(scratch.total_change, block)
+    alpha = load(constants.alpha, block)
+    in_image = load(scratch.counts, _counts_at(constants, lane, components + 1) + block)
+    in_corpus = load(constants.totals, block) + load(scratch.total_change, block)
     numerator = in_image + alpha
-    denominator = in_corpus + weights.empty_total
+    denominator = in_corpus + constants.empty_total
     numerator_less_one = in_image - 1.0 + alpha
-    denominator_less_one = in_corpus - 1.0 + weights.empty_total
+    denominator_less_one = in_corpus - 1.0 + constants.empty_total
     if current == NO_FLOW:
         arrives = numerator / denominator
         shifts = splat(np.float32(0.0))
@@ -200,15 +206,15 @@ def _update_factors(weights: Weights, scratch: _Scratch, motion: Motion, lane: i
         # The sum of (N_itl + gamma_tl) * StudentT_il(v) over all components but the current one.
         other_components = splat(np.float32(-0.0))  # adding to -0 costs no instruction
         for component in range(components):
-            share = load(scratch.counts, _counts_at(weights, lane, component) + block)
-            share = share + load(weights.gamma, component * width + block)
+            share = load(scratch.counts, _counts_at(constants, lane, component) + block)
+            share = share + load(constants.gamma, component * width + block)
             other_components = other_components + share * density(motion, lane, component, True)
-        with_flow = load(scratch.counts, _counts_at(weights, lane, components) + block)
-        gamma_sum = load(weights.gamma, components * width + block)
+        with_flow = load(scratch.counts, _counts_at(constants, lane, components) + block)
+        gamma_sum = load(constants.gamma, components * width + block)
         scale = numerator / (denominator * (with_flow + gamma_sum))
         scale_less_one = numerator_less_one / (denominator_less_one * (with_flow - 1.0 + gamma_sum))
-        members = load(scratch.counts, _counts_at(weights, lane, current) + block)
-        gamma = load(weights.gamma, current * width + block)
+        members = load(scratch.counts, _counts_at(constants, lane, current) + block)
+        gamma = load(constants.gamma, current * width + block)
         current_density = density(motion, lane, current, False)
         arrives = scale * (other_components + (members + gamma) * current_density)
         shifts = scale_less_one * other_components
@@ -219,56 +225,68 @@ def _update_factors(weights: Weights, scratch: _Scratch, motion: Motion, lane: i
 
 
 @inlined
-def _odds_of_other_topics(weights: Weights, scratch: _Scratch, word_at: int, old_topic: int) -> Vec:
+def _odds_of_other_topics(constants: SweepConstants, scratch: _Scratch, word_at: int, old_topic: int) -> Vec:
     """Return a token's odds of leaving its topic for each other one, summed over the blocks into one vector.
 
     The running sum after each block is left in `scratch.sums`, for `_topic_at`.
     """
-    width = _width(weights)
+    width = _width(constants)
     odds = splat(np.float32(-0.0))
     for block in range(0, width, LANES):
         factors = where(lane_numbers() + block == old_topic, 0.0, load(scratch.factors, _ARRIVES * width + block))
-        odds = odds + (load(scratch.words, word_at + block) + weights.beta) * factors
+        odds = odds + (load(scratch.words, word_at + block) + constants.beta) * factors
         store(scratch.sums, block, odds)
     return odds
 
 
 @inlined
-def _odds_of_same_topic(weights: Weights, scratch: _Scratch, word_at: int, topic: int) -> tuple[np.float32, np.float32]:
+def _odds_of_same_topic(
+    constants: SweepConstants, scratch: _Scratch, word_at: int, topic: int
+) -> tuple[np.float32, np.float32]:
     """Return a token's odds of keeping its topic but changing its component, and its odds of keeping both."""
-    width = _width(weights)
-    word_factor = scratch.words.flat[word_at + topic] - np.float32(1.0) + weights.beta
+    width = _width(constants)
+    word_factor = scratch.words.flat[word_at + topic] - np.float32(1.0) + constants.beta
     shifts = word_factor * scratch.factors.flat[_SHIFTS * width + topic]
     stays = word_factor * scratch.factors.flat[_STAYS * width + topic]
     return shifts, stays
 
 
 @inlined
-def _topic_at(weights: Weights, scratch: _Scratch, odds: Vec, point: np.float32) -> int:
+def _topic_at(constants: SweepConstants, scratch: _Scratch, odds: Vec, point: np.float32) -> int:
     """Return the topic in whose odds a random point falls, when those are laid end to end in `topic_order`.
 
     `odds` and `scratch.sums` come from `_odds_of_other_topics`.
+
+    Topics lie in vectors of eight lanes, and that order takes lane 0 of every vector, then lane 1, and so on. So a
+    topic's cumulative odds are those of all earlier lanes plus its own lane's running sum, and the answer follows from
+    how many of them lie below the point.
     """
     within_lane = point - sums_before(odds)
     topics_passed = 0
-    for block in range(0, _width(weights), LANES):
+    for block in range(0, _width(constants), LANES):
         topics_passed += count(load(scratch.sums, block) < within_lane)
-    return weights.topic_order.flat[topics_passed]
+    return constants.topic_order.flat[topics_passed]
 
 
 @inlined
 def _draw_component(
-    weights: Weights, scratch: _Scratch, motion: Motion, lane: int, topic: int, without_own: bool, uniform: np.float32
+    constants: SweepConstants,
+    scratch: _Scratch,
+    motion: Motion,
+    lane: int,
+    topic: int,
+    without_own: bool,
+    uniform: np.float32,
 ) -> int:
     """Draw a flow component for a lane's next token, given its topic. `without_own` rules out the one that it is in."""
-    components = _components(weights)
+    components = _components(constants)
     odds = np.float32(-0.0)
     for component in range(components):
-        members = scratch.counts.flat[_counts_at(weights, lane, component) + topic]
-        gamma = weights.gamma.flat[component * _width(weights) + topic]
+        members = scratch.counts.flat[_counts_at(constants, lane, component) + topic]
+        gamma = constants.gamma.flat[component * _width(constants) + topic]
         odds += (members + gamma) * density(motion, lane, component, without_own)
         scratch.sums.flat[component] = odds
-    chosen = 0
+    chosen = 0  # the number of running sums that lie below the random point, counted without a branch
     for component in range(components - 1):
         chosen += scratch.sums.flat[component] < uniform * odds
     return chosen
@@ -277,7 +295,7 @@ def _draw_component(
 @inlined
 def _reassign(
     tokens: Tokens,
-    weights: Weights,
+    constants: SweepConstants,
     scratch: _Scratch,
     motion: Motion,
     lane: int,
@@ -286,62 +304,68 @@ def _reassign(
     new_component: int,
 ) -> None:
     """Give a token its new topic and component, in its state, the counts and the moments."""
-    word_at = tokens.words.flat[token] * _width(weights)
+    word_at = tokens.words.flat[token] * _width(constants)
     old_component = _integer(motion.component, lane)
-    old_topic, _ = _unpack(weights, _integer(tokens.state, token))
+    old_topic, _ = _unpack(constants, _integer(tokens.state, token))
+    # First move it between topics within its old component, and then between components within its new topic.
     for topic, amount in ((old_topic, -1.0), (new_topic, 1.0)):
-        _count_word(weights, scratch, word_at, topic, amount)
-        _count_in_image(weights, scratch, lane, topic, old_component, amount)
+        _count_word(constants, scratch, word_at, topic, amount)
+        _count_in_image(constants, scratch, lane, topic, old_component, amount)
     if new_component != old_component:  # a branch that is seldom taken, so the counts need not wait for that draw
         for component, amount in ((old_component, -1.0), (new_component, 1.0)):
-            _add(weights, scratch.counts, _counts_at(weights, lane, component), new_topic, amount)
+            _add_to_count(constants, scratch.counts, _counts_at(constants, lane, component), new_topic, amount)
             observe(motion, lane, component, _flow(tokens, token), amount)
-    tokens.state.flat[token] = new_topic << weights.component_bits | max(new_component, 0)
+    tokens.state.flat[token] = new_topic << constants.component_bits | max(new_component, 0)
 
 
 @inlined
-def _draw_run(tokens: Tokens, weights: Weights, scratch: _Scratch, motion: Motion, lane: int, seed: np.uint64) -> bool:
+def _draw_run(
+    tokens: Tokens, constants: SweepConstants, scratch: _Scratch, motion: Motion, lane: int, seed: np.uint64
+) -> bool:
     """Redraw a lane's next tokens while they have the same flow and component, and so share their densities.
 
     Returns True, and stops, if a token changes its component: the moments have then changed.
+
+    Each token gets one Gibbs draw among three outcomes: it leaves its topic, it keeps the topic and shifts to another
+    flow component, or it stays as it is.
     """
-    width = _width(weights)
+    width = _width(constants)
     first = scratch.next.flat[lane]
     run_component = _integer(motion.component, lane)
     run_flow = scratch.flow_bits.flat[first]
     for block in range(0, width, LANES):
-        _update_factors(weights, scratch, motion, lane, run_component, block)
+        _update_factors(constants, scratch, motion, lane, run_component, block)
     for token in range(first, scratch.stops.flat[lane]):
-        old_topic, component = _unpack(weights, _integer(tokens.state, token))
+        old_topic, component = _unpack(constants, _integer(tokens.state, token))
         if scratch.flow_bits.flat[token] != run_flow or (component != run_component and run_component != NO_FLOW):
             break
         scratch.next.flat[lane] = token + 1
         word_at = tokens.words.flat[token] * width
-        odds = _odds_of_other_topics(weights, scratch, word_at, old_topic)
+        odds = _odds_of_other_topics(constants, scratch, word_at, old_topic)
         leaves = total(odds)
-        shifts, stays = _odds_of_same_topic(weights, scratch, word_at, old_topic)
+        shifts, stays = _odds_of_same_topic(constants, scratch, word_at, old_topic)
         point = (leaves + (shifts + stays)) * _uniform(seed, 2 * token)
         if point < leaves + shifts:  # the token changes its topic, its component or both
-            topic = _topic_at(weights, scratch, odds, point) if point < leaves else old_topic
+            topic = _topic_at(constants, scratch, odds, point) if point < leaves else old_topic
             component = run_component
             if run_component != NO_FLOW:
                 uniform = _uniform(seed, 2 * token + 1)
-                component = _draw_component(weights, scratch, motion, lane, topic, topic == old_topic, uniform)
-            _reassign(tokens, weights, scratch, motion, lane, token, topic, component)
+                component = _draw_component(constants, scratch, motion, lane, topic, topic == old_topic, uniform)
+            _reassign(tokens, constants, scratch, motion, lane, token, topic, component)
             if component != run_component:
                 return True
-            _update_factors(weights, scratch, motion, lane, run_component, _block_of(weights, topic))
-            if width > LANES:
-                _update_factors(weights, scratch, motion, lane, run_component, _block_of(weights, old_topic))
+            _update_factors(constants, scratch, motion, lane, run_component, _block_of(constants, topic))
+            if width > LANES:  # the old topic may lie in another block of eight
+                _update_factors(constants, scratch, motion, lane, run_component, _block_of(constants, old_topic))
     return False
 
 
 @inlined
-def _load_next_token(tokens: Tokens, weights: Weights, scratch: _Scratch, motion: Motion, lane: int) -> None:
+def _load_next_token(tokens: Tokens, constants: SweepConstants, scratch: _Scratch, motion: Motion, lane: int) -> None:
     """Copy the flow and the component of a lane's next token to `motion`, where `update_densities` reads them."""
     token = scratch.next.flat[lane]
     x, y = _flow(tokens, token)
-    _, component = _unpack(weights, _integer(tokens.state, token))
+    _, component = _unpack(constants, _integer(tokens.state, token))
     if np.isnan(x):
         x = y = np.float32(0.0)
         component = NO_FLOW
@@ -352,57 +376,66 @@ def _load_next_token(tokens: Tokens, weights: Weights, scratch: _Scratch, motion
 
 @inlined
 def _count_tokens(
-    weights: Weights, scratch: _Scratch, motion: Motion, lane: int, state: int, flow: Flow, amount: int
+    constants: SweepConstants, scratch: _Scratch, motion: Motion, lane: int, state: int, flow: Flow, amount: int
 ) -> None:
-    """Add that many tokens of one state and flow to the counts and moments of a lane's image."""
-    topic, component = _unpack(weights, state)
+    """Add that many tokens of one state and flow to the counts and moments of a lane's image.
+
+    A lane is one of the eight images that are swept together. A state packs a topic and a flow component.
+    """
+    topic, component = _unpack(constants, state)
     if np.isnan(flow[0]):
         component = NO_FLOW
     else:
         observe(motion, lane, component, flow, amount)
-    _count_in_image(weights, scratch, lane, topic, component, amount)
+    _count_in_image(constants, scratch, lane, topic, component, amount)
 
 
 @inlined
-def _start_image(tokens: Tokens, weights: Weights, scratch: _Scratch, motion: Motion, lane: int, image: int) -> None:
-    """Put an image in a lane, and build its counts and moments from its tokens' states."""
+def _start_image(
+    tokens: Tokens, constants: SweepConstants, scratch: _Scratch, motion: Motion, lane: int, image: int
+) -> None:
+    """Put an image in a lane, and build its counts and moments from its tokens' states.
+
+    A lane is one of the eight slots for images that are swept together. A token's state packs its topic and its flow
+    component, and the moments are each component's sums of flow and of its products.
+    """
     start, stop = tokens.starts[image], tokens.starts[image + 1]
     scratch.images[lane] = image
     scratch.next[lane] = start
     scratch.stops[lane] = stop
     # The counts start from zero, and the moments from the prior's.
-    for at in range(_counts_at(weights, lane, 0), _counts_at(weights, lane + 1, 0), LANES):
+    for at in range(_counts_at(constants, lane, 0), _counts_at(constants, lane + 1, 0), LANES):
         store(scratch.counts, at, splat(np.float32(0.0)))
-    for at in range(weights.moments.size):
-        motion.moments.flat[at * LANES + lane] = weights.moments.flat[at]
+    for at in range(constants.moments.size):
+        motion.moments.flat[at * LANES + lane] = constants.moments.flat[at]
     # Most tokens have the first one's flow. Those are tallied by state, and then added together.
     for token in range(start, stop):
         if scratch.flow_bits.flat[token] == scratch.flow_bits.flat[start]:
             scratch.state_counts.flat[tokens.state.flat[token]] += 1
         else:
-            _count_tokens(weights, scratch, motion, lane, _integer(tokens.state, token), _flow(tokens, token), 1)
+            _count_tokens(constants, scratch, motion, lane, _integer(tokens.state, token), _flow(tokens, token), 1)
     for state in range(len(scratch.state_counts)):
         if scratch.state_counts.flat[state]:
             amount = _integer(scratch.state_counts, state)
-            _count_tokens(weights, scratch, motion, lane, state, _flow(tokens, start), amount)
+            _count_tokens(constants, scratch, motion, lane, state, _flow(tokens, start), amount)
             scratch.state_counts.flat[state] = 0
 
 
 @inlined
-def _finish_image(weights: Weights, tally: Tally, scratch: _Scratch, motion: Motion, lane: int) -> None:
+def _finish_image(constants: SweepConstants, tally: Tally, scratch: _Scratch, motion: Motion, lane: int) -> None:
     """Copy the counts and moments of a lane's image to the tally, and leave the lane empty."""
     image = scratch.images[lane]
-    size = _counts_at(weights, 1, 0)  # of one image's counts
+    size = _counts_at(constants, 1, 0)  # of one image's counts
     for at in range(0, size, LANES):
         store(tally.counts, image * size + at, load(scratch.counts, lane * size + at))
-    for at in range(weights.moments.size):
-        tally.moments.flat[image * weights.moments.size + at] = motion.moments.flat[at * LANES + lane]
+    for at in range(constants.moments.size):
+        tally.moments.flat[image * constants.moments.size + at] = motion.moments.flat[at * LANES + lane]
     scratch.images[lane] = _NO_IMAGE
 
 
 @inlined
 def _take_turns(
-    tokens: Tokens, weights: Weights, tally: Tally, scratch: _Scratch, motion: Motion, seed: np.uint64
+    tokens: Tokens, constants: SweepConstants, tally: Tally, scratch: _Scratch, motion: Motion, seed: np.uint64
 ) -> None:
     """Go round the eight lanes until every image is swept.
 
@@ -421,18 +454,18 @@ def _take_turns(
                     update_parameters(motion)
                 update_densities(motion)
                 densities_are_current = parameters_are_current = True
-            if _draw_run(tokens, weights, scratch, motion, lane, seed):
+            if _draw_run(tokens, constants, scratch, motion, lane, seed):
                 parameters_are_current = False
         elif scratch.images.flat[lane] != _NO_IMAGE:
-            _finish_image(weights, tally, scratch, motion, lane)
+            _finish_image(constants, tally, scratch, motion, lane)
             finished += 1
         elif started < images:
-            _start_image(tokens, weights, scratch, motion, lane, started)
+            _start_image(tokens, constants, scratch, motion, lane, started)
             started += 1
             parameters_are_current = False
         following = scratch.next.flat[lane]
         if following < scratch.stops.flat[lane]:
-            _load_next_token(tokens, weights, scratch, motion, lane)
+            _load_next_token(tokens, constants, scratch, motion, lane)
             if token < stop and scratch.flow_bits.flat[following] == scratch.flow_bits.flat[token]:
                 densities_are_current = False  # its turn goes on, with new densities
                 continue
@@ -441,16 +474,16 @@ def _take_turns(
 
 
 @kernel
-def sweep(tokens: Tokens, weights: Weights, tally: Tally, seed: np.uint64) -> None:
+def sweep(tokens: Tokens, constants: SweepConstants, tally: Tally, seed: np.uint64) -> None:
     """Run one Gibbs sweep: redraw every token's topic and flow component once, in `tokens.state`.
 
     `tally.word_change` accumulates over sweeps. The rest of the tally is rewritten.
     """
-    components = _components(weights)
-    width = _width(weights)
+    components = _components(constants)
+    width = _width(constants)
     scratch = _Scratch(
         flow_bits=tokens.flow.view(np.int64),
-        words=np.empty(weights.words.shape, np.float32),
+        words=np.empty(constants.words.shape, np.float32),
         word_change=tally.word_change,
         total_change=np.zeros(width, np.float32),
         images=np.full(LANES, _NO_IMAGE),
@@ -459,7 +492,7 @@ def sweep(tokens: Tokens, weights: Weights, tally: Tally, seed: np.uint64) -> No
         counts=np.zeros((LANES, components + 2, width), np.float32),
         factors=np.zeros((3, width), np.float32),
         sums=np.zeros(max(width, components), np.float32),
-        state_counts=np.zeros(width << weights.component_bits, np.int32),
+        state_counts=np.zeros(width << constants.component_bits, np.int32),
     )
     motion = Motion(
         flow=np.zeros((2, LANES), np.float32),
@@ -467,12 +500,12 @@ def sweep(tokens: Tokens, weights: Weights, tally: Tally, seed: np.uint64) -> No
         moments=np.zeros((components, MOMENTS, LANES), np.float64),
         parameters=np.zeros((components, PARAMETERS, LANES), np.float32),
         densities=np.zeros((2, components, LANES), np.float32),
-        nu_offset=weights.nu_offset,
+        nu_offset=constants.nu_offset,
     )
     # The word counts start as the merged ones, plus what this partition's earlier sweeps have changed.
     for word_at in range(0, scratch.words.size, width):
         for block in range(0, width, LANES):
             change = load(tally.word_change, word_at + block)
-            store(scratch.words, word_at + block, load(weights.words, word_at + block) + change)
+            store(scratch.words, word_at + block, load(constants.words, word_at + block) + change)
             store(scratch.total_change, block, load(scratch.total_change, block) + change)
-    _take_turns(tokens, weights, tally, scratch, motion, seed)
+    _take_turns(tokens, constants, tally, scratch, motion, seed)

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from flobject_scale.flda import joint
-from flobject_scale.flda.kernel import Tally, Tokens, Weights, sweep
+from flobject_scale.flda.kernel import SweepConstants, Tally, Tokens, sweep
 from flobject_scale.flda.lanes import MOMENTS
 from flobject_scale.flda.priors import Priors
 from flobject_scale.simd import LANES
@@ -21,14 +21,14 @@ _MAX_IMAGES = 256  # images of the largest working size then stay within MAX_TOK
 _MOVING_SPEED = 1.5  # pixels per 1/25 s at 240 lines
 
 
-def split(images: int, partitions: int, most: int = _MAX_IMAGES) -> list[range]:
-    """Divide so many images into about that many ranges, or more if a range would otherwise exceed `most` images.
+def split(images: int, partitions: int, most_images: int = _MAX_IMAGES) -> list[range]:
+    """Divide so many images into about `partitions` ranges, or more if a range would otherwise exceed `most_images`.
 
     The kernel sweeps eight images at once, so every range but the last has a multiple of eight.
     """
-    groups = math.ceil(images / LANES)
-    parts = min(max(partitions, math.ceil(images / most)), groups)
-    bounds = [min(groups * part // parts * LANES, images) for part in range(parts + 1)]
+    groups_of_eight = math.ceil(images / LANES)
+    parts = min(max(partitions, math.ceil(images / most_images)), groups_of_eight)
+    bounds = [min(groups_of_eight * part // parts * LANES, images) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
@@ -47,6 +47,7 @@ class Partition:
         self._moving_counts = np.zeros(0, np.int64)  # by word; it grows to the largest word that has moved
 
         random = np.random.default_rng(self._entropy)
+        # A token's state packs its topic into the high bits, and its flow component into the low ones.
         dtype = np.min_scalar_type((priors.topics << self._component_bits) - 1)
         state = random.integers(priors.topics, size=total, dtype=dtype) << self._component_bits
         state |= random.integers(priors.components, size=total, dtype=dtype)
@@ -58,7 +59,7 @@ class Partition:
         span = slice(self.tokens.starts[image], self.tokens.starts[image + 1])
         words = words.ravel()
         if flow is not None:
-            flow = flow.reshape(-1, 2).astype(np.float32) + np.float32(0)  # -0 becomes 0
+            flow = flow.reshape(-1, 2).astype(np.float32) + np.float32(0)  # -0 becomes 0, as the kernel compares bits
             speeds = np.hypot(*flow.T)
             self._count_moving(words[speeds > _MOVING_SPEED])
             if self.priors.uses_flow:
@@ -86,22 +87,23 @@ class Partition:
         cells = self.tokens.words.astype(np.intp) * topics + (self.tokens.state >> self._component_bits)
         return np.bincount(cells, minlength=vocabulary_size * topics).reshape(vocabulary_size, topics)
 
-    def new_tally(self, weights: Weights) -> Tally:
+    def new_tally(self, constants: SweepConstants) -> Tally:
         """Allocate the arrays that a sweep of this partition fills, with no change to the word counts yet."""
         images = len(self.tokens.starts) - 1
         return Tally(
-            word_change=np.zeros_like(weights.words),
-            counts=np.empty((images, self.priors.components + 2, len(weights.alpha)), np.float32),
+            word_change=np.zeros_like(constants.words),
+            counts=np.empty((images, self.priors.components + 2, len(constants.alpha)), np.float32),
             moments=np.empty((images, self.priors.components, MOMENTS)),
         )
 
-    def sample(self, weights: Weights, sweeps: range) -> tuple[np.ndarray, float]:
+    def sample(self, constants: SweepConstants, sweeps: range) -> tuple[np.ndarray, float]:
         """Run the numbered Gibbs sweeps. Returns the (W, T) change to N_wt, and its images' part of the log joint."""
-        tally = self.new_tally(weights)
+        tally = self.new_tally(constants)
         for number in sweeps:
             seed = np.random.SeedSequence(self._entropy, spawn_key=[number]).generate_state(1, np.uint64)[0]
-            sweep(self.tokens, weights, tally, seed)
+            sweep(self.tokens, constants, tally, seed)
         topics = self.priors.topics  # the tally's topic axes are padded beyond these
+        # An image's rows of counts are one for each flow component, then their sum, and then one for all tokens.
         topic_counts = tally.counts[:, -1, :topics]
         component_counts = tally.counts[:, :-2, :topics].swapaxes(1, 2)
         image_terms = joint.image_terms(topic_counts, component_counts, tally.moments, self.priors)
@@ -115,9 +117,9 @@ def first_counts(partitions: Collection[Partition], vocabulary_size: int) -> tup
     return word_counts, moving_counts
 
 
-def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
+def sweep_constants(word_counts: np.ndarray, priors: Priors) -> SweepConstants:
     """Lay out the merged (W, T) counts and the priors as the kernel reads them."""
-    return Weights(
+    return SweepConstants(
         words=_padded(word_counts, 0),
         totals=_padded(np.einsum("wt->t", word_counts), 0),
         beta=np.float32(priors.beta),
@@ -133,15 +135,17 @@ def weights_for(word_counts: np.ndarray, priors: Priors) -> Weights:
 
 
 def _topic_order(topics: int) -> np.ndarray:
-    """Return the topic at each place of the kernel's running sum of odds: lane 0 of every vector, then lane 1, ...
+    """Return the topics in the order in which the kernel sums their odds.
 
-    Rounding can put a draw on padding or past the end, so those places repeat the topic before them.
+    Topics lie in SIMD vectors of eight, and the sum takes lane 0 of every vector, then lane 1, and so on: 0, 8, 1, 9,
+    ... for sixteen topics. Rounding can put a draw on padding or past the end, so those positions repeat the topic
+    before them.
     """
     padded_topics = topics + -topics % LANES
     by_lane = np.arange(padded_topics).reshape(-1, LANES).T
-    order = np.append(by_lane, topics)  # with one place past the end
-    last_real_place = np.maximum.accumulate(np.where(order < topics, np.arange(len(order)), 0))
-    return order[last_real_place]
+    order = np.append(by_lane, topics)  # with one position past the end
+    last_real_position = np.maximum.accumulate(np.where(order < topics, np.arange(len(order)), 0))
+    return order[last_real_position]
 
 
 def _padded(values: np.ndarray, fill: float) -> np.ndarray:
@@ -160,11 +164,11 @@ def sample_round(
 
     Returns their summed change to those counts, and each partition's part of the log joint.
     """
-    weights = weights_for(word_counts, priors)
+    constants = sweep_constants(word_counts, priors)
     total_change = np.zeros_like(word_counts)
     image_terms = []
     for partition in partitions:
-        change, terms = partition.sample(weights, sweeps)
+        change, terms = partition.sample(constants, sweeps)
         total_change += change
         image_terms.append(terms)
     return total_change, image_terms

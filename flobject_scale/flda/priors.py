@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _PINNED = 1e5  # pseudo-counts far above the tokens of any one image
+_FREE_NU0, _FREE_VARIANCE, _FREE_KAPPA0 = 50.0, 4.0, 0.01  # of the flow components other than the anchor
 
 
 @dataclass(frozen=True)
@@ -120,14 +121,14 @@ class Priors:
         gamma[np.ix_(~is_object, is_anchor)] = _PINNED
         gamma[np.ix_(is_object, ~is_anchor)] = _PINNED / (components - 1)
         # The anchor's mean and variance are as good as fixed. The other components may lie anywhere.
-        nu0 = np.where(is_anchor, _PINNED / 10, 50.0)
-        variance = np.where(is_anchor, scene_variance, 4.0)
+        nu0 = np.where(is_anchor, _PINNED / 10, _FREE_NU0)
+        variance = np.where(is_anchor, scene_variance, _FREE_VARIANCE)
         return cls(
             alpha=np.full(len(is_object), alpha, float),
             beta=beta,
             gamma=gamma,
             mu0=np.zeros((components, 2)),
-            kappa0=np.where(is_anchor, _PINNED, 0.01),
+            kappa0=np.where(is_anchor, _PINNED, _FREE_KAPPA0),
             nu0=nu0,
             lambda0=(nu0 * variance)[:, None, None] * np.eye(2),
             is_object=is_object,

@@ -115,6 +115,7 @@ def shots_within_limits(catalogue: Catalogue, filters: Filters, source_ids: Coll
     for name, (least, most) in ranges.items():
         values = pc.round(pc.field("end") - pc.field("start"), 4) if name == "duration" else pc.field(name)
         condition &= (values >= least) & (values <= most)
+    # Arrow cannot test whether a list has an item, so the flags are joined and searched as text.
     flags_as_text = pc.binary_join(pc.field("flags"), " ")
     for flag in filters["flags"]:
         condition &= pc.match_substring(flags_as_text, flag)
@@ -124,7 +125,7 @@ def shots_within_limits(catalogue: Catalogue, filters: Filters, source_ids: Coll
 
 
 def _without_repeats(shots: pa.Table, repeats: Repeats) -> pa.Table:
-    """Return the shots of which enough appears in no better source."""
+    """Drop the shots that a better source also has. A shot stays if enough of it, by share or in seconds, is new."""
     starts = shots["start"].to_numpy()
     ends = shots["end"].to_numpy()
     new_share = 1 - repeats.share(shots["source_id"].to_numpy(), starts, ends)
@@ -132,7 +133,10 @@ def _without_repeats(shots: pa.Table, repeats: Repeats) -> pa.Table:
 
 
 def shots_with_parts(shots: pa.Table, parts: pa.Table) -> pa.Table:
-    """Return the shots that contain any of the parts, which are given by `source_id` and `shot_start`."""
+    """Return the shots that contain any of the parts, which are given by `source_id` and `shot_start`.
+
+    A part is the frames of a shot that share a `shot_start`. A long shot has several.
+    """
     return shots.take(pc.unique(parts_among(parts_of(shots), parts)["row"]).sort())
 
 
@@ -153,12 +157,12 @@ def sorted_shots(catalogue: Catalogue, shots: pa.Table) -> pa.Table:
 
 def as_shots(catalogue: Catalogue, shots: pa.Table) -> Iterator[Shot]:
     """Yield a `Shot`, with its timecodes, for each row of a table from `sorted_shots`."""
-    stored = [field.name for field in fields(Shot) if field.name in shots.column_names]
+    stored_fields = [field.name for field in fields(Shot) if field.name in shots.column_names]
     for first in range(0, len(shots), _BATCH_SHOTS):
         rows = shots.slice(first, _BATCH_SHOTS)
         sources = catalogue.sources.get_many(rows["source_id"].to_pylist())
         timecodes = timecodes_of(catalogue, sources.values())
-        for row in rows.select(stored).to_pylist():
+        for row in rows.select(stored_fields).to_pylist():
             source = sources[source_id_of(row["frame_id"])]
             timecode = timecodes.get(source.source_id)
             yield Shot(

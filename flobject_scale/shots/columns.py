@@ -62,37 +62,37 @@ class Columns:
 
     def of_shots(self, shots: pa.Table, names: Sequence[str]) -> pa.Table:
         """Return the named columns for rows of the shots table. A frames' column is summarised over each shot."""
-        computed = [name for name in names if name in self.computed]
-        stored = [name for name in names if name not in self.computed]
+        computed_names = [name for name in names if name in self.computed]
+        stored_names = [name for name in names if name not in self.computed]
         values = {name: shots[name] for name in _IDS}
         values |= _shot_columns(shots)
-        values |= self._source_columns(shots["source_id"], stored)
+        values |= self._source_columns(shots["source_id"], stored_names)
 
-        of_frames = [name for name in stored if name in _OF_FRAMES]
-        if computed or of_frames:
-            shards, frames = self._frames_in(shots, of_frames)
-            for name in of_frames:
+        frame_column_names = [name for name in stored_names if name in _OF_FRAMES]
+        if computed_names or frame_column_names:
+            shards, frames = self._frames_in(shots, frame_column_names)
+            for name in frame_column_names:
                 values[name] = summarised(frames[name], frames["row"], len(shots))
-            usable = frames.filter(~pc.field("blank"))  # the others are never computed
-            values["blank"] = _has_no_frame(len(shots), usable)
-            for name, column in self._computed_columns(usable, computed, shards).items():
+            usable = frames.filter(~pc.field("blank"))  # users' functions never see blank frames
+            values["blank"] = _has_no_frame(len(shots), usable)  # a shot is blank only if all of its frames are
+            for name, column in self._computed_columns(usable, computed_names, shards).items():
                 values[name] = summarised(column, usable["row"], len(shots))
         return pa.table({name: values[name] for name in names})
 
     def of_frames(self, chosen: Sequence[ShardRows], names: Sequence[str]) -> pa.Table:
         """Return the named columns for some frames. A still has null in the columns of shots."""
-        computed = [name for name in names if name in self.computed]
-        stored = [name for name in names if name not in self.computed]
-        of_frames = [name for name in stored if name in _OF_FRAMES or name in BULKY]
-        frames = self._read_frames(chosen, of_frames)
-        values = {name: frames[name] for name in (*_IDS, *of_frames)}
-        values |= self._source_columns(frames["source_id"], stored)
+        computed_names = [name for name in names if name in self.computed]
+        stored_names = [name for name in names if name not in self.computed]
+        frame_column_names = [name for name in stored_names if name in _OF_FRAMES or name in BULKY]
+        frames = self._read_frames(chosen, frame_column_names)
+        values = {name: frames[name] for name in (*_IDS, *frame_column_names)}
+        values |= self._source_columns(frames["source_id"], stored_names)
 
-        if _OF_SHOTS.keys() & stored:
+        if _OF_SHOTS.keys() & stored_names:
             source_ids = pc.unique(frames["source_id"]).to_pylist()
             shots = stored_shots(self.catalogue, source_ids=source_ids)
             values |= _shot_columns(shots.take(_rows_of_shots(frames, shots)))
-        values |= self._computed_columns(frames, computed, [shard for shard, _ in chosen])
+        values |= self._computed_columns(frames, computed_names, [shard for shard, _ in chosen])
         return pa.table({name: values[name] for name in names})
 
     def pending_shots(self, shots: pa.Table, name: str) -> pa.Array:
@@ -126,10 +126,10 @@ class Columns:
     def _read_frames(self, chosen: Sequence[ShardRows], names: Sequence[str]) -> pa.Table:
         """Return `frame_id`, `source_id`, `shot_start`, `blank` and other columns of the frames table."""
         wanted = list(dict.fromkeys(["frame_id", "shot_start", "blank", *names]))
-        parts = [tables.FRAMES.empty_table().select(wanted)]
+        row_groups = [tables.FRAMES.empty_table().select(wanted)]
         for shard, rows in chosen:
-            parts += tables.read_rows(self.catalogue.folder, shard.file, wanted, rows)
-        frames = pa.concat_tables(parts, promote_options="default").combine_chunks()
+            row_groups += tables.read_rows(self.catalogue.folder, shard.file, wanted, rows)
+        frames = pa.concat_tables(row_groups, promote_options="default").combine_chunks()
         return frames.append_column("source_id", tables.source_ids(frames))
 
     def _source_columns(self, source_ids: pa.ChunkedArray, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
@@ -140,7 +140,7 @@ class Columns:
         schema = pa.schema([("source_id", pa.string()), *wanted.values()])
         pages = self.catalogue.sources.select(pc.unique(source_ids).to_pylist(), schema.names)
         sources = pa.concat_tables([schema.empty_table(), *pages], promote_options="default")
-        rows = pc.index_in(source_ids, sources["source_id"])
+        rows = pc.index_in(source_ids, sources["source_id"])  # for each id, its row among those read
         return {name: sources[field].take(rows) for name, (field, _) in wanted.items()}
 
     def _computed_columns(
@@ -155,10 +155,13 @@ class Columns:
 
 
 def batches_of_shots(shots: pa.Table) -> Iterator[pa.Table]:
-    """Yield the shots in runs whose frames' values fit in memory."""
+    """Yield the shots in runs whose frames' values fit in memory.
+
+    A run has about `_BATCH_SECONDS` of footage, since about one frame is stored for each second.
+    """
     seconds = np.cumsum(durations_of(shots).to_numpy() + 1)  # even the shortest shot has a frame
-    cuts = np.flatnonzero(np.diff(seconds // _BATCH_SECONDS)) + 1
-    for rows in np.split(np.arange(len(shots)), cuts):
+    run_starts = np.flatnonzero(np.diff(seconds // _BATCH_SECONDS)) + 1
+    for rows in np.split(np.arange(len(shots)), run_starts):
         yield shots.take(rows)
 
 

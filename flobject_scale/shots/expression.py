@@ -149,13 +149,13 @@ def _checked(wanted: pa.DataType, values: Values, node: ast.expr) -> Values:
 def _chain_of_comparisons(node: ast.Compare, rows: pa.Table) -> Values:
     """Work out a comparison, which may have several steps, as in `2 < duration < 8`."""
     # Each operand is worked out once. Otherwise the cost of nested chains would double at each level.
-    known: dict[ast.expr, Values] = {}
+    values_by_operand: dict[ast.expr, Values] = {}
 
     def value_of(operand: ast.expr) -> Values:
         """Return an operand's values, which are computed at the first call."""
-        if operand not in known:
-            known[operand] = _value(operand, rows)
-        return known[operand]
+        if operand not in values_by_operand:
+            values_by_operand[operand] = _value(operand, rows)
+        return values_by_operand[operand]
 
     steps = []
     for operator, (left, right) in zip(node.ops, pairwise([node.left, *node.comparators]), strict=True):
@@ -185,10 +185,14 @@ def _names_in(tree: ast.expr) -> list[str]:
 
 
 def _compared(compare: Callable, left: ast.expr, right: ast.expr, value_of: Callable[[ast.expr], Values]) -> Values:
-    """Compare two numbers, two flags or two texts. The right side sets the type, unless it has no value yet."""
+    """Compare two numbers, two flags or two texts, and raise if the two sides differ in type.
+
+    The right side's type is the one that both must have. If it has none of those three, the left side's is taken, and
+    failing that a number is expected.
+    """
     types = (value_of(side).type for side in (right, left))
-    shared = next((data_type for data_type in types if data_type in (_NUMBER, _FLAG, _TEXT)), _NUMBER)
-    return compare(_checked(shared, value_of(left), left), _checked(shared, value_of(right), right))
+    common_type = next((data_type for data_type in types if data_type in (_NUMBER, _FLAG, _TEXT)), _NUMBER)
+    return compare(_checked(common_type, value_of(left), left), _checked(common_type, value_of(right), right))
 
 
 def _is_in(left: ast.expr, right: ast.expr, value_of: Callable[[ast.expr], Values]) -> Values:

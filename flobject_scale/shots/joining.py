@@ -68,6 +68,7 @@ def _part_of(frames: list[dict[str, Any]]) -> Part:
 def shots_from(parts: Iterable[Part], source: Source) -> Iterator[dict[str, Any]]:
     """Join a video's parts into whole shots, and yield their rows of the shots table."""
     parts = sorted(parts, key=lambda part: part.start)
+    # These stand in for the sections that some frames do not record.
     inferred = inferred_sections([(part.start, part.end) for part in parts])
     shot_parts: list[Part] = []
     shot_sections: list[Section] = []
@@ -85,14 +86,18 @@ def shots_from(parts: Iterable[Part], source: Source) -> Iterator[dict[str, Any]
 
 def _starts_a_shot(section: Section, previous: Section, source: Source) -> bool:
     """Tell whether a section starts a new shot: it says so, or it follows a gap, as a piece that failed leaves."""
-    if section == previous:
+    if section == previous:  # two parts of one section
         return False
+    # Key frames may be far apart, so with only those a gap counts once it is as long as a piece.
     longest_gap = PIECE_SECONDS if source.key_frames_only else SLACK
     return bool(section.begins) or abs(section.start - previous.end) > longest_gap
 
 
 def _shot_row(parts: list[Part], sections: list[Section], source: Source) -> dict[str, Any]:
-    """Return one shot's row of the shots table, from its parts and their sections."""
+    """Return one shot's row of the shots table, from its parts and their sections.
+
+    A look is what one stored frame shows: its speeds, the share of it that changed, and whether it is black or a title.
+    """
     looks = [look for part in parts for look in part.looks]
     speeds = [look.speeds for look in looks if look.speeds] or [(0, 0)]
     camera_motion = fmean(camera for camera, _ in speeds)

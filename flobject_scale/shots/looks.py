@@ -45,6 +45,7 @@ def look_of(row: dict[str, Any], previous_cells: np.ndarray | None) -> tuple[Loo
     changed = 0.0
     if previous_cells is not None and previous_cells.shape == cells.shape:
         changed = np.count_nonzero(cv2.absdiff(cells, previous_cells) > _CHANGED) / cells.size
+    # The test for a title needs the full picture, so decode that only if the cells are largely plain, but not all.
     may_be_title = np.ptp(cells) > _FLAT and _flat_share(_edges(cells)) > _LEAST_FLAT_CELLS
     is_title = may_be_title and _is_title(cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE))
     is_black = int(cells.max()) <= _BLACK and not is_title
@@ -81,9 +82,10 @@ def _is_title(luma: np.ndarray) -> bool:
     """Tell whether a grey picture is plain but for sharp marks, many of which lie in rows as letters do."""
     edges = _edges(luma)
     strokes = (edges >= _STROKE).view(np.uint8)
-    flat = _flat_share(edges)
-    if flat < _LEAST_FLAT or strokes.mean() < _LEAST_STROKES * (1 - flat):
+    flat_share = _flat_share(edges)
+    if flat_share < _LEAST_FLAT or strokes.mean() < _LEAST_STROKES * (1 - flat_share):
         return False
+    # Join neighbouring strokes sideways, so that a line of text becomes one wide, well filled mark.
     letter_gap = min(luma.shape) // _LETTER_GAPS_A_SIDE
     marks = cv2.morphologyEx(strokes, cv2.MORPH_CLOSE, np.ones((1, letter_gap), np.uint8))
     _, _, statistics, _ = cv2.connectedComponentsWithStats(marks)

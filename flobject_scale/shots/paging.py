@@ -34,15 +34,15 @@ def _shots_from(catalogue: Catalogue, chooser: ShotChooser, first_name: str) -> 
     Names are taken in growing steps, so that a first page reads few files. After the last step, all the rest is read.
     """
     is_remaining = pc.field("source") >= first_name
-    if chooser.source_ids is None:
+    if chooser.source_ids is None:  # if the filters name sources, only those are read anyway
         names = catalogue.names.rows(first_name)
         for count in _NAMES_A_STEP:
-            step = list(islice(names, count))
-            shown_names = catalogue.current_names(row.source_id for row in step)
+            name_rows = list(islice(names, count))
+            shown_names = catalogue.current_names(row.source_id for row in name_rows)
             # A source with several names is listed under the one that results show.
-            source_ids = {row.source_id for row in step if shown_names.get(row.source_id) == row.name}
+            source_ids = {row.source_id for row in name_rows if shown_names.get(row.source_id) == row.name}
             yield from as_shots(catalogue, sorted_shots(catalogue, chooser.among(source_ids)))
-            if len(step) < count:
+            if len(name_rows) < count:
                 return
-            is_remaining = pc.field("source") > step[-1].name
+            is_remaining = pc.field("source") > name_rows[-1].name
     yield from as_shots(catalogue, sorted_shots(catalogue, chooser.all()).filter(is_remaining))

@@ -18,14 +18,15 @@ def summarised(values: pa.ChunkedArray, shot_rows: pa.ChunkedArray, shot_count: 
         shot_count: the length of the result.
     """
     rows = shot_rows.to_numpy()
-    incomplete = rows[pc.is_null(values, nan_is_null=True).to_numpy()]
-    is_used = ~np.isin(rows, incomplete)
+    incomplete_shots = rows[pc.is_null(values, nan_is_null=True).to_numpy()]
+    is_used = ~np.isin(rows, incomplete_shots)
     rows = rows[is_used]
     used = values.filter(is_used).combine_chunks()
     if not len(used):
         return pa.nulls(shot_count, _summary_type(values.type))
 
     starts = np.flatnonzero(np.diff(rows, prepend=-1))  # each shot's first frame
+    # For each shot, the position of its summary, or null if it has none.
     positions = pc.index_in(np.arange(shot_count), pa.array(rows[starts]))
     return _summaries(used, starts).take(positions)
 

@@ -82,9 +82,10 @@ def update_shots(work: Work) -> None:
 def stored_shots(
     catalogue: Catalogue, condition: pc.Expression | None = None, source_ids: Collection[str] | None = None
 ) -> pa.Table:
-    """Return the shots that pass, of some sources or all. Those that no file has yet are worked out from the frames.
+    """Return the shots that meet the `condition`, of some sources or, with None, of all.
 
-    With `source_ids`, only the files that have those sources are read, and only their frames are decoded.
+    Shots are read from the table's files. Those of a video that the table does not cover yet are worked out from its
+    stored frames. With `source_ids`, only the files and frames of those sources are touched.
     """
     files = Shots().files(catalogue.state)
     covered = Covered(files, Coverage.EVERY_FRAME)
@@ -92,6 +93,7 @@ def stored_shots(
         condition = pc.scalar(True)
     if source_ids is not None:
         condition &= _is_of(source_ids)
+    # Find the sources that may lack shots: those in the shards that the table does not cover, or the few asked for.
     if source_ids is None or len(source_ids) > _MOST_LOOKED_UP:
         sources = _sources_in(catalogue, (shard for shard, _ in covered.due_shards(catalogue)))
     else:
@@ -100,9 +102,10 @@ def stored_shots(
         files = [file for file in files if file.covers_any(serials)]
 
     unstored = [source for source in sources if _lacks_shots(source, covered)]
-    is_current = ~_is_of([video.source_id for video in unstored])  # a file may have the shots of a video's first pieces
-    parts = [_cached_table(catalogue.folder, file).filter(condition & is_current) for file in files]
-    return pa.concat_tables([*parts, _unstored_shots(catalogue, unstored).filter(condition)])
+    # A file may have shots from when such a video was only partly extracted. Those rows are left out.
+    is_current = ~_is_of([video.source_id for video in unstored])
+    from_files = [_cached_table(catalogue.folder, file).filter(condition & is_current) for file in files]
+    return pa.concat_tables([*from_files, _unstored_shots(catalogue, unstored).filter(condition)])
 
 
 def durations_of(shots: pa.Table) -> pa.ChunkedArray:
@@ -111,7 +114,10 @@ def durations_of(shots: pa.Table) -> pa.ChunkedArray:
 
 
 def parts_of(shots: pa.Table) -> pa.Table:
-    """Return the `source_id` and `shot_start` that the shots' frames have, each with its shot's `row`."""
+    """Return a row for each part of the shots: its `source_id`, its `shot_start`, and its shot's `row` in `shots`.
+
+    Frames carry the first two, so this table leads from a frame to its shot.
+    """
     parts = shots["parts"].combine_chunks()
     rows = pc.list_parent_indices(parts)
     return pa.table({"source_id": shots["source_id"].take(rows), "shot_start": parts.flatten(), "row": rows})

@@ -13,7 +13,7 @@ from flobject_scale.store.legacy.extraction import lacks_only_first_time
 
 
 def timecodes_of(catalogue: Catalogue, sources: Iterable[Source]) -> dict[str, Timecode]:
-    """Return timecodes by source id, for the videos whose frame rate and first label are known."""
+    """Return timecodes by source id, for the videos whose frame rate and first frame's time are known."""
     return {
         source.source_id: Timecode.of(source.rate, source.timecode, source.first_time)
         for source in with_first_times(catalogue, sources)
@@ -22,9 +22,9 @@ def timecodes_of(catalogue: Catalogue, sources: Iterable[Source]) -> dict[str, T
 
 
 def with_first_times(catalogue: Catalogue, sources: Iterable[Source]) -> list[Source]:
-    """Return the sources, with `first_time` taken from the first shot for those that lack nothing else.
+    """Return the sources, with `first_time`, the time of the first frame, filled in where no probe is needed for it.
 
-    A source that still has none must be probed.
+    That is for a source whose row lacks nothing else. It gets the start of its first shot, or 0 if it has none.
     """
     by_id = {source.source_id: source for source in sources}
     lacking = [source for source in by_id.values() if source.first_time is None and lacks_only_first_time(source)]

@@ -28,7 +28,8 @@ class Where:
     def passing_shots(self, shots: pa.Table, *, ignores_blank: bool = False) -> pa.Table:
         """Return the rows of the shots table that pass.
 
-        With `ignores_blank`, a shot whose frames are all blank need not be decided, as for a search, which has none.
+        It raises if a shot lacks a value that the expression needs. With `ignores_blank`, such a shot is just dropped
+        if all of its frames are blank. That suits a search, which never returns blank frames.
         """
         passing = []
         for batch in batches_of_shots(shots):
@@ -51,6 +52,7 @@ class Where:
             passes = self._expression.evaluate(values)
             if passes.null_count:
                 self._refuse_frames(values.filter(passes.is_null()))
+            # `passes` runs over the whole batch, and is divided again by shard.
             ends = np.cumsum([len(rows) for _, rows in batch])
             for (shard, rows), is_kept in zip(batch, np.split(passes.to_numpy(), ends[:-1]), strict=True):
                 if is_kept.any():
@@ -66,7 +68,7 @@ class Where:
 
         With `ignores_blank`, it returns if they are all blank.
         """
-        first_usable = pc.index(self._columns.are_blank(shots), False).as_py()
+        first_usable = pc.index(self._columns.are_blank(shots), False).as_py()  # -1 if there is none
         are_all_blank = first_usable < 0
         if are_all_blank and ignores_blank:
             return

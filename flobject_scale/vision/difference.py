@@ -39,7 +39,7 @@ def matched_tones(first: np.ndarray, second: np.ndarray) -> tuple[list[np.ndarra
     quantiles = [_quantiles(first), _quantiles(second)]
     gaps = np.abs(quantiles[0] - quantiles[1])
     curves = [levels, levels]
-    if np.quantile(gaps, 0.75) > _SAME_TONE:
+    if np.quantile(gaps, 0.75) > _SAME_TONE:  # unless a quarter of the quantiles differ, neither picture is changed
         adjusted = 1 if _entropy(quantiles[1]) > _entropy(quantiles[0]) else 0
         reference = 1 - adjusted
         curves[adjusted] = levels + np.interp(levels, quantiles[adjusted], quantiles[reference] - quantiles[adjusted])
@@ -77,14 +77,16 @@ def differing_cells(first: np.ndarray, second: np.ndarray, tolerance: Tolerance)
     """
     first, second = (cv2.GaussianBlur(picture.astype(np.float32), (3, 3), 0.8) for picture in (first, second))
     errors = np.sqrt(cell_means(np.square(first - second)))
-    lesser_contrasts, contrasts = np.sort([_cell_contrasts(first), _cell_contrasts(second)], axis=0)
-    ratios = errors / (contrasts + _FAINT)
+    lesser_contrasts, greater_contrasts = np.sort([_cell_contrasts(first), _cell_contrasts(second)], axis=0)
+    ratios = errors / (greater_contrasts + _FAINT)
 
-    is_textured = contrasts >= np.average(contrasts, weights=contrasts + 1e-6) / 2 - 1e-6
+    # The usual ratio is taken from the cells with at least half of the contrast-weighted mean contrast.
+    is_textured = greater_contrasts >= np.average(greater_contrasts, weights=greater_contrasts + 1e-6) / 2 - 1e-6
     usual_ratio = float(np.median(ratios[is_textured]))
     least_ratio = max(tolerance.ratio, min(tolerance.outlier * usual_ratio, _UNRELATED))
     least_error = max(tolerance.error, tolerance.noise * float(np.median(errors)))
-    return (errors > least_error) & (ratios > least_ratio) & (lesser_contrasts >= tolerance.contrast * contrasts)
+    both_have_contrast = lesser_contrasts >= tolerance.contrast * greater_contrasts  # or else one is just more blurred
+    return (errors > least_error) & (ratios > least_ratio) & both_have_contrast
 
 
 def _cell_contrasts(luma: np.ndarray) -> np.ndarray:

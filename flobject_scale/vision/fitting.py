@@ -11,21 +11,24 @@ from flobject_scale.vision.flow import grid_points
 
 _TRIALS = 50
 _REWEIGHTINGS = 8
+# Flow errs by a fixed number of pixels, plus a share of its speed.
+_INLIER_PIXELS, _INLIER_SHARE = 0.3, 0.1  # the most, for a match that a homography explains
+_USUAL_ERROR_PIXELS, _USUAL_ERROR_SHARE = 0.03, 0.02  # the usual, in the fit of a focus
 _DRAWS = np.random.PCG64(0).random_raw((_TRIALS, 4)).astype(np.uint32)  # the one stream that numpy keeps stable
 
 
 def camera_motion(flow: np.ndarray) -> np.ndarray:
     """Fit the 3 x 3 homography, in pixels, that explains most of a (rows, columns, 2) flow; or else the identity."""
     points = grid_points(flow.shape)[::2, ::2].reshape(-1, 2)
-    steps = flow[::2, ::2].reshape(-1, 2)
+    vectors = flow[::2, ::2].reshape(-1, 2)
     if len(points) < 4:
         return np.eye(3)
-    tolerance = 0.3 + 0.1 * upper_median(np.abs(steps))  # pixels
+    tolerance = _INLIER_PIXELS + _INLIER_SHARE * upper_median(np.abs(vectors))  # pixels
     # The equations are well conditioned only for coordinates of about 1.
     size = float(points[-1].max())
-    matches = np.vstack([points.T, (points + steps).T]) / np.float64(size)
+    matches = np.vstack([points.T, (points + vectors).T]) / np.float64(size)
     homography = _ransac_homography(matches, tolerance / size, _DRAWS)
-    return homography * [[1, 1, size], [1, 1, size], [1 / size, 1 / size, 1]]
+    return homography * [[1, 1, size], [1, 1, size], [1 / size, 1 / size, 1]]  # back to pixels
 
 
 def upper_median(values: np.ndarray) -> float:
@@ -43,7 +46,7 @@ def focus_and_shift(points: np.ndarray, flow: np.ndarray) -> tuple[np.ndarray, n
     dx, dy = flow.T.astype(np.float64)
     terms = np.array([-dy, dx, y, -x, np.ones(len(x))])
     targets = dx * y - dy * x
-    usual_squared_errors = (0.03 + 0.02 * np.sqrt(dx * dx + dy * dy)) ** 2
+    usual_squared_errors = (_USUAL_ERROR_PIXELS + _USUAL_ERROR_SHARE * np.sqrt(dx * dx + dy * dy)) ** 2
     weights = np.ones(len(x))
     for _ in range(_REWEIGHTINGS):
         weighted = terms * weights

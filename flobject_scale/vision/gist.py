@@ -20,6 +20,11 @@ _COLOUR_ORIENTATIONS = (8, 8, 4)
 # A filter is band-limited, so only a window of the spectrum around its peak is inverted. These are the windows'
 # sides, by scale. Each is a multiple of 6, because a grid cell is a sixth of the padded picture.
 _WINDOWS = (96, 60, 36, 24)
+# The constants of the authors' own code.
+_FINEST_PEAK = 0.3  # cycles a pixel
+_SCALE_RATIO = 1.85  # between the peaks of successive scales
+_RADIAL_SHARPNESS = 3.5
+_LEAST_CONTRAST = 0.2  # keeps a flat region's noise from being scaled up
 
 
 class _FilterBank(NamedTuple):
@@ -59,12 +64,15 @@ def gist(picture: np.ndarray, *, colour: bool = False) -> np.ndarray:
 
 
 def _gabor_energy(spectrum: np.ndarray, bank: _FilterBank) -> np.ndarray:
-    """Apply one scale's filters to a picture's spectrum, and return their mean magnitudes, (orientations, 4, 4)."""
+    """Apply one scale's filters to a picture's spectrum, and return their mean magnitudes, (orientations, 4, 4).
+
+    Each filter covers only a small window of the spectrum, so only that window goes through the inverse FFT.
+    """
     side = bank.gains.shape[1]
     windows = np.empty_like(bank.gains)
     for (y, x), gain, window in zip(bank.corners, bank.gains, windows, strict=True):
         np.multiply(spectrum[y : y + side, x : x + side], gain, out=window)
-    inside = slice(side // 6, -side // 6)  # the margins' energy is never used
+    inside = slice(side // 6, -side // 6)  # a sixth at each end is the picture's padding
     rows = fft.ifft(windows, axis=1, overwrite_x=True)[:, inside]
     responses = fft.ifft(rows, overwrite_x=True)[..., inside]
     return bank.pooling @ np.abs(responses) @ bank.pooling.T
@@ -73,8 +81,8 @@ def _gabor_energy(spectrum: np.ndarray, bank: _FilterBank) -> np.ndarray:
 def scene_vectors(gists: np.ndarray) -> np.ndarray:
     """Turn (n, 512) gists into points whose Euclidean distance ranks scenes better than that of the gists themselves.
 
-    Roots tame strong edges, taking off half the mean over orientations favours structure over plain busyness, and
-    neighbouring cells share a little, so that a small shift matters less.
+    Square roots keep strong edges from dominating. Taking off half the mean over orientations makes the direction of
+    edges count for more than their amount. Blurring the 4 x 4 grid makes a small shift matter less.
     """
     roots = np.sqrt(gists, dtype=np.float32).reshape(-1, len(_WINDOWS), _ORIENTATIONS, 4, 4)
     roots -= 0.5 * roots.mean(axis=2, keepdims=True)
@@ -91,8 +99,9 @@ def _prefilter(intensity: np.ndarray) -> np.ndarray:
     """Take the log of a (128, 128) plane, and remove slow changes of brightness and then of contrast."""
     blur = _low_pass()
     detail = _mirror_padded(np.log1p(intensity), _PREFILTER_MARGIN)
+    # Multiplying by the matrix on both sides blurs down and across.
     detail -= blur @ detail @ blur
-    detail /= 0.2 + np.sqrt(np.abs(blur @ np.square(detail) @ blur))
+    detail /= _LEAST_CONTRAST + np.sqrt(np.abs(blur @ np.square(detail) @ blur))
     return detail[_PREFILTER_MARGIN:-_PREFILTER_MARGIN, _PREFILTER_MARGIN:-_PREFILTER_MARGIN]
 
 
@@ -109,8 +118,12 @@ def _low_pass() -> np.ndarray:
 
 @cache
 def _filter_bank(scale: int, orientations: int) -> _FilterBank:
-    """Build the Gabor filters of one scale, 0 being the finest, in the frequency domain."""
-    peak = 0.3 / 1.85**scale  # cycles a pixel
+    """Build the Gabor filters of one scale, 0 being the finest, in the frequency domain.
+
+    A filter passes only a narrow band, so it is kept as a small square window of the spectrum around its peak. The
+    inverse FFT of that window is the filter's response on a coarser grid, of `side` samples a side.
+    """
+    peak = _FINEST_PEAK / _SCALE_RATIO**scale  # cycles a pixel
     side = _WINDOWS[scale if orientations == _ORIENTATIONS else scale - 1]  # fewer filters are each wider
     angles = np.pi * np.arange(orientations)[:, None, None] / orientations
     # The spectrum's indices in a window around each filter's peak.
@@ -122,9 +135,10 @@ def _filter_bank(scale: int, orientations: int) -> _FilterBank:
     # The gain is Gaussian in both the distance and the angle from the peak.
     frequency = fft.fftfreq(_PADDED)[x] + 1j * fft.fftfreq(_PADDED)[y]
     off_angle = np.angle(frequency * np.exp(1j * angles)) * orientations / _ORIENTATIONS
-    gain = np.exp(-3.5 * (np.abs(frequency) / peak - 1) ** 2 - 2 * np.pi * off_angle**2)
+    gain = np.exp(-_RADIAL_SHARPNESS * (np.abs(frequency) / peak - 1) ** 2 - 2 * np.pi * off_angle**2)
     gain[gain < 1e-6] = 0  # subnormal products are slow
     # A coarse sample stands for several pixels, so it is shifted to their middle.
     shift = np.exp(1j * np.pi * (_PADDED / side - 1) / _PADDED * np.add.outer(offsets, offsets))
+    # This averages an axis over the gist's four cells. Each is a sixth of the side, and the margins take the rest.
     pooling = np.repeat(np.eye(4, dtype=np.float32), side // 6, axis=1) * (6 / side)
     return _FilterBank(corners, (gain * shift * (side / _PADDED) ** 2).astype(np.complex64), pooling)

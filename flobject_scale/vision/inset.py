@@ -17,12 +17,16 @@ _LEAST_PAPER = 0.06  # of a picture that must be plain, for it to be a page
 _PAPER_COLOURS = 3
 _FILLED = 0.6  # of a rectangle, and of its sides, that must be other than paper
 _WELL_FILLED, _WELL_FILLED_SIDE = 0.97, 0.95  # the same for one that replaces a larger rectangle
-_STEP = 3  # grey levels
+_EDGE_STEP = 3  # grey levels
 _LEAST_RISE = 0.9  # summed over two rows, in the share of their pixels that have a step
-_BLURRED = 0.35  # of the detail inside
+_BLURRED_SHARE = 0.35  # of the detail inside
 _OUTER_ROWS = 9  # enough to hold an edge of the codec's blocks
-_SMOOTH = 1.6  # the mean second difference of a fill, in grey levels
+_MOST_FILL_DETAIL = 1.6  # the mean second difference of a fill, in grey levels
 _FAINT_EDGE = 2  # times that of the rows just outside
+_SNAP_REACH = 3  # pixels of the shrunken picture
+_FULL_STEP = 40  # levels; a larger step counts no more, so a long edge beats a short bright one
+_STRONG_EDGE_SHARE = 0.75  # of the strongest nearby
+_NO_DETAIL = 0.5  # grey levels of second difference, which count as blurred whatever is inside
 
 
 class _Rectangle(NamedTuple):
@@ -45,7 +49,7 @@ def inset_boxes(picture: np.ndarray) -> list[Box]:
         area = width * height / (rows * columns)
         if _AREAS[0] < area < _AREAS[1] and _ASPECTS[0] < width / height < _ASPECTS[1]:
             box = Box(left / columns, top / rows, (left + width) / columns, (top + height) / rows)
-            boxes.append(_snapped(picture, box, reach=round(3 * (len(picture) / rows))))
+            boxes.append(_snapped(picture, box, reach=round(_SNAP_REACH * (len(picture) / rows))))
     return boxes
 
 
@@ -65,18 +69,19 @@ def _snapped(picture: np.ndarray, box: Box, reach: int) -> Box:
     )
 
 
-def _snapped_side(lines: np.ndarray, place: int, reach: int, *, is_start: bool) -> float:
-    """Return the innermost strong edge between the `lines` near a place, as a fraction of their number.
+def _snapped_side(lines: np.ndarray, position: int, reach: int, *, is_start: bool) -> float:
+    """Move one side of a box to the innermost strong edge within `reach` lines, and return it as a fraction.
 
-    `is_start` says that the inside lies after the place, as for a box's left and top.
+    `lines` are a picture's rows or columns, and `position` is the side's index among them. `is_start` says that the
+    inside lies after it, as for a box's left and top. Near the border, or with no edge, the side stays where it is.
     """
-    if not reach < place < len(lines) - reach:
-        return place / len(lines)
-    near = lines[place - reach : place + reach + 1].astype(np.int16)
-    steps = np.abs(np.diff(near, axis=0)).clip(max=40).reshape(2 * reach, -1).mean(axis=1)
+    if not reach < position < len(lines) - reach:
+        return position / len(lines)
+    near = lines[position - reach : position + reach + 1].astype(np.int16)
+    steps = np.abs(np.diff(near, axis=0)).clip(max=_FULL_STEP).reshape(2 * reach, -1).mean(axis=1)
     if not steps.any():
-        return place / len(lines)
-    edges = place - reach + 1 + np.flatnonzero(steps > 0.75 * steps.max())
+        return position / len(lines)
+    edges = position - reach + 1 + np.flatnonzero(steps > _STRONG_EDGE_SHARE * steps.max())
     return int(edges[-1] if is_start else edges[0]) / len(lines)
 
 
@@ -86,7 +91,7 @@ def _inset_on_paper(picture: np.ndarray) -> _Rectangle | None:
     is_paper = np.zeros(picture.shape[:2], np.uint8)
     for colour in _paper_colours(picture):
         is_paper |= cv2.inRange(picture, colour - _PAPER_NOISE, colour + _PAPER_NOISE)
-        # A further colour may be the picture's own sky, so it counts only if a rectangle is left.
+        # A further colour may be the photograph's own sky. If masking it leaves no rectangle, the last one stands.
         best = _solid_rectangle(is_paper == 0, best) or best
     return best
 
@@ -111,8 +116,11 @@ def _solid_rectangle(is_ink: np.ndarray, earlier: _Rectangle | None) -> _Rectang
 
     A rectangle that is smaller than the `earlier` one must be nearly perfect.
     """
-    side = max(min(is_ink.shape) // 20, 3) | 1  # what is thinner is writing
-    solid = cv2.morphologyEx(cv2.medianBlur(is_ink.view(np.uint8), 3), cv2.MORPH_OPEN, np.ones((side, side), np.uint8))
+    # The opening erases writing: whatever is thinner than a twentieth of the picture. Its size must be odd.
+    thickness = max(min(is_ink.shape) // 20, 3) | 1
+    solid = cv2.morphologyEx(
+        cv2.medianBlur(is_ink.view(np.uint8), 3), cv2.MORPH_OPEN, np.ones((thickness, thickness), np.uint8)
+    )
     count, labels, stats, _ = cv2.connectedComponentsWithStats(solid)
     if count < 2:  # label 0 is the background
         return None
@@ -122,6 +130,7 @@ def _solid_rectangle(is_ink: np.ndarray, earlier: _Rectangle | None) -> _Rectang
     # Trim the rows and columns that only something attached to the rectangle reaches.
     rows, columns = (np.flatnonzero(share > share.max() / 3) for share in (region.mean(axis=1), region.mean(axis=0)))
     region = region[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    # How much of each of the four sides is filled, just inside the bounds, from the least to the most.
     side_shares = sorted(line.mean() for line in (region[1], region[-2], region[:, 1], region[:, -2]))
     if earlier is not None and region.size < 0.9 * earlier.width * earlier.height:
         is_solid = region.mean() >= _WELL_FILLED and side_shares[0] >= _WELL_FILLED_SIDE
@@ -135,6 +144,7 @@ def _solid_rectangle(is_ink: np.ndarray, earlier: _Rectangle | None) -> _Rectang
 def _inset_over_blur(luma: np.ndarray) -> _Rectangle | None:
     """Find a picture over a blurred fill: the centred rectangle at whose straight edges the blur ends."""
     height, width = luma.shape
+    # Each search keeps to a middle strip, which crosses the inset. Transposing turns columns into rows.
     top = _blurred_rows(luma[:, width // 4 : -width // 4])
     margin = max(top, height // 4)
     left = _blurred_rows(luma[margin:-margin].T)
@@ -154,24 +164,29 @@ def _row_means(values: np.ndarray) -> np.ndarray:
 
 
 def _blurred_rows(luma: np.ndarray) -> int:
-    """Count the rows of blurred fill at the top of a grey picture. It is 0 unless the bottom has as many."""
+    """Count the rows of blurred fill at the top of a grey picture. It is 0 unless the bottom has as many.
+
+    The fill ends at the depth where the share of pixels with a sharp step rises most, which is a straight edge. The
+    rows outside that edge must also have far less detail than those inside.
+    """
     half = len(luma) // 2
-    depths = np.arange(max(half // 12, 8), half - half // 8)
+    depths = np.arange(max(half // 12, 8), half - half // 8)  # the candidates: not very near the border or the middle
     if not len(depths):
         return 0
-    bends = _second_differences(luma.astype(np.float32))
+    second_differences = _second_differences(luma.astype(np.float32))
     # Each of these is folded in the middle, and so is indexed by the distance from the top or the bottom.
-    steps = _row_means(bends > _STEP)
-    steps = (steps + steps[::-1])[:half] / 2
-    detail = _row_means(bends.clip(max=4 * _STEP))
+    step_shares = _row_means(second_differences > _EDGE_STEP)
+    step_shares = (step_shares + step_shares[::-1])[:half] / 2
+    detail = _row_means(second_differences.clip(max=4 * _EDGE_STEP))
     detail = np.maximum(detail, detail[::-1])[:half]
     detail_outside = np.cumsum(detail) / np.arange(1, half + 1)
 
-    rise = steps[depths] + steps[depths - 1] - steps[depths - 4] - steps[depths - 5]
+    # A second difference smears an edge over four rows, so two rows at the edge are compared with two well outside.
+    rise = step_shares[depths] + step_shares[depths - 1] - step_shares[depths - 4] - step_shares[depths - 5]
     if rise.max() < _LEAST_RISE:
         return 0
     edge = int(depths[np.argmax(rise)])
-    is_blurred = detail_outside[edge - 4] <= max(_BLURRED * detail[edge + 3 :].mean(), 0.5)
+    is_blurred = detail_outside[edge - 4] <= max(_BLURRED_SHARE * detail[edge + 3 :].mean(), _NO_DETAIL)
     return edge - 1 if is_blurred else 0
 
 
@@ -185,11 +200,13 @@ def _blurred_rows_by_faint_edge(luma: np.ndarray) -> int:
     depths = np.arange(max(half // 12, _OUTER_ROWS + 3), half - half // 8)
     if not len(depths):
         return 0
-    bends = _row_means(_second_differences(cv2.blur(luma.astype(np.float32), (5, 1))).clip(max=8))
-    sides = np.stack([bends[:half], bends[::-1][:half]])  # (2, half), each from its own border inward
+    row_detail = _row_means(_second_differences(cv2.blur(luma.astype(np.float32), (5, 1))).clip(max=8))
+    sides = np.stack([row_detail[:half], row_detail[::-1][:half]])  # (2, half), each from its own border inward
+    # For each candidate depth: the detail there, the most in a band just outside, and the mean of all outside.
+    # The last two leave a gap of three rows, over which the edge itself is smeared.
     edge = (sides[:, depths] + sides[:, depths - 1]) / 2
     just_outside = sliding_window_view(sides, _OUTER_ROWS, axis=1).max(axis=2)[:, depths - _OUTER_ROWS - 3]
     all_outside = (np.cumsum(sides, axis=1) / np.arange(1, half + 1))[:, depths - 4]
     contrast = np.sqrt(np.prod(edge / (just_outside + 0.1), axis=0))  # the geometric mean over both sides
-    contrast[all_outside.max(axis=0) > _SMOOTH] = 0
+    contrast[all_outside.max(axis=0) > _MOST_FILL_DETAIL] = 0  # what lies outside is not blurred
     return int(depths[np.argmax(contrast)]) if contrast.max() > _FAINT_EDGE else 0

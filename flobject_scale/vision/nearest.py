@@ -24,13 +24,18 @@ _CACHE_LINE = 64  # bytes
 
 
 def nearest_centres(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    """Return the index of each point's nearest centre, (n,) uint16, for (n, d) and (k, d) float32."""
+    """Return the index of each point's nearest centre, (n,) uint16, for (n, d) and (k, d) float32.
+
+    It works in int16, which is twice as fast as float32. The nearest centre c to a point p has the highest p.c - |c|^2
+    / 2, and the second term is the centre's bias.
+    """
     longest = np.sqrt(max(np.einsum("nd,nd->n", vectors, vectors).max() for vectors in (points, centres)))
     scale = np.float32(_LONGEST / max(longest, 1e-9))
-    whole_centres = _as_int16(centres, scale, _BLOCK)
-    biases = -(np.einsum("kd,kd->k", whole_centres, whole_centres, dtype=np.int32) // 2)
+    integer_centres = _as_int16(centres, scale, _BLOCK)
+    biases = -(np.einsum("kd,kd->k", integer_centres, integer_centres, dtype=np.int32) // 2)
     biases[len(centres) :] = np.iinfo(np.int32).min  # padding never wins
-    centre_pairs = whole_centres.view(np.int32)
+    # The kernel reads two int16 coordinates as one int32, and takes the centres in blocks.
+    centre_pairs = integer_centres.view(np.int32)
     blocks = centre_pairs.reshape(-1, _BLOCK, centre_pairs.shape[1]).swapaxes(1, 2)
     point_pairs = _as_int16(points, scale, 2).view(np.int32)
     return _search(point_pairs, _aligned_copy(blocks), biases)[: len(points)]
@@ -124,7 +129,8 @@ def _best_centre(best: np.ndarray, point: int) -> int:
     highest = -(2**62)
     for lane in range(_LANES):
         centre = best[point, 1, lane] + lane
-        highest = max(highest, (np.int64(best[point, 0, lane]) << 16) - centre)  # both in one number
+        # The score goes in the high bits, and minus the centre in the low 16, so one maximum finds both.
+        highest = max(highest, (np.int64(best[point, 0, lane]) << 16) - centre)
     return -highest & 0xFFFF
 
 
@@ -133,7 +139,7 @@ def _search(points: np.ndarray, blocks: np.ndarray, biases: np.ndarray) -> np.nd
     """Return each point's centre of highest score, (n,) uint16, by comparing it with all of them.
 
     Args:
-        points: (n, pairs) int32, with n even. Two points share each load of the centres.
+        points: (n, pairs) int32, each a pair of int16 coordinates. n is even, as two points share each load of centres.
         blocks: (blocks, pairs, _BLOCK) int32, the centres.
         biases: (blocks * _BLOCK,) int32, each centre's -|c|^2 / 2.
     """

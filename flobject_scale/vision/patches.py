@@ -21,6 +21,10 @@ _LAB_WEIGHTS = np.array([1, 2.5, 2.5], np.float32)
 _PEERS = 192  # cells that each cell is compared with, to judge its rarity
 _GOLDEN_RATIO = 0.6180339887
 _RARITY_AXES = 6  # colour, gradient and direction
+_NOISE_ENERGY = 20  # squared gradient, below which a cell has no clear direction
+_LEAST_DENSITY = 0.003  # bounds the rarity of a cell that is like no other
+_GRADIENT_WEIGHT = 25  # in judging rarity, the levels of lightness that a unit of log gradient or of direction equals
+_RARITY_BANDWIDTH = 20  # levels of lightness
 # Each cue's weight beside a unit HOG vector, over its usual spread. Chosen by cross-validation over videos.
 _CUE_WEIGHTS = np.array([0.43 / 0.63, 0.43 / 0.87, 0.33 / 0.72, 0.33 / 0.16, 0.33 / 14.3], np.float32)
 
@@ -42,20 +46,22 @@ def _cues(picture: np.ndarray) -> np.ndarray:
     picture = picture[: picture.shape[0] // CELL * CELL, : picture.shape[1] // CELL * CELL]
     padded = cv2.copyMakeBorder(grey(picture), 1, 1, 1, 1, cv2.BORDER_REFLECT_101)
     magnitude, luma, squared_luma, *gradient_products = _cell_means(padded)
+    # Each blur's sigma is in cells. What is added before a logarithm keeps the noise of a flat cell from counting.
     log_gradient = np.log(_blurred(magnitude, 0.8) + 2)
     log_deviation = np.log(_blurred(np.sqrt(np.abs(squared_luma - luma**2)), 0.8) + 1)
     coarseness = log_deviation - log_gradient
 
     # The structure tensor gives the main direction, at twice its angle, and in its lesser eigenvalue, corner strength.
     xx, xy, yy = (_blurred(product, 1.0) for product in gradient_products)
-    energy = xx + yy + 20
+    energy = xx + yy + _NOISE_ENERGY
     direction = np.dstack([(xx - yy) / energy, 2 * xy / energy])
     corner = np.log(np.maximum(energy * (1 - _lengths(direction)), 1)) / 2
 
     lab = _cell_colours(picture)
     contrast = np.log(_lengths((_blurred(lab, 0.7) - _blurred(lab, 3.0)) * _LAB_WEIGHTS) + 3)
-    greenness = lab[..., 2] - lab[..., 1]
-    rarity = _rarity(np.dstack([lab * _LAB_WEIGHTS, 25 * log_gradient, 25 * direction]) / 20)
+    greenness = lab[..., 2] - lab[..., 1]  # b - a, as foliage is yellowish green
+    appearance = np.dstack([lab * _LAB_WEIGHTS, _GRADIENT_WEIGHT * log_gradient, _GRADIENT_WEIGHT * direction])
+    rarity = _rarity(appearance / _RARITY_BANDWIDTH)
     return np.dstack([corner - corner.mean(), rarity, contrast, coarseness - coarseness.mean(), greenness])
 
 
@@ -92,12 +98,12 @@ def _cell_means(padded: np.ndarray) -> np.ndarray:
             for product, (first, second) in enumerate(((luma, luma), (dx, dx), (dx, dy), (dy, dy))):
                 for x in range(width):
                     column_sums[2 + product, x] += first[x] * second[x]
-        for kind in range(6):
+        for quantity in range(6):
             for column in range(means.shape[2]):
                 total = np.float32(0)
                 for x in range(CELL):
-                    total += column_sums[kind, np.uintp(column * CELL + x)]
-                means[kind, row, column] = total / CELL**2
+                    total += column_sums[quantity, np.uintp(column * CELL + x)]
+                means[quantity, row, column] = total / CELL**2
     return means
 
 
@@ -114,17 +120,19 @@ def _blurred(cells: np.ndarray, sigma: float) -> np.ndarray:
 def _rarity(cells: np.ndarray) -> np.ndarray:
     """Return how unusual each of (rows, columns, 6) cells is in its picture: minus the log of its kernel density."""
     points = cells.reshape(-1, cells.shape[2])
-    # Steps of the golden ratio cover the picture evenly, whatever its width.
+    # The density is estimated from a sample of cells. Steps of the golden ratio spread it evenly over the picture.
     peers = points[(np.arange(_PEERS) * _GOLDEN_RATIO % 1 * len(points)).astype(int)]
+    # The kernel takes the points transposed, and padded to whole SIMD vectors.
     by_axis = np.zeros((points.shape[1], len(points) + -len(points) % LANES), np.float32)
     by_axis[:, : len(points)] = points.T
     densities = _densities(by_axis, peers)[: len(points)]
-    return -np.log(densities + 0.003).reshape(cells.shape[:2])
+    return -np.log(densities + _LEAST_DENSITY).reshape(cells.shape[:2])
 
 
 @inlined
 def _gaussian(squares: Vec) -> Vec:
     """Return exp(-squares / 2) in each lane, as a power of two times a Taylor series."""
+    # exp(-s / 2) = 2 ** -halvings. The cap on s keeps subnormal numbers out, which are slow.
     halvings = where(squares < 40, squares, 40) * 0.7213475204444817  # 1 / (2 ln 2)
     whole_halvings = convert(halvings + 0.5, np.int32)
     rest = (convert(whole_halvings, np.float32) - halvings) * 0.6931471805599453  # ln 2

@@ -32,7 +32,9 @@ _MATCHED, _MATCHED_ON_PAPER = 0.45, 0.8  # the correlation of two blocks; any tw
 _PLAIN = 0.001  # the mean square of a block that has no detail
 _PAPER = 0.2  # the share of plain blocks from which a picture is like a slide
 _LEAST_TEXTURE = 6  # blocks' worth
-_OUTRIGHT, _ROUGHLY = 0.8, 0.35  # agreements
+_FULL_TEXTURE = 0.25  # the mean square from which a block has its full weight
+_CHANCE_PRODUCT = 0.003  # the mean product that two nearly plain blocks can reach by chance
+_CERTAIN_AGREEMENT, _LEAST_AGREEMENT = 0.8, 0.35  # agreements
 
 
 class Registration(NamedTuple):
@@ -78,14 +80,18 @@ class GreyImage:
 
 
 def register(query: GreyImage, stored: GreyImage) -> Registration | None:
-    """Return how a stored picture lies in a query, if they roughly agree that way. It may be mirrored."""
+    """Return how a stored picture lies in a query, if they roughly agree that way. It may be mirrored.
+
+    The two whole pictures are compared first. Unless that settles it, a transform is also fitted to their keypoints,
+    and the candidate with the best agreement wins.
+    """
     candidates = []
     # Most copies show the whole picture, and need no keypoints.
     for mirror in (np.eye(3), MIRROR):
         whole = _scored_registration(query, stored, mirror, inliers=0)
-        if whole.agreement > _OUTRIGHT:
+        if whole.agreement > _CERTAIN_AGREEMENT:
             return whole
-        if whole.agreement > 2 * _ROUGHLY:
+        if whole.agreement > 2 * _LEAST_AGREEMENT:  # with no keypoints to support it, it must agree better
             candidates.append(whole)
     for mirror, keypoints in ((np.eye(3), query.keypoints), (MIRROR, query.mirrored_keypoints)):
         in_pixels, inliers = _fit_similarity(stored.keypoints, keypoints)
@@ -93,7 +99,7 @@ def register(query: GreyImage, stored: GreyImage) -> Registration | None:
             to_fractions = np.diag([*np.reciprocal(query.shape, dtype=float), 1])
             in_fractions = to_fractions @ in_pixels @ np.diag([*stored.shape, 1])
             fitted = _scored_registration(query, stored, mirror @ in_fractions, inliers)
-            if fitted.agreement > _ROUGHLY:
+            if fitted.agreement > _LEAST_AGREEMENT:
                 candidates.append(fitted)
     return max(candidates, key=lambda registration: registration.agreement, default=None)
 
@@ -104,7 +110,11 @@ def from_box(box: Box) -> np.ndarray:
 
 
 def overlap(view: np.ndarray, query: Box, stored: Box) -> Box | None:
-    """Return the part of a stored box that a query's box shows too, or None if that is little of either."""
+    """Return the part of a stored box that a query's box shows too, or None if that is little of either.
+
+    `view` is the 3 x 3 map from the stored frame to the query. Each box is in fractions of its own frame, and the
+    result in those of the stored frame.
+    """
     corners = np.linalg.solve(view, from_box(query) @ _CORNERS)  # the query's, in the stored frame
     # If the view is tilted, the inner two corners along each axis bound what is surely shown.
     _, left, right, _ = np.sort(corners[0])
@@ -120,21 +130,22 @@ def mapped_box(view: np.ndarray, box: Box) -> Box:
     return Box(*corners[:2].min(axis=1).tolist(), *corners[:2].max(axis=1).tolist())
 
 
-def detail(luma: np.ndarray, box: Box, wanted: np.ndarray) -> np.ndarray:
+def detail(luma: np.ndarray, box: Box, grid_to_frame: np.ndarray) -> np.ndarray:
     """Resample a part of a frame to the grid, and return its local contrast, (56, 96) float32.
 
     Args:
         luma: a grey picture, which shows `box` of the frame.
-        wanted: the map from fractions of the grid to fractions of the frame.
+        grid_to_frame: the map from fractions of the grid to fractions of the frame.
     """
     height, width = luma.shape
-    fine = (2 * GRID[0], 2 * GRID[1])  # warping does not filter, so warp at twice the size and then halve
-    in_fractions = np.linalg.solve(from_box(box), wanted)
-    in_pixels = np.diag([width, height, 1]) @ in_fractions @ np.diag([1 / fine[0], 1 / fine[1], 1])
-    in_pixels[:2, 2] += in_pixels[:2, :2].sum(axis=1) / 2 - 0.5  # between pixels' middles
+    double_grid = (2 * GRID[0], 2 * GRID[1])  # warping does not filter, so warp at twice the size and then halve
+    in_fractions = np.linalg.solve(from_box(box), grid_to_frame)
+    in_pixels = np.diag([width, height, 1]) @ in_fractions @ np.diag([1 / double_grid[0], 1 / double_grid[1], 1])
+    # So far coordinates count from the picture's corner. OpenCV's count from the middle of the first pixel.
+    in_pixels[:2, 2] += in_pixels[:2, :2].sum(axis=1) / 2 - 0.5
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    warped = cv2.warpAffine(luma, in_pixels[:2], fine, flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    return _local_contrast(cv2.blur(cv2.resize(warped, GRID, interpolation=cv2.INTER_AREA), (2, 2)), 9)
+    warped = cv2.warpAffine(luma, in_pixels[:2], double_grid, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return _local_contrast(cv2.blur(cv2.resize(warped, GRID, interpolation=cv2.INTER_AREA), (2, 2)), window=9)
 
 
 def agreement(query: np.ndarray, stored: np.ndarray) -> float | None:
@@ -144,11 +155,14 @@ def agreement(query: np.ndarray, stored: np.ndarray) -> float | None:
     """
     query_energy = blocks_of(query * query)
     stored_energy = blocks_of(stored * stored)
-    weights = np.maximum((4 * stored_energy).clip(max=1), (4 * query_energy).clip(max=1) / 2) * _centre_weights()
+    query_texture = (query_energy / _FULL_TEXTURE).clip(max=1)
+    stored_texture = (stored_energy / _FULL_TEXTURE).clip(max=1)
+    weights = np.maximum(stored_texture, query_texture / 2) * _centre_weights()
     if weights.sum() < _LEAST_TEXTURE:
         return None
+    # Blocks of a slide or a page must correlate more, since any two lines of writing are much alike.
     least_correlation = _MATCHED_ON_PAPER if is_on_paper(stored) else _MATCHED
-    is_matched = blocks_of(query * stored) > least_correlation * np.sqrt(query_energy * stored_energy) + 0.003
+    is_matched = blocks_of(query * stored) > least_correlation * np.sqrt(query_energy * stored_energy) + _CHANCE_PRODUCT
     return float(weights[is_matched].sum() / weights.sum())
 
 
@@ -226,5 +240,5 @@ def _fit_similarity(first: Keypoints, second: Keypoints) -> tuple[np.ndarray, in
     if not _SCALES[0] < scale < _SCALES[1] or abs(matrix[0, 1]) > _MOST_TILT * matrix[0, 0]:
         return no_fit
     # One corner is found at several scales, so count the small squares that have an inlier.
-    squares = (targets[is_inlier.ravel() > 0] // _SAME_PLACE_PIXELS) @ (1, 1000)
+    squares = (targets[is_inlier.ravel() > 0] // _SAME_PLACE_PIXELS) @ (1, 1000)  # one number for each square
     return np.vstack([matrix, (0, 0, 1)]), len(np.unique(squares))

@@ -19,7 +19,11 @@ class Tokens(NamedTuple):
 
     @classmethod
     def of(cls, whole: np.ndarray, grid: np.ndarray, keys: np.ndarray) -> Self:
-        """Quantise a model's float outputs to int8. Their shapes are those of the fields."""
+        """Quantise a model's float outputs to int8. Their shapes are those of the fields.
+
+        `whole` is the class token, scaled so that its peak is 127. Each patch of `grid`, and each attention key less
+        the picture's mean key, keeps only its direction, in a few levels to a standard deviation.
+        """
         peak = np.abs(whole).max() + 1e-12
         to_unit_variance = len(whole) ** 0.5  # for the coordinates of a unit vector
         scaled = (

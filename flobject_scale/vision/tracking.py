@@ -23,7 +23,7 @@ _SAME = np.float32(0.25)  # a neighbour's flow that is this near would settle in
 _DAMPING = np.float32(16)  # keeps a flat patch, or one along an edge, from sliding
 _DX, _DY = CELL * CELL, 2 * CELL * CELL  # where the gradients start in a template
 
-Pair = tuple[Any, Any]  # x and y, as float32
+XY = tuple[Any, Any]  # x and y, as float32
 
 
 def grid_flow(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -84,28 +84,31 @@ def _interpolated_line(second: np.ndarray, at: int, fraction: float) -> Vec:
 
 
 @inlined
-def _error_at(template: np.ndarray, second: np.ndarray, corner: Pair, flow: Pair) -> tuple[float, float, float]:
+def _error_at(template: np.ndarray, second: np.ndarray, corner: XY, flow: XY) -> tuple[float, float, float]:
     """Compare a cell, whose top left is at `corner`, with the place in the second picture that a flow leads to.
 
     Returns the sum of squared differences, once their mean is taken off, and half its gradient along x and y.
+
+    `template` holds the cell's pixels and then their x and y gradients. The second picture is interpolated bilinearly,
+    one line of eight pixels at a time.
     """
     height, stride = second.shape
     x = min(max(corner[0] + flow[0], np.float32(0)), np.float32(stride - CELL - 1))
     y = min(max(corner[1] + flow[1], np.float32(0)), np.float32(height - CELL - 1))
-    across, down = x - np.floor(x), y - np.floor(y)
+    x_fraction, y_fraction = x - np.floor(x), y - np.floor(y)
     at = int(y) * stride + int(x)
-    upper = _interpolated_line(second, at, across)
+    upper = _interpolated_line(second, at, x_fraction)
     sums = squares = along_x = along_y = splat(np.float32(0))
     for line in range(CELL):
-        lower = _interpolated_line(second, at + (line + 1) * stride, across)
-        difference = upper - load(template, line * CELL) + (lower - upper) * down
+        lower = _interpolated_line(second, at + (line + 1) * stride, x_fraction)
+        difference = upper - load(template, line * CELL) + (lower - upper) * y_fraction
         sums = sums + difference
         squares = squares + difference * difference
         along_x = along_x + difference * load(template, _DX + line * CELL)
         along_y = along_y + difference * load(template, _DY + line * CELL)
         upper = lower
-    offset = total(sums)
-    return total(squares) - offset * offset / _AREA, total(along_x), total(along_y)
+    summed_difference = total(sums)
+    return total(squares) - summed_difference * summed_difference / _AREA, total(along_x), total(along_y)
 
 
 @inlined
@@ -117,10 +120,10 @@ def _refine_cell(
     `direction` is 1 in the pass from the top left and -1 in the pass back. The neighbours are those already passed.
     """
     best = flow[row, column, 0], flow[row, column, 1]
-    last_column = min(max(column - direction, 0), flow.shape[1] - 1)
-    last_row = min(max(row - direction, 0), len(flow) - 1)
-    beside = flow[row, last_column, 0], flow[row, last_column, 1]
-    above_or_below = flow[last_row, column, 0], flow[last_row, column, 1]
+    previous_column = min(max(column - direction, 0), flow.shape[1] - 1)
+    previous_row = min(max(row - direction, 0), len(flow) - 1)
+    beside = flow[row, previous_column, 0], flow[row, previous_column, 1]
+    above_or_below = flow[previous_row, column, 0], flow[previous_row, column, 1]
     if direction < 0 and _is_near(best, beside) and _is_near(best, above_or_below):
         return  # it settled in the first pass, and the neighbours offer nothing new
     left, top = _MARGIN + column * CELL, _MARGIN + row * CELL
@@ -148,7 +151,7 @@ def _refine_cell(
 
 
 @inlined
-def _is_near(first: Pair, second: Pair) -> bool:
+def _is_near(first: XY, second: XY) -> bool:
     """Tell whether two flow vectors are so close that a search from either would end in the same place."""
     return abs(first[0] - second[0]) + abs(first[1] - second[1]) < _SAME
 

@@ -30,7 +30,7 @@ class Vocabulary:
         centres = points[random.choice(len(points), size, replace=len(points) < size)]
         for _ in range(_ITERATIONS):
             centres, members = _cluster_means(points, _nearest(points, centres), size)
-            is_empty = members == 0
+            is_empty = members == 0  # such a cluster starts again from a random point
             centres[is_empty] = points[random.integers(len(points), size=is_empty.sum())]
         return cls(projection, centres)
 
@@ -57,8 +57,9 @@ def _cluster_means(points: np.ndarray, clusters: np.ndarray, count: int) -> tupl
     """Average (n, d) points by their (n,) clusters. Returns (count, d) means, zero where empty, and (count,) sizes."""
     from scipy import sparse  # a query needs only `words`, and should not wait for scipy
 
-    one_a_column = np.arange(len(points) + 1)
-    membership = sparse.csc_array((np.ones(len(points)), clusters, one_a_column), shape=(count, len(points)))
+    # `membership` is (clusters, points), and each point's column has a single 1, in the row of its cluster.
+    column_starts = np.arange(len(points) + 1)
+    membership = sparse.csc_array((np.ones(len(points)), clusters, column_starts), shape=(count, len(points)))
     sizes = np.bincount(clusters, minlength=count)
     return (membership @ points / np.maximum(sizes, 1)[:, None]).astype(np.float32), sizes
 
@@ -70,6 +71,7 @@ def _nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
 
         return nearest_centres(points, centres)
     # With more directions BLAS is as fast, and a cold query need not load numba.
+    # The centre c that is nearest to a point p has the highest p.c - |c|^2 / 2.
     half_squares = np.square(centres).sum(axis=1) / 2
     batches = np.array_split(points, len(points) // _SCORED_ROWS + 1)
     return np.concatenate([(batch @ centres.T - half_squares).argmax(axis=1) for batch in batches]).astype(np.uint16)

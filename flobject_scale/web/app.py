@@ -170,5 +170,6 @@ async def _error_response(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         return JSONResponse({"detail": f"{first['loc'][-1]}: {first['msg']}"}, 422)
+    # `_STATUSES` lists subclasses before their base, so the first match is the most specific.
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
     return JSONResponse({"detail": str(error)}, status)

@@ -197,12 +197,12 @@ async def kept(service: Served, frame_id: FrameId) -> answers.Sized:
     return answers.Sized(width=picture.width, height=picture.height)
 
 
-def _jpeg_response(image: bytes, etag: str) -> Response:
+def _jpeg_response(image: bytes, browser_etag: str) -> Response:
     """Return a JPEG, or status 304 if the browser has it already.
 
     A browser must ask each time, or it would go on showing what has been removed.
     """
     headers = {"Cache-Control": "private, no-cache", "ETag": f'"{hashlib.sha256(image).hexdigest()[:16]}"'}
-    if etag == headers["ETag"]:
+    if browser_etag == headers["ETag"]:
         return Response(None, 304, headers)
     return Response(image, 200, headers, "image/jpeg")

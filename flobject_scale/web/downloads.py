@@ -63,7 +63,7 @@ def _zipped(store: Store, shots: list[Hit]) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         with zipfile.ZipFile(file, "w") as archive:
             for path in sorted(Path(folder).iterdir()):
-                if path.is_file():  # the folder's ledger is of no use in a download
+                if path.is_file():  # this leaves out the subfolder with the export's ledger
                     archive.write(path, path.name)
     return file
 

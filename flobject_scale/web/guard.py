@@ -23,8 +23,11 @@ _HEADERS = {
 
 
 def cookie_of(token: str) -> tuple[str, str]:
-    """Return a token's cookie as name and value. Each has its own name, as browsers share cookies between ports."""
-    name, value = (hmac.new(token.encode(), part, hashlib.sha256).hexdigest() for part in (b"name", b"value"))
+    """Return the name and the value of the cookie that stands for a token. Both are derived from it by HMAC.
+
+    Browsers share cookies between ports, so servers with different tokens need different names.
+    """
+    name, value = (hmac.new(token.encode(), purpose, hashlib.sha256).hexdigest() for purpose in (b"name", b"value"))
     return f"flobject-{name[:4]}", value
 
 
@@ -43,7 +46,7 @@ class Guard:
     """Middleware that refuses foreign, unauthorised and oversized requests, and adds security headers to answers."""
 
     def __init__(self, app: ASGIApp, *, hosts: frozenset[str], token: str, max_bytes: int) -> None:
-        """Without a token, only requests to one of `hosts` pass, so that no site can point its own name at us."""
+        """Guard an application. Without a token, a request's Host must be one of `hosts`, against DNS rebinding."""
         self._app = app
         self._hosts = hosts
         self._token = token
@@ -88,11 +91,14 @@ class Guard:
             return HTTPException(
                 403, "this server answers only as localhost; set FLOBJECT_TOKEN to give it other names"
             )
-        is_foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site") and path.startswith("/api/")
-        if is_foreign or origin not in (None, f"http://{host}", f"https://{host}"):
+        is_api_call_from_other_site = request.headers.get("sec-fetch-site") in (
+            "cross-site",
+            "same-site",
+        ) and path.startswith("/api/")
+        if is_api_call_from_other_site or origin not in (None, f"http://{host}", f"https://{host}"):
             return HTTPException(403, "requests from other sites' pages are refused")
-        is_open = path in _OPEN or path.startswith(("/static/", "/static-offline-docs/"))
-        if not (is_open or is_allowed(request, self._token)):
+        needs_no_token = path in _OPEN or path.startswith(("/static/", "/static-offline-docs/"))
+        if not (needs_no_token or is_allowed(request, self._token)):
             return HTTPException(
                 401, "send the server's token as `Authorization: Bearer TOKEN`", {"WWW-Authenticate": "Bearer"}
             )

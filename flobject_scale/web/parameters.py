@@ -37,11 +37,11 @@ def _filter_parameter(name: str, declared: Filter) -> inspect.Parameter:
     query = partial(Query, alias=_alias_of(declared), description=declared.help)
     repeated = partial(query, default_factory=list, max_length=20)
     number = partial(query, ge=0, le=10**7, allow_inf_nan=False)
-    required = inspect.Parameter.empty  # to Python; a list's default comes from its factory
+    no_default = inspect.Parameter.empty  # FastAPI takes a list's default from its factory
     annotations_and_defaults = {
-        "paths": (Annotated[list[str], repeated(description="Only in these sources.")], required),
-        "classes": (Annotated[list[str], repeated()], required),
-        "flags": (Annotated[list[Flag], repeated(max_length=len(FLAGS))], required),
+        "paths": (Annotated[list[str], repeated(description="Only in these sources.")], no_default),
+        "classes": (Annotated[list[str], repeated()], no_default),
+        "flags": (Annotated[list[Flag], repeated(max_length=len(FLAGS))], no_default),
         "seconds": (Annotated[float | None, number(description=f"{declared.help} In seconds.")], None),
         "number": (Annotated[float | None, number()], None),
         "switch": (Annotated[bool, query()], False),
@@ -89,7 +89,7 @@ async def _filters(
     """Return a request's filters as the `Store` takes them."""
     filters = filters | {"sources": await service.names_of(filters["sources"])}
     if videos_only and filters["start"] is None:
-        filters["start"] = 0  # a still has no time
+        filters["start"] = 0  # any bound on time leaves out stills, which have none
     return filters
 
 

@@ -50,7 +50,7 @@ class Picture:
     def shown(self) -> np.ndarray:
         """The RGB picture, shrunk to `MAP_SIDE` at most.
 
-        No `cached_property`: up to Python 3.11, all instances of a class would share its lock.
+        It is cached by hand, since up to Python 3.11 `cached_property` has one lock for all instances of a class.
         """
         if self._shown is None:
             short, long = sorted((self.width, self.height))
@@ -75,13 +75,15 @@ class Service:
         self.settings = Settings.of(choices)  # for what a store does not remember
         self.limits = self.settings.serve
 
+        # A lane is a queue of work. Its arguments are its threads, and how many more requests may wait.
         cores = joblib.cpu_count()
         self.quick = Lane(max(cores, 4), _QUICK_WAITING)
         self.heavy = Lane(max(cores // 2, 1), self.limits.queue)
         self._searches = Lane(max(cores, 4), _QUICK_WAITING)  # they may wait for a decoder, and thumbnails must not
         self._large = Lane(max(cores // 4, 1), _FEW_WAITING)  # for decoding large pictures
 
-        # A decoder does one thing at a time, and neither a refusal nor playback should wait for a match or an export.
+        # A decoder does one thing at a time. Checking a video and converting it for playback each have their own,
+        # so that neither waits for a match or an export.
         self.surveys = Lane(1, _FEW_WAITING)
         self.conversions = Lane(1, _FEW_WAITING)
         self.exports = Lane(1, _FEW_WAITING)
@@ -141,40 +143,40 @@ class Service:
             piece, *_ = await self.surveys.run(lambda: self.surveyor.survey(Readable.of(data)))
         except BadInputError as error:
             raise BadInputError(f"it is no picture, and no clip that can be read: {error}") from None
-        pixels = piece.shape[0] * piece.shape[1] * piece.rate * piece.last_time
+        pixels_in_all_frames = piece.shape[0] * piece.shape[1] * piece.rate * piece.last_time
         max_seconds = self.limits.clip_seconds
-        if piece.last_time > max_seconds or pixels > max_seconds * _PIXELS_A_SECOND:
+        if piece.last_time > max_seconds or pixels_in_all_frames > max_seconds * _PIXELS_A_SECOND:
             raise HTTPException(413, f"the clip is over the limit of {max_seconds} s, at up to 4K and 60 Hz")
         return piece
 
     def keep_upload(self, data: bytes) -> str:
         """Keep an upload in memory, and return an id that serves like a frame's until newer uploads crowd it out."""
-        name = _UPLOAD + hashlib.sha256(data).hexdigest()[:32]
+        upload_id = _UPLOAD + hashlib.sha256(data).hexdigest()[:32]
         with self._lock:
-            self._uploads[name] = data
-        return name
+            self._uploads[upload_id] = data
+        return upload_id
 
-    def kept_upload(self, name: str) -> bytes:
+    def kept_upload(self, upload_id: str) -> bytes:
         """Return the bytes of a kept upload."""
         with self._lock:
-            data = self._uploads.get(name)
+            data = self._uploads.get(upload_id)
         if data is None:
             raise NotFoundError("the server no longer has that upload; send it again")
         return data
 
-    def data_of(self, name: str) -> bytes:
+    def data_of(self, frame_id: str) -> bytes:
         """Return an upload, or a stored frame's JPEG."""
         return (
-            self.kept_upload(name)
-            if is_upload(name)
-            else self.read_catalogue(lambda catalogue: stored_image(catalogue, name))
+            self.kept_upload(frame_id)
+            if is_upload(frame_id)
+            else self.read_catalogue(lambda catalogue: stored_image(catalogue, frame_id))
         )
 
-    def picture(self, name: str) -> Picture:
+    def picture(self, frame_id: str) -> Picture:
         """Return a kept upload or a stored frame, by its id."""
-        data = self.data_of(name)
+        data = self.data_of(frame_id)
         width, height, _ = upright_size(io.BytesIO(data))
-        return Picture(data, width, height, is_upload=is_upload(name))
+        return Picture(data, width, height, is_upload=is_upload(frame_id))
 
 
 def is_upload(name: str) -> bool:

@@ -10,7 +10,7 @@ from scipy.special import logsumexp, softmax
 from flobject_scale import Priors
 from flobject_scale.flda import joint
 from flobject_scale.flda.kernel import sweep
-from flobject_scale.flda.partition import weights_for
+from flobject_scale.flda.partition import sweep_constants
 from tests.support.flda import conditional, partition_of
 
 PRIORS = Priors.symmetric(
@@ -42,7 +42,7 @@ def log_joint(z, c, images=IMAGES, words=WORDS, flow=FLOW, priors=PRIORS):
 
 def visited_states(partition, priors):
     """The tokens' states after each sweep."""
-    weights = weights_for(partition.word_counts(3), priors)
+    weights = sweep_constants(partition.word_counts(3), priors)
     tally, visits = partition.new_tally(weights), np.empty((SWEEPS, len(partition.tokens.state)), int)
     for visit, seed in zip(visits, np.random.default_rng(0).integers(2**64, size=SWEEPS, dtype=np.uint64), strict=True):
         sweep(partition.tokens, weights, tally, seed)

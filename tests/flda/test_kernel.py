@@ -5,7 +5,7 @@ import pytest
 
 from flobject_scale import Priors, fit_flda
 from flobject_scale.flda.kernel import sweep
-from flobject_scale.flda.partition import split, weights_for
+from flobject_scale.flda.partition import split, sweep_constants
 from tests.support.flda import conditional, partition_of, scan_order, uniform
 
 
@@ -46,7 +46,7 @@ def redrawn(table, old, own, for_move, for_component):
 def test_the_kernel_draws_what_the_equations_do(priors, earlier_sweeps):
     partition = partition_of(*random_corpus(np.random.default_rng(priors.topics), 13, 5), priors)
     tokens, before = partition.tokens, partition.word_counts(5)
-    weights = weights_for(before, priors)
+    weights = sweep_constants(before, priors)
     tally = partition.new_tally(weights)
     for seed in range(earlier_sweeps):
         sweep(tokens, weights, tally, np.uint64(100 + seed))
@@ -72,7 +72,7 @@ def test_the_kernel_draws_what_the_equations_do(priors, earlier_sweeps):
 
 @pytest.mark.parametrize("topics", [1, 5, 8, 9, 20])
 def test_no_draw_can_land_on_padding(topics):
-    order = weights_for(np.zeros((1, topics), int), Priors.lda(topics)).topic_order
+    order = sweep_constants(np.zeros((1, topics), int), Priors.lda(topics)).topic_order
     assert set(order) == set(range(topics))
 
 

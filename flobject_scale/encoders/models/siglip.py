@@ -54,7 +54,7 @@ class _AttentionPooling:
 
     def __init__(self, tensors: Tensors, heads: int, width: int, epsilon: float) -> None:
         """Read the head's weights, and fold its fixed query into them."""
-        by_head = (3, heads, width // heads, -1)
+        by_head = (3, heads, width // heads, -1)  # one tensor stacks the layers for queries, keys and values
         query_weight, key_weight, self._value_weight = tensors["head.attention.in_proj_weight"].reshape(by_head)
         query_bias, _, value_bias = tensors["head.attention.in_proj_bias"].reshape(by_head)
         # With a fixed query, each head's scores are linear in the states. The keys' bias cancels in the softmax.
@@ -74,7 +74,7 @@ class _AttentionPooling:
         means = attention @ states / attention.sum(axis=1, keepdims=True)  # (heads, d)
         pooled = self._output((self._value_weight @ means[..., None]).ravel())
         hidden = self._mlp_input((pooled - pooled.mean()) / np.sqrt(pooled.var() + self._epsilon))
-        gelu = hidden * (1 + np.tanh((2 / np.pi) ** 0.5 * (hidden + 0.044715 * hidden**3))) / 2
+        gelu = hidden * (1 + np.tanh((2 / np.pi) ** 0.5 * (hidden + 0.044715 * hidden**3))) / 2  # its tanh form
         return pooled + self._mlp_output(gelu)
 
 
@@ -103,10 +103,10 @@ class TextTower:
 
     def tokens(self, text: str) -> list[int]:
         """Return a text's token ids. Raises `BadTextError` if the model cannot take it in whole."""
-        most = len(self._positions)
+        most_tokens = len(self._positions)
         ids = self._tokenizer.encode(text.lower()).ids if len(text) <= _MOST_LETTERS else None
-        if ids is None or len(ids) > most:
-            raise BadTextError.too_long(text, most)
+        if ids is None or len(ids) > most_tokens:
+            raise BadTextError.too_long(text, most_tokens)
         return ids
 
     def vector(self, text: str) -> np.ndarray:

@@ -147,9 +147,9 @@ def _located(model: str, family: Family) -> Weights:
         tensors = path_of(_TENSORS)
         files = [path_of(name) for name in family.files]
         stat = tensors.stat()
-        version = stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
-        extra = repr(hyperparameters).encode() + b"".join(file.read_bytes() for file in files)
-        return Weights(family, model, tensors, config, _digest(tensors, version, extra), files)
+        file_version = stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
+        also_hashed = repr(hyperparameters).encode() + b"".join(file.read_bytes() for file in files)
+        return Weights(family, model, tensors, config, _digest(tensors, file_version, also_hashed), files)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         names = ", ".join((_CONFIG, *family.files))
         raise UsageError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.model import sweep_rounds
-from flobject_scale.flda.partition import Partition, first_counts, sample_round, split, weights_for
+from flobject_scale.flda.partition import Partition, first_counts, sample_round, split, sweep_constants
 from flobject_scale.flda.priors import Priors
 from flobject_scale.objects.training.plan import Plan
 from flobject_scale.settings import Train
@@ -64,7 +64,7 @@ def run_round(task: Round) -> Report:
         reached = held.rounds_done[partition.number]
         held.rounds_done[partition.number] = -1  # unknown, should this round be interrupted
         for past in range(reached, now):
-            partition.sample(weights_for(task.history[past - task.saved_at], priors), rounds[past])
+            partition.sample(sweep_constants(task.history[past - task.saved_at], priors), rounds[past])
     change, terms = sample_round(partitions, task.history[-1], priors, rounds[now])
     held.rounds_done |= dict.fromkeys(task.partitions, now + 1)
     saved = _save_assignments(task, partitions) if task.save_in else []

@@ -15,6 +15,7 @@ MAX_PIXELS = 4_200_000  # about 2 GB of descriptors and costs
 
 _TOP_SIDE = 40  # the pyramid ends once the long side is within this
 _TOP_RADIUS = 16  # of the search window, in pixels of the coarsest level
+_MOST_STRETCH = 20  # pixels by which that radius may grow
 _RADII = (2, 3, 4)  # from the finest level up
 _TOP_ROUNDS, _ROUNDS = 8, 4  # of belief propagation
 _OUTSIDE = 2**16 - 1  # marks the cost of a match outside the second picture; no real one is so high
@@ -98,7 +99,7 @@ def sift_flow(
         height, width, _ = source[level].shape
         if level == top:
             # Pictures of different sizes start out stretched, and need a wider window to undo that.
-            stretch = min(int(np.abs(flow).max()), _TOP_RADIUS + 4)
+            stretch = min(int(np.abs(flow).max()), _MOST_STRETCH)
             radius = min(max(target[top].shape[:2]), _TOP_RADIUS + stretch)
             rounds = _TOP_ROUNDS
         else:
@@ -177,7 +178,7 @@ def _fill_costs(
     side = 2 * radius + 1
     stride = costs.shape[2]
     histogram = np.zeros(2**15, np.int32)  # of a sample of the costs, for their median
-    sample_step = 37 if height > _TOP_SIDE else 7
+    sample_step = 37 if height > _TOP_SIDE else 7  # primes, so that the sample does not keep to a few columns
     for y in range(height):
         for x in range(width):
             descriptor_at = (y * width + x) * SIZE
@@ -195,7 +196,7 @@ def _fill_costs(
             if cost != _OUTSIDE:
                 histogram[cost] += 1
     median = _median(histogram)
-    for at in range(0, costs.size, WIDE):
+    for at in range(0, costs.size, WIDE):  # replace the marks of outside candidates, and apply the cap
         values = load(costs, at)
         store(costs, at, minimum(where(values == _OUTSIDE, median, values), cap))
     return median

@@ -38,6 +38,7 @@ def best_labels(
     """
     height, width, _ = centres.shape
     side = round(costs.shape[1] ** 0.5)
+    # The kernel works in unsigned 16-bit numbers, so a bias is added to the centres, which may be negative.
     biased_centres = np.full((2, costs.shape[0], 1, costs.shape[2]), _BIAS, np.uint16)
     biased_centres[:, :height, 0, :width] = np.moveaxis(centres, 2, 0) + _BIAS
     distances = np.arange(np.abs(centres).max() + side)
@@ -63,6 +64,8 @@ def _propagate(
 
     `centres` is (2, rows, 1, columns), plus `_BIAS`. `displacement_costs` is indexed by |dx| or |dy|. The result is
     (rows, columns). The other arguments are as for `best_labels`; `height` and `width` are without the padding.
+
+    A layer is one of two grids, for dx and for dy. A label is a position along one side of a pixel's search window.
     """
     rows, _, columns = costs.shape
     shape = (rows, side, columns)
@@ -79,6 +82,7 @@ def _propagate(
     transposed_centres = np.empty((2, columns, 1, rows), np.uint16)
     carried = np.empty((side, max(rows, columns)), np.uint16)
     scratch = np.empty((3 * side, WIDE), np.uint16)
+    # A label's prior is the cost of its displacement. It is also the first message to the other layer.
     for layer in range(2):
         _transpose(centres[layer], transposed_centres[layer])
         for y, label in np.ndindex(rows, side):
@@ -139,6 +143,9 @@ def _fill_unary(
     """Fill one layer's `unary` costs: its prior, plus the message from the other layer.
 
     That message is, for each label, the least over the other layer's labels of the data cost plus `incoming`.
+
+    Layer 0 is the grid of dx, and layer 1 that of dy. Arrays are (rows, labels, columns), and each step handles sixteen
+    columns at once.
     """
     _, side, columns = unary.shape
     # `costs` is ordered by dy and then dx.
@@ -175,6 +182,9 @@ def _sweep(
 
     `beliefs` is all that a pixel knows apart from these messages. `carried` holds the latest row's messages.
     `scratch` holds a vector for each of the sender's labels, and then one for each difference of two labels.
+
+    A label is an offset within a search window, and `centres` has the flow at each window's middle. A message is, for
+    each of the receiver's labels, the least over the sender's labels of belief plus smoothness penalty.
     """
     _, side, columns = beliefs.shape
     capped_distance = cap // max(smoothness, 1) + 1
@@ -195,7 +205,7 @@ def _sweep(
                 # The two windows' centres differ from lane to lane, and so does the penalty for a pair of labels.
                 sender = load(centres, y * columns + x)
                 receiver = load(centres, (y + direction) * columns + x) + (side - 1)
-                for apart in range(2 * side - 1):
+                for apart in range(2 * side - 1):  # the sender's label less the receiver's, plus side - 1
                     # Differences saturate at 0, so this is the absolute one.
                     distance = (sender + apart - receiver) + (receiver - (sender + apart))
                     penalty = minimum(minimum(distance, capped_distance) * smoothness, cap)
@@ -223,10 +233,10 @@ def _choose_labels(costs: np.ndarray, for_dx: np.ndarray, for_dy: np.ndarray, he
             chosen = splat(np.uint16(middle))
             for dy in range(side):
                 for dx in range(side):
-                    pair = dy * side + dx
+                    candidate = dy * side + dx
                     # All but the window's middle pay 1 more, so that it wins a tie.
-                    total = load(costs, (y * side * side + pair) * columns + x) + (pair != middle)
+                    total = load(costs, (y * side * side + candidate) * columns + x) + (candidate != middle)
                     total = total + load(for_dx, here + dx * columns) + load(for_dy, here + dy * columns)
-                    chosen = where(total < best, splat(np.uint16(pair)), chosen)
+                    chosen = where(total < best, splat(np.uint16(candidate)), chosen)
                     best = minimum(best, total)
             store(labels, y * columns + x, chosen)
