@@ -336,8 +336,9 @@ def test_a_file_is_kept_exactly_if_it_is_best_in_everything(files):
         ("msvd/videos/7NNg0_n-bS8_21_30.mp4", x264(28)),
         ("msvd/videos/sZf3VDsdDPM_107_114.mp4", ["-vf", "scale=800:360:flags=lanczos", *x264(14)]),
         ("motion-masks/videos/cdnet-highway.mp4", ["-vf", "select='mod(n,14)-5'", "-vsync", "vfr", *x264(12)]),
+        ("motion-masks/videos/cdnet-highway.mp4", x264(25)),
     ],
-    ids=["noise in repeated frames", "a soft picture enlarged", "frames dropped where little moves"],
+    ids=["noise in repeated frames", "a soft picture enlarged", "frames dropped where little moves", "noise in leaves"],
 )
 def test_a_copy_whose_flaws_pass_for_content_is_not_kept(real_data, tmp_path, source, options):
     master = ffmpeg("-i", real_data / source, "-t", 5, "-c", "copy", tmp_path / "master.mp4")

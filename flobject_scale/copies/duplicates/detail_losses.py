@@ -138,6 +138,10 @@ def _doubts_about_lead(spectra: Spectra, leader: int) -> list[str]:
     is_lead_narrow = bits[other] > _NARROW_LEAD * bits[leader]
     if is_lead_narrow and not _MIN_UNCHANGED < gains[other, _MIDDLE] < _MAX_UNCHANGED:
         return ["may only have more artefacts"]
+    # A re-encoding's faint noise adds bits. Real detail adds energy too, in one upper band at least.
+    has_less_energy = (spectra.energy[leader, _MIDDLE:] < spectra.energy[other, _MIDDLE:]).all()
+    if is_lead_narrow and has_less_energy:
+        return ["may only have more artefacts"]
     if gains[other, _MIDDLE] > _AMPLIFIED and gains[leader, _HIGH] > _SURVIVES_SHARPENING:
         return ["may only be sharpened"]
     error_in_plain_blocks, error_in_busy_blocks = spectra.errors
