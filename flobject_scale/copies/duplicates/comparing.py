@@ -27,12 +27,12 @@ from flobject_scale.store.copy_tables import COMPARISONS, RECIPE
 from flobject_scale.store.entries import Source
 
 _SPAN_SECONDS = 30  # of video, in one task
-_PIXELS_A_SECOND = 100e6  # that one core compares, roughly, to judge whether workers are worth starting
-_PAIRS_A_COMMIT = 256
-_SPANS_A_COMMIT = 20
+_PIXELS_PER_SECOND = 100e6  # that one core compares, roughly, to judge whether workers are worth starting
+_PAIRS_PER_COMMIT = 256
+_SPANS_PER_COMMIT = 20
 _SAME_SPEED = 0.005  # by which a speed may differ from 1
-_UPRIGHT = 0.1  # the least scale on a view's diagonal; mirroring makes one negative, and a quarter turn makes both 0
-_FRAMES_A_STILL = 10  # that cost as much to compare as one still
+_MIN_UPRIGHT_SCALE = 0.1
+_FRAMES_PER_STILL = 10  # that cost as much to compare as one still
 
 
 class _Task(NamedTuple):
@@ -50,18 +50,20 @@ class _Task(NamedTuple):
 def compare_copies(work: Work, evidence: Evidence) -> bool:
     """Make the comparisons that groups of whole copies need, and return whether all the files could be read.
 
-    The results go into the store and into `evidence`. Each round's results decide what the next round compares.
+    The results go into the store and into `evidence`. Each round's results decide what the next round compares. Files
+    that have been deleted do not count as unreadable.
     """
     failed: dict[Pair, str] = {}
     while due := CopyGroups(evidence).due(failed):
         tasks = []
         for pair, alignment in due.items():
-            if task := _first_task(work, evidence, pair, alignment):
+            task = _first_task(work, evidence, pair, alignment)
+            if task:
                 tasks.append(task)
             else:
                 failed[pair] = "a file has just gone or changed"
         pixels = sum(_pixels(evidence.sources[source_id]) for pair in due for source_id in pair)
-        work.pool.expect(pixels / _PIXELS_A_SECOND)
+        work.pool.expect(pixels / _PIXELS_PER_SECOND)
         failed |= _run(work, tasks, evidence)
         merge_small_files(work, "comparisons")
     if failed:
@@ -102,7 +104,7 @@ def _run(work: Work, tasks: list[_Task], evidence: Evidence) -> dict[Pair, str]:
             is_altered = outcome.is_altered or _is_turned_or_retimed(task.alignment)
             uncommitted[task.pair] = Comparison(task.alignment, outcome._replace(is_altered=is_altered))
             uncommitted_spans += len(task.spans or ())
-            if len(uncommitted) >= _PAIRS_A_COMMIT or uncommitted_spans >= _SPANS_A_COMMIT:
+            if len(uncommitted) >= _PAIRS_PER_COMMIT or uncommitted_spans >= _SPANS_PER_COMMIT:
                 _commit(work, evidence, uncommitted)
                 uncommitted = {}
                 uncommitted_spans = 0
@@ -112,15 +114,18 @@ def _run(work: Work, tasks: list[_Task], evidence: Evidence) -> dict[Pair, str]:
 
 def _is_turned_or_retimed(alignment: Alignment) -> bool:
     """Tell whether one file is the other mirrored, rotated, or played at another speed."""
-    return bool(min(np.diag(alignment.view)) < _UPRIGHT) or abs(alignment.clock.speed - 1) > _SAME_SPEED
+    # On the transform's diagonal, mirroring makes a scale negative, and a quarter turn makes both scales 0.
+    is_turned = bool(min(np.diag(alignment.view)) < _MIN_UPRIGHT_SCALE)
+    return is_turned or abs(alignment.clock.speed - 1) > _SAME_SPEED
 
 
 def _outcomes(work: Work, queue: deque[_Task]) -> Iterator[tuple[_Task, Verdict | str]]:
     """Run the tasks on the workers, and yield each pair's verdict, or the reason why it has none.
 
-    Once two videos' overview is in, their spans go to the front of the queue, so that all workers share a long pair.
+    Two stills take one task. Two videos first take an overview of the whole files, and then one task for each span of
+    time. Those go to the front of the queue, so that all workers share a long pair.
     """
-    span_results = defaultdict[Pair, dict[Interval, Frames | str]](dict)
+    results_by_span = defaultdict[Pair, dict[Interval, Frames | str]](dict)
     for wave in work.pool.waves(_measure, queue):
         for task, result in wave:
             spans = task.spans or []
@@ -131,9 +136,9 @@ def _outcomes(work: Work, queue: deque[_Task]) -> Iterator[tuple[_Task, Verdict 
                 yield task, result
             else:
                 assert not isinstance(result, Verdict)
-                span_results[task.pair][task.span] = result
-                if len(span_results[task.pair]) == len(spans):
-                    yield task, _combine_spans(span_results.pop(task.pair), task.overview)
+                results_by_span[task.pair][task.span] = result
+                if len(results_by_span[task.pair]) == len(spans):
+                    yield task, _combine_spans(results_by_span.pop(task.pair), task.overview)
 
 
 def _combine_spans(results: Mapping[Interval, Frames | str], overview: Overview) -> Verdict | str:
@@ -147,7 +152,10 @@ def _combine_spans(results: Mapping[Interval, Frames | str], overview: Overview)
 
 
 def _measure(task: _Task) -> tuple[_Task, Verdict | Overview | Frames | str]:
-    """Run one task on a worker. Return it with its result, or with the reason why the files could not be compared."""
+    """Run one task on a worker. Return it with its result, or with the reason why the files could not be compared.
+
+    A task compares two stills, or takes an overview of two whole videos, or, once it has that, compares one span.
+    """
     access = task.settings.source
     decoder = shared_decoder(task.settings.faults.stall_seconds)
     files = [Readable(file.size, Blocks(file, access).read) for file in task.files]
@@ -180,5 +188,5 @@ def _commit(work: Work, evidence: Evidence, finished: Mapping[Pair, Comparison])
 
 def _pixels(source: Source) -> float:
     """Estimate the cost of comparing a source, as the number of pixels in all of its frames."""
-    frames = (source.duration or 0) * (source.rate or 0) if source.kind == "video" else _FRAMES_A_STILL
+    frames = (source.duration or 0) * (source.rate or 0) if source.kind == "video" else _FRAMES_PER_STILL
     return (source.width or 0) * (source.height or 0) * frames

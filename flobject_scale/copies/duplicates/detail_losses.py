@@ -29,6 +29,8 @@ _MAX_UNCHANGED = 1.1
 _SURVIVES_SHARPENING = 0.3  # what undoing a sharpening leaves of the high band, at least
 
 _SOME_DETAIL = 1e4  # energy
+_MIN_ALIASED_SHARE = 0.5  # of a smaller picture's extra energy, that the larger one's finest detail must explain
+_BITS_FLOOR_SHARE = 0.002  # of the bits in all bands of both pictures
 _EVEN_ERROR = 0.8  # the error in plain blocks over that in busy ones, above which it is noise
 _SAME_NOISE = 1.2  # grey levels by which two equally good copies of one exposure differ, at most
 _SAME_DETAIL = 0.9  # the share of the middle band that they have in common, at least
@@ -37,16 +39,17 @@ _SAME_DETAIL = 0.9  # the share of the middle band that they have in common, at 
 def detail_losses(spectra: Spectra, pixels: np.ndarray, side: int) -> list[str]:
     """Return a phrase for what one picture lacks in detail, or for a doubt that its extra detail is real, or none.
 
-    `pixels` has each picture's number of pixels in the part that both show.
+    `side` is 0 to judge the first picture, and 1 for the second. `pixels` has each picture's number of pixels in the
+    area that both show.
     """
     other = 1 - side
     is_larger = pixels[other] < _AS_LARGE * pixels[side]
     is_smaller = pixels[side] < _AS_LARGE * pixels[other]
     if _has_less_detail(spectra, side):
         return ["is enlarged, and has less detail" if is_larger else LESS_DETAIL]
-    if is_smaller:
+    if is_smaller:  # that is no loss if the other is only an enlargement of it
         return [] if _is_upscaled(spectra, other) else ["has fewer pixels"]
-    if _has_finer_detail(spectra, side):
+    if _has_finer_detail(spectra, side):  # its extra pixels hold real detail
         return []
     has_more_detail = _has_less_detail(spectra, other)
     if is_larger and (not has_more_detail or _is_no_sharper(spectra, side)):
@@ -92,9 +95,14 @@ def _upper_energies(spectra: Spectra) -> np.ndarray:
 
 
 def _has_less_detail(spectra: Spectra, side: int) -> bool:
-    """Tell whether a picture has less detail than the other, at the frequencies that both can hold."""
+    """Tell whether a picture has less detail than the other, at the frequencies that both can hold.
+
+    `side` is 0 for the first picture, and 1 for the second. It is enough to trail in the middle and high bands
+    together, in the high band alone, or in the low band's energy.
+    """
     other = 1 - side
-    bits = spectra.bits + 0.002 * spectra.bits.sum() + 1  # so that a band which is empty in both is a tie
+    # The bits that it takes to code each (side, band). A floor is added, so that a band which is empty in both ties.
+    bits = spectra.bits + _BITS_FLOOR_SHARE * spectra.bits.sum() + 1
     upper_bits = bits[:, _MIDDLE:].sum(axis=1)
     return bool(
         upper_bits[side] < _AS_DETAILED * upper_bits[other]
@@ -109,34 +117,48 @@ def _has_finer_detail(spectra: Spectra, side: int) -> bool:
 
 
 def _is_upscaled(spectra: Spectra, larger: int) -> bool:
-    """Tell whether the larger picture was made from the smaller, given that the smaller has as much detail."""
+    """Tell whether the larger picture was made from the smaller, given that the smaller has as much detail.
+
+    Enlarging blurs, so the original has more energy in the upper bands. `larger` is 0 or 1, and `spectra.beyond` is
+    each picture's energy at frequencies that are too fine for the other's pixels.
+    """
     energies = _upper_energies(spectra)
     excess_of_smaller = energies[1 - larger] - energies[larger]
-    # Shrinking without a filter also leaves more energy, but only as much as it aliases from finer detail.
-    is_aliasing = spectra.beyond[larger] > excess_of_smaller / 2 and _gains(spectra)[larger, _HIGH] < _AMPLIFIED
+    # A picture that was shrunk without a filter has an excess too: the larger one's finest detail has aliased into it.
+    could_alias_enough = spectra.beyond[larger] > _MIN_ALIASED_SHARE * excess_of_smaller
+    is_aliasing = could_alias_enough and _gains(spectra)[larger, _HIGH] < _AMPLIFIED
     return bool(excess_of_smaller > 0 and not is_aliasing and not _has_finer_detail(spectra, larger))
 
 
 def _is_no_sharper(spectra: Spectra, larger: int) -> bool:
-    """Tell whether the larger picture's extra bits are only the noise of its coding."""
+    """Tell whether the larger picture (side 0 or 1) only seems to have more detail, through the noise of its coding.
+
+    That is so if it has hardly more energy in the upper bands, and its high band adds nothing real.
+    """
     smaller = 1 - larger
     energies = _upper_energies(spectra)
     is_smaller_as_fine = spectra.bits[smaller, _HIGH] > _AS_FINE * spectra.bits[larger, _HIGH]
     # Shrinking a picture costs energy in the middle band too, so a lead in the high band alone is noise.
     leads_in_high_band_alone = spectra.energy[larger, _MIDDLE] <= spectra.energy[smaller, _MIDDLE]
-    has_nothing_more = is_smaller_as_fine or leads_in_high_band_alone or _gains(spectra)[larger, _HIGH] > _NOTHING_EXTRA
+    is_high_band_in_smaller = _gains(spectra)[larger, _HIGH] > _NOTHING_EXTRA
+    has_nothing_more = is_smaller_as_fine or leads_in_high_band_alone or is_high_band_in_smaller
     return bool(energies[larger] < _AS_SHARP * energies[smaller] and has_nothing_more)
 
 
 def _doubts_about_lead(spectra: Spectra, leader: int) -> list[str]:
-    """Return a phrase if the picture with more detail may still be a copy of the other, with false detail added."""
+    """Return a phrase if the picture with more detail may still be a copy of the other, with false detail added.
+
+    `leader` is that picture's side, 0 or 1. `gains[side, band]` is the factor by which one side's detail appears in the
+    other side: 1 if it is unchanged, and more if it is amplified.
+    """
     other = 1 - leader
     gains = _gains(spectra)
     energies = _upper_energies(spectra)
     bits = spectra.bits[:, _MIDDLE:].sum(axis=1)
     # Coarse coding adds detail of its own, and quantising a second time can round the old detail up.
     is_lead_narrow = bits[other] > _NARROW_LEAD * bits[leader]
-    if is_lead_narrow and not _MIN_UNCHANGED < gains[other, _MIDDLE] < _MAX_UNCHANGED:
+    is_detail_unchanged = _MIN_UNCHANGED < gains[other, _MIDDLE] < _MAX_UNCHANGED
+    if is_lead_narrow and not is_detail_unchanged:
         return ["may only have more artefacts"]
     # A re-encoding's faint noise adds bits. Real detail adds energy too, in one upper band at least.
     has_less_energy = (spectra.energy[leader, _MIDDLE:] < spectra.energy[other, _MIDDLE:]).all()
@@ -145,6 +167,7 @@ def _doubts_about_lead(spectra: Spectra, leader: int) -> list[str]:
     if gains[other, _MIDDLE] > _AMPLIFIED and gains[leader, _HIGH] > _SURVIVES_SHARPENING:
         return ["may only be sharpened"]
     error_in_plain_blocks, error_in_busy_blocks = spectra.errors
-    if error_in_plain_blocks > _EVEN_ERROR * error_in_busy_blocks and energies[leader] > _AMPLIFIED * energies[other]:
+    is_error_even = error_in_plain_blocks > _EVEN_ERROR * error_in_busy_blocks  # coding errs mostly in busy blocks
+    if is_error_even and energies[leader] > _AMPLIFIED * energies[other]:
         return ["may only have noise added"]
     return []

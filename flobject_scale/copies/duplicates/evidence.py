@@ -100,17 +100,24 @@ class Evidence:
 
     @classmethod
     def read(cls, catalogue: Catalogue, prefer: Sequence[str], access: Access, among: pa.Array | None = None) -> Self:
-        """Read the tables, for the source ids `among` or for all, and check whether each source's file still exists."""
+        """Read the tables, for the source ids `among` or for all, and check whether each source's file still exists.
+
+        `prefer` has patterns for the names of the files that the user would rather keep.
+        """
         table = _read_link_rows(catalogue, among)
         links = [Link.of_row(row) for row in table.filter(pc.field("b_id").is_valid()).to_pylist()]
         sources = catalogue.sources.get_many(source_id for link in links for source_id in link.pair)
-        filled = _filled_shares(table, sources)
-        merits = merits_of(catalogue, sources.values(), filled, preferred_names(catalogue, prefer), access)
+        filled_shares = _filled_shares(table, sources)
+        merits = merits_of(catalogue, sources.values(), filled_shares, preferred_names(catalogue, prefer), access)
         return cls(links, sources, merits, _read_comparisons(catalogue, sources))
 
     @cached_property
     def lengths(self) -> dict[str, float]:
-        """Each source's seconds. A still lasts 1. A video of unknown duration lasts at least to its last link's end."""
+        """Each source's length in seconds, by id.
+
+        Without a known duration, a source counts a second for each stored frame, so a still lasts 1. It also lasts at
+        least to the end of its last link.
+        """
         lengths = {source_id: source.duration or float(source.frames) for source_id, source in self.sources.items()}
         for link in self.links:
             span = link.span
@@ -132,13 +139,20 @@ class Evidence:
         return likely
 
     def _as_likely_copies(self, pair: Pair, links: list[Link]) -> LikelyCopies | None:
-        """Judge a pair by its links. Return None unless the two begin and end together, and share a good part."""
+        """Return how two linked sources are aligned if they may be whole copies, or else None.
+
+        They must begin and end together, the links must cover a good share of them, and neither may show the other as
+        an inset. The clock comes from the longest shared span, and the view from the best link.
+        """
         first, second = pair
         length = self.lengths[first]
+        # The longest link is best. The last two keys only make ties repeatable.
         best = max(links, key=lambda link: (round(link.span.length), link.span.score, link.source_id, link.span))
         spans = spans_by_pair((link.source_id, link.span) for link in links)[pair]
         clock = max(spans, key=lambda span: span.length).clock
-        do_ends_match = max(abs(clock(0.0)), abs(clock(length) - self.lengths[second])) <= _END_TOLERANCE
+        start_gap = abs(clock(0.0))
+        end_gap = abs(clock(length) - self.lengths[second])
+        do_ends_match = max(start_gap, end_gap) <= _END_TOLERANCE
         is_well_linked = sum(span.length for span in spans) >= _MIN_LINKED_SHARE * length
         if best.is_inset or not (do_ends_match and is_well_linked):
             return None
@@ -173,7 +187,10 @@ def preferred_names(catalogue: Catalogue, patterns: Sequence[str]) -> set[str]:
 
 
 def _read_link_rows(catalogue: Catalogue, among: pa.Array | None) -> pa.Table:
-    """Read the links among some source ids, or all links, together with the rows that mark their pieces as done."""
+    """Read the links among some source ids, or all links, together with the rows that mark their pieces as done.
+
+    Such a marker has a null `b_id`.
+    """
     table = pa.concat_tables([LINKS.empty_table(), *links_in(catalogue.folder, link_files(catalogue, among))])
     if among is None:
         return table

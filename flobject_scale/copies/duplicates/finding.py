@@ -35,7 +35,11 @@ class Links(DerivedTable):
     seconds_a_frame = 0.01
 
     def choose(self, context: Context, request: Request) -> Choice:
-        """Return the rows of each piece that is still to be linked. One that lacked its video waits for that file."""
+        """Return the shard's row numbers for each piece that is still to be linked.
+
+        If linking a piece needed its video and could not read it, the piece is tried again only once that file is back.
+        Until then the shard is not complete.
+        """
         done, lacking_video = _linked_pieces(context.folder, request.current)
         groups = []
         is_complete = True
@@ -67,24 +71,29 @@ class Links(DerivedTable):
 
 @timed("duplicates")
 def find_duplicates(work: Work, prefer: Sequence[str] | None = None) -> None:
-    """Link the new pieces with the corpus, and update the table of pairs. Of equal copies, those in `prefer` are kept.
+    """Find the spans that new pieces share with the corpus, and update the table of pairs of duplicate sources.
 
-    If `prefer` is None, only the pairs around new links are redone, with the preference that was given last time.
+    `prefer` has patterns of file names: of two equally good copies, the one that matches is kept. With it, even if it
+    is empty, all pairs are redone. With None, only those around new links are, with the last run's patterns.
     """
     files = [*work.state.of_kind("links"), *work.state.of_kind("comparisons")]
     if outdated := [file for file in files if file.recipe != RECIPE]:
         work.commit(drop=outdated)
     fill(work, Links())
-    if due := due_shards(work, Links(), Coverage.EVERY_FRAME):
-        _note_unread_sources(work, due[0].span[0], due[-1].span[1])
+    # A shard stays incomplete if one of its videos had to be decoded, and could not be read.
+    incomplete_shards = due_shards(work, Links(), Coverage.EVERY_FRAME)
+    if incomplete_shards:
+        start_serial, _ = incomplete_shards[0].span
+        _, stop_serial = incomplete_shards[-1].span
+        _report_unreadable_videos(work, start_serial, stop_serial)
     if prefer is None:
         update_new_pairs(work)
     else:
         update_all_pairs(work, prefer)
 
 
-def _note_unread_sources(work: Work, start: int, stop: int) -> None:
-    """Tell the user how many sources, in the shards with serials from `start` to `stop`, lacked their video."""
+def _report_unreadable_videos(work: Work, start: int, stop: int) -> None:
+    """Tell the user how many videos could not be read for linking, in the shards with serials `start` to `stop`."""
     files = [file for file in work.state.of_kind(Links.place) if file.overlaps(start, stop)]
     _, lacking_video = _linked_pieces(work.folder, files)
     if count := len({source_id for source_id, _ in lacking_video}):
@@ -94,7 +103,10 @@ def _note_unread_sources(work: Work, start: int, stop: int) -> None:
 
 
 def _linked_pieces(folder: Folder, files: Iterable[File]) -> tuple[set[PieceId], set[PieceId]]:
-    """Return the pieces that these files of links mark as done, and those that were linked only without their video."""
+    """Return the pieces that these files of links mark as done, and those whose video was needed but unreadable.
+
+    Each attempt at a piece leaves one marker row, which is the only kind of row in which `lacked_video` is not null.
+    """
     done = set()
     lacking_video = set()
     for file in files:

@@ -53,14 +53,17 @@ class CopyGroups:
                 self._join(a, b, copies.alignment)
 
     def _add_comparison(self, a: str, b: str, comparison: Comparison) -> None:
-        """Record what each of two sources lacks, and put them in one group if they show the same footage."""
+        """Record what each of two sources lacks, and put them in one group if they show the same footage.
+
+        A lead is positive for the source with more energy of detail.
+        """
         verdict = comparison.verdict
         self._leads[a][b] = verdict.lead
         self._leads[b][a] = -verdict.lead
         if not comparison.is_same_footage:
             self._lacks[a][b] = self._lacks[b][a] = [DIFFERS]
             return
-        if verdict.is_altered and not any(verdict.lacks):
+        if verdict.is_altered and not any(verdict.lacks):  # say, one is mirrored, and nothing tells which
             self._lacks[a][b] = self._lacks[b][a] = [_NOT_THE_ORIGINAL]
         else:
             self._lacks[a][b], self._lacks[b][a] = verdict.lacks
@@ -88,11 +91,14 @@ class CopyGroups:
         """Choose a group's file to keep, rank its sources, and give a reason for each."""
         present = self._present(group)
         keep = self._best_contender(present)
-        if keep and not present - {keep} <= self._lacks[keep].keys():
-            keep = None  # it has not been compared with all the others yet
+        if keep:
+            not_yet_compared = present - {keep} - self._lacks[keep].keys()
+            if not_yet_compared:
+                keep = None
         losses = {source_id: self._losses(source_id, present) for source_id in group}
 
         def order(source_id: str) -> tuple:
+            """Sort the file to keep first and deleted files last, and the rest by how little they lack."""
             return source_id != keep, source_id not in present, _severity(losses[source_id]), self._rank(source_id)
 
         reasons = {source_id: self._reason(source_id, keep, losses[source_id]) for source_id in group}
@@ -105,13 +111,15 @@ class CopyGroups:
         """
         confirmed = self._confirmed_groups
         likely_copies = self._evidence.likely_copies
+        # Each node of the forest is one confirmed group, which `confirmed[source_id]` names by its root.
         forest = DisjointSet(confirmed[source_id] for source_id in self._evidence.sources)
         for a, b in sorted(likely_copies, key=lambda pair: sorted(map(self._rank, pair))):
-            if self._can_compare((a, b), failed) and forest.merge(confirmed[a], confirmed[b]):
+            if self._can_compare((a, b), failed) and not forest.connected(confirmed[a], confirmed[b]):
+                forest.merge(confirmed[a], confirmed[b])
                 yield (a, b), likely_copies[a, b].alignment
 
     def _due_for_keeping(self, failed: Collection[Pair]) -> Iterator[tuple[Pair, Alignment]]:
-        """Yield the missing comparisons between each group's best contender and the rest of its group."""
+        """Yield the comparisons still to be made between each group's likeliest file to keep and the rest of it."""
         for group in self._groups.subsets():
             contender = self._best_contender(self._present(group))
             if not contender:
@@ -143,7 +151,11 @@ class CopyGroups:
         return {source_id for source_id in group if not self._merits[source_id].is_gone}
 
     def _best_contender(self, present: set[str]) -> str | None:
-        """Return the source that is likeliest to have all that the others have, or None if all are ruled out."""
+        """Return the source that is likeliest to have all that the others have, or None if all are ruled out.
+
+        `present` has the ids of a group's undeleted sources. One is beaten if it is damaged, or lacks something that
+        another of them has.
+        """
         if len(present) == 1:
             return next(iter(present))
         beaten = {source_id for source_id in present if self._losses(source_id, present)}
@@ -151,24 +163,29 @@ class CopyGroups:
         return min(contenders, key=lambda source_id: self._contender_rank(source_id, present), default=None)
 
     def _no_better_than(self, beaten: set[str]) -> set[str]:
-        """Return the sources that tie with a beaten one, and so would be beaten too.
+        """Return the sources that need not be tried as the file to keep, since they are no better than a beaten one.
 
-        A source is spared if it has beaten any other, or if it has been compared with a damaged one.
+        A beaten source lacks something that a third has. If it lacks nothing beside another source, that one presumably
+        has the same lack. There are two exceptions: a source that has itself beaten any other, and one that was
+        compared with a damaged file, which proves little.
         """
         tied = set[str]()
-        spared = set[str]()
+        compared_with_damaged = set[str]()
         for loser in beaten:
             tied |= {other for other, lacks in self._lacks[loser].items() if not lacks}
             if self._merits[loser].is_damaged:
-                spared |= self._lacks[loser].keys()
-        return {source_id for source_id in tied - spared if not self._has_beaten_any(source_id)}
+                compared_with_damaged |= self._lacks[loser].keys()
+        return {source_id for source_id in tied - compared_with_damaged if not self._has_beaten_any(source_id)}
 
     def _has_beaten_any(self, source_id: str) -> bool:
         """Tell whether some source lacks something beside this one."""
         return any(self._lacks[other][source_id] for other in self._lacks[source_id])
 
     def _contender_rank(self, source_id: str, present: set[str]) -> tuple:
-        """Return a key that sorts the likeliest original first: a preferred file, then one with the most detail."""
+        """Return a key that sorts the likeliest original first: a preferred file, then one with the most detail.
+
+        A lead is how much more detail it had in one comparison, and is negative if it had less.
+        """
         leads = [lead for other, lead in self._leads[source_id].items() if other in present and abs(lead) > _CLEAR_LEAD]
         is_ever_behind = min(leads, default=0) < 0
         return not self._merits[source_id].is_preferred, is_ever_behind, -max(leads, default=0), self._rank(source_id)
@@ -187,7 +204,11 @@ class CopyGroups:
         return merit.is_damaged, not merit.is_preferred, -merit.pixels, -merit.size, source_id
 
     def _reason(self, source_id: str, keep: str | None, losses: list[str]) -> str:
-        """Return the words that say why a source is kept or not. `losses` are beside its whole group."""
+        """Return the words that say why a source is kept or not.
+
+        If the group has a file to `keep`, they say what the source lacks beside that file. If not, they are the
+        `losses`, which are what it lacks beside any file of the group.
+        """
         merit = self._merits[source_id]
         if merit.is_gone:
             return GONE

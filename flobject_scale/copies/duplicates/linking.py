@@ -31,20 +31,22 @@ from flobject_scale.vision.registration import TURN_BACK, GreyImage, mapped_box
 
 # A piece's budget of candidates to verify
 _TRIES = 6
-_TRIES_A_FRAME = 0.05
+_TRIES_PER_FRAME = 0.05
+_ANCHOR_TRIES_FOR_FIRST = 3  # pairs of frames that are registered for the best-voted candidate
 _COST_OF_SUCCESS = 0.7  # a success costs too, as a few links are enough to join a thousand sources with one intro
 
-_FRAMES_A_VARIANT_TEST = 4  # one frame in so many is also embedded mirrored, and searched for an inset
-_FRAMES_A_TURN_TEST = 30  # one frame in so many is also tried rotated
+_FRAMES_PER_VARIANT_TEST = 4  # one frame in so many is also embedded mirrored, and searched for an inset
+_FRAMES_PER_TURN_TEST = 30  # one frame in so many is also tried rotated
 
 # If this many sources get about as much support as a candidate, they are one fixed camera's, and it is not decoded.
-_CROWD = 24
+_CROWD_SIZE = 24
 _STANDS_OUT = 1.15
 
 # Seconds
 _TRIAL_SECONDS = 2.5  # that are decoded on each side of an anchor, before any more
 _MIN_LINK_SECONDS = 0.9
 _ANCHOR_ERROR = 1.2  # by which an anchor's two frames can be apart
+_CLOCK_ERROR = 1.0  # by which a first estimate of a time in the other video can be off
 _FRAME_SLACK = 0.05  # a little over one frame
 _EPSILON = 0.01  # well under one frame
 
@@ -56,11 +58,13 @@ _MAX_INSET_AREA = 0.4  # of a frame
 def links_of(searcher: Searcher, source: Source, rows: list[Row]) -> Iterator[Row]:
     """Yield the rows of one piece for the table of links: each link, and then one that marks the piece as done.
 
-    `rows` are the piece's stored frames, each with its `vector` in the index.
+    `rows` are the piece's stored frames, each with its `vector` in the index. A few are tried rotated, and the whole
+    piece is matched again at each rotation that finds something. The last row says what share of the frame the picture
+    fills, and whether the video was needed but unreadable.
     """
     upright = _PieceLinker(searcher, source, rows, quarters=0)
     linkers = [upright]
-    test_rows = [row for row in rows if not row["blank"]][::_FRAMES_A_TURN_TEST]
+    test_rows = [row for row in rows if not row["blank"]][::_FRAMES_PER_TURN_TEST]
     for quarters in turns_with_a_match(searcher, _pictures(test_rows), _other_sources(source)):
         linkers.append(_PieceLinker(searcher, source, _turned_rows(searcher, rows, quarters), quarters))
     for linker in linkers:
@@ -79,7 +83,8 @@ class _PieceLinker:
         self._rows = rows
         self._quarters = quarters
         self._usable_rows = [row for row in rows if not row["blank"]]
-        self._sampled_rows = self._usable_rows[min(1, len(self._usable_rows) - 1) :: _FRAMES_A_VARIANT_TEST]
+        first_sampled = min(1, len(self._usable_rows) - 1)  # the second frame, if there is one
+        self._sampled_rows = self._usable_rows[first_sampled::_FRAMES_PER_VARIANT_TEST]
         self._recently_decoded: list[Footage] = []
         self.has_lacked_video = False  # whether the source's file was needed, and could not be read
 
@@ -102,21 +107,30 @@ class _PieceLinker:
                     }
 
     def filled_share(self) -> float:
-        """Return the share of the frame that the picture fills, without borders or a page: the median of a sample."""
+        """Return the share of the frame that the picture fills, as the median over a sample of frames.
+
+        That is the area inside any borders, or the inset's if there is one, such as a video on a web page.
+        """
         boxes = {_time_of(row): Box(*row["crop"]) for row in self._sampled_rows}
         boxes |= {variant.time: variant.grey_image().box for variant in self._sampled_variants if variant.is_inset}
         return float(np.median([box.area for box in boxes.values()] or [1]))
 
     def _verify_candidates(self) -> list[tuple[Source, list[Placement]]]:
-        """Verify the best-voted candidates until the budget is spent, and return the placements in each source."""
+        """Verify the best-voted candidates until the budget is spent, and return the placements in each source.
+
+        Frames vote for the sources of their nearest neighbours in the index. The budget is a number of tries, of which
+        a success uses less than a failure.
+        """
         voting = HoughVotes(self._embeddings(), self._index, _other_sources(self._source))
         supports = voting.supports()
-        crowd_support = supports[_CROWD] if len(supports) > _CROWD else 0
-        budget = _TRIES + _TRIES_A_FRAME * len(self._rows)
+        # If dozens of sources get about the same support, they are one fixed camera's, and none is worth decoding for.
+        crowd_support = supports[_CROWD_SIZE] if len(supports) > _CROWD_SIZE else 0
+        budget = _TRIES + _TRIES_PER_FRAME * len(self._rows)
         by_source = defaultdict[str, list[Placement]](list)
         for number, candidate in enumerate(voting.candidates()):
             other = self._catalogue.sources.get(candidate.source_id)
-            anchors = voting.verified_pairs(self._catalogue, candidate, max_pairs=3 if number == 0 else 1)
+            max_tries = _ANCHOR_TRIES_FOR_FIRST if number == 0 else 1
+            anchors = voting.anchors_for(self._catalogue, candidate, max_tries=max_tries)
             anchor = next(anchors, None) if other and other.kind == self._source.kind else None
             if not (other and anchor):
                 placements = []
@@ -135,12 +149,15 @@ class _PieceLinker:
         return [(sources[source_id], placements) for source_id, placements in by_source.items()]
 
     def _embeddings(self) -> list[QueryEmbedding]:
-        """Return the stored vector of each frame, and the variants of a sample. If that has an inset, of all frames."""
+        """Return the vectors to search with: each frame's stored one, and some frames' mirror images and insets.
+
+        If the sampled frames have an inset, all frames get these variants, or what surrounds it would outvote it.
+        """
         embeddings = [
             QueryEmbedding(_time_of(row), row["vector"], cache(partial(_grey_image, row))) for row in self._usable_rows
         ]
         embeddings += self._sampled_variants
-        if any(variant.is_inset for variant in self._sampled_variants):  # or what surrounds the inset would outvote it
+        if any(variant.is_inset for variant in self._sampled_variants):
             sampled_times = set(map(_time_of, self._sampled_rows))
             embeddings += self._variants([row for row in self._usable_rows if _time_of(row) not in sampled_times])
         return embeddings
@@ -156,32 +173,37 @@ class _PieceLinker:
     def _place_in_video(
         self, other: Source, anchor: Anchor, voted_times: Sequence[float], may_decode: bool
     ) -> list[Placement]:
-        """Align the part of the piece that voted for another video, at the least cost that settles it.
+        """Align the frames that voted for another video with that video, decoding as little as possible.
 
-        The stored frames are tried first, and then a few decoded seconds. If either finds a match that may be longer,
-        the whole part is decoded.
+        The stored frames are tried first, and suffice if they give matches with clear ends. If they give none, a few
+        seconds around the anchor are decoded, given `may_decode`. Any match that may be longer than it seems is then
+        measured by decoding the whole span that voted.
         """
-        part = self._stored.between(min(voted_times) - MARGIN, max(voted_times) + MARGIN)
-        placements = self._sure_placements(other, part, anchor)
+        voted_frames = self._stored.between(min(voted_times) - MARGIN, max(voted_times) + MARGIN)
+        placements = self._sure_placements(other, voted_frames, anchor)
         if placements and not any(self._may_continue(other, placement, voted_times) for placement in placements):
             return placements
         if not placements and may_decode:
-            start = max(anchor.query_time - _TRIAL_SECONDS, part.times[0])
-            end = min(anchor.query_time + _TRIAL_SECONDS, part.end)
+            start = max(anchor.query_time - _TRIAL_SECONDS, voted_frames.times[0])
+            end = min(anchor.query_time + _TRIAL_SECONDS, voted_frames.end)
             placements = self._sure_placements(other, self._decode(start, end), anchor)
         if not placements:
             return []
-        return self._place_decoded(other, part, anchor, strongest(placements).clock) or placements
+        return self._place_decoded(other, voted_frames, anchor, strongest(placements).clock) or placements
 
-    def _place_decoded(self, other: Source, part: Footage, anchor: Anchor, clock: TimeMap) -> list[Placement]:
-        """Decode as much of a part as the other video can have, given a first estimate of the clock, and align it."""
+    def _place_decoded(self, other: Source, voted_frames: Footage, anchor: Anchor, clock: TimeMap) -> list[Placement]:
+        """Decode the span of `voted_frames`, as far as the other video reaches, and align it with that video.
+
+        `clock` is a first estimate of the map from this source's time to the other's.
+        """
         from_other = clock.inverse()
         if abs(anchor.time - clock(anchor.query_time)) < _ANCHOR_ERROR:
+            # An anchor's two frames can be a second apart. The clock gives the exact time of the other video's frame.
             anchor = anchor._replace(query_time=from_other(anchor.time))
-        if clock.speed != 1:  # only some of the copy has then voted for this offset
-            part = self._stored
-        start = max(part.times[0], from_other(-1.0))
-        end = min(part.end, from_other((other.duration or np.inf) + 1))
+        if clock.speed != 1:  # the offset drifts, so only some of the copy voted for it: take the whole piece
+            voted_frames = self._stored
+        start = max(voted_frames.times[0], from_other(-_CLOCK_ERROR))
+        end = min(voted_frames.end, from_other((other.duration or np.inf) + _CLOCK_ERROR))
         return self._sure_placements(other, self._decode(start, end), anchor, clock.speed)
 
     def _sure_placements(
@@ -195,16 +217,17 @@ class _PieceLinker:
         return [placement for placement in placements if not placement.is_ambiguous]
 
     def _may_continue(self, other: Source, placement: Placement, voted_times: Sequence[float]) -> bool:
-        """Tell whether a placement may have ended only because the two sources' stored frames are out of phase.
+        """Tell whether a match may go on beyond a placement, which ended only for lack of frames to compare.
 
-        That is so if a frame just outside it voted for the other source, which has no stored frame at that moment.
+        That is so if this piece's stored frame just before or after it voted for the other source, but the other source
+        has no stored frame at that same moment.
         """
         times = self._stored.times
         before = times[times < placement.query_start - _EPSILON][-1:]
         after = times[times >= placement.query_end - _EPSILON][:1]
         for time in (*before, *after):
             other_time = placement.clock(time)
-            if time in voted_times and -1 < other_time < (other.duration or 0):
+            if time in voted_times and -_CLOCK_ERROR < other_time < (other.duration or 0):
                 span = (other_time - _FRAME_SLACK, other_time + _FRAME_SLACK)
                 if not self._catalogue.frames_between(other, *span, ("time",)):
                     return True
@@ -214,10 +237,11 @@ class _PieceLinker:
         """Tell whether either side shows the other small, among footage of its own, at the placement's middle."""
         middle = (placement.query_start + placement.query_end) / 2
         row = self._rows[int(self._stored.nearest(middle))]
-        if _has_inset_at(row, mapped_box(placement.view, Box())):
+        whole_frame = Box()
+        if _has_inset_at(row, mapped_box(placement.view, whole_frame)):
             return True
-        box_in_other = mapped_box(np.linalg.inv(placement.view), Box())
-        if box_in_other.area >= _MAX_INSET_AREA:
+        box_in_other = mapped_box(np.linalg.inv(placement.view), whole_frame)
+        if box_in_other.area >= _MAX_INSET_AREA:  # too large for an inset, so the other's frames need not be read
             return False
         start = placement.clock(placement.query_start)
         end = placement.clock(placement.query_end)
@@ -233,7 +257,11 @@ class _PieceLinker:
         return source_video(self._catalogue, self._source, self._searcher.settings)
 
     def _decode(self, start: float, end: float) -> Footage | None:
-        """Decode a span of the source, or return None if that fails. The last two spans are cached for other copies."""
+        """Decode a span of the source in grey, or return None if that fails.
+
+        If the file is missing or out of reach, this sets `has_lacked_video`, so that the piece is linked again later.
+        The last two spans are cached, since other candidates often need the same one.
+        """
         for footage in self._recently_decoded:
             if footage.times[0] <= start + _FRAME_SLACK and end <= footage.end + _FRAME_SLACK:
                 return footage.between(start, end)

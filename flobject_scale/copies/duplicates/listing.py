@@ -87,7 +87,11 @@ def _named_pairs(catalogue: Catalogue) -> Iterator[_NamedPair]:
 
 
 def _identical_pairs(catalogue: Catalogue, stored: pa.Table) -> Iterator[_NamedPair]:
-    """Yield the pairs of names that have one source. If it has whole copies too, the pairs get its group's advice."""
+    """Yield the pairs of names that have one source, and so are files with the same bytes.
+
+    If the `stored` table has whole copies of that source too, the pairs get its advice on which to keep. With very many
+    names, each is paired only with the first.
+    """
     sources = catalogue.sources.where((pc.list_value_length(pc.field("names")) > 1) & (pc.field("frames") > 0))
     advice = _advice_by_source(stored, [source.source_id for source in sources])
     for source in sources:
@@ -126,7 +130,10 @@ class _FileChecker:
         self._states: dict[str, dict[str, FileState]] = {}  # by source id, and then by name
 
     def checked(self, pair: _NamedPair) -> Duplicate | None:
-        """Return a pair with up-to-date advice, or None for whole copies of which one now has other contents."""
+        """Return a pair with up-to-date advice, or None for whole copies of which one now has other contents.
+
+        Pairs that share only some footage have no advice, so their files are not looked at.
+        """
         row = pair.row
         span = {name: row[name] for name in _SPAN_COLUMNS}
         a, b = pair.names
@@ -141,7 +148,7 @@ class _FileChecker:
             return None
 
         keep = self._name_to_keep(row["keep_id"], pair.sources) if row["keep_id"] else None
-        if row["kind"] == "identical" and not keep:  # its group has no file to keep, but one of these two is enough
+        if row["kind"] == "identical" and not keep:  # of two identical files, one can go in any case
             keep = self._name_to_keep(a_source.source_id, pair.sources)
             a_reason = b_reason = KEPT
         a_reason = _current_reason(a, a_state, a_reason, keep)
@@ -156,9 +163,10 @@ class _FileChecker:
         return self._states[source.source_id]
 
     def _name_to_keep(self, source_id: str, loaded: Sequence[Source]) -> str | None:
-        """Return the best name that still has a source's file: one that is verified, no symlink, and preferred.
+        """Return the best name that still has a source's file, or None if there is none.
 
-        If the source is among `loaded`, it is not read from the catalogue again.
+        A file that is known to be unchanged comes first, then one that is no symlink, and then one that the user
+        prefers. If the source is among `loaded`, it is not read from the catalogue again.
         """
         loaded_by_id = {source.source_id: source for source in loaded}
         source = loaded_by_id.get(source_id) or self._catalogue.sources.get(source_id)
@@ -175,6 +183,6 @@ def _current_reason(name: str, state: FileState, stored_reason: str | None, keep
     """Return why the file at one name is kept or not, given its state now and the reason stored for its source."""
     if state is FileState.MISSING:
         return GONE
-    if stored_reason == KEPT and name != keep:
+    if stored_reason == KEPT and name != keep:  # the source is kept, but under another of its names
         return _SAME_BYTES
     return stored_reason or NOT_COMPARED

@@ -65,7 +65,10 @@ _NOT_COPIES = Verdict(([], []), shared=[])
 
 
 def still_verdict(sample: Sample, extras: Sequence[Extras]) -> Verdict:
-    """Judge two stills. Two shots of one burst are not copies, however alike they look."""
+    """Judge two stills. Two shots of one burst are not copies, however alike they look.
+
+    `sample` has the measures of the two pictures, and `extras` what else each file holds.
+    """
     is_shifted = sample.outside.min() > _SAME_FRAMING  # each shows something more, as in a handheld burst
     if sample.differs or is_shifted:
         return _NOT_COPIES
@@ -76,7 +79,11 @@ def still_verdict(sample: Sample, extras: Sequence[Extras]) -> Verdict:
 
 
 def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
-    """Judge two videos by the measures of the spans that cover them, in order."""
+    """Judge two videos by the measures of the spans that cover them, in order.
+
+    If some footage is in only one of them, they are not copies, and the verdict lists just the intervals that they
+    share. Otherwise it says what each lacks beside the other.
+    """
     samples = [sample for span in spans for sample in span.samples]
     unshared = [interval for span in spans for interval in span.unshared]
     if unshared or not samples:
@@ -86,13 +93,14 @@ def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
     verdict = _picture_verdict(samples, overview.extras)
     if verdict is _NOT_COPIES:
         return verdict
-    # Grey can be mixed from the colours in many ways, and fields can be joined in many.
+    # There are many ways to make a picture grey, or to deinterlace it. If only one video is grey or interlaced, a
+    # difference between their full-size frames therefore says nothing about their content.
     is_one_grey = any(_NO_COLOUR in lacks for lacks in verdict.lacks)
     is_one_interlaced = sum(INTERLACED in extras.formats for extras in overview.extras) == 1
     differs = _content_differs(spans, are_samples_comparable=not (is_one_grey or is_one_interlaced))
     for side in _SIDES:
         verdict.lacks[side].extend(_video_losses(spans, side, differs) + _sound_losses(overview.sound_losses[side]))
-    # Where little moves, dropped frames show only in the count.
+    # Another frame rate counts as an alteration, since a video in which little moves shows no other sign of it.
     is_altered = verdict.is_altered or _has_other_rate(spans) or any(span.has_other_aspect for span in spans)
     return verdict._replace(is_altered=is_altered)
 
@@ -105,7 +113,10 @@ def _extents(spans: Sequence[Frames]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _content_differs(spans: Sequence[Frames], *, are_samples_comparable: bool) -> bool:
-    """Tell whether something shows in only one of two videos, other than an overlay that is known to be on one side."""
+    """Tell whether something shows in only one of two videos, other than an overlay that is known to be on one side.
+
+    Differences in the sampled full-size frames count only if `are_samples_comparable`.
+    """
     if any(span.differs for span in spans):
         return True
     if are_samples_comparable and any(sample.differs for span in spans for sample in span.samples):
@@ -115,7 +126,10 @@ def _content_differs(spans: Sequence[Frames], *, are_samples_comparable: bool) -
 
 
 def _video_losses(spans: Sequence[Frames], side: int, differs: bool) -> list[str]:
-    """Return the phrases for what one video lacks over time, as against what a single frame would show."""
+    """Return the phrases for one video's faults over time, such as damage, an overlay or missing frames.
+
+    `side` is 0 for the first video, and 1 for the second. `differs` says that part of their pictures differs.
+    """
     losses = []
     if any(span.has_errors[side] for span in spans):
         losses.append(DAMAGED)
@@ -130,14 +144,19 @@ def _video_losses(spans: Sequence[Frames], side: int, differs: bool) -> list[str
 
 
 def _frame_losses(spans: Sequence[Frames], side: int) -> list[str]:
-    """Return a phrase if a video has fewer distinct frames than the other, or if its lead in those is doubtful."""
+    """Return a phrase if a video has fewer distinct frames than the other, or only seems to have more.
+
+    `side` is 0 for the first video, and 1 for the second.
+    """
     other = 1 - side
     distinct = _distinct_frames(spans, [span.repeated for span in spans])
     if distinct[side] < _AS_MANY_FRAMES * distinct[other] or any(span.missing[side] for span in spans):
         return ["has fewer frames"]
     # Where the original repeats a frame, a re-encoding's noise can pass for a new one.
     surely_distinct = _distinct_frames(spans, [span.nearly_repeated for span in spans])
-    if _AS_MANY_FRAMES * surely_distinct[side] <= distinct[other] < _AS_MANY_FRAMES * distinct[side]:
+    seems_to_have_more = distinct[other] < _AS_MANY_FRAMES * distinct[side]
+    surely_has_more = distinct[other] < _AS_MANY_FRAMES * surely_distinct[side]
+    if seems_to_have_more and not surely_has_more:
         return ["may only have noisier repeats of frames"]
     return []
 
@@ -181,26 +200,31 @@ def _sound_losses(loss: SoundLoss) -> list[str]:
 
 
 def _picture_verdict(samples: Sequence[Sample], extras: Sequence[Extras]) -> Verdict:
-    """Judge two files by pairs of full-size frames: their detail, colour and framing, and the files' extras."""
+    """Judge two files by pairs of full-size frames: their detail, colour and framing, and the files' extras.
+
+    Extras are things such as subtitles or a higher bit depth. The lists and arrays below have one item for each of the
+    two files.
+    """
+    # A wider picture has an area that the other lacks. That is either more of the scene, or a frame around it.
     is_wider = np.median([sample.outside for sample in samples], axis=0) > _SAME_FRAMING
-    is_framed = np.mean([sample.is_framed for sample in samples], axis=0) >= 0.5
+    is_framed = np.mean([sample.is_framed for sample in samples], axis=0) >= 0.5  # in most samples
     is_textured = np.max([sample.textured_outside for sample in samples], axis=0) > SOME_TEXTURE
     if (is_wider & is_framed & is_textured).any():  # one shows the other as an inset, among other things
         return _NOT_COPIES
     shows_more = is_wider & ~is_framed
 
     pixels = np.median([sample.pixels for sample in samples], axis=0)
-    colour = [_colour_losses(samples, side) for side in _SIDES]
-    spectra = _total_spectra(samples, are_grey=[_NO_COLOUR in losses for losses in colour])
-    detail = [detail_losses(spectra, pixels, side) for side in _SIDES]
+    colour_lacks = [_colour_losses(samples, side) for side in _SIDES]
+    spectra = _total_spectra(samples, are_grey=[_NO_COLOUR in losses for losses in colour_lacks])
+    detail_lacks = [detail_losses(spectra, pixels, side) for side in _SIDES]
     lacks: tuple[list[str], list[str]] = [], []
     for side in _SIDES:
         other = 1 - side
-        lacks[side].extend(detail[side] + colour[side])
+        lacks[side].extend(detail_lacks[side] + colour_lacks[side])
         if shows_more[other]:
             lacks[side].append("shows less of the picture")
         missing = extras[other].contents - extras[side].contents
-        if not detail[other]:  # a richer format is worth nothing in the copy with the poorer picture
+        if not detail_lacks[other]:  # a richer format is worth nothing in the copy with the poorer picture
             missing |= extras[other].formats - extras[side].formats
         lacks[side].extend(f"lacks {extra}" for extra in sorted(missing))
 
@@ -209,7 +233,10 @@ def _picture_verdict(samples: Sequence[Sample], extras: Sequence[Extras]) -> Ver
 
 
 def _total_spectra(samples: Sequence[Sample], are_grey: list[bool]) -> Spectra:
-    """Add up the samples' spectra. A side that was made grey is marked down, as its colours' detail is in its luma."""
+    """Add up the samples' spectra, and mark down the bits of a side that was made grey.
+
+    Making a picture grey moves its colours' detail into its brightness, where it would pass for extra detail.
+    """
     by_field = zip(*(sample.spectra for sample in samples), strict=True)
     spectra = Spectra(*(np.sum(values, axis=0) for values in by_field))
     gains = np.array([[_GREY_GAIN if is_grey else 1] for is_grey in are_grey])

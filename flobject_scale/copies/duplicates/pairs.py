@@ -26,19 +26,22 @@ class _Sharing(NamedTuple):
 
 
 def pairs_of(evidence: Evidence) -> list[Row]:
-    """Return the rows of the table: whole copies group by group, and then the rest. `a` is the better source."""
-    groups = list(CopyGroups(evidence).advice())
-    advice = {source_id: group for group in groups for source_id in group.best_first}
-    best_first = _rank_sources(evidence, groups)
-    positions = {source_id: position for position, source_id in enumerate(best_first)}
+    """Return the rows of the table of duplicates: whole copies group by group, and then partial copies.
 
-    whole_copies: list[tuple[str, Row]] = []  # each after the name of its group's best source
+    In each row, `a` is the better source.
+    """
+    groups = list(CopyGroups(evidence).advice())
+    group_of = {source_id: group for group in groups for source_id in group.best_first}
+    best_first = _rank_sources(evidence, groups)
+    ranks = {source_id: position for position, source_id in enumerate(best_first)}
+
+    whole_copies: list[tuple[str, Row]] = []  # (the name of the group's best source, a row)
     others: list[Row] = []
     for sharing in _sharings(evidence, best_first):
-        group = advice[sharing.a]
+        group = group_of[sharing.a]
         comparison = evidence.comparisons.get((sharing.a, sharing.b))
-        is_whole = group is advice[sharing.b] and (comparison is None or comparison.is_same_footage)
-        if positions[sharing.a] > positions[sharing.b]:
+        is_whole = group is group_of[sharing.b] and (comparison is None or comparison.is_same_footage)
+        if ranks[sharing.a] > ranks[sharing.b]:
             sharing = sharing.swapped()
         if is_whole:
             group_name = evidence.sources[group.best_first[0]].source
@@ -68,15 +71,22 @@ def _rank_sources(evidence: Evidence, groups: list[Advice]) -> list[str]:
 
 
 def _sharings(evidence: Evidence, best_first: list[str]) -> Iterator[_Sharing]:
-    """Yield what each pair of sources shares, with the lower id as `a`. Nothing is inferred through a doubtful pair."""
+    """Yield the spans that each pair of sources shares, with the lower id as `a`.
+
+    A pair is doubtful if its link does not prove a copy, as with an inset. It is yielded with that doubt, and no other
+    pairs are inferred through it.
+    """
     linked = spans_by_pair((link.source_id, link.span) for link in evidence.links)
     compared = _compared_spans(evidence, linked)
     doubts = _doubts(evidence, linked, compared)
 
     # A comparison sees every frame, and so overrules the links of its pair.
     trusted = {pair: spans for pair, spans in (linked | compared).items() if pair not in doubts}
-    links = spans_by_source((a, span) for (a, _), spans in trusted.items() for span in spans)
-    shared = all_shared_spans(links, evidence.lengths, [source_id for source_id in best_first if source_id in links])
+    trusted_by_source = spans_by_source((a, span) for (a, _), spans in trusted.items() for span in spans)
+    shared = all_shared_spans(
+        trusted_by_source, evidence.lengths, [source_id for source_id in best_first if source_id in trusted_by_source]
+    )
+    # Where a comparison found only some footage in common, its spans also overrule what was inferred.
     shared |= {pair: spans for pair, spans in compared.items() if not evidence.comparisons[pair].is_same_footage}
 
     for pair, doubt in doubts.items():
@@ -105,6 +115,7 @@ def _doubts(
     """Return the linked pairs in which neither side can replace the other, each with the reason.
 
     Those are stills and insets that no comparison has confirmed, and pairs in which a comparison found nothing shared.
+    `compared` has only the pairs in which a comparison did find something.
     """
     doubts = {(a, b): _UNCHECKED for a, b in linked if evidence.sources[a].kind == "image"}
     doubts |= {link.pair: _PART_OF_THE_PICTURE for link in evidence.links if link.is_inset}
@@ -117,7 +128,10 @@ def _doubts(
 
 
 def _whole_copy_row(evidence: Evidence, sharing: _Sharing, group: Advice) -> Row:
-    """Return the one row of two whole copies, with their group's advice."""
+    """Return the one row of two whole copies, with their group's advice.
+
+    `is_repeat` says that `b` adds nothing, so that training can leave it out.
+    """
     a_reason = group.reasons[sharing.a]
     b_reason = group.reasons[sharing.b]
     longest = max(sharing.spans, key=lambda span: span.length)

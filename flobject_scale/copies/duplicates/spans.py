@@ -68,7 +68,7 @@ def all_shared_spans(
 ) -> dict[Pair, list[SharedSpan]]:
     """Return the spans that each pair shares, whether it is linked directly or through other sources.
 
-    All three arguments go by source id. `links` is from `spans_by_source`.
+    `links` and `lengths` (in seconds) go by source id, and `best_first` lists those ids.
     """
     spans = list(_inferred_spans(links, best_first))
     crowd = {span.other_id for _, span in spans if span.shared_by > MAX_PAIRED}
@@ -85,7 +85,7 @@ def uncovered(interval: Interval, others: Iterable[Interval], min_length: float 
     """Subtract other intervals from an interval, and return the remaining parts that are at least `min_length` long."""
     position, end = interval
     parts = []
-    for other_start, other_end in (*sorted(others), (end, end)):
+    for other_start, other_end in (*sorted(others), (end, end)):  # the empty one closes the last gap
         gap_end = min(other_start, end)
         if gap_end - position >= min_length:
             parts.append((position, gap_end))
@@ -106,7 +106,8 @@ def _follow_links(
 ) -> list[SharedSpan]:
     """Search breadth first for every copy of a source's footage, and return those spans in that source's time.
 
-    `visited` has the intervals of each source that a search has reached. They are skipped, and new ones are added.
+    `visited` has the intervals of each source that a search has reached. They are skipped, and new ones are added. An
+    item of the queue is a span of `root`, with the source that the search has come to as its `other_id`.
     """
     linked_extent = min(link.start for link in links[root]), max(link.end for link in links[root])
     unvisited = uncovered(linked_extent, visited[root])
@@ -121,19 +122,23 @@ def _follow_links(
             end = min(span.clock(span.end), link.end)
             if start >= end:
                 continue
-            clock = span.clock.then(link.clock)
-            to_root = clock.inverse()
+            from_root = span.clock.then(link.clock)
+            to_root = from_root.inverse()
             for new_start, new_end in uncovered((link.clock(start), link.clock(end)), visited[link.other_id]):
                 visited[link.other_id].append((new_start, new_end))
                 score = min(span.score, link.score)
-                onward = SharedSpan(to_root(new_start), to_root(new_end), link.other_id, clock, score)
+                onward = SharedSpan(to_root(new_start), to_root(new_end), link.other_id, from_root, score)
                 queue.append(onward)
                 reached.append(onward)
     return reached
 
 
 def _pair_up(root: str, spans: list[SharedSpan]) -> Iterator[SourceSpan]:
-    """Yield a source's spans, given in order of time, and what any two of the other sources share through them."""
+    """Yield the spans that `root` shares with other sources, and then what any two of those share through it.
+
+    `spans` are in order of time. Each result comes after the id of the source whose seconds it is in. A span that
+    hundreds of sources have is paired with `root` alone.
+    """
     spans = _with_sources_counted(spans)
     for span in spans:
         yield root, span
@@ -147,13 +152,16 @@ def _pair_up(root: str, spans: list[SharedSpan]) -> Iterator[SourceSpan]:
 
 
 def _with_sources_counted(spans: list[SharedSpan]) -> list[SharedSpan]:
-    """Set `shared_by` in one source's sorted spans: that source, plus the number of spans at each one's middle."""
+    """Return one source's spans, sorted by time, each with the number of sources that have it as `shared_by`.
+
+    That is the source itself, plus one for each span that covers this span's middle.
+    """
     starts = [span.start for span in spans]
     ends = sorted(span.end for span in spans)
     counted = []
     for span in spans:
         middle = (span.start + span.end) / 2
-        covering = bisect_right(starts, middle) - bisect_right(ends, middle)
+        covering = bisect_right(starts, middle) - bisect_right(ends, middle)  # have begun, less have ended
         counted.append(span._replace(shared_by=1 + covering))
     return counted
 
@@ -171,13 +179,17 @@ def _overlap_between(earlier: SharedSpan, later: SharedSpan) -> SharedSpan:
 
 
 def _merged(spans: list[SharedSpan]) -> list[SharedSpan]:
-    """Join one pair's spans that continue one another, and drop those that longer ones mostly cover on both sides."""
+    """Join the spans of two sources that continue one another, and drop those that add little.
+
+    A span adds little if longer ones cover most of it, both in this source's time and in the other's.
+    """
     runs = joined_runs(sorted(spans), _extended)
     kept: list[SharedSpan] = []
     kept_on_other_side: list[SharedSpan] = []
     for span in sorted(runs, key=lambda run: -run.length):
         other_side = span.reversed("")  # only its times are used
-        if not kept or max(_new_share(span, kept), _new_share(other_side, kept_on_other_side)) >= _MIN_NEW_SHARE:
+        new_share = max(_new_share(span, kept), _new_share(other_side, kept_on_other_side)) if kept else 1
+        if new_share >= _MIN_NEW_SHARE:
             kept.append(span)
             kept_on_other_side.append(other_side)
     return sorted(kept)

@@ -30,26 +30,32 @@ def update_all_pairs(work: Work, prefer: Sequence[str]) -> None:
 
 
 def update_new_pairs(work: Work) -> None:
-    """Redo the pairs around fresh links and around kept files that have gone. If earlier work is undone, redo all."""
+    """Update the table of duplicates for the sources that are connected to new links, or to a deleted file to keep.
+
+    If the table is from older code, or an earlier run left comparisons unmade, all of it is redone.
+    """
     prefer = remembered_preference(work.catalogue)
     if not _is_settled(work):
         update_all_pairs(work, prefer)
         return
-    fresh = _linked_ids(work, _fresh_link_files(work))
-    gone = pa.array([name.source_id for name in work.catalogue.troubles.where(pc.field("gone"))], pa.string())
-    if not (len(fresh) or len(gone)):
+    new_links = _linked_ids(work, _fresh_link_files(work))
+    gone_ids = pa.array([name.source_id for name in work.catalogue.troubles.where(pc.field("gone"))], pa.string())
+    if not (len(new_links) or len(gone_ids)):
         return
     pairs = stored_pairs(work.catalogue)
-    gone_but_kept = pairs.filter(pc.field("keep_id").isin(gone))["keep_id"]
-    changed = pa.array([*fresh["a_id"].to_pylist(), *gone_but_kept.to_pylist()], pa.string())
-    connected = _connected_ids(pa.concat_tables([pairs.select(_SIDES), fresh]), changed)
+    gone_but_kept = pairs.filter(pc.field("keep_id").isin(gone_ids))["keep_id"]
+    changed = pa.array([*new_links["a_id"].to_pylist(), *gone_but_kept.to_pylist()], pa.string())
+    connected = _connected_ids(pa.concat_tables([pairs.select(_SIDES), new_links]), changed)
     evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=connected)
     is_settled = compare_copies(work, evidence)
     _save(work, _with_pairs_redone(pairs, connected, evidence), prefer, is_settled=is_settled)
 
 
 def forget_links(work: Work, sources: Sequence[Source]) -> None:
-    """Delete the links, comparisons and pairs of sources that are being removed, and redo the pairs around them."""
+    """Delete the links, comparisons and pairs of sources that are being removed, and redo the pairs around them.
+
+    `connected` is all the sources that a chain of pairs or new links joins to them, themselves included.
+    """
     removed = pa.array([source.source_id for source in sources], pa.string())
     pairs = stored_pairs(work.catalogue)
     fresh = _linked_ids(work, _fresh_link_files(work))
@@ -57,17 +63,22 @@ def forget_links(work: Work, sources: Sequence[Source]) -> None:
     _reopen_sources_linked_to(work, removed, connected)
     delete_rows(work, link_files(work.catalogue, connected), _involves(removed), due_again=False)
     were_paired = len(pairs.filter(_involves(removed))) > 0
-    if were_paired or len(connected) > len(removed):
+    were_linked = len(connected) > len(removed)
+    if were_paired or were_linked:
         delete_rows(work, work.state.of_kind("comparisons"), _involves(removed), due_again=False)
     if were_paired:
         prefer = remembered_preference(work.catalogue)
         evidence = Evidence.read(work.catalogue, prefer, work.settings.source, among=connected)
-        # Another file of a group may now have to be compared with the rest.
+        # It is not settled: the next run may have to compare another file of a group with the rest.
         _save(work, _with_pairs_redone(pairs, connected, evidence), prefer, is_settled=False)
 
 
 def _reopen_sources_linked_to(work: Work, removed: pa.Array, connected: pa.Array) -> None:
-    """Make the sources that link to removed ones due again, since they may have met each other only through those."""
+    """Have the next run link again the sources that have links to `removed` ones, by deleting their done markers.
+
+    Two of them may share footage, and have been joined only through a removed source. `connected` has the ids of all
+    the sources whose links need to be read.
+    """
     links = _linked_ids(work, link_files(work.catalogue, connected))
     linking = pc.unique(links.filter(pc.field("b_id").isin(removed) & ~pc.field("a_id").isin(removed))["a_id"])
     marks_a_piece_done = pc.field("b_id").is_null() & pc.field("a_id").isin(linking)
@@ -114,10 +125,14 @@ def _with_pairs_redone(pairs: pa.Table, source_ids: pa.Array, evidence: Evidence
 
 
 def _save(work: Work, pairs: pa.Table, prefer: Sequence[str], *, is_settled: bool) -> None:
-    """Commit the table of pairs unless it is unchanged, and mark the fresh links as taken in."""
+    """Commit the table of pairs unless it is unchanged, and record that it now includes all links.
+
+    `is_settled` says that no comparison is still to be made.
+    """
     notes = {"repeats": _digest_of_repeats(pairs), "prefer": json.dumps(list(prefer)), "settled": int(is_settled)}
     old = work.state.newest("duplicates")
     is_unchanged = old and old.recipe == RECIPE and old.notes == notes and stored_pairs(work.catalogue).equals(pairs)
+    # Listing a file of links again without its `FRESH` count marks it as taken in.
     taken_in = [file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in _fresh_link_files(work)]
     if not is_unchanged:
         new = put_rows(work.outbox, "duplicates", pairs, RECIPE, None).model_copy(update={"notes": notes})

@@ -35,14 +35,14 @@ def query_embeddings(
     """
     embeddings = []
     for time, (picture, crop) in pictures.items():
-        for part in ways_to_see(picture, settings):
+        for framing in ways_to_see(picture, settings):
             versions = []
-            if part.is_inset or not are_stored:
-                versions.append(part.working)
-            if not encoder.runs_a_model:
-                versions.append(part.working[:, ::-1])
-            grey_image = cache(partial(GreyImage, part.working, crop.inner(part.box)))
+            if framing.is_inset or not are_stored:
+                versions.append(framing.working)
+            if not encoder.runs_a_model:  # classic features
+                versions.append(framing.working[:, ::-1])
+            grey_image = cache(partial(GreyImage, framing.working, crop.inner(framing.box)))
             for array in encoder.encode(Batch(map(np.ascontiguousarray, versions))):
                 [vector] = encoder.vectors([array.ravel()])
-                embeddings.append(QueryEmbedding(time, vector, grey_image, part.is_inset))
+                embeddings.append(QueryEmbedding(time, vector, grey_image, framing.is_inset))
     return embeddings

@@ -19,14 +19,16 @@ from flobject_scale.vision.registration import agreement, from_box, unit
 # Seconds
 MAX_GAP = 16  # that are decoded on each side of a stored frame; a key frame may have no other near it
 _WINDOW_SECONDS = 8  # that are decoded in one go, roughly
-_SAME_MOMENT = 0.5  # frames further apart than this are rivals
-_NEARBY = 3 * _SAME_MOMENT
+_SAME_MOMENT_SECONDS = 0.5  # frames further apart than this are rivals
+_NEARBY_SECONDS = 3 * _SAME_MOMENT_SECONDS
+_EDGE_SECONDS = _SAME_MOMENT_SECONDS / 2
 _FRAME_SLACK = 0.05
 _RETRY_SECONDS = 0.5
 
 # Correlations
-_EXACT = 0.98
+_EXACT_CORRELATION = 0.98
 _NEARLY_EXACT = 0.93
+_MIN_CORRELATION = 0.1  # that others are divided by
 _PROMISING = 0.2  # at a window's edge, this makes it worth decoding further
 
 _MAX_PIXELS = 3e9  # that are decoded for one query: two minutes of 720p
@@ -86,14 +88,15 @@ class FrameSearch:
     def run(self, decoding: Decoding, stored_correlations: np.ndarray) -> tuple[BestFrame, bool] | None:
         """Decode window after window, within the budget. Return the best frame, and whether it is surely the one.
 
-        `stored_correlations` has the picture's correlation with each stored frame.
+        A window is the span of video around a likely stored frame. `stored_correlations` has the picture's correlation
+        with each stored frame. Return None if no window gives a frame.
         """
-        reserve = decoding.pixels_left / 2  # for the sources after this one
+        reserved_pixels = decoding.pixels_left / 2  # half of the budget is left for the sources after this one
         is_exhaustive = True
         for start, end in _windows(self._stored, self._likely):
-            if self._results:  # windows are free until one has given a frame
+            if self._results:  # the budget applies only once some window has given a frame
                 pixels = self._pixels_in(end - start)
-                if decoding.pixels_left - pixels < reserve:
+                if decoding.pixels_left - pixels < reserved_pixels:
                     is_exhaustive = False
                     break
                 decoding.pixels_left -= pixels
@@ -104,7 +107,8 @@ class FrameSearch:
             return None
         self._extend_past_edges()
         best = max(self._results)
-        return best, self._beats_its_rivals(best) and (is_exhaustive or best.correlation > _NEARLY_EXACT)
+        is_sure = self._beats_its_rivals(best) and (is_exhaustive or best.correlation > _NEARLY_EXACT)
+        return best, is_sure
 
     def _pixels_in(self, seconds: float) -> float:
         """Return how many pixels that many seconds of the video have."""
@@ -126,6 +130,7 @@ class FrameSearch:
         frame_details = frames.details(fit.view @ from_box(fit.shared))
         [picture_detail] = self._picture.details(from_box(fit.shared))
         vectors = unit(frame_details)
+        # `unit` leaves the vectors of plain frames short. Here they get length 1 too.
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-6
         correlations = vectors @ picture_detail.ravel() / (np.linalg.norm(picture_detail) + 1e-6)
         best = int(np.argmax(correlations))
@@ -135,15 +140,16 @@ class FrameSearch:
             time=time,
             score=agreement(picture_detail, frame_details[best]) or 0,
             lead=_lead(best, frames.times, vectors, correlations),
-            is_at_edge=min(time - frames.times[0], frames.times[-1] - time) < _SAME_MOMENT / 2,
+            is_at_edge=min(time - frames.times[0], frames.times[-1] - time) < _EDGE_SECONDS,
         )
 
     def _is_unbeatable(self, best: BestFrame, stored_correlations: np.ndarray) -> bool:
         """Tell whether the search can stop: this frame fits exactly, and no stored frame elsewhere comes close."""
-        if not (best.correlation > _EXACT and best.lead > _CLEAR_LEAD):
+        if not (best.correlation > _EXACT_CORRELATION and best.lead > _CLEAR_LEAD):
             return False
-        is_elsewhere = np.abs(self._stored.times - best.time) > _NEARBY
+        is_elsewhere = np.abs(self._stored.times - best.time) > _NEARBY_SECONDS
         best_elsewhere = stored_correlations[is_elsewhere].max(initial=0)
+        # 1 - correlation is a distance. Storing blurs a frame, so even the right one would be some times further away.
         return bool(1 - best_elsewhere > _STORAGE_LOSS * (1 - best.correlation))
 
     def _extend_past_edges(self) -> None:
@@ -155,11 +161,11 @@ class FrameSearch:
             if not may_improve or best.time in visited:
                 break
             visited.add(best.time)
-            self._search_window(best.time - _NEARBY, best.time + _NEARBY)
+            self._search_window(best.time - _NEARBY_SECONDS, best.time + _NEARBY_SECONDS)
 
     def _beats_its_rivals(self, best: BestFrame) -> bool:
         """Tell whether a frame is clearly better than other windows' frames (a ratio test) and its own window's."""
-        rivals = (other.correlation for other in self._results if abs(other.time - best.time) > _SAME_MOMENT)
+        rivals = (other.correlation for other in self._results if abs(other.time - best.time) > _SAME_MOMENT_SECONDS)
         passes_ratio_test = 1 - best.correlation < _RATIO_TEST * (1 - max(rivals, default=0))
         return passes_ratio_test and best.lead > _CLEAR_LEAD
 
@@ -167,19 +173,22 @@ class FrameSearch:
 def _lead(best: int, times: np.ndarray, vectors: np.ndarray, correlations: np.ndarray) -> float:
     """Return how clearly a picture is one frame and no other moment: 1 if it is that frame, 0 if another ties with it.
 
-    `vectors` are the frames' details at unit length, and `correlations` are the picture's with each frame.
+    `vectors` are the frames' details at unit length, and `correlations` are the picture's with each frame. For each
+    frame at another moment, the picture's distance from it is divided by the `best` frame's distance from it. The least
+    such ratio is returned.
     """
-    is_rival = np.abs(times - times[best]) > _SAME_MOMENT
+    is_rival = np.abs(times - times[best]) > _SAME_MOMENT_SECONDS
     # Overlays and compression lower all of a copy's correlations in proportion, so the best one sets the scale.
-    distances_from_picture = 1 - correlations[is_rival] / max(correlations[best], 0.1)
+    distances_from_picture = 1 - correlations[is_rival] / max(correlations[best], _MIN_CORRELATION)
     distances_from_best = 1 - vectors[is_rival] @ vectors[best] + _MIN_DIFFERENCE
     return float((distances_from_picture / distances_from_best).min(initial=1))
 
 
 def _windows(stored: Footage, likely: list[int]) -> Iterator[tuple[float, float]]:
-    """Yield a span to decode around each likely stored frame, which reaches to the stored frames on each side.
+    """Yield the (start, end) seconds to decode around each likely stored frame: from the one before to the one after.
 
-    The first frame gets a span of its own. After it, adjacent likely frames share one.
+    `likely` has numbers of `stored` frames, the likeliest first. That one gets a span of its own, as it often ends the
+    search. After it, adjacent likely frames share a span.
     """
     times = np.append(stored.times, stored.end)
     pending = set(likely)
@@ -194,7 +203,10 @@ def _windows(stored: Footage, likely: list[int]) -> Iterator[tuple[float, float]
 
 
 def _grow_window(times: np.ndarray, number: int, pending: set[int]) -> tuple[int, int]:
-    """Grow a window from one stored frame over the pending frames on each side. Return its first and last frame."""
+    """Return the first and last of a run of adjacent frames around frame `number`, a few seconds long at most.
+
+    `times` has each stored frame's seconds, and the run takes in only frames whose numbers are `pending`.
+    """
     first = last = number
     for _ in range(_WINDOW_GROWTH):
         if first - 1 in pending and times[last] - times[first] < _WINDOW_SECONDS:

@@ -89,7 +89,10 @@ class Footage:
         return np.searchsorted(midpoints, times)
 
     def shown_at(self, times: np.ndarray) -> np.ndarray:
-        """Return the number of the frame that shows each time, or -1 where no frame does."""
+        """Return the number of the frame that shows each time, or -1 where no frame does.
+
+        A frame of decoded video lasts until the next one, while a stored frame shows only its own instant.
+        """
         if self.is_dense:
             on_screen = np.searchsorted(self.times, times + _ROUNDING, "right") - 1
             return np.where(times < self.end, on_screen, -1)

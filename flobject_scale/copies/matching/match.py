@@ -38,10 +38,11 @@ MAX_HOURS = 4
 _SAMPLES = 10  # that a clip gets, as far as the next line allows
 _SAMPLE_INTERVAL = (0.25, 1.0)  # seconds, at least and at most
 _SAMPLE_SCALE = 1.5  # times the stored frames' size, so that an inset has enough pixels
-_SAMPLES_A_TURN_TEST = 6  # one sample in so many is also tried rotated
+_SAMPLES_PER_TURN_TEST = 6  # one sample in so many is also tried rotated
 
 _PATIENCE = 8  # candidates in a row that may fail
-_PATIENCE_A_SAMPLE = 0.3  # and more for a longer clip
+_PATIENCE_PER_SAMPLE = 0.3  # and more for a longer clip
+_MISSES_WITH_TWO_ANCHORS = 2
 _FRAME_SLACK = 0.05  # seconds
 
 
@@ -154,14 +155,19 @@ def _as_match(catalogue: Catalogue, source: Source, placement: Placement) -> Mat
 
 
 def _place_pieces(searcher: Searcher, video: Video, allowed: FrameFilter) -> Iterator[tuple[str, Placement]]:
-    """Decode a clip piece by piece, and yield each piece's placements, upright or rotated, with their source ids."""
+    """Decode a clip piece by piece, and yield each piece's placements, upright or rotated, with their source ids.
+
+    All frames are decoded small and grey, for aligning. A few, the samples, also come in colour, for looking up in the
+    index.
+    """
     sample_interval = float(np.clip(video.pieces[0].last_time / _SAMPLES, *_SAMPLE_INTERVAL))
     sample_size = round(_SAMPLE_SCALE * searcher.settings.extract.size)
     for piece in video.pieces:
         proxy = video.proxy(*piece.span, keys_every=sample_interval, key_size=sample_size)
         upright = Footage.of_proxy(proxy)
         samples = {float(proxy.times[number]): picture for number, picture in proxy.keys.items()}
-        test_times = list(samples)[len(samples) // 4 :: _SAMPLES_A_TURN_TEST]
+        # A few samples, from a quarter of the way in, show whether the piece is worth trying rotated.
+        test_times = list(samples)[len(samples) // 4 :: _SAMPLES_PER_TURN_TEST]
         for quarters in _turns_to_try(searcher, {time: samples[time] for time in test_times}, allowed):
             turned_samples = {time: (turned(picture, quarters), Box()) for time, picture in samples.items()}
             yield from _place_footage(searcher, upright.turned(quarters), turned_samples, allowed)
@@ -171,26 +177,31 @@ def _turns_to_try(searcher: Searcher, frames: Mapping[float, np.ndarray], allowe
     """Return the quarter turns at which to look for a query: 0, and any at which one of these frames has a match."""
     pictures = {}
     for time, frame in frames.items():
-        if parts := ways_to_see(frame, searcher.settings):
-            pictures[time] = (parts[0].working, parts[0].box)
+        framings = ways_to_see(frame, searcher.settings)  # the whole frame comes first; a blank one has none
+        if framings:
+            pictures[time] = (framings[0].working, framings[0].box)
     return [0, *turns_with_a_match(searcher, pictures, allowed)]
 
 
 def _place_footage(
     searcher: Searcher, query: Footage, samples: Pictures, allowed: FrameFilter
 ) -> Iterator[tuple[str, Placement]]:
-    """Look up a query's samples in the index, align it with each candidate, and yield source ids with placements."""
+    """Look up a query's samples in the index, align it with each candidate, and yield source ids with placements.
+
+    A candidate is a source and an offset in time for which the samples' nearest stored frames have voted.
+    """
     catalogue = searcher.catalogue
     encoder, index = searcher.opened(searcher.default_by)
     voting = HoughVotes(query_embeddings(encoder, searcher.settings, samples), index, allowed)
-    trials = Trials(voting, _PATIENCE + _PATIENCE_A_SAMPLE * len(samples))
+    trials = Trials(voting, patience=_PATIENCE + _PATIENCE_PER_SAMPLE * len(samples))
     for candidate in trials:
         source = catalogue.sources.get(candidate.source_id)
         placements = []
         if source and source.kind == "video":
-            # Candidates get less effort as the misses add up.
-            anchors = voting.verified_pairs(catalogue, candidate, or_guess=trials.misses == 0)
-            anchors = islice(anchors, 2 if trials.misses < 2 else 1)
+            # Candidates get less effort as failures in a row add up: first no guessed anchor, and then only one anchor.
+            anchors = voting.anchors_for(catalogue, candidate, or_guess=trials.misses == 0)
+            max_anchors = 2 if trials.misses < _MISSES_WITH_TWO_ANCHORS else 1
+            anchors = islice(anchors, max_anchors)
             placements = _place_by_first_anchor(catalogue, source, query, voting.query_times(candidate), anchors)
         for placement in placements:
             if not placement.is_ambiguous:
@@ -204,9 +215,9 @@ def _place_by_first_anchor(
     catalogue: Catalogue, source: Source, query: Footage, voted_times: Sequence[float], anchors: Iterable[Anchor]
 ) -> list[Placement]:
     """Align the part of a query that voted for a source, and return the placements of the first anchor that has any."""
-    part = query.between(min(voted_times) - MARGIN, max(voted_times) + MARGIN)
+    voted_frames = query.between(min(voted_times) - MARGIN, max(voted_times) + MARGIN)
     for anchor in anchors:
-        placements = place_near_anchor(catalogue, source, part, anchor, WIDE_MARGIN)
+        placements = place_near_anchor(catalogue, source, voted_frames, anchor, WIDE_MARGIN)
         if not placements:
             continue
         clock = strongest(placements).clock

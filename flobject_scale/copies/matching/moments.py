@@ -15,10 +15,10 @@ from flobject_scale.vision.picture import Box, grey, resized, working_shape
 from flobject_scale.vision.registration import agreement, from_box, is_on_paper, overlap, unit
 
 # The agreement that a picture needs
-_SAME_MOMENT = 0.6  # with its own frame, or with the best stored frame if there is no video
-_SAME_SCENE = 0.7  # with any other frame
-_SAME_UNREGISTERED = 0.8  # with a decoded frame, where no stored frame registered with it
-_OVERLAID = 0.2  # the share of a picture that logos and captions may cover
+_SAME_FRAME_AGREEMENT = 0.6  # with its own frame, or with the best stored frame if there is no video
+_SAME_SCENE_AGREEMENT = 0.7  # with any other frame
+_UNREGISTERED_AGREEMENT = 0.8  # with a decoded frame, where no stored frame registered with it
+_MAX_OVERLAID_SHARE = 0.2  # the share of a picture that logos and captions may cover
 
 _STEADY = 0.6  # the correlation of neighbouring stored frames, where the scene changes slowly
 _SAME_SCENE_SHARE = 0.8  # of the best correlation
@@ -39,10 +39,14 @@ class Moment(NamedTuple):
 def moment_of(
     decoding: Decoding, source: Source, picture: np.ndarray, anchor: Anchor, voted_times: Sequence[float]
 ) -> Moment | None:
-    """Return when a source shows a picture, looking near the anchor and the voted times. None if it does not."""
+    """Return when a source shows a picture, looking near the anchor and the voted times. None if it does not.
+
+    `voted_times` are those of the source's stored frames that the index found near the picture. An anchor that is not
+    registered is only a guess at the frame.
+    """
     if source.kind == "image":
         score = anchor.registration.agreement
-        return Moment(0, score, is_ambiguous=False) if score >= _SAME_SCENE else None
+        return Moment(0, score, is_ambiguous=False) if score >= _SAME_SCENE_AGREEMENT else None
     query = _as_footage(picture)
     if anchor.is_registered:
         return _moment_near_anchor(decoding, source, query, anchor, voted_times)
@@ -61,16 +65,17 @@ def _moment_near_anchor(
 ) -> Moment | None:
     """Find the moment of a picture that has registered with a stored frame.
 
-    If the video singles out one frame, that is the answer. Otherwise the answer is ambiguous, and needs more agreement.
+    The picture is compared with the stored frames nearby, and then the video is decoded around the likeliest. If that
+    singles out one frame, it is the answer. Otherwise the answer is ambiguous, or None if it agrees too little.
     """
     view = anchor.registration.view
     stored = _stored_around(decoding.catalogue, source, anchor.time, WIDE_MARGIN, voted_times)
     anchor_frame = int(stored.nearest(anchor.time))
-    shared = overlap(view, anchor.box, stored.boxes[anchor_frame])
-    if not shared:
+    shared_box = overlap(view, anchor.box, stored.boxes[anchor_frame])
+    if not shared_box:
         return None
-    stored_details = stored.details(from_box(shared))
-    [picture_detail] = picture.details(view @ from_box(shared))
+    stored_details = stored.details(from_box(shared_box))
+    [picture_detail] = picture.details(view @ from_box(shared_box))
     stored_vectors = unit(stored_details)
     [picture_vector] = unit(picture_detail[None])
     same_scene = _frames_of_same_scene(stored_vectors, picture_vector, anchor_frame)
@@ -81,18 +86,20 @@ def _moment_near_anchor(
     if video:
         likely = list(dict.fromkeys([*same_scene, *stored.nearest(np.array(voted_times)).tolist()]))
         search = FrameSearch(video, stored, likely, picture, anchor)
-        if result := search.run(decoding, stored_vectors @ picture_vector):
+        result = search.run(decoding, stored_correlations=stored_vectors @ picture_vector)
+        if result:
             best, is_sure = result
-            if is_sure and best.score > _SAME_MOMENT:
+            if is_sure and best.score > _SAME_FRAME_AGREEMENT:
                 return Moment(best.time, best.score, is_ambiguous=False)
             time = best.time
             score = max(score, best.score)
 
     if is_on_paper(stored_details[anchor_frame]) or _is_slide(picture, anchor.box):
-        threshold = SAME_SLIDE
+        threshold = SAME_SLIDE  # higher, as different slides of one template look much alike
     else:
+        # The picture must agree about as well as the scene's own frames do, less what a logo or caption may hide.
         baseline = _self_agreement(stored_details, same_scene)
-        threshold = max(_SAME_SCENE if video else _SAME_MOMENT, baseline - _OVERLAID)
+        threshold = max(_SAME_SCENE_AGREEMENT if video else _SAME_FRAME_AGREEMENT, baseline - _MAX_OVERLAID_SHARE)
     return Moment(time, score, is_ambiguous=True) if score >= threshold else None
 
 
@@ -101,19 +108,21 @@ def _moment_in_fast_footage(
 ) -> Moment | None:
     """Find the moment of a picture that registered with no stored frame, by decoding where the footage changes fast.
 
-    Where it changes slowly, a stored frame would have registered.
+    Where it changes slowly, a stored frame would have registered, so those places are skipped. Return None if there is
+    no video to decode, or if no frame agrees well enough.
     """
-    stored = _stored_around(decoding.catalogue, source, anchor.time, 0, voted_times)
+    stored = _stored_around(decoding.catalogue, source, anchor.time, margin=0, other_times=voted_times)
     guesses = dict.fromkeys(stored.nearest(np.array([anchor.time, *voted_times])).tolist())
     likely = [number for number in guesses if not _is_steady(stored, number)]
     video = decoding.video(source) if likely else None
     if not video:
         return None
-    result = FrameSearch(video, stored, likely, picture, anchor).run(decoding, np.zeros(len(stored.times)))
+    search = FrameSearch(video, stored, likely, picture, anchor)
+    result = search.run(decoding, stored_correlations=np.zeros(len(stored.times)))
     if not result:
         return None
     best, is_sure = result
-    threshold = SAME_SLIDE if not is_sure and _is_slide(picture, anchor.box) else _SAME_UNREGISTERED
+    threshold = SAME_SLIDE if not is_sure and _is_slide(picture, anchor.box) else _UNREGISTERED_AGREEMENT
     return Moment(best.time, best.score, is_ambiguous=not is_sure) if best.score > threshold else None
 
 
@@ -158,9 +167,10 @@ def _span_of_three_frames(catalogue: Catalogue, source: Source, time: float) -> 
 
 
 def _frames_of_same_scene(frames: np.ndarray, picture: np.ndarray, first: int) -> list[int]:
-    """Return the numbers of the frames that show the picture's scene: `first`, and then the closest in foreground.
+    """Return frame number `first`, and then those of the frames that show the picture's scene, the most alike first.
 
-    `frames` is (frames, values) and `picture` is (values,), at unit length. The background is the scene's mean frame.
+    `frames` is (frames, values) and `picture` is (values,), at unit length. The scene's mean frame is subtracted from
+    both for the ranking, so that it goes by what moves and not by the background.
     """
     correlations = frames @ picture
     same_scene = np.flatnonzero(correlations >= _SAME_SCENE_SHARE * correlations.max())

@@ -35,19 +35,26 @@ _MAX_PEAKS = 4  # offsets that are verified at a time
 # Agreements
 SAME_SLIDE = 0.95  # the slides of one template differ in little
 _SAME_STATIC_SCENE = 0.75
-_AGREES = 0.5
+_MIN_AGREEMENT = 0.5
 _SCORE_TOLERANCE = 0.02
 
 # Correlations of two frames' details
-_RELATED = 0.25
+_RELATED_CORRELATION = 0.25
 _ACROSS_A_CUT = 0.3  # below this, a pair may have one frame on each side of a cut
 _FIXED_CAMERA = 0.6  # between neighbouring stored frames
 _DISTINCTIVE = 0.6  # above this, one frame can place a query
 
-# Steps, which are 1 minus the correlation of consecutive frames
-_CUT_STEP = 0.5
-_CERTAIN_CUT_STEP = 0.8
-_NEAR_LARGEST_STEP = 0.85  # a share of the largest step
+# Distances between consecutive frames, which are 1 minus their correlation
+_MIN_UNUSUAL_DISTANCE = 0.15
+_UNUSUAL_FACTOR = 3  # times the median distance, on top of that
+_CUT_DISTANCE = 0.5
+_CERTAIN_CUT_DISTANCE = 0.8
+_NEAR_LARGEST_DISTANCE = 0.85  # a share of the largest distance
+
+# The cheap score of an offset
+_CHANGE_FLOOR = 0.01  # is added to a change's squared length, which is 0 in a static scene
+_MAX_PROJECTION = 1.2
+_TIE_BREAK_WEIGHT = 0.01
 
 # Sizes of a change between two frames: its mean square in the block that changes most
 _FAINT_MOTION = 0.03
@@ -124,7 +131,7 @@ class TemporalAligner:
         self._stored_vectors = unit(self._stored_details)
         self._correlations = self._stored_vectors @ self._query_vectors.T  # (stored frames, query frames)
         # From each frame of the query to the next: 1 minus their correlation.
-        self._query_steps = 1 - np.einsum("ij,ij->i", self._query_vectors[1:], self._query_vectors[:-1])
+        self._query_frame_distances = 1 - np.einsum("ij,ij->i", self._query_vectors[1:], self._query_vectors[:-1])
         self._is_unplaced = np.ones(len(query.times), bool)
 
     def placements(self) -> list[Placement]:
@@ -178,9 +185,10 @@ class TemporalAligner:
         return best
 
     def _query_frames_at(self, offsets: np.ndarray | float) -> np.ndarray:
-        """Return the query's frame for each stored frame at an offset, or -1 if it has none or that one is placed.
+        """Return, for each stored frame, the number of the query's frame at the same moment under an offset.
 
-        For offsets of shape (n, 1), the result is (n, stored frames).
+        It is -1 if the query has no frame there, or if an earlier placement has taken that frame. For offsets of shape
+        (n, 1), the result is (n, stored frames).
         """
         numbers = self._query.shown_at(self._stored.times - offsets)
         return np.where(self._is_unplaced[numbers], numbers, -1)
@@ -200,23 +208,35 @@ class TemporalAligner:
         return peaks
 
     def _offset_scores(self, offsets: np.ndarray) -> np.ndarray:
-        """Return a cheap score for each offset, from how well the stored frames and their changes show in the query."""
+        """Return a cheap score for each offset in seconds, from how well the stored frames show in the query there.
+
+        An offset pairs each stored frame with the query's frame at the same moment. It scores mainly where the picture
+        changes in the same way on both sides, from one such pair to the next.
+        """
         correlations = self._correlations
         stored_frames = np.arange(len(self._stored.times))
         query_frames = self._query_frames_at(offsets[:, None])
-        paired = np.where(query_frames >= 0, correlations[stored_frames, query_frames], 0)  # (offsets, stored frames)
+        pair_correlations = np.where(
+            query_frames >= 0, correlations[stored_frames, query_frames], 0
+        )  # (offsets, stored frames)
 
-        # Project the query's change onto the source's: (s1 - s0) . (q1 - q0) / |s1 - s0|^2 is 1 if they are equal.
+        # Take consecutive stored frames s0 and s1, and their query frames q0 and q1. The projection
+        # (s1 - s0) . (q1 - q0) / |s1 - s0|^2 is 1 if the two changes are equal. Its numerator is four correlations.
         later_with_earlier = correlations[stored_frames[1:], query_frames[:, :-1]]
         earlier_with_later = correlations[stored_frames[:-1], query_frames[:, 1:]]
-        squared_changes = np.square(np.diff(self._stored_vectors, axis=0)).sum(axis=1) + 0.01
-        projections = (paired[:, 1:] + paired[:, :-1] - later_with_earlier - earlier_with_later) / squared_changes
-        projections *= np.minimum(paired[:, 1:], paired[:, :-1]) > _RELATED
-        change_scores = np.square(projections.clip(0, 1.2)).sum(axis=1)
+        squared_changes = np.square(np.diff(self._stored_vectors, axis=0)).sum(axis=1) + _CHANGE_FLOOR
+        projections = (
+            pair_correlations[:, 1:] + pair_correlations[:, :-1] - later_with_earlier - earlier_with_later
+        ) / squared_changes
+        are_both_pairs_related = np.minimum(pair_correlations[:, 1:], pair_correlations[:, :-1]) > _RELATED_CORRELATION
+        projections *= are_both_pairs_related
+        change_scores = np.square(projections.clip(0, _MAX_PROJECTION)).sum(axis=1)
 
         # A stored frame also counts if it is more like this frame of the query than like a typical one.
-        above_typical = (paired - np.median(correlations, axis=1)).clip(0) * (paired > _RELATED)
-        tie_breakers = 0.01 * paired.clip(0).sum(axis=1)
+        above_typical = (pair_correlations - np.median(correlations, axis=1)).clip(0) * (
+            pair_correlations > _RELATED_CORRELATION
+        )
+        tie_breakers = _TIE_BREAK_WEIGHT * pair_correlations.clip(0).sum(axis=1)
         return change_scores + above_typical.sum(axis=1) + tie_breakers
 
     def _snap_to_frames(self, offset: float) -> float:
@@ -229,13 +249,18 @@ class TemporalAligner:
         return offset
 
     def _verify(self, offset: float) -> Placement | None:
-        """Return the best run of matching frames at an offset as a placement, or None if no run is convincing."""
+        """Return the best run of matching frames at an offset as a placement, or None if no run is convincing.
+
+        Each stored frame is paired with the query's frame at the same moment. The evidence for the offset is that both
+        sides change alike from one pair to the next. Without that, one distinctive frame will do. Failing that too, a
+        static scene that agrees well gives an ambiguous placement.
+        """
         pairs = self._pairs_at(offset)
         agreements = [agreement(self._query_details[pair.query], self._stored_details[pair.stored]) for pair in pairs]
         changes = [self._compare_change(earlier, later) for earlier, later in pairwise(pairs)]
         first, last, evidence = _best_run(self._pair_gains(pairs, agreements), self._change_gains(pairs, changes))
-        scores = [score for score in agreements[first : last + 1] if score is not None]
-        if not scores or np.mean(scores) <= _AGREES:
+        run_agreements = [score for score in agreements[first : last + 1] if score is not None]
+        if not run_agreements or np.mean(run_agreements) <= _MIN_AGREEMENT:
             return None
 
         is_ambiguous = False
@@ -243,16 +268,18 @@ class TemporalAligner:
             evidence = self._distinctive_frame_evidence(pairs[first : last + 1]) if self._query.is_dense else 0
             if not evidence:
                 nearby_changes = changes[max(first - 1, 0) : last + 1]
-                if not self._is_same_static_scene(pairs[first], scores, nearby_changes):
+                if not self._is_same_static_scene(pairs[first], run_agreements, nearby_changes):
                     return None
-                evidence = _STATIC_FRAME_WEIGHT * sum(scores)
+                evidence = _STATIC_FRAME_WEIGHT * sum(run_agreements)
                 is_ambiguous = True
 
         start, is_start_definite = self._start_of_run(pairs[first], offset)
         end, is_end_definite = self._end_of_run(pairs[last], offset)
         if evidence < _ENOUGH_EVIDENCE and not (is_start_definite and is_end_definite):
             return None  # the query goes on without a cut, and no longer agrees
-        return Placement(start, end, TimeMap(offset), float(np.mean(scores)), is_ambiguous, evidence, self._view)
+        return Placement(
+            start, end, TimeMap(offset), float(np.mean(run_agreements)), is_ambiguous, evidence, self._view
+        )
 
     def _pairs_at(self, offset: float) -> list[_FramePair]:
         """Pair each stored frame with the query's frame at an offset, if the query has one there."""
@@ -271,21 +298,25 @@ class TemporalAligner:
         return _FramePair(stored, query)
 
     def _compare_change(self, earlier: _FramePair, later: _FramePair) -> _Change:
-        """Compare the source's frame difference with the query's, by a cosine that is weighted to the moving blocks."""
+        """Measure how alike the source's and the query's changes are, from one pair of simultaneous frames to the next.
+
+        The measure is the cosine of the two frame differences, in which the blocks that move count most.
+        """
         stored_change = self._stored_details[later.stored] - self._stored_details[earlier.stored]
         query_change = self._query_details[later.query] - self._query_details[earlier.query]
         stored_energy = blocks_of(stored_change * stored_change)
         query_energy = blocks_of(query_change * query_change)
         product = blocks_of(stored_change * query_change)
-        motion = np.maximum(stored_energy, query_energy / 2)  # what only the query has may be a caption
-        weights = np.minimum(motion / _CLEAR_MOTION, 1) ** 2
+        # A change in the query alone counts for half, as it may be a caption.
+        motion = np.maximum(stored_energy, query_energy / 2)
+        weights = np.minimum(motion / _CLEAR_MOTION, 1) ** 2  # squared, so that mere noise weighs next to nothing
         norms = np.sqrt((weights * stored_energy).sum() * (weights * query_energy).sum() + 1e-9)
         cosine = (weights * product).sum() / norms
 
         threshold = self._cosine_threshold(earlier, later)
         do_both_move = min(stored_energy.max(), query_energy.max()) > _STRONG_MOTION
         return _Change(
-            margin=max(float(cosine - threshold) / (1 - threshold), -1),
+            margin=max(float(cosine - threshold) / (1 - threshold), -1),  # 0 at the threshold, and 1 if equal
             size=float(motion.max()),
             is_contradicted=bool(do_both_move and cosine < _UNRELATED_CHANGE),
         )
@@ -298,19 +329,24 @@ class TemporalAligner:
         return _SAME_CHANGE_IF_FIXED if is_fixed else _SAME_CHANGE
 
     def _pair_gains(self, pairs: list[_FramePair], agreements: list[float | None]) -> np.ndarray:
-        """Return what each pair adds to a run that includes it. Minus infinity keeps a run from crossing it."""
+        """Return what each pair of simultaneous frames adds to the score of a run that includes it.
+
+        A pair that agrees adds a little. One that disagrees gets minus infinity, which no run can cross, unless it may
+        be a passing glitch. Then it only costs a penalty.
+        """
         gains = np.zeros(len(pairs))
         for number, score in enumerate(agreements):
             if score is not None:  # two plain frames say nothing
-                gains[number] = _AGREEMENT_GAIN if score > _AGREES else _DISAGREEMENT_GAIN
+                gains[number] = _AGREEMENT_GAIN if score > _MIN_AGREEMENT else _DISAGREEMENT_GAIN
         disagrees = gains < 0
-        gains[disagrees & ~self._are_glitches(pairs, disagrees)] = -np.inf
+        gains[disagrees & ~self._may_be_glitches(pairs, disagrees)] = -np.inf
         return gains
 
-    def _are_glitches(self, pairs: list[_FramePair], disagrees: np.ndarray) -> np.ndarray:
-        """Tell for each pair whether fast motion or a flash could excuse its disagreeing.
+    def _may_be_glitches(self, pairs: list[_FramePair], disagrees: np.ndarray) -> np.ndarray:
+        """Tell for each pair of simultaneous frames whether fast motion or a flash could excuse its disagreeing.
 
-        That takes a dense query, neighbours that do not disagree, and one of them in the pair's own shot.
+        The query must be decoded video, the pairs before and after must not disagree, and one of those two must be in
+        this pair's shot.
         """
         is_glitch = np.zeros(len(pairs), bool)
         if self._query.is_dense:
@@ -320,30 +356,39 @@ class TemporalAligner:
         return is_glitch
 
     def _change_gains(self, pairs: list[_FramePair], changes: list[_Change]) -> list[float]:
-        """Return what each step from one pair to the next adds to a run. Minus infinity keeps a run from taking it."""
+        """Return what the change from each pair of frames to the next adds to the score of a run.
+
+        It is minus infinity, which no run can cross, if the two sides change in unrelated ways or may differ in
+        between.
+        """
         return [
             -np.inf if change.is_contradicted or self._may_differ_between(earlier, later) else change.evidence
             for change, (earlier, later) in zip(changes, pairwise(pairs), strict=True)
         ]
 
     def _may_differ_between(self, earlier: _FramePair, later: _FramePair) -> bool:
-        """Tell whether one side has something between two pairs that the other may lack: a frame, or another shot."""
+        """Tell whether one side may have footage that the other lacks, between two pairs of simultaneous frames.
+
+        That is so if a stored frame between them has no counterpart, or if the query cuts away to another picture.
+        """
         if later.stored > earlier.stored + 1:
             return True
         if not self._query.is_dense:
             return later.query > earlier.query + 1
-        steps = self._query_steps[earlier.query : later.query]
-        if not len(steps):
+        distances = self._query_frame_distances[earlier.query : later.query]
+        if not len(distances):
             return False
-        cuts = np.flatnonzero(steps > max(_CUT_STEP, _unusual_step(steps)))
+        cuts = np.flatnonzero(distances > max(_CUT_DISTANCE, _unusual_distance(distances)))
         if self._stored.shot_ends[earlier.stored] != self._stored.shot_ends[later.stored]:
-            cuts = cuts[cuts < len(steps) - 2]  # the source has this last cut too: its later frame starts a shot
+            # The later stored frame starts a shot, so a cut in the query's last two frames is in the source too.
+            cuts = cuts[cuts < len(distances) - 2]
         if not len(cuts):
             return False
-        # Look halfway from the first cut to the next. After a flash or a caption, the picture there is still the same.
-        next_cut = cuts[1] if len(cuts) > 1 else len(steps)
+        # A flash or a caption looks like a cut too. So look halfway from the first cut to the next, and see whether
+        # the query's picture there is unlike both stored frames.
+        next_cut = cuts[1] if len(cuts) > 1 else len(distances)
         halfway = earlier.query + (cuts[0] + 1 + next_cut) // 2
-        return bool(self._correlations[[earlier.stored, later.stored], halfway].max() < 1 - _CUT_STEP)
+        return bool(self._correlations[[earlier.stored, later.stored], halfway].max() < 1 - _CUT_DISTANCE)
 
     def _distinctive_frame_evidence(self, pairs: list[_FramePair]) -> float:
         """Return a little evidence if a stored frame is far more like its query frame than like its own neighbours.
@@ -369,11 +414,12 @@ class TemporalAligner:
     def _start_of_run(self, first: _FramePair, offset: float) -> tuple[float, bool]:
         """Return the query's time at which a run starts, and whether a cut or the start of either side fixes that.
 
-        The start lies between the run's first pair and the stored frame before it. If nothing fixes it, it is halfway.
+        `first` is the run's first pair of matching frames, and `offset` is source time minus query time. The true start
+        lies between that pair and the stored frame before it. If nothing fixes it, it is taken to be halfway.
         """
         times = self._query.times
         latest = times[first.query]
-        if not self._query.is_dense:
+        if not self._query.is_dense:  # the query is stored frames too, and every shot begins with one
             return float(latest), True
         earliest = max(self._stored.times[max(first.stored - 1, 0)] - offset, times[0])
         earliest_frame = int(np.searchsorted(times, earliest - _EPSILON))
@@ -386,12 +432,13 @@ class TemporalAligner:
     def _end_of_run(self, last: _FramePair, offset: float) -> tuple[float, bool]:
         """Return the query's time at which a run ends, and whether a cut or the end of either side fixes that.
 
-        The end lies between the run's last pair and the stored frame after it. If nothing fixes it, it is halfway.
+        `last` is the run's last pair of matching frames, and `offset` is source time minus query time. The true end
+        lies between that pair and the stored frame after it. If nothing fixes it, it is taken to be halfway.
         """
         query = self._query
         next_stored_time = _time_after(self._stored, last.stored)
         latest = min(next_stored_time - offset, query.end)
-        if not query.is_dense:  # a cut has a stored frame on each side, so the next frame of either side is the end
+        if not query.is_dense:  # the query is stored frames too, so the run lasts until either side's next one
             return float(min(latest, _time_after(query, last.query))), True
         last_time = query.times[last.query]
         earliest = last_time + _EPSILON
@@ -404,11 +451,14 @@ class TemporalAligner:
 
     def _cuts_between(self, first: int, last: int) -> list[float]:
         """Return the times of the strongest cuts between two frames of the query, in order. There may be none."""
-        steps = self._query_steps[first:last]
-        if not len(steps):
+        distances = self._query_frame_distances[first:last]
+        if not len(distances):
             return []
-        threshold = max(min(_unusual_step(steps), _CERTAIN_CUT_STEP), _NEAR_LARGEST_STEP * steps.max())
-        return self._query.times[first + 1 + np.flatnonzero(steps >= threshold)].tolist()
+        # A cut stands out from the other distances, or is very large anyway. It is also near the largest of them.
+        threshold = max(
+            min(_unusual_distance(distances), _CERTAIN_CUT_DISTANCE), _NEAR_LARGEST_DISTANCE * distances.max()
+        )
+        return self._query.times[first + 1 + np.flatnonzero(distances >= threshold)].tolist()
 
 
 def _time_after(footage: Footage, number: int) -> float:
@@ -416,15 +466,16 @@ def _time_after(footage: Footage, number: int) -> float:
     return footage.times[number + 1] if number + 1 < len(footage.times) else footage.end
 
 
-def _unusual_step(steps: np.ndarray) -> float:
-    """Return the size at which a step from one frame to the next stands out from these."""
-    return 0.15 + 3 * np.median(steps)
+def _unusual_distance(distances: np.ndarray) -> float:
+    """Return the distance from one frame to the next that would stand out from these distances, as a cut does."""
+    return _MIN_UNUSUAL_DISTANCE + _UNUSUAL_FACTOR * np.median(distances)
 
 
 def _best_run(pair_gains: np.ndarray, change_gains: list[float]) -> tuple[int, int, float]:
-    """Return the first and last pair of the run with the greatest total gain, and the gain from its changes alone.
+    """Find the run of consecutive frame pairs with the greatest total gain.
 
-    Change n lies between pair n and pair n + 1.
+    Return its first and last pair's numbers, and its gain from changes alone. Change n lies between pair n and pair n +
+    1.
     """
     interleaved = np.zeros(len(pair_gains) + len(change_gains))
     interleaved[::2] = pair_gains
@@ -453,14 +504,18 @@ def _maximum_subarray(values: np.ndarray) -> tuple[int, int]:
 
 
 def _is_better_speed(retimed: list[Placement], normal: list[Placement]) -> bool:
-    """Tell whether the placements at another speed beat those at normal speed."""
+    """Tell whether the placements at another speed beat those at normal speed.
+
+    They need strong evidence, and more of it in all. They must also cover clearly more of the query, or else agree
+    about as well.
+    """
     if not any(placement.evidence >= _ENOUGH_AT_ANOTHER_SPEED for placement in retimed):
         return False
     if sum(placement.evidence for placement in retimed) <= sum(placement.evidence for placement in normal):
         return False
     if _total_length(normal) < _SIMILAR_LENGTH * _total_length(retimed):
         return True
-    # Slowed down, a short span takes in more stored frames, and so more evidence, although each fits less well.
+    # A wrong speed can stretch a short span over more stored frames, and so gain evidence. Each then agrees less.
     return _mean_score(retimed) > _mean_score(normal) - _SCORE_TOLERANCE
 
 

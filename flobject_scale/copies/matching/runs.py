@@ -31,7 +31,10 @@ def joined_runs(items: Iterable[Item], join: Callable[[Item, Item], Item | None]
 def continued_clock(
     run: tuple[float, float], run_clock: TimeMap, span: tuple[float, float], span_clock: TimeMap
 ) -> TimeMap | None:
-    """Return one time map for a run and a later span, or None if there is a gap or a jump between the two."""
+    """Return one time map for a run and a later span, or None if there is a gap or a jump between the two.
+
+    Both are (start, end) in one video's seconds, and each clock maps those to the other video's.
+    """
     run_start, run_end = run
     span_start, span_end = span
     meeting = (span_start + min(run_end, span_end)) / 2

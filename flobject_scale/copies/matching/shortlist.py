@@ -25,14 +25,14 @@ _MAX_SEARCHES = 3  # of the index, for one embedding to reach enough sources
 _WIDENING = 4  # the factor by which each further search takes more neighbours
 
 _BIN_SECONDS = 1.5
-_FALLOFF = 4  # the power by which a vote's weight falls with its distance
+_FALLOFF_POWER = 4  # the power by which a vote's weight falls with its distance
 _DISTANCE_FLOOR = 0.05  # keeps the ratio of two tiny distances near 1
 _MATCHED_WEIGHT = 0.5  # for the votes of a frame that has a match already; it may have others
 _RETRY_WEIGHT = 0.6  # for each further offset in one source
 _SPAN_SLACK = 0.1  # seconds
 
 _SURE_AGREEMENT = 0.7
-_MAX_PAIRS = 3  # of frames, that are registered for one candidate
+_MAX_ANCHOR_TRIES = 3  # of frames, that are registered for one candidate
 
 
 class Vote(NamedTuple):
@@ -94,7 +94,9 @@ class HoughVotes:
     def _collect_votes(self) -> None:
         """Search the index for each embedding, and make each neighbour a vote for its source.
 
-        A vote is heavier the closer it is, both outright and relative to the best neighbour of that query frame.
+        A vote is heavier the closer it is, both outright and relative to the best neighbour of that query frame. A
+        frame can have several embeddings, such as its mirror image's. It does not vote for a source in which it has
+        already been found.
         """
         self._neighbours = [
             _find_neighbours(self._index, embedding.vector, self._allowed, self._breadth)
@@ -108,9 +110,10 @@ class HoughVotes:
         self._votes = defaultdict[str, list[Vote]](list)  # by source id
         for number, (distances, frames, _) in enumerate(self._neighbours):
             nearest = nearest_by_time[self.embeddings[number].time]
-            weights = ((nearest + _DISTANCE_FLOOR) / (distances + _DISTANCE_FLOOR)) ** _FALLOFF / (1 + distances)
-            places = frames[["source_id", "time"]].tolist()
-            for weight, distance, (encoded_id, time) in zip(weights.tolist(), distances.tolist(), places, strict=True):
+            relative_closeness = (nearest + _DISTANCE_FLOOR) / (distances + _DISTANCE_FLOOR)  # 1 for the best
+            weights = relative_closeness**_FALLOFF_POWER / (1 + distances)
+            origins = frames[["source_id", "time"]].tolist()
+            for weight, distance, (encoded_id, time) in zip(weights.tolist(), distances.tolist(), origins, strict=True):
                 source_id = encoded_id.decode()
                 if number not in self._matched_embeddings[source_id]:
                     self._votes[source_id].append(Vote(weight, number, time, distance))
@@ -148,7 +151,10 @@ class HoughVotes:
         self._votes[source_id] = [vote for vote in self._votes[source_id] if not is_in_span[vote.embedding]]
 
     def widen(self, matched: Set[str]) -> bool:
-        """Vote again with more neighbours, until the matched sources crowd out no others. Return whether it did."""
+        """Collect the votes again from more neighbours, for as long as the `matched` source ids crowd out others.
+
+        Return whether the search was widened at all.
+        """
         old_breadth = self._breadth
         while any(neighbours.are_crowded_by(matched) for neighbours in self._neighbours):
             self._breadth *= _WIDENING
@@ -173,18 +179,20 @@ class HoughVotes:
         source_ids = (source_id for source_id, votes in self._votes.items() if votes)
         return sorted((self._best_offset(source_id).support for source_id in source_ids), reverse=True)
 
-    def verified_pairs(
-        self, catalogue: Catalogue, candidate: Candidate, max_pairs: int = _MAX_PAIRS, *, or_guess: bool = False
+    def anchors_for(
+        self, catalogue: Catalogue, candidate: Candidate, max_tries: int = _MAX_ANCHOR_TRIES, *, or_guess: bool = False
     ) -> Iterator[Anchor]:
-        """Register a candidate's best-voted frame pairs, and yield those that pass, the surest first.
+        """Register the query frame and stored frame of a candidate's best votes, and yield those that fit as anchors.
 
-        With `or_guess`, the best pair that fails comes last, unregistered. It is for footage that changes too fast.
+        Sure ones come as soon as they are found, and then the doubtful ones, best first. With `or_guess`, the first two
+        frames that failed to register come last, as if one filled the other. That is for footage which changes too fast
+        for any stored frame to register.
         """
         doubtful: list[Anchor] = []
         guess = None
-        for vote in _votes_to_verify(candidate)[:max_pairs]:
+        for vote in _votes_to_verify(candidate)[:max_tries]:
             embedding = self.embeddings[vote.embedding]
-            time = float(np.nan_to_num(vote.time))
+            time = float(np.nan_to_num(vote.time))  # a still's NaN becomes 0
             [row] = catalogue.frames([frame_id(candidate.source_id, time)], ("crop", "image"))
             query = embedding.grey_image()
             stored = GreyImage(jpeg.decode(row["image"]), Box(*row["crop"]))
@@ -195,14 +203,14 @@ class HoughVotes:
                 doubtful.append(Anchor(embedding.time, time, query.box, registration))
             elif or_guess and not guess:
                 box_onto_box = from_box(query.box) @ np.linalg.inv(from_box(stored.box))
-                guess = Anchor(embedding.time, time, query.box, Registration(box_onto_box, 0, 0))
+                guess = Anchor(embedding.time, time, query.box, Registration(box_onto_box, agreement=0, inliers=0))
         yield from sorted(doubtful, key=lambda anchor: -anchor.registration.agreement)
         if guess:
             yield guess
 
     def _best_offset(self, source_id: str) -> Candidate:
         """Return the bin of offsets with most support in a source. A vote counts in the two bins nearest to it."""
-        bins = defaultdict[int, dict[float, Vote]](dict)  # each has one vote for a time in the query
+        bins = defaultdict[int, dict[float, Vote]](dict)  # by bin, and then by query time: a frame votes once in a bin
         for vote in sorted(self._votes[source_id]):  # a heavier vote comes later, and replaces a lighter one
             position = self._offset(vote) / _BIN_SECONDS
             for number in (round(position - 0.5), round(position + 0.5)):
@@ -227,7 +235,11 @@ class HoughVotes:
 
 
 def _votes_to_verify(candidate: Candidate) -> list[Vote]:
-    """Order a candidate's votes for registration: the best for each stored frame, and then the second best of all."""
+    """Order a candidate's votes for registration, so that different stored frames are tried first.
+
+    The heaviest vote comes first, and then the heaviest for each other stored frame. The second heaviest of all is
+    added at the end, even if its stored frame has been tried.
+    """
     best, *rest = candidate.votes
     best_by_stored_time = {vote.time: vote for vote in reversed(rest) if vote.time != best.time}
     return [best, *sorted(best_by_stored_time.values(), reverse=True), *rest[:1]]
@@ -237,6 +249,7 @@ def _find_neighbours(index: Index, vector: np.ndarray, allowed: FrameFilter, bre
     """Return a vector's nearest stored frames, and the nearest frame of each further source that the search reached.
 
     The search is widened until it reaches a few sources, so that one fixed camera cannot crowd out all others.
+    `breadth` multiplies the numbers of frames and sources that are wanted.
     """
     for attempt in range(_MAX_SEARCHES):
         factor = breadth * _WIDENING**attempt

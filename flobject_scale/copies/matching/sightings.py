@@ -25,6 +25,8 @@ _DECODING_PATIENCE = 3  # after these, a source is decoded only if one of its st
 _SAME_SHOT_DISTANCE = {"learned": 0.65, "gist": 0.55}  # by index
 _STANDS_OUT = 0.65  # a share of the distance to the farthest neighbour, which also counts as close
 _IDENTICAL_DISTANCE = 1e-3
+_AS_NEAR_FACTOR = 1.5
+_AS_NEAR_SLACK = 0.1
 _LONGEST_PART = 30  # seconds; each part of a shot has a stored frame
 
 
@@ -63,7 +65,11 @@ def sightings_of(
 def _verify_candidates(
     searcher: Searcher, picture: np.ndarray, voting: HoughVotes, by: str, *, is_quick: bool
 ) -> Iterator[tuple[Source, Moment, Anchor]]:
-    """Go down the shortlist, and yield each source that really shows the picture, with the moment and its anchor."""
+    """Go down the shortlist, and yield each source that really shows the picture, with the moment and its anchor.
+
+    `trials.misses` counts the candidates in a row that have failed, and the effort falls as it grows. `by` names the
+    index that voted. `is_quick` gives up sooner on candidates whose descriptor is not close.
+    """
     catalogue = searcher.catalogue
     decoding = Decoding(catalogue, searcher.settings)
     trials = Trials(voting, _PATIENCE)
@@ -72,15 +78,17 @@ def _verify_candidates(
         is_close = _is_close(voting, candidate.votes[0], by)
         if is_quick and not is_close and trials.misses >= _QUICK_PATIENCE:
             return
-        # Fast footage changes too much between stored frames for any to register, so only its video can tell.
+        # In fast footage, no stored frame may register with the picture. A promising source then gets a guessed
+        # anchor, once, around which its video is decoded.
         is_promising = (not is_quick and trials.misses == 0) or (is_close and trials.misses < _DECODING_PATIENCE)
         may_guess = is_promising and candidate.source_id not in guessed
         source = catalogue.sources.get(candidate.source_id)
-        anchor = next(voting.verified_pairs(catalogue, candidate, or_guess=may_guess), None)
+        anchor = next(voting.anchors_for(catalogue, candidate, or_guess=may_guess), None)
         if anchor and not anchor.is_registered:
             guessed.add(candidate.source_id)
-        if source and anchor and (moment := _find_moment(decoding, source, picture, anchor, voting)):
-            voting.mark_matched(source.source_id, 0, 1)  # the picture is at time 0
+        moment = _find_moment(decoding, source, picture, anchor, voting) if source and anchor else None
+        if source and anchor and moment:
+            voting.mark_matched(source.source_id, start=0, end=1)  # the picture is at time 0
             trials.record(source.source_id, is_found=True, is_sure=True)
             yield source, moment, anchor
         else:
@@ -108,7 +116,7 @@ def _is_close(voting: HoughVotes, vote: Vote, by: str) -> bool:
 
 def _about_as_near(distance: float) -> float:
     """Return the distance up to which a neighbour counts as about as near as one at this distance."""
-    return 1.5 * distance + 0.1
+    return _AS_NEAR_FACTOR * distance + _AS_NEAR_SLACK
 
 
 def _find_moment(
@@ -126,7 +134,7 @@ def _find_moment(
 def _as_sighting(catalogue: Catalogue, source: Source, moment: Moment, allowed: FrameFilter) -> Sighting:
     """Give a moment its shot and the nearest stored frame there, preferring one that is allowed and not blank."""
     if source.kind != "video":
-        frame = np.array([(source.source_id, np.nan, np.nan, np.nan, False)], FRAME)
+        frame = np.array([(source.source_id, np.nan, np.nan, np.nan, False)], FRAME)  # no times, and not moving
         return Sighting(source, frame, frame_id(source.source_id, None), moment.score, moment.is_ambiguous)
     columns = ("time", "shot_start", "shot_end", "moving")
     time = moment.time

@@ -18,23 +18,25 @@ _NOISE = 0.005  # the squared length of a deviation that is only noise
 def other_speed(query: Footage, query_details: np.ndarray, stored: Footage, stored_details: np.ndarray) -> float | None:
     """Return the source's seconds for each second of the query, or None if no speed fits clearly better than 1.
 
-    The details are (frames, values), and the query is dense.
+    The details are (frames, values), and the query is decoded video. In the matrix of similarities between stored
+    frames and query frames, a copy shows as a straight line, whose slope gives the speed. Lines through the matrix's
+    highest peaks are tried, and the one with most similarity along it is refined.
     """
     # Without their means, a fixed camera's frames are alike only where the same things are in the same places.
     similarity = _centred(stored_details) @ _centred(query_details).T
     peaks = similarity.max(axis=1)
-    clear = np.flatnonzero(peaks > _MIN_PEAK_SIMILARITY)
-    if len(clear) < _MIN_PEAKS:
+    rows_with_peak = np.flatnonzero(peaks > _MIN_PEAK_SIMILARITY)
+    if len(rows_with_peak) < _MIN_PEAKS:
         return None
-    highest = np.sort(clear[np.argsort(-peaks[clear], kind="stable")[:_MAX_PEAKS]])
-    peak_query_times = query.times[similarity[highest].argmax(axis=1)]
-    lines = _lines_through(stored.times[highest], peak_query_times, stored.times)
+    peak_rows = np.sort(rows_with_peak[np.argsort(-peaks[rows_with_peak], kind="stable")[:_MAX_PEAKS]])
+    peak_query_times = query.times[similarity[peak_rows].argmax(axis=1)]
+    lines = _lines_through(stored.times[peak_rows], peak_query_times, stored.times)
 
     is_inside = (lines >= query.times[0] - _ON_LINE) & (lines < query.end)
     along_lines = similarity[np.arange(len(stored.times)), query.nearest(lines)]
     supports = np.square(along_lines.clip(0) * is_inside).sum(axis=1)
     best = int(supports.argmax())
-    support_at_normal_speed = supports[: len(highest)].max()
+    support_at_normal_speed = supports[: len(peak_rows)].max()  # the first lines, one a peak, have slope 1
     if supports[best] <= _MIN_ADVANTAGE * support_at_normal_speed:
         return None
     return _fitted_speed(similarity, query.times, stored.times, lines[best])

@@ -15,12 +15,15 @@ class Trials:
         self._matched_sources = set[str]()
 
     def __iter__(self) -> Iterator[Candidate]:
-        """Yield each candidate once. Start again with more neighbours if the matched sources may hide others."""
+        """Yield each candidate once, until too many in a row have failed. The caller must `record` each outcome.
+
+        Then start again with more neighbours, if the sources that have matched may have crowded others out.
+        """
         tried = set[tuple[str, int, str]]()
         while True:
             for candidate in self._voting.candidates():
                 best = candidate.votes[0]
-                frame_pair = (candidate.source_id, best.embedding, str(best.time))  # as text: a still's time is NaN
+                frame_pair = (candidate.source_id, best.embedding, str(best.time))  # text, since a still's NaN != NaN
                 if frame_pair not in tried:
                     tried.add(frame_pair)
                     yield candidate

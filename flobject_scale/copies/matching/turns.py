@@ -23,7 +23,7 @@ def turns_with_a_match(searcher: Searcher, pictures: Pictures, allowed: FrameFil
         best = next(voting.candidates(), None)
         if not best:
             continue
-        anchors = voting.verified_pairs(searcher.catalogue, best, len(pictures))
+        anchors = voting.anchors_for(searcher.catalogue, best, max_tries=len(pictures))
         if any(anchor.registration.agreement > _MIN_AGREEMENT for anchor in anchors):
             yield quarters
 

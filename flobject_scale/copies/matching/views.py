@@ -50,16 +50,16 @@ def fit_clip_view(query: Footage, stored: Footage, anchor: Anchor) -> ViewFit | 
     query_times = stored.times - anchor.time + anchor.query_time  # of each stored frame, going by the anchor
     seconds_to_edge = np.minimum(query_times - query.times[0], query.end - query_times)
     anchor_frame = int(stored.nearest(anchor.time))
-    numbers = [anchor_frame]
+    frames_to_fit = [anchor_frame]
     if seconds_to_edge[anchor_frame] < _SEARCH_SECONDS / 2:
         # The query may lack this frame's moment, so a neighbour that lies further inside is tried first.
         nearby = sorted([anchor_frame, *stored.neighbours(anchor_frame)])
         innermost = max(nearby, key=lambda number: seconds_to_edge[number])
         if innermost != anchor_frame:
-            numbers.insert(0, innermost)
+            frames_to_fit.insert(0, innermost)
     return _best_fit(
         scored_fit
-        for number in numbers
+        for number in frames_to_fit
         for scored_fit in _fits_of_stored_frame(query, stored, anchor, number, float(query_times[number]))
     )
 
@@ -67,7 +67,8 @@ def fit_clip_view(query: Footage, stored: Footage, anchor: Anchor) -> ViewFit | 
 def fit_picture_view(frames: Footage, frames_box: Box, picture: Footage, anchor: Anchor) -> ViewFit | None:
     """Return how a query picture lies in the decoded frame that it fits best.
 
-    `frames_box` is the part of those frames inside any borders.
+    `frames_box` is the part of those frames inside any borders. The best fit is refined once more on its own frame.
+    Return None if nothing fits.
     """
     view = np.linalg.inv(anchor.registration.view)
     fits = _candidate_fits(frames, frames_box, picture, anchor.box, view, anchor.time)
@@ -80,7 +81,10 @@ def fit_picture_view(frames: Footage, frames_box: Box, picture: Footage, anchor:
 
 
 def _best_fit(scored_fits: Iterator[ScoredFit]) -> ViewFit | None:
-    """Return the fit with the highest score. If one of the cheap first ones is good enough, no more are computed."""
+    """Return the fit with the highest score, or None if there are none.
+
+    The fits are computed on demand, and the first few are cheap. If one of those is good enough, the rest are skipped.
+    """
     best = None
     best_score = -np.inf
     for number, (score, fit) in enumerate(scored_fits):
@@ -95,7 +99,11 @@ def _best_fit(scored_fits: Iterator[ScoredFit]) -> ViewFit | None:
 def _fits_of_stored_frame(
     query: Footage, stored: Footage, anchor: Anchor, number: int, query_time: float
 ) -> Iterator[ScoredFit]:
-    """Fit one stored frame to the query around a time. Half of each fit's score is how well it suits the neighbours."""
+    """Yield (score, fit) for each way in which stored frame `number` may lie in the query around `query_time`.
+
+    The score is the mean of the fit's own correlation and that of the stored frames beside it, plus any bonus for a
+    likely view.
+    """
     frames = query.between(query_time - _SEARCH_SECONDS, query_time + _SEARCH_SECONDS)
     picture = stored.only_at(stored.times[number])
     view = anchor.registration.view
@@ -128,7 +136,8 @@ def _candidate_fits(
 ) -> Iterator[tuple[ViewFit, float]]:
     """Yield ways in which a picture may lie in one of the frames, cheapest first, each with a bonus for being likely.
 
-    The boxes are the two sides' content. `view` and `time` are the first guess.
+    The boxes are the two sides' areas inside any borders. `view` and `time` are the first guess. A few fixed views are
+    tried on all frames first, and then `view` is refined from frame to frame.
     """
     if not len(frames.times):
         return
@@ -145,7 +154,11 @@ def _candidate_fits(
 
 
 def _guessed_views(frames_box: Box, picture_box: Box, view: np.ndarray) -> list[tuple[np.ndarray, float]]:
-    """Return the views to try unrefined, with their bonuses: box onto box, frame onto frame, and the given view."""
+    """Return the views to try without refinement, each with a bonus to its score for being likely.
+
+    They are: the picture's area inside its borders stretched onto the frames' such area; whole frame onto whole frame;
+    and the given `view`. The first two are mirrored if that one is.
+    """
     frame_onto_frame = MIRROR if view[0, 0] < 0 else np.eye(3)
     box_onto_box = from_box(frames_box) @ frame_onto_frame @ np.linalg.inv(from_box(picture_box))
     guesses = [(box_onto_box, _UNCROPPED_BONUS)]
@@ -160,7 +173,7 @@ def _track(frames: Footage, template: np.ndarray, view: np.ndarray, shared: Box,
     `template` is the detail of the picture's box `shared`. Each frame's alignment starts from the previous frame's.
     """
     middle = int(frames.nearest(time))
-    step = math.ceil(len(frames.times) / (2 * _TRACKED_FRAMES))
+    step = math.ceil(len(frames.times) / (2 * _TRACKED_FRAMES))  # which is the limit in each of two directions
     forward = range(middle, len(frames.times), step)
     backward = range(middle - step, -1, -step)
     for numbers in (forward, backward):
@@ -180,6 +193,8 @@ def _align_by_ecc(frames: Footage, number: int, template: np.ndarray, region: np
     [detail] = frames.details(region, [number])
     identity = np.eye(2, 3, dtype=np.float32)
     with suppress(cv2.error):
+        # The last two arguments ask for no mask and no blur.
         correlation, warp = cv2.findTransformECC(template, detail, identity, cv2.MOTION_AFFINE, _ECC_CRITERIA, None, 1)
+        # The warp is in pixels of the detail's grid, and the region starts from fractions of it.
         return correlation, region @ np.linalg.inv(_GRID_PIXELS) @ np.vstack([warp, (0, 0, 1)]) @ _GRID_PIXELS
     return 0.0, region
