@@ -27,7 +27,7 @@ from flobject_scale.objects.groups import forget_groups
 from flobject_scale.objects.guesses import guess_names
 from flobject_scale.objects.indexing import index_objects
 from flobject_scale.objects.training.driver import train_model
-from flobject_scale.search.index.building import forget_motion, forget_sources, index_shards, update_indexes
+from flobject_scale.search.index.building import forget_motion, forget_vectors, index_shards, update_indexes
 from flobject_scale.settings import Train
 from flobject_scale.shots.table import update_shots
 from flobject_scale.stages import table_files
@@ -89,7 +89,7 @@ DERIVED = (
     Derived("textons", (), learn_textons),
     Derived("lexicon", (), encode_lexicon),
     Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames, cost=Costs.features),
-    Derived("indexes", ("features",), update_indexes, forget_sources, Costs.index),
+    Derived("indexes", ("features",), update_indexes, forget_vectors, Costs.index),
     Derived("shots", (), update_shots, partial(table_files.delete_source_rows, place="shots"), Costs.shots),
     Derived("probes", ("shots",), probe_sources),  # of sources that an earlier release stored
     # Training leaves repeats out.

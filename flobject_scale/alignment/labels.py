@@ -36,17 +36,21 @@ class LabelWarper:
         self._lab = cv2.cvtColor(self.picture, cv2.COLOR_RGB2Lab)
 
     def vote(self, neighbour: np.ndarray, classes: np.ndarray) -> LabelVote:
-        """Warp a neighbour's `classes` (int32, and -1 where unlabelled) onto the picture, with each pixel's errors."""
+        """Warp a neighbour's `classes` (int32, and -1 where unlabelled) onto the picture, with each pixel's errors.
+
+        Both pictures are compared at half size, which is level 1 of their SIFT pyramids. The shape error is a pixel's
+        descriptor distance, as a share of that between random pixels.
+        """
         neighbour = resized(neighbour, *self._size)
         pyramid = Pyramid(neighbour)
         if self._aligned:
             alignment = sift_flow(self._pyramid, pyramid, smoothness=_SMOOTHNESS, halvings=1)
         else:
             alignment = unaligned(self._pyramid[1], pyramid[1])
-        chance = np.float32(chance_distance(self._pyramid[1], pyramid[1]))
+        random_distance = np.float32(chance_distance(self._pyramid[1], pyramid[1]))
         return LabelVote(
             classes=self._warp_classes(classes, alignment),
-            shape_error=np.nan_to_num(alignment.residual / chance, nan=_OUTSIDE),
+            shape_error=np.nan_to_num(alignment.residual / random_distance, nan=_OUTSIDE),
             colour_error=self._colour_error(neighbour, alignment),
         )
 

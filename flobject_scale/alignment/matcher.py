@@ -20,6 +20,7 @@ LONG_SIDE = 256
 _COLOUR_WEIGHT = 0.002  # for each level of mean difference in Lab
 _CHANCE_SAMPLES = 1024
 _ENOUGH_SIDE = 32  # pixels; a narrower picture's score is scaled down
+_ENOUGH_OVERLAP = 0.5  # the share of the query's pixels with a match, below which its score is scaled down
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,19 @@ class Matcher:
     def match(self, neighbour: np.ndarray) -> AlignedPair:
         """Align the query with a neighbour, an RGB picture of any size, and score the fit."""
         neighbour = _fitted(neighbour, LONG_SIDE, LONG_SIDE)
-        # Fitted inside the neighbour, a query that is a crop of it along one side comes out at the same scale.
+        # The query is scaled to fit inside the neighbour. If it is, say, a 4:3 crop of it, both then have one scale.
         query = _fitted(self._query, neighbour.shape[1], neighbour.shape[0])
         with self._lock:
             if query.shape not in self._pyramids:
                 self._pyramids[query.shape] = Pyramid(query)
-        first = self._pyramids[query.shape]
-        second = Pyramid(neighbour)
-        alignment = sift_flow(first, second) if self._aligned else unaligned(first[0], second[0])
-        score = _score(query, neighbour, alignment, chance_distance(first[0], second[0]))
+        query_pyramid = self._pyramids[query.shape]
+        neighbour_pyramid = Pyramid(neighbour)
+        alignment = (
+            sift_flow(query_pyramid, neighbour_pyramid)
+            if self._aligned
+            else unaligned(query_pyramid[0], neighbour_pyramid[0])
+        )
+        score = _score(query, neighbour, alignment, chance_distance(query_pyramid[0], neighbour_pyramid[0]))
         return AlignedPair(query, neighbour, alignment, score)
 
 
@@ -84,18 +89,19 @@ def chance_distance(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chance: float) -> float:
-    """Score an alignment from 1, for equal pictures, to about 0, by its residual as a share of chance and by colour.
+    """Score an alignment from 1, for equal pictures, to about 0, by how well its descriptors and colours match.
 
-    SIFT Flow's own energy would favour plain pictures, which match anything.
+    `chance` is the descriptors' distance at random places. SIFT Flow's own energy would favour plain pictures, which
+    match anything.
     """
-    inside = ~np.isnan(alignment.residual)
-    if not inside.any():
+    has_match = ~np.isnan(alignment.residual)
+    if not has_match.any():
         return 0.0
     query_lab = cv2.cvtColor(query, cv2.COLOR_RGB2Lab)
     warped_lab = cv2.cvtColor(alignment.warp(neighbour), cv2.COLOR_RGB2Lab)
-    colour_difference = cv2.absdiff(query_lab, warped_lab)[inside].mean()
-    mismatch = alignment.residual[inside].mean() / chance + _COLOUR_WEIGHT * colour_difference
+    colour_difference = cv2.absdiff(query_lab, warped_lab)[has_match].mean()
+    mismatch = alignment.residual[has_match].mean() / chance + _COLOUR_WEIGHT * colour_difference
     # A sliver of overlap, or a strip a few pixels high, can be matched anywhere.
-    overlap_weight = min(2 * inside.mean(), 1)
-    size_weight = min(min(inside.shape) / _ENOUGH_SIDE, 1)
+    overlap_weight = min(has_match.mean() / _ENOUGH_OVERLAP, 1)
+    size_weight = min(min(has_match.shape) / _ENOUGH_SIDE, 1)
     return float((1 - mismatch) * overlap_weight * size_weight)

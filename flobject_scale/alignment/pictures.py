@@ -35,16 +35,20 @@ def align_pictures(first: np.ndarray, second: np.ndarray, settings: Align) -> Al
 
 
 def _scales_to_try(first: np.ndarray, second: np.ndarray, long_side: int) -> list[tuple[float, float]]:
-    """Return pairs of scales for two pictures: the same for both, as for a crop, and to one size, as for a copy."""
+    """Return the (first's scale, second's scale) to try, each of which brings both within `long_side` pixels.
+
+    One is the same factor for both, which suits a crop. The other makes them the same size, which suits a resized copy.
+    """
     sides = [max(picture.shape[:2]) for picture in (first, second)]
     common_scale = min(long_side / max(sides), 1)
     scales = []
-    # At one scale, a far smaller picture fits somewhere in anything, so that needs it to be a plain crop.
+    # A far smaller picture would fit somewhere in anything. So it keeps its relative size only if it is clearly a crop.
     smaller, larger = sorted((first, second), key=lambda picture: max(picture.shape[:2]))
     is_far_smaller = max(sides) > _FAR_LARGER * min(sides)
     if not is_far_smaller or _locate_crop(scaled(smaller, common_scale), scaled(larger, common_scale)):
         scales.append((common_scale, common_scale))
-    if max(sides) > _LARGER * min(sides):
+    do_sizes_differ = max(sides) > _LARGER * min(sides)
+    if do_sizes_differ:
         common_side = min(long_side, *sides)
         scales.append((common_side / sides[0], common_side / sides[1]))
     return scales
@@ -69,22 +73,23 @@ def _at_full_size(
 
 
 def _aligned(first: np.ndarray, second: np.ndarray, settings: Align) -> tuple[float, Alignment]:
-    """Align two pictures, and return the mean descriptor distance as a share of chance, with the alignment.
+    """Align two pictures, and return their mismatch with the alignment.
 
-    If one is a crop of the other, it is aligned with its own part alone. The residual is NaN outside that part.
+    The mismatch is the mean distance between matched descriptors, as a share of that between random ones. If one
+    picture is a crop of the other, it is aligned with that region alone, and the residual is NaN outside it.
     """
-    first_part = _locate_crop(second, first) or _WHOLE
-    second_part = _locate_crop(first, second) or _WHOLE
-    first_pyramid = Pyramid(first[first_part])
-    second_pyramid = Pyramid(second[second_part])
+    first_region = _locate_crop(second, first) or _WHOLE
+    second_region = _locate_crop(first, second) or _WHOLE
+    first_pyramid = Pyramid(first[first_region])
+    second_pyramid = Pyramid(second[second_region])
     alignment = sift_flow(first_pyramid, second_pyramid, **settings.model_dump(exclude={"long_side"}))
 
-    first_top, first_left = (span.start for span in first_part)
-    second_top, second_left = (span.start for span in second_part)
+    first_top, first_left = (span.start for span in first_region)
+    second_top, second_left = (span.start for span in second_region)
     flow = np.full((*first.shape[:2], 2), (second_left - first_left, second_top - first_top), np.float32)
-    flow[first_part] += alignment.flow
+    flow[first_region] += alignment.flow
     residual = np.full(first.shape[:2], np.nan, np.float32)
-    residual[first_part] = alignment.residual
+    residual[first_region] = alignment.residual
     mismatch = alignment.data / alignment.residual.size / chance_distance(first_pyramid[0], second_pyramid[0])
     return mismatch, replace(alignment, flow=flow, residual=residual, second_shape=second.shape[:2])
 

@@ -97,10 +97,11 @@ class ClipFolder:
             by_name.setdefault(_name_of(row), row)
         return by_name
 
-    def in_the_way(self, names: Iterable[str]) -> set[str]:
+    def names_in_the_way(self, names: Iterable[str]) -> set[str]:
         """Return those of the names that are taken by a file which no export wrote.
 
-        In a folder with a manifest and no ledger, a whole MP4 under a clip's name counts as an export's.
+        A folder can have a manifest and no ledger. There, a whole MP4 under a clip's name counts as an export's, unless
+        the user is known to have replaced it.
         """
         unlisted = self._folder.find_unlisted(names)
         if not self._folder.has_only_index:
@@ -108,15 +109,23 @@ class ClipFolder:
         return {name for name, file in unlisted.items() if name in self._edited or not self._is_whole_mp4(file)}
 
     def add(self, selection: str, rows: dict[str, Row]) -> None:
-        """Record that a selection of this store wants these clips. It takes over any that had no selection."""
+        """Record that a selection of this store wants these clips, given as manifest rows by file name.
+
+        `selection` is its key. This replaces its earlier use of each clip, and any use with the key "", which stands
+        for a clip that only the manifest listed.
+        """
         owner = self._folder.owner
         for name, row in rows.items():
             entry = self._entries.setdefault(name, Entry())
-            entry.uses = [use for use in entry.uses if use.owner != owner or use.selection not in (selection, "")]
+            replaced = {(owner, selection), (owner, "")}
+            entry.uses = [use for use in entry.uses if (use.owner, use.selection) not in replaced]
             entry.uses.append(Use(owner, selection, row))
 
     def due(self, wanted: dict[str, Row], recipe: str) -> dict[str, Row]:
-        """Return the clips to write: the wanted ones that are missing or outdated, and this store's damaged ones."""
+        """Return the clips to write: the wanted ones that are missing or outdated, and this store's damaged ones.
+
+        Both `wanted` and the result are manifest rows by file name. A clip is outdated if it was not made by `recipe`.
+        """
         due = {}
         for name, entry in self._entries.items():
             own_uses = [use for use in entry.uses if use.owner == self._folder.owner]
@@ -131,7 +140,10 @@ class ClipFolder:
         return due
 
     def release_others(self, selection: str, wanted: dict[str, Row], failed: Iterable[Row] = ()) -> None:
-        """Record that a selection no longer wants any clips but these. An old clip stays if its replacement failed."""
+        """Record that a selection no longer wants any clips but the `wanted` ones.
+
+        An old clip stays if it overlaps one that `failed` to be written, which would have replaced it.
+        """
         failed_by_source = defaultdict[str, list[Row]](list)
         for row in failed:
             failed_by_source[row["source_id"]].append(row)
@@ -177,7 +189,8 @@ class ClipFolder:
     def _inspect_files(self) -> None:
         """Sort the ledger's clips into intact and damaged. Drop those that have gone, or that the user has replaced."""
         for name, entry in list(self._entries.items()):
-            if entry.uses and not entry.facts and "size" in entry.uses[0].row:  # only the manifest listed it
+            is_from_manifest_alone = entry.uses and not entry.facts and "size" in entry.uses[0].row
+            if is_from_manifest_alone:  # so the facts about its file are still in that row
                 entry.facts = {column: entry.uses[0].row.pop(column) for column in _FILE_COLUMNS}
             file = self._files.get(name)
             if file is None:
@@ -187,6 +200,7 @@ class ClipFolder:
                 entry.is_pending = False
                 self._intact.add(name)
             elif not entry.is_pending and file.size != entry.facts.get("size") and self._is_whole_mp4(file):
+                # No export was writing it, and yet it is another whole video. It is the user's from now on.
                 self._edited.add(name)
                 del self._entries[name]
             else:
@@ -226,7 +240,11 @@ class ClipFolder:
             self._entries[new_names.get(name, name)].uses.append(use)
 
     def _valid_uses(self) -> list[tuple[str, Use]]:
-        """Return this store's uses whose source and shot still exist, with updated rows, each after its clip's name."""
+        """Return (clip name, use) for each of this store's uses whose source and shot still exist.
+
+        Their rows get the source's current name and the shot's current columns. The clip of a search's hit needs only
+        its source.
+        """
         owner = self._folder.owner
         uses = [(name, use) for name, entry in self._entries.items() for use in entry.uses if use.owner == owner]
         source_names = self._folder.catalogue.current_names(use.row["source_id"] for _, use in uses)
@@ -252,20 +270,20 @@ class ClipFolder:
             shots[shot["source_id"], shot["clean_start"], shot["clean_end"]] = columns
         return shots
 
-    def _copy_to_new_names(self, proper_names: dict[str, str]) -> dict[str, str]:
+    def _copy_to_new_names(self, proper_name_by_current: dict[str, str]) -> dict[str, str]:
         """Copy each clip whose proper name differs from its current one, and return the new names by the old.
 
         A damaged clip is not copied: its new name is marked as damaged. A name that is taken is left alone.
         """
-        new_names = {old: new for old, new in proper_names.items() if old != new}
-        # Some file systems find the old file under a name that differs only in case.
-        blocked = self.in_the_way(new for old, new in new_names.items() if not _equal_but_for_case(old, new))
+        new_names = {old: new for old, new in proper_name_by_current.items() if old != new}
+        # A name that differs only in case is not checked, as some file systems would find the old file under it.
+        blocked = self.names_in_the_way(new for old, new in new_names.items() if not _equal_but_for_case(old, new))
         new_names = {old: new for old, new in new_names.items() if new not in blocked}
         if not new_names:
             return {}
         for new in set(new_names.values()) - self._intact:
             self._entries.setdefault(new, Entry()).is_pending = True
-        self._folder.save_ledger()
+        self._folder.save_ledger()  # a file is listed before it is written
         for old, new in new_names.items():
             if old not in self._intact:
                 self._damaged.add(new)
@@ -282,7 +300,8 @@ class ClipFolder:
         with storage.writing(uri) as path, open(path, "wb") as copy:
             copy.writelines(self._blocks(self._files[old]))
             if _equal_but_for_case(old, new) and all(use.owner == self._folder.owner for use in entry.uses):
-                self._folder.out.delete(old)  # to delete it later could be to delete the copy
+                # Where case is ignored, both names are one file. So the old goes now, before the copy gets its name.
+                self._folder.out.delete(old)
                 del self._entries[old]
         self.record(new, replace(entry, version=version_of(storage.stat(uri))))
 

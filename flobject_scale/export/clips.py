@@ -27,9 +27,9 @@ from flobject_scale.store.folder import Folder, versioned
 
 MANIFEST = CLIPS.index
 _VERSION = 2  # raise it when what is inside a clip changes, and folders get their clips anew
-_SECONDS_A_TASK = 30  # of video
+_SECONDS_PER_TASK = 30  # of video
 # These two only decide whether workers are worth starting.
-_PIXELS_A_SECOND = 100e6  # that one core encodes
+_PIXELS_PER_SECOND = 100e6  # that one core encodes
 _ENCODER_THREADS = 4  # that one encoder keeps busy
 _CHECKPOINT_SHARE = 0.05  # of the time, at most, goes to rewriting the manifest on the way
 _PROBED_FILES = 4  # sources that each node must be able to read
@@ -90,7 +90,9 @@ def export_clips(
 ) -> ExportedClips:
     """Write the clips that the folder lacks, delete the store's stale ones, and list all in the manifest.
 
-    A `Selection` replaces what the same options chose before. Other spans are only added.
+    `spans` are shots or hits. If they are a `Selection`, they replace what the same options chose before, and otherwise
+    they are only added. `clean` leaves transitions out of the clips. `pool_for` opens a pool of workers that can read
+    the files which it is given.
     """
     selection = spans if isinstance(spans, Selection) else Selection(_GIVEN, spans, is_complete=False)
     with export_folder(catalogue.folder, out, CLIPS, progress) as folder:
@@ -103,9 +105,9 @@ def export_clips(
         clips.begin_writing(row["file"] for task in tasks for row in task.rows)
         try:
             with pool_for([task.file for task in tasks[:_PROBED_FILES]]) as pool:
-                pool.expect(pixels / _PIXELS_A_SECOND, _ENCODER_THREADS)
-                written, unreadable = _run(pool, tasks, clips, progress)
-            failed += unreadable
+                pool.expect(pixels / _PIXELS_PER_SECOND, _ENCODER_THREADS)
+                written, failed_to_write = _run(pool, tasks, clips, progress)
+            failed += failed_to_write
             if selection.is_complete:
                 clips.release_others(selection.key, wanted, [row for row, _ in failed])
         finally:
@@ -128,7 +130,7 @@ def _recipe(settings: Settings) -> str:
 def _exportable(catalogue: Catalogue, clips: ClipFolder, rows: dict[str, Row]) -> tuple[dict[str, Row], Failed]:
     """Split the clips into those that can be exported, and those whose source has gone or whose name is taken."""
     sources = catalogue.current_names(row["source_id"] for row in rows.values())
-    blocked = clips.in_the_way(rows)
+    blocked = clips.names_in_the_way(rows)
     exportable = {}
     failed = []
     for name, row in rows.items():
@@ -144,7 +146,11 @@ def _exportable(catalogue: Catalogue, clips: ClipFolder, rows: dict[str, Row]) -
 def _plan(
     catalogue: Catalogue, settings: Settings, out: Folder, due: dict[str, Row]
 ) -> tuple[list[_Task], float, Failed]:
-    """Return a task for each source whose file is readable, the pixels to encode, and the clips of the others."""
+    """Plan the writing of the `due` clips, which are manifest rows by file name.
+
+    Return a task for each source whose file is readable, the total pixels to encode, and the clips of the other sources
+    as failures.
+    """
     by_source = defaultdict[str, list[Row]](list)
     for name, row in sorted(due.items()):
         by_source[row["source_id"]].append(row | {"file": name})
@@ -155,7 +161,7 @@ def _plan(
     for source_id, rows in by_source.items():
         if file := catalogue.unchanged_file(sources[source_id], settings.source):
             tasks.append(_Task(out, settings, file, rows, os.getpid()))
-            pixels += _pixels_a_second(sources[source_id]) * _seconds(rows)
+            pixels += _pixels_per_second(sources[source_id]) * _seconds(rows)
         else:
             reason = "it is missing, changed or out of reach; `flobject relocate` follows a move"
             failed += [(row, reason) for row in rows]
@@ -171,7 +177,7 @@ def _run(pool: Pool, tasks: list[_Task], clips: ClipFolder, progress: Progress) 
     with progress.task("export", sum(len(task.rows) for task in tasks), "clips") as advance:
         for wave in pool.waves(_export, queue):
             for done in wave:
-                queue += done.deferred
+                queue += done.deferred  # a long task may have split itself into smaller ones
                 for name, entry in done.written.items():
                     clips.record(name, entry)
                 written += len(done.written)
@@ -179,13 +185,14 @@ def _run(pool: Pool, tasks: list[_Task], clips: ClipFolder, progress: Progress) 
                 advance(len(done.written) + len(done.failed))
             now = time.monotonic()
             if now >= next_checkpoint:
+                # The longer the manifest takes to write, the longer it is until the next time.
                 clips.publish()
                 seconds_taken = time.monotonic() - now
                 next_checkpoint = now + seconds_taken / _CHECKPOINT_SHARE
     return written, failed
 
 
-def _pixels_a_second(source: Source) -> float:
+def _pixels_per_second(source: Source) -> float:
     """Return the pixels in one second of a source, assuming 720p at 25 fps for what is unknown."""
     return (source.width or 1280) * (source.height or 720) * (source.rate or 25)
 
@@ -197,15 +204,16 @@ def _seconds(rows: Iterable[Row]) -> float:
 
 def _export(task: _Task) -> _Done:
     """Write a task's clips, on a worker. A source's first task is split up instead if it has much to write."""
-    done = _Done({}, [], [])
+    done = _Done(written={}, failed=[], deferred=[])
     try:
         video = Video.open(task.file, task.settings, task.pieces)
     except (BadInputError, UnavailableError) as error:
         return done._replace(failed=[(row, str(error)) for row in task.rows])
-    batches = list(runs_of(task.rows, lambda row: _seconds([row]), _SECONDS_A_TASK))
-    if len(batches) > 1 and not task.pieces:  # so that all workers can start on a long film
-        parts = [task._replace(rows=rows, pieces=_pieces_for(video, rows)) for rows in batches]
-        return done._replace(deferred=parts)
+    batches = list(runs_of(task.rows, lambda row: _seconds([row]), _SECONDS_PER_TASK))
+    is_first_task = not task.pieces  # the smaller ones carry their pieces of the video's survey
+    if len(batches) > 1 and is_first_task:  # so that all workers can start on a long film
+        subtasks = [task._replace(rows=rows, pieces=_pieces_for(video, rows)) for rows in batches]
+        return done._replace(deferred=subtasks)
     for row in task.rows:
         try:
             done.written[row["file"]] = _write_clip(task, row, video)
@@ -223,7 +231,8 @@ def _pieces_for(video: Video, rows: list[Row]) -> tuple[Piece, ...]:
 def _write_clip(task: _Task, row: Row, video: Video) -> Entry:
     """Encode one clip into the folder, and return its entry for the ledger. Raise if the source changed meanwhile."""
     settings = task.settings
-    threads = 0 if os.getpid() == task.driver else 1  # the driver works alone, and 0 lets it use every core
+    # A worker has one core. Without workers, the driver runs this itself, and 0 lets the encoder use every core.
+    threads = 0 if os.getpid() == task.driver else 1
     uri = f"{task.out.uri}/{row['file']}"
     with task.out.storage.writing(uri) as path:
         clip = Clip(row["start"], row["end"], path, threads)

@@ -72,14 +72,16 @@ def export_objects(
 ) -> Exported:
     """Write images/FRAME_ID.jpg and instances.json, in place of the folder's last export of objects.
 
-    Groups that have the same name are one category, and each unnamed group is a category of its own.
+    Groups that have the same name are one category, and each unnamed group is a category of its own. `sources` are
+    patterns of file names, and `labels` are names of groups; none means all. `full_size` takes each picture from its
+    source's file, and not from the store.
     """
-    objects = _chosen_objects(catalogue, sources, labels, min_score)
-    chosen_sources = catalogue.sources.get_many(objects)
+    objects_by_source = _chosen_objects(catalogue, sources, labels, min_score)
+    chosen_sources = catalogue.sources.get_many(objects_by_source)
     files = {
         _path_of(frame_id): {"source": source.source, "source_id": source_id}
         for source_id, source in chosen_sources.items()
-        for frame_id in objects[source_id]
+        for frame_id in objects_by_source[source_id]
     }
     dataset = _Dataset(_category_ids(catalogue))
     at_stored_size = 0
@@ -87,15 +89,17 @@ def export_objects(
         begin_replacing(folder, files)
         with progress.task("export", len(files), "pictures") as advance:
             for source_id, source in sorted(chosen_sources.items()):
-                by_frame = objects[source_id]
-                for frame, original in _frames(catalogue, settings, source, sorted(by_frame), full_size, progress):
+                objects_by_frame = objects_by_source[source_id]
+                for frame, original in _frames(
+                    catalogue, settings, source, sorted(objects_by_frame), full_size, progress
+                ):
                     size = None
-                    if full_size and original is None:  # an earlier export's full-size picture is better than none
+                    if full_size and original is None:  # the source is unreadable, but an earlier export may have it
                         size = _earlier_full_size(out, frame)
                         if not size:
                             at_stored_size += 1
                     size = size or _write_picture(out, frame, original)
-                    dataset.add(source, frame, size, by_frame[frame["frame_id"]])
+                    dataset.add(source, frame, size, objects_by_frame[frame["frame_id"]])
                     advance(1)
         folder.publish(dataset.encode())
     return Exported(len(dataset.images), len(dataset.annotations), at_stored_size)
@@ -136,9 +140,10 @@ def _path_of(frame_id: str) -> str:
 
 
 def _category_ids(catalogue: Catalogue) -> dict[str, int]:
-    """Return each category's id: 1 more than that of its first group, so that no name or filter changes another's.
+    """Return each category's id by name. It is 1 more than the number of the first group that has that name.
 
-    Objects of no group have 1, since trainers keep 0 for the background.
+    Naming or filtering one group therefore changes no other's id. Objects of no group have 1, since trainers keep 0 for
+    the background.
     """
     ids = {_UNGROUPED: 1}
     for row in stored_groups(catalogue).select(["group", "name"]).sort_by("group").to_pylist():
@@ -237,7 +242,7 @@ def _annotation(row: Row, width: int, height: int) -> Row:
     mask = {"size": [row["height"], row["width"]], "counts": row["mask"]}
     if (width, height) != (row["width"], row["height"]):
         soft = resized(255 * rle.decode(mask), width, height, cv2.INTER_LINEAR)
-        threshold = min(128, soft.max())  # so that a thin mask does not vanish
+        threshold = min(128, soft.max())  # half of 255, or less if a thin mask would otherwise vanish
         counts = rle.encode(np.asfortranarray(soft >= threshold))["counts"]
         mask = {"size": [height, width], "counts": counts.decode()}
     return {

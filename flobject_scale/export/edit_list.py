@@ -43,9 +43,11 @@ class EditList:
         source_in = timecode.label(first)
         source_out = timecode.label(first + length)
         record = f"{self._record.label(self._position)} {self._record.label(self._position + length)}"
+        # The event's number, the reel AX (any file), both sound channels and video, a cut, and then the four times.
         self._lines += ["", f"{self._event_count:03d}  AX       AA/V  C        {source_in} {source_out} {record}"]
         if source_out < source_in:
-            # It runs past midnight. Given a speed, here the normal one, readers take its length from the record times.
+            # The source's timecode wraps at midnight. An M2 line sets a speed, here the normal one, and makes editing
+            # programs take the event's length from its record times, which are those in the edited timeline.
             self._lines.append(f"M2   AX       {self._record.rate:05.1f}                {source_in.replace(';', ':')}")
         self._lines.append(f"* FROM CLIP NAME: {printable(posixpath.basename(event.source))}")
         self._lines.append(f"* FROM FILE: {printable(event.source)}")  # for OpenTimelineIO
@@ -67,6 +69,7 @@ class EditList:
         """
         native = event.timecode
         timecode = native.recounted(self._record.rate)
+        # Seconds become a frame number at the source's own rate, and then one at the list's rate.
         first = math.ceil(native.count_in(timecode, native.count(event.start)))
         stop = math.floor(native.count_in(timecode, native.count(event.end)))
         length = max(stop - first, 1)
@@ -84,7 +87,8 @@ def edit_lists(events: Iterable[Event], *, by_rate: bool) -> list[EditList]:
     latest: dict[int | None, EditList] = {}  # the list that is being filled, for each rate
     for event in events:
         rate = round(standard_rate(event.timecode.rate)) if by_rate else None
-        if rate not in latest or not latest[rate].add(event):
+        was_added = rate in latest and latest[rate].add(event)  # a full list refuses it
+        if not was_added:
             latest[rate] = EditList(event.timecode)
             latest[rate].add(event)
             lists.append(latest[rate])

@@ -84,6 +84,7 @@ class ExportFolder:
     """A locked export folder and its ledger. `owner` is the exporting store."""
 
     def __init__(self, store: Folder, out: Folder, layout: Layout, check_lock: Callable[[], None]) -> None:
+        """Read the ledger, and add any files that only the index lists. The index is the list that users read."""
         self.out = out
         self.layout = layout
         self.catalogue = Reader(store).catalogue()  # the store may have changed during the wait for the lock
@@ -92,12 +93,12 @@ class ExportFolder:
         self._ledger_path = f"{BOOKKEEPING}/{layout.kind}.json.gz"
         self._ledger = self._read_ledger()
         self._index, rows = _read_index(out, layout)
-        # Such a folder can have files in no list: those of a killed export, or of one whose index was replaced.
+        # A folder with an index and no ledger can hold exported files that neither lists, as after a killed export.
         self.has_only_index = self._index is not None and not self._ledger.index_digests
         for name, row in rows.items():
             if name not in self.entries:
-                self.entries[name] = Entry([Use(None, "", row)])
-        # Both lists can be edited, so a path that no export would write is ignored.
+                self.entries[name] = Entry([Use(owner=None, selection="", row=row)])
+        # Anyone can edit the ledger or the index, so a path that no export would write is ignored.
         self._ledger.entries = {name: entry for name, entry in self.entries.items() if layout.names.fullmatch(name)}
         self._adopt_uses()
 
@@ -132,7 +133,11 @@ class ExportFolder:
         self.out.write(self._ledger_path, gzip.compress(text.encode(), compresslevel=1, mtime=0))
 
     def publish(self, index: bytes) -> None:
-        """Replace the index, and then delete the files that have no use. The ledger is saved before and after."""
+        """Replace the list that users read, such as the manifest, and then delete the files that have no use.
+
+        The ledger is saved before and after. In between it accepts the old and the new `index`, so that a killed export
+        is not mistaken for a user's edit.
+        """
         earlier = [] if self._index is None else [_digest(self._index)]
         self._ledger.index_digests = [*earlier, _digest(index)]
         self.save_ledger()
@@ -182,7 +187,8 @@ class ExportFolder:
     def _adopt_uses(self) -> None:
         """Make this store the owner of the uses that are really its own.
 
-        Those are from before it was moved or made anew, or come from an index alone and so have no owner.
+        Those are uses from before the store was moved or made anew, and uses without an owner, of files that only the
+        folder's index lists. An owner is a store's URI with its time of creation, which is None if unknown.
         """
         uses = [use for entry in self.entries.values() for use in entry.uses if use.owner != self.owner]
         known_ids = self.catalogue.current_names(use.row["source_id"] for use in uses)
@@ -197,6 +203,7 @@ class ExportFolder:
                 return has_source or use.row["source"] in known_paths  # a path outlasts a replaced or removed source
             if use.owner.uri == self.owner.uri:  # a store that was made anew inherits only what it has too
                 return has_source or self._may_be_this_store(use.owner)
+            # The same time of creation proves a move. Where that time is unknown, the store must have the source too.
             return use.owner in moved and (has_source or use.owner.created is not None)
 
         for entry in self.entries.values():
@@ -238,14 +245,14 @@ def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
         raise UsageError(f"{index} has been changed since it was exported; move it, or choose another folder")
     _check_subfolders(folder, sources)
     earlier_files = list(folder.entries)
-    if folder.has_only_index:
+    if folder.has_only_index:  # with no ledger, an earlier export's files can be known only by their names
         earlier_files += _files_named_by_store(folder)
     for name in earlier_files:
         folder.entries[name] = Entry()  # it has no use, so `publish` deletes it unless it is written again
     if unlisted := folder.find_unlisted(sources):
         raise UsageError(f"{folder.uri_of(min(unlisted))} is in the way, and no export wrote it; move it")
     for name, row in sources.items():
-        folder.entries[name] = Entry([Use(folder.owner, "", row)])
+        folder.entries[name] = Entry([Use(folder.owner, selection="", row=row)])
     folder.save_ledger()
     folder.delete_staged_files()
 

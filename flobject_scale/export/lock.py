@@ -41,12 +41,15 @@ def _acquire(folder: Folder, progress: Progress) -> Claim:
     announced = None
     while True:
         numbers = _claim_numbers(folder)
-        if holder := _live_claim(folder, numbers):
+        holder = _live_claim(folder, numbers)
+        if holder:
             if holder != announced:
                 progress.note(f"export: waiting for process {holder.pid} on {holder.host}, which has this folder")
             announced = holder
-        elif claim := _try_claim(folder, max(numbers, default=0) + 1):
-            return claim
+        else:
+            claim = _try_claim(folder, max(numbers, default=0) + 1)
+            if claim:
+                return claim
         time.sleep(random.uniform(0, _POLL_SECONDS))
 
 
@@ -55,7 +58,7 @@ def _try_claim(folder: Folder, number: int) -> Claim | None:
     claim = lease.new_claim(number)
     if not folder.create(_path(number), claim.model_dump_json().encode()):
         return None
-    # Numbers are used again after a release, so a rival with an older listing may have taken another.
+    # A rival that listed the claims at another moment may have created one with a different number. If so, give way.
     others = [other for other in _claim_numbers(folder) if other != number]
     if _live_claim(folder, others):
         _delete(folder, claim)

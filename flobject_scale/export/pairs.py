@@ -21,6 +21,7 @@ from flobject_scale.store.folder import Folder
 
 _LISTED = ("frame_id", "source", "time", "gap", "moving")
 _COLUMNS = (*_LISTED, "width", "height", "image", "next_image", "dense_flow")
+_MAX_STEM_LENGTH = 50
 _SUFFIXES = {"image": ".a.jpg", "next_image": ".b.jpg", "flow": ".flo", "flow_picture": ".flow.png"}  # by column
 
 
@@ -102,6 +103,6 @@ def _read_pairs(catalogue: Catalogue, shard_rows: list[tuple[Shard, np.ndarray]]
 def _paths(source: Source, frame_id: str) -> dict[str, str]:
     """Return the paths of a pair's four files, by column. Each is STEM-ID/MICROSECONDS with a suffix."""
     stem = posixpath.splitext(posixpath.basename(source.source))[0]
-    safe_stem = re.sub(r"\W+", "-", stem).strip("-")[:50] or "source"
+    safe_stem = re.sub(r"\W+", "-", stem).strip("-")[:_MAX_STEM_LENGTH] or "source"
     source_id, time = frame_id.split("-")
     return {column: f"{safe_stem}-{source_id[:12]}/{time}{suffix}" for column, suffix in _SUFFIXES.items()}

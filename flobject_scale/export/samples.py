@@ -32,7 +32,7 @@ def stored_samples(
     """
     if not 0 <= part < parts or min(size) < 1:
         raise UsageError(f"cannot give part {part} of {parts} at the size {size}; parts count from 0")
-    shuffler = None if seed is None else random.Random(int(seed))  # the same for all parts
+    shuffler = None if seed is None else random.Random(int(seed))  # all loaders must agree on this order
     row_groups = _row_groups(chosen, list(chosen.shards), shuffler)
     rows = _read_rows(catalogue, islice(row_groups, part, None, parts))
     if seed is not None:

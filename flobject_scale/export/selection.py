@@ -66,7 +66,11 @@ def _duration(span: Span, clean: bool) -> float:
 
 
 def _normalised(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options that are given, in one form however they were spelled."""
+    """Return the options that are given, in one form however they were spelled.
+
+    Options that are None, False or empty are left out. Numbers become floats, and one text or several become a sorted
+    list.
+    """
     given: dict[str, Any] = {}
     for name, value in options.items():
         if value is None or value is False:

@@ -54,14 +54,14 @@ def write_shots(catalogue: Catalogue, shots: Iterable[Shot], kind: ShotFormat, f
         return [name]
     texts = _titled_texts(edit_lists(_events(catalogue, shots), by_rate=True))
     names = [name, *(_part_name(name, number) for number in range(2, len(texts) + 1))]
-    for part in names[1:]:
-        check_file(folder, part, catalogue.folder, _PART_TITLE)
-    for part, text in zip(names, texts, strict=True):
-        folder.write(part, text.encode(errors="replace"))
-    stale = len(texts) + 1  # an earlier, longer list may have left further parts
-    while _is_a_part(folder, _part_name(name, stale)):
-        folder.delete(_part_name(name, stale))
-        stale += 1
+    for file_name in names[1:]:
+        check_file(folder, file_name, catalogue.folder, _PART_TITLE)
+    for file_name, text in zip(names, texts, strict=True):
+        folder.write(file_name, text.encode(errors="replace"))
+    stale_number = len(texts) + 1  # an earlier, longer list may have left further parts
+    while _is_a_part(folder, _part_name(name, stale_number)):
+        folder.delete(_part_name(name, stale_number))
+        stale_number += 1
     return names
 
 

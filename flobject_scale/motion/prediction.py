@@ -35,10 +35,14 @@ class Donor:
     matches: np.ndarray  # (height, width, 2): each query pixel's (x, y) in this frame, in the same fractions
 
     def flow_at(self, width: int, height: int) -> np.ndarray:
-        """Transfer the flow to the query at that size, in pixels per 1/25 s. Each pixel takes the flow at its match."""
+        """Return this frame's flow carried over to the query, as (height, width, 2) in pixels per 1/25 s.
+
+        Each pixel of the query takes the flow at its match. A large size is computed smaller, and then enlarged.
+        """
         scale = min(_MAX_SIDE / max(width, height), 1)
         in_pixels = self._matches_in_pixels(max(round(width * scale), 1), max(round(height * scale), 1))
-        in_cells = in_pixels / CELL + (0.5 / CELL - 0.5)  # whole numbers are at the centres, of pixels and of cells
+        # This is (x + 0.5) / CELL - 0.5, since whole numbers are at the centres of both pixels and cells.
+        in_cells = in_pixels / CELL + (0.5 / CELL - 0.5)
         transferred = cv2.remap(self.flow, in_cells, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         return resized(transferred * np.array([width, height], np.float32), width, height, cv2.INTER_LINEAR)
 
@@ -69,6 +73,7 @@ def find_donors(
     """Return the k moving frames that SIFT Flow aligns best with a picture, each from a different video.
 
     Without `aligned`, return the k nearest frames, merely resized onto the picture. That is the evaluation's control.
+    `by` names the index to search, and `without` has the ids of sources to leave out.
     """
     count = max(k, SHORTLIST) if aligned and k > 0 else k
     shortlist = searcher.nearest(picture, count, by, FrameFilter(without=without, moving=True), by_video)
@@ -83,14 +88,14 @@ def find_donors(
 def _donor(matcher: Matcher, hit: Hit, row: dict[str, Any]) -> Donor:
     """Align a stored frame with the matcher's query. The hit's score becomes that of the alignment."""
     frame = jpeg.decode(row["image"])
-    pair = matcher.match(frame)
-    matches_in_pixels = pair.alignment.flow + pixel_grid(*pair.query.shape[:2]) + 0.5
+    aligned = matcher.match(frame)
+    matches_in_pixels = aligned.alignment.flow + pixel_grid(*aligned.query.shape[:2]) + 0.5
     return Donor(
-        hit=replace(hit, score=round(pair.score, 6)),
+        hit=replace(hit, score=round(aligned.score, 6)),
         picture=frame,
         flow=nominal_flow(row, frame),
         motion=np.array(row["motion"], np.float32).reshape(len(frame) // CELL, -1, 2),
-        matches=matches_in_pixels / np.array(pair.neighbour.shape[1::-1], np.float32),
+        matches=matches_in_pixels / np.array(aligned.neighbour.shape[1::-1], np.float32),
     )
 
 

@@ -57,7 +57,8 @@ def _segment_foreground(picture: np.ndarray, moving_cells: np.ndarray) -> np.nda
     Return None if next to nothing moves, or if everything does.
     """
     kernel = np.ones((3, 3), np.uint8)
-    # Only an object's textured cells show their motion, so gaps are closed. Thin streaks are road markings and noise.
+    # Only an object's textured cells show their motion, so closing fills the gaps between them. Opening then removes
+    # thin streaks, such as road markings. The padding keeps both from sticking to the grid's edge.
     closed = cv2.morphologyEx(np.pad(moving_cells, 2), cv2.MORPH_CLOSE, kernel)
     solid = cv2.morphologyEx(closed, cv2.MORPH_OPEN, kernel)[2:-2, 2:-2]
     near = cv2.dilate(solid, kernel)
@@ -71,9 +72,10 @@ def _segment_foreground(picture: np.ndarray, moving_cells: np.ndarray) -> np.nda
 
 
 def animate(still: np.ndarray, picture: np.ndarray, sprites: list[Sprite], matches: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield frames in which each sprite moves rigidly, and halfway through passes the place it was aligned with.
+    """Yield frames in which each sprite, a thing cut out of `picture`, moves across the still in a straight line.
 
-    `matches` is (height, width, 2): for each pixel of the still, the (x, y) of its match in the sprites' picture.
+    Halfway through, it passes the place that it was aligned with. `matches` is (height, width, 2): for each pixel of
+    the still, the (x, y) of its match in `picture`.
     """
     height, width = still.shape[:2]
     scale = min(width / picture.shape[1], height / picture.shape[0])

@@ -27,11 +27,15 @@ _CANDIDATE_SHARDS = 32
 _ROW_GROUPS = 24
 _TOKEN_FILES = 24
 _FRAMES = 96
+_CACHED_FRAMES = _FRAMES // 2
 
 _PATCHES = 12  # in a topic's strip
 _PATCH_SIDE = 48  # pixels
 _PATCH_GAP = 2  # pixels
 _REUSE_PENALTY = 0.5  # for each patch in a strip that has the same word, or is from the same source
+# For a topic's strip, it matters far more that a word is specific to the topic than that it is frequent there.
+_SPECIFICITY_POWER = 4
+_FREQUENCY_POWER = 0.5
 _PANEL_SIDE = 400  # pixels
 _COLUMNS = ("frame_id", "time", "blank", "moving", "flow", "motion", "image")
 
@@ -68,9 +72,9 @@ def sample_frames(catalogue: Catalogue, words_key: str) -> list[SampledFrame]:
 
 def _sample_row_groups(catalogue: Catalogue) -> list[tuple[Shard, int]]:
     """Return a few (shard, row group) pairs from all over the store, from shards with motion if there are any."""
-    serials = catalogue.state.serial or 0
-    step = max(serials // _CANDIDATE_SHARDS, 1)
-    usable = [shard for shard in catalogue.shards_at(range(0, serials, step)) if shard.usable]
+    serial_count = catalogue.state.serial or 0
+    step = max(serial_count // _CANDIDATE_SHARDS, 1)
+    usable = [shard for shard in catalogue.shards_at(range(0, serial_count, step)) if shard.usable]
     moving = [shard for shard in usable if shard.moving]
     row_groups = []
     for shard in evenly_spaced(moving or usable, _ROW_GROUPS):
@@ -79,16 +83,19 @@ def _sample_row_groups(catalogue: Catalogue) -> list[tuple[Shard, int]]:
 
 
 def sample_cached_frames(catalogue: Catalogue, analyzer: Analyzer) -> list[SampledFrame]:
-    """Return frames whose tokens the store kept in training, so that the report need not run the transformer."""
+    """Return frames whose tokens the store kept in training, so that the report need not run the transformer.
+
+    Tokens are the transformer's outputs for a frame's patches. Only moving frames are returned, if there are any.
+    """
     files = evenly_spaced(token_files(catalogue.state, analyzer.settings.features, SAMPLED), _TOKEN_FILES)
     cache = TokenCache(catalogue.folder, files)
     cached = sorted((place.frame_id, content_hash) for content_hash, place in cache.places.items() if place.frame_id)
-    hashes = dict(evenly_spaced(cached, _FRAMES // 2))  # by frame id
-    rows = catalogue.frames(_still_stored(catalogue, list(hashes)), _COLUMNS)
+    hash_by_frame_id = dict(evenly_spaced(cached, _CACHED_FRAMES))
+    rows = catalogue.frames(_still_stored(catalogue, list(hash_by_frame_id)), _COLUMNS)
     rows = [row for row in rows if row["moving"]] or rows
     frames = []
     for row, frame in zip(rows, _decode_frames(catalogue, rows), strict=True):
-        tokens = cache[hashes[row["frame_id"]]]
+        tokens = cache[hash_by_frame_id[row["frame_id"]]]
         words = analyzer.vocabulary.words(learned_patches(tokens, *frame.picture.shape[:2]))
         frames.append(frame._replace(words=words, tokens=tokens))
     return frames
@@ -100,7 +107,7 @@ def _still_stored(catalogue: Catalogue, frame_ids: list[str]) -> list[str]:
     stored = []
     for frame_id in frame_ids:
         source = sources.get(source_id_of(frame_id))
-        if source and source.serial_at(time_of(frame_id)) >= 0:
+        if source and source.serial_at(time_of(frame_id)) >= 0:  # some shard holds that time
             stored.append(frame_id)
     return stored
 
@@ -122,7 +129,7 @@ def _decode_frames(catalogue: Catalogue, rows: list[dict[str, Any]]) -> list[Sam
 def typical_patches(frames: list[SampledFrame], model: Model) -> list[np.ndarray]:
     """Return a strip of patches for each topic, whose words are common in that topic and rare in the others."""
     topic_given_word = responsibilities(model.word_counts.sum(axis=0) + model.priors.alpha, model.topics)
-    word_scores = topic_given_word**4 * model.topics**0.5  # (topics, words); being specific matters most
+    word_scores = topic_given_word**_SPECIFICITY_POWER * model.topics**_FREQUENCY_POWER  # (topics, words)
     margin = _PATCH_SIDE // CELL // 2  # cells at the edge, around which no whole patch fits
     inner_words = [(frame, frame.words[margin:-margin, margin:-margin]) for frame in frames if frame.words is not None]
     candidates = [(frame, words) for frame, words in inner_words if words.size]
@@ -132,7 +139,8 @@ def typical_patches(frames: list[SampledFrame], model: Model) -> list[np.ndarray
 def _strip_of(candidates: list[tuple[SampledFrame, np.ndarray]], word_scores: np.ndarray) -> np.ndarray:
     """Greedily pick the best-scoring patches, at most one from a frame, and return them side by side.
 
-    Each candidate is a frame with its grid of words, less a margin. Words and sources count for less once used.
+    Each candidate is a frame with its grid of visual words, less a margin. `word_scores` has a score for each word of
+    the vocabulary. Words and sources count for less once used.
     """
     remaining = list(candidates)
     word_scores = word_scores.copy()
@@ -142,7 +150,8 @@ def _strip_of(candidates: list[tuple[SampledFrame, np.ndarray]], word_scores: np
         scores = [word_scores[words].max() * _REUSE_PENALTY ** source_uses[frame.source] for frame, words in remaining]
         frame, words = remaining.pop(int(np.argmax(scores)))
         row, column = np.unravel_index(word_scores[words].argmax(), words.shape)
-        # The margin is half a patch, so a patch that starts here is centred on the cell.
+        # `row` and `column` leave out a margin of half a patch. A patch that starts at them in the whole picture is
+        # therefore centred on the chosen cell.
         top = CELL * int(row) + CELL // 2
         left = CELL * int(column) + CELL // 2
         patch = frame.picture[top : top + _PATCH_SIDE, left : left + _PATCH_SIDE]

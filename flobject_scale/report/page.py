@@ -38,7 +38,11 @@ def is_current(folder: Folder, state: State) -> bool:
 
 
 def write_report(store: Reader, folder: Folder, out: str | None, choices: Choices, kept_pictures: str = "") -> str:
-    """Write the report, by default into the store, and return where it is. `kept_pictures` is HTML to use again."""
+    """Write the report, by default into the store, and return where it is.
+
+    `kept_pictures` is HTML to use again. If the store is damaged, or a command begins or ends meanwhile, a brief page
+    is written instead: the status without pictures.
+    """
     uri = absolute(out) if out else f"{folder.uri}/{REPORT}"
     if not uri.lower().endswith((".html", ".htm")):
         raise UsageError(f"{out} should name an .html file")
@@ -71,7 +75,8 @@ def keeping_current(
     def begin() -> None:
         """Replace the report by one that says that a command has not finished."""
         nonlocal has_begun
-        if command == "run" or (command and folder.storage.find([f"{folder.uri}/{REPORT}"])):
+        gets_report = command == "run" or (command and folder.storage.find([f"{folder.uri}/{REPORT}"]))
+        if gets_report:
             has_begun = True
             folder.write(REPORT, store.consistently(lambda catalogue: _brief_page(catalogue, is_beginning=True)))
 
@@ -84,7 +89,7 @@ def keeping_current(
     try:
         yield begin
         if has_begun:
-            with suppress(FlobjectError):  # its pictures may need weights that this command did not
+            with suppress(FlobjectError):  # the pictures may need a model's weights, which may not be here
                 progress.note(f"report: {write_report(store, folder, None, choices, kept_pictures)}")
     finally:
         end_briefly()

@@ -88,7 +88,7 @@ def _rows_of_pieces(catalogue: Catalogue, source: Source) -> list[dict[str, Any]
     """Return the frames of just those pieces that `source` has receipts for, in order of time."""
     rows = []
     for _, table in catalogue.rows_of([source], _COLUMNS[1:]):
-        # A shard may also hold other pieces of the source.
+        # A shard may also hold other pieces of the source. For their times, `serial_at` gives -1.
         rows += [row for row in table.to_pylist() if source.serial_at(row["time"]) >= 0]
     return sorted(rows, key=lambda row: row["frame_id"])
 

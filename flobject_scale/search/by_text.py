@@ -35,8 +35,11 @@ class TextHits(list[Hit]):
 
 
 def search_text(searcher: Searcher, text: str, k: int, allowed: FrameFilter, min_score: float) -> TextHits:
-    """Return the best frame of each of the `k` best shots. A score is the chance that it shows what is described."""
-    prompt_for(text)  # an empty one is refused before the store is blamed
+    """Return the best frame of each of the `k` best shots. A score is the chance that it shows what is described.
+
+    If none reaches `min_score`, the result is empty, and its `closest` has the frame that came nearest.
+    """
+    prompt_for(text)  # only to raise for an empty text, before a missing index is reported
     encoder, index = searcher.opened(Text.name)
     assert isinstance(encoder, Text)
     assert isinstance(index, BlockIndex)
@@ -44,7 +47,7 @@ def search_text(searcher: Searcher, text: str, k: int, allowed: FrameFilter, min
     index = index.with_vectors()
     query = unit(description.directions[0])
     found = searcher.nearest_shots(_ScoredIndex(index, description, min_score), query, k, allowed)
-    scores = -found.distances
+    scores = -found.distances  # that index gives negated scores as its distances
     if hits := searcher.hits(found.frames, scores.tolist(), allowed):
         return TextHits(best_first(hits))
 
@@ -73,9 +76,11 @@ class _ScoredIndex(Index):
         self.files = index.files
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
-        """Search each open direction for `count` frames, in place of `query`.
+        """Return the frames that score enough and that no unseen frame can beat, and whether the search is finished.
 
-        Return the passing frames that no unseen frame can beat, and whether every direction is finished.
+        `query` is ignored. The text has several query vectors, its directions, and each that is still open is searched
+        for `count` frames. A direction is closed once its further frames cannot score enough, or after too many that
+        did not. The result's distances are negated scores, and it includes what earlier calls found.
         """
         still_open = []
         best_unseen = 0.0
@@ -92,7 +97,8 @@ class _ScoredIndex(Index):
             if not may_have_more or near_misses >= _MOST_NEAR_MISSES:
                 continue
             still_open.append(direction)
-            if len(scores) < _MOST_NEAR_MISSES:  # past that, the answer no longer waits for this direction
+            # After very many frames, what this direction has yet to find no longer holds other results back.
+            if len(scores) < _MOST_NEAR_MISSES:
                 best_unseen = max(best_unseen, bound)
         self._open_directions = still_open
         return Found.best(self._passing, count=sys.maxsize, horizon=-best_unseen), not still_open

@@ -49,7 +49,8 @@ class FrameFilter:
     def of(cls, catalogue: Catalogue, filters: Filters, among: Collection[str] | None = None) -> "FrameFilter":
         """Turn a caller's filters into a test on frames. `among` narrows it to those source ids.
 
-        Labels and times are of each frame's own part of its shot. `where` goes by whole shots, and by stills.
+        Labels and times are tested on each frame's own part of its shot. Limits such as duration are tested on whole
+        shots, and a `where` expression on whole shots and on stills.
         """
         filters = checked_filters(filters)
         labels = listed(filters["labels"])
@@ -61,7 +62,7 @@ class FrameFilter:
             start=filters.get("start"),
             end=filters.get("end"),
             repeats=Repeats.of(catalogue, source_ids) if filters.get("without_repeats") else None,
-        )._located(catalogue)
+        )._with_shards_located(catalogue)
         if not (where or has_shot_limits(filters)):
             return allowed
 
@@ -69,12 +70,13 @@ class FrameFilter:
         if where and not has_shot_limits(filters):  # a still can pass `where`, but no limit on shots
             stills = where.passing_stills(allowed._stills(catalogue))
             parts = pa.concat_tables([parts, stills], promote_options="default")
-        return replace(allowed, shots=parts)._located(catalogue)
+        return replace(allowed, shots=parts)._with_shards_located(catalogue)
 
-    def _located(self, catalogue: Catalogue) -> "FrameFilter":
+    def _with_shards_located(self, catalogue: Catalogue) -> "FrameFilter":
         """Return a copy that knows which sources and shards can pass, so that a search can skip the others.
 
-        With very many sources, return this filter unchanged.
+        With very many sources, return this filter unchanged. The copy has the shards' `serials`, and the most `frames`
+        that can pass.
         """
         source_ids = self.sources
         if self.shots is not None:
@@ -94,7 +96,7 @@ class FrameFilter:
         """
         shots = shots_within_limits(catalogue, filters, self.sources)
         if where:
-            # Shots that are out anyway go first, so that they need no values.
+            # Drop the shots that are out anyway first, since `where` raises for a shot that lacks a value.
             if self.shots is not None:
                 shots = shots_with_parts(shots, self.shots)
             if self.repeats:

@@ -22,7 +22,7 @@ class FrameChoice:
         self._known_rows: dict[str, np.ndarray] = {}  # that pass `where`, by shard key
         self.shards = self._allowed.shards(catalogue)
         if where:
-            # It is applied to all frames now, so that a refusal does not come in the middle of an epoch.
+            # `where` raises for a frame that lacks a value. Apply it to all now, and not in the middle of an epoch.
             # At this point `self` yields the frames that pass the other filters.
             passing = where.passing_frames(self)
             self.shards = [shard for shard, _ in passing]

@@ -143,7 +143,11 @@ class Searcher:
         allowed: FrameFilter,
         grouping: Grouping = by_shot,
     ) -> list[Hit]:
-        """Like `nearest`, in an open index. Scores are the encoder's own similarity if the index keeps its arrays."""
+        """Return the best frame of each of the `k` shots that are nearest to an RGB picture, in an open index.
+
+        If the encoder has a finer similarity than its vectors' distance, the index keeps its whole arrays. More shots
+        are then fetched, and scored by that. Otherwise a score is 1 / (1 + distance).
+        """
         [array] = encoder.encode(Batch([picture]))
         [vector] = encoder.vectors([array.ravel()])
         count = max(k, _RESCORED) if encoder.rescores and k > 0 else k
@@ -156,22 +160,24 @@ class Searcher:
     ) -> Found:
         """Return the nearest row of each of the `k` nearest shots. The search widens until it has that many."""
         require_at_least(1, k=k)
-        # A brief range of time may fall between the frames that a representative stands for.
+        # A representative passes a filter on time if its span overlaps the range. A brief range can still fall between
+        # two of its frames, so then each one's stored frames are looked up, for a limited number of representatives.
         sampling_interval = self.settings.extract.every
         is_range_brief = allowed.end is not None and allowed.end - (allowed.start or 0) < 2 * sampling_interval
         for found in index.widening(vector.astype(np.float32), k * _FRAMES_PER_SHOT, allowed):
-            gives_up = False
+            has_looked_up_too_many = False
             if is_range_brief and found.frames.dtype == REPRESENTATIVE:
-                gives_up = len(found.frames) > _MOST_LOOKED_UP
+                has_looked_up_too_many = len(found.frames) > _MOST_LOOKED_UP
                 found = self._with_a_frame_in_range(found, allowed)
             best = _first_of_each(found, grouping(self.catalogue, found.frames))[:k]
-            if len(best) == k or gives_up:
+            if len(best) == k or has_looked_up_too_many:
                 break
         return found.take(best)
 
     def _with_a_frame_in_range(self, representatives: Found, allowed: FrameFilter) -> Found:
         """Keep the representatives that stand for some stored frame within the filter's times."""
         one_row_arrays = representatives.frames[:, None]
+        # `hits` leaves out a representative that has no such frame. The score does not matter here.
         has_frame = [bool(self.hits(row, [0], allowed)) for row in one_row_arrays]
         return representatives.take(np.flatnonzero(has_frame))
 
@@ -220,8 +226,9 @@ class Searcher:
             self._progress.note(f"the index lacks {lacking:,} stored frames; `flobject index --by {by}` adds them")
         _, earlier = self._earlier.get(by, (None, None))
         index = BlockIndex(self.folder, serving_files(self.state, by, encoder.recipe.key), earlier)
-        if size := mirror.check_room(self.folder, index.files):
-            self._progress.note(f"copying up to {size / 1e6:,.0f} MB of the index to this machine, once")
+        bytes_to_copy = mirror.check_room(self.folder, index.files)  # from S3; it raises if the disk lacks room
+        if bytes_to_copy:
+            self._progress.note(f"copying up to {bytes_to_copy / 1e6:,.0f} MB of the index to this machine, once")
         return encoder, index
 
     def hits(self, frames: np.ndarray, scores: Sequence[float], allowed: FrameFilter = ANY_FRAME) -> list[Hit]:

@@ -29,9 +29,9 @@ def small_parts():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(building, "BLOCK_ROWS", 5000)
         patch.setattr(segments, "BLOCK_ROWS", 5000)
-        patch.setattr(segments, "_CODED_A_TASK", 5000)
+        patch.setattr(segments, "_CODED_ROWS_PER_TASK", 5000)
         patch.setattr("flobject_scale.search.index.nearest._ALWAYS_EXACT", 100)
-        patch.setattr("flobject_scale.search.index.nearest._CODES_A_FRAME", 1)
+        patch.setattr("flobject_scale.search.index.nearest._CODE_SEARCH_COST", 1)
         patch.setattr("flobject_scale.encoders.builtin.Gist.vectors", lambda _, arrays: np.stack(arrays))
         yield
 

@@ -37,7 +37,7 @@ class Block:
     @classmethod
     def open(cls, folder: Folder, file: File) -> Self:
         """Open a block for searching. A large file is memory-mapped, and a small one is read whole."""
-        if isinstance(file, ConvertedBlock):
+        if isinstance(file, ConvertedBlock):  # of an older format of store
             table, vectors, arrays = file.columns(folder)
             return cls(frames_in(table), vectors, arrays)
         source = mirror.mapped(folder, file, pa.memory_map) if is_mapped(file) else folder.fetch(file)
@@ -56,7 +56,7 @@ class Block:
         except (OSError, pa.ArrowException):
             raise folder.damage(file, "damaged") from None
         dtype = FRAME if frame_column.type.byte_width == FRAME.itemsize else REPRESENTATIVE
-        _, records = frame_column.buffers()
+        _, records = frame_column.buffers()  # Arrow's validity bitmap, and then the raw bytes
         frames = np.frombuffer(records or b"", dtype, len(frame_column))
         matrices = [column.values.to_numpy().reshape(-1, column.type.list_size) for column in list_columns]
         return cls(frames, *matrices)
@@ -163,13 +163,14 @@ def _representatives(frames: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
     shots = shot_keys(frames["source_id"], frames["shot_start"])
     rows = np.arange(len(frames))
 
-    # These three are (2, n), for the chosen frames before and after each frame.
     following = np.searchsorted(chosen_rows, rows)
+    # The next three are (2, n), for the chosen frames before and after each frame.
     neighbours = np.stack([following - 1, following]).clip(0, len(chosen_rows) - 1)  # positions in `chosen_rows`
     neighbour_rows = chosen_rows[neighbours]
-    gaps = np.where(shots[neighbour_rows] == shots, np.abs(neighbour_rows - rows), len(rows))
+    gaps = np.where(shots[neighbour_rows] == shots, np.abs(neighbour_rows - rows), len(rows))  # huge across shots
     assigned = neighbours[gaps.argmin(axis=0), rows]  # (n,), ascending
 
+    # Each representative's frames are therefore one run, whose ends a binary search finds.
     positions = np.arange(len(chosen_rows))
     representatives = np.zeros(len(chosen_rows), REPRESENTATIVE)
     representatives[list(FRAME.names or ())] = frames[chosen_rows]

@@ -19,7 +19,11 @@ _Edit = Callable[[Block, Sequence[str]], Block]  # of the frames of the sources 
 
 @timed("index")
 def update_indexes(work: Work) -> None:
-    """Bring each index up to date. Where its recipe has changed, a new one takes over once it is whole."""
+    """Bring each index up to date. Where its recipe has changed, a new one takes over once it is whole.
+
+    Blocks of vectors are added first, and then their short codes. The takeover drops any files that an older format of
+    store had for that index.
+    """
     for by in work.indexes:
         encoder = index_encoder(work, by)
         if not encoder:
@@ -52,7 +56,7 @@ def compact_indexes(work: Work) -> None:
             IvfBuilder(work, key).compact()
 
 
-def forget_sources(work: Work, sources: Sequence[Source]) -> None:
+def forget_vectors(work: Work, sources: Sequence[Source]) -> None:
     """Put tombstones in place of the sources' vectors. Their short codes stay until a segment is next written."""
     _edit_blocks(work, sources, Block.without)
 
@@ -83,7 +87,8 @@ def _unindexed_shards(work: Work, key: str, since: int = 0) -> list[list[Shard]]
 def _add_blocks(work: Work, encoder: Encoder, since: int = 0) -> bool:
     """Add the blocks that an index lacks from serial `since` on, and return whether that made it whole.
 
-    It is not whole if it is empty, or if some shard has no features yet. Then nothing is added.
+    If some shard has no features yet, nothing is added, and the result is False. It is also False for an index that
+    stays empty.
     """
     key = encoder.recipe.key
     files = IndexFiles.of(work.state, key)

@@ -11,18 +11,19 @@ from flobject_scale.store.folder import File, Folder, Notes
 from flobject_scale.store.index_files import COMPACT_BYTES
 
 ROW_BITS = 20  # a vector's id is its block's first serial, and then its row there
-_POINTS_A_LIST = 40  # training points for each k-means centroid
+_POINTS_PER_LIST = 40  # training points for each k-means centroid
 _KMEANS_ITERATIONS = 8
 _MOST_LISTS = 2**14
 _LEAST_SAMPLE = 100_000  # vectors
 _CHUNK = 16_384  # vectors that are converted to float32 at once
 
-_TRIALS = 200  # queries that tuning measures recall with
-_DEPTH = 10  # it is recall at this many neighbours
+_TRIAL_QUERIES = 200  # queries that tuning measures recall with
+_RECALL_NEIGHBOURS = 10  # recall is the share of this many nearest vectors that a search finds
 _TIE = 1.0001  # a squared distance within this factor of another counts as equal
-_RESCORED = (40, 80, 160, 320, 640)  # the numbers of candidates to try, whose exact distances decide
+_CANDIDATE_COUNTS = (40, 80, 160, 320, 640)  # the numbers of candidates to try, whose exact distances decide
 _LEAST_PROBES = 4
 _PROBE_GROWTH = 1.2
+_RECALL_SLACK = 0.005  # a loss through the codes that does not lower the goal
 
 
 class Quantizer(NamedTuple):
@@ -32,12 +33,12 @@ class Quantizer(NamedTuple):
 
 def lists_for(rows: int) -> int:
     """Return the number of inverted lists for a corpus of this many vectors."""
-    return max(min(round(2 * rows**0.5), rows // _POINTS_A_LIST, _MOST_LISTS), 1)
+    return max(min(round(2 * rows**0.5), rows // _POINTS_PER_LIST, _MOST_LISTS), 1)
 
 
 def sample_size(rows: int) -> int:
     """Return how many of a corpus's vectors the quantizer is trained and tuned on."""
-    return min(max(lists_for(rows) * _POINTS_A_LIST, _LEAST_SAMPLE), rows)
+    return min(max(lists_for(rows) * _POINTS_PER_LIST, _LEAST_SAMPLE), rows)
 
 
 def train(sample: np.ndarray, rows: int, kind: str, recall: float, foreign: np.ndarray | None = None) -> Quantizer:
@@ -49,23 +50,23 @@ def train(sample: np.ndarray, rows: int, kind: str, recall: float, foreign: np.n
         foreign: (m, d) typical queries, if they are unlike the corpus, as texts are. A third are held out for tuning.
     """
     random = np.random.default_rng(0)
-    lists = min(lists_for(rows), max(len(sample) // _POINTS_A_LIST, 1))
-    training_rows = np.sort(random.permutation(len(sample))[: lists * _POINTS_A_LIST])
+    lists = min(lists_for(rows), max(len(sample) // _POINTS_PER_LIST, 1))
+    training_rows = np.sort(random.permutation(len(sample))[: lists * _POINTS_PER_LIST])
     points = as_float32(sample[training_rows])
     dimensions = sample.shape[1]
     code_bytes = min(dimensions, COMPACT_BYTES) if kind == "compact" else dimensions
 
     if foreign is None:
         index = _trained_index(points, lists, code_bytes)
-        # A stored vector lies among its own neighbours, and would pass with one probe. The mean of two does not.
-        pairs = sample[random.integers(len(sample), size=(_TRIALS, 2))]
+        # A stored vector would be too easy a query to tune with, so each trial query is the mean of two random ones.
+        pairs = sample[random.integers(len(sample), size=(_TRIAL_QUERIES, 2))]
         trials = pairs.astype(np.float32).mean(axis=1)
     else:
-        held_out = np.s_[::3]
+        held_out = np.s_[::3]  # every third query
         index = _trained_index_for_queries(points, np.delete(foreign, held_out, axis=0), lists, code_bytes)
         trials = np.ascontiguousarray(foreign[held_out], np.float32)
 
-    data = faiss.serialize_index(index).tobytes()  # while it is still empty
+    data = faiss.serialize_index(index).tobytes()  # before the sample is added, which is only for tuning
     _add(index, sample, np.arange(len(sample)))
     return Quantizer(data, {"type": kind, "lists": lists, **_tuned(index, sample, trials, recall)})
 
@@ -152,7 +153,10 @@ def _trained_index(points: np.ndarray, lists: int, code_bytes: int) -> faiss.Ind
 
 
 def _trained_index_for_queries(points: np.ndarray, queries: np.ndarray, lists: int, code_bytes: int) -> faiss.Index:
-    """Like `_trained_index`, but with a projection that suits these (m, d) typical queries in place of PCA."""
+    """Train an empty IVF index of 8-bit codes on (n, d) points, to be searched by queries that are unlike them.
+
+    In place of PCA, vectors are shortened by a projection that suits these (m, d) typical queries.
+    """
     inverted = faiss.index_factory(code_bytes, f"IVF{lists},SQ8")
     faiss.extract_index_ivf(inverted).cp.niter = _KMEANS_ITERATIONS
     # The projection has two halves. Stored vectors keep the first, and `_reduced` takes the second for a query.
@@ -212,13 +216,14 @@ def _add(index: faiss.Index, vectors: np.ndarray, ids: np.ndarray) -> None:
 def _tuned(index: faiss.Index, sample: np.ndarray, trials: np.ndarray, recall: float) -> Notes:
     """Choose the fewest candidates to rescore, and then the fewest lists to probe, that reach `recall`.
 
-    The index holds the (n, d) `sample`, by row number. `trials` are the (m, d) queries to measure with.
+    The index holds the (n, d) `sample`, by row number. `trials` are the (m, d) queries to measure with. Return both
+    numbers and the recall reached, as notes for the quantizer's file.
     """
     inverted = faiss.extract_index_ivf(index)
     lists = inverted.nlist
     reduced_trials = _reduced(index, trials)
     # Recall goes by distance and not by row, as a corpus may hold the same picture many times.
-    limits = _last_neighbour_distances(sample, trials) * _TIE
+    neighbour_radii = _last_neighbour_distances(sample, trials) * _TIE
 
     def recall_with(probes: int, rescored: int) -> float:
         """Return the share of the trials' true neighbours that are among the candidates of such a search."""
@@ -227,14 +232,18 @@ def _tuned(index: faiss.Index, sample: np.ndarray, trials: np.ndarray, recall: f
             np.square(as_float32(sample[rows]) - trial).sum(axis=1)
             for rows, trial in zip(candidates, trials, strict=True)
         ]
-        is_neighbour = (squared_distances <= limits) & (candidates >= 0)
-        return float(is_neighbour.sum(axis=1).clip(max=_DEPTH).mean() / _DEPTH)
+        is_neighbour = (squared_distances <= neighbour_radii) & (candidates >= 0)
+        return float(is_neighbour.sum(axis=1).clip(max=_RECALL_NEIGHBOURS).mean() / _RECALL_NEIGHBOURS)
 
-    # With all lists probed, only the codes lose neighbours. They may take a quarter of the allowed loss.
+    # With all lists probed, a neighbour is missed only because the codes are coarse. That may use up a quarter of
+    # the allowed loss: this is 1 - (1 - recall) / 4.
     goal_of_codes = (3 + recall) / 4
-    rescored = next((count for count in _RESCORED if recall_with(lists, count) >= goal_of_codes), _RESCORED[-1])
+    rescored = next(
+        (count for count in _CANDIDATE_COUNTS if recall_with(lists, count) >= goal_of_codes), _CANDIDATE_COUNTS[-1]
+    )
 
-    goal = min(recall, recall * recall_with(lists, rescored) + 0.005)  # lower if the codes cannot reach `recall`
+    # If even all lists miss many neighbours, aim at the same share of what they find.
+    goal = min(recall, recall * recall_with(lists, rescored) + _RECALL_SLACK)
     probes = min(_LEAST_PROBES, lists)
     reached = recall_with(probes, rescored)
     while reached < goal and probes < lists:
@@ -244,10 +253,13 @@ def _tuned(index: faiss.Index, sample: np.ndarray, trials: np.ndarray, recall: f
 
 
 def _last_neighbour_distances(sample: np.ndarray, queries: np.ndarray) -> np.ndarray:
-    """Return the (m, 1) squared distances from (m, d) queries to their `_DEPTH`th nearest vector, by exact search."""
-    nearest = faiss.ResultHeap(len(queries), _DEPTH)
+    """Return the (m, 1) squared distances from (m, d) queries to their furthest true neighbour, by exact search.
+
+    A query's true neighbours are its `_RECALL_NEIGHBOURS` nearest vectors of the sample.
+    """
+    nearest = faiss.ResultHeap(len(queries), _RECALL_NEIGHBOURS)
     for start in range(0, len(sample), _CHUNK):
-        squared_distances, rows = faiss.knn(queries, as_float32(sample[start : start + _CHUNK]), _DEPTH)
+        squared_distances, rows = faiss.knn(queries, as_float32(sample[start : start + _CHUNK]), _RECALL_NEIGHBOURS)
         nearest.add_result(squared_distances, rows + start)
     nearest.finalize()
     return nearest.D[:, -1:]

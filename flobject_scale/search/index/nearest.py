@@ -20,7 +20,7 @@ from flobject_scale.store.index_files import IndexFiles
 _WIDER = 4  # the factor by which a search grows each time that it has found too little
 _PROBE_EXPONENT = 0.75  # the lists to probe grow more slowly than the candidates to find
 _ALWAYS_EXACT = 30_000  # if no more frames than this pass a filter, they are all scanned
-_CODES_A_FRAME = 2000  # a search by codes costs as much as scanning so many frames, times the filter's sparseness
+_CODE_SEARCH_COST = 2000  # a search by codes costs as much as scanning so many frames, times the filter's sparseness
 _MOST_RESCORED = 200_000  # candidates
 _CHUNK = 4096  # vectors that are converted to float32 at once
 _CONVERTED_BYTES = 2**27  # of the cache of small blocks' vectors in float32
@@ -99,13 +99,18 @@ class BlockIndex(Index):
         return view
 
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
-        """Search by short codes, or exactly if there are none or a scan is cheaper. See `Index.nearest`."""
+        """Return up to `count` nearest frames that pass the filter, and whether there are no others.
+
+        It searches by short codes, or exactly if there are none or a scan is cheaper. The codes know nothing of the
+        filter, so the fewer frames pass, the more candidates they must name. `wider` has more lists probed.
+        """
         query = query.astype(np.float16).astype(np.float32)  # so that a stored frame is at no distance from itself
         passing = self._frame_count if allowed.frames is None else min(allowed.frames, self._frame_count)
         sparseness = self._frame_count / max(passing, 1)  # one frame in so many passes the filter
-        depth = round(max(2 * count, self._least_depth) * sparseness)  # candidates that the codes would have to name
+        # The candidates to ask the codes for: twice as many as are wanted, as only the nearer half is trusted.
+        depth = round(max(2 * count, self._least_depth) * sparseness)
 
-        few_pass = allowed.frames is not None and (passing <= _ALWAYS_EXACT or passing < _CODES_A_FRAME * sparseness)
+        few_pass = allowed.frames is not None and (passing <= _ALWAYS_EXACT or passing < _CODE_SEARCH_COST * sparseness)
         is_too_deep = depth > min(_MOST_RESCORED, self._frame_count)
         if not self._segment_groups or few_pass or is_too_deep:
             found = self._nearest_exactly(query, count, allowed)
@@ -126,13 +131,14 @@ class BlockIndex(Index):
 
         `widening` multiplies the number of lists to probe. Blocks that have no codes yet are scanned.
         """
-        parts = [self._scan(file, query, count, allowed) for file in _that_may_pass(self._uncoded, allowed)]
+        results = [self._scan(file, query, count, allowed) for file in _that_may_pass(self._uncoded, allowed)]
         ids = [self._segments(group).nearest(query, depth, widening) for group in self._segment_groups]
         candidates = self._rescored(np.sort(np.concatenate(ids)), query)
-        parts.append(candidates.take(allowed.allows(candidates.frames)))
-        # Beyond the nearer half of the candidates, frames may be missing that the filter would have let through.
+        results.append(candidates.take(allowed.allows(candidates.frames)))
+        # The codes are approximate, so among the further candidates they may have missed frames. Results are therefore
+        # cut off at the distance of the middle candidate, and the caller widens the search if that leaves too few.
         horizon = np.sort(candidates.distances)[: depth // 2].max(initial=0)
-        return Found.best(parts, count, horizon)
+        return Found.best(results, count, horizon)
 
     def _scan(self, file: File, query: np.ndarray, count: int, allowed: FrameFilter) -> Found:
         """Return the `count` nearest frames of one block that pass the filter, by exact search."""
@@ -143,19 +149,23 @@ class BlockIndex(Index):
             distances = np.concatenate([_distances(as_float32(block.vectors[chunk]), query) for chunk in chunks])
         else:
             distances = _distances(_converted(block), query)[rows]
-        # Vectors that were restored from codes would seem too near, so their mean squared error is added.
+        # An older format of index kept only vectors that PCA had shortened. Those would seem too near, so the mean
+        # squared length of what they lost, the residual, is added.
         if residual := file.notes.get("residual"):
             distances = np.sqrt(np.square(distances) + float(residual))
         best = nearest_first(distances, count)
         return self._found(distances[best], block.take(rows[best]))
 
     def _rescored(self, ids: np.ndarray, query: np.ndarray) -> Found:
-        """Read the vectors that have these sorted ids from their blocks, and return them with exact distances."""
+        """Read the vectors that have these sorted ids from their blocks, and return them with exact distances.
+
+        An id holds its block's first serial in its high bits, and its row there in the low ones.
+        """
         serials = ids >> ROW_BITS
         rows = ids & ((1 << ROW_BITS) - 1)
         block_changes = np.flatnonzero(serials[1:] != serials[:-1]) + 1
         edges = [0, *block_changes.tolist(), len(ids)]
-        block_keys = serials.tolist() or list(self._blocks)  # with no ids, any block gives the result its types
+        block_keys = serials.tolist() or list(self._blocks)  # with no ids, take no rows from any one block
         parts = []
         for start, stop in pairwise(edges):
             file = self._blocks[block_keys[start]]

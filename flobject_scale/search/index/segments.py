@@ -18,13 +18,13 @@ from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.index_files import FLAT_ROWS, IndexFiles, span_of
 
 _MOST_UNCODED_BLOCKS = 8  # small ones, before they are joined
-_CODED_A_TASK = 2**20  # rows
+_CODED_ROWS_PER_TASK = 2**20  # rows
 _SMALL_SEGMENT = 2**19  # rows, up to which a segment is always worth merging with the next
 _SEGMENT_ROWS = 2**23  # a full one of the compact type is about 1 GB
 _TRAINING_BYTES = 2 * 10**9  # of memory, to train a large index's quantizer
 _MERGING_COPIES = 3  # merging needs memory for so many times its files' size
 _SAMPLED_BLOCKS = 100  # at most, for a quantizer's training
-_REQUANTIZED_AT = 4  # times the frames that the quantizer was made for
+_REQUANTIZING_GROWTH = 4  # times the frames that the quantizer was made for
 _MOST_TOMBSTONES = 0.25  # of a segment
 
 
@@ -42,7 +42,11 @@ class IvfBuilder:
         return IndexFiles.of(self.work.state, self.key)
 
     def update(self) -> None:
-        """Code new blocks once there are enough, and code again what the quantizer or removals have outdated."""
+        """Code new blocks once there are enough, and code again what the quantizer or removals have outdated.
+
+        A "flat" index is searched exactly, so any codes that it has are dropped. Small blocks without codes are joined
+        first.
+        """
         files = self.files
         is_flat = self.work.settings.index.type == "flat"
         if is_flat and files.quantizer:
@@ -53,7 +57,7 @@ class IvfBuilder:
         small_block_count = sum(_rows(block) < FLAT_ROWS for block in uncoded)
         if has_enough_to_code or small_block_count > _MOST_UNCODED_BLOCKS:
             for segment, blocks in self.files.blocks_by_segment():
-                if segment is None:
+                if segment is None:  # these blocks have no codes yet
                     self._join(blocks)
 
         if has_enough_to_code or self.files.segments:
@@ -63,9 +67,9 @@ class IvfBuilder:
     def compact(self) -> None:
         """Join small blocks, purge tombstones with their codes, and merge all the segments that fit together."""
         for segment, blocks in self.files.blocks_by_segment():
-            if segment is None:
+            if segment is None:  # these blocks have no codes yet
                 self._join(blocks)
-            elif _to_join(blocks):
+            elif _to_join(blocks):  # some are small, or have tombstones
                 self._purge(segment, blocks)
         self._merge(lambda *_: True)
 
@@ -73,10 +77,10 @@ class IvfBuilder:
         """Write segments again that have many tombstones or an old quantizer, and optionally code new blocks."""
         quantizer = self._current_quantizer()
         for segment, blocks in self.files.blocks_by_segment():
-            if segment is None:
+            if segment is None:  # these blocks have no codes yet
                 if codes_new_blocks:
                     self._code(blocks, replaced=None)
-            elif _frames(blocks) < (1 - _MOST_TOMBSTONES) * _rows(segment):
+            elif _frames(blocks) < (1 - _MOST_TOMBSTONES) * _rows(segment):  # too many of its frames were removed
                 self._purge(segment, blocks)
             elif segment.recipe != quantizer.sha256:
                 self._code(blocks, replaced=segment)
@@ -88,12 +92,14 @@ class IvfBuilder:
         settings = work.settings.index
         old = files.quantizer
         if old:
-            is_outgrown = files.frames >= _REQUANTIZED_AT * old.counts["frames"]
+            is_outgrown = files.frames >= _REQUANTIZING_GROWTH * old.counts["frames"]
             is_outdated = is_outgrown or old.recipe != _recipe(settings)
-            if not is_outdated or files.frames < FLAT_ROWS:  # so few frames are not worth a new one
+            is_worth_training = is_outdated and files.frames >= FLAT_ROWS
+            if not is_worth_training:
                 return old
         work.progress.note(f"index: learning a quantizer for {files.frames:,} frames")
-        with work.pool.reserving(_TRAINING_BYTES if files.frames > _CODED_A_TASK else 0):
+        is_large = files.frames > _CODED_ROWS_PER_TASK
+        with work.pool.reserving(_TRAINING_BYTES if is_large else 0):
             [new] = work.pool.map(partial(_train, work.outbox, settings, self.foreign_queries()), [files])
         work.commit([new], [old] if old else [])
         return new
@@ -106,7 +112,7 @@ class IvfBuilder:
         assert files.quantizer
         encode = partial(_encode, work.outbox, files.place, files.quantizer)
         with work.progress.task("index: codes", _frames(blocks), "frames") as advance:
-            for segment in work.pool.map(encode, runs_of(blocks, _rows, _CODED_A_TASK)):
+            for segment in work.pool.map(encode, runs_of(blocks, _rows, _CODED_ROWS_PER_TASK)):
                 if replaced:
                     new.append(segment)
                 else:
@@ -119,7 +125,8 @@ class IvfBuilder:
         """Rewrite a segment's blocks without tombstones. That renumbers rows, so the same commit has new codes."""
         with self.work.writer.transaction():
             self._join(blocks)
-            self._code(dict(self.files.blocks_by_segment())[segment], segment)
+            new_blocks = dict(self.files.blocks_by_segment())[segment]
+            self._code(new_blocks, replaced=segment)
 
     def _join(self, blocks: list[File]) -> None:
         """Rewrite consecutive blocks as fewer, larger ones without tombstones."""
