@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.media.pieces import Piece
-from flobject_scale.media.video.render import Renderer, display_shape
+from flobject_scale.media.video.render import Renderer, display_size
 from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.vision.picture import resized, scaled
 from tests.support.films import write_video
@@ -18,7 +18,7 @@ def frames_of(path, start=0.0, end=np.inf):
     with open(path, "rb") as file:
         reader, renderer = PieceReader(file, Piece(), span=(start, end)), Renderer()
         for frame, time, _ in reader:
-            shape = np.array(display_shape(frame, reader.pixel_shape))
+            shape = np.array(display_size(frame, reader.pixel_shape))
             yield time, renderer.render(frame, *np.rint(shape * min(MOST_LINES / shape.min(), 1)).astype(int).tolist())
 
 

@@ -26,7 +26,7 @@ from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.media import jpeg
 from flobject_scale.report.group_gallery import sampled_files
 from flobject_scale.search.index import codes
-from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, Block
+from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, IndexBlock
 from flobject_scale.shots.table import SHOTS
 from flobject_scale.stages.coverage import coverage_of
 from flobject_scale.stages.table_files import put_rows
@@ -147,7 +147,7 @@ def stored_rows(work, place):
 def add_index(work, first, count):
     """List blocks for those films. Each segment is real, and codes one real block of frames from all over the store."""
     files, random = IndexFiles.of(work.state, work.state.indexes["gist"]), np.random.default_rng(0)
-    seeds = Block.read(work.folder, files.blocks[0]).vectors
+    seeds = IndexBlock.read(work.folder, files.blocks[0]).vectors
 
     def some_vectors():
         """They are far from any real frame, because a search reads the pictures of its first hits."""
@@ -170,7 +170,7 @@ def add_index(work, first, count):
             block = (
                 absent(files.place, at, 1, "arrow", span=span)
                 if blocks
-                else Block(frames, vectors).put(work.outbox, files.place, span)
+                else IndexBlock(frames, vectors).put(work.outbox, files.place, span)
             )
             blocks.append(block.model_copy(update={"counts": {"rows": rows, "frames": rows}}))
         coded = codes.encoded(trained.data, [(vectors, start << codes.ROW_BITS | np.arange(REAL_VECTORS))])

@@ -28,7 +28,7 @@ from flobject_scale.upkeep.opening import working
 from flobject_scale.vision.flow import dense_flow, on_grid
 from flobject_scale.vision.gist import gist, scene_vectors
 from flobject_scale.vision.hog import hog
-from flobject_scale.vision.picture import resized, working_shape
+from flobject_scale.vision.picture import resized, working_size
 from flobject_scale.vision.tracking import grid_flow
 from tests.support.films import remux, write_video
 from tests.vision.test_gist import plain_gist
@@ -182,7 +182,7 @@ def flow_errors(folder, options):
     """The mean end-point error on the grid, in pixels at working size."""
     ways = (grid_flow, *(lambda *pair, a=a: on_grid(dense_flow(*pair, accurate=a)) for a in (False, True)))
     for name, paths, truth, is_known in flow_truths():
-        shape = working_shape(*truth.shape[1::-1], Extract().size)
+        shape = working_size(*truth.shape[1::-1], Extract().size)
         pair = [resized(cv2.imread(str(path), cv2.IMREAD_GRAYSCALE), *shape) for path in paths]
         known = on_grid(resized(is_known.astype(np.float32), *shape))
         sums, counts = on_grid(resized(truth * is_known[..., None], *shape)), known > 0.2
@@ -201,7 +201,7 @@ def two_workers(folder, options):
         with working(store.folder, {}, store.progress, workers=workers, new=True) as work:
             assert work.pool.size == workers
             started = time.perf_counter()
-            pipeline.extract(work, pipeline.Request([str(folder)]))
+            pipeline.extract(work, pipeline.ExtractRequest([str(folder)]))
             times.append(time.perf_counter() - started)
         yield workers, times[-1], times[0] / times[-1]
 

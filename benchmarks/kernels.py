@@ -25,7 +25,7 @@ from flobject_scale.media.pieces import Piece
 from flobject_scale.settings import Extract, Features
 from flobject_scale.vision.gist import gist
 from flobject_scale.vision.patches import patch_descriptors
-from flobject_scale.vision.picture import resized, working_shape
+from flobject_scale.vision.picture import resized, working_size
 from flobject_scale.vision.siftflow.textons import WORDS, texton_descriptors
 
 BIKES = "clips/movies/bikes.mp4"  # 640 x 272, with its own cuts
@@ -74,7 +74,7 @@ def relative_difference(expected, actual):
 def pictures():
     """Frames of three clips, at working size."""
     frames = (frame for clip in (BUNNY, BIKES, DASHCAM) for frame in islice(decoded(data(clip)), sized(33, 1)))
-    return [resized(frame, *working_shape(*frame.shape[1::-1], Extract().size)) for frame in frames]
+    return [resized(frame, *working_size(*frame.shape[1::-1], Extract().size)) for frame in frames]
 
 
 def extraction(clip, folder):

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_arg
 from flobject_scale.errors import UsageError
 from flobject_scale.names import FITTING_SCORE, FLAGS, OBJECT_SHORTLIST, SHORTLIST
 
-Name = str | os.PathLike[str]
-Names = Name | Iterable[Name]
+PathName = str | os.PathLike[str]  # a path or an address, as a caller gives it
+PathNames = PathName | Iterable[PathName]  # one, or several
 
 FilterKind = Literal["paths", "classes", "flags", "seconds", "number", "switch", "expression"]
 _LIST_KINDS = ("paths", "classes", "flags")
@@ -30,8 +30,8 @@ class Filter(NamedTuple):
 class Filters(TypedDict, total=False):
     """The filters as keyword arguments. The command line's options and HTTP's parameters are made from these."""
 
-    sources: Annotated[Names, Filter("source", "paths", "Only this file, folder or glob.")]
-    labels: Annotated[Names, Filter("label", "classes", "Only this class.")]
+    sources: Annotated[PathNames, Filter("source", "paths", "Only this file, folder or glob.")]
+    labels: Annotated[str | Iterable[str], Filter("label", "classes", "Only this class.")]
     start: Annotated[float | None, Filter("start", "seconds", "Only from here in each video.", lower_bound_of="time")]
     end: Annotated[float | None, Filter("end", "seconds", "Only up to here in each video.", upper_bound_of="time")]
     min_duration: Annotated[
@@ -162,14 +162,14 @@ def ranges_in(filters: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
     return {quantity: (least.get(quantity, -math.inf), most.get(quantity, math.inf)) for quantity in least | most}
 
 
-def listed(names: Names) -> list[str]:
+def listed(names: PathNames) -> list[str]:
     """Return one name, or several, as a list of strings."""
     if isinstance(names, str | os.PathLike):
         return [os.fspath(names)]
     return [os.fspath(name) for name in names]
 
 
-def optional_path(name: Name | None) -> str | None:
+def optional_path(name: PathName | None) -> str | None:
     """Return a path as a string, or None if none was given."""
     return os.fspath(name) if name else None
 

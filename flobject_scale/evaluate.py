@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flobject_scale.api.store import Store, open_store
-from flobject_scale.arguments import Name, Names, listed, optional_path, require_at_least
+from flobject_scale.arguments import PathName, PathNames, listed, optional_path, require_at_least
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import absolute
 from flobject_scale.progress import Progress
@@ -30,18 +30,18 @@ __all__ = ["classify", "detect", "motion", "objectness", "parse", "presence", "r
 
 
 def classify(
-    data: Name,
+    data: PathName,
     *,
     group: str | None = None,
     crop: bool = False,
     grey: bool = False,
-    root: Name | None = None,
-    test: Name | None = None,
-    learn_from: Name | None = None,
-    model: Analyzer | Name | None = None,
+    root: PathName | None = None,
+    test: PathName | None = None,
+    learn_from: PathName | None = None,
+    model: Analyzer | PathName | None = None,
     repeats: int = 20,
     curves: bool = True,
-    out: Name | None = None,
+    out: PathName | None = None,
     settings: Choices | None = None,
     config: str | Path | None = None,
     quiet: bool = False,
@@ -84,17 +84,17 @@ def classify(
 
 
 def objectness(
-    sources: Names,
+    sources: PathNames,
     *,
-    model: Analyzer | Name,
-    masks: Name | None = None,
-    annotations: Name | None = None,
-    only: Name | None = None,
+    model: Analyzer | PathName,
+    masks: PathName | None = None,
+    annotations: PathName | None = None,
+    only: PathName | None = None,
     foreground: Collection[int] = (255,),
     ignore: Collection[int] = (),
     frames: int = 20,
     threshold: float | None = None,
-    out: Name | None = None,
+    out: PathName | None = None,
     quiet: bool = False,
 ) -> Table:
     """Score a model against masks or annotations: by CorLoc and class-agnostic AP50, and for masks ROC AUC and IoU.
@@ -142,13 +142,13 @@ def objectness(
 
 
 def retrieval(
-    data: Name,
+    data: PathName,
     *,
-    store: Store | Name,
+    store: Store | PathName,
     by: str | None = None,
     queries: int = 200,
     rerank: bool = True,
-    out: Name | None = None,
+    out: PathName | None = None,
 ) -> Table:
     """Measure how often hits have their query's label, as precision at 1, 5 and 10.
 
@@ -166,11 +166,11 @@ def retrieval(
 
 def motion(
     *,
-    store: Store | Name,
-    test_store: Name | None = None,
+    store: Store | PathName,
+    test_store: PathName | None = None,
     by: str | None = None,
     queries: int = 100,
-    out: Name | None = None,
+    out: PathName | None = None,
 ) -> Table:
     """Compare predicted motion with the flow of stored pairs. The queries are `test_store`'s, if that is given."""
     from flobject_scale.evaluation.motion import evaluate_motion
@@ -187,15 +187,15 @@ def motion(
 
 
 def presence(
-    annotations: Name,
-    images: Name,
+    annotations: PathName,
+    images: PathName,
     *,
-    store: Store | Name,
-    classes: Name | None = None,
-    only: Name | None = None,
-    synonyms: Name | None = None,
+    store: Store | PathName,
+    classes: PathName | None = None,
+    only: PathName | None = None,
+    synonyms: PathName | None = None,
     least: int = 10,
-    out: Name | None = None,
+    out: PathName | None = None,
 ) -> Table:
     """Score predictions of which classes a picture has, by ROC AUC, for classes in `least` test images or more.
 
@@ -204,20 +204,20 @@ def presence(
     from flobject_scale.evaluation.recognition import evaluate_presence
 
     require_at_least(1, least=least)
-    labelled, cases = _test_set(store, annotations, images, classes, only, synonyms)
+    labelled, cases = _test_set(store, annotations, images, classes=classes, only=only, synonyms=synonyms)
     return _saved(evaluate_presence(labelled, cases, least=least), out, labelled.settings)
 
 
 def parse(
-    annotations: Name,
-    images: Name,
+    annotations: PathName,
+    images: PathName,
     *,
-    store: Store | Name,
-    classes: Name | None = None,
-    only: Name | None = None,
-    synonyms: Name | None = None,
+    store: Store | PathName,
+    classes: PathName | None = None,
+    only: PathName | None = None,
+    synonyms: PathName | None = None,
     unaligned: bool = True,
-    out: Name | None = None,
+    out: PathName | None = None,
 ) -> Table:
     """Score `Store.parse` by pixel accuracy, overall and by class.
 
@@ -225,21 +225,21 @@ def parse(
     """
     from flobject_scale.evaluation.recognition import evaluate_parse
 
-    labelled, cases = _test_set(store, annotations, images, classes, only, synonyms)
+    labelled, cases = _test_set(store, annotations, images, classes=classes, only=only, synonyms=synonyms)
     return _saved(evaluate_parse(labelled, cases, unaligned=unaligned), out, labelled.settings)
 
 
 def detect(
-    annotations: Name,
-    images: Name,
+    annotations: PathName,
+    images: PathName,
     *,
-    store: Store | Name,
-    classes: Name | None = None,
-    only: Name | None = None,
-    synonyms: Name | None = None,
-    labels: Names = (),
+    store: Store | PathName,
+    classes: PathName | None = None,
+    only: PathName | None = None,
+    synonyms: PathName | None = None,
+    labels: str | Iterable[str] = (),
     min_side: float = 16,
-    out: Name | None = None,
+    out: PathName | None = None,
 ) -> Table:
     """Score `Store.detect` by average precision with each kind of context, for `labels` or for all classes.
 
@@ -248,28 +248,43 @@ def detect(
     from flobject_scale.evaluation.detection import evaluate_detect
 
     require_at_least(0, min_side=min_side)
-    labelled, cases = _test_set(store, annotations, images, classes, only, synonyms)
+    labelled, cases = _test_set(store, annotations, images, classes=classes, only=only, synonyms=synonyms)
     return _saved(evaluate_detect(labelled, cases, listed(labels), min_side=min_side), out, labelled.settings)
 
 
 def _test_set(
-    store: Store | Name, annotations: Name, images: Name, classes: Name | None, only: Name | None, synonyms: Name | None
+    store: Store | PathName,
+    annotations: PathName,
+    images: PathName,
+    *,
+    classes: PathName | None,
+    only: PathName | None,
+    synonyms: PathName | None,
 ) -> tuple[LabelledImages, Iterable[Case]]:
-    """Return a store's labelled images, and the test cases of an annotated set to try them on."""
+    """Return the labelled images that a store predicts from, and the test cases to score its predictions on.
+
+    The other arguments are the paths of the annotated test set, as for `Store.import_labels`.
+    """
     from flobject_scale.evaluation.annotated import cases
     from flobject_scale.labels.formats.sets import AnnotatedSet
 
     store = _as_store(store)
-    labelled = store.searching(store.labelled)
-    given = AnnotatedSet(os.fspath(annotations), os.fspath(images), *map(optional_path, (classes, only, synonyms)))
-    return labelled, cases(labelled, given, store.progress)
+    labelled = store.searching(store.labelled)  # calls `labelled` with a searcher of the current commit
+    test_set = AnnotatedSet(
+        annotations=os.fspath(annotations),
+        images=os.fspath(images),
+        classes=optional_path(classes),
+        only=optional_path(only),
+        synonyms=optional_path(synonyms),
+    )
+    return labelled, cases(labelled, test_set, store.progress)
 
 
-def _as_store(store: Store | Name) -> Store:
+def _as_store(store: Store | PathName) -> Store:
     return store if isinstance(store, Store) else open_store(store)
 
 
-def _saved(table: Table, out: Name | None, settings: Settings) -> Table:
+def _saved(table: Table, out: PathName | None, settings: Settings) -> Table:
     """Return a table, after saving it in the folder `out` if there is one."""
     if out:
         table.save(Folder(absolute(out), settings.store))

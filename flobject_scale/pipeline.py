@@ -15,7 +15,7 @@ from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
 from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.ingest.estimate import Cost, Costs, Estimate, add_up
-from flobject_scale.ingest.extract import Intake, Request, extract_frames
+from flobject_scale.ingest.extract import ExtractRequest, Intake, extract_frames
 from flobject_scale.ingest.probing import probe_sources
 from flobject_scale.ingest.rewriting import drop_frames
 from flobject_scale.ingest.trial import Trial
@@ -141,14 +141,14 @@ def plan(trial: Trial) -> Estimate:
         return add_up(trial, [costs.extraction(), *(kind.cost(costs) for kind in DERIVED if kind.cost)])
 
 
-def extract(work: Work, request: Request) -> Intake:
+def extract(work: Work, request: ExtractRequest) -> Intake:
     """Add new and changed inputs, with their features and shots."""
     intake = extract_frames(work, request, _replace)
     update(work, "features", "shots", "probes", "detector")
     return intake
 
 
-def run(work: Work, request: Request, functions: Sequence[UserFunction] = ()) -> Intake:
+def run(work: Work, request: ExtractRequest, functions: Sequence[UserFunction] = ()) -> Intake:
     """Extract, and build all that is missing. Of users' columns, only those of the given functions are computed."""
     intake = extract_frames(work, request, _replace, _make_searchable)
     update(work, *(kind.name for kind in DERIVED))

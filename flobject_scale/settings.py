@@ -23,7 +23,7 @@ FUNCTIONS = "columns.functions"
 _MAX_CONFIG_BYTES = 10**6
 
 
-class Section(BaseModel):
+class SettingsSection(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     def fingerprint(self) -> str:
@@ -31,7 +31,7 @@ class Section(BaseModel):
         return _digest(self.model_dump(exclude_defaults=True))
 
 
-class Extract(Section):
+class Extract(SettingsSection):
     """How frames are taken from videos. All but `frames` are fixed once a store has frames."""
 
     frames: Literal["all", "key"] = "all"
@@ -50,7 +50,7 @@ class Extract(Section):
     """Also store each pair's second frame and its dense flow, at about 10 times the size."""
 
 
-class Features(Section):
+class Features(SettingsSection):
     """What pictures are described by. Change the set with `--features`, and the words with `flobject vocabulary`."""
 
     set: FeatureSetName = "learned"
@@ -95,7 +95,7 @@ class Features(Section):
         return _digest(values)
 
 
-class Train(Section):
+class Train(SettingsSection):
     """The FLDA sampler. Change these with `flobject train`."""
 
     method: Method = "anchored"
@@ -157,7 +157,7 @@ class Train(Section):
         return "flow" if self.motion == "raw" else "motion"
 
 
-class Index(Section):
+class Index(SettingsSection):
     """The short codes that name a search's candidates. A change rebuilds them. Under 10,000 frames need none."""
 
     type: Literal["flat", "ivf", "compact"] = "compact"
@@ -166,7 +166,7 @@ class Index(Section):
     """A search probes the fewest lists that found this share of the ten nearest frames in trials."""
 
 
-class Columns(Section):
+class Columns(SettingsSection):
     """Your own columns. Not remembered, since a store never says what code to run."""
 
     functions: tuple[str, ...] = ()
@@ -179,7 +179,7 @@ class Columns(Section):
         return [given] if isinstance(given, str) else given
 
 
-class Align(Section):
+class Align(SettingsSection):
     """The energy that `flobject align` minimises. Not remembered."""
 
     long_side: int = Field(1024, ge=16, le=2048)
@@ -194,7 +194,7 @@ class Align(Section):
     """The most that a mismatch of descriptors can cost (t)."""
 
 
-class Clips(Section):
+class Clips(SettingsSection):
     """How `flobject export clips` encodes. Not remembered."""
 
     copy_packets: bool = True
@@ -205,7 +205,7 @@ class Clips(Section):
     """x264's preset. A slower one gives smaller files."""
 
 
-class Access(Section):
+class Access(SettingsSection):
     """How to reach S3, where the usual AWS variables do not say it. Not remembered, and never a secret."""
 
     profile: str | None = None
@@ -222,14 +222,14 @@ class Access(Section):
     """A request that moves no bytes for this long is sent again, with twice the patience."""
 
 
-class Backbone(Section):
+class Backbone(SettingsSection):
     """How the models of learned features and of text run. Not remembered."""
 
     precision: Literal["auto", "int8", "bfloat16", "float16", "float32"] = "auto"
     """`auto` is float16 on a GPU, int8 on a processor with VNNI, and float32 on any other."""
 
 
-class Cluster(Section):
+class Cluster(SettingsSection):
     """What each worker asks of Ray, beside one CPU, and how a run uses them. Not remembered."""
 
     worker_gb: float | None = Field(None, gt=0)
@@ -244,7 +244,7 @@ class Cluster(Section):
     """A cluster's worker with nothing to do for this long is let go, so that its node can be."""
 
 
-class Serve(Section):
+class Serve(SettingsSection):
     """Limits of `flobject serve`. Not remembered."""
 
     upload_mb: int = Field(32, ge=1, le=2000)
@@ -257,7 +257,7 @@ class Serve(Section):
     """Heavy questions that may wait their turn. Further ones are answered with 429."""
 
 
-class Faults(Section):
+class Faults(SettingsSection):
     """How a run guards against faults. Not remembered; none of these changes a result."""
 
     stall_seconds: float = Field(60.0, gt=0)
@@ -268,7 +268,7 @@ class Faults(Section):
     """Merges between checkpoints of training."""
 
 
-class Settings(Section):
+class Settings(SettingsSection):
     extract: Extract = Extract()
     features: Features = Features()
     train: Train = Train()

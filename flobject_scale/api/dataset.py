@@ -11,7 +11,7 @@ from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.search.frame_choice import FrameChoice
 from flobject_scale.settings import Access
 from flobject_scale.shots.choosing import ShotChooser, sorted_shots
-from flobject_scale.shots.columns import BULKY, Columns, batches_of_frames, batches_of_shots
+from flobject_scale.shots.columns import BULKY, KnownColumns, batches_of_frames, batches_of_shots
 from flobject_scale.store.catalogue import Catalogue
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Dataset:
 
 def frames_dataset(catalogue: Catalogue, names: Sequence[str] | None, filters: Filters) -> Dataset:
     """Return the frames that pass the filters and are not blank, in the store's order."""
-    columns = Columns(catalogue)
+    columns = KnownColumns(catalogue)
     names = _chosen_columns(names, [*_FRAME_COLUMNS, *columns.computed], [*columns.types, *BULKY])
     chosen = FrameChoice(catalogue, filters)
     is_bulky = any(name in BULKY for name in names)
@@ -86,7 +86,7 @@ def frames_dataset(catalogue: Catalogue, names: Sequence[str] | None, filters: F
 
 def shots_dataset(catalogue: Catalogue, names: Sequence[str] | None, filters: Filters, access: Access) -> Dataset:
     """Return the shots that pass the filters, by source and time."""
-    columns = Columns(catalogue)
+    columns = KnownColumns(catalogue)
     names = _chosen_columns(names, [*_SHOT_COLUMNS, *columns.computed], columns.types)
     shots = sorted_shots(catalogue, ShotChooser(catalogue, filters, access).all())
     parts = [Part(len(batch), partial(columns.of_shots, batch, names)) for batch in batches_of_shots(shots)]

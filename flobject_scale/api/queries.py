@@ -11,7 +11,7 @@ import numpy as np
 from flobject_scale.arguments import Filters, SearchOptions, checked_filters, has_shot_limits, limits_whole_shots
 from flobject_scale.copies.matching.sightings import Sighting, sightings_of
 from flobject_scale.errors import UsageError
-from flobject_scale.media.framing import Query, Seen, blank_query, read_query, ways_to_see
+from flobject_scale.media.framing import Query, QueryRegion, blank_query, query_regions, read_query
 from flobject_scale.names import FITTING_SCORE, OBJECT_SHORTLIST, SHORTLIST
 from flobject_scale.search.by_text import TextHits, search_text
 from flobject_scale.search.filters import FrameFilter
@@ -96,21 +96,21 @@ class Search(SearchOptions):
         """Return the shots that show the query picture itself, and then those that are only similar.
 
         Among the former, those whose time is sure come first. Each keeps the score that the search by similarity gives
-        its shot. `framings` are the whole picture and any picture inside it, such as the video in a screenshot.
+        its shot. `regions` are the whole picture and any picture inside it, such as the video in a screenshot.
         """
         assert self.image is not None
         picture = read_query(self.image, searcher.settings)
-        framings = ways_to_see(picture, searcher.settings)
-        if not framings:
+        regions = query_regions(picture, searcher.settings)
+        if not regions:
             raise blank_query(self.image)
         shortlist = SHORTLIST if self.shortlist is None else self.shortlist
-        nearest = searcher.search(framings, self.k, self.by, allowed, self.rerank, shortlist)
+        nearest = searcher.search(regions, self.k, self.by, allowed, self.rerank, shortlist)
         similar_by_shot = {(hit.source_id, hit.start): hit for hit in nearest}
         same_picture_hits = []
         for sighting in self._sightings(searcher, picture, allowed):
             [hit] = searcher.hits(sighting.frame, [0])
             similar_hit = similar_by_shot.pop((hit.source_id, hit.start), None)  # a shot is listed only once
-            score = similar_hit.score if similar_hit else self._score_of_shot(searcher, framings, sighting.source, hit)
+            score = similar_hit.score if similar_hit else self._score_of_shot(searcher, regions, sighting.source, hit)
             same_picture_hits.append(
                 replace(hit, frame_id=sighting.frame_id, score=score, same=True, ambiguous=sighting.is_ambiguous)
             )
@@ -132,13 +132,13 @@ class Search(SearchOptions):
             if sure_count == self.k:
                 return
 
-    def _score_of_shot(self, searcher: Searcher, framings: list[Seen], source: Source, hit: Hit) -> float:
+    def _score_of_shot(self, searcher: Searcher, regions: list[QueryRegion], source: Source, hit: Hit) -> float:
         """Score a hit that the nearest-neighbour search missed, by searching again within its shot alone."""
         end = None if hit.end is None else math.nextafter(hit.end, 0)  # a frame at the end is the next shot's
         shot = FrameFilter(
             [hit.source_id], start=hit.start, end=end, serials=serials_of([source]), frames=source.usable
         )
-        best = searcher.search(framings, k=1, by=self.by, allowed=shot, rerank=self.rerank, shortlist=1)
+        best = searcher.search(regions, k=1, by=self.by, allowed=shot, rerank=self.rerank, shortlist=1)
         return best[0].score if best else 0
 
     def _object_hits(self, searcher: Searcher, allowed: FrameFilter) -> Sequence[Hit]:

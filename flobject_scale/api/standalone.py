@@ -6,7 +6,7 @@ import posixpath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from flobject_scale.arguments import Name, Names, listed, require_at_least
+from flobject_scale.arguments import PathName, PathNames, listed, require_at_least
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import absolute
 from flobject_scale.progress import Progress
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 
 def plan(
-    sources: Names,
+    sources: PathNames,
     *,
-    exclude: Names = (),
+    exclude: PathNames = (),
     sample: int = 8,
     features: str | None = None,
     settings: Choices | None = None,
@@ -46,7 +46,7 @@ def align(
     first: Query,
     second: Query,
     *,
-    out: Name | None = None,
+    out: PathName | None = None,
     settings: Choices | None = None,
     config: str | Path | None = None,
 ) -> Alignment:

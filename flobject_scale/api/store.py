@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
-from flobject_scale.arguments import Filters, Name, Names, SearchOptions, checked_filters, listed, optional_path
+from flobject_scale.arguments import Filters, PathName, PathNames, SearchOptions, checked_filters, listed, optional_path
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import Info, absolute
 from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
@@ -93,9 +93,9 @@ class Store:
 
     def run(
         self,
-        sources: Names = (),
+        sources: PathNames = (),
         *,
-        exclude: Names = (),
+        exclude: PathNames = (),
         retry_failed: bool = False,
         refresh: bool = False,
         by: str | None = None,
@@ -115,7 +115,7 @@ class Store:
             columns = [columns]
         # Only the caller's own choices count here. The settings in force include what the store's log says.
         functions = load_functions([*self.choices.get(FUNCTIONS, ()), *columns])
-        request = pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh)
+        request = pipeline.ExtractRequest(listed(sources), listed(exclude), retry_failed, refresh)
         with self._working("run", new=True, new_index=by) as work:
             drop_salvaged(work)
             intake = pipeline.run(work, request, functions)
@@ -123,7 +123,7 @@ class Store:
         return intake
 
     def extract(
-        self, sources: Names = (), *, exclude: Names = (), retry_failed: bool = False, refresh: bool = False
+        self, sources: PathNames = (), *, exclude: PathNames = (), retry_failed: bool = False, refresh: bool = False
     ) -> Intake:
         """Add the frames, shots, flow and features of new and changed inputs."""
         from flobject_scale import pipeline
@@ -131,7 +131,9 @@ class Store:
 
         with self._working("extract", new=True) as work:
             drop_salvaged(work)
-            return pipeline.extract(work, pipeline.Request(listed(sources), listed(exclude), retry_failed, refresh))
+            return pipeline.extract(
+                work, pipeline.ExtractRequest(listed(sources), listed(exclude), retry_failed, refresh)
+            )
 
     def vocabulary(self) -> None:
         """Learn new words from the stored frames, and describe every frame with them."""
@@ -184,12 +186,12 @@ class Store:
 
     def import_labels(
         self,
-        annotations: Name,
-        images: Name,
+        annotations: PathName,
+        images: PathName,
         *,
-        classes: Name | None = None,
-        only: Name | None = None,
-        synonyms: Name | None = None,
+        classes: PathName | None = None,
+        only: PathName | None = None,
+        synonyms: PathName | None = None,
     ) -> Imported:
         """Add annotated images and their labels, and leave the store ready for `search`, `parse` and `detect`."""
         from flobject_scale import pipeline
@@ -202,7 +204,7 @@ class Store:
             )
 
     def annotate(
-        self, task: str | None = None, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False
+        self, task: str | None = None, sources: PathNames = (), *, every_frame: bool = False, dry_run: bool = False
     ) -> Annotated:
         """Run "parse" or "detect" on a frame of each shot that is not done yet. `dry_run` only estimates the time.
 
@@ -213,14 +215,14 @@ class Store:
         with self._working("" if dry_run else "annotate") as work:
             return pipeline.annotate(work, task, listed(sources), every_frame, dry_run)
 
-    def drop_annotations(self, sources: Names = ()) -> int:
+    def drop_annotations(self, sources: PathNames = ()) -> int:
         """Delete what `annotate` found, in some sources or in all, and return for how many frames."""
         from flobject_scale.labels.annotate import drop_annotations
 
         with self._editing() as work:
             return drop_annotations(work, listed(sources))
 
-    def compute(self, function: Function, sources: Names = (), *, dry_run: bool = False) -> Computed:
+    def compute(self, function: Function, sources: PathNames = (), *, dry_run: bool = False) -> Computed:
         """Run your own function over the frames that it has not seen yet, and keep its values as a column.
 
         The function is "FILE.py:NAME", "MODULE:NAME" or the object itself; see `flobject_scale.column`.
@@ -233,14 +235,14 @@ class Store:
         with self._working("" if dry_run else "compute") as work:
             return pipeline.compute(work, loaded, listed(sources), dry_run)
 
-    def drop_column(self, name: str, sources: Names = ()) -> int:
+    def drop_column(self, name: str, sources: PathNames = ()) -> int:
         """Delete the values of the function of that name, in some sources or all, and return for how many frames."""
         from flobject_scale.columns.computing import drop_column
 
         with self._editing() as work:
             return drop_column(work, name, listed(sources))
 
-    def discover(self, sources: Names = (), *, every_frame: bool = False, dry_run: bool = False) -> Discovered:
+    def discover(self, sources: PathNames = (), *, every_frame: bool = False, dry_run: bool = False) -> Discovered:
         """Find and group the objects of a frame of each shot that is not done yet. `dry_run` only estimates."""
         from flobject_scale import pipeline
 
@@ -266,10 +268,10 @@ class Store:
 
     def export_objects(
         self,
-        out: Name,
-        sources: Names = (),
+        out: PathName,
+        sources: PathNames = (),
         *,
-        labels: Names = (),
+        labels: PathNames = (),
         min_score: float = LIKELY_SCORE,
         full_size: bool = False,
     ) -> Exported:
@@ -291,7 +293,7 @@ class Store:
 
     def remove(
         self,
-        sources: Names = (),
+        sources: PathNames = (),
         *,
         only_these: bool = False,
         all_names: bool = False,
@@ -314,10 +316,10 @@ class Store:
             undo: let later runs take removed sources again.
             dry_run: return the same names, and change nothing.
         """
-        from flobject_scale.upkeep.removal import Request, plan_removal
+        from flobject_scale.upkeep.removal import RemovalRequest, plan_removal
         from flobject_scale.upkeep.remove import remove
 
-        request = Request(listed(sources), undo, gone, only_these, all_names, with_labels)
+        request = RemovalRequest(listed(sources), undo, gone, only_these, all_names, with_labels)
         plan = partial(plan_removal, request=request, access=self.settings().source)
         # Opening a store for work can upgrade or repair it, which a dry run or a refusal must not.
         catalogue, removal = self.reader.consistently(lambda catalogue: (catalogue, plan(catalogue)))
@@ -333,7 +335,7 @@ class Store:
             self.progress.note(note)
         return removal.names
 
-    def relocate(self, old: Name, new: Name, *, check: bool = True) -> Relocated:
+    def relocate(self, old: PathName, new: PathName, *, check: bool = True) -> Relocated:
         """Point the store at a file, folder or prefix that has moved.
 
         A file whose times or ETag have changed is read, to compare its content. Without `check`, its size has to do.
@@ -356,13 +358,13 @@ class Store:
         access = self.settings().source if check else None
         return self.reader.consistently(lambda catalogue: status_of(catalogue, access))
 
-    def report(self, out: Name | None = None) -> str:
+    def report(self, out: PathName | None = None) -> str:
         """Write the HTML report, by default into the store. Returns where it is."""
         from flobject_scale.report.page import write_report
 
         return write_report(self.reader, self.folder, optional_path(out), self.choices)
 
-    def export_pairs(self, out: Name, sources: Names = ()) -> int:
+    def export_pairs(self, out: PathName, sources: PathNames = ()) -> int:
         """Write frame pairs and their dense flow into a folder. The store needs `extract.keep_pairs`."""
         from flobject_scale.export.pairs import export_pairs
 
@@ -419,7 +421,12 @@ class Store:
         raise UsageError(f'a dataset\'s rows are "frames" or "shots", not {rows!r}')
 
     def export_clips(
-        self, out: Name, shots: Iterable[Shot | Hit] | None = None, *, clean: bool = False, **filters: Unpack[Filters]
+        self,
+        out: PathName,
+        shots: Iterable[Shot | Hit] | None = None,
+        *,
+        clean: bool = False,
+        **filters: Unpack[Filters],
     ) -> ExportedClips:
         """Write the shots that pass the filters into a folder as MP4 files, with `manifest.parquet`.
 
@@ -504,7 +511,7 @@ class Store:
         )
         return self.searching(lambda searcher: search.hits(searcher, filters))
 
-    def match(self, query: Query, *, sources: Names = ()) -> list[Match]:
+    def match(self, query: Query, *, sources: PathNames = ()) -> list[Match]:
         """Return where a clip or a picture is from, best first, or nothing. It is a path, bytes or an array."""
         from flobject_scale.copies.matching.match import match
         from flobject_scale.search.filters import FrameFilter
@@ -515,7 +522,9 @@ class Store:
 
         return self.searching(read)
 
-    def duplicates(self, sources: Names = (), *, against: Names = (), prefer: Names = ()) -> list[Duplicate]:
+    def duplicates(
+        self, sources: PathNames = (), *, against: PathNames = (), prefer: PathNames = ()
+    ) -> list[Duplicate]:
         """Compare what is new with the rest, and return the spans that sources share.
 
         With `sources`, only pairs with a side among them are returned, and with `against`, only if the other is there.
@@ -541,7 +550,7 @@ class Store:
         return self.searching(lambda searcher: parse_image(self.labelled(searcher), image))
 
     def detect(
-        self, image: Query, *, context: str | None = None, labels: Names = (), min_score: float = 0.0
+        self, image: Query, *, context: str | None = None, labels: PathNames = (), min_score: float = 0.0
     ) -> list[Detected]:
         """Return scored boxes, best first, up to 20 for each class.
 
@@ -559,7 +568,7 @@ class Store:
 
         return self.reader.consistently(class_counts)
 
-    def having(self, labels: Names) -> list[dict[str, Any]]:
+    def having(self, labels: PathNames) -> list[dict[str, Any]]:
         """Return labelled images and annotated shots with all these classes: `source`, `time`, `start`, `end`, `by`."""
         from flobject_scale.labels.answers import places_with
 

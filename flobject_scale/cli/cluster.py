@@ -15,7 +15,7 @@ from flobject_scale.errors import UsageError
 from flobject_scale.progress import Progress, printable
 
 if TYPE_CHECKING:
-    from flobject_scale.cluster.jobs import Job, Jobs
+    from flobject_scale.cluster.jobs import Jobs, SubmittedJob
 
 app = Typer()
 
@@ -124,7 +124,7 @@ def _follow(jobs: "Jobs", job_id: str) -> int:
     return job.exit_code or 0
 
 
-def _job_line(job: "Job") -> str:
+def _job_line(job: "SubmittedJob") -> str:
     started = datetime.fromtimestamp(job.started or 0).strftime("%Y-%m-%d %H:%M")
     return f"{job.id}  {job.status:<9}  {started}  {job.command}"
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from flobject_scale.ingest.extract import Intake
     from flobject_scale.upkeep.status import Status
 
-Row = tuple[str, str]  # a label, and the text beside it
+StatusLine = tuple[str, str]  # a label, and the text beside it
 
 _FEW = 10  # failed inputs of each kind that a batch command lists
 
@@ -25,7 +25,7 @@ def show_status(status: "Status", as_json: bool, intake: "Intake | None" = None,
     show(record, (f"{label:<12}{text}" for label, text in rows), as_json)
 
 
-def _intake_row(intake: "Intake") -> Row:
+def _intake_row(intake: "Intake") -> StatusLine:
     """Count the inputs that a run listed and processed, and any that it left out."""
     counts = {
         "failed": intake.failed,
@@ -37,7 +37,7 @@ def _intake_row(intake: "Intake") -> Row:
     return "inputs", f"{intake.listed:,} listed, {intake.processed:,} processed{rest}"
 
 
-def _content_rows(status: "Status") -> Iterator[Row]:
+def _content_rows(status: "Status") -> Iterator[StatusLine]:
     """Describe the sources, and all that has been made from them."""
     yield "sources", f"{status.videos:,} videos, {status.images:,} images"
     yield "frames", f"{status.frames:,}; {status.pairs:,} pairs, {status.moving_pairs:,} with independent motion"
@@ -49,7 +49,7 @@ def _content_rows(status: "Status") -> Iterator[Row]:
     yield "size", f"{status.bytes / 1e6:,.1f} MB"
 
 
-def _model_rows(status: "Status") -> Iterator[Row]:
+def _model_rows(status: "Status") -> Iterator[StatusLine]:
     """Describe the vocabulary and the trained models."""
     words = status.vocabulary
     yield "vocabulary", "{words:,} words, from {sampled:,} of {frames:,} frames".format(**words) if words else "none"
@@ -64,7 +64,7 @@ def _model_rows(status: "Status") -> Iterator[Row]:
         yield "model", "none"
 
 
-def _index_rows(status: "Status") -> Iterator[Row]:
+def _index_rows(status: "Status") -> Iterator[StatusLine]:
     """Describe the scene index, and the index by text if there is one."""
     lacks = f"; it lacks {status.unindexed:,}, which `flobject index` adds" if status.unindexed else ""
     yield "index", f"{status.indexed:,} frames{lacks}"
@@ -73,7 +73,7 @@ def _index_rows(status: "Status") -> Iterator[Row]:
         yield "text", f"{encoded:,} frames stand for their shots, by {status.settings['features.text_model']}"
 
 
-def _table_rows(status: "Status") -> Iterator[Row]:
+def _table_rows(status: "Status") -> Iterator[StatusLine]:
     """Describe users' columns and the other derived tables, with the command that completes each."""
     for name, column in status.columns.items():
         types = ", ".join(f"{key} ({value_type or 'no value'})" for key, value_type in column.columns.items())
@@ -86,7 +86,7 @@ def _table_rows(status: "Status") -> Iterator[Row]:
             yield table_name, f"{table.rows:,} rows{lacks}"
 
 
-def _run_rows(status: "Status") -> Iterator[Row]:
+def _run_rows(status: "Status") -> Iterator[StatusLine]:
     """Describe the last run's times, the runs that stopped, and any that is at work."""
     from flobject_scale.upkeep.status import ending_of
 
@@ -101,7 +101,7 @@ def _run_rows(status: "Status") -> Iterator[Row]:
         yield "writer", status.writer
 
 
-def _trouble_rows(status: "Status", most_listed: int | None) -> Iterator[Row]:
+def _trouble_rows(status: "Status", most_listed: int | None) -> Iterator[StatusLine]:
     """Describe what needs attention. It names up to `most_listed` failed inputs of each kind, or with None all."""
     if status.unfinished:
         yield "unfinished", f"{status.unfinished:,} videos, which the next run completes"

@@ -30,7 +30,7 @@ _UNTIL_AGENT_IS_UP = Retrying(
 
 
 @dataclass(frozen=True)
-class Job:
+class SubmittedJob:
     """One submitted command, as the cluster reports it."""
 
     id: str
@@ -72,21 +72,21 @@ class Jobs:
                 runtime_env={"py_modules": [str(_PACKAGE)], "working_dir": str(files), "excludes": ["__pycache__"]},
             )
 
-    def all(self) -> list[Job]:
+    def all(self) -> list[SubmittedJob]:
         """Return the jobs that `submit` has started on this cluster, oldest first."""
         with self._request_errors():
             listed = self._client.list_jobs()
             jobs = [_job(details) for details in listed if (details.submission_id or "").startswith(PREFIX)]
         return sorted(jobs, key=lambda job: job.started or 0)
 
-    def get(self, job_id: str) -> Job:
+    def get(self, job_id: str) -> SubmittedJob:
         """Return a job, or raise `UsageError` if the cluster does not have it."""
         for job in self.all():
             if job.id == job_id:
                 return job
         raise UsageError(f"the cluster has no job {job_id}; `flobject submit --list` lists its jobs")
 
-    def follow(self, job_id: str, write: Callable[[str], None]) -> Job:
+    def follow(self, job_id: str, write: Callable[[str], None]) -> SubmittedJob:
         """Call `write` with each line of a job's log, from the start, and return the job once it has ended."""
 
         async def relay() -> None:
@@ -102,14 +102,14 @@ class Jobs:
             asyncio.run(relay())
         return self._wait_for_end(job_id)
 
-    def stop(self, job_id: str) -> Job:
+    def stop(self, job_id: str) -> SubmittedJob:
         """Stop a job, and return it once it has ended."""
         self.get(job_id)  # raises if there is no such job
         with self._request_errors():
             self._client.stop_job(job_id)
         return self._wait_for_end(job_id)
 
-    def _wait_for_end(self, job_id: str) -> Job:
+    def _wait_for_end(self, job_id: str) -> SubmittedJob:
         """Poll a job until it has an exit code, and return it."""
         while (job := self.get(job_id)).exit_code is None:
             time.sleep(_SECONDS_BETWEEN_LOOKS)
@@ -133,11 +133,11 @@ class Jobs:
                 raise FlobjectError(f"the job server at {self._address} failed ({reason}); {advice}") from None
 
 
-def _job(details: Any) -> Job:
+def _job(details: Any) -> SubmittedJob:
     """Convert Ray's `JobDetails`. A job that failed or was stopped has an exit code of at least 1."""
     status = details.status.value.lower()
     exit_codes = {"succeeded": 0, "stopped": 1, "failed": max(details.driver_exit_code or 1, 1)}
-    return Job(
+    return SubmittedJob(
         id=details.submission_id,
         status=status,
         exit_code=exit_codes.get(status),

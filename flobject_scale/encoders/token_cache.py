@@ -24,7 +24,7 @@ from flobject_scale.vision.tokens import Tokens
 LABELLED = "tokens/labelled"
 SAMPLED = "tokens/sampled"
 _SCHEMA = pa.schema([("content_hash", pa.int64()), ("rows", pa.int32()), *((f, pa.binary()) for f in Tokens._fields)])
-_IN_MEMORY = 192  # about 100 MB of labelled images
+_MOST_PICTURES_IN_MEMORY = 192  # about 100 MB of labelled images
 _PICTURES_A_FILE = 64
 _LEAST_PRUNED = 1000  # pictures; a smaller cache is not worth rewriting
 
@@ -48,26 +48,26 @@ class TokenCache(Mapping[int, Tokens]):
 
     def __init__(self, folder: Folder, files: Iterable[File]) -> None:
         self._folder = folder
-        self._get = lru_cache(_IN_MEMORY)(self._read)
-        self.places = dict[int, Location]()
+        self._get = lru_cache(_MOST_PICTURES_IN_MEMORY)(self._read)
+        self.locations = dict[int, Location]()  # by content hash
         for file in files:
-            self.places |= _locations_in(folder, file)
+            self.locations |= _locations_in(folder, file)
 
     def __getitem__(self, content_hash: int) -> Tokens:
         return self._get(content_hash)
 
     def __contains__(self, content_hash: object) -> bool:
-        return content_hash in self.places
+        return content_hash in self.locations
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.places)
+        return iter(self.locations)
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.locations)
 
     def _read(self, content_hash: int) -> Tokens:
         """Read one picture's tokens from its row group: the class token, the patches and, if stored, their keys."""
-        file, group, _ = self.places[content_hash]
+        file, group, _ = self.locations[content_hash]
         [row] = tables.read_group(self._folder, file, group, _SCHEMA.names).to_pylist()
         class_token, *flat_grids = (np.frombuffer(row[name], np.int8) for name in Tokens._fields if row.get(name))
         grid_shape = (row["rows"], -1, len(class_token))
@@ -115,7 +115,7 @@ def retain_tokens(work: Work, files: Iterable[File], is_kept: Callable[[int, str
     for file in files:
         cache = TokenCache(work.folder, [file])
         kept = {}  # frame ids, by content hash
-        for content_hash, location in cache.places.items():
+        for content_hash, location in cache.locations.items():
             if is_kept(content_hash, location.frame_id):
                 kept[content_hash] = location.frame_id
         if len(kept) == len(cache):

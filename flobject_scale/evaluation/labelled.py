@@ -8,7 +8,7 @@ import numpy as np
 
 from flobject_scale.errors import BadInputError, MissingInputError, UsageError
 from flobject_scale.files.storage import absolute, storage_for
-from flobject_scale.ingest.listing.csv_list import Row, heading, read_list
+from flobject_scale.ingest.listing.csv_list import CsvRow, heading, read_list
 from flobject_scale.ingest.listing.inputs import kind_of, list_inputs
 from flobject_scale.media.extraction.rows import row_of, still_render, working_still
 from flobject_scale.media.framing import read_picture
@@ -77,10 +77,10 @@ def _supported_reading(source: str, reading: Reading, settings: Settings, progre
 
 
 def _load_all(
-    rows: list[Row], reading: Reading, settings: Settings, progress: Progress
-) -> list[tuple[Row, np.ndarray, np.ndarray | None]]:
+    rows: list[CsvRow], reading: Reading, settings: Settings, progress: Progress
+) -> list[tuple[CsvRow, np.ndarray, np.ndarray | None]]:
     """Return each readable row with its picture and flow. A missing file before any good one is an error."""
-    loaded: list[tuple[Row, np.ndarray, np.ndarray | None]] = []
+    loaded: list[tuple[CsvRow, np.ndarray, np.ndarray | None]] = []
     with progress.task("read", len(rows), "pictures") as advance:
         for row in rows:
             try:
@@ -93,7 +93,7 @@ def _load_all(
     return loaded
 
 
-def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: bool = False) -> list[Row]:
+def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: bool = False) -> list[CsvRow]:
     """List a set's paths and labels. Videos in class folders are left out, unless `videos` is set."""
     uri = absolute(source)
     if uri.lower().endswith((".csv", ".tsv")):
@@ -105,7 +105,7 @@ def labelled_rows(source: str, reading: Reading, settings: Settings, *, videos: 
     return rows
 
 
-def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
+def _listed(uri: str, reading: Reading, settings: Settings) -> list[CsvRow]:
     """Read a CSV list, and check that every row has the cells that are needed."""
     file = storage_for(uri, settings.source).find([uri]).get(uri)
     if file is None:
@@ -124,7 +124,7 @@ def _listed(uri: str, reading: Reading, settings: Settings) -> list[Row]:
     return rows
 
 
-def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[Row]:
+def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[CsvRow]:
     """List the files under a folder, each labelled with the name of its top subfolder."""
     if reading.group or reading.crop:
         raise UsageError("--group and --crop read columns, and so need a CSV list in place of class folders")
@@ -132,11 +132,11 @@ def _in_folders(uri: str, reading: Reading, settings: Settings) -> list[Row]:
     for path in sorted(list_inputs([uri], settings.source).inputs):
         subfolder, *rest = path.removeprefix(f"{uri}/").split("/")
         if rest:
-            rows.append(Row(path, path, "", {"label": subfolder}))
+            rows.append(CsvRow(path, path, "", {"label": subfolder}))
     return rows
 
 
-def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, np.ndarray | None]:
+def _load(row: CsvRow, reading: Reading, settings: Settings) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a row's working picture, and its flow to the next image if it has one."""
 
     def load(path: str) -> np.ndarray:
@@ -154,7 +154,7 @@ def _load(row: Row, reading: Reading, settings: Settings) -> tuple[np.ndarray, n
     return picture, pair[settings.train.flow_column]
 
 
-def _window(picture: np.ndarray, row: Row) -> np.ndarray:
+def _window(picture: np.ndarray, row: CsvRow) -> np.ndarray:
     """Crop a picture to the window that its row gives."""
     names = ("x", "y", "size", "size") if "size" in row.cells else ("x", "y", "width", "height")
     try:

@@ -8,7 +8,7 @@ from flobject_scale.errors import BadInputError, FlobjectError, MissingInputErro
 from flobject_scale.evaluation.labelled import Reading, labelled_rows
 from flobject_scale.evaluation.results import Table
 from flobject_scale.evaluation.stored_queries import stored_frames
-from flobject_scale.ingest.listing.csv_list import Row
+from flobject_scale.ingest.listing.csv_list import CsvRow
 from flobject_scale.ingest.listing.inputs import kind_of
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import query_picture
@@ -68,14 +68,14 @@ def evaluate_retrieval(
     return Table("retrieval", "precision", table)
 
 
-def _query_rows(rows: list[Row], count: int) -> list[Row]:
+def _query_rows(rows: list[CsvRow], count: int) -> list[CsvRow]:
     """Draw a fixed random sample from the rows whose `split` is "test", or from all if there are none."""
     candidates = [row for row in rows if row.cells.get("split", "").casefold() == "test"] or rows
     chosen = np.random.default_rng(0).permutation(len(candidates))[:count]
     return [candidates[number] for number in sorted(chosen)]
 
 
-def _pictures(searcher: Searcher, row: Row, count: int, progress: Progress) -> Iterator[np.ndarray]:
+def _pictures(searcher: Searcher, row: CsvRow, count: int, progress: Progress) -> Iterator[np.ndarray]:
     """Yield an image itself, or some of a video's stored frames."""
     if kind_of(row.path) == "video":
         catalogue = searcher.catalogue

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from flobject_scale.export.folder import Entry, ExportFolder, Layout, Row, Use
+from flobject_scale.export.folder import ExportFolder, Layout, LedgerEntry, Row, Use
 from flobject_scale.export.selection import bounds_of
 from flobject_scale.files.storage import BLOCK, Info
 from flobject_scale.media.pieces import ClipFacts
@@ -116,7 +116,7 @@ class ClipFolder:
         """
         owner = self._folder.owner
         for name, row in rows.items():
-            entry = self._entries.setdefault(name, Entry())
+            entry = self._entries.setdefault(name, LedgerEntry())
             replaced = {(owner, selection), (owner, "")}
             entry.uses = [use for use in entry.uses if (use.owner, use.selection) not in replaced]
             entry.uses.append(Use(owner, selection, row))
@@ -164,7 +164,7 @@ class ClipFolder:
         self.publish()
         self._folder.delete_staged_files()
 
-    def record(self, name: str, written: Entry) -> None:
+    def record(self, name: str, written: LedgerEntry) -> None:
         """Record that a clip has been written, with the facts in `written`. Its uses stay as they were."""
         self._entries[name] = replace(written, uses=self._entries[name].uses)
         self._intact.add(name)
@@ -206,7 +206,7 @@ class ClipFolder:
             else:
                 self._damaged.add(name)
 
-    def _is_as_written(self, file: Info, entry: Entry) -> bool:
+    def _is_as_written(self, file: Info, entry: LedgerEntry) -> bool:
         """Tell whether a file is what the ledger says. It is hashed only if it was touched since the last check."""
         if file.size != entry.facts.get("size"):
             return False
@@ -282,7 +282,7 @@ class ClipFolder:
         if not new_names:
             return {}
         for new in set(new_names.values()) - self._intact:
-            self._entries.setdefault(new, Entry()).is_pending = True
+            self._entries.setdefault(new, LedgerEntry()).is_pending = True
         self._folder.save_ledger()  # a file is listed before it is written
         for old, new in new_names.items():
             if old not in self._intact:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from flobject_scale.cluster.pool import Pool
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.export.clip_folder import CLIPS, ClipFolder, version_of
-from flobject_scale.export.folder import Entry, Row, export_folder
+from flobject_scale.export.folder import LedgerEntry, Row, export_folder
 from flobject_scale.export.selection import Selection
 from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.media.pieces import Clip, Piece
@@ -73,7 +73,7 @@ class _Task(NamedTuple):
 class _Done(NamedTuple):
     """What a task returns."""
 
-    written: dict[str, Entry]  # by name
+    written: dict[str, LedgerEntry]  # by name
     failed: Failed
     deferred: list[_Task]  # smaller tasks to run in its place
 
@@ -228,7 +228,7 @@ def _pieces_for(video: Video, rows: list[Row]) -> tuple[Piece, ...]:
     return tuple(piece for piece in video.pieces if piece.number in numbers)
 
 
-def _write_clip(task: _Task, row: Row, video: Video) -> Entry:
+def _write_clip(task: _Task, row: Row, video: Video) -> LedgerEntry:
     """Encode one clip into the folder, and return its entry for the ledger. Raise if the source changed meanwhile."""
     settings = task.settings
     # A worker has one core. Without workers, the driver runs this itself, and 0 lets the encoder use every core.
@@ -243,4 +243,4 @@ def _write_clip(task: _Task, row: Row, video: Video) -> Entry:
         with open(path, "rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     version = version_of(task.out.storage.stat(uri))
-    return Entry(facts=facts._asdict() | {"size": size}, recipe=_recipe(settings), sha256=digest, version=version)
+    return LedgerEntry(facts=facts._asdict() | {"size": size}, recipe=_recipe(settings), sha256=digest, version=version)

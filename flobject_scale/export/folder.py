@@ -62,7 +62,7 @@ class Use(NamedTuple):
 
 
 @dataclass(slots=True)
-class Entry:
+class LedgerEntry:
     """A file in the ledger. All but `uses` is filled in only by exports that keep files which are already right."""
 
     uses: list[Use] = field(default_factory=list)
@@ -76,7 +76,7 @@ class Entry:
 class _Ledger(BaseModel):
     """The ledger as it is stored: the files by path, and the digest of the index that an export last wrote."""
 
-    entries: dict[str, Entry] = {}
+    entries: dict[str, LedgerEntry] = {}
     index_digests: list[str] = []  # two while the index is being replaced
 
 
@@ -97,13 +97,13 @@ class ExportFolder:
         self.has_only_index = self._index is not None and not self._ledger.index_digests
         for name, row in rows.items():
             if name not in self.entries:
-                self.entries[name] = Entry([Use(owner=None, selection="", row=row)])
+                self.entries[name] = LedgerEntry([Use(owner=None, selection="", row=row)])
         # Anyone can edit the ledger or the index, so a path that no export would write is ignored.
         self._ledger.entries = {name: entry for name, entry in self.entries.items() if layout.names.fullmatch(name)}
         self._adopt_uses()
 
     @property
-    def entries(self) -> dict[str, Entry]:
+    def entries(self) -> dict[str, LedgerEntry]:
         """The files in the ledger, by their paths in the folder."""
         return self._ledger.entries
 
@@ -248,11 +248,11 @@ def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
     if folder.has_only_index:  # with no ledger, an earlier export's files can be known only by their names
         earlier_files += _files_named_by_store(folder)
     for name in earlier_files:
-        folder.entries[name] = Entry()  # it has no use, so `publish` deletes it unless it is written again
+        folder.entries[name] = LedgerEntry()  # it has no use, so `publish` deletes it unless it is written again
     if unlisted := folder.find_unlisted(sources):
         raise UsageError(f"{folder.uri_of(min(unlisted))} is in the way, and no export wrote it; move it")
     for name, row in sources.items():
-        folder.entries[name] = Entry([Use(folder.owner, selection="", row=row)])
+        folder.entries[name] = LedgerEntry([Use(folder.owner, selection="", row=row)])
     folder.save_ledger()
     folder.delete_staged_files()
 

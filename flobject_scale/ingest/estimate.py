@@ -13,7 +13,7 @@ from flobject_scale.encoders.descriptors import patches_of, tokens_of
 from flobject_scale.encoders.vocabulary import vocabulary_of
 from flobject_scale.ingest.trial import Trial, stored_bytes
 from flobject_scale.media import jpeg
-from flobject_scale.shots.table import Shots
+from flobject_scale.shots.table import ShotsTable
 from flobject_scale.store import tables
 from flobject_scale.store.index_files import bytes_a_frame
 from flobject_scale.vision.gist import gist
@@ -77,7 +77,7 @@ class Costs:
         return Cost("index", bytes=self._frames * on_disk, memory=self._frames * in_memory)
 
     def shots(self) -> Cost:
-        return Cost(Shots.stage, self._frames * Shots.seconds_a_frame)
+        return Cost(ShotsTable.stage, self._frames * ShotsTable.seconds_a_frame)
 
     def training(self) -> Cost:
         """Return the cost of training FLDA on the pairs with motion, up to the largest sample.

@@ -15,7 +15,7 @@ from flobject_scale.ingest.identity.linking import NameUpdate, Replace, add_sour
 from flobject_scale.ingest.identity.versions import refused_name
 from flobject_scale.ingest.listing.gone import note_gone
 from flobject_scale.ingest.listing.inputs import Input, Listing, list_inputs
-from flobject_scale.ingest.listing.planning import Plan, lost_inputs, plan_inputs, resume_jobs, undigested_sources
+from flobject_scale.ingest.listing.planning import InputPlan, lost_inputs, plan_inputs, resume_jobs, undigested_sources
 from flobject_scale.ingest.rewriting import merge_shards
 from flobject_scale.ingest.upgrading import outdated_inputs, upgrade, upgrade_jobs
 from flobject_scale.stages.work import Work, timed
@@ -51,7 +51,7 @@ class Intake:
         return 0 < self.new == self.new_failed
 
 
-class Request(NamedTuple):
+class ExtractRequest(NamedTuple):
     """The arguments of `run` and `extract` that say what to extract."""
 
     sources: Sequence[str]
@@ -61,17 +61,27 @@ class Request(NamedTuple):
 
 
 @timed("extract")
-def extract_frames(work: Work, request: Request, replace: Replace, catch_up: CatchUp = None) -> Intake:
+def extract_frames(work: Work, request: ExtractRequest, replace: Replace, catch_up: CatchUp = None) -> Intake:
     """List the request's inputs, extract those that are new or changed, and mark the files that have gone.
 
     `replace` updates the derived data when a source is replaced, and `catch_up` indexes during a long run's pauses.
-    Raises `FlobjectError` if no input is usable, unless this run tried none and the store has other frames.
+    Returns the run's counts. Raises `FlobjectError` if it finds that all listed inputs are unusable.
     """
     listing = _list_request(work, request)
-    inputs = [*listing.inputs.values(), *lost_inputs(work, listing.inputs)]
+    inputs_of_damaged_shards = lost_inputs(work, listing.inputs)
+    inputs = [*listing.inputs.values(), *inputs_of_damaged_shards]
     names, intake = extract_inputs(work, inputs, replace, request.retry_failed, catch_up, request.refresh)
     note_gone(work, listing)
+    _count_listing(work, intake, listing, names)
+    _require_usable_input(work, intake, names)
+    return intake
 
+
+def _count_listing(work: Work, intake: Intake, listing: Listing, names: dict[str, Name]) -> None:
+    """Fill in the counts of `intake` that are about the listing, and tell the user of removed sources in it.
+
+    `names` has the inputs' rows after extraction. A source that was removed counts as excluded, and not as listed.
+    """
     removed = sum(row.outcome == "removed" for row in names.values())
     if removed:
         work.progress.note(f"leaving out {removed:,} removed sources; `flobject remove --undo` lets them back in")
@@ -79,15 +89,21 @@ def extract_frames(work: Work, request: Request, replace: Replace, catch_up: Cat
     intake.excluded = len(listing.excluded) + removed
     intake.usable = sum(bool(row.frames) for name, row in names.items() if name in listing.inputs)
     intake.passed_over = listing.passed_over.total()
-    # If this run tried no input, any failures are those of an earlier run, which reported them.
-    was_reported = not intake.processed and work.catalogue.total("frames")
-    if intake.listed and not intake.usable and not was_reported:
+
+
+def _require_usable_input(work: Work, intake: Intake, names: dict[str, Name]) -> None:
+    """Raise `FlobjectError` if all listed inputs have failed, and either this run tried some or the store is empty.
+
+    Otherwise an earlier run has reported those failures, and this one can go on with the frames that the store has.
+    """
+    have_all_failed = intake.listed > 0 and intake.usable == 0
+    is_store_empty = work.catalogue.total("frames") == 0
+    if have_all_failed and (intake.processed > 0 or is_store_empty):
         example = next(row for row in names.values() if row.outcome != "removed")
         raise FlobjectError(f"no input was usable; {example.name}: {example.reason}")
-    return intake
 
 
-def _list_request(work: Work, request: Request) -> Listing:
+def _list_request(work: Work, request: ExtractRequest) -> Listing:
     """Return the inputs that a request names. `--refresh` alone means all that an older extractor made."""
     if request.refresh and work.settings.extract.frames == "key":
         raise UsageError("--refresh extracts in full; leave out extract.frames=key")
@@ -152,7 +168,7 @@ def _sample_of_files(inputs: list[Input]) -> list[Info]:
     return files[::step][:_CHECKED_INPUTS]
 
 
-def _learn_missing_keys(work: Work, plan: Plan) -> None:
+def _learn_missing_keys(work: Work, plan: InputPlan) -> None:
     """Hash the listed files, stored or removed, whose content keys the store lacks."""
     learn_digests(work, undigested_sources(work, plan))
     unhashed = [given for given in plan.removed if given.version and not plan.names[given.file.uri].content]
@@ -168,7 +184,7 @@ def _merge_new_shards(work: Work) -> None:
 def _without_removed_partners(work: Work, jobs: list[Job]) -> list[Job]:
     """Return the jobs, with a pair reduced to its first image if the content of its second has been removed."""
     contents = work.catalogue.contents.get_many(second_file(job.content) for job in jobs)
-    removed_keys = {key for key, row in contents.items() if not row.source_id}
+    removed_keys = {key for key, row in contents.items() if row.is_removed}
     result = []
     for job in jobs:
         if second_file(job.content) in removed_keys:
@@ -206,7 +222,7 @@ def _is_new(row: Name, earlier: Name | None) -> bool:
 class _Ingestion:
     """Carries out one run's jobs and commits their results. It reports failures, and stops if most inputs fail."""
 
-    def __init__(self, work: Work, plan: Plan, replace: Replace, catch_up: CatchUp) -> None:
+    def __init__(self, work: Work, plan: InputPlan, replace: Replace, catch_up: CatchUp) -> None:
         """Start a run's counts, and choose the names whose failures can stop it early."""
         self._work = work
         self._replace = replace

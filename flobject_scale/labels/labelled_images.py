@@ -23,7 +23,7 @@ from flobject_scale.labels.trained import Trained
 from flobject_scale.media import jpeg
 from flobject_scale.names import Task
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index.nearest import BlockIndex, Index
+from flobject_scale.search.index.nearest import BlockIndex, FrameIndex
 from flobject_scale.search.searcher import Hit, Searcher
 from flobject_scale.store.detector_files import DetectorFiles
 from flobject_scale.store.index_files import IndexFiles
@@ -82,7 +82,7 @@ class LabelledImages:
         return [hit for hit, _ in best], [step for _, step in best]
 
     @cached_property
-    def _index(self) -> tuple[Encoder, Index, Collection[str] | None]:
+    def _index(self) -> tuple[Encoder, FrameIndex, Collection[str] | None]:
         """The encoder and index that find neighbours, and the sources to keep to, or None for all in the index.
 
         The labelled images have an index of their own. Until a writer has made it, the store's whole index serves.

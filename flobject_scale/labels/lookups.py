@@ -8,7 +8,7 @@ from flobject_scale.encoders.base import Encoder, serving_encoder
 from flobject_scale.encoders.token_cache import LABELLED, StoredFrame, cache_tokens, retain_tokens, token_files
 from flobject_scale.labels.label_rows import is_trained, labelled_sources
 from flobject_scale.labels.recipes import LabelledIndexRecipe
-from flobject_scale.search.index.blocks import Block
+from flobject_scale.search.index.blocks import IndexBlock
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Outbox
@@ -80,5 +80,5 @@ def forget_lookups(work: Work) -> None:
 def _write_index(outbox: Outbox, encoder: Encoder, recipe: str, source_ids: list[str], shards: list[Shard]) -> File:
     """Write one block with these sources' vectors, which are read from the shards' features."""
     wanted = pa.array(source_ids)
-    block = Block.joined(Block.of_shard(outbox.folder, shard, encoder, wanted) for shard in shards)
+    block = IndexBlock.joined(IndexBlock.of_shard(outbox.folder, shard, encoder, wanted) for shard in shards)
     return block.put(outbox, LABELLED_INDEX, None, recipe)

@@ -71,27 +71,27 @@ def framed(picture: np.ndarray, settings: Settings) -> tuple[np.ndarray, Framing
     return working, Framing(picture.shape, view.box)
 
 
-class Seen(NamedTuple):
-    """One way to see a query: the whole picture, or a picture inside it."""
+class QueryRegion(NamedTuple):
+    """A part of a query's picture to search with: all of it, or an inset."""
 
-    working: np.ndarray
-    box: Box  # of the picture that it came from
+    working: np.ndarray  # the region's working picture, without any bars
+    box: Box  # where `working` lies in the query's picture
     is_inset: bool
 
 
-def ways_to_see(picture: np.ndarray, settings: Settings) -> list[Seen]:
-    """Return the working picture of a query, and of any picture inside it, such as the video in a screenshot.
+def query_regions(picture: np.ndarray, settings: Settings) -> list[QueryRegion]:
+    """Return the whole of a query's picture, and then any picture inside it, such as the video in a screenshot.
 
-    Blank ones are left out, as are those with nearly the box of an earlier one.
+    Blank regions are left out, as are those with nearly the box of an earlier one.
     """
-    ways: list[Seen] = []
+    regions: list[QueryRegion] = []
     for box in (Box(), *inset_boxes(picture)):
         working, view = working_still(box.of(picture), settings.extract)
-        seen = Seen(working, box.inner(view.box), is_inset=box != Box())
-        is_new = not any(np.allclose(seen.box, other.box, rtol=0, atol=_SAME_BOX) for other in ways)
+        region = QueryRegion(working, box.inner(view.box), is_inset=box != Box())
+        is_new = not any(np.allclose(region.box, other.box, rtol=0, atol=_SAME_BOX) for other in regions)
         if is_new and not is_blank(working):
-            ways.append(seen)
-    return ways
+            regions.append(region)
+    return regions
 
 
 def query_picture(query: Query, settings: Settings) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 OVERLAY_QUALITY = 90
 
-_MARKER = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")
+_MARKER = re.compile(rb"\xff(?P<type>[^\0\xd0-\xd7\xff])")  # not a stuffed byte, a restart marker or padding
 _START_OF_IMAGE = b"\xff\xd8"
 _START_OF_SCAN = 0xDA
 _PROGRESSIVE_FRAME = 0xC2
@@ -29,7 +29,8 @@ def decode(data: bytes) -> np.ndarray:
 def end_of_scans(data: bytes) -> int:
     """Return the position at which a JPEG's coded pixels end, or 0 if it is no JPEG, or some of its scans are missing.
 
-    It walks from marker to marker. If no marker follows the last scan, that scan runs to the end of the data.
+    This serves to repair a JPEG that has no end marker: the marker belongs there. A baseline JPEG has one scan of coded
+    pixels. A progressive one has several, and is complete once each colour component has had its last.
     """
     if not data.startswith(_START_OF_IMAGE):
         return 0
@@ -37,19 +38,26 @@ def end_of_scans(data: bytes) -> int:
     has_scan = False
     unfinished: set[int] = set()  # the colour components of a progressive file that need more scans
     while marker := _MARKER.search(data, position):
-        marker_type = marker[0][1]
-        another_scan_follows = bool(unfinished) and marker_type in _BETWEEN_SCANS
-        if has_scan and not another_scan_follows:
-            return 0 if unfinished else marker.start()
+        marker_type = ord(marker["type"])
+        if has_scan and not unfinished:  # this is the first marker after the last scan
+            return marker.start()
+        if has_scan and marker_type not in _BETWEEN_SCANS:  # the scans stop too early
+            return 0
         # A marker's header starts with its own length, in two bytes.
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
         header = data[marker.end() + 2 : position]
         if marker_type == _PROGRESSIVE_FRAME:
-            unfinished = set(header[6::3])  # the components' ids
+            unfinished = _component_ids(header)
         elif marker_type == _START_OF_SCAN:
             has_scan = True
             unfinished -= _components_finished_by(header)
-    return len(data) if has_scan and not unfinished else 0
+    return len(data) if has_scan and not unfinished else 0  # no marker follows, so the last scan runs to the end
+
+
+def _component_ids(frame_header: bytes) -> set[int]:
+    """Return the ids of the colour components that a JPEG's frame header lists."""
+    # Six bytes give the precision, height, width and count. Each component then has three bytes, with its id first.
+    return set(frame_header[6::3])
 
 
 def _components_finished_by(scan_header: bytes) -> set[int]:

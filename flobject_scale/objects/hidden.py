@@ -13,7 +13,7 @@ from pycocotools.mask import iou
 from flobject_scale.objects.indexing import ROW_COLUMNS, index_rows
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import shot_keys
-from flobject_scale.search.index.nearest import Found, Index
+from flobject_scale.search.index.nearest import Found, FrameIndex
 from flobject_scale.search.searcher import Hit
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id
@@ -66,10 +66,10 @@ class HiddenObjects:
         return np.flatnonzero(self._shots == shot_keys(np.array([hit.source_id]), np.array([hit.start], float)))
 
 
-class WithoutHidden(Index):
+class WithoutHidden(FrameIndex):
     """A view of the index of objects that lacks the hidden ones."""
 
-    def __init__(self, index: Index, hidden: HiddenObjects) -> None:
+    def __init__(self, index: FrameIndex, hidden: HiddenObjects) -> None:
         self._index = index
         self._hidden = hidden
         self.files = index.files

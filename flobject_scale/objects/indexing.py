@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.encoders.encoding import drop_recipes
-from flobject_scale.search.index.blocks import FRAME, Block, frames_in
+from flobject_scale.search.index.blocks import FRAME, IndexBlock, frames_in
 from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
@@ -84,11 +84,11 @@ def _build_block(outbox: Outbox, recipe: Recipe, task: tuple[list[Shard], list[F
     folder = outbox.folder
     frame_ids = pa.concat_tables(tables.read_columns(folder, shard.file, ["frame_id"]) for shard in shards)[0]
     no_vectors = np.zeros((0, recipe.settings["width"]), np.float16)
-    blocks = [Block(np.zeros(0, FRAME), no_vectors, np.zeros((0, 4), np.float32))]  # in case there is no object
+    blocks = [IndexBlock(np.zeros(0, FRAME), no_vectors, np.zeros((0, 4), np.float32))]  # in case there is no object
     for file in files:
         table = tables.read(folder, file, [*ROW_COLUMNS, "embedding"])
         table = table.filter(pc.field("frame_id").isin(frame_ids) & pc.field("box").is_valid())
         if len(table):
             frames, boxes = index_rows(table)
-            blocks.append(Block(frames, np.array(tables.arrays_in(table["embedding"]), np.float16), boxes))
-    return Block.joined(blocks).put(outbox, f"index/{recipe.key}", (shards[0].first, shards[-1].span[1]))
+            blocks.append(IndexBlock(frames, np.array(tables.arrays_in(table["embedding"]), np.float16), boxes))
+    return IndexBlock.joined(blocks).put(outbox, f"index/{recipe.key}", (shards[0].first, shards[-1].span[1]))

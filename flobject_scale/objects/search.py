@@ -27,7 +27,7 @@ from flobject_scale.settings import Settings
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import File, Folder
-from flobject_scale.vision.picture import Box, is_blank, resized, working_shape
+from flobject_scale.vision.picture import Box, is_blank, resized, working_size
 from flobject_scale.vision.tokens import Tokens
 
 Rectangle = tuple[float, float, float, float]  # x, y, width and height
@@ -64,7 +64,7 @@ def search_box(
     crop = window.of(picture)
     if is_blank(crop):
         raise blank_query(image)
-    tokens = tokens_of(resized(crop, *working_shape(crop.shape[1], len(crop), settings.extract.size)), settings)
+    tokens = tokens_of(resized(crop, *working_size(crop.shape[1], len(crop), settings.extract.size)), settings)
     cover = cover_of(window.relative(object_box), tokens.grid.shape)  # each patch's share inside the box
     if not cover.any():
         raise UsageError("that box lies on the picture's black bars; draw it around an object")

@@ -23,13 +23,13 @@ from flobject_scale.vision.picture import Box, resized, scaled
 from flobject_scale.vision.tokens import Tokens
 
 # What is read from a store of any size, at most
-_CANDIDATE_SHARDS = 32
-_ROW_GROUPS = 24
-_TOKEN_FILES = 24
-_FRAMES = 96
-_CACHED_FRAMES = _FRAMES // 2
+_MOST_SHARDS = 32
+_MOST_ROW_GROUPS = 24
+_MOST_TOKEN_FILES = 24
+_MOST_FRAMES = 96
+_MOST_CACHED_FRAMES = _MOST_FRAMES // 2
 
-_PATCHES = 12  # in a topic's strip
+_PATCHES_A_STRIP = 12
 _PATCH_SIDE = 48  # pixels
 _PATCH_GAP = 2  # pixels
 _REUSE_PENALTY = 0.5  # for each patch in a strip that has the same word, or is from the same source
@@ -65,7 +65,7 @@ def sample_frames(catalogue: Catalogue, words_key: str) -> list[SampledFrame]:
             table = table.append_column("words", tables.read_group(catalogue.folder, words_file, group, ["words"])[0])
         moving = np.flatnonzero(table["moving"].to_numpy()).tolist()
         usable = np.flatnonzero(~table["blank"].to_numpy()).tolist()
-        chosen = evenly_spaced(moving or usable, _FRAMES // len(row_groups))
+        chosen = evenly_spaced(moving or usable, _MOST_FRAMES // len(row_groups))
         rows += table.take(np.array(chosen, int)).to_pylist()
     return _decode_frames(catalogue, rows)
 
@@ -73,13 +73,13 @@ def sample_frames(catalogue: Catalogue, words_key: str) -> list[SampledFrame]:
 def _sample_row_groups(catalogue: Catalogue) -> list[tuple[Shard, int]]:
     """Return a few (shard, row group) pairs from all over the store, from shards with motion if there are any."""
     serial_count = catalogue.state.serial or 0
-    step = max(serial_count // _CANDIDATE_SHARDS, 1)
+    step = max(serial_count // _MOST_SHARDS, 1)
     usable = [shard for shard in catalogue.shards_at(range(0, serial_count, step)) if shard.usable]
     moving = [shard for shard in usable if shard.moving]
     row_groups = []
-    for shard in evenly_spaced(moving or usable, _ROW_GROUPS):
+    for shard in evenly_spaced(moving or usable, _MOST_ROW_GROUPS):
         row_groups += [(shard, group) for group in range(math.ceil(shard.frames / tables.ROW_GROUP))]
-    return evenly_spaced(row_groups, _ROW_GROUPS)
+    return evenly_spaced(row_groups, _MOST_ROW_GROUPS)
 
 
 def sample_cached_frames(catalogue: Catalogue, analyzer: Analyzer) -> list[SampledFrame]:
@@ -87,11 +87,15 @@ def sample_cached_frames(catalogue: Catalogue, analyzer: Analyzer) -> list[Sampl
 
     Tokens are the transformer's outputs for a frame's patches. Only moving frames are returned, if there are any.
     """
-    files = evenly_spaced(token_files(catalogue.state, analyzer.settings.features, SAMPLED), _TOKEN_FILES)
-    cache = TokenCache(catalogue.folder, files)
-    cached = sorted((place.frame_id, content_hash) for content_hash, place in cache.places.items() if place.frame_id)
-    hash_by_frame_id = dict(evenly_spaced(cached, _CACHED_FRAMES))
-    rows = catalogue.frames(_still_stored(catalogue, list(hash_by_frame_id)), _COLUMNS)
+    training_files = token_files(catalogue.state, analyzer.settings.features, SAMPLED)
+    cache = TokenCache(catalogue.folder, evenly_spaced(training_files, _MOST_TOKEN_FILES))
+    hash_by_frame_id = {
+        location.frame_id: content_hash
+        for content_hash, location in cache.locations.items()
+        if location.frame_id  # a file of tokens need not say which frames they are from
+    }
+    frame_ids = evenly_spaced(sorted(hash_by_frame_id), _MOST_CACHED_FRAMES)
+    rows = catalogue.frames(_still_stored(catalogue, frame_ids), _COLUMNS)
     rows = [row for row in rows if row["moving"]] or rows
     frames = []
     for row, frame in zip(rows, _decode_frames(catalogue, rows), strict=True):
@@ -146,7 +150,7 @@ def _strip_of(candidates: list[tuple[SampledFrame, np.ndarray]], word_scores: np
     word_scores = word_scores.copy()
     source_uses = Counter[str]()
     patches: list[np.ndarray] = []
-    while remaining and len(patches) < _PATCHES:
+    while remaining and len(patches) < _PATCHES_A_STRIP:
         scores = [word_scores[words].max() * _REUSE_PENALTY ** source_uses[frame.source] for frame, words in remaining]
         frame, words = remaining.pop(int(np.argmax(scores)))
         row, column = np.unravel_index(word_scores[words].argmax(), words.shape)

@@ -12,7 +12,7 @@ from flobject_scale.encoders.description import Description, chance_of
 from flobject_scale.encoders.prompts import prompt_for
 from flobject_scale.encoders.text import Text
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index.nearest import BlockIndex, Found, Index
+from flobject_scale.search.index.nearest import BlockIndex, Found, FrameIndex
 from flobject_scale.search.searcher import Hit, Searcher, best_first
 from flobject_scale.vision.tokens import unit
 
@@ -60,14 +60,14 @@ def search_text(searcher: Searcher, text: str, k: int, allowed: FrameFilter, min
     return TextHits([], Closest(**vars(closest[0]), looks_like=encoder.name_for(vectors[0])))
 
 
-class _ScoredIndex(Index):
+class _ScoredIndex(FrameIndex):
     """A view of the index in which a frame's distance is its score, negated. It has only frames that score enough.
 
     This is the threshold algorithm. Each of the description's directions is searched as a query of its own. Rival words
     only lower a score, so the furthest frame found in a direction bounds the scores of all that are still unseen there.
     """
 
-    def __init__(self, index: Index, description: Description, min_score: float) -> None:
+    def __init__(self, index: FrameIndex, description: Description, min_score: float) -> None:
         self._index = index
         self._description = description
         self._min_score = min_score

@@ -19,12 +19,12 @@ from flobject_scale.encoders.text import Text
 from flobject_scale.encoders.text_index import text_cost
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media import jpeg
-from flobject_scale.media.framing import Seen
+from flobject_scale.media.framing import QueryRegion
 from flobject_scale.names import SCENE_KINDS
 from flobject_scale.progress import Progress
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import REPRESENTATIVE, shot_keys
-from flobject_scale.search.index.nearest import BlockIndex, Found, Index
+from flobject_scale.search.index.nearest import BlockIndex, Found, FrameIndex
 from flobject_scale.settings import Choices, Settings
 from flobject_scale.stages.table import Context
 from flobject_scale.store import mirror
@@ -93,11 +93,11 @@ class Searcher:
         self.state = catalogue.state
         self.settings = Settings.in_force(self.state.settings, choices)
         self._progress = progress
-        self._earlier: dict[str, tuple[Encoder, Index]] = {}  # indexes of earlier commits, until each is reopened
+        self._earlier: dict[str, tuple[Encoder, FrameIndex]] = {}  # indexes of earlier commits, until each is reopened
         if earlier:
             self._earlier = earlier._earlier | earlier._indexes
-        self._indexes: dict[str, tuple[Encoder, Index]] = {}  # by encoder name
-        self._others: dict[str, Index] = {}  # by recipe key; see `index_of`
+        self._indexes: dict[str, tuple[Encoder, FrameIndex]] = {}  # by encoder name
+        self._others: dict[str, FrameIndex] = {}  # by recipe key; see `index_of`
         self._opening = threading.Lock()
         mirror.drop_unlisted(self.folder, self.state.of_kind("index"))
 
@@ -107,19 +107,19 @@ class Searcher:
         return default_encoder(self.state, self.settings)
 
     def search(
-        self, framings: Sequence[Seen], k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int
+        self, regions: Sequence[QueryRegion], k: int, by: str | None, allowed: FrameFilter, rerank: bool, shortlist: int
     ) -> list[Hit]:
-        """Search with each framing of a picture, and return the hits of the one whose first hit is best.
+        """Search with each region of a picture, and return the hits of the one whose first hit is best.
 
-        The framings are the whole picture and any insets. With `rerank`, `shortlist` hits are reordered by SIFT Flow.
+        The regions are the whole picture and any insets. With `rerank`, `shortlist` hits are reordered by SIFT Flow.
         """
         count = max(k, shortlist) if rerank else k
-        answers = [self.nearest(framing.working, count, by, allowed) for framing in framings]
+        answers = [self.nearest(region.working, count, by, allowed) for region in regions]
         top_scores = [hits[0].score if hits else 0 for hits in answers]
         best = top_scores.index(max(top_scores))
         hits = answers[best]
         if rerank:
-            hits = self.reranked(framings[best].working, hits)
+            hits = self.reranked(regions[best].working, hits)
         return hits[:k]
 
     def nearest(
@@ -137,7 +137,7 @@ class Searcher:
     def nearest_in(
         self,
         encoder: Encoder,
-        index: Index,
+        index: FrameIndex,
         picture: np.ndarray,
         k: int,
         allowed: FrameFilter,
@@ -156,7 +156,7 @@ class Searcher:
         return best_first(self.hits(frames, scores, allowed))[:k]
 
     def nearest_shots(
-        self, index: Index, vector: np.ndarray, k: int, allowed: FrameFilter, grouping: Grouping = by_shot
+        self, index: FrameIndex, vector: np.ndarray, k: int, allowed: FrameFilter, grouping: Grouping = by_shot
     ) -> Found:
         """Return the nearest row of each of the `k` nearest shots. The search widens until it has that many."""
         require_at_least(1, k=k)
@@ -194,7 +194,7 @@ class Searcher:
         """Return the hits' rows of the frames table."""
         return self.catalogue.frames([hit.frame_id for hit in hits], columns)
 
-    def opened(self, by: str) -> tuple[Encoder, Index]:
+    def opened(self, by: str) -> tuple[Encoder, FrameIndex]:
         """Return the encoder of that name with its index, which is opened on first use."""
         with self._opening:
             if by not in self._indexes:
@@ -202,7 +202,7 @@ class Searcher:
                 self._earlier.pop(by, None)
             return self._indexes[by]
 
-    def index_of(self, recipe: Recipe) -> Index | None:
+    def index_of(self, recipe: Recipe) -> FrameIndex | None:
         """Return an index that belongs to no encoder, such as that of objects, or None if it has no rows."""
         with self._opening:
             if recipe.key not in self._others:
@@ -214,7 +214,7 @@ class Searcher:
                 self._others[recipe.key] = index
             return self._others[recipe.key]
 
-    def _open(self, by: str) -> tuple[Encoder, Index]:
+    def _open(self, by: str) -> tuple[Encoder, FrameIndex]:
         """Open an encoder's index, or raise with the command that builds it. Say if it lacks frames."""
         encoder = serving_encoder(self.folder, self.state, self.settings, by)
         if not (encoder and indexed_frames(self.state, by)):

@@ -51,7 +51,7 @@ class ShardRows(NamedTuple):
     rows: np.ndarray  # ascending, and not empty
 
 
-class Columns:
+class KnownColumns:
     """The columns of one commit of a store. A computed column hides a stored one of the same name."""
 
     def __init__(self, catalogue: Catalogue) -> None:

@@ -24,7 +24,7 @@ _STATIC_CAMERA = 0.1  # pixels per 1/25 s
 _STATIC_CHANGE = 0.002  # of the picture, between stored frames
 
 
-class Part(NamedTuple):
+class ShotPart(NamedTuple):
     """The frames that share a `shot_start`."""
 
     start: float
@@ -35,7 +35,7 @@ class Part(NamedTuple):
     is_moving: bool
 
 
-def parts_in(folder: Folder, shard: Shard, source_ids: Collection[str]) -> dict[str, list[Part]]:
+def parts_in(folder: Folder, shard: Shard, source_ids: Collection[str]) -> dict[str, list[ShotPart]]:
     """Return the parts of shots that some videos have in a shard, by source id. It decodes their stored frames."""
     frame_ids = tables.read_columns(folder, shard.file, ["frame_id"])
     is_wanted = tables.is_of(frame_ids, pa.array(list(source_ids), pa.string()))
@@ -47,7 +47,7 @@ def parts_in(folder: Folder, shard: Shard, source_ids: Collection[str]) -> dict[
     return parts
 
 
-def _part_of(frames: list[dict[str, Any]]) -> Part:
+def _part_of(frames: list[dict[str, Any]]) -> ShotPart:
     """Summarise the rows of the frames that share a `shot_start`, which are in order of time."""
     looks = []
     previous_cells = None
@@ -55,7 +55,7 @@ def _part_of(frames: list[dict[str, Any]]) -> Part:
         look, previous_cells = look_of(frame, previous_cells)
         looks.append(look)
     first = frames[0]
-    return Part(
+    return ShotPart(
         start=first["shot_start"],
         end=first["shot_end"],
         section=Section(**first["shot"]) if first.get("shot") else None,
@@ -65,12 +65,12 @@ def _part_of(frames: list[dict[str, Any]]) -> Part:
     )
 
 
-def shots_from(parts: Iterable[Part], source: Source) -> Iterator[dict[str, Any]]:
+def shots_from(parts: Iterable[ShotPart], source: Source) -> Iterator[dict[str, Any]]:
     """Join a video's parts into whole shots, and yield their rows of the shots table."""
     parts = sorted(parts, key=lambda part: part.start)
     # These stand in for the sections that some frames do not record.
     inferred = inferred_sections([(part.start, part.end) for part in parts])
-    shot_parts: list[Part] = []
+    shot_parts: list[ShotPart] = []
     shot_sections: list[Section] = []
     for part, inferred_section in zip(parts, inferred, strict=True):
         section = part.section or inferred_section
@@ -93,7 +93,7 @@ def _starts_a_shot(section: Section, previous: Section, source: Source) -> bool:
     return bool(section.begins) or abs(section.start - previous.end) > longest_gap
 
 
-def _shot_row(parts: list[Part], sections: list[Section], source: Source) -> dict[str, Any]:
+def _shot_row(parts: list[ShotPart], sections: list[Section], source: Source) -> dict[str, Any]:
     """Return one shot's row of the shots table, from its parts and their sections.
 
     A look is what one stored frame shows: its speeds, the share of it that changed, and whether it is black or a title.

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache, cached
 
-from flobject_scale.shots.joining import Part, parts_in, shots_from
+from flobject_scale.shots.joining import ShotPart, parts_in, shots_from
 from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.stages.filling import fill
-from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, Row, frame_ids_at
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
 from flobject_scale.stages.table_files import delete_source_rows
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
@@ -41,7 +41,7 @@ _recent_shots = LRUCache[tuple[Folder, Source], list[Row]](_CACHED_SHOTS, getsiz
 _recent_lock = threading.Lock()
 
 
-class Shots(DerivedTable):
+class ShotsTable(DerivedTable):
     """The derived table of whole shots."""
 
     stage = "shots"
@@ -50,7 +50,7 @@ class Shots(DerivedTable):
     recipe = ""
     seconds_a_frame = 0.0003
 
-    def choose(self, context: Context, request: Request) -> Choice:
+    def choose(self, context: Context, request: ShardRequest) -> Choice:
         """Return the frames of the videos that end in the shard, all as one group."""
         frames = tables.read_columns(context.folder, request.shard.file, ["frame_id", "time"])
         is_video = frames["time"].is_valid().to_numpy()
@@ -76,7 +76,7 @@ class Shots(DerivedTable):
 @timed("shots")
 def update_shots(work: Work) -> None:
     """Bring the shots table up to date."""
-    fill(work, Shots())
+    fill(work, ShotsTable())
 
 
 def stored_shots(
@@ -87,7 +87,7 @@ def stored_shots(
     Shots are read from the table's files. Those of a video that the table does not cover yet are worked out from its
     stored frames. With `source_ids`, only the files and frames of those sources are touched.
     """
-    files = Shots().files(catalogue.state)
+    files = ShotsTable().files(catalogue.state)
     covered = Covered(files, Coverage.EVERY_FRAME)
     if condition is None:
         condition = pc.scalar(True)
@@ -166,7 +166,7 @@ def _unstored_shots(catalogue: Catalogue, videos: Sequence[Source]) -> pa.Table:
 
 def _work_out_shots(catalogue: Catalogue, videos: Mapping[str, Source]) -> dict[str, list[Row]]:
     """Return each video's rows of the table, by source id. It decodes all of their stored frames."""
-    parts = defaultdict[str, list[Part]](list)
+    parts = defaultdict[str, list[ShotPart]](list)
     for shard in catalogue.shards_of(videos.values()):
         for source_id, shard_parts in parts_in(catalogue.folder, shard, videos).items():
             parts[source_id] += shard_parts

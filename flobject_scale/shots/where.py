@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.errors import FlobjectError
-from flobject_scale.shots.columns import Columns, ShardRows, batches_of_frames, batches_of_shots
+from flobject_scale.shots.columns import KnownColumns, ShardRows, batches_of_frames, batches_of_shots
 from flobject_scale.shots.expression import Expression, pending_column
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.column_tables import stored_functions
@@ -19,7 +19,7 @@ class Where:
 
     def __init__(self, catalogue: Catalogue, text: str) -> None:
         self._catalogue = catalogue
-        self._columns = Columns(catalogue)
+        self._columns = KnownColumns(catalogue)
         self._expression = Expression(text, self._columns.types)
         functions = stored_functions(catalogue.state).values()
         behind = {name for function in functions if function.missing_frames(catalogue) for name in function.types}

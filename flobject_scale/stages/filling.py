@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 from flobject_scale.errors import FlobjectError, LostTaskError
 from flobject_scale.stages.coverage import Coverage, Covered, DueShard, Span, joined_spans, with_coverage
 from flobject_scale.stages.runner import Runner, Stage, running
-from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, frame_ids_at
+from flobject_scale.stages.table import Choice, Context, DerivedTable, ShardRequest, frame_ids_at
 from flobject_scale.stages.table_files import merge_small_files, put_rows
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.entries import Shard, Source, source_id_of
@@ -200,7 +200,7 @@ class _Filling:
             return False
         return True
 
-    def _requests(self, shards: Sequence[Shard]) -> list[Request]:
+    def _requests(self, shards: Sequence[Shard]) -> list[ShardRequest]:
         """Return a request for each of some shards, in order, with the table's files that overlap it."""
         if not shards:
             return []
@@ -214,7 +214,7 @@ class _Filling:
             files = [file for file in nearby if file.overlaps(*shard.span)]
             current = [file for file in files if self._table.is_current(file)]
             outdated = [file for file in files if not self._table.is_current(file)]
-            requests.append(Request(shard, self._coverage, self._source_ids(shard), current, outdated))
+            requests.append(ShardRequest(shard, self._coverage, self._source_ids(shard), current, outdated))
         return requests
 
     def _source_ids(self, shard: Shard) -> set[str] | None:
@@ -255,7 +255,7 @@ def _ids_by_serial(sources: Collection[Source]) -> dict[int, list[str]]:
     return dict(ids)
 
 
-def _choose(table: DerivedTable, context: Context, request: Request) -> tuple[str, Choice]:
+def _choose(table: DerivedTable, context: Context, request: ShardRequest) -> tuple[str, Choice]:
     return request.shard.key, table.choose(context, request)
 
 

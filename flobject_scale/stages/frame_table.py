@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.stages.coverage import Coverage
-from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, Row
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest
 from flobject_scale.stages.table_files import delete_rows
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
@@ -29,7 +29,7 @@ class FrameTable(DerivedTable):
         """Return the ids of the sources that it is not for."""
         return ()
 
-    def choose(self, context: Context, request: Request) -> Choice:
+    def choose(self, context: Context, request: ShardRequest) -> Choice:
         """Return the row numbers of a shard's frames that are wanted, and have no current rows.
 
         Either every frame is wanted, or one for each shot. In the second case, a shot whose frames have rows already,

@@ -57,7 +57,7 @@ def _loaded_catalogue(context: Context) -> Catalogue:
 
 
 @dataclass(frozen=True)
-class Request:
+class ShardRequest:
     """What is wanted of one shard."""
 
     shard: Shard
@@ -106,7 +106,7 @@ class DerivedTable(ABC):
         return file.recipe == self.recipe and file.path.startswith(f"{self.place}/")
 
     @abstractmethod
-    def choose(self, context: Context, request: Request) -> Choice:
+    def choose(self, context: Context, request: ShardRequest) -> Choice:
         """Return the frames that are due. It runs on a worker."""
 
     @abstractmethod

@@ -19,7 +19,7 @@ from flobject_scale.store.entries import (
     Name,
     Shard,
     Source,
-    Trouble,
+    TroubledName,
     frame_id,
     serials_of,
     source_id_of,
@@ -28,7 +28,7 @@ from flobject_scale.store.entries import (
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.log import Record, State
 from flobject_scale.store.originals import FileState, Original, find_original
-from flobject_scale.store.pages import Paged, Row, Table
+from flobject_scale.store.pages import CatalogueRow, Paged, PagedTable
 
 
 class Catalogue:
@@ -39,15 +39,15 @@ class Catalogue:
         self.state = state
         self.sources = self.table(Source)
         self.names = self.table(Name)
-        self.troubles = self.table(Trouble)
+        self.troubles = self.table(TroubledName)
         self.contents = self.table(Content)
         self.shards = self.table(Shard)
 
-    def table(self, kind: Any) -> Table:
+    def table(self, kind: Any) -> PagedTable:
         """Return the table whose rows are of that class."""
-        return Table(self.folder, kind, self.state.tables.get(kind.place, Paged()))
+        return PagedTable(self.folder, kind, self.state.tables.get(kind.place, Paged()))
 
-    def record_of(self, put: Iterable[Row], delete: Iterable[Row]) -> tuple[Record, set[str]]:
+    def record_of(self, put: Iterable[CatalogueRow], delete: Iterable[CatalogueRow]) -> tuple[Record, set[str]]:
         """Return the log record that puts and deletes some rows, and the paths of the shards' files that it frees.
 
         A key that is both put and deleted is put.
@@ -64,7 +64,7 @@ class Catalogue:
                 freed -= {path for shard in rows.values() if shard for path in shard.files}
         return record, freed
 
-    def with_names(self, sources: Iterable[Source], new: Iterable[Name] = ()) -> list[Row]:
+    def with_names(self, sources: Iterable[Source], new: Iterable[Name] = ()) -> list[CatalogueRow]:
         """Return the rows to put for changed sources: themselves, and their names, which repeat some of their fields.
 
         A row in `new` is used in place of the stored row of that name.
@@ -240,19 +240,21 @@ class Catalogue:
         return self.names.where(pc.field("partner") != "") if self.names.total("paired") else []
 
 
-def _rows_by_table(put: Iterable[Row], delete: Iterable[Row]) -> dict[type[Row], dict[str, Any]]:
+def _rows_by_table(
+    put: Iterable[CatalogueRow], delete: Iterable[CatalogueRow]
+) -> dict[type[CatalogueRow], dict[str, Any]]:
     """Sort rows to put and to delete by their class, and then by key. A row to delete becomes None.
 
     The troubles table holds a copy of each name that is not simply done, so a change to a name is made there too.
     """
-    wanted: dict[type[Row], dict[str, Any]] = defaultdict(dict)
+    wanted: dict[type[CatalogueRow], dict[str, Any]] = defaultdict(dict)
     for row in delete:
         wanted[type(row)][row.key] = None
         if isinstance(row, Name):
-            wanted[Trouble][row.key] = None
+            wanted[TroubledName][row.key] = None
     for row in put:
         wanted[type(row)][row.key] = row
         if isinstance(row, Name):
             is_trouble = row.outcome != "done" or row.gone
-            wanted[Trouble][row.key] = Trouble(**dict(row)) if is_trouble else None
+            wanted[TroubledName][row.key] = TroubledName(**dict(row)) if is_trouble else None
     return wanted

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.store.folder import Blob
-from flobject_scale.store.pages import Row
+from flobject_scale.store.pages import CatalogueRow
 
 Kind = Literal["video", "image"]
 Outcome = Literal["done", "partial", "quarantined", "skipped", "unfinished", "removed"]
@@ -43,7 +43,7 @@ class Receipt(Counts, frozen=True):
     serial: int = -1  # of the shard that has its frames
 
 
-class Source(Row, frozen=True):
+class Source(CatalogueRow, frozen=True):
     """One video, image or listed pair, stored once under any number of names."""
 
     place = "sources"
@@ -139,7 +139,7 @@ class Source(Row, frozen=True):
         return "no frame could be decoded" if self.outcome == "quarantined" else ""
 
 
-class Name(Row, frozen=True):
+class Name(CatalogueRow, frozen=True):
     """A path as it was last seen, so that an unchanged file need not be read."""
 
     place = "catalogue/names"
@@ -184,19 +184,24 @@ class Name(Row, frozen=True):
         return self.model_copy(update={field: getattr(source, field) for field in fields})
 
 
-class Trouble(Name, frozen=True):
+class TroubledName(Name, frozen=True):
     """A copy of each name that `status` lists, so that it need not read the others."""
 
     place = "catalogue/troubles"
 
 
-class Content(Row, frozen=True):
+class Content(CatalogueRow, frozen=True):
     """A content key, with the source that has it, or with none if it was removed. `store.digests` defines keys."""
 
     place = "catalogue/contents"
 
     content: str
     source_id: str = ""  # none if it was removed
+
+    @property
+    def is_removed(self) -> bool:
+        """Whether a user removed this content, so that a file which has it is kept out of the store."""
+        return not self.source_id
 
     @classmethod
     def of(cls, source: Source, *, is_twin: bool = False) -> Self:
@@ -214,7 +219,7 @@ class Content(Row, frozen=True):
         return self.content.partition("#")[0]
 
 
-class Shard(Row, frozen=True):
+class Shard(CatalogueRow, frozen=True):
     """A frames file, and each encoder's file of the same rows.
 
     Shards are numbered as they arrive. One that is rewritten keeps its serial, and one that is merged has all of its

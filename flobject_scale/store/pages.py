@@ -32,7 +32,7 @@ _TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_
 Changes = dict[str, dict[str, Any] | None]  # rows by key; None deletes
 
 
-class Row(BaseModel, frozen=True):
+class CatalogueRow(BaseModel, frozen=True):
     """A row of the table that `place` names. Its first field is its key."""
 
     place: ClassVar[str]
@@ -69,10 +69,10 @@ class Paged(BaseModel, frozen=True):
     totals: dict[str, int] = {}
 
 
-AnyRow = TypeVar("AnyRow", bound=Row)
+AnyRow = TypeVar("AnyRow", bound=CatalogueRow)
 
 
-class Table(Generic[AnyRow]):
+class PagedTable(Generic[AnyRow]):
     """One table of the catalogue. A lookup reads only the pages that it needs, and applies the log's changes."""
 
     def __init__(self, folder: Folder, kind: type[AnyRow], paged: Paged) -> None:

@@ -8,11 +8,11 @@ from typing import Any, Self
 from flobject_scale.errors import FlobjectError, MissingError, StorageError, StoreBusyError, UsageError
 from flobject_scale.store import lease, log
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import Content, Name, Shard, Source, Trouble
+from flobject_scale.store.entries import Content, Name, Shard, Source, TroubledName
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.legacy import format1
 from flobject_scale.store.log import Claim, Record, Run, State
-from flobject_scale.store.pages import Row
+from flobject_scale.store.pages import CatalogueRow
 
 _SNAPSHOT_EVERY = 100  # records
 # Changed rows wait in the log until they are this many, and also one in so many of all rows. Then they go into pages.
@@ -101,8 +101,8 @@ class Writer:
         self,
         add: Iterable[File] = (),
         drop: Iterable[File] = (),
-        put: Iterable[Row] = (),
-        delete: Iterable[Row] = (),
+        put: Iterable[CatalogueRow] = (),
+        delete: Iterable[CatalogueRow] = (),
         **parts: Any,
     ) -> None:
         """Add and drop files, and put and delete rows of the catalogue, all in one commit.
@@ -201,7 +201,7 @@ class Writer:
         """Write all pending rows into pages, and return the record with those pages in place of its own rows."""
         catalogue = Catalogue(self.folder, after)
         pages = {}
-        for kind in (Source, Name, Trouble, Content, Shard):
+        for kind in (Source, Name, TroubledName, Content, Shard):
             if kind.place in after.tables and after.tables[kind.place].changes:
                 pages[kind.place] = catalogue.table(kind).write_pages(self.outbox)
         return record.model_copy(update={"rows": {}, "pages": pages})

@@ -16,14 +16,14 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.digests import first_file, is_whole
 from flobject_scale.store.entries import NAME_ONLY, Content, Name, Source
 from flobject_scale.store.label_tables import labelled_images
-from flobject_scale.store.pages import Row
+from flobject_scale.store.pages import CatalogueRow
 from flobject_scale.upkeep.identical import keys_of, names_with
 from flobject_scale.upkeep.unmounted import perhaps_unmounted
 
 _LISTED_NAMES = 10
 
 
-class Request(NamedTuple):
+class RemovalRequest(NamedTuple):
     """The arguments of `Store.remove`."""
 
     patterns: Sequence[str]
@@ -42,8 +42,8 @@ class Removal:
     deleted: list[Source] = field(default_factory=list)  # with all their rows
     heirs: dict[str, Source] = field(default_factory=dict)  # by a deleted source's id: an identical one that stays
     unpaired: list[Source] = field(default_factory=list)  # pairs that become stills
-    put: list[Row] = field(default_factory=list)
-    delete: list[Row] = field(default_factory=list)
+    put: list[CatalogueRow] = field(default_factory=list)
+    delete: list[CatalogueRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def summary(self, catalogue: Catalogue) -> str:
@@ -57,7 +57,7 @@ class Removal:
         )
 
 
-def plan_removal(catalogue: Catalogue, request: Request, access: Access) -> Removal:
+def plan_removal(catalogue: Catalogue, request: RemovalRequest, access: Access) -> Removal:
     """Return what the request means for a store. Raises `UsageError` if that is in doubt."""
     if sum([request.undo, request.gone, request.only_these, request.all_names]) > 1:
         raise UsageError("give only one of --undo, --gone, --only-these and --all-names")
@@ -70,7 +70,7 @@ def plan_removal(catalogue: Catalogue, request: Request, access: Access) -> Remo
     return _plan_named(catalogue, request, access)
 
 
-def _plan_named(catalogue: Catalogue, request: Request, access: Access) -> Removal:
+def _plan_named(catalogue: Catalogue, request: RemovalRequest, access: Access) -> Removal:
     """Plan the removal of the names that the patterns mean.
 
     If other names have the same content, the request must say whether they stay or go too.
@@ -200,7 +200,7 @@ def _drop_second_images(catalogue: Catalogue, removal: Removal, pairs: Sequence[
     )
 
 
-def _plan_gone(catalogue: Catalogue, request: Request, access: Access) -> Removal:
+def _plan_gone(catalogue: Catalogue, request: RemovalRequest, access: Access) -> Removal:
     """Plan to forget the names whose files no longer exist.
 
     Unless the request says otherwise, it keeps those on a disk that may not be mounted, and pictures that have labels.
@@ -256,7 +256,7 @@ def _plan_undo(catalogue: Catalogue, patterns: Sequence[str]) -> Removal:
         patterns, lambda prefix: (name for name in removed if name.startswith(prefix)), "removed source"
     )
     keys = {removed[name].removed_content for name in names} - {""}
-    bans = [row for row in catalogue.contents.get_many(keys).values() if not row.source_id]
+    bans = [row for row in catalogue.contents.get_many(keys).values() if row.is_removed]
     banned_keys = {row.content for row in bans}
     names |= {name for name, row in removed.items() if row.content in banned_keys}
     return Removal(sorted(names), delete=[*(Name(name=name) for name in names), *bans])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.vision.picture import Box, resized, working_shape
+from flobject_scale.vision.picture import Box, resized, working_size
 
 CELL = 6  # pixels a side
 SOME_TEXTURE = 0.003  # the share of a frame that shows that it has footage outside a box
@@ -60,7 +60,7 @@ def _entropy(quantiles: np.ndarray) -> float:
 def shrunk(luma: np.ndarray, side: int) -> np.ndarray:
     """Shrink a grey picture, if need be, so that its short side is at most `side` pixels."""
     height, width = luma.shape
-    return resized(luma, *working_shape(width, height, min(width, height, side)))
+    return resized(luma, *working_size(width, height, min(width, height, side)))
 
 
 def cell_means(values: np.ndarray) -> np.ndarray:

@@ -79,7 +79,7 @@ def checked(picture: np.ndarray) -> np.ndarray:
     return picture
 
 
-def working_shape(width: float, height: float, size: int) -> tuple[int, int]:
+def working_size(width: float, height: float, size: int) -> tuple[int, int]:
     """Scale a (width, height) so that its short side is `size`, or less for a panorama. No side is under 16 px."""
     scale = min(size / min(width, height), _MAX_ASPECT * size / max(width, height))
     return max(round(width * scale), 2 * CELL), max(round(height * scale), 2 * CELL)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.vision.picture import Box, grey, resized, working_shape
+from flobject_scale.vision.picture import Box, grey, resized, working_size
 
 GRID = (96, 56)  # the width and height at which detail is compared, whatever the pictures' shapes
 MIRROR = np.array([[-1.0, 0, 1], [0, 1, 0], [0, 0, 1]])
@@ -71,7 +71,7 @@ class GreyImage:
     @cached_property
     def shape(self) -> tuple[int, int]:
         """The width and height at which its keypoints are found."""
-        return working_shape(self.luma.shape[1], self.luma.shape[0], _KEYPOINT_SIDE)
+        return working_size(self.luma.shape[1], self.luma.shape[0], _KEYPOINT_SIDE)
 
     @cached_property
     def _equalised(self) -> np.ndarray:

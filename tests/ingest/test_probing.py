@@ -10,7 +10,7 @@ from PIL import Image
 from flobject_scale.errors import UsageError
 from flobject_scale.export.shots import encoded_shots
 from flobject_scale.ingest.probing import probe_sources
-from flobject_scale.store.pages import Table
+from flobject_scale.store.pages import PagedTable
 from flobject_scale.upkeep.opening import working
 from tests.support.broadcast import events_of, ffmpeg, two_shots
 from tests.support.films import scenery
@@ -117,7 +117,7 @@ def test_a_source_waits_until_its_own_file_is_back(store, folder, tmp_path):
 
 def test_a_complete_store_is_not_read(store, monkeypatch):
     with working(store.folder, {}, store.progress, workers=0) as work:
-        monkeypatch.delattr(Table, "_stored_page")
+        monkeypatch.delattr(PagedTable, "_stored_page")
         probe_sources(work)
         monkeypatch.undo()
 

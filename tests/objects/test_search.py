@@ -15,7 +15,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.media.framing import read_picture
 from flobject_scale.objects import search
 from flobject_scale.objects.exemplar import cover_of, peaks
-from flobject_scale.search.index.blocks import Block
+from flobject_scale.search.index.blocks import IndexBlock
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import Box
 from tests.support.films import scenery
@@ -91,7 +91,9 @@ def test_removal_reaches_the_index_of_objects(stores, car, real_data, tmp_path):
     store.remove(gone.source)
     blocks = [file for file in store.reader.state().of_kind("index") if file.path.startswith("index/objects")]
     assert blocks
-    assert all(gone.source_id.encode() not in Block.read(store.folder, file).frames["source_id"] for file in blocks)
+    assert all(
+        gone.source_id.encode() not in IndexBlock.read(store.folder, file).frames["source_id"] for file in blocks
+    )
     assert store.verify() == []
 
 

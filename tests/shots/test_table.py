@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from flobject_scale.errors import UsageError
-from flobject_scale.shots.joining import Part, shots_from
+from flobject_scale.shots.joining import ShotPart, shots_from
 from flobject_scale.shots.looks import Look
 from flobject_scale.store.entries import Source
 from flobject_scale.upkeep.opening import working
@@ -160,6 +160,6 @@ def test_parts_share_the_samples_out(edited, seed):
     ],
 )
 def test_an_older_extractors_divisions_are_undone(edges, wanted):
-    parts = [Part(start, end, None, "", [Look(None, 0, False, False)], False) for start, end in pairwise(edges)]
+    parts = [ShotPart(start, end, None, "", [Look(None, 0, False, False)], False) for start, end in pairwise(edges)]
     source = Source(source_id="", source="", names=(), kind="video")
     assert [row["start"] for row in shots_from(parts, source)] == wanted

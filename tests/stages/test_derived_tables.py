@@ -26,7 +26,7 @@ from flobject_scale.objects.discovery import Objects
 from flobject_scale.objects.groups import Centres
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
-from flobject_scale.shots.table import Shots
+from flobject_scale.shots.table import ShotsTable
 from flobject_scale.stages import filling, table_files
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import due_shards, fill
@@ -70,7 +70,7 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("shots", lambda _: Shots()),
+    Case("shots", lambda _: ShotsTable()),
     Case("links", lambda _: Links()),
     Case("objects", objects_table, Coverage.EVERY_SHOT),
     Case("annotations/detect", lambda work: Annotations(work, "detect"), Coverage.EVERY_SHOT),
@@ -192,7 +192,7 @@ def test_merging_between_rounds_changes_no_row(store, finished, case, small_task
 def test_only_new_frames_are_computed(store, case, tmp_path):
     before = rows_of(store, case)
     with opened(store) as work:
-        request = pipeline.Request([str(write_video(tmp_path / "new.mp4", shot(9, 30)))], [], False, False)
+        request = pipeline.ExtractRequest([str(write_video(tmp_path / "new.mp4", shot(9, 30)))], [], False, False)
         pipeline.extract_frames(work, request, pipeline._replace)
         pipeline.update(work, "indexes")
     assert 0 < filled(store, case).frames <= 6

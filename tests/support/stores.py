@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from flobject_scale import cli, open_store
-from flobject_scale.search.index.blocks import Block
+from flobject_scale.search.index.blocks import IndexBlock
 from flobject_scale.store import tables
 from flobject_scale.store.entries import frame_id, source_id_of
 from flobject_scale.store.index_files import IndexFiles
@@ -121,7 +121,7 @@ def frames_by_source(store):
 
 def indexed_frames(catalogue):
     files = (file for key in catalogue.state.indexes.values() for file in IndexFiles.of(catalogue.state, key).blocks)
-    frames = (row for file in files for row in Block.read(catalogue.folder, file).frames.tolist() if row[0])
+    frames = (row for file in files for row in IndexBlock.read(catalogue.folder, file).frames.tolist() if row[0])
     return sorted(frame_id(key.decode(), np.nan_to_num(time)) for key, time, *_ in frames)
 
 

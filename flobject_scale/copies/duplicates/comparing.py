@@ -15,8 +15,8 @@ from flobject_scale.copies.duplicates.losses import Verdict, still_verdict, vide
 from flobject_scale.copies.duplicates.spans import Pair
 from flobject_scale.errors import BadInputError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info, storage_for
-from flobject_scale.media.comparison.alignment import Alignment
-from flobject_scale.media.comparison.measures import Frames, Interval, Overview
+from flobject_scale.media.comparison.alignment import FileAlignment
+from flobject_scale.media.comparison.measures import Interval, Overview, SpanMeasures
 from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.media.video.handle import Video
 from flobject_scale.settings import Settings
@@ -40,7 +40,7 @@ class _Task(NamedTuple):
 
     pair: Pair
     files: tuple[Info, ...]
-    alignment: Alignment
+    alignment: FileAlignment
     settings: Settings
     spans: list[Interval] | None  # that cover the first video; None for stills
     overview: Overview | None = None  # only in the task of a span
@@ -73,7 +73,7 @@ def compare_copies(work: Work, evidence: Evidence) -> bool:
     return not failed and all(merit.is_readable or merit.is_gone for merit in evidence.merits.values())
 
 
-def _first_task(work: Work, evidence: Evidence, pair: Pair, alignment: Alignment) -> _Task | None:
+def _first_task(work: Work, evidence: Evidence, pair: Pair, alignment: FileAlignment) -> _Task | None:
     """Return the task that starts a pair's comparison, or None if either file is missing or has changed."""
     first, second = (evidence.sources[source_id] for source_id in pair)
     first_file = work.catalogue.unchanged_file(first, work.settings.source)
@@ -112,7 +112,7 @@ def _run(work: Work, tasks: list[_Task], evidence: Evidence) -> dict[Pair, str]:
     return failed
 
 
-def _is_turned_or_retimed(alignment: Alignment) -> bool:
+def _is_turned_or_retimed(alignment: FileAlignment) -> bool:
     """Tell whether one file is the other mirrored, rotated, or played at another speed."""
     # On the transform's diagonal, mirroring makes a scale negative, and a quarter turn makes both scales 0.
     is_turned = bool(min(np.diag(alignment.view)) < _MIN_UPRIGHT_SCALE)
@@ -125,14 +125,14 @@ def _outcomes(work: Work, queue: deque[_Task]) -> Iterator[tuple[_Task, Verdict 
     Two stills take one task. Two videos first take an overview of the whole files, and then one task for each span of
     time. Those go to the front of the queue, so that all workers share a long pair.
     """
-    results_by_span = defaultdict[Pair, dict[Interval, Frames | str]](dict)
+    results_by_span = defaultdict[Pair, dict[Interval, SpanMeasures | str]](dict)
     for wave in work.pool.waves(_measure, queue):
         for task, result in wave:
             spans = task.spans or []
             if isinstance(result, Overview):
                 queue.extendleft(task._replace(overview=result, span=span) for span in reversed(spans))
             elif task.overview is None:  # two stills, or two videos whose overview failed
-                assert not isinstance(result, Frames)
+                assert not isinstance(result, SpanMeasures)
                 yield task, result
             else:
                 assert not isinstance(result, Verdict)
@@ -141,7 +141,7 @@ def _outcomes(work: Work, queue: deque[_Task]) -> Iterator[tuple[_Task, Verdict 
                     yield task, _combine_spans(results_by_span.pop(task.pair), task.overview)
 
 
-def _combine_spans(results: Mapping[Interval, Frames | str], overview: Overview) -> Verdict | str:
+def _combine_spans(results: Mapping[Interval, SpanMeasures | str], overview: Overview) -> Verdict | str:
     """Return two videos' verdict from the measures of all their spans, or the first span's error if any failed."""
     measures = []
     for _, result in sorted(results.items()):
@@ -151,7 +151,7 @@ def _combine_spans(results: Mapping[Interval, Frames | str], overview: Overview)
     return video_verdict(measures, overview)
 
 
-def _measure(task: _Task) -> tuple[_Task, Verdict | Overview | Frames | str]:
+def _measure(task: _Task) -> tuple[_Task, Verdict | Overview | SpanMeasures | str]:
     """Run one task on a worker. Return it with its result, or with the reason why the files could not be compared.
 
     A task compares two stills, or takes an overview of two whole videos, or, once it has that, compares one span.
@@ -159,7 +159,7 @@ def _measure(task: _Task) -> tuple[_Task, Verdict | Overview | Frames | str]:
     access = task.settings.source
     decoder = shared_decoder(task.settings.faults.stall_seconds)
     files = [Readable(file.size, Blocks(file, access).read) for file in task.files]
-    result: Verdict | Overview | Frames
+    result: Verdict | Overview | SpanMeasures
     try:
         if task.spans is None:
             result = still_verdict(*decoder.compare_stills(files, task.alignment.view))

@@ -16,7 +16,7 @@ from flobject_scale.copies.duplicates.losses import Verdict
 from flobject_scale.copies.duplicates.merit import Merit, merits_of
 from flobject_scale.copies.duplicates.spans import Pair, SharedSpan, spans_by_pair, uncovered
 from flobject_scale.errors import UsageError
-from flobject_scale.media.comparison.alignment import Alignment, TimeMap
+from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.copy_tables import LINKS, comparisons_in, link_files, links_in
@@ -51,7 +51,7 @@ class Link(NamedTuple):
 class Comparison(NamedTuple):
     """The result of decoding two sources' files side by side."""
 
-    alignment: Alignment
+    alignment: FileAlignment
     verdict: Verdict
 
     @classmethod
@@ -85,7 +85,7 @@ class Comparison(NamedTuple):
 class LikelyCopies(NamedTuple):
     """Two linked sources that begin and end together, and so may be whole copies."""
 
-    alignment: Alignment
+    alignment: FileAlignment
     is_fully_linked: bool  # they are videos, and one link covers them from start to end
 
 
@@ -158,7 +158,7 @@ class Evidence:
             return None
         view = best.view if best.source_id == first else np.linalg.inv(best.view)
         is_fully_linked = self.sources[first].kind == "video" and any_covers(spans, length)
-        return LikelyCopies(Alignment(clock, view), is_fully_linked)
+        return LikelyCopies(FileAlignment(clock, view), is_fully_linked)
 
 
 def ordered(first: str, second: str) -> Pair:
@@ -214,9 +214,9 @@ def _read_comparisons(catalogue: Catalogue, source_ids: Collection[str]) -> dict
     return comparisons
 
 
-def _alignment_of(row: Row) -> Alignment:
+def _alignment_of(row: Row) -> FileAlignment:
     """Read the alignment in a row of links or comparisons. A null view or speed means no change."""
     view = np.eye(3)
     if row["view"]:
         view[:2] = np.reshape(row["view"], (2, 3))
-    return Alignment(TimeMap(row["offset"], row["speed"] or 1.0), view)
+    return FileAlignment(TimeMap(row["offset"], row["speed"] or 1.0), view)

@@ -15,7 +15,7 @@ from flobject_scale.encoders.encoding import stored_arrays
 from flobject_scale.search.searcher import Searcher, searcher_for
 from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import due_shards, fill
-from flobject_scale.stages.table import Choice, Context, DerivedTable, Request, Result, Row, frame_ids_at
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.copy_tables import LINKS, RECIPE
@@ -34,7 +34,7 @@ class Links(DerivedTable):
     recipe = RECIPE
     seconds_a_frame = 0.01
 
-    def choose(self, context: Context, request: Request) -> Choice:
+    def choose(self, context: Context, request: ShardRequest) -> Choice:
         """Return the shard's row numbers for each piece that is still to be linked.
 
         If linking a piece needed its video and could not read it, the piece is tried again only once that file is back.

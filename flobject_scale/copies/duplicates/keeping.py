@@ -14,7 +14,7 @@ from flobject_scale.copies.duplicates.detail_losses import LESS_DETAIL
 from flobject_scale.copies.duplicates.evidence import Comparison, Evidence, ordered
 from flobject_scale.copies.duplicates.losses import DAMAGED, DIFFERS
 from flobject_scale.copies.duplicates.spans import Pair
-from flobject_scale.media.comparison.alignment import Alignment, TimeMap
+from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
 
 KEPT = "has all that the others have"
 GONE = "is gone"
@@ -43,7 +43,7 @@ class CopyGroups:
         self._groups = DisjointSet(evidence.sources)
         self._confirmed_groups = DisjointSet(evidence.sources)  # by comparisons alone
         # In these three, [a][b] is about source a beside source b.
-        self._alignments = defaultdict[str, dict[str, Alignment]](dict)
+        self._alignments = defaultdict[str, dict[str, FileAlignment]](dict)
         self._lacks = defaultdict[str, dict[str, list[str]]](dict)
         self._leads = defaultdict[str, dict[str, float]](dict)
         for (a, b), comparison in sorted(evidence.comparisons.items()):
@@ -70,13 +70,13 @@ class CopyGroups:
         self._confirmed_groups.merge(a, b)
         self._join(a, b, comparison.alignment)
 
-    def _join(self, a: str, b: str, alignment: Alignment) -> None:
+    def _join(self, a: str, b: str, alignment: FileAlignment) -> None:
         """Merge two sources' groups, and record how the two are aligned."""
         self._groups.merge(a, b)
         self._alignments[a][b] = alignment
         self._alignments[b][a] = alignment.inverse()
 
-    def due(self, failed: Collection[Pair]) -> dict[Pair, Alignment]:
+    def due(self, failed: Collection[Pair]) -> dict[Pair, FileAlignment]:
         """Return the comparisons to make next: first those that confirm groups, then those that test a file to keep.
 
         Pairs that have `failed` are not tried again.
@@ -104,7 +104,7 @@ class CopyGroups:
         reasons = {source_id: self._reason(source_id, keep, losses[source_id]) for source_id in group}
         return Advice(sorted(group, key=order), keep, reasons)
 
-    def _due_for_grouping(self, failed: Collection[Pair]) -> Iterator[tuple[Pair, Alignment]]:
+    def _due_for_grouping(self, failed: Collection[Pair]) -> Iterator[tuple[Pair, FileAlignment]]:
         """Yield just enough pairs of likely copies to connect the confirmed groups: a spanning forest, by Kruskal.
 
         Pairs with a highly ranked source come first, since the file to keep must be compared with all others anyway.
@@ -118,7 +118,7 @@ class CopyGroups:
                 forest.merge(confirmed[a], confirmed[b])
                 yield (a, b), likely_copies[a, b].alignment
 
-    def _due_for_keeping(self, failed: Collection[Pair]) -> Iterator[tuple[Pair, Alignment]]:
+    def _due_for_keeping(self, failed: Collection[Pair]) -> Iterator[tuple[Pair, FileAlignment]]:
         """Yield the comparisons still to be made between each group's likeliest file to keep and the rest of it."""
         for group in self._groups.subsets():
             contender = self._best_contender(self._present(group))
@@ -134,9 +134,9 @@ class CopyGroups:
         is_new = pair not in self._evidence.comparisons and pair not in failed
         return is_new and all(self._merits[source_id].is_readable for source_id in pair)
 
-    def _alignments_from(self, start: str) -> dict[str, Alignment]:
+    def _alignments_from(self, start: str) -> dict[str, FileAlignment]:
         """Return a source's alignment with each source of its group, composed along the shortest path between them."""
-        alignments = {start: Alignment(TimeMap(), np.eye(3))}
+        alignments = {start: FileAlignment(TimeMap(), np.eye(3))}
         queue = deque([start])
         while queue:
             current = queue.popleft()

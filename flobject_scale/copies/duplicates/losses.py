@@ -19,11 +19,11 @@ from flobject_scale.copies.duplicates.spans import uncovered
 from flobject_scale.media.comparison.measures import (
     INTERLACED,
     Extras,
-    Frames,
     Interval,
+    MomentMeasures,
     Overview,
-    Sample,
     SoundLoss,
+    SpanMeasures,
     Spectra,
 )
 from flobject_scale.vision.difference import SOME_TEXTURE
@@ -64,7 +64,7 @@ class Verdict(NamedTuple):
 _NOT_COPIES = Verdict(([], []), shared=[])
 
 
-def still_verdict(sample: Sample, extras: Sequence[Extras]) -> Verdict:
+def still_verdict(sample: MomentMeasures, extras: Sequence[Extras]) -> Verdict:
     """Judge two stills. Two shots of one burst are not copies, however alike they look.
 
     `sample` has the measures of the two pictures, and `extras` what else each file holds.
@@ -78,7 +78,7 @@ def still_verdict(sample: Sample, extras: Sequence[Extras]) -> Verdict:
     return verdict
 
 
-def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
+def video_verdict(spans: Sequence[SpanMeasures], overview: Overview) -> Verdict:
     """Judge two videos by the measures of the spans that cover them, in order.
 
     If some footage is in only one of them, they are not copies, and the verdict lists just the intervals that they
@@ -105,14 +105,14 @@ def video_verdict(spans: Sequence[Frames], overview: Overview) -> Verdict:
     return verdict._replace(is_altered=is_altered)
 
 
-def _extents(spans: Sequence[Frames]) -> tuple[np.ndarray, np.ndarray]:
+def _extents(spans: Sequence[SpanMeasures]) -> tuple[np.ndarray, np.ndarray]:
     """Return when each of the two videos starts, and when each ends, on the first one's clock."""
     no_frames = (np.inf, -np.inf)
     extents = np.array([[extent or no_frames for extent in span.extents] for span in spans])  # (spans, sides, 2)
     return extents[..., 0].min(axis=0), extents[..., 1].max(axis=0)
 
 
-def _content_differs(spans: Sequence[Frames], *, are_samples_comparable: bool) -> bool:
+def _content_differs(spans: Sequence[SpanMeasures], *, are_samples_comparable: bool) -> bool:
     """Tell whether something shows in only one of two videos, other than an overlay that is known to be on one side.
 
     Differences in the sampled full-size frames count only if `are_samples_comparable`.
@@ -125,7 +125,7 @@ def _content_differs(spans: Sequence[Frames], *, are_samples_comparable: bool) -
     return not has_known_overlay and any(span.has_fixed_difference for span in spans)
 
 
-def _video_losses(spans: Sequence[Frames], side: int, differs: bool) -> list[str]:
+def _video_losses(spans: Sequence[SpanMeasures], side: int, differs: bool) -> list[str]:
     """Return the phrases for one video's faults over time, such as damage, an overlay or missing frames.
 
     `side` is 0 for the first video, and 1 for the second. `differs` says that part of their pictures differs.
@@ -143,7 +143,7 @@ def _video_losses(spans: Sequence[Frames], side: int, differs: bool) -> list[str
     return losses
 
 
-def _frame_losses(spans: Sequence[Frames], side: int) -> list[str]:
+def _frame_losses(spans: Sequence[SpanMeasures], side: int) -> list[str]:
     """Return a phrase if a video has fewer distinct frames than the other, or only seems to have more.
 
     `side` is 0 for the first video, and 1 for the second.
@@ -161,7 +161,7 @@ def _frame_losses(spans: Sequence[Frames], side: int) -> list[str]:
     return []
 
 
-def _distinct_frames(spans: Sequence[Frames], repeats: Sequence[np.ndarray]) -> np.ndarray:
+def _distinct_frames(spans: Sequence[SpanMeasures], repeats: Sequence[np.ndarray]) -> np.ndarray:
     """Return each video's number of frames, less the share that are repeats, if enough moves to tell.
 
     `repeats` has each span's count for both videos.
@@ -170,13 +170,13 @@ def _distinct_frames(spans: Sequence[Frames], repeats: Sequence[np.ndarray]) -> 
     return counts * (1 - np.sum(repeats, axis=0) / moving) if moving.min() >= _MIN_MOVING else counts
 
 
-def _has_other_rate(spans: Sequence[Frames]) -> bool:
+def _has_other_rate(spans: Sequence[SpanMeasures]) -> bool:
     """Tell whether two videos' numbers of frames differ by more than their ends can explain."""
     fewer, more = np.sort(np.sum([span.counts for span in spans], axis=0))
     return bool(fewer + _FRAMES_AT_THE_ENDS < _SAME_RATE * more)
 
 
-def _is_shorter(spans: Sequence[Frames], side: int) -> bool:
+def _is_shorter(spans: Sequence[SpanMeasures], side: int) -> bool:
     """Tell whether a video lacks over two frames at either end, in which the other video's picture still changes."""
     other = 1 - side
     starts, ends = _extents(spans)
@@ -199,7 +199,7 @@ def _sound_losses(loss: SoundLoss) -> list[str]:
     return [phrase for phrase in applies if applies[phrase]]
 
 
-def _picture_verdict(samples: Sequence[Sample], extras: Sequence[Extras]) -> Verdict:
+def _picture_verdict(samples: Sequence[MomentMeasures], extras: Sequence[Extras]) -> Verdict:
     """Judge two files by pairs of full-size frames: their detail, colour and framing, and the files' extras.
 
     Extras are things such as subtitles or a higher bit depth. The lists and arrays below have one item for each of the
@@ -232,7 +232,7 @@ def _picture_verdict(samples: Sequence[Sample], extras: Sequence[Extras]) -> Ver
     return Verdict(lacks, detail_lead(spectra), bool(is_altered))
 
 
-def _total_spectra(samples: Sequence[Sample], are_grey: list[bool]) -> Spectra:
+def _total_spectra(samples: Sequence[MomentMeasures], are_grey: list[bool]) -> Spectra:
     """Add up the samples' spectra, and mark down the bits of a side that was made grey.
 
     Making a picture grey moves its colours' detail into its brightness, where it would pass for extra detail.
@@ -243,7 +243,7 @@ def _total_spectra(samples: Sequence[Sample], are_grey: list[bool]) -> Spectra:
     return spectra._replace(bits=spectra.bits / gains)
 
 
-def _colour_losses(samples: Sequence[Sample], side: int) -> list[str]:
+def _colour_losses(samples: Sequence[MomentMeasures], side: int) -> list[str]:
     """Return a phrase if this side alone is monochrome, or if the two sides' colours differ, which counts for both."""
     colourfulness = np.mean([sample.colourfulness for sample in samples], axis=0)
     duller = int(colourfulness.argmin())

@@ -8,7 +8,7 @@ import numpy as np
 
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.batches import Batch
-from flobject_scale.media.framing import ways_to_see
+from flobject_scale.media.framing import query_regions
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import Box
 from flobject_scale.vision.registration import GreyImage
@@ -35,14 +35,14 @@ def query_embeddings(
     """
     embeddings = []
     for time, (picture, crop) in pictures.items():
-        for framing in ways_to_see(picture, settings):
+        for region in query_regions(picture, settings):
             versions = []
-            if framing.is_inset or not are_stored:
-                versions.append(framing.working)
+            if region.is_inset or not are_stored:
+                versions.append(region.working)
             if not encoder.runs_a_model:  # classic features
-                versions.append(framing.working[:, ::-1])
-            grey_image = cache(partial(GreyImage, framing.working, crop.inner(framing.box)))
+                versions.append(region.working[:, ::-1])
+            grey_image = cache(partial(GreyImage, region.working, crop.inner(region.box)))
             for array in encoder.encode(Batch(map(np.ascontiguousarray, versions))):
                 [vector] = encoder.vectors([array.ravel()])
-                embeddings.append(QueryEmbedding(time, vector, grey_image, framing.is_inset))
+                embeddings.append(QueryEmbedding(time, vector, grey_image, region.is_inset))
     return embeddings

@@ -22,7 +22,7 @@ from flobject_scale.copies.matching.turns import turns_with_a_match
 from flobject_scale.errors import BadInputError, MissingError, MissingInputError
 from flobject_scale.files.storage import Blocks, absolute, storage_for
 from flobject_scale.media import images
-from flobject_scale.media.framing import Query, name_of, read_query, ways_to_see
+from flobject_scale.media.framing import Query, name_of, query_regions, read_query
 from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
 from flobject_scale.media.video.handle import Video
 from flobject_scale.search.filters import FrameFilter
@@ -174,12 +174,16 @@ def _place_pieces(searcher: Searcher, video: Video, allowed: FrameFilter) -> Ite
 
 
 def _turns_to_try(searcher: Searcher, frames: Mapping[float, np.ndarray], allowed: FrameFilter) -> list[int]:
-    """Return the quarter turns at which to look for a query: 0, and any at which one of these frames has a match."""
+    """Return the numbers of quarter turns at which to look for a query: 0, and any at which a frame has a match.
+
+    `frames` are a few of the query's, by time. Testing only those spares a full search at every rotation.
+    """
     pictures = {}
     for time, frame in frames.items():
-        framings = ways_to_see(frame, searcher.settings)  # the whole frame comes first; a blank one has none
-        if framings:
-            pictures[time] = (framings[0].working, framings[0].box)
+        regions = query_regions(frame, searcher.settings)
+        if regions:
+            main_region = regions[0]  # the whole frame less its bars or, if that is blank, an inset
+            pictures[time] = (main_region.working, main_region.box)
     return [0, *turns_with_a_match(searcher, pictures, allowed)]
 
 

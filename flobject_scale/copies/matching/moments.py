@@ -11,7 +11,7 @@ from flobject_scale.copies.matching.placing import SAME_SLIDE, WIDE_MARGIN
 from flobject_scale.copies.matching.shortlist import Anchor
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
-from flobject_scale.vision.picture import Box, grey, resized, working_shape
+from flobject_scale.vision.picture import Box, grey, resized, working_size
 from flobject_scale.vision.registration import agreement, from_box, is_on_paper, overlap, unit
 
 # The agreement that a picture needs
@@ -56,7 +56,7 @@ def moment_of(
 def _as_footage(picture: np.ndarray) -> Footage:
     """Return an RGB picture as footage of one small grey frame."""
     height, width = picture.shape[:2]
-    luma = resized(grey(picture), *working_shape(width, height, min(width, height, _SIDE)))
+    luma = resized(grey(picture), *working_size(width, height, min(width, height, _SIDE)))
     return Footage(np.zeros(1), [luma], [Box()], 0, is_dense=True)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from flobject_scale.copies.matching.embeddings import QueryEmbedding
 from flobject_scale.media import jpeg
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index.nearest import Index
+from flobject_scale.search.index.nearest import FrameIndex
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id
 from flobject_scale.vision.picture import Box
@@ -82,7 +82,7 @@ class _Neighbours(NamedTuple):
 class HoughVotes:
     """The votes of a query's frames for a source and an offset in time, from each frame's nearest stored frames."""
 
-    def __init__(self, embeddings: Sequence[QueryEmbedding], index: Index, allowed: FrameFilter) -> None:
+    def __init__(self, embeddings: Sequence[QueryEmbedding], index: FrameIndex, allowed: FrameFilter) -> None:
         self.embeddings = embeddings
         self._index = index
         self._allowed = allowed
@@ -245,7 +245,7 @@ def _votes_to_verify(candidate: Candidate) -> list[Vote]:
     return [best, *sorted(best_by_stored_time.values(), reverse=True), *rest[:1]]
 
 
-def _find_neighbours(index: Index, vector: np.ndarray, allowed: FrameFilter, breadth: int) -> _Neighbours:
+def _find_neighbours(index: FrameIndex, vector: np.ndarray, allowed: FrameFilter, breadth: int) -> _Neighbours:
     """Return a vector's nearest stored frames, and the nearest frame of each further source that the search reached.
 
     The search is widened until it reaches a few sources, so that one fixed camera cannot crowd out all others.

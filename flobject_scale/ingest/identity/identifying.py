@@ -66,18 +66,25 @@ class _Sizes:
         It must if a removed content has its size. A changed or large file must if any other file has its size. A small
         new file is left to the worker that extracts it, unless too many files have its size for one task to compare.
         """
-        has_size_of_removed = any(not row.source_id for file in given.files for row in self._contents[file.size])
-        if has_size_of_removed:
+        if any(self._is_size_of_removed(file.size) for file in given.files):  # a pair has two files
             return True
         size = given.file.size
         stored_count = len(self._contents[size])
-        earlier = self._names.get(given.file.uri)
-        is_changed = bool(earlier and earlier.source_id)
-        if is_changed or self.is_large(given):
-            return stored_count > 0 or self._input_counts[size] > 1
-        # A worker compares a small file with the stored keys that it is given, and with its task's other files.
+        input_count = self._input_counts[size]  # with this one
+        if self._is_changed(given) or self.is_large(given):
+            return stored_count > 0 or input_count > 1
+        # A worker compares a small file with the stored keys that come with its job, and with its task's other files.
         most_inputs_a_task = min(MAX_TASK_INPUTS, MAX_TASK_BYTES // max(size, 1))
-        return stored_count > _MOST_KEYS_A_JOB or self._input_counts[size] > most_inputs_a_task
+        return stored_count > _MOST_KEYS_A_JOB or input_count > most_inputs_a_task
+
+    def _is_size_of_removed(self, size: int) -> bool:
+        """Tell whether any content that was removed from the store has this many bytes."""
+        return any(content.is_removed for content in self._contents[size])
+
+    def _is_changed(self, given: Input) -> bool:
+        """Tell a changed file from a new one: its name already has a source. Unchanged files never come here."""
+        earlier = self._names.get(given.file.uri)
+        return bool(earlier and earlier.source_id)
 
     def stored_keys(self) -> dict[int, frozenset[str]]:
         """Return the stored content keys by size, for the sizes that have few enough to send with a job."""

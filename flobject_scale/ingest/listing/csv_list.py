@@ -17,7 +17,7 @@ _SEPARATORS = (_ONE_COLUMN, ",", ";", "\t", "|")
 _HEADER_WITHIN = 50  # lines
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     """One line of a list."""
 
     where: str  # the list and line, for messages
@@ -33,12 +33,12 @@ class Row(NamedTuple):
         return posixpath.normpath(posixpath.join(folder, written))
 
 
-def read_list(file: Info, access: Access, root: str | None = None) -> list[Row]:
+def read_list(file: Info, access: Access, root: str | None = None) -> list[CsvRow]:
     """Read and parse a CSV list of inputs, as `read_rows` does."""
     return read_rows(read_whole(file, LIST, access), file.uri, root)
 
 
-def read_rows(data: bytes, uri: str, root: str | None = None) -> list[Row]:
+def read_rows(data: bytes, uri: str, root: str | None = None) -> list[CsvRow]:
     """Parse a CSV list of inputs. Relative paths start from `root`, which by default is the list's own folder."""
     lines = io.StringIO(decoded_text(data), newline="").readlines()
     folder = root or posixpath.dirname(uri)
@@ -56,7 +56,9 @@ def read_rows(data: bytes, uri: str, root: str | None = None) -> list[Row]:
             if partner and not path:
                 raise UsageError("a next_image without an image")
             if path and heading(path) != path_column:  # concatenated lists repeat the header line
-                rows.append(Row(where, _resolved(path, folder), _resolved(partner, folder) if partner else "", cells))
+                rows.append(
+                    CsvRow(where, _resolved(path, folder), _resolved(partner, folder) if partner else "", cells)
+                )
             where = f"{uri}, line {first_line + reader.line_num}"  # of the next row
     except csv.Error as error:
         raise UsageError(f"{where}: {error}; check its quotes") from None

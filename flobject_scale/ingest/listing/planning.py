@@ -17,7 +17,7 @@ from flobject_scale.store.entries import LOST, Name, Source
 
 
 @dataclass
-class Plan:
+class InputPlan:
     """A run's inputs, sorted by what has to be done with them."""
 
     names: dict[str, Name]  # the rows that the store has for the inputs
@@ -29,14 +29,14 @@ class Plan:
     removed: list[Input] = field(default_factory=list)
 
 
-def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> Plan:
+def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> InputPlan:
     """Compare each input with its row of the names table, and sort it as removed, unreachable, unchanged or unknown.
 
     Unknown ones are new, changed, or failures to be tried again. An input that is not found but has a stored source is
     in no list, and keeps that source. The plan also gets jobs that resume unfinished sources.
     """
     inputs = [_with_storable_names(given) for given in inputs]
-    plan = Plan(work.catalogue.names.get_many(file.uri for given in inputs for file in given.files))
+    plan = InputPlan(work.catalogue.names.get_many(file.uri for given in inputs for file in given.files))
     plan.inputs = _with_partners(work, inputs, plan.names)
     for given in plan.inputs:
         row = plan.names.get(given.file.uri)
@@ -71,7 +71,7 @@ def resume_jobs(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry
     return jobs
 
 
-def undigested_sources(work: Work, plan: Plan) -> list[Source]:
+def undigested_sources(work: Work, plan: InputPlan) -> list[Source]:
     """Return the unchanged sources whose content keys are partial, and that only need hashing.
 
     One that is resumed, or has only key frames, gets its key when it is extracted.

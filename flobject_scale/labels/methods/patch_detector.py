@@ -67,7 +67,7 @@ _MOST_MOVE = 2  # in units of `_MOVE`
 _LEAST_BOX_SIDE = 2  # pixels
 
 
-class Example(NamedTuple):
+class ClassExample(NamedTuple):
     """A labelled image, as one class sees it."""
 
     grid: Callable[[], np.ndarray]  # its `Tokens.grid`
@@ -111,20 +111,29 @@ class PatchDetector:
     def _peak_boxes(
         self, similarity: np.ndarray, shape: tuple[int, ...], objects: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return a box and log odds for each peak of the (rows, columns) similarity to the template."""
-        strongest = list(islice(peaks(similarity), _MOST_PEAKS))
-        boxes = np.array([box.pixels(shape[1], shape[0]) for box, _ in strongest], np.float32)
-        for box, ious in zip(boxes, overlaps(boxes, objects), strict=True):
-            if ious.max(initial=0) > _SAME_OBJECT:  # a discovered object's outline follows the picture's edges
-                box[:] = objects[ious.argmax()]
-        return boxes, np.array([self._log_odds(remaining) for _, remaining in strongest])
+        """Return (n, 4) boxes in pixels, and their (n,) log odds, for the peaks of the similarity to the template.
+
+        `similarity` is (rows, columns), `shape` is the picture's, and `objects` has the (m, 4) boxes of its discovered
+        objects. A peak that overlaps such an object enough takes its box, which follows the picture's edges better.
+        """
+        height, width = shape[:2]
+        peak_boxes = []
+        log_odds = []
+        for box, without_stronger_peaks in islice(peaks(similarity), _MOST_PEAKS):
+            peak_boxes.append(box.pixels(width, height))
+            log_odds.append(self._log_odds(without_stronger_peaks))
+        boxes = np.array(peak_boxes, np.float32)
+        for number, ious in enumerate(overlaps(boxes, objects)):
+            if ious.max(initial=0) > _SAME_OBJECT:
+                boxes[number] = objects[ious.argmax()]
+        return boxes, np.array(log_odds)
 
     def _log_odds(self, similarity: np.ndarray) -> float:
         """Return the log odds that the class is present, from its patches' similarity to the template."""
         return float(logit(LIKELY_SCORE) + (_mean_of_best(similarity) - self.min_similarity) / _SIMILARITY_STEP)
 
     @classmethod
-    def learn(cls, examples: Sequence[Example], labelled_images: int) -> Self:
+    def learn(cls, examples: Sequence[ClassExample], labelled_images: int) -> Self:
         """Train on images with and without the class. `labelled_images` is the size of the set they were drawn from.
 
         Every class gets a template. Only one with many boxes also gets the networks that segment it and score its
@@ -163,7 +172,7 @@ class PatchDetector:
         return cls(arrays["likeness"], float(arrays["least likeness"]), networks[:-1], box_head)
 
 
-def _exemplar_lda(positives: Sequence[Example], negatives: Sequence[Example]) -> np.ndarray:
+def _exemplar_lda(positives: Sequence[ClassExample], negatives: Sequence[ClassExample]) -> np.ndarray:
     """Return a class's (d,) template by linear discriminant analysis: its mean patch, whitened by the background.
 
     No background mean is subtracted, so a patch that is unlike both scores about 0: a few pictures cannot show all that
@@ -199,7 +208,7 @@ def _exemplar_lda(positives: Sequence[Example], negatives: Sequence[Example]) ->
     return unit(total) / np.float32(max(usual_similarity, _LEAST_LEVEL) ** 0.5)
 
 
-def _learn_segmentation_head(examples: Sequence[Example], random: np.random.Generator) -> Perceptron:
+def _learn_segmentation_head(examples: Sequence[ClassExample], random: np.random.Generator) -> Perceptron:
     """Train a network to tell which cells of a patch are of the class.
 
     It sees as many patches on or beside objects as away from them.
@@ -226,7 +235,7 @@ def _learn_segmentation_head(examples: Sequence[Example], random: np.random.Gene
 
 
 def _learn_box_head(
-    examples: Sequence[Example], segmentation_heads: Sequence[Perceptron], random: np.random.Generator
+    examples: Sequence[ClassExample], segmentation_heads: Sequence[Perceptron], random: np.random.Generator
 ) -> Perceptron | None:
     """Train a network to score a proposal and regress its corners. Return None if no proposal fits a true box.
 
@@ -254,7 +263,7 @@ def _learn_box_head(
     return network.for_raw_inputs(mean, spread)
 
 
-def _box_samples(example: Example, head: Perceptron, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _box_samples(example: ClassExample, head: Perceptron, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Return the box head's inputs and (n, 5) targets for one image's proposals and jittered copies of them.
 
     A target is a score, which rises from 0 to 1 as IoU goes from 0.3 to 0.7, and the offsets to the true corners.

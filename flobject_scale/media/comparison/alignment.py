@@ -25,16 +25,16 @@ class TimeMap(NamedTuple):
         return TimeMap(following(self.offset), self.speed * following.speed)
 
 
-class Alignment(NamedTuple):
+class FileAlignment(NamedTuple):
     """The relation of a first file to a second."""
 
     clock: TimeMap  # from the first's seconds to the second's
     view: np.ndarray  # 3 x 3, from fractions of the second's frame to fractions of the first's
 
-    def inverse(self) -> "Alignment":
+    def inverse(self) -> "FileAlignment":
         """Return the second file's relation to the first."""
-        return Alignment(self.clock.inverse(), np.linalg.inv(self.view))
+        return FileAlignment(self.clock.inverse(), np.linalg.inv(self.view))
 
-    def then(self, following: "Alignment") -> "Alignment":
+    def then(self, following: "FileAlignment") -> "FileAlignment":
         """Return the first file's relation to a third, given the second's."""
-        return Alignment(self.clock.then(following.clock), self.view @ following.view)
+        return FileAlignment(self.clock.then(following.clock), self.view @ following.view)

@@ -20,7 +20,7 @@ class Spectra(NamedTuple):
     errors: np.ndarray  # (2,), the size of the difference in the plainest blocks, and in the busiest
 
 
-class Sample(NamedTuple):
+class MomentMeasures(NamedTuple):
     """The measures of two pictures of one moment, at full size."""
 
     spectra: Spectra
@@ -35,10 +35,10 @@ class Sample(NamedTuple):
     differs: bool  # whether something is in only one of them
 
 
-class Frames(NamedTuple):
+class SpanMeasures(NamedTuple):
     """The measures of all frames in a span of two videos. Times are on the first's clock."""
 
-    samples: list[Sample]
+    samples: list[MomentMeasures]
     extents: list[Interval | None]  # from each one's first frame to the end of its last
     changes_outside: np.ndarray  # whether each one's picture still changes before or after the other's extent
     counts: np.ndarray  # of frames

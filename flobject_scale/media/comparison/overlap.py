@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
-from flobject_scale.vision.picture import Box, resized, working_shape
+from flobject_scale.vision.picture import Box, resized, working_size
 from flobject_scale.vision.registration import from_box, mapped_box
 
 _SAME_EDGE = 0.012  # of a frame; a view from stored frames is not known more exactly
@@ -57,27 +57,27 @@ class Overlap(NamedTuple):
         across, down = (-1 if is_flipped else 1 for is_flipped in self.is_flipped)
         return np.ascontiguousarray(second[::down, ::across])
 
-    def shape(self, first: np.ndarray, second: np.ndarray, side: int) -> tuple[int, int]:
+    def common_size(self, first: np.ndarray, second: np.ndarray, side: int) -> tuple[int, int]:
         """Return the (width, height) at which to compare two pictures' common part.
 
         Neither picture is enlarged, and the short side is at most `side`.
         """
         sizes = [box.of(picture).shape[1::-1] for picture, box in zip((first, second), self.inner_boxes, strict=True)]
         width, height = np.min(sizes, axis=0).clip(1).tolist()
-        return working_shape(width, height, min(width, height, side))
+        return working_size(width, height, min(width, height, side))
 
-    def parts(self, first: np.ndarray, second: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the common part of the first and of the upright second, at one width and height."""
+    def parts(self, first: np.ndarray, second: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the common part of the first and of the upright second, both at `size`: (width, height)."""
         boxes = self.inner_boxes
-        return cut_out(first, boxes[0], shape), cut_out(second, boxes[1], shape)
+        return cut_out(first, boxes[0], size), cut_out(second, boxes[1], size)
 
     def refitted(self, first: np.ndarray, second: np.ndarray) -> Self:
         """Return the overlap with its `box` refined, by aligning two grey pictures of one moment with OpenCV's ECC.
 
         It stays as it is unless the new box correlates clearly better, and is close to the old one.
         """
-        shape = self.shape(first, second, _FITTING_SIDE)
-        first_part, second_part = (cv2.GaussianBlur(part, (5, 5), 1) for part in self.parts(first, second, shape))
+        size = self.common_size(first, second, _FITTING_SIDE)
+        first_part, second_part = (cv2.GaussianBlur(part, (5, 5), 1) for part in self.parts(first, second, size))
         with suppress(cv2.error):  # it does not converge on a plain picture
             old_misfit = 1 - cv2.computeECC(second_part, first_part)
             identity = np.eye(2, 3, dtype=np.float32)
@@ -85,7 +85,8 @@ class Overlap(NamedTuple):
                 second_part, first_part, identity, cv2.MOTION_AFFINE, _ECC_CRITERIA, None, 1
             )
             # The warp is in the parts' pixels, and the box in fractions of the whole first picture.
-            part_to_pixels = np.array([[shape[0], 0, -0.5], [0, shape[1], -0.5], [0, 0, 1]])
+            width, height = size
+            part_to_pixels = np.array([[width, 0, -0.5], [0, height, -0.5], [0, 0, 1]])
             to_pixels = part_to_pixels @ np.linalg.inv(from_box(self.inner_boxes[0]))
             correction = np.linalg.inv(to_pixels) @ np.vstack([warp, (0, 0, 1)]) @ to_pixels
             box = mapped_box(correction, self.box)
@@ -96,16 +97,24 @@ class Overlap(NamedTuple):
         return self
 
 
-def cut_out(picture: np.ndarray, box: Box, shape: tuple[int, int]) -> np.ndarray:
-    """Crop a box from a picture, with sub-pixel precision, and resize it to `shape`, which is (width, height)."""
+def cut_out(picture: np.ndarray, box: Box, size: tuple[int, int]) -> np.ndarray:
+    """Crop a box from a picture, with sub-pixel precision, and resize it to `size`, which is (width, height)."""
+    width, height = size
     if box == Box():
-        return resized(picture, *shape)
-    box_width = box.right - box.left
-    box_height = box.bottom - box.top
+        return resized(picture, width, height)
     # The whole picture is resized first, so that the warp only shifts it, and does not alias.
-    whole = resized(picture, round(shape[0] / box_width), round(shape[1] / box_height))
-    # From the result's pixels to those of `whole`.
-    matrix = np.diag([*whole.shape[1::-1], 1]) @ from_box(box) @ np.diag([1 / shape[0], 1 / shape[1], 1])
-    matrix[:2, 2] += matrix[:2, :2].sum(axis=1) / 2 - 0.5  # OpenCV counts from the centres of pixels, not their corners
+    whole = resized(picture, round(width / (box.right - box.left)), round(height / (box.bottom - box.top)))
+    whole_height, whole_width = whole.shape[:2]
+
+    # The warp needs the map from the result's pixels to those of `whole`. It goes by fractions of the box, and then by
+    # fractions of the picture.
+    result_to_box = np.diag([1 / width, 1 / height, 1])
+    box_to_picture = from_box(box)
+    picture_to_whole = np.diag([whole_width, whole_height, 1])
+    result_to_whole = picture_to_whole @ box_to_picture @ result_to_box
+    # That map counts from the corners of pixels, and OpenCV from their centres: add half a pixel before it, and take
+    # half a pixel off after it.
+    mapped_half_pixel = result_to_whole[:2, :2].sum(axis=1) / 2
+    result_to_whole[:2, 2] += mapped_half_pixel - 0.5
     flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(whole, matrix[:2], shape, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return cv2.warpAffine(whole, result_to_whole[:2], size, flags=flags, borderMode=cv2.BORDER_REPLICATE)

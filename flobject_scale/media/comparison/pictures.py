@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.media import images
-from flobject_scale.media.comparison.measures import Extras, Sample
+from flobject_scale.media.comparison.measures import Extras, MomentMeasures
 from flobject_scale.media.comparison.overlap import Overlap
 from flobject_scale.media.comparison.spectra import spectra_of
 from flobject_scale.media.comparison.thumbnails import IN_THUMBNAILS, THUMBNAIL_LINES, widened
@@ -34,8 +34,8 @@ _SEAM_RATIO = 2.5  # times the steps of brightness beside it
 _SEAM_REACH = 6  # lines on each side of a box's edge that are looked at
 
 
-def compare_stills(files: list[IO[bytes]], view: np.ndarray) -> tuple[Sample, list[Extras]]:
-    """Measure how two image files differ, and list each one's extras. `view` is as in `Alignment`."""
+def compare_stills(files: list[IO[bytes]], view: np.ndarray) -> tuple[MomentMeasures, list[Extras]]:
+    """Measure how two image files differ, and list each one's extras. `view` is as in `FileAlignment`."""
     extras = [Extras(*images.extras_of(file)) for file in files]
     first, second = (images.decode_image(_read_all(file)) for file in files)
     overlap = Overlap.of(view)
@@ -51,13 +51,13 @@ def _read_all(file: IO[bytes]) -> bytes:
 
 def compare_pictures(
     first: np.ndarray, second: np.ndarray, overlap: Overlap, tolerance: Tolerance
-) -> tuple[Sample, np.ndarray]:
+) -> tuple[MomentMeasures, np.ndarray]:
     """Measure two upright RGB pictures' detail, colour and framing. Also return a coarse mask of where they differ.
 
     The mask covers the part that both show. Brightness is matched first, so that it does not count as a difference.
     """
     lumas = grey(first), grey(second)
-    common_lumas = overlap.parts(*lumas, overlap.shape(*lumas, _MOST_LINES))
+    common_lumas = overlap.parts(*lumas, overlap.common_size(*lumas, _MOST_LINES))
     tone_curves, tone_error = matched_tones(*common_lumas)
     toned_common = cv2.LUT(common_lumas[0], tone_curves[0]), cv2.LUT(common_lumas[1], tone_curves[1])
     toned_lumas = cv2.LUT(lumas[0], tone_curves[0]), cv2.LUT(lumas[1], tone_curves[1])
@@ -65,10 +65,10 @@ def compare_pictures(
     # Detail is measured only where both show the same, so that a logo or a caption does not count as sharpness.
     is_left_out = widened(differing | _overlays(*toned_common, differing.shape))
 
-    small_common = overlap.parts(first, second, overlap.shape(first, second, _COLOUR_SIDE))
+    small_common = overlap.parts(first, second, overlap.common_size(first, second, _COLOUR_SIDE))
     colours = [_luma_and_chroma(part) for part in small_common]
     lumas_and_boxes = list(zip(lumas, overlap.boxes, strict=True))
-    sample = Sample(
+    sample = MomentMeasures(
         spectra=spectra_of(toned_lumas, overlap.inner_boxes, is_left_out),
         pixels=np.array([luma.size * box.area for luma, box in lumas_and_boxes]),
         colourfulness=np.array([_colourfulness(pixels) for pixels in colours]),

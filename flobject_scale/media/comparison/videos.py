@@ -10,8 +10,15 @@ import cv2
 import numpy as np
 
 from flobject_scale.media.colour import HDR
-from flobject_scale.media.comparison.alignment import Alignment, TimeMap
-from flobject_scale.media.comparison.measures import INTERLACED, Extras, Frames, Interval, Overview, Sample
+from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
+from flobject_scale.media.comparison.measures import (
+    INTERLACED,
+    Extras,
+    Interval,
+    MomentMeasures,
+    Overview,
+    SpanMeasures,
+)
 from flobject_scale.media.comparison.overlap import Overlap, cut_out
 from flobject_scale.media.comparison.pictures import IN_FRAMES, compare_pictures
 from flobject_scale.media.comparison.soundtracks import compare_sound
@@ -27,10 +34,10 @@ from flobject_scale.media.comparison.thumbnails import (
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.video import animation
 from flobject_scale.media.video.container import open_video
-from flobject_scale.media.video.render import Renderer, display_shape, has_alpha, orientation
+from flobject_scale.media.video.render import Renderer, display_size, has_alpha, orientation
 from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.vision.difference import matched_tones
-from flobject_scale.vision.picture import Box, grey, working_shape
+from flobject_scale.vision.picture import Box, grey, working_size
 
 _MARGIN = 0.6  # seconds that are read on each side of a span, for its frames' neighbours and for uneven ends
 _LEAST_SAMPLES = 5  # moments of a span that are compared at full size
@@ -59,7 +66,7 @@ class _TimedSample(NamedTuple):
     """One moment that was compared at full size."""
 
     time: float
-    sample: Sample
+    sample: MomentMeasures
     differing: np.ndarray  # a coarse mask over the common part
 
 
@@ -80,11 +87,11 @@ class _Side:
     def __iter__(self) -> Iterator[_Frame]:
         """Decode the video, and yield each frame with its thumbnail and its time on the first video's clock."""
         errors = 0
-        shape = None
+        size = None
         for frame, time, _ in self._reader:
-            shape = shape or self._thumbnail_shape(frame)
+            size = size or self._thumbnail_size(frame)
             self.times.append(self._clock(time))
-            self.thumbnails.append(self._upright(self._renderer.luma(frame, *shape)))
+            self.thumbnails.append(self._upright(self._renderer.luma(frame, *size)))
             if self._reader.errors > errors:
                 errors = self._reader.errors
                 self.error_times.append(self.times[-1])
@@ -97,13 +104,13 @@ class _Side:
 
     def picture(self, frame: av.VideoFrame) -> np.ndarray:
         """Return a frame as upright RGB at its coded size, with both fields, so that no detail is lost to scaling."""
-        shape = (frame.height, frame.width) if orientation(frame)[0] else (frame.width, frame.height)
-        return self._upright(self._full_renderer.render(frame, *shape))
+        size = (frame.height, frame.width) if orientation(frame)[0] else (frame.width, frame.height)
+        return self._upright(self._full_renderer.render(frame, *size))
 
-    def _thumbnail_shape(self, frame: av.VideoFrame) -> tuple[int, int]:
+    def _thumbnail_size(self, frame: av.VideoFrame) -> tuple[int, int]:
         """Return a width and height for whole frames at which the common part has about `THUMBNAIL_LINES`."""
         short_side = round(THUMBNAIL_LINES / np.sqrt(self._overlap.boxes[self._number].area))
-        return working_shape(*display_shape(frame, self._reader.pixel_shape), short_side)
+        return working_size(*display_size(frame, self._reader.pixel_shape), short_side)
 
     def _upright(self, picture: np.ndarray) -> np.ndarray:
         """Turn and mirror a picture of the second video as the first is. One of the first stays as it is."""
@@ -123,10 +130,10 @@ def overview_of(
 def compare_span(
     files: Sequence[IO[bytes]],
     pieces: Sequence[Sequence[Piece]],
-    alignment: Alignment,
+    alignment: FileAlignment,
     span: Interval,
     on_frame: Callable[[], None],
-) -> Frames:
+) -> SpanMeasures:
     """Decode two videos over a span of the first's clock, and measure how they differ.
 
     Every frame is compared as a thumbnail, and a few at full size. `pieces` has each video's survey.
@@ -179,14 +186,14 @@ def _frames_to_compare(sides: list[_Side], span: Interval, overlap: Overlap) -> 
 
 def _distance(first: _Frame, second: _Frame, overlap: Overlap) -> float:
     """Return the L2 distance between two frames' thumbnails, over the part that both show."""
-    shape = overlap.shape(first.thumbnail, second.thumbnail, THUMBNAIL_LINES)
-    return cv2.norm(*overlap.parts(first.thumbnail, second.thumbnail, shape))
+    size = overlap.common_size(first.thumbnail, second.thumbnail, THUMBNAIL_LINES)
+    return cv2.norm(*overlap.parts(first.thumbnail, second.thumbnail, size))
 
 
-def _nothing_shared(sides: list[_Side], span: Interval) -> Frames:
+def _nothing_shared(sides: list[_Side], span: Interval) -> SpanMeasures:
     """Return the measures of a span in which one video, or both, has no frames."""
     zeros = np.zeros(2, int)
-    return Frames(
+    return SpanMeasures(
         samples=[],
         extents=[(side.times[0], side.end) if side.times else None for side in sides],
         changes_outside=np.ones(2, bool),
@@ -204,7 +211,7 @@ def _nothing_shared(sides: list[_Side], span: Interval) -> Frames:
     )
 
 
-def _summary(sides: list[_Side], span: Interval, overlap: Overlap, samples: list[_TimedSample]) -> Frames:
+def _summary(sides: list[_Side], span: Interval, overlap: Overlap, samples: list[_TimedSample]) -> SpanMeasures:
     """Return the measures of a span, from the thumbnails of two decoded videos and the `samples` at full size.
 
     Differences that lie outside the span, or that a decoding error explains, are left out.
@@ -219,7 +226,7 @@ def _summary(sides: list[_Side], span: Interval, overlap: Overlap, samples: list
         return is_in_span and not any(start <= last and end >= first for first, last in damaged)
 
     counts, moving, repeated, nearly_repeated = np.array([_frame_counts(video, span) for video in thumbnails]).T
-    return Frames(
+    return SpanMeasures(
         samples=[_apart_from(differences.fixed, timed) for timed in samples if is_relevant(timed.time, timed.time)],
         extents=[(side.times[0], side.end) for side in sides],
         changes_outside=np.array([changes_outside(*thumbnails), changes_outside(*thumbnails[::-1])]),
@@ -247,7 +254,7 @@ def _due_to_damage(intervals: list[Interval], sides: list[_Side]) -> list[Interv
     ]
 
 
-def _apart_from(fixed: np.ndarray, timed: _TimedSample) -> Sample:
+def _apart_from(fixed: np.ndarray, timed: _TimedSample) -> MomentMeasures:
     """Return the sample, with `differs` true only for a difference outside the `fixed` cells, such as a logo's."""
     is_fixed = cv2.resize(widened(fixed).astype(np.float32), timed.differing.shape[::-1]) > 0
     return timed.sample._replace(differs=bool((timed.differing & ~is_fixed).any()))
@@ -268,10 +275,10 @@ def _has_other_aspect(sides: list[_Side], overlap: Overlap) -> bool:
 
 def _aligned_thumbnails(sides: list[_Side], overlap: Overlap) -> list[Thumbnails]:
     """Return each video's thumbnails, cropped to the common part, at one size and with matched brightness."""
-    shape = overlap.shape(sides[0].thumbnails[0], sides[1].thumbnails[0], THUMBNAIL_LINES)
+    size = overlap.common_size(sides[0].thumbnails[0], sides[1].thumbnails[0], THUMBNAIL_LINES)
     parts = []
     for side, box in zip(sides, overlap.inner_boxes, strict=True):
-        parts.append(np.array([cut_out(thumbnail, box, shape) for thumbnail in side.thumbnails]))
+        parts.append(np.array([cut_out(thumbnail, box, size) for thumbnail in side.thumbnails]))
     # Brightness is matched on frames of the same times, and only on those that look alike. Otherwise another frame
     # rate, or a shot that only one video has, would skew it.
     times = np.linspace(max(side.times[0] for side in sides), min(side.times[-1] for side in sides), _TONE_SAMPLES)

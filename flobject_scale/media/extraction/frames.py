@@ -16,7 +16,7 @@ _REPEAT_NOISE = 24  # grey levels by which encoding the same picture again may m
 _REMEMBERED = 40  # frames that have passed, whose thumbnails are kept
 
 
-def frames_in_context(frames: Iterable[Timed]) -> Iterator["Frame"]:
+def frames_in_context(frames: Iterable[Timed]) -> Iterator["LinkedFrame"]:
     """Yield each frame as a node of a linked list, so that the caller can look at its neighbours.
 
     To bound memory, a frame loses its full picture as soon as the caller moves on, and is unlinked a few dozen frames
@@ -24,8 +24,8 @@ def frames_in_context(frames: Iterable[Timed]) -> Iterator["Frame"]:
     """
     rest = iter(frames)
     first = next(rest, None)
-    frame = Frame(first, None, rest) if first else None
-    passed = deque[Frame]()
+    frame = LinkedFrame(first, None, rest) if first else None
+    passed = deque[LinkedFrame]()
     while frame:
         yield frame
         del frame.picture
@@ -36,10 +36,10 @@ def frames_in_context(frames: Iterable[Timed]) -> Iterator["Frame"]:
         frame = frame.next
 
 
-class Frame:
+class LinkedFrame:
     """A frame in a doubly linked list, which grows from `rest` as far ahead as anyone looks."""
 
-    def __init__(self, timed: Timed, previous: "Frame | None", rest: Iterator[Timed]) -> None:
+    def __init__(self, timed: Timed, previous: "LinkedFrame | None", rest: Iterator[Timed]) -> None:
         self.picture = timed.frame
         self.time = timed.time
         self.thumbnail = thumbnail_of(timed.frame)  # now, while the picture is in the processor's cache
@@ -49,10 +49,10 @@ class Frame:
         self._rest = rest
 
     @cached_property
-    def next(self) -> "Frame | None":
+    def next(self) -> "LinkedFrame | None":
         """The following frame, which is decoded when it is first asked for."""
         timed = next(self._rest, None)
-        return Frame(timed, self, self._rest) if timed else None
+        return LinkedFrame(timed, self, self._rest) if timed else None
 
     @cached_property
     def change(self) -> float:
@@ -80,14 +80,14 @@ class Frame:
             was_compared = True
         return was_compared
 
-    def earlier(self) -> Iterator["Frame"]:
+    def earlier(self) -> Iterator["LinkedFrame"]:
         """Yield the frames before this one, nearest first, as far back as they are remembered."""
         frame = self.previous
         while frame:
             yield frame
             frame = frame.previous
 
-    def later(self) -> Iterator["Frame"]:
+    def later(self) -> Iterator["LinkedFrame"]:
         """Yield the frames after this one, decoding them as they are taken."""
         frame = self.next
         while frame:

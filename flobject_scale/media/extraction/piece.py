@@ -16,12 +16,19 @@ import numpy as np
 from flobject_scale.media.extraction.frames import frames_in_context
 from flobject_scale.media.extraction.key_frames import KeyTrack
 from flobject_scale.media.extraction.rows import View, row_of
-from flobject_scale.media.extraction.sampling import MAX_GAP_SECONDS, Sample, ShotEvidence, Shown, key_samples, samples
+from flobject_scale.media.extraction.sampling import (
+    MAX_GAP_SECONDS,
+    FrameToStore,
+    ShotEvidence,
+    Shown,
+    key_samples,
+    samples,
+)
 from flobject_scale.media.pieces import MARGIN_SECONDS, Extracted, Piece
 from flobject_scale.media.shot_detection.dividing import SLACK, Section, sections
 from flobject_scale.media.shot_detection.gradual import Timelapse
 from flobject_scale.media.video import animation
-from flobject_scale.media.video.render import Renderer, display_shape
+from flobject_scale.media.video.render import Renderer, display_size
 from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.settings import Extract
 from flobject_scale.vision.bars import content_box, may_have_bars, shared_box
@@ -89,7 +96,7 @@ class _RowMaker:
         self._renderer = Renderer()
         self._drafts: list[_Draft] = []
 
-    def draft(self, sampled: Iterable[Sample]) -> None:
+    def draft(self, sampled: Iterable[FrameToStore]) -> None:
         """Make a provisional row for each sample, cropped by a guess at its shot's black bars.
 
         The guess is the last sample's box, unless a cut lies between them or that box does not suit this picture. The
@@ -173,7 +180,7 @@ class _RowMaker:
 
     def _view(self, shown: Shown, box: Box) -> View:
         """Return how to get the working picture of a box in a frame."""
-        return View.within(box, *display_shape(shown.frame, self._reader.pixel_shape), self._settings.size)
+        return View.within(box, *display_size(shown.frame, self._reader.pixel_shape), self._settings.size)
 
     def _picture(self, shown: Shown, box: Box) -> np.ndarray:
         """Render a box of a frame as RGB, at the working size."""

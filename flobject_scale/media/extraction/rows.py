@@ -10,7 +10,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.settings import Extract
 from flobject_scale.vision import flow as flows
 from flobject_scale.vision.bars import content_box
-from flobject_scale.vision.picture import Box, grey, is_blank, resized, working_shape
+from flobject_scale.vision.picture import Box, grey, is_blank, resized, working_size
 
 _FLOW_STEP = 1 / 64  # in pixels; far below the flow's noise, and it halves the stored size
 
@@ -29,7 +29,7 @@ class View(NamedTuple):
         """Return the view of a box in a picture of that width and height, at the working size `size`."""
         across = box.right - box.left
         down = box.bottom - box.top
-        shape = working_shape(width * across, height * down, size)
+        shape = working_size(width * across, height * down, size)
         return cls((round(shape[0] / across), round(shape[1] / down)), box, shape)
 
     def of(self, render: Render) -> np.ndarray:

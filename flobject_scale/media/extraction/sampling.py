@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import av
 
-from flobject_scale.media.extraction.frames import Frame
+from flobject_scale.media.extraction.frames import LinkedFrame
 from flobject_scale.media.shot_detection.cuts import look_unrelated, starts_shot
 from flobject_scale.media.shot_detection.dividing import SLACK, Transition, merged
 from flobject_scale.media.shot_detection.gradual import Timelapse
@@ -26,7 +26,7 @@ class Shown(NamedTuple):
     time: float
 
 
-class Sample(NamedTuple):
+class FrameToStore(NamedTuple):
     """A frame to store, with its partner if it has one."""
 
     first: Shown
@@ -52,14 +52,14 @@ class ShotEvidence:
 
 
 def samples(
-    frames: Iterable[Frame], span: tuple[float, float], every: float, evidence: ShotEvidence
-) -> Iterator[Sample]:
+    frames: Iterable[LinkedFrame], span: tuple[float, float], every: float, evidence: ShotEvidence
+) -> Iterator[FrameToStore]:
     """Yield the span's first frame, the first after each cut, and one every `every` seconds from there.
 
     Each gets as its partner the frame of its shot that is nearest to `NOMINAL_GAP` later. Flashes, blends and repeated
     frames are passed over. All frames, those in the margins too, are recorded in `evidence`.
     """
-    waiting: list[Sample] = []  # those that may still find a better partner
+    waiting: list[FrameToStore] = []  # those that may still find a better partner
     count_start = None  # the time from which samples are counted; None before the span
     next_sample_time = math.inf
     for frame in frames:
@@ -84,20 +84,20 @@ def samples(
             yield waiting.pop(0)
         is_due = next_sample_time - SLACK <= time < span[1]
         if count_start is not None and is_due and (starts_count or not frame.is_repeat):
-            waiting.append(Sample(Shown(frame.picture, time), is_cut))
+            waiting.append(FrameToStore(Shown(frame.picture, time), is_cut))
             intervals_passed = math.floor((time - count_start + 2 * SLACK) / every)
             next_sample_time = count_start + every * (intervals_passed + 1)
     yield from waiting
 
 
-def _cut_before(frame: Frame) -> Transition:
+def _cut_before(frame: LinkedFrame) -> Transition:
     """Return the cut that leads to a shot's first frame. It takes in any flash or blend just before that frame."""
     spoilt = list(takewhile(lambda earlier: earlier.is_spoilt, frame.earlier()))
     start = spoilt[-1].time if spoilt else frame.time
     return Transition(start, frame.time, cuts=(frame.time,))
 
 
-def key_samples(frames: Iterable[Timed], spacing: float, evidence: ShotEvidence) -> Iterator[Sample]:
+def key_samples(frames: Iterable[Timed], spacing: float, evidence: ShotEvidence) -> Iterator[FrameToStore]:
     """Yield key frames that are at least `spacing` seconds apart, each with the next frame as its partner for flow.
 
     There is no partner if the next frame is too far off, or looks like another shot. Each sample's time is recorded in
@@ -113,7 +113,7 @@ def key_samples(frames: Iterable[Timed], spacing: float, evidence: ShotEvidence)
         evidence.times.append(timed.time)
         if is_cut:
             evidence.cuts.append(Transition(timed.time, timed.time, cuts=(timed.time,)))
-        sample = Sample(Shown(timed.frame, timed.time), is_cut)
+        sample = FrameToStore(Shown(timed.frame, timed.time), is_cut)
         is_near = following and _is_better_partner(sample, following.time)
         if following and is_near and not look_unrelated(thumbnail, thumbnail_of(following.frame)):
             sample = sample._replace(partner=Shown(following.frame, following.time))
@@ -122,7 +122,7 @@ def key_samples(frames: Iterable[Timed], spacing: float, evidence: ShotEvidence)
         last_thumbnail = thumbnail
 
 
-def _is_better_partner(sample: Sample, time: float) -> bool:
+def _is_better_partner(sample: FrameToStore, time: float) -> bool:
     """Tell whether a frame at that time may be the sample's partner, and is nearer `NOMINAL_GAP` than any so far."""
     gap = time - sample.first.time
     if not 0 < gap <= MAX_GAP_SECONDS + SLACK:
@@ -132,6 +132,6 @@ def _is_better_partner(sample: Sample, time: float) -> bool:
     return abs(gap - NOMINAL_GAP) < abs(sample.partner.time - sample.first.time - NOMINAL_GAP)
 
 
-def _is_settled(sample: Sample, time: float) -> bool:
+def _is_settled(sample: FrameToStore, time: float) -> bool:
     """Whether no frame after that time is a better partner."""
     return time - sample.first.time >= NOMINAL_GAP - SLACK and not _is_better_partner(sample, time)

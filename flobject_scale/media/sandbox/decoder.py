@@ -19,8 +19,8 @@ import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
 from flobject_scale.files.storage import Blocks, Info
-from flobject_scale.media.comparison.alignment import Alignment, TimeMap
-from flobject_scale.media.comparison.measures import Extras, Frames, Interval, Overview, Sample
+from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
+from flobject_scale.media.comparison.measures import Extras, Interval, MomentMeasures, Overview, SpanMeasures
 from flobject_scale.media.pieces import Clip, ClipFacts, Extracted, Piece
 from flobject_scale.settings import Access, Clips, Extract
 
@@ -96,7 +96,7 @@ class Decoder:
         """Write a clip that starts in that piece."""
         return self._ask("clip", [video] * 3, piece, clip, settings)  # it is read in three places at once
 
-    def compare_stills(self, images: Sequence[Readable], view: np.ndarray) -> tuple[Sample, list[Extras]]:
+    def compare_stills(self, images: Sequence[Readable], view: np.ndarray) -> tuple[MomentMeasures, list[Extras]]:
         """Measure how two images differ, and list each one's extras."""
         return self._ask("compare stills", images, view)
 
@@ -105,8 +105,8 @@ class Decoder:
         return self._ask("overview", videos, pieces, clock)
 
     def compare_span(
-        self, videos: Sequence[Readable], pieces: Sequence[Sequence[Piece]], alignment: Alignment, span: Interval
-    ) -> Frames:
+        self, videos: Sequence[Readable], pieces: Sequence[Sequence[Piece]], alignment: FileAlignment, span: Interval
+    ) -> SpanMeasures:
         """Do the work of `Video.compare_span`."""
         return self._ask("compare span", videos, pieces, alignment, span)
 

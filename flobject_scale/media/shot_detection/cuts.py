@@ -6,7 +6,7 @@ from itertools import chain, islice, pairwise, takewhile
 import cv2
 import numpy as np
 
-from flobject_scale.media.extraction.frames import Frame
+from flobject_scale.media.extraction.frames import LinkedFrame
 from flobject_scale.media.shot_detection.mismatch import mismatch, unexplained_by_brightness
 from flobject_scale.media.shot_detection.networks import chance_of
 from flobject_scale.media.shot_detection.thumbnails import LEAST_CONTRAST, Thumbnail, difference, inside_bars
@@ -54,7 +54,7 @@ _LEAST_BLEND_COSINE = 0.6  # between the steps into a blended frame and out of i
 _LEAST_STEP_SHARE = 0.08  # of both steps together
 
 
-def starts_shot(frame: Frame) -> bool:
+def starts_shot(frame: LinkedFrame) -> bool:
     """Tell whether a frame is the first of all, or the first after a hard cut. Call it for every frame, in order.
 
     If the frame begins a flash, or a blend of two shots, this sets `is_spoilt` on those frames, and none of them starts
@@ -84,7 +84,7 @@ def is_cut(features: np.ndarray) -> bool:
     return chance_of("cut", features[None])[0, 0] > _LIKELY
 
 
-def cut_features(before: Frame, after: Frame) -> np.ndarray:
+def cut_features(before: LinkedFrame, after: LinkedFrame) -> np.ndarray:
     """Return the cut network's input vector for the change between two frames.
 
     It describes that change; the least change among a few frames on each side, since those may have other cuts; and how
@@ -128,7 +128,7 @@ def _change_features(first: Thumbnail, second: Thumbnail) -> np.ndarray:
     return np.array([np.log(change + 0.01), np.log(unexplained + 0.01), *shares, np.log(roughness + 0.05)])
 
 
-def _least_change(frames: list[Frame]) -> np.ndarray:
+def _least_change(frames: list[LinkedFrame]) -> np.ndarray:
     """Return the minima of the first three `_change_features`, over the steps from each frame to the next."""
     changes = [_change_features(*inside_bars([one.thumbnail, other.thumbnail])) for one, other in pairwise(frames)]
     return np.min(changes, axis=0)[:3]
@@ -139,17 +139,17 @@ def _mean_contrast(first: Thumbnail, second: Thumbnail) -> float:
     return (first.contrast + second.contrast) / 2 + 1
 
 
-def _bounded_contrast(frame: Frame) -> float:
+def _bounded_contrast(frame: LinkedFrame) -> float:
     """Return the contrast that thresholds of change are scaled by."""
     return min(max(frame.thumbnail.contrast, LEAST_CONTRAST), _WELL_LIT)
 
 
-def _distinct_frames(frames: Iterable[Frame], count: int = _REACH + 1) -> list[Frame]:
+def _distinct_frames(frames: Iterable[LinkedFrame], count: int = _REACH + 1) -> list[LinkedFrame]:
     """Return the first `count` frames that are neither spoilt nor repeats."""
     return list(islice((frame for frame in frames if not (frame.is_spoilt or frame.is_repeat)), count))
 
 
-def _stands_out(before: Frame, frame: Frame) -> bool:
+def _stands_out(before: LinkedFrame, frame: LinkedFrame) -> bool:
     """Tell whether a frame's change is worth a closer look: it is large, follows a pause, or exceeds those nearby."""
     if frame.change < _MIN_CHANGE or frame.is_repeat:
         return False
@@ -162,7 +162,7 @@ def _stands_out(before: Frame, frame: Frame) -> bool:
     return True
 
 
-def _changes_slide(before: Frame, frame: Frame) -> bool:
+def _changes_slide(before: LinkedFrame, frame: LinkedFrame) -> bool:
     """Tell whether a frame is a new slide. It must follow a still that lasts longer than a cartoon holds a drawing."""
     if frame.change < _SLIDE_CHANGE or before.change > _STILL_SHARE * frame.change:
         return False
@@ -188,7 +188,7 @@ def _is_new_slide(first: Thumbnail, second: Thumbnail) -> bool:
     return True
 
 
-def _is_to_or_from_plain(before: Frame, frame: Frame) -> bool:
+def _is_to_or_from_plain(before: LinkedFrame, frame: LinkedFrame) -> bool:
     """Tell whether one frame is of a single colour, and the other too unlike it to be one step of a fade."""
     low, high = sorted([before.thumbnail.contrast, frame.thumbnail.contrast])
     change = difference(before.thumbnail.coarse, frame.thumbnail.coarse)
@@ -209,7 +209,7 @@ def _may_be_cut(first: Thumbnail, second: Thumbnail) -> bool:
     return after_motion.unexplained > _MIN_UNEXPLAINED and after_motion.gained > _MIN_LOST
 
 
-def _flash_frames(before: Frame, frame: Frame) -> list[Frame]:
+def _flash_frames(before: LinkedFrame, frame: LinkedFrame) -> list[LinkedFrame]:
     """Return the frames of a flash or a brief blackout that starts at this frame, or an empty list.
 
     They show the picture before in other light, and the brightness must then fall back from its peak.
@@ -219,7 +219,7 @@ def _flash_frames(before: Frame, frame: Frame) -> list[Frame]:
     if sign * (frame.thumbnail.mean - usual.mean) < _FLASH_LEVELS:
         return []
     longest = _FLASH_FRAMES if sign > 0 else _DARK_FRAMES
-    flashed: list[Frame] = []
+    flashed: list[LinkedFrame] = []
     peak = 0.0
     for later in islice(chain([frame], frame.later()), longest + 1):
         if later.time - before.time > _FLASH_SECONDS:
@@ -250,7 +250,7 @@ def _is_relit(usual: Thumbnail, other: Thumbnail, sign: int) -> bool:
     return bool(is_washed_out or is_lit_in_part) or _correlation(usual, other) > _SAME_PICTURE
 
 
-def _blended_frames(before: Frame, frame: Frame) -> list[Frame]:
+def _blended_frames(before: LinkedFrame, frame: LinkedFrame) -> list[LinkedFrame]:
     """Return the one or two frames from this one on that mix two shots, with their repeats, or an empty list.
 
     A conversion of the frame rate leaves such frames at a cut.
@@ -272,7 +272,7 @@ def _blended_frames(before: Frame, frame: Frame) -> list[Frame]:
     return []
 
 
-def _frames_up_to(first: Frame, stop: Frame) -> list[Frame]:
+def _frames_up_to(first: LinkedFrame, stop: LinkedFrame) -> list[LinkedFrame]:
     """Return the frames from `first` up to, but not including, `stop`."""
     return list(takewhile(lambda frame: frame is not stop, chain([first], first.later())))
 

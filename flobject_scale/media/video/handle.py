@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from flobject_scale.files.storage import Info
-from flobject_scale.media.comparison.alignment import Alignment, TimeMap
-from flobject_scale.media.comparison.measures import Frames, Interval, Overview
+from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
+from flobject_scale.media.comparison.measures import Interval, Overview, SpanMeasures
 from flobject_scale.media.pieces import Clip, ClipFacts, Piece, Proxy
 from flobject_scale.media.sandbox.decoder import Decoder, Readable, shared_decoder
 from flobject_scale.settings import Clips, Settings
@@ -66,6 +66,6 @@ class Video:
         """Compare the sound and extras of two whole videos. `clock` maps this one's time to the other's."""
         return self._decoder.overview([self._file, other._file], [self.pieces, other.pieces], clock)
 
-    def compare_span(self, other: "Video", alignment: Alignment, span: Interval) -> Frames:
+    def compare_span(self, other: "Video", alignment: FileAlignment, span: Interval) -> SpanMeasures:
         """Decode both videos in step over a span of this one's time, and measure how their frames differ."""
         return self._decoder.compare_span([self._file, other._file], [self.pieces, other.pieces], alignment, span)

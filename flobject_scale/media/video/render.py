@@ -131,7 +131,7 @@ def _yuv_to_rgb_matrix(red: float, blue: float, is_full_range: bool) -> np.ndarr
     return np.column_stack([matrix, -matrix @ (0 if is_full_range else 16, 128, 128)])
 
 
-def display_shape(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:
+def display_size(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:
     """Return a frame's width and height as a player shows it. `pixel_shape` is a pixel's width over its height."""
     shape = frame.width * pixel_shape, float(frame.height)
     return shape[::-1] if orientation(frame)[0] else shape

@@ -9,9 +9,9 @@ import numpy as np
 from flobject_scale.errors import BadInputError
 from flobject_scale.media.encode import encode_mp4
 from flobject_scale.media.pieces import Proxy
-from flobject_scale.media.video.render import Renderer, display_shape
+from flobject_scale.media.video.render import Renderer, display_size
 from flobject_scale.media.video.timeline import PieceReader
-from flobject_scale.vision.picture import working_shape
+from flobject_scale.vision.picture import working_size
 
 _EXCERPT_LONG_SIDE = 640
 _EXCERPT_RATE = 25
@@ -25,7 +25,7 @@ def first_frame(reader: PieceReader) -> np.ndarray:
     timed = next(iter(reader), None)
     if timed is None:
         raise BadInputError(f"it has no frame at {reader.bounds[0]:.2f} s")
-    width, height = display_shape(timed.frame, reader.pixel_shape)
+    width, height = display_size(timed.frame, reader.pixel_shape)
     return Renderer().render(timed.frame, round(width), round(height))
 
 
@@ -47,7 +47,7 @@ def _at_constant_rate(reader: PieceReader) -> Iterator[np.ndarray]:
     yielded = 0
     for timed in reader:
         if size is None:
-            shape = display_shape(timed.frame, reader.pixel_shape)
+            shape = display_size(timed.frame, reader.pixel_shape)
             scale = min(_EXCERPT_LONG_SIDE / max(shape), 1)
             size = [max(round(side * scale), 2) for side in shape]
         shown_until = min(timed.time + timed.duration, end)
@@ -72,10 +72,10 @@ def proxy(reader: PieceReader, keys_every: float, key_size: int) -> Proxy:
     for frame, time, _ in reader:
         if times and time < times[-1] + _PROXY_MIN_STEP:
             continue
-        shape = display_shape(frame, reader.pixel_shape)
+        shape = display_size(frame, reader.pixel_shape)
         if time >= next_key_time and math.isfinite(keys_every):
-            colour_pictures[len(times)] = renderer.render(frame, *working_shape(*shape, key_size))
+            colour_pictures[len(times)] = renderer.render(frame, *working_size(*shape, key_size))
             next_key_time = time + keys_every - _ROUNDING_SECONDS
         times.append(time)
-        lumas.append(renderer.luma(frame, *working_shape(*shape, _PROXY_SHORT_SIDE)))
+        lumas.append(renderer.luma(frame, *working_size(*shape, _PROXY_SHORT_SIDE)))
     return Proxy(np.array(times), lumas, colour_pictures, min(reader.end, reader.bounds[1]))

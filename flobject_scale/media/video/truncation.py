@@ -15,6 +15,21 @@ _OGG_SEGMENT_COUNT_AT = 26
 _OGG_END_OF_STREAM = 4
 _FLV_HEADER_BYTES = 11
 _RIFF_UNKNOWN_LENGTH = 0xFFFFFFFF
+_MPEGTS_SYNC_BYTE = b"\x47"
+
+
+class _PacketLayout(NamedTuple):
+    """One variant of the packets of an MPEG transport stream."""
+
+    packet_bytes: int
+    sync_at: int  # the position of the sync byte in a packet
+
+
+_MPEGTS_LAYOUTS = (
+    _PacketLayout(packet_bytes=188, sync_at=0),  # plain
+    _PacketLayout(packet_bytes=192, sync_at=4),  # M2TS, which puts a timestamp first
+    _PacketLayout(packet_bytes=204, sync_at=0),  # DVB, which appends an error-correcting code
+)
 
 
 class Mp4Box(NamedTuple):
@@ -76,13 +91,20 @@ def _is_avi_cut(file: IO[bytes], size: int) -> bool:
 
 
 def _is_mpegts_cut(file: IO[bytes], size: int) -> bool:
-    """Tell whether the file ends inside a packet. In a whole one, the last two sync bytes, "G", are at known places."""
-    tail = _tail(file, size, 2 * 204)
-    # The three variants' bytes in a packet, and from its sync byte to its end.
-    for packet_bytes, from_sync in ((188, 188), (192, 188), (204, 204)):
-        if tail[-from_sync::-packet_bytes][:2] == b"GG":
+    """Tell whether the file ends inside a packet.
+
+    Packets have a fixed length and a sync byte. The file is whole if, by any layout, its last two have theirs in place.
+    """
+    for layout in _MPEGTS_LAYOUTS:
+        last_sync_at = size - layout.packet_bytes + layout.sync_at
+        previous_sync_at = last_sync_at - layout.packet_bytes
+        if previous_sync_at >= 0 and _is_sync_byte(file, previous_sync_at) and _is_sync_byte(file, last_sync_at):
             return False
     return True
+
+
+def _is_sync_byte(file: IO[bytes], position: int) -> bool:
+    return _read(file, position, 1) == _MPEGTS_SYNC_BYTE
 
 
 def _is_ogg_cut(file: IO[bytes], size: int) -> bool:

@@ -97,7 +97,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.fit import fit_flda
     from flobject_scale.objects.training.head_fitting import learn_head
-    from flobject_scale.objects.training.plan import Plan, put_plan, workers_for
+    from flobject_scale.objects.training.plan import TrainingPlan, put_plan, workers_for
 
     feature_set = work.settings.features.feature_set
     checkpoint_folder = f"checkpoints/{name}"
@@ -109,7 +109,7 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
         if feature_set.has_tokens:
             cache_tokens(work, SAMPLED, sample.frames())
     else:
-        sample = Plan.load(work.folder, plan).sample
+        sample = TrainingPlan.load(work.folder, plan).sample
     with workers_for(sample, work.pool, settings):
         if plan is None:
             words = Words.current_recipe(work.state, work.settings.features)
@@ -161,11 +161,11 @@ def _run_sampler(work: Work, settings: Train, plan: File, checkpoint_folder: str
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.model import Model, sweep_rounds
     from flobject_scale.flda.partition import split
-    from flobject_scale.objects.training.plan import Plan
+    from flobject_scale.objects.training.plan import TrainingPlan
     from flobject_scale.objects.training.task import Round, count_words, release_partitions, run_round
 
     outbox = work.outbox
-    held_out = Plan.load(work.folder, plan).held_out
+    held_out = TrainingPlan.load(work.folder, plan).held_out
     partitions = len(split(plan.counts["pairs"], settings.partitions))
 
     def tasks(saved_at: int, history: list[np.ndarray], save_in: str = "") -> list[Round]:

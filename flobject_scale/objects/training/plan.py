@@ -32,7 +32,7 @@ _MAX_HELD_OUT = 64
 _MEMORY_SHARE = 0.9  # of the workers' memory, that a suggested number of pairs would fill
 
 
-class Plan(NamedTuple):
+class TrainingPlan(NamedTuple):
     """The inputs of one training run. It is stored, so that every worker and any resumed run use the same."""
 
     sample: Sample  # the pairs to train on, then those held out
@@ -79,7 +79,7 @@ def put_plan(work: Work, sample: Sample, words: Recipe, place: str, recipe: str)
     held_out_positions = np.arange(training_pairs, all_pairs)
     # Their words are read shard by shard, and are then put back into the sample's order.
     reading_order = (position for _, positions in sample.by_shard(held_out_positions) for position in positions)
-    draft = Plan(sample, words, cached_tokens, held_out=np.empty(0))
+    draft = TrainingPlan(sample, words, cached_tokens, held_out=np.empty(0))
     with one_thread():
         held_out = dict(zip(reading_order, draft.words_of(work.folder, held_out_positions), strict=True))
 

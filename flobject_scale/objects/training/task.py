@@ -11,7 +11,7 @@ from flobject_scale.flda.configured import priors_of
 from flobject_scale.flda.model import sweep_rounds
 from flobject_scale.flda.partition import Partition, first_counts, sample_round, split, sweep_constants
 from flobject_scale.flda.priors import Priors
-from flobject_scale.objects.training.plan import Plan
+from flobject_scale.objects.training.plan import TrainingPlan
 from flobject_scale.settings import Train
 from flobject_scale.store import tables
 from flobject_scale.store.folder import File, Folder, Outbox
@@ -42,7 +42,7 @@ class Report(NamedTuple):
 class _Held:
     """What a worker keeps in memory between rounds."""
 
-    plan: Plan
+    plan: TrainingPlan
     partitions: dict[int, Partition] = field(default_factory=dict)
     rounds_done: dict[int, int] = field(default_factory=dict)  # the rounds that each partition has been through
 
@@ -90,7 +90,7 @@ def release_partitions() -> None:
 @lru_cache(maxsize=1)
 def _held(folder: Folder, plan: File) -> _Held:
     """Return this worker's state for a plan. It lasts until another plan is asked for, or it is released."""
-    return _Held(Plan.load(folder, plan))
+    return _Held(TrainingPlan.load(folder, plan))
 
 
 def _load_partitions(task: Round, priors: Priors, now: int) -> _Held:
@@ -131,7 +131,7 @@ def _load_partitions(task: Round, priors: Priors, now: int) -> _Held:
 
 
 def _read_pairs(
-    folder: Folder, plan: Plan, chosen: np.ndarray, settings: Train
+    folder: Folder, plan: TrainingPlan, chosen: np.ndarray, settings: Train
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
     """Yield the position in the sample, the flat words and the flat motion of each chosen pair."""
     words = plan.words_of(folder, chosen)

@@ -22,7 +22,7 @@ REPRESENTATIVE = np.dtype([*FRAME.descr, ("first", "f8"), ("last", "f8")])  # of
 _MAPPED_BYTES = 2**24  # a smaller file is read whole, and so is checked against the log
 
 
-class Block:
+class IndexBlock:
     """Rows of an index.
 
     `frames` are (n,) `FRAME`s or `REPRESENTATIVE`s, with NaN for a still's times. `vectors` are (n, d) float16.
@@ -83,7 +83,7 @@ class Block:
         return cls(frames, vectors, arrays).take(is_kept)
 
     @classmethod
-    def joined(cls, blocks: Iterable["Block"]) -> Self:
+    def joined(cls, blocks: Iterable["IndexBlock"]) -> Self:
         """Concatenate the rows of several blocks."""
         parts_by_column = zip(*(block._columns for block in blocks), strict=True)
         return cls(*map(np.concatenate, parts_by_column))

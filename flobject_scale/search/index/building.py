@@ -5,7 +5,7 @@ from functools import partial
 
 from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.encoding import index_encoder, retire_recipes
-from flobject_scale.search.index.blocks import BLOCK_ROWS, Block
+from flobject_scale.search.index.blocks import BLOCK_ROWS, IndexBlock
 from flobject_scale.search.index.segments import IvfBuilder
 from flobject_scale.stages.runner import Stage, running
 from flobject_scale.stages.work import Work, runs_of, timed
@@ -14,7 +14,7 @@ from flobject_scale.store.entries import Shard, Source, serials_of
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.index_files import IndexFiles, read_only_files, span_of
 
-_Edit = Callable[[Block, Sequence[str]], Block]  # of the frames of the sources with these ids
+_Edit = Callable[[IndexBlock, Sequence[str]], IndexBlock]  # of the frames of the sources with these ids
 
 
 @timed("index")
@@ -58,12 +58,12 @@ def compact_indexes(work: Work) -> None:
 
 def forget_vectors(work: Work, sources: Sequence[Source]) -> None:
     """Put tombstones in place of the sources' vectors. Their short codes stay until a segment is next written."""
-    _edit_blocks(work, sources, Block.without)
+    _edit_blocks(work, sources, IndexBlock.without)
 
 
 def forget_motion(work: Work, sources: Sequence[Source]) -> None:
     """Mark the sources' frames as not moving, in every index."""
-    _edit_blocks(work, sources, Block.without_motion)
+    _edit_blocks(work, sources, IndexBlock.without_motion)
 
 
 def drop_spans(work: Work, keys: Iterable[str], start: int, stop: int) -> None:
@@ -119,7 +119,7 @@ def _add_blocks(work: Work, encoder: Encoder, since: int = 0) -> bool:
 
 def _build(outbox: Outbox, place: str, encoder: Encoder, shards: list[Shard]) -> File:
     """Write one block for some consecutive shards. This runs on a worker."""
-    block = Block.joined(Block.of_shard(outbox.folder, shard, encoder) for shard in shards)
+    block = IndexBlock.joined(IndexBlock.of_shard(outbox.folder, shard, encoder) for shard in shards)
     return block.put(outbox, place, (shards[0].first, shards[-1].span[1]))
 
 
@@ -136,5 +136,5 @@ def _edit_blocks(work: Work, sources: Sequence[Source], edit: _Edit) -> None:
 
 def _edited(outbox: Outbox, place: str, edit: _Edit, source_ids: list[str], file: File) -> tuple[File, File]:
     """Write an edited copy of a block, and return the old file with the new. This runs on a worker."""
-    block = edit(Block.read(outbox.folder, file), source_ids)
+    block = edit(IndexBlock.read(outbox.folder, file), source_ids)
     return file, block.put(outbox, place, file.span)

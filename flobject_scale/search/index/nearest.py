@@ -12,7 +12,7 @@ import numpy as np
 from cachetools import LRUCache, cached
 
 from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.index.blocks import Block, is_mapped
+from flobject_scale.search.index.blocks import IndexBlock, is_mapped
 from flobject_scale.search.index.codes import ROW_BITS, Segments, as_float32
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.index_files import IndexFiles
@@ -27,10 +27,10 @@ _CONVERTED_BYTES = 2**27  # of the cache of small blocks' vectors in float32
 
 
 class Found(NamedTuple):
-    """Rows of an index with their distances from a query. An `Index` gives them nearest first."""
+    """Rows of an index with their distances from a query. An `FrameIndex` gives them nearest first."""
 
     distances: np.ndarray  # (n,), Euclidean
-    frames: np.ndarray  # (n,), as in a `Block`
+    frames: np.ndarray  # (n,), as in a `IndexBlock`
     arrays: np.ndarray | None = None  # (n, m), likewise
 
     def take(self, rows: np.ndarray) -> "Found":
@@ -50,7 +50,7 @@ class Found(NamedTuple):
         return merged.take(order[merged.distances[order] <= horizon])
 
 
-class Index(ABC):
+class FrameIndex(ABC):
     """A nearest-neighbour search over frames."""
 
     files: list[File]  # those that must be on this machine
@@ -69,10 +69,10 @@ class Index(ABC):
         """Return up to `count` frames, searching `wider` times as far as usual, and whether there are no others."""
 
 
-class BlockIndex(Index):
+class BlockIndex(FrameIndex):
     """An index in the store's blocks and segments. It opens each when first needed, and threads may share it."""
 
-    def __init__(self, folder: Folder, files: IndexFiles, earlier: Index | None = None) -> None:
+    def __init__(self, folder: Folder, files: IndexFiles, earlier: FrameIndex | None = None) -> None:
         """`earlier` is this index at an earlier commit. What it has open is reused if it is still among `files`."""
         self.files = [*files.segments, *filter(is_mapped, files.blocks)]
         self._folder = folder
@@ -86,7 +86,7 @@ class BlockIndex(Index):
         segments = sorted(files.segments, key=lambda file: file.recipe)
         self._segment_groups = [tuple(group) for _, group in groupby(segments, lambda file: file.recipe)]
 
-        self._opened: dict = {}  # a `Block` for a file, and `Segments` for a group
+        self._opened: dict = {}  # a `IndexBlock` for a file, and `Segments` for a group
         if isinstance(earlier, BlockIndex):
             current = {*files.blocks, *self._segment_groups}
             # A copy, since other threads may still be adding to it.
@@ -170,16 +170,16 @@ class BlockIndex(Index):
         for start, stop in pairwise(edges):
             file = self._blocks[block_keys[start]]
             parts.append(self._block(file).take(rows[start:stop]))
-        candidates = Block.joined(parts)
+        candidates = IndexBlock.joined(parts)
         return self._found(_distances(as_float32(candidates.vectors), query), candidates)
 
-    def _found(self, distances: np.ndarray, rows: Block) -> Found:
+    def _found(self, distances: np.ndarray, rows: IndexBlock) -> Found:
         """Pair rows with their distances. A view from `with_vectors` gives their vectors as the arrays."""
         return Found(distances, rows.frames, as_float32(rows.vectors) if self._gives_vectors else rows.arrays)
 
-    def _block(self, file: File) -> Block:
+    def _block(self, file: File) -> IndexBlock:
         """Return a file's block, which is opened on first use."""
-        return self._opened.get(file) or self._opened.setdefault(file, Block.open(self._folder, file))
+        return self._opened.get(file) or self._opened.setdefault(file, IndexBlock.open(self._folder, file))
 
     def _segments(self, files: tuple[File, ...]) -> Segments:
         """Return one quantizer's segments, which are opened on first use."""
@@ -201,7 +201,7 @@ def _that_may_pass(blocks: list[File], allowed: FrameFilter) -> list[File]:
 
 
 @cached(LRUCache(_CONVERTED_BYTES, getsizeof=lambda vectors: vectors.nbytes), lock=threading.Lock())
-def _converted(block: Block) -> np.ndarray:
+def _converted(block: IndexBlock) -> np.ndarray:
     """Return a small block's vectors as float32, which the cache keeps for later queries."""
     return as_float32(block.vectors)
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from flobject_scale.search.index.blocks import BLOCK_ROWS, Block
+from flobject_scale.search.index.blocks import BLOCK_ROWS, IndexBlock
 from flobject_scale.settings import Index
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.folder import File, Folder, Outbox
@@ -188,8 +188,8 @@ def _recipe(settings: Index) -> str:
 
 def _joined(outbox: Outbox, place: str, files: list[File]) -> tuple[list[File], File]:
     """Write some blocks' live rows as one block, and return the old files with the new."""
-    blocks = (Block.read(outbox.folder, file) for file in files)
-    joined = Block.joined(block.take(block.is_live) for block in blocks)
+    blocks = (IndexBlock.read(outbox.folder, file) for file in files)
+    joined = IndexBlock.joined(block.take(block.is_live) for block in blocks)
     return files, joined.put(outbox, place, span_of(*files))
 
 
@@ -212,7 +212,7 @@ def _sample_of(folder: Folder, blocks: list[File], size: int) -> np.ndarray:
     random = np.random.default_rng(0)
     parts = []
     for file in sampled:
-        block = Block.read(folder, file)
+        block = IndexBlock.read(folder, file)
         live_rows = np.flatnonzero(block.is_live)
         drawn_rows = random.permutation(live_rows)[: math.ceil(share * len(live_rows))]
         parts.append(block.vectors[np.sort(drawn_rows)])
@@ -224,7 +224,7 @@ def _encode(outbox: Outbox, place: str, quantizer: File, blocks: list[File]) -> 
     from flobject_scale.search.index import codes
 
     def vectors_and_ids(file: File) -> tuple[np.ndarray, np.ndarray]:
-        block = Block.read(outbox.folder, file)
+        block = IndexBlock.read(outbox.folder, file)
         rows = np.flatnonzero(block.is_live)
         first_serial, _ = span_of(file)
         return block.vectors[rows], (first_serial << codes.ROW_BITS) | rows

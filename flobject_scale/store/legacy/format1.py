@@ -18,7 +18,7 @@ from flobject_scale.store.entries import COUNTS, LOST, Content, Name, Receipt, S
 from flobject_scale.store.folder import Blob, File, Folder
 from flobject_scale.store.legacy.indexes import converted_blocks, old_files
 from flobject_scale.store.log import Recipe, Record, State
-from flobject_scale.store.pages import Row
+from flobject_scale.store.pages import CatalogueRow
 
 # The folders whose files leave the log's own list.
 _MOVED = ("frames", "features", "ledger", "checkpoints", "tokens/sampled")  # the last two are of an interrupted run
@@ -91,10 +91,12 @@ def settings_of(state: State) -> dict[str, Any]:
     return settings
 
 
-def _catalogue_rows(folder: Folder, state: State, serials: dict[str, int], recipes: dict[str, Recipe]) -> list[Row]:
+def _catalogue_rows(
+    folder: Folder, state: State, serials: dict[str, int], recipes: dict[str, Recipe]
+) -> list[CatalogueRow]:
     """Return the rows of all shards, sources, names and contents. `serials` numbers the frames files by path."""
     features = {file.inputs[0]: file for file in state.of_kind("features")}
-    rows: list[Row] = [
+    rows: list[CatalogueRow] = [
         _shard(state.files[path], features.get(path), recipes).numbered(serial, serial + 1)
         for path, serial in serials.items()
     ]
@@ -195,7 +197,7 @@ def _receipts(folder: Folder, state: State) -> Iterator[dict[str, Any]]:
             yield from (row | {"shard": file.path} for row in rows)
 
 
-def _source_rows(receipts: list[dict[str, Any]], serials: dict[str, int], settings: str) -> list[Row]:
+def _source_rows(receipts: list[dict[str, Any]], serials: dict[str, int], settings: str) -> list[CatalogueRow]:
     """Return the catalogue's rows for one source, its name and its content, from its receipts of format 1.
 
     `serials` numbers the frames files by path, and `settings` are those of extraction, as JSON. A file that could not
