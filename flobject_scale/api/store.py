@@ -271,7 +271,7 @@ class Store:
         out: PathName,
         sources: PathNames = (),
         *,
-        labels: PathNames = (),
+        labels: str | Iterable[str] = (),
         min_score: float = LIKELY_SCORE,
         full_size: bool = False,
     ) -> Exported:
@@ -550,7 +550,7 @@ class Store:
         return self.searching(lambda searcher: parse_image(self.labelled(searcher), image))
 
     def detect(
-        self, image: Query, *, context: str | None = None, labels: PathNames = (), min_score: float = 0.0
+        self, image: Query, *, context: str | None = None, labels: str | Iterable[str] = (), min_score: float = 0.0
     ) -> list[Detected]:
         """Return scored boxes, best first, up to 20 for each class.
 
@@ -568,7 +568,7 @@ class Store:
 
         return self.reader.consistently(class_counts)
 
-    def having(self, labels: PathNames) -> list[dict[str, Any]]:
+    def having(self, labels: str | Iterable[str]) -> list[dict[str, Any]]:
         """Return labelled images and annotated shots with all these classes: `source`, `time`, `start`, `end`, `by`."""
         from flobject_scale.labels.answers import places_with
 

@@ -148,7 +148,7 @@ def _train_on_patches(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Ite
 def _train_on_gradients(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Train an SVM on gradients and colour for each of the task's classes, and yield their ids and arrays."""
     from flobject_scale.labels.kinds import is_typical
-    from flobject_scale.labels.methods.appearance import ClassExample, learn_appearance
+    from flobject_scale.labels.methods.appearance import Example, learn_appearance
     from flobject_scale.labels.methods.boxes import FeatureMap
 
     def feature_map(image: bytes) -> FeatureMap:
@@ -165,7 +165,7 @@ def _train_on_gradients(task: _Task, catalogue: Catalogue, rows: list[Row]) -> I
         classes = np.array([instance.id for instance in instances], int)
         boxes = np.array([instance.box for instance in instances], np.float32).reshape(-1, 4)
         typical = np.array([is_typical(instance) for instance in instances], bool)
-        examples.append(ClassExample(partial(feature_map, images[source_id]), classes, boxes, typical))
+        examples.append(Example(partial(feature_map, images[source_id]), classes, boxes, typical))
     model = learn_appearance(examples, list(task.recipes))
     for position, class_id in enumerate(task.recipes):
         yield class_id, {name: values[..., [position]] for name, values in vars(model).items()}

@@ -133,8 +133,8 @@ def _yuv_to_rgb_matrix(red: float, blue: float, is_full_range: bool) -> np.ndarr
 
 def display_size(frame: av.VideoFrame, pixel_shape: float) -> tuple[float, float]:
     """Return a frame's width and height as a player shows it. `pixel_shape` is a pixel's width over its height."""
-    shape = frame.width * pixel_shape, float(frame.height)
-    return shape[::-1] if orientation(frame)[0] else shape
+    size = frame.width * pixel_shape, float(frame.height)
+    return size[::-1] if orientation(frame)[0] else size
 
 
 def orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:

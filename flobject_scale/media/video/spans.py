@@ -47,9 +47,9 @@ def _at_constant_rate(reader: PieceReader) -> Iterator[np.ndarray]:
     yielded = 0
     for timed in reader:
         if size is None:
-            shape = display_size(timed.frame, reader.pixel_shape)
-            scale = min(_EXCERPT_LONG_SIDE / max(shape), 1)
-            size = [max(round(side * scale), 2) for side in shape]
+            shown_size = display_size(timed.frame, reader.pixel_shape)
+            scale = min(_EXCERPT_LONG_SIDE / max(shown_size), 1)
+            size = [max(round(side * scale), 2) for side in shown_size]
         shown_until = min(timed.time + timed.duration, end)
         pictures_needed = max(round((shown_until - start) * _EXCERPT_RATE), 1)
         if pictures_needed > yielded:
@@ -72,10 +72,10 @@ def proxy(reader: PieceReader, keys_every: float, key_size: int) -> Proxy:
     for frame, time, _ in reader:
         if times and time < times[-1] + _PROXY_MIN_STEP:
             continue
-        shape = display_size(frame, reader.pixel_shape)
+        shown_size = display_size(frame, reader.pixel_shape)
         if time >= next_key_time and math.isfinite(keys_every):
-            colour_pictures[len(times)] = renderer.render(frame, *working_size(*shape, key_size))
+            colour_pictures[len(times)] = renderer.render(frame, *working_size(*shown_size, key_size))
             next_key_time = time + keys_every - _ROUNDING_SECONDS
         times.append(time)
-        lumas.append(renderer.luma(frame, *working_size(*shape, _PROXY_SHORT_SIDE)))
+        lumas.append(renderer.luma(frame, *working_size(*shown_size, _PROXY_SHORT_SIDE)))
     return Proxy(np.array(times), lumas, colour_pictures, min(reader.end, reader.bounds[1]))

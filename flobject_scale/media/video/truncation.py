@@ -15,7 +15,7 @@ _OGG_SEGMENT_COUNT_AT = 26
 _OGG_END_OF_STREAM = 4
 _FLV_HEADER_BYTES = 11
 _RIFF_UNKNOWN_LENGTH = 0xFFFFFFFF
-_MPEGTS_SYNC_BYTE = b"\x47"
+_MPEGTS_SYNC_BYTE = 0x47
 
 
 class _PacketLayout(NamedTuple):
@@ -95,16 +95,13 @@ def _is_mpegts_cut(file: IO[bytes], size: int) -> bool:
 
     Packets have a fixed length and a sync byte. The file is whole if, by any layout, its last two have theirs in place.
     """
+    tail = _tail(file, size, 2 * max(layout.packet_bytes for layout in _MPEGTS_LAYOUTS))
     for layout in _MPEGTS_LAYOUTS:
-        last_sync_at = size - layout.packet_bytes + layout.sync_at
+        last_sync_at = len(tail) - layout.packet_bytes + layout.sync_at
         previous_sync_at = last_sync_at - layout.packet_bytes
-        if previous_sync_at >= 0 and _is_sync_byte(file, previous_sync_at) and _is_sync_byte(file, last_sync_at):
+        if previous_sync_at >= 0 and tail[previous_sync_at] == tail[last_sync_at] == _MPEGTS_SYNC_BYTE:
             return False
     return True
-
-
-def _is_sync_byte(file: IO[bytes], position: int) -> bool:
-    return _read(file, position, 1) == _MPEGTS_SYNC_BYTE
 
 
 def _is_ogg_cut(file: IO[bytes], size: int) -> bool:
