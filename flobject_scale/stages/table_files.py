@@ -1,7 +1,7 @@
 """Upkeep of the files of any derived table: writing, deleting rows, and merging."""
 
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -141,9 +141,11 @@ def _hull(files: Sequence[File]) -> Span:
 
 
 def _merged(outbox: Outbox, files: list[File]) -> tuple[list[File], File]:
-    """Write the files' rows as one file. Return the old files, and the new one."""
+    """Write the files' rows as one file, with their counts summed. Return the old files, and the new one."""
     rows = pa.concat_tables([tables.read(outbox.folder, file) for file in files], promote_options="default")
-    counts = {name: count for file in files for name, count in file.counts.items()}
+    counts = Counter[str]()
+    for file in files:
+        counts.update(file.counts)
     notes = {name: note for file in files for name, note in file.notes.items()}
     span = _hull(files) if files[0].span else None  # either all of them have a span, or none has
     template = files[0].model_copy(update={"span": span, "counts": counts, "notes": notes})
