@@ -92,7 +92,8 @@ def test_every_command_in_the_manual_parses():
 def test_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target, _, heading in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(errors="replace"), re.MULTILINE)
+            linked = page.parent / target if target else page
+            headings = re.findall(r"^#+ (.*)", linked.read_text(errors="replace"), re.MULTILINE)
             assert not heading or heading in [
                 re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
             ], (page, heading)
