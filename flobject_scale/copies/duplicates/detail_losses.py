@@ -54,7 +54,7 @@ def detail_losses(spectra: Spectra, pixels: np.ndarray, side: int) -> list[str]:
     has_more_detail = _has_less_detail(spectra, other)
     if is_larger and (not has_more_detail or _is_no_sharper(spectra, side)):
         return ["is only enlarged"]
-    return _doubts_about_lead(spectra, side) if has_more_detail else []
+    return _doubts_about_lead(spectra, side, is_larger=is_larger) if has_more_detail else []
 
 
 def detail_lead(spectra: Spectra) -> float:
@@ -138,18 +138,16 @@ def _is_no_sharper(spectra: Spectra, larger: int) -> bool:
     smaller = 1 - larger
     energies = _upper_energies(spectra)
     is_smaller_as_fine = spectra.bits[smaller, _HIGH] > _AS_FINE * spectra.bits[larger, _HIGH]
-    # Shrinking a picture costs energy in the middle band too, so a lead in the high band alone is noise.
-    leads_in_high_band_alone = spectra.energy[larger, _MIDDLE] <= spectra.energy[smaller, _MIDDLE]
     is_high_band_in_smaller = _gains(spectra)[larger, _HIGH] > _NOTHING_EXTRA
-    has_nothing_more = is_smaller_as_fine or leads_in_high_band_alone or is_high_band_in_smaller
+    has_nothing_more = is_smaller_as_fine or is_high_band_in_smaller
     return bool(energies[larger] < _AS_SHARP * energies[smaller] and has_nothing_more)
 
 
-def _doubts_about_lead(spectra: Spectra, leader: int) -> list[str]:
+def _doubts_about_lead(spectra: Spectra, leader: int, *, is_larger: bool) -> list[str]:
     """Return a phrase if the picture with more detail may still be a copy of the other, with false detail added.
 
-    `leader` is that picture's side, 0 or 1. `gains[side, band]` is the factor by which one side's detail appears in the
-    other side: 1 if it is unchanged, and more if it is amplified.
+    `leader` is that picture's side, 0 or 1, and `is_larger` says that it has more pixels. `gains[side, band]` is the
+    factor by which one side's detail appears in the other side: 1 if it is unchanged, and more if it is amplified.
     """
     other = 1 - leader
     gains = _gains(spectra)
@@ -160,9 +158,11 @@ def _doubts_about_lead(spectra: Spectra, leader: int) -> list[str]:
     is_detail_unchanged = _MIN_UNCHANGED < gains[other, _MIDDLE] < _MAX_UNCHANGED
     if is_lead_narrow and not is_detail_unchanged:
         return ["may only have more artefacts"]
-    # A re-encoding's faint noise adds bits. Real detail adds energy too, in one upper band at least.
-    has_less_energy = (spectra.energy[leader, _MIDDLE:] < spectra.energy[other, _MIDDLE:]).all()
-    if is_lead_narrow and has_less_energy:
+    # A re-encoding's faint noise adds bits. Real detail adds energy in the middle band too, though a copy that was
+    # shrunk without a filter can have more still.
+    energy_ratio = (spectra.energy[leader, _MIDDLE] + 1) / (spectra.energy[other, _MIDDLE] + 1)
+    is_other_aliased = is_larger and energy_ratio < 1 / _AS_SHARP
+    if is_lead_narrow and energy_ratio < _AS_SHARP and not is_other_aliased:
         return ["may only have more artefacts"]
     if gains[other, _MIDDLE] > _AMPLIFIED and gains[leader, _HIGH] > _SURVIVES_SHARPENING:
         return ["may only be sharpened"]
