@@ -18,7 +18,7 @@ from benchmarks.common import data, scratch, sized, table
 from flobject_scale.errors import UsageError
 from tests.support import s3
 from tests.support.films import shot, write_video
-from tests.support.stores import QUICK_OPTIONS, contents, dying_run, flobject, frames_by_source, quick_store
+from tests.support.stores import QUICK_OPTIONS, contents, dying_run, flobject_process, frames_by_source, quick_store
 
 CLIPS = ["people/carphone.mp4", "people/lrs-shop.avi", "people/lrs-escalator.avi", "other/realshort.mp4"]
 OPTIONS = [*QUICK_OPTIONS, "--set=store.stall_seconds=0.5", "--set=source.stall_seconds=0.5"]
@@ -120,7 +120,7 @@ def trial(bench, number, job, place, clean):
         env, journal = {"AWS_ENDPOINT_URL": flaky.url}, bench.folder / f"{number}.journal"
         plan = {"at": at, "side": side, "victim": "writer" if on_ray else "driver"}
         status, _ = dying_run(bench.command(job, place, uri, 2 * on_ray), journal, env=env, **plan)
-        again = flobject(*bench.command(job, place, uri), env=env)
+        again = flobject_process(*bench.command(job, place, uri), env=env)
     counts = {
         "runs": 1,
         "driver killed": status < 0,
