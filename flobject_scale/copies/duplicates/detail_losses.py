@@ -156,7 +156,8 @@ def _doubts_about_lead(spectra: Spectra, leader: int, *, is_larger: bool) -> lis
     # Coarse coding adds detail of its own, and quantising a second time can round the old detail up.
     is_lead_narrow = bits[other] > _NARROW_LEAD * bits[leader]
     is_detail_unchanged = _MIN_UNCHANGED < gains[other, _MIDDLE] < _MAX_UNCHANGED
-    if is_lead_narrow and not is_detail_unchanged:
+    is_rounded_up = gains[other, _HIGH] > _AMPLIFIED and not is_larger  # shrinking also weakens that band
+    if is_lead_narrow and (is_rounded_up or not is_detail_unchanged):
         return ["may only have more artefacts"]
     # A re-encoding's faint noise adds bits. Real detail adds energy in the middle band too, though a copy that was
     # shrunk without a filter can have more still.
