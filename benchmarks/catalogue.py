@@ -237,15 +237,17 @@ def steps(uri, query):
     started = time.perf_counter()
     with served(uri) as server:
         memory = psutil.Process(server.pid).memory_info
+        last_shot = None
         for name, path in {
             "server start": "health",
             "first /api/sources": "sources",
             "filtered /api/sources": "sources?contains=000069",
             "another filter": "sources?contains=000068",
             "first page of shots": "shots?limit=50",
-            "the next page": "shots?limit=50&offset=50",
+            "the next page": "shots?limit=50&after={last}",
         }.items():
-            assert json.load(urlopen(f"{server.url}/api/{path}"))
+            answer = json.load(urlopen(f"{server.url}/api/{path.format(last=last_shot)}"))
+            last_shot = answer["shots"][-1]["frame_id"] if "shots" in answer else None
             yield name, time.perf_counter() - started, memory().rss / 1e6
             started = time.perf_counter()
         print(f"{uri}: {memory().shared / 1e6:.0f} MB of the server's memory are mapped files", file=sys.stderr)

@@ -13,7 +13,7 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import source_id_of
 
 # How many names are looked at in each step. If the page is still not full, few shots pass, and all the rest are read.
-_NAMES_A_STEP = (16, 64, 512, 4096)
+_NAMES_A_STEP = (16, 16, 32, 64, 512, 4096)
 
 
 def shots_after(catalogue: Catalogue, filters: Filters, access: Access, frame_id: str | None) -> Iterator[Shot]:

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from cachetools import LRUCache, cached
+from cachetools import LRUCache
 
 from flobject_scale.shots.joining import ShotPart, parts_in, shots_from
+from flobject_scale.shots.table_reading import groups_with
 from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.stages.filling import fill
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
@@ -18,7 +19,7 @@ from flobject_scale.stages.work import Work, timed
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Shard, Source, serials_of, source_id_of
-from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.folder import Folder
 
 SHOTS = pa.schema(
     [
@@ -33,7 +34,6 @@ SHOTS = pa.schema(
 )
 
 _MOST_LOOKED_UP = 20_000  # sources; for more, it costs less to read every file
-_CACHED_BYTES = 2**27  # of files, which each page of a list reads again
 _CACHED_SHOTS = 100_000  # that no file has yet
 
 # A `Source` has its receipts, so a video that gains or loses frames has another key.
@@ -104,7 +104,9 @@ def stored_shots(
     unstored = [source for source in sources if _lacks_shots(source, covered)]
     # A file may have shots from when such a video was only partly extracted. Those rows are left out.
     is_current = ~_is_of([video.source_id for video in unstored])
-    from_files = [_cached_table(catalogue.folder, file).filter(condition & is_current) for file in files]
+    wanted = None if source_ids is None else pa.array(source_ids, pa.string())
+    groups_by_file = (groups_with(catalogue.folder, file, wanted) for file in files)
+    from_files = [pa.concat_tables(groups).filter(condition & is_current) for groups in groups_by_file if groups]
     return pa.concat_tables([*from_files, _unstored_shots(catalogue, unstored).filter(condition)])
 
 
@@ -143,11 +145,6 @@ def _lacks_shots(source: Source, covered: Covered) -> bool:
         return False
     last = max(source.serials)
     return (last, last + 1) not in covered
-
-
-@cached(LRUCache(_CACHED_BYTES, getsizeof=pa.Table.get_total_buffer_size), lock=threading.Lock())
-def _cached_table(folder: Folder, file: File) -> pa.Table:
-    return tables.read(folder, file)
 
 
 def _unstored_shots(catalogue: Catalogue, videos: Sequence[Source]) -> pa.Table:

@@ -18,6 +18,7 @@ from flobject_scale.store.folder import File, Outbox
 _FILE_BYTES = 4 * 2**20  # of a merged file, which a lookup reads and a removal rewrites
 _SMALL_BYTES = _FILE_BYTES // 4
 _MOST_SMALL_FILES = 16
+_ROWS_A_GROUP = {"shots": 4096}  # they are looked up by source. Other tables' files are read whole, in one request
 
 
 def put_rows(
@@ -29,8 +30,8 @@ def put_rows(
     counts: Mapping[str, int] = {},
     notes: Mapping[str, Any] = {},
 ) -> File:
-    """Write rows as a file of one row group, for the caller to commit."""
-    data = tables.encoded(rows, row_group=None)
+    """Write rows as a file, for the caller to commit."""
+    data = tables.encoded(rows, row_group=_ROWS_A_GROUP.get(place))
     counts = {**counts, "rows": len(rows)}
     return outbox.put(place, "parquet", data, recipe=recipe, span=span, counts=counts, notes=notes)
 

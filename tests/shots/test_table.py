@@ -163,3 +163,13 @@ def test_an_older_extractors_divisions_are_undone(edges, wanted):
     parts = [ShotPart(start, end, None, "", [Look(None, 0, False, False)], False) for start, end in pairwise(edges)]
     source = Source(source_id="", source="", names=(), kind="video")
     assert [row["start"] for row in shots_from(parts, source)] == wanted
+
+
+def test_shots_are_the_same_from_files_of_many_row_groups(store, corpus, monkeypatch):
+    every, some = store.shots(), store.shots(sources=corpus / "clip3.mp4")
+    monkeypatch.setattr("flobject_scale.stages.table_files._ROWS_A_GROUP", {"shots": 1})
+    with working(store.folder, store.choices, store.progress, workers=0) as work:
+        work.commit(drop=work.state.of_kind("shots"))
+    store.index()
+    assert store.shots() == every
+    assert store.shots(sources=corpus / "clip3.mp4") == some != []
