@@ -351,3 +351,10 @@ def test_a_store_that_is_made_again_in_one_process_finds_its_own_duplicates(film
     shutil.rmtree(films)
     ffmpeg("-i", master_in(films, 31), "-vf", "scale=240:136", *x264(26), "-c:a", "copy", films / "other.mp4")
     assert kept(pairs_in(films)) == {"master.mp4"}
+
+
+def test_a_photograph_is_kept_before_its_grey_copy(real_data, tmp_path):
+    master = shutil.copy(min((real_data / "coco100").rglob("*.jpg")), tmp_path / "master.jpg")
+    grey = cv2.cvtColor(cv2.imread(str(master)), cv2.COLOR_BGR2GRAY)
+    cv2.imwrite(str(tmp_path / "grey.jpg"), grey, [cv2.IMWRITE_JPEG_QUALITY, 97])
+    assert kept(pairs_in(tmp_path)) == {"master.jpg"}

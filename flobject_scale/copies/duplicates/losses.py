@@ -233,14 +233,14 @@ def _picture_verdict(samples: Sequence[MomentMeasures], extras: Sequence[Extras]
 
 
 def _total_spectra(samples: Sequence[MomentMeasures], are_grey: list[bool]) -> Spectra:
-    """Add up the samples' spectra, and mark down the bits of a side that was made grey.
+    """Add up the samples' spectra, and mark down the bits and energy of a side that was made grey.
 
     Making a picture grey moves its colours' detail into its brightness, where it would pass for extra detail.
     """
     by_field = zip(*(sample.spectra for sample in samples), strict=True)
     spectra = Spectra(*(np.sum(values, axis=0) for values in by_field))
     gains = np.array([[_GREY_GAIN if is_grey else 1] for is_grey in are_grey])
-    return spectra._replace(bits=spectra.bits / gains)
+    return spectra._replace(bits=spectra.bits / gains, energy=spectra.energy / gains)
 
 
 def _colour_losses(samples: Sequence[MomentMeasures], side: int) -> list[str]:
