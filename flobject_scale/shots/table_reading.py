@@ -17,16 +17,23 @@ _CACHED_FILES = 64  # with their source ids, which take about 1 MB for each
 
 def groups_with(folder: Folder, file: File, source_ids: pa.Array | None) -> list[pa.Table]:
     """Return a file's row groups that have shots of any of these sources, whole. None means all groups."""
+    if source_ids is None:
+        return [_group(folder, file, number) for number in range(_group_count(folder, file))]
     return [
         _group(folder, file, number)
         for number, ids in enumerate(_source_ids_by_group(folder, file))
-        if source_ids is None or pc.any(pc.is_in(ids, source_ids)).as_py()
+        if pc.any(pc.is_in(ids, source_ids)).as_py()
     ]
 
 
 @cached(LRUCache(_CACHED_FILE_BYTES, getsizeof=len), lock=threading.Lock())
 def _content(folder: Folder, file: File) -> bytes:
     return folder.fetch(file)
+
+
+@cached(LRUCache(_CACHED_FILES), lock=threading.Lock())
+def _group_count(folder: Folder, file: File) -> int:
+    return ParquetReader.of(_content(folder, file)).metadata.num_row_groups
 
 
 @cached(LRUCache(_CACHED_FILES), lock=threading.Lock())
