@@ -152,18 +152,7 @@ def _doubts_about_lead(spectra: Spectra, leader: int, *, is_larger: bool) -> lis
     other = 1 - leader
     gains = _gains(spectra)
     energies = _upper_energies(spectra)
-    bits = spectra.bits[:, _MIDDLE:].sum(axis=1)
-    # Coarse coding adds detail of its own, and quantising a second time can round the old detail up.
-    is_lead_narrow = bits[other] > _NARROW_LEAD * bits[leader]
-    is_detail_unchanged = _MIN_UNCHANGED < gains[other, _MIDDLE] < _MAX_UNCHANGED
-    is_rounded_up = gains[other, _HIGH] > _AMPLIFIED and not is_larger  # shrinking also weakens that band
-    if is_lead_narrow and (is_rounded_up or not is_detail_unchanged):
-        return ["may only have more artefacts"]
-    # A re-encoding's faint noise adds bits. Real detail adds energy in the middle band too, though a copy that was
-    # shrunk without a filter can have more still.
-    energy_ratio = (spectra.energy[leader, _MIDDLE] + 1) / (spectra.energy[other, _MIDDLE] + 1)
-    is_other_aliased = is_larger and energy_ratio < 1 / _AS_SHARP
-    if is_lead_narrow and energy_ratio < _AS_SHARP and not is_other_aliased:
+    if _may_lead_by_artefacts(spectra, leader, is_larger=is_larger):
         return ["may only have more artefacts"]
     if gains[other, _MIDDLE] > _AMPLIFIED and gains[leader, _HIGH] > _SURVIVES_SHARPENING:
         return ["may only be sharpened"]
@@ -172,3 +161,20 @@ def _doubts_about_lead(spectra: Spectra, leader: int, *, is_larger: bool) -> lis
     if is_error_even and energies[leader] > _AMPLIFIED * energies[other]:
         return ["may only have noise added"]
     return []
+
+
+def _may_lead_by_artefacts(spectra: Spectra, leader: int, *, is_larger: bool) -> bool:
+    """Tell whether a picture's lead in bits is narrow, and shows any sign of coming from a second encoding."""
+    other = 1 - leader
+    bits = spectra.bits[:, _MIDDLE:].sum(axis=1)
+    is_lead_narrow = bits[other] > _NARROW_LEAD * bits[leader]
+    # Coarse coding adds detail of its own, and quantising a second time can round the old detail up.
+    gains = _gains(spectra)[other]
+    is_detail_changed = not _MIN_UNCHANGED < gains[_MIDDLE] < _MAX_UNCHANGED
+    is_rounded_up = gains[_HIGH] > _AMPLIFIED and not is_larger  # shrinking also weakens that band
+    # Faint noise adds bits. Real detail adds energy in the middle band too, though a copy that was shrunk without a
+    # filter can have more still.
+    energy_ratio = (spectra.energy[leader, _MIDDLE] + 1) / (spectra.energy[other, _MIDDLE] + 1)
+    is_other_aliased = is_larger and energy_ratio < 1 / _AS_SHARP
+    adds_no_energy = energy_ratio < _AS_SHARP and not is_other_aliased
+    return bool(is_lead_narrow and (is_detail_changed or is_rounded_up or adds_no_energy))
