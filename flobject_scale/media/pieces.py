@@ -66,6 +66,15 @@ class ClipFacts(NamedTuple):
     has_sound: bool
 
 
+class Footage(NamedTuple):
+    """Some frames of a span, a few a second, for tracking. Each comes with the frame that its flow leads to."""
+
+    times: Any  # an array of seconds
+    pictures: list[Any]  # RGB, of the whole frame
+    partners: list[Any]  # a slightly later frame of the same size, or for the last one perhaps an earlier
+    gaps: Any  # an array of the seconds to each partner; 0 where the span has one frame only
+
+
 class Proxy(NamedTuple):
     """A span of a video at a small size, for matching."""
 

@@ -15,7 +15,7 @@ from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.models.dinov2 import Dinov2
 from flobject_scale.encoders.models.runtimes import can_use_gpu
 from flobject_scale.errors import UsageError
-from flobject_scale.labels.methods.boxes import overlaps
+from flobject_scale.vision.boxes import overlaps
 from tests.support.films import scenery, write_video
 from tests.support.models import tiny_model, tiny_siglip
 from tests.support.stores import contents, flobject_process, make_corpus, quick_store, rows

@@ -12,8 +12,8 @@ from PIL import Image
 from flobject_scale import open_store
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.labels.importing import Imported
-from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.store import log
+from flobject_scale.vision.boxes import overlaps
 from tests.support.films import write_video
 from tests.support.stores import flobject, quick_store
 from tests.support.streets import imported, street, write_streets

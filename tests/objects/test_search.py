@@ -10,13 +10,13 @@ import pytest
 from benchmarks.common import decoded
 from flobject_scale import open_store
 from flobject_scale.errors import FlobjectError, NotFoundError, UsageError
-from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import read_picture
 from flobject_scale.objects import search
 from flobject_scale.objects.exemplar import cover_of, peaks
 from flobject_scale.search.index.blocks import IndexBlock
 from flobject_scale.settings import Settings
+from flobject_scale.vision.boxes import overlaps
 from flobject_scale.vision.picture import Box
 from tests.support.films import scenery
 from tests.support.stores import flobject, rows

@@ -17,8 +17,8 @@ import pytest
 import requests
 from PIL import Image
 
-from flobject_scale.labels.methods.boxes import overlaps
 from flobject_scale.media import jpeg
+from flobject_scale.vision.boxes import overlaps
 from flobject_scale.web import service
 from tests.support.films import scenery, write_video
 from tests.support.serving import served

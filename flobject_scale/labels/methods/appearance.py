@@ -7,8 +7,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from flobject_scale.labels.methods.boxes import CELLS, CHANNELS, FeatureMap, candidates, nms, overlaps
+from flobject_scale.labels.methods.boxes import CELLS, CHANNELS, FeatureMap, candidates, nms
 from flobject_scale.labels.methods.svm import LinearSvm, calibration, fit_svm, held_out_scores
+from flobject_scale.vision.boxes import overlaps
 
 MIN_SIDE = 12  # a smaller box has no candidate that overlaps it by half
 MIN_EXAMPLES = 5  # objects of a class

@@ -10,6 +10,7 @@ import numpy as np
 
 from flobject_scale.jit import inlined, kernel
 from flobject_scale.simd import LANES, Vec, load, store
+from flobject_scale.vision.boxes import overlaps
 
 CHANNELS = 16  # of gradients and colour
 _GRID = 7  # cells a side: five over the box, and a ring of its surroundings
@@ -175,15 +176,6 @@ def pooled(plane: np.ndarray, boxes: np.ndarray) -> np.ndarray:
     top, bottom = (ys[..., None] for ys in edges(1))
     totals = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
     return (totals / ((bottom - top) * (right - left))).reshape(len(boxes), CELLS)
-
-
-def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return the intersection over union of each pair, (n, m)."""
-    intersection = np.ones((len(boxes), len(others)), np.float32)
-    for axis in (0, 1):
-        far = np.minimum.outer(boxes[:, axis] + boxes[:, axis + 2], others[:, axis] + others[:, axis + 2])
-        intersection *= (far - np.maximum.outer(boxes[:, axis], others[:, axis])).clip(0)
-    return intersection / (np.add.outer(boxes[:, 2] * boxes[:, 3], others[:, 2] * others[:, 3]) - intersection)
 
 
 def nms(boxes: np.ndarray, scores: np.ndarray, max_boxes: int, max_iou: float = 0.25) -> list[tuple[np.ndarray, float]]:

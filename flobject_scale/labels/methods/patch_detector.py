@@ -14,11 +14,12 @@ import cv2
 import numpy as np
 from scipy.special import expit, logit
 
-from flobject_scale.labels.methods.boxes import overlaps, pooled
+from flobject_scale.labels.methods.boxes import pooled
 from flobject_scale.labels.methods.patch_labels import CELLS, from_cells, in_cells, on_unit_vectors
 from flobject_scale.labels.methods.perceptron import Perceptron
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.exemplar import figure_weights, peaks
+from flobject_scale.vision.boxes import overlaps
 from flobject_scale.vision.tokens import unit
 
 # The networks are trained for a class that has this many boxes, in this many images.

@@ -83,7 +83,7 @@ class Decoder:
 
     def decode_span(
         self,
-        output: Literal["frame", "frame times", "excerpt", "proxy"],
+        output: Literal["frame", "frame times", "excerpt", "proxy", "footage"],
         video: Readable,
         piece: Piece,
         span: tuple[float, float],

@@ -37,6 +37,7 @@ _SPAN_JOBS: dict[str, Callable[..., Any]] = {
     "frame times": spans.frame_times,
     "excerpt": spans.excerpt,
     "proxy": spans.proxy,
+    "footage": spans.footage,
 }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from flobject_scale.files.storage import Info
 from flobject_scale.media.comparison.alignment import FileAlignment, TimeMap
 from flobject_scale.media.comparison.measures import Interval, Overview, SpanMeasures
-from flobject_scale.media.pieces import Clip, ClipFacts, Piece, Proxy
+from flobject_scale.media.pieces import Clip, ClipFacts, Footage, Piece, Proxy
 from flobject_scale.media.sandbox.decoder import Decoder, Readable, shared_decoder
 from flobject_scale.settings import Clips, Settings
 
@@ -57,6 +57,10 @@ class Video:
         """
         span = (max(start, 0), end)
         return self._decoder.decode_span("proxy", self._file, self.piece_at(start), span, keys_every, key_size)
+
+    def footage(self, start: float, end: float, rate: float, size: tuple[int, int]) -> Footage:
+        """Return about `rate` frames a second of a span, with its first and last, at that width and height."""
+        return self._decoder.decode_span("footage", self._file, self.piece_at(start), (start, end), rate, size)
 
     def write_clip(self, clip: Clip, settings: Clips) -> ClipFacts:
         """Write a span to a local MP4 at full size, with its sound, timecode and date."""

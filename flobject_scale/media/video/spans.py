@@ -1,14 +1,14 @@
-"""What the decoder's process makes of a span's frames for `handle.Video`: a picture, times, an excerpt or a proxy."""
+"""What the decoder's process makes of a span's frames for `handle.Video`: pictures, their times, or an excerpt."""
 
 import math
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice, pairwise
 
 import numpy as np
 
 from flobject_scale.errors import BadInputError
 from flobject_scale.media.encode import encode_mp4
-from flobject_scale.media.pieces import Proxy
+from flobject_scale.media.pieces import Footage, Proxy
 from flobject_scale.media.video.render import Renderer, display_size
 from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.vision.picture import working_size
@@ -79,3 +79,24 @@ def proxy(reader: PieceReader, keys_every: float, key_size: int) -> Proxy:
         times.append(time)
         lumas.append(renderer.luma(frame, *working_size(*shown_size, _PROXY_SHORT_SIDE)))
     return Proxy(np.array(times), lumas, colour_pictures, min(reader.end, reader.bounds[1]))
+
+
+def footage(reader: PieceReader, rate: float, size: tuple[int, int]) -> Footage:
+    """Return the span's first and last frames, and about `rate` a second between them, at that width and height."""
+    renderer = Renderer()
+    times: list[float] = []
+    pictures: list[np.ndarray] = []
+    partners: list[np.ndarray] = []
+    gaps: list[float] = []
+    previous = None
+    for timed, following in pairwise(chain(reader, [None])):
+        assert timed
+        is_due = not times or timed.time >= times[-1] + 1 / rate - timed.duration / 2
+        if is_due or following is None:
+            partner = following or previous or timed
+            times.append(timed.time)
+            pictures.append(renderer.render(timed.frame, *size))
+            partners.append(renderer.luma(partner.frame, *size))
+            gaps.append(partner.time - timed.time)
+        previous = timed
+    return Footage(np.array(times), pictures, partners, np.array(gaps))

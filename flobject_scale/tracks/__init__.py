@@ -1,0 +1,1 @@
+"""Following each thing that moves through its shot."""

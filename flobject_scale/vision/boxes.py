@@ -1,0 +1,28 @@
+"""Arithmetic on arrays of boxes. A box is (x, y, width, height) in pixels."""
+
+import numpy as np
+
+
+def intersections(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the area that each of (n, 4) boxes shares with each of (m, 4) others, as (n, m)."""
+    shared = np.ones((len(boxes), len(others)), np.float32)
+    for axis in (0, 1):
+        far = np.minimum.outer(boxes[:, axis] + boxes[:, axis + 2], others[:, axis] + others[:, axis + 2])
+        shared *= (far - np.maximum.outer(boxes[:, axis], others[:, axis])).clip(0)
+    return shared
+
+
+def overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the intersection over union of each pair, (n, m)."""
+    shared = intersections(boxes, others)
+    return shared / (np.add.outer(areas(boxes), areas(others)) - shared)
+
+
+def areas(boxes: np.ndarray) -> np.ndarray:
+    """Return the area of each of (..., 4) boxes."""
+    return boxes[..., 2] * boxes[..., 3]
+
+
+def centres(boxes: np.ndarray) -> np.ndarray:
+    """Return the middle of each of (..., 4) boxes, as (..., 2)."""
+    return boxes[..., :2] + boxes[..., 2:4] / 2
