@@ -8,6 +8,7 @@ Context = Literal["none", "scene", "clusters"]
 Task = Literal["parse", "detect"]
 Begins = Literal["start", "cut", "gradual"]
 Flag = Literal["static", "black", "title"]
+TrackFormat = Literal["mot", "davis", "coco", "video"]
 ShotFormat = Literal["table", "json", "csv", "edl"]
 
 SCENE_KINDS = ("gist", "learned")  # the encoders that describe a scene under each feature set

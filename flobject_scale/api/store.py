@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 from flobject_scale.arguments import Filters, PathName, PathNames, SearchOptions, checked_filters, listed, optional_path
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import Info, absolute
-from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE
+from flobject_scale.names import DEFAULT_MODEL, LIKELY_SCORE, MOVABLE, TrackFormat
 from flobject_scale.progress import Progress
 from flobject_scale.settings import FUNCTIONS, Choices, Settings, choices_from
 from flobject_scale.store.folder import Folder
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from flobject_scale.encoders.text_index import TextCost
     from flobject_scale.export.clips import ExportedClips
     from flobject_scale.export.coco import Exported
+    from flobject_scale.export.tracks import ExportedTracks
     from flobject_scale.ingest.extract import Intake
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.answers import ClassCount, Detected, Parse
@@ -41,8 +42,12 @@ if TYPE_CHECKING:
     from flobject_scale.objects.groups import Group
     from flobject_scale.search.searcher import Hit, Searcher
     from flobject_scale.shots.choosing import Shot
+    from flobject_scale.shots.events import Event
     from flobject_scale.stages.work import Work
     from flobject_scale.store.catalogue import Catalogue
+    from flobject_scale.tracks.counting import Count
+    from flobject_scale.tracks.listing import Track
+    from flobject_scale.tracks.stage import Tracked
     from flobject_scale.upkeep.compact import Compacted
     from flobject_scale.upkeep.relocate import Relocated
     from flobject_scale.upkeep.repair import Damage
@@ -252,6 +257,48 @@ class Store:
             self._refresh_report()
         return discovered
 
+    def track(self, sources: PathNames = (), *, dry_run: bool = False) -> Tracked:
+        """Follow each moving thing through the events that are not done yet. `dry_run` only estimates the time."""
+        from flobject_scale import pipeline
+
+        with self._working("" if dry_run else "track") as work:
+            tracked = pipeline.track(work, listed(sources), dry_run)
+        if not dry_run:
+            self._refresh_report()
+        return tracked
+
+    def tracks(
+        self, *, zone: Sequence[float] | None = None, min_score: float = LIKELY_SCORE, **filters: Unpack[Filters]
+    ) -> list[Track]:
+        """Return the tracks, by source and time. With a `zone` (x, y, width, height), only those that enter it."""
+        from flobject_scale.tracks.listing import list_tracks
+
+        access = self.settings().source
+        filters = checked_filters(filters)
+        return self.reader.consistently(lambda catalogue: list_tracks(catalogue, filters, access, zone, min_score))
+
+    def count_crossings(
+        self, line: Sequence[float], *, min_score: float = LIKELY_SCORE, **filters: Unpack[Filters]
+    ) -> list[Count]:
+        """Count the tracks that cross a `line` (x1, y1, x2, y2), by source, direction and group."""
+        from flobject_scale.tracks.counting import count_crossings
+
+        access = self.settings().source
+        filters = checked_filters(filters)
+        return self.reader.consistently(lambda catalogue: count_crossings(catalogue, filters, access, line, min_score))
+
+    def export_tracks(
+        self, out: PathName, format: TrackFormat = "mot", *, min_score: float = LIKELY_SCORE, **filters: Unpack[Filters]
+    ) -> ExportedTracks:
+        """Write the tracks into a folder: as MOT lines, DAVIS masks, COCO video instances, or drawn on the videos."""
+        from flobject_scale.export.tracks import export_tracks
+
+        target = Folder(absolute(out), self.folder.access)
+        filters = checked_filters(filters)
+        return export_tracks(
+            self.reader.catalogue(), self.settings(), target, format, filters, min_score, self.progress
+        )
+
     def groups(self) -> list[Group]:
         """Return the groups of discovered objects, largest first."""
         from flobject_scale.objects.groups import list_groups
@@ -274,12 +321,23 @@ class Store:
         labels: str | Iterable[str] = (),
         min_score: float = LIKELY_SCORE,
         full_size: bool = False,
+        from_tracks: bool = False,
+        polygons: bool = False,
     ) -> Exported:
-        """Write the discovered objects into a folder as pictures and COCO instances, of any of `labels` if given."""
+        """Write the discovered objects into a folder as pictures and COCO instances, of any of `labels` if given.
+
+        `from_tracks` takes the objects and their masks from `track`. `polygons` writes outlines, and not run lengths.
+        """
         from flobject_scale.export.coco import export_objects
 
         export = partial(
-            export_objects, sources=listed(sources), labels=listed(labels), min_score=min_score, full_size=full_size
+            export_objects,
+            sources=listed(sources),
+            labels=listed(labels),
+            min_score=min_score,
+            full_size=full_size,
+            from_tracks=from_tracks,
+            polygons=polygons,
         )
         target = Folder(absolute(out), self.folder.access)
         return self.reader.consistently(lambda catalogue: export(catalogue, self.settings(), target, self.progress))
@@ -395,6 +453,17 @@ class Store:
             return as_shots(catalogue, sorted_shots(catalogue, ShotChooser(catalogue, filters, access).all()))
 
         return self.reader.consistently(read)
+
+    def events(self, *, zone: Sequence[float] | None = None, **filters: Unpack[Filters]) -> list[Event]:
+        """Return the spans in which something moves on its own, by source and time.
+
+        With a `zone` (x, y, width, height), only movement there counts. The filters are those of `shots`.
+        """
+        from flobject_scale.shots.events import list_events
+
+        access = self.settings().source
+        filters = checked_filters(filters)
+        return self.reader.consistently(lambda catalogue: list_events(catalogue, filters, access, zone))
 
     def dataset(
         self,

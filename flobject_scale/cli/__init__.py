@@ -16,11 +16,14 @@ from flobject_scale.cli import (
     copies,
     demo,
     evaluate,
+    events,
     export,
+    export_tracks,
     labels,
     objects,
     search,
     shots,
+    tracks,
     upkeep,
 )
 from flobject_scale.errors import FlobjectError
@@ -33,7 +36,7 @@ _REASON_LENGTH = 200
 HELP_SECTIONS = {
     "Start": "demo plan run status serve",
     "Find": "search match duplicates shots export",
-    "Objects and motion": "analyze discover groups motion align",
+    "Objects and motion": "events track tracks analyze discover groups motion align",
     "With labels": "import-labels annotate labels detect parse",
     "Single stages": "extract index train vocabulary compute",
     "Upkeep": "remove relocate compact verify report",
@@ -60,9 +63,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (batch, demo, search, shots, copies, upkeep, analyze, objects, align, labels, cluster):
+for group in (batch, demo, search, shots, copies, upkeep, analyze, objects, events, tracks, align, labels, cluster):
     app.add_typer(group.app)
 export.app.add_typer(shots.exports)
+export.app.add_typer(export_tracks.app)
 app.add_typer(export.app, name="export")
 app.add_typer(evaluate.app, name="evaluate")
 

@@ -68,6 +68,8 @@ def export_objects(
     sources: Sequence[str],
     labels: Sequence[str],
     min_score: float,
+    from_tracks: bool,
+    polygons: bool,
     full_size: bool,
 ) -> Exported:
     """Write images/FRAME_ID.jpg and instances.json, in place of the folder's last export of objects.

@@ -1,0 +1,5 @@
+"""`flobject events`."""
+
+from typer import Typer
+
+app = Typer()

@@ -1,0 +1,5 @@
+"""`flobject export tracks`."""
+
+from typer import Typer
+
+app = Typer()

@@ -1,0 +1,5 @@
+"""`flobject track` and `flobject tracks`."""
+
+from typer import Typer
+
+app = Typer()
