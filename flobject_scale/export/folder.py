@@ -41,7 +41,7 @@ class Layout:
 
     kind: str
     index: str  # the file that lists the others for users
-    names: re.Pattern[str]  # matches the others' paths; its group `id` is the start of the source's id
+    names: re.Pattern[str]  # matches the others' paths; its group `id`, if any, starts the source's id
     # Returns an index's rows by path, each with `source` and `source_id`; or None if no export wrote these bytes.
     read_index: Callable[[bytes], dict[str, Row] | None]
 
@@ -259,6 +259,8 @@ def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
 
 def _files_named_by_store(folder: ExportFolder) -> list[str]:
     """Return the paths that look like this store's exports: in the layout's form, with one of its sources' ids."""
+    if "id" not in folder.layout.names.groupindex:  # then a name proves nothing
+        return []
     matches = list(filter(None, map(folder.layout.names.fullmatch, folder.out.paths())))
     if not matches:
         return []

@@ -15,6 +15,7 @@ _SHADES = ((235, 255), (100, 255), (255, 130))  # the saturation and value of st
 _GREEN = (80, 255, 160)
 _YELLOW = (255, 230, 40)
 _TINT_OPACITY = 0.55
+_TRACK_OPACITY = 0.35
 _LEAST_NAMED = 0.003  # the share of a picture that a class must cover to have its name written
 _SUBPIXEL_BITS = 4  # of the ends of arrows
 _BRIGHTNESS_UNDER_ARROWS = 0.65
@@ -157,6 +158,26 @@ def box_overlay(picture: np.ndarray, boxes: Sequence[tuple[str, int, Sequence[fl
     return result
 
 
+def tracks_overlay(picture: np.ndarray, masks: Mapping[int, tuple[tuple[slice, slice], np.ndarray]]) -> np.ndarray:
+    """Tint and outline each track's mask in a colour that follows from its id, and write the id above it.
+
+    `masks` has, by id, a window of the picture and the boolean mask inside it.
+    """
+    result = picture.copy()
+    palette = _colours(2 * len(_HUES))  # the dark ones would not show
+    thickness = max(round(max(picture.shape[:2]) / 640), 1)
+    for number, (window, mask) in masks.items():
+        colour = palette[(number - 1) % len(palette)]
+        part = result[window]
+        part[mask] = (1 - _TRACK_OPACITY) * part[mask] + _TRACK_OPACITY * colour
+        corner = (window[1].start, window[0].start)
+        cv2.drawContours(result, outlines(mask), -1, colour.tolist(), thickness, cv2.LINE_AA, offset=corner)
+    for number, ((rows, columns), _) in masks.items():
+        middle = (columns.start + columns.stop) // 2
+        _write(result, str(number), middle, rows.start - _text_size(result) // 2, is_centred=True)
+    return result
+
+
 def _draw_box(shown: np.ndarray, box: Sequence[float], original_width: int, colour: Sequence[int]) -> tuple[int, int]:
     """Draw the original's (x, y, width, height) on its resized picture, and return the top left corner there."""
     x, y, width, height = np.rint(np.array(box) * shown.shape[1] / original_width).astype(int).tolist()
@@ -177,7 +198,7 @@ def _colours(count: int) -> np.ndarray:
 def _write(picture: np.ndarray, text: str, x: int, y: int, *, is_centred: bool = False) -> None:
     """Write white text on a darkened patch, with its top left or its centre at (x, y), but inside the picture."""
     font = cv2.FontFace("sans")
-    size = max(max(picture.shape[:2]) // 48, 13)
+    size = _text_size(picture)
     left, top, width, height = cv2.getTextSize((0, 0), text, (0, 0), font, size)
     if is_centred:
         x -= width // 2
@@ -186,3 +207,8 @@ def _write(picture: np.ndarray, text: str, x: int, y: int, *, is_centred: bool =
     y = max(min(y, picture.shape[0] - height - 2), 2)
     picture[y - 2 : y + height + 2, x - 2 : x + width + 2] //= 3
     cv2.putText(picture, text, (x - left, y - top), (255, 255, 255), font, size)
+
+
+def _text_size(picture: np.ndarray) -> int:
+    """Return the height in pixels of the text that is written on a picture."""
+    return max(max(picture.shape[:2]) // 48, 13)

@@ -4,10 +4,13 @@ import base64
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from fractions import Fraction
+from typing import IO, Any
 
 import cv2
 import numpy as np
+
+_TICK = Fraction(1, 90_000)  # of a video's clock, in seconds
 
 
 def encode_flo(flow: np.ndarray) -> bytes:
@@ -40,16 +43,30 @@ def data_url(data: bytes, kind: str) -> str:
 
 
 def encode_mp4(pictures: Iterable[np.ndarray], rate: int) -> bytes:
-    """Encode RGB pictures as an H.264 MP4 that browsers and phones play. An odd last row or column is dropped."""
+    """Encode RGB pictures at a constant rate, as `write_mp4` does."""
+    sink = io.BytesIO()
+    write_mp4(sink, ((number / rate, picture) for number, picture in enumerate(pictures)), rate)
+    return sink.getvalue()
+
+
+def write_mp4(sink: str | IO[bytes], frames: Iterable[tuple[float, np.ndarray]], rate: float) -> None:
+    """Write RGB pictures, each with its time in seconds, as an H.264 MP4 that browsers and phones play.
+
+    `rate` is the usual number of frames a second. An odd last row or column is dropped.
+    """
     import av
 
-    sink = io.BytesIO()
     with av.open(sink, "w", format="mp4") as container:
-        stream = container.add_stream("h264", rate=rate, options={"crf": "20", "preset": "veryfast"})
-        for number, picture in enumerate(pictures):
+        options = {"crf": "20", "preset": "veryfast", "colorspace": "smpte170m"}  # the matrix that PyAV converts with
+        stream = container.add_stream("h264", rate=Fraction(rate).limit_denominator(1001), options=options)
+        stream.codec_context.time_base = _TICK
+        stamp = -1
+        for number, (time, picture) in enumerate(frames):
             if not number:
                 stream.height, stream.width = (max(side - side % 2, 2) for side in picture.shape[:2])
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture[: stream.height, : stream.width]), "rgb24")
+            stamp = max(round(time / _TICK), stamp + 1)
+            frame.pts = stamp
+            frame.time_base = _TICK
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-    return sink.getvalue()

@@ -7,6 +7,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from itertools import islice
 from typing import IO, NamedTuple
 
@@ -168,6 +169,28 @@ def decode_grey_mask(data: bytes) -> np.ndarray:
     """Return a mask's grey levels or palette indices. Colours count by their luma, and a set bit as 255."""
     mask = _loaded_mask(data)
     return np.asarray(mask if mask.mode in ("P", "L", "I;16") else mask.convert("L"))
+
+
+def is_indexed(data: bytes) -> bool:
+    """Tell whether an image's pixels are indices into a palette."""
+    with _opened(io.BytesIO(data)) as opened:
+        return opened.mode == "P"
+
+
+def encode_indexed_mask(mask: np.ndarray) -> bytes:
+    """Encode a uint8 mask as a PNG with the palette of Pascal VOC and DAVIS."""
+    image = Image.fromarray(mask)
+    image.putpalette(_voc_palette())
+    sink = io.BytesIO()
+    image.save(sink, "PNG", compress_level=3)
+    return sink.getvalue()
+
+
+@cache
+def _voc_palette() -> bytes:
+    """Return 256 RGB colours. An index's bits, from the lowest, go in turn to the highest of red, green and blue."""
+    bits = np.arange(256)[:, None] >> np.arange(9) & 1
+    return ([128, 64, 32] @ bits.reshape(256, 3, 3)).astype(np.uint8).tobytes()
 
 
 def upright_size(file: IO[bytes]) -> tuple[int, int, int]:

@@ -83,7 +83,7 @@ class Decoder:
 
     def decode_span(
         self,
-        output: Literal["frame", "frame times", "excerpt", "proxy", "footage"],
+        output: Literal["frame", "frame times", "excerpt", "proxy", "footage", "timeline", "pictures"],
         video: Readable,
         piece: Piece,
         span: tuple[float, float],

@@ -22,7 +22,7 @@ from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.extraction.rows import row_of, still_render, working_still
 from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Extracted
-from flobject_scale.media.video import spans
+from flobject_scale.media.video import every_frame, spans
 from flobject_scale.media.video.clips import write_clip
 from flobject_scale.media.video.render import Renderer
 from flobject_scale.media.video.timeline import PieceReader, survey
@@ -38,6 +38,8 @@ _SPAN_JOBS: dict[str, Callable[..., Any]] = {
     "excerpt": spans.excerpt,
     "proxy": spans.proxy,
     "footage": spans.footage,
+    "timeline": every_frame.timeline,
+    "pictures": every_frame.pictures,
 }
 
 

@@ -1,7 +1,8 @@
 """`Video`: the one handle through which other packages decode parts of a video."""
 
 import math
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -45,6 +46,20 @@ class Video:
     def frame_times(self, count: int) -> list[float]:
         """Return the times of the first `count` frames, or of all if there are fewer. It decodes those frames."""
         return self._decoder.decode_span("frame times", self._file, self.pieces[0], (0, math.inf), count)
+
+    def timeline(self, *, is_intact: bool) -> tuple[np.ndarray, tuple[int, int]]:
+        """Return the times of all frames, and the width and height that a player shows.
+
+        `is_intact` says that extraction met no damage, which spares most files from being decoded again.
+        """
+        return self._decoder.decode_span("timeline", self._file, self.pieces[0], (0, math.inf), is_intact)
+
+    def pictures(self, start: float, end: float, size: tuple[int, int]) -> Iterator[tuple[float, np.ndarray]]:
+        """Yield the time and RGB picture of every frame of a span, at that width and height. Few are held at once."""
+        key = secrets.token_hex()
+        while batch := self._decoder.decode_span("pictures", self._file, self.piece_at(start), (start, end), size, key):
+            yield from batch
+            start = math.nextafter(batch[-1][0], math.inf)
 
     def excerpt(self, start: float, end: float) -> bytes:
         """Return a span as a small, silent MP4 that a browser plays."""
