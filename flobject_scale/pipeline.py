@@ -35,13 +35,14 @@ from flobject_scale.stages.handing_on import hand_on_rows
 from flobject_scale.stages.work import Work
 from flobject_scale.store.entries import Source
 from flobject_scale.store.folder import REPORT
-from flobject_scale.store.layout import DERIVED_TABLES
+from flobject_scale.store.layout import DERIVED_TABLES, TRACK_TABLES
 
 if TYPE_CHECKING:
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.formats.sets import AnnotatedSet
     from flobject_scale.labels.importing import Imported
     from flobject_scale.objects.discovery import Discovered
+    from flobject_scale.tracks.stage import Tracked
 
 
 class Derived(NamedTuple):
@@ -59,7 +60,7 @@ def _on_request(work: Work) -> None:
 
 
 def _frame_table(place: str) -> Derived:
-    """Describe a table of single frames, which its own command fills."""
+    """Describe a table whose rows have a `frame_id`, and which its own command fills."""
     return Derived(place, (), _on_request, partial(table_files.delete_source_rows, place=place))
 
 
@@ -100,7 +101,7 @@ DERIVED = (
     Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
     Derived("detector", ("tokens",), train_detector),
     Derived("groups", (), _on_request, forget_groups),  # before the objects, whose rows it reads
-    *map(_frame_table, FRAME_TABLES),
+    *map(_frame_table, (*FRAME_TABLES, *TRACK_TABLES)),
     Derived("object index", (), index_objects),  # which forgets along with the others
     Derived("guesses", (), guess_names),
 )
@@ -226,6 +227,23 @@ def discover(work: Work, sources: Sequence[str], every_frame: bool, dry_run: boo
     if not dry_run:
         update(work, "object index", "guesses")
     return discovered
+
+
+def track(work: Work, sources: Sequence[str], dry_run: bool) -> "Tracked":
+    """Follow what moves in the corpus, after training a model if there is none. Then group and index the tracks."""
+    from flobject_scale.tracks import stage
+    from flobject_scale.tracks.grouping import group_tracks
+
+    _require_frames(work)
+    chosen = list(work.catalogue.chosen_sources(sources)) if sources else None
+    if dry_run:
+        return stage.track(work, chosen, dry_run=True)
+    update(work, "features", "shots")
+    stage.train_for_tracking(work)
+    tracked = stage.track(work, chosen)
+    group_tracks(work)
+    update(work, "object index", "guesses")
+    return tracked
 
 
 def compute(work: Work, function: UserFunction, sources: Sequence[str], dry_run: bool) -> computing.Computed:

@@ -11,6 +11,7 @@ from flobject_scale.media.sandbox.decoder import Decoder
 from tests.support import s3 as s3_support
 from tests.support.stores import contents, make_corpus, quick_store
 from tests.support.streets import few_negatives
+from tests.support.traffic import tracked_store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -47,6 +48,12 @@ def expected(reference):
 def store(reference, tmp_path):
     """A copy of `reference`."""
     return quick_store(shutil.copytree(reference.folder.uri, tmp_path / "store"))
+
+
+@pytest.fixture(scope="session")
+def tracked(tmp_path_factory):
+    """A store in which the film of `traffic.THINGS` has been tracked. Tests do not change it."""
+    return tracked_store(tmp_path_factory.mktemp("tracked"))
 
 
 @pytest.fixture(scope="session")

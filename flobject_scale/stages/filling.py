@@ -5,7 +5,8 @@ The driver plans by shard, from the catalogue alone. Workers choose each shard's
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple, cast
@@ -25,6 +26,8 @@ _SHARDS_A_ROUND = 256  # at least; small files are merged between rounds
 _TASKS_A_WORKER = 4  # in a round, so that the workers end at about one time
 _TASK_SECONDS = (2, 120)  # the least and the most; an interruption loses one task a worker
 
+OnSkipped = Callable[[Mapping[str, str]], None]  # gets the reasons why a task left sources out, by their ids
+
 
 class Filled(NamedTuple):
     frames: int  # that were due. In a dry run on a large store, it is estimated from a few shards
@@ -39,9 +42,10 @@ class _Task(NamedTuple):
 class _Output(NamedTuple):
     shard: Shard
     frame_ids: list[str]
-    file: File
+    file: File | None  # None if no frame is done
     is_complete: bool
     failure: FlobjectError | None
+    skipped: Mapping[str, str]
 
 
 def fill(
@@ -51,27 +55,30 @@ def fill(
     coverage: Coverage = Coverage.EVERY_FRAME,
     sources: Collection[Source] | None = None,
     dry_run: bool = False,
+    on_skipped: OnSkipped = lambda _: None,
 ) -> Filled:
     """Compute the rows that a table lacks, for some sources or for all, and replace the outdated ones.
 
     `coverage` says whether every frame needs rows, or one frame of each shot. Returns the number of frames that were
     done, and their estimated cost. A dry run only estimates both.
     """
-    filling = _Filling(work, table, coverage, sources)
+    filling = _Filling(work, table, coverage, sources, on_skipped)
     frames, seconds_a_frame = filling.estimate()
     seconds = frames * seconds_a_frame
-    if frames and table.seconds_a_frame is None:
-        work.progress.note(f"{table.stage}: {frames:,} frames, about {timedelta(seconds=round(seconds))} on one core")
+    if frames and seconds_a_frame != table.seconds_a_frame:
+        duration = timedelta(seconds=round(seconds))
+        work.progress.note(f"{table.stage}: {frames:,} {table.unit}, about {duration} on one core")
     if dry_run:
         return Filled(frames, round(seconds, 1))
 
     if frames:
-        stage = Stage(table.stage, frames, core_seconds=seconds, uses_gpus=table.uses_gpus, gpu_share=table.gpu_share)
+        stage = Stage(table.stage, frames, table.unit, seconds, table.uses_gpus, table.gpu_share, table.memory)
         with running(work, stage) as runner:
             filling.run(runner, seconds_a_frame)
     else:
         # The estimate saw only a sample of the shards, so others may have due frames. Look, with no progress bar.
-        filling.run(Runner(work, advance=lambda _: None), seconds_a_frame)
+        with work.pool.reserving(table.memory) if table.memory else nullcontext():
+            filling.run(Runner(work, advance=lambda _: None), seconds_a_frame)
     return Filled(filling.frames_done, round(seconds, 1))
 
 
@@ -84,7 +91,15 @@ def due_shards(work: Work, table: DerivedTable, coverage: Coverage) -> list[DueS
 class _Filling:
     """One call of `fill`: the shards that are due, and how far they have come."""
 
-    def __init__(self, work: Work, table: DerivedTable, coverage: Coverage, sources: Collection[Source] | None) -> None:
+    def __init__(
+        self,
+        work: Work,
+        table: DerivedTable,
+        coverage: Coverage,
+        sources: Collection[Source] | None,
+        on_skipped: OnSkipped,
+    ) -> None:
+        self._on_skipped = on_skipped
         self._work = work
         self._table = table
         self._coverage = coverage
@@ -109,15 +124,16 @@ class _Filling:
         The count is scaled up from a few evenly spread shards, whose chosen frames are kept for `run` to use. If the
         table does not declare its time for a frame, the first due frames are computed here to measure it.
         """
-        step = max(math.ceil(len(self._due) / _SAMPLED_SHARDS), 1)
+        step = max(math.ceil(len(self._due) / (_SAMPLED_SHARDS * self._table.sample_factor)), 1)
         sample = [due.shard for due in self._due[::step]]
         self._choices = dict(_choose(self._table, self._context, request) for request in self._requests(sample))
         frames = sum(choice.frames for choice in self._choices.values())
+        seconds_a_frame = sum(choice.core_seconds for choice in self._choices.values()) / max(frames, 1)
         if frames and step > 1:
             scale = sum(due.shard.frames for due in self._due) / sum(shard.frames for shard in sample)
             frames = round(frames * scale)
-        if self._table.seconds_a_frame is not None or not frames:
-            return frames, self._table.seconds_a_frame or 0.0
+        if seconds_a_frame or self._table.seconds_a_frame is not None or not frames:
+            return frames, seconds_a_frame or self._table.seconds_a_frame or 0.0
         shard = next(shard for shard in sample if self._choices[shard.key].frames)
         return frames, self._table.time_a_frame(self._context, shard, self._choices[shard.key].groups[0])
 
@@ -160,6 +176,7 @@ class _Filling:
                 for output in outputs:
                     shard = output.shard
                     file = output.file
+                    assert file
                     tasks_left[shard.key] -= 1
                     if not output.is_complete:
                         spans_to_mark.pop(shard.key, None)
@@ -191,7 +208,8 @@ class _Filling:
         """Tell whether a task's file is to be committed, and record any failure for the end of the round."""
         if output.failure:
             self._failures.append(output.failure)
-        if not output.frame_ids:
+        self._on_skipped(output.skipped)
+        if not output.file:
             return False
         try:
             self._table.accept(output.file, output.frame_ids)
@@ -262,15 +280,17 @@ def _choose(table: DerivedTable, context: Context, request: ShardRequest) -> tup
 def _compute(table: DerivedTable, context: Context, outbox: Outbox, task: _Task) -> _Output:
     """Compute a task's rows on a worker, and write them as a file. The driver adds any note of coverage later.
 
-    If the computation fails part of the way, only the frames that got rows count as done.
+    If the computation fails part of the way, or skips a source, only the frames that got rows count as done.
     """
     result = table.compute(context, task.shard, task.rows)
     rows = result.rows
-    failure = result.failure
-    file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows), result.notes)
-    if failure:
+    is_partial = bool(result.failure or result.skipped)
+    if is_partial:
         frame_ids = rows["frame_id"].unique().to_pylist()
     else:
         frame_ids = frame_ids_at(context.folder, task.shard, task.rows)
-    file = with_coverage(file, Coverage.SOME, file.span)
-    return _Output(task.shard, frame_ids, file, result.is_complete and not failure, failure)
+    file = None
+    if frame_ids:
+        file = put_rows(outbox, table.place, rows, table.recipe, task.shard.span, table.counts(rows), result.notes)
+        file = with_coverage(file, Coverage.SOME, file.span)
+    return _Output(task.shard, frame_ids, file, result.is_complete and not is_partial, result.failure, result.skipped)

@@ -72,6 +72,7 @@ class Choice(NamedTuple):
 
     groups: list[list[int]]  # their row numbers, in order. A group is never divided between tasks
     is_complete: bool = True  # False if others are due, and cannot be done now
+    core_seconds: float = 0  # for them all, if the table can tell that better than by their number
 
     @property
     def frames(self) -> int:
@@ -85,6 +86,7 @@ class Result(NamedTuple):
     is_complete: bool = True  # False if its frames should be looked at again by a later run
     notes: Mapping[str, Any] = {}  # for the log to keep with its file
     failure: FlobjectError | None = None  # what cut it short. The frames that have rows are kept, and the run stops
+    skipped: Mapping[str, str] = {}  # why, by source id. Only frames that have rows are done, and the run goes on
 
 
 class DerivedTable(ABC):
@@ -95,6 +97,9 @@ class DerivedTable(ABC):
     schema: pa.Schema
     recipe: str  # names all that its rows depend on beside the frames. Rows under another recipe are outdated
     seconds_a_frame: float | None = None  # on one core. None has the runner time a frame, and say what it expects
+    unit: str = "frames"  # what the frames that it chooses stand for, in progress and estimates
+    sample_factor: int = 1  # so many times the usual shards are looked at for an estimate, if its work is uneven
+    memory: int = 0  # bytes for each worker, if the usual reservation is too little
     uses_gpus: bool = False
     gpu_share: float | None = None  # for each worker, if the table runs code of its own there and not our models
 

@@ -17,9 +17,12 @@ DERIVED_TABLES = (
     TableFolder("shots", "run"),
     TableFolder("links", "duplicates"),
     TableFolder("objects", "discover", is_by_frame=True),
+    TableFolder("tracklets", "track"),
+    TableFolder("tracks", "track"),
     TableFolder("annotations", "annotate", is_by_frame=True, has_subfolders=True),
     TableFolder("columns", "compute", is_by_frame=True, needs_same_pixels=True, has_subfolders=True),
 )
+TRACK_TABLES = ("tracklets", "tracks")  # their rows are about spans of a video, and follow from all of its frames
 
 # The tables whose small files are merged. Comparisons are of pairs of files, and so are not derived by shard.
 MERGED_TABLES = (*(table.place for table in DERIVED_TABLES), "comparisons")

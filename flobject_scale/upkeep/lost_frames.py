@@ -14,6 +14,7 @@ from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.entries import COUNTS, LOST, PARTLY_LOST, Receipt, Shard, Source, serials_of
 from flobject_scale.store.shards import put_in_place_of
+from flobject_scale.tracks.stage import forget_tracks
 from flobject_scale.upkeep.damaged import set_aside
 from flobject_scale.upkeep.salvage import readable_frames
 
@@ -61,12 +62,13 @@ def drop_salvaged(work: Work) -> None:
 def _keep_frames(work: Work, shard: Shard, sources: Sequence[Source], frames: pa.Table) -> None:
     """Replace a shard by one that has only `frames`, and update the receipts of `sources`, which had frames in it.
 
-    The shots and index blocks that were made from the old shard are dropped, for the stages to build again.
+    The shots, tracks and index blocks that were made from the old shard are dropped, for the stages to build again.
     """
     serials = range(*shard.span)
     new_shard = put_in_place_of(work.outbox, [shard], frames)
     work.commit(drop=[file for file in work.state.of_kind("shots") if file.covers_any(serials_of(sources))])
     _clear_spans(work, serials)
+    forget_tracks(work, sources, due_again=True)
 
     counts = _counts_by_piece(frames, {source.source_id: source for source in sources})
     rows = work.catalogue.with_names(_with_counts(source, serials, counts) for source in sources)

@@ -129,6 +129,8 @@ def _drop_other_files(work: Work, damaged_paths: set[str], missing_paths: set[st
         if top_folder == "groups":
             work.progress.note("repair: the groups and their names are lost; `flobject discover` finds new ones")
             work.commit(drop=work.state.of_kind("objects"))
+        if top_folder in ("groups", "tracklets"):  # tracks refer to both, and are quick to join again
+            work.commit(drop=work.state.of_kind("tracks"))
         if top_folder == "tokens":
             work.commit(drop=work.state.of_kind("detector"))  # training it again caches the tokens again
         if top_folder == "index" and file.span and file.path.endswith(".arrow"):

@@ -1,0 +1,161 @@
+"""The derived table of tracks. A video's tracks are all made with its last shard, once its windows are done."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import fields
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from flobject_scale.objects.groups import FRESH, Centres
+from flobject_scale.objects.indexing import object_index
+from flobject_scale.search.index.building import drop_spans
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
+from flobject_scale.stages.table_files import delete_rows, is_of_sources
+from flobject_scale.stages.work import Work
+from flobject_scale.store import tables
+from flobject_scale.store.entries import Shard, Source, frame_id, source_id_of
+from flobject_scale.store.folder import File, versioned
+from flobject_scale.store.track_tables import TRACKS, files_about, rows_about, tracked_ids
+from flobject_scale.tracks import joining
+from flobject_scale.tracks.inbetween import boxes_at
+from flobject_scale.tracks.tracklet import Path
+from flobject_scale.tracks.tracklet_table import done_windows, videos_in
+from flobject_scale.tracks.windows import Window, nearest_frame, unknown_events, windows_of
+
+_SIZES = ("width", "height", "source_width", "source_height")
+_JOINED_COLUMNS = ("window_id", "tracklet_id", "end", "portrait_time", *_SIZES, *(field.name for field in fields(Path)))
+_PORTRAIT_COLUMNS = ("tracklet_id", "portrait", "portrait_mask")
+
+
+class Tracks(DerivedTable):
+    """The table of tracks, which are joined from the tracklets of one recipe."""
+
+    stage = "join tracks"
+    place = "tracks"
+    schema = TRACKS
+    seconds_a_frame = 0.001
+
+    def __init__(self, followed_by: str, centres: Centres) -> None:
+        self._followed_by = followed_by
+        self._centres = centres
+        self.recipe = versioned(followed_by, joining.VERSION)
+
+    def choose(self, context: Context, request: ShardRequest) -> Choice:
+        """Return a group of frames for each video that ends in the shard, lacks its tracks, and has its tracklets.
+
+        A video without events needs no row, and is due only if it has outdated ones.
+        """
+        folder = context.folder
+        shard = request.shard
+        videos = videos_in(context, shard, request.source_ids)
+        ending = [video for video in videos if max(video.serials) < shard.span[1]]
+        tracked = tracked_ids(folder, request.current, ending)
+        untracked = [video for video in ending if video.source_id not in tracked]
+        outdated = tracked_ids(folder, request.outdated, untracked)
+        windows = windows_of(context.catalogue, [video.source_id for video in untracked])
+        done = done_windows(folder, self._tracklet_files(context, untracked), untracked)
+
+        source_ids = tables.source_ids(tables.read_columns(folder, shard.file, ["frame_id"])).to_numpy()
+        groups = []
+        is_complete = True
+        for video in untracked:
+            window_ids = [window.id_under(self._followed_by) for window in windows.get(video.source_id, ())]
+            if unknown_events(video) or not done.issuperset(window_ids):
+                is_complete = False
+            elif window_ids or video.source_id in outdated:
+                first = source_ids.searchsorted(video.source_id)
+                groups.append(list(range(first, source_ids.searchsorted(video.source_id, "right"))))
+        return Choice(groups, is_complete)
+
+    def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
+        """Return all tracks of the videos that those rows are of."""
+        catalogue = context.catalogue
+        by_id = catalogue.sources.get_many(map(source_id_of, frame_ids_at(context.folder, shard, rows)))
+        videos = [by_id[source_id] for source_id in sorted(by_id)]
+        windows = windows_of(catalogue, by_id)
+        stored_times = _stored_times(context, videos)
+        tracklets = defaultdict[str, list[Row]](list)  # by the id of their window
+        for table in rows_about(context.folder, self._tracklet_files(context, videos), _JOINED_COLUMNS, videos):
+            for tracklet in table.filter(table["tracklet_id"].is_valid()).to_pylist():
+                tracklets[tracklet["window_id"]].append(tracklet)
+
+        results: list[Row] = []
+        for video in videos:
+            times = stored_times[video.source_id]
+            video_columns = {"source": video.source, "stored_frames": video.frames}
+            tracks = list(self._tracks_of(windows.get(video.source_id, []), tracklets, times))
+            for number, track in enumerate(tracks, 1):
+                results.append(video_columns | track | {"track_id": f"{video.source_id}-t{number}"})
+            if not tracks:
+                results.append(video_columns | {"frame_id": frame_id(video.source_id, times[0])})
+        return Result(tables.table_of(self._with_portraits(context, videos, results), TRACKS))
+
+    def counts(self, rows: pa.Table) -> dict[str, int]:
+        """Mark a new file as one that the groups have yet to take in."""
+        return {FRESH: len(rows)}
+
+    def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
+        """Drop the videos' earlier tracks with their part of the index, and their tracklets of any other recipe."""
+        videos = list(work.catalogue.sources.get_many(map(source_id_of, frame_ids)).values())
+        tracklet_files = files_about(work.catalogue, "tracklets", videos)
+        outdated = [file for file in tracklet_files if file.recipe != self._followed_by]
+        earlier = files_about(work.catalogue, self.place, videos)
+        delete_rows(work, [*outdated, *earlier], is_of_sources(videos), due_again=True)
+        if index := object_index(work.state):
+            drop_spans(work, [index.key], *shard.span)
+
+    def _tracks_of(
+        self, windows: Sequence[Window], tracklets: Mapping[str, list[Row]], stored_times: np.ndarray
+    ) -> Iterator[Row]:
+        """Yield a video's tracks in order. In place of a portrait, each has the id of the tracklet that has it."""
+        for shot, shot_windows in groupby(windows, lambda window: (window.shot_start, window.shot_end)):
+            members = [row for window in shot_windows for row in tracklets.get(window.id_under(self._followed_by), ())]
+            for chain in joining.joined([Path.from_row(row) for row in members]) if members else ():
+                clearest = members[chain.clearest]
+                time = clearest["portrait_time"]
+                path = chain.path
+                scales = clearest["source_width"] / clearest["width"], clearest["source_height"] / clearest["height"]
+                boxes = path.boxes * np.tile(scales, 2)
+                stored_time = stored_times[nearest_frame(stored_times, time, shot)]
+                yield {
+                    "frame_id": frame_id(source_id_of(clearest["frame_id"]), stored_time),
+                    "shot_start": shot[0],
+                    "source_width": clearest["source_width"],
+                    "source_height": clearest["source_height"],
+                    "start": path.times[0],
+                    "end": max(members[position]["end"] for position in chain.members),
+                    "score": path.score,
+                    "group": self._centres.group_of(path.embedding),
+                    "time": time,
+                    "box": boxes_at(path.times, boxes, np.array([time])),
+                    "times": path.times,
+                    "boxes": boxes,
+                    "tracklets": [members[position]["tracklet_id"] for position in chain.members],
+                    "embedding": path.embedding,
+                    "tracklet_id": clearest["tracklet_id"],
+                }
+
+    def _with_portraits(self, context: Context, videos: Collection[Source], tracks: list[Row]) -> list[Row]:
+        """Return the rows with the portraits of the tracklets that they name. It holds one file's others at most."""
+        wanted = pa.array([track["tracklet_id"] for track in tracks if "tracklet_id" in track], pa.string())
+        portraits: dict[str | None, Row] = {None: {}}
+        for table in rows_about(context.folder, self._tracklet_files(context, videos), _PORTRAIT_COLUMNS, videos):
+            chosen = table.filter(pc.is_in(table["tracklet_id"], wanted)).select(list(_PORTRAIT_COLUMNS))
+            portraits |= {row["tracklet_id"]: row for row in chosen.to_pylist()}
+        return [track | portraits[track.get("tracklet_id")] for track in tracks]
+
+    def _tracklet_files(self, context: Context, videos: Collection[Source]) -> list[File]:
+        files = files_about(context.catalogue, "tracklets", videos)
+        return [file for file in files if file.recipe == self._followed_by]
+
+
+def _stored_times(context: Context, videos: Collection[Source]) -> dict[str, np.ndarray]:
+    """Return the ascending times of each video's stored frames, by source id."""
+    times = defaultdict[str, list[float]](list)
+    for _, frames in context.catalogue.rows_of(videos, ["time"]):
+        for source_id, time in zip(tables.source_ids(frames).to_pylist(), frames["time"].to_pylist(), strict=True):
+            times[source_id].append(time)
+    return {source_id: np.sort(of_video) for source_id, of_video in times.items()}

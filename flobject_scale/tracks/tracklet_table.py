@@ -1,0 +1,205 @@
+"""The derived table of tracklets: each window is decoded from its source, and followed."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from pycocotools import mask as rle
+
+from flobject_scale.errors import BadInputError, StorageError, UnavailableError
+from flobject_scale.files.storage import Info, storage_for
+from flobject_scale.media import jpeg
+from flobject_scale.media.pieces import Footage, Piece
+from flobject_scale.media.video.handle import Video
+from flobject_scale.objects.analyzer import Analyzer
+from flobject_scale.settings import Settings
+from flobject_scale.shots.table import ShotsTable
+from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
+from flobject_scale.store import tables
+from flobject_scale.store.entries import Shard, Source, source_id_of
+from flobject_scale.store.folder import File, Folder, versioned
+from flobject_scale.store.track_tables import TRACKLETS, rows_about
+from flobject_scale.tracks import following
+from flobject_scale.tracks.tracklet import MOST_LINES, RATE, WINDOW_SECONDS, Tracklet
+from flobject_scale.tracks.windows import Window, nearest_frame, unknown_events, windows_of
+
+_PORTRAIT_QUALITY = 85
+_SURVEYS_KEPT = 4
+# One core's seconds for each second of footage:
+_MODEL_SECONDS = 0.5
+_FOLLOWING_SECONDS = 0.5  # for each million pixels of the footage
+_DECODING_SECONDS = 0.08  # for each million pixels of the source
+
+Size = tuple[int, int]  # width and height
+
+
+class _Survey(NamedTuple):
+    """What a worker keeps of a video between its windows."""
+
+    pieces: tuple[Piece, ...]
+    shown_size: Size  # with the rotation and the shape of pixels that a player applies
+
+
+class Tracklets(DerivedTable):
+    """The table of tracklets. For the runner, a window is the stored frame nearest to its middle."""
+
+    stage = "track"
+    place = "tracklets"
+    schema = TRACKLETS
+    unit = "windows"
+    seconds_a_frame = WINDOW_SECONDS
+    sample_factor = 25
+    memory = 2 * 10**9
+
+    def __init__(self, model: File | None, *, uses_gpus: bool) -> None:
+        """Without a model it can only estimate the work."""
+        self._model = model
+        # Events come with the shots, so the recipe of those is part of this one.
+        self.recipe = versioned(f"{model.sha256[:16] if model else ''}{ShotsTable.recipe}", following.VERSION)
+        self.uses_gpus = uses_gpus
+
+    def choose(self, context: Context, request: ShardRequest) -> Choice:
+        """Return the frames of the shard's windows that are not done. Those of a video that is not at hand stay due."""
+        videos = videos_in(context, request.shard, request.source_ids)
+        ready = [video for video in videos if not unknown_events(video)]
+        done = done_windows(context.folder, request.current, ready)
+        is_complete = len(ready) == len(videos)
+        groups = []
+        seconds = 0.0
+        for video, windows_by_row in _windows_in(context, request.shard, ready):
+            due = {
+                row: windows
+                for row, windows in windows_by_row.items()
+                if any(window.id_under(self.recipe) not in done for window in windows)
+            }
+            if due and not context.catalogue.unchanged_file(video, context.settings.source):
+                is_complete = False
+            else:
+                groups += ([row] for row in due)
+                seconds += sum(_cost(window, video) for windows in due.values() for window in windows)
+        return Choice(sorted(groups), is_complete, seconds)
+
+    def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
+        """Follow the windows of those frames. A video that cannot be read is skipped from there on."""
+        assert self._model
+        analyzer = _analyzer(context.folder, self._model, context.settings)
+        frame_ids = dict(zip(rows, frame_ids_at(context.folder, shard, rows), strict=True))
+        videos = videos_in(context, shard, set(map(source_id_of, frame_ids.values())))
+        results: list[Row] = []
+        skipped = {}
+        for video, windows_by_row in _windows_in(context, shard, videos):
+            try:
+                for row in sorted(windows_by_row.keys() & frame_ids.keys()):
+                    found = [self._rows_of(context, video, window, analyzer) for window in windows_by_row[row]]
+                    results += (fields | {"frame_id": frame_ids[row]} for of_window in found for fields in of_window)
+            except (BadInputError, StorageError) as error:
+                skipped[video.source_id] = str(error)
+        return Result(tables.table_of(results, TRACKLETS), skipped=skipped)
+
+    def _rows_of(self, context: Context, video: Source, window: Window, analyzer: Analyzer) -> list[Row]:
+        """Return a row for each tracklet of a window, or else one that only records that it is done."""
+        window_id = window.id_under(self.recipe)
+        window_columns = {"window_id": window_id, "shot_start": window.shot_start}
+        footage, survey = _decode(context, video, window)
+        tracklets = following.follow(footage, analyzer) if len(footage.times) > 1 else []
+        width, height = _footage_size(survey.shown_size)
+        source_width, source_height = survey.shown_size
+        sizes = {"width": width, "height": height, "source_width": source_width, "source_height": source_height}
+        rows = []
+        for number, tracklet in enumerate(tracklets, 1):
+            end = min(tracklet.path.times[-1] + 1 / survey.pieces[0].rate, window.shot_end)
+            own_columns = {"tracklet_id": f"{window_id}-{number}", "end": round(end, 6), **_fields_of(tracklet)}
+            rows.append(window_columns | sizes | own_columns)
+        return rows or [window_columns]
+
+
+def videos_in(context: Context, shard: Shard, source_ids: Collection[str] | None) -> list[Source]:
+    """Return the videos that have frames in a shard, in the order of its rows: all, or those among some ids."""
+    frames = tables.read_columns(context.folder, shard.file, ["frame_id", "time"]).drop_null()
+    wanted = [key for key in tables.source_ids(frames).unique().to_pylist() if source_ids is None or key in source_ids]
+    videos = context.catalogue.sources.get_many(wanted)
+    return [videos[source_id] for source_id in wanted]
+
+
+def done_windows(folder: Folder, files: Iterable[File], videos: Collection[Source]) -> set[str]:
+    """Return the ids of those videos' windows that some files of tracklets have rows for."""
+    parts = rows_about(folder, files, ["window_id"], videos)
+    return {window_id for part in parts for window_id in part["window_id"].to_pylist()}
+
+
+def _windows_in(
+    context: Context, shard: Shard, videos: Collection[Source]
+) -> Iterator[tuple[Source, dict[int, list[Window]]]]:
+    """Yield each video with its windows in a shard, by the row number of the stored frame that stands for them.
+
+    A window belongs to the piece that has its middle. A piece is never divided between shards, so the choice of frame
+    does not depend on their layout.
+    """
+    frames = tables.read_columns(context.folder, shard.file, ["frame_id", "time"])
+    all_times = frames["time"].to_numpy()
+    all_ids = tables.source_ids(frames).to_numpy()  # ascending, as a shard is sorted by `frame_id`
+    windows = windows_of(context.catalogue, [video.source_id for video in videos])
+    for video in videos:
+        rows_by_piece = defaultdict[int, list[int]](list)
+        for row in range(all_ids.searchsorted(video.source_id), all_ids.searchsorted(video.source_id, "right")):
+            rows_by_piece[video.piece_at(all_times[row])].append(row)
+        windows_by_row = defaultdict[int, list[Window]](list)
+        for window in windows.get(video.source_id, ()):
+            if rows := rows_by_piece.get(video.piece_at(window.middle)):
+                position = nearest_frame(all_times[rows], window.middle, (window.shot_start, window.shot_end))
+                windows_by_row[rows[position]].append(window)
+        yield video, windows_by_row
+
+
+def _decode(context: Context, video: Source, window: Window) -> tuple[Footage, _Survey]:
+    """Return a window's footage, and its video's survey. Raises unless the file is the one that was extracted."""
+    settings = context.settings
+    file = context.catalogue.unchanged_file(video, settings.source)
+    if not file:
+        raise UnavailableError("its file is gone, changed or out of reach")
+    survey = _survey(file, settings)
+    handle = Video.open(file, settings, survey.pieces)
+    footage = handle.footage(window.start, window.end, RATE, _footage_size(survey.shown_size))
+    if storage_for(file.uri, settings.source).stat(file.uri).version != file.version:
+        raise UnavailableError("it changed while it was read")
+    return footage, survey
+
+
+@lru_cache(maxsize=_SURVEYS_KEPT)
+def _survey(file: Info, settings: Settings) -> _Survey:
+    """Survey a video, and decode its first frame, which alone tells its size as a player shows it."""
+    video = Video.open(file, settings)
+    height, width = video.frame_at(0).shape[:2]
+    return _Survey(video.pieces, (width, height))
+
+
+@lru_cache(maxsize=1)
+def _analyzer(folder: Folder, model: File, settings: Settings) -> Analyzer:
+    return Analyzer.from_bytes(folder.fetch(model), settings.flat()).with_weights_of(settings)
+
+
+def _footage_size(shown_size: Size) -> Size:
+    """Return the size at which a video is followed: its own, or less if it has more than `MOST_LINES`."""
+    scale = min(MOST_LINES / min(shown_size), 1)
+    return round(shown_size[0] * scale), round(shown_size[1] * scale)
+
+
+def _cost(window: Window, video: Source) -> float:
+    """Return about how many seconds one core needs for a window."""
+    size = video.width or 1280, video.height or 720
+    following_seconds = _FOLLOWING_SECONDS * np.prod(_footage_size(size)) / 1e6
+    decoding_seconds = _DECODING_SECONDS * np.prod(size) / 1e6
+    return float((window.end - window.start) * (_MODEL_SECONDS + following_seconds + decoding_seconds))
+
+
+def _fields_of(tracklet: Tracklet) -> Row:
+    """Return the columns that hold a tracklet's path, portrait and masks."""
+    portrait = tracklet.portrait
+    return vars(tracklet.path) | {
+        "portrait_time": portrait.time,
+        "portrait": jpeg.encode(portrait.picture, _PORTRAIT_QUALITY),
+        "portrait_mask": rle.encode(np.asfortranarray(portrait.mask, np.uint8))["counts"].decode(),
+        "masks": tracklet.masks,
+    }
