@@ -26,3 +26,9 @@ def areas(boxes: np.ndarray) -> np.ndarray:
 def centres(boxes: np.ndarray) -> np.ndarray:
     """Return the middle of each of (..., 4) boxes, as (..., 2)."""
     return boxes[..., :2] + boxes[..., 2:4] / 2
+
+
+def hull(boxes: np.ndarray) -> np.ndarray:
+    """Return the smallest box that contains all of (n, 4) boxes."""
+    near = boxes[:, :2].min(axis=0)
+    return np.concatenate([near, (boxes[:, :2] + boxes[:, 2:4]).max(axis=0) - near])

@@ -1,0 +1,96 @@
+"""Background subtraction, for a camera that stays where it is. It may shake, and the light may change."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from flobject_scale.vision.picture import grey, scaled
+
+_MEDIAN_FRAMES = 15
+_REGISTERING_LINES = 240
+_CORNERS = 150
+_LEAST_CORNERS = 12
+_LEAST_INLIER_SHARE = 0.4
+_INLIER_PIXELS = 1.0
+_MOST_SHAKE = 0.06  # of the short side, by which a corner of the picture may be from its usual place
+_UNMOVED_PIXELS = 0.4  # below this, a picture is not warped
+_LEAST_DIFFERENCE = 20  # levels, in any channel
+_NOISE_MARGIN = 5  # times the median difference
+_EDGE_SHARE = 0.25  # of the background's local range, which compression and a slight shift can change
+_MOST_FOREGROUND = 0.5  # of a picture; with more, the background is not what that frame shows
+_STEP = 7  # pixels between those that statistics are taken from
+
+
+def foregrounds(pictures: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+    """Return where each RGB picture differs from their median, as uint8 masks, or None if the camera moves."""
+    transforms = _stabilising_transforms(pictures)
+    if transforms is None:
+        return None
+    chosen = np.unique(np.linspace(0, len(pictures) - 1, _MEDIAN_FRAMES).round().astype(int))
+    background = _median([_warped(pictures[number], transforms[number]) for number in chosen])
+    edges = cv2.morphologyEx(grey(background), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
+    allowance = cv2.convertScaleAbs(edges, alpha=_EDGE_SHARE)
+    masks = []
+    for picture, transform in zip(pictures, transforms, strict=True):
+        back = None if transform is None else cv2.invertAffineTransform(transform)
+        masks.append(_foreground(picture, _warped(background, back), _warped(allowance, back)))
+    return masks
+
+
+def _foreground(picture: np.ndarray, background: np.ndarray, allowance: np.ndarray) -> np.ndarray:
+    """Return the uint8 mask of the pixels that differ from the background by more than noise, light and `allowance`."""
+    seen, usual = (each[::_STEP, ::_STEP].reshape(-1, 3).astype(np.float32) + 1 for each in (picture, background))
+    gains = np.median(seen / usual, axis=0)
+    noise = np.median(np.abs(seen - gains * usual))
+    red, green, blue = cv2.split(cv2.absdiff(picture, cv2.transform(background, np.diag(gains))))
+    difference = cv2.subtract(cv2.blur(cv2.max(cv2.max(red, green), blue), (3, 3)), allowance)
+    mask = (difference > max(_LEAST_DIFFERENCE, int(_NOISE_MARGIN * noise))).view(np.uint8)
+    mask = cv2.morphologyEx(mask, cv2.MORPH_OPEN, np.ones((3, 3), np.uint8))
+    if cv2.countNonZero(mask) > _MOST_FOREGROUND * mask.size:
+        return np.zeros_like(mask)
+    return cv2.morphologyEx(mask, cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8))
+
+
+def _stabilising_transforms(pictures: Sequence[np.ndarray]) -> list[np.ndarray | None] | None:
+    """Return the (2, 3) similarity from each picture to the middle one, with None for one that has not moved.
+
+    Return None for all if the camera does more than shake.
+    """
+    height, width = pictures[0].shape[:2]
+    scale = min(_REGISTERING_LINES / min(height, width), 1)
+    reference = scaled(grey(pictures[len(pictures) // 2]), scale)
+    corners = cv2.goodFeaturesToTrack(reference, _CORNERS, 0.005, min(reference.shape) / 16)
+    if corners is None or len(corners) < _LEAST_CORNERS:
+        return [None] * len(pictures)  # in so plain a scene, the camera's motion changes nothing either
+    extremes = np.array([[0, 0, 1], [width, 0, 1], [0, height, 1], [width, height, 1]])
+    transforms: list[np.ndarray | None] = []
+    for picture in pictures:
+        luma = scaled(grey(picture), scale)
+        luma = cv2.convertScaleAbs(luma, alpha=(reference.mean() + 1) / (luma.mean() + 1))
+        moved, _, _ = cv2.calcOpticalFlowPyrLK(reference, luma, corners, None, winSize=(15, 15))
+        transform, is_inlier = cv2.estimateAffinePartial2D(moved, corners, ransacReprojThreshold=_INLIER_PIXELS)
+        if transform is None or is_inlier.mean() < _LEAST_INLIER_SHARE:
+            return None
+        transform[:, 2] /= scale
+        shift = np.abs(extremes @ transform.T - extremes[:, :2]).max()
+        if shift > _MOST_SHAKE * min(height, width):
+            return None
+        transforms.append(transform if shift * scale > _UNMOVED_PIXELS else None)
+    return transforms
+
+
+def _warped(picture: np.ndarray, transform: np.ndarray | None) -> np.ndarray:
+    if transform is None:
+        return picture
+    return cv2.warpAffine(picture, transform, picture.shape[1::-1], borderMode=cv2.BORDER_REPLICATE)
+
+
+def _median(pictures: list[np.ndarray]) -> np.ndarray:
+    """Return the median of each pixel and channel. A sorting network is thirty times as fast as `np.median`."""
+    pictures = list(pictures)
+    for round_number in range(len(pictures)):  # an odd-even transposition sort
+        for low in range(round_number % 2, len(pictures) - 1, 2):
+            pair = pictures[low], pictures[low + 1]
+            pictures[low : low + 2] = cv2.min(*pair), cv2.max(*pair)
+    return pictures[len(pictures) // 2]

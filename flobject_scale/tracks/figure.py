@@ -1,0 +1,153 @@
+"""Figure and ground through a window: which pixels of each frame belong to things that move.
+
+A first look at the whole frames finds where such things are. A second look, at close-ups of those places, finds their
+outlines. Each time, the model's objectness and the motion give noisy targets, which `appearance.refitted` cleans.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from scipy.special import expit
+
+from flobject_scale.encoders.descriptors import tokens_of_each
+from flobject_scale.media.pieces import Footage
+from flobject_scale.objects.analyzer import Analyzer
+from flobject_scale.tracks.appearance import refitted
+from flobject_scale.tracks.background import foregrounds
+from flobject_scale.tracks.close_ups import CloseUp, close_ups
+from flobject_scale.tracks.motion import Motion, motion_of
+from flobject_scale.vision.crf import along_colours
+from flobject_scale.vision.picture import resized, scaled
+from flobject_scale.vision.tokens import Tokens
+
+_WHOLE_PATCHES = 400
+_WHOLE_LINES = 288  # a frame is shrunk to this first, which costs less
+_STILL_WEIGHT = 0.15  # of an object that does not move; it decides where motion shows nothing, as on rough water
+_WHOLE_GAIN = 8.0
+_CLOSE_GAIN = 1.25
+_WORTH_A_LOOK = 0.4  # a score in the whole frame
+_GATE_SHARPNESS = 10
+_OBJECT_LEVEL = 0.45  # of objectness in a close-up
+_OBJECT_SHARPNESS = 8
+_FOREGROUND_TRUST = 0.35  # the least target of what differs from a fixed camera's background
+_FIGURE_LEVEL = 0.65  # above one half, as a token also knows of its neighbours
+_SCORE_LOG_ODDS = 3.5
+_INTERIOR_LOG_ODDS = 2.5
+_INTERIOR_SLACK = 0.15
+_FOREGROUND_LOG_ODDS = 1.0
+
+
+class Look(NamedTuple):
+    """A close-up, and what it shows."""
+
+    close_up: CloseUp
+    tokens: Tokens | None  # with learned features
+    objectness: np.ndarray  # (rows, columns) of its patches
+    figure: np.ndarray  # bool, of the size of its window in the frame
+
+
+class Scene(NamedTuple):
+    """What is known of one frame."""
+
+    motion: Motion
+    foreground: np.ndarray | None  # uint8, of the frame's size, if the camera is fixed
+    looks: list[Look]
+
+
+def scenes_in(footage: Footage, analyzer: Analyzer) -> Iterator[Scene]:
+    """Yield what moves in each frame of a window."""
+    masks: Sequence[np.ndarray | None] = foregrounds(footage.pictures) or [None] * len(footage.pictures)
+    if analyzer.head:
+        return _by_motion_and_objectness(footage, masks, analyzer)
+    return _by_motion_alone(footage, masks)
+
+
+def _by_motion_alone(footage: Footage, masks: Sequence[np.ndarray | None]) -> Iterator[Scene]:
+    """Take a fixed camera's foreground as the figure, and otherwise what the scene's flow does not explain."""
+    for picture, partner, gap, foreground in zip(*footage[1:], masks, strict=True):
+        motion = motion_of(picture, partner, gap, np.zeros((1, 1), np.float32))
+        evidence = _on_pixels(motion.chance(), picture) if foreground is None else foreground
+        looks = []
+        for close_up in close_ups(picture, evidence > _FIGURE_LEVEL):
+            scores = close_up.on_patches(evidence)
+            figure = _figure(close_up, scores, None) if foreground is None else foreground[close_up.window] > 0
+            looks.append(Look(close_up, None, np.zeros_like(scores), figure))
+        yield Scene(motion, foreground, looks)
+
+
+def _by_motion_and_objectness(
+    footage: Footage, masks: Sequence[np.ndarray | None], analyzer: Analyzer
+) -> Iterator[Scene]:
+    """Look at the whole frames, and then at close-ups of what both moves and looks like an object."""
+    assert analyzer.head
+    motions, whole_scores = _first_look(footage, masks, analyzer)
+    by_frame = []
+    tokens = []
+    objectness = []
+    targets = []
+    for picture, scores, foreground in zip(footage.pictures, whole_scores, masks, strict=True):
+        pixel_scores = _on_pixels(scores, picture)
+        is_wanted = pixel_scores > _WORTH_A_LOOK
+        by_frame.append(close_ups(picture, is_wanted if foreground is None else is_wanted | foreground.view(bool)))
+        for close_up in by_frame[-1]:
+            tokens += tokens_of_each([close_up.picture], analyzer.settings)
+            objectness.append(analyzer.head.scores(tokens[-1]))
+            targets.append(_close_targets(close_up, objectness[-1], pixel_scores, foreground))
+
+    results = zip(tokens, objectness, refitted(tokens, targets, _CLOSE_GAIN) if tokens else [], strict=True)
+    for motion, foreground, frame_close_ups in zip(motions, masks, by_frame, strict=True):
+        looks = [
+            Look(close_up, own_tokens, own_objectness, _figure(close_up, scores, foreground))
+            for close_up, (own_tokens, own_objectness, scores) in zip(frame_close_ups, results, strict=False)
+        ]
+        yield Scene(motion, foreground, looks)
+
+
+def _first_look(
+    footage: Footage, masks: Sequence[np.ndarray | None], analyzer: Analyzer
+) -> tuple[list[Motion], list[np.ndarray]]:
+    """Return each frame's motion, and a score for each of its patches that is about 1 on the objects that move."""
+    assert analyzer.head
+    scale = min(_WHOLE_LINES / min(footage.pictures[0].shape[:2]), 1)
+    tokens = tokens_of_each([scaled(picture, scale) for picture in footage.pictures], analyzer.settings, _WHOLE_PATCHES)
+    motions = []
+    targets = []
+    for picture, partner, gap, foreground, own_tokens in zip(*footage[1:], masks, tokens, strict=True):
+        objectness = analyzer.head.scores(own_tokens).clip(0, 1)
+        motions.append(motion_of(picture, partner, gap, objectness))
+        moves = resized(motions[-1].chance(), *objectness.shape[::-1], cv2.INTER_AREA)
+        if foreground is not None:
+            moves = np.maximum(moves, resized(foreground * np.uint8(255), *moves.shape[::-1], cv2.INTER_AREA) / 255)
+        targets.append((moves + _STILL_WEIGHT) * objectness**2)
+    return motions, refitted(tokens, targets, _WHOLE_GAIN)
+
+
+def _close_targets(
+    close_up: CloseUp, objectness: np.ndarray, whole_scores: np.ndarray, foreground: np.ndarray | None
+) -> np.ndarray:
+    """Return the share of each patch that seems to be figure: it looks like an object, where the first look saw one."""
+    is_object = expit(_OBJECT_SHARPNESS * (objectness - _OBJECT_LEVEL))
+    targets = is_object * expit(_GATE_SHARPNESS * (close_up.on_patches(whole_scores) - _WORTH_A_LOOK))
+    if foreground is None:
+        return targets
+    differs = (2 * close_up.on_patches(foreground)).clip(max=1)
+    return np.maximum(targets, differs * np.maximum(is_object, _FOREGROUND_TRUST))
+
+
+def _figure(close_up: CloseUp, scores: np.ndarray, foreground: np.ndarray | None) -> np.ndarray:
+    """Turn the scores of a close-up's patches into a mask of its window, whose outline follows the picture's edges."""
+    margins = scores - _FIGURE_LEVEL
+    depth = cv2.GaussianBlur(np.sign(margins + _INTERIOR_SLACK), (0, 0), sigmaX=1.0)
+    log_odds = _SCORE_LOG_ODDS * margins + _INTERIOR_LOG_ODDS * depth**5
+    width, height = close_up.box[2:]
+    picture = close_up.picture
+    if foreground is not None:
+        log_odds = _on_pixels(log_odds, picture)
+        log_odds += _FOREGROUND_LOG_ODDS * _on_pixels(foreground[close_up.window].astype(np.float32), picture)
+    return resized(along_colours(log_odds, picture), width, height, cv2.INTER_LINEAR) > 0
+
+
+def _on_pixels(grid: np.ndarray, picture: np.ndarray) -> np.ndarray:
+    return resized(grid, picture.shape[1], len(picture), cv2.INTER_LINEAR)
