@@ -34,7 +34,7 @@ def track(store: "Store", sources: SomeSources = None, dry_run: DryRun = False, 
     if len(result.failed) > _FEW:
         lines.append(f"not tracked: {len(result.failed) - _FEW:,} more, which --json lists")
     show(asdict(result), lines, as_json)
-    if result.failed:
+    if result.failed and not (result.videos or dry_run):
         raise Exit(1)
 
 
@@ -83,7 +83,7 @@ def _track_lines(tracks: Sequence["Track"]) -> Iterator[str]:
     if not tracks:
         yield "no tracks"
         return
-    rows = [("start", "seconds", "score", "group", "from", "to", "id", "source")]
+    rows: list[tuple[str, ...]] = [("start", "seconds", "score", "group", "from", "to", "id", "source")]
     for track in tracks:
         ends = (f"{x + width // 2},{y + height // 2}" for x, y, width, height in (track.first_box, track.last_box))
         seconds = f"{track.end - track.start:.1f}"

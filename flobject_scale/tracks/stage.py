@@ -8,7 +8,6 @@ from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.analyzer import stored_analyzer
 from flobject_scale.objects.groups import Centres
 from flobject_scale.objects.training.driver import settings_for, train_model
-from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.stages.filling import fill
 from flobject_scale.stages.table_files import delete_source_rows, reopen
 from flobject_scale.stages.work import Work, timed
@@ -20,7 +19,7 @@ from flobject_scale.tracks.tracklet_table import Tracklets
 from flobject_scale.tracks.untracked import untracked_videos
 from flobject_scale.tracks.windows import unknown_events
 
-_MODEL_WITHOUT_FLOW = "lda"  # the name, and so the method, of the model for a store that has no moving pair
+_MODEL_WITHOUT_FLOW = "without-flow"  # the name of the model for a store that has no moving pair
 _REASONS = {
     FileState.MISSING: "its file is gone; `flobject relocate` follows one that was moved",
     FileState.DIFFERENT: "its file has changed; `flobject run` extracts the new one",
@@ -41,6 +40,7 @@ class Untracked:
 class Tracked:
     windows: int  # of footage, that were due
     core_seconds: float  # the estimate for them
+    videos: int  # of those asked for, that now have all of their tracks; 0 in a dry run
     failed: list[Untracked]
 
 
@@ -52,9 +52,10 @@ def train_for_tracking(work: Work) -> None:
     """
     if work.catalogue.total(work.settings.train.eligible) or model_file(work.state, work.settings.features):
         train_model(work, is_needed=True)
-    elif work.catalogue.total("pairs") and untracked_videos(work.catalogue, None):
+    elif any(not unknown_events(video) for video in untracked_videos(work.catalogue, None)):
         work.progress.note("track: no frame pair shows independent motion, so the model is trained without flow")
-        train_model(work, _MODEL_WITHOUT_FLOW, settings_for(work, _MODEL_WITHOUT_FLOW, {}), is_needed=True)
+        settings = settings_for(work, _MODEL_WITHOUT_FLOW, {"train.method": "lda", "train.every_pair": True})
+        train_model(work, _MODEL_WITHOUT_FLOW, settings, is_needed=True)
 
 
 def tables_of(work: Work) -> tuple[Tracklets, Tracks]:
@@ -74,17 +75,27 @@ def track(work: Work, sources: Collection[Source] | None, *, dry_run: bool = Fal
     """Follow the windows that are not done, of some sources or of all, and join their tracklets into tracks."""
     tracklets, tracks = tables_of(work)
     if dry_run:
-        return Tracked(*fill(work, tracklets, sources=sources, dry_run=True), failed=[])
+        estimate = fill(work, tracklets, sources=sources, dry_run=True)
+        # Finding the videos that cannot be tracked may read much, so it is done only to explain why nothing is due.
+        reasons = {} if estimate.frames else _reasons(work, sources, tracks.recipe, errors={})
+        return Tracked(*estimate, 0, [Untracked(video.source, reason) for video, reason in reasons.items() if reason])
 
     errors: dict[str, str] = {}  # by source id
-    filled = fill(work, tracklets, sources=sources, on_skipped=errors.update)
-    fill(work, tracks, sources=sources)
-    untracked = untracked_videos(work.catalogue, sources, tracks.recipe)
-    if grown := _grown_videos(work, tracklets, untracked):
+    windows = 0
+    core_seconds = 0.0
+    for is_first_pass in (True, False):
+        filled = fill(work, tracklets, sources=sources, on_skipped=errors.update)
+        windows += filled.frames
+        core_seconds += filled.core_seconds
+        fill(work, tracks, sources=sources)
+        reasons = _reasons(work, sources, tracks.recipe, errors)
+        # A video that lacks its tracks for no reason has gained a piece, which has moved the windows in its others.
+        grown = [video for video, reason in reasons.items() if not reason]
+        if not (grown and is_first_pass):
+            break
         forget_tracks(work, grown, due_again=True)
-        again = track(work, sources)
-        return Tracked(filled.frames + again.windows, filled.core_seconds + again.core_seconds, again.failed)
-    return Tracked(*filled, [Untracked(video.source, _reason(work, video, errors)) for video in untracked])
+    failed = [Untracked(video.source, reason or _REASONS[FileState.UNREACHABLE]) for video, reason in reasons.items()]
+    return Tracked(windows, core_seconds, _video_count(work, sources) - len(failed), failed)
 
 
 def forget_tracks(work: Work, sources: Sequence[Source], *, due_again: bool = False) -> None:
@@ -96,18 +107,27 @@ def forget_tracks(work: Work, sources: Sequence[Source], *, due_again: bool = Fa
             reopen(work, [file for file in work.state.of_kind(place) if file.covers_any(serials)])
 
 
-def _grown_videos(work: Work, tracklets: Tracklets, untracked: Sequence[Source]) -> list[Source]:
-    """Return the videos that lack tracks although no window is due in their shards.
+def _reasons(
+    work: Work, sources: Collection[Source] | None, recipe: str, errors: Mapping[str, str]
+) -> dict[Source, str]:
+    """Return the videos that lack their tracks, each with the reason, or with "" if nothing is in the way.
 
-    Such a video has gained a piece since it was tracked, which has moved the borders of the windows in its others.
+    `errors` are those that the workers met, by source id.
     """
-    covered = Covered(filter(tracklets.is_current, tracklets.files(work.state)), Coverage.EVERY_FRAME)
-    return [video for video in untracked if all((serial, serial + 1) in covered for serial in video.serials)]
+    return {
+        video: unknown_events(video) or errors.get(video.source_id) or _trouble_with_file(work, video)
+        for video in untracked_videos(work.catalogue, sources, recipe)
+    }
 
 
-def _reason(work: Work, video: Source, errors: Mapping[str, str]) -> str:
-    """Return why a video was not tracked. `errors` are those that the workers met, by source id."""
-    if reason := unknown_events(video) or errors.get(video.source_id):
-        return reason
+def _trouble_with_file(work: Work, video: Source) -> str:
+    """Return why none of a video's names has the file that was extracted, or "" if one has."""
     states = [original.state for original in work.catalogue.originals(video, work.settings.source)]
-    return _REASONS.get(states[0], _REASONS[FileState.UNREACHABLE]) if states else _REASONS[FileState.MISSING]
+    return "" if FileState.SAME in states else _REASONS[states[0] if states else FileState.MISSING]
+
+
+def _video_count(work: Work, sources: Collection[Source] | None) -> int:
+    """Return how many of some sources, or of all, are videos with frames."""
+    if sources is None:
+        return work.catalogue.sources.total("video")
+    return sum(source.kind == "video" and source.frames > 0 for source in sources)

@@ -58,7 +58,6 @@ class Tracks(DerivedTable):
         windows = windows_of(context.catalogue, [video.source_id for video in untracked])
         done = done_windows(folder, self._tracklet_files(context, untracked), untracked)
 
-        source_ids = tables.source_ids(tables.read_columns(folder, shard.file, ["frame_id"])).to_numpy()
         groups = []
         is_complete = True
         for video in untracked:
@@ -66,8 +65,7 @@ class Tracks(DerivedTable):
             if unknown_events(video) or not done.issuperset(window_ids):
                 is_complete = False
             elif window_ids or video.source_id in outdated:
-                first = source_ids.searchsorted(video.source_id)
-                groups.append(list(range(first, source_ids.searchsorted(video.source_id, "right"))))
+                groups.append(list(videos[video]))
         return Choice(groups, is_complete)
 
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:

@@ -1,7 +1,8 @@
 """The derived table of tracklets: each window is decoded from its source, and followed."""
 
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from pycocotools import mask as rle
 from flobject_scale.errors import BadInputError, StorageError, UnavailableError
 from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.media import jpeg
-from flobject_scale.media.pieces import Footage, Piece
+from flobject_scale.media.pieces import PIECE_SECONDS, Footage, Piece
 from flobject_scale.media.video.handle import Video
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.settings import Settings
@@ -63,12 +64,12 @@ class Tracklets(DerivedTable):
     def choose(self, context: Context, request: ShardRequest) -> Choice:
         """Return the frames of the shard's windows that are not done. Those of a video that is not at hand stay due."""
         videos = videos_in(context, request.shard, request.source_ids)
-        ready = [video for video in videos if not unknown_events(video)]
+        ready = {video: times for video, times in videos.items() if not unknown_events(video)}
         done = done_windows(context.folder, request.current, ready)
         is_complete = len(ready) == len(videos)
-        groups = []
+        groups: list[list[int]] = []
         seconds = 0.0
-        for video, windows_by_row in _windows_in(context, request.shard, ready):
+        for video, windows_by_row in _windows_by_row(context, ready):
             due = {
                 row: windows
                 for row, windows in windows_by_row.items()
@@ -89,7 +90,7 @@ class Tracklets(DerivedTable):
         videos = videos_in(context, shard, set(map(source_id_of, frame_ids.values())))
         results: list[Row] = []
         skipped = {}
-        for video, windows_by_row in _windows_in(context, shard, videos):
+        for video, windows_by_row in _windows_by_row(context, videos):
             try:
                 for row in sorted(windows_by_row.keys() & frame_ids.keys()):
                     found = [self._rows_of(context, video, window, analyzer) for window in windows_by_row[row]]
@@ -115,12 +116,16 @@ class Tracklets(DerivedTable):
         return rows or [window_columns]
 
 
-def videos_in(context: Context, shard: Shard, source_ids: Collection[str] | None) -> list[Source]:
-    """Return the videos that have frames in a shard, in the order of its rows: all, or those among some ids."""
-    frames = tables.read_columns(context.folder, shard.file, ["frame_id", "time"]).drop_null()
-    wanted = [key for key in tables.source_ids(frames).unique().to_pylist() if source_ids is None or key in source_ids]
-    videos = context.catalogue.sources.get_many(wanted)
-    return [videos[source_id] for source_id in wanted]
+def videos_in(context: Context, shard: Shard, source_ids: Collection[str] | None) -> dict[Source, dict[int, float]]:
+    """Return the videos in a shard, all or those among some ids, each with its frames' times by their row numbers."""
+    frames = tables.read_columns(context.folder, shard.file, ["frame_id", "time"])
+    times = defaultdict[str, dict[int, float]](dict)
+    all_ids = tables.source_ids(frames).to_pylist()
+    for row, (source_id, time) in enumerate(zip(all_ids, frames["time"].to_pylist(), strict=True)):
+        if time is not None and (source_ids is None or source_id in source_ids):
+            times[source_id][row] = time
+    videos = context.catalogue.sources.get_many(times)
+    return {videos[source_id]: of_video for source_id, of_video in times.items()}
 
 
 def done_windows(folder: Folder, files: Iterable[File], videos: Collection[Source]) -> set[str]:
@@ -129,28 +134,32 @@ def done_windows(folder: Folder, files: Iterable[File], videos: Collection[Sourc
     return {window_id for part in parts for window_id in part["window_id"].to_pylist()}
 
 
-def _windows_in(
-    context: Context, shard: Shard, videos: Collection[Source]
+def _windows_by_row(
+    context: Context, videos: Mapping[Source, Mapping[int, float]]
 ) -> Iterator[tuple[Source, dict[int, list[Window]]]]:
-    """Yield each video with its windows in a shard, by the row number of the stored frame that stands for them.
+    """Yield each of `videos_in` a shard with its windows there, by the row of the stored frame that stands for them.
 
-    A window belongs to the piece that has its middle. A piece is never divided between shards, so the choice of frame
-    does not depend on their layout.
+    A window belongs to the last piece with frames that starts before its middle. A piece is never divided between
+    shards, so the choice of frame does not depend on their layout.
     """
-    frames = tables.read_columns(context.folder, shard.file, ["frame_id", "time"])
-    all_times = frames["time"].to_numpy()
-    all_ids = tables.source_ids(frames).to_numpy()  # ascending, as a shard is sorted by `frame_id`
     windows = windows_of(context.catalogue, [video.source_id for video in videos])
-    for video in videos:
+    for video, times in videos.items():
+        pieces = _pieces_with_frames(video)
         rows_by_piece = defaultdict[int, list[int]](list)
-        for row in range(all_ids.searchsorted(video.source_id), all_ids.searchsorted(video.source_id, "right")):
-            rows_by_piece[video.piece_at(all_times[row])].append(row)
+        for row in sorted(times, key=times.__getitem__):
+            rows_by_piece[video.piece_at(times[row])].append(row)
         windows_by_row = defaultdict[int, list[Window]](list)
         for window in windows.get(video.source_id, ()):
-            if rows := rows_by_piece.get(video.piece_at(window.middle)):
-                position = nearest_frame(all_times[rows], window.middle, (window.shot_start, window.shot_end))
+            piece = pieces[max(bisect_right(pieces, video.piece_at(window.middle)) - 1, 0)]
+            if rows := rows_by_piece.get(piece):
+                shot = window.shot_start, window.shot_end
+                position = nearest_frame([times[row] for row in rows], window.middle, shot)
                 windows_by_row[rows[position]].append(window)
         yield video, windows_by_row
+
+
+def _pieces_with_frames(video: Source) -> list[int]:
+    return sorted(receipt.piece for receipt in video.receipts if receipt.frames)
 
 
 def _decode(context: Context, video: Source, window: Window) -> tuple[Footage, _Survey]:
@@ -159,7 +168,7 @@ def _decode(context: Context, video: Source, window: Window) -> tuple[Footage, _
     file = context.catalogue.unchanged_file(video, settings.source)
     if not file:
         raise UnavailableError("its file is gone, changed or out of reach")
-    survey = _survey(file, settings)
+    survey = _survey(file, settings, _pieces_with_frames(video)[0])
     handle = Video.open(file, settings, survey.pieces)
     footage = handle.footage(window.start, window.end, RATE, _footage_size(survey.shown_size))
     if storage_for(file.uri, settings.source).stat(file.uri).version != file.version:
@@ -168,10 +177,10 @@ def _decode(context: Context, video: Source, window: Window) -> tuple[Footage, _
 
 
 @lru_cache(maxsize=_SURVEYS_KEPT)
-def _survey(file: Info, settings: Settings) -> _Survey:
-    """Survey a video, and decode its first frame, which alone tells its size as a player shows it."""
+def _survey(file: Info, settings: Settings, first_piece: int) -> _Survey:
+    """Survey a video, and decode the first frame of a piece, since only a frame tells its size as a player shows it."""
     video = Video.open(file, settings)
-    height, width = video.frame_at(0).shape[:2]
+    height, width = video.frame_at(first_piece * PIECE_SECONDS).shape[:2]
     return _Survey(video.pieces, (width, height))
 
 

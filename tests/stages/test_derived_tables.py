@@ -32,6 +32,7 @@ from flobject_scale.stages.coverage import Coverage
 from flobject_scale.stages.filling import due_shards, fill
 from flobject_scale.stages.frame_table import FrameTable
 from flobject_scale.store import tables
+from flobject_scale.tracks.stage import tables_of
 from flobject_scale.upkeep.opening import pool_of, working
 from tests.support.films import shot, write_video
 from tests.support.stores import make_corpus, quick_store, rows
@@ -72,6 +73,8 @@ class Case(NamedTuple):
 CASES = [
     Case("shots", lambda _: ShotsTable()),
     Case("links", lambda _: Links()),
+    Case("tracklets", lambda work: tables_of(work)[0]),
+    Case("tracks", lambda work: tables_of(work)[1]),
     Case("objects", objects_table, Coverage.EVERY_SHOT),
     Case("annotations/detect", lambda work: Annotations(work, "detect"), Coverage.EVERY_SHOT),
     Case(Sizes.place, lambda _: Sizes()),
@@ -92,6 +95,8 @@ def opened(store):
 
 def filled(store, case, pool=None, **options):
     with opened(store) as work:
+        if case.place == "tracks":
+            fill(work, tables_of(work)[0])  # they are joined from the tracklets
         work.pool = pool or LocalPool()
         return fill(work, case.make(work), **{"coverage": case.coverage} | options)
 
@@ -231,7 +236,8 @@ def rows_by_name(store, case):
 def test_a_refresh_gives_the_same_rows_to_the_new_sources(refreshed, finished, case):
     old_ids, new_ids = ({row["source_id"] for row in rows(store, "sources")} for store in (finished, refreshed))
     assert old_ids.isdisjoint(new_ids)
-    if case.place != "links":  # `run` keeps those current only in a store that has had `duplicates`
+    # `run` keeps links current only in a store that has had `duplicates`, and new frames may have other events.
+    if case.place not in ("links", "tracklets", "tracks"):
         assert rows_by_name(refreshed, case) == rows_by_name(finished, case)
     filled(refreshed, case)
     assert rows_by_name(refreshed, case) == rows_by_name(finished, case)
@@ -254,7 +260,7 @@ def test_a_damaged_file_is_made_again(store, finished, case, small_tasks):
     assert rows_of(store, case) == rows_of(finished, case)
 
 
-@pytest.mark.parametrize("case", CASES[2:], ids=lambda case: case.place)
+@pytest.mark.parametrize("case", CASES[4:], ids=lambda case: case.place)
 def test_a_new_recipe_redoes_every_frame_that_had_rows(store, case):
     with opened(store) as work:
         table = case.make(work)

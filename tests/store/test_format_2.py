@@ -81,3 +81,8 @@ def test_a_source_can_be_removed_before_anything_else(store):
 
 def test_a_remembered_index_type_of_auto_is_compact(store):
     assert store.settings().index.type == store.status().settings["index.type"] == "compact"
+
+
+def test_its_videos_can_be_tracked(store):
+    assert store.track().failed == []
+    assert store.tracks()

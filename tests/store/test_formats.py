@@ -273,3 +273,10 @@ def test_old_and_new_frames_merge(sample, tmp_path):
     before = store.shots()
     store.compact()
     assert store.shots() == before
+
+
+def test_the_videos_of_format_1_can_be_tracked(sample, tmp_path):
+    store = copied(sample, tmp_path)
+    tracked = store.track(f"{DATA}/films/clip1.mp4")
+    assert tracked.windows == 1
+    assert tracked.failed == []

@@ -32,14 +32,14 @@ class Thing(NamedTuple):
 THINGS = (Thing(1, 5, 0, WIDTH - SIDE, 20), Thing(2, 6, WIDTH - SIDE, 0, 90))
 
 
-def road(things=THINGS, seconds=7, seed=0):
-    """Yield the pictures of a fixed camera, `RATE` a second."""
+def road(things=THINGS, seconds=7, seed=0, times=None):
+    """Yield the pictures of a fixed camera, at those `times` or else `RATE` a second."""
     background = scenery(seed, WIDTH, HEIGHT)
     textures = [scenery(900 + number, SIDE, SIDE) // 4 + np.uint8(190 * (number % 2)) for number in range(len(things))]
-    for number in range(seconds * RATE):
+    for time in times or np.arange(seconds * RATE) / RATE:
         picture = background.copy()
         for thing, texture in zip(things, textures, strict=True):
-            if box := thing.box_at(number / RATE):
+            if box := thing.box_at(time):
                 picture[box[1] : box[1] + SIDE, box[0] : box[0] + SIDE] = texture
         yield picture
 
