@@ -56,9 +56,12 @@ TRACKS = pa.schema(
         ("times", pa.list_(pa.float64())),
         ("boxes", _FLOATS),  # x, y, width and height for each time, in the source's pixels
         ("tracklets", pa.list_(pa.string())),  # their ids, in order
+        ("parts", pa.list_(pa.struct([("shot_start", pa.float64()), ("shot_end", pa.float64())]))),  # that it is in
         ("embedding", _FLOATS),
         ("portrait", pa.binary()),
         ("portrait_mask", pa.string()),
+        ("text_recipe", pa.string()),  # of the next, which is made only for an index by text
+        ("text_vector", _FLOATS),  # of its portrait
     ]
 )
 

@@ -58,14 +58,17 @@ def train_for_tracking(work: Work) -> None:
         train_model(work, _MODEL_WITHOUT_FLOW, settings, is_needed=True)
 
 
+def tracking_model(work: Work) -> str:
+    """Return the name of the model that tracking uses, which the store may not have yet."""
+    return DEFAULT_MODEL if model_file(work.state, work.settings.features) else _MODEL_WITHOUT_FLOW
+
+
 def tables_of(work: Work) -> tuple[Tracklets, Tracks]:
     """Return the two tables, for the store's model. Without a model, they can only estimate the work."""
     features = work.settings.features
-    model = None
-    for name in (DEFAULT_MODEL, _MODEL_WITHOUT_FLOW):
-        if model := model_file(work.state, features, name):
-            features = stored_analyzer(work.catalogue, work.settings.flat(), name).settings.features
-            break
+    name = tracking_model(work)
+    if model := model_file(work.state, features, name):
+        features = stored_analyzer(work.catalogue, work.settings.flat(), name).settings.features
     tracklets = Tracklets(model, uses_gpus=features.feature_set.uses_gpus)
     return tracklets, Tracks(tracklets.recipe, Centres.of(work.catalogue, features))
 

@@ -10,8 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.objects.groups import FRESH, Centres
-from flobject_scale.objects.indexing import object_index
-from flobject_scale.search.index.building import drop_spans
 from flobject_scale.stages.table import Choice, Context, DerivedTable, Result, Row, ShardRequest, frame_ids_at
 from flobject_scale.stages.table_files import delete_rows, is_of_sources
 from flobject_scale.stages.work import Work
@@ -74,7 +72,7 @@ class Tracks(DerivedTable):
         by_id = catalogue.sources.get_many(map(source_id_of, frame_ids_at(context.folder, shard, rows)))
         videos = [by_id[source_id] for source_id in sorted(by_id)]
         windows = windows_of(catalogue, by_id)
-        stored_times = _stored_times(context, videos)
+        stored_frames = _stored_frames(context, videos)
         tracklets = defaultdict[str, list[Row]](list)  # by the id of their window
         for table in rows_about(context.folder, self._tracklet_files(context, videos), _JOINED_COLUMNS, videos):
             for tracklet in table.filter(table["tracklet_id"].is_valid()).to_pylist():
@@ -82,11 +80,13 @@ class Tracks(DerivedTable):
 
         results: list[Row] = []
         for video in videos:
-            times = stored_times[video.source_id]
+            times = stored_frames[video.source_id][:, 0]
+            parts = np.unique(stored_frames[video.source_id][:, 1:], axis=0)
             video_columns = {"source": video.source, "stored_frames": video.frames}
             tracks = list(self._tracks_of(windows.get(video.source_id, []), tracklets, times))
             for number, track in enumerate(tracks, 1):
-                results.append(video_columns | track | {"track_id": f"{video.source_id}-t{number}"})
+                track |= {"track_id": f"{video.source_id}-t{number}", "parts": _parts_with(track, parts)}
+                results.append(video_columns | track)
             if not tracks:
                 results.append(video_columns | {"frame_id": frame_id(video.source_id, times[0])})
         return Result(tables.table_of(self._with_portraits(context, videos, results), TRACKS))
@@ -96,14 +96,12 @@ class Tracks(DerivedTable):
         return {FRESH: len(rows)}
 
     def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
-        """Drop the videos' earlier tracks with their part of the index, and their tracklets of any other recipe."""
+        """Drop the videos' earlier tracks, and their tracklets of any other recipe."""
         videos = list(work.catalogue.sources.get_many(map(source_id_of, frame_ids)).values())
         tracklet_files = files_about(work.catalogue, "tracklets", videos)
         outdated = [file for file in tracklet_files if file.recipe != self._followed_by]
         earlier = files_about(work.catalogue, self.place, videos)
         delete_rows(work, [*outdated, *earlier], is_of_sources(videos), due_again=True)
-        if index := object_index(work.state):
-            drop_spans(work, [index.key], *shard.span)
 
     def _tracks_of(
         self, windows: Sequence[Window], tracklets: Mapping[str, list[Row]], stored_times: np.ndarray
@@ -150,10 +148,18 @@ class Tracks(DerivedTable):
         return [file for file in files if file.recipe == self._followed_by]
 
 
-def _stored_times(context: Context, videos: Collection[Source]) -> dict[str, np.ndarray]:
-    """Return the ascending times of each video's stored frames, by source id."""
-    times = defaultdict[str, list[float]](list)
-    for _, frames in context.catalogue.rows_of(videos, ["time"]):
-        for source_id, time in zip(tables.source_ids(frames).to_pylist(), frames["time"].to_pylist(), strict=True):
-            times[source_id].append(time)
-    return {source_id: np.sort(of_video) for source_id, of_video in times.items()}
+def _stored_frames(context: Context, videos: Collection[Source]) -> dict[str, np.ndarray]:
+    """Return each video's stored frames in order, by source id, as (n, 3): the time, and its part's start and end."""
+    columns = ["time", "shot_start", "shot_end"]
+    by_video = defaultdict[str, list[np.ndarray]](list)
+    for _, frames in context.catalogue.rows_of(videos, columns):
+        rows = np.column_stack([frames[name] for name in columns])
+        for source_id, row in zip(tables.source_ids(frames).to_pylist(), rows, strict=True):
+            by_video[source_id].append(row)
+    return {source_id: np.unique(rows, axis=0) for source_id, rows in by_video.items()}
+
+
+def _parts_with(track: Row, parts: np.ndarray) -> list[Row]:
+    """Return the parts of shots that a track is in, from the (n, 2) starts and ends of all of its video's."""
+    overlapping = parts[(parts[:, 0] < track["end"]) & (parts[:, 1] > track["start"])]
+    return [{"shot_start": start, "shot_end": end} for start, end in overlapping.tolist()]
