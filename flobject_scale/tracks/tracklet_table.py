@@ -1,5 +1,6 @@
 """The derived table of tracklets: each window is decoded from its source, and followed."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -110,7 +111,7 @@ class Tracklets(DerivedTable):
         sizes = {"width": width, "height": height, "source_width": source_width, "source_height": source_height}
         rows = []
         for number, tracklet in enumerate(tracklets, 1):
-            end = min(tracklet.path.times[-1] + 1 / survey.pieces[0].rate, window.shot_end)
+            end = min(_end_of_frame(tracklet.path.times[-1], footage, survey.pieces[0].rate), window.shot_end)
             own_columns = {"tracklet_id": f"{window_id}-{number}", "end": round(end, 6), **_fields_of(tracklet)}
             rows.append(window_columns | sizes | own_columns)
         return rows or [window_columns]
@@ -201,6 +202,12 @@ def _cost(window: Window, video: Source) -> float:
     following_seconds = _FOLLOWING_SECONDS * np.prod(_footage_size(size)) / 1e6
     decoding_seconds = _DECODING_SECONDS * np.prod(size) / 1e6
     return float((window.end - window.start) * (_MODEL_SECONDS + following_seconds + decoding_seconds))
+
+
+def _end_of_frame(time: float, footage: Footage, rate: float) -> float:
+    """Return when one of the footage's frames ends. A video's `rate` may vary, so its partner can come sooner."""
+    gap = abs(footage.gaps[np.abs(footage.times - time).argmin()])
+    return time + min(1 / rate, gap or math.inf)
 
 
 def _fields_of(tracklet: Tracklet) -> Row:
