@@ -29,9 +29,9 @@ class FeatureSet:
     default_max_pairs: int
     """The most frame pairs that a model is trained on, by default."""
     training_version: int
-    """Raise it when the choice of pairs, the sampler or the head changes. Stores then train again."""
+    """Raise it when the choice of pairs, the sampler or a head changes. Stores then train again."""
     trains_head: bool
-    """Training ends by fitting a segmentation head to FLDA's results."""
+    """Training ends by fitting a segmentation head to FLDA's results, and a box head to that head's objects."""
     indexes_objects: bool
     """Discovered objects are indexed, for search by object."""
 
@@ -67,7 +67,7 @@ LEARNED = FeatureSet(
     always_stores_words=False,  # they need a finer grid of tokens than a scene vector does
     worker_gb=1.2,
     default_max_pairs=5000,  # a learned pair costs a fine grid of tokens, and says more
-    training_version=2,
+    training_version=3,
     trains_head=True,
     indexes_objects=True,
     labels_from_tokens=True,

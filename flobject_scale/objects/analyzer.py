@@ -18,6 +18,7 @@ from flobject_scale.flda.descriptors import Norm, normalised, topic_histograms
 from flobject_scale.flda.model import Model
 from flobject_scale.media.framing import Framing, Query, framed, read_picture
 from flobject_scale.names import DEFAULT_MODEL
+from flobject_scale.objects.box_head import BoxHead
 from flobject_scale.objects.figure import on_patches
 from flobject_scale.objects.head import Head
 from flobject_scale.objects.segmentation import THRESHOLD, Segmentation, segmented
@@ -80,6 +81,7 @@ class Analyzer:
     vocabulary: Vocabulary
     settings: Settings
     head: Head | None = None  # without one, a patch scores as its word does
+    box_head: BoxHead | None = None  # without one, touching objects stay one
     file: str | None = None  # that it was loaded from
 
     def analyze(self, image: Query, *, threshold: float = THRESHOLD, norm: Norm = "l1") -> Analysis:
@@ -160,10 +162,14 @@ class Analyzer:
         return replace(self, settings=self.settings.model_copy(update={"features": features}))
 
     def to_bytes(self) -> bytes:
-        """Return a model file: an .npz of the settings, the topic model, the vocabulary and any head."""
+        """Return a model file: an .npz of the settings, the topic model, the vocabulary and any heads."""
         settings = np.array(json.dumps(self.settings.flat(REMEMBERED)))
-        head = {"head": self.head.weights} if self.head else {}
-        return packed({"format": _FORMAT, "settings": settings, **self.model.arrays(), **vars(self.vocabulary), **head})
+        arrays = {"format": _FORMAT, "settings": settings, **self.model.arrays(), **vars(self.vocabulary)}
+        if self.head:
+            arrays["head"] = self.head.weights
+        if self.box_head:
+            arrays |= self.box_head.arrays()
+        return packed(arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         uri = absolute(path)
@@ -177,7 +183,8 @@ class Analyzer:
             raise FlobjectError("this model was made by a later release; upgrade")
         settings = Settings.in_force(current_settings(json.loads(str(arrays["settings"]))), choices or {})
         head = Head(arrays["head"]) if "head" in arrays else None
-        analyzer = cls(Model.from_arrays(arrays), Vocabulary(arrays["projection"], arrays["centres"]), settings, head)
+        vocabulary = Vocabulary(arrays["projection"], arrays["centres"])
+        analyzer = cls(Model.from_arrays(arrays), vocabulary, settings, head, BoxHead.from_arrays(arrays, head))
         if analyzer.model.word_counts.shape != (len(analyzer.vocabulary), analyzer.model.priors.topics):
             raise ValueError("its counts do not fit its vocabulary")
         return analyzer

@@ -71,10 +71,14 @@ def targets_for(picture: np.ndarray, tokens: Tokens, objectness: np.ndarray, mot
 
     `objectness` is (h, w), from the frame's words, and `motion` is (h, w, 2). Both are on the flow's grid.
     """
-    has_moved = np.linalg.norm(motion, axis=2) > _MOVING_SPEED
-    seeds = tokens.shared(on_patches((1 - _MOTION_SHARE) * objectness + _MOTION_SHARE * has_moved, tokens))
+    seeds = tokens.shared(on_patches((1 - _MOTION_SHARE) * objectness + _MOTION_SHARE * has_moved(motion), tokens))
     figure = figure_log_odds(seeds, picture) > 0
     return cv2.resize(figure.astype(np.float32), seeds.shape[::-1], interpolation=cv2.INTER_AREA)
+
+
+def has_moved(motion: np.ndarray) -> np.ndarray:
+    """Tell for each cell of (h, w, 2) independent motion whether it moved."""
+    return np.linalg.norm(motion, axis=2) > _MOVING_SPEED
 
 
 def _features(tokens: Tokens) -> np.ndarray:

@@ -37,8 +37,7 @@ def segmented(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None, th
     probability = np.zeros_like(pixel_scores)
     masks = []
     if _has_an_object(scores):
-        log_odds = figure_log_odds(completed(scores, tokens) if tokens else scores, picture)
-        figure = _without_holes(log_odds > 0)
+        figure, log_odds = _figure(scores, picture, tokens)
         masks = _without_weak(_object_masks(figure, tokens), pixel_scores)
         is_kept = np.any([np.zeros_like(figure), *masks], axis=0)
         # Filled holes and dropped masks have changed sides, so the sign must follow `is_kept`.
@@ -52,6 +51,17 @@ def segmented(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None, th
     for number, (_, mask) in enumerate(ranked, 1):
         instances[mask] = number
     return Segmentation(objectness, instances, [score for score, _ in ranked])
+
+
+def figure_regions(scores: np.ndarray, picture: np.ndarray, tokens: Tokens) -> list[np.ndarray]:
+    """Return a (height, width) mask for each large connected region of a picture's figure, if it has one."""
+    return _object_masks(_figure(scores, picture, tokens)[0], None) if _has_an_object(scores) else []
+
+
+def _figure(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mask of all of a picture's objects, and each pixel's log odds of being in it."""
+    log_odds = figure_log_odds(completed(scores, tokens) if tokens else scores, picture)
+    return _without_holes(log_odds > 0), log_odds
 
 
 def _graded(probability: np.ndarray, pixel_scores: np.ndarray) -> np.ndarray:

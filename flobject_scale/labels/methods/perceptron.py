@@ -5,10 +5,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from flobject_scale.vision.optimisers import AdamW, affine_gradient
+
 _LEARNING_RATE = 2.5e-3  # at the start; it falls linearly to zero
 _WEIGHT_DECAY = 0.08
-_MEAN_RATE = 0.1  # 1 less Adam's beta 1
-_SQUARE_RATE = 0.01  # 1 less its beta 2
 
 
 class Perceptron(NamedTuple):
@@ -43,8 +43,8 @@ class Perceptron(NamedTuple):
         initial_weights = random.normal(0, input_size**-0.5, (input_size, hidden_size))
         first = np.vstack([initial_weights, np.zeros(hidden_size)]).astype(np.float32)
         second = np.zeros((hidden_size + 1, output_size), np.float32)
-        first_optimiser = _AdamW(first, steps)
-        second_optimiser = _AdamW(second, steps)
+        first_optimiser = AdamW(first, _LEARNING_RATE, _WEIGHT_DECAY)
+        second_optimiser = AdamW(second, _LEARNING_RATE, _WEIGHT_DECAY)
         for step in range(1, steps + 1):
             rows = random.integers(len(inputs), size=batch)
             is_kept = random.random((batch, input_size), np.float32) > dropout
@@ -52,8 +52,9 @@ class Perceptron(NamedTuple):
             hidden = np.maximum(batch_inputs @ first[:-1] + first[-1], 0)
             output_gradient = gradient(rows, hidden @ second[:-1] + second[-1]) / batch
             hidden_gradient = output_gradient @ second[:-1].T * (hidden > 0)
-            first_optimiser.update(step, batch_inputs, hidden_gradient)
-            second_optimiser.update(step, hidden, output_gradient)
+            pace = 1 - step / steps
+            first_optimiser.update(affine_gradient(batch_inputs, hidden_gradient), pace)
+            second_optimiser.update(affine_gradient(hidden, output_gradient), pace)
         return cls(first, second)
 
     def for_raw_inputs(self, shift: np.ndarray | float, scale: np.ndarray | float) -> Self:
@@ -61,22 +62,3 @@ class Perceptron(NamedTuple):
         weights = self.first[:-1] / np.reshape(scale, (-1, 1))
         bias = self.first[-1] - (np.reshape(shift, (-1, 1)) * weights).sum(axis=0)
         return self._replace(first=np.vstack([weights, bias]).astype(np.float32))
-
-
-class _AdamW:
-    """Updates one layer in place, from running means of its gradient and squared gradient."""
-
-    def __init__(self, layer: np.ndarray, steps: int) -> None:
-        self._layer = layer
-        self._steps = steps
-        self._mean = np.zeros_like(layer)
-        self._mean_square = np.zeros_like(layer)
-
-    def update(self, step: int, inputs: np.ndarray, output_gradient: np.ndarray) -> None:
-        """Take a step, counted from 1, from a batch's inputs to the layer and the gradient at its outputs."""
-        gradient = np.vstack([inputs.T @ output_gradient, output_gradient.sum(axis=0)])
-        self._mean += _MEAN_RATE * (gradient - self._mean)
-        self._mean_square += _SQUARE_RATE * (gradient * gradient - self._mean_square)
-        unbiased_square = self._mean_square / (1 - (1 - _SQUARE_RATE) ** step)
-        direction = self._mean / (np.sqrt(unbiased_square) + 1e-8)
-        self._layer -= _LEARNING_RATE * (1 - step / self._steps) * (direction + _WEIGHT_DECAY * self._layer)

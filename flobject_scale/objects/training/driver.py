@@ -20,6 +20,7 @@ from flobject_scale.store.folder import File
 
 if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
+    from flobject_scale.objects.box_head import BoxHead
     from flobject_scale.objects.head import Head
 
 
@@ -92,10 +93,11 @@ def check_name(name: str) -> None:
 
 
 def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str) -> None:
-    """Choose the pairs or resume an earlier plan, run the sampler, fit any head, and commit the model."""
+    """Choose the pairs or resume an earlier plan, run the sampler, fit any heads, and commit the model."""
     from flobject_scale.encoders.sample import spread_sample
     from flobject_scale.flda.configured import priors_of
     from flobject_scale.flda.fit import fit_flda
+    from flobject_scale.objects.training.box_fitting import learn_box_head
     from flobject_scale.objects.training.head_fitting import learn_head
     from flobject_scale.objects.training.plan import TrainingPlan, put_plan, workers_for
 
@@ -119,11 +121,14 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
         # A trivial fit compiles the kernel here: the user hears of the wait, and this machine's workers find it cached.
         fit_flda([[0]], None, priors_of(settings), sweeps=1)
         model = _run_sampler(work, settings, plan, checkpoint_folder)
-        head = None
-        if feature_set.trains_head:
-            head = learn_head(work, plan, model.objectness, uses_motion=settings.method == "anchored")
+    head = None
+    box_head = None
+    if feature_set.trains_head:
+        uses_motion = settings.method == "anchored"
+        head = learn_head(work, plan, model.objectness, uses_motion=uses_motion)
+        box_head = learn_box_head(work, plan, head, uses_motion=uses_motion, seed=settings.seed)
 
-    file = _put_model(work, name, settings, vocabulary, plan, model, head)
+    file = _put_model(work, name, settings, vocabulary, plan, model, head, box_head)
     replaced = [
         old for old in work.state.of_kind(f"models/{name}") if ModelRecipe.of(old).feature_set == feature_set.name
     ]
@@ -133,13 +138,20 @@ def _train(work: Work, name: str, settings: Train, vocabulary: File, recipe: str
 
 
 def _put_model(
-    work: Work, name: str, settings: Train, vocabulary: File, plan: File, model: "Model", head: "Head | None"
+    work: Work,
+    name: str,
+    settings: Train,
+    vocabulary: File,
+    plan: File,
+    model: "Model",
+    head: "Head | None",
+    box_head: "BoxHead | None",
 ) -> File:
     """Write a trained model's file, with its plan's recipe and the figures of its training."""
     from flobject_scale.objects.analyzer import Analyzer
 
     trained_with = work.settings.model_copy(update={"train": settings})
-    data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with, head).to_bytes()
+    data = Analyzer(model, load_vocabulary(work.folder, vocabulary), trained_with, head, box_head).to_bytes()
     counts = plan.counts | {
         "available": work.catalogue.total(settings.eligible),
         "tokens": int(model.word_counts.sum()),

@@ -1,25 +1,25 @@
-"""The last step of training with learned features: fitting the segmentation head to FLDA's results on some pairs."""
+"""Fitting the segmentation head to FLDA's results on some of the training pairs."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.builtin import load_vocabulary
-from flobject_scale.encoders.descriptors import learned_patches
-from flobject_scale.encoders.token_cache import TokenCache
-from flobject_scale.media import jpeg
+from flobject_scale.encoders.descriptors import learned_patches, tokens_of_each
+from flobject_scale.objects.box_learning import UNKNOWN
+from flobject_scale.objects.figure import on_patches
 from flobject_scale.objects.head import Head, RidgeStatistics, targets_for
+from flobject_scale.objects.training.frames import FRAMES_A_TASK, Masked, frame_groups, in_order, read_frames
 from flobject_scale.objects.training.plan import TrainingPlan
-from flobject_scale.stages.work import Work
-from flobject_scale.store import tables
+from flobject_scale.settings import Settings
+from flobject_scale.stages.runner import Stage, running
+from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.vision.tokens import Tokens
 
 _MOST_FRAMES = 512
-_FRAMES_A_TASK = 32
 
 
 class _Task(NamedTuple):
@@ -30,36 +30,40 @@ class _Task(NamedTuple):
     uses_motion: bool
 
 
-class _Result(NamedTuple):
-    first_position: int  # of the task's frames, by which results are put in order
-    frame_count: int
-    statistics: RidgeStatistics
+class _FurtherTask(NamedTuple):
+    settings: Settings
+    pictures: list[Masked]
 
 
-def learn_head(work: Work, plan: File, objectness: np.ndarray, *, uses_motion: bool) -> Head:
-    """Fit a head on some of the plan's frames: every source's first one, then every source's second, and so on.
+def learn_head(
+    work: Work, plan: File, objectness: np.ndarray, *, uses_motion: bool, further: Sequence[Masked] = ()
+) -> Head:
+    """Fit a head on some of the plan's frames, and on any `further` pictures whose objects are known.
 
     `objectness` has a score for each word of the vocabulary. With `uses_motion`, the frames' motion also guides the
     targets.
     """
-    ranks = TrainingPlan.load(work.folder, plan).sample.rank
-    chosen = np.argsort(ranks, kind="stable")[:_MOST_FRAMES]
-    groups = np.array_split(chosen, math.ceil(len(chosen) / _FRAMES_A_TASK))
+    groups = frame_groups(work.folder, plan, _MOST_FRAMES)
     tasks = [_Task(work.folder, plan, positions, objectness, uses_motion) for positions in groups]
-    by_position = {}
-    with work.progress.task("masks", len(chosen), "frames") as advance:
-        for result in work.pool.map(_ridge_statistics, tasks):
-            by_position[result.first_position] = result.statistics
-            advance(result.frame_count)
+    further_tasks = [_FurtherTask(work.settings, run) for run in runs_of(further, lambda _: 1, FRAMES_A_TASK)]
+    with running(work, Stage("masks", len(tasks) + len(further_tasks), "batches")) as runner:
+        statistics = in_order(runner, _ridge_statistics, tasks) + in_order(runner, _further_statistics, further_tasks)
     with one_thread():
-        # They are summed in a fixed order, whichever task finished first.
-        return Head.learn([by_position[position] for position in sorted(by_position)])
+        return Head.learn(statistics)
 
 
-def _ridge_statistics(task: _Task) -> _Result:
+def _ridge_statistics(task: _Task) -> RidgeStatistics:
     """On a worker, sum what the head's ridge regression needs to know of a task's frames."""
-    statistics = RidgeStatistics.of(_training_frames(task))
-    return _Result(first_position=int(task.positions[0]), frame_count=len(task.positions), statistics=statistics)
+    return RidgeStatistics.of(_training_frames(task))
+
+
+def _further_statistics(task: _FurtherTask) -> RidgeStatistics:
+    """On a worker, do the same for pictures with masks. A pixel of unknown kind counts as half figure."""
+    all_tokens = tokens_of_each([masked.picture for masked in task.pictures], task.settings)
+    figures = (np.where(masked.instances == UNKNOWN, 0.5, masked.instances > 0) for masked in task.pictures)
+    return RidgeStatistics.of(
+        (tokens, on_patches(figure, tokens), 1.0) for tokens, figure in zip(all_tokens, figures, strict=True)
+    )
 
 
 def _training_frames(task: _Task) -> Iterator[tuple[Tokens, np.ndarray, float]]:
@@ -69,20 +73,9 @@ def _training_frames(task: _Task) -> Iterator[tuple[Tokens, np.ndarray, float]]:
     from the objectness of the frame's visual words, and from its independent motion.
     """
     plan = TrainingPlan.load(task.folder, task.plan)
-    sample = plan.sample
-    cache = TokenCache(task.folder, plan.tokens)
-    vocabulary_file = plan.words.files[0]
-    vocabulary = load_vocabulary(task.folder, vocabulary_file)
-    for position in task.positions:
-        shard = sample.shards[sample.shard[position]]
-        [frame] = tables.read_rows(task.folder, shard.file, ["motion", "image"], [sample.row[position]])
-        picture = jpeg.decode(frame["image"][0].as_py())
-        tokens = cache[int(sample.content_hash[position])]
+    vocabulary = load_vocabulary(task.folder, plan.words.files[0])
+    for picture, tokens, motion, rank in read_frames(task.folder, plan, task.positions):
         words = vocabulary.words(learned_patches(tokens, *picture.shape[:2]))
-        objectness = task.objectness[words]
-        motion = tables.arrays_in(frame["motion"])[0].reshape(*objectness.shape, 2)
-        if not task.uses_motion:
-            motion = np.zeros_like(motion)
-        rank_in_source = sample.rank[position]
-        weight = (1 + rank_in_source) ** -0.5  # a source's later frames say less and less that is new
-        yield tokens, targets_for(picture, tokens, objectness, motion), weight
+        known_motion = motion if task.uses_motion else np.zeros_like(motion)
+        weight = (1 + rank) ** -0.5  # a source's later frames say less and less that is new
+        yield tokens, targets_for(picture, tokens, task.objectness[words], known_motion), weight

@@ -1,0 +1,120 @@
+"""Teaching the box head without labels: by the objects that the segmentation head finds, and by collages of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from flobject_scale.cluster.pool import one_thread
+from flobject_scale.encoders.descriptors import tokens_of_each
+from flobject_scale.objects.box_head import BoxHead, Inputs
+from flobject_scale.objects.box_learning import BoxExample, fit_box_head
+from flobject_scale.objects.head import Head
+from flobject_scale.objects.training.collages import Collage, Collager
+from flobject_scale.objects.training.cut_outs import CutOut, View, given_view, views_of
+from flobject_scale.objects.training.frames import FRAMES_A_TASK, Masked, frame_groups, in_order, read_frames
+from flobject_scale.objects.training.plan import TrainingPlan
+from flobject_scale.settings import Settings
+from flobject_scale.stages.runner import Stage, running
+from flobject_scale.stages.work import Work, runs_of
+from flobject_scale.store.folder import File, Folder
+
+_MOST_FRAMES = 176
+_MOST_COLLAGES = 300
+_PIXELS_A_COLLAGE = 24_000  # of the frames; a small corpus gets few collages, and is quick to learn from
+_EPOCHS = 3
+
+
+class _FramesTask(NamedTuple):
+    folder: Folder
+    plan: File
+    positions: np.ndarray  # of the task's frames in the plan's sample
+    head: Head
+    settings: Settings
+    uses_motion: bool
+
+
+class _FurtherTask(NamedTuple):
+    pictures: list[Masked]
+    head: Head
+    settings: Settings
+
+
+class _CollagesTask(NamedTuple):
+    collages: list[Collage]
+    head: Head
+    settings: Settings
+
+
+class _Findings(NamedTuple):
+    """What some pictures contribute."""
+
+    examples: list[BoxExample]
+    backgrounds: list[Masked]
+    cut_outs: list[CutOut]
+
+
+def learn_box_head(
+    work: Work, plan: File, head: Head, *, uses_motion: bool, seed: int = 0, further: Sequence[Masked] = ()
+) -> BoxHead | None:
+    """Train a box head on some of the plan's frames, on any `further` pictures, and on collages of their objects.
+
+    With `uses_motion`, only what moved is cut out. Return None if nothing could be.
+    """
+    settings = work.settings
+    groups = frame_groups(work.folder, plan, _MOST_FRAMES)
+    tasks = [_FramesTask(work.folder, plan, positions, head, settings, uses_motion) for positions in groups]
+    further_tasks = [_FurtherTask(run, head, settings) for run in runs_of(further, lambda _: 1, FRAMES_A_TASK)]
+    with running(work, Stage("cut-outs", len(tasks) + len(further_tasks), "batches", uses_gpus=True)) as runner:
+        findings = in_order(runner, _find_in_frames, tasks) + in_order(runner, _find_in_further, further_tasks)
+    examples = [example for found in findings for example in found.examples]
+    backgrounds = [background for found in findings for background in found.backgrounds]
+    cut_outs = [cut_out for found in findings for cut_out in found.cut_outs]
+    if not cut_outs:
+        return None
+
+    pixels = sum(background.instances.size for background in backgrounds)
+    with one_thread():
+        collager = Collager(backgrounds, cut_outs, seed)
+        collages = [collager.collage() for _ in range(min(pixels // _PIXELS_A_COLLAGE, _MOST_COLLAGES))]
+    collage_tasks = [_CollagesTask(run, head, settings) for run in runs_of(collages, lambda _: 1, FRAMES_A_TASK)]
+    with running(work, Stage("collages", len(collage_tasks), "batches", uses_gpus=True)) as runner:
+        examples += [example for some in in_order(runner, _collage_examples, collage_tasks) for example in some]
+    with one_thread():
+        return fit_box_head(examples, _EPOCHS * len(examples), head, seed)
+
+
+def _find_in_frames(task: _FramesTask) -> _Findings:
+    """On a worker, find the objects in a task's frames."""
+    frames = read_frames(task.folder, TrainingPlan.load(task.folder, task.plan), task.positions)
+    views = [
+        view for frame in frames for view in views_of(frame, task.head, task.settings, uses_motion=task.uses_motion)
+    ]
+    return _findings(views, task.head)
+
+
+def _find_in_further(task: _FurtherTask) -> _Findings:
+    """On a worker, take the objects of pictures whose masks are given."""
+    all_tokens = tokens_of_each([masked.picture for masked in task.pictures], task.settings)
+    return _findings(list(map(given_view, task.pictures, all_tokens)), task.head)
+
+
+def _findings(views: list[View], head: Head) -> _Findings:
+    """Make an example of each view that has an object, and gather the backgrounds and cut-outs."""
+    examples = []
+    for (_, instances), tokens, _, _ in views:
+        masks = (instances == number for number in range(1, instances.max() + 1))
+        if boxes := [cv2.boundingRect(mask.view(np.uint8)) for mask in masks]:
+            examples.append(BoxExample.of(Inputs.of(tokens, head), instances, np.array(boxes)))
+    backgrounds = [view.masked for view in views if not view.is_close_up]
+    return _Findings(examples, backgrounds, [cut_out for view in views for cut_out in view.cut_outs])
+
+
+def _collage_examples(task: _CollagesTask) -> list[BoxExample]:
+    """On a worker, run collages through the transformer."""
+    all_tokens = tokens_of_each([collage.masked.picture for collage in task.collages], task.settings)
+    return [
+        BoxExample.of(Inputs.of(tokens, task.head), masked.instances, boxes)
+        for (masked, boxes), tokens in zip(task.collages, all_tokens, strict=True)
+    ]
