@@ -15,6 +15,7 @@ from flobject_scale.api.store import Store, open_store
 from flobject_scale.arguments import PathName, PathNames, listed, optional_path, require_at_least
 from flobject_scale.errors import UsageError
 from flobject_scale.files.storage import absolute
+from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store.folder import Folder
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from flobject_scale.labels.labelled_images import LabelledImages
     from flobject_scale.objects.analyzer import Analyzer
 
-__all__ = ["classify", "detect", "motion", "objectness", "parse", "presence", "retrieval"]
+__all__ = ["classify", "detect", "motion", "objectness", "parse", "presence", "retrieval", "tracks"]
 
 
 def classify(
@@ -139,6 +140,45 @@ def objectness(
         threshold=threshold,
     )
     return _saved(table, out, analyzer.settings)
+
+
+def tracks(
+    truth: PathName,
+    *,
+    store: Store | PathName,
+    sources: PathNames = (),
+    labels: str | Iterable[str] = (),
+    min_score: float = LIKELY_SCORE,
+    foreground: Collection[int] = (),
+    ignore: Collection[int] = (),
+    out: PathName | None = None,
+) -> dict[str, Table]:
+    """Score a store's tracks, and return the table "identities" for MOT files and "masks" for DAVIS masks.
+
+    Args:
+        truth: a folder that has STEM.gt.txt, STEM.txt, STEM/gt/gt.txt or STEM/NUMBER.png for each video, or one file.
+        sources: only these videos.
+        labels: only the tracks of groups with these names.
+        min_score: leave out tracks that score less.
+        foreground: the mask values that mean an object; by default white, or 1 to 254 in an indexed mask.
+        ignore: mask values that count as neither object nor background.
+    """
+    from flobject_scale.evaluation.tracks import evaluate_tracks
+
+    store = _as_store(store)
+    settings = store.settings()
+    tables = evaluate_tracks(
+        store.reader.catalogue(),
+        settings,
+        os.fspath(truth),
+        store.progress,
+        sources=listed(sources),
+        labels=listed(labels),
+        min_score=min_score,
+        foreground=foreground,
+        ignore=ignore,
+    )
+    return {table.name: _saved(table, out, settings) for table in tables}
 
 
 def retrieval(

@@ -26,6 +26,7 @@ from flobject_scale.cli.options import (
 )
 from flobject_scale.cli.show import out_folder, show
 from flobject_scale.errors import UsageError
+from flobject_scale.names import LIKELY_SCORE
 
 if TYPE_CHECKING:
     from flobject_scale.api.store import Store
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 app = Typer(help="Measure quality on your own data, by the papers' protocols.", no_args_is_help=True)
 
 Queries = Annotated[int, Option(min=1, help="The most queries to ask.")]
+Ignore = Annotated[str, Option(metavar="N,N", help="Values that count as neither.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="Also write the tables as CSV files, and any plots, here.")]
 
 
@@ -90,7 +92,7 @@ def objectness(
     ] = None,
     only: Only = None,
     foreground: Annotated[str, Option(metavar="N,N", help="The values that mean an object.")] = "255",
-    ignore: Annotated[str, Option(metavar="N,N", help="Values that count as neither.")] = "",
+    ignore: Ignore = "",
     frames: Annotated[int, Option(min=1, help="Evenly spaced frames to take from each video.")] = 20,
     threshold: Threshold = None,
     out: Out = None,
@@ -111,6 +113,38 @@ def objectness(
         threshold=threshold,
     )
     _report([table], out, analyzer.settings, as_json)
+
+
+@app.command()
+@with_store
+def tracks(
+    store: "Store",
+    truth: Annotated[str, Argument(help="A folder with each video's MOT file or folder of DAVIS masks, or one file.")],
+    source: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")
+    ] = None,
+    label: Labels = None,
+    min_score: Annotated[float, Option(min=0, max=1, help="Leave out tracks that score less.")] = LIKELY_SCORE,
+    foreground: Annotated[
+        str, Option(metavar="N,N", help="The values that mean an object: 255, or 1 to 254 in an indexed mask.")
+    ] = "",
+    ignore: Ignore = "",
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score tracks against true boxes by IDF1, HOTA and MOTA, and against true masks by IoU."""
+    from flobject_scale import evaluate
+
+    tables = evaluate.tracks(
+        truth,
+        store=store,
+        sources=source or (),
+        labels=label or (),
+        min_score=min_score,
+        foreground=_numbers(foreground),
+        ignore=_numbers(ignore),
+    )
+    _report(tables.values(), out, store.settings(), as_json)
 
 
 @app.command()

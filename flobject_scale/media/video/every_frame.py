@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
+from cachetools import LRUCache
 
 from flobject_scale.errors import BadInputError
 from flobject_scale.media.pieces import Piece
@@ -16,7 +17,8 @@ _BATCH_BYTES = 2**24
 
 TimedPicture = tuple[float, np.ndarray]
 
-_paused: dict[str, Iterator[TimedPicture]] = {}  # the span that was read last, by its caller's key
+# By their callers' keys. An export reads one video at two sizes at once.
+_paused = LRUCache[str, Iterator[TimedPicture]](maxsize=2)
 
 
 def timeline(reader: PieceReader, is_intact: bool) -> tuple[np.ndarray, tuple[int, int]]:
@@ -56,17 +58,18 @@ def _packet_times(reader: PieceReader) -> np.ndarray:
     return np.sort(times)
 
 
-def pictures(reader: PieceReader, size: tuple[int, int], key: str) -> list[TimedPicture]:
-    """Return the span's first few frames as RGB of that width and height, or none at its end.
+def pictures(reader: PieceReader, size: tuple[int, int], key: str) -> tuple[list[TimedPicture], bool]:
+    """Return the span's first few frames as RGB of that width and height, and whether more may follow.
 
-    Decoding then pauses. If the next call has the same `key`, it goes on from there, and need not seek.
+    Decoding then pauses. A later call with the same `key` goes on from there, and need not seek.
     """
-    frames = _paused.get(key) or _rendered(reader, size)
-    _paused.clear()
-    batch = list(islice(frames, _BATCH_BYTES // (3 * size[0] * size[1]) + 1))
-    if batch:
+    frames = _paused.pop(key, None) or _rendered(reader, size)
+    count = _BATCH_BYTES // (3 * size[0] * size[1]) + 1
+    batch = list(islice(frames, count))
+    has_more = len(batch) == count
+    if has_more:
         _paused[key] = frames
-    return batch
+    return batch, has_more
 
 
 def _rendered(reader: PieceReader, size: tuple[int, int]) -> Iterator[TimedPicture]:

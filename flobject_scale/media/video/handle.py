@@ -57,8 +57,12 @@ class Video:
     def pictures(self, start: float, end: float, size: tuple[int, int]) -> Iterator[tuple[float, np.ndarray]]:
         """Yield the time and RGB picture of every frame of a span, at that width and height. Few are held at once."""
         key = secrets.token_hex()
-        while batch := self._decoder.decode_span("pictures", self._file, self.piece_at(start), (start, end), size, key):
+        while True:
+            piece = self.piece_at(start)
+            batch, has_more = self._decoder.decode_span("pictures", self._file, piece, (start, end), size, key)
             yield from batch
+            if not has_more:
+                return
             start = math.nextafter(batch[-1][0], math.inf)
 
     def excerpt(self, start: float, end: float) -> bytes:
