@@ -47,7 +47,9 @@ def evaluate_tracks(
     candidates = [source for source in catalogue.chosen_sources(sources) if source.kind == "video"]
     mot_files = _by_source(truth.mot_files, candidates)
     mask_folders = _by_source(truth.mask_folders, candidates)
-    names = [source.source for source in candidates if source.source_id in mot_files or source.source_id in mask_folders]
+    names = [
+        source.source for source in candidates if source.source_id in mot_files or source.source_id in mask_folders
+    ]
     if not names:
         raise UsageError(
             f"nothing at {path} is named for a video of this store; "
@@ -111,7 +113,11 @@ def _identity_row(video: TrackedVideo, file: Info, settings: Settings) -> dict[s
 
 
 def _mask_row(
-    video: TrackedVideo, uris: Mapping[int, str], settings: Settings, foreground: Collection[int], ignore: Collection[int]
+    video: TrackedVideo,
+    uris: Mapping[int, str],
+    settings: Settings,
+    foreground: Collection[int],
+    ignore: Collection[int],
 ) -> dict[str, Any]:
     """Score the union of a video's masks against true masks, which are given by frame number."""
     last = max(uris)

@@ -55,7 +55,9 @@ class TrackedVideo:
     def tracks(self) -> list[Row]:
         """Each track's `id`, `track_id`, `start`, `end`, `group` and `score`, in order of their starts."""
         rows = self._table.select(["track_id", "start", "end", "group", "score"]).to_pylist()
-        return [{"id": int(row["track_id"].rpartition("-t")[2]), **row, "score": round(row["score"], 3)} for row in rows]
+        return [
+            {"id": int(row["track_id"].rpartition("-t")[2]), **row, "score": round(row["score"], 3)} for row in rows
+        ]
 
     @property
     def times(self) -> np.ndarray:
