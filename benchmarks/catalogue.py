@@ -27,7 +27,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.report.group_gallery import sampled_files
 from flobject_scale.search.index import codes
 from flobject_scale.search.index.blocks import BLOCK_ROWS, FRAME, IndexBlock
-from flobject_scale.shots.table import SHOTS
+from flobject_scale.shots.table import SHOTS, ShotsTable
 from flobject_scale.stages.coverage import coverage_of
 from flobject_scale.stages.table_files import put_rows
 from flobject_scale.store import tables
@@ -109,7 +109,7 @@ def add_shots(work, first, count):
             for source in sources
             for start in starts
         ]
-        work.commit([put_rows(work.outbox, "shots", pa.Table.from_pylist(shots, SHOTS), "", span)])
+        work.commit([put_rows(work.outbox, "shots", pa.Table.from_pylist(shots, SHOTS), ShotsTable.recipe, span)])
 
 
 def list_table(work, first, count, place, rows_a_film, **content):

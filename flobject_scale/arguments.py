@@ -47,6 +47,36 @@ class Filters(TypedDict, total=False):
     max_motion: Annotated[
         float | None, Filter("max-motion", "number", "Only shots with at most this motion.", upper_bound_of="motion")
     ]
+    min_camera_motion: Annotated[
+        float | None,
+        Filter(
+            "min-camera-motion",
+            "number",
+            "Only shots with at least this camera motion.",
+            lower_bound_of="camera_motion",
+        ),
+    ]
+    max_camera_motion: Annotated[
+        float | None,
+        Filter(
+            "max-camera-motion", "number", "Only shots with at most this camera motion.", upper_bound_of="camera_motion"
+        ),
+    ]
+    min_object_motion: Annotated[
+        float | None,
+        Filter(
+            "min-object-motion",
+            "number",
+            "Only shots with at least this object motion.",
+            lower_bound_of="object_motion",
+        ),
+    ]
+    max_object_motion: Annotated[
+        float | None,
+        Filter(
+            "max-object-motion", "number", "Only shots with at most this object motion.", upper_bound_of="object_motion"
+        ),
+    ]
     flags: Annotated[str | Iterable[str], Filter("flag", "flags", f"Only shots with this flag: {', '.join(FLAGS)}.")]
     without_flags: Annotated[str | Iterable[str], Filter("no-flag", "flags", "Only shots without this flag.")]
     without_repeats: Annotated[bool, Filter("no-repeats", "switch", "Leave out the copies that `duplicates` found.")]

@@ -454,16 +454,19 @@ class Store:
 
         return self.reader.consistently(read)
 
-    def events(self, *, zone: Sequence[float] | None = None, **filters: Unpack[Filters]) -> list[Event]:
+    def events(
+        self, *, zone: Sequence[float] | None = None, margin: float = 0, **filters: Unpack[Filters]
+    ) -> list[Event]:
         """Return the spans in which something moves on its own, by source and time.
 
-        With a `zone` (x, y, width, height), only movement there counts. The filters are those of `shots`.
+        With a `zone` (x, y, width, height), only movement there counts. `margin` adds seconds on each side, as for
+        clips. The filters are those of `shots`, but the limits on time and duration apply to each event.
         """
         from flobject_scale.shots.events import list_events
 
         access = self.settings().source
         filters = checked_filters(filters)
-        return self.reader.consistently(lambda catalogue: list_events(catalogue, filters, access, zone))
+        return self.reader.consistently(lambda catalogue: list_events(catalogue, filters, access, zone, margin))
 
     def dataset(
         self,
@@ -492,15 +495,15 @@ class Store:
     def export_clips(
         self,
         out: PathName,
-        shots: Iterable[Shot | Hit] | None = None,
+        shots: Iterable[Shot | Event | Hit] | None = None,
         *,
         clean: bool = False,
         **filters: Unpack[Filters],
     ) -> ExportedClips:
         """Write the shots that pass the filters into a folder as MP4 files, with `manifest.parquet`.
 
-        Called again with the same filters, it leaves what a fresh export would. `shots` are shots or hits to add in
-        their place. `clean` leaves out dissolves, fades and wipes, and the limits on duration apply to what remains.
+        Called again with the same filters, it leaves what a fresh export would. `shots` are shots, events or hits to
+        add in their place. `clean` leaves out transitions, and the limits on duration apply to what remains.
         """
         from flobject_scale.export.clips import MANIFEST, export_clips
         from flobject_scale.export.selection import select_shots
@@ -517,7 +520,7 @@ class Store:
             check = partial(check_exporting_node, settings, f"{target.uri}/{MANIFEST}", sources)
             return pool_of(self.workers, self.address, settings, self.progress, lambda: check)
 
-        spans: Iterable[Shot | Hit] = select_shots(self.iter_shots, filters, clean=clean) if shots is None else shots
+        spans = select_shots(self.iter_shots, filters, clean=clean) if shots is None else shots
         return export_clips(self.reader.catalogue(), settings, spans, target, pool_for, self.progress, clean=clean)
 
     def samples(

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Exit, Option, Typer
 
-from flobject_scale.arguments import Filters
+from flobject_scale.arguments import Filters, box_in
+from flobject_scale.cli.events import Zone, note_approximate
 from flobject_scale.cli.options import AsJson, with_filters, with_search_options, with_store, with_store_and_workers
 from flobject_scale.cli.search import BoxOption, ObjectIds, Searches, Texts
 from flobject_scale.cli.show import out_file, show
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 app = Typer()
 exports = Typer()  # joins `flobject export`
 
+_MARGIN = 1  # seconds
 _BY_SUFFIX: dict[str, ShotFormat] = {"csv": "csv", "edl": "edl", "json": "json", "jsonl": "json", "txt": "table"}
 # How a list of shots begins, in each of those formats.
 _SIGNATURE = (
@@ -77,13 +79,28 @@ def clips(
     box: BoxOption = None,
     objects: ObjectIds = None,
     clean: Annotated[bool, Option("--clean", help="Leave out the shots' dissolves, fades and wipes.")] = False,
+    events: Annotated[bool, Option("--events", help="Take the spans in which something moves on its own.")] = False,
+    margin: Annotated[
+        float | None, Option(metavar="SECONDS", help=f"Kept before and after each event; {_MARGIN} by default.")
+    ] = None,
+    zone: Zone = None,
     as_json: AsJson = False,
 ) -> None:
     """Save shots as MP4 files, exact to the frame and with their sound. Run again, it brings the folder up to date."""
-    from flobject_scale.export.selection import select_shots
+    from flobject_scale.export.selection import select_events, select_shots
 
     selection: Selection[Any]
-    if like or text or box or objects:
+    is_search = bool(like or text or box or objects)
+    if not events and (margin is not None or zone is not None):
+        raise UsageError("--margin and --zone are for --events")
+    if events:
+        if is_search or clean:
+            raise UsageError("--events goes with neither a search nor --clean")
+        zone_box = None if zone is None else box_in(zone)
+        found = store.events(zone=zone_box, margin=_MARGIN if margin is None else margin, **filters)
+        selection = select_events(found, cast(Filters, filters), zone_box)
+        note_approximate(store)
+    elif is_search:
         if clean:
             raise UsageError("--clean is for whole shots, and not for a search's hits")
         videos_only = filters | {"start": filters["start"] or 0}  # any bound on time leaves out stills

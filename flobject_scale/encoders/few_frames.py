@@ -9,6 +9,7 @@ import numpy as np
 from flobject_scale.encoders.batches import stored_batches
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
+from flobject_scale.store.event_frames import EVENT_COLUMNS, with_event_frames
 from flobject_scale.store.folder import Folder
 
 ONE_IN = 3  # frames at most, to the nearest whole one
@@ -17,8 +18,12 @@ _ALIKE = 0.05  # their root mean square difference in Lab, as a share of its ran
 
 
 def chosen_rows(folder: Folder, shard: Shard, rows: Sequence[int]) -> list[int]:
-    """Choose each shot's representatives among a shard's `rows`, which must be whole shots. None is blank."""
-    is_blank = tables.read_columns(folder, shard.file, ["blank"])[0].to_numpy()
+    """Choose each shot's representatives among a shard's `rows`, which must be whole shots. None is blank.
+
+    Each event gets one, since a small thing hardly changes a thumbnail.
+    """
+    columns = tables.read_columns(folder, shard.file, ["blank", *EVENT_COLUMNS])
+    is_blank = columns["blank"].to_numpy()
     usable = [row for row in rows if not is_blank[row]]
     if not usable:
         return []
@@ -32,7 +37,9 @@ def chosen_rows(folder: Folder, shard: Shard, rows: Sequence[int]) -> list[int]:
     start = 0  # of the shot, in `usable`
     for _, frames in groupby(thumbnails(), lambda pair: pair[0]):
         of_shot = np.array([thumbnail for _, thumbnail in frames])
-        chosen += sorted(usable[start + number] for number in medoids(of_shot))
+        shot_rows = usable[start : start + len(of_shot)]
+        numbers = with_event_frames(columns.take(shot_rows).to_pylist(), medoids(of_shot))
+        chosen += [shot_rows[number] for number in numbers]
         start += len(of_shot)
     return chosen
 

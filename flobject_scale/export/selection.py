@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Generic, TypeVar
@@ -20,7 +20,7 @@ _PATHS = ("sources", "like")
 
 @dataclass(frozen=True)
 class Selection(Generic[AnySpan]):
-    """Shots or hits, with a key for the options that chose them. They replace what those options chose before."""
+    """Shots, events or hits, with a key for the options that chose them. They replace what it chose before."""
 
     key: str
     spans: Iterable[AnySpan]
@@ -47,6 +47,12 @@ def select_hits(hits: Iterable[AnySpan], options: Mapping[str, Any], *, is_compl
     given = _normalised(options)
     shortest = given.get("min_duration", 0)
     return Selection(_key(given), [hit for hit in hits if _duration(hit, clean=False) >= shortest], is_complete)
+
+
+def select_events(events: Iterable[AnySpan], filters: Filters, zone: Sequence[float] | None) -> Selection[AnySpan]:
+    """Return the events that those filters and that zone gave. Their margin is no part of the key."""
+    given = _normalised(checked_filters(filters)) | {"events": True, "zone": zone and list(map(float, zone))}
+    return Selection(_key(given), events)
 
 
 def bounds_of(span: Span, clean: bool) -> tuple[float, float]:

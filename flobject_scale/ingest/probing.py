@@ -14,7 +14,9 @@ from flobject_scale.ingest import reservation
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, image_facts, readable, video_facts
 from flobject_scale.media.sandbox.decoder import shared_decoder
 from flobject_scale.settings import Settings
+from flobject_scale.shots.table import ShotsTable, update_shots
 from flobject_scale.shots.timecode import with_first_times
+from flobject_scale.stages.table_files import delete_source_rows
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store.entries import Name, Source
 from flobject_scale.store.originals import FileState, find_original
@@ -46,7 +48,13 @@ def probe_sources(work: Work) -> None:
         incomplete = [source for source in sources if source.first_time is None]
         completed += _run_probes(work, _probes_with_files(work, incomplete, failed_buckets))
         if completed:
-            work.commit(put=completed)
+            # The boxes of a video's events are in its stored frames' pixels until its own size is known.
+            unsized = {source.source_id for source in sources if source.kind == "video" and not source.width}
+            sized = [source for source in completed if source.source_id in unsized and source.width]
+            with work.writer.transaction():
+                delete_source_rows(work, sized, place=ShotsTable.place, due_again=True)
+                work.commit(put=completed)
+    update_shots(work)
 
 
 def _unprobed(work: Work) -> Iterator[list[Source]]:

@@ -21,9 +21,10 @@ from flobject_scale.store.entries import Shard
 _BATCH_FRAMES = 2**15
 _BATCH_SECONDS = 2**15  # of shots, which is about as many frames
 
+_NOT_OF_SHOTS = ("source_id", "source", "frame_id", "parts", "events")
 _OF_SHOTS = {
     "duration": pa.float64(),
-    **{field.name: field.type for field in SHOTS if field.name not in ("source_id", "source", "frame_id", "parts")},
+    **{field.name: field.type for field in SHOTS if field.name not in _NOT_OF_SHOTS},
 }
 _OF_FRAMES = {name: tables.FRAMES.field(name).type for name in ("time", "width", "height", "gap", "blank", "moving")}
 # Each with its field in the table of sources.

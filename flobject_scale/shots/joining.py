@@ -1,7 +1,7 @@
 """Whole shots from stored frames: each shard's parts of shots, and then those parts joined by source."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from flobject_scale.media.movements import Movement, events_of
 from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.media.shot_detection.dividing import SLACK, Section
 from flobject_scale.shots.looks import Look, look_of
+from flobject_scale.shots.stored_movements import GUESSING_COLUMNS, RECORDED_COLUMNS, Frame, movements_of
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard, Source, source_id_of
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.legacy.extraction import inferred_sections
 
-_SCALARS = ("frame_id", "time", "shot_start", "shot_end", "width", "height", "gap", "moving", "image")
+_COLUMNS = (*RECORDED_COLUMNS, *GUESSING_COLUMNS, "shot", "blank", "object_speed", "gap", "camera")
 _ARRAYS = ("camera", "motion")
-# A static shot is below both of these.
 _STATIC_CAMERA = 0.1  # pixels per 1/25 s
-_STATIC_CHANGE = 0.002  # of the picture, between stored frames
 
 
 class ShotPart(NamedTuple):
@@ -32,36 +32,39 @@ class ShotPart(NamedTuple):
     section: Section | None  # None if the frames do not record it
     frame_id: str  # of the middle one
     looks: list[Look]  # one for each frame
-    is_moving: bool
+    events: list[Movement]
 
 
-def parts_in(folder: Folder, shard: Shard, source_ids: Collection[str]) -> dict[str, list[ShotPart]]:
-    """Return the parts of shots that some videos have in a shard, by source id. It decodes their stored frames."""
+def frames_by_part(
+    folder: Folder, shard: Shard, source_ids: Collection[str], columns: Sequence[str]
+) -> Iterator[tuple[tuple[str, float], list[Frame]]]:
+    """Yield the source id and start of each part of a shot that some videos have in a shard, with its frames."""
     frame_ids = tables.read_columns(folder, shard.file, ["frame_id"])
     is_wanted = tables.is_of(frame_ids, pa.array(list(source_ids), pa.string()))
-    groups = tables.read_rows(folder, shard.file, [*_SCALARS, *_ARRAYS, "shot"], np.flatnonzero(is_wanted))
+    groups = tables.read_rows(folder, shard.file, columns, np.flatnonzero(is_wanted))
     rows = (row for group in groups for row in _rows_of(group))
+    for key, frames in groupby(rows, lambda row: (source_id_of(row["frame_id"]), row["shot_start"])):
+        yield key, list(frames)
+
+
+def parts_in(folder: Folder, shard: Shard, videos: Mapping[str, Source]) -> dict[str, list[ShotPart]]:
+    """Return the parts of shots that some videos have in a shard, by source id. It decodes their stored frames."""
     parts = defaultdict(list)
-    for (source_id, _), frames in groupby(rows, lambda row: (source_id_of(row["frame_id"]), row["shot_start"])):
-        parts[source_id].append(_part_of(list(frames)))
+    for (source_id, _), frames in frames_by_part(folder, shard, videos, _COLUMNS):
+        parts[source_id].append(_part_of(frames, videos[source_id]))
     return parts
 
 
-def _part_of(frames: list[dict[str, Any]]) -> ShotPart:
+def _part_of(frames: list[Frame], source: Source) -> ShotPart:
     """Summarise the rows of the frames that share a `shot_start`, which are in order of time."""
-    looks = []
-    previous_cells = None
-    for frame in frames:
-        look, previous_cells = look_of(frame, previous_cells)
-        looks.append(look)
     first = frames[0]
     return ShotPart(
         start=first["shot_start"],
         end=first["shot_end"],
         section=Section(**first["shot"]) if first.get("shot") else None,
         frame_id=frames[len(frames) // 2]["frame_id"],
-        looks=looks,
-        is_moving=any(frame["moving"] for frame in frames),
+        looks=[look_of(frame) for frame in frames],
+        events=events_of(movements_of(frames, source)),
     )
 
 
@@ -96,17 +99,18 @@ def _starts_a_shot(section: Section, previous: Section, source: Source) -> bool:
 def _shot_row(parts: list[ShotPart], sections: list[Section], source: Source) -> dict[str, Any]:
     """Return one shot's row of the shots table, from its parts and their sections.
 
-    A look is what one stored frame shows: its speeds, the share of it that changed, and whether it is black or a title.
+    A look is what one stored frame shows: its speeds, and whether it is dark or a title.
     """
     looks = [look for part in parts for look in part.looks]
     speeds = [look.speeds for look in looks if look.speeds] or [(0, 0)]
     camera_motion = fmean(camera for camera, _ in speeds)
-    object_motion = fmean(objects for _, objects in speeds)
-    is_black = all(look.is_black for look in looks)
-    is_still = not any(part.is_moving for part in parts) and fmean(look.changed for look in looks) < _STATIC_CHANGE
+    events = events_of(event for part in parts for event in part.events)
+    object_motion = fmean(objects for _, objects in speeds) if events else 0.0
+    is_static = not events and camera_motion < _STATIC_CAMERA
     flags = {
-        "static": is_black or (is_still and camera_motion < _STATIC_CAMERA),
-        "black": is_black,
+        "static": is_static,
+        "rigid": not events and not is_static,
+        "black": is_static and all(look.is_dark for look in looks),
         "title": fmean(look.is_title for look in looks) > 0.5,
     }
     return {
@@ -123,11 +127,13 @@ def _shot_row(parts: list[ShotPart], sections: list[Section], source: Source) ->
         "flags": [name for name, is_set in flags.items() if is_set],
         "frame_id": parts[len(parts) // 2].frame_id,
         "parts": [part.start for part in parts],
+        "events": [event._asdict() for event in events],
     }
 
 
-def _rows_of(group: pa.Table) -> Iterator[dict[str, Any]]:
+def _rows_of(group: pa.Table) -> Iterator[Frame]:
     """Yield a row group's rows as dicts, with `camera` and `motion` as flat NumPy arrays instead of lists."""
-    arrays = {name: [cell.values.to_numpy() if cell.is_valid else None for cell in group[name]] for name in _ARRAYS}
-    for number, row in enumerate(group.drop_columns(list(_ARRAYS)).to_pylist()):
+    names = [name for name in _ARRAYS if name in group.column_names]
+    arrays = {name: [cell.values.to_numpy() if cell.is_valid else None for cell in group[name]] for name in names}
+    for number, row in enumerate(group.drop_columns(names).to_pylist()):
         yield row | {name: values[number] for name, values in arrays.items()}

@@ -1,4 +1,4 @@
-"""What one stored frame says about its shot: how much moves, and whether it is black or like a title."""
+"""What one stored frame says about its shot: how much moves, and whether it is dark or like a title."""
 
 from typing import Any, NamedTuple
 
@@ -8,8 +8,7 @@ import numpy as np
 from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_GAP, NOMINAL_LINES, grid_points
 
-_BLACK = 24  # the brightest cell's level
-_CHANGED = 8  # levels by which a cell differs beyond noise
+_DARK = 24  # the brightest cell's level
 _FLAT = 6  # the most that a plain background varies between neighbouring pixels
 _STROKE = 64  # and the least that the edge of a letter does
 
@@ -30,37 +29,35 @@ class Look(NamedTuple):
     """What one stored frame shows."""
 
     speeds: tuple[float, float] | None  # the camera's and the objects', as the picture's mean; None without flow
-    changed: float  # the share of the picture that differs from the stored frame before
-    is_black: bool
+    is_dark: bool
     is_title: bool
 
 
-def look_of(row: dict[str, Any], previous_cells: np.ndarray | None) -> tuple[Look, np.ndarray]:
-    """Return the look of a row of the frames table, and its cells: the grey picture at an eighth of its size.
-
-    The cells are the `previous_cells` for the next row of the shot.
-    """
+def look_of(row: dict[str, Any]) -> Look:
+    """Return the look of a row of the frames table."""
     jpeg = np.frombuffer(row["image"], np.uint8)
     cells = cv2.imdecode(jpeg, cv2.IMREAD_REDUCED_GRAYSCALE_8)
-    changed = 0.0
-    if previous_cells is not None and previous_cells.shape == cells.shape:
-        changed = np.count_nonzero(cv2.absdiff(cells, previous_cells) > _CHANGED) / cells.size
     # The test for a title needs the full picture, so decode that only if the cells are largely plain, but not all.
     may_be_title = np.ptp(cells) > _FLAT and _flat_share(_edges(cells)) > _LEAST_FLAT_CELLS
     is_title = may_be_title and _is_title(cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE))
-    is_black = int(cells.max()) <= _BLACK and not is_title
-    return Look(_speeds(row), changed, is_black, bool(is_title)), cells
+    is_dark = int(cells.max()) <= _DARK and not is_title
+    return Look(_speeds(row), is_dark, bool(is_title))
 
 
 def _speeds(row: dict[str, Any]) -> tuple[float, float] | None:
-    """Return a frame's mean camera and object speeds, in pixels per 1/25 s at 240 lines, or None if it has no flow."""
-    if row["motion"] is None:
+    """Return a frame's mean camera and object speeds, in pixels per 1/25 s at 240 lines, or None without flow."""
+    if row["motion"] is None or row["blank"]:  # on one flat colour, flow follows the noise
         return None
     points = grid_points((row["height"] // CELL, row["width"] // CELL))
     camera_flow = cv2.perspectiveTransform(points, row["camera"].reshape(3, 3)) - points
     camera_pixels = np.nan_to_num(_lengths(camera_flow)).clip(max=NOMINAL_LINES)  # a bad homography can give anything
     to_nominal = NOMINAL_LINES / min(row["height"], row["width"]) * NOMINAL_GAP / (row["gap"] or NOMINAL_GAP)
-    return to_nominal * float(camera_pixels.mean()), float(_lengths(row["motion"]).mean())  # `motion` is scaled already
+    object_speed = row.get("object_speed")
+    if object_speed is None:  # an older release stored only the field
+        object_speed = float(_lengths(row["motion"]).mean())
+    elif row.get("movements") == []:  # what the flow shows is rain, a clock or noise
+        object_speed = 0.0
+    return to_nominal * float(camera_pixels.mean()), object_speed
 
 
 def _lengths(vectors: np.ndarray) -> np.ndarray:

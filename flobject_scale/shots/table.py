@@ -30,6 +30,7 @@ SHOTS = pa.schema(
         ("flags", pa.list_(pa.string())),
         ("frame_id", pa.string()),
         ("parts", pa.list_(pa.float64())),
+        ("events", tables.MOVEMENTS),
     ]
 )
 
@@ -47,7 +48,7 @@ class ShotsTable(DerivedTable):
     stage = "shots"
     place = "shots"
     schema = SHOTS
-    recipe = ""
+    recipe = "2"
     seconds_a_frame = 0.0003
 
     def choose(self, context: Context, request: ShardRequest) -> Choice:
@@ -84,10 +85,12 @@ def stored_shots(
 ) -> pa.Table:
     """Return the shots that meet the `condition`, of some sources or, with None, of all.
 
-    Shots are read from the table's files. Those of a video that the table does not cover yet are worked out from its
-    stored frames. With `source_ids`, only the files and frames of those sources are touched.
+    Shots are read from the table's files. Those of a video that it does not cover yet, or only as an older release
+    wrote it, are worked out from its stored frames.
+    With `source_ids`, only the files and frames of those sources are touched.
     """
-    files = ShotsTable().files(catalogue.state)
+    table = ShotsTable()
+    files = [file for file in table.files(catalogue.state) if table.is_current(file)]
     covered = Covered(files, Coverage.EVERY_FRAME)
     if condition is None:
         condition = pc.scalar(True)

@@ -13,6 +13,7 @@ from flobject_scale.stages.table_files import delete_rows
 from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard, source_id_of
+from flobject_scale.store.event_frames import EVENT_COLUMNS, with_event_frames
 from flobject_scale.store.folder import File, Folder
 
 
@@ -32,10 +33,10 @@ class FrameTable(DerivedTable):
     def choose(self, context: Context, request: ShardRequest) -> Choice:
         """Return the row numbers of a shard's frames that are wanted, and have no current rows.
 
-        Either every frame is wanted, or one for each shot. In the second case, a shot whose frames have rows already,
-        current or outdated, wants those same frames. Any other shot wants one typical frame.
+        Either every frame is wanted, or a few for each shot. In the second case, a shot whose frames have rows already,
+        current or outdated, wants those same frames. Any other wants one for each event, or else its middle one.
         """
-        columns = ["frame_id", "shot_start", "blank", "moving"]
+        columns = ["frame_id", "shot_start", "blank", *EVENT_COLUMNS]
         frames = tables.read_columns(context.folder, request.shard.file, columns)
         done = _frames_in(context.folder, request.current, frames["frame_id"])
         outdated = _frames_in(context.folder, request.outdated, frames["frame_id"])
@@ -48,14 +49,16 @@ class FrameTable(DerivedTable):
             if is_asked_for and source_id not in left_out and not frame["blank"]:
                 shots[source_id, frame["shot_start"]].append(frame | {"number": number})
 
-        due = []
+        groups = []
         for shot in shots.values():
-            wanted = shot
-            if request.coverage < Coverage.EVERY_FRAME:
-                with_rows = [frame for frame in shot if frame["frame_id"] in outdated or frame["frame_id"] in done]
-                wanted = with_rows or [_typical_frame(shot)]
-            due += [frame["number"] for frame in wanted if frame["frame_id"] not in done]
-        return Choice([[number] for number in sorted(due)])
+            if request.coverage == Coverage.EVERY_FRAME:
+                groups += [[frame["number"]] for frame in shot if frame["frame_id"] not in done]
+                continue
+            with_rows = [frame for frame in shot if frame["frame_id"] in outdated or frame["frame_id"] in done]
+            typical = [shot[position] for position in with_event_frames(shot, chosen=[]) or [len(shot) // 2]]
+            # They are one group, since a shot with any rows counts as done.
+            groups.append([frame["number"] for frame in with_rows or typical if frame["frame_id"] not in done])
+        return Choice(sorted(filter(None, groups)))
 
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
         batches = tables.read_rows(context.folder, shard.file, self.reads, rows)
@@ -65,12 +68,6 @@ class FrameTable(DerivedTable):
     def supersede(self, work: Work, shard: Shard, frame_ids: Sequence[str]) -> None:
         outdated = [file for file in self.files(work.state) if not self.is_current(file) and file.overlaps(*shard.span)]
         delete_rows(work, outdated, pc.field("frame_id").isin(pa.array(frame_ids, pa.string())), due_again=True)
-
-
-def _typical_frame(shot: list[Row]) -> Row:
-    """Return the middle one of a shot's frames with motion, or of all if none has any."""
-    frames = [frame for frame in shot if frame["moving"]] or shot
-    return frames[len(frames) // 2]
 
 
 def _frames_in(folder: Folder, files: Iterable[File], frame_ids: pa.ChunkedArray) -> set[str]:

@@ -12,7 +12,7 @@ from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import Blob, Folder, Outbox
 from flobject_scale.store.log import RecipeKey
 
-PARTNER_COLUMNS = ("gap", "camera", "flow", "motion", "next_image", "dense_flow")
+PARTNER_COLUMNS = ("object_speed", "gap", "camera", "flow", "motion", "next_image", "dense_flow")
 
 
 class Rewrite(NamedTuple):

@@ -19,6 +19,9 @@ from flobject_scale.store.parquet import ParquetReader, RangeParquetReader
 ROW_GROUP = 64
 _BOUNDS = ("start", "end", "clean_start", "clean_end")
 
+_CORNERS = [(name, pa.int32()) for name in ("left", "top", "right", "bottom")]
+MOVEMENTS = pa.list_(pa.struct([("start", pa.float64()), ("end", pa.float64()), *_CORNERS]))
+
 # Columns that are read together are neighbours, so that one request fetches them.
 FRAMES = pa.schema(
     [
@@ -34,6 +37,8 @@ FRAMES = pa.schema(
         ("width", pa.int32()),
         ("height", pa.int32()),
         ("crop", pa.list_(pa.float32())),
+        ("movements", MOVEMENTS),
+        ("object_speed", pa.float32()),
         ("gap", pa.float64()),
         ("camera", pa.list_(pa.float64())),
         ("flow", pa.list_(pa.float32())),

@@ -5,21 +5,27 @@ pictures at half size, where a cell is 4 px a side: that is cheaper to compare, 
 """
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from flobject_scale.jit import inlined, kernel
 from flobject_scale.vision import CELL
-from flobject_scale.vision.fitting import focus_and_shift, upper_median
+from flobject_scale.vision.fitting import camera_motion, focus_and_shift, upper_median
 from flobject_scale.vision.flow import NOMINAL_GAP, NOMINAL_LINES, grid_points
 from flobject_scale.vision.picture import grey, halved
 
 _USUAL_NOISE = 0.1  # the median speed that a pair's field is scaled down to
 _MOVING_SPEED = 1.0
 _MOVING_CELLS = 6
+_LEAST_SPEED = 0.5
+_AT_REST = 0.15  # pixels of flow
+_CAMERA_GAIN = 0.5  # grey levels by which a cell must match better one way, to count for or against the camera
 _MIN_GAIN = 1.5  # grey levels by which a cell's own flow must match better than the scene's
 _MIN_TEXTURE = 4.0  # a cell's mean gradient, in grey levels
 _LEAST_TEXTURED_CELLS = 50
+_LEAST_STREAMING = 0.3  # the share of all cells that are not at rest, below which the camera is
 _MOST_OFF_CENTRE = 0.3  # of the long side, for a focus of expansion
 _NEAR_FOCUS = 0.1  # of the long side; within this, flow is too slow to judge
 # Traffic moves mostly along the epipolar lines, so only a small part of its motion shows. That part is scaled up.
@@ -34,45 +40,72 @@ _HALF_CELL = CELL // 2
 _SUBPIXELS = 256  # interpolation is in integers, with so many steps to a pixel
 
 
-def independent_motion(
-    first: np.ndarray, second: np.ndarray, flow: np.ndarray, camera: np.ndarray, gap: float | None
-) -> np.ndarray:
-    """Return each cell's motion relative to the scene, in pixels per 1/25 s at 240 lines.
+class PairMotion(NamedTuple):
+    """What the flow between two pictures shows. Speeds are in pixels per 1/25 s at 240 lines."""
 
-    A cell is zero unless the pictures themselves confirm its motion: on flat sky or road, any flow fits.
+    camera: np.ndarray  # the 3 x 3 homography, in pixels
+    field: np.ndarray  # each cell's motion relative to the scene. It is scaled down if the pair is noisy
+    object_speed: float  # the mean of that motion over the picture, at its true scale
+    is_fast: np.ndarray  # (rows, columns): the cells of things that clearly move
+
+
+def pair_motion(first: np.ndarray, second: np.ndarray, flow: np.ndarray, gap: float | None) -> PairMotion:
+    """Divide a pair's flow into the camera's motion and that of things on their own.
+
+    A cell has none of its own unless the pictures themselves confirm it: on flat sky or road, any flow fits.
 
     Args:
         first, second: the two pictures, in grey or RGB.
         flow: from the first to the second, in pixels.
-        camera: the 3 x 3 homography that `camera_motion` fits to that flow.
         gap: the seconds between the pictures. None counts as 1/25 s.
     """
     height = flow.shape[0] * CELL
     width = flow.shape[1] * CELL
     before, after = (halved(grey(picture)[:height, :width]) for picture in (first, second))
-    # `scale` starts as the factor from this pair's pixels to the result's unit.
-    scale = NOMINAL_LINES / min(first.shape[:2]) * NOMINAL_GAP / (gap or NOMINAL_GAP)
-    residual = _residual_of_forward_motion(flow, before)
-    if residual is None:  # the camera is not moving forward, so the homography explains the scene
-        points = grid_points(flow.shape)
-        residual = points + flow - cv2.perspectiveTransform(points, camera.astype(float))
-        usual_noise = _USUAL_NOISE
-    else:
-        scale *= _EPIPOLAR_GAIN  # traffic moves mostly the same way as the scene, so little of its motion is left
+    camera, camera_flow = _confirmed_camera(before, after, flow)
+    residual = flow - camera_flow
+    # The factor from this pair's pixels to the result's unit.
+    to_nominal = NOMINAL_LINES / min(first.shape[:2]) * NOMINAL_GAP / (gap or NOMINAL_GAP)
+    # A caption stays just where it is while the scene moves, and is no object.
+    is_off_camera = (to_nominal * _lengths(residual) > _LEAST_SPEED) & (_lengths(flow) > _AT_REST)
+    gain = 1.0
+    usual_noise = _USUAL_NOISE
+    off_rays = _residual_of_forward_motion(flow, before)
+    if off_rays is not None:  # no homography explains the scene of a camera that moves forward
+        residual = off_rays
+        gain = _EPIPOLAR_GAIN  # traffic moves mostly the same way as the scene, so little of its motion is left
         usual_noise = _EPIPOLAR_NOISE
     residual = np.nan_to_num(residual).clip(-height, height).astype(np.float32)
-    # Most of a picture is scene, so the median speed is the pair's own noise. If that is high, scale the field down.
     speeds = _lengths(residual)
-    scale /= max(scale * upper_median(speeds) / usual_noise, 1)
-    if scale * speeds.max() < _MOVING_SPEED / 2:  # nothing comes near to moving, so skip the costly check
-        return np.zeros_like(flow)
+    if gain * to_nominal * speeds.max() < _LEAST_SPEED:  # nothing comes near to moving, so skip the costly check
+        return PairMotion(camera, np.zeros_like(flow), 0.0, np.zeros(flow.shape[:2], bool))
+
     confirmed = _confirmed_residual(before, after, flow, residual)
-    return np.clip(confirmed * np.float32(scale), -NOMINAL_LINES, NOMINAL_LINES)
+    own_speeds = to_nominal * _lengths(confirmed)
+    # Most of a picture is scene, so the median speed is the pair's own noise. If that is high, scale the field down.
+    scale = gain * to_nominal / max(gain * to_nominal * upper_median(speeds) / usual_noise, 1)
+    field = np.clip(confirmed * np.float32(scale), -NOMINAL_LINES, NOMINAL_LINES)
+    return PairMotion(camera, field, float(own_speeds.mean()), is_off_camera & (gain * own_speeds > _LEAST_SPEED))
 
 
 def is_moving(motion: np.ndarray) -> bool:
-    """Tell whether enough cells of an `independent_motion` are fast enough for something to be moving."""
+    """Tell whether enough cells of a `PairMotion.field` are fast enough for something to be moving."""
     return bool((_lengths(motion) > _MOVING_SPEED).sum() >= _MOVING_CELLS)
+
+
+def _confirmed_camera(before: np.ndarray, after: np.ndarray, flow: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the camera's homography, and its flow. It is at rest if more cells match better that way.
+
+    Flow spreads from fast traffic over a flat road, and the fit then follows the traffic.
+    """
+    camera = camera_motion(flow)
+    points = grid_points(flow.shape)
+    camera_flow = np.nan_to_num(cv2.perspectiveTransform(points, camera) - points)
+    if _lengths(camera_flow).max() > _AT_REST:
+        gains = _matching_errors(before, after, np.zeros_like(flow)) - _matching_errors(before, after, camera_flow)
+        if np.count_nonzero(gains < -_CAMERA_GAIN) > np.count_nonzero(gains > _CAMERA_GAIN):
+            return np.eye(3), np.zeros_like(flow)
+    return camera, camera_flow
 
 
 def _confirmed_residual(before: np.ndarray, after: np.ndarray, flow: np.ndarray, residual: np.ndarray) -> np.ndarray:
@@ -89,26 +122,41 @@ def _confirmed_residual(before: np.ndarray, after: np.ndarray, flow: np.ndarray,
     return np.where((stays_in_view & matches_better)[..., None], residual, 0)
 
 
+@kernel
 def _matching_errors(before: np.ndarray, after: np.ndarray, flow: np.ndarray) -> np.ndarray:
     """Return each cell's mean absolute difference from the place that its flow leads to, (rows, columns).
 
     `before` and `after` are grey pictures at half size, where a cell is 4 x 4 pixels, and `flow` is in full-size
-    pixels. The interpolation is in fixed point, with `_SUBPIXELS` steps to a pixel.
+    pixels. The interpolation is bilinear and in fixed point, with `_SUBPIXELS` steps to a pixel.
     """
     rows, columns, _ = flow.shape
     height, width = after.shape
-    # Where each cell's top left lands, kept just far enough inside for the extra pixel that interpolation reads.
-    x = (np.arange(columns) * _HALF_CELL + flow[..., 0] / 2).clip(0, width - _HALF_CELL - 0.01)
-    y = (np.arange(rows)[:, None] * _HALF_CELL + flow[..., 1] / 2).clip(0, height - _HALF_CELL - 0.01)
-    left, x_fraction = np.divmod((x * _SUBPIXELS).astype(np.int32), _SUBPIXELS)
-    top, y_fraction = np.divmod((y * _SUBPIXELS).astype(np.int32), _SUBPIXELS)
-    # Gather 5 x 5 pixels for each cell, as (5, 5, rows, columns), and interpolate bilinearly to 4 x 4.
-    offsets = np.add.outer(np.arange(_HALF_CELL + 1) * width, np.arange(_HALF_CELL + 1))
-    moved = after.take(np.add.outer(offsets, top * width + left)).astype(np.int32)
-    moved = moved[:, :-1] * (_SUBPIXELS - x_fraction) + moved[:, 1:] * x_fraction
-    moved = moved[:-1] * (_SUBPIXELS - y_fraction) + moved[1:] * y_fraction
-    cells = before.reshape(rows, _HALF_CELL, columns, _HALF_CELL).transpose(1, 3, 0, 2).astype(np.int32, order="C")
-    return np.abs(moved - cells * _SUBPIXELS**2).sum(axis=(0, 1), dtype=np.int32) / (_SUBPIXELS * _HALF_CELL) ** 2
+    errors = np.empty((rows, columns), np.float32)
+    for row in range(rows):
+        for column in range(columns):
+            # Where the cell's top left lands, kept just far enough inside for the extra pixel that is read.
+            x = min(max(column * _HALF_CELL + flow[row, column, 0] / 2, 0), width - _HALF_CELL - 0.01)
+            y = min(max(row * _HALF_CELL + flow[row, column, 1] / 2, 0), height - _HALF_CELL - 0.01)
+            left, x_fraction = divmod(int(x * _SUBPIXELS), _SUBPIXELS)
+            top, y_fraction = divmod(int(y * _SUBPIXELS), _SUBPIXELS)
+            total = 0
+            for down in range(_HALF_CELL):
+                for across in range(_HALF_CELL):
+                    upper = _between(after, top + down, left + across, x_fraction)
+                    lower = _between(after, top + down + 1, left + across, x_fraction)
+                    own = np.int64(before[row * _HALF_CELL + down, column * _HALF_CELL + across])
+                    total += abs(upper * (_SUBPIXELS - y_fraction) + lower * y_fraction - own * _SUBPIXELS**2)
+            errors[row, column] = total / (_SUBPIXELS * _HALF_CELL) ** 2
+    return errors
+
+
+@inlined
+def _between(plane: np.ndarray, y: int, x: int, fraction: int) -> int:
+    """Return the level at `fraction` subpixels to the right of a pixel, times `_SUBPIXELS`."""
+    row = np.uintp(y)  # an unsigned index needs no check for counting from the end
+    return (
+        np.int64(plane[row, np.uintp(x)]) * (_SUBPIXELS - fraction) + np.int64(plane[row, np.uintp(x + 1)]) * fraction
+    )
 
 
 def _lengths(vectors: np.ndarray) -> np.ndarray:
@@ -142,6 +190,8 @@ def _residual_of_forward_motion(flow: np.ndarray, before: np.ndarray) -> np.ndar
     focus of expansion, and nearer things stream faster. What is left is the flow across those rays, and what lags
     behind the road, as traffic going the same way does. `before` is the first grey picture, at half size.
     """
+    if np.count_nonzero(_lengths(flow) > _AT_REST) < _LEAST_STREAMING * flow[..., 0].size:
+        return None
     is_textured = _is_textured(before)
     if is_textured.sum() < _LEAST_TEXTURED_CELLS:
         return None

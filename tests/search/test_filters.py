@@ -33,17 +33,23 @@ FILTERS = {
     "max_duration": ("max-duration", 1.5),
     "min_motion": ("min-motion", 0.01),
     "max_motion": ("max-motion", 0.3),
+    "min_camera_motion": ("min-camera-motion", 0.3),
+    "max_camera_motion": ("max-camera-motion", 0.3),
+    "min_object_motion": ("min-object-motion", 0.01),
+    "max_object_motion": ("max-object-motion", 0.01),
     "flags": ("flag", ["static"]),
     "without_flags": ("no-flag", ["black"]),
     "without_repeats": ("no-repeats", True),
     "where": ("where", "kind == 'image' or duration > 0.7 and 'other' not in source"),
 }
+BY_KIND_OF_MOTION = {name for name in FILTERS if "camera" in name or "object" in name}  # they work as `motion` does
 CHOICES = [
     *combinations(FILTERS, 1),
-    *combinations([name for name in FILTERS if name != "where"], 2),
+    *combinations([name for name in FILTERS if name not in {"where", *BY_KIND_OF_MOTION}], 2),
     *((name, "where") for name in ("sources", "labels", "start", "flags", "without_repeats")),  # one of each kind
 ]
 OF_WHOLE_SHOTS = {"min_duration", "max_duration", "min_motion", "max_motion", "flags", "without_flags"}
+OF_WHOLE_SHOTS |= BY_KIND_OF_MOTION
 ALL = 100  # more hits than the store has shots and stills
 
 
@@ -115,6 +121,10 @@ def shot_passes(world, shot, filters):
         "max_duration": lambda most: duration <= most,
         "min_motion": lambda least: shot.motion >= least,
         "max_motion": lambda most: shot.motion <= most,
+        "min_camera_motion": lambda least: shot.camera_motion >= least,
+        "max_camera_motion": lambda most: shot.camera_motion <= most,
+        "min_object_motion": lambda least: shot.object_motion >= least,
+        "max_object_motion": lambda most: shot.object_motion <= most,
         "flags": lambda flags: {*flags} <= {*shot.flags},
         "without_flags": lambda flags: not {*flags} & {*shot.flags},
         "without_repeats": lambda _: not is_repeat(world, shot.source, (shot.start + shot.end) / 2),

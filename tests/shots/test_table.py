@@ -62,7 +62,7 @@ def test_a_long_shot_is_whole(edited):
 def test_flags(edited):
     assert [each.flags for each in edited.shots()] == [
         (),
-        (),
+        ("rigid",),
         ("static",),
         ("static", "black"),
         ("static", "title"),
@@ -160,7 +160,7 @@ def test_parts_share_the_samples_out(edited, seed):
     ],
 )
 def test_an_older_extractors_divisions_are_undone(edges, wanted):
-    parts = [ShotPart(start, end, None, "", [Look(None, 0, False, False)], False) for start, end in pairwise(edges)]
+    parts = [ShotPart(start, end, None, "", [Look(None, False, False)], []) for start, end in pairwise(edges)]
     source = Source(source_id="", source="", names=(), kind="video")
     assert [row["start"] for row in shots_from(parts, source)] == wanted
 

@@ -60,8 +60,8 @@ def test_it_answers_as_before_with_no_upgrade(store, before):
     assert [pair.keep for pair in pairs_in(store)] == [None]
 
 
-def test_batch_commands_redo_only_the_duplicates(store, before):
-    kept = {kind: rows(store, kind) for kind in ("frames", "shots", "objects", "annotations")}
+def test_batch_commands_redo_only_the_duplicates_and_shots(store, before):
+    kept = {kind: rows(store, kind) for kind in ("frames", "objects", "annotations")}
     assert store.run(FILMS).processed == 0
     assert store.discover(FILMS, every_frame=True).frames == 0
     assert store.annotate("parse").frames == 0

@@ -9,7 +9,8 @@ from flobject_scale import pipeline
 from flobject_scale.encoders.builtin import Gist, Words
 from flobject_scale.encoders.recipes import VocabularyRecipe
 from flobject_scale.media import jpeg
-from flobject_scale.shots.table import SHOTS
+from flobject_scale.shots.table import SHOTS, ShotsTable
+from flobject_scale.stages.table_files import put_rows
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Content, Name, Receipt, Source, frame_id
 from flobject_scale.store.shards import put_frames, with_features
@@ -86,7 +87,7 @@ def add_vectors(store, parts, film_length, shard_rows=3000, index=True):
             shard = shard_with(work.outbox, recipes, frames, gists)
             rows = [shard.numbered(work.serial, work.serial + 1), *(row for film in films for row in film)]
             span = work.serial, work.serial + 1  # their shots are of no interest, and would take long
-            shots = work.outbox.put("shots", "parquet", tables.encoded(SHOTS.empty_table()), span=span)
+            shots = put_rows(work.outbox, "shots", SHOTS.empty_table(), ShotsTable.recipe, span)
             work.commit([shots], put=rows, serial=work.serial + 1, recipes=recipes)
         if index:
             pipeline.index(work)

@@ -4,7 +4,7 @@ import pytest
 
 from flobject_scale.vision.fitting import camera_motion
 from flobject_scale.vision.flow import grid_points, pixel_grid
-from flobject_scale.vision.motion import independent_motion, is_moving
+from flobject_scale.vision.motion import is_moving, pair_motion
 from flobject_scale.vision.picture import grey
 from flobject_scale.vision.tracking import grid_flow
 from tests.support.films import scenery
@@ -21,8 +21,8 @@ def panning_pair(object_step):
 
 def measured(first, second, gap=None):
     flow = grid_flow(grey(first), grey(second))
-    camera = camera_motion(flow)
-    return flow, camera, independent_motion(first, second, flow, camera, gap)
+    camera, field, *_ = pair_motion(first, second, flow, gap)
+    return flow, camera, field
 
 
 def test_a_pan_is_the_cameras_motion_alone():

@@ -1,7 +1,7 @@
 """Extracting a piece's rows.
 
-Rows are drafted as the frames go by. Only then are the shots known, and the few rows that turn out wrong or missing
-are made by decoding their frames again.
+Rows are drafted as the frames go by. Only then are the shots and events known, and the few rows that turn out wrong or
+missing are made by decoding their frames again.
 """
 
 import math
@@ -9,12 +9,14 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from operator import attrgetter
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from flobject_scale.media.extraction.frames import frames_in_context
 from flobject_scale.media.extraction.key_frames import KeyTrack
+from flobject_scale.media.extraction.moving import unsampled_events, with_movements
 from flobject_scale.media.extraction.rows import View, row_of
 from flobject_scale.media.extraction.sampling import (
     MAX_GAP_SECONDS,
@@ -24,8 +26,9 @@ from flobject_scale.media.extraction.sampling import (
     key_samples,
     samples,
 )
+from flobject_scale.media.extraction.watching import Watched, Watcher
 from flobject_scale.media.pieces import MARGIN_SECONDS, Extracted, Piece
-from flobject_scale.media.shot_detection.dividing import SLACK, Section, sections
+from flobject_scale.media.shot_detection.dividing import SLACK, Section, Transition, sections
 from flobject_scale.media.shot_detection.gradual import Timelapse
 from flobject_scale.media.video import animation
 from flobject_scale.media.video.render import Renderer, display_size
@@ -55,6 +58,14 @@ class _Draft(NamedTuple):
     content_box: Box  # as found in this picture alone
 
 
+class _SectionPlan(NamedTuple):
+    """A section, with the rows that it should have, and what moves in it."""
+
+    section: Section
+    specs: list[_RowSpec]  # in order of time
+    watched: Watched | None  # None in a pass over key frames
+
+
 def extract_piece(
     file: IO[bytes], piece: Piece, settings: Extract, on_frame: Callable[[], None] = lambda: None, *, seek: bool = True
 ) -> Extracted:
@@ -65,7 +76,7 @@ def extract_piece(
     if settings.frames == "key" and piece.codec not in animation.CODECS:
         return _from_key_frames(file, piece, settings, on_frame)
     reader = PieceReader(file, piece, on_frame, may_seek=seek, margin=MARGIN_SECONDS)
-    evidence = ShotEvidence(Timelapse(piece.span[0] - MARGIN_SECONDS))
+    evidence = ShotEvidence(Timelapse(piece.span[0] - MARGIN_SECONDS), Watcher())
     row_maker = _RowMaker(reader, settings)
     row_maker.draft(samples(frames_in_context(reader), piece.span, settings.every, evidence))
     return row_maker.finish(evidence, reader.end)
@@ -125,34 +136,40 @@ class _RowMaker:
 
         `end` is when the piece's last frame ends.
         """
-        wanted = self._wanted_rows(evidence, end)
+        plans = list(self._plans(evidence, end))
         rows = {draft.spec: draft.row for draft in self._drafts}
-        rows |= self._decode_again([spec for spec in wanted if spec not in rows])
-        finished = [
-            rows[spec] | section.part_at(spec.time) | {"shot": section._asdict()}
-            for spec, section in wanted.items()
-            if spec in rows
-        ]
+        rows |= self._decode_again([spec for plan in plans for spec in plan.specs if spec not in rows])
+        finished = []
+        for section, specs, watched in plans:
+            made = [rows[spec] for spec in specs if spec in rows]
+            if watched and made:
+                made = with_movements(made, section, watched)
+            finished += [row | section.part_at(row["time"]) | {"shot": section._asdict()} for row in made]
         return Extracted(finished, _flaw(self._reader, max(end, self._reader.piece.span[0])))
 
-    def _wanted_rows(self, evidence: ShotEvidence, end: float) -> dict[_RowSpec, Section]:
-        """Return the specification of each row that the piece should have, with the section that it lies in.
+    def _plans(self, evidence: ShotEvidence, end: float) -> Iterator[_SectionPlan]:
+        """Yield each section of the piece, with the specification of each row that it should have.
 
         Drafts that lie in a transition are dropped. The rest of a section's drafts get one crop box between them. A
-        section with no draft left gets a row for its middle frame.
+        section with no draft left gets a row for its middle frame, and so does an event that falls between two drafts.
         """
         if not evidence.times:
-            return {}
+            return
         times = [draft.spec.time for draft in self._drafts]
-        wanted = {}
+        transitions = evidence.transitions()
         box = Box()
-        for section in sections(evidence.transitions(), evidence.times, self._reader.piece.span, end):
+        for section in sections(transitions, evidence.times, self._reader.piece.span, end):
             drafts = self._drafts[bisect_left(times, section.clean_start) : bisect_left(times, section.clean_end)]
             box = _box_for(drafts, usual=box)
             specs = [draft.spec._replace(box=box) for draft in drafts] or [_middle_of(section, evidence.times, box)]
-            for spec in specs:
-                wanted[_with_clean_partner(spec, section, end)] = section
-        return wanted
+            watched = None
+            if evidence.watcher:
+                watched = evidence.watcher.watched(*_shot_bounds(section, transitions, evidence.times, end))
+                for event in unsampled_events(watched, section, [spec.time for spec in specs]):
+                    during = section._replace(clean_start=event.start, clean_end=event.end)
+                    specs.append(_middle_of(during, evidence.times, box))
+            specs = sorted((_with_clean_partner(spec, section, end) for spec in specs), key=attrgetter("time"))
+            yield _SectionPlan(section, specs, watched)
 
     def _decode_again(self, specs: list[_RowSpec]) -> Iterator[tuple[_RowSpec, dict[str, Any]]]:
         """Decode the frames of these rows, which are in order of time, and yield each with its row.
@@ -210,6 +227,15 @@ def _box_for(drafts: list[_Draft], usual: Box) -> Box:
     if len(pictures) < len(drafts):  # one of them clearly has no bars
         return Box()
     return shared_box(pictures, [draft.content_box for draft in drafts], usual)
+
+
+def _shot_bounds(
+    section: Section, transitions: list[Transition], times: list[float], end: float
+) -> tuple[float, float]:
+    """Return a section's clean bounds, widened into the piece's margins for as long as its shot lasts there."""
+    earlier_ends = [transition.end for transition in transitions if transition.start <= section.start]
+    later_starts = [transition.start for transition in transitions if transition.start > section.start]
+    return max(earlier_ends, default=times[0]), min(later_starts, default=max(end, times[-1] + SLACK))
 
 
 def _middle_of(section: Section, times: list[float], box: Box) -> _RowSpec:

@@ -4,15 +4,22 @@ import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from flobject_scale.media import jpeg
+from flobject_scale.media.movements import region_boxes
 from flobject_scale.settings import Extract
 from flobject_scale.vision import flow as flows
 from flobject_scale.vision.bars import content_box
 from flobject_scale.vision.picture import Box, grey, is_blank, resized, working_size
 
 _FLOW_STEP = 1 / 64  # in pixels; far below the flow's noise, and it halves the stored size
+_DIM_RANGE = (
+    48  # grey levels; a pair with fewer between its darkest and brightest is amplified before its flow is found
+)
+_MOST_GAIN = 6
+_LEAST_REGION = 6  # cells of flow
 
 Render = Callable[[int, int], np.ndarray]  # draws a picture at a given width and height
 
@@ -80,7 +87,7 @@ def row_of(
     }
     if partner is None:
         return row | {"content_hash": content_hash(image)}
-    row |= _motion_columns(luma, grey(partner), gap, settings)
+    row |= _motion_columns(*_amplified(luma, grey(partner)), box, gap, settings)
     row["moving"] &= not row["blank"]
     if settings.keep_pairs:
         row["next_image"] = jpeg.encode(partner, settings.quality)
@@ -95,11 +102,25 @@ def content_hash(image: bytes, *fields: np.ndarray) -> int:
     return int.from_bytes(content.digest(), signed=True)
 
 
-def _motion_columns(first: np.ndarray, second: np.ndarray, gap: float | None, settings: Extract) -> dict[str, Any]:
-    """Return the columns of a pair of grey pictures: their flow, the camera's motion, and what moves on its own."""
+def _amplified(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Raise the contrast of two grey pictures if they are dim, since flow and motion have limits in grey levels."""
+    darkest, brightest, _, _ = cv2.minMaxLoc(first)
+    if brightest - darkest >= _DIM_RANGE:
+        return first, second
+    gain = min(3 * _DIM_RANGE / (brightest - darkest + 1), _MOST_GAIN)
+    offset = _DIM_RANGE - gain * darkest
+    return cv2.addWeighted(first, gain, first, 0, offset), cv2.addWeighted(second, gain, second, 0, offset)
+
+
+def _motion_columns(
+    first: np.ndarray, second: np.ndarray, box: Box, gap: float | None, settings: Extract
+) -> dict[str, Any]:
+    """Return the columns of a pair of grey pictures: their flow, the camera's motion, and what moves on its own.
+
+    `flow_boxes` is not stored. It has the regions that move, in fractions of the frame that `box` was cropped from.
+    """
     # A search frames its query with this module, and should not wait for numba.
-    from flobject_scale.vision.fitting import camera_motion
-    from flobject_scale.vision.motion import independent_motion, is_moving
+    from flobject_scale.vision.motion import is_moving, pair_motion
     from flobject_scale.vision.tracking import grid_flow
 
     columns: dict[str, Any] = {"gap": gap}
@@ -110,9 +131,17 @@ def _motion_columns(first: np.ndarray, second: np.ndarray, gap: float | None, se
         flow = _rounded(flows.on_grid(dense))
     else:
         flow = _rounded(grid_flow(first, second))
-    camera = camera_motion(flow)
-    motion = _rounded(independent_motion(first, second, flow, camera, gap))
-    return columns | {"flow": flow, "camera": camera, "motion": motion, "moving": is_moving(motion)}
+    measured = pair_motion(first, second, flow, gap)
+    motion = _rounded(measured.field)
+    regions = region_boxes(measured.is_fast, _LEAST_REGION)
+    return columns | {
+        "flow": flow,
+        "camera": measured.camera,
+        "motion": motion,
+        "object_speed": measured.object_speed,
+        "moving": is_moving(motion),
+        "flow_boxes": np.reshape([box.inner(Box(*region)) for region in regions], (-1, 4)),
+    }
 
 
 def _rounded(flow: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import av
 
 from flobject_scale.media.extraction.frames import LinkedFrame
+from flobject_scale.media.extraction.watching import Watcher
 from flobject_scale.media.shot_detection.cuts import look_unrelated, starts_shot
 from flobject_scale.media.shot_detection.dividing import SLACK, Transition, merged
 from flobject_scale.media.shot_detection.gradual import Timelapse
@@ -36,9 +37,10 @@ class FrameToStore(NamedTuple):
 
 @dataclass
 class ShotEvidence:
-    """What sampling collects about a piece and its margins, from which the shots are worked out afterwards."""
+    """What sampling collects about a piece and its margins, from which its shots and events are found later."""
 
     timelapse: Timelapse = field(default_factory=Timelapse)
+    watcher: Watcher | None = None  # None for key frames
     times: list[float] = field(default_factory=list)  # of all frames
     cuts: list[Transition] = field(default_factory=list)
 
@@ -77,6 +79,8 @@ def samples(
             count_start = next_sample_time = time
         if frame.is_spoilt:
             continue
+        if evidence.watcher:
+            evidence.watcher.add(time, frame.picture)
         for number, sample in enumerate(waiting):
             if _is_better_partner(sample, time) and not frame.is_repeat:
                 waiting[number] = sample._replace(partner=Shown(frame.picture, time))

@@ -27,6 +27,7 @@ from flobject_scale.media.video.clips import write_clip
 from flobject_scale.media.video.render import Renderer
 from flobject_scale.media.video.timeline import PieceReader, survey
 from flobject_scale.settings import Extract
+from flobject_scale.vision.change import change_between
 from flobject_scale.vision.picture import Box
 
 _SECONDS_BETWEEN_SIGNS = 0.25
@@ -136,8 +137,10 @@ def _blameless(error: Exception) -> UnavailableError:
 
 def _load_kernels() -> None:
     """Put two small frames through every kernel, so that compiling one is never taken for a hang."""
-    frames = [av.VideoFrame.from_ndarray(planes, "yuv420p") for planes in np.zeros((2, 144, 96), np.uint8)]
+    noise = np.random.default_rng(0).integers(256, size=(2, 144, 96), dtype=np.uint8)  # some kernels need change
+    frames = [av.VideoFrame.from_ndarray(planes, "yuv420p") for planes in noise]
     picture, partner = (Renderer().luma(frame, 88, 88) for frame in frames)
+    change_between(picture, partner, least=1)
     row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())
 
 

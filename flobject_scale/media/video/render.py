@@ -115,9 +115,14 @@ def _on_white(picture: np.ndarray) -> np.ndarray:
     return 255 - ((255 - colours) * (alpha / 255) + 0.5).astype(np.uint8)
 
 
+def has_plain_planes(frame: av.VideoFrame) -> bool:
+    """Tell whether a frame is 8-bit planar YUV that is stored from the top down."""
+    return frame.format.name in _PLANAR and frame.planes[0].line_size > 0
+
+
 def _is_ordinary(frame: av.VideoFrame) -> bool:
     """Tell whether a frame can go the fast way: progressive 8-bit planar YUV, in BT.601 or BT.709, and not HDR."""
-    is_plain = frame.format.name in _PLANAR and frame.planes[0].line_size > 0 and not frame.interlaced_frame
+    is_plain = has_plain_planes(frame) and not frame.interlaced_frame
     return is_plain and frame.colorspace in _RED_AND_BLUE and frame.color_trc not in HDR
 
 

@@ -4,6 +4,8 @@ import pyarrow as pa
 
 from flobject_scale.store.legacy import format1
 
+_SINCE_EVENTS = ("movements", "object_speed")  # columns of frames
+
 
 def with_all_columns(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Return the table in today's schema, with nulls in the columns that were added after it was written."""
@@ -28,7 +30,11 @@ def converted_pairs(pairs: pa.Table) -> pa.Table:
 
 def never_written(stored: pa.Schema, frames: pa.Schema) -> set[str]:
     """Return the columns of today's frames table that a file lacks because an older extractor wrote it."""
-    return {"shot"} if len(stored) < len(frames) else set()
+    lacking = len(frames) - len(stored)
+    # A damaged footer may misspell a name, so only the number of columns is trusted.
+    if lacking > len(_SINCE_EVENTS):
+        return {"shot", *_SINCE_EVENTS}
+    return set(_SINCE_EVENTS) if lacking else set()
 
 
 def with_frame_ids(hashes: list[int], frame_ids: list[str] | None) -> list[tuple[int, str]]:

@@ -1,0 +1,105 @@
+"""Watching a piece for things that move on their own, in small pictures of ten frames a second."""
+
+import math
+from bisect import bisect_left, bisect_right
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from flobject_scale.media.movements import Movement, movements_in, region_boxes
+from flobject_scale.media.video.render import has_plain_planes, orientation, settle_matrix
+from flobject_scale.media.video.shrinking import shrunk
+from flobject_scale.vision.activity import activity_in, small_size, smoothed
+from flobject_scale.vision.picture import halved
+
+_RATE = 10  # steps a second
+_SLICE_SECONDS = 0.3  # that one movement covers
+_LONGEST_STEP = 1.0  # seconds for which a picture counts as moving, however long it is shown
+
+
+class Watched(NamedTuple):
+    """What was seen in a span of one shot."""
+
+    movements: list[Movement]
+    source_size: tuple[int, int]  # the width and height that their boxes refer to
+    times: list[float]  # of the steps
+    is_blind: np.ndarray  # for each step
+
+    def is_blind_between(self, start: float, end: float) -> bool:
+        """Tell whether so much of the picture changes, for much of a span, that a thing may have gone unseen."""
+        first = max(bisect_right(self.times, start) - 1, 0)
+        steps = self.is_blind[first : max(bisect_left(self.times, end), first + 1)]
+        return not len(steps) or 3 * np.count_nonzero(steps) >= len(steps)
+
+
+class Watcher:
+    """Keeps a small picture of each step's first frame, and finds the movements in them afterwards."""
+
+    def __init__(self) -> None:
+        self._source_size = (0, 0)  # the width and height of the upright first frame
+        self._times: list[float] = []
+        self._pictures: list[np.ndarray] = []  # as coded, and so perhaps not upright
+        self._next_step = -math.inf
+        self._orientation = (False, False, False)
+        self._size = (0, 0)
+        self._scaler = VideoReformatter()
+
+    def add(self, time: float, frame: av.VideoFrame) -> None:
+        """Take the next frame."""
+        step = time * _RATE + 0.01
+        if step < self._next_step:
+            return
+        if not self._times:
+            self._orientation = orientation(frame)
+            self._size = small_size(frame.width, frame.height)
+            self._source_size = (frame.height, frame.width) if self._orientation[0] else (frame.width, frame.height)
+        self._next_step = math.floor(step) + 1
+        self._times.append(time)
+        self._pictures.append(smoothed(self._shrunk(frame)))
+
+    def watched(self, start: float, end: float) -> Watched:
+        """Return what moves between two times, which have no change of shot between them."""
+        first = bisect_left(self._times, start)
+        stop = bisect_left(self._times, end)
+        times = self._times[first:stop]
+        if len(times) < 2:
+            return Watched([], self._source_size, times, np.ones(len(times), bool))
+        steps = np.diff(times)
+        step_seconds = float(steps.clip(max=2 * np.median(steps)).mean())  # a long pause is left out
+        cells, is_blind = activity_in(self._pictures[first:stop], step_seconds)
+        bounds = [start if times[0] - start < step_seconds else times[0], *times[1:], end]
+        movements = self._movements(self._upright(cells), bounds, step_seconds)
+        return Watched(movements, self._source_size, times, is_blind)
+
+    def _movements(self, cells: np.ndarray, bounds: list[float], step_seconds: float) -> list[Movement]:
+        """Return a movement for each region that is active in a few steps. Step `n` lasts up to `bounds[n + 1]`."""
+        steps_a_slice = max(round(_SLICE_SECONDS / step_seconds), 1)
+        active_steps = np.flatnonzero(cells.any(axis=(1, 2))).tolist()
+        movements = []
+        while active_steps:
+            first = active_steps[0]
+            count = bisect_left(active_steps, first + steps_a_slice)
+            last = active_steps[count - 1]
+            del active_steps[:count]
+            end = min(bounds[last + 1], bounds[last] + max(_LONGEST_STEP, 1.5 * step_seconds))
+            boxes = region_boxes(cells[first : last + 1].any(axis=0))
+            movements += movements_in(boxes, bounds[first], end, self._source_size)
+        return movements
+
+    def _shrunk(self, frame: av.VideoFrame) -> np.ndarray:
+        """Return a frame's luma at the small size."""
+        width, height = self._size
+        if has_plain_planes(frame) and width <= frame.width and height <= frame.height:
+            return shrunk(frame, 0, width, height)
+        settle_matrix(frame)
+        sampled = self._scaler.reformat(frame, 2 * width, 2 * height, "gray", interpolation="POINT", threads=1)
+        return halved(sampled.to_ndarray())
+
+    def _upright(self, cells: np.ndarray) -> np.ndarray:
+        """Turn and mirror (steps, rows, columns) as a player does the frames."""
+        swap, flip_x, flip_y = self._orientation
+        if swap:
+            cells = cells.swapaxes(1, 2)
+        return cells[:, :: -1 if flip_y else 1, :: -1 if flip_x else 1]
