@@ -40,36 +40,42 @@ _WARM_UP_STEPS = 50
 
 
 class BoxExample(NamedTuple):
-    """A picture's inputs, with the targets of its n patches that lie on objects."""
+    """A picture's inputs, with its objects."""
 
     inputs: Inputs
+    owners: np.ndarray  # (rows, columns): k on the kth object, 0 on the background, and `UNKNOWN` elsewhere
+    boxes: np.ndarray  # (m, 4) in patches; they may include hidden parts
+
+    @classmethod
+    def of(cls, inputs: Inputs, instances: np.ndarray, boxes: np.ndarray) -> Self:
+        """Make an example from a (height, width) map of instances, like `owners`, and the boxes in its pixels."""
+        rows, columns = inputs.grid.shape[:2]
+        patches_a_pixel = np.tile([columns / instances.shape[1], rows / instances.shape[0]], 2)
+        return cls(inputs, _owners(instances, len(boxes), rows, columns), boxes * patches_a_pixel)
+
+
+class _Targets(NamedTuple):
+    """What the head should predict for an example, of whose patches n lie on objects."""
+
     weights: np.ndarray  # (patches,) in the loss; 0 where nothing is known
     positives: np.ndarray  # (n,) the flat indices of those patches
     distances: np.ndarray  # (n, 4) from each to its box's sides
     centreness: np.ndarray  # (n,) 1 for each object's most central patch
 
     @classmethod
-    def of(cls, inputs: Inputs, instances: np.ndarray, boxes: np.ndarray) -> Self:
-        """Work out the targets from a (height, width) map of instances, and the objects' (m, 4) boxes in its pixels.
-
-        The map has k on what is seen of the kth object, 0 on the background, and `UNKNOWN` elsewhere. A box may
-        include hidden parts.
-        """
-        rows, columns = inputs.grid.shape[:2]
-        owners = _owners(instances, len(boxes), rows, columns)
+    def of(cls, example: BoxExample) -> Self:
+        owners = example.owners.ravel()
         positives = np.flatnonzero(owners > 0)
         numbers = owners[positives] - 1
-        patches_a_pixel = np.tile([columns / instances.shape[1], rows / instances.shape[0]], 2)
-        origins = patch_corners(rows, columns).reshape(-1, 4)[positives]
-        distances = side_distances(boxes[numbers] * patches_a_pixel, origins).clip(_LEAST_DISTANCE).astype(np.float32)
-
+        origins = patch_corners(*example.owners.shape).reshape(-1, 4)[positives]
+        distances = side_distances(example.boxes[numbers], origins).clip(_LEAST_DISTANCE).astype(np.float32)
         offsets = (distances[:, :2] - distances[:, 2:]) / (distances[:, :2] + distances[:, 2:])  # from -1 to 1
         centreness = np.exp(-_CENTRE_SHARPNESS * np.square(offsets).sum(axis=1))
-        peaks = np.zeros(len(boxes), np.float32)
+        peaks = np.zeros(len(example.boxes), np.float32)
         np.maximum.at(peaks, numbers, centreness)
         weights = (owners != UNKNOWN).astype(np.float32)
         weights[positives] = (_USUAL_PATCHES / np.bincount(numbers)[numbers]) ** _SIZE_POWER
-        return cls(inputs, weights, positives, distances, centreness / peaks[numbers])
+        return cls(weights, positives, distances, centreness / peaks[numbers])
 
     def output_gradient(self, outputs: np.ndarray) -> np.ndarray:
         """Differentiate the loss by the head's (patches, OUTPUTS) outputs.
@@ -120,7 +126,7 @@ def layer_gradients(box_head: BoxHead, features: np.ndarray, example: BoxExample
     rows, columns = features.shape[:2]
     *hidden, outputs = (layer.reshape(rows * columns, -1) for layer in box_head.activations(features))
     channels = hidden[0].shape[1]
-    slope = example.output_gradient(outputs)  # of the loss, by what the present layer gives
+    slope = _Targets.of(example).output_gradient(outputs)  # of the loss, by what the present layer gives
     gradients = [affine_gradient(hidden[-1], slope)]
     slope = slope @ box_head.last[:-1].T
     for number in reversed(range(len(DILATIONS))):
@@ -146,7 +152,7 @@ def _untrained(feature_count: int, head: Head | None, random: np.random.Generato
 
 
 def _owners(instances: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray:
-    """Return the flat map of instances on the grid of patches. Each of the `count` objects gets a patch, if seen."""
+    """Return the map of instances on the grid of patches. Each of the `count` objects gets a patch, if seen."""
     values = np.arange(UNKNOWN, count + 1)
     masks = ((instances == value).astype(np.float32) for value in values)
     covers = np.array([cv2.resize(mask, (columns, rows), interpolation=cv2.INTER_AREA).ravel() for mask in masks])
@@ -155,7 +161,7 @@ def _owners(instances: np.ndarray, count: int, rows: int, columns: int) -> np.nd
     for number, cover in enumerate(covers[values > 0], 1):
         if cover.any() and number not in owners:
             owners[cover.argmax()] = number
-    return owners
+    return owners.reshape(rows, columns)
 
 
 def _area(distances: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.models.dinov2 import Dinov2
 from flobject_scale.encoders.models.runtimes import can_use_gpu
 from flobject_scale.errors import UsageError
+from flobject_scale.media import jpeg
 from flobject_scale.vision.boxes import overlaps
 from tests.support.films import scenery, write_video
 from tests.support.models import tiny_model, tiny_siglip
@@ -66,7 +67,8 @@ def test_a_store_changes_over_and_back_without_its_videos(tmp_path, tiny, passes
     store = as_it_is(store)
     store.index()
     store.train()
-    assert len(passes) == 2 * len(classic["frames"])
+    stored = {jpeg.decode(frame["image"]).tobytes() for frame in classic["frames"]}  # training also makes collages
+    assert sum(pixels in stored for _, pixels in passes) == 2 * len(classic["frames"])
     assert store.status().features == "learned"
     frame = classic["frames"][7]
     [default], [by_gist] = (store.search(frame["image"], k=1, by=by) for by in (None, "gist"))
