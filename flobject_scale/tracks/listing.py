@@ -90,17 +90,20 @@ def chosen_tracks(
     """Return the tracks that pass the filters and are in no hidden group, by source and time.
 
     The table has those `columns`, and always `source_id`, `source`, `track_id`, `frame_id`, `shot_start`, `start`,
-    `end`, `score` and `group`. A track passes `start` and `end` if it overlaps them, `labels` if its own group has one
-    of those names, and the other filters if its shot does. Videos that have not been tracked are named on stderr, and
-    it raises if all are such.
+    `end`, `score` and `group`. The limits on time and duration apply to the track itself, `labels` to the name of its
+    group, and the other filters to its shot. Videos that have not been tracked are named on stderr, and it raises if
+    all are such.
     """
     if not 0 <= min_score <= 1:
         raise UsageError(f"min_score cannot be {min_score}; scores are from 0 to 1")
     filters = checked_filters(filters)
     start, end = time_bounds(filters)
     condition = (pc.field("score") >= np.float32(min_score)) & (pc.field("end") > start) & (pc.field("start") <= end)
+    shortest, longest = ranges_in(filters).get("duration", (0, math.inf))
+    duration = pc.round(pc.field("end") - pc.field("start"), 4)
+    condition &= (duration >= shortest) & (duration <= longest)
     condition &= _is_in_wanted_group(catalogue, listed(filters["labels"]))
-    chooser = ShotChooser(catalogue, filters | {"labels": []}, access)
+    chooser = ShotChooser(catalogue, filters | {"labels": [], "max_duration": None}, access)
     shots = chooser.all().select(["source_id", "start"]).rename_columns(["source_id", "shot_start"])
     sources = None if chooser.source_ids is None else list(catalogue.sources.get_many(chooser.source_ids).values())
     untracked = _report_untracked(catalogue, sources, set(shots["source_id"].unique().to_pylist()))
