@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option, Typer
 
+from flobject_scale.arguments import box_in
+from flobject_scale.cli.events import Zone, note_approximate
 from flobject_scale.cli.options import AsJson, DryRun, SomeSources, with_filters, with_store, with_store_and_workers
 from flobject_scale.cli.show import show
 from flobject_scale.errors import UsageError
@@ -34,6 +36,7 @@ def track(store: "Store", sources: SomeSources = None, dry_run: DryRun = False, 
     if len(result.failed) > _FEW:
         lines.append(f"not tracked: {len(result.failed) - _FEW:,} more, which --json lists")
     show(asdict(result), lines, as_json)
+    note_approximate(store)
     if result.failed and not (result.videos or dry_run):
         raise Exit(1)
 
@@ -44,9 +47,7 @@ def track(store: "Store", sources: SomeSources = None, dry_run: DryRun = False, 
 def tracks(
     store: "Store",
     filters: dict[str, Any],
-    zone: Annotated[
-        str | None, Option(metavar="X,Y,WIDTH,HEIGHT", help="Only tracks that enter this box, in the source's pixels.")
-    ] = None,
+    zone: Zone = None,
     line: Annotated[
         str | None, Option(metavar="X1,Y1,X2,Y2", help="Count the crossings of this line, by direction and group.")
     ] = None,
@@ -56,7 +57,7 @@ def tracks(
     """List the tracks by source and time, or count those that cross a line."""
     results: Sequence[Count | Track]
     if line is None:
-        results = store.tracks(zone=None if zone is None else _numbers(zone), min_score=min_score, **filters)
+        results = store.tracks(zone=None if zone is None else box_in(zone), min_score=min_score, **filters)
         lines = _track_lines(results)
     elif zone is None:
         results = store.count_crossings(_numbers(line), min_score=min_score, **filters)
@@ -68,6 +69,7 @@ def tracks(
             show(asdict(result), (), as_json)
     else:
         show({}, lines, as_json)
+    note_approximate(store)
 
 
 def _numbers(text: str) -> list[float]:

@@ -205,7 +205,8 @@ def test_a_long_film_is_decoded_only_around_its_events_and_joined_across_pieces(
     decoded.clear()
     store.track()
     assert decoded.count("survey") == 1
-    assert len(spans) > 1
+    assert len(spans) == 2
+    assert np.abs(np.array(spans) - 120).max() < 9
     [track] = store.tracks(sources=film)
     assert (track.start, track.end) == pytest.approx(thing[:2], abs=0.5)
 
