@@ -3,6 +3,10 @@
 import json
 import random
 import shutil
+from itertools import islice
+
+from benchmarks.common import decoded
+from tests.support.films import write_video
 
 # The first few files that match.
 FILES = {
@@ -44,12 +48,16 @@ LISTS = {
 FOLDERS = [
     "caltech-cars/*/",
     "copies/",
+    "davis-train/masks/",
     "ecssd/",
     "flow-gt/",
     "motion-masks/masks/",
     "presence/*-video/*/",
     "siftflow-lmo/*/",
 ]
+# Only its first frames, and the lines about them.
+SEQUENCE = "mot/PETS09-S2L1"
+OPENING_FRAMES = 20
 
 
 def make_tiny_data(whole, folder):
@@ -67,6 +75,11 @@ def make_tiny_data(whole, folder):
     for pattern in FOLDERS:
         for path in whole.glob(pattern):
             place(path).symlink_to(path)
+    sequence = whole / f"{SEQUENCE}.mp4"
+    write_video(place(sequence), islice(decoded(sequence), OPENING_FRAMES))
+    for path in whole.glob(f"{SEQUENCE}.*.txt"):
+        lines = path.read_text().splitlines(keepends=True)
+        place(path).write_text("".join(line for line in lines if int(line.split(",")[0]) <= OPENING_FRAMES))
     cuts = json.loads((whole / "clips/shot_cuts.json").read_text())["cuts"]
     kept = {name: cuts[name] for name in cuts if (folder / "clips" / name).exists()}
     (folder / "clips/shot_cuts.json").write_text(json.dumps({"cuts": kept}))

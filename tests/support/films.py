@@ -55,9 +55,14 @@ def write_video(path, pictures, *, rate=25, codec="libx264", times=None, options
 
 def remux(source, target, loops=1):
     """Copy the picture track into another container, without encoding it again."""
+    return concatenated([source] * loops, target)
+
+
+def concatenated(sources, target):
+    """Join the picture tracks of videos that were encoded alike, without encoding them again."""
     with av.open(str(target), "w") as output:
         stream, offset = None, 0
-        for _ in range(loops):
+        for source in sources:
             with av.open(str(source)) as container:
                 track, end = container.streams.video[0], 0
                 stream = stream or output.add_stream_from_template(track)
