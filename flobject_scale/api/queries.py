@@ -34,7 +34,7 @@ class Search(SearchOptions):
 
     def __post_init__(self) -> None:
         if sum(query is not None for query in (self.image, self.text, self.object_id)) != 1:
-            raise UsageError("search for one thing: a picture, a text, or a discovered object")
+            raise UsageError("search for one thing: a picture, a text, or a discovered object or track")
         if self.box is not None and self.image is None:
             raise UsageError("a box needs the picture that it is in")
         if isinstance(self.box, str):
@@ -72,7 +72,7 @@ class Search(SearchOptions):
             count = self.k * factor
             candidates = replace(self, k=count)._hits_among(searcher, loosely_allowed)
             allowed = FrameFilter.of(searcher.catalogue, filters, among={hit.source_id for hit in candidates})
-            hits = [hit for hit in candidates if allowed.allows_part(hit.source_id, hit.start)]
+            hits = [hit for hit in candidates if allowed.allows_part(*hit.shot)]
             has_seen_all = len(candidates) < count
             if len(hits) >= self.k or has_seen_all:
                 return hits[: self.k] if self.text is None else TextHits(hits[: self.k])
@@ -105,11 +105,11 @@ class Search(SearchOptions):
             raise blank_query(self.image)
         shortlist = SHORTLIST if self.shortlist is None else self.shortlist
         nearest = searcher.search(regions, self.k, self.by, allowed, self.rerank, shortlist)
-        similar_by_shot = {(hit.source_id, hit.start): hit for hit in nearest}
+        similar_by_shot = {hit.shot: hit for hit in nearest}
         same_picture_hits = []
         for sighting in self._sightings(searcher, picture, allowed):
             [hit] = searcher.hits(sighting.frame, [0])
-            similar_hit = similar_by_shot.pop((hit.source_id, hit.start), None)  # a shot is listed only once
+            similar_hit = similar_by_shot.pop(hit.shot, None)  # a shot is listed only once
             score = similar_hit.score if similar_hit else self._score_of_shot(searcher, regions, sighting.source, hit)
             same_picture_hits.append(
                 replace(hit, frame_id=sighting.frame_id, score=score, same=True, ambiguous=sighting.is_ambiguous)
@@ -142,7 +142,7 @@ class Search(SearchOptions):
         return best[0].score if best else 0
 
     def _object_hits(self, searcher: Searcher, allowed: FrameFilter) -> Sequence[Hit]:
-        """Search for the object in the image's `box`, or else for the discovered object `object_id`."""
+        """Search for the object in the image's `box`, or else for the discovered object or track `object_id`."""
         from flobject_scale.objects.search import search_box, search_object
 
         shortlist = OBJECT_SHORTLIST if self.shortlist is None else self.shortlist

@@ -42,27 +42,27 @@ def groups(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the groups of discovered objects, or name or hide some."""
+    """List the groups of discovered objects and tracks, or name or hide some."""
     if name is not None or hide is not None:
         if not ids:
             raise UsageError("say which groups, as in `flobject groups 3 7 --name car`")
         store.edit_groups(ids, name=name, hidden=hide)
     shown = [group for group in store.groups() if not ids or group.id in ids]
-    lines = _group_lines(shown, ids or []) or ["none; `flobject discover` finds them"]
+    lines = _group_lines(shown, ids or []) or ["none; `flobject discover` and `flobject track` find them"]
     show({"groups": list(map(asdict, shown))}, lines, as_json)
 
 
 def _group_lines(groups: list["Group"], asked_ids: list[int]) -> list[str]:
-    """Return a table of groups. For each one that was asked for, add its best object, or say that it has none."""
-    cells: list[tuple[object, ...]] = [("group", "objects", "sources", "name")]
-    cells += ((group.id, group.objects, group.sources, _title(group)) for group in groups)
-    lines = ["{:>5}{:>9}{:>9}  {}".format(*row) for row in cells] if groups else []
+    """Return a table of groups. For each one that was asked for, add its best member, or say that it has none."""
+    cells: list[tuple[object, ...]] = [("group", "objects", "tracks", "sources", "name")]
+    cells += ((group.id, group.objects, group.tracks, group.sources, _title(group)) for group in groups)
+    lines = ["{:>5}{:>9}{:>8}{:>9}  {}".format(*row) for row in cells] if groups else []
     empty_ids = set(asked_ids) - {group.id for group in groups}
-    lines += (f"group {number} has no objects" for number in sorted(empty_ids))
+    lines += (f"group {number} has no objects or tracks" for number in sorted(empty_ids))
     if any(group.guess and not group.name for group in groups):
         lines.append("? the model's guess, which is no label until you give it with --name")
     if asked_ids:
-        lines += (f"group {group.id}'s best object, for `search --object`: {group.examples[0]}" for group in groups)
+        lines += (f"group {group.id}'s best example, for `search --object`: {group.examples[0]}" for group in groups)
     return lines
 
 

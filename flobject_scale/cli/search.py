@@ -32,7 +32,7 @@ Queries = Annotated[list[str] | None, Argument(metavar="[IMAGE...]", help="Query
 Texts = Annotated[list[str] | None, Option(metavar="WORDS", help="Search by a description; may be repeated.")]
 BoxOption = Annotated[str | None, Option(metavar="X,Y,W,H", help="Search for the object in these pixels of IMAGE.")]
 ObjectIds = Annotated[
-    list[str] | None, Option("--object", metavar="ID", help="Search for a discovered object; may be repeated.")
+    list[str] | None, Option("--object", metavar="ID", help="Search for an object or a track; may be repeated.")
 ]
 
 
@@ -108,5 +108,5 @@ with_searches = with_options_of(_prepare_searches)
 @app.command()
 @with_searches
 def search(searches: Searches, images: Queries = None, as_json: AsJson = False) -> None:
-    """Find shots by a picture, by words or by an object: one hit a shot, best first."""
+    """Find shots and tracks by a picture, by words or by an object: one hit for each, best first."""
     searches.run(images, lambda query, hits, column: show_hits(query, hits, column, as_json), as_json)

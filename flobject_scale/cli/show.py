@@ -110,7 +110,7 @@ def show_hits(query: str, hits: list["Hit"], extra_column: str, as_json: bool) -
     `extra_column` is "picture" to say whether each hit is the same picture, "box" to give its box, or "" for neither.
     """
     record: dict[str, Any] = {"query": query, "hits": list(map(asdict, hits))}
-    lines = [query, *_hit_lines(hits, extra_column)]
+    lines = [query, *_hit_lines(hits, "box" if any(map(_track_id, hits)) else extra_column)]
     if closest := getattr(hits, "closest", None):
         record["closest"] = asdict(closest)
         lines.append(f"  closest: {_closest_in_words(closest)}")
@@ -124,16 +124,23 @@ def _hit_lines(hits: list["Hit"], extra_column: str) -> Iterator[str]:
         return
     cells = [_extra_cell(hit, extra_column) for hit in hits]
     width = max(map(len, (extra_column, *cells))) + 2 if extra_column else 0
-    yield f"  {'score':<7}{extra_column:<{width}}{'time':<12}{'shot':<26}source"
+    span_title = "shot or track" if any(map(_track_id, hits)) else "shot"
+    yield f"  {'score':<7}{extra_column:<{width}}{'time':<12}{span_title:<26}source"
     for hit, cell in zip(hits, cells, strict=True):
         mark = "~" if hit.approximate else ""
         shot = "" if hit.time is None else f"{mark}{clock(hit.start)} to {clock(hit.end)}"
         time = f"?{clock(hit.time)}" if hit.ambiguous else clock(hit.time)
-        yield f"  {hit.score:<7.3f}{cell:<{width}}{time:<12}{shot:<26}{hit.source}"
+        track = f"  track {_track_id(hit)}" if _track_id(hit) else ""
+        yield f"  {hit.score:<7.3f}{cell:<{width}}{time:<12}{shot:<26}{hit.source}{track}"
     if any(hit.ambiguous for hit in hits):
         yield "  ? the view is that source's, but the time is a guess"
     if any(hit.approximate for hit in hits):
         yield "  ~ approximate, from key frames only"
+
+
+def _track_id(hit: "Hit") -> str:
+    """Return the id of the track that a hit is, or "" for the hit of a shot."""
+    return getattr(hit, "track_id", "")
 
 
 def _extra_cell(hit: "Hit", extra_column: str) -> str:

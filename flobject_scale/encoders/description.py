@@ -57,6 +57,10 @@ class Description(NamedTuple):
         rivals = _family_of({nearest}) - lists.covered_by(nearest) if cosines.max() >= _RELATED else set()
         return cls(directions, directions, lexicon.directions_of(rivals))
 
+    def of_one_thing(self, lexicon: Lexicon) -> Self:
+        """Return the description for pictures that show one thing each. Every other thing is then a rival."""
+        return type(self)(self.directions, self.directions, lexicon.directions_of(set(word_lists().things)))
+
     def margins(self, pictures: np.ndarray) -> np.ndarray:
         """Return how well each of (n, d) pictures' vectors fits the text, in logits.
 

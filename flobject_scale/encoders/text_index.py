@@ -44,8 +44,13 @@ def text_cost(catalogue: Catalogue, model: str | None = None) -> TextCost:
     stills = catalogue.sources.total("image")
     stills_share = min(stills / max(catalogue.total("usable"), 1), 1)
     encoded = round(frames * (stills_share + (1 - stills_share) / ONE_IN))  # every still, and some frames of videos
-    seconds = round(encoded * _SECONDS_A_PICTURE[best_precision()], 1)
+    seconds = round(encoded * seconds_a_picture(), 1)
     return TextCost(frames, encoded, seconds, encoded * _BYTES_A_PICTURE)
+
+
+def seconds_a_picture() -> float:
+    """Return about how long the default model takes for a picture, on one core like this machine's."""
+    return _SECONDS_A_PICTURE[best_precision()]
 
 
 @timed("lexicon")

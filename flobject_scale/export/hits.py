@@ -26,11 +26,13 @@ def save_hits(folder: Folder, name: str, answers: Iterable[tuple[str, list["Hit"
     for query, hits in answers:
         for rank, hit in enumerate(hits, 1):
             row = {"query": query, "rank": rank} | {column: getattr(hit, column) for column in hit_columns}
-            box = getattr(hit, "box", ())  # only the hit of an object has one
-            rows.append(row | dict(zip(_BOX, box, strict=False)))
+            box = getattr(hit, "box", ())  # only the hit of an object or a track has one
+            row |= dict(zip(_BOX, box, strict=False))
+            if track_id := getattr(hit, "track_id", None):
+                row["track_id"] = track_id
+            rows.append(row)
     columns = ["query", "rank", *hit_columns]
-    if any(_BOX[0] in row for row in rows):
-        columns += _BOX
+    columns += [column for column in (*_BOX, "track_id") if any(column in row for row in rows)]
     folder.write(name, encode_csv(rows, columns))
     return len(rows)
 

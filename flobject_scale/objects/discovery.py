@@ -28,6 +28,7 @@ from flobject_scale.stages.table import Context, Row
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, versioned
+from flobject_scale.store.index_files import OBJECT_INDEX
 from flobject_scale.store.object_tables import OBJECTS, PLACE
 from flobject_scale.vision.picture import Box, resized
 from flobject_scale.vision.tokens import unit
@@ -97,11 +98,12 @@ def discover(
     table = Objects(model, Centres.of(work.catalogue, features), uses_gpus=features.feature_set.uses_gpus)
     wanted = list(work.catalogue.chosen_sources(sources)) if sources else None
     if features.feature_set.indexes_objects and not dry_run:
-        start_index(work, table.recipe, features.weights, len(analyzer.vocabulary.projection))
+        start_index(work, OBJECT_INDEX, table.recipe, features.weights, len(analyzer.vocabulary.projection))
     coverage = Coverage.EVERY_FRAME if every_frame else Coverage.EVERY_SHOT
     filled = fill(work, table, coverage=coverage, sources=wanted, dry_run=dry_run)
-    if not dry_run and any(FRESH in file.counts for file in table.files(work.state)):
-        update_groups(work, features, table.recipe)
+    current = list(filter(table.is_current, table.files(work.state)))
+    if not dry_run and any(FRESH in file.counts for file in current):
+        update_groups(work, features, current)
     return Discovered(*filled)
 
 

@@ -1,4 +1,7 @@
-"""The kinds of object that a corpus has: clusters of their embeddings, which users can name or hide."""
+"""The kinds of thing that a corpus has: clusters of embeddings, which users can name or hide.
+
+A group's members are discovered objects and tracks.
+"""
 
 import zlib
 from collections import Counter, defaultdict
@@ -12,7 +15,7 @@ import pyarrow as pa
 
 from flobject_scale.errors import UsageError
 from flobject_scale.names import LIKELY_SCORE
-from flobject_scale.objects.stored import best_objects
+from flobject_scale.objects.stored import best_members
 from flobject_scale.settings import Features
 from flobject_scale.stages.table_files import put_successor
 from flobject_scale.stages.work import Work
@@ -22,15 +25,24 @@ from flobject_scale.store.digests import head_of
 from flobject_scale.store.entries import Source, serials_of
 from flobject_scale.store.folder import File, Outbox
 from flobject_scale.store.label_tables import normal_name
-from flobject_scale.store.object_tables import GROUPS, OBJECTS, objects_in, stored_groups
+from flobject_scale.store.object_tables import (
+    GROUPS,
+    MEMBER_TABLES,
+    OBJECTS,
+    SPACE,
+    has_tracks,
+    member_files,
+    objects_in,
+    stored_groups,
+)
 from flobject_scale.vision.tokens import unit
 
-FRESH = "fresh frames"  # a count that a file of objects has until the groups have been brought up to date
+FRESH = "fresh frames"  # a count that a file of members has until the groups have been brought up to date
 _LINKAGE = 0.5  # the least mean cosine between the objects of two clusters that are joined
 _MEMBER_COSINE = 0.6  # the least cosine of an object with its group's centre
-_LEAST_MEMBERS = 2
+_LEAST_OBJECTS = 2  # of a new group. One track is enough, as it has been seen in many frames
 _MOST_CLUSTERED = 3000  # objects
-_OLDER_FILES = 4  # of earlier runs, from which objects are also drawn for clustering
+_OLDER_FILES = 4  # of each table, from earlier runs, from which members are also drawn for clustering
 _MAX_NAME = 200
 _EXAMPLES = 10
 
@@ -41,9 +53,10 @@ class Group:
     name: str
     hidden: bool
     objects: int
+    tracks: int
     sources: int
     guess: str  # a model's name for it, if the store has an index by text and some word fits
-    examples: list[str]  # the ids of its best objects, from various sources
+    examples: list[str]  # the ids of its best objects and tracks, from various sources
 
 
 class Centres(NamedTuple):
@@ -63,35 +76,49 @@ class Centres(NamedTuple):
         return self.ids[cosines.argmax()] if cosines.max() >= _MEMBER_COSINE else None
 
 
-def update_groups(work: Work, features: Features, recipe: str) -> None:
-    """Cluster the objects that fit no group into new groups, and assign objects to those, in one commit.
+def update_groups(work: Work, features: Features, current: Sequence[File]) -> None:
+    """Cluster the objects and tracks that fit no group into new groups, and assign members to those, in one commit.
 
-    The sample to cluster comes from the fresh files of objects, which no such update has seen, and from a few older
-    ones. `recipe` is that of the current files of objects.
+    `current` are the files of objects, or of tracks, that have the present recipe. The sample to cluster comes from the
+    fresh ones, which no such update has seen, and from a few older files of each table.
     """
-    files = [file for file in work.state.of_kind("objects") if file.recipe == recipe and file.counts["rows"]]
-    fresh = [file for file in files if FRESH in file.counts]
-    older = [file for file in files if FRESH not in file.counts]
-    rows = stored_groups(work.catalogue).to_pylist()
     space = features.descriptor_space
+    paths = {file.path for file in current}
+
+    def comparable(place: str) -> list[File]:
+        """Return the table's files that have embeddings of these features."""
+        files = work.state.of_kind(place)
+        return [
+            file for file in files if file.counts["rows"] and (file.path in paths or file.notes.get(SPACE) == space)
+        ]
+
+    fresh = [file for file in current if FRESH in file.counts]
+    sampled = [file for file in fresh if file.counts["rows"]]
+    for place in MEMBER_TABLES:
+        sampled += [file for file in comparable(place) if FRESH not in file.counts][-_OLDER_FILES:]
+    rows = stored_groups(work.catalogue).to_pylist()
     _note_names_left_behind(work, rows, space)
-    clusters = _new_groups(work.catalogue, _ungrouped_sample(work.catalogue, fresh + older[-_OLDER_FILES:]))
+    clusters = _new_groups(work.catalogue, _ungrouped_sample(work.catalogue, sampled))
     new_rows = [
         {"group": number, "name": "", "hidden": False, "space": space, **cluster}
         for number, cluster in enumerate(clusters, len(rows) + 1)
     ]
     with work.writer.transaction():
-        # Commit the fresh files' entries again, without their `FRESH` count.
-        marked = (file for file in work.state.of_kind("objects") if FRESH in file.counts)
-        work.commit([file.model_copy(update={"counts": {"rows": file.counts["rows"]}}) for file in marked])
+        work.commit([_no_longer_fresh(file, space) for file in fresh])
         if new_rows:
             save_groups(work, rows + new_rows)
             centres = Centres([row["group"] for row in new_rows], np.array([row["centre"] for row in new_rows]))
-            regroup = partial(_regrouped, work.outbox, centres)
-            for change in work.pool.map(regroup, files):
+            files = [file for place in MEMBER_TABLES for file in comparable(place)]
+            for change in work.pool.map(partial(_regrouped, work.outbox, centres), files):
                 if change:
                     old, new = change
                     work.commit([new], [old])
+
+
+def _no_longer_fresh(file: File, space: str) -> File:
+    """Return a file's entry in the log without its `FRESH` count, and with the note of its embeddings' space."""
+    counts = {name: count for name, count in file.counts.items() if name != FRESH}
+    return file.model_copy(update={"counts": counts, "notes": file.notes | {SPACE: space}})
 
 
 def _note_names_left_behind(work: Work, groups: list[dict[str, Any]], space: str) -> None:
@@ -99,13 +126,13 @@ def _note_names_left_behind(work: Work, groups: list[dict[str, Any]], space: str
     here = {group["name"] for group in groups if group["space"] == space}
     elsewhere = {group["name"] for group in groups if group["space"] != space}
     if names := ", ".join(sorted(elsewhere - here - {""})):
-        work.progress.note(f"discover: other features have groups of their own, so name these again: {names}")
+        work.progress.note(f"groups: other features have groups of their own, so name these again: {names}")
 
 
 def forget_groups(work: Work, sources: Sequence[Source]) -> None:
     """Blank the groups that nothing supports once these sources are removed. Call it before their rows are deleted.
 
-    A group lasts while the store has a high-scoring object of it, or one of its founders: the sources whose objects its
+    A group lasts while the store has a high-scoring member of it, or one of its founders: the sources whose members its
     centre was computed from. Founders count because a new model or extraction deletes objects for a while, and the
     group's name should still be there afterwards. A blanked group keeps its row, so that its id is not used again.
     """
@@ -118,7 +145,7 @@ def forget_groups(work: Work, sources: Sequence[Source]) -> None:
 
 
 def _ending_groups(catalogue: Catalogue, founders: dict[int, set[str]], sources: Sequence[Source]) -> set[int]:
-    """Return the groups that lose their last founder and their last high-scoring object with these sources.
+    """Return the groups that lose their last founder and their last high-scoring member with these sources.
 
     A group's founders are the sources that its centre came from. `founders` names them by fingerprint: the start of a
     content key, which stays the same when a file is extracted again.
@@ -146,10 +173,10 @@ def _fingerprints_held_by_others(catalogue: Catalogue, fingerprints: set[str], s
 
 
 def _groups_of(catalogue: Catalogue, sources: Sequence[Source]) -> set[int]:
-    """Return the groups that these sources' objects are in."""
+    """Return the groups that these sources' objects and tracks are in."""
     ids = pa.array([source.source_id for source in sources], pa.string())
     serials = serials_of(sources)
-    files = [file for file in catalogue.state.of_kind("objects") if file.covers_any(serials)]
+    files = [file for file in member_files(catalogue.state) if file.covers_any(serials)]
     groups = set[int]()
     for table in objects_in(catalogue, ["frame_id"], files=files):
         of_sources = table.filter(tables.is_of(table, ids))
@@ -158,11 +185,11 @@ def _groups_of(catalogue: Catalogue, sources: Sequence[Source]) -> set[int]:
 
 
 def _without_members(catalogue: Catalogue, groups: set[int], source_ids: set[str]) -> set[int]:
-    """Return those groups that have no likely object in any other source than these."""
+    """Return those groups that have no likely member in any other source than these."""
     if not groups:
         return groups
     ids = pa.array(source_ids, pa.string())
-    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE):
+    for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE, member_files(catalogue.state)):
         of_others = table.filter(~tables.is_of(table, ids))
         groups = groups - set(of_others["group"].unique().to_pylist())
         if not groups:
@@ -171,23 +198,26 @@ def _without_members(catalogue: Catalogue, groups: set[int], source_ids: set[str
 
 
 def list_groups(catalogue: Catalogue, files: Sequence[File] | None = None) -> list[Group]:
-    """Return the groups that have objects, largest first, going by some files of objects or by all."""
-    members = _members(catalogue, files)
-    examples = best_objects(catalogue, _EXAMPLES, files=files)
+    """Return the groups that have members, largest first, going by some files of objects and tracks or by all."""
+    files = member_files(catalogue.state) if files is None else files
+    objects = _members(catalogue, [file for file in files if not has_tracks(file)])
+    tracks = _members(catalogue, [file for file in files if has_tracks(file)])
+    examples = best_members(catalogue, _EXAMPLES, files=files)
     groups = [
         Group(
             id=row["group"],
             name=row["name"],
             hidden=row["hidden"],
-            objects=members[row["group"]].total(),
-            sources=len(members[row["group"]]),
+            objects=objects[row["group"]].total(),
+            tracks=tracks[row["group"]].total(),
+            sources=len(objects[row["group"]] | tracks[row["group"]]),
             guess=row["guess"] or "",
             examples=examples[row["group"]],
         )
         for row in stored_groups(catalogue).drop_columns("centre").to_pylist()
-        if row["group"] in members
+        if row["group"] in examples
     ]
-    return sorted(groups, key=lambda group: -group.objects)
+    return sorted(groups, key=lambda group: -(group.objects + group.tracks))
 
 
 def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | None) -> None:
@@ -196,7 +226,9 @@ def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | Non
     existing = {row["group"] for row in rows if row["centre"]}
     if unknown_ids := set(ids) - existing:
         unknown = next(iter(unknown_ids))
-        raise UsageError(f"this store has no group {unknown}; `flobject groups` lists them, after `flobject discover`")
+        raise UsageError(
+            f"this store has no group {unknown}; `flobject groups` lists them, after `discover` or `track`"
+        )
     if name and not (len(name) <= _MAX_NAME and normal_name(name).isprintable()):
         raise UsageError(f"a group's name is plain text of {_MAX_NAME} letters at most")
     changes: dict[str, Any] = {}
@@ -208,27 +240,30 @@ def edit_groups(work: Work, ids: list[int], name: str | None, hidden: bool | Non
 
 
 def _ungrouped_sample(catalogue: Catalogue, files: list[File]) -> pa.Table:
-    """Return `embedding` and `frame_id` for a sample of the likely objects that have no group.
+    """Return `embedding`, `frame_id` and `is_track` for a sample of the likely members that have no group.
 
     It takes those whose embeddings have the lowest checksums, and so does not depend on the order of the files.
     """
     columns = ["embedding", "frame_id"]
-    sample = OBJECTS.empty_table().select(columns).append_column("order", pa.array([], pa.uint32()))
-    for table in objects_in(catalogue, columns, LIKELY_SCORE, files):
+    schema = pa.schema([*map(OBJECTS.field, columns), ("order", pa.uint32()), ("is_track", pa.bool_())])
+    sample = schema.empty_table()
+    for file, table in zip(files, objects_in(catalogue, columns, LIKELY_SCORE, files), strict=True):
         ungrouped = table.filter(table["group"].is_null()).select(columns)
         order = pa.array([zlib.crc32(vector.data) for vector in tables.arrays_in(ungrouped["embedding"])], pa.uint32())
-        sample = pa.concat_tables([sample, ungrouped.append_column("order", order).cast(sample.schema)])
+        is_track = pa.repeat(has_tracks(file), len(ungrouped))
+        sample = pa.concat_tables([sample, pa.table([*ungrouped.columns, order, is_track], schema=schema)])
         sample = sample.sort_by("order")[:_MOST_CLUSTERED]
     return sample
 
 
-def _new_groups(catalogue: Catalogue, objects: pa.Table) -> list[dict[str, Any]]:
-    """Cluster objects, and return each cluster's `centre` and `founders`, largest first.
+def _new_groups(catalogue: Catalogue, sample: pa.Table) -> list[dict[str, Any]]:
+    """Cluster an `_ungrouped_sample`, and return each cluster's `centre` and `founders`, largest first.
 
     The founders are the sources of its members, each named by the start of its content key.
     """
-    embeddings = np.array(tables.arrays_in(objects["embedding"]))
-    source_ids = tables.source_ids(objects).to_numpy()
+    embeddings = np.array(tables.arrays_in(sample["embedding"]))
+    source_ids = tables.source_ids(sample).to_numpy()
+    is_track = sample["is_track"].to_numpy()
     fingerprints = {
         source_id: head_of(source.content) for source_id, source in catalogue.sources.get_many(source_ids).items()
     }
@@ -238,6 +273,7 @@ def _new_groups(catalogue: Catalogue, objects: pa.Table) -> list[dict[str, Any]]
             "founders": sorted({fingerprints[source_id] for source_id in source_ids[members]}),
         }
         for members in _clusters(embeddings)
+        if members.sum() >= _LEAST_OBJECTS or is_track[members].any()
     ]
 
 
@@ -245,15 +281,15 @@ def _clusters(embeddings: np.ndarray) -> list[np.ndarray]:
     """Return a mask of the members of each cluster that average linkage finds, largest first."""
     from scipy.cluster import hierarchy
 
-    if len(embeddings) < _LEAST_MEMBERS:
-        return []
+    if len(embeddings) < 2:  # too few to link
+        return [np.ones(1, bool) for _ in embeddings]
     clusters = hierarchy.fcluster(hierarchy.linkage(embeddings, "average", "cosine"), 1 - _LINKAGE, "distance")
-    return [clusters == cluster for cluster, size in Counter(clusters).most_common() if size >= _LEAST_MEMBERS]
+    return [clusters == cluster for cluster, _ in Counter(clusters).most_common()]
 
 
 def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File] | None:
-    """Put a file's ungrouped objects into these groups. Return the old file and the new, or None if none fits."""
-    table = tables.read(outbox.folder, file)
+    """Put a file's ungrouped members into these groups. Return the old file and the new, or None if none fits."""
+    table = tables.read_columns(outbox.folder, file, ["group", "embedding"])
     before = table["group"].to_pylist()
     after = before.copy()
     for row, embedding in enumerate(table["embedding"]):
@@ -261,13 +297,13 @@ def _regrouped(outbox: Outbox, centres: Centres, file: File) -> tuple[File, File
             after[row] = centres.group_of(embedding.values.to_numpy())
     if after == before:
         return None
-    table = table.set_column(OBJECTS.names.index("group"), "group", pa.array(after, pa.int32()))
-    without_fresh_count = file.model_copy(update={"counts": {}})
-    return file, put_successor(outbox, without_fresh_count, table)
+    table = tables.read(outbox.folder, file)
+    table = table.set_column(table.column_names.index("group"), "group", pa.array(after, pa.int32()))
+    return file, put_successor(outbox, file, table)
 
 
-def _members(catalogue: Catalogue, files: Sequence[File] | None) -> dict[int, Counter[str]]:
-    """Count each group's likely objects by source."""
+def _members(catalogue: Catalogue, files: Sequence[File]) -> dict[int, Counter[str]]:
+    """Count each group's likely members in some files, by source."""
     members = defaultdict[int, Counter[str]](Counter)
     for table in objects_in(catalogue, ["frame_id"], LIKELY_SCORE, files):
         pairs = pa.table({"group": table["group"], "source": tables.source_ids(table)}).drop_null()

@@ -1,4 +1,4 @@
-"""A suggested name for each group of objects, where the store has a model that reads text."""
+"""A suggested name for each group, where the store has a model that reads text."""
 
 from contextlib import suppress
 from functools import partial
@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 
 from flobject_scale.encoders.base import serving_encoder
-from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.text import Text
 from flobject_scale.errors import NotFoundError
 from flobject_scale.objects.groups import save_groups
-from flobject_scale.objects.stored import best_objects, object_by_id
+from flobject_scale.objects.portraits import crop_vectors
+from flobject_scale.objects.stored import best_members, object_by_id
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store.object_tables import stored_groups
 
@@ -21,7 +21,7 @@ _GROUPS_AT_ONCE = 256
 
 @timed("names")
 def guess_names(work: Work) -> None:
-    """Suggest a name for each group that has not had a guess: the lexicon's word that best fits its objects.
+    """Suggest a name for each group that has not had a guess: the lexicon's word that best fits its members.
 
     The guess is empty if no word fits well. Nothing is done unless the store has an index by text.
     """
@@ -32,7 +32,7 @@ def guess_names(work: Work) -> None:
     if not due:
         return
     assert isinstance(encoder, Text)
-    examples = best_objects(work.catalogue, _EXAMPLES, due)
+    examples = best_members(work.catalogue, _EXAMPLES, due)
     guesses = dict.fromkeys(due, "")
     with (
         work.pool.on_gpus(),
@@ -49,7 +49,7 @@ def guess_names(work: Work) -> None:
 
 
 def _crops(work: Work, ids: list[str]) -> list[np.ndarray]:
-    """Return a picture of each of these objects, with a margin around it."""
+    """Return a picture of each of these objects and tracks, with a margin around it."""
     crops = []
     for object_id in ids:
         with suppress(NotFoundError):  # its frame was in a damaged file
@@ -58,6 +58,7 @@ def _crops(work: Work, ids: list[str]) -> list[np.ndarray]:
 
 
 def _guess(encoder: Text, task: tuple[int, list[np.ndarray]]) -> tuple[int, str]:
-    """Return a group's id, and the word that best fits the mean vector of its objects' crops."""
+    """Return a group's id, and the word that best fits the mean vector of its members' crops."""
     group, crops = task
-    return group, encoder.name_for(np.mean(encoder.encode(Batch(crops)), axis=0))
+    vectors = [vector for vector in crop_vectors(encoder, crops) if vector is not None]
+    return group, encoder.name_for(np.mean(vectors, axis=0)) if vectors else ""

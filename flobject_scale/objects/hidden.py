@@ -13,11 +13,11 @@ from pycocotools.mask import iou
 from flobject_scale.objects.indexing import ROW_COLUMNS, index_rows
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import shot_keys
-from flobject_scale.search.index.nearest import Found, FrameIndex
+from flobject_scale.search.index.nearest import Found
 from flobject_scale.search.searcher import Hit
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import frame_id
-from flobject_scale.store.object_tables import objects_in, stored_groups
+from flobject_scale.store.object_tables import hidden_groups, objects_in
 from flobject_scale.vision.picture import Box
 
 _SAME_OBJECT = 0.2  # the IoU from which a box is around a discovered object, or a part of it
@@ -66,20 +66,6 @@ class HiddenObjects:
         return np.flatnonzero(self._shots == shot_keys(np.array([hit.source_id]), np.array([hit.start], float)))
 
 
-class WithoutHidden(FrameIndex):
-    """A view of the index of objects that lacks the hidden ones."""
-
-    def __init__(self, index: FrameIndex, hidden: HiddenObjects) -> None:
-        self._index = index
-        self._hidden = hidden
-        self.files = index.files
-
-    def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
-        """Search the index as usual, and drop the hidden objects from its answer."""
-        found, is_last = self._index.nearest(query, count, allowed, wider)
-        return found.take(~self._hidden.are_hidden(found)), is_last
-
-
 def _versions(catalogue: Catalogue) -> Hashable:
     """Return the cache's key, which changes with the store's objects or groups."""
     return tuple(file.sha256 for kind in ("objects", "groups") for file in catalogue.state.of_kind(kind))
@@ -88,7 +74,7 @@ def _versions(catalogue: Catalogue) -> Hashable:
 @cached(LRUCache(1), _versions, threading.Lock())
 def hidden_objects(catalogue: Catalogue) -> HiddenObjects | None:
     """Return a store's hidden objects, or None if it has none."""
-    groups = stored_groups(catalogue).filter(pc.field("hidden"))["group"]
+    groups = pa.array(hidden_groups(catalogue), pa.int32())
     if not len(groups):
         return None
     parts = []  # all objects of the frames that have a hidden one

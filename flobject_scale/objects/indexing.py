@@ -1,39 +1,49 @@
-"""The index of discovered objects. It has the form of a scene index, with a row for each object."""
+"""The indexes of discovered objects and of tracks. Each has the form of a scene index, with a row for each thing."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from flobject_scale.encoders.base import serving_encoder
 from flobject_scale.encoders.encoding import drop_recipes
-from flobject_scale.search.index.blocks import FRAME, IndexBlock, frames_in
+from flobject_scale.encoders.text import Text
+from flobject_scale.names import LIKELY_SCORE
+from flobject_scale.objects.portraits import encode_portraits
+from flobject_scale.search.index.blocks import FRAME, TRACK, IndexBlock, frames_in, read_frame_columns
+from flobject_scale.search.index.building import drop_spans
 from flobject_scale.search.index.segments import IvfBuilder
+from flobject_scale.stages.table import Context
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
 from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Outbox
-from flobject_scale.store.index_files import IndexFiles
+from flobject_scale.store.index_files import OBJECT_INDEX, PORTRAIT_INDEX, TRACK_INDEX, IndexFiles, index_named
 from flobject_scale.store.log import Recipe, State
 from flobject_scale.store.object_tables import PLACE
 
 ROW_COLUMNS = (*PLACE, "box", "moved")
-_NAME = "objects"
-_FRAMES_A_BLOCK = 2**15  # so that a row's number fits its id, even with thirty objects in every frame
+_FRAMES_A_BLOCK = 2**15  # so that a row's number fits its id, even with thirty things in every frame
+
+# Makes the rows of a block: from its shards, the files that may have their things, and the length of a vector.
+_BlockMaker = Callable[[Context, list[Shard], list[File], int], IndexBlock]
 
 
 def object_index(state: State) -> Recipe | None:
     """Return the recipe of the store's index of objects, if it has one."""
-    return next((recipe for recipe in state.recipes.values() if recipe.encoder == _NAME), None)
+    return index_named(state, OBJECT_INDEX)
 
 
-def start_index(work: Work, found_by: str, weights: str, width: int) -> Recipe:
-    """Set up the index of objects, and drop any that has another recipe.
+def start_index(work: Work, name: str, found_by: str | None, weights: str, width: int) -> Recipe:
+    """Set up the index of that name, and drop any that has another recipe.
 
-    `found_by` is the recipe of the table of objects, and `width` the length of their embeddings.
+    `found_by` is the recipe of the files to index, or None for all. `weights` names the model of the vectors, and
+    `width` is their length.
     """
-    recipe = Recipe(encoder=_NAME, settings={"found by": found_by, "weights": weights, "width": width})
-    old = object_index(work.state)
+    recipe = Recipe(encoder=name, settings={"found by": found_by, "weights": weights, "width": width})
+    old = index_named(work.state, name)
     if old != recipe:
         drop_recipes(work, {old.key} if old else set())
         work.commit(recipes=work.state.recipes | {recipe.key: recipe})
@@ -41,31 +51,35 @@ def start_index(work: Work, found_by: str, weights: str, width: int) -> Recipe:
 
 
 def indexed_files(state: State, recipe: Recipe) -> list[File]:
-    """Return the files of objects that the index with this recipe is built from."""
-    return [file for file in state.of_kind("objects") if file.recipe == recipe.settings["found by"]]
+    """Return the files of objects or of tracks that the index with this recipe is built from."""
+    files = state.of_kind("objects" if recipe.encoder == OBJECT_INDEX else "tracks")
+    return [file for file in files if recipe.settings["found by"] in (None, file.recipe)]
+
+
+def reopen_tracks(work: Work, files: list[File]) -> None:
+    """Drop the parts of the indexes of tracks that these new files of tracks make outdated."""
+    keys = [recipe.key for name in (TRACK_INDEX, PORTRAIT_INDEX) if (recipe := index_named(work.state, name))]
+    for file in files:
+        drop_spans(work, keys, *file.span or (0, work.serial))
 
 
 @timed("index")
 def index_objects(work: Work) -> None:
-    """Add the objects that the index lacks.
-
-    It stops at the last shard that has objects. Empty blocks for later shards would be dropped as soon as `discover`
-    reached those.
-    """
-    recipe = object_index(work.state)
-    files = indexed_files(work.state, recipe) if recipe else []
-    if not (recipe and files):
-        return
-    index = IndexFiles.of(work.state, recipe.key)
-    end_serial = max(file.span[1] if file.span else work.serial for file in files)
-    tasks = []  # a run of unindexed shards for each new block, with the files that have their objects
-    for gap in index.gaps(0, end_serial):
-        for shards in runs_of(work.catalogue.shards_in(*gap), lambda shard: shard.usable, _FRAMES_A_BLOCK):
-            tasks.append((shards, [file for file in files if file.overlaps(shards[0].first, shards[-1].span[1])]))
-    if tasks:
-        for block in work.pool.map(partial(_build_block, work.outbox, recipe), tasks):
-            work.commit([block])
-    IvfBuilder(work, recipe.key).update()
+    """Add the objects and tracks that their indexes lack. With an index by text, the tracks get one of those too."""
+    if recipe := object_index(work.state):
+        _add_blocks(work, recipe, _objects_block)
+        IvfBuilder(work, recipe.key).update()
+    if recipe := index_named(work.state, TRACK_INDEX):
+        _add_blocks(work, recipe, partial(_tracks_block, "embedding"))
+        IvfBuilder(work, recipe.key).update()
+    encoder = serving_encoder(work.folder, work.state, work.settings, Text.name)
+    if isinstance(encoder, Text) and work.state.newest("tracks"):
+        recipe = start_index(work, PORTRAIT_INDEX, None, encoder.stored.recipe.key, encoder.width)
+        gaps = list(IndexFiles.of(work.state, recipe.key).gaps(0, work.serial))
+        due = [file for file in indexed_files(work.state, recipe) if any(file.overlaps(*gap) for gap in gaps)]
+        encode_portraits(work, encoder, due)
+        _add_blocks(work, recipe, partial(_tracks_block, "text_vector"))
+        IvfBuilder(work, recipe.key, encoder.foreign_queries).update()
 
 
 def index_rows(objects: pa.Table) -> tuple[np.ndarray, np.ndarray]:
@@ -78,17 +92,72 @@ def index_rows(objects: pa.Table) -> tuple[np.ndarray, np.ndarray]:
     return frames_in(columns), (corners / sizes).astype(np.float32)
 
 
-def _build_block(outbox: Outbox, recipe: Recipe, task: tuple[list[Shard], list[File]]) -> File:
-    """Write the block of some shards' objects. Its arrays are their boxes, as fractions of the stored picture."""
+def _add_blocks(work: Work, recipe: Recipe, make_block: _BlockMaker) -> None:
+    """Add the blocks that an index lacks.
+
+    It stops at the last shard that has rows. Empty blocks for later shards would be dropped as soon as `discover` or
+    `track` reached those.
+    """
+    files = indexed_files(work.state, recipe)
+    end_serial = max((file.span[1] if file.span else work.serial for file in files), default=0)
+    tasks = []  # a run of unindexed shards for each new block, with the files that have their things
+    for gap in IndexFiles.of(work.state, recipe.key).gaps(0, end_serial):
+        for shards in runs_of(work.catalogue.shards_in(*gap), lambda shard: shard.usable, _FRAMES_A_BLOCK):
+            tasks.append((shards, [file for file in files if file.overlaps(shards[0].first, shards[-1].span[1])]))
+    if tasks:
+        put = partial(_put_block, Context(work.catalogue, work.settings), work.outbox, recipe, make_block)
+        for block in work.pool.map(put, tasks):
+            work.commit([block])
+
+
+def _put_block(
+    context: Context, outbox: Outbox, recipe: Recipe, make_block: _BlockMaker, task: tuple[list[Shard], list[File]]
+) -> File:
     shards, files = task
-    folder = outbox.folder
+    block = make_block(context, shards, files, recipe.settings["width"])
+    return block.put(outbox, f"index/{recipe.key}", (shards[0].first, shards[-1].span[1]))
+
+
+def _objects_block(context: Context, shards: list[Shard], files: list[File], width: int) -> IndexBlock:
+    """Return the block of some shards' objects. Its arrays are their boxes, as fractions of the stored picture."""
+    folder = context.folder
     frame_ids = pa.concat_tables(tables.read_columns(folder, shard.file, ["frame_id"]) for shard in shards)[0]
-    no_vectors = np.zeros((0, recipe.settings["width"]), np.float16)
-    blocks = [IndexBlock(np.zeros(0, FRAME), no_vectors, np.zeros((0, 4), np.float32))]  # in case there is no object
+    blocks = [IndexBlock(np.zeros(0, FRAME), np.zeros((0, width), np.float16), np.zeros((0, 4), np.float32))]
     for file in files:
         table = tables.read(folder, file, [*ROW_COLUMNS, "embedding"])
         table = table.filter(pc.field("frame_id").isin(frame_ids) & pc.field("box").is_valid())
         if len(table):
             frames, boxes = index_rows(table)
             blocks.append(IndexBlock(frames, np.array(tables.arrays_in(table["embedding"]), np.float16), boxes))
-    return IndexBlock.joined(blocks).put(outbox, f"index/{recipe.key}", (shards[0].first, shards[-1].span[1]))
+    return IndexBlock.joined(blocks)
+
+
+def _tracks_block(column: str, context: Context, shards: list[Shard], files: list[File], width: int) -> IndexBlock:
+    """Return the block of the likely tracks of the videos that end in some shards, with the vectors in a column."""
+    catalogue = context.catalogue
+    serials = range(shards[0].first, shards[-1].span[1])
+    blocks = [IndexBlock(np.zeros(0, TRACK), np.zeros((0, width), np.float16))]
+    for file in files:
+        table = tables.read_columns(context.folder, file, ["frame_id", "track_id", "start", "end", "score", column])
+        videos = catalogue.sources.get_many(pc.unique(tables.source_ids(table)).to_pylist()).values()
+        ending = [video for video in videos if max(video.serials, default=-1) in serials]
+        table = table.filter(tables.is_of(table, pa.array([video.source_id for video in ending], pa.string())))
+        table = table.filter((pc.field("score") >= LIKELY_SCORE) & pc.field(column).is_valid())
+        if len(table):
+            frames = pa.concat_tables(
+                read_frame_columns(context.folder, shard) for shard in catalogue.shards_of(ending)
+            )
+            blocks.append(_track_rows(table, frames, column))
+    return IndexBlock.joined(blocks)
+
+
+def _track_rows(tracks: pa.Table, frames: pa.Table, column: str) -> IndexBlock:
+    """Convert tracks to rows of an index. A track whose stored frame is not among the `frames` is left out."""
+    tracks = tracks.filter(pc.is_in(tracks["frame_id"], frames["frame_id"].combine_chunks()))
+    own_frames = frames.take(pc.index_in(tracks["frame_id"], frames["frame_id"].combine_chunks()))
+    rows = np.zeros(len(tracks), TRACK)
+    rows[list(FRAME.names or ())] = frames_in(own_frames)
+    rows["first"] = tracks["start"].to_numpy()
+    rows["last"] = tracks["end"].to_numpy()
+    rows["track_id"] = tracks["track_id"].to_numpy()
+    return IndexBlock(rows, np.array(tables.arrays_in(tracks[column]), np.float16))

@@ -1,15 +1,13 @@
-"""Other shots that show an object or its like: by the objects that `discover` stored, and else on patch tokens."""
+"""The shots and tracks that show an object or its like: by stored objects and tracks, and else on patch tokens."""
 
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import islice, zip_longest
-from typing import Annotated
 
 import numpy as np
 from cachetools import LRUCache
-from pydantic import Field
 
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.descriptors import tokens_of, tokens_of_each
@@ -17,20 +15,23 @@ from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Query, blank_query, framed, read_picture
 from flobject_scale.objects.exemplar import Exemplar, ExemplarLda, cover_of
-from flobject_scale.objects.hidden import WithoutHidden, hidden_objects
-from flobject_scale.objects.indexing import indexed_files, object_index
-from flobject_scale.objects.stored import object_by_id
+from flobject_scale.objects.hidden import hidden_objects
+from flobject_scale.objects.indexing import indexed_files
+from flobject_scale.objects.stored import StoredObject, object_by_id
+from flobject_scale.search.browse import frame_by_id
+from flobject_scale.search.by_track import as_tracks, hits_of_tracks, merged, nearest_tracks, track_at
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.index.blocks import shot_keys
+from flobject_scale.search.index.nearest import Found, FrameIndex, IndexWithout
+from flobject_scale.search.object_hits import ObjectHit, TrackHit, object_hits
 from flobject_scale.search.searcher import Hit, Searcher, best_first
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables
-from flobject_scale.store.entries import Source
+from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder
+from flobject_scale.store.index_files import OBJECT_INDEX, TRACK_INDEX, index_named
 from flobject_scale.vision.picture import Box, is_blank, resized, working_size
 from flobject_scale.vision.tokens import Tokens
-
-Rectangle = tuple[float, float, float, float]  # x, y, width and height
 
 _LEAST_SIDE = 4  # pixels
 _WINDOW = 5  # times a box's size. A small object is seen in so much of its picture, and so covers enough patches
@@ -41,18 +42,10 @@ _lock = threading.Lock()
 _LEAST_WINDOW = 1.5  # times a box's longer side
 
 
-@dataclass(frozen=True, kw_only=True)
-class ObjectHit(Hit):
-    box: Annotated[Rectangle, Field(description="The object's x, y, width and height in the source's upright pixels.")]
-    stored_box: Annotated[
-        Rectangle, Field(description="In the stored picture's, as a search by `frame_id` takes them.")
-    ]
-
-
 def search_box(
     searcher: Searcher, image: Query, box: Sequence[float], k: int, allowed: FrameFilter, rerank: bool, shortlist: int
-) -> list[ObjectHit]:
-    """Return the best `k` shots for the object in a box of a picture. `box` is x, y, width and height in pixels.
+) -> list[Hit]:
+    """Return the best `k` shots and tracks for the object in a picture's `box`: x, y, width and height in pixels.
 
     The model sees only a window around the box, so that a small object covers enough patches.
     """
@@ -68,37 +61,72 @@ def search_box(
     cover = cover_of(window.relative(object_box), tokens.grid.shape)  # each patch's share inside the box
     if not cover.any():
         raise UsageError("that box lies on the picture's black bars; draw it around an object")
-    return _search(searcher, tokens, cover, k, allowed, rerank, shortlist)
+    return _search(searcher, tokens, Exemplar.of(tokens, cover), k, allowed, rerank, shortlist)
 
 
 def search_object(
     searcher: Searcher, object_id: str, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
-) -> list[ObjectHit]:
-    """Return the best shots for a discovered object, other than its own."""
-    stored = object_by_id(searcher.catalogue, object_id)
+) -> list[Hit]:
+    """Return the best shots and tracks for a discovered object or a track, other than itself.
+
+    Its own shot is left out too, but not the other tracks in it.
+    """
+    catalogue = searcher.catalogue
+    stored = object_by_id(catalogue, object_id)
     settings = searcher.opened(Learned.name)[0].settings
-    tokens = tokens_of(stored.picture, settings)
-    cover = resized(stored.mask.astype(np.float32), *tokens.grid.shape[1::-1])
-    hits = _search(searcher, tokens, cover, k + 1, allowed, rerank, shortlist)
-    return [hit for hit in hits if _shot(hit) != stored.shot][:k]
+    height, width = stored.mask.shape
+    tokens = tokens_of(resized(stored.picture, *working_size(width, height, settings.extract.size)), settings)
+    exemplar = Exemplar.of(tokens, resized(stored.mask.astype(np.float32), *tokens.grid.shape[1::-1]))
+    if stored.embedding is not None and stored.space == settings.features.descriptor_space:
+        exemplar = exemplar._replace(embedding=stored.embedding)
+    hits = _search(searcher, tokens, exemplar, k + 2, allowed, rerank, shortlist)
+    own_shot = frame_by_id(catalogue, stored.frame_id).shot
+    own_track = stored.track_id or _track_of(catalogue, stored)
+    others = [hit for hit in hits if (hit.track_id != own_track if isinstance(hit, TrackHit) else hit.shot != own_shot)]
+    return others[:k]
+
+
+def _track_of(catalogue: Catalogue, stored: StoredObject) -> str | None:
+    """Return the id of the track that a discovered object is a view of, if there is one."""
+    x, y, width, height = np.divide(stored.box, np.tile(stored.mask.shape[::-1], 2))
+    [hit] = object_hits(catalogue, {frame_by_id(catalogue, stored.frame_id): Box(x, y, x + width, y + height)})
+    track = track_at(catalogue, hit)
+    return track.track_id if track else None
 
 
 def _search(
-    searcher: Searcher, tokens: Tokens, cover: np.ndarray, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
+    searcher: Searcher, tokens: Tokens, exemplar: Exemplar, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
+) -> list[Hit]:
+    """Return the best `k` shots and tracks for an object. A shot's hit whose box is around a track is that track."""
+    tracks = _track_hits(searcher, exemplar, k, allowed)
+    shots = _shot_hits(searcher, tokens, exemplar, k, allowed, rerank, shortlist)
+    return merged([*as_tracks(searcher.catalogue, shots), *tracks])[:k]
+
+
+def _track_hits(searcher: Searcher, exemplar: Exemplar, k: int, allowed: FrameFilter) -> list[TrackHit]:
+    """Return the tracks whose embeddings are nearest to an object's, with their cosines as scores."""
+    index = _index(searcher, TRACK_INDEX)
+    if not index:
+        return []
+    nearest = nearest_tracks(searcher, index, exemplar.embedding, k, allowed)
+    return hits_of_tracks(searcher.catalogue, nearest, _cosines(nearest))
+
+
+def _shot_hits(
+    searcher: Searcher, tokens: Tokens, exemplar: Exemplar, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
 ) -> list[ObjectHit]:
-    """Return the best `k` shots for an object. `cover` is its (rows, columns) share of each of the query's patches.
+    """Return the best `k` shots for an object. `tokens` are of the query's picture.
 
     Candidates come from the index of discovered objects and from the scene index. A stored object that matches closely
     is sure, and is taken as it is unless `rerank` is set. The doubtful ones are scored and located on their patch
     tokens. Objects of hidden groups are left out.
     """
     encoder, scene_index = searcher.opened(Learned.name)
-    exemplar = Exemplar.of(tokens, cover)
     count = max(k, shortlist)
     as_scene = Tokens(tokens.whole, exemplar.embedding[None, None]).scene()  # as if the object filled the picture
     nearest = searcher.nearest_shots(scene_index, as_scene, count, allowed)
     scene_hits = searcher.hits(nearest.frames, (-nearest.distances).tolist())
-    stored_boxes = _stored_hits(searcher, encoder.settings, exemplar, count, allowed)
+    stored_boxes = _stored_hits(searcher, exemplar, count, allowed)
 
     sure_boxes = {hit: box for hit, box in stored_boxes.items() if hit.score >= _SURE_COSINE and not rerank}
     if len(sure_boxes) >= k:  # then only a shot that `discover` has not looked at could do better
@@ -115,32 +143,38 @@ def _search(
     reranked = _reranked(searcher, encoder.settings, exemplar, to_check)
     shown = ((hit, box) for hit, box in reranked if not (hidden and hidden.is_in_box(hit, box)))
     boxes = sure_boxes | dict(islice(shown, k))
-    return _object_hits(searcher, {hit: boxes[hit] for hit in best_first(boxes)[:k]})
+    return object_hits(searcher.catalogue, {hit: boxes[hit] for hit in best_first(boxes)[:k]})
 
 
-def _stored_hits(
-    searcher: Searcher, settings: Settings, exemplar: Exemplar, count: int, allowed: FrameFilter
-) -> dict[Hit, Box]:
+def _index(searcher: Searcher, name: str) -> FrameIndex | None:
+    """Return the index of objects or of tracks, if the store has one whose embeddings compare with a query's."""
+    recipe = index_named(searcher.state, name)
+    weights = searcher.opened(Learned.name)[0].settings.features.weights
+    return searcher.index_of(recipe) if recipe and recipe.settings["weights"] == weights else None
+
+
+def _cosines(found: Found) -> list[float]:
+    """Convert the distances between unit vectors to cosines, from 0 to 1."""
+    return (1 - found.distances**2 / 2).clip(0, 1).tolist()
+
+
+def _stored_hits(searcher: Searcher, exemplar: Exemplar, count: int, allowed: FrameFilter) -> dict[Hit, Box]:
     """Return the shots of the nearest stored objects, best first, each with that object's box."""
-    recipe = object_index(searcher.state)
-    if not recipe or recipe.settings["weights"] != settings.features.weights:
-        return {}
-    index = searcher.index_of(recipe)
+    index = _index(searcher, OBJECT_INDEX)
     if not index:
         return {}
     if hidden := hidden_objects(searcher.catalogue):
-        index = WithoutHidden(index, hidden)
+        index = IndexWithout(index, hidden.are_hidden)
     nearest = searcher.nearest_shots(index, exemplar.embedding, count, allowed)
     assert nearest.arrays is not None
-    cosines = (1 - nearest.distances**2 / 2).clip(0, 1)  # as the vectors have unit length
-    hits = searcher.hits(nearest.frames, cosines.tolist())
+    hits = searcher.hits(nearest.frames, _cosines(nearest))
     return {hit: Box(*corners) for hit, corners in zip(hits, nearest.arrays.tolist(), strict=True)}
 
 
 def _undiscovered(searcher: Searcher, hits: list[Hit]) -> list[Hit]:
     """Return the hits in shots that `discover` has not looked at."""
     sources = searcher.catalogue.sources.get_many(hit.source_id for hit in hits)
-    recipe = object_index(searcher.state)
+    recipe = index_named(searcher.state, OBJECT_INDEX)
     files = indexed_files(searcher.state, recipe) if recipe else []
 
     def is_done(hit: Hit) -> bool:
@@ -184,33 +218,6 @@ def _tokens_of_hits(searcher: Searcher, settings: Settings, hits: list[Hit]) -> 
     return [known[key] for key in keys]
 
 
-def _object_hits(searcher: Searcher, boxes: dict[Hit, Box]) -> list[ObjectHit]:
-    """Return the hits with their boxes in pixels, of both the source and the stored picture."""
-    sources = searcher.catalogue.sources.get_many(hit.source_id for hit in boxes)
-    frames = searcher.frames(list(boxes), ["width", "height", "crop"])
-    hits = []
-    for (hit, box), frame in zip(boxes.items(), frames, strict=True):
-        crop = Box(*frame["crop"])
-        width_with_bars = frame["width"] / (crop.right - crop.left)
-        height_with_bars = frame["height"] / (crop.bottom - crop.top)
-        source_size = _upright_size(sources[hit.source_id], width_with_bars, height_with_bars)
-        stored_box = box.pixels(frame["width"], frame["height"])
-        hits.append(ObjectHit(**vars(hit), box=crop.inner(box).pixels(*source_size), stored_box=stored_box))
-    return hits
-
-
-def _upright_size(source: Source, width: float, height: float) -> tuple[float, float]:
-    """Return a source's width and height as it is shown, which are swapped if the file is stored on its side.
-
-    That is judged by the shape of its stored picture with its bars, `width` by `height`. If the source's size is
-    unknown, those are returned.
-    """
-    if not (source.width and source.height):
-        return width, height
-    orientations = (source.width, source.height), (source.height, source.width)
-    return min(orientations, key=lambda size: abs(np.log(size[0] / size[1] * height / width)))
-
-
 def _checked_box(box: Sequence[float], shape: tuple[int, ...]) -> Box:
     """Check a user's box in pixels, and return it as fractions of a picture of that shape."""
     height, width = shape[:2]
@@ -242,9 +249,5 @@ def _first_of_each_shot(hits: list[Hit]) -> list[Hit]:
     """Keep only the first hit of each shot, in the given order."""
     firsts: dict[tuple, Hit] = {}
     for hit in hits:
-        firsts.setdefault(_shot(hit), hit)
+        firsts.setdefault(hit.shot, hit)
     return list(firsts.values())
-
-
-def _shot(hit: Hit) -> tuple[str, float | None]:
-    return hit.source_id, hit.start

@@ -1,4 +1,4 @@
-"""The report's pictures of discovered objects."""
+"""The report's pictures of discovered objects and tracks."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,30 +13,31 @@ from flobject_scale.objects.stored import object_by_id
 from flobject_scale.report.gallery import evenly_spaced
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File
+from flobject_scale.store.object_tables import MEMBER_TABLES, member_files
 
 _GROUPS = 40
 _SIDE = 100
-_MOST_BYTES = 32 * 2**20  # of the table of objects; about 30,000 of them
+_MOST_BYTES = 32 * 2**20  # of each table; about 30,000 objects
 
 
 class GroupGallery(NamedTuple):
-    strips: list[tuple[Group, np.ndarray]]  # each group, with its best objects side by side
-    is_sampled: bool  # whether the groups' counts are of a part of the objects
+    strips: list[tuple[Group, np.ndarray]]  # each group, with its best members side by side
+    is_sampled: bool  # whether the groups' counts are of a part of the members
 
 
 def cut_outs(catalogue: Catalogue) -> GroupGallery:
-    """Return the largest groups that are not hidden, each with a strip of its best objects from various sources."""
-    files = sampled_files(catalogue.state.of_kind("objects"))
+    """Return the largest groups that are not hidden, each with a strip of its best members from various sources."""
+    files = [file for place in MEMBER_TABLES for file in sampled_files(catalogue.state.of_kind(place))]
     groups = [group for group in list_groups(catalogue, files) if not group.hidden]
     strips = []
     for group in groups[:_GROUPS]:
         if tiles := list(_tiles(catalogue, group)):
             strips.append((group, np.hstack(tiles)))
-    return GroupGallery(strips, is_sampled=len(files) < len(catalogue.state.of_kind("objects")))
+    return GroupGallery(strips, is_sampled=len(files) < len(member_files(catalogue.state)))
 
 
 def sampled_files(files: Sequence[File]) -> list[File]:
-    """Return files of objects from all over the store, so that the report costs the same in one of any size."""
+    """Return some of a table's files, from all over the store, so that the report costs the same in one of any size."""
     size = sum(file.size for file in files)
     if size <= _MOST_BYTES:
         return list(files)

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.errors import NotFoundError
+from flobject_scale.search.object_hits import track_hits
 from flobject_scale.search.searcher import Hit
+from flobject_scale.search.track_paths import is_track_id, track_by_id
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Name, Source, source_id_of
 
@@ -107,6 +109,14 @@ def cover(catalogue: Catalogue, source_id: str, time: float | None) -> bytes:
 def frame_by_id(catalogue: Catalogue, frame_id: str) -> Hit:
     """Return a stored frame as a hit with a score of 1."""
     return _hit(_row(catalogue, frame_id, _COLUMNS), source_by_id(catalogue, source_id_of(frame_id)))
+
+
+def hit_by_id(catalogue: Catalogue, key: str) -> Hit:
+    """Return a stored frame or a track as a hit with a score of 1."""
+    if not is_track_id(key):
+        return frame_by_id(catalogue, key)
+    _, track = track_by_id(catalogue, key)
+    return track_hits(catalogue, [track], [1.0])[0]
 
 
 def stored_image(catalogue: Catalogue, frame_id: str) -> bytes:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from flobject_scale.arguments import Filters, checked_filters, has_shot_limits, listed
-from flobject_scale.search.index.blocks import REPRESENTATIVE, as_ids, frames_in, read_frame_columns, shot_keys
+from flobject_scale.search.index.blocks import FRAME, as_ids, frames_in, read_frame_columns, shot_keys
 from flobject_scale.shots.choosing import (
     chosen_source_ids,
     parts_among,
@@ -170,8 +170,8 @@ def _intersection(source_ids: Collection[str] | None, others: Collection[str]) -
 
 
 def _is_between(frames: np.ndarray, start: float, end: float) -> np.ndarray:
-    """Tell for each frame whether its time is in a range. For a representative, any overlap of its span will do."""
-    first, last = ("first", "last") if frames.dtype == REPRESENTATIVE else ("time", "time")
+    """Tell for each frame whether its time is in a range. For a representative or a track, any overlap will do."""
+    first, last = ("time", "time") if frames.dtype == FRAME else ("first", "last")
     return (frames[last] >= start) & (frames[first] <= end)
 
 

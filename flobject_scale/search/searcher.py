@@ -5,7 +5,7 @@ import posixpath
 import shlex
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Annotated
 
@@ -62,6 +62,15 @@ class Hit:
     def source_id(self) -> str:
         return source_id_of(self.frame_id)
 
+    @property
+    def shot(self) -> tuple[str, float | None]:
+        """Its source's id, and the start of its part of a shot."""
+        return self.source_id, self.start
+
+    def plain(self) -> "Hit":
+        """Return it with only the fields that every hit has."""
+        return Hit(**{field.name: getattr(self, field.name) for field in fields(Hit)})
+
 
 def by_shot(catalogue: Catalogue, frames: np.ndarray) -> np.ndarray:
     """Group an index's rows by shot: a `Grouping`."""
@@ -97,7 +106,7 @@ class Searcher:
         if earlier:
             self._earlier = earlier._earlier | earlier._indexes
         self._indexes: dict[str, tuple[Encoder, FrameIndex]] = {}  # by encoder name
-        self._others: dict[str, FrameIndex] = {}  # by recipe key; see `index_of`
+        self._others: dict[str, BlockIndex] = {}  # by recipe key; see `index_of`
         self._opening = threading.Lock()
         mirror.drop_unlisted(self.folder, self.state.of_kind("index"))
 
@@ -202,7 +211,7 @@ class Searcher:
                 self._earlier.pop(by, None)
             return self._indexes[by]
 
-    def index_of(self, recipe: Recipe) -> FrameIndex | None:
+    def index_of(self, recipe: Recipe) -> BlockIndex | None:
         """Return an index that belongs to no encoder, such as that of objects, or None if it has no rows."""
         with self._opening:
             if recipe.key not in self._others:

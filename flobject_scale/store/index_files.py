@@ -8,7 +8,12 @@ from typing import NamedTuple, Self, cast
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File
 from flobject_scale.store.legacy.indexes import converted_blocks, old_files
-from flobject_scale.store.log import State
+from flobject_scale.store.log import Recipe, State
+
+# The indexes that belong to no encoder, by the name in their recipes.
+OBJECT_INDEX = "objects"
+TRACK_INDEX = "tracks"
+PORTRAIT_INDEX = "portraits"  # of tracks, by text
 
 FLAT_ROWS = 10_000  # fewer frames need no codes: an exact search of them takes about a millisecond
 COMPACT_BYTES = 128  # of a code of the compact type
@@ -73,6 +78,11 @@ def span_of(*files: File) -> tuple[int, int]:
     start, _ = cast(tuple[int, int], files[0].span)
     _, stop = cast(tuple[int, int], files[-1].span)
     return start, stop
+
+
+def index_named(state: State, name: str) -> Recipe | None:
+    """Return the recipe of the store's `OBJECT_INDEX`, `TRACK_INDEX` or `PORTRAIT_INDEX`, if it has that."""
+    return next((recipe for recipe in state.recipes.values() if recipe.encoder == name), None)
 
 
 def serving_files(state: State, by: str, key: str | None = None) -> IndexFiles:

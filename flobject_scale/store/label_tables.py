@@ -2,7 +2,7 @@
 
 import threading
 import unicodedata
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -119,7 +119,7 @@ def known_classes(state: State, labels: Sequence[str], others: Collection[str] =
 
 
 def annotated_labels(catalogue: Catalogue) -> pa.Table:
-    """Return a row for each label of each annotated frame, and for each discovered object of a named group.
+    """Return a row for each label of each annotated frame, and for each object and track of a named group.
 
     It has `source_id`, the frame's times, `label`, and in `by` the task that gave the label.
     """
@@ -128,7 +128,9 @@ def annotated_labels(catalogue: Catalogue) -> pa.Table:
     for file in catalogue.state.of_kind("annotations"):
         task = file.path.split("/")[1]
         parts.append(_with_task(tables.read(catalogue.folder, file, columns), task))
-    parts += (_with_task(table, "discover") for table in _named_objects(catalogue, ["frame_id", *_TIMES]))
+    objects = objects_in(catalogue, ["frame_id", *_TIMES], LIKELY_SCORE)
+    parts += (_with_task(table, "discover") for table in _named_members(catalogue, objects))
+    parts += (_with_task(table, "track") for table in _named_members(catalogue, _tracks_by_part(catalogue)))
     table = pa.concat_tables(parts, promote_options="permissive")
     return _one_row_a_label(table.append_column("source_id", tables.source_ids(table)))
 
@@ -139,19 +141,31 @@ def shots_with(catalogue: Catalogue, labels: Sequence[str]) -> pa.Table:
     return _shots_with(catalogue, frozenset(wanted))
 
 
-def _named_objects(catalogue: Catalogue, columns: list[str]) -> Iterator[pa.Table]:
-    """Yield tables of the discovered objects that score well and are in a group which the user has named.
+def _tracks_by_part(catalogue: Catalogue) -> Iterator[pa.Table]:
+    """Yield tables with a row for each part of a shot that a likely track is in, with the `time` at which it enters."""
+    columns = ["frame_id", "start", "parts"]
+    for tracks in objects_in(catalogue, columns, LIKELY_SCORE, catalogue.state.of_kind("tracks")):
+        parts = pa.Table.from_struct_array(pc.list_flatten(tracks["parts"]))
+        rows = tracks.take(pc.list_parent_indices(tracks["parts"]))
+        time = pc.max_element_wise(rows["start"], parts["shot_start"])
+        bounds = {name: parts[name] for name in parts.column_names}
+        yield pa.table({"frame_id": rows["frame_id"], "time": time, **bounds, "group": rows["group"]})
 
-    Each table has `columns`, and `labels`, which is a list of that one name.
+
+def _named_members(catalogue: Catalogue, members: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Yield the rows of some tables of objects or tracks that are in a group which the user has named.
+
+    Each table has `frame_id`, the times, and `labels`, which is a list of that one name.
     """
     names = group_names(catalogue)
     if not names:
         return
     group_ids = pa.array(names, pa.int32())
     labels = pa.array([name] for name in names.values())
-    for table in objects_in(catalogue, columns, LIKELY_SCORE):
+    for table in members:
         positions = pc.index_in(table["group"], group_ids)
-        yield table.select(columns).append_column("labels", labels.take(positions)).filter(positions.is_valid())
+        labelled = table.select(["frame_id", *_TIMES]).append_column("labels", labels.take(positions))
+        yield labelled.filter(positions.is_valid())
 
 
 def _with_task(table: pa.Table, task: str) -> pa.Table:
@@ -161,7 +175,7 @@ def _with_task(table: pa.Table, task: str) -> pa.Table:
 
 def _cache_key(catalogue: Catalogue, wanted: frozenset[str]) -> Hashable:
     """Return the key under which `_shots_with` is cached: the labels, and the digest of each file that it reads."""
-    kinds = ("labels", "annotations", "objects", "groups")
+    kinds = ("labels", "annotations", "objects", "tracks", "groups")
     return wanted, tuple(file.sha256 for kind in kinds for file in catalogue.state.of_kind(kind))
 
 

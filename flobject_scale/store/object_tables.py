@@ -1,4 +1,4 @@
-"""What `discover` found in the corpus, and the groups that it falls into."""
+"""What `discover` found in the corpus, and the groups that those objects and the tracks fall into."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -11,8 +11,13 @@ from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.legacy.rows import with_all_columns
+from flobject_scale.store.log import State
 
 PLACE = ("frame_id", "source", "time", "shot_start", "shot_end", "width", "height")  # repeated from the frames table
+
+# The tables of the groups' members. Each has `frame_id`, `score`, `group` and `embedding`.
+MEMBER_TABLES = ("objects", "tracks")
+SPACE = "space"  # a note that their files get once they are grouped, which names the embeddings' features
 
 # A frame without objects has one row, which is null from `box` on, so that it is known to be done.
 OBJECTS = pa.schema(
@@ -43,7 +48,7 @@ GROUPS = pa.schema(
 
 
 def stored_groups(catalogue: Catalogue) -> pa.Table:
-    """Return the table of groups, which is empty until `discover` has made some."""
+    """Return the table of groups, which is empty until `discover` or `track` has made some."""
     file = catalogue.state.newest("groups")
     return _read_groups(catalogue.folder, file) if file else GROUPS.empty_table()
 
@@ -54,12 +59,27 @@ def group_names(catalogue: Catalogue) -> dict[int, str]:
     return {row["group"]: row["name"] for row in rows if row["name"] and not row["hidden"]}
 
 
+def hidden_groups(catalogue: Catalogue) -> set[int]:
+    """Return the ids of the groups that the user has hidden."""
+    return set(stored_groups(catalogue).filter(pc.field("hidden"))["group"].to_pylist())
+
+
+def member_files(state: State) -> list[File]:
+    """Return the files of objects, and then those of tracks."""
+    return [file for place in MEMBER_TABLES for file in state.of_kind(place)]
+
+
+def has_tracks(file: File) -> bool:
+    """Tell a file of tracks from one of objects."""
+    return file.path.startswith("tracks/")
+
+
 def objects_in(
     catalogue: Catalogue, columns: Sequence[str], least_score: float = 0, files: Sequence[File] | None = None
 ) -> Iterator[pa.Table]:
     """Yield a table for each file of objects, with the rows that score `least_score` or more.
 
-    Each table has `columns`, `score` and `group`. `files` defaults to all of the store's.
+    Each table has `columns`, `score` and `group`. `files` defaults to all of the store's objects, and may be of tracks.
     """
     for file in catalogue.state.of_kind("objects") if files is None else files:
         table = tables.read_columns(catalogue.folder, file, [*columns, "score", "group"])

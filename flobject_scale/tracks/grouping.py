@@ -1,7 +1,24 @@
-"""Giving each track one group."""
+"""Bringing the groups and the indexes up to date with new tracks."""
 
-from flobject_scale.stages.work import Work
+from flobject_scale.objects.analyzer import stored_analyzer
+from flobject_scale.objects.groups import FRESH, update_groups
+from flobject_scale.objects.indexing import reopen_tracks, start_index
+from flobject_scale.stages.work import Work, timed
+from flobject_scale.store.index_files import TRACK_INDEX
+from flobject_scale.tracks.stage import tables_of, tracking_model
 
 
+@timed("groups")
 def group_tracks(work: Work) -> None:
-    """Put the tracks that have no group into one, and make them ready for the index of objects."""
+    """Make groups of the new tracks that fit none, and have the indexes of tracks take the new tracks in."""
+    _, table = tables_of(work)
+    current = list(filter(table.is_current, table.files(work.state)))
+    fresh = [file for file in current if FRESH in file.counts]
+    if not fresh:
+        return
+    analyzer = stored_analyzer(work.catalogue, work.settings.flat(), tracking_model(work))
+    features = analyzer.settings.features
+    if features.feature_set.indexes_objects:
+        start_index(work, TRACK_INDEX, table.recipe, features.weights, len(analyzer.vocabulary.projection))
+    reopen_tracks(work, fresh)
+    update_groups(work, features, current)

@@ -15,9 +15,8 @@ from flobject_scale.copies.matching.match import Match
 from flobject_scale.labels.answers import Detected
 from flobject_scale.media import jpeg
 from flobject_scale.media.encode import data_url, encode_flo, encode_png
-from flobject_scale.objects import search as object_search
 from flobject_scale.objects.groups import Group
-from flobject_scale.search import by_text, searcher
+from flobject_scale.search import by_text, object_hits, searcher
 from flobject_scale.shots.choosing import Shot
 from flobject_scale.store import entries
 from flobject_scale.vision.picture import scaled
@@ -75,8 +74,26 @@ class Hit(searcher.Hit):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectHit(Hit, object_search.ObjectHit):
+class ObjectHit(Hit, object_hits.ObjectHit):
     """A hit with the box of the object that was found."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackHit(Hit, object_hits.TrackHit):
+    """A track, with its own `start` and `end`. `time`, `box` and the thumbnail are of its clearest view."""
+
+    @classmethod
+    def of(cls, hit: searcher.Hit) -> Self:
+        """Return a search's hit with the address of its cut-out added, as its stored frame may not show it."""
+        assert isinstance(hit, object_hits.TrackHit)
+        return cls(**vars(hit), thumbnail=f"/api/objects/{hit.track_id}/image")
+
+
+def any_hit(hit: searcher.Hit) -> TrackHit | ObjectHit | Hit:
+    """Return a search's hit as the answer of its kind."""
+    if isinstance(hit, object_hits.TrackHit):
+        return TrackHit.of(hit)
+    return ObjectHit.of(hit) if isinstance(hit, object_hits.ObjectHit) else Hit.of(hit)
 
 
 class Matches(Answer):
@@ -90,7 +107,7 @@ class Closest(Hit, by_text.Closest):
 
 
 class Hits(Answer):
-    hits: list[ObjectHit | Hit]
+    hits: list[TrackHit | ObjectHit | Hit]
     closest: Closest | None = None
     """If nothing fits a text, the frame that came closest."""
 

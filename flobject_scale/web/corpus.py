@@ -135,15 +135,15 @@ async def cover(
 
 @router.get("/frames/{frame_id}")
 async def frame(service: Served, frame_id: FrameId) -> answers.Frame:
-    """Where a stored frame is from, and how to play its shot."""
+    """Where a stored frame is from, and how to play its shot. A track's id gives its span, and its nearest frame."""
 
     def read(catalogue: Catalogue) -> answers.Frame:
-        hit = browse.frame_by_id(catalogue, frame_id)
+        hit = browse.hit_by_id(catalogue, frame_id)
         video = clip = None
         if reachable_video(catalogue, service.settings.source, hit.source_id):
             video = f"/api/sources/{hit.source_id}/video"
             clip = f"/api/frames/{frame_id}/clip"
-        return answers.Frame(**vars(answers.Hit.of(hit)), video=video, clip=clip)
+        return answers.Frame(**vars(answers.Hit.of(hit.plain())), video=video, clip=clip)
 
     return await service.look_up(read)
 
@@ -160,13 +160,13 @@ async def thumbnail(service: Served, frame_id: FrameId, etag: KnownETag = "") ->
 
 @router.get("/groups")
 async def groups(service: Served) -> answers.Groups:
-    """The groups of discovered objects, largest first. This is heavy."""
+    """The groups of discovered objects and tracks, largest first. This is heavy."""
     return answers.Groups(groups=await service.heavy.run(lambda: service.read_catalogue(list_groups)))
 
 
 @router.get("/objects/{object_id}/image", response_class=Response, responses=_JPEG)
 async def cut_out(service: Served, object_id: ObjectId, etag: KnownETag = "") -> Response:
-    """A discovered object alone, on white."""
+    """A discovered object or a track alone, on white."""
 
     def read(catalogue: Catalogue) -> bytes:
         return jpeg.encode(object_by_id(catalogue, object_id).cut_out(_CUT_OUT_SIDE), _JPEG_QUALITY)

@@ -13,7 +13,7 @@ from flobject_scale.api.store import Store
 from flobject_scale.errors import NotFoundError, UsageError
 from flobject_scale.export.shots import encoded_edit_list
 from flobject_scale.media.encode import encode_csv
-from flobject_scale.search.browse import frame_by_id
+from flobject_scale.search.browse import hit_by_id
 from flobject_scale.search.searcher import Hit
 from flobject_scale.web.service import Served
 
@@ -27,14 +27,16 @@ _CHUNK_BYTES = 2**20
 @router.get("/export", response_class=Response, responses={200: {"content": {kind: {} for _, kind in _FILES.values()}}})
 async def export(
     service: Served,
-    frame_id: Annotated[list[str], Query(min_length=1, max_length=100, description="The hits' frames, in order.")],
+    frame_id: Annotated[
+        list[str], Query(min_length=1, max_length=100, description="The hits' frames or tracks, in order.")
+    ],
     kind: Annotated[
         Literal["csv", "edl", "clips"],
         Query(alias="format", description="A spreadsheet; a CMX 3600 list; or a ZIP as from `flobject export clips`."),
     ],
 ) -> Response:
-    """The shots of some frames. Only a spreadsheet has stills."""
-    hits = await service.look_up(lambda catalogue: [frame_by_id(catalogue, key) for key in frame_id])
+    """The shots of some frames, or the spans of some tracks. Only a spreadsheet has stills."""
+    hits = await service.look_up(lambda catalogue: [hit_by_id(catalogue, key) for key in frame_id])
     shots = [hit for hit in hits if hit.time is not None]
     name, media_type = _FILES[kind]
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}

@@ -12,7 +12,7 @@ from flobject_scale.names import FLAGS, MAX_EXPRESSION_LENGTH, Flag
 from flobject_scale.web.service import Served
 
 _OF_A_FRAME = "A stored frame's id, or an upload's."
-_OF_AN_OBJECT = "A discovered object's id."
+_OF_AN_OBJECT = "A discovered object's id, or a track's."
 
 FrameId = Annotated[str, Path(max_length=64, description=_OF_A_FRAME)]
 SourceId = Annotated[str, Path(max_length=64, description="A source's `id`.")]

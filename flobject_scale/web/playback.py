@@ -16,7 +16,7 @@ from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.sandbox.decoder import Decoder, Readable
 from flobject_scale.media.video.handle import Video
-from flobject_scale.search.browse import frame_by_id, source_by_id
+from flobject_scale.search.browse import hit_by_id, source_by_id
 from flobject_scale.settings import Access
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.web import answers
@@ -97,8 +97,8 @@ async def span(
 
 @router.get("/frames/{frame_id}/clip", response_class=Response, responses=_VIDEO)
 async def clip(service: Served, frame_id: FrameId, byte_range: Range = "") -> Response:
-    """A frame's shot, as H.264 without sound."""
-    hit = await service.look_up(lambda catalogue: frame_by_id(catalogue, frame_id))
+    """A frame's shot or a track's span, as H.264 without sound."""
+    hit = await service.look_up(lambda catalogue: hit_by_id(catalogue, frame_id))
     start = hit.start or 0
     end = min(max(hit.end or 0, start + _SHORTEST), start + _LONGEST)
     return await span(service, hit.source_id, start, end, byte_range)

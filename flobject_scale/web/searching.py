@@ -36,7 +36,7 @@ async def search(
     frame_id: MaybeFrame = None,
     object_id: MaybeObject = None,
 ) -> answers.Hits:
-    """The best shots for one of `text`, `frame_id` and `object_id`: one hit a shot, best first."""
+    """The best shots and tracks for one of `text`, `frame_id` and `object_id`, best first."""
     picture = None if frame_id is None else await service.quick.run(lambda: service.picture(frame_id))
     return await _run_search(service, picture, options | {"text": text, "object_id": object_id})
 
@@ -56,7 +56,7 @@ async def _run_search(service: Service, picture: Picture | None, options: dict[s
         hits = service.store.search(picture.data if picture else None, **options)
         closest = getattr(hits, "closest", None)
         return answers.Hits(
-            hits=[answers.ObjectHit.of(hit) if hasattr(hit, "box") else answers.Hit.of(hit) for hit in hits],
+            hits=list(map(answers.any_hit, hits)),
             closest=answers.Closest.of(closest) if closest else None,
         )
 

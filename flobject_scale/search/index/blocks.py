@@ -19,14 +19,16 @@ from flobject_scale.store.legacy.indexes import ConvertedBlock
 BLOCK_ROWS = 2**17
 FRAME = np.dtype([("source_id", "S32"), ("time", "f8"), ("shot_start", "f8"), ("shot_end", "f8"), ("moving", "?")])
 REPRESENTATIVE = np.dtype([*FRAME.descr, ("first", "f8"), ("last", "f8")])  # of the frames that it stands for
+TRACK = np.dtype([*REPRESENTATIVE.descr, ("track_id", "S64")])  # the stored frame nearest to its portrait, and its span
+_RECORDS_BY_SIZE = {dtype.itemsize: dtype for dtype in (FRAME, REPRESENTATIVE, TRACK)}
 _MAPPED_BYTES = 2**24  # a smaller file is read whole, and so is checked against the log
 
 
 class IndexBlock:
     """Rows of an index.
 
-    `frames` are (n,) `FRAME`s or `REPRESENTATIVE`s, with NaN for a still's times. `vectors` are (n, d) float16.
-    `arrays` are (n, m) of whatever else a hit needs, such as an object's box.
+    `frames` are (n,) `FRAME`s, `REPRESENTATIVE`s or `TRACK`s, with NaN for a still's times. `vectors` are (n, d)
+    float16. `arrays` are (n, m) of whatever else a hit needs, such as an object's box.
     """
 
     def __init__(self, frames: np.ndarray, vectors: np.ndarray, arrays: np.ndarray | None = None) -> None:
@@ -55,7 +57,7 @@ class IndexBlock:
             frame_column, *list_columns = pa.ipc.open_file(source).get_batch(0).columns
         except (OSError, pa.ArrowException):
             raise folder.damage(file, "damaged") from None
-        dtype = FRAME if frame_column.type.byte_width == FRAME.itemsize else REPRESENTATIVE
+        dtype = _RECORDS_BY_SIZE[frame_column.type.byte_width]
         _, records = frame_column.buffers()  # Arrow's validity bitmap, and then the raw bytes
         frames = np.frombuffer(records or b"", dtype, len(frame_column))
         matrices = [column.values.to_numpy().reshape(-1, column.type.list_size) for column in list_columns]

@@ -3,7 +3,7 @@
 import copy
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -67,6 +67,19 @@ class FrameIndex(ABC):
     @abstractmethod
     def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
         """Return up to `count` frames, searching `wider` times as far as usual, and whether there are no others."""
+
+
+class IndexWithout(FrameIndex):
+    """A view of an index that lacks some rows. `is_left_out` gives an (n,) mask of them, among those that are found."""
+
+    def __init__(self, index: FrameIndex, is_left_out: Callable[[Found], np.ndarray]) -> None:
+        self._index = index
+        self._is_left_out = is_left_out
+        self.files = index.files
+
+    def nearest(self, query: np.ndarray, count: int, allowed: FrameFilter, wider: int = 1) -> tuple[Found, bool]:
+        found, is_last = self._index.nearest(query, count, allowed, wider)
+        return found.take(~self._is_left_out(found)), is_last
 
 
 class BlockIndex(FrameIndex):

@@ -37,7 +37,8 @@ export function folderOf(source) {
 }
 
 export function hitCard(hit, kept, { name, facts, badge, isInVideo = false, more = [] }) {
-  const place = { ...kept, frame: hit.frame_id, box: hit.stored_box?.join() };
+  const storedBox = hit.track_id ? undefined : hit.stored_box; // a track's thumbnail is its cut-out
+  const place = hit.track_id ? { ...kept, object: hit.track_id } : { ...kept, frame: hit.frame_id, box: storedBox?.join() };
   const isStill = hit.time === null;
   const actions = [
     element("a", { href: address("/", place), ariaLabel: "More like this", title: "More like this" }, "Similar"),
@@ -45,7 +46,7 @@ export function hitCard(hit, kept, { name, facts, badge, isInVideo = false, more
     !isStill && !isInVideo && link("Video", { source: sourceIdOf(hit.frame_id), at: hit.time }),
     ...more,
   ];
-  return card({ ...hit, place, name, facts, badge, box: hit.stored_box, extras: [checkbox(hit)], actions });
+  return card({ ...hit, place, name, facts, badge, box: storedBox, extras: [checkbox(hit)], actions });
 }
 
 // It stays hidden until `offerPlaying` has found that the sources of these ids are within reach.

@@ -9,7 +9,7 @@ const FILES = { clips: "clips.zip", csv: "hits.csv", edl: "hits.edl" };
 const chosen = new Set(JSON.parse(sessionStorage.chosen ?? "[]"));
 
 export function checkbox(hit) {
-  const { frame_id: value } = hit;
+  const value = hit.track_id ?? hit.frame_id;
   const onchange = ({ target }) => update(() => chosen[target.checked ? "add" : "delete"](value));
   const input = element("input", { type: "checkbox", value, checked: chosen.has(value), ariaLabel: `Choose ${titleOf(hit)}`, onchange });
   return element("label", { className: "choice" }, input);

@@ -1,4 +1,4 @@
-// The groups of discovered objects.
+// The groups of discovered objects and tracks.
 
 import { counted, cure, element, link, soft } from "./common.js";
 import { ask, store } from "./server.js";
@@ -13,7 +13,8 @@ export async function groupsPage(_, page, signal) {
   return { title: [`${counted(groups.length, "group")} of objects`], lead, items: groups.slice(first, end).map(groupOf), layout: "groups", more: end < groups.length };
 }
 
-function groupOf({ id, name, guess, objects, sources, examples }) {
+function groupOf({ id, name, guess, objects, tracks, sources, examples }) {
+  const members = [objects && counted(objects, "object"), tracks && counted(tracks, "track")].filter(Boolean).join(" and ");
   const tiles = examples.map((key) =>
     link(element("img", { src: `/api/objects/${key}/image`, alt: `Search for an object of group ${id}`, loading: "lazy" }), { object: key }),
   );
@@ -21,7 +22,7 @@ function groupOf({ id, name, guess, objects, sources, examples }) {
     "li",
     {},
     element("h2", {}, name || (guess ? element("i", {}, `${guess}?`) : `Group ${id}`)),
-    soft(`${name || guess ? `Group ${id}: ` : ""}${counted(objects, "object")} in ${counted(sources, "source")}`),
+    soft(`${name || guess ? `Group ${id}: ` : ""}${members} in ${counted(sources, "source")}`),
     element("div", { className: "tiles" }, ...tiles),
   );
 }

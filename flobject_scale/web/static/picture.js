@@ -7,9 +7,10 @@ const LEAST_DRAG = 8; // pixels on the screen
 
 let size; // in the pixels that its boxes are in
 
-// It throws if the store no longer has the frame, or the server the upload.
+// It throws if the store no longer has the frame or track, or the server the upload.
 export async function checkPicture({ frame, object }, signal) {
-  const id = frame ?? object?.slice(0, object.lastIndexOf("-"));
+  const isTrack = /-t\d+$/.test(object);
+  const id = frame ?? (isTrack ? object : object?.slice(0, object.lastIndexOf("-")));
   return id && request(`${id.startsWith("upload-") ? "uploads" : "frames"}/${encodeURIComponent(id)}`, {}, { signal });
 }
 

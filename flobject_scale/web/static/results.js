@@ -33,7 +33,7 @@ export const showHits = latest(async (signal, place) => {
       const { hits, closest } = await ask("search", { ...query, ...filters }, signal);
       const milliseconds = Math.round(performance.now() - started);
       [items, verdict] = [itemsOf(hits, place), verdictOn(hits, closest, place, isNarrowed)];
-      timing = hits.length ? counted(hits.length, "shot") + (milliseconds > 2 ? ` in ${milliseconds.toLocaleString("en")} ms` : "") : "";
+      timing = hits.length ? counted(hits.length, hits.some((hit) => hit.track_id) ? "hit" : "shot") + (milliseconds > 2 ? ` in ${milliseconds.toLocaleString("en")} ms` : "") : "";
       if (isUploadedScene(place) && hits.some(({ same }) => same)) $("results-title").textContent = "Matches";
       else if (isUploadedScene(place)) $("results-title").textContent = "No match";
     }
