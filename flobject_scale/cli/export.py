@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option, Typer
+from typer import Exit, Option, Typer
 
 from flobject_scale.cli.options import AsJson, Labels, ModelName, SomeSources, with_store
 from flobject_scale.cli.search import Queries, Searches, with_searches
@@ -63,12 +63,28 @@ def objects(
     label: Labels = None,
     min_score: Annotated[float, Option(min=0, max=1, help="Leave out objects that score less.")] = LIKELY_SCORE,
     full_size: Annotated[bool, Option("--full-size", help="Take the pictures from the sources.")] = False,
+    from_tracks: Annotated[
+        bool, Option("--from-tracks", help="Take the masks from `track`, in one source frame a second.")
+    ] = False,
+    polygons: Annotated[bool, Option("--polygons", help="Write outlines, and not run lengths.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Save the discovered objects as pictures and COCO instances."""
-    exported = store.export_objects(out, sources or (), labels=label or (), min_score=min_score, full_size=full_size)
+    """Save the discovered objects, or views of tracks, as pictures and COCO instances."""
+    exported = store.export_objects(
+        out,
+        sources or (),
+        labels=label or (),
+        min_score=min_score,
+        full_size=full_size,
+        from_tracks=from_tracks,
+        polygons=polygons,
+    )
     line = f"wrote {exported.objects:,} objects in {exported.images:,} pictures to {out}"
+    if exported.left_out:
+        line += f"; left out {exported.left_out:,} pictures whose sources could not be read"
     show(asdict(exported) | {"folder": out}, [line], as_json)
+    if exported.left_out:
+        raise Exit(1)
 
 
 @app.command()
