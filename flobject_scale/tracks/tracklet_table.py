@@ -30,8 +30,8 @@ from flobject_scale.tracks.windows import Window, nearest_frame, unknown_events,
 _PORTRAIT_QUALITY = 85
 _SURVEYS_KEPT = 4
 # One core's seconds for each second of footage:
-_MODEL_SECONDS = 0.5
-_FOLLOWING_SECONDS = 0.5  # for each million pixels of the footage
+_MODEL_SECONDS = 0.5  # with learned features
+_FOLLOWING_SECONDS = 0.7  # for each million pixels of the footage
 _DECODING_SECONDS = 0.08  # for each million pixels of the source
 
 Size = tuple[int, int]  # width and height
@@ -80,7 +80,8 @@ class Tracklets(DerivedTable):
                 is_complete = False
             else:
                 groups += ([row] for row in due)
-                seconds += sum(_cost(window, video) for windows in due.values() for window in windows)
+                footage_seconds = sum(window.end - window.start for windows in due.values() for window in windows)
+                seconds += footage_seconds * _cost_of_a_second(video, context.settings)
         return Choice(sorted(groups), is_complete, seconds)
 
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
@@ -196,12 +197,13 @@ def _footage_size(shown_size: Size) -> Size:
     return round(shown_size[0] * scale), round(shown_size[1] * scale)
 
 
-def _cost(window: Window, video: Source) -> float:
-    """Return about how many seconds one core needs for a window."""
+def _cost_of_a_second(video: Source, settings: Settings) -> float:
+    """Return about how many seconds one core needs to track one second of a video."""
+    model_seconds = _MODEL_SECONDS if settings.features.feature_set.has_tokens else 0
     size = video.width or 1280, video.height or 720
     following_seconds = _FOLLOWING_SECONDS * np.prod(_footage_size(size)) / 1e6
     decoding_seconds = _DECODING_SECONDS * np.prod(size) / 1e6
-    return float((window.end - window.start) * (_MODEL_SECONDS + following_seconds + decoding_seconds))
+    return float(model_seconds + following_seconds + decoding_seconds)
 
 
 def _end_of_frame(time: float, footage: Footage, rate: float) -> float:
