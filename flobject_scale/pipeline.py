@@ -26,6 +26,7 @@ from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.groups import forget_groups
 from flobject_scale.objects.guesses import guess_names
 from flobject_scale.objects.indexing import index_objects
+from flobject_scale.objects.portraits import drop_portrait_index
 from flobject_scale.objects.training.driver import train_model
 from flobject_scale.search.index.building import forget_motion, forget_vectors, index_shards, update_indexes
 from flobject_scale.settings import Train
@@ -176,6 +177,7 @@ def drop_index(work: Work, by: str | None) -> None:
     work.commit(drop=files, indexes={name: key for name, key in work.state.indexes.items() if name != by})
     if by == Text.name:
         work.commit(drop=work.state.of_kind(LEXICON))
+        drop_portrait_index(work)
     drop_recipes(work, keys if by != "words" else set())  # training needs the words
     if by == "learned" and (tokens := work.state.of_kind(SAMPLED)):
         work.commit(drop=tokens + work.state.of_kind("checkpoints"))  # training's cache and state, from that model
