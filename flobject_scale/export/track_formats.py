@@ -231,7 +231,7 @@ class CocoWriter(Writer):
 
 def _clips_of(video: TrackedVideo) -> list[range]:
     """Return the frames of each clip that has a track."""
-    starts = set()
+    starts: set[int] = set()
     for span in video.spans:
         starts.update(range(span.start - span.start % _CLIP_FRAMES, span.stop, _CLIP_FRAMES))
     return [range(start, min(start + _CLIP_FRAMES, len(video.times))) for start in sorted(starts)]

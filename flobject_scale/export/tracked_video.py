@@ -27,6 +27,8 @@ from flobject_scale.tracks.untracked import untracked_videos
 _ROUNDING_SECONDS = 0.002  # by which a frame's end may pass the next one's time
 _SMOOTHING = 0.6  # the Gaussian's deviation before a mask is enlarged, in its pixels. A line 1 px wide survives it
 _MARGIN = 2  # pixels around a mask, for that Gaussian
+# The filters that are about tracks. A video none of whose tracks passes them is still chosen, and has no track.
+_NO_LIMIT_ON_TRACKS = Filters(labels=[], start=None, end=None, min_duration=None, max_duration=None)
 
 Size = tuple[int, int]  # width and height
 
@@ -157,7 +159,7 @@ def tracked_videos(
         by_source[source_id] = tracks.slice(first, count)
         first += count
 
-    shots = ShotChooser(catalogue, filters | {"labels": []}, settings.source).all()  # labels choose tracks, not shots
+    shots = ShotChooser(catalogue, filters | _NO_LIMIT_ON_TRACKS, settings.source).all()
     sources = catalogue.sources.get_many(shots["source_id"].unique().to_pylist())
     untracked = untracked_videos(catalogue, list(sources.values()))
     for source in untracked:

@@ -88,6 +88,12 @@ def test_mot_lines_decode_no_picture(tracked, tmp_path, decoded):
     assert decoded == ["survey", "timeline"]
 
 
+@pytest.mark.parametrize(("filters", "ids"), [({"max_duration": 6}, {"1", "2"}), ({"min_duration": 60}, set())])
+def test_limits_on_duration_choose_tracks_and_not_videos(tracked, tmp_path, filters, ids):
+    lines = (exported(tracked, tmp_path, "mot", **filters) / "road.txt").read_text().splitlines()
+    assert {line.split(",")[1] for line in lines} == ids
+
+
 def test_davis_has_an_indexed_mask_for_every_frame(tracked, tmp_path):
     paths = sorted(exported(tracked, tmp_path, "davis").glob("road/*"))
     busy = Image.open(paths[BUSY_FRAME])

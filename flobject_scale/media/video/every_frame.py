@@ -26,7 +26,7 @@ def timeline(reader: PieceReader, is_intact: bool) -> tuple[np.ndarray, tuple[in
 
     Of a file that `is_intact` and of a common kind, only the start is decoded. Its packets tell the other times.
     """
-    opening = []
+    opening: list[float] = []
     for timed in islice(reader, _CHECKED_FRAMES):
         if not opening:
             width, height = display_size(timed.frame, reader.pixel_shape)
