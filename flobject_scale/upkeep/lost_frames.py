@@ -68,7 +68,7 @@ def _keep_frames(work: Work, shard: Shard, sources: Sequence[Source], frames: pa
     new_shard = put_in_place_of(work.outbox, [shard], frames)
     work.commit(drop=[file for file in work.state.of_kind("shots") if file.covers_any(serials_of(sources))])
     _clear_spans(work, serials)
-    forget_tracks(work, sources, due_again=True)
+    forget_tracks(work, sources)
 
     counts = _counts_by_piece(frames, {source.source_id: source for source in sources})
     rows = work.catalogue.with_names(_with_counts(source, serials, counts) for source in sources)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from flobject_scale.encoders.encoding import drop_recipes
 from flobject_scale.errors import DamagedStoreError, StorageError, StoreBusyError
+from flobject_scale.objects.indexing import reopen_tracks
 from flobject_scale.progress import Progress
 from flobject_scale.search.index.building import drop_spans
 from flobject_scale.stages.table_files import reopen
@@ -130,6 +131,7 @@ def _drop_other_files(work: Work, damaged_paths: set[str], missing_paths: set[st
             work.progress.note("repair: the groups and their names are lost; `flobject discover` finds new ones")
             work.commit(drop=work.state.of_kind("objects"))
         if top_folder in ("groups", "tracklets"):  # tracks refer to both, and are quick to join again
+            reopen_tracks(work, work.state.of_kind("tracks"))
             work.commit(drop=work.state.of_kind("tracks"))
         if top_folder == "tokens":
             work.commit(drop=work.state.of_kind("detector"))  # training it again caches the tokens again
