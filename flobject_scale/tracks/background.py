@@ -11,10 +11,11 @@ _MEDIAN_FRAMES = 15
 _REGISTERING_LINES = 240
 _CORNERS = 150
 _LEAST_CORNERS = 12
-_LEAST_INLIER_SHARE = 0.4
-_INLIER_PIXELS = 1.0
+_LEAST_INLIER_SHARE = 0.33
+_INLIER_PIXELS = 2.0
 _MOST_SHAKE = 0.06  # of the short side, by which a corner of the picture may be from its usual place
-_UNMOVED_PIXELS = 0.4  # below this, a picture is not warped
+_MOST_FAILURES = 0.2  # of the frames, that cannot be registered, as when a lorry hides the scene
+_UNMOVED_PIXELS = 0.5  # a picture whose corners have mostly moved less is not warped
 _LEAST_DIFFERENCE = 20  # levels, in any channel
 _NOISE_MARGIN = 5  # times the median difference
 _EDGE_SHARE = 0.25  # of the background's local range, which compression and a slight shift can change
@@ -27,8 +28,7 @@ def foregrounds(pictures: Sequence[np.ndarray]) -> list[np.ndarray] | None:
     transforms = _stabilising_transforms(pictures)
     if transforms is None:
         return None
-    chosen = np.unique(np.linspace(0, len(pictures) - 1, _MEDIAN_FRAMES).round().astype(int))
-    background = _median([_warped(pictures[number], transforms[number]) for number in chosen])
+    background = _median([_warped(pictures[number], transforms[number]) for number in _spread(len(pictures))])
     edges = cv2.morphologyEx(grey(background), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
     allowance = cv2.convertScaleAbs(edges, alpha=_EDGE_SHARE)
     masks = []
@@ -53,31 +53,38 @@ def _foreground(picture: np.ndarray, background: np.ndarray, allowance: np.ndarr
 
 
 def _stabilising_transforms(pictures: Sequence[np.ndarray]) -> list[np.ndarray | None] | None:
-    """Return the (2, 3) similarity from each picture to the middle one, with None for one that has not moved.
+    """Return the (2, 3) similarity from each picture to their usual place, with None for one that is there already.
 
     Return None for all if the camera does more than shake.
     """
-    height, width = pictures[0].shape[:2]
-    scale = min(_REGISTERING_LINES / min(height, width), 1)
-    reference = scaled(grey(pictures[len(pictures) // 2]), scale)
+    scale = min(_REGISTERING_LINES / min(pictures[0].shape[:2]), 1)
+    lumas = [scaled(grey(picture), scale) for picture in pictures]
+    reference = _median([lumas[number] for number in _spread(len(lumas))])  # has no corners of passing things
     corners = cv2.goodFeaturesToTrack(reference, _CORNERS, 0.005, min(reference.shape) / 16)
     if corners is None or len(corners) < _LEAST_CORNERS:
         return [None] * len(pictures)  # in so plain a scene, the camera's motion changes nothing either
+    height, width = reference.shape
     extremes = np.array([[0, 0, 1], [width, 0, 1], [0, height, 1], [width, height, 1]])
     transforms: list[np.ndarray | None] = []
-    for picture in pictures:
-        luma = scaled(grey(picture), scale)
-        luma = cv2.convertScaleAbs(luma, alpha=(reference.mean() + 1) / (luma.mean() + 1))
-        moved, _, _ = cv2.calcOpticalFlowPyrLK(reference, luma, corners, None, winSize=(15, 15))
+    failures = 0
+    for luma in lumas:
+        levelled = cv2.convertScaleAbs(luma, alpha=np.median((reference[::_STEP] + 1.0) / (luma[::_STEP] + 1.0)))
+        moved, _, _ = cv2.calcOpticalFlowPyrLK(reference, levelled, corners, None, winSize=(15, 15), maxLevel=1)
         transform, is_inlier = cv2.estimateAffinePartial2D(moved, corners, ransacReprojThreshold=_INLIER_PIXELS)
-        if transform is None or is_inlier.mean() < _LEAST_INLIER_SHARE:
+        has_fit = transform is not None and is_inlier.mean() >= _LEAST_INLIER_SHARE
+        shift = np.abs(extremes @ transform.T - extremes[:, :2]).max() if has_fit else np.inf
+        is_near = shift < _MOST_SHAKE * min(height, width)
+        failures += not is_near
+        if failures > _MOST_FAILURES * len(lumas):
             return None
-        transform[:, 2] /= scale
-        shift = np.abs(extremes @ transform.T - extremes[:, :2]).max()
-        if shift > _MOST_SHAKE * min(height, width):
-            return None
-        transforms.append(transform if shift * scale > _UNMOVED_PIXELS else None)
+        has_moved = is_near and np.median(np.abs(moved - corners)[is_inlier > 0].max(axis=1)) > _UNMOVED_PIXELS
+        transforms.append(transform / (1, 1, scale) if has_moved else None)
     return transforms
+
+
+def _spread(count: int) -> np.ndarray:
+    """Return the numbers of the frames, out of so many, that a median is taken of."""
+    return np.unique(np.linspace(0, count - 1, _MEDIAN_FRAMES).round().astype(int))
 
 
 def _warped(picture: np.ndarray, transform: np.ndarray | None) -> np.ndarray:

@@ -61,7 +61,7 @@ def _with_missed_foreground(look: Look, foreground: np.ndarray | None) -> np.nda
 
 def _predicted_boxes(look: Look, analyzer: Analyzer) -> np.ndarray:
     """Return the (n, 4) likely boxes of a look, best first, in the pixels of its window."""
-    if not (look.tokens and getattr(analyzer, "box_head", None)):
+    if not (look.tokens and analyzer.box_head):
         return np.zeros((0, 4), np.float32)
     boxes, scores = analyzer.box_head.boxes(look.tokens, look.figure.shape)
     return boxes[scores >= _LEAST_BOX_SCORE]
@@ -116,7 +116,7 @@ def _detection(picture: np.ndarray, scene: Scene, look: Look, mask: np.ndarray, 
     """Describe the thing with that mask, which is of the size of the look's window. Without a `box`, it is alone."""
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     origin = np.array([*look.close_up.box[:2], 0, 0], np.float32)
-    left, top = look.close_up.box[:2] + (x, y)
+    left, top = np.add(look.close_up.box[:2], (x, y))
     window = np.s_[top : top + height, left : left + width]
     tight = mask[y : y + height, x : x + width]
 

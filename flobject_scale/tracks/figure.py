@@ -31,7 +31,6 @@ _WORTH_A_LOOK = 0.4  # a score in the whole frame
 _GATE_SHARPNESS = 10
 _OBJECT_LEVEL = 0.45  # of objectness in a close-up
 _OBJECT_SHARPNESS = 8
-_FOREGROUND_TRUST = 0.35  # the least target of what differs from a fixed camera's background
 _FIGURE_LEVEL = 0.65  # above one half, as a token also knows of its neighbours
 _SCORE_LOG_ODDS = 3.5
 _INTERIOR_LOG_ODDS = 2.5
@@ -133,7 +132,7 @@ def _close_targets(
     if foreground is None:
         return targets
     differs = (2 * close_up.on_patches(foreground)).clip(max=1)
-    return np.maximum(targets, differs * np.maximum(is_object, _FOREGROUND_TRUST))
+    return np.maximum(targets, differs * is_object)
 
 
 def _figure(close_up: CloseUp, scores: np.ndarray, foreground: np.ndarray | None) -> np.ndarray:

@@ -24,7 +24,7 @@ _DRIFT = 0.15
 _TRAVEL_ERROR = 0.3
 _HEIGHT_ERROR = 0.25  # of its logarithm
 _COLOUR_COST = 12.0  # for each unit of squared Hellinger distance
-_GAP_COST = 0.25  # for each second
+_GAP_COST = 0.1  # for each second
 _MOST_COST = 6.0
 _LEAST_FRAMES = 3
 _LEAST_MOTION = 0.25  # the share of its frames in which a thing moves,
@@ -121,7 +121,7 @@ def _motion_costs(end: _End, starts: _End) -> np.ndarray:
     speeds = (np.hypot(*end.velocity) + np.hypot(*starts.velocity.T)) / 2 / sizes
     expected_errors = _PLACE_ERROR + gaps * (_DRIFT + _TRAVEL_ERROR * speeds)
     growth = np.log(starts.height / end.height) / _HEIGHT_ERROR
-    place_costs = (errors / expected_errors) ** 2 / 2 + np.log(expected_errors / _PLACE_ERROR)
+    place_costs = (errors / expected_errors) ** 2 / 2 + 2 * np.log(expected_errors / _PLACE_ERROR)
     return place_costs + np.log1p(growth**2) + _GAP_COST * gaps
 
 
