@@ -15,6 +15,7 @@ from flobject_scale.vision.tokens import unit
 _LEAST_SIDE = 1 / 80  # of the frame's short side: the root of the smallest thing's area
 _LEAST_BOX_SCORE = 0.25
 _LEAST_FILL = 0.15  # of a box, by figure that no better box has
+_LEAST_OWN = 0.3  # of the figure in a box, likewise
 _MOST_INSIDE = 0.8  # of a box, that lies in a better one
 _STRAY_SHARE = 0.25  # of the largest mask that it touches, under which figure outside all boxes joins that mask
 _MOST_COVERED = 0.2  # of a patch of foreground, by figure, for it to be a thing of its own
@@ -30,7 +31,7 @@ class Detection(NamedTuple):
     window: tuple[slice, slice]  # the rows and columns around its mask
     mask: np.ndarray  # bool, of that window's size
     objectness: float
-    own_speed: float  # as in `Motion`
+    moves: bool  # on its own
     velocity: np.ndarray  # (2,) pixels a second
     colours: np.ndarray  # a histogram
     embedding: np.ndarray | None  # with learned features
@@ -106,7 +107,8 @@ def _supported(boxes: np.ndarray, figure: np.ndarray) -> np.ndarray:
         left, top, right, bottom = np.rint([*box[:2], *(box[:2] + box[2:])]).astype(int).clip(0)
         window = np.s_[top:bottom, left:right]
         is_part = intersections(box[None], kept).max(initial=0) > _MOST_INSIDE * areas(box)
-        if not is_part and np.count_nonzero(unclaimed[window]) > _LEAST_FILL * areas(box):
+        least_own = max(_LEAST_FILL * areas(box), _LEAST_OWN * np.count_nonzero(figure[window]))
+        if not is_part and np.count_nonzero(unclaimed[window]) > least_own:
             kept = np.vstack([kept, box])
             unclaimed[window] = False
     return kept
@@ -131,7 +133,7 @@ def _detection(picture: np.ndarray, scene: Scene, look: Look, mask: np.ndarray, 
         window=window,
         mask=tight,
         objectness=float((weights * look.objectness).sum()),
-        own_speed=float(np.quantile(scene.motion.own_speed[cells], 0.6)),
+        moves=scene.motion.is_own(cells),
         velocity=np.median(scene.motion.velocity[cells], axis=0),
         colours=_colours(picture[window][ys[::step], xs[::step]], ys[::step] * _BANDS // height),
         embedding=unit(np.tensordot(weights, look.tokens.patches())) if look.tokens else None,

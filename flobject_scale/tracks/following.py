@@ -10,14 +10,14 @@ from flobject_scale.tracks.detections import Detection, detections_in
 from flobject_scale.tracks.figure import scenes_in
 from flobject_scale.tracks.joining import chains
 from flobject_scale.tracks.linking import Link, linked
+from flobject_scale.tracks.parts import without_parts
 from flobject_scale.tracks.tracklet import Path, Portrait, Tracklet
 from flobject_scale.vision.picture import resized, scaled
 from flobject_scale.vision.tokens import unit
 
 VERSION = 1  # raise it when the tracklets of some footage change
 
-_MOVING_SPEED = 0.3  # pixels per 1/25 s at 240 lines, relative to the scene
-_SHORT_GAP = 0.5  # seconds; longer ones wait until the whole shot is known
+_SAFE_ROUNDS = 1  # of joining; the others wait until the whole shot is known
 _PORTRAIT_MARGIN = 0.15  # of the box's long side
 _PORTRAIT_SIDE = 256  # at most
 
@@ -35,11 +35,17 @@ def detect(footage: Footage, analyzer: Analyzer) -> list[list[Detection]]:
 
 
 def tracklets_of(detections: list[list[Detection]], footage: Footage, analyzer: Analyzer) -> list[Tracklet]:
-    runs = linked(detections, footage.times)
-    paths = [_path(run, footage.times, np.zeros(1)) for run in runs]
-    runs = [[link for member in chain for link in runs[member]] for chain in chains(paths, _SHORT_GAP)]
+    detections = without_parts(detections, linked(detections, footage.times))
+    runs = _runs(detections, footage)
     border = {0, len(footage.times) - 1}
     return [_tracklet(run, footage, analyzer) for run in runs if len(run) > 1 or run[0][0] in border]
+
+
+def _runs(detections: list[list[Detection]], footage: Footage) -> list[list[Link]]:
+    """Return each thing's detections, linked from frame to frame and across short gaps."""
+    runs = linked(detections, footage.times)
+    paths = [_path(run, footage, np.zeros(1)) for run in runs]
+    return [[link for member in chain for link in runs[member]] for chain in chains(paths, _SAFE_ROUNDS)]
 
 
 def _tracklet(run: list[Link], footage: Footage, analyzer: Analyzer) -> Tracklet:
@@ -50,16 +56,18 @@ def _tracklet(run: list[Link], footage: Footage, analyzer: Analyzer) -> Tracklet
     embeddings = [detection.embedding for _, detection in run if detection.embedding is not None]
     embedding = unit(np.mean(embeddings, axis=0)) if embeddings else _classic_embedding(portrait, analyzer)
     masks = [rle.encode(_in_frame(detection, shape))["counts"].decode() for _, detection in run]
-    return Tracklet(_path(run, footage.times, embedding), masks, portrait)
+    return Tracklet(_path(run, footage, embedding), masks, portrait)
 
 
-def _path(run: list[Link], times: np.ndarray, embedding: np.ndarray) -> Path:
+def _path(run: list[Link], footage: Footage, embedding: np.ndarray) -> Path:
     detections = [detection for _, detection in run]
     return Path(
-        times=times[[number for number, _ in run]],
+        times=footage.times[[number for number, _ in run]],
         boxes=np.array([detection.box for detection in detections], np.float32),
+        width=footage.pictures[0].shape[1],
+        height=footage.pictures[0].shape[0],
         score=float(np.clip(np.mean([detection.objectness for detection in detections]), 0, 1)),
-        motion=float(np.mean([detection.own_speed > _MOVING_SPEED for detection in detections])),
+        motion=float(np.mean([detection.moves for detection in detections])),
         embedding=embedding,
         colours=np.mean([detection.colours for detection in detections], axis=0),
     )

@@ -9,7 +9,7 @@ from flobject_scale.vision.boxes import areas, overlaps
 
 _BUFFER = 0.15  # of a box's size, added on each side so that small and fast things overlap
 _LEAST_OVERLAP = 0.3
-_MOST_RIVAL = 0.75  # of a link's affinity, that any other link of either detection may have
+_MOST_RIVAL = 0.6  # of a link's affinity, that any other link of either detection may have
 _MOST_GROWTH = 2.0  # of an area; more means that things have merged or parted
 
 Link = tuple[int, Detection]  # with the number of its frame

@@ -16,6 +16,8 @@ _LINES = 400  # of the pictures that flow is found on
 _REWEIGHTINGS = 6
 _OBJECT_WEIGHT = 0.05  # in the fit of the scene's flow
 _LEAST_NOISE = 0.03  # pixels per 1/25 s at 240 lines, as all speeds here
+_MOVING_SPEED = (0.15, 0.6)  # the least and the most that a thing must have, however calm or noisy the scene is
+_MOVING_QUANTILE = 0.6
 _NOISE_MARGIN = 3  # a speed of so many times the noise is as likely an object's as not
 
 
@@ -30,6 +32,10 @@ class Motion(NamedTuple):
         """Return for each cell about how likely it is to move on its own, from 0 to 1."""
         cubes = self.own_speed**3
         return cubes / (cubes + np.float32(_NOISE_MARGIN * self.noise) ** 3)
+
+    def is_own(self, cells: tuple[np.ndarray, np.ndarray]) -> bool:
+        """Tell whether the thing on some cells, given as their rows and columns, moves relative to the scene."""
+        return bool(np.quantile(self.own_speed[cells], _MOVING_QUANTILE) > np.clip(2 * self.noise, *_MOVING_SPEED))
 
 
 def motion_of(picture: np.ndarray, partner: np.ndarray, gap: float, objectness: np.ndarray) -> Motion:

@@ -17,6 +17,8 @@ class Path:
 
     times: np.ndarray  # (n,) seconds, of the frames in which it was seen
     boxes: np.ndarray  # (n, 4) x, y, width and height, in the pixels of the footage
+    width: int  # of the footage
+    height: int
     score: float  # from 0 to 1: how surely it is one whole object
     motion: float  # from 0 to 1: the share of those frames in which it moved on its own
     embedding: np.ndarray  # (d,) of unit length, comparable with those of discovered objects
@@ -25,9 +27,16 @@ class Path:
     @classmethod
     def from_row(cls, row: Mapping[str, Any]) -> Self:
         """Read the columns of the tracklets table that have the fields' names."""
-        boxes = np.reshape(row["boxes"], (-1, 4))
-        embedding = np.array(row["embedding"], np.float32)
-        return cls(np.array(row["times"]), boxes, row["score"], row["motion"], embedding, np.array(row["colours"]))
+        return cls(
+            times=np.array(row["times"]),
+            boxes=np.array(row["boxes"], np.float32).reshape(-1, 4),
+            width=row["width"],
+            height=row["height"],
+            score=row["score"],
+            motion=row["motion"],
+            embedding=np.array(row["embedding"], np.float32),
+            colours=np.array(row["colours"], np.float32),
+        )
 
 
 @dataclass(frozen=True)

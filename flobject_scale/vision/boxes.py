@@ -32,3 +32,8 @@ def hull(boxes: np.ndarray) -> np.ndarray:
     """Return the smallest box that contains all of (n, 4) boxes."""
     near = boxes[:, :2].min(axis=0)
     return np.concatenate([near, (boxes[:, :2] + boxes[:, 2:4]).max(axis=0) - near])
+
+
+def grown(boxes: np.ndarray, margin: float) -> np.ndarray:
+    """Return (..., 4) boxes with a margin of that share of their width and height on each side."""
+    return np.concatenate([boxes[..., :2] - margin * boxes[..., 2:], (1 + 2 * margin) * boxes[..., 2:]], axis=-1)
