@@ -66,7 +66,7 @@ def scenes_in(footage: Footage, analyzer: Analyzer) -> Iterator[Scene]:
 def _by_motion_alone(footage: Footage, masks: Sequence[np.ndarray | None]) -> Iterator[Scene]:
     """Take a fixed camera's foreground as the figure, and otherwise what the scene's flow does not explain."""
     for picture, partner, gap, foreground in zip(*footage[1:], masks, strict=True):
-        motion = motion_of(picture, partner, gap, np.zeros((1, 1), np.float32))
+        motion = motion_of(picture, partner, gap)
         evidence = _on_pixels(motion.chance(), picture) if foreground is None else foreground
         looks = []
         for close_up in close_ups(picture, evidence > _FIGURE_LEVEL):

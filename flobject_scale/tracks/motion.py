@@ -6,6 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from flobject_scale.media.pieces import Footage
 from flobject_scale.vision import CELL
 from flobject_scale.vision.fitting import upper_median
 from flobject_scale.vision.flow import NOMINAL_GAP, NOMINAL_LINES
@@ -18,6 +19,9 @@ _OBJECT_WEIGHT = 0.05  # in the fit of the scene's flow
 _LEAST_NOISE = 0.03  # pixels per 1/25 s at 240 lines, as all speeds here
 _MOVING_SPEED = (0.15, 0.6)  # the least and the most that a thing must have, however calm or noisy the scene is
 _MOVING_QUANTILE = 0.6
+_PROBED_FRAMES = 7
+_TOP_QUANTILE = 0.97
+_OUTRUNNING_SPEED = 10
 _NOISE_MARGIN = 3  # a speed of so many times the noise is as likely an object's as not
 
 
@@ -38,7 +42,7 @@ class Motion(NamedTuple):
         return bool(np.quantile(self.own_speed[cells], _MOVING_QUANTILE) > np.clip(2 * self.noise, *_MOVING_SPEED))
 
 
-def motion_of(picture: np.ndarray, partner: np.ndarray, gap: float, objectness: np.ndarray) -> Motion:
+def motion_of(picture: np.ndarray, partner: np.ndarray, gap: float, objectness: np.ndarray | None = None) -> Motion:
     """Measure a picture's motion toward its partner, which is `gap` seconds later.
 
     The scene's flow is modelled as a quadratic function of position. `objectness` is a grid from 0 to 1 that covers the
@@ -52,7 +56,9 @@ def motion_of(picture: np.ndarray, partner: np.ndarray, gap: float, objectness: 
     speeds = velocity.reshape(-1, 2) * np.float32(NOMINAL_GAP * NOMINAL_LINES / min(height, width))
 
     terms = _quadratic_terms(rows, columns)
-    prior_weights = (1 - 2 * cv2.resize(objectness, (columns, rows))).clip(_OBJECT_WEIGHT, 1).ravel()
+    prior_weights = np.ones(rows * columns, np.float32)
+    if objectness is not None:
+        prior_weights = (1 - 2 * cv2.resize(objectness, (columns, rows))).clip(_OBJECT_WEIGHT, 1).ravel()
     weights = prior_weights
     for _ in range(_REWEIGHTINGS):
         weighted = terms * weights
@@ -61,6 +67,20 @@ def motion_of(picture: np.ndarray, partner: np.ndarray, gap: float, objectness: 
         noise = upper_median(own_speed) + _LEAST_NOISE
         weights = prior_weights / (1 + (own_speed / noise) ** 2)  # Cauchy's
     return Motion(velocity, own_speed.reshape(rows, columns), noise + _LEAST_NOISE)
+
+
+def outruns_sampling(footage: Footage) -> bool:
+    """Tell whether things cross the picture so fast that its frames are too far apart to follow them, and need not be."""
+    if len(footage.times) < 2 or np.median(np.diff(footage.times)) < 1.5 * np.median(np.abs(footage.gaps)):
+        return False  # the source has hardly more frames
+    top_speeds = []
+    for number in np.unique(np.linspace(0, len(footage.times) - 1, _PROBED_FRAMES).astype(int)):
+        picture = footage.pictures[number]
+        motion = motion_of(picture, footage.partners[number], footage.gaps[number])
+        in_picture = np.linalg.norm(motion.velocity, axis=2) * NOMINAL_GAP * NOMINAL_LINES / min(picture.shape[:2])
+        # A thing that the camera follows is not fast in the picture, and the scene that it pans over is not a thing.
+        top_speeds.append(np.quantile(np.minimum(in_picture, motion.own_speed), _TOP_QUANTILE))
+    return bool(np.median(top_speeds) > _OUTRUNNING_SPEED)
 
 
 @lru_cache(maxsize=2)
