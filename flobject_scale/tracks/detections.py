@@ -7,9 +7,10 @@ import cv2
 import numpy as np
 
 from flobject_scale.objects.analyzer import Analyzer
+from flobject_scale.objects.embedding import descriptors_for_embedding, masked_mean
 from flobject_scale.tracks.figure import Look, Scene
+from flobject_scale.tracks.motion import Motion
 from flobject_scale.vision.boxes import areas, centres, intersections
-from flobject_scale.vision.picture import resized
 from flobject_scale.vision.tokens import unit
 
 _LEAST_SIDE = 1 / 80  # of the frame's short side: the root of the smallest thing's area
@@ -17,8 +18,9 @@ _LEAST_BOX_SCORE = 0.25
 _LEAST_FILL = 0.15  # of a box, by figure that no better box has
 _LEAST_OWN = 0.3  # of the figure in a box, likewise
 _MOST_INSIDE = 0.8  # of a box, that lies in a better one
-_STRAY_SHARE = 0.25  # of the largest mask that it touches, under which figure outside all boxes joins that mask
-_MOST_COVERED = 0.2  # of a patch of foreground, by figure, for it to be a thing of its own
+_LEAST_COVER = 0.25  # of a region, by boxes, for it to go to them
+_SAMPLED_PIXELS = 500
+_MOST_COVERED = 0.2  # of a region of foreground, by figure, for it to be a thing of its own
 _COLOUR_LEVELS = 5
 _BANDS = 2  # from top to bottom, each with its own histogram
 _LEVEL_OF = (np.sqrt(np.arange(256) / 256) * (_COLOUR_LEVELS + 1) - 1).clip(0).astype(np.uint8)  # finer where dark
@@ -34,8 +36,17 @@ class Detection(NamedTuple):
     moves: bool  # on its own
     velocity: np.ndarray  # (2,) pixels a second
     colours: np.ndarray  # a histogram
-    embedding: np.ndarray | None  # with learned features
+    embedding: np.ndarray
     is_alone: bool  # it touches no other thing
+
+    @property
+    def area(self) -> int:
+        return int(np.count_nonzero(self.mask))
+
+
+class _Instance(NamedTuple):
+    mask: np.ndarray  # bool, of the size of a look's window
+    box: np.ndarray | None  # the model's, if the thing touches another; else the mask says more
 
 
 def detections_in(picture: np.ndarray, scene: Scene, analyzer: Analyzer) -> list[Detection]:
@@ -44,14 +55,15 @@ def detections_in(picture: np.ndarray, scene: Scene, analyzer: Analyzer) -> list
     detections = []
     for look in scene.looks:
         figure = _with_missed_foreground(look, scene.foreground)
-        for mask, box in _instances(figure, _predicted_boxes(look, analyzer)):
-            if np.count_nonzero(mask) >= least_area:
-                detections.append(_detection(picture, scene, look, mask, box))
+        boxes = _supported(_predicted_boxes(look, analyzer), figure)
+        descriptors = descriptors_for_embedding(look.close_up.picture, look.tokens, analyzer.settings)
+        for instance in _instances(figure, boxes, least_area):
+            detections.append(_detection(picture, scene.motion, look, descriptors, instance))
     return detections
 
 
 def _with_missed_foreground(look: Look, foreground: np.ndarray | None) -> np.ndarray:
-    """Return a look's figure, with the patches of foreground that it has missed: they may be things of a new kind."""
+    """Return a look's figure, with the regions of foreground that it has missed: they may be things of a new kind."""
     if foreground is None:
         return look.figure
     count, regions = cv2.connectedComponents(foreground[look.close_up.window])
@@ -68,35 +80,33 @@ def _predicted_boxes(look: Look, analyzer: Analyzer) -> np.ndarray:
     return boxes[scores >= _LEAST_BOX_SCORE]
 
 
-def _instances(figure: np.ndarray, boxes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-    """Divide a figure among boxes, and yield each thing's mask. One that touches another comes with its box.
+def _instances(figure: np.ndarray, boxes: np.ndarray, least_area: float) -> Iterator[_Instance]:
+    """Divide a figure among (n, 4) boxes, and yield the things of at least that area.
 
-    A box gathers the regions that it covers, so that a pole does not cut a thing in two. What no box covers is a thing
-    of its own, unless it is a small part of a region that a box has.
+    A connected region that the boxes cover goes to them, each pixel to the nearest. A box can thus gather several
+    regions, and share one. Any other region is a thing of its own.
     """
-    boxes = _supported(boxes, figure)
     count, regions = cv2.connectedComponents(figure.view(np.uint8))
     ys, xs = np.nonzero(figure)
-    region_of = regions[ys, xs]
-    owner_of = len(boxes) + region_of  # numbers past the boxes' stand for the regions
+    region_of = regions[ys, xs]  # for each of those pixels, as is the next
+    owner_of = len(boxes) + region_of  # a box's position, or past those, a region's number
     if len(boxes):
-        # The distance from each box's middle, in units that make it 1 on the box's edge.
-        offsets = np.abs(np.column_stack([xs, ys])[:, None] + 0.5 - centres(boxes)) / (boxes[:, 2:] / 2)
-        is_inside = offsets.max(axis=2).min(axis=1) <= 1
-        nearest = np.power(offsets, 4).sum(axis=2).argmin(axis=1)
-        inside_areas = np.bincount(region_of[is_inside], minlength=count)
-        is_stray = np.bincount(region_of[~is_inside], minlength=count) < _STRAY_SHARE * inside_areas
-        has_box = inside_areas > _STRAY_SHARE * np.bincount(region_of, minlength=count)
-        owner_of = np.where(is_stray[region_of] | has_box[region_of], nearest, owner_of)
+        # Each pixel's distance from each box's middle, in units that make it 1 on the box's sides: (boxes, pixels).
+        middles = centres(boxes)
+        across = np.square((xs.astype(np.float32) - middles[:, :1]) / (boxes[:, 2:3] / 2))
+        down = np.square((ys.astype(np.float32) - middles[:, 1:]) / (boxes[:, 3:4] / 2))
+        is_inside = np.maximum(across, down).min(axis=0) <= 1
+        is_covered = np.bincount(region_of, is_inside) > _LEAST_COVER * np.bincount(region_of)
+        nearest = (across**2 + down**2).argmin(axis=0)  # the fourth powers make its contours nearly rectangles
+        owner_of = np.where(is_covered[region_of], nearest, owner_of)
 
-    pairs = np.unique(owner_of * count + region_of)
-    owners_a_region = np.bincount(pairs % count, minlength=count)
-    for owner in np.unique(owner_of):
-        is_own = owner_of == owner
+    owner_has_region = np.zeros((len(boxes) + count, count), bool)
+    owner_has_region[owner_of, region_of] = True
+    is_shared = owner_has_region.sum(axis=0) > 1
+    for owner in np.flatnonzero(np.bincount(owner_of) >= least_area):
         mask = np.zeros_like(figure)
-        mask[ys[is_own], xs[is_own]] = True
-        touches_another = owners_a_region[region_of[is_own]].max() > 1
-        yield mask, boxes[owner] if touches_another and owner < len(boxes) else None
+        mask[ys[owner_of == owner], xs[owner_of == owner]] = True
+        yield _Instance(mask, boxes[owner] if np.any(owner_has_region[owner] & is_shared) else None)
 
 
 def _supported(boxes: np.ndarray, figure: np.ndarray) -> np.ndarray:
@@ -114,30 +124,30 @@ def _supported(boxes: np.ndarray, figure: np.ndarray) -> np.ndarray:
     return kept
 
 
-def _detection(picture: np.ndarray, scene: Scene, look: Look, mask: np.ndarray, box: np.ndarray | None) -> Detection:
-    """Describe the thing with that mask, which is of the size of the look's window. Without a `box`, it is alone."""
-    x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
-    origin = np.array([*look.close_up.box[:2], 0, 0], np.float32)
-    left, top = np.add(look.close_up.box[:2], (x, y))
-    window = np.s_[top : top + height, left : left + width]
-    tight = mask[y : y + height, x : x + width]
+def _detection(
+    picture: np.ndarray, motion: Motion, look: Look, descriptors: np.ndarray, instance: _Instance
+) -> Detection:
+    """Describe one of the things in a look, which has those descriptors."""
+    x, y, width, height = cv2.boundingRect(instance.mask.view(np.uint8))
+    mask = instance.mask[y : y + height, x : x + width].copy()
+    box = np.array((x, y, width, height) if instance.box is None else instance.box, np.float32)
+    box[:2] += look.close_up.box[:2]
+    left, top = np.add(look.close_up.box[:2], (x, y)).tolist()
 
-    cover = resized(mask.astype(np.float32), *look.objectness.shape[::-1], cv2.INTER_AREA)
-    weights = cover**3 / (cover**3).sum()  # patches on the outline are partly background
-    ys, xs = np.nonzero(tight)
-    step = len(ys) // 500 + 1
-    rows, columns = scene.motion.own_speed.shape
-    cells = (ys[::step] + top) * rows // len(picture), (xs[::step] + left) * columns // picture.shape[1]
+    # Colours and motion are taken from some of its pixels.
+    ys, xs = (axis[:: len(axis) // _SAMPLED_PIXELS + 1] for axis in np.nonzero(mask))
+    rows, columns = motion.own_speed.shape
+    cells = (ys + top) * rows // len(picture), (xs + left) * columns // picture.shape[1]
     return Detection(
-        box=origin + ((x, y, width, height) if box is None else box),
-        window=window,
-        mask=tight,
-        objectness=float((weights * look.objectness).sum()),
-        moves=scene.motion.is_own(cells),
-        velocity=np.median(scene.motion.velocity[cells], axis=0),
-        colours=_colours(picture[window][ys[::step], xs[::step]], ys[::step] * _BANDS // height),
-        embedding=unit(np.tensordot(weights, look.tokens.patches())) if look.tokens else None,
-        is_alone=box is None,
+        box=box,
+        window=np.s_[top : top + height, left : left + width],
+        mask=mask,
+        objectness=float(masked_mean(instance.mask, look.objectness)),
+        moves=motion.is_own(cells),
+        velocity=np.median(motion.velocity[cells], axis=0),
+        colours=_colours(picture[ys + top, xs + left], ys * _BANDS // height),
+        embedding=unit(masked_mean(instance.mask, descriptors)),
+        is_alone=instance.box is None,
     )
 
 

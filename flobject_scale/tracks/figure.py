@@ -36,6 +36,7 @@ _SCORE_LOG_ODDS = 3.5
 _INTERIOR_LOG_ODDS = 2.5
 _INTERIOR_SLACK = 0.15
 _FOREGROUND_LOG_ODDS = 1.0
+_UNKNOWN_OBJECTNESS = 0.65  # of whatever moves, where the model has no head
 
 
 class Look(NamedTuple):
@@ -72,7 +73,7 @@ def _by_motion_alone(footage: Footage, masks: Sequence[np.ndarray | None]) -> It
         for close_up in close_ups(picture, evidence > _FIGURE_LEVEL):
             scores = close_up.on_patches(evidence)
             figure = _figure(close_up, scores, None) if foreground is None else foreground[close_up.window] > 0
-            looks.append(Look(close_up, None, np.zeros_like(scores), figure))
+            looks.append(Look(close_up, None, np.full_like(scores, _UNKNOWN_OBJECTNESS), figure))
         yield Scene(motion, foreground, looks)
 
 

@@ -1,6 +1,7 @@
-"""Putting a thing together again where a frame or two have taken it apart.
+"""Putting a thing together again where a few frames have taken it apart.
 
-The box head now and then sees two objects in one. Two that really touch are told apart for long, or part at some time.
+The box head now and then sees two objects in one, and a pole cuts a mask in two. Two things that really touch are told
+apart for long, or go different ways.
 """
 
 from collections.abc import Sequence
@@ -9,30 +10,30 @@ import numpy as np
 
 from flobject_scale.tracks.detections import Detection
 from flobject_scale.tracks.linking import Link
-from flobject_scale.vision.boxes import areas, grown, hull, intersections
+from flobject_scale.vision.boxes import grown, hull, intersections
 
-_LONG_FRAMES = 10
-_MOST_SLIP = 0.3
-_BRIEF_FRAMES = 2  # a run with no more than these, and never on its own, is a part
-_FRAGMENT_SHARE = 0.15  # as is a run of any length whose area stays below this share of its neighbour's
 _REACH = 0.1  # of a box's size, within which another is its neighbour
+# A run that always has a neighbour is a part of that if it is this brief,
+_BRIEF_FRAMES = 2
+# or is this short and moves along with it,
+_SHORT_FRAMES = 10
+_MOST_SLIP = 0.3
+# or has under this share of its area.
+_FRAGMENT_SHARE = 0.15
 
 
 def without_parts(detections: Sequence[Sequence[Detection]], runs: Sequence[list[Link]]) -> list[list[Detection]]:
     """Return each frame's detections, with those of the runs that are only parts merged into their neighbours."""
-    # By frame, the position of the detection that each has been merged into.
-    hosts = [np.arange(len(found)) for found in detections]
-    for run in sorted(runs, key=len):
-        positions = [_position(detection, detections[number]) for number, detection in run]
-        neighbours = [_neighbour(detections[number], at) for (number, _), at in zip(run, positions, strict=True)]
-        if None in neighbours:
+    neighbours = [_neighbours(found) for found in detections]
+    hosts = [np.arange(len(found)) for found in detections]  # equal for the detections of a frame that are merged
+    for run in runs:
+        beside = [neighbours[frame][position] for frame, position in run]
+        if min(beside) < 0:
             continue
-        shares = [own.mask.sum() / detections[number][at].mask.sum() for (number, own), at in zip(run, neighbours)]
-        slips = [_slip(own, detections[number][at]) for (number, own), at in zip(run, neighbours)]
-        moves_along = len(run) <= _LONG_FRAMES and np.median(slips) < _MOST_SLIP
-        if len(run) <= _BRIEF_FRAMES or moves_along or np.median(shares) < _FRAGMENT_SHARE:
-            for (number, _), own, neighbour in zip(run, positions, neighbours, strict=True):
-                host_of = hosts[number]
+        pairs = [(detections[frame][own], detections[frame][at]) for (frame, own), at in zip(run, beside, strict=True)]
+        if _is_part(pairs):
+            for (frame, own), neighbour in zip(run, beside, strict=True):
+                host_of = hosts[frame]
                 host_of[host_of == host_of[own]] = host_of[neighbour]
     return [
         [_union([found[at] for at in np.flatnonzero(host_of == host)]) for host in np.unique(host_of)]
@@ -40,34 +41,34 @@ def without_parts(detections: Sequence[Sequence[Detection]], runs: Sequence[list
     ]
 
 
-def _slip(one: Detection, other: Detection) -> float:
+def _neighbours(found: Sequence[Detection]) -> list[int]:
+    """Return for each of a frame's detections the position of the one that is most in its reach, or -1 if none is."""
+    boxes = np.array([detection.box for detection in found]).reshape(-1, 4)
+    shared = intersections(grown(boxes, _REACH), boxes)
+    np.fill_diagonal(shared, 0)
+    return [int(row.argmax()) if row.any() else -1 for row in shared]
+
+
+def _is_part(pairs: list[tuple[Detection, Detection]]) -> bool:
+    """Tell whether a run is a part of something else, from each of its detections with that one's neighbour."""
+    share = np.median([own.area / neighbour.area for own, neighbour in pairs])
+    slip = np.median([_slip(own.velocity, neighbour.velocity) for own, neighbour in pairs])
+    moves_along = len(pairs) <= _SHORT_FRAMES and slip < _MOST_SLIP
+    return bool(len(pairs) <= _BRIEF_FRAMES or moves_along or share < _FRAGMENT_SHARE)
+
+
+def _slip(velocity: np.ndarray, other: np.ndarray) -> float:
     """Return how much two velocities differ, from 0 to 1."""
-    speeds = np.linalg.norm([one.velocity - other.velocity, one.velocity, other.velocity], axis=1)
-    return float(speeds[0] / (speeds[1] + speeds[2] + 1))
-
-
-def _position(detection: Detection, found: Sequence[Detection]) -> int:
-    return next(at for at, other in enumerate(found) if other is detection)
-
-
-def _neighbour(found: Sequence[Detection], position: int) -> int | None:
-    """Return the position of the detection whose box covers most of another's surroundings, if any does."""
-    boxes = np.array([detection.box for detection in found])
-    shared = intersections(grown(boxes[[position]], _REACH), boxes)[0]
-    shared[position] = 0
-    return int(shared.argmax()) if shared.max() > 0 else None
+    return float(np.linalg.norm(velocity - other) / (np.linalg.norm(velocity) + np.linalg.norm(other) + 1))
 
 
 def _union(parts: list[Detection]) -> Detection:
-    """Return one detection for several of a frame. What is not a shape is the mean of theirs, weighted by area."""
-    if len(parts) == 1:
-        return parts[0]
+    """Return one detection for several of a frame. All but its box and mask is the largest one's."""
     top, left = (min(part.window[axis].start for part in parts) for axis in (0, 1))
     bottom, right = (max(part.window[axis].stop for part in parts) for axis in (0, 1))
     mask = np.zeros((bottom - top, right - left), bool)
     for part in parts:
         rows, columns = part.window
         mask[rows.start - top : rows.stop - top, columns.start - left : columns.stop - left] |= part.mask
-    largest = max(parts, key=lambda part: np.count_nonzero(part.mask))
     box = hull(np.array([part.box for part in parts]))
-    return largest._replace(box=box, window=np.s_[top:bottom, left:right], mask=mask)
+    return max(parts, key=lambda part: part.area)._replace(box=box, window=np.s_[top:bottom, left:right], mask=mask)

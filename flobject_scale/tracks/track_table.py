@@ -23,7 +23,7 @@ from flobject_scale.tracks.tracklet import Path
 from flobject_scale.tracks.tracklet_table import done_windows, videos_in
 from flobject_scale.tracks.windows import Window, nearest_frame, unknown_events, windows_of
 
-_SIZES = ("width", "height", "source_width", "source_height")
+_SIZES = ("source_width", "source_height")
 _JOINED_COLUMNS = ("window_id", "tracklet_id", "end", "portrait_time", *_SIZES, *(field.name for field in fields(Path)))
 _PORTRAIT_COLUMNS = ("tracklet_id", "portrait", "portrait_mask")
 

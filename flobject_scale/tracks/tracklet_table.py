@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from flobject_scale.store.entries import Shard, Source, source_id_of
 from flobject_scale.store.folder import File, Folder, versioned
 from flobject_scale.store.track_tables import TRACKLETS, rows_about
 from flobject_scale.tracks import following
+from flobject_scale.tracks.motion import outruns_sampling
 from flobject_scale.tracks.tracklet import MOST_LINES, RATE, WINDOW_SECONDS, Tracklet
 from flobject_scale.tracks.windows import Window, nearest_frame, unknown_events, windows_of
 
@@ -105,16 +107,15 @@ class Tracklets(DerivedTable):
         """Return a row for each tracklet of a window, or else one that only records that it is done."""
         window_id = window.id_under(self.recipe)
         window_columns = {"window_id": window_id, "shot_start": window.shot_start}
-        footage, survey = _decode(context, video, window)
-        tracklets = following.follow(footage, analyzer) if len(footage.times) > 1 else []
-        width, height = _footage_size(survey.shown_size)
-        source_width, source_height = survey.shown_size
-        sizes = {"width": width, "height": height, "source_width": source_width, "source_height": source_height}
-        rows = []
-        for number, tracklet in enumerate(tracklets, 1):
-            end = min(_end_of_frame(tracklet.path.times[-1], footage, survey.pieces[0].rate), window.shot_end)
-            own_columns = {"tracklet_id": f"{window_id}-{number}", "end": round(end, 6), **_fields_of(tracklet)}
-            rows.append(window_columns | sizes | own_columns)
+        rows: list[Row] = []
+        for footage, survey in _footage_of(context, video, window):
+            source_width, source_height = survey.shown_size
+            sizes = {"source_width": source_width, "source_height": source_height}
+            for tracklet in following.follow(footage, analyzer) if len(footage.times) > 1 else ():
+                end = min(_end_of_frame(tracklet.path.times[-1], footage, survey.pieces[0].rate), window.shot_end)
+                own_columns = {"tracklet_id": f"{window_id}-{len(rows) + 1}", "end": round(end, 6)}
+                rows.append(window_columns | sizes | own_columns | _fields_of(tracklet))
+            del footage  # before the next is decoded
         return rows or [window_columns]
 
 
@@ -164,15 +165,27 @@ def _pieces_with_frames(video: Source) -> list[int]:
     return sorted(receipt.piece for receipt in video.receipts if receipt.frames)
 
 
-def _decode(context: Context, video: Source, window: Window) -> tuple[Footage, _Survey]:
-    """Return a window's footage, and its video's survey. Raises unless the file is the one that was extracted."""
+def _footage_of(context: Context, video: Source, window: Window) -> Iterator[tuple[Footage, _Survey]]:
+    """Yield a window's footage. Where things outrun its rate, that is doubled, and a long window comes in halves."""
+    footage, survey = _decode(context, video, window.start, window.end, RATE)
+    if not outruns_sampling(footage):
+        yield footage, survey
+        return
+    del footage
+    is_long = window.end - window.start > WINDOW_SECONDS / 2
+    for start, end in pairwise([window.start, window.middle, window.end] if is_long else [window.start, window.end]):
+        yield _decode(context, video, start, end, 2 * RATE)
+
+
+def _decode(context: Context, video: Source, start: float, end: float, rate: float) -> tuple[Footage, _Survey]:
+    """Return a span's footage, and its video's survey. Raises unless the file is the one that was extracted."""
     settings = context.settings
     file = context.catalogue.unchanged_file(video, settings.source)
     if not file:
         raise UnavailableError("its file is gone, changed or out of reach")
     survey = _survey(file, settings, _pieces_with_frames(video)[0])
     handle = Video.open(file, settings, survey.pieces)
-    footage = handle.footage(window.start, window.end, RATE, _footage_size(survey.shown_size))
+    footage = handle.footage(start, end, rate, _footage_size(survey.shown_size))
     if storage_for(file.uri, settings.source).stat(file.uri).version != file.version:
         raise UnavailableError("it changed while it was read")
     return footage, survey
