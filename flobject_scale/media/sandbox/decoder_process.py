@@ -22,6 +22,9 @@ from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.extraction.rows import row_of, still_render, working_still
 from flobject_scale.media.memory import require_room
 from flobject_scale.media.pieces import Extracted
+from flobject_scale.media.shot_detection.gradual import Timelapse
+from flobject_scale.media.shot_detection.mismatch import mismatch
+from flobject_scale.media.shot_detection.thumbnails import thumbnail_of
 from flobject_scale.media.video import every_frame, spans
 from flobject_scale.media.video.clips import write_clip
 from flobject_scale.media.video.render import Renderer
@@ -140,6 +143,11 @@ def _load_kernels() -> None:
     noise = np.random.default_rng(0).integers(256, size=(2, 144, 96), dtype=np.uint8)  # some kernels need change
     frames = [av.VideoFrame.from_ndarray(planes, "yuv420p") for planes in noise]
     picture, partner = (Renderer().luma(frame, 88, 88) for frame in frames)
+    thumbnails = [thumbnail_of(frame) for frame in frames]
+    mismatch(*thumbnails)
+    timelapse = Timelapse()
+    timelapse.add(0, thumbnails[0])
+    timelapse.features()
     change_between(picture, partner, least=1)
     row_of(picture[..., None].repeat(3, axis=2), Box(), partner, None, Extract())
 

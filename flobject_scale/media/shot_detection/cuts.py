@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.media.extraction.frames import LinkedFrame
-from flobject_scale.media.shot_detection.mismatch import mismatch, unexplained_by_brightness
+from flobject_scale.media.shot_detection.mismatch import mismatch, most_gained, unexplained_by_brightness
 from flobject_scale.media.shot_detection.networks import chance_of
 from flobject_scale.media.shot_detection.thumbnails import LEAST_CONTRAST, Thumbnail, difference, inside_bars
 
@@ -203,7 +203,7 @@ def _may_be_cut(first: Thumbnail, second: Thumbnail) -> bool:
     if min(first.contrast, second.contrast) < _PLAIN_CONTRAST:  # it has no texture to lose
         has_other_level = difference(first.coarse, second.coarse) > _FLASH_LEVELS
         return has_other_level or max(first.contrast, second.contrast) > 2 * _PLAIN_CONTRAST
-    if unexplained_by_brightness(first, second) < _MIN_UNEXPLAINED:
+    if unexplained_by_brightness(first, second) < _MIN_UNEXPLAINED or most_gained(first, second) <= _MIN_LOST:
         return False
     after_motion = mismatch(first, second)
     return after_motion.unexplained > _MIN_UNEXPLAINED and after_motion.gained > _MIN_LOST

@@ -11,18 +11,21 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from flobject_scale.media.shot_detection.gradual_kernels import (
+    BLOCK,
+    RESIDUAL_SCALE,
+    compared,
+    mean_products,
+    motion_residuals,
+)
 from flobject_scale.media.shot_detection.thumbnails import Thumbnail
 
 _REACHES = (1, 2, 4, 8, 16)  # steps on each side
 _LONG_REACH = 4
 _SAME_DETAIL = 0.7  # a correlation
 _CHANGED = 0.3  # of the contrast
-_BLOCK = (6, 8)  # rows and columns
-_RESIDUAL_SCALE = 3  # residuals are integers in these parts of a grey level; with more, their products could overflow
-_LOG_SCALE = 32  # and logarithms in these parts of 1
-_RIDGE = 30  # keeps a plain block's shift near zero
+_LOG_SCALE = 32  # logarithms are integers in these parts of 1
 _JUST_OVER_ONE = 1.02  # keeps one less a squared correlation above zero, for pictures that are equal
-_BATCH_ITEMS = 2**16  # so many float32 in each of a few arrays stay in the cache
 
 
 class _Trio(NamedTuple):
@@ -88,12 +91,7 @@ class _Pictures:
         `rows` is (pictures, items), such as `self.luma`. Each field of the result has one number for each step.
         """
         limits = (_CHANGED * self.scale(trio)).astype(np.int32) + 1
-        before, middle, after = trio
-        means = [
-            _compared(rows[before[steps]], rows[middle[steps]], rows[after[steps]], limits[steps])
-            for steps in _batches(len(middle), rows.shape[1])
-        ]
-        return _Comparison(*np.hstack(means))
+        return _Comparison(*compared(rows, *trio, limits))
 
     def scale(self, trio: _Trio) -> np.ndarray:
         """Return, for each step, the larger contrast of its trio's two ends, plus 1."""
@@ -204,13 +202,13 @@ def _lasting_features(pictures: _Pictures, trio: _Trio) -> Iterator[np.ndarray]:
     after = (blocks_a_picture * trio.after[:, None] + np.arange(blocks_a_picture)).ravel()
     rms_before = pictures.block_rms[before].reshape(-1, blocks_a_picture)
     rms_after = pictures.block_rms[after].reshape(-1, blocks_a_picture)
-    products = _mean_products(blocks[before], blocks[after]).reshape(-1, blocks_a_picture)
+    products = mean_products(blocks, before, blocks, after).reshape(-1, blocks_a_picture)
     correlations = products / (rms_before * rms_after)
     is_same = correlations > _SAME_DETAIL
     weights = np.minimum(rms_before, rms_after)
     yield is_same.mean(axis=1)
     yield (is_same * weights).sum(axis=1) / weights.sum(axis=1)
-    grid = is_same.reshape(len(is_same), -1, pictures.half.shape[2] // _BLOCK[1])
+    grid = is_same.reshape(len(is_same), -1, pictures.half.shape[2] // BLOCK[1])
     yield grid[:, 1:-2, 1:-1].mean(axis=(1, 2))  # the part that a channel's graphics leave free
 
 
@@ -233,22 +231,22 @@ def _motion_features(pictures: _Pictures) -> Iterator[np.ndarray]:
     ):
         before = shifted(-reach)
         after = shifted(reach - 1)
-        summaries, residuals = _motion_residuals(planes, before, after)
+        summaries, residuals = motion_residuals(planes, before, after)
         mean_change, mean_residual, in_worst_column, in_worst_row = summaries
         residual_rms = _root_mean_square(residuals) + 0.3
         yield np.log(mean_residual / (pictures.contrast + 1) + 0.01)
         yield (mean_residual + 0.05) / (mean_change + 0.15)
         in_worst_line = np.maximum(in_worst_column, in_worst_row)
         yield np.log((in_worst_line + 0.2) / (mean_residual + 0.2))  # high at the edge of a wipe
-        yield _RESIDUAL_SCALE * mean_residual / residual_rms
+        yield RESIDUAL_SCALE * mean_residual / residual_rms
         for count in (reach, reach + 1):  # motion leaves another residual each time, and a dissolve the same
             earlier = shifted(1 - count)
             later = shifted(count)
-            yield _mean_products(residuals[earlier], residuals[later]) / (residual_rms[earlier] * residual_rms[later])
+            yield mean_products(residuals, earlier, residuals, later) / (residual_rms[earlier] * residual_rms[later])
         # The residual of a change of light correlates with the picture itself. That of a dissolve correlates
         # negatively with an earlier picture, and positively with a later one.
         for nearby in (before, after, shifted(-reach - 3), shifted(reach + 2)):
-            yield _mean_products(residuals, content[nearby]) / (residual_rms * content_rms[nearby])
+            yield mean_products(residuals, numbers, content, nearby) / (residual_rms * content_rms[nearby])
 
 
 def _rows(planes: np.ndarray) -> np.ndarray:
@@ -267,7 +265,7 @@ def _resized(planes: list[np.ndarray], factor: float) -> np.ndarray:
 
 def _by_block(planes: np.ndarray) -> np.ndarray:
     """Cut (planes, height, width) into blocks, and return each block's pixels as a row, plane after plane."""
-    rows, columns = _BLOCK
+    rows, columns = BLOCK
     return planes.reshape(-1, rows, planes.shape[2] // columns, columns).swapaxes(1, 2).reshape(-1, rows * columns)
 
 
@@ -280,106 +278,11 @@ def _pooled(planes: np.ndarray, rows: int, columns: int) -> np.ndarray:
 
 def _root_mean_square(rows: np.ndarray) -> np.ndarray:
     """Return the root mean square of each row."""
-    return np.sqrt(_mean_products(rows, rows))
+    numbers = np.arange(len(rows))
+    return np.sqrt(mean_products(rows, numbers, rows, numbers))
 
 
 def _mean_magnitudes(rows: np.ndarray) -> np.ndarray:
     """Return the mean absolute value of each row of int16, as float32."""
     totals = np.einsum("ij->i", np.abs(rows), dtype=np.int32)
     return (totals / rows.shape[1]).astype(np.float32)
-
-
-def _mean_products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the mean product of each pair of rows of two (rows, items) int16 arrays, as (rows,) float32."""
-    totals = np.einsum("ij,ij->i", first, second, dtype=np.int32)
-    return (totals / first.shape[1]).astype(np.float32)
-
-
-def _batches(count: int, items: int) -> list[slice]:
-    """Divide `count` rows of so many items each into slices that are small enough for the cache."""
-    size = max(_BATCH_ITEMS // items, 1)
-    return [slice(start, start + size) for start in range(0, count, size)]
-
-
-def _compared(first: np.ndarray, middle: np.ndarray, last: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """Return the fields of a `_Comparison`, as (8, steps): mean distances and products among three vectors.
-
-    `first`, `middle` and `last` are (steps, items), from an earlier picture, the step's own, and a later one. An item
-    has changed if it differs between `first` and `last` by more than the step's limit.
-    """
-    first, middle, last = (rows.astype(np.float32) for rows in (first, middle, last))
-    move_in = middle - first
-    move_out = last - middle
-    distance_in = np.abs(move_in)
-    distance_out = np.abs(move_out)
-    distance = np.abs(last - first)
-    has_changed = distance > limits[:, None].astype(np.float32)
-    ones = np.ones(first.shape[1], np.float32)  # a product with these is the quickest sum of each row
-    sums = _Comparison(
-        direct=distance @ ones,
-        via_middle=(distance_in + distance_out) @ ones,
-        nearer=np.minimum(distance_in, distance_out) @ ones,
-        product=np.vecdot(first, last),
-        changed=has_changed.astype(np.float32) @ ones,
-        move_in_squared=np.vecdot(move_in, move_in),
-        move_out_squared=np.vecdot(move_out, move_out),
-        moves_product=np.vecdot(move_in, move_out),
-    )
-    return np.array(sums) / first.shape[1]
-
-
-def _motion_residuals(pictures: np.ndarray, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Explain the change in each pair of pictures by one Lucas-Kanade shift for each block, and return what is left.
-
-    `before` and `after` are the indices of each pair's two pictures. The first result is (4, pairs): the mean absolute
-    change, the mean absolute residual, and the residual's largest mean in any column and in any row, which shows the
-    edge of a wipe. The second is the (pairs, pixels) residuals, as int16 times `_RESIDUAL_SCALE`.
-    """
-    _, height, width = pictures.shape
-    summaries = np.empty((4, len(before)), np.float32)
-    residuals = np.empty((len(before), height, width), np.int16)
-    for pairs in _batches(len(before), height * width):
-        x_gradient, y_gradient, change = _gradients(pictures[before[pairs]], pictures[after[pairs]])
-        u, v = _block_shifts(x_gradient, y_gradient, change)
-        residual = change - u * x_gradient - v * y_gradient
-        residuals[pairs] = _RESIDUAL_SCALE * residual
-        magnitudes = np.abs(residual)
-        row_means = np.einsum("nyx->ny", magnitudes) / width
-        column_means = np.einsum("nyx->nx", magnitudes) / height
-        mean_change = np.abs(change).mean(axis=(1, 2))
-        summaries[:, pairs] = mean_change, row_means.mean(axis=1), column_means.max(axis=1), row_means.max(axis=1)
-    return summaries, residuals.reshape(len(before), height * width)
-
-
-def _gradients(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the gradients in x, in y and in time of pairs of pictures, (3, pairs, height, width). The border is 0."""
-    both = np.add(first, second, dtype=np.float32).reshape(-1, first.shape[2])  # stacked into one tall plane
-    gradients = np.empty((3, *first.shape), np.float32)
-    gradients[0] = cv2.Sobel(both, -1, 1, 0, ksize=1).reshape(first.shape)
-    gradients[1] = cv2.Sobel(both, -1, 0, 1, ksize=1).reshape(first.shape)
-    gradients[2] = np.subtract(second, first, dtype=np.float32)
-    gradients[:, :, [0, -1]] = 0
-    gradients[:, :, :, [0, -1]] = 0
-    return gradients
-
-
-def _block_shifts(x_gradient: np.ndarray, y_gradient: np.ndarray, change: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the u and v for which `u * x_gradient + v * y_gradient` best fits `change` in each block.
-
-    It is Lucas and Kanade's least squares, with a ridge. All arrays are (pairs, height, width), and each pixel gets its
-    block's shift.
-    """
-    rows, columns = _BLOCK
-
-    def block_sums(values: np.ndarray) -> np.ndarray:
-        return rows * columns * _pooled(values, rows, columns)
-
-    xx = block_sums(x_gradient * x_gradient) + _RIDGE
-    yy = block_sums(y_gradient * y_gradient) + _RIDGE
-    xy = block_sums(x_gradient * y_gradient)
-    xt = block_sums(x_gradient * change)
-    yt = block_sums(y_gradient * change)
-    determinant = xx * yy - xy * xy
-    u = (yy * xt - xy * yt) / determinant
-    v = (xx * yt - xy * xt) / determinant
-    return u.repeat(columns, axis=2).repeat(rows, axis=1), v.repeat(columns, axis=2).repeat(rows, axis=1)

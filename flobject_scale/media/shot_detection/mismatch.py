@@ -6,6 +6,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from flobject_scale.jit import inlined, kernel
 from flobject_scale.media.shot_detection.thumbnails import CONTRAST, Thumbnail, difference
 from flobject_scale.vision.flow import pixel_grid
 
@@ -49,6 +50,12 @@ def unexplained_by_brightness(first: Thumbnail, second: Thumbnail) -> float:
     return difference(first.standardised, second.standardised) / CONTRAST
 
 
+def most_gained(first: Thumbnail, second: Thumbnail) -> float:
+    """Return `Mismatch.gained` with no motion allowed for, which is far cheaper and never less."""
+    flat = np.zeros_like(first.standardised)  # as the warped picture, it matches nothing
+    return _block_shares(first.standardised, second.standardised, flat)[1]
+
+
 @cache
 def _coarse_flow() -> cv2.DISOpticalFlow:
     """Return this process's DIS optical flow solver: the fastest preset, stopping at half the resolution."""
@@ -57,6 +64,7 @@ def _coarse_flow() -> cv2.DISOpticalFlow:
     return solver
 
 
+@kernel
 def _block_shares(
     first: np.ndarray, second: np.ndarray, warped: np.ndarray
 ) -> tuple[float, float, float, float, float, float]:
@@ -65,50 +73,62 @@ def _block_shares(
     `warped` is the second picture warped onto the first. A block is lost if it correlates poorly both where it is and
     after warping. Each block counts by how much texture it has.
     """
-    scatters = _block_scatters(first, second, warped)
-    first_scatter, second_scatter, warped_scatter = scatters[:3]  # each block's sum of squares about its mean
-    with_second, with_warped = scatters[3:]  # and of products with the first picture
-    # Each block's correlation: where it is, and once the second picture is warped.
-    in_place = 2 * with_second / (first_scatter + second_scatter + 1)
-    after_warp = with_warped / (np.sqrt(first_scatter * warped_scatter) + 1)
-    is_lost = np.maximum(in_place, after_warp) < _MATCHED
-
-    first_weights = _texture_weights(first_scatter)
-    second_weights = _texture_weights(second_scatter)
-    weights = np.maximum(first_weights, second_weights)
+    rows = first.shape[0] // _BLOCK
+    columns = first.shape[1] // _BLOCK
+    in_first = in_second = in_either = in_middle = 0.0  # sums of the blocks' weights
+    lost_of_first = lost_of_second = lost_in_middle = still = 0.0
+    rows_with_loss = 0
+    for row in range(rows):
+        lost_in_row = 0.0
+        for column in range(columns):
+            first_scatter = _scatter(first, first, row, column)
+            second_scatter = _scatter(second, second, row, column)
+            warped_scatter = _scatter(warped, warped, row, column)
+            # The block's correlation: where it is, and once the second picture is warped.
+            in_place = 2 * _scatter(first, second, row, column) / (first_scatter + second_scatter + 1)
+            after_warp = _scatter(first, warped, row, column) / (np.sqrt(first_scatter * warped_scatter) + 1)
+            is_lost = max(in_place, after_warp) < _MATCHED
+            first_weight = _texture_weight(first_scatter)
+            second_weight = _texture_weight(second_scatter)
+            weight = max(first_weight, second_weight)
+            in_first += first_weight
+            in_second += second_weight
+            in_either += weight
+            lost_of_first += first_weight * is_lost
+            lost_of_second += second_weight * is_lost
+            lost_in_row += weight * is_lost
+            still += weight * (in_place > _STILL)
+            if 1 <= row < rows - 3 and 3 <= column < columns - 3:  # a channel's logo and captions leave these free
+                in_middle += weight
+                lost_in_middle += weight * is_lost
+        rows_with_loss += lost_in_row > _MUCH_OF_A_ROW * columns
     # A caption adds texture to one picture and takes none from the other, so it raises only the larger share.
-    lost, gained = sorted([_share(first_weights, is_lost), _share(second_weights, is_lost)])
-    middle = np.s_[1:-3, 3:-3]  # the blocks that a channel's logo and captions leave free
-    central = _share(weights[middle], is_lost[middle])
-    still = float(weights[in_place > _STILL].sum() / (weights.sum() + 1))
-    spread = float(np.mean((weights * is_lost).sum(axis=1) > _MUCH_OF_A_ROW * weights.shape[1]))
-    return lost, gained, central, still, spread, float(weights.mean())
+    shares = _share(lost_of_first, in_first), _share(lost_of_second, in_second)
+    central = _share(lost_in_middle, in_middle)
+    textured = in_either / (rows * columns)
+    return min(shares), max(shares), central, still / (in_either + 1), rows_with_loss / rows, textured
 
 
-def _block_scatters(first: np.ndarray, second: np.ndarray, warped: np.ndarray) -> np.ndarray:
-    """Return five sums of products about the mean, in each 8 x 8 block of three pictures, as (5, rows, columns).
-
-    They are of each picture with itself, and then of the first with the second and with the warped one.
-    """
-    left, right = [0, 1, 2, 0, 0], [0, 1, 2, 1, 2]
-    pictures = np.array([first, second, warped], np.float32)
-    means = _block_means(pictures)
-    return _BLOCK**2 * (_block_means(pictures[left] * pictures[right]) - means[left] * means[right])
-
-
-def _block_means(planes: np.ndarray) -> np.ndarray:
-    """Average (planes, height, width) over 8 x 8 blocks, to (planes, rows, columns) float64."""
-    stacked = planes.reshape(-1, planes.shape[2])
-    means = cv2.resize(stacked, None, fx=1 / _BLOCK, fy=1 / _BLOCK, interpolation=cv2.INTER_AREA)
-    return means.reshape(len(planes), -1, means.shape[1]).astype(np.float64)
+@inlined
+def _scatter(first: np.ndarray, second: np.ndarray, row: int, column: int) -> float:
+    """Return the sum of the products of two pictures about their means, in one block."""
+    first_sum = second_sum = products = 0
+    for down in range(_BLOCK):
+        for across in range(_BLOCK):
+            at = np.uintp(row * _BLOCK + down), np.uintp(column * _BLOCK + across)
+            first_sum += np.int64(first[at])
+            second_sum += np.int64(second[at])
+            products += np.int64(first[at]) * np.int64(second[at])
+    return products - first_sum * second_sum / _BLOCK**2
 
 
-def _texture_weights(scatter: np.ndarray) -> np.ndarray:
-    """Return how much each block counts, given its sum of squares about the mean: from 0 if it is flat to 1."""
-    deviation = np.sqrt(scatter) / _BLOCK
-    return ((deviation - _FLAT) / (_TEXTURED - _FLAT)).clip(0, 1)
+@inlined
+def _texture_weight(scatter: float) -> float:
+    """Return how much a block counts, given its sum of squares about the mean: from 0 if it is flat to 1."""
+    return min(max((np.sqrt(scatter) / _BLOCK - _FLAT) / (_TEXTURED - _FLAT), 0.0), 1.0)
 
 
-def _share(weights: np.ndarray, is_chosen: np.ndarray) -> float:
-    """Return the chosen blocks' share of the weights. With no weight at all, it comes to a half."""
-    return float((weights[is_chosen].sum() + 0.5) / (weights.sum() + 1))
+@inlined
+def _share(weight: float, of_all: float) -> float:
+    """Return some blocks' share of the weights. With no weight at all, it comes to a half."""
+    return (weight + 0.5) / (of_all + 1)

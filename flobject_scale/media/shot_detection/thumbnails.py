@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from flobject_scale.jit import kernel
 from flobject_scale.media.video.shrinking import values_of
 
 _WIDTH = 128
@@ -63,18 +64,12 @@ class Thumbnail:
 
 def thumbnail_of(frame: av.VideoFrame) -> Thumbnail:
     """Sample a frame's planes at a grid of points. A frame that is not planar YUV is converted first."""
-    depth = _planar_yuv_depth(frame.format.name)
+    format_name = frame.format.name
+    depth = _planar_yuv_depth(format_name)
     if not depth:
-        frame = _scaler().reformat(frame, _WIDTH, _HEIGHT, "yuv420p", interpolation="POINT", threads=1)
-        depth = 8
-    planes = frame.planes
-    luma, blue, red = (values_of(plane, np.uint8 if depth == 8 else np.uint16) for plane in planes[:3])
-    fine = _sampled(luma, _points(frame.height, _HEIGHT), _points(frame.width, _WIDTH), depth)
-    coarse = cv2.resize(fine, (_WIDTH // _COARSER, _HEIGHT // _COARSER), interpolation=cv2.INTER_AREA)
-    chroma_rows = _points(planes[1].height, _CHROMA_HEIGHT, offset=0.5)
-    chroma_columns = _points(planes[1].width, _CHROMA_WIDTH, offset=0.5)
-    chroma = np.array([_sampled(plane, chroma_rows, chroma_columns, depth) for plane in (blue, red)])
-    return Thumbnail(fine, coarse, chroma)
+        return thumbnail_of(_scaler().reformat(frame, _WIDTH, _HEIGHT, "yuv420p", interpolation="POINT", threads=1))
+    luma, blue, red = (values_of(plane, np.uint8 if depth == 8 else np.uint16) for plane in frame.planes[:3])
+    return Thumbnail(*_sampled(luma, blue, red, *_grid(frame.width, frame.height, format_name), depth - 8))
 
 
 def inside_bars(thumbnails: list[Thumbnail]) -> list[Thumbnail]:
@@ -126,13 +121,45 @@ def _planar_yuv_depth(format_name: str) -> int:
     return av.VideoFormat(format_name).components[0].bits if is_plain else 0
 
 
-@lru_cache(maxsize=8)
-def _points(side: int, count: int, offset: float = 0) -> np.ndarray:
-    """Return `count` evenly spaced positions along a side of that length, shifted by `offset` spacings."""
-    return ((np.arange(count) + offset) * (side / count)).astype(np.intp)
+@lru_cache(maxsize=4)
+def _grid(width: int, height: int, format_name: str) -> tuple[np.ndarray, ...]:
+    """Return the rows and columns at which a frame's luma is sampled, and then those for its chroma."""
+    chroma = av.VideoFormat(format_name, width, height).components[1]
+
+    def points(side: int, count: int, offset: float) -> np.ndarray:
+        return ((np.arange(count) + offset) * (side / count)).astype(np.uint32)
+
+    luma_points = points(height, _HEIGHT, 0), points(width, _WIDTH, 0)
+    return *luma_points, points(chroma.height, _CHROMA_HEIGHT, 0.5), points(chroma.width, _CHROMA_WIDTH, 0.5)
 
 
-def _sampled(plane: np.ndarray, rows: np.ndarray, columns: np.ndarray, depth: int) -> np.ndarray:
-    """Return a plane's values at those rows and columns, reduced from that bit depth to uint8."""
-    values = plane[rows].take(columns, axis=1)
-    return values if depth == 8 else (values >> (depth - 8)).astype(np.uint8)
+@kernel
+def _sampled(
+    luma: np.ndarray,
+    blue: np.ndarray,
+    red: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    chroma_rows: np.ndarray,
+    chroma_columns: np.ndarray,
+    shift: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the fields of a `Thumbnail`, from three planes and a `_grid`. `shift` bits of each value are dropped."""
+    fine = np.empty((_HEIGHT, _WIDTH), np.uint8)
+    for y in range(_HEIGHT):
+        line = luma[rows[y]]
+        for x in range(_WIDTH):
+            fine[y, x] = line[columns[x]] >> shift
+    coarse = np.empty((_HEIGHT // _COARSER, _WIDTH // _COARSER), np.uint8)
+    for y in range(_HEIGHT // _COARSER):
+        for x in range(_WIDTH // _COARSER):
+            total = 0
+            for down in range(_COARSER):
+                for across in range(_COARSER):
+                    total += fine[y * _COARSER + down, x * _COARSER + across]
+            coarse[y, x] = np.rint(total / _COARSER**2)
+    chroma = np.empty((2, _CHROMA_HEIGHT, _CHROMA_WIDTH), np.uint8)
+    for y, x in np.ndindex(_CHROMA_HEIGHT, _CHROMA_WIDTH):
+        chroma[0, y, x] = blue[chroma_rows[y], chroma_columns[x]] >> shift
+        chroma[1, y, x] = red[chroma_rows[y], chroma_columns[x]] >> shift
+    return fine, coarse, chroma

@@ -1,6 +1,6 @@
 """From a decoded frame to the picture that a player shows."""
 
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import av
 import cv2
@@ -27,9 +27,8 @@ class Renderer:
     """Converts decoded frames to RGB, and keeps the scaler's tables from one frame to the next."""
 
     def __init__(self, *, keeps_both_fields: bool = False) -> None:
-        self._keeps_both_fields = keeps_both_fields
-        self._scaler = VideoReformatter()
         self._shrunk = lru_cache(maxsize=3)(shrunk)  # a sample is drawn in colour, and then in grey
+        self._scaled = lru_cache(maxsize=1)(partial(_scaled, VideoReformatter(), keeps_both_fields))
 
     def render(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
         """Return a frame as upright RGB of that size, deinterlaced, and tone-mapped if it is HDR."""
@@ -64,23 +63,26 @@ class Renderer:
             return cv2.addWeighted(luma, gain, luma, 0, 0 if is_full_range else -16 * gain)
         return cv2.transform(cv2.merge([luma, *chroma]), matrix)
 
-    def _scaled(self, frame: av.VideoFrame, width: int, height: int) -> np.ndarray:
-        """The general way to RGB, by FFmpeg's scaler. It also handles interlacing, HDR and transparency."""
-        is_hdr = frame.color_trc in HDR
-        is_transparent = has_alpha(frame)
-        sdr_format = "rgba" if is_transparent else "rgb24"
-        picture = self._scaler.reformat(
-            _deinterlaced(frame) if frame.interlaced_frame and not self._keeps_both_fields else frame,
-            width,
-            height,
-            "rgb48le" if is_hdr else sdr_format,
-            interpolation=Interpolation.AREA if width < frame.width else Interpolation.BICUBIC,
-            dst_color_range=ColorRange.JPEG,
-            threads=1,
-        ).to_ndarray()
-        if is_hdr:
-            return tone_mapped(picture, frame.color_trc, frame.color_primaries)
-        return _on_white(picture) if is_transparent else picture
+
+def _scaled(
+    scaler: VideoReformatter, keeps_both_fields: bool, frame: av.VideoFrame, width: int, height: int
+) -> np.ndarray:
+    """The general way to RGB, by FFmpeg's scaler. It also handles interlacing, HDR and transparency."""
+    is_hdr = frame.color_trc in HDR
+    is_transparent = has_alpha(frame)
+    sdr_format = "rgba" if is_transparent else "rgb24"
+    picture = scaler.reformat(
+        _deinterlaced(frame) if frame.interlaced_frame and not keeps_both_fields else frame,
+        width,
+        height,
+        "rgb48le" if is_hdr else sdr_format,
+        interpolation=Interpolation.AREA if width < frame.width else Interpolation.BICUBIC,
+        dst_color_range=ColorRange.JPEG,
+        threads=1,
+    ).to_ndarray()
+    if is_hdr:
+        return tone_mapped(picture, frame.color_trc, frame.color_primaries)
+    return _on_white(picture) if is_transparent else picture
 
 
 def settle_matrix(frame: av.VideoFrame) -> None:
