@@ -4,33 +4,32 @@ A cell is active if it differs both from a little earlier and from a little late
 tick of a clock, changes it only once. Arrays of cells are (steps, rows, columns), with a step for each picture.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from flobject_scale.vision.change import CELL_SIDE, block_maxima, change_between
+from flobject_scale.vision.clutter import BLOCK, clock_cells, clutter_of, inside_bars
+from flobject_scale.vision.fitting import upper_median
 
 _AREA = 160 * 96  # pixels of a picture
 _LEAST_SIDE = 16
 _LEAST_STEPS = 3
+_SCENE_SAMPLES = 8
 _LAG_SECONDS = 0.4  # between the compared pictures. It is under half of a clock's tick
 _SLOW_LAGS = 4  # slow things are looked for over so many lags
-_SLOW_LINKS = 3
-_CHAIN_SECONDS = 0.3  # that a thing can be followed for, and a raindrop cannot
-_FASTEST = 20  # cells a second, from one step's trace of a thing to the next
-# The threshold of change, in grey levels, follows the picture's contrast and the clutter all over it.
-_THRESHOLD_RANGE = (2, 7)
-_CONTRAST_SHARE = 0.2
-_BLOCK = 4  # cells a side. Clutter is the median of the blocks' largest changes
-_OVER_CLUTTER = 2.0
+# The threshold of change, in grey levels, follows the picture's brightness and the clutter all over it.
+_THRESHOLD_RANGE = (1, 6)
+_BRIGHTNESS_SHARE = 0.05  # of the brightest pixel
+_BLACK = 16
+_OVER_CLUTTER = 1.4
+_MOST_CLUTTER = 150
 _BLIND = 3  # times the least threshold, above which things may go unseen
-# A clock is a restless spot near the top or the bottom.
-_RESTLESS_SHARE = 0.4  # of the steps, in each third of the run
-_LEAST_RESTLESS_SECONDS = 2
-_CLOCK_BAND = 0.3  # of the height
-_TALLEST_CLOCK = 0.22
+_HOPELESS = 2.5  # times the least threshold. After a step with so much clutter, a few are not worth comparing
+_HOPELESS_STEPS = 3
 
 
 class Activity(NamedTuple):
@@ -38,6 +37,27 @@ class Activity(NamedTuple):
 
     cells: np.ndarray  # (steps, rows, columns) bool
     is_blind: np.ndarray  # (steps,): where so much of the picture changes that nothing may stand out
+
+
+class _Thing(NamedTuple):
+    """A kind of thing to look for. Unlike a raindrop, it can be followed from step to step."""
+
+    side: int  # cells that it covers each way, at least
+    seconds: float  # that it can be followed for
+    speed: float  # cells a second, at most
+    clutter_steps: int  # over which clutter is gathered. Thin rain needs several, but traffic then counts too
+
+
+# The smaller a thing, the more proof it needs.
+_THINGS = (_Thing(1, 0.6, 10, 5), _Thing(2, 0.2, 30, 5), _Thing(3, 0.2, 40, 1))
+_SLOW_THING = _Thing(1, 2.0, 1, 5)
+
+
+class _Scene(NamedTuple):
+    """What all steps of a run share."""
+
+    least: float  # the threshold of change where there is no clutter
+    inside: tuple[slice, slice]  # the cells between any bars
 
 
 def small_size(width: int, height: int) -> tuple[int, int]:
@@ -58,57 +78,76 @@ def activity_in(pictures: Sequence[np.ndarray], step_seconds: float) -> Activity
     height, width = pictures[0].shape
     if count < _LEAST_STEPS:
         return Activity(np.zeros((count, height // CELL_SIDE, width // CELL_SIDE), bool), np.ones(count, bool))
+    scene = _scene_of(pictures[:: max(count // _SCENE_SAMPLES, 1)])
     lag = max(min(round(_LAG_SECONDS / step_seconds), count // 4), 1)
-    links = round(_CHAIN_SECONDS / step_seconds)
-    cells, is_blind = _active_cells(pictures, lag, step_seconds, links, reach=round(_FASTEST * min(step_seconds, 1)))
+    cells, is_blind = _activity(scene, pictures, lag, step_seconds, _THINGS)
     slow_pictures = pictures[::lag]
-    if len(slow_pictures) >= 3 * _SLOW_LAGS and lag > 1 and not is_blind.all():
-        slow_cells, _ = _active_cells(slow_pictures, _SLOW_LAGS, lag * step_seconds, _SLOW_LINKS, reach=1)
+    is_long_enough = (len(slow_pictures) - 2 * _SLOW_LAGS) * lag * step_seconds > _SLOW_THING.seconds
+    if is_long_enough and lag > 1 and not is_blind.all():
+        slow_cells, _ = _activity(scene, slow_pictures, _SLOW_LAGS, lag * step_seconds, [_SLOW_THING])
         cells |= slow_cells.repeat(lag, axis=0)[:count]
     return Activity(cells, is_blind)
 
 
-def _active_cells(pictures: Sequence[np.ndarray], lag: int, step_seconds: float, links: int, reach: int) -> Activity:
-    """Find the cells that differ from both `lag` steps before and after, and lie on paths as `_in_chains` has them."""
-    changed, is_blind = _changed_cells(pictures, lag)
-    if len(changed) * step_seconds >= _LEAST_RESTLESS_SECONDS:
-        changed &= ~_clocks(changed)
-    since, until = changed[:-lag], changed[lag:]
-    cells = (since & _dilated(until, 1)) | (until & _dilated(since, 1))
-    cells = _in_chains(cells, min(links, len(cells) - 1), reach)
-    # The steps at each end lack a picture on one side, and so follow their neighbours.
-    cells = np.pad(cells, ((lag, lag), (0, 0), (0, 0)), "edge")
-    return Activity(cells, np.pad(is_blind[:-lag] | is_blind[lag:], lag, "edge"))
+def _scene_of(pictures: Sequence[np.ndarray]) -> _Scene:
+    brightest = int(np.max(pictures))
+    return _Scene(float(np.clip(_BRIGHTNESS_SHARE * (brightest - _BLACK), *_THRESHOLD_RANGE)), inside_bars(pictures))
 
 
-def _changed_cells(pictures: Sequence[np.ndarray], lag: int) -> Activity:
-    """Return the cells in which each picture differs from that `lag` steps later, and where that cannot be told."""
-    middle = pictures[len(pictures) // 2]
-    least = float(np.clip(_CONTRAST_SHARE * cv2.meanStdDev(middle)[1][0, 0], *_THRESHOLD_RANGE))
-    levels = np.array([change_between(*pair, least).levels for pair in zip(pictures, pictures[lag:], strict=False)])
-    thresholds = least + _OVER_CLUTTER * _clutter(levels)
-    return Activity(levels > thresholds[:, None, None].astype(np.uint8), thresholds > _BLIND * least)
+def _activity(
+    scene: _Scene, pictures: Sequence[np.ndarray], lag: int, step_seconds: float, things: Sequence[_Thing]
+) -> Activity:
+    """Find the cells that differ from both `lag` steps before and after, and that move as one of the `things` does."""
+    levels, blocks = map(np.array, zip(*_changes(scene, pictures, lag), strict=True))
+    # Over the long lag, the seconds of any clock change without a pause.
+    levels[:, clock_cells(levels, len(levels) * step_seconds, scene.least, anywhere=_SLOW_THING in things)] = 0
+    cells = np.zeros((len(levels) - lag, *levels.shape[1:]), bool)
+    is_blind = np.zeros(len(levels), bool)
+    for thing in things:
+        thresholds = scene.least + _OVER_CLUTTER * clutter_of(blocks, thing.clutter_steps).clip(max=_MOST_CLUTTER)
+        is_blind |= thresholds > _BLIND * scene.least
+        changed = levels > thresholds[:, None, None].astype(np.uint8)
+        since = changed[:-lag]
+        until = changed[lag:]
+        both = (since & _dilated(until, 1)) | (until & _dilated(since, 1))
+        reach = max(round(thing.speed * min(step_seconds, 1)), 1)
+        cells |= _in_chains(_in_squares(both, thing.side), round(thing.seconds / step_seconds), reach)
+    return Activity(_padded(cells, lag), _padded(is_blind[:-lag] | is_blind[lag:], lag))
 
 
-def _clutter(levels: np.ndarray) -> np.ndarray:
-    """Return each step's change that is all over the picture, as noise and rain are."""
-    blocks = np.array([block_maxima(plane, _BLOCK).ravel() for plane in levels])
-    return np.median(blocks, axis=1).clip(max=100)
+def _padded(steps: np.ndarray, lag: int) -> np.ndarray:
+    """Add the steps at each end, which lack a picture on one side, as copies of their nearest neighbour."""
+    return steps[np.arange(-lag, len(steps) + lag).clip(0, len(steps) - 1)]
 
 
-def _clocks(changed: np.ndarray) -> np.ndarray:
-    """Return the (rows, columns) cells of small spots near the top or the bottom that never stop changing."""
-    shares = [third.mean(axis=0) for third in np.array_split(changed, min(len(changed), 3))]
-    is_restless = np.min(shares, axis=0) > _RESTLESS_SHARE
-    _, labels, statistics, _ = cv2.connectedComponentsWithStats(is_restless.view(np.uint8))
-    tops = statistics[:, cv2.CC_STAT_TOP] / len(labels)
-    heights = statistics[:, cv2.CC_STAT_HEIGHT] / len(labels)
-    is_clock = (heights <= _TALLEST_CLOCK) & ((tops + heights <= _CLOCK_BAND) | (tops >= 1 - _CLOCK_BAND))
-    return _dilated((is_clock[labels] & is_restless)[None], 1)[0]
+def _changes(scene: _Scene, pictures: Sequence[np.ndarray], lag: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the cells' change from each picture to that `lag` steps later, and the largest in each block of them."""
+    number = 0
+    count = len(pictures) - lag
+    while number < count:
+        levels = change_between(pictures[number], pictures[number + lag], scene.least)
+        blocks = block_maxima(levels[scene.inside], BLOCK).ravel()
+        steps = min(_HOPELESS_STEPS, lag, count - number) if upper_median(blocks) > _HOPELESS * scene.least else 1
+        yield from [(levels, blocks)] * steps
+        number += steps
+
+
+def _in_squares(cells: np.ndarray, side: int) -> np.ndarray:
+    """Keep the cells that are part of a full square with that side."""
+    _, rows, columns = cells.shape
+    shifts = [np.s_[:, y : rows - side + y + 1, x : columns - side + x + 1] for y, x in np.ndindex(side, side)]
+    squares = reduce(np.logical_and, (cells[shift] for shift in shifts))
+    kept = np.zeros_like(cells)
+    for shift in shifts:
+        kept[shift] |= squares
+    return kept
 
 
 def _in_chains(cells: np.ndarray, links: int, reach: int) -> np.ndarray:
     """Keep the cells that lie on a path of `links` + 1 steps, which moves by `reach` cells a step at most."""
+    if not cells.any():
+        return cells
+    links = min(links, len(cells) - 1)
     starts = [cells]  # for each length, the cells from which a path that long leads on
     for _ in range(links):
         starts.append(cells[: len(starts[-1]) - 1] & _dilated(starts[-1][1:], reach))

@@ -17,10 +17,13 @@ _USUAL_ERROR_PIXELS, _USUAL_ERROR_SHARE = 0.03, 0.02  # the usual, in the fit of
 _DRAWS = np.random.PCG64(0).random_raw((_TRIALS, 4)).astype(np.uint32)  # the one stream that numpy keeps stable
 
 
-def camera_motion(flow: np.ndarray) -> np.ndarray:
-    """Fit the 3 x 3 homography, in pixels, that explains most of a (rows, columns, 2) flow; or else the identity."""
-    points = grid_points(flow.shape)[::2, ::2].reshape(-1, 2)
-    vectors = flow[::2, ::2].reshape(-1, 2)
+def camera_motion(flow: np.ndarray, stride: int = 2) -> np.ndarray:
+    """Fit the 3 x 3 homography, in pixels, that explains most of a (rows, columns, 2) flow; or else the identity.
+
+    It looks at the cells that are `stride` apart.
+    """
+    points = grid_points(flow.shape)[::stride, ::stride].reshape(-1, 2)
+    vectors = flow[::stride, ::stride].reshape(-1, 2)
     if len(points) < 4:
         return np.eye(3)
     tolerance = _INLIER_PIXELS + _INLIER_SHARE * upper_median(np.abs(vectors))  # pixels

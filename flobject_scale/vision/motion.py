@@ -20,6 +20,7 @@ _USUAL_NOISE = 0.1  # the median speed that a pair's field is scaled down to
 _MOVING_SPEED = 1.0
 _MOVING_CELLS = 6
 _LEAST_SPEED = 0.5
+_SAME_LIGHT = 0.9
 _AT_REST = 0.15  # pixels of flow
 _CAMERA_GAIN = 0.5  # grey levels by which a cell must match better one way, to count for or against the camera
 _MIN_GAIN = 1.5  # grey levels by which a cell's own flow must match better than the scene's
@@ -85,12 +86,19 @@ def pair_motion(first: np.ndarray, second: np.ndarray, flow: np.ndarray, gap: fl
     # Most of a picture is scene, so the median speed is the pair's own noise. If that is high, scale the field down.
     scale = gain * to_nominal / max(gain * to_nominal * upper_median(speeds) / usual_noise, 1)
     field = np.clip(confirmed * np.float32(scale), -NOMINAL_LINES, NOMINAL_LINES)
-    return PairMotion(camera, field, float(own_speeds.mean()), is_off_camera & (gain * own_speeds > _LEAST_SPEED))
+    is_fast = is_off_camera & (gain * own_speeds > _LEAST_SPEED) & _has_same_light(before, after)
+    return PairMotion(camera, field, float(own_speeds.mean()), is_fast)
 
 
 def is_moving(motion: np.ndarray) -> bool:
     """Tell whether enough cells of a `PairMotion.field` are fast enough for something to be moving."""
     return bool((_lengths(motion) > _MOVING_SPEED).sum() >= _MOVING_CELLS)
+
+
+def _has_same_light(before: np.ndarray, after: np.ndarray) -> bool:
+    """Tell whether two pictures are about as bright. When a lamp is switched, flow seeks out the old levels."""
+    darker, brighter = sorted(cv2.mean(picture)[0] for picture in (before, after))
+    return darker >= _SAME_LIGHT * brighter
 
 
 def _confirmed_camera(before: np.ndarray, after: np.ndarray, flow: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

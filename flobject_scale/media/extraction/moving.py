@@ -1,33 +1,57 @@
-"""Giving a section's rows their movements: what the watcher saw or, where it was blind, what their own flow shows."""
+"""Giving a section's rows their movements: what the watcher saw and, where it may have missed some, what flow shows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 
 from flobject_scale.media.extraction.watching import Watched
 from flobject_scale.media.movements import Movement, by_frame, events_of, movements_in
 from flobject_scale.media.shot_detection.dividing import Section
 
+Row = dict[str, Any]
+
 _NEAR_SECONDS = 0.1  # from a frame to a movement that makes it `moving`
+_LEAST_CAMERA_PIXELS = 0.3
+_FEW_ROWS = 4
 
 
-def with_movements(rows: Sequence[dict[str, Any]], section: Section, watched: Watched) -> list[dict[str, Any]]:
+def with_movements(rows: Sequence[Row], section: Section, watched: Watched) -> list[Row]:
     """Return a section's rows, each with its `movements` up to the next row, and with `moving` to match."""
     bounds = [section.start, *(row["time"] for row in rows[1:]), section.end]
+    seen = by_frame(watched.movements, bounds)
+    boxes = list(_flow_boxes(rows))
+    has_signs = [bool(movements or len(regions)) for movements, regions in zip(seen, boxes, strict=True)]
     result = []
-    flow_boxes = np.empty((0, 4))
-    for number, (row, movements) in enumerate(zip(rows, by_frame(watched.movements, bounds), strict=True)):
+    for number, (row, movements) in enumerate(zip(rows, seen, strict=True)):
         start = max(bounds[number], section.clean_start)
         end = min(bounds[number + 1], section.clean_end)
-        flow_boxes = row.get("flow_boxes", flow_boxes)  # a frame with no partner goes by the one before
-        if start < end and not row["blank"] and watched.is_blind_between(start, end):
-            movements += movements_in(flow_boxes, start, end, watched.source_size)
-        is_near = any(movement.start <= row["time"] + _NEAR_SECONDS for movement in movements)
-        is_near &= any(movement.end > row["time"] for movement in movements)
+        may_have_missed = watched.is_blind_between(start, end) or (_camera_moves(row) and not movements)
+        # Flow in a single frame of a long shot is more often rain or a jolt than a thing.
+        is_borne_out = len(rows) <= _FEW_ROWS or sum(has_signs[max(number - 1, 0) : number + 2]) > 1
+        if start < end and may_have_missed and is_borne_out:
+            movements += movements_in(boxes[number], start, end, watched.source_size)
+        is_near = any(one.start - _NEAR_SECONDS <= row["time"] < one.end for one in movements)
         is_moving = is_near and "flow" in row and not row["blank"]
         result.append(row | {"movements": [movement._asdict() for movement in movements], "moving": is_moving})
     return result
+
+
+def _flow_boxes(rows: Sequence[Row]) -> Iterator[np.ndarray]:
+    """Yield the (n, 4) boxes of the regions that each row's flow shows. A row with no flow goes by the one before."""
+    boxes = np.empty((0, 4))
+    for row in rows:
+        boxes = row.get("flow_boxes", boxes)
+        yield boxes[:0] if row["blank"] else boxes
+
+
+def _camera_moves(row: Row) -> bool:
+    """Tell whether a row's camera takes a corner of the picture elsewhere. A row with no flow cannot rule that out."""
+    if "camera" not in row:
+        return True
+    corners = np.array([[[0, 0], [row["width"], row["height"]]]], np.float64)
+    return bool(np.abs(cv2.perspectiveTransform(corners, row["camera"]) - corners).max() > _LEAST_CAMERA_PIXELS)
 
 
 def unsampled_events(watched: Watched, section: Section, times: Sequence[float]) -> list[Movement]:

@@ -19,7 +19,7 @@ _DIM_RANGE = (
     48  # grey levels; a pair with fewer between its darkest and brightest is amplified before its flow is found
 )
 _MOST_GAIN = 6
-_LEAST_REGION = 6  # cells of flow
+_LEAST_REGION = 0.012  # the share of the cells of flow that a thing covers; rain gives smaller regions
 
 Render = Callable[[int, int], np.ndarray]  # draws a picture at a given width and height
 
@@ -133,7 +133,7 @@ def _motion_columns(
         flow = _rounded(grid_flow(first, second))
     measured = pair_motion(first, second, flow, gap)
     motion = _rounded(measured.field)
-    regions = region_boxes(measured.is_fast, _LEAST_REGION)
+    regions = region_boxes(measured.is_fast, round(_LEAST_REGION * measured.is_fast.size))
     return columns | {
         "flow": flow,
         "camera": measured.camera,
