@@ -20,7 +20,7 @@ def descriptors_for_embedding(picture: np.ndarray, tokens: Tokens | None, settin
 
 
 def masked_mean(mask: np.ndarray, grid: np.ndarray) -> np.ndarray:
-    """Return the mean of a (rows, columns, ...) grid under a (height, width) mask, which is not empty."""
+    """Return the mean of a (rows, columns, ...) grid under a mask of any size, which is not empty."""
     weights = cover(mask, grid.shape) ** 3  # cells on the outline are partly background, and so count for much less
     return np.tensordot(weights / weights.sum(), grid)
 

@@ -1,21 +1,24 @@
 """Choosing the parts of a frame to look at closely, and how far to enlarge each."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
+from scipy.sparse.csgraph import connected_components
 
+from flobject_scale.objects.embedding import cover
 from flobject_scale.vision.boxes import areas, hull, intersections
-from flobject_scale.vision.picture import resized
+from flobject_scale.vision.picture import halved, resized
 
 PATCH = 14  # pixels along the side of a transformer's patch
-_PATCHES = 560  # for all close-ups of a frame together
+_PATCHES = 520  # for all close-ups of a frame together
 _MOST_CLOSE_UPS = 12
-_MOST_ZOOM = 2.5
+MOST_ZOOM = 2.5
 _LEAST_PATCHES_A_SIDE = 4
+_MOST_LINEAR_SHRINK = 1.9  # beyond this, linear interpolation would leave out pixels
 _MARGIN = 0.1  # of a region's long side
 _MARGIN_OF_FRAME = 0.02  # and of the frame's short side, beside that
-_LEAST_SIDE = 1 / 120  # of the frame's short side: the root of the smallest region's area
+LEAST_SIDE = 1 / 80  # of the frame's short side: the root of the smallest thing's area
 
 
 class CloseUp(NamedTuple):
@@ -23,6 +26,16 @@ class CloseUp(NamedTuple):
 
     box: np.ndarray  # (4,) integers, in the frame's pixels
     picture: np.ndarray
+
+    @classmethod
+    def of(cls, frame: np.ndarray, box: np.ndarray, zoom: float) -> Self:
+        """Cut a box out of a frame, and scale it by about `zoom`."""
+        x, y, width, height = box
+        crop = frame[y : y + height, x : x + width]
+        size = PATCH * np.maximum(np.rint(box[2:] * zoom / PATCH).astype(int), _LEAST_PATCHES_A_SIDE)
+        while np.min(crop.shape[1::-1] / size) >= _MOST_LINEAR_SHRINK:  # averaging by area is slow for other factors
+            crop = halved(crop)
+        return cls(box, resized(crop, *size, cv2.INTER_CUBIC if zoom > 1 else cv2.INTER_LINEAR))
 
     @property
     def window(self) -> tuple[slice, slice]:
@@ -33,14 +46,15 @@ class CloseUp(NamedTuple):
     def on_patches(self, plane: np.ndarray) -> np.ndarray:
         """Return the mean of a plane of the frame's size over each of its patches, as float32."""
         rows, columns = (side // PATCH for side in self.picture.shape[:2])
-        return resized(plane[self.window].astype(np.float32), columns, rows, cv2.INTER_AREA)
+        return cover(plane[self.window], (rows, columns))
 
 
 def close_ups(picture: np.ndarray, is_wanted: np.ndarray) -> list[CloseUp]:
     """Return close-ups that cover a mask of a picture's pixels, and do not overlap. Small ones are enlarged most."""
     height, width = is_wanted.shape
-    _, _, statistics, _ = cv2.connectedComponentsWithStats(is_wanted.view(np.uint8))
-    regions = statistics[1:][statistics[1:, cv2.CC_STAT_AREA] >= (_LEAST_SIDE * min(height, width)) ** 2]
+    outlines, _ = cv2.findContours(is_wanted.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    regions = np.array([cv2.boundingRect(outline) for outline in outlines], int).reshape(-1, 4)
+    regions = regions[areas(regions) >= (LEAST_SIDE * min(height, width)) ** 2]
     margins = _MARGIN * regions[:, 2:4].max(axis=1, keepdims=True, initial=0) + _MARGIN_OF_FRAME * min(height, width)
     near = (regions[:, :2] - margins).clip(0).astype(int)
     far = np.minimum(regions[:, :2] + regions[:, 2:4] + margins, (width, height)).astype(int)
@@ -48,21 +62,12 @@ def close_ups(picture: np.ndarray, is_wanted: np.ndarray) -> list[CloseUp]:
     boxes = boxes[np.argsort(-areas(boxes), kind="stable")[:_MOST_CLOSE_UPS]]
 
     sides = np.sqrt(areas(boxes))
-    zooms = np.minimum(PATCH * np.sqrt(_PATCHES * sides / sides.sum()) / sides, _MOST_ZOOM)
-    result = []
-    for box, zoom in zip(boxes, zooms, strict=True):
-        columns, rows = np.maximum(np.rint(box[2:] * zoom / PATCH).astype(int), _LEAST_PATCHES_A_SIDE)
-        x, y, box_width, box_height = box
-        result.append(
-            CloseUp(box, resized(picture[y : y + box_height, x : x + box_width], PATCH * columns, PATCH * rows))
-        )
-    return result
+    zooms = np.minimum(PATCH * np.sqrt(_PATCHES * sides / sides.sum()) / sides, MOST_ZOOM)
+    return [CloseUp.of(picture, box, zoom) for box, zoom in zip(boxes, zooms, strict=True)]
 
 
 def _merged(boxes: np.ndarray) -> np.ndarray:
     """Replace (n, 4) boxes that overlap with the box around them, until none do."""
-    from scipy.sparse.csgraph import connected_components
-
     while len(boxes) > 1:
         count, cluster_of = connected_components(intersections(boxes, boxes) > 0, directed=False)
         if count == len(boxes):

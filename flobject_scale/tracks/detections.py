@@ -7,13 +7,13 @@ import cv2
 import numpy as np
 
 from flobject_scale.objects.analyzer import Analyzer
-from flobject_scale.objects.embedding import descriptors_for_embedding, masked_mean
+from flobject_scale.objects.embedding import cover, descriptors_for_embedding, masked_mean
+from flobject_scale.tracks.close_ups import LEAST_SIDE
 from flobject_scale.tracks.figure import Look, Scene
 from flobject_scale.tracks.motion import Motion
 from flobject_scale.vision.boxes import areas, centres, intersections
 from flobject_scale.vision.tokens import unit
 
-_LEAST_SIDE = 1 / 80  # of the frame's short side: the root of the smallest thing's area
 _LEAST_BOX_SCORE = 0.25
 _LEAST_FILL = 0.15  # of a box, by figure that no better box has
 _LEAST_OWN = 0.3  # of the figure in a box, likewise
@@ -51,7 +51,7 @@ class _Instance(NamedTuple):
 
 def detections_in(picture: np.ndarray, scene: Scene, analyzer: Analyzer) -> list[Detection]:
     """Return the things in a frame. No two of their masks overlap."""
-    least_area = (_LEAST_SIDE * min(picture.shape[:2])) ** 2
+    least_area = (LEAST_SIDE * min(picture.shape[:2])) ** 2
     detections = []
     for look in scene.looks:
         figure = _with_missed_foreground(look, scene.foreground)
@@ -74,7 +74,7 @@ def _with_missed_foreground(look: Look, foreground: np.ndarray | None) -> np.nda
 
 def _predicted_boxes(look: Look, analyzer: Analyzer) -> np.ndarray:
     """Return the (n, 4) likely boxes of a look, best first, in the pixels of its window."""
-    if not (look.tokens and analyzer.box_head):
+    if not (look.tokens and analyzer.box_head and look.figure.any()):
         return np.zeros((0, 4), np.float32)
     boxes, scores = analyzer.box_head.boxes(look.tokens, look.figure.shape)
     return boxes[scores >= _LEAST_BOX_SCORE]
@@ -137,16 +137,17 @@ def _detection(
     # Colours and motion are taken from some of its pixels.
     ys, xs = (axis[:: len(axis) // _SAMPLED_PIXELS + 1] for axis in np.nonzero(mask))
     rows, columns = motion.own_speed.shape
+    on_patches = cover(instance.mask, look.objectness.shape)
     cells = (ys + top) * rows // len(picture), (xs + left) * columns // picture.shape[1]
     return Detection(
         box=box,
         window=np.s_[top : top + height, left : left + width],
         mask=mask,
-        objectness=float(masked_mean(instance.mask, look.objectness)),
+        objectness=float(masked_mean(on_patches, look.objectness)),
         moves=motion.is_own(cells),
         velocity=np.median(motion.velocity[cells], axis=0),
         colours=_colours(picture[ys + top, xs + left], ys * _BANDS // height),
-        embedding=unit(masked_mean(instance.mask, descriptors)),
+        embedding=unit(masked_mean(on_patches, descriptors)),
         is_alone=instance.box is None,
     )
 

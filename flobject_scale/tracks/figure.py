@@ -14,16 +14,17 @@ from scipy.special import expit
 from flobject_scale.encoders.descriptors import tokens_of_each
 from flobject_scale.media.pieces import Footage
 from flobject_scale.objects.analyzer import Analyzer
+from flobject_scale.objects.embedding import cover
 from flobject_scale.tracks.appearance import refitted
 from flobject_scale.tracks.background import foregrounds
-from flobject_scale.tracks.close_ups import CloseUp, close_ups
+from flobject_scale.tracks.close_ups import MOST_ZOOM, PATCH, CloseUp, close_ups
 from flobject_scale.tracks.motion import Motion, motion_of
 from flobject_scale.vision.crf import along_colours
-from flobject_scale.vision.picture import resized, scaled
+from flobject_scale.vision.picture import resized
 from flobject_scale.vision.tokens import Tokens
 
-_WHOLE_PATCHES = 400
-_WHOLE_LINES = 288  # a frame is shrunk to this first, which costs less
+_WHOLE_PATCHES = 360
+_FIXED_CAMERA_STEP = 3  # frames
 _STILL_WEIGHT = 0.15  # of an object that does not move; it decides where motion shows nothing, as on rough water
 _WHOLE_GAIN = 8.0
 _CLOSE_GAIN = 1.25
@@ -35,6 +36,7 @@ _FIGURE_LEVEL = 0.65  # above one half, as a token also knows of its neighbours
 _SCORE_LOG_ODDS = 3.5
 _INTERIOR_LOG_ODDS = 2.5
 _INTERIOR_SLACK = 0.15
+_HOPELESS_MARGIN = 0.3
 _FOREGROUND_LOG_ODDS = 1.0
 _UNKNOWN_OBJECTNESS = 0.65  # of whatever moves, where the model has no head
 
@@ -108,20 +110,35 @@ def _by_motion_and_objectness(
 def _first_look(
     footage: Footage, masks: Sequence[np.ndarray | None], analyzer: Analyzer
 ) -> tuple[list[Motion], list[np.ndarray]]:
-    """Return each frame's motion, and a score for each of its patches that is about 1 on the objects that move."""
+    """Return each frame's motion, and a score for each of its patches that is about 1 on the objects that move.
+
+    With a fixed camera the foreground shows what is fast, so neighbouring frames share one look for what is slow.
+    """
     assert analyzer.head
-    scale = min(_WHOLE_LINES / min(footage.pictures[0].shape[:2]), 1)
-    tokens = tokens_of_each([scaled(picture, scale) for picture in footage.pictures], analyzer.settings, _WHOLE_PATCHES)
-    motions = []
+    frames = range(len(footage.pictures))
+    step = 1 if masks[0] is None else _FIXED_CAMERA_STEP
+    looked_at = frames[::step]
+    nearest = [min(round(frame / step), len(looked_at) - 1) for frame in frames]
+
+    height, width = footage.pictures[0].shape[:2]
+    zoom = min(PATCH * (_WHOLE_PATCHES / (width * height)) ** 0.5, MOST_ZOOM)
+    whole = np.array([0, 0, width, height])
+    pictures = [CloseUp.of(footage.pictures[frame], whole, zoom).picture for frame in looked_at]
+    tokens = tokens_of_each(pictures, analyzer.settings)
+    objectness = [analyzer.head.scores(each).clip(0, 1) for each in tokens]
+    motions = [
+        motion_of(footage.pictures[frame], footage.partners[frame], footage.gaps[frame], objectness[nearest[frame]])
+        for frame in frames
+    ]
+
     targets = []
-    for picture, partner, gap, foreground, own_tokens in zip(*footage[1:], masks, tokens, strict=True):
-        objectness = analyzer.head.scores(own_tokens).clip(0, 1)
-        motions.append(motion_of(picture, partner, gap, objectness))
-        moves = resized(motions[-1].chance(), *objectness.shape[::-1], cv2.INTER_AREA)
-        if foreground is not None:
-            moves = np.maximum(moves, resized(foreground * np.uint8(255), *moves.shape[::-1], cv2.INTER_AREA) / 255)
-        targets.append((moves + _STILL_WEIGHT) * objectness**2)
-    return motions, refitted(tokens, targets, _WHOLE_GAIN)
+    for frame, own_objectness in zip(looked_at, objectness, strict=True):
+        moves = cover(motions[frame].chance(), own_objectness.shape)
+        if (foreground := masks[frame]) is not None:
+            moves = np.maximum(moves, cover(foreground, own_objectness.shape))
+        targets.append((moves + _STILL_WEIGHT) * own_objectness**2)
+    scores = refitted(tokens, targets, _WHOLE_GAIN)
+    return motions, [scores[position] for position in nearest]
 
 
 def _close_targets(
@@ -138,10 +155,12 @@ def _close_targets(
 
 def _figure(close_up: CloseUp, scores: np.ndarray, foreground: np.ndarray | None) -> np.ndarray:
     """Turn the scores of a close-up's patches into a mask of its window, whose outline follows the picture's edges."""
+    width, height = close_up.box[2:]
     margins = scores - _FIGURE_LEVEL
+    if margins.max() < -_HOPELESS_MARGIN:
+        return np.zeros((height, width), bool)
     depth = cv2.GaussianBlur(np.sign(margins + _INTERIOR_SLACK), (0, 0), sigmaX=1.0)
     log_odds = _SCORE_LOG_ODDS * margins + _INTERIOR_LOG_ODDS * depth**5
-    width, height = close_up.box[2:]
     picture = close_up.picture
     if foreground is not None:
         log_odds = _on_pixels(log_odds, picture)

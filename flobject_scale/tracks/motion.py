@@ -70,7 +70,7 @@ def motion_of(picture: np.ndarray, partner: np.ndarray, gap: float, objectness: 
 
 
 def outruns_sampling(footage: Footage) -> bool:
-    """Tell whether things cross the picture so fast that its frames are too far apart to follow them, and need not be."""
+    """Tell whether things cross the picture too fast to be followed at this rate, and the source has more frames."""
     if len(footage.times) < 2 or np.median(np.diff(footage.times)) < 1.5 * np.median(np.abs(footage.gaps)):
         return False  # the source has hardly more frames
     top_speeds = []
