@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_type_hints
 
@@ -209,6 +209,12 @@ def require_at_least(least: float, /, **values: float) -> None:
     for name, value in values.items():
         if not value >= least:
             raise UsageError(f"{name} cannot be {value}; give {least} or more")
+
+
+def check_zone(zone: Sequence[float] | None) -> None:
+    """Raise a `UsageError` if a zone is given, and is no box."""
+    if zone is not None and not (len(zone) == 4 and all(map(math.isfinite, zone)) and min(zone[2:]) > 0):
+        raise UsageError("a zone is x, y, width and height in the source's pixels, with a width and height above 0")
 
 
 def box_in(text: str) -> tuple[float, ...]:

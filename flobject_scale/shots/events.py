@@ -10,8 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.arguments import Filters, listed, ranges_in, require_at_least
-from flobject_scale.errors import UsageError
+from flobject_scale.arguments import Filters, check_zone, listed, ranges_in, require_at_least
 from flobject_scale.media.movements import Movement, events_of
 from flobject_scale.settings import Access
 from flobject_scale.shots.choosing import ShotChooser, sorted_shots
@@ -56,8 +55,7 @@ def list_events(
     as far as the shot lasts, and joins the events that come to touch.
     """
     require_at_least(0, margin=margin)
-    if zone is not None and not (len(zone) == 4 and all(map(math.isfinite, zone)) and min(zone[2:]) > 0):
-        raise UsageError("a zone is x, y, width and height in the source's pixels, with a width and height above 0")
+    check_zone(zone)
     shots = ShotChooser(catalogue, filters | {"max_duration": None}, access).all()
     shots = sorted_shots(catalogue, shots.filter(pc.greater(pc.list_value_length(shots["events"]), 0)))
     sources = catalogue.sources.get_many(pc.unique(shots["source_id"]).to_pylist())

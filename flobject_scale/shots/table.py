@@ -98,7 +98,7 @@ def stored_shots(
         condition &= _is_of(source_ids)
     # Find the sources that may lack shots: those in the shards that the table does not cover, or the few asked for.
     if source_ids is None or len(source_ids) > _MOST_LOOKED_UP:
-        sources = _sources_in(catalogue, (shard for shard, _ in covered.due_shards(catalogue)))
+        sources = sources_in(catalogue, (shard for shard, _ in covered.due_shards(catalogue)))
     else:
         sources = list(catalogue.sources.get_many(source_ids).values())
         serials = serials_of(sources)
@@ -133,7 +133,7 @@ def _is_of(source_ids: Collection[str]) -> pc.Expression:
     return pc.field("source_id").isin(pa.array(source_ids, pa.string()))
 
 
-def _sources_in(catalogue: Catalogue, shards: Iterable[Shard]) -> list[Source]:
+def sources_in(catalogue: Catalogue, shards: Iterable[Shard]) -> list[Source]:
     """Return the sources that have frames in the shards."""
     source_ids = set[str]()
     for shard in shards:

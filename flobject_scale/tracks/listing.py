@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from flobject_scale.arguments import Filters, checked_filters, listed, ranges_in
+from flobject_scale.arguments import Filters, check_zone, checked_filters, listed, ranges_in
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Access
@@ -57,8 +57,7 @@ def list_tracks(
     catalogue: Catalogue, filters: Filters, access: Access, zone: Sequence[float] | None, min_score: float
 ) -> list[Track]:
     """Return the tracks that pass, by source and time. With a `zone`, only those whose box touches it."""
-    if zone is not None and not (len(zone) == 4 and all(map(math.isfinite, zone)) and min(zone[2:]) > 0):
-        raise UsageError("a zone is X,Y,WIDTH,HEIGHT in the source's pixels, as in 40,30,200,120")
+    check_zone(zone)
     chosen = chosen_tracks(catalogue, filters, access, ["time", "box", "times", "boxes"], min_score)
     names = group_names(catalogue)
     rows = chosen.drop_columns(["times", "boxes"]).to_pylist()

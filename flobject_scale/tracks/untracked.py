@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from flobject_scale.shots.table import _sources_in
+from flobject_scale.shots.table import sources_in
 from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
@@ -20,7 +20,7 @@ def untracked_videos(
     files = [file for file in catalogue.state.of_kind("tracks") if recipe in (None, file.recipe)]
     covered = Covered(files, Coverage.EVERY_FRAME)
     if sources is None:
-        sources = _sources_in(catalogue, (shard for shard, _ in covered.due_shards(catalogue)))
+        sources = sources_in(catalogue, (shard for shard, _ in covered.due_shards(catalogue)))
     videos = [source for source in sources if source.kind == "video" and source.serials]
     uncovered = [video for video in videos if (max(video.serials), max(video.serials) + 1) not in covered]
     with_rows = [file for file in files_about(catalogue, "tracks", uncovered) if recipe in (None, file.recipe)]
