@@ -26,11 +26,17 @@ test: model
 	PYTHONPATH=$(PANDAS) $(BIN)/python -m pytest tests/shots/test_where.py -k ray_data
 
 # Peers for the benchmarks, apart because autofaiss needs an older numpy.
-peers: .venv-peers/.ready
+peers: .venv-peers/.ready .venv-peers/dvr-scan/.ready
 
 .venv-peers/.ready:
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet autofaiss==2.18.0 faiss-cpu==1.16.1 pyarrow==21.0.0 pylance==15.0.0 perception==0.9.3
+	touch $@
+
+# It brings another build of OpenCV than perception does.
+.venv-peers/dvr-scan/.ready:
+	$(PYTHON) -m venv .venv-peers/dvr-scan
+	.venv-peers/dvr-scan/bin/python -m pip install --quiet dvr-scan==1.8.2.1
 	touch $@
 
 bench: model peers

@@ -4,7 +4,7 @@ import pytest
 
 from flobject_scale.vision.fitting import camera_motion
 from flobject_scale.vision.flow import grid_points, pixel_grid
-from flobject_scale.vision.motion import is_moving, pair_motion
+from flobject_scale.vision.motion import _matching_errors, is_moving, pair_motion
 from flobject_scale.vision.picture import grey
 from flobject_scale.vision.tracking import grid_flow
 from tests.support.films import scenery
@@ -67,3 +67,24 @@ def test_the_camera_is_fitted_in_spite_of_an_object():
     flow = cv2.perspectiveTransform(points, truth) - points
     flow[5:20, 5:25] += 6
     np.testing.assert_allclose(camera_motion(flow), truth, atol=1e-3)
+
+
+def test_flow_that_the_pictures_do_not_bear_out_is_no_motion_of_the_camera():
+    picture = grey(scenery(1, 320, 240))
+    camera = pair_motion(picture, picture, np.full((30, 40, 2), 4, np.float32), None).camera
+    np.testing.assert_array_equal(camera, np.eye(3))
+
+
+def test_things_that_fill_the_picture_keep_their_speed():
+    """Three bands move apart, so the camera can explain only one. The others are 4 and 8 px from it, or 4 and 4."""
+    first = grey(scenery(1, 320, 240))
+    second = np.vstack([np.roll(band, step, axis=1) for band, step in zip(np.split(first, 3), (4, -4, 0), strict=True)])
+    assert 1.5 < pair_motion(first, second, grid_flow(first, second), None).object_speed < 4.2
+
+
+def test_matching_errors_equal_those_of_a_warp():
+    before, after = (grey(scenery(seed, 40, 32)) for seed in (1, 2))
+    flow = np.full((8, 10, 2), (1.5, 2.5), np.float32)
+    warped = cv2.remap(after.astype(np.float32), pixel_grid(32, 40) + flow[0, 0] / 2, None, cv2.INTER_LINEAR)
+    expected = np.abs(warped - before).reshape(8, 4, 10, 4).mean(axis=(1, 3))
+    np.testing.assert_allclose(_matching_errors(before, after, flow)[:-1, :-1], expected[:-1, :-1], atol=0.01)
