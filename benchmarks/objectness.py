@@ -21,8 +21,9 @@ from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.descriptors import tokens_of_each
 from flobject_scale.flda.partition import Partition
 from flobject_scale.media.framing import framed
+from flobject_scale.objects import head
 from flobject_scale.objects.analyzer import Analyzer
-from flobject_scale.objects.training import head_fitting
+from flobject_scale.objects.training import cut_outs
 from tests.support.stores import rows
 
 VIDEOS = sorted(data("motion-masks/videos").iterdir())
@@ -60,8 +61,8 @@ def trained(folder, features, name="all", without=()):
 
 @contextmanager
 def motion_shuffled():
-    """Each pair's motion lands on random patches, for the sampler and for the head."""
-    random, fill, targets_for = np.random.default_rng(0), Partition.fill, head_fitting.targets_for
+    """Each pair's motion lands on random patches, for the sampler and for the heads."""
+    random, fill, has_moved = np.random.default_rng(0), Partition.fill, head.has_moved
 
     def shuffled(motion):
         return random.permutation(motion.reshape(-1, 2)).reshape(motion.shape)
@@ -72,7 +73,8 @@ def motion_shuffled():
             "fill",
             lambda *given: fill(*given[:-1], shuffled(given[-1])) if given[-1] is not None else fill(*given),
         ),
-        mock.patch.object(head_fitting, "targets_for", lambda *given: targets_for(*given[:-1], shuffled(given[-1]))),
+        mock.patch.object(head, "has_moved", lambda motion: has_moved(shuffled(motion))),
+        mock.patch.object(cut_outs, "has_moved", lambda motion: has_moved(shuffled(motion))),
     ):
         yield
 
@@ -98,7 +100,8 @@ def photographs(folder, features):
     models = {"anchored FLDA": store.analyzer()}
     if features == "learned":
         own = models["anchored FLDA"]
-        models["without the head"] = Analyzer(own.model, own.vocabulary, own.settings)
+        models["without the box head"] = Analyzer(own.model, own.vocabulary, own.settings, own.head)
+        models["without either head"] = Analyzer(own.model, own.vocabulary, own.settings)
         with motion_shuffled():
             store.train("shuffled")
         models["motion shuffled"] = store.analyzer("shuffled")

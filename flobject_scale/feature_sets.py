@@ -38,6 +38,8 @@ class FeatureSet:
     # Labels
     labels_from_tokens: bool
     """`parse` and `detect` classify patch tokens. Otherwise they use SIFT Flow, and sliding windows over gradients."""
+    detector_version: int
+    """Raise it when the detectors change. Stores then train theirs again."""
     best_context: Context
     """The scene context that `detect` uses by default."""
 
@@ -55,6 +57,7 @@ CLASSIC = FeatureSet(
     trains_head=False,
     indexes_objects=False,
     labels_from_tokens=False,
+    detector_version=1,
     best_context="clusters",
 )
 
@@ -67,10 +70,11 @@ LEARNED = FeatureSet(
     always_stores_words=False,  # they need a finer grid of tokens than a scene vector does
     worker_gb=1.2,
     default_max_pairs=5000,  # a learned pair costs a fine grid of tokens, and says more
-    training_version=3,
+    training_version=4,
     trains_head=True,
     indexes_objects=True,
     labels_from_tokens=True,
+    detector_version=2,
     best_context="none",  # a token has already seen the scene
 )
 

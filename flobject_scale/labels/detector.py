@@ -23,6 +23,7 @@ from flobject_scale.store import log, tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.label_tables import Labels, objects_of
+from flobject_scale.vision.tokens import Tokens
 
 Row = dict[str, Any]
 
@@ -98,10 +99,11 @@ def _class_recipes(rows: list[Row], classes: dict[str, int], features: Features)
         for instance in objects_of(row):
             digests[instance.id].update(repr((row["content_hash"], instance)).encode())
     counts = typical_counts(rows)
+    version = features.feature_set.detector_version
     for name, class_id in classes.items():
         if counts[class_id] >= least_boxes(features) and not is_background(name):
             boxes_digest = digests[class_id].hexdigest()[:16]
-            yield class_id, ClassRecipe(feature_space(features), len(rows).bit_length(), boxes_digest)
+            yield class_id, ClassRecipe(feature_space(features), len(rows).bit_length(), boxes_digest, version)
 
 
 @lru_cache(maxsize=1)
@@ -125,11 +127,11 @@ def _learn_classes(task: _Task) -> list[File]:
 
 def _train_on_patches(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Train the task's one class on patch tokens, and yield its id and arrays."""
-    from flobject_scale.labels.kinds import is_typical
+    from flobject_scale.labels.kinds import is_clear, is_typical
     from flobject_scale.labels.methods.patch_detector import ClassExample, PatchDetector
 
     [class_id] = task.recipes
-    grid_of = _grid_loader(task, catalogue)
+    tokens_of = _token_loader(task, catalogue)
 
     def mask_of(row: Row) -> np.ndarray:
         return Labels.of(row).mask == class_id
@@ -139,9 +141,10 @@ def _train_on_patches(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Ite
         instances = [instance for instance in objects_of(row) if instance.id == class_id]
         boxes = np.array([instance.box for instance in instances], np.float32)
         typical = np.array([is_typical(instance) for instance in instances], bool)
-        load_grid = cache(partial(grid_of, row))
+        clear = np.array([is_clear(instance) for instance in instances], bool)
+        load_tokens = cache(partial(tokens_of, row))
         load_mask = cache(partial(mask_of, row))
-        examples.append(ClassExample(load_grid, load_mask, boxes.reshape(-1, 4), typical))
+        examples.append(ClassExample(load_tokens, load_mask, boxes.reshape(-1, 4), typical, clear))
     yield class_id, PatchDetector.learn(examples, len(rows)).arrays()
 
 
@@ -185,11 +188,11 @@ def _write_listing(classes: Sequence[File], task: _Task) -> File:
     sample = rows[:_MOST_IMAGES]
     if task.features.feature_set.labels_from_tokens:
         positions = Positions(state.classes, task_for(readable_labels(catalogue), state.classes))
-        grid_of = _grid_loader(task, catalogue)
+        tokens_of = _token_loader(task, catalogue)
         masks = [partial(positions.of, row) for row in sample]
-        arrays = vars(Probe.learn([partial(grid_of, row) for row in sample], masks, len(state.classes) + 1))
+        arrays = vars(Probe.learn([partial(tokens_of, row) for row in sample], masks, len(state.classes) + 1))
     recipe = LabelsRecipe.of(state, task.features).key
-    counts = {"classes": len(classes), "images": len(rows)}
+    counts = {"classes": len(classes), "images": len(rows), "version": task.features.feature_set.detector_version}
     return task.outbox.put("detector", "npz", tables.packed(arrays), recipe=recipe, inputs=classes, counts=counts)
 
 
@@ -205,7 +208,7 @@ def _training_rows(rows: list[Row], class_id: int) -> list[Row]:
     return having[:_MOST_WITH] + others[:_MOST_WITHOUT]
 
 
-def _grid_loader(task: _Task, catalogue: Catalogue) -> Callable[[Row], np.ndarray]:
-    """Return a function that gives a labelled image's stored `Tokens.grid`."""
+def _token_loader(task: _Task, catalogue: Catalogue) -> Callable[[Row], Tokens]:
+    """Return a function that gives a labelled image's stored tokens."""
     tokens = TokenCache(catalogue.folder, token_files(catalogue.state, task.features, LABELLED))
-    return lambda row: tokens[row["content_hash"]].grid
+    return lambda row: tokens[row["content_hash"]]

@@ -25,9 +25,14 @@ def is_background(name: str) -> bool:
     return name.strip("_") == "background"
 
 
+def is_clear(instance: Instance) -> bool:
+    """Tell whether an object is a single one that is not marked as difficult."""
+    return not {"crowd", "difficult"} & {*instance.flags}
+
+
 def is_typical(instance: Instance) -> bool:
-    """Tell whether a detector should learn from an object: it is not tiny, a crowd, or marked as difficult."""
-    return min(instance.box[2:]) >= MIN_SIDE and not {"crowd", "difficult"} & {*instance.flags}
+    """Tell whether every kind of detector can learn from an object: it is clear, and not tiny."""
+    return min(instance.box[2:]) >= MIN_SIDE and is_clear(instance)
 
 
 def is_scene(labels: Labels, classes: Mapping[str, int]) -> bool:

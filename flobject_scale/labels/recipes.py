@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from flobject_scale.settings import Features
-from flobject_scale.store.folder import File
+from flobject_scale.store.folder import File, versioned
 from flobject_scale.store.log import State
 
 
@@ -36,10 +36,11 @@ class ClassRecipe:
     feature_space: str
     image_count_bits: int  # the bit length of the number of labelled images, which changes when they double
     boxes_digest: str  # of the class's objects, and the pictures that they are in
+    version: int  # `FeatureSet.detector_version`
 
     @property
     def key(self) -> str:
-        return f"{self.feature_space}:{self.image_count_bits}:{self.boxes_digest}"
+        return versioned(f"{self.feature_space}:{self.image_count_bits}:{self.boxes_digest}", self.version)
 
 
 @dataclass(frozen=True)

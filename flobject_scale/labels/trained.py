@@ -52,11 +52,11 @@ class Trained:
             return detect_in_windows(FeatureMap(picture), self._appearance, scenes, rates, context, prune=prune)
         tokens = self.tokens(picture)
         objects = self._object_boxes(picture, tokens)
-        return detect_on_patches(self._detectors, tokens.patches(), picture.shape, objects, scenes, rates, context)
+        return detect_on_patches(self._detectors, tokens, picture.shape, objects, scenes, rates, context)
 
     def _object_boxes(self, picture: np.ndarray, tokens: Tokens) -> np.ndarray:
-        """Return the (n, 4) boxes that the store's model of objects proposes, or none if it has no such model."""
-        if self._analyzer is None:
+        """Return the (n, 4) boxes from the store's model of objects, if it has one and a detector needs them."""
+        if all(detector.box_head for detector in self._detectors) or self._analyzer is None:
             return np.empty((0, 4), np.float32)
         described = self._analyzer.describe(picture, tokens)
         analysis = self._analyzer.interpret(described, Framing(picture.shape, Box()))

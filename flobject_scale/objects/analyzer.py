@@ -106,7 +106,7 @@ class Analyzer:
         scores = self.patch_scores(described)
         if is_blank(picture):
             scores = np.zeros_like(scores)
-        segmentation = segmented(scores, picture, tokens, threshold)
+        segmentation = segmented(scores, picture, tokens, threshold, self.box_head)
         objectness = framing.restore(segmentation.objectness, interpolation=cv2.INTER_LINEAR)
         instances, boxes = _restored_instances(segmentation, framing, objectness, threshold)
 

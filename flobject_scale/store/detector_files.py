@@ -1,5 +1,7 @@
 """Reading a store's detectors. Each class has a file, and one more file lists those and holds any probe."""
 
+import math
+
 import numpy as np
 
 from flobject_scale.settings import Features
@@ -32,8 +34,9 @@ class DetectorFiles:
 def images_learnt_from(listing: File, features: Features) -> float:
     """Return how many labelled images the detectors learnt from, which decides when they are trained again.
 
-    `listing` is the file that lists the detectors. Format 1 did not record the number, so there it is assumed.
+    `listing` is the file that lists the detectors. Format 1 did not record the number, so there it counts as all.
+    Detectors of an outdated version count as having seen fewer than any store has.
     """
-    if "images" in listing.counts:
-        return listing.counts["images"]
-    return legacy.assumed_image_count(features)
+    if listing.counts.get("version", 1) < features.feature_set.detector_version:
+        return -math.inf
+    return listing.counts.get("images", math.inf)

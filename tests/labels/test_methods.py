@@ -6,10 +6,10 @@ from scipy import stats
 from scipy.special import expit, gammaln, softmax
 
 from flobject_scale.labels.methods import boxes
-from flobject_scale.labels.methods.perceptron import Perceptron
 from flobject_scale.labels.methods.scenes import Scene, cluster_scenes, log_densities
 from flobject_scale.labels.methods.svm import calibration
 from flobject_scale.labels.methods.transfer import smoothest_labels
+from flobject_scale.vision.perceptron import Perceptron
 from tests.support.films import scenery
 
 SCENES = [
@@ -114,16 +114,6 @@ def test_calibrated_scores_add_up_to_the_true_detections(true_mean):
     slope, offset = calibration(true, false, expected_objects=10)
     assert expit(slope * false + offset).sum() < 5
     assert (np.median(expit(slope * true + offset)) > 0.3) == (true_mean > 0)
-
-
-def test_means_of_a_plane_are_those_of_the_feature_map():
-    plane, some = (
-        np.random.default_rng(0).random((100, 120), np.float32),
-        np.array([[30, 20, 40, 50], [0, 0, 120, 100]]),
-    )
-    blocks = plane[::2, ::2].repeat(2, axis=0).repeat(2, axis=1)
-    features = boxes.FeatureMap(scenery(0, 120, 100), plane[::2, ::2, None]).of(some).reshape(2, boxes.CELLS, -1)
-    np.testing.assert_allclose(boxes.pooled(blocks, some)[0], features[0, :, boxes.CHANNELS] ** 2, atol=1e-3)
 
 
 def test_a_perceptron_learns_what_no_plane_can_and_takes_raw_inputs():

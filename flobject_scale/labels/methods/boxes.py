@@ -160,24 +160,6 @@ def _orientation_histograms(magnitude: np.ndarray, angle: np.ndarray) -> np.ndar
     return histograms.reshape(rows, columns, _ORIENTATIONS)
 
 
-def pooled(plane: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-    """Return (n, CELLS) means of one plane, in the cells over and around each box."""
-    sums = cv2.integral(plane)
-    # The cells' edges, as fractions of a box's side. The first and last cells lie outside the box.
-    steps = (np.arange(_GRID + 1) - 1) / (_GRID - 2)
-
-    def edges(axis: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return where each box's cells start and end along x (0) or y (1), both (n, _GRID)."""
-        places = np.rint(boxes[:, axis, None] + boxes[:, axis + 2, None] * steps).astype(int)
-        near = places[:, :-1].clip(0, plane.shape[1 - axis] - 1)
-        return near, places[:, 1:].clip(near + 1, plane.shape[1 - axis])
-
-    left, right = (xs[:, None] for xs in edges(0))
-    top, bottom = (ys[..., None] for ys in edges(1))
-    totals = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
-    return (totals / ((bottom - top) * (right - left))).reshape(len(boxes), CELLS)
-
-
 def nms(boxes: np.ndarray, scores: np.ndarray, max_boxes: int, max_iou: float = 0.25) -> list[tuple[np.ndarray, float]]:
     """Return up to `max_boxes` boxes with their scores, best first, by non-maximum suppression at an IoU of `max_iou`.
 

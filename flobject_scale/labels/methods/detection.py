@@ -11,6 +11,7 @@ from flobject_scale.labels.methods.appearance import Appearance
 from flobject_scale.labels.methods.boxes import FeatureMap, adjacent, as_fractions, candidates, nms
 from flobject_scale.labels.methods.patch_detector import PatchDetector
 from flobject_scale.labels.methods.scenes import Scene, cluster_scenes, log_densities
+from flobject_scale.vision.tokens import Tokens
 
 KEPT_SHARE = 0.2  # of the sliding windows, which pruning scores
 _CONTEXT_WEIGHT = 0.6  # below 1, because appearance already tells something of size and place
@@ -22,9 +23,8 @@ _THINNING = 0.15  # the share of windows, evenly spread, from which pruning pick
 _FIRST_SHARE = 0.08  # the share of all windows that are starting points
 _CLIMB_STEPS = 8
 _LEVELLING = 0.35  # how much of a class's best score is taken off all of its scores in the climb
-_MOST_A_CLASS = 20  # detections
+_MOST_A_CLASS = 20  # detections in sliding windows
 _EM_BOXES = 1000  # the best boxes, by which a cluster is chosen
-_PATCH_NMS_IOU = 0.3
 _SHIFT_SHARE = 0.5  # how far the classes' priors are levelled in choosing the starting points
 _GOLDEN_RATIO = 0.6180339887  # its multiples, modulo 1, are spread evenly
 
@@ -76,20 +76,20 @@ def detect_in_windows(
 
 def detect_on_patches(
     detectors: Sequence[PatchDetector],
-    patches: np.ndarray,
+    tokens: Tokens,
     shape: tuple[int, ...],
     objects: np.ndarray,
     scenes: Sequence[Scene],
     rates: np.ndarray,
     context: str,
 ) -> Detections:
-    """Score each class's candidate boxes by its detector, and by where similar labelled `scenes` have such objects.
+    """Score each class's boxes by its detector, and by where similar labelled `scenes` have such objects.
 
-    `patches` are the (rows, columns, d) tokens of a picture of that `shape`, and `objects` the boxes of its discovered
-    objects. `rates` are each class's objects in an average image. `context` is "none" to ignore the scenes, "scene" to
+    `tokens` are those of a picture of that `shape`, and `objects` has the boxes of its discovered objects.
+    `rates` are each class's objects in an average image. `context` is "none" to ignore the scenes, "scene" to
     use them all, or "clusters" for the cluster of them that fits best.
     """
-    by_class = [detector.candidates(patches, shape, objects) for detector in detectors]
+    by_class = [detector.detect(tokens, shape, objects) for detector in detectors]
     boxes = np.concatenate([class_boxes for class_boxes, _ in by_class])
     odds = np.concatenate([class_odds for _, class_odds in by_class])
     classes = np.arange(len(detectors))
@@ -105,7 +105,7 @@ def detect_on_patches(
                 scenes, rates, box_fractions, prior, np.where(has_prior, odds[:, None], -np.inf)
             )
         odds = odds + _PATCH_CONTEXT_WEIGHT * (prior * has_prior).sum(axis=1)
-    kept = (nms(boxes[box_classes == k], odds[box_classes == k], _MOST_A_CLASS, _PATCH_NMS_IOU) for k in classes)
+    kept = (list(zip(boxes[box_classes == k], odds[box_classes == k], strict=True)) for k in classes)
     return _detections(kept, scored_share=1)
 
 

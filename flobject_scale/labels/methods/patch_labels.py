@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from scipy.special import expit, softmax
 
-from flobject_scale.labels.methods.perceptron import Perceptron
-from flobject_scale.vision.tokens import SPREAD, stretched
+from flobject_scale.vision.perceptron import Perceptron
+from flobject_scale.vision.tokens import SPREAD, Tokens, stretched
 
 CELLS = 2  # a network labels each patch as this many cells a side
 SMOOTHNESS = 5.0  # the random field's Potts penalty
@@ -107,11 +107,11 @@ class Probe:
 
     @classmethod
     def learn(
-        cls, grids: Sequence[Callable[[], np.ndarray]], masks: Sequence[Callable[[], np.ndarray]], class_count: int
+        cls, images: Sequence[Callable[[], Tokens]], masks: Sequence[Callable[[], np.ndarray]], class_count: int
     ) -> Self:
-        """Train on images' `Tokens.grid`s and their masks, which hold a class's position, or -1 for unknown."""
+        """Train on images' tokens and their masks, which hold a class's position, or -1 for unknown."""
         random = np.random.default_rng(0)
-        inputs, targets = _balanced_sample(grids, masks, class_count, random)
+        inputs, targets = _balanced_sample(images, masks, class_count, random)
 
         def gradient(rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
             """Differentiate the cross-entropy of the cells whose class is known."""
@@ -121,12 +121,12 @@ class Probe:
 
         steps = max(_EPOCHS * len(inputs) // _BATCH, _LEAST_STEPS)
         network = Perceptron.learn(inputs, gradient, (_HIDDEN, CELLS**2 * class_count), steps, random, batch=_BATCH)
-        first, second = on_unit_vectors(network)
+        first, second = _on_unit_vectors(network)
         return cls(first[None], second[None])
 
 
 def _balanced_sample(
-    grids: Sequence[Callable[[], np.ndarray]],
+    images: Sequence[Callable[[], Tokens]],
     masks: Sequence[Callable[[], np.ndarray]],
     class_count: int,
     random: np.random.Generator,
@@ -141,12 +141,12 @@ def _balanced_sample(
     class_weights = np.append(class_weights, 0)  # for the unknown class, -1
     inputs = []
     targets = []
-    for load_grid, load_mask in zip(grids, masks, strict=True):
-        grid = load_grid()
+    for load_tokens, load_mask in zip(images, masks, strict=True):
+        grid = load_tokens().grid
         cells = in_cells(load_mask(), grid.shape, CELLS, cv2.INTER_NEAREST_EXACT)
         is_on_edge = np.ptp(cells, axis=1) > 0  # between classes; such patches are hard, and count double
         weights = class_weights[cells].mean(axis=1) * (1 + is_on_edge)
-        copies = random.poisson(weights * min(_SAMPLES / len(grids) / len(cells), _MOST_COPIES))
+        copies = random.poisson(weights * min(_SAMPLES / len(images) / len(cells), _MOST_COPIES))
         rows = np.repeat(np.arange(len(cells)), copies)
         inputs.append(grid.reshape(len(cells), -1)[rows])
         targets.append(cells[rows])
@@ -156,6 +156,6 @@ def _balanced_sample(
     return np.concatenate(inputs), np.concatenate(targets)
 
 
-def on_unit_vectors(network: Perceptron) -> Perceptron:
+def _on_unit_vectors(network: Perceptron) -> Perceptron:
     """Rescale a network that was trained on tokens' stored bytes, so that it takes unit vectors."""
     return network.for_raw_inputs(0, 1 / (SPREAD * (len(network.first) - 1) ** 0.5))

@@ -8,8 +8,9 @@ import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.descriptors import tokens_of_each
-from flobject_scale.objects.box_head import BoxHead, Inputs
+from flobject_scale.objects.box_head import BoxHead
 from flobject_scale.objects.box_learning import BoxExample, fit_box_head
+from flobject_scale.objects.box_network import Inputs
 from flobject_scale.objects.head import Head
 from flobject_scale.objects.training.collages import Collage, Collager
 from flobject_scale.objects.training.cut_outs import CutOut, View, given_view, views_of

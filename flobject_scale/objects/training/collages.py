@@ -13,12 +13,12 @@ from flobject_scale.vision.boxes import areas, intersections
 from flobject_scale.vision.picture import resized
 
 _PATCH = 14  # pixels
-_AREAS = (0.2, 1.0)  # the range of a collage's area, as a share of its background frame's
+_AREAS = (0.15, 0.85)  # the range of a collage's area, as a share of its background frame's
 _ASPECTS = (0.7, 1.7)
 _MOST_BACKGROUND_ZOOM = 1.8  # beyond what fills the collage
-_LEAST_USUAL_SIZE = 40  # pixels
-_LEAST_SIZE = 26
-_MOST_OBJECTS = 11
+_LEAST_USUAL_SIZE = 32  # pixels
+_LEAST_SIZE = 22
+_MOST_OBJECTS = 13
 _TRIES_AN_OBJECT = 3
 _SHARP_ZOOM = 1.5  # a cut-out that must be enlarged by more is seldom chosen
 _ALIKE_COSINE = 0.8  # cut-outs that are this alike share one chance of being chosen

@@ -1,6 +1,7 @@
 """The objects that the segmentation head and the motion agree on, as labels for the box head."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple, Self
 
 import cv2
@@ -13,6 +14,7 @@ from flobject_scale.objects.head import Head, has_moved
 from flobject_scale.objects.segmentation import figure_regions
 from flobject_scale.objects.training.frames import Frame, Masked
 from flobject_scale.settings import Settings
+from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import resized, scaled, to_pixels
 from flobject_scale.vision.tokens import Tokens, unit
 
@@ -73,32 +75,36 @@ class View(NamedTuple):
     is_close_up: bool
 
 
-def views_of(frame: Frame, head: Head, settings: Settings, *, uses_motion: bool) -> Iterator[View]:
-    """Yield a frame with its objects, and then close-ups of its small ones, for which its patches are too coarse."""
+def views_of(frame: Frame, head: Head, settings: Settings, *, uses_motion: bool) -> list[View]:
+    """Return a frame with its objects, and close-ups of its small ones, for which its patches are too coarse."""
     picture, tokens, motion, _ = frame
     scores = _pixel_scores(head, picture, tokens)
     if uses_motion:
         moved = to_pixels(has_moved(motion).view(np.uint8), picture.shape, cv2.INTER_NEAREST).view(bool)
     else:
         moved = scores > _DOUBTFUL_SCORE
-    yield _view(picture, tokens, head, moved, zoom=1)
-
-    _, blobs, stats, _ = cv2.connectedComponentsWithStats(moved.view(np.uint8))
-    small = [
-        number
-        for number in np.argsort(-stats[1:, cv2.CC_STAT_AREA], kind="stable") + 1
-        if stats[number, cv2.CC_STAT_AREA] >= _LEAST_PIXELS
-        and stats[number, 2:4].max() <= _SMALL_SIDE
-        and scores[blobs == number].mean() > _DOUBTFUL_SCORE
-    ]
-    for number in small[:_CLOSE_UPS_A_FRAME]:
-        x, y, width, height = stats[number, :4]
-        margin = round(_CLOSE_UP_MARGIN * max(width, height)) + 4
+    views = [_view(picture, tokens, head, moved, zoom=1)]
+    for blob in islice(_small_blobs(moved, scores), _CLOSE_UPS_A_FRAME):
+        x, y, width, height = cv2.boundingRect(blob.view(np.uint8))
+        margin = round(_CLOSE_UP_MARGIN * max(width, height)) + CELL // 2
         window = np.s_[max(y - margin, 0) : y + height + margin, max(x - margin, 0) : x + width + margin]
         zoom = min(_CLOSE_UP_SIDE / (max(width, height) + 2 * margin), _MOST_ZOOM)
         close_up = scaled(picture[window], zoom)
-        blob = resized((blobs[window] == number).view(np.uint8), close_up.shape[1], len(close_up), cv2.INTER_NEAREST)
-        yield _view(close_up, tokens_of_each([close_up], settings)[0], head, blob.view(bool), zoom, is_close_up=True)
+        has_moved_there = resized(blob[window].view(np.uint8), close_up.shape[1], len(close_up), cv2.INTER_NEAREST)
+        [close_tokens] = tokens_of_each([close_up], settings)
+        views.append(_view(close_up, close_tokens, head, has_moved_there.view(bool), zoom, is_close_up=True))
+    return views
+
+
+def _small_blobs(moved: np.ndarray, scores: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield a mask for each small region that moved and may be an object, largest first."""
+    _, regions, stats, _ = cv2.connectedComponentsWithStats(moved.view(np.uint8))
+    for number in np.argsort(-stats[1:, cv2.CC_STAT_AREA], kind="stable") + 1:
+        _, _, width, height, area = stats[number]
+        if area >= _LEAST_PIXELS and max(width, height) <= _SMALL_SIDE:
+            blob = regions == number
+            if scores[blob].mean() > _DOUBTFUL_SCORE:
+                yield blob
 
 
 def given_view(masked: Masked, tokens: Tokens) -> View:

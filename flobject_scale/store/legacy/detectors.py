@@ -1,11 +1,8 @@
 """Detectors of format 1, which kept an SVM for every class in the one file that now only lists the classes' files."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
-
-from flobject_scale.settings import Features
 
 _SVM_ARRAYS = ("classes", "weights", "bias", "slopes")  # each has the classes along its last axis
 
@@ -21,12 +18,3 @@ def split_by_class(arrays: Mapping[str, np.ndarray]) -> dict[int, dict[str, np.n
         class_id: {name: arrays[name][..., [position]] for name in _SVM_ARRAYS}
         for position, class_id in enumerate(arrays["classes"].tolist())
     }
-
-
-def assumed_image_count(features: Features) -> float:
-    """Stand in for the number of images that detectors learnt from, which format 1 did not record.
-
-    Classic detectors are to be kept, so they count as having seen more than any store has. Learned ones are to be
-    replaced by detectors on patch tokens, so they count as having seen fewer.
-    """
-    return -math.inf if features.feature_set.labels_from_tokens else math.inf
