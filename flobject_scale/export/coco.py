@@ -12,6 +12,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.export.categories import Categories
 from flobject_scale.export.folder import Layout, Row, begin_replacing, export_folder
 from flobject_scale.export.object_pictures import Originals, path_of, write_full_size, write_stored
 from flobject_scale.export.polygons import polygons_of
@@ -22,12 +23,11 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, frame_id, source_id_of
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.label_tables import normal_name
-from flobject_scale.store.object_tables import group_names, hidden_groups, object_ids, objects_in, stored_groups
+from flobject_scale.store.object_tables import hidden_groups, object_ids, objects_in, stored_groups
 from flobject_scale.tracks.listing import chosen_tracks
 from flobject_scale.vision.picture import resized
 
 _FRAME_COLUMNS = ("frame_id", "time", "width", "height", "crop", "image")
-_UNGROUPED = "object"
 _INFO = {"description": "Model-labelled objects, found by Flobject Scale"}
 
 
@@ -87,7 +87,7 @@ def export_objects(
         for source_id, source in chosen_sources.items()
         for key in objects_by_source[source_id]
     }
-    dataset = _Dataset(_category_ids(catalogue), polygons=polygons)
+    dataset = _Dataset(Categories(catalogue), polygons=polygons)
     at_stored_size = 0
     with export_folder(catalogue.folder, out, _OBJECTS, progress) as folder:
         begin_replacing(folder, files)
@@ -113,8 +113,8 @@ def export_objects(
 class _Dataset:
     """The contents of instances.json, built up picture by picture."""
 
-    def __init__(self, category_ids: dict[str, int], *, polygons: bool) -> None:
-        self._category_ids = category_ids
+    def __init__(self, categories: Categories, *, polygons: bool) -> None:
+        self._categories = categories
         self._polygons = polygons
         self.images: list[Row] = []
         self.annotations: list[Row] = []
@@ -124,56 +124,34 @@ class _Dataset:
         image = {"id": len(self.images) + 1, "file_name": f"{frame['frame_id']}.jpg"}
         self.images.append(image | size | {"source": source.source, "time": frame["time"]})
         for row in objects:
-            category_id = self._category_ids[row["category"]]
+            category_id = self._categories.id_of(row["group"])
             ids = {"id": len(self.annotations) + 1, "image_id": image["id"], "category_id": category_id}
             self.annotations.append(ids | _annotation(row, **size, polygons=self._polygons))
 
     def encode(self) -> bytes:
         """Return the JSON, which lists only the categories that are used."""
         used = {annotation["category_id"] for annotation in self.annotations}
-        categories = [
-            {"id": category_id, "name": name, "supercategory": _UNGROUPED}
-            for name, category_id in self._category_ids.items()
-            if category_id in used
-        ]
-        header = {"info": _INFO, "licenses": [], "categories": categories}
+        header = {"info": _INFO, "licenses": [], "categories": self._categories.listed(used)}
         return json.dumps(header | {"images": self.images, "annotations": self.annotations}).encode()
-
-
-def _category_ids(catalogue: Catalogue) -> dict[str, int]:
-    """Return each category's id by name. It is 1 more than the number of the first group that has that name.
-
-    Naming or filtering one group therefore changes no other's id. Objects of no group have 1, since trainers keep 0 for
-    the background.
-    """
-    ids = {_UNGROUPED: 1}
-    for row in stored_groups(catalogue).select(["group", "name"]).sort_by("group").to_pylist():
-        ids.setdefault(row["name"] or _unnamed(row["group"]), row["group"] + 1)
-    return ids
-
-
-def _unnamed(group: int) -> str:
-    """Return the category of a group that has no name."""
-    return f"group {group}"
 
 
 def _chosen_objects(
     catalogue: Catalogue, sources: Sequence[str], labels: Sequence[str], min_score: float
 ) -> dict[str, dict[str, list[Row]]]:
-    """Return the rows of the objects to export, each with its `category`, by source id and then by frame id."""
+    """Return the rows of the objects to export, by source id and then by frame id."""
     if not catalogue.state.newest("objects"):
         remedy = f"find them with `flobject discover --store {catalogue.folder.uri}`"
         alternative = ", or give --from-tracks" if catalogue.state.newest("tracks") else ""
         raise FlobjectError(f"this store has no objects; {remedy}{alternative}")
-    categories = _wanted_categories(catalogue, labels)
+    groups = _wanted_groups(catalogue, labels)
     source_ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
 
     chosen = defaultdict[str, dict[str, list[Row]]](lambda: defaultdict(list))
     for table in objects_in(catalogue, ["frame_id", "width", "height", "moved", "mask"], min_score):
         for row in table.append_column("object_id", [object_ids(table)]).to_pylist():
             source_id = source_id_of(row["frame_id"])
-            if (source_ids is None or source_id in source_ids) and row["group"] in categories:
-                chosen[source_id][row["frame_id"]].append(row | {"category": categories[row["group"]]})
+            if (source_ids is None or source_id in source_ids) and row["group"] in groups:
+                chosen[source_id][row["frame_id"]].append(row)
     return chosen
 
 
@@ -182,11 +160,11 @@ def _chosen_tracks(
 ) -> dict[str, dict[str, list[Row]]]:
     """Return views of tracks as `_chosen_objects` returns objects. Each has the `time` of its frame."""
     tracks = chosen_tracks(catalogue, {"sources": sources}, settings.source, TRACK_COLUMNS, min_score)
-    categories = _wanted_categories(catalogue, labels)
+    groups = _wanted_groups(catalogue, labels)
     by_source = defaultdict[str, list[Row]](list)
     for track in tracks.to_pylist():
-        if track["group"] in categories:
-            by_source[track["source_id"]].append(track | {"category": categories[track["group"]]})
+        if track["group"] in groups:
+            by_source[track["source_id"]].append(track)
     chosen = defaultdict[str, dict[str, list[Row]]](dict)
     for source_id, video in catalogue.sources.get_many(by_source).items():
         for time, objects in objects_by_time(catalogue, video, by_source[source_id]).items():
@@ -194,19 +172,14 @@ def _chosen_tracks(
     return chosen
 
 
-def _wanted_categories(catalogue: Catalogue, labels: Sequence[str]) -> dict[int | None, str]:
-    """Return the category of each group that is not hidden and, if there are `labels`, has one of them.
-
-    None stands for no group.
-    """
-    groups = stored_groups(catalogue)["group"].to_pylist()
-    categories = {group: _unnamed(group) for group in groups} | group_names(catalogue)
+def _wanted_groups(catalogue: Catalogue, labels: Sequence[str]) -> set[int | None]:
+    """Return the groups that are not hidden and, if there are `labels`, have one of them. None stands for no group."""
+    categories = Categories(catalogue)
+    groups = {None, *stored_groups(catalogue)["group"].to_pylist()} - set(hidden_groups(catalogue))
     wanted = set(map(normal_name, labels))
-    if unknown := wanted - set(categories.values()):
+    if unknown := wanted - {categories.name_of(group) for group in groups - {None}}:
         raise UsageError(f"no group is named {min(unknown)!r}; `flobject groups` lists them, and names them")
-    hidden = hidden_groups(catalogue)
-    every = {None: _UNGROUPED} | categories
-    return {group: name for group, name in every.items() if group not in hidden and (not wanted or name in wanted)}
+    return {group for group in groups if not wanted or categories.name_of(group) in wanted}
 
 
 def _annotation(row: Row, width: int, height: int, *, polygons: bool) -> Row:
