@@ -1,6 +1,6 @@
 """Search by text and by a box for the small things that fixed cameras show, before and after `track`.
 
-None of these videos was tuned on. What each one shows is model-labelled, from eight of its frames.
+What each video shows is model-labelled, from eight of its frames.
 """
 
 import argparse
@@ -32,6 +32,7 @@ PEOPLE = sized(
     },
     {"motion-masks/videos/ucsd-cyclists.mp4": ["a person"]},
 )
+WITH_BOTH = "uab-traffic.mp4"  # someone walks beside its road
 NEAR_MISSES = [
     "a dog",
     "a cat",
@@ -70,7 +71,7 @@ def by_text(store):
         hits = store.search(text=text, k=1000)
         videos = [video for video, texts in shown.items() if text in texts]
         found += [any(hit.source == video for hit in hits) for video in videos]
-        misplaced += [is_road(hit.source) != is_road(videos[0]) for hit in hits]
+        misplaced += [is_road(hit.source) != is_road(videos[0]) for hit in hits if WITH_BOTH not in hit.source]
     refused = [not store.search(text=text) for text in ABSENT]
     return [f"{sum(outcomes)} of {len(outcomes)}" for outcomes in (found, misplaced, refused)]
 

@@ -18,14 +18,16 @@ _LEAST_RIVAL = 6.0  # the margin from which a rival counts: below it, the best o
 # A logistic curve from a margin to the chance that a frame shows what is named, fitted to Pascal VOC.
 _SLOPE = 0.7
 _EVEN = 7.25  # the margin at which the chance is one half
+_PORTRAIT_HANDICAP = 1.0  # logits. A shot can have hundreds of small crops, and a few fit some word by chance
 
 
 class Description(NamedTuple):
-    """What a text is scored by. Each field is (n, d), and each row a `Lexicon.direction`."""
+    """What a text is scored by. Each array is (n, d), and each row a `Lexicon.direction`."""
 
     directions: np.ndarray  # its own; and for a general word, such as "a bird", those of the words that it covers
     subjects: np.ndarray  # what the rivals are compared with: for "a cow in a field" the word "cow", and else the text
     rivals: np.ndarray  # the other words of the subjects' families, such as all other animals
+    handicap: float = 0  # what is taken off every margin
 
     @classmethod
     def of(cls, text: str, vector: np.ndarray, lexicon: Lexicon) -> Self:
@@ -57,9 +59,10 @@ class Description(NamedTuple):
         rivals = _family_of({nearest}) - lists.covered_by(nearest) if cosines.max() >= _RELATED else set()
         return cls(directions, directions, lexicon.directions_of(rivals))
 
-    def of_one_thing(self, lexicon: Lexicon) -> Self:
-        """Return the description for pictures that show one thing each. Every other thing is then a rival."""
-        return type(self)(self.directions, self.directions, lexicon.directions_of(set(word_lists().things)))
+    def for_portraits(self, lexicon: Lexicon) -> Self:
+        """Return the description for crops that show one thing each. Every other thing is then a rival."""
+        things = lexicon.directions_of(set(word_lists().things))
+        return self._replace(subjects=self.directions, rivals=things, handicap=_PORTRAIT_HANDICAP)
 
     def margins(self, pictures: np.ndarray) -> np.ndarray:
         """Return how well each of (n, d) pictures' vectors fits the text, in logits.
@@ -68,7 +71,7 @@ class Description(NamedTuple):
         """
         tolerated_rival_score = np.maximum(_best(pictures, self.subjects) + _RIVAL_SLACK, _LEAST_RIVAL)
         excess = (_best(pictures, self.rivals) - tolerated_rival_score).clip(0)
-        return _best(pictures, self.directions) - _RIVAL_WEIGHT * excess
+        return _best(pictures, self.directions) - _RIVAL_WEIGHT * excess - self.handicap
 
 
 def chance_of(margins: np.ndarray) -> np.ndarray:

@@ -99,7 +99,7 @@ def _track_candidates(
         return None
     return _Candidates(
         index.with_vectors(),
-        description.of_one_thing(encoder.lexicon),
+        description.for_portraits(encoder.lexicon),
         partial(nearest_tracks, searcher, allowed=allowed),
         partial(hits_of_tracks, searcher.catalogue),
     )
