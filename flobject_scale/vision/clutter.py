@@ -37,7 +37,7 @@ def inside_bars(pictures: Sequence[np.ndarray]) -> tuple[slice, slice]:
         bar = int(min(lines.argmax(), lines[::-1].argmax()))
         return slice(bar, len(lines) - bar) if len(lines) - 2 * bar >= _LEAST_INSIDE_BARS * len(lines) else slice(None)
 
-    return between(is_lit.any(axis=1)), between(is_lit.any(axis=0))
+    return between(is_lit.max(axis=1)), between(is_lit.max(axis=0))
 
 
 def clock_cells(levels: np.ndarray, seconds: float, least: float, *, anywhere: bool) -> np.ndarray:

@@ -147,7 +147,7 @@ def _matching_errors(before: np.ndarray, after: np.ndarray, flow: np.ndarray) ->
             y = min(max(row * _HALF_CELL + flow[row, column, 1] / 2, 0), height - _HALF_CELL - 0.01)
             left, x_fraction = divmod(int(x * _SUBPIXELS), _SUBPIXELS)
             top, y_fraction = divmod(int(y * _SUBPIXELS), _SUBPIXELS)
-            total = 0
+            total = np.int64(0)
             for down in range(_HALF_CELL):
                 for across in range(_HALF_CELL):
                     upper = _between(after, top + down, left + across, x_fraction)
@@ -159,7 +159,7 @@ def _matching_errors(before: np.ndarray, after: np.ndarray, flow: np.ndarray) ->
 
 
 @inlined
-def _between(plane: np.ndarray, y: int, x: int, fraction: int) -> int:
+def _between(plane: np.ndarray, y: int, x: int, fraction: int) -> np.int64:
     """Return the level at `fraction` subpixels to the right of a pixel, times `_SUBPIXELS`."""
     row = np.uintp(y)  # an unsigned index needs no check for counting from the end
     return (

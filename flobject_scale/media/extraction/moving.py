@@ -1,6 +1,7 @@
 """Giving a section's rows their movements: what the watcher saw and, where it may have missed some, what flow shows."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import cv2
@@ -15,27 +16,48 @@ Row = dict[str, Any]
 _NEAR_SECONDS = 0.1  # from a frame to a movement that makes it `moving`
 _LEAST_CAMERA_PIXELS = 0.3
 _FEW_ROWS = 4
+_MOSTLY_BLIND = 0.85  # the share of a shot's steps, as when the camera travels through a scene
+_LONGEST_BRIDGE = 3  # seconds
 
 
 def with_movements(rows: Sequence[Row], section: Section, watched: Watched) -> list[Row]:
     """Return a section's rows, each with its `movements` up to the next row, and with `moving` to match."""
     bounds = [section.start, *(row["time"] for row in rows[1:]), section.end]
+    movements = [*watched.movements, *_flow_movements(rows, bounds, section, watched)]
+    if np.count_nonzero(watched.is_blind) > _MOSTLY_BLIND * len(watched.is_blind):
+        movements += _bridges(movements)
+    result = []
+    for row, own in zip(rows, by_frame(sorted(movements), bounds), strict=True):
+        is_near = any(movement.start - _NEAR_SECONDS <= row["time"] < movement.end for movement in own)
+        is_moving = is_near and "flow" in row and not row["blank"]
+        result.append(row | {"movements": [movement._asdict() for movement in own], "moving": is_moving})
+    return result
+
+
+def _flow_movements(rows: Sequence[Row], bounds: list[float], section: Section, watched: Watched) -> Iterator[Movement]:
+    """Yield what each row's flow shows for its period between `bounds`, if the watcher may have missed that."""
     seen = by_frame(watched.movements, bounds)
     boxes = list(_flow_boxes(rows))
     has_signs = [bool(movements or len(regions)) for movements, regions in zip(seen, boxes, strict=True)]
-    result = []
-    for number, (row, movements) in enumerate(zip(rows, seen, strict=True)):
+    for number, row in enumerate(rows):
         start = max(bounds[number], section.clean_start)
         end = min(bounds[number + 1], section.clean_end)
-        may_have_missed = watched.is_blind_between(start, end) or (_camera_moves(row) and not movements)
         # Flow in a single frame of a long shot is more often rain or a jolt than a thing.
         is_borne_out = len(rows) <= _FEW_ROWS or sum(has_signs[max(number - 1, 0) : number + 2]) > 1
-        if start < end and may_have_missed and is_borne_out:
-            movements += movements_in(boxes[number], start, end, watched.source_size)
-        is_near = any(one.start - _NEAR_SECONDS <= row["time"] < one.end for one in movements)
-        is_moving = is_near and "flow" in row and not row["blank"]
-        result.append(row | {"movements": [movement._asdict() for movement in movements], "moving": is_moving})
-    return result
+        if not (len(boxes[number]) and is_borne_out and start < end):
+            continue
+        if watched.is_blind_between(start, end) or (_camera_moves(row) and not seen[number]):
+            yield from movements_in(boxes[number], start, end, watched.source_size)
+
+
+def _bridges(movements: list[Movement]) -> list[Movement]:
+    """Return movements that fill the short pauses between these. Where little can be seen, a pause proves nothing."""
+    spans = events_of(movements, longest_pause=0)
+    return [
+        earlier._replace(start=earlier.end, end=later.start)
+        for earlier, later in pairwise(spans)
+        if later.start - earlier.end <= _LONGEST_BRIDGE
+    ]
 
 
 def _flow_boxes(rows: Sequence[Row]) -> Iterator[np.ndarray]:

@@ -31,7 +31,7 @@ class Watched(NamedTuple):
         """Tell whether so much of the picture changes, for much of a span, that a thing may have gone unseen."""
         first = max(bisect_right(self.times, start) - 1, 0)
         steps = self.is_blind[first : max(bisect_left(self.times, end), first + 1)]
-        return not len(steps) or 3 * np.count_nonzero(steps) >= len(steps)
+        return bool(3 * np.count_nonzero(steps) >= len(steps))
 
 
 class Watcher:
@@ -84,7 +84,7 @@ class Watcher:
             last = active_steps[count - 1]
             del active_steps[:count]
             end = min(bounds[last + 1], bounds[last] + max(_LONGEST_STEP, 1.5 * step_seconds))
-            boxes = region_boxes(cells[first : last + 1].any(axis=0))
+            boxes = region_boxes(cells[first : last + 1].max(axis=0))
             movements += movements_in(boxes, bounds[first], end, self._source_size)
         return movements
 

@@ -112,14 +112,14 @@ def _block_shares(
 @inlined
 def _scatter(first: np.ndarray, second: np.ndarray, row: int, column: int) -> float:
     """Return the sum of the products of two pictures about their means, in one block."""
-    first_sum = second_sum = products = 0
+    first_sum = second_sum = products = np.int64(0)
     for down in range(_BLOCK):
         for across in range(_BLOCK):
             at = np.uintp(row * _BLOCK + down), np.uintp(column * _BLOCK + across)
             first_sum += np.int64(first[at])
             second_sum += np.int64(second[at])
             products += np.int64(first[at]) * np.int64(second[at])
-    return products - first_sum * second_sum / _BLOCK**2
+    return float(products - first_sum * second_sum / _BLOCK**2)
 
 
 @inlined

@@ -122,7 +122,7 @@ def _planar_yuv_depth(format_name: str) -> int:
 
 
 @lru_cache(maxsize=4)
-def _grid(width: int, height: int, format_name: str) -> tuple[np.ndarray, ...]:
+def _grid(width: int, height: int, format_name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Return the rows and columns at which a frame's luma is sampled, and then those for its chroma."""
     chroma = av.VideoFormat(format_name, width, height).components[1]
 
