@@ -11,11 +11,12 @@ _MEDIAN_FRAMES = 15
 _REGISTERING_LINES = 240
 _CORNERS = 150
 _LEAST_CORNERS = 12
-_LEAST_INLIER_SHARE = 0.33
-_INLIER_PIXELS = 2.0
+_LEAST_INLIER_SHARE = 0.6
+_INLIER_PIXELS = 1.0
 _MOST_SHAKE = 0.06  # of the short side, by which a corner of the picture may be from its usual place
 _MOST_FAILURES = 0.2  # of the frames, that cannot be registered, as when a lorry hides the scene
-_UNMOVED_PIXELS = 0.5  # a picture whose corners have mostly moved less is not warped
+_UNMOVED_PIXELS = 0.5
+_LEAST_UNMOVED_SHARE = 0.22  # of the corners; traffic and its shadows may hide the rest
 _LEAST_DIFFERENCE = 20  # levels, in any channel
 _NOISE_MARGIN = 5  # times the median difference
 _EDGE_SHARE = 0.25  # of the background's local range, which compression and a slight shift can change
@@ -63,23 +64,29 @@ def _stabilising_transforms(pictures: Sequence[np.ndarray]) -> list[np.ndarray |
     corners = cv2.goodFeaturesToTrack(reference, _CORNERS, 0.005, min(reference.shape) / 16)
     if corners is None or len(corners) < _LEAST_CORNERS:
         return [None] * len(pictures)  # in so plain a scene, the camera's motion changes nothing either
-    height, width = reference.shape
-    extremes = np.array([[0, 0, 1], [width, 0, 1], [0, height, 1], [width, height, 1]])
     transforms: list[np.ndarray | None] = []
     failures = 0
     for luma in lumas:
         levelled = cv2.convertScaleAbs(luma, alpha=np.median((reference[::_STEP] + 1.0) / (luma[::_STEP] + 1.0)))
         moved, _, _ = cv2.calcOpticalFlowPyrLK(reference, levelled, corners, None, winSize=(15, 15), maxLevel=1)
-        transform, is_inlier = cv2.estimateAffinePartial2D(moved, corners, ransacReprojThreshold=_INLIER_PIXELS)
-        has_fit = transform is not None and is_inlier.mean() >= _LEAST_INLIER_SHARE
-        shift = np.abs(extremes @ transform.T - extremes[:, :2]).max() if has_fit else np.inf
-        is_near = shift < _MOST_SHAKE * min(height, width)
-        failures += not is_near
+        is_unmoved = np.mean(np.linalg.norm(moved - corners, axis=2) < _UNMOVED_PIXELS) >= _LEAST_UNMOVED_SHARE
+        shake = None if is_unmoved else _shake(corners, moved, reference.shape)
+        failures += not is_unmoved and shake is None
         if failures > _MOST_FAILURES * len(lumas):
             return None
-        has_moved = is_near and np.median(np.abs(moved - corners)[is_inlier > 0].max(axis=1)) > _UNMOVED_PIXELS
-        transforms.append(transform / (1, 1, scale) if has_moved else None)
+        transforms.append(None if shake is None else shake / (1, 1, scale))
     return transforms
+
+
+def _shake(corners: np.ndarray, moved: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Return the small (2, 3) similarity that takes most of the moved corners back, or None if there is none."""
+    transform, is_inlier = cv2.estimateAffinePartial2D(moved, corners, ransacReprojThreshold=_INLIER_PIXELS)
+    if transform is None or is_inlier.mean() < _LEAST_INLIER_SHARE:
+        return None
+    height, width = shape
+    extremes = np.array([[0, 0, 1], [width, 0, 1], [0, height, 1], [width, height, 1]])
+    shifts = extremes @ transform.T - extremes[:, :2]
+    return transform if np.abs(shifts).max() < _MOST_SHAKE * min(shape) else None
 
 
 def _spread(count: int) -> np.ndarray:

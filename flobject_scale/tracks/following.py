@@ -22,6 +22,7 @@ from flobject_scale.vision.picture import resized, scaled
 
 VERSION = 1  # raise it when the tracklets of some footage change
 
+_SURE_OBJECTNESS = 0.7
 _PORTRAIT_MARGIN = 0.15  # of the mask's long side
 _PORTRAIT_SIDE = 256  # at most
 _COLOUR_STEP = 2**-10  # to which a histogram is rounded, so that it compresses
@@ -36,13 +37,14 @@ def follow(footage: Footage, analyzer: Analyzer) -> list[Tracklet]:
 
 
 def tracklets_from(detections: list[list[Detection]], footage: Footage) -> list[Tracklet]:
-    """Link each frame's detections into tracklets. One that is seen once is kept only if another window may go on."""
+    """Link each frame's detections into tracklets. A doubtful one of a single frame is left out."""
     detections = without_parts(detections, linked(detections, footage.times))
     runs = [{frame: detections[frame][at] for frame, at in links} for links in linked(detections, footage.times)]
     tracklets = []
     for members in chains([_path(run, footage) for run in runs], SAFE_ROUNDS):
         run = {frame: detection for member in members for frame, detection in runs[member].items()}
-        if len(run) > 1 or 0 in run or len(detections) - 1 in run:
+        is_at_border = 0 in run or len(detections) - 1 in run
+        if len(run) > 1 or is_at_border or next(iter(run.values())).objectness > _SURE_OBJECTNESS:
             tracklets.append(_tracklet(run, footage))
     return tracklets
 
