@@ -8,15 +8,16 @@ import numpy as np
 from flobject_scale.vision.tokens import Tokens, unit
 
 _KEY_WEIGHT = 0.7
-_RIDGE = 1.5e-3  # for each patch
+_RIDGE = 3e-4  # for each patch
 _MOST_PATCHES = 12_000  # that it is fitted to
 
 
-def refitted(tokens: Sequence[Tokens], targets: Sequence[np.ndarray], most_gain: float) -> list[np.ndarray]:
+def refitted(tokens: Sequence[Tokens], targets: Sequence[np.ndarray], most_gain: float, own_share: float = 0) -> list[np.ndarray]:
     """Return each picture's (rows, columns) targets as one linear function of all the pictures' tokens predicts them.
 
     A part that is missed in one frame is thus filled in from the others, and what is noise is left out. The results
-    are amplified, by `most_gain` at most, until they are 1 on average where the targets are high.
+    are amplified, by `most_gain` at most, until they are 1 on average where the targets are high. `own_share` of each
+    result is the target itself.
     """
     step = math.ceil(sum(target.size for target in targets) / _MOST_PATCHES)
     chosen = [np.random.default_rng(number).permutation(target.size)[::step] for number, target in enumerate(targets)]
@@ -29,7 +30,10 @@ def refitted(tokens: Sequence[Tokens], targets: Sequence[np.ndarray], most_gain:
     bias = wanted.mean() - mean @ weights
     level = (inputs @ weights + wanted.mean()) @ wanted / max(wanted.sum(), 1e-6)
     gain = np.float32(1 / max(level, 1 / most_gain))
-    return [(gain * (_features(each) @ weights + bias)).reshape(each.grid.shape[:2]) for each in tokens]
+    return [
+        gain * ((1 - own_share) * (_features(each) @ weights + bias).reshape(target.shape) + own_share * target)
+        for each, target in zip(tokens, targets, strict=True)
+    ]
 
 
 def _features(tokens: Tokens, rows: np.ndarray | slice = slice(None)) -> np.ndarray:

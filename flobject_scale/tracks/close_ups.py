@@ -48,6 +48,15 @@ class CloseUp(NamedTuple):
         rows, columns = (side // PATCH for side in self.picture.shape[:2])
         return cover(plane[self.window], (rows, columns))
 
+    def sampled(self, grid: np.ndarray, frame_shape: tuple[int, ...]) -> np.ndarray:
+        """Return the value of a coarse grid at the middle of each of its patches. The grid covers the whole frame."""
+        size = np.array(self.picture.shape[1::-1]) // PATCH
+        cells_a_pixel = np.divide(grid.shape[::-1], frame_shape[1::-1])
+        steps = self.box[2:] / size * cells_a_pixel
+        transform = np.column_stack([np.diag(steps), self.box[:2] * cells_a_pixel + (steps - 1) / 2])
+        flags = cv2.WARP_INVERSE_MAP | cv2.INTER_LINEAR
+        return cv2.warpAffine(grid, transform, size.tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
 
 def close_ups(picture: np.ndarray, is_wanted: np.ndarray) -> list[CloseUp]:
     """Return close-ups that cover a mask of a picture's pixels, and do not overlap. Small ones are enlarged most."""

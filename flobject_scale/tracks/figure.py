@@ -25,14 +25,21 @@ from flobject_scale.vision.tokens import Tokens
 
 _WHOLE_PATCHES = 360
 _FIXED_CAMERA_STEP = 3  # frames
-_STILL_WEIGHT = 0.15  # of an object that does not move; it decides where motion shows nothing, as on rough water
+# An object that is not seen to move may do so all the same, as on rough water. It gets this benefit of the doubt:
+_LEAST_DOUBT = 0.01
+_WHOLE_DOUBT = 0.1  # and so much more for each unit of the flow's noise, in the first look
+_CLOSE_DOUBT = 0.3  # and in the second
+_MOST_NOISE = 2.0
+_OWN_SHARE = 0.2  # of a patch's first score, that is its own target; only that tells a bystander from its like
+_MOTION_SHARE = 0.7  # of a close-up's target, that needs motion
 _WHOLE_GAIN = 8.0
-_CLOSE_GAIN = 1.25
+_CLOSE_GAIN = 2.0
 _WORTH_A_LOOK = 0.4  # a score in the whole frame
+_GATE_LEVEL = 0.33
 _GATE_SHARPNESS = 10
-_OBJECT_LEVEL = 0.45  # of objectness in a close-up
+_OBJECT_LEVEL = 0.42  # of objectness in a close-up
 _OBJECT_SHARPNESS = 8
-_FIGURE_LEVEL = 0.65  # above one half, as a token also knows of its neighbours
+_FIGURE_LEVEL = 0.6  # above one half, as a token also knows of its neighbours
 _SCORE_LOG_ODDS = 3.5
 _INTERIOR_LOG_ODDS = 2.5
 _INTERIOR_SLACK = 0.15
@@ -72,7 +79,7 @@ def _by_motion_alone(footage: Footage, masks: Sequence[np.ndarray | None]) -> It
         motion = motion_of(picture, partner, gap)
         evidence = _on_pixels(motion.chance(), picture) if foreground is None else foreground
         looks = []
-        for close_up in close_ups(picture, evidence > _FIGURE_LEVEL):
+        for close_up in close_ups(picture, evidence > 0.5):
             scores = close_up.on_patches(evidence)
             figure = _figure(close_up, scores, None) if foreground is None else foreground[close_up.window] > 0
             looks.append(Look(close_up, None, np.full_like(scores, _UNKNOWN_OBJECTNESS), figure))
@@ -89,14 +96,13 @@ def _by_motion_and_objectness(
     tokens = []
     objectness = []
     targets = []
-    for picture, scores, foreground in zip(footage.pictures, whole_scores, masks, strict=True):
-        pixel_scores = _on_pixels(scores, picture)
-        is_wanted = pixel_scores > _WORTH_A_LOOK
+    for picture, scores, motion, foreground in zip(footage.pictures, whole_scores, motions, masks, strict=True):
+        is_wanted = _on_pixels(scores, picture) > _WORTH_A_LOOK
         by_frame.append(close_ups(picture, is_wanted if foreground is None else is_wanted | foreground.view(bool)))
         for close_up in by_frame[-1]:
             tokens += tokens_of_each([close_up.picture], analyzer.settings)
             objectness.append(analyzer.head.scores(tokens[-1]))
-            targets.append(_close_targets(close_up, objectness[-1], pixel_scores, foreground))
+            targets.append(_close_targets(close_up, objectness[-1], scores, Scene(motion, foreground, []), picture.shape))
 
     results = zip(tokens, objectness, refitted(tokens, targets, _CLOSE_GAIN) if tokens else [], strict=True)
     for motion, foreground, frame_close_ups in zip(motions, masks, by_frame, strict=True):
@@ -136,21 +142,27 @@ def _first_look(
         moves = cover(motions[frame].chance(), own_objectness.shape)
         if (foreground := masks[frame]) is not None:
             moves = np.maximum(moves, cover(foreground, own_objectness.shape))
-        targets.append((moves + _STILL_WEIGHT) * own_objectness**2)
-    scores = refitted(tokens, targets, _WHOLE_GAIN)
+        targets.append((moves + _LEAST_DOUBT + _WHOLE_DOUBT * min(motions[frame].noise, _MOST_NOISE)) * own_objectness**2)
+    scores = refitted(tokens, targets, _WHOLE_GAIN, _OWN_SHARE)
     return motions, [scores[position] for position in nearest]
 
 
 def _close_targets(
-    close_up: CloseUp, objectness: np.ndarray, whole_scores: np.ndarray, foreground: np.ndarray | None
+    close_up: CloseUp, objectness: np.ndarray, first_scores: np.ndarray, scene: Scene, shape: tuple[int, ...]
 ) -> np.ndarray:
-    """Return the share of each patch that seems to be figure: it looks like an object, where the first look saw one."""
+    """Return how much each patch seems to be figure: it looks like an object, where the first look saw one, and moves.
+
+    `first_scores` is a grid over the whole frame, which has that shape.
+    """
+    was_seen = expit(_GATE_SHARPNESS * (close_up.sampled(first_scores, shape) - _GATE_LEVEL))
+    moves = close_up.sampled(scene.motion.chance(), shape)
+    if scene.foreground is not None:
+        differs = (2 * close_up.on_patches(scene.foreground)).clip(max=1)
+        was_seen = np.maximum(was_seen, differs)
+        moves = np.maximum(moves, differs)
+    may_move = (moves + _LEAST_DOUBT + _CLOSE_DOUBT * scene.motion.noise).clip(max=1)
     is_object = expit(_OBJECT_SHARPNESS * (objectness - _OBJECT_LEVEL))
-    targets = is_object * expit(_GATE_SHARPNESS * (close_up.on_patches(whole_scores) - _WORTH_A_LOOK))
-    if foreground is None:
-        return targets
-    differs = (2 * close_up.on_patches(foreground)).clip(max=1)
-    return np.maximum(targets, differs * is_object)
+    return is_object * was_seen * (1 - _MOTION_SHARE + _MOTION_SHARE * may_move)
 
 
 def _figure(close_up: CloseUp, scores: np.ndarray, foreground: np.ndarray | None) -> np.ndarray:
