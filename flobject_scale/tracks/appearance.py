@@ -12,7 +12,9 @@ _RIDGE = 3e-4  # for each patch
 _MOST_PATCHES = 12_000  # that it is fitted to
 
 
-def refitted(tokens: Sequence[Tokens], targets: Sequence[np.ndarray], most_gain: float, own_share: float = 0) -> list[np.ndarray]:
+def refitted(
+    tokens: Sequence[Tokens], targets: Sequence[np.ndarray], most_gain: float, own_share: float = 0
+) -> list[np.ndarray]:
     """Return each picture's (rows, columns) targets as one linear function of all the pictures' tokens predicts them.
 
     A part that is missed in one frame is thus filled in from the others, and what is noise is left out. The results

@@ -8,6 +8,9 @@ import numpy as np
 from flobject_scale.vision.picture import grey, scaled
 
 _MEDIAN_FRAMES = 15
+_OBJECT_LEVEL = 0.35  # of objectness
+_GROUND_LEVEL = 0.2
+_LEAST_GROUND_FRAMES = 3
 _REGISTERING_LINES = 240
 _CORNERS = 150
 _LEAST_CORNERS = 12
@@ -24,17 +27,27 @@ _MOST_FOREGROUND = 0.5  # of a picture; with more, the background is not what th
 _STEP = 7  # pixels between those that statistics are taken from
 
 
-def foregrounds(pictures: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-    """Return where each RGB picture differs from their median, as uint8 masks, or None if the camera moves."""
-    transforms = _stabilising_transforms(pictures)
-    if transforms is None:
-        return None
-    background = _median([_warped(pictures[number], transforms[number]) for number in _spread(len(pictures))])
+Shake = np.ndarray | None  # the (2, 3) similarity from a picture to the camera's usual view; None if it is that view
+
+
+def foregrounds(
+    pictures: Sequence[np.ndarray], shakes: Sequence[Shake], objectness: Sequence[np.ndarray] | None = None
+) -> list[np.ndarray]:
+    """Return where each RGB picture differs from their median, as uint8 masks.
+
+    `objectness` has a grid for each picture. The median then leaves objects out wherever the ground is seen at all, so
+    that a thing which stands for most of the time is still foreground.
+    """
+    chosen = _spread(len(pictures))
+    steady = [_warped(pictures[number], shakes[number]) for number in chosen]
+    if objectness is not None:
+        steady = _without_objects(steady, np.array([objectness[number] for number in chosen]))
+    background = _median(steady)
     edges = cv2.morphologyEx(grey(background), cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8))
     allowance = cv2.convertScaleAbs(edges, alpha=_EDGE_SHARE)
     masks = []
-    for picture, transform in zip(pictures, transforms, strict=True):
-        back = None if transform is None else cv2.invertAffineTransform(transform)
+    for picture, shake in zip(pictures, shakes, strict=True):
+        back = None if shake is None else cv2.invertAffineTransform(shake)
         masks.append(_foreground(picture, _warped(background, back), _warped(allowance, back)))
     return masks
 
@@ -53,18 +66,28 @@ def _foreground(picture: np.ndarray, background: np.ndarray, allowance: np.ndarr
     return cv2.morphologyEx(mask, cv2.MORPH_CLOSE, np.ones((5, 5), np.uint8))
 
 
-def _stabilising_transforms(pictures: Sequence[np.ndarray]) -> list[np.ndarray | None] | None:
-    """Return the (2, 3) similarity from each picture to their usual place, with None for one that is there already.
+def _without_objects(pictures: list[np.ndarray], objectness: np.ndarray) -> list[np.ndarray]:
+    """Paint objects black and white in turn, so that a median passes over them. `objectness` is (n, rows, columns)."""
+    is_object = objectness > _OBJECT_LEVEL
+    is_object &= np.sum(objectness < _GROUND_LEVEL, axis=0) >= _LEAST_GROUND_FRAMES
+    paints = np.uint8(255) * (np.cumsum(is_object, axis=0) % 2).astype(np.uint8)
+    size = pictures[0].shape[1::-1]
+    painted = []
+    for picture, *grids in zip(pictures, is_object.view(np.uint8), paints, strict=True):
+        mask, paint = (cv2.resize(grid, size, interpolation=cv2.INTER_NEAREST) for grid in grids)
+        painted.append(cv2.copyTo(cv2.merge([paint] * 3), mask, picture.copy()))
+    return painted
 
-    Return None for all if the camera does more than shake.
-    """
+
+def shakes_of(pictures: Sequence[np.ndarray]) -> list[Shake] | None:
+    """Return how the camera has shaken at each RGB picture, or None if it does more than shake."""
     scale = min(_REGISTERING_LINES / min(pictures[0].shape[:2]), 1)
     lumas = [scaled(grey(picture), scale) for picture in pictures]
     reference = _median([lumas[number] for number in _spread(len(lumas))])  # has no corners of passing things
     corners = cv2.goodFeaturesToTrack(reference, _CORNERS, 0.005, min(reference.shape) / 16)
     if corners is None or len(corners) < _LEAST_CORNERS:
         return [None] * len(pictures)  # in so plain a scene, the camera's motion changes nothing either
-    transforms: list[np.ndarray | None] = []
+    shakes: list[Shake] = []
     failures = 0
     for luma in lumas:
         levelled = cv2.convertScaleAbs(luma, alpha=np.median((reference[::_STEP] + 1.0) / (luma[::_STEP] + 1.0)))
@@ -74,8 +97,8 @@ def _stabilising_transforms(pictures: Sequence[np.ndarray]) -> list[np.ndarray |
         failures += not is_unmoved and shake is None
         if failures > _MOST_FAILURES * len(lumas):
             return None
-        transforms.append(None if shake is None else shake / (1, 1, scale))
-    return transforms
+        shakes.append(None if shake is None else shake / (1, 1, scale))
+    return shakes
 
 
 def _shake(corners: np.ndarray, moved: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -94,7 +117,7 @@ def _spread(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, _MEDIAN_FRAMES).round().astype(int))
 
 
-def _warped(picture: np.ndarray, transform: np.ndarray | None) -> np.ndarray:
+def _warped(picture: np.ndarray, transform: Shake) -> np.ndarray:
     if transform is None:
         return picture
     return cv2.warpAffine(picture, transform, picture.shape[1::-1], borderMode=cv2.BORDER_REPLICATE)
