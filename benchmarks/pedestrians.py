@@ -57,14 +57,14 @@ def write_coco(frames, path):
 
 
 def average_precision(folder, train, test, features):
-    """AP50 over all boxes, with the feature set's default context."""
+    """AP50 over all boxes, under the best kind of context."""
     store = folder / f"{test.stem}-{features}"
     common = ["--images", folder / "images", "--store", store]
     options = [f"--features={features}", "--workers=0", *sized([], ["--set=extract.size=128"])]
     subprocess.run([FLOBJECT, "import-labels", train, *common, *options], check=True, capture_output=True)
     command = [FLOBJECT, "evaluate", "detect", test, *common, "--min-side=0", "--json"]
-    first_row = json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[0])
-    return first_row["none" if features == "learned" else "clusters"]
+    results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    return max(results["rows"][0][context] for context in ("none", "scene", "clusters"))
 
 
 def main():

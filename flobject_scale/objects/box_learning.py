@@ -44,6 +44,7 @@ _WEIGHT_DECAY = 0.05
 _WARM_UP_STEPS = 50
 _ZOOM_CHANCE = 0.3
 _LOG_ZOOMS = (-0.3, 0.7)
+_LEAST_ZOOMED_SIDE = 2.5  # patches; repeating or skipping one would misplace a narrower object
 _WINDOW = (20, 28)  # the most rows and columns that a step looks at
 
 # The mask branch.
@@ -83,8 +84,12 @@ class BoxExample(NamedTuple):
         )
         near = (zoom * self.boxes[:, :2] - start[::-1]).clip(0, size[::-1])
         far = (zoom * (self.boxes[:, :2] + self.boxes[:, 2:]) - start[::-1]).clip(0, size[::-1])
+        owners = self.owners[np.ix_(rows, columns)]
+        if zoom != 1:
+            is_narrow = np.append(False, self.boxes[:, 2:].min(axis=1) < _LEAST_ZOOMED_SIDE)
+            owners[is_narrow[owners.clip(0)]] = UNKNOWN
         inputs = self.inputs.resampled(rows, columns, zoom)
-        return type(self)(inputs, self.owners[np.ix_(rows, columns)], np.hstack([near, far - near]))
+        return type(self)(inputs, owners, np.hstack([near, far - near]))
 
 
 class _Targets(NamedTuple):

@@ -2,12 +2,14 @@
 
 import cv2
 import numpy as np
+from scipy.sparse.linalg import lsqr
 
 from flobject_scale.vision.crf import along_colours
 from flobject_scale.vision.tokens import Tokens
 
 _SMOOTHING = 0.6  # how far a patch's score moves toward that of similar patches
 _REFIT_RIDGE = 3.0
+_REFIT_STEPS = 8
 _REFIT_SHARE = 0.65  # of a completed score that comes from the regression
 _THRESHOLD_RAISE = 0.28  # in margins; a token also knows of its neighbours, so scores reach past an object's edge
 _SCORE_LOG_ODDS = 2.2  # for each unit of a patch's margin
@@ -44,8 +46,8 @@ def completed(scores: np.ndarray, tokens: Tokens) -> np.ndarray:
     targets = np.tanh(_TARGET_SHARPNESS * margins.ravel())
     patches = tokens.patches().reshape(scores.size, -1)
     patches -= patches.mean(axis=0)
-    gram = patches.T @ patches + _REFIT_RIDGE * np.eye(patches.shape[1], dtype=np.float32)
-    fitted = patches @ np.linalg.solve(gram, targets @ patches)
+    weights = lsqr(patches, targets, damp=_REFIT_RIDGE**0.5, iter_lim=_REFIT_STEPS)[0]  # far quicker than solving
+    fitted = patches @ weights.astype(np.float32)
     return _REFIT_SHARE * _otsu_margins(fitted.reshape(scores.shape)) + (1 - _REFIT_SHARE) * margins
 
 

@@ -45,9 +45,12 @@ class Tokens(NamedTuple):
     def shared(self, values: np.ndarray) -> np.ndarray:
         """Smooth (rows, columns) values over the patches that look alike, by two steps of diffusion."""
         patches = self.distinct(1).reshape(values.size, -1)
-        affinity = np.exp(_SHARPNESS * (patches @ patches.T - 1))
-        affinity /= affinity.sum(axis=1, keepdims=True)
-        return (affinity @ (affinity @ values.ravel())).reshape(values.shape)
+        patches *= _SHARPNESS**0.5
+        affinity = patches @ patches.T
+        np.exp(affinity, out=affinity)
+        totals = affinity.sum(axis=1)
+        once = affinity @ values.ravel() / totals
+        return (affinity @ once / totals).reshape(values.shape)
 
     def scene(self) -> np.ndarray:
         """Return the scene descriptor, (2d,) float32 of unit length: the class token, and the mean patch."""

@@ -38,8 +38,8 @@ def test_a_mask_follows_edges_that_no_patch_does_wherever_it_is(box):
     assert iou(segmented(*given, THRESHOLD).instances == 1, truth == 1) > 0.95
 
 
-def test_touching_objects_come_apart():
-    *given, truth = scene((40, 60, 130, 130), (170, 80, 100, 90))
+def test_separate_regions_are_separate_objects():
+    *given, truth = scene((30, 60, 130, 130), (205, 80, 100, 90))
     found = segmented(*given, THRESHOLD)
     assert len(found.scores) == 2
     assert min(iou(found.instances == number, truth == number) for number in (1, 2)) > 0.85
@@ -64,3 +64,4 @@ def test_three_clips_teach_the_objects_of_photographs(real_data, tmp_path):
     pictures, analyzer = sorted((real_data / "ecssd/images").iterdir())[:24:2], load_model(tmp_path / "model.npz")
     table = evaluate.objectness(pictures, masks=real_data / "ecssd/masks", model=analyzer, foreground=range(128, 256))
     assert table.rows[-1]["IoU"] > 0.6
+    assert analyzer.box_head.mask_branch is not None

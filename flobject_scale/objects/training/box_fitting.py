@@ -21,10 +21,11 @@ from flobject_scale.stages.runner import Stage, running
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.folder import File, Folder
 
-_MOST_FRAMES = 176
-_MOST_COLLAGES = 300
+_MOST_FRAMES = 160
+_MOST_COLLAGES = 256
 _PIXELS_A_COLLAGE = 24_000  # of the frames; a small corpus gets few collages, and is quick to learn from
-_EPOCHS = 3
+_EPOCHS = 12
+_MOST_STEPS = 2400
 
 
 class _FramesTask(NamedTuple):
@@ -83,7 +84,7 @@ def learn_box_head(
     with running(work, Stage("collages", len(collage_tasks), "batches", uses_gpus=True)) as runner:
         examples += [example for some in in_order(runner, _collage_examples, collage_tasks) for example in some]
     with one_thread():
-        return fit_box_head(examples, _EPOCHS * len(examples), head, seed)
+        return fit_box_head(examples, min(_EPOCHS * len(examples), _MOST_STEPS), head, seed)
 
 
 def _find_in_frames(task: _FramesTask) -> _Findings:

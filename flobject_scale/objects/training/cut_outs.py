@@ -84,7 +84,7 @@ def views_of(frame: Frame, head: Head, settings: Settings, *, uses_motion: bool)
     else:
         moved = scores > _DOUBTFUL_SCORE
     views = [_view(picture, tokens, head, moved, zoom=1)]
-    for blob in islice(_small_blobs(moved, scores), _CLOSE_UPS_A_FRAME):
+    for blob in islice(_small_blobs(moved & ~_large(views[0].masked.instances), scores), _CLOSE_UPS_A_FRAME):
         x, y, width, height = cv2.boundingRect(blob.view(np.uint8))
         margin = round(_CLOSE_UP_MARGIN * max(width, height)) + CELL // 2
         window = np.s_[max(y - margin, 0) : y + height + margin, max(x - margin, 0) : x + width + margin]
@@ -94,6 +94,16 @@ def views_of(frame: Frame, head: Head, settings: Settings, *, uses_motion: bool)
         [close_tokens] = tokens_of_each([close_up], settings)
         views.append(_view(close_up, close_tokens, head, has_moved_there.view(bool), zoom, is_close_up=True))
     return views
+
+
+def _large(instances: np.ndarray) -> np.ndarray:
+    """Return the mask of the objects that need no close-up, with their rims. It would show only their parts."""
+    large = np.zeros(instances.shape, np.uint8)
+    for number in range(1, instances.max() + 1):
+        mask = (instances == number).view(np.uint8)
+        if max(cv2.boundingRect(mask)[2:]) > _SMALL_SIDE:
+            large |= mask
+    return cv2.dilate(large, _RIM).view(bool)
 
 
 def _small_blobs(moved: np.ndarray, scores: np.ndarray) -> Iterator[np.ndarray]:

@@ -1,0 +1,134 @@
+"""The box head, and the collages that teach it, on pictures whose answer is known."""
+
+import cv2
+import numpy as np
+import pytest
+
+from flobject_scale.labels.methods.patch_detector import ClassExample, PatchDetector
+from flobject_scale.objects import box_learning
+from flobject_scale.objects.box_head import BoxHead
+from flobject_scale.objects.box_learning import fit_box_head, layer_gradients
+from flobject_scale.objects.segmentation import THRESHOLD, segmented
+from flobject_scale.objects.training.collages import Collager
+from flobject_scale.objects.training.cut_outs import given_view
+from flobject_scale.objects.training.frames import Masked
+from flobject_scale.vision.boxes import overlaps
+from flobject_scale.vision.tokens import Tokens
+from tests.support.crowds import SHAPE, TOUCHING, crowd, examples, pair_of_boxes
+
+COLOURS = np.uint8([(60, 140, 60), (200, 40, 40), (40, 40, 200)])
+UNSEEN, TRUTH = crowd(TOUCHING, seed=500)
+
+
+@pytest.fixture(scope="module")
+def box_head():
+    return fit_box_head(list(examples(60)), 500)
+
+
+def segmentation(box_head, threshold=THRESHOLD):
+    scores = cv2.resize(np.float32(TRUTH > 0), UNSEEN.grid.shape[1::-1], interpolation=cv2.INTER_AREA)
+    return segmented(scores, COLOURS[TRUTH], UNSEEN, threshold, box_head)
+
+
+def test_touching_things_get_a_box_each(box_head):
+    boxes, scores = box_head.boxes(UNSEEN, SHAPE)
+    assert np.count_nonzero(scores > 0.3) == 2
+    assert overlaps(TOUCHING, boxes[:2]).max(axis=1).min() > 0.7
+
+
+def test_boxes_are_in_the_pixels_of_the_given_shape(box_head):
+    boxes, _ = box_head.boxes(UNSEEN, SHAPE)
+    stretched, _ = box_head.boxes(UNSEEN, (3 * SHAPE[0], 2 * SHAPE[1], 3))
+    np.testing.assert_allclose(stretched, boxes * (2, 3, 2, 3), rtol=1e-5)
+
+
+@pytest.mark.parametrize("window", [np.s_[:, 10:], np.s_[:1, :1]], ids=["empty ground", "one patch"])
+def test_nothing_is_likely_in(box_head, window):
+    tokens = Tokens(UNSEEN.whole, UNSEEN.grid[window])
+    assert box_head.boxes(tokens, SHAPE)[1].max(initial=0) < 0.3
+
+
+def test_a_saved_head_gives_the_same_boxes(box_head):
+    loaded = BoxHead.from_arrays(box_head.arrays())
+    np.testing.assert_array_equal(loaded.boxes(UNSEEN, SHAPE)[0], box_head.boxes(UNSEEN, SHAPE)[0])
+
+
+def test_a_figure_is_divided_among_touching_things(box_head):
+    instances = segmentation(box_head).instances
+    assert instances.max() == 2
+    for number in (1, 2):
+        true = TRUTH == number
+        found = instances == np.bincount(instances[true]).argmax()
+        assert (found & true).sum() / (found | true).sum() > 0.8
+
+
+def test_without_a_box_head_touching_things_are_one_object():
+    assert len(segmentation(None).scores) == 1
+
+
+@pytest.mark.parametrize("threshold", [THRESHOLD, 0.8])
+def test_divided_objects_are_the_pixels_above_the_threshold(box_head, threshold):
+    found = segmentation(box_head, threshold)
+    np.testing.assert_array_equal(found.instances > 0, found.objectness > threshold)
+
+
+def test_one_example_teaches_no_mask_branch_and_objects_stay_whole():
+    untaught = fit_box_head(list(examples(1)), 5)
+    assert untaught.mask_branch is None
+    assert segmentation(untaught).scores == segmentation(None).scores
+
+
+def test_backpropagation_agrees_with_finite_differences(box_head, monkeypatch):
+    [example] = examples(1)
+    features = example.inputs.features()
+    random = np.random.default_rng(0)
+    slope = random.normal(size=(example.owners.size, 5)).astype(np.float32)
+    monkeypatch.setattr(box_learning._Targets, "output_gradient", lambda *_: slope)
+    network = box_head.network
+    first, *convolutions, last = layer_gradients(network, features, example)
+    for name, gradient in zip(network._fields, (first, np.array(convolutions), last), strict=True):
+        step = 1e-3 * gradient / np.linalg.norm(gradient)
+        moved = (network._replace(**{name: getattr(network, name) + sign * step}) for sign in (1, -1))
+        ahead, behind = (np.vdot(each.activations(features)[-1], slope) for each in moved)
+        assert (ahead - behind) / 2 == pytest.approx(np.vdot(gradient, step), rel=0.03)
+
+
+def test_a_collages_boxes_hold_what_is_seen_of_its_objects():
+    apart = np.array([(10, 30, 50, 70), (110, 40, 60, 50)], np.float32)
+    tokens, instances = crowd(apart)
+    view = given_view(Masked(COLOURS[instances], instances), tokens)
+    assert len(view.cut_outs) == 2
+    collager = Collager([view.masked], view.cut_outs, seed=0)
+    overlapping = 0
+    for _ in range(30):
+        (_, pasted), boxes = collager.collage()
+        for number, (x, y, width, height) in enumerate(boxes, 1):
+            assert np.count_nonzero(pasted[y : y + height, x : x + width] == number) == np.sum(pasted == number)
+        overlapping += np.count_nonzero(overlaps(boxes + 1e-3, boxes + 1e-3)) > len(boxes)
+    assert overlapping > 10
+
+
+def test_given_objects_that_touch_are_not_cut_out():
+    assert given_view(Masked(COLOURS[TRUTH], TRUTH), UNSEEN).cut_outs == []
+
+
+@pytest.fixture(scope="module")
+def detector():
+    def labelled(seed):
+        boxes = pair_of_boxes(seed)
+        tokens, instances = crowd(boxes, seed)
+        return ClassExample(lambda: tokens, lambda: instances > 0, boxes, np.ones(2, bool), np.ones(2, bool))
+
+    return PatchDetector.learn(list(map(labelled, range(24))), labelled_images=24)
+
+
+def test_a_class_with_many_boxes_is_detected_one_by_one(detector):
+    boxes, _ = PatchDetector.from_arrays(detector.arrays()).detect(UNSEEN, SHAPE, np.empty((0, 4)))
+    assert overlaps(TOUCHING, boxes[:2]).max(axis=1).min() > 0.6
+
+
+def test_an_earlier_releases_detector_answers_by_its_template(detector):
+    arrays = {"likeness": detector.template, "least likeness": 0, "first 0": np.ones((25, 4)), "second 0": np.ones(5)}
+    alone = TOUCHING[:1]
+    boxes, _ = PatchDetector.from_arrays(arrays).detect(crowd(alone)[0], SHAPE, np.empty((0, 4)))
+    assert overlaps(alone, boxes[:1]) > 0.5
