@@ -67,18 +67,21 @@ def average_precision(folder, train, test, features):
     return max(results["rows"][0][context] for context in ("none", "scene", "clusters"))
 
 
+def folds(folder, feature_sets):
+    """Each sequence's name, and its AP50 with each feature set."""
+    (folder / "images").mkdir()
+    frames = {name: write_frames(name, folder / "images") for name in SEQUENCES}
+    for name in SEQUENCES:
+        others = [frame for other in SEQUENCES if other != name for frame in frames[other]]
+        train = write_coco(others or frames[name], folder / "train.json")
+        test = write_coco(frames[name], folder / f"{name}.json")
+        yield name, *(average_precision(folder, train, test, features) for features in feature_sets)
+
+
 def main():
-    chosen = parser_of(__doc__, FEATURE_SETS).parse_args().parts
+    feature_sets = parser_of(__doc__, FEATURE_SETS).parse_args().parts
     with scratch() as folder:
-        (folder / "images").mkdir()
-        frames = {name: write_frames(name, folder / "images") for name in SEQUENCES}
-        rows = []
-        for name in SEQUENCES:
-            others = [frame for other in SEQUENCES if other != name for frame in frames[other]]
-            train = write_coco(others or frames[name], folder / "train.json")
-            test = write_coco(frames[name], folder / f"{name}.json")
-            rows.append((name, *(average_precision(folder, train, test, features) for features in chosen)))
-        table(["AP50 on", *chosen], rows)
+        table(["AP50 on", *feature_sets], folds(folder, feature_sets))
 
 
 if __name__ == "__main__":

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from flobject_scale.encoders.descriptors import tokens_of_each
 from flobject_scale.encoders.token_cache import LABELLED, TokenCache, token_files
 from flobject_scale.labels.label_rows import frames_of, is_trained, readable_labels
 from flobject_scale.labels.lookups import forget_lookups
 from flobject_scale.labels.recipes import ClassRecipe, LabelsRecipe, feature_space
 from flobject_scale.media import jpeg
-from flobject_scale.settings import Features
+from flobject_scale.settings import Features, Settings
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import log, tables
 from flobject_scale.store.catalogue import Catalogue
@@ -37,9 +38,13 @@ _SECONDS_AN_IMAGE = 0.01  # for each class
 
 class _Task(NamedTuple):
     outbox: Outbox
-    features: Features
+    settings: Settings
     labels_key: str  # changes with the readable labels, so that a worker can cache them
     recipes: dict[int, str]  # by class id
+
+    @property
+    def features(self) -> Features:
+        return self.settings.features
 
 
 @timed("detector")
@@ -59,7 +64,7 @@ def train_detector(work: Work) -> None:
     rows = readable_labels(work.catalogue).to_pylist()
     if rows:
         forget_lookups(work)  # the index and cached tokens of earlier labels
-        task = _Task(work.outbox, features, labels_key=f"{recipe.labels_version}-{len(rows)}", recipes={})
+        task = _Task(work.outbox, work.settings, labels_key=f"{recipe.labels_version}-{len(rows)}", recipes={})
         class_files = _train_classes(work, task, rows, earlier)
         new_listing = list(work.pool.map(partial(_write_listing, class_files), [task]))
 
@@ -128,10 +133,15 @@ def _learn_classes(task: _Task) -> list[File]:
 def _train_on_patches(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Train the task's one class on patch tokens, and yield its id and arrays."""
     from flobject_scale.labels.kinds import is_clear, is_typical
-    from flobject_scale.labels.methods.patch_detector import ClassExample, PatchDetector
+    from flobject_scale.labels.methods.class_examples import ClassExample
+    from flobject_scale.labels.methods.patch_detector import PatchDetector
 
     [class_id] = task.recipes
     tokens_of = _token_loader(task, catalogue)
+
+    def picture_of(row: Row) -> np.ndarray:
+        [frame] = frames_of(catalogue, catalogue.sources.get_many([row["source_id"]]).values(), ["image"])
+        return jpeg.decode(frame["image"])
 
     def mask_of(row: Row) -> np.ndarray:
         return Labels.of(row).mask == class_id
@@ -142,10 +152,11 @@ def _train_on_patches(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Ite
         boxes = np.array([instance.box for instance in instances], np.float32)
         typical = np.array([is_typical(instance) for instance in instances], bool)
         clear = np.array([is_clear(instance) for instance in instances], bool)
+        load_picture = cache(partial(picture_of, row))
         load_tokens = cache(partial(tokens_of, row))
         load_mask = cache(partial(mask_of, row))
-        examples.append(ClassExample(load_tokens, load_mask, boxes.reshape(-1, 4), typical, clear))
-    yield class_id, PatchDetector.learn(examples, len(rows)).arrays()
+        examples.append(ClassExample(load_picture, load_tokens, load_mask, boxes.reshape(-1, 4), typical, clear))
+    yield class_id, PatchDetector.learn(examples, len(rows), partial(tokens_of_each, settings=task.settings)).arrays()
 
 
 def _train_on_gradients(task: _Task, catalogue: Catalogue, rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -43,6 +43,12 @@ def passes(monkeypatch):
     return seen
 
 
+def of_frames(passes, store):
+    """The passes of a store's own frames. Training also makes close-ups and collages."""
+    stored = {jpeg.decode(frame["image"]).tobytes() for frame in rows(store)}
+    return [(most_patches, pixels) for most_patches, pixels in passes if pixels in stored]
+
+
 def learned(uri, model, **settings):
     return quick_store(uri, features__set="learned", features__model=str(model), **settings)
 
@@ -67,8 +73,7 @@ def test_a_store_changes_over_and_back_without_its_videos(tmp_path, tiny, passes
     store = as_it_is(store)
     store.index()
     store.train()
-    stored = {jpeg.decode(frame["image"]).tobytes() for frame in classic["frames"]}  # training also makes collages
-    assert sum(pixels in stored for _, pixels in passes) == 2 * len(classic["frames"])
+    assert len(of_frames(passes, store)) == 2 * len(classic["frames"])
     assert store.status().features == "learned"
     frame = classic["frames"][7]
     [default], [by_gist] = (store.search(frame["image"], k=1, by=by) for by in (None, "gist"))
@@ -149,7 +154,7 @@ def test_only_what_is_trained_on_gets_a_fine_grid_and_only_once(tmp_path, tiny, 
     words = store.reader.state().of_kind("vocabulary")
     store.run(make_corpus(tmp_path / "films", range(2, 5)))
     assert store.reader.state().of_kind("vocabulary") != words
-    assert len(set(passes)) == len(passes)
+    assert len(set(of_frames(passes, store))) == len(of_frames(passes, store))
 
 
 def test_removal_takes_a_sources_tokens_and_leaves_the_others(corpus, tmp_path, tiny, passes):
@@ -160,7 +165,7 @@ def test_removal_takes_a_sources_tokens_and_leaves_the_others(corpus, tmp_path, 
     passes.clear()
     store.train()
     store.report()
-    assert passes == []
+    assert of_frames(passes, store) == []
 
 
 def test_an_index_by_words_changes_no_model(corpus, tmp_path, tiny):

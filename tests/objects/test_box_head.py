@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 import pytest
 
-from flobject_scale.labels.methods.patch_detector import ClassExample, PatchDetector
+from flobject_scale.labels.methods.class_examples import ClassExample, box_examples
+from flobject_scale.labels.methods.patch_detector import PatchDetector
 from flobject_scale.objects import box_learning
 from flobject_scale.objects.box_head import BoxHead
 from flobject_scale.objects.box_learning import fit_box_head, layer_gradients
@@ -12,9 +13,9 @@ from flobject_scale.objects.segmentation import THRESHOLD, segmented
 from flobject_scale.objects.training.collages import Collager
 from flobject_scale.objects.training.cut_outs import given_view
 from flobject_scale.objects.training.frames import Masked
-from flobject_scale.vision.boxes import overlaps
+from flobject_scale.vision.boxes import centres, overlaps
 from flobject_scale.vision.tokens import Tokens
-from tests.support.crowds import SHAPE, TOUCHING, crowd, examples, pair_of_boxes
+from tests.support.crowds import SHAPE, TOUCHING, crowd, examples, pair_of_boxes, tokens_for
 
 COLOURS = np.uint8([(60, 140, 60), (200, 40, 40), (40, 40, 200)])
 UNSEEN, TRUTH = crowd(TOUCHING, seed=500)
@@ -57,7 +58,7 @@ def test_a_figure_is_divided_among_touching_things(box_head):
     instances = segmentation(box_head).instances
     assert instances.max() == 2
     for number in (1, 2):
-        true = TRUTH == number
+        true = number == TRUTH
         found = instances == np.bincount(instances[true]).argmax()
         assert (found & true).sum() / (found | true).sum() > 0.8
 
@@ -117,9 +118,31 @@ def detector():
     def labelled(seed):
         boxes = pair_of_boxes(seed)
         tokens, instances = crowd(boxes, seed)
-        return ClassExample(lambda: tokens, lambda: instances > 0, boxes, np.ones(2, bool), np.ones(2, bool))
+        is_clear = np.ones(2, bool)
+        return ClassExample(lambda: COLOURS[instances], lambda: tokens, lambda: instances > 0, boxes, *[is_clear] * 2)
 
-    return PatchDetector.learn(list(map(labelled, range(24))), labelled_images=24)
+    def encode(pictures):  # from the colours back to the instances, and so to made-up tokens
+        maps = (
+            np.abs(picture[..., None, :] - COLOURS.astype(np.int16)).sum(axis=3).argmin(axis=2) for picture in pictures
+        )
+        return [tokens_for(instances, seed) for seed, instances in enumerate(maps)]
+
+    return PatchDetector.learn(list(map(labelled, range(20))), labelled_images=20, encode=encode)
+
+
+def test_a_view_of_a_labelled_image_keeps_its_boxes_on_their_objects():
+    def encode(pictures):  # a patch's token is its colour
+        grids = (cv2.resize(picture, None, fx=1 / 4, fy=1 / 4, interpolation=cv2.INTER_AREA) for picture in pictures)
+        return [Tokens(np.ones(3, np.int8), np.int8(grid // 2)) for grid in grids]
+
+    picture, is_clear = COLOURS[TRUTH], np.ones(2, bool)
+    image = ClassExample(lambda: picture, lambda: encode([picture])[0], lambda: TRUTH > 0, TOUCHING, *[is_clear] * 2)
+    learnt = box_examples([image] * 8, encode)
+    assert len({example.owners.shape for example in learnt}) > 5
+    for inputs, owners, boxes in learnt:
+        for number in np.unique(owners[owners > 0]):
+            x, y = centres(boxes[number - 1]).astype(int)
+            np.testing.assert_allclose(inputs.grid[y, x], COLOURS[number] // 2, atol=15)
 
 
 def test_a_class_with_many_boxes_is_detected_one_by_one(detector):

@@ -4,23 +4,23 @@ With few boxes it is an exemplar LDA: one template, whose peaks in a picture are
 head, as `analyze` has. Boxes are (x, y, width, height) in pixels, and `shape` is always the picture's.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import Self
 
 import cv2
 import numpy as np
 from scipy.special import logit
 
 from flobject_scale.labels.methods.boxes import nms
+from flobject_scale.labels.methods.class_examples import ClassExample, Encode, box_examples
 from flobject_scale.labels.methods.patch_labels import in_cells
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.box_head import BoxHead
-from flobject_scale.objects.box_learning import UNKNOWN, BoxExample, fit_box_head
-from flobject_scale.objects.box_network import Inputs
+from flobject_scale.objects.box_learning import fit_box_head
 from flobject_scale.objects.exemplar import figure_weights, peaks
-from flobject_scale.vision.boxes import centres, overlaps
+from flobject_scale.vision.boxes import overlaps
 from flobject_scale.vision.tokens import Tokens, unit
 
 # A box head is trained for a class that has this many boxes, in this many images.
@@ -42,19 +42,9 @@ _SAME_OBJECT = 0.6  # IoU
 _PEAK_NMS_IOU = 0.3
 
 # The box head.
-_EPOCHS = 25
+_EPOCHS = 35
 _MOST_STEPS = 2500
 _MOST_SCORE = 0.999
-
-
-class ClassExample(NamedTuple):
-    """A labelled image, as one class sees it."""
-
-    tokens: Callable[[], Tokens]
-    mask: Callable[[], np.ndarray]  # bool
-    boxes: np.ndarray  # (n, 4)
-    is_typical: np.ndarray  # (n,) bool: clear, and not tiny
-    is_clear: np.ndarray  # (n,) bool; a crowd, say, is neither a positive nor a negative
 
 
 @dataclass(frozen=True)
@@ -102,18 +92,17 @@ class PatchDetector:
         return float(logit(LIKELY_SCORE) + (_mean_of_best(similarity) - self.min_similarity) / _SIMILARITY_STEP)
 
     @classmethod
-    def learn(cls, examples: Sequence[ClassExample], labelled_images: int) -> Self:
+    def learn(cls, examples: Sequence[ClassExample], labelled_images: int, encode: Encode) -> Self:
         """Train on images with and without the class. `labelled_images` is the size of the set they were drawn from.
 
-        Every class gets a template. Only one with many boxes also gets a box head.
+        Every class gets a template. Only one with many boxes also gets a box head, for which `encode` is used.
         """
         positives = [example for example in examples if example.is_typical.any()]
         negatives = [example for example in examples if not len(example.boxes)]
         template = _exemplar_lda(positives[:_MOST_EXEMPLARS], negatives[:_MOST_BACKGROUNDS])
         if len(positives) < _MANY_IMAGES or sum(example.is_typical.sum() for example in positives) < _MANY_BOXES:
             return cls(template, _LIKELY_SIMILARITY)
-        steps = min(_EPOCHS * len(examples), _MOST_STEPS)
-        box_head = fit_box_head(list(map(_box_example, examples)), steps)
+        box_head = fit_box_head(box_examples(examples, encode), min(_EPOCHS * len(examples), _MOST_STEPS))
         # The more images the box head has met, the less the template may overrule it.
         trust = np.log(labelled_images / _MANY_IMAGES) / np.log(_SAFE_IMAGES / _MANY_IMAGES)
         return cls(template, _LIKELY_SIMILARITY * max(1 - trust, 0), box_head)
@@ -164,26 +153,6 @@ def _exemplar_lda(positives: Sequence[ClassExample], negatives: Sequence[ClassEx
     ]
     usual_similarity = float(np.mean(held_out)) if len(object_means) > 1 else _USUAL_LEVEL
     return unit(total) / np.float32(max(usual_similarity, _LEAST_LEVEL) ** 0.5)
-
-
-def _box_example(example: ClassExample) -> BoxExample:
-    """Convert a labelled image for the box head. Where boxes overlap, a pixel goes to the one whose middle is nearest.
-
-    Labels keep one mask for each class, and so do not say which of its objects a pixel is of.
-    """
-    mask = example.mask()
-    ys, xs = np.nonzero(mask)
-    points = np.column_stack([xs, ys]) + 0.5
-    nearest = np.full(len(points), np.inf)
-    owners = np.full(len(points), UNKNOWN)
-    for number, (box, is_clear) in enumerate(zip(example.boxes, example.is_clear, strict=True), 1):
-        offsets = np.abs(points - centres(box)) / (box[2:] / 2 + 0.5)  # 1 on its sides
-        distances = np.where(offsets.max(axis=1) <= 1, np.square(offsets).sum(axis=1), np.inf)
-        owners[distances < nearest] = number if is_clear else UNKNOWN
-        nearest = np.minimum(nearest, distances)
-    instances = np.zeros(mask.shape, np.int16)
-    instances[ys, xs] = owners
-    return BoxExample.of(Inputs.of(example.tokens(), None), instances, example.boxes)
 
 
 def _mean_of_best(values: np.ndarray) -> float:
