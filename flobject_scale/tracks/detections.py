@@ -29,7 +29,7 @@ _LEVEL_OF = (np.sqrt(np.arange(256) / 256) * (_COLOUR_LEVELS + 1) - 1).clip(0).a
 class Detection(NamedTuple):
     """One thing in one frame."""
 
-    box: np.ndarray  # (4,) in the frame's pixels. It may reach behind other things, and so past the mask
+    box: np.ndarray  # (4,) around its mask, in the frame's pixels
     window: tuple[slice, slice]  # the rows and columns around its mask
     mask: np.ndarray  # bool, of that window's size
     objectness: float
@@ -46,7 +46,7 @@ class Detection(NamedTuple):
 
 class _Instance(NamedTuple):
     mask: np.ndarray  # bool, of the size of a look's window
-    box: np.ndarray | None  # the model's, if the thing touches another; else the mask says more
+    is_alone: bool
 
 
 def detections_in(picture: np.ndarray, scene: Scene, analyzer: Analyzer) -> list[Detection]:
@@ -106,7 +106,7 @@ def _instances(figure: np.ndarray, boxes: np.ndarray, least_area: float) -> Iter
     for owner in np.flatnonzero(np.bincount(owner_of) >= least_area):
         mask = np.zeros_like(figure)
         mask[ys[owner_of == owner], xs[owner_of == owner]] = True
-        yield _Instance(mask, boxes[owner] if np.any(owner_has_region[owner] & is_shared) else None)
+        yield _Instance(mask, is_alone=not np.any(owner_has_region[owner] & is_shared))
 
 
 def _supported(boxes: np.ndarray, figure: np.ndarray) -> np.ndarray:
@@ -130,8 +130,6 @@ def _detection(
     """Describe one of the things in a look, which has those descriptors."""
     x, y, width, height = cv2.boundingRect(instance.mask.view(np.uint8))
     mask = instance.mask[y : y + height, x : x + width].copy()
-    box = np.array((x, y, width, height) if instance.box is None else instance.box, np.float32)
-    box[:2] += look.close_up.box[:2]
     left, top = np.add(look.close_up.box[:2], (x, y)).tolist()
 
     # Colours and motion are taken from some of its pixels.
@@ -140,7 +138,7 @@ def _detection(
     on_patches = cover(instance.mask, look.objectness.shape)
     cells = (ys + top) * rows // len(picture), (xs + left) * columns // picture.shape[1]
     return Detection(
-        box=box,
+        box=np.array([left, top, width, height], np.float32),
         window=np.s_[top : top + height, left : left + width],
         mask=mask,
         objectness=float(masked_mean(on_patches, look.objectness)),
@@ -148,7 +146,7 @@ def _detection(
         velocity=np.median(motion.velocity[cells], axis=0),
         colours=_colours(picture[ys + top, xs + left], ys * _BANDS // height),
         embedding=unit(masked_mean(on_patches, descriptors)),
-        is_alone=instance.box is None,
+        is_alone=instance.is_alone,
     )
 
 
