@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import cv2
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,10 +12,10 @@ from pycocotools import mask as rle
 
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.builtin import model_file
-from flobject_scale.encoders.descriptors import patches_of
 from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer, Described, stored_analyzer
+from flobject_scale.objects.embedding import cover, descriptors_for_embedding, masked_mean, rounded_embedding
 from flobject_scale.objects.groups import FRESH, Centres, update_groups
 from flobject_scale.objects.indexing import object_index, start_index
 from flobject_scale.search.index.building import drop_spans
@@ -30,13 +29,11 @@ from flobject_scale.store.entries import Shard
 from flobject_scale.store.folder import File, Folder, versioned
 from flobject_scale.store.index_files import OBJECT_INDEX
 from flobject_scale.store.object_tables import OBJECTS, PLACE
-from flobject_scale.vision.picture import Box, resized
-from flobject_scale.vision.tokens import unit
+from flobject_scale.vision.picture import Box
 
 _VERSION = 1
 _MOVING_SPEED = 0.75  # from which a cell of the motion grid moves
 _MOVING_SHARE = 0.15  # of an object, that must lie in such cells for it to have moved
-_EMBEDDING_STEP = 2**-11  # far below its noise, and it halves the stored size
 
 
 @dataclass(frozen=True)
@@ -116,35 +113,18 @@ def _object_fields(analyzer: Analyzer, described: Described, motion: list[float]
     """Yield the columns of each object in a stored frame. `motion` is the frame's flattened flow, if it has any."""
     picture, words, tokens = described
     analysis = analyzer.interpret(described, Framing(picture.shape, Box()))
-    if tokens:
-        descriptors = tokens.patches()
-    else:
-        descriptors = patches_of(picture, analyzer.settings)
-        descriptors = descriptors - descriptors.mean(axis=(0, 1))  # leaves out what the whole picture has in common
+    descriptors = descriptors_for_embedding(picture, tokens, analyzer.settings)
     speeds = np.linalg.norm(np.reshape(motion, (*words.shape, 2)), axis=2) if motion else None
     for number, region in enumerate(analysis.objects, 1):
         mask = analysis.instances == number
         yield vars(region) | {
             "moved": None if speeds is None else _has_moved(mask, speeds),
             "mask": rle.encode(np.asfortranarray(mask))["counts"].decode(),
-            "embedding": _embedding(mask, descriptors),
+            "embedding": rounded_embedding(masked_mean(mask, descriptors)),
         }
 
 
 def _has_moved(mask: np.ndarray, speeds: np.ndarray) -> bool:
     """Tell whether enough of an object's (height, width) mask lies on moving cells of (rows, columns) speeds."""
-    cover = _cover(mask, speeds.shape)
-    return bool(cover[speeds > _MOVING_SPEED].sum() >= _MOVING_SHARE * cover.sum())
-
-
-def _embedding(mask: np.ndarray, descriptors: np.ndarray) -> np.ndarray:
-    """Return the mean of the (rows, columns, d) descriptors under a mask, as a rounded (d,) unit vector."""
-    cover = _cover(mask, descriptors.shape)
-    # Patches on the outline are partly background, and so count for much less.
-    embedding = unit(np.tensordot(cover**3 / cover.max() ** 3, descriptors))
-    return np.rint(embedding / _EMBEDDING_STEP) * _EMBEDDING_STEP
-
-
-def _cover(mask: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Return the share of each cell of a (rows, columns, ...) grid that a mask covers."""
-    return resized(mask.astype(np.float32), shape[1], shape[0], cv2.INTER_AREA)
+    shares = cover(mask, speeds.shape)
+    return bool(shares[speeds > _MOVING_SPEED].sum() >= _MOVING_SHARE * shares.sum())

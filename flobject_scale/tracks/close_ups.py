@@ -4,15 +4,16 @@ from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
-from scipy.sparse.csgraph import connected_components
 
 from flobject_scale.objects.embedding import cover
-from flobject_scale.vision.boxes import areas, hull, intersections
+from flobject_scale.vision.boxes import areas, hull
 from flobject_scale.vision.picture import halved, resized
 
 PATCH = 14  # pixels along the side of a transformer's patch
 _PATCHES = 520  # for all close-ups of a frame together
-_MOST_CLOSE_UPS = 12
+_MOST_CLOSE_UPS = 16
+_MOST_REGIONS = 64
+_MOST_GROWTH = 1.0
 MOST_ZOOM = 2.5
 _LEAST_PATCHES_A_SIDE = 4
 _MOST_LINEAR_SHRINK = 1.9  # beyond this, linear interpolation would leave out pixels
@@ -43,6 +44,13 @@ class CloseUp(NamedTuple):
         x, y, width, height = self.box
         return np.s_[y : y + height, x : x + width]
 
+    def cuts(self, mask: np.ndarray, frame_shape: tuple[int, ...]) -> bool:
+        """Tell whether a mask of its window reaches a side of it that is not the frame's."""
+        rows, columns = self.window
+        is_inner = rows.start > 0, rows.stop < frame_shape[0], columns.start > 0, columns.stop < frame_shape[1]
+        is_reached = mask[0].any(), mask[-1].any(), mask[:, 0].any(), mask[:, -1].any()
+        return bool(np.logical_and(is_inner, is_reached).any())
+
     def on_patches(self, plane: np.ndarray) -> np.ndarray:
         """Return the mean of a plane of the frame's size over each of its patches, as float32."""
         rows, columns = (side // PATCH for side in self.picture.shape[:2])
@@ -59,27 +67,35 @@ class CloseUp(NamedTuple):
 
 
 def close_ups(picture: np.ndarray, is_wanted: np.ndarray) -> list[CloseUp]:
-    """Return close-ups that cover a mask of a picture's pixels, and do not overlap. Small ones are enlarged most."""
-    height, width = is_wanted.shape
+    """Return close-ups that cover a mask of a picture's pixels, smallest first. Those are enlarged most."""
     outlines, _ = cv2.findContours(is_wanted.view(np.uint8), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
     regions = np.array([cv2.boundingRect(outline) for outline in outlines], int).reshape(-1, 4)
-    regions = regions[areas(regions) >= (LEAST_SIDE * min(height, width)) ** 2]
-    margins = _MARGIN * regions[:, 2:4].max(axis=1, keepdims=True, initial=0) + _MARGIN_OF_FRAME * min(height, width)
-    near = (regions[:, :2] - margins).clip(0).astype(int)
-    far = np.minimum(regions[:, :2] + regions[:, 2:4] + margins, (width, height)).astype(int)
-    boxes = _merged(np.hstack([near, far - near]))
-    boxes = boxes[np.argsort(-areas(boxes), kind="stable")[:_MOST_CLOSE_UPS]]
-
+    regions = regions[areas(regions) >= (LEAST_SIDE * min(is_wanted.shape)) ** 2]
+    regions = regions[np.argsort(-areas(regions), kind="stable")[:_MOST_REGIONS]]
+    boxes = _merged(_with_margins(regions, is_wanted.shape))
+    boxes = boxes[np.argsort(areas(boxes), kind="stable")[-_MOST_CLOSE_UPS:]]
     sides = np.sqrt(areas(boxes))
     zooms = np.minimum(PATCH * np.sqrt(_PATCHES * sides / sides.sum()) / sides, MOST_ZOOM)
     return [CloseUp.of(picture, box, zoom) for box, zoom in zip(boxes, zooms, strict=True)]
 
 
+def _with_margins(boxes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Return (n, 4) boxes with room around them, within a frame of that shape."""
+    margins = _MARGIN * boxes[:, 2:].max(axis=1, keepdims=True, initial=0) + _MARGIN_OF_FRAME * min(shape)
+    near = (boxes[:, :2] - margins).clip(0).astype(int)
+    far = np.minimum(boxes[:, :2] + boxes[:, 2:] + margins, shape[::-1]).astype(int)
+    return np.hstack([near, far - near])
+
+
 def _merged(boxes: np.ndarray) -> np.ndarray:
-    """Replace (n, 4) boxes that overlap with the box around them, until none do."""
+    """Replace two of (n, 4) boxes with the box around them, for as long as that costs no more pixels than they do."""
     while len(boxes) > 1:
-        count, cluster_of = connected_components(intersections(boxes, boxes) > 0, directed=False)
-        if count == len(boxes):
+        near = np.minimum(boxes[:, None, :2], boxes[:, :2])
+        far = np.maximum((boxes[:, :2] + boxes[:, 2:])[:, None], boxes[:, :2] + boxes[:, 2:])
+        growth = np.prod(far - near, axis=2) / np.add.outer(areas(boxes), areas(boxes))
+        np.fill_diagonal(growth, np.inf)
+        if growth.min() > _MOST_GROWTH:
             break
-        boxes = np.array([hull(boxes[cluster_of == cluster]) for cluster in range(count)])
+        pair = list(np.unravel_index(growth.argmin(), growth.shape))
+        boxes = np.vstack([np.delete(boxes, pair, axis=0), hull(boxes[pair])])
     return boxes

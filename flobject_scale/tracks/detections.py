@@ -14,11 +14,11 @@ from flobject_scale.tracks.motion import Motion
 from flobject_scale.vision.boxes import areas, centres, intersections
 from flobject_scale.vision.tokens import unit
 
-_LEAST_BOX_SCORE = 0.25
 _LEAST_FILL = 0.15  # of a box, by figure that no better box has
 _LEAST_OWN = 0.3  # of the figure in a box, likewise
 _MOST_INSIDE = 0.8  # of a box, that lies in a better one
-_LEAST_COVER = 0.25  # of a region, by boxes, for it to go to them
+_LEAST_COVER = 0.85  # of a region that is no box's main one, for it to go to the boxes
+_LEAST_NEW = 0.5  # of a mask, that no other close-up has given
 _SAMPLED_PIXELS = 500
 _MOST_COVERED = 0.2  # of a region of foreground, by figure, for it to be a thing of its own
 _COLOUR_LEVELS = 5
@@ -52,14 +52,29 @@ class _Instance(NamedTuple):
 def detections_in(picture: np.ndarray, scene: Scene, analyzer: Analyzer) -> list[Detection]:
     """Return the things in a frame. No two of their masks overlap."""
     least_area = (LEAST_SIDE * min(picture.shape[:2])) ** 2
-    detections = []
+    found = []
     for look in scene.looks:
         figure = _with_missed_foreground(look, scene.foreground)
-        boxes = _supported(_predicted_boxes(look, analyzer), figure)
+        boxes = _supported(look.boxes, figure)
         descriptors = descriptors_for_embedding(look.close_up.picture, look.tokens, analyzer.settings)
         for instance in _instances(figure, boxes, least_area):
-            detections.append(_detection(picture, scene.motion, look, descriptors, instance))
-    return detections
+            is_cut = look.close_up.cuts(instance.mask, picture.shape)
+            found.append((is_cut, _detection(picture, scene.motion, look, descriptors, instance)))
+    # Close-ups overlap. A thing is taken from the closest one that has all of it, or else from that which has most.
+    found.sort(key=lambda pair: (True, -pair[1].area) if pair[0] else (False, 0))
+    return _without_repeats([detection for _, detection in found], picture.shape)
+
+
+def _without_repeats(detections: list[Detection], shape: tuple[int, ...]) -> list[Detection]:
+    """Drop each detection that earlier ones mostly cover, and take their pixels out of the masks of the others."""
+    is_taken = np.zeros(shape[:2], bool)
+    kept = []
+    for detection in detections:
+        rest = detection._replace(mask=detection.mask & ~is_taken[detection.window])
+        if rest.area > _LEAST_NEW * detection.area:
+            kept.append(rest)
+            is_taken[rest.window] |= rest.mask
+    return kept
 
 
 def _with_missed_foreground(look: Look, foreground: np.ndarray | None) -> np.ndarray:
@@ -70,14 +85,6 @@ def _with_missed_foreground(look: Look, foreground: np.ndarray | None) -> np.nda
     is_missed = np.bincount(regions[look.figure], minlength=count) < _MOST_COVERED * np.bincount(regions.ravel())
     is_missed[0] = False
     return look.figure | is_missed[regions]
-
-
-def _predicted_boxes(look: Look, analyzer: Analyzer) -> np.ndarray:
-    """Return the (n, 4) likely boxes of a look, best first, in the pixels of its window."""
-    if not (look.tokens and analyzer.box_head and look.figure.any()):
-        return np.zeros((0, 4), np.float32)
-    boxes, scores = analyzer.box_head.boxes(look.tokens, look.figure.shape)
-    return boxes[scores >= _LEAST_BOX_SCORE]
 
 
 def _instances(figure: np.ndarray, boxes: np.ndarray, least_area: float) -> Iterator[_Instance]:
@@ -96,8 +103,10 @@ def _instances(figure: np.ndarray, boxes: np.ndarray, least_area: float) -> Iter
         across = np.square((xs.astype(np.float32) - middles[:, :1]) / (boxes[:, 2:3] / 2))
         down = np.square((ys.astype(np.float32) - middles[:, 1:]) / (boxes[:, 3:4] / 2))
         is_inside = np.maximum(across, down).min(axis=0) <= 1
-        is_covered = np.bincount(region_of, is_inside) > _LEAST_COVER * np.bincount(region_of)
         nearest = (across**2 + down**2).argmin(axis=0)  # the fourth powers make its contours nearly rectangles
+        is_covered = np.bincount(region_of, is_inside) > _LEAST_COVER * np.bincount(region_of)
+        for box in np.unique(nearest[is_inside]):
+            is_covered[np.bincount(region_of[is_inside & (nearest == box)]).argmax()] = True  # its main region
         owner_of = np.where(is_covered[region_of], nearest, owner_of)
 
     owner_has_region = np.zeros((len(boxes) + count, count), bool)

@@ -19,6 +19,7 @@ from flobject_scale.tracks.background import foregrounds, shakes_of
 from flobject_scale.tracks.close_ups import CloseUp, close_ups
 from flobject_scale.tracks.first_look import Glance, first_look
 from flobject_scale.tracks.motion import Motion, motion_of
+from flobject_scale.vision.boxes import areas
 from flobject_scale.vision.crf import along_colours
 from flobject_scale.vision.picture import resized
 from flobject_scale.vision.tokens import Tokens
@@ -37,6 +38,10 @@ _INTERIOR_LOG_ODDS = 2.5
 _INTERIOR_SLACK = 0.15
 _HOPELESS_MARGIN = 0.3
 _FOREGROUND_LOG_ODDS = 1.0
+_LEAST_BOX_SCORE = 0.25
+_BOX_SCORES = (0.1, 0.4)  # between which a box's mask comes to count as objectness
+_SMALL_SIDE = 0.25  # of the frame's short side
+_NO_BOXES = np.zeros((0, 4), np.float32)
 _UNKNOWN_OBJECTNESS = 0.65  # of whatever moves, where the model has no head
 
 
@@ -46,7 +51,8 @@ class Look(NamedTuple):
     close_up: CloseUp
     tokens: Tokens | None  # with learned features
     objectness: np.ndarray  # (rows, columns) of its patches
-    figure: np.ndarray  # bool, of the size of its window in the frame
+    boxes: np.ndarray  # (n, 4) of the likely objects, best first, in the pixels of its window in the frame
+    figure: np.ndarray  # bool, of that window's size
 
 
 class Scene(NamedTuple):
@@ -76,38 +82,49 @@ def _by_motion_alone(footage: Footage) -> Iterator[Scene]:
         for close_up in close_ups(picture, evidence > 0.5):
             scores = close_up.on_patches(evidence)
             figure = _figure(close_up, scores, None) if foreground is None else foreground[close_up.window] > 0
-            looks.append(Look(close_up, None, np.full_like(scores, _UNKNOWN_OBJECTNESS), figure))
+            looks.append(Look(close_up, None, np.full_like(scores, _UNKNOWN_OBJECTNESS), _NO_BOXES, figure))
         yield Scene(motion, foreground, looks)
 
 
 def _second_look(footage: Footage, glances: list[Glance], analyzer: Analyzer) -> Iterator[Scene]:
     """Look at close-ups of what the first look found, and of any foreground."""
-    assert analyzer.head
     by_frame = []
-    tokens = []  # for each close-up of any frame, as are the next two
-    objectness = []
     targets = []
     for picture, glance in zip(footage.pictures, glances, strict=True):
         is_wanted = _on_pixels(glance.scores, picture) > _WORTH_A_LOOK
         if glance.foreground is not None:
             is_wanted |= glance.foreground.view(bool)
-        by_frame.append(close_ups(picture, is_wanted))
-        for close_up in by_frame[-1]:
-            tokens += tokens_of_each([close_up.picture], analyzer.settings)
-            objectness.append(analyzer.head.scores(tokens[-1]))
-            targets.append(_targets(close_up, objectness[-1], glance, picture.shape))
+        by_frame.append([_look_at(close_up, picture.shape, analyzer) for close_up in close_ups(picture, is_wanted)])
+        targets += [_targets(look, glance, picture.shape) for look in by_frame[-1]]
 
-    results = zip(tokens, objectness, refitted(tokens, targets, _MOST_GAIN) if tokens else [], strict=True)
-    for glance, frame_close_ups in zip(glances, by_frame, strict=True):
-        looks = []
-        for close_up in frame_close_ups:
-            own_tokens, own_objectness, scores = next(results)
-            looks.append(Look(close_up, own_tokens, own_objectness, _figure(close_up, scores, glance.foreground)))
-        yield Scene(glance.motion, glance.foreground, looks)
+    tokens = [look.tokens for looks in by_frame for look in looks if look.tokens]
+    scores = iter(refitted(tokens, targets, _MOST_GAIN) if tokens else ())
+    for glance, looks in zip(glances, by_frame, strict=True):
+        figured = [look._replace(figure=_figure(look.close_up, next(scores), glance.foreground)) for look in looks]
+        yield Scene(glance.motion, glance.foreground, figured)
 
 
-def _targets(close_up: CloseUp, objectness: np.ndarray, glance: Glance, frame_shape: tuple[int, ...]) -> np.ndarray:
-    """Return how much each patch seems to be figure: it looks like an object, where the first look saw one, and moves."""
+def _look_at(close_up: CloseUp, frame_shape: tuple[int, ...], analyzer: Analyzer) -> Look:
+    """Return what the model's two heads see in a close-up. Its figure is yet to be found."""
+    assert analyzer.head
+    [tokens] = tokens_of_each([close_up.picture], analyzer.settings)
+    objectness = analyzer.head.scores(tokens)
+    boxes = _NO_BOXES
+    if analyzer.box_head:
+        found = analyzer.box_head.instances(tokens)
+        pixels_a_patch = np.tile(close_up.box[2:] / objectness.shape[::-1], 2).astype(np.float32)
+        boxes = found.boxes * pixels_a_patch
+        if found.masks is not None:  # the box head also sees small things that a more prominent one outshines
+            is_small = areas(boxes) < (_SMALL_SIDE * min(frame_shape[:2])) ** 2
+            trust = np.interp(found.scores * is_small, _BOX_SCORES, (0, 1)).astype(np.float32)
+            objectness = np.maximum(objectness, (trust[:, None, None] * found.masks).max(axis=0, initial=0))
+        boxes = boxes[found.scores >= _LEAST_BOX_SCORE]
+    return Look(close_up, tokens, objectness, boxes, figure=np.zeros((0, 0), bool))
+
+
+def _targets(look: Look, glance: Glance, frame_shape: tuple[int, ...]) -> np.ndarray:
+    """Return how much each patch seems to be figure: it is like an object, the first look saw one, and it moves."""
+    close_up = look.close_up
     was_seen = expit(_GATE_SHARPNESS * (close_up.sampled(glance.scores, frame_shape) - _GATE_LEVEL))
     moves = close_up.sampled(glance.motion.chance(), frame_shape)
     if glance.foreground is not None:
@@ -115,7 +132,7 @@ def _targets(close_up: CloseUp, objectness: np.ndarray, glance: Glance, frame_sh
         was_seen = np.maximum(was_seen, differs)
         moves = np.maximum(moves, differs)
     may_move = (moves + _DOUBT * glance.motion.noise).clip(max=1)
-    is_object = expit(_OBJECT_SHARPNESS * (objectness - _OBJECT_LEVEL))
+    is_object = expit(_OBJECT_SHARPNESS * (look.objectness - _OBJECT_LEVEL))
     return is_object * was_seen * (1 - _MOTION_SHARE + _MOTION_SHARE * may_move)
 
 

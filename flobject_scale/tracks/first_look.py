@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 
 from flobject_scale.encoders.descriptors import tokens_of_each
@@ -21,6 +22,10 @@ _DOUBT = 0.1  # and so much more for each unit of the flow's noise,
 _MOST_NOISE = 2.0  # up to this
 _OWN_SHARE = 0.2  # of a patch's score, that is its own target; only that tells a bystander from its like
 _MOST_GAIN = 8.0
+_PLAIN_SCORE = 0.75
+_FAINT_BONUS = 0.5  # enough for a close-up
+_FAINT_MOTION = 0.35
+_FAINT_OBJECTNESS = 0.25
 
 
 class Glance(NamedTuple):
@@ -47,7 +52,15 @@ def first_look(footage: Footage, analyzer: Analyzer) -> list[Glance]:
 
     targets = [_targets(objectness[frame], motions[frame], masks[frame]) for frame in looked_at]
     scores = refitted(tokens, targets, _MOST_GAIN, _OWN_SHARE)
+    for frame, own_scores in zip(looked_at, scores, strict=True):
+        own_scores += _FAINT_BONUS * _faint_movers(own_scores, objectness[frame], motions[frame])
     return [Glance(motions[frame], masks[frame], scores[nearest_look[frame]]) for frame in frames]
+
+
+def _faint_movers(scores: np.ndarray, objectness: np.ndarray, motion: Motion) -> np.ndarray:
+    """Tell which patches move and are somewhat like an object, away from the plain ones that outshine them."""
+    is_near_plain = cv2.dilate((scores > _PLAIN_SCORE).view(np.uint8), None) > 0
+    return (cover(motion.chance(), scores.shape) > _FAINT_MOTION) & (objectness > _FAINT_OBJECTNESS) & ~is_near_plain
 
 
 def _whole(picture: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ _BRIEF_FRAMES = 2
 _SHORT_FRAMES = 10
 _MOST_SLIP = 0.3
 # or has under this share of its area.
-_FRAGMENT_SHARE = 0.15
+_FRAGMENT_SHARE = 0.05
 
 
 def without_parts(detections: Sequence[Sequence[Detection]], runs: Sequence[list[Link]]) -> list[list[Detection]]:
