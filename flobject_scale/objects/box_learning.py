@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple, Self
 
-import cv2
 import numpy as np
 from scipy.special import expit
 
@@ -251,13 +250,15 @@ def _untrained(inputs: Inputs, random: np.random.Generator) -> BoxNetwork:
 def _owners(instances: np.ndarray, count: int, rows: int, columns: int) -> np.ndarray:
     """Return the map of instances on the grid of patches. Each of the `count` objects gets a patch, if seen."""
     values = np.arange(UNKNOWN, count + 1)
-    masks = ((instances == value).astype(np.float32) for value in values)
-    covers = np.array([cv2.resize(mask, (columns, rows), interpolation=cv2.INTER_AREA).ravel() for mask in masks])
-    covers[values == 0] *= _BACKGROUND_VOTE
-    owners = values[covers.argmax(axis=0)]
-    for number, cover in enumerate(covers[values > 0], 1):
-        if cover.any() and number not in owners:
-            owners[cover.argmax()] = number
+    height, width = instances.shape
+    patches = np.add.outer(np.arange(height) * rows // height * columns, np.arange(width) * columns // width)
+    bins = (instances.astype(int) - UNKNOWN) * rows * columns + patches
+    votes = np.bincount(bins.ravel(), minlength=len(values) * rows * columns).reshape(len(values), -1).astype(float)
+    votes[values == 0] *= _BACKGROUND_VOTE
+    owners = values[votes.argmax(axis=0)]
+    for number, own_votes in enumerate(votes[values > 0], 1):
+        if own_votes.any() and number not in owners:
+            owners[own_votes.argmax()] = number
     return owners.reshape(rows, columns)
 
 

@@ -130,7 +130,7 @@ def detector():
     return PatchDetector.learn(list(map(labelled, range(20))), labelled_images=20, encode=encode)
 
 
-def test_a_view_of_a_labelled_image_keeps_its_boxes_on_their_objects():
+def test_a_mosaic_of_labelled_images_keeps_its_boxes_on_their_objects():
     def encode(pictures):  # a patch's token is its colour
         grids = (cv2.resize(picture, None, fx=1 / 4, fy=1 / 4, interpolation=cv2.INTER_AREA) for picture in pictures)
         return [Tokens(np.ones(3, np.int8), np.int8(grid // 2)) for grid in grids]
@@ -138,11 +138,11 @@ def test_a_view_of_a_labelled_image_keeps_its_boxes_on_their_objects():
     picture, is_clear = COLOURS[TRUTH], np.ones(2, bool)
     image = ClassExample(lambda: picture, lambda: encode([picture])[0], lambda: TRUTH > 0, TOUCHING, *[is_clear] * 2)
     learnt = box_examples([image] * 8, encode)
-    assert len({example.owners.shape for example in learnt}) > 5
+    assert max(len(example.boxes) for example in learnt) == 32
     for inputs, owners, boxes in learnt:
         for number in np.unique(owners[owners > 0]):
             x, y = centres(boxes[number - 1]).astype(int)
-            np.testing.assert_allclose(inputs.grid[y, x], COLOURS[number] // 2, atol=15)
+            np.testing.assert_allclose(inputs.grid[y, x], COLOURS[2 - number % 2] // 2, atol=15)
 
 
 def test_a_class_with_many_boxes_is_detected_one_by_one(detector):

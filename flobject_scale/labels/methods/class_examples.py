@@ -1,11 +1,13 @@
 """Labelled images as one class sees them, and what its box head learns from them."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle, product
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from flobject_scale.encoders.descriptors import zoomed
 from flobject_scale.objects.box_learning import UNKNOWN, BoxExample
 from flobject_scale.objects.box_network import Inputs
 from flobject_scale.vision.boxes import centres
@@ -14,12 +16,11 @@ from flobject_scale.vision.tokens import Tokens
 
 Encode = Callable[[Sequence[np.ndarray]], list[Tokens]]  # runs pictures through the transformer
 
-_VIEWS_AN_IMAGE = 2
-_MOST_VIEWS = 120
-_VIEW_SIZES = (18, 300)  # pixels: the range of the root of the area that a view gives its object
-_VIEW_ZOOMS = (0.35, 5)  # at least and at most
-_VIEW_SIDES = (294, 252)  # the most width and height of a view
-_LEAST_SIDE = 7  # pixels, of an object that a view teaches
+_MOST_MOSAICS = 32
+_TILES_A_SIDE = (3, 1, 2, 4)  # of the mosaics, in turn
+_MOST_TILE_ZOOM = 1.8  # beyond what fills the tile
+_MOSAIC_COPIES = 2  # among the examples, as a mosaic holds more objects than an image
+_LEAST_SIDE = 8  # pixels, of an object that a mosaic teaches
 
 
 class ClassExample(NamedTuple):
@@ -33,48 +34,72 @@ class ClassExample(NamedTuple):
     is_clear: np.ndarray  # (n,) bool; a crowd, say, is neither a positive nor a negative
 
 
-class _View(NamedTuple):
+class _Tile(NamedTuple):
     picture: np.ndarray
     instances: np.ndarray
     boxes: np.ndarray
 
 
 def box_examples(examples: Sequence[ClassExample], encode: Encode) -> list[BoxExample]:
-    """Return the box head's examples: the images themselves, and views of their objects at other sizes.
+    """Return the box head's examples: the images themselves, and mosaics that show their objects at other sizes.
 
-    A thing's tokens change with its size, so a head that saw one size alone would miss the others.
+    A token tells more of a thing's size beside its picture than of its size in patches. A head that saw one size alone
+    would give that to everything, and shrinking whole pictures would not cure it.
     """
     random = np.random.default_rng(0)
+    whole = [BoxExample.of(Inputs.of(image.tokens(), None), _instances(image), image.boxes) for image in examples]
     positives = [example for example in examples if example.is_clear.any()]
-    views = [_view(example, random) for example in (positives * _VIEWS_AN_IMAGE)[:_MOST_VIEWS]]
-    whole = [(example.tokens(), _instances(example), example.boxes) for example in examples]
-    all_tokens = encode([view.picture for view in views])
-    resized_ones = [(tokens, view.instances, view.boxes) for tokens, view in zip(all_tokens, views, strict=True)]
-    return [BoxExample.of(Inputs.of(tokens, None), *objects) for tokens, *objects in whole + resized_ones]
+    mosaics = [
+        _mosaic(positives, zoomed(example.picture()).shape, tiles_a_side, random)
+        for example, tiles_a_side in zip(positives[:_MOST_MOSAICS], cycle(_TILES_A_SIDE))
+    ]
+    of_mosaics = [
+        BoxExample.of(Inputs.of(tokens, None), mosaic.instances, mosaic.boxes)
+        for mosaic, tokens in zip(mosaics, encode([mosaic.picture for mosaic in mosaics]), strict=True)
+    ]
+    return whole + of_mosaics * _MOSAIC_COPIES
 
 
-def _view(example: ClassExample, random: np.random.Generator) -> _View:
-    """Return a window around a random object, zoomed so that the object has a random size, and perhaps mirrored."""
+def _mosaic(
+    examples: Sequence[ClassExample], shape: tuple[int, ...], tiles_a_side: int, random: np.random.Generator
+) -> _Tile:
+    """Tile a picture of about that shape with parts of random images (Bochkovskiy et al., 2020)."""
+    height = shape[0] // tiles_a_side
+    width = shape[1] // tiles_a_side
+    picture = np.zeros((tiles_a_side * height, tiles_a_side * width, 3), np.uint8)
+    instances = np.zeros(picture.shape[:2], np.int16)
+    boxes = np.zeros((0, 4))
+    for y, x in product(range(0, picture.shape[0], height), range(0, picture.shape[1], width)):
+        tile = _tile(examples[random.integers(len(examples))], width, height, random)
+        window = np.s_[y : y + height, x : x + width]
+        picture[window] = tile.picture
+        instances[window] = np.where(tile.instances > 0, tile.instances + len(boxes), tile.instances)
+        boxes = np.vstack([boxes, np.add(tile.boxes, (x, y, 0, 0))])
+    return _Tile(picture, instances, boxes)
+
+
+def _tile(example: ClassExample, width: int, height: int, random: np.random.Generator) -> _Tile:
+    """Return a random window around one of an image's objects, resized to that size, and perhaps mirrored."""
     picture = example.picture()
     picture_size = np.array(picture.shape[1::-1])
-    box = random.choice(example.boxes[example.is_clear])
-    zoom = np.clip(np.exp(random.uniform(*np.log(_VIEW_SIZES))) / np.sqrt(box[2:].prod() + 1), *_VIEW_ZOOMS)
-    size = np.minimum(np.divide(_VIEW_SIDES, zoom), picture_size).astype(int)
-    corner = (centres(box) - random.uniform(0.25, 0.75, 2) * size).clip(0, picture_size - size).astype(int)
+    tile_size = np.array([width, height])
+    size = np.ceil(tile_size / (tile_size / picture_size).max() / random.uniform(1, _MOST_TILE_ZOOM)).astype(int)
+    middle = centres(random.choice(example.boxes[example.is_clear]))
+    corner = (middle - random.uniform(0.25, 0.75, 2) * size).clip(0, picture_size - size).astype(int)
     window = np.s_[corner[1] : corner[1] + size[1], corner[0] : corner[0] + size[0]]
-    width, height = np.ceil(zoom * size).astype(int)
 
-    near = (zoom * (example.boxes[:, :2] - corner)).clip(0, (width, height))
-    far = (zoom * (example.boxes[:, :2] + example.boxes[:, 2:] - corner)).clip(0, (width, height))
+    zoom = tile_size / size
+    near = (zoom * (example.boxes[:, :2] - corner)).clip(0, tile_size)
+    far = (zoom * (example.boxes[:, :2] + example.boxes[:, 2:] - corner)).clip(0, tile_size)
     boxes = np.hstack([near, far - near])
     instances = resized(_instances(example)[window], width, height, cv2.INTER_NEAREST_EXACT)
     is_tiny = np.append(False, boxes[:, 2:].min(axis=1) < _LEAST_SIDE)  # by number, from 0 for the background
     instances[is_tiny[instances.clip(0)]] = UNKNOWN
     picture = resized(picture[window], width, height)
     if random.random() < 0.5:
-        return _View(picture, instances, boxes)
+        return _Tile(picture, instances, boxes)
     boxes[:, 0] = width - far[:, 0]
-    return _View(picture[:, ::-1].copy(), instances[:, ::-1], boxes)
+    return _Tile(picture[:, ::-1], instances[:, ::-1], boxes)
 
 
 def _instances(example: ClassExample) -> np.ndarray:

@@ -22,10 +22,10 @@ from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.folder import File, Folder
 
 _MOST_FRAMES = 160
-_MOST_COLLAGES = 256
+_MOST_COLLAGES = 288
 _PIXELS_A_COLLAGE = 24_000  # of the frames; a small corpus gets few collages, and is quick to learn from
 _EPOCHS = 12
-_MOST_STEPS = 2400
+_MOST_STEPS = 1700
 
 
 class _FramesTask(NamedTuple):
