@@ -300,7 +300,7 @@ class Store:
         )
 
     def groups(self) -> list[Group]:
-        """Return the groups of discovered objects, largest first."""
+        """Return the groups of discovered objects and tracks, largest first."""
         from flobject_scale.objects.groups import list_groups
 
         return self.reader.consistently(list_groups)
@@ -564,8 +564,9 @@ class Store:
         `k` if that is more, are aligned and ordered by their fit.
         A text's hits need a `min_score` of 0.5 unless another is given, so there are none if nothing fits. The
         list's `closest` then says what came closest.
-        An object is a `box` of the image (x, y, width, height), or a discovered one's `object_id`. Its hits have a
-        `box` too, and `rerank` looks at all of the `shortlist`'s pictures (32) even where stored objects would do.
+        An object is a `box` of the image (x, y, width, height), or the `object_id` of a discovered one or a track. Its
+        hits have a `box` too, and `rerank` looks at all of the `shortlist`'s pictures (32) even where stored objects
+        would do. A text or an object can also find tracks, whose hits have a `track_id`.
         The filters are those of `shots`. Stills pass none that is about time, duration, motion or flags.
         """
         from flobject_scale.api.queries import Search

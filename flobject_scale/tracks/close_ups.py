@@ -36,7 +36,7 @@ class CloseUp(NamedTuple):
         size = PATCH * np.maximum(np.rint(box[2:] * zoom / PATCH).astype(int), _LEAST_PATCHES_A_SIDE)
         while np.min(crop.shape[1::-1] / size) >= _MOST_LINEAR_SHRINK:  # averaging by area is slow for other factors
             crop = halved(crop)
-        return cls(box, resized(crop, *size, cv2.INTER_CUBIC if zoom > 1 else cv2.INTER_LINEAR))
+        return cls(box, resized(crop, size[0], size[1], cv2.INTER_CUBIC if zoom > 1 else cv2.INTER_LINEAR))
 
     @property
     def window(self) -> tuple[slice, slice]:

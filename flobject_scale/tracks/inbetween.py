@@ -57,15 +57,15 @@ def masks_through(
         return
     starts, ends = np.array([outline.times[[0, -1]] for outline in outlines]).T
     for time, picture, nearby in _with_neighbours(frames):
-        active = np.flatnonzero((starts <= time + _SAME_TIME) & (time - _SAME_TIME <= ends))
+        active = np.flatnonzero((starts <= time + _SAME_TIME) & (time - _SAME_TIME <= ends)).tolist()
         # Where masks overlap, the one that was seen more recently wins.
         staleness = [np.abs(outlines[number].times - time).min() for number in active]
         is_free = np.ones(picture.shape[:2], bool)
         masks = {}
-        for number in active[np.argsort(staleness, kind="stable")]:
+        for _, number in sorted(zip(staleness, active, strict=True)):
             mask = _mask_at(outlines[number], time, picture, nearby)
             if mask is not None:
-                masks[int(number)] = mask & is_free
+                masks[number] = mask & is_free
                 is_free &= ~mask
         yield masks
 

@@ -36,7 +36,7 @@ def without_parts(detections: Sequence[Sequence[Detection]], runs: Sequence[list
                 host_of = hosts[frame]
                 host_of[host_of == host_of[own]] = host_of[neighbour]
     return [
-        [_union([found[at] for at in np.flatnonzero(host_of == host)]) for host in np.unique(host_of)]
+        [_union([found[at] for at in np.flatnonzero(host_of == host).tolist()]) for host in np.unique(host_of)]
         for found, host_of in zip(detections, hosts, strict=True)
     ]
 

@@ -1,21 +1,18 @@
 """The batch stage that follows each moving thing through the events of the corpus."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from flobject_scale.encoders.builtin import model_file
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.analyzer import stored_analyzer
 from flobject_scale.objects.groups import Centres
-from flobject_scale.objects.indexing import reopen_tracks
 from flobject_scale.objects.training.driver import settings_for, train_model
 from flobject_scale.stages.filling import fill
-from flobject_scale.stages.table_files import delete_source_rows, reopen
 from flobject_scale.stages.work import Work, timed
-from flobject_scale.store.entries import Source, serials_of
-from flobject_scale.store.layout import TRACK_TABLES
+from flobject_scale.store.entries import Source
 from flobject_scale.store.originals import FileState
-from flobject_scale.store.track_tables import files_about
+from flobject_scale.tracks.forgetting import forget_tracks
 from flobject_scale.tracks.track_table import Tracks
 from flobject_scale.tracks.tracklet_table import Tracklets
 from flobject_scale.tracks.untracked import untracked_videos
@@ -101,16 +98,6 @@ def track(work: Work, sources: Collection[Source] | None, *, dry_run: bool = Fal
         forget_tracks(work, grown)
     failed = [Untracked(video.source, reason or _REASONS[FileState.UNREACHABLE]) for video, reason in reasons.items()]
     return Tracked(windows, core_seconds, _video_count(work, sources) - len(failed), failed)
-
-
-def forget_tracks(work: Work, sources: Sequence[Source]) -> None:
-    """Delete the tracklets and tracks of sources that stay in the store, so that they are due again."""
-    serials = serials_of(sources)
-    reopen_tracks(work, files_about(work.catalogue, "tracks", sources))
-    for place in TRACK_TABLES:
-        delete_source_rows(work, sources, place=place, due_again=True)
-        # That reopens only the files that had rows of theirs.
-        reopen(work, [file for file in work.state.of_kind(place) if file.covers_any(serials)])
 
 
 def _reasons(

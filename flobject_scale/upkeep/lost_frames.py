@@ -14,7 +14,7 @@ from flobject_scale.stages.work import Work
 from flobject_scale.store import tables
 from flobject_scale.store.entries import COUNTS, LOST, PARTLY_LOST, Receipt, Shard, Source, serials_of
 from flobject_scale.store.shards import put_in_place_of
-from flobject_scale.tracks.stage import forget_tracks
+from flobject_scale.tracks.forgetting import forget_tracks
 from flobject_scale.upkeep.damaged import set_aside
 from flobject_scale.upkeep.salvage import readable_frames
 
