@@ -1,12 +1,12 @@
 """A store's detectors and probe, as queries use them."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from flobject_scale.encoders.builtin import model_file
-from flobject_scale.encoders.descriptors import tokens_of, zoomed
+from flobject_scale.encoders.descriptors import tokens_of, tokens_of_each, zoomed
 from flobject_scale.encoders.token_cache import LABELLED, token_files
 from flobject_scale.labels.methods.appearance import Appearance
 from flobject_scale.labels.methods.boxes import FeatureMap
@@ -52,7 +52,9 @@ class Trained:
             return detect_in_windows(FeatureMap(picture), self._appearance, scenes, rates, context, prune=prune)
         tokens = self.tokens(picture)
         objects = self._object_boxes(picture, tokens)
-        return detect_on_patches(self._detectors, tokens, picture.shape, objects, scenes, rates, context)
+        encode = partial(tokens_of_each, settings=self._searcher.settings)
+        by_class = [detector.detect(picture, tokens, objects, encode) for detector in self._detectors]
+        return detect_on_patches(self._detectors, by_class, picture.shape, scenes, rates, context)
 
     def _object_boxes(self, picture: np.ndarray, tokens: Tokens) -> np.ndarray:
         """Return the (n, 4) boxes from the store's model of objects, if it has one and a detector needs them."""

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from flobject_scale.labels.methods.class_examples import ClassExample, box_examples
+from flobject_scale.labels.methods.close_ups import looked_closer
 from flobject_scale.labels.methods.patch_detector import PatchDetector
 from flobject_scale.objects import box_learning
 from flobject_scale.objects.box_head import BoxHead
@@ -113,6 +114,12 @@ def test_given_objects_that_touch_are_not_cut_out():
     assert given_view(Masked(COLOURS[TRUTH], TRUTH), UNSEEN).cut_outs == []
 
 
+def made_up_tokens(pictures):
+    """From the colours back to the instances, and so to tokens."""
+    maps = (np.abs(picture[..., None, :] - np.int16(COLOURS)).sum(axis=3).argmin(axis=2) for picture in pictures)
+    return [tokens_for(instances, seed) for seed, instances in enumerate(maps)]
+
+
 @pytest.fixture(scope="module")
 def detector():
     def labelled(seed):
@@ -121,13 +128,7 @@ def detector():
         is_clear = np.ones(2, bool)
         return ClassExample(lambda: COLOURS[instances], lambda: tokens, lambda: instances > 0, boxes, *[is_clear] * 2)
 
-    def encode(pictures):  # from the colours back to the instances, and so to made-up tokens
-        maps = (
-            np.abs(picture[..., None, :] - COLOURS.astype(np.int16)).sum(axis=3).argmin(axis=2) for picture in pictures
-        )
-        return [tokens_for(instances, seed) for seed, instances in enumerate(maps)]
-
-    return PatchDetector.learn(list(map(labelled, range(20))), labelled_images=20, encode=encode)
+    return PatchDetector.learn(list(map(labelled, range(20))), labelled_images=20, encode=made_up_tokens)
 
 
 def test_a_mosaic_of_labelled_images_keeps_its_boxes_on_their_objects():
@@ -146,12 +147,28 @@ def test_a_mosaic_of_labelled_images_keeps_its_boxes_on_their_objects():
 
 
 def test_a_class_with_many_boxes_is_detected_one_by_one(detector):
-    boxes, _ = PatchDetector.from_arrays(detector.arrays()).detect(UNSEEN, SHAPE, np.empty((0, 4)))
+    boxes, _ = PatchDetector.from_arrays(detector.arrays()).detect(
+        COLOURS[TRUTH], UNSEEN, np.empty((0, 4)), made_up_tokens
+    )
     assert overlaps(TOUCHING, boxes[:2]).max(axis=1).min() > 0.6
 
 
 def test_an_earlier_releases_detector_answers_by_its_template(detector):
     arrays = {"likeness": detector.template, "least likeness": 0, "first 0": np.ones((25, 4)), "second 0": np.ones(5)}
     alone = TOUCHING[:1]
-    boxes, _ = PatchDetector.from_arrays(arrays).detect(crowd(alone)[0], SHAPE, np.empty((0, 4)))
+    tokens, instances = crowd(alone)
+    boxes, _ = PatchDetector.from_arrays(arrays).detect(COLOURS[instances], tokens, np.empty((0, 4)), made_up_tokens)
     assert overlaps(alone, boxes[:1]) > 0.5
+
+
+def test_a_close_up_replaces_a_small_rough_box_and_no_large_one():
+    picture = np.zeros((200, 300, 3), np.uint8)
+    picture[50:74, 100:110] = picture[50:74, 114:124] = 255
+
+    def white_regions(close_up):
+        stats = cv2.connectedComponentsWithStats(np.uint8(close_up[..., 0] > 127))[2]
+        return np.float32(stats[1:, :4]), np.full(len(stats) - 1, 0.8)
+
+    rough = np.float32([(94, 42, 36, 40), (150, 20, 120, 150)])
+    boxes, _ = looked_closer(picture, rough, np.array([0.6, 0.5]), white_regions)
+    np.testing.assert_allclose(boxes, [(100, 50, 10, 24), (114, 50, 10, 24), rough[1]], atol=0.5)

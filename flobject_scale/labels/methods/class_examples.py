@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.encoders.descriptors import zoomed
+from flobject_scale.labels.methods.close_ups import close_up_of
 from flobject_scale.objects.box_learning import UNKNOWN, BoxExample
 from flobject_scale.objects.box_network import Inputs
 from flobject_scale.vision.boxes import centres
@@ -20,6 +21,8 @@ _MOST_MOSAICS = 32
 _TILES_A_SIDE = (3, 1, 2, 4)  # of the mosaics, in turn
 _MOST_TILE_ZOOM = 1.8  # beyond what fills the tile
 _MOSAIC_COPIES = 2  # among the examples, as a mosaic holds more objects than an image
+_MOST_CLOSE_UPS = 60
+_ROUGH_SCALES = (0.9, 2.0)  # of a first box, beside the true one
 _LEAST_SIDE = 8  # pixels, of an object that a mosaic teaches
 
 
@@ -41,7 +44,7 @@ class _Tile(NamedTuple):
 
 
 def box_examples(examples: Sequence[ClassExample], encode: Encode) -> list[BoxExample]:
-    """Return the box head's examples: the images themselves, and mosaics that show their objects at other sizes.
+    """Return the box head's examples: the images, and mosaics and close-ups that show their objects at other sizes.
 
     A token tells more of a thing's size beside its picture than of its size in patches. A head that saw one size alone
     would give that to everything, and shrinking whole pictures would not cure it.
@@ -53,11 +56,25 @@ def box_examples(examples: Sequence[ClassExample], encode: Encode) -> list[BoxEx
         _mosaic(positives, zoomed(example.picture()).shape, tiles_a_side, random)
         for example, tiles_a_side in zip(positives[:_MOST_MOSAICS], cycle(_TILES_A_SIDE))
     ]
-    of_mosaics = [
-        BoxExample.of(Inputs.of(tokens, None), mosaic.instances, mosaic.boxes)
-        for mosaic, tokens in zip(mosaics, encode([mosaic.picture for mosaic in mosaics]), strict=True)
+    close_ups = [_close_up(example, random) for example in positives[:_MOST_CLOSE_UPS]]
+    return whole + _encoded(mosaics, encode) * _MOSAIC_COPIES + _encoded(close_ups, encode)
+
+
+def _encoded(tiles: list[_Tile], encode: Encode) -> list[BoxExample]:
+    all_tokens = encode([np.ascontiguousarray(tile.picture) for tile in tiles])
+    return [
+        BoxExample.of(Inputs.of(tokens, None), tile.instances, tile.boxes)
+        for tile, tokens in zip(tiles, all_tokens, strict=True)
     ]
-    return whole + of_mosaics * _MOSAIC_COPIES
+
+
+def _close_up(example: ClassExample, random: np.random.Generator) -> _Tile:
+    """Return the close-up that `detect` might take of one of an image's objects, from a rough box of it."""
+    box = random.choice(example.boxes[example.is_clear])
+    sides = box[2:] * random.uniform(*_ROUGH_SCALES)
+    corner = centres(box) - sides * random.uniform(0.4, 0.6, 2)
+    window, zoom = close_up_of(np.concatenate([corner, sides]), example.picture().shape)
+    return _cropped(example, window[:2], window[2:], np.ceil(zoom * window[2:]).astype(int), random)
 
 
 def _mosaic(
@@ -79,15 +96,21 @@ def _mosaic(
 
 
 def _tile(example: ClassExample, width: int, height: int, random: np.random.Generator) -> _Tile:
-    """Return a random window around one of an image's objects, resized to that size, and perhaps mirrored."""
-    picture = example.picture()
-    picture_size = np.array(picture.shape[1::-1])
+    """Return a random window around one of an image's objects, resized to that size."""
+    picture_size = np.array(example.picture().shape[1::-1])
     tile_size = np.array([width, height])
     size = np.ceil(tile_size / (tile_size / picture_size).max() / random.uniform(1, _MOST_TILE_ZOOM)).astype(int)
     middle = centres(random.choice(example.boxes[example.is_clear]))
     corner = (middle - random.uniform(0.25, 0.75, 2) * size).clip(0, picture_size - size).astype(int)
-    window = np.s_[corner[1] : corner[1] + size[1], corner[0] : corner[0] + size[0]]
+    return _cropped(example, corner, size, tile_size, random)
 
+
+def _cropped(
+    example: ClassExample, corner: np.ndarray, size: np.ndarray, tile_size: np.ndarray, random: np.random.Generator
+) -> _Tile:
+    """Resize the window of an image with that corner and size to `tile_size`, and perhaps mirror it."""
+    window = np.s_[corner[1] : corner[1] + size[1], corner[0] : corner[0] + size[0]]
+    width, height = tile_size
     zoom = tile_size / size
     near = (zoom * (example.boxes[:, :2] - corner)).clip(0, tile_size)
     far = (zoom * (example.boxes[:, :2] + example.boxes[:, 2:] - corner)).clip(0, tile_size)
@@ -95,7 +118,7 @@ def _tile(example: ClassExample, width: int, height: int, random: np.random.Gene
     instances = resized(_instances(example)[window], width, height, cv2.INTER_NEAREST_EXACT)
     is_tiny = np.append(False, boxes[:, 2:].min(axis=1) < _LEAST_SIDE)  # by number, from 0 for the background
     instances[is_tiny[instances.clip(0)]] = UNKNOWN
-    picture = resized(picture[window], width, height)
+    picture = resized(example.picture()[window], width, height)
     if random.random() < 0.5:
         return _Tile(picture, instances, boxes)
     boxes[:, 0] = width - far[:, 0]

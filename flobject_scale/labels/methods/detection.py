@@ -11,7 +11,6 @@ from flobject_scale.labels.methods.appearance import Appearance
 from flobject_scale.labels.methods.boxes import FeatureMap, adjacent, as_fractions, candidates, nms
 from flobject_scale.labels.methods.patch_detector import PatchDetector
 from flobject_scale.labels.methods.scenes import Scene, cluster_scenes, log_densities
-from flobject_scale.vision.tokens import Tokens
 
 KEPT_SHARE = 0.2  # of the sliding windows, which pruning scores
 _CONTEXT_WEIGHT = 0.6  # below 1, because appearance already tells something of size and place
@@ -76,20 +75,18 @@ def detect_in_windows(
 
 def detect_on_patches(
     detectors: Sequence[PatchDetector],
-    tokens: Tokens,
+    by_class: Sequence[tuple[np.ndarray, np.ndarray]],
     shape: tuple[int, ...],
-    objects: np.ndarray,
     scenes: Sequence[Scene],
     rates: np.ndarray,
     context: str,
 ) -> Detections:
-    """Score each class's boxes by its detector, and by where similar labelled `scenes` have such objects.
+    """Rescore the detectors' boxes by where similar labelled `scenes` have such objects.
 
-    `tokens` are those of a picture of that `shape`, and `objects` has the boxes of its discovered objects.
+    `by_class` has each detector's boxes and log odds in a picture of that `shape`.
     `rates` are each class's objects in an average image. `context` is "none" to ignore the scenes, "scene" to
     use them all, or "clusters" for the cluster of them that fits best.
     """
-    by_class = [detector.detect(tokens, shape, objects) for detector in detectors]
     boxes = np.concatenate([class_boxes for class_boxes, _ in by_class])
     odds = np.concatenate([class_odds for _, class_odds in by_class])
     classes = np.arange(len(detectors))

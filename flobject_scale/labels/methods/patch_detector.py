@@ -15,6 +15,7 @@ from scipy.special import logit
 
 from flobject_scale.labels.methods.boxes import nms
 from flobject_scale.labels.methods.class_examples import ClassExample, Encode, box_examples
+from flobject_scale.labels.methods.close_ups import looked_closer
 from flobject_scale.labels.methods.patch_labels import in_cells
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.box_head import BoxHead
@@ -53,16 +54,22 @@ class PatchDetector:
     min_similarity: float  # below it, an object is unlikely
     box_head: BoxHead | None = None  # for a class with many boxes
 
-    def detect(self, tokens: Tokens, shape: tuple[int, ...], objects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def detect(
+        self, picture: np.ndarray, tokens: Tokens, objects: np.ndarray, encode: Encode
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return the (n, 4) boxes of the class in a picture, and their (n,) log odds.
 
         `objects` has the (m, 4) boxes of the picture's discovered objects, which only a class with no box head uses.
+        One with a box head uses `encode` for close-ups.
         """
         similarity = tokens.patches() @ self.template
         if self.box_head is None:
-            kept = nms(*self._peak_boxes(similarity, shape, objects), _MOST_PEAKS, _PEAK_NMS_IOU)
+            kept = nms(*self._peak_boxes(similarity, picture.shape, objects), _MOST_PEAKS, _PEAK_NMS_IOU)
             return np.array([box for box, _ in kept]), np.array([odds for _, odds in kept])
-        boxes, scores = self.box_head.boxes(tokens, shape)
+        find = self.box_head.boxes
+        boxes, scores = looked_closer(
+            picture, *find(tokens, picture.shape), lambda close_up: find(encode([close_up])[0], close_up.shape)
+        )
         # The template can only lower the scores, in a picture where nothing resembles the class.
         penalty = min(self._log_odds(similarity) - logit(LIKELY_SCORE), 0)
         return boxes, logit(scores.clip(0, _MOST_SCORE)) + penalty
