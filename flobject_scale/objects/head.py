@@ -36,7 +36,7 @@ class RidgeStatistics(NamedTuple):
             is_figure = targets.ravel() > _LEAST_FIGURE
             is_used = is_figure | (np.arange(targets.size) % _BACKGROUND_STEP == 0)
             patch_weights = np.where(is_figure, 1, _BACKGROUND_STEP) * frame_weight / targets.size
-            rows = np.column_stack([_features(tokens), targets.ravel()])
+            rows = np.column_stack([*_features(tokens), targets.ravel()])
             weighted_rows.append((rows * np.sqrt(patch_weights, dtype=np.float32)[:, None])[is_used])
         design = np.concatenate(weighted_rows)  # X, with y as its last column
         products = design.T @ design
@@ -63,7 +63,9 @@ class Head:
 
     def scores(self, tokens: Tokens) -> np.ndarray:
         """Return (rows, columns) scores: about 1 on objects, and 0 elsewhere."""
-        return (_features(tokens) @ self.weights).reshape(tokens.grid.shape[:2])
+        blocks = _features(tokens)  # joining them would take longer than the products
+        weights = np.split(self.weights, np.cumsum([block.shape[1] for block in blocks[:-1]]))
+        return np.sum(list(map(np.matmul, blocks, weights)), axis=0).reshape(tokens.grid.shape[:2])
 
 
 def targets_for(picture: np.ndarray, tokens: Tokens, objectness: np.ndarray, motion: np.ndarray) -> np.ndarray:
@@ -81,8 +83,8 @@ def has_moved(motion: np.ndarray) -> np.ndarray:
     return np.linalg.norm(motion, axis=2) > _MOVING_SPEED
 
 
-def _features(tokens: Tokens) -> np.ndarray:
-    """Return the head's inputs as (patches, f), which say how each patch differs from the rest of its picture.
+def _features(tokens: Tokens) -> list[np.ndarray]:
+    """Return the head's inputs, as (patches, f) blocks of columns: how each patch differs from its picture.
 
     They are its token less the mean token, its attention key, four measures of its likeness to the whole picture, and a
     constant 1.
@@ -92,16 +94,14 @@ def _features(tokens: Tokens) -> np.ndarray:
     keys = unit(tokens.keys.reshape(-1, tokens.keys.shape[2]))
     class_token = unit(tokens.whole)
     mean_patch = patches.mean(axis=0)
-    centred = patches - mean_patch
     class_cosines = patches @ class_token
-    return np.column_stack(
-        [
-            centred,
-            _KEY_WEIGHT * keys,
-            class_cosines,
-            (class_cosines - class_cosines.mean()) / (_Z_SCORE_DIVISOR * class_cosines.std() + 1e-6),
-            unit(centred) @ class_token,
-            patches @ unit(mean_patch),
-            np.ones_like(class_cosines),
-        ]
-    )
+    mean_cosines = patches @ unit(mean_patch)
+    centred = np.subtract(patches, mean_patch, out=patches)
+    keys *= _KEY_WEIGHT
+    likenesses = [
+        class_cosines,
+        (class_cosines - class_cosines.mean()) / (_Z_SCORE_DIVISOR * class_cosines.std() + 1e-6),
+        centred @ class_token / np.sqrt(np.einsum("pd,pd->p", centred, centred) + np.float32(1e-12)),
+        mean_cosines,
+    ]
+    return [centred, keys, np.column_stack([*likenesses, np.ones_like(class_cosines)])]

@@ -7,7 +7,7 @@ from flobject_scale.objects.box_head import MASK_LEVEL, Instances
 from flobject_scale.vision.picture import resized
 
 _LEAST_SCORE_OUTSIDE = 0.1  # of an object that lies outside the figure,
-_LEAST_SHARE_OUTSIDE = 0.4  # and of the best object's score
+_LEAST_SHARE_OUTSIDE = 0.8  # and of the best object's score
 _MOST_AREA_OUTSIDE = 0.03  # of the picture; the figure misses small things, and seldom large ones
 _FIGURE_LEVEL = 0.2  # the probability above which a pixel of the figure may go to an object
 _SCORE_POWER = 0.5  # how much a better object is favoured where masks overlap

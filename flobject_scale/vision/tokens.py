@@ -60,7 +60,8 @@ class Tokens(NamedTuple):
 def unit(vectors: np.ndarray) -> np.ndarray:
     """Scale (..., d) vectors to length 1, as float32. A zero vector stays zero."""
     vectors = vectors.astype(np.float32)
-    return vectors / np.sqrt(np.einsum("...d,...d->...", vectors, vectors) + np.float32(1e-12))[..., None]
+    vectors /= np.sqrt(np.einsum("...d,...d->...", vectors, vectors) + np.float32(1e-12))[..., None]
+    return vectors
 
 
 def stretched(grid: np.ndarray, rows: int, columns: int) -> np.ndarray:

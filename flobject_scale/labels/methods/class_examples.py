@@ -87,7 +87,7 @@ def _mosaic(
     instances = np.zeros(picture.shape[:2], np.int16)
     boxes = np.zeros((0, 4))
     for y, x in product(range(0, picture.shape[0], height), range(0, picture.shape[1], width)):
-        tile = _tile(examples[random.integers(len(examples))], width, height, random)
+        tile = _tile(examples[int(random.integers(len(examples)))], width, height, random)
         window = np.s_[y : y + height, x : x + width]
         picture[window] = tile.picture
         instances[window] = np.where(tile.instances > 0, tile.instances + len(boxes), tile.instances)

@@ -75,7 +75,7 @@ class Collager:
     def _background(self) -> Masked:
         """Return a random part of a frame, at a random size. Objects that are mostly outside it become unknown."""
         random = self._random
-        frame = self._backgrounds[random.integers(len(self._backgrounds))]
+        frame = self._backgrounds[int(random.integers(len(self._backgrounds)))]
         frame_size = np.array(frame.instances.shape[::-1])
         area = self._log_uniform(*_AREAS) * frame_size.prod()
         aspect = self._log_uniform(*_ASPECTS)
@@ -121,8 +121,8 @@ class Collager:
         number = random.choice(len(chances), p=chances / chances.sum())
         size = usual_size * random.lognormal(0, 0.4)
         width, height = self._sides(number, size)
-        x = random.uniform(*sorted((-0.25 * width, shape[1] - 0.75 * width)))
-        y = random.uniform(*sorted((-0.1 * height, shape[0] - 0.65 * height)))
+        x = -0.25 * width + random.random() * (shape[1] - 0.5 * width)
+        y = -0.1 * height + random.random() * (shape[0] - 0.55 * height)
         return _Placement(number, size, (round(x), round(y), width, height))
 
     def _beside(self, other: _Placement, chances: np.ndarray) -> _Placement:
