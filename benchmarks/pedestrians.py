@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.common import FEATURE_SETS, FLOBJECT, data, decoded, parser_of, scratch, sized, table
 
 SEQUENCES = sized(("PETS09-S2L1", "TUD-Campus", "MOT16-11"), ("PETS09-S2L1",))
-FRAMES = sized(30, 2)  # of each sequence, evenly spread
+FRAMES = sized(30, 3)  # of each sequence, evenly spread
 DISTRACTORS = (2, 7, 8, 12)  # MOT16's classes of people who are not counted
 LEAST_VISIBLE = 0.25  # MOT16 also has boxes of people who are hidden
 
@@ -60,7 +60,8 @@ def average_precision(folder, train, test, features):
     """AP50 over all boxes, under the best kind of context."""
     store = folder / f"{test.stem}-{features}"
     common = ["--images", folder / "images", "--store", store]
-    options = [f"--features={features}", "--workers=0", *sized([], ["--set=extract.size=128"])]
+    # The tiny run has only PETS09, whose people are too small to start a detector at the usual size.
+    options = [f"--features={features}", "--workers=0", *sized([], ["--set=extract.size=384"])]
     subprocess.run([FLOBJECT, "import-labels", train, *common, *options], check=True, capture_output=True)
     command = [FLOBJECT, "evaluate", "detect", test, *common, "--min-side=0", "--json"]
     results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
