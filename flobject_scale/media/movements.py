@@ -11,7 +11,7 @@ LONGEST_PAUSE = 1.5  # seconds without movement, within one event
 
 
 class Movement(NamedTuple):
-    """Something moves on its own in a box, for some seconds. The box is in the upright source's pixels."""
+    """Something moves on its own in a box, for some seconds. The box is in the pixels that a player shows."""
 
     start: float
     end: float

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -10,7 +10,8 @@ from pydantic import Field
 from flobject_scale.search.searcher import Hit
 from flobject_scale.search.track_paths import TrackPath
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.entries import Source, source_id_of
+from flobject_scale.store.entries import source_id_of
+from flobject_scale.store.shown_size import shown_size
 from flobject_scale.vision.picture import Box
 
 Rectangle = tuple[float, float, float, float]  # x, y, width and height
@@ -20,7 +21,7 @@ _FRAMING = ("width", "height", "crop")
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectHit(Hit):
-    box: Annotated[Rectangle, Field(description="The object's x, y, width and height in the source's upright pixels.")]
+    box: Annotated[Rectangle, Field(description="The object's x, y, width and height in the source as it is shown.")]
     stored_box: Annotated[
         Rectangle, Field(description="In the stored picture's, as a search by `frame_id` takes them.")
     ]
@@ -47,7 +48,7 @@ def object_hits(catalogue: Catalogue, boxes: Mapping[Hit, Box]) -> list[ObjectHi
     frames = catalogue.frames([hit.frame_id for hit in boxes], _FRAMING)
     hits = []
     for (hit, box), frame in zip(boxes.items(), frames, strict=True):
-        source_box = Box(*frame["crop"]).inner(box).pixels(*_upright_size(sources[hit.source_id], frame))
+        source_box = Box(*frame["crop"]).inner(box).pixels(*shown_size(sources[hit.source_id], frame))
         hits.append(ObjectHit(**vars(hit), box=source_box, stored_box=box.pixels(frame["width"], frame["height"])))
     return hits
 
@@ -59,7 +60,7 @@ def track_hits(catalogue: Catalogue, tracks: Sequence[TrackPath], scores: Sequen
     hits = []
     for track, score, frame in zip(tracks, scores, frames, strict=True):
         source = sources[source_id_of(track.frame_id)]
-        x, y, width, height = track.box_at(frame["time"]) / np.tile(_upright_size(source, frame), 2)
+        x, y, width, height = track.box_at(frame["time"]) / np.tile(shown_size(source, frame), 2)
         in_stored_picture = Box(*frame["crop"]).relative(Box(x, y, x + width, y + height))
         hit = TrackHit(
             frame_id=track.frame_id,
@@ -75,17 +76,3 @@ def track_hits(catalogue: Catalogue, tracks: Sequence[TrackPath], scores: Sequen
         )
         hits.append(hit)
     return hits
-
-
-def _upright_size(source: Source, frame: Mapping[str, Any]) -> tuple[float, float]:
-    """Return a source's width and height as it is shown, which are swapped if the file is stored on its side.
-
-    That is judged by the shape of a stored frame with its bars, whose size is returned if the source's is unknown.
-    """
-    crop = Box(*frame["crop"])
-    width = frame["width"] / (crop.right - crop.left)
-    height = frame["height"] / (crop.bottom - crop.top)
-    if not (source.width and source.height):
-        return width, height
-    orientations = (source.width, source.height), (source.height, source.width)
-    return min(orientations, key=lambda size: abs(np.log(size[0] / size[1] * height / width)))

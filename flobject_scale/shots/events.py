@@ -31,7 +31,7 @@ class Event:
     source: str
     start: float
     end: float
-    box: tuple[int, int, int, int]  # x, y, width and height of all that moves, in the upright source's pixels
+    box: tuple[int, int, int, int]  # x, y, width and height of all that moves, in the pixels that a player shows
     source_id: str
     approximate: bool  # whether it is from the stored frames alone, after a key-frame pass or an older release
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from flobject_scale.media.movements import Movement, movements_in, region_boxes
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
+from flobject_scale.store.shown_size import shown_size
 from flobject_scale.vision import CELL
 from flobject_scale.vision.picture import Box
 
@@ -65,16 +66,5 @@ def _guessed_movements(frames: list[Frame], source: Source) -> list[Movement]:
             regions += [*region_boxes(field.any(axis=2), _LEAST_REGION)]
         crop = Box(*frame["crop"])
         boxes = np.reshape([crop.inner(Box(*region)) for region in regions], (-1, 4))
-        movements += movements_in(boxes, start, end, _upright_size(frame, source))
+        movements += movements_in(boxes, start, end, shown_size(source, frame))
     return movements
-
-
-def _upright_size(frame: Frame, source: Source) -> tuple[int, int]:
-    """Return a source's width and height as it is shown. If the store lacks them, those of its stored frames do."""
-    crop = Box(*frame["crop"])
-    width = round(frame["width"] / (crop.right - crop.left))
-    height = round(frame["height"] / (crop.bottom - crop.top))
-    if not (source.width and source.height):
-        return width, height
-    is_turned = (width - height) * (source.width - source.height) < 0
-    return (source.height, source.width) if is_turned else (source.width, source.height)

@@ -187,3 +187,11 @@ def flags(tmp_path_factory):
 @pytest.mark.parametrize(("name", "expected"), [("pan", ("rigid",)), ("dim", ()), ("rgb", ())])
 def test_flags_follow_events(flags, name, expected):
     assert flags[name] == expected
+
+
+def test_boxes_and_zones_are_in_the_pixels_that_a_player_shows(tmp_path):
+    pictures = road(4, [(1, 3, 50, 40)])
+    store = quick_store(tmp_path / "store", extract__size=72)
+    store.extract(write_video(tmp_path / "wide.mp4", pictures, rate=RATE, sample_aspect_ratio=2))
+    [event] = store.events(zone=(170, 40, 80, 32))
+    assert event.box[0] + event.box[2] == pytest.approx(2 * 100, abs=16)

@@ -76,7 +76,7 @@ def extract_piece(
     if settings.frames == "key" and piece.codec not in animation.CODECS:
         return _from_key_frames(file, piece, settings, on_frame)
     reader = PieceReader(file, piece, on_frame, may_seek=seek, margin=MARGIN_SECONDS)
-    evidence = ShotEvidence(Timelapse(piece.span[0] - MARGIN_SECONDS), Watcher())
+    evidence = ShotEvidence(Timelapse(piece.span[0] - MARGIN_SECONDS), Watcher(reader))
     row_maker = _RowMaker(reader, settings)
     row_maker.draft(samples(frames_in_context(reader), piece.span, settings.every, evidence))
     return row_maker.finish(evidence, reader.end)

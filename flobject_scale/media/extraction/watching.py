@@ -9,8 +9,9 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from flobject_scale.media.movements import Movement, movements_in, region_boxes
-from flobject_scale.media.video.render import has_plain_planes, orientation, settle_matrix
+from flobject_scale.media.video.render import display_size, has_plain_planes, orientation, settle_matrix
 from flobject_scale.media.video.shrinking import shrunk
+from flobject_scale.media.video.timeline import PieceReader
 from flobject_scale.vision.activity import activity_in, small_size, smoothed
 from flobject_scale.vision.picture import halved
 
@@ -37,8 +38,9 @@ class Watched(NamedTuple):
 class Watcher:
     """Keeps a small picture of each step's first frame, and finds the movements in them afterwards."""
 
-    def __init__(self) -> None:
-        self._source_size = (0, 0)  # the width and height of the upright first frame
+    def __init__(self, reader: PieceReader) -> None:
+        self._reader = reader
+        self._source_size = (0, 0)  # the width and height of the first frame, as a player shows it
         self._times: list[float] = []
         self._pictures: list[np.ndarray] = []  # as coded, and so perhaps not upright
         self._next_step = -math.inf
@@ -54,7 +56,8 @@ class Watcher:
         if not self._times:
             self._orientation = orientation(frame)
             self._size = small_size(frame.width, frame.height)
-            self._source_size = (frame.height, frame.width) if self._orientation[0] else (frame.width, frame.height)
+            width, height = display_size(frame, self._reader.pixel_shape)
+            self._source_size = round(width), round(height)
         self._next_step = math.floor(step) + 1
         self._times.append(time)
         self._pictures.append(smoothed(self._shrunk(frame)))
