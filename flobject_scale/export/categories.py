@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from flobject_scale.export.folder import Row
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.store.object_tables import stored_groups
+from flobject_scale.store.object_tables import label_of, stored_groups
 
 _UNGROUPED = "object"
 
@@ -20,7 +20,7 @@ class Categories:
         self._names: dict[int | None, str] = {}  # by group
         self._ids = {_UNGROUPED: 1}  # by name
         for row in stored_groups(catalogue).select(["group", "name"]).sort_by("group").to_pylist():
-            name = row["name"] or f"group {row['group']}"
+            name = label_of(row)
             self._names[row["group"]] = name
             self._ids.setdefault(name, row["group"] + 1)
 

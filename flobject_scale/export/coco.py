@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from pycocotools import mask as rle
 
-from flobject_scale.errors import FlobjectError, UsageError
+from flobject_scale.errors import FlobjectError
 from flobject_scale.export.categories import Categories
 from flobject_scale.export.folder import Layout, Row, begin_replacing, export_folder
 from flobject_scale.export.object_pictures import Originals, path_of, write_full_size, write_stored
@@ -22,8 +22,8 @@ from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, frame_id, source_id_of
 from flobject_scale.store.folder import Folder
-from flobject_scale.store.label_tables import normal_name
-from flobject_scale.store.object_tables import hidden_groups, object_ids, objects_in, stored_groups
+from flobject_scale.store.label_tables import is_in_wanted_group
+from flobject_scale.store.object_tables import object_ids, objects_in
 from flobject_scale.tracks.listing import chosen_tracks
 from flobject_scale.vision.picture import resized
 
@@ -143,14 +143,14 @@ def _chosen_objects(
         remedy = f"find them with `flobject discover --store {catalogue.folder.uri}`"
         alternative = ", or give --from-tracks" if catalogue.state.newest("tracks") else ""
         raise FlobjectError(f"this store has no objects; {remedy}{alternative}")
-    groups = _wanted_groups(catalogue, labels)
+    is_wanted = is_in_wanted_group(catalogue, labels)
     source_ids = catalogue.source_ids(catalogue.matching(sources)) if sources else None
 
     chosen = defaultdict[str, dict[str, list[Row]]](lambda: defaultdict(list))
     for table in objects_in(catalogue, ["frame_id", "width", "height", "moved", "mask"], min_score):
-        for row in table.append_column("object_id", [object_ids(table)]).to_pylist():
+        for row in table.append_column("object_id", [object_ids(table)]).filter(is_wanted).to_pylist():
             source_id = source_id_of(row["frame_id"])
-            if (source_ids is None or source_id in source_ids) and row["group"] in groups:
+            if source_ids is None or source_id in source_ids:
                 chosen[source_id][row["frame_id"]].append(row)
     return chosen
 
@@ -159,27 +159,15 @@ def _chosen_tracks(
     catalogue: Catalogue, settings: Settings, sources: Sequence[str], labels: Sequence[str], min_score: float
 ) -> dict[str, dict[str, list[Row]]]:
     """Return views of tracks as `_chosen_objects` returns objects. Each has the `time` of its frame."""
-    tracks = chosen_tracks(catalogue, {"sources": sources}, settings.source, TRACK_COLUMNS, min_score)
-    groups = _wanted_groups(catalogue, labels)
+    tracks = chosen_tracks(catalogue, {"sources": sources, "labels": labels}, settings.source, TRACK_COLUMNS, min_score)
     by_source = defaultdict[str, list[Row]](list)
     for track in tracks.to_pylist():
-        if track["group"] in groups:
-            by_source[track["source_id"]].append(track)
+        by_source[track["source_id"]].append(track)
     chosen = defaultdict[str, dict[str, list[Row]]](dict)
     for source_id, video in catalogue.sources.get_many(by_source).items():
         for time, objects in objects_by_time(catalogue, video, by_source[source_id]).items():
             chosen[source_id][frame_id(source_id, time)] = [row | {"time": time} for row in objects]
     return chosen
-
-
-def _wanted_groups(catalogue: Catalogue, labels: Sequence[str]) -> set[int | None]:
-    """Return the groups that are not hidden and, if there are `labels`, have one of them. None stands for no group."""
-    categories = Categories(catalogue)
-    groups = {None, *stored_groups(catalogue)["group"].to_pylist()} - set(hidden_groups(catalogue))
-    wanted = set(map(normal_name, labels))
-    if unknown := wanted - {categories.name_of(group) for group in groups - {None}}:
-        raise UsageError(f"no group is named {min(unknown)!r}; `flobject groups` lists them, and names them")
-    return {group for group in groups if not wanted or categories.name_of(group) in wanted}
 
 
 def _annotation(row: Row, width: int, height: int, *, polygons: bool) -> Row:

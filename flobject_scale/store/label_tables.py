@@ -17,7 +17,7 @@ from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.legacy.rows import with_source_ids
 from flobject_scale.store.log import State
-from flobject_scale.store.object_tables import group_names, objects_in
+from flobject_scale.store.object_tables import group_names, hidden_groups, label_of, objects_in, stored_groups
 
 UNLABELLED = 2**16 - 1
 MAX_CLASS_ID = UNLABELLED - 1
@@ -98,6 +98,18 @@ def class_positions(classes: dict[str, int]) -> np.ndarray:
 def normal_name(name: str) -> str:
     """Return a class's name in the one spelling that the store uses."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def is_in_wanted_group(catalogue: Catalogue, labels: Sequence[str]) -> pc.Expression:
+    """Return the condition that a row's `group` is not hidden and, if there are `labels`, is called by one of them."""
+    if not labels:
+        return ~pc.field("group").isin(pa.array(hidden_groups(catalogue), pa.int32()))
+    rows = stored_groups(catalogue).select(["group", "name", "hidden"]).to_pylist()
+    shown = {row["group"]: label_of(row) for row in rows if not row["hidden"]}
+    wanted = set(map(normal_name, labels))
+    if unknown := wanted - set(shown.values()):
+        raise UsageError(f"no group is named {min(unknown)!r}; `flobject groups` lists them, and names them")
+    return pc.field("group").isin(pa.array([group for group, label in shown.items() if label in wanted], pa.int32()))
 
 
 def labelled_images(catalogue: Catalogue) -> pa.Table:

@@ -1,7 +1,8 @@
 """What `discover` found in the corpus, and the groups that those objects and the tracks fall into."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -62,6 +63,11 @@ def group_names(catalogue: Catalogue) -> dict[int, str]:
 def hidden_groups(catalogue: Catalogue) -> set[int]:
     """Return the ids of the groups that the user has hidden."""
     return set(stored_groups(catalogue).filter(pc.field("hidden"))["group"].to_pylist())
+
+
+def label_of(group: Mapping[str, Any]) -> str:
+    """Return what a row of the groups table is called: its name or, without one, "group" and its id."""
+    return group["name"] or f"group {group['group']}"
 
 
 def member_files(state: State) -> list[File]:

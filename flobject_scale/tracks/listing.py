@@ -17,8 +17,8 @@ from flobject_scale.shots.choosing import ShotChooser, sorted_shots
 from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source, source_id_of
-from flobject_scale.store.label_tables import normal_name
-from flobject_scale.store.object_tables import group_names, stored_groups
+from flobject_scale.store.label_tables import is_in_wanted_group
+from flobject_scale.store.object_tables import group_names
 from flobject_scale.store.track_tables import TRACKS, tracks_in
 from flobject_scale.tracks.inbetween import boxes_at
 from flobject_scale.tracks.untracked import untracked_videos
@@ -101,7 +101,7 @@ def chosen_tracks(
     shortest, longest = ranges_in(filters).get("duration", (0, math.inf))
     duration = pc.round(pc.field("end") - pc.field("start"), 4)
     condition &= (duration >= shortest) & (duration <= longest)
-    condition &= _is_in_wanted_group(catalogue, listed(filters["labels"]))
+    condition &= is_in_wanted_group(catalogue, listed(filters["labels"]))
     chooser = ShotChooser(catalogue, filters | {"labels": [], "max_duration": None}, access)
     shots = chooser.all().select(["source_id", "start"]).rename_columns(["source_id", "shot_start"])
     sources = None if chooser.source_ids is None else list(catalogue.sources.get_many(chooser.source_ids).values())
@@ -128,18 +128,6 @@ def paths_in(tracks: pa.Table) -> list[tuple[np.ndarray, np.ndarray]]:
 def time_bounds(filters: Filters) -> tuple[float, float]:
     """Return the filters' `start` and `end`, which are infinite if they are not given."""
     return ranges_in(filters).get("time", (-math.inf, math.inf))
-
-
-def _is_in_wanted_group(catalogue: Catalogue, labels: Sequence[str]) -> pc.Expression:
-    """Return the condition that a track's group has one of these names or, if there are none, that it is not hidden."""
-    if not labels:
-        return ~pc.field("group").isin(stored_groups(catalogue).filter(pc.field("hidden"))["group"])
-    names = group_names(catalogue)
-    wanted = set(map(normal_name, labels))
-    if unknown := wanted - set(names.values()):
-        known = ", ".join(sorted(set(names.values()))) or "none"
-        raise UsageError(f"no group is named {min(unknown)!r}; `flobject groups --name` has given these: {known}")
-    return pc.field("group").isin(pa.array([group for group, name in names.items() if name in wanted], pa.int32()))
 
 
 def _report_untracked(catalogue: Catalogue, sources: Collection[Source] | None, chosen_ids: set[str]) -> list[str]:

@@ -61,6 +61,7 @@ def test_each_thing_is_one_line_of_json(tracked):
         ({"flags": "black"}, []),
         ({"min_score": 1}, []),
         ({"labels": "Car"}, [0]),
+        ({"labels": "group 2"}, [1]),
     ],
     ids=str,
 )
