@@ -105,8 +105,8 @@ class TrackedVideo:
             for frames, positions in _overlapping(self.spans):
                 yield from repeat({}, frames.start - done)
                 ids = [self.tracks[position]["id"] for position in positions]
-                members = self._table["tracklets"].take(positions).to_pylist()
-                outlines = [_outline(tracklets.take([rows[member] for member in own])) for own in members]
+                members = [self._table["tracklets"][position].as_py() for position in positions]
+                outlines = [_outline(tracklets, [rows[member] for member in own]) for own in members]
                 for masks in masks_through(outlines, self.pictures(frames, footage_size)):
                     cutouts = {ids[number]: _cutout(mask, self.size) for number, mask in masks.items()}
                     yield {number: cutout for number, cutout in cutouts.items() if cutout.mask.any()}
@@ -185,8 +185,9 @@ def _overlapping(spans: Sequence[range]) -> list[tuple[range, list[int]]]:
     return merged
 
 
-def _outline(tracklets: pa.Table) -> Outline:
-    """Put one track's tracklets together. Of a frame that two of them share, the first one's mask is kept."""
+def _outline(all_tracklets: pa.Table, rows: Sequence[int]) -> Outline:
+    """Put one track's rows of tracklets together. Of a frame that two of them share, the first one's mask is kept."""
+    tracklets = pa.concat_tables(all_tracklets.slice(row, 1) for row in rows)  # `take` would copy every chunk
     all_times, all_boxes = zip(*paths_in(tracklets), strict=True)
     masks = [mask for of_tracklet in tracklets["masks"].to_pylist() for mask in of_tracklet]
     times, kept = np.unique(np.concatenate(all_times), return_index=True)
