@@ -24,8 +24,10 @@ from flobject_scale.tracks.tracklet_table import done_windows, videos_in
 from flobject_scale.tracks.windows import Window, nearest_frame, unknown_events, windows_of
 
 _SIZES = ("source_width", "source_height")
-_JOINED_COLUMNS = ("window_id", "tracklet_id", "end", "portrait_time", *_SIZES, *(field.name for field in fields(Path)))
+_PATH_COLUMNS = tuple(field.name for field in fields(Path))
+_JOINED_COLUMNS = ("window_id", "tracklet_id", "end", "portrait_time", *_SIZES, *_PATH_COLUMNS)
 _PORTRAIT_COLUMNS = ("tracklet_id", "portrait", "portrait_mask")
+_BATCH_TRACKLETS = 256  # that become Python objects at a time
 
 
 class Tracks(DerivedTable):
@@ -75,7 +77,7 @@ class Tracks(DerivedTable):
         stored_frames = _stored_frames(context, videos)
         tracklets = defaultdict[str, list[Row]](list)  # by the id of their window
         for table in rows_about(context.folder, self._tracklet_files(context, videos), _JOINED_COLUMNS, videos):
-            for tracklet in table.filter(table["tracklet_id"].is_valid()).to_pylist():
+            for tracklet in _tracklets_in(table):
                 tracklets[tracklet["window_id"]].append(tracklet)
 
         results: list[Row] = []
@@ -109,11 +111,11 @@ class Tracks(DerivedTable):
         """Yield a video's tracks in order. In place of a portrait, each has the id of the tracklet that has it."""
         for shot, shot_windows in groupby(windows, lambda window: (window.shot_start, window.shot_end)):
             members = [row for window in shot_windows for row in tracklets.get(window.id_under(self._followed_by), ())]
-            for chain in joining.joined([Path.from_row(row) for row in members]) if members else ():
+            for chain in joining.joined([row["path"] for row in members]) if members else ():
                 clearest = members[chain.clearest]
                 time = clearest["portrait_time"]
                 path = chain.path
-                scales = clearest["source_width"] / clearest["width"], clearest["source_height"] / clearest["height"]
+                scales = clearest["source_width"] / path.width, clearest["source_height"] / path.height
                 boxes = path.boxes * np.tile(scales, 2)
                 stored_time = stored_times[nearest_frame(stored_times, time, shot)]
                 yield {
@@ -146,6 +148,14 @@ class Tracks(DerivedTable):
     def _tracklet_files(self, context: Context, videos: Collection[Source]) -> list[File]:
         files = files_about(context.catalogue, "tracklets", videos)
         return [file for file in files if file.recipe == self._followed_by]
+
+
+def _tracklets_in(table: pa.Table) -> Iterator[Row]:
+    """Yield the rows of tracklets, each with a `path` in place of its columns, since Python's floats take much room."""
+    for batch in table.filter(table["tracklet_id"].is_valid()).to_batches(_BATCH_TRACKLETS):
+        for row in batch.to_pylist():
+            path = Path.from_row({name: row.pop(name) for name in _PATH_COLUMNS})
+            yield row | {"path": path}
 
 
 def _stored_frames(context: Context, videos: Collection[Source]) -> dict[str, np.ndarray]:
