@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from cachetools import LRUCache, cached
+from cachetools import cached
 from pycocotools import mask as rle
 
 from flobject_scale.errors import NotFoundError
@@ -17,6 +17,7 @@ from flobject_scale.media import jpeg
 from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.search.track_paths import is_track_id, track_by_id
 from flobject_scale.store import tables
+from flobject_scale.store.caching import file_cache
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import source_id_of, time_of
 from flobject_scale.store.folder import File, Folder
@@ -98,7 +99,7 @@ def _in_portrait(catalogue: Catalogue, track_id: str) -> StoredObject:
     return StoredObject(row["frame_id"], picture, mask, box, track_id, embedding, str(file.notes.get(SPACE)))
 
 
-@cached(LRUCache(_CACHED_BYTES, getsizeof=lambda table: table.nbytes), lock=threading.Lock())
+@cached(file_cache(_CACHED_BYTES, lambda table: table.nbytes), lock=threading.Lock())
 def _portraits_in(folder: Folder, file: File) -> pa.Table:
     """Read the portraits and embeddings in a file of tracks. A gallery asks for many, one by one."""
     return tables.read_columns(folder, file, ["frame_id", "track_id", "embedding", "portrait", "portrait_mask"])

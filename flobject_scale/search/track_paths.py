@@ -6,10 +6,11 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache, cached
+from cachetools import cached
 
 from flobject_scale.errors import NotFoundError
 from flobject_scale.store import tables
+from flobject_scale.store.caching import file_cache
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import source_id_of
 from flobject_scale.store.folder import File, Folder
@@ -65,7 +66,7 @@ def paths_near(catalogue: Catalogue, source_ids: Collection[str]) -> dict[str, T
     return paths
 
 
-@cached(LRUCache(_CACHED_TRACKS, getsizeof=lambda paths: len(paths) + 1), lock=threading.Lock())
+@cached(file_cache(_CACHED_TRACKS, lambda paths: len(paths) + 1), lock=threading.Lock())
 def _paths_in(folder: Folder, file: File) -> dict[str, TrackPath]:
     """Return the tracks in a file, by id."""
     table = tables.read_columns(folder, file, TrackPath._fields)
