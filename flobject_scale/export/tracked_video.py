@@ -20,9 +20,10 @@ from flobject_scale.shots.choosing import ShotChooser
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
 from flobject_scale.store.track_tables import tracklets_of
-from flobject_scale.tracks.inbetween import Outline, boxes_at, masks_through
+from flobject_scale.tracks.inbetween import Outline, masks_through
 from flobject_scale.tracks.listing import chosen_tracks, paths_in
 from flobject_scale.tracks.untracked import untracked_videos
+from flobject_scale.vision.boxes import boxes_at
 
 _ROUNDING_SECONDS = 0.002  # by which a frame's end may pass the next one's time
 _SMOOTHING = 0.6  # the Gaussian's deviation before a mask is enlarged, in its pixels. A line 1 px wide survives it

@@ -15,6 +15,7 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import source_id_of
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.track_tables import files_about
+from flobject_scale.vision.boxes import boxes_at
 
 _CACHED_TRACKS = 50_000
 
@@ -38,7 +39,7 @@ class TrackPath(NamedTuple):
 
     def box_at(self, time: float) -> np.ndarray:
         """Return its (4,) box at a time, or at its nearest end if the time is outside its span."""
-        return np.array([np.interp(time, self.times, side) for side in self.boxes.reshape(-1, 4).T])
+        return boxes_at(self.times, self.boxes.reshape(-1, 4), np.array([time]))[0]
 
 
 def is_track_id(text: str) -> bool:

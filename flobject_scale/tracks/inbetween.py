@@ -1,4 +1,4 @@
-"""A track's boxes and masks at the frames between those in which it was seen."""
+"""A track's masks at the frames between those in which it was seen."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,11 +37,6 @@ class _View(NamedTuple):
     picture: np.ndarray | None  # unless it is outside the frames that were given
     box: np.ndarray
     mask: np.ndarray
-
-
-def boxes_at(times: np.ndarray, boxes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Return a track's (m, 4) boxes at m wanted times, from its (n, 4) boxes at n times."""
-    return np.column_stack([np.interp(wanted, times, side) for side in boxes.T])
 
 
 def masks_through(

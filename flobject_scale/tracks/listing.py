@@ -20,9 +20,8 @@ from flobject_scale.store.entries import Source, source_id_of
 from flobject_scale.store.label_tables import is_in_wanted_group
 from flobject_scale.store.object_tables import group_names
 from flobject_scale.store.track_tables import TRACKS, tracks_in
-from flobject_scale.tracks.inbetween import boxes_at
 from flobject_scale.tracks.untracked import untracked_videos
-from flobject_scale.vision.boxes import intersections
+from flobject_scale.vision.boxes import boxes_at, intersections
 
 _CHOOSING_COLUMNS = ("frame_id", "track_id", "source", "shot_start", "start", "end", "score", "group")
 _NAMED_VIDEOS = 3  # in a message

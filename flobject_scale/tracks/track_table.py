@@ -18,10 +18,10 @@ from flobject_scale.store.entries import Shard, Source, frame_id, source_id_of
 from flobject_scale.store.folder import File, versioned
 from flobject_scale.store.track_tables import TRACKS, files_about, rows_about, tracked_ids
 from flobject_scale.tracks import joining
-from flobject_scale.tracks.inbetween import boxes_at
 from flobject_scale.tracks.tracklet import Path
 from flobject_scale.tracks.tracklet_table import done_windows, videos_in
 from flobject_scale.tracks.windows import Window, nearest_frame, unknown_events, windows_of
+from flobject_scale.vision.boxes import boxes_at
 
 _SIZES = ("source_width", "source_height")
 _PATH_COLUMNS = tuple(field.name for field in fields(Path))

@@ -37,3 +37,8 @@ def hull(boxes: np.ndarray) -> np.ndarray:
 def grown(boxes: np.ndarray, margin: float) -> np.ndarray:
     """Return (..., 4) boxes with a margin of that share of their width and height on each side."""
     return np.concatenate([boxes[..., :2] - margin * boxes[..., 2:], (1 + 2 * margin) * boxes[..., 2:]], axis=-1)
+
+
+def boxes_at(times: np.ndarray, boxes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return a track's (m, 4) boxes at m wanted times, from its (n, 4) boxes at n times."""
+    return np.column_stack([np.interp(wanted, times, side) for side in boxes.T])
