@@ -79,12 +79,8 @@ def moving_frames(folder, _):
             numbers = np.rint(frames["time"].to_numpy() * MASK_RATE).astype(int)
             true += [*moves_by_mask(video)[numbers]] if video in fixed_cameras() else [True] * len(frames)
         both = np.sum(np.logical_and(said, true))
-        covered = "-"
-        if hasattr(store, "events"):
-            seconds = [
-                sum(span.end - span.start for span in ask(sources=videos)) for ask in (store.events, store.shots)
-            ]
-            covered = seconds[0] / seconds[1]
+        seconds = [sum(span.end - span.start for span in ask(sources=videos)) for ask in (store.events, store.shots)]
+        covered = seconds[0] / seconds[1]
         rows.append([name, len(said), both / sum(true), both / max(sum(said), 1), float(np.mean(true)), covered])
     table(["`moving`", "frames", "recall", "precision", "precision of always", "time in events"], rows)
 

@@ -1,7 +1,4 @@
-"""`detect` on true instance boxes: it learns from two sequences of `mot`, and is tested on the third.
-
-The commands are those on the path, so PYTHONPATH can name another version of the package.
-"""
+"""`detect` on true instance boxes: it learns from two sequences of `mot`, and is tested on the third."""
 
 import json
 import subprocess
@@ -10,10 +7,11 @@ import cv2
 import numpy as np
 
 from benchmarks.common import FEATURE_SETS, FLOBJECT, data, decoded, parser_of, scratch, sized, table
+from flobject_scale.evaluation.track_measures import DISTRACTORS
+from flobject_scale.feature_sets import FEATURE_SETS as BY_NAME
 
 SEQUENCES = sized(("PETS09-S2L1", "TUD-Campus", "MOT16-11"), ("PETS09-S2L1",))
 FRAMES = sized(30, 3)  # of each sequence, evenly spread
-DISTRACTORS = (2, 7, 8, 12)  # MOT16's classes of people who are not counted
 LEAST_VISIBLE = 0.25  # MOT16 also has boxes of people who are hidden
 
 
@@ -57,7 +55,7 @@ def write_coco(frames, path):
 
 
 def average_precision(folder, train, test, features):
-    """AP50 over all boxes, under the best kind of context."""
+    """AP50 over all boxes, under the feature set's default context."""
     store = folder / f"{test.stem}-{features}"
     common = ["--images", folder / "images", "--store", store]
     # The tiny run has only PETS09, whose people are too small to start a detector at the usual size.
@@ -65,7 +63,7 @@ def average_precision(folder, train, test, features):
     subprocess.run([FLOBJECT, "import-labels", train, *common, *options], check=True, capture_output=True)
     command = [FLOBJECT, "evaluate", "detect", test, *common, "--min-side=0", "--json"]
     results = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
-    return max(results["rows"][0][context] for context in ("none", "scene", "clusters"))
+    return results["rows"][0][BY_NAME[features].best_context]
 
 
 def folds(folder, feature_sets):

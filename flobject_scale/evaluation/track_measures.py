@@ -16,7 +16,7 @@ from flobject_scale.vision.boxes import overlaps
 
 _LEAST_IOU = 0.5
 _HOTA_THRESHOLDS = np.arange(1, 20) / 20
-_DISTRACTORS = (2, 7, 8, 12)  # MOT16's classes: a person on a vehicle, a static person, a distractor, a reflection
+DISTRACTORS = (2, 7, 8, 12)  # MOT16's classes: a person on a vehicle, a static person, a distractor, a reflection
 _KEEP_MATCH = 1000  # more than any sum of IoUs in a frame
 _BOUNDARY_TOLERANCE = 0.008  # of the picture's diagonal
 
@@ -81,7 +81,7 @@ def _rows_by_frame(lines: np.ndarray, numbers: np.ndarray) -> list[np.ndarray]:
 def _counted(truth: np.ndarray, iou: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Tell which of a frame's n true and m found boxes count, as (n,) and (m,)."""
     is_true_kept = truth[:, 6] != 0
-    is_distractor = ~is_true_kept & np.isin(truth[:, 7], _DISTRACTORS)
+    is_distractor = ~is_true_kept & np.isin(truth[:, 7], DISTRACTORS)
     rows, columns = _matched(iou, iou)
     is_found_kept = np.ones(iou.shape[1], bool)
     is_found_kept[columns[is_distractor[rows]]] = False
