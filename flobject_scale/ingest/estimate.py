@@ -20,6 +20,8 @@ from flobject_scale.vision.gist import gist
 
 _TRAINED_COPIES = 16  # of each frame, so that the sampler's time is not all overhead
 _TIMED_SWEEPS = 5
+_BOX_HEAD_SECONDS = 21  # at most, on one core. It is too slow for a trial
+_BOX_HEAD_PAIRS = 60  # from about which it takes that long
 
 
 @dataclass(frozen=True)
@@ -82,14 +84,15 @@ class Costs:
     def training(self) -> Cost:
         """Return the cost of training FLDA on the pairs with motion, up to the largest sample.
 
-        With learned features, that includes finding those pairs' words, and storing their tokens.
+        With learned features, that includes finding those pairs' words, storing their tokens, and the box head.
         """
         most_pairs = self._settings.train.most_pairs(self._settings.features.feature_set)
         pairs = min(self._trial.totals.moving_pairs, most_pairs or np.inf)
         seconds_a_pair = self._seconds_a_sweep() * self._settings.train.sweeps
         if not self._has_tokens:
             return Cost("train", pairs * seconds_a_pair)
-        return Cost("train", pairs * (seconds_a_pair + self._words.seconds), pairs * self._token_bytes())
+        seconds = pairs * (seconds_a_pair + self._words.seconds) + _BOX_HEAD_SECONDS * min(pairs / _BOX_HEAD_PAIRS, 1)
+        return Cost("train", seconds, pairs * self._token_bytes())
 
     @cached_property
     def _scenes(self) -> _Encoded:
