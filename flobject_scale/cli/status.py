@@ -113,6 +113,8 @@ def _trouble_rows(status: "Status", most_listed: int | None) -> Iterator[StatusL
             "outdated",
             f"{status.outdated:,} sources are from an older extractor; `flobject run --refresh` renews them",
         )
+    if status.outdated_shots:
+        yield "outdated", "the shots are from an earlier release, which makes queries slow; run `flobject index` once"
     if status.gone:
         yield "gone", f"{status.gone:,} sources have no file any more; `flobject remove --gone` forgets them"
     if status.removed:

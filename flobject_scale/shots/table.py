@@ -1,14 +1,17 @@
 """The shots table. A video's shots are all made with the last shard that has frames of it."""
 
+import shlex
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from cachetools import LRUCache
 
+from flobject_scale.progress import Progress
 from flobject_scale.shots.joining import ShotPart, parts_in, shots_from
 from flobject_scale.shots.table_reading import groups_with
 from flobject_scale.stages.coverage import Coverage, Covered
@@ -105,12 +108,26 @@ def stored_shots(
         files = [file for file in files if file.covers_any(serials)]
 
     unstored = [source for source in sources if _lacks_shots(source, covered)]
+    if unstored and has_outdated_shots(catalogue):
+        _warn_once(catalogue.folder.uri)
     # A file may have shots from when such a video was only partly extracted. Those rows are left out.
     is_current = ~_is_of([video.source_id for video in unstored])
     wanted = None if source_ids is None else pa.array(source_ids, pa.string())
     groups_by_file = (groups_with(catalogue.folder, file, wanted) for file in files)
     from_files = [pa.concat_tables(groups).filter(condition & is_current) for groups in groups_by_file if groups]
     return pa.concat_tables([*from_files, _unstored_shots(catalogue, unstored).filter(condition)])
+
+
+def has_outdated_shots(catalogue: Catalogue) -> bool:
+    """Tell whether some of the table's files are from an older release, so that queries cannot use them."""
+    table = ShotsTable()
+    return not all(map(table.is_current, table.files(catalogue.state)))
+
+
+@cache
+def _warn_once(store_uri: str) -> None:
+    remedy = f"run `flobject index --store {shlex.quote(store_uri)}` once"
+    Progress().note(f"warning: this store's shots are from an earlier release, which makes queries slow; {remedy}")
 
 
 def durations_of(shots: pa.Table) -> pa.ChunkedArray:

@@ -10,6 +10,7 @@ from typing import Any
 from flobject_scale.encoders.builtin import current_vocabulary, model_file
 from flobject_scale.media.pieces import READER_VERSION
 from flobject_scale.settings import Access, Settings
+from flobject_scale.shots.table import has_outdated_shots
 from flobject_scale.stages.coverage import Coverage, Covered
 from flobject_scale.store import lease
 from flobject_scale.store.catalogue import Catalogue
@@ -62,6 +63,7 @@ class Status:
     key_frames_only: int  # videos with approximate shots
     upgrade: str | None  # the command that extracts those in full
     outdated: int  # sources that an older extractor made, until `refresh`
+    outdated_shots: bool  # whether queries must work them out from the frames, until `index`
     gone: int  # sources that keep their rows though their files are no longer there
     removed: list[str]
     damaged: list[str]  # files that `verify` found wanting
@@ -121,6 +123,7 @@ def status_of(catalogue: Catalogue, check_with: Access | None = None) -> Status:
         key_frames_only=key_frames_only,
         upgrade=f"flobject run SOURCE... --store {shlex.quote(catalogue.folder.uri)}" if key_frames_only else None,
         outdated=videos + images - catalogue.sources.total(f"extractor {READER_VERSION}"),
+        outdated_shots=has_outdated_shots(catalogue),
         gone=gone if check_with is None else _gone_now(catalogue, check_with),
         removed=[trouble.source for trouble in troubles["removed"]],
         damaged=state.damaged,

@@ -13,6 +13,8 @@ import pytest
 from flobject_scale.errors import UsageError
 from flobject_scale.shots.joining import ShotPart, shots_from
 from flobject_scale.shots.looks import Look
+from flobject_scale.stages.table_files import put_rows
+from flobject_scale.store import tables
 from flobject_scale.store.entries import Source
 from flobject_scale.upkeep.opening import working
 from tests.support.films import scenery, shot, slide, transition, write_video
@@ -109,6 +111,17 @@ def test_shots_that_no_file_has_yet_are_worked_out(edited, copy):
     with working(copy.folder, {}, copy.progress, workers=0) as work:
         work.commit(drop=work.state.of_kind("shots"))
     assert copy.shots() == edited.shots()
+
+
+def test_shots_of_an_earlier_release_ask_for_an_index_until_it_has_run(copy):
+    with working(copy.folder, {}, copy.progress, workers=0) as work:
+        files = work.state.of_kind("shots")
+        older = [put_rows(work.outbox, "shots", tables.read(work.folder, file), "", file.span) for file in files]
+        work.commit(older, files)
+    assert flobject("shots", "--store", copy.folder.uri).stderr.count("flobject index") == 1
+    assert "run `flobject index` once" in flobject("status", "--store", copy.folder.uri).stdout
+    copy.index()
+    assert not copy.status().outdated_shots
 
 
 def test_each_shot_is_stored_once_as_the_store_grows_and_is_compacted(copy, tmp_path):
