@@ -12,6 +12,7 @@ from flobject_scale.tracks.close_ups import LEAST_SIDE
 from flobject_scale.tracks.figure import Look, Scene
 from flobject_scale.tracks.motion import Motion
 from flobject_scale.vision.boxes import areas, centres, intersections
+from flobject_scale.vision.flow import NOMINAL_GAP, NOMINAL_LINES
 from flobject_scale.vision.tokens import unit
 
 _LEAST_FILL = 0.15  # of a box, by figure that no better box has
@@ -19,6 +20,9 @@ _LEAST_OWN = 0.3  # of the figure in a box, likewise
 _MOST_INSIDE = 0.8  # of a box, that lies in a better one
 _LEAST_COVER = 0.85  # of a region that is no box's main one, for it to go to the boxes
 _LEAST_NEW = 0.5  # of a mask, that no other close-up has given
+_SWAYING_SHARE = 0.25
+_WALKING_PACE = 0.4
+_LEAST_OBJECTNESS = 0.5
 _SAMPLED_PIXELS = 500
 _MOST_COVERED = 0.2  # of a region of foreground, by figure, for it to be a thing of its own
 _COLOUR_LEVELS = 5
@@ -33,7 +37,7 @@ class Detection(NamedTuple):
     window: tuple[slice, slice]  # the rows and columns around its mask
     mask: np.ndarray  # bool, of that window's size
     objectness: float
-    moves: bool  # on its own
+    pace: float  # its own speed, in roots of its box's area a second; 0 if it is still
     velocity: np.ndarray  # (2,) pixels a second
     colours: np.ndarray  # a histogram
     embedding: np.ndarray
@@ -62,7 +66,15 @@ def detections_in(picture: np.ndarray, scene: Scene, analyzer: Analyzer) -> list
             found.append((is_cut, _detection(picture, scene.motion, look, descriptors, instance)))
     # Close-ups overlap. A thing is taken from the closest one that has all of it, or else from that which has most.
     found.sort(key=lambda pair: (True, -pair[1].area) if pair[0] else (False, 0))
-    return _without_repeats([detection for _, detection in found], picture.shape)
+    detections = _without_repeats([detection for _, detection in found], picture.shape)
+    return detections if scene.motion.is_travelling else _with_swaying_stilled(detections)
+
+
+def _with_swaying_stilled(detections: list[Detection]) -> list[Detection]:
+    """Count a thing as still if it is slow for its size, while an object in the same frame is far faster for its."""
+    top_pace = max((found.pace for found in detections if found.objectness > _LEAST_OBJECTNESS), default=0)
+    least_pace = min(_SWAYING_SHARE * top_pace, _WALKING_PACE)
+    return [found if found.pace >= least_pace else found._replace(pace=0) for found in detections]
 
 
 def _without_repeats(detections: list[Detection], shape: tuple[int, ...]) -> list[Detection]:
@@ -146,12 +158,13 @@ def _detection(
     rows, columns = motion.own_speed.shape
     on_patches = cover(instance.mask, look.objectness.shape)
     cells = (ys + top) * rows // len(picture), (xs + left) * columns // picture.shape[1]
+    own_pixels_a_second = motion.speed_of(cells) / NOMINAL_GAP * min(picture.shape[:2]) / NOMINAL_LINES
     return Detection(
         box=np.array([left, top, width, height], np.float32),
         window=np.s_[top : top + height, left : left + width],
         mask=mask,
         objectness=float(masked_mean(on_patches, look.objectness)),
-        moves=motion.is_own(cells),
+        pace=own_pixels_a_second / (width * height) ** 0.5,
         velocity=np.median(motion.velocity[cells], axis=0),
         colours=_colours(picture[ys + top, xs + left], ys * _BANDS // height),
         embedding=unit(masked_mean(on_patches, descriptors)),

@@ -129,6 +129,7 @@ def _targets(look: Look, glance: Glance, frame_shape: tuple[int, ...]) -> np.nda
     moves = close_up.sampled(glance.motion.chance(), frame_shape)
     if glance.foreground is not None:
         differs = (2 * close_up.on_patches(glance.foreground)).clip(max=1)
+        differs *= close_up.sampled(glance.motion.prominence(), frame_shape)
         was_seen = np.maximum(was_seen, differs)
         moves = np.maximum(moves, differs)
     may_move = (moves + _DOUBT * glance.motion.noise).clip(max=1)

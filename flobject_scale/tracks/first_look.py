@@ -12,7 +12,7 @@ from flobject_scale.objects.embedding import cover
 from flobject_scale.tracks.appearance import refitted
 from flobject_scale.tracks.background import foregrounds, shakes_of
 from flobject_scale.tracks.close_ups import MOST_ZOOM, PATCH, CloseUp
-from flobject_scale.tracks.motion import Motion, motion_of
+from flobject_scale.tracks.motion import Motion, motions_in
 
 _PATCHES = 360
 _FIXED_CAMERA_STEP = 3  # frames that share one look, as the foreground shows whatever is fast
@@ -47,7 +47,7 @@ def first_look(footage: Footage, analyzer: Analyzer) -> list[Glance]:
     tokens = tokens_of_each([_whole(footage.pictures[frame]) for frame in looked_at], analyzer.settings)
     by_look = [analyzer.head.scores(own_tokens).clip(0, 1) for own_tokens in tokens]
     objectness = [by_look[look] for look in nearest_look]
-    motions = list(map(motion_of, footage.pictures, footage.partners, footage.gaps, objectness))
+    motions = motions_in(footage, objectness)
     masks = foregrounds(footage.pictures, shakes, objectness) if shakes else [None] * len(frames)
 
     targets = [_targets(objectness[frame], motions[frame], masks[frame]) for frame in looked_at]
@@ -74,5 +74,5 @@ def _targets(objectness: np.ndarray, motion: Motion, foreground: np.ndarray | No
     """Return how much each of a frame's patches both looks like an object and moves."""
     moves = cover(motion.chance(), objectness.shape)
     if foreground is not None:
-        moves = np.maximum(moves, cover(foreground, objectness.shape))
+        moves = np.maximum(moves, cover(foreground, objectness.shape) * cover(motion.prominence(), objectness.shape))
     return (moves + _LEAST_DOUBT + _DOUBT * min(motion.noise, _MOST_NOISE)) * objectness**2

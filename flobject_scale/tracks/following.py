@@ -68,7 +68,7 @@ def _path(run: Run, footage: Footage) -> Path:
         width=width,
         height=height,
         score=float(np.mean([detection.objectness for detection in detections]).clip(0, 1)),
-        motion=float(np.mean([detection.moves for detection in detections])),
+        motion=float(np.mean([detection.pace > 0 for detection in detections])),
         embedding=rounded_embedding(np.mean([detection.embedding for detection in detections], axis=0)),
         colours=np.rint(colours / _COLOUR_STEP) * _COLOUR_STEP,
     )

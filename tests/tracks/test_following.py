@@ -13,7 +13,7 @@ from flobject_scale.tracks.close_ups import close_ups
 from flobject_scale.tracks.detections import Detection
 from flobject_scale.tracks.inbetween import Outline, masks_through
 from flobject_scale.tracks.linking import linked
-from flobject_scale.tracks.motion import motion_of, outruns_sampling
+from flobject_scale.tracks.motion import motion_of, motions_in, outruns_sampling
 from flobject_scale.tracks.parts import without_parts
 from flobject_scale.vision.picture import grey
 from tests.support.films import scenery, write_video
@@ -58,7 +58,7 @@ def test_objectness_keeps_a_thing_that_stands_out_of_the_background():
 def test_own_motion_is_relative_to_the_scene(shift, moves):
     motion = motion_of(frame(100)[0], frame(100 + shift, camera=(24, 20))[0], 0.04)
     cover = cv2.resize(frame(100)[1].astype(np.float32), motion.own_speed.shape[::-1])
-    assert motion.is_own(np.nonzero(cover == 1)) == moves
+    assert (motion.speed_of(np.nonzero(cover == 1)) > 0) == moves
 
 
 @pytest.mark.parametrize(("step", "gap", "expected"), [(10, 0.04, True), (2, 0.04, False), (40, 0.16, False)])
@@ -67,6 +67,17 @@ def test_the_rate_is_raised_for_fast_things_if_the_source_allows(step, gap, expe
     partners = [grey(frame(x + step)[0]) for x in places]
     footage = Footage(0.16 * np.arange(3), [frame(x)[0] for x in places], partners, np.full(3, gap))
     assert outruns_sampling(footage) == expected
+
+
+@pytest.mark.parametrize(("near_growth", "expected"), [(0.02, True), (0, False)], ids=["travel", "zoom"])
+def test_a_travelling_camera_is_told_from_a_zoom_by_parallax(near_growth, expected):
+    picture = frame()[0]
+    x, y = np.meshgrid(np.arange(320, dtype=np.float32) - 160, np.arange(180, dtype=np.float32) - 90)
+    is_near = (x // 40 + y // 45) % 2
+    shrink = 1 / (1.01 + near_growth * is_near)
+    partner = cv2.remap(grey(picture), 160 + shrink * x, 90 + shrink * y, cv2.INTER_CUBIC)
+    [motion] = motions_in(Footage([0], [picture], [partner], [0.04]), [np.zeros((1, 1), np.float32)])
+    assert motion.is_travelling == expected
 
 
 def test_a_small_thing_beside_a_large_one_is_enlarged_more():
