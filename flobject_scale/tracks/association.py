@@ -20,7 +20,7 @@ class Round(NamedTuple):
 
 _BLINK = 0.35  # seconds: a missed frame, or the border of a window
 SAFE_ROUNDS = (Round(_BLINK, 4),)
-ALL_ROUNDS = (*SAFE_ROUNDS, Round(1, 5), Round(2.5, 6), Round(10, 8), Round(_BLINK, 11))
+ALL_ROUNDS = (*SAFE_ROUNDS, Round(1, 5), Round(2.5, 6), Round(10, 8), Round(120, 7), Round(_BLINK, 11))
 
 _END_SECONDS = 1.0  # of a path, from which its velocity and size at an end are taken
 # The expected error of a predicted place, in sizes: at once, for each second, and for each size that it has travelled.
@@ -30,7 +30,9 @@ _TRAVEL_ERROR = 0.3
 _HEIGHT_ERROR = 0.25  # of its logarithm
 _COLOUR_COST = 25.0  # for each unit of squared Hellinger distance
 _GAP_COST = 0.1  # for each second
-_RETURN_COST = 6.0  # for having left the frame meanwhile
+_UNLIKELY_COST = 6.0  # for having left the frame meanwhile, turned back at a stop, or changed its size far too much
+_MOST_SIZE_RATIO = 3
+_STOP_COST = 3.5
 _EDGE_REACH = 0.15  # sizes
 _LEAVING_SPEED = 0.3  # sizes a second
 
@@ -86,6 +88,14 @@ def _successors(paths: Sequence[Path], this_round: Round) -> dict[int, int]:
 
 def _motion_costs(end: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Return the cost of each of (n,) starts as the continuation of one end. Both are of the type `_END`."""
+    growth = np.log(starts["height"] / end["height"]) / _HEIGHT_ERROR
+    is_fragment = np.abs(np.log(starts["size"] / end["size"])) > np.log(_MOST_SIZE_RATIO)
+    size_costs = np.log1p(growth**2) + _UNLIKELY_COST * is_fragment
+    return size_costs + np.minimum(_costs_of_going_on(end, starts), _costs_of_waiting(end, starts))
+
+
+def _costs_of_going_on(end: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return the cost of each start's place, if the thing has kept its velocity meanwhile."""
     gaps = starts["time"] - end["time"]
     sizes = (end["size"] + starts["size"]) / 2
     summed_velocities = end["weight"] * end["velocity"] + starts["weight"][:, None] * starts["velocity"]
@@ -95,9 +105,15 @@ def _motion_costs(end: np.ndarray, starts: np.ndarray) -> np.ndarray:
     speeds = (np.linalg.norm(end["velocity"]) + np.linalg.norm(starts["velocity"], axis=1)) / 2 / sizes
     expected_errors = _PLACE_ERROR + gaps * (_DRIFT + _TRAVEL_ERROR * speeds)
     place_costs = (errors / expected_errors) ** 2 / 2 + 2 * np.log(expected_errors / _PLACE_ERROR)  # a 2-D Gaussian's
-    growth = np.log(starts["height"] / end["height"]) / _HEIGHT_ERROR
     has_left = (end["is_outward"] | starts["is_outward"]) & (gaps > _BLINK)
-    return place_costs + np.log1p(growth**2) + _GAP_COST * gaps + _RETURN_COST * has_left
+    return place_costs + _GAP_COST * gaps + _UNLIKELY_COST * has_left
+
+
+def _costs_of_waiting(end: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return the cost of each start's place, if the thing has stood still meanwhile, and was not seen for that."""
+    errors = np.linalg.norm(starts["place"] - end["place"], axis=1) / ((end["size"] + starts["size"]) / 2)
+    is_another = (starts["velocity"] @ end["velocity"] < 0) | (end["is_outward"] & starts["is_outward"])
+    return (errors / _PLACE_ERROR) ** 2 / 2 + _STOP_COST + _UNLIKELY_COST * is_another
 
 
 def _end(path: Path, index: int) -> tuple[object, ...]:

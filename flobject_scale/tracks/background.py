@@ -13,6 +13,7 @@ _GROUND_LEVEL = 0.2
 _LEAST_GROUND_FRAMES = 3
 _REGISTERING_LINES = 240
 _CORNERS = 150
+_CORNER_QUALITY = 0.005  # of the best
 _LEAST_CORNERS = 12
 _LEAST_INLIER_SHARE = 0.6
 _INLIER_PIXELS = 1.0
@@ -83,10 +84,18 @@ def shakes_of(pictures: Sequence[np.ndarray]) -> list[Shake] | None:
     """Return how the camera has shaken at each RGB picture, or None if it does more than shake."""
     scale = min(_REGISTERING_LINES / min(pictures[0].shape[:2]), 1)
     lumas = [scaled(grey(picture), scale) for picture in pictures]
-    reference = _median([lumas[number] for number in _spread(len(lumas))])  # has no corners of passing things
-    corners = cv2.goodFeaturesToTrack(reference, _CORNERS, 0.005, min(reference.shape) / 16)
+    # The median has no corners of things that pass. It has those of one that waits, which an end may be free of.
+    for reference in (_median([lumas[number] for number in _spread(len(lumas))]), lumas[0], lumas[-1]):
+        if shakes := _shakes_against(reference, lumas):
+            return [None if shake is None else shake / (1, 1, scale) for shake in shakes]
+    return None
+
+
+def _shakes_against(reference: np.ndarray, lumas: list[np.ndarray]) -> list[Shake] | None:
+    """Return how each grey picture lies against a reference, or None if too many do not show its view."""
+    corners = cv2.goodFeaturesToTrack(reference, _CORNERS, _CORNER_QUALITY, min(reference.shape) / 16)
     if corners is None or len(corners) < _LEAST_CORNERS:
-        return [None] * len(pictures)  # in so plain a scene, the camera's motion changes nothing either
+        return [None] * len(lumas)  # in so plain a scene, the camera's motion changes nothing either
     shakes: list[Shake] = []
     failures = 0
     for luma in lumas:
@@ -97,7 +106,7 @@ def shakes_of(pictures: Sequence[np.ndarray]) -> list[Shake] | None:
         failures += not is_unmoved and shake is None
         if failures > _MOST_FAILURES * len(lumas):
             return None
-        shakes.append(None if shake is None else shake / (1, 1, scale))
+        shakes.append(shake)
     return shakes
 
 

@@ -42,7 +42,7 @@ _LEAST_BOX_SCORE = 0.25
 _BOX_SCORES = (0.1, 0.4)  # between which a box's mask comes to count as objectness
 _SMALL_SIDE = 0.25  # of the frame's short side
 _NO_BOXES = np.zeros((0, 4), np.float32)
-_UNKNOWN_OBJECTNESS = 0.65  # of whatever moves, where the model has no head
+_UNKNOWN_OBJECTNESS = 0.65  # without a head, of what a moving camera sees move. A fixed one's things must travel
 
 
 class Look(NamedTuple):
@@ -82,7 +82,8 @@ def _by_motion_alone(footage: Footage) -> Iterator[Scene]:
         for close_up in close_ups(picture, evidence > 0.5):
             scores = close_up.on_patches(evidence)
             figure = _figure(close_up, scores, None) if foreground is None else foreground[close_up.window] > 0
-            looks.append(Look(close_up, None, np.full_like(scores, _UNKNOWN_OBJECTNESS), _NO_BOXES, figure))
+            objectness = np.full_like(scores, _UNKNOWN_OBJECTNESS if foreground is None else 0)
+            looks.append(Look(close_up, None, objectness, _NO_BOXES, figure))
         yield Scene(motion, foreground, looks)
 
 

@@ -19,10 +19,12 @@ _LEAST_FRAMES = 3
 _LEAST_MOTION = 0.25
 _MOVING_FRAMES = 10
 _LEAST_TRAVEL = 0.5
-_OBJECTNESS = (0.3, 0.9)  # between which a track's score rises from 0 to 1
-_TRAVEL = (1.0, 4.0)  # sizes, between which it rises to `_TRAVELLER_SCORE`, whatever the thing looks like
+_FULL_OBJECTNESS = (0.5, 0.9)  # the range of that which gives a score of 1
+_NO_OBJECTNESS = 1 / 3  # as a share of that; it gives a score of 0
+_TRAVEL = (0.75, 2.5)  # sizes, between which a score rises to `_TRAVELLER_SCORE`, whatever the thing looks like
 _TRAVELLER_SCORE = 0.6
 _DOUBTFUL_FRAMES = 2  # a track of so many frames would get half of its score
+_WEIGHT_IN_PLACE = 0.25  # of a frame, for a thing that stays where it is, as a flicker does
 _SMOOTHING_SECONDS = 0.2
 
 
@@ -36,14 +38,17 @@ class Chain(NamedTuple):
 
 def joined(paths: Sequence[Path]) -> list[Chain]:
     """Return the tracks that one shot's tracklets form, in order of their starts. Things that never move have none."""
+    wholes = [(members, Path.of_all([paths[member] for member in members])) for members in chains(paths, ALL_ROUNDS)]
+    wholes = [(members, whole) for members, whole in wholes if len(whole.times) >= _LEAST_FRAMES and _has_moved(whole)]
+    # A model of few videos gives unfamiliar things a low objectness. The shot's own travellers show how low.
+    of_travellers = [whole.score for _, whole in wholes if _travel(whole) > _TRAVEL[1]] or [1.0]
+    full_objectness = float(np.clip(np.median(of_travellers), *_FULL_OBJECTNESS))
     tracks = []
-    for members in chains(paths, ALL_ROUNDS):
-        whole = Path.of_all([paths[member] for member in members])
-        if len(whole.times) >= _LEAST_FRAMES and _has_moved(whole):
-            embedding = rounded_embedding(whole.embedding)
-            path = replace(whole, boxes=_smoothed_boxes(whole), score=_score(whole), embedding=embedding)
-            clearest = max(members, key=lambda member: paths[member].score * areas(paths[member].boxes).sum())
-            tracks.append(Chain(members, path, clearest))
+    for members, whole in wholes:
+        score = _score(whole, full_objectness)
+        path = replace(whole, boxes=_smoothed_boxes(whole), score=score, embedding=rounded_embedding(whole.embedding))
+        clearest = max(members, key=lambda member: paths[member].score * areas(paths[member].boxes).sum())
+        tracks.append(Chain(members, path, clearest))
     return tracks
 
 
@@ -53,11 +58,13 @@ def _has_moved(path: Path) -> bool:
     return path.motion >= _LEAST_MOTION or (moving_frames >= _MOVING_FRAMES and _travel(path) > _LEAST_TRAVEL)
 
 
-def _score(path: Path) -> float:
+def _score(path: Path, full_objectness: float) -> float:
     """Return how surely a whole path is of a thing: it looks like one or has travelled far, and was seen for long."""
-    by_look = np.interp(path.score, _OBJECTNESS, (0, 1))
-    by_travel = np.interp(_travel(path), _TRAVEL, (0, _TRAVELLER_SCORE))
-    return round(float(max(by_look, by_travel)) * len(path.times) / (len(path.times) + _DOUBTFUL_FRAMES), 3)
+    travel = _travel(path)
+    by_look = np.interp(path.score / full_objectness, (_NO_OBJECTNESS, 1), (0, 1))
+    by_travel = np.interp(travel, _TRAVEL, (0, _TRAVELLER_SCORE))
+    frames = len(path.times) * min(_WEIGHT_IN_PLACE + travel, 1)
+    return round(float(max(by_look, by_travel)) * frames / (frames + _DOUBTFUL_FRAMES), 3)
 
 
 def _travel(path: Path) -> float:

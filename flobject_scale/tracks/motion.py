@@ -60,7 +60,7 @@ class Motion(NamedTuple):
         return cubes / (cubes + (_RIVAL_SHARE * fastest) ** 3)
 
     def speed_of(self, cells: tuple[np.ndarray, np.ndarray]) -> float:
-        """Return the own speed of the thing on some cells, given as rows and columns, or 0 if it is within the noise."""
+        """Return the own speed of the thing on some cells, given as rows and columns; 0 if within the noise."""
         speed = float(np.quantile(self.own_speed[cells], _MOVING_QUANTILE))
         return speed if speed > np.clip(0 if self.is_travelling else 2 * self.noise, *_MOVING_SPEED) else 0.0
 
@@ -98,7 +98,7 @@ def motion_of(picture: np.ndarray, partner: np.ndarray, gap: float, objectness: 
 def motions_in(footage: Footage, objectness: Sequence[np.ndarray]) -> list[Motion]:
     """Measure the motion of each frame of a window, which has a grid of `objectness` for each.
 
-    The camera travels forward if the scene keeps growing about a point in the picture, and not evenly as in a zoom.
+    The camera travels forward if the scene keeps growing about a point in the picture, with the noise of parallax.
     """
     motions = list(map(motion_of, footage.pictures, footage.partners, footage.gaps, objectness))
     expansion = np.median([motion.expansion for motion in motions])

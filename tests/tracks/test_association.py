@@ -44,6 +44,10 @@ def test_a_stop_is_part_of_the_track():
     assert members(walk(0, 3, 100, 40), walk(3, 20, 220, 0), walk(20, 23, -580, 40)) == [[0, 1, 2]]
 
 
+def test_a_thing_that_waits_unseen_for_a_minute_goes_on_as_the_same():
+    assert members(walk(0, 3, 100, 40), walk(63, 66, -2300, 40)) == [[0, 1]]
+
+
 def test_one_who_enters_is_not_the_one_who_has_just_left():
     assert members(walk(0, 3, 497, 40), walk(4, 7, 770, -40)) == [[0], [1]]
 

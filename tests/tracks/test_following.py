@@ -69,13 +69,12 @@ def test_the_rate_is_raised_for_fast_things_if_the_source_allows(step, gap, expe
     assert outruns_sampling(footage) == expected
 
 
-@pytest.mark.parametrize(("near_growth", "expected"), [(0.02, True), (0, False)], ids=["travel", "zoom"])
-def test_a_travelling_camera_is_told_from_a_zoom_by_parallax(near_growth, expected):
+@pytest.mark.parametrize(("focus", "expected"), [(0, True), (600, False)], ids=["forward", "sideways"])
+def test_a_camera_travels_if_the_scene_streams_from_a_point_in_the_picture(focus, expected):
     picture = frame()[0]
-    x, y = np.meshgrid(np.arange(320, dtype=np.float32) - 160, np.arange(180, dtype=np.float32) - 90)
-    is_near = (x // 40 + y // 45) % 2
-    shrink = 1 / (1.01 + near_growth * is_near)
-    partner = cv2.remap(grey(picture), 160 + shrink * x, 90 + shrink * y, cv2.INTER_CUBIC)
+    x, y = np.meshgrid(np.arange(320, dtype=np.float32), np.arange(180, dtype=np.float32))
+    growth = 0.004 + 0.004 * ((x // 40 + y // 45) % 2)  # some parts are nearer
+    partner = cv2.remap(grey(picture), x - growth * (x - 160 - focus), y - growth * (y - 90), cv2.INTER_CUBIC)
     [motion] = motions_in(Footage([0], [picture], [partner], [0.04]), [np.zeros((1, 1), np.float32)])
     assert motion.is_travelling == expected
 
@@ -93,9 +92,7 @@ def test_a_small_thing_beside_a_large_one_is_enlarged_more():
 def detection(x, width, speed):
     box = np.array([x, 0, width, 40], np.float32)
     mask = np.ones((40, width), bool)
-    return Detection(
-        box, np.s_[0:40, x : x + width], mask, 1, True, np.array([speed, 0]), np.ones(1), np.ones(1), False
-    )
+    return Detection(box, np.s_[0:40, x : x + width], mask, 1, 1, np.array([speed, 0]), np.ones(1), np.ones(1), False)
 
 
 def counts_without_parts(detections):
