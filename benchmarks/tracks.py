@@ -1,7 +1,7 @@
 """Tracks, through the commands with their defaults: masks, identities, counts of vehicles, and speed.
 
 One store has all the videos, and learns from them with no label. The tracker's settings are chosen on `davis-train`,
-PETS09 and the fixed cameras. The other DAVIS videos, TUD-Campus and MOT16-11 are kept for reporting.
+PETS09 and the fixed cameras. The other DAVIS videos, TUD-Campus and MOT16-11 are for reporting.
 """
 
 import json
@@ -137,12 +137,15 @@ def counts(bench):
 
 
 def busy_films(folder):
-    """Real footage at 720p with movement throughout, by what it shows."""
+    """Real footage at 720p with movement throughout, by what it shows. It has 25 frames a second, unless that says."""
     people = decoded(data("mot/PETS09-S2L1.mp4"), **HD)
+    traffic = decoded(data(sized("motion-masks/videos/cdnet-highway.mp4", "mot/PETS09-S2L1.mp4")), **HD)
+    frames = sized(750, 20)
     chases = chain.from_iterable(decoded(video, **HD) for video in sorted(data("davis-train/videos").iterdir()))
     return {
-        "people, a fixed camera": write_video(folder / "people.mp4", islice(people, sized(300, 10)), rate=10),
-        "animals and riders, a moving camera": write_video(folder / "chases.mp4", islice(chases, sized(750, 10))),
+        "people, 12.5 frames a second": write_video(folder / "people.mp4", islice(people, frames // 2), rate=ROAD_RATE),
+        "traffic": write_video(folder / "traffic.mp4", islice(traffic, frames)),
+        "animals and riders, a moving camera": write_video(folder / "chases.mp4", islice(chases, frames)),
     }
 
 

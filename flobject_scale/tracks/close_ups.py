@@ -8,8 +8,8 @@ import numpy as np
 from flobject_scale.objects.embedding import cover
 from flobject_scale.vision.boxes import areas, hull
 from flobject_scale.vision.picture import halved, resized
+from flobject_scale.vision.tokens import PATCH
 
-PATCH = 14  # pixels along the side of a transformer's patch
 _PATCHES = 520  # for all close-ups of a frame together
 _MOST_CLOSE_UPS = 16
 _MOST_REGIONS = 64

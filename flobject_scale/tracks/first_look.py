@@ -11,8 +11,9 @@ from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.objects.embedding import cover
 from flobject_scale.tracks.appearance import refitted
 from flobject_scale.tracks.background import foregrounds, shakes_of
-from flobject_scale.tracks.close_ups import MOST_ZOOM, PATCH, CloseUp
+from flobject_scale.tracks.close_ups import MOST_ZOOM, CloseUp
 from flobject_scale.tracks.motion import Motion, motions_in
+from flobject_scale.vision.tokens import PATCH
 
 _PATCHES = 360
 _FIXED_CAMERA_STEP = 3  # frames that share one look, as the foreground shows whatever is fast

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
+PATCH = 14  # pixels along the side of a patch, in every DINOv2 model
 SPREAD = 2  # levels to a standard deviation: a cosine of 0.99 with the original, in three bits once compressed
 _SHARPNESS = 9  # how fast two patches' affinity falls with their cosine
 _WHOLE_WEIGHT = 0.3  # the class token says what the main thing is, and the patches what kind of scene

@@ -12,11 +12,11 @@ from flobject_scale.objects.box_head import BoxHead
 from flobject_scale.objects.box_learning import fit_box_head, layer_gradients
 from flobject_scale.objects.segmentation import THRESHOLD, segmented
 from flobject_scale.objects.training.collages import Collager
-from flobject_scale.objects.training.cut_outs import given_view
+from flobject_scale.objects.training.cut_outs import CutOut
 from flobject_scale.objects.training.frames import Masked
 from flobject_scale.vision.boxes import centres, overlaps
 from flobject_scale.vision.tokens import Tokens
-from tests.support.crowds import SHAPE, TOUCHING, crowd, examples, pair_of_boxes, tokens_for
+from tests.support.crowds import SHAPE, TOUCHING, crowd, examples, pair_of_boxes
 
 COLOURS = np.uint8([(60, 140, 60), (200, 40, 40), (40, 40, 200)])
 UNSEEN, TRUTH = crowd(TOUCHING, seed=500)
@@ -98,9 +98,8 @@ def test_backpropagation_agrees_with_finite_differences(box_head, monkeypatch):
 def test_a_collages_boxes_hold_what_is_seen_of_its_objects():
     apart = np.array([(10, 30, 50, 70), (110, 40, 60, 50)], np.float32)
     tokens, instances = crowd(apart)
-    view = given_view(Masked(COLOURS[instances], instances), tokens)
-    assert len(view.cut_outs) == 2
-    collager = Collager([view.masked], view.cut_outs, seed=0)
+    cut_outs = [CutOut.of(COLOURS[instances], instances == number, tokens, zoom=1) for number in (1, 2)]
+    collager = Collager([Masked(COLOURS[instances], instances)], cut_outs, seed=0)
     overlapping = 0
     for _ in range(30):
         (_, pasted), boxes = collager.collage()
@@ -108,16 +107,6 @@ def test_a_collages_boxes_hold_what_is_seen_of_its_objects():
             assert np.count_nonzero(pasted[y : y + height, x : x + width] == number) == np.sum(pasted == number)
         overlapping += np.count_nonzero(overlaps(boxes + 1e-3, boxes + 1e-3)) > len(boxes)
     assert overlapping > 10
-
-
-def test_given_objects_that_touch_are_not_cut_out():
-    assert given_view(Masked(COLOURS[TRUTH], TRUTH), UNSEEN).cut_outs == []
-
-
-def made_up_tokens(pictures):
-    """From the colours back to the instances, and so to tokens."""
-    maps = (np.abs(picture[..., None, :] - np.int16(COLOURS)).sum(axis=3).argmin(axis=2) for picture in pictures)
-    return [tokens_for(instances, seed) for seed, instances in enumerate(maps)]
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Teaching the box head without labels: by the objects that the segmentation head finds, and by collages of them."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -13,7 +12,7 @@ from flobject_scale.objects.box_learning import BoxExample, fit_box_head
 from flobject_scale.objects.box_network import Inputs
 from flobject_scale.objects.head import Head
 from flobject_scale.objects.training.collages import Collage, Collager
-from flobject_scale.objects.training.cut_outs import CutOut, View, given_view, views_of
+from flobject_scale.objects.training.cut_outs import CutOut, View, views_of
 from flobject_scale.objects.training.frames import FRAMES_A_TASK, Masked, frame_groups, in_order, read_frames
 from flobject_scale.objects.training.plan import TrainingPlan
 from flobject_scale.settings import Settings
@@ -37,12 +36,6 @@ class _FramesTask(NamedTuple):
     uses_motion: bool
 
 
-class _FurtherTask(NamedTuple):
-    pictures: list[Masked]
-    head: Head
-    settings: Settings
-
-
 class _CollagesTask(NamedTuple):
     collages: list[Collage]
     head: Head
@@ -57,19 +50,16 @@ class _Findings(NamedTuple):
     cut_outs: list[CutOut]
 
 
-def learn_box_head(
-    work: Work, plan: File, head: Head, *, uses_motion: bool, seed: int = 0, further: Sequence[Masked] = ()
-) -> BoxHead | None:
-    """Train a box head on some of the plan's frames, on any `further` pictures, and on collages of their objects.
+def learn_box_head(work: Work, plan: File, head: Head, *, uses_motion: bool, seed: int = 0) -> BoxHead | None:
+    """Train a box head on some of the plan's frames, and on collages of their objects.
 
     With `uses_motion`, only what moved is cut out. Return None if nothing could be.
     """
     settings = work.settings
     groups = frame_groups(work.folder, plan, _MOST_FRAMES)
     tasks = [_FramesTask(work.folder, plan, positions, head, settings, uses_motion) for positions in groups]
-    further_tasks = [_FurtherTask(run, head, settings) for run in runs_of(further, lambda _: 1, FRAMES_A_TASK)]
-    with running(work, Stage("cut-outs", len(tasks) + len(further_tasks), "batches", uses_gpus=True)) as runner:
-        findings = in_order(runner, _find_in_frames, tasks) + in_order(runner, _find_in_further, further_tasks)
+    with running(work, Stage("cut-outs", len(tasks), "batches", uses_gpus=True)) as runner:
+        findings = in_order(runner, _find_in_frames, tasks)
     examples = [example for found in findings for example in found.examples]
     backgrounds = [background for found in findings for background in found.backgrounds]
     cut_outs = [cut_out for found in findings for cut_out in found.cut_outs]
@@ -94,12 +84,6 @@ def _find_in_frames(task: _FramesTask) -> _Findings:
         view for frame in frames for view in views_of(frame, task.head, task.settings, uses_motion=task.uses_motion)
     ]
     return _findings(views, task.head)
-
-
-def _find_in_further(task: _FurtherTask) -> _Findings:
-    """On a worker, take the objects of pictures whose masks are given."""
-    all_tokens = tokens_of_each([masked.picture for masked in task.pictures], task.settings)
-    return _findings(list(map(given_view, task.pictures, all_tokens)), task.head)
 
 
 def _findings(views: list[View], head: Head) -> _Findings:

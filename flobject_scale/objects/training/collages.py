@@ -11,8 +11,8 @@ from flobject_scale.objects.training.cut_outs import CutOut
 from flobject_scale.objects.training.frames import Masked
 from flobject_scale.vision.boxes import areas, intersections
 from flobject_scale.vision.picture import resized
+from flobject_scale.vision.tokens import PATCH
 
-_PATCH = 14  # pixels
 _AREAS = (0.15, 0.85)  # the range of a collage's area, as a share of its background frame's
 _ASPECTS = (0.7, 1.7)
 _MOST_BACKGROUND_ZOOM = 1.8  # beyond what fills the collage
@@ -79,7 +79,7 @@ class Collager:
         frame_size = np.array(frame.instances.shape[::-1])
         area = self._log_uniform(*_AREAS) * frame_size.prod()
         aspect = self._log_uniform(*_ASPECTS)
-        size = _PATCH * np.ceil(np.sqrt([area * aspect, area / aspect]) / _PATCH).astype(int)
+        size = PATCH * np.ceil(np.sqrt([area * aspect, area / aspect]) / PATCH).astype(int)
         zoom = (size / frame_size).max() * random.uniform(1, _MOST_BACKGROUND_ZOOM)
         width, height = np.maximum(size / zoom, 1).astype(int)
         x, y = random.integers(frame_size - (width, height) + 1)

@@ -117,17 +117,6 @@ def _small_blobs(moved: np.ndarray, scores: np.ndarray) -> Iterator[np.ndarray]:
                 yield blob
 
 
-def given_view(masked: Masked, tokens: Tokens) -> View:
-    """Return the view of a picture whose masks are known. Each object that is whole and alone is cut out."""
-    cut_outs = []
-    for number in range(1, masked.instances.max() + 1):
-        mask = masked.instances == number
-        surroundings = masked.instances[cv2.dilate(mask.view(np.uint8), _RIM).view(bool) & ~mask]
-        if mask.any() and not surroundings.any() and _edges_touched(mask) <= _CUT_OUT.most_edges:
-            cut_outs.append(CutOut.of(masked.picture, mask, tokens, zoom=1))
-    return View(masked, tokens, [cut_out for cut_out in cut_outs if cut_out.is_usable], is_close_up=False)
-
-
 def _view(
     picture: np.ndarray, tokens: Tokens, head: Head, moved: np.ndarray, zoom: float, *, is_close_up: bool = False
 ) -> View:

@@ -1,21 +1,18 @@
 """Fitting the segmentation head to FLDA's results on some of the training pairs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.builtin import load_vocabulary
-from flobject_scale.encoders.descriptors import learned_patches, tokens_of_each
-from flobject_scale.objects.box_learning import UNKNOWN
-from flobject_scale.objects.figure import on_patches
+from flobject_scale.encoders.descriptors import learned_patches
 from flobject_scale.objects.head import Head, RidgeStatistics, targets_for
-from flobject_scale.objects.training.frames import FRAMES_A_TASK, Masked, frame_groups, in_order, read_frames
+from flobject_scale.objects.training.frames import frame_groups, in_order, read_frames
 from flobject_scale.objects.training.plan import TrainingPlan
-from flobject_scale.settings import Settings
 from flobject_scale.stages.runner import Stage, running
-from flobject_scale.stages.work import Work, runs_of
+from flobject_scale.stages.work import Work
 from flobject_scale.store.folder import File, Folder
 from flobject_scale.vision.tokens import Tokens
 
@@ -30,24 +27,16 @@ class _Task(NamedTuple):
     uses_motion: bool
 
 
-class _FurtherTask(NamedTuple):
-    settings: Settings
-    pictures: list[Masked]
-
-
-def learn_head(
-    work: Work, plan: File, objectness: np.ndarray, *, uses_motion: bool, further: Sequence[Masked] = ()
-) -> Head:
-    """Fit a head on some of the plan's frames, and on any `further` pictures whose objects are known.
+def learn_head(work: Work, plan: File, objectness: np.ndarray, *, uses_motion: bool) -> Head:
+    """Fit a head on some of the plan's frames.
 
     `objectness` has a score for each word of the vocabulary. With `uses_motion`, the frames' motion also guides the
     targets.
     """
     groups = frame_groups(work.folder, plan, _MOST_FRAMES)
     tasks = [_Task(work.folder, plan, positions, objectness, uses_motion) for positions in groups]
-    further_tasks = [_FurtherTask(work.settings, run) for run in runs_of(further, lambda _: 1, FRAMES_A_TASK)]
-    with running(work, Stage("masks", len(tasks) + len(further_tasks), "batches")) as runner:
-        statistics = in_order(runner, _ridge_statistics, tasks) + in_order(runner, _further_statistics, further_tasks)
+    with running(work, Stage("masks", len(tasks), "batches")) as runner:
+        statistics = in_order(runner, _ridge_statistics, tasks)
     with one_thread():
         return Head.learn(statistics)
 
@@ -55,15 +44,6 @@ def learn_head(
 def _ridge_statistics(task: _Task) -> RidgeStatistics:
     """On a worker, sum what the head's ridge regression needs to know of a task's frames."""
     return RidgeStatistics.of(_training_frames(task))
-
-
-def _further_statistics(task: _FurtherTask) -> RidgeStatistics:
-    """On a worker, do the same for pictures with masks. A pixel of unknown kind counts as half figure."""
-    all_tokens = tokens_of_each([masked.picture for masked in task.pictures], task.settings)
-    figures = (np.where(masked.instances == UNKNOWN, 0.5, masked.instances > 0) for masked in task.pictures)
-    return RidgeStatistics.of(
-        (tokens, on_patches(figure, tokens), 1.0) for tokens, figure in zip(all_tokens, figures, strict=True)
-    )
 
 
 def _training_frames(task: _Task) -> Iterator[tuple[Tokens, np.ndarray, float]]:
