@@ -35,10 +35,12 @@ class Filters(TypedDict, total=False):
     start: Annotated[float | None, Filter("start", "seconds", "Only from here in each video.", lower_bound_of="time")]
     end: Annotated[float | None, Filter("end", "seconds", "Only up to here in each video.", upper_bound_of="time")]
     min_duration: Annotated[
-        float | None, Filter("min-duration", "seconds", "Only shots at least this long.", lower_bound_of="duration")
+        float | None,
+        Filter("min-duration", "seconds", "Only shots, events or tracks this long or more.", lower_bound_of="duration"),
     ]
     max_duration: Annotated[
-        float | None, Filter("max-duration", "seconds", "Only shots at most this long.", upper_bound_of="duration")
+        float | None,
+        Filter("max-duration", "seconds", "Only shots, events or tracks this long or less.", upper_bound_of="duration"),
     ]
     min_motion: Annotated[
         float | None,
@@ -186,10 +188,19 @@ def ranges_in(filters: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
     for name, value in filters.items():
         declared = FILTERS[name]
         if value is not None and declared.lower_bound_of:
-            least[declared.lower_bound_of] = float(value)
+            least[declared.lower_bound_of] = _number(name, value)
         if value is not None and declared.upper_bound_of:
-            most[declared.upper_bound_of] = float(value)
+            most[declared.upper_bound_of] = _number(name, value)
     return {quantity: (least.get(quantity, -math.inf), most.get(quantity, math.inf)) for quantity in least | most}
+
+
+def _number(name: str, value: Any) -> float:
+    """Return a filter's value as a number, or raise a `UsageError`."""
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        unit = " of seconds, as in 90.5" if FILTERS[name].kind == "seconds" else ""
+        raise UsageError(f"{name} cannot be {value!r}; give a number{unit}") from None
 
 
 def listed(names: PathNames) -> list[str]:

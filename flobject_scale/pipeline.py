@@ -238,13 +238,14 @@ def track(work: Work, sources: Sequence[str], dry_run: bool) -> "Tracked":
 
     _require_frames(work)
     chosen = list(work.catalogue.chosen_sources(sources)) if sources else None
+    stage.announce_training(work, dry_run=dry_run)
     if dry_run:
         return stage.track(work, chosen, dry_run=True)
     update(work, "features", "shots")
     stage.train_for_tracking(work)
     tracked = stage.track(work, chosen)
     group_tracks(work)
-    update(work, "object index", "guesses")
+    update(work, "indexes", "object index", "guesses")  # a search by object needs the frames' index too
     return tracked
 
 

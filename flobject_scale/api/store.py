@@ -288,7 +288,13 @@ class Store:
         return self.reader.consistently(lambda catalogue: count_crossings(catalogue, filters, access, line, min_score))
 
     def export_tracks(
-        self, out: PathName, format: TrackFormat = "mot", *, min_score: float = LIKELY_SCORE, **filters: Unpack[Filters]
+        self,
+        out: PathName,
+        format: TrackFormat = "mot",
+        *,
+        zone: Sequence[float] | None = None,
+        min_score: float = LIKELY_SCORE,
+        **filters: Unpack[Filters],
     ) -> ExportedTracks:
         """Write the tracks into a folder: as MOT lines, DAVIS masks, COCO video instances, or drawn on the videos."""
         from flobject_scale.export.tracks import export_tracks
@@ -296,7 +302,7 @@ class Store:
         target = Folder(absolute(out), self.folder.access)
         filters = checked_filters(filters)
         return export_tracks(
-            self.reader.catalogue(), self.settings(), target, format, filters, min_score, self.progress
+            self.reader.catalogue(), self.settings(), target, format, filters, min_score, zone, self.progress
         )
 
     def groups(self) -> list[Group]:

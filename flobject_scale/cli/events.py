@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, Typer
@@ -31,14 +31,14 @@ def events(store: "Store", filters: dict[str, Any], zone: Zone = None, as_json: 
     lines = (json.dumps(vars(event)) for event in found) if as_json else _table_lines(found)
     sys.stdout.buffer.writelines(f"{line}\n".encode(errors="replace") for line in lines)
     sys.stdout.flush()
-    note_approximate(store)
+    note_approximate(store, filters["sources"])
 
 
-def note_approximate(store: "Store") -> None:
-    """Say how to get exact events, if some videos have only the approximate ones that their stored frames give."""
+def note_approximate(store: "Store", sources: Sequence[str] | None) -> None:
+    """Say how to get exact events, if some of the `sources`, or of all, have only those that stored frames give."""
     from flobject_scale.shots.stored_movements import count_without_movements
 
-    key_frames, older = count_without_movements(store.reader.catalogue())
+    key_frames, older = count_without_movements(store.reader.catalogue(), sources or ())
     if key_frames:
         store.progress.note(
             f"the events of {key_frames:,} videos are from their key frames alone; "
@@ -47,12 +47,15 @@ def note_approximate(store: "Store") -> None:
     if older:
         store.progress.note(
             f"the events of {older:,} videos are from an earlier release's stored frames, and may miss brief or small "
-            "things; `flobject extract --refresh` finds them in the videos"
+            "things; `flobject run --refresh` finds them in the videos"
         )
 
 
 def _table_lines(found: list["Event"]) -> Iterator[str]:
     """Yield a header, and a line for each event, in aligned columns. A "~" marks an approximate start."""
+    if not found:
+        yield "no events"
+        return
     layout = "{:<12}{:>9}  {:<21}{}"
     yield layout.format("start", "seconds", "box", "source")
     for event in found:

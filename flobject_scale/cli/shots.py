@@ -99,7 +99,7 @@ def clips(
         zone_box = None if zone is None else box_in(zone)
         found = store.events(zone=zone_box, margin=_MARGIN if margin is None else margin, **filters)
         selection = select_events(found, cast(Filters, filters), zone_box)
-        note_approximate(store)
+        note_approximate(store, filters["sources"])
     elif is_search:
         if clean:
             raise UsageError("--clean is for whole shots, and not for a search's hits")

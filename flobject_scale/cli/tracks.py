@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option, Typer
@@ -32,11 +32,13 @@ def track(store: "Store", sources: SomeSources = None, dry_run: DryRun = False, 
     result = store.track(sources or (), dry_run=dry_run)
     outcome = "are due" if dry_run else "were followed; `flobject tracks` lists what moved"
     lines = [f"{result.windows:,} windows of footage {outcome}"]
+    if not (result.windows or result.failed or dry_run):
+        lines = ["no footage was due: the videos are tracked already, or nothing moves in them"]
     lines += (f"not tracked: {video.source}: {video.reason}" for video in result.failed[:_FEW])
     if len(result.failed) > _FEW:
         lines.append(f"not tracked: {len(result.failed) - _FEW:,} more, which --json lists")
     show(asdict(result), lines, as_json)
-    note_approximate(store)
+    note_approximate(store, sources)
     if result.failed and not (result.videos or dry_run):
         raise Exit(1)
 
@@ -66,10 +68,11 @@ def tracks(
         raise UsageError("give --zone or --line, not both; a line counts only between its two ends")
     if as_json:
         for result in results:
-            show(asdict(result), (), as_json)
+            # A track's path is left out, as it is from its repr.
+            show({field.name: getattr(result, field.name) for field in fields(result) if field.repr}, (), as_json)
     else:
         show({}, lines, as_json)
-    note_approximate(store)
+    note_approximate(store, filters["sources"])
 
 
 def _numbers(text: str) -> list[float]:
@@ -98,7 +101,7 @@ def _track_lines(tracks: Sequence["Track"]) -> Iterator[str]:
 def _count_lines(counts: Sequence["Count"]) -> Iterator[str]:
     """Yield a table of counts, and their sum in each direction."""
     if not counts:
-        yield "no track crosses that line, whose ends are in the source's pixels"
+        yield "no chosen track crosses that line"
         return
     rows = [("count", "direction", "group", "source")]
     rows += ((f"{count.count:,}", count.direction, _group(count), count.source) for count in counts)

@@ -250,7 +250,8 @@ def begin_replacing(folder: ExportFolder, sources: dict[str, Row]) -> None:
     for name in earlier_files:
         folder.entries[name] = LedgerEntry()  # it has no use, so `publish` deletes it unless it is written again
     if unlisted := folder.find_unlisted(sources):
-        raise UsageError(f"{folder.uri_of(min(unlisted))} is in the way, and no export wrote it; move it")
+        reason = f"is in the way, and no export of {folder.layout.kind} wrote it"
+        raise UsageError(f"{folder.uri_of(min(unlisted))} {reason}; move it, or choose another folder")
     for name, row in sources.items():
         folder.entries[name] = LedgerEntry([Use(folder.owner, selection="", row=row)])
     folder.save_ledger()

@@ -131,7 +131,7 @@ def pixel_values(tracks: Iterable[Row]) -> dict[int, int]:
 
 
 class VideoWriter(Writer):
-    """STEM.mp4: the video without its sound, with each track's mask, outline and id drawn on it."""
+    """STEM.mp4: the video without its sound, with each track's id and its mask, or else its box, drawn on it."""
 
     names = rf"{_STEM}\.mp4"
 
@@ -140,10 +140,13 @@ class VideoWriter(Writer):
 
     def write(self, video: TrackedVideo, stem: str, advance: Advance) -> None:
         pictures = video.pictures(range(len(video.times)), video.size)
+        all_lines = video.mot_lines()
+        lines_by_frame = np.split(all_lines, all_lines[:, 0].searchsorted(np.arange(1, len(video.times)), "right"))
 
         def drawn() -> Iterator[tuple[float, np.ndarray]]:
-            for (time, picture), masks in zip(pictures, video.masks(), strict=True):
-                yield time, tracks_overlay(picture, masks)
+            for (time, picture), masks, lines in zip(pictures, video.masks(), lines_by_frame, strict=True):
+                boxes = {int(number): box for number, *box in lines[:, 1:6].tolist()}
+                yield time, tracks_overlay(picture, masks, boxes)
                 advance(1 / len(video.times))
 
         with self.out.storage.writing(f"{self.out.uri}/{stem}.mp4") as path:

@@ -149,10 +149,10 @@ class TrackedVideo:
 
 
 def tracked_videos(
-    catalogue: Catalogue, settings: Settings, filters: Filters, min_score: float
+    catalogue: Catalogue, settings: Settings, filters: Filters, min_score: float, zone: Sequence[float] | None = None
 ) -> tuple[list[TrackedVideo], list[Source]]:
     """Return the videos that have a shot which passes the filters: those that have been tracked, and the others."""
-    tracks = chosen_tracks(catalogue, filters, settings.source, ["times", "boxes", "tracklets"], min_score)
+    tracks = chosen_tracks(catalogue, filters, settings.source, ["times", "boxes", "tracklets"], min_score, zone)
     by_source = {}
     first = 0
     for source_id, rows in groupby(tracks["source_id"].to_pylist()):

@@ -49,12 +49,13 @@ def export_tracks(
     format: TrackFormat,
     filters: Filters,
     min_score: float,
+    zone: Sequence[float] | None,
     progress: Progress,
 ) -> ExportedTracks:
     """Write the tracks that pass the filters, in place of the folder's last export of tracks in that format."""
     if format not in WRITERS:
         raise UsageError(f"there is no format {format!r}; choose from {', '.join(WRITERS)}")
-    videos, untracked = tracked_videos(catalogue, settings, filters, min_score)
+    videos, untracked = tracked_videos(catalogue, settings, filters, min_score, zone)
     if not videos:
         raise FlobjectError("there is no video to export; check the store and the filters")
     sources = {source.source_id: source for source in [*(video.source for video in videos), *untracked]}

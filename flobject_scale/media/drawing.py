@@ -158,10 +158,15 @@ def box_overlay(picture: np.ndarray, boxes: Sequence[tuple[str, int, Sequence[fl
     return result
 
 
-def tracks_overlay(picture: np.ndarray, masks: Mapping[int, tuple[tuple[slice, slice], np.ndarray]]) -> np.ndarray:
+def tracks_overlay(
+    picture: np.ndarray,
+    masks: Mapping[int, tuple[tuple[slice, slice], np.ndarray]],
+    boxes: Mapping[int, Sequence[float]],
+) -> np.ndarray:
     """Tint and outline each track's mask in a colour that follows from its id, and write the id above it.
 
-    `masks` has, by id, a window of the picture and the boolean mask inside it.
+    `masks` has, by id, a window of the picture and the boolean mask inside it. A track that has no mask is drawn as
+    its box: x, y, width and height.
     """
     result = picture.copy()
     palette = _colours(2 * len(_HUES))  # the dark ones would not show
@@ -172,7 +177,11 @@ def tracks_overlay(picture: np.ndarray, masks: Mapping[int, tuple[tuple[slice, s
         part[mask] = (1 - _TRACK_OPACITY) * part[mask] + _TRACK_OPACITY * colour
         corner = (window[1].start, window[0].start)
         cv2.drawContours(result, outlines(mask), -1, colour.tolist(), thickness, cv2.LINE_AA, offset=corner)
-    for number, ((rows, columns), _) in masks.items():
+    windows = {number: window for number, (window, _) in masks.items()}
+    for number in sorted(boxes.keys() - masks.keys()):
+        x, y = _draw_box(result, boxes[number], picture.shape[1], palette[(number - 1) % len(palette)].tolist())
+        windows[number] = np.s_[y:, x : x + round(boxes[number][2])]
+    for number, (rows, columns) in windows.items():
         middle = (columns.start + columns.stop) // 2
         _write(result, str(number), middle, rows.start - _text_size(result) // 2, is_centred=True)
     return result

@@ -77,7 +77,8 @@ def search_object(
     height, width = stored.mask.shape
     tokens = tokens_of(resized(stored.picture, *working_size(width, height, settings.extract.size)), settings)
     exemplar = Exemplar.of(tokens, resized(stored.mask.astype(np.float32), *tokens.grid.shape[1::-1]))
-    if stored.embedding is not None and stored.space == settings.features.descriptor_space:
+    # The search is on learned tokens whatever the store's feature set, so a classic embedding is of no use.
+    if stored.embedding is not None and stored.space == settings.features.weights:
         exemplar = exemplar._replace(embedding=stored.embedding)
     hits = _search(searcher, tokens, exemplar, k + 2, allowed, rerank, shortlist)
     own_shot = frame_by_id(catalogue, stored.frame_id).shot

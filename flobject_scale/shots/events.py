@@ -17,6 +17,7 @@ from flobject_scale.shots.choosing import ShotChooser, sorted_shots
 from flobject_scale.shots.joining import frames_by_part
 from flobject_scale.shots.stored_movements import GUESSING_COLUMNS, RECORDED_COLUMNS, has_movements, movements_of
 from flobject_scale.shots.table import stored_shots
+from flobject_scale.shots.zones import require_zone_in_picture
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Source
 from flobject_scale.store.label_tables import shots_with
@@ -57,6 +58,8 @@ def list_events(
     require_at_least(0, margin=margin)
     check_zone(zone)
     shots = ShotChooser(catalogue, filters | {"max_duration": None}, access).all()
+    if zone is not None:
+        require_zone_in_picture(catalogue, shots, zone)
     shots = sorted_shots(catalogue, shots.filter(pc.greater(pc.list_value_length(shots["events"]), 0)))
     sources = catalogue.sources.get_many(pc.unique(shots["source_id"]).to_pylist())
     in_zone = None if zone is None else _events_in_zone(catalogue, sources, zone)

@@ -1,5 +1,6 @@
 """The movements of stored frames: as extraction recorded them, or else as far as the frames themselves show them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import cv2
@@ -27,8 +28,15 @@ def has_movements(source: Source) -> bool:
     return source.extractor >= _FIRST_RECORDING_EXTRACTOR and not source.key_frames_only
 
 
-def count_without_movements(catalogue: Catalogue) -> tuple[int, int]:
-    """Return how many videos have only key frames, and how many others are from a release that recorded nothing."""
+def count_without_movements(catalogue: Catalogue, patterns: Sequence[str]) -> tuple[int, int]:
+    """Return how many videos have only key frames, and how many others are from a release that recorded nothing.
+
+    With any `patterns`, only the sources that those mean are counted.
+    """
+    if patterns:
+        videos = [source for source in catalogue.chosen_sources(patterns) if source.kind == "video" and source.frames]
+        key_frames = sum(video.key_frames_only for video in videos)
+        return key_frames, sum(not has_movements(video) for video in videos) - key_frames
     older = 0
     if any(catalogue.sources.total(f"extractor {version}") for version in range(1, _FIRST_RECORDING_EXTRACTOR)):
         is_older = (pc.field("extractor") < _FIRST_RECORDING_EXTRACTOR) & ~pc.field("key_frames_only")

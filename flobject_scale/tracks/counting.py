@@ -12,14 +12,18 @@ import numpy as np
 from flobject_scale.arguments import Filters
 from flobject_scale.errors import UsageError
 from flobject_scale.settings import Access
+from flobject_scale.shots.zones import require_line_in_picture
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.object_tables import group_names
-from flobject_scale.tracks.listing import chosen_tracks, paths_in, time_bounds
+from flobject_scale.tracks.listing import candidate_tracks, paths_in, report_unnamed, time_bounds
 from flobject_scale.vision.boxes import centres
 
 Direction = Literal["left to right", "right to left", "top to bottom", "bottom to top"]
 
 _CLEARANCE = 0.25  # of a box's extent across the line: from that distance on, its centre is clearly on one side
+_EDGE = 0.01  # of the frame's size: a box that is so near its edge may be cut off
+_LONGEST_STEP = 0.25  # seconds by which a track is continued over the frame's edge
+_SIZE = ("source_width", "source_height")
 
 
 class Crossing(NamedTuple):
@@ -46,14 +50,22 @@ def count_crossings(
     """Count the crossings of a line by source, direction and group, from the filters' `start` until before `end`."""
     if len(line) != 4 or not all(map(math.isfinite, line)) or tuple(line[:2]) == tuple(line[2:]):
         raise UsageError("a line is X1,Y1,X2,Y2: two different points in the source's pixels, as in 0,240,640,240")
-    tracks = chosen_tracks(catalogue, filters, access, ["times", "boxes"], min_score)
+    tracks, shots = candidate_tracks(catalogue, filters, access, ["times", "boxes", *_SIZE], min_score)
+    require_line_in_picture(catalogue, shots, line)
     start, end = time_bounds(filters)
-    rows = tracks.select(["source", "group", "track_id"]).to_pylist()
+    rows = tracks.select(["source", "group", "track_id", "is_wanted", *_SIZE]).to_pylist()
     found = defaultdict[tuple[str, Direction, int | None], list[tuple[float, str]]](list)
+    unnamed_count = 0
     for row, (times, boxes) in zip(rows, paths_in(tracks), strict=True):
-        for time, direction in crossings(times, boxes, line):
-            if start <= time < end:
+        path = whole_path(times, boxes, np.array([row[side] for side in _SIZE]))
+        for time, direction in crossings(*path, line):
+            if not start <= time < end:
+                continue
+            if row["is_wanted"]:
                 found[row["source"], direction, row["group"]].append((round(time, 3), row["track_id"]))
+            else:
+                unnamed_count += 1
+    report_unnamed(unnamed_count, "crossings")
 
     names = group_names(catalogue)
     counts = []
@@ -62,6 +74,39 @@ def count_crossings(
         name = "" if group is None else names.get(group, "")
         counts.append(Count(source, direction, group, name, len(of_group), crossing_times, track_ids))
     return sorted(counts, key=lambda count: (count.source, count.direction, count.group or math.inf))
+
+
+def whole_path(times: np.ndarray, boxes: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return a track's times and (n, 4) boxes as if a frame of that `size`, width and height, hid nothing of it.
+
+    A box that an edge cuts off gets the size of the nearest one that is whole, or else of the largest. An end of the
+    track from which one more step leads over an edge gets that step, at its own time.
+    """
+    whole = boxes.astype(float)
+    for axis, length in enumerate(size):
+        starts, extents = boxes[:, [axis, axis + 2]].T
+        is_cut_before = starts <= _EDGE * length
+        is_cut_after = starts + extents >= (1 - _EDGE) * length
+        is_whole = ~(is_cut_before | is_cut_after)
+        nearby = np.interp(times, times[is_whole], extents[is_whole]) if is_whole.any() else extents.max()
+        hidden = np.maximum(nearby - extents, 0) * (is_cut_before != is_cut_after)
+        whole[:, axis] -= hidden * is_cut_before
+        whole[:, axis + 2] += hidden
+    if len(times) < 2:
+        return times, whole
+    first = _step_out(times[1::-1], whole[1::-1], size)
+    last = _step_out(times[-2:], whole[-2:], size)
+    return np.r_[times[0], times, times[-1]], np.vstack([first, whole, last])
+
+
+def _step_out(times: np.ndarray, boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Return the box that would follow two boxes, if that step heads over the frame's edge, or else the second."""
+    earlier, later = centres(boxes)
+    step = (later - earlier) * _LONGEST_STEP / max(abs(times[1] - times[0]), _LONGEST_STEP)
+    following = boxes[1] + (*step, 0, 0)
+    axis = np.abs(step).argmax()
+    is_over = following[axis] < 0 if step[axis] < 0 else following[axis] + following[axis + 2] > size[axis]
+    return following if is_over else boxes[1]
 
 
 def crossings(times: np.ndarray, boxes: np.ndarray, line: Sequence[float]) -> Iterator[Crossing]:

@@ -4,7 +4,9 @@ from flobject_scale.objects.analyzer import stored_analyzer
 from flobject_scale.objects.groups import FRESH, update_groups
 from flobject_scale.objects.indexing import reopen_tracks, start_index
 from flobject_scale.stages.work import Work, timed
+from flobject_scale.store.folder import REPORT
 from flobject_scale.store.index_files import TRACK_INDEX
+from flobject_scale.store.object_tables import stored_groups
 from flobject_scale.tracks.stage import tables_of, tracking_model
 
 
@@ -21,4 +23,10 @@ def group_tracks(work: Work) -> None:
     if features.feature_set.indexes_objects:
         start_index(work, TRACK_INDEX, table.recipe, features.weights, len(analyzer.vocabulary.projection))
     reopen_tracks(work, fresh)
+    earlier_count = len(stored_groups(work.catalogue))
     update_groups(work, features, current)
+    if new_ids := stored_groups(work.catalogue)["group"][earlier_count:].to_pylist():
+        which = f"group {new_ids[0]} is" if len(new_ids) == 1 else f"groups {new_ids[0]} to {new_ids[-1]} are"
+        work.progress.note(
+            f"groups: {which} new, with no name; {REPORT} has pictures, and `flobject groups` gives names"
+        )

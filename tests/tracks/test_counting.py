@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from flobject_scale.tracks.counting import crossings
+from flobject_scale.tracks.counting import crossings, whole_path
 
 UPRIGHT = (100, 0, 100, 200)
 
@@ -61,3 +61,24 @@ def test_only_real_crossings_count(points, directions):
 )
 def test_a_line_counts_only_between_its_ends(points, count):
     assert len(crossed(points)) == count
+
+
+@pytest.mark.parametrize(
+    ("lefts", "x", "count"),
+    [
+        (range(-50, 100, 5), 3, 1),
+        (range(100, 195, 5), 197, 1),
+        ([10, 60, 110], 20, 1),
+        ([100, 110, 120], 125, 0),
+        ([50, 30, 10, -10, -20, -20, -20], 3, 0),
+        ([-50, -45, -40, -45, -50], 15, 0),
+    ],
+    ids=["coming in", "going out", "first seen past it", "found in the middle", "stopping short", "peeping in"],
+)
+def test_a_thing_that_the_frame_cuts_off_crosses_when_its_true_centre_does(lefts, x, count):
+    """A thing of 60 by 40 pixels moves in a frame of 200 by 200."""
+    starts = np.clip(lefts, 0, 200)
+    stops = np.clip(np.add(lefts, 60), 0, 200)
+    boxes = np.array([(start, 80, stop - start, 40) for start, stop in zip(starts, stops, strict=True)])
+    path = whole_path(np.arange(len(boxes)) / 6, boxes, np.array([200, 200]))
+    assert len(list(crossings(*path, (x, 0, x, 200)))) == count

@@ -57,7 +57,7 @@ def learned(tmp_path_factory):
     """The same film, tracked with the real model."""
     folder = tmp_path_factory.mktemp("learned")
     store = open_store(folder / "store", workers=0, quiet=True, settings={"train.sweeps": 10, "features.words": 50})
-    store.run(write_road(folder / "road.mp4"))
+    store.extract(write_road(folder / "road.mp4"))
     store.track()
     return store
 
@@ -210,3 +210,10 @@ def test_a_box_does_not_find_a_hidden_track_in_its_shots_frame(learned, tmp_path
     store = copy_of(learned, tmp_path)
     store.edit_groups({track.group for track in store.tracks()}, hidden=True)
     assert track_hits(store, text=None, image=list(road())[3 * RATE], box=THINGS[0].box_at(3)) == []
+
+
+def test_a_classic_track_is_a_query_for_learned_features(tracked, tmp_path):
+    store = open_store(shutil.copytree(tracked.folder.uri, tmp_path / "store"), workers=0, quiet=True)
+    store.index("learned")
+    first = store.tracks()[0]
+    assert first.track_id not in [getattr(hit, "track_id", "") for hit in store.search(object_id=first.track_id)]

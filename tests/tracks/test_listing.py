@@ -6,12 +6,13 @@ import shutil
 import numpy as np
 import pytest
 
+from flobject_scale.errors import UsageError
 from flobject_scale.objects.groups import save_groups
 from flobject_scale.stages.table_files import put_successor
 from flobject_scale.store import tables
 from flobject_scale.upkeep.opening import working
 from tests.support.stores import flobject, quick_store
-from tests.support.traffic import HEIGHT, SIDE, THINGS, write_road
+from tests.support.traffic import HEIGHT, SIDE, THINGS, WIDTH, write_road
 
 LINE = (128, 0, 128, HEIGHT)
 
@@ -109,3 +110,41 @@ def test_a_video_that_was_not_tracked_is_named_beside_the_others(store, tmp_path
     assert "later.mp4" in flobject("tracks", "--store", store.folder.uri, "--line=128,0,128,144").stderr
     assert flobject("tracks", "--store", store.folder.uri, "--source", film).returncode == 1
     assert flobject("tracks", "--store", store.folder.uri, "--source", store.tracks()[0].source).stderr == ""
+
+
+def test_a_label_says_what_it_leaves_out_for_lack_of_a_name(grouped, capsys):
+    grouped.tracks(labels="car")
+    assert "leaves out 1 tracks" in capsys.readouterr().err
+    grouped.count_crossings(LINE, labels="car")
+    assert "leaves out 1 crossings" in capsys.readouterr().err
+    grouped.edit_groups([2], name="bus")
+    grouped.count_crossings(LINE, labels="car")
+    assert "leaves out" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("call", ["tracks", "events"])
+@pytest.mark.parametrize("zone", [(WIDTH, 0, 50, 50), (-60, 0, 50, 50), (0.5, 0.5, 0.5, 0.5)], ids=str)
+def test_a_zone_outside_the_picture_is_refused_with_its_size(tracked, call, zone):
+    with pytest.raises(UsageError, match=f"{WIDTH}x{HEIGHT}"):
+        getattr(tracked, call)(zone=zone)
+
+
+@pytest.mark.parametrize("line", [(0, 400, 640, 400), (-50, 20, 20, -50), (300, 9, 400, 9), (0.5, 0, 0.5, 1)], ids=str)
+def test_a_line_outside_the_picture_is_refused_with_its_size(tracked, line):
+    with pytest.raises(UsageError, match=f"{WIDTH}x{HEIGHT}"):
+        tracked.count_crossings(line)
+
+
+def test_a_time_that_is_no_number_is_refused(tracked):
+    with pytest.raises(UsageError, match="number of seconds"):
+        tracked.tracks(start="1:30")
+
+
+def test_a_track_has_its_path(tracked):
+    track = tracked.tracks()[0]
+    middle = len(track.times) // 2
+    np.testing.assert_allclose(track.boxes[middle], THINGS[0].box_at(track.times[middle]), atol=SIDE / 2)
+
+
+def test_no_events_are_said_in_words(tracked):
+    assert flobject("events", "--store", tracked.folder.uri, "--min-duration=100").stdout == "no events\n"

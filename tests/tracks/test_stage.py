@@ -78,6 +78,7 @@ def test_a_dry_run_needs_no_model(tmp_path):
     done = flobject("track", "--store", store.folder.uri, "--dry-run", "--json")
     assert json.loads(done.stdout)["windows"] == 1
     assert "on one core" in done.stderr
+    assert "a model is trained first" in done.stderr
     assert store.status().models == {}
 
 
@@ -250,3 +251,9 @@ def test_tracks_come_back_after_damage(store, tracked, kind):
     assert flobject("tracks", "--store", store.folder.uri).returncode == 1
     store.track()
     assert [row["boxes"] for row in rows(store, "tracks")] == [row["boxes"] for row in rows(tracked, "tracks")]
+
+
+def test_a_run_with_nothing_to_do_says_so_and_announces_no_training(store):
+    done = flobject("track", "--store", store.folder.uri, "--workers=0")
+    assert "no footage was due" in done.stdout
+    assert "trained" not in done.stderr

@@ -11,7 +11,7 @@ from pycocotools import mask as rle
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.export import track_formats
 from flobject_scale.export.track_formats import pixel_values
-from flobject_scale.export.tracked_video import _cutout
+from flobject_scale.export.tracked_video import TrackedVideo, _cutout
 from flobject_scale.files.storage import storage_for
 from flobject_scale.vision.boxes import overlaps
 from tests.support.films import write_video
@@ -207,3 +207,19 @@ def test_a_mask_is_enlarged_in_place_and_without_steps():
     enlarged[cutout.window] = cutout.mask
     in_steps = disc(1).repeat(6, axis=0).repeat(6, axis=1)
     assert (enlarged ^ disc(6)).sum() < 0.7 * (in_steps ^ disc(6)).sum()
+
+
+def test_a_track_without_a_mask_is_drawn_as_its_box(tracked, tmp_path, monkeypatch):
+    monkeypatch.setattr(TrackedVideo, "masks", lambda video: ({} for _ in video.times))
+    _, drawn = frames_of(exported(tracked, tmp_path / "video", "video") / "road.mp4")[BUSY_FRAME]
+    _, plain = frames_of(tracked.tracks()[0].source)[BUSY_FRAME]
+    lines = np.loadtxt(exported(tracked, tmp_path / "mot", "mot") / "road.txt", delimiter=",")
+    for x, y, _, height in lines[lines[:, 0] == BUSY_FRAME + 1, 2:6].round().astype(int):
+        assert cv2.absdiff(drawn, plain).max(axis=2)[y : y + height, x].mean() > 30
+
+
+def test_a_zone_chooses_the_tracks_to_export(tracked, tmp_path):
+    said = flobject(
+        "export", "tracks", "--store", tracked.folder.uri, "--out", tmp_path, "--zone=100,100,1,1", "--json"
+    )
+    assert json.loads(said.stdout)["tracks"] == 1
