@@ -16,13 +16,13 @@ from flobject_scale.shots.zones import require_line_in_picture
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.object_tables import group_names
 from flobject_scale.tracks.listing import candidate_tracks, paths_in, report_unnamed, time_bounds
-from flobject_scale.vision.boxes import centres
+from flobject_scale.vision.boxes import boxes_at, centres
 
 Direction = Literal["left to right", "right to left", "top to bottom", "bottom to top"]
 
 _CLEARANCE = 0.25  # of a box's extent across the line: from that distance on, its centre is clearly on one side
 _EDGE = 0.01  # of the frame's size: a box that is so near its edge may be cut off
-_LONGEST_STEP = 0.25  # seconds by which a track is continued over the frame's edge
+_STEP = 0.2  # seconds by which a track is continued over the frame's edge: about the time between its boxes
 _SIZE = ("source_width", "source_height")
 
 
@@ -92,21 +92,19 @@ def whole_path(times: np.ndarray, boxes: np.ndarray, size: np.ndarray) -> tuple[
         hidden = np.maximum(nearby - extents, 0) * (is_cut_before != is_cut_after)
         whole[:, axis] -= hidden * is_cut_before
         whole[:, axis + 2] += hidden
-    if len(times) < 2:
-        return times, whole
-    first = _step_out(times[1::-1], whole[1::-1], size)
-    last = _step_out(times[-2:], whole[-2:], size)
+    after_first, before_last = boxes_at(times, whole, np.array([times[0] + _STEP, times[-1] - _STEP]))
+    first = _step_out(after_first, whole[0], size)
+    last = _step_out(before_last, whole[-1], size)
     return np.r_[times[0], times, times[-1]], np.vstack([first, whole, last])
 
 
-def _step_out(times: np.ndarray, boxes: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """Return the box that would follow two boxes, if that step heads over the frame's edge, or else the second."""
-    earlier, later = centres(boxes)
-    step = (later - earlier) * _LONGEST_STEP / max(abs(times[1] - times[0]), _LONGEST_STEP)
-    following = boxes[1] + (*step, 0, 0)
+def _step_out(inner: np.ndarray, outer: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Repeat the step from one box to another, and return the box there if it is over the frame's edge, or `outer`."""
+    [step] = np.diff(centres(np.array([inner, outer])), axis=0)
+    following = outer + np.r_[step, 0, 0]
     axis = np.abs(step).argmax()
     is_over = following[axis] < 0 if step[axis] < 0 else following[axis] + following[axis + 2] > size[axis]
-    return following if is_over else boxes[1]
+    return following if is_over else outer
 
 
 def crossings(times: np.ndarray, boxes: np.ndarray, line: Sequence[float]) -> Iterator[Crossing]:
