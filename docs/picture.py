@@ -22,6 +22,10 @@ FRAMES = (
     ("people/intel-one-by-one-person.mp4", 150),
     ("traffic/intel-car-detection.mp4", 85),
 )
+TRACKED_FRAMES = (
+    ("traffic/intel-car-detection.mp4", (197, 207, 217)),
+    ("movies/bigbuckbunny.mp4", (45, 80, 115)),
+)
 
 
 def still_of(name: str, number: int) -> np.ndarray:
@@ -56,6 +60,21 @@ def draw_objects() -> None:
     Path(__file__).with_name("objects.jpg").write_bytes(jpeg.encode(np.hstack(columns)[:-4, :-4], 88))
 
 
+def draw_tracks() -> None:
+    panels = []
+    with tempfile.TemporaryDirectory() as folder:
+        store = open_store(f"{folder}/store")
+        store.run([DATA / "clips", DATA / "motion-masks/videos"])
+        store.track([DATA / "clips" / name for name, _ in TRACKED_FRAMES])
+        store.export_tracks(f"{folder}/out", "video", sources=[DATA / "clips" / name for name, _ in TRACKED_FRAMES])
+        for name, numbers in TRACKED_FRAMES:
+            stills = (still_of(f"{folder}/out/{Path(name).stem}.mp4", number) for number in numbers)
+            padded = [np.pad(resized(each, 400, 225), ((0, 4), (0, 4), (0, 0)), constant_values=255) for each in stills]
+            panels.append(np.hstack(padded))
+    Path(__file__).with_name("tracks.jpg").write_bytes(jpeg.encode(np.vstack(panels)[:-4, :-4], 88))
+
+
 if __name__ == "__main__":
     draw_page()
     draw_objects()
+    draw_tracks()

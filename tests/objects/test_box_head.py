@@ -109,6 +109,12 @@ def test_a_collages_boxes_hold_what_is_seen_of_its_objects():
     assert overlapping > 10
 
 
+def made_up_tokens(pictures):
+    """From the colours back to the instances, and so to tokens."""
+    maps = (np.abs(picture[..., None, :] - np.int16(COLOURS)).sum(axis=3).argmin(axis=2) for picture in pictures)
+    return [tokens_for(instances, seed) for seed, instances in enumerate(maps)]
+
+
 @pytest.fixture(scope="module")
 def detector():
     def labelled(seed):
