@@ -16,7 +16,7 @@ from flobject_scale.objects.training.cut_outs import CutOut
 from flobject_scale.objects.training.frames import Masked
 from flobject_scale.vision.boxes import centres, overlaps
 from flobject_scale.vision.tokens import Tokens
-from tests.support.crowds import SHAPE, TOUCHING, crowd, examples, pair_of_boxes
+from tests.support.crowds import SHAPE, TOUCHING, crowd, examples, pair_of_boxes, tokens_for
 
 COLOURS = np.uint8([(60, 140, 60), (200, 40, 40), (40, 40, 200)])
 UNSEEN, TRUTH = crowd(TOUCHING, seed=500)
