@@ -38,7 +38,7 @@ def follow(footage: Footage, analyzer: Analyzer) -> list[Tracklet]:
 
 def tracklets_from(detections: list[list[Detection]], footage: Footage) -> list[Tracklet]:
     """Link each frame's detections into tracklets. A doubtful one of a single frame is left out."""
-    detections = without_parts(detections, linked(detections, footage.times))
+    detections = without_parts(detections, footage.times)
     runs = [{frame: detections[frame][at] for frame, at in links} for links in linked(detections, footage.times)]
     tracklets = []
     for members in chains([_path(run, footage) for run in runs], SAFE_ROUNDS):

@@ -51,7 +51,11 @@ def _safe_links(earlier: Sequence[Detection], later: Sequence[Detection], gap: f
 
 
 def _buffered_boxes(detections: Sequence[Detection], seconds: float) -> np.ndarray:
-    """Return the (n, 4) boxes where these detections will be after so long, each with its buffer."""
+    return grown(moved_boxes(detections, seconds), _BUFFER)
+
+
+def moved_boxes(detections: Sequence[Detection], seconds: float) -> np.ndarray:
+    """Return the (n, 4) boxes where some detections will be after so long, going by their flow."""
     boxes = np.array([detection.box for detection in detections])
     boxes[:, :2] += seconds * np.array([detection.velocity for detection in detections])
-    return grown(boxes, _BUFFER)
+    return boxes

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from flobject_scale.tracks.detections import Detection
-from flobject_scale.tracks.linking import Link
-from flobject_scale.vision.boxes import grown, hull, intersections
+from flobject_scale.tracks.linking import linked, moved_boxes
+from flobject_scale.vision.boxes import grown, hull, intersections, overlaps
 
 _REACH = 0.1  # of a box's size, within which another is its neighbour
 # A run that always has a neighbour is a part of that if it is this brief,
@@ -20,18 +20,25 @@ _SHORT_FRAMES = 10
 _MOST_SLIP = 0.3
 # or has under this share of its area.
 _FRAGMENT_SHARE = 0.05
+_LEAST_GAIN = -0.03  # of IoU; with less, it is a thing of its own that was seen for a moment
 
 
-def without_parts(detections: Sequence[Sequence[Detection]], runs: Sequence[list[Link]]) -> list[list[Detection]]:
-    """Return each frame's detections, with those of the runs that are only parts merged into their neighbours."""
+def without_parts(detections: Sequence[Sequence[Detection]], times: np.ndarray) -> list[list[Detection]]:
+    """Return each frame's detections, with the runs that are only parts merged into their neighbours."""
     neighbours = [_neighbours(found) for found in detections]
     hosts = [np.arange(len(found)) for found in detections]  # equal for the detections of a frame that are merged
-    for run in runs:
+    for run in linked(detections, times):
         beside = [neighbours[frame][position] for frame, position in run]
         if min(beside) < 0:
             continue
         pairs = [(detections[frame][own], detections[frame][at]) for (frame, own), at in zip(run, beside, strict=True)]
-        if _is_part(pairs):
+        gains = []
+        for end, step in ((0, -1), (-1, 1)):  # the frames just before and just after the run
+            frame = run[end][0]
+            if 0 <= frame + step < len(times) and detections[frame + step]:
+                seconds = times[frame] - times[frame + step]
+                gains.append(_gain_in_fit(*pairs[end], moved_boxes(detections[frame + step], seconds)))
+        if _is_part(pairs) and sum(gains) >= _LEAST_GAIN * len(gains):
             for (frame, own), neighbour in zip(run, beside, strict=True):
                 host_of = hosts[frame]
                 host_of[host_of == host_of[own]] = host_of[neighbour]
@@ -55,6 +62,14 @@ def _is_part(pairs: list[tuple[Detection, Detection]]) -> bool:
     slip = np.median([_slip(own.velocity, neighbour.velocity) for own, neighbour in pairs])
     moves_along = len(pairs) <= _SHORT_FRAMES and slip < _MOST_SLIP
     return bool(len(pairs) <= _BRIEF_FRAMES or moves_along or share < _FRAGMENT_SHARE)
+
+
+def _gain_in_fit(own: Detection, neighbour: Detection, expected_boxes: np.ndarray) -> float:
+    """Return how much better two detections together match one of (n, 4) boxes than the larger does alone."""
+    larger = max(own, neighbour, key=lambda detection: detection.area)
+    candidates = np.array([hull(np.array([own.box, neighbour.box])), larger.box])
+    together, alone = overlaps(candidates, expected_boxes).max(axis=1)
+    return float(together - alone)
 
 
 def _slip(velocity: np.ndarray, other: np.ndarray) -> float:

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from flobject_scale.encoders.builtin import current_vocabulary, model_file
-from flobject_scale.encoders.recipes import ModelRecipe
+from flobject_scale.encoders.builtin import model_file
 from flobject_scale.names import DEFAULT_MODEL
 from flobject_scale.objects.analyzer import stored_analyzer
 from flobject_scale.objects.groups import Centres
-from flobject_scale.objects.training.driver import settings_for, train_model
+from flobject_scale.objects.training.driver import reason_to_train, settings_for, train_model
 from flobject_scale.stages.filling import fill
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.entries import Source
@@ -46,27 +45,9 @@ class Tracked:
 
 def announce_training(work: Work, *, dry_run: bool) -> None:
     """Say why tracking starts by training the default model, if it does."""
-    if reason := _reason_to_train(work):
+    if reason := reason_to_train(work):
         uncounted = ", and the estimate leaves that out" if dry_run else ""
         work.progress.note(f"track: {reason}, so a model is trained first; every video is then due{uncounted}")
-
-
-def _reason_to_train(work: Work) -> str:
-    """Return why the default model is due, or "" if it is not."""
-    features = work.settings.features
-    pair_count = work.catalogue.total(work.settings.train.eligible)
-    model = model_file(work.state, features)
-    vocabulary = current_vocabulary(work.state, features)
-    if not pair_count:
-        return ""
-    if model is None or ModelRecipe.of(model).feature_set != features.set:
-        return f"the store has no model on {features.set} features"
-    recipe = ModelRecipe.of(model)
-    if recipe.version != features.feature_set.training_version:
-        return "the store's model is from an earlier release"
-    if not (vocabulary and recipe.has_setup_of(ModelRecipe.current(features, work.settings.train, vocabulary, ""))):
-        return "the settings or the visual words have changed"
-    return "the corpus has outgrown its model" if work.has_outgrown(model.counts["available"], pair_count) else ""
 
 
 def train_for_tracking(work: Work) -> None:

@@ -12,7 +12,6 @@ from flobject_scale.tracks.background import foregrounds, shakes_of
 from flobject_scale.tracks.close_ups import close_ups
 from flobject_scale.tracks.detections import Detection
 from flobject_scale.tracks.inbetween import Outline, masks_through
-from flobject_scale.tracks.linking import linked
 from flobject_scale.tracks.motion import motion_of, motions_in, outruns_sampling
 from flobject_scale.tracks.parts import without_parts
 from flobject_scale.vision.picture import grey
@@ -96,14 +95,19 @@ def detection(x, width, speed):
 
 
 def counts_without_parts(detections):
-    runs = linked(detections, np.arange(len(detections)) / 6)
-    return {len(found) for found in without_parts(detections, runs)}
+    return {len(found) for found in without_parts(detections, np.arange(len(detections)) / 6)}
 
 
 def test_halves_that_are_seen_for_a_moment_become_one_thing():
     whole = [[detection(x, 60, 30)] for x in range(0, 60, 5)]
     whole[5:8] = [[detection(x, 30, 30), detection(x + 30, 30, 30)] for x in (25, 30, 35)]
     assert counts_without_parts(whole) == {1}
+
+
+def test_one_who_is_glimpsed_beside_another_is_no_part_of_that_one():
+    walker = [[detection(x, 30, 30)] for x in range(0, 60, 5)]
+    walker[5].append(detection(55, 25, 30))
+    assert counts_without_parts(walker) == {1, 2}
 
 
 def test_two_that_touch_for_long_stay_two():

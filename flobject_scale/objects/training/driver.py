@@ -48,11 +48,8 @@ def train_model(
     old_model = model_file(work.state, features, name)
     checkpoints = work.state.of_kind(f"checkpoints/{name}")
     if pair_count and vocabulary:
-        # The sample depends on which footage `duplicates` found to be repeated, so the recipe does too.
-        duplicates = work.state.newest("duplicates")
-        repeats_digest = str(duplicates.notes["repeats"]) if duplicates else ""
-        recipe = ModelRecipe.current(features, settings, vocabulary, work.corpus_digest + repeats_digest)
-        if _is_due(work, old_model, recipe, pair_count, after_any_change=on_request or bool(checkpoints)):
+        recipe = _recipe(work, settings, vocabulary)
+        if _reason(work, old_model, recipe, pair_count, after_any_change=on_request or bool(checkpoints)):
             _train(work, name, settings, vocabulary, str(recipe))
             return
     else:
@@ -64,13 +61,37 @@ def train_model(
         work.commit(drop=checkpoints)
 
 
-def _is_due(work: Work, old: File | None, recipe: ModelRecipe, pairs: int, *, after_any_change: bool) -> bool:
-    """Tell whether to train a model by `recipe` in place of `old`. The corpus now has `pairs` to train on."""
-    if old is None or not ModelRecipe.of(old).has_setup_of(recipe):
-        return True
-    if ModelRecipe.of(old) == recipe:
-        return False
-    return after_any_change or work.has_outgrown(old.counts["available"], pairs)
+def reason_to_train(work: Work) -> str:
+    """Return why a run would train the default model, or "" if it would not."""
+    features = work.settings.features
+    pair_count = work.catalogue.total(work.settings.train.eligible)
+    vocabulary = current_vocabulary(work.state, features)
+    if not (pair_count and vocabulary):
+        return f"the store has no model on {features.set} features" if pair_count else ""
+    recipe = _recipe(work, work.settings.train, vocabulary)
+    return _reason(work, model_file(work.state, features), recipe, pair_count, after_any_change=False)
+
+
+def _recipe(work: Work, settings: Train, vocabulary: File) -> ModelRecipe:
+    """Return a new model's recipe. Its sample depends on which footage `duplicates` found to be repeated."""
+    duplicates = work.state.newest("duplicates")
+    repeats_digest = str(duplicates.notes["repeats"]) if duplicates else ""
+    return ModelRecipe.current(work.settings.features, settings, vocabulary, work.corpus_digest + repeats_digest)
+
+
+def _reason(work: Work, old: File | None, recipe: ModelRecipe, pairs: int, *, after_any_change: bool) -> str:
+    """Return why to train a model by `recipe` in place of `old`, or "". The corpus now has `pairs` to train on."""
+    if old is None or ModelRecipe.of(old).feature_set != recipe.feature_set:
+        return f"the store has no model on {recipe.feature_set} features"
+    old_recipe = ModelRecipe.of(old)
+    if not old_recipe.has_setup_of(recipe):
+        is_older = old_recipe.version != recipe.version
+        return "the store's model is from an earlier release" if is_older else "the settings or the words have changed"
+    if old_recipe == recipe:
+        return ""
+    if work.has_outgrown(old.counts["available"], pairs):
+        return "the corpus has outgrown its model"
+    return "the corpus has changed" if after_any_change else ""
 
 
 def settings_for(work: Work, name: str, chosen: Choices) -> Train:
