@@ -32,8 +32,8 @@ from flobject_scale.tracks.windows import Window, nearest_frame, unknown_events,
 _PORTRAIT_QUALITY = 85
 _SURVEYS_KEPT = 4
 # One core's seconds for each second of footage:
-_MODEL_SECONDS = 0.5  # with learned features
-_FOLLOWING_SECONDS = 0.7  # for each million pixels of the footage
+_MODEL_SECONDS = 0.6  # with learned features
+_FOLLOWING_SECONDS = 0.35  # for each million pixels of the footage
 _DECODING_SECONDS = 0.08  # for each million pixels of the source
 
 Size = tuple[int, int]  # width and height
