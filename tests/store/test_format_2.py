@@ -47,7 +47,7 @@ def assert_answers_as_before(store, before):
     assert {name: status[name] for name in before["status"]} == before["status"]
     assert [[shot.source, shot.start, shot.end, shot.frame_id] for shot in store.shots()] == before["shots"]
     assert [asdict(label) for label in store.labels()] == before["labels"]
-    assert [asdict(group) for group in store.groups()] == before["groups"]
+    assert [asdict(group) for group in store.groups()] == [group | {"tracks": 0} for group in before["groups"]]
     assert store.having("thing") == before["having"]
     assert [[pair.a, pair.b, pair.kind] for pair in pairs_in(store)] == before["pairs"]
     scores = {hit.source: hit.score for hit in store.search(scenery(1), 3)}
