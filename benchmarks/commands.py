@@ -150,7 +150,7 @@ def upkeep(folder, store):
         Case(["annotate", clips()[0]], lambda store: store.annotate(sources=clips()[0])),
         Case(["discover"], lambda store: store.discover()),
         Case(["groups"], lambda store: store.groups()),
-        Case(["export", "objects", "--out", folder / "coco"], lambda store: store.export_objects(folder / "coco")),
+        Case(["export", "objects", "--out", folder / "coco"], lambda store: store.export_objects(folder / "warm")),
         Case(["compact"], lambda store: store.compact()),
     ]
 

@@ -20,6 +20,7 @@ from flobject_scale.cli import (
     export,
     export_tracks,
     labels,
+    motion,
     objects,
     search,
     shots,
@@ -63,7 +64,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (batch, demo, search, shots, copies, upkeep, analyze, objects, events, tracks, align, labels, cluster):
+_GROUPS = (batch, demo, search, shots, copies, upkeep, analyze, objects, events, tracks, align, motion, labels, cluster)
+for group in _GROUPS:
     app.add_typer(group.app)
 export.app.add_typer(shots.exports)
 export.app.add_typer(export_tracks.app)
