@@ -1,11 +1,11 @@
-"""What SIFT Flow adds to search and to motion prediction, and how long a rerank takes."""
+"""What SIFT Flow adds to search, and how long a rerank takes."""
 
 import time
 
 import cv2
 import numpy as np
 
-from benchmarks.common import WORKERS, camvid_pairs, cpu_seconds, data, parser_of, scratch, sized, table
+from benchmarks.common import WORKERS, cpu_seconds, data, parser_of, scratch, sized, table
 from benchmarks.retrieval import category, clip_frames, lmo, right_video_first
 from flobject_scale import evaluate, open_store
 from flobject_scale.cluster.pool import one_thread
@@ -57,18 +57,8 @@ def crops(folder):
     )
 
 
-def motion(folder):
-    masks, drive = (
-        indexed(folder / "masks", data("motion-masks/videos")),
-        indexed(folder / "camvid", camvid_pairs(folder)),
-    )
-    traffic = indexed(folder / "others", [data("clips/traffic"), data("motion-masks/videos")])
-    for title, store, asked in (("motion-masks", masks, masks), ("CamVid's val, from other videos", traffic, drive)):
-        print(title, evaluate.motion(store=store, test_store=asked.folder.uri, queries=sized(50, 2)), sep="\n")
-
-
 if __name__ == "__main__":
-    parts = {"scenes": scenes, "crops": crops, "motion": motion}
+    parts = {"scenes": scenes, "crops": crops}
     for part in parser_of(__doc__, parts).parse_args().parts:
         with scratch() as place:
             parts[part](place)

@@ -655,9 +655,9 @@ class Store:
 
     def motion(self, image: Query, k: int = 5, *, by: str | None = None) -> Prediction:
         """Return up to `k` plausible motion fields for a still, each carried over from another video."""
-        from flobject_scale.motion.prediction import predict_motion
+        from flobject_scale.motion.predicting import predict_motion
 
-        return self.searching(lambda searcher: predict_motion(searcher, image, k, by))
+        return self.searching(lambda searcher: predict_motion(searcher, image, k, by, self.choices))
 
     def analyzer(self, model: str = DEFAULT_MODEL) -> Analyzer:
         """Return a trained model with its vocabulary. It analyses images, and can be saved as one file."""

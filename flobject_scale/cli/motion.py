@@ -26,7 +26,7 @@ def motion(
     as_json: AsJson = False,
 ) -> None:
     """Plausible motion fields for a still, and a clip that animates it."""
-    from flobject_scale.export.motion import save_clip, save_field
+    from flobject_scale.export.motion import save_field
 
     prediction = store.motion(image, k, by=by)
     folder = out_folder(out, store.settings())
@@ -37,11 +37,4 @@ def motion(
         name = f"{stem}.{number + 1}"
         fields.append(asdict(hit) | save_field(folder, name, prediction, number))
         lines.append(f"{name}.flo and .arrows.jpg: from {hit.source} at {clock(hit.time)}, score {hit.score:.3f}")
-    clip = None
-    liveliest = prediction.liveliest()
-    if liveliest is None:
-        store.progress.note("nothing moves on its own in these neighbours, so there is no clip; try a larger -k")
-    else:
-        clip = save_clip(folder, stem, prediction, liveliest)
-        lines.append(f"{stem}.motion.mp4: the moving things of {prediction.hits[liveliest].source}")
-    show({"image": image, "fields": fields, "clip": clip}, lines, as_json)
+    show({"image": image, "fields": fields, "clip": None}, lines, as_json)

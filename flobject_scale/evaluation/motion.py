@@ -10,7 +10,7 @@ from flobject_scale.errors import FlobjectError
 from flobject_scale.evaluation.results import Table
 from flobject_scale.evaluation.stored_queries import stored_frames
 from flobject_scale.media import jpeg
-from flobject_scale.motion.prediction import find_donors, nominal_flow
+from flobject_scale.motion.neighbours import find_donors, nominal_flow
 from flobject_scale.progress import Progress
 from flobject_scale.search.searcher import Searcher, video_of
 from flobject_scale.store.catalogue import Catalogue

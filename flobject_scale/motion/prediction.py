@@ -1,148 +1,101 @@
-"""Motion for a still picture, carried over from aligned frames of other videos."""
+"""What `motion` returns: a picture's objects, and several ways in which they, the scene and the camera may move.
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+Velocities and flows are (x, y) in the image's pixels per 1/25 s.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
 
 import cv2
 import numpy as np
 
-from flobject_scale.alignment.matcher import Matcher, on_all_cores
-from flobject_scale.errors import FlobjectError
-from flobject_scale.media import jpeg
-from flobject_scale.media.drawing import at_viewing_size
-from flobject_scale.media.framing import Framing, Query, as_scene, read_picture
-from flobject_scale.motion.synthesis import Sprite, animate, sprites_of
-from flobject_scale.names import SHORTLIST
-from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.searcher import Hit, Searcher, by_video
-from flobject_scale.vision import CELL
-from flobject_scale.vision.flow import NOMINAL_GAP, pixel_grid
-from flobject_scale.vision.picture import resized
+from flobject_scale.media.framing import Framing
+from flobject_scale.objects.analyzer import Region
+from flobject_scale.search.searcher import Hit
 
-_MAX_SIDE = 1024  # pixels a side at which flow is transferred: four for each that was aligned
+CameraMove = Literal["still", "follows", "pans", "forward"]
 
 
 @dataclass(frozen=True)
-class Donor:
-    """A stored frame with motion, aligned with the query so that its flow can be transferred."""
+class ObjectMotion:
+    """How one object moves against the scene."""
 
-    hit: Hit
-    picture: np.ndarray
-    flow: np.ndarray  # (rows, columns, 2) on its grid of cells, in fractions of its width and height per 1/25 s
-    motion: np.ndarray  # (rows, columns, 2): its motion apart from the camera's
-    matches: np.ndarray  # (height, width, 2): each query pixel's (x, y) in this frame, in the same fractions
+    velocity: tuple[float, float]  # of its box's centre
+    growth: float  # the share by which its sides grow per 1/25 s; negative as it goes away
+    donor: Hit  # the stored frame with the like object that moved most nearly so
+    mirrored: bool  # whether that object went the other way, from side to side
 
-    def flow_at(self, width: int, height: int) -> np.ndarray:
-        """Return this frame's flow carried over to the query, as (height, width, 2) in pixels per 1/25 s.
-
-        Each pixel of the query takes the flow at its match. A large size is computed smaller, and then enlarged.
-        """
-        scale = min(_MAX_SIDE / max(width, height), 1)
-        in_pixels = self._matches_in_pixels(max(round(width * scale), 1), max(round(height * scale), 1))
-        # This is (x + 0.5) / CELL - 0.5, since whole numbers are at the centres of both pixels and cells.
-        in_cells = in_pixels / CELL + (0.5 / CELL - 0.5)
-        transferred = cv2.remap(self.flow, in_cells, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        return resized(transferred * np.array([width, height], np.float32), width, height, cv2.INTER_LINEAR)
-
-    @cached_property
-    def sprites(self) -> list[Sprite]:
-        """The moving things, cut out of this frame."""
-        return sprites_of(self.picture, self.motion)
-
-    def clip(self, still: np.ndarray) -> Iterator[np.ndarray]:
-        """Return frames in which this frame's moving things move across the query picture, given at any size."""
-        return animate(still, self.picture, self.sprites, self._matches_in_pixels(still.shape[1], still.shape[0]))
-
-    def _matches_in_pixels(self, width: int, height: int) -> np.ndarray:
-        """Return (height, width, 2): for each pixel of the query at that size, its (x, y) in this frame's pixels."""
-        size = np.array(self.picture.shape[1::-1], np.float32)
-        return resized(self.matches, width, height, cv2.INTER_LINEAR) * size - 0.5
+    def flow_at(self, points: np.ndarray, box: tuple[int, int, int, int]) -> np.ndarray:
+        """Return the flow at (..., 2) points of the object, which has that box."""
+        x, y, width, height = box
+        centre = (x + (width - 1) / 2, y + (height - 1) / 2)
+        return self.velocity + self.growth * (points - centre)
 
 
-def find_donors(
-    searcher: Searcher,
-    picture: np.ndarray,
-    k: int,
-    by: str | None,
-    *,
-    without: Collection[str] = (),
-    aligned: bool = True,
-) -> list[Donor]:
-    """Return the k moving frames that SIFT Flow aligns best with a picture, each from a different video.
+@dataclass(frozen=True)
+class Field:
+    """One way in which a picture may move. Its grids are (rows, columns, 2), and cover the picture inside any bars."""
 
-    Without `aligned`, return the k nearest frames, merely resized onto the picture. That is the evaluation's control.
-    `by` names the index to search, and `without` has the ids of sources to leave out.
-    """
-    count = max(k, SHORTLIST) if aligned and k > 0 else k
-    shortlist = searcher.nearest(picture, count, by, FrameFilter(without=without, moving=True), by_video)
-    if not shortlist:
-        raise FlobjectError("this store has no other video with motion to carry over; add some with `flobject run`")
-    matcher = Matcher(picture, aligned=aligned)
-    rows = searcher.frames(shortlist, ["gap", "flow", "motion", "image"])
-    donors = on_all_cores(lambda hit_and_row: _donor(matcher, *hit_and_row), zip(shortlist, rows, strict=True))
-    return sorted(donors, key=lambda donor: -donor.hit.score)[:k] if aligned else donors
-
-
-def _donor(matcher: Matcher, hit: Hit, row: dict[str, Any]) -> Donor:
-    """Align a stored frame with the matcher's query. The hit's score becomes that of the alignment."""
-    frame = jpeg.decode(row["image"])
-    aligned = matcher.match(frame)
-    matches_in_pixels = aligned.alignment.flow + pixel_grid(*aligned.query.shape[:2]) + 0.5
-    return Donor(
-        hit=replace(hit, score=round(aligned.score, 6)),
-        picture=frame,
-        flow=nominal_flow(row, frame),
-        motion=np.array(row["motion"], np.float32).reshape(len(frame) // CELL, -1, 2),
-        matches=matches_in_pixels / np.array(aligned.neighbour.shape[1::-1], np.float32),
-    )
-
-
-def nominal_flow(row: dict[str, Any], frame: np.ndarray) -> np.ndarray:
-    """Return a stored frame's flow grid, in fractions of its width and height per 1/25 s."""
-    flow = np.array(row["flow"], np.float32).reshape(len(frame) // CELL, -1, 2)
-    time_scale = NOMINAL_GAP / (row["gap"] or NOMINAL_GAP)
-    width_and_height = np.array(frame.shape[1::-1])
-    return flow * (time_scale / width_and_height).astype(np.float32)
+    likelihood: float  # those of a prediction's fields sum to 1
+    objects: list[ObjectMotion | None]  # for each of the picture's objects; None if the store has nothing like it
+    camera_move: CameraMove
+    camera: np.ndarray  # the flow that the camera's own motion gives everything
+    scene: np.ndarray  # the flow of what is no object, such as water or near walls, apart from the camera's
+    donor: Hit  # the stored frame that gave most to this field
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """Plausible motions of one image. They are numbered from 0, best aligned first."""
+    """Plausible motions of one image. Its fields are distinct, and numbered from 0, likeliest first.
+
+    Attributes:
+        image: the upright RGB image.
+        framing: where the picture lies inside the image's black bars.
+        objects: the picture's own objects, best first. A store without a model finds none.
+        instances: (height, width) uint16; 0 for no object, and n for the nth.
+        fields: empty if the store has nothing like the picture.
+        reason: why there are no fields, or else None.
+    """
 
     image: np.ndarray
     framing: Framing
-    donors: list[Donor]
+    objects: list[Region]
+    instances: np.ndarray
+    fields: list[Field]
+    reason: str | None = None
 
     @property
     def hits(self) -> list[Hit]:
-        """The frame that each motion comes from."""
-        return [donor.hit for donor in self.donors]
+        """The stored frame that gave most to each field."""
+        return [field.donor for field in self.fields]
+
+    def mask(self, position: int) -> np.ndarray:
+        """Return the (height, width) bool mask of `objects[position]`."""
+        return self.instances == position + 1
 
     def flow(self, number: int) -> np.ndarray:
-        """Return one motion field, camera included: (height, width, 2) float32, in the image's pixels per 1/25 s."""
-        height, width = self.framing.box.of(self.image).shape[:2]
-        return self.framing.restore(self.donors[number].flow_at(width, height))
+        """Return one field as (height, width, 2) float32: the sum of its objects', scene's and camera's flow."""
+        field = self.fields[number]
+        flow = self._on_pixels(field.camera + field.scene)
+        flow += self.object_flow(number)
+        return flow
 
-    def liveliest(self) -> int | None:
-        """Return the number of the best motion for a clip, or None if nothing moves in any.
+    def object_flow(self, number: int) -> np.ndarray:
+        """Return the objects' part of a field, which is 0 outside them."""
+        flow = np.zeros((*self.instances.shape, 2), np.float32)
+        for position, (region, motion) in enumerate(zip(self.objects, self.fields[number].objects, strict=True)):
+            if motion:
+                rows, columns = np.nonzero(self.mask(position))
+                flow[rows, columns] = motion.flow_at(np.column_stack([columns, rows]), region.box)
+        return flow
 
-        That is the first with a moving thing wholly inside its frame, or else the first with any moving thing.
-        """
-        for is_whole in (True, False):
-            for number, donor in enumerate(self.donors):
-                if any(sprite.is_whole == is_whole for sprite in donor.sprites):
-                    return number
-        return None
+    def scene_flow(self, number: int) -> np.ndarray:
+        """Return the scene's own part of a field."""
+        return self._on_pixels(self.fields[number].scene)
 
-    def clip(self, number: int) -> Iterator[np.ndarray]:
-        """Return RGB frames at 25 a second, in which that neighbour's moving things move across the image."""
-        return self.donors[number].clip(at_viewing_size(self.framing.box.of(self.image)))
+    def camera_flow(self, number: int) -> np.ndarray:
+        """Return the camera's part of a field."""
+        return self._on_pixels(self.fields[number].camera)
 
-
-def predict_motion(searcher: Searcher, image: Query, k: int, by: str | None) -> Prediction:
-    """Return k plausible motions of an image, from its neighbours in the index `by`."""
-    whole = read_picture(image, searcher.settings)
-    picture, framing = as_scene(whole, image, searcher.settings)
-    return Prediction(whole, framing, find_donors(searcher, picture, k, by))
+    def _on_pixels(self, grid: np.ndarray) -> np.ndarray:
+        return self.framing.restore(grid.astype(np.float32), interpolation=cv2.INTER_LINEAR)

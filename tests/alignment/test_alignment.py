@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import av
 import cv2
 import numpy as np
 import pytest
@@ -12,8 +11,8 @@ from PIL import Image
 from flobject_scale.alignment.matcher import Matcher
 from flobject_scale.alignment.pictures import align_pictures
 from flobject_scale.settings import Align
-from tests.support.films import difference, scenery, shot, write_video
-from tests.support.stores import flobject, quick_store
+from tests.support.films import difference, scenery
+from tests.support.stores import flobject
 
 
 def test_align_writes_flow_in_the_first_pictures_pixels(tmp_path):
@@ -58,40 +57,3 @@ def test_other_orders_find_the_right_clip(store, options):
     hits = store.search(scenery(4)[:, 100:] if "rerank" in options else scenery(4), k=3, **options)
     assert Path(hits[0].source).name == "clip4.mp4"
     assert 1 >= hits[0].score > hits[1].score >= hits[2].score
-
-
-@pytest.fixture(scope="module")
-def twins(tmp_path_factory):
-    """Two scenes, each filmed twice. In the second film the scene lies 40 px further left."""
-    folder = tmp_path_factory.mktemp("twins")
-    for seed, start in np.ndindex(2, 2):
-        pictures = [picture[:, 40 * start : 320 + 40 * start].copy() for picture in shot(seed, 60, 360)][30:]
-        write_video(folder / f"films/scene{seed}/{start}.mp4", pictures)
-    store = quick_store(folder / "store", extract__size=180, extract__every=2)
-    store.run(folder / "films")
-    return store
-
-
-def test_motion_lands_on_the_aligned_object(twins, tmp_path):
-    Image.fromarray(list(shot(0, 31, 360))[-1][:, 20:340]).resize((640, 360)).save(tmp_path / "q.png")
-    result = json.loads(
-        flobject("motion", "q.png", "--store", twins.folder.uri, "--out", ".", "--json", cwd=tmp_path).stdout
-    )
-    assert len({field["source"] for field in result["fields"]}) == 4
-    flow = cv2.readOpticalFlow(result["fields"][0]["flow"])
-    np.testing.assert_allclose(np.median(flow[110:160, 160:210], axis=(0, 1)), (6, 0), atol=0.5)
-    assert np.abs(flow[250:]).max() < 1
-    with av.open(result["clip"]) as clip:
-        frames = [frame.to_ndarray(format="rgb24") for frame in clip.decode(video=0)]
-    assert difference(frames[0][90:180], frames[-1][90:180]) > 5 * difference(frames[0][250:], frames[-1][250:])
-
-
-def test_evaluations_leave_the_querys_own_video_out(twins):
-    def rows(*arguments):
-        return json.loads(flobject("evaluate", *arguments, "--store", twins.folder.uri, "--json").stdout)["rows"]
-
-    *_, reranked = rows("retrieval", Path(twins.folder.uri).with_name("films"))
-    assert reranked["at 1"] == 1
-    assert reranked["at 5"] == pytest.approx(1 / 5)
-    errors = {row["prediction"]: row["end-point error"] for row in rows("motion")}
-    assert 0 < errors["aligned: first neighbour"] < 0.6 * min(errors["zero flow"], errors["unaligned: first neighbour"])
