@@ -8,9 +8,9 @@ import faiss
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from flobject_scale.alignment.sift import residuals
 from flobject_scale.media.video.shrinking import values_of
 from flobject_scale.vision.flow import dense_flow, on_grid
-from flobject_scale.vision.siftflow.align import residuals
 
 
 def block_means(plane, height, width):

@@ -26,7 +26,7 @@ from flobject_scale.settings import Extract, Features
 from flobject_scale.vision.gist import gist
 from flobject_scale.vision.patches import patch_descriptors
 from flobject_scale.vision.picture import resized, working_size
-from flobject_scale.vision.siftflow.textons import WORDS, texton_descriptors
+from flobject_scale.vision.textons import WORDS, texton_descriptors
 
 BIKES = "clips/movies/bikes.mp4"  # 640 x 272, with its own cuts
 FEATURES = Features(set="classic", words=sized(1000, 20))
@@ -120,16 +120,16 @@ def sift_pyramid(_):
         for frame in frames:
             textons.words(texton_descriptors(frame))
 
-    return run, [Comparison("vision.siftflow.descriptors._direction_planes", library.direction_planes)]
+    return run, [Comparison("vision.dense_sift._direction_planes", library.direction_planes)]
 
 
 def alignment(_):
     """SIFT Flow on one pair."""
     return partial(sift_flow, *scenes()), [
-        Comparison("vision.siftflow.descriptors._direction_planes", library.direction_planes),
-        Comparison("vision.siftflow.descriptors._assemble", library.assemble, output=2),
-        Comparison("vision.siftflow.descriptors._halve", library.halve, output=2),
-        Comparison("vision.siftflow.align._fill_costs", library.fill_costs, output=5),
+        Comparison("vision.dense_sift._direction_planes", library.direction_planes),
+        Comparison("vision.dense_sift._assemble", library.assemble, output=2),
+        Comparison("vision.dense_sift._halve", library.halve, output=2),
+        Comparison("alignment.sift._fill_costs", library.fill_costs, output=5),
     ]
 
 

@@ -7,6 +7,7 @@ from flobject_scale.files.limits import fit_libraries_to_limits
 
 if TYPE_CHECKING:
     from flobject_scale import evaluate
+    from flobject_scale.alignment.sift import Alignment, sift_flow
     from flobject_scale.api.standalone import align, plan
     from flobject_scale.api.store import Store, open_store
     from flobject_scale.columns.declaring import Frames, column
@@ -15,9 +16,8 @@ if TYPE_CHECKING:
     from flobject_scale.flda.model import Model
     from flobject_scale.flda.priors import Priors
     from flobject_scale.objects.analyzer import Analysis, Analyzer, load_model
+    from flobject_scale.vision.dense_sift import dense_sift
     from flobject_scale.vision.gist import gist
-    from flobject_scale.vision.siftflow.align import Alignment, sift_flow
-    from flobject_scale.vision.siftflow.descriptors import dense_sift
 
 __all__ = [
     "Alignment",
@@ -44,7 +44,7 @@ fit_libraries_to_limits()
 
 # Names are loaded on first use, because numba, OpenCV and FAISS each take longer than `flobject --help` may.
 _HOMES = {
-    "Alignment": "vision.siftflow.align",
+    "Alignment": "alignment.sift",
     "Analysis": "objects.analyzer",
     "Analyzer": "objects.analyzer",
     "FlobjectError": "errors",
@@ -54,13 +54,13 @@ _HOMES = {
     "Store": "api.store",
     "align": "api.standalone",
     "column": "columns.declaring",
-    "dense_sift": "vision.siftflow.descriptors",
+    "dense_sift": "vision.dense_sift",
     "fit_flda": "flda.fit",
     "gist": "vision.gist",
     "load_model": "objects.analyzer",
     "open_store": "api.store",
     "plan": "api.standalone",
-    "sift_flow": "vision.siftflow.align",
+    "sift_flow": "alignment.sift",
 }
 
 

@@ -1,1 +1,1 @@
-"""What is done with SIFT Flow: aligning two pictures, scoring a neighbour, and carrying its labels over."""
+"""SIFT Flow, on dense SIFT and on tokens: aligning two pictures, scoring a neighbour, and carrying labels over."""

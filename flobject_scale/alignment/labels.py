@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 
 from flobject_scale.alignment.matcher import LONG_SIDE, chance_distance, unaligned
+from flobject_scale.alignment.sift import Alignment, Pyramid, sift_flow
 from flobject_scale.vision.picture import resized, scaled
-from flobject_scale.vision.siftflow.align import Alignment, Pyramid, sift_flow
 
 _SMOOTHNESS = 170  # a third of the usual: different scenes' parts must be free to move apart
 _OUTSIDE = 1.0  # the shape error of a pixel without a match

@@ -10,8 +10,8 @@ import cv2
 import joblib
 import numpy as np
 
+from flobject_scale.alignment.sift import Alignment, Pyramid, proportional_flow, residuals, sift_flow
 from flobject_scale.vision.picture import scaled
-from flobject_scale.vision.siftflow.align import Alignment, Pyramid, proportional_flow, residuals, sift_flow
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

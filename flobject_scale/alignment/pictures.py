@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 
 from flobject_scale.alignment.matcher import chance_distance
+from flobject_scale.alignment.sift import Alignment, Pyramid, sift_flow
 from flobject_scale.settings import Align
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.picture import grey, resized, scaled
-from flobject_scale.vision.siftflow.align import Alignment, Pyramid, sift_flow
 
 _LARGER = 1.1  # the ratio of long sides from which one picture may be a resized copy of the other
 _FAR_LARGER = 1.6

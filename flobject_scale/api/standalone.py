@@ -14,9 +14,9 @@ from flobject_scale.settings import Choices, Settings, choices_from
 from flobject_scale.store.folder import Folder
 
 if TYPE_CHECKING:
+    from flobject_scale.alignment.sift import Alignment
     from flobject_scale.ingest.estimate import Estimate
     from flobject_scale.media.framing import Query
-    from flobject_scale.vision.siftflow.align import Alignment
 
 
 def plan(

@@ -133,19 +133,19 @@ class SiftPyramid(Encoder):
         return Recipe(encoder=cls.name, version=cls.version, files=(textons,)) if textons else None
 
     def encode(self, pictures: Batch) -> list[np.ndarray]:
-        from flobject_scale.vision.siftflow.textons import texton_descriptors
+        from flobject_scale.vision.textons import texton_descriptors
 
         textons = load_vocabulary(self.folder, self.recipe.files[0])
         return [textons.words(texton_descriptors(picture)) for picture in pictures]
 
     def vectors(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        from flobject_scale.vision.siftflow.textons import pyramid_histogram
+        from flobject_scale.vision.textons import pyramid_histogram
 
         return _count_sketch(np.array([pyramid_histogram(words) for words in arrays]))
 
     def similarity(self, query: np.ndarray, arrays: Sequence[np.ndarray]) -> list[float]:
         """Return the histogram intersection of the query's spatial pyramid with that of each grid of words."""
-        from flobject_scale.vision.siftflow.textons import pyramid_histogram
+        from flobject_scale.vision.textons import pyramid_histogram
 
         wanted = pyramid_histogram(query)
         return [float(np.minimum(wanted, pyramid_histogram(words)).sum()) for words in arrays]

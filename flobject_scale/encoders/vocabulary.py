@@ -68,7 +68,7 @@ def learn_textons(work: Work) -> None:
     if SiftPyramid.name not in work.indexes or not usable_frames:
         return
     if not old or work.has_outgrown(old.counts["frames"], usable_frames):
-        from flobject_scale.vision.siftflow.textons import WORDS
+        from flobject_scale.vision.textons import WORDS
 
         sample = spread_sample(work, "usable", _SAMPLE_FRAMES)
         settings = Settings(features=Features(words=WORDS))
@@ -94,7 +94,7 @@ def vocabulary_of(numbered_grids: Iterable[tuple[int, np.ndarray]], count: int, 
 
 def _learn(task: _Task) -> File:
     """Describe the sample's frames, cluster the descriptors into words, and write the vocabulary."""
-    from flobject_scale.vision.siftflow.textons import texton_descriptors
+    from flobject_scale.vision.textons import texton_descriptors
 
     sample = task.sample
     settings = task.settings

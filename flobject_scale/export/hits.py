@@ -11,8 +11,8 @@ from flobject_scale.media.encode import encode_csv, encode_flo, encode_png
 from flobject_scale.store.folder import Folder
 
 if TYPE_CHECKING:
+    from flobject_scale.alignment.sift import Alignment
     from flobject_scale.search.searcher import Hit
-    from flobject_scale.vision.siftflow.align import Alignment
 
 _BOX = ["x", "y", "width", "height"]
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from flobject_scale.alignment.propagation import MAX_PENALTY, best_labels, padded
 from flobject_scale.jit import inlined, kernel
 from flobject_scale.simd import WIDE, byte_distance, load, minimum, store, where
+from flobject_scale.vision.dense_sift import SIZE, dense_sift, halved
 from flobject_scale.vision.flow import pixel_grid
-from flobject_scale.vision.siftflow.descriptors import SIZE, dense_sift, halved
-from flobject_scale.vision.siftflow.propagation import MAX_PENALTY, best_labels, padded
 
 MAX_PIXELS = 4_200_000  # about 2 GB of descriptors and costs
 

@@ -11,9 +11,9 @@ from scipy import ndimage
 
 import flobject_scale
 from flobject_scale import dense_sift, sift_flow
-from flobject_scale.vision.siftflow.descriptors import halved
-from flobject_scale.vision.siftflow.propagation import best_labels, padded
-from flobject_scale.vision.siftflow.textons import pyramid_histogram
+from flobject_scale.alignment.propagation import best_labels, padded
+from flobject_scale.vision.dense_sift import halved
+from flobject_scale.vision.textons import pyramid_histogram
 from tests.support.films import scenery
 
 
@@ -116,7 +116,7 @@ def test_a_pyramid_sees_where_words_are():
 def test_kernels_are_cached_when_the_package_cannot_be_written_to(tmp_path):
     package = tmp_path / "flobject_scale"
     shutil.copytree(Path(flobject_scale.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "vision/siftflow/__pycache__").touch()  # even root cannot write into that
+    (package / "vision/__pycache__").touch()  # even root cannot write into that
     script = "import numpy, flobject_scale; flobject_scale.dense_sift(numpy.zeros((9, 9), 'u1'))"
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     first, second = (

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from flobject_scale.vision.dense_sift import dense_sift
 from flobject_scale.vision.picture import resized
-from flobject_scale.vision.siftflow.descriptors import dense_sift
 
 WORDS = 500
 _SIDE = 256  # of the square that a picture is squeezed into
