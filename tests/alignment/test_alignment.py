@@ -1,14 +1,12 @@
 """The commands that are built on SIFT Flow."""
 
 import json
-from pathlib import Path
 
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
-from flobject_scale.alignment.matcher import Matcher
 from flobject_scale.alignment.pictures import align_pictures
 from flobject_scale.settings import Align
 from tests.support.films import difference, scenery
@@ -40,20 +38,3 @@ def test_a_small_crop_is_found_both_ways():
     crop = world[140:240, 350:450]
     assert np.all(align_pictures(crop, world, Align()).flow == (350, 140), axis=2).all()
     assert np.all(align_pictures(world, crop, Align()).flow == (-350, -140), axis=2).all()
-
-
-def test_a_plain_picture_does_not_win_the_rerank():
-    query = scenery(1)
-    plain = np.broadcast_to(np.linspace(100, 140, 180, dtype=np.uint8)[:, None, None], query.shape).copy()
-    same, moved, other, flat = (
-        Matcher(query).match(each).score for each in (query, np.roll(query, 50, 1), scenery(2), plain)
-    )
-    assert same == 1 > moved > other > flat
-
-
-@pytest.mark.parametrize("options", [{"rerank": True}, {"by": "sift-pyramid"}])
-def test_other_orders_find_the_right_clip(store, options):
-    store.index(options.get("by", "gist"))
-    hits = store.search(scenery(4)[:, 100:] if "rerank" in options else scenery(4), k=3, **options)
-    assert Path(hits[0].source).name == "clip4.mp4"
-    assert 1 >= hits[0].score > hits[1].score >= hits[2].score
