@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from flobject_scale.labels.importing import Imported
     from flobject_scale.labels.labelled_images import LabelledImages
     from flobject_scale.media.framing import Query
+    from flobject_scale.motion.clips.inserting import Insertion
     from flobject_scale.motion.prediction import Prediction
     from flobject_scale.objects.analyzer import Analysis, Analyzer
     from flobject_scale.objects.discovery import Discovered
@@ -658,6 +659,13 @@ class Store:
         from flobject_scale.motion.predicting import predict_motion
 
         return self.searching(lambda searcher: predict_motion(searcher, image, k, by, self.choices))
+
+    def insertion(self, image: Query, *, by: str | None = None) -> Insertion | None:
+        """Return a clip in which a moving thing from a similar scene enters a still, or None if no thing fits."""
+        from flobject_scale.motion.clips.inserting import find_insertion
+
+        analyzer = self.analyzer()
+        return self.searching(lambda searcher: find_insertion(searcher, analyzer, image, by))
 
     def analyzer(self, model: str = DEFAULT_MODEL) -> Analyzer:
         """Return a trained model with its vocabulary. It analyses images, and can be saved as one file."""

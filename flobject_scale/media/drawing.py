@@ -1,7 +1,7 @@
 """Pictures of results."""
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -14,15 +14,18 @@ _HUES = (215, 30, 120, 0, 280, 58, 180, 325)  # in degrees; each is far from all
 _SHADES = ((235, 255), (100, 255), (255, 130))  # the saturation and value of strong, pale and dark colours
 _GREEN = (80, 255, 160)
 _YELLOW = (255, 230, 40)
+_WHITE = (255, 255, 255)
 _TINT_OPACITY = 0.55
 _TRACK_OPACITY = 0.35
 _LEAST_NAMED = 0.003  # the share of a picture that a class must cover to have its name written
 _SUBPIXEL_BITS = 4  # of the ends of arrows
 _BRIGHTNESS_UNDER_ARROWS = 0.65
-_ARROWS_ALONG_LONG_SIDE = 32
-_LONGEST_ARROW = 1.2  # times the arrows' spacing
+_ARROWS_ALONG_LONG_SIDE = 24
+_LONGEST_ARROW = 0.9  # times the arrows' spacing
+_LONGEST_OBJECT_ARROW = 0.2  # of the long side
+_MOST_DRAWN_GROWTH = 0.4  # of an object's sides
 _TOP_QUANTILE = 0.99  # of a flow's speeds, which is drawn at full strength
-_LEAST_TOP_SPEED = 1.5  # pixels of a picture with 240 lines; arrows of a slower flow stay short
+_LEAST_TOP_SPEED = 1.5 / 240  # of the short side, per 1/25 s; arrows of a slower flow stay short
 
 
 class Maps(Protocol):
@@ -36,6 +39,14 @@ class Maps(Protocol):
     def instances(self) -> np.ndarray: ...
     @property
     def objects(self) -> Sequence[Any]: ...
+
+
+class Arrow(NamedTuple):
+    """How an object moves in 1/25 s."""
+
+    mask: np.ndarray  # (height, width) bool
+    velocity: np.ndarray  # (2,) x and y pixels
+    growth: float  # the share by which its sides grow
 
 
 def at_viewing_size(picture: np.ndarray) -> np.ndarray:
@@ -95,26 +106,52 @@ def flow_colours(flow: np.ndarray) -> np.ndarray:
     return cv2.convertScaleAbs(colours, alpha=255)
 
 
-def arrows(picture: np.ndarray, flow: np.ndarray) -> np.ndarray:
-    """Draw a flow as a grid of arrows over the dimmed picture.
+def motion_overlay(picture: np.ndarray, flow: np.ndarray, objects: Sequence[Arrow]) -> np.ndarray:
+    """Draw each moving object's outline and arrow, and around them a grid of thin arrows for the flow of the rest.
 
-    The fastest arrows are about as long as they are apart, unless nothing moves by much. Very short ones are left out.
+    Everything is on the pixels of the picture, which is not resized. Each kind of arrow has its own scale, on which
+    the fastest has a fixed length, unless nothing of that kind moves by much.
     """
-    shown = (_BRIGHTNESS_UNDER_ARROWS * at_viewing_size(picture)).astype(np.uint8)
-    spacing = max(shown.shape[:2]) // _ARROWS_ALONG_LONG_SIDE
-    columns, rows = (max(side // spacing, 1) for side in shown.shape[1::-1])
-    # Speeds are first put in the pixels of a picture with 240 lines, so that "slow" means the same at any size.
-    vectors = resized(flow, columns, rows, cv2.INTER_AREA) * (240 / min(picture.shape[:2]))
-    top_speed = max(float(np.quantile(np.linalg.norm(vectors, axis=2), _TOP_QUANTILE)), _LEAST_TOP_SPEED)
-    vectors *= _LONGEST_ARROW * spacing / top_speed
-    thickness = 1 + spacing // 20
+    is_object = np.any([np.zeros(picture.shape[:2], bool), *(arrow.mask for arrow in objects)], axis=0)
+    result = np.where(is_object[..., None], picture, cv2.convertScaleAbs(picture, alpha=_BRIGHTNESS_UNDER_ARROWS))
+    least_top_speed = _LEAST_TOP_SPEED * min(picture.shape[:2])
+    _draw_arrow_grid(result, flow, ~is_object, least_top_speed)
+
+    long_side = max(picture.shape[:2])
+    thickness = max(long_side // 200, 2)
+    top_speed = max([least_top_speed, *(float(np.hypot(*arrow.velocity)) for arrow in objects)])
+    frames = _LONGEST_OBJECT_ARROW * long_side / top_speed  # of motion, that an arrow shows
+    for arrow, colour in zip(objects, _colours(len(objects)).tolist(), strict=True):
+        cv2.drawContours(result, outlines(arrow.mask), -1, colour, thickness // 2 + 1, cv2.LINE_AA)
+    for arrow in objects:
+        x, y, width, height = cv2.boundingRect(arrow.mask.view(np.uint8))
+        centre = np.array([x + width / 2, y + height / 2])
+        corners = np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]]) * (width / 2, height / 2)
+        growth = np.clip(frames * arrow.growth, -_MOST_DRAWN_GROWTH, _MOST_DRAWN_GROWTH)
+        strokes = [(centre + (0.8 - growth / 2) * corner, growth * corner, thickness // 2) for corner in corners]
+        for tail, vector, weight in [*strokes, (centre, frames * arrow.velocity, thickness)]:
+            if np.hypot(*vector) >= 4 * thickness:
+                _draw_arrow(result, tail, vector, (0, 0, 0), weight + 3)
+                _draw_arrow(result, tail, vector, _YELLOW, weight)
+    return result
+
+
+def _draw_arrow_grid(picture: np.ndarray, flow: np.ndarray, is_wanted: np.ndarray, least_top_speed: float) -> None:
+    """Draw a flow as a grid of arrows that start on a mask. The fastest are about as long as they are apart."""
+    spacing = max(picture.shape[:2]) // _ARROWS_ALONG_LONG_SIDE
+    columns, rows = (max(side // spacing, 1) for side in picture.shape[1::-1])
+    vectors = resized(flow, columns, rows, cv2.INTER_AREA)
+    top_speed = max(float(np.quantile(np.linalg.norm(vectors, axis=2), _TOP_QUANTILE)), least_top_speed)
+    vectors = vectors * (_LONGEST_ARROW * spacing / top_speed)
     for row, column in np.ndindex(rows, columns):
-        if np.hypot(*vectors[row, column]) >= spacing / 6:
-            tail = np.array([(column + 0.5) / columns, (row + 0.5) / rows]) * shown.shape[1::-1]
-            head = tail + vectors[row, column]
-            ends = (np.rint(2**_SUBPIXEL_BITS * point).astype(int).tolist() for point in (tail, head))
-            cv2.arrowedLine(shown, *ends, _YELLOW, thickness, cv2.LINE_AA, shift=_SUBPIXEL_BITS, tipLength=0.3)
-    return shown
+        tail = np.array([(column + 0.5) / columns, (row + 0.5) / rows]) * picture.shape[1::-1]
+        if np.hypot(*vectors[row, column]) >= spacing / 6 and is_wanted[int(tail[1]), int(tail[0])]:
+            _draw_arrow(picture, tail, vectors[row, column], _WHITE, 1 + spacing // 40)
+
+
+def _draw_arrow(picture: np.ndarray, tail: np.ndarray, vector: np.ndarray, colour: Sequence[int], weight: int) -> None:
+    ends = (np.rint(2**_SUBPIXEL_BITS * point).astype(int).tolist() for point in (tail, tail + vector))
+    cv2.arrowedLine(picture, *ends, colour, weight, cv2.LINE_AA, shift=_SUBPIXEL_BITS, tipLength=0.3)
 
 
 def class_overlay(picture: np.ndarray, classes: np.ndarray, names: Mapping[int, str]) -> np.ndarray:

@@ -16,10 +16,12 @@ def predict_motion(searcher: Searcher, image: Query, k: int, by: str | None, cho
     """Return k plausible motions of an image, from its neighbours in the index `by`."""
     whole = read_picture(image, searcher.settings)
     picture, framing = as_scene(whole, image, searcher.settings)
+    analyzer = None
     objects = []
     instances = np.zeros(whole.shape[:2], np.uint16)
     if model_file(searcher.state, searcher.settings.features):
-        analysis = stored_analyzer(searcher.catalogue, choices).analyze(whole)
+        analyzer = stored_analyzer(searcher.catalogue, choices)
+        analysis = analyzer.analyze(whole)
         objects = analysis.objects
         instances = analysis.instances
     inside = framing.box.of(instances)
@@ -36,4 +38,4 @@ def predict_motion(searcher: Searcher, image: Query, k: int, by: str | None, cho
         scene[inside > 0] = 0
         scene = resized(scene, *picture.shape[1::-1])
         fields.append(Field(1 / len(donors), motions, "pans", np.broadcast_to(camera, scene.shape), scene, donor.hit))
-    return Prediction(whole, framing, objects, instances, fields)
+    return Prediction(whole, framing, objects, instances, fields, analyzer=analyzer)

@@ -3,6 +3,7 @@
 Velocities and flows are (x, y) in the image's pixels per 1/25 s.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +11,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.media.framing import Framing
-from flobject_scale.objects.analyzer import Region
+from flobject_scale.objects.analyzer import Analyzer, Region
 from flobject_scale.search.searcher import Hit
 
 CameraMove = Literal["still", "follows", "pans", "forward"]
@@ -55,6 +56,7 @@ class Prediction:
         instances: (height, width) uint16; 0 for no object, and n for the nth.
         fields: empty if the store has nothing like the picture.
         reason: why there are no fields, or else None.
+        analyzer: the model that found the objects, if the store has one.
     """
 
     image: np.ndarray
@@ -63,6 +65,7 @@ class Prediction:
     instances: np.ndarray
     fields: list[Field]
     reason: str | None = None
+    analyzer: Analyzer | None = None
 
     @property
     def hits(self) -> list[Hit]:
@@ -96,6 +99,12 @@ class Prediction:
     def camera_flow(self, number: int) -> np.ndarray:
         """Return the camera's part of a field."""
         return self._on_pixels(self.fields[number].camera)
+
+    def clip(self, number: int) -> Iterator[np.ndarray]:
+        """Return RGB frames at 25 a second, in which the picture's objects move as in that field."""
+        from flobject_scale.motion.clips.moving import clip_of
+
+        return clip_of(self, number)
 
     def _on_pixels(self, grid: np.ndarray) -> np.ndarray:
         return self.framing.restore(grid.astype(np.float32), interpolation=cv2.INTER_LINEAR)

@@ -79,7 +79,7 @@ def figure_regions(scores: np.ndarray, picture: np.ndarray, tokens: Tokens) -> l
 def _figure(scores: np.ndarray, picture: np.ndarray, tokens: Tokens | None) -> tuple[np.ndarray, np.ndarray]:
     """Return the mask of all of a picture's objects, and each pixel's log odds of being in it."""
     log_odds = figure_log_odds(completed(scores, tokens) if tokens else scores, picture)
-    return _without_holes(log_odds > 0), log_odds
+    return without_holes(log_odds > 0), log_odds
 
 
 def _graded(probability: np.ndarray, pixel_scores: np.ndarray) -> np.ndarray:
@@ -98,10 +98,10 @@ def _has_an_object(scores: np.ndarray) -> bool:
     return bool(peak - np.quantile(scores, 0.25) > _LEAST_CONTRAST or peak > _SURE_SCORE)
 
 
-def _without_holes(figure: np.ndarray) -> np.ndarray:
-    """Fill the small holes of a mask."""
+def without_holes(figure: np.ndarray, largest: float = _LARGEST_HOLE) -> np.ndarray:
+    """Fill the holes of a mask that are smaller than that share of its area."""
     _, gaps, stats, _ = cv2.connectedComponentsWithStats((~figure).view(np.uint8), connectivity=4)
-    is_small = stats[:, cv2.CC_STAT_AREA] < _LARGEST_HOLE * figure.sum()
+    is_small = stats[:, cv2.CC_STAT_AREA] < largest * figure.sum()
     return figure | is_small[gaps]
 
 

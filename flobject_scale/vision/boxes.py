@@ -28,6 +28,11 @@ def centres(boxes: np.ndarray) -> np.ndarray:
     return boxes[..., :2] + boxes[..., 2:4] / 2
 
 
+def feet(boxes: np.ndarray) -> np.ndarray:
+    """Return the middle of the lower side of each of (..., 4) boxes, as (..., 2)."""
+    return boxes[..., :2] + boxes[..., 2:4] * (0.5, 1)
+
+
 def hull(boxes: np.ndarray) -> np.ndarray:
     """Return the smallest box that contains all of (n, 4) boxes."""
     near = boxes[:, :2].min(axis=0)

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, File, Query, UploadFile
 
 from flobject_scale.alignment.pictures import align_pictures
 from flobject_scale.api.store import Store
+from flobject_scale.export.motion import arrows_of
 from flobject_scale.media import drawing
 from flobject_scale.names import DEFAULT_MODEL, Context
 from flobject_scale.objects.segmentation import THRESHOLD
@@ -136,7 +137,7 @@ def _motion(store: Store, picture: Picture, k: int, by: str | None) -> answers.M
     for number, hit in enumerate(prediction.hits):
         flow = prediction.flow(number)
         rescaled = flow * np.float32(picture.width / flow.shape[1])
-        overlay = drawing.arrows(picture.shown, flow)
+        overlay = arrows_of(prediction, number)
         fields.append(answers.MotionField(donor=Hit.of(hit), flow=as_flo(rescaled), overlay=as_jpeg(overlay)))
     return answers.Motion(width=picture.width, height=picture.height, fields=fields)
 
