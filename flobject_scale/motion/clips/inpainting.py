@@ -23,7 +23,10 @@ _CONTEXT = 7  # pixels of each level that are filled around the wanted ones
 # What a patch's source costs, in squared levels a value, if it is a whole picture's side away. Things in one row are
 # mostly at one distance from the camera, and so have the same scale and focus.
 _COST_ACROSS = 150.0
-_COST_DOWN = 3000.0
+_COST_DOWN = 12000.0
+_DEPTH_DECAY = 1.3  # of a patch's weight, for each pixel that it lies inside the hole
+_DEEPEST = 30  # pixels, beyond which the weight stays the same
+_LEAST_COST = 10  # added to a cost before it gives a weight
 _ROW_PREFERENCE = 4.0  # how much more the first guess follows rows than columns
 
 
@@ -59,10 +62,12 @@ def inpainted(
         sources = np.argwhere(level.is_source)
         costs = np.zeros(len(targets), np.float32)
         if number:
-            _vote(filled, level.wanted, level.is_source, targets, offsets, costs + 1, _RADIUS)
+            _vote(filled, level.wanted, level.is_source, targets, offsets, costs + 1)
+        depths = cv2.distanceTransform(level.hole.view(np.uint8), cv2.DIST_L2, 3)[tuple(targets.T)]
+        trust = np.float32(_DEPTH_DECAY) ** -np.minimum(depths, _DEEPEST)
         for turn in range(_ROUNDS[min(number, len(_ROUNDS) - 1)]):
             _search(filled, level.is_source, sources, targets, offsets, costs, turn)
-            _vote(filled, level.wanted, level.is_source, targets, offsets, _weights(costs), _RADIUS)
+            _vote(filled, level.wanted, level.is_source, targets, offsets, trust / (costs + _LEAST_COST) ** 2)
     return np.ascontiguousarray(filled[..., :3])
 
 
@@ -106,11 +111,6 @@ def _interpolated(values: np.ndarray, hole: np.ndarray) -> np.ndarray:
             sums += weights[..., None] * np.take_along_axis(values, nearest.clip(0, length - 1)[..., None], axis)
             totals += weights
     return np.where(hole[..., None], np.rint(sums / totals[..., None]).astype(np.uint8), values)
-
-
-def _weights(costs: np.ndarray) -> np.ndarray:
-    """Return each patch's weight in the vote, which falls steeply with its cost."""
-    return (1 / (costs + 10) ** 2).astype(np.float32)
 
 
 def _halved(values: np.ndarray) -> np.ndarray:
@@ -208,9 +208,8 @@ def _vote(
     targets: np.ndarray,
     offsets: np.ndarray,
     weights: np.ndarray,
-    radius: int,
 ) -> None:
-    """Give each wanted pixel the weighted mean of what the targets within `radius` of it would copy there."""
+    """Give each wanted pixel the weighted mean of what the targets whose patches cover it would copy there."""
     height, width = wanted.shape
     sums = np.zeros((height, width, _CHANNELS + 1), np.float32)
     for number in range(len(targets)):
@@ -219,8 +218,8 @@ def _vote(
         down = offsets[y, x, 0]
         across = offsets[y, x, 1]
         if _may_copy(is_source, y + down, x + across):
-            for row in range(y - radius, y + radius + 1):
-                for column in range(x - radius, x + radius + 1):
+            for row in range(y - _RADIUS, y + _RADIUS + 1):
+                for column in range(x - _RADIUS, x + _RADIUS + 1):
                     for channel in range(_CHANNELS):
                         sums[row, column, channel] += weights[number] * features[row + down, column + across, channel]
                     sums[row, column, _CHANNELS] += weights[number]

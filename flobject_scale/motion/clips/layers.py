@@ -71,7 +71,7 @@ class Layer(NamedTuple):
 
 def transformed(picture: np.ndarray, scale: float, shift: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Return a picture of that width and height, in which each point p of this one is at `scale * p + shift`."""
-    matrix = np.array([[scale, 0, shift[0]], [0, scale, shift[1]]])
+    matrix = np.array([[scale, 0, shift[0]], [0, scale, shift[1]]], float)
     # Linear interpolation would blur some frames more than others, which flickers.
     return cv2.warpAffine(picture, matrix, size, flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
 

@@ -18,6 +18,7 @@ from flobject_scale.motion.prediction import ObjectMotion, Prediction
 from flobject_scale.motion.resizing import for_image
 
 _LEAST_SHARE = 0.3  # of a region of touching objects, that must move for all of it to move
+_REACH = 0.03  # of the long side, within which a piece of the figure belongs to an object
 _FRINGE = 0.007  # of the long side. So much around an object is filled too, as it has some of the object's colour
 _FADE_FRAMES = 6  # in which the fringe turns from the picture's into the filled one
 _EASING_FRAMES = 8  # in which things get up to speed
@@ -91,6 +92,7 @@ def moving_frames(
 def _things(instances: np.ndarray, figure: np.ndarray, motions: Sequence[ObjectMotion | None]) -> list[_Thing]:
     """Divide the figure into the things that move as one. Touching objects do, as each hides a part of the other."""
     count, regions = cv2.connectedComponents(figure.view(np.uint8))
+    instances = _nearest_objects(instances)  # so that a tail which came off follows
     objects = len(motions) + 1
     shared = np.bincount(regions[figure] * objects + instances[figure], minlength=count * objects).reshape(count, -1)
     shared[:, 0] = 0  # (regions, objects): the pixels that they have in common
@@ -104,6 +106,15 @@ def _things(instances: np.ndarray, figure: np.ndarray, motions: Sequence[ObjectM
         motion = motions[leader - 1] if leader > 0 else None
         things.append(_Thing(mask, path_of(mask, np.array(motion.velocity), motion.growth) if motion else None))
     return things
+
+
+def _nearest_objects(instances: np.ndarray) -> np.ndarray:
+    """Return for each pixel the number of the nearest object, or 0 if none is near."""
+    if not instances.any():
+        return instances
+    is_free = (instances == 0).view(np.uint8)
+    distances, labels = cv2.distanceTransformWithLabels(is_free, cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL)
+    return instances[instances > 0][labels - 1] * (distances <= _REACH * max(instances.shape))
 
 
 def _background(still: np.ndarray, things: Sequence[_Thing]) -> tuple[np.ndarray, list[tuple[Layer, Path | None]]]:

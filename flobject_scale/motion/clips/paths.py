@@ -9,7 +9,7 @@ import numpy as np
 from flobject_scale.motion.clips import FRAMES
 
 # A cut-out has one pose and one side, and what it uncovers is invented. So a fast one is slowed down to these limits.
-_MOST_TRAVEL = 0.14  # of the picture's long side,
+_MOST_TRAVEL = 0.12  # of the picture's long side,
 _MOST_OWN_LENGTHS = 1.0  # and of the thing's own
 _MOST_GROWTH = 0.2  # of its sides
 _MOST_LOST = 0.08  # of the picture's width or height, that the camera crops to hide a cut edge

@@ -14,6 +14,7 @@ _BESIDE = 0.8
 _LIT_QUANTILE = 0.6  # of the ground's brightness in a row, which is taken to be in the light
 _DARKER = 0.7  # than that, from which a pixel may be in shadow
 _SMOOTHING = 1.5  # pixels
+_THINNEST = np.ones((5, 5), np.uint8)  # a thinner dark thing is more likely a rail or a gap
 _MOST_AREA = 0.9  # of the thing's
 _MOST_OPEN = 0.12  # of a shadow's outline, that may lie on the border of where it is looked for
 _PENUMBRA = 0.012  # of the picture's long side
@@ -39,7 +40,7 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
     brightness = _smoothed(grey(picture)[rows, columns], is_ground, _SMOOTHING)
     lit = _lit_brightness(brightness, is_ground)
     is_dark = is_ground & (brightness < _DARKER * lit)
-    is_dark = cv2.morphologyEx(is_dark.view(np.uint8), cv2.MORPH_OPEN, np.ones((3, 3), np.uint8))
+    is_dark = cv2.morphologyEx(is_dark.view(np.uint8), cv2.MORPH_OPEN, _THINNEST)
     count, regions = cv2.connectedComponents(is_dark)
     is_border = np.pad(np.zeros(np.maximum(np.subtract(regions.shape, 2), 0), bool), 1, constant_values=True)
     is_outline = (is_dark > 0) & grown(is_ground & (is_dark == 0), 1)

@@ -1,6 +1,7 @@
 """A candidate's cut-out in each frame of a clip: from its track and its video if they are at hand, or else one pose."""
 
 import math
+from collections.abc import Sequence
 from itertools import tee
 from typing import NamedTuple
 
@@ -15,22 +16,32 @@ from flobject_scale.motion.clips import FRAMES, RATE
 from flobject_scale.motion.clips.candidates import CLEARANCE, Candidate
 from flobject_scale.motion.clips.grounds import ground_of
 from flobject_scale.motion.clips.layers import Layer
-from flobject_scale.motion.clips.outlines import refined_figure
-from flobject_scale.motion.clips.paths import path_of
+from flobject_scale.motion.clips.outlines import refined_figure, window_around
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.entries import Source
 from flobject_scale.store.track_tables import tracklets_of
 from flobject_scale.tracks.inbetween import Outline, masks_through
 from flobject_scale.tracks.listing import paths_in
-from flobject_scale.vision.boxes import areas, boxes_at, overlaps
+from flobject_scale.vision.boxes import areas, boxes_at, feet, overlaps
 from flobject_scale.vision.picture import Box, grey, resized
 
 _SAME_THING = 0.6  # the IoU from which a tracklet's box is around the candidate
 _LONGEST_GAP = 0.4  # seconds between two views of a thing
-_MOST_CHANGE = 1.6  # of a box's area between two views. More means that a part was lost, or something else gained
+_MOST_CHANGE = 1.7  # of a box's area between two views. More means that a part was lost, or something else gained
 _LEAST_SECONDS = 0.8
 _GROUND_POINTS = 200
+_SURROUNDINGS = 0.06  # of a frame's height, around a thing
+_GROUND_COLOUR_RATIO = 0.35  # of a colour's share inside a thing's masks to its share around them
+_MOST_TRAVEL = 1.5  # of its own width or height, for a thing in one pose
+
+
+class _View(NamedTuple):
+    """A part of one frame, around a tracked thing."""
+
+    picture: np.ndarray
+    mask: np.ndarray
+    corner: tuple[int, int]  # its x and y in the frame
 
 
 class Sprite(NamedTuple):
@@ -50,7 +61,10 @@ class Sprite(NamedTuple):
 
 def straight_travel(candidate: Candidate) -> np.ndarray:
     """Return (frames, 2): how far a candidate goes in its stored frame's pixels, if it keeps one pose."""
-    return np.linspace(0, 1, FRAMES)[:, None] * path_of(candidate.mask, candidate.velocity, 0).shift
+    _, _, width, height = cv2.boundingRect(candidate.mask.view(np.uint8))
+    travel = FRAMES * candidate.velocity
+    excess = max(np.abs(travel / (width, height)).max() / _MOST_TRAVEL, 1)
+    return np.linspace(-0.5, 0.5, FRAMES)[:, None] * travel / excess
 
 
 def sprite_of(searcher: Searcher, analyzer: Analyzer, candidate: Candidate) -> Sprite:
@@ -62,7 +76,7 @@ def sprite_of(searcher: Searcher, analyzer: Analyzer, candidate: Candidate) -> S
         try:
             video = Video.open(file, searcher.settings)
             if tracked := _whole_outline(searcher, source, candidate, hit.time):
-                return _along_track(video, *tracked, candidate, hit.time)
+                return _along_track(video, *tracked, candidate)
             picture = candidate.crop.of(video.frame_at(hit.time))
         except (BadInputError, UnavailableError):
             pass  # the stored frame will do
@@ -108,43 +122,76 @@ def _whole_outline(
 
 
 def _whole_views(times: np.ndarray, boxes: np.ndarray, frame: np.ndarray, time: float) -> slice:
-    """Return the run of a tracklet's views around a time, of a clip's length at most, with its boxes inside `frame`."""
+    """Return a run of a tracklet's views whose boxes are steady and inside `frame`, of a clip's length at most.
+
+    It is from the longest such run, and as near to `time` as it can be.
+    """
     room = np.minimum(boxes[:, :2] - frame[:2], frame[:2] + frame[2:] - boxes[:, :2] - boxes[:, 2:]) / frame[2:]
     is_clear = room.min(axis=1) >= CLEARANCE
     is_steady = np.abs(np.diff(np.log(areas(boxes) + 1))) <= math.log(_MOST_CHANGE)
     is_joined = is_clear[:-1] & is_clear[1:] & is_steady & (np.diff(times) <= _LONGEST_GAP)
     runs = np.concatenate([[0], np.cumsum(~is_joined)])
-    nearest = np.abs(times - time).argmin()
-    run = np.flatnonzero(runs == runs[nearest])
+    run = np.flatnonzero(runs == np.bincount(runs).argmax())
     seconds = FRAMES / RATE
-    start = max(min(times[nearest] - seconds / 2, times[run[-1]] - seconds), times[run[0]])
+    start = max(min(time - seconds / 2, times[run[-1]] - seconds), times[run[0]])
     return slice(times.searchsorted(start), min(times.searchsorted(start + seconds, "right"), run[-1] + 1))
 
 
-def _along_track(video: Video, outline: Outline, size: tuple[int, int], candidate: Candidate, time: float) -> Sprite:
-    """Cut a thing out of every frame of its outline's span, and take the camera's motion out of its path."""
+def _along_track(video: Video, outline: Outline, size: tuple[int, int], candidate: Candidate) -> Sprite:
+    """Cut a thing out of every frame of its outline's span, and take the camera's motion out of its path.
+
+    Halfway, it has about the candidate's height, and stands where the candidate does.
+    """
     frames, same_frames = tee(video.pictures(outline.times[0], math.nextafter(outline.times[-1], math.inf), size))
     times = []
-    layers = []
+    views = []
     ground_steps = []
     previous = None
-    for (frame_time, frame), masks in zip(frames, masks_through([outline], same_frames), strict=True):
+    for (time, frame), masks in zip(frames, masks_through([outline], same_frames), strict=True):
         if masks and candidate.crop.of(masks[0]).any():
             picture = candidate.crop.of(frame)
             mask = np.ascontiguousarray(candidate.crop.of(masks[0]))
-            times.append(frame_time)
-            layers.append(Layer.cut_out(picture, mask))
+            window = window_around(mask, _SURROUNDINGS * len(mask))
+            times.append(time)
+            views.append(_View(picture[window].copy(), mask[window].copy(), (window[1].start, window[0].start)))
             ground_steps.append(_ground_step(*previous, picture) if previous else np.zeros(2))
             previous = picture, mask
-    if not previous:
+    if not views:
         raise BadInputError("it has no frame of that track")
 
-    ground = np.cumsum(ground_steps, axis=0)
-    shifts = ground[np.abs(np.subtract(times, time)).argmin()] - ground
+    layers = _trimmed_layers(views)
+    shifts = -np.cumsum(ground_steps, axis=0)
+    boxes = np.array([layer.box() for layer in layers])
+    own_box = np.array(cv2.boundingRect(candidate.mask.view(np.uint8)))
+    zoom = float(np.median(boxes[:, 3]) / own_box[3])
+    shifts += zoom * feet(own_box) - (feet(boxes) + shifts)[len(boxes) // 2]
     clip_times = np.arange(times[0], times[-1] + 0.5 / RATE, 1 / RATE)
     shown = np.abs(np.subtract.outer(clip_times, times)).argmin(axis=1)
-    zoom = len(previous[0]) / len(candidate.mask)
     return Sprite([layers[number] for number in shown], shifts[shown], zoom, is_tracked=True)
+
+
+def _trimmed_layers(views: Sequence[_View]) -> list[Layer]:
+    """Cut a thing out of each view, without the ground that its masks take in, such as that between its legs.
+
+    That is any patch which is open to the outside, and whose colours are far more common around the thing than in it.
+    """
+    all_colours = [(cv2.GaussianBlur(view.picture, (0, 0), 0.8) >> 4) @ np.array([256, 16, 1]) for view in views]
+    counts = np.zeros((16**3, 2))  # by colour: outside the masks, and inside
+    for view, colours in zip(views, all_colours, strict=True):
+        counts += np.bincount((2 * colours + view.mask).ravel(), minlength=counts.size).reshape(-1, 2)
+    outside, inside = (counts / (counts.sum(axis=0) + 1)).T
+    is_ground = inside < _GROUND_COLOUR_RATIO * outside
+
+    layers = []
+    for (picture, mask, corner), colours in zip(views, all_colours, strict=True):
+        ground = cv2.morphologyEx(
+            (is_ground[colours] | ~mask).view(np.uint8), cv2.MORPH_OPEN, np.ones((3, 3), np.uint8)
+        )
+        _, regions = cv2.connectedComponents(ground | ~mask)
+        trimmed = ~np.isin(regions, regions[~mask])
+        layer = Layer.cut_out(picture, trimmed if trimmed.any() else mask)
+        layers.append(layer._replace(corner=(corner[0] + layer.corner[0], corner[1] + layer.corner[1])))
+    return layers
 
 
 def _ground_step(picture: np.ndarray, mask: np.ndarray, following: np.ndarray) -> np.ndarray:
