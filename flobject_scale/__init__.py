@@ -7,7 +7,8 @@ from flobject_scale.files.limits import fit_libraries_to_limits
 
 if TYPE_CHECKING:
     from flobject_scale import evaluate
-    from flobject_scale.alignment.sift import Alignment, sift_flow
+    from flobject_scale.alignment.result import Alignment
+    from flobject_scale.alignment.sift import sift_flow
     from flobject_scale.api.standalone import align, plan
     from flobject_scale.api.store import Store, open_store
     from flobject_scale.columns.declaring import Frames, column
@@ -44,7 +45,7 @@ fit_libraries_to_limits()
 
 # Names are loaded on first use, because numba, OpenCV and FAISS each take longer than `flobject --help` may.
 _HOMES = {
-    "Alignment": "alignment.sift",
+    "Alignment": "alignment.result",
     "Analysis": "objects.analyzer",
     "Analyzer": "objects.analyzer",
     "FlobjectError": "errors",

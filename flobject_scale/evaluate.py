@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from flobject_scale.labels.labelled_images import LabelledImages
     from flobject_scale.objects.analyzer import Analyzer
 
-__all__ = ["classify", "detect", "motion", "objectness", "parse", "presence", "retrieval", "tracks"]
+__all__ = ["alignment", "classify", "detect", "motion", "objectness", "parse", "presence", "retrieval", "tracks"]
 
 
 def classify(
@@ -128,7 +128,7 @@ def objectness(
     if annotations and not masks and len(listed(sources)) == 1:
         given = AnnotatedSet(os.fspath(annotations), listed(sources)[0], only=optional_path(only))
         annotated = annotated_pictures(given, {}, analyzer.settings, Progress(quiet))
-        pictures = ((picture, truth) for _name, picture, truth in annotated)
+        pictures = ((picture, truth) for _name, picture, truth, _classes in annotated)
         return _saved(evaluate_boxes(analyze, pictures), out, analyzer.settings)
     if annotations or only or not masks:
         raise UsageError("give --masks, or else --annotations and one folder of images")
@@ -179,6 +179,47 @@ def tracks(
         ignore=ignore,
     )
     return {table.name: _saved(table, out, settings) for table in tables}
+
+
+def alignment(
+    data: PathName,
+    *,
+    images: PathName | None = None,
+    masks: bool = False,
+    classes: PathName | None = None,
+    only: PathName | None = None,
+    pairs: int = 20,
+    features: str | None = None,
+    out: PathName | None = None,
+    settings: Choices | None = None,
+    config: str | Path | None = None,
+    quiet: bool = False,
+) -> Table:
+    """Score `align` by the keypoints or the masks that it carries between pictures, beside resizing.
+
+    Args:
+        data: a JSON object of each picture's [x, y] keypoints, in which pictures of one folder are paired.
+        images: where the pictures are. For keypoints, the default is the folder of `data`.
+        masks: `data` has annotations in any format that `import_labels` reads. Pictures of one class are paired.
+        classes, only: as for `import_labels`.
+        pairs: the most pairs for each folder or class.
+        features, settings, config, quiet: as for `open_store`.
+    """
+    from flobject_scale.evaluation.alignment import evaluate_keypoints, evaluate_masks
+    from flobject_scale.labels.formats.sets import AnnotatedSet
+
+    require_at_least(1, pairs=pairs)
+    in_force = Settings.of(choices_from(config, settings or {}, {"features.set": features} if features else {}))
+    if not masks:
+        if classes or only:
+            raise UsageError("--classes and --only go with --masks")
+        table = evaluate_keypoints(os.fspath(data), optional_path(images), pairs, in_force, Progress(quiet))
+    elif images:
+        given = AnnotatedSet(os.fspath(data), os.fspath(images), optional_path(classes), optional_path(only))
+        table = evaluate_masks(given, pairs, in_force, Progress(quiet))
+    else:
+        raise UsageError("--masks needs --images, the folder of the annotated pictures")
+    return _saved(table, out, in_force)
 
 
 def retrieval(

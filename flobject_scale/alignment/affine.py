@@ -6,7 +6,7 @@ import numpy as np
 _HYPOTHESES = 200
 _SCALES = (0.25, 4)  # the least and the most
 _REFITS = 5
-_STIFFNESS = 2.0  # the weight that holds the refitted map to a plain scaling, in squared units of the points
+_STIFFNESS = 0.35  # in squared tolerances: the weight that holds the refitted map to a plain scaling
 
 
 def stretch(from_shape: tuple[int, ...], to_shape: tuple[int, ...]) -> np.ndarray:
@@ -32,9 +32,10 @@ def mapped(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     return cv2.transform(rows, matrix[:2]).reshape(points.shape)
 
 
-def scale_of(matrix: np.ndarray) -> float:
-    """Return the factor by which a map changes lengths, as the geometric mean over directions."""
-    return float(np.sqrt(abs(np.linalg.det(matrix))))
+def corners_of(shape: tuple[int, ...]) -> np.ndarray:
+    """Return the (4, 2) outer corners of a picture of that shape."""
+    height, width = shape[:2]
+    return np.array([[0, 0], [width, 0], [0, height], [width, height]]) - 0.5
 
 
 def fit_affine(sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, tolerance: float) -> np.ndarray:
@@ -47,7 +48,7 @@ def fit_affine(sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, to
     one, other = random.choice(len(weights), (2, _HYPOTHESES), p=weights / weights.sum())
     source_lengths = np.linalg.norm(sources[one] - sources[other], axis=1)
     target_lengths = np.linalg.norm(targets[one] - targets[other], axis=1)
-    scales = np.clip((target_lengths + 0.1) / (source_lengths + 0.1), *_SCALES)[:, None]
+    scales = np.clip((target_lengths + 1e-9) / (source_lengths + 1e-9), *_SCALES)[:, None]
     shifts = (targets[one] + targets[other] - scales * (sources[one] + sources[other])) / 2
     x_errors = scales * sources[:, 0] + shifts[:, :1] - targets[:, 0]
     y_errors = scales * sources[:, 1] + shifts[:, 1:] - targets[:, 1]
@@ -58,7 +59,7 @@ def fit_affine(sources: np.ndarray, targets: np.ndarray, weights: np.ndarray, to
 
     scaling = np.array([[scale, 0], [0, scale], shifts[best]], float)
     design = np.column_stack([sources, np.ones(len(sources))])
-    ridge = np.diag([_STIFFNESS, _STIFFNESS, 1e-6])
+    ridge = np.diag([_STIFFNESS, _STIFFNESS, 0]) * tolerance**2
     solution = scaling
     for _ in range(_REFITS):
         squared_errors = np.square(design @ solution - targets).sum(axis=1) / scale

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from flobject_scale.alignment.matcher import LONG_SIDE, chance_distance, unaligned
-from flobject_scale.alignment.sift import Alignment, Pyramid, sift_flow
+from flobject_scale.alignment.matcher import LONG_SIDE, unaligned
+from flobject_scale.alignment.result import Alignment
+from flobject_scale.alignment.sift import Pyramid, chance_distance, sift_flow
 from flobject_scale.vision.picture import resized, scaled
 
 _SMOOTHNESS = 170  # a third of the usual: different scenes' parts must be free to move apart

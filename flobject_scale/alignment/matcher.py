@@ -10,7 +10,9 @@ import cv2
 import joblib
 import numpy as np
 
-from flobject_scale.alignment.sift import Alignment, Pyramid, proportional_flow, residuals, sift_flow
+from flobject_scale.alignment.result import Alignment
+from flobject_scale.alignment.sift import Pyramid, chance_distance, proportional_flow, rated, sift_flow
+from flobject_scale.settings import Align
 from flobject_scale.vision.picture import scaled
 
 Item = TypeVar("Item")
@@ -18,7 +20,6 @@ Result = TypeVar("Result")
 
 LONG_SIDE = 256
 _COLOUR_WEIGHT = 0.002  # for each level of mean difference in Lab
-_CHANCE_SAMPLES = 1024
 _ENOUGH_SIDE = 32  # pixels; a narrower picture's score is scaled down
 _ENOUGH_OVERLAP = 0.5  # the share of the query's pixels with a match, below which its score is scaled down
 
@@ -75,17 +76,7 @@ def _fitted(picture: np.ndarray, width: int, height: int) -> np.ndarray:
 
 def unaligned(first: np.ndarray, second: np.ndarray) -> Alignment:
     """Return the alignment that merely stretches one (height, width, depth) descriptor image over the other."""
-    flow = proportional_flow(first.shape, second.shape)
-    residual = residuals(first, second, flow)
-    return Alignment(flow.astype(np.float32), residual, float(np.nansum(residual)), 0.0, 0.0, second.shape[:2])
-
-
-def chance_distance(first: np.ndarray, second: np.ndarray) -> float:
-    """Return the mean L1 distance between descriptors at random places of two (height, width, depth) images."""
-    random = np.random.default_rng(0)
-    first_samples = random.choice(first.reshape(-1, first.shape[2]), _CHANCE_SAMPLES)
-    second_samples = random.choice(second.reshape(-1, second.shape[2]), _CHANCE_SAMPLES)
-    return max(cv2.norm(first_samples, second_samples, cv2.NORM_L1) / _CHANCE_SAMPLES, 1.0)
+    return rated(first, second, proportional_flow(first.shape, second.shape), Align())
 
 
 def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chance: float) -> float:

@@ -1,106 +1,185 @@
-"""SIFT Flow between two pictures of any sizes, in their own pixels."""
+"""SIFT Flow between two pictures of any shapes and scales, in their own pixels.
+
+The coarse levels give an affine map, and with learned features a match for each patch. The second picture is resampled
+through that map, since dense SIFT has one scale, and SIFT then decides the fine levels.
+"""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from flobject_scale.alignment.matcher import chance_distance
-from flobject_scale.alignment.sift import Alignment, Pyramid, sift_flow
-from flobject_scale.settings import Align
+from flobject_scale.alignment.affine import corners_of, mapped, mirroring, shift, stretch
+from flobject_scale.alignment.coarse import CoarseAlignment, coarse_alignments
+from flobject_scale.alignment.result import Alignment
+from flobject_scale.alignment.sift import (
+    Pyramid,
+    Start,
+    chance_distance,
+    coarse_to_fine,
+    confidence_of,
+    rated,
+    residuals,
+)
+from flobject_scale.settings import Align, Settings
 from flobject_scale.vision.flow import pixel_grid
-from flobject_scale.vision.picture import grey, resized, scaled
+from flobject_scale.vision.picture import resized, scaled
 
-_LARGER = 1.1  # the ratio of long sides from which one picture may be a resized copy of the other
-_FAR_LARGER = 1.6
-_CROP_CORRELATION = 0.9  # above which a smaller picture is taken for a part of the larger
-_MAX_CROP_AREA = 0.8  # of the larger picture
-_WHOLE = (slice(0, None), slice(0, None))
+_OTHER_SCENE_SIDE = 192  # the long side at which different scenes are aligned; finer detail does not correspond
+_SNAP = 0.04  # by which a map's scale and shear may differ from those of a plain crop, or of a resized copy
+_MARGIN = 0.25  # of the first picture's sides: how much more of the second is searched around it
+_LIKELY = 0.5  # a confidence
 
 
-def align_pictures(first: np.ndarray, second: np.ndarray, settings: Align) -> Alignment:
-    """Compute SIFT Flow with both pictures shrunk to the settings' long side. The energy is the shrunken pair's.
+class _Pair(NamedTuple):
+    """Two pictures at one scale, with the affine maps between them and from each to its original."""
 
-    Dense SIFT has one scale. A picture of another size may be a crop or a resized copy, so both are tried.
-    """
+    first: np.ndarray
+    second: np.ndarray
+    between: np.ndarray  # from the first to the second
+    to_first: np.ndarray
+    to_second: np.ndarray
+    region: tuple[slice, slice]  # the rows and columns of the first original that `first` shows
+
+
+def align_pictures(first: np.ndarray, second: np.ndarray, settings: Settings) -> Alignment:
+    """Align two RGB pictures. The energy is that of the fine levels, at the size at which they were solved."""
     attempts = []
-    for first_scale, second_scale in _scales_to_try(first, second, settings.long_side):
-        small_second = scaled(second, second_scale)
-        mismatch, alignment = _aligned(scaled(first, first_scale), small_second, settings)
-        attempts.append((mismatch, alignment, small_second.shape))
-    _, alignment, small_shape = min(attempts, key=lambda attempt: attempt[0])
-    if alignment.residual.shape == first.shape[:2] and small_shape == second.shape:
-        return alignment
-    return _at_full_size(alignment, first.shape, second.shape, small_shape)
+    for coarse in coarse_alignments(first, second, settings):
+        pair = _at_one_scale(first, second, coarse, settings.align.long_side)
+        attempts.append((_refined(pair, coarse, settings.align), pair))
+    alignment, pair = max(attempts, key=lambda attempt: attempt[0].confidence.mean())
+    return _at_full_size(alignment, pair, first.shape, second.shape)
 
 
-def _scales_to_try(first: np.ndarray, second: np.ndarray, long_side: int) -> list[tuple[float, float]]:
-    """Return the (first's scale, second's scale) to try, each of which brings both within `long_side` pixels.
+def _at_one_scale(first: np.ndarray, second: np.ndarray, coarse: CoarseAlignment, long_side: int) -> _Pair:
+    """Shrink the first picture's region to `long_side`, or to the second's scale, and resize the second to suit it."""
+    affine = coarse.affine
+    to_second = np.eye(3)
+    if coarse.is_mirrored:
+        to_second = mirroring(second.shape[1])
+        second = cv2.flip(second, 1)
+        affine = to_second @ affine
+    rows, columns = coarse.region
+    region_side = max(first[rows, columns].shape[:2])
+    scales = _snapped_scales(affine, first.shape, second.shape)
+    most_side = max(region_side * scales.max(), _OTHER_SCENE_SIDE) if coarse.is_same_scene else _OTHER_SCENE_SIDE
+    scale = min(min(long_side, most_side) / region_side, 1)
 
-    One is the same factor for both, which suits a crop. The other makes them the same size, which suits a resized copy.
+    small_first = scaled(first[rows, columns], scale)
+    width, height = np.rint(np.array(second.shape[1::-1]) * scale / scales).clip(1).astype(int).tolist()
+    small_second = resized(second, width, height)
+    to_first = shift(columns.start, rows.start) @ stretch(small_first.shape, first[rows, columns].shape)
+    to_second = to_second @ stretch(small_second.shape, second.shape)
+    between = np.linalg.solve(to_second, coarse.affine @ to_first)
+    if np.allclose(between[:2, :2], np.eye(2), atol=1.5 * _SNAP):  # a whole shift needs no interpolation
+        centre = (np.array(small_first.shape[1::-1]) - 1) / 2
+        between = shift(*np.rint(mapped(between, centre) - centre))
+    return _Pair(small_first, small_second, between, to_first, to_second, coarse.region)
+
+
+def _snapped_scales(affine: np.ndarray, first_shape: tuple[int, ...], second_shape: tuple[int, ...]) -> np.ndarray:
+    """Return a map's scales in x and y. If those are nearly a crop's or a resized copy's, return exactly that."""
+    scales = np.linalg.norm(affine[:2, :2], axis=1)
+    exact = np.array([(1, 1), stretch(first_shape, second_shape).diagonal()[:2]])
+    errors = np.abs(np.log(scales / exact)).max(axis=1)
+    return exact[errors.argmin()] if errors.min() < _SNAP else scales
+
+
+def _refined(pair: _Pair, coarse: CoarseAlignment, weights: Align) -> Alignment:
+    """Solve the fine levels, and return the alignment of the pair's two pictures."""
+    shape = pair.first.shape[:2]
+    grid = pixel_grid(*shape)
+    canvas, origin = _canvas(pair)
+    from_canvas = pair.between @ np.linalg.inv(shift(*origin))
+    source = Pyramid(pair.first)
+    target = Pyramid(canvas)
+    if coarse.patches:
+        in_patches = coarse.patches.positions(shape, coarse.patches.second_shape)
+        flow = mapped(np.linalg.solve(pair.to_second @ from_canvas, coarse.from_patches), in_patches) - grid
+        confidence = resized(coarse.patches.confidence, *shape[::-1], cv2.INTER_LINEAR)
+        if coarse.is_same_scene:
+            flow[_fits_at_rest(source, target, origin)] = origin
+            patch_side = max(shape[0] / len(coarse.patches.offsets), 1)
+            fine = coarse_to_fine(source, target, weights, start=Start(flow, patch_side), origin=origin)
+            fine = replace(fine, confidence=np.maximum(fine.confidence, confidence))
+        else:  # SIFT would pull like parts apart, to line up their unlike textures
+            fine = replace(rated(source[0], target[0], flow, weights, origin), confidence=confidence)
+    else:
+        fine = coarse_to_fine(source, target, weights, origin=origin)
+
+    if coarse.is_same_scene:  # what the second picture does not show has been matched to something else
+        is_unseen = (fine.confidence < _LIKELY) & _is_outside(mapped(pair.between, grid), pair.second.shape)
+        fine.flow[is_unseen] = origin
+    positions = mapped(from_canvas, grid + fine.flow)
+    is_outside = _is_outside(positions, pair.second.shape)
+    return replace(
+        fine,
+        flow=positions - grid,
+        residual=np.where(is_outside, np.float32(np.nan), fine.residual),
+        confidence=np.where(is_outside, np.float32(0), fine.confidence),
+        second_shape=pair.second.shape[:2],
+        mirrored=coarse.is_mirrored,
+    )
+
+
+def _fits_at_rest(source: Pyramid, target: Pyramid, origin: tuple[int, int]) -> np.ndarray:
+    """Tell for each pixel whether SIFT matches it well under the affine map alone, as (height, width) bool."""
+    height, width, _ = source[0].shape
+    flow = np.broadcast_to(np.rint(np.divide(origin, 2)).astype(int), (*source[1].shape[:2], 2))
+    confidence = confidence_of(residuals(source[1], target[1], flow), chance_distance(source[1], target[1]))
+    return resized(confidence, width, height, cv2.INTER_LINEAR) > _LIKELY
+
+
+def _canvas(pair: _Pair) -> tuple[np.ndarray, tuple[int, int]]:
+    """Resample the second picture into the first's frame, as far as it lies in or near that.
+
+    Return that canvas, and the (x, y) in it of the first picture's first pixel.
     """
-    sides = [max(picture.shape[:2]) for picture in (first, second)]
-    common_scale = min(long_side / max(sides), 1)
-    scales = []
-    # A far smaller picture would fit somewhere in anything. So it keeps its relative size only if it is clearly a crop.
-    smaller, larger = sorted((first, second), key=lambda picture: max(picture.shape[:2]))
-    is_far_smaller = max(sides) > _FAR_LARGER * min(sides)
-    if not is_far_smaller or _locate_crop(scaled(smaller, common_scale), scaled(larger, common_scale)):
-        scales.append((common_scale, common_scale))
-    do_sizes_differ = max(sides) > _LARGER * min(sides)
-    if do_sizes_differ:
-        common_side = min(long_side, *sides)
-        scales.append((common_side / sides[0], common_side / sides[1]))
-    return scales
+    size = np.array(pair.first.shape[1::-1])
+    corners = mapped(np.linalg.inv(pair.between), corners_of(pair.second.shape)) + 0.5
+    ends = np.clip([corners.min(axis=0), corners.max(axis=0)], -_MARGIN * size, (1 + _MARGIN) * size)
+    (left, top), (right, bottom) = np.rint(ends).astype(int).tolist()
+    canvas = cv2.warpAffine(
+        pair.second,
+        (pair.between @ shift(left, top))[:2],
+        (max(right - left, 1), max(bottom - top, 1)),
+        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+        borderMode=cv2.BORDER_REPLICATE,
+    )
+    return canvas, (-left, -top)
+
+
+def _is_outside(positions: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Tell for each of (height, width, 2) positions whether it is outside a picture of that shape."""
+    return cv2.inRange(positions, (-0.5, -0.5), (shape[1] - 0.5, shape[0] - 0.5)) == 0
 
 
 def _at_full_size(
-    alignment: Alignment,
-    first_shape: tuple[int, ...],
-    second_shape: tuple[int, ...],
-    small_second_shape: tuple[int, ...],
+    alignment: Alignment, pair: _Pair, first_shape: tuple[int, ...], second_shape: tuple[int, ...]
 ) -> Alignment:
-    """Convert the alignment of two shrunken pictures into one between the pictures at their own sizes."""
+    """Convert the alignment of a pair into one between the originals. Outside its region, the affine map holds."""
     height, width = first_shape[:2]
-    # Factors in x and y: from the first picture to its small copy, and from the second's small copy to the second.
-    shrink = np.divide(alignment.residual.shape[::-1], (width, height), dtype=np.float32)
-    grow = np.divide(second_shape[1::-1], small_second_shape[1::-1], dtype=np.float32)
-    flow = resized(alignment.flow, width, height, cv2.INTER_NEAREST_EXACT)
-    residual = resized(alignment.residual, width, height, cv2.INTER_NEAREST_EXACT)
-    # A pixel at p is at p * shrink in the small copy, and so matches (p * shrink + flow) * grow in the second picture.
-    flow = flow * grow + (pixel_grid(height, width) + 0.5) * (shrink * grow - 1)
-    return replace(alignment, flow=flow, residual=residual, second_shape=(second_shape[0], second_shape[1]))
+    rows, columns = pair.region
 
+    def enlarged(plane: np.ndarray, fill: float, interpolation: int = cv2.INTER_LINEAR) -> np.ndarray:
+        inside = resized(plane, columns.stop - columns.start, rows.stop - rows.start, interpolation)
+        margins = (rows.start, height - rows.stop, columns.start, width - columns.stop)
+        return cv2.copyMakeBorder(inside, *margins, cv2.BORDER_CONSTANT, value=fill) if any(margins) else inside
 
-def _aligned(first: np.ndarray, second: np.ndarray, settings: Align) -> tuple[float, Alignment]:
-    """Align two pictures, and return their mismatch with the alignment.
-
-    The mismatch is the mean distance between matched descriptors, as a share of that between random ones. If one
-    picture is a crop of the other, it is aligned with that region alone, and the residual is NaN outside it.
-    """
-    first_region = _locate_crop(second, first) or _WHOLE
-    second_region = _locate_crop(first, second) or _WHOLE
-    first_pyramid = Pyramid(first[first_region])
-    second_pyramid = Pyramid(second[second_region])
-    alignment = sift_flow(first_pyramid, second_pyramid, **settings.model_dump(exclude={"long_side"}))
-
-    first_top, first_left = (span.start for span in first_region)
-    second_top, second_left = (span.start for span in second_region)
-    flow = np.full((*first.shape[:2], 2), (second_left - first_left, second_top - first_top), np.float32)
-    flow[first_region] += alignment.flow
-    residual = np.full(first.shape[:2], np.nan, np.float32)
-    residual[first_region] = alignment.residual
-    mismatch = alignment.data / alignment.residual.size / chance_distance(first_pyramid[0], second_pyramid[0])
-    return mismatch, replace(alignment, flow=flow, residual=residual, second_shape=second.shape[:2])
-
-
-def _locate_crop(part: np.ndarray, picture: np.ndarray) -> tuple[slice, slice] | None:
-    """Return the rows and columns of `picture` that `part` shows, if it is much smaller and plainly a crop.
-
-    This is template matching, since SIFT Flow cannot reach that far.
-    """
-    height, width = part.shape[:2]
-    if height > picture.shape[0] or width > picture.shape[1] or part.size > _MAX_CROP_AREA * picture.size:
-        return None
-    _, correlation, _, (x, y) = cv2.minMaxLoc(cv2.matchTemplate(grey(picture), grey(part), cv2.TM_CCOEFF_NORMED))
-    return (slice(y, y + height), slice(x, x + width)) if correlation > _CROP_CORRELATION else None
+    # Only the deviation from the affine map is interpolated, so that a plain crop or resized copy stays exact.
+    grid = pixel_grid(*pair.first.shape[:2])
+    deviation = cv2.transform(grid + alignment.flow - mapped(pair.between, grid), pair.to_second[:2, :2])
+    flow = enlarged(deviation, 0)
+    affine = pair.to_second @ pair.between @ np.linalg.inv(pair.to_first)
+    per_x, per_y, constant = (affine - np.eye(3))[:2].T
+    flow += (np.arange(width)[:, None] * per_x + constant).astype(np.float32)
+    flow += (np.arange(height)[:, None, None] * per_y).astype(np.float32)
+    return replace(
+        alignment,
+        flow=flow,
+        residual=enlarged(alignment.residual, np.nan, cv2.INTER_NEAREST_EXACT),
+        confidence=enlarged(alignment.confidence, 0),
+        second_shape=second_shape[:2],
+    )

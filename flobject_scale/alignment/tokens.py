@@ -24,6 +24,7 @@ _ROUNDS = 4
 _TEMPERATURE = 0.03  # of the soft argmax between patches, in cosine
 _SMOOTHING_PATCHES = 1.5
 _DISCONTINUITY_PATCHES = 1.5  # flows that differ by more belong to different things
+_NEAR_PATCHES = 2.0
 _UNRELATED, _ALIKE = 0.15, 0.55  # the cosines at which confidence is 0 and 1
 
 
@@ -36,6 +37,12 @@ class PatchMatches:
     similarity: np.ndarray  # (rows, columns) float32: each patch's cosine with its match; 0 outside the second picture
     confidence: np.ndarray  # (rows, columns) float32, from 0 to 1
     second_shape: tuple[int, ...]  # its rows and columns
+
+    @property
+    def support(self) -> float:
+        """The share of patches that confidently match where the affine map puts them, or near there."""
+        nearness = np.exp(-np.square(self.offsets).sum(axis=2, dtype=float) / (2 * _NEAR_PATCHES**2))
+        return float(np.mean(self.confidence * nearness))
 
     def positions(self, first_shape: tuple[int, ...], second_shape: tuple[int, ...]) -> np.ndarray:
         """Return each pixel's (x, y) in the second picture, for pictures of any sizes, as (height, width, 2) float32.
@@ -128,7 +135,7 @@ def _windows(scores: np.ndarray, affine: np.ndarray, radius: int) -> np.ndarray:
 
 
 def _solve(windows: np.ndarray, mutuality: np.ndarray, weights: Align) -> np.ndarray:
-    """Return the (rows, columns, 2) whole offsets of least energy. A patch with a better rival follows its neighbours."""
+    """Return the (rows, columns, 2) whole offsets of least energy. Low mutuality weakens a patch's data term."""
     rows, columns, _, _ = windows.shape
     scores = windows.reshape(rows, columns, -1)
     data = (scores.max(axis=2, keepdims=True) - scores) * (_COST_OF_COSINE * mutuality[..., None])

@@ -1,10 +1,10 @@
-"""The commands that are built on SIFT Flow."""
+"""`flobject align`."""
 
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, with_settings
+from flobject_scale.cli.options import AsJson, FeatureSet, with_settings
 from flobject_scale.cli.show import show
 
 if TYPE_CHECKING:
@@ -19,15 +19,26 @@ def align(
     settings: "Settings",
     first: Annotated[str, Argument(metavar="A")],
     second: Annotated[str, Argument(metavar="B")],
-    out: Annotated[str, Option(metavar="F.flo", help="F.warped.png and F.flow.png are written beside it.")],
+    out: Annotated[str, Option(metavar="F.flo", help="F.warped.png, F.flow.png and F.confidence.png go beside it.")],
+    transfer: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="A mask, boxes or points on B, to carry onto A; may be repeated."),
+    ] = None,
+    features: FeatureSet = None,
     as_json: AsJson = False,
 ) -> None:
-    """SIFT Flow on A's pixels: A(p) ~ B(p + flow(p))."""
-    from flobject_scale.api import standalone
+    """Match each pixel of A to a pixel of B, by SIFT Flow: A(p) ~ B(p + flow(p))."""
+    from flobject_scale.api.standalone import align_and_save
 
-    alignment = standalone.align(first, second, out=out, settings=settings.flat())
+    if features:
+        settings = settings.model_copy(update={"features": settings.features.model_copy(update={"set": features})})
+    alignment, paths = align_and_save(first, second, out, transfer or [], settings)
     terms = {term: getattr(alignment, term) for term in ("energy", "data", "displacement", "smoothness")}
+    confidence = round(float(alignment.confidence.mean()), 3)
     lines = [f"{term:<14}{value:>16,.0f}" for term, value in terms.items()]
-    stem = out[: -len(".flo")]
-    lines.append(f"wrote {out}, {stem}.warped.png and {stem}.flow.png")
-    show({"flow": out, **terms}, lines, as_json)
+    lines.append(f"{'confidence':<14}{confidence:>16.2f}")
+    if alignment.mirrored:
+        lines.append(f"{second} fits as its mirror image")
+    lines.append(f"wrote {', '.join(paths)}")
+    result = {"flow": out, **terms, "confidence": confidence, "mirrored": alignment.mirrored, "files": paths}
+    show(result, lines, as_json)

@@ -11,6 +11,7 @@ from flobject_scale.cli.options import (
     By,
     ClassList,
     Config,
+    FeatureSet,
     ImageFolder,
     Labels,
     Only,
@@ -145,6 +146,36 @@ def tracks(
         ignore=_numbers(ignore),
     )
     _report(tables.values(), out, store.settings(), as_json)
+
+
+@app.command()
+@with_settings
+def alignment(
+    settings: "Settings",
+    data: Annotated[str, Argument(help="JSON with each picture's keypoints or, with --masks, annotations.")],
+    images: Annotated[str | None, Option(metavar="DIR", help="The pictures; by default DATA's own folder.")] = None,
+    masks: Annotated[bool, Option("--masks", help="Carry each class's mask, in place of keypoints.")] = False,
+    classes: ClassList = None,
+    only: Only = None,
+    pairs: Annotated[int, Option(min=1, help="The most pairs for each folder or class.")] = 20,
+    features: FeatureSet = None,
+    out: Out = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score `align` by the keypoints or masks that it carries between pictures, beside resizing."""
+    from flobject_scale import evaluate
+
+    table = evaluate.alignment(
+        data,
+        images=images,
+        masks=masks,
+        classes=classes,
+        only=only,
+        pairs=pairs,
+        features=features,
+        settings=settings.flat(),
+    )
+    _report([table], out, settings, as_json)
 
 
 @app.command()

@@ -50,6 +50,7 @@ Only = Annotated[str | None, Option(metavar="LIST", help="A file that names the 
 Synonyms = Annotated[str | None, Option(metavar="FILE", help="Lines of `class, other name, ...` to merge.")]
 By = Annotated[str | None, Option(metavar="ENCODER", help=ENCODER_HELP)]
 Features = Annotated[FeatureSetName | None, Option(help="The feature set. A store remembers it, and can change over.")]
+FeatureSet = Annotated[FeatureSetName | None, Option(help="The feature set; `classic` needs no download.")]
 
 
 def seconds(text: str) -> float:

@@ -35,7 +35,7 @@ def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> 
     An image that is itself labelled in the store is recognised by name or content hash, so that it cannot vote.
     """
     settings = labelled.settings
-    for image, whole, truth in annotated_pictures(given, labelled.state.classes, settings, progress):
+    for image, whole, truth, _ in annotated_pictures(given, labelled.state.classes, settings, progress):
         try:
             as_stored = row_of(query_picture(image, settings), Box(), None, None, settings.extract)
         except BadInputError as error:
@@ -47,8 +47,8 @@ def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> 
 
 def annotated_pictures(
     given: AnnotatedSet, known: dict[str, int], settings: Settings, progress: Progress
-) -> Iterator[tuple[str, np.ndarray, Labels]]:
-    """Yield each usable image's name, picture and truth."""
+) -> Iterator[tuple[str, np.ndarray, Labels, dict[int, str]]]:
+    """Yield each usable image's name, picture and truth, with the names of the classes so far."""
     listing = list_inputs([given.images], settings.source).inputs
 
     def complain(line: str) -> None:
@@ -68,7 +68,7 @@ def annotated_pictures(
                 complain(f"{annotation.origin}: {error}")
             else:
                 usable += 1
-                yield image, whole, truth
+                yield image, whole, truth, classes.names_by_id()
             advance(1)
     if not usable:
         raise FlobjectError(f"no annotation in {given.annotations} fits an image in {given.images}; check both paths")

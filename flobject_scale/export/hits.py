@@ -1,17 +1,13 @@
-"""Write hits and alignments as files."""
+"""Write hits as a file."""
 
 from collections.abc import Iterable
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from flobject_scale.media.drawing import flow_colours
-from flobject_scale.media.encode import encode_csv, encode_flo, encode_png
+from flobject_scale.media.encode import encode_csv
 from flobject_scale.store.folder import Folder
 
 if TYPE_CHECKING:
-    from flobject_scale.alignment.sift import Alignment
     from flobject_scale.search.searcher import Hit
 
 _BOX = ["x", "y", "width", "height"]
@@ -35,11 +31,3 @@ def save_hits(folder: Folder, name: str, answers: Iterable[tuple[str, list["Hit"
     columns += [column for column in (*_BOX, "track_id") if any(column in row for row in rows)]
     folder.write(name, encode_csv(rows, columns))
     return len(rows)
-
-
-def save_alignment(folder: Folder, name: str, alignment: "Alignment", second: np.ndarray) -> None:
-    """Write the flow as F.flo, the warped second picture as F.warped.png, and the flow in colour as F.flow.png."""
-    stem = name[: -len(".flo")]
-    folder.write(name, encode_flo(alignment.flow))
-    folder.write(f"{stem}.warped.png", encode_png(alignment.warp(second)))
-    folder.write(f"{stem}.flow.png", encode_png(flow_colours(alignment.flow)))

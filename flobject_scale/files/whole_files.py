@@ -16,6 +16,7 @@ class Limit(NamedTuple):
 
 
 LIST = Limit("a list", 1000, "split it")  # ten million paths
+COORDINATES = Limit("points or boxes", 20, "split it")
 CLASS_NAMES = Limit("class names", 50, "check the path")
 ANNOTATIONS = Limit("an annotation file", 2000, "split it")  # four times COCO's training set
 

@@ -177,6 +177,19 @@ def is_indexed(data: bytes) -> bool:
         return opened.mode == "P"
 
 
+def remade_mask(data: bytes, change: Callable[[np.ndarray], np.ndarray]) -> bytes:
+    """Apply a function to a mask's array of values or colours, and return a PNG with the same mode and palette."""
+    mask = _loaded_mask(data)
+    if mask.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
+        mask = mask.convert("I;16" if mask.mode.startswith("I") else "RGB")
+    changed = Image.fromarray(change(np.asarray(mask)))
+    if mask.mode == "P":
+        changed.putpalette(mask.getpalette() or [])
+    sink = io.BytesIO()
+    changed.save(sink, "PNG", compress_level=3)
+    return sink.getvalue()
+
+
 def encode_indexed_mask(mask: np.ndarray) -> bytes:
     """Encode a uint8 mask as a PNG with the palette of Pascal VOC and DAVIS."""
     image = Image.fromarray(mask)

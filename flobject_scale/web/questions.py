@@ -117,7 +117,8 @@ def _analysis(store: Store, picture: Picture, model: str, threshold: float) -> a
 
 def _alignment(store: Store, first: Picture, second: Picture) -> answers.Alignment:
     """Align two pictures at their reduced size, and give the flow in their original pixels."""
-    settings = store.settings().align.model_copy(update={"long_side": _ALIGNED_SIDE})
+    settings = store.settings()
+    settings = settings.model_copy(update={"align": settings.align.model_copy(update={"long_side": _ALIGNED_SIDE})})
     alignment = align_pictures(first.shown, second.shown, settings)
     first_scale = np.float32(first.width / first.shown.shape[1])
     second_scale = np.float32(second.width / second.shown.shape[1])

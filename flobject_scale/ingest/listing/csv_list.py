@@ -42,7 +42,11 @@ def read_rows(data: bytes, uri: str, root: str | None = None) -> list[CsvRow]:
     """Parse a CSV list of inputs. Relative paths start from `root`, which by default is the list's own folder."""
     lines = io.StringIO(decoded_text(data), newline="").readlines()
     folder = root or posixpath.dirname(uri)
-    header_line, separator, header = _find_header(lines, uri)
+    found = find_header(lines, {"path", "image"})
+    if not found:
+        raise UsageError(f"{uri} has no header; its first row should be `path`, or `image,next_image`")
+    header_line, separator, header = found
+    _check_header(header, uri)
     path_column = "path" if "path" in header else "image"
     reader = csv.reader(lines[header_line + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
     first_line = header_line + 2  # the one after the header, counted from 1
@@ -79,16 +83,15 @@ def heading(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().casefold())
 
 
-def _find_header(lines: list[str], uri: str) -> tuple[int, str, list[str]]:
-    """Find the first line with a column `path` or `image`. Returns its index, its separator and its headings."""
+def find_header(lines: list[str], columns: set[str]) -> tuple[int, str, list[str]] | None:
+    """Find the first line that has one of these columns. Return its index, its separator and its headings."""
     for number, line in enumerate(lines[:_HEADER_WITHIN]):
         for separator in _SEPARATORS:
             cells = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
             header = [heading(cell) for cell in cells]
-            if "path" in header or "image" in header:
-                _check_header(header, uri)
+            if columns.intersection(header):
                 return number, separator, header
-    raise UsageError(f"{uri} has no header; its first row should be `path`, or `image,next_image`")
+    return None
 
 
 def _check_header(header: list[str], uri: str) -> None:

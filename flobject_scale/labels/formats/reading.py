@@ -18,7 +18,7 @@ from flobject_scale.labels.formats.yolo import is_yolo, read_yolo
 from flobject_scale.media.images import decode_class_mask
 from flobject_scale.settings import Access
 
-_MASKS = (".png", ".bmp", ".tif", ".tiff", ".pgm", ".gif")
+MASK_SUFFIXES = (".png", ".bmp", ".tif", ".tiff", ".pgm", ".gif")
 _CLASS_LISTS = ("data.yaml", "data.yml", "dataset.yaml", "classes.txt", "obj.names", "classes.names", "_darknet.labels")
 _LEVELS_UP = 2  # from labels/train to data.yaml
 
@@ -34,7 +34,7 @@ def read_annotations(
     storage = storage_for(uri, access)
     files = list(storage.find([uri]).values()) or sorted(storage.walk(uri))
     documents = _ending_in(files, (".xml", ".json"))
-    masks = _ending_in(files, _MASKS)
+    masks = _ending_in(files, MASK_SUFFIXES)
     documents_read = 0
     problems: list[str] = []
     for file in documents:
