@@ -21,6 +21,8 @@ app = Typer()
 
 ClipKind = Literal["move", "insert", "none"]
 
+_LEAST_SIDE = 960  # pixels. A larger picture may be decoded smaller, as no result has finer detail
+
 
 class _Clip(NamedTuple):
     frames: "Iterator[np.ndarray] | None"
@@ -45,6 +47,8 @@ def motion(
 ) -> None:
     """Predict how still pictures might move, and animate them."""
     from flobject_scale.export.motion import save_clip, save_fields
+    from flobject_scale.media.framing import as_scene, read_reduced
+    from flobject_scale.motion.resizing import scaled_field, scaled_region
 
     settings = store.settings()
     folder = out_folder(out, settings)
@@ -52,13 +56,16 @@ def motion(
 
     def answer(image: str) -> None:
         stem = stems[image]
-        prediction = store.motion(image, k, by=by)
-        files = save_fields(folder, stem, prediction)
-        fields = [_field_record(field) | uris for field, uris in zip(prediction.fields, files, strict=True)]
+        picture, size = read_reduced(image, settings, _LEAST_SIDE)
+        as_scene(picture, image, settings)  # refuses a blank picture by its name
+        prediction = store.motion(picture, k, by=by)
+        scale = max(size) / max(picture.shape[:2])
+        saved = zip(prediction.fields, save_fields(folder, stem, prediction, size), strict=True)
+        fields = [_field_record(scaled_field(field, scale)) | uris for field, uris in saved]
         made = _clip(store, prediction, clip, by)
         record = {
             "image": image,
-            "objects": list(map(asdict, prediction.objects)),
+            "objects": [asdict(scaled_region(region, scale)) for region in prediction.objects],
             "fields": fields,
             "reason": prediction.reason,
             "clip": made.frames and save_clip(folder, stem, made.frames),

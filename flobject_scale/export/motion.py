@@ -6,7 +6,7 @@ import numpy as np
 
 from flobject_scale.media import jpeg
 from flobject_scale.media.drawing import Arrow, at_viewing_size, motion_overlay
-from flobject_scale.media.encode import encode_flo, encode_mp4
+from flobject_scale.media.encode import encode_mp4, write_flo
 from flobject_scale.motion.clips import RATE
 from flobject_scale.motion.prediction import Prediction
 from flobject_scale.motion.resizing import for_image
@@ -17,19 +17,23 @@ from flobject_scale.vision.picture import scaled
 _PARTS_SIDE = 640  # pixels, at most. The parts are smooth, and would triple the size of a large picture's results
 
 
-def save_fields(folder: Folder, stem: str, prediction: Prediction) -> Iterator[dict[str, str]]:
-    """Write each field as STEM.N.flo, STEM.N.parts.npz and STEM.N.arrows.jpg, and yield their URIs."""
+def save_fields(folder: Folder, stem: str, prediction: Prediction, size: tuple[int, int]) -> Iterator[dict[str, str]]:
+    """Write each field as STEM.N.flo, STEM.N.parts.npz and STEM.N.arrows.jpg, and yield their URIs.
+
+    `size` is the width and height of the original image, of which the prediction's may be a reduced copy.
+    """
+    long_side = max(prediction.instances.shape)
     shown = for_image(prediction, at_viewing_size(prediction.image))
-    small_side = min(max(prediction.image.shape[:2]), _PARTS_SIDE)
-    is_small = small_side == max(prediction.image.shape[:2])
-    small = prediction if is_small else for_image(shown, scaled(shown.image, small_side / max(shown.image.shape[:2])))
+    small = for_image(prediction, scaled(prediction.image, min(_PARTS_SIDE / long_side, 1)))
     for number in range(len(prediction.fields)):
         name = f"{stem}.{number + 1}"
         files = {"flow": f"{name}.flo", "parts": f"{name}.parts.npz", "arrows": f"{name}.arrows.jpg"}
-        folder.write(files["flow"], encode_flo(prediction.flow(number)))
-        folder.write(files["parts"], _parts(small, number, max(prediction.image.shape[:2]) / small_side))
+        uris = {key: f"{folder.uri}/{file}" for key, file in files.items()}
+        with folder.storage.writing(uris["flow"]) as path, open(path, "wb") as file:
+            write_flo(file, prediction.flow(number) * np.float32(max(size) / long_side), *size)
+        folder.write(files["parts"], _parts(small, number, max(size) / max(small.instances.shape)))
         folder.write(files["arrows"], jpeg.encode(arrows_of(shown, number), jpeg.OVERLAY_QUALITY))
-        yield {key: f"{folder.uri}/{file}" for key, file in files.items()}
+        yield uris
 
 
 def arrows_of(prediction: Prediction, number: int) -> np.ndarray:

@@ -15,7 +15,20 @@ _TICK = Fraction(1, 90_000)  # of a video's clock, in seconds
 
 def encode_flo(flow: np.ndarray) -> bytes:
     """Encode a flow in Middlebury's format: a tag, width, height, and then (dx, dy) for each pixel."""
-    return b"".join([b"PIEH", np.array(flow.shape[1::-1], "<i4").data, np.ascontiguousarray(flow, "<f4").data])
+    return b"".join([_flo_header(*flow.shape[1::-1]), np.ascontiguousarray(flow, "<f4").data])
+
+
+def write_flo(file: IO[bytes], flow: np.ndarray, width: int, height: int) -> None:
+    """Write a flow in Middlebury's format, enlarged to that size a row at a time. Its vectors stay as they are."""
+    file.write(_flo_header(width, height))
+    rows = ((np.arange(height) + 0.5) * len(flow) / height).astype(int)
+    for row, repeats in zip(flow, np.bincount(rows), strict=True):
+        wide = cv2.resize(row[None], (width, 1), interpolation=cv2.INTER_NEAREST_EXACT)
+        file.writelines([np.ascontiguousarray(wide, "<f4").data] * repeats)
+
+
+def _flo_header(width: int, height: int) -> bytes:
+    return b"PIEH" + np.array([width, height], "<i4").tobytes()
 
 
 def encode_png(picture: np.ndarray) -> bytes:

@@ -1,5 +1,6 @@
 """A user's picture, treated exactly as a stored frame was."""
 
+import io
 import os
 from typing import NamedTuple
 
@@ -58,6 +59,15 @@ def read_picture(query: Query, settings: Settings, *, at_least: int | None = Non
         return images.decode_image(data, at_least=at_least)
     except BadInputError as error:
         raise BadInputError(f"{name_of(query)}: {error}") from None
+
+
+def read_reduced(path: str, settings: Settings, at_least: int) -> tuple[np.ndarray, tuple[int, int]]:
+    """Return an image file as `read_picture` does with `at_least`, and its full width and height when upright."""
+    try:
+        data = read_image_file(absolute(path), settings)
+        return images.decode_image(data, at_least=at_least), images.upright_size(io.BytesIO(data))[:2]
+    except BadInputError as error:
+        raise BadInputError(f"{path}: {error}") from None
 
 
 def read_query(query: Query, settings: Settings) -> np.ndarray:

@@ -9,6 +9,7 @@ from scipy.ndimage import gaussian_filter1d
 
 from flobject_scale.media.drawing import at_viewing_size
 from flobject_scale.media.framing import Query, as_scene, read_picture
+from flobject_scale.motion.clips import RATE
 from flobject_scale.motion.clips.candidates import Candidate, candidates_for
 from flobject_scale.motion.clips.grounds import Scene, ground_of
 from flobject_scale.motion.clips.layers import Layer, grown
@@ -67,12 +68,13 @@ def find_insertion(searcher: Searcher, analyzer: Analyzer, image: Query, by: str
             ranked.append((merit, candidate))
 
     for _, candidate in sorted(ranked, key=lambda pair: -pair[0])[:_TRIES]:
-        sprite = sprite_of(searcher, analyzer, candidate)
+        longest = sprite_of(searcher, analyzer, candidate)
         own_foot = feet(np.array(cv2.boundingRect(candidate.mask.view(np.uint8))))
-        if placement := placement_for(scene, candidate, feet(sprite.boxes()) - own_foot):
-            still = np.ascontiguousarray(framing.box.of(whole))
-            draws = _draws(still, scene, _relit(sprite, candidate, scene, placement), placement, analyzer)
-            return Insertion(candidate.hit, sprite.is_tracked, still, draws)
+        for sprite in (longest, longest.middle(RATE)):  # a shorter path needs less ground
+            if placement := placement_for(scene, candidate, feet(sprite.boxes()) - own_foot):
+                still = np.ascontiguousarray(framing.box.of(whole))
+                draws = _draws(still, scene, _relit(sprite, candidate, scene, placement), placement, analyzer)
+                return Insertion(candidate.hit, sprite.is_tracked, still, draws)
     return None
 
 

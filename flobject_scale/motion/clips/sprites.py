@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import tee
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -15,7 +15,7 @@ from flobject_scale.media.video.handle import Video
 from flobject_scale.motion.clips import FRAMES, RATE
 from flobject_scale.motion.clips.candidates import CLEARANCE, Candidate
 from flobject_scale.motion.clips.grounds import ground_of
-from flobject_scale.motion.clips.layers import Layer
+from flobject_scale.motion.clips.layers import Layer, grown
 from flobject_scale.motion.clips.outlines import refined_figure, window_around
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.search.searcher import Searcher
@@ -31,6 +31,7 @@ _LONGEST_GAP = 0.4  # seconds between two views of a thing
 _MOST_CHANGE = 1.7  # of a box's area between two views. More means that a part was lost, or something else gained
 _LEAST_SECONDS = 0.8
 _GROUND_POINTS = 200
+_FLOW_REACH = 10  # pixels around a point, that its flow depends on
 _SURROUNDINGS = 0.06  # of a frame's height, around a thing
 _GROUND_COLOUR_RATIO = 0.35  # of a colour's share inside a thing's masks to its share around them
 _MOST_TRAVEL = 1.5  # of its own width or height, for a thing in one pose
@@ -57,6 +58,11 @@ class Sprite(NamedTuple):
         boxes = np.array([layer.box() for layer in self.layers], float)
         boxes[:, :2] += self.shifts
         return boxes / self.zoom
+
+    def middle(self, frames: int) -> Self:
+        """Return it with only that many frames, from the middle."""
+        first = max(len(self.layers) - frames, 0) // 2
+        return self._replace(layers=self.layers[first : first + frames], shifts=self.shifts[first : first + frames])
 
 
 def straight_travel(candidate: Candidate) -> np.ndarray:
@@ -197,7 +203,8 @@ def _trimmed_layers(views: Sequence[_View]) -> list[Layer]:
 def _ground_step(picture: np.ndarray, mask: np.ndarray, following: np.ndarray) -> np.ndarray:
     """Return the (x, y) by which the ground under a mask's thing moves from one picture to the next."""
     first = grey(picture)
-    points = cv2.goodFeaturesToTrack(first, _GROUND_POINTS, 0.001, 4, mask=ground_of(mask).view(np.uint8))
+    ground = ground_of(grown(mask, _FLOW_REACH))
+    points = cv2.goodFeaturesToTrack(first, _GROUND_POINTS, 0.001, 4, mask=ground.view(np.uint8))
     if points is None:
         return np.zeros(2)
     moved, is_found, _ = cv2.calcOpticalFlowPyrLK(first, grey(following), points, points.copy())
