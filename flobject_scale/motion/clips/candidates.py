@@ -10,9 +10,8 @@ import numpy as np
 from flobject_scale.media import jpeg
 from flobject_scale.motion.clips.grounds import Scene
 from flobject_scale.motion.clips.layers import grown
-from flobject_scale.names import LIKELY_SCORE
 from flobject_scale.objects.analyzer import Analyzer
-from flobject_scale.objects.embedding import masked_mean
+from flobject_scale.objects.embedding import cover, masked_mean
 from flobject_scale.objects.head import has_moved
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.searcher import Hit, Searcher, by_video
@@ -26,6 +25,9 @@ _NEARBY_SECONDS = 4  # on each side of a neighbour, in which a better view is lo
 _LEAST_SCORE = 0.6  # of an object, with learned features; scraps and parts score less
 _LEAST_SIDE = 0.14  # of the frame's short side: the root of a box's area. A smaller thing has too few pixels
 _LEAST_MOVING = 0.2  # of an object's area. Only its textured cells show their motion
+_LEAST_COVER = 0.2  # of a cell, that makes it a thing's
+_AROUND_CELLS = 4
+_LEAST_EXPLAINED = 0.87
 CLEARANCE = 0.012  # of the frame's sides, that a whole thing keeps from its edge
 
 
@@ -51,9 +53,10 @@ def candidates_for(searcher: Searcher, analyzer: Analyzer, picture: np.ndarray, 
         for number, region in enumerate(scene.objects, 1):
             mask = scene.instances == number
             moving_share = masked_mean(mask, is_moving)
-            is_likely = region.score >= (_LEAST_SCORE if scene.has_tokens else LIKELY_SCORE)
+            # A classic score does not tell a part from a whole, but the rest of a thing moves too.
+            is_entire = region.score >= _LEAST_SCORE if scene.has_tokens else _explains(mask, is_moving)
             is_alone = not scene.instances[grown(mask, 2) & ~mask].any()  # another may hide a part of it, or be one
-            if is_likely and is_alone and moving_share >= _LEAST_MOVING and _is_whole(region.box, mask.shape):
+            if is_entire and is_alone and moving_share >= _LEAST_MOVING and _is_in_view(region.box, mask.shape):
                 velocity = masked_mean(mask, motion * is_moving[..., None]) / moving_share
                 velocity *= min(mask.shape) / NOMINAL_LINES
                 yield Candidate(hit, Box(*row["crop"]), scene, mask, velocity, region.score)
@@ -88,7 +91,13 @@ def _largest_inner_region(cells: np.ndarray) -> int:
     return int(areas.max())
 
 
-def _is_whole(box: tuple[int, int, int, int], shape: tuple[int, ...]) -> bool:
+def _explains(mask: np.ndarray, is_moving: np.ndarray) -> bool:
+    """Tell whether nearly all moving cells around a mask's thing are the thing's own."""
+    cells = cover(mask, is_moving.shape) > _LEAST_COVER
+    return (is_moving & grown(cells, 1)).sum() >= _LEAST_EXPLAINED * (is_moving & grown(cells, _AROUND_CELLS)).sum()
+
+
+def _is_in_view(box: tuple[int, int, int, int], shape: tuple[int, ...]) -> bool:
     """Tell whether a box is large enough, and clear of the edge of a frame of that shape."""
     size = np.array(shape[1::-1])
     near = np.array(box[:2])

@@ -19,6 +19,8 @@ _BESIDE = 0.3
 _LEAST_REACH = 0.06  # of the picture's short side, below the foot and beside it
 _GAP = 0.02  # of the short side, between a thing and its ground
 _COLOUR_SIGMA = 16.0  # in Lab, with lightness at half weight; classic descriptors say little without colour
+_LAYOUT = (6, 4)  # columns and rows
+_MOST_LAYOUT_DISTANCE = 10.0  # frames of one video are mostly within this, and few other pictures are
 _LAB_WEIGHTS = np.array([0.2, 1, 1], np.float32)
 
 
@@ -45,7 +47,8 @@ class Scene(NamedTuple):
     def likeness(self, other: "Scene", ground: np.ndarray) -> np.ndarray:
         """Return (rows, columns): how much each patch is like a mask's part of another scene, up to 1.
 
-        The patches of this scene's objects get 0.
+        The patches of this scene's objects get 0. Classic descriptors cannot tell a road from a wall, so with those all
+        patches do, unless the two scenes have the same layout of colours.
         """
         if self.has_tokens:
             likeness = self.descriptors @ other.embedding(ground)
@@ -53,6 +56,8 @@ class Scene(NamedTuple):
             distances = np.linalg.norm(self._colours() - masked_mean(ground, other._colours()), axis=2)
             cosines = cv2.blur(self.descriptors @ other.embedding(ground), (3, 3))
             likeness = np.exp(-0.5 * (distances / _COLOUR_SIGMA) ** 2) * (0.6 + 0.4 * cosines)
+            own_layout, other_layout = (resized(scene._colours(), *_LAYOUT) for scene in (self, other))
+            likeness *= np.linalg.norm(own_layout - other_layout, axis=2).mean() <= _MOST_LAYOUT_DISTANCE
         return (likeness * (cover(self.instances > 0, likeness.shape) < 0.5)).astype(np.float32)
 
     def _colours(self) -> np.ndarray:

@@ -16,7 +16,7 @@ from flobject_scale.motion.clips.layers import Layer, grown
 from flobject_scale.motion.clips.outlines import refined_figure
 from flobject_scale.motion.clips.placing import Placement, placement_for
 from flobject_scale.motion.clips.shadows import contact_shadow
-from flobject_scale.motion.clips.sprites import Sprite, sprite_of, straight_travel
+from flobject_scale.motion.clips.sprites import Sprite, sprite_of, straight_travel, whole_outline
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.search.searcher import Hit, Searcher
 from flobject_scale.vision.boxes import feet, intersections
@@ -24,6 +24,7 @@ from flobject_scale.vision.picture import grey, resized
 
 _TRIES = 3  # candidates whose real paths are tried, as each costs a decoding
 _SCORE_WEIGHT = 0.3  # of a candidate's score, beside its place's fit
+_TRACK_BONUS = 0.1  # for a thing that can change its pose
 _BLUR_COST = 0.1  # for each time that a stored frame's pixels are enlarged
 _SMOOTHING_FRAMES = 3.0  # of the boxes that place the shadow
 _REACH = 0.02  # of the long side, by which a refined outline may pass the rough one
@@ -63,8 +64,10 @@ def find_insertion(searcher: Searcher, analyzer: Analyzer, image: Query, by: str
     ranked = []
     for candidate in candidates_for(searcher, analyzer, picture, by):
         can_be_coloured = _is_grey(picture) or not _is_grey(candidate.scene.picture)
-        if can_be_coloured and (placement := placement_for(scene, candidate, straight_travel(candidate))):
+        if can_be_coloured and (placement := placement_for(scene, candidate, straight_travel(candidate) / 2)):
             merit = placement.fit + _SCORE_WEIGHT * candidate.score - _BLUR_COST * max(placement.scale - 1, 0)
+            if whole_outline(searcher, candidate):
+                merit += _TRACK_BONUS
             ranked.append((merit, candidate))
 
     for _, candidate in sorted(ranked, key=lambda pair: -pair[0])[:_TRIES]:

@@ -25,6 +25,7 @@ _LEAST_HEIGHT = 0.12  # of the picture's
 _MOST_ZOOM = 2.0  # of the stored frame's pixels, in the working picture
 _MOST_OVERLAP = 0.25  # of the thing's box, with those of the picture's objects, halfway through the clip
 _OVERLAP_COST = 0.3  # for all of its box, all the time
+_MOST_ROW_CHANGE = 0.3  # of the height, between where it stood and where it stands
 _ROW_COST = 0.25  # for standing a whole picture's height from where it stood
 _OFF_CENTRE_COST = 0.1
 
@@ -72,18 +73,19 @@ def placement_for(scene: Scene, candidate: Candidate, travel: np.ndarray) -> Pla
     own_boxes = np.array([region.box for region in scene.objects], float).reshape(-1, 4)
     overlaps = intersections(boxes.reshape(-1, 4), own_boxes).sum(axis=1).reshape(-1, _MOMENTS) / areas(boxes)
     middle = boxes[:, _MOMENTS // 2]
+    row_changes = np.abs(places[:, 1] / size[1] - own_foot[1] / len(candidate.mask))
     is_possible = (
         (ground_fit >= _LEAST_LIKENESS)
         & (middle[:, :2] >= 0).all(axis=1)
         & (middle[:, :2] + middle[:, 2:] < size).all(axis=1)
         & (middle[:, 3] >= _LEAST_HEIGHT * size[1])
+        & (row_changes <= _MOST_ROW_CHANGE)
         & (scales <= _MOST_ZOOM)
         & (overlaps[:, _MOMENTS // 2] <= _MOST_OVERLAP)
     )
     if not is_possible.any():
         return None
-    fits = ground_fit - _OVERLAP_COST * overlaps.mean(axis=1)
-    fits -= _ROW_COST * np.abs(places[:, 1] / size[1] - own_foot[1] / len(candidate.mask))
+    fits = ground_fit - _OVERLAP_COST * overlaps.mean(axis=1) - _ROW_COST * row_changes
     fits -= _OFF_CENTRE_COST * np.abs(places[:, 0] / size[0] - 0.5)
     best = np.argmax(np.where(is_possible, fits, -np.inf))
     return Placement(float(scales[best]), places[best] - scales[best] * (own_foot + halfway), float(fits[best]))

@@ -19,7 +19,6 @@ from flobject_scale.motion.clips.layers import Layer, grown
 from flobject_scale.motion.clips.outlines import refined_figure, window_around
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.search.searcher import Searcher
-from flobject_scale.store.entries import Source
 from flobject_scale.store.track_tables import tracklets_of
 from flobject_scale.tracks.inbetween import Outline, masks_through
 from flobject_scale.tracks.listing import paths_in
@@ -34,7 +33,7 @@ _GROUND_POINTS = 200
 _FLOW_REACH = 10  # pixels around a point, that its flow depends on
 _SURROUNDINGS = 0.06  # of a frame's height, around a thing
 _GROUND_COLOUR_RATIO = 0.35  # of a colour's share inside a thing's masks to its share around them
-_MOST_TRAVEL = 1.5  # of its own width or height, for a thing in one pose
+_MOST_TRAVEL = 1.0  # of its own width or height, for a thing in one pose
 
 
 class _View(NamedTuple):
@@ -81,7 +80,7 @@ def sprite_of(searcher: Searcher, analyzer: Analyzer, candidate: Candidate) -> S
     if hit.time is not None and (file := searcher.catalogue.unchanged_file(source, searcher.settings.source)):
         try:
             video = Video.open(file, searcher.settings)
-            if tracked := _whole_outline(searcher, source, candidate, hit.time):
+            if tracked := whole_outline(searcher, candidate):
                 return _along_track(video, *tracked, candidate)
             picture = candidate.crop.of(video.frame_at(hit.time))
         except (BadInputError, UnavailableError):
@@ -99,15 +98,15 @@ def _in_one_pose(picture: np.ndarray, candidate: Candidate, analyzer: Analyzer) 
     return Sprite([Layer.cut_out(picture, mask)] * FRAMES, zoom * straight_travel(candidate), zoom, is_tracked=False)
 
 
-def _whole_outline(
-    searcher: Searcher, source: Source, candidate: Candidate, time: float
-) -> tuple[Outline, tuple[int, int]] | None:
+def whole_outline(searcher: Searcher, candidate: Candidate) -> tuple[Outline, tuple[int, int]] | None:
     """Return a clip's length of the candidate's tracklet, in which it is whole, and the size of that footage.
 
     Return None if it was not tracked, or is whole for too short a time.
     """
+    time = candidate.hit.time
+    [source] = searcher.catalogue.sources.get_many([candidate.hit.source_id]).values()
     tracklets = tracklets_of(searcher.catalogue, source, ["tracklet_id", "width", "height", "times", "boxes"])
-    if not len(tracklets):
+    if time is None or not len(tracklets):
         return None
     size = tracklets["width"][0].as_py(), tracklets["height"][0].as_py()
     x, y, width, height = cv2.boundingRect(candidate.mask.view(np.uint8)) / np.tile(candidate.mask.shape[::-1], 2)
