@@ -82,7 +82,7 @@ def motion(
 
 def _clip(store: "Store", prediction: "Prediction", kind: ClipKind, by: str | None) -> _Clip:
     """Return the clip of that kind, or the reason that there is none."""
-    from flobject_scale.motion.clips.moving import first_with_movement
+    from flobject_scale.motion.clips.moving import clip_of, first_with_movement
 
     if kind == "none":
         return _Clip(None, "none was asked for")
@@ -97,7 +97,9 @@ def _clip(store: "Store", prediction: "Prediction", kind: ClipKind, by: str | No
     if number is None:
         reason = "none of its objects is predicted to move" if prediction.objects else "it has no object"
         return _Clip(None, f"{reason}; `--clip insert` brings one in")
-    return _Clip(prediction.clip(number), f"its own objects, as in field {number + 1}")
+    if not (frames := clip_of(prediction, number)):
+        return _Clip(None, "its objects do not stand out from their background enough to be cut out")
+    return _Clip(frames, f"its own objects, as in field {number + 1}")
 
 
 def _field_record(field: "Field") -> dict[str, Any]:

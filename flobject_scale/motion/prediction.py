@@ -101,10 +101,13 @@ class Prediction:
         return self._on_pixels(self.fields[number].camera)
 
     def clip(self, number: int) -> Iterator[np.ndarray]:
-        """Return RGB frames at 25 a second, in which the picture's objects move as in that field."""
+        """Return RGB frames at 25 a second, in which the picture's objects move as in that field.
+
+        There are no frames if no object moves in it, or if they cannot be cut out cleanly.
+        """
         from flobject_scale.motion.clips.moving import clip_of
 
-        return clip_of(self, number)
+        return clip_of(self, number) or iter(())
 
     def _on_pixels(self, grid: np.ndarray) -> np.ndarray:
         return self.framing.restore(grid.astype(np.float32), interpolation=cv2.INTER_LINEAR)

@@ -106,7 +106,7 @@ def _nearer_objects(still: np.ndarray, scene: Scene, boxes: np.ndarray, analyzer
     nearer = np.concatenate([[False], is_nearer])[instances]
     if not nearer.any():
         return []
-    mask = refined_figure(still, instances > 0, nearer, analyzer) & grown(nearer, _REACH * max(still.shape))
+    mask = refined_figure(still, instances > 0, nearer, analyzer).mask & grown(nearer, _REACH * max(still.shape))
     return [Layer.cut_out(still, mask)] if mask.any() else []
 
 

@@ -1,7 +1,6 @@
 """The clip in which a picture's own objects move over a filled-in background."""
 
 from collections.abc import Iterator, Sequence
-from itertools import repeat
 from typing import NamedTuple
 
 import cv2
@@ -38,16 +37,22 @@ def first_with_movement(prediction: Prediction) -> int | None:
     return next((number for number in numbers if any(_visible_motions(prediction, number))), None)
 
 
-def clip_of(prediction: Prediction, number: int) -> Iterator[np.ndarray]:
-    """Return the RGB frames in which a prediction's objects move as one of its fields says, without any black bars."""
+def clip_of(prediction: Prediction, number: int) -> Iterator[np.ndarray] | None:
+    """Return the RGB frames in which a prediction's objects move as one of its fields says, without any black bars.
+
+    Return None if none of them moves, or if they cannot be cut out cleanly.
+    """
     shown = for_image(prediction, at_viewing_size(prediction.image))
     still = np.ascontiguousarray(shown.framing.box.of(shown.image))
     instances = np.ascontiguousarray(shown.framing.box.of(shown.instances))
     motions = _visible_motions(shown, number)
     moves = np.array([False, *map(bool, motions)])[instances]
     if not (moves.any() and prediction.analyzer):
-        return repeat(still, FRAMES)
-    return moving_frames(still, instances, refined_figure(still, instances > 0, moves, prediction.analyzer), motions)
+        return None
+    figure = refined_figure(still, instances > 0, moves, prediction.analyzer)
+    if not (figure.is_clear and (figure.mask & moves).any()):
+        return None
+    return moving_frames(still, instances, figure.mask, motions)
 
 
 def _visible_motions(prediction: Prediction, number: int) -> list[ObjectMotion | None]:

@@ -1,5 +1,7 @@
 """Outlines that are fine enough to cut along. An analysis has them only at the working size."""
 
+from typing import NamedTuple
+
 import cv2
 import numpy as np
 from scipy.sparse.linalg import lsqr
@@ -21,10 +23,19 @@ _RIDGE = 8.0
 _RIDGE_STEPS = 12
 _LOG_ODDS = 8.0  # for each unit of a patch's score
 _GENEROSITY = 0.1  # added to the scores, as a part that stays behind shows more than ground that goes along
+_SURE_SCORE = 0.4
+_MOST_DOUBT = 0.75  # the area with a score nearer to 0 than that, over the figure's
 _CLASSIC_BLUR = 0.01  # of the close-up's long side
 _LARGEST_HOLE = 0.003  # of the figure's area, that is filled
 
 Window = tuple[slice, slice]  # rows and columns
+
+
+class Figure(NamedTuple):
+    """The objects of a picture."""
+
+    mask: np.ndarray  # (height, width) bool
+    is_clear: bool  # False if much could as well be background, as in a crowd, so that a cut would go through things
 
 
 def window_around(mask: np.ndarray, margin: float) -> Window:
@@ -36,8 +47,8 @@ def window_around(mask: np.ndarray, margin: float) -> Window:
     return rows, columns
 
 
-def refined_figure(picture: np.ndarray, figure: np.ndarray, focus: np.ndarray, analyzer: Analyzer) -> np.ndarray:
-    """Return the (height, width) mask of a picture's objects, outlined again in a close-up around `focus`.
+def refined_figure(picture: np.ndarray, figure: np.ndarray, focus: np.ndarray, analyzer: Analyzer) -> Figure:
+    """Outline a picture's objects again, in a close-up around `focus`.
 
     `figure` is the rough mask of all objects, and `focus` of those that matter.
     """
@@ -54,7 +65,8 @@ def refined_figure(picture: np.ndarray, figure: np.ndarray, focus: np.ndarray, a
         scores = 2 * cv2.GaussianBlur(rough.astype(np.float32), (0, 0), _CLASSIC_BLUR * max(rough.shape)) - 1
     refined = figure.copy()
     refined[window] = without_holes(along_colours(_LOG_ODDS * (scores + _GENEROSITY), close_up) > 0, _LARGEST_HOLE)
-    return refined
+    doubtful = np.count_nonzero(np.abs(scores) < _SURE_SCORE)
+    return Figure(refined, bool(doubtful <= _MOST_DOUBT * np.count_nonzero(scores > 0)))
 
 
 def _fitted(tokens: Tokens, targets: np.ndarray) -> np.ndarray:

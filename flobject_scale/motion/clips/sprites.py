@@ -91,7 +91,7 @@ def sprite_of(searcher: Searcher, analyzer: Analyzer, candidate: Candidate) -> S
 def _in_one_pose(picture: np.ndarray, candidate: Candidate, analyzer: Analyzer) -> Sprite:
     """Cut a candidate out of its frame, at any size, and slide it along its velocity."""
     rough = resized(candidate.mask.view(np.uint8), picture.shape[1], len(picture), cv2.INTER_NEAREST_EXACT).view(bool)
-    _, regions = cv2.connectedComponents(refined_figure(picture, rough, rough, analyzer).view(np.uint8))
+    _, regions = cv2.connectedComponents(refined_figure(picture, rough, rough, analyzer).mask.view(np.uint8))
     shared = np.bincount(regions[rough], minlength=2)[1:]
     mask = regions == shared.argmax() + 1 if shared.any() else rough
     zoom = len(picture) / len(candidate.mask)
