@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from flobject_scale.evaluation.results import Table
     from flobject_scale.labels.labelled_images import LabelledImages
     from flobject_scale.objects.analyzer import Analyzer
+    from flobject_scale.search.searcher import Searcher
 
 __all__ = ["alignment", "classify", "detect", "motion", "objectness", "parse", "presence", "retrieval", "tracks"]
 
@@ -249,22 +250,29 @@ def motion(
     *,
     store: Store | PathName,
     test_store: PathName | None = None,
+    masks: PathName | None = None,
+    sources: PathNames = (),
     by: str | None = None,
     queries: int = 100,
     out: PathName | None = None,
 ) -> Table:
-    """Compare predicted motion with the flow of stored pairs. The queries are `test_store`'s, if that is given."""
-    from flobject_scale.evaluation.motion import evaluate_motion
+    """Compare predicted motion with the flow of stored pairs or, given their `masks`, with their objects' directions.
+
+    The queries are from `test_store` if that is given, and from its `sources` if any are named.
+    """
+    from flobject_scale.evaluation.motion import MotionTest
 
     require_at_least(1, queries=queries)
     store = _as_store(store)
     settings = store.settings()
     query_reader = Reader(Folder(absolute(test_store), settings.store)) if test_store else store.reader
     query_catalogue = query_reader.catalogue()
-    table = store.searching(
-        lambda searcher: evaluate_motion(searcher, query_catalogue, store.progress, by=by, queries=queries)
-    )
-    return _saved(table, out, settings)
+
+    def scored(searcher: Searcher) -> Table:
+        test = MotionTest(searcher, store.choices, by, query_catalogue, listed(sources), store.progress)
+        return test.directions(os.fspath(masks), queries) if masks else test.fields(queries)
+
+    return _saved(store.searching(scored), out, settings)
 
 
 def presence(

@@ -74,7 +74,7 @@ def test_score_search_and_motion_on_scenes_filmed_twice(tmp_path):
     assert row["at 1"] == 1
     table = evaluate.motion(store=tmp_path / "store", queries=1)
     errors = {row["prediction"]: row["end-point error"] for row in table.rows}
-    assert errors["aligned: first neighbour"] < errors["zero flow"]
+    assert errors["first field"] < errors["zero flow"]
 
 
 def test_score_presence(streets):

@@ -655,10 +655,10 @@ class Store:
         return self.reader.consistently(lambda catalogue: places_with(catalogue, listed(labels)))
 
     def motion(self, image: Query, k: int = 5, *, by: str | None = None) -> Prediction:
-        """Return up to `k` plausible motion fields for a still, each carried over from another video."""
-        from flobject_scale.motion.predicting import predict_motion
+        """Return up to `k` ways in which a still's objects, its scene and the camera may move, likeliest first."""
+        from flobject_scale.motion.predicting import Predictor
 
-        return self.searching(lambda searcher: predict_motion(searcher, image, k, by, self.choices))
+        return self.searching(lambda searcher: Predictor(searcher, self.choices, by).predict(image, k))
 
     def insertion(self, image: Query, *, by: str | None = None) -> Insertion | None:
         """Return a clip in which a moving thing from a similar scene enters a still, or None if no thing fits."""

@@ -37,6 +37,9 @@ if TYPE_CHECKING:
 
 app = Typer(help="Measure quality on your own data, by the papers' protocols.", no_args_is_help=True)
 
+OnlySources = Annotated[
+    list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")
+]
 Queries = Annotated[int, Option(min=1, help="The most queries to ask.")]
 Ignore = Annotated[str, Option(metavar="N,N", help="Values that count as neither.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="Also write the tables as CSV files, and any plots, here.")]
@@ -121,9 +124,7 @@ def objectness(
 def tracks(
     store: "Store",
     truth: Annotated[str, Argument(help="A folder with each video's MOT file or folder of DAVIS masks, or one file.")],
-    source: Annotated[
-        list[str] | None, Option(metavar="PATH", help="Only this file, folder or glob; may be repeated.")
-    ] = None,
+    source: OnlySources = None,
     label: Labels = None,
     min_score: Annotated[float, Option(min=0, max=1, help="Leave out tracks that score less.")] = LIKELY_SCORE,
     foreground: Annotated[
@@ -203,6 +204,10 @@ def retrieval(
 def motion(
     store: "Store",
     test_store: Annotated[str | None, Option(metavar="STORE", help="Take the queries from another store.")] = None,
+    masks: Annotated[
+        str | None, Option(metavar="DIR", help="Score objects' directions, by each video's folder of DAVIS masks.")
+    ] = None,
+    source: OnlySources = None,
     by: By = None,
     queries: Queries = 100,
     out: Out = None,
@@ -211,7 +216,9 @@ def motion(
     """Compare predicted motion with the flow of stored pairs."""
     from flobject_scale import evaluate
 
-    table = evaluate.motion(store=store, test_store=test_store, by=by, queries=queries)
+    table = evaluate.motion(
+        store=store, test_store=test_store, masks=masks, sources=source or (), by=by, queries=queries
+    )
     _report([table], out, store.settings(), as_json)
 
 

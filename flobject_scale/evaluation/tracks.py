@@ -45,8 +45,8 @@ def evaluate_tracks(
     """
     truth = find_truth(path, settings.source)
     candidates = [source for source in catalogue.chosen_sources(sources) if source.kind == "video"]
-    mot_files = _by_source(truth.mot_files, candidates)
-    mask_folders = _by_source(truth.mask_folders, candidates)
+    mot_files = truth_by_source(truth.mot_files, candidates)
+    mask_folders = truth_by_source(truth.mask_folders, candidates)
     names = [
         source.source for source in candidates if source.source_id in mot_files or source.source_id in mask_folders
     ]
@@ -81,7 +81,7 @@ def evaluate_tracks(
     return tables
 
 
-def _by_source(by_stem: Mapping[str, list[Found]], videos: Iterable[Source]) -> dict[str, Found]:
+def truth_by_source(by_stem: Mapping[str, list[Found]], videos: Iterable[Source]) -> dict[str, Found]:
     """Return the truth that is named for each video, by its source id. Raise if a stem fits several of either."""
     owners: dict[str, Source] = {}  # by stem
     truth = {}

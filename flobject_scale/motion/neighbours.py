@@ -1,94 +1,64 @@
-"""Motion for a still picture, carried over from aligned frames of other videos."""
+"""The paper's motion for a still: each pixel takes the flow at its match in an aligned frame of another video."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import cv2
 import numpy as np
+from scipy.special import softmax
 
-from flobject_scale.alignment.matcher import Matcher, on_all_cores
-from flobject_scale.errors import FlobjectError
-from flobject_scale.media import jpeg
-from flobject_scale.names import SHORTLIST
-from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.searcher import Hit, Searcher, by_video
+from flobject_scale.alignment.matcher import AlignedPair, Matcher, on_all_cores
+from flobject_scale.motion.camera import camera_move, camera_patterns, fit_camera
+from flobject_scale.motion.frames import MovingFrame, moving_frames, to_nominal
+from flobject_scale.motion.prediction import Field, ObjectMotion, Prediction
+from flobject_scale.search.searcher import Hit, Searcher
 from flobject_scale.vision import CELL
-from flobject_scale.vision.flow import NOMINAL_GAP, pixel_grid
+from flobject_scale.vision.flow import on_grid, pixel_grid
 from flobject_scale.vision.picture import resized
 
-_MAX_SIDE = 1024  # pixels a side at which flow is transferred: four for each that was aligned
+_SHARPNESS = 10  # a field's log likelihood, for each unit of its alignment's score
 
 
-@dataclass(frozen=True)
-class Donor:
-    """A stored frame with motion, aligned with the query so that its flow can be transferred."""
-
-    hit: Hit
-    picture: np.ndarray
-    flow: np.ndarray  # (rows, columns, 2) on its grid of cells, in fractions of its width and height per 1/25 s
-    motion: np.ndarray  # (rows, columns, 2): its motion apart from the camera's
-    matches: np.ndarray  # (height, width, 2): each query pixel's (x, y) in this frame, in the same fractions
-
-    def flow_at(self, width: int, height: int) -> np.ndarray:
-        """Return this frame's flow carried over to the query, as (height, width, 2) in pixels per 1/25 s.
-
-        Each pixel of the query takes the flow at its match. A large size is computed smaller, and then enlarged.
-        """
-        scale = min(_MAX_SIDE / max(width, height), 1)
-        in_pixels = self._matches_in_pixels(max(round(width * scale), 1), max(round(height * scale), 1))
-        # This is (x + 0.5) / CELL - 0.5, since whole numbers are at the centres of both pixels and cells.
-        in_cells = in_pixels / CELL + (0.5 / CELL - 0.5)
-        transferred = cv2.remap(self.flow, in_cells, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        return resized(transferred * np.array([width, height], np.float32), width, height, cv2.INTER_LINEAR)
-
-    def _matches_in_pixels(self, width: int, height: int) -> np.ndarray:
-        """Return (height, width, 2): for each pixel of the query at that size, its (x, y) in this frame's pixels."""
-        size = np.array(self.picture.shape[1::-1], np.float32)
-        return resized(self.matches, width, height, cv2.INTER_LINEAR) * size - 0.5
+def transferred_fields(
+    searcher: Searcher, still: Prediction, picture: np.ndarray, hits: Sequence[Hit], k: int
+) -> list[Field]:
+    """Return a field from each of the k hits that SIFT Flow aligns best with a still's working picture."""
+    frames = moving_frames(searcher.catalogue, (hit.frame_id for hit in hits))
+    matcher = Matcher(picture)
+    pairs = on_all_cores(lambda hit: matcher.match(frames[hit.frame_id].picture), hits)
+    best = sorted(zip(hits, pairs, strict=True), key=lambda aligned: -aligned[1].score)[:k]
+    likelihoods = softmax([_SHARPNESS * pair.score for _, pair in best]).tolist()
+    fields = []
+    for (hit, pair), likelihood in zip(best, likelihoods, strict=True):
+        flow = _flow_at_matches(frames[hit.frame_id], pair, picture.shape)
+        fields.append(_in_parts(flow, still, replace(hit, score=round(pair.score, 6)), likelihood))
+    return fields
 
 
-def find_donors(
-    searcher: Searcher,
-    picture: np.ndarray,
-    k: int,
-    by: str | None,
-    *,
-    without: Collection[str] = (),
-    aligned: bool = True,
-) -> list[Donor]:
-    """Return the k moving frames that SIFT Flow aligns best with a picture, each from a different video.
+def _flow_at_matches(frame: MovingFrame, pair: AlignedPair, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the frame's flow at the match of each pixel of a picture of that shape, as (height, width, 2)."""
+    matches = pair.alignment.flow + pixel_grid(*pair.query.shape[:2]) + 0.5
+    matches = resized(matches / np.array(pair.neighbour.shape[1::-1], np.float32), shape[1], shape[0], cv2.INTER_LINEAR)
+    in_cells = matches * (np.array(frame.shape[::-1], np.float32) / CELL) - 0.5
+    return cv2.remap(frame.flow, in_cells, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
 
-    Without `aligned`, return the k nearest frames, merely resized onto the picture. That is the evaluation's control.
-    `by` names the index to search, and `without` has the ids of sources to leave out.
+
+def _in_parts(flow: np.ndarray, still: Prediction, donor: Hit, likelihood: float) -> Field:
+    """Divide a (height, width, 2) flow at 240 lines among the camera, the still's objects and the scene.
+
+    An object has the median of what the camera leaves, and the scene all the rest, so their sum is still that flow.
     """
-    count = max(k, SHORTLIST) if aligned and k > 0 else k
-    shortlist = searcher.nearest(picture, count, by, FrameFilter(without=without, moving=True), by_video)
-    if not shortlist:
-        raise FlobjectError("this store has no other video with motion to carry over; add some with `flobject run`")
-    matcher = Matcher(picture, aligned=aligned)
-    rows = searcher.frames(shortlist, ["gap", "flow", "motion", "image"])
-    donors = on_all_cores(lambda hit_and_row: _donor(matcher, *hit_and_row), zip(shortlist, rows, strict=True))
-    return sorted(donors, key=lambda donor: -donor.hit.score)[:k] if aligned else donors
-
-
-def _donor(matcher: Matcher, hit: Hit, row: dict[str, Any]) -> Donor:
-    """Align a stored frame with the matcher's query. The hit's score becomes that of the alignment."""
-    frame = jpeg.decode(row["image"])
-    aligned = matcher.match(frame)
-    matches_in_pixels = aligned.alignment.flow + pixel_grid(*aligned.query.shape[:2]) + 0.5
-    return Donor(
-        hit=replace(hit, score=round(aligned.score, 6)),
-        picture=frame,
-        flow=nominal_flow(row, frame),
-        motion=np.array(row["motion"], np.float32).reshape(len(frame) // CELL, -1, 2),
-        matches=matches_in_pixels / np.array(aligned.neighbour.shape[1::-1], np.float32),
-    )
-
-
-def nominal_flow(row: dict[str, Any], frame: np.ndarray) -> np.ndarray:
-    """Return a stored frame's flow grid, in fractions of its width and height per 1/25 s."""
-    flow = np.array(row["flow"], np.float32).reshape(len(frame) // CELL, -1, 2)
-    time_scale = NOMINAL_GAP / (row["gap"] or NOMINAL_GAP)
-    width_and_height = np.array(frame.shape[1::-1])
-    return flow * (time_scale / width_and_height).astype(np.float32)
+    instances = still.working_instances(flow.shape)
+    camera = fit_camera(on_grid(flow), on_grid((instances > 0).astype(np.float32)) > 0.5)
+    camera_flow = np.tensordot(camera, camera_patterns(flow.shape), 1).astype(np.float32)
+    scene_flow = flow - camera_flow
+    velocities = np.zeros((len(still.objects), 2))
+    for position in range(len(still.objects)):
+        if (mask := instances == position + 1).any():
+            velocities[position] = np.median(scene_flow[mask], axis=0)
+            scene_flow[mask] -= velocities[position]
+    scale = 1 / to_nominal(still.framing.box.of(still.image).shape)
+    motions: list[ObjectMotion | None] = [
+        ObjectMotion((x, y), 0.0, donor, mirrored=False) for x, y in (scale * velocities).tolist()
+    ]
+    return Field(likelihood, motions, camera_move(camera, velocities), scale * camera_flow, scale * scene_flow, donor)

@@ -13,8 +13,9 @@ import numpy as np
 from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer, Region
 from flobject_scale.search.searcher import Hit
+from flobject_scale.vision.picture import resized
 
-CameraMove = Literal["still", "follows", "pans", "forward"]
+CameraMove = Literal["still", "follows", "pans", "forward", "backward"]
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Field:
     objects: list[ObjectMotion | None]  # for each of the picture's objects; None if the store has nothing like it
     camera_move: CameraMove
     camera: np.ndarray  # the flow that the camera's own motion gives everything
-    scene: np.ndarray  # the flow of what is no object, such as water or near walls, apart from the camera's
+    scene: np.ndarray  # the flow of what is no object, such as water or foliage, apart from the camera's
     donor: Hit  # the stored frame that gave most to this field
 
 
@@ -75,6 +76,10 @@ class Prediction:
     def mask(self, position: int) -> np.ndarray:
         """Return the (height, width) bool mask of `objects[position]`."""
         return self.instances == position + 1
+
+    def working_instances(self, shape: tuple[int, ...]) -> np.ndarray:
+        """Return `instances` without any black bars, resized to that shape."""
+        return resized(self.framing.box.of(self.instances), shape[1], shape[0], cv2.INTER_NEAREST_EXACT)
 
     def flow(self, number: int) -> np.ndarray:
         """Return one field as (height, width, 2) float32: the sum of its objects', scene's and camera's flow."""

@@ -99,17 +99,17 @@ def _search(
     searcher: Searcher, tokens: Tokens, exemplar: Exemplar, k: int, allowed: FrameFilter, rerank: bool, shortlist: int
 ) -> list[Hit]:
     """Return the best `k` shots and tracks for an object. A shot's hit whose box is around a track is that track."""
-    tracks = _track_hits(searcher, exemplar, k, allowed)
+    tracks = like_tracks(searcher, exemplar.embedding, k, allowed)
     shots = _shot_hits(searcher, tokens, exemplar, k, allowed, rerank, shortlist)
     return merged([*as_tracks(searcher.catalogue, shots), *tracks])[:k]
 
 
-def _track_hits(searcher: Searcher, exemplar: Exemplar, k: int, allowed: FrameFilter) -> list[TrackHit]:
+def like_tracks(searcher: Searcher, embedding: np.ndarray, k: int, allowed: FrameFilter) -> list[TrackHit]:
     """Return the tracks whose embeddings are nearest to an object's, with their cosines as scores."""
     index = _index(searcher, TRACK_INDEX)
     if not index:
         return []
-    nearest = nearest_tracks(searcher, index, exemplar.embedding, k, allowed)
+    nearest = nearest_tracks(searcher, index, embedding, k, allowed)
     return hits_of_tracks(searcher.catalogue, nearest, _cosines(nearest))
 
 
@@ -127,7 +127,7 @@ def _shot_hits(
     as_scene = Tokens(tokens.whole, exemplar.embedding[None, None]).scene()  # as if the object filled the picture
     nearest = searcher.nearest_shots(scene_index, as_scene, count, allowed)
     scene_hits = searcher.hits(nearest.frames, (-nearest.distances).tolist())
-    stored_boxes = _stored_hits(searcher, exemplar, count, allowed)
+    stored_boxes = like_objects(searcher, exemplar.embedding, count, allowed)
 
     sure_boxes = {hit: box for hit, box in stored_boxes.items() if hit.score >= _SURE_COSINE and not rerank}
     if len(sure_boxes) >= k:  # then only a shot that `discover` has not looked at could do better
@@ -159,14 +159,14 @@ def _cosines(found: Found) -> list[float]:
     return (1 - found.distances**2 / 2).clip(0, 1).tolist()
 
 
-def _stored_hits(searcher: Searcher, exemplar: Exemplar, count: int, allowed: FrameFilter) -> dict[Hit, Box]:
+def like_objects(searcher: Searcher, embedding: np.ndarray, count: int, allowed: FrameFilter) -> dict[Hit, Box]:
     """Return the shots of the nearest stored objects, best first, each with that object's box."""
     index = _index(searcher, OBJECT_INDEX)
     if not index:
         return {}
     if hidden := hidden_objects(searcher.catalogue):
         index = IndexWithout(index, hidden.are_hidden)
-    nearest = searcher.nearest_shots(index, exemplar.embedding, count, allowed)
+    nearest = searcher.nearest_shots(index, embedding, count, allowed)
     assert nearest.arrays is not None
     hits = searcher.hits(nearest.frames, _cosines(nearest))
     return {hit: Box(*corners) for hit, corners in zip(hits, nearest.arrays.tolist(), strict=True)}

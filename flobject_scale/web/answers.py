@@ -15,6 +15,7 @@ from flobject_scale.copies.matching.match import Match
 from flobject_scale.labels.answers import Detected
 from flobject_scale.media import jpeg
 from flobject_scale.media.encode import data_url, encode_flo, encode_png
+from flobject_scale.motion.prediction import CameraMove
 from flobject_scale.objects.groups import Group
 from flobject_scale.search import by_text, object_hits, searcher
 from flobject_scale.shots.choosing import Shot
@@ -232,7 +233,20 @@ class Alignment(Sized):
     energy: float
 
 
+class ObjectMotion(Answer):
+    velocity: tuple[float, float]
+    """Against the scene, in the picture's own pixels per 1/25 s."""
+    growth: float
+    """The share by which its sides grow per 1/25 s."""
+    donor: Hit
+    mirrored: bool
+
+
 class MotionField(Answer):
+    likelihood: float
+    objects: list[ObjectMotion | None]
+    """For each of the picture's objects; null if the store has nothing like it."""
+    camera_move: CameraMove
     donor: Hit
     flow: str
     """A .flo file at 256 px at most, in the picture's own pixels per 1/25 s."""
@@ -240,7 +254,11 @@ class MotionField(Answer):
 
 
 class Motion(Sized):
+    objects: list[Detected]
     fields: list[MotionField]
+    """Likeliest first."""
+    reason: str | None
+    """Why there are no fields."""
 
 
 class Parse(Sized):

@@ -11,6 +11,8 @@ from flobject_scale.alignment.pictures import align_pictures
 from flobject_scale.api.store import Store
 from flobject_scale.export.motion import arrows_of
 from flobject_scale.media import drawing
+from flobject_scale.motion.prediction import ObjectMotion
+from flobject_scale.motion.resizing import scaled_field
 from flobject_scale.names import DEFAULT_MODEL, Context
 from flobject_scale.objects.segmentation import THRESHOLD
 from flobject_scale.vision.flow import pixel_grid
@@ -64,7 +66,7 @@ def routes(method: str, get_picture: Callable[..., Awaitable[Picture]]) -> APIRo
         by: By = None,
         picture: Picture = picture_dependency,
     ) -> answers.Motion:
-        """Plausible motion fields, each carried over from another video."""
+        """How the picture's objects, its scene and the camera may move."""
         return await service.run_heavy(picture, lambda: _motion(service.store, picture, k, by))
 
     @router.api_route("/parse", methods=[method])
@@ -134,13 +136,28 @@ def _alignment(store: Store, first: Picture, second: Picture) -> answers.Alignme
 def _motion(store: Store, picture: Picture, k: int, by: str | None) -> answers.Motion:
     """Predict motion fields for a picture, and give each in its original pixels, with an overlay of arrows."""
     prediction = store.motion(picture.shown, k, by=by)
-    fields = []
-    for number, hit in enumerate(prediction.hits):
-        flow = prediction.flow(number)
-        rescaled = flow * np.float32(picture.width / flow.shape[1])
-        overlay = arrows_of(prediction, number)
-        fields.append(answers.MotionField(donor=Hit.of(hit), flow=as_flo(rescaled), overlay=as_jpeg(overlay)))
-    return answers.Motion(width=picture.width, height=picture.height, fields=fields)
+    scale = picture.width / picture.shown.shape[1]
+    fields = [
+        answers.MotionField(
+            likelihood=field.likelihood,
+            objects=[motion and _object_motion(motion) for motion in scaled_field(field, scale).objects],
+            camera_move=field.camera_move,
+            donor=Hit.of(field.donor),
+            flow=as_flo(prediction.flow(number) * np.float32(scale)),
+            overlay=as_jpeg(arrows_of(prediction, number)),
+        )
+        for number, field in enumerate(prediction.fields)
+    ]
+    objects = [
+        answers.Detected(label="object", score=region.score, box=tuple(picture.in_original_pixels(region.box)))
+        for region in prediction.objects
+    ]
+    size = {"width": picture.width, "height": picture.height}
+    return answers.Motion(**size, objects=objects, fields=fields, reason=prediction.reason)
+
+
+def _object_motion(motion: ObjectMotion) -> answers.ObjectMotion:
+    return answers.ObjectMotion(**vars(motion) | {"donor": Hit.of(motion.donor.plain())})
 
 
 def _parse(store: Store, picture: Picture) -> answers.Parse:

@@ -11,7 +11,7 @@ const LAYERS = {
   objects: ["analyze", objects],
   objectness: ["analyze", (a) => ({ image: a.objectness_overlay, note: "Bright parts look like what moved on its own in the videos. A green box is one object." })],
   topics: ["analyze", (a) => ({ image: a.topics_overlay, note: "Each colour is one of the model's topics. Those of objects are warm, and those of scenery cool." })],
-  motion: ["motion", (a) => ({ image: a.fields[0].overlay, note: `Arrows show how each part might move; longer is faster. Carried over from ${titleOf(a.fields[0].donor)}.` })],
+  motion: ["motion", motion],
   labels: ["parse", labels],
   boxes: ["detect", boxes],
 };
@@ -26,6 +26,11 @@ function objects({ objects: found, objects_overlay: image, width, height }) {
     return Object.assign(path, { role: "button", tabIndex: 0, ariaLabel: `Search for object ${number + 1}`, onclick, onkeydown });
   });
   return { image, outlines, note: found.length ? "Each outline is an object. Click one to search." : "No object was found." };
+}
+
+function motion({ fields: [field], reason }) {
+  if (!field) return { note: sentence(reason) };
+  return { image: field.overlay, note: `Arrows show the likeliest motion: yellow for an object, and white for the scene and the camera. Mostly from ${titleOf(field.donor)}.` };
 }
 
 function labels({ overlay: image, shares, colours }) {
