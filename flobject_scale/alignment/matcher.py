@@ -1,22 +1,15 @@
 """Aligning a query with its neighbours, and judging how well that went."""
 
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 import cv2
-import joblib
 import numpy as np
 
 from flobject_scale.alignment.result import Alignment
 from flobject_scale.alignment.sift import Pyramid, chance_distance, proportional_flow, rated, sift_flow
 from flobject_scale.settings import Align
 from flobject_scale.vision.picture import scaled
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 LONG_SIDE = 256
 _COLOUR_WEIGHT = 0.002  # for each level of mean difference in Lab
@@ -61,12 +54,6 @@ class Matcher:
         )
         score = _score(query, neighbour, alignment, chance_distance(query_pyramid[0], neighbour_pyramid[0]))
         return AlignedPair(query, neighbour, alignment, score)
-
-
-def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Map a function over items with a thread for each CPU, and return the results in order."""
-    with ThreadPoolExecutor(joblib.cpu_count()) as threads:
-        return list(threads.map(function, items))
 
 
 def _fitted(picture: np.ndarray, width: int, height: int) -> np.ndarray:

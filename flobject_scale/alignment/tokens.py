@@ -10,7 +10,7 @@ from flobject_scale.alignment.affine import fit_affine, mapped, stretch
 from flobject_scale.alignment.propagation import best_labels, padded
 from flobject_scale.settings import Align
 from flobject_scale.vision.flow import pixel_grid
-from flobject_scale.vision.tokens import Tokens
+from flobject_scale.vision.tokens import Tokens, stretched, unit
 
 _CENTRING = 0.5  # the share of a picture's mean token that is taken off
 _COST_OF_COSINE = 20_000  # puts the data term on the scale of SIFT's, so that one set of weights serves both
@@ -90,6 +90,12 @@ def token_flow(first: Tokens, second: Tokens, weights: Align = Align()) -> Patch
     if weights.smoothness:
         offsets = _smoothed(offsets, confidence)
     return PatchMatches(affine, offsets, similarity, confidence, second_shape)
+
+
+def unaligned_similarity(first: Tokens, second: Tokens) -> np.ndarray:
+    """Return the (rows, columns) `similarity` that stretching the second picture over the first would give."""
+    rows, columns, _ = first.grid.shape
+    return np.sum(first.distinct(_CENTRING) * unit(stretched(second.distinct(_CENTRING), rows, columns)), axis=2)
 
 
 def _dominant_affine(

@@ -48,13 +48,12 @@ def evaluate_retrieval(
         for row in query_rows:
             for picture in _pictures(searcher, row, frames_a_video, progress):
                 other_sources = FrameFilter(without=searcher.catalogue.source_ids([row.path]))
-                hits_by_method = {by: searcher.nearest(picture, SHORTLIST, by, other_sources)}
+                shortlist = searcher.nearest(picture, SHORTLIST, by, other_sources)
+                hits_by_method = {by: shortlist}
                 if rerank:
-                    hits_by_method["reranked with zero flow"] = searcher.reranked(
-                        picture, hits_by_method[by], aligned=False
-                    )
-                    hits_by_method["reranked with SIFT Flow"] = searcher.reranked(picture, hits_by_method[by])
-                has_labelled_hit |= any(hit.source_id in source_labels for hit in hits_by_method[by])
+                    hits_by_method["reranked with zero flow"] = searcher.reranked(picture, shortlist, by, aligned=False)
+                    hits_by_method["reranked with SIFT Flow"] = searcher.reranked(picture, shortlist, by)
+                has_labelled_hit |= any(hit.source_id in source_labels for hit in shortlist)
                 for name, hits in hits_by_method.items():
                     is_right = [source_labels.get(hit.source_id) == labels[row.path] for hit in hits]
                     precisions.setdefault(name, []).append([sum(is_right[:depth]) / depth for depth in _DEPTHS])

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 
 from flobject_scale.alignment.labels import LabelVote, LabelWarper
-from flobject_scale.alignment.matcher import on_all_cores
+from flobject_scale.cores import on_all_cores
 from flobject_scale.labels.kinds import is_background
 from flobject_scale.labels.labelled_images import LabelledImages
 from flobject_scale.labels.methods.patch_labels import SMOOTHNESS, label_shares, patch_costs, patch_votes

@@ -7,7 +7,8 @@ import cv2
 import numpy as np
 from scipy.special import softmax
 
-from flobject_scale.alignment.matcher import AlignedPair, Matcher, on_all_cores
+from flobject_scale.alignment.matcher import AlignedPair, Matcher
+from flobject_scale.cores import on_all_cores
 from flobject_scale.motion.camera import camera_move, camera_patterns, fit_camera
 from flobject_scale.motion.frames import MovingFrame, moving_frames, to_nominal
 from flobject_scale.motion.prediction import Field, ObjectMotion, Prediction

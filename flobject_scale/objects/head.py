@@ -8,15 +8,14 @@ import cv2
 import numpy as np
 
 from flobject_scale.objects.figure import figure_log_odds, on_patches
-from flobject_scale.vision.tokens import Tokens, unit
+from flobject_scale.vision.linear_head import head_features, head_scores
+from flobject_scale.vision.tokens import Tokens
 
 _MOTION_SHARE = 0.3  # of a patch's seed score; the rest is its words' objectness
 _MOVING_SPEED = 0.75
-_KEY_WEIGHT = 0.7
 _BACKGROUND_STEP = 4  # one background patch in this many is used, with the weight of them all
 _RIDGE = 4e-3
 _LEAST_FIGURE = 0.1  # of a patch, above which it is always used
-_Z_SCORE_DIVISOR = 5  # brings a z-score down to about the range of the other features, which are cosines
 
 
 class RidgeStatistics(NamedTuple):
@@ -36,7 +35,7 @@ class RidgeStatistics(NamedTuple):
             is_figure = targets.ravel() > _LEAST_FIGURE
             is_used = is_figure | (np.arange(targets.size) % _BACKGROUND_STEP == 0)
             patch_weights = np.where(is_figure, 1, _BACKGROUND_STEP) * frame_weight / targets.size
-            rows = np.column_stack([*_features(tokens), targets.ravel()])
+            rows = np.column_stack([*head_features(tokens), targets.ravel()])
             weighted_rows.append((rows * np.sqrt(patch_weights, dtype=np.float32)[:, None])[is_used])
         design = np.concatenate(weighted_rows)  # X, with y as its last column
         products = design.T @ design
@@ -63,9 +62,7 @@ class Head:
 
     def scores(self, tokens: Tokens) -> np.ndarray:
         """Return (rows, columns) scores: about 1 on objects, and 0 elsewhere."""
-        blocks = _features(tokens)  # joining them would take longer than the products
-        weights = np.split(self.weights, np.cumsum([block.shape[1] for block in blocks[:-1]]))
-        return np.sum(list(map(np.matmul, blocks, weights)), axis=0).reshape(tokens.grid.shape[:2])
+        return head_scores(self.weights, tokens)
 
 
 def targets_for(picture: np.ndarray, tokens: Tokens, objectness: np.ndarray, motion: np.ndarray) -> np.ndarray:
@@ -81,27 +78,3 @@ def targets_for(picture: np.ndarray, tokens: Tokens, objectness: np.ndarray, mot
 def has_moved(motion: np.ndarray) -> np.ndarray:
     """Tell for each cell of (h, w, 2) independent motion whether it moved."""
     return np.linalg.norm(motion, axis=2) > _MOVING_SPEED
-
-
-def _features(tokens: Tokens) -> list[np.ndarray]:
-    """Return the head's inputs, as (patches, f) blocks of columns: how each patch differs from its picture.
-
-    They are its token less the mean token, its attention key, four measures of its likeness to the whole picture, and a
-    constant 1.
-    """
-    assert tokens.keys is not None
-    patches = unit(tokens.grid.reshape(-1, tokens.grid.shape[2]))
-    keys = unit(tokens.keys.reshape(-1, tokens.keys.shape[2]))
-    class_token = unit(tokens.whole)
-    mean_patch = patches.mean(axis=0)
-    class_cosines = patches @ class_token
-    mean_cosines = patches @ unit(mean_patch)
-    centred = np.subtract(patches, mean_patch, out=patches)
-    keys *= _KEY_WEIGHT
-    likenesses = [
-        class_cosines,
-        (class_cosines - class_cosines.mean()) / (_Z_SCORE_DIVISOR * class_cosines.std() + 1e-6),
-        centred @ class_token / np.sqrt(np.einsum("pd,pd->p", centred, centred) + np.float32(1e-12)),
-        mean_cosines,
-    ]
-    return [centred, keys, np.column_stack([*likenesses, np.ones_like(class_cosines)])]

@@ -1,18 +1,15 @@
 """The shots and tracks that show an object or its like: by stored objects and tracks, and else on patch tokens."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice, zip_longest
 
 import numpy as np
-from cachetools import LRUCache
 
 from flobject_scale.encoders.builtin import Learned
-from flobject_scale.encoders.descriptors import tokens_of, tokens_of_each
+from flobject_scale.encoders.descriptors import tokens_of
 from flobject_scale.errors import UsageError
-from flobject_scale.media import jpeg
 from flobject_scale.media.framing import Query, blank_query, framed, read_picture
 from flobject_scale.objects.exemplar import Exemplar, ExemplarLda, cover_of
 from flobject_scale.objects.hidden import hidden_objects
@@ -21,6 +18,7 @@ from flobject_scale.objects.stored import StoredObject, object_by_id
 from flobject_scale.search.browse import frame_by_id
 from flobject_scale.search.by_track import as_tracks, hits_of_tracks, merged, nearest_tracks, track_at
 from flobject_scale.search.filters import FrameFilter
+from flobject_scale.search.frame_tokens import tokens_of_frames
 from flobject_scale.search.index.blocks import shot_keys
 from flobject_scale.search.index.nearest import Found, FrameIndex, IndexWithout
 from flobject_scale.search.object_hits import ObjectHit, TrackHit, object_hits
@@ -37,8 +35,6 @@ _LEAST_SIDE = 4  # pixels
 _WINDOW = 5  # times a box's size. A small object is seen in so much of its picture, and so covers enough patches
 _SURE_COSINE = 0.55  # the cosine from which a stored object needs no look at its picture
 _COSINE_A_SCORE = 0.72  # which puts `ExemplarLda`'s scores on the scale of stored objects' cosines
-_token_cache = LRUCache[tuple[str, int], Tokens](256)  # about 60 MB, by weights and content hash
-_lock = threading.Lock()
 _LEAST_WINDOW = 1.5  # times a box's longer side
 
 
@@ -198,25 +194,10 @@ def _reranked(searcher: Searcher, settings: Settings, exemplar: Exemplar, hits: 
     """Yield the hits in order of their patch tokens' fit, each with its new score and its box."""
     if not hits:
         return
-    lda = ExemplarLda(exemplar, _tokens_of_hits(searcher, settings, hits))
+    lda = ExemplarLda(exemplar, tokens_of_frames(searcher.catalogue, settings, [hit.frame_id for hit in hits]))
     scores = (_COSINE_A_SCORE * lda.scores).clip(0, 1).astype(float).round(6)
     for number in np.argsort(-scores, kind="stable"):
         yield replace(hits[number], score=float(scores[number])), lda.box_in(number)
-
-
-def _tokens_of_hits(searcher: Searcher, settings: Settings, hits: list[Hit]) -> list[Tokens]:
-    """Return the tokens of each hit's frame. Recent ones are cached in memory."""
-    rows = searcher.frames(hits, ["content_hash", "image"])
-    keys = [(settings.features.weights, row["content_hash"]) for row in rows]
-    with _lock:
-        known = {key: _token_cache[key] for key in keys if key in _token_cache}
-    missing = {key: jpeg.decode(row["image"]) for key, row in zip(keys, rows, strict=True) if key not in known}
-    computed = tokens_of_each(list(missing.values()), settings)
-    # The attention keys are dropped to save memory, as only the segmentation head reads them.
-    known |= {key: tokens._replace(keys=None) for key, tokens in zip(missing, computed, strict=True)}
-    with _lock:
-        _token_cache.update(known)
-    return [known[key] for key in keys]
 
 
 def _checked_box(box: Sequence[float], shape: tuple[int, ...]) -> Box:

@@ -18,7 +18,6 @@ from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.text import Text
 from flobject_scale.encoders.text_index import text_cost
 from flobject_scale.errors import FlobjectError
-from flobject_scale.media import jpeg
 from flobject_scale.media.framing import QueryRegion
 from flobject_scale.names import SCENE_KINDS
 from flobject_scale.progress import Progress
@@ -128,7 +127,7 @@ class Searcher:
         best = top_scores.index(max(top_scores))
         hits = answers[best]
         if rerank:
-            hits = self.reranked(regions[best].working, hits)
+            hits = self.reranked(regions[best].working, hits, by)
         return hits[:k]
 
     def nearest(
@@ -190,13 +189,14 @@ class Searcher:
         has_frame = [bool(self.hits(row, [0], allowed)) for row in one_row_arrays]
         return representatives.take(np.flatnonzero(has_frame))
 
-    def reranked(self, picture: np.ndarray, shortlist: list[Hit], *, aligned: bool = True) -> list[Hit]:
-        """Return the hits scored and ordered by how well SIFT Flow aligns them with the picture."""
-        from flobject_scale.alignment.matcher import Matcher, on_all_cores
+    def reranked(
+        self, picture: np.ndarray, shortlist: list[Hit], by: str | None = None, *, aligned: bool = True
+    ) -> list[Hit]:
+        """Return the hits of the index `by`, scored and ordered by how well SIFT Flow aligns them with the picture."""
+        from flobject_scale.search.reranking import aligned_scores  # it loads numba
 
-        matcher = Matcher(picture, aligned=aligned)
-        rows = self.frames(shortlist, ["image"])
-        scores = on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
+        encoder, _ = self.opened(by or self.default_by)
+        scores = aligned_scores(self.catalogue, encoder, picture, shortlist, aligned=aligned)
         return best_first(replace(hit, score=round(score, 6)) for hit, score in zip(shortlist, scores, strict=True))
 
     def frames(self, hits: Sequence[Hit], columns: Sequence[str]) -> list[dict]:

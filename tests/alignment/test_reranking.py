@@ -4,9 +4,44 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_image
 
+from flobject_scale.alignment.likeness import WeightedTokens, likeness
 from flobject_scale.alignment.matcher import Matcher
+from flobject_scale.alignment.salience import salience
+from flobject_scale.encoders.descriptors import tokens_of
+from flobject_scale.media import jpeg
+from flobject_scale.search import frame_tokens
+from flobject_scale.settings import Settings
+from flobject_scale.vision.picture import resized
 from tests.support.films import scenery
+from tests.support.stores import quick_store, rows
+
+
+@pytest.fixture(scope="module")
+def stills(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stills")
+    for seed in range(4):
+        Image.fromarray(scenery(seed)).save(folder / f"{seed}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def learned(stills, tmp_path_factory):
+    store = quick_store(tmp_path_factory.mktemp("learned"), features__set="learned")
+    store.extract(stills)
+    store.index()
+    store.index("gist")
+    return store
+
+
+def weighted(picture, store):
+    return WeightedTokens.of(tokens_of(picture, Settings(), 144), store.settings().features.weights)
+
+
+def scores(store, query, **options):
+    return {Path(hit.source).name: hit.score for hit in store.search(query, rerank=True, **options)}
 
 
 def test_a_plain_picture_does_not_win_the_rerank():
@@ -24,3 +59,58 @@ def test_other_orders_find_the_right_clip(store, options):
     hits = store.search(scenery(4)[:, 100:] if "rerank" in options else scenery(4), k=3, **options)
     assert Path(hits[0].source).name == "clip4.mp4"
     assert 1 >= hits[0].score > hits[1].score >= hits[2].score
+
+
+def test_a_stored_frame_scores_one(learned):
+    frame = jpeg.decode(rows(learned)[0]["image"])
+    assert learned.search(frame, rerank=True)[0].score == pytest.approx(1, abs=1e-4)
+
+
+def test_tokens_find_the_picture_that_a_portrait_crop_is_from(learned):
+    found = scores(learned, scenery(2)[:, 150:300])
+    assert max(found, key=found.get) == "2.png"
+
+
+def test_a_learned_store_reranks_every_index_by_tokens(learned):
+    assert scores(learned, scenery(9), by="gist") == scores(learned, scenery(9))
+
+
+def test_a_classic_store_reranks_its_learned_index_by_tokens(learned, stills, tmp_path):
+    classic = quick_store(tmp_path / "store")
+    classic.extract(stills)
+    classic.index("learned")
+    assert scores(classic, scenery(9), by="learned") == scores(learned, scenery(9))
+
+
+def test_scores_do_not_depend_on_remembered_tokens(learned):
+    frame_tokens._recent.clear()
+    assert scores(learned, scenery(9)) == scores(learned, scenery(9))
+
+
+def test_a_score_does_not_depend_on_the_other_hits(learned):
+    assert scores(learned, scenery(9), k=1, shortlist=1).items() <= scores(learned, scenery(9)).items()
+
+
+def test_min_score_applies_to_the_new_scores(learned):
+    best, second, *_ = scores(learned, scenery(9)).values()
+    assert list(scores(learned, scenery(9), min_score=second).values()) == [best, second]
+
+
+@pytest.mark.parametrize("shape", [(8, 900), (900, 8), (9, 9)])
+def test_a_sliver_of_a_query_gets_scores(learned, shape):
+    query = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+    assert [0 <= score < 0.9 for score in scores(learned, query).values()] == [True] * 4
+
+
+def test_alignment_makes_up_for_a_shift(learned):
+    world = scenery(1, 480, 180)
+    first, second = weighted(world[:, :320], learned), weighted(world[:, 80:400], learned)
+    assert likeness(first, second) > likeness(first, second, aligned=False) + 0.02
+
+
+def test_an_object_counts_more_than_its_surroundings(learned):
+    picture = load_sample_image("flower.jpg")[:, 150:]  # an orange flower, to the left of the middle
+    tokens = tokens_of(picture, Settings(), 144)
+    is_flower = resized(picture, *tokens.grid.shape[1::-1])[..., 0] > 128
+    with_head, without = (salience(tokens, digest) for digest in (learned.settings().features.weights, "another"))
+    assert with_head[is_flower].sum() > without[is_flower].sum() + 0.1

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
+from flobject_scale.cores import threads_allowed
 from flobject_scale.encoders.models.runtimes import best_precision, cpu_units
 from flobject_scale.encoders.models.transformer import Activation, Affine, Tensor, Transformer, Values
 from flobject_scale.errors import StorageError
@@ -60,7 +60,7 @@ class CpuRuntime:
 
     def __call__(self, tokens: np.ndarray) -> list[np.ndarray]:
         """Return the final states and the last keys of (batch, tokens, d) embeddings. The first call compiles."""
-        threads = cv2.getNumThreads()  # one in batch work, and all cores for a query
+        threads = threads_allowed()
         with self._lock:
             if threads not in self._compiled:
                 self._compiled[threads] = self._compile(threads)

@@ -1,0 +1,29 @@
+"""Spreading one query's work over this machine's cores."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import cv2
+import joblib
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_this_thread = threading.local()
+
+
+def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map a function over items with a thread for each CPU, and return the results in order."""
+    with ThreadPoolExecutor(joblib.cpu_count(), initializer=_keep_to_one_core) as threads:
+        return list(threads.map(function, items))
+
+
+def threads_allowed() -> int:
+    """Return how many threads a model may use: one in batch work and under `on_all_cores`, and else all."""
+    return 1 if hasattr(_this_thread, "has_one_core") else cv2.getNumThreads()
+
+
+def _keep_to_one_core() -> None:
+    _this_thread.has_one_core = True
