@@ -17,7 +17,8 @@ from flobject_scale.motion.prediction import ObjectMotion, Prediction
 from flobject_scale.motion.resizing import for_image
 
 _LEAST_SHARE = 0.3  # of a region of touching objects, that must move for all of it to move
-_REACH = 0.03  # of the long side, within which a piece of the figure belongs to an object
+_LARGEST_SCRAP = 0.003  # of the picture. A smaller piece of the figure belongs to the nearest object,
+_REACH = 0.03  # if that is within this share of the long side
 _FRINGE = 0.007  # of the long side. So much around an object is filled too, as it has some of the object's colour
 _FADE_FRAMES = 6  # in which the fringe turns from the picture's into the filled one
 _EASING_FRAMES = 8  # in which things get up to speed
@@ -96,8 +97,9 @@ def moving_frames(
 
 def _things(instances: np.ndarray, figure: np.ndarray, motions: Sequence[ObjectMotion | None]) -> list[_Thing]:
     """Divide the figure into the things that move as one. Touching objects do, as each hides a part of the other."""
-    count, regions = cv2.connectedComponents(figure.view(np.uint8))
-    instances = _nearest_objects(instances)  # so that a tail which came off follows
+    count, regions, stats, _ = cv2.connectedComponentsWithStats(figure.view(np.uint8))
+    is_scrap = stats[:, cv2.CC_STAT_AREA] < _LARGEST_SCRAP * figure.size
+    instances = np.where(is_scrap[regions], _nearest_objects(instances), instances)  # such as the end of a tail
     objects = len(motions) + 1
     shared = np.bincount(regions[figure] * objects + instances[figure], minlength=count * objects).reshape(count, -1)
     shared[:, 0] = 0  # (regions, objects): the pixels that they have in common

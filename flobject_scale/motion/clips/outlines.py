@@ -22,7 +22,7 @@ _HEAD_THRESHOLD = 0.1
 _RIDGE = 8.0
 _RIDGE_STEPS = 12
 _LOG_ODDS = 8.0  # for each unit of a patch's score
-_GENEROSITY = 0.1  # added to the scores, as a part that stays behind shows more than ground that goes along
+_LEAST_PEAK = 0.55  # on a scale from 0 to 1; a fainter peak of the scores is not raised all the way
 _SURE_SCORE = 0.4
 _MOST_DOUBT = 0.75  # the area with a score nearer to 0 than that, over the figure's
 _CLASSIC_BLUR = 0.01  # of the close-up's long side
@@ -64,9 +64,19 @@ def refined_figure(picture: np.ndarray, figure: np.ndarray, focus: np.ndarray, a
     else:
         scores = 2 * cv2.GaussianBlur(rough.astype(np.float32), (0, 0), _CLASSIC_BLUR * max(rough.shape)) - 1
     refined = figure.copy()
-    refined[window] = without_holes(along_colours(_LOG_ODDS * (scores + _GENEROSITY), close_up) > 0, _LARGEST_HOLE)
+    refined[window] = without_holes(along_colours(_LOG_ODDS * _with_even_peaks(scores), close_up) > 0, _LARGEST_HOLE)
     doubtful = np.count_nonzero(np.abs(scores) < _SURE_SCORE)
     return Figure(refined, bool(doubtful <= _MOST_DOUBT * np.count_nonzero(scores > 0)))
+
+
+def _with_even_peaks(scores: np.ndarray) -> np.ndarray:
+    """Rescale scores from -1 to 1 so that each local peak is at 1, with an outline at half of its height.
+
+    A leg or a dark head scores less than a body. Without this, the colours around it would outvote it.
+    """
+    heights = (scores + 1) / 2
+    peaks = cv2.dilate(heights, np.ones((3, 3), np.uint8))
+    return 2 * heights / np.maximum(peaks, _LEAST_PEAK) - 1
 
 
 def _fitted(tokens: Tokens, targets: np.ndarray) -> np.ndarray:

@@ -11,6 +11,8 @@ from flobject_scale.motion.clips import FRAMES
 # A cut-out has one pose and one side, and what it uncovers is invented. So a fast one is slowed down to these limits.
 _MOST_TRAVEL = 0.12  # of the picture's long side,
 _MOST_OWN_LENGTHS = 1.0  # and of the thing's own
+_MOST_UNCOVERED = 0.06  # of the picture's area, that its box leaves
+_MOST_LEAVING = 0.03  # of the picture's width or height, by which it passes the frame's edge
 _MOST_GROWTH = 0.2  # of its sides
 _MOST_LOST = 0.08  # of the picture's width or height, that the camera crops to hide a cut edge
 _AT_EDGE = 0.008  # of the long side; a thing that comes this close to the frame's edge is taken to go on beyond it
@@ -43,15 +45,19 @@ def path_of(mask: np.ndarray, velocity: np.ndarray, growth: float) -> Path:
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     size = np.array(mask.shape[::-1])
     corners = np.array([[x, y], [x + width, y + height]])
-    is_cut = np.array([corners[0], size - corners[1]]) <= _AT_EDGE * size.max()
+    room = np.array([corners[0], size - corners[1]])  # between each side of its box and the frame's edge
+    is_cut = room <= _AT_EDGE * size.max()
 
     travel = FRAMES * velocity
     enlargement = FRAMES * growth
     shift = travel - enlargement * (corners.mean(axis=0) - 0.5)
     # Where the frame's own edges go with the thing, measured inward.
     lost = is_cut * np.array([shift, -shift - enlargement * (size - 1)]).clip(0)
+    outward = (shift + enlargement * corners) * [[-1], [1]]  # of each side of its box
     excess = max(
         np.hypot(*travel) / min(_MOST_TRAVEL * size.max(), _MOST_OWN_LENGTHS * max(width, height)),
+        np.abs(travel) @ (height, width) / (_MOST_UNCOVERED * mask.size),
+        (~is_cut * outward / (room + _MOST_LEAVING * size)).max(),
         abs(enlargement) / _MOST_GROWTH,
         (lost.sum(axis=0) / size).max() / _MOST_LOST,
         1,

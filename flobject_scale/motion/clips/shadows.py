@@ -17,6 +17,7 @@ _SMOOTHING = 1.5  # pixels
 _THINNEST = np.ones((5, 5), np.uint8)  # a thinner dark thing is more likely a rail or a gap
 _MOST_AREA = 0.9  # of the thing's
 _MOST_OPEN = 0.12  # of a shadow's outline, that may lie on the border of where it is looked for
+_SOLE = 0.05  # of the thing's height, that is taken to touch the ground
 _PENUMBRA = 0.012  # of the picture's long side
 _OVAL_FLATNESS = 0.09  # half of an invented shadow's height, in the thing's widths
 _OVAL_DARKNESS = 0.5
@@ -26,7 +27,7 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
     """Return the (height, width) mask of a thing's shadow, which may be empty. `figure` is the mask of all things.
 
     A shadow is a patch of ground that touches the thing's lower part, is darker than the rest of its rows, and ends
-    nearby. A dark area that goes on is more likely a hedge or a road.
+    nearby. A dark area that goes on is more likely a hedge or a road. The ground right at the foot always counts.
     """
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     foot = y + height
@@ -53,7 +54,10 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
     ends = pixels_in(is_border[: len(regions), : regions.shape[1]]) <= _MOST_OPEN * pixels_in(is_outline)
     is_shadow = touches & is_small & ends
     is_shadow[0] = False
-    shadow[rows, columns] = is_shadow[regions]
+    sole = round(foot - _SOLE * height)
+    shadow[sole:] = mask[sole:]
+    shadow = grown(shadow, _PENUMBRA * max(mask.shape))
+    shadow[rows, columns] |= is_shadow[regions]
     return grown(shadow, _PENUMBRA * max(mask.shape))
 
 
