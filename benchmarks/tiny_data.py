@@ -54,6 +54,7 @@ FOLDERS = [
     "motion-masks/masks/",
     "presence/*-video/*/",
     "siftflow-lmo/*/",
+    "willow/",
 ]
 # Only its first frames, and the lines about them.
 SEQUENCE = "mot/PETS09-S2L1"

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from flobject_scale.api.standalone import settings_for
 from flobject_scale.api.store import Store, open_store
 from flobject_scale.arguments import PathName, PathNames, listed, optional_path, require_at_least
 from flobject_scale.errors import UsageError
@@ -210,7 +211,7 @@ def alignment(
     from flobject_scale.labels.formats.sets import AnnotatedSet
 
     require_at_least(1, pairs=pairs)
-    in_force = Settings.of(choices_from(config, settings or {}, {"features.set": features} if features else {}))
+    in_force = settings_for(config, settings, features)
     if not masks:
         if classes or only:
             raise UsageError("--classes and --only go with --masks")

@@ -184,8 +184,8 @@ class Align(SettingsSection):
 
     long_side: int = Field(1024, ge=16, le=2048)
     """Larger pictures are shrunk to this, and the flow is scaled back."""
-    mirror: bool = True
-    """Take the second picture's mirror image if that fits clearly better."""
+    mirror: bool = False
+    """Also try the second picture's mirror image, and keep the better fit. A mirrored copy is found without this."""
     smoothness: int = Field(510, ge=0, le=12_000)
     """The cost of each pixel by which neighbours' flows differ (alpha). 0 turns continuity off."""
     smoothness_cap: int = Field(10_200, ge=0, le=12_000)

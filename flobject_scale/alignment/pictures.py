@@ -12,6 +12,7 @@ import numpy as np
 
 from flobject_scale.alignment.affine import corners_of, mapped, mirroring, shift, stretch
 from flobject_scale.alignment.coarse import CoarseAlignment, coarse_alignments
+from flobject_scale.alignment.crops import Region, origin_of
 from flobject_scale.alignment.result import Alignment
 from flobject_scale.alignment.sift import (
     Pyramid,
@@ -26,10 +27,11 @@ from flobject_scale.settings import Align, Settings
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.picture import resized, scaled
 
-_OTHER_SCENE_SIDE = 192  # the long side at which different scenes are aligned; finer detail does not correspond
+_OTHER_SCENE_SIDE = 256  # the long side at which different scenes are aligned; finer detail does not correspond
 _SNAP = 0.04  # by which a map's scale and shear may differ from those of a plain crop, or of a resized copy
 _MARGIN = 0.25  # of the first picture's sides: how much more of the second is searched around it
-_LIKELY = 0.5  # a confidence
+_LIKELY = 0.5  # the confidence from which a match counts
+_UNLIKE = 0.1  # the confidence below which a pixel has no counterpart in a different scene
 
 
 class _Pair(NamedTuple):
@@ -40,7 +42,7 @@ class _Pair(NamedTuple):
     between: np.ndarray  # from the first to the second
     to_first: np.ndarray
     to_second: np.ndarray
-    region: tuple[slice, slice]  # the rows and columns of the first original that `first` shows
+    region: Region  # the part of the first original that `first` shows
 
 
 def align_pictures(first: np.ndarray, second: np.ndarray, settings: Settings) -> Alignment:
@@ -61,16 +63,16 @@ def _at_one_scale(first: np.ndarray, second: np.ndarray, coarse: CoarseAlignment
         to_second = mirroring(second.shape[1])
         second = cv2.flip(second, 1)
         affine = to_second @ affine
-    rows, columns = coarse.region
-    region_side = max(first[rows, columns].shape[:2])
+    part = first[coarse.region]
+    region_side = max(part.shape[:2])
     scales = _snapped_scales(affine, first.shape, second.shape)
     most_side = max(region_side * scales.max(), _OTHER_SCENE_SIDE) if coarse.is_same_scene else _OTHER_SCENE_SIDE
     scale = min(min(long_side, most_side) / region_side, 1)
 
-    small_first = scaled(first[rows, columns], scale)
+    small_first = scaled(part, scale)
     width, height = np.rint(np.array(second.shape[1::-1]) * scale / scales).clip(1).astype(int).tolist()
     small_second = resized(second, width, height)
-    to_first = shift(columns.start, rows.start) @ stretch(small_first.shape, first[rows, columns].shape)
+    to_first = origin_of(coarse.region) @ stretch(small_first.shape, part.shape)
     to_second = to_second @ stretch(small_second.shape, second.shape)
     between = np.linalg.solve(to_second, coarse.affine @ to_first)
     if np.allclose(between[:2, :2], np.eye(2), atol=1.5 * _SNAP):  # a whole shift needs no interpolation
@@ -95,17 +97,17 @@ def _refined(pair: _Pair, coarse: CoarseAlignment, weights: Align) -> Alignment:
     from_canvas = pair.between @ np.linalg.inv(shift(*origin))
     source = Pyramid(pair.first)
     target = Pyramid(canvas)
-    if coarse.patches:
-        in_patches = coarse.patches.positions(shape, coarse.patches.second_shape)
-        flow = mapped(np.linalg.solve(pair.to_second @ from_canvas, coarse.from_patches), in_patches) - grid
-        confidence = resized(coarse.patches.confidence, *shape[::-1], cv2.INTER_LINEAR)
+    if coarse.matches:
+        in_second, confidence = coarse.by_tokens(shape)
+        flow = mapped(np.linalg.inv(pair.to_second @ from_canvas), in_second) - grid
         if coarse.is_same_scene:
             flow[_fits_at_rest(source, target, origin)] = origin
-            patch_side = max(shape[0] / len(coarse.patches.offsets), 1)
+            patch_side = max(shape[0] / len(coarse.matches.patches.offsets), 1)
             fine = coarse_to_fine(source, target, weights, start=Start(flow, patch_side), origin=origin)
             fine = replace(fine, confidence=np.maximum(fine.confidence, confidence))
         else:  # SIFT would pull like parts apart, to line up their unlike textures
             fine = replace(rated(source[0], target[0], flow, weights, origin), confidence=confidence)
+            fine.residual[confidence < _UNLIKE] = np.nan
     else:
         fine = coarse_to_fine(source, target, weights, origin=origin)
 

@@ -18,8 +18,8 @@ class Alignment:
 
     Attributes:
         flow: (height, width, 2) float32 on the first picture's pixels; (dx, dy).
-        residual: (height, width) float32; the L1 distance between matched SIFT descriptors. NaN where p + flow(p) is
-            outside the second picture.
+        residual: (height, width) float32; the L1 distance between matched SIFT descriptors. NaN where a pixel has no
+            counterpart: p + flow(p) is outside the second picture or, by the tokens, is nothing like it.
         confidence: (height, width) float32, from 0 for a pixel with no counterpart to 1 for a sure match.
         data, displacement, smoothness: the terms of the energy.
         second_shape: the second picture's height and width.
@@ -49,6 +49,12 @@ class Alignment:
         x, y = targets[..., 0], targets[..., 1]
         warped = second.reshape(height * width, *second.shape[2:]).take(y * width + x, axis=0, mode="clip")
         warped[(x < 0) | (x >= width) | (y < 0) | (y >= height)] = 0
+        return warped
+
+    def mask(self, second: np.ndarray) -> np.ndarray:
+        """Carry a mask from the second picture to the first. It is `warp`, with 0 where there is no counterpart."""
+        warped = self.warp(second)
+        warped[np.isnan(self.residual)] = 0
         return warped
 
     def points(self, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:

@@ -39,10 +39,10 @@ class PatchMatches:
     second_shape: tuple[int, ...]  # its rows and columns
 
     @property
-    def support(self) -> float:
-        """The share of patches that confidently match where the affine map puts them, or near there."""
+    def agreement(self) -> np.ndarray:
+        """Each patch's confidence, less as its match lies further from where the affine map puts it."""
         nearness = np.exp(-np.square(self.offsets).sum(axis=2, dtype=float) / (2 * _NEAR_PATCHES**2))
-        return float(np.mean(self.confidence * nearness))
+        return self.confidence * nearness
 
     def positions(self, first_shape: tuple[int, ...], second_shape: tuple[int, ...]) -> np.ndarray:
         """Return each pixel's (x, y) in the second picture, for pictures of any sizes, as (height, width, 2) float32.

@@ -38,7 +38,7 @@ def plan(
     from flobject_scale.ingest.trial import try_extraction
 
     require_at_least(1, sample=sample)
-    in_force = Settings.of(choices_from(config, settings or {}, {"features.set": features} if features else {}))
+    in_force = settings_for(config, settings, features)
     trial = try_extraction(listed(sources), listed(exclude), in_force, sample, Progress(quiet))
     return pipeline.plan(trial)
 
@@ -49,6 +49,7 @@ def align(
     *,
     out: PathName | None = None,
     transfer: PathNames = (),
+    mirror: bool = False,
     features: str | None = None,
     settings: Choices | None = None,
     config: str | Path | None = None,
@@ -57,9 +58,10 @@ def align(
 
     Each picture is a path, a file's bytes or a uint8 array, of any size. With `out="F.flo"`, that file is written, and
     F.warped.png, F.flow.png and F.confidence.png beside it. `transfer` names files of masks, boxes or points on the
-    second picture, which are carried onto the first and written there too. The rest is as for `open_store`.
+    second picture, which are carried onto the first and written there too. `mirror` also tries the second
+    picture's mirror image. The rest is as for `open_store`.
     """
-    in_force = Settings.of(choices_from(config, settings or {}, {"features.set": features} if features else {}))
+    in_force = settings_for(config, settings, features, mirror)
     alignment, _ = align_and_save(first, second, out, listed(transfer), in_force)
     return alignment
 
@@ -100,3 +102,15 @@ def align_and_save(
         folder.write(name[: -len(".flo")] + ending, data)
         paths.append(str(out)[: -len(".flo")] + ending)
     return onto_first(), paths
+
+
+def settings_for(
+    config: str | Path | None, settings: Choices | None, features: str | None, mirror: bool = False
+) -> Settings:
+    """Return the settings of a call that has no store. Its own options override the others."""
+    options: dict[str, str | bool] = {}
+    if features:
+        options["features.set"] = features
+    if mirror:
+        options["align.mirror"] = True
+    return Settings.of(choices_from(config, settings or {}, options))

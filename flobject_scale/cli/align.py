@@ -24,15 +24,15 @@ def align(
         list[str] | None,
         Option(metavar="FILE", help="A mask, boxes or points on B, to carry onto A; may be repeated."),
     ] = None,
+    mirror: Annotated[bool, Option("--mirror", help="Also try B's mirror image, and keep the better fit.")] = False,
     features: FeatureSet = None,
     as_json: AsJson = False,
 ) -> None:
     """Match each pixel of A to a pixel of B, by SIFT Flow: A(p) ~ B(p + flow(p))."""
-    from flobject_scale.api.standalone import align_and_save
+    from flobject_scale.api.standalone import align_and_save, settings_for
 
-    if features:
-        settings = settings.model_copy(update={"features": settings.features.model_copy(update={"set": features})})
-    alignment, paths = align_and_save(first, second, out, transfer or [], settings)
+    in_force = settings_for(None, settings.flat(), features, mirror)
+    alignment, paths = align_and_save(first, second, out, transfer or [], in_force)
     terms = {term: getattr(alignment, term) for term in ("energy", "data", "displacement", "smoothness")}
     confidence = round(float(alignment.confidence.mean()), 3)
     lines = [f"{term:<14}{value:>16,.0f}" for term, value in terms.items()]

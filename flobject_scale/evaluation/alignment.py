@@ -60,7 +60,7 @@ def evaluate_masks(given: AnnotatedSet, pairs: int, settings: Settings, progress
     """Tabulate the IoU of each class's mask, carried between pairs of pictures in which that class is large enough."""
     by_class = defaultdict[str, list[_Example]](list)
     for image, _, truth, names in annotated_pictures(given, {}, settings, progress):
-        for class_id in sorted({thing.class_id for thing in truth.objects}):
+        for class_id in sorted({thing.id for thing in truth.objects}):
             mask = truth.mask == class_id
             examples = by_class[names[class_id]]
             if mask.mean() >= _LEAST_AREA and len(examples) <= pairs:
@@ -134,7 +134,7 @@ def _mask_scores(alignment: Alignment, first: bytes, second: bytes) -> dict[str,
     truth = decode_grey_mask(first) > 0
     given = decode_grey_mask(second)
     guesses = {
-        "aligned": alignment.warp(given) > 0,
+        "aligned": alignment.mask(given) > 0,
         "resized": resized(given, truth.shape[1], truth.shape[0], cv2.INTER_NEAREST_EXACT) > 0,
     }
     return {method: (mask & truth).sum() / (mask | truth).sum() for method, mask in guesses.items()}

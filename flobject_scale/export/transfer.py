@@ -90,7 +90,7 @@ def _warped_mask(source: Source, alignments: Alignments, mask: np.ndarray) -> np
         )
     rows = ((np.arange(height) + 0.5) * mask.shape[0] / height).astype(int)
     columns = ((np.arange(width) + 0.5) * mask.shape[1] / width).astype(int)
-    return alignments.from_target().warp(mask[rows][:, columns])
+    return alignments.from_target().mask(mask[rows][:, columns])
 
 
 def _carried_rows(coordinates: Coordinates, source: Source, alignments: Alignments) -> list[dict]:
@@ -131,19 +131,19 @@ def _annotation_of(uri: str, source: Source, access: Access) -> Annotation:
 
 
 def _carried_annotation(annotation: Annotation, source: Source, alignments: Alignments) -> dict[str, bytes]:
-    """Return an annotation on the target: its boxes with their classes as JSON, and a mask of its classes, counted from 1."""
+    """Return an annotation on the target: its labelled boxes as JSON, and a mask of its classes, counted from 1."""
     height, width = source.shape[:2]
     classes = Classes({})
     labels = place(annotation, Canvas(width, height, 1, Box(), (height, width)), classes, _complain)
     if not labels.objects:
         raise BadInputError(f"it marks no object in {source.name}")
     names = classes.names_by_id()
-    class_ids = sorted({thing.class_id for thing in labels.objects})
+    class_ids = sorted({thing.id for thing in labels.objects})
     values = np.zeros(UNLABELLED + 1, np.min_scalar_type(len(class_ids)))  # by class id
     values[class_ids] = range(1, len(class_ids) + 1)
-    rows = [{"label": names[thing.class_id], "mask_value": int(values[thing.class_id])} for thing in labels.objects]
+    rows = [{"label": names[thing.id], "mask_value": int(values[thing.id])} for thing in labels.objects]
     boxes = Coordinates(rows, np.array([thing.box for thing in labels.objects]))
-    mask = alignments.from_target().warp(values[labels.mask])
+    mask = alignments.from_target().mask(values[labels.mask])
     return {".json": _as_json(_carried_rows(boxes, source, alignments)), ".png": encode_png(mask)}
 
 
