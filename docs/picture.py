@@ -10,7 +10,7 @@ import av
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from flobject_scale import open_store
+from flobject_scale import align, open_store
 from flobject_scale.media import jpeg
 from flobject_scale.media.drawing import objects_overlay
 from flobject_scale.vision.picture import resized
@@ -74,7 +74,16 @@ def draw_tracks() -> None:
     Path(__file__).with_name("tracks.jpg").write_bytes(jpeg.encode(np.vstack(panels)[:-4, :-4], 88))
 
 
+def draw_alignment() -> None:
+    road = still_of("traffic/udacity-test_video.mp4", 0)
+    white, black = road[370:530, 1000:1280], road[385:515, 760:988]
+    panels = (resized(each, 400, 228) for each in (white, black, align(white, black).warp(black)))
+    padded = [np.pad(each, ((0, 0), (0, 4), (0, 0)), constant_values=255) for each in panels]
+    Path(__file__).with_name("alignment.jpg").write_bytes(jpeg.encode(np.hstack(padded)[:, :-4], 88))
+
+
 if __name__ == "__main__":
+    draw_alignment()
     draw_page()
     draw_objects()
     draw_tracks()
