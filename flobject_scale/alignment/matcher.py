@@ -9,7 +9,7 @@ import numpy as np
 from flobject_scale.alignment.result import Alignment
 from flobject_scale.alignment.sift import Pyramid, chance_distance, proportional_flow, rated, sift_flow
 from flobject_scale.settings import Align
-from flobject_scale.vision.picture import scaled
+from flobject_scale.vision.picture import resized, scaled
 
 LONG_SIDE = 256
 _COLOUR_WEIGHT = 0.002  # for each level of mean difference in Lab
@@ -30,10 +30,14 @@ class AlignedPair:
 class Matcher:
     """Aligns one query with its neighbours by SIFT Flow, and scores each fit. Threads may share it."""
 
-    def __init__(self, query: np.ndarray, *, aligned: bool = True) -> None:
-        """Without `aligned`, the flow only stretches one picture over the other: the control in evaluations."""
+    def __init__(self, query: np.ndarray, *, aligned: bool = True, halvings: int = 0) -> None:
+        """Without `aligned`, the flow only stretches one picture over the other: the control in evaluations.
+
+        `halvings` stops so many levels short of single pixels, for speed. Results are then at that level's size.
+        """
         self._query = query
         self._aligned = aligned
+        self._halvings = halvings
         self._pyramids: dict[tuple[int, ...], Pyramid] = {}  # the query's, for each size that it has been fitted to
         self._lock = threading.Lock()
 
@@ -47,12 +51,15 @@ class Matcher:
                 self._pyramids[query.shape] = Pyramid(query)
         query_pyramid = self._pyramids[query.shape]
         neighbour_pyramid = Pyramid(neighbour)
-        alignment = (
-            sift_flow(query_pyramid, neighbour_pyramid)
-            if self._aligned
-            else unaligned(query_pyramid[0], neighbour_pyramid[0])
-        )
-        score = _score(query, neighbour, alignment, chance_distance(query_pyramid[0], neighbour_pyramid[0]))
+        query_sift = query_pyramid[self._halvings]
+        neighbour_sift = neighbour_pyramid[self._halvings]
+        if self._aligned:
+            alignment = sift_flow(query_pyramid, neighbour_pyramid, halvings=self._halvings)
+        else:
+            alignment = unaligned(query_sift, neighbour_sift)
+        query = resized(query, *query_sift.shape[1::-1])
+        neighbour = resized(neighbour, *neighbour_sift.shape[1::-1])
+        score = _score(query, neighbour, alignment, chance_distance(query_sift, neighbour_sift), self._halvings)
         return AlignedPair(query, neighbour, alignment, score)
 
 
@@ -66,7 +73,7 @@ def unaligned(first: np.ndarray, second: np.ndarray) -> Alignment:
     return rated(first, second, proportional_flow(first.shape, second.shape), Align())
 
 
-def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chance: float) -> float:
+def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chance: float, halvings: int) -> float:
     """Score an alignment from 1, for equal pictures, to about 0, by how well its descriptors and colours match.
 
     `chance` is the descriptors' distance at random places. SIFT Flow's own energy would favour plain pictures, which
@@ -81,5 +88,5 @@ def _score(query: np.ndarray, neighbour: np.ndarray, alignment: Alignment, chanc
     mismatch = alignment.residual[has_match].mean() / chance + _COLOUR_WEIGHT * colour_difference
     # A sliver of overlap, or a strip a few pixels high, can be matched anywhere.
     overlap_weight = min(has_match.mean() / _ENOUGH_OVERLAP, 1)
-    size_weight = min(min(has_match.shape) / _ENOUGH_SIDE, 1)
+    size_weight = min(min(has_match.shape) * 2**halvings / _ENOUGH_SIDE, 1)
     return float((1 - mismatch) * overlap_weight * size_weight)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from flobject_scale.search.searcher import Hit
 
 _PATCHES = 144  # as for a scene vector by default, so that one pass of the query serves both
+_INDEX_SHARE = 0.65  # its scores vary about half as much as SIFT Flow's, so the two have an equal say
 
 
 def aligned_scores(
@@ -51,7 +52,8 @@ def _token_scores(
 
 
 def _sift_scores(catalogue: Catalogue, picture: np.ndarray, hits: Sequence["Hit"], aligned: bool) -> list[float]:
-    """Score each hit by SIFT Flow's fit."""
-    matcher = Matcher(picture, aligned=aligned)
+    """Score each hit by a weighted mean of SIFT Flow's fit and the index's own score."""
+    matcher = Matcher(picture, aligned=aligned, halvings=1)
     rows = catalogue.frames([hit.frame_id for hit in hits], ["image"])
-    return on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
+    fits = on_all_cores(lambda row: matcher.match(jpeg.decode(row["image"])).score, rows)
+    return [max(_INDEX_SHARE * hit.score + (1 - _INDEX_SHARE) * fit, 0) for hit, fit in zip(hits, fits, strict=True)]
