@@ -96,7 +96,7 @@ def _clip(store: "Store", prediction: "Prediction", kind: ClipKind, by: str | No
     number = first_with_movement(prediction)
     if number is None:
         reason = "none of its objects is predicted to move" if prediction.objects else "it has no object"
-        return _Clip(None, f"{reason}; `--clip insert` brings one in")
+        return _Clip(None, f"{reason}; try `--clip insert`")
     if not (frames := clip_of(prediction, number)):
         return _Clip(None, "its objects do not stand out from their background enough to be cut out")
     return _Clip(frames, f"its own objects, as in field {number + 1}")

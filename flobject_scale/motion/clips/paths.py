@@ -67,7 +67,7 @@ def path_of(mask: np.ndarray, velocity: np.ndarray, growth: float) -> Path:
 
 def camera_path(paths: Sequence[Path], shape: tuple[int, ...]) -> Path:
     """Return the path of a whole picture of that shape: the least zoom that keeps all cut edges out of view."""
-    size = np.array(shape[1::-1]) - 1
+    size = np.maximum(np.array(shape[1::-1]) - 1, 1)
     near, far = np.max([np.zeros((2, 2)), *(path.lost for path in paths)], axis=0)
     shown = 1 - ((near + far) / size).max()  # the share of each side that stays in view
     corner = ((1 - shown) * size / 2).clip(near, (1 - shown) * size - far)
