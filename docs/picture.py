@@ -11,6 +11,8 @@ import numpy as np
 from playwright.sync_api import sync_playwright
 
 from flobject_scale import align, open_store
+from flobject_scale.api.store import Store
+from flobject_scale.export.motion import arrows_of
 from flobject_scale.media import jpeg
 from flobject_scale.media.drawing import objects_overlay
 from flobject_scale.vision.picture import resized
@@ -82,8 +84,26 @@ def draw_alignment() -> None:
     Path(__file__).with_name("alignment.jpg").write_bytes(jpeg.encode(np.hstack(padded)[:, :-4], 88))
 
 
+def draw_clip() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        store = open_store(folder)
+        tracked = [DATA / name / "videos" for name in ("motion-masks", "davis-train", "msvd")]
+        store.run([DATA / "clips", *tracked], exclude=["*unny*", "intel-*"])
+        store.track(tracked)
+        draw_clip_from(store)
+
+
+def draw_clip_from(store: Store) -> None:
+    prediction = store.motion(still_of(*FRAMES[0]))
+    first, *_, last = prediction.clip(0)
+    panels = (resized(each, 400, 225) for each in (arrows_of(prediction, 0), first, last))
+    strip = np.hstack([np.pad(each, ((0, 0), (0, 4), (0, 0)), constant_values=255) for each in panels])
+    Path(__file__).with_name("clip.jpg").write_bytes(jpeg.encode(strip[:, :-4], 90))
+
+
 if __name__ == "__main__":
     draw_alignment()
     draw_page()
     draw_objects()
     draw_tracks()
+    draw_clip()

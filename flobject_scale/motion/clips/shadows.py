@@ -27,7 +27,7 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
     """Return the (height, width) mask of a thing's shadow, which may be empty. `figure` is the mask of all things.
 
     A shadow is a patch of ground that touches the thing's lower part, is darker than the rest of its rows, and ends
-    nearby. A dark area that goes on is more likely a hedge or a road. The ground right at the foot always counts.
+    nearby. A dark area that goes on is more likely a road or a branch. The ground right at the foot always counts.
     """
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     foot = y + height
@@ -52,6 +52,10 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
     touches = pixels_in(grown(mask[rows, columns], 4)) > 0
     is_small = pixels_in(is_ground) < _MOST_AREA * np.count_nonzero(mask)
     ends = pixels_in(is_border[: len(regions), : regions.shape[1]]) <= _MOST_OPEN * pixels_in(is_outline)
+    if columns.start > 0:
+        ends[regions[:, 0]] = False
+    if columns.stop < mask.shape[1]:
+        ends[regions[:, -1]] = False
     is_shadow = touches & is_small & ends
     is_shadow[0] = False
     sole = round(foot - _SOLE * height)
