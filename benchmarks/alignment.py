@@ -214,7 +214,7 @@ def warps():
     strips = []
     for paths in islice(cycle(classes), sized(20, 2)):
         first, second = (read(paths[number]) for number in random.permutation(len(paths))[:2])
-        panels = (first, second, aligned(first, second, "learned").warp(second))
+        panels = (first, second, aligned(first, second, "learned").picture(second))
         strips.append(np.hstack([resized(panel, 280, 200) for panel in panels]))
     Path("warps.png").write_bytes(encode_png(np.hstack([np.vstack(strips[::2]), np.vstack(strips[1::2])])))
 

@@ -78,8 +78,8 @@ def draw_tracks() -> None:
 
 def draw_alignment() -> None:
     road = still_of("traffic/udacity-test_video.mp4", 0)
-    white, black = road[370:530, 1000:1280], road[385:515, 760:988]
-    panels = (resized(each, 400, 228) for each in (white, black, align(white, black).warp(black)))
+    white, black = road[365:535, 985:1280], road[378:523, 745:997]
+    panels = (resized(each, 400, 228) for each in (white, black, align(white, black).picture(black)))
     padded = [np.pad(each, ((0, 0), (0, 4), (0, 0)), constant_values=255) for each in panels]
     Path(__file__).with_name("alignment.jpg").write_bytes(jpeg.encode(np.hstack(padded)[:, :-4], 88))
 

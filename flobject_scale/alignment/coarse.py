@@ -12,6 +12,7 @@ from flobject_scale.settings import Settings
 _SLIGHT_MOTION = 0.05  # of the long side
 _SMALL_PART = 0.25  # the share of a picture's area below which the rest is left out of an alignment with a crop
 _SAME_SCENE_COSINE = 0.75  # of the median patch with its match
+_MIRROR_GAIN = 1.2  # the factor by which a mirror image must fit better, lest a symmetric thing's sides be swapped
 _CLOSE_UP_AREA = 0.6  # the share of a picture below which the best matches' region is encoded again
 _CLOSE_UP_ALLOWANCE = 0.1  # the cosine by which its matches may be worse, since smaller patches are less alike
 _UNLIKE_SIZES = 1.1  # the ratio of sides from which one picture may be a resized copy of the other
@@ -81,10 +82,13 @@ def _part_to_align(picture: np.ndarray, other_shape: tuple[int, ...], from_other
 def _by_tokens(first: np.ndarray, second: np.ndarray, settings: Settings) -> CoarseAlignment:
     """Align two pictures by their tokens alone. If what they have in common is small, look at that more closely."""
     regions = whole(first), whole(second)
-    ways = [False, True] if settings.align.mirror else [False]
-    attempts = {mirrored: CropMatches.of(first, second, regions, mirrored, settings) for mirrored in ways}
-    mirrored = max(attempts, key=lambda way: attempts[way].patches.agreement.mean())
-    matches = attempts[mirrored]
+    matches = CropMatches.of(first, second, regions, False, settings)
+    mirrored = False
+    if settings.align.mirror:
+        turned = CropMatches.of(first, second, regions, True, settings)
+        if turned.patches.agreement.mean() > _MIRROR_GAIN * matches.patches.agreement.mean():
+            matches = turned
+            mirrored = True
     if np.median(matches.patches.similarity) > _SAME_SCENE_COSINE:
         return CoarseAlignment(matches.affine, whole(first), is_same_scene=True, matches=matches)
 

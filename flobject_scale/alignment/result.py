@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 from numpy.typing import ArrayLike
 
 from flobject_scale.alignment.affine import fit_affine
 from flobject_scale.vision.flow import pixel_grid
 
+_MOST_REMAP_SIDE = 32_766  # OpenCV's limit
 _BOX_SAMPLES = 20  # along each side
 _BOX_TOLERANCE = 0.15  # of a side
 
@@ -50,6 +52,12 @@ class Alignment:
         warped = second.reshape(height * width, *second.shape[2:]).take(y * width + x, axis=0, mode="clip")
         warped[(x < 0) | (x >= width) | (y < 0) | (y >= height)] = 0
         return warped
+
+    def picture(self, second: np.ndarray) -> np.ndarray:
+        """Warp the second picture onto the first for viewing. It is `warp`, with interpolation between pixels."""
+        if max(*self.second_shape, *self.flow.shape[:2]) > _MOST_REMAP_SIDE:
+            return self.warp(second)
+        return cv2.remap(second, self.flow + pixel_grid(*self.flow.shape[:2]), None, cv2.INTER_LINEAR)
 
     def mask(self, second: np.ndarray) -> np.ndarray:
         """Carry a mask from the second picture to the first. It is `warp`, with 0 where there is no counterpart."""

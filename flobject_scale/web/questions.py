@@ -127,7 +127,7 @@ def _alignment(store: Store, first: Picture, second: Picture) -> answers.Alignme
     # Scale both ends of each vector to its own picture's size, and subtract them again.
     centres = pixel_grid(*alignment.flow.shape[:2]) + 0.5
     flow = (centres + alignment.flow) * second_scale - centres * first_scale
-    warped = as_jpeg(alignment.warp(second.shown))
+    warped = as_jpeg(alignment.picture(second.shown))
     return answers.Alignment(
         width=first.width, height=first.height, flow=as_flo(flow), warped=warped, energy=alignment.energy
     )
