@@ -12,12 +12,13 @@ from flobject_scale.motion.prediction import CameraMove
 from flobject_scale.vision.picture import grey
 
 MIRRORED = np.array([-1, 1, 1, -1])  # what a mirror does to the four numbers
-_FAR_NEARNESS = 0.3  # the inverse depth at the vanishing point, where that of the picture's sides is about 1
+_FAR_NEARNESS = 0.2  # the inverse depth at the vanishing point, where that of the picture's sides is about 1
 _GROUND_SLOPE = 1.5  # the ground comes nearer downward so much faster than walls do sideways
+_SKY_HEIGHT = 1.5  # above the vanishing point, at which walls have wholly given way to sky
 _REWEIGHTINGS = 8
 _MOVING_WEIGHT = 0.1  # in the fit, of a cell that moves on its own
 _FLOW_NOISE = 0.1
-_AT_REST = 0.5  # pixels per 1/25 s at 240 lines
+_AT_REST = 0.3  # pixels per 1/25 s at 240 lines
 _FOLLOWED_SHARE = 0.4  # of an object's velocity, that a camera which follows it must cancel
 
 _LEAST_LENGTH = 0.08  # of a line
@@ -43,7 +44,8 @@ def camera_patterns(shape: tuple[int, ...], focus: tuple[float, float] = (0, 0))
     x, y = np.meshgrid(np.arange(columns) + 0.5 - columns / 2, np.arange(rows) + 0.5 - rows / 2)
     x = x / _half_side(shape) - focus[0]
     y = y / _half_side(shape) - focus[1]
-    nearness = _FAR_NEARNESS + (1 - _FAR_NEARNESS) * np.maximum(_GROUND_SLOPE * y, np.abs(x))
+    walls = np.abs(x) * np.clip(1 + y / _SKY_HEIGHT, 0, 1)
+    nearness = _FAR_NEARNESS + (1 - _FAR_NEARNESS) * np.maximum(_GROUND_SLOPE * y, walls)
     zero = np.zeros_like(x)
     patterns = [(zero + 1, zero), (zero, zero + 1), (x * nearness, y * nearness), (y, zero)]
     return np.array([np.dstack(pattern) for pattern in patterns], np.float32)
@@ -66,11 +68,16 @@ def fit_camera(flow: np.ndarray, is_moving: np.ndarray) -> np.ndarray:
     return camera
 
 
+def is_at_rest(cameras: np.ndarray) -> np.ndarray:
+    """Tell for each of (..., 4) cameras whether it moves too little to see."""
+    return np.linalg.norm(cameras, axis=-1) < _AT_REST
+
+
 def camera_move(camera: np.ndarray, velocities: np.ndarray) -> CameraMove:
     """Name a camera's motion, given the (n, 2) velocities of the objects that it may follow, all at 240 lines."""
-    shift = np.hypot(*camera[:2])
-    if max(shift, abs(camera[2])) < _AT_REST:
+    if is_at_rest(camera):
         return "still"
+    shift = np.hypot(*camera[:2])
     if abs(camera[2]) > shift:
         return "forward" if camera[2] > 0 else "backward"
     is_followed = -velocities @ camera[:2] > _FOLLOWED_SHARE * np.maximum(np.sum(velocities**2, axis=1), shift**2)

@@ -5,12 +5,13 @@ Its flow is linear in them, so a weighted mean of guesses is a guess too.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from flobject_scale.motion.camera import MIRRORED
+from flobject_scale.motion.camera import MIRRORED, is_at_rest
 from flobject_scale.motion.scenes import Scenes
 from flobject_scale.motion.voting import Vote
 from flobject_scale.search.searcher import Hit
@@ -18,7 +19,7 @@ from flobject_scale.search.searcher import Hit
 _SCENE_SHARE = 0.4  # of the weight, for guesses in which the camera does as in a like scene
 _FOLLOWING_SHARE = 0.2  # of the rest, for those in which it follows an object whatever its donor's camera did
 _FOLLOWED = 0.9  # of the object's velocity
-_FORWARD_SHARE = 0.4  # of all, for travel along a street, if the picture surely shows one
+_FORWARD_SHARE = 0.5  # of all, for travel along a street, if the picture surely shows one
 _FORWARD_SPEEDS = (1.5, 2.5, 4, 6)  # from a walk to a drive through town
 _DRAWS = 400
 _SPEED_SPREAD = 0.5  # the deviation of the log of a drawn guess's speed
@@ -112,6 +113,11 @@ def representatives(guesses: Sequence[Guess], patterns: np.ndarray, k: int) -> l
         pulls = is_nearest * (errors + _NOISE) ** (_ERROR_POWER - 2)
         is_used = is_nearest.any(axis=0)
         centres[is_used] = pulls.T[is_used] @ points / pulls.sum(axis=0)[is_used, None]
+    centres[is_at_rest(centres[:, :4]), :4] = 0
+    # Two may have come together, and the earlier then takes the other's share.
+    is_distinct = ~np.tril(_errors(centres, centres, patterns) < _LEAST_DIFFERENCE, -1).any(axis=1)
+    chosen = list(compress(chosen, is_distinct))
+    centres = centres[is_distinct]
     shares = np.bincount(_errors(points, centres, patterns).argmin(axis=1), minlength=len(centres)) / len(points)
     return [
         guesses[chosen[number]].with_coefficients(centres[number])._replace(weight=float(shares[number]))
@@ -132,6 +138,7 @@ def _drawn(guesses: Sequence[Guess]) -> tuple[list[Guess], np.ndarray]:
     points /= np.maximum(np.hypot(points[:, :1], points[:, 1:2]) / _FAST, 1) ** 0.5
     points *= random.lognormal(0, _SPEED_SPREAD, (_DRAWS, 1))
     points[:, 1] += points[:, 0] * random.normal(0, _TILT_SPREAD, _DRAWS)
+    points[1::2, 1] *= -1  # a picture hardly shows whether its camera tilts up or down
     return drawn, points
 
 

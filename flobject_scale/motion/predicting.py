@@ -91,7 +91,10 @@ class Predictor:
             sizes.append(scale * np.sqrt(mask.sum()))
         searched = [both.plain for both in views[:_SEARCHED_OBJECTS]]
         donors = find_donors(self._searcher, searched, scenes.hits[:_SCENE_DONORS], self._head, allowed)
-        votes = (vote_on(both, size, donors, scenes) for both, size in zip(views, sizes, strict=True))
+        votes = (
+            vote_on(both, size, region.score, donors, scenes)
+            for both, size, region in zip(views, sizes, still.objects, strict=True)
+        )
         return {position: vote for position, vote in enumerate(votes) if vote}
 
     def _has_like_scene(self, picture: np.ndarray, hits: Sequence[Hit], allowed: FrameFilter) -> bool:

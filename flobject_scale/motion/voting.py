@@ -12,13 +12,17 @@ from flobject_scale.motion.prediction import ObjectMotion
 from flobject_scale.motion.scenes import Scenes
 from flobject_scale.motion.views import BothWays
 
-_LEAST_LIKENESS = 0.32  # of the likest donor. Below it are most flowers, signs and buildings, and few animals or cars
+# An object needs a donor with the least likeness for its score. A scrap, which scores low, is a little like anything.
+_SCORES = (0.25, 0.5)
+_LEAST_LIKENESSES = (0.46, 0.32)  # below the second are most flowers, signs and buildings, and few animals or cars
 _OBJECTNESS_POWER = 0.3  # in that test, since a patch of moving leaves is no reason for a flower to travel
 _SHARPNESS = 8  # a donor's log weight, for each unit of likeness
 _SIZE_SHARPNESS = 0.3  # and for the square of the log of the sizes' ratio, since a camera treats near things otherwise
 _SLOW = 0.03  # sizes per 1/25 s, below which a donor's direction is noise
 _VOTE_GAIN = 20  # from the vote to log odds
 _LEAST_CHANCE = 0.1  # of either direction
+_DOUBTFUL_CHANCES = (0.5, 0.75)  # of the likelier direction, between which an object keeps
+_DOUBTFUL_SPEEDS = (0.35, 1.0)  # these shares of its speed. One that faces the camera has no side to go to
 _SIZE_POWER = 0.75  # speed grows with size, though a thing that fills the frame seldom crosses it as fast
 _VERTICAL_SHARES = (0.4, 1.0)  # that are kept of a donor's vertical motion, between
 _VERTICAL_LIKENESSES = (0.6, 0.85)  # these likenesses. It depends on the camera's height, which a close-up hardly shows
@@ -36,8 +40,9 @@ class Vote:
     rightward: float  # the chance that it goes to the right
 
     def usual_motion(self) -> np.ndarray:
-        """Return the (3,) weighted median of the motions, in the likelier direction."""
+        """Return the (3,) weighted median of the motions, in the likelier direction, and slower if that is in doubt."""
         motion = np.quantile(self.motions, 0.5, axis=0, weights=self.weights, method="inverted_cdf")
+        motion[:2] *= np.interp(max(self.rightward, 1 - self.rightward), _DOUBTFUL_CHANCES, _DOUBTFUL_SPEEDS)
         return motion if self.rightward >= 0.5 else motion * (-1, 1, 1)
 
     def credited(self, motion: np.ndarray, scale: float) -> ObjectMotion:
@@ -50,13 +55,13 @@ class Vote:
         return ObjectMotion((x * scale, y * scale), growth, hit, mirrored=bool(x * donor.motion[0] < 0))
 
 
-def vote_on(views: BothWays, size: float, donors: Sequence[Donor], scenes: Scenes) -> Vote | None:
-    """Let the donors vote on an object of that size at 240 lines. Return None if none of them is like it."""
+def vote_on(views: BothWays, size: float, score: float, donors: Sequence[Donor], scenes: Scenes) -> Vote | None:
+    """Let the donors vote on an object of that size at 240 lines and that score. Return None if none is like it."""
     if not donors:
         return None
     likenesses, agreements = np.transpose([views.compare(donor.view) for donor in donors])
     objectness = np.array([donor.objectness for donor in donors])
-    if np.max(likenesses * objectness**_OBJECTNESS_POWER) < _LEAST_LIKENESS:
+    if np.max(likenesses * objectness**_OBJECTNESS_POWER) < np.interp(score, _SCORES, _LEAST_LIKENESSES):
         return None
     sizes = np.array([donor.size for donor in donors])
     motions = np.array([donor.motion for donor in donors])
