@@ -24,7 +24,7 @@ FILLS = {
     "OpenCV, Navier-Stokes": lambda picture, hole: cv2.inpaint(picture, hole.view(np.uint8), 3, cv2.INPAINT_NS),
     "ours": inpainted,
 }
-SAMPLES = {"move": 20, "insert": 10}
+SAMPLES = {"move": 20, "insert": 40}  # most pictures have no room for another thing
 PANEL = (345, 260)
 CLIPS_A_SHEET = 4
 

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import av
@@ -11,12 +12,21 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from flobject_scale.encoders.descriptors import tokens_of
 from flobject_scale.media.drawing import Arrow, motion_overlay
 from flobject_scale.media.encode import encode_flo, write_flo
+from flobject_scale.motion.clips.candidates import Candidate
+from flobject_scale.motion.clips.grounds import Scene
 from flobject_scale.motion.clips.inpainting import inpainted
 from flobject_scale.motion.clips.layers import Layer
 from flobject_scale.motion.clips.moving import moving_frames
+from flobject_scale.motion.clips.outlines import refined_figure
+from flobject_scale.motion.clips.placing import placement_for
 from flobject_scale.motion.prediction import ObjectMotion
+from flobject_scale.objects.embedding import cover
+from flobject_scale.objects.head import Head, RidgeStatistics
+from flobject_scale.settings import Settings
+from flobject_scale.vision.picture import Box
 from tests.support.films import scenery
 from tests.support.stores import flobject, quick_store
 from tests.support.traffic import SIDE, THINGS, WIDTH, road
@@ -177,6 +187,36 @@ def test_a_thing_whose_video_is_gone_is_inserted_in_one_pose(tracked, tmp_path):
 
 def motion(tracked, folder, *arguments):
     return flobject("motion", *arguments, "--store", tracked.folder.uri, "--out", "out", cwd=folder)
+
+
+def test_a_close_up_gives_back_the_leg_that_a_rough_mask_lacks(tracked):
+    picture = lawn()
+    body = np.zeros(picture.shape[:2], bool)
+    body[40:90, 70:170] = True
+    whole = body.copy()
+    whole[90:108, 80:92] = True
+    picture[whole] = scenery(3, 240, 160)[whole] // 3 + np.array([150, 0, 0], np.uint8)
+    tokens = tokens_of(picture, Settings())
+    head = Head.learn([RidgeStatistics.of([(tokens, cover(whole, tokens.grid.shape), 1)])])
+    figure = refined_figure(picture, body, body, replace(tracked.analyzer(), settings=Settings(), head=head))
+    assert figure.is_clear
+    assert figure.mask[whole & ~body].mean() > 0.9
+    assert figure.mask[~whole].mean() < 0.005
+
+
+def test_tokens_put_a_thing_on_the_ground_that_it_had():
+    def scene_of(picture):
+        return Scene(picture, [], np.zeros((160, 240), np.uint16), tokens_of(picture, Settings()).patches(), True)
+
+    mask = np.zeros((160, 240), bool)
+    mask[70:110, 150:180] = True
+    donor = scene_of(np.where(mask[..., None], np.uint8(RED), lawn()))
+    candidate = Candidate(None, Box(), donor, mask, np.zeros(2), 1)
+    half_lawn = np.hstack([lawn()[::-1, :120], scenery(2, 120, 160)])
+    placement = placement_for(scene_of(half_lawn), candidate, np.zeros((2, 2)))
+    assert placement.scale * 180 + placement.shift[0] < 125
+    assert placement.scale == pytest.approx(1, abs=0.25)
+    assert placement_for(scene_of(scenery(2, 240, 160)), candidate, np.zeros((2, 2))) is None
 
 
 def test_nothing_is_inserted_on_a_ground_that_no_thing_had(tracked, tmp_path):
