@@ -47,8 +47,8 @@ class Alignment:
         if second.shape[:2] != self.second_shape:
             raise ValueError(f"the second picture has shape {self.second_shape}, and this array {second.shape[:2]}")
         height, width = self.second_shape
-        targets = np.rint(self.flow + pixel_grid(*self.flow.shape[:2])).astype(np.int32)
-        x, y = targets[..., 0], targets[..., 1]
+        x = np.rint(self.flow[..., 0] + np.arange(self.flow.shape[1], dtype=np.float32)).astype(np.int32)
+        y = np.rint(self.flow[..., 1] + np.arange(self.flow.shape[0], dtype=np.float32)[:, None]).astype(np.int32)
         warped = second.reshape(height * width, *second.shape[2:]).take(y * width + x, axis=0, mode="clip")
         warped[(x < 0) | (x >= width) | (y < 0) | (y >= height)] = 0
         return warped
@@ -57,7 +57,7 @@ class Alignment:
         """Warp the second picture onto the first for viewing. It is `warp`, with interpolation between pixels."""
         if max(*self.second_shape, *self.flow.shape[:2]) > _MOST_REMAP_SIDE:
             return self.warp(second)
-        return cv2.remap(second, self.flow + pixel_grid(*self.flow.shape[:2]), None, cv2.INTER_LINEAR)
+        return cv2.remap(second, self.flow, None, cv2.INTER_LINEAR | cv2.WARP_RELATIVE_MAP)
 
     def mask(self, second: np.ndarray) -> np.ndarray:
         """Carry a mask from the second picture to the first. It is `warp`, with 0 where there is no counterpart."""

@@ -88,7 +88,7 @@ def _rows(
     groups: dict[str, list[_Example]], heading: str, score: Scorer, most: int, settings: Settings, progress: Progress
 ) -> list[dict[str, Any]]:
     """Score a fixed random sample of each group's ordered pairs. Return a row for each group, and their mean."""
-    chosen = []
+    chosen: list[tuple[str, _Example, _Example]] = []
     for name, examples in groups.items():
         every = list(permutations(examples[: most + 1], 2))
         chosen += [(name, *every[number]) for number in sorted(np.random.default_rng(0).permutation(len(every))[:most])]
@@ -96,11 +96,13 @@ def _rows(
     with progress.task("alignment", len(chosen), "pairs") as advance:
         for name, first, second in chosen:
             try:
-                pictures = [read_picture(example.image, settings) for example in (first, second)]
+                first_picture = read_picture(first.image, settings)
+                second_picture = read_picture(second.image, settings)
             except (BadInputError, MissingInputError) as error:
                 progress.note(f"skipped {error}")
             else:
-                if measures := score(align_pictures(*pictures, settings), first.truth, second.truth):
+                alignment = align_pictures(first_picture, second_picture, settings)
+                if measures := score(alignment, first.truth, second.truth):
                     scores[name].append(measures)
             advance(1)
     if not scores:

@@ -24,6 +24,7 @@ _ARROWS_ALONG_LONG_SIDE = 24
 _LONGEST_ARROW = 0.9  # times the arrows' spacing
 _LONGEST_OBJECT_ARROW = 0.2  # of the long side
 _MOST_DRAWN_GROWTH = 0.4  # of an object's sides
+_BAND_ROWS = 16
 _TOP_QUANTILE = 0.99  # of a flow's speeds, which is drawn at full strength
 _LEAST_TOP_SPEED = 1.5 / 240  # of the short side, per 1/25 s; arrows of a slower flow stay short
 
@@ -98,12 +99,14 @@ def topic_overlay(picture: np.ndarray, maps: Maps, is_object: np.ndarray) -> np.
 
 def flow_colours(flow: np.ndarray) -> np.ndarray:
     """Colour-code a flow. Hue is direction (red to the right, then clockwise through yellow), and white is at rest."""
-    speed, angle = cv2.cartToPolar(*cv2.split(flow), angleInDegrees=True)
-    step = max(speed.shape) // _MOST_LONG_SIDE + 1  # a sample of a large flow is enough to find its top speed
-    top_speed = max(float(np.quantile(speed[::step, ::step], _TOP_QUANTILE)), 1)
-    saturation = (speed / top_speed).clip(0, 1)
-    colours = cv2.cvtColor(cv2.merge([angle, saturation, np.ones_like(speed)]), cv2.COLOR_HSV2RGB)
-    return cv2.convertScaleAbs(colours, alpha=255)
+    step = max(flow.shape) // _MOST_LONG_SIDE + 1  # a sample of a large flow is enough to find its top speed
+    top_speed = max(float(np.quantile(np.linalg.norm(flow[::step, ::step], axis=2), _TOP_QUANTILE)), 1)
+    colours = np.empty((*flow.shape[:2], 3), np.uint8)
+    for top in range(0, len(flow), _BAND_ROWS):  # a band stays in the cache
+        speed, angle = cv2.cartToPolar(*cv2.split(flow[top : top + _BAND_ROWS]), angleInDegrees=True)
+        hsv = cv2.merge([angle, (speed / top_speed).clip(0, 1), np.ones_like(speed)])
+        colours[top : top + _BAND_ROWS] = cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB), alpha=255)
+    return colours
 
 
 def motion_overlay(picture: np.ndarray, flow: np.ndarray, objects: Sequence[Arrow]) -> np.ndarray:

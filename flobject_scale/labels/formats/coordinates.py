@@ -34,7 +34,7 @@ def coordinates_in_csv(text: str) -> Coordinates:
     if not found:
         raise BadInputError("it has no header; its first row should be `x,y`, or `x,y,width,height`")
     header_line, separator, header = found
-    rows = []
+    rows: list[dict[str, Any]] = []
     try:
         for cells in csv.reader(lines[header_line + 1 :], delimiter=separator, skipinitialspace=True, strict=True):
             if any(cell.strip() for cell in cells[len(header) :]):
