@@ -110,7 +110,7 @@ def coarse_to_fine(
         height, width, _ = source[level].shape
         if level < top:
             flow = np.rint(2 * cv2.resize(flow.astype(np.float32), None, fx=2, fy=2)[:height, :width]).astype(np.int32)
-            radius = _RADII[min(level - halvings, len(_RADII) - 1)]
+            radius = _RADII[0 if start else min(level - halvings, len(_RADII) - 1)]
             rounds = _ROUNDS
         costs = np.zeros((padded(height), (2 * radius + 1) ** 2, padded(width)), np.uint16)
         _fill_costs(source[level], target[level], flow, radius, min(data_cap, _OUTSIDE), costs)
