@@ -13,7 +13,7 @@ HEADS_FILE = Path(__file__).with_name("salience.npz")  # written by benchmarks/f
 
 # A landscape's patches seldom reach the first of these scores, so it is still compared as a whole.
 _OBJECT_SCORES = (0.75, 1.15)  # of the head, between which a patch's weight rises by 1
-_MIDDLE_WEIGHT = 0.25
+_MIDDLE_WEIGHT = 0.3
 _MIDDLE_SIGMA = 0.35  # of a side
 
 

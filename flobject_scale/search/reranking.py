@@ -15,12 +15,14 @@ from flobject_scale.media import jpeg
 from flobject_scale.search.frame_tokens import tokens_of_frames
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.vision.tokens import Tokens
 
 if TYPE_CHECKING:
     from flobject_scale.search.searcher import Hit
 
 _PATCHES = 144  # as for a scene vector by default, so that one pass of the query serves both
+_QUERY_SHARE = 0.25  # of the expanded query
+_COPY_COSINE = 0.97
+_TEMPERATURE = 0.07  # a hit that scores so much more counts e times as much in the expanded query
 _INDEX_SHARE = 0.65  # its scores vary about half as much as SIFT Flow's, so the two have an equal say
 
 
@@ -32,6 +34,8 @@ def aligned_scores(
     Tokens are aligned wherever the store or the index has learned features, and otherwise dense SIFT. Without
     `aligned`, each hit is only stretched over the picture: the control in evaluations.
     """
+    if not hits:
+        return []
     if encoder.settings.features.feature_set.has_tokens or encoder.name == Learned.name:
         return _token_scores(catalogue, encoder.settings, picture, hits, aligned)
     return _sift_scores(catalogue, picture, hits, aligned)
@@ -40,15 +44,32 @@ def aligned_scores(
 def _token_scores(
     catalogue: Catalogue, settings: Settings, picture: np.ndarray, hits: Sequence["Hit"], aligned: bool
 ) -> list[float]:
-    """Score each hit by its tokens' `likeness`."""
+    """Score each hit by its `likeness` to the picture, and by its cosine with an expanded query.
+
+    The two distances are joined by their geometric mean, so the same picture scores 1 whatever the other hits are.
+    """
     model_digest = settings.features.weights
     query = WeightedTokens.of(tokens_of(picture, settings, _PATCHES), model_digest)
+    frame_tokens = tokens_of_frames(catalogue, settings, [hit.frame_id for hit in hits], _PATCHES)
+    frames = [WeightedTokens.of(tokens, model_digest) for tokens in frame_tokens]
+    scores = np.array([likeness(query, frame, aligned=aligned) for frame in frames])
+    means = np.array([frame.mean for frame in frames])
+    cosines = expanded_cosines(query.mean, means, scores, np.array([hit.source_id for hit in hits]))
+    return (1 - np.sqrt((1 - scores) * (1 - cosines.clip(0, 1)))).tolist()
 
-    def score(tokens: Tokens) -> float:
-        return likeness(query, WeightedTokens.of(tokens, model_digest), aligned=aligned)
 
-    frame_ids = [hit.frame_id for hit in hits]
-    return on_all_cores(score, tokens_of_frames(catalogue, settings, frame_ids, _PATCHES))
+def expanded_cosines(query: np.ndarray, hits: np.ndarray, scores: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """Return each hit's mean cosine with the query and with the other good hits, as (n,). This is query expansion.
+
+    `query` is (d,) and `hits` is (n, d), all unit vectors. Hits with better (n,) `scores` count more. Copies do not
+    count for each other, nor do hits with the same one of the (n,) `sources`, since a video's shots are all alike.
+    """
+    with_query = hits @ query
+    cosines = hits @ hits.T
+    weights = np.exp(scores / _TEMPERATURE) * (sources[:, None] != sources) * (cosines < _COPY_COSINE)
+    totals = weights.sum(axis=1)
+    with_others = np.divide(np.sum(weights * cosines, axis=1), totals, out=with_query.astype(float), where=totals > 0)
+    return _QUERY_SHARE * with_query + (1 - _QUERY_SHARE) * with_others
 
 
 def _sift_scores(catalogue: Catalogue, picture: np.ndarray, hits: Sequence["Hit"], aligned: bool) -> list[float]:

@@ -12,9 +12,13 @@ from flobject_scale.alignment.matcher import Matcher
 from flobject_scale.alignment.salience import salience
 from flobject_scale.encoders.descriptors import tokens_of
 from flobject_scale.media import jpeg
+from flobject_scale.progress import Progress
 from flobject_scale.search import frame_tokens
+from flobject_scale.search.reranking import expanded_cosines
+from flobject_scale.search.searcher import Searcher
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import resized
+from flobject_scale.vision.tokens import unit
 from tests.support.films import scenery
 from tests.support.stores import quick_store, rows
 
@@ -87,8 +91,17 @@ def test_scores_do_not_depend_on_remembered_tokens(learned):
     assert scores(learned, scenery(9)) == scores(learned, scenery(9))
 
 
-def test_a_score_does_not_depend_on_the_other_hits(learned):
-    assert scores(learned, scenery(9), k=1, shortlist=1).items() <= scores(learned, scenery(9)).items()
+@pytest.mark.parametrize(("sources", "gap", "pair_wins"), [("abc", 0.3, True), ("abb", 0.3, False), ("abc", 0, False)])
+def test_like_hits_raise_each_other_unless_they_are_copies_or_share_a_source(sources, gap, pair_wins):
+    hits = unit(np.array([[1.1, -1, 0], [1, 1, gap], [1, 1, -gap]]))
+    query = np.array([1.0, 0, 0])
+    nearest, of_pair, _ = expanded_cosines(query, hits, hits @ query, np.array([*sources]))
+    assert (of_pair > nearest) == pair_wins
+
+
+def test_a_filter_that_leaves_no_hit_leaves_nothing_to_rerank(learned):
+    searcher = learned.reader.consistently(lambda catalogue: Searcher(catalogue, {}, Progress(quiet=True)))
+    assert searcher.reranked(scenery(9), []) == []
 
 
 def test_min_score_applies_to_the_new_scores(learned):
