@@ -77,7 +77,7 @@ def strip_of(result):
 
 def sheets(options):
     photographs = sorted(data("annotations/voc100/JPEGImages").iterdir())
-    drawn = random.Random(options.seed).sample(photographs, len(photographs))
+    drawn = random.Random(0).sample(photographs, len(photographs))[options.skip :]
     rows = []
     with scratch() as folder:
         store = options.store or tracked_store(folder / "store")
@@ -106,7 +106,7 @@ def main():
     parser = parser_of(__doc__, parts)
     parser.add_argument("--store", type=Path, help="a store to ask, in place of a new one")
     parser.add_argument("--out", type=Path, default=Path("clip-sheets"), help="for the clips and their sheets")
-    parser.add_argument("--seed", type=int, default=0, help="of the sample")
+    parser.add_argument("--skip", type=int, default=sized(40, 0), help="pictures of the draw; 40 were used for tuning")
     options = parser.parse_args()
     for name in options.parts:
         parts[name](options)

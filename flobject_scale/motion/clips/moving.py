@@ -10,16 +10,17 @@ from flobject_scale.media.drawing import at_viewing_size
 from flobject_scale.motion.clips import FRAMES
 from flobject_scale.motion.clips.inpainting import inpainted
 from flobject_scale.motion.clips.layers import Layer, grown, transformed
-from flobject_scale.motion.clips.outlines import refined_figure
+from flobject_scale.motion.clips.outlines import refined_figure, with_rim
 from flobject_scale.motion.clips.paths import Path, camera_path, path_of
 from flobject_scale.motion.clips.shadows import shadow_layer, shadow_of
 from flobject_scale.motion.prediction import ObjectMotion, Prediction
 from flobject_scale.motion.resizing import for_image
 
 _LEAST_SHARE = 0.3  # of a region of touching objects, that must move for all of it to move
-_LARGEST_SCRAP = 0.003  # of the picture. A smaller piece of the figure belongs to the nearest object,
+_LARGEST_SCRAP = 0.003  # of the picture. A smaller piece of the figure goes with the nearest moving object,
 _REACH = 0.03  # if that is within this share of the long side
 _FRINGE = 0.007  # of the long side. So much around an object is filled too, as it has some of the object's colour
+_LEAST_SIDE = 16  # pixels, of a picture that has room for an outline
 _FADE_FRAMES = 6  # in which the fringe turns from the picture's into the filled one
 _EASING_FRAMES = 8  # in which things get up to speed
 _LEAST_TRAVEL = 0.01  # of the long side, under which a thing stays where it is
@@ -48,7 +49,7 @@ def clip_of(prediction: Prediction, number: int) -> Iterator[np.ndarray] | None:
     instances = np.ascontiguousarray(shown.framing.box.of(shown.instances))
     motions = _visible_motions(shown, number)
     moves = np.array([False, *map(bool, motions)])[instances]
-    if not (moves.any() and prediction.analyzer):
+    if not (moves.any() and prediction.analyzer) or min(instances.shape) < _LEAST_SIDE:
         return None
     figure = refined_figure(still, instances > 0, moves, prediction.analyzer)
     if not (figure.is_clear and (figure.mask & moves).any()):
@@ -99,11 +100,13 @@ def _things(instances: np.ndarray, figure: np.ndarray, motions: Sequence[ObjectM
     """Divide the figure into the things that move as one. Touching objects do, as each hides a part of the other."""
     count, regions, stats, _ = cv2.connectedComponentsWithStats(figure.view(np.uint8))
     is_scrap = stats[:, cv2.CC_STAT_AREA] < _LARGEST_SCRAP * figure.size
-    instances = np.where(is_scrap[regions], _nearest_objects(instances), instances)  # such as the end of a tail
+    is_moving = np.array([False, *map(bool, motions)])
+    nearest = _nearest_objects(instances * is_moving[instances])
+    instances = np.where(is_scrap[regions] & (nearest > 0), nearest, instances)  # such as a tail's end, or a shadow
     objects = len(motions) + 1
     shared = np.bincount(regions[figure] * objects + instances[figure], minlength=count * objects).reshape(count, -1)
     shared[:, 0] = 0  # (regions, objects): the pixels that they have in common
-    moving = shared * [False, *(motion is not None for motion in motions)]
+    moving = shared * is_moving
     moves = moving.sum(axis=1) > _LEAST_SHARE * shared.sum(axis=1)
     leaders = np.where(moves, moving.argmax(axis=1), -shared.argmax(axis=1))  # negative for those that stay
 
@@ -136,7 +139,7 @@ def _background(still: np.ndarray, things: Sequence[_Thing]) -> tuple[np.ndarray
     for mask, path in things:
         if path:
             shadow = shadow_of(still, mask, figure)
-            own_hole = grown(mask, fringe) | shadow
+            own_hole = grown(with_rim(mask, still), fringe) | shadow  # the fill would spread any speck that is left
             hole |= own_hole
             uncovered |= own_hole & ~path.always_covers(mask)
             if shadow.any():

@@ -23,6 +23,7 @@ _RIDGE = 8.0
 _RIDGE_STEPS = 12
 _LOG_ODDS = 8.0  # for each unit of a patch's score
 _LEAST_PEAK = 0.55  # on a scale from 0 to 1; a fainter peak of the scores is not raised all the way
+_RIM = 0.03  # of the long side
 _SURE_SCORE = 0.4
 _MOST_DOUBT = 0.75  # the area with a score nearer to 0 than that, over the figure's
 _CLASSIC_BLUR = 0.01  # of the close-up's long side
@@ -67,6 +68,17 @@ def refined_figure(picture: np.ndarray, figure: np.ndarray, focus: np.ndarray, a
     refined[window] = without_holes(along_colours(_LOG_ODDS * _with_even_peaks(scores), close_up) > 0, _LARGEST_HOLE)
     doubtful = np.count_nonzero(np.abs(scores) < _SURE_SCORE)
     return Figure(refined, bool(doubtful <= _MOST_DOUBT * np.count_nonzero(scores > 0)))
+
+
+def with_rim(mask: np.ndarray, picture: np.ndarray) -> np.ndarray:
+    """Extend a mask a little way wherever its own colours go on, as at the edge of dark hair."""
+    reach = _RIM * max(mask.shape)
+    window = window_around(mask, 2 * reach)
+    distances = cv2.distanceTransform((~mask[window]).view(np.uint8), cv2.DIST_L2, 3)
+    log_odds = np.select([mask[window], distances < reach], [_LOG_ODDS, 0], -_LOG_ODDS)
+    extended = mask.copy()
+    extended[window] |= along_colours(log_odds, picture[window]) > 0
+    return extended
 
 
 def _with_even_peaks(scores: np.ndarray) -> np.ndarray:

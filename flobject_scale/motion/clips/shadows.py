@@ -13,6 +13,8 @@ _BELOW_FOOT = 0.25
 _BESIDE = 0.8
 _LIT_QUANTILE = 0.6  # of the ground's brightness in a row, which is taken to be in the light
 _DARKER = 0.7  # than that, from which a pixel may be in shadow
+_BRIGHTER = 1.35
+_LEAST_PLAIN = 0.8  # of the other ground, that must lie between those two
 _SMOOTHING = 1.5  # pixels
 _THINNEST = np.ones((5, 5), np.uint8)  # a thinner dark thing is more likely a rail or a gap
 _MOST_AREA = 0.9  # of the thing's
@@ -27,7 +29,8 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
     """Return the (height, width) mask of a thing's shadow, which may be empty. `figure` is the mask of all things.
 
     A shadow is a patch of ground that touches the thing's lower part, is darker than the rest of its rows, and ends
-    nearby. A dark area that goes on is more likely a road or a branch. The ground right at the foot always counts.
+    nearby. A dark area that goes on, or lies among clutter, is more likely a thing.
+    On plain ground, what is right at the foot always counts.
     """
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     foot = y + height
@@ -58,6 +61,9 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
         ends[regions[:, -1]] = False
     is_shadow = touches & is_small & ends
     is_shadow[0] = False
+    others = (brightness / (lit + 1))[is_ground & ~is_shadow[regions]]
+    if np.count_nonzero((others > _DARKER) & (others < _BRIGHTER)) < _LEAST_PLAIN * len(others):
+        return shadow
     sole = round(foot - _SOLE * height)
     shadow[sole:] = mask[sole:]
     shadow = grown(shadow, _PENUMBRA * max(mask.shape))
