@@ -198,10 +198,12 @@ def _write_listing(classes: Sequence[File], task: _Task) -> File:
     state = catalogue.state
     sample = rows[:_MOST_IMAGES]
     if task.features.feature_set.labels_from_tokens:
-        positions = Positions(state.classes, task_for(readable_labels(catalogue), state.classes))
+        labels_task = task_for(readable_labels(catalogue), state.classes)
+        positions = Positions(state.classes, labels_task)
         tokens_of = _token_loader(task, catalogue)
         masks = [partial(positions.of, row) for row in sample]
-        arrays = vars(Probe.learn([partial(tokens_of, row) for row in sample], masks, len(state.classes) + 1))
+        images = [partial(tokens_of, row) for row in sample]
+        arrays = vars(Probe.learn(images, masks, len(state.classes) + 1, favours_rare=labels_task == "parse"))
     recipe = LabelsRecipe.of(state, task.features).key
     counts = {"classes": len(classes), "images": len(rows), "version": task.features.feature_set.detector_version}
     return task.outbox.put("detector", "npz", tables.packed(arrays), recipe=recipe, inputs=classes, counts=counts)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
+import cv2
 import numpy as np
 import pyarrow as pa
 
@@ -17,7 +18,8 @@ _LOOKED_AT = 10  # images of each class, in choosing the task
 _LEAST_IMAGES = 3  # a rarer class does not count in that choice
 _SCENE_SHARE = 0.4  # of a class's images, above which it counts as labelled in whole scenes
 _LEAST_LABELLED = 0.5  # of a picture, for it to be a labelled scene
-_BOX_TOLERANCE = 0.01  # of a picture, by which a mask may differ from its filled boxes
+_BOX_TOLERANCE = 0.02  # of the borders between classes, which may lie off the boxes' sides
+_SIDE_THICKNESS = 2  # to OpenCV, which draws a pixel on each side of the line
 _WHOLE_PICTURE = 0.99
 
 
@@ -38,15 +40,20 @@ def is_typical(instance: Instance) -> bool:
 def is_scene(labels: Labels, classes: Mapping[str, int]) -> bool:
     """Tell whether half of a picture or more is labelled, and not merely by boxes."""
     ignored = [UNLABELLED, *(class_id for name, class_id in classes.items() if is_background(name))]
-    is_labelled = ~np.isin(labels.mask, ignored)
-    in_boxes = np.zeros(labels.mask.shape, bool)
-    for x, y, width, height in (instance.box for instance in labels.objects if instance.id not in ignored):
-        in_boxes[round(y) : round(y + height), round(x) : round(x + width)] = True
-    labelled_share = is_labelled.mean()
+    labelled_share = np.mean(~np.isin(labels.mask, ignored))
     if labelled_share >= _WHOLE_PICTURE:
-        return True  # a mask that covers everything always matches its boxes, so they prove nothing
-    is_only_boxes = (in_boxes != is_labelled).mean() < _BOX_TOLERANCE
-    return bool(labelled_share >= _LEAST_LABELLED and not is_only_boxes)
+        return True  # a mask that covers everything may well be made of rectangles
+    return bool(labelled_share >= _LEAST_LABELLED) and not _is_only_boxes(labels)
+
+
+def _is_only_boxes(labels: Labels) -> bool:
+    """Tell whether the mask's classes change only along the sides of the objects' boxes."""
+    mask = labels.mask
+    sides = np.zeros(mask.shape, np.uint8)
+    for x, y, width, height in (instance.box for instance in labels.objects):
+        cv2.rectangle(sides, (round(x), round(y)), (round(x + width), round(y + height)), 1, _SIDE_THICKNESS)
+    is_border = (mask[1:, 1:] != mask[:-1, 1:]) | (mask[1:, 1:] != mask[1:, :-1])
+    return bool(np.sum(is_border & (sides[1:, 1:] == 0)) <= _BOX_TOLERANCE * is_border.sum())
 
 
 def task_for(table: pa.Table, classes: Mapping[str, int]) -> Task:

@@ -12,7 +12,9 @@ from PIL import Image
 from flobject_scale import open_store
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.labels.importing import Imported
+from flobject_scale.labels.kinds import is_scene
 from flobject_scale.store import log
+from flobject_scale.store.label_tables import UNLABELLED, Instance, Labels
 from flobject_scale.vision.boxes import overlaps
 from tests.support.films import write_video
 from tests.support.stores import flobject, quick_store
@@ -192,6 +194,15 @@ def test_boxes_mean_detect_and_a_parse_of_them_can_find_nothing(streets, tmp_pat
     assert store.annotate(dry_run=True).task == "detect"
     assert store.parse(street(51, has_car=False)[0]).shares() == {}
     assert store.parse(street(51)[0]).shares() == {"car": pytest.approx(1 / 16, abs=0.03)}
+
+
+@pytest.mark.parametrize(("slope", "expected"), [(0.2, True), (0, False)])
+def test_a_scene_with_an_unlabelled_margin_is_not_taken_for_boxes(slope, expected):
+    rows, columns = np.indices((100, 100))
+    mask = np.where(rows < 40 + slope * columns, 0, 1).astype(np.uint16)
+    mask[:, 95:] = UNLABELLED
+    objects = [Instance(class_id, cv2.boundingRect(np.uint8(mask == class_id)), ()) for class_id in (0, 1)]
+    assert is_scene(Labels(mask, objects), {"sky": 0, "hill": 1}) == expected
 
 
 def test_a_class_comes_back_with_its_images(streets, tmp_path, quick_detectors):

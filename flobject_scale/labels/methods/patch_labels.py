@@ -22,6 +22,8 @@ _EPOCHS = 5
 _BATCH = 512
 _LEAST_STEPS = 200
 _BALANCE = 0.6  # a class is sampled at this power of its frequency
+_RARITY = 0.1  # in scenes, a class's odds are divided by this power of its frequency
+_LEAST_FREQUENCY = 1e-3  # added to each, so that the very rarest gain no more than others
 _PROBE_WEIGHT = 0.8  # beside the votes
 _NOVEL_COSINE = 0.3  # a patch whose nearest labelled one has a lower cosine is of no class
 _NOVEL_SOFTNESS = 0.02  # the width of the sigmoid at that threshold
@@ -107,11 +109,20 @@ class Probe:
 
     @classmethod
     def learn(
-        cls, images: Sequence[Callable[[], Tokens]], masks: Sequence[Callable[[], np.ndarray]], class_count: int
+        cls,
+        images: Sequence[Callable[[], Tokens]],
+        masks: Sequence[Callable[[], np.ndarray]],
+        class_count: int,
+        *,
+        favours_rare: bool = False,
     ) -> Self:
-        """Train on images' tokens and their masks, which hold a class's position, or -1 for unknown."""
+        """Train on images' tokens and their masks, which hold a class's position, or -1 for unknown.
+
+        `favours_rare` raises the biases of rare classes, which is known as logit adjustment.
+        """
         random = np.random.default_rng(0)
-        inputs, targets = _balanced_sample(images, masks, class_count, random)
+        frequencies = _frequencies(masks, class_count)
+        inputs, targets = _balanced_sample(images, masks, frequencies, random)
 
         def gradient(rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
             """Differentiate the cross-entropy of the cells whose class is known."""
@@ -122,20 +133,26 @@ class Probe:
         steps = max(_EPOCHS * len(inputs) // _BATCH, _LEAST_STEPS)
         network = Perceptron.learn(inputs, gradient, (_HIDDEN, CELLS**2 * class_count), steps, random, batch=_BATCH)
         first, second = _on_unit_vectors(network)
+        if favours_rare:
+            second[-1] -= _RARITY * np.tile(np.log(frequencies + _LEAST_FREQUENCY), CELLS**2)
         return cls(first[None], second[None])
+
+
+def _frequencies(masks: Sequence[Callable[[], np.ndarray]], class_count: int) -> np.ndarray:
+    """Return each class's share of the masks' known pixels, as (class_count,). Every share is positive."""
+    pixels_by_class = sum(
+        np.bincount(mask()[::4, ::4].ravel() + 1, minlength=class_count + 1)[1:] for mask in masks
+    ) + np.ones(1)
+    return pixels_by_class / pixels_by_class.sum()
 
 
 def _balanced_sample(
     images: Sequence[Callable[[], Tokens]],
     masks: Sequence[Callable[[], np.ndarray]],
-    class_count: int,
+    frequencies: np.ndarray,
     random: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sample patches, favouring rare classes and edges. Return (n, d) tokens and their (n, CELLS**2) classes."""
-    pixels_by_class = sum(
-        np.bincount(mask()[::4, ::4].ravel() + 1, minlength=class_count + 1)[1:] for mask in masks
-    ) + np.ones(1)
-    frequencies = pixels_by_class / pixels_by_class.sum()
     # These make each class's share of the sample go as its frequency to the power `_BALANCE`.
     class_weights = frequencies ** (_BALANCE - 1) / np.sum(frequencies**_BALANCE)
     class_weights = np.append(class_weights, 0)  # for the unknown class, -1
