@@ -41,6 +41,10 @@ def by_box(store, path, box, **options):
     return store.search(path, box=box, **options)
 
 
+def by_box_reranked(store, path, box, **options):
+    return store.search(path, box=box, rerank=True, **options)
+
+
 def scored(store, photographs, search):
     truth, precisions, boxes, times = {str(each.path): each.objects for each in photographs}, defaultdict(list), [], []
     for photograph, label, box in queries(photographs):
@@ -52,7 +56,7 @@ def scored(store, photographs, search):
         boxes += [
             rle.iou([list(hit.box)], list(map(list, own)), [0] * len(own)).max() >= 0.5
             for hit, own in right
-            if search is by_box
+            if search is not as_scene
         ]
     every, by_class = np.concatenate(list(precisions.values())), np.mean(list(map(np.mean, precisions.values())))
     return len(every), every.mean(), by_class, np.mean(boxes) if boxes else "", times[0]
@@ -71,6 +75,7 @@ def main():
             ("the crop as a scene", as_scene),
             ("--box", by_box),
             ("--box, after `discover`", by_box),
+            ("--box --rerank, after `discover`", by_box_reranked),
         ):
             if "discover" in title:
                 store.discover(paths)

@@ -47,18 +47,18 @@ def labelled(name):
     return list(classes), list(classes), classes
 
 
-def store_of(name, features, options):
-    """A store of a set's pictures. Stills cannot train the model that `flda` needs, so that comes from videos."""
-    trained, folder = options.out / features, options.out / f"{name}-{features}"
-    if not trained.exists():
-        store = open_store(trained, features=features, settings=SETTINGS, workers=options.workers, quiet=True)
-        store.run(data("davis-train/videos"))
-        store.remove(data("davis-train/videos"))
-    if not folder.exists():
-        shutil.copytree(trained, folder)
-    store = open_store(folder, workers=options.workers, quiet=True)
+def store_of(name, features, options, by=None):
+    """A store of a set's pictures. Stills cannot train the model that `flda` needs, so that gets a copy with videos."""
+    folder = options.out / f"{name}-{features}"
+    store = open_store(folder, features=features, settings=SETTINGS, workers=options.workers, quiet=True)
     store.extract(data("clips") if name == "clips" else labelled(name)[0])
-    store.index()
+    if by == "flda" and name != "clips":
+        copy = options.out / f"{name}-{features}-with-videos"
+        if not copy.exists():
+            shutil.copytree(folder, copy)
+        store = open_store(copy, workers=options.workers, quiet=True)
+        store.extract(data("motion-masks/videos/davis-*"))
+    store.index(by)
     return store
 
 
@@ -70,12 +70,13 @@ def indexes_of(features, options):
     return [by for by in options.by or INDEXES if by != "learned" or features == "learned"]
 
 
-def precisions(searcher, by, queries, classes):
+def precisions(searcher, by, stored, queries, classes):
     """Precision in % as (queries, before and after, depths). A query's own picture is left out."""
+    source_ids = searcher.catalogue.source_ids(stored)
     rows = []
     for query in queries:
         picture = query_picture(query, searcher.settings)
-        others = FrameFilter(without=searcher.catalogue.source_ids([query]))
+        others = FrameFilter(source_ids, without=searcher.catalogue.source_ids([query]), frames=len(stored))
         shortlist = searcher.nearest(picture, SHORTLIST, by, others)
         for hits in (shortlist, searcher.reranked(picture, shortlist, by)):
             rows.append([np.mean([classes[hit.source] == classes[query] for hit in hits[:k]]) for k in DEPTHS])
@@ -89,16 +90,14 @@ def changes(scores):
 
 
 def classes(features, options):
-    rows = []
-    for name in options.sets or SETS:
-        store = store_of(name, features, options)
-        for by in indexes_of(features, options):
-            store.index(by)
-            scores = precisions(searcher_of(store), by, *labelled(name)[1:])
-            rows.append((name, by, *changes(scores)))
+    def rows():
+        for name, by in product(options.sets or SETS, indexes_of(features, options)):
+            scores = precisions(searcher_of(store_of(name, features, options, by)), by, *labelled(name))
+            yield name, by, *changes(scores)
             if by == "learned" and name != "siftflow-lmo":  # the score was chosen on the even ones
-                rows.append((f"{name}, odd queries", by, *changes(scores[1::2])))
-    table(["set", "index", *(f"at {depth}: before, after (error)" for depth in DEPTHS)], rows)
+                yield f"{name}, odd queries", by, *changes(scores[1::2])
+
+    table(["set", "index", *(f"at {depth}: before, after (error)" for depth in DEPTHS)], rows())
 
 
 def control(features, options):
@@ -118,12 +117,10 @@ def cropped(picture, side):
 
 def crops(features, options):
     """How often a wrong video comes first. The check for the `same` view, which would hide most errors, is left out."""
-    store = store_of("clips", features, options)
     queries = [(clip, cropped(picture, number)) for number, (clip, picture) in enumerate(clip_frames(sized(4, 1)))]
     rows = []
     for by in indexes_of(features, options):
-        store.index(by)
-        searcher = searcher_of(store)
+        searcher = searcher_of(store_of("clips", features, options, by))
         errors = np.zeros(2, int)
         for clip, crop in queries:
             picture, _ = framed(crop, searcher.settings)
