@@ -12,9 +12,10 @@ from flobject_scale.encoders.base import Encoder
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.descriptors import tokens_of
 from flobject_scale.media import jpeg
-from flobject_scale.search.frame_tokens import tokens_of_frames
+from flobject_scale.search.frame_tokens import on_tokens_of_frames
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
+from flobject_scale.vision.tokens import Tokens
 
 if TYPE_CHECKING:
     from flobject_scale.search.searcher import Hit
@@ -50,10 +51,13 @@ def _token_scores(
     """
     model_digest = settings.features.weights
     query = WeightedTokens.of(tokens_of(picture, settings, _PATCHES), model_digest)
-    frame_tokens = tokens_of_frames(catalogue, settings, [hit.frame_id for hit in hits], _PATCHES)
-    frames = [WeightedTokens.of(tokens, model_digest) for tokens in frame_tokens]
-    scores = np.array([likeness(query, frame, aligned=aligned) for frame in frames])
-    means = np.array([frame.mean for frame in frames])
+
+    def compared(tokens: Tokens) -> tuple[float, np.ndarray]:
+        frame = WeightedTokens.of(tokens, model_digest)
+        return likeness(query, frame, aligned=aligned), frame.mean
+
+    results = on_tokens_of_frames(compared, catalogue, settings, [hit.frame_id for hit in hits], _PATCHES)
+    scores, means = map(np.array, zip(*results, strict=True))
     cosines = expanded_cosines(query.mean, means, scores, np.array([hit.source_id for hit in hits]))
     return (1 - np.sqrt((1 - scores) * (1 - cosines.clip(0, 1)))).tolist()
 
