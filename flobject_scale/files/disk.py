@@ -15,7 +15,6 @@ from flobject_scale.errors import MissingError, StorageError, UnavailableError
 from flobject_scale.files.globs import Glob
 from flobject_scale.files.storage import Info, Storage, is_hidden
 
-_MOST_CACHED = 2**27  # bytes of a new file that stay in the page cache
 # The ways in which file systems say that they have no hard links, or no locks.
 _UNSUPPORTED = {
     *(errno.EPERM, errno.EACCES, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP),
@@ -60,9 +59,6 @@ class Disk(Storage):
             yield str(staged)
             with open(staged, "rb") as file:
                 os.fsync(file.fileno())
-                if staged.stat().st_size > _MOST_CACHED and hasattr(os, "posix_fadvise"):
-                    # The next large file then reuses these pages, which is much quicker than getting new ones.
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             os.replace(staged, uri)
 
     def create(self, uri: str, data: bytes) -> bool:
