@@ -66,12 +66,13 @@ def refusals(store, _):
     movers = {kind["id"] for kind in coco["categories"] if kind["supercategory"] in MOVERS}
     outcomes = {"a person, animal or vehicle on 2% or more": [], "none at all": []}
     seconds = []
-    for image in coco["images"][: sized(None, 3)]:
-        things = [each for each in coco["annotations"] if each["image_id"] == image["id"]]
+    ids = {image["file_name"]: image["id"] for image in coco["images"]}
+    areas = {image["id"]: image["width"] * image["height"] for image in coco["images"]}
+    for path in sorted(data("coco100/images").iterdir()):
+        things = [each for each in coco["annotations"] if each["image_id"] == ids[path.name]]
         area = max((each["area"] for each in things if each["category_id"] in movers), default=0)
-        if area and area < 0.02 * image["width"] * image["height"]:
+        if area and area < 0.02 * areas[ids[path.name]]:
             continue
-        path = data("coco100/images") / image["file_name"]
         started = time.process_time()
         prediction = store.motion(path)
         seconds.append(time.process_time() - started)

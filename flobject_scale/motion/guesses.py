@@ -116,7 +116,7 @@ def representatives(guesses: Sequence[Guess], patterns: np.ndarray, k: int) -> l
     centres[is_at_rest(centres[:, :4]), :4] = 0
     # Two may have come together, and the earlier then takes the other's share.
     is_distinct = ~np.tril(_errors(centres, centres, patterns) < _LEAST_DIFFERENCE, -1).any(axis=1)
-    chosen = list(compress(chosen, is_distinct))
+    chosen = list(compress(chosen, np.ravel(is_distinct)))
     centres = centres[is_distinct]
     shares = np.bincount(_errors(points, centres, patterns).argmin(axis=1), minlength=len(centres)) / len(points)
     return [

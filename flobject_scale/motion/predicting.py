@@ -22,7 +22,7 @@ from flobject_scale.motion.neighbours import transferred_fields
 from flobject_scale.motion.prediction import Field, ObjectMotion, Prediction
 from flobject_scale.motion.scenes import Scenes, like_scenes
 from flobject_scale.motion.views import BothWays, window_around
-from flobject_scale.motion.voting import Vote, vote_on
+from flobject_scale.motion.voting import Vote, least_likeness, vote_on
 from flobject_scale.names import SHORTLIST
 from flobject_scale.objects.analyzer import stored_analyzer
 from flobject_scale.objects.embedding import cover
@@ -91,8 +91,9 @@ class Predictor:
             sizes.append(scale * np.sqrt(mask.sum()))
         searched = [both.plain for both in views[:_SEARCHED_OBJECTS]]
         donors = find_donors(self._searcher, searched, scenes.hits[:_SCENE_DONORS], self._head, allowed)
+        moving_frames = self._searcher.catalogue.total("moving")
         votes = (
-            vote_on(both, size, region.score, donors, scenes)
+            vote_on(both, size, donors, scenes, least_likeness(region.score, moving_frames))
             for both, size, region in zip(views, sizes, still.objects, strict=True)
         )
         return {position: vote for position, vote in enumerate(votes) if vote}

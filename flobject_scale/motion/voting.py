@@ -12,9 +12,10 @@ from flobject_scale.motion.prediction import ObjectMotion
 from flobject_scale.motion.scenes import Scenes
 from flobject_scale.motion.views import BothWays
 
-# An object needs a donor with the least likeness for its score. A scrap, which scores low, is a little like anything.
-_SCORES = (0.25, 0.5)
-_LEAST_LIKENESSES = (0.46, 0.32)  # below the second are most flowers, signs and buildings, and few animals or cars
+_STORE_SIZES = (200, 600)  # moving frames, between which an object's likest donor must reach
+_LEAST_LIKENESSES = (0.26, 0.32)  # these. Below them are most flowers, signs and buildings, and few animals or cars
+_SCORES = (0.25, 0.5)  # of an object, between which that bound is raised by
+_SCRAP_MARGINS = (0.14, 0)
 _OBJECTNESS_POWER = 0.3  # in that test, since a patch of moving leaves is no reason for a flower to travel
 _SHARPNESS = 8  # a donor's log weight, for each unit of likeness
 _SIZE_SHARPNESS = 0.3  # and for the square of the log of the sizes' ratio, since a camera treats near things otherwise
@@ -55,13 +56,21 @@ class Vote:
         return ObjectMotion((x * scale, y * scale), growth, hit, mirrored=bool(x * donor.motion[0] < 0))
 
 
-def vote_on(views: BothWays, size: float, score: float, donors: Sequence[Donor], scenes: Scenes) -> Vote | None:
-    """Let the donors vote on an object of that size at 240 lines and that score. Return None if none is like it."""
+def least_likeness(score: float, moving_frames: int) -> float:
+    """Return the likeness that an object with that score needs to its likest donor, in a store of that size.
+
+    A larger store has more that is alike by chance, and a scrap, which scores low, is a little like anything.
+    """
+    return float(np.interp(moving_frames, _STORE_SIZES, _LEAST_LIKENESSES) + np.interp(score, _SCORES, _SCRAP_MARGINS))
+
+
+def vote_on(views: BothWays, size: float, donors: Sequence[Donor], scenes: Scenes, least: float) -> Vote | None:
+    """Let the donors vote on an object of that size at 240 lines. Return None if none has the `least` likeness."""
     if not donors:
         return None
     likenesses, agreements = np.transpose([views.compare(donor.view) for donor in donors])
     objectness = np.array([donor.objectness for donor in donors])
-    if np.max(likenesses * objectness**_OBJECTNESS_POWER) < np.interp(score, _SCORES, _LEAST_LIKENESSES):
+    if np.max(likenesses * objectness**_OBJECTNESS_POWER) < least:
         return None
     sizes = np.array([donor.size for donor in donors])
     motions = np.array([donor.motion for donor in donors])
