@@ -1,5 +1,6 @@
 """The coarse levels of an alignment: how one picture lies on another, and with tokens, where each patch goes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,7 +26,7 @@ class CoarseAlignment:
 
     affine: np.ndarray  # from the first picture's pixels to the second's; it reverses x if that is mirrored
     region: Region  # the part of the first picture that may have a match
-    is_same_scene: bool
+    needs_sift: bool  # to refine it: the pictures show one scene, or there are no tokens
     matches: CropMatches | None = None  # of that region
     close_up: CropMatches | None = None  # of a part of the first picture; `region` is then all of it
 
@@ -38,10 +39,7 @@ class CoarseAlignment:
         assert self.matches
         positions, similarity, confidence = self.matches.fields(shape)
         if self.close_up:
-            part = tuple(
-                slice(span.start * length // extent.stop, -(-span.stop * length // extent.stop))
-                for span, extent, length in zip(self.close_up.region, self.region, shape, strict=False)
-            )
+            part = _scaled_region(self.close_up.region, self.region, shape)
             close_positions, close_similarity, close_confidence = self.close_up.fields(similarity[part].shape)
             is_better = close_similarity > similarity[part] - _CLOSE_UP_ALLOWANCE
             positions[part][is_better] = close_positions[is_better]
@@ -58,7 +56,7 @@ def coarse_alignments(first: np.ndarray, second: np.ndarray, settings: Settings)
     maps = _by_shapes(first, second)
     if settings.align.mirror:
         maps += [mirroring(second.shape[1]) @ affine for affine in maps]
-    return [CoarseAlignment(affine, whole(first), is_same_scene=True) for affine in maps]
+    return [CoarseAlignment(affine, whole(first), needs_sift=True) for affine in maps]
 
 
 def _of_one_view(first: np.ndarray, second: np.ndarray, view: np.ndarray, settings: Settings) -> CoarseAlignment:
@@ -70,7 +68,7 @@ def _of_one_view(first: np.ndarray, second: np.ndarray, view: np.ndarray, settin
     matches = None
     if settings.features.feature_set.has_tokens:
         matches = CropMatches.of(first, second, regions, bool(np.linalg.det(view) < 0), settings)
-    return CoarseAlignment(view, regions[0], is_same_scene=True, matches=matches)
+    return CoarseAlignment(view, regions[0], needs_sift=True, matches=matches)
 
 
 def _part_to_align(picture: np.ndarray, other_shape: tuple[int, ...], from_other: np.ndarray) -> Region:
@@ -90,13 +88,24 @@ def _by_tokens(first: np.ndarray, second: np.ndarray, settings: Settings) -> Coa
             matches = turned
             mirrored = True
     if np.median(matches.patches.similarity) > _SAME_SCENE_COSINE:
-        return CoarseAlignment(matches.affine, whole(first), is_same_scene=True, matches=matches)
+        return CoarseAlignment(matches.affine, whole(first), needs_sift=True, matches=matches)
 
     first_part, second_part = matches.best_regions(first.shape, second.shape)
     close_up = None
     if min(first[first_part].size / first.size, second[second_part].size / second.size) < _CLOSE_UP_AREA:
         close_up = CropMatches.of(first, second, (first_part, second_part), mirrored, settings)
-    return CoarseAlignment(matches.affine, whole(first), is_same_scene=False, matches=matches, close_up=close_up)
+    return CoarseAlignment(matches.affine, whole(first), needs_sift=False, matches=matches, close_up=close_up)
+
+
+def _scaled_region(part: Region, picture: Region, shape: tuple[int, ...]) -> Region:
+    """Return the pixels that cover a part of a picture once that picture is resized to a shape."""
+    rows, columns = part
+    y_scale = shape[0] / picture[0].stop
+    x_scale = shape[1] / picture[1].stop
+    return (
+        slice(math.floor(rows.start * y_scale), math.ceil(rows.stop * y_scale)),
+        slice(math.floor(columns.start * x_scale), math.ceil(columns.stop * x_scale)),
+    )
 
 
 def _by_shapes(first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:

@@ -68,10 +68,18 @@ class Alignment:
     def points(self, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Carry (n, 2) points from the first picture to the second. Return their (x, y) there, and (n,) confidences."""
         points = np.asarray(points, float).reshape(-1, 2)
-        height, width = self.confidence.shape
-        x, y = np.rint(points).clip(0, (width - 1, height - 1)).astype(int).T
-        within_pixel = (points - np.column_stack([x, y])) * (-1 if self.mirrored else 1, 1)
-        return np.column_stack([x, y]) + self.flow[y, x] + within_pixel, self.confidence[y, x]
+        if not np.isfinite(points).all():
+            raise ValueError("points and boxes need finite coordinates")
+        last = np.array(self.confidence.shape[::-1]) - 1
+        # The flow is interpolated between four pixels, and goes on in a straight line for half a pixel past the edge.
+        near = np.floor(points).clip(0, np.maximum(last - 1, 0)).astype(int)
+        left, top = near.T
+        right, bottom = np.minimum(near + 1, last).T
+        across, down = (points - near).clip(-0.5, 1.5).T[..., None]
+        upper = self.flow[top, left] * (1 - across) + self.flow[top, right] * across
+        lower = self.flow[bottom, left] * (1 - across) + self.flow[bottom, right] * across
+        x, y = np.rint(points).clip(0, last).astype(int).T
+        return points + upper * (1 - down) + lower * down, self.confidence[y, x]
 
     def boxes(self, boxes: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Carry (n, 4) boxes from the first picture to the second. Return the boxes there, and (n,) confidences.
@@ -85,6 +93,8 @@ class Alignment:
         centrality = np.exp(-4 * np.square(fractions - 0.5).sum(axis=1))
         turn = np.array([-1 if self.mirrored else 1, 1])
         for corner, size in np.asarray(boxes, float).reshape(-1, 2, 2):
+            if (size <= 0).any():
+                raise ValueError("a box needs a width and a height above 0")
             # A box's coordinates count from the picture's corner, and a point's from the middle of the first pixel.
             sources = corner + size * fractions
             targets, confidence = self.points(sources - 0.5)

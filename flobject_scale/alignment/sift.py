@@ -5,6 +5,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from flobject_scale.alignment.affine import mapped, stretch
 from flobject_scale.alignment.propagation import MAX_PENALTY, best_labels, padded
 from flobject_scale.alignment.result import Alignment
 from flobject_scale.jit import inlined, kernel
@@ -100,8 +101,8 @@ def coarse_to_fine(
         top = max(int(np.ceil(np.log2(max(source[0].shape[:2]) / _TOP_SIDE))), halvings)
         flow = proportional_flow(source[top].shape, (source if origin else target)[top].shape)
         # Pictures of different sizes start out stretched, and need a wider window to undo that.
-        stretch = min(int(np.abs(flow).max()), _MOST_STRETCH)
-        radius = min(max(target[top].shape[:2]), _TOP_RADIUS + stretch)
+        widening = min(int(np.abs(flow).max()), _MOST_STRETCH)
+        radius = min(max(target[top].shape[:2]), _TOP_RADIUS + widening)
         rounds = _TOP_ROUNDS
         flow += _rest(origin, top)
 
@@ -163,8 +164,8 @@ class Pyramid:
 
 def proportional_flow(first_shape: tuple[int, ...], second_shape: tuple[int, ...]) -> np.ndarray:
     """Return the (height, width, 2) int32 flow that stretches the first picture over the second."""
-    growth = np.array([second_shape[1] / first_shape[1], second_shape[0] / first_shape[0]]) - 1
-    return np.rint((pixel_grid(*first_shape[:2]) + 0.5) * growth).astype(np.int32)
+    grid = pixel_grid(*first_shape[:2])
+    return np.rint(mapped(stretch(first_shape, second_shape), grid) - grid).astype(np.int32)
 
 
 def residuals(first: np.ndarray, second: np.ndarray, flow: np.ndarray) -> np.ndarray:

@@ -90,7 +90,7 @@ def align_and_save(
         from flobject_scale.export.transfer import Alignments, Source, transferred_files
 
         onto_second = cache(partial(align_pictures, second_picture, first_picture, settings))
-        source = Source(name_of(second), second_picture.shape)
+        source = Source(name_of(second), second_picture.shape, name_of(first))
         files = transferred_files(transfer, source, Alignments(onto_second, onto_first), settings.source)
     own_files = alignment_files(onto_first(), second_picture)
     if clashes := sorted(own_files.keys() & {ending.casefold() for ending in files}):

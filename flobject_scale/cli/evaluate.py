@@ -154,7 +154,9 @@ def tracks(
 def alignment(
     settings: "Settings",
     data: Annotated[str, Argument(help="JSON with each picture's keypoints or, with --masks, annotations.")],
-    images: Annotated[str | None, Option(metavar="DIR", help="The pictures; by default DATA's own folder.")] = None,
+    images: Annotated[
+        str | None, Option(metavar="DIR", help="The pictures. For keypoints, DATA's folder by default.")
+    ] = None,
     masks: Annotated[bool, Option("--masks", help="Carry each class's mask, in place of keypoints.")] = False,
     classes: ClassList = None,
     only: Only = None,

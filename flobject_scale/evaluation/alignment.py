@@ -87,7 +87,7 @@ def _keypoints_in(text: str, uri: str) -> dict[str, np.ndarray]:
 def _rows(
     groups: dict[str, list[_Example]], heading: str, score: Scorer, most: int, settings: Settings, progress: Progress
 ) -> list[dict[str, Any]]:
-    """Score a fixed random sample of each group's ordered pairs. Return a row for each group, and their mean."""
+    """Score up to `most` random pairs of each group's first pictures. Return a row for each group, and their mean."""
     chosen: list[tuple[str, _Example, _Example]] = []
     for name, examples in groups.items():
         every = list(permutations(examples[: most + 1], 2))

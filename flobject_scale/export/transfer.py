@@ -12,6 +12,7 @@ from flobject_scale.alignment.result import Alignment
 from flobject_scale.errors import BadInputError, MissingError, MissingInputError, UsageError
 from flobject_scale.files.storage import absolute, decoded_text, storage_for
 from flobject_scale.files.whole_files import ANNOTATIONS, COORDINATES, read_whole
+from flobject_scale.ingest.listing.csv_list import heading
 from flobject_scale.labels.formats.classes import Classes
 from flobject_scale.labels.formats.coordinates import BOX, Coordinates, coordinates_in_csv, coordinates_in_json
 from flobject_scale.labels.formats.pairing import ImageFinder
@@ -34,6 +35,7 @@ class Source(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
+    target_name: str  # of the picture that the file is carried onto
 
 
 class Alignments(NamedTuple):
@@ -96,7 +98,7 @@ def _warped_mask(source: Source, alignments: Alignments, mask: np.ndarray) -> np
 def _carried_rows(coordinates: Coordinates, source: Source, alignments: Alignments) -> list[dict]:
     """Return the rows with their points or boxes on the target, and a confidence."""
     numbers = coordinates.numbers
-    are_boxes = coordinates.columns == BOX
+    are_boxes = len(coordinates.columns) == len(BOX)
     if are_boxes and len(numbers) > _MOST_BOXES:
         raise BadInputError(f"it has {len(numbers):,} boxes, and the limit is {_MOST_BOXES:,}")
     middles = numbers[:, :2] + numbers[:, 2:] / 2 if are_boxes else numbers
@@ -109,25 +111,36 @@ def _carried_rows(coordinates: Coordinates, source: Source, alignments: Alignmen
         )
     alignment = alignments.from_source()
     carried, confidences = alignment.boxes(numbers) if are_boxes else alignment.points(numbers)
+    is_name_taken = any(heading(name) == "confidence" for row in coordinates.rows for name in row)
+    column = "match_confidence" if is_name_taken else "confidence"
     rows = []
     for row, values, confidence in zip(coordinates.rows, carried.round(1).tolist(), confidences.tolist(), strict=True):
-        rows.append(row | dict(zip(coordinates.columns, values, strict=True)) | {"confidence": round(confidence, 3)})
+        rows.append(row | dict(zip(coordinates.columns, values, strict=True)) | {column: round(confidence, 3)})
     return rows
 
 
 def _annotation_of(uri: str, source: Source, access: Access) -> Annotation:
-    """Return a file's only annotation, or else the one with the source's name."""
-    annotations = list(read_annotations(uri, access, _complain))
-    if len(annotations) == 1:
-        return annotations[0]
-    finder = ImageFinder([source.name])
-    for annotation in annotations:
-        try:
-            finder.find(annotation.image_names)
-        except BadInputError:
-            continue
-        return annotation
-    raise BadInputError(f"it has no annotation of {source.name}")
+    """Return a file's annotation of the source: the one with its name, or else the only one."""
+    try:
+        annotations = list(read_annotations(uri, access, _complain))
+    except UsageError as error:  # the advice that follows is for a command with --classes
+        raise BadInputError(str(error).partition("; name ")[0]) from None
+    if named := [annotation for annotation in annotations if _is_of(annotation, source.name)]:
+        return named[0]
+    if any(_is_of(annotation, source.target_name) for annotation in annotations):
+        raise BadInputError(f"it describes {source.target_name}; give the picture that it marks second")
+    if len(annotations) != 1:
+        raise BadInputError(f"it has no annotation of {source.name}")
+    return annotations[0]
+
+
+def _is_of(annotation: Annotation, image: str) -> bool:
+    """Tell whether an annotation names that image."""
+    try:
+        ImageFinder([image]).find(annotation.image_names)
+    except BadInputError:
+        return False
+    return True
 
 
 def _carried_annotation(annotation: Annotation, source: Source, alignments: Alignments) -> dict[str, bytes]:
@@ -142,7 +155,7 @@ def _carried_annotation(annotation: Annotation, source: Source, alignments: Alig
     values = np.zeros(UNLABELLED + 1, np.min_scalar_type(len(class_ids)))  # by class id
     values[class_ids] = range(1, len(class_ids) + 1)
     rows = [{"label": names[thing.id], "mask_value": int(values[thing.id])} for thing in labels.objects]
-    boxes = Coordinates(rows, np.array([thing.box for thing in labels.objects]))
+    boxes = Coordinates(rows, BOX, np.array([thing.box for thing in labels.objects]))
     mask = alignments.from_target().mask(values[labels.mask])
     return {".json": _as_json(_carried_rows(boxes, source, alignments)), ".png": encode_png(mask)}
 

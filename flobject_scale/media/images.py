@@ -180,6 +180,8 @@ def is_indexed(data: bytes) -> bool:
 def remade_mask(data: bytes, change: Callable[[np.ndarray], np.ndarray]) -> bytes:
     """Apply a function to a mask's array of values or colours, and return a PNG with the same mode and palette."""
     mask = _loaded_mask(data)
+    if mask.mode == "F" or (mask.mode == "I" and (np.asarray(mask) >> 16).any()):
+        raise BadInputError("a mask's values must be whole numbers from 0 to 65,535")
     if mask.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
         mask = mask.convert("I;16" if mask.mode.startswith("I") else "RGB")
     changed = Image.fromarray(change(np.asarray(mask)))

@@ -74,6 +74,22 @@ def test_an_enlarged_portrait_crop_aligns_with_its_landscape(features):
 
 
 @both_feature_sets
+def test_what_a_crop_does_not_show_has_no_counterpart(features):
+    world = np.tile(scenery(1, 100, 200), (1, 3, 1)) // 2 + scenery(2, 300, 200) // 2  # each third is like the others
+    alignment = align(world, world[:, 100:200], features=features)
+    carried = alignment.mask(np.ones((200, 100), bool))
+    assert carried[:, 100:200].mean() > 0.98
+    assert carried[:, :100].mean() < 0.02
+    assert alignment.confidence[:, 200:].mean() < 0.02
+
+
+def test_points_between_pixels_follow_the_scale():
+    world = scenery(1, 640, 480)
+    points, _ = align(scaled(world, 1 / 8), world, features="classic").points([(40, 30), (40.5, 30.25)])
+    np.testing.assert_allclose(points, [(323.5, 243.5), (327.5, 245.5)], atol=0.01)
+
+
+@both_feature_sets
 def test_a_mirrored_copy_is_found_unasked(features):
     world = scenery(1, 240, 160)
     alignment = align(world[10:150, 20:220], world[:, ::-1], features=features)

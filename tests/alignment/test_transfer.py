@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from flobject_scale import FlobjectError, align, evaluate
+from flobject_scale.vision.picture import scaled
 from tests.support.films import scenery
 from tests.support.stores import flobject
 
@@ -62,7 +63,23 @@ def test_points_in_a_table_keep_their_other_columns(folder, text):
     (folder / "eyes.csv").write_bytes(text.encode())
     transfer(folder, "eyes.csv")
     rows = list(csv.DictReader((folder / "out/f.eyes.csv").read_text("utf-8-sig").splitlines()))
+    rows = [{name.lower(): value for name, value in row.items()} for row in rows]
     assert rows == [{"name": "eye", "x": "40.5", "y": "40.0", "confidence": "1.0"}]
+
+
+def test_the_users_own_names_and_confidence_stay(folder):
+    (folder / "eyes.json").write_text('[{"Track ID": 7, "X": 70, "Y": 60, "H": 2, "Confidence": 0.3}]')
+    transfer(folder, "eyes.json")
+    [row] = json.loads((folder / "out/f.eyes.json").read_text())
+    assert row == {"Track ID": 7, "X": 40, "Y": 40, "H": 2, "Confidence": 0.3, "match_confidence": 1}
+
+
+def test_a_box_grows_with_its_picture(folder):
+    (folder / "boxes.json").write_text("[[60, 50, 40, 30]]")
+    enlarged = scaled(WORLD[20:, 30:], 2)
+    align(enlarged, folder / "b.png", out=folder / "f.flo", transfer=folder / "boxes.json")
+    [box] = json.loads((folder / "f.boxes.json").read_text())
+    np.testing.assert_allclose([box[name] for name in ("x", "y", "width", "height")], (60, 60, 80, 60), atol=1)
 
 
 def test_the_command_carries_boxes_and_annotations(folder):
@@ -72,14 +89,17 @@ def test_the_command_carries_boxes_and_annotations(folder):
     [box] = json.loads((folder / "f.boxes.json").read_text())
     assert box == pytest.approx({"x": 30, "y": 30, "width": 40, "height": 30, "confidence": 1}, abs=0.1)
     [cow] = json.loads((folder / "f.voc.json").read_text())
-    assert cow == pytest.approx(box | {"label": "cow", "mask_value": 1}, abs=1.1)
+    assert cow == pytest.approx(box | {"label": "cow", "mask_value": 1}, abs=0.1)
     assert np.mean(np.asarray(Image.open(folder / "f.voc.png")) != true_mask()[20:, 30:]) < 0.01
 
 
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("p.csv", "70,60\n", "no header"),
+        ("p.csv", "70,60\n", "no column `x`"),
+        ("p.csv", "x,y\n0.4,0.7\n", "give them in pixels"),
+        ("p.csv", "name,x,y\neye,20,30\nTotal,20,30\n", "is a total"),
+        ("p.xml", VOC.replace("b.png", "a.png"), "give the picture that it marks second"),
         ("p.csv", "x,y\n70,\n", "row 1 needs a number"),
         ("p.csv", "x,y\n70,60\n700,60\n", "row 2 is outside the second picture"),
         ("p.csv", "x,y,w,h\n70,60,0,5\n", "no area"),

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,18 +14,15 @@ from flobject_scale.labels.formats.records import numbers_in
 
 POINT = ("x", "y")
 BOX = ("x", "y", "width", "height")
-_SHORT_NAMES = {"w": "width", "h": "height"}
+_TOTALS = ("total", "totals", "sum")
 
 
 class Coordinates(NamedTuple):
     """Points or boxes, each with whatever else its row says."""
 
-    rows: list[dict[str, Any]]
+    rows: list[dict[str, Any]]  # by the file's own names
+    columns: tuple[str, ...]  # its names for x and y, and for a box's width and height
     numbers: np.ndarray  # (n, 2) or (n, 4)
-
-    @property
-    def columns(self) -> tuple[str, ...]:
-        return BOX[: self.numbers.shape[1]]
 
 
 def coordinates_in_csv(text: str) -> Coordinates:
@@ -32,18 +30,24 @@ def coordinates_in_csv(text: str) -> Coordinates:
     lines = io.StringIO(text, newline="").readlines()
     found = find_header(lines, {"x"})
     if not found:
-        raise BadInputError("it has no header; its first row should be `x,y`, or `x,y,width,height`")
-    header_line, separator, header = found
-    rows: list[dict[str, Any]] = []
+        raise BadInputError("it has no column `x`; its first row should be `x,y`, or `x,y,width,height`")
+    header_line, separator, _ = found
+    reader = csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True, strict=True)
     try:
-        for cells in csv.reader(lines[header_line + 1 :], delimiter=separator, skipinitialspace=True, strict=True):
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise BadInputError(f"row {len(rows) + 1} has more cells than the header")
-            if any(map(str.strip, cells)) and list(map(heading, cells)) != header:
-                padded = [*map(str.strip, cells), *[""] * len(header)]
-                rows.append({name: cell for name, cell in zip(header, padded, strict=False) if name})
+        header, *body = ([cell.strip() for cell in cells] for cells in reader)
     except csv.Error as error:
         raise BadInputError(f"{error}; check its quotes") from None
+    names = [name for name in header if name]
+    if len(set(names)) < len(names):
+        raise BadInputError("two of its columns have one name")
+    rows: list[dict[str, Any]] = []
+    for cells in body:
+        if any(cells[len(header) :]):
+            raise BadInputError(f"row {len(rows) + 1} has more cells than the header")
+        if cells and heading(cells[0]).rstrip(":") in _TOTALS:
+            raise BadInputError(f"row {len(rows) + 1} is a total; delete it")
+        if any(cells) and cells != header:
+            rows.append({name: cell for name, cell in zip_longest(header, cells, fillvalue="") if name})
     return _checked(rows)
 
 
@@ -52,7 +56,7 @@ def coordinates_in_json(text: str) -> Coordinates:
     rows = []
     for number, item in enumerate(parsed_json(text), 1):
         if isinstance(item, dict):
-            rows.append({heading(key): value for key, value in item.items()})
+            rows.append(item)
         elif isinstance(item, list) and len(item) in (len(POINT), len(BOX)):
             rows.append(dict(zip(BOX, item, strict=False)))
         else:
@@ -71,8 +75,13 @@ def _checked(rows: list[dict[str, Any]]) -> Coordinates:
     """Return rows with their numbers, or raise for the first that is no proper point or box."""
     if not rows:
         raise BadInputError("it has no points or boxes")
-    rows = [{_SHORT_NAMES.get(name, name): value for name, value in row.items()} for row in rows]
-    columns = BOX if any("width" in row or "height" in row for row in rows) else POINT
+    given = {heading(name): name for row in rows for name in row}
+    wanted: tuple[str, ...] = POINT
+    if "width" in given or "height" in given:
+        wanted = BOX
+    elif "w" in given and "h" in given:
+        wanted = (*POINT, "w", "h")
+    columns = tuple(given.get(name, name) for name in wanted)
     numbers = []
     for number, row in enumerate(rows, 1):
         try:
@@ -82,4 +91,6 @@ def _checked(rows: list[dict[str, Any]]) -> Coordinates:
         if (values[2:] <= 0).any():
             raise BadInputError(f"row {number} has a box with no area")
         numbers.append(values)
-    return Coordinates(rows, np.array(numbers))
+    if np.max(numbers) <= 1 and np.min(numbers) >= 0 and np.any(np.mod(numbers, 1)):
+        raise BadInputError("all its coordinates are between 0 and 1; give them in pixels")
+    return Coordinates(rows, columns, np.array(numbers))
