@@ -12,6 +12,7 @@ from tests.support.films import write_video
 FILES = {
     "annotations/voc100/**/*.jpg": 3,
     "annotations/voc100/Annotations/*": 3,
+    "annotations/voc100/coco/instances_default.json": 1,
     "awkward/rotation-*": 2,
     "awkward/dolbyvision-*": 1,
     "camvid/classes.txt": 1,
