@@ -85,8 +85,8 @@ def search_object(
 
 def _track_of(catalogue: Catalogue, stored: StoredObject) -> str | None:
     """Return the id of the track that a discovered object is a view of, if there is one."""
-    x, y, width, height = np.divide(stored.box, np.tile(stored.mask.shape[::-1], 2))
-    [hit] = object_hits(catalogue, {frame_by_id(catalogue, stored.frame_id): Box(x, y, x + width, y + height)})
+    box = Box.from_pixels(stored.box, *stored.mask.shape[::-1])
+    [hit] = object_hits(catalogue, {frame_by_id(catalogue, stored.frame_id): box})
     track = track_at(catalogue, hit)
     return track.track_id if track else None
 

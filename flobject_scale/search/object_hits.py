@@ -60,8 +60,8 @@ def track_hits(catalogue: Catalogue, tracks: Sequence[TrackPath], scores: Sequen
     hits = []
     for track, score, frame in zip(tracks, scores, frames, strict=True):
         source = sources[source_id_of(track.frame_id)]
-        x, y, width, height = track.box_at(frame["time"]) / np.tile(shown_size(source, frame), 2)
-        in_stored_picture = Box(*frame["crop"]).relative(Box(x, y, x + width, y + height))
+        in_source = Box.from_pixels(track.box_at(frame["time"]), *shown_size(source, frame))
+        in_stored_picture = Box(*frame["crop"]).relative(in_source)
         hit = TrackHit(
             frame_id=track.frame_id,
             source=source.source,

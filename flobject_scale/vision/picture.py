@@ -1,5 +1,6 @@
 """The working picture. Stored frames and queries get the same treatment: bars off, then one size."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -18,6 +19,12 @@ class Box(NamedTuple):
     top: float = 0.0
     right: float = 1.0
     bottom: float = 1.0
+
+    @classmethod
+    def from_pixels(cls, box: Sequence[float] | np.ndarray, width: float, height: float) -> "Box":
+        """Convert an x, y, width and height in a picture of that size. It undoes `pixels`."""
+        x, y, box_width, box_height = np.divide(box, (width, height, width, height)).tolist()
+        return cls(x, y, x + box_width, y + box_height)
 
     @property
     def area(self) -> float:

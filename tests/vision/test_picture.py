@@ -20,6 +20,10 @@ def test_bars_come_off(rows, columns, level):
     np.testing.assert_allclose(content_box(picture).of(picture).shape[:2], (180, 320), atol=3)
 
 
+def test_a_box_converts_from_pixels():
+    assert Box.from_pixels((40, 10, 80, 50), 160, 100) == (0.25, 0.1, 0.75, 0.6)
+
+
 def test_a_subtitle_does_not_save_a_bar():
     picture = cv2.putText(barred(40, 0), "and then she said", (70, 248), 0, 0.6, (255, 255, 255), 1)
     assert content_box(picture).of(picture).shape[0] == pytest.approx(180, abs=3)
