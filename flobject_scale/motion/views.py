@@ -1,14 +1,14 @@
 """Objects and scenes as a few tokens, from which to tell how alike two are, and whether they face the same way."""
 
-import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
-from cachetools import LRUCache
 
 from flobject_scale.encoders.descriptors import tokens_of_each
 from flobject_scale.motion.frames import MovingFrame
+from flobject_scale.search.frame_tokens import cached_tokens
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import Box, resized
 from flobject_scale.vision.tokens import PATCH, Tokens, unit
@@ -18,8 +18,6 @@ _LEAST_SIDE = 3  # patches
 _MARGIN = 0.12  # around an object's box, as a share of its longer side
 _LEAST_WEIGHT = 0.4  # of a patch that counts, as a share of the greatest
 _CLASS_WEIGHT = 8  # brings a difference of the class tokens' cosines to the scale of a correlation
-_token_cache = LRUCache[tuple[str, int, Box], Tokens](512)  # 40 MB, by weights, content hash and window
-_lock = threading.Lock()
 
 
 class View(NamedTuple):
@@ -96,15 +94,13 @@ def window_around(box: Box, shape: tuple[int, ...]) -> Box:
 
 def stored_tokens(parts: Sequence[tuple[MovingFrame, Box]], settings: Settings) -> list[Tokens]:
     """Return the tokens of a close-up of each window of a stored frame. Recent ones are cached in memory."""
-    keys = [(settings.features.weights, frame.content_hash, window) for frame, window in parts]
-    with _lock:
-        known = {key: _token_cache[key] for key in keys if key in _token_cache}
-    missing = {key: part for key, part in zip(keys, parts, strict=True) if key not in known}
-    close_ups = [_close_up(window.of(frame.picture)) for frame, window in missing.values()]
-    known |= zip(missing, tokens_of_each(close_ups, settings), strict=True)
-    with _lock:
-        _token_cache.update(known)
-    return [known[key] for key in keys]
+
+    def close_up_of(frame: MovingFrame, window: Box) -> np.ndarray:
+        return _close_up(window.of(frame.picture))
+
+    close_ups = {(frame.content_hash, window): partial(close_up_of, frame, window) for frame, window in parts}
+    tokens = cached_tokens(close_ups, settings)
+    return [tokens[frame.content_hash, window] for frame, window in parts]
 
 
 def _close_up(picture: np.ndarray) -> np.ndarray:

@@ -1,9 +1,11 @@
 """The tokens of the stored frames that a query looks at closely. A process remembers the recent ones."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
+import numpy as np
 from cachetools import LRUCache
 
 from flobject_scale.cores import on_all_cores
@@ -14,6 +16,7 @@ from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.vision.tokens import Tokens
 
+Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 
 _MOST_BYTES = 80_000_000  # about 700 frames at a scene vector's size, or 180 as stored
@@ -44,25 +47,31 @@ def on_tokens_of_frames(
     Each core takes one picture through both the model and the function, which may hold Python's lock meanwhile.
     """
     rows = catalogue.frames(frame_ids, ["content_hash", "image"])
-    model = settings.features.weights, settings.backbone.precision
-    keys = [(*model, most_patches, row["content_hash"]) for row in rows]
-    images = {key: row["image"] for key, row in zip(keys, rows, strict=True)}
+    pictures = {row["content_hash"]: partial(jpeg.decode, row["image"]) for row in rows}
+    # A GPU is faster on a batch.
+    known = cached_tokens(pictures, settings, most_patches) if can_use_gpu() else {}
+
+    def result_for(key: int) -> Result:
+        tokens = known if key in known else cached_tokens({key: pictures[key]}, settings, most_patches)
+        return function(tokens[key])
+
+    results = dict(zip(pictures, on_all_cores(result_for, pictures), strict=True))
+    return [results[row["content_hash"]] for row in rows]
+
+
+def cached_tokens(
+    pictures: Mapping[Key, Callable[[], np.ndarray]], settings: Settings, most_patches: int = 0
+) -> dict[Key, Tokens]:
+    """Return the tokens of some pictures, and encode in one batch those that are not remembered.
+
+    Each picture is a function that makes it, under a key that tells its content apart in all stores.
+    """
+    model = settings.features.weights, settings.backbone.precision, most_patches
     with _lock:
-        known = {key: _recent[key] for key in images if key in _recent}
-
-    def compute(wanted: list[tuple]) -> None:
-        """Add to `known` those of the wanted tokens that it lacks."""
-        if missing := [key for key in wanted if key not in known]:
-            pictures = [jpeg.decode(images[key]) for key in missing]
-            known.update(zip(missing, tokens_of_each(pictures, settings, most_patches), strict=True))
-
-    def result_for(key: tuple) -> Result:
-        compute([key])
-        return function(known[key])
-
-    if can_use_gpu():  # which is faster on a batch
-        compute(list(images))
-    results = dict(zip(images, on_all_cores(result_for, images), strict=True))
-    with _lock:
-        _recent.update(known)
-    return [results[key] for key in keys]
+        known = {key: _recent[model, key] for key in pictures if (model, key) in _recent}
+    if missing := [key for key in pictures if key not in known]:
+        encoded = tokens_of_each([pictures[key]() for key in missing], settings, most_patches)
+        known.update(zip(missing, encoded, strict=True))
+        with _lock:
+            _recent.update({(model, key): known[key] for key in missing})
+    return known
