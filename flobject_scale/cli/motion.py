@@ -93,12 +93,14 @@ def _clip(store: "Store", prediction: "Prediction", kind: ClipKind, by: str | No
             return _Clip(None, "no whole, moving thing of a similar scene fits on this picture's ground")
         manner = "as it was tracked" if insertion.tracked else "in one pose"
         return _Clip(insertion.frames(), f"a thing from {_place(insertion.donor)}, {manner}", insertion.donor)
+    if not prediction.fields:
+        return _Clip(None, "no motion is predicted")
     number = first_with_movement(prediction)
     if number is None:
         reason = "none of its objects is predicted to move" if prediction.objects else "it has no object"
         return _Clip(None, f"{reason}; try `--clip insert`")
     if not (frames := clip_of(prediction, number)):
-        return _Clip(None, "its objects do not stand out from their background enough to be cut out")
+        return _Clip(None, "what would move cannot be cut out cleanly from its background, or from what it touches")
     return _Clip(frames, f"its own objects, as in field {number + 1}")
 
 
@@ -110,15 +112,17 @@ def _field_record(field: "Field") -> dict[str, Any]:
 
 def _lines(image: str, stem: str, prediction: "Prediction") -> Iterator[str]:
     """Yield a prediction in words: a line for the picture, and one for each field."""
+    from flobject_scale.motion.clips.moving import visible_motions
+
     if not prediction.fields:
         yield f"{image}: no motion is predicted: {prediction.reason}"
         return
     count = len(prediction.objects)
     yield f"{image}: {count} {'object' if count == 1 else 'objects'}"
-    for number, field in enumerate(prediction.fields, 1):
-        moving = sum(motion is not None for motion in field.objects)
+    for number, field in enumerate(prediction.fields):
+        moving = sum(map(bool, visible_motions(prediction, number)))
         facts = f"likelihood {field.likelihood:.2f}, {moving} moving, camera {field.camera_move}"
-        yield f"  {stem}.{number}.flo: {facts}, from {_place(field.donor)}"
+        yield f"  {stem}.{number + 1}.flo: {facts}, from {_place(field.donor)}"
 
 
 def _place(hit: "Hit") -> str:

@@ -73,9 +73,7 @@ class MotionTest:
             others = [flows for film, flows in self._random_flows.items() if film != _film_of(source)]
             for row in stored_frames(self._queries, source, count // len(sources), COLUMNS, moving=True):
                 frame = MovingFrame(row)
-                predicted = [
-                    _field_score(flow, frame.flow) for flow in self._flows(frame.picture, frame, source, _FIELDS)
-                ]
+                predicted = [_field_score(flow, frame.flow) for flow in self._flows(frame.picture, frame, source)]
                 yield "zero flow", _field_score(np.zeros_like(frame.flow), frame.flow)
                 for _ in range(_DRAWS if others else 0):
                     drawn = [others[number] for number in random.permutation(len(others))[:_FIELDS]]
@@ -104,8 +102,8 @@ class MotionTest:
                 truth = velocity_in(frame.flow, mask)
                 if np.hypot(*truth) < _LEAST_OBJECT_SPEED:
                     continue
-                [plain] = self._flows(frame.picture, frame, source, _FIELDS)[:1]
-                [mirrored] = self._flows(frame.picture[:, ::-1].copy(), frame, source, _FIELDS)[:1]
+                plain = self._flows(frame.picture, frame, source)[0]
+                mirrored = self._flows(frame.picture[:, ::-1].copy(), frame, source)[0]
                 unmirrored = mirrored[:, ::-1] * np.array([-1, 1], np.float32)
                 yield "always right", _direction_scores(np.array([(1, 0), (-1, 0)]), truth)
                 velocities = np.array([velocity_in(flow, mask) for flow in (plain, unmirrored)])
@@ -135,12 +133,13 @@ class MotionTest:
         for row, by_source in by_row.items():
             means = np.mean([np.mean(values, axis=0) for values in by_source.values()], axis=0)
             rows.append({"prediction": row, **dict(zip(columns, means.tolist(), strict=True))})
-        counts = f"{self._asked} pictures of {len(by_source)} sources, {self._unanswered} of them like nothing stored"
+        scored = {source_id for by_source in by_row.values() for source_id in by_source}
+        counts = f"{self._asked} pictures of {len(scored)} sources, {self._unanswered} of them like nothing stored"
         return Table(name, f"{title}: {counts}", rows)
 
-    def _flows(self, picture: np.ndarray, frame: MovingFrame, source: Source, k: int) -> list[np.ndarray]:
+    def _flows(self, picture: np.ndarray, frame: MovingFrame, source: Source) -> list[np.ndarray]:
         """Predict a picture's fields on the grid of its frame. No prediction counts as zero flow."""
-        prediction = self._predictor.predict(picture, k, [source.source_id, *self._films[_film_of(source)]])
+        prediction = self._predictor.predict(picture, _FIELDS, [source.source_id, *self._films[_film_of(source)]])
         self._asked += 1
         self._unanswered += not prediction.fields
         flows = [on_grid(prediction.flow(number)) * frame.scale for number in range(len(prediction.fields))]

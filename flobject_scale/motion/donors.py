@@ -13,16 +13,16 @@ from typing import NamedTuple, TypeVar
 import cv2
 import numpy as np
 
-from flobject_scale.encoders.builtin import Learned
 from flobject_scale.media.movements import region_boxes
+from flobject_scale.motion.films import film_of, frames_like_vector
 from flobject_scale.motion.frames import MovingFrame, flow_around, moving_frames, velocity_in
 from flobject_scale.motion.views import View, stored_tokens, window_around
 from flobject_scale.objects.head import Head
 from flobject_scale.objects.search import like_objects, like_tracks
 from flobject_scale.search.filters import FrameFilter
 from flobject_scale.search.object_hits import TrackHit
-from flobject_scale.search.searcher import Hit, Searcher, by_video, video_of
-from flobject_scale.search.track_paths import TrackPath, paths_near
+from flobject_scale.search.searcher import Hit, Searcher
+from flobject_scale.search.track_paths import TrackPath, track_by_id
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.vision import CELL
 from flobject_scale.vision.boxes import areas, centres, overlaps
@@ -70,7 +70,6 @@ def find_donors(
 ) -> list[Donor]:
     """Return a fixed number of moving things at most, which are like some objects or are in these like `scenes`."""
     catalogue = searcher.catalogue
-    _, index = searcher.opened(Learned.name)
     moving = replace(allowed, moving=True)
     tracks = []
     discovered = []
@@ -78,8 +77,7 @@ def find_donors(
     for view in objects:
         tracks.append(like_tracks(searcher, view.embedding, _FETCHED * _TRACKS // len(objects), allowed))
         discovered.append(like_objects(searcher, view.embedding, _DISCOVERED, moving).items())
-        found = searcher.nearest_shots(index, view.as_scene(), _DONORS, moving, two_a_video)
-        frames.append(searcher.hits(found.frames, (1 / (1 + found.distances)).tolist()))
+        frames.append(frames_like_vector(searcher, view.as_scene(), _DONORS, allowed))
     candidates = chain(
         islice(_distinct(_tracks(catalogue, _in_turn(tracks))), _TRACKS),
         islice(_discovered(catalogue, _in_turn(discovered)), _DISCOVERED),
@@ -92,16 +90,6 @@ def find_donors(
         _donor(candidate, window, tokens, head)
         for candidate, (_, window), tokens in zip(chosen, parts, all_tokens, strict=True)
     ]
-
-
-def two_a_video(catalogue: Catalogue, frames: np.ndarray) -> np.ndarray:
-    """Group an index's rows by film, and by whether they are at an odd second: a `Grouping`."""
-    return np.char.add(by_video(catalogue, frames), np.where(frames["time"] % 2 < 1, " even", " odd"))
-
-
-def film_of(hit: Hit) -> str:
-    """Return the name of a hit's video or, for a listed pair, of its folder."""
-    return video_of(hit.source, hit.time is None)
 
 
 def _in_turn(lists: Iterable[Iterable[Item]]) -> Iterator[Item]:
@@ -131,10 +119,9 @@ def _tracks(catalogue: Catalogue, hits: Iterable[TrackHit]) -> Iterator[_Candida
     """Yield each track in the stored frame nearest to its clearest view, if it is on screen there."""
     for hit in hits:
         frame = _frame_of(catalogue, hit)
-        track = paths_near(catalogue, [hit.source_id])[hit.track_id]
+        _, track = track_by_id(catalogue, hit.track_id)
         if frame and track.is_on_screen(hit.source_id, frame.time) and min(hit.stored_box[2:]) >= CELL:
-            x, y, width, height = np.divide(hit.stored_box, np.tile(frame.shape[::-1], 2)).tolist()
-            yield _Candidate(hit, frame, Box(x, y, x + width, y + height), track)
+            yield _Candidate(hit, frame, Box.from_pixels(hit.stored_box, *frame.shape[::-1]), track)
 
 
 def _discovered(catalogue: Catalogue, hits: Iterable[tuple[Hit, Box]]) -> Iterator[_Candidate]:

@@ -4,6 +4,7 @@ A guess is a vector of coefficients: four for the camera, one for each like scen
 Its flow is linear in them, so a weighted mean of guesses is a guess too.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
@@ -102,11 +103,11 @@ def representatives(guesses: Sequence[Guess], patterns: np.ndarray, k: int) -> l
     """Return up to k distinct guesses, such that a guess drawn by its weight is as near as can be to one of them.
 
     This is k-medians under end-point error. `patterns` is (coefficients, cells, 2): the flow of a unit of each. A
-    result has the share of the weight that is nearest to it, and the heaviest comes first.
+    result has the share of the weight that is nearest to it, and the donor that gave most of that. The heaviest comes
+    first.
     """
     guesses, points = _drawn(guesses)
-    chosen = _medoids(_errors(points, points, patterns), k)
-    centres = points[chosen]
+    centres = points[_medoids(_errors(points, points, patterns), k)]
     for _ in range(_REFINEMENTS):  # Weiszfeld's iteration
         errors = _errors(points, centres, patterns)
         is_nearest = errors.argmin(axis=1)[:, None] == np.arange(len(centres))
@@ -116,14 +117,15 @@ def representatives(guesses: Sequence[Guess], patterns: np.ndarray, k: int) -> l
     centres[is_at_rest(centres[:, :4]), :4] = 0
     # Two may have come together, and the earlier then takes the other's share.
     is_distinct = ~np.tril(_errors(centres, centres, patterns) < _LEAST_DIFFERENCE, -1).any(axis=1)
-    chosen = list(compress(chosen, np.ravel(is_distinct)))
     centres = centres[is_distinct]
-    shares = np.bincount(_errors(points, centres, patterns).argmin(axis=1), minlength=len(centres)) / len(points)
-    return [
-        guesses[chosen[number]].with_coefficients(centres[number])._replace(weight=float(shares[number]))
-        for number in np.argsort(-shares, kind="stable")
-        if shares[number] > 0
-    ]
+    nearest = _errors(points, centres, patterns).argmin(axis=1)
+    results = []
+    for number in np.unique(nearest):
+        members = list(compress(guesses, nearest == number))
+        [(donor, _)] = Counter(guess.donor for guess in members).most_common(1)
+        centre = members[0].with_coefficients(centres[number])
+        results.append(centre._replace(weight=len(members) / len(guesses), donor=donor))
+    return sorted(results, key=lambda guess: -guess.weight)
 
 
 def _drawn(guesses: Sequence[Guess]) -> tuple[list[Guess], np.ndarray]:

@@ -15,7 +15,8 @@ from flobject_scale.encoders.builtin import Learned, model_file
 from flobject_scale.errors import FlobjectError
 from flobject_scale.media.framing import Query, as_scene, read_picture
 from flobject_scale.motion.camera import camera_move, camera_patterns, vanishing_point
-from flobject_scale.motion.donors import find_donors, two_a_video
+from flobject_scale.motion.donors import find_donors
+from flobject_scale.motion.films import frames_like_picture, two_a_video
 from flobject_scale.motion.frames import to_nominal
 from flobject_scale.motion.guesses import Guess, all_guesses, representatives
 from flobject_scale.motion.neighbours import transferred_fields
@@ -38,6 +39,7 @@ _SCENE_DONORS = 8  # the nearest scenes, whose moving things are donors too
 _LEAST_SCENE_SCORE = 0.5  # of the nearest scene by learned features, which is a cosine of 0.5
 _COMPARED_CELLS = 80  # on which guesses are compared
 _NOTHING_ALIKE = "nothing that moves in this store is like the picture or its objects; add videos of such things"
+_NO_LIKE_SCENE = "no scene in this store is like the picture, and finding its objects needs `flobject train`"
 
 
 class Predictor:
@@ -64,16 +66,17 @@ class Predictor:
             analysis = self._analyzer.analyze(whole)
             still = replace(still, objects=analysis.objects, instances=analysis.instances)
         count, grouping = (_SCENES, two_a_video) if self._has_tokens else (max(k, SHORTLIST), by_video)
-        hits = self._searcher.nearest(picture, count, self._by, replace(allowed, moving=True), grouping)
+        hits = frames_like_picture(self._searcher, picture, count, self._by, allowed, grouping)
         if not hits:
-            raise FlobjectError("this store has no other video with motion to carry over; add some with `flobject run`")
+            videos = "other video" if without else "video"
+            raise FlobjectError(f"this store has no {videos} with motion to carry over; add some with `flobject run`")
         if not self._has_tokens:
             return replace(still, fields=transferred_fields(self._searcher, still, picture, hits, k))
 
         scenes = like_scenes(self._searcher, picture, hits, self._head)
         votes = self._votes(still, scenes, allowed)
         if not votes and not self._has_like_scene(picture, hits, allowed):
-            return replace(still, reason=_NOTHING_ALIKE)
+            return replace(still, reason=_NOTHING_ALIKE if self._analyzer else _NO_LIKE_SCENE)
         return replace(still, fields=_fields(still, picture, scenes, votes, k))
 
     def _votes(self, still: Prediction, scenes: Scenes, allowed: FrameFilter) -> dict[int, Vote]:
@@ -84,8 +87,7 @@ class Predictor:
         views = []
         sizes = []
         for position, region in enumerate(still.objects):
-            x, y, width, height = np.divide(region.box, np.tile(still.instances.shape[::-1], 2))
-            window = window_around(Box(x, y, x + width, y + height), still.image.shape)
+            window = window_around(Box.from_pixels(region.box, *still.instances.shape[::-1]), still.image.shape)
             mask = window.of(still.instances) == position + 1
             views.append(BothWays.of(window.of(still.image), self._searcher.settings, mask))
             sizes.append(scale * np.sqrt(mask.sum()))
@@ -101,7 +103,7 @@ class Predictor:
     def _has_like_scene(self, picture: np.ndarray, hits: Sequence[Hit], allowed: FrameFilter) -> bool:
         """Tell whether a moving frame is like the picture. `hits` are its nearest in the chosen index."""
         if self._by != Learned.name:  # the threshold is for that index
-            hits = self._searcher.nearest(picture, 1, Learned.name, replace(allowed, moving=True))
+            hits = frames_like_picture(self._searcher, picture, 1, Learned.name, allowed)
         return bool(hits) and hits[0].score >= _LEAST_SCENE_SCORE
 
 

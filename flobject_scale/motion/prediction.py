@@ -10,6 +10,7 @@ from typing import Literal
 import cv2
 import numpy as np
 
+from flobject_scale.errors import FlobjectError
 from flobject_scale.media.framing import Framing
 from flobject_scale.objects.analyzer import Analyzer, Region
 from flobject_scale.search.searcher import Hit
@@ -83,7 +84,7 @@ class Prediction:
 
     def flow(self, number: int) -> np.ndarray:
         """Return one field as (height, width, 2) float32: the sum of its objects', scene's and camera's flow."""
-        field = self.fields[number]
+        field = self._field(number)
         flow = self._on_pixels(field.camera + field.scene)
         flow += self.object_flow(number)
         return flow
@@ -91,7 +92,7 @@ class Prediction:
     def object_flow(self, number: int) -> np.ndarray:
         """Return the objects' part of a field, which is 0 outside them."""
         flow = np.zeros((*self.instances.shape, 2), np.float32)
-        for position, (region, motion) in enumerate(zip(self.objects, self.fields[number].objects, strict=True)):
+        for position, (region, motion) in enumerate(zip(self.objects, self._field(number).objects, strict=True)):
             if motion:
                 rows, columns = np.nonzero(self.mask(position))
                 flow[rows, columns] = motion.flow_at(np.column_stack([columns, rows]), region.box)
@@ -99,11 +100,11 @@ class Prediction:
 
     def scene_flow(self, number: int) -> np.ndarray:
         """Return the scene's own part of a field."""
-        return self._on_pixels(self.fields[number].scene)
+        return self._on_pixels(self._field(number).scene)
 
     def camera_flow(self, number: int) -> np.ndarray:
         """Return the camera's part of a field."""
-        return self._on_pixels(self.fields[number].camera)
+        return self._on_pixels(self._field(number).camera)
 
     def clip(self, number: int) -> Iterator[np.ndarray]:
         """Return RGB frames at 25 a second, in which the picture's objects move as in that field.
@@ -112,7 +113,13 @@ class Prediction:
         """
         from flobject_scale.motion.clips.moving import clip_of
 
-        return clip_of(self, number) or iter(())
+        frames = clip_of(self, number) if self.fields else None
+        return frames or iter(())
+
+    def _field(self, number: int) -> Field:
+        if not self.fields:
+            raise FlobjectError(f"no motion is predicted: {self.reason}")
+        return self.fields[number]
 
     def _on_pixels(self, grid: np.ndarray) -> np.ndarray:
         return self.framing.restore(grid.astype(np.float32), interpolation=cv2.INTER_LINEAR)

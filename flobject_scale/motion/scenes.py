@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from scipy.special import expit, softmax
 
-from flobject_scale.motion.donors import film_of
+from flobject_scale.motion.films import film_of
 from flobject_scale.motion.frames import MovingFrame, moving_frames
 from flobject_scale.motion.views import BothWays, View, stored_tokens
 from flobject_scale.objects.head import Head

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from flobject_scale.cli.motion import _lines
 from flobject_scale.encoders.descriptors import tokens_of
 from flobject_scale.media.drawing import Arrow, motion_overlay
 from flobject_scale.media.encode import encode_flo, write_flo
@@ -19,7 +20,7 @@ from flobject_scale.motion.clips.candidates import Candidate
 from flobject_scale.motion.clips.grounds import Scene
 from flobject_scale.motion.clips.inpainting import inpainted
 from flobject_scale.motion.clips.layers import Layer
-from flobject_scale.motion.clips.moving import moving_frames
+from flobject_scale.motion.clips.moving import animated
 from flobject_scale.motion.clips.outlines import refined_figure
 from flobject_scale.motion.clips.placing import placement_for
 from flobject_scale.motion.prediction import ObjectMotion
@@ -43,14 +44,14 @@ def going(x, y=0.0, growth=0.0):
     return ObjectMotion((x, y), growth, donor=None, mirrored=False)
 
 
-def animated(things, ground=None):
+def frames_of(things, ground=None):
     """The frames of a lawn with rectangles on it, each given as its colour, its box and its motion."""
     still = lawn() if ground is None else ground
     instances = np.zeros(still.shape[:2], np.uint16)
     for number, (colour, (x, y, width, height), _) in enumerate(things, 1):
         still[y : y + height, x : x + width] = colour
         instances[y : y + height, x : x + width] = number
-    return list(moving_frames(still, instances, instances > 0, [motion for _, _, motion in things]))
+    return list(animated(still, instances, instances > 0, [motion for _, _, motion in things]) or ())
 
 
 def box_of(frame, colour):
@@ -94,40 +95,44 @@ def test_a_cut_out_has_no_halo_of_its_old_background():
 
 def test_the_first_frame_is_the_picture_and_the_next_is_nearly_so():
     still = scenery(1, 240, 160)
-    frames = animated([(RED, (60, 60, 40, 50), going(0.4))], still)
+    frames = frames_of([(RED, (60, 60, 40, 50), going(0.4))], still)
     assert np.array_equal(frames[0], still)
     assert cv2.absdiff(frames[1], still).mean() < 0.1
 
 
 def test_an_object_goes_as_predicted_and_leaves_nothing_behind():
-    last = animated([(RED, (60, 60, 40, 50), going(0.4, -0.2))])[-1]
+    last = frames_of([(RED, (60, 60, 40, 50), going(0.4, -0.2))])[-1]
     assert box_of(last, RED) == pytest.approx((80, 50, 40, 50), abs=1)
 
 
 def test_a_fast_object_is_slowed_and_keeps_its_direction():
-    x, y, _, _ = box_of(animated([(RED, (60, 60, 40, 50), going(40, 20))])[-1], RED)
+    x, y, _, _ = box_of(frames_of([(RED, (60, 60, 40, 50), going(40, 20))])[-1], RED)
     assert 15 < x - 60 < 40
     assert y - 60 == pytest.approx((x - 60) / 2, abs=1.5)
 
 
 def test_an_approaching_object_grows_about_its_centre():
-    last = animated([(RED, (100, 50, 40, 60), going(0, growth=0.002))])[-1]
+    last = frames_of([(RED, (100, 50, 40, 60), going(0, growth=0.002))])[-1]
     assert box_of(last, RED) == pytest.approx((98, 47, 44, 66), abs=1)
 
 
 @pytest.mark.parametrize(("foot", "in_front"), [(100, RED), (130, BLUE)])
 def test_the_nearer_object_hides_the_farther(foot, in_front):
-    last = animated([(RED, (60, 60, 40, 55), going(0.5)), (BLUE, (108, foot - 50, 30, 50), None)])[-1]
+    last = frames_of([(RED, (60, 60, 40, 55), going(0.5)), (BLUE, (108, foot - 50, 30, 50), None)])[-1]
     assert tuple(last[90, 116]) == in_front
 
 
 def test_objects_that_touch_move_as_one():
-    last = animated([(RED, (60, 80, 60, 40), going(0.4)), (BLUE, (80, 50, 20, 30), going(-0.4))])[-1]
+    last = frames_of([(RED, (60, 80, 60, 40), going(0.4)), (BLUE, (80, 50, 20, 30), going(-0.4))])[-1]
     assert box_of(last, BLUE)[0] == pytest.approx(100, abs=1)
 
 
+def test_a_small_object_on_a_large_one_that_stays_gives_no_clip():
+    assert frames_of([(RED, (60, 80, 60, 40), None), (BLUE, (80, 50, 20, 30), going(0.4))]) == []
+
+
 def test_an_edge_that_the_frame_cuts_never_comes_into_view():
-    frames = animated([(RED, (0, 90, 70, 70), going(1, -1))])
+    frames = frames_of([(RED, (0, 90, 70, 70), going(1, -1))])
     corners = [tuple(frame[-1, 0]) for frame in frames]
     assert set(corners) == {RED}
     assert box_of(frames[-1], RED)[2] > 72
@@ -136,7 +141,7 @@ def test_an_edge_that_the_frame_cuts_never_comes_into_view():
 def test_a_shadow_moves_with_its_object():
     ground = lawn()
     ground[104:120, 55:105] //= 2
-    last = animated([(RED, (60, 60, 40, 50), going(0.5))], ground)[-1]
+    last = frames_of([(RED, (60, 60, 40, 50), going(0.5))], ground)[-1]
     assert last[113:118, 58:75, 1].mean() == pytest.approx(160, abs=10)
     assert last[113:118, 110:127, 1].mean() == pytest.approx(80, abs=15)
 
@@ -274,6 +279,14 @@ def test_the_command_writes_a_clip_that_starts_as_the_picture_and_changes(answer
     picture = next(road(times=[3.0]))
     assert cv2.absdiff(first, picture).mean() < 4
     assert abs(dark_square(last)[0] - dark_square(first)[0]) > 5
+
+
+def test_an_object_that_would_stay_in_place_is_not_counted_as_moving(tracked):
+    prediction = tracked.motion(next(road(times=[3.0])), 1)
+    resting = replace(prediction.fields[0], objects=[going(0.001)] * len(prediction.objects))
+    _, line = _lines("road.png", "road", replace(prediction, fields=[resting]))
+    assert prediction.objects
+    assert ", 0 moving," in line
 
 
 def test_no_clip_is_written_on_request(tracked, tmp_path):

@@ -11,8 +11,11 @@ import pytest
 from PIL import Image
 
 from flobject_scale import evaluate, open_store
+from flobject_scale.errors import FlobjectError
+from flobject_scale.motion import films
 from flobject_scale.motion.camera import camera_patterns, fit_camera, vanishing_point
 from flobject_scale.motion.donors import find_donors
+from flobject_scale.motion.guesses import Guess, representatives
 from flobject_scale.motion.views import BothWays
 from flobject_scale.search.filters import FrameFilter
 from tests.support.films import scenery, shot, write_video
@@ -131,22 +134,76 @@ def test_speed_is_in_the_images_pixels_and_grows_with_the_object(ponds, predicte
     assert motion_of_fish(ponds.motion(pond(3, 70, length=112))).velocity[0] > 1.2 * speed
 
 
-def test_a_picture_like_nothing_in_the_store_gets_a_reason(ponds):
+def minutes():
+    """A page of text."""
     page = np.full((144, 256, 3), 255, np.uint8)
     for y in range(12, 144, 12):
         cv2.putText(page, "Minutes of the meeting, page 4 of 19", (4, y), cv2.FONT_HERSHEY_PLAIN, 0.8, (0, 0, 0))
-    prediction = ponds.motion(page)
+    return page
+
+
+def test_a_picture_like_nothing_in_the_store_gets_a_reason(ponds):
+    prediction = ponds.motion(minutes())
     assert prediction.fields == []
     assert "nothing that moves in this store is like" in prediction.reason
+    assert list(prediction.clip(0)) == []
+    with pytest.raises(FlobjectError, match="no motion is predicted: nothing that moves"):
+        prediction.flow(0)
 
 
-def test_a_track_gives_its_velocity_against_a_camera_that_follows_it(ponds, tmp_path):
-    store = open_store(shutil.copytree(ponds.folder.uri, tmp_path / "store"), workers=0, quiet=True)
+def test_a_fields_donor_is_the_one_that_gave_most():
+    def panning(weight, speed, donor):
+        return Guess(weight, np.array([speed, 0, 0, 0]), np.zeros(0), np.zeros((0, 3)), donor)
+
+    guesses = [panning(0.3, 7, "heavy"), *(panning(0.1, 1, f"light {number}") for number in range(7))]
+    [field] = representatives(guesses, camera_patterns((4, 4)).reshape(4, -1, 2), 1)
+    assert field.donor == "heavy"
+
+
+def test_a_search_for_more_films_than_there_are_does_not_read_the_whole_index(tmp_path, monkeypatch):
+    store = quick_store(tmp_path / "store", extract__size=144, extract__every=0.08)
+    store.extract(write_video(tmp_path / "long.mp4", [pond(1, SPEED * step) for step in range(48)]))
+    store.index()
+    monkeypatch.setattr(films, "_ENOUGH_ROWS", 16)
+    sizes = []
+
+    def as_one_film(_, frames):
+        sizes.append(len(frames))
+        return np.zeros(len(frames), str)
+
+    store.searching(lambda searcher: films.frames_like_picture(searcher, pond(1, 96), 2, None, grouping=as_one_film))
+    assert sizes == [16]
+
+
+@pytest.fixture(scope="module")
+def followed(ponds, tmp_path_factory):
+    """A store of only the film whose camera follows the fish, after `discover` and `track`."""
+    folder = shutil.copytree(ponds.folder.uri, tmp_path_factory.mktemp("followed") / "store")
+    store = open_store(folder, workers=0, quiet=True)
     store.remove(Path(ponds.folder.uri).with_name("films") / "fixed.mp4")
+    store.discover()
     store.track()
-    [track] = store.tracks()
+    return store
+
+
+def donors_of_fish(store, allowed):
     views = BothWays.of(fish()[..., :3].copy(), store.settings())
-    donors = store.searching(lambda searcher: find_donors(searcher, [views.plain], [], None, FrameFilter()))
+    return store.searching(lambda searcher: find_donors(searcher, [views.plain], [], None, allowed))
+
+
+def test_a_source_that_is_left_out_gives_no_donor_of_any_kind(followed):
+    source_id = donors_of_fish(followed, FrameFilter())[0].hit.source_id
+    assert donors_of_fish(followed, FrameFilter(without=[source_id])) == []
+
+
+def test_a_video_is_never_scored_against_itself(followed):
+    with pytest.raises(FlobjectError, match="no other video with motion"):
+        evaluate.motion(store=followed)
+
+
+def test_a_track_gives_its_velocity_against_a_camera_that_follows_it(followed):
+    [track] = followed.tracks()
+    donors = donors_of_fish(followed, FrameFilter())
     assert donors[0].hit.track_id == track.track_id
     np.testing.assert_allclose(donors[0].motion[:2] * 144 / 240, (SPEED, 0), atol=0.6)
 
@@ -159,6 +216,7 @@ def test_a_store_without_a_model_moves_the_scene(tmp_path):
     assert prediction.objects == []
     assert prediction.scene_flow(0)[70, 128, 0] > SPEED / 3
     assert np.abs(prediction.flow(0)[120:]).max() < 0.5
+    assert "needs `flobject train`" in store.motion(minutes()).reason
 
 
 def test_directions_are_scored_by_true_masks(ponds, tmp_path):

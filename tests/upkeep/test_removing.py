@@ -74,7 +74,7 @@ def paired(tmp_path):
 def test_a_pair_that_became_a_still_lends_no_motion(paired, tmp_path):
     assert [row["moving"] for row in rows(paired) if row["next_image"]] == [True]
     paired.remove(tmp_path / "b.png")
-    with pytest.raises(FlobjectError, match="no other video with motion"):
+    with pytest.raises(FlobjectError, match="no video with motion"):
         paired.motion(tmp_path / "a.png")
 
 

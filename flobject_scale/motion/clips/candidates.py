@@ -10,11 +10,12 @@ import numpy as np
 from flobject_scale.media import jpeg
 from flobject_scale.motion.clips.grounds import Scene
 from flobject_scale.motion.clips.layers import grown
+from flobject_scale.motion.films import frames_like_picture
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.objects.embedding import cover, masked_mean
 from flobject_scale.objects.head import has_moved
-from flobject_scale.search.filters import FrameFilter
-from flobject_scale.search.searcher import Hit, Searcher, by_video
+from flobject_scale.search.frame_tokens import tokens_of_frames
+from flobject_scale.search.searcher import Hit, Searcher
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.vision import CELL
 from flobject_scale.vision.flow import NOMINAL_LINES
@@ -44,10 +45,13 @@ class Candidate(NamedTuple):
 
 def candidates_for(searcher: Searcher, analyzer: Analyzer, picture: np.ndarray, by: str | None) -> Iterator[Candidate]:
     """Yield the whole, moving objects in one frame from each of the videos that are most like a working picture."""
-    neighbours = searcher.nearest(picture, _VIDEOS, by, FrameFilter(moving=True), by_video)
+    neighbours = frames_like_picture(searcher, picture, _VIDEOS, by)
     hits = [_clearest_frame(searcher.catalogue, hit) for hit in neighbours]
     for hit, row in zip(hits, searcher.frames(hits, ["image", "motion", "height", "crop"]), strict=True):
-        scene = Scene.of(jpeg.decode(row["image"]), analyzer)
+        tokens = None
+        if analyzer.settings.features.feature_set.has_tokens:
+            [tokens] = tokens_of_frames(searcher.catalogue, analyzer.settings, [hit.frame_id])
+        scene = Scene.of(jpeg.decode(row["image"]), analyzer, tokens)
         motion = _motion_of(row)
         is_moving = has_moved(motion)
         for number, region in enumerate(scene.objects, 1):

@@ -10,7 +10,7 @@ from flobject_scale.motion.clips.layers import grown
 from flobject_scale.objects.analyzer import Analyzer, Region
 from flobject_scale.objects.embedding import cover, descriptors_for_embedding, masked_mean
 from flobject_scale.vision.picture import Box, resized
-from flobject_scale.vision.tokens import unit
+from flobject_scale.vision.tokens import Tokens, unit
 
 # The ground of a thing, in its heights or widths:
 _ABOVE_FOOT = 0.1
@@ -34,8 +34,9 @@ class Scene(NamedTuple):
     has_tokens: bool
 
     @classmethod
-    def of(cls, picture: np.ndarray, analyzer: Analyzer) -> Self:
-        described = analyzer.describe(picture)
+    def of(cls, picture: np.ndarray, analyzer: Analyzer, tokens: Tokens | None = None) -> Self:
+        """Analyse a working picture. Its `tokens` save a forward pass."""
+        described = analyzer.describe(picture, tokens)
         analysis = analyzer.interpret(described, Framing(picture.shape, Box()))
         descriptors = unit(descriptors_for_embedding(picture, described.tokens, analyzer.settings))
         return cls(picture, analysis.objects, analysis.instances, descriptors, described.tokens is not None)

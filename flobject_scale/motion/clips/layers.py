@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
-from flobject_scale.motion.clips.outlines import window_around
+from flobject_scale.motion.clips.outlines import slices_around
 
 _EDGE = 2  # pixels on each side of an outline, in which the thing's and the background's colours may be mixed
 _COLOUR_REACH = 3.0  # pixels from which the unmixed colours are estimated
@@ -22,13 +22,13 @@ class Layer(NamedTuple):
     @classmethod
     def cut_out(cls, picture: np.ndarray, mask: np.ndarray) -> Self:
         """Cut a bool mask's thing out of an RGB picture, with a soft edge that has none of the background's colour."""
-        window = window_around(mask, 3 * _EDGE)
+        window = slices_around(mask, 3 * _EDGE)
         colours = picture[window].astype(np.float32)
         inside = mask[window]
         core = ~grown(~inside, _EDGE)
         outside = ~grown(inside, _EDGE)
-        foreground = _mean_nearby(colours, core + np.float32(1e-3) * inside)  # a thin part has no core
-        background = _mean_nearby(colours, outside + np.float32(1e-3) * ~inside)
+        foreground = mean_nearby(colours, core + 1e-3 * inside, _COLOUR_REACH)  # a thin part has no core
+        background = mean_nearby(colours, outside + 1e-3 * ~inside, _COLOUR_REACH)
 
         # A pixel's opacity is how far its colour lies along the line from the background's to the foreground's.
         line = foreground - background
@@ -82,7 +82,11 @@ def grown(mask: np.ndarray, radius: float) -> np.ndarray:
     return cv2.dilate(mask.view(np.uint8), cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side))).view(bool)
 
 
-def _mean_nearby(colours: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return the weighted mean of the (height, width, 3) colours around each pixel."""
-    sums = cv2.GaussianBlur(colours * weights[..., None], (0, 0), _COLOUR_REACH)
-    return sums / (cv2.GaussianBlur(weights, (0, 0), _COLOUR_REACH)[..., None] + np.float32(1e-12))
+def mean_nearby(values: np.ndarray, weights: np.ndarray, sigma: float) -> np.ndarray:
+    """Return the weighted Gaussian mean of (height, width) or (height, width, 3) values around each pixel."""
+    weights = weights.astype(np.float32)
+    totals = cv2.GaussianBlur(weights, (0, 0), sigma) + np.float32(1e-12)
+    if values.ndim == 3:
+        weights = weights[..., None]
+        totals = totals[..., None]
+    return cv2.GaussianBlur(values.astype(np.float32) * weights, (0, 0), sigma) / totals

@@ -36,7 +36,7 @@ class _Thing(NamedTuple):
 def first_with_movement(prediction: Prediction) -> int | None:
     """Return the number of the likeliest field in which some object moves enough to see, or None."""
     numbers = range(len(prediction.fields))
-    return next((number for number in numbers if any(_visible_motions(prediction, number))), None)
+    return next((number for number in numbers if any(visible_motions(prediction, number))), None)
 
 
 def clip_of(prediction: Prediction, number: int) -> Iterator[np.ndarray] | None:
@@ -47,17 +47,15 @@ def clip_of(prediction: Prediction, number: int) -> Iterator[np.ndarray] | None:
     shown = for_image(prediction, at_viewing_size(prediction.image))
     still = np.ascontiguousarray(shown.framing.box.of(shown.image))
     instances = np.ascontiguousarray(shown.framing.box.of(shown.instances))
-    motions = _visible_motions(shown, number)
+    motions = visible_motions(shown, number)
     moves = np.array([False, *map(bool, motions)])[instances]
     if not (moves.any() and prediction.analyzer) or min(instances.shape) < _LEAST_SIDE:
         return None
     figure = refined_figure(still, instances > 0, moves, prediction.analyzer)
-    if not (figure.is_clear and (figure.mask & moves).any()):
-        return None
-    return moving_frames(still, instances, figure.mask, motions)
+    return animated(still, instances, figure.mask, motions) if figure.is_clear else None
 
 
-def _visible_motions(prediction: Prediction, number: int) -> list[ObjectMotion | None]:
+def visible_motions(prediction: Prediction, number: int) -> list[ObjectMotion | None]:
     """Return each object's motion in a field, or None for one that would hardly leave its place in a clip."""
     least = _LEAST_TRAVEL * max(prediction.image.shape) / FRAMES
     return [
@@ -66,15 +64,20 @@ def _visible_motions(prediction: Prediction, number: int) -> list[ObjectMotion |
     ]
 
 
-def moving_frames(
+def animated(
     still: np.ndarray, instances: np.ndarray, figure: np.ndarray, motions: Sequence[ObjectMotion | None]
-) -> Iterator[np.ndarray]:
-    """Yield RGB frames in which a still's objects move. The first is the still.
+) -> Iterator[np.ndarray] | None:
+    """Return RGB frames in which a still's objects move, or None if each one that moves is part of a thing that stays.
 
     `instances` is (height, width), and n on the object that has the nth of the `motions`. `figure` is the fine mask of
     all objects, along which they are cut out.
     """
-    things = sorted(_things(instances, figure, motions), key=lambda thing: _foot(thing.mask))  # the farthest first
+    things = sorted(_things(instances, figure, motions), key=lambda thing: _foot(thing.mask))
+    return _frames(still, things) if any(thing.path for thing in things) else None
+
+
+def _frames(still: np.ndarray, things: Sequence[_Thing]) -> Iterator[np.ndarray]:
+    """Yield the still, and then the frames in which its things follow their paths. The farthest thing comes first."""
     background, shadows = _background(still, things)
     layers = [*shadows, *((Layer.cut_out(still, thing.mask), thing.path) for thing in things)]
     camera = camera_path([thing.path for thing in things if thing.path], still.shape)

@@ -39,7 +39,7 @@ class Figure(NamedTuple):
     is_clear: bool  # False if much could as well be background, as in a crowd, so that a cut would go through things
 
 
-def window_around(mask: np.ndarray, margin: float) -> Window:
+def slices_around(mask: np.ndarray, margin: float) -> Window:
     """Return the box of a bool mask that is not empty, with that many more pixels on each side, within the picture."""
     x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     extra = round(margin)
@@ -54,7 +54,7 @@ def refined_figure(picture: np.ndarray, figure: np.ndarray, focus: np.ndarray, a
     `figure` is the rough mask of all objects, and `focus` of those that matter.
     """
     _, _, width, height = cv2.boundingRect(focus.view(np.uint8))
-    window = window_around(focus, _MARGIN * max(width, height))
+    window = slices_around(focus, _MARGIN * max(width, height))
     close_up = picture[window]
     rough = figure[window]
     if analyzer.head:
@@ -73,7 +73,7 @@ def refined_figure(picture: np.ndarray, figure: np.ndarray, focus: np.ndarray, a
 def with_rim(mask: np.ndarray, picture: np.ndarray) -> np.ndarray:
     """Extend a mask a little way wherever its own colours go on, as at the edge of dark hair."""
     reach = _RIM * max(mask.shape)
-    window = window_around(mask, 2 * reach)
+    window = slices_around(mask, 2 * reach)
     distances = cv2.distanceTransform((~mask[window]).view(np.uint8), cv2.DIST_L2, 3)
     log_odds = np.select([mask[window], distances < reach], [_LOG_ODDS, 0], -_LOG_ODDS)
     extended = mask.copy()

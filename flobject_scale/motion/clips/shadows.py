@@ -3,8 +3,8 @@
 import cv2
 import numpy as np
 
-from flobject_scale.motion.clips.layers import Layer, grown
-from flobject_scale.motion.clips.outlines import window_around
+from flobject_scale.motion.clips.layers import Layer, grown, mean_nearby
+from flobject_scale.motion.clips.outlines import slices_around
 from flobject_scale.vision.picture import grey
 
 # Where a shadow is looked for, in the thing's heights or widths:
@@ -41,7 +41,7 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
     if foot == len(mask) or not is_ground.any():
         return shadow
 
-    brightness = _smoothed(grey(picture)[rows, columns], is_ground, _SMOOTHING)
+    brightness = mean_nearby(grey(picture)[rows, columns], is_ground, _SMOOTHING)
     lit = _lit_brightness(brightness, is_ground)
     is_dark = is_ground & (brightness < _DARKER * lit)
     is_dark = cv2.morphologyEx(is_dark.view(np.uint8), cv2.MORPH_OPEN, _THINNEST)
@@ -73,9 +73,9 @@ def shadow_of(picture: np.ndarray, mask: np.ndarray, figure: np.ndarray) -> np.n
 
 def shadow_layer(picture: np.ndarray, background: np.ndarray, shadow: np.ndarray, figure: np.ndarray) -> Layer:
     """Return the layer that darkens a filled-in background as much as the picture is darker, inside a shadow's mask."""
-    window = window_around(shadow, 4 * _SMOOTHING)
+    window = slices_around(shadow, 4 * _SMOOTHING)
     is_ground = ~figure[window]
-    shaded, lit = (_smoothed(grey(each[window]), is_ground, _SMOOTHING) + 1 for each in (picture, background))
+    shaded, lit = (mean_nearby(grey(each[window]), is_ground, _SMOOTHING) + 1 for each in (picture, background))
     darkness = (1 - shaded / lit).clip(0, 1) * cv2.GaussianBlur(shadow[window].astype(np.float32), (0, 0), _SMOOTHING)
     return Layer.of_shadow(darkness, (window[1].start, window[0].start))
 
@@ -96,11 +96,4 @@ def _lit_brightness(brightness: np.ndarray, is_ground: np.ndarray) -> np.ndarray
     ordered = np.sort(np.where(is_ground, brightness, np.inf), axis=1)
     counts = is_ground.sum(axis=1, keepdims=True)
     by_row = np.take_along_axis(ordered, (_LIT_QUANTILE * counts).astype(int), axis=1)
-    return _smoothed(np.where(counts > 0, by_row, 0), counts, len(by_row) / 12)
-
-
-def _smoothed(values: np.ndarray, weights: np.ndarray, sigma: float) -> np.ndarray:
-    """Return the weighted Gaussian mean of (height, width) values around each pixel."""
-    weights = weights.astype(np.float32)
-    sums = cv2.GaussianBlur(values.astype(np.float32) * weights, (0, 0), sigma)
-    return sums / (cv2.GaussianBlur(weights, (0, 0), sigma) + np.float32(1e-9))
+    return mean_nearby(np.where(counts > 0, by_row, 0), counts, len(by_row) / 12)

@@ -16,7 +16,7 @@ from flobject_scale.motion.clips import FRAMES, RATE
 from flobject_scale.motion.clips.candidates import CLEARANCE, Candidate
 from flobject_scale.motion.clips.grounds import ground_of
 from flobject_scale.motion.clips.layers import Layer, grown
-from flobject_scale.motion.clips.outlines import refined_figure, window_around
+from flobject_scale.motion.clips.outlines import refined_figure, slices_around
 from flobject_scale.objects.analyzer import Analyzer
 from flobject_scale.search.searcher import Searcher
 from flobject_scale.store.track_tables import tracklets_of
@@ -109,8 +109,8 @@ def whole_outline(searcher: Searcher, candidate: Candidate) -> tuple[Outline, tu
     if time is None or not len(tracklets):
         return None
     size = tracklets["width"][0].as_py(), tracklets["height"][0].as_py()
-    x, y, width, height = cv2.boundingRect(candidate.mask.view(np.uint8)) / np.tile(candidate.mask.shape[::-1], 2)
-    box = np.array([candidate.crop.inner(Box(x, y, x + width, y + height)).pixels(*size)])
+    in_frame = Box.from_pixels(cv2.boundingRect(candidate.mask.view(np.uint8)), *candidate.mask.shape[::-1])
+    box = np.array([candidate.crop.inner(in_frame).pixels(*size)])
     paths = paths_in(tracklets)
     ious = [
         overlaps(box, boxes_at(times, boxes, np.array([time]))).item() if times[0] <= time <= times[-1] else 0
@@ -156,7 +156,7 @@ def _along_track(video: Video, outline: Outline, size: tuple[int, int], candidat
         if masks and candidate.crop.of(masks[0]).any():
             picture = candidate.crop.of(frame)
             mask = np.ascontiguousarray(candidate.crop.of(masks[0]))
-            window = window_around(mask, _SURROUNDINGS * len(mask))
+            window = slices_around(mask, _SURROUNDINGS * len(mask))
             times.append(time)
             views.append(_View(picture[window].copy(), mask[window].copy(), (window[1].start, window[0].start)))
             ground_steps.append(_ground_step(*previous, picture) if previous else np.zeros(2))
