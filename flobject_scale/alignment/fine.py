@@ -99,7 +99,8 @@ class _Canvas:
         target = self.target[1]
         flow = np.broadcast_to(np.rint(np.divide(self.origin, 2)).astype(int), (*source.shape[:2], 2))
         confidence = confidence_of(residuals(source, target, flow), chance_distance(source, target))
-        return resized(confidence, *self.grid.shape[1::-1], cv2.INTER_LINEAR) > _LIKELY
+        height, width, _ = self.grid.shape
+        return resized(confidence, width, height, cv2.INTER_LINEAR) > _LIKELY
 
     def without_false_matches(self, alignment: Alignment, is_doubtful: np.ndarray) -> Alignment:
         """Put the pixels that the second picture does not show back at rest, which is outside it.

@@ -91,7 +91,9 @@ def _rows(
     chosen: list[tuple[str, _Example, _Example]] = []
     for name, examples in groups.items():
         every = list(permutations(examples[: most + 1], 2))
-        chosen += [(name, *every[number]) for number in sorted(np.random.default_rng(0).permutation(len(every))[:most])]
+        for number in sorted(np.random.default_rng(0).permutation(len(every))[:most]):
+            first, second = every[number]
+            chosen.append((name, first, second))
     scores = defaultdict(list)
     with progress.task("alignment", len(chosen), "pairs") as advance:
         for name, first, second in chosen:
