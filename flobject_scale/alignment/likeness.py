@@ -8,7 +8,7 @@ from flobject_scale.alignment.salience import salience
 from flobject_scale.alignment.tokens import token_flow, unaligned_similarity
 from flobject_scale.vision.tokens import Tokens, unit
 
-_ALIGNED_SHARE = 0.375  # of the score; the rest is the cosine of the mean patches
+_ALIGNED_SHARE = 0.375  # of the mutual score; the rest is the cosine of the mean patches
 
 
 class WeightedTokens(NamedTuple):
@@ -25,14 +25,22 @@ class WeightedTokens(NamedTuple):
         return cls(tokens, weights, unit(np.tensordot(weights, tokens.patches(), axes=2)))
 
 
-def likeness(first: WeightedTokens, second: WeightedTokens, *, aligned: bool = True) -> float:
-    """Score two pictures from 0, if they are unrelated, to 1, if they are the same. Their order does not matter.
+class Likeness(NamedTuple):
+    """Two scores for a pair of pictures, each from 0, if they are unrelated, to 1, if they are the same."""
+
+    mutual: float  # of the two as wholes, in either order
+    one_way: float  # of the first with its matches in the second, which may show much else
+
+
+def likeness(first: WeightedTokens, second: WeightedTokens, *, aligned: bool = True) -> Likeness:
+    """Score two pictures by their matched patches, and by their mean patches.
 
     Without `aligned`, one picture is only stretched over the other: the control in evaluations.
     """
-    matched = (_mean_similarity(first, second, aligned) + _mean_similarity(second, first, aligned)) / 2
-    score = (1 - _ALIGNED_SHARE) * float(first.mean @ second.mean) + _ALIGNED_SHARE * matched
-    return min(max(score, 0.0), 1.0)
+    forward = _mean_similarity(first, second, aligned)
+    backward = _mean_similarity(second, first, aligned)
+    mutual = (1 - _ALIGNED_SHARE) * float(first.mean @ second.mean) + _ALIGNED_SHARE * (forward + backward) / 2
+    return Likeness(*np.clip([mutual, forward], 0, 1).tolist())
 
 
 def _mean_similarity(source: WeightedTokens, target: WeightedTokens, aligned: bool) -> float:

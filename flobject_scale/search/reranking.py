@@ -24,6 +24,7 @@ _PATCHES = 144  # as for a scene vector by default, so that one pass of the quer
 _QUERY_SHARE = 0.25  # of the expanded query
 _COPY_COSINE = 0.97
 _TEMPERATURE = 0.07  # a hit that scores so much more counts e times as much in the expanded query
+_ONE_WAY_POWER = 0.75  # puts a one-way likeness on the scale of the other scores
 _INDEX_SHARE = 0.65  # its scores vary about half as much as SIFT Flow's, so the two have an equal say
 
 
@@ -45,21 +46,24 @@ def aligned_scores(
 def _token_scores(
     catalogue: Catalogue, settings: Settings, picture: np.ndarray, hits: Sequence["Hit"], aligned: bool
 ) -> list[float]:
-    """Score each hit by its `likeness` to the picture, and by its cosine with an expanded query.
+    """Score each hit by its mutual `likeness` with the picture, and by its cosine with an expanded query.
 
-    The two distances are joined by their geometric mean, so the same picture scores 1 whatever the other hits are.
+    Both scores undervalue the frame that the picture is a crop of, since most of that frame shows other things. So the
+    hit with the best one-way likeness may take that as its score instead.
     """
     model_digest = settings.features.weights
     query = WeightedTokens.of(tokens_of(picture, settings, _PATCHES), model_digest)
 
-    def compared(tokens: Tokens) -> tuple[float, np.ndarray]:
+    def compared(tokens: Tokens) -> tuple[float, float, np.ndarray]:
         frame = WeightedTokens.of(tokens, model_digest)
-        return likeness(query, frame, aligned=aligned), frame.mean
+        return *likeness(query, frame, aligned=aligned), frame.mean
 
     results = on_tokens_of_frames(compared, catalogue, settings, [hit.frame_id for hit in hits], _PATCHES)
-    scores, means = map(np.array, zip(*results, strict=True))
-    cosines = expanded_cosines(query.mean, means, scores, np.array([hit.source_id for hit in hits]))
-    return (1 - np.sqrt((1 - scores) * (1 - cosines.clip(0, 1)))).tolist()
+    mutual, one_way, means = map(np.array, zip(*results, strict=True))
+    cosines = expanded_cosines(query.mean, means, mutual, np.array([hit.source_id for hit in hits]))
+    # With a geometric mean of the two distances, the same picture scores 1 whatever the other hits are.
+    scores = 1 - np.sqrt((1 - mutual) * (1 - cosines.clip(0, 1)))
+    return np.where(one_way == one_way.max(), np.maximum(scores, one_way**_ONE_WAY_POWER), scores).tolist()
 
 
 def expanded_cosines(query: np.ndarray, hits: np.ndarray, scores: np.ndarray, sources: np.ndarray) -> np.ndarray:
@@ -70,9 +74,11 @@ def expanded_cosines(query: np.ndarray, hits: np.ndarray, scores: np.ndarray, so
     """
     with_query = hits @ query
     cosines = hits @ hits.T
-    weights = np.exp(scores / _TEMPERATURE) * (sources[:, None] != sources) * (cosines < _COPY_COSINE)
-    totals = weights.sum(axis=1)
-    with_others = np.divide(np.sum(weights * cosines, axis=1), totals, out=with_query.astype(float), where=totals > 0)
+    counts = (sources[:, None] != sources) & (cosines < _COPY_COSINE)
+    # The query takes each hit's own place and weight, so that far worse hits have no say in its score.
+    np.fill_diagonal(cosines, with_query)
+    np.fill_diagonal(counts, True)
+    with_others = np.average(cosines, axis=1, weights=counts * np.exp(scores / _TEMPERATURE))
     return _QUERY_SHARE * with_query + (1 - _QUERY_SHARE) * with_others
 
 

@@ -75,6 +75,15 @@ def test_tokens_find_the_picture_that_a_portrait_crop_is_from(learned):
     assert max(found, key=found.get) == "2.png"
 
 
+def test_a_crop_that_leaves_out_the_main_object_scores_as_a_crop(tmp_path):
+    temple = load_sample_image("china.jpg")[:, :400]
+    Image.fromarray(temple).save(tmp_path / "temple.png")
+    store = quick_store(tmp_path / "store", features__set="learned")
+    store.extract(tmp_path / "temple.png")
+    store.index()
+    assert scores(store, temple[:130])["temple.png"] > 0.6
+
+
 def test_a_learned_store_reranks_every_index_by_tokens(learned):
     assert scores(learned, scenery(9), by="gist") == scores(learned, scenery(9))
 
@@ -99,6 +108,13 @@ def test_like_hits_raise_each_other_unless_they_are_copies_or_share_a_source(sou
     assert (of_pair > nearest) == pair_wins
 
 
+def test_an_unrelated_source_does_not_lower_a_good_hit():
+    hits = unit(np.array([[1, 0.5, 0], [0.1, 0, 1]]))
+    query = np.array([1.0, 0, 0])
+    good, _ = expanded_cosines(query, hits, hits @ query, np.array(["a", "b"]))
+    assert good == pytest.approx(hits[0] @ query, abs=0.01)
+
+
 def test_a_filter_that_leaves_no_hit_leaves_nothing_to_rerank(learned):
     searcher = learned.reader.consistently(lambda catalogue: Searcher(catalogue, {}, Progress(quiet=True)))
     assert searcher.reranked(scenery(9), []) == []
@@ -118,7 +134,7 @@ def test_a_sliver_of_a_query_gets_scores(learned, shape):
 def test_alignment_makes_up_for_a_shift(learned):
     world = scenery(1, 480, 180)
     first, second = weighted(world[:, :320], learned), weighted(world[:, 80:400], learned)
-    assert likeness(first, second) > likeness(first, second, aligned=False) + 0.02
+    assert likeness(first, second).mutual > likeness(first, second, aligned=False).mutual + 0.02
 
 
 def test_an_object_counts_more_than_its_surroundings(learned):
