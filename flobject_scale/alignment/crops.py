@@ -1,7 +1,6 @@
 """Matches of tokens between a crop of one picture and a crop of another, in the whole pictures' pixels."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Self
 
 import cv2
@@ -10,7 +9,7 @@ import numpy as np
 from flobject_scale.alignment.affine import mapped, mirroring, shift, stretch
 from flobject_scale.alignment.tokens import PatchMatches, token_flow
 from flobject_scale.encoders.descriptors import tokens_of
-from flobject_scale.settings import Backbone, Features, Settings
+from flobject_scale.settings import Settings
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.picture import resized
 from flobject_scale.vision.tokens import PATCH, Tokens
@@ -18,7 +17,6 @@ from flobject_scale.vision.tokens import PATCH, Tokens
 Region = tuple[slice, slice]  # rows and columns
 
 _PATCHES = 576  # of each crop, whatever its size
-_POSITION_DIRECTIONS = 6
 _BLUR_PATCHES = 0.8  # the sigma by which similarity and confidence are smoothed
 _TEMPERATURE = 0.04  # in cosine, of the weights that pick out the best matches
 _SIGMAS = 2.5  # how far a region reaches from the mean of those matches
@@ -89,29 +87,11 @@ def origin_of(region: Region) -> np.ndarray:
 
 
 def _tokens(picture: np.ndarray, settings: Settings) -> Tokens:
-    """Return the tokens of a picture at about `_PATCHES` patches, without what they say about their own positions."""
+    """Return the tokens of a picture, enlarged or shrunk to about `_PATCHES` patches."""
     height, width = picture.shape[:2]
     rows = int(np.clip(round(np.sqrt(_PATCHES * height / width)), 1, _PATCHES))
     columns = round(_PATCHES / rows)
-    tokens = tokens_of(resized(picture, columns * PATCH, rows * PATCH), settings)
-    directions = _position_directions(settings.features, settings.backbone)
-    patches = tokens.patches()
-    patches -= patches @ directions.T @ directions
-    return tokens._replace(grid=np.rint(127 * patches).astype(np.int8))
-
-
-@lru_cache(maxsize=1)
-def _position_directions(features: Features, backbone: Backbone) -> np.ndarray:
-    """Return the (n, d) directions in which a model's tokens vary most over noise, where only position differs.
-
-    Left in, they draw a thing toward whatever lies at the same place in the other picture.
-    """
-    side = round(np.sqrt(_PATCHES)) * PATCH
-    noise = np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8)
-    patches = tokens_of(noise, Settings(features=features, backbone=backbone)).patches()
-    patches = patches.reshape(-1, patches.shape[2])
-    _, directions = np.linalg.eigh(np.cov(patches.T))
-    return directions.T[-_POSITION_DIRECTIONS:].astype(np.float32)
+    return tokens_of(resized(picture, columns * PATCH, rows * PATCH), settings)
 
 
 def _blurred(grid: np.ndarray) -> np.ndarray:
