@@ -98,9 +98,9 @@ def pictures(folder, store):
                 yield row(name, given, cold, warm, http, decoding)
             pair = first, others[0]
             cold = seconds(lambda pair=pair: command(FLOBJECT, "align", *pair, "--out", folder / "out/pair.flo"), 1)
-            yield row(
-                "align", given, cold, seconds(lambda p=pair: flobject_scale.align(*p), sized(2, 1)), None, 2 * decoding
-            )
+            flobject_scale.align(*pair)
+            warm = seconds(lambda pair=others[-2:]: flobject_scale.align(pair[0], pair[-1]), 1)  # with no tokens kept
+            yield row("align", given, cold, warm, None, 2 * decoding)
 
 
 def batches(folder, store):
