@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import cv2
-import joblib
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -16,6 +15,8 @@ _this_thread = threading.local()
 
 def on_all_cores(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Map a function over items with a thread for each CPU, and return the results in order."""
+    import joblib  # it takes 50 ms, and every command that runs a model imports this module
+
     with ThreadPoolExecutor(joblib.cpu_count(), initializer=_keep_to_one_core) as threads:
         return list(threads.map(function, items))
 

@@ -12,7 +12,7 @@ from flobject_scale.encoders.descriptors import tokens_of
 from flobject_scale.settings import Settings
 from flobject_scale.vision.flow import pixel_grid
 from flobject_scale.vision.picture import resized
-from flobject_scale.vision.tokens import PATCH, Tokens
+from flobject_scale.vision.tokens import in_whole_patches
 
 Region = tuple[slice, slice]  # rows and columns
 
@@ -42,7 +42,9 @@ class CropMatches:
         if mirrored:
             second_crop = cv2.flip(second_crop, 1)
             from_crop = from_crop @ mirroring(second_crop.shape[1])
-        patches = token_flow(_tokens(first[first_region], settings), _tokens(second_crop, settings), settings.align)
+        first_tokens = tokens_of(in_whole_patches(first[first_region], _PATCHES), settings)
+        second_tokens = tokens_of(in_whole_patches(second_crop, _PATCHES), settings)
+        patches = token_flow(first_tokens, second_tokens, settings.align)
         return cls(first_region, patches, from_crop @ stretch(patches.second_shape, second_crop.shape))
 
     @property
@@ -84,14 +86,6 @@ def origin_of(region: Region) -> np.ndarray:
     """Return the affine map from a region's pixels to its picture's."""
     rows, columns = region
     return shift(columns.start, rows.start)
-
-
-def _tokens(picture: np.ndarray, settings: Settings) -> Tokens:
-    """Return the tokens of a picture, enlarged or shrunk to about `_PATCHES` patches."""
-    height, width = picture.shape[:2]
-    rows = int(np.clip(round(np.sqrt(_PATCHES * height / width)), 1, _PATCHES))
-    columns = round(_PATCHES / rows)
-    return tokens_of(resized(picture, columns * PATCH, rows * PATCH), settings)
 
 
 def _blurred(grid: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flobject_scale.alignment.affine import fit_affine
-from flobject_scale.vision.flow import pixel_grid
+from flobject_scale.vision.flow import interpolated, pixel_grid
 
 _MOST_REMAP_SIDE = 32_766  # OpenCV's limit
 _BOX_SAMPLES = 20  # along each side
@@ -70,16 +70,9 @@ class Alignment:
         points = np.asarray(points, float).reshape(-1, 2)
         if not np.isfinite(points).all():
             raise ValueError("points and boxes need finite coordinates")
-        last = np.array(self.confidence.shape[::-1]) - 1
-        # The flow is interpolated between four pixels, and goes on in a straight line for half a pixel past the edge.
-        near = np.floor(points).clip(0, np.maximum(last - 1, 0)).astype(int)
-        left, top = near.T
-        right, bottom = np.minimum(near + 1, last).T
-        across, down = (points - near).clip(-0.5, 1.5).T[..., None]
-        upper = self.flow[top, left] * (1 - across) + self.flow[top, right] * across
-        lower = self.flow[bottom, left] * (1 - across) + self.flow[bottom, right] * across
-        x, y = np.rint(points).clip(0, last).astype(int).T
-        return points + upper * (1 - down) + lower * down, self.confidence[y, x]
+        height, width = self.confidence.shape
+        x, y = np.rint(points).clip(0, (width - 1, height - 1)).astype(int).T
+        return points + interpolated(self.flow, points), self.confidence[y, x]
 
     def boxes(self, boxes: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Carry (n, 4) boxes from the first picture to the second. Return the boxes there, and (n,) confidences.

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from flobject_scale.alignment.affine import corners_of, mapped, shift, stretch
-from flobject_scale.vision.picture import grey, scaled
+from flobject_scale.vision.picture import grey, scaled, within
 from flobject_scale.vision.registration import GreyImage, register
 
 _SIDE = 512  # the long side to which both pictures are shrunk
@@ -21,8 +21,8 @@ def same_view(first: np.ndarray, second: np.ndarray) -> np.ndarray | None:
 
     The view may be cropped, resized, tilted or mirrored.
     """
-    small_first = grey(_within(first, _SIDE))
-    small_second = grey(_within(second, _SIDE))
+    small_first = grey(within(first, _SIDE))
+    small_second = grey(within(second, _SIDE))
     to_first = stretch(small_first.shape, first.shape)
     to_second = stretch(small_second.shape, second.shape)
     plain_scale = to_first[0, 0] / to_second[0, 0]  # of the small pictures, if one original is a plain crop
@@ -42,10 +42,6 @@ def shared_part(shape: tuple[int, ...], other_shape: tuple[int, ...], from_other
     left, top = np.rint(corners.min(axis=0)).clip(0, np.subtract(shape[1::-1], 1)).astype(int).tolist()
     right, bottom = np.rint(corners.max(axis=0)).clip((left + 1, top + 1), shape[1::-1]).astype(int).tolist()
     return slice(top, bottom), slice(left, right)
-
-
-def _within(picture: np.ndarray, long_side: int) -> np.ndarray:
-    return scaled(picture, min(long_side / max(picture.shape[:2]), 1))
 
 
 def _registered(first: np.ndarray, second: np.ndarray) -> np.ndarray | None:
@@ -92,7 +88,7 @@ def _as_crop(part: np.ndarray, picture: np.ndarray, plain_scale: float) -> np.nd
 def _polished(first: np.ndarray, second: np.ndarray, view: np.ndarray) -> np.ndarray:
     """Refine a map between grey pictures by enhanced correlation (Evangelidis and Psarakis, 2008), if they agree."""
     rows, columns = shared_part(first.shape, second.shape, np.linalg.inv(view))
-    template = _within(first[rows, columns], _POLISH_SIDE)
+    template = within(first[rows, columns], _POLISH_SIDE)
     to_first = shift(columns.start, rows.start) @ stretch(template.shape, first[rows, columns].shape)
     small_second = scaled(second, min(abs(np.linalg.det(view @ to_first)) ** -0.5, 1))
     to_second = stretch(small_second.shape, second.shape)

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from flobject_scale.alignment.affine import fit_affine, mapped, stretch
 from flobject_scale.alignment.propagation import best_labels, padded
 from flobject_scale.settings import Align
-from flobject_scale.vision.flow import pixel_grid
+from flobject_scale.vision.flow import interpolated, pixel_grid
 from flobject_scale.vision.tokens import Tokens, stretched, unit
 
 _CENTRING = 0.5  # the share of a picture's mean token that is taken off
@@ -126,15 +126,10 @@ def _windows(scores: np.ndarray, affine: np.ndarray, radius: int) -> np.ndarray:
     last = (second_columns - 1, second_rows - 1)
     is_inside = np.all((places > -0.6) & (places < np.add(last, 0.6)), axis=2)
     inside = places[is_inside].clip(0, last).astype(np.float32)
-    left, top = inside.astype(int).T
-    right, bottom = np.minimum(inside.astype(int) + 1, last).T
-    across, down = (inside % 1).T[..., None, None]
-    upper = scores[top, left] * (1 - across) + scores[top, right] * across
-    lower = scores[bottom, left] * (1 - across) + scores[bottom, right] * across
 
     resampled = np.empty((*places.shape[:2], rows, columns), np.float32)
     resampled[~is_inside] = scores.mean(axis=(0, 1)) + _OUTSIDE_SIGMAS * scores.std(axis=(0, 1))
-    resampled[is_inside] = upper * (1 - down) + lower * down
+    resampled[is_inside] = interpolated(scores, inside)
     side = 2 * radius + 1
     # Of all windows in each patch's scores, take the one that is centred on that patch.
     return np.einsum("yxyxij->yxij", sliding_window_view(resampled, (side, side), axis=(0, 1))).copy()

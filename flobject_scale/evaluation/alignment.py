@@ -71,17 +71,16 @@ def evaluate_masks(given: AnnotatedSet, pairs: int, settings: Settings, progress
 
 def _keypoints_in(text: str, uri: str) -> dict[str, np.ndarray]:
     """Parse a JSON object of lists of [x, y] or null, into (n, 2) arrays with NaN for null."""
+    keypoints = {}
     try:
-        return {
-            name.replace("\\", "/"): np.array([point or (None, None) for point in points], float).reshape(
-                len(points), 2
-            )
-            for name, points in parsed_json(text).items()
-        }
+        for name, points in parsed_json(text).items():
+            filled = [point or (None, None) for point in points]
+            keypoints[name.replace("\\", "/")] = np.array(filled, float).reshape(len(points), 2)
     except BadInputError as error:
         raise BadInputError(f"{uri}: {error}") from None
     except (AttributeError, TypeError, ValueError):
         raise BadInputError(f"{uri} should give each picture's name a list of [x, y]; for masks, add --masks") from None
+    return keypoints
 
 
 def _rows(

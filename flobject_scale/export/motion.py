@@ -12,7 +12,7 @@ from flobject_scale.motion.prediction import Prediction
 from flobject_scale.motion.resizing import for_image
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.tables import packed
-from flobject_scale.vision.picture import scaled
+from flobject_scale.vision.picture import within
 
 _PARTS_SIDE = 640  # pixels, at most. The parts are smooth, and would triple the size of a large picture's results
 
@@ -24,7 +24,7 @@ def save_fields(folder: Folder, stem: str, prediction: Prediction, size: tuple[i
     """
     long_side = max(prediction.instances.shape)
     shown = for_image(prediction, at_viewing_size(prediction.image))
-    small = for_image(prediction, scaled(prediction.image, min(_PARTS_SIDE / long_side, 1)))
+    small = for_image(prediction, within(prediction.image, _PARTS_SIDE))
     for number in range(len(prediction.fields)):
         name = f"{stem}.{number + 1}"
         files = {"flow": f"{name}.flo", "parts": f"{name}.parts.npz", "arrows": f"{name}.arrows.jpg"}

@@ -16,7 +16,7 @@ from flobject_scale.ingest.listing.csv_list import heading
 from flobject_scale.labels.formats.classes import Classes
 from flobject_scale.labels.formats.coordinates import BOX, Coordinates, coordinates_in_csv, coordinates_in_json
 from flobject_scale.labels.formats.pairing import ImageFinder
-from flobject_scale.labels.formats.placing import Canvas, place
+from flobject_scale.labels.formats.placing import Canvas, has_aspect, place
 from flobject_scale.labels.formats.reading import MASK_SUFFIXES, read_annotations
 from flobject_scale.labels.formats.records import Annotation
 from flobject_scale.media.encode import encode_csv, encode_png
@@ -26,7 +26,6 @@ from flobject_scale.settings import Access
 from flobject_scale.store.label_tables import UNLABELLED
 from flobject_scale.vision.picture import Box
 
-_ASPECT_TOLERANCE = 0.03  # by which a mask's aspect ratio may differ from its picture's
 _MOST_BOXES = 10_000
 
 
@@ -85,7 +84,7 @@ def _transferred(uri: str, source: Source, alignments: Alignments, access: Acces
 def _warped_mask(source: Source, alignments: Alignments, mask: np.ndarray) -> np.ndarray:
     """Warp a mask of the source, which may be a resized one, onto the target."""
     height, width = source.shape[:2]
-    if abs(mask.shape[1] * height / (mask.shape[0] * width) - 1) > _ASPECT_TOLERANCE:
+    if not has_aspect(mask.shape[1::-1], width, height):
         raise BadInputError(
             f"it has {mask.shape[1]}x{mask.shape[0]} pixels, and the second picture {width}x{height}; "
             "give the picture that it marks second"

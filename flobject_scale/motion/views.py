@@ -11,7 +11,7 @@ from flobject_scale.motion.frames import MovingFrame
 from flobject_scale.search.frame_tokens import cached_tokens
 from flobject_scale.settings import Settings
 from flobject_scale.vision.picture import Box, resized
-from flobject_scale.vision.tokens import PATCH, Tokens, unit
+from flobject_scale.vision.tokens import Tokens, in_whole_patches, unit
 
 _PATCHES = 100  # of a close-up, whatever its size and shape
 _LEAST_SIDE = 3  # patches
@@ -104,10 +104,7 @@ def stored_tokens(parts: Sequence[tuple[MovingFrame, Box]], settings: Settings) 
 
 
 def _close_up(picture: np.ndarray) -> np.ndarray:
-    """Resize a picture to about `_PATCHES` whole patches. It keeps its shape, unless that is a mere strip."""
-    height, width = picture.shape[:2]
-    rows = round(np.clip(np.sqrt(_PATCHES * height / width), _LEAST_SIDE, _PATCHES / _LEAST_SIDE))
-    return resized(np.ascontiguousarray(picture), round(_PATCHES / rows) * PATCH, rows * PATCH)
+    return in_whole_patches(picture, _PATCHES, _LEAST_SIDE)
 
 
 def _matched(first: View, second: View) -> tuple[float, float]:

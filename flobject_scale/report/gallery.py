@@ -19,7 +19,7 @@ from flobject_scale.store import tables
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.entries import Shard, source_id_of, time_of
 from flobject_scale.vision import CELL
-from flobject_scale.vision.picture import Box, resized, scaled
+from flobject_scale.vision.picture import Box, resized, within
 from flobject_scale.vision.tokens import Tokens
 
 # What is read from a store of any size, at most
@@ -167,7 +167,7 @@ def _strip_of(candidates: list[tuple[SampledFrame, np.ndarray]], word_scores: np
 
 def panels(frame: SampledFrame, analyzer: Analyzer | None) -> dict[str, np.ndarray]:
     """Return a frame's pictures by caption: itself and, where known, its flow, independent motion and objects."""
-    picture = scaled(frame.picture, min(_PANEL_SIDE / max(frame.picture.shape[:2]), 1))
+    picture = within(frame.picture, _PANEL_SIDE)
     height, width = picture.shape[:2]
     pictures = {"frame": picture}
     for caption, field in (("flow", frame.flow), ("independent motion", frame.motion)):

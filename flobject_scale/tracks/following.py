@@ -18,7 +18,7 @@ from flobject_scale.tracks.figure import scenes_in
 from flobject_scale.tracks.linking import linked
 from flobject_scale.tracks.parts import without_parts
 from flobject_scale.tracks.tracklet import Path, Portrait, Tracklet
-from flobject_scale.vision.picture import resized, scaled
+from flobject_scale.vision.picture import resized, within
 
 VERSION = 1  # raise it when the tracklets of some footage change
 
@@ -84,7 +84,7 @@ def _portrait(time: float, picture: np.ndarray, detection: Detection) -> Portrai
     margin = round(_PORTRAIT_MARGIN * max(detection.mask.shape))
     window = tuple(slice(max(part.start - margin, 0), part.stop + margin) for part in detection.window)
     crop = picture[window].copy()
-    crop = scaled(crop, min(_PORTRAIT_SIDE / max(crop.shape[:2]), 1))
+    crop = within(crop, _PORTRAIT_SIDE)
     mask = _in_frame(detection, picture.shape[:2])[window].astype(np.float32)
     return Portrait(float(time), crop, resized(mask, crop.shape[1], len(crop)) > 0.5)
 

@@ -39,6 +39,22 @@ def on_grid(flow: np.ndarray) -> np.ndarray:
     return cv2.resize(flow[: rows * CELL, : columns * CELL], (columns, rows), interpolation=cv2.INTER_AREA)
 
 
+def interpolated(values: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Return a (height, width, ...) array's values at (n, 2) float points, as (n, ...), by bilinear interpolation.
+
+    They go on in a straight line for half a pixel past the edge.
+    """
+    last = np.array(values.shape[1::-1]) - 1
+    near = np.floor(points).clip(0, np.maximum(last - 1, 0)).astype(int)
+    left, top = near.T
+    right, bottom = np.minimum(near + 1, last).T
+    fractions = (points - near).clip(-0.5, 1.5).astype(points.dtype)
+    across, down = fractions.T.reshape(2, len(points), *[1] * (values.ndim - 2))
+    upper = values[top, left] * (1 - across) + values[top, right] * across
+    lower = values[bottom, left] * (1 - across) + values[bottom, right] * across
+    return upper * (1 - down) + lower * down
+
+
 @lru_cache(maxsize=4)
 def pixel_grid(height: int, width: int) -> np.ndarray:
     """Return each pixel's (x, y), as (height, width, 2) float32. The array is shared, and so read-only."""

@@ -106,6 +106,11 @@ def scaled(picture: np.ndarray, scale: float) -> np.ndarray:
     return resized(picture, max(round(picture.shape[1] * scale), 1), max(round(picture.shape[0] * scale), 1))
 
 
+def within(picture: np.ndarray, long_side: int) -> np.ndarray:
+    """Shrink a picture, if need be, until its long side has that many pixels."""
+    return scaled(picture, min(long_side / max(picture.shape[:2]), 1))
+
+
 def turned(picture: np.ndarray, quarters: int) -> np.ndarray:
     """Return a picture turned anticlockwise by so many quarter turns."""
     return np.ascontiguousarray(np.rot90(picture, quarters))

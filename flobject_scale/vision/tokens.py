@@ -5,6 +5,8 @@ from typing import NamedTuple, Self
 import cv2
 import numpy as np
 
+from flobject_scale.vision.picture import resized
+
 PATCH = 14  # pixels along the side of a patch, in every DINOv2 model
 SPREAD = 2  # levels to a standard deviation: a cosine of 0.99 with the original, in three bits once compressed
 _SHARPNESS = 9  # how fast two patches' affinity falls with their cosine
@@ -63,6 +65,13 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     vectors = vectors.astype(np.float32)
     vectors /= np.sqrt(np.einsum("...d,...d->...", vectors, vectors) + np.float32(1e-12))[..., None]
     return vectors
+
+
+def in_whole_patches(picture: np.ndarray, count: int, least_side: int = 1) -> np.ndarray:
+    """Enlarge or shrink a picture to about `count` patches. It keeps its shape, but has `least_side` patches a side."""
+    height, width = picture.shape[:2]
+    rows = round(np.clip(np.sqrt(count * height / width), least_side, count / least_side))
+    return resized(np.ascontiguousarray(picture), round(count / rows) * PATCH, rows * PATCH)
 
 
 def stretched(grid: np.ndarray, rows: int, columns: int) -> np.ndarray:

@@ -20,7 +20,7 @@ from flobject_scale.media.sandbox.decoder import Decoder, Readable
 from flobject_scale.search.browse import source_by_id, stored_image
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
-from flobject_scale.vision.picture import scaled
+from flobject_scale.vision.picture import within
 from flobject_scale.web.lanes import Lane
 
 Result = TypeVar("Result")
@@ -55,7 +55,7 @@ class Picture:
         if self._shown is None:
             short, long = sorted((self.width, self.height))
             picture = decode_image(self.data, at_least=max(short * MAP_SIDE // long, 1))
-            self._shown = scaled(picture, min(MAP_SIDE / max(picture.shape[:2]), 1))
+            self._shown = within(picture, MAP_SIDE)
         return self._shown
 
     def in_original_pixels(self, coordinates: np.ndarray | tuple[float, ...]) -> list[float]:

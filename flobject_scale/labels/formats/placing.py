@@ -128,18 +128,19 @@ def _from_fractions(crop: Sequence[float], shape: tuple[int, ...]) -> np.ndarray
     return np.array([[across, 0, -left * across], [0, down, -top * down]])
 
 
+def has_aspect(size: tuple[int, ...], width: int, height: int) -> bool:
+    """Tell whether an annotation with that (width, height) can be of a resized copy of a picture with these sides."""
+    return abs(size[0] * height / (size[1] * width) - 1) < _ASPECT_TOLERANCE
+
+
 def _onto_canvas(size: tuple[int, int], canvas: Canvas) -> np.ndarray:
     """Return the 2 x 3 map onto the canvas from an annotation's pixels, of which there are `size` (width, height).
 
     The annotation is taken to be of the upright image, unless only the image before its EXIF rotation has that aspect.
     """
-
-    def fits(width: int, height: int) -> bool:
-        return abs(size[0] * height / (size[1] * width) - 1) < _ASPECT_TOLERANCE
-
     turn = np.eye(3)
-    if not fits(canvas.width, canvas.height):
-        if canvas.orientation not in _TURNS or not fits(canvas.height, canvas.width):
+    if not has_aspect(size, canvas.width, canvas.height):
+        if canvas.orientation not in _TURNS or not has_aspect(size, canvas.height, canvas.width):
             raise BadInputError(
                 f"it is for {size[0]}x{size[1]} pixels, and its image has {canvas.width}x{canvas.height}"
             )
