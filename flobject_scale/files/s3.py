@@ -24,6 +24,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_e
 
 from flobject_scale.errors import MissingError, StorageError, UnavailableError
 from flobject_scale.files.globs import Glob
+from flobject_scale.files.overlap import REQUESTS_AT_ONCE
 from flobject_scale.files.storage import S3_SCHEME, Info, Storage, is_hidden
 from flobject_scale.settings import Access
 
@@ -92,6 +93,7 @@ class S3(Storage):
             use_listings_cache=False,
             skip_instance_cache=True,
             config_kwargs={
+                "max_pool_connections": REQUESTS_AT_ONCE,
                 "retries": {"total_max_attempts": 1},
                 "read_timeout": None,  # it does not run during an upload, so `_attempt` watches for stalls
                 # Other servers than AWS refuse the checksums that botocore adds. The signature covers the body.

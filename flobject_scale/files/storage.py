@@ -96,6 +96,11 @@ class Storage(ABC):
         """Delete a file. One that is already gone is no error."""
 
 
+def is_in_bucket(uri: str) -> bool:
+    """Tell whether a URI is in an object store, where each request takes a round trip, and not on a disk."""
+    return uri.startswith(S3_SCHEME)
+
+
 def absolute(path: str | os.PathLike[str]) -> str:
     """Return the URI of a user's path or S3 address. Links among its folders are resolved, but not a file's own."""
     text = os.fspath(path)

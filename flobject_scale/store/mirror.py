@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from flobject_scale.errors import MissingError, StorageError
 from flobject_scale.files.room import cache_folder, writing_in
-from flobject_scale.files.storage import S3_SCHEME
+from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.store.folder import File, Folder
 
 _BLOCK = 32 * 2**20
@@ -36,7 +36,7 @@ def drop_unlisted(folder: Folder, listed: Collection[File]) -> None:
 
 def check_room(folder: Folder, wanted: Collection[File]) -> int:
     """Return the bytes that copying these files to the cache still needs. Raises if they do not fit."""
-    if not (wanted and folder.uri.startswith(S3_SCHEME)):
+    if not (wanted and is_in_bucket(folder.uri)):
         return 0
     cache = _made_cache(folder)
     needed_bytes = sum(file.size for file in wanted if not (cache / file.sha256).exists())
@@ -66,7 +66,7 @@ def local_path(folder: Folder, file: File) -> str:
     A copy is checked against the log as it is made. A file that is local anyway has only its size checked.
     """
     try:
-        if not folder.uri.startswith(S3_SCHEME):
+        if not is_in_bucket(folder.uri):
             info = folder.storage.stat(f"{folder.uri}/{file.path}")
             if info.size != file.size:
                 raise folder.damage(file, "cut short" if info.size < file.size else "altered")

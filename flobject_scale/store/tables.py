@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from flobject_scale.errors import MissingError
-from flobject_scale.files.storage import S3_SCHEME
+from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.parquet import ParquetReader, RangeParquetReader
 
@@ -183,7 +183,7 @@ def footer(folder: Folder, file: Blob) -> dict[bytes, bytes]:
 def _opened(folder: Folder, file: Blob) -> Iterator[ParquetReader]:
     """Open a Parquet file for reading parts of it. A failure in the block is reported as damage to the store."""
     try:
-        if folder.uri.startswith(S3_SCHEME):
+        if is_in_bucket(folder.uri):
             yield RangeParquetReader(partial(folder.storage.read, f"{folder.uri}/{file.path}"), file.size)
         else:
             yield ParquetReader(folder.open(file))

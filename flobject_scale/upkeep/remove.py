@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from flobject_scale import pipeline
-from flobject_scale.files.storage import S3_SCHEME
+from flobject_scale.files.storage import is_in_bucket
 from flobject_scale.labels.label_rows import hand_on_labels
 from flobject_scale.labels.lookups import index_labelled
 from flobject_scale.stages.work import Work
@@ -51,7 +51,7 @@ def _clear_traces(work: Work, sources: Sequence[Source]) -> None:
     segments = [segment for key in work.state.recipes for segment in IndexFiles.of(work.state, key).segments]
     if any(segment.covers_any(serials) for segment in segments):
         work.progress.note("the index keeps short codes of the frames, which match nothing, until `flobject compact`")
-    if work.folder.uri.startswith(S3_SCHEME):
+    if is_in_bucket(work.folder.uri):
         work.progress.note(
             "if the bucket keeps old versions, their pictures are still in those; "
             "another machine drops its copy of the index at its next search"

@@ -1,0 +1,22 @@
+"""Making many requests to a storage at once, since each one mostly waits."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+REQUESTS_AT_ONCE = 64
+
+
+def overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map a function that waits for storage over items, on many threads, and return the results in order.
+
+    After an error no further call starts, and the first item's error is raised once the others have ended.
+    """
+    items = list(items)
+    if len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(min(len(items), REQUESTS_AT_ONCE)) as threads:
+        return list(threads.map(function, items))
