@@ -24,7 +24,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_e
 
 from flobject_scale.errors import MissingError, StorageError, UnavailableError
 from flobject_scale.files.globs import Glob
-from flobject_scale.files.overlap import REQUESTS_AT_ONCE
+from flobject_scale.files.overlap import REQUESTS_AT_ONCE, overlapped
 from flobject_scale.files.storage import S3_SCHEME, Info, Storage, is_hidden
 from flobject_scale.settings import Access
 
@@ -50,6 +50,8 @@ _UPLOAD_MARK = "flobject-upload"  # in an object's metadata: which multipart upl
 _REASON_LENGTH = 300
 _CHUNK = 2**20  # bytes of a download, after each of which it counts as moving
 _MOST_SINGLE_REQUESTS = 8  # up to this many files of a folder are asked for one by one
+_MOST_DELETIONS = 1000  # in one request
+_ASK_FIRST_BYTES = 8 * 2**20  # a smaller body is sent at once, without `Expect: 100-continue`
 
 
 class _AlreadyThereError(Exception):
@@ -61,6 +63,7 @@ class _Upload(io.BytesIO):
 
     def __init__(self, data: bytes, progress: OnProgress) -> None:
         super().__init__(data)
+        self.size = len(data)
         self._progress = progress
 
     def read(self, size: int | None = -1) -> bytes:
@@ -219,6 +222,32 @@ class S3(Storage):
         with _writing(uri), suppress(MissingError):
             self._call(uri, "delete_object", **_address(uri))
 
+    def delete_many(self, uris: Iterable[str]) -> None:
+        """Delete objects by the thousand. Those that this leaves are deleted singly, which also explains a refusal."""
+        by_bucket = defaultdict(list)
+        for uri in uris:
+            by_bucket[_address(uri)["Bucket"]].append(uri)
+        batches = [
+            bucket_uris[start : start + _MOST_DELETIONS]
+            for bucket_uris in by_bucket.values()
+            for start in range(0, len(bucket_uris), _MOST_DELETIONS)
+        ]
+        overlapped(self.delete, [uri for left in overlapped(self._delete_batch, batches) for uri in left])
+
+    def _delete_batch(self, uris: list[str]) -> list[str]:
+        """Delete objects of one bucket in one request, and return those that may be left."""
+        if len(uris) == 1:
+            return uris
+        bucket = _address(uris[0])["Bucket"]
+        request = {"Objects": [{"Key": _address(uri)["Key"]} for uri in uris], "Quiet": True}
+        try:
+            answer = self._call(uris[0], "delete_objects", Bucket=bucket, Delete=request)
+        except StorageError as error:
+            if error.__cause__ and _is_transient(error.__cause__):
+                raise
+            return uris  # not every server has this call
+        return uris if answer.get("Errors") else []
+
     def _list(self, folder: str, **options: Any) -> Iterator[Info]:
         """Yield the objects below a folder, through all pages of the listing. `options` go to ListObjectsV2."""
         bucket, key = _address(folder).values()
@@ -341,7 +370,8 @@ class S3(Storage):
 
         It also notes whether the server has ever answered, and whether credentials were missing, for later retries.
         """
-        await self._fs.set_session(refresh=self._lacks_credentials)  # only a new session looks for credentials
+        client = await self._fs.set_session(refresh=self._lacks_credentials)  # only a new one looks for credentials
+        client.meta.events.register("before-sign.s3", _send_small_body_at_once, unique_id="small-bodies")
         self._lacks_credentials = False
 
         def progress() -> None:
@@ -370,6 +400,12 @@ def _writing(uri: str) -> Iterator[None]:
     except UnavailableError as error:
         advice = "a store needs read and write access"
         raise StorageError(f"these keys may not write {uri} ({_reason(error)}); {advice}") from error
+
+
+def _send_small_body_at_once(request: Any, **_: Any) -> None:
+    """Take `Expect: 100-continue` off a small upload, where it costs a second round trip and can save little."""
+    if isinstance(request.data, _Upload) and request.data.size < _ASK_FIRST_BYTES:
+        del request.headers["Expect"]
 
 
 def _address(uri: str) -> dict[str, str]:

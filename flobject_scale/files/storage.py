@@ -95,6 +95,11 @@ class Storage(ABC):
     def delete(self, uri: str) -> None:
         """Delete a file. One that is already gone is no error."""
 
+    def delete_many(self, uris: Iterable[str]) -> None:
+        """Delete files, in any order. After an error, any of them may be left."""
+        for uri in uris:
+            self.delete(uri)
+
 
 def is_in_bucket(uri: str) -> bool:
     """Tell whether a URI is in an object store, where each request takes a round trip, and not on a disk."""

@@ -94,6 +94,10 @@ class Folder:
     def delete(self, path: str) -> None:
         self.storage.delete(f"{self.uri}/{path}")
 
+    def delete_many(self, paths: Iterable[str]) -> None:
+        """Delete files, in any order. After an error, any of them may be left."""
+        self.storage.delete_many(f"{self.uri}/{path}" for path in paths)
+
     def fetch(self, file: Blob) -> bytes:
         """Read a whole file, and raise `DamagedStoreError` unless it has the size and digest that the log gives."""
         try:

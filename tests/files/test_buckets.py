@@ -20,6 +20,7 @@ from tests.support.s3 import (
     free_port,
     like_backblaze,
     like_gcs,
+    like_no_bulk_deletes,
     like_requester_pays,
     proxy,
     random_faults,
@@ -100,6 +101,22 @@ def test_bodies_are_plain(s3, uri):
 def test_404_on_a_delete_means_done(s3, bucket):
     with proxy(s3.meta.endpoint_url, dialect=like_gcs) as server:
         through(server).delete(f"s3://{bucket}/gone")
+
+
+def test_only_a_large_body_waits_for_leave_to_be_sent(s3, uri):
+    expectations = []
+    with proxy(s3.meta.endpoint_url, dialect=lambda _, headers: expectations.append(headers.get("expect"))) as server:
+        through(server).write(uri, DATA)
+        through(server).write(uri, DATA * 9000)
+    assert expectations == [None, "100-continue"]
+
+
+@pytest.mark.parametrize(("dialect", "methods"), [(None, ["POST"]), (like_no_bulk_deletes, ["POST", *["DELETE"] * 2])])
+def test_deletions_share_a_request_where_the_server_can(s3, bucket, uri, dialect, methods):
+    with proxy(s3.meta.endpoint_url, dialect=dialect) as server:
+        through(server).delete_many([uri, f"{uri}2"])
+    assert [method for method, *_ in server.requests] == methods
+    assert not objects(s3, bucket)
 
 
 def test_the_requester_pays_only_when_told_to(s3, bucket, uri):

@@ -27,6 +27,14 @@ def test_odd_names_are_taken_literally(place):
             storage.read(info.uri)
 
 
+def test_many_files_are_deleted_and_no_others(place):
+    storage = storage_for(place, Access())
+    for name in [*NAMES, "kept"]:
+        storage.write(f"{place}/{name}", b"x")
+    storage.delete_many(f"{place}/{name}" for name in [*NAMES, "never there"])
+    assert [info.uri for info in storage.walk(place)] == [f"{place}/kept"]
+
+
 def winners(storage, uri):
     with ThreadPoolExecutor(6) as threads:
         won = list(threads.map(lambda number: storage.create(uri, bytes([number])), range(6)))

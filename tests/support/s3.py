@@ -92,6 +92,10 @@ def like_object_lock(method, headers):
     return (400, "InvalidRequest") if method == "PUT" and not has_checksum else None
 
 
+def like_no_bulk_deletes(method, headers):
+    return (501, "NotImplemented") if method == "POST" else None
+
+
 def like_requester_pays(method, headers):
     return None if headers.get("x-amz-request-payer") == "requester" else (403, "AccessDenied")
 
