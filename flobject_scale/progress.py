@@ -1,13 +1,19 @@
-"""Progress on stderr: a bar on a terminal, plain lines elsewhere."""
+"""Progress on stderr: a bar on a terminal, and lines elsewhere."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
+
+from flobject_scale import logs, metrics
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_BARS = 0.1
+_FAILURES = ("skipped ", "quarantined ", "partial ")  # how a note about a failed input starts
 
 Advance = Callable[[float], None]
 
@@ -31,14 +37,18 @@ class Progress:
 
     quiet: bool = False
 
-    def note(self, text: str) -> None:
-        """Print one line to stderr."""
+    def note(self, text: str, **fields: Any) -> None:
+        """Print one line to stderr. A JSON log has `fields` beside it."""
         if not self.quiet:
-            print(printable(text), file=sys.stderr, flush=True)
+            logs.write(printable(text), logging.WARNING if text.startswith(_FAILURES) else logging.INFO, **fields)
 
     @contextmanager
     def task(self, name: str, total: float, unit: str) -> Iterator[Advance]:
         """Show progress for the block, which gets a function to call with each amount done."""
+        stage = metrics.STAGES.setdefault(name, metrics.StageProgress(unit))
+        stage.total += total
+        stage.is_active = True
+        earlier_seconds = stage.seconds
         started = time.monotonic()
         done = 0.0
 
@@ -52,39 +62,43 @@ class Progress:
             left = timedelta(seconds=round((total - done) / rate)) if done else "?"
             return f"{text}, {left} left"
 
-        display = self._bar if sys.stderr.isatty() and not self.quiet else self._lines
-        with display(name, total) as show:
+        def print_line(finished: bool = False) -> None:
+            line = f"{name}: {status(finished)}"
+            self.note(line, stage=name, done=float(done), total=float(total), unit=unit, finished=finished)
+
+        has_bar = sys.stderr.isatty() and not self.quiet
+        interval = _SECONDS_BETWEEN_BARS if has_bar else _SECONDS_BETWEEN_LINES
+        show_after = 0 if has_bar else interval
+        with _bar(name, total) if has_bar else nullcontext() as update_bar:
 
             def advance(amount: float) -> None:
-                """Add an amount to what is done, and show that."""
-                nonlocal done
+                """Add an amount to what is done. Every result of every worker comes here, so few calls show it."""
+                nonlocal done, show_after
                 done += amount
-                show(done, status())
+                elapsed = time.monotonic() - started
+                stage.done += amount
+                stage.seconds = earlier_seconds + elapsed
+                if elapsed >= show_after:
+                    show_after = elapsed + interval
+                    if update_bar:
+                        update_bar(done, status())
+                    elif done < total:
+                        print_line()
 
-            yield advance
-        self.note(f"{name}: {status(finished=True)}")
+            try:
+                yield advance
+            finally:
+                stage.is_active = False
+        print_line(finished=True)
 
-    @contextmanager
-    def _lines(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:
-        """Yield a function that takes the amount done and a status, and prints a line every few seconds."""
-        printed = time.monotonic()
 
-        def show(done: float, status: str) -> None:
-            """Print the status, unless a line was printed a moment ago or the task is complete."""
-            nonlocal printed
-            if time.monotonic() - printed >= _SECONDS_BETWEEN_LINES and done < total:
-                printed = time.monotonic()
-                self.note(f"{name}: {status}")
+@contextmanager
+def _bar(name: str, total: float) -> Iterator[Callable[[float, str], None]]:
+    """Yield a function that takes the amount done and a status, and updates a bar on the terminal."""
+    from rich import console, progress
 
-        yield show
-
-    @contextmanager
-    def _bar(self, name: str, total: float) -> Iterator[Callable[[float, str], None]]:
-        """Yield a function that takes the amount done and a status, and updates a bar on the terminal."""
-        from rich import console, progress
-
-        columns = (progress.SpinnerColumn(), name, progress.BarColumn(), "{task.description}")
-        terminal = console.Console(stderr=True)
-        with progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bars:
-            bar = bars.add_task("", total=total)
-            yield lambda done, status: bars.update(bar, completed=done, description=status)
+    columns = (progress.SpinnerColumn(), name, progress.BarColumn(), "{task.description}")
+    terminal = console.Console(stderr=True)
+    with progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False) as bars:
+        bar = bars.add_task("", total=total)
+        yield lambda done, status: bars.update(bar, completed=done, description=status)
