@@ -9,18 +9,20 @@ from itertools import islice
 import psutil
 
 from benchmarks.common import FLOBJECT, clips, data, decoded, scratch, sized, table
+from flobject_scale.encoders.models.weights import find_weights
+from flobject_scale.settings import Features
 from tests.support.films import write_video
 
 PEER = """
 import glob, os, subprocess, sys
 import cv2, numpy, scenedetect, torch, transformers
 
-folder, *films = sys.argv[1:]
+weights, folder, *films = sys.argv[1:]
 for number, film in enumerate(films):
     scenedetect.detect(film, scenedetect.AdaptiveDetector())
     frames = ["-vf", "fps=1,scale=-14:252", "-q:v", "2", f"{folder}/{number}-%05d.jpg"]
     subprocess.run(["ffmpeg", "-v", "error", "-nostdin", "-i", film, *frames], check=True)
-model = transformers.AutoModel.from_pretrained("facebook/dinov2-small").eval()
+model = transformers.AutoModel.from_pretrained(weights).eval()
 with torch.inference_mode():
     for path in glob.glob(f"{folder}/*.jpg"):
         pixels = (cv2.imread(path, cv2.IMREAD_COLOR_RGB) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
@@ -48,7 +50,7 @@ def compared(name, films, folder):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     ours = cpu_and_wall(FLOBJECT, "run", *films, "--store", folder / "store")
-    theirs = cpu_and_wall(sys.executable, "-c", PEER, folder, *films)
+    theirs = cpu_and_wall(sys.executable, "-c", PEER, find_weights(Features().model).tensors.parent, folder, *films)
     return name, *(
         figure for own, peer in zip(ours, theirs, strict=True) for figure in (round(own), round(peer), peer / own)
     )

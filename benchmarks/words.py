@@ -68,7 +68,8 @@ def against_transformers(folder, _):
 
     torch.set_num_threads(1)
     paths, (texts, truth) = sorted(data("coco100/images").iterdir()), zip(*captions(), strict=True)
-    weights, model = find_weights(MODEL, family=SIGLIP), transformers.SiglipModel.from_pretrained(MODEL).eval()
+    weights = find_weights(MODEL, family=SIGLIP)
+    model = transformers.SiglipModel.from_pretrained(weights.tensors.parent).eval()
     tower, tokenizer, theirs = PictureTower(weights), TextTower(weights), []
 
     @torch.inference_mode()

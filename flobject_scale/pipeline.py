@@ -9,6 +9,7 @@ from flobject_scale.columns import computing
 from flobject_scale.columns.loading import UserFunction
 from flobject_scale.encoders.base import encoder_kind
 from flobject_scale.encoders.encoding import drop_recipes, encode_frames
+from flobject_scale.encoders.models.keeping import update_stored_weights
 from flobject_scale.encoders.text import LEXICON, Text
 from flobject_scale.encoders.text_index import encode_lexicon
 from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
@@ -282,6 +283,7 @@ def _replace(work: Work, deleted: Sequence[Source], successors: Mapping[str, Sou
 
 def _make_searchable(work: Work) -> None:
     """Index what a run has extracted so far. It learns no words, which would then depend on when this happens."""
+    update_stored_weights(work)
     encode_lexicon(work)
     encode_frames(work)
     update_shots(work)

@@ -229,6 +229,8 @@ class Backbone(SettingsSection):
 
     precision: Literal["auto", "int8", "bfloat16", "float16", "float32"] = "auto"
     """`auto` is float16 on a GPU, int8 on a processor with VNNI, and float32 on any other."""
+    in_store: Literal["auto", "always", "never"] = "auto"
+    """Whether the store keeps a copy of the weights. `auto` copies them into a bucket, and for a run on a cluster."""
 
 
 class Cluster(SettingsSection):

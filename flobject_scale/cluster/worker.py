@@ -47,3 +47,10 @@ def holds_gpu() -> bool:
     import ray
 
     return ray.is_initialized() and bool(ray.get_gpu_ids())  # elsewhere, the second call would start Ray
+
+
+def node_id() -> str:
+    """Return Ray's id of the calling worker's node, or "" outside Ray."""
+    import ray
+
+    return ray.get_runtime_context().get_node_id() if ray.is_initialized() else ""

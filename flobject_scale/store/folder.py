@@ -19,7 +19,7 @@ from flobject_scale.store.layout import FOLDER_DEPTHS
 REPORT = "report.html"  # it follows from the rest, and so is not in the log
 LENGTH = "commits.txt"  # how many records the log had when files were last deleted
 
-_WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|txt)(?:\.[0-9a-f]+\.tmp)?")
+_WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|txt|bin)(?:\.[0-9a-f]+\.tmp)?")
 
 Notes = dict[str, str | int | float | None]
 

@@ -30,7 +30,7 @@ MERGED_TABLES = (*(table.place for table in DERIVED_TABLES), "comparisons")
 # How many more folders lie between each top folder and its files.
 FOLDER_DEPTHS = {
     **dict.fromkeys(("frames", "sources", "ledger", "lease", "vocabulary", "labels", "detector", "groups"), 0),
-    **dict.fromkeys(("comparisons", "duplicates"), 0),
+    **dict.fromkeys(("comparisons", "duplicates", "weights"), 0),
     **dict.fromkeys(("catalogue", "features", "tokens", "index", "models"), 1),
     "checkpoints": 2,
     **{table.place: 1 if table.has_subfolders else 0 for table in DERIVED_TABLES},

@@ -9,6 +9,7 @@ from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Blob, Folder
 from flobject_scale.store.legacy import format1
+from flobject_scale.store.weight_files import offer, stored_weights
 
 Result = TypeVar("Result")
 
@@ -48,6 +49,7 @@ class Reader:
             uri = self._folder.uri
             raise UsageError(f"there is no store at {uri}; make one with `flobject run SOURCE --store {uri}`")
         catalogue = Catalogue(self._folder, format1.as_current(self._folder, state))
+        offer(*stored_weights(self._folder, state))
         # A claim can outlast the pruning of the records after it, so it cannot serve as the last record in that test.
         ends_with_claim = state.claim and state.claim.number == state.length - 1
         self._known = _Known(catalogue, state, None if ends_with_claim else self._record(state.length - 1))

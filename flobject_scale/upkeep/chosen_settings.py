@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from flobject_scale.encoders.builtin import Learned
-from flobject_scale.encoders.models.weights import SIGLIP, find_weights
+from flobject_scale.encoders.models.weights import DINOV2, SIGLIP, Family, Weights, find_weights, named_weights
 from flobject_scale.encoders.text import Text
 from flobject_scale.errors import NoWeightsError, UsageError
 from flobject_scale.names import DEFAULT_MODEL, MOVABLE
@@ -48,7 +48,7 @@ def batch_settings(writer: Writer, choices: Choices, intent: Intent) -> Settings
     else:
         _refuse_unused_model(features, state, choices)
     if Text.name in indexes:
-        model_settings |= _pin_text_model(features, choices, intent)
+        model_settings |= _pin_text_model(features, state, choices, intent)
     return settings.model_copy(update={"features": features.model_copy(update=model_settings)})
 
 
@@ -69,7 +69,7 @@ def _pin_model(features: Features, state: State, choices: Choices, intent: Inten
     may_differ = (not is_pinned or (is_named and changes_features)) and "features.weights" not in choices
     required_digest = "" if may_differ else features.weights
     try:
-        weights = find_weights(features.model, required_digest)
+        weights = _weights_of(features.model, required_digest, DINOV2, state)
     except NoWeightsError as error:
         if is_pinned:
             raise
@@ -77,7 +77,7 @@ def _pin_model(features: Features, state: State, choices: Choices, intent: Inten
     return {"model": weights.model, "weights": weights.digest}
 
 
-def _pin_text_model(features: Features, choices: Choices, intent: Intent) -> dict[str, str]:
+def _pin_text_model(features: Features, state: State, choices: Choices, intent: Intent) -> dict[str, str]:
     """Return the settings `text_model` and `text_weights`: the text index's model, and the digest of its weights.
 
     The digest must stay as stored, unless the command both names a model and asks for the text index. The model's files
@@ -88,8 +88,14 @@ def _pin_text_model(features: Features, choices: Choices, intent: Intent) -> dic
         return {"text_model": features.text_model, "text_weights": features.text_weights}
     may_differ = is_named and Text.name in intent.new_indexes and "features.text_weights" not in choices
     required_digest = "" if may_differ else features.text_weights
-    weights = find_weights(features.text_model, required_digest, SIGLIP)
+    weights = _weights_of(features.text_model, required_digest, SIGLIP, state)
     return {"text_model": weights.model, "text_weights": weights.digest}
+
+
+def _weights_of(model: str, required_digest: str, family: Family, state: State) -> Weights:
+    """Find a model. The store will remember a new name, so the weights must be there, and a copy will not do."""
+    find = find_weights if model == state.settings.get(family.setting) else named_weights
+    return find(model, required_digest, family)
 
 
 def _refuse_unused_model(features: Features, state: State, choices: Choices) -> None:

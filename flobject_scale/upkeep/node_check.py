@@ -1,20 +1,26 @@
-"""What each worker of a cluster checks before it takes any work."""
+"""What is checked on each node of a cluster before its workers take any work."""
 
 import platform
 import socket
+import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
-from flobject_scale.cluster.worker import UnusableGpuError, holds_gpu
-from flobject_scale.encoders.models.weights import SIGLIP, find_weights
+from flobject_scale.cluster.worker import UnusableGpuError, holds_gpu, node_id
+from flobject_scale.encoders.models.keeping import pinned_models
+from flobject_scale.encoders.models.weights import find_weights
 from flobject_scale.errors import FlobjectError, StorageError
+from flobject_scale.files.locks import making
 from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.settings import Access, Settings
 from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.folder import Outbox
+from flobject_scale.store.weight_files import StoredWeights, offer
 
 # Results depend on these, and a mixed cluster would make them depend on which node had which task.
 _LIBRARIES = ("av", "faiss-cpu", "numba", "numpy", "opencv-python-headless", "pillow", "pyarrow", "pydantic", "scipy")
@@ -29,18 +35,23 @@ class Expected(NamedTuple):
     settings: Settings
     versions: dict[str, str]
     sources: list[Info]  # a few of this run's inputs
+    weights: Sequence[StoredWeights] = ()
+    run_id: str = ""  # random, and the same for all workers of one command
 
 
 def versions(settings: Settings) -> dict[str, str]:
     """Return this machine's versions of Python and of the libraries that results depend on. A missing one has ""."""
     uses_model = settings.features.weights or settings.features.text_weights
     libraries = (*_LIBRARIES, "openvino") if uses_model else _LIBRARIES
-    installed: dict[str, str] = {}
-    for distribution in metadata.distributions():  # the first of a name is the one that is imported
-        name = distribution.name.lower().replace("_", "-")
-        installed.setdefault(name, distribution.version.partition("+")[0])
     python = ".".join(platform.python_version_tuple()[:2])
-    return {"python": python} | {name: installed.get(name, "") for name in libraries}
+    return {"python": python} | {name: _version_of(name) for name in libraries}
+
+
+def _version_of(library: str) -> str:
+    """Return an installed library's version without any local label, or "" if it is missing."""
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(library).partition("+")[0]
+    return ""
 
 
 def some_sources(catalogue: Catalogue, access: Access) -> list[Info]:
@@ -55,20 +66,34 @@ def some_sources(catalogue: Catalogue, access: Access) -> list[Info]:
 
 
 def check_node(expected: Expected) -> None:
-    """Raise, naming this node, unless it has the driver's libraries and can use the store, sources and models."""
-    features = expected.settings.features
+    """Raise, naming this node, unless it has the driver's libraries and can use the store, sources and models.
+
+    A node's first worker checks for all. The others wait for it, and then test only their own share of a GPU.
+    """
+    offer(*expected.weights)
+    if node := node_id():
+        passed = Path(tempfile.gettempdir()) / f"flobject-{expected.run_id}-{node}"
+        with making(passed):
+            if not passed.exists():
+                _check_machine(expected)
+                with suppress(OSError):
+                    passed.touch()
+    else:
+        _check_machine(expected)
+    if holds_gpu():
+        _check_gpu()
+
+
+def _check_machine(expected: Expected) -> None:
+    """Check all that a node's workers have in common. That copies the store's models into the node's cache."""
     try:
         _check_libraries(versions(expected.settings), expected.versions)
         _check_store(expected.outbox)
         _check_sources(expected.sources, expected.settings)
-        if features.weights:
-            find_weights(features.model, features.weights)
-        if features.text_weights:
-            find_weights(features.text_model, features.text_weights, SIGLIP)
+        for model in pinned_models(expected.settings.features):
+            find_weights(*model)
     except FlobjectError as error:
         raise FlobjectError(f"node {socket.gethostname()}: {error}") from None
-    if holds_gpu():
-        _check_gpu()
 
 
 def check_exporting_node(settings: Settings, manifest: str, sources: list[Info]) -> None:

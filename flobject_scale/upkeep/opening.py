@@ -1,9 +1,10 @@
 """Opening a store for batch work: the settings in force, the pool, and the record of the run."""
 
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from flobject_scale import pipeline
@@ -12,6 +13,7 @@ from flobject_scale.cluster.pool import LocalPool, Pool
 from flobject_scale.cluster.session import would_embed
 from flobject_scale.cluster.thrifty import ThriftyPool
 from flobject_scale.encoders.base import ENCODERS, encoder_kind
+from flobject_scale.encoders.models.keeping import copy_to_machine, update_stored_weights, weights_for_nodes
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.files.limits import limit_against_ray
 from flobject_scale.files.storage import as_unicode
@@ -23,6 +25,7 @@ from flobject_scale.store.folder import File, Folder
 from flobject_scale.store.index_files import read_only_files
 from flobject_scale.store.log import Run, unfinished_runs
 from flobject_scale.store.reader import Reader
+from flobject_scale.store.weight_files import offer, stored_weights
 from flobject_scale.store.writer import Writer
 from flobject_scale.upkeep.chosen_settings import Intent, batch_settings
 from flobject_scale.upkeep.node_check import Expected, check_node, some_sources, versions
@@ -66,25 +69,34 @@ def working(
         Reader(folder).state()  # raises if there is no store
     with Writer(folder, command) as writer:
         writer.when_claimed = when_claimed
+        length_before = writer.state.length
+        offer(*stored_weights(folder, writer.state))
 
         new_indexes = frozenset([encoder_kind(new_index).name] if new_index else [])
         settings = batch_settings(writer, choices, Intent(new, may_change, new_indexes, dropped_index))
         writer.upgrade()
 
+        @cache
         def make_node_check() -> Callable[[], None]:
             """Return the check that each worker of a cluster runs before its first task."""
             # Nodes must be able to read the inputs. `duplicates` has none, but reads the files of stored sources.
             inputs = some_sources(work.catalogue, settings.source) if command == "duplicates" else work.some_inputs
-            return partial(check_node, Expected(writer.outbox, settings, versions(settings), inputs))
+            weights = weights_for_nodes(work)
+            expected = Expected(writer.outbox, settings, versions(settings), inputs, weights, secrets.token_hex(8))
+            return partial(check_node, expected)
 
         # Workers stop before the writer tidies up, so that no file arrives after it.
         with pool_of(workers, address, settings, progress, make_node_check) as pool:
             work = Work(writer, pool, settings, progress, new_indexes)
             with _recording(work, command) if command else nullcontext():
                 drop_damaged(work)
+                if workers != 0 and command:
+                    copy_to_machine(work)
                 _rebuild_read_only_indexes(work)
                 yield work
                 _remember_settings(work)
+                if work.state.length > length_before or (command and settings.backbone.in_store != "auto"):
+                    update_stored_weights(work)
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -93,10 +94,11 @@ def test_a_model_is_compiled_once_and_again_if_its_cache_is_damaged(tmp_path, mo
     loads, load = [], dinov2._transformer
     monkeypatch.setattr(dinov2, "_transformer", lambda weights: loads.append(weights) or load(weights))
 
-    def output():
+    def output(_=None):
         return Dinov2(find_weights(str(tmp_path))).forward(scenery(0, 98, 56)[None])[0].tobytes()
 
-    first = output()
+    with ThreadPoolExecutor(4) as workers:
+        [first] = set(workers.map(output, range(4)))
     assert output() == first
     assert len(loads) == 1
     [cached] = tmp_path.glob("cache/**/*.blob")

@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from flobject_scale.encoders.models import hub
 from tests.support.stores import flobject_process
 
 
@@ -16,6 +17,42 @@ class Unhelpful(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class BusyHub(Unhelpful):
+    """Answers the first download with 503."""
+
+    def do_HEAD(self):
+        self.server.paths.append(self.path)
+        self.send_response(200)
+        for name, value in {"X-Repo-Commit": self.path.split("/")[-2], "ETag": "abc", "Content-Length": "2"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        if self.server.is_busy:
+            self.server.is_busy = False
+            self.send_error(503)
+        else:
+            self.do_HEAD()
+            self.wfile.write(b"{}")
+
+
+def test_a_busy_hub_is_asked_again_and_for_the_pinned_revision(tmp_path, monkeypatch):
+    model = "facebook/dinov2-small"
+    with ThreadingHTTPServer(("127.0.0.1", 0), BusyHub) as server:
+        server.paths = []
+        server.is_busy = True
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        path = hub.downloaded(model, "config.json")
+        server.shutdown()
+    assert path.read_text() == "{}"
+    assert set(server.paths) == {f"/{model}/resolve/{hub.REVISIONS[model]}/config.json"}
+    assert hub.cached(model, "config.json") == path
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from flobject_scale.encoders.models.runtimes import best_precision, cpu_units
 from flobject_scale.encoders.models.transformer import Activation, Affine, Tensor, Transformer, Values
 from flobject_scale.errors import StorageError
 from flobject_scale.files.disk import Disk
+from flobject_scale.files.locks import making
 from flobject_scale.files.room import cache_folder
 
 _CONVERTER = "openvino.tools.ovc"  # importing it sends telemetry; OpenVINO does without it if it cannot be imported
@@ -78,15 +79,24 @@ class CpuRuntime:
             "ENABLE_CPU_PINNING": False,
         }
         core = openvino.Core()
+        if compiled := self._cached(core, options):
+            return compiled
+        with making(self._file):
+            if compiled := self._cached(core, options):  # from the process that had the lock before
+                return compiled
+            exported = io.BytesIO()
+            core.compile_model(self._graph(), "CPU", options).export_model(exported)
+            with suppress(StorageError):
+                Disk().write(str(self._file), hashlib.sha256(exported.getbuffer()).digest() + exported.getvalue())
+        return core.import_model(exported.getvalue(), "CPU", options)  # the very model that later runs load
+
+    def _cached(self, core: Any, options: dict[str, Any]) -> Any:
+        """Return the compiled model from the machine's cache, or None if it is missing or damaged."""
         with suppress(OSError, RuntimeError):
             cached = self._file.read_bytes()  # a checksum, and then the model
             if hashlib.sha256(memoryview(cached)[_CHECKSUM_BYTES:]).digest() == cached[:_CHECKSUM_BYTES]:
                 return core.import_model(cached[_CHECKSUM_BYTES:], "CPU", options)
-        exported = io.BytesIO()
-        core.compile_model(self._graph(), "CPU", options).export_model(exported)
-        with suppress(StorageError):
-            Disk().write(str(self._file), hashlib.sha256(exported.getbuffer()).digest() + exported.getvalue())
-        return core.import_model(exported.getvalue(), "CPU", options)  # the very model that later runs load
+        return None
 
     def _graph(self) -> Any:
         """Load the transformer, and express it as an OpenVINO model of one sequence of any length."""

@@ -2,21 +2,27 @@
 
 import hashlib
 import json
+import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from flobject_scale.encoders.models import hub
 from flobject_scale.encoders.models.transformer import Affine
 from flobject_scale.errors import FlobjectError, NoWeightsError, StorageError, UsageError
 from flobject_scale.files.disk import Disk
-from flobject_scale.files.room import cache_folder, writing_in
+from flobject_scale.files.locks import making
+from flobject_scale.files.room import cache_folder
+from flobject_scale.store.weight_files import StoredWeights, offered
 
 _CONFIG, _TENSORS = "config.json", "model.safetensors"
 _SLOW_TO_HASH = 2**26  # bytes
+_DIGEST = re.compile(r"[0-9a-f]{16}")
 
 Config = dict[str, Any]
 
@@ -30,6 +36,10 @@ class Family(NamedTuple):
     command: str  # that changes a store over to another
     hyperparameters: Callable[[Config], list]  # those that the tensors do not show; ValueError for a variant
     files: tuple[str, ...] = ()  # beside the configuration and the tensors
+
+    @property
+    def all_files(self) -> tuple[str, ...]:
+        return _CONFIG, *self.files, _TENSORS
 
 
 def _dinov2_hyperparameters(config: Config) -> list:
@@ -74,6 +84,11 @@ class Weights(NamedTuple):
     digest: str  # of the tensors, the hyperparameters and `files`
     files: Sequence[Path]  # those that `Family.files` names
 
+    @property
+    def paths(self) -> dict[str, Path]:
+        """All of the files, by name."""
+        return {name: self.tensors.with_name(name) for name in self.family.all_files}
+
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Turn a missing tensor or a wrong shape within the block into a `UsageError` that names this model."""
@@ -117,8 +132,31 @@ class Tensors(Mapping[str, np.ndarray]):
 
 
 def find_weights(model: str, expected: str = "", family: Family = DINOV2) -> Weights:
-    """Find a model in a local folder or on the Hugging Face hub. If `expected` is set, its digest must be that."""
-    weights = _located(model, family)
+    """Find a model, which is a local folder or a name on the Hugging Face hub.
+
+    If its digest is `expected`, any files with that digest will do. They are looked for on this machine, then in the
+    stores that this process has opened, and only then on the hub.
+    """
+    if weights := weights_on_machine(model, expected, family):
+        return weights
+    stored = offered(expected)
+    if stored is None or not _DIGEST.fullmatch(expected):
+        return named_weights(model, expected, family)
+    try:
+        return _copied(model, stored, family)
+    except FlobjectError as store_error:
+        with suppress(FlobjectError):
+            return named_weights(model, expected, family)
+        raise NoWeightsError(f"{model} cannot be copied from the store: {store_error}") from None
+
+
+def named_weights(model: str, expected: str = "", family: Family = DINOV2) -> Weights:
+    """Find a model only where its name says. If `expected` is set, its digest must be that."""
+    try:
+        weights = _located(model, family, hub.downloaded)
+    except NoWeightsError as error:
+        cure = f"reach huggingface.co or name a copy with --set {family.setting}=FOLDER"
+        raise NoWeightsError(f"{error}; {cure}") from None
     if expected and weights.digest != expected:
         raise UsageError(
             f"{model} is not the model that these features were made with (weights {weights.digest}, not {expected}); "
@@ -128,19 +166,56 @@ def find_weights(model: str, expected: str = "", family: Family = DINOV2) -> Wei
     return weights
 
 
-def _located(model: str, family: Family) -> Weights:
-    """Find or download a model's files, check that they are of the family, and compute their digest."""
+def weights_on_machine(model: str, digest: str, family: Family) -> Weights | None:
+    """Return the weights with that digest if they need no download: a copy from a store, or the named model."""
+    if not _DIGEST.fullmatch(digest):
+        return None
+    if weights := _cached_copy(model, digest, family):
+        return weights
+    with suppress(FlobjectError):
+        weights = _located(model, family, hub.cached)
+    return weights if weights and weights.digest == digest else None
+
+
+def _copied(model: str, stored: StoredWeights, family: Family) -> Weights:
+    """Copy a model from a store into this machine's cache, unless another process has done so meanwhile."""
+    folder = _copy_folder(stored.digest)
+    with making(folder):
+        if weights := _cached_copy(model, stored.digest, family):
+            return weights
+        shutil.rmtree(folder, ignore_errors=True)  # what a killed process has left, or a damaged copy
+        for name in family.all_files:
+            stored.download(name, folder / name)
+        if weights := _cached_copy(model, stored.digest, family):
+            return weights
+    raise FlobjectError(f"the files in {stored.folder.uri} do not have the digest {stored.digest}")
+
+
+def _cached_copy(model: str, digest: str, family: Family) -> Weights | None:
+    """Return this machine's copy of a store's model, if it has a sound one."""
+    with suppress(UsageError):
+        weights = _read(model, family, _copy_folder(digest).joinpath)
+        if weights.digest == digest:
+            return weights
+    return None
+
+
+def _copy_folder(digest: str) -> Path:
+    return cache_folder() / "models" / digest
+
+
+def _located(model: str, family: Family, from_hub: Callable[[str, str], Path]) -> Weights:
+    """Read a model in a local folder, or else one whose files `from_hub` gives by the model's and their own names."""
     folder = Path(model).expanduser()
-    is_local = folder.is_dir()
-    if is_local:
-        model = str(folder.resolve())
-    elif model.startswith(("/", ".", "~")):
+    if folder.is_dir():
+        return _read(str(folder.resolve()), family, folder.joinpath)
+    if model.startswith(("/", ".", "~")):
         raise UsageError(f"there is no model folder {model} on this machine; copy it here, or set {family.setting}")
+    return _read(model, family, partial(from_hub, model))
 
-    def path_of(name: str) -> Path:
-        """Return where one of the model's files is, after downloading it if need be."""
-        return folder / name if is_local else _downloaded(model, name, family)
 
+def _read(model: str, family: Family, path_of: Callable[[str], Path]) -> Weights:
+    """Check that a model's files are of the family, and compute their digest. `path_of` finds a file by its name."""
     try:
         config = json.loads(path_of(_CONFIG).read_bytes())
         hyperparameters = _checked_hyperparameters(model, config, family)
@@ -174,41 +249,30 @@ def _digest(tensors: Path, version: tuple[int, ...], extra: bytes) -> str:
     Hashing a large model takes longer than a search does, so the result is cached on disk for this `version` of the
     file: its size, inode and times.
     """
-    from safetensors import SafetensorError, safe_open
-
+    size = version[0]
+    if size < _SLOW_TO_HASH:
+        return _hashed(tensors, extra)
     key = hashlib.sha256(repr((tensors.resolve(), version)).encode() + extra).hexdigest()[:32]
     cached = cache_folder() / "models" / f"{key}.digest"
     with suppress(OSError):
         return cached.read_text()
-    try:
-        with safe_open(tensors, "numpy"), tensors.open("rb") as file:  # `safe_open` checks the header and the length
-            sha256 = hashlib.file_digest(file, "sha256")
-    except SafetensorError:
-        raise UsageError(f"{tensors} is damaged or cut short; fetch it again") from None
-    sha256.update(extra)
-    digest = sha256.hexdigest()[:16]
-    size = version[0]
-    if size >= _SLOW_TO_HASH:
+    with making(cached):
+        with suppress(OSError):
+            return cached.read_text()  # from the process that had the lock before
+        digest = _hashed(tensors, extra)
         with suppress(StorageError):
             Disk().write(str(cached), digest.encode())
     return digest
 
 
-def _downloaded(model: str, name: str, family: Family) -> Path:
-    """Return the path of a hub model's file in the Hugging Face cache, after downloading it if it is not there.
-
-    The cache has a lock for each file, so a node's workers download it once between them.
-    """
-    from huggingface_hub import constants, hf_hub_download
+def _hashed(tensors: Path, extra: bytes) -> str:
+    """Compute what `_digest` returns. Raises `UsageError` if the file's header or length is wrong."""
+    from safetensors import SafetensorError, safe_open
 
     try:
-        with suppress(FileNotFoundError):
-            return Path(hf_hub_download(model, name, local_files_only=True))
-        with writing_in(constants.HF_HUB_CACHE, "HF_HUB_CACHE"):
-            return Path(hf_hub_download(model, name))
-    except (FlobjectError, MemoryError):
-        raise
-    except Exception as error:  # the client passes on the errors of its transports, which share no other base
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
-        cure = f"reach huggingface.co or name a copy with --set {family.setting}=FOLDER"
-        raise NoWeightsError(f"{model} is not on this machine and cannot be downloaded ({reason}); {cure}") from None
+        with safe_open(tensors, "numpy"), tensors.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256")
+    except SafetensorError:
+        raise UsageError(f"{tensors} is damaged or cut short; fetch it again") from None
+    sha256.update(extra)
+    return sha256.hexdigest()[:16]
