@@ -10,7 +10,9 @@ Result = TypeVar("Result")
 REQUESTS_AT_ONCE = 64
 
 
-def overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def overlapped(
+    function: Callable[[Item], Result], items: Iterable[Item], at_once: int = REQUESTS_AT_ONCE
+) -> list[Result]:
     """Map a function that waits for storage over items, on many threads, and return the results in order.
 
     After an error no further call starts, and the first item's error is raised once the others have ended.
@@ -18,5 +20,5 @@ def overlapped(function: Callable[[Item], Result], items: Iterable[Item]) -> lis
     items = list(items)
     if len(items) < 2:
         return list(map(function, items))
-    with ThreadPoolExecutor(min(len(items), REQUESTS_AT_ONCE)) as threads:
+    with ThreadPoolExecutor(min(len(items), at_once)) as threads:
         return list(threads.map(function, items))

@@ -12,7 +12,6 @@ from flobject_scale.store.index_files import COMPACT_BYTES
 
 ROW_BITS = 20  # a vector's id is its block's first serial, and then its row there
 _POINTS_PER_LIST = 40  # training points for each k-means centroid
-_KMEANS_ITERATIONS = 8
 _MOST_LISTS = 2**14
 _LEAST_SAMPLE = 100_000  # vectors
 _CHUNK = 16_384  # vectors that are converted to float32 at once
@@ -66,6 +65,7 @@ def train(sample: np.ndarray, rows: int, kind: str, recall: float, foreign: np.n
         index = _trained_index_for_queries(points, np.delete(foreign, held_out, axis=0), lists, code_bytes)
         trials = np.ascontiguousarray(foreign[held_out], np.float32)
 
+    del points  # the largest array by far
     data = faiss.serialize_index(index).tobytes()  # before the sample is added, which is only for tuning
     _add(index, sample, np.arange(len(sample)))
     return Quantizer(data, {"type": kind, "lists": lists, **_tuned(index, sample, trials, recall)})
@@ -145,8 +145,7 @@ def _trained_index(points: np.ndarray, lists: int, code_bytes: int) -> faiss.Ind
     is_reduced = code_bytes < dimensions
     reduction = f"PCA{code_bytes}," if is_reduced else ""
     index = faiss.index_factory(dimensions, f"{reduction}IVF{lists},SQ8")
-    faiss.extract_index_ivf(index).cp.niter = _KMEANS_ITERATIONS
-    index.train(points)
+    _fit(index, points)
     if is_reduced:  # only training needs the full basis, and every segment would load a copy of it
         faiss.downcast_VectorTransform(index.chain.at(0)).PCAMat.clear()
     return index
@@ -158,13 +157,27 @@ def _trained_index_for_queries(points: np.ndarray, queries: np.ndarray, lists: i
     In place of PCA, vectors are shortened by a projection that suits these (m, d) typical queries.
     """
     inverted = faiss.index_factory(code_bytes, f"IVF{lists},SQ8")
-    faiss.extract_index_ivf(inverted).cp.niter = _KMEANS_ITERATIONS
     # The projection has two halves. Stored vectors keep the first, and `_reduced` takes the second for a query.
     first_half = faiss.RemapDimensionsTransform(2 * code_bytes, code_bytes, False)
     index = faiss.IndexPreTransform(first_half, inverted)
     index.prepend_transform(_projections(points, queries, code_bytes))
-    index.train(points)
+    _fit(index, points)
     return index
+
+
+def _fit(index: faiss.Index, points: np.ndarray) -> None:
+    """Train an IVF index on (n, d) points: its transforms, the centroids of its lists, and then its codes."""
+    from flobject_scale.search.index.centroids import fit_centroids  # it loads SciPy, which no search needs
+
+    transformed = points
+    if isinstance(index, faiss.IndexPreTransform):
+        for transform in map(index.chain.at, range(index.chain.size())):
+            if not transform.is_trained:
+                transform.train(transformed)
+            transformed = transform.apply(transformed)
+    inverted = faiss.extract_index_ivf(index)
+    inverted.quantizer.add(fit_centroids(transformed, inverted.nlist))
+    index.train(points)  # FAISS keeps the transforms and centroids that it is given
 
 
 def _projections(points: np.ndarray, queries: np.ndarray, width: int) -> faiss.LinearTransform:

@@ -4,13 +4,15 @@ All of it assumes that the index lacks no shard, so that blocks which follow eac
 """
 
 import math
-from collections.abc import Callable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
+from flobject_scale.files.overlap import overlapped
 from flobject_scale.search.index.blocks import BLOCK_ROWS, IndexBlock
 from flobject_scale.settings import Index
 from flobject_scale.stages.work import Work, runs_of
@@ -18,12 +20,15 @@ from flobject_scale.store.folder import File, Folder, Outbox
 from flobject_scale.store.index_files import FLAT_ROWS, IndexFiles, span_of
 
 _MOST_UNCODED_BLOCKS = 8  # small ones, before they are joined
-_CODED_ROWS_PER_TASK = 2**20  # rows
+_CODED_ROWS_PER_TASK = 2**18  # 400 million vectors then make 1,500 tasks, of about 15 s
+_PURGED_BLOCKS_PER_WORKER = 8  # in one commit
 _SMALL_SEGMENT = 2**19  # rows, up to which a segment is always worth merging with the next
 _SEGMENT_ROWS = 2**23  # a full one of the compact type is about 1 GB
-_TRAINING_BYTES = 2 * 10**9  # of memory, to train a large index's quantizer
+_LARGE_INDEX = 2**20  # frames
+_TRAINING_BYTES = 3 * 10**9  # of memory, to train a large index's quantizer
 _MERGING_COPIES = 3  # merging needs memory for so many times its files' size
 _SAMPLED_BLOCKS = 100  # at most, for a quantizer's training
+_BLOCKS_AT_ONCE = 4  # that are read for the sample
 _REQUANTIZING_GROWTH = 4  # times the frames that the quantizer was made for
 _MOST_TOMBSTONES = 0.25  # of a segment
 
@@ -41,6 +46,16 @@ class IvfBuilder:
         """The index's files as of the latest commit."""
         return IndexFiles.of(self.work.state, self.key)
 
+    @property
+    def _uncoded_runs(self) -> list[list[File]]:
+        """The runs of consecutive blocks that have no codes yet."""
+        return [blocks for segment, blocks in self.files.blocks_by_segment() if segment is None]
+
+    @property
+    def _coded_runs(self) -> dict[File, list[File]]:
+        """Each segment's blocks."""
+        return {segment: blocks for segment, blocks in self.files.blocks_by_segment() if segment}
+
     def update(self) -> None:
         """Code new blocks once there are enough, and code again what the quantizer or removals have outdated.
 
@@ -56,9 +71,7 @@ class IvfBuilder:
         has_enough_to_code = not is_flat and _frames(uncoded) >= FLAT_ROWS
         small_block_count = sum(_rows(block) < FLAT_ROWS for block in uncoded)
         if has_enough_to_code or small_block_count > _MOST_UNCODED_BLOCKS:
-            for segment, blocks in self.files.blocks_by_segment():
-                if segment is None:  # these blocks have no codes yet
-                    self._join(blocks)
+            self._join(self._uncoded_runs)
 
         if has_enough_to_code or self.files.segments:
             self._update_segments(codes_new_blocks=has_enough_to_code)
@@ -66,24 +79,16 @@ class IvfBuilder:
 
     def compact(self) -> None:
         """Join small blocks, purge tombstones with their codes, and merge all the segments that fit together."""
-        for segment, blocks in self.files.blocks_by_segment():
-            if segment is None:  # these blocks have no codes yet
-                self._join(blocks)
-            elif _to_join(blocks):  # some are small, or have tombstones
-                self._purge(segment, blocks)
+        self._join(self._uncoded_runs)
+        self._purge({segment: blocks for segment, blocks in self._coded_runs.items() if _to_join(blocks)})
         self._merge(lambda *_: True)
 
     def _update_segments(self, *, codes_new_blocks: bool) -> None:
         """Write segments again that have many tombstones or an old quantizer, and optionally code new blocks."""
         quantizer = self._current_quantizer()
-        for segment, blocks in self.files.blocks_by_segment():
-            if segment is None:  # these blocks have no codes yet
-                if codes_new_blocks:
-                    self._code(blocks, replaced=None)
-            elif _frames(blocks) < (1 - _MOST_TOMBSTONES) * _rows(segment):  # too many of its frames were removed
-                self._purge(segment, blocks)
-            elif segment.recipe != quantizer.sha256:
-                self._code(blocks, replaced=segment)
+        self._purge({segment: run for segment, run in self._coded_runs.items() if _has_many_tombstones(segment, run)})
+        outdated = {segment: run for segment, run in self._coded_runs.items() if segment.recipe != quantizer.sha256}
+        self._code(outdated, self._uncoded_runs if codes_new_blocks else [])
 
     def _current_quantizer(self) -> File:
         """Return the quantizer, after training a new one if the settings or the corpus's size call for that."""
@@ -98,41 +103,48 @@ class IvfBuilder:
             if not is_worth_training:
                 return old
         work.progress.note(f"index: learning a quantizer for {files.frames:,} frames")
-        is_large = files.frames > _CODED_ROWS_PER_TASK
+        is_large = files.frames > _LARGE_INDEX
         with work.pool.reserving(_TRAINING_BYTES if is_large else 0):
             [new] = work.pool.map(partial(_train, work.outbox, settings, self.foreign_queries()), [files])
         work.commit([new], [old] if old else [])
         return new
 
-    def _code(self, blocks: list[File], replaced: File | None) -> None:
-        """Write segments for some blocks. If they replace a segment, all are committed at once with its removal."""
+    def _code(self, outdated: dict[File, list[File]], uncoded: Iterable[list[File]] = ()) -> None:
+        """Write new segments for the blocks of `outdated` segments, and for runs of `uncoded` blocks.
+
+        An outdated segment is dropped in the commit that adds all of its successors.
+        """
         work = self.work
         files = self.files
-        new = []
+        runs = [*outdated.values(), *uncoded]
+        tasks = [task for run in runs for task in runs_of(run, _rows, _CODED_ROWS_PER_TASK)]
+        if not tasks:
+            return
         assert files.quantizer
         encode = partial(_encode, work.outbox, files.place, files.quantizer)
-        with work.progress.task("index: codes", _frames(blocks), "frames") as advance:
-            for segment in work.pool.map(encode, runs_of(blocks, _rows, _CODED_ROWS_PER_TASK)):
-                if replaced:
-                    new.append(segment)
-                else:
-                    work.commit([segment])
-                advance(_rows(segment))
-        if replaced:
-            work.commit(new, [replaced])
+        takeover = _Takeover(outdated, tasks)
+        with work.progress.task("index: codes", sum(map(_frames, tasks)), "frames") as advance:
+            for segments in work.pool.waves(encode, deque(tasks)):
+                added, dropped = takeover.changes_after(segments)
+                if added:
+                    work.commit(added, dropped)
+                advance(sum(map(_rows, segments)))
 
-    def _purge(self, segment: File, blocks: list[File]) -> None:
-        """Rewrite a segment's blocks without tombstones. That renumbers rows, so the same commit has new codes."""
-        with self.work.writer.transaction():
-            self._join(blocks)
-            new_blocks = dict(self.files.blocks_by_segment())[segment]
-            self._code(new_blocks, replaced=segment)
+    def _purge(self, blocks_by_segment: dict[File, list[File]]) -> None:
+        """Rewrite some segments' blocks without tombstones. That renumbers rows, so the same commit has new codes."""
+        if not blocks_by_segment:
+            return
+        most_blocks = _PURGED_BLOCKS_PER_WORKER * self.work.pool.size
+        for segments in runs_of(blocks_by_segment, lambda segment: len(blocks_by_segment[segment]), most_blocks):
+            with self.work.writer.transaction():
+                self._join(blocks_by_segment[segment] for segment in segments)
+                joined = self._coded_runs
+                self._code({segment: joined[segment] for segment in segments})
 
-    def _join(self, blocks: list[File]) -> None:
-        """Rewrite consecutive blocks as fewer, larger ones without tombstones."""
-        if runs := _to_join(blocks):
-            for run, block in self.work.pool.map(partial(_joined, self.work.outbox, self.files.place), runs):
-                self.work.commit([block], run)
+    def _join(self, runs: Iterable[list[File]]) -> None:
+        """Rewrite each run of consecutive blocks as fewer, larger ones without tombstones."""
+        if tasks := [task for run in runs for task in _to_join(run)]:
+            self._replace(_joined, tasks)
 
     def _merge(self, is_worthwhile: Callable[[File, File], bool]) -> None:
         """Merge neighbouring segments for as long as `is_worthwhile(earlier, later)` holds for any that fit in one."""
@@ -140,8 +152,44 @@ class IvfBuilder:
         while runs := _to_merge(self.files, is_worthwhile):
             largest_run_bytes = max(sum(file.size for file in run) for run in runs)
             with work.pool.reserving(_MERGING_COPIES * largest_run_bytes):
-                for run, segment in work.pool.map(partial(_merged, work.outbox, self.files.place), runs):
-                    work.commit([segment], run)
+                self._replace(_merged, runs)
+
+    def _replace(
+        self, rewrite: Callable[[Outbox, str, list[File]], tuple[list[File], File]], runs: list[list[File]]
+    ) -> None:
+        """Have the workers write one file in place of each run of files, and commit those that are ready together."""
+        work = self.work
+        for results in work.pool.waves(partial(rewrite, work.outbox, self.files.place), deque(runs)):
+            work.commit([new for _, new in results], [old for run, _ in results for old in run])
+
+
+class _Takeover:
+    """Holds new segments back until all those that replace one outdated segment are ready."""
+
+    def __init__(self, outdated: Iterable[File], tasks: list[list[File]]) -> None:
+        spans = [span_of(*blocks) for blocks in tasks]
+        self._replaced = {span: old for old in outdated for span in spans if old.overlaps(*span)}
+        self._expected = Counter(self._replaced.values())
+        self._ready = defaultdict[File, list[File]](list)
+
+    def changes_after(self, segments: list[File]) -> tuple[list[File], list[File]]:
+        """Take in finished segments, and return the segments that can now be added, and those to drop with them."""
+        added = []
+        dropped = []
+        for segment in segments:
+            old = self._replaced.get(span_of(segment))
+            if old is None:
+                added.append(segment)
+                continue
+            self._ready[old].append(segment)
+            if len(self._ready[old]) == self._expected[old]:
+                added += self._ready.pop(old)
+                dropped.append(old)
+        return added, dropped
+
+
+def _has_many_tombstones(segment: File, blocks: list[File]) -> bool:
+    return _frames(blocks) < (1 - _MOST_TOMBSTONES) * _rows(segment)
 
 
 def _to_join(blocks: list[File]) -> list[list[File]]:
@@ -209,14 +257,14 @@ def _sample_of(folder: Folder, blocks: list[File], size: int) -> np.ndarray:
     step = math.ceil(len(not_empty) / _SAMPLED_BLOCKS)
     sampled = not_empty[::step]
     share = size / _frames(sampled)
-    random = np.random.default_rng(0)
-    parts = []
-    for file in sampled:
-        block = IndexBlock.read(folder, file)
+
+    def draw(number: int) -> np.ndarray:
+        block = IndexBlock.read(folder, sampled[number])
         live_rows = np.flatnonzero(block.is_live)
-        drawn_rows = random.permutation(live_rows)[: math.ceil(share * len(live_rows))]
-        parts.append(block.vectors[np.sort(drawn_rows)])
-    return np.concatenate(parts)
+        drawn_rows = np.random.default_rng(number).permutation(live_rows)[: math.ceil(share * len(live_rows))]
+        return block.vectors[np.sort(drawn_rows)]
+
+    return np.concatenate(overlapped(draw, range(len(sampled)), _BLOCKS_AT_ONCE))
 
 
 def _encode(outbox: Outbox, place: str, quantizer: File, blocks: list[File]) -> File:
