@@ -525,7 +525,9 @@ class Store:
         def pool_for(sources: list[Info]) -> Pool:
             """Return a pool whose nodes are first checked to reach these sources and the target."""
             check = partial(check_exporting_node, settings, f"{target.uri}/{MANIFEST}", sources)
-            return pool_of(self.workers, self.address, settings, self.progress, lambda: check)
+            without_backups = settings.faults.model_copy(update={"backup_seconds": 0})  # both would write one file
+            pool_settings = settings.model_copy(update={"faults": without_backups})
+            return pool_of(self.workers, self.address, pool_settings, self.progress, lambda: check)
 
         spans = select_shots(self.iter_shots, filters, clean=clean) if shots is None else shots
         return export_clips(self.reader.catalogue(), settings, spans, target, pool_for, self.progress, clean=clean)

@@ -35,6 +35,11 @@ class Pool(ABC):
         return 1
 
     @property
+    def has_repeated_tasks(self) -> bool:
+        """Whether a worker was lost or ended during a task, and so may have left files that nothing lists."""
+        return False
+
+    @property
     @abstractmethod
     def size(self) -> int:
         """How many workers to cut a stage's tasks for. On a cluster, some of them may be yet to come."""
@@ -59,6 +64,10 @@ class Pool(ABC):
         """Yield results in lists of those that were ready together. The caller may add to the queue meanwhile.
 
         The first tasks go to the workers in a fixed order, so that what a worker cached last time is of use again.
+        What is bound to the function travels once to each node, and not with each task.
+
+        The caller may also run other tasks on the pool between two waves. Those go first, and any workers that they
+        leave idle go on with this queue.
         """
 
     def expect(self, seconds: float, threads: float = 1) -> None:
@@ -66,10 +75,10 @@ class Pool(ABC):
         return
 
     def on_gpus(self, share: float | None = None) -> AbstractContextManager[None]:
-        """Give each worker a share of a GPU for the block, as soon as one is usable. Outside the block it sees none.
+        """Add workers that have a share of a GPU for the block, as soon as one is usable. Other workers see none.
 
         The share is `cluster.gpu_share`, and torch must be able to use the GPU. A user's code names its own `share`,
-        and gets any GPU, since it may use another library.
+        and gets any GPU, since it may use another library. It runs on CPUs only while the cluster has no GPU.
         """
         return nullcontext()
 

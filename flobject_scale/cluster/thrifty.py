@@ -40,6 +40,10 @@ class ThriftyPool(Pool):
         return self._pool.peak
 
     @property
+    def has_repeated_tasks(self) -> bool:
+        return self._workers.has_repeated_tasks
+
+    @property
     def size(self) -> int:
         """The workers' number. Before they start it is the number of cores, so that tasks suit them if they do."""
         return self._workers.size if self._pool is self._workers else self._cpus

@@ -1,7 +1,7 @@
 """The Ray actor that runs a pool's tasks."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from flobject_scale.cluster.pool import one_thread
@@ -12,7 +12,7 @@ class UnusableGpuError(FlobjectError):
     """A worker passed its health check in everything but the GPU that it holds."""
 
 
-class _Worker:
+class WorkerProcess:
     """A worker process. It uses one thread, and sees a GPU only if it has reserved a share of one."""
 
     def __init__(self) -> None:
@@ -32,14 +32,6 @@ class _Worker:
         import ray
 
         return ray.get_runtime_context().get_node_id(), self.call(lambda _: health_check(), None)
-
-
-def start_worker(needs: Mapping[str, float]) -> Any:
-    """Request an actor and return its handle at once. It starts when some node has these resources free."""
-    import ray
-
-    as_actor = ray.remote(num_cpus=needs.get("CPU", 0), memory=needs.get("memory", 0), num_gpus=needs.get("GPU", 0))
-    return as_actor(_Worker).remote()
 
 
 def holds_gpu() -> bool:

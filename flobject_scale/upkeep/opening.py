@@ -97,6 +97,7 @@ def working(
                 _remember_settings(work)
                 if work.state.length > length_before or (command and settings.backbone.in_store != "auto"):
                     update_stored_weights(work)
+            writer.needs_garbage_collection |= pool.has_repeated_tasks
 
 
 @contextmanager
