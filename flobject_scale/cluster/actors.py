@@ -10,6 +10,7 @@ from functools import cached_property
 from statistics import median
 from typing import Any, NamedTuple
 
+from flobject_scale import metrics
 from flobject_scale.cluster.connection import Connection, Reply
 from flobject_scale.cluster.fleet import LEAST_HEADROOM, Check, Fleet, Worker
 from flobject_scale.cluster.nodes import Needs
@@ -220,6 +221,8 @@ class RayPool(Pool):
         for assignment in set(self._assignments.values()):
             self._abandon(assignment)
         self._fleet.end_all()
+        for gauge in (metrics.TASKS_WAITING, metrics.WORKERS_READY, metrics.WORKERS_BUSY):
+            gauge.set(0)
 
     @contextmanager
     def _wishing(self, **changes: Any) -> Iterator[None]:
@@ -274,6 +277,9 @@ class RayPool(Pool):
         if self._streams and time.monotonic() > self._backed_up_at + 1:
             self._backed_up_at = time.monotonic()
             self._back_up_stragglers(self._streams[-1])
+        metrics.TASKS_WAITING.set(sum(stream.waiting for stream in self._streams))
+        metrics.WORKERS_READY.set(self._fleet.ready())
+        metrics.WORKERS_BUSY.set(len(self._assignments))
 
     def _idle_workers(self, stream: _Stream, count: int) -> Iterator[Worker]:
         """Yield up to `count` idle workers that suit a stream. The caller must give each a task."""
@@ -368,6 +374,7 @@ class RayPool(Pool):
             if not assignment.workers:
                 del stream.running[assignment]
                 stream.retries.appendleft(assignment)
+        metrics.WORKERS_LOST.add(len(lost))
         if len(lost) == 1:
             self._progress.note("a worker was lost; its task will run again")
         else:

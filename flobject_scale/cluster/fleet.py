@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
+from flobject_scale import metrics
 from flobject_scale.cluster.connection import Connection, Reply
 from flobject_scale.cluster.nodes import Needs, Nodes
 from flobject_scale.cluster.worker import UnusableGpuError
@@ -211,6 +212,7 @@ class Fleet:
         if self.nodes.are_all_unfit:
             raise verdict
         if is_news:
+            metrics.NODES_REFUSED.add()
             self._progress.note(str(verdict) if only_gpus else f"leaving out {verdict}")
 
     def _count_failed_start(self, reason: str) -> None:

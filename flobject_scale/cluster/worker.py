@@ -29,9 +29,7 @@ class WorkerProcess:
 
     def check(self, health_check: Callable[[], Any]) -> tuple[str, Any]:
         """Run a health check, and return this node's id and the check's result."""
-        import ray
-
-        return ray.get_runtime_context().get_node_id(), self.call(lambda _: health_check(), None)
+        return node_id(), self.call(lambda _: health_check(), None)
 
 
 def holds_gpu() -> bool:

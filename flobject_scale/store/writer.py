@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
 from typing import Any, Self
 
+from flobject_scale import metrics
 from flobject_scale.errors import FlobjectError, MissingError, StorageError, StoreBusyError, UsageError
 from flobject_scale.store import lease, log
 from flobject_scale.store.catalogue import Catalogue
@@ -192,6 +193,7 @@ class Writer:
             self._claim = None
         if not is_committed:
             raise StoreBusyError(f"another writer has taken over {self.folder.uri}; what was committed is safe")
+        metrics.COMMITS.add()
         self._move_to(after, freed)
         if record.release or after.length % _SNAPSHOT_EVERY == 0:
             log.snapshot(self.folder, after)
