@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
@@ -109,5 +109,8 @@ def remember_tokens(folder, unless=False):
     def tokens(model, pictures, most=0):
         return [remembered(model, picture, most) for picture in pictures]
 
-    with mock.patch.object(Dinov2, "tokens", compute if unless else tokens):
+    def scenes(model, pictures, most=0):
+        return [remembered(model, picture, most).scene() for picture in pictures]
+
+    with nullcontext() if unless else mock.patch.multiple(Dinov2, tokens=tokens, scenes=scenes):
         yield

@@ -19,7 +19,7 @@ from benchmarks.retrieval import category, lmo
 from flobject_scale import open_store, pipeline
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.encoders.batches import Batch
-from flobject_scale.encoders.descriptors import tokens_of_each
+from flobject_scale.encoders.descriptors import scenes_of_each
 from flobject_scale.media.extraction.piece import extract_piece
 from flobject_scale.media.pieces import Piece
 from flobject_scale.media.video.timeline import PieceReader
@@ -82,7 +82,7 @@ def as_h264(clip, target, parameters):
 
 
 # A looped film repeats its frames, which would otherwise share a pass through the model.
-@mock.patch.object(Batch, "tokens", lambda batch, *options: tokens_of_each(batch, *options))
+@mock.patch.object(Batch, "scenes", scenes_of_each)
 def extraction_seconds(film, folder, features, **settings):
     """The processor time of `extract` into a new store, and the frames that it gives."""
     store = open_store(folder / f"{features}-{film.stem}", features=features, settings=settings, workers=0, quiet=True)

@@ -1,5 +1,7 @@
 """Search with learned features, and the model's speed against a plain loop. The other scripts take --features."""
 
+import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -11,10 +13,13 @@ import transformers
 from benchmarks.common import WORKERS, clips, cpu_seconds, parser_of, scratch, sized, table
 from benchmarks.retrieval import category_precision, clip_frames, lmo, right_video_first
 from flobject_scale import open_store
+from flobject_scale.cluster.gpu_access import allowing_gpu
 from flobject_scale.cluster.pool import one_thread
+from flobject_scale.encoders.batches import stored_batches
 from flobject_scale.encoders.models.dinov2 import Dinov2
-from flobject_scale.encoders.models.runtimes import best_precision
+from flobject_scale.encoders.models.runtimes import best_precision, gpu_problem
 from flobject_scale.encoders.models.weights import find_weights
+from flobject_scale.encoders.unchanged import cell_means
 from flobject_scale.settings import Features
 from flobject_scale.vision.tokens import unit
 
@@ -70,8 +75,45 @@ def speed():
         yield precision, round(theirs), round(scene), theirs / scene, round(grid), theirs / grid, cosine
 
 
+def gpu(folder):
+    """One worker's frames a second from a stored shard, on a core and on a GPU if there is one."""
+    store = open_store(folder / "store", features="classic", workers=0, quiet=True)
+    store.extract(sized(clips(), clips()[2:3]))
+    shards = list(store.reader.catalogue().shards.rows())
+    settings = store.settings()
+    jobs = {
+        "reading and decoding alone": lambda pictures: [None] * len(pictures),
+        "scene vectors": lambda pictures: pictures.scenes(settings),
+        "whole grids": lambda pictures: [tokens.grid for tokens in pictures.tokens(settings)],
+    }
+
+    def measured(job, device, passes):
+        """Frames a second, the host's processor ms a frame, and the last pass's results."""
+        with device:
+            for number in range(passes + 1):
+                if number == 1:  # the first pass loads the model
+                    started = time.perf_counter(), time.process_time()
+                results = []
+                for shard in shards:
+                    for batch in stored_batches(store.folder, shard, range(shard.frames), thumbnail_of=cell_means):
+                        results += job(batch.pictures)
+        frames = passes * len(results)
+        seconds, host_seconds = np.subtract((time.perf_counter(), time.process_time()), started)
+        return round(frames / seconds), 1000 * host_seconds / frames, results
+
+    for name, job in jobs.items():
+        *on_cpu, expected = measured(job, nullcontext(), 1)
+        if gpu_problem():
+            yield name, *on_cpu, "no GPU", "", ""
+            continue
+        *on_gpu, results = measured(job, allowing_gpu(), sized(20, 1))
+        pairs = [pair for pair in zip(results, expected, strict=True) if pair[0] is not None]
+        cosines = [(unit(ours) * unit(theirs)).sum(axis=-1).mean() for ours, theirs in pairs]
+        yield name, *on_cpu, *on_gpu, float(np.mean(cosines)) if cosines else ""
+
+
 def main():
-    parser = parser_of(__doc__, ["scenes", "altered", "speed"])
+    parser = parser_of(__doc__, ["scenes", "altered", "speed", "gpu"])
     parser.add_argument("--out", type=Path, default=Path("recognition-results"), help="shared with that benchmark")
     options = parser.parse_args()
     if "scenes" in options.parts:
@@ -87,6 +129,10 @@ def main():
     if "speed" in options.parts:
         with one_thread():
             table(["precision", "transformers, ms", "scene, ms", "speed-up", "grid, ms", "speed-up", "cosine"], speed())
+    if "gpu" in options.parts:
+        print(gpu_problem() or torch.cuda.get_device_name())
+        with scratch() as folder, one_thread():
+            table(["job", "frames/s on a core", "ms", "frames/s on a GPU", "the host's ms", "cosine"], gpu(folder))
 
 
 if __name__ == "__main__":

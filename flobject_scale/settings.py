@@ -239,7 +239,7 @@ class Cluster(SettingsSection):
     worker_gb: float | None = Field(None, gt=0)
     """Memory that each worker reserves; by default 0.7, or 1.2 with learned features."""
     gpu_share: float = Field(0.25, ge=0, le=1)
-    """The part of a GPU that each worker takes for learned features; 0 keeps workers off GPUs, and asks for none."""
+    """The part of a GPU that each worker takes for learned features; 0 keeps all work off GPUs, and asks for none."""
     growth_seconds: float = Field(600.0, gt=0)
     """Training that needs more memory than a cluster has waits this long for each further node."""
     index_seconds: float = Field(30.0, gt=0)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import psutil
 
+from flobject_scale.cluster.gpu_access import allowing_gpu
+
 if TYPE_CHECKING:
     from threadpoolctl import ThreadpoolController
 
@@ -103,6 +105,13 @@ class LocalPool(Pool):
     """A pool that works in the calling process, without Ray."""
 
     size = ready = 1
+
+    def __init__(self, *, may_use_gpu: bool = False) -> None:
+        super().__init__()
+        self._may_use_gpu = may_use_gpu
+
+    def on_gpus(self, share: float | None = None) -> AbstractContextManager[None]:
+        return allowing_gpu() if self._may_use_gpu else nullcontext()
 
     @property
     def memory(self) -> int:

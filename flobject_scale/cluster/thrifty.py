@@ -17,10 +17,10 @@ _THREADED_SHARE = 0.9  # of the cores, that one task's threads make use of
 class ThriftyPool(Pool):
     """Works in this process until a stage expects, or turns out to have, enough work. Then `workers` take over."""
 
-    def __init__(self, workers: Pool) -> None:
+    def __init__(self, workers: Pool, *, may_use_gpu: bool = False) -> None:
         super().__init__()
         self._workers = self._resources.enter_context(workers)
-        self._pool: Pool = LocalPool()  # the one in use
+        self._pool: Pool = LocalPool(may_use_gpu=may_use_gpu)  # the one in use
         self._cpus = joblib.cpu_count()
         self._threads = 1.0  # the cores that one task keeps busy in this process
         self._may_switch = True

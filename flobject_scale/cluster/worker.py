@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from flobject_scale.cluster.gpu_access import holds_gpu
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.errors import FlobjectError
 
@@ -30,13 +31,6 @@ class WorkerProcess:
     def check(self, health_check: Callable[[], Any]) -> tuple[str, Any]:
         """Run a health check, and return this node's id and the check's result."""
         return node_id(), self.call(lambda _: health_check(), None)
-
-
-def holds_gpu() -> bool:
-    """Whether the calling worker has a share of what Ray calls a GPU, which may be of any make."""
-    import ray
-
-    return ray.is_initialized() and bool(ray.get_gpu_ids())  # elsewhere, the second call would start Ray
 
 
 def node_id() -> str:

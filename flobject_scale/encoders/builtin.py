@@ -53,7 +53,7 @@ class Learned(Encoder):
         return Recipe(encoder=cls.name, version=cls.version, settings=settings) if features.weights else None
 
     def encode(self, pictures: Batch) -> list[np.ndarray]:
-        return [tokens.scene() for tokens in pictures.tokens(self.settings, self.settings.features.scene_patches)]
+        return pictures.scenes(self.settings)
 
 
 @register

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from flobject_scale.encoders.models.runtimes import RuntimeMaker, runtime_maker
 from flobject_scale.encoders.models.weights import find_weights
 from flobject_scale.settings import Settings
 from flobject_scale.vision import CELL
@@ -39,8 +40,7 @@ def learned_patches(tokens: Tokens, height: int, width: int) -> np.ndarray:
 
 def tokens_of(picture: np.ndarray, settings: Settings, most_patches: int = 0) -> Tokens:
     """Return a picture's tokens. The last few are remembered, so that one forward pass serves every question."""
-    model = settings.features.model, settings.features.weights, settings.backbone.precision
-    return _remembered(picture.tobytes(), picture.shape, most_patches, *model)
+    return _remembered(picture.tobytes(), picture.shape, most_patches, _model(settings))
 
 
 def zoomed(picture: np.ndarray) -> np.ndarray:
@@ -52,20 +52,29 @@ def zoomed(picture: np.ndarray) -> np.ndarray:
 
 def tokens_of_each(pictures: Sequence[np.ndarray], settings: Settings, most_patches: int = 0) -> list[Tokens]:
     """Return several pictures' tokens, in batches and without remembering them."""
-    backbone = _backbone(settings.features.model, settings.features.weights, settings.backbone.precision)
-    return backbone.tokens(pictures, most_patches)
+    return _backbone(*_model(settings)).tokens(pictures, most_patches)
+
+
+def scenes_of_each(pictures: Sequence[np.ndarray], settings: Settings) -> list[np.ndarray]:
+    """Return several pictures' scene descriptors, in batches."""
+    return _backbone(*_model(settings)).scenes(pictures, settings.features.scene_patches)
+
+
+def _model(settings: Settings) -> tuple[str, str, str, RuntimeMaker]:
+    """Return `_backbone`'s arguments for the caller."""
+    return settings.features.model, settings.features.weights, settings.backbone.precision, runtime_maker()
 
 
 @lru_cache(maxsize=8)
-def _remembered(pixels: bytes, shape: tuple[int, ...], most_patches: int, *model: str) -> Tokens:
+def _remembered(pixels: bytes, shape: tuple[int, ...], most_patches: int, model: tuple) -> Tokens:
     """Compute a picture's tokens from arguments that can be a cache's key. `model` is `_backbone`'s arguments."""
     return _backbone(*model).tokens([np.frombuffer(pixels, np.uint8).reshape(shape)], most_patches)[0]
 
 
-@lru_cache(maxsize=1)
-def _backbone(model: str, digest: str, precision: str) -> "Dinov2":
-    """Load DINOv2, once in each process. `model` says where its weights are, and `digest` which they must be."""
+@lru_cache(maxsize=2)
+def _backbone(model: str, digest: str, precision: str, on: RuntimeMaker) -> "Dinov2":
+    """Load DINOv2, once for each device. `model` says where its weights are, and `digest` which they must be."""
     weights = find_weights(model, digest)
     from flobject_scale.encoders.models.dinov2 import Dinov2
 
-    return Dinov2(weights, precision)
+    return Dinov2(weights, precision, on)

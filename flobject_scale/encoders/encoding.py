@@ -14,7 +14,7 @@ from flobject_scale.encoders.builtin import Words
 from flobject_scale.encoders.descriptors import SECONDS_A_SCENE
 from flobject_scale.encoders.few_frames import chosen_rows
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
-from flobject_scale.encoders.unchanged import Changes, whole_shots
+from flobject_scale.encoders.unchanged import Changes, cell_means, whole_shots
 from flobject_scale.stages.runner import Stage, running
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
@@ -212,11 +212,11 @@ def _encoded_arrays(task: _Task) -> tuple[list[str], dict[str, list]]:
     changes = Changes()
     frame_ids = list[str]()
     arrays = defaultdict[str, list](list)
-    for batch in stored_batches(folder, task.shard, rows, _token_cache(task)):
+    for batch in stored_batches(folder, task.shard, rows, _token_cache(task), cell_means if any_skips else None):
         start = len(frame_ids)
         frame_ids += batch.frame_ids
         is_representative = row_is_representative[start : len(frame_ids)]
-        has_changed = list(map(changes.has_changed, batch.shots, batch.pictures)) if any_skips else []
+        has_changed = list(map(changes.has_changed, batch.shots, batch.thumbnails)) if any_skips else []
         for encoder in task.encoders:
             if encoder.is_sparse:
                 is_due = is_representative

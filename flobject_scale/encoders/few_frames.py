@@ -30,8 +30,8 @@ def chosen_rows(folder: Folder, shard: Shard, rows: Sequence[int]) -> list[int]:
 
     def thumbnails() -> Iterator[tuple[object, np.ndarray]]:
         """Yield each usable frame's shot and thumbnail."""
-        for batch in stored_batches(folder, shard, usable):
-            yield from zip(batch.shots, map(_thumbnail, batch.pictures), strict=True)
+        for batch in stored_batches(folder, shard, usable, thumbnail_of=_thumbnail):
+            yield from zip(batch.shots, batch.thumbnails, strict=True)
 
     chosen = []
     start = 0  # of the shot, in `usable`

@@ -9,6 +9,7 @@ from flobject_scale.encoders.base import Encoder, register
 from flobject_scale.encoders.batches import Batch
 from flobject_scale.encoders.description import Description, chance_of
 from flobject_scale.encoders.lexicon import Lexicon
+from flobject_scale.encoders.models.runtimes import RuntimeMaker, runtime_maker
 from flobject_scale.encoders.models.weights import SIGLIP, find_weights
 from flobject_scale.encoders.prompts import prompt_for
 from flobject_scale.names import FITTING_SCORE
@@ -57,7 +58,7 @@ class Text(Encoder):
         return self.lexicon.vectors.shape[1]
 
     def encode(self, pictures: Batch) -> list[np.ndarray]:
-        return _picture_tower(*_model(self.settings)).vectors(pictures) if pictures else []
+        return _picture_tower(*_model(self.settings), runtime_maker()).vectors(pictures) if pictures else []
 
     def foreign_queries(self) -> np.ndarray:
         """Return the directions of the lexicon's words, as typical queries by text."""
@@ -88,10 +89,10 @@ def _model(settings: Settings) -> tuple[str, str, str]:
 
 
 @lru_cache(maxsize=1)
-def _picture_tower(model: str, digest: str, precision: str) -> "PictureTower":
+def _picture_tower(model: str, digest: str, precision: str, on: RuntimeMaker) -> "PictureTower":
     from flobject_scale.encoders.models.siglip import PictureTower
 
-    return PictureTower(find_weights(model, digest, SIGLIP), precision)
+    return PictureTower(find_weights(model, digest, SIGLIP), precision, on)
 
 
 @lru_cache(maxsize=1)

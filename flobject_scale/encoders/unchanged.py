@@ -21,15 +21,19 @@ class Changes:
         self._shot: Hashable = None
         self._cells = np.empty(0, np.uint8)
 
-    def has_changed(self, shot: Hashable, picture: np.ndarray) -> bool:
-        """Take the next frame, and tell whether it starts a shot or any 8 px cell has changed by more than noise."""
-        cells = cv2.resize(picture, (picture.shape[1] // CELL, len(picture) // CELL), interpolation=cv2.INTER_AREA)
+    def has_changed(self, shot: Hashable, cells: np.ndarray) -> bool:
+        """Take the next frame's `cell_means`, and tell whether it starts a shot or any has moved by more than noise."""
         is_comparable = shot == self._shot and cells.shape == self._cells.shape
         if is_comparable and cv2.norm(cells, self._cells, cv2.NORM_INF) <= _NOISE:
             return False
         self._shot = shot
         self._cells = cells
         return True
+
+
+def cell_means(picture: np.ndarray) -> np.ndarray:
+    """Return a picture with one pixel for each 8 px cell."""
+    return cv2.resize(picture, (picture.shape[1] // CELL, len(picture) // CELL), interpolation=cv2.INTER_AREA)
 
 
 def whole_shots(folder: Folder, shard: Shard, rows: range) -> Sequence[int]:

@@ -10,7 +10,6 @@ from cachetools import LRUCache
 
 from flobject_scale.cores import on_all_cores
 from flobject_scale.encoders.descriptors import tokens_of_each
-from flobject_scale.encoders.models.runtimes import can_use_gpu
 from flobject_scale.media import jpeg
 from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
@@ -48,12 +47,9 @@ def on_tokens_of_frames(
     """
     rows = catalogue.frames(frame_ids, ["content_hash", "image"])
     pictures = {row["content_hash"]: partial(jpeg.decode, row["image"]) for row in rows}
-    # A GPU is faster on a batch.
-    known = cached_tokens(pictures, settings, most_patches) if can_use_gpu() else {}
 
     def result_for(key: int) -> Result:
-        tokens = known if key in known else cached_tokens({key: pictures[key]}, settings, most_patches)
-        return function(tokens[key])
+        return function(cached_tokens({key: pictures[key]}, settings, most_patches)[key])
 
     results = dict(zip(pictures, on_all_cores(result_for, pictures), strict=True))
     return [results[row["content_hash"]] for row in rows]

@@ -10,8 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from flobject_scale.cluster.worker import UnusableGpuError, holds_gpu, node_id
+from flobject_scale.cluster.gpu_access import holds_gpu
+from flobject_scale.cluster.worker import UnusableGpuError, node_id
 from flobject_scale.encoders.models.keeping import pinned_models
+from flobject_scale.encoders.models.runtimes import gpu_problem
 from flobject_scale.encoders.models.weights import find_weights
 from flobject_scale.errors import FlobjectError, StorageError
 from flobject_scale.files.locks import making
@@ -107,13 +109,11 @@ def check_exporting_node(settings: Settings, manifest: str, sources: list[Info])
 
 
 def _check_gpu() -> None:
-    """Raise `UnusableGpuError` if torch cannot use this worker's GPU."""
-    from flobject_scale.encoders.models.runtimes import can_use_gpu
-
-    if not can_use_gpu():
+    """Raise `UnusableGpuError` unless a small model runs on this worker's GPU."""
+    if problem := gpu_problem():
         raise UnusableGpuError(
-            f"node {socket.gethostname()}: torch cannot use its GPU, so the model runs on CPUs; "
-            "for an NVIDIA GPU, install its driver and this package's `gpu` extra"
+            f"node {socket.gethostname()}: torch cannot use its GPU ({problem}), so the model runs on CPUs; "
+            "for an NVIDIA GPU, install its driver, and this package's `gpu` extra with a build of torch for that card"
         )
 
 

@@ -140,16 +140,17 @@ def pool_of(
     `make_node_check` returns the check that each worker of a cluster must pass.
     """
     _check_workers(workers, address)
+    may_use_gpu = settings.cluster.gpu_share > 0
     if workers == 0:
-        return LocalPool()
+        return LocalPool(may_use_gpu=may_use_gpu)
     limit = limit_against_ray() if would_embed(address) else None
     if limit:
         if workers:
             raise FlobjectError(f"{limit}, which is too little memory for Ray; raise it, or use --workers 0")
         progress.note(f"{limit}, which is too little memory for Ray, so this process does all the work")
-        return LocalPool()
+        return LocalPool(may_use_gpu=may_use_gpu)
     pool = RayPool(workers, address, settings, progress, make_node_check)
-    return ThriftyPool(pool) if workers is None and would_embed(address) else pool
+    return ThriftyPool(pool, may_use_gpu=may_use_gpu) if workers is None and would_embed(address) else pool
 
 
 def _check_workers(workers: int | None, address: str | None) -> None:

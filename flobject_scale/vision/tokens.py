@@ -1,5 +1,6 @@
 """A picture's tokens from a vision transformer. Only their directions count, and a byte holds each coordinate."""
 
+from types import ModuleType
 from typing import NamedTuple, Self
 
 import cv2
@@ -14,27 +15,30 @@ _WHOLE_WEIGHT = 0.3  # the class token says what the main thing is, and the patc
 
 
 class Tokens(NamedTuple):
-    """A transformer's output for one picture."""
+    """A transformer's output for one picture.
+
+    The methods that take `xp` also work on a batch, whose fields have one more axis, and with torch on its tensors.
+    """
 
     whole: np.ndarray  # (d,) int8: the class token
     grid: np.ndarray  # (rows, columns, d) int8: the patches, which cover the picture
     keys: np.ndarray | None = None  # like `grid`: their last keys less the mean, which keep to an object's outline
 
     @classmethod
-    def of(cls, whole: np.ndarray, grid: np.ndarray, keys: np.ndarray) -> Self:
+    def of(cls, whole: np.ndarray, grid: np.ndarray, keys: np.ndarray, xp: ModuleType = np) -> Self:
         """Quantise a model's float outputs to int8. Their shapes are those of the fields.
 
         `whole` is the class token, scaled so that its peak is 127. Each patch of `grid`, and each attention key less
         the picture's mean key, keeps only its direction, in a few levels to a standard deviation.
         """
-        peak = np.abs(whole).max() + 1e-12
-        to_unit_variance = len(whole) ** 0.5  # for the coordinates of a unit vector
+        peak = xp.amax(xp.abs(whole), axis=-1, keepdims=True) + 1e-12
+        to_unit_variance = whole.shape[-1] ** 0.5  # for the coordinates of a unit vector
         scaled = (
             whole * (127 / peak),
-            unit(grid) * (SPREAD * to_unit_variance),
-            unit(keys - keys.mean(axis=(0, 1))) * to_unit_variance,
+            unit(grid, xp) * (SPREAD * to_unit_variance),
+            unit(keys - keys.mean(axis=(-3, -2), keepdims=True), xp) * to_unit_variance,
         )
-        return cls(*(np.rint(part).astype(np.int8) for part in scaled))
+        return cls(*(xp.asarray(xp.round(part), dtype=xp.int8) for part in scaled))
 
     def patches(self) -> np.ndarray:
         """Return the patch tokens as (rows, columns, d) float32 unit vectors."""
@@ -55,15 +59,16 @@ class Tokens(NamedTuple):
         once = affinity @ values.ravel() / totals
         return (affinity @ once / totals).reshape(values.shape)
 
-    def scene(self) -> np.ndarray:
+    def scene(self, xp: ModuleType = np) -> np.ndarray:
         """Return the scene descriptor, (2d,) float32 of unit length: the class token, and the mean patch."""
-        return unit(np.concatenate([_WHOLE_WEIGHT * unit(self.whole), unit(self.patches().mean(axis=(0, 1)))]))
+        mean_patch = unit(self.grid, xp).mean(axis=(-3, -2))
+        return unit(xp.concatenate([_WHOLE_WEIGHT * unit(self.whole, xp), unit(mean_patch, xp)], axis=-1), xp)
 
 
-def unit(vectors: np.ndarray) -> np.ndarray:
-    """Scale (..., d) vectors to length 1, as float32. A zero vector stays zero."""
-    vectors = vectors.astype(np.float32)
-    vectors /= np.sqrt(np.einsum("...d,...d->...", vectors, vectors) + np.float32(1e-12))[..., None]
+def unit(vectors: np.ndarray, xp: ModuleType = np) -> np.ndarray:
+    """Scale (..., d) vectors to length 1, as float32. A zero vector stays zero. For torch's tensors, `xp` is torch."""
+    vectors = xp.asarray(vectors, dtype=xp.float32, copy=True)
+    vectors /= xp.sqrt(xp.einsum("...d,...d->...", vectors, vectors) + 1e-12)[..., None]
     return vectors
 
 

@@ -29,11 +29,16 @@ def on_torch(name, load, precision):
     return GpuRuntime(load(), precision, "cpu")
 
 
+def forward(model, picture):
+    """The final states and the last keys, as arrays."""
+    return list(map(model.runtime.to_host, model.forward(model.runtime.to_device(picture[None]))))
+
+
 @pytest.mark.parametrize("runtime", [CpuRuntime, on_torch])
 @pytest.mark.parametrize("options", [{}, {"use_swiglu_ffn": True}, {"registers": 4}])
 def test_the_forward_pass_is_that_of_transformers(tmp_path, options, runtime):
     reference, picture = tiny_model(tmp_path, **options), scenery(0, 98, 56)
-    ours = Dinov2(find_weights(str(tmp_path)), "float32", runtime).forward(picture[None])[0]
+    ours = forward(Dinov2(find_weights(str(tmp_path)), "float32", runtime), picture)[0]
     np.testing.assert_allclose(ours, by_transformers(reference, picture), atol=2e-4)
 
 
@@ -49,7 +54,7 @@ def test_the_forward_pass_is_that_of_transformers(tmp_path, options, runtime):
 def test_the_real_model_keeps_its_tokens_in_every_precision(runtime, precision, least):
     weights, picture = find_weights(Features().model), scenery(1, 112, 84)
     truth = by_transformers(transformers.AutoModel.from_pretrained(weights.tensors.parent), picture)
-    ours = Dinov2(weights, precision, runtime).forward(picture[None])[0]
+    ours = forward(Dinov2(weights, precision, runtime), picture)[0]
     assert np.sum(unit(ours) * unit(truth), axis=2).mean() > least
 
 
@@ -59,7 +64,7 @@ def test_the_keys_are_those_of_the_last_layer(tmp_path, runtime):
     [*_, last] = (module for name, module in reference.named_modules() if name.endswith((".key", ".k_proj")))
     last.register_forward_hook(lambda module, inputs, output: seen.append(output.numpy()))
     by_transformers(reference, picture)
-    _, keys = Dinov2(find_weights(str(tmp_path)), "float32", runtime).forward(picture[None])
+    _, keys = forward(Dinov2(find_weights(str(tmp_path)), "float32", runtime), picture)
     np.testing.assert_allclose(keys, seen[0], atol=2e-4)
 
 

@@ -13,7 +13,7 @@ from flobject_scale.cluster.pool import LocalPool
 from flobject_scale.encoders import encoding
 from flobject_scale.encoders.builtin import Learned
 from flobject_scale.encoders.models.dinov2 import Dinov2
-from flobject_scale.encoders.models.runtimes import can_use_gpu
+from flobject_scale.encoders.models.runtimes import gpu_problem
 from flobject_scale.errors import UsageError
 from flobject_scale.media import jpeg
 from flobject_scale.vision.boxes import overlaps
@@ -33,13 +33,13 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def passes(monkeypatch):
     """The size and pixels of each picture that goes through the model."""
-    seen, tokens = [], Dinov2.tokens
+    seen, tokens = [], Dinov2._in_batches
 
-    def noted(self, pictures, most_patches=0):
+    def noted(self, pictures, most_patches, results_of):
         seen.extend((most_patches, picture.tobytes()) for picture in pictures)
-        return tokens(self, pictures, most_patches)
+        return tokens(self, pictures, most_patches, results_of)
 
-    monkeypatch.setattr(Dinov2, "tokens", noted)
+    monkeypatch.setattr(Dinov2, "_in_batches", noted)
     return seen
 
 
@@ -244,7 +244,7 @@ def test_only_the_models_stages_take_a_share_of_a_gpu(store, tiny, tmp_path):
     assert shares == {"tokens 0.25", "vocabulary 0", "features 0.25", "index 0"}
 
 
-@pytest.mark.skipif(can_use_gpu(), reason="this machine's GPU is real")
+@pytest.mark.skipif(not gpu_problem(), reason="this machine's GPU is real")
 def test_a_gpu_that_torch_cannot_use_limits_no_worker(store, tiny, tmp_path):
     shares, said = gpu_shares(store, tiny, tmp_path)
     assert shares == {"tokens 0", "vocabulary 0", "features 0", "index 0"}

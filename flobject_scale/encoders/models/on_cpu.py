@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from flobject_scale.cores import threads_allowed
+from flobject_scale.encoders.models.resampling import FilterChoice, resampled
 from flobject_scale.encoders.models.runtimes import best_precision, cpu_units
 from flobject_scale.encoders.models.transformer import Activation, Affine, Tensor, Transformer, Values
 from flobject_scale.errors import StorageError
@@ -47,6 +49,7 @@ class CpuRuntime:
     """Runs a transformer on one sequence at a time, so that no result depends on its neighbours in a batch."""
 
     batch_tokens = 1
+    xp: ModuleType = np
 
     def __init__(self, name: str, load: Callable[[], Transformer], precision: str) -> None:
         """`name` must tell these weights from all others. `load` is called only if the cache lacks them."""
@@ -69,6 +72,15 @@ class CpuRuntime:
         outputs = [request.infer([sequence[None]]).to_tuple() for sequence in tokens]
         states, keys = zip(*outputs, strict=True)
         return [np.concatenate(states), np.concatenate(keys)]
+
+    def to_device(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def to_host(self, tensor: np.ndarray) -> np.ndarray:
+        return tensor
+
+    def resized(self, pictures: Sequence[np.ndarray], width: int, height: int, filter_for: FilterChoice) -> np.ndarray:
+        return np.stack([resampled(picture, width, height, filter_for(picture)) for picture in pictures])
 
     def _compile(self, threads: int) -> Any:
         """Return the compiled model for so many threads: from the machine's cache, or else built and cached now."""

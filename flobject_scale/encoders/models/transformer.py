@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -18,8 +19,8 @@ class Affine(NamedTuple):
     weight: np.ndarray
     bias: np.ndarray
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        """Apply the layer to (..., inputs) values in numpy."""
+    def __call__(self, values: Tensor) -> Tensor:
+        """Apply the layer to (..., inputs) values, which must be on the same device."""
         return values @ self.weight.T + self.bias
 
     def after(self, norm: "Affine") -> "Affine":
@@ -135,16 +136,16 @@ class Transformer:
         return ops.linear(ops.norm(state, self.epsilon), self.leave, "exact"), keys
 
 
-def patches_in(pictures: np.ndarray, side: int) -> np.ndarray:
+def patches_in(pictures: Tensor, side: int, xp: ModuleType) -> Tensor:
     """Cut (n, height, width, 3) pictures into squares, as (n, patches, side * side * 3) float32, row by row.
 
-    The height and the width must be multiples of the side.
+    The height and the width must be multiples of the side. `xp` is numpy or torch, whichever holds the pictures.
     """
     count, height, width, _ = pictures.shape
     rows = height // side
     columns = width // side
     patches = pictures.reshape(count, rows, side, columns, -1).swapaxes(2, 3)
-    return patches.reshape(count, rows * columns, -1).astype(np.float32)
+    return xp.asarray(patches.reshape(count, rows * columns, -1), dtype=xp.float32)
 
 
 @cache
