@@ -76,12 +76,14 @@ def working(
         settings = batch_settings(writer, choices, Intent(new, may_change, new_indexes, dropped_index))
         writer.upgrade()
 
+        has_other_machines = bool(address) or (workers != 0 and not would_embed(address))
+
         @cache
         def make_node_check() -> Callable[[], None]:
             """Return the check that each worker of a cluster runs before its first task."""
             # Nodes must be able to read the inputs. `duplicates` has none, but reads the files of stored sources.
             inputs = some_sources(work.catalogue, settings.source) if command == "duplicates" else work.some_inputs
-            weights = weights_for_nodes(work)
+            weights = weights_for_nodes(work) if has_other_machines else []  # a GPU here is checked too
             expected = Expected(writer.outbox, settings, versions(settings), inputs, weights, secrets.token_hex(8))
             return partial(check_node, expected)
 

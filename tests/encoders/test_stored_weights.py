@@ -150,6 +150,16 @@ def test_a_machine_copies_each_part_once_and_again_if_its_cache_is_damaged(index
     assert find_weights(features.model, features.weights).digest == features.weights
 
 
+def test_the_check_of_a_gpu_on_this_machine_copies_nothing(indexed, monkeypatch):
+    store = indexed()
+    make_checks = []
+    monkeypatch.setattr(opening, "pool_of", lambda *arguments: make_checks.append(arguments[-1]) or LocalPool())
+    monkeypatch.setattr(opening, "would_embed", lambda _: True)
+    with opening.working(store.folder, {}, store.progress, workers=1, command="index"):
+        make_checks[0]()()
+    assert not digests(store)
+
+
 def test_a_node_is_checked_once_and_needs_only_the_store(indexed, machine, tmp_path, monkeypatch):
     store = indexed()
     make_checks = []
@@ -157,7 +167,7 @@ def test_a_node_is_checked_once_and_needs_only_the_store(indexed, machine, tmp_p
     monkeypatch.setattr(opening, "pool_of", lambda *arguments: make_checks.append(arguments[-1]) or LocalPool())
     monkeypatch.setattr(node_check, "_check_store", probes.append)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with opening.working(store.folder, {}, store.progress, workers=0, command="index"):
+    with opening.working(store.folder, {}, store.progress, workers=1, address="auto", command="index"):
         check = make_checks[0]()
         machine()
         for node in ("first", "first", "second"):
