@@ -29,12 +29,17 @@ from its default. `configs/` has examples. These are the defaults, as `flobject 
 def _usages(command: object, words: tuple[str, ...] = ()) -> list[str]:
     if children := getattr(command, "commands", None):
         return [text for name, child in children.items() for text in _usages(child, (*words, name))]
+    return [f"### {' '.join(words)}\n\n{_help(*words)}"]
+
+
+def _help(*words: str) -> str:
     shown = CliRunner().invoke(app, [*words, "--help"], prog_name="flobject", terminal_width=110).output
-    return [f"### {' '.join(words)}\n\n```text\n{shown}```\n"]
+    return f"```text\n{shown}```\n"
 
 
 def page() -> str:
-    return "\n".join([HEAD, f"```toml\n{Settings().as_toml()}```\n", "## Commands\n", *_usages(get_command(app))])
+    settings = f"```toml\n{Settings().as_toml()}```\n"
+    return "\n".join([HEAD, settings, "## Commands\n", _help(), *_usages(get_command(app))])
 
 
 if __name__ == "__main__":

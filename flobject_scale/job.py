@@ -21,18 +21,19 @@ def unmet(requirements: list[str]) -> list[str]:
 
 
 class _Marked:
-    """Stands in for stdout, and writes each whole line to stderr after the mark."""
+    """Stands in for stdout, and writes each whole line there after the mark."""
 
     def __init__(self) -> None:
+        self._stdout = sys.stdout
         self._unfinished_line = ""
 
     def write(self, text: str) -> int:
         *lines, self._unfinished_line = (self._unfinished_line + text).split("\n")
-        sys.stderr.write("".join(f"{STDOUT_MARK}{line}\n" for line in lines))
+        self._stdout.write("".join(f"{STDOUT_MARK}{line}\n" for line in lines))
         return len(text)
 
     def flush(self) -> None:
-        sys.stderr.flush()
+        self._stdout.flush()
 
 
 def main() -> None:

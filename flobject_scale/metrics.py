@@ -38,7 +38,7 @@ TASKS_WAITING = Metric("tasks_waiting", "gauge", "Tasks that wait for a Ray work
 WORKERS_READY = Metric("workers_ready", "gauge", "Ray workers that have passed their check, busy or idle.")
 WORKERS_BUSY = Metric("workers_busy", "gauge", "Ray workers that have a task.")
 WORKERS_LOST = Metric("workers_lost", "counter", "Ray workers that died or stalled with a task.")
-NODES_REFUSED = Metric("nodes_refused", "counter", "Nodes that failed their check.")
+NODES_REFUSED = Metric("nodes_refused", "counter", "Nodes that failed their check, or whose GPU did.")
 
 METRICS = (
     COMMITS,

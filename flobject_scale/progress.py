@@ -13,7 +13,6 @@ from flobject_scale import logs, metrics
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_BARS = 0.1
-_FAILURES = ("skipped ", "quarantined ", "partial ")  # how a note about a failed input starts
 
 Advance = Callable[[float], None]
 
@@ -40,7 +39,12 @@ class Progress:
     def note(self, text: str, **fields: Any) -> None:
         """Print one line to stderr. A JSON log has `fields` beside it."""
         if not self.quiet:
-            logs.write(printable(text), logging.WARNING if text.startswith(_FAILURES) else logging.INFO, **fields)
+            logs.write(printable(text), logging.INFO, **fields)
+
+    def warn(self, text: str, **fields: Any) -> None:
+        """Print a note about a failure that the work survives. A JSON log gives it the level of a warning."""
+        if not self.quiet:
+            logs.write(printable(text), logging.WARNING, **fields)
 
     @contextmanager
     def task(self, name: str, total: float, unit: str) -> Iterator[Advance]:

@@ -3,11 +3,12 @@
 import errno
 import sys
 import textwrap
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperGroup
 
+from flobject_scale import logs
 from flobject_scale.cli import (
     align,
     analyze,
@@ -73,19 +74,46 @@ app.add_typer(export.app, name="export")
 app.add_typer(evaluate.app, name="evaluate")
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(f"flobject {metadata.version('flobject-scale')}")
+        raise typer.Exit
+
+
+def _set_log_format(log_format: str) -> None:
+    if log_format == "json":
+        logs.switch_to_json()
+
+
+@app.callback()
+def _options_of_all_commands(
+    log_format: Annotated[
+        Literal["text", "json"],
+        typer.Option(envvar="FLOBJECT_LOG_FORMAT", callback=_set_log_format, help="Of all that goes to stderr."),
+    ] = "text",
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version, and exit.")
+    ] = False,
+) -> None:
+    """Declare the options that come before a command's name. Their callbacks act as soon as they are parsed."""
+
+
 def main() -> None:
     """Run the command line. An expected failure is one line on stderr, and not a traceback."""
     try:
         refuse_hopeless_limits()
         app(prog_name="flobject")
     except FlobjectError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        logs.write(f"error: {printable(str(error))}")
         sys.exit(error.exit_code)
     except Exception as error:
         message = _explanation(error)
         if not message:
             raise
-        sys.exit(f"error: {printable(message)}")
+        logs.write(f"error: {printable(message)}")
+        sys.exit(1)
 
 
 def _explanation(error: Exception) -> str:

@@ -1,6 +1,5 @@
 """The commands for work at scale: an estimate first, and then a job on a cluster."""
 
-import sys
 import tempfile
 from dataclasses import asdict
 from datetime import datetime
@@ -9,7 +8,20 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option, Typer
 
-from flobject_scale.cli.options import AsJson, Config, Exclude, Features, Sets, Sources, assignments
+from flobject_scale import logs
+from flobject_scale.cli.options import (
+    AsJson,
+    Config,
+    Exclude,
+    Features,
+    MetricsFile,
+    MetricsLabels,
+    MetricsPush,
+    Sets,
+    Sources,
+    assignments,
+    export_metrics,
+)
 from flobject_scale.cli.show import show
 from flobject_scale.errors import UsageError
 from flobject_scale.progress import Progress, printable
@@ -60,11 +72,15 @@ def submit(
     follow: Annotated[str | None, Option(metavar="JOB", help="Show a job's output, and wait for it.")] = None,
     stop: Annotated[str | None, Option(metavar="JOB", help="Stop a job. The same command resumes its work.")] = None,
     as_json: AsJson = False,
+    metrics_file: MetricsFile = None,
+    metrics_push: MetricsPush = None,
+    metrics_labels: MetricsLabels = None,
 ) -> None:
     """Run a batch command as a Ray job, and exit with its status."""
     from flobject_scale.cli.packing import batch_commands, packed
     from flobject_scale.cluster.jobs import Jobs
 
+    export_metrics(context, None, metrics_file, metrics_push, metrics_labels)
     commands = batch_commands(context.find_root().command)
     command_words: tuple[str, ...] = ()  # the words that name the command, such as ("export", "clips")
     if words:
@@ -82,7 +98,8 @@ def submit(
     with tempfile.TemporaryDirectory() as folder:
         _name, *arguments = packed(commands[command_words], command_line, Path(folder))
         jobs = Jobs(address)
-        job_id = jobs.submit([*command_words, *arguments], Path(folder))
+        log_options = ["--log-format=json"] if logs.is_json() else []
+        job_id = jobs.submit([*log_options, *command_words, *arguments], Path(folder))
     if detach:
         show({"id": job_id}, [job_id], as_json)
     else:
@@ -110,9 +127,12 @@ def _follow(jobs: "Jobs", job_id: str) -> int:
 
     def relay(line: str) -> None:
         nonlocal has_explained
-        has_explained |= line.startswith("error: ")
-        stream = sys.stdout if line.startswith(STDOUT_MARK) else sys.stderr
-        print(printable(line.removeprefix(STDOUT_MARK).expandtabs()), file=stream, flush=True)
+        has_explained |= line.startswith("error: ") or logs.record_of(line).get("level") in ("ERROR", "CRITICAL")
+        text = printable(line.removeprefix(STDOUT_MARK).expandtabs())
+        if line.startswith(STDOUT_MARK):
+            print(text, flush=True)
+        else:
+            logs.pass_on(text)
 
     try:
         job = jobs.follow(job_id, relay)

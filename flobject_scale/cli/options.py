@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
 from flobject_scale.arguments import ENCODER_HELP, FILTERS, Filter, SearchOption, search_parameters
 from flobject_scale.errors import UsageError
@@ -37,6 +37,12 @@ Workers = Annotated[
     int | None, Option(min=0, help="Ray actors; by default one a CPU, unless the work is short. 0 works without Ray.")
 ]
 Address = Annotated[str | None, Option(help="A Ray cluster to use in place of an embedded one, or `auto`.")]
+MetricsPort = Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics while it runs.")]
+MetricsFile = Annotated[str | None, Option(metavar="FILE", help="Keep its metrics in a file, for node_exporter.")]
+MetricsPush = Annotated[str | None, Option(metavar="URL", help="Send its metrics to a Pushgateway.")]
+MetricsLabels = Annotated[
+    list[str] | None, Option("--metrics-label", metavar="NAME=VALUE", help="A label for them; may be repeated.")
+]
 ModelName = Annotated[str, Option(metavar="NAME", help="Which of the store's models.")]
 Threshold = Annotated[float | None, Option(min=0, max=1, help="The objectness above which a pixel is an object's.")]
 Images = Annotated[list[str], Argument(metavar="IMAGE...", help="Images, or folders of them.")]
@@ -89,6 +95,32 @@ def _open_for_batches(
 
     return open_store(
         store, config=config, settings=assignments(sets), features=features, workers=workers, address=address
+    )
+
+
+def export_metrics(
+    command_context: Context,
+    metrics_port: MetricsPort = None,
+    metrics_file: MetricsFile = None,
+    metrics_push: MetricsPush = None,
+    metrics_labels: MetricsLabels = None,
+) -> None:
+    """Export the running command's metrics until it ends, if any of these options asks for that."""
+    if not (metrics_port or metrics_file or metrics_push):
+        return
+    from flobject_scale.monitoring import monitored
+
+    command = command_context.command_path.partition(" ")[2]
+    labels = {name: value for name, _, value in (text.partition("=") for text in metrics_labels or ())}
+    command_context.with_resource(
+        monitored(
+            command,
+            listen=metrics_port,
+            file=metrics_file,
+            pushgateway=metrics_push,
+            labels=labels,
+            has_figures=command != "submit",
+        )
     )
 
 
@@ -203,8 +235,25 @@ def with_search_options(*names: str) -> Callable[[Command], Command]:
     return with_options_of(_collector(parameters), "options")
 
 
+def _with_metrics(command: Command) -> Command:
+    """Add the options of `export_metrics` to a command, after its own."""
+
+    @functools.wraps(command)
+    def wrapper(*, metrics: None, **arguments: Any) -> Any:
+        return command(**arguments)
+
+    parameters = [*inspect.signature(command).parameters.values()]
+    parameters.append(inspect.Parameter("metrics", inspect.Parameter.KEYWORD_ONLY, default=None))
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return with_options_of(export_metrics, "metrics")(wrapper)
+
+
+def with_store_and_workers(command: Command) -> Command:
+    """Add the options of a batch command, and pass the store as its first parameter."""
+    return _with_metrics(with_options_of(_open_for_batches)(command))
+
+
 with_store = with_options_of(open_for_queries)
-with_store_and_workers = with_options_of(_open_for_batches)
 with_filters = with_options_of(
     _collector(_filter_parameter(name, declared) for name, declared in FILTERS.items()), "filters"
 )

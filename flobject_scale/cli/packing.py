@@ -19,6 +19,7 @@ from flobject_scale.files.whole_files import CLASS_NAMES, LIST, Limit, read_whol
 from flobject_scale.ingest.listing.csv_list import read_list
 from flobject_scale.job import NEEDS
 from flobject_scale.labels.formats.records import is_unicode
+from flobject_scale.monitoring import check_pushgateway
 from flobject_scale.names import MOVABLE
 from flobject_scale.settings import FUNCTIONS, Access, Choices, choices_from
 
@@ -52,6 +53,9 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     parsed = command.make_context(f"flobject {name}", arguments).params
     if parsed.pop("address"):
         raise UsageError("a job runs on the cluster that it is submitted to; give --address before the `--` only")
+
+    if parsed["metrics_push"]:
+        check_pushgateway(parsed["metrics_push"])
 
     choices = choices_from(parsed.pop("config"), assignments(parsed["sets"]))
     functions = choices.pop(FUNCTIONS, ())

@@ -3,7 +3,6 @@
 import json
 import os
 import posixpath
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from typer import Exit
 
+from flobject_scale import logs
 from flobject_scale.errors import BadInputError, MissingInputError, NotFoundError, UnavailableError, UsageError
 from flobject_scale.progress import clock, printable
 
@@ -50,7 +50,7 @@ def for_each_input(inputs: Sequence[Input], answer: Callable[[Input], None], jso
             answer(item)
         except (BadInputError, MissingInputError, NotFoundError, UnavailableError) as error:
             failures.append(error)
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+            logs.write(f"error: {printable(str(error))}")
             if as_json and len(inputs) > 1:
                 show({json_key: str(item), "error": str(error)}, (), as_json)
     if len(failures) == len(inputs):

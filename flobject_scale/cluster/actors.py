@@ -376,9 +376,9 @@ class RayPool(Pool):
                 stream.retries.appendleft(assignment)
         metrics.WORKERS_LOST.add(len(lost))
         if len(lost) == 1:
-            self._progress.note("a worker was lost; its task will run again")
+            self._progress.warn("a worker was lost; its task will run again")
         else:
-            self._progress.note(f"{len(lost):,} workers were lost; their tasks will run again")
+            self._progress.warn(f"{len(lost):,} workers were lost; their tasks will run again")
 
     def _report_waiting(self, wishes: _Wishes) -> None:
         """Say what resources the first worker is waiting for."""

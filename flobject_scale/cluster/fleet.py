@@ -213,7 +213,7 @@ class Fleet:
             raise verdict
         if is_news:
             metrics.NODES_REFUSED.add()
-            self._progress.note(str(verdict) if only_gpus else f"leaving out {verdict}")
+            self._progress.warn(str(verdict) if only_gpus else f"leaving out {verdict}")
 
     def _count_failed_start(self, reason: str) -> None:
         """Raise if many workers in a row have died before their checks."""

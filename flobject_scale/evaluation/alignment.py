@@ -100,7 +100,7 @@ def _rows(
                 first_picture = read_picture(first.image, settings)
                 second_picture = read_picture(second.image, settings)
             except (BadInputError, MissingInputError) as error:
-                progress.note(f"skipped {error}")
+                progress.warn(f"skipped {error}")
             else:
                 alignment = align_pictures(first_picture, second_picture, settings)
                 if measures := score(alignment, first.truth, second.truth):

@@ -39,7 +39,7 @@ def cases(labelled: LabelledImages, given: AnnotatedSet, progress: Progress) -> 
         try:
             as_stored = row_of(query_picture(image, settings), Box(), None, None, settings.extract)
         except BadInputError as error:
-            progress.note(f"skipped {error}")
+            progress.warn(f"skipped {error}")
         else:
             picture, framing = framed(whole, settings)
             yield Case(picture, framing, truth, labelled.twins(image, as_stored["content_hash"]))
@@ -52,7 +52,7 @@ def annotated_pictures(
     listing = list_inputs([given.images], settings.source).inputs
 
     def complain(line: str) -> None:
-        progress.note(f"skipped {line}")
+        progress.warn(f"skipped {line}")
 
     images = [uri for uri, source in listing.items() if source.kind == "image"]
     annotations, classes = given.read(images, known, settings.source, complain)

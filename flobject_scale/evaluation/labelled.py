@@ -88,7 +88,7 @@ def _load_all(
             except (BadInputError, MissingInputError) as error:
                 if not loaded and isinstance(error, MissingInputError):
                     raise UsageError(f"{row.where}: {row.path} does not exist; --root says where paths start") from None
-                progress.note(f"skipped {error}")
+                progress.warn(f"skipped {error}")
             advance(1)
     return loaded
 

@@ -163,7 +163,7 @@ class MotionTest:
         try:
             times = TrackedVideo(self._queries, settings, source, TRACKS.empty_table()).times
         except UnavailableError as error:
-            self._progress.note(f"skipped {source.source}: {error}")
+            self._progress.warn(f"skipped {source.source}: {error}")
             return
         for row in stored_frames(self._queries, source, count, [*COLUMNS, "crop"]):
             number = int(np.abs(times - row["time"]).argmin())

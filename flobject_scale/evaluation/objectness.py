@@ -56,7 +56,7 @@ def masked_pictures(
                     mask = _read_mask(_mask_for(uri, by_stem[_stem(uri)]), settings)
                     yield _checked_aspect(MaskedPicture(posixpath.dirname(uri), read_picture(uri, settings), mask))
             except BadInputError as error:
-                progress.note(f"skipped {uri}: {error}")
+                progress.warn(f"skipped {uri}: {error}")
             advance(1)
 
 

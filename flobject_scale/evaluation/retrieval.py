@@ -79,11 +79,11 @@ def _pictures(searcher: Searcher, row: CsvRow, count: int, progress: Progress) -
     if kind_of(row.path) == "video":
         catalogue = searcher.catalogue
         if not (stored := catalogue.sources.get_many(catalogue.source_ids([row.path]))):
-            progress.note(f"skipped {row.path}: a video must be in the store to be a query")
+            progress.warn(f"skipped {row.path}: a video must be in the store to be a query")
         for source in stored.values():
             yield from (jpeg.decode(frame["image"]) for frame in stored_frames(catalogue, source, count))
         return
     try:
         yield query_picture(row.path, searcher.settings)
     except (BadInputError, MissingInputError) as error:
-        progress.note(f"skipped {error}")
+        progress.warn(f"skipped {error}")

@@ -68,7 +68,7 @@ def evaluate_tracks(
                 if masks := mask_folders.get(source.source_id):
                     mask_rows.append(_mask_row(video, masks, settings, foreground, ignore))
             except UnavailableError as error:
-                progress.note(f"skipped {source.source}: {error}")
+                progress.warn(f"skipped {source.source}: {error}")
             advance(1)
 
     tables = []

@@ -160,7 +160,7 @@ def _carried_annotation(annotation: Annotation, source: Source, alignments: Alig
 
 
 def _complain(line: str) -> None:
-    Progress(quiet=False).note(f"skipped {line}")
+    Progress(quiet=False).warn(f"skipped {line}")
 
 
 def _as_json(rows: list[dict]) -> bytes:

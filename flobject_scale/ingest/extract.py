@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
+from flobject_scale import metrics
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.files.naming import exclusion
 from flobject_scale.files.storage import Info
@@ -360,12 +361,14 @@ class _Ingestion:
                 self._watched_failed.discard(row.name)
             if row.reason and (before is None or row.reason != before.reason):
                 self._report(row)
+        metrics.INPUTS_PROCESSED.set(len(self._processed_names))
+        metrics.INPUTS_FAILED.set(len(self._failed_names))
 
     def _report(self, row: Name) -> None:
         """Print why an input failed. After a few, print once where to find the rest."""
         self._note_count += 1
         if self._note_count <= _MAX_NOTES:
-            self._work.progress.note(f"{row.outcome} {row.name}: {row.reason}")
+            self._work.progress.warn(f"{row.outcome} {row.name}: {row.reason}", source=row.name)
         elif self._note_count == _MAX_NOTES + 1:
             self._work.progress.note("`flobject status` lists further failures")
 

@@ -41,9 +41,9 @@ class Imported:
         """Record a skipped record, and print the first few."""
         self.skipped.append(line)
         if len(self.skipped) < _MAX_NOTES:
-            progress.note(f"skipped {line}")
+            progress.warn(f"skipped {line}")
         elif len(self.skipped) == _MAX_NOTES:
-            progress.note(f"skipped {line}; --json lists any others")
+            progress.warn(f"skipped {line}; --json lists any others")
 
 
 @timed("labels")

@@ -40,6 +40,10 @@ class Health(Answer):
     """Whether this request lacks a token that the rest of the API needs."""
 
 
+class Ready(Answer):
+    status: Literal["ready"] = "ready"
+
+
 class Summary(Answer):
     store: str
     sources: int

@@ -17,12 +17,13 @@ from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
-from flobject_scale import errors
+from flobject_scale import errors, logs
 from flobject_scale.api.store import Store
 from flobject_scale.cluster.pool import one_thread
 from flobject_scale.web import answers, copies, corpus, downloads, playback, questions, searching
 from flobject_scale.web.guard import Guard, cookie_of, is_allowed
 from flobject_scale.web.lanes import CancelOnDisconnect
+from flobject_scale.web.observing import Observer, ServerMetrics
 from flobject_scale.web.service import Served, Service
 
 _STATIC = Path(__file__).with_name("static")
@@ -55,8 +56,17 @@ _access = APIRouter(tags=["access"])
 
 @_access.get("/health")
 async def health(service: Served, request: Request) -> answers.Health:
-    """The one call that needs no token."""
+    """Whether the server is up, whatever the state of its store. It needs no token."""
     return answers.Health(needs_token=not is_allowed(request, service.token))
+
+
+@_access.get("/ready")
+async def ready(service: Served, request: Request) -> answers.Ready:
+    """Whether the server can read its store. It needs no token, but only a caller who has that is told why not."""
+    store = await service.readiness.check()
+    if store.problem:
+        raise errors.StorageError(store.problem if is_allowed(request, service.token) else "the store cannot be read")
+    return answers.Ready()
 
 
 @_access.post("/session", status_code=204)
@@ -101,10 +111,13 @@ def create_app(store: Store, *, token: str = "", host: str = "127.0.0.1") -> Fas
         app.include_router(router, prefix="/api", responses=_PROBLEMS, dependencies=dependencies)
     app.mount("/static", StaticFiles(directory=_STATIC))
     app.add_api_route("/", lambda: FileResponse(_STATIC / "index.html"), include_in_schema=False)
+    metrics = ServerMetrics(service)
+    app.add_api_route("/metrics", metrics.page, include_in_schema=False)
     app.add_exception_handler(errors.FlobjectError, _error_response)
     app.add_exception_handler(RequestValidationError, _error_response)
     app.add_middleware(Guard, hosts=_LOOPBACK | {host}, token=token, max_bytes=service.limits.upload_mb * 10**6)
     app.add_middleware(CancelOnDisconnect)
+    app.add_middleware(Observer, metrics=metrics)
     return app
 
 
@@ -132,7 +145,14 @@ def serve(store: Store, host: str, port: int, token: str, announce: Callable[[st
         _warm_up(app.state.service.store)
         url_host = f"[{host}]" if ":" in host else host
         announce(f"http://{url_host}:{listener.getsockname()[1]}")
-        config = uvicorn.Config(app, log_level="warning", server_header=False, ws="none", timeout_graceful_shutdown=3)
+        config = uvicorn.Config(
+            app,
+            log_config=None if logs.is_json() else uvicorn.config.LOGGING_CONFIG,
+            log_level="warning",
+            server_header=False,
+            ws="none",
+            timeout_graceful_shutdown=3,
+        )
         uvicorn.Server(config).run([listener])
 
 

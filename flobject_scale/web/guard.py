@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # These and the pages' files hold nothing of the store, and the token is asked for there.
-_OPEN = ("/", "/api/health", "/docs", "/openapi.json")
+_OPEN = ("/", "/api/health", "/api/ready", "/docs", "/openapi.json")
 _POLICY = "default-src 'self'; img-src 'self' data:; media-src 'self' blob:; "
 _POLICY += "frame-ancestors 'none'; base-uri 'none'; form-action 'self'"
 _DOCS_POLICY = f"{_POLICY}; script-src 'self' 'unsafe-inline'; style-src 'self' 'unsafe-inline'"
@@ -94,7 +94,7 @@ class Guard:
         is_api_call_from_other_site = request.headers.get("sec-fetch-site") in (
             "cross-site",
             "same-site",
-        ) and path.startswith("/api/")
+        ) and path.startswith(("/api/", "/metrics"))
         if is_api_call_from_other_site or origin not in (None, f"http://{host}", f"https://{host}"):
             return HTTPException(403, "requests from other sites' pages are refused")
         needs_no_token = path in _OPEN or path.startswith(("/static/", "/static-offline-docs/"))

@@ -16,19 +16,20 @@ class Lane:
     """A thread pool with a bounded queue. Only the event loop enters it, so its count needs no lock."""
 
     def __init__(self, threads: int, waiting: int) -> None:
-        self._free_places = threads + waiting
+        self.places = threads + waiting
+        self.taken = 0
         # OpenMP's limit is per thread, so each of these sets its own to one.
         self._threads = ThreadPoolExecutor(threads, initializer=threadpool_limits, initargs=(1, "openmp"))
 
     async def run(self, work: Callable[[], Result]) -> Result:
         """Run `work` on one of the threads, or refuse with status 429 if the queue is full."""
-        if not self._free_places:
+        if self.taken == self.places:
             raise HTTPException(429, "the server is busy; try again in a moment", {"Retry-After": "1"})
-        self._free_places -= 1
+        self.taken += 1
         try:
             return await asyncio.wrap_future(self._threads.submit(work))
         finally:
-            self._free_places += 1
+            self.taken -= 1
 
 
 class CancelOnDisconnect:

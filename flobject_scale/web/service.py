@@ -22,6 +22,7 @@ from flobject_scale.settings import Settings
 from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.vision.picture import within
 from flobject_scale.web.lanes import Lane
+from flobject_scale.web.readiness import Readiness
 
 Result = TypeVar("Result")
 
@@ -74,6 +75,7 @@ class Service:
         self.token = token
         self.settings = Settings.of(choices)  # for what a store does not remember
         self.limits = self.settings.serve
+        self.readiness = Readiness(self.store.reader)
 
         # A lane is a queue of work. Its arguments are its threads, and how many more requests may wait.
         cores = joblib.cpu_count()
@@ -93,6 +95,19 @@ class Service:
         cache_megabytes = max(4 * self.limits.upload_mb, 128)
         self._uploads = LRUCache[str, bytes](cache_megabytes * 10**6, getsizeof=len)
         self._lock = threading.Lock()
+
+    @property
+    def lanes(self) -> dict[str, Lane]:
+        """Every queue, by the name that the metrics give it."""
+        return {
+            "quick": self.quick,
+            "search": self._searches,
+            "heavy": self.heavy,
+            "large": self._large,
+            "survey": self.surveys,
+            "conversion": self.conversions,
+            "export": self.exports,
+        }
 
     def lane_for(self, picture: Picture) -> Lane:
         """Return the queue in which to decode a picture. Slow ones have their own."""

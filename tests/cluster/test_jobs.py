@@ -12,6 +12,7 @@ import urllib.request
 import pytest
 
 from tests.support.nodes import ray_cluster
+from tests.support.prometheus import samples
 from tests.support.s3 import KEYS, proxy, upload
 from tests.support.stores import QUICK, contents, flobject_process, quick_store, rows
 
@@ -140,11 +141,14 @@ def test_duplicates_clips_and_the_exit_status_come_through_a_job(cluster, s3, bu
     assert json.loads(failed.stdout)["inputs"]["new_failed"] == 1
 
 
-def test_a_users_file_goes_with_its_job(cluster, store, tmp_path):
+def test_a_users_file_and_the_options_for_monitoring_go_with_a_job(cluster, store, tmp_path):
     (tmp_path / "mine.py").write_text("def folder(frames): return [__file__] * len(frames)")
     cluster.tell("have 1")
-    result = submit(cluster, "--json", "--", "compute", "mine.py:folder", "--store=store", cwd=tmp_path)
+    words = ["--json", "--", "compute", "mine.py:folder", "--store=store", "--metrics-file=job.prom"]
+    result = submit(cluster, *words, cwd=tmp_path, token=TOKEN | {"FLOBJECT_LOG_FORMAT": "json"})
     assert result.returncode == 0, result.stderr
+    assert "folder" in {json.loads(line).get("stage") for line in result.stderr.splitlines()}
+    assert samples((tmp_path / "job.prom").read_text(), command="compute")["flobject_run_exit_status"] == 0
     assert json.loads(result.stdout)["frames"] == store.status().frames
     assert str(tmp_path / "mine.py") not in {row["folder"] for row in rows(store, "columns")}
 

@@ -16,9 +16,9 @@ from tests.support.stores import FLOBJECT
 
 
 @contextmanager
-def served(uri, *options, env=None):
+def served(uri, *options, env=None, stderr=None):
     command = [FLOBJECT, "serve", "--store", str(uri), "--port=0", "--json", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | (env or {})) as server:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, env=os.environ | (env or {})) as server:
         try:
             yield SimpleNamespace(url=json.loads(server.stdout.readline())["url"], pid=server.pid)
         finally:
