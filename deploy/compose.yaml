@@ -1,4 +1,4 @@
-# A small cluster on one machine; docs/cluster.md says how to use it.
+# A small cluster on one machine; docs/deploying.md says how to use it.
 # Each secret must be set in the environment, and each port is published on loopback only.
 name: flobject
 

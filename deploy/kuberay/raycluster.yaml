@@ -1,4 +1,4 @@
-# A standing cluster for `flobject submit`. docs/cluster.md lists the image, secrets and accounts that it needs.
+# A standing cluster for `flobject submit`. docs/deploying.md lists the image, secrets and accounts that it needs.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -1,4 +1,4 @@
-# One run on a cluster of its own. docs/cluster.md lists the image, secrets and accounts that it needs.
+# One run on a cluster of its own. docs/deploying.md lists the image, secrets and accounts that it needs.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -11,6 +11,11 @@ from pathlib import Path
 import kubernetes_validate
 import pytest
 import yaml
+from typer.main import get_command
+
+from flobject_scale import metrics
+from flobject_scale.cli import app
+from tests.support.prometheus import needs_promtool
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "RAY_AUTH_TOKEN", "FLOBJECT_TOKEN")
@@ -91,6 +96,69 @@ def test_the_submitter_is_confined():
     template = spec_of("rayjob")["submitterPodTemplate"]
     assert_valid_and_confined(template)
     assert template["spec"]["restartPolicy"] == "Never"  # a Job refuses the default
+
+
+def resources_of(name):
+    return {resource["kind"]: resource for resource in yaml.safe_load_all((DEPLOY / name).read_text())}
+
+
+def parsed(words):
+    name, *arguments = words
+    return get_command(app).commands[name].make_context(name, arguments).params
+
+
+def test_the_gpu_group_is_confined_and_asks_for_a_gpu():
+    [patch] = yaml.safe_load((DEPLOY / "kuberay/gpu-group.yaml").read_text())
+    [cpu_group] = spec_of("raycluster")["workerGroupSpecs"]
+    assert patch["value"].keys() == cpu_group.keys()
+    assert_valid_and_confined(patch["value"]["template"])
+    pod = patch["value"]["template"]["spec"]
+    assert pod["serviceAccountName"] == cpu_group["template"]["spec"]["serviceAccountName"]
+    assert pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+
+
+@pytest.mark.parametrize("name", ["nightly", "server"])
+def test_plain_kubernetes_resources_are_valid(name):
+    for resource in resources_of(f"kubernetes/{name}.yaml").values():
+        kubernetes_validate.validate(resource, kubernetes_validate.utils.latest_version(), strict=True)
+
+
+def test_the_nightly_job_submits_a_run_with_the_clusters_token():
+    template = resources_of("kubernetes/nightly.yaml")["CronJob"]["spec"]["jobTemplate"]["spec"]["template"]
+    assert_valid_and_confined({"spec": template["spec"]})
+    [container] = template["spec"]["containers"]
+    assert parsed(parsed(container["args"])["words"])["metrics_push"]
+    [token] = [variable["valueFrom"] for variable in container["env"] if variable["name"] == "RAY_AUTH_TOKEN"]
+    assert token["secretKeyRef"]["name"] == spec_of("raycluster")["authOptions"]["secretName"]
+
+
+def test_the_server_is_probed_and_scraped_where_it_listens():
+    resources = resources_of("kubernetes/server.yaml") | resources_of("prometheus/podmonitor.yaml")
+    template = resources["Deployment"]["spec"]["template"]
+    assert_valid_and_confined({"spec": template["spec"]})
+    [container] = template["spec"]["containers"]
+    [port] = container["ports"]
+    assert port["containerPort"] == parsed(container["args"])["port"]
+    assert container["livenessProbe"]["httpGet"] == {"path": "/api/health", "port": port["name"]}
+    assert container["readinessProbe"]["httpGet"] == {"path": "/api/ready", "port": port["name"]}
+    assert resources["Service"]["spec"]["selector"] == template["metadata"]["labels"]
+    assert resources["PodMonitor"]["spec"]["selector"]["matchLabels"] == template["metadata"]["labels"]
+    [endpoint] = resources["PodMonitor"]["spec"]["podMetricsEndpoints"]
+    [token] = [variable["valueFrom"] for variable in container["env"] if variable["name"] == "FLOBJECT_TOKEN"]
+    assert endpoint["authorization"]["credentials"] == token["secretKeyRef"]
+
+
+@needs_promtool
+def test_the_alerts_fire_when_they_should():
+    result = subprocess.run(["promtool", "test", "rules", Path(__file__).with_name("alerts_test.yaml")], check=False)
+    assert result.returncode == 0
+
+
+def test_the_manual_lists_every_metric_of_a_run_and_of_the_alerts():
+    manual = (DEPLOY.parent / "docs/monitoring.md").read_text()
+    in_alerts = re.findall(r"flobject_(?:run|server)_(\w+)", (DEPLOY / "prometheus/alerts.yaml").read_text())
+    for name in [*in_alerts, *(metric.name for metric in metrics.METRICS)]:
+        assert f"`{name}" in manual
 
 
 def test_the_image_copies_only_what_exists_and_ends_as_a_user():
