@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from flobject_scale.cluster.pool import one_thread
 from flobject_scale.columns import computing
 from flobject_scale.columns.loading import UserFunction
 from flobject_scale.encoders.base import encoder_kind
@@ -15,11 +14,9 @@ from flobject_scale.encoders.text_index import encode_lexicon
 from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
 from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.ingest.estimate import Cost, Costs, Estimate, add_up
 from flobject_scale.ingest.extract import ExtractRequest, Intake, extract_frames
 from flobject_scale.ingest.probing import probe_sources
 from flobject_scale.ingest.rewriting import drop_frames
-from flobject_scale.ingest.trial import Trial
 from flobject_scale.labels.detector import train_detector
 from flobject_scale.labels.label_rows import forget_labels, hand_on_labels, is_trained
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled
@@ -54,7 +51,6 @@ class Derived(NamedTuple):
     inputs: tuple[str, ...]  # the kinds that it is made from, beside frames and labels
     build: Callable[[Work], None]  # makes what is missing or out of date, going by its recipe
     forget: Callable[[Work, Sequence[Source]], None] = lambda *_: None  # takes out what shows some sources
-    cost: Callable[[Costs], Cost] | None = None  # for `plan`, if a first run spends time or space on it
 
 
 def _on_request(work: Work) -> None:
@@ -91,13 +87,13 @@ DERIVED = (
     Derived("vocabulary", (), learn_stored_words, forget_sampled),
     Derived("textons", (), learn_textons),
     Derived("lexicon", (), encode_lexicon),
-    Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames, cost=Costs.features),
-    Derived("indexes", ("features",), update_indexes, forget_vectors, Costs.index),
-    Derived("shots", (), update_shots, partial(table_files.delete_source_rows, place="shots"), Costs.shots),
+    Derived("features", ("vocabulary", "textons", "lexicon"), encode_frames),
+    Derived("indexes", ("features",), update_indexes, forget_vectors),
+    Derived("shots", (), update_shots, partial(table_files.delete_source_rows, place="shots")),
     Derived("probes", ("shots",), probe_sources),  # of sources that an earlier release stored
     # Training leaves repeats out.
     Derived("links", ("indexes", "probes"), _keep_duplicates_current, _forget_links),
-    Derived("model", ("features",), train_model, _drop_checkpoints, Costs.training),
+    Derived("model", ("features",), train_model, _drop_checkpoints),
     Derived("indexes of topics", ("indexes", "model"), update_indexes),
     Derived("labelled index", ("indexes",), index_labelled),
     Derived("tokens", (), cache_labelled_tokens, lambda work, _: forget_lookups(work)),
@@ -135,13 +131,6 @@ def forget(work: Work, sources: Sequence[Source], unpaired: Sequence[Source] = (
         forget_motion(work, unpaired)
         drop_frames(work, sources, unpaired)
     work.commit(delete=[*sources, *work.catalogue.content_rows(sources)])
-
-
-def plan(trial: Trial) -> Estimate:
-    """Estimate a first run, from a trial extraction of its inputs."""
-    costs = Costs(trial)
-    with one_thread():
-        return add_up(trial, [costs.extraction(), *(kind.cost(costs) for kind in DERIVED if kind.cost)])
 
 
 def extract(work: Work, request: ExtractRequest) -> Intake:

@@ -16,8 +16,8 @@ from flobject_scale.store.folder import Folder
 
 if TYPE_CHECKING:
     from flobject_scale.alignment.result import Alignment
-    from flobject_scale.ingest.estimate import Estimate
     from flobject_scale.media.framing import Query
+    from flobject_scale.planning.estimate import Estimate
 
 
 def plan(
@@ -30,17 +30,17 @@ def plan(
     config: str | Path | None = None,
     quiet: bool = False,
 ) -> Estimate:
-    """Estimate a run's frames, core-hours and storage, by timing `sample` videos and as many images.
+    """Estimate each stage's core-hours, storage and requests, by timing `sample` videos and as many images.
 
     Nothing is written. `features`, `settings`, `config` and `quiet` are as for `open_store`.
     """
-    from flobject_scale import pipeline
-    from flobject_scale.ingest.trial import try_extraction
+    from flobject_scale.planning.estimate import estimate_of
+    from flobject_scale.planning.trial import try_extraction
 
     require_at_least(1, sample=sample)
     in_force = settings_for(config, settings, features)
     trial = try_extraction(listed(sources), listed(exclude), in_force, sample, Progress(quiet))
-    return pipeline.plan(trial)
+    return estimate_of(trial)
 
 
 def align(

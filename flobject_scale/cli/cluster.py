@@ -28,6 +28,7 @@ from flobject_scale.progress import Progress, printable
 
 if TYPE_CHECKING:
     from flobject_scale.cluster.jobs import Jobs, SubmittedJob
+    from flobject_scale.planning.estimate import Estimate
 
 app = Typer()
 
@@ -42,13 +43,12 @@ def plan(
     sets: Sets = None,
     as_json: AsJson = False,
 ) -> None:
-    """Estimate a run's core-hours and storage from a sample."""
+    """Estimate each stage's core-hours, storage and requests from a sample."""
     from flobject_scale.api import standalone
 
     estimate = standalone.plan(
         sources, exclude=exclude or (), sample=sample, features=features, settings=assignments(sets), config=config
     )
-    stages = ", ".join(f"{stage} {_duration(hours)}" for stage, hours in estimate.core_hours.items())
     frames = f"{estimate.frames:,}"
     if estimate.videos:
         frames += f", from {_duration(estimate.video_hours)} of video"
@@ -56,10 +56,23 @@ def plan(
         "sources": f"{estimate.videos:,} videos and {estimate.images:,} images, {_size(estimate.source_bytes)}",
         "sample": f"{estimate.sampled:,} of them, on this machine; what follows is an estimate",
         "frames": frames,
-        "one core": f"{_duration(sum(estimate.core_hours.values()))}: {stages} at most",
-        "store": f"{_size(estimate.store_bytes)}, of which the index is {_size(estimate.index_bytes)}",
+        "one core": f"{_duration(sum(estimate.core_hours.values()))} for `run`",
+        "store": f"{_size(estimate.store_bytes)} after `run`, of which the index is {_size(estimate.index_bytes)}",
     }
-    show(asdict(estimate), (f"{label:<12}{text}" for label, text in lines.items()), as_json)
+    if estimate.weights_bytes:
+        lines["weights"] = f"{_size(estimate.weights_bytes)} more in a bucket, or on a cluster"
+    summary = [f"{label:<12}{text}" for label, text in lines.items()]
+    show(asdict(estimate), [*summary, "", *_stage_table(estimate)], as_json)
+
+
+def _stage_table(estimate: "Estimate") -> list[str]:
+    """Return the lines of a table with each stage's costs."""
+    rows = [("command", "stage", "one core", "space", "reads", "writes")]
+    for name, stage in estimate.stages.items():
+        costs = _duration(stage.core_hours), _size(stage.bytes), f"{stage.reads:,}", f"{stage.writes:,}"
+        rows.append((stage.command, name, *costs))
+    lines = ["{:<17}{:<11}{:>12}{:>13}{:>15}{:>13}".format(*row) for row in rows]
+    return [*lines, "Reads and writes are requests, if the sources and the store are in buckets."]
 
 
 @app.command(context_settings={"allow_interspersed_args": False})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 import cv2
 import numpy as np
@@ -18,10 +19,7 @@ _ALIKE = 0.05  # their root mean square difference in Lab, as a share of its ran
 
 
 def chosen_rows(folder: Folder, shard: Shard, rows: Sequence[int]) -> list[int]:
-    """Choose each shot's representatives among a shard's `rows`, which must be whole shots. None is blank.
-
-    Each event gets one, since a small thing hardly changes a thumbnail.
-    """
+    """Choose each shot's representatives among a shard's `rows`, which must be whole shots. None is blank."""
     columns = tables.read_columns(folder, shard.file, ["blank", *EVENT_COLUMNS])
     is_blank = columns["blank"].to_numpy()
     usable = [row for row in rows if not is_blank[row]]
@@ -30,18 +28,26 @@ def chosen_rows(folder: Folder, shard: Shard, rows: Sequence[int]) -> list[int]:
 
     def thumbnails() -> Iterator[tuple[object, np.ndarray]]:
         """Yield each usable frame's shot and thumbnail."""
-        for batch in stored_batches(folder, shard, usable, thumbnail_of=_thumbnail):
+        for batch in stored_batches(folder, shard, usable, thumbnail_of=thumbnail_of):
             yield from zip(batch.shots, batch.thumbnails, strict=True)
 
     chosen = []
     start = 0  # of the shot, in `usable`
     for _, frames in groupby(thumbnails(), lambda pair: pair[0]):
-        of_shot = np.array([thumbnail for _, thumbnail in frames])
+        of_shot = [thumbnail for _, thumbnail in frames]
         shot_rows = usable[start : start + len(of_shot)]
-        numbers = with_event_frames(columns.take(shot_rows).to_pylist(), medoids(of_shot))
+        numbers = representatives(columns.take(shot_rows).to_pylist(), of_shot)
         chosen += [shot_rows[number] for number in numbers]
         start += len(of_shot)
     return chosen
+
+
+def representatives(frames: Sequence[dict[str, Any]], thumbnails: Sequence[np.ndarray]) -> list[int]:
+    """Return the positions of the frames that stand for one shot's. They need the `EVENT_COLUMNS`.
+
+    Each event gets one, since a small thing hardly changes a thumbnail.
+    """
+    return with_event_frames(frames, medoids(np.array(thumbnails)))
 
 
 def medoids(points: np.ndarray) -> list[int]:
@@ -61,7 +67,7 @@ def medoids(points: np.ndarray) -> list[int]:
     return chosen
 
 
-def _thumbnail(picture: np.ndarray) -> np.ndarray:
+def thumbnail_of(picture: np.ndarray) -> np.ndarray:
     """Return a flat 16 x 16 Lab thumbnail, scaled so that distances are root mean square shares of Lab's range."""
     small = cv2.resize(picture, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
     return cv2.cvtColor(small, cv2.COLOR_RGB2Lab).ravel() / (255 * _SIDE)

@@ -17,7 +17,7 @@ from flobject_scale.store.catalogue import Catalogue
 from flobject_scale.store.index_files import unindexed_frames
 
 _SECONDS_A_PICTURE = {"int8": 0.055, "float32": 0.3}  # with the default model
-_BYTES_A_PICTURE = 4500  # its features, its row of a block, and its short code
+BYTES_A_PICTURE = 4500  # its features, its row of a block, and its short code
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def text_cost(catalogue: Catalogue, model: str | None = None) -> TextCost:
     stills_share = min(stills / max(catalogue.total("usable"), 1), 1)
     encoded = round(frames * (stills_share + (1 - stills_share) / ONE_IN))  # every still, and some frames of videos
     seconds = round(encoded * seconds_a_picture(), 1)
-    return TextCost(frames, encoded, seconds, encoded * _BYTES_A_PICTURE)
+    return TextCost(frames, encoded, seconds, encoded * BYTES_A_PICTURE)
 
 
 def seconds_a_picture() -> float:

@@ -83,7 +83,7 @@ class Tracklets(DerivedTable):
             else:
                 groups += ([row] for row in due)
                 footage_seconds = sum(window.end - window.start for windows in due.values() for window in windows)
-                seconds += footage_seconds * _cost_of_a_second(video, context.settings)
+                seconds += footage_seconds * cost_of_a_second(video.width, video.height, context.settings)
         return Choice(sorted(groups), is_complete, seconds)
 
     def compute(self, context: Context, shard: Shard, rows: list[int]) -> Result:
@@ -210,10 +210,10 @@ def _footage_size(shown_size: Size) -> Size:
     return round(shown_size[0] * scale), round(shown_size[1] * scale)
 
 
-def _cost_of_a_second(video: Source, settings: Settings) -> float:
-    """Return about how many seconds one core needs to track one second of a video."""
+def cost_of_a_second(width: int | None, height: int | None, settings: Settings) -> float:
+    """Return about how many seconds one core needs to track one second of a video, whose size may be unknown."""
     model_seconds = _MODEL_SECONDS if settings.features.feature_set.has_tokens else 0
-    size = video.width or 1280, video.height or 720
+    size = width or 1280, height or 720
     following_seconds = _FOLLOWING_SECONDS * np.prod(_footage_size(size)) / 1e6
     decoding_seconds = _DECODING_SECONDS * np.prod(size) / 1e6
     return float(model_seconds + following_seconds + decoding_seconds)

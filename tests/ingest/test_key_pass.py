@@ -10,7 +10,7 @@ from flobject_scale.files.disk import Disk
 from flobject_scale.files.s3 import S3
 from flobject_scale.files.storage import BLOCK
 from flobject_scale.ingest import extract
-from flobject_scale.ingest.trial import try_extraction
+from flobject_scale.planning.trial import try_extraction
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.store.writer import Writer

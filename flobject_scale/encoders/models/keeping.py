@@ -73,8 +73,7 @@ def _lacking(work: Work) -> list[PinnedModel]:
 
 def _put(work: Work, weights: Weights) -> None:
     """Upload a model's files, and commit them."""
-    megabytes = sum(path.stat().st_size for path in weights.paths.values()) / 1e6
-    work.progress.note(f"copying {weights.model} into the store ({megabytes:,.0f} MB), for other machines to read")
+    work.progress.note(f"copying {weights.model} into the store ({weights.size / 1e6:,.0f} MB), for other machines")
     work.commit(put_weights(work.outbox, weights.digest, weights.paths))
 
 

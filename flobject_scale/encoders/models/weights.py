@@ -89,6 +89,11 @@ class Weights(NamedTuple):
         """All of the files, by name."""
         return {name: self.tensors.with_name(name) for name in self.family.all_files}
 
+    @property
+    def size(self) -> int:
+        """The bytes of all files."""
+        return sum(path.stat().st_size for path in self.paths.values())
+
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Turn a missing tensor or a wrong shape within the block into a `UsageError` that names this model."""

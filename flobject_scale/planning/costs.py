@@ -1,18 +1,21 @@
-"""What each stage of a run will cost, from a trial on a few frames. Nothing is written."""
+"""The time and space that each stage takes, from a trial on a few frames."""
 
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from flobject_scale.copies.duplicates.finding import Links
 from flobject_scale.encoders.descriptors import patches_of, tokens_of
+from flobject_scale.encoders.lexicon import word_lists
+from flobject_scale.encoders.models.weights import find_weights
+from flobject_scale.encoders.text_index import BYTES_A_PICTURE, seconds_a_picture
 from flobject_scale.encoders.vocabulary import vocabulary_of
-from flobject_scale.ingest.trial import Trial, stored_bytes
 from flobject_scale.media import jpeg
+from flobject_scale.planning.trial import Trial, stored_bytes
 from flobject_scale.shots.table import ShotsTable
 from flobject_scale.store import tables
 from flobject_scale.store.index_files import bytes_a_frame
@@ -22,20 +25,13 @@ _TRAINED_COPIES = 16  # of each frame, so that the sampler's time is not all ove
 _TIMED_SWEEPS = 5
 _BOX_HEAD_SECONDS = 21  # at most, on one core. It is too slow for a trial
 _BOX_HEAD_PAIRS = 60  # from about which it takes that long
-
-
-@dataclass(frozen=True)
-class Estimate:
-    videos: int
-    images: int
-    source_bytes: int
-    sampled: int  # inputs that the rest is judged from
-    video_hours: float
-    frames: int
-    core_hours: dict[str, float]  # by stage; training's is for all of `train.sweeps`, and it usually stops sooner
-    store_bytes: int
-    index_bytes: int  # a part of those
-    index_memory: int  # the part of that which every query goes through, and which should fit in memory
+# These stages need a trained model, or a whole store, so their rates are from runs on real clips.
+_ANALYSIS_SECONDS = 0.03  # for each frame of `discover`, once it has its words
+_OBJECT_BYTES = 3500  # for each such frame
+_TRACK_BYTES = 11_000  # for each second that is followed
+_LINK_BYTES = 100  # for each piece
+_LEXICON_WORD_SHARE = 0.4  # of a picture's time
+_LEXICON_WORD_BYTES = 3100
 
 
 class Cost(NamedTuple):
@@ -45,6 +41,8 @@ class Cost(NamedTuple):
     core_seconds: float = 0
     bytes: float = 0
     memory: float = 0  # the part of those bytes that every query goes through
+    items: float = 0  # the pieces, pairs or windows that it makes requests for
+    source_reads: float = 0
 
 
 class _Encoded(NamedTuple):
@@ -60,11 +58,13 @@ class Costs:
         self._trial = trial
         self._settings = trial.settings
         self._has_tokens = trial.settings.features.feature_set.has_tokens
+        self._totals = trial.totals
         self._frames = trial.totals.frames
         self._pictures = [jpeg.decode(row["image"]) for row in trial.rows]
 
     def extraction(self) -> Cost:
-        return Cost("extract", self._trial.totals.core_seconds, self._trial.totals.bytes)
+        totals = self._totals
+        return Cost("extract", totals.core_seconds, totals.bytes, items=totals.pieces, source_reads=totals.source_reads)
 
     def features(self) -> Cost:
         """Return the cost of encoding all frames. Each gets a scene vector and, with classic features, its words."""
@@ -87,12 +87,38 @@ class Costs:
         With learned features, that includes finding those pairs' words, storing their tokens, and the box head.
         """
         most_pairs = self._settings.train.most_pairs(self._settings.features.feature_set)
-        pairs = min(self._trial.totals.moving_pairs, most_pairs or np.inf)
+        pairs = min(self._totals.moving_pairs, most_pairs or np.inf)
         seconds_a_pair = self._seconds_a_sweep() * self._settings.train.sweeps
         if not self._has_tokens:
             return Cost("train", pairs * seconds_a_pair)
         seconds = pairs * (seconds_a_pair + self._words.seconds) + _BOX_HEAD_SECONDS * min(pairs / _BOX_HEAD_PAIRS, 1)
-        return Cost("train", seconds, pairs * self._token_bytes())
+        return Cost("train", seconds, pairs * self._token_bytes(), items=pairs)
+
+    def discovery(self) -> Cost:
+        frames = self._totals.discovered_frames
+        return Cost("discover", frames * (self._words.seconds + _ANALYSIS_SECONDS), frames * _OBJECT_BYTES)
+
+    def tracking(self) -> Cost:
+        totals = self._totals
+        size = totals.tracked_seconds * _TRACK_BYTES
+        source_reads = totals.tracked_blocks + totals.windows  # each window reads its file's header too
+        return Cost("track", totals.tracking_core_seconds, size, items=totals.windows, source_reads=source_reads)
+
+    def duplicates(self) -> Cost:
+        """Return the cost of looking for copies. That of comparing those that are found is left out."""
+        return Cost(Links.stage, self._frames * Links.seconds_a_frame, self._totals.pieces * _LINK_BYTES)
+
+    def text_index(self) -> Cost:
+        """Return the cost of an index by text with the default model, which is not loaded for this."""
+        frames = self._totals.text_frames
+        words = len(word_lists().words())
+        seconds = (frames + words * _LEXICON_WORD_SHARE) * seconds_a_picture()
+        return Cost("text", seconds, frames * BYTES_A_PICTURE + words * _LEXICON_WORD_BYTES)
+
+    def weights_bytes(self) -> int:
+        """Return the size of the model of learned features, or 0 without those."""
+        features = self._settings.features
+        return find_weights(features.model, features.weights).size if self._has_tokens else 0
 
     @cached_property
     def _scenes(self) -> _Encoded:
@@ -115,9 +141,9 @@ class Costs:
         A mirrored picture goes first, untimed, to load the kernels and the model without caching any of the real ones.
         """
         encode(self._pictures[0][:, ::-1].copy())
-        started = time.perf_counter()
+        started = time.process_time()
         arrays = [encode(picture) for picture in self._pictures]
-        seconds = time.perf_counter() - started
+        seconds = time.process_time() - started
         size = stored_bytes(pa.table({"array": [array.ravel() for array in arrays]}))
         return _Encoded(arrays, seconds / len(arrays), size / len(arrays))
 
@@ -138,24 +164,6 @@ class Costs:
         flow = [row.get(self._settings.train.flow_column) for row in self._trial.rows] * _TRAINED_COPIES
         priors = priors_of(self._settings.train)
         fit_flda(words, flow, priors, sweeps=1)  # loads the kernel
-        started = time.perf_counter()
+        started = time.process_time()
         fit_flda(words, flow, priors, sweeps=_TIMED_SWEEPS)
-        return (time.perf_counter() - started) / len(words) / _TIMED_SWEEPS
-
-
-def add_up(trial: Trial, costs: Iterable[Cost]) -> Estimate:
-    """Return the estimate of a run that has these stages."""
-    by_stage = {cost.stage: cost for cost in costs}
-    timed = {stage: cost for stage, cost in by_stage.items() if stage != "index"}  # indexing takes next to no time
-    return Estimate(
-        videos=sum(source.kind == "video" for source in trial.inputs),
-        images=sum(source.kind == "image" for source in trial.inputs),
-        source_bytes=sum(source.file.size for source in trial.inputs),
-        sampled=trial.sampled,
-        video_hours=round(trial.totals.video_seconds / 3600, 4),
-        frames=round(trial.totals.frames),
-        core_hours={stage: round(cost.core_seconds / 3600, 5) for stage, cost in timed.items()},
-        store_bytes=round(sum(cost.bytes for cost in by_stage.values())),
-        index_bytes=round(by_stage["index"].bytes),
-        index_memory=round(by_stage["index"].memory),
-    )
+        return (time.process_time() - started) / len(words) / _TIMED_SWEEPS

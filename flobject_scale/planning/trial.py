@@ -4,36 +4,54 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
-from flobject_scale.files.storage import Blocks
+from flobject_scale.files.storage import BLOCK, Blocks
 from flobject_scale.ingest.extract_task import readable
 from flobject_scale.ingest.listing.inputs import Input, kind_by_content, list_inputs
 from flobject_scale.media import jpeg
 from flobject_scale.media.pieces import PIECE_SECONDS
 from flobject_scale.media.sandbox.decoder import Readable, shared_decoder
+from flobject_scale.planning.workload import Row, discovered_frames, text_frames, tracked_windows
 from flobject_scale.progress import Progress
 from flobject_scale.settings import Settings
 from flobject_scale.store import tables
-
-Row = dict[str, Any]
+from flobject_scale.tracks.tracklet_table import cost_of_a_second
 
 _ROWS_AN_INPUT = 16  # that are kept for timing the later stages
 _KEPT_ROWS = 8  # of all inputs together
 
 
 class Totals(NamedTuple):
-    """What extraction takes and gives, for one input or for all."""
+    """What extraction takes and gives, and what later stages would work on, for one input or for all."""
 
     core_seconds: float
     video_seconds: float
     frames: float
     moving_pairs: float
     bytes: float
+    pieces: float
+    source_reads: float
+    discovered_frames: float
+    text_frames: float
+    windows: float = 0  # that `track` follows
+    tracked_seconds: float = 0  # their length
+    tracked_blocks: float = 0  # of the sources, that hold them
+    tracking_core_seconds: float = 0
+
+
+class _CountedBlocks(Blocks):
+    """Counts its requests."""
+
+    reads = 0
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        self.reads += 1
+        return super().fetch(start, stop)
 
 
 @dataclass(frozen=True)
@@ -104,26 +122,55 @@ def _extract(source: Input, settings: Settings, *, warm_up: bool) -> tuple[list[
     if warm_up:  # so that loading the decoder's kernels is not timed
         blank = jpeg.encode(np.zeros((64, 64, 3), np.uint8), 90)
         decoder.still([Readable.of(blank)] * 2, settings.extract)
-    key_frames_only = settings.extract.frames == "key" and source.kind == "video"
-    files = [readable(Blocks(file, settings.source), key_frames_only) for file in source.files]
-
     started = time.perf_counter()
-    if kind_by_content(source, Blocks(source.file, settings.source).open()) == "image":
-        rows = decoder.still(files, settings.extract).rows
-        video_seconds = 0.0
-        scale = 1.0
-    else:
-        pieces = decoder.survey(files[0])
-        middle = pieces[(len(pieces) - 1) // 2]
-        rows = decoder.piece(files[0], middle, settings.extract).rows
-        video_seconds = max((row["shot_end"] for row in rows), default=0) - middle.span[0]
-        scale = max(middle.last_time / PIECE_SECONDS, 1)  # `last_time` is the whole video's, and not the piece's
-    seconds = time.perf_counter() - started
+    blocks = [_CountedBlocks(file, settings.source) for file in source.files]
+    if kind_by_content(source, blocks[0].open()) == "image":
+        rows = decoder.still([readable(file) for file in blocks], settings.extract).rows
+        totals = _totals_of(rows, time.perf_counter() - started, sum(file.reads for file in blocks))
+        return rows, totals
 
-    return rows, Totals(
-        core_seconds=scale * seconds,
-        video_seconds=scale * max(video_seconds, 0),
-        frames=scale * len(rows),
-        moving_pairs=scale * sum(row["moving"] for row in rows),
-        bytes=scale * stored_bytes(tables.table_of(rows, tables.FRAMES)),
+    key_frames_only = settings.extract.frames == "key" and source.kind == "video"
+    video = readable(blocks[0], key_frames_only)
+    pieces = decoder.survey(video)
+    survey_reads = 0
+    if len(pieces) > 1:  # each piece then goes to a worker that has read nothing of the file
+        survey_reads = blocks[0].reads
+        blocks = [_CountedBlocks(source.file, settings.source)]
+        video = readable(blocks[0], key_frames_only)
+    middle = pieces[(len(pieces) - 1) // 2]
+    rows = decoder.piece(video, middle, settings.extract).rows
+    of_piece = _totals_of(rows, time.perf_counter() - started, blocks[0].reads)
+
+    windows = list(tracked_windows(_as_stored(rows)))
+    tracked_seconds = sum(end - start for start, end in windows)
+    of_piece = of_piece._replace(
+        video_seconds=max(max((row["shot_end"] for row in rows), default=0) - middle.span[0], 0),
+        windows=len(windows),
+        tracked_seconds=tracked_seconds,
+        tracked_blocks=source.file.size / BLOCK * tracked_seconds / max(middle.last_time, 1),
+        tracking_core_seconds=tracked_seconds * cost_of_a_second(*middle.shape, settings),
     )
+    scale = max(middle.last_time / PIECE_SECONDS, 1)  # `last_time` is the whole video's, and not the piece's
+    totals = Totals(*(scale * amount for amount in of_piece))
+    return rows, totals._replace(pieces=len(pieces), source_reads=totals.source_reads + survey_reads)
+
+
+def _totals_of(rows: list[Row], core_seconds: float, source_reads: int) -> Totals:
+    """Return the totals of an image or of one piece, but for those that only a video has."""
+    stored = _as_stored(rows)
+    return Totals(
+        core_seconds=core_seconds,
+        video_seconds=0,
+        frames=len(rows),
+        moving_pairs=sum(row["moving"] for row in rows),
+        bytes=stored_bytes(tables.table_of(rows, tables.FRAMES)),
+        pieces=1,
+        source_reads=source_reads,
+        discovered_frames=discovered_frames(stored),
+        text_frames=text_frames(stored),
+    )
+
+
+def _as_stored(rows: list[Row]) -> list[Row]:
+    """Return the decoder's rows with all columns of the frames table. Those that a row lacks are None."""
+    return [dict.fromkeys(tables.FRAMES.names) | row for row in rows]
