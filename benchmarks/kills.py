@@ -1,6 +1,6 @@
 """Commands that are killed at seeded store operations and then repeated, against a clean run and watched by a reader.
 
-They add, replace, remove and compact. In S3 they also meet errors, stalls and throttling.
+They add, replace, remove and compact. In a bucket they also meet errors, stalls and throttling.
 """
 
 import argparse
@@ -10,19 +10,20 @@ import shutil
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle, islice, product
 from typing import NamedTuple
 
 from benchmarks.common import data, scratch, sized, table
 from flobject_scale.errors import UsageError
-from tests.support import s3
+from tests.support import emulators, s3
 from tests.support.films import shot, write_video
 from tests.support.stores import QUICK_OPTIONS, contents, dying_run, flobject_process, frames_by_source, quick_store
 
 CLIPS = ["people/carphone.mp4", "people/lrs-shop.avi", "people/lrs-escalator.avi", "other/realshort.mp4"]
 OPTIONS = [*QUICK_OPTIONS, "--set=store.stall_seconds=0.5", "--set=source.stall_seconds=0.5"]
-JOBS, PLACES = ("add", "replace", "remove", "compact"), ("disk", "S3")
+JOBS = ("add", "replace", "remove", "compact")
+PLACES = ("disk", "s3", "gs", "az")
 
 
 class Clean(NamedTuple):
@@ -38,22 +39,25 @@ def long_film(path, seed):
 
 
 class Bench:
-    """Sources on disk and in S3, and for each job the store that it starts from."""
+    """Sources on disk and in each server's bucket, and for each job the store that it starts from."""
 
-    def __init__(self, folder, client):
-        self.folder, self.client, self.sources = folder, client, {}
-        client.create_bucket(Bucket="kills")
+    def __init__(self, folder, servers):
+        self.folder, self.servers, self.sources = folder, servers, {}
+        self.buckets = {place: server.new_bucket("kills") for place, server in servers.items()}
         for job in JOBS:
             films = folder / job
             long_film(films / "long.mp4", 1)
             for clip in CLIPS:
                 shutil.copyfile(data("clips") / clip, films / clip.split("/")[1])
-            self.sources[job] = {"disk": films, "S3": s3.upload(client, films, "kills", job)}
+            self.sources[job] = {"disk": films, **self.upload(films, job)}
             for place, source in self.sources[job].items() if job != "add" else ():
                 store = quick_store(folder / f"start-{job}-{place}")
                 for part in ("long.mp4", "carphone.mp4", ""):  # several runs leave small files
                     store.run(f"{source}/{part}")
         self.change(folder / "replace")
+
+    def upload(self, films, name):
+        return {place: emulators.upload(films, f"{bucket}/{name}") for place, bucket in self.buckets.items()}
 
     def change(self, films):
         """A film is replaced, a clip is half copied, one is renamed over another, and one is touched."""
@@ -61,12 +65,12 @@ class Bench:
         os.truncate(films / "lrs-shop.avi", (films / "lrs-shop.avi").stat().st_size // 2)
         shutil.copyfile(films / "realshort.mp4", films / "carphone.mp4")
         (films / "lrs-escalator.avi").touch()
-        s3.upload(self.client, films, "kills", "replace")
+        self.upload(films, "replace")
 
     def new_store(self, job, place, name):
         start = self.folder / f"start-{job}-{place}"
-        if place == "S3":
-            return s3.upload(self.client, start, "kills", name)
+        if place != "disk":
+            return emulators.upload(start, f"{self.buckets[place]}/{name}")
         return shutil.copytree(start, self.folder / name) if start.exists() else self.folder / name
 
     def command(self, job, place, uri, workers=0):
@@ -111,13 +115,24 @@ def is_whole(view, clean):
     return all(view.get(name) in (old, clean.after.get(name)) for name, old in clean.before.items())
 
 
+@contextmanager
+def unreliable(bench, place, seed):
+    """Yields the variables that send a command's requests through faults, and the list of those requests."""
+    if place == "disk":
+        yield {}, []
+        return
+    throttling = [fault for fault in s3.THROTTLING if place == "s3" or fault[0] == 429]  # only S3 throttles with a 400
+    server = bench.servers[place]
+    with s3.proxy(server.url, s3.random_faults(0.05, seed, stalls=True, throttling=throttling)) as flaky:
+        yield server.variables(flaky.url), flaky.requests
+
+
 def trial(bench, number, job, place, clean):
     choose, on_ray = random.Random(number), job != "remove" and number % 11 == 10
     at, side = choose.randrange(len(clean.operations)), choose.choice(["before", "after"])
     store = quick_store(uri := bench.new_store(job, place, f"run{number}"))
-    faults = s3.random_faults(0.05, number, stalls=True, throttling=True)
-    with s3.proxy(bench.client.meta.endpoint_url, faults) as flaky, reading(store) as views:
-        env, journal = {"AWS_ENDPOINT_URL": flaky.url}, bench.folder / f"{number}.journal"
+    with unreliable(bench, place, number) as (env, requests), reading(store) as views:
+        journal = bench.folder / f"{number}.journal"
         plan = {"at": at, "side": side, "victim": "writer" if on_ray else "driver"}
         status, _ = dying_run(bench.command(job, place, uri, 2 * on_ray), journal, env=env, **plan)
         again = flobject_process(*bench.command(job, place, uri), env=env)
@@ -127,7 +142,7 @@ def trial(bench, number, job, place, clean):
         "ended as a clean run": again.returncode == 0 and contents(store) == clean.contents,
         "commits read": len(views),
         "with every source whole": sum(is_whole(view, clean) for view in views),
-        "S3 faults": sum(bool(fault) for *_, fault in flaky.requests),
+        "faults": sum(bool(fault) for *_, fault in requests),
     }
     if not counts["ended as a clean run"] or counts["with every source whole"] < len(views):
         print(number, job, place, plan, clean.operations[at], counts, again.stderr, flush=True)
@@ -137,10 +152,12 @@ def trial(bench, number, job, place, clean):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=sized(200, 4))
-    cases = list(islice(cycle(product(PLACES, JOBS)), parser.parse_args().runs))
-    with scratch() as folder, s3.s3_server(folder) as client, ThreadPoolExecutor(sized(3, 1)) as threads:
-        os.environ.update(s3.ENVIRONMENT, AWS_ENDPOINT_URL=client.meta.endpoint_url)
-        bench = Bench(folder, client)
+    parser.add_argument("--places", nargs="+", choices=PLACES, default=PLACES[:2])
+    options = parser.parse_args()
+    cases = list(islice(cycle(product(options.places, JOBS)), options.runs))
+    with scratch() as folder, ExitStack() as stack, ThreadPoolExecutor(sized(3, 1)) as threads:
+        clouds = [place for place in options.places if place != "disk"]
+        bench = Bench(folder, {cloud: stack.enter_context(emulators.emulator(cloud, folder)) for cloud in clouds})
         cleans = {(place, job): bench.clean(job, place) for place, job in set(cases)}
         results = list(threads.map(lambda n: trial(bench, n, *cases[n][::-1], cleans[cases[n]]), range(len(cases))))
     totals = {job: Counter() for job in (*JOBS, "all")}

@@ -40,7 +40,7 @@ class LostTaskError(FlobjectError):
 
 
 class StorageError(FlobjectError):
-    """A disk or S3 service failed. No input is to blame."""
+    """A disk or an object store failed. No input is to blame."""
 
 
 class UnavailableError(StorageError):

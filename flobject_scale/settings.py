@@ -208,16 +208,18 @@ class Clips(SettingsSection):
 
 
 class Access(SettingsSection):
-    """How to reach S3, where the usual AWS variables do not say it. Not remembered, and never a secret."""
+    """How to reach a bucket, where its cloud's usual variables do not say it. Not remembered, and never a secret."""
 
     profile: str | None = None
     """A profile of the AWS configuration files."""
     endpoint_url: str | None = None
     """The S3 server, if it is not the profile's or `AWS_ENDPOINT_URL`."""
+    azure_account: str | None = Field(None, pattern=r"^[a-z0-9]{3,24}$")
+    """The storage account of `az://` addresses, if it is not `AZURE_STORAGE_ACCOUNT`."""
     anonymous: bool = False
     """Send no credentials, for a public bucket."""
     requester_pays: bool = False
-    """Accept the charges of a bucket that bills its readers."""
+    """Accept the charges of an S3 or GCS bucket that bills its readers."""
     retry_seconds: float = Field(60.0, ge=0)
     """How long a failing request is retried."""
     stall_seconds: float = Field(15.0, gt=0)

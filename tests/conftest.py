@@ -8,6 +8,7 @@ from hypothesis import settings
 from threadpoolctl import threadpool_limits
 
 from flobject_scale.media.sandbox.decoder import Decoder
+from tests.support import emulators
 from tests.support import s3 as s3_support
 from tests.support.stores import contents, make_corpus, quick_store
 from tests.support.streets import few_negatives
@@ -71,9 +72,28 @@ def bucket(s3):
     return name
 
 
+def _emulated(cloud, tmp_path_factory):
+    if not emulators.is_installed(cloud):
+        pytest.skip(f"needs the emulator for {cloud}://")
+    with emulators.emulator(cloud, tmp_path_factory.mktemp(cloud)) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gs(tmp_path_factory):
+    yield from _emulated("gs", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def az(tmp_path_factory):
+    yield from _emulated("az", tmp_path_factory)
+
+
 @pytest.fixture(params=["disk", "s3"])
 def place(request, tmp_path):
     """An empty folder or prefix."""
+    if request.param in ("gs", "az"):  # for tests that ask for them
+        return request.getfixturevalue(request.param).new_bucket(f"bucket-{secrets.token_hex(4)}") + "/place"
     return str(tmp_path / "place") if request.param == "disk" else f"s3://{request.getfixturevalue('bucket')}/place"
 
 

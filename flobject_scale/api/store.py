@@ -68,7 +68,7 @@ def open_store(
     address: str | None = None,
     quiet: bool = False,
 ) -> Store:
-    """Return the store in a folder or under an `s3://` prefix. A new one is made by its first `run` or `extract`.
+    """Return the store in a folder or under a bucket's prefix. A new one is made by its first `run` or `extract`.
 
     Args:
         uri: where the store is.

@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from flobject_scale.cli.options import AsJson, By, DryRun, Exclude, ModelName, SomeSources, with_store_and_workers
+from flobject_scale.cli.options import (
+    SOURCES_HELP,
+    AsJson,
+    By,
+    DryRun,
+    Exclude,
+    ModelName,
+    SomeSources,
+    with_store_and_workers,
+)
 from flobject_scale.cli.show import show
 from flobject_scale.cli.status import show_status
 from flobject_scale.columns.reference import METAVAR
@@ -19,9 +28,7 @@ if TYPE_CHECKING:
 
 app = Typer()
 
-Inputs = Annotated[
-    list[str] | None, Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// prefixes or CSV lists.")
-]
+Inputs = Annotated[list[str] | None, Argument(metavar="SOURCE...", help=SOURCES_HELP)]
 Refresh = Annotated[
     bool, Option("--refresh", help="Extract again what an older extractor made; with no SOURCE, all of it.")
 ]

@@ -9,6 +9,7 @@ from flobject_scale.arguments import box_in
 from flobject_scale.cli.events import Zone
 from flobject_scale.cli.options import AsJson, with_filters, with_store
 from flobject_scale.cli.show import show
+from flobject_scale.files.clouds import SCHEMES
 from flobject_scale.names import LIKELY_SCORE, TrackFormat
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _FEW = 10  # videos that were left out are listed; the JSON has all
 def tracks(
     store: "Store",
     filters: dict[str, Any],
-    out: Annotated[str, Option(metavar="DIR", help="A folder or s3:// prefix.")],
+    out: Annotated[str, Option(metavar="DIR", help=f"A folder, or an {SCHEMES} prefix.")],
     format: Annotated[
         TrackFormat, Option(help="MOTChallenge lines, DAVIS masks, COCO video instances, or videos with masks drawn.")
     ] = "mot",

@@ -11,6 +11,7 @@ from typer import Argument, BadParameter, Context, Option
 
 from flobject_scale.arguments import ENCODER_HELP, FILTERS, Filter, SearchOption, search_parameters
 from flobject_scale.errors import UsageError
+from flobject_scale.files.clouds import SCHEMES
 from flobject_scale.names import MOVABLE, FeatureSetName
 
 if TYPE_CHECKING:
@@ -20,9 +21,9 @@ if TYPE_CHECKING:
 
 Command = Callable[..., Any]
 
-Sources = Annotated[
-    list[str], Argument(metavar="SOURCE...", help="Files, folders, globs, s3:// prefixes or CSV lists.")
-]
+SOURCES_HELP = f"Files, folders, globs, CSV lists, or {SCHEMES} prefixes."
+
+Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=SOURCES_HELP)]
 SomeSources = Annotated[list[str] | None, Argument(metavar="[SOURCE...]", help="Only these files, folders or globs.")]
 EveryFrame = Annotated[bool, Option("--every-frame", help="In place of one frame a shot.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Only estimate the time.")]
@@ -32,7 +33,7 @@ Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Read settings 
 Sets = Annotated[
     list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="One setting; see `flobject settings`.")
 ]
-Uri = Annotated[str, Option("--store", metavar="STORE", help="The store: a folder or an s3:// prefix.")]
+Uri = Annotated[str, Option("--store", metavar="STORE", help=f"The store: a folder, or an {SCHEMES} prefix.")]
 Workers = Annotated[
     int | None, Option(min=0, help="Ray actors; by default one a CPU, unless the work is short. 0 works without Ray.")
 ]

@@ -13,6 +13,7 @@ from flobject_scale.cli.options import AsJson, with_filters, with_search_options
 from flobject_scale.cli.search import BoxOption, ObjectIds, Searches, Texts
 from flobject_scale.cli.show import out_file, show
 from flobject_scale.errors import UsageError
+from flobject_scale.files.clouds import SCHEMES
 from flobject_scale.names import ShotFormat
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def clips(
     store: "Store",
     filters: dict[str, Any],
     options: dict[str, Any],
-    out: Annotated[str, Option(metavar="DIR", help="A folder or s3:// prefix, for the clips and manifest.parquet.")],
+    out: Annotated[str, Option(metavar="DIR", help=f"A folder or {SCHEMES} prefix, for clips and manifest.parquet.")],
     like: Annotated[
         list[str] | None, Option(metavar="IMAGE", help="Take a search's hits, not whole shots; may be repeated.")
     ] = None,

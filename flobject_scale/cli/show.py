@@ -58,7 +58,7 @@ def for_each_input(inputs: Sequence[Input], answer: Callable[[Input], None], jso
 
 
 def out_folder(name: str, settings: "Settings") -> "Folder":
-    """Return the folder on disk or in S3 that an `--out` option names."""
+    """Return the folder on disk or in a bucket that an `--out` option names."""
     from flobject_scale.files.storage import absolute
     from flobject_scale.store.folder import Folder
 

@@ -108,7 +108,7 @@ def remove(
 @with_store
 def relocate(
     store: "Store",
-    old: Annotated[str, Argument(metavar="OLD", help="The file, folder or s3:// prefix as the store knows it.")],
+    old: Annotated[str, Argument(metavar="OLD", help="The file, folder or bucket's prefix as the store knows it.")],
     new: Annotated[str, Argument(metavar="NEW", help="Where it is now.")],
     no_check: Annotated[bool, Option("--no-check", help="Read no file, and go by names and sizes.")] = False,
     as_json: AsJson = False,

@@ -23,7 +23,7 @@ from pydantic import BaseModel, ValidationError
 from flobject_scale.errors import MissingError, StorageError, UsageError
 from flobject_scale.export.lock import locked
 from flobject_scale.export.places import check_outside_stores
-from flobject_scale.files.storage import S3_SCHEME, Info, absolute
+from flobject_scale.files.storage import Info, absolute, is_in_bucket
 from flobject_scale.progress import Progress
 from flobject_scale.store.folder import Folder
 from flobject_scale.store.reader import Reader
@@ -153,7 +153,7 @@ class ExportFolder:
 
     def delete_staged_files(self) -> None:
         """Delete the temporary files that killed exports have left."""
-        if self.out.uri.startswith(S3_SCHEME):  # an upload has no name until it is whole
+        if is_in_bucket(self.out.uri):  # an upload has no name until it is whole
             return
         for folder in {posixpath.dirname(name) for name in (self.layout.index, self._ledger_path, *self.entries)}:
             with suppress(FileNotFoundError, NotADirectoryError):
@@ -167,8 +167,8 @@ class ExportFolder:
         return path in (self.layout.index, self._ledger_path) or bool(self.layout.names.fullmatch(path))
 
     def _remove_empty_folders(self, folders: Iterable[str]) -> None:
-        """Remove those of the subfolders that are empty. S3 has no folders to remove."""
-        if not self.out.uri.startswith(S3_SCHEME):
+        """Remove those of the subfolders that are empty. A bucket has no folders to remove."""
+        if not is_in_bucket(self.out.uri):
             for folder in folders:
                 with suppress(OSError):  # it has other files
                     os.rmdir(self.uri_of(folder))

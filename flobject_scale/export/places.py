@@ -4,7 +4,7 @@ import posixpath
 import re
 
 from flobject_scale.errors import UsageError
-from flobject_scale.files.storage import S3_SCHEME
+from flobject_scale.files.clouds import root_of
 from flobject_scale.store.folder import LENGTH, Folder
 
 _HEAD_BYTES = 2**15  # a signature may hold a source's whole path
@@ -13,7 +13,7 @@ _HEAD_BYTES = 2**15  # a signature may hold a source's whole path
 def check_outside_stores(out: Folder, store: Folder) -> None:
     """Raise if a folder, or any folder above it, is the exporting store or another store."""
     uri = out.uri
-    while not _is_root(uri):
+    while uri.strip("/") and uri.startswith(root_of(out.uri)):
         if uri == store.uri or _is_store(Folder(uri, out.access)):
             raise UsageError(f"{out.uri} is in the store {uri}, which holds only its own files; choose another folder")
         uri = posixpath.dirname(uri)
@@ -29,11 +29,6 @@ def check_file(out: Folder, name: str, store: Folder, signature: bytes) -> None:
     existing = out.storage.find([uri]).get(uri)
     if existing and existing.size and not re.match(signature, out.storage.read(uri, 0, _HEAD_BYTES), re.DOTALL):
         raise UsageError(f"{uri} exists, and this command did not write it; move it, or choose another name")
-
-
-def _is_root(uri: str) -> bool:
-    """Tell whether a URI is the root of the file system, or what is left of an S3 URI above its bucket."""
-    return not uri.removeprefix(S3_SCHEME).strip("/") or uri == S3_SCHEME.rstrip("/")
 
 
 def _is_store(folder: Folder) -> bool:

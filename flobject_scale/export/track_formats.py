@@ -35,7 +35,7 @@ _MOST_VALUES = 254  # DAVIS's tools take 255 for unlabelled pixels
 _INSTANCES = "instances.json"
 _CLIP_FRAMES = 1000  # each instance has an entry for every frame of its video, so a long one is divided
 _QUALITY = 95
-_FILES_AT_ONCE = 16  # each waits for a disk's sync or for S3's answer
+_FILES_AT_ONCE = 16  # each waits for a disk's sync or for a bucket's answer
 _DEFAULT_RATE = 25
 
 

@@ -1,1 +1,1 @@
-"""Files on disk and in S3, and the names and patterns that users give them."""
+"""Files on disk and in buckets, and the names and patterns that users give them."""

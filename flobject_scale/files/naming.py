@@ -9,7 +9,7 @@ from functools import cached_property
 from flobject_scale.errors import UsageError
 from flobject_scale.files.disk import linked_folders
 from flobject_scale.files.globs import Glob, fixed_folder
-from flobject_scale.files.storage import S3_SCHEME, absolute, as_unicode
+from flobject_scale.files.storage import absolute, as_unicode, is_in_bucket
 
 Known = Callable[[str], Iterable[str]]  # gives the known names that have a prefix
 
@@ -76,7 +76,7 @@ class _Links:
     @cached_property
     def _by_target(self) -> dict[str, list[str]]:
         """The links' paths, by the folder that they lead to."""
-        return {} if self._root.startswith(S3_SCHEME) else linked_folders(self._root, self._pattern)
+        return {} if is_in_bucket(self._root) else linked_folders(self._root, self._pattern)
 
     def known_below(self, known: Known) -> Iterator[str]:
         """Yield the known names below the root, and below the targets of its links."""

@@ -1,8 +1,10 @@
-"""One interface to files on disk and in S3. A URI is an absolute path or `s3://bucket/key`."""
+"""One interface to files on disk and in buckets. A URI is an absolute path, or such as `s3://bucket/key`."""
 
 import hashlib
 import io
 import os
+import pkgutil
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
@@ -11,10 +13,10 @@ from typing import IO, Any, NamedTuple, cast
 
 from cachetools import LRUCache
 
-from flobject_scale.errors import MissingError, MissingInputError, UnavailableError, UsageError
+from flobject_scale.errors import MissingError, MissingInputError, StorageError, UnavailableError, UsageError
+from flobject_scale.files.clouds import SCHEMES, Cloud, bucket_and_key, cloud_of
 from flobject_scale.settings import Access
 
-S3_SCHEME = "s3://"
 BLOCK = 2 * 2**20  # sources' digests depend on it
 CACHED_BLOCKS = 12
 # Where file servers and operating systems keep their thumbnails, snapshots and rubbish.
@@ -36,7 +38,7 @@ class Info(NamedTuple):
 
 
 class Storage(ABC):
-    """A disk or S3. Methods raise `UnavailableError` if one file is at fault, and `StorageError` if the storage is."""
+    """A disk or a cloud. Methods raise `UnavailableError` if one file is at fault, and else `StorageError`."""
 
     @abstractmethod
     def stat(self, uri: str) -> Info:
@@ -103,21 +105,25 @@ class Storage(ABC):
 
 def is_in_bucket(uri: str) -> bool:
     """Tell whether a URI is in an object store, where each request takes a round trip, and not on a disk."""
-    return uri.startswith(S3_SCHEME)
+    return cloud_of(uri) is not None
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    """Return the URI of a user's path or S3 address. Links among its folders are resolved, but not a file's own."""
+    """Return the URI of a user's path or bucket address. Links among its folders are resolved, but not a file's own."""
     text = os.fspath(path)
-    if text.lower().startswith(S3_SCHEME):
-        bucket = text.split("/")[2]
+    if re.match(r"(az|https?)://.*[?&]sig=", text, re.IGNORECASE):
+        raise UsageError("an address holds no signature; write az://container/prefix, and set AZURE_STORAGE_SAS_TOKEN")
+    if cloud := cloud_of(text.lower()):
+        bucket, _ = bucket_and_key(text)
         if not bucket:
-            raise UsageError(f"{text} names no bucket; write s3://bucket/prefix")
+            raise UsageError(f"{text} names no bucket; write {cloud.scheme}bucket/prefix")
         if "@" in bucket or ":" in bucket:
-            raise UsageError("an s3:// address holds no keys and no port; use the AWS variables or a profile")
-        return S3_SCHEME + text[len(S3_SCHEME) :].rstrip("/")
+            raise UsageError(
+                f"{cloud.scheme} is followed by a bucket's name alone, with no keys and no port; use {cloud.keys}"
+            )
+        return cloud.scheme + text[len(cloud.scheme) :].rstrip("/")
     if not text or "\0" in text or "://" in text:
-        raise MissingInputError(f"{text!r} is neither a path nor an s3:// address")
+        raise MissingInputError(f"{text!r} is neither a path nor an {SCHEMES} address")
     text = os.path.expanduser(text)
     if os.path.isdir(text):
         return os.path.realpath(text)
@@ -148,20 +154,31 @@ def is_hidden(name: str) -> bool:
 
 
 def storage_for(uri: str, access: Access) -> Storage:
-    """Return the disk or the S3 client that a URI is on. Each is made once."""
-    return _storage(access if uri.startswith(S3_SCHEME) else None)
+    """Return the disk or the cloud's client that a URI is on. Each is made once."""
+    cloud = cloud_of(uri)
+    return _cloud_storage(cloud, access) if cloud else _disk()
 
 
 @cache
-def _storage(access: Access | None) -> Storage:
-    """Return the S3 client for these settings or, for None, the disk."""
-    if access is None:
-        from flobject_scale.files.disk import Disk
+def _disk() -> Storage:
+    from flobject_scale.files.disk import Disk
 
-        return Disk()
-    from flobject_scale.files.s3 import S3
+    return Disk()
 
-    return S3(access)
+
+@cache
+def _cloud_storage(cloud: Cloud, access: Access) -> Storage:
+    """Return a cloud's client for these settings. Raises if the cloud's extra is not installed."""
+    try:
+        storage_class = pkgutil.resolve_name(cloud.storage_class)
+    except ImportError as error:
+        if not cloud.extra:
+            raise
+        raise StorageError(
+            f"{cloud.scheme} needs this package's `{cloud.extra}` extra ({error}); "
+            f'run `pip install ".[{cloud.extra}]"` in a clone of the project'
+        ) from None
+    return storage_class(access)
 
 
 class Blocks:

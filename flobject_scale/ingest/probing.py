@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import pyarrow.compute as pc
 
 from flobject_scale.errors import BadInputError, StorageError
-from flobject_scale.files.storage import S3_SCHEME, Blocks, Info, storage_for
+from flobject_scale.files.clouds import root_of
+from flobject_scale.files.storage import Blocks, Info, storage_for
 from flobject_scale.ingest import reservation
 from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, image_facts, readable, video_facts
 from flobject_scale.media.sandbox.decoder import shared_decoder
@@ -72,8 +73,7 @@ def _probes_with_files(work: Work, sources: list[Source], failed_buckets: set[st
     by_bucket = defaultdict[str, list[str]](list)
     for source in sources:
         for name in source.names:
-            bucket = name.split("/")[2] if name.startswith(S3_SCHEME) else ""
-            by_bucket[bucket].append(name)
+            by_bucket[root_of(name)].append(name)
     files: dict[str, Info] = {}
     for bucket in by_bucket.keys() - failed_buckets:
         names = by_bucket[bucket]

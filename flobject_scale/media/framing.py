@@ -128,7 +128,7 @@ def name_of(query: Query) -> str:
 
 
 def read_image_file(uri: str, settings: Settings) -> bytes:
-    """Read an image's bytes from disk or S3, unless it is over the size limit."""
+    """Read an image's bytes from a disk or a bucket, unless it is over the size limit."""
     storage = storage_for(uri, settings.source)
     try:
         size = storage.stat(uri).size

@@ -177,7 +177,7 @@ class Analyzer:
 
     @classmethod
     def from_bytes(cls, data: bytes, choices: Choices | None = None) -> Self:
-        """Load what `to_bytes` gave. `choices` are for what a model does not remember, such as how to reach S3."""
+        """Load what `to_bytes` gave. `choices` are for what a model does not remember, such as a bucket's address."""
         arrays = unpacked(data)
         if arrays["format"] > _FORMAT:
             raise FlobjectError("this model was made by a later release; upgrade")

@@ -59,7 +59,7 @@ def _stat(uri: str, access: Access) -> Info | None:
     try:
         return storage.stat(uri)
     except MissingError:
-        # S3 also says "missing" for a wrong bucket or endpoint, so have the storage confirm that the file is absent.
+        # A server also says "missing" for a wrong bucket or endpoint, so have it confirm that the file is absent.
         if storage.absent([uri]):
             return None
         raise

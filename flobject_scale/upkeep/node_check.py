@@ -16,6 +16,7 @@ from flobject_scale.encoders.models.keeping import pinned_models
 from flobject_scale.encoders.models.runtimes import gpu_problem
 from flobject_scale.encoders.models.weights import find_weights
 from flobject_scale.errors import FlobjectError, StorageError
+from flobject_scale.files.clouds import cloud_of
 from flobject_scale.files.locks import making
 from flobject_scale.files.storage import Info, storage_for
 from flobject_scale.settings import Access, Settings
@@ -26,7 +27,6 @@ from flobject_scale.store.weight_files import StoredWeights, offer
 
 # Results depend on these, and a mixed cluster would make them depend on which node had which task.
 _LIBRARIES = ("av", "faiss-cpu", "numba", "numpy", "opencv-python-headless", "pillow", "pyarrow", "pydantic", "scipy")
-_KEYS = "give every node the keys or the role, and AWS_ENDPOINT_URL if the server is not AWS; keys never travel"
 _TRIED_SOURCES = 4
 
 
@@ -148,5 +148,7 @@ def _check_sources(sources: list[Info], settings: Settings) -> None:
 
 
 def _advice_for(uri: str) -> str:
-    """Return how to give a node access to a URI: keys for S3, or a mount for a path."""
-    return _KEYS if uri.startswith("s3://") else "mount it at the same path on every node, or use S3"
+    """Return how to give a node access to a URI: keys for a bucket, or a mount for a path."""
+    if cloud := cloud_of(uri):
+        return f"keys never travel, so on every node check {cloud.keys}, and also {cloud.server}"
+    return "mount it at the same path on every node, or use a bucket"

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flobject_scale.errors import StorageError, UnavailableError
-from flobject_scale.files import s3 as s3_module
+from flobject_scale.files import retries
 from flobject_scale.files.s3 import S3
 from flobject_scale.settings import Access
 from flobject_scale.store.folder import Folder
@@ -17,6 +17,7 @@ from tests.support.s3 import (
     KEYS,
     STALLS,
     THROTTLING,
+    at_first,
     free_port,
     like_backblaze,
     like_gcs,
@@ -36,11 +37,6 @@ LARGE = DATA * 40_000  # more than the sockets' buffers hold
 def uri(s3, bucket):
     s3.put_object(Bucket=bucket, Key="file", Body=DATA)
     return f"s3://{bucket}/file"
-
-
-def at_first(*faults):
-    waiting = iter(faults)
-    return lambda *_: next(waiting, None)
 
 
 def through(server, **settings):
@@ -160,13 +156,13 @@ def test_slow_transfers_are_not_cut_off(s3, uri):
 
 
 def test_a_busy_server_is_waited_for_from_the_first_request(s3, uri, monkeypatch):
-    monkeypatch.setattr(s3_module, "_FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(retries, "_FIRST_CONTACT_SECONDS", 0)
     with proxy(s3.meta.endpoint_url, at_first(*[(503, "SlowDown")] * 2)) as server:
         assert through(server).read(uri) == DATA
 
 
 def test_a_server_that_never_answered_is_not_waited_for(s3, monkeypatch):
-    monkeypatch.setattr(s3_module, "_FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(retries, "_FIRST_CONTACT_SECONDS", 0)
     storage = S3(Access(endpoint_url=f"http://127.0.0.1:{free_port()}", retry_seconds=10**6))
     for _ in range(2):
         with pytest.raises(StorageError, match="check the endpoint"):
@@ -189,7 +185,7 @@ def test_another_400_is_explained_and_not_retried(s3, uri):
 
 
 def test_random_stalls_and_throttling_lose_nothing(s3, bucket):
-    with proxy(s3.meta.endpoint_url, random_faults(0.3, seed=0, stalls=True, throttling=True)) as server:
+    with proxy(s3.meta.endpoint_url, random_faults(0.3, seed=0, stalls=True, throttling=THROTTLING)) as server:
         storage = through(server, stall_seconds=0.2)
         for number in range(12):
             assert storage.create(f"s3://{bucket}/{number}", DATA)
@@ -223,7 +219,7 @@ def test_a_credential_process_that_fails_at_first_is_asked_again(uri, aws_config
 
 
 def test_missing_keys_are_not_waited_for(uri, aws_config, monkeypatch):
-    monkeypatch.setattr(s3_module, "_FIRST_CONTACT_SECONDS", 0)
+    monkeypatch.setattr(retries, "_FIRST_CONTACT_SECONDS", 0)
     with pytest.raises(StorageError, match="no valid keys"):
         S3(Access(retry_seconds=10**6)).read(uri)
 

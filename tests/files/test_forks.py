@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import emulators
 from tests.support.s3 import upload
 
 pytestmark = pytest.mark.usefixtures("default_threads")
@@ -66,5 +67,6 @@ def test_a_forked_loader_reads_a_store_in_s3(s3, bucket, reference):
     assert list(map(sorted, passes)) == [expected] * 4
 
 
-def test_a_child_has_its_own_client_and_decoder_and_ends_without_harming_its_parent(s3, bucket, corpus):
-    output_of(PLAIN_FORK, upload(s3, corpus, bucket, "films") + "/clip0.mp4")
+@pytest.mark.parametrize("place", ["s3", "gs", "az"], indirect=True)
+def test_a_child_has_its_own_client_and_decoder_and_ends_without_harming_its_parent(place, corpus):
+    output_of(PLAIN_FORK, emulators.upload(corpus, place) + "/clip0.mp4")

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from flobject_scale.errors import StorageError
-from flobject_scale.files import s3 as s3_module
+from flobject_scale.files import bucket as bucket_module
 from flobject_scale.files.s3 import S3
 from flobject_scale.settings import Access
 from flobject_scale.store.folder import Folder, Outbox
@@ -17,7 +17,7 @@ DATA = random.Random(0).randbytes(2 * PART + 1)
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(s3_module, "_PART_BYTES", PART)
+    monkeypatch.setattr(bucket_module, "_PART_BYTES", PART)
 
 
 def refusing_large_bodies(method, headers):
@@ -44,7 +44,7 @@ def test_a_large_file_is_created_only_once(s3, bucket):
 
 
 def test_parts_grow_so_that_there_are_not_too_many(s3, bucket, monkeypatch):
-    monkeypatch.setattr(s3_module, "_MAX_PARTS", 2)
+    monkeypatch.setattr(bucket_module, "_MAX_PARTS", 2)
     S3(Access()).write(f"s3://{bucket}/file", DATA)
     assert s3.head_object(Bucket=bucket, Key="file")["ETag"].endswith('-2"')
 

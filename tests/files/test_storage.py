@@ -12,8 +12,10 @@ from flobject_scale.settings import Access
 from tests.support.s3 import proxy, random_faults
 
 NAMES = ["a b.MP4", "[1] (2)/x*.mp4", "100%25 #1 & co+.mp4", "видео/映画.mp4", "what?versionId=1.mp4"]
+everywhere = pytest.mark.parametrize("place", ["disk", "s3", "gs", "az"], indirect=True)
 
 
+@everywhere
 def test_odd_names_are_taken_literally(place):
     storage = storage_for(place, Access())
     for name in [*NAMES, ".hidden/a.mp4"]:
@@ -27,6 +29,7 @@ def test_odd_names_are_taken_literally(place):
             storage.read(info.uri)
 
 
+@everywhere
 def test_many_files_are_deleted_and_no_others(place):
     storage = storage_for(place, Access())
     for name in [*NAMES, "kept"]:
@@ -35,12 +38,52 @@ def test_many_files_are_deleted_and_no_others(place):
     assert [info.uri for info in storage.walk(place)] == [f"{place}/kept"]
 
 
+@everywhere
+def test_a_version_changes_with_the_contents(place):
+    storage = storage_for(place, Access())
+    storage.write(f"{place}/a", b"one")
+    before = storage.stat(f"{place}/a")
+    time.sleep(0.01)  # a disk's clock is coarse
+    storage.write(f"{place}/a", b"two")
+    assert storage.stat(f"{place}/a").version != before.version
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("data", "start", "stop"), [(b"", 0, None), (b"", 0, 0), (b"abc", 0, 1), (b"abc", 1, None), (b"\r\n\r", 1, 99)]
+)
+def test_a_range_is_a_slice(place, data, start, stop):
+    storage = storage_for(place, Access())
+    storage.write(f"{place}/a", data)
+    assert storage.read(f"{place}/a", start, stop) == data[start:stop]
+
+
+@everywhere
+@pytest.mark.parametrize("count", [2, 10])
+def test_files_are_found_or_known_to_be_absent(place, count):
+    storage = storage_for(place, Access())
+    uris = [f"{place}/{folder}/{number}" for folder in "ab" for number in range(count)]
+    for uri in [*uris[::2], f"{place}/a/1/below"]:
+        storage.write(uri, b"x")
+    assert storage.find(uris) == {uri: storage.stat(uri) for uri in uris[::2]}
+    assert storage.absent(uris) == set(uris[1::2])
+
+
+@everywhere
+def test_a_glob_takes_matching_files_and_folders(place):
+    storage = storage_for(place, Access())
+    for name in ["a/x.mp4", "a/x.txt", "a/.x.mp4", "a/y.mp4/z", "b/c/x.mp4", "x.mp4"]:
+        storage.write(f"{place}/{name}", b"x")
+    assert sorted(info.uri for info in storage.glob(place, "*/*.mp4")) == [f"{place}/a/x.mp4", f"{place}/a/y.mp4/z"]
+
+
 def winners(storage, uri):
     with ThreadPoolExecutor(6) as threads:
         won = list(threads.map(lambda number: storage.create(uri, bytes([number])), range(6)))
     return [bytes([number]) for number in range(6) if won[number]]
 
 
+@everywhere
 def test_one_of_many_creators_wins(place):
     storage = storage_for(place, Access())
     assert winners(storage, f"{place}/record") == [storage.read(f"{place}/record")]

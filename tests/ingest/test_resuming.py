@@ -47,6 +47,17 @@ def test_it_resumes_on_unreliable_s3(s3, bucket, corpus, expected, operations, t
     assert contents(quick_store(uri)) == expected
 
 
+@pytest.mark.parametrize("cloud", ["gs", "az"])
+def test_it_resumes_on_another_unreliable_cloud(request, cloud, corpus, expected, operations, tmp_path):
+    server = request.getfixturevalue(cloud)
+    uri = server.new_bucket("resumed") + "/store"
+    with proxy(server.url, random_faults(0.1, seed=1)) as flaky:
+        at, env = commit_after(operations, "counts"), server.variables(flaky.url)
+        assert dying_run(command(corpus, uri), tmp_path / "journal", at=at, env=env)[0] == -signal.SIGKILL
+    quick_store(uri).run(corpus)
+    assert contents(quick_store(uri)) == expected
+
+
 def test_a_long_film_resumes_at_its_missing_pieces(tmp_path, decoded):
     film = write_video(tmp_path / "film.mp4", shot(1, 250 * 2, 96, 64), rate=2)
     store, whole = (quick_store(tmp_path / name, extract__every=20) for name in ("store", "whole"))

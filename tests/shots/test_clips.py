@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from flobject_scale.export.clip_folder import clip_name
-from flobject_scale.files import s3 as s3_storage
+from flobject_scale.files import bucket as bucket_module
 from tests.support.films import difference, scenery, shot, transition, write_video
 from tests.support.stores import flobject, flobject_process, quick_store
 
@@ -193,7 +193,7 @@ def test_hits_are_exported_by_workers(reference, tmp_path):
 
 
 def test_from_a_bucket_to_a_bucket_in_parts(s3, bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(s3_storage, "_PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(bucket_module, "_PART_BYTES", 5 * 2**20)
     noise = np.random.default_rng(0).integers(0, 60, (16, 480, 640, 3), np.uint8)
     source = write_video(tmp_path / "a.mp4", chain(*[noise + scenery(0, 640, 480) // 2] * 2), options={"crf": "1"})
     s3.upload_file(str(source), bucket, "a.mp4")

@@ -1,6 +1,7 @@
-"""A real S3 server on loopback, and a proxy that makes it unreliable."""
+"""A real S3 server on loopback, and a proxy that makes it, or another cloud's emulator, unreliable."""
 
 import http.client
+import json
 import os
 import random
 import shutil
@@ -67,11 +68,17 @@ STALLS = ["stall request", "stall answer", "stall body"]
 THROTTLING = [(400, "Throttling"), (400, "RequestLimitExceeded"), (429, "TooManyRequests")]
 
 
-def random_faults(share, seed, *, stalls=False, throttling=False):
+def at_first(*faults):
+    """Faults for `proxy`: these for its first requests, and then none."""
+    waiting = iter(faults)
+    return lambda *_: next(waiting, None)
+
+
+def random_faults(share, seed, *, stalls=False, throttling=()):
     """Faults for `proxy`. A stall lasts until the client hangs up, and so costs its `stall_seconds`."""
     choose = random.Random(seed)
     faults = [(503, "SlowDown"), (500, "InternalError"), "drop request", "drop answer", "cut answer"]
-    faults += STALLS * stalls + THROTTLING * throttling
+    faults += STALLS * stalls + list(throttling)
     return lambda method, path: choose.choice(faults) if choose.random() < share else None
 
 
@@ -122,7 +129,7 @@ class _Relay(BaseHTTPRequestHandler):
         body = b"".join(self.rfile.read(size) for _, size in _steps(length, fault))
         if fault == "drop request" or len(body) < length:
             return None
-        status, headers, data = _error(*fault) if isinstance(fault, tuple) else self.answer(body)
+        status, headers, data = self.error(*fault) if isinstance(fault, tuple) else self.answer(body)
         if fault not in ("drop answer", "stall answer"):
             self.send_response_only(status)
             for header in headers:
@@ -139,9 +146,9 @@ class _Relay(BaseHTTPRequestHandler):
         if self.server.dialect:
             quirk = self.server.dialect(self.command, headers)
             if isinstance(quirk, tuple):
-                return _error(*quirk)
+                return self.error(*quirk)
             if quirk == "missing is 404" and self.forward("HEAD", self.signed("HEAD", headers))[0] == 404:
-                return _error(404, "NoSuchKey")
+                return self.error(404, "NoSuchKey")
             headers = self.signed(self.command, headers, body)
         return self.forward(self.command, headers, body)
 
@@ -155,17 +162,27 @@ class _Relay(BaseHTTPRequestHandler):
         with closing(http.client.HTTPConnection(self.server.upstream)) as upstream:
             upstream.request(method, self.path, body, headers)
             answer = upstream.getresponse()
-            return answer.status, answer.getheaders(), answer.read()
+            data = answer.read()
+            # These two are about the upstream connection, and not about ours.
+            headers = [header for header in answer.getheaders() if header[1] not in ("chunked", "keep-alive")]
+            if "Content-Length" not in answer.headers:
+                headers.append(("Content-Length", str(len(data))))
+            return answer.status, headers, data
+
+    def error(self, status, code, message=None):
+        """Google's API answers in JSON, and the others in XML."""
+        message = message or code
+        if "/storage/v1/" in self.path:
+            kind, text = "json", json.dumps({"error": {"message": message, "errors": [{"reason": code}]}})
+        else:
+            kind, text = "xml", f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+        headers = {"Content-Length": str(len(text.encode())), "Content-Type": f"application/{kind}"}
+        return status, [*headers.items(), ("x-ms-error-code", code)], text.encode()
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
     def log_message(self, *_):
         pass
-
-
-def _error(status, code, message=None):
-    data = f"<Error><Code>{code}</Code><Message>{message or code}</Message></Error>".encode()
-    return status, [("Content-Length", str(len(data)))], data
 
 
 def _steps(length, fault):

@@ -98,7 +98,7 @@ def _open_if_video(query: str | os.PathLike[str] | bytes, settings: Settings) ->
 
 
 def _open_file(path: str | os.PathLike[str], settings: Settings) -> Blocks:
-    """Open a query's file, on disk or S3, to be read by blocks."""
+    """Open a query's file, on disk or in a bucket, to be read by blocks."""
     try:
         uri = absolute(path)
         return Blocks(storage_for(uri, settings.source).stat(uri), settings.source)

@@ -8,7 +8,8 @@ import re
 from typing import NamedTuple
 
 from flobject_scale.errors import UsageError
-from flobject_scale.files.storage import S3_SCHEME, Info, absolute, decoded_text
+from flobject_scale.files.clouds import cloud_of
+from flobject_scale.files.storage import Info, absolute, decoded_text
 from flobject_scale.files.whole_files import LIST, read_whole
 from flobject_scale.settings import Access
 
@@ -117,6 +118,6 @@ def _resolved(path: str, folder: str) -> str:
     if path.startswith(("/", "~/")):
         return absolute(path)
     joined = posixpath.join(folder, path)
-    if joined.startswith(S3_SCHEME):
-        return S3_SCHEME + posixpath.normpath(joined.removeprefix(S3_SCHEME))
+    if cloud := cloud_of(joined):
+        return cloud.scheme + posixpath.normpath(joined.removeprefix(cloud.scheme))
     return absolute(joined)

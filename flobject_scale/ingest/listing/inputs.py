@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 from flobject_scale.errors import FlobjectError, MissingError, MissingInputError, UnavailableError, UsageError
+from flobject_scale.files.clouds import SCHEMES
 from flobject_scale.files.globs import fixed_folder
 from flobject_scale.files.naming import exclusion
 from flobject_scale.files.storage import Info, absolute, storage_for
@@ -94,7 +95,7 @@ def list_inputs(
 ) -> Listing:
     """Expand files, folders, globs and CSV lists into inputs. Files inside the `store` or in `exclude` are left out."""
     if not sources:
-        raise UsageError("name at least one source: a file, folder, glob, CSV list or s3:// prefix")
+        raise UsageError(f"name at least one source: a file, folder, glob or CSV list, or an {SCHEMES} prefix")
     listing = Listing()
     for uri in map(absolute, sources):
         root, candidates = _expand(uri, access, listing.passed_over)

@@ -7,6 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from flobject_scale.errors import BadInputError, UnavailableError, UsageError
+from flobject_scale.files.clouds import root_of
 from flobject_scale.files.storage import Info, decoded_text, storage_for
 from flobject_scale.files.whole_files import ANNOTATIONS, CLASS_NAMES, TooLargeError, read_whole
 from flobject_scale.labels.formats.class_lists import ClassList, read_yolo_names
@@ -110,8 +111,7 @@ def _class_list_near(uri: str, files: Sequence[Info], access: Access, folder: st
     if len(elsewhere) == 1:
         places += elsewhere
     for place in places:
-        is_above_bucket = place.startswith("s3:") and place.count("/") <= 2
-        if "/" not in place or is_above_bucket:
+        if not place.startswith(f"{root_of(uri).rstrip('/')}/"):  # it is above the bucket
             continue
         if file := storage_for(uri, access).find([place]).get(place):
             return read_yolo_names(decoded_text(read_whole(file, CLASS_NAMES, access)), place)

@@ -49,7 +49,7 @@ class Readable(NamedTuple):
 
     @classmethod
     def from_storage(cls, file: Info, access: Access) -> "Readable":
-        """Wrap a file on disk or S3."""
+        """Wrap a file on disk or in a bucket."""
         return cls(file.size, Blocks(file, access).read)
 
 

@@ -30,7 +30,7 @@ class Video:
 
     @classmethod
     def open(cls, file: Info, settings: Settings, pieces: Sequence[Piece] = ()) -> Self:
-        """Open a file on disk or S3, with this process's shared decoder."""
+        """Open a file on disk or in a bucket, with this process's shared decoder."""
         decoder = shared_decoder(settings.faults.stall_seconds)
         return cls(Readable.from_storage(file, settings.source), decoder, pieces)
 

@@ -1,0 +1,92 @@
+"""Listing in ranges, against a list of keys with pages of a few, and against a real server."""
+
+import random
+from bisect import bisect_right
+from functools import partial
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from flobject_scale.errors import StorageError
+from flobject_scale.files.key_ranges import Page, in_ranges
+from flobject_scale.files.s3 import S3, _parse_objects
+from flobject_scale.files.storage import Info
+from flobject_scale.settings import Access
+
+PREFIX = "s3://bucket/folder/"
+NUMBERED = [f"{PREFIX}clip{number:05d}.mp4" for number in range(2000)]
+
+
+class Server:
+    """Serves URIs in the order given, and notes where each request started."""
+
+    def __init__(self, uris, page_size=10, ignores_start=False):
+        self.uris = uris
+        self.page_size = page_size
+        self.ignores_start = ignores_start
+        self.starts = []
+
+    def fetch(self, after, token):
+        self.starts.append(after)
+        start = int(token or (bisect_right(self.uris, after) if after and not self.ignores_start else 0))
+        stop = start + self.page_size
+        return Page([Info(uri, 0, "") for uri in self.uris[start:stop]], str(stop) if stop < len(self.uris) else None)
+
+    def listed(self):
+        return [file.uri for file in in_ranges(self.fetch, PREFIX)]
+
+
+@given(st.sets(st.text("019/.aZé猫😀", max_size=6), min_size=20, max_size=200), st.integers(1, 5))
+def test_every_key_comes_once_and_in_order(names, page_size):
+    uris = sorted(PREFIX + name for name in names)
+    assert Server(uris, page_size).listed() == uris
+
+
+def test_a_small_folder_takes_no_more_requests_than_it_has_pages():
+    server = Server(NUMBERED[:40])
+    server.listed()
+    assert len(server.starts) == 4
+
+
+def test_a_large_folder_is_split_with_few_requests_to_spare():
+    server = Server(NUMBERED)
+    assert server.listed() == NUMBERED
+    assert len(set(server.starts)) > 20
+    assert len(server.starts) < 1.3 * 200
+
+
+def test_a_server_that_keeps_no_order_is_listed_page_by_page():
+    uris = random.Random(0).sample(NUMBERED, len(NUMBERED))
+    assert Server(uris).listed() == uris
+
+
+def test_a_server_that_cannot_start_at_a_key_gives_no_key_twice():
+    assert Server(NUMBERED, ignores_start=True).listed() == NUMBERED
+
+
+def test_a_range_that_fails_fails_the_listing():
+    def fetch(after, token):
+        if after:
+            raise StorageError("down")
+        return Server(NUMBERED).fetch(after, token)
+
+    with pytest.raises(StorageError, match="down"):
+        list(in_ranges(fetch, PREFIX))
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_real_server_gives_the_same_in_ranges(s3, bucket, is_flat):
+    keys = [f"f/{stem}{number}{end}" for stem in ("", "a b+", "é%20") for number in range(8) for end in (".x", "/y")]
+    for key in [*keys, "g"]:
+        s3.put_object(Bucket=bucket, Key=key)
+    fetch = partial(S3(Access())._page, f"s3://{bucket}/f", is_flat=is_flat, size=3)
+    listed = [file.uri for file in in_ranges(fetch, f"s3://{bucket}/f/")]
+    assert listed == sorted(f"s3://{bucket}/{key}" for key in keys if key.endswith(".x") or not is_flat)
+
+
+def test_a_page_with_escaped_keys_is_left_to_botocore():
+    body = b"<R><Contents><Key>a&amp;b</Key><Size>1</Size><ETag>e</ETag></Contents></R>"
+    response = {"body": body}
+    _parse_objects(response, {})
+    assert response["body"] == body
