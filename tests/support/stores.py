@@ -128,7 +128,8 @@ def indexed_frames(catalogue):
 def dying_run(arguments, journal, *, below="", at=-1, side="before", victim="driver", env=None):
     """Run a command that is killed at a store operation. Returns its exit status and the operations that it began."""
     plan = {"journal": str(journal), "below": below, "at": at, "side": side, "victim": victim}
-    hook = {"PYTHONPATH": str(Path(__file__).with_name("dying")), "DYING": json.dumps(plan)}
+    paths = [str(Path(__file__).with_name("dying")), os.environ.get("PYTHONPATH")]
+    hook = {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "DYING": json.dumps(plan)}
     status = run_and_outlast(
         psutil.Popen([FLOBJECT, *map(str, arguments)], env=os.environ | hook | (env or {}), **SILENT)
     )
