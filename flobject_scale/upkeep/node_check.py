@@ -17,8 +17,8 @@ from flobject_scale.encoders.models.runtimes import gpu_problem
 from flobject_scale.encoders.models.weights import find_weights
 from flobject_scale.errors import FlobjectError, StorageError
 from flobject_scale.files.clouds import cloud_of
-from flobject_scale.files.locks import making
 from flobject_scale.files.storage import Info, storage_for
+from flobject_scale.locks import making
 from flobject_scale.settings import Access, Settings
 from flobject_scale.store import log
 from flobject_scale.store.catalogue import Catalogue

@@ -18,8 +18,8 @@ from flobject_scale.encoders.models.runtimes import best_precision, cpu_units
 from flobject_scale.encoders.models.transformer import Activation, Affine, Tensor, Transformer, Values
 from flobject_scale.errors import StorageError
 from flobject_scale.files.disk import Disk
-from flobject_scale.files.locks import making
 from flobject_scale.files.room import cache_folder
+from flobject_scale.locks import making
 
 _CONVERTER = "openvino.tools.ovc"  # importing it sends telemetry; OpenVINO does without it if it cannot be imported
 _SIGMAS = 4  # the range that eight bits cover of a normed value

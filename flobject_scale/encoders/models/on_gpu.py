@@ -62,7 +62,7 @@ class GpuRuntime:
         return [output.float() for output in self._model.forward(self, tokens)]
 
     def to_device(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(np.require(array, requirements="CW"), device=self._device)
+        return torch.as_tensor(np.require(array, requirements=["C", "W"]), device=self._device)
 
     def to_host(self, tensor: Tensor) -> np.ndarray:
         return tensor.cpu().numpy()

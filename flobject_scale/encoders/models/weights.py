@@ -16,8 +16,8 @@ from flobject_scale.encoders.models import hub
 from flobject_scale.encoders.models.transformer import Affine
 from flobject_scale.errors import FlobjectError, NoWeightsError, StorageError, UsageError
 from flobject_scale.files.disk import Disk
-from flobject_scale.files.locks import making
 from flobject_scale.files.room import cache_folder
+from flobject_scale.locks import making
 from flobject_scale.store.weight_files import StoredWeights, offered
 
 _CONFIG, _TENSORS = "config.json", "model.safetensors"
