@@ -4,10 +4,10 @@ import io
 import math
 import os
 import tempfile
-import threading
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial, reduce
 from http import HTTPStatus
@@ -42,8 +42,7 @@ class Bucket(Storage, Generic[Client]):
         self._access = access
         self._retrier = Retrier(self.cloud, access, self._diagnose)
         # A client does not survive a fork. A child keeps its parent's unused, as closing it would harm the parent.
-        self._clients: dict[int, Client] = {}  # by process id
-        self._client_locks: dict[int, threading.Lock] = {}
+        self._clients: dict[int, Future[Client]] = {}  # by process id
 
     @abstractmethod
     def _new_client(self) -> Client:
@@ -77,12 +76,17 @@ class Bucket(Storage, Generic[Client]):
 
     @property
     def _client(self) -> Client:
-        """This process's client, which is made on first use."""
+        """This process's client, which is made on first use. Looking for keys can be slow, so threads share a try."""
         process = os.getpid()
-        with self._client_locks.setdefault(process, threading.Lock()):  # so that one thread looks for credentials
-            if process not in self._clients:
-                self._clients[process] = self._new_client()
-            return self._clients[process]
+        ours = Future[Client]()
+        client = self._clients.setdefault(process, ours)
+        if client is ours:
+            try:
+                ours.set_result(self._new_client())
+            except BaseException as error:
+                del self._clients[process]
+                ours.set_exception(error)
+        return client.result()
 
     def stat(self, uri: str) -> Info:
         if not bucket_and_key(uri)[1]:
@@ -91,14 +95,12 @@ class Bucket(Storage, Generic[Client]):
 
     def find(self, uris: Iterable[str]) -> dict[str, Info]:
         """Return the `stat` of many objects, by URI. A folder that has many of them is listed instead."""
-        by_folder = _by_folder(uris)
-        crowded = {folder: wanted for folder, wanted in by_folder.items() if len(wanted) > _MOST_SINGLE_REQUESTS}
+        crowded, sparse = _by_folder(uris)
+        listed = self._look_in(crowded)
+        # The credentials may allow reading but not listing.
+        singles = [[uri] for folder, wanted in (sparse | crowded).items() if folder not in listed for uri in wanted]
         files: dict[str, Info] = {}
-        for folder, listed in self._look_in(crowded).items():  # the credentials may allow reading but not listing
-            files |= listed
-            del by_folder[folder]
-        find_singly = super().find
-        for found in overlapped(find_singly, ([uri] for wanted in by_folder.values() for uri in wanted)):
+        for found in [*listed.values(), *overlapped(super().find, singles)]:
             files |= found
         return files
 
@@ -108,16 +110,14 @@ class Bucket(Storage, Generic[Client]):
         Without permission to list a folder, a server may answer alike for a missing object and a forbidden one. So
         none of the objects in such a folder is returned.
         """
-        by_folder = _by_folder(uris)
-        crowded = {folder: wanted for folder, wanted in by_folder.items() if len(wanted) > _MOST_SINGLE_REQUESTS}
+        crowded, sparse = _by_folder(uris)
         absent: set[str] = set()
         for folder, listed in self._look_in(crowded).items():
             absent |= crowded[folder] - listed.keys()
-        sparse = [folder for folder in by_folder if folder not in crowded]
         singles = []
         for folder, may_list in zip(sparse, overlapped(self._may_list, sparse), strict=True):
             if may_list:
-                singles += [[uri] for uri in by_folder[folder]]
+                singles += [[uri] for uri in sparse[folder]]
         return absent.union(*overlapped(super().absent, singles))
 
     def is_folder(self, uri: str) -> bool:
@@ -263,9 +263,11 @@ def parts_of(file: IO[bytes], size: int) -> Iterator[bytes]:
     return iter(partial(file.read, part_size(size)), b"")
 
 
-def _by_folder(uris: Iterable[str]) -> dict[str, set[str]]:
-    """Group URIs by the folder that they are directly in."""
+def _by_folder(uris: Iterable[str]) -> tuple[dict[str, set[str]], dict[str, set[str]]]:
+    """Group URIs by the folder that they are directly in. Returns the folders that are worth listing, and the rest."""
     by_folder = defaultdict(set)
     for uri in uris:
         by_folder[uri.rpartition("/")[0]].add(uri)
-    return by_folder
+    crowded = {folder: wanted for folder, wanted in by_folder.items() if len(wanted) > _MOST_SINGLE_REQUESTS}
+    sparse = {folder: wanted for folder, wanted in by_folder.items() if folder not in crowded}
+    return crowded, sparse

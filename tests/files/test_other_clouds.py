@@ -130,6 +130,12 @@ def test_a_stalled_upload_is_retried(through, uri):
         assert client.create(f"{uri}2", DATA)
 
 
+@only("az")  # both clouds send through one kind of session
+def test_a_slow_upload_is_not_cut_off(through, uri):
+    with through(at_first("slow"), stall_seconds=1.6, retry_seconds=0) as client:
+        assert client.create(f"{uri}2", DATA * 40_000)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
