@@ -90,6 +90,7 @@ clean_up() {
   trap '' TERM USR1
   # srun kills its tasks at once when it is itself told to end, so they are signalled through Slurm.
   if ((SLURM_JOB_NUM_NODES > 1)); then
+    say "stopping Ray on the other nodes, which Slurm reports as a cancelled step"
     scancel --quiet --signal=TERM "$SLURM_JOB_ID" || true
   fi
   kill "${head_pid:-}" 2>/dev/null || true

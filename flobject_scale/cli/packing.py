@@ -54,7 +54,7 @@ def packed(command: Any, words: Sequence[str], folder: Path) -> list[str]:
     if parsed.pop("address"):
         raise UsageError("a job runs on the cluster that it is submitted to; give --address before the `--` only")
 
-    if parsed["metrics_push"]:
+    if parsed.get("metrics_push"):
         check_pushgateway(parsed["metrics_push"])
 
     choices = choices_from(parsed.pop("config"), assignments(parsed["sets"]))

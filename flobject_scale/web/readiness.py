@@ -11,7 +11,7 @@ from flobject_scale.progress import Progress
 from flobject_scale.store.reader import Reader
 
 _FRESH_SECONDS = 1  # for which a check's result is given again
-_PATIENCE_SECONDS = 4  # less than a probe should wait, and more than the server retries a bucket
+_PATIENCE_SECONDS = 4  # less than a probe waits
 
 
 class StoreCheck(NamedTuple):
@@ -30,8 +30,9 @@ class Readiness:
         self._reader = reader
         self._thread = ThreadPoolExecutor(1)
         self._latest: asyncio.Future[StoreCheck] | None = None
+        self._last_read = StoreCheck("")  # the result of the last read that ended
         self._read_at = -math.inf
-        self._was_ready = True
+        self._logged_problem = ""
 
     async def check(self) -> StoreCheck:
         """Return the result of a recent check. A change is logged."""
@@ -39,18 +40,17 @@ class Readiness:
             self._latest = asyncio.wrap_future(self._thread.submit(self._read))
         try:
             result = await asyncio.wait_for(asyncio.shield(self._latest), _PATIENCE_SECONDS)
-        except TimeoutError:
-            result = StoreCheck(f"the store has not answered in {_PATIENCE_SECONDS} s")
-        is_ready = not result.problem
-        if is_ready != self._was_ready:
-            Progress().note("ready again" if is_ready else f"warning: not ready: {result.problem}")
-        self._was_ready = is_ready
+        except TimeoutError:  # a bucket that is down fails only after its retries, so an earlier read knows the cause
+            result = StoreCheck(self._last_read.problem or f"the store has not answered in {_PATIENCE_SECONDS} s")
+        if result.problem != self._logged_problem:
+            self._logged_problem = result.problem
+            Progress().note(f"warning: not ready: {result.problem}" if result.problem else "ready again")
         return result
 
     def _read(self) -> StoreCheck:
         try:
-            return StoreCheck("", self._reader.catalogue().total("frames"))
+            self._last_read = StoreCheck("", self._reader.catalogue().total("frames"))
         except (FlobjectError, OSError) as error:
-            return StoreCheck(str(error))
-        finally:
-            self._read_at = time.monotonic()
+            self._last_read = StoreCheck(str(error))
+        self._read_at = time.monotonic()
+        return self._last_read
