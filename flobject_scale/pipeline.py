@@ -14,9 +14,10 @@ from flobject_scale.encoders.text_index import encode_lexicon
 from flobject_scale.encoders.token_cache import SAMPLED, forget_sampled
 from flobject_scale.encoders.vocabulary import learn_stored_words, learn_textons, learn_vocabulary
 from flobject_scale.errors import FlobjectError, UsageError
-from flobject_scale.ingest.extract import ExtractRequest, Intake, extract_frames
+from flobject_scale.ingest.extract import ExtractRequest, extract_frames
 from flobject_scale.ingest.probing import probe_sources
 from flobject_scale.ingest.rewriting import drop_frames
+from flobject_scale.ingest.tally import Intake
 from flobject_scale.labels.detector import train_detector
 from flobject_scale.labels.label_rows import forget_labels, hand_on_labels, is_trained
 from flobject_scale.labels.lookups import cache_labelled_tokens, forget_lookups, index_labelled

@@ -87,6 +87,7 @@ class Extraction(StandIn):
             output.results.append(extract_task.SourceResult(job, source, receipts, [_digests(file.uri, read)]))
         if waiting:
             write_shard()
+        output.surveyed_bytes = sum(job.input.file.size for job in task.jobs if not job.pieces)
         return output
 
     def _surveyed(self, world, task, job, digests):

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from flobject_scale.export.clips import ExportedClips
     from flobject_scale.export.coco import Exported
     from flobject_scale.export.tracks import ExportedTracks
-    from flobject_scale.ingest.extract import Intake
+    from flobject_scale.ingest.tally import Intake
     from flobject_scale.labels.annotate import Annotated
     from flobject_scale.labels.answers import ClassCount, Detected, Parse
     from flobject_scale.labels.importing import Imported

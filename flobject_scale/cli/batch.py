@@ -24,7 +24,7 @@ from flobject_scale.errors import FlobjectError, UsageError
 
 if TYPE_CHECKING:
     from flobject_scale.api.store import Store
-    from flobject_scale.ingest.extract import Intake
+    from flobject_scale.ingest.tally import Intake
 
 app = Typer()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from flobject_scale.cli.show import show
 
 if TYPE_CHECKING:
-    from flobject_scale.ingest.extract import Intake
+    from flobject_scale.ingest.tally import Intake
     from flobject_scale.upkeep.status import Status
 
 StatusLine = tuple[str, str]  # a label, and the text beside it

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from flobject_scale.encoders.descriptors import SECONDS_A_SCENE
 from flobject_scale.encoders.few_frames import chosen_rows
 from flobject_scale.encoders.token_cache import SAMPLED, TokenCache, token_files
 from flobject_scale.encoders.unchanged import Changes, cell_means, whole_shots
+from flobject_scale.files.overlap import overlapped
 from flobject_scale.stages.runner import Stage, running
 from flobject_scale.stages.work import Work, runs_of, timed
 from flobject_scale.store import tables
@@ -24,6 +26,7 @@ from flobject_scale.store.log import Recipe
 from flobject_scale.store.shards import with_features
 
 _TASKS_A_WORKER = 4
+_MOST_DIVIDED_FRAMES = 100_000  # the output of a shard that several tasks share passes through the driver
 _SHARDS_A_COMMIT = 5000
 _SECONDS_A_FRAME = 0.006  # roughly, without a model
 
@@ -85,14 +88,14 @@ def encode_frames(work: Work, since: int = 0) -> None:
 
     def commit(results: list[_Result]) -> int:
         """Commit the shards whose last result has arrived, and return the number of frames in these results."""
-        finished_shards = []
+        finished = []
         for result in results:
             shard = result.shard
             results_by_shard[shard.key].append(result)
             if sum(len(arrived.rows) for arrived in results_by_shard[shard.key]) == shard.frames:
-                finished_shards.append(_joined(work.outbox, shard, results_by_shard.pop(shard.key)))
-        if finished_shards:
-            work.commit(put=finished_shards)
+                finished.append(results_by_shard.pop(shard.key))
+        if finished:
+            work.commit(put=overlapped(partial(_joined, work.outbox), finished))
         return sum(len(result.rows) for result in results)
 
     with running(work, stage) as runner:
@@ -103,9 +106,9 @@ def _tasks(work: Work, encoders: Mapping[str, Encoder], shards: Sequence[Shard])
     """Yield a task for each shard, or several if the shards are too few to keep the workers busy."""
     frames = sum(shard.frames for shard in shards)
     row_groups_a_task = math.ceil(frames / (work.pool.size * _TASKS_A_WORKER * tables.ROW_GROUP))
-    rows_a_task = row_groups_a_task * tables.ROW_GROUP
+    rows_a_task = row_groups_a_task * tables.ROW_GROUP if frames <= _MOST_DIVIDED_FRAMES else frames
     token_cache = token_files(work.state, work.settings.features, SAMPLED) if stores_words(work) else []
-    for shard in shards:
+    for shard in sorted(shards, key=lambda shard: -shard.frames):  # the smallest end the stage
         lacking = [encoder for key, encoder in encoders.items() if key not in shard.features]
         tokens = [file for file in token_cache if file.overlaps(*shard.span)]
         for start in range(0, shard.frames, rows_a_task):
@@ -248,7 +251,7 @@ def _append_arrays(arrays: list, encoder: Encoder, pictures: Batch, is_due: Sequ
             arrays.append(None if encoder.is_sparse else arrays[-1])
 
 
-def _joined(outbox: Outbox, shard: Shard, results: Sequence[_Result]) -> Shard:
+def _joined(outbox: Outbox, results: Sequence[_Result]) -> Shard:
     """Join the results of a shard's tasks, and return the shard with its new files."""
     tables_by_key = defaultdict[str, list[pa.Table]](list)
     for result in sorted(results, key=lambda result: result.rows.start):
@@ -257,6 +260,5 @@ def _joined(outbox: Outbox, shard: Shard, results: Sequence[_Result]) -> Shard:
         for key, table in result.output.items():
             if len(table):  # it is empty if no shot starts in the task's rows
                 tables_by_key[key].append(table)
-    return with_features(
-        outbox, shard, {key: pa.concat_tables(recipe_tables) for key, recipe_tables in tables_by_key.items()}
-    )
+    features = {key: pa.concat_tables(recipe_tables) for key, recipe_tables in tables_by_key.items()}
+    return with_features(outbox, results[0].shard, features)

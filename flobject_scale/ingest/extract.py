@@ -1,15 +1,13 @@
 """The driver's part of extraction: recognise what is known, add what is new, and replace what has changed."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from flobject_scale import metrics
 from flobject_scale.errors import FlobjectError, UsageError
 from flobject_scale.files.naming import exclusion
 from flobject_scale.files.storage import Info
-from flobject_scale.ingest.dispatch import TASKS_A_WORKER, Dispatcher, Wave, batches, megabytes
+from flobject_scale.ingest.batching import TASKS_A_WORKER, batches
+from flobject_scale.ingest.dispatch import Dispatcher, Wave, megabytes
 from flobject_scale.ingest.extract_task import Job
 from flobject_scale.ingest.identity.identifying import identify, learn_digests, learn_removed
 from flobject_scale.ingest.identity.linking import NameUpdate, Replace, add_sources, link_copies, reassign
@@ -17,39 +15,16 @@ from flobject_scale.ingest.identity.versions import refused_name
 from flobject_scale.ingest.listing.gone import note_gone
 from flobject_scale.ingest.listing.inputs import Input, Listing, list_inputs
 from flobject_scale.ingest.listing.planning import InputPlan, lost_inputs, plan_inputs, resume_jobs, undigested_sources
-from flobject_scale.ingest.rewriting import merge_shards
+from flobject_scale.ingest.rewriting import merge_new_shards
+from flobject_scale.ingest.tally import Intake, Standing, Tally
 from flobject_scale.ingest.upgrading import outdated_inputs, upgrade, upgrade_jobs
 from flobject_scale.stages.work import Work, timed
 from flobject_scale.store.digests import first_file, second_file
 from flobject_scale.store.entries import Name
 
-_MAX_NOTES = 20  # failures that are reported one by one
 _CHECKED_INPUTS = 4  # that each node of a cluster tries to read before it takes work
-# A run is stopped if most inputs fail, once it has tried a tenth of them, within these bounds.
-_LEAST_TRIED = 50
-_MOST_TRIED = 5000
 
-CatchUp = Callable[[Work], None] | None  # makes use of the frames so far, while a long extraction pauses
-
-
-@dataclass
-class Intake:
-    """What one run did with the inputs that it was given."""
-
-    listed: int = 0
-    processed: int = 0
-    failed: int = 0  # of those processed
-    usable: int = 0  # of those listed, now or from before
-    excluded: int = 0  # by `--exclude`, or by an earlier `remove`
-    passed_over: int = 0  # files that are neither video nor image
-    recognised: int = 0  # new or changed files whose contents were known, and were not decoded
-    new: int = 0  # files whose name or contents the store had not seen
-    new_failed: int = 0  # of those, the ones that gave no frames
-
-    @property
-    def has_only_failures(self) -> bool:
-        """Whether there were new files and none gave a frame, which is when `run` and `extract` exit with 1."""
-        return 0 < self.new == self.new_failed
+CatchUp = Callable[[Work], None] | None  # makes use of the frames so far, during a long extraction
 
 
 class ExtractRequest(NamedTuple):
@@ -65,34 +40,36 @@ class ExtractRequest(NamedTuple):
 def extract_frames(work: Work, request: ExtractRequest, replace: Replace, catch_up: CatchUp = None) -> Intake:
     """List the request's inputs, extract those that are new or changed, and mark the files that have gone.
 
-    `replace` updates the derived data when a source is replaced, and `catch_up` indexes during a long run's pauses.
+    `replace` updates the derived data when a source is replaced, and `catch_up` indexes as a long run goes on.
     Returns the run's counts. Raises `FlobjectError` if it finds that all listed inputs are unusable.
     """
     listing = _list_request(work, request)
     inputs_of_damaged_shards = lost_inputs(work, listing.inputs)
     inputs = [*listing.inputs.values(), *inputs_of_damaged_shards]
-    names, intake = extract_inputs(work, inputs, replace, request.retry_failed, catch_up, request.refresh)
+    tally = extract_inputs(work, inputs, replace, request.retry_failed, catch_up, request.refresh)
     note_gone(work, listing)
-    _count_listing(work, intake, listing, names)
-    _require_usable_input(work, intake, names)
+    intake = _count_listing(work, tally, listing)
+    _require_usable_input(work, intake, tally.standings)
     return intake
 
 
-def _count_listing(work: Work, intake: Intake, listing: Listing, names: dict[str, Name]) -> None:
-    """Fill in the counts of `intake` that are about the listing, and tell the user of removed sources in it.
+def _count_listing(work: Work, tally: Tally, listing: Listing) -> Intake:
+    """Return a run's counts, with those that are about the listing, and tell the user of removed sources in it.
 
-    `names` has the inputs' rows after extraction. A source that was removed counts as excluded, and not as listed.
+    A source that was removed counts as excluded, and not as listed.
     """
-    removed = sum(row.outcome == "removed" for row in names.values())
+    removed = sum(standing.is_removed for standing in tally.standings.values())
     if removed:
         work.progress.note(f"leaving out {removed:,} removed sources; `flobject remove --undo` lets them back in")
+    intake = tally.intake
     intake.listed = len(listing.inputs) - removed
     intake.excluded = len(listing.excluded) + removed
-    intake.usable = sum(bool(row.frames) for name, row in names.items() if name in listing.inputs)
+    intake.usable = sum(standing.has_frames for name, standing in tally.standings.items() if name in listing.inputs)
     intake.passed_over = listing.passed_over.total()
+    return intake
 
 
-def _require_usable_input(work: Work, intake: Intake, names: dict[str, Name]) -> None:
+def _require_usable_input(work: Work, intake: Intake, standings: dict[str, Standing]) -> None:
     """Raise `FlobjectError` if all listed inputs have failed, and either this run tried some or the store is empty.
 
     Otherwise an earlier run has reported those failures, and this one can go on with the frames that the store has.
@@ -100,8 +77,8 @@ def _require_usable_input(work: Work, intake: Intake, names: dict[str, Name]) ->
     have_all_failed = intake.listed > 0 and intake.usable == 0
     is_store_empty = work.catalogue.total("frames") == 0
     if have_all_failed and (intake.processed > 0 or is_store_empty):
-        example = next(row for row in names.values() if row.outcome != "removed")
-        raise FlobjectError(f"no input was usable; {example.name}: {example.reason}")
+        name = next(name for name, standing in standings.items() if not standing.is_removed)
+        raise FlobjectError(f"no input was usable; {name}: {standings[name].reason}")
 
 
 def _list_request(work: Work, request: ExtractRequest) -> Listing:
@@ -125,16 +102,20 @@ def extract_inputs(
     retry_failed: bool = False,
     catch_up: CatchUp = None,
     refresh: bool = False,
-) -> tuple[dict[str, Name], Intake]:
-    """Bring the store up to date with some inputs. Returns their rows of the names table, and what was done.
+) -> Tally:
+    """Bring the store up to date with some inputs, and return what became of each.
 
     An input whose content is stored is only linked to that source. Of several with one unknown content, one is
     extracted, and the copies are linked afterwards. New names go first, then changed files, then upgrades.
     """
     work.some_inputs = _sample_of_files(inputs)
     plan = plan_inputs(work, inputs, retry_failed=retry_failed)
-    ingestion = _Ingestion(work, plan, replace, catch_up)
-    ingestion.commit_unreachable(plan.unreachable)
+    tally = Tally(plan, work.progress, is_store_empty=not work.catalogue.total("frames"))
+    ingestion = _Ingestion(work, tally, replace, catch_up)
+    # Inputs that could not be found count as failures, whether or not the store has their rows already.
+    if changed_rows := [row for row in plan.unreachable if plan.names.get(row.name) != row]:
+        work.commit(put=changed_rows)
+    tally.record(plan.unreachable)
     _learn_missing_keys(work, plan)
     jobs = _without_removed_partners(work, identify(work, plan.unknown, plan.names))
 
@@ -152,14 +133,11 @@ def extract_inputs(
 
     # A name may have been linked to a source that an earlier run left unfinished.
     ingestion.extract_new(resume_jobs(work, (job.input for job in jobs), ingestion.linked_names(), retry_failed))
-    for batch in upgrade_jobs(work, plan.inputs, plan.names | ingestion.names, refresh):
+    for batch in upgrade_jobs(work, [*plan.inputs, *plan.settled], refresh):
         ingestion.extract_upgrades(batch)
-    if ingestion.intake.processed > ingestion.intake.failed:
-        _merge_new_shards(work)
-
-    listed = {given.file.uri for given in inputs}
-    earlier_rows = {name: row for name, row in plan.names.items() if name in listed}
-    return earlier_rows | ingestion.names, ingestion.intake
+    if tally.has_extracted:
+        merge_new_shards(work)
+    return tally
 
 
 def _sample_of_files(inputs: list[Input]) -> list[Info]:
@@ -176,16 +154,12 @@ def _learn_missing_keys(work: Work, plan: InputPlan) -> None:
     learn_removed(work, unhashed, plan.names)
 
 
-def _merge_new_shards(work: Work) -> None:
-    """Merge the small shards at the end of the store that no encoder has seen yet."""
-    newest_first = list(takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards()))
-    merge_shards(work, reversed(newest_first))
-
-
 def _without_removed_partners(work: Work, jobs: list[Job]) -> list[Job]:
     """Return the jobs, with a pair reduced to its first image if the content of its second has been removed."""
-    contents = work.catalogue.contents.get_many(second_file(job.content) for job in jobs)
+    contents = work.catalogue.contents.get_many(second_file(job.content) for job in jobs if job.input.partner)
     removed_keys = {key for key, row in contents.items() if row.is_removed}
+    if not removed_keys:
+        return jobs
     result = []
     for job in jobs:
         if second_file(job.content) in removed_keys:
@@ -207,76 +181,27 @@ def _split_off_copies(jobs: list[Job]) -> tuple[list[Job], list[Job]]:
     return list(by_content.values()), copies
 
 
-def _is_new(row: Name, earlier: Name | None) -> bool:
-    """Tell whether a name's file is new or changed, from its row now and its row before this run.
-
-    A file that was only touched, tried again or extracted again is not. One that has just been refused is.
-    """
-    if row.outcome == "removed":
-        return False
-    if earlier is None or (row.refused and not earlier.refused):
-        return True
-    has_same_contents = row.source_id and row.source_id == earlier.source_id and not row.refused
-    return row.version != earlier.version and not has_same_contents
-
-
 class _Ingestion:
-    """Carries out one run's jobs and commits their results. It reports failures, and stops if most inputs fail."""
+    """Carries out one run's jobs, commits their results, and keeps the tally."""
 
-    def __init__(self, work: Work, plan: InputPlan, replace: Replace, catch_up: CatchUp) -> None:
-        """Start a run's counts, and choose the names whose failures can stop it early."""
+    def __init__(self, work: Work, tally: Tally, replace: Replace, catch_up: CatchUp) -> None:
         self._work = work
+        self._tally = tally
         self._replace = replace
         self._catch_up = catch_up
-        self._earlier_rows = dict(plan.names)
-        self.names: dict[str, Name] = {}  # the rows that this run has written
-        self._processed_names: set[str] = set()
-        self._failed_names: set[str] = set()
-        self._linked_names: set[str] = set()
+        self._incomplete_links: dict[str, Name] = {}  # the rows of linked names whose sources were not simply done
         self._extracted_ids: set[str] = set()
-        self._note_count = 0
-
-        # The failure rate is measured on these names. Once the store has frames, known failures are left out,
-        # since they are tried on every run and say nothing about this one.
-        self._watched = {given.file.uri for given in plan.unknown}
-        self._watched |= {job.input.file.uri for job in plan.resumed}
-        self._watched |= {row.name for row in plan.unreachable}
-        if work.catalogue.total("frames"):
-            self._watched -= plan.names.keys()
-        self._watched_tried: set[str] = set()
-        self._watched_failed: set[str] = set()
-
-    @property
-    def intake(self) -> Intake:
-        """The counts of what this run has done so far."""
-        only_linked = [row for name, row in self.names.items() if name not in self._processed_names]
-        new_names = {name for name, row in self.names.items() if _is_new(row, self._earlier_rows.get(name))}
-        return Intake(
-            processed=len(self._processed_names),
-            failed=len(self._failed_names),
-            recognised=sum(row.outcome != "removed" for row in only_linked),
-            new=len(new_names),
-            new_failed=len(new_names & self._failed_names),
-        )
-
-    def commit_unreachable(self, rows: list[Name]) -> None:
-        """Count the inputs that could not be found as failures, and commit the rows that the store does not have."""
-        changed = [row for row in rows if self._earlier_rows.get(row.name) != row]
-        if changed:
-            self._work.commit(put=changed)
-        self._record(rows)
 
     def link_known(self, jobs: list[Job]) -> list[Job]:
         """Point each job's name at the stored source with the same content. Returns the jobs that have none."""
         rows, unknown = link_copies(self._work, jobs, self._replace)
-        self.names |= {row.name: row for row in rows}
-        self._linked_names |= {row.name for row in rows}
-        self._record(row for row in rows if row.refused or row.outcome == "quarantined")
+        self._incomplete_links |= {row.name: row for row in rows if row.outcome != "done"}
+        self._tally.record_links(rows)
         return unknown
 
     def linked_names(self) -> list[Name]:
-        """Return the rows of the names that were linked to a source which this run has not extracted."""
-        rows = [self.names[name] for name in sorted(self._linked_names)]
+        """Return the rows of the names that were linked to an incomplete source which this run has not extracted."""
+        rows = [row for _, row in sorted(self._incomplete_links.items())]
         return [row for row in rows if row.source_id not in self._extracted_ids]
 
     def extract_new(self, jobs: list[Job]) -> list[Job]:
@@ -290,10 +215,10 @@ class _Ingestion:
             for wave in dispatcher.waves(jobs, self._use_frames_so_far if self._catch_up else None):
                 if wave.sources:
                     self._extracted_ids |= wave.sources.keys()
-                    self._record(add_sources(work, wave.shards, wave.sources.values()))
+                    self._tally.record(add_sources(work, wave.shards, wave.sources.values()))
                 self._commit_unread(wave.unread)
                 copies += wave.copies
-                self._stop_if_most_fail()
+                self._tally.stop_if_most_fail()
         self._complete_keys(dispatcher)
         return copies
 
@@ -305,6 +230,7 @@ class _Ingestion:
 
     def extract_upgrades(self, jobs: list[Job]) -> None:
         """Extract in full what is outdated or only key frames. Rounds are short, as a whole corpus may be waiting."""
+        self._tally.remember({job.earlier.name: job.earlier for job in jobs if job.earlier})
         self._extract_in_rounds(jobs, "upgrade", tasks_a_worker=1, commit=upgrade)
 
     def _extract_in_rounds(
@@ -316,12 +242,12 @@ class _Ingestion:
         `tasks_a_worker` sets the length of a round. Returns the jobs that turned out to be copies.
         """
         work = self._work
-        tasks = batches(jobs, work.pool.size * TASKS_A_WORKER)
+        tasks = batches(jobs, work.pool.size)
         tasks_a_round = work.pool.size * tasks_a_worker
         copies: list[Job] = []
         with work.progress.task(stage, megabytes(jobs), "MB") as advance:
             for start in range(0, len(tasks), tasks_a_round):
-                round_jobs = [job for task in tasks[start : start + tasks_a_round] for job in task]
+                round_jobs = [job for task in tasks[start : start + tasks_a_round] for job in task.jobs]
                 dispatcher = Dispatcher(work, advance)
                 results = Wave()
                 for wave in dispatcher.waves(round_jobs):
@@ -329,7 +255,7 @@ class _Ingestion:
                 if results.sources:
                     self._extracted_ids |= results.sources.keys()
                     updates = [NameUpdate(job, source) for job, source in results.sources.values()]
-                    self._record(commit(work, results.shards, updates, self._replace))
+                    self._tally.record(commit(work, results.shards, updates, self._replace))
                 self._commit_unread(results.unread)
                 copies += results.copies
                 self._complete_keys(dispatcher)
@@ -340,42 +266,10 @@ class _Ingestion:
         sources = self._work.catalogue.sources.get_many(dispatcher.digests).values()
         learn_digests(self._work, sources, dispatcher.digests)
 
-    def _record(self, rows: Iterable[Name]) -> None:
-        """Count names as processed, and as failed or not. A reason that is new in this run is reported.
-
-        The watched names are counted separately: their failure rate decides whether the run stops early.
-        """
-        for row in rows:
-            before = self.names.get(row.name)
-            self.names[row.name] = row
-            self._processed_names.add(row.name)
-            is_watched = row.name in self._watched
-            if is_watched:
-                self._watched_tried.add(row.name)
-            if row.refused or not row.frames:
-                self._failed_names.add(row.name)
-                if is_watched:
-                    self._watched_failed.add(row.name)
-            else:  # a later piece may have succeeded where the first did not
-                self._failed_names.discard(row.name)
-                self._watched_failed.discard(row.name)
-            if row.reason and (before is None or row.reason != before.reason):
-                self._report(row)
-        metrics.INPUTS_PROCESSED.set(len(self._processed_names))
-        metrics.INPUTS_FAILED.set(len(self._failed_names))
-
-    def _report(self, row: Name) -> None:
-        """Print why an input failed. After a few, print once where to find the rest."""
-        self._note_count += 1
-        if self._note_count <= _MAX_NOTES:
-            self._work.progress.warn(f"{row.outcome} {row.name}: {row.reason}", source=row.name)
-        elif self._note_count == _MAX_NOTES + 1:
-            self._work.progress.note("`flobject status` lists further failures")
-
     def _use_frames_so_far(self, work: Work) -> None:
-        """While extraction pauses, merge the new shards and let the later stages catch up."""
+        """Merge the small ones of the new shards, and let the later stages catch up."""
         if self._catch_up and work.catalogue.total("usable"):
-            _merge_new_shards(work)
+            merge_new_shards(work)
             self._catch_up(work)
 
     def _commit_unread(self, unread: list[tuple[Job, str]]) -> None:
@@ -384,16 +278,4 @@ class _Ingestion:
         rows = [refused_name(job, old_sources.get(job.old_source_id), "skipped", reason) for job, reason in unread]
         if rows:
             self._work.commit(put=rows)
-            self._record(rows)
-
-    def _stop_if_most_fail(self) -> None:
-        """Raise if more than half of a fair sample of the inputs has failed, and there are more to come."""
-        tried = len(self._watched_tried)
-        failed = len(self._watched_failed)
-        fair_sample = min(max(_LEAST_TRIED, len(self._watched) // 10), _MOST_TRIED)  # a tenth, within bounds
-        if fair_sample <= tried < len(self._watched) and failed > tried / 2:
-            example = self.names[min(self._watched_failed)]
-            raise FlobjectError(
-                f"stopped, because {failed:,} of the first {tried:,} inputs failed, such as {example.name}: "
-                f"{example.reason}; mend or --exclude them, and run again to go on"
-            )
+            self._tally.record(rows)

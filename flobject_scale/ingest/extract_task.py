@@ -19,9 +19,10 @@ from flobject_scale.store.entries import Name, Outcome, Receipt, Shard, Source, 
 from flobject_scale.store.folder import Outbox
 from flobject_scale.store.shards import put_frames
 
-MAX_TASK_BYTES = 128 * 2**20
+MAX_TASK_BYTES = 256 * 2**20
 MAX_TASK_INPUTS = 512
-_SHARD_BYTES = 48 * 2**20  # a task writes a shard whenever its rows have reached this size
+_SHARD_BYTES = 64 * 2**20  # a task writes a shard whenever its rows have reached this size
+NO_KEYS = frozenset[str]()  # one for all jobs, as each empty set takes 216 bytes
 _BULKY_COLUMNS = ("image", "flow", "dense_flow")
 
 
@@ -32,7 +33,7 @@ class Job(NamedTuple):
     earlier: Name | None = None  # its name's row until now
     content: str = ""  # its content key, if it has been read for that
     # The stored keys of its size, for the worker to compare with. None if the driver had to read it, and could not.
-    same_size_keys: frozenset[str] | None = frozenset()
+    same_size_keys: frozenset[str] | None = NO_KEYS
     source: Source | None = None  # once it is known to be new, or if an earlier run began it
     settled_pieces: frozenset[int] = frozenset()  # that an earlier run finished
     pieces: tuple[Piece, ...] = ()  # those to extract; none until it has been surveyed
@@ -55,6 +56,7 @@ class Task(NamedTuple):
     settings: Settings
     jobs: list[Job]
     reserved: int  # the bytes of memory that its worker has
+    rank: float  # the highest go first
 
 
 class SourceResult(NamedTuple):
@@ -75,6 +77,7 @@ class Output:
     copies: list[Job] = field(default_factory=list)  # of known contents, which were not decoded
     unread: list[tuple[Job, str]] = field(default_factory=list)  # each with the reason
     deferred: list[Job] = field(default_factory=list)  # long videos to share out, and inputs that need more memory
+    surveyed_bytes: int = 0  # of the inputs that came without pieces
 
 
 def extract_task(task: Task) -> Output:
@@ -83,6 +86,7 @@ def extract_task(task: Task) -> Output:
     for job in task.jobs:
         extraction.run(job)
     extraction.write_shard()
+    extraction.output.surveyed_bytes = sum(job.input.file.size for job in task.jobs if not job.pieces)
     return extraction.output
 
 

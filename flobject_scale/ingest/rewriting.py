@@ -1,30 +1,40 @@
 """Merging small shards, and taking sources' frames out of them. Each new shard is committed as it comes."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from flobject_scale.progress import Advance
 from flobject_scale.stages.work import Work, runs_of
 from flobject_scale.store.entries import Shard, Source
 from flobject_scale.store.shards import Rewrite, rewrite
 
-SHARD_MEMORY = 160 * 2**20  # of a full shard's rows; its file is about 100 MB
+SHARD_MEMORY = 160 * 2**20  # of a full shard's rows, as `compact` makes them; its file is about 100 MB
+_SMALL_MEMORY = 12 * 2**20
+_MERGED_MEMORY = 48 * 2**20  # of the shards that a run merges, which later stages take as one task each
 
 
-def merge_shards(work: Work, shards: Iterable[Shard], stage: str = "merge") -> None:
-    """Merge runs of small neighbouring shards into shards of up to `SHARD_MEMORY`. `stage` names the progress bar.
+def merge_new_shards(work: Work) -> None:
+    """Merge the small shards at the end of the store that no encoder has seen yet. Others are not written twice."""
+    newest_first = list(takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards()))
+    merge_shards(work, reversed(newest_first), "merge", _SMALL_MEMORY, _MERGED_MEMORY)
 
-    Shards are not merged across a serial at which a block of any index starts or ends.
+
+def merge_shards(work: Work, shards: Iterable[Shard], stage: str, small: float, full: float) -> None:
+    """Merge runs of neighbouring shards with under `small` bytes of rows, into shards with up to `full` bytes.
+
+    Shards are not merged across a serial at which a block of any index starts or ends. `stage` names the progress bar.
     """
     block_edges = sorted({serial for file in work.state.of_kind("index") if file.span for serial in file.span})
 
     def can_merge(earlier: Shard, later: Shard) -> bool:
-        """Tell whether two shards have the same encoders' output, and lie in the same block of every index."""
+        """Tell whether two shards are small, have the same encoders' output, and lie in the same block of every index."""
         is_one_block = bisect_right(block_edges, earlier.first) == bisect_right(block_edges, later.first)
-        return is_one_block and earlier.features.keys() == later.features.keys()
+        are_small = max(earlier.memory, later.memory) < small
+        return are_small and is_one_block and earlier.features.keys() == later.features.keys()
 
-    runs = [run for run in runs_of(shards, lambda shard: shard.memory, SHARD_MEMORY, can_merge) if len(run) > 1]
+    runs = [run for run in runs_of(shards, lambda shard: shard.memory, full, can_merge) if len(run) > 1]
     if runs:
         with work.progress.task(stage, sum(map(len, runs)), "files") as advance:
             _rewrite_all(work, [Rewrite(work.outbox, run) for run in runs], advance)
@@ -57,7 +67,8 @@ def _ids_in(shard: Shard, ids_by_serial: dict[int, list[str]]) -> list[str]:
 
 def _rewrite_all(work: Work, tasks: list[Rewrite], advance: Advance | None = None) -> None:
     """Have the workers rewrite shards, and commit each new shard in place of the old ones as it comes."""
-    for task, shard in work.pool.map(rewrite, tasks):
-        work.commit(put=[shard] if shard else [], delete=task.shards)
+    for results in work.pool.waves(rewrite, deque(tasks)):
+        old_shards = [shard for task, _ in results for shard in task.shards]
+        work.commit(put=[shard for _, shard in results if shard], delete=old_shards)
         if advance:
-            advance(len(task.shards))
+            advance(len(old_shards))

@@ -1,7 +1,7 @@
 """Sources that have only their key frames or an older extractor's rows, and the commit that puts new rows in place."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
@@ -24,7 +24,7 @@ def outdated_inputs(work: Work) -> list[Input]:
     return current_inputs(rows, work.settings.source)
 
 
-def upgrade_jobs(work: Work, inputs: Iterable[Input], names: Mapping[str, Name], refresh: bool) -> list[list[Job]]:
+def upgrade_jobs(work: Work, inputs: list[Input], refresh: bool) -> list[list[Job]]:
     """Return jobs for the inputs whose sources have only key frames or, with `refresh`, an older extractor's rows.
 
     They come in batches that are to run one after another. Files with the same size and first block may be copies, so
@@ -33,6 +33,7 @@ def upgrade_jobs(work: Work, inputs: Iterable[Input], names: Mapping[str, Name],
     if work.settings.extract.frames == "key" or not (refresh or work.catalogue.sources.total("from key frames")):
         return []
     labelled_ids = set(labelled_images(work.catalogue)["source_id"].to_pylist()) if refresh else set()
+    names = work.catalogue.names.get_many(given.file.uri for given in inputs)
     jobs = {}
     for given in inputs:
         row = names.get(given.file.uri)

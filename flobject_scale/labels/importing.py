@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flobject_scale.errors import BadInputError, FlobjectError, UnavailableError
-from flobject_scale.files.storage import Blocks
+from flobject_scale.files.storage import Blocks, as_unicode
 from flobject_scale.ingest.extract import extract_inputs
 from flobject_scale.ingest.identity.linking import Replace
 from flobject_scale.ingest.listing.inputs import Input, list_inputs
@@ -62,7 +62,8 @@ def import_labels(work: Work, given: AnnotatedSet, replace: Replace) -> Imported
         raise FlobjectError(
             f"no annotation in {given.annotations} belongs to an image in {given.images}; check both paths"
         )
-    names, _ = extract_inputs(work, [listing[uri] for uri in annotations], replace)
+    extract_inputs(work, [listing[uri] for uri in annotations], replace)
+    names = work.catalogue.names.get_many(map(as_unicode, annotations))
     uris = _stored_images(annotations, names, complain)
 
     rows = {row["source_id"]: _renamed(row, classes) for row in labelled_images(work.catalogue).to_pylist()}

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from flobject_scale.errors import StorageError, UnavailableError
 from flobject_scale.files.storage import BLOCK
-from flobject_scale.ingest.dispatch import TASKS_A_WORKER
-from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, Job, blocks_of, check_unchanged
+from flobject_scale.ingest.batching import TASKS_A_WORKER
+from flobject_scale.ingest.extract_task import MAX_TASK_BYTES, MAX_TASK_INPUTS, NO_KEYS, Job, blocks_of, check_unchanged
 from flobject_scale.ingest.listing.inputs import Input, current_inputs
 from flobject_scale.settings import Access
 from flobject_scale.stages.work import Work, runs_of
@@ -51,14 +51,15 @@ class _Sizes:
         self._names = names
         self._key_frames_only = key_frames_only
         self._input_counts = Counter(given.file.size for given in inputs)
-        self._contents = defaultdict[int, list[Content]](list)
+        self._contents = dict[int, list[Content]]()
         for row in contents:
-            self._contents[size_in(row.content)].append(row)
+            self._contents.setdefault(size_in(row.content), []).append(row)
+        self._removed_sizes = {size_in(row.content) for row in contents if row.is_removed}
 
     def is_large(self, given: Input) -> bool:
         """Tell whether hashing an input whole would cost its worker an extra read."""
         limit = BLOCK if given.file.uri in self._key_frames_only else SMALL_BYTES
-        return any(file.size > limit for file in given.files)
+        return given.file.size > limit or bool(given.partner and given.partner.size > limit)
 
     def needs_early_hash(self, given: Input) -> bool:
         """Tell whether an input must be hashed before extraction, to find out if it is a copy.
@@ -66,20 +67,18 @@ class _Sizes:
         It must if a removed content has its size. A changed or large file must if any other file has its size. A small
         new file is left to the worker that extracts it, unless too many files have its size for one task to compare.
         """
-        if any(self._is_size_of_removed(file.size) for file in given.files):  # a pair has two files
+        if self._removed_sizes and any(
+            file.size in self._removed_sizes for file in given.files
+        ):  # a pair has two files
             return True
         size = given.file.size
-        stored_count = len(self._contents[size])
+        stored_count = len(self._contents.get(size, ()))
         input_count = self._input_counts[size]  # with this one
         if self._is_changed(given) or self.is_large(given):
             return stored_count > 0 or input_count > 1
         # A worker compares a small file with the stored keys that come with its job, and with its task's other files.
         most_inputs_a_task = min(MAX_TASK_INPUTS, MAX_TASK_BYTES // max(size, 1))
         return stored_count > _MOST_KEYS_A_JOB or input_count > most_inputs_a_task
-
-    def _is_size_of_removed(self, size: int) -> bool:
-        """Tell whether any content that was removed from the store has this many bytes."""
-        return any(content.is_removed for content in self._contents[size])
 
     def _is_changed(self, given: Input) -> bool:
         """Tell a changed file from a new one: its name already has a source. Unchanged files never come here."""
@@ -116,7 +115,7 @@ def identify(work: Work, inputs: list[Input], names: Mapping[str, Name]) -> list
             input=given,
             earlier=names.get(name),
             content=keys.get(name, ""),
-            same_size_keys=None if name in unreadable else stored_keys.get(given.file.size, frozenset()),
+            same_size_keys=None if name in unreadable else stored_keys.get(given.file.size, NO_KEYS),
             key_frames_only=name in key_frames_only,
         )
         jobs.append(job)
@@ -130,6 +129,8 @@ def _contents_to_compare_with(work: Work, inputs: list[Input]) -> tuple[list[Con
     That fails if the file is gone or out of reach. An input is then assumed to have that content if it has the same
     sampled hash (`spots`), or looks like the same file, moved. Removed contents are matched by sampled hash too.
     """
+    if not work.catalogue.contents.total():
+        return [], {}
     size_prefixes = {size_prefix(file.size) for given in inputs for file in given.files}
     contents = list(work.catalogue.contents.starting_with(size_prefixes))
     partly_hashed = _sources_with_partial_keys(work, contents)
@@ -241,7 +242,7 @@ def _match_removed_samples(work: Work, inputs: list[Input], removed_keys: set[st
 
 def _sampled_hashes(work: Work, inputs: list[Input], sizes: set[int]) -> Iterable[tuple[str, str, str]]:
     """Have the workers read the name, partial key and sampled hash of each single file that has one of the sizes."""
-    candidates = [given for given in inputs if given.file.size in sizes and not given.partner]
+    candidates = [given for given in inputs if given.file.size in sizes and not given.partner] if sizes else []
     if not candidates:
         return ()
     return work.pool.map(partial(_sampled_hash_task, work.settings.source), candidates)
@@ -272,7 +273,7 @@ def _match_moved_files(work: Work, inputs: list[Input], sources: Iterable[Source
             row = rows[given.file.uri]
             gone_keys[posixpath.basename(row.name), row.version].append(row.content)
     matches = {}
-    for given in inputs:
+    for given in inputs if gone_keys else ():
         keys = gone_keys.pop((posixpath.basename(given.file.uri), given.version), [])
         if len(keys) == 1:
             matches[given.file.uri] = keys[0]

@@ -67,7 +67,8 @@ def link_copies(work: Work, jobs: Sequence[Job], replace: Replace) -> tuple[list
     A name whose content was removed is marked as removed. Returns the rows of all those names, and the jobs whose
     contents are unknown. `replace` updates the derived data if a name leaves an older source.
     """
-    keys = {job.content for job in jobs} | {first_file(job.content) for job in jobs}
+    keys = {job.content for job in jobs}
+    keys |= set(map(first_file, keys))
     ids_by_content = work.catalogue.source_ids_by_content(keys)  # the id of a removed content is ""
     sources = work.catalogue.sources.get_many(source_id for ids in ids_by_content.values() for source_id in ids)
     updates = []

@@ -51,12 +51,14 @@ class Input(NamedTuple):
     @property
     def version(self) -> str:
         """The files' versions joined by "+", or "" if one of the files could not be found."""
-        return "+".join(file.version for file in self.files) if all(file.version for file in self.files) else ""
+        if not self.partner:
+            return self.file.version
+        return f"{self.file.version}+{self.partner.version}" if self.file.version and self.partner.version else ""
 
     @property
     def ctime(self) -> int:
         """The latest change time of its files."""
-        return max(file.ctime for file in self.files)
+        return max(self.file.ctime, self.partner.ctime) if self.partner else self.file.ctime
 
     def as_name(self) -> Name:
         """Return a row for the names table that records these files, and has no source yet."""

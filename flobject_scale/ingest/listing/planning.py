@@ -20,7 +20,8 @@ from flobject_scale.store.entries import LOST, Name, Source
 class InputPlan:
     """A run's inputs, sorted by what has to be done with them."""
 
-    names: dict[str, Name]  # the rows that the store has for the inputs
+    settled: list[Input] = field(default_factory=list)  # unchanged and stored whole. The other fields leave these out
+    names: dict[str, Name] = field(default_factory=dict)  # the rows that the store has for the inputs
     inputs: list[Input] = field(default_factory=list)  # with the partners that the store remembers
     unknown: list[Input] = field(default_factory=list)  # new or changed
     resumed: list[Job] = field(default_factory=list)
@@ -35,9 +36,17 @@ def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> I
     Unknown ones are new, changed, or failures to be tried again. An input that is not found but has a stored source is
     in no list, and keeps that source. The plan also gets jobs that resume unfinished sources.
     """
-    inputs = [_with_storable_names(given) for given in inputs]
-    plan = InputPlan(work.catalogue.names.get_many(file.uri for given in inputs for file in given.files))
-    plan.inputs = _with_partners(work, inputs, plan.names)
+    plan = InputPlan()
+    unsettled = {given.file.uri: given for given in map(_with_storable_names, inputs)}
+    partners = [given.partner.uri for given in unsettled.values() if given.partner]
+    names = work.catalogue.names
+    for page in names.select([*unsettled, *partners]):
+        for row in names.rows_in(page):
+            if row.name in unsettled and _is_settled(unsettled[row.name], row):
+                plan.settled.append(unsettled.pop(row.name))
+            else:
+                plan.names[row.name] = row
+    plan.inputs = _with_partners(work, list(unsettled.values()), plan.names)
     for given in plan.inputs:
         row = plan.names.get(given.file.uri)
         # A banned name stays out whatever its file holds. Any other removed name stays out until its file changes.
@@ -54,13 +63,20 @@ def plan_inputs(work: Work, inputs: Iterable[Input], *, retry_failed: bool) -> I
     return plan
 
 
+def _is_settled(given: Input, row: Name) -> bool:
+    """Tell whether an input is unchanged, and all is done for it. Most are, so their rows are not kept in memory."""
+    is_plain = row.outcome == "done" and not (row.refused or row.banned or row.partner)
+    return is_plain and row.frames > 0 and given.is_unchanged(row) and is_whole(row.content)
+
+
 def resume_jobs(work: Work, inputs: Iterable[Input], rows: Iterable[Name], retry_failed: bool) -> list[Job]:
     """Return a job for each of the rows' sources that has pieces left to try.
 
     `rows` are of the names table, and `inputs` has the listed file of each of them.
     """
-    by_name = {given.file.uri: given for given in inputs}
-    incomplete = {row.source_id: by_name[row.name] for row in rows if row.outcome != "done" and not row.refused}
+    incomplete_rows = {row.name: row for row in rows if row.outcome != "done" and not row.refused}
+    by_name = {given.file.uri: given for given in inputs if given.file.uri in incomplete_rows}
+    incomplete = {row.source_id: by_name[name] for name, row in incomplete_rows.items()}
     jobs = []
     for source_id, source in work.catalogue.sources.get_many(incomplete).items():
         if source.key_frames_only and work.settings.extract.frames == "all":
@@ -94,6 +110,8 @@ def _with_partners(work: Work, inputs: list[Input], names: Mapping[str, Name]) -
     A pair thus stays a pair when a later run lists only its folder. A CSV list that gives another partner, or none,
     overrides that. A second image that was removed by name is taken off any pair.
     """
+    if not names:
+        return inputs
     stored_pairs = []
     for given in inputs:
         row = names.get(given.file.uri)
@@ -134,7 +152,8 @@ def _settled_pieces(source: Source, retry_failed: bool) -> frozenset[int]:
 
 def _with_storable_names(given: Input) -> Input:
     """Return an input as it is if its names are UTF-8. Otherwise escape them, and mark it as not found."""
-    if all(as_unicode(file.uri) == file.uri for file in given.files):
+    both_names = given.file.uri + given.partner.uri if given.partner else given.file.uri
+    if as_unicode(both_names) == both_names:
         return given
     files = [file._replace(uri=as_unicode(file.uri), version="") for file in given.files]
     return Input(files[0], given.kind, files[1] if given.partner else None)
