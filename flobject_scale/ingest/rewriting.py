@@ -18,10 +18,15 @@ _MERGED_MEMORY = 48 * 2**20  # of the shards that a run merges, which later stag
 def merge_new_shards(work: Work) -> None:
     """Merge the small shards at the end of the store that no encoder has seen yet. Others are not written twice."""
     newest_first = list(takewhile(lambda shard: not shard.features, work.catalogue.shards.backwards()))
-    merge_shards(work, reversed(newest_first), "merge", _SMALL_MEMORY, _MERGED_MEMORY)
+    _merge_shards(work, reversed(newest_first), "merge", _SMALL_MEMORY, _MERGED_MEMORY)
 
 
-def merge_shards(work: Work, shards: Iterable[Shard], stage: str, small: float, full: float) -> None:
+def merge_all_shards(work: Work) -> None:
+    """Merge all neighbouring shards that fit into a full one."""
+    _merge_shards(work, work.catalogue.shards.rows(), "compact", SHARD_MEMORY, SHARD_MEMORY)
+
+
+def _merge_shards(work: Work, shards: Iterable[Shard], stage: str, small: float, full: float) -> None:
     """Merge runs of neighbouring shards with under `small` bytes of rows, into shards with up to `full` bytes.
 
     Shards are not merged across a serial at which a block of any index starts or ends. `stage` names the progress bar.
@@ -29,7 +34,7 @@ def merge_shards(work: Work, shards: Iterable[Shard], stage: str, small: float, 
     block_edges = sorted({serial for file in work.state.of_kind("index") if file.span for serial in file.span})
 
     def can_merge(earlier: Shard, later: Shard) -> bool:
-        """Tell whether two shards are small, have the same encoders' output, and lie in the same block of every index."""
+        """Tell whether two shards are small, have the same encoders' output, and share a block in every index."""
         is_one_block = bisect_right(block_edges, earlier.first) == bisect_right(block_edges, later.first)
         are_small = max(earlier.memory, later.memory) < small
         return are_small and is_one_block and earlier.features.keys() == later.features.keys()

@@ -9,6 +9,8 @@ from flobject_scale.cluster.pool import Result, Task
 from flobject_scale.progress import Advance
 from flobject_scale.stages.work import Work
 
+_MANY_WORKERS = 32
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -52,6 +54,8 @@ class Runner:
 def running(work: Work, stage: Stage) -> Iterator[Runner]:
     """Set the pool up for a stage, and show its progress, for as long as the block lasts."""
     work.pool.expect(stage.core_seconds)
+    if work.pool.peak >= _MANY_WORKERS:
+        work.writer.condense()
     with ExitStack() as stack:
         if stage.uses_gpus:
             stack.enter_context(work.pool.on_gpus(stage.gpu_share))

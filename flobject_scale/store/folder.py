@@ -4,15 +4,16 @@ import hashlib
 import re
 import secrets
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field
 
 from flobject_scale.errors import DamagedStoreError, MissingError
-from flobject_scale.files.storage import RangeFile, Storage, storage_for
+from flobject_scale.files.overlap import overlapped
+from flobject_scale.files.storage import RangeFile, Storage, is_in_bucket, storage_for
 from flobject_scale.settings import Access
 from flobject_scale.store.layout import FOLDER_DEPTHS
 
@@ -20,6 +21,9 @@ REPORT = "report.html"  # it follows from the rest, and so is not in the log
 LENGTH = "commits.txt"  # how many records the log had when files were last deleted
 
 _WRITTEN = re.compile(r"\.?c(\d{10})-[0-9a-f]{16}\.(?:parquet|arrow|npz|faiss|txt|bin)(?:\.[0-9a-f]+\.tmp)?")
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 Notes = dict[str, str | int | float | None]
 
@@ -64,6 +68,10 @@ class Folder:
     @property
     def storage(self) -> Storage:
         return storage_for(self.uri, self.access)
+
+    def map_reads(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Map a function that reads the store over items: all at once in a bucket, and in turn on a disk."""
+        return overlapped(read, items) if is_in_bucket(self.uri) else list(map(read, items))
 
     def paths(self, below: str = "", *, hidden: bool = False) -> Iterator[str]:
         for info in self.storage.walk(f"{self.uri}/{below}".removesuffix("/"), hidden=hidden):

@@ -7,10 +7,11 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic_core import to_json
 
 from flobject_scale.errors import DamagedStoreError, FlobjectError, MissingError
 from flobject_scale.names import MOVABLE
@@ -20,6 +21,7 @@ from flobject_scale.store.pages import Changes, Page, Paged
 
 FORMAT = 2
 _RUNS_KEPT = 20
+_RECORDS_AT_ONCE = 16
 _SNAPSHOTS = "log/snapshots"
 _CATALOGUE_FOLDERS = ("catalogue/", OLD_CATALOGUE_FOLDER)
 # The fields of a record that, unless they are None, replace those of the state.
@@ -135,8 +137,9 @@ class Record(BaseModel):
     def then(self, later: "Record") -> "Record":
         """Return one record that does what this one and then the later one do."""
         dropped = set(later.drop)
+        still_added = [file for file in self.add if file.path not in dropped] if dropped else self.add
         fields = {name: getattr(later, name) for name in _REPLACED if getattr(later, name) is not None}
-        fields["add"] = [file for file in self.add if file.path not in dropped] + later.add
+        fields["add"] = still_added + later.add
         fields["drop"] = self.drop + later.drop
         fields["rows"] = self.rows | {table: self.rows.get(table, {}) | rows for table, rows in later.rows.items()}
         fields["totals"] = self.totals | later.totals
@@ -164,6 +167,7 @@ class State(BaseModel):
     # Only `legacy.format1` uses these two.
     removed: list[str] = []
     is_upgraded_in_memory: bool = Field(False, exclude=True)
+    _files_by_kind: dict[str, list[File]] = PrivateAttr(default_factory=dict)  # what `of_kind` has found
 
     def after(self, record: Record) -> "State":
         """Return the state that follows from one more record. This one is left as it is."""
@@ -176,6 +180,9 @@ class State(BaseModel):
         for path in record.drop:
             self.files.pop(path, None)
         self.files |= {file.path: file for file in record.add}
+        changed_tops = {path.partition("/")[0] for path in (*record.drop, *(file.path for file in record.add))}
+        found = self._files_by_kind.copy().items()  # another thread may be adding to it
+        self._files_by_kind = {kind: files for kind, files in found if kind.partition("/")[0] not in changed_tops}
         self._apply_to_tables(record)
         if record.claim:
             self._apply_claim(record.claim)
@@ -220,7 +227,10 @@ class State(BaseModel):
 
     def of_kind(self, kind: str) -> list[File]:
         """Return the files below one of the store's folders, such as "labels" or "models/default"."""
-        return [file for path, file in self.files.items() if path.startswith(f"{kind}/")]
+        if kind not in self._files_by_kind:
+            prefix = f"{kind}/"
+            self._files_by_kind[kind] = [file for path, file in self.files.items() if path.startswith(prefix)]
+        return list(self._files_by_kind[kind])
 
     def newest(self, kind: str) -> File | None:
         """Return the file below one of the store's folders that was added last, if there is any."""
@@ -254,7 +264,7 @@ def load(folder: Folder) -> State:
         noted_length = recorded_length(folder)
         listing = sorted(folder.paths("log"), reverse=True)
         listed_length = max(_record_numbers(listing), default=-1) + 1
-        state = caught_up(folder, _newest_snapshot(folder, listing))
+        state = caught_up(folder, _newest_snapshot(folder, listing), listed_length)
         if state.length >= max(noted_length or 0, listed_length):
             break
         if listing == last_listing:  # or else a writer may just have pruned the log, so try again
@@ -265,27 +275,40 @@ def load(folder: Folder) -> State:
     return state
 
 
-def caught_up(folder: Folder, state: State) -> State:
-    """Read the records that follow a state, and return the state after them. The given one is not changed."""
+def caught_up(folder: Folder, state: State, expected_length: int = 0) -> State:
+    """Read the records that follow a state, and return the state after them. The given one is not changed.
+
+    Those up to `expected_length` are fetched several at a time.
+    """
     given = state
     while True:
-        path = record_path(state.length)
-        try:
-            record = Record.model_validate_json(_of_known_format(folder.read(path), folder))
-        except MissingError:
-            return state
-        except ValidationError:
-            raise DamagedStoreError(f"{folder.uri}/{path} is damaged; restore it from a copy of the store") from None
-        if state is given:
-            state = state.after(record)  # one copy, which further records change in place
-        else:
-            state._apply(record)
+        count = min(max(expected_length + 1 - state.length, 1), _RECORDS_AT_ONCE)
+        for text in folder.map_reads(partial(_record_text, folder), range(state.length, state.length + count)):
+            if text is None:
+                return state
+            try:
+                record = Record.model_validate_json(_of_known_format(text, folder))
+            except ValidationError:
+                uri = f"{folder.uri}/{record_path(state.length)}"
+                raise DamagedStoreError(f"{uri} is damaged; restore it from a copy of the store") from None
+            if state is given:
+                state = state.after(record)  # one copy, which further records change in place
+            else:
+                state._apply(record)
+
+
+def _record_text(folder: Folder, number: int) -> bytes | None:
+    with suppress(MissingError):
+        return folder.read(record_path(number))
+    return None
 
 
 def append(folder: Folder, state: State, record: Record) -> bool:
     """Write the record that follows a state. Returns False if another writer has taken its number."""
-    fields = {"format": FORMAT} | record.model_dump(mode="json", exclude_defaults=True)
-    return folder.create(record_path(state.length), json.dumps(fields, separators=(",", ":")).encode())
+    fields = {"format": FORMAT} | record.model_dump(mode="json", exclude_defaults=True, exclude={"rows"})
+    if record.rows:  # they are plain values already
+        fields["rows"] = record.rows
+    return folder.create(record_path(state.length), to_json(fields))
 
 
 def snapshot(folder: Folder, state: State) -> None:
@@ -311,11 +334,9 @@ def _prune(folder: Folder, state: State, newest_snapshot: str) -> None:
     kept_claims = set(state.takeovers)
     if state.claim:
         kept_claims.add(state.claim.number)
-    for path in older_snapshots[:-1]:
-        folder.delete(path)
-    for number in _record_numbers(listing):
-        if number < fallback_length and number not in kept_claims:
-            folder.delete(record_path(number))
+    old_numbers = [number for number in _record_numbers(listing) if number < fallback_length]
+    folder.delete_many(older_snapshots[:-1])
+    folder.delete_many(record_path(number) for number in old_numbers if number not in kept_claims)
 
 
 def check_end(folder: Folder, state: State, written: Mapping[str, int], *, has_length: bool = True) -> None:

@@ -16,9 +16,10 @@ from flobject_scale.store.log import Claim, Record, Run, State
 from flobject_scale.store.pages import CatalogueRow
 
 _SNAPSHOT_EVERY = 100  # records
+_FEW_RECORDS = 16
 # Changed rows wait in the log until they are this many, and also one in so many of all rows. Then they go into pages.
 _LEAST_PENDING_ROWS = 10_000
-_ROWS_A_PENDING_ROW = 20
+_ROWS_A_PENDING_ROW = 8
 _LISTED_ALWAYS = 10_000  # files; a larger store is searched for leftovers only where there is a reason
 _PROBE = "lease/.probe"  # hidden and always the same: one left by a kill is no foreign file, and goes at the next claim
 
@@ -39,6 +40,7 @@ class Writer:
         self._garbage: set[str] = set()  # paths that its commits have dropped
         self._heartbeat = ExitStack()
         state = self.state
+        self._snapshot_length = state.length
         if not state.length:
             self._refuse_foreign_folder()
         if state.claim and lease.is_alive(folder, state.claim):
@@ -117,7 +119,18 @@ class Writer:
             self._append(record, freed_paths)
         else:
             self._transaction = self._transaction.then(record)
-            self._move_to(self.state.after(record), freed_paths)
+            self._move_to(self.state.after(record), record, freed_paths)
+
+    def condense(self) -> None:
+        """Make the log quick to load, before many workers each do: put many pending rows into pages, and snapshot."""
+        if self._transaction is not None or not self._claim:
+            return
+        if _pending_rows(self.state) >= _LEAST_PENDING_ROWS:
+            self._append(Record(), write_pages=True)
+        elif self.state.length < self._snapshot_length + _FEW_RECORDS:
+            return
+        if self.state.length > self._snapshot_length:
+            self._snapshot()
 
     def mark(self, *, damaged: list[str], untidy: bool) -> None:
         """Record the damaged paths, and whether garbage is to be collected, for the next writer. Then release."""
@@ -194,10 +207,14 @@ class Writer:
         if not is_committed:
             raise StoreBusyError(f"another writer has taken over {self.folder.uri}; what was committed is safe")
         metrics.COMMITS.add()
-        self._move_to(after, freed)
+        self._move_to(after, record, freed)
         if record.release or after.length % _SNAPSHOT_EVERY == 0:
-            log.snapshot(self.folder, after)
-            self._delete_garbage()
+            self._snapshot()
+
+    def _snapshot(self) -> None:
+        log.snapshot(self.folder, self.state)
+        self._snapshot_length = self.state.length
+        self._delete_garbage()
 
     def _with_pages(self, record: Record, after: State) -> Record:
         """Write all pending rows into pages, and return the record with those pages in place of its own rows."""
@@ -208,21 +225,21 @@ class Writer:
                 pages[kind.place] = catalogue.table(kind).write_pages(self.outbox)
         return record.model_copy(update={"rows": {}, "pages": pages})
 
-    def _move_to(self, state: State, freed: Iterable[str]) -> None:
-        """Make a state the current one, and note the files that it no longer lists as garbage.
+    def _move_to(self, state: State, record: Record, freed: Iterable[str]) -> None:
+        """Make the state after a record the current one, and note the files that it may have let go of as garbage.
 
         `freed` are the paths of the shards' files that are no longer used.
         """
-        unlisted = self.state.listed().keys() - state.listed().keys()
+        replaces_lists = record.pages or record.recipes is not None
+        unlisted = self.state.listed().keys() - state.listed().keys() if replaces_lists else record.drop
         self._garbage.update(freed)
         # The upgrade from format 1 moves shards' files from the log's list to the catalogue, where they are still used.
         self._garbage.update(path for path in unlisted if not path.startswith(("frames/", "features/")))
         self.catalogue = Catalogue(self.folder, state)
 
     def _delete_garbage(self) -> None:
-        """Delete the files that were noted as garbage, except any that a later commit has listed again."""
-        for path in self._garbage - self.state.listed().keys():
-            self.folder.delete(path)
+        """Delete the files that were noted as garbage, except any that are listed after all."""
+        self.folder.delete_many(self._garbage - self.state.listed().keys())
         self._garbage = set()
 
     def _release(self, claim: Claim, *, has_failed: bool) -> None:
@@ -240,7 +257,7 @@ class Writer:
         searches_all = self._is_small or (self.needs_garbage_collection and not has_failed)
         if self.state.claim == claim:
             try:
-                if any(table.changes for table in self.state.tables.values()):
+                if _pending_rows(self.state):
                     self._append(Record(), write_pages=True)
                 log.record_length(self.folder, self.state)
             except StorageError:
@@ -273,9 +290,13 @@ class Writer:
                 raise UsageError(f"{self.folder.uri} holds other files and is not a store; name a new or empty folder")
 
 
+def _pending_rows(state: State) -> int:
+    return sum(len(table.changes) for table in state.tables.values())
+
+
 def _are_pages_due(state: State, is_forced: bool) -> bool:
     """Tell whether enough changed rows wait in the log to be written into pages. If forced, one is enough."""
-    pending = sum(len(table.changes) for table in state.tables.values())
+    pending = _pending_rows(state)
     if is_forced:
         return pending > 0
     stored = sum(table.totals.get("rows", 0) for table in state.tables.values())

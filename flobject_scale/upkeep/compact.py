@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from flobject_scale import pipeline
-from flobject_scale.ingest import rewriting
+from flobject_scale.ingest.rewriting import merge_all_shards
 from flobject_scale.search.index.building import compact_indexes
 from flobject_scale.stages.table_files import merge_files
 from flobject_scale.stages.work import Work, timed
@@ -23,9 +23,7 @@ def compact(work: Work) -> Compacted:
     before = _file_count(work)
     work.writer.needs_garbage_collection = True
     compact_indexes(work)  # first, as shards are not joined across the edge of a block
-    rewriting.merge_shards(
-        work, work.catalogue.shards.rows(), "compact", rewriting.SHARD_MEMORY, rewriting.SHARD_MEMORY
-    )
+    merge_all_shards(work)
     pipeline.update(work, "shots")  # a merged shard may span unused serials, which must be marked as complete too
     for place in MERGED_TABLES:
         merge_files(work, place=place)

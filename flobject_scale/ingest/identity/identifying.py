@@ -67,9 +67,7 @@ class _Sizes:
         It must if a removed content has its size. A changed or large file must if any other file has its size. A small
         new file is left to the worker that extracts it, unless too many files have its size for one task to compare.
         """
-        if self._removed_sizes and any(
-            file.size in self._removed_sizes for file in given.files
-        ):  # a pair has two files
+        if self._removed_sizes and any(file.size in self._removed_sizes for file in given.files):
             return True
         size = given.file.size
         stored_count = len(self._contents.get(size, ()))
