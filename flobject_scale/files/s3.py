@@ -255,7 +255,8 @@ class S3(Bucket[s3fs.S3FileSystem]):
         session = await self._client.set_session(refresh=self._lacks_credentials)  # only a new one looks for any
         self._lacks_credentials = False
         session.meta.events.register("before-sign.s3", _send_small_body_at_once, unique_id="small-bodies")
-        session.meta.events.register("before-parse.s3.ListObjectsV2", _parse_objects, unique_id="listed-objects")
+        # The wider pattern runs first, and so ahead of the handler that parses the whole body to look for an error.
+        session.meta.events.register("before-parse.*", _parse_objects, unique_id="listed-objects")
         loop = asyncio.get_running_loop()
 
         def progress() -> None:
@@ -277,16 +278,18 @@ def _send_small_body_at_once(request: Any, **_: Any) -> None:
         del request.headers["Expect"]
 
 
-def _parse_objects(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
+def _parse_objects(
+    operation_model: Any, response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any
+) -> None:
     """Take a listing's objects out of its XML, with their keys, sizes and ETags, and leave botocore the rest.
 
-    botocore takes fifty times as long over them, and a bare XML parser five. Keys are URL-encoded, so the text is
+    botocore takes many times as long over them, and so does a bare XML parser. Keys are URL-encoded, so the text is
     plain. A page that is laid out in any other way is left to botocore whole.
     """
     body = response_dict["body"]
-    start = body.find(b"<Contents>")
-    if start < 0:
+    if operation_model.name != "ListObjectsV2" or b"<Contents>" not in body:
         return
+    start = body.find(b"<Contents>")
     stop = body.rfind(b"</Contents>") + len(b"</Contents>")
     objects = body[start:stop].decode()
     count = objects.count("<Contents>")

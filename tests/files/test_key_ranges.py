@@ -3,6 +3,7 @@
 import random
 from bisect import bisect_right
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -88,5 +89,5 @@ def test_a_real_server_gives_the_same_in_ranges(s3, bucket, is_flat):
 def test_a_page_with_escaped_keys_is_left_to_botocore():
     body = b"<R><Contents><Key>a&amp;b</Key><Size>1</Size><ETag>e</ETag></Contents></R>"
     response = {"body": body}
-    _parse_objects(response, {})
+    _parse_objects(SimpleNamespace(name="ListObjectsV2"), response, {})
     assert response["body"] == body
