@@ -1,7 +1,7 @@
 """What one driver waits for in S3 at 30 ms of latency, beside boto3 used plainly: listing, and many small requests.
 
-`listing` uses MinIO, whose own work then bounds the speed. `million` uses a server that only answers listings, from
-memory, and so shows the client's limit.
+`listing` uses MinIO, which is listed page by page. `million` uses a server that only answers listings, from a sorted
+list in memory, and so starts at any key at no cost.
 """
 
 import multiprocessing

@@ -47,7 +47,6 @@ logging.getLogger("azure.identity").addHandler(logging.NullHandler())
 class Azure(Bucket[BlobServiceClient]):
     cloud = clouds.AZURE
     condition = "If-None-Match"
-    lists_ranges = False
 
     def _new_client(self) -> BlobServiceClient:
         """Connect with the variables of the `az` command, or else as an Entra ID identity.
@@ -113,7 +112,7 @@ class Azure(Bucket[BlobServiceClient]):
             pages: Any = listing.by_page(token)
             blobs = [blob for blob in next(pages) if isinstance(blob, BlobProperties) and not _is_directory(blob)]
             files = [object_info(f"{root}/{blob.name}", blob.size, blob.etag) for blob in blobs]
-            return Page(files, pages.continuation_token)
+            return Page(files, pages.continuation_token, can_split=False)
 
         return self._retrier.call(folder, request)
 

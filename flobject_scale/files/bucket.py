@@ -36,7 +36,6 @@ class Bucket(Storage, Generic[Client]):
 
     cloud: ClassVar[Cloud]
     condition: ClassVar[str]  # the cloud's name for "only if there is no such object"
-    lists_ranges: ClassVar[bool] = True  # whether a listing can start at any key
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -185,7 +184,7 @@ class Bucket(Storage, Generic[Client]):
     def _list(self, folder: str, *, is_flat: bool = False, size: int | None = None) -> Iterator[Info]:
         """Yield the objects below a folder, in the server's order. With a `size` of page, nothing is read ahead."""
         fetch = partial(self._page, folder, is_flat=is_flat, size=size)
-        files = in_ranges(fetch, f"{folder}/") if self.lists_ranges and not size else in_series(fetch)
+        files = in_series(fetch) if size else in_ranges(fetch, f"{folder}/")
         try:
             for file in files:
                 if not file.uri.endswith("/"):  # consoles make such objects to stand for folders

@@ -26,6 +26,7 @@ class Page(NamedTuple):
 
     files: list[Info]
     token: str | None  # that asks for the next page, if there is one
+    can_split: bool = True  # whether the server can start a listing at any key, and cheaply
 
 
 FetchPage = Callable[[str, str | None], Page]  # given the URI to start after, or "", and the last page's token
@@ -89,9 +90,9 @@ class _Listing:
         page = self._fetch(span.after, span.token)
         uris = [file.uri for file in page.files]
         files = [file for file in page.files if span.after < file.uri and (span.last is None or file.uri <= span.last)]
+        is_in_order = uris == sorted(uris) and not (uris and uris[0] < span.after)
         with self._lock:
-            if uris and (uris[0] < span.after or uris != sorted(uris)):
-                self._can_split = False  # this server starts where it likes, or keeps no order
+            self._can_split &= page.can_split and is_in_order
             rest = self._rest_of(span, uris, page.token)
             self._open_ranges += len(rest) - 1
         return _Listed(files, [self._threads.submit(self.take_page, part) for part in rest])

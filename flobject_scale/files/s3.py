@@ -137,7 +137,9 @@ class S3(Bucket[s3fs.S3FileSystem]):
         page = self._call(folder, "list_objects_v2", Bucket=bucket, Prefix=prefix, **options)
         root = clouds.root_of(folder)
         files = [object_info(f"{root}/{item['Key']}", item["Size"], item["ETag"]) for item in page.get("Contents", ())]
-        return Page(files, page["NextContinuationToken"] if page.get("IsTruncated") else None)
+        following = page["NextContinuationToken"] if page.get("IsTruncated") else None
+        # For each new range MinIO walks the rest of the folder on its disks, which costs more than ranges save.
+        return Page(files, following, can_split=not _is_from_minio(following or ""))
 
     def read(self, uri: str, start: int = 0, stop: int | None = None) -> bytes:
         """Download an object, or its bytes from `start` up to `stop`."""
@@ -299,6 +301,14 @@ def _parse_objects(
         contents = [{"Key": key, "Size": int(size), "ETag": etag} for key, size, etag in zip(*columns, strict=True)]
         customized_response_dict["Contents"] = contents
         response_dict["body"] = body[:start] + body[stop:]
+
+
+def _is_from_minio(token: str) -> bool:
+    """Tell whether MinIO made a listing's token. Its `Server` header would not get past a reverse proxy."""
+    try:
+        return b"[minio_cache:" in base64.b64decode(token)
+    except ValueError:
+        return False
 
 
 def _address(uri: str) -> dict[str, str]:

@@ -14,6 +14,7 @@ from flobject_scale.files.key_ranges import Page, in_ranges
 from flobject_scale.files.s3 import S3, _parse_objects
 from flobject_scale.files.storage import Info
 from flobject_scale.settings import Access
+from tests.support.s3 import HAS_MINIO
 
 PREFIX = "s3://bucket/folder/"
 NUMBERED = [f"{PREFIX}clip{number:05d}.mp4" for number in range(2000)]
@@ -82,8 +83,14 @@ def test_a_real_server_gives_the_same_in_ranges(s3, bucket, is_flat):
     for key in [*keys, "g"]:
         s3.put_object(Bucket=bucket, Key=key)
     fetch = partial(S3(Access())._page, f"s3://{bucket}/f", is_flat=is_flat, size=3)
-    listed = [file.uri for file in in_ranges(fetch, f"s3://{bucket}/f/")]
+    listed = [file.uri for file in in_ranges(lambda *at: fetch(*at)._replace(can_split=True), f"s3://{bucket}/f/")]
     assert listed == sorted(f"s3://{bucket}/{key}" for key in keys if key.endswith(".x") or not is_flat)
+
+
+def test_minio_alone_is_not_listed_in_ranges(s3, bucket):
+    for key in "ab":
+        s3.put_object(Bucket=bucket, Key=key)
+    assert S3(Access())._page(f"s3://{bucket}", "", None, is_flat=False, size=1).can_split != HAS_MINIO
 
 
 def test_a_page_with_escaped_keys_is_left_to_botocore():

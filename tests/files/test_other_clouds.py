@@ -82,9 +82,8 @@ def test_pages_follow_each_other(uri, is_flat):
     for each in uris:
         client.write(each, b"x")
     assert [file.uri for file in client._list(f"{uri}s", is_flat=is_flat, size=2)] == uris
-    if client.lists_ranges:
-        fetch = partial(client._page, f"{uri}s", is_flat=is_flat, size=2)
-        assert [file.uri for file in in_ranges(fetch, f"{uri}s/")] == uris
+    fetch = partial(client._page, f"{uri}s", is_flat=is_flat, size=2)
+    assert [file.uri for file in in_ranges(fetch, f"{uri}s/")] == uris
 
 
 def test_the_probe_accepts_the_server_and_leaves_nothing(uri):
