@@ -1,8 +1,9 @@
 """`flobject plan` against the commands that it estimates, with the sources and the store in a distant bucket."""
 
+import psutil
+
 import flobject_scale
 from benchmarks.common import FEATURE_SETS, data, parser_of, scratch, sized, table
-from benchmarks.extraction import family_cpu_seconds
 from benchmarks.latency import ROUND_TRIP_SECONDS, distant_bucket
 
 
@@ -17,7 +18,13 @@ def stored_bytes(store):
     return sum(file.size for file in store.reader.catalogue().files() if not file.path.startswith("weights/"))
 
 
-def compared(bucket, features):
+def cpu_seconds(servers):
+    """Of this process and its decoder, but not of the bucket's servers."""
+    me = psutil.Process()
+    return sum(sum(process.cpu_times()[:2]) for process in (me, *me.children()) if process not in servers)
+
+
+def compared(bucket, servers, features):
     sources = f"{bucket.uri}/sources"
     stages = flobject_scale.plan(sources, features=features, quiet=True).stages.values()
     settings = {"backbone.in_store": "never"}
@@ -30,9 +37,9 @@ def compared(bucket, features):
     size = 0
     for command, call in commands.items():
         bucket.requests()
-        started = family_cpu_seconds()
+        started = cpu_seconds(servers)
         call()
-        seconds = family_cpu_seconds() - started
+        seconds = cpu_seconds(servers) - started
         methods = [request.method for request in bucket.requests() if "?delete" not in request.path]
         size_before, size = size, stored_bytes(store)
         own = [stage for stage in stages if stage.command == command]
@@ -48,10 +55,13 @@ def compared(bucket, features):
 def main():
     chosen = parser_of(__doc__, sized(FEATURE_SETS, ["classic"])).parse_args().parts
     with scratch() as folder, distant_bucket(folder, seconds=sized(ROUND_TRIP_SECONDS, 0)) as bucket:
+        servers = psutil.Process().children()
         for path in corpus():
             bucket.client.upload_file(str(path), bucket.uri.rpartition("/")[2], f"sources/{path.name}")
         for features in chosen:
-            table([f"{features}: planned / real", "CPU s", "kB", "reads", "writes"], compared(bucket, features))
+            table(
+                [f"{features}: planned / real", "CPU s", "kB", "reads", "writes"], compared(bucket, servers, features)
+            )
 
 
 if __name__ == "__main__":

@@ -106,7 +106,8 @@ class Costs:
 
     def duplicates(self) -> Cost:
         """Return the cost of looking for copies. That of comparing those that are found is left out."""
-        return Cost(Links.stage, self._frames * Links.seconds_a_frame, self._totals.pieces * _LINK_BYTES)
+        pieces = self._totals.pieces
+        return Cost(Links.stage, self._frames * Links.seconds_a_frame, pieces * _LINK_BYTES, items=pieces)
 
     def text_index(self) -> Cost:
         """Return the cost of an index by text with the default model, which is not loaded for this."""
